@@ -1,0 +1,65 @@
+//! Datagrams that have arrived for a flow, until its pump takes them.
+
+use std::collections::VecDeque;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use farspan_logic::memory::{PIECE_OVERHEAD, Pace};
+
+use crate::Budget;
+
+/// Twice what one read of a listener can bring. Past it, or past the flow's share of memory,
+/// new datagrams are dropped and counted.
+const CAPACITY: usize = 4 << 20;
+
+#[derive(Debug, Default)]
+pub struct Inbox {
+    queue: VecDeque<Bytes>,
+    held: usize,
+    dropped: u64,
+    reader: Option<Waker>,
+}
+
+impl Inbox {
+    pub fn push(&mut self, datagram: Bytes, budget: &Budget) {
+        if self.held >= CAPACITY.min(budget.allowance(Pace::KeepsUp)) {
+            self.dropped += 1;
+            return;
+        }
+        self.held += datagram.len() + PIECE_OVERHEAD;
+        self.queue.push_back(datagram);
+        if let Some(reader) = self.reader.take() {
+            reader.wake();
+        }
+    }
+
+    /// Moves everything into `out`.
+    pub fn poll_take(&mut self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        if self.queue.is_empty() {
+            self.reader = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        out.extend(self.queue.drain(..));
+        self.queue.shrink_to(4);
+        self.held = 0;
+        Poll::Ready(())
+    }
+
+    /// Those that found no room, and those that the flow has not lived to take.
+    pub fn undelivered(&self) -> u64 {
+        self.dropped + self.queue.len() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_inbox_drops_and_counts() {
+        let (mut inbox, mut out) = (Inbox::default(), Vec::new());
+        (0..100).for_each(|_| inbox.push(vec![0; 65_000].into(), &Budget::new(1 << 30)));
+        assert!(inbox.poll_take(&mut Context::from_waker(Waker::noop()), &mut out).is_ready());
+        assert_eq!((out.len(), inbox.undelivered()), (65, 35));
+    }
+}

@@ -1,0 +1,82 @@
+//! Pumps move a flow's data between its ends until it is over, and say how it ended.
+//! This file has what both kinds share: failures, the idle timer and the closing of the books.
+
+mod datagrams;
+mod relay;
+mod stream;
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+pub use datagrams::carry_datagrams;
+use farspan_model::{Ending, Party, Reason};
+pub use stream::carry_stream;
+use tokio::time::{Instant, sleep};
+
+use crate::{End, FarEnd, Permit, ending_for};
+
+/// Runs `pump` until it, a failure of either end or idleness ends the flow, and notes that in the
+/// record. `pump` sets its flag whenever it has moved something.
+async fn supervise<C: FarEnd + ?Sized>(
+    permit: &mut Permit,
+    [client, target]: [&End<C>; 2],
+    idle_timeout: Option<Duration>,
+    mut pump: impl FnMut(&mut Context<'_>, &mut Permit, &mut bool) -> Poll<Ending>,
+) {
+    if target.channel().is_none() {
+        permit.record.connect = Some(permit.started.elapsed());
+    }
+    let mut client_failed = pin!(failed(client, Party::Client));
+    let mut target_failed = pin!(failed(target, Party::Target));
+    let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
+    let mut last_active = Instant::now();
+    let ending = poll_fn(|cx| {
+        let mut active = false;
+        // The pump goes first, so that what came before a reset is delivered before it.
+        if let Poll::Ready(ending) = pump(cx, permit, &mut active) {
+            return Poll::Ready(ending);
+        }
+        if let Poll::Ready(ending) = client_failed.as_mut().poll(cx) {
+            return Poll::Ready(ending);
+        }
+        if let Poll::Ready(ending) = target_failed.as_mut().poll(cx) {
+            return Poll::Ready(ending);
+        }
+        let Some(timeout) = idle_timeout else { return Poll::Pending };
+        if active {
+            last_active = Instant::now();
+        }
+        // The timer is moved only when it fires, which costs far less than moving it every time.
+        while timer.as_mut().poll(cx).is_ready() {
+            if last_active.elapsed() >= timeout {
+                return Poll::Ready(Ending::new(Reason::IdleTimeout, Party::Node));
+            }
+            timer.as_mut().reset(last_active + timeout);
+        }
+        Poll::Pending
+    })
+    .await;
+    if let Some(connected) = target.channel().and_then(C::connected_at) {
+        permit.record.connect = Some(connected - permit.started);
+    }
+    for channel in [client, target].into_iter().filter_map(End::channel) {
+        permit.record.dropped += channel.dropped();
+        channel.close(&ending);
+    }
+    permit.record.ending = ending;
+}
+
+async fn failed<C: FarEnd + ?Sized>(end: &End<C>, side: Party) -> Ending {
+    match end {
+        End::Socket(socket) => ending_for(&socket.failed().await, side),
+        End::Boxed(channel) => poll_fn(|cx| channel.poll_reset(cx)).await,
+    }
+}
+
+/// Lets the thread's other tasks run, and the runtime look for new events, before this one goes on.
+pub fn give_way<T>(cx: &mut Context<'_>) -> Poll<T> {
+    let _ = pin!(tokio::task::yield_now()).poll(cx);
+    Poll::Pending
+}

@@ -1,0 +1,153 @@
+//! One direction between two TCP sockets. It copies while reads are small and splices once they
+//! are large. The buffer and the pipe belong to the thread; a flow keeps one only while its sink
+//! is full, so an idle flow holds neither.
+
+use std::cell::RefCell;
+use std::io;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use farspan_logic::memory::Pace;
+use farspan_sys::{Pipe, tcp};
+
+use super::stream::{Fault, Step};
+use crate::{Budget, Charge, Socket};
+
+const BUFFER: usize = 64 << 10;
+/// From this size on, two splices cost less than two copies.
+const LARGE: usize = 16 << 10;
+/// Empty pipes that a thread keeps. Each counts against the user's `fs.pipe-user-pages-soft`.
+const SPARE_PIPES: usize = 4;
+
+thread_local! {
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; BUFFER].into());
+    static PIPES: RefCell<Vec<Pipe>> = const { RefCell::new(Vec::new()) };
+}
+
+#[derive(Default)]
+pub(super) struct Relay {
+    backlog: Option<Box<Backlog>>,
+    reads_are_large: bool,
+}
+
+/// What was read and the sink has not taken yet.
+enum Backlog {
+    Copied(Bytes),
+    Spliced { pipe: Pipe, _charge: Charge },
+}
+
+impl Relay {
+    pub fn poll_step(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &Socket,
+        to: &Socket,
+        budget: &Budget,
+    ) -> Poll<Result<Step, Fault>> {
+        if self.backlog.is_some() {
+            return self.poll_flush(cx, to);
+        }
+        let mut readable = ready!(from.poll_readable(cx)).map_err(Fault::Source)?;
+        let allowance = budget.allowance(Pace::Lags);
+        if self.reads_are_large
+            && allowance >= BUFFER
+            && let Some(moved) = self.splice(from, to, budget, allowance)?
+        {
+            return Poll::Ready(Ok(Step::Moved(moved)));
+        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            // With no memory for a backlog, the data stays in the source until the sink has it.
+            let peeking = allowance < BUFFER;
+            let read = if peeking { tcp::peek } else { tcp::read };
+            let count = match readable.try_io(|_| read(from.raw(), scratch)) {
+                Ok(Ok(0)) => return Poll::Ready(Ok(Step::Ended)),
+                Ok(outcome) => outcome.map_err(Fault::Source)?,
+                Err(_would_block) => return Poll::Ready(Ok(Step::Moved(0))),
+            };
+            self.reads_are_large = count >= LARGE;
+            if peeking {
+                let written = ready!(to.poll_write(cx, |raw| tcp::write(raw, &scratch[..count])))
+                    .map_err(Fault::Sink)?;
+                tcp::read(from.raw(), &mut scratch[..written]).map_err(Fault::Source)?;
+                return Poll::Ready(Ok(Step::Moved(written)));
+            }
+            if count < BUFFER {
+                readable.clear_ready();
+            }
+            let written = zero_if_full(tcp::write(to.raw(), &scratch[..count]))?;
+            if written < count {
+                self.backlog =
+                    Some(Box::new(Backlog::Copied(budget.hold(scratch[written..count].to_vec()))));
+            }
+            Poll::Ready(Ok(Step::Moved(written)))
+        })
+    }
+
+    /// Returns nothing if no pipe can be had or no data came, and a plain read must follow. Only
+    /// that can tell why: `splice` reports TCP urgent data as an empty socket, or as its end.
+    fn splice(
+        &mut self,
+        from: &Socket,
+        to: &Socket,
+        budget: &Budget,
+        allowance: usize,
+    ) -> Result<Option<usize>, Fault> {
+        let Some(mut pipe) = PIPES.with_borrow_mut(Vec::pop).or_else(|| Pipe::new().ok()) else {
+            return Ok(None);
+        };
+        let written = match pipe.fill(from.raw(), allowance.min(Pipe::CAPACITY)) {
+            Ok(0) => None,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
+            Err(error) => return Err(Fault::Source(error)),
+            Ok(count) => {
+                self.reads_are_large = count >= LARGE;
+                Some(zero_if_full(pipe.drain(to.raw()))?)
+            }
+        };
+        match pipe.held() {
+            0 => keep_spare(pipe),
+            held => {
+                self.backlog =
+                    Some(Box::new(Backlog::Spliced { pipe, _charge: budget.charge(held) }))
+            }
+        }
+        Ok(written)
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>, to: &Socket) -> Poll<Result<Step, Fault>> {
+        let (written, left) = match self.backlog.as_deref_mut() {
+            Some(Backlog::Copied(data)) => {
+                let written =
+                    ready!(to.poll_write(cx, |raw| tcp::write(raw, data))).map_err(Fault::Sink)?;
+                data.advance(written);
+                (written, data.len())
+            }
+            Some(Backlog::Spliced { pipe, .. }) => (
+                ready!(to.poll_write(cx, |raw| pipe.drain(raw))).map_err(Fault::Sink)?,
+                pipe.held(),
+            ),
+            None => (0, 0),
+        };
+        if let Some(backlog) = self.backlog.take_if(|_| left == 0)
+            && let Backlog::Spliced { pipe, .. } = *backlog
+        {
+            keep_spare(pipe);
+        }
+        Poll::Ready(Ok(Step::Moved(written)))
+    }
+}
+
+fn keep_spare(pipe: Pipe) {
+    PIPES.with_borrow_mut(|pipes| {
+        if pipes.len() < SPARE_PIPES {
+            pipes.push(pipe);
+        }
+    });
+}
+
+fn zero_if_full(outcome: io::Result<usize>) -> Result<usize, Fault> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+        other => other.map_err(Fault::Sink),
+    }
+}

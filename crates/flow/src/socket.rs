@@ -1,0 +1,98 @@
+//! A socket that the runtime watches. Unlike Tokio's own types it leaves readiness to the caller,
+//! who knows when a short read or batch has emptied the socket and can save a system call.
+
+use std::cell::RefCell;
+use std::io;
+use std::task::{Context, Poll, ready};
+
+use farspan_sys::Errno;
+use farspan_sys::udp::Batch;
+use tokio::io::Interest;
+use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
+
+#[derive(Debug)]
+pub struct Socket(AsyncFd<socket2::Socket>);
+
+pub type Ready<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
+
+impl Socket {
+    /// For a socket that is both read and written.
+    pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
+        farspan_sys::watch(socket, Interest::READABLE | Interest::WRITABLE).map(Self)
+    }
+
+    /// For a socket that is never waited on to write. A UDP socket that is watched for room wakes
+    /// its thread after every datagram that it sends.
+    pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
+        farspan_sys::watch(socket, Interest::READABLE).map(Self)
+    }
+
+    pub fn raw(&self) -> &socket2::Socket {
+        self.0.get_ref()
+    }
+
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
+        self.0.poll_read_ready(cx)
+    }
+
+    pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
+        self.0.poll_write_ready(cx)
+    }
+
+    /// Tries `write` whenever there may be room, until it does not block.
+    pub(crate) fn poll_write(
+        &self,
+        cx: &mut Context<'_>,
+        mut write: impl FnMut(&socket2::Socket) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            if let Ok(result) = ready!(self.poll_writable(cx))?.try_io(|_| write(self.raw())) {
+                return Poll::Ready(result);
+            }
+        }
+    }
+
+    /// Waits for a reset or an ICMP error, which comes whether or not anyone is reading.
+    pub(crate) async fn failed(&self) -> io::Error {
+        loop {
+            match self.0.ready(Interest::ERROR).await {
+                Ok(mut ready) => match self.raw().take_error() {
+                    Ok(Some(error)) if is_mtu_notice(&error) => {}
+                    Ok(Some(error)) | Err(error) => return error,
+                    Ok(None) => ready.clear_ready(),
+                },
+                Err(error) => return error,
+            }
+        }
+    }
+}
+
+/// Reads one batch of datagrams from `socket` into the thread's buffers, and lends it to `take`,
+/// which must not read another.
+pub fn poll_batch<T>(
+    socket: &Socket,
+    cx: &mut Context<'_>,
+    take: impl FnOnce(&Batch) -> T,
+) -> Poll<io::Result<T>> {
+    thread_local!(static BATCH: RefCell<Batch> = RefCell::default());
+    BATCH.with_borrow_mut(|batch| {
+        loop {
+            let mut readable = ready!(socket.poll_readable(cx))?;
+            match readable.try_io(|_| batch.receive(socket.raw())) {
+                Ok(Ok(())) => {
+                    if !batch.is_full() {
+                        readable.clear_ready();
+                    }
+                    return Poll::Ready(Ok(take(batch)));
+                }
+                Ok(Err(error)) if !is_mtu_notice(&error) => return Poll::Ready(Err(error)),
+                Ok(Err(_)) | Err(_) => {}
+            }
+        }
+    })
+}
+
+/// A router asked for smaller packets, and the kernel has taken note.
+fn is_mtu_notice(error: &io::Error) -> bool {
+    Errno::from_io_error(error) == Some(Errno::MSGSIZE)
+}

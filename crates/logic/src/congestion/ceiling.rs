@@ -1,0 +1,43 @@
+//! The limit on data in flight after a queue has overflowed. It follows Cubic's curve (RFC 9438),
+//! because the neighbours that it makes room for do.
+
+use std::time::{Duration, Instant};
+
+use super::PACKET;
+
+/// RFC 9438 §4.6 and §5.1.
+const BETA: f64 = 0.7;
+const C: f64 = 0.4 * PACKET;
+/// Growth in a round trip that matches Reno's throughput (RFC 9438 §4.3).
+const RENO_STEP: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA) * PACKET;
+
+#[derive(Debug)]
+pub(super) struct Ceiling {
+    cut_at: Instant,
+    /// The bytes in flight when the queue overflowed.
+    peak: f64,
+    /// The seconds that the curve takes to return to the peak.
+    recovery: f64,
+    bytes: f64,
+}
+
+impl Ceiling {
+    pub fn cut(now: Instant, peak: f64) -> Self {
+        Self { cut_at: now, peak, recovery: (peak * (1.0 - BETA) / C).cbrt(), bytes: BETA * peak }
+    }
+
+    pub fn grow(&mut self, now: Instant, rtt: Duration) {
+        let time = (now - self.cut_at).as_secs_f64();
+        let cubic = self.peak + C * (time - self.recovery).powi(3);
+        self.bytes = cubic.max(BETA * self.peak + RENO_STEP * time / rtt.as_secs_f64());
+    }
+
+    pub fn bytes(&self) -> f64 {
+        self.bytes
+    }
+
+    /// Packets that were sent before this belong to the same overflow.
+    pub fn cut_at(&self) -> Instant {
+        self.cut_at
+    }
+}

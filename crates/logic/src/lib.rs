@@ -1,0 +1,17 @@
+//! State machines with no I/O and no clock. Time is an argument, so a test of an hour takes
+//! no wait.
+
+pub mod congestion;
+pub mod fragments;
+pub mod lanes;
+pub mod link;
+pub mod memory;
+pub mod seen;
+pub mod stream;
+
+/// Where a test's virtual clock starts.
+#[cfg(test)]
+#[expect(clippy::disallowed_methods, reason = "an `Instant` has no other constructor")]
+fn epoch() -> std::time::Instant {
+    std::time::Instant::now()
+}

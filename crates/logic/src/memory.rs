@@ -1,0 +1,90 @@
+//! How much of a node's memory one flow may hold, given how much is in use.
+//!
+//! A flow may hold as much as is left of the pool, so every flow that takes more leaves room for
+//! the next (the dynamic threshold of Choudhury and Hahne, 1998). Nothing is set aside in advance,
+//! so an idle flow costs nothing.
+//!
+//! | In use, of the limit | A flow that keeps up | One whose reader lags |
+//! |---|---|---|
+//! | under 1/4 | what is left of 1/2 | what is left of 1/4 |
+//! | to 1/2 | what is left of 1/2 | the guarantee |
+//! | to 3/4 | the guarantee | the guarantee |
+//! | above | nothing | nothing |
+//!
+//! The last quarter is for packets under way, which arrive whether or not there is room.
+
+/// What each direction of a flow may hold even when the pool is spent.
+pub const GUARANTEE: usize = 32 << 10;
+/// What keeping one more piece of data costs beyond its bytes.
+pub const PIECE_OVERHEAD: usize = 128;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Usage {
+    pub used: usize,
+    pub limit: usize,
+}
+
+/// Whether the reader of a flow takes data as fast as it comes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    KeepsUp,
+    Lags,
+}
+
+impl Usage {
+    /// The most that one direction of a flow may hold now.
+    pub fn allowance(self, pace: Pace) -> usize {
+        let pool = match pace {
+            Pace::KeepsUp => self.limit / 2,
+            Pace::Lags => self.limit / 4,
+        };
+        if self.used >= self.limit / 4 * 3 {
+            0
+        } else {
+            pool.saturating_sub(self.used).max(GUARANTEE)
+        }
+    }
+
+    /// New flows are refused halfway through the guarantees, which leaves the rest to old flows.
+    pub fn admits_flows(self) -> bool {
+        self.used < self.limit / 8 * 5
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lets `flows` flows, one after another, take all that they may and keep it.
+    fn hoard(flows: usize, pace: Pace) -> Usage {
+        let mut usage = Usage { used: 0, limit: 64 << 20 };
+        for _ in 0..flows {
+            let mut held = 0;
+            while held < usage.allowance(pace) {
+                held += 1024;
+                usage.used += 1024;
+            }
+        }
+        usage
+    }
+
+    #[test]
+    fn lagging_readers_leave_a_large_share_to_the_rest() {
+        let usage = hoard(200, Pace::Lags);
+        assert!(usage.admits_flows());
+        assert!(usage.allowance(Pace::KeepsUp) > 8 << 20);
+    }
+
+    #[test]
+    fn new_flows_are_refused_before_old_ones_starve() {
+        let usage = hoard(400, Pace::KeepsUp);
+        assert!(!usage.admits_flows());
+        assert_eq!(usage.allowance(Pace::Lags), GUARANTEE);
+    }
+
+    #[test]
+    fn no_number_of_flows_reaches_the_limit() {
+        let usage = hoard(10_000, Pace::KeepsUp);
+        assert_eq!(usage.used, usage.limit / 4 * 3);
+    }
+}

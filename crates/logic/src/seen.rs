@@ -1,0 +1,59 @@
+//! Which flow numbers a peer has used, so that a late or repeated frame never opens a flow twice.
+//! A peer counts up from zero, and its numbers arrive nearly in order.
+
+use std::collections::VecDeque;
+
+/// How far a number may run ahead of the oldest that is still missing: ten seconds of new flows
+/// at 100,000 a second.
+const MAX_LEAD: u64 = 1 << 20;
+
+#[derive(Debug, Default)]
+pub struct Seen {
+    /// Every number below this has been seen.
+    floor: u64,
+    above: VecDeque<bool>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sighting {
+    First,
+    Again,
+    TooFarAhead,
+}
+
+impl Seen {
+    pub fn insert(&mut self, number: u64) -> Sighting {
+        let index = match number.checked_sub(self.floor) {
+            None => return Sighting::Again,
+            Some(MAX_LEAD..) => return Sighting::TooFarAhead,
+            Some(index) => index as usize,
+        };
+        self.above.resize(self.above.len().max(index + 1), false);
+        if std::mem::replace(&mut self.above[index], true) {
+            return Sighting::Again;
+        }
+        while self.above.front() == Some(&true) {
+            self.above.pop_front();
+            self.floor += 1;
+        }
+        Sighting::First
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_plain_set_and_forgets_what_is_complete() {
+        let (mut seen, mut model, mut rng) =
+            (Seen::default(), HashSet::new(), fastrand::Rng::with_seed(1));
+        for number in (0..2000).map(|_| rng.u64(..300)).chain(0..300) {
+            assert_eq!(seen.insert(number) == Sighting::First, model.insert(number));
+        }
+        assert!(seen.above.is_empty());
+        assert_eq!(seen.insert(300 + MAX_LEAD), Sighting::TooFarAhead);
+    }
+}

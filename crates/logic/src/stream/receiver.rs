@@ -1,0 +1,192 @@
+//! The receiving half. Invariant: `segments` do not overlap and lie at or above `delivered`, and
+//! every byte that was discarded lies at or above an offset that a credit asks for again.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+
+use super::window::Window;
+use super::{Credit, INITIAL_CREDIT, Segment, Violation};
+use crate::memory::{PIECE_OVERHEAD, Pace};
+
+#[derive(Debug)]
+pub struct Receiver {
+    segments: BTreeMap<u64, Bytes>,
+    bytes: usize,
+    delivered: u64,
+    /// The stream's length, once its end has arrived.
+    length: Option<u64>,
+    window: Window,
+    limit: u64,
+    resend: Option<u64>,
+    /// The sender wants a credit once this much is delivered.
+    ack_at: Option<u64>,
+    told: Credit,
+}
+
+/// How soon the sender should hear from the receiver.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    Never,
+    /// It would only let the sender free a little memory.
+    Soon,
+    Now,
+}
+
+impl Receiver {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            segments: BTreeMap::new(),
+            bytes: 0,
+            delivered: 0,
+            length: None,
+            window: Window::new(now),
+            limit: INITIAL_CREDIT,
+            resend: None,
+            ack_at: None,
+            told: Credit { serial: 0, delivered: 0, limit: INITIAL_CREDIT, resend: None },
+        }
+    }
+
+    pub fn held(&self) -> usize {
+        self.bytes + self.segments.len() * PIECE_OVERHEAD
+    }
+
+    pub fn pace(&self, now: Instant, rtt: Duration) -> Pace {
+        self.window.pace(now, rtt)
+    }
+
+    /// Stores what is new in `segment`. Follow it with [`Self::shed`].
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        segment: Segment,
+        ack_now: bool,
+    ) -> Result<(), Violation> {
+        let Segment { mut offset, mut data, fin } = segment;
+        let end = offset + data.len() as u64;
+        if self.length.is_some_and(|length| end > length || fin && end < length)
+            || fin && self.length.is_none() && end < self.end_below(u64::MAX)
+        {
+            return Err(Violation("it sent data past the end of a stream"));
+        }
+        if fin {
+            self.length = Some(end);
+        }
+        if ack_now {
+            self.ack_at = self.ack_at.or(Some(end));
+        }
+        let known = self.end_below(offset + 1).clamp(offset, end);
+        data.advance((known - offset) as usize);
+        offset = known;
+        while let Some((&start, next)) = self.segments.range(offset..end).next() {
+            if start + next.len() as u64 > end {
+                data.truncate((start - offset) as usize);
+                break;
+            }
+            self.bytes -= next.len();
+            self.segments.remove(&start);
+        }
+        if !data.is_empty() {
+            self.bytes += data.len();
+            self.segments.insert(offset, data);
+            self.window.set_backlog(now, self.segments.contains_key(&self.delivered));
+        }
+        Ok(())
+    }
+
+    /// Discards from the far end until at most `allowance` is held, and takes back the credit for
+    /// it. The very next segment stays if there is any allowance, so that the flow can move.
+    pub fn shed(&mut self, allowance: usize) {
+        while self.held() > allowance
+            && let Some(last) = self.segments.last_entry()
+            && (*last.key() > self.delivered || allowance == 0)
+        {
+            let (offset, data) = last.remove_entry();
+            self.bytes -= data.len();
+            self.limit = self.limit.min(offset);
+            self.resend = Some(self.resend.map_or(offset, |earlier| earlier.min(offset)));
+        }
+    }
+
+    /// The bytes that can be handed on, in order.
+    pub fn ready(&self) -> impl Iterator<Item = &Bytes> {
+        self.segments.iter().scan(self.delivered, |next, (&offset, data)| {
+            (offset == std::mem::replace(next, offset + data.len() as u64)).then_some(data)
+        })
+    }
+
+    /// Whether the end of the stream is the next thing to hand on.
+    pub fn is_at_end(&self) -> bool {
+        self.length == Some(self.delivered)
+    }
+
+    /// Notes that `count` more bytes were handed on. They may have been shed in the meantime.
+    pub fn consume(&mut self, now: Instant, count: usize, rtt: Duration) {
+        self.delivered += count as u64;
+        while let Some(first) = self.segments.first_entry()
+            && *first.key() < self.delivered
+        {
+            let (offset, mut data) = first.remove_entry();
+            let done = data.len().min((self.delivered - offset) as usize);
+            self.bytes -= done;
+            data.advance(done);
+            if !data.is_empty() {
+                self.segments.insert(self.delivered, data);
+            }
+        }
+        self.window.on_delivered(now, count as u64, rtt);
+        self.window.set_backlog(now, self.segments.contains_key(&self.delivered));
+    }
+
+    /// Notes that the end of the stream was handed on.
+    pub fn consume_end(&mut self) {
+        self.delivered += u64::from(self.is_at_end());
+    }
+
+    /// Extends the credit to a window past what is delivered, within a memory `allowance`.
+    pub fn extend_credit(&mut self, allowance: usize) {
+        self.limit = self.limit.max(self.delivered + self.window.size().min(allowance as u64));
+    }
+
+    /// Whether the sender has no credit and the reader has nothing to read, so that only
+    /// [`Self::extend_credit`] can move the flow.
+    pub fn is_starved(&self) -> bool {
+        self.limit <= self.delivered && self.length.is_none_or(|length| length > self.delivered)
+    }
+
+    pub fn urgency(&self) -> Urgency {
+        let progress = self.delivered - self.told.delivered;
+        let told_window = self.told.limit.saturating_sub(self.told.delivered);
+        if self.resend.is_none() && progress == 0 && self.limit == self.told.limit {
+            Urgency::Never
+        } else if self.resend.is_some()
+            || progress >= told_window / 8
+            || self.ack_at.is_some_and(|offset| self.delivered >= offset)
+            || self.length.is_some_and(|length| self.delivered > length)
+        {
+            Urgency::Now
+        } else {
+            Urgency::Soon
+        }
+    }
+
+    /// What to tell the sender, if there is news.
+    pub fn next_credit(&mut self) -> Option<Credit> {
+        if self.urgency() == Urgency::Never {
+            return None;
+        }
+        self.ack_at.take_if(|offset| self.delivered >= *offset);
+        let Self { delivered, limit, .. } = *self;
+        self.told =
+            Credit { serial: self.told.serial + 1, delivered, limit, resend: self.resend.take() };
+        Some(self.told)
+    }
+
+    /// The end of the last segment that starts below `offset`, or else of what was delivered.
+    fn end_below(&self, offset: u64) -> u64 {
+        let last = self.segments.range(..offset).next_back();
+        last.map_or(self.delivered, |(start, data)| start + data.len() as u64)
+    }
+}

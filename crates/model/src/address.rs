@@ -1,0 +1,179 @@
+//! Hosts and ports. A [`Host`] is an address or a valid lower-case DNS name, and an IPv4 address
+//! has one form only, so that rules cannot be dodged by spelling.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::ParseError;
+
+/// RFC 1035 §2.3.4, less the length octet and the root.
+const MAX_NAME: usize = 253;
+const MAX_LABEL: usize = 63;
+
+/// `host:port`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Authority {
+    pub host: Host,
+    pub port: u16,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Host {
+    Ip(IpAddr),
+    Name(Arc<str>),
+}
+
+impl FromStr for Authority {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let (host, port) = host_and_port(text)?;
+        if port == 0 {
+            return Err(ParseError::new("port 0 cannot be dialled", "use a port from 1 to 65535"));
+        }
+        Ok(Self { host, port })
+    }
+}
+
+impl From<SocketAddr> for Authority {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: Host::Ip(address.ip().to_canonical()), port: address.port() }
+    }
+}
+
+impl fmt::Display for Authority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
+            Host::Name(name) => write!(f, "{name}:{}", self.port),
+        }
+    }
+}
+
+impl FromStr for Host {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        if let Some(inner) = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+            let ip: Ipv6Addr = inner.parse().map_err(|_| {
+                ParseError::new(
+                    format!("{inner:?} is not an IPv6 address"),
+                    "write it like [2001:db8::1]",
+                )
+            })?;
+            return Ok(Self::Ip(ip.to_canonical()));
+        }
+        match text.parse::<IpAddr>() {
+            Ok(ip) => Ok(Self::Ip(ip.to_canonical())),
+            Err(_) => dns_name(text).map(Self::Name),
+        }
+    }
+}
+
+/// Parses an address to listen on. Port 0 lets the kernel choose.
+pub fn parse_listen(text: &str) -> Result<SocketAddr, ParseError> {
+    if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
+        return Err(ParseError::new(
+            format!("{text:?} names a port but no address"),
+            format!(
+                "write 127.0.0.1:{port} for this machine alone, or 0.0.0.0:{port} for everyone"
+            ),
+        ));
+    }
+    match host_and_port(text)? {
+        (Host::Ip(ip), port) => Ok(SocketAddr::new(ip, port)),
+        (Host::Name(name), port) if &*name == "localhost" => Ok(([127, 0, 0, 1], port).into()),
+        (Host::Name(name), port) => Err(ParseError::new(
+            format!("cannot listen on the name {name:?}"),
+            format!("use one of this machine's addresses, such as 0.0.0.0:{port}"),
+        )),
+    }
+}
+
+fn host_and_port(text: &str) -> Result<(Host, u16), ParseError> {
+    if text.contains("://") {
+        return Err(ParseError::new(
+            format!("{text:?} is a URL"),
+            "write only HOST:PORT, such as example.com:443",
+        ));
+    }
+    let Some((host, port)) = text.rsplit_once(':').filter(|_| !text.ends_with(']')) else {
+        return Err(ParseError::new(
+            format!("{text:?} has no port"),
+            "write HOST:PORT, such as 127.0.0.1:8080",
+        ));
+    };
+    if host.contains(':') && !host.starts_with('[') {
+        return Err(ParseError::new(
+            format!("{text:?} has more than one colon"),
+            "an IPv6 address takes brackets, as in [::1]:8080",
+        ));
+    }
+    Ok((host.parse()?, parse_port(port)?))
+}
+
+pub(crate) fn parse_port(text: &str) -> Result<u16, ParseError> {
+    text.parse().ok().filter(|_| !text.starts_with('+')).ok_or_else(|| {
+        ParseError::new(format!("{text:?} is not a port"), "use a number from 1 to 65535")
+    })
+}
+
+pub(crate) fn dns_name(text: &str) -> Result<Arc<str>, ParseError> {
+    let name = text.strip_suffix('.').unwrap_or(text);
+    let is_label = |label: &str| {
+        (1..=MAX_LABEL).contains(&label.len())
+            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
+    };
+    // A number in last place means a mistyped address, such as 10.0.0.256 or 127.1.
+    let ends_in_number = name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
+    if name.len() > MAX_NAME || !name.split('.').all(is_label) || ends_in_number {
+        return Err(ParseError::new(
+            format!("{text:?} is neither an IP address nor a host name"),
+            "write it like 192.0.2.1, [2001:db8::1] or db.example.com",
+        ));
+    }
+    Ok(name.to_ascii_lowercase().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn authorities_have_one_spelling() {
+        for (typed, shown) in [
+            ("Example.COM.:443", "example.com:443"),
+            ("[::ffff:10.0.0.1]:22", "10.0.0.1:22"),
+            ("[2001:DB8:0::1]:53", "[2001:db8::1]:53"),
+        ] {
+            assert_eq!(typed.parse::<Authority>().unwrap().to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (typed, problem) in [
+            ("example.com", "has no port"),
+            ("[::1]", "has no port"),
+            ("::1:80", "more than one colon"),
+            ("http://example.com:80", "is a URL"),
+            ("example.com:65536", "is not a port"),
+            ("example.com:0", "cannot be dialled"),
+            ("10.0.0.256:80", "neither"),
+            ("a..b:80", "neither"),
+            (":80", "neither"),
+        ] {
+            let error = typed.parse::<Authority>().unwrap_err();
+            assert!(error.problem.contains(problem), "{typed}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_bare_port_is_not_guessed_to_be_public() {
+        assert!(parse_listen("8080").unwrap_err().hint.contains("127.0.0.1:8080"));
+        assert!(parse_listen(":8080").unwrap_err().hint.contains("0.0.0.0:8080"));
+        assert_eq!(parse_listen("localhost:0").unwrap().to_string(), "127.0.0.1:0");
+    }
+}

@@ -1,0 +1,118 @@
+//! How a flow ends: one reason and one responsible party. The words are public: they appear in
+//! records, in `status` and on trunks.
+
+use std::fmt;
+
+/// The end of a flow.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ending {
+    pub reason: Reason,
+    pub by: Party,
+    /// What failed, for the operator, when the reason alone does not say.
+    pub detail: Option<Box<str>>,
+}
+
+impl Ending {
+    pub const fn new(reason: Reason, by: Party) -> Self {
+        Self { reason, by, detail: None }
+    }
+
+    pub fn because(self, detail: impl fmt::Display) -> Self {
+        Self { detail: Some(detail.to_string().into()), ..self }
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.detail.as_deref().unwrap_or(self.reason.word()))
+    }
+}
+
+impl std::error::Error for Ending {}
+
+/// Defines an enum whose variants each have a fixed public word.
+macro_rules! words {
+    ($(#[$about:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$about])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum $name {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub const fn word(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+
+            pub fn from_word(word: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|value| value.word() == word)
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.word())
+            }
+        }
+    };
+}
+pub(crate) use words;
+
+words! {
+    /// Why a flow ended. `docs/flows.md` explains each.
+    Reason {
+        Finished = "finished",
+        Reset = "reset",
+        IdleTimeout = "idle_timeout",
+        Shutdown = "shutdown",
+        ConnectionRefused = "connection_refused",
+        ConnectionTimeout = "connection_timeout",
+        Unreachable = "unreachable",
+        DnsError = "dns_error",
+        DnsTimeout = "dns_timeout",
+        NotExposed = "not_exposed",
+        UnknownNode = "unknown_node",
+        NodeDown = "node_down",
+        TrunkLost = "trunk_lost",
+        Unsupported = "unsupported",
+        FlowLimit = "flow_limit",
+        OutOfDescriptors = "out_of_descriptors",
+        OutOfPorts = "out_of_ports",
+        OutOfMemory = "out_of_memory",
+        IoError = "io_error",
+    }
+}
+
+words! {
+    /// Who ended a flow.
+    Party {
+        Client = "client",
+        Target = "target",
+        /// The node that writes the record.
+        Node = "node",
+        /// The node at the other end of the trunk, or the path to it.
+        Peer = "peer",
+    }
+}
+
+impl Reason {
+    /// Whether an operator would want to look into it.
+    pub fn is_fault(self) -> bool {
+        !matches!(self, Self::Finished | Self::Reset | Self::IdleTimeout | Self::Shutdown)
+    }
+}
+
+impl Party {
+    /// The same party as the node at the other end of the trunk calls it.
+    pub fn seen_from_peer(self) -> Self {
+        match self {
+            Self::Node => Self::Peer,
+            Self::Peer => Self::Node,
+            Self::Client | Self::Target => self,
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The words that every other crate shares: addresses, targets, rules, units, endings and
+//! the flow record. Text is parsed here once; past this crate only typed values travel.
+
+mod address;
+mod ending;
+mod name;
+mod public;
+mod record;
+mod rule;
+mod target;
+pub mod units;
+
+pub use address::{Authority, Host, parse_listen};
+pub use ending::{Ending, Party, Reason};
+pub use name::{NamePattern, NodeName};
+pub use public::is_public;
+pub use record::{FlowId, Protocol, Record};
+pub use rule::{AddressRule, Expose, ExposeRule, Grant};
+pub use target::Target;
+
+/// Why some text is not the value it should be, in words for the person who typed it.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{problem}; {hint}")]
+pub struct ParseError {
+    /// What is wrong.
+    pub problem: String,
+    /// What to write instead.
+    pub hint: String,
+}
+
+impl ParseError {
+    pub fn new(problem: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { problem: problem.into(), hint: hint.into() }
+    }
+}
+
+/// `text` with its control characters escaped, so that it cannot steer a terminal or forge a
+/// log line.
+pub fn printable(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() {
+            out.extend(c.escape_default());
+        } else {
+            out.push(c);
+        }
+    }
+    out
+}
+
+/// Serialises each listed type as the string that it displays as.
+macro_rules! serialize_as_display {
+    ($($type:ty),*) => {$(
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+    )*};
+}
+serialize_as_display!(Authority, FlowId, NodeName, Party, Protocol, Reason, Target);

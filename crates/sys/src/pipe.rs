@@ -1,0 +1,45 @@
+//! A kernel pipe, through which bytes move between sockets without entering user space.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+
+#[derive(Debug)]
+pub struct Pipe {
+    read: OwnedFd,
+    write: OwnedFd,
+    held: usize,
+}
+
+impl Pipe {
+    /// The most that `fs.pipe-max-size` allows an ordinary user by default.
+    pub const CAPACITY: usize = 1 << 20;
+
+    /// Fails when the user's pipes have used up `fs.pipe-user-pages-soft`. The kernel would then
+    /// hand out a tiny pipe, which is slower than copying.
+    pub fn new() -> io::Result<Self> {
+        let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        fcntl_setpipe_size(&write, Self::CAPACITY)?;
+        Ok(Self { read, write, held: 0 })
+    }
+
+    /// The bytes now in the pipe.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    /// Moves up to `limit` bytes from `socket` into the pipe.
+    pub fn fill(&mut self, socket: impl AsFd, limit: usize) -> io::Result<usize> {
+        let moved = splice(socket, None, &self.write, None, limit, SpliceFlags::NONBLOCK)?;
+        self.held += moved;
+        Ok(moved)
+    }
+
+    /// Moves as much as `socket` takes out of the pipe.
+    pub fn drain(&mut self, socket: impl AsFd) -> io::Result<usize> {
+        let moved = splice(&self.read, None, socket, None, self.held, SpliceFlags::NONBLOCK)?;
+        self.held -= moved;
+        Ok(moved)
+    }
+}

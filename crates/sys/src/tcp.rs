@@ -1,0 +1,66 @@
+//! TCP sockets for flows. Each one resets its peer when it is closed, until [`allow_clean_close`]
+//! says otherwise, so a transfer that is cut off never looks complete, even after `kill -9`.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags};
+use socket2::{Domain, Socket, Type};
+
+pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_linger(Some(Duration::ZERO))
+}
+
+/// Lets the kernel deliver what is still queued after the socket is closed.
+pub fn allow_clean_close(socket: &Socket) -> io::Result<()> {
+    socket.set_linger(None)
+}
+
+pub fn accept(listener: &Socket) -> io::Result<(Socket, SocketAddr)> {
+    let (socket, peer) =
+        net::acceptfrom_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
+    let peer = SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?;
+    Ok((socket.into(), peer))
+}
+
+/// Starts to connect. The socket turns writable when the attempt has ended, either way.
+pub fn connect(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    prepare(&socket)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub fn read(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<usize> {
+    Ok(net::recv(socket, buffer, RecvFlags::empty())?.0)
+}
+
+/// Appends up to `limit` bytes to `buffer`, without first zeroing the space.
+pub fn read_into(socket: impl AsFd, buffer: &mut Vec<u8>, limit: usize) -> io::Result<usize> {
+    buffer.reserve_exact(limit);
+    let space = &mut buffer.spare_capacity_mut()[..limit];
+    let ((filled, _), _) = net::recv(socket, space, RecvFlags::empty())?;
+    let count = filled.len();
+    // SAFETY: the kernel initialised `count` bytes at the start of the spare capacity.
+    unsafe { buffer.set_len(buffer.len() + count) };
+    Ok(count)
+}
+
+/// Reads without taking the bytes out of the socket.
+pub fn peek(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<usize> {
+    Ok(net::recv(socket, buffer, RecvFlags::PEEK)?.0)
+}
+
+pub fn write(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
+    Ok(net::send(socket, data, SendFlags::NOSIGNAL)?)
+}
+
+pub fn write_vectored(socket: impl AsFd, data: &[IoSlice<'_>]) -> io::Result<usize> {
+    Ok(net::sendmsg(socket, data, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+}

@@ -1,0 +1,115 @@
+//! UDP in batches: many messages for each system call, and many datagrams in each message where
+//! the kernel can coalesce (GRO) and segment (GSO) them.
+//!
+//! One implementation serves forwarded flows and trunks. `noq-udp` was the alternative, but it
+//! forbids fragmentation, which a forwarded datagram may need, and has no `sendmmsg`.
+
+mod control;
+mod receive;
+mod send;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+
+pub use receive::{Batch, Message};
+pub use send::{MAX_SEGMENTS, Sent, send};
+use socket2::{Domain, Socket, Type};
+
+/// Holds a burst of 30 ms at 1 Gbit/s. The kernel lowers it to `net.core.rmem_max` or `wmem_max`,
+/// and uses memory only for what is queued.
+const BUFFER: usize = 4 << 20;
+
+/// The two ends of a datagram on a socket that is not connected.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Route {
+    pub remote: SocketAddr,
+    /// The address that the remote end contacted, when the socket has more than one.
+    pub local: Option<IpAddr>,
+}
+
+/// A socket that talks to `address` alone.
+pub fn connect(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    prepare(&socket)?;
+    socket.connect(&address.into())?;
+    Ok(socket)
+}
+
+/// Sets the Don't Fragment bit and leaves path MTU discovery to the caller (RFC 9000 §14).
+pub fn forbid_fragments(socket: &Socket) -> io::Result<()> {
+    if socket.domain()? == Domain::IPV6 {
+        set_option(socket, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_PROBE)?;
+        set_option(socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, &1)?;
+    }
+    set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
+}
+
+pub(crate) fn prepare_listener(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    prepare(socket)?;
+    match address {
+        _ if !address.ip().is_unspecified() => Ok(()),
+        SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_PKTINFO, &1),
+        // This reports IPv4 datagrams too, in their mapped form.
+        SocketAddr::V6(_) => set_option(socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, &1),
+    }
+}
+
+fn prepare(socket: &Socket) -> io::Result<()> {
+    socket.set_recv_buffer_size(BUFFER)?;
+    socket.set_send_buffer_size(BUFFER)?;
+    // Before Linux 5.0 this fails, and datagrams then arrive one to a message.
+    let _ = set_option(socket, libc::SOL_UDP, libc::UDP_GRO, &1);
+    Ok(())
+}
+
+pub(crate) fn set_option<T>(socket: &Socket, level: i32, name: i32, value: &T) -> io::Result<()> {
+    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the pointer and length describe `value`, which the kernel only reads.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::listen;
+
+    fn receive(socket: &Socket, count: usize) -> Vec<(Route, Vec<u8>)> {
+        socket.set_nonblocking(false).unwrap();
+        socket.set_read_timeout(Some(std::time::Duration::from_secs(10))).unwrap();
+        let (mut batch, mut all) = (Batch::default(), Vec::new());
+        while all.len() < count {
+            batch.receive(socket).unwrap();
+            for message in batch.messages() {
+                all.extend(message.datagrams().map(|datagram| (message.route, datagram.to_vec())));
+            }
+        }
+        all
+    }
+
+    #[test]
+    fn a_mixed_batch_keeps_its_sizes_and_order() {
+        let server = listen::udp("127.0.0.1:0".parse().unwrap(), 1).unwrap().remove(0);
+        let client = connect(server.local_addr().unwrap().as_socket().unwrap()).unwrap();
+        let mut sizes = vec![0, 0, 5, 5, 3, 5, 9, 0, 1200, 1200, 65_507, 1];
+        sizes.extend([100; 150]);
+        let sent: Vec<_> = sizes.iter().enumerate().map(|(i, &size)| vec![i as u8; size]).collect();
+        let slices: Vec<_> = sent.iter().map(Vec::as_slice).collect();
+        assert_eq!(send(&client, None, &slices).datagrams, sent.len());
+        let received: Vec<_> =
+            receive(&server, sent.len()).into_iter().map(|(_, data)| data).collect();
+        assert!(received == sent);
+    }
+
+    #[test]
+    fn an_oversized_datagram_is_skipped_and_its_neighbours_go() {
+        let server = listen::udp("127.0.0.1:0".parse().unwrap(), 1).unwrap().remove(0);
+        let client = connect(server.local_addr().unwrap().as_socket().unwrap()).unwrap();
+        let sent = send(&client, None, &[b"a", &[0; 65_508], b"bc"]);
+        assert_eq!((sent.datagrams, sent.bytes), (2, 3));
+        assert_eq!(receive(&server, 2)[1].1, b"bc");
+    }
+}

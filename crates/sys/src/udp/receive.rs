@@ -1,0 +1,114 @@
+//! Receiving with `recvmmsg`. Each slot holds the largest message there is, so nothing is clipped.
+
+use std::net::{SocketAddr, SocketAddrV6};
+use std::os::fd::AsRawFd;
+use std::{io, mem, ptr};
+
+use socket2::Socket;
+
+use super::Route;
+use super::control::Control;
+
+const SLOTS: usize = 32;
+/// Above the largest datagram and the largest coalesced message. The odd cache line keeps the
+/// starts of the slots out of each other's cache sets.
+const SLOT_SIZE: usize = (64 << 10) + 64;
+
+/// Buffers for one call, meant to be shared by every socket of a thread. Pages that no datagram
+/// has reached take no memory.
+pub struct Batch {
+    data: Box<[u8]>,
+    addresses: [libc::sockaddr_in6; SLOTS],
+    controls: [Control; SLOTS],
+    lengths: [usize; SLOTS],
+    count: usize,
+}
+
+/// One or more datagrams from one sender.
+#[derive(Debug, Clone, Copy)]
+pub struct Message<'a> {
+    pub route: Route,
+    pub data: &'a [u8],
+    /// The size of each datagram but the last, which may be shorter. Never zero.
+    pub segment: usize,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self {
+            data: vec![0; SLOTS * SLOT_SIZE].into(),
+            // SAFETY: a socket address is plain integers, for which zero is valid.
+            addresses: unsafe { mem::zeroed() },
+            controls: [Control::EMPTY; SLOTS],
+            lengths: [0; SLOTS],
+            count: 0,
+        }
+    }
+}
+
+impl Batch {
+    /// Replaces the batch with what `socket` has queued.
+    pub fn receive(&mut self, socket: &Socket) -> io::Result<()> {
+        self.count = 0;
+        // SAFETY: both are integers and raw pointers, for which zero is valid.
+        let (mut headers, mut buffers): ([libc::mmsghdr; SLOTS], [libc::iovec; SLOTS]) =
+            unsafe { mem::zeroed() };
+        let slots =
+            self.data.chunks_mut(SLOT_SIZE).zip(&mut self.addresses).zip(&mut self.controls);
+        for ((header, buffer), ((data, address), control)) in
+            headers.iter_mut().zip(&mut buffers).zip(slots)
+        {
+            *buffer = libc::iovec { iov_base: data.as_mut_ptr().cast(), iov_len: data.len() };
+            let header = &mut header.msg_hdr;
+            (header.msg_iov, header.msg_iovlen) = (buffer, 1);
+            header.msg_namelen = size_of_val(address) as _;
+            header.msg_name = ptr::from_mut(address).cast();
+            header.msg_controllen = control.bytes.len() as _;
+            header.msg_control = control.bytes.as_mut_ptr().cast();
+        }
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_WAITFORONE);
+        // SAFETY: each header points at buffers of the lengths that it states, which outlive the
+        // call and which nothing else uses during it.
+        let count = unsafe {
+            libc::recvmmsg(fd, headers.as_mut_ptr(), SLOTS as _, flags as _, ptr::null_mut())
+        };
+        self.count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        for (slot, header) in headers.iter().enumerate().take(self.count) {
+            self.lengths[slot] = header.msg_len as usize;
+            self.controls[slot].length = header.msg_hdr.msg_controllen as _;
+        }
+        Ok(())
+    }
+
+    /// Whether the socket may have more.
+    pub fn is_full(&self) -> bool {
+        self.count == SLOTS
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
+        (0..self.count).map(|slot| {
+            let (control, length) = (&self.controls[slot], self.lengths[slot]);
+            Message {
+                route: Route { remote: decode(&self.addresses[slot]), local: control.local() },
+                data: &self.data[slot * SLOT_SIZE..][..length],
+                segment: control.segment().unwrap_or(length).max(1),
+            }
+        })
+    }
+}
+
+impl<'a> Message<'a> {
+    pub fn datagrams(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let empty_datagram = self.data.is_empty().then_some(self.data);
+        self.data.chunks(self.segment).chain(empty_datagram)
+    }
+}
+
+fn decode(address: &libc::sockaddr_in6) -> SocketAddr {
+    let port = u16::from_be(address.sin6_port);
+    if i32::from(address.sin6_family) == libc::AF_INET {
+        // A `sockaddr_in` has its address where a `sockaddr_in6` has its flow label.
+        return (address.sin6_flowinfo.to_ne_bytes(), port).into();
+    }
+    SocketAddrV6::new(address.sin6_addr.s6_addr.into(), port, 0, address.sin6_scope_id).into()
+}

@@ -1,0 +1,98 @@
+//! The join token: where to enrol, how to recognise that node, and the secret to show it.
+
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use farspan_model::{Authority, NamePattern, NodeName, ParseError};
+
+use crate::Malformed;
+use crate::enrol::Secret;
+use crate::fields::{Reader, Writer};
+
+/// It has no `Display`, so that it cannot slip into a log; see [`Token::reveal`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Token {
+    /// SHA-256 of the CA's certificate.
+    pub ca_fingerprint: [u8; 32],
+    pub secret: Secret,
+    /// The node that holds the CA. No other member is shown the secret.
+    pub inviter: NodeName,
+    pub names: NamePattern,
+    pub addresses: Vec<Authority>,
+}
+
+impl Token {
+    /// Starts every token, so that scanners and our own diagnostics can recognise one.
+    pub const PREFIX: &str = "farspan1_";
+
+    pub fn reveal(&self) -> String {
+        let mut bytes = Vec::new();
+        let mut out = Writer(&mut bytes);
+        out.array(&self.ca_fingerprint).array(&self.secret.0).text(&self.inviter).text(&self.names);
+        out.number(self.addresses.len() as u64);
+        self.addresses.iter().for_each(|address| _ = out.text(address));
+        format!("{}{}", Self::PREFIX, BASE64_URL_SAFE_NO_PAD.encode(bytes))
+    }
+
+    fn decode(mut fields: Reader) -> Result<Self, Malformed> {
+        Ok(Self {
+            ca_fingerprint: fields.array()?,
+            secret: Secret(fields.array()?),
+            inviter: fields.text()?,
+            names: fields.text()?,
+            addresses: (0..fields.number()?).map(|_| fields.text()).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl FromStr for Token {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let hint = "copy the whole token that `farspan mesh invite` printed";
+        // Mail and chat programs wrap long lines, and some editors start a file with a mark.
+        let text = text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
+        let Some(encoded) = text.strip_prefix(Self::PREFIX) else {
+            let problem = format!("this is not a join token, which starts with {}", Self::PREFIX);
+            return Err(ParseError::new(problem, hint));
+        };
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(encoded).ok();
+        bytes
+            .and_then(|bytes| Self::decode(Reader(bytes.into())).ok())
+            .filter(|token| !token.addresses.is_empty())
+            .ok_or_else(|| ParseError::new("the join token is damaged or cut short", hint))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn token() -> Token {
+        Token {
+            ca_fingerprint: [1; 32],
+            secret: Secret([213; 16]),
+            inviter: "ams".parse().unwrap(),
+            names: "edge-*".parse().unwrap(),
+            addresses: vec!["ams.example.com:7443".parse().unwrap(), "[::1]:1".parse().unwrap()],
+        }
+    }
+
+    #[test]
+    fn a_token_survives_being_wrapped() {
+        let text = token().reveal();
+        assert_eq!(format!("\u{feff} {}\r\n{}\n", &text[..40], &text[40..]).parse(), Ok(token()));
+    }
+
+    #[test]
+    fn every_cut_is_noticed() {
+        let text = token().reveal();
+        assert!((0..text.len()).all(|length| text[..length].parse::<Token>().is_err()));
+    }
+
+    #[test]
+    fn debug_output_hides_the_secret() {
+        assert!(!format!("{:?}", token()).contains("213"));
+    }
+}

@@ -1,0 +1,252 @@
+//! The frames of the flow layer. A message or a datagram on a trunk is a run of whole frames.
+//! Every frame stands alone and may be repeated, so they can arrive in any order, by any carrier.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use farspan_model::{Authority, Ending, FlowId, Party, Protocol, Reason, printable};
+
+use crate::Malformed;
+use crate::fields::{Reader, Writer};
+
+/// Negotiated in the TLS handshake. It changes only if old nodes could not skip what is new.
+pub const ALPN: &[u8] = b"farspan/1";
+/// Sent in [`Frame::Hello`]. It rises with each addition that a peer may want to know of.
+pub const VERSION: u64 = 1;
+/// The most bytes of a flow in one [`Frame::Data`], and the largest datagram.
+pub const MAX_PAYLOAD: usize = 64 << 10;
+/// The most that a frame with a payload adds to it.
+pub const MAX_HEADER: usize = 32;
+
+const HELLO: u64 = 1;
+const OPEN: u64 = 2;
+const CONNECTED: u64 = 3;
+const DATA: u64 = 4;
+const CREDIT: u64 = 5;
+const RESET: u64 = 6;
+const DATAGRAM: u64 = 7;
+const FRAGMENT: u64 = 8;
+
+const FLAG_FIN: u64 = 1;
+const FLAG_ACK_NOW: u64 = 2;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Frame {
+    /// The first message in each direction.
+    Hello {
+        version: u64,
+        /// Names this run of the node. Flow numbers count within a pair of generations.
+        generation: u64,
+    },
+    /// Anything about one flow. The low bit of `flow` tells which node opened it.
+    Flow { flow: u64, body: Body },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Body {
+    Open(Box<Open>),
+    /// The exit has reached the target.
+    Connected,
+    Data {
+        offset: u64,
+        /// The stream ends after this payload. The end takes up one offset, as in TCP.
+        fin: bool,
+        /// The sender is short of memory, and wants credit as soon as this is delivered.
+        ack_now: bool,
+        payload: Bytes,
+    },
+    Credit {
+        /// Orders credits: only the highest seen sets the limit.
+        serial: u64,
+        /// Everything below this has left the far node, and need not be kept.
+        delivered: u64,
+        /// The sender may send below this. It can fall.
+        limit: u64,
+        /// Bytes from here on must be sent again, whatever the serial.
+        resend: Option<u64>,
+    },
+    Reset(Ending),
+    Datagram(Bytes),
+    /// Piece `index` of the `count` that make up the flow's datagram number `datagram`.
+    Fragment {
+        datagram: u64,
+        index: u8,
+        count: u8,
+        payload: Bytes,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Open {
+    /// Which of the exit's handlers takes the flow.
+    pub kind: u64,
+    pub protocol: Protocol,
+    /// For the handler; see [`Dial`].
+    pub request: Bytes,
+}
+
+/// The request of an [`Open`] that asks the exit to dial a target.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Dial {
+    pub id: FlowId,
+    pub service: String,
+    pub client: SocketAddr,
+    pub target: Authority,
+}
+
+impl Frame {
+    /// Appends the frame to `out`, but for its payload, which is returned to go right after it.
+    /// A large payload is thus never copied.
+    pub fn encode_header(self, out: &mut Vec<u8>) -> Bytes {
+        let out = &mut Writer(out);
+        match self {
+            Self::Hello { version, generation } => {
+                out.frame(HELLO, 0, |out| _ = out.number(version).array(&generation.to_be_bytes()));
+                Bytes::new()
+            }
+            Self::Flow { flow, body } => {
+                let (kind, payload) = (body.kind(), body.payload().map_or(0, Bytes::len));
+                out.frame(kind, payload, |out| body.encode_fields(out.number(flow)));
+                body.into_payload()
+            }
+        }
+    }
+
+    /// Appends the whole frame to `out`.
+    pub fn encode(self, out: &mut Vec<u8>) {
+        let payload = self.encode_header(out);
+        out.extend_from_slice(&payload);
+    }
+
+    /// Takes the next known frame off the front of `input`, or nothing at its end.
+    pub fn decode(input: &mut Bytes) -> Result<Option<Self>, Malformed> {
+        let mut frames = Reader(std::mem::take(input));
+        while !frames.0.is_empty() {
+            let (kind, mut fields) = frames.frame()?;
+            let frame = match kind {
+                HELLO => Self::Hello {
+                    version: fields.number()?,
+                    generation: u64::from_be_bytes(fields.array()?),
+                },
+                OPEN..=FRAGMENT => {
+                    Self::Flow { flow: fields.number()?, body: Body::decode(kind, fields)? }
+                }
+                _ => continue,
+            };
+            *input = frames.0;
+            return Ok(Some(frame));
+        }
+        Ok(None)
+    }
+}
+
+impl Body {
+    fn kind(&self) -> u64 {
+        match self {
+            Self::Open(_) => OPEN,
+            Self::Connected => CONNECTED,
+            Self::Data { .. } => DATA,
+            Self::Credit { .. } => CREDIT,
+            Self::Reset(_) => RESET,
+            Self::Datagram(_) => DATAGRAM,
+            Self::Fragment { .. } => FRAGMENT,
+        }
+    }
+
+    fn payload(&self) -> Option<&Bytes> {
+        match self {
+            Self::Data { payload, .. }
+            | Self::Datagram(payload)
+            | Self::Fragment { payload, .. } => Some(payload),
+            Self::Open(_) | Self::Connected | Self::Credit { .. } | Self::Reset(_) => None,
+        }
+    }
+
+    fn into_payload(self) -> Bytes {
+        self.payload().cloned().unwrap_or_default()
+    }
+
+    fn encode_fields(&self, out: &mut Writer<'_>) {
+        match *self {
+            Self::Open(ref open) => {
+                let datagrams = open.protocol == Protocol::Udp;
+                out.number(open.kind).number(datagrams.into()).bytes(&open.request)
+            }
+            Self::Data { offset, fin, ack_now, .. } => out
+                .number(offset)
+                .number(u64::from(fin) * FLAG_FIN + u64::from(ack_now) * FLAG_ACK_NOW),
+            Self::Credit { serial, delivered, limit, resend } => {
+                let resend = resend.map_or(0, |offset| offset + 1);
+                out.number(serial).number(delivered).number(limit).number(resend)
+            }
+            Self::Reset(ref ending) => {
+                out.text(ending.reason).text(ending.by).text(ending.detail.as_deref().unwrap_or(""))
+            }
+            Self::Fragment { datagram, index, count, .. } => {
+                out.number(datagram).array(&[index, count])
+            }
+            Self::Connected | Self::Datagram(_) => out,
+        };
+    }
+
+    fn decode(kind: u64, mut fields: Reader) -> Result<Self, Malformed> {
+        Ok(match kind {
+            OPEN => Self::Open(Box::new(Open {
+                kind: fields.number()?,
+                protocol: if fields.number()? & 1 == 0 { Protocol::Tcp } else { Protocol::Udp },
+                request: fields.bytes()?,
+            })),
+            CONNECTED => Self::Connected,
+            DATA => {
+                let (offset, flags) = (fields.number()?, fields.number()?);
+                let (fin, ack_now) = (flags & FLAG_FIN != 0, flags & FLAG_ACK_NOW != 0);
+                Self::Data { offset, fin, ack_now, payload: fields.0 }
+            }
+            CREDIT => Self::Credit {
+                serial: fields.number()?,
+                delivered: fields.number()?,
+                limit: fields.number()?,
+                resend: fields.number()?.checked_sub(1),
+            },
+            RESET => {
+                let [reason, by, detail]: [String; 3] =
+                    [fields.text()?, fields.text()?, fields.text()?];
+                Self::Reset(Ending {
+                    reason: Reason::from_word(&reason).unwrap_or(Reason::Reset),
+                    by: Party::from_word(&by).unwrap_or(Party::Node),
+                    detail: (!detail.is_empty()).then(|| printable(&detail).into()),
+                })
+            }
+            DATAGRAM => Self::Datagram(fields.0),
+            _ => {
+                let (datagram, [index, count]) = (fields.number()?, fields.array()?);
+                Self::Fragment { datagram, index, count, payload: fields.0 }
+            }
+        })
+    }
+}
+
+impl Dial {
+    /// The [`Open::kind`] that carries this request.
+    pub const KIND: u64 = 1;
+
+    pub fn encode(&self) -> Bytes {
+        let mut out = Vec::new();
+        let Self { id, service, client, target } = self;
+        Writer(&mut out).array(&id.0.to_be_bytes()).text(service).text(client).text(target);
+        out.into()
+    }
+
+    pub fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let mut fields = Reader(request);
+        Ok(Self {
+            id: FlowId(u64::from_be_bytes(fields.array()?)),
+            service: printable(&fields.text::<String>()?),
+            client: fields.text()?,
+            target: fields.text()?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

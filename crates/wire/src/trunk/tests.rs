@@ -1,0 +1,135 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn decode_all(input: impl Into<Bytes>) -> Result<Vec<Frame>, Malformed> {
+    let mut input = input.into();
+    std::iter::from_fn(|| Frame::decode(&mut input).transpose()).collect()
+}
+
+fn encode_all(frames: &[Frame]) -> Vec<u8> {
+    let mut out = Vec::new();
+    frames.iter().for_each(|frame| frame.clone().encode(&mut out));
+    out
+}
+
+fn number() -> impl Strategy<Value = u64> {
+    (any::<u64>(), 3..64u32).prop_map(|(bits, shift)| bits >> shift)
+}
+
+fn payload() -> impl Strategy<Value = Bytes> {
+    prop::collection::vec(any::<u8>(), 0..200).prop_map(Bytes::from)
+}
+
+fn body() -> impl Strategy<Value = Body> {
+    prop_oneof![
+        (number(), select(Protocol::ALL), payload()).prop_map(|(kind, protocol, request)| {
+            Body::Open(Box::new(Open { kind, protocol, request }))
+        }),
+        Just(Body::Connected),
+        (number(), any::<[bool; 2]>(), payload()).prop_map(|(offset, [fin, ack_now], payload)| {
+            Body::Data { offset, fin, ack_now, payload }
+        }),
+        (number(), number(), number(), prop::option::of(number())).prop_map(
+            |(serial, delivered, limit, resend)| Body::Credit { serial, delivered, limit, resend }
+        ),
+        (select(Reason::ALL), select(Party::ALL), "[a-z é]{1,80}")
+            .prop_map(|(reason, by, detail)| Body::Reset(Ending::new(reason, by).because(detail))),
+        payload().prop_map(Body::Datagram),
+        (number(), any::<[u8; 2]>(), payload()).prop_map(|(datagram, [index, count], payload)| {
+            Body::Fragment { datagram, index, count, payload }
+        }),
+    ]
+}
+
+fn frame() -> impl Strategy<Value = Frame> {
+    prop_oneof![
+        1 => (number(), any::<u64>()).prop_map(|(version, generation)| Frame::Hello { version, generation }),
+        7 => (number(), body()).prop_map(|(flow, body)| Frame::Flow { flow, body }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn frames_survive_a_round_trip(frames in prop::collection::vec(frame(), 0..8)) {
+        prop_assert_eq!(decode_all(encode_all(&frames)), Ok(frames));
+    }
+
+    #[test]
+    fn a_cut_frame_is_an_error(frame in frame(), cut in any::<prop::sample::Index>()) {
+        let mut encoded = encode_all(&[frame]);
+        encoded.truncate(1 + cut.index(encoded.len() - 1));
+        prop_assert!(decode_all(encoded).is_err());
+    }
+
+    #[test]
+    fn a_header_stays_within_its_bound(flow in number(), body in body()) {
+        if body.payload().is_some() {
+            let mut header = Vec::new();
+            Frame::Flow { flow, body }.encode_header(&mut header);
+            prop_assert!(header.len() <= MAX_HEADER);
+        }
+    }
+}
+
+#[test]
+fn the_encoding_of_version_one_is_fixed() {
+    let flow = |body| Frame::Flow { flow: 2, body };
+    let dial = Dial {
+        id: FlowId(9),
+        service: "s".into(),
+        client: "10.0.0.1:1".parse().unwrap(),
+        target: "db:2".parse().unwrap(),
+    };
+    let request = b"\0\0\0\0\0\0\0\x09\x01s\x0a10.0.0.1:1\x04db:2";
+    assert_eq!(dial.encode(), &request[..]);
+    assert_eq!(Dial::decode(dial.encode()), Ok(dial));
+    let open = Open { kind: Dial::KIND, protocol: Protocol::Udp, request: "r".into() };
+    for (frame, encoded) in [
+        (Frame::Hello { version: 1, generation: 7 }, &b"\x01\x09\x01\0\0\0\0\0\0\0\x07"[..]),
+        (flow(Body::Open(Box::new(open))), b"\x02\x05\x02\x01\x01\x01r"),
+        (flow(Body::Connected), b"\x03\x01\x02"),
+        (
+            flow(Body::Data { offset: 64, fin: true, ack_now: false, payload: "hi".into() }),
+            b"\x04\x06\x02\x40\x40\x01hi",
+        ),
+        (
+            flow(Body::Credit { serial: 1, delivered: 3, limit: 9, resend: Some(4) }),
+            b"\x05\x05\x02\x01\x03\x09\x05",
+        ),
+        (
+            flow(Body::Reset(Ending::new(Reason::Reset, Party::Node))),
+            b"\x06\x0d\x02\x05reset\x04node\0",
+        ),
+        (flow(Body::Datagram("hi".into())), b"\x07\x03\x02hi"),
+        (
+            flow(Body::Fragment { datagram: 5, index: 1, count: 2, payload: "hi".into() }),
+            b"\x08\x06\x02\x05\x01\x02hi",
+        ),
+    ] {
+        assert_eq!(encode_all(&[frame]), encoded);
+    }
+}
+
+#[test]
+fn what_a_later_version_adds_is_skipped() {
+    let unknown_frame = b"\x30\x03abc";
+    let connected_with_more_fields = b"\x03\x04\x02xyz";
+    let reset_with_new_words = b"\x06\x0a\x02\x03new\x03new\0";
+    let input = [&unknown_frame[..], connected_with_more_fields, reset_with_new_words].concat();
+    let bodies = [Body::Connected, Body::Reset(Ending::new(Reason::Reset, Party::Node))];
+    assert_eq!(decode_all(input).unwrap(), bodies.map(|body| Frame::Flow { flow: 2, body }));
+}
+
+#[test]
+fn a_peers_words_cannot_steer_a_terminal() {
+    let reset = |detail| {
+        let body = Body::Reset(Ending::new(Reason::IoError, Party::Node).because(detail));
+        [Frame::Flow { flow: 0, body }]
+    };
+    assert_eq!(decode_all(encode_all(&reset("a\n\x1b"))).unwrap(), reset(r"a\n\u{1b}"));
+}
