@@ -1,1 +1,72 @@
+//! The configuration file: where it is, what it may say, and the [`Plan`] that it compiles to.
+//! Every error points at its place in the file and says what to write there.
 
+mod diagnostic;
+pub mod locate;
+mod plan;
+mod reader;
+mod schema;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+pub use diagnostic::ConfigError;
+pub use plan::{Forward, MAX_THREADS, Mesh, Node, Plan, Secret};
+
+/// Room for a hundred thousand services.
+const MAX_FILE: u64 = 16 << 20;
+
+/// Reads and compiles the file at `path`.
+pub fn load(path: &Path) -> Result<Plan, ConfigError> {
+    let fail = |why: &dyn std::fmt::Display| {
+        ConfigError::new(format!("cannot read {}: {why}", path.display()))
+    };
+    let text = read_text(path).map_err(|why| fail(&why))?;
+    parse(&text, &std::path::absolute(path).map_err(|error| fail(&error))?)
+}
+
+/// Compiles `text` as if it stood at `path`.
+pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
+    let text = text.trim_start_matches('\u{feff}');
+    let folder = path.parent().unwrap_or(Path::new("."));
+    schema::compile(text, folder).map_err(|problem| problem.render(text, path))
+}
+
+/// `text` as a TOML string.
+pub fn quote(text: &str) -> String {
+    toml::Value::from(text).to_string()
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)) {
+        Ok(length) if length as u64 > MAX_FILE => Err("it is larger than 16 MiB".into()),
+        Ok(_) => decode(bytes),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            Err("it does not exist".into())
+        }
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+/// TOML is UTF-8, but Windows tools also save UTF-16, and mark it as such.
+fn decode(bytes: Vec<u8>) -> Result<String, String> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            return String::from_utf8(bytes).map_err(|error| {
+                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                format!(
+                    "line {} is not UTF-8; save the file as UTF-8",
+                    valid.split(|&byte| byte == b'\n').count()
+                )
+            });
+        }
+    };
+    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+    String::from_utf16(&units).map_err(|_| "it is not valid text; save it as UTF-8".into())
+}

@@ -1,1 +1,51 @@
-fn main() {}
+//! The `farspan` binary: the command line, and the wiring of the other crates into a node.
+
+mod cli;
+mod commands;
+mod control;
+mod demo;
+mod logging;
+mod membership;
+mod node;
+mod output;
+mod state_folder;
+mod status;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use cli::{Cli, Command, LogLevel, MeshCommand};
+use commands::Context;
+use farspan_config::ConfigError;
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    // As for bad usage, which `clap` reports.
+    if error.is::<ConfigError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+}
+
+fn run(cli: Cli) -> Result<()> {
+    // The demo tells its own story, and its nodes' logs would run through it.
+    let quiet = matches!(cli.command, Command::Demo(_)) && cli.log_level == LogLevel::Info;
+    let (log, _writer) = logging::start(if quiet { LogLevel::Error } else { cli.log_level })?;
+    let context = Context::new(cli.config.as_deref(), log);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        match cli.command {
+            Command::Demo(args) => demo::run(&args).await,
+            Command::Forward(args) => commands::forward::run(&context, &args).await,
+            Command::Run => commands::run::run(&context).await,
+            Command::Check(args) => commands::check::run(&context, &args).await,
+            Command::Status(report) => commands::report::status(&context, report).await,
+            Command::Mesh(MeshCommand::Init(args)) => commands::mesh::init(&context, args),
+            Command::Mesh(MeshCommand::Invite(args)) => commands::mesh::invite(&context, args),
+            Command::Mesh(MeshCommand::Join(args)) => commands::mesh::join(&context, &args).await,
+            Command::Mesh(MeshCommand::Nodes(report)) => {
+                commands::report::nodes(&context, report).await
+            }
+        }
+    })
+}

@@ -73,11 +73,4 @@ impl<C: FarEnd + ?Sized> End<C> {
             Self::Boxed(channel) => Some(channel),
         }
     }
-
-    /// Turns the flow away: a channel is told why, and a socket is reset.
-    pub fn refuse(self, ending: &Ending) {
-        if let Some(channel) = self.channel() {
-            channel.close(ending);
-        }
-    }
 }

@@ -3,14 +3,14 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant, SystemTime};
 
 use farspan_model::{Ending, FlowId, NodeName, Party, Protocol, Reason, Record};
 use parking_lot::Mutex;
 
-use crate::Budget;
+use crate::{Budget, End, FarEnd};
 
 /// What all flows of a node share.
 pub struct Ledger {
@@ -28,6 +28,7 @@ pub struct Account {
     ended: [AtomicU64; Reason::ALL.len()],
     dropped: AtomicU64,
     last_fault: Mutex<Option<Ending>>,
+    closed: AtomicBool,
 }
 
 /// An [`Account`] at one moment.
@@ -51,8 +52,8 @@ pub struct Permit {
 
 impl Account {
     pub fn new(ledger: Arc<Ledger>, name: Arc<str>) -> Arc<Self> {
-        let (open, ended, dropped, last_fault) = Default::default();
-        Arc::new(Self { ledger, name, open, ended, dropped, last_fault })
+        let (open, ended, dropped, last_fault, closed) = Default::default();
+        Arc::new(Self { ledger, name, open, ended, dropped, last_fault, closed })
     }
 
     pub fn budget(&self) -> &Budget {
@@ -81,6 +82,11 @@ impl Account {
         Permit { account: self.clone(), started: Instant::now(), record }
     }
 
+    /// Admits no more flows, because the node is draining.
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+
     pub fn open_flows(&self, protocol: Protocol) -> u64 {
         self.open[protocol as usize].load(Relaxed)
     }
@@ -100,10 +106,14 @@ impl Account {
 impl Permit {
     /// Decides whether the node can take the flow on.
     pub fn admit(&self) -> Result<(), Ending> {
+        let node = &self.record.node;
+        if self.account.closed.load(Relaxed) {
+            return Err(Ending::new(Reason::Shutdown, Party::Node)
+                .because(format_args!("node {node} is stopping")));
+        }
         if self.budget().usage().admits_flows() {
             return Ok(());
         }
-        let node = &self.record.node;
         Err(Ending::new(Reason::OutOfMemory, Party::Node)
             .because(format_args!("the flows of node {node} are close to its memory_limit")))
     }
@@ -112,6 +122,17 @@ impl Permit {
         self.account.budget()
     }
 
+    /// Notes how the flow ended, and tells those of its `ends` that can be told. A socket learns of
+    /// it when it is dropped.
+    pub fn close<C: FarEnd + ?Sized>(&mut self, ends: &[&End<C>], ending: Ending) {
+        for channel in ends.iter().filter_map(|end| end.channel()) {
+            self.record.dropped += channel.dropped();
+            channel.close(&ending);
+        }
+        self.record.ending = ending;
+    }
+
+    /// Ends a flow that never got an end.
     pub fn end(mut self, ending: Ending) {
         self.record.ending = ending;
     }

@@ -10,7 +10,7 @@ mod rule;
 mod target;
 pub mod units;
 
-pub use address::{Authority, Host, parse_listen};
+pub use address::{Authority, Host, parse_advertised, parse_listen};
 pub use ending::{Ending, Party, Reason};
 pub use name::{NamePattern, NodeName};
 pub use public::is_public;

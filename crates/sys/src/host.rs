@@ -9,8 +9,8 @@ pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-pub fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
+pub fn is_own_user_or_root(user: u32) -> bool {
+    user == 0 || user == rustix::process::geteuid().as_raw()
 }
 
 /// Every address on this machine's interfaces.

@@ -61,11 +61,7 @@ async fn supervise<C: FarEnd + ?Sized>(
     if let Some(connected) = target.channel().and_then(C::connected_at) {
         permit.record.connect = Some(connected - permit.started);
     }
-    for channel in [client, target].into_iter().filter_map(End::channel) {
-        permit.record.dropped += channel.dropped();
-        channel.close(&ending);
-    }
-    permit.record.ending = ending;
+    permit.close(&[client, target], ending);
 }
 
 async fn failed<C: FarEnd + ?Sized>(end: &End<C>, side: Party) -> Ending {

@@ -139,7 +139,9 @@ impl Direction {
                 }
                 End::Boxed(channel) => ready!(channel.poll_finish(cx)),
             }
-            from.channel().map(StreamChannel::consume_end);
+            if let End::Boxed(channel) = from {
+                channel.consume_end();
+            }
             self.state = State::Finished;
         }
         Poll::Ready(Ok(()))

@@ -75,6 +75,10 @@ impl Sender {
         self.finished = true;
     }
 
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
     /// Whether the far end has handed on every byte and the end of the stream.
     pub fn is_acknowledged(&self) -> bool {
         self.acked > self.length

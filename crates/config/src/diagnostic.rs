@@ -1,0 +1,62 @@
+//! Configuration errors as the user sees them: the file, the line, a caret and a hint.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use farspan_model::ParseError;
+use farspan_wire::Token;
+
+/// A mistake of the user's in the configuration or on the command line. It never shows a token.
+#[derive(Debug)]
+pub struct ConfigError(String);
+
+/// A mistake at a place in the text.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    pub span: Range<usize>,
+    pub error: ParseError,
+}
+
+impl ConfigError {
+    pub fn new(message: impl AsRef<str>) -> Self {
+        Self(hide_tokens(message.as_ref()))
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+impl Problem {
+    pub fn render(&self, text: &str, path: &Path) -> ConfigError {
+        let (source, path) = (hide_tokens(text), path.display().to_string());
+        let span =
+            source.floor_char_boundary(self.span.start)..source.ceil_char_boundary(self.span.end);
+        let report = [Level::ERROR
+            .no_name()
+            .primary_title(&self.error.problem)
+            .element(
+                Snippet::source(&source).path(&path).annotation(AnnotationKind::Primary.span(span)),
+            )
+            .element(Level::HELP.message(&self.error.hint))];
+        ConfigError::new(Renderer::plain().render(&report))
+    }
+}
+
+/// Stars out every token, keeping its length so that spans still hold.
+fn hide_tokens(text: &str) -> String {
+    let mut pieces = text.split(Token::PREFIX);
+    let mut hidden = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let rest =
+            piece.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_');
+        hidden.extend([Token::PREFIX, &"*".repeat(piece.len() - rest.len()), rest]);
+    }
+    hidden
+}

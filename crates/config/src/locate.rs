@@ -1,0 +1,55 @@
+//! The usual places of the configuration file and the state folder.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+const SYSTEM_FILE: &str = "/etc/farspan/farspan.toml";
+
+/// The file that the user has asked for, by `-c` or `$FARSPAN_CONFIG`.
+pub fn chosen(flag: Option<&Path>) -> Option<PathBuf> {
+    flag.map(PathBuf::from).or_else(|| variable("FARSPAN_CONFIG"))
+}
+
+/// Where a file is looked for when none is chosen, in order.
+pub fn candidates() -> Vec<PathBuf> {
+    [Some("farspan.toml".into()), users_file(), Some(SYSTEM_FILE.into())]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// Where a starter file goes when none is chosen.
+pub fn default_file() -> PathBuf {
+    users_file().unwrap_or(SYSTEM_FILE.into())
+}
+
+/// The state folder for a new file at `path`. A file in an unusual place gets a folder beside it,
+/// so that several nodes can live on one machine.
+pub fn state_dir_for(path: &Path) -> PathBuf {
+    if path == Path::new(SYSTEM_FILE) || Some(path) == users_file().as_deref() {
+        default_state_dir()
+    } else {
+        path.with_extension("state")
+    }
+}
+
+pub(crate) fn default_state_dir() -> PathBuf {
+    variable("STATE_DIRECTORY")
+        .or_else(|| xdg("XDG_STATE_HOME", ".local/state"))
+        .unwrap_or("/var/lib/farspan".into())
+}
+
+fn users_file() -> Option<PathBuf> {
+    xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("farspan.toml"))
+}
+
+fn xdg(name: &str, under_home: &str) -> Option<PathBuf> {
+    let base = variable(name)
+        .filter(|path| path.is_absolute())
+        .or_else(|| Some(variable("HOME")?.join(under_home)));
+    base.map(|base| base.join("farspan"))
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}

@@ -1,0 +1,170 @@
+//! Typed access to a TOML document that remembers where each value stands. Serde's derives would
+//! lose the place and the cause of an error wherever a key takes more than one form.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use farspan_model::ParseError;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::diagnostic::Problem;
+
+pub(crate) type Result<T> = std::result::Result<T, Problem>;
+
+/// A table that holds known keys only.
+pub(crate) struct Table<'a> {
+    entries: &'a DeTable<'a>,
+    name: &'a str,
+    span: Range<usize>,
+}
+
+/// A value, and the key that it stands under.
+#[derive(Clone, Copy)]
+pub(crate) struct Value<'a> {
+    key: &'a str,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
+    DeTable::parse(text).map_err(|error| {
+        let span = error.span().unwrap_or(0..0);
+        let line = text[text.floor_char_boundary(span.start)..].lines().next().unwrap_or_default();
+        let hint = if line.contains(['“', '”', '‘', '’']) {
+            "use plain quotes (\"), not typographic ones"
+        } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+            "the line has a special space, such as a no-break space; type it again"
+        } else if error.message().contains("duplicate key") {
+            "each key stands once in its table, and each service starts with its own [[forward]]"
+        } else {
+            "the file is TOML: each line is key = value, and text goes in quotes"
+        };
+        Problem { span, error: ParseError::new(error.message(), hint) }
+    })
+}
+
+impl<'a> Table<'a> {
+    pub fn new(
+        entries: &'a DeTable<'a>,
+        name: &'a str,
+        span: Range<usize>,
+        keys: &[&str],
+    ) -> Result<Self> {
+        let unknown = entries.keys().filter(|key| !keys.contains(&key.as_ref().as_ref()));
+        let Some(unknown) = unknown.min_by_key(|key| key.span().start) else {
+            return Ok(Self { entries, name, span });
+        };
+        let typed = unknown.as_ref().to_lowercase();
+        let distances = keys.iter().map(|key| (strsim::damerau_levenshtein(key, &typed), key));
+        let nearest = distances.min().filter(|&(distance, key)| {
+            distance <= key.len().div_ceil(3) || typed.contains(key) && key.len() > 3
+        });
+        let hint = match nearest {
+            Some((_, key)) => format!("did you mean `{key}`?"),
+            None => format!("the keys here are {}", keys.join(", ")),
+        };
+        let problem = format!("unknown key `{}` in {name}", unknown.as_ref().escape_debug());
+        Err(Problem { span: unknown.span(), error: ParseError::new(problem, hint) })
+    }
+
+    pub fn get(&self, key: &'a str) -> Option<Value<'a>> {
+        self.entries.get(key).map(|value| Value { key, value })
+    }
+
+    pub fn require(&self, key: &'a str, example: &str) -> Result<Value<'a>> {
+        self.get(key).ok_or_else(|| Problem {
+            span: self.span.clone(),
+            error: ParseError::new(
+                format!("{} needs `{key}`", self.name),
+                format!("add, for example, {key} = \"{example}\""),
+            ),
+        })
+    }
+
+    pub fn optional<T>(
+        &self,
+        key: &'a str,
+        read: impl FnOnce(Value<'a>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.get(key).map(read).transpose()
+    }
+}
+
+impl<'a> Value<'a> {
+    pub fn is_table(self) -> bool {
+        matches!(self.value.get_ref(), DeValue::Table(_))
+    }
+
+    pub fn table(self, name: &'a str, keys: &[&str]) -> Result<Table<'a>> {
+        match self.value.get_ref() {
+            DeValue::Table(entries) => Table::new(entries, name, self.value.span(), keys),
+            _ => Err(self.mistyped(
+                "a table",
+                format!("write {name} on a line of its own, with its keys below"),
+            )),
+        }
+    }
+
+    /// The items of a list. One value counts as a list of one.
+    pub fn list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
+        match self.value.get_ref() {
+            DeValue::Array(items) => {
+                items.iter().map(|value| Self { value, ..self }).map(read).collect()
+            }
+            _ => [self].into_iter().map(read).collect(),
+        }
+    }
+
+    pub fn nonempty_list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
+        let items = self.list(read)?;
+        if items.is_empty() {
+            return Err(self.problem(
+                format!("`{}` is an empty list", self.key),
+                "give it at least one value",
+            ));
+        }
+        Ok(items)
+    }
+
+    pub fn parse<T: FromStr<Err = ParseError>>(self) -> Result<T> {
+        self.parse_with(str::parse)
+    }
+
+    pub fn parse_with<T>(
+        self,
+        parse: impl FnOnce(&str) -> std::result::Result<T, ParseError>,
+    ) -> Result<T> {
+        let located = |error| Problem { span: self.value.span(), error };
+        match self.value.get_ref() {
+            DeValue::String(text) => parse(text.trim()).map_err(located),
+            // The parser knows best what a bare number lacks, such as a unit or an address.
+            DeValue::Integer(number) => match parse(number.as_str()) {
+                Ok(_) => Err(self.mistyped("text", "put it in quotes")),
+                Err(error) => Err(located(error)),
+            },
+            _ => Err(self.mistyped("text", "write one value, in quotes")),
+        }
+    }
+
+    pub fn count(self, most: usize) -> Result<usize> {
+        let hint = format!("write a whole number from 1 to {most}, without quotes");
+        let DeValue::Integer(number) = self.value.get_ref() else {
+            return Err(self.mistyped("a number", hint));
+        };
+        let number = usize::from_str_radix(number.as_str(), number.radix()).ok();
+        number
+            .filter(|number| (1..=most).contains(number))
+            .ok_or_else(|| self.problem(format!("`{}` is out of range", self.key), hint))
+    }
+
+    pub fn problem(self, problem: impl Into<String>, hint: impl Into<String>) -> Problem {
+        Problem { span: self.value.span(), error: ParseError::new(problem, hint) }
+    }
+
+    fn mistyped(self, wanted: &str, hint: impl Into<String>) -> Problem {
+        self.problem(
+            format!("`{}` takes {wanted}, not this {}", self.key, self.value.get_ref().type_str()),
+            hint,
+        )
+    }
+}

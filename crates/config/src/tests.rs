@@ -1,0 +1,127 @@
+use std::time::Duration;
+
+use farspan_model::Protocol;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const FORWARD: &str = "[[forward]]\nname = \"web\"\nlisten = \"127.0.0.1:80\"\nto = \"db:81\"\n";
+
+fn compile(text: &str) -> Result<Plan, ConfigError> {
+    parse(text, Path::new("/etc/x/farspan.toml"))
+}
+
+#[test]
+fn defaults_fill_in_and_paths_start_at_the_files_folder() {
+    let plan = compile(&format!("[node]\nstate_dir = 'state'\n{FORWARD}")).unwrap();
+    assert_eq!(plan.node.state_dir, Path::new("/etc/x/state"));
+    assert_eq!(plan.node.memory_limit, 1 << 30);
+    assert_eq!(plan.mesh.expose, Default::default());
+    assert_eq!(plan.forwards[0].protocols, [Protocol::Tcp]);
+    assert_eq!(plan.forwards[0].idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
+}
+
+#[test]
+fn an_error_shows_the_file_the_line_a_caret_and_a_hint() {
+    let expected = "\
+unknown key `idle_timout` in [[forward]]
+ --> /etc/x/farspan.toml:5:1
+  |
+5 | idle_timout = '1h'
+  | ^^^^^^^^^^^
+  |
+  = help: did you mean `idle_timeout`?";
+    let text = format!("{FORWARD}idle_timout = '1h'\n");
+    for text in [text.clone(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
+        assert_eq!(compile(&text).unwrap_err().to_string(), expected);
+    }
+}
+
+#[test]
+fn each_mistake_is_named() {
+    for (text, expected) in [
+        ("[[forwards]]".into(), "did you mean `forward`"),
+        ("[node]\nthreads = 0".into(), "from 1 to 256"),
+        ("[node]\nthreads = '2'".into(), "without quotes"),
+        ("[node]\nmemory_limit = 1024".into(), "a number and a unit"),
+        ("[node]\nmemory_limit = '1MiB'".into(), "8MiB is the least"),
+        ("[node]\nname = “ams”".into(), "plain quotes"),
+        ("[node]\nstate_dir = '~/x'".into(), "only a shell"),
+        ("[mesh]\nexpose = '*'".into(), "every host"),
+        ("[mesh]\nexpose = { target = '::1', within = '::1' }".into(), "rules that name a host"),
+        ("[mesh]\nexpose = { target = '::1', nodes = [] }".into(), "empty list"),
+        ("[mesh]\nadvertise = '0.0.0.0:1'".into(), "other nodes"),
+        ("[mesh]\njoin = {}".into(), "exactly one source"),
+        ("[[forward]]\nname = 'a'".into(), "needs `listen`"),
+        (FORWARD.replace("\"127.0.0.1:80\"", "80"), "127.0.0.1:80 for this machine"),
+        (FORWARD.replace("db:81", "localhost:80"), "connect to itself"),
+        (format!("{FORWARD}balance = 'fastest'"), "the keys here are"),
+        (format!("{FORWARD}protocol = 'sctp'"), "not a protocol"),
+        (format!("{FORWARD}{FORWARD}"), "already called"),
+        (
+            format!("{FORWARD}{}", FORWARD.replace("web", "b").replace("127.0.0.1", "[::]")),
+            "service web already listens",
+        ),
+    ] {
+        let error = compile(&text).unwrap_err().to_string();
+        assert!(error.contains(expected) && error.contains("farspan.toml:"), "{text}\n{error}");
+    }
+}
+
+#[test]
+fn tcp_and_udp_can_share_a_port() {
+    let text = format!("{FORWARD}{}protocol = 'udp'", FORWARD.replace("web", "dns"));
+    assert_eq!(compile(&text).unwrap().forwards.len(), 2);
+}
+
+#[test]
+fn no_error_shows_a_token() {
+    for line in ["join = 'T'", "join = T", "join = \"T", "joim = 'T'", "listen = 'T'", "T = 1"] {
+        let text = format!("[mesh]\n{}", line.replace('T', "farspan1_s3cr3t-s3cr3t"));
+        assert!(!compile(&text).unwrap_err().to_string().contains("s3cr3t"), "{line}");
+    }
+}
+
+#[test]
+fn files_load_as_windows_saves_them() {
+    let text = format!("\u{feff}{}", FORWARD.replace('\n', "\r\n"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for bytes in
+        [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+    {
+        std::fs::write(&file, bytes).unwrap();
+        assert_eq!(&*load(file.path()).unwrap().forwards[0].name, "web");
+    }
+    std::fs::write(&file, b"# ok\n# caf\xe9\n").unwrap();
+    assert!(load(file.path()).unwrap_err().to_string().contains("line 2 is not UTF-8"));
+}
+
+#[test]
+fn every_example_in_the_docs_loads() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let mut examples = 0;
+    for page in pages.chain([root.join("README.md")]) {
+        for block in std::fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {
+            parse(block.split("```").next().unwrap(), &page)
+                .unwrap_or_else(|error| panic!("{error}"));
+            examples += 1;
+        }
+    }
+    assert!(examples >= 3);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+    #[test]
+    fn a_damaged_file_loads_or_says_where(at: prop::sample::Index, damage in "[\\[\\]{}=\"'#.,:\r\n\u{1b}é“0a ]{1,3}") {
+        let mut text = format!("[mesh]\nexpose = [{{ target = 'a:1', nodes = 'b' }}]\n{FORWARD}");
+        text.insert_str(at.index(text.len() + 1), &damage);
+        if let Err(error) = compile(&text) {
+            let error = error.to_string();
+            prop_assert!(error.contains("farspan.toml:") && !error.contains('\u{1b}'), "{}", error);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The command line. Its names are public, and frozen once released.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use farspan_config::MAX_THREADS;
+use farspan_model::units::parse_duration;
+use farspan_model::{Authority, NamePattern, NodeName, Target, parse_advertised, parse_listen};
+
+/// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
+#[derive(Parser)]
+#[command(version, after_help = "Try `farspan demo` first.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// The configuration file [default: $FARSPAN_CONFIG, ./farspan.toml,
+    /// ~/.config/farspan/farspan.toml or /etc/farspan/farspan.toml]
+    #[arg(short, long, global = true, value_name = "FILE", help_heading = "Global options")]
+    pub config: Option<PathBuf>,
+    /// What to log; each flow is logged at info, or at warn if it failed
+    #[arg(
+        long,
+        global = true,
+        value_name = "LEVEL",
+        default_value = "info",
+        help_heading = "Global options"
+    )]
+    pub log_level: LogLevel,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show two nodes filling an emulated long, lossy link, all on this machine
+    Demo(Demo),
+    /// Forward a port, with no configuration file
+    Forward(Forward),
+    /// Run the configuration file
+    Run,
+    /// Validate the configuration file, and change nothing
+    Check(Check),
+    /// Show the running node's services and flows
+    Status(Report),
+    /// Connect nodes, so that a target can be HOST:PORT@NODE
+    #[command(subcommand)]
+    Mesh(MeshCommand),
+}
+
+#[derive(Subcommand)]
+pub enum MeshCommand {
+    /// Found a mesh, with its CA on this node
+    Init(Init),
+    /// Print the command with which another node joins
+    Invite(Invite),
+    /// Join a mesh with a token from `farspan mesh invite`
+    Join(Join),
+    /// List the other nodes, and the trunks to them
+    Nodes(Report),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum LogLevel {
+    Off,
+    Error,
+    Warn,
+    Info,
+    #[value(alias = "trace")]
+    Debug,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Report {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// How long to send for
+    #[arg(long = "for", value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    pub duration: Duration,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Forward {
+    /// The address to listen on, such as 127.0.0.1:8080
+    #[arg(value_parser = parse_listen)]
+    pub listen: SocketAddr,
+    /// HOST:PORT, or HOST:PORT@NODE for that node to dial it
+    #[arg(required = true, value_name = "TARGET")]
+    pub targets: Vec<Target>,
+    /// Forward UDP, not TCP
+    #[arg(long, conflicts_with = "both")]
+    pub udp: bool,
+    /// Forward TCP and UDP
+    #[arg(long)]
+    pub both: bool,
+    /// Threads to carry flows on [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS as i64))]
+    pub threads: Option<u16>,
+    /// Print the configuration file that does the same, and exit
+    #[arg(long)]
+    pub print_config: bool,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// Look at the file alone, not at this machine's keys and secrets
+    #[arg(long, conflicts_with = "connect")]
+    pub syntax_only: bool,
+    /// Also connect to each TCP target that this node dials, and resolve each UDP one
+    #[arg(long)]
+    pub connect: bool,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// This node's name [default: the host name]
+    #[arg(long)]
+    pub name: Option<NodeName>,
+    /// Where other nodes reach this one, by UDP
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_advertised)]
+    pub advertise: Option<Authority>,
+}
+
+#[derive(Args)]
+pub struct Invite {
+    /// The new node's name; ending it in * admits any name that starts so
+    pub name: NamePattern,
+    /// How many nodes may join with the token
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(1..))]
+    pub uses: u32,
+    /// How long the token is good for
+    #[arg(long = "for", value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
+    pub life: Duration,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Join {
+    /// The token, or - to read it from standard input
+    // Not parsed here, because `clap` would print a damaged token in its error.
+    pub token: String,
+}

@@ -1,0 +1,85 @@
+//! The configuration file that `mesh init` and `mesh join` write when there is none.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result};
+use farspan_config::{Plan, locate, quote};
+use farspan_model::NodeName;
+
+use super::Context;
+use crate::output::{join, remark};
+
+/// The file that a mesh command works with, which may not exist yet.
+pub(super) struct Setting {
+    pub file: PathBuf,
+    pub is_new: bool,
+    pub plan: Plan,
+}
+
+impl Setting {
+    pub fn find(context: &Context) -> Result<Self> {
+        let file = std::path::absolute(context.file.clone().unwrap_or_else(locate::default_file))?;
+        if file.exists() {
+            return Ok(Self { plan: farspan_config::load(&file)?, file, is_new: false });
+        }
+        let mut plan = Plan::default();
+        plan.node.state_dir = std::path::absolute(locate::state_dir_for(&file))?;
+        Ok(Self { file, is_new: true, plan })
+    }
+
+    /// Writes the plan's state folder and mesh addresses, unless there is a file.
+    pub fn write_if_new(&self, name: &NodeName) -> Result<()> {
+        if !self.is_new {
+            return Ok(());
+        }
+        let write = || {
+            fs::create_dir_all(self.file.parent().unwrap_or(Path::new("/")))?;
+            File::create_new(&self.file)?.write_all(text(&self.plan, name).as_bytes())
+        };
+        write().with_context(|| {
+            format!("cannot write {}; choose another place with -c", self.file.display())
+        })?;
+        remark(format_args!("Wrote {}.", self.file.display()));
+        Ok(())
+    }
+}
+
+fn text(plan: &Plan, name: &NodeName) -> String {
+    let state_dir = quote(&plan.node.state_dir.to_string_lossy());
+    let listen = plan.mesh.listen.map(|listen| reachability(listen, plan)).unwrap_or_default();
+    format!(
+        r#"# `farspan check` validates this file, and `farspan run` runs it.
+
+[node]
+name = "{name}"
+# Holds this node's keys. Keep it private, and back it up.
+state_dir = {state_dir}
+
+[mesh]
+{listen}# The targets that other nodes may reach through this one. None, until you list them.
+# expose = ["127.0.0.1:22"]
+
+# Offer a port here that leads to a target which another node exposes.
+# [[forward]]
+# name = "ssh"
+# listen = "127.0.0.1:2222"
+# to = "127.0.0.1:22@NODE"
+"#
+    )
+}
+
+fn reachability(listen: SocketAddr, plan: &Plan) -> String {
+    let advertise = match &plan.mesh.advertise[..] {
+        [] => format!("# advertise = [\"node.example.com:{}\"]", listen.port()),
+        all => {
+            format!("advertise = [{}]", join(all.iter().map(|address| quote(&address.to_string()))))
+        }
+    };
+    format!(
+        "# Trunks arrive on this UDP port. Open it in the firewall.\nlisten = \"{listen}\"\n\
+         # Where invitations tell other nodes to find this one.\n{advertise}\n"
+    )
+}

@@ -1,0 +1,56 @@
+//! The demo's long link: a UDP relay on loopback that delays, limits and loses packets.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use farspan_flow::{Socket, poll_batch};
+use farspan_logic::link::{Link, Shape};
+use farspan_sys::udp::{self, Route};
+use tokio::runtime::Handle;
+
+/// The IPv4 and UDP headers, which take up the link too.
+const HEADERS: usize = 28;
+
+/// Returns the address at which `server` can be reached through the link.
+pub(super) fn start(core: &Handle, server: SocketAddr, shape: Shape) -> io::Result<SocketAddr> {
+    let _on_core = core.enter();
+    let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), 1)?.remove(0);
+    let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    core.spawn(relay(Socket::reader(socket)?, server, shape));
+    Ok(address)
+}
+
+async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
+    let (mut to_server, mut to_client) = (Link::new(shape, 1), Link::new(shape, 2));
+    // There is one client at a time: whoever spoke last.
+    let mut client = server;
+    let mut tick = tokio::time::interval(Duration::from_millis(1));
+    loop {
+        let take_in = poll_fn(|cx| {
+            poll_batch(&socket, cx, |batch| {
+                let now = Instant::now();
+                for message in batch.messages() {
+                    let from = message.route.remote;
+                    let link = if from == server { &mut to_client } else { &mut to_server };
+                    client = if from == server { client } else { from };
+                    message
+                        .datagrams()
+                        .for_each(|packet| link.send(now, packet.to_vec(), packet.len() + HEADERS));
+                }
+            })
+        });
+        tokio::select! {
+            biased;
+            _ = tick.tick() => {}
+            _ = take_in => continue,
+        }
+        for (link, remote) in [(&mut to_server, server), (&mut to_client, client)] {
+            let now = Instant::now();
+            let packets: Vec<_> = std::iter::from_fn(|| link.receive(now)).collect();
+            let packets: Vec<_> = packets.iter().map(Vec::as_slice).collect();
+            udp::send(socket.raw(), Some(Route { remote, local: None }), &packets);
+        }
+    }
+}

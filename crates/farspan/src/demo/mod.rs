@@ -1,0 +1,154 @@
+//! `farspan demo`: two real nodes and an origin on loopback, with an emulated long link between the
+//! nodes. It needs no root, and leaves nothing behind.
+
+mod link;
+mod traffic;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use farspan_config::Plan;
+use farspan_logic::link::Shape;
+use farspan_mesh::trust::Authority;
+use farspan_model::units::millis;
+use farspan_transport::Cores;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use traffic::Meter;
+
+use crate::cli::Demo;
+use crate::membership::Membership;
+use crate::node::Node;
+use crate::output::{print, print_json, remark};
+
+const RTT: Duration = Duration::from_millis(282);
+const MEGABITS: f64 = 1000.0;
+const LOSS: f64 = 0.01;
+/// Joining and the trunk's handshake take about six round trips.
+const SET_UP: Duration = Duration::from_secs(30);
+const BAR_WIDTH: usize = 30;
+
+pub async fn run(args: &Demo) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (folder, helper) = (tempfile::tempdir()?, Cores::start(1)?);
+    let mut nodes = Vec::new();
+    remark(format_args!(
+        "client → node near ══ {MEGABITS} Mbit/s, {} ms round trip, {}% loss each way ══ node far → origin\n\n\
+         Everything runs on this machine. Founding a mesh, and joining it across the link…",
+        RTT.as_millis(),
+        LOSS * 100.0
+    ));
+    let outcome = tokio::select! {
+        outcome = show(args, folder.path(), &helper, &mut nodes) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    helper.stop();
+    nodes.iter().for_each(|node| node.stop());
+    outcome
+}
+
+/// `helper` runs the link, the origin and the client.
+async fn show(
+    args: &Demo,
+    folder: &Path,
+    helper: &Cores,
+    nodes: &mut Vec<Arc<Node>>,
+) -> Result<()> {
+    let (source, echo) = traffic::start_origin(helper.next())?;
+    let near = plan(
+        folder,
+        "near",
+        &format!(
+            "[mesh]\nlisten = '127.0.0.1:0'\n\
+         [[forward]]\nname = 'download'\nlisten = '127.0.0.1:0'\nto = '{source}@far'\n\
+         [[forward]]\nname = 'echo'\nlisten = '127.0.0.1:0'\nto = '{echo}@far'"
+        ),
+    )?;
+    let identity = Authority::found(&near.node.state_dir, "near".parse()?)?;
+    let near_node = start(&near, nodes).await?;
+    let services = near
+        .forwards
+        .iter()
+        .map(|forward| near_node.attach(forward.clone()))
+        .collect::<Result<Vec<_>>>()?;
+
+    let shape = Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) };
+    let doorway =
+        link::start(helper.next(), near_node.mesh_address.context("near does not listen")?, shape)?;
+    let authority = Authority::load(&near.node.state_dir, &identity)?.context("near has no CA")?;
+    let token = authority
+        .invite("far".parse()?, 1, SystemTime::now() + SET_UP, vec![doorway.into()])?
+        .reveal();
+    let far =
+        plan(folder, "far", &format!("[mesh]\nexpose = ['{source}', '{echo}']\njoin = '{token}'"))?;
+    let far_node = timeout(SET_UP, async {
+        let far_node = start(&far, nodes).await?;
+        while !near_node.mesh().nodes().iter().any(|node| node.up) {
+            sleep(Duration::from_millis(20)).await;
+        }
+        anyhow::Ok(far_node)
+    });
+    let far_node = far_node.await.context("the nodes did not find each other")??;
+
+    let meter = Arc::new(Meter::default());
+    let client = helper.next().spawn(traffic::client(
+        services[0].addresses()[0],
+        services[1].addresses()[0],
+        meter.clone(),
+    ));
+    tokio::select! {
+        failure = client => failure?,
+        outcome = report(args, &meter, &far_node) => outcome,
+    }
+}
+
+fn plan(folder: &Path, name: &str, rest: &str) -> Result<Plan> {
+    let text = format!("[node]\nname = '{name}'\nstate_dir = '{name}'\nthreads = 1\n{rest}");
+    Ok(farspan_config::parse(&text, &folder.join("farspan.toml"))?)
+}
+
+async fn start(plan: &Plan, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {
+    let (node, entry) = Node::start(plan, Membership::of(plan)?, drop)?;
+    nodes.push(node.clone());
+    node.enter_mesh(entry).await.map(|()| node)
+}
+
+/// Prints a line each second.
+async fn report(args: &Demo, meter: &Meter, sender: &Node) -> Result<()> {
+    remark("The trunk is up. One TCP download, and beside it a small echo on a second flow:\n");
+    if !args.report.json {
+        print(format_args!(
+            "{:>4}  {:>13}  {:BAR_WIDTH$}  {:>7}  {:>5}",
+            "time", "download", "", "echo", "loss"
+        ))?;
+    }
+    let start = Instant::now();
+    let (mut since, mut before) = (start, 0);
+    for second in 1..=args.duration.as_secs_f64().ceil() as u64 {
+        tokio::time::sleep_until((start + Duration::from_secs(second)).into()).await;
+        let (now, (total, echo)) = (Instant::now(), meter.read());
+        let rate = (total - before) as f64 * 8e-6 / (now - since).as_secs_f64();
+        let loss = sender.mesh().nodes().first().and_then(|node| node.loss).unwrap_or(0.0);
+        (since, before) = (now, total);
+        if args.report.json {
+            print_json(
+                &json!({ "second": second, "mbit_per_s": rate.round(), "bytes": total, "echo_ms": echo.map(millis), "loss": loss }),
+            )?;
+        } else {
+            let bar = "█".repeat(((rate / MEGABITS).min(1.0) * BAR_WIDTH as f64).round() as usize);
+            let echo = echo.map_or("-".into(), |echo| format!("{} ms", echo.as_millis()));
+            print(format_args!(
+                "{second:>3}s  {rate:>6.0} Mbit/s  {bar:BAR_WIDTH$}  {echo:>7}  {:>4.1}%",
+                loss * 100.0
+            ))?;
+        }
+    }
+    ensure!(before > 0, "no data arrived");
+    remark(format_args!("\n{} MB arrived, and every byte was checked.", before / 1_000_000));
+    Ok(())
+}

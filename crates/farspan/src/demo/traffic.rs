@@ -1,0 +1,93 @@
+//! The demo's origin and client: an endless download that is checked as it arrives, and an echo.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
+
+/// The download repeats a block of this prime length, so that a misplaced piece shows.
+const BLOCK: usize = 262_139;
+
+/// The bytes downloaded so far, and the time that the latest echo took.
+#[derive(Default)]
+pub(super) struct Meter(Mutex<(u64, Option<Duration>)>);
+
+impl Meter {
+    pub fn read(&self) -> (u64, Option<Duration>) {
+        *self.0.lock()
+    }
+}
+
+/// Returns the addresses of the download and of the echo. Each serves one client.
+pub(super) fn start_origin(core: &Handle) -> io::Result<(SocketAddr, SocketAddr)> {
+    let source = serve_once(core, async |mut client: TcpStream| {
+        let block = block();
+        while client.write_all(&block).await.is_ok() {}
+    })?;
+    let echo = serve_once(core, async |mut client: TcpStream| {
+        let (mut from, mut to) = client.split();
+        let _ = tokio::io::copy(&mut from, &mut to).await;
+    })?;
+    Ok((source, echo))
+}
+
+/// Runs until something goes wrong.
+pub(super) async fn client(source: SocketAddr, echo: SocketAddr, meter: Arc<Meter>) -> Result<()> {
+    tokio::select! {
+        failure = download(source, &meter) => failure.context("the download failed"),
+        failure = ping(echo, &meter) => failure.context("the echo failed"),
+    }
+}
+
+async fn download(address: SocketAddr, meter: &Meter) -> Result<()> {
+    let mut stream = TcpStream::connect(address).await?;
+    let (expected, mut buffer, mut position) = (block(), vec![0; BLOCK], 0);
+    loop {
+        let count = stream.read(&mut buffer[position..]).await?;
+        let piece = position..position + count;
+        ensure!(
+            count > 0 && buffer[piece.clone()] == expected[piece],
+            "it is not what the origin sent"
+        );
+        position = (position + count) % BLOCK;
+        meter.0.lock().0 += count as u64;
+    }
+}
+
+async fn ping(address: SocketAddr, meter: &Meter) -> Result<()> {
+    let mut stream = TcpStream::connect(address).await?;
+    loop {
+        let start = Instant::now();
+        stream.write_all(&[0; 64]).await?;
+        stream.read_exact(&mut [0; 64]).await?;
+        meter.0.lock().1 = Some(start.elapsed());
+    }
+}
+
+fn serve_once<F: Future<Output = ()> + Send>(
+    core: &Handle,
+    serve: impl FnOnce(TcpStream) -> F + Send + 'static,
+) -> io::Result<SocketAddr> {
+    let _on_core = core.enter();
+    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    listener.set_nonblocking(true)?;
+    let (address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
+    core.spawn(async move {
+        if let Ok((client, _)) = listener.accept().await {
+            serve(client).await;
+        }
+    });
+    Ok(address)
+}
+
+fn block() -> Vec<u8> {
+    let mut block = vec![0; BLOCK];
+    fastrand::Rng::with_seed(1).fill(&mut block);
+    block
+}

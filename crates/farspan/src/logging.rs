@@ -1,0 +1,47 @@
+//! Sends log lines and flow records to standard error, at the level that the user chose.
+
+use anyhow::Result;
+use farspan_model::Record;
+use farspan_records::{Log, Writer};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::cli::LogLevel;
+
+/// Logs the records that the level covers.
+#[derive(Clone)]
+pub struct FlowLog {
+    log: Log,
+    level: LogLevel,
+}
+
+pub fn start(level: LogLevel) -> Result<(FlowLog, Writer)> {
+    let (log, writer) = Log::start(std::io::stderr())?;
+    let filter = match level {
+        LogLevel::Off => LevelFilter::OFF,
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+    };
+    let lines = log.clone();
+    let format =
+        tracing_subscriber::fmt::layer().with_target(false).with_writer(move || lines.clone());
+    // Libraries stay silent: they warn about packets, which any stranger can send.
+    tracing_subscriber::registry()
+        .with(Targets::new().with_target("farspan", filter))
+        .with(format)
+        .try_init()?;
+    Ok((FlowLog { log, level }, writer))
+}
+
+impl FlowLog {
+    pub fn record(&self, record: Record) {
+        if self.level
+            >= if record.ending.reason.is_fault() { LogLevel::Warn } else { LogLevel::Info }
+        {
+            self.log.record(record);
+        }
+    }
+}

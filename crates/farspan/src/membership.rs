@@ -1,0 +1,101 @@
+//! What a configuration and a state folder together say of the node's name and its mesh.
+
+use anyhow::Result;
+use farspan_config::{ConfigError, Plan};
+use farspan_mesh::trust::Identity;
+use farspan_model::{NamePattern, NodeName};
+use farspan_wire::Token;
+
+pub struct Membership {
+    pub name: NodeName,
+    pub standing: Standing,
+}
+
+pub enum Standing {
+    Alone,
+    Joining(Token),
+    Member(Box<Identity>),
+}
+
+impl Membership {
+    /// A node outside any mesh.
+    pub fn alone(plan: &Plan) -> Self {
+        Self { name: plan.node.name.clone().unwrap_or_else(host_name), standing: Standing::Alone }
+    }
+
+    /// Fails if the plan needs a mesh and the node has no way into one. It changes nothing.
+    pub fn of(plan: &Plan) -> Result<Self> {
+        if let Some(identity) = identity(plan)? {
+            return Ok(Self {
+                name: identity.name.clone(),
+                standing: Standing::Member(identity.into()),
+            });
+        }
+        if let Some(secret) = &plan.mesh.join {
+            let token = secret.token()?;
+            return Ok(Self {
+                name: joining_name(plan, &token)?,
+                standing: Standing::Joining(token),
+            });
+        }
+        let alone = Self::alone(plan);
+        let exit = plan
+            .forwards
+            .iter()
+            .flat_map(|forward| forward.exits())
+            .find(|&exit| *exit != alone.name);
+        let need = match exit {
+            Some(exit) => format!("a target names the node {exit}"),
+            None if plan.mesh.listen.is_some() || !plan.mesh.expose.0.is_empty() => {
+                "the file has a [mesh] section".into()
+            }
+            None => return Ok(alone),
+        };
+        Err(ConfigError::new(format!("{need}, but {}", no_mesh(plan))))?
+    }
+}
+
+/// The node's stored identity, which must agree with `name` in [node].
+pub fn identity(plan: &Plan) -> Result<Option<Identity>> {
+    let identity = Identity::load(&plan.node.state_dir)?;
+    if let (Some(identity), Some(configured)) = (&identity, &plan.node.name)
+        && identity.name != *configured
+    {
+        let (certified, folder) = (&identity.name, plan.node.state_dir.display());
+        Err(ConfigError::new(format!(
+            "this node is to be called {configured}, but its certificate in {folder} is for {certified}; \
+             keep that name, or use another `state_dir`"
+        )))?;
+    }
+    Ok(identity)
+}
+
+pub fn no_mesh(plan: &Plan) -> String {
+    let folder = plan.node.state_dir.display();
+    format!(
+        "this node is in no mesh ({folder} holds no identity); run `farspan mesh init` or `farspan mesh join TOKEN`"
+    )
+}
+
+/// The name to join under: the configured one, the token's, or one made from the host name.
+pub fn joining_name(plan: &Plan, token: &Token) -> Result<NodeName, ConfigError> {
+    match (&plan.node.name, &token.names) {
+        (Some(name), names) if names.covers(name) => Ok(name.clone()),
+        (Some(name), names) => Err(ConfigError::new(format!(
+            "the invitation is for {names}, but `name` in [node] is {name}; change it, or ask for another invitation"
+        ))),
+        (None, NamePattern::Exact(name)) => Ok(name.clone()),
+        (None, names) if names.covers(&host_name()) => Ok(host_name()),
+        (None, NamePattern::Prefix(prefix)) => {
+            format!("{prefix}{}", host_name()).parse().map_err(|_| {
+                ConfigError::new(format!(
+                    "set `name` in [node] to a name that starts with {prefix}"
+                ))
+            })
+        }
+    }
+}
+
+pub fn host_name() -> NodeName {
+    NodeName::from_host_name(&farspan_sys::host::name())
+}

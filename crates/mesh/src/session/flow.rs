@@ -1,0 +1,90 @@
+//! What a session keeps for one flow. Frames can overtake the one that opens a flow, so it has room
+//! for a byte stream and for datagrams before it knows which it carries; the unused half is empty.
+
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use farspan_flow::Inbox;
+use farspan_logic::fragments::Reassembly;
+use farspan_logic::stream::{Receiver, Sender};
+use farspan_model::Ending;
+
+use super::outbox::Lane;
+
+pub(super) struct Flow {
+    pub id: u64,
+    /// A [`Channel`](super::Channel) owns it, and will remove it.
+    pub claimed: bool,
+    pub reset: Option<Ending>,
+    pub connected_at: Option<Instant>,
+    task: Option<Waker>,
+
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pub turn: Turn,
+    /// Its last read emptied its source, so it is no bulk flow and may skip the queue.
+    pub sparse: bool,
+    pub listed: Listed,
+
+    pub inbox: Inbox,
+    pub fragments: Reassembly,
+    pub next_datagram: u64,
+    /// Where its latest datagram ends in the datagram lane.
+    pub datagram_mark: u64,
+}
+
+/// Where a flow stands with its wish to read more from its source.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    Idle,
+    Wanted,
+    Granted(Lane, usize),
+}
+
+/// Which of the schedule's lists the flow is on, so that it is on each at most once.
+#[derive(Default)]
+pub(super) struct Listed {
+    pub for_turn: bool,
+    pub for_credit: bool,
+    pub for_tick: bool,
+}
+
+impl Flow {
+    pub fn new(id: u64, now: Instant) -> Self {
+        Self {
+            id,
+            claimed: false,
+            reset: None,
+            connected_at: None,
+            task: None,
+            sender: Sender::default(),
+            receiver: Receiver::new(now),
+            turn: Turn::Idle,
+            sparse: true,
+            listed: Listed::default(),
+            inbox: Inbox::default(),
+            fragments: Reassembly::default(),
+            next_datagram: 0,
+            datagram_mark: 0,
+        }
+    }
+
+    /// One task drives both directions of a flow, so one waker serves every wait.
+    pub fn wait<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
+        if !self.task.as_ref().is_some_and(|task| task.will_wake(cx.waker())) {
+            self.task = Some(cx.waker().clone());
+        }
+        Poll::Pending
+    }
+
+    pub fn wake(&mut self) {
+        if let Some(task) = self.task.take() {
+            task.wake();
+        }
+    }
+
+    pub fn on_reset(&mut self, ending: Ending) {
+        self.reset.get_or_insert(ending);
+        self.wake();
+    }
+}

@@ -1,0 +1,119 @@
+//! Frames from the peer. An error here means that the peer is broken, and closes the trunk.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use farspan_logic::memory::Pace;
+use farspan_logic::seen::Sighting;
+use farspan_logic::stream::{Credit, Segment, Violation};
+use farspan_model::Ending;
+use farspan_wire::trunk::{Body, Frame, Open};
+
+use super::State;
+
+impl State {
+    /// Takes in one message or datagram, and adds the flows that it opens to `opened`.
+    pub(super) fn receive(
+        &mut self,
+        now: Instant,
+        mut arrival: Bytes,
+        opened: &mut Vec<(u64, Open)>,
+    ) -> Result<(), String> {
+        let size = arrival.len();
+        while let Some(frame) = Frame::decode(&mut arrival).map_err(|error| error.to_string())? {
+            if let Frame::Flow { flow, body } = frame
+                && self.closed.is_none()
+            {
+                let outcome = self
+                    .note_number(now, flow)
+                    .and_then(|()| self.apply(now, flow, body, size, opened));
+                outcome.map_err(|Violation(what)| what)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
+    fn note_number(&mut self, now: Instant, id: u64) -> Result<(), Violation> {
+        if id % 2 == self.next_flow % 2 {
+            return if id < self.next_flow {
+                Ok(())
+            } else {
+                Err(Violation("it named a flow that was never opened"))
+            };
+        }
+        match self.seen.insert(id / 2) {
+            Sighting::First => {
+                if let Err(ending) = self.insert(id, now) {
+                    self.schedule.outbox.send_control(id, Body::Reset(ending));
+                }
+                Ok(())
+            }
+            Sighting::Again => Ok(()),
+            Sighting::TooFarAhead => Err(Violation("it skipped too many flow numbers")),
+        }
+    }
+
+    /// `size` is that of the message which the frame came in.
+    fn apply(
+        &mut self,
+        now: Instant,
+        id: u64,
+        body: Body,
+        size: usize,
+        opened: &mut Vec<(u64, Open)>,
+    ) -> Result<(), Violation> {
+        let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
+        let budget = &self.schedule.budget;
+        // A flow is charged for its own bytes, so it must not keep a much larger message alive.
+        let keep = |payload: Bytes| {
+            if payload.len() + 64 < size / 2 { budget.hold(payload.to_vec()) } else { payload }
+        };
+        match body {
+            Body::Open(open) if !flow.claimed => {
+                flow.claimed = true;
+                opened.push((id, *open));
+            }
+            Body::Open(_) => {}
+            Body::Connected => _ = flow.connected_at.get_or_insert(now),
+            Body::Data { offset, fin, ack_now, payload } => {
+                flow.receiver.receive(
+                    now,
+                    Segment { offset, data: keep(payload), fin },
+                    ack_now,
+                )?;
+                if flow.receiver.ready().next().is_some() || flow.receiver.is_at_end() {
+                    flow.wake();
+                }
+            }
+            Body::Credit { serial, delivered, limit, resend } => {
+                flow.sender.on_credit(Credit { serial, delivered, limit, resend })?;
+                if flow.sender.is_acknowledged() {
+                    flow.wake();
+                }
+            }
+            Body::Reset(ending) if flow.claimed => {
+                flow.on_reset(Ending { by: ending.by.seen_from_peer(), ..ending })
+            }
+            Body::Reset(_) => {
+                self.remove(id);
+                return Ok(());
+            }
+            Body::Datagram(datagram) => {
+                flow.inbox.push(keep(datagram), budget);
+                return Ok(());
+            }
+            // Without memory the piece is lost, and with it the datagram.
+            Body::Fragment { .. } if budget.allowance(Pace::KeepsUp) == 0 => {}
+            Body::Fragment { datagram, index, count, payload } => {
+                if let Some(whole) =
+                    flow.fragments.insert(now, datagram, index, count, keep(payload))
+                {
+                    flow.inbox.push(budget.hold(whole), budget);
+                }
+            }
+        }
+        self.schedule.review(now, flow);
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+//! The mesh's CA, on the node that founded it. `mesh invite` and the running node share it through
+//! the state folder alone, so an invitation works whether or not the node was running.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use farspan_model::{NamePattern, NodeName};
+use farspan_wire::Token;
+use farspan_wire::enrol::{Reply, Request, Secret};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SignatureAlgorithm,
+};
+use rustls::pki_types::CertificateDer;
+
+use super::roster::Roster;
+use super::{Identity, node_key, server_name, store, unix_seconds};
+
+const KEY_FILE: &str = "ca.key";
+const ROSTER_FILE: &str = "roster.json";
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const CA_DAYS: u32 = 30 * 365;
+const NODE_DAYS: u32 = 10 * 365;
+
+pub struct Authority {
+    folder: PathBuf,
+    name: NodeName,
+    fingerprint: [u8; 32],
+    issuer: Issuer<'static, KeyPair>,
+}
+
+impl Authority {
+    /// Founds a mesh in the state `folder`, with this node as its first member.
+    pub fn found(folder: &Path, name: NodeName) -> Result<Identity> {
+        let key = node_key(folder)?;
+        let _lock = store::lock(folder)?;
+        let ca_key = store::ensure_key(&folder.join(KEY_FILE))?;
+        let ca = ca_params().self_signed(&ca_key)?.der().clone();
+        let certificate = certify(&Issuer::new(ca_params(), ca_key), &name, &key)?;
+        let identity = Identity { name, key, certificate, ca, inviter: None };
+        identity.save(folder)?;
+        Ok(identity)
+    }
+
+    /// The CA, if this is the node that holds it.
+    pub fn load(folder: &Path, identity: &Identity) -> Result<Option<Self>> {
+        if identity.inviter.is_some() {
+            return Ok(None);
+        }
+        Ok(store::read_key(&folder.join(KEY_FILE))?.map(|key| Self {
+            folder: folder.into(),
+            name: identity.name.clone(),
+            fingerprint: identity.ca_fingerprint(),
+            issuer: Issuer::new(ca_params(), key),
+        }))
+    }
+
+    /// A token for `uses` nodes, who will look for this one at `addresses`.
+    pub fn invite(
+        &self,
+        names: NamePattern,
+        uses: u32,
+        expires: SystemTime,
+        addresses: Vec<farspan_model::Authority>,
+    ) -> Result<Token> {
+        ensure!(
+            names != NamePattern::Exact(self.name.clone()),
+            "{names} is this node's own name; invite another"
+        );
+        let mut secret = Secret([0; 16]);
+        aws_lc_rs::rand::fill(&mut secret.0).ok().context("the system gave no random bytes")?;
+        let _lock = store::lock(&self.folder)?;
+        let mut roster = self.roster()?;
+        roster.invite(
+            unix_seconds(SystemTime::now()),
+            &secret,
+            &names,
+            uses,
+            unix_seconds(expires),
+        );
+        store::write_json(&self.folder.join(ROSTER_FILE), &roster)?;
+        Ok(Token {
+            ca_fingerprint: self.fingerprint,
+            secret,
+            inviter: self.name.clone(),
+            names,
+            addresses,
+        })
+    }
+
+    /// The nodes that have joined.
+    pub fn members(&self) -> Result<Vec<NodeName>> {
+        Ok(self.roster()?.members().collect())
+    }
+
+    /// Answers a joiner. A use of the token is on disk before the certificate exists. It blocks.
+    pub(crate) fn answer(&self, request: &Request) -> Result<Reply> {
+        if request.name == self.name {
+            return Ok(Reply::Refused(format!("{} is the inviting node's own name", self.name)));
+        }
+        let _lock = store::lock(&self.folder)?;
+        let mut roster = self.roster()?;
+        if let Err(why) = roster.redeem(unix_seconds(SystemTime::now()), request) {
+            return Ok(Reply::Refused(why));
+        }
+        store::write_json(&self.folder.join(ROSTER_FILE), &roster)?;
+        let certificate = certify(&self.issuer, &request.name, &Ed25519(&request.public_key))?;
+        Ok(Reply::Granted(certificate.to_vec().into()))
+    }
+
+    fn roster(&self) -> Result<Roster> {
+        Ok(store::read_json(&self.folder.join(ROSTER_FILE))?.unwrap_or_default())
+    }
+}
+
+struct Ed25519<'a>(&'a [u8; 32]);
+
+impl PublicKeyData for Ed25519<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        &rcgen::PKCS_ED25519
+    }
+}
+
+/// The name in here is the issuer of every stored certificate, and must never change.
+fn ca_params() -> CertificateParams {
+    let mut params = params("farspan mesh CA", CA_DAYS);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![
+        KeyUsagePurpose::KeyCertSign,
+        KeyUsagePurpose::CrlSign,
+        KeyUsagePurpose::DigitalSignature,
+    ];
+    params
+}
+
+fn certify(
+    issuer: &Issuer<'_, KeyPair>,
+    name: &NodeName,
+    key: &impl PublicKeyData,
+) -> Result<CertificateDer<'static>> {
+    let mut params = params(name.as_str(), NODE_DAYS);
+    params.subject_alt_names = vec![rcgen::SanType::DnsName(server_name(name).try_into()?)];
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages =
+        vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    Ok(params.signed_by(key, issuer)?.der().clone())
+}
+
+fn params(common_name: &str, days: u32) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    // Valid since yesterday, for peers whose clocks are behind.
+    params.not_before = (SystemTime::now() - DAY).into();
+    params.not_after = (SystemTime::now() + DAY * days).into();
+    params
+}

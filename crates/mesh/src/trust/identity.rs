@@ -1,0 +1,118 @@
+//! A node's membership of a mesh: its name, key and certificate, and the CA that it trusts.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use farspan_model::{Authority, NodeName};
+use rcgen::KeyPair;
+use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+
+use super::{sha256, store};
+
+const FILE: &str = "identity.json";
+const KEY_FILE: &str = "node.key";
+/// A node's certificate names it under this domain, which RFC 2606 keeps out of the DNS.
+const DOMAIN: &str = ".node.farspan.invalid";
+
+pub struct Identity {
+    pub name: NodeName,
+    pub(crate) key: KeyPair,
+    pub(crate) certificate: CertificateDer<'static>,
+    pub(crate) ca: CertificateDer<'static>,
+    /// Absent on the node that holds the CA.
+    pub inviter: Option<Inviter>,
+}
+
+/// The node that this one joined through, and keeps a trunk to.
+#[derive(Debug, Clone)]
+pub struct Inviter {
+    pub name: NodeName,
+    pub addresses: Vec<Authority>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    name: String,
+    certificate: String,
+    ca: String,
+    inviter: Option<StoredInviter>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredInviter {
+    name: String,
+    addresses: Vec<String>,
+}
+
+impl Identity {
+    /// The identity in the state `folder`, if the node has one.
+    pub fn load(folder: &Path) -> Result<Option<Self>> {
+        let (path, key_path) = (folder.join(FILE), folder.join(KEY_FILE));
+        let Some(stored) = store::read_json::<Stored>(&path)? else { return Ok(None) };
+        let key = store::read_key(&key_path)?.with_context(|| {
+            format!("{} is missing; restore it from a backup", key_path.display())
+        })?;
+        let identity = stored.decode(key).with_context(|| store::damaged(&path))?;
+        ensure!(
+            super::tls::client(&identity).is_ok(),
+            "the certificate in {} is not for the key in {}; restore both from one backup",
+            path.display(),
+            key_path.display()
+        );
+        Ok(Some(identity))
+    }
+
+    pub(crate) fn save(&self, folder: &Path) -> Result<()> {
+        let stored = Stored {
+            name: self.name.to_string(),
+            certificate: BASE64_STANDARD.encode(&self.certificate),
+            ca: BASE64_STANDARD.encode(&self.ca),
+            inviter: self.inviter.as_ref().map(|inviter| StoredInviter {
+                name: inviter.name.to_string(),
+                addresses: inviter.addresses.iter().map(Authority::to_string).collect(),
+            }),
+        };
+        store::write_json(&folder.join(FILE), &stored)
+    }
+
+    /// Names the mesh: SHA-256 of its CA's certificate.
+    pub fn ca_fingerprint(&self) -> [u8; 32] {
+        sha256(&self.ca)
+    }
+}
+
+impl Stored {
+    fn decode(self, key: KeyPair) -> Result<Identity> {
+        let inviter = self.inviter.map(|StoredInviter { name, addresses }| {
+            let addresses =
+                addresses.iter().map(|address| address.parse()).collect::<Result<_, _>>()?;
+            anyhow::Ok(Inviter { name: name.parse()?, addresses })
+        });
+        Ok(Identity {
+            name: self.name.parse()?,
+            key,
+            certificate: BASE64_STANDARD.decode(self.certificate)?.into(),
+            ca: BASE64_STANDARD.decode(self.ca)?.into(),
+            inviter: inviter.transpose()?,
+        })
+    }
+}
+
+/// This node's key. It is stored before it is certified, so an interrupted join can be repeated.
+pub(crate) fn node_key(folder: &Path) -> Result<KeyPair> {
+    let _lock = store::lock(folder)?;
+    store::ensure_key(&folder.join(KEY_FILE))
+}
+
+/// The DNS name that stands for `node` in its certificate.
+pub(crate) fn server_name(node: &NodeName) -> String {
+    format!("{node}{DOMAIN}")
+}
+
+pub(crate) fn node_name_in(certificate: &CertificateDer<'_>) -> Option<NodeName> {
+    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
+    certificate.valid_dns_names().find_map(|name| name.strip_suffix(DOMAIN)?.parse().ok())
+}

@@ -1,0 +1,26 @@
+//! Keys, certificates and invitations, and their files in the state folder.
+//!
+//! One node holds the mesh's CA. Every node has an Ed25519 key of its own, which never leaves it,
+//! and a certificate from that CA which carries its name.
+
+mod authority;
+mod identity;
+mod roster;
+mod store;
+pub(crate) mod tls;
+
+use std::time::SystemTime;
+
+pub use authority::Authority;
+pub use identity::{Identity, Inviter};
+pub(crate) use identity::{node_key, node_name_in, server_name};
+
+fn sha256(data: &[u8]) -> [u8; 32] {
+    let mut hash = [0; 32];
+    hash.copy_from_slice(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, data).as_ref());
+    hash
+}
+
+fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,146 @@
+//! TLS 1.3 for trunks and enrolment. Only the mesh's CA is ever trusted.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use farspan_transport::quic::{ClientTls, ServerTls};
+use farspan_wire::{enrol, trunk};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{
+    CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls13_signature,
+};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{
+    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
+    ServerConfig, SignatureScheme, WantsVerifier,
+};
+
+use super::{Identity, sha256};
+
+/// Takes members, who show a certificate, and joiners, who have none yet. The caller must tell
+/// the two apart.
+pub(crate) fn server(identity: &Identity) -> Result<ServerTls> {
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots(&identity.ca)?.into(), provider());
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
+        // A joiner has only the CA's fingerprint, so the CA's certificate goes along.
+        .with_single_cert(
+            vec![identity.certificate.clone(), identity.ca.clone()],
+            private_key(identity),
+        )?;
+    config.alpn_protocols = vec![trunk::ALPN.into(), enrol::ALPN.into()];
+    // Every connection checks a certificate afresh.
+    config.send_tls13_tickets = 0;
+    Ok(ServerTls::new(config, identity.key.serialized_der())?)
+}
+
+pub(crate) fn client(identity: &Identity) -> Result<ClientTls> {
+    let config = pinned_to(identity.ca_fingerprint())?;
+    finish(
+        config.with_client_auth_cert(vec![identity.certificate.clone()], private_key(identity))?,
+        trunk::ALPN,
+    )
+}
+
+pub(crate) fn joiner(ca_fingerprint: [u8; 32]) -> Result<ClientTls> {
+    finish(pinned_to(ca_fingerprint)?.with_no_client_auth(), enrol::ALPN)
+}
+
+/// The certificate in `chain` that has this fingerprint.
+pub(crate) fn find_ca<'a, 'c>(
+    chain: &'a [CertificateDer<'c>],
+    fingerprint: [u8; 32],
+) -> Option<&'a CertificateDer<'c>> {
+    chain.iter().find(|certificate| sha256(certificate) == fingerprint)
+}
+
+fn pinned_to(
+    fingerprint: [u8; 32],
+) -> Result<ConfigBuilder<ClientConfig, rustls::client::WantsClientCert>> {
+    let builder: ConfigBuilder<_, WantsVerifier> = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
+    let verifier =
+        PinnedCa { fingerprint, algorithms: provider().signature_verification_algorithms };
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
+}
+
+fn finish(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
+    config.alpn_protocols = vec![alpn.into()];
+    config.resumption = Resumption::disabled();
+    // Anyone on the path can read the first packet, and has no need of a node's name.
+    config.enable_sni = false;
+    Ok(ClientTls::new(config)?)
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    let mut provider = aws_lc_rs::default_provider();
+    // AES-128-GCM first: it is the fastest, and no weaker than the keys that authenticate it.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| *suite != aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256);
+    provider.into()
+}
+
+fn roots(ca: &CertificateDer<'_>) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add(ca.clone()).map(|()| roots)
+}
+
+fn private_key(identity: &Identity) -> PrivateKeyDer<'static> {
+    PrivatePkcs8KeyDer::from(identity.key.serialize_der()).into()
+}
+
+/// The usual checks of a server's certificate, against the CA in its chain that has a known hash.
+#[derive(Debug)]
+struct PinnedCa {
+    fingerprint: [u8; 32],
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for PinnedCa {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let ca = find_ca(chain, self.fingerprint).ok_or(CertificateError::UnknownIssuer)?;
+        let certificate = ParsedCertificate::try_from(certificate)?;
+        verify_server_cert_signed_by_trust_anchor(
+            &certificate,
+            &roots(ca)?,
+            &[],
+            now,
+            self.algorithms.all,
+        )?;
+        verify_server_name(&certificate, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(rustls::PeerIncompatible::Tls13RequiredForQuic.into())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,58 @@
+//! The threads that carry flows. Each has its own runtime, epoll set and listening sockets, and a
+//! flow stays on the thread where it began, so the data path shares almost nothing.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+#[derive(Clone)]
+pub struct Cores(Arc<Shared>);
+
+struct Shared {
+    handles: Vec<Handle>,
+    next: AtomicUsize,
+    /// A thread runs until its sender is dropped.
+    threads: Mutex<Vec<(oneshot::Sender<()>, JoinHandle<()>)>>,
+}
+
+impl Cores {
+    pub fn start(count: usize) -> io::Result<Self> {
+        let (mut handles, mut threads) = (Vec::new(), Vec::new());
+        for index in 0..count {
+            let runtime = Builder::new_current_thread().enable_all().build()?;
+            handles.push(runtime.handle().clone());
+            let (keep_running, stopped) = oneshot::channel();
+            let run = move || _ = runtime.block_on(stopped);
+            threads.push((
+                keep_running,
+                thread::Builder::new().name(format!("core-{index}")).spawn(run)?,
+            ));
+        }
+        Ok(Self(Arc::new(Shared { handles, next: AtomicUsize::new(0), threads: threads.into() })))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.handles.len()
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = &Handle> {
+        self.0.handles.iter()
+    }
+
+    /// Each core in turn.
+    pub fn next(&self) -> &Handle {
+        &self.0.handles[self.0.next.fetch_add(1, Relaxed) % self.count()]
+    }
+
+    /// Drops every task, which resets its flow and emits its record, and waits for that.
+    pub fn stop(&self) {
+        let threads: Vec<_> = self.0.threads.lock().drain(..).map(|(_, thread)| thread).collect();
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}

@@ -1,0 +1,79 @@
+//! Name resolution that never blocks a thread. It follows `/etc/hosts` and `/etc/resolv.conf`,
+//! as they were at the first lookup, and keeps each answer for its TTL.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, OnceLock};
+
+use farspan_model::{Ending, Party, Reason};
+use hickory_resolver::config::{NameServerConfig, ResolverConfig};
+use hickory_resolver::lookup::Lookup;
+use hickory_resolver::net::NetError;
+use hickory_resolver::proto::op::Query;
+use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::{Hosts, TokioResolver};
+
+use crate::Family;
+
+/// The most addresses of one family that a dial considers.
+const MAX_ADDRESSES: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct Resolver(OnceLock<Result<Arc<System>, NetError>>);
+
+struct System {
+    hosts: Hosts,
+    dns: TokioResolver,
+}
+
+impl Resolver {
+    /// The addresses of `name` in one family. None is not an error.
+    pub async fn lookup(&self, name: &str, family: Family) -> Result<Vec<IpAddr>, Ending> {
+        self.try_lookup(name, family).await.or_else(|error| {
+            let reason = match error {
+                _ if error.is_no_records_found() => return Ok(Vec::new()),
+                NetError::Timeout => Reason::DnsTimeout,
+                _ => Reason::DnsError,
+            };
+            Err(Ending::new(reason, Party::Node)
+                .because(format_args!("cannot resolve {name}: {error}")))
+        })
+    }
+
+    async fn try_lookup(&self, name: &str, family: Family) -> Result<Vec<IpAddr>, NetError> {
+        let System { hosts, dns } = &*self.0.get_or_init(System::load).clone()?;
+        let name = Name::from_ascii(name)?;
+        let listed =
+            |family| hosts.lookup_static_host(&Query::query(name.clone(), record_type(family)));
+        // A name in the hosts file has only the addresses listed there, in either family.
+        let answer = match (listed(family), listed(family.other())) {
+            (None, None) => Some(dns.lookup(name, record_type(family)).await?),
+            (listed, _) => listed,
+        };
+        let records = answer.iter().flat_map(Lookup::answers);
+        Ok(records.filter_map(|record| record.data.ip_addr()).take(MAX_ADDRESSES).collect())
+    }
+}
+
+impl System {
+    fn load() -> Result<Arc<Self>, NetError> {
+        let builder = TokioResolver::builder_tokio().unwrap_or_else(|_| {
+            // What resolv.conf(5) prescribes when it names no server.
+            let local = NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into());
+            TokioResolver::builder_with_config(
+                ResolverConfig::from_name_servers(vec![local]),
+                Default::default(),
+            )
+        });
+        Ok(Arc::new(Self {
+            hosts: Hosts::from_system().unwrap_or_default(),
+            dns: builder.build()?,
+        }))
+    }
+}
+
+fn record_type(family: Family) -> RecordType {
+    match family {
+        Family::V4 => RecordType::A,
+        Family::V6 => RecordType::AAAA,
+    }
+}

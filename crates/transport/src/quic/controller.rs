@@ -1,0 +1,159 @@
+//! Feeds QUIC's packet events to our congestion controller.
+//!
+//! The connection paces by asking its cargo for no more than [`Congestion::room`]. The library is
+//! therefore given no rate to keep, and a window just above that room, which binds only when
+//! retransmissions pile up.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Instant;
+
+use farspan_logic::congestion::{Ack, Congestion};
+use noq_proto::RttEstimator;
+use noq_proto::congestion::{Controller, ControllerFactory, ControllerMetrics};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::MAX_MESSAGE;
+
+/// Lets the last message of a turn go whole, with the packet headers of the turn, and urgent
+/// messages after it.
+const SLACK: i64 = MAX_MESSAGE as i64 + (24 << 10);
+/// High enough that the library's own pacer never delays a packet.
+const UNPACED: u64 = 1 << 40;
+/// The packets over which the reported loss is averaged.
+const LOSS_MEMORY: f64 = 5000.0;
+
+/// One connection's controller, shared between it and the library.
+#[derive(Debug, Clone)]
+pub(super) struct Control(Arc<Mutex<State>>);
+
+#[derive(Debug)]
+pub(super) struct State {
+    pub congestion: Congestion,
+    /// The library has packets that the window held back.
+    pub held_back: bool,
+    /// What the acknowledgement that is being read has covered so far.
+    ack: Option<Ack>,
+    lost_packets: u64,
+    recent_packets: f64,
+    recent_lost: f64,
+}
+
+impl Control {
+    pub fn new(now: Instant) -> Self {
+        Self(Arc::new(Mutex::new(State::new(now))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+}
+
+impl State {
+    fn new(now: Instant) -> Self {
+        let congestion = Congestion::new(now);
+        Self {
+            congestion,
+            held_back: false,
+            ack: None,
+            lost_packets: 0,
+            recent_packets: 0.0,
+            recent_lost: 0.0,
+        }
+    }
+
+    pub fn loss(&self) -> f64 {
+        self.recent_lost / self.recent_packets.max(1.0)
+    }
+
+    fn count(&mut self, packets: u64, lost: u64) {
+        let kept = (LOSS_MEMORY / self.recent_packets).min(1.0);
+        self.recent_packets = self.recent_packets * kept + packets as f64;
+        self.recent_lost = self.recent_lost * kept + lost as f64;
+    }
+}
+
+impl ControllerFactory for Control {
+    /// Called again when the peer moves to another network, where nothing learnt still holds.
+    fn build(self: Arc<Self>, now: Instant, _mtu: u16) -> Box<dyn Controller> {
+        *self.lock() = State::new(now);
+        self.clone_box()
+    }
+}
+
+impl Controller for Control {
+    fn on_packet_sent(&mut self, now: Instant, bytes: u16, _number: u64) {
+        self.lock().congestion.on_sent(now, bytes.into());
+    }
+
+    fn on_cwnd_limited(&mut self) {
+        self.lock().held_back = true;
+    }
+
+    fn on_ack(&mut self, _: Instant, sent: Instant, bytes: u64, _: u64, _: bool, _: &RttEstimator) {
+        let mut state = self.lock();
+        let ack = state.ack.get_or_insert(Ack { packets: 0, bytes: 0, newest: sent });
+        *ack = Ack {
+            packets: ack.packets + 1,
+            bytes: ack.bytes + bytes,
+            newest: ack.newest.max(sent),
+        };
+    }
+
+    fn on_end_acks(&mut self, now: Instant, in_flight: u64, _: bool, _: Option<u64>) {
+        let mut state = self.lock();
+        if let Some(ack) = state.ack.take() {
+            state.congestion.on_ack(now, ack);
+            state.count(ack.packets, 0);
+        }
+        state.congestion.set_in_flight(in_flight);
+    }
+
+    fn on_packet_lost(&mut self, _bytes: u16, _number: u64, _: Instant) {
+        self.lock().lost_packets += 1;
+    }
+
+    fn on_congestion_event(
+        &mut self,
+        now: Instant,
+        sent: Instant,
+        persistent: bool,
+        _: bool,
+        bytes: u64,
+        _: u64,
+    ) {
+        let mut state = self.lock();
+        let packets = std::mem::take(&mut state.lost_packets);
+        state.count(packets, packets);
+        state.congestion.on_lost(now, packets, bytes, sent);
+        if persistent {
+            state.congestion.on_blackout(now);
+        }
+    }
+
+    fn on_mtu_update(&mut self, _mtu: u16) {}
+
+    fn window(&self) -> u64 {
+        let congestion = &self.lock().congestion;
+        congestion.in_flight().saturating_add_signed(congestion.room() + SLACK).max(SLACK as u64)
+    }
+
+    fn metrics(&self) -> ControllerMetrics {
+        let mut metrics = ControllerMetrics::default();
+        // The library reads this for every packet, and looks at the window only if it has no rate.
+        (metrics.congestion_window, metrics.pacing_rate) = (SLACK as u64, Some(UNPACED));
+        metrics
+    }
+
+    fn clone_box(&self) -> Box<dyn Controller> {
+        Box::new(self.clone())
+    }
+
+    fn initial_window(&self) -> u64 {
+        SLACK as u64
+    }
+
+    fn into_any(self: Box<Self>) -> Box<dyn Any> {
+        self
+    }
+}

@@ -1,0 +1,100 @@
+//! QUIC's parameters, and the TLS configurations in the form that it takes.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::hmac;
+use noq_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use noq_proto::{ConnectionId, ConnectionIdGenerator, EndpointConfig, TransportConfig, VarInt};
+
+use super::MAX_MESSAGE;
+use super::controller::Control;
+
+/// What a peer may send before it has shown a certificate: one small message.
+pub(super) const STRANGER_WINDOW: u32 = 4 << 10;
+const IDLE_TIMEOUT_MS: u32 = 30_000;
+/// Keeps NAT bindings open, the round-trip time fresh, and a restarted peer quickly noticed.
+const KEEP_ALIVE: Duration = Duration::from_secs(2);
+const ID_LENGTH: usize = 8;
+
+#[derive(Clone)]
+pub struct ClientTls(pub(super) noq_proto::ClientConfig);
+
+#[derive(Clone)]
+pub struct ServerTls {
+    pub(super) config: noq_proto::ServerConfig,
+    reset_key: Arc<hmac::Key>,
+}
+
+impl ClientTls {
+    pub fn new(tls: rustls::ClientConfig) -> io::Result<Self> {
+        let tls = QuicClientConfig::try_from(tls).map_err(io::Error::other)?;
+        Ok(Self(noq_proto::ClientConfig::new(Arc::new(tls))))
+    }
+}
+
+impl ServerTls {
+    /// `secret` must be the same after a restart. The node can then tell its peers at once that
+    /// their connections are gone (RFC 9000 §10.3).
+    pub fn new(tls: rustls::ServerConfig, secret: &[u8]) -> io::Result<Self> {
+        let tls = QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
+        let derived =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"farspan stateless reset");
+        let reset_key = Arc::new(hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref()));
+        Ok(Self { config: noq_proto::ServerConfig::with_crypto(Arc::new(tls)), reset_key })
+    }
+
+    /// For the socket that is number `index` of the `count` on a listening port.
+    pub(super) fn endpoint(&self, index: usize, count: usize) -> EndpointConfig {
+        let mut config = EndpointConfig::new(self.reset_key.clone());
+        config.cid_generator(Arc::new(move || Box::new(SteeredIds { index, count })));
+        config
+    }
+}
+
+pub(super) fn transport(control: &Control) -> Arc<TransportConfig> {
+    let mut config = TransportConfig::default();
+    config
+        .congestion_controller_factory(Arc::new(control.clone()))
+        .max_concurrent_bidi_streams(VarInt::from_u32(0))
+        .max_concurrent_uni_streams(VarInt::from_u32(1))
+        .receive_window(STRANGER_WINDOW.into())
+        .stream_receive_window(VarInt::from_u32(MAX_MESSAGE as u32))
+        // What is being sent is already charged to the memory budget.
+        .send_window(u64::MAX)
+        // Every turn empties it, and a turn follows each read of the socket, which brings at most this.
+        .datagram_receive_buffer_size(Some(4 << 20))
+        .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
+        .keep_alive_interval(Some(KEEP_ALIVE))
+        .initial_rtt(Duration::from_millis(150))
+        // Mild reordering is common on long paths, and should not be paid for twice.
+        .packet_threshold(10);
+    Arc::new(config)
+}
+
+/// Connection IDs whose first byte steers packets to this socket of the group.
+struct SteeredIds {
+    index: usize,
+    count: usize,
+}
+
+impl ConnectionIdGenerator for SteeredIds {
+    fn generate_cid(&mut self) -> ConnectionId {
+        let mut id = [0; ID_LENGTH];
+        // Peers must not be able to guess an ID. `fill` fails only where nothing could be secure.
+        if aws_lc_rs::rand::fill(&mut id).is_err() {
+            fastrand::fill(&mut id);
+        }
+        id[0] = (usize::from(id[0]) % (256 / self.count).max(1) * self.count + self.index) as u8;
+        ConnectionId::new(&id)
+    }
+
+    fn cid_len(&self) -> usize {
+        ID_LENGTH
+    }
+
+    fn cid_lifetime(&self) -> Option<Duration> {
+        None
+    }
+}
