@@ -1,0 +1,32 @@
+# Programs that the tests and benchmarks drive, by their Debian package names.
+LAB_TOOLS = iproute2 util-linux mount
+TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base
+BENCH_TOOLS = $(LAB_TOOLS) iperf3 haproxy nginx libnginx-mod-stream
+
+FUZZ_SECONDS = 30
+
+.PHONY: test lint bench fuzz
+
+test: lint
+	scripts/tools $(TEST_TOOLS)
+	cargo build --locked --workspace
+	cargo test --locked --workspace
+
+lint:
+	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
+		|| rustup component add rustfmt clippy
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+
+# `make bench ROW=udp` runs one row.
+bench:
+	scripts/tools $(BENCH_TOOLS)
+	cargo build --locked --release --workspace
+	$(or $(CARGO_TARGET_DIR),target)/release/lab $(ROW)
+
+# Needs a nightly toolchain.
+fuzz:
+	cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	for target in $$(cargo fuzz list); do \
+		cargo +nightly fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) || exit 1; \
+	done
