@@ -9,7 +9,6 @@ FUZZ_SECONDS = 30
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
-	cargo build --locked --workspace
 	cargo test --locked --workspace
 
 lint:
@@ -22,7 +21,7 @@ lint:
 bench:
 	scripts/tools $(BENCH_TOOLS)
 	cargo build --locked --release --workspace
-	$(or $(CARGO_TARGET_DIR),target)/release/lab $(ROW)
+	$(or $(CARGO_TARGET_DIR),target)/release/bench $(ROW)
 
 # Needs a nightly toolchain.
 fuzz:

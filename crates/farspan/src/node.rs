@@ -19,7 +19,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::membership::{Membership, Standing};
-use crate::output::join;
+use crate::output::{join, plural};
 use crate::status::Status;
 
 /// How often a draining node looks whether its last flow has ended.
@@ -155,7 +155,8 @@ impl Node {
         };
         if let count @ 1.. = open() {
             info!(
-                "waiting for {count} open flows to end; another SIGTERM, or SIGINT, stops at once"
+                "waiting for {count} open flow{} to end; another SIGTERM, or SIGINT, stops at once",
+                plural(count)
             );
         }
         while open() > 0 {

@@ -54,7 +54,7 @@ pub struct Counts {
     pub flows: u64,
     /// By reason.
     pub ended: BTreeMap<String, u64>,
-    /// Datagrams, of flows that have ended.
+    /// Datagrams, of flows that have ended and at full listening sockets.
     pub dropped: u64,
 }
 
@@ -76,7 +76,7 @@ impl Status {
 
 impl Service {
     fn of(forward: &Forward) -> Self {
-        let tally = forward.account().tally();
+        let tally = forward.tally();
         let error = forward.targets().find_map(|(_, _, obstacle)| obstacle).or(tally.fault.clone());
         Self {
             name: forward.plan().name.to_string(),

@@ -1,1 +1,35 @@
+//! A network on one machine, for the end-to-end tests and the benchmarks. Everything runs in a
+//! [`sandbox`] that has no route out and that takes its processes with it when it ends.
+//!
+//! Nothing here returns an error. Whatever goes wrong panics, with what it knows.
 
+mod cable;
+mod host;
+pub mod load;
+mod node;
+mod process;
+pub mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use cable::Cable;
+pub use farspan_logic::link::Shape;
+pub use host::{Host, on_core};
+pub use node::{Node, farspan, form_mesh};
+pub use process::{Outcome, Process, run, tool, tools_folder};
+
+/// How long anything may take before it counts as stuck. A loaded machine stays far below it.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+
+/// Polls `check` until it yields something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "waited in vain for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

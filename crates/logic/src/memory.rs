@@ -15,6 +15,9 @@
 
 /// What each direction of a flow may hold even when the pool is spent.
 pub const GUARANTEE: usize = 32 << 10;
+/// The guarantee is at most one of this many shares of what is left for guarantees. It thus dwindles
+/// as stalled flows pile up, and the flows that still move slow down but do not stop.
+const SHARES: usize = 256;
 /// What keeping one more piece of data costs beyond its bytes.
 pub const PIECE_OVERHEAD: usize = 128;
 
@@ -38,11 +41,8 @@ impl Usage {
             Pace::KeepsUp => self.limit / 2,
             Pace::Lags => self.limit / 4,
         };
-        if self.used >= self.limit / 4 * 3 {
-            0
-        } else {
-            pool.saturating_sub(self.used).max(GUARANTEE)
-        }
+        let guarantee = GUARANTEE.min((self.limit / 4 * 3).saturating_sub(self.used) / SHARES);
+        pool.saturating_sub(self.used).max(guarantee)
     }
 
     /// New flows are refused halfway through the guarantees, which leaves the rest to old flows.
@@ -83,8 +83,13 @@ mod tests {
     }
 
     #[test]
+    fn three_times_the_flows_that_the_guarantee_covers_still_leave_room_to_move() {
+        assert!(hoard(1500, Pace::KeepsUp).allowance(Pace::KeepsUp) > 256);
+    }
+
+    #[test]
     fn no_number_of_flows_reaches_the_limit() {
         let usage = hoard(10_000, Pace::KeepsUp);
-        assert_eq!(usage.used, usage.limit / 4 * 3);
+        assert!(usage.used <= usage.limit / 4 * 3);
     }
 }

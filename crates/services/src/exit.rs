@@ -32,7 +32,8 @@ pub fn handler(expose: Expose, dialer: Arc<Dialer>, account: Arc<Account>) -> Ha
         let Dial { id, service, client, target } = match Dial::decode(request) {
             Ok(dial) => dial,
             Err(error) => {
-                return channel.close(&Ending::new(Reason::Unsupported, Party::Node).because(error));
+                return channel
+                    .close(&Ending::new(Reason::Unsupported, Party::Node).because(error));
             }
         };
         let mut permit = account.open(protocol, client);

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 /// The flows of one listener on one core. A sender past it is refused, with a record.
 const MAX_FLOWS: usize = 100_000;
 
+#[derive(Clone)]
 pub struct UdpListener(Arc<Shared>);
 
 struct Shared {
@@ -42,6 +43,11 @@ impl UdpListener {
             account,
             flows: Mutex::default(),
         })))
+    }
+
+    /// The datagrams that found the socket full, before any flow could count them.
+    pub fn overflowed(&self) -> u64 {
+        udp::overflowed(self.0.socket.raw())
     }
 
     /// Passes datagrams to their flows for ever, and each new flow to `start`.

@@ -12,7 +12,7 @@ use super::Context;
 use super::run::runnable;
 use crate::cli::Check;
 use crate::membership::{Membership, Standing};
-use crate::output::{join, print, print_json, remark};
+use crate::output::{join, plural, print, print_json, remark};
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
@@ -38,7 +38,7 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
         print(format_args!(
             "{} is valid, with {services} service{}",
             file.display(),
-            if services == 1 { "" } else { "s" }
+            plural(services as u64)
         ))?;
     }
     ensure!(errors.is_empty(), "{}", errors.join("\nerror: "));

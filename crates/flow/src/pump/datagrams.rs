@@ -33,6 +33,11 @@ pub async fn carry_datagrams(
         Poll::Pending
     })
     .await;
+    for end in [client, target] {
+        if let End::Socket(socket) = end {
+            permit.record.dropped += udp::overflowed(socket.raw());
+        }
+    }
 }
 
 /// Where one direction's datagrams go, and where they are counted.

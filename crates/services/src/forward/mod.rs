@@ -6,7 +6,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use farspan_flow::{Account, Ledger, Permit};
+use farspan_flow::{Account, Ledger, Permit, Tally};
 use farspan_model::{Ending, Protocol, Target};
 use farspan_transport::{Bound, Cores, TcpListener, UdpListener};
 use pool::Pool;
@@ -23,6 +23,7 @@ pub struct Forward {
     accepting: watch::Sender<bool>,
     /// One task for each socket, which owns the flows that came in by it.
     listeners: JoinSet<()>,
+    udp: Vec<UdpListener>,
 }
 
 struct Service {
@@ -47,6 +48,7 @@ impl Forward {
             addresses: Vec::new(),
             accepting,
             listeners: JoinSet::new(),
+            udp: Vec::new(),
         };
         for &(mut address) in &service.plan.listen {
             for &protocol in service.plan.protocols {
@@ -72,6 +74,12 @@ impl Forward {
         &self.service.account
     }
 
+    pub fn tally(&self) -> Tally {
+        let mut tally = self.service.account.tally();
+        tally.dropped += self.udp.iter().map(UdpListener::overflowed).sum::<u64>();
+        tally
+    }
+
     /// Each target, its open flows, and what would keep a new flow from setting out for it.
     pub fn targets(&self) -> impl Iterator<Item = (&Target, usize, Option<Ending>)> {
         let Service { pool, router, .. } = &*self.service;
@@ -95,7 +103,9 @@ impl Forward {
                         .accept_tcp(TcpListener::new(socket, account)?, self.accepting.subscribe()),
                 ),
                 Protocol::Udp => {
-                    self.listeners.spawn(service.accept_udp(UdpListener::new(socket, account)?))
+                    let listener = UdpListener::new(socket, account)?;
+                    self.udp.push(listener.clone());
+                    self.listeners.spawn(service.accept_udp(listener))
                 }
             };
         }

@@ -45,6 +45,23 @@ pub fn forbid_fragments(socket: &Socket) -> io::Result<()> {
     set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
 }
 
+/// The messages that the kernel has dropped because `socket` was full.
+pub fn overflowed(socket: &Socket) -> u64 {
+    let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let (pointer, mut length) = (info.as_mut_ptr().cast(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the pointer and length describe `info`, and any bytes make valid integers.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            pointer,
+            &mut length,
+        )
+    };
+    info[libc::SK_MEMINFO_DROPS as usize].into()
+}
+
 pub(crate) fn prepare_listener(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     prepare(socket)?;
     match address {

@@ -1,0 +1,169 @@
+//! The command line, the file, and a node's start and end.
+
+use std::collections::HashSet;
+use std::fs;
+use std::net::TcpStream;
+
+use farspan_lab::{Node, Outcome, Process, eventually, farspan, run, sandbox};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::rig::{Rig, Setup, TCP, Way};
+use crate::traffic::*;
+
+on_every_path!(sigterm_lets_open_flows_finish, a_second_signal_or_the_drain_timeout_resets_them);
+
+const WEB: &str = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:8080'\nto = '127.0.0.1:80'\n";
+
+fn cli(arguments: &str) -> Outcome {
+    run(farspan().args(arguments.split(' ')))
+}
+
+fn sigterm_lets_open_flows_finish(way: Way) {
+    let (mut rig, origin) = Rig::with_origin(way, TCP);
+    let flow = rig.flow(&origin);
+    for node in &rig.nodes {
+        node.process().signal(Signal::TERM);
+        node.process().says("waiting for 1 open flow");
+    }
+    eventually("the listener to close", || TcpStream::connect(rig.address).err());
+    exchange(&flow, 1 << 20);
+    for node in &mut rig.nodes {
+        assert_eq!(node.process_mut().exit_code(), Some(0));
+        node.record("finished");
+    }
+}
+
+fn a_second_signal_or_the_drain_timeout_resets_them(way: Way) {
+    for (node, second) in
+        [("", Some(Signal::TERM)), ("", Some(Signal::INT)), ("drain_timeout = '200ms'", None)]
+    {
+        let (mut rig, origin) = Rig::with_origin(way, Setup { node, ..TCP });
+        let flow = rig.flow(&origin);
+        let process = rig.nodes[0].process_mut();
+        process.signal(Signal::TERM);
+        process.says("waiting for 1 open flow");
+        second.inspect(|&signal| process.signal(signal));
+        assert_eq!(process.exit_code(), Some(0));
+        flow.iter().for_each(expect_reset);
+        rig.entry().record("shutdown");
+    }
+}
+
+#[test]
+fn forward_needs_no_file_and_prints_the_equal_one() {
+    sandbox::test(|| {
+        let (origin, datagrams) = (Origin::on("127.0.0.1:80"), udp("127.0.0.1:80"));
+        let command = "forward 127.0.0.1:8080 127.0.0.1:80 --both --threads 3";
+        fs::write("equal.toml", cli(&format!("{command} --print-config")).success()).unwrap();
+        for arguments in [command, "run -c equal.toml"] {
+            let node = Process::start(farspan().args(arguments.split(' ')));
+            node.says("forwards tcp, udp from 127.0.0.1:8080");
+            chat(&[connect("127.0.0.1:8080".parse().unwrap()), origin.accept()]);
+            udp("127.0.0.1:0").send_to(b"hello", "127.0.0.1:8080").unwrap();
+            assert_eq!(datagram(&datagrams).0, b"hello");
+        }
+    });
+}
+
+#[test]
+fn every_thread_carries_flows() {
+    sandbox::test(|| {
+        let (rig, origin) = Rig::with_origin(Way::Local, Setup { node: "threads = 4", ..TCP });
+        let flows = [(); 100].map(|()| rig.flow(&origin));
+        flows.iter().for_each(chat);
+        // An epoll set lists what it watches, and each thread has its own.
+        let sets = fs::read_dir(rig.entry().process().entry("fdinfo")).unwrap();
+        let sets = sets.filter_map(|entry| fs::read_to_string(entry.unwrap().path()).ok());
+        let busy = sets.filter_map(|text| Some(text[text.find("tfd:")?..].to_owned()));
+        assert_eq!(busy.filter(|set| set.lines().count() > 8).collect::<HashSet<_>>().len(), 4);
+    });
+}
+
+#[test]
+fn flows_spread_over_the_targets_and_pass_over_a_dead_one() {
+    sandbox::test(|| {
+        let origins = ["127.0.0.1:81", "127.0.0.1:82"].map(Origin::on);
+        let targets = "['127.0.0.1:81', '127.0.0.1:9', '127.0.0.1:82']";
+        let node = Node::running("entry", &WEB.replace("'127.0.0.1:80'", targets));
+        let _clients = [(); 12].map(|()| connect(node.address("web")));
+        origins.iter().for_each(|origin| _ = origin.accept());
+        assert_eq!(node.service("web")["ended"]["connection_refused"], Value::Null);
+    });
+}
+
+#[test]
+fn status_fails_without_a_node_and_reports_one_that_runs() {
+    sandbox::test(|| {
+        let (origin, mut node) = (Origin::on("127.0.0.1:80"), Node::new("ams", WEB));
+        node.cli("status").fails(1, &["no node is running", "farspan run"]);
+        node.start();
+        let _flow = [connect(node.address("web")), origin.accept()];
+        let status = node.status();
+        assert_eq!([&status["node"], &status["version"]], ["ams", env!("CARGO_PKG_VERSION")]);
+        assert_eq!([&status["pid"], &status["flows"]], [node.process().pid().as_raw_pid(), 1]);
+        let expected = json!([{
+            "name": "web", "kind": "forward", "listen": ["127.0.0.1:8080"], "protocols": ["tcp"],
+            "flows": 1, "state": "up", "error": null, "claims": [], "ended": {}, "dropped": 0,
+            "targets": [{ "target": "127.0.0.1:80", "flows": 1 }],
+        }]);
+        assert_eq!(status["services"], expected);
+        node.cli("run").fails(1, &["already running"]);
+        node.kill();
+        node.cli("status").fails(1, &["no node is running"]);
+    });
+}
+
+#[test]
+fn a_mistake_in_the_file_shows_its_place_and_a_hint_and_exits_2() {
+    sandbox::test(|| {
+        fs::write("farspan.toml", format!("{WEB}protocl = 'udp'\n")).unwrap();
+        for command in ["run", "check", "check --syntax-only"] {
+            cli(command).fails(2, &["farspan.toml:5:1", "^^^^^^^", "did you mean `protocol`"]);
+        }
+        cli("run -c absent.toml").fails(2, &["absent.toml", "does not exist"]);
+        cli("forward 8080 db").fails(2, &["127.0.0.1:8080"]);
+    });
+}
+
+#[test]
+fn a_file_with_a_byte_order_mark_and_crlf_runs() {
+    sandbox::test(|| {
+        fs::write("farspan.toml", format!("\u{feff}{}", WEB.replace('\n', "\r\n"))).unwrap();
+        Process::start(farspan().arg("run")).says("service web forwards");
+    });
+}
+
+#[test]
+fn a_port_in_use_is_named_even_when_another_node_holds_it() {
+    sandbox::test(|| {
+        let _holder = Node::running("first", &format!("threads = 2\n{WEB}protocol = 'both'"));
+        Node::new("second", WEB)
+            .cli("run")
+            .fails(1, &["service web", "127.0.0.1:8080 (tcp)", "in use"]);
+        cli("forward 127.0.0.1:8080 127.0.0.1:80 --udp")
+            .fails(1, &["127.0.0.1:8080 (udp)", "in use"]);
+    });
+}
+
+#[test]
+fn check_changes_nothing_and_names_a_dead_target_when_asked_to_connect() {
+    sandbox::test(|| {
+        let node = Node::new("ams", WEB);
+        assert_eq!(node.cli("check --json").json()["services"], 1);
+        node.cli("check --connect").fails(1, &["service web", "127.0.0.1:80", "refused"]);
+        let _origin = Origin::on("127.0.0.1:80");
+        node.cli("check --connect").success();
+        assert!(!node.path("state").exists());
+    });
+}
+
+#[test]
+fn the_demo_moves_checked_data_across_its_link() {
+    sandbox::test(|| {
+        let lines = cli("demo --for 5s --json").success();
+        let last: Value = serde_json::from_str(lines.lines().last().unwrap()).unwrap();
+        assert!(last["second"] == 5 && last["bytes"].as_u64() > Some(0), "{lines}");
+        assert!(last["echo_ms"].as_f64() >= Some(282.0), "{lines}");
+    });
+}

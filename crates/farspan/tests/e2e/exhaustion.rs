@@ -1,0 +1,133 @@
+//! Out of descriptors, ports or memory, a node refuses new flows with a counted reason, keeps the
+//! old ones, does not spin, and recovers.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::thread::sleep;
+use std::time::Duration;
+
+use farspan_lab::{Host, Node, eventually};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::rig::{Rig, Setup, TCP, UDP, Way};
+use crate::traffic::*;
+
+on_every_path!(
+    out_of_descriptors,
+    out_of_descriptors_for_udp,
+    out_of_ports,
+    stalled_flows_that_fill_the_memory_leave_an_old_flow_working,
+);
+
+fn limit_descriptors(node: &Node, current: Option<u64>) {
+    let limit = Rlimit { current, ..getrlimit(Resource::Nofile) };
+    prlimit(Some(node.process().pid()), Resource::Nofile, limit).unwrap();
+}
+
+/// Leaves `node` not one descriptor to spare.
+fn starve(node: &Node) {
+    let is_open =
+        |number| std::fs::read_link(node.process().entry(&format!("fd/{number}"))).is_ok();
+    limit_descriptors(node, (0..).find(|&number| !is_open(number)));
+}
+
+fn relieve(node: &Node) {
+    limit_descriptors(node, getrlimit(Resource::Nofile).maximum);
+}
+
+fn assert_at_rest(node: &Node) {
+    let before = node.process().cpu_time();
+    sleep(Duration::from_millis(500));
+    assert!(node.process().cpu_time() - before < Duration::from_millis(100), "it spins");
+}
+
+fn await_count(node: &Node, reason: &str, count: usize) {
+    eventually(&format!("{count} flows to end as {reason}"), || {
+        (node.service("test")["ended"][reason] == count).then_some(())
+    });
+}
+
+fn out_of_descriptors(way: Way) {
+    let (rig, origin) = Rig::with_origin(way, TCP);
+    let old = rig.flow(&origin);
+    for (index, node) in rig.nodes.iter().enumerate() {
+        starve(node);
+        (0..20).for_each(|_| expect_refusal(rig.address));
+        assert_at_rest(node);
+        chat(&old);
+        relieve(node);
+        await_count(rig.entry(), "out_of_descriptors", 20 * (index + 1));
+        exchange(&rig.flow(&origin), 100);
+        eventually("the flow to go", || (rig.exit().status()["flows"] == 1).then_some(()));
+    }
+}
+
+fn out_of_descriptors_for_udp(way: Way) {
+    let [origin, old, new] = [(); 3].map(|()| udp("127.0.0.1:0"));
+    let rig = Rig::new(way, UDP, origin.local_addr().unwrap());
+    let works = |client: &std::net::UdpSocket| {
+        client.send_to(b"hello", rig.address).unwrap();
+        assert_eq!(datagram(&origin).0, b"hello");
+    };
+    works(&old);
+    starve(rig.exit());
+    new.send_to(b"refused", rig.address).unwrap();
+    rig.entry().record("out_of_descriptors");
+    assert_eq!(rig.exit().record("out_of_descriptors")["dropped"], 1);
+    works(&old);
+    relieve(rig.exit());
+    works(&new);
+}
+
+fn out_of_ports(way: Way) {
+    let (rig, origin) = Rig::with_origin(way, TCP);
+    let from_port = |port| {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], port)).into()).unwrap();
+        socket.connect(&rig.address.into()).map(|()| patient(socket.into()))
+    };
+    Host::current().sysctl("ipv4/ip_local_port_range", "20000 20007");
+    let old: Vec<_> = (1..=8).map(|n| [from_port(2000 + n).unwrap(), origin.accept()]).collect();
+    (3000..3020).flat_map(from_port).for_each(|client| expect_reset(&client));
+    await_count(rig.entry(), "out_of_ports", 20);
+    assert_at_rest(rig.exit());
+    old.iter().for_each(chat);
+    old.into_iter().flatten().for_each(reset);
+    eventually("the ports to be free", || (rig.exit().status()["flows"] == 0).then_some(()));
+    chat(&[from_port(4000).unwrap(), origin.accept()]);
+}
+
+fn stalled_flows_that_fill_the_memory_leave_an_old_flow_working(way: Way) {
+    const LIMIT: u64 = 8 << 20;
+    // Small kernel buffers leave the data to the nodes.
+    Host::current().sysctl("ipv4/tcp_wmem", "4096 16384 16384");
+    let (rig, origin) = Rig::with_origin(way, Setup { node: "memory_limit = '8MiB'", ..TCP });
+    SockRef::from(&origin.listener).set_recv_buffer_size(4096).unwrap();
+    let old = rig.flow(&origin);
+    let stalled: Vec<[TcpStream; 2]> = (0..600).map(|_| rig.flow(&origin)).collect();
+    let used = |node: &Node| node.status()["memory"]["used"].as_u64().unwrap();
+    // Between two sockets, data can wait in the kernel, so memory never runs out.
+    let full = if way == Way::Local { LIMIT / 8 } else { LIMIT / 8 * 5 };
+    let mut rounds = 0;
+    eventually("the memory to fill", || {
+        for [client, _] in &stalled {
+            client.set_nonblocking(true).unwrap();
+            let _ = (&*client).write(&[0; 32 << 10]);
+        }
+        rounds += 1;
+        rig.nodes.iter().for_each(|node| assert!(used(node) <= LIMIT));
+        (rounds > 20 && used(rig.entry()) >= full).then_some(())
+    });
+    if way != Way::Local {
+        expect_refusal(rig.address);
+        await_count(rig.entry(), "out_of_memory", 1);
+    }
+    pass(&old[1], &old[0], &noise(1, 100_000));
+    pass(&old[0], &old[1], &noise(2, 100_000));
+    stalled.into_iter().flatten().for_each(reset);
+    for node in &rig.nodes {
+        eventually("the memory to be free", || (used(node) == 0).then_some(()));
+    }
+    exchange(&rig.flow(&origin), 1 << 20);
+}

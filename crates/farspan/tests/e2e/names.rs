@@ -1,0 +1,119 @@
+//! Targets by name and by IPv6, against a real DNS server.
+
+use std::net::TcpStream;
+
+use farspan_lab::{Node, Process, eventually, sandbox, tool};
+use socket2::SockRef;
+
+use crate::rig::{Rig, Setup, TCP, Way};
+use crate::traffic::{Origin, chat, connect, datagram, expect_refusal, udp};
+
+on_every_path!(either_family_reaches_the_other, a_name_that_does_not_exist_is_named);
+
+/// The sandbox's resolver. Each record is `NAME,ADDRESS[,ADDRESS][,TTL]`.
+pub fn dnsmasq(records: &[&str]) -> Process {
+    sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\n");
+    let mut command = tool("dnsmasq");
+    command.args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"]);
+    command.args(["--local=/test/", "--listen-address=127.0.0.1", "--bind-interfaces"]);
+    let server =
+        Process::start(command.args(records.iter().map(|it| format!("--host-record={it}"))));
+    server.says("started");
+    server
+}
+
+fn forwards(targets: &[&str]) -> Node {
+    let forward = |(index, target)| {
+        format!("[[forward]]\nname = '{index}'\nlisten = '127.0.0.1:0'\nto = '{target}'\n")
+    };
+    Node::running(
+        "entry",
+        &format!("threads = 1\n{}", targets.iter().enumerate().map(forward).collect::<String>()),
+    )
+}
+
+fn either_family_reaches_the_other(way: Way) {
+    for (listen, target) in [("[::1]:0", "127.0.0.1:0"), ("127.0.0.1:0", "[::1]:0")] {
+        let origin = Origin::on(target);
+        chat(&Rig::new(way, Setup { listen, ..TCP }, origin.address).flow(&origin));
+    }
+}
+
+fn a_name_that_does_not_exist_is_named(way: Way) {
+    let _server = dnsmasq(&[]);
+    let rig = Rig::new(way, Setup { expose: "'nowhere.test'", ..TCP }, "nowhere.test:80");
+    expect_refusal(rig.address);
+    assert!(rig.entry().record("dns_error")["error"].as_str().unwrap().contains("nowhere.test"));
+}
+
+#[test]
+fn an_answer_is_kept_for_its_ttl_and_no_longer() {
+    sandbox::test(|| {
+        let server = dnsmasq(&["brief.test,127.0.0.2,1", "lasting.test,127.0.0.2,3600"]);
+        let (origin, node) =
+            (Origin::on("0.0.0.0:80"), forwards(&["brief.test:80", "lasting.test:80"]));
+        let dialled = |service| {
+            let _client = connect(node.address(service));
+            origin.accept().local_addr().unwrap().ip().to_string()
+        };
+        assert_eq!([dialled("0"), dialled("1")], ["127.0.0.2"; 2]);
+        drop(server);
+        let _server = dnsmasq(&["brief.test,127.0.0.3,1", "lasting.test,127.0.0.3,3600"]);
+        eventually("the new address", || (dialled("0") == "127.0.0.3").then_some(()));
+        assert_eq!(dialled("1"), "127.0.0.2");
+    });
+}
+
+#[test]
+fn ipv6_goes_first_and_ipv4_takes_over_when_it_is_silent_or_closed() {
+    sandbox::test(|| {
+        sandbox::overlay("/etc/hosts", "127.0.0.1 dual.test\n::1 dual.test\n");
+        let ([v4, v6], node) =
+            (["127.0.0.1:80", "[::1]:80"].map(Origin::on), forwards(&["dual.test:80"]));
+        let reaches = |origin: &Origin| chat(&[connect(node.address("0")), origin.accept()]);
+        reaches(&v6);
+        // A listener whose backlog is full drops every SYN.
+        SockRef::from(&v6.listener).listen(0).unwrap();
+        let _waiting = TcpStream::connect(v6.address).unwrap();
+        reaches(&v4);
+        drop(v6);
+        reaches(&v4);
+    });
+}
+
+#[test]
+fn a_silent_resolver_holds_up_no_other_flow() {
+    sandbox::test(|| {
+        sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\n");
+        let (resolver, origin) = (udp("127.0.0.1:53"), Origin::on("127.0.0.1:80"));
+        let node = forwards(&["slow.test:80", "127.0.0.1:80"]);
+        let _waiting = connect(node.address("0"));
+        datagram(&resolver);
+        chat(&[connect(node.address("1")), origin.accept()]);
+        assert_eq!(node.service("0")["flows"], 1);
+        node.record("dns_timeout");
+    });
+}
+
+#[test]
+fn an_exit_judges_a_name_by_the_address_that_it_resolves_to() {
+    sandbox::test(|| {
+        let _server = dnsmasq(&["app.corp.test,127.0.0.2"]);
+        let origin = Origin::on("127.0.0.2:80");
+        let rig = |expose| Rig::new(Way::ToSpoke, Setup { expose, ..TCP }, "app.corp.test:80");
+        for expose in [
+            "'app.corp.test:80'",
+            "'127.0.0.2'",
+            "{ target = '*.corp.test', within = '127.0.0.0/24' }",
+        ] {
+            chat(&rig(expose).flow(&origin));
+        }
+        for expose in
+            ["'*.corp.test'", "'public'", "{ target = 'app.corp.test', within = '127.0.1.0/24' }"]
+        {
+            let rig = rig(expose);
+            expect_refusal(rig.address);
+            rig.entry().record("not_exposed");
+        }
+    });
+}

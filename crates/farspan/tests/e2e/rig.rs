@@ -1,0 +1,79 @@
+//! One forward, called `test`, on any of the paths that a flow can take.
+
+use std::fmt::Display;
+use std::net::{SocketAddr, TcpStream};
+
+use farspan_lab::{Node, form_mesh};
+
+use crate::traffic::{Origin, connect};
+
+/// Every test has its own loopback, so this port is free.
+pub const HUB: &str = "listen = '127.0.0.1:7443'";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Local,
+    ToHub,
+    ToSpoke,
+}
+
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    /// More keys for `[node]`.
+    pub node: &'a str,
+    /// More keys for `[[forward]]`.
+    pub forward: &'a str,
+    pub listen: &'a str,
+    pub expose: &'a str,
+}
+
+pub const TCP: Setup<'_> =
+    Setup { node: "", forward: "", listen: "127.0.0.1:0", expose: "['127.0.0.0/8', '::1']" };
+pub const UDP: Setup<'_> = Setup { forward: "protocol = 'udp'", ..TCP };
+
+pub struct Rig {
+    /// From entry to exit.
+    pub nodes: Vec<Node>,
+    pub address: SocketAddr,
+}
+
+impl Rig {
+    pub fn new(way: Way, setup: Setup<'_>, target: impl Display) -> Self {
+        let Setup { node, forward, listen, expose } = setup;
+        let forward = format!("[[forward]]\nname = 'test'\nlisten = '{listen}'\n{forward}");
+        let nodes = if way == Way::Local {
+            vec![Node::running("entry", &format!("{node}\n{forward}\nto = '{target}'"))]
+        } else {
+            let [at_entry, at_exit] = if way == Way::ToHub { ["", HUB] } else { [HUB, ""] };
+            let entry = format!("{node}\n[mesh]\n{at_entry}\n{forward}\nto = '{target}@exit'");
+            let exit = format!("{node}\n[mesh]\n{at_exit}\nexpose = {expose}");
+            let (mut entry, mut exit) = (Node::new("entry", &entry), Node::new("exit", &exit));
+            match way {
+                Way::ToHub => form_mesh(&mut exit, &mut entry),
+                _ => form_mesh(&mut entry, &mut exit),
+            }
+            vec![entry, exit]
+        };
+        Self { address: nodes[0].address("test"), nodes }
+    }
+
+    /// A TCP forward, and the origin that it leads to.
+    pub fn with_origin(way: Way, setup: Setup<'_>) -> (Self, Origin) {
+        let origin = Origin::on("127.0.0.1:0");
+        (Self::new(way, setup, origin.address), origin)
+    }
+
+    pub fn entry(&self) -> &Node {
+        &self.nodes[0]
+    }
+
+    /// The node that dials the target.
+    pub fn exit(&self) -> &Node {
+        self.nodes.last().unwrap()
+    }
+
+    /// A new flow, as its client and its target see it.
+    pub fn flow(&self, origin: &Origin) -> [TcpStream; 2] {
+        [connect(self.address), origin.accept()]
+    }
+}

@@ -1,0 +1,125 @@
+//! Plain sockets that never wait for ever, and data in which any misplaced byte shows.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::thread;
+use std::time::Duration;
+
+use farspan_lab::PATIENCE;
+use socket2::SockRef;
+
+pub struct Origin {
+    pub address: SocketAddr,
+    pub listener: TcpListener,
+}
+
+impl Origin {
+    pub fn on(address: &str) -> Self {
+        let listener = TcpListener::bind(address).unwrap();
+        SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
+        Self { address: listener.local_addr().unwrap(), listener }
+    }
+
+    pub fn accept(&self) -> TcpStream {
+        patient(self.listener.accept().unwrap().0)
+    }
+}
+
+pub fn connect(address: SocketAddr) -> TcpStream {
+    patient(TcpStream::connect(address).unwrap())
+}
+
+pub fn patient(stream: TcpStream) -> TcpStream {
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_nodelay(true).unwrap();
+    stream
+}
+
+pub fn udp(address: &str) -> UdpSocket {
+    let socket = UdpSocket::bind(address).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+pub fn datagram(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
+    let mut buffer = vec![0; 1 << 17];
+    let (length, sender) = socket.recv_from(&mut buffer).unwrap();
+    buffer.truncate(length);
+    (buffer, sender)
+}
+
+/// The same bytes for the same `seed`, and each length a prefix of the longer ones.
+pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut data = vec![0; length.next_multiple_of(8)];
+    fastrand::Rng::with_seed(seed).fill(&mut data);
+    data.truncate(length);
+    data
+}
+
+/// Sends `data` one way, and checks that exactly that arrives.
+#[track_caller]
+pub fn pass(mut from: &TcpStream, mut to: &TcpStream, data: &[u8]) {
+    let mut received = vec![0; data.len()];
+    thread::scope(|scope| {
+        scope.spawn(move || from.write_all(data).unwrap());
+        to.read_exact(&mut received).unwrap();
+    });
+    assert!(received == data, "the bytes differ");
+}
+
+/// Checks that a flow works in both directions.
+#[track_caller]
+pub fn chat([client, target]: &[TcpStream; 2]) {
+    pass(client, target, b"question");
+    pass(target, client, b"answer");
+}
+
+/// Sends `length` bytes each way at once, then finishes both directions.
+pub fn exchange([client, target]: &[TcpStream; 2], length: usize) {
+    thread::scope(|scope| {
+        for (seed, from, to) in [(1, client, target), (2, target, client)] {
+            scope.spawn(move || {
+                pass(from, to, &noise(seed, length));
+                finish(from, to);
+            });
+        }
+    });
+}
+
+#[track_caller]
+pub fn finish(from: &TcpStream, mut to: &TcpStream) {
+    from.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(to.read(&mut [0]).unwrap(), 0);
+}
+
+/// Writes the start of `data` until nothing has been taken for `quiet`, and returns how much was.
+pub fn fill(mut stream: &TcpStream, data: &[u8], quiet: Duration) -> usize {
+    stream.set_write_timeout(Some(quiet)).unwrap();
+    let mut written = 0;
+    while let Ok(count @ 1..) = stream.write(&data[written..]) {
+        written += count;
+    }
+    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    written
+}
+
+pub fn reset(stream: TcpStream) {
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
+/// Reads whatever is left, and checks that it ends in a reset.
+#[track_caller]
+pub fn expect_reset(mut stream: &TcpStream) {
+    let outcome = stream.read_to_end(&mut Vec::new());
+    assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+}
+
+/// Checks that a new flow to `address` is reset, which can happen before `connect` has returned.
+#[track_caller]
+pub fn expect_refusal(address: SocketAddr) {
+    match TcpStream::connect(address) {
+        Ok(stream) => expect_reset(&patient(stream)),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::ConnectionReset),
+    }
+}

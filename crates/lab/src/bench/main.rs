@@ -1,0 +1,102 @@
+//! `make bench`. Each row runs on hosts of its own, and compares figures from the same run.
+//! `docs/performance.md` has the method.
+
+mod bare_quic;
+mod iperf;
+mod one_node;
+mod peers;
+mod trunk;
+
+use farspan_lab::{Host, sandbox};
+
+type Row = fn() -> Vec<Finding>;
+
+const ROWS: &[(&str, Row)] = &[
+    ("long-link", trunk::long_link),
+    ("many-flows", trunk::many_flows),
+    ("echo", trunk::echo),
+    ("first-byte", trunk::first_byte),
+    ("fairness", trunk::fairness),
+    ("loopback", trunk::loopback),
+    ("bulk", one_node::bulk),
+    ("round-trips", one_node::round_trips),
+    ("connections", one_node::connections),
+    ("udp", one_node::udp),
+    ("idle", one_node::idle),
+    ("slow-readers", trunk::slow_readers),
+];
+
+/// One line of the table.
+struct Finding {
+    what: String,
+    value: f64,
+    unit: &'static str,
+    target: Target,
+    /// The figures that the value comes from, or stands beside.
+    detail: String,
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+impl Finding {
+    fn new(what: impl Into<String>, value: f64, unit: &'static str, target: Target) -> Self {
+        Self { what: what.into(), value, unit, target, detail: String::new() }
+    }
+
+    fn beside(self, detail: String) -> Self {
+        Self { detail, ..self }
+    }
+}
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let names: Vec<_> = ROWS.iter().map(|&(name, _)| name).collect();
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no row {unknown}; the rows are {}", names.join(", "));
+        std::process::exit(2);
+    }
+    sandbox::enter();
+    println!("| Row | Measure | Result | Target | | Beside it |\n|---|---|---|---|---|---|");
+    for (name, row) in ROWS.iter().filter(|row| wanted.is_empty() || wanted.contains(&row.0.into()))
+    {
+        for Finding { what, value, unit, target, detail } in Host::boot().within(row) {
+            let (sign, bound, met) = match target {
+                Target::AtLeast(bound) => ('≥', bound, value >= bound),
+                Target::AtMost(bound) => ('≤', bound, value <= bound),
+            };
+            let (value, verdict) = (figure(value), if met { "met" } else { "MISSED" });
+            println!(
+                "| {name} | {what} | {value}{unit} | {sign} {bound}{unit} | {verdict} | {detail} |"
+            );
+        }
+    }
+}
+
+/// About three significant digits.
+fn figure(value: f64) -> String {
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$}")
+}
+
+fn percentile(mut values: Vec<f64>, percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() * percent / 100).min(values.len() - 1)]
+}
+
+/// The median of each contender's figures. They take turns, so that drift falls on all alike.
+fn medians<const N: usize>(rounds: usize, contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let rounds: Vec<_> = (0..rounds).map(|_| contenders.map(|measure| measure())).collect();
+    std::array::from_fn(|index| percentile(rounds.iter().map(|round| round[index]).collect(), 50))
+}
+
+/// Gives TCP on this host's loopback Cubic. BBR paces there too, and would hold every relay back.
+fn cubic_on_loopback() {
+    for route in ["127.0.0.0/8", "127.0.0.1"] {
+        Host::current()
+            .ip(&format!("route replace local {route} dev lo table local congctl cubic"));
+    }
+}

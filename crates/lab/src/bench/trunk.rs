@@ -1,0 +1,230 @@
+//! Two nodes and the trunk between them. The nodes are unprivileged, and no sysctl is touched.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::thread::sleep;
+use std::time::Duration;
+
+use farspan_lab::load::{Load, Pause};
+use farspan_lab::{Cable, Host, Node, Shape, form_mesh, on_core};
+
+use crate::Target::{AtLeast, AtMost};
+use crate::iperf::{Server, Transfer, mean};
+use crate::{Finding, bare_quic, cubic_on_loopback, figure, medians, percentile};
+
+const LONG_RTT: Duration = Duration::from_millis(282);
+/// The seconds that a flow on the long link is given to ramp up, and then measured for.
+const RAMP: usize = 6;
+const STEADY: usize = 12;
+const IPERF_PORT: u16 = 5201;
+
+/// Clients and the entry on the current host; across a cable, the exit and the origins.
+struct Span {
+    clients: Load,
+    _origins: Load,
+    nodes: [Node; 2],
+    cable: Cable,
+    far: Host,
+}
+
+impl Span {
+    /// `settings` go into `[node]` on both.
+    fn new(shape: Shape, settings: &str) -> Self {
+        let far = Host::boot();
+        let cable = Cable::lay([&Host::current(), &far], shape);
+        let origins = far.within(Load::start);
+        let ports = [IPERF_PORT, origins.echo_origin().port(), origins.source_origin().port()];
+        let [entry, exit] = configs(settings, cable.addresses[0], ports);
+        let mut nodes = [Node::new("entry", &entry), far.within(|| Node::new("exit", &exit))];
+        let [entry, exit] = &mut nodes;
+        form_mesh(entry, exit);
+        Self { clients: Load::start(), _origins: origins, nodes, cable, far }
+    }
+
+    fn long(loss: f64) -> Self {
+        Self::new(Shape { loss, ..Shape::new(LONG_RTT, 1000.0) }, "")
+    }
+
+    fn address(&self, service: &str) -> SocketAddr {
+        self.nodes[0].address(service)
+    }
+
+    fn iperf(&self, seconds: usize, options: &[&str]) -> Transfer {
+        self.far.within(|| Server::listen(IPERF_PORT)).connect(
+            self.address("iperf"),
+            seconds,
+            options,
+        )
+    }
+
+    /// A kernel TCP flow straight over the cable.
+    fn direct(&self, seconds: usize, controller: &str) -> Transfer {
+        let address = SocketAddr::from((self.cable.addresses[1], IPERF_PORT + 1));
+        self.far.within(|| Server::listen(address.port())).connect(
+            address,
+            seconds,
+            &["-C", controller],
+        )
+    }
+
+    /// Of the entry and the exit, in MB.
+    fn peak_memory(&self) -> [f64; 2] {
+        self.nodes.each_ref().map(|node| node.process().peak_memory() as f64 / 1e6)
+    }
+}
+
+/// The files of an entry that listens on `ip` and of an exit with origins on `ports`.
+fn configs(settings: &str, ip: Ipv4Addr, ports: [u16; 3]) -> [String; 2] {
+    let forwards = ["iperf", "echo", "source"].iter().zip(ports).map(|(name, port)| {
+        format!(
+            "[[forward]]\nname = '{name}'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:{port}@exit'\n"
+        )
+    });
+    [
+        format!("{settings}\n[mesh]\nlisten = '{ip}:7443'\n{}", forwards.collect::<String>()),
+        format!("{settings}\n[mesh]\nexpose = '127.0.0.1'"),
+    ]
+}
+
+fn seconds(count: usize) -> Duration {
+    Duration::from_secs(count as u64)
+}
+
+pub fn long_link() -> Vec<Finding> {
+    let direct = mean(&Span::long(0.01).direct(RAMP + STEADY, "bbr").rates()[RAMP..]);
+    let finding = |(what, options): (&str, &[&str])| {
+        let rates = Span::long(0.01).iperf(RAMP + STEADY, options).rates();
+        let ramp = rates.iter().take_while(|&&rate| rate < 850.0).count();
+        Finding::new(what, mean(&rates[RAMP..]), " Mbit/s", AtLeast(850.0))
+            .beside(format!("reached after {ramp} s; direct BBR {} Mbit/s", figure(direct)))
+    };
+    [("one flow up", &[][..]), ("one flow down", &["-R"])].map(finding).into()
+}
+
+pub fn many_flows() -> Vec<Finding> {
+    let span = Span::long(0.01);
+    let meter = span.clients.downloads(span.address("source"), 1000, &Pause::default());
+    sleep(seconds(RAMP));
+    let rate = meter.rate(seconds(STEADY)) * 8e-6;
+    let [entry, exit] = span.peak_memory();
+    vec![
+        Finding::new("1,000 downloads in all", rate, " Mbit/s", AtLeast(850.0)),
+        Finding::new("peak memory of a node", entry.max(exit), " MB", AtMost(400.0))
+            .beside(format!("MB: entry {entry:.0}, exit {exit:.0}")),
+    ]
+}
+
+pub fn echo() -> Vec<Finding> {
+    let span = Span::long(0.0);
+    let timings = span.clients.timed_round_trips(span.address("echo"), 32);
+    let bulk = span.iperf(RAMP + STEADY, &[]);
+    sleep(seconds(RAMP + 2));
+    timings.lock().clear();
+    let rate = mean(&bulk.rates()[RAMP..]);
+    let ratios: Vec<_> =
+        timings.lock().iter().map(|time| time.div_duration_f64(LONG_RTT)).collect();
+    let finding = |(percent, bound)| {
+        let ratio = percentile(ratios.clone(), percent);
+        Finding::new(format!("p{percent} beside a bulk flow"), ratio, "× RTT", AtMost(bound))
+            .beside(format!("{} echoes; the bulk flow has {rate:.0} Mbit/s", ratios.len()))
+    };
+    [(50, 1.1), (99, 2.0)].map(finding).into()
+}
+
+pub fn first_byte() -> Vec<Finding> {
+    let span = Span::long(0.0);
+    let flows = span.clients.open(span.address("echo"), 21);
+    let extra: Vec<_> =
+        flows.iter().map(|(_, time)| (*time - LONG_RTT).as_secs_f64() * 1e3).collect();
+    let worst = percentile(extra.clone(), 100);
+    vec![
+        Finding::new("a new flow, beyond one RTT", percentile(extra, 50), " ms", AtMost(5.0))
+            .beside(format!("the worst of 21: {} ms", figure(worst))),
+    ]
+}
+
+pub fn fairness() -> Vec<Finding> {
+    const SETTLING: usize = 5;
+    let span = || Span::new(Shape::new(Duration::from_millis(40), 100.0), "");
+    let beside = |controller| {
+        let span = span();
+        let ours = span.iperf(40, &[]);
+        sleep(seconds(SETTLING));
+        let theirs = mean(&span.direct(40 - SETTLING, controller).rates()[SETTLING..]);
+        let ours = mean(&ours.rates()[2 * SETTLING..]);
+        Finding::new(
+            format!("what a kernel {controller} flow keeps"),
+            theirs,
+            " Mbit/s",
+            AtLeast(30.0),
+        )
+        .beside(format!("the trunk has {} of the 100", figure(ours)))
+    };
+    let alone = span();
+    let rate = mean(&alone.iperf(20, &[]).rates());
+    let [counts, _] = alone.cable.counts();
+    drop(alone);
+    let loss = 100.0 * counts.overflowed as f64 / counts.offered as f64;
+    vec![
+        beside("cubic"),
+        beside("bbr"),
+        Finding::new("packets lost when alone", loss, "%", AtMost(2.0))
+            .beside(format!("at {} Mbit/s, the start included", figure(rate))),
+    ]
+}
+
+pub fn loopback() -> Vec<Finding> {
+    cubic_on_loopback();
+    let [entry, exit] = configs("threads = 1", Ipv4Addr::LOCALHOST, [IPERF_PORT, 1, 1]);
+    let (mut entry, mut exit) = (Node::new("entry", &entry), Node::new("exit", &exit));
+    form_mesh(&mut entry, &mut exit);
+    on_core(0, || entry.start());
+    on_core(1, || exit.start());
+    entry.await_trunk("exit");
+    let address = entry.address("iperf");
+    let trunk = || {
+        let server = on_core(1, || Server::listen(IPERF_PORT));
+        mean(&on_core(0, || server.connect(address, 3, &["-Z"])).rates()[1..])
+    };
+    let [trunk, bare] = medians(5, [&trunk, &|| bare_quic::rate(seconds(1), seconds(2))]);
+    let detail = format!("Gbit/s: trunk {}, bare noq {}", figure(trunk / 1e3), figure(bare / 1e3));
+    vec![
+        Finding::new("one flow, a core for each node", trunk / bare, "×", AtLeast(0.7))
+            .beside(detail),
+    ]
+}
+
+pub fn slow_readers() -> Vec<Finding> {
+    const LIMIT: f64 = (128 << 20) as f64 / 1e6;
+    let span = Span::new(Shape::new(Duration::from_millis(100), 1000.0), "memory_limit = '128MiB'");
+    let (source, pause) = (span.address("source"), Pause::default());
+    let other = |time| {
+        let load = Load::start();
+        let meter = load.downloads(source, 1, &Pause::default());
+        sleep(seconds(2));
+        meter.rate(seconds(time)) * 8e-6
+    };
+    let rest = span.peak_memory();
+    let alone = other(3);
+    span.clients.downloads(source, 200, &pause);
+    sleep(seconds(4));
+    *pause.lock() = Duration::from_millis(500);
+    let beside_slow = other(8);
+    *pause.lock() = Duration::MAX;
+    let beside_stopped = other(8);
+    let [entry, exit] = [0, 1].map(|node| span.peak_memory()[node] - rest[node]);
+    let others = [alone, beside_slow, beside_stopped].map(figure);
+    vec![
+        Finding::new("growth of a node's memory", entry.max(exit) / LIMIT, "× limit", AtMost(1.0))
+            .beside(format!("MB: entry {entry:.0}, exit {exit:.0}, limit {LIMIT:.0}")),
+        Finding::new(
+            "another flow, beside 200 stopped",
+            beside_stopped / alone,
+            "× alone",
+            AtLeast(0.5),
+        )
+        .beside(format!(
+            "Mbit/s: alone {}, beside slow {}, beside stopped {}",
+            others[0], others[1], others[2]
+        )),
+    ]
+}

@@ -1,0 +1,160 @@
+//! The link emulator: a TUN device on each of two hosts, and a [`Link`] each way between them.
+//!
+//! The devices offload segmentation and coalescing as a network card does, which lets two cores
+//! carry a gigabit beside the programs under test. Between them everything is cut to the MTU, so
+//! delay, queueing and loss fall on single packets.
+
+use std::net::Ipv4Addr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use farspan_logic::link::{Counts, Link, Shape};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tun_rs::{DeviceBuilder, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
+
+use crate::Host;
+
+const MTU: u16 = 1500;
+/// How often a busy cable moves packets. Each crossing is late by up to twice this.
+const TICK: Duration = Duration::from_micros(250);
+/// Room for the packets of one segmented or coalesced frame.
+const BATCH: usize = 128;
+const MAX_FRAME: usize = VIRTIO_NET_HDR_LEN + 65_535;
+
+pub struct Cable {
+    /// Of the first host and the second.
+    pub addresses: [Ipv4Addr; 2],
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    /// From the first host, and from the second.
+    links: Mutex<[Link<Vec<u8>>; 2]>,
+    unplugged: AtomicBool,
+}
+
+impl Cable {
+    pub fn lay(hosts: [&Host; 2], shape: Shape) -> Self {
+        static LAID: AtomicU8 = AtomicU8::new(0);
+        let number = LAID.fetch_add(1, Relaxed);
+        // RFC 2544 sets this range aside for benchmarks.
+        let addresses = [1, 2].map(|end| Ipv4Addr::new(198, 18, number, end));
+        let devices = [0, 1].map(|end| {
+            let device = DeviceBuilder::new().ipv4(addresses[end], 24, None).mtu(MTU).offload(true);
+            let device = hosts[end].within(|| device.build_sync().unwrap());
+            device.set_nonblocking(true).unwrap();
+            device
+        });
+        let links = Mutex::new([1, 2].map(|seed| Link::new(shape, seed)));
+        let shared = Arc::new(Shared { links, unplugged: false.into() });
+        let carrier = shared.clone();
+        let thread = thread::Builder::new().name("cable".into());
+        let thread = thread.spawn(move || carrier.carry(&devices)).unwrap();
+        Self { addresses, shared, thread: Some(thread) }
+    }
+
+    /// Changes the way from the first host, and from the second. A `loss` of 1 cuts it.
+    pub fn reshape(&self, shapes: [Shape; 2]) {
+        self.shared
+            .links
+            .lock()
+            .iter_mut()
+            .zip(shapes)
+            .for_each(|(link, shape)| link.shape = shape);
+    }
+
+    /// Of the packets from the first host, and from the second.
+    pub fn counts(&self) -> [Counts; 2] {
+        self.shared.links.lock().each_ref().map(|link| link.counts)
+    }
+}
+
+impl Drop for Cable {
+    fn drop(&mut self) {
+        self.shared.unplugged.store(true, Relaxed);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn carry(&self, devices: &[SyncDevice; 2]) {
+        let mut buffers = Buffers::new();
+        while !self.unplugged.load(Relaxed) {
+            let mut links = self.links.lock();
+            let mut busy = false;
+            for (from, link) in links.iter_mut().enumerate() {
+                busy |= buffers.take_in(&devices[from], link);
+                while buffers.hand_out(link, &devices[1 - from]) {}
+            }
+            let next = links.iter().filter_map(Link::next_arrival).min();
+            drop(links);
+            if busy {
+                thread::sleep(TICK);
+                continue;
+            }
+            let wait = next.map(|at| at.saturating_duration_since(Instant::now()));
+            let wait = wait.unwrap_or(Duration::MAX).clamp(TICK, Duration::from_millis(50));
+            let fds = devices.each_ref().map(AsFd::as_fd);
+            let mut watched = fds.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN));
+            let _ = poll(&mut watched, Timespec::try_from(wait).ok().as_ref());
+        }
+    }
+}
+
+struct Buffers {
+    frame: Vec<u8>,
+    segments: Vec<Vec<u8>>,
+    outgoing: Vec<Vec<u8>>,
+    table: GROTable,
+}
+
+impl Buffers {
+    fn new() -> Self {
+        Self {
+            frame: vec![0; MAX_FRAME],
+            segments: vec![vec![0; MTU.into()]; BATCH],
+            // The library coalesces into a buffer only if it has this much to spare.
+            outgoing: (0..BATCH).map(|_| Vec::with_capacity(2 * MAX_FRAME)).collect(),
+            table: GROTable::default(),
+        }
+    }
+
+    /// Returns whether the device had anything.
+    fn take_in(&mut self, device: &SyncDevice, link: &mut Link<Vec<u8>>) -> bool {
+        let (mut sizes, mut any) = ([0; BATCH], false);
+        while let Ok(count) =
+            device.recv_multiple(&mut self.frame, &mut self.segments, &mut sizes, 0)
+        {
+            let now = Instant::now();
+            for (segment, &size) in self.segments.iter().zip(&sizes[..count]) {
+                link.send(now, segment[..size].to_vec(), size);
+            }
+            any = true;
+        }
+        any
+    }
+
+    /// Returns whether more may be due.
+    fn hand_out(&mut self, link: &mut Link<Vec<u8>>, device: &SyncDevice) -> bool {
+        let now = Instant::now();
+        let mut count = 0;
+        for (buffer, packet) in
+            self.outgoing.iter_mut().zip(std::iter::from_fn(|| link.receive(now)))
+        {
+            buffer.clear();
+            buffer.resize(VIRTIO_NET_HDR_LEN, 0);
+            buffer.extend_from_slice(&packet);
+            count += 1;
+        }
+        // What a host refuses is lost, as on any link.
+        let _ =
+            device.send_multiple(&mut self.table, &mut self.outgoing[..count], VIRTIO_NET_HDR_LEN);
+        count == BATCH
+    }
+}

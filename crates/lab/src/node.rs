@@ -1,0 +1,153 @@
+//! A farspan node as its operator sees it: a file, a state folder, commands and a log.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::process::build_folder;
+use crate::{Host, Outcome, Process, eventually, run, tool};
+
+/// The binary of this build, run as an ordinary user with no capability.
+pub fn farspan() -> Command {
+    let mut command = tool("unshare");
+    command.args(["--map-user=1000", "--map-group=1000"]).arg(build_folder().join("farspan"));
+    command
+}
+
+pub struct Node {
+    pub name: String,
+    process: Option<Process>,
+    host: Host,
+    folder: TempDir,
+}
+
+impl Node {
+    /// A node on the current host that is not running yet; see [`Self::configure`].
+    pub fn new(name: &str, config: &str) -> Self {
+        let (host, folder) = (Host::current(), TempDir::new().unwrap());
+        let node = Self { name: name.into(), process: None, host, folder };
+        node.configure(config);
+        node
+    }
+
+    pub fn running(name: &str, config: &str) -> Self {
+        let mut node = Self::new(name, config);
+        node.start();
+        node
+    }
+
+    /// Writes the file. `config` follows the node's name and state folder in `[node]`.
+    pub fn configure(&self, config: &str) {
+        let text = format!("[node]\nname = '{}'\nstate_dir = 'state'\n{config}\n", self.name);
+        fs::write(self.path("farspan.toml"), text).unwrap();
+    }
+
+    /// A path beside the configuration file.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Runs `farspan` with these arguments to its end.
+    pub fn cli(&self, arguments: &str) -> Outcome {
+        self.host.within(|| run(&mut self.command(arguments)))
+    }
+
+    /// Starts `farspan` with these arguments.
+    pub fn background(&self, arguments: &str) -> Process {
+        self.host.within(|| Process::start(&mut self.command(arguments)))
+    }
+
+    /// Runs the file, and returns once the listeners are bound.
+    pub fn start(&mut self) {
+        self.kill();
+        self.process = Some(self.background("run"));
+        eventually("the node to be ready", || {
+            assert!(self.process_mut().is_running(), "{} has exited", self.name);
+            (self.cli("status").code == Some(0)).then_some(())
+        });
+    }
+
+    /// Ends it with SIGKILL.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("the node was not started")
+    }
+
+    pub fn process_mut(&mut self) -> &mut Process {
+        self.process.as_mut().expect("the node was not started")
+    }
+
+    pub fn status(&self) -> Value {
+        self.cli("status --json").json()
+    }
+
+    /// The status of the service called `name`.
+    pub fn service(&self, name: &str) -> Value {
+        let services = self.status()["services"].take();
+        services.as_array().unwrap().iter().find(|service| service["name"] == name).unwrap().clone()
+    }
+
+    /// Where the service called `name` listens.
+    pub fn address(&self, name: &str) -> SocketAddr {
+        self.service(name)["listen"][0].as_str().unwrap().parse().unwrap()
+    }
+
+    /// The flow records that it has logged so far.
+    pub fn records(&self) -> Vec<Value> {
+        let log = self.process().log();
+        let records = log.lines().filter_map(|line| line.split_once(" flow {"));
+        records.filter_map(|(_, rest)| serde_json::from_str(&format!("{{{rest}")).ok()).collect()
+    }
+
+    /// Waits for the record of a flow that ended for `reason`.
+    #[track_caller]
+    pub fn record(&self, reason: &str) -> Value {
+        eventually(&format!("a flow of {} to end as {reason}", self.name), || {
+            self.records().into_iter().find(|record| record["end"] == reason)
+        })
+    }
+
+    /// A token from `mesh invite` with these arguments.
+    pub fn invite(&self, arguments: &str) -> String {
+        self.cli(&format!("mesh invite {arguments} --json")).json()["token"]
+            .as_str()
+            .unwrap()
+            .into()
+    }
+
+    /// Waits until the trunk to `peer` is up.
+    #[track_caller]
+    pub fn await_trunk(&self, peer: &str) {
+        eventually(&format!("a trunk from {} to {peer}", self.name), || {
+            let nodes = self.cli("mesh nodes --json").json();
+            nodes
+                .as_array()?
+                .iter()
+                .find(|node| node["name"] == peer && node["up"] == true)
+                .map(drop)
+        });
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = farspan();
+        command.args(arguments.split(' ')).current_dir(&self.folder);
+        command
+    }
+}
+
+/// Founds a mesh on `hub`, whose file must say where it listens, has `spoke` join, and starts both.
+pub fn form_mesh(hub: &mut Node, spoke: &mut Node) {
+    hub.cli("mesh init").success();
+    hub.start();
+    spoke.cli(&format!("mesh join {}", hub.invite(&spoke.name))).success();
+    spoke.start();
+    hub.await_trunk(&spoke.name);
+    spoke.await_trunk(&hub.name);
+}
