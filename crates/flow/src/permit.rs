@@ -125,9 +125,17 @@ impl Permit {
     /// Notes how the flow ended, and tells those of its `ends` that can be told. A socket learns of
     /// it when it is dropped.
     pub fn close<C: FarEnd + ?Sized>(&mut self, ends: &[&End<C>], ending: Ending) {
-        for channel in ends.iter().filter_map(|end| end.channel()) {
-            self.record.dropped += channel.dropped();
-            channel.close(&ending);
+        for end in ends {
+            match end {
+                End::Boxed(channel) => {
+                    self.record.dropped += channel.dropped();
+                    channel.close(&ending);
+                }
+                End::Socket(socket) if self.record.protocol == Protocol::Udp => {
+                    self.record.dropped += farspan_sys::udp::overflowed(socket.raw());
+                }
+                End::Socket(_) => {}
+            }
         }
         self.record.ending = ending;
     }

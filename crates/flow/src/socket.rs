@@ -18,7 +18,8 @@ pub type Ready<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 impl Socket {
     /// For a socket that is both read and written.
     pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
-        farspan_sys::watch(socket, Interest::READABLE | Interest::WRITABLE).map(Self)
+        let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
+        farspan_sys::watch(socket, interest).map(Self)
     }
 
     /// For a socket that is never waited on to write. A UDP socket that is watched for room wakes
@@ -37,6 +38,14 @@ impl Socket {
 
     pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
         self.0.poll_write_ready(cx)
+    }
+
+    /// Notes that a read did not fill its buffer, so that no call is spent on finding the socket
+    /// empty. A read also stops short of TCP urgent data, so a socket that has had any is exempt.
+    pub(crate) fn on_short_read(&self, mut readable: Ready<'_>) {
+        if self.0.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
+            readable.clear_ready();
+        }
     }
 
     /// Tries `write` whenever there may be room, until it does not block.

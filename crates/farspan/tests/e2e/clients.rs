@@ -47,7 +47,7 @@ fn ssh_carries_a_file_there_and_back(way: Way) {
         "-i",
         "key",
         "-oStrictHostKeyChecking=no",
-        "-oUserKnownHostsFile=none",
+        "-oUserKnownHostsFile=/dev/null",
     ]);
     ssh.args(["-oBatchMode=yes", "-p", &rig.address.port().to_string(), "lab@127.0.0.1", "cat"]);
     run(ssh.stdin(fs::File::open("sent").unwrap()).stdout(fs::File::create("back").unwrap()))

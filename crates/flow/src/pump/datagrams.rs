@@ -33,11 +33,6 @@ pub async fn carry_datagrams(
         Poll::Pending
     })
     .await;
-    for end in [client, target] {
-        if let End::Socket(socket) = end {
-            permit.record.dropped += udp::overflowed(socket.raw());
-        }
-    }
 }
 
 /// Where one direction's datagrams go, and where they are counted.

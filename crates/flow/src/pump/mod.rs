@@ -32,10 +32,11 @@ async fn supervise<C: FarEnd + ?Sized>(
     let mut target_failed = pin!(failed(target, Party::Target));
     let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
     let mut last_active = Instant::now();
-    let ending = poll_fn(|cx| {
+    let books = Books { permit, ends: [client, target] };
+    books.permit.record.ending = poll_fn(|cx| {
         let mut active = false;
         // The pump goes first, so that what came before a reset is delivered before it.
-        if let Poll::Ready(ending) = pump(cx, permit, &mut active) {
+        if let Poll::Ready(ending) = pump(cx, books.permit, &mut active) {
             return Poll::Ready(ending);
         }
         if let Poll::Ready(ending) = client_failed.as_mut().poll(cx) {
@@ -58,10 +59,23 @@ async fn supervise<C: FarEnd + ?Sized>(
         Poll::Pending
     })
     .await;
-    if let Some(connected) = target.channel().and_then(C::connected_at) {
-        permit.record.connect = Some(connected - permit.started);
+}
+
+/// Completes the record and tells the ends, also when the node stops in the middle of the flow.
+struct Books<'a, C: FarEnd + ?Sized> {
+    permit: &'a mut Permit,
+    /// The client's and the target's.
+    ends: [&'a End<C>; 2],
+}
+
+impl<C: FarEnd + ?Sized> Drop for Books<'_, C> {
+    fn drop(&mut self) {
+        let Self { permit, ends } = self;
+        if let Some(connected) = ends[1].channel().and_then(C::connected_at) {
+            permit.record.connect = Some(connected - permit.started);
+        }
+        permit.close(ends, permit.record.ending.clone());
     }
-    permit.close(&[client, target], ending);
 }
 
 async fn failed<C: FarEnd + ?Sized>(end: &End<C>, side: Party) -> Ending {

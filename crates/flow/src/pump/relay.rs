@@ -72,7 +72,7 @@ impl Relay {
                 return Poll::Ready(Ok(Step::Moved(written)));
             }
             if count < BUFFER {
-                readable.clear_ready();
+                from.on_short_read(readable);
             }
             let written = zero_if_full(tcp::write(to.raw(), &scratch[..count]))?;
             if written < count {

@@ -187,7 +187,7 @@ fn socket_to_channel(
         Ok(Ok(0)) => Ok(Step::Ended),
         Ok(Ok(count)) => {
             if count < room {
-                readable.clear_ready();
+                from.on_short_read(readable);
             }
             Ok(Step::Moved(count))
         }

@@ -92,9 +92,9 @@ mod tests {
 
     /// Of many handshakes that fail at once, how many were let in.
     fn admitted(gate: &Gate, now: Instant, proven: bool, source: fn(u16) -> [u16; 8]) -> usize {
-        (0..1000)
-            .filter(|&n| matches!(gate.judge(now, source(n).into(), proven), Verdict::Enter(_)))
-            .count()
+        let verdicts: Vec<_> =
+            (0..1000).map(|n| gate.judge(now, source(n).into(), proven)).collect();
+        verdicts.iter().filter(|verdict| matches!(verdict, Verdict::Enter(_))).count()
     }
 
     #[test]
