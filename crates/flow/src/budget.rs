@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use farspan_logic::memory::{PIECE_OVERHEAD, Pace, Usage};
+use farspan_logic::memory::{PIECE_OVERHEAD, Usage};
 
 #[derive(Debug, Clone)]
 pub struct Budget(Arc<Shared>);
@@ -38,9 +38,9 @@ impl Budget {
         Usage { used: self.0.used.load(Relaxed), limit: self.0.limit }
     }
 
-    /// The most that one direction of a flow may hold now.
-    pub fn allowance(&self, pace: Pace) -> usize {
-        self.usage().allowance(pace)
+    /// See [`Usage::allowance`].
+    pub fn allowance(&self, need: usize) -> usize {
+        self.usage().allowance(need)
     }
 
     pub fn charge(&self, bytes: usize) -> Charge {

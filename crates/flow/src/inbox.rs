@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use farspan_logic::memory::{PIECE_OVERHEAD, Pace};
+use farspan_logic::memory::PIECE_OVERHEAD;
 
 use crate::Budget;
 
@@ -22,7 +22,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn push(&mut self, datagram: Bytes, budget: &Budget) {
-        if self.held >= CAPACITY.min(budget.allowance(Pace::KeepsUp)) {
+        if self.held >= CAPACITY.min(budget.allowance(CAPACITY)) {
             self.dropped += 1;
             return;
         }

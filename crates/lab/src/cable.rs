@@ -22,6 +22,8 @@ use crate::Host;
 const MTU: u16 = 1500;
 /// How often a busy cable moves packets. Each crossing is late by up to twice this.
 const TICK: Duration = Duration::from_micros(250);
+/// Frames that wait while the emulator is not running. A drop here would be loss that no shape asked for.
+const DEVICE_QUEUE: u32 = 20_000;
 /// Room for the packets of one segmented or coalesced frame.
 const BATCH: usize = 128;
 const MAX_FRAME: usize = VIRTIO_NET_HDR_LEN + 65_535;
@@ -48,6 +50,8 @@ impl Cable {
         let devices = [0, 1].map(|end| {
             let device = DeviceBuilder::new().ipv4(addresses[end], 24, None).mtu(MTU).offload(true);
             let device = hosts[end].within(|| device.build_sync().unwrap());
+            hosts[end]
+                .ip(&format!("link set {} txqueuelen {DEVICE_QUEUE}", device.name().unwrap()));
             device.set_nonblocking(true).unwrap();
             device
         });

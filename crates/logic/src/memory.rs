@@ -4,14 +4,12 @@
 //! the next (the dynamic threshold of Choudhury and Hahne, 1998). Nothing is set aside in advance,
 //! so an idle flow costs nothing.
 //!
-//! | In use, of the limit | A flow that keeps up | One whose reader lags |
-//! |---|---|---|
-//! | under 1/4 | what is left of 1/2 | what is left of 1/4 |
-//! | to 1/2 | what is left of 1/2 | the guarantee |
-//! | to 3/4 | the guarantee | the guarantee |
-//! | above | nothing | nothing |
-//!
-//! The last quarter is for packets under way, which arrive whether or not there is room.
+//! | Quarter of the limit | Who may use it |
+//! |---|---|
+//! | first | any flow, so that a new one starts fast |
+//! | second | a flow whose reader's rate shows a need for it |
+//! | third | any flow, up to its small guarantee |
+//! | last | packets under way, which arrive whether or not there is room |
 
 /// What each direction of a flow may hold even when the pool is spent.
 pub const GUARANTEE: usize = 32 << 10;
@@ -27,22 +25,11 @@ pub struct Usage {
     pub limit: usize,
 }
 
-/// Whether the reader of a flow takes data as fast as it comes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
-    KeepsUp,
-    Lags,
-}
-
 impl Usage {
-    /// The most that one direction of a flow may hold now.
-    pub fn allowance(self, pace: Pace) -> usize {
-        let pool = match pace {
-            Pace::KeepsUp => self.limit / 2,
-            Pace::Lags => self.limit / 4,
-        };
-        let guarantee = GUARANTEE.min((self.limit / 4 * 3).saturating_sub(self.used) / SHARES);
-        pool.saturating_sub(self.used).max(guarantee)
+    /// The most that one direction of a flow may hold now, if it has shown that `need`.
+    pub fn allowance(self, need: usize) -> usize {
+        let left = |quarters: usize| (self.limit / 4 * quarters).saturating_sub(self.used);
+        left(1).max(left(2).min(need)).max(GUARANTEE.min(left(3) / SHARES))
     }
 
     /// New flows are refused halfway through the guarantees, which leaves the rest to old flows.
@@ -56,11 +43,11 @@ mod tests {
     use super::*;
 
     /// Lets `flows` flows, one after another, take all that they may and keep it.
-    fn hoard(flows: usize, pace: Pace) -> Usage {
+    fn hoard(flows: usize, need: usize) -> Usage {
         let mut usage = Usage { used: 0, limit: 64 << 20 };
         for _ in 0..flows {
             let mut held = 0;
-            while held < usage.allowance(pace) {
+            while held < usage.allowance(need) {
                 held += 1024;
                 usage.used += 1024;
             }
@@ -70,26 +57,26 @@ mod tests {
 
     #[test]
     fn lagging_readers_leave_a_large_share_to_the_rest() {
-        let usage = hoard(200, Pace::Lags);
+        let usage = hoard(200, 0);
         assert!(usage.admits_flows());
-        assert!(usage.allowance(Pace::KeepsUp) > 8 << 20);
+        assert!(usage.allowance(usize::MAX) > 8 << 20);
     }
 
     #[test]
     fn new_flows_are_refused_before_old_ones_starve() {
-        let usage = hoard(400, Pace::KeepsUp);
+        let usage = hoard(400, usize::MAX);
         assert!(!usage.admits_flows());
-        assert!(usage.allowance(Pace::Lags) > GUARANTEE / 2);
+        assert!(usage.allowance(0) > GUARANTEE / 2);
     }
 
     #[test]
     fn twice_the_flows_that_the_guarantee_covers_still_leave_room_to_move() {
-        assert!(hoard(1000, Pace::KeepsUp).allowance(Pace::KeepsUp) > 1024);
+        assert!(hoard(1000, usize::MAX).allowance(usize::MAX) > 1024);
     }
 
     #[test]
     fn no_number_of_flows_reaches_the_limit() {
-        let usage = hoard(10_000, Pace::KeepsUp);
+        let usage = hoard(10_000, usize::MAX);
         assert!(usage.used <= usage.limit / 4 * 3);
     }
 }

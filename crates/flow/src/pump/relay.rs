@@ -7,7 +7,7 @@ use std::io;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use farspan_logic::memory::Pace;
+
 use farspan_sys::{Pipe, tcp};
 
 use super::stream::{Fault, Step};
@@ -48,7 +48,7 @@ impl Relay {
             return self.poll_flush(cx, to);
         }
         let mut readable = ready!(from.poll_readable(cx)).map_err(Fault::Source)?;
-        let allowance = budget.allowance(Pace::Lags);
+        let allowance = budget.allowance(0);
         if self.reads_are_large
             && allowance >= BUFFER
             && let Some(moved) = self.splice(from, to, budget, allowance)?

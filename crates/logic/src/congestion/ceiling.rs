@@ -11,6 +11,10 @@ const C: f64 = 0.4 * PACKET;
 /// Growth in a round trip that matches Reno's throughput (RFC 9438 §4.3).
 const RENO_STEP: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA) * PACKET;
 
+/// Loss-based neighbours take far more round trips than this to fill a queue again.
+const QUICK_ROUNDS: u32 = 16;
+const FUTILE_REPEATS: u32 = 3;
+
 #[derive(Debug)]
 pub(super) struct Ceiling {
     cut_at: Instant,
@@ -19,11 +23,28 @@ pub(super) struct Ceiling {
     /// The seconds that the curve takes to return to the peak.
     recovery: f64,
     bytes: f64,
+    /// How many cuts in a row have come hard on the heels of the one before.
+    repeats: u32,
 }
 
 impl Ceiling {
-    pub fn cut(now: Instant, peak: f64) -> Self {
-        Self { cut_at: now, peak, recovery: (peak * (1.0 - BETA) / C).cbrt(), bytes: BETA * peak }
+    pub fn cut(now: Instant, peak: f64, earlier: Option<&Self>, rtt: Duration) -> Self {
+        let repeats = earlier
+            .filter(|it| now < it.cut_at + QUICK_ROUNDS * rtt)
+            .map_or(0, |it| it.repeats + 1);
+        Self {
+            cut_at: now,
+            peak,
+            recovery: (peak * (1.0 - BETA) / C).cbrt(),
+            bytes: BETA * peak,
+            repeats,
+        }
+    }
+
+    /// Whether the queue overflows however often we make room. The neighbour then ignores loss, as
+    /// the first BBR does, and would take all that we gave up.
+    pub fn is_futile(&self) -> bool {
+        self.repeats >= FUTILE_REPEATS
     }
 
     pub fn grow(&mut self, now: Instant, rtt: Duration) {

@@ -169,7 +169,12 @@ impl Congestion {
         {
             return;
         }
-        self.ceiling = Some(Ceiling::cut(now, flight.min(self.window())));
+        self.ceiling = Some(Ceiling::cut(
+            now,
+            flight.min(self.window()),
+            self.ceiling.as_ref(),
+            self.latest_rtt,
+        ));
         if matches!(self.phase, Phase::Startup | Phase::Probe) {
             self.enter(now, Phase::Drain);
         }
@@ -185,6 +190,7 @@ impl Congestion {
         let floor = match self.phase {
             Phase::Startup => return model.max(INITIAL_WINDOW),
             Phase::MeasureRtt { .. } => return self.product(0.5, Duration::ZERO),
+            _ if self.ceiling.as_ref().is_some_and(Ceiling::is_futile) => model,
             Phase::Probe => self.product(1.25, JITTER),
             Phase::Drain | Phase::Cruise => self.product(1.05, JITTER),
         };

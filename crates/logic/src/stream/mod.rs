@@ -5,6 +5,7 @@
 //! anything that it holds and ask for it again, which is what lets it promise more than it could
 //! store for every flow at once. The same request resumes a flow whose carrier has lost data.
 
+mod meter;
 mod receiver;
 mod sender;
 #[cfg(test)]

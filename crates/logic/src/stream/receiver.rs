@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 
 use super::window::Window;
 use super::{Credit, INITIAL_CREDIT, Segment, Violation};
-use crate::memory::{PIECE_OVERHEAD, Pace};
+use crate::memory::{GUARANTEE, PIECE_OVERHEAD};
 
 #[derive(Debug)]
 pub struct Receiver {
@@ -34,27 +34,30 @@ pub enum Urgency {
     Now,
 }
 
-impl Receiver {
-    pub fn new(now: Instant) -> Self {
+impl Default for Receiver {
+    fn default() -> Self {
         Self {
             segments: BTreeMap::new(),
             bytes: 0,
             delivered: 0,
             length: None,
-            window: Window::new(now),
+            window: Window::default(),
             limit: INITIAL_CREDIT,
             resend: None,
             ack_at: None,
             told: Credit { serial: 0, delivered: 0, limit: INITIAL_CREDIT, resend: None },
         }
     }
+}
 
+impl Receiver {
     pub fn held(&self) -> usize {
         self.bytes + self.segments.len() * PIECE_OVERHEAD
     }
 
-    pub fn pace(&self, now: Instant, rtt: Duration) -> Pace {
-        self.window.pace(now, rtt)
+    /// The memory that it has a use for. It can shed, so it need not be sparing until its reader lags.
+    pub fn need(&self, now: Instant, rtt: Duration) -> usize {
+        if self.window.reader_lags(now, rtt) { 0 } else { usize::MAX }
     }
 
     /// Stores what is new in `segment`. Follow it with [`Self::shed`].
@@ -91,7 +94,10 @@ impl Receiver {
         if !data.is_empty() {
             self.bytes += data.len();
             self.segments.insert(offset, data);
-            self.window.set_backlog(now, self.segments.contains_key(&self.delivered));
+            self.window.set_backlog(now, !self.has_gap());
+            if self.has_gap() {
+                self.window.on_gap(self.bytes);
+            }
         }
         Ok(())
     }
@@ -147,7 +153,14 @@ impl Receiver {
 
     /// Extends the credit to a window past what is delivered, within a memory `allowance`.
     pub fn extend_credit(&mut self, allowance: usize) {
-        self.limit = self.limit.max(self.delivered + self.window.size().min(allowance as u64));
+        // The allowance falls by what arrives, so more than half of the way to it would be shed.
+        let fits = allowance.midpoint(self.held()).max(allowance.min(GUARANTEE));
+        self.limit = self.limit.max(self.delivered + self.window.size().min(fits as u64));
+    }
+
+    /// Whether there is data, and all of it waits for some that is missing.
+    pub fn has_gap(&self) -> bool {
+        self.segments.first_key_value().is_some_and(|(&offset, _)| offset > self.delivered)
     }
 
     /// Whether the sender has no credit and the reader has nothing to read, so that only
@@ -162,7 +175,7 @@ impl Receiver {
         if self.resend.is_none() && progress == 0 && self.limit == self.told.limit {
             Urgency::Never
         } else if self.resend.is_some()
-            || progress >= told_window / 8
+            || progress.max(self.limit.saturating_sub(self.told.limit)) >= told_window / 8
             || self.ack_at.is_some_and(|offset| self.delivered >= offset)
             || self.length.is_some_and(|length| self.delivered > length)
         {

@@ -6,8 +6,12 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 
+use super::meter::Meter;
 use super::{Credit, INITIAL_CREDIT, Segment, Violation};
-use crate::memory::{PIECE_OVERHEAD, Pace};
+use crate::memory::PIECE_OVERHEAD;
+
+/// Round trips' worth of data that a moving stream holds: one under way, and two behind losses.
+const ROUND_TRIPS: u64 = 3;
 
 #[derive(Debug)]
 pub struct Sender {
@@ -19,13 +23,13 @@ pub struct Sender {
     finished: bool,
     limit: u64,
     serial: u64,
+    acked_rate: Meter,
 }
 
 #[derive(Debug)]
 struct Chunk {
     offset: u64,
     data: Bytes,
-    written: Instant,
 }
 
 impl Default for Sender {
@@ -39,6 +43,7 @@ impl Default for Sender {
             finished: false,
             limit: INITIAL_CREDIT,
             serial: 0,
+            acked_rate: Meter::default(),
         }
     }
 }
@@ -54,20 +59,17 @@ impl Sender {
         self.length.saturating_sub(self.acked) as usize + self.chunks.len() * PIECE_OVERHEAD
     }
 
-    /// The far reader lags if the oldest byte has waited longer than lost packets explain.
-    pub fn pace(&self, now: Instant, rtt: Duration) -> Pace {
-        let patience = 4 * rtt + Duration::from_millis(50);
-        match self.chunks.front() {
-            Some(oldest) if now > oldest.written + patience => Pace::Lags,
-            _ => Pace::KeepsUp,
-        }
+    /// The memory that keeps up the far reader's present rate. What a sender has taken it cannot
+    /// shed, so it must not take much for a reader that may be about to stop.
+    pub fn need(&self, now: Instant, rtt: Duration) -> usize {
+        (ROUND_TRIPS * self.acked_rate.per_round_trip(now, rtt)) as usize
     }
 
-    pub fn write(&mut self, now: Instant, data: Bytes) {
+    pub fn write(&mut self, data: Bytes) {
         if !data.is_empty() {
             let offset = self.length;
             self.length += data.len() as u64;
-            self.chunks.push_back(Chunk { offset, data, written: now });
+            self.chunks.push_back(Chunk { offset, data });
         }
     }
 
@@ -108,13 +110,19 @@ impl Sender {
         Some(Segment { offset, data, fin })
     }
 
-    pub fn on_credit(&mut self, credit: Credit) -> Result<(), Violation> {
+    pub fn on_credit(
+        &mut self,
+        now: Instant,
+        credit: Credit,
+        rtt: Duration,
+    ) -> Result<(), Violation> {
         if credit.delivered > self.length + u64::from(self.finished) {
             return Err(Violation("it acknowledged bytes that were never sent"));
         }
         if credit.serial > self.serial {
             (self.serial, self.limit) = (credit.serial, credit.limit);
         }
+        self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), rtt);
         self.acked = self.acked.max(credit.delivered);
         self.next = self.next.min(credit.resend.unwrap_or(u64::MAX)).max(self.acked);
         while let Some(chunk) = self.chunks.front_mut() {

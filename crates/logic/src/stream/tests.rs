@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::epoch;
-use crate::memory::{PIECE_OVERHEAD, Pace};
+use crate::memory::PIECE_OVERHEAD;
 
 const RTT: Duration = Duration::from_millis(100);
 const PLENTY: usize = 1 << 30;
@@ -26,7 +26,7 @@ impl Pair {
         Self {
             now,
             sender,
-            receiver: Receiver::new(now),
+            receiver: Receiver::default(),
             segments: vec![],
             credits: vec![],
             read: vec![],
@@ -58,12 +58,14 @@ impl Pair {
         }
         self.read(limit, allowance);
         self.credits.extend(self.receiver.next_credit());
-        self.credits.drain(..).for_each(|credit| self.sender.on_credit(credit).unwrap());
+        self.credits
+            .drain(..)
+            .for_each(|credit| self.sender.on_credit(self.now, credit, RTT).unwrap());
     }
 
     fn fill(&mut self) -> usize {
         let room = self.sender.room(PLENTY);
-        self.sender.write(self.now, vec![0; room].into());
+        self.sender.write(vec![0; room].into());
         room
     }
 }
@@ -85,7 +87,7 @@ proptest! {
                 0 => {
                     let data: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(..)).collect();
                     written.extend(&data);
-                    pair.sender.write(pair.now, data.into());
+                    pair.sender.write(data.into());
                 }
                 1 => pair.segments.extend(pair.sender.next_segment()),
                 2 => if let Some(segment) = pick(&mut rng, &mut pair.segments) {
@@ -96,7 +98,7 @@ proptest! {
                 3 => pair.read(rng.usize(..900), allowance),
                 4 => pair.credits.extend(pair.receiver.next_credit()),
                 _ => if let Some(credit) = pick(&mut rng, &mut pair.credits) {
-                    pair.sender.on_credit(credit).unwrap();
+                    pair.sender.on_credit(pair.now, credit, RTT).unwrap();
                 },
             }
         }
@@ -130,7 +132,7 @@ fn credit_shrinks_to_a_slow_readers_rate() {
 fn an_idle_stream_keeps_its_credit() {
     let mut pair = Pair::new();
     for _ in 0..100 {
-        pair.sender.write(pair.now, "ping".into());
+        pair.sender.write("ping".into());
         pair.round_trip(usize::MAX, PLENTY);
     }
     assert_eq!(pair.sender.room(PLENTY) as u64, INITIAL_CREDIT);
@@ -139,23 +141,39 @@ fn an_idle_stream_keeps_its_credit() {
 #[test]
 fn both_halves_notice_a_stalled_reader() {
     let mut pair = Pair::new();
-    let paces = |pair: &Pair| [pair.sender.pace(pair.now, RTT), pair.receiver.pace(pair.now, RTT)];
+    let needs = |pair: &Pair| [pair.sender.need(pair.now, RTT), pair.receiver.need(pair.now, RTT)];
     pair.fill();
-    pair.round_trip(0, PLENTY);
-    assert_eq!(paces(&pair), [Pace::KeepsUp; 2]);
-    pair.now += 5 * RTT;
-    assert_eq!(paces(&pair), [Pace::Lags; 2]);
+    pair.round_trip(1_000_000, PLENTY);
+    assert_eq!(needs(&pair), [3_000_000, usize::MAX]);
+    pair.now += 10 * RTT;
+    assert_eq!(needs(&pair), [300_000, 0]);
+}
+
+#[test]
+fn credit_grows_while_the_reader_waits_for_a_lost_segment() {
+    let mut pair = Pair::new();
+    pair.sender.write("lost".into());
+    pair.sender.next_segment();
+    let first = pair.fill();
+    let segment = pair.sender.next_segment().unwrap();
+    pair.receiver.receive(pair.now, segment, false).unwrap();
+    pair.receiver.extend_credit(PLENTY);
+    assert_eq!(pair.receiver.urgency(), Urgency::Now);
+    pair.round_trip(usize::MAX, PLENTY);
+    assert!(pair.read.is_empty() && pair.fill() >= 2 * first);
 }
 
 #[test]
 fn a_stream_resumes_after_its_carrier_lost_data() {
     let mut pair = Pair::new();
-    pair.sender.write(pair.now, "kept ".into());
+    pair.sender.write("kept ".into());
     pair.round_trip(usize::MAX, PLENTY);
-    pair.sender.write(pair.now, "lost".into());
+    pair.sender.write("lost".into());
     pair.sender.finish();
     assert!(pair.sender.next_segment().unwrap().fin);
-    pair.sender.on_credit(Credit { resend: Some(5), serial: 0, delivered: 0, limit: 0 }).unwrap();
+    pair.sender
+        .on_credit(pair.now, Credit { resend: Some(5), serial: 0, delivered: 0, limit: 0 }, RTT)
+        .unwrap();
     pair.round_trip(usize::MAX, PLENTY);
     assert_eq!(pair.read, b"kept lost");
     assert!(pair.sender.is_acknowledged());
@@ -164,7 +182,11 @@ fn a_stream_resumes_after_its_carrier_lost_data() {
 #[test]
 fn impossible_claims_are_violations() {
     let Pair { now, mut sender, mut receiver, .. } = Pair::new();
-    assert!(sender.on_credit(Credit { serial: 1, delivered: 1, limit: 9, resend: None }).is_err());
+    assert!(
+        sender
+            .on_credit(now, Credit { serial: 1, delivered: 1, limit: 9, resend: None }, RTT)
+            .is_err()
+    );
     let mut receive =
         |offset, fin| receiver.receive(now, Segment { offset, data: "ab".into(), fin }, false);
     assert!(receive(4, false).is_ok());

@@ -3,30 +3,30 @@
 use std::time::{Duration, Instant};
 
 use super::INITIAL_CREDIT;
-use crate::memory::{GUARANTEE, Pace};
+use super::meter::{MIN_PERIOD, Meter};
+use crate::memory::GUARANTEE;
 
 /// The window in round trips' worth of reading. On a fast lossy link some packet is lost twice in
 /// most round trips, and holds up the reader for two; the credit's own journey takes the third.
 const ROUND_TRIPS: u64 = 4;
 /// Enough for 3.5 Gbit/s over 300 ms with that margin.
 const MAX: u64 = 512 << 20;
-/// On a short path the scheduler, not the distance, sets how long credit takes to return.
-const MIN_PERIOD: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(super) struct Window {
     size: u64,
-    period_start: Instant,
-    read_in_period: u64,
+    reading: Meter,
     /// Since when data has waited for the reader without a break.
     backlog_since: Option<Instant>,
 }
 
-impl Window {
-    pub fn new(now: Instant) -> Self {
-        Self { size: INITIAL_CREDIT, period_start: now, read_in_period: 0, backlog_since: None }
+impl Default for Window {
+    fn default() -> Self {
+        Self { size: INITIAL_CREDIT, reading: Meter::default(), backlog_since: None }
     }
+}
 
+impl Window {
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -35,25 +35,28 @@ impl Window {
         self.backlog_since = waiting.then(|| self.backlog_since.unwrap_or(now));
     }
 
-    pub fn pace(&self, now: Instant, rtt: Duration) -> Pace {
-        match self.backlog_since {
-            Some(since) if now > since + rtt + 10 * MIN_PERIOD => Pace::Lags,
-            _ => Pace::KeepsUp,
-        }
+    pub fn reader_lags(&self, now: Instant, rtt: Duration) -> bool {
+        self.backlog_since.is_some_and(|since| now > since + rtt + 10 * MIN_PERIOD)
     }
 
     /// The window grows at once, but shrinks only when the reader is what holds the flow back,
     /// so a flow that was merely idle still starts fast.
     pub fn on_delivered(&mut self, now: Instant, bytes: u64, rtt: Duration) {
-        let (period, elapsed) = (rtt.max(MIN_PERIOD), now - self.period_start);
-        if elapsed >= period {
-            if self.pace(now, rtt) == Pace::Lags {
-                let per_period = self.read_in_period as f64 * period.div_duration_f64(elapsed);
-                self.size = (ROUND_TRIPS * per_period as u64).max(self.size / 2);
-            }
-            (self.period_start, self.read_in_period) = (now, 0);
+        if let Some(rate) = self.reading.add(now, bytes, rtt)
+            && self.reader_lags(now, rtt)
+        {
+            self.size = (ROUND_TRIPS * rate).max(self.size / 2);
         }
-        self.read_in_period += bytes;
-        self.size = self.size.max(ROUND_TRIPS * self.read_in_period).clamp(GUARANTEE as u64, MAX);
+        self.grow(self.reading.per_round_trip(now, rtt));
+    }
+
+    /// The reader has taken all that it can, and `waiting` bytes lie behind a lost packet. They
+    /// count as read, or every loss would hold back a flow that is gathering speed.
+    pub fn on_gap(&mut self, waiting: usize) {
+        self.grow(waiting as u64);
+    }
+
+    fn grow(&mut self, rate: u64) {
+        self.size = self.size.max(ROUND_TRIPS * rate).clamp(GUARANTEE as u64, MAX);
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_flow::{DatagramChannel, FarEnd, StreamChannel};
-use farspan_logic::memory::Pace;
+
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::udp::Sent;
 use farspan_wire::trunk::Body;
@@ -96,7 +96,7 @@ impl StreamChannel for Channel {
             let Some((lane, granted)) = schedule.return_grant(flow) else { return };
             flow.sparse = data.len() < granted;
             if !data.is_empty() {
-                flow.sender.write(now, schedule.budget.hold(data));
+                flow.sender.write(schedule.budget.hold(data));
                 schedule.send_segment(now, flow, lane);
             }
         });
@@ -153,7 +153,7 @@ impl DatagramChannel for Channel {
     fn send(&self, datagrams: &[&[u8]]) -> Sent {
         let mut sent = Sent::default();
         self.with(|schedule, flow| {
-            let has_memory = schedule.budget.allowance(Pace::KeepsUp) > 0;
+            let has_memory = schedule.budget.allowance(0) > 0;
             for datagram in datagrams {
                 if has_memory && schedule.outbox.send_datagram(flow, datagram) {
                     sent.datagrams += 1;

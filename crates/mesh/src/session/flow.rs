@@ -50,7 +50,7 @@ pub(super) struct Listed {
 }
 
 impl Flow {
-    pub fn new(id: u64, now: Instant) -> Self {
+    pub fn new(id: u64) -> Self {
         Self {
             id,
             claimed: false,
@@ -58,7 +58,7 @@ impl Flow {
             connected_at: None,
             task: None,
             sender: Sender::default(),
-            receiver: Receiver::new(now),
+            receiver: Receiver::default(),
             turn: Turn::Idle,
             sparse: true,
             listed: Listed::default(),

@@ -91,7 +91,7 @@ impl Session {
         if let Some(why) = &state.closed {
             return Err(self.lost(why));
         }
-        state.insert(id, Instant::now())?.claimed = true;
+        state.insert(id)?.claimed = true;
         state.next_flow += 2;
         state.schedule.outbox.send_control(id, Body::Open(Box::new(open)));
         drop(state);
@@ -162,14 +162,14 @@ impl Cargo for Session {
 }
 
 impl State {
-    fn insert(&mut self, id: u64, now: Instant) -> Result<&mut Flow, Ending> {
+    fn insert(&mut self, id: u64) -> Result<&mut Flow, Ending> {
         let count = &mut self.counts[id as usize % 2];
         if *count >= MAX_FLOWS {
             return Err(Ending::new(Reason::FlowLimit, Party::Node)
                 .because(format_args!("a trunk carries at most {MAX_FLOWS} flows")));
         }
         *count += 1;
-        Ok(self.flows.entry(id).insert_entry(Box::new(Flow::new(id, now))).into_mut())
+        Ok(self.flows.entry(id).insert_entry(Box::new(Flow::new(id))).into_mut())
     }
 
     /// Forgets a flow. Whatever still arrives for it is ignored.

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_logic::memory::Pace;
+
 use farspan_logic::seen::Sighting;
 use farspan_logic::stream::{Credit, Segment, Violation};
 use farspan_model::Ending;
@@ -24,9 +24,8 @@ impl State {
             if let Frame::Flow { flow, body } = frame
                 && self.closed.is_none()
             {
-                let outcome = self
-                    .note_number(now, flow)
-                    .and_then(|()| self.apply(now, flow, body, size, opened));
+                let outcome =
+                    self.note_number(flow).and_then(|()| self.apply(now, flow, body, size, opened));
                 outcome.map_err(|Violation(what)| what)?;
             }
         }
@@ -34,7 +33,7 @@ impl State {
     }
 
     /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
-    fn note_number(&mut self, now: Instant, id: u64) -> Result<(), Violation> {
+    fn note_number(&mut self, id: u64) -> Result<(), Violation> {
         if id % 2 == self.next_flow % 2 {
             return if id < self.next_flow {
                 Ok(())
@@ -44,7 +43,7 @@ impl State {
         }
         match self.seen.insert(id / 2) {
             Sighting::First => {
-                if let Err(ending) = self.insert(id, now) {
+                if let Err(ending) = self.insert(id) {
                     self.schedule.outbox.send_control(id, Body::Reset(ending));
                 }
                 Ok(())
@@ -87,7 +86,11 @@ impl State {
                 }
             }
             Body::Credit { serial, delivered, limit, resend } => {
-                flow.sender.on_credit(Credit { serial, delivered, limit, resend })?;
+                flow.sender.on_credit(
+                    now,
+                    Credit { serial, delivered, limit, resend },
+                    self.schedule.outbox.path.rtt,
+                )?;
                 if flow.sender.is_acknowledged() {
                     flow.wake();
                 }
@@ -104,7 +107,7 @@ impl State {
                 return Ok(());
             }
             // Without memory the piece is lost, and with it the datagram.
-            Body::Fragment { .. } if budget.allowance(Pace::KeepsUp) == 0 => {}
+            Body::Fragment { .. } if budget.allowance(0) == 0 => {}
             Body::Fragment { datagram, index, count, payload } => {
                 if let Some(whole) =
                     flow.fragments.insert(now, datagram, index, count, keep(payload))

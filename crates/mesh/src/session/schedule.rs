@@ -53,7 +53,7 @@ impl Schedule {
     pub fn review(&mut self, now: Instant, flow: &mut Flow) {
         let allowance = self.receive_allowance(now, flow);
         flow.receiver.shed(allowance);
-        if flow.receiver.is_starved() {
+        if flow.receiver.is_starved() || flow.receiver.has_gap() {
             flow.receiver.extend_credit(allowance);
         }
         let urgency = flow.receiver.urgency();
@@ -123,7 +123,7 @@ impl Schedule {
     }
 
     pub fn receive_allowance(&self, now: Instant, flow: &Flow) -> usize {
-        self.budget.allowance(flow.receiver.pace(now, self.outbox.path.rtt))
+        self.budget.allowance(flow.receiver.need(now, self.outbox.path.rtt))
     }
 
     /// One turn of the carrier.
@@ -200,7 +200,7 @@ impl Schedule {
     }
 
     fn send_allowance(&self, now: Instant, flow: &Flow) -> usize {
-        self.budget.allowance(flow.sender.pace(now, self.outbox.path.rtt))
+        self.budget.allowance(flow.sender.need(now, self.outbox.path.rtt))
     }
 
     fn space(&self, lane: Lane) -> usize {
