@@ -20,6 +20,10 @@ use cli::{Cli, Command, LogLevel, MeshCommand};
 use commands::Context;
 use farspan_config::ConfigError;
 
+/// Tokio aligns tasks and sockets to 128 bytes, which costs glibc's allocator a gap beside each.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {error:#}");

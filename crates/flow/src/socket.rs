@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use farspan_sys::Errno;
@@ -11,7 +12,13 @@ use tokio::io::Interest;
 use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 
 #[derive(Debug)]
-pub struct Socket(AsyncFd<socket2::Socket>);
+pub struct Socket {
+    watched: AsyncFd<socket2::Socket>,
+    is_stream: bool,
+}
+
+/// The state of a wait for a socket's failure, while there has to be one.
+pub(crate) type Watch<'a> = Option<Pin<Box<dyn Future<Output = io::Error> + Send + 'a>>>;
 
 pub type Ready<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 
@@ -19,31 +26,31 @@ impl Socket {
     /// For a socket that is both read and written.
     pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
         let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
-        farspan_sys::watch(socket, interest).map(Self)
+        Ok(Self { watched: farspan_sys::watch(socket, interest)?, is_stream: true })
     }
 
     /// For a socket that is never waited on to write. A UDP socket that is watched for room wakes
     /// its thread after every datagram that it sends.
     pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
-        farspan_sys::watch(socket, Interest::READABLE).map(Self)
+        Ok(Self { watched: farspan_sys::watch(socket, Interest::READABLE)?, is_stream: false })
     }
 
     pub fn raw(&self) -> &socket2::Socket {
-        self.0.get_ref()
+        self.watched.get_ref()
     }
 
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
-        self.0.poll_read_ready(cx)
+        self.watched.poll_read_ready(cx)
     }
 
     pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
-        self.0.poll_write_ready(cx)
+        self.watched.poll_write_ready(cx)
     }
 
     /// Notes that a read did not fill its buffer, so that no call is spent on finding the socket
     /// empty. A read also stops short of TCP urgent data, so a socket that has had any is exempt.
     pub(crate) fn on_short_read(&self, mut readable: Ready<'_>) {
-        if self.0.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
+        if self.watched.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
             readable.clear_ready();
         }
     }
@@ -62,9 +69,22 @@ impl Socket {
     }
 
     /// Waits for a reset or an ICMP error, which comes whether or not anyone is reading.
-    pub(crate) async fn failed(&self) -> io::Error {
+    pub(crate) fn poll_failure<'a>(
+        &'a self,
+        cx: &mut Context<'_>,
+        watch: &mut Watch<'a>,
+    ) -> Poll<io::Error> {
+        // A reset also makes a stream readable, so one that is not needs no watch of its own.
+        if self.is_stream && self.poll_readable(cx).is_pending() {
+            *watch = None;
+            return Poll::Pending;
+        }
+        watch.get_or_insert_with(|| Box::pin(self.failed())).as_mut().poll(cx)
+    }
+
+    async fn failed(&self) -> io::Error {
         loop {
-            match self.0.ready(Interest::ERROR).await {
+            match self.watched.ready(Interest::ERROR).await {
                 Ok(mut ready) => match self.raw().take_error() {
                     Ok(Some(error)) if is_mtu_notice(&error) => {}
                     Ok(Some(error)) | Err(error) => return error,

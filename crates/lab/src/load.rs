@@ -1,6 +1,7 @@
 //! The load generator: origins and clients on one thread, on the host and core that made it.
 //! Clients add what they have done to a [`Meter`], and run until the generator is dropped.
 
+use std::future::poll_fn;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -8,9 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use farspan_flow::{Socket, poll_batch};
+use farspan_sys::udp::{self, Batch, Message};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -77,13 +80,10 @@ impl Load {
             }
             Ok(())
         });
-        let socket = self.run(UdpSocket::bind(address)).unwrap();
-        self.spawn(async move {
-            let mut buffer = [0; DATAGRAM];
-            while let Ok((count, client)) = socket.recv_from(&mut buffer).await {
-                let _ = socket.send_to(&buffer[..count], client).await;
-            }
-        });
+        let socket = farspan_sys::listen::udp(address, 1).unwrap().remove(0);
+        self.spawn(
+            async move { bounce(&Socket::reader(socket).unwrap(), &Meter::default()).await },
+        );
         address
     }
 
@@ -154,22 +154,13 @@ impl Load {
         })
     }
 
-    /// Counts echoes of 1,200-byte datagrams, with `window` under way on each of `flows`.
+    /// Counts echoes of 1,200-byte datagrams, with `window` under way on each of `flows`. Those
+    /// that leave together go as one message for the kernel to segment, as a QUIC stack's do.
     pub fn datagram_echoes(&self, address: SocketAddr, flows: usize, window: usize) -> Meter {
         self.clients(flows, async move |meter: Meter| {
-            let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-            socket.connect(address).await.unwrap();
-            let mut buffer = [0; DATAGRAM];
+            let socket = Socket::reader(udp::connect(address).unwrap()).unwrap();
             loop {
-                for _ in 0..window {
-                    socket.send(&buffer).await.unwrap();
-                }
-                let echoes = async {
-                    while socket.recv(&mut buffer).await.is_ok() {
-                        meter.add(1);
-                        socket.send(&buffer).await.unwrap();
-                    }
-                };
+                udp::send(socket.raw(), None, &vec![&BLOCK[..DATAGRAM]; window]);
                 // Losses would narrow the window for good, so it is refilled if nothing moves.
                 let stalled = async {
                     let mut seen = u64::MAX;
@@ -177,7 +168,7 @@ impl Load {
                         sleep(Duration::from_millis(100)).await;
                     }
                 };
-                tokio::select! { () = echoes => {}, () = stalled => {} }
+                tokio::select! { () = bounce(&socket, &meter) => {}, () = stalled => {} }
             }
         })
     }
@@ -241,4 +232,18 @@ async fn connect(address: SocketAddr) -> TcpStream {
 async fn exchange(stream: &mut TcpStream) {
     stream.write_all(&BLOCK[..SMALL]).await.unwrap();
     stream.read_exact(&mut [0; SMALL]).await.unwrap();
+}
+
+/// Sends every datagram back where it came from, and counts it.
+async fn bounce(socket: &Socket, meter: &Meter) {
+    let is_connected = socket.raw().peer_addr().is_ok();
+    let send_back = |batch: &Batch| {
+        let messages: Vec<_> = batch.messages().collect();
+        for run in messages.chunk_by(|a, b| a.route == b.route) {
+            let datagrams: Vec<_> = run.iter().flat_map(Message::datagrams).collect();
+            let route = (!is_connected).then_some(run[0].route);
+            meter.add(udp::send(socket.raw(), route, &datagrams).datagrams);
+        }
+    };
+    while poll_fn(|cx| poll_batch(socket, cx, send_back)).await.is_ok() {}
 }

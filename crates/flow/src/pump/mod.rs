@@ -17,6 +17,9 @@ use tokio::time::{Instant, sleep};
 
 use crate::{End, FarEnd, Permit, ending_for};
 
+/// Index 0 is the client and the direction that leads from it; index 1 the target.
+const PARTIES: [Party; 2] = [Party::Client, Party::Target];
+
 /// Runs `pump` until it, a failure of either end or idleness ends the flow, and notes that in the
 /// record. `pump` sets its flag whenever it has moved something.
 async fn supervise<C: FarEnd + ?Sized>(
@@ -28,8 +31,7 @@ async fn supervise<C: FarEnd + ?Sized>(
     if target.channel().is_none() {
         permit.record.connect = Some(permit.started.elapsed());
     }
-    let mut client_failed = pin!(failed(client, Party::Client));
-    let mut target_failed = pin!(failed(target, Party::Target));
+    let mut watches = [None, None];
     let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
     let mut last_active = Instant::now();
     let books = Books { permit, ends: [client, target] };
@@ -39,11 +41,16 @@ async fn supervise<C: FarEnd + ?Sized>(
         if let Poll::Ready(ending) = pump(cx, books.permit, &mut active) {
             return Poll::Ready(ending);
         }
-        if let Poll::Ready(ending) = client_failed.as_mut().poll(cx) {
-            return Poll::Ready(ending);
-        }
-        if let Poll::Ready(ending) = target_failed.as_mut().poll(cx) {
-            return Poll::Ready(ending);
+        for ((end, side), watch) in books.ends.into_iter().zip(PARTIES).zip(&mut watches) {
+            let failure = match end {
+                End::Socket(socket) => {
+                    socket.poll_failure(cx, watch).map(|error| ending_for(&error, side))
+                }
+                End::Boxed(channel) => channel.poll_reset(cx),
+            };
+            if failure.is_ready() {
+                return failure;
+            }
         }
         let Some(timeout) = idle_timeout else { return Poll::Pending };
         if active {
@@ -75,13 +82,6 @@ impl<C: FarEnd + ?Sized> Drop for Books<'_, C> {
             permit.record.connect = Some(connected - permit.started);
         }
         permit.close(ends, permit.record.ending.clone());
-    }
-}
-
-async fn failed<C: FarEnd + ?Sized>(end: &End<C>, side: Party) -> Ending {
-    match end {
-        End::Socket(socket) => ending_for(&socket.failed().await, side),
-        End::Boxed(channel) => poll_fn(|cx| channel.poll_reset(cx)).await,
     }
 }
 

@@ -11,7 +11,7 @@ use farspan_model::{Ending, Party, Reason};
 use farspan_sys::tcp;
 
 use super::relay::Relay;
-use super::{give_way, supervise};
+use super::{PARTIES, give_way, supervise};
 use crate::{Budget, End, Permit, Socket, Stream, StreamChannel, ending_for};
 
 /// Bytes in one direction before the thread's other flows get a turn.
@@ -44,9 +44,6 @@ pub async fn carry_stream(
         }
     }
 }
-
-/// Index 0 is the client and the direction that leads from it; index 1 the target.
-const PARTIES: [Party; 2] = [Party::Client, Party::Target];
 
 #[derive(Default)]
 struct Pump {

@@ -22,7 +22,8 @@ pub fn bulk() -> Vec<Finding> {
     let measure = |relay: Relay<'_>| {
         let origin = SocketAddr::from((Ipv4Addr::LOCALHOST, 5201));
         let _relay = relay(origin);
-        let start = || iperf::Server::listen(origin.port()).connect(ADDRESS, 2, &["-l", "1M"]);
+        let start =
+            || iperf::Server::listen(origin.port()).connect(ADDRESS, 2, &["-l", "1M", "-Z"]);
         iperf::mean(&on_core(1, start).rates()) / 1000.0
     };
     let haproxy = |to| haproxy("tune.pipesize 1048576", "option splice-request", to);

@@ -173,3 +173,19 @@ impl Service {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use farspan_flow::Stream;
+
+    use super::*;
+
+    #[test]
+    fn the_task_of_a_flow_stays_small() {
+        fn size_of_result<A, B, C, F>(_: fn(A, B, C) -> F) -> usize {
+            size_of::<F>()
+        }
+        let size = size_of_result(Service::serve::<Stream>);
+        assert!(size <= 1000, "every idle flow holds {size} bytes for its task alone");
+    }
+}

@@ -5,6 +5,7 @@ use std::mem;
 use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
+use rustix::net::{self, SendFlags};
 use socket2::{SockAddr, Socket};
 
 use super::Route;
@@ -59,6 +60,14 @@ fn send_messages(
     datagrams: &[&[u8]],
     segmenting: bool,
 ) -> io::Result<usize> {
+    // The plain calls have no header for the kernel to copy and check.
+    match (datagrams, route) {
+        ([lone], None) => return Ok(net::send(socket, lone, SendFlags::empty()).map(|_| 1)?),
+        ([lone], Some(Route { remote, local: None })) => {
+            return Ok(net::sendto(socket, lone, SendFlags::empty(), &remote).map(|_| 1)?);
+        }
+        _ => {}
+    }
     let address = route.map(|route| SockAddr::from(route.remote));
     let source = route.and_then(|route| route.local);
     let datagrams = &datagrams[..datagrams.len().min(MAX_SEGMENTS)];
