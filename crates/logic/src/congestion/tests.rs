@@ -20,6 +20,8 @@ enum Control {
         peak: f64,
         cut_at: Option<Instant>,
     },
+    /// A window in packets that no loss moves.
+    Deaf(f64),
 }
 
 struct Source {
@@ -52,7 +54,9 @@ impl Source {
                 }
                 false
             }
-            Control::Cubic { window, .. } => (self.in_flight.len() as f64) < *window,
+            Control::Cubic { window, .. } | Control::Deaf(window) => {
+                (self.in_flight.len() as f64) < *window
+            }
         }
     }
 
@@ -72,6 +76,7 @@ impl Source {
             Control::Cubic { window, peak, cut_at } if newest_lost > *cut_at => {
                 (*peak, *window, *cut_at) = (*window, (*window * 0.7).max(2.0), Some(now));
             }
+            Control::Deaf(_) => {}
             Control::Cubic { window, cut_at: None, .. } => *window += 1.0,
             Control::Cubic { window, peak, cut_at: Some(cut_at) } => {
                 let time = (now - *cut_at).as_secs_f64() - (*peak * 0.3 / 0.4).cbrt();
@@ -199,6 +204,15 @@ fn it_shares_with_cubic_whoever_came_first() {
         network.sources[0].has_data = true;
         assert_above(&network.run(40.0), 0.3);
     }
+}
+
+#[test]
+fn it_does_not_give_way_for_ever_to_a_neighbour_that_ignores_loss() {
+    let mut network = Network::new(Shape::new(40 * MS, 100.0));
+    network.run(5.0);
+    network.add(Control::Deaf(1.5 * network.forward.shape.queue as f64 / PACKET));
+    network.run(10.0);
+    assert_above(&network.run(20.0), 0.25);
 }
 
 #[test]
