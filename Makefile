@@ -4,24 +4,27 @@ TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsm
 BENCH_TOOLS = $(LAB_TOOLS) iperf3 haproxy nginx libnginx-mod-stream
 
 FUZZ_SECONDS = 30
+TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: test lint bench fuzz
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
-	cargo test --locked --workspace
+	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
 
 lint:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
 
 # `make bench ROW=udp` runs one row.
 bench:
 	scripts/tools $(BENCH_TOOLS)
 	cargo build --locked --release --workspace
-	$(or $(CARGO_TARGET_DIR),target)/release/bench $(ROW)
+	$(TARGET)/release/bench $(ROW)
 
 # Needs a nightly toolchain.
 fuzz:

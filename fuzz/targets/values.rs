@@ -1,0 +1,28 @@
+//! Addresses, rules, names and units: each parses or is refused in printable words, and what has
+//! a spelling of its own parses back from it.
+
+#![no_main]
+
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
+
+use farspan_model::{AddressRule, NamePattern, ParseError, Target, parse_listen, units};
+
+fn check<T>(outcome: Result<T, ParseError>) -> Option<T> {
+    outcome.inspect_err(|error| assert!(!error.to_string().contains(char::is_control))).ok()
+}
+
+fn round_trip<T: FromStr<Err = ParseError> + Display + Debug + PartialEq>(text: &str) {
+    if let Some(value) = check(text.parse::<T>()) {
+        assert_eq!(value.to_string().parse(), Ok(value));
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    round_trip::<Target>(text);
+    round_trip::<NamePattern>(text);
+    check(text.parse::<AddressRule>());
+    check(parse_listen(text));
+    check(units::parse_duration(text));
+    check(units::parse_size(text));
+});
