@@ -14,7 +14,7 @@ pub struct Pipe {
 
 impl Pipe {
     /// The most that `fs.pipe-max-size` allows an ordinary user by default.
-    pub const CAPACITY: usize = 1 << 20;
+    const CAPACITY: usize = 1 << 20;
 
     /// Fails when the user's pipes have used up `fs.pipe-user-pages-soft`. The kernel would then
     /// hand out a tiny pipe, which is slower than copying.

@@ -10,8 +10,13 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags};
 use socket2::{Domain, Socket, Type};
 
+/// The most that waits in a socket beyond what is in flight. It keeps a slow reader's data out of
+/// the kernel's memory, and leaves the receive buffer to autotuning.
+const UNSENT: u32 = 128 << 10;
+
 pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(UNSENT)?;
     socket.set_linger(Some(Duration::ZERO))
 }
 

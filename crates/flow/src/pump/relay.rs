@@ -16,6 +16,8 @@ use crate::{Budget, Charge, Socket};
 const BUFFER: usize = 64 << 10;
 /// From this size on, two splices cost less than two copies.
 const LARGE: usize = 16 << 10;
+/// The most that one splice moves. On loopback, half of this is slower, and so is four times it.
+const SPLICE: usize = 256 << 10;
 /// Empty pipes that a thread keeps. Each counts against the user's `fs.pipe-user-pages-soft`.
 const SPARE_PIPES: usize = 4;
 
@@ -95,7 +97,7 @@ impl Relay {
         let Some(mut pipe) = PIPES.with_borrow_mut(Vec::pop).or_else(|| Pipe::new().ok()) else {
             return Ok(None);
         };
-        let written = match pipe.fill(from.raw(), allowance.min(Pipe::CAPACITY)) {
+        let written = match pipe.fill(from.raw(), allowance.min(SPLICE)) {
             Ok(0) => None,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
             Err(error) => return Err(Fault::Source(error)),

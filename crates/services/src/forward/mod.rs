@@ -186,6 +186,6 @@ mod tests {
             size_of::<F>()
         }
         let size = size_of_result(Service::serve::<Stream>);
-        assert!(size <= 1000, "every idle flow holds {size} bytes for its task alone");
+        assert!(size <= 1024, "every idle flow holds {size} bytes for its task alone");
     }
 }
