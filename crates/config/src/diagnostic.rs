@@ -8,7 +8,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use farspan_model::ParseError;
 use farspan_wire::Token;
 
-/// A mistake of the user's in the configuration or on the command line. It never shows a token.
+/// A mistake of the user's in the configuration or on the command line. It never shows a secret.
 #[derive(Debug)]
 pub struct ConfigError(String);
 
@@ -35,7 +35,7 @@ impl std::error::Error for ConfigError {}
 
 impl Problem {
     pub fn render(&self, text: &str, path: &Path) -> ConfigError {
-        let (source, path) = (hide_tokens(text), path.display().to_string());
+        let (source, path) = (hide_secrets(&hide_tokens(text)), path.display().to_string());
         let span =
             source.floor_char_boundary(self.span.start)..source.ceil_char_boundary(self.span.end);
         let report = [Level::ERROR
@@ -59,4 +59,28 @@ fn hide_tokens(text: &str) -> String {
         hidden.extend([Token::PREFIX, &"*".repeat(piece.len() - rest.len()), rest]);
     }
     hidden
+}
+
+/// Stars out the rest of each line from the value of a secret on, even under a mistyped key.
+fn hide_secrets(text: &str) -> String {
+    let hide = |line: &str| {
+        let start = line.match_indices('=').map(|(at, _)| at + 1).find(|&at| {
+            let key = line[..at - 1]
+                .trim_end()
+                .rsplit([' ', '\t', '{', ',', '.'])
+                .next()
+                .unwrap_or_default();
+            let key = key.trim_matches(['"', '\'']).to_lowercase();
+            let is_near = |name: &str| {
+                key.contains(name) || key.len() < 8 && strsim::damerau_levenshtein(name, &key) <= 1
+            };
+            ["token", "hmac", "secret"].into_iter().any(is_near)
+                && !line[at..].trim_start().starts_with('{')
+        });
+        let (shown, hidden) = line.split_at(start.unwrap_or(line.len()));
+        let stars =
+            hidden.bytes().map(|byte| if byte.is_ascii_whitespace() { byte.into() } else { '*' });
+        shown.chars().chain(stars).collect::<String>()
+    };
+    text.split_inclusive('\n').map(hide).collect()
 }

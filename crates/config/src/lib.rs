@@ -6,15 +6,17 @@ pub mod locate;
 mod plan;
 mod reader;
 mod schema;
+mod secret;
 #[cfg(test)]
 mod tests;
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use diagnostic::ConfigError;
-pub use plan::{Forward, MAX_THREADS, Mesh, Node, Plan, Secret};
+pub use plan::*;
+pub use secret::Secret;
 
 /// Room for a hundred thousand services.
 const MAX_FILE: u64 = 16 << 20;
@@ -33,6 +35,23 @@ pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
     let folder = path.parent().unwrap_or(Path::new("."));
     schema::compile(text, folder).map_err(|problem| problem.render(text, path))
+}
+
+/// The state folder that the file at `path` names, whatever else is wrong with it. Commands can thus
+/// reach a node whose file has been edited badly.
+pub fn state_dir_in(path: &Path) -> Option<PathBuf> {
+    let (text, path) = (read_text(path).ok()?, std::path::absolute(path).ok()?);
+    schema::state_dir(text.trim_start_matches('\u{feff}'), path.parent()?)
+}
+
+/// Fails if services from several sources could not run on one node.
+pub fn check_together<'a>(
+    mut forwards: impl Iterator<Item = &'a Forward>,
+) -> Result<(), ConfigError> {
+    let mut ports = schema::Ports::default();
+    forwards
+        .try_for_each(|forward| ports.claim(forward))
+        .map_err(|error| ConfigError::new(error.to_string()))
 }
 
 /// `text` as a TOML string.

@@ -5,14 +5,20 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farspan_model::{Authority, Expose, NodeName, Protocol, Target};
-use farspan_wire::Token;
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use farspan_model::{
+    Authority, Balance, ClientRule, Clients, Expose, Host, Limits, NameRule, NodeName, Protocol,
+    Ranged, Source, Target,
+};
+use farspan_wire::{Token, proxy};
 
-use crate::{ConfigError, locate};
+use crate::{ConfigError, Secret, locate};
 
 /// A byte of each QUIC connection ID names the thread.
 pub const MAX_THREADS: usize = 256;
 
+const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// RFC 4787 §4.3 asks this much of a NAT, so applications are built to keep alive within it.
 const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -20,8 +26,12 @@ const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
     pub node: Node,
+    pub admin: Option<Admin>,
     pub mesh: Mesh,
+    pub acme: Acme,
     pub forwards: Vec<Forward>,
+    /// The file has no keys at all, as when it was cut short.
+    pub is_empty: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -43,22 +53,95 @@ pub struct Mesh {
 }
 
 #[derive(Debug, Clone)]
-pub struct Forward {
-    pub name: Arc<str>,
-    pub listen: Vec<SocketAddr>,
-    pub protocols: &'static [Protocol],
+pub struct Admin {
+    pub listen: SocketAddr,
+    pub token: Option<Secret>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Acme {
+    pub email: Option<String>,
     /// Never empty.
-    pub to: Vec<Arc<Target>>,
+    pub directories: Vec<Directory>,
+    pub ca: Option<PathBuf>,
+    pub preferred_chain: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Directory {
+    pub url: String,
+    /// The ID and the key of an external account.
+    pub binding: Option<(String, Secret)>,
+}
+
+/// What means the same on every kind of service.
+#[derive(Debug, Clone)]
+pub struct Common {
+    /// The senders that must send a PROXY header.
+    pub proxies: Vec<ClientRule>,
+    pub clients: Arc<Clients>,
+    pub limits: Limits,
     pub idle_timeout: Option<Duration>,
 }
 
-/// Where a join token comes from. It is fetched only when needed, so its file or variable can be
-/// removed once the node has joined.
 #[derive(Debug, Clone)]
-pub enum Secret {
-    Given(Box<Token>),
-    File(PathBuf),
-    Env(String),
+pub struct Forward {
+    pub name: Arc<str>,
+    pub listen: Vec<Ranged<SocketAddr>>,
+    pub protocols: &'static [Protocol],
+    pub common: Common,
+    /// Empty on a service that takes any client, TLS or not.
+    pub sni: Vec<NameRule>,
+    pub tls: Option<Tls>,
+    /// Never empty.
+    pub to: Vec<Member>,
+    pub balance: Balance,
+    pub health: Option<Health>,
+    pub target_tls: Option<TargetTls>,
+    pub send_proxy_protocol: Option<proxy::Version>,
+    pub source: Vec<Source>,
+    pub mptcp: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Member {
+    /// It has as many ports as the service's longest `listen`.
+    pub target: Ranged<Target>,
+    pub weight: u32,
+    pub backup: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Health {
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub fall: u32,
+    pub rise: u32,
+    pub send: String,
+    pub expect: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Tls {
+    pub certificate: CertificateSource,
+    pub alpn: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum CertificateSource {
+    Files {
+        cert: PathBuf,
+        key: PathBuf,
+    },
+    /// The names, sorted.
+    Acme(Arc<[Arc<str>]>),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct TargetTls {
+    pub ca: Option<PathBuf>,
+    /// Each target's own host when absent.
+    pub name: Option<Host>,
 }
 
 impl Default for Node {
@@ -73,36 +156,56 @@ impl Default for Node {
     }
 }
 
-impl Forward {
+impl Default for Acme {
+    fn default() -> Self {
+        let directories = vec![Directory { url: LETS_ENCRYPT.into(), binding: None }];
+        Self { email: None, directories, ca: None, preferred_chain: None }
+    }
+}
+
+impl Mesh {
+    pub fn token(&self) -> Result<Option<Token>, ConfigError> {
+        self.join.as_ref().map(|secret| secret.reveal("`join` in [mesh]", str::parse)).transpose()
+    }
+}
+
+impl Admin {
+    pub fn token(&self) -> Result<Option<String>, ConfigError> {
+        self.token
+            .as_ref()
+            .map(|secret| secret.reveal("`token` in [admin]", str::parse))
+            .transpose()
+    }
+}
+
+impl Directory {
+    pub fn binding(&self) -> Result<Option<(String, Vec<u8>)>, ConfigError> {
+        let Some((id, secret)) = &self.binding else { return Ok(None) };
+        let decode = |text: &str| {
+            let text = text.trim_end_matches('=').replace('+', "-").replace('/', "_");
+            BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| "it is not base64")
+        };
+        Ok(Some((id.clone(), secret.reveal("`hmac` in [acme]", decode)?)))
+    }
+}
+
+impl Common {
     pub fn idle_timeout_for(&self, protocol: Protocol) -> Duration {
         self.idle_timeout.unwrap_or(match protocol {
             Protocol::Tcp => TCP_IDLE_TIMEOUT,
             Protocol::Udp => UDP_IDLE_TIMEOUT,
         })
     }
-
-    /// The nodes that its targets name.
-    pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
-        self.to.iter().filter_map(|target| target.exit.as_ref())
-    }
 }
 
-impl Secret {
-    pub fn token(&self) -> Result<Token, ConfigError> {
-        let (source, text) = match self {
-            Self::Given(token) => return Ok((**token).clone()),
-            Self::File(path) => (format!("the file {}", path.display()), crate::read_text(path)),
-            Self::Env(name) => (
-                format!("the variable {name}"),
-                std::env::var(name).map_err(|_| "it is not set".into()),
-            ),
-        };
-        text.and_then(|text| text.parse::<Token>().map_err(|error| error.to_string())).map_err(
-            |why| {
-                ConfigError::new(format!(
-                    "`join` in [mesh] takes its token from {source}, but {why}"
-                ))
-            },
-        )
+impl Forward {
+    /// The nodes that its targets name.
+    pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
+        self.to.iter().filter_map(|member| member.target.first.exit())
+    }
+
+    /// The names that lead to it on each of its TCP addresses.
+    pub fn name_rules(&self) -> &[NameRule] {
+        if self.sni.is_empty() { &[NameRule::Default] } else { &self.sni }
     }
 }

@@ -2,9 +2,12 @@
 //! lose the place and the cause of an error wherever a key takes more than one form.
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use farspan_model::ParseError;
+use farspan_model::units::parse_duration;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -88,6 +91,29 @@ impl<'a> Table<'a> {
     ) -> Result<Option<T>> {
         self.get(key).map(read).transpose()
     }
+
+    /// A list that may be left out, but not empty.
+    pub fn items<T>(
+        &self,
+        key: &'a str,
+        read: impl FnMut(Value<'a>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        Ok(self.optional(key, |all| all.nonempty_list(read))?.unwrap_or_default())
+    }
+
+    /// A list that may be left out or empty.
+    pub fn list<T>(
+        &self,
+        key: &'a str,
+        read: impl FnMut(Value<'a>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        Ok(self.optional(key, |all| all.list(read))?.unwrap_or_default())
+    }
+
+    /// Fails at `key`, if the table has it.
+    pub fn forbid(&self, key: &'a str, why: &str, hint: &str) -> Result<()> {
+        self.get(key).map_or(Ok(()), |value| Err(value.problem(format!("`{key}` {why}"), hint)))
+    }
 }
 
 impl<'a> Value<'a> {
@@ -144,6 +170,48 @@ impl<'a> Value<'a> {
             },
             _ => Err(self.mistyped("text", "write one value, in quotes")),
         }
+    }
+
+    /// A string exactly as it was written.
+    pub fn text(self) -> Result<String> {
+        let text = self.value.get_ref().as_str();
+        text.map(String::from).ok_or_else(|| self.mistyped("text", "write one value, in quotes"))
+    }
+
+    /// The value of the word that was written, in any case.
+    pub fn word<T: Copy>(self, what: &str, words: &[(&str, T)]) -> Result<T> {
+        self.parse_with(|text| {
+            let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+            found.map(|&(_, value)| value).ok_or_else(|| {
+                let words: Vec<_> = words.iter().map(|(word, _)| format!("{word:?}")).collect();
+                ParseError::new(
+                    format!("{text:?} is not {what}"),
+                    format!("write one of {}", words.join(", ")),
+                )
+            })
+        })
+    }
+
+    pub fn duration(self) -> Result<Duration> {
+        self.parse_with(parse_duration)
+    }
+
+    pub fn flag(self) -> Result<bool> {
+        self.value
+            .get_ref()
+            .as_bool()
+            .ok_or_else(|| self.mistyped("true or false", "write it without quotes"))
+    }
+
+    /// A relative one starts at `folder`.
+    pub fn path(self, folder: &Path) -> Result<PathBuf> {
+        self.parse_with(|text| match text {
+            "" => Err(ParseError::new("the path is empty", "give a path, or remove the key")),
+            _ if text.starts_with('~') => {
+                Err(ParseError::new("only a shell expands ~", "write the path in full"))
+            }
+            _ => Ok(folder.join(text)),
+        })
     }
 
     pub fn count(self, most: usize) -> Result<usize> {

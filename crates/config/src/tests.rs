@@ -19,7 +19,7 @@ fn defaults_fill_in_and_paths_start_at_the_files_folder() {
     assert_eq!(plan.node.memory_limit, 1 << 30);
     assert_eq!(plan.mesh.expose, Default::default());
     assert_eq!(plan.forwards[0].protocols, [Protocol::Tcp]);
-    assert_eq!(plan.forwards[0].idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
+    assert_eq!(plan.forwards[0].common.idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
 }
 
 #[test]
@@ -56,7 +56,29 @@ fn each_mistake_is_named() {
         ("[[forward]]\nname = 'a'".into(), "needs `listen`"),
         (FORWARD.replace("\"127.0.0.1:80\"", "80"), "127.0.0.1:80 for this machine"),
         (FORWARD.replace("db:81", "localhost:80"), "connect to itself"),
-        (format!("{FORWARD}balance = 'fastest'"), "the keys here are"),
+        (format!("{FORWARD}through = 'relay'"), "the keys here are"),
+        (format!("{FORWARD}balance = 'random'"), "\"least-flows\", \"round-robin\""),
+        (format!("{FORWARD}allow = []"), "empty list"),
+        (format!("{FORWARD}allow = '*'"), "for `deny` alone"),
+        (format!("{FORWARD}limits = {{ bandwidth = '10Mb/s' }}"), "bits or bytes"),
+        (format!("{FORWARD}tls = {{ acme = '*.example.com' }}"), "a wildcard"),
+        (format!("{FORWARD}tls = {{ cert = 'c.pem' }}"), "needs `key`"),
+        (format!("{FORWARD}protocol = 'both'\ntarget_tls = true"), "for TCP alone"),
+        (format!("{FORWARD}protocol = 'udp'\nsend_proxy_protocol = 'v1'"), "cannot be v1"),
+        (FORWARD.replace("db:81", "db:81@fra") + "source = '::1'", "`to` has none"),
+        (FORWARD.replace("db:81", "db:81-83"), "not as long"),
+        (FORWARD.replace(":80", ":80-82").replace(":81", ":65534"), "past 65535"),
+        (FORWARD.replace(":80", ":80-82").replace("db", "127.0.0.1"), "connect to itself"),
+        (FORWARD.replace("\"db:81\"", "['a:1', { target = 'A:1' }]"), "listed twice"),
+        (format!("{FORWARD}{}", FORWARD.replace("web", "b")), "apart by `sni`"),
+        (format!("{FORWARD}sni = 'a'\n{}sni = 'A'", FORWARD.replace("web", "b")), "both have a in"),
+        (
+            format!("{FORWARD}{}sni = 'a'\nmptcp = true", FORWARD.replace("web", "b")),
+            "the same `accept_",
+        ),
+        ("[admin]\nlisten = '0.0.0.0:9180'".into(), "needs a `token`"),
+        (format!("[admin]\nlisten = '127.0.0.1:80'\n{FORWARD}"), "[admin] already listens"),
+        ("[acme]\ndirectories = 'http://ca'".into(), "not an https URL"),
         (format!("{FORWARD}protocol = 'sctp'"), "not a protocol"),
         (format!("{FORWARD}{FORWARD}"), "already called"),
         (
@@ -81,6 +103,22 @@ fn no_error_shows_a_token() {
         let text = format!("[mesh]\n{}", line.replace('T', "farspan1_s3cr3t-s3cr3t"));
         assert!(!compile(&text).unwrap_err().to_string().contains("s3cr3t"), "{line}");
     }
+}
+
+#[test]
+fn no_error_shows_a_secret() {
+    for line in ["token = 's3cr3t' x", "token = s3cr3t", "tokn = 's3cr3t'", "x = { hmac='s3cr3t' }"]
+    {
+        let text = format!("[admin]\nlisten = '[::1]:1'\n{line}");
+        assert!(!compile(&text).unwrap_err().to_string().contains("s3cr3t"), "{line}");
+    }
+}
+
+#[test]
+fn the_state_folder_is_found_in_a_broken_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "[node]\nstate_dir = '/x'\n[[forward]\nname = ").unwrap();
+    assert_eq!(state_dir_in(file.path()), Some("/x".into()));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
 use farspan_model::units::parse_duration;
-use farspan_model::{Authority, NamePattern, NodeName, Target, parse_advertised, parse_listen};
+use farspan_model::{Authority, FlowId, NamePattern, NodeName, Ranged, Target, parse_advertised};
 
 /// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
 #[derive(Parser)]
@@ -40,11 +40,22 @@ pub enum Command {
     Run,
     /// Validate the configuration file, and change nothing
     Check(Check),
-    /// Show the running node's services and flows
+    /// Have the running node read its file again; open flows stay
+    Reload(Report),
+    /// Have the running node move to the binary that is now on disk; open flows stay
+    Upgrade(Report),
+    /// Show the running node's services
     Status(Report),
+    /// List the open flows, or close one
+    Flows(Flows),
+    /// Take each step towards a TCP target in turn: route, expose, DNS, dial
+    Probe(Probe),
     /// Connect nodes, so that a target can be HOST:PORT@NODE
     #[command(subcommand)]
     Mesh(MeshCommand),
+    /// What `run` starts to carry the flows
+    #[command(hide = true)]
+    Worker,
 }
 
 #[derive(Subcommand)]
@@ -87,12 +98,11 @@ pub struct Demo {
 
 #[derive(Args)]
 pub struct Forward {
-    /// The address to listen on, such as 127.0.0.1:8080
-    #[arg(value_parser = parse_listen)]
-    pub listen: SocketAddr,
-    /// HOST:PORT, or HOST:PORT@NODE for that node to dial it
+    /// The address to listen on, such as 127.0.0.1:8080 or 0.0.0.0:27000-27050
+    pub listen: Ranged<SocketAddr>,
+    /// HOST:PORT, HOST:PORT@NODE for that node to dial it, or unix:PATH
     #[arg(required = true, value_name = "TARGET")]
-    pub targets: Vec<Target>,
+    pub targets: Vec<Ranged<Target>>,
     /// Forward UDP, not TCP
     #[arg(long, conflicts_with = "both")]
     pub udp: bool,
@@ -109,12 +119,29 @@ pub struct Forward {
 
 #[derive(Args)]
 pub struct Check {
-    /// Look at the file alone, not at this machine's keys and secrets
+    /// Look at the file alone, not at this machine's keys, certificates and secrets
     #[arg(long, conflicts_with = "connect")]
     pub syntax_only: bool,
     /// Also connect to each TCP target that this node dials, and resolve each UDP one
     #[arg(long)]
     pub connect: bool,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Flows {
+    /// Reset the flow with this ID
+    #[arg(long, value_name = "ID")]
+    pub close: Option<FlowId>,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Probe {
+    /// HOST:PORT, HOST:PORT@NODE or unix:PATH
+    pub target: Target,
     #[command(flatten)]
     pub report: Report,
 }

@@ -1,24 +1,30 @@
-//! The control socket: one line of JSON to the running node, and one back. Only the node's own
-//! user and root are served.
+//! The control socket: one line of JSON to a worker, and one back. Only the node's own user and
+//! root are served. Whoever asks may be of a later version, so these messages only ever grow.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use farspan_model::{Ending, FlowId, Party, Reason, Record};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
-use crate::node::Node;
+use crate::node::{Node, Phase};
+use crate::state_folder::{self, ControlSocket};
+use crate::worker::Worker;
 
 const MAX_REQUEST: u64 = 1 << 20;
-const MAX_REPLY: u64 = 256 << 20;
+const MAX_REPLY: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(10);
+/// For the requests that have waits of their own.
+const LONG_PATIENCE: Duration = Duration::from_secs(60);
 /// Commands at once, attached ones included. More wait in the socket's backlog.
 const MAX_CLIENTS: usize = 1024;
 
@@ -27,13 +33,27 @@ const MAX_CLIENTS: usize = 1024;
 pub enum Request {
     Status,
     Nodes,
-    /// Runs the one forward in `config` for as long as the connection lasts.
+    Flows,
+    Close {
+        id: u64,
+    },
+    Probe {
+        target: String,
+    },
+    Reload,
+    Upgrade,
+    /// To a worker that drains: close the flows that the file now forbids.
+    Enforce,
+    /// From a successor: the UDP flows that it can take over.
+    Ties,
+    /// Runs the one forward in `config` for as long as the connection lasts. The worker hangs
+    /// up when it has a successor, which the command should then attach to.
     Attach {
         config: String,
     },
 }
 
-pub async fn serve(listener: UnixListener, node: Arc<Node>) {
+pub async fn serve(socket: ControlSocket, worker: Arc<Worker>) {
     let mut clients = JoinSet::new();
     loop {
         tokio::select! {
@@ -42,8 +62,8 @@ pub async fn serve(listener: UnixListener, node: Arc<Node>) {
                     debug!("a command on the control socket failed: {error:#}");
                 }
             }
-            accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => _ = clients.spawn(answer(stream, node.clone())),
+            accepted = socket.listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
+                Ok((stream, _)) => _ = clients.spawn(converse(stream, worker.clone())),
                 // Out of descriptors, most likely.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             },
@@ -51,13 +71,29 @@ pub async fn serve(listener: UnixListener, node: Arc<Node>) {
     }
 }
 
-/// Sends `request`, and returns the node's answer.
+/// Sends `request`, and returns the worker's answer.
 pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request) -> Result<T> {
+    let patience = match request {
+        Request::Probe { .. } | Request::Reload | Request::Upgrade => LONG_PATIENCE,
+        _ => PATIENCE,
+    };
     send(stream, request).await?;
-    receive::<Result<T, String>>(stream, MAX_REPLY)
-        .await
-        .context("the node gave no answer")?
-        .map_err(|why| anyhow!(why))
+    let reply = receive::<Result<T, String>>(stream, MAX_REPLY, patience).await;
+    reply.context("the node gave no answer")?.map_err(|why| anyhow!(why))
+}
+
+/// The answers of the workers in `folder` other than `except`. One that gives none has just ended.
+pub async fn ask_others<T: DeserializeOwned>(
+    folder: &Path,
+    except: u32,
+    request: &Request,
+) -> Vec<T> {
+    let answers = state_folder::workers(folder).into_iter().filter(|&pid| pid != except).map(
+        |pid| async move {
+            ask(&mut state_folder::connect_to_worker(folder, pid).await.ok()??, request).await.ok()
+        },
+    );
+    futures_util::future::join_all(answers).await.into_iter().flatten().collect()
 }
 
 /// Waits until the other end hangs up.
@@ -65,32 +101,71 @@ pub async fn hang_up(stream: &mut UnixStream) {
     let _ = stream.read(&mut [0]).await;
 }
 
-async fn answer(mut stream: UnixStream, node: Arc<Node>) -> Result<()> {
+async fn converse(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
     ensure!(
         farspan_sys::host::is_own_user_or_root(stream.peer_cred()?.uid()),
         "it came from another user"
     );
-    let mut attached = None;
-    let reply = receive(&mut stream, MAX_REQUEST).await.and_then(|request| {
-        Ok(match request {
-            Request::Status => serde_json::to_value(node.status())?,
-            Request::Nodes => serde_json::to_value(node.mesh().nodes())?,
-            Request::Attach { config } => {
-                let plan = farspan_config::parse(&config, Path::new("forward"))?
-                    .forwards
-                    .pop()
-                    .context("nothing to attach")?;
-                if let Some(unknown) = plan.exits().find_map(|exit| node.unknown(exit)) {
-                    bail!(unknown);
-                }
-                serde_json::to_value(attached.insert(node.attach(plan)?).addresses())?
-            }
-        })
-    });
-    send(&mut stream, &reply.map_err(|error| format!("{error:#}"))).await?;
-    if attached.is_some() {
-        hang_up(&mut stream).await;
+    let request = receive(&mut stream, MAX_REQUEST, PATIENCE).await;
+    let reply = match request
+        .context("the running node does not know this command; `farspan upgrade` may help")
+    {
+        Ok(Request::Attach { config }) => match host(&mut stream, &worker.node, &config).await {
+            Ok(()) => return Ok(()),
+            Err(error) => Err(error),
+        },
+        Ok(request) => answer(&worker, request).await,
+        Err(error) => Err(error),
+    };
+    send(&mut stream, &reply.map_err(|error| format!("{error:#}"))).await
+}
+
+async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
+    let node = &worker.node;
+    Ok(match request {
+        Request::Status => to_raw_value(&node.status().await)?,
+        Request::Nodes => to_raw_value(&node.mesh().nodes())?,
+        Request::Flows => to_raw_value(
+            &node.ledger.accounts().iter().flat_map(|it| it.flows()).collect::<Vec<_>>(),
+        )?,
+        Request::Close { id } => {
+            let judge = |record: &Record| {
+                (record.id == FlowId(id)).then_some(Ending::new(Reason::Closed, Party::Node))
+            };
+            to_raw_value(
+                &node.ledger.accounts().iter().map(|it| it.close_flows(judge)).sum::<usize>(),
+            )?
+        }
+        Request::Probe { target } => {
+            to_raw_value(&farspan_services::probe::by_mesh(&node.router, &target.parse()?).await)?
+        }
+        Request::Reload => to_raw_value(&worker.reload().await?)?,
+        Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
+        Request::Enforce => to_raw_value(&worker.enforce()?)?,
+        Request::Ties => to_raw_value(&node.ties().await)?,
+        Request::Attach { .. } => bail!("attaching takes the whole connection"),
+    })
+}
+
+/// Runs an attached forward. An error comes before anything has been sent.
+async fn host(stream: &mut UnixStream, node: &Node, config: &str) -> Result<()> {
+    let plan = farspan_config::parse(config, Path::new("forward"))?
+        .forwards
+        .pop()
+        .context("nothing to attach")?;
+    if let Some(unknown) = plan.exits().find_map(|exit| node.unknown(exit)) {
+        bail!(unknown);
     }
+    let (forward, addresses) = node.attach(plan).await?;
+    let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
+    let mut phase = node.phase.subscribe();
+    if send(stream, &Ok::<_, String>(addresses)).await.is_ok() {
+        tokio::select! {
+            () = hang_up(stream) => {}
+            _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
+        }
+    }
+    let _ = node.detach(&forward).await;
     Ok(())
 }
 
@@ -99,8 +174,12 @@ async fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
     Ok(timeout(PATIENCE, stream.write_all(line.as_bytes())).await??)
 }
 
-async fn receive<T: DeserializeOwned>(stream: &mut UnixStream, limit: u64) -> Result<T> {
+async fn receive<T: DeserializeOwned>(
+    stream: &mut UnixStream,
+    limit: u64,
+    patience: Duration,
+) -> Result<T> {
     let mut line = String::new();
-    timeout(PATIENCE, BufReader::new(stream.take(limit)).read_line(&mut line)).await??;
+    timeout(patience, BufReader::new(stream.take(limit)).read_line(&mut line)).await??;
     Ok(serde_json::from_str(&line)?)
 }

@@ -37,10 +37,13 @@ pub fn start(level: LogLevel) -> Result<(FlowLog, Writer)> {
 }
 
 impl FlowLog {
+    /// The entries that were lost because the log was read too slowly.
+    pub fn dropped(&self) -> u64 {
+        self.log.dropped()
+    }
+
     pub fn record(&self, record: Record) {
-        if self.level
-            >= if record.ending.reason.is_fault() { LogLevel::Warn } else { LogLevel::Info }
-        {
+        if self.level >= if record.is_fault() { LogLevel::Warn } else { LogLevel::Info } {
             self.log.record(record);
         }
     }

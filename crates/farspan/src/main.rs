@@ -1,20 +1,26 @@
 //! The `farspan` binary: the command line, and the wiring of the other crates into a node.
 
+mod admin;
 mod cli;
 mod commands;
 mod control;
 mod demo;
 mod logging;
 mod membership;
+mod metrics;
 mod node;
 mod output;
+mod settings;
+mod signals;
 mod state_folder;
 mod status;
+mod supervisor;
+mod worker;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Parser;
 use cli::{Cli, Command, LogLevel, MeshCommand};
 use commands::Context;
@@ -35,13 +41,19 @@ fn run(cli: Cli) -> Result<()> {
     // The demo tells its own story, and its nodes' logs would run through it.
     let quiet = matches!(cli.command, Command::Demo(_)) && cli.log_level == LogLevel::Info;
     let (log, _writer) = logging::start(if quiet { LogLevel::Error } else { cli.log_level })?;
+    farspan_sys::host::raise_descriptor_limit().context("cannot raise the limit on open files")?;
     let context = Context::new(cli.config.as_deref(), log);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         match cli.command {
             Command::Demo(args) => demo::run(&args).await,
             Command::Forward(args) => commands::forward::run(&context, &args).await,
-            Command::Run => commands::run::run(&context).await,
+            Command::Run => commands::run::run(&context, cli.log_level).await,
+            Command::Worker => commands::run::work(&context).await,
+            Command::Reload(report) => commands::change::reload(&context, report).await,
+            Command::Upgrade(report) => commands::change::upgrade(&context, report).await,
+            Command::Flows(args) => commands::flows::run(&context, &args).await,
+            Command::Probe(args) => commands::report::probe(&context, &args).await,
             Command::Check(args) => commands::check::run(&context, &args).await,
             Command::Status(report) => commands::report::status(&context, report).await,
             Command::Mesh(MeshCommand::Init(args)) => commands::mesh::init(&context, args),

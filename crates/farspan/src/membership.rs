@@ -1,5 +1,7 @@
 //! What a configuration and a state folder together say of the node's name and its mesh.
 
+use std::path::Path;
+
 use anyhow::Result;
 use farspan_config::{ConfigError, Plan};
 use farspan_mesh::trust::Identity;
@@ -31,8 +33,7 @@ impl Membership {
                 standing: Standing::Member(identity.into()),
             });
         }
-        if let Some(secret) = &plan.mesh.join {
-            let token = secret.token()?;
+        if let Some(token) = plan.mesh.token()? {
             return Ok(Self {
                 name: joining_name(plan, &token)?,
                 standing: Standing::Joining(token),
@@ -52,6 +53,22 @@ impl Membership {
             None => return Ok(alone),
         };
         Err(ConfigError::new(format!("{need}, but {}", no_mesh(plan))))?
+    }
+
+    /// As [`Self::of`], but it also fails if the plan from `file` gives the node nothing to do.
+    pub fn to_run(file: &Path, plan: &Plan) -> Result<Self> {
+        let membership = Self::of(plan)?;
+        if plan.forwards.is_empty() && membership.is_alone() {
+            Err(ConfigError::new(format!(
+                "{} has nothing to run; add a [[forward]], or join a mesh",
+                file.display()
+            )))?;
+        }
+        Ok(membership)
+    }
+
+    pub fn is_alone(&self) -> bool {
+        matches!(self.standing, Standing::Alone)
     }
 }
 

@@ -1,11 +1,15 @@
-//! What `farspan status` reports. Its JSON form is public.
+//! What `farspan status` reports, and the metrics are drawn from. Its JSON form is public.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use farspan_flow::{Account, Ledger, Tally};
-use farspan_services::forward::Forward;
+use farspan_model::units::millis;
+use farspan_model::{Protocol, Ranged};
+use farspan_services::Services;
+use farspan_services::forward::{Forward, MemberStatus};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -13,12 +17,14 @@ pub struct Status {
     pub node: String,
     pub version: String,
     pub pid: u32,
-    /// Of every service, and of the exit.
+    /// Of every service, those that a reload has removed included, and of the exit.
     pub flows: u64,
     pub memory: Memory,
     pub services: Vec<Service>,
     /// The flows that this node dials for others.
     pub exit: Counts,
+    /// Earlier workers that still carry flows.
+    pub draining: Vec<Draining>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -28,10 +34,17 @@ pub struct Memory {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct Draining {
+    pub pid: u32,
+    pub version: String,
+    pub flows: u64,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Service {
     pub name: String,
     pub kind: String,
-    pub listen: Vec<SocketAddr>,
+    pub listen: Vec<String>,
     pub protocols: Vec<String>,
     /// `up`, or `degraded` while there is an error.
     pub state: String,
@@ -39,6 +52,8 @@ pub struct Service {
     pub targets: Vec<Target>,
     /// A forward claims no ports on other nodes.
     pub claims: Vec<serde_json::Value>,
+    /// In seconds since 1970.
+    pub certificate_expires: Option<u64>,
     #[serde(flatten)]
     pub counts: Counts,
 }
@@ -47,49 +62,78 @@ pub struct Service {
 pub struct Target {
     pub target: String,
     pub flows: usize,
+    pub up: bool,
+    pub weight: u32,
+    pub backup: bool,
+    pub connect_ms: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Counts {
     pub flows: u64,
-    /// By reason.
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+    /// Flows, by the reasons that have occurred.
     pub ended: BTreeMap<String, u64>,
-    /// Datagrams, of flows that have ended and at full listening sockets.
-    pub dropped: u64,
+    /// Datagrams, likewise.
+    pub dropped: BTreeMap<String, u64>,
 }
 
 impl Status {
-    pub fn of(ledger: &Ledger, forwards: &[Arc<Forward>], exit: &Account) -> Self {
-        let services: Vec<_> = forwards.iter().map(|forward| Service::of(forward)).collect();
-        let (usage, exit) = (ledger.budget.usage(), Counts::of(&exit.tally()));
+    pub fn of(ledger: &Ledger, services: &Services, exit: &Account) -> Self {
+        services.audit();
+        let (usage, accounts) = (ledger.budget.usage(), ledger.accounts());
+        let open = accounts
+            .iter()
+            .flat_map(|account| Protocol::ALL.iter().map(|&it| account.open_flows(it) as u64));
         Self {
             node: ledger.node.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
-            flows: exit.flows + services.iter().map(|service| service.counts.flows).sum::<u64>(),
+            flows: open.sum(),
             memory: Memory { used: usage.used, limit: usage.limit },
-            services,
-            exit,
+            services: services
+                .each()
+                .map(|(forward, listen)| Service::of(forward, listen))
+                .collect(),
+            exit: Counts::of(&exit.tally()),
+            draining: Vec::new(),
         }
     }
 }
 
 impl Service {
-    fn of(forward: &Forward) -> Self {
-        let tally = forward.tally();
-        let error = forward.targets().find_map(|(_, _, obstacle)| obstacle).or(tally.fault.clone());
+    fn of(forward: &Forward, listen: &[Ranged<SocketAddr>]) -> Self {
+        let (tally, members, certificate) =
+            (forward.account.tally(), forward.members(), forward.certificate.as_ref());
+        let fault =
+            members.iter().find_map(|member| member.obstacle.as_ref()).or(tally.fault.as_ref());
+        let down = members
+            .iter()
+            .find(|member| !member.up)
+            .map(|member| format!("{} is down", member.target));
+        let error =
+            certificate.and_then(|it| it.trouble()).or(fault.map(ToString::to_string)).or(down);
+        let expires =
+            certificate.and_then(|it| it.current()?.validity.end().duration_since(UNIX_EPOCH).ok());
+        let target = |MemberStatus { target, flows, up, weight, backup, latency, .. }| Target {
+            target,
+            flows,
+            up,
+            weight,
+            backup,
+            connect_ms: latency.map(millis),
+        };
         Self {
-            name: forward.plan().name.to_string(),
+            name: forward.plan.name.to_string(),
             kind: "forward".into(),
-            listen: forward.addresses().into(),
-            protocols: forward.plan().protocols.iter().map(ToString::to_string).collect(),
+            listen: listen.iter().map(ToString::to_string).collect(),
+            protocols: forward.plan.protocols.iter().map(ToString::to_string).collect(),
             state: if error.is_some() { "degraded" } else { "up" }.into(),
-            error: error.map(|ending| ending.to_string()),
-            targets: forward
-                .targets()
-                .map(|(target, flows, _)| Target { target: target.to_string(), flows })
-                .collect(),
+            error,
+            targets: members.into_iter().map(target).collect(),
             claims: Vec::new(),
+            certificate_expires: expires.map(|since| since.as_secs()),
             counts: Counts::of(&tally),
         }
     }
@@ -97,8 +141,21 @@ impl Service {
 
 impl Counts {
     fn of(tally: &Tally) -> Self {
-        let ended =
-            tally.ended.iter().map(|(reason, count)| (reason.to_string(), *count)).collect();
-        Self { flows: tally.open, ended, dropped: tally.dropped }
+        let [bytes_up, bytes_down] = tally.bytes;
+        Self {
+            flows: tally.open,
+            bytes_up,
+            bytes_down,
+            ended: occurred(&tally.ended),
+            dropped: occurred(&tally.dropped),
+        }
     }
+}
+
+fn occurred(counts: &[(impl Display, u64)]) -> BTreeMap<String, u64> {
+    counts
+        .iter()
+        .filter(|(_, count)| *count > 0)
+        .map(|(word, count)| (word.to_string(), *count))
+        .collect()
 }

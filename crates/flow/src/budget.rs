@@ -61,9 +61,11 @@ impl Budget {
 
 impl Charge {
     pub fn set(&mut self, bytes: usize) {
-        // Wrapping makes one addition serve for both directions.
-        self.budget.0.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
-        self.bytes = bytes;
+        if bytes != self.bytes {
+            // Wrapping makes one addition serve for both directions.
+            self.budget.0.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+            self.bytes = bytes;
+        }
     }
 }
 

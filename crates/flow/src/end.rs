@@ -4,10 +4,10 @@
 //! An end that is dropped without [`FarEnd::close`] is reset, never finished.
 
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_model::Ending;
+use farspan_model::{DropCause, Ending, Reason};
+use farspan_sys::tcp;
 use farspan_sys::udp::Sent;
 
 use crate::Socket;
@@ -20,19 +20,36 @@ pub enum End<C: ?Sized> {
 pub type Stream = End<dyn StreamChannel>;
 pub type Datagrams = End<dyn DatagramChannel>;
 
+/// Takes a number of datagrams that were dropped, and why.
+pub type DropReport<'a> = &'a mut dyn FnMut(DropCause, u64);
+
 /// What every boxed end can do.
 pub trait FarEnd: Send + Sync {
-    /// Ready once the far side has given the flow up.
+    /// Ready once the far side has given the flow up. It is polled whenever the flow's task runs,
+    /// after all else, so it is also where an end writes out what it holds.
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending>;
 
     /// Tells the far side how the flow ended here.
     fn close(&self, ending: &Ending);
 
-    /// When the far side reported that the target had accepted, if it has.
-    fn connected_at(&self) -> Option<Instant>;
+    /// Whether the target has accepted. An end may take data before that.
+    fn is_connected(&self) -> bool {
+        true
+    }
 
-    /// Incoming datagrams that were lost for want of room.
-    fn dropped(&self) -> u64;
+    /// Whether the reset came before the target had accepted, so that nothing has reached it.
+    fn was_refused(&self) -> bool {
+        false
+    }
+
+    /// The socket beneath, if the flow must end when that fails.
+    fn carrier(&self) -> Option<&Socket> {
+        None
+    }
+
+    /// Reports the incoming datagrams that were lost since the last call. If this `is_last`, those
+    /// that still wait are lost too.
+    fn report_drops(&self, _is_last: bool, _report: DropReport<'_>) {}
 }
 
 /// A byte stream whose buffers belong to the channel.
@@ -55,6 +72,11 @@ pub trait StreamChannel: FarEnd {
 
     /// Notes that the end of the stream was handed on.
     fn consume_end(&self);
+
+    /// All that was sent to an end that [was refused](FarEnd::was_refused).
+    fn reclaim(&self) -> Vec<u8> {
+        Vec::new()
+    }
 }
 
 /// Datagrams, each of which goes whole or is dropped.
@@ -64,6 +86,47 @@ pub trait DatagramChannel: FarEnd {
 
     /// Never waits.
     fn send(&self, datagrams: &[&[u8]]) -> Sent;
+}
+
+impl<C: FarEnd + ?Sized> FarEnd for End<C> {
+    /// A socket's failure shows when it is read or written, and to whoever watches the carrier.
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        self.channel().map_or(Poll::Pending, |channel| channel.poll_reset(cx))
+    }
+
+    /// A socket's peer learns of it when the socket is dropped.
+    fn close(&self, ending: &Ending) {
+        match self {
+            // It fails only for a descriptor that is not a socket.
+            Self::Socket(socket) if ending.reason == Reason::Finished => {
+                _ = tcp::allow_clean_close(socket.raw())
+            }
+            Self::Socket(_) => {}
+            Self::Boxed(channel) => channel.close(ending),
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        self.channel().is_none_or(C::is_connected)
+    }
+
+    fn was_refused(&self) -> bool {
+        self.channel().is_some_and(C::was_refused)
+    }
+
+    fn carrier(&self) -> Option<&Socket> {
+        match self {
+            Self::Socket(socket) => Some(socket),
+            Self::Boxed(channel) => channel.carrier(),
+        }
+    }
+
+    fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
+        match self {
+            Self::Socket(socket) => report(DropCause::QueueFull, socket.take_overflowed()),
+            Self::Boxed(channel) => channel.report_drops(is_last, report),
+        }
+    }
 }
 
 impl<C: FarEnd + ?Sized> End<C> {

@@ -11,7 +11,8 @@ pub fn ending_for(error: &io::Error, side: Party) -> Ending {
         Some(Errno::CONNRESET | Errno::PIPE | Errno::NOTCONN) => {
             return Ending::new(Reason::Reset, side);
         }
-        Some(Errno::CONNREFUSED) => (Reason::ConnectionRefused, side),
+        // A Unix socket that nothing listens on may not exist at all.
+        Some(Errno::CONNREFUSED | Errno::NOENT) => (Reason::ConnectionRefused, side),
         Some(Errno::TIMEDOUT) => (Reason::ConnectionTimeout, side),
         Some(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::HOSTDOWN | Errno::AFNOSUPPORT) => {
             (Reason::Unreachable, side)

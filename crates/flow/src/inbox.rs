@@ -5,8 +5,9 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use farspan_logic::memory::PIECE_OVERHEAD;
+use farspan_model::DropCause;
 
-use crate::Budget;
+use crate::{Budget, DropReport};
 
 /// Twice what one read of a listener can bring. Past it, or past the flow's share of memory,
 /// new datagrams are dropped and counted.
@@ -28,6 +29,11 @@ impl Inbox {
         }
         self.held += datagram.len() + PIECE_OVERHEAD;
         self.queue.push_back(datagram);
+        self.wake();
+    }
+
+    /// Wakes the flow's task, which is waiting here whenever it waits at all.
+    pub fn wake(&mut self) {
         if let Some(reader) = self.reader.take() {
             reader.wake();
         }
@@ -45,9 +51,12 @@ impl Inbox {
         Poll::Ready(())
     }
 
-    /// Those that found no room, and those that the flow has not lived to take.
-    pub fn undelivered(&self) -> u64 {
-        self.dropped + self.queue.len() as u64
+    /// See [`FarEnd::report_drops`](crate::FarEnd::report_drops).
+    pub fn report_drops(&mut self, is_last: bool, report: DropReport<'_>) {
+        report(DropCause::QueueFull, std::mem::take(&mut self.dropped));
+        if is_last {
+            report(DropCause::FlowEnded, self.queue.drain(..).len() as u64);
+        }
     }
 }
 
@@ -60,6 +69,6 @@ mod tests {
         let (mut inbox, mut out) = (Inbox::default(), Vec::new());
         (0..100).for_each(|_| inbox.push(vec![0; 65_000].into(), &Budget::new(1 << 30)));
         assert!(inbox.poll_take(&mut Context::from_waker(Waker::noop()), &mut out).is_ready());
-        assert_eq!((out.len(), inbox.undelivered()), (65, 35));
+        assert_eq!((out.len(), inbox.dropped), (65, 35));
     }
 }

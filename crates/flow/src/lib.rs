@@ -1,6 +1,8 @@
-//! The path that every flow takes once it has a client and a target: ends, pumps, the memory
-//! budget, and the permit that turns into its record.
+//! The path that every flow takes: admission, ends, pumps, the memory budget, and the permit that
+//! turns into its record.
 
+mod account;
+mod admission;
 mod budget;
 mod end;
 mod fault;
@@ -8,11 +10,14 @@ mod inbox;
 mod permit;
 mod pump;
 mod socket;
+mod stream;
+mod throttle;
 
+pub use account::{Account, Ledger, Tally};
 pub use budget::{Budget, Charge};
-pub use end::{DatagramChannel, Datagrams, End, FarEnd, Stream, StreamChannel};
+pub use end::{DatagramChannel, Datagrams, DropReport, End, FarEnd, Stream, StreamChannel};
 pub use fault::ending_for;
 pub use inbox::Inbox;
-pub use permit::{Account, Ledger, Permit, Tally};
-pub use pump::{carry_datagrams, carry_stream, give_way};
+pub use permit::Permit;
+pub use pump::{OnReached, Terms, carry_datagrams, carry_stream, give_way};
 pub use socket::{Socket, poll_batch};

@@ -1,163 +1,181 @@
-//! Admission and accounting. Every flow holds one [`Permit`], and dropping it, however that comes
-//! about, counts the flow and emits its one record.
+//! Every flow holds one [`Permit`]. Dropping it, however that comes about, frees the flow's place
+//! in the limits, counts it, and emits its one record.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant, SystemTime};
 
-use farspan_model::{Ending, FlowId, NodeName, Party, Protocol, Reason, Record};
-use parking_lot::Mutex;
+use farspan_model::{DropCause, Ending, FlowId, Party, Protocol, Reason, Record};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::task::AbortHandle;
 
-use crate::{Budget, End, FarEnd};
-
-/// What all flows of a node share.
-pub struct Ledger {
-    pub node: NodeName,
-    pub budget: Budget,
-    /// Takes each record. It is called on the data path, and must not block.
-    pub recorder: Box<dyn Fn(Record) + Send + Sync>,
-}
-
-/// The counts of one service.
-pub struct Account {
-    ledger: Arc<Ledger>,
-    name: Arc<str>,
-    open: [AtomicU64; Protocol::ALL.len()],
-    ended: [AtomicU64; Reason::ALL.len()],
-    dropped: AtomicU64,
-    last_fault: Mutex<Option<Ending>>,
-    closed: AtomicBool,
-}
-
-/// An [`Account`] at one moment.
-#[derive(Debug)]
-pub struct Tally {
-    pub open: u64,
-    /// Only the reasons that have occurred.
-    pub ended: Vec<(Reason, u64)>,
-    /// The datagrams that ended flows had dropped.
-    pub dropped: u64,
-    /// The latest fault, unless a flow that reached its target has ended since.
-    pub fault: Option<Ending>,
-}
+use crate::{Account, Budget, End, FarEnd};
 
 pub struct Permit {
-    account: Arc<Account>,
-    pub(crate) started: Instant,
-    /// Filled in along the way. It says `shutdown` until the flow has ended some other way.
-    pub record: Record,
+    pub(crate) account: Arc<Account>,
+    flow: Arc<Flow>,
+    /// Where the flow is among the account's open ones.
+    slot: usize,
 }
 
-impl Account {
-    pub fn new(ledger: Arc<Ledger>, name: Arc<str>) -> Arc<Self> {
-        let (open, ended, dropped, last_fault, closed) = Default::default();
-        Arc::new(Self { ledger, name, open, ended, dropped, last_fault, closed })
-    }
+/// What other threads can see of an open flow, and close it by.
+pub(crate) struct Flow {
+    pub protocol: Protocol,
+    started: Instant,
+    /// Changes only under the lock of the account's books.
+    is_admitted: AtomicBool,
+    state: Mutex<State>,
+}
 
-    pub fn budget(&self) -> &Budget {
-        &self.ledger.budget
-    }
+struct State {
+    record: Record,
+    task: Option<AbortHandle>,
+}
 
-    /// Starts the record of a flow, whether or not it will be admitted.
-    pub fn open(self: &Arc<Self>, protocol: Protocol, client: SocketAddr) -> Permit {
-        self.open[protocol as usize].fetch_add(1, Relaxed);
+impl Permit {
+    pub(crate) fn new(account: Arc<Account>, protocol: Protocol, client: SocketAddr) -> Self {
         let record = Record {
             id: FlowId(fastrand::u64(..)),
             start: SystemTime::now(),
             duration: Duration::ZERO,
-            node: self.ledger.node.clone(),
-            service: self.name.clone(),
+            node: account.ledger.node.clone(),
+            service: account.name.clone(),
             protocol,
             client: SocketAddr::new(client.ip().to_canonical(), client.port()),
+            sni: None,
             target: None,
+            address: None,
             entry: None,
             bytes_up: 0,
             bytes_down: 0,
             dropped: 0,
             connect: None,
-            ending: Ending::new(Reason::Shutdown, Party::Node),
+            ending: None,
         };
-        Permit { account: self.clone(), started: Instant::now(), record }
+        let state = Mutex::new(State { record, task: None });
+        let flow =
+            Arc::new(Flow { protocol, started: Instant::now(), is_admitted: false.into(), state });
+        let slot = account.books.lock().open.insert(flow.clone());
+        Self { account, flow, slot }
     }
 
-    /// Admits no more flows, because the node is draining.
-    pub fn close(&self) {
-        self.closed.store(true, Relaxed);
+    /// Runs the flow as a task on this thread. Closing the flow drops that task.
+    pub fn spawn<F: Future<Output = ()> + Send + 'static>(self, task: impl FnOnce(Self) -> F) {
+        let flow = self.flow.clone();
+        let task = tokio::spawn(task(self)).abort_handle();
+        let mut state = flow.state.lock();
+        if state.record.ending.is_some() {
+            task.abort();
+        }
+        state.task = Some(task);
     }
 
-    pub fn open_flows(&self, protocol: Protocol) -> u64 {
-        self.open[protocol as usize].load(Relaxed)
+    /// Filled in along the way. The client must not change once the flow is admitted.
+    pub fn record(&self) -> MappedMutexGuard<'_, Record> {
+        self.flow.record()
     }
 
-    pub fn tally(&self) -> Tally {
-        let ended =
-            Reason::ALL.iter().map(|&reason| (reason, self.ended[reason as usize].load(Relaxed)));
-        Tally {
-            open: self.open.iter().map(|open| open.load(Relaxed)).sum(),
-            ended: ended.filter(|&(_, count)| count > 0).collect(),
-            dropped: self.dropped.load(Relaxed),
-            fault: self.last_fault.lock().clone(),
+    /// Hands a flow that is not admitted yet to the service that its handshake has named.
+    pub fn transfer(&mut self, account: &Arc<Account>) {
+        if !Arc::ptr_eq(&self.account, account) {
+            self.record().service = account.name.clone();
+            let slot = account.books.lock().open.insert(self.flow.clone());
+            self.account.books.lock().open.remove(self.slot);
+            (self.account, self.slot) = (account.clone(), slot);
         }
     }
-}
 
-impl Permit {
-    /// Decides whether the node can take the flow on.
+    /// Decides whether the node and the service take the flow on, unless that has been decided.
     pub fn admit(&self) -> Result<(), Ending> {
-        let node = &self.record.node;
-        if self.account.closed.load(Relaxed) {
+        let (node, client) = (&self.account.ledger.node, self.record().client);
+        let mut books = self.account.books.lock();
+        if self.flow.is_admitted() {
+            return Ok(());
+        }
+        if books.is_closed {
             return Err(Ending::new(Reason::Shutdown, Party::Node)
                 .because(format_args!("node {node} is stopping")));
         }
-        if self.budget().usage().admits_flows() {
-            return Ok(());
+        if !self.budget().usage().admits_flows() {
+            return Err(Ending::new(Reason::OutOfMemory, Party::Node)
+                .because(format_args!("the flows of node {node} are close to its memory_limit")));
         }
-        Err(Ending::new(Reason::OutOfMemory, Party::Node)
-            .because(format_args!("the flows of node {node} are close to its memory_limit")))
+        books.admission.enter(client.ip())?;
+        self.flow.is_admitted.store(true, Relaxed);
+        Ok(())
     }
 
     pub fn budget(&self) -> &Budget {
         self.account.budget()
     }
 
-    /// Notes how the flow ended, and tells those of its `ends` that can be told. A socket learns of
-    /// it when it is dropped.
-    pub fn close<C: FarEnd + ?Sized>(&mut self, ends: &[&End<C>], ending: Ending) {
-        for end in ends {
-            match end {
-                End::Boxed(channel) => {
-                    self.record.dropped += channel.dropped();
-                    channel.close(&ending);
-                }
-                End::Socket(socket) if self.record.protocol == Protocol::Udp => {
-                    self.record.dropped += farspan_sys::udp::overflowed(socket.raw());
-                }
-                End::Socket(_) => {}
-            }
-        }
-        self.record.ending = ending;
+    pub fn age(&self) -> Duration {
+        self.flow.started.elapsed()
     }
 
-    /// Ends a flow that never got an end.
-    pub fn end(mut self, ending: Ending) {
-        self.record.ending = ending;
+    /// Notes how the flow ended, unless it was closed first, and tells its `ends`.
+    pub fn close<C: FarEnd + ?Sized>(&self, ends: &[&End<C>], ending: Ending) {
+        let ending = self.record().ending.get_or_insert(ending).clone();
+        ends.iter().for_each(|end| self.release(end, &ending));
+    }
+
+    /// Ends a flow whose ends, if it has any, need no telling.
+    pub fn end(self, ending: Ending) {
+        self.record().ending.get_or_insert(ending);
+    }
+
+    /// Counts what `end` has dropped, and closes it.
+    pub(crate) fn release<C: FarEnd + ?Sized>(&self, end: &End<C>, ending: &Ending) {
+        if self.flow.protocol == Protocol::Udp {
+            end.report_drops(true, &mut |cause, count| self.count_drops(cause, count));
+        }
+        end.close(ending);
+    }
+
+    pub(crate) fn count_drops(&self, cause: DropCause, count: u64) {
+        if count > 0 {
+            self.record().dropped += count;
+            self.account.count_drops(cause, count);
+        }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let Self { account, started, record } = self;
-        record.duration = started.elapsed();
-        if record.ending.reason.is_fault() {
-            *account.last_fault.lock() = Some(record.ending.clone());
-        } else if record.connect.is_some() {
-            *account.last_fault.lock() = None;
+        let mut record = self.flow.snapshot();
+        let ending = record.ending.take().unwrap_or(Ending::new(Reason::Shutdown, Party::Node));
+        let mut books = self.account.books.lock();
+        books.open.remove(self.slot);
+        books.settle(&record, &ending);
+        if self.flow.is_admitted() {
+            books.admission.leave(record.client.ip());
         }
-        account.dropped.fetch_add(record.dropped, Relaxed);
-        account.ended[record.ending.reason as usize].fetch_add(1, Relaxed);
-        (account.ledger.recorder)(record.clone());
-        account.open[record.protocol as usize].fetch_sub(1, Relaxed);
+        drop(books);
+        (self.account.ledger.recorder)(Record { ending: Some(ending), ..record });
+    }
+}
+
+impl Flow {
+    pub fn record(&self) -> MappedMutexGuard<'_, Record> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.record)
+    }
+
+    pub fn snapshot(&self) -> Record {
+        Record { duration: self.started.elapsed(), ..self.record().clone() }
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        self.is_admitted.load(Relaxed)
+    }
+
+    /// Returns whether `judge` gave an ending to a flow that had none.
+    pub fn close_if(&self, judge: impl FnOnce(&Record) -> Option<Ending>) -> bool {
+        let State { record, task } = &mut *self.state.lock();
+        let Some(ending) = judge(record).filter(|_| record.ending.is_none()) else { return false };
+        record.ending = Some(ending);
+        task.iter().for_each(AbortHandle::abort);
+        true
     }
 }

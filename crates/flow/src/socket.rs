@@ -4,10 +4,12 @@
 use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use farspan_sys::Errno;
-use farspan_sys::udp::Batch;
+use farspan_sys::udp::{self, Batch};
 use tokio::io::Interest;
 use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 
@@ -15,6 +17,8 @@ use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 pub struct Socket {
     watched: AsyncFd<socket2::Socket>,
     is_stream: bool,
+    /// The kernel's count of drops, when it was last taken.
+    overflowed: AtomicU32,
 }
 
 /// The state of a wait for a socket's failure, while there has to be one.
@@ -26,17 +30,31 @@ impl Socket {
     /// For a socket that is both read and written.
     pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
         let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
-        Ok(Self { watched: farspan_sys::watch(socket, interest)?, is_stream: true })
+        Ok(Self {
+            watched: farspan_sys::watch(socket, interest)?,
+            is_stream: true,
+            overflowed: 0.into(),
+        })
     }
 
     /// For a socket that is never waited on to write. A UDP socket that is watched for room wakes
     /// its thread after every datagram that it sends.
     pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
-        Ok(Self { watched: farspan_sys::watch(socket, Interest::READABLE)?, is_stream: false })
+        Ok(Self {
+            watched: farspan_sys::watch(socket, Interest::READABLE)?,
+            is_stream: false,
+            overflowed: 0.into(),
+        })
     }
 
     pub fn raw(&self) -> &socket2::Socket {
         self.watched.get_ref()
+    }
+
+    /// The datagrams that have found the socket full since the last call.
+    pub fn take_overflowed(&self) -> u64 {
+        let total = udp::overflowed(self.raw());
+        total.wrapping_sub(self.overflowed.swap(total, Relaxed)).into()
     }
 
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
@@ -68,7 +86,7 @@ impl Socket {
         }
     }
 
-    /// Waits for a reset or an ICMP error, which comes whether or not anyone is reading.
+    /// [`Self::failed`], at no cost in memory for a stream that has nothing to read.
     pub(crate) fn poll_failure<'a>(
         &'a self,
         cx: &mut Context<'_>,
@@ -82,7 +100,8 @@ impl Socket {
         watch.get_or_insert_with(|| Box::pin(self.failed())).as_mut().poll(cx)
     }
 
-    async fn failed(&self) -> io::Error {
+    /// Waits for a reset or an ICMP error, which comes whether or not anyone is reading.
+    pub async fn failed(&self) -> io::Error {
         loop {
             match self.watched.ready(Interest::ERROR).await {
                 Ok(mut ready) => match self.raw().take_error() {

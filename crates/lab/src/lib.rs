@@ -9,6 +9,7 @@ pub mod load;
 mod node;
 mod process;
 pub mod sandbox;
+mod vitals;
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ pub use farspan_logic::link::Shape;
 pub use host::{Host, on_core};
 pub use node::{Node, farspan, form_mesh};
 pub use process::{Outcome, Process, run, tool, tools_folder};
+pub use vitals::Vitals;
 
 /// How long anything may take before it counts as stuck. A loaded machine stays far below it.
 pub const PATIENCE: Duration = Duration::from_secs(40);

@@ -10,6 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Socket, poll_batch};
+use farspan_sys::egress;
+use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, Batch, Message};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -80,7 +82,7 @@ impl Load {
             }
             Ok(())
         });
-        let socket = farspan_sys::listen::udp(address, 1).unwrap().remove(0);
+        let socket = farspan_sys::listen::udp(address, Options::ONE).unwrap().remove(0);
         self.spawn(
             async move { bounce(&Socket::reader(socket).unwrap(), &Meter::default()).await },
         );
@@ -158,7 +160,7 @@ impl Load {
     /// that leave together go as one message for the kernel to segment, as a QUIC stack's do.
     pub fn datagram_echoes(&self, address: SocketAddr, flows: usize, window: usize) -> Meter {
         self.clients(flows, async move |meter: Meter| {
-            let socket = Socket::reader(udp::connect(address).unwrap()).unwrap();
+            let socket = Socket::reader(egress::udp(address, None).unwrap()).unwrap();
             loop {
                 udp::send(socket.raw(), None, &vec![&BLOCK[..DATAGRAM]; window]);
                 // Losses would narrow the window for good, so it is refilled if nothing moves.

@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::process::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::process::build_folder;
-use crate::{Host, Outcome, Process, eventually, run, tool};
+use crate::{Host, Outcome, Process, Vitals, eventually, run, tool};
 
 /// The binary of this build, run as an ordinary user with no capability.
 pub fn farspan() -> Command {
@@ -71,11 +72,23 @@ impl Node {
         });
     }
 
-    /// Ends it with SIGKILL.
+    /// Ends it with SIGKILL, and waits until its workers have let go of their ports.
     pub fn kill(&mut self) {
-        self.process = None;
+        if self.process.take().is_some()
+            && let Ok(lock) = fs::File::open(self.path("state/workers.lock"))
+        {
+            eventually("the workers to end", || lock.try_lock().ok());
+        }
     }
 
+    /// The worker that serves. It is found without its help, so it may be stopped or starved.
+    pub fn worker(&self) -> Vitals {
+        let socket = fs::read_link(self.path("state/control.sock")).unwrap();
+        let pid = socket.to_str().unwrap().trim_matches(|c: char| !c.is_ascii_digit());
+        Vitals(Pid::from_raw(pid.parse().unwrap()).unwrap())
+    }
+
+    /// The supervisor, whose log is also its workers'.
     pub fn process(&self) -> &Process {
         self.process.as_ref().expect("the node was not started")
     }
@@ -139,6 +152,14 @@ impl Node {
         let mut command = farspan();
         command.args(arguments.split(' ')).current_dir(&self.folder);
         command
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.kill();
+        }
     }
 }
 

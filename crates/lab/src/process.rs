@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 use std::{env, fmt, fs};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal};
 use tempfile::NamedTempFile;
 
-use crate::eventually;
+use crate::{Vitals, eventually};
 
 /// Where `scripts/tools` unpacks programs.
 pub fn tools_folder() -> PathBuf {
@@ -109,12 +108,12 @@ impl Process {
         })
     }
 
-    pub fn pid(&self) -> Pid {
-        Pid::from_child(&self.child)
+    pub fn vitals(&self) -> Vitals {
+        Vitals(Pid::from_child(&self.child))
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(self.pid(), signal).unwrap();
+        self.vitals().signal(signal);
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -125,42 +124,6 @@ impl Process {
     #[track_caller]
     pub fn exit_code(&mut self) -> Option<i32> {
         eventually("a program to end", || self.child.try_wait().unwrap()).code()
-    }
-
-    /// Its resident memory, in bytes.
-    pub fn memory(&self) -> u64 {
-        self.kilobytes("VmRSS:") << 10
-    }
-
-    /// The most memory that it has ever had resident, in bytes.
-    pub fn peak_memory(&self) -> u64 {
-        self.kilobytes("VmHWM:") << 10
-    }
-
-    /// The processor time that it has used.
-    pub fn cpu_time(&self) -> Duration {
-        let stat = fs::read_to_string(self.entry("stat")).unwrap();
-        // proc_pid_stat(5): fields 14 and 15, of which the name in brackets is the second.
-        let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-        let ticks: u64 = times.map(|ticks| ticks.parse::<u64>().unwrap()).sum();
-        Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32
-    }
-
-    /// What each open descriptor leads to, such as `pipe:[7]`.
-    pub fn descriptors(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.entry("fd")).unwrap();
-        let targets = entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-        targets.map(|target| target.display().to_string()).collect()
-    }
-
-    /// Its file `name` under `/proc`.
-    pub fn entry(&self, name: &str) -> String {
-        format!("/proc/{}/{name}", self.child.id())
-    }
-
-    fn kilobytes(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(self.entry("status")).unwrap();
-        status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
 }
 

@@ -86,9 +86,12 @@ impl<P: AsRef<[u8]>> Reassembly<P> {
         self.partial.is_empty()
     }
 
-    /// The datagrams that were begun and have not been completed.
-    pub fn incomplete(&self) -> u64 {
-        self.dropped + self.partial.len() as u64
+    /// The datagrams given up on since the last call. `is_last` gives up on the rest too.
+    pub fn take_incomplete(&mut self, is_last: bool) -> u64 {
+        while is_last && !self.is_empty() {
+            self.discard(0);
+        }
+        std::mem::take(&mut self.dropped)
     }
 
     fn discard(&mut self, position: usize) {
@@ -126,7 +129,7 @@ mod tests {
             whole.sort();
             expected.sort();
             assert_eq!(whole, expected);
-            assert_eq!(reassembly.incomplete() as usize, MAX_PARTIAL - expected.len());
+            assert_eq!(reassembly.take_incomplete(true) as usize, MAX_PARTIAL - expected.len());
         }
     }
 
@@ -139,6 +142,6 @@ mod tests {
         assert_eq!(reassembly.insert(now, 98, 2, 2, vec![0]), None);
         reassembly.expire(now + 2 * PATIENCE);
         assert!(reassembly.is_empty());
-        assert_eq!(reassembly.incomplete(), 100);
+        assert_eq!(reassembly.take_incomplete(false), 100);
     }
 }

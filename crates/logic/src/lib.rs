@@ -1,9 +1,12 @@
 //! State machines with no I/O and no clock. Time is an argument, so a test of an hour takes
 //! no wait.
 
+pub mod balance;
 pub mod congestion;
 pub mod fragments;
+pub mod health;
 pub mod lanes;
+pub mod limits;
 pub mod link;
 pub mod memory;
 pub mod seen;

@@ -1,25 +1,30 @@
-//! The other nodes as this one knows them, each with the session of its trunk while that is up.
+//! The other nodes as this one knows them, each with the sessions of its trunks. There is more than
+//! one while an upgraded node drains, and new flows take the newest.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use farspan_flow::Budget;
 use farspan_model::units::millis;
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
-use farspan_transport::CONNECT_TIMEOUT;
 use farspan_transport::quic::Path;
-use farspan_wire::trunk::Open;
+use farspan_wire::trunk::{Generation, Open};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::session::{Channel, Handlers, Session};
 
+/// The workers of one peer that may have a trunk at once: twice what a supervisor lets drain.
+const MAX_GENERATIONS: usize = 128;
+
 pub struct Mesh {
     name: NodeName,
-    generation: u64,
+    generation: Generation,
+    is_retiring: AtomicBool,
     budget: Budget,
     handlers: Arc<Handlers>,
     peers: watch::Sender<BTreeMap<NodeName, Peer>>,
@@ -27,8 +32,22 @@ pub struct Mesh {
 
 #[derive(Default)]
 struct Peer {
-    session: Option<Arc<Session>>,
+    trunks: Vec<Trunk>,
     last_error: Option<String>,
+}
+
+struct Trunk {
+    generation: Generation,
+    session: Arc<Session>,
+    is_retiring: watch::Receiver<bool>,
+}
+
+impl Peer {
+    /// The session that takes new flows.
+    fn session(&self) -> Option<&Arc<Session>> {
+        let newest = self.trunks.iter().max_by_key(|trunk| trunk.generation.number)?;
+        (!*newest.is_retiring.borrow()).then_some(&newest.session)
+    }
 }
 
 /// One row of `farspan mesh nodes`.
@@ -44,24 +63,30 @@ pub struct NodeStatus {
 }
 
 impl Mesh {
-    pub fn new(name: NodeName, budget: Budget, handlers: Handlers) -> Arc<Self> {
-        let (generation, peers) = (fastrand::u64(..), watch::Sender::default());
-        Arc::new(Self { name, generation, budget, handlers: handlers.into(), peers })
+    pub fn new(
+        name: NodeName,
+        generation: Generation,
+        budget: Budget,
+        handlers: Handlers,
+    ) -> Arc<Self> {
+        let (is_retiring, peers) = Default::default();
+        Arc::new(Self { name, generation, is_retiring, budget, handlers: handlers.into(), peers })
     }
 
     /// Opens a flow to one of `exit`'s handlers. That takes no round trip: a refusal comes later,
-    /// as a reset. If the trunk is down, it waits for as long as a dial may take.
+    /// as a reset. If the trunk is down, it waits for up to `patience`.
     pub async fn open(
         &self,
         exit: &NodeName,
         kind: u64,
         protocol: Protocol,
         request: Bytes,
+        patience: Duration,
     ) -> Result<Channel, Ending> {
         let mut peers = self.peers.subscribe();
         let settled =
-            peers.wait_for(|peers| peers.get(exit).is_none_or(|peer| peer.session.is_some()));
-        drop(timeout(CONNECT_TIMEOUT, settled).await);
+            peers.wait_for(|peers| peers.get(exit).is_none_or(|peer| peer.session().is_some()));
+        drop(timeout(patience, settled).await);
         self.session(exit)?.open(Open { kind, protocol, request })
     }
 
@@ -72,7 +97,7 @@ impl Mesh {
 
     pub fn nodes(&self) -> Vec<NodeStatus> {
         let status = |(name, peer): (&NodeName, &Peer)| {
-            let path = peer.session.as_ref().map(|session| session.path());
+            let path = peer.session().map(|session| session.path());
             NodeStatus {
                 name: name.to_string(),
                 up: path.is_some(),
@@ -89,8 +114,17 @@ impl Mesh {
     /// they are lost once.
     pub fn settling_time(&self) -> Duration {
         let peers = self.peers.borrow();
-        let rtts = peers.values().filter_map(|peer| Some(peer.session.as_ref()?.path().rtt));
+        let rtts =
+            peers.values().flat_map(|peer| &peer.trunks).map(|trunk| trunk.session.path().rtt);
         rtts.max().map_or(Duration::ZERO, |rtt| 3 * rtt + Duration::from_millis(50))
+    }
+
+    /// Tells every peer, now and later, that this worker has a successor.
+    pub fn retire(&self) {
+        self.peers.send_modify(|peers| {
+            self.is_retiring.store(true, Ordering::Relaxed);
+            peers.values().flat_map(|peer| &peer.trunks).for_each(|trunk| trunk.session.retire());
+        });
     }
 
     /// Notes that `name` is a member, so that flows to it wait for its trunk.
@@ -110,7 +144,7 @@ impl Mesh {
         &self.name
     }
 
-    pub(crate) fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> Generation {
         self.generation
     }
 
@@ -118,8 +152,14 @@ impl Mesh {
         &self.budget
     }
 
-    /// Starts the session of a new trunk. It replaces any other to that node, which must be stale.
-    pub(crate) fn attach(&self, name: &NodeName, path: Path) -> Arc<Session> {
+    /// Starts the session of a new trunk. It replaces any other to the same worker, and all from before
+    /// a restart, which must be stale.
+    pub(crate) fn attach(
+        &self,
+        name: &NodeName,
+        generation: Generation,
+        path: Path,
+    ) -> Arc<Session> {
         let session = Session::new(
             &self.name,
             name.clone(),
@@ -128,9 +168,24 @@ impl Mesh {
             path,
         );
         self.peers.send_modify(|peers| {
-            let peer = Peer { session: Some(session.clone()), last_error: None };
-            if let Some(stale) = peers.insert(name.clone(), peer).and_then(|old| old.session) {
-                stale.close(format!("a newer trunk from {name} has replaced it"));
+            let peer = peers.entry(name.clone()).or_default();
+            let is_stale = |old: &mut Trunk| {
+                old.generation.run != generation.run || old.generation == generation
+            };
+            for stale in peer.trunks.extract_if(.., is_stale) {
+                stale.session.close(format!("a newer trunk from {name} has replaced it"));
+            }
+            if peer.trunks.len() == MAX_GENERATIONS {
+                peer.trunks.remove(0).session.close(format!("{name} has too many workers"));
+            }
+            peer.trunks.push(Trunk {
+                generation,
+                session: session.clone(),
+                is_retiring: session.peer_is_retiring(),
+            });
+            peer.last_error = None;
+            if self.is_retiring.load(Ordering::Relaxed) {
+                session.retire();
             }
         });
         session
@@ -140,7 +195,9 @@ impl Mesh {
         session.close(why.clone());
         self.peers.send_modify(|peers| {
             if let Some(peer) = peers.get_mut(name)
-                && peer.session.take_if(|current| Arc::ptr_eq(current, session)).is_some()
+                && peer.trunks.extract_if(.., |trunk| Arc::ptr_eq(&trunk.session, session)).count()
+                    > 0
+                && peer.session().is_none()
             {
                 peer.last_error = Some(why);
             }
@@ -155,7 +212,7 @@ impl Mesh {
             let detail = format!("unknown node {exit}; {} knows {known}", self.name);
             return Err(Ending::new(Reason::UnknownNode, Party::Node).because(detail));
         };
-        peer.session.clone().ok_or_else(|| {
+        peer.session().cloned().ok_or_else(|| {
             let why = peer.last_error.as_deref().unwrap_or("it has not connected yet");
             Ending::new(Reason::NodeDown, Party::Peer)
                 .because(format_args!("no trunk to {exit}: {why}"))

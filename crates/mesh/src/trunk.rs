@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use farspan_flow::Budget;
 use farspan_model::{Ending, NodeName, Party, Reason};
-use farspan_transport::quic::{self, ClientTls, Closed, Connection, Listener, Peer};
-use farspan_transport::{Bound, CONNECT_TIMEOUT, Cores, Dialer, Family};
+use farspan_transport::quic::{self, ClientTls, Closed, Connection, Lineage, Listener, Peer};
+use farspan_transport::{Bound, CONNECT_TIMEOUT, Cores, Dialer, Dialing, Family};
 use farspan_wire::enrol;
-use farspan_wire::trunk::{Frame, VERSION};
+use farspan_wire::trunk::{Frame, Generation, VERSION};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
@@ -23,30 +23,47 @@ use crate::trust::{Authority, Identity, Inviter, node_name_in, server_name, tls}
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Listens for trunks on `bound`, and keeps one to the node that this one joined through.
+/// The other end of a new trunk.
+struct Greeted {
+    name: NodeName,
+    address: SocketAddr,
+    generation: Generation,
+}
+
+/// Why a trunk takes no more flows.
+#[derive(PartialEq, Eq)]
+enum Parting {
+    Down,
+    /// It goes on carrying those that it has.
+    Upgraded,
+}
+
+/// Listens for trunks on `port`, and keeps one to the node that this one joined through.
 pub fn start_trunks(
     mesh: &Arc<Mesh>,
     identity: &Identity,
     folder: &Path,
-    bound: Option<Bound>,
+    port: Option<(Bound, Lineage)>,
     cores: &Cores,
     dialer: Arc<Dialer>,
-) -> Result<()> {
+) -> Result<Option<Listener>> {
     let authority = Authority::load(folder, identity)?.map(Arc::new);
     for member in authority.as_deref().map(Authority::members).transpose()?.unwrap_or_default() {
         mesh.expect(member);
     }
-    if let Some(bound) = bound {
-        let accepting = mesh.clone();
-        Listener::start(bound, cores, tls::server(identity)?, mesh.budget(), move |connection| {
-            tokio::spawn(accept(accepting.clone(), authority.clone(), connection));
-        })?;
+    let mut listener = None;
+    if let Some((bound, lineage)) = port {
+        let (accepting, tls) = (mesh.clone(), tls::server(identity)?);
+        listener =
+            Some(Listener::start(bound, lineage, cores, tls, mesh.budget(), move |connection| {
+                tokio::spawn(accept(accepting.clone(), authority.clone(), connection));
+            })?);
     }
     if let Some(inviter) = identity.inviter.clone() {
         mesh.expect(inviter.name.clone());
         cores.next().spawn(keep_trunk(mesh.clone(), inviter, tls::client(identity)?, dialer));
     }
-    Ok(())
+    Ok(listener)
 }
 
 /// The pauses between attempts to reach a node that is not there yet.
@@ -81,7 +98,7 @@ pub(crate) async fn connect(
     let races = node
         .addresses
         .iter()
-        .map(|address| Box::pin(dialer.race(address, Family::V6, &|_| Ok(()), attempt)));
+        .map(|address| Box::pin(dialer.race(address, Family::V6, Dialing::default(), attempt)));
     match futures_util::future::select_ok(races).await {
         Ok((connected, _)) => Ok(connected),
         Err(ending) if ending.reason == Reason::ConnectionTimeout => {
@@ -97,15 +114,20 @@ async fn keep_trunk(mesh: Arc<Mesh>, node: Inviter, tls: ClientTls, dialer: Arc<
         let dial = async {
             let (mut connection, peer) = connect(&dialer, &node, &tls, mesh.budget()).await?;
             let greeted = timeout(CONNECT_TIMEOUT, greet(&mesh, &mut connection)).await;
-            greeted
+            let generation = greeted
                 .map_err(|_| "it sent no greeting".to_owned())?
                 .map_err(|error| error.to_string())?;
-            Ok((connection, peer))
+            Ok((connection, Greeted { name: node.name.clone(), address: peer.address, generation }))
         };
         match dial.await {
             Ok((connection, peer)) => {
                 let since = Instant::now();
-                run(&mesh, &node.name, peer.address, connection).await;
+                if run(&mesh, peer, connection).await == Parting::Upgraded
+                    && since.elapsed() > FIRST_PAUSE
+                {
+                    pauses = backoff();
+                    continue;
+                }
                 // A trunk that drops at once, as when two nodes share a name, must not be a busy loop.
                 if since.elapsed() > LONGEST_PAUSE {
                     pauses = backoff();
@@ -123,7 +145,7 @@ async fn keep_trunk(mesh: Arc<Mesh>, node: Inviter, tls: ClientTls, dialer: Arc<
 
 async fn accept(mesh: Arc<Mesh>, authority: Option<Arc<Authority>>, mut connection: Connection) {
     match timeout(CONNECT_TIMEOUT, identify(&mesh, authority, &mut connection)).await {
-        Ok(Ok(Some((name, address)))) => run(&mesh, &name, address, connection).await,
+        Ok(Ok(Some(peer))) => _ = run(&mesh, peer, connection).await,
         Ok(Ok(None)) => {}
         Ok(Err(error)) => {
             // Strangers decide how often this happens, so it is not worth a warning.
@@ -139,7 +161,7 @@ async fn identify(
     mesh: &Mesh,
     authority: Option<Arc<Authority>>,
     connection: &mut Connection,
-) -> Result<Option<(NodeName, SocketAddr)>> {
+) -> Result<Option<Greeted>> {
     let peer = connection.establish().await?;
     if peer.alpn == enrol::ALPN {
         let authority = authority.context("it does not hold the mesh's CA")?;
@@ -158,30 +180,41 @@ async fn identify(
     if name == *mesh.name() {
         bail!("both nodes are called {name}");
     }
-    greet(mesh, connection).await?;
-    Ok(Some((name, peer.address)))
+    Ok(Some(Greeted { name, address: peer.address, generation: greet(mesh, connection).await? }))
 }
 
 /// The peer's greeting also shows that it has accepted our certificate, which TLS 1.3 does not
 /// tell a client.
-async fn greet(mesh: &Mesh, connection: &mut Connection) -> Result<()> {
+async fn greet(mesh: &Mesh, connection: &mut Connection) -> Result<Generation> {
     let mut hello = Vec::new();
     Frame::Hello { version: VERSION, generation: mesh.generation() }.encode(&mut hello);
     connection.send_first(hello.into());
     match Frame::decode(&mut connection.receive_first().await?)? {
         Some(Frame::Hello { version, generation }) => {
-            debug!("greeted by generation {generation:016x}, protocol version {version}");
-            Ok(())
+            debug!("greeted by {generation:?}, protocol version {version}");
+            Ok(generation)
         }
         _ => bail!("the first message was no greeting"),
     }
 }
 
-async fn run(mesh: &Mesh, name: &NodeName, address: SocketAddr, mut connection: Connection) {
-    let Some(path) = connection.path() else { return };
-    let session = mesh.attach(name, path);
+/// Carries the trunk in a task of its own, and returns when it takes no more flows.
+async fn run(mesh: &Arc<Mesh>, peer: Greeted, mut connection: Connection) -> Parting {
+    let Greeted { name, address, generation } = peer;
+    let Some(path) = connection.path() else { return Parting::Down };
+    let (mesh, session) = (mesh.clone(), mesh.attach(&name, generation, path));
+    let mut is_retiring = session.peer_is_retiring();
     info!("trunk to {name} is up, by {address}");
-    let why = connection.carry(&*session).await.to_string();
-    warn!("trunk to {name} is down: {why}");
-    mesh.detach(name, &session, why);
+    let carrier = tokio::spawn(async move {
+        let why = connection.carry(&*session).await.to_string();
+        match *session.peer_is_retiring().borrow() {
+            true => info!("trunk to an earlier worker of {name} has ended: {why}"),
+            false => warn!("trunk to {name} is down: {why}"),
+        }
+        mesh.detach(&name, &session, why);
+    });
+    tokio::select! {
+        _ = carrier => Parting::Down,
+        Ok(_) = is_retiring.wait_for(|&is_retiring| is_retiring) => Parting::Upgraded,
+    }
 }

@@ -20,6 +20,15 @@ impl Ending {
     pub fn because(self, detail: impl fmt::Display) -> Self {
         Self { detail: Some(detail.to_string().into()), ..self }
     }
+
+    /// Whether an operator would want to look into it. What any stranger can bring about is not.
+    pub fn is_fault(&self) -> bool {
+        use Reason::*;
+        let is_routine =
+            matches!(self.reason, Finished | Reset | IdleTimeout | Shutdown | Closed | Upgraded);
+        let is_policy = matches!(self.reason, Denied | ClientLimit | RateLimit | UnknownSni);
+        !is_routine && !is_policy && self.by != Party::Client
+    }
 }
 
 impl fmt::Display for Ending {
@@ -69,6 +78,15 @@ words! {
         Reset = "reset",
         IdleTimeout = "idle_timeout",
         Shutdown = "shutdown",
+        Closed = "closed",
+        Upgraded = "upgraded",
+        Denied = "denied",
+        ClientLimit = "client_limit",
+        RateLimit = "rate_limit",
+        BadHandshake = "bad_handshake",
+        HandshakeTimeout = "handshake_timeout",
+        UnknownSni = "unknown_sni",
+        TlsError = "tls_error",
         ConnectionRefused = "connection_refused",
         ConnectionTimeout = "connection_timeout",
         Unreachable = "unreachable",
@@ -99,10 +117,15 @@ words! {
     }
 }
 
-impl Reason {
-    /// Whether an operator would want to look into it.
-    pub fn is_fault(self) -> bool {
-        !matches!(self, Self::Finished | Self::Reset | Self::IdleTimeout | Self::Shutdown)
+words! {
+    /// Why a datagram was dropped.
+    DropCause {
+        QueueFull = "queue_full",
+        TooLarge = "too_large",
+        Incomplete = "incomplete",
+        Bandwidth = "bandwidth",
+        BadHeader = "bad_header",
+        FlowEnded = "flow_ended",
     }
 }
 

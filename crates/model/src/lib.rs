@@ -2,21 +2,27 @@
 //! the flow record. Text is parsed here once; past this crate only typed values travel.
 
 mod address;
+mod clients;
 mod ending;
 mod name;
+mod ports;
 mod public;
 mod record;
 mod rule;
+mod server_name;
 mod target;
 pub mod units;
 
 pub use address::{Authority, Host, parse_advertised, parse_listen};
-pub use ending::{Ending, Party, Reason};
+pub use clients::{ClientRule, Clients, Limits, client_key};
+pub use ending::{DropCause, Ending, Party, Reason};
 pub use name::{NamePattern, NodeName};
+pub use ports::{Ranged, Source};
 pub use public::is_public;
 pub use record::{FlowId, Protocol, Record};
 pub use rule::{AddressRule, Expose, ExposeRule, Grant};
-pub use target::Target;
+pub use server_name::{NameRoutes, NameRule};
+pub use target::{Balance, Target};
 
 /// Why some text is not the value it should be, in words for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

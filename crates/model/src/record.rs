@@ -1,7 +1,8 @@
-//! The flow record: what is known of a flow once it has ended. Its JSON form is public.
+//! The flow record: what is known of a flow. Its JSON form is public.
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,7 +10,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::ending::words;
 use crate::units::millis;
-use crate::{Ending, NodeName, Target};
+use crate::{Ending, NodeName, ParseError, Target};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
@@ -20,8 +21,11 @@ pub struct Record {
     pub service: Arc<str>,
     pub protocol: Protocol,
     pub client: SocketAddr,
+    pub sni: Option<Box<str>>,
     /// Absent when the flow was refused before one was chosen.
     pub target: Option<Arc<Target>>,
+    /// The target's address, once this node has connected to it.
+    pub address: Option<SocketAddr>,
     /// The node that the flow entered at, when that is not this one.
     pub entry: Option<NodeName>,
     pub bytes_up: u64,
@@ -30,7 +34,8 @@ pub struct Record {
     pub dropped: u64,
     /// How long the target took to accept, if it did.
     pub connect: Option<Duration>,
-    pub ending: Ending,
+    /// Absent while the flow is open.
+    pub ending: Option<Ending>,
 }
 
 /// Names a flow in the records of every node that carried it.
@@ -45,9 +50,13 @@ words! {
 }
 
 impl Record {
+    pub fn is_fault(&self) -> bool {
+        self.ending.as_ref().is_some_and(Ending::is_fault)
+    }
+
     /// The nodes that the flow crossed, from entry to exit.
     fn path(&self) -> Vec<&NodeName> {
-        let exit = self.target.as_ref().and_then(|target| target.exit.as_ref());
+        let exit = self.target.as_ref().and_then(|target| target.exit());
         let exit = exit.filter(|&exit| *exit != self.node);
         self.entry.iter().chain([&self.node]).chain(exit).collect()
     }
@@ -56,7 +65,7 @@ impl Record {
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let start = humantime::format_rfc3339_millis(self.start.max(SystemTime::UNIX_EPOCH));
-        let mut out = serializer.serialize_struct("Record", 19)?;
+        let mut out = serializer.serialize_struct("Record", 20)?;
         out.serialize_field("id", &self.id)?;
         out.serialize_field("start", &format_args!("{start}"))?;
         out.serialize_field("duration_ms", &millis(self.duration))?;
@@ -64,20 +73,32 @@ impl Serialize for Record {
         out.serialize_field("service", &self.service)?;
         out.serialize_field("protocol", &self.protocol)?;
         out.serialize_field("client", &self.client)?;
-        // A forward authenticates nobody and reads no ClientHello, and no record is sampled away.
+        // A forward authenticates nobody, and no record is sampled away.
         out.serialize_field("user", &None::<&str>)?;
-        out.serialize_field("sni", &None::<&str>)?;
+        out.serialize_field("sni", &self.sni)?;
         out.serialize_field("weight", &1)?;
         out.serialize_field("target", &self.target)?;
+        out.serialize_field("address", &self.address)?;
         out.serialize_field("path", &self.path())?;
         out.serialize_field("bytes_up", &self.bytes_up)?;
         out.serialize_field("bytes_down", &self.bytes_down)?;
         out.serialize_field("dropped", &self.dropped)?;
         out.serialize_field("connect_ms", &self.connect.map(millis))?;
-        out.serialize_field("end", &self.ending.reason)?;
-        out.serialize_field("ended_by", &self.ending.by)?;
-        out.serialize_field("error", &self.ending.detail)?;
+        let ending = self.ending.as_ref();
+        out.serialize_field("end", &ending.map(|it| it.reason))?;
+        out.serialize_field("ended_by", &ending.map(|it| it.by))?;
+        out.serialize_field("error", &ending.and_then(|it| it.detail.as_ref()))?;
         out.end()
+    }
+}
+
+impl FromStr for FlowId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        u64::from_str_radix(text, 16).map(Self).map_err(|_| {
+            ParseError::new(format!("{text:?} is not a flow's ID"), "`farspan flows` lists them")
+        })
     }
 }
 
@@ -105,18 +126,20 @@ mod tests {
             protocol: Protocol::Tcp,
             client: "192.0.2.1:4000".parse().unwrap(),
             target: Some(Arc::new("127.0.0.1:22@home".parse().unwrap())),
+            sni: None,
+            address: None,
             entry: None,
             bytes_up: 1,
             bytes_down: 2,
             dropped: 0,
             connect: None,
-            ending: Ending::new(Reason::NotExposed, Party::Peer).because("no rule"),
+            ending: Some(Ending::new(Reason::NotExposed, Party::Peer).because("no rule")),
         };
         let expected = json!({
             "id": "00000000000000ab", "start": "1970-01-01T00:00:01.500Z", "duration_ms": 2.5,
             "node": "ams", "service": "ssh", "protocol": "tcp", "client": "192.0.2.1:4000",
             "user": null, "sni": null, "weight": 1, "target": "127.0.0.1:22@home",
-            "path": ["ams", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0,
+            "address": null, "path": ["ams", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0,
             "connect_ms": null, "end": "not_exposed", "ended_by": "peer", "error": "no rule",
         });
         assert_eq!(serde_json::to_value(record).unwrap(), expected);

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::address::{dns_name, parse_port};
+use crate::address::dns_name;
+use crate::ports::parse_ports;
 use crate::{Authority, Host, NodeName, ParseError};
 
 /// The targets that this node dials for others. Empty allows nothing.
@@ -115,7 +116,13 @@ impl AddressRule {
                 ),
             ));
         }
-        Ok(prefix)
+        // Addresses are judged in their IPv4 form, which a mapped prefix would never match.
+        Ok(match prefix.addr().to_canonical() {
+            IpAddr::V4(ip) if prefix.addr().is_ipv6() => {
+                IpNet::new_assert(ip.into(), prefix.prefix_len().saturating_sub(96))
+            }
+            _ => prefix,
+        })
     }
 }
 
@@ -131,7 +138,10 @@ impl FromStr for AddressRule {
             }
             _ => (text, "*"),
         };
-        Ok(Self { hosts: hosts.parse()?, ports: parse_ports(ports)? })
+        Ok(Self {
+            hosts: hosts.parse()?,
+            ports: if ports == "*" { 0..=u16::MAX } else { parse_ports(ports)? },
+        })
     }
 }
 
@@ -169,21 +179,6 @@ impl FromStr for Hosts {
             })
         }
     }
-}
-
-fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, ParseError> {
-    if text == "*" {
-        return Ok(0..=u16::MAX);
-    }
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let (first, last) = (parse_port(first)?, parse_port(last)?);
-    if first > last {
-        return Err(ParseError::new(
-            format!("the port range {text:?} runs backwards"),
-            format!("write {last}-{first}"),
-        ));
-    }
-    Ok(first..=last)
 }
 
 #[cfg(test)]

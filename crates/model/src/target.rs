@@ -1,24 +1,73 @@
 //! Where a flow goes, and which node dials it.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::ending::words;
 use crate::{Authority, NodeName, ParseError};
 
-/// `host:port` or `host:port@NODE`.
+/// `host:port`, `host:port@NODE` or `unix:PATH`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Target {
-    pub authority: Authority,
-    /// The node that dials; this one when absent.
-    pub exit: Option<NodeName>,
+pub enum Target {
+    Net {
+        authority: Authority,
+        /// The node that dials; this one when absent.
+        exit: Option<NodeName>,
+    },
+    Unix(PathBuf),
+}
+
+words! {
+    /// How a flow's target is chosen among several.
+    Balance {
+        LeastFlows = "least-flows",
+        RoundRobin = "round-robin",
+        ClientHash = "client-hash",
+        Fastest = "fastest",
+    }
+}
+
+impl Target {
+    pub fn authority(&self) -> Option<&Authority> {
+        match self {
+            Self::Net { authority, .. } => Some(authority),
+            Self::Unix(_) => None,
+        }
+    }
+
+    pub fn exit(&self) -> Option<&NodeName> {
+        match self {
+            Self::Net { exit, .. } => exit.as_ref(),
+            Self::Unix(_) => None,
+        }
+    }
+
+    /// The target that is `offset` ports further on.
+    pub fn shifted(&self, offset: u16) -> Self {
+        let mut target = self.clone();
+        if let Self::Net { authority, .. } = &mut target {
+            authority.port = authority.port.saturating_add(offset);
+        }
+        target
+    }
 }
 
 impl FromStr for Target {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
+        if let Some(path) = text.strip_prefix("unix:") {
+            if path.is_empty() || path.contains(|c: char| c == '@' || c.is_control()) {
+                return Err(ParseError::new(
+                    format!("{text:?} is not a socket's path on this node"),
+                    "write it like unix:/run/app.sock, with no @",
+                ));
+            }
+            return Ok(Self::Unix(path.into()));
+        }
         let Some((authority, exit)) = text.split_once('@') else {
-            return Ok(Self { authority: text.parse()?, exit: None });
+            return Ok(Self::Net { authority: text.parse()?, exit: None });
         };
         if exit.contains(':') {
             return Err(ParseError::new(
@@ -26,15 +75,18 @@ impl FromStr for Target {
                 "the node comes last, as in 127.0.0.1:22@home",
             ));
         }
-        Ok(Self { authority: authority.parse()?, exit: Some(exit.parse()?) })
+        Ok(Self::Net { authority: authority.parse()?, exit: Some(exit.parse()?) })
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.exit {
-            Some(exit) => write!(f, "{}@{exit}", self.authority),
-            None => self.authority.fmt(f),
+        match self {
+            Self::Net { authority, exit } => {
+                authority.fmt(f)?;
+                exit.as_ref().map_or(Ok(()), |exit| write!(f, "@{exit}"))
+            }
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Durations and sizes as people write them.
+//! Durations, sizes and rates as people write them.
 
 use std::time::Duration;
 
@@ -46,6 +46,44 @@ pub fn parse_size(text: &str) -> Result<u64, ParseError> {
     }
 }
 
+/// So many in each period.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rate {
+    pub count: u32,
+    pub period: Duration,
+}
+
+/// Parses `20/s`, `100/m`, `5/10s` and the like.
+pub fn parse_rate(text: &str) -> Result<Rate, ParseError> {
+    let rate = text.split_once('/').and_then(|(count, period)| {
+        let period =
+            parse_duration(period).or_else(|_| parse_duration(&format!("1{}", period.trim())));
+        Some(Rate {
+            count: count.trim().parse().ok().filter(|&count| count > 0)?,
+            period: period.ok()?,
+        })
+    });
+    rate.ok_or_else(|| {
+        let hint = "write a whole number above zero and a period, such as \"20/s\" or \"100/m\"";
+        ParseError::new(format!("{text:?} is not a rate"), hint)
+    })
+}
+
+/// Parses `100Mbit/s`, `10MB/s` and the like, in bytes a second. The least is 1,000.
+pub fn parse_bandwidth(text: &str) -> Result<u64, ParseError> {
+    let lower = text.to_ascii_lowercase();
+    let bytes = match lower.strip_suffix("bit/s") {
+        Some(bits) => parse_size(&format!("{bits}B")).ok().map(|bits| bits / 8),
+        // "Mb/s" is bits to some and bytes to others.
+        None => text.strip_suffix("B/s").and_then(|size| parse_size(&format!("{size}B")).ok()),
+    };
+    bytes.filter(|&bytes| bytes >= 1000).ok_or_else(|| {
+        let hint =
+            "write bits or bytes a second, such as \"100Mbit/s\" or \"10MB/s\", from 8kbit/s up";
+        ParseError::new(format!("{text:?} is not a bandwidth"), hint)
+    })
+}
+
 /// `duration` in milliseconds, to the microsecond, as JSON output gives it.
 pub fn millis(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
@@ -62,6 +100,20 @@ mod tests {
         for text in ["90", "0s", "-1s", "", "11y", "99999999999999999999s"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn rates_name_their_period_and_say_bits_or_bytes() {
+        let rate = |count, seconds| Ok(Rate { count, period: Duration::from_secs(seconds) });
+        assert_eq!([parse_rate("20/s"), parse_rate("5 / 10m")], [rate(20, 1), rate(5, 600)]);
+        assert!(["20", "0/s", "1.5/s", "1/", "1/0s"].iter().all(|text| parse_rate(text).is_err()));
+        assert_eq!(
+            [parse_bandwidth("80 Mbit/s"), parse_bandwidth("10MB/s")],
+            [Ok(10_000_000), Ok(10_000_000)]
+        );
+        assert!(
+            ["10Mb/s", "10Mbit", "10", "1bit/s"].iter().all(|text| parse_bandwidth(text).is_err())
+        );
     }
 
     #[test]

@@ -3,6 +3,8 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
@@ -30,6 +32,7 @@ pub struct Writer {
 struct Shared {
     queue: Mutex<Queue>,
     changed: Condvar,
+    dropped: AtomicU64,
 }
 
 #[derive(Default)]
@@ -41,7 +44,7 @@ struct Queue {
 
 enum Entry {
     Text(Vec<u8>),
-    Flow(Record),
+    Flow(Box<Record>),
 }
 
 impl Log {
@@ -54,13 +57,19 @@ impl Log {
     }
 
     pub fn record(&self, record: Record) {
-        self.push(Entry::Flow(record));
+        self.push(Entry::Flow(record.into()));
+    }
+
+    /// The entries that have been dropped so far.
+    pub fn dropped(&self) -> u64 {
+        self.0.dropped.load(Relaxed)
     }
 
     fn push(&self, entry: Entry) {
         let mut queue = self.0.queue.lock();
         if queue.entries.len() == CAPACITY {
             queue.dropped += 1;
+            self.0.dropped.fetch_add(1, Relaxed);
             return;
         }
         queue.entries.push(entry);
@@ -84,7 +93,8 @@ impl Write for Log {
 
 impl Shared {
     fn write_to(&self, out: impl Write) {
-        let mut out = io::BufWriter::with_capacity(64 << 10, out);
+        // A pipe keeps a write of this size in one piece, so the lines of two workers do not mix.
+        let mut out = io::BufWriter::with_capacity(4096, out);
         loop {
             let mut queue = self.queue.lock();
             self.changed.wait_while(&mut queue, |queue| queue.entries.is_empty() && !queue.closing);
@@ -103,22 +113,25 @@ impl Shared {
 
 fn write_batch(out: &mut impl Write, entries: Vec<Entry>, dropped: u64) -> io::Result<()> {
     let time = |at: SystemTime| humantime::format_rfc3339_micros(at.max(SystemTime::UNIX_EPOCH));
+    let mut line = Vec::new();
     for entry in entries {
         match entry {
             Entry::Text(line) => out.write_all(&line)?,
             Entry::Flow(record) => {
-                let level = if record.ending.reason.is_fault() { "WARN" } else { "INFO" };
-                write!(out, "{}  {level} flow ", time(record.start + record.duration))?;
-                serde_json::to_writer(&mut *out, &record)?;
-                out.write_all(b"\n")?;
+                let level = if record.is_fault() { "WARN" } else { "INFO" };
+                line.clear();
+                write!(line, "{}  {level} flow ", time(record.start + record.duration))?;
+                serde_json::to_writer(&mut line, &record)?;
+                line.push(b'\n');
+                out.write_all(&line)?;
             }
         }
     }
     if dropped > 0 {
-        writeln!(
-            out,
-            "{}  WARN the log is read too slowly; {dropped} entries were dropped",
-            time(SystemTime::now())
+        let now = time(SystemTime::now());
+        out.write_all(
+            format!("{now}  WARN the log is read too slowly; {dropped} entries were dropped\n")
+                .as_bytes(),
         )?;
     }
     out.flush()

@@ -5,91 +5,124 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_flow::{Account, Datagrams, FarEnd, Permit, Stream};
+use farspan_flow::{Account, End, FarEnd, Ledger, Permit, Terms};
 use farspan_mesh::{Channel, Handler, Incoming};
 use farspan_model::{
-    Authority, Ending, Expose, NodeName, Party, Protocol, Reason, Target, is_public,
+    Authority, Ending, Expose, NodeName, Party, Protocol, Reason, Record, Target, is_public,
 };
-use farspan_transport::Dialer;
+use farspan_transport::{Dialer, Dialing};
 use farspan_wire::trunk::Dial;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use crate::route::Carried;
+use crate::route::{EndOf, Kind, Tcp, Udp};
 
 /// How long the list of this machine's addresses is used before it is read again.
 const ADDRESSES_LIFE: Duration = Duration::from_secs(1);
 
-struct Exit {
-    expose: Expose,
+pub struct Exit {
+    pub account: Arc<Account>,
+    expose: RwLock<Expose>,
     dialer: Arc<Dialer>,
     own_addresses: Mutex<Option<(Instant, Vec<IpAddr>)>>,
 }
 
-/// The handler for flows of [`Dial::KIND`].
-pub fn handler(expose: Expose, dialer: Arc<Dialer>, account: Arc<Account>) -> Handler {
-    let exit = Arc::new(Exit { expose, dialer, own_addresses: Mutex::default() });
-    Box::new(move |Incoming { entry, protocol, request, channel }| {
-        let Dial { id, service, client, target } = match Dial::decode(request) {
-            Ok(dial) => dial,
-            Err(error) => {
-                return channel
-                    .close(&Ending::new(Reason::Unsupported, Party::Node).because(error));
-            }
-        };
-        let mut permit = account.open(protocol, client);
-        let record = &mut permit.record;
-        (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
-        record.target =
-            Some(Arc::new(Target { authority: target.clone(), exit: Some(record.node.clone()) }));
-        match protocol {
-            Protocol::Tcp => {
-                tokio::spawn(exit.clone().serve::<Stream>(permit, channel, entry, target))
-            }
-            Protocol::Udp => {
-                tokio::spawn(exit.clone().serve::<Datagrams>(permit, channel, entry, target))
-            }
-        };
-    })
-}
-
 impl Exit {
-    async fn serve<E: Carried>(
+    /// Its account's name, which no service can have.
+    pub const NAME: &str = "@exit";
+
+    pub fn new(ledger: &Arc<Ledger>, expose: Expose, dialer: Arc<Dialer>) -> Arc<Self> {
+        let account = ledger.account(&Self::NAME.into());
+        Arc::new(Self { account, expose: expose.into(), dialer, own_addresses: Mutex::default() })
+    }
+
+    /// The handler for flows of [`Dial::KIND`].
+    pub fn handler(self: Arc<Self>) -> Handler {
+        Box::new(move |Incoming { entry, protocol, request, channel }| {
+            let Dial { id, service, client, target } = match Dial::decode(request) {
+                Ok(dial) => dial,
+                Err(error) => {
+                    return channel
+                        .close(&Ending::new(Reason::Unsupported, Party::Node).because(error));
+                }
+            };
+            let (exit, permit) = (self.clone(), self.account.open(protocol, client));
+            let mut record = permit.record();
+            (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
+            record.target = Some(Arc::new(Target::Net {
+                authority: target.clone(),
+                exit: Some(record.node.clone()),
+            }));
+            drop(record);
+            match protocol {
+                Protocol::Tcp => {
+                    permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, target))
+                }
+                Protocol::Udp => {
+                    permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, target))
+                }
+            }
+        })
+    }
+
+    /// Replaces the rules, closes the flows that they forbid, and returns how many that was.
+    pub fn set_expose(&self, expose: Expose) -> usize {
+        *self.expose.write() = expose;
+        self.account.close_flows(|record| self.objection(record))
+    }
+
+    async fn serve<K: Kind>(
         self: Arc<Self>,
-        mut permit: Permit,
+        permit: Permit,
         channel: Channel,
         entry: NodeName,
         target: Authority,
     ) {
-        match self.dial::<E>(&permit, &entry, &target).await {
+        match Box::pin(self.dial::<K>(&permit, &entry, &target)).await {
             Ok(target) => {
                 channel.confirm();
+                let client = K::on_trunk(channel);
                 // The entry node keeps the idle timer, and resets the flow when it runs out.
-                E::carry(&mut permit, &E::on_trunk(channel), &target, None).await;
+                if let Err(ending) =
+                    K::carry(&permit, [&client, &target], &mut Terms::default(), &|| {}).await
+                {
+                    permit.close(&[&client], ending);
+                }
             }
-            Err(ending) => E::on_trunk(channel).refuse(&mut permit, ending),
+            Err(ending) => permit.close(&[&K::on_trunk(channel)], ending),
         }
     }
 
-    async fn dial<E: Carried>(
+    async fn dial<K: Kind>(
         &self,
         permit: &Permit,
         entry: &NodeName,
         target: &Authority,
-    ) -> Result<E, Ending> {
-        let not_exposed = || {
-            let node = &permit.record.node;
-            Ending::new(Reason::NotExposed, Party::Node).because(format_args!(
-                "{node} does not expose {target} to {entry}; add it to `expose` in [mesh] on {node}"
-            ))
-        };
-        let grant = self.expose.grant(entry, target).ok_or_else(not_exposed)?;
+    ) -> Result<EndOf<K>, Ending> {
+        let node = permit.record().node.clone();
+        let refusal = || not_exposed(&node, entry, target);
+        let grant = self.expose.read().grant(entry, target).ok_or_else(refusal)?;
         permit.admit()?;
         let policy =
-            |ip| grant.permits(ip, |ip| self.is_public(ip)).then_some(()).ok_or_else(not_exposed);
-        E::dial(&self.dialer, target, &policy).await.map_err(|ending| match ending.reason {
-            Reason::DnsError | Reason::DnsTimeout if !grant.covers_name() => not_exposed(),
+            |ip| grant.permits(ip, |ip| self.is_public(ip)).then_some(()).ok_or_else(refusal);
+        let dialled =
+            K::dial(&self.dialer, target, Dialing { policy: &policy, ..Dialing::default() }).await;
+        let (socket, address) = dialled.map_err(|ending| match ending.reason {
+            Reason::DnsError | Reason::DnsTimeout if !grant.covers_name() => refusal(),
             _ => ending,
-        })
+        })?;
+        let mut record = permit.record();
+        record.address = Some(address);
+        // A reload may have come during the dial.
+        self.objection(&record).map_or(Ok(End::Socket(socket)), Err)
+    }
+
+    /// Why the rules forbid a flow that has reached its target, if they do.
+    fn objection(&self, record: &Record) -> Option<Ending> {
+        let (entry, target, ip) =
+            (record.entry.as_ref()?, record.target.as_ref()?.authority()?, record.address?.ip());
+        let grant = self.expose.read().grant(entry, target);
+        let is_allowed = grant.is_some_and(|grant| grant.permits(ip, |ip| self.is_public(ip)));
+        (!is_allowed).then(|| not_exposed(&record.node, entry, target))
     }
 
     /// The node's own addresses do not count, since its services may trust what comes from itself.
@@ -101,4 +134,10 @@ impl Exit {
         }
         is_public(ip) && cached.as_ref().is_some_and(|(_, own)| !own.contains(&ip))
     }
+}
+
+fn not_exposed(node: &NodeName, entry: &NodeName, target: &Authority) -> Ending {
+    Ending::new(Reason::NotExposed, Party::Node).because(format_args!(
+        "{node} does not expose {target} to {entry}; add it to `expose` in [mesh] on {node}"
+    ))
 }

@@ -1,8 +1,17 @@
-//! What a node offers. A service is only a way in that yields a target; [`route`] takes the flow
-//! from there, so that any way in works with any way out.
+//! What a node offers. A flow comes in by a port, its door reads what precedes its data and admits
+//! it to a service, the service yields a target, and the router reaches that. Any way in thus works
+//! with any way out.
 
-pub mod exit;
+mod door;
+mod exit;
 pub mod forward;
+mod handover;
+mod port;
+pub mod probe;
 mod route;
+mod set;
 
+pub use exit::Exit;
+pub use handover::Tie;
 pub use route::Router;
+pub use set::{Prepared, Services};

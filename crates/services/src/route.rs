@@ -1,12 +1,17 @@
 //! From a target to an end: this node dials it, or a trunk leads to the node that does.
 
+use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::{Context, Poll, Waker};
 
-use farspan_flow::{Datagrams, End, Permit, Stream, carry_datagrams, carry_stream};
+use farspan_flow::{
+    DatagramChannel, End, FarEnd, OnReached, Permit, Socket, Stream, StreamChannel, Terms,
+    carry_datagrams, carry_stream,
+};
 use farspan_mesh::{Channel, Mesh};
-use farspan_model::{Authority, Ending, NodeName, Protocol, Target};
-use farspan_transport::{Dialer, Policy};
+use farspan_model::{Authority, Ending, FlowId, NodeName, Party, Protocol, Reason, Target};
+use farspan_transport::{Dialer, Dialing, Egress};
 use farspan_wire::trunk::Dial;
 
 pub struct Router {
@@ -14,107 +19,154 @@ pub struct Router {
     pub mesh: Arc<Mesh>,
 }
 
+/// What an exit is told of a flow, for its own record.
+#[derive(Clone, Copy)]
+pub(crate) struct Errand<'a> {
+    pub id: FlowId,
+    pub service: &'a str,
+    pub client: SocketAddr,
+}
+
 /// What differs between a byte stream and datagrams, so that the rest is written once.
-pub(crate) trait Carried: Sized + Send + Sync + 'static {
+pub(crate) trait Kind: 'static {
+    type Channel: FarEnd + ?Sized;
     const PROTOCOL: Protocol;
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        policy: Policy<'_>,
-    ) -> impl Future<Output = Result<Self, Ending>> + Send;
+        dialing: Dialing<'_>,
+    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send;
 
-    fn on_trunk(channel: Channel) -> Self;
-
-    fn refuse(self, permit: &mut Permit, ending: Ending);
+    fn on_trunk(channel: Channel) -> EndOf<Self>;
 
     fn carry(
-        permit: &mut Permit,
-        client: &Self,
-        target: &Self,
-        idle_timeout: Option<Duration>,
-    ) -> impl Future<Output = ()> + Send;
+        permit: &Permit,
+        ends: [&EndOf<Self>; 2],
+        terms: &mut Terms,
+        on_reached: OnReached<'_>,
+    ) -> impl Future<Output = Result<(), Ending>> + Send;
+}
+
+pub(crate) type EndOf<K> = End<<K as Kind>::Channel>;
+
+pub(crate) enum Tcp {}
+pub(crate) enum Udp {}
+
+impl<'a> Errand<'a> {
+    /// For a check or a probe, which has no client.
+    pub fn own(service: &'a str) -> Self {
+        Self { id: FlowId(fastrand::u64(..)), service, client: ([0, 0, 0, 0], 0).into() }
+    }
 }
 
 impl Router {
-    pub(crate) async fn reach<E: Carried>(
+    /// An end, and the address that this node has dialled for it, if any.
+    pub(crate) async fn reach<K: Kind>(
         &self,
-        permit: &mut Permit,
-        target: &Arc<Target>,
-    ) -> Result<E, Ending> {
-        permit.record.target = Some(target.clone());
-        let Some(exit) = self.exit_of(target) else {
-            // The operator wrote this target, so every address of it is allowed.
-            return E::dial(&self.dialer, &target.authority, &|_| Ok(())).await;
-        };
-        let record = &permit.record;
-        let request = Dial {
-            id: record.id,
-            service: record.service.to_string(),
-            client: record.client,
-            target: target.authority.clone(),
+        errand: Errand<'_>,
+        target: &Target,
+        dialing: Dialing<'_>,
+    ) -> Result<(EndOf<K>, Option<SocketAddr>), Ending> {
+        match (target, self.exit_of(target)) {
+            (Target::Unix(path), _) => {
+                Ok((End::Socket(Egress::unix(path, dialing.timeout).await?), None))
+            }
+            (Target::Net { authority, .. }, None) => {
+                let (socket, address) = K::dial(&self.dialer, authority, dialing).await?;
+                Ok((End::Socket(socket), Some(address)))
+            }
+            (Target::Net { authority, .. }, Some(exit)) => {
+                let Errand { id, service, client } = errand;
+                let request =
+                    Dial { id, service: service.into(), client, target: authority.clone() };
+                let channel = self.mesh.open(
+                    exit,
+                    Dial::KIND,
+                    K::PROTOCOL,
+                    request.encode(),
+                    dialing.timeout,
+                );
+                Ok((K::on_trunk(channel.await?), None))
+            }
         }
-        .encode();
-        // Boxed, so that a local flow does not carry its state.
-        Box::pin(self.mesh.open(exit, Dial::KIND, E::PROTOCOL, request)).await.map(E::on_trunk)
     }
 
     /// What would keep a flow from setting out for `target` now.
-    pub(crate) fn obstacle(&self, target: &Target) -> Option<Ending> {
+    pub fn obstacle(&self, target: &Target) -> Option<Ending> {
         self.mesh.obstacle(self.exit_of(target)?)
     }
 
-    fn exit_of<'a>(&self, target: &'a Target) -> Option<&'a NodeName> {
-        target.exit.as_ref().filter(|&exit| exit != self.mesh.name())
+    /// The other node that dials `target`, if it is not this one.
+    pub fn exit_of<'a>(&self, target: &'a Target) -> Option<&'a NodeName> {
+        target.exit().filter(|&exit| exit != self.mesh.name())
     }
 }
 
-impl Carried for Stream {
+/// Waits until the target has accepted, which an end on a trunk learns a round trip later.
+pub(crate) async fn connected(end: &Stream) -> Result<(), Ending> {
+    poll_fn(|cx| {
+        // In this order, a confirmation that comes between the two still wakes the task.
+        let reset = end.poll_reset(cx);
+        if end.is_connected() { Poll::Ready(Ok(())) } else { reset.map(Err) }
+    })
+    .await
+}
+
+/// Closes the end of a check or a probe in good order, which spares the target's log a complaint.
+pub(crate) fn part(end: Stream) {
+    let _ = end.poll_finish(&mut Context::from_waker(Waker::noop()));
+    end.close(&Ending::new(Reason::Finished, Party::Client));
+}
+
+impl Kind for Tcp {
+    type Channel = dyn StreamChannel;
     const PROTOCOL: Protocol = Protocol::Tcp;
 
-    async fn dial(dialer: &Dialer, target: &Authority, policy: Policy<'_>) -> Result<Self, Ending> {
-        dialer.tcp(target, policy).await.map(End::Socket)
+    fn dial(
+        dialer: &Dialer,
+        target: &Authority,
+        dialing: Dialing<'_>,
+    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send {
+        dialer.tcp(target, dialing)
     }
 
-    fn on_trunk(channel: Channel) -> Self {
+    fn on_trunk(channel: Channel) -> EndOf<Self> {
         End::Boxed(Box::new(channel))
     }
 
-    fn refuse(self, permit: &mut Permit, ending: Ending) {
-        permit.close(&[&self], ending);
-    }
-
     fn carry(
-        permit: &mut Permit,
-        client: &Self,
-        target: &Self,
-        idle_timeout: Option<Duration>,
-    ) -> impl Future<Output = ()> + Send {
-        carry_stream(permit, client, target, idle_timeout)
+        permit: &Permit,
+        ends: [&EndOf<Self>; 2],
+        terms: &mut Terms,
+        on_reached: OnReached<'_>,
+    ) -> impl Future<Output = Result<(), Ending>> + Send {
+        carry_stream(permit, ends, terms, on_reached)
     }
 }
 
-impl Carried for Datagrams {
+impl Kind for Udp {
+    type Channel = dyn DatagramChannel;
     const PROTOCOL: Protocol = Protocol::Udp;
 
-    async fn dial(dialer: &Dialer, target: &Authority, policy: Policy<'_>) -> Result<Self, Ending> {
-        dialer.udp(target, policy).await.map(End::Socket)
+    fn dial(
+        dialer: &Dialer,
+        target: &Authority,
+        dialing: Dialing<'_>,
+    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send {
+        dialer.udp(target, dialing)
     }
 
-    fn on_trunk(channel: Channel) -> Self {
+    fn on_trunk(channel: Channel) -> EndOf<Self> {
         End::Boxed(Box::new(channel))
     }
 
-    fn refuse(self, permit: &mut Permit, ending: Ending) {
-        permit.close(&[&self], ending);
-    }
-
     fn carry(
-        permit: &mut Permit,
-        client: &Self,
-        target: &Self,
-        idle_timeout: Option<Duration>,
-    ) -> impl Future<Output = ()> + Send {
-        carry_datagrams(permit, client, target, idle_timeout)
+        permit: &Permit,
+        ends: [&EndOf<Self>; 2],
+        terms: &mut Terms,
+        on_reached: OnReached<'_>,
+    ) -> impl Future<Output = Result<(), Ending>> + Send {
+        carry_datagrams(permit, ends, terms, on_reached)
     }
 }

@@ -3,11 +3,16 @@
 
 #![allow(unsafe_code, reason = "this crate exists to contain it")]
 
+pub mod egress;
 pub mod host;
 pub mod listen;
 mod pipe;
+pub mod process;
 pub mod tcp;
 pub mod udp;
+
+use std::io;
+use std::os::fd::AsRawFd;
 
 pub use pipe::Pipe;
 pub use rustix::io::Errno;
@@ -15,8 +20,17 @@ use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+fn set_option<T>(socket: &Socket, level: i32, name: i32, value: &T) -> io::Result<()> {
+    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the pointer and length describe `value`, which the kernel only reads.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// Registers `socket` with the current thread's runtime.
-pub fn watch(socket: Socket, interest: Interest) -> std::io::Result<AsyncFd<Socket>> {
+pub fn watch(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
     // SAFETY: a `Socket` owns its descriptor, and keeps it open and unchanged until it is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }

@@ -3,26 +3,51 @@
 use std::io;
 use std::net::SocketAddr;
 
-use socket2::{Domain, SockFilter, Socket, Type};
+use socket2::{SockFilter, Socket, Type};
 
-use crate::{tcp, udp};
+use crate::{set_option, tcp, udp};
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 
-/// `count` TCP listeners on one address. Accepted sockets inherit [`tcp::prepare`].
-pub fn tcp(address: SocketAddr, count: usize) -> io::Result<Vec<Socket>> {
-    let sockets = group(address, count, Type::STREAM, |socket| {
-        socket.set_reuse_address(true)?;
-        tcp::prepare(socket)
+#[derive(Debug, Clone, Copy)]
+pub struct Options {
+    pub count: usize,
+    pub mptcp: bool,
+    /// This node has sockets on an address that overlaps, which these are to take over from.
+    pub beside_own: bool,
+}
+
+impl Options {
+    pub const ONE: Self = Self { count: 1, mptcp: false, beside_own: false };
+}
+
+/// TCP listeners on one address. Accepted sockets inherit [`tcp::prepare`].
+pub fn tcp(address: SocketAddr, options: Options) -> io::Result<Vec<Socket>> {
+    let sockets = group(address, options, || {
+        let socket = tcp::socket(address, options.mptcp)?;
+        socket.set_reuse_address(true).map(|()| socket)
     })?;
     sockets.iter().try_for_each(|socket| socket.listen(BACKLOG))?;
     Ok(sockets)
 }
 
-/// `count` UDP sockets on one address.
-pub fn udp(address: SocketAddr, count: usize) -> io::Result<Vec<Socket>> {
-    group(address, count, Type::DGRAM, |socket| udp::prepare_listener(socket, address))
+/// UDP sockets on one address.
+pub fn udp(address: SocketAddr, options: Options) -> io::Result<Vec<Socket>> {
+    group(address, options, || {
+        let socket = udp::socket(address)?;
+        udp::report_local_address(&socket, address).map(|()| socket)
+    })
+}
+
+/// Gives a socket that another program bound to `address` the options of our own.
+pub fn adopt(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    if socket.r#type()? == Type::STREAM {
+        return tcp::prepare(socket);
+    }
+    udp::prepare(socket)?;
+    udp::report_local_address(socket, address)
 }
 
 /// Makes the kernel deliver each QUIC packet to the socket of the group whose index is the first
@@ -46,28 +71,26 @@ pub fn steer_by_connection_id(member: &Socket, count: usize) -> io::Result<()> {
     ];
     let program =
         libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut().cast() };
-    udp::set_option(member, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    set_option(member, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
 }
 
 fn group(
     mut address: SocketAddr,
-    count: usize,
-    kind: Type,
-    prepare: impl Fn(&Socket) -> io::Result<()>,
+    options: Options,
+    new: impl Fn() -> io::Result<Socket>,
 ) -> io::Result<Vec<Socket>> {
-    let mut sockets = Vec::with_capacity(count);
-    for index in 0..count {
-        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    let mut sockets = Vec::with_capacity(options.count);
+    for index in 0..options.count {
+        let socket = new()?;
         if address.is_ipv6() {
             // `[::]` means both families, whatever `net.ipv6.bindv6only` says.
             socket.set_only_v6(false)?;
         }
-        prepare(&socket)?;
         // The first socket binds without sharing, so that a port which another process of this
         // user holds is reported as in use, and is not silently split with it.
-        socket.set_reuse_port(index > 0)?;
+        socket.set_reuse_port(index > 0 || options.beside_own)?;
         socket.bind(&address.into())?;
-        socket.set_reuse_port(count > 1)?;
+        socket.set_reuse_port(true)?;
         address = socket.local_addr()?.as_socket().unwrap_or(address);
         sockets.push(socket);
     }
@@ -80,6 +103,8 @@ mod tests {
 
     use super::*;
 
+    const THREE: Options = Options { count: 3, ..Options::ONE };
+
     fn address(group: &[Socket]) -> SocketAddr {
         group[0].local_addr().unwrap().as_socket().unwrap()
     }
@@ -87,15 +112,15 @@ mod tests {
     #[test]
     fn a_second_group_cannot_share_the_port() {
         for listen in [tcp, udp] {
-            let first = listen("127.0.0.1:0".parse().unwrap(), 3).unwrap();
-            let error = listen(address(&first), 3).unwrap_err();
+            let first = listen("127.0.0.1:0".parse().unwrap(), THREE).unwrap();
+            let error = listen(address(&first), THREE).unwrap_err();
             assert_eq!(error.kind(), io::ErrorKind::AddrInUse);
         }
     }
 
     #[test]
     fn packets_follow_their_connection_id_whoever_sends_them() {
-        let group = udp("127.0.0.1:0".parse().unwrap(), 3).unwrap();
+        let group = udp("127.0.0.1:0".parse().unwrap(), THREE).unwrap();
         steer_by_connection_id(&group[0], 3).unwrap();
         for id in 0..12u8 {
             let reader = UdpSocket::from(group[usize::from(id) % 3].try_clone().unwrap());

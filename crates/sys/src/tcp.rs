@@ -8,15 +8,25 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Protocol, Socket, Type};
 
 /// The most that waits in a socket beyond what is in flight. It keeps a slow reader's data out of
 /// the kernel's memory, and leaves the receive buffer to autotuning.
 const UNSENT: u32 = 128 << 10;
 
+/// A socket of the family of `address`. It is plain TCP where the kernel has no MPTCP.
+pub(crate) fn socket(address: SocketAddr, mptcp: bool) -> io::Result<Socket> {
+    let new =
+        |protocol| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), protocol);
+    let multipath = mptcp.then(|| new(Some(Protocol::MPTCP)).ok()).flatten();
+    let socket = multipath.map_or_else(|| new(None), Ok)?;
+    prepare(&socket).map(|()| socket)
+}
+
 pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(UNSENT)?;
+    // These two only tune, and MPTCP refuses one or both on some kernels.
+    let _ = socket.set_tcp_nodelay(true);
+    let _ = socket.set_tcp_notsent_lowat(UNSENT);
     socket.set_linger(Some(Duration::ZERO))
 }
 
@@ -30,16 +40,6 @@ pub fn accept(listener: &Socket) -> io::Result<(Socket, SocketAddr)> {
         net::acceptfrom_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
     let peer = SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?;
     Ok((socket.into(), peer))
-}
-
-/// Starts to connect. The socket turns writable when the attempt has ended, either way.
-pub fn connect(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    prepare(&socket)?;
-    match net::connect(&socket, &address) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-        Err(error) => Err(error.into()),
-    }
 }
 
 pub fn read(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<usize> {

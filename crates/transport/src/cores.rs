@@ -41,8 +41,9 @@ impl Cores {
         self.0.handles.len()
     }
 
-    pub fn each(&self) -> impl Iterator<Item = &Handle> {
-        self.0.handles.iter()
+    /// The cores round and round, starting one further on at each call.
+    pub fn cycle(&self) -> impl Iterator<Item = &Handle> {
+        self.0.handles.iter().cycle().skip(self.0.next.fetch_add(1, Relaxed) % self.count())
     }
 
     /// Each core in turn.

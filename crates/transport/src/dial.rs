@@ -2,18 +2,19 @@
 //! The caller's policy sees each address after resolution, and that same address is dialled.
 
 use std::collections::VecDeque;
-use std::future::{poll_fn, ready};
+use std::future::ready;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::time::Duration;
 
-use farspan_flow::{Socket, ending_for};
+use farspan_flow::Socket;
 use farspan_model::{Authority, Ending, Host, Party, Reason};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::dns::Resolver;
+use crate::Egress;
+use crate::dns::{Answer, Resolver};
 
 /// For the whole of a dial, resolution included.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,18 +36,71 @@ pub enum Family {
     V6,
 }
 
+/// How to dial one target.
+#[derive(Clone, Copy)]
+pub struct Dialing<'a> {
+    /// The addresses to use for a name. With none, it is looked up.
+    pub known: &'a [IpAddr],
+    pub policy: Policy<'a>,
+    pub egress: &'a Egress,
+    pub timeout: Duration,
+}
+
+impl Default for Dialing<'_> {
+    /// Any address, from any.
+    fn default() -> Self {
+        static ANY: Egress = Egress::new(Vec::new(), false);
+        Self { known: &[], policy: &|_| Ok(()), egress: &ANY, timeout: CONNECT_TIMEOUT }
+    }
+}
+
 impl Dialer {
-    pub async fn tcp(&self, target: &Authority, policy: Policy<'_>) -> Result<Socket, Ending> {
-        self.race(target, Family::V6, policy, connect_tcp).await
+    /// The socket, and the address that it reached.
+    pub async fn tcp(
+        &self,
+        target: &Authority,
+        dialing: Dialing<'_>,
+    ) -> Result<(Socket, SocketAddr), Ending> {
+        let attempt = async |address| Ok((dialing.egress.tcp(address).await?, address));
+        self.race(target, Family::V6, dialing, &attempt).await
     }
 
     /// UDP has no handshake to race, so it prefers the family that more servers listen on.
-    pub async fn udp(&self, target: &Authority, policy: Policy<'_>) -> Result<Socket, Ending> {
-        self.race(target, Family::V4, policy, |address| {
-            let socket = farspan_sys::udp::connect(address).and_then(Socket::reader);
-            ready(socket.map_err(|error| failure(address, &error)))
-        })
-        .await
+    pub async fn udp(
+        &self,
+        target: &Authority,
+        dialing: Dialing<'_>,
+    ) -> Result<(Socket, SocketAddr), Ending> {
+        let attempt = |address| ready(dialing.egress.udp(address).map(|socket| (socket, address)));
+        self.race(target, Family::V4, dialing, attempt).await
+    }
+
+    /// The addresses of `name` in both families, and when they may have changed.
+    pub async fn resolve(&self, name: &str) -> Result<Answer, Ending> {
+        match tokio::join!(
+            self.resolver.lookup(name, Family::V6),
+            self.resolver.lookup(name, Family::V4)
+        ) {
+            (Ok(one), Ok(other)) => Ok(Answer {
+                addresses: [one.addresses, other.addresses].concat(),
+                expires: one.expires.into_iter().chain(other.expires).min(),
+            }),
+            (Ok(answer), Err(_)) | (Err(_), Ok(answer)) if !answer.addresses.is_empty() => {
+                Ok(answer)
+            }
+            (Err(ending), _) | (_, Err(ending)) => Err(ending),
+        }
+    }
+
+    /// The addresses of `name`, of which there is at least one.
+    pub async fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, Ending> {
+        let addresses = self.resolve(name).await?.addresses;
+        if addresses.is_empty() { Err(no_address(name)) } else { Ok(addresses) }
+    }
+
+    /// Has the next lookup read `/etc/hosts` and `/etc/resolv.conf` again.
+    pub fn forget(&self) {
+        self.resolver.forget();
     }
 
     /// The result of the first `attempt` that succeeds at one of the target's addresses.
@@ -54,7 +108,7 @@ impl Dialer {
         &self,
         target: &Authority,
         preferred: Family,
-        policy: Policy<'_>,
+        dialing: Dialing<'_>,
         attempt: impl Fn(SocketAddr) -> F,
     ) -> Result<T, Ending> {
         let mut attempted = false;
@@ -62,15 +116,15 @@ impl Dialer {
             attempted = true;
             attempt(SocketAddr::new(ip, target.port))
         };
-        let outcome = timeout(CONNECT_TIMEOUT, async {
-            match &target.host {
-                Host::Ip(ip) => {
-                    policy(*ip)?;
+        let outcome = timeout(dialing.timeout, async {
+            match (&target.host, dialing.known) {
+                (Host::Ip(ip), _) | (_, [ip]) => {
+                    (dialing.policy)(*ip)?;
                     attempt(*ip).await
                 }
                 // Boxed, so that a dial by address does not carry the resolver's state.
-                Host::Name(name) => {
-                    Box::pin(self.race_name(name, preferred, policy, attempt)).await
+                (Host::Name(name), _) => {
+                    Box::pin(self.race_name(name, preferred, dialing, attempt)).await
                 }
             }
         });
@@ -79,7 +133,7 @@ impl Dialer {
                 true => (Ending::new(Reason::ConnectionTimeout, Party::Target), "no answer from"),
                 false => (Ending::new(Reason::DnsTimeout, Party::Node), "no DNS answer for"),
             };
-            Err(ending.because(format_args!("{what} {target} within {CONNECT_TIMEOUT:?}")))
+            Err(ending.because(format_args!("{what} {target} within {:?}", dialing.timeout)))
         })
     }
 
@@ -87,14 +141,23 @@ impl Dialer {
         &self,
         name: &str,
         preferred: Family,
-        policy: Policy<'_>,
+        Dialing { known, policy, .. }: Dialing<'_>,
         mut attempt: impl FnMut(IpAddr) -> F,
     ) -> Result<T, Ending> {
+        let lookup = async |family| match known {
+            [] => self.resolver.lookup(name, family).await.map(|answer| answer.addresses),
+            _ => Ok(known
+                .iter()
+                .copied()
+                .filter(|ip| ip.is_ipv4() == (family == Family::V4))
+                .collect()),
+        };
+        let lookup = &lookup;
         // Index 0 is the preferred family.
         let mut lookups: FuturesUnordered<_> = [preferred, preferred.other()]
             .into_iter()
             .enumerate()
-            .map(|(index, family)| async move { (index, self.resolver.lookup(name, family).await) })
+            .map(|(index, family)| async move { (index, lookup(family).await) })
             .collect();
         let mut waiting = [VecDeque::new(), VecDeque::new()];
         let mut attempts = FuturesUnordered::new();
@@ -128,9 +191,7 @@ impl Dialer {
                     }
                 }
                 () = pause, if waiting.iter().any(|addresses| !addresses.is_empty()) => {}
-                else => return Err(error.unwrap_or_else(|| {
-                    Ending::new(Reason::DnsError, Party::Node).because(format_args!("{name} has no address"))
-                })),
+                else => return Err(error.unwrap_or_else(|| no_address(name))),
             }
         }
     }
@@ -145,21 +206,6 @@ impl Family {
     }
 }
 
-async fn connect_tcp(address: SocketAddr) -> Result<Socket, Ending> {
-    let connect = async {
-        let socket = Socket::stream(farspan_sys::tcp::connect(address)?)?;
-        // A failed attempt shows as a hang-up, so success needs no system call to confirm it.
-        let hung_up =
-            poll_fn(|cx| socket.poll_writable(cx).map_ok(|it| it.ready().is_write_closed()))
-                .await?;
-        match hung_up.then(|| socket.raw().take_error()).transpose()?.flatten() {
-            Some(error) => Err(error),
-            None => Ok(socket),
-        }
-    };
-    connect.await.map_err(|error| failure(address, &error))
-}
-
-fn failure(address: SocketAddr, error: &std::io::Error) -> Ending {
-    ending_for(error, Party::Target).because(format_args!("cannot connect to {address}: {error}"))
+fn no_address(name: &str) -> Ending {
+    Ending::new(Reason::DnsError, Party::Node).because(format_args!("{name} has no address"))
 }

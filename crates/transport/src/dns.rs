@@ -1,8 +1,9 @@
 //! Name resolution that never blocks a thread. It follows `/etc/hosts` and `/etc/resolv.conf`,
-//! as they were at the first lookup, and keeps each answer for its TTL.
+//! as they were at the first lookup or the last reload, and keeps each answer for its TTL.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::Instant;
 
 use farspan_model::{Ending, Party, Reason};
 use hickory_resolver::config::{NameServerConfig, ResolverConfig};
@@ -11,14 +12,22 @@ use hickory_resolver::net::NetError;
 use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, TokioResolver};
+use parking_lot::Mutex;
 
 use crate::Family;
 
 /// The most addresses of one family that a dial considers.
-const MAX_ADDRESSES: usize = 32;
+const MAX_ADDRESSES: usize = 256;
 
 #[derive(Default)]
-pub(crate) struct Resolver(OnceLock<Result<Arc<System>, NetError>>);
+pub(crate) struct Resolver(Mutex<Option<Result<Arc<System>, NetError>>>);
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub addresses: Vec<IpAddr>,
+    /// Absent when there is no address.
+    pub expires: Option<Instant>,
+}
 
 struct System {
     hosts: Hosts,
@@ -27,10 +36,10 @@ struct System {
 
 impl Resolver {
     /// The addresses of `name` in one family. None is not an error.
-    pub async fn lookup(&self, name: &str, family: Family) -> Result<Vec<IpAddr>, Ending> {
+    pub async fn lookup(&self, name: &str, family: Family) -> Result<Answer, Ending> {
         self.try_lookup(name, family).await.or_else(|error| {
             let reason = match error {
-                _ if error.is_no_records_found() => return Ok(Vec::new()),
+                _ if error.is_no_records_found() => return Ok(Answer::default()),
                 NetError::Timeout => Reason::DnsTimeout,
                 _ => Reason::DnsError,
             };
@@ -39,8 +48,13 @@ impl Resolver {
         })
     }
 
-    async fn try_lookup(&self, name: &str, family: Family) -> Result<Vec<IpAddr>, NetError> {
-        let System { hosts, dns } = &*self.0.get_or_init(System::load).clone()?;
+    pub fn forget(&self) {
+        *self.0.lock() = None;
+    }
+
+    async fn try_lookup(&self, name: &str, family: Family) -> Result<Answer, NetError> {
+        let system = self.0.lock().get_or_insert_with(System::load).clone()?;
+        let System { hosts, dns } = &*system;
         let name = Name::from_ascii(name)?;
         let listed =
             |family| hosts.lookup_static_host(&Query::query(name.clone(), record_type(family)));
@@ -50,7 +64,9 @@ impl Resolver {
             (listed, _) => listed,
         };
         let records = answer.iter().flat_map(Lookup::answers);
-        Ok(records.filter_map(|record| record.data.ip_addr()).take(MAX_ADDRESSES).collect())
+        let addresses =
+            records.filter_map(|record| record.data.ip_addr()).take(MAX_ADDRESSES).collect();
+        Ok(Answer { addresses, expires: answer.map(|answer| answer.valid_until()) })
     }
 }
 

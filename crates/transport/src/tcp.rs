@@ -1,16 +1,15 @@
-//! Accepting TCP flows on one core. When descriptors run out it turns clients away, with a
-//! record each, and does not leave them waiting in the backlog.
+//! Accepting TCP flows on one core. When descriptors run out it turns clients away, and
+//! does not leave them waiting in the backlog.
 
 use std::fs::File;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use farspan_flow::{Account, End, Permit, Socket, Stream, ending_for};
-use farspan_model::{Party, Protocol, Reason};
+use farspan_flow::{Socket, ending_for};
+use farspan_model::{Ending, Party, Reason};
 use farspan_sys::tcp;
 use parking_lot::Mutex;
 
@@ -22,35 +21,30 @@ static SPARE: Mutex<Option<File>> = Mutex::new(None);
 
 pub struct TcpListener {
     socket: Socket,
-    account: Arc<Account>,
 }
 
 impl TcpListener {
-    pub fn new(socket: socket2::Socket, account: Arc<Account>) -> io::Result<Self> {
+    pub fn new(socket: socket2::Socket) -> io::Result<Self> {
         restock(&mut SPARE.lock());
-        Ok(Self { socket: Socket::reader(socket)?, account })
+        Ok(Self { socket: Socket::reader(socket)? })
     }
 
-    /// The next flow that is admitted.
-    pub async fn accept(&self) -> (Permit, Stream) {
+    /// The next client, with its socket or why it has been turned away.
+    pub async fn accept(&self) -> (SocketAddr, Result<Socket, Ending>) {
         loop {
-            match poll_fn(|cx| self.poll_accept(cx)).await {
+            let ending = match poll_fn(|cx| self.poll_accept(cx)).await {
                 Ok((socket, client)) => {
-                    let permit = self.account.open(Protocol::Tcp, client);
-                    let watch = |()| {
-                        Socket::stream(socket).map_err(|error| ending_for(&error, Party::Node))
-                    };
-                    match permit.admit().and_then(watch) {
-                        Ok(socket) => return (permit, End::Socket(socket)),
-                        Err(ending) => permit.end(ending),
-                    }
+                    return (
+                        client,
+                        Socket::stream(socket).map_err(|error| ending_for(&error, Party::Node)),
+                    );
                 }
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    if !self.refuse_one(&error) {
-                        tokio::time::sleep(PAUSE).await;
-                    }
-                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Err(error) => ending_for(&error, Party::Node),
+            };
+            match (ending.reason == Reason::OutOfDescriptors).then(|| self.refuse_one()).flatten() {
+                Some(client) => return (client, Err(ending)),
+                None => tokio::time::sleep(PAUSE).await,
             }
         }
     }
@@ -64,17 +58,20 @@ impl TcpListener {
         }
     }
 
-    /// Returns whether a waiting client was turned away.
-    fn refuse_one(&self, error: &io::Error) -> bool {
-        let ending = ending_for(error, Party::Node);
-        if ending.reason != Reason::OutOfDescriptors {
-            return false;
-        }
+    /// Turns a waiting client away, if there is one.
+    fn refuse_one(&self) -> Option<SocketAddr> {
         let mut spare = SPARE.lock();
         *spare = None;
         let client = tcp::accept(self.socket.raw()).map(|(_, client)| client);
         restock(&mut spare);
-        client.map(|client| self.account.open(Protocol::Tcp, client).end(ending)).is_ok()
+        // The kernel says that descriptors are short before it looks whether anyone is waiting.
+        if client.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            && let Poll::Ready(Ok(mut readable)) =
+                self.socket.poll_readable(&mut Context::from_waker(Waker::noop()))
+        {
+            readable.clear_ready();
+        }
+        client.ok()
     }
 }
 

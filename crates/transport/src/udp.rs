@@ -5,66 +5,113 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::future::poll_fn;
 use std::io;
-use std::sync::Arc;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_flow::{
-    Account, DatagramChannel, Datagrams, End, FarEnd, Inbox, Permit, Socket, give_way, poll_batch,
+    Budget, DatagramChannel, Datagrams, DropReport, End, FarEnd, Inbox, Socket, give_way,
+    poll_batch,
 };
-use farspan_model::{Ending, Party, Protocol, Reason};
+use farspan_model::{Ending, Party, Reason};
 use farspan_sys::udp::{self, Message, Route, Sent};
+use farspan_wire::proxy::{self, Ends};
 use parking_lot::Mutex;
 
-/// The flows of one listener on one core. A sender past it is refused, with a record.
+/// The flows of one listener on one core.
 const MAX_FLOWS: usize = 100_000;
 
 #[derive(Clone)]
 pub struct UdpListener(Arc<Shared>);
 
+/// Whom a flow is from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Caller {
+    pub route: Route,
+    /// What the sender's PROXY header says.
+    pub claim: Option<Ends>,
+}
+
+/// What takes a listener's flows.
+pub trait Reception: Send {
+    /// Whether each datagram from `sender` must start with a PROXY header.
+    fn is_proxy(&self, sender: IpAddr) -> bool;
+
+    fn on_bad_header(&self);
+
+    /// Takes a new flow, or refuses it by dropping `client`. It must refuse if `room` is an error.
+    fn start(&self, caller: Caller, client: Datagrams, room: Result<(), Ending>);
+}
+
 struct Shared {
     socket: Socket,
-    account: Arc<Account>,
-    flows: Mutex<HashMap<Route, Arc<Mutex<Inbox>>>>,
+    budget: Budget,
+    flows: Mutex<Flows>,
+    closed: OnceLock<Ending>,
 }
+
+type Flows = HashMap<Caller, Arc<Mutex<Inbox>>>;
 
 /// The client's end of one flow.
 struct Association {
     listener: Arc<Shared>,
-    route: Route,
+    caller: Caller,
     inbox: Arc<Mutex<Inbox>>,
 }
 
 impl UdpListener {
-    pub fn new(socket: socket2::Socket, account: Arc<Account>) -> io::Result<Self> {
+    pub fn new(socket: socket2::Socket, budget: Budget) -> io::Result<Self> {
+        let socket = Socket::reader(socket)?;
+        // Those were an earlier worker's to count.
+        socket.take_overflowed();
         Ok(Self(Arc::new(Shared {
-            socket: Socket::reader(socket)?,
-            account,
+            socket,
+            budget,
             flows: Mutex::default(),
+            closed: OnceLock::new(),
         })))
     }
 
-    /// The datagrams that found the socket full, before any flow could count them.
-    pub fn overflowed(&self) -> u64 {
-        udp::overflowed(self.0.socket.raw())
+    /// The datagrams that have found the socket full since the last call.
+    pub fn take_overflowed(&self) -> u64 {
+        self.0.socket.take_overflowed()
     }
 
-    /// Passes datagrams to their flows for ever, and each new flow to `start`.
-    pub async fn run(self, mut start: impl FnMut(Permit, Datagrams) + Send) {
+    /// Ends every flow. Stop [`Self::run`] first.
+    pub fn close(&self, ending: &Ending) {
+        self.0.closed.get_or_init(|| ending.clone());
+        self.0.flows.lock().values().for_each(|inbox| inbox.lock().wake());
+    }
+
+    /// Whether no flow is left that holds the socket open.
+    pub fn is_idle(&self) -> bool {
+        self.0.flows.lock().is_empty()
+    }
+
+    /// The end of a flow that began with another worker, unless this one has it already.
+    pub fn adopt(&self, caller: Caller) -> Option<Datagrams> {
+        let mut adopted = Vec::new();
+        self.inbox(&mut self.0.flows.lock(), caller, &mut adopted);
+        adopted.pop().map(|(_, client, _)| client)
+    }
+
+    /// Passes datagrams to their flows for ever. `reception` is asked afresh for each batch.
+    pub async fn run<R: Reception>(self, reception: impl Fn() -> R + Send) {
         let mut new_flows = Vec::new();
-        poll_fn(|cx| {
+        poll_fn(move |cx| {
             loop {
                 let more = ready!(poll_batch(&self.0.socket, cx, |batch| {
-                    let mut flows = self.0.flows.lock();
-                    new_flows.extend(
-                        batch.messages().filter_map(|message| self.deliver(&mut flows, message)),
-                    );
+                    let (reception, mut flows) = (reception(), self.0.flows.lock());
+                    for message in batch.messages() {
+                        self.deliver(&mut flows, message, &reception, &mut new_flows);
+                    }
+                    drop(flows);
+                    for (caller, client, room) in new_flows.drain(..) {
+                        reception.start(caller, client, room);
+                    }
                     batch.is_full()
                 }));
-                for (permit, association) in new_flows.drain(..) {
-                    start(permit, End::Boxed(Box::new(association)));
-                }
                 if more.unwrap_or(true) {
                     return give_way(cx);
                 }
@@ -75,37 +122,51 @@ impl UdpListener {
 
     fn deliver(
         &self,
-        flows: &mut HashMap<Route, Arc<Mutex<Inbox>>>,
+        flows: &mut Flows,
         message: Message<'_>,
-    ) -> Option<(Permit, Association)> {
-        let (route, is_full, mut new_flow) = (message.route, flows.len() >= MAX_FLOWS, None);
-        let inbox = match flows.entry(route) {
+        reception: &impl Reception,
+        new_flows: &mut Vec<NewFlow>,
+    ) {
+        let (route, budget) = (message.route, &self.0.budget);
+        let push =
+            |inbox: &mut Inbox, datagram: &[u8]| inbox.push(budget.hold(datagram.to_vec()), budget);
+        if !reception.is_proxy(route.remote.ip()) {
+            let mut inbox = self.inbox(flows, Caller { route, claim: None }, new_flows).lock();
+            return message.datagrams().for_each(|datagram| push(&mut inbox, datagram));
+        }
+        for datagram in message.datagrams() {
+            match proxy::strip(datagram) {
+                Some((claim, payload)) => {
+                    push(&mut self.inbox(flows, Caller { route, claim }, new_flows).lock(), payload)
+                }
+                None => reception.on_bad_header(),
+            }
+        }
+    }
+
+    /// The inbox of `caller`'s flow, which is added to `new_flows` if there was none.
+    fn inbox<'a>(
+        &self,
+        flows: &'a mut Flows,
+        caller: Caller,
+        new_flows: &mut Vec<NewFlow>,
+    ) -> &'a Mutex<Inbox> {
+        let is_full = flows.len() >= MAX_FLOWS;
+        match flows.entry(caller) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let mut permit = self.0.account.open(Protocol::Udp, route.remote);
-                let admission = if is_full {
-                    Err(Ending::new(Reason::FlowLimit, Party::Node))
-                } else {
-                    permit.admit()
-                };
-                if let Err(ending) = admission {
-                    permit.record.dropped = message.datagrams().count() as u64;
-                    permit.end(ending);
-                    return None;
-                }
                 let inbox = entry.insert(Arc::default());
-                new_flow = Some((
-                    permit,
-                    Association { listener: self.0.clone(), route, inbox: inbox.clone() },
-                ));
+                let client = Association { listener: self.0.clone(), caller, inbox: inbox.clone() };
+                let room =
+                    if is_full { Err(Ending::new(Reason::FlowLimit, Party::Node)) } else { Ok(()) };
+                new_flows.push((caller, End::Boxed(Box::new(client)), room));
                 inbox
             }
-        };
-        let (budget, mut inbox) = (self.0.account.budget(), inbox.lock());
-        message.datagrams().for_each(|datagram| inbox.push(budget.hold(datagram.to_vec()), budget));
-        new_flow
+        }
     }
 }
+
+type NewFlow = (Caller, Datagrams, Result<(), Ending>);
 
 impl DatagramChannel for Association {
     fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
@@ -113,29 +174,25 @@ impl DatagramChannel for Association {
     }
 
     fn send(&self, datagrams: &[&[u8]]) -> Sent {
-        udp::send(self.listener.socket.raw(), Some(self.route), datagrams)
+        udp::send(self.listener.socket.raw(), Some(self.caller.route), datagrams)
     }
 }
 
 /// A UDP client neither says nor hears that a flow has ended.
 impl FarEnd for Association {
     fn poll_reset(&self, _: &mut Context<'_>) -> Poll<Ending> {
-        Poll::Pending
+        self.listener.closed.get().cloned().map_or(Poll::Pending, Poll::Ready)
     }
 
     fn close(&self, _: &Ending) {}
 
-    fn connected_at(&self) -> Option<Instant> {
-        None
-    }
-
-    fn dropped(&self) -> u64 {
-        self.inbox.lock().undelivered()
+    fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
+        self.inbox.lock().report_drops(is_last, report);
     }
 }
 
 impl Drop for Association {
     fn drop(&mut self) {
-        self.listener.flows.lock().remove(&self.route);
+        self.listener.flows.lock().remove(&self.caller);
     }
 }

@@ -11,7 +11,7 @@ const MAX_TEXT: usize = 1024;
 /// Input that no version of the protocol would send.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("malformed message: {0}")]
-pub struct Malformed(pub(crate) &'static str);
+pub struct Malformed(pub &'static str);
 
 const TRUNCATED: Malformed = Malformed("it ends inside a field");
 

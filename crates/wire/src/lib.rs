@@ -1,12 +1,22 @@
-//! Codecs with no I/O. `docs/trunk-protocol.md` describes the formats.
+//! Codecs with no I/O. `docs/trunk-protocol.md` describes the formats that are our own.
 //!
 //! Decoders take input from the network, so none of them panics or allocates more than it was
 //! given. Each skips what a later version may add: unknown frames, and fields at the end of one.
 
 pub mod enrol;
 mod fields;
+pub mod hello;
+pub mod proxy;
 mod token;
 pub mod trunk;
 
 pub use fields::Malformed;
 pub use token::Token;
+
+/// What a parser makes of the start of a stream.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Parsed<T> {
+    Complete(T),
+    /// Nothing can be said before there are this many bytes in all.
+    Needs(usize),
+}

@@ -26,20 +26,33 @@ const CREDIT: u64 = 5;
 const RESET: u64 = 6;
 const DATAGRAM: u64 = 7;
 const FRAGMENT: u64 = 8;
+const RETIRING: u64 = 9;
 
 const FLAG_FIN: u64 = 1;
 const FLAG_ACK_NOW: u64 = 2;
+const FLAG_REFUSED: u64 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Frame {
     /// The first message in each direction.
     Hello {
         version: u64,
-        /// Names this run of the node. Flow numbers count within a pair of generations.
-        generation: u64,
+        /// Flow numbers count within a pair of generations.
+        generation: Generation,
     },
+    /// The sender has been upgraded. New flows belong on a trunk to its successor.
+    Retiring,
     /// Anything about one flow. The low bit of `flow` tells which node opened it.
     Flow { flow: u64, body: Body },
+}
+
+/// One worker of a node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Generation {
+    /// Drawn when the node starts, and kept through upgrades.
+    pub run: u64,
+    /// Rises with each upgrade.
+    pub number: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -65,7 +78,11 @@ pub enum Body {
         /// Bytes from here on must be sent again, whatever the serial.
         resend: Option<u64>,
     },
-    Reset(Ending),
+    Reset {
+        ending: Ending,
+        /// The flow never reached its target, so its data may go to another.
+        refused: bool,
+    },
     Datagram(Bytes),
     /// Piece `index` of the `count` that make up the flow's datagram number `datagram`.
     Fragment {
@@ -101,7 +118,16 @@ impl Frame {
         let out = &mut Writer(out);
         match self {
             Self::Hello { version, generation } => {
-                out.frame(HELLO, 0, |out| _ = out.number(version).array(&generation.to_be_bytes()));
+                out.frame(HELLO, 0, |out| {
+                    _ = out
+                        .number(version)
+                        .array(&generation.run.to_be_bytes())
+                        .number(generation.number)
+                });
+                Bytes::new()
+            }
+            Self::Retiring => {
+                out.frame(RETIRING, 0, |_| {});
                 Bytes::new()
             }
             Self::Flow { flow, body } => {
@@ -126,8 +152,12 @@ impl Frame {
             let frame = match kind {
                 HELLO => Self::Hello {
                     version: fields.number()?,
-                    generation: u64::from_be_bytes(fields.array()?),
+                    generation: Generation {
+                        run: u64::from_be_bytes(fields.array()?),
+                        number: fields.number()?,
+                    },
                 },
+                RETIRING => Self::Retiring,
                 OPEN..=FRAGMENT => {
                     Self::Flow { flow: fields.number()?, body: Body::decode(kind, fields)? }
                 }
@@ -147,7 +177,7 @@ impl Body {
             Self::Connected => CONNECTED,
             Self::Data { .. } => DATA,
             Self::Credit { .. } => CREDIT,
-            Self::Reset(_) => RESET,
+            Self::Reset { .. } => RESET,
             Self::Datagram(_) => DATAGRAM,
             Self::Fragment { .. } => FRAGMENT,
         }
@@ -158,7 +188,7 @@ impl Body {
             Self::Data { payload, .. }
             | Self::Datagram(payload)
             | Self::Fragment { payload, .. } => Some(payload),
-            Self::Open(_) | Self::Connected | Self::Credit { .. } | Self::Reset(_) => None,
+            Self::Open(_) | Self::Connected | Self::Credit { .. } | Self::Reset { .. } => None,
         }
     }
 
@@ -179,9 +209,11 @@ impl Body {
                 let resend = resend.map_or(0, |offset| offset + 1);
                 out.number(serial).number(delivered).number(limit).number(resend)
             }
-            Self::Reset(ref ending) => {
-                out.text(ending.reason).text(ending.by).text(ending.detail.as_deref().unwrap_or(""))
-            }
+            Self::Reset { ref ending, refused } => out
+                .number(u64::from(refused) * FLAG_REFUSED)
+                .text(ending.reason)
+                .text(ending.by)
+                .text(ending.detail.as_deref().unwrap_or("")),
             Self::Fragment { datagram, index, count, .. } => {
                 out.number(datagram).array(&[index, count])
             }
@@ -209,13 +241,15 @@ impl Body {
                 resend: fields.number()?.checked_sub(1),
             },
             RESET => {
+                let refused = fields.number()? & FLAG_REFUSED != 0;
                 let [reason, by, detail]: [String; 3] =
                     [fields.text()?, fields.text()?, fields.text()?];
-                Self::Reset(Ending {
+                let ending = Ending {
                     reason: Reason::from_word(&reason).unwrap_or(Reason::Reset),
                     by: Party::from_word(&by).unwrap_or(Party::Node),
                     detail: (!detail.is_empty()).then(|| printable(&detail).into()),
-                })
+                };
+                Self::Reset { ending, refused }
             }
             DATAGRAM => Self::Datagram(fields.0),
             _ => {

@@ -1,18 +1,19 @@
 //! `farspan check`. It binds nothing and writes nothing, so it is safe beside a running node.
 
 use anyhow::{Result, ensure};
-use farspan_config::Plan;
+use farspan_config::{CertificateSource, ConfigError, Plan, Tls};
 use farspan_mesh::trust::Authority;
-use farspan_model::{NodeName, Protocol};
-use farspan_transport::Dialer;
+use farspan_model::{NodeName, Protocol, Target};
+use farspan_transport::{Dialer, Dialing, Egress};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::Context;
-use super::run::runnable;
 use crate::cli::Check;
 use crate::membership::{Membership, Standing};
+use crate::node::{acme_settings, materials};
 use crate::output::{join, plural, print, print_json, remark};
+use crate::worker::admin_token;
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
@@ -21,7 +22,8 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
     let (file, plan) = context.required_plan()?;
     let (mut warnings, mut errors) = (Vec::new(), Vec::new());
     if !args.syntax_only {
-        let membership = runnable(file, &plan)?;
+        let membership = Membership::to_run(file, &plan)?;
+        check_materials(&plan)?;
         warnings = unknown_nodes(&plan, &membership)?;
         if args.connect {
             errors = dead_targets(&plan, &membership.name).await;
@@ -81,15 +83,39 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Vec<String> {
     let targets = plan
         .forwards
         .iter()
-        .flat_map(|forward| forward.to.iter().map(move |target| (forward, target)));
-    let local =
-        targets.filter(|(_, target)| target.exit.as_ref().is_none_or(|exit| exit == own_name));
+        .flat_map(|forward| forward.to.iter().map(move |member| (forward, &member.target.first)));
+    let local = targets.filter(|(_, target)| target.exit().is_none_or(|exit| exit == own_name));
     let dials = stream::iter(local).map(async |(forward, target)| {
-        let outcome = match forward.protocols.contains(&Protocol::Tcp) {
-            true => dialer.tcp(&target.authority, &|_| Ok(())).await,
-            false => dialer.udp(&target.authority, &|_| Ok(())).await,
+        let egress = &Egress::new(forward.source.clone(), forward.mptcp);
+        let dialing = Dialing { egress, ..Dialing::default() };
+        let failure = match target {
+            Target::Unix(path) => Egress::unix(path, dialing.timeout).await.err(),
+            Target::Net { authority, .. } if forward.protocols.contains(&Protocol::Tcp) => {
+                dialer.tcp(authority, dialing).await.err()
+            }
+            Target::Net { authority, .. } => dialer.udp(authority, dialing).await.err(),
         };
-        outcome.err().map(|ending| format!("service {}: {ending}", forward.name))
+        failure.map(|ending| format!("service {}: {ending}", forward.name))
     });
     dials.buffered(PARALLEL_DIALS).filter_map(std::future::ready).collect().await
+}
+
+/// Loads all that the file names on this machine. An expired certificate, which a node would still
+/// start with, is an error here.
+fn check_materials(plan: &Plan) -> Result<()> {
+    admin_token(plan)?;
+    acme_settings(plan)?;
+    for forward in &plan.forwards {
+        if let Some(lapse) = materials(forward)?.certified.and_then(|certified| certified.lapse())
+            && let Some(Tls { certificate: CertificateSource::Files { cert, .. }, .. }) =
+                &forward.tls
+        {
+            Err(ConfigError::new(format!(
+                "service {}: the certificate in {} {lapse}",
+                forward.name,
+                cert.display()
+            )))?;
+        }
+    }
+    Ok(())
 }

@@ -1,6 +1,8 @@
 //! The commands, and what they share: the configuration file and the log.
 
+pub mod change;
 pub mod check;
+pub mod flows;
 pub mod forward;
 pub mod mesh;
 pub mod report;
@@ -9,10 +11,14 @@ mod starter;
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, Plan, locate};
+use serde::de::DeserializeOwned;
 
+use crate::control::{self, Request};
 use crate::logging::FlowLog;
 use crate::output::join;
+use crate::state_folder;
 
 pub struct Context {
     /// The file that the user chose, or the first of the usual ones that exists.
@@ -39,6 +45,33 @@ impl Context {
             )));
         };
         Ok((file, farspan_config::load(file)?))
+    }
+
+    /// Where the running node is, even if its file has been edited badly since it started.
+    fn state_dir(&self) -> Result<PathBuf, ConfigError> {
+        match (self.plan(), &self.file) {
+            (Ok(plan), _) => Ok(plan.node.state_dir),
+            (Err(_), Some(file)) if file.is_file() => {
+                Ok(farspan_config::state_dir_in(file).unwrap_or(Plan::default().node.state_dir))
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// The running node's answer to `request`.
+    async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let folder = self.state_dir()?;
+        let node = state_folder::connect(&folder).await?;
+        if node.is_none() {
+            self.plan()?;
+        }
+        let mut node = node.with_context(|| {
+            format!(
+                "no node is running with the state folder {}; start one with `farspan run`",
+                folder.display()
+            )
+        })?;
+        control::ask(&mut node, request).await
     }
 
     /// With no file, every default applies.

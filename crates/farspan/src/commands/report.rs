@@ -1,34 +1,48 @@
-//! `farspan status` and `farspan mesh nodes`: questions to the running node.
+//! `farspan status`, `farspan mesh nodes` and `farspan probe`: questions to the running node.
 
-use anyhow::{Context as _, Result};
+use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
-use serde::de::DeserializeOwned;
+use farspan_services::probe::{self, Step};
+use farspan_transport::Dialer;
+use serde_json::json;
 
 use super::Context;
-use crate::cli::Report;
+use crate::cli::{Probe, Report};
 use crate::control::{self, Request};
-use crate::output::{join, print, print_json, print_table, remark};
-use crate::state_folder;
-use crate::status::Status;
+use crate::output::{join, plural, print, print_json, print_table, remark};
+use crate::status::{Draining, Status};
 
 pub async fn status(context: &Context, report: Report) -> Result<()> {
-    let status: Status = ask(context, Request::Status).await?;
+    let mut status: Status = context.ask(&Request::Status).await?;
+    status.draining =
+        control::ask_others::<Draining>(&context.state_dir()?, status.pid, &Request::Status).await;
     if report.json {
         return print_json(&status);
     }
-    let Status { node, version, pid, flows, memory, services, exit } = status;
+    let Status { node, version, pid, flows, memory, services, exit, draining } = status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
     print(format_args!(
         "flows: {flows} open, {} of them for other nodes; memory: {used:.1} of {limit:.0} MiB",
         exit.flows
     ))?;
+    for Draining { pid, version, flows } in draining {
+        print(format_args!(
+            "draining: {flows} flow{} in farspan {version}, pid {pid}",
+            plural(flows)
+        ))?;
+    }
     if services.is_empty() {
         return Ok(());
     }
     print("")?;
     let rows = services.into_iter().map(|service| {
-        let targets = join(service.targets.iter().map(|target| &target.target));
+        let targets = join(
+            service
+                .targets
+                .iter()
+                .map(|it| format!("{}{}", it.target, if it.up { "" } else { " (down)" })),
+        );
         let state = service
             .error
             .map_or(service.state.clone(), |error| format!("{}: {error}", service.state));
@@ -45,7 +59,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
 }
 
 pub async fn nodes(context: &Context, report: Report) -> Result<()> {
-    let nodes: Vec<NodeStatus> = ask(context, Request::Nodes).await?;
+    let nodes: Vec<NodeStatus> = context.ask(&Request::Nodes).await?;
     if report.json {
         return print_json(&nodes);
     }
@@ -67,13 +81,23 @@ pub async fn nodes(context: &Context, report: Report) -> Result<()> {
     print_table(["NODE", "TRUNK", "TRANSPORT", "RTT", "LOSS", "LAST ERROR"], rows)
 }
 
-async fn ask<T: DeserializeOwned>(context: &Context, request: Request) -> Result<T> {
-    let folder = context.plan()?.node.state_dir;
-    let mut node = state_folder::connect(&folder).await?.with_context(|| {
-        format!(
-            "no node is running with the state folder {}; start one with `farspan run`",
-            folder.display()
-        )
-    })?;
-    control::ask(&mut node, &request).await
+/// Only a target that names a node needs one to be running.
+pub async fn probe(context: &Context, args: &Probe) -> Result<()> {
+    let steps: Vec<Step> = match args.target.exit() {
+        Some(_) => context.ask(&Request::Probe { target: args.target.to_string() }).await?,
+        None => probe::direct(&Dialer::default(), &args.target).await,
+    };
+    let failed = steps.iter().find(|step| !step.ok);
+    if args.report.json {
+        print_json(&json!({ "target": args.target, "ok": failed.is_none(), "steps": steps }))?;
+    } else {
+        let rows = steps.iter().map(|Step { step, ok, detail, ms }| {
+            let time = ms.map_or("-".into(), |ms| format!("{ms:.1} ms"));
+            [step.clone(), if *ok { "ok" } else { "FAILED" }.into(), time, detail.clone()]
+        });
+        print_table(["STEP", "RESULT", "TIME", "DETAIL"], rows)?;
+    }
+    failed.map_or(Ok(()), |Step { step, detail, .. }| {
+        Err(anyhow!("the {step} step failed: {detail}"))
+    })
 }

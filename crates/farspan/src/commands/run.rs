@@ -1,85 +1,88 @@
-//! `farspan run`, and the life of a node from start to stop.
+//! `farspan run`, and the worker that it starts.
 
-use std::future::pending;
+use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_config::{ConfigError, Plan};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::timeout;
-use tracing::{info, warn};
+use clap::ValueEnum;
+use farspan_config::ConfigError;
+use farspan_transport::quic::Lineage;
+use tracing::warn;
 
 use super::Context;
-use crate::control;
-use crate::membership::{Membership, Standing};
-use crate::node::Node;
-use crate::state_folder::StateFolder;
+use crate::cli::LogLevel;
+use crate::control::{self, Request};
+use crate::membership::Membership;
+use crate::node::Inheritance;
+use crate::settings::{self, Settings};
+use crate::state_folder::{self, ControlSocket};
+use crate::supervisor::{Event, Link, supervise};
+use crate::worker::Launch;
 
-pub async fn run(context: &Context) -> Result<()> {
+pub async fn run(context: &Context, level: LogLevel) -> Result<()> {
     let (file, plan) = context.required_plan()?;
-    let membership = runnable(file, &plan)?;
-    serve(context, &plan, membership, Some(StateFolder::hold(&plan.node.state_dir)?)).await
+    Membership::to_run(file, &plan)?;
+    let level = level.to_possible_value().unwrap_or_default();
+    // Every later version must take these.
+    let arguments = vec![
+        "worker".into(),
+        "--log-level".into(),
+        level.get_name().into(),
+        "-c".into(),
+        std::path::absolute(file)?.into(),
+    ];
+    supervise(&plan, arguments).await
 }
 
-/// The node's membership, if the file gives it anything to do.
-pub(super) fn runnable(file: &std::path::Path, plan: &Plan) -> Result<Membership> {
-    let membership = Membership::of(plan)?;
-    if plan.forwards.is_empty() && matches!(membership.standing, Standing::Alone) {
-        Err(ConfigError::new(format!(
-            "{} has nothing to run; add a [[forward]], or join a mesh",
-            file.display()
-        )))?;
+/// The supervisor reports a failure, to its log or to whoever asked for the upgrade.
+pub async fn work(context: &Context) -> Result<()> {
+    let (link, lineage, fixed) = Link::open()?;
+    let serve = async {
+        let started =
+            launch(context, &link, lineage, &fixed).await?.start(context.log.clone()).await?;
+        link.tell(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
+        started.run().await
+    };
+    if let Err(error) = serve.await {
+        link.tell(&Event::Failed {
+            why: format!("{error:#}"),
+            is_configuration: error.is::<ConfigError>(),
+        })
+        .await;
     }
-    Ok(membership)
+    Ok(())
 }
 
-/// Runs a node until a signal stops it. Without a `folder`, no command can reach it.
-pub(super) async fn serve(
+async fn launch(
     context: &Context,
-    plan: &Plan,
-    membership: Membership,
-    folder: Option<StateFolder>,
-) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let log = context.log.clone();
-    let (node, entry) = Node::start(plan, membership, move |record| log.record(record))?;
-    let _services = plan
-        .forwards
-        .iter()
-        .map(|forward| node.attach(forward.clone()))
-        .collect::<Result<Vec<_>>>()?;
-    // Made last, so that `status` succeeds only once every listener is bound.
-    let listener = folder.as_ref().map(StateFolder::listen).transpose()?;
-
-    let mesh = async {
-        node.enter_mesh(entry).await?;
-        let exits = plan.forwards.iter().flat_map(|forward| forward.exits());
-        exits
-            .filter_map(|exit| node.unknown(exit))
-            .for_each(|unknown| warn!("{unknown}; flows to it fail until it joins"));
-        pending().await
-    };
-    let commands = async {
-        match listener {
-            Some(listener) => control::serve(listener, node.clone()).await,
-            None => pending().await,
+    link: &Arc<Link>,
+    lineage: Lineage,
+    fixed: &Settings,
+) -> Result<Launch> {
+    let (file, plan) = context.required_plan()?;
+    let is_successor = !lineage.elders.is_empty();
+    if plan.is_empty && is_successor {
+        Err(ConfigError::new(format!("{} is empty", file.display())))?;
+    }
+    if let Some(change) = settings::difference(fixed, &settings::until_restart(&plan), "a restart")
+    {
+        Err(ConfigError::new(change))?;
+    }
+    let (membership, mut ties) = (Membership::to_run(file, &plan)?, Vec::new());
+    if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {
+        match control::ask(&mut earlier, &Request::Ties).await {
+            Ok(listed) => ties = listed,
+            Err(why) => {
+                warn!("UDP flows start afresh, since the earlier worker did not list them: {why:#}")
+            }
         }
-    };
-    let drain = async {
-        terminate.recv().await;
-        tokio::select! {
-            _ = timeout(plan.node.drain_timeout, node.drain()) => {}
-            _ = terminate.recv() => {}
-        }
-    };
-    let outcome = tokio::select! {
-        biased;
-        failure = mesh => failure,
-        () = commands => Ok(()),
-        () = drain => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    };
-    node.stop();
-    info!("stopped");
-    outcome
+    }
+    Ok(Launch {
+        control: Some(ControlSocket::listen(&plan.node.state_dir)?),
+        plan,
+        membership,
+        file: Some(file.into()),
+        threads: None,
+        inheritance: Inheritance { binder: link.clone(), lineage, ties },
+        supervisor: Some(link.clone()),
+    })
 }

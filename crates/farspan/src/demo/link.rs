@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use farspan_flow::{Socket, poll_batch};
 use farspan_logic::link::{Link, Shape};
+use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, Route};
 use tokio::runtime::Handle;
 
@@ -16,7 +17,7 @@ const HEADERS: usize = 28;
 /// Returns the address at which `server` can be reached through the link.
 pub(super) fn start(core: &Handle, server: SocketAddr, shape: Shape) -> io::Result<SocketAddr> {
     let _on_core = core.enter();
-    let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), 1)?.remove(0);
+    let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), Options::ONE)?.remove(0);
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
     core.spawn(relay(Socket::reader(socket)?, server, shape));
     Ok(address)

@@ -21,7 +21,7 @@ use traffic::Meter;
 
 use crate::cli::Demo;
 use crate::membership::Membership;
-use crate::node::Node;
+use crate::node::{Inheritance, Node};
 use crate::output::{print, print_json, remark};
 
 const RTT: Duration = Duration::from_millis(282);
@@ -71,11 +71,7 @@ async fn show(
     )?;
     let identity = Authority::found(&near.node.state_dir, "near".parse()?)?;
     let near_node = start(&near, nodes).await?;
-    let services = near
-        .forwards
-        .iter()
-        .map(|forward| near_node.attach(forward.clone()))
-        .collect::<Result<Vec<_>>>()?;
+    let services = near_node.status().await.services;
 
     let shape = Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) };
     let doorway =
@@ -97,8 +93,8 @@ async fn show(
 
     let meter = Arc::new(Meter::default());
     let client = helper.next().spawn(traffic::client(
-        services[0].addresses()[0],
-        services[1].addresses()[0],
+        services[0].listen[0].parse()?,
+        services[1].listen[0].parse()?,
         meter.clone(),
     ));
     tokio::select! {
@@ -113,9 +109,13 @@ fn plan(folder: &Path, name: &str, rest: &str) -> Result<Plan> {
 }
 
 async fn start(plan: &Plan, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {
-    let (node, entry) = Node::start(plan, Membership::of(plan)?, drop)?;
+    let (node, joining) =
+        Node::start(plan, Membership::of(plan)?, Inheritance::none(), drop).await?;
     nodes.push(node.clone());
-    node.enter_mesh(entry).await.map(|()| node)
+    if let Some(joining) = joining {
+        node.join(joining).await?;
+    }
+    Ok(node)
 }
 
 /// Prints a line each second.

@@ -73,22 +73,10 @@ fn every_thread_carries_flows() {
         let flows = [(); 100].map(|()| rig.flow(&origin));
         flows.iter().for_each(chat);
         // An epoll set lists what it watches, and each thread has its own.
-        let sets = fs::read_dir(rig.entry().process().entry("fdinfo")).unwrap();
+        let sets = fs::read_dir(rig.entry().worker().entry("fdinfo")).unwrap();
         let sets = sets.filter_map(|entry| fs::read_to_string(entry.unwrap().path()).ok());
         let busy = sets.filter_map(|text| Some(text[text.find("tfd:")?..].to_owned()));
         assert_eq!(busy.filter(|set| set.lines().count() > 8).collect::<HashSet<_>>().len(), 4);
-    });
-}
-
-#[test]
-fn flows_spread_over_the_targets_and_pass_over_a_dead_one() {
-    sandbox::test(|| {
-        let origins = ["127.0.0.1:81", "127.0.0.1:82"].map(Origin::on);
-        let targets = "['127.0.0.1:81', '127.0.0.1:9', '127.0.0.1:82']";
-        let node = Node::running("entry", &WEB.replace("'127.0.0.1:80'", targets));
-        let _clients = [(); 12].map(|()| connect(node.address("web")));
-        origins.iter().for_each(|origin| _ = origin.accept());
-        assert_eq!(node.service("web")["ended"]["connection_refused"], Value::Null);
     });
 }
 
@@ -98,14 +86,21 @@ fn status_fails_without_a_node_and_reports_one_that_runs() {
         let (origin, mut node) = (Origin::on("127.0.0.1:80"), Node::new("ams", WEB));
         node.cli("status").fails(1, &["no node is running", "farspan run"]);
         node.start();
-        let _flow = [connect(node.address("web")), origin.accept()];
-        let status = node.status();
+        let flow = [connect(node.address("web")), origin.accept()];
+        chat(&flow);
+        let status = eventually("the counts", || {
+            Some(node.status()).filter(|it| it["services"][0]["bytes_down"] == 6)
+        });
         assert_eq!([&status["node"], &status["version"]], ["ams", env!("CARGO_PKG_VERSION")]);
-        assert_eq!([&status["pid"], &status["flows"]], [node.process().pid().as_raw_pid(), 1]);
+        assert_eq!([&status["pid"], &status["flows"]], [node.worker().0.as_raw_pid(), 1]);
         let expected = json!([{
             "name": "web", "kind": "forward", "listen": ["127.0.0.1:8080"], "protocols": ["tcp"],
-            "flows": 1, "state": "up", "error": null, "claims": [], "ended": {}, "dropped": 0,
-            "targets": [{ "target": "127.0.0.1:80", "flows": 1 }],
+            "flows": 1, "state": "up", "error": null, "claims": [], "ended": {}, "dropped": {},
+            "bytes_up": 8, "bytes_down": 6, "certificate_expires": null,
+            "targets": [{
+                "target": "127.0.0.1:80", "flows": 1, "up": true, "weight": 1, "backup": false,
+                "connect_ms": status["services"][0]["targets"][0]["connect_ms"].as_f64().unwrap(),
+            }],
         }]);
         assert_eq!(status["services"], expected);
         node.cli("run").fails(1, &["already running"]);

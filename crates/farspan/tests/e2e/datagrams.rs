@@ -5,7 +5,6 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::eventually;
-use rustix::process::Signal;
 
 use crate::rig::{Rig, Setup, UDP, Way};
 use crate::traffic::{datagram, noise, udp};
@@ -58,9 +57,9 @@ fn a_batch_keeps_its_boundaries(way: Way) {
     for (from, to, address, node) in
         [(&client, &origin, rig.address, rig.entry()), (&origin, &client, egress, rig.exit())]
     {
-        node.process().signal(Signal::STOP);
-        (0..).zip(sizes).for_each(|(seed, size)| _ = from.send_to(&noise(seed, size), address));
-        node.process().signal(Signal::CONT);
+        node.worker().while_stopped(|| {
+            (0..).zip(sizes).for_each(|(seed, size)| _ = from.send_to(&noise(seed, size), address))
+        });
         let mut received = sizes.map(|_| datagram(to).0);
         received.sort();
         assert!(received[..] == batch);
@@ -102,15 +101,14 @@ fn datagrams_that_overflow_a_socket_are_counted(way: Way) {
     let ((rig, origin), client) = (rig(way, BRIEF), udp("127.0.0.1:0"));
     let [egress, _] = echo(&client, rig.address, &origin, b"hello");
     let overflow = |node: &farspan_lab::Node, from: &UdpSocket, to| {
-        node.process().signal(Signal::STOP);
-        (0..400).for_each(|_| _ = from.send_to(&[0; 60_000], to));
-        node.process().signal(Signal::CONT);
+        node.worker().while_stopped(|| (0..400).for_each(|_| _ = from.send_to(&[0; 60_000], to)));
     };
     overflow(rig.exit(), &origin, egress);
     assert!(rig.exit().record("idle_timeout")["dropped"].as_u64() >= Some(200));
-    let before = rig.entry().service("test")["dropped"].as_u64().unwrap();
+    let dropped = || rig.entry().service("test")["dropped"]["queue_full"].as_u64().unwrap_or(0);
+    let before = dropped();
     overflow(rig.entry(), &client, rig.address);
-    assert!(rig.entry().service("test")["dropped"].as_u64() >= Some(before + 200));
+    assert!(dropped() >= before + 200);
 }
 
 fn datagrams_in_either_direction_reset_the_idle_timer(way: Way) {

@@ -22,13 +22,12 @@ on_every_path!(
 
 fn limit_descriptors(node: &Node, current: Option<u64>) {
     let limit = Rlimit { current, ..getrlimit(Resource::Nofile) };
-    prlimit(Some(node.process().pid()), Resource::Nofile, limit).unwrap();
+    prlimit(Some(node.worker().0), Resource::Nofile, limit).unwrap();
 }
 
 /// Leaves `node` not one descriptor to spare.
 fn starve(node: &Node) {
-    let is_open =
-        |number| std::fs::read_link(node.process().entry(&format!("fd/{number}"))).is_ok();
+    let is_open = |number| std::fs::read_link(node.worker().entry(&format!("fd/{number}"))).is_ok();
     limit_descriptors(node, (0..).find(|&number| !is_open(number)));
 }
 
@@ -37,9 +36,9 @@ fn relieve(node: &Node) {
 }
 
 fn assert_at_rest(node: &Node) {
-    let before = node.process().cpu_time();
+    let before = node.worker().cpu_time();
     sleep(Duration::from_millis(500));
-    assert!(node.process().cpu_time() - before < Duration::from_millis(100), "it spins");
+    assert!(node.worker().cpu_time() - before < Duration::from_millis(100), "it spins");
 }
 
 fn await_count(node: &Node, reason: &str, count: usize) {

@@ -101,11 +101,12 @@ fn a_server_may_speak_first(way: Way) {
 
 fn a_client_may_speak_and_finish_before_the_target_has_accepted(way: Way) {
     let (rig, origin) = Rig::with_origin(way, TCP);
-    rig.exit().process().signal(Signal::STOP);
-    let mut client = connect(rig.address);
-    client.write_all(&noise(1, 20_000)).unwrap();
-    client.shutdown(Shutdown::Write).unwrap();
-    rig.exit().process().signal(Signal::CONT);
+    let _client = rig.exit().worker().while_stopped(|| {
+        let mut client = connect(rig.address);
+        client.write_all(&noise(1, 20_000)).unwrap();
+        client.shutdown(Shutdown::Write).unwrap();
+        client
+    });
     let mut received = Vec::new();
     origin.accept().read_to_end(&mut received).unwrap();
     assert!(received == noise(1, 20_000));
@@ -123,11 +124,11 @@ fn urgent_data_does_not_end_or_stall_a_flow(way: Way) {
     for before in [10, 4 << 20] {
         let [mut client, mut target] = rig.flow(&origin);
         pass(&client, &target, &noise(1, before));
-        rig.entry().process().signal(Signal::STOP);
-        client.write_all(b"before").unwrap();
-        SockRef::from(&client).send_out_of_band(b"!").unwrap();
-        client.write_all(b"after").unwrap();
-        rig.entry().process().signal(Signal::CONT);
+        rig.entry().worker().while_stopped(|| {
+            client.write_all(b"before").unwrap();
+            SockRef::from(&client).send_out_of_band(b"!").unwrap();
+            client.write_all(b"after").unwrap();
+        });
         let mut received = [0; 11];
         target.read_exact(&mut received).unwrap();
         assert_eq!(&received, b"beforeafter");
@@ -169,7 +170,7 @@ fn an_idle_flow_holds_no_buffer_or_pipe(way: Way) {
     flows.iter().for_each(|[client, target]| pass(client, target, &noise(1, 2 << 20)));
     for node in &rig.nodes {
         eventually("the buffers to go", || (node.status()["memory"]["used"] == 0).then_some(()));
-        let pipes = node.process().descriptors().iter().filter(|it| it.starts_with("pipe")).count();
+        let pipes = node.worker().descriptors().iter().filter(|it| it.starts_with("pipe")).count();
         assert!(pipes <= 8, "a thread keeps four spare pipes, but there are {pipes} ends");
         assert_eq!(node.status()["flows"], 20);
     }

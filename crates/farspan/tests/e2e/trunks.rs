@@ -120,7 +120,7 @@ fn garbage_on_the_mesh_port_disturbs_no_flow_and_leaves_nothing_behind() {
     sandbox::test(|| {
         let (rig, origin) = Rig::with_origin(Way::ToHub, TCP);
         let (hub, flow) = (rig.exit().process(), rig.flow(&origin));
-        let (log, memory) = (hub.log(), hub.memory());
+        let (log, memory) = (hub.log(), rig.exit().worker().memory());
         let (socket, mut rng) = (udp("127.0.0.1:0"), fastrand::Rng::with_seed(1));
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -137,7 +137,7 @@ fn garbage_on_the_mesh_port_disturbs_no_flow_and_leaves_nothing_behind() {
             }
         });
         chat(&rig.flow(&origin));
-        assert!(hub.memory() < memory + (32 << 20));
+        assert!(rig.exit().worker().memory() < memory + (32 << 20));
         assert!(hub.log().lines().count() <= log.lines().count() + 1, "{}", hub.log());
         Node::new("late", "").cli(&format!("mesh join {}", rig.exit().invite("late"))).success();
     });

@@ -3,64 +3,77 @@
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use farspan_model::{Ending, Party};
+use bytes::Bytes;
+use farspan_model::{DropCause, Ending, Party, Reason};
 use farspan_sys::udp::{self, MAX_SEGMENTS};
 
-use super::{give_way, supervise};
-use crate::{Datagrams, End, Permit, ending_for, poll_batch};
+use super::{Books, OnReached, PARTIES, Terms, give_way};
+use crate::{Datagrams, End, FarEnd, Permit, ending_for, poll_batch};
 
 /// Batches in one direction before the thread's other flows get a turn.
 const TURN: usize = 2;
+/// Within this, an ICMP error that comes before any reply counts as the target's refusal.
+const YOUTH: Duration = Duration::from_secs(10);
+/// Batches between two looks at what the ends have dropped.
+const AUDIT: u32 = 256;
 
-/// Carries datagrams both ways until an end fails or the flow is idle for `idle_timeout`.
+/// Carries datagrams both ways until an end fails or the flow is idle.
 pub async fn carry_datagrams(
-    permit: &mut Permit,
-    client: &Datagrams,
-    target: &Datagrams,
-    idle_timeout: Option<Duration>,
-) {
-    let ends = [(client, Party::Client), (target, Party::Target)];
-    supervise(permit, [client, target], idle_timeout, |cx, permit, active| {
-        let record = &mut permit.record;
-        for ((from, source), (to, sink), bytes) in
-            [(ends[0], ends[1], &mut record.bytes_up), (ends[1], ends[0], &mut record.bytes_down)]
-        {
-            let mut outlet = Outlet { to, sink, bytes, dropped: &mut record.dropped, active };
-            if let Poll::Ready(ending) = outlet.poll_fill_from(cx, from, source) {
+    permit: &Permit,
+    [client, target]: [&Datagrams; 2],
+    terms: &mut Terms,
+    on_reached: OnReached<'_>,
+) -> Result<(), Ending> {
+    let mut books = Books::open(permit, client, target);
+    let (idle_timeout, mut again) = (terms.idle_timeout, terms.early.clone());
+    let mut pump =
+        Pump { permit, ends: [client, target], terms, on_reached, batches: 0, has_answered: false };
+    let ending = books.supervise(idle_timeout, |cx, _, active| {
+        let before = pump.batches;
+        if let Some(Err(ending)) = again.take().map(|first| pump.send(0, [&*first].into_iter())) {
+            return Poll::Ready(ending);
+        }
+        for way in [0, 1] {
+            if let Poll::Ready(ending) = pump.poll(cx, way) {
                 return Poll::Ready(ending);
             }
         }
+        *active = pump.batches != before;
         Poll::Pending
-    })
-    .await;
+    });
+    let ending = ending.await;
+    let is_unreachable = ending.by == Party::Target
+        && matches!(ending.reason, Reason::ConnectionRefused | Reason::Unreachable);
+    let was_refused =
+        target.was_refused() || is_unreachable && !pump.has_answered && permit.age() < YOUTH;
+    books.settle(ending, was_refused)
 }
 
-/// Where one direction's datagrams go, and where they are counted.
-struct Outlet<'a> {
-    to: &'a Datagrams,
-    sink: Party,
-    bytes: &'a mut u64,
-    dropped: &'a mut u64,
-    active: &'a mut bool,
+/// A `way` is 0 from the client and 1 from the target.
+struct Pump<'a> {
+    permit: &'a Permit,
+    ends: [&'a Datagrams; 2],
+    terms: &'a mut Terms,
+    on_reached: OnReached<'a>,
+    batches: u32,
+    has_answered: bool,
 }
 
-impl Outlet<'_> {
-    fn poll_fill_from(
-        &mut self,
-        cx: &mut Context<'_>,
-        from: &Datagrams,
-        source: Party,
-    ) -> Poll<Ending> {
+impl Pump<'_> {
+    fn poll(&mut self, cx: &mut Context<'_>, way: usize) -> Poll<Ending> {
         for _ in 0..TURN {
-            let outcome = match from {
+            let outcome = match self.ends[way] {
                 End::Socket(socket) => ready!(poll_batch(socket, cx, |batch| {
-                    self.send(batch.messages().flat_map(|message| message.datagrams()))
+                    self.send(way, batch.messages().flat_map(|message| message.datagrams()))
                 }))
-                .unwrap_or_else(|error| Err(ending_for(&error, source))),
+                .unwrap_or_else(|error| Err(ending_for(&error, PARTIES[way]))),
                 End::Boxed(channel) => {
-                    let mut received = Vec::new();
+                    let mut received: Vec<Bytes> = Vec::new();
                     ready!(channel.poll_receive(cx, &mut received));
-                    self.send(received.iter().map(|datagram| &**datagram))
+                    if way == 0 && self.batches == 0 && self.terms.has_fallback {
+                        self.terms.early = received.first().cloned();
+                    }
+                    self.send(way, received.iter().map(|datagram| &**datagram))
                 }
             };
             if let Err(ending) = outcome {
@@ -70,8 +83,18 @@ impl Outlet<'_> {
         give_way(cx)
     }
 
-    fn send<'d>(&mut self, mut datagrams: impl Iterator<Item = &'d [u8]>) -> Result<(), Ending> {
-        *self.active = true;
+    fn send<'d>(
+        &mut self,
+        way: usize,
+        datagrams: impl Iterator<Item = &'d [u8]>,
+    ) -> Result<(), Ending> {
+        self.on_batch(way);
+        let (permit, throttle) = (self.permit, &self.permit.account.throttles[way]);
+        let mut datagrams = datagrams.filter(|datagram| {
+            let passes = throttle.admits(datagram.len());
+            permit.count_drops(DropCause::Bandwidth, u64::from(!passes));
+            passes
+        });
         let mut batch = [&[][..]; MAX_SEGMENTS];
         loop {
             let count = batch
@@ -79,16 +102,47 @@ impl Outlet<'_> {
                 .zip(&mut datagrams)
                 .map(|(slot, datagram)| *slot = datagram)
                 .count();
-            let sent = match self.to {
-                _ if count == 0 => return Ok(()),
-                End::Socket(socket) => udp::send(socket.raw(), None, &batch[..count]),
-                End::Boxed(channel) => channel.send(&batch[..count]),
-            };
-            *self.bytes += sent.bytes as u64;
-            *self.dropped += (count - sent.datagrams) as u64;
-            if let Some(error) = sent.error {
-                *self.dropped += datagrams.count() as u64;
-                return Err(ending_for(&error, self.sink));
+            if count == 0 {
+                return Ok(());
+            }
+            if let Err(ending) = self.send_batch(way, &batch[..count]) {
+                permit.count_drops(DropCause::FlowEnded, datagrams.count() as u64);
+                return Err(ending);
+            }
+        }
+    }
+
+    fn send_batch(&self, way: usize, batch: &[&[u8]]) -> Result<(), Ending> {
+        let send = |batch: &[&[u8]]| match self.ends[1 - way] {
+            End::Socket(socket) => udp::send(socket.raw(), None, batch),
+            End::Boxed(channel) => channel.send(batch),
+        };
+        let header = if way == 0 { &*self.terms.header } else { &[] };
+        let sent = if header.is_empty() {
+            send(batch)
+        } else {
+            let headed: Vec<_> = batch.iter().map(|datagram| [header, datagram].concat()).collect();
+            send(&headed.iter().map(Vec::as_slice).collect::<Vec<_>>())
+        };
+        let mut record = self.permit.record();
+        let bytes = if way == 0 { &mut record.bytes_up } else { &mut record.bytes_down };
+        *bytes += (sent.bytes - sent.datagrams * header.len()) as u64;
+        drop(record);
+        let cause = if sent.error.is_some() { DropCause::FlowEnded } else { DropCause::QueueFull };
+        self.permit.count_drops(cause, (batch.len() - sent.datagrams - sent.oversized) as u64);
+        self.permit.count_drops(DropCause::TooLarge, sent.oversized as u64);
+        sent.error.map_or(Ok(()), |error| Err(ending_for(&error, PARTIES[1 - way])))
+    }
+
+    fn on_batch(&mut self, way: usize) {
+        self.batches = self.batches.wrapping_add(1);
+        if way == 1 && !std::mem::replace(&mut self.has_answered, true) {
+            self.terms.early = None;
+            (self.on_reached)();
+        }
+        if self.batches.is_multiple_of(AUDIT) {
+            for end in self.ends {
+                end.report_drops(false, &mut |cause, count| self.permit.count_drops(cause, count));
             }
         }
     }

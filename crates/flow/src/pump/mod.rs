@@ -1,5 +1,8 @@
-//! Pumps move a flow's data between its ends until it is over, and say how it ended.
+//! Pumps move a flow's data between its ends until it is over, and note how it ended.
 //! This file has what both kinds share: failures, the idle timer and the closing of the books.
+//!
+//! A pump returns an error if the target turned out to have refused the flow. The client's end is
+//! then untouched, and [`Terms::early`] has what another target should be sent first.
 
 mod datagrams;
 mod relay;
@@ -10,6 +13,7 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 pub use datagrams::carry_datagrams;
 use farspan_model::{Ending, Party, Reason};
 pub use stream::carry_stream;
@@ -20,68 +24,95 @@ use crate::{End, FarEnd, Permit, ending_for};
 /// Index 0 is the client and the direction that leads from it; index 1 the target.
 const PARTIES: [Party; 2] = [Party::Client, Party::Target];
 
-/// Runs `pump` until it, a failure of either end or idleness ends the flow, and notes that in the
-/// record. `pump` sets its flag whenever it has moved something.
-async fn supervise<C: FarEnd + ?Sized>(
-    permit: &mut Permit,
-    [client, target]: [&End<C>; 2],
-    idle_timeout: Option<Duration>,
-    mut pump: impl FnMut(&mut Context<'_>, &mut Permit, &mut bool) -> Poll<Ending>,
-) {
-    if target.channel().is_none() {
-        permit.record.connect = Some(permit.started.elapsed());
-    }
-    let mut watches = [None, None];
-    let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
-    let mut last_active = Instant::now();
-    let books = Books { permit, ends: [client, target] };
-    books.permit.record.ending = poll_fn(|cx| {
-        let mut active = false;
-        // The pump goes first, so that what came before a reset is delivered before it.
-        if let Poll::Ready(ending) = pump(cx, books.permit, &mut active) {
-            return Poll::Ready(ending);
-        }
-        for ((end, side), watch) in books.ends.into_iter().zip(PARTIES).zip(&mut watches) {
-            let failure = match end {
-                End::Socket(socket) => {
-                    socket.poll_failure(cx, watch).map(|error| ending_for(&error, side))
-                }
-                End::Boxed(channel) => channel.poll_reset(cx),
-            };
-            if failure.is_ready() {
-                return failure;
-            }
-        }
-        let Some(timeout) = idle_timeout else { return Poll::Pending };
-        if active {
-            last_active = Instant::now();
-        }
-        // The timer is moved only when it fires, which costs far less than moving it every time.
-        while timer.as_mut().poll(cx).is_ready() {
-            if last_active.elapsed() >= timeout {
-                return Poll::Ready(Ending::new(Reason::IdleTimeout, Party::Node));
-            }
-            timer.as_mut().reset(last_active + timeout);
-        }
-        Poll::Pending
-    })
-    .await;
+#[derive(Default)]
+pub struct Terms {
+    pub idle_timeout: Option<Duration>,
+    /// What was read from the client ahead of the pump: bytes of a stream, or one datagram.
+    pub early: Option<Bytes>,
+    /// It precedes each datagram to the target. On a stream it has been written already.
+    pub header: Box<[u8]>,
+    /// Whether there is another target to try, for which a first datagram is worth keeping.
+    pub has_fallback: bool,
 }
 
-/// Completes the record and tells the ends, also when the node stops in the middle of the flow.
+/// Called once, when the target has shown that it is alive.
+pub type OnReached<'a> = &'a (dyn Fn() + Sync);
+
+/// Completes the record and tells the ends, also when the flow's task is dropped in the middle.
 struct Books<'a, C: FarEnd + ?Sized> {
-    permit: &'a mut Permit,
+    permit: &'a Permit,
     /// The client's and the target's.
     ends: [&'a End<C>; 2],
+    is_settled: bool,
+}
+
+impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
+    fn open(permit: &'a Permit, client: &'a End<C>, target: &'a End<C>) -> Self {
+        Self { permit, ends: [client, target], is_settled: false }
+    }
+
+    /// Runs `pump` until it, a failure of either end or idleness ends the flow. `pump` is told
+    /// whether the target has accepted, and sets its flag whenever it has moved something.
+    async fn supervise(
+        &self,
+        idle_timeout: Option<Duration>,
+        mut pump: impl FnMut(&mut Context<'_>, bool, &mut bool) -> Poll<Ending>,
+    ) -> Ending {
+        let (mut watches, mut is_connected) = ([None, None], false);
+        let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
+        let mut last_active = Instant::now();
+        poll_fn(|cx| {
+            if !is_connected && self.ends[1].is_connected() {
+                is_connected = true;
+                self.permit.record().connect = Some(self.permit.age());
+            }
+            let mut active = false;
+            // The pump goes first, so that what came before a reset is delivered before it.
+            if let Poll::Ready(ending) = pump(cx, is_connected, &mut active) {
+                return Poll::Ready(ending);
+            }
+            for ((end, side), watch) in self.ends.into_iter().zip(PARTIES).zip(&mut watches) {
+                if let Poll::Ready(ending) = end.poll_reset(cx) {
+                    return Poll::Ready(ending);
+                }
+                if let Some(Poll::Ready(error)) =
+                    end.carrier().map(|socket| socket.poll_failure(cx, watch))
+                {
+                    return Poll::Ready(ending_for(&error, side));
+                }
+            }
+            let Some(timeout) = idle_timeout else { return Poll::Pending };
+            if active {
+                last_active = Instant::now();
+            }
+            // The timer is moved only when it fires, which costs far less than moving it every time.
+            while timer.as_mut().poll(cx).is_ready() {
+                if last_active.elapsed() >= timeout {
+                    return Poll::Ready(Ending::new(Reason::IdleTimeout, Party::Node));
+                }
+                timer.as_mut().reset(last_active + timeout);
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn settle(&mut self, ending: Ending, was_refused: bool) -> Result<(), Ending> {
+        self.is_settled = true;
+        if was_refused {
+            self.permit.release(self.ends[1], &ending);
+            return Err(ending);
+        }
+        self.permit.close(&self.ends, ending);
+        Ok(())
+    }
 }
 
 impl<C: FarEnd + ?Sized> Drop for Books<'_, C> {
     fn drop(&mut self) {
-        let Self { permit, ends } = self;
-        if let Some(connected) = ends[1].channel().and_then(C::connected_at) {
-            permit.record.connect = Some(connected - permit.started);
+        if !self.is_settled {
+            self.permit.close(&self.ends, Ending::new(Reason::Shutdown, Party::Node));
         }
-        permit.close(ends, permit.record.ending.clone());
     }
 }
 

@@ -7,7 +7,6 @@ use std::io;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-
 use farspan_sys::{Pipe, tcp};
 
 use super::stream::{Fault, Step};
@@ -39,11 +38,12 @@ enum Backlog {
 }
 
 impl Relay {
+    /// Reads at most `most` bytes.
     pub fn poll_step(
         &mut self,
         cx: &mut Context<'_>,
-        from: &Socket,
-        to: &Socket,
+        [from, to]: [&Socket; 2],
+        most: usize,
         budget: &Budget,
     ) -> Poll<Result<Step, Fault>> {
         if self.backlog.is_some() {
@@ -53,11 +53,12 @@ impl Relay {
         let allowance = budget.allowance(0);
         if self.reads_are_large
             && allowance >= BUFFER
-            && let Some(moved) = self.splice(from, to, budget, allowance)?
+            && let Some(moved) = self.splice(from, to, budget, allowance.min(most))?
         {
             return Poll::Ready(Ok(Step::Moved(moved)));
         }
         SCRATCH.with_borrow_mut(|scratch| {
+            let scratch = &mut scratch[..BUFFER.min(most)];
             // With no memory for a backlog, the data stays in the source until the sink has it.
             let peeking = allowance < BUFFER;
             let read = if peeking { tcp::peek } else { tcp::read };
@@ -73,7 +74,7 @@ impl Relay {
                 tcp::read(from.raw(), &mut scratch[..written]).map_err(Fault::Source)?;
                 return Poll::Ready(Ok(Step::Moved(written)));
             }
-            if count < BUFFER {
+            if count < scratch.len() {
                 from.on_short_read(readable);
             }
             let written = zero_if_full(tcp::write(to.raw(), &scratch[..count]))?;
@@ -92,12 +93,12 @@ impl Relay {
         from: &Socket,
         to: &Socket,
         budget: &Budget,
-        allowance: usize,
+        most: usize,
     ) -> Result<Option<usize>, Fault> {
         let Some(mut pipe) = PIPES.with_borrow_mut(Vec::pop).or_else(|| Pipe::new().ok()) else {
             return Ok(None);
         };
-        let written = match pipe.fill(from.raw(), allowance.min(SPLICE)) {
+        let written = match pipe.fill(from.raw(), most.min(SPLICE)) {
             Ok(0) => None,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
             Err(error) => return Err(Fault::Source(error)),

@@ -2,60 +2,77 @@
 //! both, and resets both ends.
 
 use std::io::{self, IoSlice};
-use std::net::Shutdown;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::tcp;
 
 use super::relay::Relay;
-use super::{PARTIES, give_way, supervise};
-use crate::{Budget, End, Permit, Socket, Stream, StreamChannel, ending_for};
+use super::{Books, OnReached, PARTIES, Terms, give_way};
+use crate::throttle::Turn;
+use crate::{End, Permit, Socket, Stream, StreamChannel, ending_for};
 
 /// Bytes in one direction before the thread's other flows get a turn.
 const TURN: u64 = 1 << 20;
 
-/// Carries bytes both ways until both directions have finished, an end fails, or the flow is idle
-/// for `idle_timeout`.
+/// Carries bytes both ways until both directions have finished, an end fails, or the flow is idle.
 pub async fn carry_stream(
-    permit: &mut Permit,
-    client: &Stream,
-    target: &Stream,
-    idle_timeout: Option<Duration>,
-) {
-    let mut pump = Pump::default();
-    supervise(permit, [client, target], idle_timeout, |cx, permit, active| {
-        let before = pump.progress();
-        let outcome = pump.poll(cx, [client, target], permit.budget());
-        *active = pump.progress() != before;
-        [permit.record.bytes_up, permit.record.bytes_down] =
-            pump.directions.each_ref().map(|it| it.bytes);
-        outcome
-    })
-    .await;
-    if permit.record.ending.reason == Reason::Finished {
-        for end in [client, target] {
-            if let End::Socket(socket) = end {
-                // It fails only for a descriptor that is not a socket.
-                let _ = tcp::allow_clean_close(socket.raw());
-            }
+    permit: &Permit,
+    [client, target]: [&Stream; 2],
+    terms: &mut Terms,
+    on_reached: OnReached<'_>,
+) -> Result<(), Ending> {
+    let mut books = Books::open(permit, client, target);
+    let (idle_timeout, mut on_reached) = (terms.idle_timeout, Some(on_reached));
+    let mut pump = Pump {
+        books: &books,
+        early: &mut terms.early,
+        directions: Default::default(),
+        first_to_finish: None,
+    };
+    let ending = books.supervise(idle_timeout, |cx, is_connected, active| {
+        if let Some(report) = on_reached.take_if(|_| is_connected) {
+            report();
         }
+        let before = pump.progress();
+        let outcome = pump.poll(cx);
+        *active = pump.progress() != before;
+        if *active {
+            // What goes again to a second target has been counted.
+            let (mut record, [up, down]) = (pump.books.permit.record(), &pump.directions);
+            (record.bytes_up, record.bytes_down) = (record.bytes_up.max(up.bytes), down.bytes);
+        }
+        outcome
+    });
+    let ending = ending.await;
+    drop(pump);
+    let refused = target.channel().filter(|channel| channel.was_refused());
+    if let Some(sent) = refused.map(StreamChannel::reclaim) {
+        let again = [
+            sent.get(terms.header.len()..).unwrap_or_default(),
+            terms.early.as_deref().unwrap_or_default(),
+        ];
+        terms.early = Some(permit.budget().hold(again.concat()));
     }
+    books.settle(ending, refused.is_some())
 }
 
-#[derive(Default)]
-struct Pump {
-    directions: [Direction; 2],
+/// A `way` is 0 from the client and 1 from the target.
+struct Pump<'a> {
+    books: &'a Books<'a, dyn StreamChannel>,
+    early: &'a mut Option<Bytes>,
+    directions: [Direction<'a>; 2],
     first_to_finish: Option<Party>,
 }
 
 #[derive(Default)]
-struct Direction {
+struct Direction<'a> {
     state: State,
     bytes: u64,
     relay: Relay,
+    /// While the service has a `bandwidth`.
+    turn: Option<Box<Turn<'a>>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -79,32 +96,32 @@ pub(super) enum Step {
     Ended,
 }
 
-impl Pump {
+impl Pump<'_> {
     fn progress(&self) -> [(State, u64); 2] {
         self.directions.each_ref().map(|direction| (direction.state, direction.bytes))
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>, ends: [&Stream; 2], budget: &Budget) -> Poll<Ending> {
-        for (this, other) in [(0, 1), (1, 0)] {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Ending> {
+        for (way, other) in [(0, 1), (1, 0)] {
             let is_last = self.directions[other].state == State::Finished;
-            let outcome = self.directions[this].poll(cx, ends[this], ends[other], budget, is_last);
-            if self.directions[this].state != State::Open {
-                self.first_to_finish.get_or_insert(PARTIES[this]);
+            let outcome = self.poll_direction(cx, way, is_last);
+            if self.directions[way].state != State::Open {
+                self.first_to_finish.get_or_insert(PARTIES[way]);
             }
             match outcome {
                 Poll::Ready(Ok(())) if is_last => {
                     return Poll::Ready(Ending::new(
                         Reason::Finished,
-                        self.first_to_finish.unwrap_or(PARTIES[this]),
+                        self.first_to_finish.unwrap_or(PARTIES[way]),
                     ));
                 }
                 Poll::Ready(Err(Fault::Source(error))) => {
-                    return Poll::Ready(ending_for(&error, PARTIES[this]));
+                    return Poll::Ready(ending_for(&error, PARTIES[way]));
                 }
                 Poll::Ready(Err(Fault::Sink(error))) => {
                     // The sink may have said why before it reset. The failed write has used up the
                     // socket's error, so a read now ends as if cleanly: that must not be passed on.
-                    let _ = self.directions[other].poll_data(cx, ends[other], ends[this], budget);
+                    let _ = self.poll_data(cx, other);
                     return Poll::Ready(ending_for(&error, PARTIES[other]));
                 }
                 Poll::Ready(Ok(())) | Poll::Pending => {}
@@ -112,60 +129,76 @@ impl Pump {
         }
         Poll::Pending
     }
-}
 
-impl Direction {
-    fn poll(
+    fn poll_direction(
         &mut self,
         cx: &mut Context<'_>,
-        from: &Stream,
-        to: &Stream,
-        budget: &Budget,
+        way: usize,
         is_last: bool,
     ) -> Poll<Result<(), Fault>> {
-        if self.state == State::Open {
-            ready!(self.poll_data(cx, from, to, budget))?;
-            self.state = State::Flushing;
+        if self.directions[way].state == State::Open {
+            ready!(self.poll_data(cx, way))?;
+            self.directions[way].state = State::Flushing;
         }
-        if self.state == State::Flushing {
-            match to {
+        if self.directions[way].state == State::Flushing {
+            match self.books.ends[1 - way] {
                 // Closing the socket is about to send the FIN.
                 End::Socket(_) if is_last => {}
-                End::Socket(socket) => {
-                    socket.raw().shutdown(Shutdown::Write).map_err(Fault::Sink)?
-                }
-                End::Boxed(channel) => ready!(channel.poll_finish(cx)),
+                to => ready!(to.poll_finish(cx)).map_err(Fault::Sink)?,
             }
-            if let End::Boxed(channel) = from {
+            if let End::Boxed(channel) = self.books.ends[way] {
                 channel.consume_end();
             }
-            self.state = State::Finished;
+            self.directions[way].state = State::Finished;
         }
         Poll::Ready(Ok(()))
     }
 
     /// Ready when the source has ended, and all of its data is with the sink.
-    fn poll_data(
-        &mut self,
-        cx: &mut Context<'_>,
-        from: &Stream,
-        to: &Stream,
-        budget: &Budget,
-    ) -> Poll<Result<(), Fault>> {
-        let turn_ends = self.bytes + TURN;
-        while self.bytes < turn_ends {
-            let step = match (from, to) {
-                (End::Socket(from), End::Socket(to)) => self.relay.poll_step(cx, from, to, budget),
-                (End::Socket(from), End::Boxed(to)) => socket_to_channel(cx, from, &**to),
-                (End::Boxed(from), to) => channel_to_end(cx, &**from, to),
+    fn poll_data(&mut self, cx: &mut Context<'_>, way: usize) -> Poll<Result<(), Fault>> {
+        let Books { permit, ends, .. } = self.books;
+        let (direction, throttle) = (&mut self.directions[way], &permit.account.throttles[way]);
+        if throttle.is_on() != direction.turn.is_some() {
+            direction.turn = throttle.is_on().then(|| Box::new(throttle.turn()));
+        }
+        let turn_ends = direction.bytes + TURN;
+        while direction.bytes < turn_ends {
+            let most = match &mut direction.turn {
+                Some(turn) => ready!(turn.poll_left(cx)),
+                None => usize::MAX,
             };
-            match ready!(step)? {
-                Step::Moved(count) => self.bytes += count as u64,
-                Step::Ended => return Poll::Ready(Ok(())),
-            }
+            let step = match (ends[way], ends[1 - way]) {
+                (_, to) if way == 0 && self.early.is_some() => {
+                    early_to_end(cx, self.early, to, most)
+                }
+                (End::Socket(from), End::Socket(to)) => {
+                    direction.relay.poll_step(cx, [from, to], most, permit.budget())
+                }
+                (End::Socket(from), End::Boxed(to)) => socket_to_channel(cx, from, &**to, most),
+                (End::Boxed(from), to) => channel_to_end(cx, &**from, to, most),
+            };
+            let Step::Moved(count) = ready!(step)? else { return Poll::Ready(Ok(())) };
+            direction.bytes += count as u64;
+            direction.turn.iter_mut().for_each(|turn| turn.spend(count));
         }
         give_way(cx)
     }
+}
+
+fn early_to_end(
+    cx: &mut Context<'_>,
+    early: &mut Option<Bytes>,
+    to: &Stream,
+    most: usize,
+) -> Poll<Result<Step, Fault>> {
+    let mut count = 0;
+    if let Some(data) = early.as_mut().filter(|data| !data.is_empty()) {
+        count = ready!(to.poll_write(cx, &[IoSlice::new(&data[..data.len().min(most)])]))
+            .map_err(Fault::Sink)?;
+        data.advance(count);
+    }
+    early.take_if(|data| data.is_empty());
+    Poll::Ready(Ok(Step::Moved(count)))
 }
 
 /// Reads only once the channel can send, and only that much, so the rest waits in the kernel and
@@ -174,9 +207,10 @@ fn socket_to_channel(
     cx: &mut Context<'_>,
     from: &Socket,
     to: &dyn StreamChannel,
+    most: usize,
 ) -> Poll<Result<Step, Fault>> {
     let mut readable = ready!(from.poll_readable(cx)).map_err(Fault::Source)?;
-    let room = ready!(to.poll_room(cx));
+    let room = ready!(to.poll_room(cx)).min(most);
     let mut data = Vec::new();
     let outcome = readable.try_io(|_| tcp::read_into(from.raw(), &mut data, room));
     to.send(data);
@@ -198,22 +232,19 @@ fn channel_to_end(
     cx: &mut Context<'_>,
     from: &dyn StreamChannel,
     to: &Stream,
+    mut most: usize,
 ) -> Poll<Result<Step, Fault>> {
     let mut chunks: Vec<Bytes> = Vec::new();
     ready!(from.poll_peek(cx, &mut chunks));
-    let Some(first) = chunks.first() else { return Poll::Ready(Ok(Step::Ended)) };
-    let count = match to {
-        End::Socket(socket) => {
-            let slices: Vec<_> = chunks.iter().map(|chunk| IoSlice::new(chunk)).collect();
-            ready!(socket.poll_write(cx, |raw| tcp::write_vectored(raw, &slices)))
-                .map_err(Fault::Sink)?
-        }
-        End::Boxed(channel) => {
-            let count = first.len().min(ready!(channel.poll_room(cx)));
-            channel.send(first[..count].to_vec());
-            count
-        }
-    };
+    if chunks.is_empty() {
+        return Poll::Ready(Ok(Step::Ended));
+    }
+    let slices = chunks.iter().map(|chunk| {
+        let length = chunk.len().min(most);
+        most -= length;
+        IoSlice::new(&chunk[..length])
+    });
+    let count = ready!(to.poll_write(cx, &slices.collect::<Vec<_>>())).map_err(Fault::Sink)?;
     from.consume(count);
     Poll::Ready(Ok(Step::Moved(count)))
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use farspan_lab::load::{Load, Meter};
 use farspan_lab::on_core;
+use farspan_sys::listen::Options;
 use noq::rustls::RootCertStore;
 use noq::rustls::pki_types::PrivatePkcs8KeyDer;
 use noq::{ClientConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
@@ -48,6 +49,7 @@ pub fn rate(warm_up: Duration, time: Duration) -> f64 {
 
 /// With socket buffers as large as a trunk's.
 fn endpoint(server: Option<ServerConfig>) -> Endpoint {
-    let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), 1).unwrap().remove(0);
+    let socket =
+        farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), Options::ONE).unwrap().remove(0);
     Endpoint::new(Default::default(), server, socket.into(), Arc::new(TokioRuntime)).unwrap()
 }

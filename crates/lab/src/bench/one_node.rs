@@ -73,9 +73,9 @@ pub fn idle() -> Vec<Finding> {
             let load = Load::start();
             let relay = relay(load.echo_origin());
             let _first = load.open(ADDRESS, 10);
-            let before = relay.memory();
+            let before = relay.vitals().memory();
             let _flows = load.open(ADDRESS, FLOWS);
-            (relay.memory() - before) as f64 / FLOWS as f64 / 1024.0
+            (relay.vitals().memory() - before) as f64 / FLOWS as f64 / 1024.0
         })
     };
     let haproxy = figure(measure(&|to| haproxy("", "", to)));

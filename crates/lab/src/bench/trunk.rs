@@ -68,7 +68,7 @@ impl Span {
 
     /// Of the entry and the exit, in MB.
     fn peak_memory(&self) -> [f64; 2] {
-        self.nodes.each_ref().map(|node| node.process().peak_memory() as f64 / 1e6)
+        self.nodes.each_ref().map(|node| node.worker().peak_memory() as f64 / 1e6)
     }
 }
 

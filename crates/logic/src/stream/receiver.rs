@@ -128,6 +128,11 @@ impl Receiver {
         self.length == Some(self.delivered)
     }
 
+    /// Whether the end of the stream has been handed on.
+    pub fn is_finished(&self) -> bool {
+        self.length.is_some_and(|length| self.delivered > length)
+    }
+
     /// Notes that `count` more bytes were handed on. They may have been shed in the meantime.
     pub fn consume(&mut self, now: Instant, count: usize, rtt: Duration) {
         self.delivered += count as u64;
@@ -177,7 +182,7 @@ impl Receiver {
         } else if self.resend.is_some()
             || progress.max(self.limit.saturating_sub(self.told.limit)) >= told_window / 8
             || self.ack_at.is_some_and(|offset| self.delivered >= offset)
-            || self.length.is_some_and(|length| self.delivered > length)
+            || self.is_finished()
         {
             Urgency::Now
         } else {

@@ -73,6 +73,11 @@ impl Sender {
         }
     }
 
+    /// The bytes that the far end has not handed on.
+    pub fn unacknowledged(&self) -> impl Iterator<Item = &Bytes> {
+        self.chunks.iter().map(|chunk| &chunk.data)
+    }
+
     pub fn finish(&mut self) {
         self.finished = true;
     }

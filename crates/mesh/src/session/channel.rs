@@ -5,9 +5,8 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_flow::{DatagramChannel, FarEnd, StreamChannel};
-
-use farspan_model::{Ending, Party, Reason};
+use farspan_flow::{DatagramChannel, DropReport, FarEnd, StreamChannel};
+use farspan_model::{DropCause, Ending, Party, Reason};
 use farspan_sys::udp::Sent;
 use farspan_wire::trunk::Body;
 
@@ -32,7 +31,10 @@ impl Channel {
 
     /// Tells the entry node that the target has accepted.
     pub fn confirm(&self) {
-        self.with(|schedule, flow| schedule.outbox.send_control(flow.id, Body::Connected));
+        self.with(|schedule, flow| {
+            flow.is_connected = true;
+            schedule.outbox.send_control(flow.id, Body::Connected);
+        });
     }
 
     /// Does nothing once the flow is closed.
@@ -61,22 +63,34 @@ impl FarEnd for Channel {
         let Some(mut flow) = state.remove(self.id).filter(|flow| flow.reset.is_none()) else {
             return;
         };
-        if ending.reason == Reason::Finished {
+        if ending.reason == Reason::Finished && flow.receiver.is_finished() {
             // The peer is still waiting to hear that its end of the stream was handed on.
             state.schedule.send_credit(&mut flow);
         } else {
             // It follows the flow's last data, which may say why the flow was reset.
             let lane = if flow.sparse { Lane::Express } else { Lane::Bulk };
-            state.schedule.outbox.send(lane, self.id, Body::Reset(ending.clone()));
+            let refused = !flow.is_connected && !state.is_ours(self.id);
+            state.schedule.outbox.send(
+                lane,
+                self.id,
+                Body::Reset { ending: ending.clone(), refused },
+            );
         }
     }
 
-    fn connected_at(&self) -> Option<Instant> {
-        self.with(|_, flow| flow.connected_at).flatten()
+    fn is_connected(&self) -> bool {
+        self.with(|_, flow| flow.is_connected) == Some(true)
     }
 
-    fn dropped(&self) -> u64 {
-        self.with(|_, flow| flow.inbox.undelivered() + flow.fragments.incomplete()).unwrap_or(0)
+    fn was_refused(&self) -> bool {
+        self.with(|_, flow| flow.was_refused) == Some(true)
+    }
+
+    fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
+        self.with(|_, flow| {
+            flow.inbox.report_drops(is_last, report);
+            report(DropCause::Incomplete, flow.fragments.take_incomplete(is_last));
+        });
     }
 }
 
@@ -142,6 +156,14 @@ impl StreamChannel for Channel {
             flow.receiver.consume_end();
             schedule.review(Instant::now(), flow);
         });
+    }
+
+    fn reclaim(&self) -> Vec<u8> {
+        let mut sent = Vec::new();
+        self.with(|_, flow| {
+            flow.sender.unacknowledged().for_each(|chunk| sent.extend_from_slice(chunk))
+        });
+        sent
     }
 }
 

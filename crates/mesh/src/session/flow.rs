@@ -2,7 +2,6 @@
 //! for a byte stream and for datagrams before it knows which it carries; the unused half is empty.
 
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
 
 use farspan_flow::Inbox;
 use farspan_logic::fragments::Reassembly;
@@ -16,7 +15,9 @@ pub(super) struct Flow {
     /// A [`Channel`](super::Channel) owns it, and will remove it.
     pub claimed: bool,
     pub reset: Option<Ending>,
-    pub connected_at: Option<Instant>,
+    /// The reset said that the target was never reached.
+    pub was_refused: bool,
+    pub is_connected: bool,
     task: Option<Waker>,
 
     pub sender: Sender,
@@ -55,7 +56,8 @@ impl Flow {
             id,
             claimed: false,
             reset: None,
-            connected_at: None,
+            was_refused: false,
+            is_connected: false,
             task: None,
             sender: Sender::default(),
             receiver: Receiver::default(),

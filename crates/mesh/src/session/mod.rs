@@ -23,10 +23,12 @@ use farspan_flow::Budget;
 use farspan_logic::seen::Seen;
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
 use farspan_transport::quic::{Cargo, Loaded, Parcel, Path};
-use farspan_wire::trunk::{Body, Open};
+use farspan_wire::trunk::{Body, Frame, Open};
 use flow::Flow;
+use outbox::Lane;
 use parking_lot::Mutex;
 use schedule::Schedule;
+use tokio::sync::watch;
 
 /// The flows that each node may have open on one trunk. More are refused, with a record.
 const MAX_FLOWS: usize = 100_000;
@@ -61,6 +63,7 @@ struct State {
     /// The peer's numbers, without their low bit.
     seen: Seen,
     schedule: Schedule,
+    peer_is_retiring: watch::Sender<bool>,
     /// Why the session is over.
     closed: Option<String>,
 }
@@ -80,6 +83,7 @@ impl Session {
             counts: [0; 2],
             seen: Seen::default(),
             schedule: Schedule::new(budget, path),
+            peer_is_retiring: watch::Sender::default(),
             closed: None,
         });
         Arc::new_cyclic(|this| Self { this: this.clone(), peer, handlers, state })
@@ -100,6 +104,15 @@ impl Session {
 
     pub fn path(&self) -> Path {
         self.state.lock().schedule.outbox.path
+    }
+
+    /// Tells the peer to open its next flows with this worker's successor.
+    pub fn retire(&self) {
+        self.state.lock().schedule.outbox.send_frame(Lane::Express, Frame::Retiring);
+    }
+
+    pub fn peer_is_retiring(&self) -> watch::Receiver<bool> {
+        self.state.lock().peer_is_retiring.subscribe()
     }
 
     /// Resets every flow, and has the carrier close.
@@ -162,6 +175,11 @@ impl Cargo for Session {
 }
 
 impl State {
+    /// Whether this node opened the flow.
+    fn is_ours(&self, id: u64) -> bool {
+        id % 2 == self.next_flow % 2
+    }
+
     fn insert(&mut self, id: u64) -> Result<&mut Flow, Ending> {
         let count = &mut self.counts[id as usize % 2];
         if *count >= MAX_FLOWS {

@@ -73,7 +73,10 @@ impl Outbox {
     }
 
     pub fn send(&mut self, lane: Lane, flow: u64, body: Body) {
-        let frame = Frame::Flow { flow, body };
+        self.send_frame(lane, Frame::Flow { flow, body });
+    }
+
+    pub fn send_frame(&mut self, lane: Lane, frame: Frame) {
         let is_large = matches!(&frame, Frame::Flow { body: Body::Data { payload, .. }, .. } if payload.len() > SMALL);
         if lane == Lane::Express && !is_large {
             frame.encode(&mut self.small);

@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-
 use farspan_logic::seen::Sighting;
 use farspan_logic::stream::{Credit, Segment, Violation};
 use farspan_model::Ending;
@@ -21,12 +20,15 @@ impl State {
     ) -> Result<(), String> {
         let size = arrival.len();
         while let Some(frame) = Frame::decode(&mut arrival).map_err(|error| error.to_string())? {
-            if let Frame::Flow { flow, body } = frame
-                && self.closed.is_none()
-            {
-                let outcome =
-                    self.note_number(flow).and_then(|()| self.apply(now, flow, body, size, opened));
-                outcome.map_err(|Violation(what)| what)?;
+            match frame {
+                Frame::Flow { flow, body } if self.closed.is_none() => {
+                    let outcome = self
+                        .note_number(flow)
+                        .and_then(|()| self.apply(now, flow, body, size, opened));
+                    outcome.map_err(|Violation(what)| what)?;
+                }
+                Frame::Retiring => _ = self.peer_is_retiring.send_replace(true),
+                Frame::Flow { .. } | Frame::Hello { .. } => {}
             }
         }
         Ok(())
@@ -34,7 +36,7 @@ impl State {
 
     /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
     fn note_number(&mut self, id: u64) -> Result<(), Violation> {
-        if id % 2 == self.next_flow % 2 {
+        if self.is_ours(id) {
             return if id < self.next_flow {
                 Ok(())
             } else {
@@ -44,7 +46,7 @@ impl State {
         match self.seen.insert(id / 2) {
             Sighting::First => {
                 if let Err(ending) = self.insert(id) {
-                    self.schedule.outbox.send_control(id, Body::Reset(ending));
+                    self.schedule.outbox.send_control(id, Body::Reset { ending, refused: true });
                 }
                 Ok(())
             }
@@ -62,6 +64,7 @@ impl State {
         size: usize,
         opened: &mut Vec<(u64, Open)>,
     ) -> Result<(), Violation> {
+        let is_ours = self.is_ours(id);
         let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
         let budget = &self.schedule.budget;
         // A flow is charged for its own bytes, so it must not keep a much larger message alive.
@@ -74,7 +77,10 @@ impl State {
                 opened.push((id, *open));
             }
             Body::Open(_) => {}
-            Body::Connected => _ = flow.connected_at.get_or_insert(now),
+            Body::Connected => {
+                flow.is_connected = true;
+                flow.wake();
+            }
             Body::Data { offset, fin, ack_now, payload } => {
                 flow.receiver.receive(
                     now,
@@ -95,10 +101,11 @@ impl State {
                     flow.wake();
                 }
             }
-            Body::Reset(ending) if flow.claimed => {
+            Body::Reset { ending, refused } if flow.claimed => {
+                flow.was_refused |= refused && is_ours && !flow.is_connected;
                 flow.on_reset(Ending { by: ending.by.seen_from_peer(), ..ending })
             }
-            Body::Reset(_) => {
+            Body::Reset { .. } => {
                 self.remove(id);
                 return Ok(());
             }

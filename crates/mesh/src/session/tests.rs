@@ -4,7 +4,6 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use farspan_flow::{DatagramChannel, FarEnd, StreamChannel};
-use farspan_wire::trunk::Frame;
 
 use super::*;
 
@@ -149,6 +148,7 @@ fn a_kind_of_flow_that_the_exit_does_not_know_is_refused() {
     let channel = pair.open(KIND + 1, Protocol::Tcp, 0);
     pair.round_trip();
     assert_eq!(channel.poll_reset(&mut cx()).map(|it| it.reason), Reason::Unsupported.into());
+    assert!(channel.was_refused());
 }
 
 #[test]

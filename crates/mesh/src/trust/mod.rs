@@ -6,12 +6,12 @@
 mod authority;
 mod identity;
 mod roster;
-mod store;
 pub(crate) mod tls;
 
 use std::time::SystemTime;
 
 pub use authority::Authority;
+use farspan_store as store;
 pub use identity::{Identity, Inviter};
 pub(crate) use identity::{node_key, node_name_in, server_name};
 

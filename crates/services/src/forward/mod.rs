@@ -1,191 +1,131 @@
-//! `[[forward]]`: every flow that arrives goes to a fixed set of targets.
+//! `[[forward]]`: every flow that arrives goes to one of a pool of targets. A [`Forward`] never
+//! changes. A reload makes a new one, which takes over the account and the pool of its namesake.
 
+mod checks;
 mod pool;
+mod relay;
 
-use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use farspan_flow::{Account, Ledger, Permit, Tally};
-use farspan_model::{Ending, Protocol, Target};
-use farspan_transport::{Bound, Cores, TcpListener, UdpListener};
+use anyhow::{Context, Result};
+use farspan_config::CertificateSource;
+use farspan_flow::{Account, Ledger};
+use farspan_model::Host;
+use farspan_transport::Egress;
+use farspan_transport::acme::{Acme, Names};
+use farspan_transport::tls::{Certificate, Certified, Originator, Terminator};
+pub use pool::MemberStatus;
 use pool::Pool;
-use tokio::sync::watch;
+pub(crate) use relay::Guest;
 use tokio::task::JoinSet;
+use tracing::warn;
 
 use crate::Router;
-use crate::route::Carried;
 
-/// A running forward. Dropping it closes its sockets and resets its flows.
 pub struct Forward {
-    service: Arc<Service>,
-    addresses: Vec<SocketAddr>,
-    accepting: watch::Sender<bool>,
-    /// One task for each socket, which owns the flows that came in by it.
-    listeners: JoinSet<()>,
-    udp: Vec<UdpListener>,
-}
-
-struct Service {
-    plan: farspan_config::Forward,
-    account: Arc<Account>,
-    pool: Pool,
+    pub plan: farspan_config::Forward,
+    pub account: Arc<Account>,
+    pub certificate: Option<Arc<Certificate>>,
+    pub(crate) terminator: Option<Terminator>,
+    originator: Option<Originator>,
+    egress: Egress,
+    pool: Arc<Pool>,
     router: Arc<Router>,
 }
 
-impl Forward {
-    pub fn start(
-        plan: farspan_config::Forward,
-        ledger: Arc<Ledger>,
-        router: Arc<Router>,
-        cores: &Cores,
-    ) -> io::Result<Self> {
-        let (account, pool) = (Account::new(ledger, plan.name.clone()), Pool::new(&plan.to));
-        let service = Arc::new(Service { plan, account, pool, router });
-        let accepting = watch::Sender::new(true);
-        let mut forward = Self {
-            service: service.clone(),
-            addresses: Vec::new(),
-            accepting,
-            listeners: JoinSet::new(),
-            udp: Vec::new(),
-        };
-        for &(mut address) in &service.plan.listen {
-            for &protocol in service.plan.protocols {
-                let bound = Bound::new(protocol, address, cores)?;
-                // If the kernel chose the port, the other protocol takes the same one.
-                address = bound.address;
-                forward.listen(protocol, bound, cores)?;
-            }
-            forward.addresses.push(address);
-        }
-        Ok(forward)
-    }
+/// What a plan names on this machine. Loading it changes nothing.
+pub struct Materials {
+    pub certified: Option<Certified>,
+    originator: Option<Originator>,
+}
 
-    pub fn plan(&self) -> &farspan_config::Forward {
-        &self.service.plan
-    }
-
-    pub fn addresses(&self) -> &[SocketAddr] {
-        &self.addresses
-    }
-
-    pub fn account(&self) -> &Arc<Account> {
-        &self.service.account
-    }
-
-    pub fn tally(&self) -> Tally {
-        let mut tally = self.service.account.tally();
-        tally.dropped += self.udp.iter().map(UdpListener::overflowed).sum::<u64>();
-        tally
-    }
-
-    /// Each target, its open flows, and what would keep a new flow from setting out for it.
-    pub fn targets(&self) -> impl Iterator<Item = (&Target, usize, Option<Ending>)> {
-        let Service { pool, router, .. } = &*self.service;
-        pool.members()
-            .iter()
-            .map(|member| (&*member.target, member.flows(), router.obstacle(&member.target)))
-    }
-
-    /// Closes the TCP listeners, and lets open flows run on.
-    pub fn stop_accepting(&self) {
-        self.accepting.send_replace(false);
-    }
-
-    fn listen(&mut self, protocol: Protocol, bound: Bound, cores: &Cores) -> io::Result<()> {
-        for (socket, core) in bound.sockets.into_iter().zip(cores.each()) {
-            let _on_core = core.enter();
-            let (service, account) = (self.service.clone(), self.service.account.clone());
-            match protocol {
-                Protocol::Tcp => self.listeners.spawn(
-                    service
-                        .accept_tcp(TcpListener::new(socket, account)?, self.accepting.subscribe()),
-                ),
-                Protocol::Udp => {
-                    let listener = UdpListener::new(socket, account)?;
-                    self.udp.push(listener.clone());
-                    self.listeners.spawn(service.accept_udp(listener))
-                }
+impl Materials {
+    pub fn load(plan: &farspan_config::Forward) -> Result<Self> {
+        let load = || {
+            plan.source
+                .iter()
+                .try_for_each(|source| farspan_sys::egress::check_source(source.ip))?;
+            let certified = match plan.tls.as_ref().map(|tls| &tls.certificate) {
+                Some(CertificateSource::Files { cert, key }) => Some(Certified::load(cert, key)?),
+                _ => None,
             };
-        }
-        Ok(())
-    }
-}
-
-impl Service {
-    async fn accept_tcp(
-        self: Arc<Self>,
-        listener: TcpListener,
-        mut accepting: watch::Receiver<bool>,
-    ) {
-        let mut flows = JoinSet::new();
-        let accept = async {
-            loop {
-                tokio::select! {
-                    biased;
-                    Some(_) = flows.join_next() => {}
-                    (permit, client) = listener.accept() => drop(flows.spawn(self.clone().serve(permit, client))),
-                }
-            }
+            let originator = plan
+                .target_tls
+                .as_ref()
+                .map(|tls| Originator::new(tls.ca.as_deref()))
+                .transpose()?;
+            anyhow::Ok(Self { certified, originator })
         };
-        tokio::select! {
-            () = accept => {}
-            _ = accepting.wait_for(|accepting| !accepting) => {}
-        }
-        drop(listener);
-        while flows.join_next().await.is_some() {}
-    }
-
-    async fn accept_udp(self: Arc<Self>, listener: UdpListener) {
-        let mut flows = JoinSet::new();
-        listener
-            .run(|permit, client| {
-                while flows.try_join_next().is_some() {}
-                flows.spawn(self.clone().serve(permit, client));
-            })
-            .await;
-    }
-
-    #[expect(
-        clippy::manual_async_fn,
-        reason = "an async fn stores its arguments twice, in every flow"
-    )]
-    fn serve<E: Carried>(
-        self: Arc<Self>,
-        mut permit: Permit,
-        client: E,
-    ) -> impl Future<Output = ()> + Send {
-        async move {
-            let mut failure = None;
-            for lease in self.pool.leases() {
-                match self.router.reach::<E>(&mut permit, &lease.0.target).await {
-                    Ok(target) => {
-                        let idle_timeout = self.plan.idle_timeout_for(E::PROTOCOL);
-                        return E::carry(&mut permit, &client, &target, Some(idle_timeout)).await;
-                    }
-                    Err(ending) => failure = Some(ending),
-                }
-            }
-            if let Some(ending) = failure {
-                client.refuse(&mut permit, ending);
-            }
-        }
+        load().with_context(|| format!("service {}", plan.name))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use farspan_flow::Stream;
-
-    use super::*;
-
-    #[test]
-    fn the_task_of_a_flow_stays_small() {
-        fn size_of_result<A, B, C, F>(_: fn(A, B, C) -> F) -> usize {
-            size_of::<F>()
+impl Forward {
+    /// A service that takes no flows yet. `earlier` is the one that it is to replace.
+    pub fn new(
+        plan: farspan_config::Forward,
+        materials: Materials,
+        ledger: &Arc<Ledger>,
+        router: Arc<Router>,
+        acme: &Acme,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
+        let (mut certificate, mut terminator) = (None, None);
+        if let Some(tls) = &plan.tls {
+            let certificate = certificate.insert(match &tls.certificate {
+                CertificateSource::Files { .. } => Certificate::new(materials.certified),
+                CertificateSource::Acme(names) => acme.certificate(names),
+            });
+            terminator = Some(Terminator::new(certificate.clone(), &tls.alpn)?);
         }
-        let size = size_of_result(Service::serve::<Stream>);
-        assert!(size <= 1024, "every idle flow holds {size} bytes for its task alone");
+        Ok(Self {
+            account: ledger.account(&plan.name),
+            certificate,
+            terminator,
+            originator: materials.originator,
+            egress: Egress::new(plan.source.clone(), plan.mptcp),
+            pool: earlier.map(|earlier| earlier.pool.clone()).unwrap_or_default(),
+            router,
+            plan,
+        })
+    }
+
+    pub fn members(&self) -> Vec<MemberStatus> {
+        self.pool.status(|target| self.router.obstacle(target))
+    }
+
+    pub(crate) fn acme_names(&self) -> Option<&Names> {
+        match &self.plan.tls.as_ref()?.certificate {
+            CertificateSource::Acme(names) => Some(names),
+            CertificateSource::Files { .. } => None,
+        }
+    }
+
+    /// Puts the plan in force, and adds to `upkeep` what must run meanwhile. Returns how many open
+    /// flows it forbade.
+    pub(crate) fn start(self: &Arc<Self>, upkeep: &mut JoinSet<()>) -> usize {
+        let plan = &self.plan;
+        let local = plan
+            .to
+            .iter()
+            .map(|member| &member.target.first)
+            .filter(|target| self.router.exit_of(target).is_none());
+        let names = local.filter_map(|target| match &target.authority()?.host {
+            Host::Name(name) => Some(name.clone()),
+            Host::Ip(_) => None,
+        });
+        for name in self.pool.configure(plan, self.router.mesh.name(), names.collect()) {
+            upkeep.spawn(self.pool.clone().follow(name, self.router.dialer.clone()));
+        }
+        if let Some(health) = &plan.health {
+            upkeep.spawn(self.clone().check_for_ever(health.clone()));
+        }
+        if let (Some(CertificateSource::Files { cert, key }), Some(certificate)) =
+            (plan.tls.as_ref().map(|tls| &tls.certificate), &self.certificate)
+        {
+            certificate.trouble().inspect(|trouble| warn!("service {}: {trouble}", plan.name));
+            upkeep.spawn(certificate.clone().follow(cert.clone(), key.clone()));
+        }
+        self.account.set_rules(plan.common.clients.clone(), plan.common.limits)
     }
 }

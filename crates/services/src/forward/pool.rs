@@ -1,73 +1,220 @@
-//! A forward's targets. A new flow tries the one with the fewest flows first, then the rest in turn.
+//! A forward's targets, as a balancer's members. A name that this node dials stands for one member
+//! for each of its addresses. Where it has both families they are paired up, and the two race.
 
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use farspan_model::Target;
+use farspan_logic::balance::{self, Balancer, Member, Seat};
+use farspan_model::{Balance, Ending, Host, NodeName, Ranged, Target, client_key};
+use farspan_transport::Dialer;
+use parking_lot::Mutex;
 
-pub(super) struct Pool {
-    members: Vec<Member>,
-    /// Breaks ties, so that short flows also spread.
-    rotation: AtomicUsize,
+/// A name is looked up again when its TTL has run out, within these bounds.
+const SHORTEST_TTL: Duration = Duration::from_secs(1);
+const LONGEST_TTL: Duration = Duration::from_secs(300);
+/// After an error, or an answer with no address.
+const DNS_RETRY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Pool(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    balancer: Balancer<Arc<Place>>,
+    configured: Vec<farspan_config::Member>,
+    own_name: Option<NodeName>,
+    /// Sorted. A name with no address yet is one member, whose dial looks it up.
+    answers: HashMap<Arc<str>, Vec<IpAddr>>,
 }
 
-pub(super) struct Member {
+#[derive(Debug)]
+pub(super) struct Place {
     pub target: Arc<Target>,
-    flows: AtomicUsize,
+    /// Of the target's name, if it has one and it has been looked up.
+    pub addresses: Vec<IpAddr>,
+    /// What it is called in reports.
+    pub label: String,
 }
 
-/// Counts as one flow of its target while it exists.
-pub(super) struct Lease<'a>(pub &'a Member);
+/// Counts as one flow of its member while it exists.
+pub(super) struct Lease {
+    pool: Arc<Pool>,
+    pub key: u64,
+    pub place: Arc<Place>,
+    since: Instant,
+}
+
+pub struct MemberStatus {
+    pub target: String,
+    pub flows: usize,
+    pub up: bool,
+    pub weight: u32,
+    pub backup: bool,
+    pub latency: Option<Duration>,
+    /// Why its exit cannot be reached.
+    pub obstacle: Option<Ending>,
+}
 
 impl Pool {
-    pub fn new(targets: &[Arc<Target>]) -> Self {
-        let members =
-            targets.iter().map(|target| Member { target: target.clone(), flows: 0.into() });
-        Self { members: members.collect(), rotation: 0.into() }
+    /// Takes the plan's targets, and returns `names`, which the caller must have followed.
+    pub fn configure(
+        &self,
+        plan: &farspan_config::Forward,
+        own_name: &NodeName,
+        names: HashSet<Arc<str>>,
+    ) -> HashSet<Arc<str>> {
+        let mut state = self.0.lock();
+        (state.configured, state.own_name) = (plan.to.clone(), Some(own_name.clone()));
+        state.answers.retain(|name, _| names.contains(name));
+        state.rebuild();
+        if plan.health.is_none() {
+            state.balancer.seats().iter_mut().for_each(|seat| seat.health.forget_checks());
+        }
+        names
     }
 
-    pub fn members(&self) -> &[Member] {
-        &self.members
+    /// Keeps up with the addresses of `name` for ever. While the resolver fails, the last ones stand.
+    pub async fn follow(self: Arc<Self>, name: Arc<str>, dialer: Arc<Dialer>) {
+        loop {
+            let mut pause = DNS_RETRY;
+            if let Ok(mut answer) = dialer.resolve(&name).await {
+                answer.addresses.sort();
+                answer.addresses.dedup();
+                let left =
+                    answer.expires.map(|expires| expires.saturating_duration_since(Instant::now()));
+                pause = left.map_or(pause, |left| left.clamp(SHORTEST_TTL, LONGEST_TTL));
+                let mut state = self.0.lock();
+                if state.answers.insert(name.clone(), answer.addresses.clone())
+                    != Some(answer.addresses)
+                {
+                    state.rebuild();
+                }
+            }
+            tokio::time::sleep(pause).await;
+        }
     }
 
-    /// Every target once, in the order to try them.
-    pub fn leases(&self) -> impl Iterator<Item = Lease<'_>> + Send {
-        let count = self.members.len();
-        let from = move |start: usize| (0..count).map(move |step| (start % count + step) % count);
-        let least = from(self.rotation.fetch_add(1, Relaxed))
-            .min_by_key(|&index| self.members[index].flows());
-        from(least.unwrap_or(0)).map(|index| {
-            self.members[index].flows.fetch_add(1, Relaxed);
-            Lease(&self.members[index])
-        })
+    /// The next member for a flow from `client`, and whether any is left after it.
+    pub fn lease(
+        self: &Arc<Self>,
+        mode: Balance,
+        client: IpAddr,
+        tried: &[u64],
+        is_cut_off: impl Fn(&Target) -> bool,
+    ) -> Option<(Lease, bool)> {
+        let client = match client_key(client) {
+            IpAddr::V4(ip) => balance::key(&ip.octets()),
+            IpAddr::V6(ip) => balance::key(&ip.octets()),
+        };
+        let (now, balancer) = (Instant::now(), &mut self.0.lock().balancer);
+        let has_more = balancer.seats().len() > tried.len() + 1;
+        let member =
+            balancer.choose(now, mode, client, tried, |place| is_cut_off(&place.target))?;
+        Some((
+            Lease { pool: self.clone(), key: member.key, place: member.place.clone(), since: now },
+            has_more,
+        ))
+    }
+
+    /// For a flow whose target was chosen by an earlier worker, and may have left the pool since.
+    pub fn resume(self: &Arc<Self>, key: u64, target: Target) -> Lease {
+        self.with(key, |seat| seat.flows += 1);
+        let place =
+            Place { label: target.to_string(), target: target.into(), addresses: Vec::new() };
+        Lease { pool: self.clone(), key, place: place.into(), since: Instant::now() }
+    }
+
+    pub fn places(&self) -> Vec<(u64, Arc<Place>)> {
+        self.0
+            .lock()
+            .balancer
+            .seats()
+            .iter()
+            .map(|seat| (seat.member.key, seat.member.place.clone()))
+            .collect()
+    }
+
+    /// Does nothing if the member has left the pool.
+    pub fn with<T>(&self, key: u64, act: impl FnOnce(&mut Seat<Arc<Place>>) -> T) -> Option<T> {
+        self.0.lock().balancer.seat(key).map(act)
+    }
+
+    pub fn status(&self, obstacle: impl Fn(&Target) -> Option<Ending>) -> Vec<MemberStatus> {
+        let now = Instant::now();
+        let status = |Seat { member, health, flows, latency, .. }: &Seat<Arc<Place>>| {
+            let obstacle = obstacle(&member.place.target);
+            MemberStatus {
+                target: member.place.label.clone(),
+                flows: *flows,
+                up: health.is_up(now) && obstacle.is_none(),
+                weight: member.weight,
+                backup: member.backup,
+                latency: *latency,
+                obstacle,
+            }
+        };
+        self.0.lock().balancer.seats().iter().map(status).collect()
     }
 }
 
-impl Member {
-    pub fn flows(&self) -> usize {
-        self.flows.load(Relaxed)
+impl State {
+    fn rebuild(&mut self) {
+        let members = self.configured.iter().flat_map(|member| {
+            let is_local =
+                member.target.first.exit().is_none_or(|exit| Some(exit) == self.own_name.as_ref());
+            let addresses = match member.target.first.authority().map(|authority| &authority.host) {
+                Some(Host::Name(name)) if is_local => {
+                    self.answers.get(name).map_or(&[][..], Vec::as_slice)
+                }
+                _ => &[],
+            };
+            let seat = |place: Place| Member {
+                key: balance::key(place.label.as_bytes()),
+                weight: member.weight,
+                backup: member.backup,
+                place: place.into(),
+            };
+            places(&member.target, addresses).into_iter().map(seat)
+        });
+        self.balancer.set_members(members);
     }
 }
 
-impl Drop for Lease<'_> {
+/// `addresses` are sorted, so IPv4 comes first.
+fn places(target: &Ranged<Target>, addresses: &[IpAddr]) -> Vec<Place> {
+    let shared = Arc::new(target.first.clone());
+    let (v4, v6) = addresses.split_at(addresses.partition_point(IpAddr::is_ipv4));
+    let (many, few) = if v4.len() >= v6.len() { (v4, v6) } else { (v6, v4) };
+    if many.is_empty() {
+        return vec![Place { target: shared, addresses: Vec::new(), label: target.to_string() }];
+    }
+    let place = |(index, &ip): (usize, &IpAddr)| Place {
+        target: shared.clone(),
+        addresses: [ip].into_iter().chain(few.iter().copied().cycle().nth(index)).collect(),
+        label: format!("{target} ({ip})"),
+    };
+    many.iter().enumerate().map(place).collect()
+}
+
+impl Lease {
+    pub fn on_reached(&self) {
+        let now = Instant::now();
+        self.pool.with(self.key, |seat| {
+            seat.health.on_reached();
+            seat.on_timed(now, now - self.since);
+        });
+    }
+
+    pub fn on_failed(&self) {
+        self.pool.with(self.key, |seat| seat.health.on_failed(Instant::now()));
+    }
+}
+
+impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.flows.fetch_sub(1, Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_least_busy_target_comes_first_and_the_others_follow() {
-        let pool =
-            Pool::new(&["a:1", "a:2", "a:3"].map(|target| Arc::new(target.parse().unwrap())));
-        let mut held: Vec<_> = (0..6).map(|_| pool.leases().next().unwrap()).collect();
-        assert!(pool.members().iter().all(|member| member.flows() == 2));
-        held.retain(|lease| lease.0.target.authority.port != 2);
-        let order: Vec<_> = pool.leases().map(|lease| lease.0.target.authority.port).collect();
-        assert_eq!(order, [2, 3, 1]);
+        // The member may have left the pool and come back with a fresh count.
+        self.pool.with(self.key, |seat| seat.flows = seat.flows.saturating_sub(1));
     }
 }

@@ -16,6 +16,8 @@ pub use receive::{Batch, Message};
 pub use send::{MAX_SEGMENTS, Sent, send};
 use socket2::{Domain, Socket, Type};
 
+use crate::set_option;
+
 /// Holds a burst of 30 ms at 1 Gbit/s. The kernel lowers it to `net.core.rmem_max` or `wmem_max`,
 /// and uses memory only for what is queued.
 const BUFFER: usize = 4 << 20;
@@ -28,12 +30,10 @@ pub struct Route {
     pub local: Option<IpAddr>,
 }
 
-/// A socket that talks to `address` alone.
-pub fn connect(address: SocketAddr) -> io::Result<Socket> {
+/// A socket of the family of `address`, neither bound nor connected.
+pub(crate) fn socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    prepare(&socket)?;
-    socket.connect(&address.into())?;
-    Ok(socket)
+    prepare(&socket).map(|()| socket)
 }
 
 /// Sets the Don't Fragment bit and leaves path MTU discovery to the caller (RFC 9000 §14).
@@ -46,7 +46,7 @@ pub fn forbid_fragments(socket: &Socket) -> io::Result<()> {
 }
 
 /// The messages that the kernel has dropped because `socket` was full.
-pub fn overflowed(socket: &Socket) -> u64 {
+pub fn overflowed(socket: &Socket) -> u32 {
     let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let (pointer, mut length) = (info.as_mut_ptr().cast(), size_of_val(&info) as libc::socklen_t);
     // SAFETY: the pointer and length describe `info`, and any bytes make valid integers.
@@ -59,11 +59,11 @@ pub fn overflowed(socket: &Socket) -> u64 {
             &mut length,
         )
     };
-    info[libc::SK_MEMINFO_DROPS as usize].into()
+    info[libc::SK_MEMINFO_DROPS as usize]
 }
 
-pub(crate) fn prepare_listener(socket: &Socket, address: SocketAddr) -> io::Result<()> {
-    prepare(socket)?;
+/// Has a socket on a wildcard `address` say where each datagram was sent to.
+pub(crate) fn report_local_address(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     match address {
         _ if !address.ip().is_unspecified() => Ok(()),
         SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_PKTINFO, &1),
@@ -72,7 +72,7 @@ pub(crate) fn prepare_listener(socket: &Socket, address: SocketAddr) -> io::Resu
     }
 }
 
-fn prepare(socket: &Socket) -> io::Result<()> {
+pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
     socket.set_recv_buffer_size(BUFFER)?;
     socket.set_send_buffer_size(BUFFER)?;
     // Before Linux 5.0 this fails, and datagrams then arrive one to a message.
@@ -80,19 +80,10 @@ fn prepare(socket: &Socket) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn set_option<T>(socket: &Socket, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the pointer and length describe `value`, which the kernel only reads.
-    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::listen;
+    use crate::{egress, listen};
 
     fn receive(socket: &Socket, count: usize) -> Vec<(Route, Vec<u8>)> {
         socket.set_nonblocking(false).unwrap();
@@ -109,8 +100,9 @@ mod tests {
 
     #[test]
     fn a_mixed_batch_keeps_its_sizes_and_order() {
-        let server = listen::udp("127.0.0.1:0".parse().unwrap(), 1).unwrap().remove(0);
-        let client = connect(server.local_addr().unwrap().as_socket().unwrap()).unwrap();
+        let server =
+            listen::udp("127.0.0.1:0".parse().unwrap(), listen::Options::ONE).unwrap().remove(0);
+        let client = egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap();
         let mut sizes = vec![0, 0, 5, 5, 3, 5, 9, 0, 1200, 1200, 65_507, 1];
         sizes.extend([100; 150]);
         let sent: Vec<_> = sizes.iter().enumerate().map(|(i, &size)| vec![i as u8; size]).collect();
@@ -123,10 +115,11 @@ mod tests {
 
     #[test]
     fn an_oversized_datagram_is_skipped_and_its_neighbours_go() {
-        let server = listen::udp("127.0.0.1:0".parse().unwrap(), 1).unwrap().remove(0);
-        let client = connect(server.local_addr().unwrap().as_socket().unwrap()).unwrap();
+        let server =
+            listen::udp("127.0.0.1:0".parse().unwrap(), listen::Options::ONE).unwrap().remove(0);
+        let client = egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap();
         let sent = send(&client, None, &[b"a", &[0; 65_508], b"bc"]);
-        assert_eq!((sent.datagrams, sent.bytes), (2, 3));
+        assert_eq!((sent.datagrams, sent.bytes, sent.oversized), (2, 3, 1));
         assert_eq!(receive(&server, 2)[1].1, b"bc");
     }
 }

@@ -25,6 +25,8 @@ const MESSAGES: usize = 16;
 pub struct Sent {
     pub datagrams: usize,
     pub bytes: usize,
+    /// Of those that were dropped, the ones too large for the path.
+    pub oversized: usize,
     /// Why the rest of the batch was given up, unless the socket was merely full.
     pub error: Option<io::Error>,
 }
@@ -45,7 +47,10 @@ pub fn send(socket: &Socket, route: Option<Route>, mut datagrams: &[&[u8]]) -> S
                 Some(Errno::AGAIN | Errno::NOBUFS) => break,
                 // The device cannot segment, or the path is narrower than a segment.
                 Some(Errno::IO | Errno::INVAL | Errno::MSGSIZE) if segmenting => segmenting = false,
-                Some(Errno::MSGSIZE) => datagrams = &datagrams[1..],
+                Some(Errno::MSGSIZE) => {
+                    sent.oversized += 1;
+                    datagrams = &datagrams[1..];
+                }
                 _ => return Sent { error: Some(error), ..sent },
             },
         }

@@ -3,7 +3,7 @@
 //! rate of failed handshakes as well as their number.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -43,11 +43,7 @@ impl Gate {
             places.cooling.pop_front();
             places.free(source);
         }
-        // One IPv6 host has a whole /64 to choose from.
-        let source = match address.to_canonical() {
-            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
-            v4 => v4,
-        };
+        let source = farspan_model::client_key(address);
         if places.taken >= PLACES || places.by_source.get(&source) >= Some(&PLACES_PER_SOURCE) {
             return Verdict::Ignore;
         }

@@ -9,6 +9,8 @@
 mod connection;
 mod controller;
 mod gate;
+mod lineage;
+mod listener;
 mod messages;
 mod port;
 mod settings;
@@ -21,7 +23,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 pub use connection::Connection;
-pub use port::{Listener, dial};
+pub use lineage::Lineage;
+pub use listener::Listener;
+pub use port::dial;
 use rustls::pki_types::CertificateDer;
 pub use settings::{ClientTls, ServerTls};
 

@@ -11,17 +11,15 @@ use std::time::Instant;
 
 use bytes::BytesMut;
 use farspan_flow::{Budget, Socket, give_way, poll_batch};
+use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, MAX_SEGMENTS, Message, Route};
-use noq_proto::{
-    ConnectionHandle, DatagramEvent, Endpoint, EndpointConfig, FourTuple, Incoming, Transmit,
-};
+use noq_proto::{ConnectionHandle, DatagramEvent, Endpoint, EndpointConfig, FourTuple, Transmit};
 use parking_lot::Mutex;
 
 use super::Connection;
 use super::controller::Control;
-use super::gate::{Gate, Verdict};
-use super::settings::{self, ClientTls, ServerTls};
-use crate::{Bound, Cores};
+use super::listener::Greeter;
+use super::settings::{self, ClientTls};
 
 pub(super) struct Port {
     socket: Socket,
@@ -41,80 +39,6 @@ pub(super) struct Slot {
     pub task: Option<Waker>,
 }
 
-/// What takes new connections on a port.
-#[derive(Clone)]
-pub struct Listener {
-    tls: ServerTls,
-    gate: Gate,
-    accept: Arc<dyn Fn(Connection) + Send + Sync>,
-}
-
-impl Listener {
-    /// Listens until the cores stop. `accept` gets each connection before its handshake, on the
-    /// core that should run it.
-    pub fn start(
-        bound: Bound,
-        cores: &Cores,
-        tls: ServerTls,
-        budget: &Budget,
-        accept: impl Fn(Connection) + Send + Sync + 'static,
-    ) -> io::Result<()> {
-        let listener = Self { tls, gate: Gate::default(), accept: Arc::new(accept) };
-        let count = bound.sockets.len();
-        if count > 1 {
-            farspan_sys::listen::steer_by_connection_id(&bound.sockets[0], count)?;
-        }
-        for (index, (socket, core)) in bound.sockets.into_iter().zip(cores.each()).enumerate() {
-            let _on_core = core.enter();
-            let server = Some(Arc::new(listener.tls.config.clone()));
-            let endpoint =
-                Endpoint::new(Arc::new(listener.tls.endpoint(index, count)), server, true);
-            core.spawn(Port::new(socket, endpoint, budget)?.read(Some(listener.clone())));
-        }
-        Ok(())
-    }
-
-    fn consider(
-        &self,
-        now: Instant,
-        port: &Arc<Port>,
-        state: &mut State,
-        incoming: Incoming,
-    ) -> Option<Connection> {
-        let State { endpoint, slots, buffer } = state;
-        let proven = incoming.remote_address_validated();
-        let answer = match self.gate.judge(now, incoming.remote_address().ip(), proven) {
-            Verdict::Ignore => {
-                endpoint.ignore(incoming);
-                None
-            }
-            Verdict::ProveAddress => endpoint
-                .retry(incoming, buffer)
-                .map_err(|error| endpoint.ignore(error.into_incoming()))
-                .ok(),
-            Verdict::Enter(pass) => {
-                let (control, mut config) = (Control::new(now), self.tls.config.clone());
-                config.transport_config(settings::transport(&control));
-                match endpoint.accept(incoming, now, buffer, Some(Arc::new(config))) {
-                    Ok((handle, quic)) => {
-                        slots.insert(handle, Slot { quic, task: None });
-                        return Some(Connection::new(
-                            port.clone(),
-                            handle,
-                            control,
-                            Some(pass),
-                            None,
-                        ));
-                    }
-                    Err(error) => error.response,
-                }
-            }
-        };
-        answer.inspect(|transmit| port.transmit(transmit, buffer));
-        None
-    }
-}
-
 /// Starts a connection to `address`, from a socket of its own, on the current core.
 pub fn dial(
     address: SocketAddr,
@@ -127,7 +51,7 @@ pub fn dial(
     } else {
         (Ipv6Addr::UNSPECIFIED, 0).into()
     };
-    let socket = farspan_sys::listen::udp(any, 1)?.remove(0);
+    let socket = farspan_sys::listen::udp(any, Options::ONE)?.remove(0);
     let now = Instant::now();
     let (control, mut config) = (Control::new(now), tls.0.clone());
     config.transport_config(settings::transport(&control));
@@ -141,7 +65,11 @@ pub fn dial(
 }
 
 impl Port {
-    fn new(socket: socket2::Socket, endpoint: Endpoint, budget: &Budget) -> io::Result<Arc<Self>> {
+    pub fn new(
+        socket: socket2::Socket,
+        endpoint: Endpoint,
+        budget: &Budget,
+    ) -> io::Result<Arc<Self>> {
         udp::forbid_fragments(&socket)?;
         let state = Mutex::new(State { endpoint, slots: HashMap::new(), buffer: Vec::new() });
         Ok(Arc::new(Self { socket: Socket::reader(socket)?, budget: budget.clone(), state }))
@@ -157,20 +85,16 @@ impl Port {
         udp::send(self.socket.raw(), Some(route), &packets[..count]);
     }
 
-    async fn read(self: Arc<Self>, listener: Option<Listener>) {
-        let mut accepted = Vec::new();
+    pub async fn read(self: Arc<Self>, greeter: Option<Arc<Greeter>>) {
         poll_fn(|cx| {
             loop {
                 let more = ready!(poll_batch(&self.socket, cx, |batch| {
-                    let (now, mut state) = (Instant::now(), self.state.lock());
-                    for message in batch.messages() {
-                        self.take_in(now, &mut state, message, listener.as_ref(), &mut accepted);
-                    }
+                    let is_ours = |message: &Message<'_>| {
+                        !greeter.as_ref().is_some_and(|it| it.lineage.divert(*message))
+                    };
+                    self.receive(batch.messages().filter(is_ours), greeter.as_deref());
                     batch.is_full()
                 }));
-                if let Some(listener) = &listener {
-                    accepted.drain(..).for_each(&*listener.accept);
-                }
                 if more.unwrap_or(true) {
                     return give_way(cx);
                 }
@@ -179,16 +103,29 @@ impl Port {
         .await
     }
 
+    pub fn receive<'a>(
+        self: &Arc<Self>,
+        messages: impl Iterator<Item = Message<'a>>,
+        greeter: Option<&Greeter>,
+    ) {
+        let (now, mut state, mut accepted) = (Instant::now(), self.state.lock(), Vec::new());
+        messages.for_each(|message| self.take_in(now, &mut state, message, greeter, &mut accepted));
+        drop(state);
+        if let Some(greeter) = greeter {
+            accepted.into_iter().for_each(&greeter.accept);
+        }
+    }
+
     fn take_in(
         self: &Arc<Self>,
         now: Instant,
         state: &mut State,
         message: Message<'_>,
-        listener: Option<&Listener>,
+        greeter: Option<&Greeter>,
         accepted: &mut Vec<Connection>,
     ) {
         // A node that dials leaves its source address to the kernel, and so follows a change of it.
-        let path = FourTuple::new(message.route.remote, listener.and(message.route.local));
+        let path = FourTuple::new(message.route.remote, greeter.and(message.route.local));
         let mut packets = BytesMut::from(message.data);
         while !packets.is_empty() {
             let packet = packets.split_to(message.segment.min(packets.len()));
@@ -202,10 +139,8 @@ impl Port {
                         }
                     }
                 }
-                Some(DatagramEvent::NewConnection(incoming)) => match listener {
-                    Some(listener) => {
-                        accepted.extend(listener.consider(now, self, state, incoming))
-                    }
+                Some(DatagramEvent::NewConnection(incoming)) => match greeter {
+                    Some(greeter) => accepted.extend(greeter.consider(now, self, state, incoming)),
                     None => state.endpoint.ignore(incoming),
                 },
                 Some(DatagramEvent::Response(transmit)) => self.transmit(&transmit, &state.buffer),

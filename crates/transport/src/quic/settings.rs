@@ -16,7 +16,7 @@ pub(super) const STRANGER_WINDOW: u32 = 4 << 10;
 const IDLE_TIMEOUT_MS: u32 = 30_000;
 /// Keeps NAT bindings open, the round-trip time fresh, and a restarted peer quickly noticed.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
-const ID_LENGTH: usize = 8;
+const ID_LENGTH: usize = 10;
 
 #[derive(Clone)]
 pub struct ClientTls(pub(super) noq_proto::ClientConfig);
@@ -46,9 +46,9 @@ impl ServerTls {
     }
 
     /// For the socket that is number `index` of the `count` on a listening port.
-    pub(super) fn endpoint(&self, index: usize, count: usize) -> EndpointConfig {
+    pub(super) fn endpoint(&self, index: usize, count: usize, tag: [u8; 2]) -> EndpointConfig {
         let mut config = EndpointConfig::new(self.reset_key.clone());
-        config.cid_generator(Arc::new(move || Box::new(SteeredIds { index, count })));
+        config.cid_generator(Arc::new(move || Box::new(SteeredIds { index, count, tag })));
         config
     }
 }
@@ -73,10 +73,12 @@ pub(super) fn transport(control: &Control) -> Arc<TransportConfig> {
     Arc::new(config)
 }
 
-/// Connection IDs whose first byte steers packets to this socket of the group.
+/// Connection IDs whose first byte steers packets to this socket of the group, and whose next two
+/// name this worker.
 struct SteeredIds {
     index: usize,
     count: usize,
+    tag: [u8; 2],
 }
 
 impl ConnectionIdGenerator for SteeredIds {
@@ -87,6 +89,7 @@ impl ConnectionIdGenerator for SteeredIds {
             fastrand::fill(&mut id);
         }
         id[0] = (usize::from(id[0]) % (256 / self.count).max(1) * self.count + self.index) as u8;
+        id[1..3].copy_from_slice(&self.tag);
         ConnectionId::new(&id)
     }
 

@@ -35,8 +35,12 @@ fn body() -> impl Strategy<Value = Body> {
         (number(), number(), number(), prop::option::of(number())).prop_map(
             |(serial, delivered, limit, resend)| Body::Credit { serial, delivered, limit, resend }
         ),
-        (select(Reason::ALL), select(Party::ALL), "[a-z é]{1,80}")
-            .prop_map(|(reason, by, detail)| Body::Reset(Ending::new(reason, by).because(detail))),
+        (select(Reason::ALL), select(Party::ALL), "[a-z é]{1,80}", any::<bool>()).prop_map(
+            |(reason, by, detail, refused)| Body::Reset {
+                ending: Ending::new(reason, by).because(detail),
+                refused
+            }
+        ),
         payload().prop_map(Body::Datagram),
         (number(), any::<[u8; 2]>(), payload()).prop_map(|(datagram, [index, count], payload)| {
             Body::Fragment { datagram, index, count, payload }
@@ -46,7 +50,10 @@ fn body() -> impl Strategy<Value = Body> {
 
 fn frame() -> impl Strategy<Value = Frame> {
     prop_oneof![
-        1 => (number(), any::<u64>()).prop_map(|(version, generation)| Frame::Hello { version, generation }),
+        1 => (number(), any::<u64>(), number()).prop_map(|(version, run, number)| {
+            Frame::Hello { version, generation: Generation { run, number } }
+        }),
+        1 => Just(Frame::Retiring),
         7 => (number(), body()).prop_map(|(flow, body)| Frame::Flow { flow, body }),
     ]
 }
@@ -90,7 +97,11 @@ fn the_encoding_of_version_one_is_fixed() {
     assert_eq!(Dial::decode(dial.encode()), Ok(dial));
     let open = Open { kind: Dial::KIND, protocol: Protocol::Udp, request: "r".into() };
     for (frame, encoded) in [
-        (Frame::Hello { version: 1, generation: 7 }, &b"\x01\x09\x01\0\0\0\0\0\0\0\x07"[..]),
+        (
+            Frame::Hello { version: 1, generation: Generation { run: 7, number: 3 } },
+            &b"\x01\x0a\x01\0\0\0\0\0\0\0\x07\x03"[..],
+        ),
+        (Frame::Retiring, b"\x09\0"),
         (flow(Body::Open(Box::new(open))), b"\x02\x05\x02\x01\x01\x01r"),
         (flow(Body::Connected), b"\x03\x01\x02"),
         (
@@ -102,8 +113,8 @@ fn the_encoding_of_version_one_is_fixed() {
             b"\x05\x05\x02\x01\x03\x09\x05",
         ),
         (
-            flow(Body::Reset(Ending::new(Reason::Reset, Party::Node))),
-            b"\x06\x0d\x02\x05reset\x04node\0",
+            flow(Body::Reset { ending: Ending::new(Reason::Reset, Party::Node), refused: true }),
+            b"\x06\x0e\x02\x01\x05reset\x04node\0",
         ),
         (flow(Body::Datagram("hi".into())), b"\x07\x03\x02hi"),
         (
@@ -119,16 +130,22 @@ fn the_encoding_of_version_one_is_fixed() {
 fn what_a_later_version_adds_is_skipped() {
     let unknown_frame = b"\x30\x03abc";
     let connected_with_more_fields = b"\x03\x04\x02xyz";
-    let reset_with_new_words = b"\x06\x0a\x02\x03new\x03new\0";
+    let reset_with_new_words = b"\x06\x0b\x02\x02\x03new\x03new\0";
     let input = [&unknown_frame[..], connected_with_more_fields, reset_with_new_words].concat();
-    let bodies = [Body::Connected, Body::Reset(Ending::new(Reason::Reset, Party::Node))];
+    let bodies = [
+        Body::Connected,
+        Body::Reset { ending: Ending::new(Reason::Reset, Party::Node), refused: false },
+    ];
     assert_eq!(decode_all(input).unwrap(), bodies.map(|body| Frame::Flow { flow: 2, body }));
 }
 
 #[test]
 fn a_peers_words_cannot_steer_a_terminal() {
     let reset = |detail| {
-        let body = Body::Reset(Ending::new(Reason::IoError, Party::Node).because(detail));
+        let body = Body::Reset {
+            ending: Ending::new(Reason::IoError, Party::Node).because(detail),
+            refused: false,
+        };
         [Frame::Flow { flow: 0, body }]
     };
     assert_eq!(decode_all(encode_all(&reset("a\n\x1b"))).unwrap(), reset(r"a\n\u{1b}"));

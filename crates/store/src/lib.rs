@@ -21,7 +21,7 @@ struct Versioned<T> {
 }
 
 /// Keeps other processes from changing the folder's keys and lists until it is dropped.
-pub(super) fn lock(folder: &Path) -> Result<File> {
+pub fn lock(folder: &Path) -> Result<File> {
     let open = || {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let file = File::options()
@@ -34,7 +34,7 @@ pub(super) fn lock(folder: &Path) -> Result<File> {
     open().with_context(|| format!("cannot write to the state folder {}", folder.display()))
 }
 
-pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let Some(text) = read(path)? else { return Ok(None) };
     let Versioned { version, content } =
         serde_json::from_str(&text).with_context(|| damaged(path))?;
@@ -46,17 +46,17 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     serde_json::from_value(content).with_context(|| damaged(path))
 }
 
-pub(super) fn write_json(path: &Path, content: &impl Serialize) -> Result<()> {
+pub fn write_json(path: &Path, content: &impl Serialize) -> Result<()> {
     write(path, &(serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n"))
 }
 
-pub(super) fn read_key(path: &Path) -> Result<Option<KeyPair>> {
+pub fn read_key(path: &Path) -> Result<Option<KeyPair>> {
     // The parser's own error is left out, since it may quote the key.
     read(path)?.map(|pem| KeyPair::from_pem(&pem).ok().with_context(|| damaged(path))).transpose()
 }
 
 /// The key at `path`, which is made if there is none.
-pub(super) fn ensure_key(path: &Path) -> Result<KeyPair> {
+pub fn ensure_key(path: &Path) -> Result<KeyPair> {
     if let Some(key) = read_key(path)? {
         return Ok(key);
     }
@@ -65,7 +65,7 @@ pub(super) fn ensure_key(path: &Path) -> Result<KeyPair> {
     Ok(key)
 }
 
-pub(super) fn damaged(path: &Path) -> String {
+pub fn damaged(path: &Path) -> String {
     format!("{} is damaged; restore it from a backup", path.display())
 }
 
@@ -79,6 +79,7 @@ fn read(path: &Path) -> Result<Option<String>> {
 fn write(path: &Path, text: &str) -> Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     let replace = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         // A temporary file is made with mode 0600.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(text.as_bytes())?;

@@ -1,0 +1,183 @@
+//! What the file may say. `docs/configuration.md` is its reference. This file has the tables that
+//! stand once.
+
+mod forward;
+mod ports;
+mod service;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use farspan_model::units::parse_size;
+use farspan_model::{
+    AddressRule, Expose, ExposeRule, ParseError, Protocol, parse_advertised, parse_listen,
+};
+use farspan_wire::Token;
+pub(crate) use ports::Ports;
+use toml::de::DeTable;
+
+use crate::reader::{Result, Table, Value, document};
+use crate::{Acme, Admin, Directory, MAX_THREADS, Mesh, Node, Plan, Secret};
+
+/// Below this, the fixed buffers of a trunk would not fit.
+const MIN_MEMORY: u64 = 8 << 20;
+
+pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
+    let document = document(text)?;
+    let root = Table::new(
+        document.get_ref(),
+        "the file",
+        0..0,
+        &["node", "admin", "mesh", "acme", "forward"],
+    )?;
+    let (mut ports, mut names) = (Ports::default(), HashSet::new());
+    Ok(Plan {
+        node: root.optional("node", |value| node(value, folder))?.unwrap_or_default(),
+        admin: root.optional("admin", |value| admin(value, folder, &mut ports))?,
+        mesh: root.optional("mesh", |value| mesh(value, folder, &mut ports))?.unwrap_or_default(),
+        acme: root.optional("acme", |value| acme(value, folder))?.unwrap_or_default(),
+        forwards: root
+            .list("forward", |value| forward::compile(value, folder, &mut names, &mut ports))?,
+        is_empty: document.get_ref().is_empty(),
+    })
+}
+
+pub(crate) fn state_dir(text: &str, folder: &Path) -> Option<PathBuf> {
+    let (document, _errors) = DeTable::parse_recoverable(text);
+    let node = document.get_ref().get("node")?.get_ref();
+    Some(folder.join(node.get("state_dir")?.get_ref().as_str()?.trim()))
+}
+
+fn node(value: Value<'_>, folder: &Path) -> Result<Node> {
+    let table = value
+        .table("[node]", &["name", "state_dir", "threads", "drain_timeout", "memory_limit"])?;
+    let default = Node::default();
+    Ok(Node {
+        name: table.optional("name", Value::parse)?,
+        state_dir: table
+            .optional("state_dir", |value| value.path(folder))?
+            .unwrap_or(default.state_dir),
+        threads: table
+            .optional("threads", |value| value.count(MAX_THREADS))?
+            .unwrap_or(default.threads),
+        drain_timeout: table
+            .optional("drain_timeout", Value::duration)?
+            .unwrap_or(default.drain_timeout),
+        memory_limit: table.optional("memory_limit", memory_limit)?.unwrap_or(default.memory_limit),
+    })
+}
+
+fn memory_limit(value: Value<'_>) -> Result<usize> {
+    match value.parse_with(parse_size)? {
+        ..MIN_MEMORY => Err(value.problem("`memory_limit` is too small", "8MiB is the least")),
+        bytes => Ok(usize::try_from(bytes).unwrap_or(usize::MAX)),
+    }
+}
+
+fn admin(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Admin> {
+    let table = value.table("[admin]", &["listen", "token"])?;
+    let listen = table.require("listen", "127.0.0.1:9180")?;
+    let address = listen
+        .parse_with(|text| ports.claim_alone(parse_listen(text)?, Protocol::Tcp, "[admin]"))?;
+    let token = table.optional("token", |value| secret(value, folder))?;
+    if token.is_none() && !address.ip().is_loopback() {
+        return Err(listen.problem(
+            "off loopback, [admin] needs a `token`",
+            "add token = { file = \"admin.token\" }",
+        ));
+    }
+    Ok(Admin { listen: address, token })
+}
+
+fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
+    let table = value.table("[mesh]", &["listen", "advertise", "expose", "join"])?;
+    let claim = |text: &str| ports.claim_alone(parse_listen(text)?, Protocol::Udp, "the mesh");
+    table.get("join").filter(|join| !join.is_table()).map(Value::parse::<Token>).transpose()?;
+    Ok(Mesh {
+        listen: table.optional("listen", |value| value.parse_with(claim))?,
+        advertise: table.list("advertise", |value| value.parse_with(parse_advertised))?,
+        expose: Expose(table.list("expose", expose_rule)?),
+        join: table.optional("join", |value| secret(value, folder))?,
+    })
+}
+
+fn expose_rule(value: Value<'_>) -> Result<ExposeRule> {
+    if !value.is_table() {
+        return Ok(ExposeRule { target: value.parse()?, nodes: None, within: None });
+    }
+    let table = value.table("an `expose` rule", &["target", "nodes", "within"])?;
+    let target: AddressRule = table.require("target", "127.0.0.1:22")?.parse()?;
+    let within = table.optional("within", |all| match target.is_for_names() {
+        true => all.nonempty_list(|value| value.parse_with(AddressRule::parse_prefix)),
+        false => Err(all.problem(
+            "`within` is for rules that name a host",
+            "remove it; the target already says where",
+        )),
+    })?;
+    Ok(ExposeRule {
+        target,
+        nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
+        within,
+    })
+}
+
+fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
+    let table = value.table("[acme]", &["email", "directories", "ca", "preferred_chain"])?;
+    let email = |text: &str| match text.split_once('@') {
+        Some((user, domain))
+            if !user.is_empty() && domain.contains('.') && !text.contains([' ', ',', ':']) =>
+        {
+            Ok(text.into())
+        }
+        _ => Err(ParseError::new(
+            format!("{text:?} is not an email address"),
+            "write one, like ops@example.com",
+        )),
+    };
+    let directories =
+        table.optional("directories", |all| all.nonempty_list(|value| directory(value, folder)))?;
+    Ok(Acme {
+        email: table.optional("email", |value| value.parse_with(email))?,
+        directories: directories.unwrap_or(Acme::default().directories),
+        ca: table.optional("ca", |value| value.path(folder))?,
+        preferred_chain: table.optional("preferred_chain", Value::text)?,
+    })
+}
+
+fn directory(value: Value<'_>, folder: &Path) -> Result<Directory> {
+    let url = |text: &str| match text.strip_prefix("https://") {
+        Some(rest) if !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            Ok(text.into())
+        }
+        _ => Err(ParseError::new(
+            format!("{text:?} is not an https URL"),
+            "write it like https://acme.example.com/directory",
+        )),
+    };
+    if !value.is_table() {
+        return Ok(Directory { url: value.parse_with(url)?, binding: None });
+    }
+    let table = value.table("a directory with an external account", &["url", "key_id", "hmac"])?;
+    Ok(Directory {
+        url: table.require("url", "https://acme.example.com/directory")?.parse_with(url)?,
+        binding: Some((
+            table.require("key_id", "ID")?.text()?,
+            secret(table.require("hmac", "KEY")?, folder)?,
+        )),
+    })
+}
+
+fn secret(value: Value<'_>, folder: &Path) -> Result<Secret> {
+    if !value.is_table() {
+        return value.text().map(Secret::Given);
+    }
+    let table = value.table("a secret", &["file", "env"])?;
+    match (table.get("file"), table.get("env")) {
+        (Some(file), None) => file.path(folder).map(Secret::File),
+        (None, Some(name)) => name.parse_with(|name| Ok(Secret::Env(name.into()))),
+        _ => Err(value.problem(
+            "a secret needs exactly one source",
+            "write { file = \"path\" } or { env = \"NAME\" }",
+        )),
+    }
+}

@@ -1,0 +1,121 @@
+//! Who listens where. Services share a TCP address only if server names tell them apart.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use farspan_model::{ClientRule, NameRule, ParseError, Protocol};
+
+use crate::Forward;
+
+/// Pairs of a port and a server name. A whole range of ports for both protocols fits several times.
+const MAX_CLAIMS: usize = 1_000_000;
+
+#[derive(Default)]
+pub(crate) struct Ports {
+    listeners: HashMap<(u16, Protocol), Vec<Listener>>,
+    claims: usize,
+}
+
+struct Listener {
+    ip: IpAddr,
+    owner: Arc<str>,
+    /// Who has each name. Empty if the listener cannot be shared.
+    names: HashMap<NameRule, Arc<str>>,
+    /// What comes before the ClientHello, and so must be alike for all.
+    terms: Arc<(Vec<ClientRule>, bool)>,
+}
+
+impl Ports {
+    pub fn claim_alone(
+        &mut self,
+        address: SocketAddr,
+        protocol: Protocol,
+        owner: &str,
+    ) -> Result<SocketAddr, ParseError> {
+        let listener = Listener {
+            ip: address.ip(),
+            owner: owner.into(),
+            names: HashMap::new(),
+            terms: Arc::default(),
+        };
+        self.add(address.port(), protocol, listener).map(|()| address)
+    }
+
+    pub fn claim(&mut self, forward: &Forward) -> Result<(), ParseError> {
+        let owner: Arc<str> = format!("service {}", forward.name).into();
+        let terms = Arc::new((forward.common.proxies.clone(), forward.mptcp));
+        for (address, _) in forward.listen.iter().flat_map(|range| range.each()) {
+            for &protocol in forward.protocols {
+                let rules = forward.name_rules().iter().filter(|_| protocol == Protocol::Tcp);
+                let names = rules.map(|rule| (rule.clone(), owner.clone())).collect();
+                self.add(
+                    address.port(),
+                    protocol,
+                    Listener {
+                        ip: address.ip(),
+                        owner: owner.clone(),
+                        names,
+                        terms: terms.clone(),
+                    },
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, port: u16, protocol: Protocol, new: Listener) -> Result<(), ParseError> {
+        self.claims += new.names.len().max(1);
+        if self.claims > MAX_CLAIMS {
+            return Err(ParseError::new(
+                "the file has over a million ports and names",
+                "narrow the ranges",
+            ));
+        } else if port == 0 {
+            return Ok(());
+        }
+        let others = self.listeners.entry((port, protocol)).or_default();
+        let Some(other) =
+            others.iter_mut().find(|other| covers(other.ip, new.ip) || covers(new.ip, other.ip))
+        else {
+            others.push(new);
+            return Ok(());
+        };
+        let address = SocketAddr::new(other.ip, port);
+        let taken = |owner, hint| {
+            ParseError::new(format!("{owner} already listens on {address} ({protocol})"), hint)
+        };
+        if other.ip != new.ip || other.names.is_empty() || new.names.is_empty() {
+            return Err(taken(
+                &other.owner,
+                "choose another port; [::] takes IPv4 as well as IPv6".into(),
+            ));
+        }
+        if let Some((rule, owner)) =
+            new.names.keys().find_map(|rule| other.names.get_key_value(rule))
+        {
+            return Err(taken(
+                owner,
+                match rule {
+                    NameRule::Default => {
+                        "choose another port, or tell the two apart by `sni`".into()
+                    }
+                    rule => format!("both have {rule} in `sni`; give it to one"),
+                },
+            ));
+        }
+        if other.terms != new.terms {
+            return Err(taken(
+                &other.owner,
+                "to share it, give both the same `accept_proxy_protocol` and `mptcp`".into(),
+            ));
+        }
+        other.names.extend(new.names);
+        Ok(())
+    }
+}
+
+/// Whether a socket on `own` also takes what is sent to `other`.
+pub(super) fn covers(own: IpAddr, other: IpAddr) -> bool {
+    own == other || own.is_unspecified() && (own.is_ipv6() || other.is_ipv4())
+}

@@ -1,0 +1,141 @@
+//! The keys that mean the same on every kind of service, or wherever they make sense.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farspan_model::units::{parse_bandwidth, parse_rate};
+use farspan_model::{ClientRule, Clients, Host, Limits, ParseError};
+
+use crate::reader::{Result, Table, Value};
+use crate::{CertificateSource, Common, Health, TargetTls, Tls};
+
+pub(super) const COMMON_KEYS: [&str; 5] =
+    ["accept_proxy_protocol", "allow", "deny", "limits", "idle_timeout"];
+
+const MAX_NAME: usize = 64;
+const MAX_FLOWS: usize = 100_000_000;
+const MAX_STREAK: usize = 100;
+/// What Let's Encrypt puts in one certificate.
+const MAX_ACME_NAMES: usize = 100;
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// `taken` has the names of earlier services.
+pub(super) fn name(value: Value<'_>, taken: &mut HashSet<Arc<str>>) -> Result<Arc<str>> {
+    value.parse_with(|name| {
+        let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+        if !(1..=MAX_NAME).contains(&name.len()) || !name.chars().all(is_plain) {
+            let hint =
+                format!("use up to {MAX_NAME} letters, digits, dots, hyphens and underscores");
+            Err(ParseError::new(format!("{name:?} is not a service name"), hint))
+        } else if !taken.insert(name.into()) {
+            Err(ParseError::new(
+                format!("another service is already called {name:?}"),
+                "give each its own name",
+            ))
+        } else {
+            Ok(name.into())
+        }
+    })
+}
+
+pub(super) fn common(table: &Table<'_>) -> Result<Common> {
+    let some_clients = |value: Value<'_>| match value.parse()? {
+        ClientRule::Everyone => {
+            Err(value.problem("\"*\" is for `deny` alone", "name addresses or prefixes"))
+        }
+        rule => Ok(rule),
+    };
+    // An empty `allow` could mean nobody or everybody.
+    let (allow, deny) = (table.items("allow", some_clients)?, table.list("deny", Value::parse)?);
+    Ok(Common {
+        proxies: table.list("accept_proxy_protocol", some_clients)?,
+        clients: Clients::new(&allow, &deny).into(),
+        limits: table.optional("limits", limits)?.unwrap_or_default(),
+        idle_timeout: table.optional("idle_timeout", Value::duration)?,
+    })
+}
+
+fn limits(value: Value<'_>) -> Result<Limits> {
+    let table = value
+        .table("`limits`", &["flows", "flows_per_client", "new_flows_per_client", "bandwidth"])?;
+    Ok(Limits {
+        flows: table.optional("flows", |value| value.count(MAX_FLOWS))?,
+        flows_per_client: table.optional("flows_per_client", |value| value.count(MAX_FLOWS))?,
+        new_flows_per_client: table
+            .optional("new_flows_per_client", |value| value.parse_with(parse_rate))?,
+        bandwidth: table.optional("bandwidth", |value| value.parse_with(parse_bandwidth))?,
+    })
+}
+
+pub(super) fn health(value: Value<'_>) -> Result<Health> {
+    let table =
+        value.table("`health`", &["interval", "timeout", "fall", "rise", "send", "expect"])?;
+    let streak =
+        |key| Ok(table.optional(key, |value| value.count(MAX_STREAK))?.unwrap_or(2) as u32);
+    Ok(Health {
+        interval: table.optional("interval", Value::duration)?.unwrap_or(CHECK_INTERVAL),
+        timeout: table.optional("timeout", Value::duration)?.unwrap_or(CHECK_TIMEOUT),
+        fall: streak("fall")?,
+        rise: streak("rise")?,
+        send: table.optional("send", Value::text)?.unwrap_or_default(),
+        expect: table.optional("expect", Value::text)?,
+    })
+}
+
+pub(super) fn tls(value: Value<'_>, folder: &Path) -> Result<Tls> {
+    let table = value.table("`tls`", &["cert", "key", "acme", "alpn"])?;
+    let certificate = match table.get("acme") {
+        Some(names) => {
+            let hint = "a certificate comes from files or from ACME; keep one of the two";
+            ["cert", "key"]
+                .into_iter()
+                .try_for_each(|key| table.forbid(key, "cannot stand beside `acme`", hint))?;
+            CertificateSource::Acme(acme_names(names)?.into())
+        }
+        None => CertificateSource::Files {
+            cert: table.require("cert", "fullchain.pem")?.path(folder)?,
+            key: table.require("key", "privkey.pem")?.path(folder)?,
+        },
+    };
+    let alpn = table.list("alpn", |value| match value.text()? {
+        name if (1..=255).contains(&name.len()) => Ok(name),
+        _ => Err(value.problem(
+            "a protocol's name has 1 to 255 bytes",
+            "write it like \"h2\" or \"http/1.1\"",
+        )),
+    })?;
+    Ok(Tls { certificate, alpn })
+}
+
+fn acme_names(all: Value<'_>) -> Result<Vec<Arc<str>>> {
+    let mut names = all.nonempty_list(|value| match value.parse() {
+        Ok(Host::Name(name)) => Ok(name),
+        _ => Err(value.problem(
+            "this is not a name that ACME can prove here",
+            "list each host name in full; a wildcard or an address needs `cert` and `key`",
+        )),
+    })?;
+    names.sort();
+    names.dedup();
+    if names.len() > MAX_ACME_NAMES {
+        return Err(all.problem(
+            format!("a certificate has at most {MAX_ACME_NAMES} names"),
+            "split the service by `sni`",
+        ));
+    }
+    Ok(names)
+}
+
+pub(super) fn target_tls(value: Value<'_>, folder: &Path) -> Result<Option<TargetTls>> {
+    if !value.is_table() {
+        return Ok(value.flag()?.then(TargetTls::default));
+    }
+    let table = value.table("`target_tls`", &["ca", "name"])?;
+    Ok(Some(TargetTls {
+        ca: table.optional("ca", |value| value.path(folder))?,
+        name: table.optional("name", Value::parse)?,
+    }))
+}

@@ -1,0 +1,68 @@
+//! `farspan flows`, over the worker that serves and those that drain.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::Context;
+use crate::cli::Flows;
+use crate::control::{Request, ask_others};
+use crate::output::{print, print_json, print_table, remark};
+use crate::status::Status;
+
+pub async fn run(context: &Context, args: &Flows) -> Result<()> {
+    let (serving, folder) =
+        (context.ask::<Status>(&Request::Status).await?.pid, context.state_dir()?);
+    if let Some(id) = args.close {
+        let request = Request::Close { id: id.0 };
+        let closed = context.ask::<usize>(&request).await?
+            + ask_others::<usize>(&folder, serving, &request).await.iter().sum::<usize>();
+        ensure!(closed > 0, "no open flow has the ID {id}; `farspan flows` lists them");
+        return if args.report.json {
+            print_json(&json!({ "closed": id }))
+        } else {
+            print(format_args!("closed flow {id}"))
+        };
+    }
+    let mut flows: Vec<Value> = context.ask(&Request::Flows).await?;
+    flows.extend(
+        ask_others::<Vec<Value>>(&folder, serving, &Request::Flows).await.into_iter().flatten(),
+    );
+    flows.sort_by(|one, other| one["start"].as_str().cmp(&other["start"].as_str()));
+    if args.report.json {
+        return flows.iter().try_for_each(print_json);
+    }
+    if flows.is_empty() {
+        remark("No flow is open.");
+        return Ok(());
+    }
+    let rows = flows.iter().map(|flow| {
+        let [id, service, protocol, client, target] =
+            ["id", "service", "protocol", "client", "target"]
+                .map(|field| flow[field].as_str().unwrap_or("-").into());
+        let age = Duration::from_secs(flow["duration_ms"].as_f64().unwrap_or(0.0) as u64 / 1000);
+        let [up, down] =
+            ["bytes_up", "bytes_down"].map(|field| size(flow[field].as_f64().unwrap_or(0.0)));
+        [
+            id,
+            service,
+            protocol,
+            client,
+            target,
+            humantime::format_duration(age).to_string().replace(' ', ""),
+            up,
+            down,
+        ]
+    });
+    print_table(["ID", "SERVICE", "PROTOCOL", "CLIENT", "TARGET", "AGE", "UP", "DOWN"], rows)
+}
+
+fn size(bytes: f64) -> String {
+    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]
+        .map(|(name, bits)| (name, bytes / 2f64.powi(bits)));
+    units
+        .iter()
+        .find(|(_, count)| *count >= 1.0)
+        .map_or(format!("{bytes}B"), |(name, count)| format!("{count:.1}{name}"))
+}

@@ -1,0 +1,191 @@
+//! `/metrics`, in the OpenMetrics text format. The names are public. Nothing is counted for them on
+//! the data path: each scrape is drawn from the node's status.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use farspan_model::{DropCause, Reason};
+use farspan_services::Exit;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::worker::Worker;
+
+pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+/// The values of a metric's labels, and its own.
+type Sample<'a, const N: usize, V> = ([&'a str; N], V);
+
+struct Page(Registry);
+
+pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
+    let (status, nodes) = (worker.node.status().await, worker.node.mesh().nodes());
+    let accounts = || {
+        status.services.iter().map(|it| (&*it.name, &it.counts)).chain([(Exit::NAME, &status.exit)])
+    };
+    let targets = || {
+        status.services.iter().flat_map(|service| {
+            service.targets.iter().map(|it| ([&*service.name, &*it.target], it))
+        })
+    };
+    let mut page = Page(Registry::with_prefix("farspan"));
+
+    page.gauge(
+        "build_info",
+        "The node and its version",
+        ["node", "version"],
+        [([&*status.node, &*status.version], 1.0)],
+    );
+    page.gauge(
+        "open_flows",
+        "Flows that are open",
+        ["service"],
+        accounts().map(|(name, it)| ([name], it.flows as f64)),
+    );
+    let ended = accounts().flat_map(|(name, it)| {
+        Reason::ALL
+            .iter()
+            .map(move |why| ([name, why.word()], it.ended.get(why.word()).copied().unwrap_or(0)))
+    });
+    page.counter(
+        "ended_flows",
+        "Flows that have ended or were refused",
+        ["service", "reason"],
+        ended,
+    );
+    let dropped = accounts().flat_map(|(name, it)| {
+        DropCause::ALL
+            .iter()
+            .map(move |why| ([name, why.word()], it.dropped.get(why.word()).copied().unwrap_or(0)))
+    });
+    page.counter(
+        "dropped_datagrams",
+        "Datagrams that this node has dropped",
+        ["service", "reason"],
+        dropped,
+    );
+    let carried = accounts()
+        .flat_map(|(name, it)| [([name, "up"], it.bytes_up), ([name, "down"], it.bytes_down)]);
+    page.counter(
+        "carried_bytes",
+        "Bytes carried; up is from client to target",
+        ["service", "direction"],
+        carried,
+    );
+
+    page.gauge(
+        "target_up",
+        "Whether a target gets new flows",
+        ["service", "target"],
+        targets().map(|(labels, it)| (labels, it.up.into())),
+    );
+    page.gauge(
+        "target_flows",
+        "Open flows to a target",
+        ["service", "target"],
+        targets().map(|(labels, it)| (labels, it.flows as f64)),
+    );
+    let times = targets().filter_map(|(labels, it)| Some((labels, it.connect_ms? / 1e3)));
+    page.gauge(
+        "target_connect_seconds",
+        "How long a target has lately taken to accept",
+        ["service", "target"],
+        times,
+    );
+    let expiries =
+        status.services.iter().filter_map(|it| Some(([&*it.name], it.certificate_expires? as f64)));
+    page.gauge(
+        "certificate_expiry_seconds",
+        "When a certificate expires, since 1970",
+        ["service"],
+        expiries,
+    );
+
+    page.gauge(
+        "trunk_up",
+        "Whether there is a trunk to a node",
+        ["node"],
+        nodes.iter().map(|it| ([&*it.name], it.up.into())),
+    );
+    page.gauge(
+        "trunk_rtt_seconds",
+        "A trunk's round-trip time",
+        ["node"],
+        nodes.iter().filter_map(|it| Some(([&*it.name], it.rtt_ms? / 1e3))),
+    );
+    page.gauge(
+        "trunk_loss_ratio",
+        "Recent loss on the way to a node",
+        ["node"],
+        nodes.iter().filter_map(|it| Some(([&*it.name], it.loss?))),
+    );
+
+    page.gauge("memory_used_bytes", "Buffered flow data", [], [([], status.memory.used as f64)]);
+    page.gauge(
+        "memory_limit_bytes",
+        "The most buffered flow data",
+        [],
+        [([], status.memory.limit as f64)],
+    );
+    let reloads = [(["applied"], &worker.reloads_applied), (["refused"], &worker.reloads_refused)];
+    page.counter(
+        "reloads",
+        "Reloads of this worker",
+        ["outcome"],
+        reloads.map(|(labels, count)| (labels, count.load(Relaxed))),
+    );
+    page.counter(
+        "dropped_log_entries",
+        "Records and lines that the log had no room for",
+        [],
+        [([], worker.log.dropped())],
+    );
+
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &page.0).map(|()| text)
+}
+
+impl Page {
+    fn gauge<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        keys: [&'static str; N],
+        samples: impl IntoIterator<Item = Sample<'a, N, f64>>,
+    ) {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (values, value) in samples {
+            let gauge = family.get_or_create_owned(&labels(keys, values));
+            gauge.set(value);
+            if N == 0 {
+                return self.0.register(name, help, gauge);
+            }
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn counter<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        keys: [&'static str; N],
+        samples: impl IntoIterator<Item = Sample<'a, N, u64>>,
+    ) {
+        let family = Family::<Labels, Counter>::default();
+        for (values, value) in samples {
+            let counter = family.get_or_create_owned(&labels(keys, values));
+            counter.inc_by(value);
+            if N == 0 {
+                return self.0.register(name, help, counter);
+            }
+        }
+        self.0.register(name, help, family);
+    }
+}
+
+fn labels<const N: usize>(keys: [&'static str; N], values: [&str; N]) -> Labels {
+    keys.into_iter().zip(values.map(String::from)).collect()
+}

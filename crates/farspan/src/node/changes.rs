@@ -1,0 +1,147 @@
+//! Changes to the services of a running node. Each takes effect whole, or not at all.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use farspan_config::{ConfigError, Plan};
+use farspan_model::{Ending, Party, Ranged, Reason};
+use farspan_services::forward::{Forward, Materials};
+use farspan_transport::acme;
+use tracing::{info, warn};
+
+use super::{Node, State};
+use crate::output::join;
+
+impl Node {
+    /// Runs the services and rules of `plan` in place of the file's earlier ones, or changes nothing.
+    /// Returns how many open flows the new rules forbade.
+    pub async fn apply(&self, plan: &Plan) -> Result<usize> {
+        let state = &mut *self.state.lock().await;
+        self.ensure_serving()?;
+        farspan_config::check_together(
+            state.attached.iter().map(|it| &it.plan).chain(&plan.forwards),
+        )?;
+        if let Some(twin) = plan
+            .forwards
+            .iter()
+            .find(|new| state.attached.iter().any(|it| it.plan.name == new.name))
+        {
+            bail!("a running `farspan forward` is called {}; stop it first", twin.name);
+        }
+        let (acme, forwards) = (acme_settings(plan)?, self.compile(state, &plan.forwards)?);
+        let prepared = state.services.prepare(forwards.iter().chain(&state.attached))?;
+        let earlier = std::mem::replace(&mut state.from_file, forwards);
+        state.acme = acme;
+        self.router.dialer.forget();
+        let closed = state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        let earlier: HashMap<_, _> =
+            earlier.iter().map(|it| (&it.plan.name, &it.plan.listen)).collect();
+        self.announce(state, |new| {
+            earlier.get(&new.plan.name) != Some(&&new.plan.listen)
+                && !state.attached.iter().any(|it| it.plan.name == new.plan.name)
+        });
+        Ok(closed + self.exit.set_expose(plan.mesh.expose.clone()))
+    }
+
+    /// For a worker that drains: closes the flows that `plan` forbids, and returns how many.
+    pub fn enforce(&self, plan: &Plan) -> usize {
+        let closed =
+            plan.forwards.iter().map(|farspan_config::Forward { name, common, .. }| {
+                self.ledger.account(name).set_rules(common.clients.clone(), common.limits)
+            });
+        closed.sum::<usize>() + self.exit.set_expose(plan.mesh.expose.clone())
+    }
+
+    /// Adds a service, under another name if its own is taken, and returns where it listens.
+    pub async fn attach(
+        &self,
+        mut plan: farspan_config::Forward,
+    ) -> Result<(Arc<Forward>, Vec<Ranged<SocketAddr>>)> {
+        let state = &mut *self.state.lock().await;
+        self.ensure_serving()?;
+        let others = || state.from_file.iter().chain(&state.attached);
+        let names = [plan.name.clone()]
+            .into_iter()
+            .chain((2..).map(|number| format!("{}-{number}", plan.name).into()));
+        plan.name = names
+            .into_iter()
+            .find(|name| others().all(|it| it.plan.name != *name))
+            .unwrap_or_default();
+        farspan_config::check_together(others().map(|it| &it.plan).chain([&plan]))?;
+        let forward = self.compile(state, &[plan])?.remove(0);
+        let prepared = state.services.prepare(others().chain([&forward]))?;
+        state.attached.push(forward.clone());
+        state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        self.announce(state, |it| it.plan.name == forward.plan.name);
+        let addresses = state.services.each().last().map(|(_, addresses)| addresses.to_vec());
+        Ok((forward, addresses.unwrap_or_default()))
+    }
+
+    /// Removes what [`Self::attach`] added, and resets its flows. A node that drains keeps them.
+    pub async fn detach(&self, forward: &Arc<Forward>) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        self.ensure_serving()?;
+        state.attached.retain(|other| !Arc::ptr_eq(other, forward));
+        let prepared = state.services.prepare(state.from_file.iter().chain(&state.attached))?;
+        state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        forward.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
+        Ok(())
+    }
+
+    pub(super) fn compile(
+        &self,
+        state: &State,
+        plans: &[farspan_config::Forward],
+    ) -> Result<Vec<Arc<Forward>>> {
+        let earlier: HashMap<_, _> =
+            state.services.each().map(|(it, _)| (&it.plan.name, &**it)).collect();
+        let compile = |plan: &farspan_config::Forward| {
+            let earlier = earlier.get(&plan.name).copied();
+            Forward::new(
+                plan.clone(),
+                materials(plan)?,
+                &self.ledger,
+                self.router.clone(),
+                &state.services.acme,
+                earlier,
+            )
+            .map(Arc::new)
+        };
+        plans.iter().map(compile).collect()
+    }
+
+    pub(super) fn announce(&self, state: &State, is_new: impl Fn(&Forward) -> bool) {
+        for (forward, addresses) in state.services.each().filter(|(forward, _)| is_new(forward)) {
+            let (plan, addresses) = (&forward.plan, join(addresses));
+            let targets = join(plan.to.iter().map(|member| &member.target));
+            info!(
+                "service {} forwards {} from {addresses} to {targets}",
+                plan.name,
+                join(plan.protocols)
+            );
+            for unknown in plan.exits().filter_map(|exit| self.unknown(exit)) {
+                warn!("{unknown}; flows to it fail until it joins");
+            }
+        }
+    }
+}
+
+/// What is wrong with the files that a service names is a mistake in the configuration.
+pub fn materials(plan: &farspan_config::Forward) -> Result<Materials, ConfigError> {
+    Materials::load(plan).map_err(|error| ConfigError::new(format!("{error:#}")))
+}
+
+pub fn acme_settings(plan: &Plan) -> Result<acme::Settings, ConfigError> {
+    let farspan_config::Acme { email, directories, ca, preferred_chain } = plan.acme.clone();
+    let directories = directories
+        .into_iter()
+        .map(|it| Ok(acme::Directory { binding: it.binding()?, url: it.url }));
+    Ok(acme::Settings {
+        email,
+        directories: directories.collect::<Result<_, _>>()?,
+        ca,
+        preferred_chain,
+    })
+}

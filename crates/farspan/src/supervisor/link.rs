@@ -1,0 +1,108 @@
+//! A worker's side of its tie to the supervisor.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use farspan_transport::quic::Lineage;
+use farspan_transport::{Binder, Spot};
+use farspan_wire::trunk::Generation;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::{Mutex, oneshot};
+
+use super::protocol::{Errand, Event, Order, Upgraded, Welcome, collect, post};
+use crate::settings::Settings;
+
+pub struct Link {
+    desk: parking_lot::Mutex<OwnedFd>,
+    orders: Mutex<Lines<BufReader<OwnedReadHalf>>>,
+    events: Mutex<OwnedWriteHalf>,
+    /// Whoever waits for the outcome of an upgrade.
+    asker: parking_lot::Mutex<Option<oneshot::Sender<Result<Upgraded, String>>>>,
+}
+
+impl Link {
+    /// Also returns this worker's place among the others, and the settings that it must keep.
+    pub fn open() -> Result<(Arc<Self>, Lineage, Settings)> {
+        let open = || {
+            let stream =
+                std::os::unix::net::UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+            stream.peer_addr()?;
+            stream.set_nonblocking(true)?;
+            let (orders, events) = UnixStream::from_std(stream)?.into_split();
+            let desk = io::stdin().as_fd().try_clone_to_owned()?.into();
+            let link = Self {
+                desk,
+                orders: BufReader::new(orders).lines().into(),
+                events: events.into(),
+                asker: None.into(),
+            };
+            link.ask::<Welcome>(&Errand::Hello).map(|answer| (link, answer))
+        };
+        let (link, (welcome, inlets)) = open().context("only `farspan run` can start a worker")?;
+        farspan_sys::process::die_with_parent()?;
+        let mut inlets = inlets.into_iter().map(UnixDatagram::from);
+        let lineage = Lineage {
+            generation: Generation { run: welcome.run, number: welcome.generation },
+            inlet: inlets.next(),
+            elders: welcome.elders.into_iter().zip(inlets).collect(),
+        };
+        Ok((link.into(), lineage, welcome.fixed))
+    }
+
+    /// If the supervisor has gone, that is an order to stop.
+    pub async fn next_order(&self) -> Order {
+        let mut orders = self.orders.lock().await;
+        while let Ok(Some(line)) = orders.next_line().await {
+            if let Ok(order) = serde_json::from_str(&line) {
+                return order;
+            }
+        }
+        Order::Stop
+    }
+
+    pub async fn tell(&self, event: &Event) {
+        super::send_line(&mut *self.events.lock().await, event).await;
+    }
+
+    /// Asks for a successor, and waits for [`Self::on_upgraded`].
+    pub async fn upgrade(&self) -> Result<Upgraded> {
+        let (sender, outcome) = oneshot::channel();
+        match &mut *self.asker.lock() {
+            Some(_) => return Err(anyhow!(super::BUSY)),
+            asker => *asker = Some(sender),
+        }
+        self.tell(&Event::WantsUpgrade).await;
+        outcome.await?.map_err(|why| anyhow!(why))
+    }
+
+    pub fn on_upgraded(&self, outcome: Result<Upgraded, String>) {
+        let _ = self.asker.lock().take().map(|asker| asker.send(outcome));
+    }
+
+    /// Blocks, for as long as the supervisor takes to bind.
+    fn ask<T: DeserializeOwned>(&self, errand: &Errand) -> io::Result<(T, Vec<OwnedFd>)> {
+        let desk = self.desk.lock();
+        post(&*desk, errand, &[] as &[OwnedFd])?;
+        let (answer, descriptors) = collect::<Result<T, String>>(&*desk)?;
+        Ok((answer.map_err(io::Error::other)?, descriptors))
+    }
+}
+
+impl Binder for Link {
+    fn bind(&self, spot: &Spot, count: usize) -> io::Result<Vec<socket2::Socket>> {
+        let ((), sockets) = self
+            .ask(&Errand::Bind { spot: spot.clone(), count })
+            .inspect_err(|_| self.release(spot))?;
+        Ok(sockets.into_iter().map(Into::into).collect())
+    }
+
+    fn release(&self, spot: &Spot) {
+        let _ = self.ask::<()>(&Errand::Release { spot: spot.clone() });
+    }
+}

@@ -1,0 +1,109 @@
+//! What a supervisor and a worker say to each other, as JSON. The worker may be of any later
+//! version, so these messages only ever grow, and each side skips those that it does not know.
+//!
+//! The worker's standard output is a stream of lines: [`Order`]s to it and [`Event`]s from it. Its
+//! standard input is the desk, where it makes one [`Errand`] at a time and gets descriptors.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use farspan_sys::process::{receive, send};
+use farspan_transport::Spot;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::settings::Settings;
+
+const MAX_PACKET: usize = 64 << 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "order", rename_all = "snake_case")]
+pub enum Order {
+    Reload,
+    /// A successor serves.
+    Retire,
+    Drain,
+    Stop,
+    /// The answer to [`Event::WantsUpgrade`].
+    Upgraded {
+        outcome: Result<Upgraded, String>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// It has loaded and bound all of the file, and serves.
+    Ready {
+        version: String,
+    },
+    Failed {
+        why: String,
+        is_configuration: bool,
+    },
+    /// A reload is over, either way.
+    Reloaded,
+    WantsUpgrade,
+}
+
+/// The new worker. Its JSON form is public.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Upgraded {
+    pub pid: u32,
+    pub version: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "errand", rename_all = "snake_case")]
+pub(super) enum Errand {
+    /// Yields a [`Welcome`], the worker's own inlet, and then each elder's.
+    Hello,
+    Bind {
+        spot: Spot,
+        count: usize,
+    },
+    Release {
+        spot: Spot,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub run: u64,
+    pub generation: u64,
+    /// The generations of the other workers.
+    pub elders: Vec<u64>,
+    pub fixed: Settings,
+}
+
+/// A packet that is followed by one more for each descriptor.
+#[derive(Serialize, Deserialize)]
+struct Parcel<T> {
+    content: T,
+    descriptors: usize,
+}
+
+pub(super) fn post(
+    desk: impl AsFd,
+    content: &impl Serialize,
+    descriptors: &[impl AsFd],
+) -> io::Result<()> {
+    send(&desk, &serde_json::to_vec(&Parcel { content, descriptors: descriptors.len() })?, None)?;
+    descriptors.iter().try_for_each(|descriptor| send(&desk, b"+", Some(descriptor.as_fd())))
+}
+
+/// Blocks. It takes the whole parcel even if it must fail, so that the next one is read rightly.
+pub(super) fn collect<T: DeserializeOwned>(desk: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut buffer = vec![0; MAX_PACKET];
+    let length = match receive(&desk, &mut buffer)?.0 {
+        0 => return Err(io::ErrorKind::BrokenPipe.into()),
+        length => length,
+    };
+    let parcel: Parcel<serde_json::Value> = serde_json::from_slice(&buffer[..length])?;
+    let next = |_| receive(&desk, &mut buffer)?.1.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()));
+    let descriptors: Vec<_> = (0..parcel.descriptors).map(next).collect();
+    Ok((
+        serde_json::from_value(parcel.content)?,
+        descriptors.into_iter().collect::<io::Result<_>>()?,
+    ))
+}

@@ -1,0 +1,257 @@
+//! The life of the process that carries the flows: its signals, its orders, reloads and its end.
+
+use std::future::pending;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use farspan_config::Plan;
+use farspan_model::Protocol;
+use farspan_transport::{Bound, Spot};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::{error, info};
+
+use crate::control::{self, Request};
+use crate::logging::FlowLog;
+use crate::membership::Membership;
+use crate::node::{Inheritance, Joining, Node, Phase};
+use crate::output::plural;
+use crate::signals::{Asked, Signals};
+use crate::state_folder::ControlSocket;
+use crate::supervisor::{Event, Link, Order, Upgraded};
+use crate::{admin, settings};
+
+pub struct Worker {
+    pub node: Arc<Node>,
+    pub log: FlowLog,
+    pub admin_token: Mutex<Option<String>>,
+    pub reloads_applied: AtomicU64,
+    pub reloads_refused: AtomicU64,
+    /// What `reload` reads.
+    file: Option<PathBuf>,
+    state_dir: PathBuf,
+    /// What it was started with, and a reload cannot change.
+    fixed: [settings::Settings; 2],
+    drain_timeout: Mutex<Duration>,
+    supervisor: Option<Arc<Link>>,
+}
+
+/// What to run, and under what.
+pub struct Launch {
+    pub plan: Plan,
+    pub membership: Membership,
+    pub file: Option<PathBuf>,
+    /// `forward --threads`, which overrides the plan's.
+    pub threads: Option<usize>,
+    /// Without it, no command can reach the worker.
+    pub control: Option<ControlSocket>,
+    pub inheritance: Inheritance,
+    pub supervisor: Option<Arc<Link>>,
+}
+
+/// A worker that serves, and has yet to heed its signals and orders.
+pub struct Started {
+    pub worker: Arc<Worker>,
+    joining: Option<Joining>,
+    servers: JoinSet<()>,
+    signals: Signals,
+}
+
+/// The outcome of a reload. Its JSON form is public.
+#[derive(Serialize, Deserialize)]
+pub struct Reloaded {
+    pub file: String,
+    pub services: usize,
+    /// Open flows that the new rules forbade.
+    pub closed: usize,
+}
+
+impl Launch {
+    /// Takes no flow unless everything could be loaded and bound.
+    pub async fn start(self, log: FlowLog) -> Result<Started> {
+        let Self { mut plan, membership, file, threads, control, inheritance, supervisor } = self;
+        let signals = Signals::watch(file.is_some())?;
+        let fixed = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
+        plan.node.threads = threads.unwrap_or(plan.node.threads);
+        let admin_token = admin_token(&plan)?.into();
+        let spot =
+            plan.admin.as_ref().map(|admin| Spot::new(Protocol::Tcp, admin.listen, "[admin]"));
+        let admin = spot
+            .map(|spot| Bound::new(&inheritance.binder, spot, 1))
+            .transpose()
+            .context("[admin]")?;
+        let recorder = log.clone();
+        let (node, joining) =
+            Node::start(&plan, membership, inheritance, move |record| recorder.record(record))
+                .await?;
+        let (reloads_applied, reloads_refused) = Default::default();
+        let (state_dir, drain_timeout) = (plan.node.state_dir, plan.node.drain_timeout.into());
+        let worker = Arc::new(Worker {
+            node,
+            log,
+            admin_token,
+            reloads_applied,
+            reloads_refused,
+            file,
+            state_dir,
+            fixed,
+            drain_timeout,
+            supervisor,
+        });
+        let mut servers = JoinSet::new();
+        if let Some(bound) = admin {
+            info!("metrics are at http://{}/metrics", bound.address);
+            servers.spawn(admin::start(bound, worker.clone())?);
+        }
+        if let Some(socket) = control {
+            servers.spawn(control::serve(socket, worker.clone()));
+        }
+        Ok(Started { worker, joining, servers, signals })
+    }
+}
+
+impl Started {
+    /// Serves until it is stopped or has drained.
+    pub async fn run(self) -> Result<()> {
+        let Self { worker, joining, mut servers, mut signals } = self;
+        let mut joined = std::pin::pin!(async {
+            if let Some(joining) = joining {
+                worker.node.join(joining).await?;
+            }
+            pending().await
+        });
+        // The first of these to finish ends the worker.
+        let (mut endings, mut is_draining) = (JoinSet::new(), false);
+        let outcome = loop {
+            let order = tokio::select! {
+                failure = &mut joined => break failure,
+                Some(_) = endings.join_next() => break Ok(()),
+                Some(_) = servers.join_next() => continue,
+                Some(order) = async { Some(worker.supervisor.as_ref()?.next_order().await) } => order,
+                asked = signals.next() => match asked {
+                    Asked::Drain => Order::Drain,
+                    Asked::Stop => Order::Stop,
+                    Asked::Reload => Order::Reload,
+                    Asked::Upgrade => {
+                        let own = worker.clone();
+                        servers.spawn(async move { _ = own.upgrade().await.inspect_err(|why| error!("{why:#}")) });
+                        continue;
+                    }
+                },
+            };
+            let (own, patience) = (worker.clone(), *worker.drain_timeout.lock());
+            match order {
+                Order::Stop => break Ok(()),
+                // A service manager may signal the supervisor and the worker alike.
+                Order::Drain if std::mem::replace(&mut is_draining, true) => {}
+                Order::Drain => {
+                    _ = endings.spawn(timeout(patience, async move { own.node.drain().await }))
+                }
+                Order::Retire => {
+                    _ = endings.spawn(timeout(patience, async move { own.node.retire().await }))
+                }
+                Order::Reload => _ = servers.spawn(async move { _ = own.reload().await }),
+                Order::Upgraded { outcome } => {
+                    _ = worker.supervisor.as_ref().map(|link| link.on_upgraded(outcome))
+                }
+            }
+        };
+        worker.node.stop();
+        if *worker.node.phase.borrow() == Phase::Retired {
+            info!("worker {} has drained", std::process::id())
+        } else {
+            info!("stopped")
+        }
+        outcome
+    }
+}
+
+impl Worker {
+    /// Puts the file in force as it now is, or changes nothing. Either way it logs the outcome.
+    pub async fn reload(&self) -> Result<Reloaded> {
+        self.node.ensure_serving()?;
+        let outcome = self.try_reload().await.context("refused to reload, and changed nothing");
+        match &outcome {
+            Ok(reloaded) => info!("{reloaded}"),
+            Err(why) => error!("{why:#}"),
+        }
+        if outcome.is_ok() { &self.reloads_applied } else { &self.reloads_refused }
+            .fetch_add(1, Relaxed);
+        if let Some(supervisor) = &self.supervisor {
+            supervisor.tell(&Event::Reloaded).await;
+        }
+        outcome
+    }
+
+    /// Closes the flows that the file now forbids, and returns how many.
+    pub fn enforce(&self) -> Result<usize> {
+        Ok(self.node.enforce(&self.load()?.1))
+    }
+
+    /// Returns once a new worker serves, and this one has stopped taking flows.
+    pub async fn upgrade(&self) -> Result<Upgraded> {
+        let supervisor = self
+            .supervisor
+            .as_ref()
+            .context("only a node that `farspan run` started can be upgraded")?;
+        self.node.ensure_serving()?;
+        let upgraded = supervisor.upgrade().await?;
+        let _ = self.node.phase.subscribe().wait_for(|&phase| phase == Phase::Retired).await;
+        Ok(upgraded)
+    }
+
+    async fn try_reload(&self) -> Result<Reloaded> {
+        let (file, plan) = self.load()?;
+        let membership = Membership::to_run(file, &plan)?;
+        let now = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
+        let remedies = ["a restart", "`farspan upgrade` or a restart"];
+        let changes = self
+            .fixed
+            .iter()
+            .zip(&now)
+            .zip(remedies)
+            .filter_map(|((then, now), remedy)| settings::difference(then, now, remedy));
+        if let changes @ [_, ..] = &changes.collect::<Vec<_>>()[..] {
+            bail!("{}", changes.join("; "));
+        }
+        let token = admin_token(&plan)?;
+        let closed = self.node.apply(&plan).await?;
+        (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);
+        let elsewhere =
+            control::ask_others::<usize>(&self.state_dir, std::process::id(), &Request::Enforce)
+                .await;
+        Ok(Reloaded {
+            file: file.display().to_string(),
+            services: plan.forwards.len(),
+            closed: closed + elsewhere.iter().sum::<usize>(),
+        })
+    }
+
+    fn load(&self) -> Result<(&PathBuf, Plan)> {
+        let file = self.file.as_ref().context("this node was started with no file")?;
+        let plan = farspan_config::load(file)?;
+        ensure!(!plan.is_empty, "{} is empty", file.display());
+        Ok((file, plan))
+    }
+}
+
+impl std::fmt::Display for Reloaded {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { file, services, closed } = self;
+        write!(f, "reloaded {file}, with {services} service{}", plural(*services as u64))?;
+        match closed {
+            0 => Ok(()),
+            _ => write!(f, "; closed {closed} flow{} that it forbids", plural(*closed as u64)),
+        }
+    }
+}
+
+pub fn admin_token(plan: &Plan) -> Result<Option<String>> {
+    Ok(plan.admin.as_ref().map(farspan_config::Admin::token).transpose()?.flatten())
+}

@@ -1,0 +1,177 @@
+//! The open flows and the counts of each service. An account goes by the service's name, and lasts
+//! through reloads for as long as the service or any flow of it does.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use farspan_model::{
+    Clients, DropCause, Ending, Limits, NodeName, Party, Protocol, Reason, Record,
+};
+use parking_lot::Mutex;
+use slab::Slab;
+
+use crate::admission::Admission;
+use crate::permit::Flow;
+use crate::throttle::Throttle;
+use crate::{Budget, Permit};
+
+/// What all flows of a node share.
+pub struct Ledger {
+    pub node: NodeName,
+    pub budget: Budget,
+    /// Takes each record. It is called on the data path, and must not block.
+    pub(crate) recorder: Box<dyn Fn(Record) + Send + Sync>,
+    accounts: Mutex<HashMap<Arc<str>, Weak<Account>>>,
+}
+
+pub struct Account {
+    pub(crate) ledger: Arc<Ledger>,
+    pub name: Arc<str>,
+    /// Taken before any flow's own lock.
+    pub(crate) books: Mutex<Books>,
+    /// Up and down.
+    pub(crate) throttles: [Throttle; 2],
+    dropped: [AtomicU64; DropCause::ALL.len()],
+}
+
+pub(crate) struct Books {
+    pub open: Slab<Arc<Flow>>,
+    pub admission: Admission,
+    /// The node is draining.
+    pub is_closed: bool,
+    ended: [u64; Reason::ALL.len()],
+    /// Of the flows that have ended.
+    bytes: [u64; 2],
+    last_fault: Option<Ending>,
+}
+
+/// An [`Account`] at one moment.
+#[derive(Debug)]
+pub struct Tally {
+    pub open: u64,
+    pub ended: Vec<(Reason, u64)>,
+    pub dropped: Vec<(DropCause, u64)>,
+    /// Up and down, with what open flows have carried so far.
+    pub bytes: [u64; 2],
+    /// The latest fault, unless a flow that reached its target has ended since.
+    pub fault: Option<Ending>,
+}
+
+impl Ledger {
+    pub fn new(
+        node: NodeName,
+        budget: Budget,
+        recorder: impl Fn(Record) + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self { node, budget, recorder: Box::new(recorder), accounts: Mutex::default() })
+    }
+
+    /// The account called `name`, which is made if there is none.
+    pub fn account(self: &Arc<Self>, name: &Arc<str>) -> Arc<Account> {
+        let mut accounts = self.accounts.lock();
+        if let Some(account) = accounts.get(name).and_then(Weak::upgrade) {
+            return account;
+        }
+        if accounts.len() == accounts.capacity() {
+            accounts.retain(|_, account| account.strong_count() > 0);
+        }
+        let (open, admission, ended, throttles, dropped) = Default::default();
+        let books =
+            Books { open, admission, is_closed: false, ended, bytes: [0; 2], last_fault: None };
+        let account = Arc::new(Account {
+            ledger: self.clone(),
+            name: name.clone(),
+            books: books.into(),
+            throttles,
+            dropped,
+        });
+        accounts.insert(name.clone(), Arc::downgrade(&account));
+        account
+    }
+
+    pub fn accounts(&self) -> Vec<Arc<Account>> {
+        self.accounts.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl Account {
+    pub fn budget(&self) -> &Budget {
+        &self.ledger.budget
+    }
+
+    /// Starts the record of a flow, whether or not it will be admitted.
+    pub fn open(self: &Arc<Self>, protocol: Protocol, client: SocketAddr) -> Permit {
+        Permit::new(self.clone(), protocol, client)
+    }
+
+    /// Sets whom the service admits, and closes the flows of clients that it now denies. A flow
+    /// that is merely beyond a new limit stays. Returns how many were closed.
+    pub fn set_rules(&self, clients: Arc<Clients>, limits: Limits) -> usize {
+        self.throttles.iter().for_each(|throttle| throttle.set_rate(limits.bandwidth));
+        let mut books = self.books.lock();
+        (books.admission.clients, books.admission.limits) = (clients, limits);
+        let denial = Ending::new(Reason::Denied, Party::Node);
+        let is_denied = |record: &Record| !books.admission.clients.admits(record.client.ip());
+        let admitted = books.open.iter().filter(|(_, flow)| flow.is_admitted());
+        admitted
+            .filter(|(_, flow)| flow.close_if(|record| is_denied(record).then(|| denial.clone())))
+            .count()
+    }
+
+    /// Closes each flow that `judge` gives an ending for, and returns how many.
+    pub fn close_flows(&self, judge: impl Fn(&Record) -> Option<Ending>) -> usize {
+        self.books.lock().open.iter().filter(|(_, flow)| flow.close_if(&judge)).count()
+    }
+
+    /// Admits no more flows, because the node is draining.
+    pub fn close(&self) {
+        self.books.lock().is_closed = true;
+    }
+
+    /// The records of the open flows, as they stand.
+    pub fn flows(&self) -> Vec<Record> {
+        let open: Vec<_> = self.books.lock().open.iter().map(|(_, flow)| flow.clone()).collect();
+        open.iter().map(|flow| flow.snapshot()).collect()
+    }
+
+    pub fn open_flows(&self, protocol: Protocol) -> usize {
+        self.books.lock().open.iter().filter(|(_, flow)| flow.protocol == protocol).count()
+    }
+
+    /// Counts datagrams that were dropped, in a flow or before one could take them.
+    pub fn count_drops(&self, cause: DropCause, count: u64) {
+        self.dropped[cause as usize].fetch_add(count, Relaxed);
+    }
+
+    pub fn tally(&self) -> Tally {
+        let books = self.books.lock();
+        let bytes = books.open.iter().fold(books.bytes, |[up, down], (_, flow)| {
+            let record = flow.record();
+            [up + record.bytes_up, down + record.bytes_down]
+        });
+        let dropped = self.dropped.iter().map(|count| count.load(Relaxed));
+        Tally {
+            open: books.open.len() as u64,
+            ended: Reason::ALL.iter().copied().zip(books.ended).collect(),
+            dropped: DropCause::ALL.iter().copied().zip(dropped).collect(),
+            bytes,
+            fault: books.last_fault.clone(),
+        }
+    }
+}
+
+impl Books {
+    /// Counts a flow that has ended.
+    pub fn settle(&mut self, record: &Record, ending: &Ending) {
+        self.ended[ending.reason as usize] += 1;
+        self.bytes = [self.bytes[0] + record.bytes_up, self.bytes[1] + record.bytes_down];
+        if ending.is_fault() {
+            self.last_fault = Some(ending.clone());
+        } else if record.connect.is_some() {
+            self.last_fault = None;
+        }
+    }
+}

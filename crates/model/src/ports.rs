@@ -1,0 +1,147 @@
+//! Addresses and targets whose port may be a range.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use crate::address::parse_port;
+use crate::{Host, ParseError, Target, parse_listen};
+
+/// `first`, and the same with each of the next `more` ports.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ranged<T> {
+    pub first: T,
+    pub more: u16,
+}
+
+/// An address to connect from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Source {
+    pub ip: IpAddr,
+    /// The kernel's ephemeral ports when absent.
+    pub ports: Option<RangeInclusive<u16>>,
+}
+
+impl<T> Ranged<T> {
+    fn parse(text: &str, one: fn(&str) -> Result<T, ParseError>) -> Result<Self, ParseError> {
+        let (address, node) = text.split_at(text.find('@').unwrap_or(text.len()));
+        match address.rsplit_once(':') {
+            Some((host, ports))
+                if ports.contains('-') && !text.starts_with("unix:") && !text.contains("://") =>
+            {
+                let (first, last) = parse_ports(ports)?.into_inner();
+                if first == 0 {
+                    return Err(ParseError::new(
+                        "a range cannot start at port 0",
+                        "start at 1 or above",
+                    ));
+                }
+                Ok(Self { first: one(&format!("{host}:{first}{node}"))?, more: last - first })
+            }
+            _ => Ok(Self { first: one(text)?, more: 0 }),
+        }
+    }
+
+    fn write_end(&self, f: &mut fmt::Formatter<'_>, first: u16) -> fmt::Result {
+        if self.more > 0 { write!(f, "-{}", first + self.more) } else { Ok(()) }
+    }
+}
+
+impl Ranged<SocketAddr> {
+    /// Each address, and how far it is from the first.
+    pub fn each(self) -> impl Iterator<Item = (SocketAddr, u16)> {
+        (0..=self.more)
+            .map(move |offset| ((self.first.ip(), self.first.port() + offset).into(), offset))
+    }
+}
+
+impl FromStr for Ranged<SocketAddr> {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::parse(text, parse_listen)
+    }
+}
+
+impl FromStr for Ranged<Target> {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::parse(text, str::parse)
+    }
+}
+
+impl fmt::Display for Ranged<SocketAddr> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.first.fmt(f)?;
+        self.write_end(f, self.first.port())
+    }
+}
+
+impl fmt::Display for Ranged<Target> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Target::Net { authority, exit } = &self.first else { return self.first.fmt(f) };
+        authority.fmt(f)?;
+        self.write_end(f, authority.port)?;
+        exit.as_ref().map_or(Ok(()), |exit| write!(f, "@{exit}"))
+    }
+}
+
+impl FromStr for Source {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let source = match (text.parse(), text.parse::<Ranged<SocketAddr>>()) {
+            (Ok(Host::Ip(ip)), _) => Some(Self { ip, ports: None }),
+            (_, Ok(Ranged { first, more })) if first.port() > 0 => {
+                Some(Self { ip: first.ip(), ports: Some(first.port()..=first.port() + more) })
+            }
+            _ => None,
+        };
+        source.filter(|source| !source.ip.is_unspecified()).ok_or_else(|| {
+            ParseError::new(
+                format!("{text:?} is not an address to connect from"),
+                "write one of this machine's, like 192.0.2.10 or 192.0.2.10:20000-29999",
+            )
+        })
+    }
+}
+
+pub(crate) fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, ParseError> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let (first, last) = (parse_port(first)?, parse_port(last)?);
+    if first > last {
+        return Err(ParseError::new(
+            format!("the port range {text:?} runs backwards"),
+            format!("write {last}-{first}"),
+        ));
+    }
+    Ok(first..=last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_is_shown_as_it_was_written() {
+        for text in ["a-b:1-65535@home-1", "[::1]:5-6", "a-b:80", "unix:/run/a:1-2"] {
+            assert_eq!(text.parse::<Ranged<Target>>().unwrap().to_string(), text);
+        }
+        let listen: Ranged<SocketAddr> = "[::]:65534-65535".parse().unwrap();
+        let ports: Vec<_> =
+            listen.each().map(|(address, offset)| (address.port(), offset)).collect();
+        assert_eq!(ports, [(65534, 0), (65535, 1)]);
+    }
+
+    #[test]
+    fn a_source_is_one_address_with_ports_or_without() {
+        assert_eq!("::1".parse::<Source>().unwrap().ports, None);
+        assert_eq!("[::1]:5-9".parse::<Source>().unwrap().ports, Some(5..=9));
+        for text in ["0.0.0.0", "host", "10.0.0.0/8", "10.0.0.1:0", "10.0.0.1:0-9", "10.0.0.1:9-5"]
+        {
+            assert!(text.parse::<Source>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Choosing by the server name that a client asks for.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::ParseError;
+use crate::address::dns_name;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum NameRule {
+    Exact(Arc<str>),
+    /// Every name below this one, at any depth.
+    Below(Arc<str>),
+    /// Any name that no other rule has, and none at all.
+    Default,
+}
+
+/// An exact name wins, then the longest wildcard, then the default.
+#[derive(Debug, Clone)]
+pub struct NameRoutes<T> {
+    exact: HashMap<Arc<str>, T>,
+    below: HashMap<Arc<str>, T>,
+    default: Option<T>,
+}
+
+impl<T> Default for NameRoutes<T> {
+    fn default() -> Self {
+        Self { exact: HashMap::new(), below: HashMap::new(), default: None }
+    }
+}
+
+impl<T> NameRoutes<T> {
+    /// Returns what the rule led to before.
+    pub fn insert(&mut self, rule: &NameRule, value: T) -> Option<T> {
+        match rule {
+            NameRule::Exact(name) => self.exact.insert(name.clone(), value),
+            NameRule::Below(name) => self.below.insert(name.clone(), value),
+            NameRule::Default => self.default.replace(value),
+        }
+    }
+
+    /// `name` is in lower case.
+    pub fn get(&self, name: Option<&str>) -> Option<&T> {
+        let by_name = name.and_then(|name| {
+            let mut parents = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
+            self.exact.get(name).or_else(|| parents.find_map(|parent| self.below.get(parent)))
+        });
+        by_name.or(self.default.as_ref())
+    }
+}
+
+impl FromStr for NameRule {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let rule = match text.strip_prefix("*.") {
+            _ if text == "*" => Ok(Self::Default),
+            Some(parent) => dns_name(parent).map(Self::Below),
+            None => dns_name(text).map(Self::Exact),
+        };
+        rule.map_err(|_| {
+            let hint = "write it like app.example.com or *.example.com, in ASCII";
+            ParseError::new(format!("{text:?} is not a server name"), hint)
+        })
+    }
+}
+
+impl fmt::Display for NameRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exact(name) => f.write_str(name),
+            Self::Below(name) => write!(f, "*.{name}"),
+            Self::Default => f.write_str("*"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_rule_wins() {
+        let mut routes = NameRoutes::default();
+        for rule in ["*", "*.example.com", "*.b.example.com", "A.b.example.com"] {
+            routes.insert(&rule.parse().unwrap(), rule);
+        }
+        for (name, rule) in [
+            (Some("a.b.example.com"), "A.b.example.com"),
+            (Some("x.a.b.example.com"), "*.b.example.com"),
+            (Some("b.example.com"), "*.example.com"),
+            (Some("example.com"), "*"),
+            (Some("badexample.com"), "*"),
+            (None, "*"),
+        ] {
+            assert_eq!(routes.get(name), Some(&rule));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Active health checks. A check takes the way that a flow would, with its source address, trunk,
+//! PROXY header and TLS, to the first port of the target.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use farspan_config::Health;
+use farspan_flow::{Datagrams, End, ending_for, poll_batch};
+use farspan_logic::health::Streaks;
+use farspan_model::{Ending, Party, Protocol, Reason};
+use farspan_wire::proxy;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::Forward;
+use super::pool::Place;
+use crate::route::{Errand, Tcp, Udp, connected, part};
+
+/// Checks of one service at once.
+const PARALLEL: usize = 256;
+/// How far into a reply `expect` is looked for.
+const MAX_REPLY: usize = 16 << 10;
+
+impl Forward {
+    pub(super) async fn check_for_ever(self: Arc<Self>, health: Health) {
+        loop {
+            let round = async {
+                let mut checks = FuturesUnordered::new();
+                for (key, place) in self.pool.places() {
+                    if checks.len() == PARALLEL {
+                        checks.next().await;
+                    }
+                    checks.push(self.check(&health, key, place));
+                }
+                while checks.next().await.is_some() {}
+            };
+            tokio::join!(round, sleep(health.interval));
+        }
+    }
+
+    async fn check(&self, health: &Health, key: u64, place: Arc<Place>) {
+        let (start, is_udp) = (Instant::now(), self.plan.protocols == [Protocol::Udp]);
+        let header = self
+            .plan
+            .send_proxy_protocol
+            .map(|version| proxy::encode(version, Protocol::Tcp, None));
+        let header = header.unwrap_or_default();
+        let outcome = match is_udp {
+            true => timeout(health.timeout, self.ask_by_udp(health, &place, &header)).await,
+            false => timeout(health.timeout, self.ask_by_tcp(health, &place, &header)).await,
+        };
+        let latency = matches!(outcome, Ok(Ok(()))).then(|| start.elapsed());
+        let outcome = outcome.unwrap_or_else(|_| match is_udp && health.expect.is_none() {
+            // Many UDP servers ignore what they cannot read. A dead one is told by its ICMP error.
+            true => self.router.obstacle(&place.target).map_or(Ok(()), Err),
+            false => Err(failure(&format!("no answer within {:?}", health.timeout))),
+        });
+        // That this node is short of something says nothing of the target.
+        if outcome.as_ref().is_err_and(|it| {
+            matches!(it.reason, Reason::OutOfDescriptors | Reason::OutOfPorts | Reason::OutOfMemory)
+        }) {
+            return;
+        }
+        let has_changed = self.pool.with(key, |seat| {
+            latency.inspect(|&latency| seat.on_timed(Instant::now(), latency));
+            seat.health.on_check(outcome.is_ok(), Streaks { fall: health.fall, rise: health.rise })
+        });
+        match (has_changed, outcome) {
+            (Some(true), Ok(())) => info!("service {}: {} is up", self.plan.name, place.label),
+            (Some(true), Err(why)) => {
+                warn!("service {}: {} is down: {why}", self.plan.name, place.label)
+            }
+            _ => {}
+        }
+    }
+
+    async fn ask_by_tcp(
+        &self,
+        health: &Health,
+        place: &Place,
+        header: &[u8],
+    ) -> Result<(), Ending> {
+        let (end, _) = self
+            .connect::<Tcp>(
+                Errand::own(&self.plan.name),
+                place,
+                &place.target,
+                header,
+                health.timeout,
+            )
+            .await?;
+        end.write_all(Party::Target, health.send.as_bytes()).await?;
+        connected(&end).await?;
+        let (mut reply, mut length) = (vec![0; health.expect.as_ref().map_or(0, |_| MAX_REPLY)], 0);
+        while !is_expected(health, &reply[..length]) {
+            match end.attend(Party::Target, |cx| end.poll_read(cx, &mut reply[length..])).await? {
+                count if count > 0 && length + count < MAX_REPLY => length += count,
+                _ => return Err(failure("its reply does not have what `expect` names")),
+            }
+        }
+        part(end);
+        Ok(())
+    }
+
+    async fn ask_by_udp(
+        &self,
+        health: &Health,
+        place: &Place,
+        header: &[u8],
+    ) -> Result<(), Ending> {
+        let (end, _) = self
+            .connect::<Udp>(
+                Errand::own(&self.plan.name),
+                place,
+                &place.target,
+                header,
+                health.timeout,
+            )
+            .await?;
+        let question = [header, health.send.as_bytes()].concat();
+        match &end {
+            End::Socket(socket) => farspan_sys::udp::send(socket.raw(), None, &[&question]),
+            End::Boxed(channel) => channel.send(&[&question]),
+        };
+        match is_expected(health, &first_datagram(&end).await?) {
+            true => Ok(()),
+            false => Err(failure("its reply does not have what `expect` names")),
+        }
+    }
+}
+
+async fn first_datagram(end: &Datagrams) -> Result<Vec<u8>, Ending> {
+    match end {
+        End::Socket(socket) => {
+            let reply = poll_fn(|cx| {
+                poll_batch(socket, cx, |batch| batch.messages().next().map(|it| it.data.to_vec()))
+            });
+            let outcome = tokio::select! {
+                reply = reply => reply.map(Option::unwrap_or_default),
+                error = socket.failed() => Err(error),
+            };
+            outcome.map_err(|error| ending_for(&error, Party::Target))
+        }
+        End::Boxed(channel) => {
+            let mut received = Vec::new();
+            poll_fn(|cx| match channel.poll_receive(cx, &mut received) {
+                Poll::Ready(()) => Poll::Ready(Ok(received.concat())),
+                Poll::Pending => channel.poll_reset(cx).map(Err),
+            })
+            .await
+        }
+    }
+}
+
+fn is_expected(health: &Health, reply: &[u8]) -> bool {
+    let expected = health.expect.as_deref().unwrap_or_default().as_bytes();
+    expected.is_empty() || reply.windows(expected.len()).any(|part| part == expected)
+}
+
+fn failure(why: &str) -> Ending {
+    Ending::new(Reason::Unreachable, Party::Target).because(why)
+}

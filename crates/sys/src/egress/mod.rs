@@ -1,0 +1,211 @@
+//! Sockets towards targets. A port is in use for one destination only, so the number of flows is
+//! bounded by ports × destinations × source addresses, and not by the ports alone.
+
+mod diag;
+mod ports;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use farspan_model::Source;
+use ports::Ephemeral;
+use rustix::io::Errno;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::{host, set_option, tcp, udp};
+
+/// From linux/in.h, since 6.3.
+const IP_LOCAL_PORT_RANGE: i32 = 51;
+/// Windows that are tried before the whole range is.
+const WINDOW_TRIES: usize = 4;
+
+/// How `connect` is kept from scanning the ports of one parity to their end before it looks at the
+/// others, which makes it slow once half of them are in use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Search {
+    /// From Linux 6.8, a socket with a range of its own has it scanned in one pass.
+    OwnRange,
+    /// From 6.3, a small range at least keeps the scan short.
+    Windows,
+    Plain,
+}
+
+static SEARCH: LazyLock<Search> = LazyLock::new(|| match host::kernel_version() {
+    version if version >= (6, 8) => Search::OwnRange,
+    version if version >= (6, 3) => Search::Windows,
+    _ => Search::Plain,
+});
+
+/// Starts to connect. The socket turns writable when the attempt has ended, either way.
+/// `EADDRNOTAVAIL` means that no port is left for this destination.
+pub fn tcp(address: SocketAddr, source: Option<&Source>, mptcp: bool) -> io::Result<Socket> {
+    match source {
+        Some(Source { ip, ports: Some(ports) }) => {
+            first_free(ports::shuffled(ports.clone()), |port| {
+                let socket = tcp::socket(address, mptcp)?;
+                socket.set_reuse_address(true)?;
+                bind(&socket, *ip, port)?;
+                connect(socket, &address.into())
+            })
+        }
+        _ => tcp_from_any_port(address, source.map(|source| source.ip), mptcp, *SEARCH),
+    }
+}
+
+/// A socket that talks to `address` alone. From a chosen `source` it shares its port with sockets
+/// to other destinations. `EADDRNOTAVAIL` or `EAGAIN` means that no port is left.
+pub fn udp(address: SocketAddr, source: Option<&Source>) -> io::Result<Socket> {
+    let socket = match source {
+        Some(Source { ip, ports }) if diag::is_available() => {
+            let ephemeral = Ephemeral::read();
+            let candidates = ports::shuffled(ports.clone().unwrap_or(ephemeral.range.clone()));
+            let candidates =
+                candidates.filter(|&port| ports.is_some() || !ephemeral.is_reserved(port));
+            first_free(candidates, |port| udp_on_shared_port((*ip, port).into(), address))?
+        }
+        Some(Source { ip, ports }) => {
+            first_free(ports::shuffled(ports.clone().unwrap_or(0..=0)), |port| {
+                let socket = udp::socket(address)?;
+                bind(&socket, *ip, port)?;
+                connect(socket, &address.into())
+            })?
+        }
+        None => connect(udp::socket(address)?, &address.into())?,
+    };
+    // For [`udp_twin`]. Only processes of this user can make use of it.
+    socket.set_reuse_port(true).map(|()| socket)
+}
+
+/// A second socket between the same two addresses as one that [`udp`] made, perhaps in another
+/// process. It takes over from that one, and the target sees no change.
+pub fn udp_twin(local: SocketAddr, address: SocketAddr, shares_port: bool) -> io::Result<Socket> {
+    let socket = udp::socket(address)?;
+    socket.set_reuse_port(true)?;
+    socket.set_reuse_address(shares_port)?;
+    bind(&socket, local.ip(), local.port())?;
+    connect(socket, &address.into())
+}
+
+/// Connects at once or not at all. `EAGAIN` means that the listener's backlog is full.
+pub fn unix(path: &Path) -> io::Result<Socket> {
+    connect(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, &SockAddr::unix(path)?)
+}
+
+/// Fails unless this machine can connect from `ip`.
+pub fn check_source(ip: IpAddr) -> io::Result<()> {
+    bind(&udp::socket((ip, 0).into())?, ip, 0)
+}
+
+fn tcp_from_any_port(
+    address: SocketAddr,
+    source: Option<IpAddr>,
+    mptcp: bool,
+    search: Search,
+) -> io::Result<Socket> {
+    let attempt = |range: Option<RangeInclusive<u16>>| {
+        let socket = tcp::socket(address, mptcp)?;
+        // MPTCP refuses either option on some kernels, and then merely runs out of ports sooner.
+        if let Some(range) = range {
+            let bounds = u32::from(*range.end()) << 16 | u32::from(*range.start());
+            let _ = set_option(&socket, libc::SOL_IP, IP_LOCAL_PORT_RANGE, &bounds);
+        }
+        if let Some(ip) = source {
+            // The port is then chosen by `connect`, which knows the destination.
+            let _ = set_option(&socket, libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, &1);
+            bind(&socket, ip, 0)?;
+        }
+        connect(socket, &address.into())
+    };
+    match search {
+        // The kernel narrows it to `ip_local_port_range`.
+        Search::OwnRange => attempt(Some(1..=u16::MAX)),
+        Search::Windows => {
+            let ephemeral = Ephemeral::read();
+            first_free((0..WINDOW_TRIES).map(|_| Some(ephemeral.window())).chain([None]), attempt)
+        }
+        Search::Plain => attempt(None),
+    }
+}
+
+/// `SO_REUSEADDR` lets sockets share a port, but also lets a new one silently take the datagrams of
+/// an old one with the same four-tuple. So the kernel is asked first who would get them.
+fn udp_on_shared_port(local: SocketAddr, address: SocketAddr) -> io::Result<Socket> {
+    let socket = udp::socket(address)?;
+    socket.set_reuse_address(true)?;
+    bind(&socket, local.ip(), local.port())?;
+    // A lock: until it is set again, nobody else can bind the port.
+    socket.set_reuse_address(false)?;
+    if diag::udp_receiver(local, address)? != socket.cookie()? {
+        return Err(Errno::ADDRINUSE.into());
+    }
+    let socket = connect(socket, &address.into())?;
+    socket.set_reuse_address(true).map(|()| socket)
+}
+
+/// The first of `candidates` that `attempt` does not find taken.
+fn first_free<T>(
+    candidates: impl Iterator<Item = T>,
+    attempt: impl FnMut(T) -> io::Result<Socket>,
+) -> io::Result<Socket> {
+    let is_taken = |error: &io::Error| {
+        matches!(Errno::from_io_error(error), Some(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL))
+    };
+    let mut outcomes = candidates.map(attempt);
+    outcomes
+        .find(|outcome| !outcome.as_ref().is_err_and(is_taken))
+        .unwrap_or(Err(Errno::ADDRNOTAVAIL.into()))
+}
+
+fn bind(socket: &Socket, ip: IpAddr, port: u16) -> io::Result<()> {
+    socket.bind(&SocketAddr::new(ip, port).into()).map_err(|error| match error.kind() {
+        // From `connect`, the same number means that the ports have run out.
+        io::ErrorKind::AddrNotAvailable => {
+            io::Error::other(format!("this machine does not have the source address {ip}"))
+        }
+        _ => error,
+    })
+}
+
+fn connect(socket: Socket, address: &SockAddr) -> io::Result<Socket> {
+    match socket.connect(address) {
+        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, UdpSocket};
+
+    use super::*;
+
+    fn local(socket: &Socket) -> SocketAddr {
+        socket.local_addr().unwrap().as_socket().unwrap()
+    }
+
+    #[test]
+    fn every_search_connects_from_the_source_and_an_ephemeral_port() {
+        let (listener, source) = (TcpListener::bind("127.0.0.1:0").unwrap(), [127, 0, 0, 9].into());
+        for search in [Search::OwnRange, Search::Windows, Search::Plain] {
+            let _socket =
+                tcp_from_any_port(listener.local_addr().unwrap(), Some(source), false, search)
+                    .unwrap();
+            let (_, seen) = listener.accept().unwrap();
+            assert!(seen.ip() == source && Ephemeral::read().range.contains(&seen.port()));
+        }
+    }
+
+    #[test]
+    fn a_udp_port_is_shared_among_destinations_but_never_for_the_same_one() {
+        let targets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+        let [one, other] = targets.each_ref().map(|target| target.local_addr().unwrap());
+        let ip = [127, 0, 0, 9].into();
+        let first = udp(one, Some(&Source { ip, ports: None })).unwrap();
+        let same_port = Source { ip, ports: Some(local(&first).port()..=local(&first).port()) };
+        assert_eq!(local(&udp(other, Some(&same_port)).unwrap()), local(&first));
+        assert_eq!(udp(one, Some(&same_port)).unwrap_err().kind(), io::ErrorKind::AddrNotAvailable);
+    }
+}

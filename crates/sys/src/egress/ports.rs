@@ -1,0 +1,80 @@
+//! The ports that flows may leave from, and the order in which to try them.
+
+use std::cell::RefCell;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// With nine ports in ten taken, all of this many are taken once in 10^23 dials.
+const MAX_TRIES: usize = 512;
+const WINDOW: u16 = 750;
+/// How long the sysctls are believed before they are read again.
+const LIFE: Duration = Duration::from_secs(1);
+
+/// `net.ipv4.ip_local_port_range` and `ip_local_reserved_ports`, which cover IPv6 too.
+pub(super) struct Ephemeral {
+    pub range: RangeInclusive<u16>,
+    reserved: Vec<RangeInclusive<u16>>,
+    read_at: Instant,
+}
+
+impl Ephemeral {
+    pub fn read() -> Rc<Self> {
+        thread_local!(static CACHED: RefCell<Option<Rc<Ephemeral>>> = const { RefCell::new(None) });
+        CACHED.with_borrow_mut(|cached| {
+            cached.take_if(|cached| cached.read_at.elapsed() > LIFE);
+            let fresh = || Self {
+                range: sysctl("ip_local_port_range").pop().unwrap_or(32_768..=60_999),
+                reserved: sysctl("ip_local_reserved_ports"),
+                read_at: Instant::now(),
+            };
+            cached.get_or_insert_with(|| fresh().into()).clone()
+        })
+    }
+
+    pub fn is_reserved(&self, port: u16) -> bool {
+        self.reserved.iter().any(|range| range.contains(&port))
+    }
+
+    /// A small part of the range, at random.
+    pub fn window(&self) -> RangeInclusive<u16> {
+        let (low, high) = self.range.clone().into_inner();
+        let start = fastrand::u16(low..=high.saturating_sub(WINDOW).max(low));
+        start..=start.saturating_add(WINDOW).min(high)
+    }
+}
+
+/// Ports of `range` in an order that is drawn anew each time, none twice.
+pub(super) fn shuffled(range: RangeInclusive<u16>) -> impl Iterator<Item = u16> {
+    // Any prime above the length is a stride that visits every port.
+    const PRIMES: [usize; 6] = [65_537, 70_001, 81_929, 90_001, 104_729, 131_071];
+    let (low, length) = (usize::from(*range.start()), range.len());
+    let (start, stride) = (fastrand::usize(..length), PRIMES[fastrand::usize(..PRIMES.len())]);
+    (0..length.min(MAX_TRIES)).map(move |step| (low + (start + step * stride) % length) as u16)
+}
+
+/// A list of ports and ranges.
+fn sysctl(name: &str) -> Vec<RangeInclusive<u16>> {
+    let text = fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).unwrap_or_default();
+    let ranges = text.trim().split(',').filter_map(|item| {
+        let (first, last) = item.split_once(['-', '\t']).unwrap_or((item, item));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    });
+    ranges.filter(|range| !range.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shuffle_has_each_port_once() {
+        for length in 1..=MAX_TRIES as u16 {
+            let range = u16::MAX - (length - 1)..=u16::MAX;
+            let mut ports: Vec<_> = shuffled(range.clone()).collect();
+            ports.sort_unstable();
+            assert!(ports.into_iter().eq(range));
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Certificates by ACME (RFC 8555), with the TLS-ALPN-01 challenge (RFC 8737). Each set of names has
+//! one task, which outlives reloads. It renews when a third of the certificate's life is left.
+
+mod http;
+mod order;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use crate::tls::{Certificate, Certified, Terminator};
+
+/// The pause after every CA has failed grows fourfold between these, which keeps within the five
+/// failed validations an hour that Let's Encrypt allows.
+const FIRST_PAUSE: Duration = Duration::from_secs(15);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// For one CA, from its directory to the certificate.
+const ORDER_TIMEOUT: Duration = Duration::from_secs(180);
+
+/// Sorted.
+pub type Names = Arc<[Arc<str>]>;
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub email: Option<String>,
+    /// In order of preference.
+    pub directories: Vec<Directory>,
+    /// What to trust for the directories' own TLS, in place of the system's CAs.
+    pub ca: Option<PathBuf>,
+    /// The common name of the root that the chain should lead to, where the CA offers a choice.
+    pub preferred_chain: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Directory {
+    pub url: String,
+    /// The ID and the key of an external account (RFC 8555 §7.3.4).
+    pub binding: Option<(String, Vec<u8>)>,
+}
+
+pub struct Acme {
+    shared: Arc<Shared>,
+    settings: watch::Sender<Settings>,
+    known: Mutex<HashMap<Names, Weak<Certificate>>>,
+    tended: Mutex<HashMap<Names, JoinSet<()>>>,
+}
+
+struct Shared {
+    folder: PathBuf,
+    /// The answer to each challenge that is under way, by name.
+    challenges: Mutex<HashMap<Box<str>, Terminator>>,
+    /// One order runs at a time, so two neither answer for one name nor each make an account.
+    turn: tokio::sync::Mutex<()>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    directory: String,
+    chain: String,
+    key: String,
+}
+
+impl Acme {
+    /// It keeps accounts and certificates under `state_dir`.
+    pub fn new(state_dir: &Path) -> Self {
+        let shared = Shared {
+            folder: state_dir.join("acme"),
+            challenges: Mutex::default(),
+            turn: Default::default(),
+        };
+        Self {
+            shared: shared.into(),
+            settings: watch::Sender::default(),
+            known: Mutex::default(),
+            tended: Mutex::default(),
+        }
+    }
+
+    /// The certificate for `names`, which is empty until one has been issued.
+    pub fn certificate(&self, names: &Names) -> Arc<Certificate> {
+        let mut known = self.known.lock();
+        if let Some(certificate) = known.get(names).and_then(Weak::upgrade) {
+            return certificate;
+        }
+        let stored =
+            self.shared.load(names).inspect_err(|error| warn!("{error:#}; ordering another"));
+        let certificate = Certificate::new(stored.ok().flatten().map(|(_, certified)| certified));
+        known.insert(names.clone(), Arc::downgrade(&certificate));
+        certificate
+    }
+
+    /// Obtains and renews exactly the certificates in `wanted`, from now on.
+    pub fn tend(&self, settings: Settings, wanted: HashMap<Names, Arc<Certificate>>) {
+        self.settings
+            .send_if_modified(|current| std::mem::replace(current, settings.clone()) != settings);
+        self.known.lock().retain(|_, certificate| certificate.strong_count() > 0);
+        let mut tended = self.tended.lock();
+        tended.retain(|names, _| wanted.contains_key(names));
+        for (names, certificate) in wanted {
+            tended.entry(names.clone()).or_insert_with(|| {
+                let mut task = JoinSet::new();
+                task.spawn(self.shared.clone().keep(names, certificate, self.settings.subscribe()));
+                task
+            });
+        }
+    }
+
+    /// What answers a CA that asks about `name`.
+    pub fn challenge(&self, name: &str) -> Option<Terminator> {
+        self.shared.challenges.lock().get(name).cloned()
+    }
+}
+
+impl Shared {
+    async fn keep(
+        self: Arc<Self>,
+        names: Names,
+        certificate: Arc<Certificate>,
+        mut settings: watch::Receiver<Settings>,
+    ) {
+        let mut issuer = self.load(&names).ok().flatten().map(|(directory, _)| directory);
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let current = settings.borrow_and_update().clone();
+            // One from a CA that is not listed, such as a staging one, is replaced at once.
+            let is_listed = current.directories.iter().any(|it| Some(&it.url) == issuer.as_ref());
+            let due = certificate.current().filter(|_| is_listed).map(|it| renewal_time(&it));
+            let wait = match due.and_then(|due| due.duration_since(SystemTime::now()).ok()) {
+                // The wall clock may be set, or the machine suspended, in the meantime.
+                Some(wait) => wait.min(LONGEST_PAUSE),
+                None => match self.renew(&names, &current).await {
+                    Ok((directory, certified)) => {
+                        info!("got a certificate for {} from {directory}", names.join(", "));
+                        let is_due = renewal_time(&certified) <= SystemTime::now();
+                        certificate.replace(certified);
+                        (issuer, pause) = (Some(directory), FIRST_PAUSE);
+                        if is_due { LONGEST_PAUSE } else { Duration::ZERO }
+                    }
+                    Err(why) => {
+                        certificate
+                            .report(format!("got no certificate for {}: {why}", names.join(", ")));
+                        let next = (4 * pause).min(LONGEST_PAUSE);
+                        std::mem::replace(&mut pause, next)
+                    }
+                },
+            };
+            if let Ok(Err(_node_has_stopped)) = timeout(wait, settings.changed()).await {
+                return;
+            }
+        }
+    }
+
+    /// Tries each CA in turn.
+    async fn renew(
+        &self,
+        names: &Names,
+        settings: &Settings,
+    ) -> Result<(String, Certified), String> {
+        let (_turn, mut failures) = (self.turn.lock().await, Vec::new());
+        for directory in &settings.directories {
+            let order = async {
+                let issued = timeout(ORDER_TIMEOUT, order::run(self, names, directory, settings));
+                let stored = issued.await.context("the CA took too long")??;
+                let certified =
+                    Certified::from_pem(stored.chain.as_bytes(), stored.key.as_bytes())?;
+                if let Err(error) =
+                    farspan_store::write_json(&self.path("certificate", &names.join(" ")), &stored)
+                {
+                    warn!("{error:#}; the certificate is in use, but a restart will order another");
+                }
+                anyhow::Ok((stored.directory, certified))
+            };
+            match order.await {
+                Ok(issued) => {
+                    failures
+                        .iter()
+                        .for_each(|failure| warn!("fell back to the next CA after {failure}"));
+                    return Ok(issued);
+                }
+                Err(error) => failures
+                    .push(farspan_model::printable(&format!("{}: {error:#}", directory.url))),
+            }
+        }
+        Err(failures.join("; "))
+    }
+
+    /// The stored certificate for `names`, and the directory that issued it.
+    fn load(&self, names: &Names) -> Result<Option<(String, Certified)>> {
+        let path = self.path("certificate", &names.join(" "));
+        let Some(Stored { directory, chain, key }) = farspan_store::read_json(&path)? else {
+            return Ok(None);
+        };
+        let certified = Certified::from_pem(chain.as_bytes(), key.as_bytes());
+        Ok(Some((directory, certified.with_context(|| path.display().to_string())?)))
+    }
+
+    /// The name of the file is part of the stored format.
+    fn path(&self, kind: &str, subject: &str) -> PathBuf {
+        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, subject.as_bytes());
+        let hex: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        self.folder.join(format!("{kind}-{hex}.json"))
+    }
+}
+
+fn renewal_time(certified: &Certified) -> SystemTime {
+    let (start, end) = certified.validity.clone().into_inner();
+    end - end.duration_since(start).unwrap_or_default() / 3
+}

@@ -1,0 +1,101 @@
+//! Connecting to one address, from a service's pool of source addresses.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use farspan_flow::{Socket, ending_for};
+use farspan_model::{Ending, Party, Reason, Source};
+use farspan_sys::egress;
+use tokio::time::{Instant, sleep};
+
+/// A Unix listener whose backlog is full cannot be waited on, only asked again.
+const UNIX_RETRY: Duration = Duration::from_millis(5);
+
+#[derive(Debug)]
+pub struct Egress {
+    sources: Vec<Source>,
+    mptcp: bool,
+    turn: AtomicUsize,
+}
+
+impl Egress {
+    /// With no `sources`, the kernel chooses.
+    pub const fn new(sources: Vec<Source>, mptcp: bool) -> Self {
+        Self { sources, mptcp, turn: AtomicUsize::new(0) }
+    }
+
+    pub(crate) async fn tcp(&self, address: SocketAddr) -> Result<Socket, Ending> {
+        let socket = self.open(address, |source| {
+            egress::tcp(address, source, self.mptcp).and_then(Socket::stream)
+        })?;
+        // A failed attempt shows as a hang-up, so success needs no system call to confirm it.
+        let hung_up =
+            poll_fn(|cx| socket.poll_writable(cx).map_ok(|it| it.ready().is_write_closed())).await;
+        match hung_up.and_then(|hung_up| if hung_up { socket.raw().take_error() } else { Ok(None) })
+        {
+            Ok(Some(error)) | Err(error) => Err(failure(address, &error)),
+            Ok(None) => Ok(socket),
+        }
+    }
+
+    pub(crate) fn udp(&self, address: SocketAddr) -> Result<Socket, Ending> {
+        self.open(address, |source| egress::udp(address, source).and_then(Socket::reader))
+    }
+
+    /// Takes over from another worker's socket between these two addresses.
+    pub fn udp_twin(&self, local: SocketAddr, address: SocketAddr) -> Result<Socket, Ending> {
+        let socket = egress::udp_twin(local, address, !self.sources.is_empty());
+        socket.and_then(Socket::reader).map_err(|error| failure(address, &error))
+    }
+
+    pub async fn unix(path: &Path, timeout: Duration) -> Result<Socket, Ending> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let error = match egress::unix(path).and_then(Socket::stream) {
+                Ok(socket) => return Ok(socket),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => error,
+                Err(_) if Instant::now() >= deadline => farspan_sys::Errno::TIMEDOUT.into(),
+                Err(_) => {
+                    sleep(UNIX_RETRY).await;
+                    continue;
+                }
+            };
+            return Err(failure(format_args!("unix:{}", path.display()), &error));
+        }
+    }
+
+    /// Uses the sources in turn, and passes over one that has no port left.
+    fn open(
+        &self,
+        address: SocketAddr,
+        open: impl Fn(Option<&Source>) -> io::Result<Socket>,
+    ) -> Result<Socket, Ending> {
+        if self.sources.is_empty() {
+            return open(None).map_err(|error| failure(address, &error));
+        }
+        let usable = self.sources.iter().filter(|source| source.ip.is_ipv4() == address.is_ipv4());
+        let count = usable.clone().count();
+        let mut refusal = None;
+        for source in
+            usable.cycle().skip(self.turn.fetch_add(1, Relaxed) % count.max(1)).take(count)
+        {
+            match open(Some(source)).map_err(|error| failure(address, &error)) {
+                Err(ending) if ending.reason == Reason::OutOfPorts => refusal = Some(ending),
+                outcome => return outcome,
+            }
+        }
+        Err(refusal.unwrap_or_else(|| {
+            Ending::new(Reason::Unreachable, Party::Node)
+                .because(format_args!("`source` has no address of the family of {address}"))
+        }))
+    }
+}
+
+fn failure(target: impl std::fmt::Display, error: &io::Error) -> Ending {
+    ending_for(error, Party::Target).because(format_args!("cannot connect to {target}: {error}"))
+}

@@ -1,0 +1,119 @@
+//! The mesh port: a [`Port`] for each of its sockets, and what they do with a stranger's first packet.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use farspan_flow::Budget;
+use noq_proto::{Endpoint, Incoming};
+use tokio::net::UnixDatagram;
+use tokio::task::JoinSet;
+
+use super::Connection;
+use super::controller::Control;
+use super::gate::{Gate, Verdict};
+use super::lineage::{self, Lineage};
+use super::port::{Port, Slot, State};
+use super::settings::{self, ServerTls};
+use crate::{Bound, Cores};
+
+/// Reads the port until it is dropped. Its connections then live on what a later worker passes them.
+pub struct Listener {
+    _readers: JoinSet<()>,
+    _bound: Bound,
+}
+
+pub(super) struct Greeter {
+    pub lineage: Lineage,
+    pub accept: Box<dyn Fn(Connection) + Send + Sync>,
+    tls: ServerTls,
+    gate: Gate,
+}
+
+impl Listener {
+    /// `accept` gets each connection before its handshake, on the core that should run it.
+    pub fn start(
+        mut bound: Bound,
+        mut lineage: Lineage,
+        cores: &Cores,
+        tls: ServerTls,
+        budget: &Budget,
+        accept: impl Fn(Connection) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let (count, tag, inlet) = (bound.sockets.len(), lineage.tag(), lineage.inlet.take());
+        if count > 1 {
+            farspan_sys::listen::steer_by_connection_id(&bound.sockets[0], count)?;
+        }
+        let greeter =
+            Arc::new(Greeter { lineage, accept: Box::new(accept), tls, gate: Gate::default() });
+        let (mut readers, mut ports) = (JoinSet::new(), Vec::new());
+        for (index, (socket, core)) in bound.sockets.drain(..).zip(cores.cycle()).enumerate() {
+            let _on_core = core.enter();
+            let server = Some(Arc::new(greeter.tls.config.clone()));
+            let endpoint =
+                Endpoint::new(Arc::new(greeter.tls.endpoint(index, count, tag)), server, true);
+            let port = Port::new(socket, endpoint, budget)?;
+            readers.spawn(port.clone().read(Some(greeter.clone())));
+            ports.push(port);
+        }
+        if let Some(inlet) = inlet {
+            let _on_core = cores.next().enter();
+            tokio::spawn(read_inlet(UnixDatagram::from_std(inlet)?, ports, greeter));
+        }
+        Ok(Self { _readers: readers, _bound: bound })
+    }
+}
+
+async fn read_inlet(inlet: UnixDatagram, ports: Vec<Arc<Port>>, greeter: Arc<Greeter>) {
+    let mut buffer = vec![0; 66 << 10];
+    while let Ok(length) = inlet.recv(&mut buffer).await {
+        if let Some(message) = lineage::unwrap(&buffer[..length])
+            && let Some(&[steering, ..]) = lineage::connection_id(message.data)
+        {
+            ports[usize::from(steering) % ports.len()]
+                .receive([message].into_iter(), Some(&greeter));
+        }
+    }
+}
+
+impl Greeter {
+    pub fn consider(
+        &self,
+        now: Instant,
+        port: &Arc<Port>,
+        state: &mut State,
+        incoming: Incoming,
+    ) -> Option<Connection> {
+        let State { endpoint, slots, buffer } = state;
+        let proven = incoming.remote_address_validated();
+        let answer = match self.gate.judge(now, incoming.remote_address().ip(), proven) {
+            Verdict::Ignore => {
+                endpoint.ignore(incoming);
+                None
+            }
+            Verdict::ProveAddress => endpoint
+                .retry(incoming, buffer)
+                .map_err(|error| endpoint.ignore(error.into_incoming()))
+                .ok(),
+            Verdict::Enter(pass) => {
+                let (control, mut config) = (Control::new(now), self.tls.config.clone());
+                config.transport_config(settings::transport(&control));
+                match endpoint.accept(incoming, now, buffer, Some(Arc::new(config))) {
+                    Ok((handle, quic)) => {
+                        slots.insert(handle, Slot { quic, task: None });
+                        return Some(Connection::new(
+                            port.clone(),
+                            handle,
+                            control,
+                            Some(pass),
+                            None,
+                        ));
+                    }
+                    Err(error) => error.response,
+                }
+            }
+        };
+        answer.inspect(|transmit| port.transmit(transmit, buffer));
+        None
+    }
+}

@@ -1,0 +1,288 @@
+//! A TLS session over a stream end, as a stream end. It reads only when its plaintext has been
+//! handed on, and takes more only when its records have left, so it holds one turn's worth.
+//!
+//! Many programs close without `close_notify`. As in Go, that is a clean end between two records,
+//! and a reset inside one.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, BufRead, IoSlice, Write};
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::{Buf, Bytes};
+use farspan_flow::{Budget, Charge, End, FarEnd, Socket, Stream, StreamChannel, ending_for};
+use farspan_model::{Ending, Party, Reason};
+use parking_lot::Mutex;
+use rustls::Connection;
+
+use super::failure;
+
+/// What one turn reads or encrypts: eight full records.
+const TURN: usize = 128 << 10;
+/// A turn when memory is short.
+const SHORT_TURN: usize = 4 << 10;
+/// A peer that asks for answers, such as key updates, and reads none is not read past this.
+const MAX_UNSENT: usize = 2 * TURN;
+
+thread_local! {
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; TURN].into());
+}
+
+pub(super) struct TlsChannel {
+    inner: Stream,
+    side: Party,
+    budget: Budget,
+    state: Mutex<State>,
+}
+
+struct State {
+    tls: Connection,
+    plaintext: Bytes,
+    framing: Framing,
+    /// For the records that wait in `tls`.
+    charge: Charge,
+    unsent: usize,
+    has_ended: bool,
+    fault: Option<Ending>,
+}
+
+/// Where the incoming bytes stand in their record.
+#[derive(Default)]
+struct Framing {
+    /// Bytes of the five in the header that have come.
+    header: u8,
+    /// Of the body. While the header is incomplete, this gathers its last two bytes.
+    left: u16,
+}
+
+impl TlsChannel {
+    /// Runs the handshake on `inner`, which faces `side` and from which `early` has been read.
+    pub async fn establish(
+        mut tls: Connection,
+        inner: Stream,
+        side: Party,
+        early: &[u8],
+        budget: &Budget,
+    ) -> Result<Stream, Ending> {
+        tls.set_buffer_limit(None);
+        let (plaintext, framing, unsent, has_ended, fault) = Default::default();
+        let state =
+            State { tls, plaintext, framing, charge: budget.charge(0), unsent, has_ended, fault };
+        let channel = Box::new(Self { inner, side, budget: budget.clone(), state: state.into() });
+        channel.feed(&mut channel.state.lock(), early);
+        let outcome = poll_fn(|cx| {
+            let state = &mut *channel.state.lock();
+            loop {
+                // After a failure this sends the alert, if it can.
+                let flushed = channel.poll_flush(cx, state);
+                if let Some(fault) = state.fault.take() {
+                    return Poll::Ready(Err(fault));
+                } else if !state.tls.is_handshaking() {
+                    return Poll::Ready(Ok(()));
+                } else if state.has_ended {
+                    return Poll::Ready(Err(failure(side, &"it hung up during the handshake")));
+                } else if flushed.is_pending() || channel.poll_fill(cx, state).is_pending() {
+                    return channel.inner.poll_reset(cx).map(Err);
+                }
+            }
+        });
+        match outcome.await {
+            Ok(()) => Ok(End::Boxed(channel)),
+            Err(ending) => {
+                // No data has passed, so nothing can look complete, and a reset would eat the alert.
+                channel.inner.close(&Ending::new(Reason::Finished, Party::Node));
+                Err(ending)
+            }
+        }
+    }
+
+    fn turn(&self) -> usize {
+        self.budget.allowance(0).clamp(SHORT_TURN, TURN)
+    }
+
+    /// Reads once. Ready means that something in `state` may have changed.
+    fn poll_fill(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            match ready!(self.inner.poll_read(cx, &mut scratch[..self.turn()])) {
+                Ok(0) if state.framing.header == 0 => state.has_ended = true,
+                Ok(0) => state.fail(
+                    Ending::new(Reason::Reset, self.side).because("it hung up inside a TLS record"),
+                ),
+                Ok(count) => self.feed(state, &scratch[..count]),
+                Err(error) => state.fail(ending_for(&error, self.side)),
+            }
+            Poll::Ready(())
+        })
+    }
+
+    fn feed(&self, state: &mut State, mut input: &[u8]) {
+        state.framing.advance(input);
+        let mut plaintext = Vec::new();
+        while !input.is_empty() && !state.has_ended && state.fault.is_none() {
+            let progress = state
+                .tls
+                .read_tls(&mut input)
+                .and_then(|_| state.tls.process_new_packets().map_err(io::Error::other));
+            match progress {
+                Ok(progress) => {
+                    (state.has_ended, state.unsent) =
+                        (progress.peer_has_closed(), progress.tls_bytes_to_write());
+                    if progress.plaintext_bytes_to_read() > 0 {
+                        plaintext.reserve(progress.plaintext_bytes_to_read() + input.len());
+                    }
+                }
+                Err(error) => state.fail(failure(self.side, &error)),
+            }
+            let mut reader = state.tls.reader();
+            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+                let length = chunk.len();
+                plaintext.extend_from_slice(chunk);
+                reader.consume(length);
+            }
+        }
+        if !plaintext.is_empty() {
+            state.plaintext = self.budget.hold(plaintext);
+        }
+    }
+
+    /// Ready when no record waits, or writing has failed.
+    fn poll_flush(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
+        while state.tls.wants_write() {
+            match state.tls.write_tls(&mut Writer(&self.inner, cx)) {
+                Ok(count) => state.unsent = state.unsent.saturating_sub(count),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    state.charge.set(state.unsent);
+                    return Poll::Pending;
+                }
+                Err(error) => {
+                    state.fail(ending_for(&error, self.side));
+                    break;
+                }
+            }
+        }
+        state.unsent = 0;
+        state.charge.set(0);
+        Poll::Ready(())
+    }
+}
+
+impl State {
+    fn fail(&mut self, ending: Ending) {
+        self.fault.get_or_insert(ending);
+    }
+}
+
+impl Framing {
+    fn advance(&mut self, mut input: &[u8]) {
+        while let Some(&byte) = input.first() {
+            if self.header < 5 {
+                (self.header, self.left) = (self.header + 1, self.left << 8 | u16::from(byte));
+                input = &input[1..];
+            } else {
+                let count = input.len().min(self.left.into());
+                self.left -= count as u16;
+                input = &input[count..];
+            }
+            if self.header == 5 && self.left == 0 {
+                self.header = 0;
+            }
+        }
+    }
+}
+
+impl FarEnd for TlsChannel {
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        let state = &mut *self.state.lock();
+        let _ = self.poll_flush(cx, state);
+        state.fault.clone().map_or_else(|| self.inner.poll_reset(cx), Poll::Ready)
+    }
+
+    fn close(&self, ending: &Ending) {
+        let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()), &mut self.state.lock());
+        self.inner.close(ending);
+    }
+
+    fn carrier(&self) -> Option<&Socket> {
+        self.inner.carrier()
+    }
+}
+
+impl StreamChannel for TlsChannel {
+    fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
+        let state = &mut *self.state.lock();
+        ready!(self.poll_flush(cx, state));
+        if state.fault.is_some() { Poll::Pending } else { Poll::Ready(self.turn()) }
+    }
+
+    fn send(&self, data: Vec<u8>) {
+        let state = &mut *self.state.lock();
+        state.unsent += data.len();
+        if let Err(error) = state.tls.writer().write_all(&data) {
+            state.fail(failure(self.side, &error));
+        }
+    }
+
+    fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
+        ready!(self.poll_room(cx));
+        let state = &mut *self.state.lock();
+        state.tls.send_close_notify();
+        ready!(self.poll_flush(cx, state));
+        if state.fault.is_none()
+            && let Err(error) = ready!(self.inner.poll_finish(cx))
+        {
+            state.fail(ending_for(&error, self.side));
+        }
+        // A peer that has said all and gone need not take the farewell.
+        if state.has_ended && state.fault.is_some() {
+            state.fault = None;
+            let _ = state.tls.write_tls(&mut io::sink());
+        }
+        if state.fault.is_some() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        let state = &mut *self.state.lock();
+        while state.plaintext.is_empty() {
+            if state.fault.is_some()
+                || state.unsent > MAX_UNSENT && self.poll_flush(cx, state).is_pending()
+            {
+                return Poll::Pending;
+            } else if state.has_ended {
+                return Poll::Ready(());
+            }
+            ready!(self.poll_fill(cx, state));
+        }
+        out.push(state.plaintext.clone());
+        Poll::Ready(())
+    }
+
+    fn consume(&self, count: usize) {
+        let plaintext = &mut self.state.lock().plaintext;
+        plaintext.advance(count);
+        if plaintext.is_empty() {
+            *plaintext = Bytes::new();
+        }
+    }
+
+    fn consume_end(&self) {}
+}
+
+/// Lets rustls write to an end.
+struct Writer<'a, 'cx>(&'a Stream, &'a mut Context<'cx>);
+
+impl Write for Writer<'_, '_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(data)])
+    }
+
+    fn write_vectored(&mut self, data: &[IoSlice<'_>]) -> io::Result<usize> {
+        match self.0.poll_write(self.1, data) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
