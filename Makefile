@@ -1,7 +1,8 @@
 # Programs that the tests and benchmarks drive, by their Debian package names.
-LAB_TOOLS = iproute2 util-linux mount
-TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base
-BENCH_TOOLS = $(LAB_TOOLS) iperf3 haproxy nginx libnginx-mod-stream
+LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream
+TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
+	openssl pebble
+BENCH_TOOLS = $(LAB_TOOLS) iperf3
 
 FUZZ_SECONDS = 30
 TARGET = $(or $(CARGO_TARGET_DIR),target)

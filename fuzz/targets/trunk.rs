@@ -15,6 +15,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         frame.clone().encode(&mut encoded);
         let again = Frame::decode(&mut encoded.into()).unwrap().unwrap();
         // Escaping can make a reset's words so long that they are cut.
-        assert!(again == frame || matches!(again, Frame::Flow { body: Body::Reset(_), .. }));
+        assert!(again == frame || matches!(again, Frame::Flow { body: Body::Reset { .. }, .. }));
     }
 });

@@ -4,9 +4,13 @@
 #![no_main]
 
 use std::fmt::{Debug, Display};
+use std::net::SocketAddr;
 use std::str::FromStr;
 
-use farspan_model::{AddressRule, NamePattern, ParseError, Target, parse_listen, units};
+use farspan_model::{
+    AddressRule, ClientRule, NamePattern, NameRule, ParseError, Ranged, Source, Target,
+    parse_listen, units,
+};
 
 fn check<T>(outcome: Result<T, ParseError>) -> Option<T> {
     outcome.inspect_err(|error| assert!(!error.to_string().contains(char::is_control))).ok()
@@ -22,7 +26,14 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<Target>(text);
     round_trip::<NamePattern>(text);
     check(text.parse::<AddressRule>());
+    round_trip::<Ranged<Target>>(text);
+    round_trip::<Ranged<SocketAddr>>(text);
+    round_trip::<NameRule>(text);
+    check(text.parse::<ClientRule>());
+    check(text.parse::<Source>());
     check(parse_listen(text));
+    check(units::parse_rate(text));
+    check(units::parse_bandwidth(text));
     check(units::parse_duration(text));
     check(units::parse_size(text));
 });

@@ -4,9 +4,11 @@
 //! Nothing here returns an error. Whatever goes wrong panics, with what it knows.
 
 mod cable;
+mod certificates;
 mod host;
 pub mod load;
 mod node;
+pub mod peers;
 mod process;
 pub mod sandbox;
 mod vitals;
@@ -14,6 +16,7 @@ mod vitals;
 use std::time::{Duration, Instant};
 
 pub use cable::Cable;
+pub use certificates::{Ca, Issued};
 pub use farspan_logic::link::Shape;
 pub use host::{Host, on_core};
 pub use node::{Node, farspan, form_mesh};

@@ -14,7 +14,7 @@ use farspan_sys::egress;
 use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, Batch, Message};
 use parking_lot::Mutex;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
@@ -96,6 +96,12 @@ impl Load {
                 client.write_all(&BLOCK).await?;
             }
         })
+    }
+
+    /// An origin that counts the bytes that it reads.
+    pub fn sink_origin(&self, meter: &Meter) -> SocketAddr {
+        let meter = meter.clone();
+        self.origin(move |client| drain(client, meter.clone()))
     }
 
     /// Counts the bytes that `flows` read from a source.
@@ -208,7 +214,8 @@ impl Load {
         })
     }
 
-    fn clients<F>(&self, count: usize, client: impl FnOnce(Meter) -> F + Clone) -> Meter
+    /// Starts `count` clients, which share a meter.
+    pub fn clients<F>(&self, count: usize, client: impl FnOnce(Meter) -> F + Clone) -> Meter
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -227,11 +234,21 @@ impl Drop for Load {
     }
 }
 
+/// Counts the bytes of `stream` to its end.
+pub async fn drain(mut stream: TcpStream, meter: Meter) -> std::io::Result<()> {
+    let mut buffer = vec![0; BLOCK.len()];
+    while let count @ 1.. = stream.read(&mut buffer).await? {
+        meter.add(count);
+    }
+    Ok(())
+}
+
 async fn connect(address: SocketAddr) -> TcpStream {
     TcpStream::connect(address).await.unwrap()
 }
 
-async fn exchange(stream: &mut TcpStream) {
+/// One echo of 64 bytes.
+pub async fn exchange(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
     stream.write_all(&BLOCK[..SMALL]).await.unwrap();
     stream.read_exact(&mut [0; SMALL]).await.unwrap();
 }

@@ -47,6 +47,14 @@ impl Node {
         fs::write(self.path("farspan.toml"), text).unwrap();
     }
 
+    /// Replaces `old`, which must be there, in the file.
+    #[track_caller]
+    pub fn edit(&self, old: &str, new: &str) {
+        let text = fs::read_to_string(self.path("farspan.toml")).unwrap();
+        assert!(text.contains(old), "{text}");
+        fs::write(self.path("farspan.toml"), text.replace(old, new)).unwrap();
+    }
+
     /// A path beside the configuration file.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.path().join(name)
@@ -64,8 +72,13 @@ impl Node {
 
     /// Runs the file, and returns once the listeners are bound.
     pub fn start(&mut self) {
+        self.start_by(farspan().arg("run"));
+    }
+
+    /// As [`Self::start`], by a command of the caller's.
+    pub fn start_by(&mut self, command: &mut Command) {
         self.kill();
-        self.process = Some(self.background("run"));
+        self.process = Some(self.host.within(|| Process::start(command.current_dir(&self.folder))));
         eventually("the node to be ready", || {
             assert!(self.process_mut().is_running(), "{} has exited", self.name);
             (self.cli("status").code == Some(0)).then_some(())
@@ -125,6 +138,14 @@ impl Node {
         eventually(&format!("a flow of {} to end as {reason}", self.name), || {
             self.records().into_iter().find(|record| record["end"] == reason)
         })
+    }
+
+    /// Waits until `count` flows of `service` have ended for `reason`.
+    #[track_caller]
+    pub fn await_ended(&self, service: &str, reason: &str, count: usize) {
+        eventually(&format!("{count} flows to end as {reason}"), || {
+            (self.service(service)["ended"][reason] == count).then_some(())
+        });
     }
 
     /// A token from `mesh invite` with these arguments.

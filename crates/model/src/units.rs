@@ -56,8 +56,8 @@ pub struct Rate {
 /// Parses `20/s`, `100/m`, `5/10s` and the like.
 pub fn parse_rate(text: &str) -> Result<Rate, ParseError> {
     let rate = text.split_once('/').and_then(|(count, period)| {
-        let period =
-            parse_duration(period).or_else(|_| parse_duration(&format!("1{}", period.trim())));
+        let one = if period.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
+        let period = parse_duration(&format!("{one}{}", period.trim()));
         Some(Rate {
             count: count.trim().parse().ok().filter(|&count| count > 0)?,
             period: period.ok()?,

@@ -5,12 +5,14 @@ use std::fs::File;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use farspan_flow::{Socket, ending_for};
 use farspan_model::{Ending, Party, Reason};
-use farspan_sys::tcp;
+use farspan_sys::{Errno, tcp};
 use parking_lot::Mutex;
 
 /// The pause after an error that accepting again at once would only repeat.
@@ -18,6 +20,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 /// A descriptor kept in hand, to give up for a moment when there is no other.
 static SPARE: Mutex<Option<File>> = Mutex::new(None);
+static IS_SPARE_OUT: AtomicBool = AtomicBool::new(false);
 
 pub struct TcpListener {
     socket: Socket,
@@ -34,9 +37,13 @@ impl TcpListener {
         loop {
             let ending = match poll_fn(|cx| self.poll_accept(cx)).await {
                 Ok((socket, client)) => {
+                    let socket =
+                        if IS_SPARE_OUT.load(SeqCst) { unless_spare(socket) } else { Ok(socket) };
                     return (
                         client,
-                        Socket::stream(socket).map_err(|error| ending_for(&error, Party::Node)),
+                        socket
+                            .and_then(Socket::stream)
+                            .map_err(|error| ending_for(&error, Party::Node)),
                     );
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
@@ -61,6 +68,7 @@ impl TcpListener {
     /// Turns a waiting client away, if there is one.
     fn refuse_one(&self) -> Option<SocketAddr> {
         let mut spare = SPARE.lock();
+        IS_SPARE_OUT.store(true, SeqCst);
         *spare = None;
         let client = tcp::accept(self.socket.raw()).map(|(_, client)| client);
         restock(&mut spare);
@@ -75,8 +83,23 @@ impl TcpListener {
     }
 }
 
-fn restock(spare: &mut Option<File>) {
-    if spare.is_none() {
-        *spare = File::open("/dev/null").ok();
+/// While one thread has given the spare up, another may accept a client into its place.
+fn unless_spare(socket: socket2::Socket) -> io::Result<socket2::Socket> {
+    let mut spare = SPARE.lock();
+    if restock(&mut spare) {
+        return Ok(socket);
     }
+    drop(socket);
+    restock(&mut spare);
+    Err(Errno::MFILE.into())
+}
+
+/// Returns false if there is no descriptor for it.
+fn restock(spare: &mut Option<File>) -> bool {
+    let outcome = spare.take().map_or_else(|| File::open("/dev/null"), Ok);
+    let is_out =
+        outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE));
+    *spare = outcome.ok();
+    IS_SPARE_OUT.store(is_out, SeqCst);
+    !is_out
 }

@@ -44,8 +44,9 @@ impl Link {
             };
             link.ask::<Welcome>(&Errand::Hello).map(|answer| (link, answer))
         };
-        let (link, (welcome, inlets)) = open().context("only `farspan run` can start a worker")?;
+        // In this order, a supervisor that has died already is noticed too.
         farspan_sys::process::die_with_parent()?;
+        let (link, (welcome, inlets)) = open().context("only `farspan run` can start a worker")?;
         let mut inlets = inlets.into_iter().map(UnixDatagram::from);
         let lineage = Lineage {
             generation: Generation { run: welcome.run, number: welcome.generation },
@@ -55,7 +56,7 @@ impl Link {
         Ok((link.into(), lineage, welcome.fixed))
     }
 
-    /// If the supervisor has gone, that is an order to stop.
+    /// If the supervisor has gone, there is none: the kernel is about to kill this process.
     pub async fn next_order(&self) -> Order {
         let mut orders = self.orders.lock().await;
         while let Ok(Some(line)) = orders.next_line().await {
@@ -63,7 +64,7 @@ impl Link {
                 return order;
             }
         }
-        Order::Stop
+        std::future::pending().await
     }
 
     pub async fn tell(&self, event: &Event) {

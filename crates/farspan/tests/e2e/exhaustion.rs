@@ -2,13 +2,13 @@
 //! old ones, does not spin, and recovers.
 
 use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::{Host, Node, eventually};
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::SockRef;
 
 use crate::rig::{Rig, Setup, TCP, UDP, Way};
 use crate::traffic::*;
@@ -41,12 +41,6 @@ fn assert_at_rest(node: &Node) {
     assert!(node.worker().cpu_time() - before < Duration::from_millis(100), "it spins");
 }
 
-fn await_count(node: &Node, reason: &str, count: usize) {
-    eventually(&format!("{count} flows to end as {reason}"), || {
-        (node.service("test")["ended"][reason] == count).then_some(())
-    });
-}
-
 fn out_of_descriptors(way: Way) {
     let (rig, origin) = Rig::with_origin(way, TCP);
     let old = rig.flow(&origin);
@@ -56,7 +50,7 @@ fn out_of_descriptors(way: Way) {
         assert_at_rest(node);
         chat(&old);
         relieve(node);
-        await_count(rig.entry(), "out_of_descriptors", 20 * (index + 1));
+        rig.entry().await_ended("test", "out_of_descriptors", 20 * (index + 1));
         exchange(&rig.flow(&origin), 100);
         eventually("the flow to go", || (rig.exit().status()["flows"] == 1).then_some(()));
     }
@@ -81,15 +75,11 @@ fn out_of_descriptors_for_udp(way: Way) {
 
 fn out_of_ports(way: Way) {
     let (rig, origin) = Rig::with_origin(way, TCP);
-    let from_port = |port| {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        socket.bind(&SocketAddr::from(([127, 0, 0, 1], port)).into()).unwrap();
-        socket.connect(&rig.address.into()).map(|()| patient(socket.into()))
-    };
+    let from_port = |port| connect_from(&format!("127.0.0.1:{port}"), rig.address);
     Host::current().sysctl("ipv4/ip_local_port_range", "20000 20007");
     let old: Vec<_> = (1..=8).map(|n| [from_port(2000 + n).unwrap(), origin.accept()]).collect();
     (3000..3020).flat_map(from_port).for_each(|client| expect_reset(&client));
-    await_count(rig.entry(), "out_of_ports", 20);
+    rig.entry().await_ended("test", "out_of_ports", 20);
     assert_at_rest(rig.exit());
     old.iter().for_each(chat);
     old.into_iter().flatten().for_each(reset);
@@ -120,7 +110,7 @@ fn stalled_flows_that_fill_the_memory_leave_an_old_flow_working(way: Way) {
     });
     if way != Way::Local {
         expect_refusal(rig.address);
-        await_count(rig.entry(), "out_of_memory", 1);
+        rig.entry().await_ended("test", "out_of_memory", 1);
     }
     pass(&old[1], &old[0], &noise(1, 100_000));
     pass(&old[0], &old[1], &noise(2, 100_000));

@@ -26,14 +26,28 @@ macro_rules! on_every_path {
     )*};
 }
 
+mod acme;
+mod admin;
+mod admission;
 mod clients;
 mod commands;
+mod crowd;
 mod datagrams;
+mod egress;
 mod enrolment;
 mod exhaustion;
 mod links;
+mod listeners;
 mod names;
+mod pools;
+mod proxy_protocol;
+mod reload;
 mod rig;
+mod secure;
+mod sni;
 mod streams;
+mod supervisor;
+mod tls;
 mod traffic;
 mod trunks;
+mod upgrade;

@@ -39,13 +39,21 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(way: Way, setup: Setup<'_>, target: impl Display) -> Self {
+        Self::pool(way, setup, &format!("'{target}@exit'"))
+    }
+
+    /// `to` is the value of that key. On the local way, each `@exit` in it is left out.
+    pub fn pool(way: Way, setup: Setup<'_>, to: &str) -> Self {
         let Setup { node, forward, listen, expose } = setup;
         let forward = format!("[[forward]]\nname = 'test'\nlisten = '{listen}'\n{forward}");
         let nodes = if way == Way::Local {
-            vec![Node::running("entry", &format!("{node}\n{forward}\nto = '{target}'"))]
+            vec![Node::running(
+                "entry",
+                &format!("{node}\n{forward}\nto = {}", to.replace("@exit", "")),
+            )]
         } else {
             let [at_entry, at_exit] = if way == Way::ToHub { ["", HUB] } else { [HUB, ""] };
-            let entry = format!("{node}\n[mesh]\n{at_entry}\n{forward}\nto = '{target}@exit'");
+            let entry = format!("{node}\n[mesh]\n{at_entry}\n{forward}\nto = {to}");
             let exit = format!("{node}\n[mesh]\n{at_exit}\nexpose = {expose}");
             let (mut entry, mut exit) = (Node::new("entry", &entry), Node::new("exit", &exit));
             match way {

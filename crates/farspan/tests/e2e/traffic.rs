@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use farspan_lab::PATIENCE;
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 
 pub struct Origin {
     pub address: SocketAddr,
@@ -27,6 +27,17 @@ impl Origin {
 
 pub fn connect(address: SocketAddr) -> TcpStream {
     patient(TcpStream::connect(address).unwrap())
+}
+
+/// It fails if the node has reset the flow already.
+pub fn connect_from(source: &str, to: SocketAddr) -> std::io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM, None).unwrap();
+    socket.bind(&address(source).into()).unwrap();
+    socket.connect(&to.into()).map(|()| patient(socket.into()))
+}
+
+pub fn address(text: &str) -> SocketAddr {
+    text.parse().unwrap()
 }
 
 pub fn patient(stream: TcpStream) -> TcpStream {
@@ -59,13 +70,23 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
 
 /// Sends `data` one way, and checks that exactly that arrives.
 #[track_caller]
-pub fn pass(mut from: &TcpStream, mut to: &TcpStream, data: &[u8]) {
-    let mut received = vec![0; data.len()];
+pub fn pass(mut from: &TcpStream, to: &TcpStream, data: &[u8]) {
     thread::scope(|scope| {
         scope.spawn(move || from.write_all(data).unwrap());
-        to.read_exact(&mut received).unwrap();
+        expect(to, data);
     });
-    assert!(received == data, "the bytes differ");
+}
+
+/// Checks that exactly `data` comes next.
+#[track_caller]
+pub fn expect(mut from: impl Read, data: impl AsRef<[u8]>) {
+    let mut received = vec![0; data.as_ref().len()];
+    from.read_exact(&mut received).unwrap();
+    assert!(
+        received == data.as_ref(),
+        "got {}",
+        received[..received.len().min(200)].escape_ascii()
+    );
 }
 
 /// Checks that a flow works in both directions.
@@ -118,7 +139,12 @@ pub fn expect_reset(mut stream: &TcpStream) {
 /// Checks that a new flow to `address` is reset, which can happen before `connect` has returned.
 #[track_caller]
 pub fn expect_refusal(address: SocketAddr) {
-    match TcpStream::connect(address) {
+    refused(TcpStream::connect(address));
+}
+
+#[track_caller]
+pub fn refused(outcome: std::io::Result<TcpStream>) {
+    match outcome {
         Ok(stream) => expect_reset(&patient(stream)),
         Err(error) => assert_eq!(error.kind(), ErrorKind::ConnectionReset),
     }

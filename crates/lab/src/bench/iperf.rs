@@ -18,8 +18,7 @@ impl Server {
     pub fn listen(port: u16) -> Self {
         let server =
             Process::start(tool("iperf3").args(["-s", "-1", "-J", "-p", &port.to_string()]));
-        crate::peers::await_port(port);
-        Self(server)
+        Self(farspan_lab::peers::listening(server, port))
     }
 
     /// Starts a client on the current host, which reaches this server at `address`.

@@ -4,7 +4,9 @@
 mod bare_quic;
 mod iperf;
 mod one_node;
-mod peers;
+mod ports;
+mod relays;
+mod tls;
 mod trunk;
 
 use farspan_lab::{Host, sandbox};
@@ -23,6 +25,8 @@ const ROWS: &[(&str, Row)] = &[
     ("connections", one_node::connections),
     ("udp", one_node::udp),
     ("idle", one_node::idle),
+    ("tls", tls::termination),
+    ("ports", ports::connect_time),
     ("slow-readers", trunk::slow_readers),
 ];
 

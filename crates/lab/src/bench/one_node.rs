@@ -6,53 +6,53 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::load::{Load, Meter};
-use farspan_lab::{Host, Process, on_core};
+use farspan_lab::{Host, on_core};
 
 use crate::Target::{AtLeast, AtMost};
-use crate::peers::{ADDRESS, haproxy, nginx, ours};
+use crate::relays::{ADDRESS, Relay, haproxy, nginx, ours};
 use crate::{Finding, cubic_on_loopback, figure, iperf, medians};
 
-const ROUNDS: usize = 5;
-const WARM_UP: Duration = Duration::from_millis(300);
-const TIME: Duration = Duration::from_secs(2);
+pub const ROUNDS: usize = 5;
+pub const WARM_UP: Duration = Duration::from_millis(300);
+pub const TIME: Duration = Duration::from_secs(2);
 
-type Relay<'a> = &'a dyn Fn(SocketAddr) -> Process;
+pub type Start<'a> = &'a dyn Fn(SocketAddr) -> Relay;
 
 pub fn bulk() -> Vec<Finding> {
-    let measure = |relay: Relay<'_>| {
+    let measure = |relay: Start<'_>| {
         let origin = SocketAddr::from((Ipv4Addr::LOCALHOST, 5201));
         let _relay = relay(origin);
         let start =
             || iperf::Server::listen(origin.port()).connect(ADDRESS, 2, &["-l", "1M", "-Z"]);
         iperf::mean(&on_core(1, start).rates()) / 1000.0
     };
-    let haproxy = |to| haproxy("tune.pipesize 1048576", "option splice-request", to);
+    let haproxy = |to| haproxy("tune.pipesize 1048576", "", "option splice-request", to);
     vec![race("one flow", "Gbit/s", &measure, &haproxy, &|to| {
         nginx("", "proxy_buffer_size 256k;", to)
     })]
 }
 
 pub fn round_trips() -> Vec<Finding> {
-    let measure = |relay: Relay<'_>| thousands(relay, |load| load.round_trips(ADDRESS, 64));
-    let (haproxy, nginx) = (|to| haproxy("", "", to), |to| nginx("", "", to));
+    let measure = |relay: Start<'_>| thousands(relay, |load| load.round_trips(ADDRESS, 64));
+    let (haproxy, nginx) = (|to| haproxy("", "", "", to), |to| nginx("", "", to));
     vec![race("64 bytes on 64 flows", "k/s", &measure, &haproxy, &nginx)]
 }
 
 pub fn connections() -> Vec<Finding> {
-    let measure = |relay: Relay<'_>| thousands(relay, |load| load.connections(ADDRESS, 32));
-    let haproxy = |to| haproxy("", "option tcp-smart-accept\n option tcp-smart-connect", to);
+    let measure = |relay: Start<'_>| thousands(relay, |load| load.connections(ADDRESS, 32));
+    let haproxy = |to| haproxy("", "", "option tcp-smart-accept\n option tcp-smart-connect", to);
     let nginx = |to| nginx("backlog=4096", "", to);
     vec![race("connect, echo and close", "k/s", &measure, &haproxy, &nginx)]
 }
 
 pub fn udp() -> Vec<Finding> {
     let finding = |window| {
-        let measure = |relay: Relay<'_>| {
+        let measure = |relay: Start<'_>| {
             fresh(|| thousands(relay, |load| load.datagram_echoes(ADDRESS, 8, window)))
         };
         let [ours, nginx] = medians(
             ROUNDS,
-            [&|| measure(&|to| ours(&["--udp"], to)), &|| {
+            [&|| measure(&|to| ours("protocol = 'udp'", to)), &|| {
                 measure(&|to| nginx("udp rcvbuf=4m sndbuf=4m", "", to))
             }],
         );
@@ -68,7 +68,7 @@ pub fn udp() -> Vec<Finding> {
 
 pub fn idle() -> Vec<Finding> {
     const FLOWS: usize = 9000;
-    let measure = |relay: Relay<'_>| {
+    let measure = |relay: Start<'_>| {
         fresh(|| {
             let load = Load::start();
             let relay = relay(load.echo_origin());
@@ -78,12 +78,12 @@ pub fn idle() -> Vec<Finding> {
             (relay.vitals().memory() - before) as f64 / FLOWS as f64 / 1024.0
         })
     };
-    let haproxy = figure(measure(&|to| haproxy("", "", to)));
+    let haproxy = figure(measure(&|to| haproxy("", "", "", to)));
     let nginx = figure(measure(&|to| nginx("", "proxy_buffer_size 1k;", to)));
     vec![
         Finding::new(
             "memory for each of 9,000 flows",
-            measure(&|to| ours(&[], to)),
+            measure(&|to| ours("", to)),
             " KiB",
             AtMost(2.0),
         )
@@ -94,12 +94,12 @@ pub fn idle() -> Vec<Finding> {
 fn race(
     what: &str,
     unit: &str,
-    measure: &dyn Fn(Relay<'_>) -> f64,
-    haproxy: Relay<'_>,
-    nginx: Relay<'_>,
+    measure: &dyn Fn(Start<'_>) -> f64,
+    haproxy: Start<'_>,
+    nginx: Start<'_>,
 ) -> Finding {
     let measure = |relay| fresh(|| measure(relay));
-    let farspan = |to| ours(&[], to);
+    let farspan = |to| ours("", to);
     let figures =
         medians(ROUNDS, [&|| measure(&farspan), &|| measure(haproxy), &|| measure(nginx)]);
     let ratio = figures[0] / figures[1].max(figures[2]);
@@ -109,7 +109,7 @@ fn race(
 }
 
 /// The thousands a second that `clients` count through `relay`.
-fn thousands(relay: Relay<'_>, clients: impl Fn(&Load) -> Meter) -> f64 {
+pub fn thousands(relay: Start<'_>, clients: impl Fn(&Load) -> Meter) -> f64 {
     let load = on_core(1, Load::start);
     let _relay = relay(load.echo_origin());
     let meter = clients(&load);
@@ -119,7 +119,7 @@ fn thousands(relay: Relay<'_>, clients: impl Fn(&Load) -> Meter) -> f64 {
     rate / 1000.0
 }
 
-fn fresh(measure: impl FnOnce() -> f64) -> f64 {
+pub fn fresh(measure: impl FnOnce() -> f64) -> f64 {
     Host::boot().within(|| {
         cubic_on_loopback();
         measure()

@@ -1,0 +1,138 @@
+//! Certificates from Pebble, the test CA of Let's Encrypt, on loopback.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use farspan_lab::peers::listening;
+use farspan_lab::{Ca, Node, Process, eventually, run, sandbox, tool};
+use serde_json::{Value, json};
+
+use crate::crowd::named;
+use crate::secure::{Secure, secure, shown};
+use crate::traffic::{address, expect};
+
+const DIRECTORY: &str = "https://127.0.0.1:14000/dir";
+const HMAC: &str = "c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0LXNlY3JldC1zZWNyZXQ";
+
+/// A CA with two roots, which validates on port 8443. `settings` are added to its own.
+fn pebble(settings: Value) -> Process {
+    sandbox::overlay("/etc/hosts", "127.0.0.1 a.test b.test\n127.0.0.2 elsewhere.test\n");
+    let own = Ca::found("pebble").issue("127.0.0.1");
+    let mut config = json!({
+        "listenAddress": "127.0.0.1:14000", "managementListenAddress": "127.0.0.1:15000",
+        "certificate": own.cert, "privateKey": own.key, "httpPort": 8080, "tlsPort": 8443,
+    });
+    config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    fs::write("pebble.json", json!({ "pebble": config }).to_string()).unwrap();
+    let mut command = tool("pebble");
+    command.args(["-config", "pebble.json"]).env("PEBBLE_ALTERNATE_ROOTS", "1");
+    command.envs([
+        ("PEBBLE_VA_NOSLEEP", "1"),
+        ("PEBBLE_WFE_NONCEREJECT", "0"),
+        ("PEBBLE_AUTHZREUSE", "0"),
+    ]);
+    listening(listening(Process::start(&mut command), 14000), 15000)
+}
+
+/// The file of Pebble's root number `index`.
+fn root(index: usize) -> PathBuf {
+    let (file, url) =
+        (format!("root-{index}.pem"), format!("https://127.0.0.1:15000/roots/{index}"));
+    run(tool("curl").args(["-q", "-sSf", "--cacert", "pebble.ca", "-o", &file, &url])).success();
+    file.into()
+}
+
+fn node(acme: &str, names: &str) -> Node {
+    let ca = std::path::absolute("pebble.ca").unwrap();
+    let config = format!(
+        "[acme]\nemail = 'ops@example.com'\nca = {ca:?}\n{acme}\n[[forward]]\nname = 'web'\n\
+         listen = '127.0.0.1:8443'\nto = '127.0.0.1:80'\nallow = '127.0.0.1'\ntls = {{ acme = {names} }}"
+    );
+    Node::running("edge", &config)
+}
+
+#[track_caller]
+fn visit(name: &str, root: &std::path::Path) -> Secure {
+    eventually("a certificate", || secure(address("127.0.0.1:8443"), name, root).ok())
+}
+
+#[test]
+fn a_certificate_is_obtained_and_kept_private_through_an_upgrade_and_a_restart() {
+    sandbox::test(|| {
+        let (ca, _origin) = (pebble(json!({})), named("127.0.0.1:80", 'a'));
+        let (mut node, root) =
+            (node(&format!("directories = '{DIRECTORY}'"), "['a.test', 'b.test']"), root(0));
+        let mut client = visit("b.test", &root);
+        expect(&mut client, "a");
+        assert!(
+            node.service("web")["certificate_expires"].is_u64()
+                && node.service("web")["state"] == "up"
+        );
+        let files = fs::read_dir(node.path("state/acme")).unwrap();
+        let modes: Vec<_> = files
+            .map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777)
+            .collect();
+        assert_eq!(modes, [0o600; 2]);
+
+        drop(ca);
+        node.cli("upgrade").success();
+        assert_eq!(shown(&visit("a.test", &root)), shown(&client));
+        node.start();
+        assert_eq!(shown(&visit("a.test", &root)), shown(&client));
+    });
+}
+
+#[test]
+fn it_is_renewed_in_time_even_where_the_rules_deny_the_ca() {
+    sandbox::test(|| {
+        let (_ca, _origin) =
+            (pebble(json!({ "certificateValidityPeriod": 9 })), named("127.0.0.1:80", 'a'));
+        let (node, root) = (node(&format!("directories = '{DIRECTORY}'"), "'a.test'"), root(0));
+        let first = shown(&visit("a.test", &root));
+        let issued = || node.process().log().matches("got a certificate").count();
+        node.edit("allow", "deny");
+        node.cli("reload").success();
+        let before = issued();
+        eventually("a renewal", || (issued() > before).then_some(()));
+        node.edit("deny", "allow");
+        node.cli("reload").success();
+        assert_ne!(shown(&visit("a.test", &root)), first);
+    });
+}
+
+#[test]
+fn a_second_ca_with_an_external_account_stands_in_and_gives_the_preferred_chain() {
+    sandbox::test(|| {
+        let _ca = pebble(
+            json!({ "externalAccountBindingRequired": true, "externalAccountMACKeys": { "ops": HMAC } }),
+        );
+        let subject = run(tool("openssl")
+            .args(["x509", "-noout", "-subject", "-nameopt", "RFC2253", "-in"])
+            .arg(root(1)))
+        .success();
+        let acme = format!(
+            "directories = ['https://127.0.0.1:9/dir', {{ url = '{DIRECTORY}', key_id = 'ops', hmac = '{HMAC}' }}]\n\
+             preferred_chain = '{}'",
+            subject.split_once("CN=").unwrap().1.trim()
+        );
+        let (_origin, node) = (named("127.0.0.1:80", 'a'), node(&acme, "'a.test'"));
+        visit("a.test", &root(1));
+        assert!(node.process().says("fell back to the next CA").contains("127.0.0.1:9"));
+        assert!(!node.process().log().contains(HMAC));
+    });
+}
+
+#[test]
+fn a_name_that_leads_elsewhere_is_explained_in_the_status() {
+    sandbox::test(|| {
+        let _ca = pebble(json!({}));
+        let node = node(&format!("directories = '{DIRECTORY}'"), "'elsewhere.test'");
+        node.process().says("got no certificate");
+        let service = node.service("web");
+        assert!(
+            service["error"].as_str().unwrap().contains("could not validate elsewhere.test"),
+            "{service}"
+        );
+    });
+}

@@ -1,0 +1,118 @@
+//! `farspan reload`: all or nothing.
+
+use std::fs;
+use std::net::TcpStream;
+
+use farspan_lab::{Node, sandbox};
+use rustix::process::Signal;
+
+use crate::crowd::{ask, calls, greet, named};
+use crate::rig::{Rig, TCP, Way};
+use crate::traffic::*;
+
+const WEB: &str = "[[forward]]\nname = 'web'\nprotocol = 'both'\nlisten = '127.0.0.1:8080'\nto = '127.0.0.1:81'\n";
+
+fn open(source: &str) -> TcpStream {
+    let stream = connect_from(source, address("127.0.0.1:8080")).unwrap();
+    assert_eq!(greet(&stream).unwrap(), 'a');
+    stream
+}
+
+#[test]
+fn new_flows_follow_the_new_file_and_open_ones_stay() {
+    sandbox::test(|| {
+        let _origins = [named("127.0.0.1:81", 'a'), named("127.0.0.1:82", 'b')];
+        let (node, web) = (Node::running("edge", WEB), address("127.0.0.1:8080"));
+        let (stream, client) = (open("127.0.0.1:0"), udp("127.0.0.1:0"));
+        assert_eq!(ask(&client, web), 'a');
+
+        node.edit(":81", ":82");
+        assert_eq!(node.cli("reload --json").json()["closed"], 0);
+        assert_eq!([ask(&client, web), ask(&udp("127.0.0.1:0"), web)], ['a', 'b']);
+        assert_eq!(calls(web, 1), "b");
+
+        node.edit("127.0.0.1:8080", "0.0.0.0:8080");
+        node.cli("reload").success();
+        assert_eq!(calls(address("127.0.0.2:8080"), 1), "b");
+
+        node.configure(&WEB.replace("web", "other").replace("8080", "8081"));
+        node.process().signal(Signal::HUP);
+        node.process().says("service other forwards");
+        assert_eq!(calls(address("127.0.0.1:8081"), 1), "a");
+        drop((Origin::on("0.0.0.0:8080"), udp("0.0.0.0:8080")));
+        pass(&stream, &stream, b"still open");
+    });
+}
+
+#[test]
+fn flows_that_the_new_rules_forbid_are_closed_even_in_a_worker_that_drains() {
+    sandbox::test(|| {
+        let (_origin, node) = (named("127.0.0.1:81", 'a'), Node::running("edge", WEB));
+        let [kept, draining] = ["127.0.0.1:0", "127.0.0.7:0"].map(open);
+        node.cli("upgrade").success();
+        let serving = open("127.0.0.7:0");
+        node.configure(&format!("{WEB}deny = '127.0.0.7'\nlimits = {{ flows = 1 }}"));
+        assert!(node.cli("reload").success().contains("closed 2 flows"));
+        [draining, serving].iter().for_each(expect_reset);
+        node.record("denied");
+        pass(&kept, &kept, b"still open");
+    });
+}
+
+#[test]
+fn an_exit_closes_what_it_has_stopped_exposing() {
+    sandbox::test(|| {
+        let (rig, origin) = Rig::with_origin(Way::ToSpoke, TCP);
+        let flow = rig.flow(&origin);
+        chat(&flow);
+        rig.exit().edit("127.0.0.0/8", "127.0.0.2");
+        assert_eq!(rig.exit().cli("reload --json").json()["closed"], 1);
+        flow.iter().for_each(expect_reset);
+        rig.entry().record("not_exposed");
+    });
+}
+
+#[test]
+fn a_refused_reload_says_why_and_changes_nothing() {
+    sandbox::test(|| {
+        let (_origin, _taken) = (named("127.0.0.1:81", 'a'), Origin::on("127.0.0.1:9000"));
+        let (node, moved) =
+            (Node::running("edge", WEB), WEB.replace(":81", ":82").replace(":8080", ":8081"));
+        let (stream, other) = (
+            open("127.0.0.1:0"),
+            "[[forward]]\nname = 'other'\nto = '127.0.0.1:81'\nlisten = '127.0.0.1:900",
+        );
+        for (config, words) in [
+            (format!("{moved}protocl = 1"), &["farspan.toml:9:1", "did you mean"][..]),
+            (format!("{moved}[[forward"), &["farspan.toml:9"]),
+            (format!("{moved}{other}0'"), &["service other", "127.0.0.1:9000", "in use"]),
+            (
+                format!("{moved}{other}1'\ntls = {{ cert = 'c.pem', key = 'k.pem' }}"),
+                &["service other", "c.pem"],
+            ),
+            (
+                format!("threads = 7\nmemory_limit = '9MiB'\n{moved}"),
+                &["`threads`", "`memory_limit`", "restart"],
+            ),
+            (String::new(), &["nothing to run"]),
+        ] {
+            node.configure(&config);
+            node.cli("reload").fails(1, words);
+            open("127.0.0.1:0");
+            drop(Origin::on("127.0.0.1:8081"));
+        }
+        for empty in ["", "# nothing\n"] {
+            fs::write(node.path("farspan.toml"), empty).unwrap();
+            node.cli("reload").fails(1, &["is empty"]);
+        }
+        node.process().signal(Signal::HUP);
+        node.process().says("farspan.toml is empty");
+
+        node.configure(&moved);
+        node.edit("'state'", "'elsewhere'");
+        node.process().signal(Signal::HUP);
+        node.process().says("`state_dir` in [node] needs a restart");
+        open("127.0.0.1:0");
+        pass(&stream, &stream, b"still open");
+    });
+}

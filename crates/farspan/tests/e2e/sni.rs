@@ -1,0 +1,102 @@
+//! Services that share a port, told apart by the name in the ClientHello.
+
+use std::io::Write;
+
+use farspan_lab::{Ca, Node, sandbox};
+
+use crate::crowd::named;
+use crate::secure::{hello, secure};
+use crate::traffic::*;
+
+const PORT: &str = "127.0.0.1:8443";
+
+fn service(name: char, port: u16, rest: &str) -> String {
+    format!("[[forward]]\nname = '{name}'\nlisten = '{PORT}'\nto = '127.0.0.1:{port}'\n{rest}\n")
+}
+
+/// Checks that `bytes`, sent in small segments, arrive whole at the origin `name`.
+#[track_caller]
+fn reaches(bytes: &[u8], name: char) {
+    let mut client = connect(address(PORT));
+    bytes.chunks(61).for_each(|piece| client.write_all(piece).unwrap());
+    expect(client, [&[name as u8], bytes].concat());
+}
+
+#[test]
+fn an_exact_name_beats_a_wildcard_which_beats_the_default() {
+    sandbox::test(|| {
+        let _origins =
+            [named("127.0.0.1:81", 'e'), named("127.0.0.1:82", 'w'), named("127.0.0.1:83", 'd')];
+        let ca = Ca::found("ca");
+        let config = service('w', 82, "sni = '*.example.com'")
+            + &service('e', 81, "sni = ['app.example.com', '*.deep.example.com']")
+            + &service('t', 81, &format!("sni = 'ours.test'\n{}", ca.issue("ours.test").setting()))
+            + &service('d', 83, "");
+        let node = Node::running("edge", &config);
+        for (name, origin) in [
+            ("app.example.com", 'e'),
+            ("APP.Example.com", 'e'),
+            ("a.deep.example.com", 'e'),
+            ("deep.example.com", 'w'),
+            ("a.b.example.com", 'w'),
+            ("example.com", 'd'),
+            ("127.0.0.1", 'd'),
+        ] {
+            for size in [16_000, 100] {
+                reaches(&[&hello(name, size)[..], b"and more"].concat(), origin);
+            }
+        }
+        reaches(b"SSH-2.0-client\r\n", 'd');
+        expect(secure(address(PORT), "ours.test", &ca.file).unwrap(), "e");
+        farspan_lab::eventually("the record", || {
+            node.records()
+                .into_iter()
+                .find(|it| it["service"] == "w" && it["sni"] == "a.b.example.com")
+        });
+    });
+}
+
+#[test]
+fn each_service_keeps_its_own_rules_and_an_unknown_name_is_refused() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let config =
+            service('x', 81, "sni = 'x.test'\ndeny = '*'") + &service('a', 81, "sni = 'a.test'");
+        let node = Node::running("edge", &config);
+        reaches(&hello("a.test", 16_000), 'a');
+        for (name, reason) in [("x.test", "denied"), ("b.test", "unknown_sni")] {
+            let mut client = connect(address(PORT));
+            client.write_all(&hello(name, 16_000)).unwrap();
+            expect_reset(&client);
+            assert_eq!(node.record(reason)["sni"], name);
+        }
+    });
+}
+
+#[test]
+fn a_malformed_oversized_or_slow_hello_ends_that_flow_alone() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let node = Node::running("edge", &service('a', 81, "sni = 'a.test'"));
+        let send = |bytes: &[u8]| {
+            let mut client = connect(address(PORT));
+            // It may be reset before all has been written.
+            client.write_all(bytes).ok().map(|()| client)
+        };
+        let good = hello("a.test", 16_000);
+        let slow = [send(b"").unwrap(), send(&good[..good.len() - 1]).unwrap()];
+        let mut damaged = good.clone();
+        damaged[43] = 0xff;
+        let bad = [
+            &damaged[..],
+            b"\x16\x03\x01\x00\x04\x01\xff\xff\xff",
+            b"\x16\x03\x01\xff\xff",
+            &b"\x16\x03\x01\0\0".repeat(10_000),
+        ];
+        bad.into_iter().filter_map(send).for_each(|client| expect_reset(&client));
+        node.await_ended("a", "bad_handshake", bad.len());
+        reaches(&good, 'a');
+        slow.iter().for_each(expect_reset);
+        node.await_ended("a", "handshake_timeout", 2);
+    });
+}
