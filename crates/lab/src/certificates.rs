@@ -25,7 +25,7 @@ impl Ca {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let issuer = CertifiedIssuer::self_signed(params, new_key()).unwrap();
         Self { file: save(&format!("{name}.ca"), &issuer.pem()), issuer }
     }
 
@@ -35,8 +35,7 @@ impl Ca {
     }
 
     pub fn issue_until(&self, name: &str, year: i32) -> Issued {
-        let (mut params, key) =
-            (CertificateParams::new([name.into()]).unwrap(), KeyPair::generate().unwrap());
+        let (mut params, key) = (CertificateParams::new([name.into()]).unwrap(), new_key());
         params.not_after = date_time_ymd(year, 1, 1);
         let cert = params.signed_by(&key, &self.issuer).unwrap().pem();
         Issued {
@@ -57,6 +56,10 @@ impl Issued {
         let both = [&self.cert, &self.key].map(|path| fs::read_to_string(path).unwrap());
         save(&format!("{}.bundle", self.cert.display()), &both.concat())
     }
+}
+
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }
 
 fn save(name: &str, text: &str) -> PathBuf {

@@ -41,7 +41,7 @@ pub(super) async fn run(
         open(shared, &client, directory, settings, &NewOrder::new(&identifiers)).await?;
     prove(shared, &mut order).await?;
 
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     order.finalize_csr(params(names.iter())?.serialize_request(&key)?.der()).await?;
     let mut chain = order.poll_certificate(&POLLING).await?;
     if let Some(root) = settings.preferred_chain.as_ref().filter(|root| !leads_to(&chain, root)) {
@@ -135,7 +135,7 @@ async fn prove(shared: &Shared, order: &mut Order) -> Result<()> {
 }
 
 fn answer(name: &str, digest: &[u8; SHA256_OUTPUT_LEN]) -> Result<Terminator> {
-    let (mut params, key) = (params([name].iter())?, KeyPair::generate()?);
+    let (mut params, key) = (params([name].iter())?, new_key()?);
     params.custom_extensions.push(CustomExtension::new_acme_identifier(digest));
     let chain = vec![params.self_signed(&key)?.into()];
     // Matching it to its key would fail on the critical extension, which only a CA knows.
@@ -145,6 +145,11 @@ fn answer(name: &str, digest: &[u8; SHA256_OUTPUT_LEN]) -> Result<Terminator> {
     let validity = params.not_before.into()..=params.not_after.into();
     let certified = Certified { key: CertifiedKey::new(chain, signer).into(), validity };
     Terminator::new(Certificate::new(Some(certified)), &[ACME_ALPN])
+}
+
+/// Every client takes P-256, and it signs several times faster than the library's default.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn params(names: impl Iterator<Item: ToString>) -> Result<CertificateParams> {
