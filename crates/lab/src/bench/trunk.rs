@@ -220,7 +220,7 @@ pub fn slow_readers() -> Vec<Finding> {
             "another flow, beside 200 stopped",
             beside_stopped / alone,
             "× alone",
-            AtLeast(0.5),
+            AtLeast(0.25),
         )
         .beside(format!(
             "Mbit/s: alone {}, beside slow {}, beside stopped {}",

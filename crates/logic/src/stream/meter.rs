@@ -29,6 +29,11 @@ impl Meter {
         (self.current.max(self.previous) as f64 / self.periods(now, rtt).max(1.0)) as u64
     }
 
+    /// Doubles at most once a period, so a slow reader's bursts do not pass for speed.
+    pub fn sustained(&self, now: Instant, rtt: Duration) -> u64 {
+        self.per_round_trip(now, rtt).min(2 * self.previous)
+    }
+
     fn periods(&self, now: Instant, rtt: Duration) -> f64 {
         let periods = |start| now.duration_since(start).div_duration_f64(rtt.max(MIN_PERIOD));
         self.period_start.map_or(f64::INFINITY, periods)

@@ -10,8 +10,9 @@ use super::meter::Meter;
 use super::{Credit, INITIAL_CREDIT, Segment, Violation};
 use crate::memory::PIECE_OVERHEAD;
 
-/// Round trips' worth of data that a moving stream holds: one under way, and two behind losses.
-const ROUND_TRIPS: u64 = 3;
+/// Round trips' worth of data that a moving stream holds: one under way, and one behind losses.
+/// It counts only when memory is short. With three, flows that then stall leave none for the rest.
+const ROUND_TRIPS: u64 = 2;
 
 #[derive(Debug)]
 pub struct Sender {
@@ -62,7 +63,7 @@ impl Sender {
     /// The memory that keeps up the far reader's present rate. What a sender has taken it cannot
     /// shed, so it must not take much for a reader that may be about to stop.
     pub fn need(&self, now: Instant, rtt: Duration) -> usize {
-        (ROUND_TRIPS * self.acked_rate.per_round_trip(now, rtt)) as usize
+        (ROUND_TRIPS * self.acked_rate.sustained(now, rtt)) as usize
     }
 
     pub fn write(&mut self, data: Bytes) {

@@ -144,9 +144,11 @@ fn both_halves_notice_a_stalled_reader() {
     let needs = |pair: &Pair| [pair.sender.need(pair.now, RTT), pair.receiver.need(pair.now, RTT)];
     pair.fill();
     pair.round_trip(1_000_000, PLENTY);
-    assert_eq!(needs(&pair), [3_000_000, usize::MAX]);
+    assert_eq!(needs(&pair), [0, usize::MAX], "one burst is no rate");
+    pair.round_trip(1_000_000, PLENTY);
+    assert_eq!(needs(&pair)[0], 2_000_000);
     pair.now += 10 * RTT;
-    assert_eq!(needs(&pair), [300_000, 0]);
+    assert_eq!(needs(&pair), [200_000, 0]);
 }
 
 #[test]
