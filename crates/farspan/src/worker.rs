@@ -191,7 +191,21 @@ impl Worker {
 
     /// Closes the flows that the file now forbids, and returns how many.
     pub fn enforce(&self) -> Result<usize> {
-        Ok(self.node.enforce(&self.load()?.1))
+        let unread = |why: &_| {
+            error!(
+                "worker {} keeps its flows, since it cannot read the file: {why:#}",
+                std::process::id()
+            )
+        };
+        Ok(self.node.enforce(&self.load().inspect_err(unread)?.1))
+    }
+
+    /// Has the workers that drain do so.
+    pub async fn enforce_elsewhere(&self) -> usize {
+        control::ask_others::<usize>(&self.state_dir, std::process::id(), &Request::Enforce)
+            .await
+            .iter()
+            .sum()
     }
 
     /// Returns once a new worker serves, and this one has stopped taking flows.
@@ -223,13 +237,11 @@ impl Worker {
         let token = admin_token(&plan)?;
         let closed = self.node.apply(&plan).await?;
         (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);
-        let elsewhere =
-            control::ask_others::<usize>(&self.state_dir, std::process::id(), &Request::Enforce)
-                .await;
+
         Ok(Reloaded {
             file: file.display().to_string(),
             services: plan.forwards.len(),
-            closed: closed + elsewhere.iter().sum::<usize>(),
+            closed: closed + self.enforce_elsewhere().await,
         })
     }
 

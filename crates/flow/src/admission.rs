@@ -21,7 +21,7 @@ pub(crate) struct Admission {
 
 impl Admission {
     /// Counts a flow from `ip` until it [leaves](Self::leave), or says why not.
-    pub fn enter(&mut self, ip: IpAddr) -> Result<(), Ending> {
+    pub fn enter(&mut self, ip: IpAddr, is_new: bool) -> Result<(), Ending> {
         let (client, limits) = (client_key(ip), self.limits);
         let refusal = |reason| Ending::new(reason, Party::Node);
         if !self.clients.admits(ip) {
@@ -39,7 +39,7 @@ impl Admission {
         }
         if limits
             .new_flows_per_client
-            .is_some_and(|rate| !self.arrivals.admit(Instant::now(), client, rate))
+            .is_some_and(|rate| is_new && !self.arrivals.admit(Instant::now(), client, rate))
         {
             return Err(refusal(Reason::RateLimit));
         }

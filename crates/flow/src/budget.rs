@@ -60,6 +60,9 @@ impl Budget {
 }
 
 impl Charge {
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
     pub fn set(&mut self, bytes: usize) {
         if bytes != self.bytes {
             // Wrapping makes one addition serve for both directions.

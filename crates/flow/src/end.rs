@@ -73,6 +73,14 @@ pub trait StreamChannel: FarEnd {
     /// Notes that the end of the stream was handed on.
     fn consume_end(&self);
 
+    /// Whether the stream ended without the proof that its protocol has for that, as TLS has.
+    fn lacks_farewell(&self) -> bool {
+        false
+    }
+
+    /// Has [`Self::poll_finish`] leave that proof out, so as not to vouch for such an end.
+    fn omit_farewell(&self) {}
+
     /// All that was sent to an end that [was refused](FarEnd::was_refused).
     fn reclaim(&self) -> Vec<u8> {
         Vec::new()

@@ -89,6 +89,15 @@ impl Permit {
 
     /// Decides whether the node and the service take the flow on, unless that has been decided.
     pub fn admit(&self) -> Result<(), Ending> {
+        self.enter(true)
+    }
+
+    /// For a flow that an earlier worker admitted, which is no new one to its client's rate.
+    pub fn readmit(&self) -> Result<(), Ending> {
+        self.enter(false)
+    }
+
+    fn enter(&self, is_new: bool) -> Result<(), Ending> {
         let (node, client) = (&self.account.ledger.node, self.record().client);
         let mut books = self.account.books.lock();
         if self.flow.is_admitted() {
@@ -102,7 +111,7 @@ impl Permit {
             return Err(Ending::new(Reason::OutOfMemory, Party::Node)
                 .because(format_args!("the flows of node {node} are close to its memory_limit")));
         }
-        books.admission.enter(client.ip())?;
+        books.admission.enter(client.ip(), is_new)?;
         self.flow.is_admitted.store(true, Relaxed);
         Ok(())
     }

@@ -32,6 +32,11 @@ impl Usage {
         left(1).max(left(2).min(need)).max(GUARANTEE.min(left(3) / SHARES))
     }
 
+    /// Whether some of the first quarter is left.
+    pub fn is_plentiful(self) -> bool {
+        self.used < self.limit / 4
+    }
+
     /// New flows are refused halfway through the guarantees, which leaves the rest to old flows.
     pub fn admits_flows(self) -> bool {
         self.used < self.limit / 8 * 5

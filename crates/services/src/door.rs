@@ -1,16 +1,19 @@
 //! What stands between a port and its services: the PROXY header, the ClientHello, admission and
 //! TLS, in that order. A door never changes; a reload puts a new one in its place.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_flow::{Account, Charge, Datagrams, End, FarEnd, Permit, Socket, Stream};
+use farspan_model::client_key;
 use farspan_model::{Clients, Ending, NameRoutes, Party, Protocol, Reason};
 use farspan_transport::Caller;
 use farspan_transport::acme::Acme;
 use farspan_wire::proxy::{self, Ends};
 use farspan_wire::{Malformed, Parsed, hello};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::forward::{Forward, Guest};
@@ -22,6 +25,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The least that a read asks for. Most handshakes fit.
 const READ: usize = 2 << 10;
 
+/// The connections of one client that may be open before they can be judged.
+const MAX_UNJUDGED: usize = 256;
+
 pub(crate) struct Door {
     address: SocketAddr,
     routes: NameRoutes<Way>,
@@ -32,8 +38,12 @@ pub(crate) struct Door {
     reads_hello: bool,
     /// Whether admission must wait for the ClientHello, which may name another service or be a CA's.
     admits_late: bool,
+    unjudged: Mutex<HashMap<IpAddr, usize>>,
     acme: Arc<Acme>,
 }
+
+/// Counts a connection as one of its client's that are not judged yet.
+struct Unjudged<'a>(&'a Door, IpAddr);
 
 #[derive(Clone)]
 pub(crate) struct Way {
@@ -60,6 +70,7 @@ impl Door {
             proxies,
             reads_hello: false,
             admits_late: false,
+            unjudged: Mutex::default(),
             acme,
         };
         door.add(way);
@@ -113,7 +124,9 @@ impl Door {
             SocketAddr::new(caller.route.local.unwrap_or(self.address.ip()), self.address.port());
         let ends = caller.claim.unwrap_or(Ends { client: caller.route.remote, server: own });
         let permit = self.account().open(Protocol::Udp, ends.client);
-        if let Err(ending) = room.and_then(|()| permit.admit()) {
+        if let Err(ending) = room.and_then(|()| {
+            if heirloom.inherited.is_some() { permit.readmit() } else { permit.admit() }
+        }) {
             return permit.close(&[&client], ending);
         }
         let mut guest = Guest::<Udp>::new(self.first.clone(), client, Some(ends));
@@ -174,9 +187,10 @@ impl Door {
             ahead.bytes.drain(..header.length);
             ends = header.ends.inspect(|ends| permit.record().client = ends.client);
         }
-        if !self.admits_late {
-            permit.admit()?;
-        }
+        let unjudged = match self.admits_late {
+            true => Some(Unjudged::count(self, permit.record().client.ip())?),
+            false => permit.admit().map(|()| None)?,
+        };
         let ends = ends.or_else(|| own_ends(permit, &client));
         let hello = if self.reads_hello { ahead.read(&client, hello::parse).await? } else { None };
         let name = hello.as_ref().and_then(|hello| hello.server_name.as_deref());
@@ -192,6 +206,7 @@ impl Door {
         let way = self.routes.get(name).ok_or(Ending::new(Reason::UnknownSni, Party::Node))?;
         permit.transfer(&way.forward.account);
         permit.admit()?;
+        drop(unjudged);
         if let Some(terminator) = &way.forward.terminator {
             hello.ok_or_else(|| bad_handshake("it does not speak TLS"))?;
             client = terminator
@@ -201,6 +216,25 @@ impl Door {
         let mut guest = Guest::new(way.clone(), client, ends);
         guest.terms.early = (!ahead.bytes.is_empty()).then(|| permit.budget().hold(ahead.bytes));
         Ok(guest)
+    }
+}
+
+impl<'a> Unjudged<'a> {
+    fn count(door: &'a Door, ip: IpAddr) -> Result<Self, Ending> {
+        match door.unjudged.lock().entry(client_key(ip)).or_default() {
+            &mut MAX_UNJUDGED => return Err(Ending::new(Reason::ClientLimit, Party::Node)),
+            count => *count += 1,
+        }
+        Ok(Self(door, client_key(ip)))
+    }
+}
+
+impl Drop for Unjudged<'_> {
+    fn drop(&mut self) {
+        let mut unjudged = self.0.unjudged.lock();
+        if let Some(count @ 2..) = unjudged.remove(&self.1) {
+            unjudged.insert(self.1, count - 1);
+        }
     }
 }
 
@@ -228,6 +262,10 @@ impl Ahead {
                     return Err(bad_handshake("it hung up before its handshake was complete"));
                 }
                 self.charge.set(self.bytes.capacity());
+                // Strangers must not fill the memory that admitted flows rely on.
+                if self.bytes.len() > 2 * READ && !self.charge.budget().usage().is_plentiful() {
+                    return Err(Ending::new(Reason::OutOfMemory, Party::Node));
+                }
             }
         }
     }

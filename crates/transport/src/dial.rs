@@ -41,6 +41,8 @@ pub enum Family {
 pub struct Dialing<'a> {
     /// The addresses to use for a name. With none, it is looked up.
     pub known: &'a [IpAddr],
+    /// What goes first, in place of the protocol's own choice.
+    pub family: Option<Family>,
     pub policy: Policy<'a>,
     pub egress: &'a Egress,
     pub timeout: Duration,
@@ -50,7 +52,13 @@ impl Default for Dialing<'_> {
     /// Any address, from any.
     fn default() -> Self {
         static ANY: Egress = Egress::new(Vec::new(), false);
-        Self { known: &[], policy: &|_| Ok(()), egress: &ANY, timeout: CONNECT_TIMEOUT }
+        Self {
+            known: &[],
+            family: None,
+            policy: &|_| Ok(()),
+            egress: &ANY,
+            timeout: CONNECT_TIMEOUT,
+        }
     }
 }
 
@@ -84,9 +92,10 @@ impl Dialer {
             (Ok(one), Ok(other)) => Ok(Answer {
                 addresses: [one.addresses, other.addresses].concat(),
                 expires: one.expires.into_iter().chain(other.expires).min(),
+                is_partial: false,
             }),
             (Ok(answer), Err(_)) | (Err(_), Ok(answer)) if !answer.addresses.is_empty() => {
-                Ok(answer)
+                Ok(Answer { is_partial: true, ..answer })
             }
             (Err(ending), _) | (_, Err(ending)) => Err(ending),
         }
@@ -124,7 +133,13 @@ impl Dialer {
                 }
                 // Boxed, so that a dial by address does not carry the resolver's state.
                 (Host::Name(name), _) => {
-                    Box::pin(self.race_name(name, preferred, dialing, attempt)).await
+                    Box::pin(self.race_name(
+                        name,
+                        dialing.family.unwrap_or(preferred),
+                        dialing,
+                        attempt,
+                    ))
+                    .await
                 }
             }
         });

@@ -20,13 +20,15 @@ use crate::Family;
 const MAX_ADDRESSES: usize = 256;
 
 #[derive(Default)]
-pub(crate) struct Resolver(Mutex<Option<Result<Arc<System>, NetError>>>);
+pub(crate) struct Resolver(Mutex<Option<Arc<System>>>);
 
 #[derive(Debug, Default)]
 pub struct Answer {
     pub addresses: Vec<IpAddr>,
     /// Absent when there is no address.
     pub expires: Option<Instant>,
+    /// The lookup of one family has failed.
+    pub is_partial: bool,
 }
 
 struct System {
@@ -53,7 +55,10 @@ impl Resolver {
     }
 
     async fn try_lookup(&self, name: &str, family: Family) -> Result<Answer, NetError> {
-        let system = self.0.lock().get_or_insert_with(System::load).clone()?;
+        let system = match &mut *self.0.lock() {
+            Some(system) => system.clone(),
+            none => none.insert(System::load()?).clone(),
+        };
         let System { hosts, dns } = &*system;
         let name = Name::from_ascii(name)?;
         let listed =
@@ -66,12 +71,18 @@ impl Resolver {
         let records = answer.iter().flat_map(Lookup::answers);
         let addresses =
             records.filter_map(|record| record.data.ip_addr()).take(MAX_ADDRESSES).collect();
-        Ok(Answer { addresses, expires: answer.map(|answer| answer.valid_until()) })
+        Ok(Answer {
+            addresses,
+            expires: answer.map(|answer| answer.valid_until()),
+            is_partial: false,
+        })
     }
 }
 
 impl System {
     fn load() -> Result<Arc<Self>, NetError> {
+        // With no descriptor to read them by, the files would pass for missing until the next reload.
+        std::fs::File::open("/")?;
         let builder = TokioResolver::builder_tokio().unwrap_or_else(|_| {
             // What resolv.conf(5) prescribes when it names no server.
             let local = NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into());

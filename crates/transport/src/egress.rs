@@ -1,5 +1,6 @@
 //! Connecting to one address, from a service's pool of source addresses.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
@@ -9,28 +10,35 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farspan_flow::{Socket, ending_for};
+use farspan_model::Protocol;
 use farspan_model::{Ending, Party, Reason, Source};
 use farspan_sys::egress;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 /// A Unix listener whose backlog is full cannot be waited on, only asked again.
 const UNIX_RETRY: Duration = Duration::from_millis(5);
+
+/// Finding that a source has no port left takes hundreds of system calls, so it is believed for this long.
+const FULL_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub struct Egress {
     sources: Vec<Source>,
     mptcp: bool,
     turn: AtomicUsize,
+    /// When each source was last found full, by its protocol, its index and the destination.
+    full: Mutex<BTreeMap<(Protocol, usize, SocketAddr), Instant>>,
 }
 
 impl Egress {
     /// With no `sources`, the kernel chooses.
     pub const fn new(sources: Vec<Source>, mptcp: bool) -> Self {
-        Self { sources, mptcp, turn: AtomicUsize::new(0) }
+        Self { sources, mptcp, turn: AtomicUsize::new(0), full: Mutex::new(BTreeMap::new()) }
     }
 
     pub(crate) async fn tcp(&self, address: SocketAddr) -> Result<Socket, Ending> {
-        let socket = self.open(address, |source| {
+        let socket = self.open(Protocol::Tcp, address, |source| {
             egress::tcp(address, source, self.mptcp).and_then(Socket::stream)
         })?;
         // A failed attempt shows as a hang-up, so success needs no system call to confirm it.
@@ -44,7 +52,9 @@ impl Egress {
     }
 
     pub(crate) fn udp(&self, address: SocketAddr) -> Result<Socket, Ending> {
-        self.open(address, |source| egress::udp(address, source).and_then(Socket::reader))
+        self.open(Protocol::Udp, address, |source| {
+            egress::udp(address, source).and_then(Socket::reader)
+        })
     }
 
     /// Takes over from another worker's socket between these two addresses.
@@ -72,20 +82,35 @@ impl Egress {
     /// Uses the sources in turn, and passes over one that has no port left.
     fn open(
         &self,
+        protocol: Protocol,
         address: SocketAddr,
         open: impl Fn(Option<&Source>) -> io::Result<Socket>,
     ) -> Result<Socket, Ending> {
         if self.sources.is_empty() {
             return open(None).map_err(|error| failure(address, &error));
         }
-        let usable = self.sources.iter().filter(|source| source.ip.is_ipv4() == address.is_ipv4());
+        let usable = self
+            .sources
+            .iter()
+            .enumerate()
+            .filter(|(_, source)| source.ip.is_ipv4() == address.is_ipv4());
         let count = usable.clone().count();
         let mut refusal = None;
-        for source in
+        for (index, source) in
             usable.cycle().skip(self.turn.fetch_add(1, Relaxed) % count.max(1)).take(count)
         {
+            let key = (protocol, index, address);
+            if self.full.lock().get(&key).is_some_and(|found| found.elapsed() < FULL_FOR) {
+                refusal = Some(failure(address, &farspan_sys::Errno::ADDRNOTAVAIL.into()));
+                continue;
+            }
             match open(Some(source)).map_err(|error| failure(address, &error)) {
-                Err(ending) if ending.reason == Reason::OutOfPorts => refusal = Some(ending),
+                Err(ending) if ending.reason == Reason::OutOfPorts => {
+                    let mut full = self.full.lock();
+                    full.retain(|_, found| found.elapsed() < FULL_FOR);
+                    full.insert(key, Instant::now());
+                    refusal = Some(ending)
+                }
                 outcome => return outcome,
             }
         }

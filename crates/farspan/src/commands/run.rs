@@ -40,6 +40,8 @@ pub async fn work(context: &Context) -> Result<()> {
         let started =
             launch(context, &link, lineage, &fixed).await?.start(context.log.clone()).await?;
         link.tell(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
+        let worker = started.worker.clone();
+        tokio::spawn(async move { worker.enforce_elsewhere().await });
         started.run().await
     };
     if let Err(error) = serve.await {

@@ -62,6 +62,8 @@ struct Starting {
     deadline: Instant,
     /// Whether the serving worker waits for the outcome.
     was_asked: bool,
+    /// Whether there has been a reload since it may have read the file.
+    is_stale: bool,
 }
 
 /// Runs workers with `arguments` until the last has ended.
@@ -137,12 +139,17 @@ impl Supervisor {
         command.args(&self.arguments).env_remove("NOTIFY_SOCKET");
         let child = Child::spawn(command, welcome, inlets, self.depot.clone(), self.news.clone());
         let child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
-        self.starting =
-            Some(Starting { child, deadline: Instant::now() + START_TIMEOUT, was_asked });
+        self.starting = Some(Starting {
+            child,
+            deadline: Instant::now() + START_TIMEOUT,
+            was_asked,
+            is_stale: false,
+        });
         Ok(())
     }
 
     async fn reload(&mut self) {
+        self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
         if let Some((child, _)) = self.serving.as_mut().filter(|_| !self.is_stopping) {
             notify(
                 [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now().ok()),
@@ -192,7 +199,10 @@ impl Supervisor {
             }
             News::Said(Event::Failed { why, .. }) if is_serving => return Err(anyhow!(why)),
             News::Said(Event::WantsUpgrade) if is_serving => self.upgrade(true).await,
-            News::Said(Event::Reloaded) if !self.is_stopping => notify([NotifyState::Ready]),
+            News::Said(Event::Reloaded) if !self.is_stopping => {
+                self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
+                notify([NotifyState::Ready])
+            }
             News::Said(_) => {}
             News::Exited(status) => {
                 let status = status?;
@@ -227,7 +237,12 @@ impl Supervisor {
         if let Err(why) = self.folder.point_to(pid) {
             return self.give_up(why).await;
         }
-        let Some(Starting { child, was_asked, .. }) = self.starting.take() else { return Ok(()) };
+        let Some(Starting { mut child, was_asked, is_stale, .. }) = self.starting.take() else {
+            return Ok(());
+        };
+        if is_stale {
+            child.order(&Order::Reload).await;
+        }
         self.generation = child.generation;
         if let Some((mut earlier, _)) = self.serving.replace((child, Instant::now())) {
             info!(
@@ -249,12 +264,18 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Kills the starting worker. With no other to carry on, that is the end of the node.
+    /// Kills the starting worker. If it was the first, that is the end of the node.
     async fn give_up(&mut self, why: anyhow::Error) -> Result<()> {
         let was_asked = self.starting.take().is_some_and(|starting| starting.was_asked);
         match self.serving {
             Some(_) => self.refuse_upgrade(why, was_asked).await,
             None if self.is_stopping => {}
+            // Clients wait in the backlog, and earlier workers drain on, until the file is mended.
+            None if self.crashed.is_some() => {
+                error!("cannot replace the worker, still trying: {why:#}");
+                sleep_until(Instant::now() + RESTART_PAUSE).await;
+                self.start_worker(false)?;
+            }
             None => return Err(why),
         }
         Ok(())

@@ -211,7 +211,8 @@ fn a_name_with_several_addresses_is_a_pool_that_follows_dns() {
     sandbox::test(|| {
         let _origins = [('2', 'a'), ('3', 'b'), ('4', 'c')]
             .map(|(host, name)| named(&format!("127.0.0.{host}:80"), name));
-        let server = dnsmasq(&["pool.test,127.0.0.2,1", "pool.test,127.0.0.3,1"]);
+        let server = dnsmasq(&["pool.test,127.0.0.2,::1,1", "pool.test,127.0.0.3,1"]);
+        let _shared_by_both = named("[::1]:80", 'x');
         let rig = Rig::new(
             Way::Local,
             Setup { forward: "balance = 'round-robin'", ..TCP },

@@ -56,6 +56,10 @@ fn flows_that_the_new_rules_forbid_are_closed_even_in_a_worker_that_drains() {
         [draining, serving].iter().for_each(expect_reset);
         node.record("denied");
         pass(&kept, &kept, b"still open");
+
+        node.edit("127.0.0.7", "*");
+        node.cli("upgrade").success();
+        expect_reset(&kept);
     });
 }
 

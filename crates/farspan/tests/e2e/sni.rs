@@ -100,3 +100,16 @@ fn a_malformed_oversized_or_slow_hello_ends_that_flow_alone() {
         node.await_ended("a", "handshake_timeout", 2);
     });
 }
+
+#[test]
+fn one_client_cannot_pile_up_connections_that_say_nothing() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let node =
+            Node::running("edge", &(service('a', 81, "") + &service('b', 81, "sni = 'b.test'")));
+        let _silent: Vec<_> =
+            (0..300).map(|_| connect_from("127.0.0.7:0", address(PORT))).collect();
+        node.await_ended("a", "client_limit", 300 - 256);
+        reaches(&hello("b.test", 16_000), 'a');
+    });
+}

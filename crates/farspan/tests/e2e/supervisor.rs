@@ -63,3 +63,16 @@ fn sockets_from_systemd_are_used_and_it_is_told_of_each_change() {
         assert!(service.wait().unwrap().success());
     });
 }
+
+#[test]
+fn a_crash_while_the_file_is_broken_is_survived() {
+    sandbox::test(|| {
+        let (rig, origin) = Rig::with_origin(Way::Local, TCP);
+        rig.entry().edit("listen", "lisetn");
+        rig.entry().worker().signal(Signal::KILL);
+        rig.entry().process().says("cannot replace the worker");
+        let waiting = connect(rig.address);
+        rig.entry().edit("lisetn", "listen");
+        chat(&[waiting, origin.accept()]);
+    });
+}

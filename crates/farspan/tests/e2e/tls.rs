@@ -196,3 +196,30 @@ fn check_names_a_certificate_that_is_expired_or_not_its_keys() {
         check(&good.key, &good.cert).fails(2, &["no whole certificate"]);
     });
 }
+
+#[test]
+fn a_targets_missing_close_notify_is_not_made_up_for() {
+    sandbox::test(|| {
+        let (mut inner, origin, ca) = terminating(Way::Local);
+        let bare = Origin::on("127.0.0.1:0");
+        let forward = &format!(
+            "{}\ntarget_tls = {{ ca = {:?}, name = 'localhost' }}",
+            ca.issue("outer.test").setting(),
+            ca.file
+        );
+        let outer = Rig::new(Way::Local, Setup { forward, ..TCP }, bare.address);
+        let client = secure(outer.address, "outer.test", &ca.file).unwrap();
+        // A plain relay in between can end the stream where TLS has not.
+        let ends = [bare.accept(), connect(inner.address)];
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &ends[0], &mut &ends[1]));
+            scope.spawn(|| std::io::copy(&mut &ends[1], &mut &ends[0]));
+            let (mut client, mut target) = (client, origin.accept());
+            target.write_all(b"a part").unwrap();
+            expect(&mut client, "a part");
+            ends[0].shutdown(std::net::Shutdown::Write).unwrap();
+            assert_eq!(client.read(&mut [0]).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+            inner.nodes[0].kill();
+        });
+    });
+}

@@ -62,7 +62,10 @@ fn a_hundred_reloads_and_twenty_upgrades_fail_no_flow(way: Way) {
 fn a_udp_target_sees_the_same_port_after_an_upgrade() {
     sandbox::test(|| {
         for source in ["", "source = '127.0.0.9'"] {
-            let (origin, forward) = (udp("127.0.0.1:80"), &format!("protocol = 'udp'\n{source}"));
+            let (origin, forward) = (
+                udp("127.0.0.1:80"),
+                &format!("protocol = 'udp'\nlimits = {{ new_flows_per_client = '8/h' }}\n{source}"),
+            );
             let rig = Rig::new(Way::Local, Setup { forward, ..BOTH }, "127.0.0.1:80");
             let clients = [(); 8].map(|()| udp("127.0.0.1:0"));
             let egresses = || {
@@ -72,6 +75,7 @@ fn a_udp_target_sees_the_same_port_after_an_upgrade() {
                 })
             };
             let (before, old) = (egresses(), rig.entry().worker());
+            rig.entry().edit("8/h", "1/h");
             rig.entry().process().signal(Signal::USR2);
             eventually("the old worker to end", || old.is_gone().then_some(()));
             for (client, egress) in clients.iter().zip(before) {

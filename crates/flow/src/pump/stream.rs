@@ -139,6 +139,11 @@ impl Pump<'_> {
         if self.directions[way].state == State::Open {
             ready!(self.poll_data(cx, way))?;
             self.directions[way].state = State::Flushing;
+            if let [Some(from), Some(to)] = [way, 1 - way].map(|way| self.books.ends[way].channel())
+                && from.lacks_farewell()
+            {
+                to.omit_farewell();
+            }
         }
         if self.directions[way].state == State::Flushing {
             match self.books.ends[1 - way] {

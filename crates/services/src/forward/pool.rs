@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use farspan_logic::balance::{self, Balancer, Member, Seat};
 use farspan_model::{Balance, Ending, Host, NodeName, Ranged, Target, client_key};
-use farspan_transport::Dialer;
+use farspan_transport::{Dialer, Family};
 use parking_lot::Mutex;
 
 /// A name is looked up again when its TTL has run out, within these bounds.
@@ -34,6 +34,8 @@ pub(super) struct Place {
     pub target: Arc<Target>,
     /// Of the target's name, if it has one and it has been looked up.
     pub addresses: Vec<IpAddr>,
+    /// Of the address that is this place's own, if it shares the other with more places.
+    pub family: Option<Family>,
     /// What it is called in reports.
     pub label: String,
 }
@@ -80,6 +82,15 @@ impl Pool {
         loop {
             let mut pause = DNS_RETRY;
             if let Ok(mut answer) = dialer.resolve(&name).await {
+                if answer.is_partial {
+                    // The family that did not answer keeps what it had.
+                    let (is_v4, earlier) =
+                        (answer.addresses[0].is_ipv4(), self.0.lock().answers.get(&name).cloned());
+                    answer
+                        .addresses
+                        .extend(earlier.into_iter().flatten().filter(|ip| ip.is_ipv4() != is_v4));
+                    answer.expires = None;
+                }
                 answer.addresses.sort();
                 answer.addresses.dedup();
                 let left =
@@ -121,8 +132,12 @@ impl Pool {
     /// For a flow whose target was chosen by an earlier worker, and may have left the pool since.
     pub fn resume(self: &Arc<Self>, key: u64, target: Target) -> Lease {
         self.with(key, |seat| seat.flows += 1);
-        let place =
-            Place { label: target.to_string(), target: target.into(), addresses: Vec::new() };
+        let place = Place {
+            label: target.to_string(),
+            target: target.into(),
+            addresses: Vec::new(),
+            family: None,
+        };
         Lease { pool: self.clone(), key, place: place.into(), since: Instant::now() }
     }
 
@@ -188,11 +203,21 @@ fn places(target: &Ranged<Target>, addresses: &[IpAddr]) -> Vec<Place> {
     let (v4, v6) = addresses.split_at(addresses.partition_point(IpAddr::is_ipv4));
     let (many, few) = if v4.len() >= v6.len() { (v4, v6) } else { (v6, v4) };
     if many.is_empty() {
-        return vec![Place { target: shared, addresses: Vec::new(), label: target.to_string() }];
+        return vec![Place {
+            target: shared,
+            addresses: Vec::new(),
+            family: None,
+            label: target.to_string(),
+        }];
     }
     let place = |(index, &ip): (usize, &IpAddr)| Place {
         target: shared.clone(),
         addresses: [ip].into_iter().chain(few.iter().copied().cycle().nth(index)).collect(),
+        family: (many.len() > few.len()).then_some(if ip.is_ipv4() {
+            Family::V4
+        } else {
+            Family::V6
+        }),
         label: format!("{target} ({ip})"),
     };
     many.iter().enumerate().map(place).collect()

@@ -178,6 +178,7 @@ impl Forward {
     ) -> Result<(EndOf<K>, Option<SocketAddr>), Ending> {
         let dialing = Dialing {
             known: &place.addresses,
+            family: place.family,
             egress: &self.egress,
             timeout: patience,
             ..Dialing::default()

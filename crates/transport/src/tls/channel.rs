@@ -2,7 +2,7 @@
 //! handed on, and takes more only when its records have left, so it holds one turn's worth.
 //!
 //! Many programs close without `close_notify`. As in Go, that is a clean end between two records,
-//! and a reset inside one.
+//! and a reset inside one. A TLS peer at the flow's other end then gets no `close_notify` either.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -43,6 +43,8 @@ struct State {
     charge: Charge,
     unsent: usize,
     has_ended: bool,
+    /// Whether `close_notify` is left out by the peer, and to it.
+    is_curt: [bool; 2],
     fault: Option<Ending>,
 }
 
@@ -66,8 +68,16 @@ impl TlsChannel {
     ) -> Result<Stream, Ending> {
         tls.set_buffer_limit(None);
         let (plaintext, framing, unsent, has_ended, fault) = Default::default();
-        let state =
-            State { tls, plaintext, framing, charge: budget.charge(0), unsent, has_ended, fault };
+        let state = State {
+            tls,
+            plaintext,
+            framing,
+            charge: budget.charge(0),
+            unsent,
+            has_ended,
+            is_curt: [false; 2],
+            fault,
+        };
         let channel = Box::new(Self { inner, side, budget: budget.clone(), state: state.into() });
         channel.feed(&mut channel.state.lock(), early);
         let outcome = poll_fn(|cx| {
@@ -104,7 +114,9 @@ impl TlsChannel {
     fn poll_fill(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
         SCRATCH.with_borrow_mut(|scratch| {
             match ready!(self.inner.poll_read(cx, &mut scratch[..self.turn()])) {
-                Ok(0) if state.framing.header == 0 => state.has_ended = true,
+                Ok(0) if state.framing.header == 0 => {
+                    (state.has_ended, state.is_curt[0]) = (true, true)
+                }
                 Ok(0) => state.fail(
                     Ending::new(Reason::Reset, self.side).because("it hung up inside a TLS record"),
                 ),
@@ -225,7 +237,9 @@ impl StreamChannel for TlsChannel {
     fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
         ready!(self.poll_room(cx));
         let state = &mut *self.state.lock();
-        state.tls.send_close_notify();
+        if !state.is_curt[1] {
+            state.tls.send_close_notify();
+        }
         ready!(self.poll_flush(cx, state));
         if state.fault.is_none()
             && let Err(error) = ready!(self.inner.poll_finish(cx))
@@ -265,6 +279,14 @@ impl StreamChannel for TlsChannel {
     }
 
     fn consume_end(&self) {}
+
+    fn lacks_farewell(&self) -> bool {
+        self.state.lock().is_curt[0]
+    }
+
+    fn omit_farewell(&self) {
+        self.state.lock().is_curt[1] = true;
+    }
 }
 
 /// Lets rustls write to an end.
