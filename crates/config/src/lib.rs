@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use diagnostic::ConfigError;
 pub use plan::*;
+pub use schema::Ports;
 pub use secret::Secret;
 
 /// Room for a hundred thousand services.
@@ -42,16 +43,6 @@ pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
 pub fn state_dir_in(path: &Path) -> Option<PathBuf> {
     let (text, path) = (read_text(path).ok()?, std::path::absolute(path).ok()?);
     schema::state_dir(text.trim_start_matches('\u{feff}'), path.parent()?)
-}
-
-/// Fails if services from several sources could not run on one node.
-pub fn check_together<'a>(
-    mut forwards: impl Iterator<Item = &'a Forward>,
-) -> Result<(), ConfigError> {
-    let mut ports = schema::Ports::default();
-    forwards
-        .try_for_each(|forward| ports.claim(forward))
-        .map_err(|error| ConfigError::new(error.to_string()))
 }
 
 /// `text` as a TOML string.

@@ -8,12 +8,12 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use farspan_model::{
-    Authority, Balance, ClientRule, Clients, Expose, Host, Limits, NameRule, NodeName, Protocol,
-    Ranged, Source, Target,
+    Advertised, Balance, Berth, ClientRule, Clients, Expose, Host, Limits, NameRule, NodeName,
+    Offer, Protocol, Ranged, Source, Target, Transport,
 };
 use farspan_wire::{Token, proxy};
 
-use crate::{ConfigError, Secret, locate};
+use crate::{ConfigError, Ports, Secret, locate};
 
 /// A byte of each QUIC connection ID names the thread.
 pub const MAX_THREADS: usize = 256;
@@ -47,9 +47,14 @@ pub struct Node {
 #[derive(Debug, Clone, Default)]
 pub struct Mesh {
     pub listen: Option<SocketAddr>,
-    pub advertise: Vec<Authority>,
+    pub advertise: Vec<Advertised>,
     pub expose: Expose,
+    pub accept_publish: Vec<Offer>,
     pub join: Option<Secret>,
+    /// Whichever works when absent.
+    pub transport: Option<Transport>,
+    /// Whether it listens when absent.
+    pub transit: Option<bool>,
 }
 
 #[derive(Debug, Clone)]
@@ -65,6 +70,8 @@ pub struct Acme {
     pub directories: Vec<Directory>,
     pub ca: Option<PathBuf>,
     pub preferred_chain: Option<String>,
+    /// The nodes whose challenges this one answers, beside those that DNS vouches for.
+    pub nodes: Vec<NodeName>,
 }
 
 #[derive(Debug, Clone)]
@@ -75,7 +82,7 @@ pub struct Directory {
 }
 
 /// What means the same on every kind of service.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Common {
     /// The senders that must send a PROXY header.
     pub proxies: Vec<ClientRule>,
@@ -84,10 +91,14 @@ pub struct Common {
     pub idle_timeout: Option<Duration>,
 }
 
+/// A `[[forward]]`, or a `[[publish]]`, which has `on` in place of `listen`.
 #[derive(Debug, Clone)]
 pub struct Forward {
     pub name: Arc<str>,
     pub listen: Vec<Ranged<SocketAddr>>,
+    pub on: Vec<Berth>,
+    /// Whether it stands by for other nodes that hold the same claim.
+    pub is_backup: bool,
     pub protocols: &'static [Protocol],
     pub common: Common,
     /// Empty on a service that takes any client, TLS or not.
@@ -103,12 +114,14 @@ pub struct Forward {
     pub mptcp: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Member {
     /// It has as many ports as the service's longest `listen`.
     pub target: Ranged<Target>,
     pub weight: u32,
     pub backup: bool,
+    /// It is one of the `exits` of a target `@auto`.
+    pub is_auto: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -159,11 +172,32 @@ impl Default for Node {
 impl Default for Acme {
     fn default() -> Self {
         let directories = vec![Directory { url: LETS_ENCRYPT.into(), binding: None }];
-        Self { email: None, directories, ca: None, preferred_chain: None }
+        Self { email: None, directories, ca: None, preferred_chain: None, nodes: Vec::new() }
+    }
+}
+
+impl Plan {
+    /// What the node listens on beside its services.
+    pub fn own_ports(&self) -> Ports {
+        let mut ports = Ports::default();
+        let mesh =
+            self.mesh.listen.iter().flat_map(|&address| {
+                Protocol::ALL.iter().map(move |&it| (address, it, "the mesh"))
+            });
+        for (address, protocol, owner) in
+            mesh.chain(self.admin.iter().map(|admin| (admin.listen, Protocol::Tcp, "[admin]")))
+        {
+            // The file has been checked for that.
+            let _ = ports.claim_alone(address, protocol, owner);
+        }
+        ports
     }
 }
 
 impl Mesh {
+    pub fn transports(&self) -> Vec<Transport> {
+        self.transport.map_or(Transport::ALL.into(), |only| vec![only])
+    }
     pub fn token(&self) -> Result<Option<Token>, ConfigError> {
         self.join.as_ref().map(|secret| secret.reveal("`join` in [mesh]", str::parse)).transpose()
     }
@@ -199,9 +233,44 @@ impl Common {
 }
 
 impl Forward {
-    /// The nodes that its targets name.
+    /// The service of ports that other nodes have claimed. Their own services keep the idle timer.
+    pub fn claimed(
+        name: Arc<str>,
+        listen: Ranged<SocketAddr>,
+        protocols: &'static [Protocol],
+        to: Vec<Member>,
+    ) -> Self {
+        let common = Common {
+            idle_timeout: Some(Duration::from_secs(u32::MAX.into())),
+            ..Common::default()
+        };
+        let (on, sni, tls, health, target_tls, send_proxy_protocol, source) = Default::default();
+        let (listen, balance) = (vec![listen], Balance::LeastFlows);
+        Self {
+            name,
+            listen,
+            on,
+            is_backup: false,
+            protocols,
+            common,
+            sni,
+            tls,
+            to,
+            balance,
+            health,
+            target_tls,
+            send_proxy_protocol,
+            source,
+            mptcp: false,
+        }
+    }
+
+    /// The nodes that it names.
     pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
-        self.to.iter().filter_map(|member| member.target.first.exit())
+        self.to
+            .iter()
+            .filter_map(|member| member.target.first.exit())
+            .chain(self.on.iter().map(|berth| &berth.node))
     }
 
     /// The names that lead to it on each of its TCP addresses.

@@ -82,6 +82,9 @@ async fn answer(worker: &Worker, request: Request<Incoming>) -> Response<Full<By
         }
         "/live" => (StatusCode::OK, TEXT, "live\n".into()),
         "/ready" if is_draining => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".into()),
+        "/ready" if worker.node.is_stranded().await => {
+            (StatusCode::SERVICE_UNAVAILABLE, TEXT, "a service has no way to its nodes\n".into())
+        }
         "/ready" => (StatusCode::OK, TEXT, "ready\n".into()),
         _ if !is_authorized(worker, &request) => (
             StatusCode::UNAUTHORIZED,

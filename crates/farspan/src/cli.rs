@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
 use farspan_model::units::parse_duration;
-use farspan_model::{Authority, FlowId, NamePattern, NodeName, Ranged, Target, parse_advertised};
+use farspan_model::{Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target};
 
 /// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
 #[derive(Parser)]
@@ -32,10 +32,14 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show two nodes filling an emulated long, lossy link, all on this machine
+    /// Show three nodes fill a long lossy link, take a detour and survive its loss, all on this machine
     Demo(Demo),
     /// Forward a port, with no configuration file
     Forward(Forward),
+    /// Offer a target on a port of another node, with no configuration file
+    Publish(Publish),
+    /// Join standard input and output to a TCP target, as for ssh's ProxyCommand
+    Connect(Connect),
     /// Run the configuration file
     Run,
     /// Validate the configuration file, and change nothing
@@ -66,8 +70,14 @@ pub enum MeshCommand {
     Invite(Invite),
     /// Join a mesh with a token from `farspan mesh invite`
     Join(Join),
-    /// List the other nodes, and the trunks to them
+    /// Shut a node out of the mesh for good
+    Revoke(Revoke),
+    /// List the other nodes, and the way to each
     Nodes(Report),
+    /// Show the way that flows to a node take, hop by hop
+    Route(Route),
+    /// Measure one flow's rate from a node and to it
+    Speedtest(Speedtest),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -90,7 +100,7 @@ pub struct Report {
 #[derive(Args)]
 pub struct Demo {
     /// How long to send for
-    #[arg(long = "for", value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    #[arg(long = "for", value_name = "DURATION", default_value = "25s", value_parser = parse_duration)]
     pub duration: Duration,
     #[command(flatten)]
     pub report: Report,
@@ -103,6 +113,51 @@ pub struct Forward {
     /// HOST:PORT, HOST:PORT@NODE for that node to dial it, or unix:PATH
     #[arg(required = true, value_name = "TARGET")]
     pub targets: Vec<Ranged<Target>>,
+    #[command(flatten)]
+    pub options: ServiceOptions,
+}
+
+#[derive(Args)]
+pub struct Publish {
+    /// HOST:PORT or unix:PATH
+    pub target: Ranged<Target>,
+    /// The node and its port, such as ams:20022; give it again for more
+    #[arg(long, required = true, value_name = "NODE:PORT")]
+    pub on: Vec<Berth>,
+    #[command(flatten)]
+    pub options: ServiceOptions,
+}
+
+#[derive(Args)]
+pub struct Connect {
+    /// HOST:PORT, HOST:PORT@NODE or unix:PATH
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Revoke {
+    pub name: NodeName,
+}
+
+#[derive(Args)]
+pub struct Route {
+    pub node: NodeName,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Speedtest {
+    pub node: NodeName,
+    /// How long to send for in each direction, up to a minute
+    #[arg(long = "for", value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
+    pub duration: Duration,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct ServiceOptions {
     /// Forward UDP, not TCP
     #[arg(long, conflicts_with = "both")]
     pub udp: bool,
@@ -151,9 +206,9 @@ pub struct Init {
     /// This node's name [default: the host name]
     #[arg(long)]
     pub name: Option<NodeName>,
-    /// Where other nodes reach this one, by UDP
-    #[arg(long, value_name = "HOST:PORT", value_parser = parse_advertised)]
-    pub advertise: Option<Authority>,
+    /// Where other nodes reach this one
+    #[arg(long, value_name = "HOST:PORT")]
+    pub advertise: Option<Advertised>,
 }
 
 #[derive(Args)]

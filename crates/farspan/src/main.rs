@@ -38,8 +38,9 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    // The demo tells its own story, and its nodes' logs would run through it.
-    let quiet = matches!(cli.command, Command::Demo(_)) && cli.log_level == LogLevel::Info;
+    // These have the terminal to themselves, and a node's log would run through what they show.
+    let quiet = matches!(cli.command, Command::Demo(_) | Command::Connect(_))
+        && cli.log_level == LogLevel::Info;
     let (log, _writer) = logging::start(if quiet { LogLevel::Error } else { cli.log_level })?;
     farspan_sys::host::raise_descriptor_limit().context("cannot raise the limit on open files")?;
     let context = Context::new(cli.config.as_deref(), log);
@@ -47,7 +48,18 @@ fn run(cli: Cli) -> Result<()> {
     runtime.block_on(async {
         match cli.command {
             Command::Demo(args) => demo::run(&args).await,
-            Command::Forward(args) => commands::forward::run(&context, &args).await,
+            Command::Forward(args) => commands::attach::forward(&context, &args).await,
+            Command::Publish(args) => commands::attach::publish(&context, &args).await,
+            Command::Connect(args) => commands::connect::run(&context, &args).await,
+            Command::Mesh(MeshCommand::Revoke(args)) => {
+                commands::mesh::revoke(&context, &args).await
+            }
+            Command::Mesh(MeshCommand::Route(args)) => {
+                commands::report::route(&context, &args).await
+            }
+            Command::Mesh(MeshCommand::Speedtest(args)) => {
+                commands::speedtest::run(&context, &args).await
+            }
             Command::Run => commands::run::run(&context, cli.log_level).await,
             Command::Worker => commands::run::work(&context).await,
             Command::Reload(report) => commands::change::reload(&context, report).await,

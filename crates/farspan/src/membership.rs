@@ -3,10 +3,16 @@
 use std::path::Path;
 
 use anyhow::Result;
+use farspan_config::Mesh;
 use farspan_config::{ConfigError, Plan};
 use farspan_mesh::trust::Identity;
+use farspan_model::Advertised;
 use farspan_model::{NamePattern, NodeName};
 use farspan_wire::Token;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+/// The most of this machine's addresses that stand in when none is advertised.
+const MAX_GUESSES: usize = 8;
 
 pub struct Membership {
     pub name: NodeName,
@@ -46,8 +52,11 @@ impl Membership {
             .flat_map(|forward| forward.exits())
             .find(|&exit| *exit != alone.name);
         let need = match exit {
-            Some(exit) => format!("a target names the node {exit}"),
-            None if plan.mesh.listen.is_some() || !plan.mesh.expose.0.is_empty() => {
+            Some(exit) => format!("a service names the node {exit}"),
+            None if plan.mesh.listen.is_some()
+                || !plan.mesh.expose.0.is_empty()
+                || !plan.mesh.accept_publish.is_empty() =>
+            {
                 "the file has a [mesh] section".into()
             }
             None => return Ok(alone),
@@ -115,4 +124,30 @@ pub fn joining_name(plan: &Plan, token: &Token) -> Result<NodeName, ConfigError>
 
 pub fn host_name() -> NodeName {
     NodeName::from_host_name(&farspan_sys::host::name())
+}
+
+pub fn advertised(mesh: &Mesh) -> Vec<Advertised> {
+    match mesh.listen {
+        Some(listen) if mesh.advertise.is_empty() && !listen.ip().is_unspecified() => {
+            vec![listen.into()]
+        }
+        _ => mesh.advertise.clone(),
+    }
+}
+
+/// This machine's addresses that a wildcard listener covers; loopback only if there is no other.
+pub fn guess_addresses(listen: SocketAddr) -> Result<Vec<Advertised>> {
+    let mut addresses = farspan_sys::host::addresses()?;
+    addresses.retain(|ip| match ip {
+        IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
+        IpAddr::V6(ip) => listen.is_ipv6() && !ip.is_loopback() && !ip.is_unicast_link_local(),
+    });
+    if addresses.is_empty() {
+        addresses.push(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(addresses
+        .into_iter()
+        .take(MAX_GUESSES)
+        .map(|ip| SocketAddr::new(ip, listen.port()).into())
+        .collect())
 }

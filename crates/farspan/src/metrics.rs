@@ -106,13 +106,13 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
 
     page.gauge(
         "trunk_up",
-        "Whether there is a trunk to a node",
+        "Whether there is a way to a node",
         ["node"],
         nodes.iter().map(|it| ([&*it.name], it.up.into())),
     );
     page.gauge(
         "trunk_rtt_seconds",
-        "A trunk's round-trip time",
+        "The round-trip time to a node",
         ["node"],
         nodes.iter().filter_map(|it| Some(([&*it.name], it.rtt_ms? / 1e3))),
     );

@@ -10,6 +10,7 @@ use farspan_model::units::millis;
 use farspan_model::{Protocol, Ranged};
 use farspan_services::Services;
 use farspan_services::forward::{Forward, MemberStatus};
+use farspan_services::publish::ClaimStatus;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -25,6 +26,9 @@ pub struct Status {
     pub exit: Counts,
     /// Earlier workers that still carry flows.
     pub draining: Vec<Draining>,
+    /// Those of other nodes on this one, held or not.
+    #[serde(default)]
+    pub claims: Vec<ClaimStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,8 +54,8 @@ pub struct Service {
     pub state: String,
     pub error: Option<String>,
     pub targets: Vec<Target>,
-    /// A forward claims no ports on other nodes.
-    pub claims: Vec<serde_json::Value>,
+    /// Those that it makes, or those of other nodes on its ports.
+    pub claims: Vec<ClaimStatus>,
     /// In seconds since 1970.
     pub certificate_expires: Option<u64>,
     #[serde(flatten)]
@@ -80,7 +84,12 @@ pub struct Counts {
 }
 
 impl Status {
-    pub fn of(ledger: &Ledger, services: &Services, exit: &Account) -> Self {
+    pub fn of(
+        ledger: &Ledger,
+        services: &Services,
+        exit: &Account,
+        claims: Vec<ClaimStatus>,
+    ) -> Self {
         services.audit();
         let (usage, accounts) = (ledger.budget.usage(), ledger.accounts());
         let open = accounts
@@ -94,16 +103,35 @@ impl Status {
             memory: Memory { used: usage.used, limit: usage.limit },
             services: services
                 .each()
-                .map(|(forward, listen)| Service::of(forward, listen))
+                .map(|(forward, listen)| {
+                    Service::of(forward, listen, services.publisher.status(forward), &claims)
+                })
                 .collect(),
             exit: Counts::of(&exit.tally()),
             draining: Vec::new(),
+            claims,
         }
     }
 }
 
 impl Service {
-    fn of(forward: &Forward, listen: &[Ranged<SocketAddr>]) -> Self {
+    fn of(
+        forward: &Forward,
+        listen: &[Ranged<SocketAddr>],
+        mut claims: Vec<ClaimStatus>,
+        of_others: &[ClaimStatus],
+    ) -> Self {
+        let unheld = claims.iter().find_map(|claim| {
+            Some(format!("{}:{}: {}", claim.node, claim.ports, claim.error.as_ref()?))
+        });
+        let kind = match forward.plan.name.split_once(':') {
+            Some((_, ports)) => {
+                claims.extend(of_others.iter().filter(|claim| claim.ports == ports).cloned());
+                "claim"
+            }
+            None if forward.plan.on.is_empty() => "forward",
+            None => "publish",
+        };
         let (tally, members, certificate) =
             (forward.account.tally(), forward.members(), forward.certificate.as_ref());
         let fault =
@@ -112,8 +140,11 @@ impl Service {
             .iter()
             .find(|member| !member.up)
             .map(|member| format!("{} is down", member.target));
-        let error =
-            certificate.and_then(|it| it.trouble()).or(fault.map(ToString::to_string)).or(down);
+        let error = certificate
+            .and_then(|it| it.trouble())
+            .or(unheld)
+            .or(fault.map(ToString::to_string))
+            .or(down);
         let expires =
             certificate.and_then(|it| it.current()?.validity.end().duration_since(UNIX_EPOCH).ok());
         let target = |MemberStatus { target, flows, up, weight, backup, latency, .. }| Target {
@@ -126,13 +157,17 @@ impl Service {
         };
         Self {
             name: forward.plan.name.to_string(),
-            kind: "forward".into(),
-            listen: listen.iter().map(ToString::to_string).collect(),
+            kind: kind.into(),
+            listen: listen
+                .iter()
+                .map(ToString::to_string)
+                .chain(forward.plan.on.iter().map(ToString::to_string))
+                .collect(),
             protocols: forward.plan.protocols.iter().map(ToString::to_string).collect(),
             state: if error.is_some() { "degraded" } else { "up" }.into(),
             error,
             targets: members.into_iter().map(target).collect(),
-            claims: Vec::new(),
+            claims,
             certificate_expires: expires.map(|since| since.as_secs()),
             counts: Counts::of(&tally),
         }

@@ -162,7 +162,7 @@ impl Started {
                 }
             }
         };
-        worker.node.stop();
+        worker.node.stop().await;
         if *worker.node.phase.borrow() == Phase::Retired {
             info!("worker {} has drained", std::process::id())
         } else {

@@ -3,10 +3,11 @@
 //!
 //! An end that is dropped without [`FarEnd::close`] is reset, never finished.
 
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use farspan_model::{DropCause, Ending, Reason};
+use farspan_model::{DropCause, Ending, NodeName, Reason};
 use farspan_sys::tcp;
 use farspan_sys::udp::Sent;
 
@@ -40,6 +41,14 @@ pub trait FarEnd: Send + Sync {
     /// Whether the reset came before the target had accepted, so that nothing has reached it.
     fn was_refused(&self) -> bool {
         false
+    }
+
+    /// Tells the node that the flow came from that its target has accepted.
+    fn confirm(&self) {}
+
+    /// The transit nodes that the flow now crosses to get here, the nearest first.
+    fn via(&self) -> Option<Arc<[NodeName]>> {
+        None
     }
 
     /// The socket beneath, if the flow must end when that fails.
@@ -120,6 +129,14 @@ impl<C: FarEnd + ?Sized> FarEnd for End<C> {
 
     fn was_refused(&self) -> bool {
         self.channel().is_some_and(C::was_refused)
+    }
+
+    fn confirm(&self) {
+        self.channel().inspect(|channel| channel.confirm());
+    }
+
+    fn via(&self) -> Option<Arc<[NodeName]>> {
+        self.channel()?.via()
     }
 
     fn carrier(&self) -> Option<&Socket> {

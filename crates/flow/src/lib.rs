@@ -21,3 +21,4 @@ pub use inbox::Inbox;
 pub use permit::Permit;
 pub use pump::{OnReached, Terms, carry_datagrams, carry_stream, give_way};
 pub use socket::{Socket, poll_batch};
+pub use stream::StreamIo;

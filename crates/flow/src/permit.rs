@@ -48,6 +48,7 @@ impl Permit {
             target: None,
             address: None,
             entry: None,
+            via: None,
             bytes_up: 0,
             bytes_down: 0,
             dropped: 0,
@@ -135,11 +136,19 @@ impl Permit {
         self.record().ending.get_or_insert(ending);
     }
 
+    /// Notes the transit nodes on the way to `end`, if it has any.
+    pub(crate) fn note_path<C: FarEnd + ?Sized>(&self, end: &End<C>) {
+        if let Some(via) = end.via() {
+            self.record().via = Some(via);
+        }
+    }
+
     /// Counts what `end` has dropped, and closes it.
     pub(crate) fn release<C: FarEnd + ?Sized>(&self, end: &End<C>, ending: &Ending) {
         if self.flow.protocol == Protocol::Udp {
             end.report_drops(true, &mut |cause, count| self.count_drops(cause, count));
         }
+        self.note_path(end);
         end.close(ending);
     }
 

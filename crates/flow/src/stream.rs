@@ -3,10 +3,12 @@
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use farspan_model::{Ending, Party};
 use farspan_sys::tcp;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{End, FarEnd, Stream, ending_for};
 
@@ -86,5 +88,62 @@ impl Stream {
                 &data[self.attend(side, |cx| self.poll_write(cx, &[IoSlice::new(data)])).await?..];
         }
         Ok(())
+    }
+}
+
+/// A stream end for code that takes Tokio's traits. One task must do both the reading and the writing.
+pub struct StreamIo(pub Stream);
+
+impl StreamIo {
+    /// A reset is an error whose inner one is the [`Ending`].
+    fn or_reset<T>(&self, cx: &mut Context<'_>, step: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        if step.is_ready() {
+            step
+        } else {
+            self.0.poll_reset(cx).map(|ending| Err(io::Error::other(ending)))
+        }
+    }
+}
+
+impl AsyncRead for StreamIo {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let step = self.0.poll_read(cx, buffer.initialize_unfilled());
+        self.or_reset(cx, step).map_ok(|count| buffer.advance(count))
+    }
+}
+
+impl AsyncWrite for StreamIo {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(data)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let step = self.0.poll_write(cx, data);
+        self.or_reset(cx, step)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let step = self.0.poll_finish(cx);
+        self.or_reset(cx, step)
     }
 }

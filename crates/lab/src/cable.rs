@@ -31,6 +31,7 @@ const MAX_FRAME: usize = VIRTIO_NET_HDR_LEN + 65_535;
 pub struct Cable {
     /// Of the first host and the second.
     pub addresses: [Ipv4Addr; 2],
+    devices: [(Host, String); 2],
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
@@ -38,6 +39,7 @@ pub struct Cable {
 struct Shared {
     /// From the first host, and from the second.
     links: Mutex<[Link<Vec<u8>>; 2]>,
+    blocks_udp: AtomicBool,
     unplugged: AtomicBool,
 }
 
@@ -56,11 +58,13 @@ impl Cable {
             device
         });
         let links = Mutex::new([1, 2].map(|seed| Link::new(shape, seed)));
-        let shared = Arc::new(Shared { links, unplugged: false.into() });
+        let shared = Arc::new(Shared { links, blocks_udp: false.into(), unplugged: false.into() });
+        let names = [0, 1]
+            .map(|end| (hosts[end].clone(), hosts[end].within(|| devices[end].name().unwrap())));
         let carrier = shared.clone();
         let thread = thread::Builder::new().name("cable".into());
         let thread = thread.spawn(move || carrier.carry(&devices)).unwrap();
-        Self { addresses, shared, thread: Some(thread) }
+        Self { addresses, devices: names, shared, thread: Some(thread) }
     }
 
     /// Changes the way from the first host, and from the second. A `loss` of 1 cuts it.
@@ -71,6 +75,20 @@ impl Cable {
             .iter_mut()
             .zip(shapes)
             .for_each(|(link, shape)| link.shape = shape);
+    }
+
+    /// As a firewall that passes TCP alone.
+    pub fn block_udp(&self, blocks: bool) {
+        self.shared.blocks_udp.store(blocks, Relaxed);
+    }
+
+    /// Gives the host at `end` another address, as a NAT does when it rebinds.
+    pub fn renumber(&mut self, end: usize) {
+        let ((host, device), old) = (&self.devices[end], self.addresses[end]);
+        self.addresses[end] = (old.to_bits() + 2).into();
+        host.sysctl("ipv4/conf/all/promote_secondaries", "1");
+        host.ip(&format!("address add {}/24 dev {device}", self.addresses[end]));
+        host.ip(&format!("address delete {old}/24 dev {device}"));
     }
 
     /// Of the packets from the first host, and from the second.
@@ -93,7 +111,7 @@ impl Shared {
             let mut links = self.links.lock();
             let mut busy = false;
             for (from, link) in links.iter_mut().enumerate() {
-                busy |= buffers.take_in(&devices[from], link);
+                busy |= buffers.take_in(&devices[from], link, self.blocks_udp.load(Relaxed));
                 while buffers.hand_out(link, &devices[1 - from]) {}
             }
             let next = links.iter().filter_map(Link::next_arrival).min();
@@ -130,14 +148,17 @@ impl Buffers {
     }
 
     /// Returns whether the device had anything.
-    fn take_in(&mut self, device: &SyncDevice, link: &mut Link<Vec<u8>>) -> bool {
+    fn take_in(&mut self, device: &SyncDevice, link: &mut Link<Vec<u8>>, blocks_udp: bool) -> bool {
         let (mut sizes, mut any) = ([0; BATCH], false);
         while let Ok(count) =
             device.recv_multiple(&mut self.frame, &mut self.segments, &mut sizes, 0)
         {
             let now = Instant::now();
             for (segment, &size) in self.segments.iter().zip(&sizes[..count]) {
-                link.send(now, segment[..size].to_vec(), size);
+                // Byte 9 of an IPv4 header names the protocol.
+                if !blocks_udp || segment[9] != 17 {
+                    link.send(now, segment[..size].to_vec(), size);
+                }
             }
             any = true;
         }

@@ -12,6 +12,7 @@ pub mod peers;
 mod process;
 pub mod sandbox;
 mod vitals;
+mod world;
 
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,7 @@ pub use host::{Host, on_core};
 pub use node::{Node, farspan, form_mesh};
 pub use process::{Outcome, Process, run, tool, tools_folder};
 pub use vitals::Vitals;
+pub use world::{LISTENS, World};
 
 /// How long anything may take before it counts as stuck. A loaded machine stays far below it.
 pub const PATIENCE: Duration = Duration::from_secs(40);

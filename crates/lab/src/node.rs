@@ -156,16 +156,43 @@ impl Node {
             .into()
     }
 
-    /// Waits until the trunk to `peer` is up.
+    /// Waits until flows to the last of `path` take it.
+    #[track_caller]
+    pub fn await_path(&self, path: &[&str]) {
+        eventually(&format!("the path {path:?}"), || {
+            let route: Value = serde_json::from_str(
+                &self.cli(&format!("mesh route {} --json", path.last()?)).stdout,
+            )
+            .ok()?;
+            (route["path"] == serde_json::json!(path)).then_some(())
+        });
+    }
+
+    /// The row of `mesh nodes` for `peer`, or null.
+    pub fn peer(&self, peer: &str) -> Value {
+        let nodes = self.cli("mesh nodes --json").json();
+        nodes
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|node| node["name"] == peer)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// Joins the mesh of `hub`, and starts.
+    pub fn join(&mut self, hub: &Self) {
+        self.cli(&format!("mesh join {}", hub.invite(&self.name))).success();
+        self.start();
+        hub.await_trunk(&self.name);
+        self.await_trunk(&hub.name);
+    }
+
+    /// Waits until there is a way to `peer`.
     #[track_caller]
     pub fn await_trunk(&self, peer: &str) {
         eventually(&format!("a trunk from {} to {peer}", self.name), || {
-            let nodes = self.cli("mesh nodes --json").json();
-            nodes
-                .as_array()?
-                .iter()
-                .find(|node| node["name"] == peer && node["up"] == true)
-                .map(drop)
+            (self.peer(peer)["up"] == true).then_some(())
         });
     }
 
@@ -188,8 +215,5 @@ impl Drop for Node {
 pub fn form_mesh(hub: &mut Node, spoke: &mut Node) {
     hub.cli("mesh init").success();
     hub.start();
-    spoke.cli(&format!("mesh join {}", hub.invite(&spoke.name))).success();
-    spoke.start();
-    hub.await_trunk(&spoke.name);
-    spoke.await_trunk(&hub.name);
+    spoke.join(hub);
 }

@@ -17,6 +17,21 @@ pub fn haproxy(port: u16, global: &str, section: &str) -> Process {
 
 /// Runs nginx with the lines of one `server` in `stream`, and waits for `port`.
 pub fn nginx(port: u16, server: &str) -> Process {
+    nginx_with(port, &format!("stream {{ server {{ {server} }} }}"))
+}
+
+/// The same in `http`.
+pub fn nginx_http(port: u16, server: &str) -> Process {
+    let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path .;"))
+        .concat();
+    nginx_with(
+        port,
+        &format!("user root root; http {{ access_log off; {paths} server {{ {server} }} }}"),
+    )
+}
+
+fn nginx_with(port: u16, section: &str) -> Process {
     let module = "usr/lib/nginx/modules/ngx_stream_module.so";
     let module = Some(tools_folder().join(module))
         .filter(|path| path.exists())
@@ -25,7 +40,7 @@ pub fn nginx(port: u16, server: &str) -> Process {
     let config = format!(
         "load_module {}; daemon off; master_process off; pid nginx-{port}.pid; error_log stderr;\n\
          events {{ worker_connections 19000; multi_accept on; }}\n\
-         stream {{ server {{ {server} }} }}\n",
+         {section}\n",
         module.display()
     );
     fs::write(&file, config).unwrap();

@@ -36,6 +36,8 @@ pub struct Seat<T> {
     pub member: Member<T>,
     pub health: Health,
     pub flows: usize,
+    /// Among members that are otherwise alike, only those of the lowest get flows.
+    pub rank: usize,
     pub latency: Option<Duration>,
     timed: Option<Instant>,
     /// Advances by 1 / weight with each flow, and the lowest goes next (stride scheduling).
@@ -73,6 +75,7 @@ impl<T> Balancer<T> {
                 member,
                 health: Health::default(),
                 flows: 0,
+                rank: 0,
                 latency: None,
                 timed: None,
                 turn: 0.0,
@@ -102,7 +105,7 @@ impl<T> Balancer<T> {
     ) -> Option<&Member<T>> {
         let tier = |seat: &Seat<T>| {
             let is_down = !seat.health.is_up(now) || is_cut_off(&seat.member.place);
-            (is_down, seat.member.backup)
+            (is_down, seat.member.backup, seat.rank)
         };
         let untried =
             || self.seats.iter().enumerate().filter(|(_, seat)| !tried.contains(&seat.member.key));

@@ -3,12 +3,15 @@
 
 pub mod balance;
 pub mod congestion;
+pub mod flight;
 pub mod fragments;
 pub mod health;
 pub mod lanes;
 pub mod limits;
 pub mod link;
 pub mod memory;
+pub mod pulse;
+pub mod routing;
 pub mod seen;
 pub mod stream;
 

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 /// How far a number may run ahead of the oldest that is still missing: ten seconds of new flows
-/// at 100,000 a second.
+/// at 100,000 a second. Past it, the missing ones count as seen.
 const MAX_LEAD: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
@@ -14,29 +14,24 @@ pub struct Seen {
     above: VecDeque<bool>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Sighting {
-    First,
-    Again,
-    TooFarAhead,
-}
-
 impl Seen {
-    pub fn insert(&mut self, number: u64) -> Sighting {
-        let index = match number.checked_sub(self.floor) {
-            None => return Sighting::Again,
-            Some(MAX_LEAD..) => return Sighting::TooFarAhead,
-            Some(index) => index as usize,
+    /// Returns whether `number` is new.
+    pub fn insert(&mut self, number: u64) -> bool {
+        let given_up = number.saturating_sub(self.floor + MAX_LEAD);
+        self.above.drain(..self.above.len().min(given_up as usize));
+        self.floor += given_up;
+        let Some(index) = number.checked_sub(self.floor).map(|index| index as usize) else {
+            return false;
         };
         self.above.resize(self.above.len().max(index + 1), false);
         if std::mem::replace(&mut self.above[index], true) {
-            return Sighting::Again;
+            return false;
         }
         while self.above.front() == Some(&true) {
             self.above.pop_front();
             self.floor += 1;
         }
-        Sighting::First
+        true
     }
 }
 
@@ -51,9 +46,11 @@ mod tests {
         let (mut seen, mut model, mut rng) =
             (Seen::default(), HashSet::new(), fastrand::Rng::with_seed(1));
         for number in (0..2000).map(|_| rng.u64(..300)).chain(0..300) {
-            assert_eq!(seen.insert(number) == Sighting::First, model.insert(number));
+            assert_eq!(seen.insert(number), model.insert(number));
         }
         assert!(seen.above.is_empty());
-        assert_eq!(seen.insert(300 + MAX_LEAD), Sighting::TooFarAhead);
+        assert!(
+            seen.insert(1 << 50) && !seen.insert(301) && seen.above.len() as u64 <= MAX_LEAD + 1
+        );
     }
 }

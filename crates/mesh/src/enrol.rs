@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use farspan_flow::Budget;
-use farspan_model::NodeName;
-use farspan_transport::quic::Connection;
+use farspan_model::{NodeName, Transport};
+use farspan_transport::carrier::Carrier;
 use farspan_transport::{CONNECT_TIMEOUT, Dialer};
 use farspan_wire::Token;
 use farspan_wire::enrol::{Reply, Request};
 use tokio::time::timeout;
 
 use crate::trunk::connect;
-use crate::trust::{Authority, Identity, Inviter, node_key, node_name_in, tls};
+use crate::trust::{Authority, Identity, Inviter, Subject, node_key, tls};
 
 /// Enough for the one small reply.
 const MEMORY: usize = 1 << 20;
@@ -34,6 +34,7 @@ pub async fn join(
     token: &Token,
     name: NodeName,
     dialer: &Dialer,
+    transports: &[Transport],
 ) -> Result<Identity, JoinError> {
     let key = node_key(folder)?;
     let public_key = key.public_key_raw().try_into().context("node.key is not an Ed25519 key")?;
@@ -44,8 +45,9 @@ pub async fn join(
     };
 
     let tls = tls::joiner(token.ca_fingerprint)?;
+    let (to, budget) = ((&inviter.name, &inviter.addresses[..]), Budget::new(MEMORY));
     let (mut connection, peer) =
-        connect(dialer, &inviter, &tls, &Budget::new(MEMORY)).await.map_err(unreachable)?;
+        connect(dialer, to, transports, &tls, &budget).await.map_err(unreachable)?;
     connection.send_first(request.encode());
     let reply = timeout(CONNECT_TIMEOUT, connection.receive_first()).await;
     let reply = reply
@@ -65,8 +67,8 @@ pub async fn join(
         .context("the inviter showed no CA")?
         .clone();
     let identity = Identity { name, key, certificate, ca, inviter: Some(inviter) };
-    if node_name_in(&identity.certificate).as_ref() != Some(&identity.name)
-        || tls::client(&identity).is_err()
+    if Subject::of(&identity.certificate).is_none_or(|it| it.name != identity.name)
+        || identity.certified().is_err()
     {
         Err(anyhow!("the inviter sent a certificate that is not for this node"))?;
     }
@@ -75,10 +77,7 @@ pub async fn join(
 }
 
 /// Answers a joiner. The caller limits the time, and keeps the connection until the reply is through.
-pub(crate) async fn admit(
-    connection: &mut Connection,
-    authority: Arc<Authority>,
-) -> Result<NodeName> {
+pub(crate) async fn admit(connection: &mut Carrier, authority: Arc<Authority>) -> Result<NodeName> {
     let request = Request::decode(connection.receive_first().await?)?;
     let name = request.name.clone();
     let reply = tokio::task::spawn_blocking(move || authority.answer(&request)).await??;

@@ -1,220 +1,241 @@
-//! Trunks: dialling them, accepting them, and the greeting that turns a connection into one.
-//! Once it is up, a trunk is the same from both ends, so either node can open flows on it.
+//! A connection's life as a way: who is at its other end, the greeting, and its place in a bond.
+//! Once it is up, a way is the same from both ends, so either node can open flows on it.
 
-use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use farspan_flow::Budget;
-use farspan_model::{Ending, NodeName, Party, Reason};
-use farspan_transport::quic::{self, ClientTls, Closed, Connection, Lineage, Listener, Peer};
-use farspan_transport::{Bound, CONNECT_TIMEOUT, Cores, Dialer, Dialing, Family};
+use farspan_model::{Advertised, NodeName, Transport};
+use farspan_transport::carrier::{self, Call, Carrier, ClientTls, Closed, Handshake, Path, Peer};
+use farspan_transport::{CONNECT_TIMEOUT, Dialer};
 use farspan_wire::enrol;
-use farspan_wire::trunk::{Frame, Generation, VERSION};
-use tokio::time::{sleep, timeout};
+use farspan_wire::gossip::MAX_LINKS;
+use farspan_wire::trunk::{Frame, VERSION};
+use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
-use crate::Mesh;
-use crate::trust::{Authority, Identity, Inviter, node_name_in, server_name, tls};
+use crate::Member;
+use crate::peer::Bond;
+use crate::session::{Handlers, Scope, Session};
+use crate::trust::{Subject, server_name, unix_seconds};
+use crate::way::{Carried, Far, Way};
 
-/// The pause before dialling again doubles between these, and is drawn from its upper half.
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// The workers of one peer that may have a bond at once: twice what a supervisor lets drain.
+const MAX_GENERATIONS: usize = 128;
+/// To one worker. Past it, the oldest that is not in use goes.
+const MAX_WAYS: usize = 8;
+/// A difference between two nodes' clocks, in seconds, that is worth a warning.
+const MAX_SKEW: u64 = 120;
 
-/// The other end of a new trunk.
-struct Greeted {
-    name: NodeName,
-    address: SocketAddr,
-    generation: Generation,
-}
-
-/// Why a trunk takes no more flows.
-#[derive(PartialEq, Eq)]
-enum Parting {
-    Down,
-    /// It goes on carrying those that it has.
-    Upgraded,
-}
-
-/// Listens for trunks on `port`, and keeps one to the node that this one joined through.
-pub fn start_trunks(
-    mesh: &Arc<Mesh>,
-    identity: &Identity,
-    folder: &Path,
-    port: Option<(Bound, Lineage)>,
-    cores: &Cores,
-    dialer: Arc<Dialer>,
-) -> Result<Option<Listener>> {
-    let authority = Authority::load(folder, identity)?.map(Arc::new);
-    for member in authority.as_deref().map(Authority::members).transpose()?.unwrap_or_default() {
-        mesh.expect(member);
-    }
-    let mut listener = None;
-    if let Some((bound, lineage)) = port {
-        let (accepting, tls) = (mesh.clone(), tls::server(identity)?);
-        listener =
-            Some(Listener::start(bound, lineage, cores, tls, mesh.budget(), move |connection| {
-                tokio::spawn(accept(accepting.clone(), authority.clone(), connection));
-            })?);
-    }
-    if let Some(inviter) = identity.inviter.clone() {
-        mesh.expect(inviter.name.clone());
-        cores.next().spawn(keep_trunk(mesh.clone(), inviter, tls::client(identity)?, dialer));
-    }
-    Ok(listener)
-}
-
-/// The pauses between attempts to reach a node that is not there yet.
-pub fn backoff() -> impl Iterator<Item = Duration> {
-    std::iter::successors(Some(FIRST_PAUSE), |pause| Some((*pause * 2).min(LONGEST_PAUSE)))
-        .map(|pause| pause.mul_f64(0.5 + fastrand::f64() / 2.0))
-}
-
-/// A connection to `node`, at whichever of its addresses answers first.
+/// A connection to the node `name`, at whichever of its `addresses` answers first.
 pub(crate) async fn connect(
     dialer: &Dialer,
-    node: &Inviter,
+    (name, addresses): (&NodeName, &[Advertised]),
+    transports: &[Transport],
     tls: &ClientTls,
     budget: &Budget,
-) -> Result<(Connection, Peer), String> {
-    let name = server_name(&node.name);
-    let attempt = async |address: SocketAddr| {
-        let failure = |why| {
-            Ending::new(Reason::NodeDown, Party::Peer).because(format_args!("{address}: {why}"))
-        };
-        let mut connection =
-            quic::dial(address, &name, tls, budget).map_err(|error| failure(error.to_string()))?;
-        match connection.establish().await {
-            Ok(peer) => Ok((connection, peer)),
-            Err(Closed::Refused(why)) => {
-                Err(failure(format!("it is not node {} of this mesh ({why})", node.name)))
-            }
-            Err(other) => Err(failure(other.to_string())),
-        }
-    };
-    let attempt = &attempt;
-    let races = node
-        .addresses
-        .iter()
-        .map(|address| Box::pin(dialer.race(address, Family::V6, Dialing::default(), attempt)));
-    match futures_util::future::select_ok(races).await {
-        Ok((connected, _)) => Ok(connected),
-        Err(ending) if ending.reason == Reason::ConnectionTimeout => {
-            Err(format!("{ending}; is `farspan run` running there, and is that UDP port open?"))
-        }
-        Err(ending) => Err(ending.to_string()),
-    }
+) -> Result<(Carrier, Peer), String> {
+    let call = Call { server_name: &server_name(name), tls, budget };
+    carrier::dial(dialer, call, addresses, transports).await.map_err(|closed| match closed {
+        Closed::Refused(_) => format!("it is not node {name} of this mesh ({closed})"),
+        _ => closed.to_string(),
+    })
 }
 
-async fn keep_trunk(mesh: Arc<Mesh>, node: Inviter, tls: ClientTls, dialer: Arc<Dialer>) {
-    let mut pauses = backoff();
-    loop {
-        let dial = async {
-            let (mut connection, peer) = connect(&dialer, &node, &tls, mesh.budget()).await?;
-            let greeted = timeout(CONNECT_TIMEOUT, greet(&mesh, &mut connection)).await;
-            let generation = greeted
-                .map_err(|_| "it sent no greeting".to_owned())?
-                .map_err(|error| error.to_string())?;
-            Ok((connection, Greeted { name: node.name.clone(), address: peer.address, generation }))
+impl Member {
+    /// Takes a connection to the mesh port, or a circuit that has come by `via`.
+    pub(crate) async fn accept(self: Arc<Self>, handshake: Handshake, via: Arc<[NodeName]>) {
+        let admit = async {
+            match handshake.await? {
+                (carrier, peer) if peer.alpn == enrol::ALPN => self.enrol(carrier, &peer).await,
+                (carrier, peer) => self.adopt(carrier, &peer, via, false).await,
+            }
         };
-        match dial.await {
-            Ok((connection, peer)) => {
-                let since = Instant::now();
-                if run(&mesh, peer, connection).await == Parting::Upgraded
-                    && since.elapsed() > FIRST_PAUSE
-                {
-                    pauses = backoff();
-                    continue;
-                }
-                // A trunk that drops at once, as when two nodes share a name, must not be a busy loop.
-                if since.elapsed() > LONGEST_PAUSE {
-                    pauses = backoff();
-                }
-            }
-            Err(why) => {
-                if mesh.note_failure(&node.name, &why) {
-                    warn!("no trunk to {}, still trying: {why}", node.name);
-                }
-            }
-        }
-        sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
-    }
-}
-
-async fn accept(mesh: Arc<Mesh>, authority: Option<Arc<Authority>>, mut connection: Connection) {
-    match timeout(CONNECT_TIMEOUT, identify(&mesh, authority, &mut connection)).await {
-        Ok(Ok(Some(peer))) => _ = run(&mesh, peer, connection).await,
-        Ok(Ok(None)) => {}
-        Ok(Err(error)) => {
-            // Strangers decide how often this happens, so it is not worth a warning.
+        // Strangers decide how often this fails, so it is not worth a warning.
+        if let Ok(Err(error)) = timeout(CONNECT_TIMEOUT, admit).await {
             debug!("turned a connection away: {error:#}");
-            connection.close(&error.to_string());
         }
-        Err(_) => connection.close("the handshake took too long"),
     }
-}
 
-/// Says which member is calling. A joiner is dealt with here, and yields nothing.
-async fn identify(
-    mesh: &Mesh,
-    authority: Option<Arc<Authority>>,
-    connection: &mut Connection,
-) -> Result<Option<Greeted>> {
-    let peer = connection.establish().await?;
-    if peer.alpn == enrol::ALPN {
-        let authority = authority.context("it does not hold the mesh's CA")?;
-        match crate::enrol::admit(connection, authority).await {
-            Ok(name) => {
-                info!("{name} joined the mesh from {}", peer.address);
-                mesh.expect(name);
+    /// Greets the peer, and carries the way in a task of its own on this core.
+    pub(crate) async fn adopt(
+        &self,
+        mut carrier: Carrier,
+        peer: &Peer,
+        via: Arc<[NodeName]>,
+        is_ours: bool,
+    ) -> Result<()> {
+        let way = async {
+            let far = timeout(CONNECT_TIMEOUT, self.greet(&mut carrier, peer, via, is_ours))
+                .await
+                .context("it sent no greeting")??;
+            self.attach(far, carrier.path().context("it has hung up")?)
+        };
+        match (way.await, self.this.upgrade()) {
+            (Ok(way), Some(this)) => _ = tokio::spawn(this.carry(way, carrier)),
+            (Ok(_), None) => {}
+            (Err(error), _) => {
+                carrier.close(&error.to_string()).await;
+                return Err(error);
             }
-            Err(error) => warn!("refused a join from {}: {error:#}", peer.address),
         }
-        connection.closed().await;
-        return Ok(None);
+        Ok(())
     }
-    let name =
-        peer.chain.first().and_then(node_name_in).context("a trunk needs a node's certificate")?;
-    if name == *mesh.name() {
-        bail!("both nodes are called {name}");
-    }
-    Ok(Some(Greeted { name, address: peer.address, generation: greet(mesh, connection).await? }))
-}
 
-/// The peer's greeting also shows that it has accepted our certificate, which TLS 1.3 does not
-/// tell a client.
-async fn greet(mesh: &Mesh, connection: &mut Connection) -> Result<Generation> {
-    let mut hello = Vec::new();
-    Frame::Hello { version: VERSION, generation: mesh.generation() }.encode(&mut hello);
-    connection.send_first(hello.into());
-    match Frame::decode(&mut connection.receive_first().await?)? {
-        Some(Frame::Hello { version, generation }) => {
-            debug!("greeted by {generation:?}, protocol version {version}");
-            Ok(generation)
+    async fn enrol(&self, mut carrier: Carrier, peer: &Peer) -> Result<()> {
+        let (Some(authority), Some((_, address))) = (self.authority.clone(), peer.link) else {
+            carrier.close("it does not hold the mesh's CA").await;
+            return Ok(());
+        };
+        match crate::enrol::admit(&mut carrier, authority).await {
+            Ok(name) => info!("{name} joined the mesh from {address}"),
+            Err(error) => warn!("refused a join from {address}: {error:#}"),
         }
-        _ => bail!("the first message was no greeting"),
+        self.read_roster()?;
+        carrier.closed().await;
+        Ok(())
     }
-}
 
-/// Carries the trunk in a task of its own, and returns when it takes no more flows.
-async fn run(mesh: &Arc<Mesh>, peer: Greeted, mut connection: Connection) -> Parting {
-    let Greeted { name, address, generation } = peer;
-    let Some(path) = connection.path() else { return Parting::Down };
-    let (mesh, session) = (mesh.clone(), mesh.attach(&name, generation, path));
-    let mut is_retiring = session.peer_is_retiring();
-    info!("trunk to {name} is up, by {address}");
-    let carrier = tokio::spawn(async move {
-        let why = connection.carry(&*session).await.to_string();
-        match *session.peer_is_retiring().borrow() {
-            true => info!("trunk to an earlier worker of {name} has ended: {why}"),
-            false => warn!("trunk to {name} is down: {why}"),
+    /// The peer's greeting also shows that it has accepted our certificate, which TLS 1.3 does not
+    /// tell a client.
+    async fn greet(
+        &self,
+        carrier: &mut Carrier,
+        peer: &Peer,
+        via: Arc<[NodeName]>,
+        is_ours: bool,
+    ) -> Result<Far> {
+        let Subject { name, key, .. } = peer
+            .chain
+            .first()
+            .and_then(|own| Subject::of(own))
+            .context("a trunk needs a node's certificate")?;
+        ensure!(name != *self.mesh.name(), "both nodes are called {name}");
+        ensure!(
+            !self.mesh.state.lock().board.is_revoked(&key),
+            "the certificate of {name} has been revoked"
+        );
+        let own_clock = unix_seconds(SystemTime::now());
+        carrier.send_first(
+            Frame::Hello { version: VERSION, generation: self.mesh.generation, clock: own_clock }
+                .into_message(),
+        );
+        let Some(Frame::Hello { generation, clock, .. }) =
+            Frame::decode(&mut carrier.receive_first().await?)?
+        else {
+            bail!("the first message was no greeting");
+        };
+        if let skew @ MAX_SKEW.. = clock.abs_diff(own_clock) {
+            let side = if clock > own_clock { "ahead of" } else { "behind" };
+            warn!(
+                "the clock of {name} is {:?} {side} this node's; a skew of a day keeps new certificates from working",
+                Duration::from_secs(skew)
+            );
         }
-        mesh.detach(&name, &session, why);
-    });
-    tokio::select! {
-        _ = carrier => Parting::Down,
-        Ok(_) = is_retiring.wait_for(|&is_retiring| is_retiring) => Parting::Upgraded,
+        Ok(Far { name, key, generation, link: peer.link, via, is_ours })
+    }
+
+    fn attach(&self, far: Far, path: Path) -> Result<Arc<Way>> {
+        let (mesh, state) = (&self.mesh, &mut *self.mesh.state.lock());
+        let (name, generation) = (far.name.clone(), far.generation);
+        ensure!(!state.is_leaving, "it has stopped");
+        ensure!(!state.board.is_revoked(&far.key), "the certificate of {name} has been revoked");
+        let neighbours = state
+            .peers
+            .iter()
+            .filter(|(other, peer)| **other != name && peer.trunks().next().is_some());
+        ensure!(
+            far.link.is_none() || neighbours.count() < MAX_LINKS,
+            "{} has its limit of {MAX_LINKS} neighbours",
+            mesh.name()
+        );
+
+        let session = |scope, handlers: &Arc<Handlers>| {
+            Session::new(
+                mesh.name(),
+                name.clone(),
+                scope,
+                mesh.budget.clone(),
+                handlers.clone(),
+                path,
+            )
+        };
+        let peer = state.peers.entry(name.clone()).or_default();
+        peer.sever("it has restarted", |bond| bond.generation.run != generation.run);
+        if let Some(oldest) = peer
+            .bonds
+            .first()
+            .filter(|_| peer.bonds.len() == MAX_GENERATIONS)
+            .map(|bond| bond.generation)
+        {
+            peer.sever("it has too many workers", |bond| bond.generation == oldest);
+        }
+        let at = peer
+            .bonds
+            .binary_search_by_key(&generation.number, |bond| bond.generation.number)
+            .unwrap_or_else(|at| {
+                peer.bonds
+                    .insert(at, Bond::new(generation, session(Scope::EndToEnd, &mesh.handlers)));
+                at
+            });
+        peer.bonds
+            .iter()
+            .rev()
+            .skip(1)
+            .for_each(|earlier| _ = earlier.session.is_retired.send_replace(true));
+        peer.last_error = None;
+
+        let bond = &mut peer.bonds[at];
+        if bond.ways.len() == MAX_WAYS {
+            let is_in_use =
+                bond.current.as_ref().is_some_and(|current| current.id == bond.ways[0].id);
+            bond.ways
+                .remove(is_in_use.into())
+                .close("there are too many ways between the two nodes");
+        }
+        state.last_way += 1;
+        let hop = far.link.map(|_| session(Scope::Hop, &self.hop_handlers));
+        let way = Arc::new(Way::new(state.last_way, far, path, bond.session.clone(), hop));
+        bond.ways.push(way.clone());
+        if bond.current.as_ref().is_none_or(|current| !current.works(Instant::now())) {
+            bond.switch(way.clone());
+        }
+        if state.is_retiring {
+            way.announce(Frame::Retiring);
+        }
+        if let Some((transport, address)) = way.far.link {
+            info!("trunk to {name} is up, by {transport} with {address}");
+            way.gossip(state.board.all());
+        }
+        mesh.stir.notify_one();
+        Ok(way)
+    }
+
+    async fn carry(self: Arc<Self>, way: Arc<Way>, mut carrier: Carrier) {
+        let why = carrier.carry(&Carried(&way, &self)).await.to_string();
+        way.close(&*why);
+        way.hop.iter().for_each(|hop| hop.close(&why));
+        self.detach(&way, &why);
+        carrier.close(&why).await;
+    }
+
+    fn detach(&self, way: &Way, why: &str) {
+        let (name, mut state) = (&way.far.name, self.mesh.state.lock());
+        let is_leaving = state.is_leaving;
+        let Some(peer) = state.peers.get_mut(name) else { return };
+        for bond in &mut peer.bonds {
+            bond.ways.retain(|other| other.id != way.id);
+            bond.current.take_if(|current| current.id == way.id);
+        }
+        let is_loss =
+            peer.serving().is_none_or(|bond| bond.ways.iter().all(|way| way.hop.is_none()));
+        if is_loss && !*way.session.is_retired.borrow() && way.hop.is_some() && !is_leaving {
+            warn!("trunk to {name} is down: {why}");
+        }
+        if peer.serving().is_none_or(|bond| bond.ways.is_empty()) {
+            peer.last_error = Some(why.into());
+        }
+        self.mesh.stir.notify_one();
     }
 }

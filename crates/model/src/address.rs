@@ -92,17 +92,6 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, ParseError> {
     }
 }
 
-/// Parses an address at which other nodes are to find this one.
-pub fn parse_advertised(text: &str) -> Result<Authority, ParseError> {
-    match text.parse()? {
-        Authority { host: Host::Ip(ip), .. } if ip.is_unspecified() => Err(ParseError::new(
-            format!("other nodes cannot dial {ip}"),
-            "give this machine's public address or host name",
-        )),
-        authority => Ok(authority),
-    }
-}
-
 fn host_and_port(text: &str) -> Result<(Host, u16), ParseError> {
     if text.contains("://") {
         return Err(ParseError::new(

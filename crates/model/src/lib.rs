@@ -2,6 +2,8 @@
 //! the flow record. Text is parsed here once; past this crate only typed values travel.
 
 mod address;
+mod advertised;
+mod claim;
 mod clients;
 mod ending;
 mod name;
@@ -13,7 +15,9 @@ mod server_name;
 mod target;
 pub mod units;
 
-pub use address::{Authority, Host, parse_advertised, parse_listen};
+pub use address::{Authority, Host, parse_listen};
+pub use advertised::{Advertised, Transport, Web};
+pub use claim::{Berth, Offer, Ports};
 pub use clients::{ClientRule, Clients, Limits, client_key};
 pub use ending::{DropCause, Ending, Party, Reason};
 pub use name::{NamePattern, NodeName};

@@ -28,6 +28,8 @@ pub struct Record {
     pub address: Option<SocketAddr>,
     /// The node that the flow entered at, when that is not this one.
     pub entry: Option<NodeName>,
+    /// The transit nodes that it crossed last, in order from this node.
+    pub via: Option<Arc<[NodeName]>>,
     pub bytes_up: u64,
     pub bytes_down: u64,
     /// Datagrams that found no room, in either direction.
@@ -58,7 +60,16 @@ impl Record {
     fn path(&self) -> Vec<&NodeName> {
         let exit = self.target.as_ref().and_then(|target| target.exit());
         let exit = exit.filter(|&exit| *exit != self.node);
-        self.entry.iter().chain([&self.node]).chain(exit).collect()
+        let via = self.via.as_deref().unwrap_or_default();
+        match &self.entry {
+            Some(entry) => [entry]
+                .into_iter()
+                .chain(via.iter().rev())
+                .chain([&self.node])
+                .chain(exit)
+                .collect(),
+            None => [&self.node].into_iter().chain(via).chain(exit).collect(),
+        }
     }
 }
 
@@ -129,6 +140,7 @@ mod tests {
             sni: None,
             address: None,
             entry: None,
+            via: Some(["fra".parse().unwrap()].into()),
             bytes_up: 1,
             bytes_down: 2,
             dropped: 0,
@@ -139,7 +151,7 @@ mod tests {
             "id": "00000000000000ab", "start": "1970-01-01T00:00:01.500Z", "duration_ms": 2.5,
             "node": "ams", "service": "ssh", "protocol": "tcp", "client": "192.0.2.1:4000",
             "user": null, "sni": null, "weight": 1, "target": "127.0.0.1:22@home",
-            "address": null, "path": ["ams", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0,
+            "address": null, "path": ["ams", "fra", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0,
             "connect_ms": null, "end": "not_exposed", "ended_by": "peer", "error": "no rule",
         });
         assert_eq!(serde_json::to_value(record).unwrap(), expected);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use crate::ending::words;
 use crate::{Authority, NodeName, ParseError};
@@ -16,6 +17,11 @@ pub enum Target {
         exit: Option<NodeName>,
     },
     Unix(PathBuf),
+    /// The `[[publish]]` called `service` on `node`. Only a claim makes one; no text parses to it.
+    Published {
+        service: Arc<str>,
+        node: NodeName,
+    },
 }
 
 words! {
@@ -32,13 +38,14 @@ impl Target {
     pub fn authority(&self) -> Option<&Authority> {
         match self {
             Self::Net { authority, .. } => Some(authority),
-            Self::Unix(_) => None,
+            Self::Unix(_) | Self::Published { .. } => None,
         }
     }
 
     pub fn exit(&self) -> Option<&NodeName> {
         match self {
             Self::Net { exit, .. } => exit.as_ref(),
+            Self::Published { node, .. } => Some(node),
             Self::Unix(_) => None,
         }
     }
@@ -69,7 +76,12 @@ impl FromStr for Target {
         let Some((authority, exit)) = text.split_once('@') else {
             return Ok(Self::Net { authority: text.parse()?, exit: None });
         };
-        if exit.contains(':') {
+        if exit.eq_ignore_ascii_case("auto") {
+            return Err(ParseError::new(
+                "@auto needs `exits` to choose among",
+                "use it in a service of the file that lists them, or name a node",
+            ));
+        } else if exit.contains(':') {
             return Err(ParseError::new(
                 format!("{text:?} has a port after the @"),
                 "the node comes last, as in 127.0.0.1:22@home",
@@ -87,6 +99,7 @@ impl fmt::Display for Target {
                 exit.as_ref().map_or(Ok(()), |exit| write!(f, "@{exit}"))
             }
             Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Published { service, node } => write!(f, "{service}@{node}"),
         }
     }
 }

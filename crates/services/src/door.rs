@@ -52,6 +52,9 @@ pub(crate) struct Way {
     pub offset: u16,
 }
 
+/// Of a flow that has come in on another node: its ends there, and its port's place in the range.
+type Afar = Option<Box<(Ends, u16)>>;
+
 /// What has been read from a client, and not yet dealt with.
 struct Ahead {
     bytes: Vec<u8>,
@@ -97,19 +100,47 @@ impl Door {
     /// Takes a TCP client, as a task on this thread.
     pub fn receive(self: Arc<Self>, sender: SocketAddr, socket: Result<Socket, Ending>) {
         let permit = self.account().open(Protocol::Tcp, sender);
-        let client = match socket {
-            Ok(socket) => End::Socket(socket),
-            Err(ending) => return permit.end(ending),
-        };
-        let is_proxy = self.is_proxy(sender.ip());
+        match socket {
+            Ok(socket) => self.enter(permit, End::Socket(socket), None),
+            Err(ending) => permit.end(ending),
+        }
+    }
+
+    /// Takes a TCP client of a port that this node has claimed, which is `offset` into its range.
+    pub fn receive_published(
+        self: Arc<Self>,
+        permit: Permit,
+        client: Stream,
+        ends: Ends,
+        offset: u16,
+    ) {
+        self.enter(permit, client, Some(Box::new((ends, offset))));
+    }
+
+    pub fn receive_published_datagrams(
+        &self,
+        permit: Permit,
+        client: Datagrams,
+        ends: Ends,
+        offset: u16,
+    ) {
+        if let Err(ending) = permit.admit() {
+            return permit.close(&[&client], ending);
+        }
+        let mut guest = Guest::<Udp>::new(Way { offset, ..self.first.clone() }, client, Some(ends));
+        permit.spawn(|permit| async move { guest.relay(&permit).await });
+    }
+
+    fn enter(self: Arc<Self>, permit: Permit, client: Stream, afar: Afar) {
+        let is_proxy = self.is_proxy(permit.record().client.ip());
         // Where nothing is left to learn, a refusal costs no task and no read.
         if !is_proxy
             && !self.admits_late
             && let Err(ending) = permit.admit()
         {
-            return permit.end(ending);
+            return permit.close(&[&client], ending);
         }
-        permit.spawn(|permit| self.serve(permit, client, is_proxy));
+        permit.spawn(|permit| self.serve(permit, client, is_proxy, afar));
     }
 
     /// Takes a UDP client, as a task on this thread.
@@ -143,13 +174,14 @@ impl Door {
         mut permit: Permit,
         client: Stream,
         is_proxy: bool,
+        afar: Afar,
     ) -> impl Future<Output = ()> + Send {
         async move {
-            let mut guest = if is_proxy || self.reads_hello {
+            let mut guest = if is_proxy || self.reads_hello || afar.is_some() {
                 // Boxed, so that an open flow does not carry its state.
                 match Box::pin(timeout(
                     HANDSHAKE_TIMEOUT,
-                    self.greet(&mut permit, client, is_proxy),
+                    self.greet(&mut permit, client, is_proxy, afar),
                 ))
                 .await
                 {
@@ -179,13 +211,14 @@ impl Door {
         permit: &mut Permit,
         mut client: Stream,
         is_proxy: bool,
+        afar: Afar,
     ) -> Result<Guest<Tcp>, Ending> {
         let mut ahead = Ahead { bytes: Vec::new(), charge: permit.budget().charge(0) };
-        let mut ends = None;
+        let (mut ends, offset) = afar.map(|afar| *afar).unzip();
         if is_proxy {
             let header = ahead.read(&client, proxy::parse).await?;
             ahead.bytes.drain(..header.length);
-            ends = header.ends.inspect(|ends| permit.record().client = ends.client);
+            ends = header.ends.inspect(|ends| permit.record().client = ends.client).or(ends);
         }
         let unjudged = match self.admits_late {
             true => Some(Unjudged::count(self, permit.record().client.ip())?),
@@ -196,7 +229,8 @@ impl Door {
         let name = hello.as_ref().and_then(|hello| hello.server_name.as_deref());
         permit.record().sni = name.map(Into::into);
         if hello.as_ref().is_some_and(|hello| hello.is_acme)
-            && let Some(answer) = name.and_then(|name| self.acme.challenge(name))
+            && let Some(name) = name
+            && let Some(answer) = self.acme.challenge(name).await
         {
             let finished =
                 Ending::new(Reason::Finished, Party::Node).because("it was a CA's challenge");
@@ -214,6 +248,7 @@ impl Door {
                 .await?;
         }
         let mut guest = Guest::new(way.clone(), client, ends);
+        guest.way.offset = offset.unwrap_or(way.offset);
         guest.terms.early = (!ahead.bytes.is_empty()).then(|| permit.budget().hold(ahead.bytes));
         Ok(guest)
     }
@@ -287,7 +322,7 @@ mod tests {
 
     #[test]
     fn the_task_of_a_flow_stays_small() {
-        fn size_of_result<A, B, C, D, F>(_: fn(A, B, C, D) -> F) -> usize {
+        fn size_of_result<A, B, C, D, E, F>(_: fn(A, B, C, D, E) -> F) -> usize {
             size_of::<F>()
         }
         // With Tokio's own 128 bytes or so, it then fits the allocator's class of 1,024.

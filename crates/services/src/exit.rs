@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Account, End, FarEnd, Ledger, Permit, Terms};
-use farspan_mesh::{Channel, Handler, Incoming};
+use farspan_mesh::{Channel, Incoming};
 use farspan_model::{
     Authority, Ending, Expose, NodeName, Party, Protocol, Reason, Record, Target, is_public,
 };
 use farspan_transport::{Dialer, Dialing};
-use farspan_wire::trunk::Dial;
+use farspan_wire::requests::Dial;
 use parking_lot::{Mutex, RwLock};
 
 use crate::route::{EndOf, Kind, Tcp, Udp};
@@ -35,33 +35,28 @@ impl Exit {
         Arc::new(Self { account, expose: expose.into(), dialer, own_addresses: Mutex::default() })
     }
 
-    /// The handler for flows of [`Dial::KIND`].
-    pub fn handler(self: Arc<Self>) -> Handler {
-        Box::new(move |Incoming { entry, protocol, request, channel }| {
-            let Dial { id, service, client, target } = match Dial::decode(request) {
-                Ok(dial) => dial,
-                Err(error) => {
-                    return channel
-                        .close(&Ending::new(Reason::Unsupported, Party::Node).because(error));
-                }
-            };
-            let (exit, permit) = (self.clone(), self.account.open(protocol, client));
-            let mut record = permit.record();
-            (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
-            record.target = Some(Arc::new(Target::Net {
-                authority: target.clone(),
-                exit: Some(record.node.clone()),
-            }));
-            drop(record);
-            match protocol {
-                Protocol::Tcp => {
-                    permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, target))
-                }
-                Protocol::Udp => {
-                    permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, target))
-                }
+    /// Takes a flow that a peer has opened.
+    pub fn receive(
+        self: &Arc<Self>,
+        Incoming { entry, protocol, request, channel }: Incoming<Dial>,
+    ) {
+        let Dial { id, service, client, target } = request;
+        let (exit, permit) = (self.clone(), self.account.open(protocol, client));
+        let mut record = permit.record();
+        (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
+        record.target = Some(Arc::new(Target::Net {
+            authority: target.clone(),
+            exit: Some(record.node.clone()),
+        }));
+        drop(record);
+        match protocol {
+            Protocol::Tcp => {
+                permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, target))
             }
-        })
+            Protocol::Udp => {
+                permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, target))
+            }
+        }
     }
 
     /// Replaces the rules, closes the flows that they forbid, and returns how many that was.

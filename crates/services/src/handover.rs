@@ -67,6 +67,9 @@ impl Legs {
 }
 
 impl Heirloom {
+    pub fn local_ip(&self) -> Option<IpAddr> {
+        self.caller.route.local
+    }
     pub fn bequeath(&self, leg: Leg) {
         self.legs.0.lock().insert(self.caller, leg);
     }

@@ -2,14 +2,17 @@
 //! it to a service, the service yields a target, and the router reaches that. Any way in thus works
 //! with any way out.
 
+pub mod connect;
 mod door;
 mod exit;
 pub mod forward;
 mod handover;
 mod port;
 pub mod probe;
+pub mod publish;
 mod route;
 mod set;
+mod siblings;
 
 pub use exit::Exit;
 pub use handover::Tie;

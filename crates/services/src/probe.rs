@@ -1,6 +1,6 @@
 //! `farspan probe`: the steps that a TCP flow to a target would take, up to the first that fails.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farspan_flow::End;
 use farspan_model::units::millis;
@@ -78,6 +78,7 @@ impl Steps {
             Target::Unix(path) => {
                 Egress::unix(path, CONNECT_TIMEOUT).await.map(|socket| (socket, target.to_string()))
             }
+            Target::Published { .. } => return None,
             Target::Net { authority, .. } => {
                 let dialled =
                     dialer.tcp(authority, Dialing { known: &known, ..Dialing::default() }).await;
@@ -111,7 +112,13 @@ impl Steps {
             _ => Ok(detail),
         };
         let lost = [Reason::UnknownNode, Reason::NodeDown, Reason::TrunkLost];
-        self.note("route", None, unless(&lost, format!("{entry} has a trunk to {exit}")))?;
+        let path = router
+            .mesh
+            .route(exit, Duration::ZERO)
+            .await
+            .map(|route| route.path.join(" → "))
+            .unwrap_or_default();
+        self.note("route", None, unless(&lost, path))?;
         self.note(
             "expose",
             None,

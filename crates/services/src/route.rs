@@ -12,7 +12,7 @@ use farspan_flow::{
 use farspan_mesh::{Channel, Mesh};
 use farspan_model::{Authority, Ending, FlowId, NodeName, Party, Protocol, Reason, Target};
 use farspan_transport::{Dialer, Dialing, Egress};
-use farspan_wire::trunk::Dial;
+use farspan_wire::requests::{Dial, Visit};
 
 pub struct Router {
     pub dialer: Arc<Dialer>,
@@ -25,6 +25,7 @@ pub(crate) struct Errand<'a> {
     pub id: FlowId,
     pub service: &'a str,
     pub client: SocketAddr,
+    pub server: Option<SocketAddr>,
 }
 
 /// What differs between a byte stream and datagrams, so that the rest is written once.
@@ -56,7 +57,12 @@ pub(crate) enum Udp {}
 impl<'a> Errand<'a> {
     /// For a check or a probe, which has no client.
     pub fn own(service: &'a str) -> Self {
-        Self { id: FlowId(fastrand::u64(..)), service, client: ([0, 0, 0, 0], 0).into() }
+        Self {
+            id: FlowId(fastrand::u64(..)),
+            service,
+            client: ([0, 0, 0, 0], 0).into(),
+            server: None,
+        }
     }
 }
 
@@ -77,17 +83,26 @@ impl Router {
                 Ok((End::Socket(socket), Some(address)))
             }
             (Target::Net { authority, .. }, Some(exit)) => {
-                let Errand { id, service, client } = errand;
+                let Errand { id, service, client, .. } = errand;
                 let request =
                     Dial { id, service: service.into(), client, target: authority.clone() };
-                let channel = self.mesh.open(
-                    exit,
-                    Dial::KIND,
-                    K::PROTOCOL,
-                    request.encode(),
-                    dialing.timeout,
-                );
+                let channel = self.mesh.open(exit, K::PROTOCOL, &request, dialing.timeout);
                 Ok((K::on_trunk(channel.await?), None))
+            }
+            (Target::Published { service, node }, _) => {
+                let server = errand.server.ok_or(Ending::new(Reason::Reset, Party::Client))?;
+                let request = Visit {
+                    id: errand.id,
+                    service: service.to_string(),
+                    client: errand.client,
+                    server,
+                };
+                Ok((
+                    K::on_trunk(
+                        self.mesh.open(node, K::PROTOCOL, &request, dialing.timeout).await?,
+                    ),
+                    None,
+                ))
             }
         }
     }
@@ -104,7 +119,7 @@ impl Router {
 }
 
 /// Waits until the target has accepted, which an end on a trunk learns a round trip later.
-pub(crate) async fn connected(end: &Stream) -> Result<(), Ending> {
+pub(crate) async fn connected(end: &impl FarEnd) -> Result<(), Ending> {
     poll_fn(|cx| {
         // In this order, a confirmation that comes between the two still wakes the task.
         let reset = end.poll_reset(cx);

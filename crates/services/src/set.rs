@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,19 +15,24 @@ use farspan_transport::{Binder, Cores, Spot};
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
+use crate::Router;
 use crate::Tie;
 use crate::door::{Door, Way};
 use crate::forward::Forward;
 use crate::port::{Closed, Port};
+use crate::publish::Publisher;
+use crate::siblings::Siblings;
 
 /// A longer range has one socket for each port, dealt out among the threads, to save descriptors.
 const SHORT_RANGE: u16 = 16;
 /// How long a worker that has been replaced keeps its sockets: for replies that are under way, and
-/// for attached commands to move to its successor.
+/// for attached commands and claims to move to its successor.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Services {
     pub acme: Arc<Acme>,
+    pub publisher: Arc<Publisher>,
+    siblings: Arc<Siblings>,
     binder: Arc<dyn Binder>,
     cores: Cores,
     ports: HashMap<Spot, Port>,
@@ -47,8 +53,28 @@ struct Running {
 }
 
 impl Services {
-    pub fn new(acme: Acme, binder: Arc<dyn Binder>, cores: Cores) -> Self {
-        Self { acme: acme.into(), binder, cores, ports: HashMap::new(), running: Vec::new() }
+    pub fn new(
+        state_dir: &Path,
+        router: &Arc<Router>,
+        binder: Arc<dyn Binder>,
+        cores: Cores,
+    ) -> Self {
+        let siblings = Arc::new(Siblings::new(router.clone()));
+        let asked = siblings.clone();
+        let acme = Arc::new(Acme::new(
+            state_dir,
+            Box::new(move |name| Box::pin(asked.clone().ask(name.into()))),
+        ));
+        siblings.serve(Arc::downgrade(&acme));
+        Self {
+            acme,
+            publisher: Publisher::new(&router.mesh),
+            siblings,
+            binder,
+            cores,
+            ports: HashMap::new(),
+            running: Vec::new(),
+        }
     }
 
     /// Binds what `forwards` listen on and the running services do not.
@@ -100,6 +126,8 @@ impl Services {
                 self.ports.insert(spot, port.open(door, ties));
             }
         }
+        self.publisher.tend(self.running.iter().map(|it| &it.forward), &self.acme);
+        *self.siblings.listed.lock() = acme.nodes.clone();
         // The ports are open by now, for the CA to call.
         let by_acme = self.running.iter().filter_map(|it| {
             Some((it.forward.acme_names()?.clone(), it.forward.certificate.clone()?))
@@ -126,17 +154,19 @@ impl Services {
 
     /// Closes the TCP listeners. UDP flows have no end to wait for, and are served on.
     pub async fn stop_accepting(&mut self) {
+        self.publisher.withdraw();
         close(self.ports.extract_if(|spot, _| !spot.udp).collect(), Reason::Shutdown).await;
     }
 
     /// Leaves every port to a successor at once. Awaiting what it returns lets go of them.
-    pub async fn retire(&mut self) -> impl Future<Output = ()> + use<> {
+    pub async fn retire(&mut self, settling: Duration) -> impl Future<Output = ()> + use<> {
         join_all(self.ports.values_mut().map(Port::stop)).await;
         self.running.iter_mut().for_each(|running| running.upkeep.abort_all());
         self.acme.tend(Settings::default(), HashMap::new());
-        let ports = self.ports.drain().collect();
-        async {
-            tokio::time::sleep(LINGER).await;
+        let (ports, publisher) = (self.ports.drain().collect(), self.publisher.clone());
+        async move {
+            tokio::time::sleep(LINGER + 2 * settling).await;
+            publisher.withdraw();
             close(ports, Reason::Upgraded).await;
         }
     }

@@ -1,12 +1,13 @@
 //! Getting bytes in and out of a node: threads, listeners, DNS, dialers, TLS and QUIC.
 
 pub mod acme;
+pub mod carrier;
 mod cores;
 mod depot;
 mod dial;
 mod dns;
 mod egress;
-pub mod quic;
+mod quic;
 mod tcp;
 pub mod tls;
 mod udp;

@@ -76,9 +76,7 @@ impl fmt::Debug for Secret {
 }
 
 fn message(kind: u64, fields: impl FnOnce(&mut Writer<'_>)) -> Bytes {
-    let mut out = Vec::new();
-    Writer(&mut out).frame(kind, 0, fields);
-    out.into()
+    crate::fields::encoded(|out| out.frame(kind, 0, fields))
 }
 
 #[cfg(test)]

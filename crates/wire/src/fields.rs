@@ -43,6 +43,18 @@ impl Reader {
         text.and_then(|text| text.parse().ok()).ok_or(Malformed("a text field is not valid"))
     }
 
+    /// A count of at most `most`, and that many items.
+    pub fn list<T>(
+        &mut self,
+        most: usize,
+        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<Vec<T>, Malformed> {
+        match self.number()? {
+            count if count > most as u64 => Err(Malformed("a list is too long")),
+            count => (0..count).map(|_| item(self)).collect(),
+        }
+    }
+
     /// The type and body of the next frame.
     pub fn frame(&mut self) -> Result<(u64, Self), Malformed> {
         Ok((self.number()?, Self(self.bytes()?)))
@@ -72,6 +84,10 @@ impl Writer<'_> {
         self.bytes(&text.as_bytes()[..text.floor_char_boundary(MAX_TEXT)])
     }
 
+    pub fn texts(&mut self, items: &[impl Display]) -> &mut Self {
+        items.iter().fold(self.number(items.len() as u64), |out, item| out.text(item))
+    }
+
     /// Writes a frame whose body is `fields` and then `payload` more bytes, which the caller adds.
     pub fn frame(&mut self, kind: u64, payload: usize, fields: impl FnOnce(&mut Self)) {
         self.number(kind);
@@ -82,6 +98,13 @@ impl Writer<'_> {
         self.number(length);
         self.0[start..].rotate_right(number_length(length));
     }
+}
+
+/// What `fields` writes.
+pub(crate) fn encoded(fields: impl FnOnce(&mut Writer<'_>)) -> Bytes {
+    let mut out = Vec::new();
+    fields(&mut Writer(&mut out));
+    out.into()
 }
 
 fn number_length(value: u64) -> usize {

@@ -5,8 +5,11 @@
 
 pub mod enrol;
 mod fields;
+pub mod gossip;
 pub mod hello;
 pub mod proxy;
+pub mod records;
+pub mod requests;
 mod token;
 pub mod trunk;
 

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use farspan_model::{Authority, NamePattern, NodeName, ParseError};
+use farspan_model::{Advertised, NamePattern, NodeName, ParseError};
 
 use crate::Malformed;
 use crate::enrol::Secret;
@@ -19,7 +19,7 @@ pub struct Token {
     /// The node that holds the CA. No other member is shown the secret.
     pub inviter: NodeName,
     pub names: NamePattern,
-    pub addresses: Vec<Authority>,
+    pub addresses: Vec<Advertised>,
 }
 
 impl Token {
@@ -30,8 +30,7 @@ impl Token {
         let mut bytes = Vec::new();
         let mut out = Writer(&mut bytes);
         out.array(&self.ca_fingerprint).array(&self.secret.0).text(&self.inviter).text(&self.names);
-        out.number(self.addresses.len() as u64);
-        self.addresses.iter().for_each(|address| _ = out.text(address));
+        out.texts(&self.addresses);
         format!("{}{}", Self::PREFIX, BASE64_URL_SAFE_NO_PAD.encode(bytes))
     }
 
@@ -41,7 +40,7 @@ impl Token {
             secret: Secret(fields.array()?),
             inviter: fields.text()?,
             names: fields.text()?,
-            addresses: (0..fields.number()?).map(|_| fields.text()).collect::<Result<_, _>>()?,
+            addresses: fields.list(crate::gossip::MAX_ADDRESSES, Reader::text)?,
         })
     }
 }

@@ -1,10 +1,8 @@
 //! The frames of the flow layer. A message or a datagram on a trunk is a run of whole frames.
 //! Every frame stands alone and may be repeated, so they can arrive in any order, by any carrier.
 
-use std::net::SocketAddr;
-
 use bytes::Bytes;
-use farspan_model::{Authority, Ending, FlowId, Party, Protocol, Reason, printable};
+use farspan_model::{Ending, Party, Protocol, Reason, printable};
 
 use crate::Malformed;
 use crate::fields::{Reader, Writer};
@@ -27,6 +25,14 @@ const RESET: u64 = 6;
 const DATAGRAM: u64 = 7;
 const FRAGMENT: u64 = 8;
 const RETIRING: u64 = 9;
+const LEAVING: u64 = 10;
+const PING: u64 = 11;
+const NOTICE: u64 = 12;
+const REVOCATION: u64 = 13;
+
+/// An empty frame of type 14. A message that starts with it belongs to the flows of the trunk itself,
+/// which carry circuits.
+pub const HOP_MARK: &[u8] = &[14, 0];
 
 const FLAG_FIN: u64 = 1;
 const FLAG_ACK_NOW: u64 = 2;
@@ -39,9 +45,19 @@ pub enum Frame {
         version: u64,
         /// Flow numbers count within a pair of generations.
         generation: Generation,
+        /// The sender's clock, in seconds since 1970.
+        clock: u64,
     },
     /// The sender has been upgraded. New flows belong on a trunk to its successor.
     Retiring,
+    /// The sender is stopping, and its flows with it.
+    Leaving,
+    /// It only makes the carrier acknowledge something.
+    Ping,
+    /// A signed [`Notice`](crate::gossip::Notice).
+    Notice(Bytes),
+    /// A signed [`Revocation`](crate::gossip::Revocation).
+    Revocation(Bytes),
     /// Anything about one flow. The low bit of `flow` tells which node opened it.
     Flow { flow: u64, body: Body },
 }
@@ -98,17 +114,8 @@ pub struct Open {
     /// Which of the exit's handlers takes the flow.
     pub kind: u64,
     pub protocol: Protocol,
-    /// For the handler; see [`Dial`].
+    /// For the handler; see [`crate::requests`].
     pub request: Bytes,
-}
-
-/// The request of an [`Open`] that asks the exit to dial a target.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Dial {
-    pub id: FlowId,
-    pub service: String,
-    pub client: SocketAddr,
-    pub target: Authority,
 }
 
 impl Frame {
@@ -117,25 +124,33 @@ impl Frame {
     pub fn encode_header(self, out: &mut Vec<u8>) -> Bytes {
         let out = &mut Writer(out);
         match self {
-            Self::Hello { version, generation } => {
-                out.frame(HELLO, 0, |out| {
-                    _ = out
-                        .number(version)
-                        .array(&generation.run.to_be_bytes())
-                        .number(generation.number)
-                });
-                Bytes::new()
+            Self::Hello { version, generation, clock } => {
+                out.frame(HELLO, 0, |out| _ = generation.encode(out.number(version)).number(clock))
             }
-            Self::Retiring => {
-                out.frame(RETIRING, 0, |_| {});
-                Bytes::new()
-            }
+            Self::Retiring => out.frame(RETIRING, 0, |_| {}),
+            Self::Leaving => out.frame(LEAVING, 0, |_| {}),
+            Self::Ping => out.frame(PING, 0, |_| {}),
+            Self::Notice(signed) => out.frame(NOTICE, 0, |out| _ = out.bytes(&signed)),
+            Self::Revocation(signed) => out.frame(REVOCATION, 0, |out| _ = out.bytes(&signed)),
             Self::Flow { flow, body } => {
                 let (kind, payload) = (body.kind(), body.payload().map_or(0, Bytes::len));
                 out.frame(kind, payload, |out| body.encode_fields(out.number(flow)));
-                body.into_payload()
+                return body.into_payload();
             }
         }
+        Bytes::new()
+    }
+
+    /// Whether `message` is about the connection that it came by, and not about flows. No message has both.
+    pub fn is_control(message: &[u8]) -> bool {
+        message.first().is_some_and(|&kind| (RETIRING..=REVOCATION).contains(&kind.into()))
+    }
+
+    /// The frame as a message of its own.
+    pub fn into_message(self) -> Bytes {
+        let mut out = Vec::new();
+        self.encode(&mut out);
+        out.into()
     }
 
     /// Appends the whole frame to `out`.
@@ -152,12 +167,14 @@ impl Frame {
             let frame = match kind {
                 HELLO => Self::Hello {
                     version: fields.number()?,
-                    generation: Generation {
-                        run: u64::from_be_bytes(fields.array()?),
-                        number: fields.number()?,
-                    },
+                    generation: Generation::decode(&mut fields)?,
+                    clock: fields.number()?,
                 },
                 RETIRING => Self::Retiring,
+                LEAVING => Self::Leaving,
+                PING => Self::Ping,
+                NOTICE => Self::Notice(fields.bytes()?),
+                REVOCATION => Self::Revocation(fields.bytes()?),
                 OPEN..=FRAGMENT => {
                     Self::Flow { flow: fields.number()?, body: Body::decode(kind, fields)? }
                 }
@@ -167,6 +184,16 @@ impl Frame {
             return Ok(Some(frame));
         }
         Ok(None)
+    }
+}
+
+impl Generation {
+    pub(crate) fn encode<'w, 'a>(self, out: &'w mut Writer<'a>) -> &'w mut Writer<'a> {
+        out.array(&self.run.to_be_bytes()).number(self.number)
+    }
+
+    pub(crate) fn decode(fields: &mut Reader) -> Result<Self, Malformed> {
+        Ok(Self { run: u64::from_be_bytes(fields.array()?), number: fields.number()? })
     }
 }
 
@@ -256,28 +283,6 @@ impl Body {
                 let (datagram, [index, count]) = (fields.number()?, fields.array()?);
                 Self::Fragment { datagram, index, count, payload: fields.0 }
             }
-        })
-    }
-}
-
-impl Dial {
-    /// The [`Open::kind`] that carries this request.
-    pub const KIND: u64 = 1;
-
-    pub fn encode(&self) -> Bytes {
-        let mut out = Vec::new();
-        let Self { id, service, client, target } = self;
-        Writer(&mut out).array(&id.0.to_be_bytes()).text(service).text(client).text(target);
-        out.into()
-    }
-
-    pub fn decode(request: Bytes) -> Result<Self, Malformed> {
-        let mut fields = Reader(request);
-        Ok(Self {
-            id: FlowId(u64::from_be_bytes(fields.array()?)),
-            service: printable(&fields.text::<String>()?),
-            client: fields.text()?,
-            target: fields.text()?,
         })
     }
 }

@@ -1,11 +1,11 @@
-//! `[[forward]]`. A key that could have no effect on the service is an error.
+//! `[[forward]]` and `[[publish]]`. A key that could have no effect on the service is an error.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 
-use farspan_model::{Balance, Host, Protocol, Ranged, Target};
+use farspan_model::{Balance, Berth, Host, NodeName, Protocol, Ranged, Target};
 use farspan_wire::proxy::Version;
 
 use super::ports::{Ports, covers};
@@ -13,19 +13,17 @@ use super::service::{self, COMMON_KEYS};
 use crate::reader::{Result, Table, Value};
 use crate::{Forward, Member};
 
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 10] = [
     "name",
-    "listen",
     "protocol",
     "to",
+    "exits",
     "balance",
     "health",
-    "sni",
     "tls",
     "target_tls",
     "send_proxy_protocol",
     "source",
-    "mptcp",
 ];
 const PROTOCOLS: [(&str, &[Protocol]); 3] =
     [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::ALL)];
@@ -36,25 +34,62 @@ const MAX_TARGETS: usize = 4096;
 /// `sun_path`, less its closing zero.
 const MAX_UNIX_PATH: usize = 107;
 
-pub(super) fn compile(
+pub(super) fn forward(
     value: Value<'_>,
     folder: &Path,
     names: &mut HashSet<Arc<str>>,
     ports: &mut Ports,
 ) -> Result<Forward> {
-    let table = value.table("[[forward]]", &[&KEYS[..], &COMMON_KEYS].concat())?;
+    let table = value
+        .table("[[forward]]", &[&KEYS[..], &["listen", "sni", "mptcp"], &COMMON_KEYS].concat())?;
     let name = service::name(table.require("name", "web")?, names)?;
     let addresses = table.require("listen", "127.0.0.1:8080")?;
-    let listen = addresses.nonempty_list(Value::parse)?;
+    let forward =
+        compile(&table, folder, name, addresses.nonempty_list(Value::parse)?, Vec::new())?;
+    ports.claim(&forward).map_err(|error| addresses.problem(error.problem, error.hint))?;
+    Ok(forward)
+}
+
+pub(super) fn publish(
+    value: Value<'_>,
+    folder: &Path,
+    names: &mut HashSet<Arc<str>>,
+) -> Result<Forward> {
+    let table =
+        value.table("[[publish]]", &[&KEYS[..], &["on", "backup"], &COMMON_KEYS].concat())?;
+    let name = service::name(table.require("name", "ssh")?, names)?;
+    compile(
+        &table,
+        folder,
+        name,
+        Vec::new(),
+        table.require("on", "ams:20022")?.nonempty_list(Value::parse)?,
+    )
+}
+
+fn compile(
+    table: &Table<'_>,
+    folder: &Path,
+    name: Arc<str>,
+    listen: Vec<Ranged<SocketAddr>>,
+    on: Vec<Berth>,
+) -> Result<Forward> {
+    let lengths: Vec<_> = listen
+        .iter()
+        .map(|range| range.more)
+        .chain(on.iter().map(|it| it.ports.last - it.ports.first))
+        .collect();
     let modes: Vec<_> = Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect();
     let forward = Forward {
         name,
         protocols: table
             .optional("protocol", |value| value.word("a protocol", &PROTOCOLS))?
             .unwrap_or(&[Protocol::Tcp]),
-        to: members(table.require("to", "10.0.0.7:80")?, folder, &listen)?,
+        to: members(table, folder, &listen, &lengths)?,
         listen,
-        common: service::common(&table)?,
+        on,
+        is_backup: table.optional("backup", Value::flag)?.unwrap_or(false),
+        common: service::common(table)?,
         sni: table.items("sni", Value::parse)?,
         tls: table.optional("tls", |value| service::tls(value, folder))?,
         balance: table
@@ -69,9 +104,7 @@ pub(super) fn compile(
         source: table.list("source", Value::parse)?,
         mptcp: table.optional("mptcp", Value::flag)?.unwrap_or(false),
     };
-    check_combination(&table, &forward)?;
-    ports.claim(&forward).map_err(|error| addresses.problem(error.problem, error.hint))?;
-    Ok(forward)
+    check_combination(table, &forward).map(|()| forward)
 }
 
 fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
@@ -82,6 +115,18 @@ fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
     let dials = targets().any(|target| matches!(target, Target::Net { exit: None, .. }));
     let is_nameless = forward.target_tls.as_ref().is_some_and(|tls| tls.name.is_none());
     let conflicts = [
+        (
+            !forward.to.iter().any(|member| member.is_auto),
+            "exits",
+            "is for targets that end in @auto, and `to` has none",
+            "remove it",
+        ),
+        (
+            has_udp && !forward.on.is_empty(),
+            "accept_proxy_protocol",
+            "is for TCP alone in [[publish]]",
+            apart,
+        ),
         (has_udp, "sni", "is for TCP alone", apart),
         (has_udp, "tls", "is for TCP alone", apart),
         (has_udp && forward.target_tls.is_some(), "target_tls", "is for TCP alone", apart),
@@ -117,34 +162,59 @@ fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
         .try_for_each(|(_, key, why, hint)| table.forbid(key, why, hint))
 }
 
-fn members(all: Value<'_>, folder: &Path, listen: &[Ranged<SocketAddr>]) -> Result<Vec<Member>> {
-    let mut seen = HashSet::new();
-    all.nonempty_list(|value| {
-        let mut member = match value.is_table() {
-            false => Member { target: value.parse()?, weight: 1, backup: false },
+/// `lengths` are those of the service's ranges of ports, less one.
+fn members(
+    table: &Table<'_>,
+    folder: &Path,
+    listen: &[Ranged<SocketAddr>],
+    lengths: &[u16],
+) -> Result<Vec<Member>> {
+    let (exits, mut seen) = (table.items("exits", Value::parse::<NodeName>)?, HashSet::new());
+    let all = table.require("to", "10.0.0.7:80")?.nonempty_list(|value| {
+        let (target, weight, backup) = match value.is_table() {
+            false => (value, None, None),
             true => {
                 let table = value.table("a target", &["target", "weight", "backup"])?;
-                Member {
-                    target: table.require("target", "10.0.0.7:80")?.parse()?,
-                    weight: table.optional("weight", |value| value.count(MAX_WEIGHT))?.unwrap_or(1)
-                        as u32,
-                    backup: table.optional("backup", Value::flag)?.unwrap_or(false),
-                }
+                (
+                    table.require("target", "10.0.0.7:80")?,
+                    table.optional("weight", |value| value.count(MAX_WEIGHT))?,
+                    table.optional("backup", Value::flag)?,
+                )
             }
         };
-        fit(&mut member.target, folder, listen)
-            .map_err(|(problem, hint)| value.problem(problem, hint))?;
-        if !seen.insert(member.target.first.clone()) {
-            return Err(
-                value.problem("this target is listed twice", "list it once, with a `weight`")
-            );
-        } else if seen.len() > MAX_TARGETS {
-            return Err(
-                value.problem(format!("a service has at most {MAX_TARGETS} targets"), "split it")
-            );
-        }
-        Ok(member)
-    })
+        let (targets, is_auto) = target.parse_with(|text| match text.rsplit_once('@') {
+            Some((address, auto)) if auto.eq_ignore_ascii_case("auto") && !exits.is_empty() => {
+                Ok((
+                    exits
+                        .iter()
+                        .map(|exit| format!("{address}@{exit}").parse())
+                        .collect::<std::result::Result<_, _>>()?,
+                    true,
+                ))
+            }
+            _ => Ok((vec![text.parse()?], false)),
+        })?;
+        let member = |mut target: Ranged<Target>| {
+            fit(&mut target, folder, listen, lengths)
+                .map_err(|(problem, hint)| value.problem(problem, hint))?;
+            if !seen.insert(target.first.clone()) {
+                return Err(
+                    value.problem("this target is listed twice", "list it once, with a `weight`")
+                );
+            } else if seen.len() > MAX_TARGETS {
+                return Err(value
+                    .problem(format!("a service has at most {MAX_TARGETS} targets"), "split it"));
+            }
+            Ok(Member {
+                target,
+                weight: weight.unwrap_or(1) as u32,
+                backup: backup.unwrap_or(false),
+                is_auto,
+            })
+        };
+        targets.into_iter().map(member).collect::<Result<Vec<_>>>()
+    });
+    Ok(all?.concat())
 }
 
 /// Gives `target` a port for each one listened on, or its path in full.
@@ -152,9 +222,11 @@ fn fit(
     target: &mut Ranged<Target>,
     folder: &Path,
     listen: &[Ranged<SocketAddr>],
+    lengths: &[u16],
 ) -> std::result::Result<(), (&'static str, &'static str)> {
-    let more = listen.iter().map(|range| range.more).max().unwrap_or(0);
+    let more = lengths.iter().copied().max().unwrap_or(0);
     match &mut target.first {
+        Target::Published { .. } => {}
         Target::Unix(path) => {
             *path = folder.join(&*path);
             if path.as_os_str().len() > MAX_UNIX_PATH {
@@ -165,16 +237,16 @@ fn fit(
             }
         }
         Target::Net { .. }
-            if target.more > 0 && listen.iter().any(|range| range.more != target.more) =>
+            if target.more > 0 && lengths.iter().any(|&more| more != target.more) =>
         {
             return Err((
-                "this range is not as long as the one in `listen`",
+                "this range is not as long as the one that it is reached by",
                 "ports map one to one",
             ));
         }
         Target::Net { authority, .. } if authority.port.checked_add(more).is_none() => {
             return Err((
-                "the ports of `listen` would map past 65535",
+                "the ports would map past 65535",
                 "ports map one to one, from this one on",
             ));
         }

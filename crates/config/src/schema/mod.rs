@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 
 use farspan_model::units::parse_size;
 use farspan_model::{
-    AddressRule, Expose, ExposeRule, ParseError, Protocol, parse_advertised, parse_listen,
+    AddressRule, Expose, ExposeRule, Offer, ParseError, Protocol, Transport, parse_listen,
 };
 use farspan_wire::Token;
-pub(crate) use ports::Ports;
+use farspan_wire::gossip::MAX_ADDRESSES;
+pub use ports::Ports;
 use toml::de::DeTable;
 
 use crate::reader::{Result, Table, Value, document};
@@ -28,7 +29,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         document.get_ref(),
         "the file",
         0..0,
-        &["node", "admin", "mesh", "acme", "forward"],
+        &["node", "admin", "mesh", "acme", "forward", "publish"],
     )?;
     let (mut ports, mut names) = (Ports::default(), HashSet::new());
     Ok(Plan {
@@ -36,8 +37,11 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         admin: root.optional("admin", |value| admin(value, folder, &mut ports))?,
         mesh: root.optional("mesh", |value| mesh(value, folder, &mut ports))?.unwrap_or_default(),
         acme: root.optional("acme", |value| acme(value, folder))?.unwrap_or_default(),
-        forwards: root
-            .list("forward", |value| forward::compile(value, folder, &mut names, &mut ports))?,
+        forwards: [
+            root.list("forward", |value| forward::forward(value, folder, &mut names, &mut ports))?,
+            root.list("publish", |value| forward::publish(value, folder, &mut names))?,
+        ]
+        .concat(),
         is_empty: document.get_ref().is_empty(),
     })
 }
@@ -90,14 +94,46 @@ fn admin(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Admin> {
 }
 
 fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
-    let table = value.table("[mesh]", &["listen", "advertise", "expose", "join"])?;
-    let claim = |text: &str| ports.claim_alone(parse_listen(text)?, Protocol::Udp, "the mesh");
+    let table = value.table(
+        "[mesh]",
+        &["listen", "advertise", "expose", "accept_publish", "join", "transport", "transit"],
+    )?;
+    let claim = |text: &str| {
+        let address = ports.claim_alone(parse_listen(text)?, Protocol::Udp, "the mesh")?;
+        ports.claim_alone(address, Protocol::Tcp, "the mesh")
+    };
+    let transports = Transport::ALL.iter().map(|&it| (it.word(), Some(it)));
+    let transports: Vec<_> = [("auto", None)].into_iter().chain(transports).collect();
+    let advertise = table.list("advertise", Value::parse)?;
+    if advertise.len() > MAX_ADDRESSES {
+        table.forbid(
+            "advertise",
+            &format!("has at most {MAX_ADDRESSES} addresses"),
+            "a name can stand for several",
+        )?;
+    }
     table.get("join").filter(|join| !join.is_table()).map(Value::parse::<Token>).transpose()?;
     Ok(Mesh {
         listen: table.optional("listen", |value| value.parse_with(claim))?,
-        advertise: table.list("advertise", |value| value.parse_with(parse_advertised))?,
+        advertise,
+        accept_publish: table.list("accept_publish", offer)?,
+        transport: table
+            .optional("transport", |value| value.word("a transport", &transports))?
+            .flatten(),
+        transit: table.optional("transit", Value::flag)?,
         expose: Expose(table.list("expose", expose_rule)?),
         join: table.optional("join", |value| secret(value, folder))?,
+    })
+}
+
+fn offer(value: Value<'_>) -> Result<Offer> {
+    if !value.is_table() {
+        return Ok(Offer { ports: value.parse()?, nodes: None });
+    }
+    let table = value.table("an `accept_publish` rule", &["ports", "nodes"])?;
+    Ok(Offer {
+        ports: table.require("ports", "20000-20999")?.parse()?,
+        nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
     })
 }
 
@@ -122,7 +158,8 @@ fn expose_rule(value: Value<'_>) -> Result<ExposeRule> {
 }
 
 fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
-    let table = value.table("[acme]", &["email", "directories", "ca", "preferred_chain"])?;
+    let table =
+        value.table("[acme]", &["email", "directories", "ca", "preferred_chain", "nodes"])?;
     let email = |text: &str| match text.split_once('@') {
         Some((user, domain))
             if !user.is_empty() && domain.contains('.') && !text.contains([' ', ',', ':']) =>
@@ -141,6 +178,7 @@ fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
         directories: directories.unwrap_or(Acme::default().directories),
         ca: table.optional("ca", |value| value.path(folder))?,
         preferred_chain: table.optional("preferred_chain", Value::text)?,
+        nodes: table.list("nodes", Value::parse)?,
     })
 }
 

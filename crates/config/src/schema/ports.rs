@@ -11,12 +11,13 @@ use crate::Forward;
 /// Pairs of a port and a server name. A whole range of ports for both protocols fits several times.
 const MAX_CLAIMS: usize = 1_000_000;
 
-#[derive(Default)]
-pub(crate) struct Ports {
+#[derive(Clone, Default)]
+pub struct Ports {
     listeners: HashMap<(u16, Protocol), Vec<Listener>>,
     claims: usize,
 }
 
+#[derive(Clone)]
 struct Listener {
     ip: IpAddr,
     owner: Arc<str>,
@@ -27,7 +28,7 @@ struct Listener {
 }
 
 impl Ports {
-    pub fn claim_alone(
+    pub(crate) fn claim_alone(
         &mut self,
         address: SocketAddr,
         protocol: Protocol,
@@ -62,6 +63,32 @@ impl Ports {
             }
         }
         Ok(())
+    }
+
+    /// Fails if anything listens where a socket on `ip` and one of `ports` would.
+    pub fn ensure_free(
+        &self,
+        ip: IpAddr,
+        ports: std::ops::RangeInclusive<u16>,
+        protocols: &[Protocol],
+    ) -> Result<(), ParseError> {
+        let mut keys =
+            ports.flat_map(|port| protocols.iter().map(move |&protocol| (port, protocol)));
+        keys.try_for_each(|key| {
+            match self
+                .listeners
+                .get(&key)
+                .into_iter()
+                .flatten()
+                .find(|other| covers(ip, other.ip) || covers(other.ip, ip))
+            {
+                Some(other) => Err(ParseError::new(
+                    format!("{} listens on port {} ({})", other.owner, key.0, key.1),
+                    "choose another",
+                )),
+                None => Ok(()),
+            }
+        })
     }
 
     fn add(&mut self, port: u16, protocol: Protocol, new: Listener) -> Result<(), ParseError> {

@@ -54,6 +54,7 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
         Standing::Alone => {}
         Standing::Joining(token) => known.push(token.inviter.clone()),
         Standing::Member(identity) => {
+            known.extend(farspan_mesh::stored_names(&plan.node.state_dir)?);
             known.extend(identity.inviter.iter().map(|inviter| inviter.name.clone()));
             known.extend(
                 Authority::load(&plan.node.state_dir, identity)?
@@ -63,6 +64,8 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
             );
         }
     }
+    known.sort();
+    known.dedup();
     let exits = plan
         .forwards
         .iter()
@@ -89,6 +92,7 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Vec<String> {
         let egress = &Egress::new(forward.source.clone(), forward.mptcp);
         let dialing = Dialing { egress, ..Dialing::default() };
         let failure = match target {
+            Target::Published { .. } => None,
             Target::Unix(path) => Egress::unix(path, dialing.timeout).await.err(),
             Target::Net { authority, .. } if forward.protocols.contains(&Protocol::Tcp) => {
                 dialer.tcp(authority, dialing).await.err()

@@ -1,12 +1,12 @@
-//! `farspan mesh init`, `invite` and `join`. They work on the state folder, with or without a
+//! `farspan mesh init`, `invite`, `join` and `revoke`. They work on the state folder, with or without a
 //! running node, and repeating `init` or `join` changes nothing.
 
 use std::io::Read;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::SystemTime;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::{ConfigError, Mesh};
+use farspan_config::{ConfigError, Plan};
 use farspan_mesh::trust;
 use farspan_model::{Authority, Host};
 use farspan_transport::Dialer;
@@ -15,13 +15,12 @@ use serde_json::json;
 
 use super::Context;
 use super::starter::Setting;
-use crate::cli::{Init, Invite, Join};
-use crate::membership::{host_name, identity, joining_name, no_mesh};
+use crate::cli::{Init, Invite, Join, Revoke};
+use crate::control::{self, Request};
+use crate::membership::{advertised, guess_addresses, host_name, identity, joining_name, no_mesh};
 use crate::output::{self, print, print_json, remark};
 
 const DEFAULT_PORT: u16 = 7443;
-/// The most of this machine's addresses that go into a token when none is advertised.
-const MAX_GUESSES: usize = 8;
 const MAX_TOKEN: u64 = 64 << 10;
 
 pub fn init(context: &Context, args: Init) -> Result<()> {
@@ -36,12 +35,19 @@ pub fn init(context: &Context, args: Init) -> Result<()> {
     }
     plan.node.name = plan.node.name.take().or(args.name);
     if setting.is_new {
-        let any: IpAddr = match &args.advertise {
+        let any: IpAddr = match args.advertise.as_ref().map(|address| &address.authority) {
             Some(Authority { host: Host::Ip(IpAddr::V6(_)), .. }) => Ipv6Addr::UNSPECIFIED.into(),
             _ => Ipv4Addr::UNSPECIFIED.into(),
         };
         plan.mesh.listen = Some(
-            (any, args.advertise.as_ref().map_or(DEFAULT_PORT, |address| address.port)).into(),
+            (
+                any,
+                args.advertise
+                    .as_ref()
+                    .filter(|address| address.web.is_none())
+                    .map_or(DEFAULT_PORT, |address| address.authority.port),
+            )
+                .into(),
         );
         plan.mesh.advertise.extend(args.advertise);
     } else if let Some(address) =
@@ -87,19 +93,7 @@ pub fn init(context: &Context, args: Init) -> Result<()> {
 
 pub fn invite(context: &Context, args: Invite) -> Result<()> {
     let plan = context.plan()?;
-    let identity = identity(&plan)?.with_context(|| no_mesh(&plan))?;
-    let authority = trust::Authority::load(&plan.node.state_dir, &identity)?.with_context(
-        || match &identity.inviter {
-            Some(inviter) => format!(
-                "only {}, which holds the mesh's CA, can invite; run this there",
-                inviter.name
-            ),
-            None => format!(
-                "ca.key is missing from {}; restore it from a backup",
-                plan.node.state_dir.display()
-            ),
-        },
-    )?;
+    let authority = authority(&plan, "invite")?;
     let listen = plan.mesh.listen.ok_or_else(|| {
         ConfigError::new(format!(
             "no node could reach this one; put listen = \"0.0.0.0:{DEFAULT_PORT}\" in [mesh]"
@@ -155,7 +149,14 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
         }
         None => {
             let name = joining_name(&setting.plan, &token)?;
-            farspan_mesh::join(folder, &token, name.clone(), &Dialer::default()).await?;
+            farspan_mesh::join(
+                folder,
+                &token,
+                name.clone(),
+                &Dialer::default(),
+                &setting.plan.mesh.transports(),
+            )
+            .await?;
             remark(format_args!(
                 "Joined the mesh of {} as {name}. The keys are in {}.",
                 token.inviter,
@@ -172,28 +173,28 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
     Ok(())
 }
 
-fn advertised(mesh: &Mesh) -> Vec<Authority> {
-    match mesh.listen {
-        Some(listen) if mesh.advertise.is_empty() && !listen.ip().is_unspecified() => {
-            vec![listen.into()]
-        }
-        _ => mesh.advertise.clone(),
-    }
+pub async fn revoke(context: &Context, Revoke { name }: &Revoke) -> Result<()> {
+    let plan = context.plan()?;
+    authority(&plan, "revoke")?.revoke(name)?;
+    let told = control::ask_others::<()>(&plan.node.state_dir, 0, &Request::Roster).await;
+    let when =
+        if told.is_empty() { "once this node runs" } else { "now, or when they next connect" };
+    remark(format_args!("Revoked {name}. The other nodes learn of it {when}."));
+    Ok(())
 }
 
-/// This machine's addresses that a wildcard listener covers; loopback only if there is no other.
-fn guess_addresses(listen: SocketAddr) -> Result<Vec<Authority>> {
-    let mut addresses = farspan_sys::host::addresses()?;
-    addresses.retain(|ip| match ip {
-        IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
-        IpAddr::V6(ip) => listen.is_ipv6() && !ip.is_loopback() && !ip.is_unicast_link_local(),
-    });
-    if addresses.is_empty() {
-        addresses.push(Ipv4Addr::LOCALHOST.into());
-    }
-    Ok(addresses
-        .into_iter()
-        .take(MAX_GUESSES)
-        .map(|ip| SocketAddr::new(ip, listen.port()).into())
-        .collect())
+fn authority(plan: &Plan, verb: &str) -> Result<trust::Authority> {
+    let identity = identity(plan)?.with_context(|| no_mesh(plan))?;
+    trust::Authority::load(&plan.node.state_dir, &identity)?.with_context(|| {
+        match &identity.inviter {
+            Some(inviter) => format!(
+                "only {}, which holds the mesh's CA, can {verb}; run this there",
+                inviter.name
+            ),
+            None => format!(
+                "ca.key is missing from {}; restore it from a backup",
+                plan.node.state_dir.display()
+            ),
+        }
+    })
 }

@@ -1,12 +1,14 @@
 //! The commands, and what they share: the configuration file and the log.
 
+pub mod attach;
 pub mod change;
 pub mod check;
+pub mod connect;
 pub mod flows;
-pub mod forward;
 pub mod mesh;
 pub mod report;
 pub mod run;
+pub mod speedtest;
 mod starter;
 
 use std::path::{Path, PathBuf};
@@ -60,18 +62,21 @@ impl Context {
 
     /// The running node's answer to `request`.
     async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        control::ask(&mut self.node().await?, request).await
+    }
+
+    async fn node(&self) -> Result<tokio::net::UnixStream> {
         let folder = self.state_dir()?;
         let node = state_folder::connect(&folder).await?;
         if node.is_none() {
             self.plan()?;
         }
-        let mut node = node.with_context(|| {
+        node.with_context(|| {
             format!(
                 "no node is running with the state folder {}; start one with `farspan run`",
                 folder.display()
             )
-        })?;
-        control::ask(&mut node, request).await
+        })
     }
 
     /// With no file, every default applies.

@@ -1,4 +1,4 @@
-//! `farspan status`, `farspan mesh nodes` and `farspan probe`: questions to the running node.
+//! `farspan status`, `mesh nodes`, `mesh route` and `farspan probe`: questions to the running node.
 
 use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
@@ -7,10 +7,11 @@ use farspan_transport::Dialer;
 use serde_json::json;
 
 use super::Context;
-use crate::cli::{Probe, Report};
+use crate::cli::{Probe, Report, Route};
 use crate::control::{self, Request};
 use crate::output::{join, plural, print, print_json, print_table, remark};
 use crate::status::{Draining, Status};
+use farspan_services::publish::ClaimStatus;
 
 pub async fn status(context: &Context, report: Report) -> Result<()> {
     let mut status: Status = context.ask(&Request::Status).await?;
@@ -19,7 +20,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
     if report.json {
         return print_json(&status);
     }
-    let Status { node, version, pid, flows, memory, services, exit, draining } = status;
+    let Status { node, version, pid, flows, memory, services, exit, draining, claims } = status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
     print(format_args!(
@@ -31,6 +32,11 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
             "draining: {flows} flow{} in farspan {version}, pid {pid}",
             plural(flows)
         ))?;
+    }
+    for ClaimStatus { node, service, ports, error, .. } in claims {
+        if let Some(error) = error {
+            print(format_args!("refused {ports} to service {service} on {node}: {error}"))?;
+        }
     }
     if services.is_empty() {
         return Ok(());
@@ -75,10 +81,33 @@ pub async fn nodes(context: &Context, report: Report) -> Result<()> {
             shown(node.transport),
             shown(node.rtt_ms.map(|rtt| format!("{rtt:.1} ms"))),
             shown(node.loss.map(|loss| format!("{:.1}%", loss * 100.0))),
+            shown(
+                node.path
+                    .get(1..node.path.len().saturating_sub(1))
+                    .filter(|via| !via.is_empty())
+                    .map(join),
+            ),
             shown(node.last_error),
         ]
     });
-    print_table(["NODE", "TRUNK", "TRANSPORT", "RTT", "LOSS", "LAST ERROR"], rows)
+    print_table(["NODE", "STATE", "TRANSPORT", "RTT", "LOSS", "VIA", "LAST ERROR"], rows)
+}
+
+pub async fn route(context: &Context, args: &Route) -> Result<()> {
+    let route: farspan_mesh::RouteStatus =
+        context.ask(&Request::Route { node: args.node.to_string() }).await?;
+    if args.report.json {
+        return print_json(&route);
+    }
+    let rows = route.hops.iter().map(|hop| {
+        [
+            hop.from.clone(),
+            hop.to.clone(),
+            hop.cost_ms.map_or("-".into(), |ms| format!("{ms:.1} ms")),
+        ]
+    });
+    print_table(["FROM", "TO", "COST"], rows)?;
+    print(format_args!("{}: a round trip takes {:.1} ms", route.path.join(" → "), route.rtt_ms))
 }
 
 /// Only a target that names a node needs one to be running.

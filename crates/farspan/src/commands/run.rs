@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::ValueEnum;
 use farspan_config::ConfigError;
-use farspan_transport::quic::Lineage;
+use farspan_transport::carrier::Lineage;
 use tracing::warn;
 
 use super::Context;

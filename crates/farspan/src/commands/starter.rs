@@ -79,7 +79,7 @@ fn reachability(listen: SocketAddr, plan: &Plan) -> String {
         }
     };
     format!(
-        "# Trunks arrive on this UDP port. Open it in the firewall.\nlisten = \"{listen}\"\n\
+        "# Trunks arrive on this port, by UDP and TCP. Open both in the firewall.\nlisten = \"{listen}\"\n\
          # Where invitations tell other nodes to find this one.\n{advertise}\n"
     )
 }

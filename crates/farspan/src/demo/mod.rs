@@ -1,4 +1,4 @@
-//! `farspan demo`: two real nodes and an origin on loopback, with an emulated long link between the
+//! `farspan demo`: three real nodes and an origin on loopback, with emulated links between the
 //! nodes. It needs no root, and leaves nothing behind.
 
 mod link;
@@ -26,6 +26,7 @@ use crate::output::{print, print_json, remark};
 
 const RTT: Duration = Duration::from_millis(282);
 const MEGABITS: f64 = 1000.0;
+const DETOUR_RTT: Duration = Duration::from_millis(60);
 const LOSS: f64 = 0.01;
 /// Joining and the trunk's handshake take about six round trips.
 const SET_UP: Duration = Duration::from_secs(30);
@@ -48,7 +49,7 @@ pub async fn run(args: &Demo) -> Result<()> {
         _ = interrupt.recv() => Ok(()),
     };
     helper.stop();
-    nodes.iter().for_each(|node| node.stop());
+    nodes.iter().for_each(|node| node.halt());
     outcome
 }
 
@@ -60,11 +61,12 @@ async fn show(
     nodes: &mut Vec<Arc<Node>>,
 ) -> Result<()> {
     let (source, echo) = traffic::start_origin(helper.next())?;
+    // The others find it through their invitations, and it dials nobody, since the links carry UDP alone.
     let near = plan(
         folder,
         "near",
         &format!(
-            "[mesh]\nlisten = '127.0.0.1:0'\n\
+            "[mesh]\nlisten = '127.0.0.1:0'\nadvertise = '127.0.0.1:1'\ntransport = 'tls'\n\
          [[forward]]\nname = 'download'\nlisten = '127.0.0.1:0'\nto = '{source}@far'\n\
          [[forward]]\nname = 'echo'\nlisten = '127.0.0.1:0'\nto = '{echo}@far'"
         ),
@@ -72,24 +74,62 @@ async fn show(
     let identity = Authority::found(&near.node.state_dir, "near".parse()?)?;
     let near_node = start(&near, nodes).await?;
     let services = near_node.status().await.services;
-
-    let shape = Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) };
-    let doorway =
-        link::start(helper.next(), near_node.mesh_address.context("near does not listen")?, shape)?;
     let authority = Authority::load(&near.node.state_dir, &identity)?.context("near has no CA")?;
-    let token = authority
-        .invite("far".parse()?, 1, SystemTime::now() + SET_UP, vec![doorway.into()])?
-        .reveal();
-    let far =
-        plan(folder, "far", &format!("[mesh]\nexpose = ['{source}', '{echo}']\njoin = '{token}'"))?;
+    let invite = |name: &str, shape| {
+        let doorway = link::start(
+            helper.next(),
+            near_node.mesh_address.context("near does not listen")?,
+            shape,
+        )?;
+        anyhow::Ok(
+            authority
+                .invite(
+                    name.parse()?,
+                    1,
+                    SystemTime::now() + SET_UP + args.duration,
+                    vec![doorway.into()],
+                )?
+                .reveal(),
+        )
+    };
+    let token = invite("far", Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) })?;
+    let far = plan(
+        folder,
+        "far",
+        &format!("[mesh]\ntransport = 'quic'\nexpose = ['{source}', '{echo}']\njoin = '{token}'"),
+    )?;
     let far_node = timeout(SET_UP, async {
         let far_node = start(&far, nodes).await?;
-        while !near_node.mesh().nodes().iter().any(|node| node.up) {
-            sleep(Duration::from_millis(20)).await;
-        }
+        near_node.mesh().route(far_node.mesh().name(), SET_UP).await?;
         anyhow::Ok(far_node)
     });
     let far_node = far_node.await.context("the nodes did not find each other")??;
+
+    // It must advertise its link before it starts, so its port is chosen here.
+    let (port, short) = (
+        std::net::UdpSocket::bind("127.0.0.1:0")?.local_addr()?,
+        Shape::new(DETOUR_RTT / 2, MEGABITS),
+    );
+    let (doorway, token) = (link::start(helper.next(), port, short)?, invite("mid", short)?);
+    let mid = plan(
+        folder,
+        "mid",
+        &format!(
+            "[mesh]\ntransport = 'quic'\nlisten = '{port}'\nadvertise = '{doorway}'\njoin = '{token}'"
+        ),
+    )?;
+    let story = async {
+        sleep(args.duration.mul_f64(0.3)).await;
+        remark(format_args!(
+            "      Node mid joins, {} ms from each of the two.",
+            DETOUR_RTT.as_millis() / 2
+        ));
+        let mid = start(&mid, nodes).await?;
+        sleep(args.duration.mul_f64(0.45)).await;
+        remark("      Node mid dies without a word.");
+        mid.halt();
+        std::future::pending().await
+    };
 
     let meter = Arc::new(Meter::default());
     let client = helper.next().spawn(traffic::client(
@@ -98,7 +138,7 @@ async fn show(
         meter.clone(),
     ));
     tokio::select! {
-        failure = client => failure?,
+        failure = client => failure?, failure = story => failure,
         outcome = report(args, &meter, &far_node) => outcome,
     }
 }
@@ -123,7 +163,7 @@ async fn report(args: &Demo, meter: &Meter, sender: &Node) -> Result<()> {
     remark("The trunk is up. One TCP download, and beside it a small echo on a second flow:\n");
     if !args.report.json {
         print(format_args!(
-            "{:>4}  {:>13}  {:BAR_WIDTH$}  {:>7}  {:>5}",
+            "{:>4}  {:>13}  {:BAR_WIDTH$}  {:>7}  {:>5}  path",
             "time", "download", "", "echo", "loss"
         ))?;
     }
@@ -133,18 +173,21 @@ async fn report(args: &Demo, meter: &Meter, sender: &Node) -> Result<()> {
         tokio::time::sleep_until((start + Duration::from_secs(second)).into()).await;
         let (now, (total, echo)) = (Instant::now(), meter.read());
         let rate = (total - before) as f64 * 8e-6 / (now - since).as_secs_f64();
-        let loss = sender.mesh().nodes().first().and_then(|node| node.loss).unwrap_or(0.0);
+        let near = sender.mesh().nodes().into_iter().find(|node| node.name == "near");
+        let (loss, path) =
+            near.map(|near| (near.loss.unwrap_or(0.0), near.path)).unwrap_or_default();
         (since, before) = (now, total);
         if args.report.json {
             print_json(
-                &json!({ "second": second, "mbit_per_s": rate.round(), "bytes": total, "echo_ms": echo.map(millis), "loss": loss }),
+                &json!({ "second": second, "mbit_per_s": rate.round(), "bytes": total, "echo_ms": echo.map(millis), "loss": loss, "path": path }),
             )?;
         } else {
             let bar = "█".repeat(((rate / MEGABITS).min(1.0) * BAR_WIDTH as f64).round() as usize);
             let echo = echo.map_or("-".into(), |echo| format!("{} ms", echo.as_millis()));
             print(format_args!(
-                "{second:>3}s  {rate:>6.0} Mbit/s  {bar:BAR_WIDTH$}  {echo:>7}  {:>4.1}%",
-                loss * 100.0
+                "{second:>3}s  {rate:>6.0} Mbit/s  {bar:BAR_WIDTH$}  {echo:>7}  {:>4.1}%  {}",
+                loss * 100.0,
+                path.join(" → ")
             ))?;
         }
     }

@@ -1,18 +1,20 @@
 //! Changes to the services of a running node. Each takes effect whole, or not at all.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use farspan_config::{ConfigError, Plan};
-use farspan_model::{Ending, Party, Ranged, Reason};
+use farspan_model::{Ending, Party, Reason};
 use farspan_services::forward::{Forward, Materials};
 use farspan_transport::acme;
 use tracing::{info, warn};
 
 use super::{Node, State};
+use crate::membership::{advertised, guess_addresses};
 use crate::output::join;
+use farspan_services::publish::ClaimState;
 
 impl Node {
     /// Runs the services and rules of `plan` in place of the file's earlier ones, or changes nothing.
@@ -20,27 +22,31 @@ impl Node {
     pub async fn apply(&self, plan: &Plan) -> Result<usize> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
-        farspan_config::check_together(
-            state.attached.iter().map(|it| &it.plan).chain(&plan.forwards),
+        ports_of(
+            plan,
+            state.attached.iter().chain(&state.claimed).map(|it| &it.plan).chain(&plan.forwards),
         )?;
         if let Some(twin) = plan
             .forwards
             .iter()
             .find(|new| state.attached.iter().any(|it| it.plan.name == new.name))
         {
-            bail!("a running `farspan forward` is called {}; stop it first", twin.name);
+            bail!("a service of a running command is called {}; stop it first", twin.name);
         }
         let (acme, forwards) = (acme_settings(plan)?, self.compile(state, &plan.forwards)?);
-        let prepared = state.services.prepare(forwards.iter().chain(&state.attached))?;
+        let prepared =
+            state.services.prepare(forwards.iter().chain(&state.attached).chain(&state.claimed))?;
         let earlier = std::mem::replace(&mut state.from_file, forwards);
-        state.acme = acme;
+        (state.acme, state.plan) = (acme, plan.clone());
+        self.configure_mesh(state);
+        self.host.changed.notify_one();
         self.router.dialer.forget();
         let closed = state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         let earlier: HashMap<_, _> =
             earlier.iter().map(|it| (&it.plan.name, &it.plan.listen)).collect();
         self.announce(state, |new| {
             earlier.get(&new.plan.name) != Some(&&new.plan.listen)
-                && !state.attached.iter().any(|it| it.plan.name == new.plan.name)
+                && state.from_file.iter().any(|it| it.plan.name == new.plan.name)
         });
         Ok(closed + self.exit.set_expose(plan.mesh.expose.clone()))
     }
@@ -54,14 +60,11 @@ impl Node {
         closed.sum::<usize>() + self.exit.set_expose(plan.mesh.expose.clone())
     }
 
-    /// Adds a service, under another name if its own is taken, and returns where it listens.
-    pub async fn attach(
-        &self,
-        mut plan: farspan_config::Forward,
-    ) -> Result<(Arc<Forward>, Vec<Ranged<SocketAddr>>)> {
+    /// Adds a service, under another name if its own is taken.
+    pub async fn attach(&self, mut plan: farspan_config::Forward) -> Result<Arc<Forward>> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
-        let others = || state.from_file.iter().chain(&state.attached);
+        let others = || state.all();
         let names = [plan.name.clone()]
             .into_iter()
             .chain((2..).map(|number| format!("{}-{number}", plan.name).into()));
@@ -69,14 +72,62 @@ impl Node {
             .into_iter()
             .find(|name| others().all(|it| it.plan.name != *name))
             .unwrap_or_default();
-        farspan_config::check_together(others().map(|it| &it.plan).chain([&plan]))?;
+        ports_of(&state.plan, others().map(|it| &it.plan).chain([&plan]))?;
         let forward = self.compile(state, &[plan])?.remove(0);
         let prepared = state.services.prepare(others().chain([&forward]))?;
         state.attached.push(forward.clone());
+        self.configure_mesh(state);
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         self.announce(state, |it| it.plan.name == forward.plan.name);
-        let addresses = state.services.each().last().map(|(_, addresses)| addresses.to_vec());
-        Ok((forward, addresses.unwrap_or_default()))
+        Ok(forward)
+    }
+
+    /// Where clients reach `forward`. For claims it waits for the answers, and fails at a refusal.
+    pub async fn addresses(&self, forward: &Arc<Forward>) -> Result<Vec<String>> {
+        let deadline = Instant::now() + 2 * farspan_transport::CONNECT_TIMEOUT;
+        loop {
+            let state = self.state.lock().await;
+            let claims = state.services.publisher.status(forward);
+            match claims.iter().find(|claim| claim.state != ClaimState::Held) {
+                Some(claim) if claim.state == ClaimState::Refused || Instant::now() > deadline => {
+                    bail!(
+                        "cannot publish on {}:{}: {}",
+                        claim.node,
+                        claim.ports,
+                        claim.error.as_deref().unwrap_or("it does not answer")
+                    )
+                }
+                Some(_) => drop(state),
+                None => {
+                    let listen = state
+                        .services
+                        .each()
+                        .filter(|(it, _)| Arc::ptr_eq(it, forward))
+                        .flat_map(|(_, all)| all);
+                    return Ok(listen
+                        .map(ToString::to_string)
+                        .chain(claims.into_iter().flat_map(|claim| claim.address))
+                        .collect());
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    pub(super) fn configure_mesh(&self, state: &State) {
+        let mesh = farspan_config::Mesh { listen: self.mesh_address, ..state.plan.mesh.clone() };
+        let mut addresses = advertised(&mesh);
+        if let (Some(listen), true) = (mesh.listen, addresses.is_empty()) {
+            addresses = guess_addresses(listen).unwrap_or_default();
+        }
+        let wanted = state.own().flat_map(|forward| forward.plan.exits()).cloned().collect();
+        let is_transit = mesh.transit.unwrap_or(mesh.listen.is_some());
+        self.mesh().configure(farspan_mesh::Settings {
+            addresses,
+            transports: mesh.transports(),
+            is_transit,
+            wanted,
+        });
     }
 
     /// Removes what [`Self::attach`] added, and resets its flows. A node that drains keeps them.
@@ -84,7 +135,9 @@ impl Node {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
         state.attached.retain(|other| !Arc::ptr_eq(other, forward));
-        let prepared = state.services.prepare(state.from_file.iter().chain(&state.attached))?;
+        let prepared = state.services.prepare(state.all())?;
+        self.configure_mesh(state);
+        self.host.changed.notify_one();
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         forward.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
         Ok(())
@@ -113,7 +166,9 @@ impl Node {
     }
 
     pub(super) fn announce(&self, state: &State, is_new: impl Fn(&Forward) -> bool) {
-        for (forward, addresses) in state.services.each().filter(|(forward, _)| is_new(forward)) {
+        for (forward, addresses) in
+            state.services.each().filter(|(forward, listen)| !listen.is_empty() && is_new(forward))
+        {
             let (plan, addresses) = (&forward.plan, join(addresses));
             let targets = join(plan.to.iter().map(|member| &member.target));
             info!(
@@ -121,11 +176,27 @@ impl Node {
                 plan.name,
                 join(plan.protocols)
             );
-            for unknown in plan.exits().filter_map(|exit| self.unknown(exit)) {
+            for unknown in plan
+                .exits()
+                .filter_map(|exit| self.unknown(exit))
+                .filter(|_| self.mesh().is_informed())
+            {
                 warn!("{unknown}; flows to it fail until it joins");
             }
         }
     }
+}
+
+/// Fails unless `forwards` can all listen on the node of `plan`.
+pub(super) fn ports_of<'a>(
+    plan: &Plan,
+    mut forwards: impl Iterator<Item = &'a farspan_config::Forward>,
+) -> Result<farspan_config::Ports, ConfigError> {
+    let mut ports = plan.own_ports();
+    forwards
+        .try_for_each(|forward| ports.claim(forward))
+        .map_err(|error| ConfigError::new(error.to_string()))?;
+    Ok(ports)
 }
 
 /// What is wrong with the files that a service names is a mistake in the configuration.
@@ -134,7 +205,7 @@ pub fn materials(plan: &farspan_config::Forward) -> Result<Materials, ConfigErro
 }
 
 pub fn acme_settings(plan: &Plan) -> Result<acme::Settings, ConfigError> {
-    let farspan_config::Acme { email, directories, ca, preferred_chain } = plan.acme.clone();
+    let farspan_config::Acme { email, directories, ca, preferred_chain, nodes } = plan.acme.clone();
     let directories = directories
         .into_iter()
         .map(|it| Ok(acme::Directory { binding: it.binding()?, url: it.url }));
@@ -143,5 +214,6 @@ pub fn acme_settings(plan: &Plan) -> Result<acme::Settings, ConfigError> {
         directories: directories.collect::<Result<_, _>>()?,
         ca,
         preferred_chain,
+        nodes,
     })
 }

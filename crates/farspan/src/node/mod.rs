@@ -1,10 +1,11 @@
 //! A running node, from its start to its end: its cores, its place in the mesh, and its services.
 
 mod changes;
+mod claims;
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,15 +13,16 @@ pub use changes::{acme_settings, materials};
 use farspan_config::Plan;
 use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Identity;
-use farspan_mesh::{Handlers, JoinError, Mesh, backoff, start_trunks};
-use farspan_model::{Ending, NodeName, Protocol, Reason, Record};
+use farspan_mesh::{JoinError, Member, Mesh, Setup, backoff};
+use farspan_model::{Ending, NodeName, Protocol, Reason, Record, Target};
 use farspan_services::forward::Forward;
+use farspan_services::publish::Host;
 use farspan_services::{Exit, Router, Services, Tie};
-use farspan_transport::acme::{self, Acme};
-use farspan_transport::quic::{Lineage, Listener};
-use farspan_transport::{Binder, Bound, Cores, Depot, Dialer, Spot};
+use farspan_transport::acme;
+use farspan_transport::carrier::{Lineage, Listener, MeshPort};
+use farspan_transport::{Binder, Cores, Depot, Dialer};
 use farspan_wire::Token;
-use farspan_wire::trunk::Dial;
+
 use tokio::sync::{Mutex, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -37,8 +39,11 @@ pub struct Node {
     pub router: Arc<Router>,
     pub phase: watch::Sender<Phase>,
     pub mesh_address: Option<SocketAddr>,
+    /// Once it has an identity.
+    pub member: OnceLock<Arc<Member>>,
     cores: Cores,
     exit: Arc<Exit>,
+    host: Arc<Host>,
     /// Held through each change, so that changes take turns.
     state: Mutex<State>,
 }
@@ -55,8 +60,12 @@ pub enum Phase {
 struct State {
     services: Services,
     from_file: Vec<Arc<Forward>>,
-    /// By `farspan forward`.
+    /// By `farspan forward` and `farspan publish`.
     attached: Vec<Arc<Forward>>,
+    /// For other nodes.
+    claimed: Vec<Arc<Forward>>,
+    /// The file that is in force.
+    plan: Plan,
     acme: acme::Settings,
     mesh_listener: Option<Listener>,
 }
@@ -72,7 +81,17 @@ pub struct Inheritance {
 pub struct Joining {
     token: Token,
     folder: PathBuf,
-    port: Option<(Bound, Lineage)>,
+    port: Option<MeshPort>,
+}
+
+impl State {
+    fn own(&self) -> impl Iterator<Item = &Arc<Forward>> {
+        self.from_file.iter().chain(&self.attached)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Arc<Forward>> {
+        self.own().chain(&self.claimed)
+    }
 }
 
 impl Inheritance {
@@ -97,45 +116,51 @@ impl Node {
         let (budget, dialer) = (Budget::new(plan.node.memory_limit), Arc::new(Dialer::default()));
         let ledger = Ledger::new(name.clone(), budget.clone(), recorder);
         let exit = Exit::new(&ledger, plan.mesh.expose.clone(), dialer.clone());
-        let handlers = Handlers::from([(Dial::KIND, exit.clone().handler())]);
-        let router = Arc::new(Router {
-            dialer,
-            mesh: Mesh::new(name, lineage.generation, budget, handlers),
-        });
-        let bind = |address| {
-            Bound::new(&binder, Spot::new(Protocol::Udp, address, "[mesh]"), cores.count())
-        };
-        let bound = plan.mesh.listen.map(bind).transpose().context("[mesh]")?;
-        let mesh_address = bound.as_ref().map(|bound| bound.address);
-        let services = Services::new(Acme::new(&plan.node.state_dir), binder, cores.clone());
+        let (mesh, own_exit) = (Mesh::new(name, lineage.generation, budget), exit.clone());
+        mesh.serve(move |incoming| own_exit.receive(incoming));
+        let (host, router) = (Host::new(&mesh), Arc::new(Router { dialer, mesh }));
+        let port = plan
+            .mesh
+            .listen
+            .map(|address| MeshPort::bind(&binder, address, cores.count(), lineage))
+            .transpose()
+            .context("[mesh]")?;
+        let mesh_address = port.as_ref().map(MeshPort::address);
+
+        let services = Services::new(&plan.node.state_dir, &router, binder, cores.clone());
+        let (from_file, attached, claimed, mesh_listener) = Default::default();
         let state = State {
             services,
-            from_file: Vec::new(),
-            attached: Vec::new(),
+            from_file,
+            attached,
+            claimed,
+            plan: plan.clone(),
             acme: acme_settings(plan)?,
-            mesh_listener: None,
+            mesh_listener,
         };
-        let phase = watch::Sender::new(Phase::Serving);
+        let (phase, member) = (watch::Sender::new(Phase::Serving), OnceLock::new());
         let node = Arc::new(Self {
             ledger,
             router,
             phase,
             mesh_address,
+            member,
             cores,
             exit,
+            host,
             state: state.into(),
         });
 
         let mut guard = node.state.lock().await;
         let state = &mut *guard;
         state.from_file = node.compile(state, &plan.forwards)?;
-        let prepared = state.services.prepare(state.from_file.iter())?;
-        let (folder, port, mut joining) =
-            (plan.node.state_dir.clone(), bound.map(|bound| (bound, lineage)), None);
+        let prepared = state.services.prepare(state.all())?;
+        node.configure_mesh(state);
+        let (folder, mut joining) = (plan.node.state_dir.clone(), None);
         match standing {
             Standing::Alone => {}
             Standing::Member(identity) => {
-                state.mesh_listener = node.start_trunks(&identity, &folder, port)?
+                state.mesh_listener = node.take_part(*identity, folder, port)?
             }
             Standing::Joining(token) => {
                 node.mesh().expect(token.inviter.clone());
@@ -145,6 +170,7 @@ impl Node {
         state.services.commit(prepared, state.acme.clone(), ties).await;
         node.announce(state, |_| true);
         drop(guard);
+        tokio::spawn(node.clone().host_for_ever());
         Ok((node, joining))
     }
 
@@ -152,7 +178,15 @@ impl Node {
     pub async fn join(&self, Joining { token, folder, port }: Joining) -> Result<()> {
         let (Router { dialer, mesh }, mut pauses) = (&*self.router, backoff());
         let identity = loop {
-            match farspan_mesh::join(&folder, &token, mesh.name().clone(), dialer).await {
+            match farspan_mesh::join(
+                &folder,
+                &token,
+                mesh.name().clone(),
+                dialer,
+                &mesh.settings().transports,
+            )
+            .await
+            {
                 Err(JoinError::Unreachable(why)) if mesh.note_failure(&token.inviter, &why) => {
                     warn!("{why}; still trying")
                 }
@@ -162,7 +196,7 @@ impl Node {
             sleep(pauses.next().unwrap_or_default()).await;
         };
         info!("joined the mesh through {}, as {}", token.inviter, identity.name);
-        self.state.lock().await.mesh_listener = self.start_trunks(&identity, &folder, port)?;
+        self.state.lock().await.mesh_listener = self.take_part(identity, folder, port)?;
         Ok(())
     }
 
@@ -178,7 +212,37 @@ impl Node {
     }
 
     pub async fn status(&self) -> Status {
-        Status::of(&self.ledger, &self.state.lock().await.services, &self.exit.account)
+        Status::of(
+            &self.ledger,
+            &self.state.lock().await.services,
+            &self.exit.account,
+            self.host.status(),
+        )
+    }
+
+    /// Carries one flow from a command on this machine.
+    pub async fn connect(
+        &self,
+        client: std::os::unix::net::UnixStream,
+        target: Target,
+    ) -> Result<()> {
+        client.set_nonblocking(true)?;
+        let client = farspan_flow::Socket::stream(std::os::fd::OwnedFd::from(client).into())?;
+        let ending =
+            farspan_services::connect::carry(&self.ledger, self.router.clone(), client, target)
+                .await;
+        ensure!(ending.reason == Reason::Finished, "the flow was cut: {ending}");
+        Ok(())
+    }
+
+    /// Whether some service has a way to none of its targets, or to none of the nodes that it is published on.
+    pub async fn is_stranded(&self) -> bool {
+        self.state.lock().await.own().any(|forward| {
+            let farspan_config::Forward { to, on, .. } = &forward.plan;
+            to.iter().all(|member| self.router.obstacle(&member.target.first).is_some())
+                || !on.is_empty()
+                    && on.iter().all(|berth| self.mesh().obstacle(&berth.node).is_some())
+        })
     }
 
     pub async fn ties(&self) -> Vec<Tie> {
@@ -207,7 +271,7 @@ impl Node {
     /// Leaves all new flows to a successor, and returns when the open TCP flows have ended.
     pub async fn retire(&self) {
         let mut state = self.state.lock().await;
-        let let_go = state.services.retire().await;
+        let let_go = state.services.retire(self.mesh().settling_time()).await;
         state.mesh_listener = None;
         self.mesh().retire();
         self.phase.send_replace(Phase::Retired);
@@ -217,7 +281,13 @@ impl Node {
     }
 
     /// Resets every flow, tells every peer, and returns when the last record is out.
-    pub fn stop(&self) {
+    pub async fn stop(&self) {
+        self.mesh().leave().await;
+        self.halt();
+    }
+
+    /// As [`Self::stop`], but the peers must find out for themselves.
+    pub fn halt(&self) {
         self.cores.stop();
     }
 
@@ -243,22 +313,17 @@ impl Node {
         self.ledger.accounts().iter().map(|account| account.open_flows(Protocol::Tcp)).sum()
     }
 
-    fn start_trunks(
+    fn take_part(
         &self,
-        identity: &Identity,
-        folder: &Path,
-        port: Option<(Bound, Lineage)>,
+        identity: Identity,
+        folder: PathBuf,
+        port: Option<MeshPort>,
     ) -> Result<Option<Listener>> {
-        let listener = start_trunks(
-            &self.router.mesh,
-            identity,
-            folder,
-            port,
-            &self.cores,
-            self.router.dialer.clone(),
-        )?;
+        let setup = Setup { folder, cores: self.cores.clone(), dialer: self.router.dialer.clone() };
+        let (member, listener) = Member::start(&self.router.mesh, identity, setup, port)?;
+        self.member.get_or_init(|| member);
         self.mesh_address
-            .inspect(|address| info!("node {} takes trunks on {address} (udp)", identity.name));
+            .inspect(|address| info!("node {} takes trunks on {address}", self.ledger.node));
         Ok(listener)
     }
 }

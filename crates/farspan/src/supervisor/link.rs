@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use farspan_transport::quic::Lineage;
+use farspan_transport::carrier::Lineage;
 use farspan_transport::{Binder, Spot};
 use farspan_wire::trunk::Generation;
 use serde::de::DeserializeOwned;

@@ -154,11 +154,14 @@ fn check_changes_nothing_and_names_a_dead_target_when_asked_to_connect() {
 }
 
 #[test]
-fn the_demo_moves_checked_data_across_its_link() {
+fn the_demo_moves_checked_data_by_a_detour_and_past_its_loss() {
     sandbox::test(|| {
-        let lines = cli("demo --for 5s --json").success();
+        let lines = cli("demo --for 25s --json").success();
         let last: Value = serde_json::from_str(lines.lines().last().unwrap()).unwrap();
-        assert!(last["second"] == 5 && last["bytes"].as_u64() > Some(0), "{lines}");
-        assert!(last["echo_ms"].as_f64() >= Some(282.0), "{lines}");
+        assert!(last["second"] == 25 && last["bytes"].as_u64() > Some(0), "{lines}");
+        assert!(
+            last["echo_ms"].is_number() && lines.contains(r#"["far","mid","near"]"#),
+            "{lines}"
+        );
     });
 }

@@ -2,7 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "all of this is tests")]
 
-/// Runs each of these functions on a local forward, and over a trunk in both directions.
+/// Runs each of these functions on a local forward, over a trunk in both directions, and through
+/// a transit node.
 macro_rules! on_every_path {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
@@ -22,6 +23,11 @@ macro_rules! on_every_path {
             fn to_a_node_that_dials_out() {
                 farspan_lab::sandbox::test(|| super::$test(Way::ToSpoke));
             }
+
+            #[test]
+            fn through_a_transit_node() {
+                farspan_lab::sandbox::test(|| super::$test(Way::Transit));
+            }
         }
     )*};
 }
@@ -38,16 +44,21 @@ mod enrolment;
 mod exhaustion;
 mod links;
 mod listeners;
+mod members;
 mod names;
 mod pools;
 mod proxy_protocol;
+mod publish;
 mod reload;
 mod rig;
+mod routes;
 mod secure;
 mod sni;
 mod streams;
 mod supervisor;
 mod tls;
+mod tools;
 mod traffic;
+mod transports;
 mod trunks;
 mod upgrade;

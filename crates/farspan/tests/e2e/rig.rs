@@ -15,6 +15,7 @@ pub enum Way {
     Local,
     ToHub,
     ToSpoke,
+    Transit,
 }
 
 #[derive(Clone, Copy)]
@@ -35,6 +36,7 @@ pub struct Rig {
     /// From entry to exit.
     pub nodes: Vec<Node>,
     pub address: SocketAddr,
+    pub hub: Option<Node>,
 }
 
 impl Rig {
@@ -46,23 +48,34 @@ impl Rig {
     pub fn pool(way: Way, setup: Setup<'_>, to: &str) -> Self {
         let Setup { node, forward, listen, expose } = setup;
         let forward = format!("[[forward]]\nname = 'test'\nlisten = '{listen}'\n{forward}");
+        let mut hub = None;
         let nodes = if way == Way::Local {
             vec![Node::running(
                 "entry",
                 &format!("{node}\n{forward}\nto = {}", to.replace("@exit", "")),
             )]
         } else {
-            let [at_entry, at_exit] = if way == Way::ToHub { ["", HUB] } else { [HUB, ""] };
+            let [at_entry, at_exit] = match way {
+                Way::ToHub => ["", HUB],
+                Way::ToSpoke => [HUB, ""],
+                _ => ["", ""],
+            };
             let entry = format!("{node}\n[mesh]\n{at_entry}\n{forward}\nto = {to}");
             let exit = format!("{node}\n[mesh]\n{at_exit}\nexpose = {expose}");
             let (mut entry, mut exit) = (Node::new("entry", &entry), Node::new("exit", &exit));
             match way {
                 Way::ToHub => form_mesh(&mut exit, &mut entry),
-                _ => form_mesh(&mut entry, &mut exit),
+                Way::ToSpoke => form_mesh(&mut entry, &mut exit),
+                _ => {
+                    let hub = hub.insert(Node::new("hub", &format!("[mesh]\n{HUB}")));
+                    form_mesh(hub, &mut exit);
+                    entry.join(hub);
+                    entry.await_path(&["entry", "hub", "exit"]);
+                }
             }
             vec![entry, exit]
         };
-        Self { address: nodes[0].address("test"), nodes }
+        Self { address: nodes[0].address("test"), nodes, hub }
     }
 
     /// A TCP forward, and the origin that it leads to.

@@ -34,7 +34,11 @@ fn a_large_transfer_arrives_whole_and_leaves_one_record(way: Way) {
     let (rig, origin) = Rig::with_origin(way, TCP);
     let flow = rig.flow(&origin);
     exchange(&flow, LENGTH);
-    let path = if way == Way::Local { json!(["entry"]) } else { json!(["entry", "exit"]) };
+    let path = match way {
+        Way::Local => json!(["entry"]),
+        Way::Transit => json!(["entry", "hub", "exit"]),
+        _ => json!(["entry", "exit"]),
+    };
     let id = rig.entry().record("finished")["id"].take();
     for node in &rig.nodes {
         let record = node.record("finished");

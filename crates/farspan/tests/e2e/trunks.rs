@@ -64,10 +64,7 @@ fn a_restarted_node_replaces_its_trunk_and_the_old_flows_are_reset() {
             expect_reset(&old[0]);
             let record = rig.entry().record("trunk_lost");
             let error = record["error"].as_str().unwrap();
-            assert!(
-                error.contains("has restarted") || error.contains("has replaced it"),
-                "{error}"
-            );
+            assert!(error.contains("has restarted"), "{error}");
             chat(&rig.flow(&origin));
         }
     });
@@ -83,7 +80,7 @@ fn a_flow_waits_for_an_exit_that_is_starting_and_names_one_that_stays_down() {
         assert!(peer["name"] == "exit" && peer["up"] == false && peer["last_error"].is_string());
         expect_refusal(rig.address);
         assert!(
-            rig.entry().record("node_down")["error"].as_str().unwrap().contains("no trunk to exit")
+            rig.entry().record("node_down")["error"].as_str().unwrap().contains("no way to exit")
         );
 
         rig.nodes[0].start();

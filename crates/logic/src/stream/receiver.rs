@@ -20,6 +20,8 @@ pub struct Receiver {
     window: Window,
     limit: u64,
     resend: Option<u64>,
+    /// The end of the furthest data that was ever discarded.
+    shed_until: u64,
     /// The sender wants a credit once this much is delivered.
     ack_at: Option<u64>,
     told: Credit,
@@ -44,6 +46,7 @@ impl Default for Receiver {
             window: Window::default(),
             limit: INITIAL_CREDIT,
             resend: None,
+            shed_until: 0,
             ack_at: None,
             told: Credit { serial: 0, delivered: 0, limit: INITIAL_CREDIT, resend: None },
         }
@@ -112,6 +115,7 @@ impl Receiver {
             let (offset, data) = last.remove_entry();
             self.bytes -= data.len();
             self.limit = self.limit.min(offset);
+            self.shed_until = self.shed_until.max(offset + data.len() as u64);
             self.resend = Some(self.resend.map_or(offset, |earlier| earlier.min(offset)));
         }
     }
@@ -192,14 +196,27 @@ impl Receiver {
 
     /// What to tell the sender, if there is news.
     pub fn next_credit(&mut self) -> Option<Credit> {
-        if self.urgency() == Urgency::Never {
-            return None;
-        }
+        (self.urgency() != Urgency::Never).then(|| self.credit())
+    }
+
+    /// All that earlier credits have said, in case the carrier has lost them.
+    pub fn full_credit(&mut self) -> Credit {
+        let missing = self.delivered + self.ready().map(|data| data.len() as u64).sum::<u64>();
+        self.resend = (missing < self.shed_until).then_some(missing);
+        self.credit()
+    }
+
+    /// Whether anything has been handed on.
+    pub fn has_delivered(&self) -> bool {
+        self.delivered > 0
+    }
+
+    fn credit(&mut self) -> Credit {
         self.ack_at.take_if(|offset| self.delivered >= *offset);
         let Self { delivered, limit, .. } = *self;
         self.told =
             Credit { serial: self.told.serial + 1, delivered, limit, resend: self.resend.take() };
-        Some(self.told)
+        self.told
     }
 
     /// The end of the last segment that starts below `offset`, or else of what was delivered.

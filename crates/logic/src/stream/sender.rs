@@ -79,6 +79,11 @@ impl Sender {
         self.chunks.iter().map(|chunk| &chunk.data)
     }
 
+    /// Sends again whatever is not acknowledged, since the carrier may have lost it.
+    pub fn rewind(&mut self) {
+        self.next = self.acked;
+    }
+
     pub fn finish(&mut self) {
         self.finished = true;
     }

@@ -5,14 +5,14 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_flow::{DatagramChannel, DropReport, FarEnd, StreamChannel};
-use farspan_model::{DropCause, Ending, Party, Reason};
+use farspan_flow::{DatagramChannel, DropReport, End, FarEnd, Stream, StreamChannel, StreamIo};
+use farspan_model::{DropCause, Ending, NodeName, Party, Reason};
 use farspan_sys::udp::Sent;
 use farspan_wire::trunk::Body;
 
 use super::flow::{Flow, Turn};
 use super::outbox::Lane;
-use super::schedule::Schedule;
+use super::schedule::{Schedule, credit_frame};
 use super::{Session, State};
 
 /// What one write to a socket is offered.
@@ -29,12 +29,18 @@ impl Channel {
         Self { session, id }
     }
 
-    /// Tells the entry node that the target has accepted.
-    pub fn confirm(&self) {
-        self.with(|schedule, flow| {
-            flow.is_connected = true;
-            schedule.outbox.send_control(flow.id, Body::Connected);
-        });
+    /// Returns once the peer's worker has a successor.
+    pub fn retirement(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_retired = self.session.is_retired.subscribe();
+        async move { _ = is_retired.wait_for(|&is_retired| is_retired).await }
+    }
+
+    pub fn into_io(self) -> StreamIo {
+        StreamIo(self.into_stream())
+    }
+
+    pub fn into_stream(self) -> Stream {
+        End::Boxed(Box::new(self))
     }
 
     /// Does nothing once the flow is closed.
@@ -63,19 +69,32 @@ impl FarEnd for Channel {
         let Some(mut flow) = state.remove(self.id).filter(|flow| flow.reset.is_none()) else {
             return;
         };
-        if ending.reason == Reason::Finished && flow.receiver.is_finished() {
+        let (lane, farewell) = if ending.reason == Reason::Finished && flow.receiver.is_finished() {
             // The peer is still waiting to hear that its end of the stream was handed on.
-            state.schedule.send_credit(&mut flow);
+            (Lane::Express, credit_frame(flow.receiver.full_credit()))
         } else {
+            let refused =
+                !flow.is_connected && !state.is_ours(self.id) && !flow.receiver.has_delivered();
             // It follows the flow's last data, which may say why the flow was reset.
-            let lane = if flow.sparse { Lane::Express } else { Lane::Bulk };
-            let refused = !flow.is_connected && !state.is_ours(self.id);
-            state.schedule.outbox.send(
-                lane,
-                self.id,
+            (
+                if flow.sparse { Lane::Express } else { Lane::Bulk },
                 Body::Reset { ending: ending.clone(), refused },
-            );
-        }
+            )
+        };
+        state.schedule.outbox.send(lane, self.id, farewell.clone());
+        state.farewells.push(self.id, farewell);
+    }
+
+    fn confirm(&self) {
+        self.with(|schedule, flow| {
+            if !std::mem::replace(&mut flow.is_connected, true) {
+                schedule.outbox.send_control(flow.id, Body::Connected);
+            }
+        });
+    }
+
+    fn via(&self) -> Option<Arc<[NodeName]>> {
+        self.session.state.lock().via.clone()
     }
 
     fn is_connected(&self) -> bool {

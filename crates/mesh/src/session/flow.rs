@@ -7,6 +7,7 @@ use farspan_flow::Inbox;
 use farspan_logic::fragments::Reassembly;
 use farspan_logic::stream::{Receiver, Sender};
 use farspan_model::Ending;
+use farspan_wire::trunk::Open;
 
 use super::outbox::Lane;
 
@@ -14,6 +15,8 @@ pub(super) struct Flow {
     pub id: u64,
     /// A [`Channel`](super::Channel) owns it, and will remove it.
     pub claimed: bool,
+    /// Of a flow that this node opened, until it is connected.
+    pub open: Option<Box<Open>>,
     pub reset: Option<Ending>,
     /// The reset said that the target was never reached.
     pub was_refused: bool,
@@ -55,6 +58,7 @@ impl Flow {
         Self {
             id,
             claimed: false,
+            open: None,
             reset: None,
             was_refused: false,
             is_connected: false,

@@ -1,13 +1,16 @@
-//! The flow layer: every flow between this node and one peer.
+//! The flow layer: every flow between this worker and one of a peer.
 //!
-//! A session knows nothing of its carrier but [`Cargo`]: unordered messages and datagrams. Flow
-//! numbers, offsets and credits are the session's own. One lock guards it, taken by the carrier's
-//! task and by each flow's, and never held across a read or a write.
+//! A session knows nothing of its carrier but unordered messages and datagrams. Flow numbers,
+//! offsets and credits are its own, so it can move to another carrier by saying everything again.
+//! One lock guards it, taken by the carrier's task and by each flow's, and never held across a read
+//! or a write.
 
 mod channel;
 mod flow;
+mod handlers;
 mod outbox;
 mod receive;
+mod resume;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -22,35 +25,36 @@ pub use channel::Channel;
 use farspan_flow::Budget;
 use farspan_logic::seen::Seen;
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
-use farspan_transport::quic::{Cargo, Loaded, Parcel, Path};
-use farspan_wire::trunk::{Body, Frame, Open};
+use farspan_transport::carrier::{Loaded, Parcel, Path};
+use farspan_wire::requests::Request;
+use farspan_wire::trunk::{Body, HOP_MARK, Open};
 use flow::Flow;
-use outbox::Lane;
+pub(crate) use handlers::Handlers;
+pub use handlers::Incoming;
 use parking_lot::Mutex;
+use resume::Farewells;
 use schedule::Schedule;
 use tokio::sync::watch;
 
-/// The flows that each node may have open on one trunk. More are refused, with a record.
+/// The flows that each node may have open in one session. More are refused, with a record.
 const MAX_FLOWS: usize = 100_000;
+/// And the circuits on one trunk.
+const MAX_CIRCUITS: usize = 4096;
 
-/// Takes the flows of one kind that peers open. It runs on the trunk's core, and must not block.
-pub type Handler = Box<dyn Fn(Incoming) + Send + Sync>;
-/// By [`Open::kind`].
-pub type Handlers = HashMap<u64, Handler>;
-
-/// A flow that a peer has opened.
-pub struct Incoming {
-    /// Authenticated by its certificate.
-    pub entry: NodeName,
-    pub protocol: Protocol,
-    pub request: Bytes,
-    pub channel: Channel,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// From entry to exit, over whichever way is best.
+    EndToEnd,
+    /// Of one trunk, for the circuits that cross it.
+    Hop,
 }
 
 pub(crate) struct Session {
     this: std::sync::Weak<Self>,
     peer: NodeName,
     handlers: Arc<Handlers>,
+    /// Whether the peer's worker has a successor.
+    pub is_retired: watch::Sender<bool>,
     state: Mutex<State>,
 }
 
@@ -60,117 +64,118 @@ struct State {
     next_flow: u64,
     /// The open flows that each node began, by the low bit of their numbers.
     counts: [usize; 2],
+    max_flows: usize,
     /// The peer's numbers, without their low bit.
     seen: Seen,
     schedule: Schedule,
-    peer_is_retiring: watch::Sender<bool>,
+    farewells: Farewells,
+    /// The one carrier that may load, and the transit nodes on it.
+    way: u64,
+    via: Option<Arc<[NodeName]>>,
     /// Why the session is over.
-    closed: Option<String>,
+    closed: Option<Ending>,
 }
 
 impl Session {
     pub fn new(
         own_name: &NodeName,
         peer: NodeName,
+        scope: Scope,
         budget: Budget,
         handlers: Arc<Handlers>,
         path: Path,
     ) -> Arc<Self> {
+        let (mark, max_flows) = match scope {
+            Scope::EndToEnd => (&[][..], MAX_FLOWS),
+            Scope::Hop => (HOP_MARK, MAX_CIRCUITS),
+        };
         let state = Mutex::new(State {
             flows: HashMap::new(),
             // By name, not by who dialled, so that the numbers hold on any carrier.
             next_flow: u64::from(*own_name > peer),
             counts: [0; 2],
+            max_flows,
             seen: Seen::default(),
-            schedule: Schedule::new(budget, path),
-            peer_is_retiring: watch::Sender::default(),
+            schedule: Schedule::new(budget, path, mark),
+            farewells: Farewells::default(),
+            way: 0,
+            via: None,
             closed: None,
         });
-        Arc::new_cyclic(|this| Self { this: this.clone(), peer, handlers, state })
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            peer,
+            handlers,
+            is_retired: watch::Sender::default(),
+            state,
+        })
     }
 
-    pub fn open(self: Arc<Self>, open: Open) -> Result<Channel, Ending> {
+    /// It takes no round trip: a refusal comes later, as a reset.
+    pub fn open<R: Request>(
+        self: Arc<Self>,
+        protocol: Protocol,
+        request: &R,
+    ) -> Result<Channel, Ending> {
+        let open = Box::new(Open { kind: R::KIND, protocol, request: request.encode() });
         let mut state = self.state.lock();
         let id = state.next_flow;
-        if let Some(why) = &state.closed {
-            return Err(self.lost(why));
-        }
-        state.insert(id)?.claimed = true;
+        state.closed.clone().map_or(Ok(()), Err)?;
+        let flow = state.insert(id)?;
+        (flow.claimed, flow.open) = (true, Some(open.clone()));
         state.next_flow += 2;
-        state.schedule.outbox.send_control(id, Body::Open(Box::new(open)));
+        state.schedule.outbox.send_control(id, Body::Open(open));
         drop(state);
         Ok(Channel::new(self, id))
     }
 
-    pub fn path(&self) -> Path {
-        self.state.lock().schedule.outbox.path
+    pub fn has_flows(&self) -> bool {
+        self.state.lock().counts != [0; 2]
     }
 
-    /// Tells the peer to open its next flows with this worker's successor.
-    pub fn retire(&self) {
-        self.state.lock().schedule.outbox.send_frame(Lane::Express, Frame::Retiring);
+    /// Resets every flow, and opens no more.
+    pub fn close(&self, why: &str) {
+        self.state.lock().closed = Some(self.lost(why));
+        self.abandon(why);
     }
 
-    pub fn peer_is_retiring(&self) -> watch::Receiver<bool> {
-        self.state.lock().peer_is_retiring.subscribe()
+    /// Takes what has arrived by any carrier. An error means that the peer is broken.
+    pub fn unload(
+        &self,
+        now: Instant,
+        mut arrivals: impl Iterator<Item = Bytes>,
+    ) -> Result<(), String> {
+        let (mut state, mut opened) = (self.state.lock(), Vec::new());
+        let outcome = arrivals.try_for_each(|arrival| state.receive(now, arrival, &mut opened));
+        drop(state);
+        if let Some(this) = self.this.upgrade() {
+            opened.into_iter().for_each(|(id, open)| {
+                self.handlers.dispatch(&self.peer, open, Channel::new(this.clone(), id))
+            });
+        }
+        outcome.inspect_err(|why| self.abandon(why))
     }
 
-    /// Resets every flow, and has the carrier close.
-    pub fn close(&self, why: String) {
-        let mut state = self.state.lock();
-        let ending = self.lost(state.closed.get_or_insert(why));
-        state.flows.retain(|_, flow| flow.claimed);
-        state.flows.values_mut().for_each(|flow| flow.on_reset(ending.clone()));
-        state.schedule.outbox.wake_carrier();
+    /// One turn of the carrier `way`, which gets nothing unless the session is on it.
+    pub fn load(
+        &self,
+        way: u64,
+        cx: &Context<'_>,
+        now: Instant,
+        (path, room): (Path, i64),
+        out: &mut VecDeque<Parcel>,
+    ) -> Result<Loaded, String> {
+        match &mut *self.state.lock() {
+            State { flows, schedule, way: own, .. } if *own == way => {
+                schedule.load(cx, now, flows, path, room, out)
+            }
+            _ => Ok(Loaded { idle: true, ..Loaded::default() }),
+        }
     }
 
     fn lost(&self, why: &str) -> Ending {
         Ending::new(Reason::TrunkLost, Party::Peer)
-            .because(format_args!("lost the trunk to {}: {why}", self.peer))
-    }
-
-    fn dispatch(&self, id: u64, Open { kind, protocol, request }: Open) {
-        let Some(channel) = self.this.upgrade().map(|this| Channel::new(this, id)) else { return };
-        match self.handlers.get(&kind) {
-            Some(handler) => {
-                handler(Incoming { entry: self.peer.clone(), protocol, request, channel })
-            }
-            None => farspan_flow::FarEnd::close(
-                &channel,
-                &Ending::new(Reason::Unsupported, Party::Node)
-                    .because("the exit node is too old for this kind of flow"),
-            ),
-        }
-    }
-}
-
-impl Cargo for Session {
-    fn unload(&self, now: Instant, arrivals: &mut Vec<Bytes>) -> Result<(), String> {
-        if arrivals.is_empty() {
-            return Ok(());
-        }
-        let mut opened = Vec::new();
-        let mut state = self.state.lock();
-        let outcome =
-            arrivals.drain(..).try_for_each(|arrival| state.receive(now, arrival, &mut opened));
-        drop(state);
-        opened.into_iter().for_each(|(id, open)| self.dispatch(id, open));
-        outcome
-    }
-
-    fn load(
-        &self,
-        cx: &mut Context<'_>,
-        now: Instant,
-        path: Path,
-        room: i64,
-        out: &mut VecDeque<Parcel>,
-    ) -> Result<Loaded, String> {
-        let State { flows, schedule, closed, .. } = &mut *self.state.lock();
-        match closed {
-            Some(why) => Err(why.clone()),
-            None => schedule.load(cx, now, flows, path, room, out),
-        }
+            .because(format_args!("lost the way to {}: {why}", self.peer))
     }
 }
 
@@ -182,9 +187,9 @@ impl State {
 
     fn insert(&mut self, id: u64) -> Result<&mut Flow, Ending> {
         let count = &mut self.counts[id as usize % 2];
-        if *count >= MAX_FLOWS {
+        if *count >= self.max_flows {
             return Err(Ending::new(Reason::FlowLimit, Party::Node)
-                .because(format_args!("a trunk carries at most {MAX_FLOWS} flows")));
+                .because(format_args!("two nodes have at most {} flows", self.max_flows)));
         }
         *count += 1;
         Ok(self.flows.entry(id).insert_entry(Box::new(Flow::new(id))).into_mut())

@@ -8,7 +8,7 @@ use std::task::{Context, Waker};
 use bytes::Bytes;
 use farspan_flow::{Budget, Charge};
 use farspan_logic::lanes::Lanes;
-use farspan_transport::quic::{MAX_MESSAGE, Parcel, Path};
+use farspan_transport::carrier::{MAX_MESSAGE, Parcel, Path};
 use farspan_wire::trunk::{Body, Frame, MAX_HEADER, MAX_PAYLOAD};
 
 use super::flow::Flow;
@@ -30,6 +30,8 @@ pub(super) enum Lane {
 
 pub(super) struct Outbox {
     pub path: Path,
+    /// What each message starts with.
+    mark: &'static [u8],
     lanes: Lanes<Parcel, 3>,
     /// The express message that is being filled.
     small: Vec<u8>,
@@ -41,9 +43,10 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(budget: &Budget, path: Path) -> Self {
+    pub fn new(budget: &Budget, path: Path, mark: &'static [u8]) -> Self {
         Self {
             path,
+            mark,
             lanes: Lanes::default(),
             small: Vec::new(),
             datagram_total: 0,
@@ -73,18 +76,19 @@ impl Outbox {
     }
 
     pub fn send(&mut self, lane: Lane, flow: u64, body: Body) {
-        self.send_frame(lane, Frame::Flow { flow, body });
-    }
-
-    pub fn send_frame(&mut self, lane: Lane, frame: Frame) {
-        let is_large = matches!(&frame, Frame::Flow { body: Body::Data { payload, .. }, .. } if payload.len() > SMALL);
+        let is_large = matches!(&body, Body::Data { payload, .. } if payload.len() > SMALL);
+        let frame = Frame::Flow { flow, body };
         if lane == Lane::Express && !is_large {
+            if self.small.is_empty() {
+                self.small.extend(self.mark);
+            }
             frame.encode(&mut self.small);
             if self.small.len() >= SMALL {
                 self.seal_small();
             }
         } else {
-            let mut header = Vec::with_capacity(MAX_HEADER);
+            let mut header = Vec::with_capacity(self.mark.len() + MAX_HEADER);
+            header.extend(self.mark);
             let payload = frame.encode_header(&mut header);
             let size = header.len() + payload.len();
             self.lanes.push(lane as usize, Parcel::Message([header.into(), payload]), size);

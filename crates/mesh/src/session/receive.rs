@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_logic::seen::Sighting;
 use farspan_logic::stream::{Credit, Segment, Violation};
 use farspan_model::Ending;
 use farspan_wire::trunk::{Body, Frame, Open};
@@ -20,38 +19,23 @@ impl State {
     ) -> Result<(), String> {
         let size = arrival.len();
         while let Some(frame) = Frame::decode(&mut arrival).map_err(|error| error.to_string())? {
-            match frame {
-                Frame::Flow { flow, body } if self.closed.is_none() => {
-                    let outcome = self
-                        .note_number(flow)
-                        .and_then(|()| self.apply(now, flow, body, size, opened));
-                    outcome.map_err(|Violation(what)| what)?;
-                }
-                Frame::Retiring => _ = self.peer_is_retiring.send_replace(true),
-                Frame::Flow { .. } | Frame::Hello { .. } => {}
+            if let Frame::Flow { flow, body } = frame
+                && self.closed.is_none()
+            {
+                self.note_number(flow);
+                self.apply(now, flow, body, size, opened).map_err(|Violation(what)| what)?;
             }
         }
         Ok(())
     }
 
     /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
-    fn note_number(&mut self, id: u64) -> Result<(), Violation> {
-        if self.is_ours(id) {
-            return if id < self.next_flow {
-                Ok(())
-            } else {
-                Err(Violation("it named a flow that was never opened"))
-            };
-        }
-        match self.seen.insert(id / 2) {
-            Sighting::First => {
-                if let Err(ending) = self.insert(id) {
-                    self.schedule.outbox.send_control(id, Body::Reset { ending, refused: true });
-                }
-                Ok(())
-            }
-            Sighting::Again => Ok(()),
-            Sighting::TooFarAhead => Err(Violation("it skipped too many flow numbers")),
+    fn note_number(&mut self, id: u64) {
+        if !self.is_ours(id)
+            && self.seen.insert(id / 2)
+            && let Err(ending) = self.insert(id)
+        {
+            self.schedule.outbox.send_control(id, Body::Reset { ending, refused: true });
         }
     }
 
@@ -78,7 +62,7 @@ impl State {
             }
             Body::Open(_) => {}
             Body::Connected => {
-                flow.is_connected = true;
+                (flow.is_connected, flow.open) = (true, None);
                 flow.wake();
             }
             Body::Data { offset, fin, ack_now, payload } => {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use farspan_flow::Budget;
 use farspan_logic::stream::{Credit, Segment, Urgency};
-use farspan_transport::quic::{Loaded, Parcel, Path};
+use farspan_transport::carrier::{Loaded, Parcel, Path};
 use farspan_wire::trunk::Body;
 
 use super::flow::{Flow, Turn};
@@ -37,10 +37,10 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(budget: Budget, path: Path) -> Self {
+    pub fn new(budget: Budget, path: Path, mark: &'static [u8]) -> Self {
         let (turns, granted, credits, ticking, next_tick) = Default::default();
         Self {
-            outbox: Outbox::new(&budget, path),
+            outbox: Outbox::new(&budget, path, mark),
             budget,
             turns,
             granted,
@@ -116,9 +116,9 @@ impl Schedule {
         }
     }
 
-    pub fn send_credit(&mut self, flow: &mut Flow) {
-        if let Some(Credit { serial, delivered, limit, resend }) = flow.receiver.next_credit() {
-            self.outbox.send_control(flow.id, Body::Credit { serial, delivered, limit, resend });
+    fn send_credit(&mut self, flow: &mut Flow) {
+        if let Some(credit) = flow.receiver.next_credit() {
+            self.outbox.send_control(flow.id, credit_frame(credit));
         }
     }
 
@@ -206,4 +206,8 @@ impl Schedule {
     fn space(&self, lane: Lane) -> usize {
         self.outbox.space(lane).saturating_sub(self.granted[lane as usize])
     }
+}
+
+pub(super) fn credit_frame(Credit { serial, delivered, limit, resend }: Credit) -> Body {
+    Body::Credit { serial, delivered, limit, resend }
 }

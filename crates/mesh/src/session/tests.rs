@@ -6,16 +6,34 @@ use std::time::Duration;
 use farspan_flow::{DatagramChannel, FarEnd, StreamChannel};
 
 use super::*;
+use farspan_wire::trunk::Frame;
 
-const PATH: Path =
-    Path { rtt: Duration::from_millis(10), rate: 1e8, loss: 0.0, max_datagram: 1200 };
-const KIND: u64 = 7;
+const RTT: Duration = Duration::from_millis(10);
+
+/// A flow that says only which of the test's it is.
+struct Numbered<const KIND: u64>(u8);
+
+impl<const KIND: u64> Request for Numbered<KIND> {
+    const KIND: u64 = KIND;
+
+    fn encode(&self) -> Bytes {
+        vec![self.0].into()
+    }
+
+    fn decode(request: Bytes) -> Result<Self, farspan_wire::Malformed> {
+        Ok(Self(request[0]))
+    }
+}
+
+fn path() -> Path {
+    Path { rtt: RTT, rate: 1e8, loss: 0.0, max_datagram: 1200, heard: Instant::now() }
+}
 
 struct Pair {
     /// The entry and the exit.
     sessions: [Arc<Session>; 2],
     budget: Budget,
-    incoming: Arc<Mutex<Vec<Incoming>>>,
+    incoming: Arc<Mutex<Vec<Incoming<Numbered<7>>>>>,
     now: Instant,
     rng: fastrand::Rng,
 }
@@ -28,11 +46,11 @@ impl Pair {
     fn new(seed: u64) -> Self {
         let (budget, incoming) = (Budget::new(8 << 20), Arc::new(Mutex::new(Vec::new())));
         let kept = incoming.clone();
-        let handler: Handler = Box::new(move |flow| kept.lock().push(flow));
-        let handlers = Arc::new(Handlers::from([(KIND, handler)]));
+        let handlers = Arc::new(Handlers::default());
+        handlers.add(move |flow| kept.lock().push(flow));
         let sessions = [["entry", "exit"], ["exit", "entry"]].map(|names| {
             let [own, peer] = names.map(|name| name.parse().unwrap());
-            Session::new(&own, peer, budget.clone(), handlers.clone(), PATH)
+            Session::new(&own, peer, Scope::EndToEnd, budget.clone(), handlers.clone(), path())
         });
         Self {
             sessions,
@@ -43,16 +61,20 @@ impl Pair {
         }
     }
 
-    fn open(&self, kind: u64, protocol: Protocol, request: u8) -> Channel {
-        let open = Open { kind, protocol, request: vec![request].into() };
-        self.sessions[0].clone().open(open).unwrap()
+    fn open(&self, protocol: Protocol, number: u8) -> Channel {
+        self.sessions[0].clone().open(protocol, &Numbered::<7>(number)).unwrap()
     }
 
     fn round_trip(&mut self) {
-        self.now += PATH.rtt;
+        self.lossy_trip([false; 2]);
+    }
+
+    /// A side that `fails` has its carrier lose half of what it took, and then moves to another.
+    fn lossy_trip(&mut self, fails: [bool; 2]) {
+        self.now += RTT;
         for from in [0, 1] {
             let (mut parcels, mut arrivals) = (VecDeque::new(), Vec::new());
-            self.sessions[from].load(&mut cx(), self.now, PATH, 1 << 20, &mut parcels).unwrap();
+            self.sessions[from].load(0, &cx(), self.now, (path(), 1 << 20), &mut parcels).unwrap();
             for parcel in parcels {
                 match parcel {
                     Parcel::Message(pieces) => {
@@ -63,14 +85,18 @@ impl Pair {
                 }
             }
             self.rng.shuffle(&mut arrivals);
-            self.sessions[1 - from].unload(self.now, &mut arrivals).unwrap();
+            if fails[from] {
+                arrivals.truncate(arrivals.len() / 2);
+                self.sessions[from].move_to(0, &[].into());
+            }
+            self.sessions[1 - from].unload(self.now, arrivals.into_iter()).unwrap();
         }
     }
 
     fn tell_exit(&self, flow: u64, body: Body) -> Result<(), String> {
         let mut message = Vec::new();
         Frame::Flow { flow, body }.encode(&mut message);
-        self.sessions[1].unload(self.now, &mut vec![message.into()])
+        self.sessions[1].unload(self.now, [message.into()].into_iter())
     }
 }
 
@@ -94,22 +120,21 @@ fn read(channel: &Channel, into: &mut Vec<u8>) {
 }
 
 #[test]
-fn streams_open_once_and_arrive_whole_in_any_order() {
-    for seed in 0..20 {
+fn streams_open_once_and_arrive_whole_in_any_order_and_across_carriers_that_fail() {
+    for seed in 0..60 {
         let mut pair = Pair::new(seed);
         let data: Vec<Vec<u8>> = (0..8)
             .map(|flow| (0..pair.rng.usize(..=flow * 60_000)).map(|_| pair.rng.u8(..)).collect())
             .collect();
-        let mut writers: Vec<_> = (0..)
-            .zip(&data)
-            .map(|(n, data)| (pair.open(KIND, Protocol::Tcp, n), &data[..]))
-            .collect();
+        let mut writers: Vec<_> =
+            (0..).zip(&data).map(|(n, data)| (pair.open(Protocol::Tcp, n), &data[..])).collect();
         let mut received = vec![Vec::new(); data.len()];
         for _ in 0..200 {
             writers.retain_mut(|(channel, rest)| !write(channel, rest));
-            pair.round_trip();
+            let fails = [(); 2].map(|()| pair.rng.u64(..3) < seed % 3);
+            pair.lossy_trip(fails);
             for flow in pair.incoming.lock().iter() {
-                read(&flow.channel, &mut received[usize::from(flow.request[0])]);
+                read(&flow.channel, &mut received[usize::from(flow.request.0)]);
             }
         }
         assert!(writers.is_empty() && received == data, "seed {seed}");
@@ -121,7 +146,7 @@ fn streams_open_once_and_arrive_whole_in_any_order() {
 fn a_datagram_larger_than_a_packet_arrives_whole() {
     let (mut pair, mut received) = (Pair::new(1), Vec::new());
     let large: Vec<u8> = (0..65_507).map(|_| pair.rng.u8(..)).collect();
-    let channel = pair.open(KIND, Protocol::Udp, 0);
+    let channel = pair.open(Protocol::Udp, 0);
     assert_eq!(DatagramChannel::send(&channel, &[&large, b""]).datagrams, 2);
     pair.round_trip();
     assert!(pair.incoming.lock()[0].channel.poll_receive(&mut cx(), &mut received).is_ready());
@@ -132,12 +157,12 @@ fn a_datagram_larger_than_a_packet_arrives_whole() {
 #[test]
 fn a_dropped_channel_resets_its_flow_and_late_frames_do_not_revive_it() {
     let mut pair = Pair::new(1);
-    let channel = pair.open(KIND, Protocol::Tcp, 0);
+    let channel = pair.open(Protocol::Tcp, 0);
     pair.round_trip();
     pair.incoming.lock().clear();
     pair.round_trip();
     assert_eq!(channel.poll_reset(&mut cx()), Ending::new(Reason::Shutdown, Party::Peer).into());
-    let open = Open { kind: KIND, protocol: Protocol::Tcp, request: Bytes::new() };
+    let open = Open { kind: 7, protocol: Protocol::Tcp, request: "0".into() };
     pair.tell_exit(0, Body::Open(open.into())).unwrap();
     assert!(pair.incoming.lock().is_empty() && pair.sessions[1].state.lock().flows.is_empty());
 }
@@ -145,7 +170,7 @@ fn a_dropped_channel_resets_its_flow_and_late_frames_do_not_revive_it() {
 #[test]
 fn a_kind_of_flow_that_the_exit_does_not_know_is_refused() {
     let mut pair = Pair::new(1);
-    let channel = pair.open(KIND + 1, Protocol::Tcp, 0);
+    let channel = pair.sessions[0].clone().open(Protocol::Tcp, &Numbered::<8>(0)).unwrap();
     pair.round_trip();
     assert_eq!(channel.poll_reset(&mut cx()).map(|it| it.reason), Reason::Unsupported.into());
     assert!(channel.was_refused());
@@ -154,18 +179,37 @@ fn a_kind_of_flow_that_the_exit_does_not_know_is_refused() {
 #[test]
 fn a_closed_session_resets_its_flows_and_opens_no_more() {
     let pair = Pair::new(1);
-    let channel = pair.open(KIND, Protocol::Tcp, 0);
-    pair.sessions[0].close("the cable was cut".into());
+    let channel = pair.open(Protocol::Tcp, 0);
+    pair.sessions[0].close("the cable was cut");
     assert_eq!(channel.poll_reset(&mut cx()).map(|it| it.reason), Reason::TrunkLost.into());
-    let open = Open { kind: KIND, protocol: Protocol::Tcp, request: Bytes::new() };
-    assert!(pair.sessions[0].clone().open(open).is_err());
+    assert!(pair.sessions[0].clone().open(Protocol::Tcp, &Numbered::<7>(0)).is_err());
 }
 
 #[test]
 fn a_peer_can_neither_invent_our_flows_nor_open_too_many_of_its_own() {
     let pair = Pair::new(1);
-    assert!(pair.tell_exit(1, Body::Connected).unwrap_err().contains("never opened"));
-    assert!(pair.tell_exit(1 << 40, Body::Connected).unwrap_err().contains("skipped"));
+    pair.tell_exit(1, Body::Connected).unwrap();
+    assert!(!pair.sessions[1].has_flows());
     (0..MAX_FLOWS as u64 + 10).for_each(|n| pair.tell_exit(2 * n, Body::Connected).unwrap());
     assert_eq!(pair.sessions[1].state.lock().flows.len(), MAX_FLOWS);
+}
+
+#[test]
+fn the_end_of_a_flow_reaches_the_peer_even_if_its_carrier_lost_it() {
+    for is_abandoned in [false, true] {
+        let mut pair = Pair::new(1);
+        let channel = pair.open(Protocol::Tcp, 0);
+        pair.round_trip();
+        if is_abandoned {
+            pair.sessions[1].abandon("no way")
+        } else {
+            pair.incoming.lock().clear()
+        }
+        pair.sessions[1].load(0, &cx(), pair.now, (path(), 1 << 20), &mut VecDeque::new()).unwrap();
+        pair.round_trip();
+        assert!(channel.poll_reset(&mut cx()).is_pending());
+        pair.sessions[1].move_to(0, &[].into());
+        pair.round_trip();
+        assert!(channel.poll_reset(&mut cx()).is_ready());
+    }
 }

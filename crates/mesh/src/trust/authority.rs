@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use farspan_model::{NamePattern, NodeName};
+use farspan_model::{Advertised, NamePattern, NodeName};
 use farspan_wire::Token;
 use farspan_wire::enrol::{Reply, Request, Secret};
+use farspan_wire::gossip::Revocation;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SignatureAlgorithm,
@@ -21,7 +22,8 @@ const KEY_FILE: &str = "ca.key";
 const ROSTER_FILE: &str = "roster.json";
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const CA_DAYS: u32 = 30 * 365;
-const NODE_DAYS: u32 = 10 * 365;
+/// A node renews after a third of this, so it and the CA's node can be apart for the rest.
+const NODE_DAYS: u32 = 3 * 365;
 
 pub struct Authority {
     folder: PathBuf,
@@ -62,7 +64,7 @@ impl Authority {
         names: NamePattern,
         uses: u32,
         expires: SystemTime,
-        addresses: Vec<farspan_model::Authority>,
+        addresses: Vec<Advertised>,
     ) -> Result<Token> {
         ensure!(
             names != NamePattern::Exact(self.name.clone()),
@@ -70,16 +72,15 @@ impl Authority {
         );
         let mut secret = Secret([0; 16]);
         aws_lc_rs::rand::fill(&mut secret.0).ok().context("the system gave no random bytes")?;
-        let _lock = store::lock(&self.folder)?;
-        let mut roster = self.roster()?;
-        roster.invite(
-            unix_seconds(SystemTime::now()),
-            &secret,
-            &names,
-            uses,
-            unix_seconds(expires),
-        );
-        store::write_json(&self.folder.join(ROSTER_FILE), &roster)?;
+        self.edit(|roster| {
+            roster.invite(
+                unix_seconds(SystemTime::now()),
+                &secret,
+                &names,
+                uses,
+                unix_seconds(expires),
+            )
+        })?;
         Ok(Token {
             ca_fingerprint: self.fingerprint,
             secret,
@@ -99,14 +100,49 @@ impl Authority {
         if request.name == self.name {
             return Ok(Reply::Refused(format!("{} is the inviting node's own name", self.name)));
         }
-        let _lock = store::lock(&self.folder)?;
-        let mut roster = self.roster()?;
-        if let Err(why) = roster.redeem(unix_seconds(SystemTime::now()), request) {
+        if let Err(why) =
+            self.edit(|roster| roster.redeem(unix_seconds(SystemTime::now()), request))?
+        {
             return Ok(Reply::Refused(why));
         }
-        store::write_json(&self.folder.join(ROSTER_FILE), &roster)?;
-        let certificate = certify(&self.issuer, &request.name, &Ed25519(&request.public_key))?;
-        Ok(Reply::Granted(certificate.to_vec().into()))
+        Ok(Reply::Granted(self.renew(&request.name, &request.public_key)?.to_vec().into()))
+    }
+
+    /// A fresh certificate. The caller has made sure that `key` is that member's.
+    pub(crate) fn renew(&self, name: &NodeName, key: &[u8; 32]) -> Result<CertificateDer<'static>> {
+        certify(&self.issuer, name, &Ed25519(key))
+    }
+
+    pub(crate) fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>> {
+        Ok(self.roster()?.key_of(name))
+    }
+
+    /// Repeating it changes nothing.
+    pub fn revoke(&self, name: &NodeName) -> Result<()> {
+        ensure!(*name != self.name, "{name} holds the mesh's CA, and cannot be revoked");
+        ensure!(
+            self.edit(|roster| roster.revoke(name))?,
+            "no node called {name} has joined; `farspan mesh nodes` lists them"
+        );
+        Ok(())
+    }
+
+    /// Every revocation so far, signed.
+    pub(crate) fn revocations(&self) -> Result<Vec<bytes::Bytes>> {
+        self.roster()?
+            .revoked()
+            .map(|it| super::sign(self.issuer.key(), Revocation::CONTEXT, it.encode()))
+            .collect()
+    }
+
+    fn edit<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> Result<T> {
+        let _lock = store::lock(&self.folder)?;
+        let mut roster = self.roster()?;
+        let (before, outcome) = (roster.clone(), change(&mut roster));
+        if roster != before {
+            store::write_json(&self.folder.join(ROSTER_FILE), &roster)?;
+        }
+        Ok(outcome)
     }
 
     fn roster(&self) -> Result<Roster> {

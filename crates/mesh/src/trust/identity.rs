@@ -1,14 +1,17 @@
 //! A node's membership of a mesh: its name, key and certificate, and the CA that it trusts.
 
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use farspan_model::{Authority, NodeName};
+use farspan_model::{Advertised, NodeName};
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
+use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
+use x509_parser::extensions::GeneralName;
 
 use super::{sha256, store};
 
@@ -26,11 +29,11 @@ pub struct Identity {
     pub inviter: Option<Inviter>,
 }
 
-/// The node that this one joined through, and keeps a trunk to.
+/// The node that this one joined through, which holds the CA.
 #[derive(Debug, Clone)]
 pub struct Inviter {
     pub name: NodeName,
-    pub addresses: Vec<Authority>,
+    pub addresses: Vec<Advertised>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +60,7 @@ impl Identity {
         })?;
         let identity = stored.decode(key).with_context(|| store::damaged(&path))?;
         ensure!(
-            super::tls::client(&identity).is_ok(),
+            identity.certified().is_ok(),
             "the certificate in {} is not for the key in {}; restore both from one backup",
             path.display(),
             key_path.display()
@@ -72,10 +75,21 @@ impl Identity {
             ca: BASE64_STANDARD.encode(&self.ca),
             inviter: self.inviter.as_ref().map(|inviter| StoredInviter {
                 name: inviter.name.to_string(),
-                addresses: inviter.addresses.iter().map(Authority::to_string).collect(),
+                addresses: inviter.addresses.iter().map(Advertised::to_string).collect(),
             }),
         };
         store::write_json(&folder.join(FILE), &stored)
+    }
+
+    /// Fails unless the certificate is for the key. A joiner has only the CA's fingerprint, so the CA's
+    /// certificate goes along.
+    pub(crate) fn certified(&self) -> Result<CertifiedKey> {
+        let key = rustls::pki_types::PrivatePkcs8KeyDer::from(self.key.serialize_der());
+        Ok(CertifiedKey::from_der(
+            vec![self.certificate.clone(), self.ca.clone()],
+            key.into(),
+            &super::tls::provider(),
+        )?)
     }
 
     /// Names the mesh: SHA-256 of its CA's certificate.
@@ -112,7 +126,30 @@ pub(crate) fn server_name(node: &NodeName) -> String {
     format!("{node}{DOMAIN}")
 }
 
-pub(crate) fn node_name_in(certificate: &CertificateDer<'_>) -> Option<NodeName> {
-    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
-    certificate.valid_dns_names().find_map(|name| name.strip_suffix(DOMAIN)?.parse().ok())
+/// What a certificate says. Nothing here verifies it.
+pub(crate) struct Subject {
+    pub name: NodeName,
+    pub key: [u8; 32],
+    pub validity: [SystemTime; 2],
+}
+
+impl Subject {
+    pub fn of(certificate: &[u8]) -> Option<Self> {
+        let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+        let name =
+            parsed.subject_alternative_name().ok()??.value.general_names.iter().find_map(|name| {
+                match name {
+                    GeneralName::DNSName(name) => name.strip_suffix(DOMAIN)?.parse().ok(),
+                    _ => None,
+                }
+            });
+        let validity = [parsed.validity.not_before, parsed.validity.not_after]
+            .map(|time| time.to_datetime().into());
+        Some(Self { name: name?, key: key_in(certificate)?, validity })
+    }
+}
+
+pub(crate) fn key_in(certificate: &[u8]) -> Option<[u8; 32]> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    parsed.public_key().subject_public_key.data.as_ref().try_into().ok()
 }

@@ -4,6 +4,7 @@
 //! and a certificate from that CA which carries its name.
 
 mod authority;
+mod credentials;
 mod identity;
 mod roster;
 pub(crate) mod tls;
@@ -11,9 +12,11 @@ pub(crate) mod tls;
 use std::time::SystemTime;
 
 pub use authority::Authority;
+pub(crate) use credentials::Credentials;
+use credentials::sign;
 use farspan_store as store;
 pub use identity::{Identity, Inviter};
-pub(crate) use identity::{node_key, node_name_in, server_name};
+pub(crate) use identity::{Subject, node_key, server_name};
 
 fn sha256(data: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
@@ -21,6 +24,6 @@ fn sha256(data: &[u8]) -> [u8; 32] {
     hash
 }
 
-fn unix_seconds(time: SystemTime) -> u64 {
+pub(crate) fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }

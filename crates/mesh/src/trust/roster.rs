@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use farspan_model::{NamePattern, NodeName};
 use farspan_wire::enrol::{Request, Secret};
+use farspan_wire::gossip::Revocation;
 use serde::{Deserialize, Serialize};
 
 use super::sha256;
@@ -14,21 +15,24 @@ use super::sha256;
 /// How long an expired invitation is remembered, to say so to whoever brings it.
 const MEMORY_SECONDS: u64 = 30 * 24 * 3600;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Roster {
     /// By name.
     members: BTreeMap<String, Member>,
     /// By the hash of the secret.
     invitations: BTreeMap<String, Invitation>,
+    /// The name that each revoked key had.
+    #[serde(default)]
+    revoked: BTreeMap<String, String>,
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Member {
     public_key: String,
     invitation: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Invitation {
     names: String,
     uses_left: u32,
@@ -39,6 +43,24 @@ struct Invitation {
 impl Roster {
     pub fn members(&self) -> impl Iterator<Item = NodeName> {
         self.members.keys().filter_map(|name| name.parse().ok())
+    }
+
+    pub fn key_of(&self, name: &NodeName) -> Option<[u8; 32]> {
+        decode_key(&self.members.get(name.as_str())?.public_key)
+    }
+
+    pub fn revoked(&self) -> impl Iterator<Item = Revocation> {
+        self.revoked.iter().filter_map(|(key, name)| {
+            Some(Revocation { name: name.parse().ok()?, key: decode_key(key)? })
+        })
+    }
+
+    /// Returns whether `name` is or was a member.
+    pub fn revoke(&mut self, name: &NodeName) -> bool {
+        self.revoked.extend(
+            self.members.remove(name.as_str()).map(|member| (member.public_key, name.to_string())),
+        );
+        self.revoked.values().any(|revoked| revoked == name.as_str())
     }
 
     pub fn invite(
@@ -67,6 +89,8 @@ impl Roster {
         let names = invitation.names.parse::<NamePattern>().map_err(|error| error.to_string())?;
         if now >= invitation.expires {
             Err("the token has expired".into())
+        } else if self.revoked.contains_key(&member.public_key) {
+            Err("this node's key has been revoked; join from an empty `state_dir`".into())
         } else if existing == Some(&member) {
             // The same joiner again, whose reply was lost.
             Ok(())
@@ -80,10 +104,17 @@ impl Roster {
             ))
         } else {
             invitation.uses_left -= 1;
+            if existing.is_some_and(|replaced| replaced.public_key != member.public_key) {
+                self.revoke(name);
+            }
             self.members.insert(name.to_string(), member);
             Ok(())
         }
     }
+}
+
+fn decode_key(key: &str) -> Option<[u8; 32]> {
+    BASE64_STANDARD.decode(key).ok()?.try_into().ok()
 }
 
 fn hash(secret: &Secret) -> String {
@@ -129,6 +160,6 @@ mod tests {
         assert!(redeem(roster, 0, 1, "edge-3", 3).contains("already been used"));
         invite(roster, 2, "edge-1", 1);
         assert_eq!(redeem(roster, 0, 2, "edge-1", 4), "admitted");
-        assert!(redeem(roster, 0, 1, "edge-1", 1).contains("already been used"));
+        assert!(redeem(roster, 0, 1, "edge-1", 1).contains("revoked"));
     }
 }

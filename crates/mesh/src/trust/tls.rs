@@ -3,15 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_transport::quic::{ClientTls, ServerTls};
+use farspan_transport::carrier::{ClientTls, ServerTls};
 use farspan_wire::{enrol, trunk};
+use parking_lot::Mutex;
+use rustls::client::ResolvesClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{
     CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls13_signature,
 };
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::sign::CertifiedKey;
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
     ServerConfig, SignatureScheme, WantsVerifier,
@@ -19,31 +24,47 @@ use rustls::{
 
 use super::{Identity, sha256};
 
-/// Takes members, who show a certificate, and joiners, who have none yet. The caller must tell
+/// The node's own certificate, which is replaced when it has been renewed.
+#[derive(Debug)]
+pub(super) struct Own(pub Mutex<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Own {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.lock().clone())
+    }
+}
+
+impl ResolvesClientCert for Own {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.lock().clone())
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
+
+/// Passes members, who show a certificate, and joiners, who have none yet. The caller must tell
 /// the two apart.
-pub(crate) fn server(identity: &Identity) -> Result<ServerTls> {
+pub(super) fn verifier(identity: &Identity) -> Result<Arc<dyn ClientCertVerifier>> {
     let verifier =
         WebPkiClientVerifier::builder_with_provider(roots(&identity.ca)?.into(), provider());
+    Ok(verifier.allow_unauthenticated().build()?)
+}
+
+pub(super) fn server(identity: &Identity, own: Arc<Own>) -> Result<ServerTls> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
-        // A joiner has only the CA's fingerprint, so the CA's certificate goes along.
-        .with_single_cert(
-            vec![identity.certificate.clone(), identity.ca.clone()],
-            private_key(identity),
-        )?;
+        .with_client_cert_verifier(verifier(identity)?)
+        .with_cert_resolver(own);
     config.alpn_protocols = vec![trunk::ALPN.into(), enrol::ALPN.into()];
     // Every connection checks a certificate afresh.
     config.send_tls13_tickets = 0;
     Ok(ServerTls::new(config, identity.key.serialized_der())?)
 }
 
-pub(crate) fn client(identity: &Identity) -> Result<ClientTls> {
-    let config = pinned_to(identity.ca_fingerprint())?;
-    finish(
-        config.with_client_auth_cert(vec![identity.certificate.clone()], private_key(identity))?,
-        trunk::ALPN,
-    )
+pub(super) fn client(identity: &Identity, own: Arc<Own>) -> Result<ClientTls> {
+    finish(pinned_to(identity.ca_fingerprint())?.with_client_cert_resolver(own), trunk::ALPN)
 }
 
 pub(crate) fn joiner(ca_fingerprint: [u8; 32]) -> Result<ClientTls> {
@@ -76,7 +97,7 @@ fn finish(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
     Ok(ClientTls::new(config)?)
 }
 
-fn provider() -> Arc<CryptoProvider> {
+pub(super) fn provider() -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
     // AES-128-GCM first: it is the fastest, and no weaker than the keys that authenticate it.
     provider
@@ -88,10 +109,6 @@ fn provider() -> Arc<CryptoProvider> {
 fn roots(ca: &CertificateDer<'_>) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
     roots.add(ca.clone()).map(|()| roots)
-}
-
-fn private_key(identity: &Identity) -> PrivateKeyDer<'static> {
-    PrivatePkcs8KeyDer::from(identity.key.serialize_der()).into()
 }
 
 /// The usual checks of a server's certificate, against the CA in its chain that has a known hash.

@@ -1,6 +1,7 @@
 //! `[[forward]]`: every flow that arrives goes to one of a pool of targets. A [`Forward`] never
 //! changes. A reload makes a new one, which takes over the account and the pool of its namesake.
 
+mod auto;
 mod checks;
 mod pool;
 mod relay;
@@ -116,6 +117,9 @@ impl Forward {
         });
         for name in self.pool.configure(plan, self.router.mesh.name(), names.collect()) {
             upkeep.spawn(self.pool.clone().follow(name, self.router.dialer.clone()));
+        }
+        if plan.to.iter().any(|member| member.is_auto) {
+            upkeep.spawn(self.clone().time_exits_for_ever());
         }
         if let Some(health) = &plan.health {
             upkeep.spawn(self.clone().check_for_ever(health.clone()));

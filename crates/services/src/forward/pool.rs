@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_logic::balance::{self, Balancer, Member, Seat};
-use farspan_model::{Balance, Ending, Host, NodeName, Ranged, Target, client_key};
+use farspan_model::{Balance, Ending, Host, NodeName, Target, client_key};
 use farspan_transport::{Dialer, Family};
 use parking_lot::Mutex;
 
@@ -38,6 +38,7 @@ pub(super) struct Place {
     pub family: Option<Family>,
     /// What it is called in reports.
     pub label: String,
+    pub is_auto: bool,
 }
 
 /// Counts as one flow of its member while it exists.
@@ -137,6 +138,7 @@ impl Pool {
             target: target.into(),
             addresses: Vec::new(),
             family: None,
+            is_auto: false,
         };
         Lease { pool: self.clone(), key, place: place.into(), since: Instant::now() }
     }
@@ -191,14 +193,22 @@ impl State {
                 backup: member.backup,
                 place: place.into(),
             };
-            places(&member.target, addresses).into_iter().map(seat)
+            places(member, addresses).into_iter().map(seat)
         });
         self.balancer.set_members(members);
+        self.balancer
+            .seats()
+            .iter_mut()
+            .filter(|seat| !seat.member.place.is_auto)
+            .for_each(|seat| seat.rank = 0);
     }
 }
 
 /// `addresses` are sorted, so IPv4 comes first.
-fn places(target: &Ranged<Target>, addresses: &[IpAddr]) -> Vec<Place> {
+fn places(
+    &farspan_config::Member { ref target, is_auto, .. }: &farspan_config::Member,
+    addresses: &[IpAddr],
+) -> Vec<Place> {
     let shared = Arc::new(target.first.clone());
     let (v4, v6) = addresses.split_at(addresses.partition_point(IpAddr::is_ipv4));
     let (many, few) = if v4.len() >= v6.len() { (v4, v6) } else { (v6, v4) };
@@ -208,6 +218,7 @@ fn places(target: &Ranged<Target>, addresses: &[IpAddr]) -> Vec<Place> {
             addresses: Vec::new(),
             family: None,
             label: target.to_string(),
+            is_auto,
         }];
     }
     let place = |(index, &ip): (usize, &IpAddr)| Place {
@@ -219,6 +230,7 @@ fn places(target: &Ranged<Target>, addresses: &[IpAddr]) -> Vec<Place> {
             Family::V6
         }),
         label: format!("{target} ({ip})"),
+        is_auto,
     };
     many.iter().enumerate().map(place).collect()
 }

@@ -27,7 +27,7 @@ pub(crate) struct Guest<K: Kind> {
     /// Before `client`, whose drop lets the same caller begin another flow.
     pub heirloom: Option<Box<Heirloom>>,
     client: EndOf<K>,
-    way: Way,
+    pub way: Way,
     /// The keys of the members that have failed it.
     tried: Vec<u64>,
 }
@@ -57,7 +57,10 @@ impl<K: Introduced> Guest<K> {
     pub async fn relay(&mut self, permit: &Permit) {
         // Boxed, so that an open flow does not carry the state of a dial.
         while let Some(reached) = &Box::pin(self.reach(permit)).await {
-            let on_reached = || reached.0.on_reached();
+            let on_reached = || {
+                reached.0.on_reached();
+                self.client.confirm();
+            };
             let outcome =
                 K::carry(permit, [&self.client, &reached.1], &mut self.terms, &on_reached).await;
             if !self.is_to_go_on(permit, &reached.0, outcome) {
@@ -76,7 +79,7 @@ impl<K: Introduced> Guest<K> {
             let record = permit.record();
             (record.id, record.client)
         };
-        let errand = Errand { id, service: &forward.plan.name, client };
+        let errand = Errand { id, service: &forward.plan.name, client, server: self.server() };
         loop {
             let is_cut_off = |target: &Target| forward.router.obstacle(target).is_some();
             let Some((lease, has_more)) =
@@ -110,6 +113,17 @@ impl<K: Introduced> Guest<K> {
                 }
             }
         }
+    }
+
+    /// The address that the client has called, if a node that has claimed it needs to know.
+    fn server(&self) -> Option<SocketAddr> {
+        let plan = &self.way.forward.plan;
+        let Target::Published { .. } = plan.to.first()?.target.first else { return None };
+        let ip = match &self.heirloom {
+            Some(heirloom) => heirloom.local_ip()?,
+            None => self.client.carrier()?.raw().local_addr().ok()?.as_socket()?.ip(),
+        };
+        Some((ip.to_canonical(), plan.listen.first()?.first.port() + self.way.offset).into())
     }
 
     /// Carries on from where an earlier worker had this flow, if one did and its port can be had.
@@ -160,6 +174,8 @@ impl<K: Introduced> Guest<K> {
             (Reason::Unreachable, Party::Target) | (Reason::DnsError | Reason::DnsTimeout, _) => {
                 true
             }
+            // A node that has published its service has judged the client.
+            (Reason::Denied | Reason::ClientLimit | Reason::RateLimit, _) => false,
             (_, Party::Target | Party::Peer) => was_refused,
             (_, Party::Client | Party::Node) => false,
         }

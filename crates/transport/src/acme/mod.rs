@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -28,6 +29,10 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Sorted.
 pub type Names = Arc<[Arc<str>]>;
+/// What a challenge's answer must show.
+pub type Digest = [u8; 32];
+/// Finds the answer to a challenge about a name, if another node that it points at has one under way.
+pub type Siblings = Box<dyn Fn(&str) -> BoxFuture<'static, Option<Digest>> + Send + Sync>;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -38,6 +43,8 @@ pub struct Settings {
     pub ca: Option<PathBuf>,
     /// The common name of the root that the chain should lead to, where the CA offers a choice.
     pub preferred_chain: Option<String>,
+    /// Nodes that may be asked as [`Siblings`], wherever they are.
+    pub nodes: Vec<farspan_model::NodeName>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -57,7 +64,8 @@ pub struct Acme {
 struct Shared {
     folder: PathBuf,
     /// The answer to each challenge that is under way, by name.
-    challenges: Mutex<HashMap<Box<str>, Terminator>>,
+    challenges: Mutex<HashMap<Box<str>, Digest>>,
+    siblings: Siblings,
     /// One order runs at a time, so two neither answer for one name nor each make an account.
     turn: tokio::sync::Mutex<()>,
 }
@@ -71,10 +79,11 @@ struct Stored {
 
 impl Acme {
     /// It keeps accounts and certificates under `state_dir`.
-    pub fn new(state_dir: &Path) -> Self {
+    pub fn new(state_dir: &Path, siblings: Siblings) -> Self {
         let shared = Shared {
             folder: state_dir.join("acme"),
             challenges: Mutex::default(),
+            siblings,
             turn: Default::default(),
         };
         Self {
@@ -115,8 +124,17 @@ impl Acme {
     }
 
     /// What answers a CA that asks about `name`.
-    pub fn challenge(&self, name: &str) -> Option<Terminator> {
-        self.shared.challenges.lock().get(name).cloned()
+    pub async fn challenge(&self, name: &str) -> Option<Terminator> {
+        let is_ours = self.tended.lock().keys().any(|names| names.iter().any(|own| **own == *name));
+        let digest = match self.own_challenge(name) {
+            None if is_ours => (self.shared.siblings)(name).await,
+            own => own,
+        };
+        order::answer(name, &digest?).ok()
+    }
+
+    pub fn own_challenge(&self, name: &str) -> Option<Digest> {
+        self.shared.challenges.lock().get(name).copied()
     }
 }
 
@@ -149,7 +167,8 @@ impl Shared {
                         certificate
                             .report(format!("got no certificate for {}: {why}", names.join(", ")));
                         let next = (4 * pause).min(LONGEST_PAUSE);
-                        std::mem::replace(&mut pause, next)
+                        // Nodes that share a name and have spoilt each other's order must not meet again.
+                        std::mem::replace(&mut pause, next).mul_f64(1.0 + fastrand::f64() / 2.0)
                     }
                 },
             };

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use aws_lc_rs::digest::SHA256_OUTPUT_LEN;
 use farspan_wire::hello::ACME_ALPN;
 use instant_acme::{
     Account, AccountCredentials, AuthorizationStatus, ChallengeType, ExternalAccountKey,
@@ -39,7 +38,7 @@ pub(super) async fn run(
     let identifiers: Vec<_> = names.iter().map(|name| Identifier::Dns(name.to_string())).collect();
     let (account, mut order) =
         open(shared, &client, directory, settings, &NewOrder::new(&identifiers)).await?;
-    prove(shared, &mut order).await?;
+    prove(shared, names, &mut order).await?;
 
     let key = new_key()?;
     order.finalize_csr(params(names.iter())?.serialize_request(&key)?.der()).await?;
@@ -101,7 +100,13 @@ async fn open(
 }
 
 /// Answers each challenge, and waits for the CA's verdict.
-async fn prove(shared: &Shared, order: &mut Order) -> Result<()> {
+async fn prove(shared: &Shared, names: &Names, order: &mut Order) -> Result<()> {
+    // A node shows one answer for a name, so this one waits while another has an order under way.
+    for name in names.iter() {
+        while (shared.siblings)(name).await.is_some() {
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(500..3000))).await;
+        }
+    }
     let _answers = Answers(shared);
     let mut authorizations = order.authorizations();
     while let Some(mut authorization) = authorizations.next().await.transpose()? {
@@ -110,8 +115,7 @@ async fn prove(shared: &Shared, order: &mut Order) -> Result<()> {
                 .challenge(ChallengeType::TlsAlpn01)
                 .context("the CA does not offer the TLS-ALPN-01 challenge")?;
             let name = challenge.identifier().to_string();
-            let answer =
-                answer(&name, challenge.key_authorization().digest().as_ref().try_into()?)?;
+            let answer = challenge.key_authorization().digest().as_ref().try_into()?;
             shared.challenges.lock().insert(name.into(), answer);
             challenge.set_ready().await?;
         }
@@ -134,7 +138,7 @@ async fn prove(shared: &Shared, order: &mut Order) -> Result<()> {
     bail!("the CA did not validate the names")
 }
 
-fn answer(name: &str, digest: &[u8; SHA256_OUTPUT_LEN]) -> Result<Terminator> {
+pub(super) fn answer(name: &str, digest: &super::Digest) -> Result<Terminator> {
     let (mut params, key) = (params([name].iter())?, new_key()?);
     params.custom_extensions.push(CustomExtension::new_acme_identifier(digest));
     let chain = vec![params.self_signed(&key)?.into()];

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_flow::give_way;
-use farspan_model::printable;
+use farspan_model::{Transport, printable};
 use farspan_sys::udp::MAX_SEGMENTS;
 use noq_proto::crypto::rustls::HandshakeData;
 use noq_proto::{
@@ -252,6 +252,7 @@ impl Connection {
             rtt: rtt.unwrap_or_default(),
             rate: control.congestion.rate(),
             loss: control.loss(),
+            heard: control.heard,
             max_datagram: max_datagram.unwrap_or(0),
         }
     }
@@ -263,7 +264,7 @@ impl Connection {
         let chain = quic.crypto_session().peer_identity();
         let chain = chain.and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok());
         Some(Peer {
-            address: quic.network_path(PathId::ZERO).ok()?.remote(),
+            link: Some((Transport::Quic, quic.network_path(PathId::ZERO).ok()?.remote())),
             alpn: handshake.protocol.unwrap_or_default(),
             chain: chain.map(|chain| *chain).unwrap_or_default(),
         })
@@ -272,7 +273,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.close("it has stopped");
+        self.close("it has hung up");
         let mut state = self.port.state.lock();
         state.slots.remove(&self.handle);
         state.endpoint.handle_event(self.handle, EndpointEvent::drained());

@@ -6,7 +6,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farspan_logic::congestion::{Ack, Congestion};
 use noq_proto::RttEstimator;
@@ -22,6 +22,10 @@ const SLACK: i64 = MAX_MESSAGE as i64 + (24 << 10);
 const UNPACED: u64 = 1 << 40;
 /// The packets over which the reported loss is averaged.
 const LOSS_MEMORY: f64 = 5000.0;
+/// On a trunk that is nearly idle, the time over which it is.
+const LOSS_LIFE: Duration = Duration::from_secs(60);
+/// One loss among fewer packets than this counts as one among this many.
+const FEW_PACKETS: f64 = 50.0;
 
 /// One connection's controller, shared between it and the library.
 #[derive(Debug, Clone)]
@@ -34,6 +38,7 @@ pub(super) struct State {
     pub held_back: bool,
     /// What the acknowledgement that is being read has covered so far.
     ack: Option<Ack>,
+    pub heard: Instant,
     lost_packets: u64,
     recent_packets: f64,
     recent_lost: f64,
@@ -56,6 +61,7 @@ impl State {
             congestion,
             held_back: false,
             ack: None,
+            heard: now,
             lost_packets: 0,
             recent_packets: 0.0,
             recent_lost: 0.0,
@@ -63,11 +69,12 @@ impl State {
     }
 
     pub fn loss(&self) -> f64 {
-        self.recent_lost / self.recent_packets.max(1.0)
+        self.recent_lost / self.recent_packets.max(FEW_PACKETS)
     }
 
-    fn count(&mut self, packets: u64, lost: u64) {
-        let kept = (LOSS_MEMORY / self.recent_packets).min(1.0);
+    fn count(&mut self, packets: u64, lost: u64, elapsed: Duration) {
+        let kept = (LOSS_MEMORY / self.recent_packets).min(1.0)
+            / (1.0 + elapsed.div_duration_f64(LOSS_LIFE));
         self.recent_packets = self.recent_packets * kept + packets as f64;
         self.recent_lost = self.recent_lost * kept + lost as f64;
     }
@@ -104,7 +111,8 @@ impl Controller for Control {
         let mut state = self.lock();
         if let Some(ack) = state.ack.take() {
             state.congestion.on_ack(now, ack);
-            state.count(ack.packets, 0);
+            let elapsed = now.saturating_duration_since(std::mem::replace(&mut state.heard, now));
+            state.count(ack.packets, 0, elapsed);
         }
         state.congestion.set_in_flight(in_flight);
     }
@@ -124,10 +132,12 @@ impl Controller for Control {
     ) {
         let mut state = self.lock();
         let packets = std::mem::take(&mut state.lost_packets);
-        state.count(packets, packets);
+        state.count(packets, packets, Duration::ZERO);
         state.congestion.on_lost(now, packets, bytes, sent);
         if persistent {
             state.congestion.on_blackout(now);
+            // An outage that is over says nothing of the path's loss.
+            (state.recent_packets, state.recent_lost) = (0.0, 0.0);
         }
     }
 

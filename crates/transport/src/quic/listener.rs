@@ -15,13 +15,7 @@ use super::gate::{Gate, Verdict};
 use super::lineage::{self, Lineage};
 use super::port::{Port, Slot, State};
 use super::settings::{self, ServerTls};
-use crate::{Bound, Cores};
-
-/// Reads the port until it is dropped. Its connections then live on what a later worker passes them.
-pub struct Listener {
-    _readers: JoinSet<()>,
-    _bound: Bound,
-}
+use crate::Cores;
 
 pub(super) struct Greeter {
     pub lineage: Lineage,
@@ -30,38 +24,37 @@ pub(super) struct Greeter {
     gate: Gate,
 }
 
-impl Listener {
-    /// `accept` gets each connection before its handshake, on the core that should run it.
-    pub fn start(
-        mut bound: Bound,
-        mut lineage: Lineage,
-        cores: &Cores,
-        tls: ServerTls,
-        budget: &Budget,
-        accept: impl Fn(Connection) + Send + Sync + 'static,
-    ) -> io::Result<Self> {
-        let (count, tag, inlet) = (bound.sockets.len(), lineage.tag(), lineage.inlet.take());
-        if count > 1 {
-            farspan_sys::listen::steer_by_connection_id(&bound.sockets[0], count)?;
-        }
-        let greeter =
-            Arc::new(Greeter { lineage, accept: Box::new(accept), tls, gate: Gate::default() });
-        let (mut readers, mut ports) = (JoinSet::new(), Vec::new());
-        for (index, (socket, core)) in bound.sockets.drain(..).zip(cores.cycle()).enumerate() {
-            let _on_core = core.enter();
-            let server = Some(Arc::new(greeter.tls.config.clone()));
-            let endpoint =
-                Endpoint::new(Arc::new(greeter.tls.endpoint(index, count, tag)), server, true);
-            let port = Port::new(socket, endpoint, budget)?;
-            readers.spawn(port.clone().read(Some(greeter.clone())));
-            ports.push(port);
-        }
-        if let Some(inlet) = inlet {
-            let _on_core = cores.next().enter();
-            tokio::spawn(read_inlet(UnixDatagram::from_std(inlet)?, ports, greeter));
-        }
-        Ok(Self { _readers: readers, _bound: bound })
+/// Reads `sockets` in tasks of `readers`. Once those are dropped, connections live on what a later
+/// worker passes them. `accept` gets each before its handshake, on the core that should run it.
+pub fn listen(
+    sockets: Vec<socket2::Socket>,
+    mut lineage: Lineage,
+    (cores, readers): (&Cores, &mut JoinSet<()>),
+    tls: ServerTls,
+    gate: Gate,
+    budget: &Budget,
+    accept: impl Fn(Connection) + Send + Sync + 'static,
+) -> io::Result<()> {
+    let (count, tag, inlet) = (sockets.len(), lineage.tag(), lineage.inlet.take());
+    if count > 1 {
+        farspan_sys::listen::steer_by_connection_id(&sockets[0], count)?;
     }
+    let (greeter, mut ports) =
+        (Arc::new(Greeter { lineage, accept: Box::new(accept), tls, gate }), Vec::new());
+    for (index, (socket, core)) in sockets.into_iter().zip(cores.cycle()).enumerate() {
+        let _on_core = core.enter();
+        let server = Some(Arc::new(greeter.tls.config.clone()));
+        let endpoint =
+            Endpoint::new(Arc::new(greeter.tls.endpoint(index, count, tag)), server, true);
+        let port = Port::new(socket, endpoint, budget)?;
+        readers.spawn(port.clone().read(Some(greeter.clone())));
+        ports.push(port);
+    }
+    if let Some(inlet) = inlet {
+        let _on_core = cores.next().enter();
+        tokio::spawn(read_inlet(UnixDatagram::from_std(inlet)?, ports, greeter));
+    }
+    Ok(())
 }
 
 async fn read_inlet(inlet: UnixDatagram, ports: Vec<Arc<Port>>, greeter: Arc<Greeter>) {

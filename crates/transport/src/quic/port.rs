@@ -53,7 +53,7 @@ pub fn dial(
     };
     let socket = farspan_sys::listen::udp(any, Options::ONE)?.remove(0);
     let now = Instant::now();
-    let (control, mut config) = (Control::new(now), tls.0.clone());
+    let (control, mut config) = (Control::new(now), tls.config.clone());
     config.transport_config(settings::transport(&control));
     let mut endpoint = Endpoint::new(Arc::new(EndpointConfig::default()), None, true);
     let (handle, quic) =

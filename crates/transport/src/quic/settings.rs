@@ -8,29 +8,29 @@ use aws_lc_rs::hmac;
 use noq_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use noq_proto::{ConnectionId, ConnectionIdGenerator, EndpointConfig, TransportConfig, VarInt};
 
-use super::MAX_MESSAGE;
 use super::controller::Control;
+use crate::carrier::{FIRST_MESSAGE, MAX_MESSAGE, SILENCE};
 
-/// What a peer may send before it has shown a certificate: one small message.
-pub(super) const STRANGER_WINDOW: u32 = 4 << 10;
-const IDLE_TIMEOUT_MS: u32 = 30_000;
-/// Keeps NAT bindings open, the round-trip time fresh, and a restarted peer quickly noticed.
-const KEEP_ALIVE: Duration = Duration::from_secs(2);
 const ID_LENGTH: usize = 10;
 
 #[derive(Clone)]
-pub struct ClientTls(pub(super) noq_proto::ClientConfig);
+pub struct ClientTls {
+    pub(super) config: noq_proto::ClientConfig,
+    pub(crate) plain: Arc<rustls::ClientConfig>,
+}
 
 #[derive(Clone)]
 pub struct ServerTls {
     pub(super) config: noq_proto::ServerConfig,
+    pub(crate) plain: Arc<rustls::ServerConfig>,
     reset_key: Arc<hmac::Key>,
 }
 
 impl ClientTls {
     pub fn new(tls: rustls::ClientConfig) -> io::Result<Self> {
-        let tls = QuicClientConfig::try_from(tls).map_err(io::Error::other)?;
-        Ok(Self(noq_proto::ClientConfig::new(Arc::new(tls))))
+        let plain = Arc::new(tls);
+        let tls = QuicClientConfig::try_from(plain.clone()).map_err(io::Error::other)?;
+        Ok(Self { config: noq_proto::ClientConfig::new(Arc::new(tls)), plain })
     }
 }
 
@@ -38,11 +38,12 @@ impl ServerTls {
     /// `secret` must be the same after a restart. The node can then tell its peers at once that
     /// their connections are gone (RFC 9000 §10.3).
     pub fn new(tls: rustls::ServerConfig, secret: &[u8]) -> io::Result<Self> {
-        let tls = QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
+        let plain = Arc::new(tls);
+        let tls = QuicServerConfig::try_from(plain.clone()).map_err(io::Error::other)?;
         let derived =
             hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"farspan stateless reset");
         let reset_key = Arc::new(hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref()));
-        Ok(Self { config: noq_proto::ServerConfig::with_crypto(Arc::new(tls)), reset_key })
+        Ok(Self { config: noq_proto::ServerConfig::with_crypto(Arc::new(tls)), plain, reset_key })
     }
 
     /// For the socket that is number `index` of the `count` on a listening port.
@@ -59,14 +60,13 @@ pub(super) fn transport(control: &Control) -> Arc<TransportConfig> {
         .congestion_controller_factory(Arc::new(control.clone()))
         .max_concurrent_bidi_streams(VarInt::from_u32(0))
         .max_concurrent_uni_streams(VarInt::from_u32(1))
-        .receive_window(STRANGER_WINDOW.into())
+        .receive_window(VarInt::from_u32(FIRST_MESSAGE as u32))
         .stream_receive_window(VarInt::from_u32(MAX_MESSAGE as u32))
         // What is being sent is already charged to the memory budget.
         .send_window(u64::MAX)
         // Every turn empties it, and a turn follows each read of the socket, which brings at most this.
         .datagram_receive_buffer_size(Some(4 << 20))
-        .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
-        .keep_alive_interval(Some(KEEP_ALIVE))
+        .max_idle_timeout(Some(VarInt::from_u32(SILENCE.as_millis() as u32).into()))
         .initial_rtt(Duration::from_millis(150))
         // Mild reordering is common on long paths, and should not be paid for twice.
         .packet_threshold(10);

@@ -7,11 +7,12 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, BufRead, IoSlice, Write};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
 use farspan_flow::{Budget, Charge, End, FarEnd, Socket, Stream, StreamChannel, ending_for};
-use farspan_model::{Ending, Party, Reason};
+use farspan_model::{Ending, NodeName, Party, Reason};
 use parking_lot::Mutex;
 use rustls::Connection;
 
@@ -212,6 +213,14 @@ impl FarEnd for TlsChannel {
     fn close(&self, ending: &Ending) {
         let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()), &mut self.state.lock());
         self.inner.close(ending);
+    }
+
+    fn confirm(&self) {
+        self.inner.confirm();
+    }
+
+    fn via(&self) -> Option<Arc<[NodeName]>> {
+        self.inner.via()
     }
 
     fn carrier(&self) -> Option<&Socket> {

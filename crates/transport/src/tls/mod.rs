@@ -65,14 +65,19 @@ impl Originator {
         host: &Host,
         budget: &Budget,
     ) -> Result<Stream, Ending> {
-        let name = match host {
-            Host::Ip(ip) => (*ip).into(),
-            Host::Name(name) => ServerName::try_from(name.to_string())
-                .map_err(|error| failure(Party::Node, &error))?,
-        };
+        let name = server_name(host).map_err(|error| failure(Party::Node, &error))?;
         let tls = ClientConnection::new(self.config.clone(), name)
             .map_err(|error| failure(Party::Node, &error))?;
         TlsChannel::establish(tls.into(), target, Party::Target, &[], budget).await
+    }
+}
+
+pub(crate) fn server_name(
+    host: &Host,
+) -> Result<ServerName<'static>, rustls::pki_types::InvalidDnsNameError> {
+    match host {
+        Host::Ip(ip) => Ok((*ip).into()),
+        Host::Name(name) => name.to_string().try_into(),
     }
 }
 

@@ -3,6 +3,8 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::requests::{Dial, Request};
+use farspan_model::FlowId;
 
 fn decode_all(input: impl Into<Bytes>) -> Result<Vec<Frame>, Malformed> {
     let mut input = input.into();
@@ -51,9 +53,9 @@ fn body() -> impl Strategy<Value = Body> {
 fn frame() -> impl Strategy<Value = Frame> {
     prop_oneof![
         1 => (number(), any::<u64>(), number()).prop_map(|(version, run, number)| {
-            Frame::Hello { version, generation: Generation { run, number } }
+            Frame::Hello { version, generation: Generation { run, number }, clock: number }
         }),
-        1 => Just(Frame::Retiring),
+        1 => select(vec![Frame::Retiring, Frame::Leaving, Frame::Ping, Frame::Notice("n".into()), Frame::Revocation("r".into())]),
         7 => (number(), body()).prop_map(|(flow, body)| Frame::Flow { flow, body }),
     ]
 }
@@ -98,10 +100,14 @@ fn the_encoding_of_version_one_is_fixed() {
     let open = Open { kind: Dial::KIND, protocol: Protocol::Udp, request: "r".into() };
     for (frame, encoded) in [
         (
-            Frame::Hello { version: 1, generation: Generation { run: 7, number: 3 } },
-            &b"\x01\x0a\x01\0\0\0\0\0\0\0\x07\x03"[..],
+            Frame::Hello { version: 1, generation: Generation { run: 7, number: 3 }, clock: 5 },
+            &b"\x01\x0b\x01\0\0\0\0\0\0\0\x07\x03\x05"[..],
         ),
         (Frame::Retiring, b"\x09\0"),
+        (Frame::Leaving, b"\x0a\0"),
+        (Frame::Ping, b"\x0b\0"),
+        (Frame::Notice("n".into()), b"\x0c\x02\x01n"),
+        (Frame::Revocation("r".into()), b"\x0d\x02\x01r"),
         (flow(Body::Open(Box::new(open))), b"\x02\x05\x02\x01\x01\x01r"),
         (flow(Body::Connected), b"\x03\x01\x02"),
         (

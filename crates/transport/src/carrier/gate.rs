@@ -16,7 +16,7 @@ const PLACES: usize = 256;
 const COOLING: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
-pub(super) struct Gate(Arc<Mutex<Places>>);
+pub(crate) struct Gate(Arc<Mutex<Places>>);
 
 #[derive(Default)]
 struct Places {
@@ -25,13 +25,13 @@ struct Places {
     cooling: VecDeque<(Instant, IpAddr)>,
 }
 
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     Enter(Pass),
     ProveAddress,
     Ignore,
 }
 
-pub(super) struct Pass {
+pub(crate) struct Pass {
     gate: Gate,
     source: Option<IpAddr>,
 }

@@ -1,6 +1,9 @@
 //! The control socket: one line of JSON to a worker, and one back. Only the node's own user and
 //! root are served. Whoever asks may be of a later version, so these messages only ever grow.
 
+mod lasting;
+
+pub use lasting::Progress;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +19,6 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
-use crate::node::{Node, Phase};
 use crate::state_folder::{self, ControlSocket};
 use crate::worker::Worker;
 
@@ -39,6 +41,20 @@ pub enum Request {
     },
     Probe {
         target: String,
+    },
+    Route {
+        node: String,
+    },
+    /// The CA's list of members has changed.
+    Roster,
+    /// Yields a socket for the flow, and at its end the outcome.
+    Connect {
+        target: String,
+    },
+    /// Yields a [`Progress`] twice a second, until the command hangs up.
+    Speedtest {
+        node: String,
+        is_download: bool,
     },
     Reload,
     Upgrade,
@@ -74,12 +90,45 @@ pub async fn serve(socket: ControlSocket, worker: Arc<Worker>) {
 /// Sends `request`, and returns the worker's answer.
 pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request) -> Result<T> {
     let patience = match request {
-        Request::Probe { .. } | Request::Reload | Request::Upgrade => LONG_PATIENCE,
+        Request::Probe { .. }
+        | Request::Route { .. }
+        | Request::Attach { .. }
+        | Request::Reload
+        | Request::Upgrade => LONG_PATIENCE,
         _ => PATIENCE,
     };
     send(stream, request).await?;
     let reply = receive::<Result<T, String>>(stream, MAX_REPLY, patience).await;
     reply.context("the node gave no answer")?.map_err(|why| anyhow!(why))
+}
+
+/// Sends `request`, and returns the socket that comes before the [`outcome`].
+pub async fn ask_for_socket(
+    stream: &mut UnixStream,
+    request: &Request,
+) -> Result<std::os::unix::net::UnixStream> {
+    send(stream, request).await?;
+    let receive = stream.async_io(tokio::io::Interest::READABLE, || {
+        farspan_sys::process::receive(&*stream, &mut [0])
+    });
+    let (_, socket) = timeout(PATIENCE, receive).await.context("the node gave no answer")??;
+    Ok(socket
+        .context("the running node could not take the flow; `farspan upgrade` may help")??
+        .into())
+}
+
+/// Waits for the last answer, however long that takes.
+pub async fn outcome(stream: &mut UnixStream) -> Result<()> {
+    let mut line = String::new();
+    stream.take(MAX_REQUEST).read_to_string(&mut line).await?;
+    read_reply(&line)
+}
+
+pub fn read_reply<T: DeserializeOwned>(line: &str) -> Result<T> {
+    serde_json::from_str::<Result<T, String>>(line)
+        .ok()
+        .context("the node has stopped")?
+        .map_err(|why| anyhow!(why))
 }
 
 /// The answers of the workers in `folder` other than `except`. One that gives none has just ended.
@@ -110,10 +159,18 @@ async fn converse(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
     let reply = match request
         .context("the running node does not know this command; `farspan upgrade` may help")
     {
-        Ok(Request::Attach { config }) => match host(&mut stream, &worker.node, &config).await {
-            Ok(()) => return Ok(()),
-            Err(error) => Err(error),
-        },
+        Ok(Request::Attach { config }) => {
+            match lasting::attach(&mut stream, &worker.node, &config).await {
+                Ok(()) => return Ok(()),
+                Err(error) => Err(error),
+            }
+        }
+        Ok(Request::Connect { target }) => lasting::connect(&stream, &worker.node, &target)
+            .await
+            .and_then(|()| Ok(to_raw_value(&())?)),
+        Ok(Request::Speedtest { node, is_download }) => {
+            Err(lasting::speedtest(&mut stream, &worker.node, &node, is_download).await)
+        }
         Ok(request) => answer(&worker, request).await,
         Err(error) => Err(error),
     };
@@ -143,33 +200,19 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
         Request::Enforce => to_raw_value(&worker.enforce()?)?,
         Request::Ties => to_raw_value(&node.ties().await)?,
-        Request::Attach { .. } => bail!("attaching takes the whole connection"),
+        Request::Route { node: name } => to_raw_value(
+            &node.mesh().route(&name.parse()?, farspan_transport::CONNECT_TIMEOUT).await?,
+        )?,
+        Request::Roster => to_raw_value(
+            &node.member.get().map(|member| member.read_roster()).transpose().map(drop)?,
+        )?,
+        Request::Attach { .. } | Request::Connect { .. } | Request::Speedtest { .. } => {
+            bail!("that takes the whole connection")
+        }
     })
 }
 
-/// Runs an attached forward. An error comes before anything has been sent.
-async fn host(stream: &mut UnixStream, node: &Node, config: &str) -> Result<()> {
-    let plan = farspan_config::parse(config, Path::new("forward"))?
-        .forwards
-        .pop()
-        .context("nothing to attach")?;
-    if let Some(unknown) = plan.exits().find_map(|exit| node.unknown(exit)) {
-        bail!(unknown);
-    }
-    let (forward, addresses) = node.attach(plan).await?;
-    let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
-    let mut phase = node.phase.subscribe();
-    if send(stream, &Ok::<_, String>(addresses)).await.is_ok() {
-        tokio::select! {
-            () = hang_up(stream) => {}
-            _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
-        }
-    }
-    let _ = node.detach(&forward).await;
-    Ok(())
-}
-
-async fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
+pub async fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
     let line = serde_json::to_string(message)? + "\n";
     Ok(timeout(PATIENCE, stream.write_all(line.as_bytes())).await??)
 }

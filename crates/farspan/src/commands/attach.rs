@@ -1,0 +1,177 @@
+//! `farspan forward` and `farspan publish`. The arguments become the text of a configuration file,
+//! and that is what runs, so `--print-config` cannot differ from it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use farspan_config::{Plan, quote};
+use farspan_model::{Ranged, Target};
+use tokio::net::UnixStream;
+use tracing::{info, warn};
+
+use super::Context;
+use crate::cli::{Forward, Publish, ServiceOptions};
+use crate::control::{self, Request};
+use crate::membership::Membership;
+use crate::node::Inheritance;
+use crate::output::{join, print};
+use crate::signals::{Asked, Signals};
+use crate::state_folder::{self, ControlSocket, StateFolder};
+use crate::worker::{Launch, Started};
+
+/// A supervisor replaces a crashed worker well within this many pauses.
+const REATTACH_TRIES: usize = 20;
+const REATTACH_PAUSE: Duration = Duration::from_millis(100);
+
+pub async fn forward(
+    context: &Context,
+    Forward { listen, targets, options }: &Forward,
+) -> Result<()> {
+    let config = config_for(
+        "forward",
+        &listen.first.port().to_string(),
+        &format!("listen = \"{listen}\""),
+        targets,
+        options,
+    )?;
+    run(context, config, options).await
+}
+
+pub async fn publish(context: &Context, Publish { target, on, options }: &Publish) -> Result<()> {
+    let berths = format!("on = [{}]", join(on.iter().map(|berth| quote(&berth.to_string()))));
+    let config = config_for(
+        "publish",
+        &format!("{}-{}", on[0].node, on[0].ports.first),
+        &berths,
+        std::slice::from_ref(target),
+        options,
+    )?;
+    run(context, config, options).await
+}
+
+/// Starts the node of the file in this process, which takes commands as long as the folder is held.
+pub async fn be_the_node(
+    context: &Context,
+    extra: &[farspan_config::Forward],
+    threads: Option<u16>,
+) -> Result<(Started, StateFolder)> {
+    let (plan, state_dir) = (context.plan()?, context.state_dir()?);
+    let membership =
+        Membership::of(&Plan { forwards: [&plan.forwards[..], extra].concat(), ..plan.clone() })?;
+    let folder = StateFolder::hold(&state_dir)?;
+    let (control, threads) = (Some(ControlSocket::listen(&state_dir)?), threads.map(usize::from));
+    let launch =
+        Launch { control, threads, file: context.file.clone(), ..launch(membership, plan) };
+    let started = launch.start(context.log.clone()).await?;
+    folder.point_to(std::process::id())?;
+    Ok((started, folder))
+}
+
+async fn run(context: &Context, config: String, options: &ServiceOptions) -> Result<()> {
+    let mut own = farspan_config::parse(&config, Path::new("the command line"))?;
+    if options.print_config {
+        return print(config);
+    } else if own.forwards[0].exits().next().is_none() {
+        return launch(Membership::alone(&own), own).start(context.log.clone()).await?.run().await;
+    }
+    let state_dir = context.state_dir()?;
+    if let Some(node) = state_folder::connect(&state_dir).await? {
+        if options.threads.is_some() {
+            warn!("--threads has no effect, because the running node carries the flows");
+        }
+        return attach(node, &state_dir, &own.forwards[0], config).await;
+    }
+    let (started, _folder) = be_the_node(context, &own.forwards, options.threads).await?;
+    let node = started.worker.node.clone();
+    let serve = async {
+        let forward = node.attach(own.forwards.remove(0)).await?;
+        if !forward.plan.on.is_empty() {
+            node.addresses(&forward).await?.iter().try_for_each(print)?;
+        }
+        std::future::pending().await
+    };
+    tokio::select! { outcome = started.run() => outcome, failure = serve => failure }
+}
+
+fn launch(membership: Membership, plan: Plan) -> Launch {
+    Launch {
+        plan,
+        membership,
+        file: None,
+        threads: None,
+        control: None,
+        inheritance: Inheritance::none(),
+        supervisor: None,
+    }
+}
+
+/// Stays attached through upgrades, until a signal comes or the node stops.
+async fn attach(
+    mut node: UnixStream,
+    state_dir: &Path,
+    plan: &farspan_config::Forward,
+    config: String,
+) -> Result<()> {
+    let (mut signals, request) = (Signals::watch(false)?, Request::Attach { config });
+    let stay = async {
+        let mut earlier = Vec::new();
+        loop {
+            let addresses: Vec<String> = control::ask(&mut node, &request).await?;
+            let (from, targets) =
+                (join(&addresses), join(plan.to.iter().map(|member| &member.target)));
+            info!(
+                "the running node forwards from {from} to {targets} until Ctrl-C; its log has the flows"
+            );
+            if !plan.on.is_empty() && addresses != earlier {
+                addresses.iter().try_for_each(print)?;
+            }
+            earlier = addresses;
+            control::hang_up(&mut node).await;
+            node = successor(state_dir).await.context("the node has stopped")?;
+        }
+    };
+    tokio::select! {
+        failure = stay => failure,
+        () = async { while !matches!(signals.next().await, Asked::Drain | Asked::Stop) {} } => Ok(()),
+    }
+}
+
+async fn successor(state_dir: &Path) -> Option<UnixStream> {
+    for _ in 0..REATTACH_TRIES {
+        match state_folder::connect(state_dir).await {
+            Ok(Some(node)) => return Some(node),
+            _ => tokio::time::sleep(REATTACH_PAUSE).await,
+        }
+    }
+    None
+}
+
+/// `place` is the line that says where clients come in, and `tag` the same for the service's name.
+fn config_for(
+    table: &str,
+    tag: &str,
+    place: &str,
+    targets: &[Ranged<Target>],
+    options: &ServiceOptions,
+) -> Result<String> {
+    let node = options
+        .threads
+        .map(|threads| format!("[node]\nthreads = {threads}\n\n"))
+        .unwrap_or_default();
+    let protocol = match (options.udp, options.both) {
+        (true, _) => "udp",
+        (_, true) => "both",
+        _ => "tcp",
+    };
+    let mut targets = targets.to_vec();
+    for target in &mut targets {
+        if let Target::Unix(path) = &mut target.first {
+            *path = std::path::absolute(&*path)?;
+        }
+    }
+    let targets = join(targets.iter().map(|target| quote(&target.to_string())));
+    Ok(format!(
+        "{node}[[{table}]]\nname = \"{protocol}-{tag:.56}\"\n{place}\nprotocol = \"{protocol}\"\nto = [{targets}]"
+    ))
+}

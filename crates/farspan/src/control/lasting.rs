@@ -1,0 +1,86 @@
+//! The requests that go on for as long as their command stays connected.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, bail};
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
+
+use super::{hang_up, send};
+use crate::node::{Node, Phase};
+
+const PROGRESS: Duration = Duration::from_millis(500);
+
+/// What has arrived since a speed test began.
+#[derive(Serialize, Deserialize)]
+pub struct Progress {
+    pub seconds: f64,
+    pub bytes: u64,
+}
+
+/// An error comes before anything has been sent.
+pub(super) async fn attach(stream: &mut UnixStream, node: &Node, config: &str) -> Result<()> {
+    let plan = farspan_config::parse(config, Path::new("forward"))?
+        .forwards
+        .pop()
+        .context("nothing to attach")?;
+    // A worker that has only just started may not have heard of a node yet.
+    if let Some(unknown) =
+        plan.exits().find_map(|exit| node.unknown(exit)).filter(|_| node.mesh().is_informed())
+    {
+        bail!(unknown);
+    }
+    let (forward, mut phase) = (node.attach(plan).await?, node.phase.subscribe());
+    let stay = async {
+        if send(stream, &Ok::<_, String>(node.addresses(&forward).await?)).await.is_ok() {
+            tokio::select! {
+                () = hang_up(stream) => {}
+                _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
+            }
+        }
+        Ok(())
+    };
+    let outcome = stay.await;
+    let _ = node.detach(&forward).await;
+    outcome
+}
+
+pub(super) async fn connect(stream: &UnixStream, node: &Node, target: &str) -> Result<()> {
+    let (own, theirs) = std::os::unix::net::UnixStream::pair()?;
+    farspan_sys::process::send(stream, b"+", Some(theirs.as_fd()))?;
+    drop(theirs);
+    node.connect(own, target.parse()?).await
+}
+
+pub(super) async fn speedtest(
+    stream: &mut UnixStream,
+    node: &Node,
+    name: &str,
+    is_download: bool,
+) -> Error {
+    let test = async {
+        let (name, arrived) = (name.parse()?, AtomicU64::new(0));
+        node.mesh().route(&name, farspan_transport::CONNECT_TIMEOUT).await?;
+        let start = Instant::now();
+        let report = async {
+            loop {
+                tokio::time::sleep(PROGRESS).await;
+                let progress = Progress {
+                    seconds: start.elapsed().as_secs_f64(),
+                    bytes: arrived.load(Relaxed),
+                };
+                send(stream, &Ok::<_, String>(progress)).await?;
+            }
+        };
+        tokio::select! {
+            failure = report => failure,
+            outcome = farspan_mesh::speedtest::run(node.mesh(), &name, is_download, &arrived) => Ok(outcome?),
+        }
+    };
+    let outcome: Result<()> = test.await;
+    outcome.err().unwrap_or(Error::msg("the test has ended"))
+}

@@ -1,0 +1,90 @@
+//! The services that this node runs for the ports that others have claimed.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use farspan_model::Ranged;
+use farspan_services::publish::{ClaimState, Holding};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::Node;
+use super::changes::ports_of;
+
+/// Claims that come together are settled together.
+const GATHER: Duration = Duration::from_millis(10);
+/// How often a claim that another program's port is in the way of is tried again.
+const RETRY: Duration = Duration::from_secs(5);
+
+impl Node {
+    pub(super) async fn host_for_ever(self: Arc<Self>) {
+        loop {
+            let has_changed = timeout(RETRY, self.host.changed.notified()).await.is_ok();
+            sleep(GATHER).await;
+            if (has_changed
+                || self.host.status().iter().any(|claim| claim.state != ClaimState::Held))
+                && let Err(error) = self.settle_claims().await
+            {
+                warn!("cannot open the ports that other nodes claim: {error:#}");
+            }
+        }
+    }
+
+    async fn settle_claims(&self) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        if self.ensure_serving().is_err()
+            || state.claimed.is_empty() && self.host.status().is_empty()
+        {
+            return Ok(());
+        }
+        let earlier: HashMap<_, _> =
+            state.claimed.iter().map(|it| (it.plan.name.clone(), it.clone())).collect();
+        let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+        let any: IpAddr =
+            if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        let plan_of = |holding: &Holding| {
+            let listen = Ranged {
+                first: (any, holding.ports.first).into(),
+                more: holding.ports.last - holding.ports.first,
+            };
+            farspan_config::Forward::claimed(
+                holding.name(),
+                listen,
+                holding.protocols,
+                holding.members(),
+            )
+        };
+        let ports = ports_of(&state.plan, state.own().map(|it| &it.plan))?;
+        // Each is bound on its own first, so that one port in use refuses one claim.
+        let try_out = |holding: &Holding| {
+            if !earlier.contains_key(&holding.name()) {
+                ports.ensure_free(any, holding.ports.range(), holding.protocols)?;
+                state.services.prepare(self.compile(state, &[plan_of(holding)])?.iter())?;
+            }
+            anyhow::Ok(())
+        };
+        let (holdings, verdicts) = self.host.settle(&state.plan.mesh.accept_publish, |holding| {
+            try_out(holding).map_err(|error| error.root_cause().to_string())
+        });
+        let service = |holding: &Holding| match earlier
+            .get(&holding.name())
+            .filter(|it| it.plan.to == holding.members())
+        {
+            Some(same) => Ok(same.clone()),
+            None => self.compile(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),
+        };
+        let claimed = holdings.iter().map(service).collect::<Result<Vec<_>>>()?;
+        let prepared = state.services.prepare(state.own().chain(&claimed))?;
+        state.claimed = claimed;
+        state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        self.announce(state, |it| {
+            !earlier.contains_key(&it.plan.name)
+                && state.claimed.iter().any(|new| new.plan.name == it.plan.name)
+        });
+        verdicts.announce();
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! How nodes hear of each other, and what becomes of their certificates.
+
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farspan_lab::{Node, eventually, form_mesh, sandbox};
+use rcgen::{CertificateParams, DnType, Issuer, KeyPair};
+use serde_json::Value;
+
+use crate::crowd::{call, greet, named};
+use crate::rig::HUB;
+use crate::traffic::*;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// The CA's node, a second that listens, and entry and exit behind NAT.
+fn four() -> [Node; 4] {
+    let entry = "[admin]\nlisten = '127.0.0.1:9180'\n[[forward]]\nname = 'test'\nlisten = '127.0.0.1:8080'\nto = '127.0.0.1:80@exit'";
+    let mut nodes = [
+        ("ca", &*format!("[mesh]\n{HUB}")),
+        ("fra", "[mesh]\nlisten = '127.0.0.1:7444'"),
+        ("entry", entry),
+        ("exit", "[mesh]\nexpose = '127.0.0.1'"),
+    ]
+    .map(|(name, config)| Node::new(name, config));
+    let [ca, fra, entry, exit] = &mut nodes;
+    form_mesh(ca, fra);
+    for node in [entry, exit] {
+        node.join(ca);
+        node.await_path(&[&node.name, "fra"]);
+    }
+    nodes
+}
+
+fn is_ready() -> bool {
+    farspan_lab::run(farspan_lab::tool("curl").args(["-q", "-sf", "http://127.0.0.1:9180/ready"]))
+        .code
+        == Some(0)
+}
+
+#[test]
+fn traffic_carries_on_and_nodes_restart_while_the_cas_node_is_down() {
+    sandbox::test(|| {
+        let (_origin, [mut ca, mut fra, mut entry, mut exit]) =
+            (named("127.0.0.1:80", 'a'), four());
+        let stream = connect(entry.address("test"));
+        greet(&stream).unwrap();
+        ca.kill();
+        pass(&stream, &stream, b"still open");
+        eventually("the mesh to be stored", || {
+            Some(entry.cli("check")).filter(|it| it.stderr.is_empty())
+        });
+        for node in [&mut entry, &mut exit] {
+            node.start();
+        }
+        entry.await_path(&["entry", "fra", "exit"]);
+        eventually("a flow", || call(entry.address("test")).ok());
+        assert!(is_ready());
+        fra.kill();
+        eventually("it not to be ready", || (!is_ready()).then_some(()));
+    });
+}
+
+#[test]
+fn a_revocation_spreads_closes_the_nodes_flows_and_survives_restarts() {
+    sandbox::test(|| {
+        let (_origin, [mut ca, mut fra, entry, exit]) = (named("127.0.0.1:80", 'a'), four());
+        let stream = connect(entry.address("test"));
+        greet(&stream).unwrap();
+        fra.cli("mesh revoke exit").fails(1, &["only ca"]);
+        ca.cli("mesh revoke ca").fails(1, &["cannot be revoked"]);
+        ca.cli("mesh revoke exti").fails(1, &["no node called exti"]);
+        let stored = || fs::read_to_string(fra.path("state/mesh.json")).unwrap();
+        (0..2).for_each(|_| _ = ca.cli("mesh revoke exit").success());
+        expect_reset(&stream);
+        eventually("the others to forget it", || {
+            (entry.peer("exit").is_null() && fra.peer("exit").is_null()).then_some(())
+        });
+
+        // A REVOCATION frame starts with the byte 13.
+        eventually("it to be stored", || stored().contains("\"DU").then_some(()));
+        ca.kill();
+        fra.start();
+        let mut exit = exit;
+        exit.start();
+        exit.process()
+            .says("no trunk to fra, still trying: the certificate of exit has been revoked");
+
+        ca.start();
+        fs::remove_dir_all({
+            exit.kill();
+            exit.path("state")
+        })
+        .unwrap();
+        exit.join(&ca);
+        eventually("a flow to the new node", || call(entry.address("test")).ok());
+    });
+}
+
+/// Gives `node` a certificate from the CA on `hub` for another period.
+fn reissue(hub: &Node, node: &Node, [start, end]: [SystemTime; 2]) -> Value {
+    let key = |node: &Node, file| {
+        KeyPair::from_pem(&fs::read_to_string(node.path(file)).unwrap()).unwrap()
+    };
+    let (mut ca, mut params) = (
+        CertificateParams::default(),
+        CertificateParams::new([format!("{}.node.farspan.invalid", node.name)]).unwrap(),
+    );
+    ca.distinguished_name.push(DnType::CommonName, "farspan mesh CA");
+    (params.not_before, params.not_after) = (start.into(), end.into());
+    let certificate = params
+        .signed_by(&key(node, "state/node.key"), &Issuer::new(ca, key(hub, "state/ca.key")))
+        .unwrap();
+    let mut identity = identity(node);
+    identity["certificate"] = BASE64_STANDARD.encode(certificate.der()).into();
+    fs::write(node.path("state/identity.json"), identity.to_string()).unwrap();
+    identity
+}
+
+fn identity(node: &Node) -> Value {
+    serde_json::from_slice(&fs::read(node.path("state/identity.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn certificates_renew_themselves_and_one_from_the_future_points_at_the_clocks() {
+    sandbox::test(|| {
+        let (mut hub, mut home, now) =
+            (Node::new("hub", &format!("[mesh]\n{HUB}")), Node::new("home", ""), SystemTime::now());
+        form_mesh(&mut hub, &mut home);
+        let old = [&hub, &home].map(|node| reissue(&hub, node, [now - 9 * DAY, now + DAY]));
+        for (node, old) in [&mut hub, &mut home].into_iter().zip(old) {
+            node.start();
+            node.process().says("renewed this node's certificate");
+            assert_ne!(identity(node), old);
+        }
+        home.start();
+        home.await_trunk("hub");
+
+        reissue(&hub, &home, [now + 2 * DAY, now + 900 * DAY]);
+        home.start();
+        assert!(home.process().says("no trunk to hub").contains("clock"));
+    });
+}

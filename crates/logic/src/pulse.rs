@@ -1,0 +1,81 @@
+//! Whether a connection still gets through. Whatever is sent should be acknowledged soon, and when
+//! nothing is, a ping stands in.
+
+use std::time::{Duration, Instant};
+
+const IDLE_PING: Duration = Duration::from_secs(1);
+/// After traffic, and while an answer is awaited.
+const BRISK_PING: Duration = Duration::from_millis(200);
+/// With three round trips, it covers three pings lost in a row, or a stream held up by two losses.
+const GRACE: Duration = Duration::from_millis(600);
+
+#[derive(Debug)]
+pub struct Pulse {
+    heard: Instant,
+    pinged: Instant,
+    /// The first sending since the last acknowledgement.
+    asked: Option<Instant>,
+    has_traffic: bool,
+}
+
+impl Pulse {
+    pub fn new(now: Instant) -> Self {
+        Self { heard: now, pinged: now, asked: None, has_traffic: false }
+    }
+
+    /// The latest acknowledgement came at `heard`.
+    pub fn on_heard(&mut self, heard: Instant) {
+        if heard > self.heard {
+            (self.heard, self.asked) = (heard, None);
+        }
+    }
+
+    pub fn on_sent(&mut self, now: Instant) {
+        self.asked.get_or_insert(now);
+        self.has_traffic = true;
+    }
+
+    /// Returns whether a ping is due, and counts it as sent.
+    pub fn take_ping(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_ping();
+        if is_due {
+            self.asked.get_or_insert(now);
+            (self.pinged, self.has_traffic) = (now, false);
+        }
+        is_due
+    }
+
+    pub fn next_ping(&self) -> Instant {
+        let is_brisk = self.has_traffic || self.asked.is_some();
+        self.heard.max(self.pinged) + if is_brisk { BRISK_PING } else { IDLE_PING }
+    }
+
+    /// By how much an acknowledgement is late, if one is.
+    pub fn overdue(&self, now: Instant, rtt: Duration) -> Option<Duration> {
+        now.checked_duration_since(self.asked? + GRACE + 3 * rtt)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_shows_within_a_second_under_traffic_and_two_when_idle() {
+        for (is_busy, expected) in [(true, 830), (false, 1630)] {
+            let (start, ms) = (crate::epoch(), Duration::from_millis(1));
+            let mut pulse = Pulse::new(start - ms);
+            if is_busy {
+                pulse.on_sent(start - ms);
+            }
+            pulse.on_heard(start);
+            let noticed = (0..).find(|&step| {
+                pulse.take_ping(start + step * ms);
+                pulse.overdue(start + step * ms, 10 * ms).is_some()
+            });
+            assert_eq!(noticed, Some(expected));
+            pulse.on_heard(start + 5000 * ms);
+            assert_eq!(pulse.overdue(start + 9000 * ms, 10 * ms), None);
+        }
+    }
+}

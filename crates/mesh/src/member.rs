@@ -1,0 +1,225 @@
+//! A node that has an identity, and so takes part: it hears and passes on gossip, and ten times a
+//! second looks over its trunks, its own notice and the way to each peer.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use farspan_logic::routing::Links;
+use farspan_transport::carrier::{Listener, MeshPort};
+use farspan_transport::{Cores, Dialer};
+use farspan_wire::gossip::Notice;
+use farspan_wire::requests::MAX_TRANSIT;
+use farspan_wire::trunk::Frame;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::Mesh;
+use crate::board::{Stored, Topic};
+use crate::roll::State;
+use crate::session::Handlers;
+use crate::trust::{Authority, Credentials, Identity, Inviter};
+use crate::way::Way;
+
+const TICK: Duration = Duration::from_millis(100);
+/// A neighbour has told all that it knows within this.
+const BRIEFING: Duration = Duration::from_secs(2);
+pub(crate) const REVOKED: &str = "its certificate has been revoked";
+
+pub struct Member {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) this: Weak<Self>,
+    pub(crate) credentials: Credentials,
+    pub(crate) authority: Option<Arc<Authority>>,
+    pub(crate) inviter: Option<Inviter>,
+    pub(crate) hop_handlers: Arc<Handlers>,
+    pub(crate) setup: Setup,
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    /// The state folder.
+    pub folder: PathBuf,
+    pub cores: Cores,
+    pub dialer: Arc<Dialer>,
+}
+
+impl Member {
+    /// Takes part in the mesh until the cores stop, and takes trunks on `port` until the listener is dropped.
+    pub fn start(
+        mesh: &Arc<Mesh>,
+        identity: Identity,
+        setup: Setup,
+        port: Option<MeshPort>,
+    ) -> Result<(Arc<Self>, Option<Listener>)> {
+        let (authority, inviter) =
+            (Authority::load(&setup.folder, &identity)?.map(Arc::new), identity.inviter.clone());
+        let credentials = Credentials::new(identity)?;
+        let member = Arc::new_cyclic(|this| Self {
+            mesh: mesh.clone(),
+            this: this.clone(),
+            credentials,
+            authority,
+            inviter,
+            hop_handlers: Arc::default(),
+            setup,
+        });
+        for frame in Stored::load(&member.setup.folder)?.frames() {
+            member.learn(&mut mesh.state.lock(), None, frame);
+        }
+        member.read_roster()?;
+        member.inviter.iter().for_each(|inviter| mesh.expect(inviter.name.clone()));
+        member.serve_circuits();
+        member.serve_renewals();
+        crate::speedtest::serve(mesh);
+
+        let (own, cores) = (member.clone(), &member.setup.cores);
+        let accept = move |handshake| _ = tokio::spawn(own.clone().accept(handshake, [].into()));
+        let listener = port
+            .map(|port| port.listen(cores, member.credentials.server.clone(), &mesh.budget, accept))
+            .transpose()?;
+        cores.next().spawn(member.clone().tick_for_ever());
+        cores.next().spawn(member.clone().renew_for_ever());
+        cores.next().spawn(member.clone().store_for_ever());
+        Ok((member, listener))
+    }
+
+    /// On the CA's node, takes in who has joined and who has been revoked.
+    pub fn read_roster(&self) -> Result<()> {
+        let Some(authority) = &self.authority else { return Ok(()) };
+        let (revocations, members) = (authority.revocations()?, authority.members()?);
+        let state = &mut *self.mesh.state.lock();
+        revocations
+            .into_iter()
+            .for_each(|signed| self.learn(state, None, Frame::Revocation(signed)));
+        members.into_iter().for_each(|name| _ = state.peers.entry(name).or_default());
+        state.is_informed = true;
+        Ok(())
+    }
+
+    /// Takes a frame that is about `way` or the mesh, and not about a flow.
+    pub(crate) fn hear(&self, way: &Way, frame: Frame) {
+        match frame {
+            Frame::Retiring => _ = way.session.is_retired.send_replace(true),
+            Frame::Leaving => {
+                if let Some(peer) = self.mesh.state.lock().peers.get_mut(&way.far.name) {
+                    peer.sever("it has stopped", |bond| bond.generation == way.far.generation);
+                }
+            }
+            Frame::Notice(_) | Frame::Revocation(_) => {
+                return self.learn(&mut self.mesh.state.lock(), Some(way), frame);
+            }
+            Frame::Ping | Frame::Hello { .. } | Frame::Flow { .. } => return,
+        }
+        self.mesh.stir.notify_one();
+    }
+
+    /// If `frame` is true and news, acts on it and passes it on.
+    fn learn(&self, state: &mut State, from: Option<&Way>, frame: Frame) {
+        let Some(topic) = state.board.pin(&self.credentials, &frame) else { return };
+        // It must not keep the message that it came in alive.
+        let frame = match frame {
+            Frame::Notice(signed) => Frame::Notice(signed.to_vec().into()),
+            other => other,
+        };
+        let others = state
+            .ways()
+            .filter(|way| way.hop.is_some() && from.is_none_or(|from| from.id != way.id));
+        others.for_each(|way| way.gossip([(topic.clone(), frame.clone())]));
+        match topic {
+            Topic::Notice(name) if name != *self.mesh.name() => {
+                _ = state.peers.entry(name).or_default()
+            }
+            // One from before a restart, by a clock that was ahead. A successor's is rightly newer.
+            Topic::Notice(name) => {
+                let (theirs, own) = (state.board.notices[&name].generation, self.mesh.generation);
+                if theirs.run != own.run || theirs.number < own.number {
+                    state.advertiser.touch();
+                }
+            }
+            Topic::Revocation(key, name) => {
+                let Some(peer) = state.peers.get_mut(&name) else { return };
+                let is_replaced = state.board.notices.contains_key(&name);
+                peer.sever(REVOKED, |bond| {
+                    !is_replaced || bond.ways.iter().any(|way| way.far.key == key)
+                });
+                if !is_replaced {
+                    state.peers.remove(&name);
+                }
+                info!("a key of {name} has been revoked");
+            }
+        }
+    }
+
+    async fn tick_for_ever(self: Arc<Self>) {
+        let mut mapped = None;
+        loop {
+            self.tick(&mut self.mesh.state.lock(), &mut mapped);
+            self.mesh.changed.notify_waiters();
+            // However often it is stirred, flows get most of this core.
+            sleep(Duration::from_millis(1)).await;
+            let _ = timeout(TICK, self.mesh.stir.notified()).await;
+        }
+    }
+
+    /// `mapped` is the version of the board that the tree was made from.
+    fn tick(&self, state: &mut State, mapped: &mut Option<u64>) {
+        let (now, own) = (Instant::now(), self.mesh.name());
+        if state.is_leaving {
+            return;
+        }
+        let trunks = state
+            .peers
+            .iter()
+            .filter_map(|(name, peer)| Some((name, peer.serving()?.trunk(own, now)?)));
+        state.is_informed |= trunks.clone().any(|(_, trunk)| now >= trunk.since + BRIEFING);
+        let links: Links = trunks.map(|(name, trunk)| (name.clone(), trunk.cost())).collect();
+        let has_changed = state.advertiser.measure(links);
+        if !state.is_retiring && state.advertiser.take(now) {
+            self.advertise(state);
+        }
+        if mapped.replace(state.board.version) != Some(state.board.version) || has_changed {
+            state.tree =
+                state.board.map.tree(own, state.advertiser.links(), MAX_TRANSIT, |_| false);
+        }
+        self.tend_trunks(state, now);
+        self.steer(state, now);
+    }
+
+    fn advertise(&self, state: &mut State) {
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let notice = Notice {
+            name: self.mesh.name().clone(),
+            serial: state
+                .board
+                .notices
+                .get(self.mesh.name())
+                .map_or(0, |last| last.serial + 1)
+                .max(clock),
+            generation: self.mesh.generation,
+            is_transit: state.settings.is_transit,
+            certificate: self.credentials.certificate(),
+            addresses: state.settings.addresses.clone(),
+            links: state.advertiser.links().clone().into_iter().collect(),
+        };
+        match self.credentials.sign(&notice) {
+            Ok(signed) => self.learn(state, None, Frame::Notice(signed)),
+            Err(error) => warn!("cannot sign this node's notice: {error:#}"),
+        }
+    }
+
+    async fn store_for_ever(self: Arc<Self>) {
+        loop {
+            sleep(TICK).await;
+            let unsaved = Some(self.mesh.state.lock())
+                .filter(|state| !state.is_retiring)
+                .and_then(|mut state| state.board.take_unsaved());
+            let (Some(stored), folder) = (unsaved, self.setup.folder.clone()) else { continue };
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || stored.save(&folder)).await
+            {
+                warn!("{error:#}; after a restart, this node will have to hear of the mesh again");
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The kinds of flow that one node opens to another, and the request that opens each.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use farspan_model::{Authority, FlowId, NodeName, Ports, Protocol, printable};
+
+use crate::Malformed;
+use crate::fields::{Reader, encoded};
+use crate::trunk::Generation;
+
+/// The most transit nodes on one path.
+pub const MAX_TRANSIT: usize = 7;
+
+pub trait Request: Sized {
+    /// The [`Open::kind`](crate::trunk::Open::kind) that carries it.
+    const KIND: u64;
+
+    fn encode(&self) -> Bytes;
+    fn decode(request: Bytes) -> Result<Self, Malformed>;
+}
+
+/// Asks the exit to dial a target.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Dial {
+    pub id: FlowId,
+    pub service: String,
+    pub client: SocketAddr,
+    pub target: Authority,
+}
+
+/// One hop of a circuit. The node that gets it passes it on to the first of `ahead`, or else is its end.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Relay {
+    /// The transit nodes that it has crossed, the latest first.
+    pub behind: Vec<NodeName>,
+    pub ahead: Vec<NodeName>,
+    /// The worker at the end, if not the one that serves.
+    pub generation: Option<Generation>,
+}
+
+/// Asks the CA for a new certificate, which is the whole reply.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Renew;
+
+/// Asks for bytes without end, or to count those that it is sent.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Speedtest {
+    pub is_download: bool,
+}
+
+/// Claims ports for as long as the flow lasts. The reply is a line for each change: `+` and the
+/// public address, or `-` and why not.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Claim {
+    pub service: String,
+    pub ports: Ports,
+    pub protocols: &'static [Protocol],
+    pub backup: bool,
+}
+
+/// A flow that has come in by a claimed port.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Visit {
+    pub id: FlowId,
+    pub service: String,
+    pub client: SocketAddr,
+    pub server: SocketAddr,
+}
+
+/// Asks for the 32 bytes that answer an ACME challenge about this name. The reply may be empty.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Challenge(pub String);
+
+impl Request for Dial {
+    const KIND: u64 = 1;
+
+    fn encode(&self) -> Bytes {
+        let Self { id, service, client, target } = self;
+        encoded(|out| _ = out.array(&id.0.to_be_bytes()).text(service).text(client).text(target))
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let fields = &mut Reader(request);
+        Ok(Self {
+            id: id(fields)?,
+            service: name(fields)?,
+            client: fields.text()?,
+            target: fields.text()?,
+        })
+    }
+}
+
+impl Request for Relay {
+    const KIND: u64 = 2;
+
+    fn encode(&self) -> Bytes {
+        encoded(|out| {
+            out.texts(&self.behind).texts(&self.ahead).number(self.generation.is_some().into());
+            self.generation.map(|generation| generation.encode(out));
+        })
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let fields = &mut Reader(request);
+        let behind = fields.list(MAX_TRANSIT, Reader::text)?;
+        let ahead = fields.list(MAX_TRANSIT - behind.len(), Reader::text)?;
+        Ok(Self { behind, ahead, generation: fields.list(1, Generation::decode)?.pop() })
+    }
+}
+
+impl Request for Renew {
+    const KIND: u64 = 3;
+
+    fn encode(&self) -> Bytes {
+        Bytes::new()
+    }
+
+    fn decode(_: Bytes) -> Result<Self, Malformed> {
+        Ok(Self)
+    }
+}
+
+impl Request for Speedtest {
+    const KIND: u64 = 4;
+
+    fn encode(&self) -> Bytes {
+        encoded(|out| _ = out.number(self.is_download.into()))
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        Ok(Self { is_download: Reader(request).number()? & 1 != 0 })
+    }
+}
+
+impl Request for Claim {
+    const KIND: u64 = 5;
+
+    fn encode(&self) -> Bytes {
+        let [tcp, udp] =
+            [Protocol::Tcp, Protocol::Udp].map(|it| u64::from(self.protocols.contains(&it)));
+        encoded(|out| {
+            _ = out
+                .text(&self.service)
+                .text(self.ports)
+                .number(tcp | udp << 1 | u64::from(self.backup) << 2)
+        })
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let fields = &mut Reader(request);
+        let (service, ports, flags) = (name(fields)?, fields.text()?, fields.number()?);
+        let protocols = match flags & 3 {
+            0 => return Err(Malformed("a claim names no protocol")),
+            1 => &[Protocol::Tcp],
+            2 => &[Protocol::Udp],
+            _ => Protocol::ALL,
+        };
+        Ok(Self { service, ports, protocols, backup: flags & 4 != 0 })
+    }
+}
+
+impl Request for Visit {
+    const KIND: u64 = 6;
+
+    fn encode(&self) -> Bytes {
+        let Self { id, service, client, server } = self;
+        encoded(|out| _ = out.array(&id.0.to_be_bytes()).text(service).text(client).text(server))
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let fields = &mut Reader(request);
+        Ok(Self {
+            id: id(fields)?,
+            service: name(fields)?,
+            client: fields.text()?,
+            server: fields.text()?,
+        })
+    }
+}
+
+impl Request for Challenge {
+    const KIND: u64 = 7;
+
+    fn encode(&self) -> Bytes {
+        encoded(|out| _ = out.text(&self.0))
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        Reader(request).text().map(Self)
+    }
+}
+
+fn id(fields: &mut Reader) -> Result<FlowId, Malformed> {
+    fields.array().map(u64::from_be_bytes).map(FlowId)
+}
+
+/// A service's name ends up in logs, tables and the labels of metrics.
+fn name(fields: &mut Reader) -> Result<String, Malformed> {
+    Ok(printable(&fields.text::<String>()?).replace(['\\', '"'], "_"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn round_trip<R: Request + PartialEq + std::fmt::Debug>(request: R) {
+        assert_eq!(
+            R::decode([&request.encode()[..], b"later fields"].concat().into()),
+            Ok(request)
+        );
+    }
+
+    #[test]
+    fn requests_survive_a_round_trip_and_a_path_is_bounded() {
+        let (service, address) = (String::from("web"), "[::1]:1".parse().unwrap());
+        let relay = |behind, ahead| {
+            let [behind, ahead] = [behind, ahead].map(|count| vec!["fra".parse().unwrap(); count]);
+            Relay { behind, ahead, generation: Some(Generation { run: 1, number: 2 }) }
+        };
+        round_trip(relay(3, 4));
+        assert!(Relay::decode(relay(4, 4).encode()).is_err());
+        round_trip(Speedtest { is_download: true });
+        round_trip(Challenge("a.test".into()));
+        round_trip(Claim {
+            service: service.clone(),
+            ports: "1-9".parse().unwrap(),
+            protocols: &[Protocol::Udp],
+            backup: true,
+        });
+        round_trip(Visit { id: FlowId(1), service, client: address, server: address });
+    }
+}
