@@ -2,7 +2,7 @@
 LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
 	openssl pebble
-BENCH_TOOLS = $(LAB_TOOLS) iperf3
+BENCH_TOOLS = $(LAB_TOOLS) iperf3 openssh-client openssh-server rsync
 
 FUZZ_SECONDS = 30
 TARGET = $(or $(CARGO_TARGET_DIR),target)
@@ -24,6 +24,8 @@ lint:
 # `make bench ROW=udp` runs one row.
 bench:
 	scripts/tools $(BENCH_TOOLS)
+	test -x $(TARGET)/tools/root/bin/rathole || cargo install rathole@0.5.0 --root $(TARGET)/tools/root \
+		--no-default-features --features server,client
 	cargo build --locked --release --workspace
 	$(TARGET)/release/bench $(ROW)
 

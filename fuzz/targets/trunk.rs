@@ -3,7 +3,8 @@
 #![no_main]
 
 use bytes::Bytes;
-use farspan_wire::trunk::{Body, Dial, Frame};
+use farspan_wire::requests::{Dial, Request};
+use farspan_wire::trunk::{Body, Frame};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut input = Bytes::copy_from_slice(input);

@@ -25,6 +25,8 @@ fn round_trip<T: FromStr<Err = ParseError> + Display + Debug + PartialEq>(text: 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<Target>(text);
     round_trip::<NamePattern>(text);
+    round_trip::<farspan_model::Advertised>(text);
+    round_trip::<farspan_model::Berth>(text);
     check(text.parse::<AddressRule>());
     round_trip::<Ranged<Target>>(text);
     round_trip::<Ranged<SocketAddr>>(text);

@@ -70,7 +70,7 @@ pub struct Acme {
     pub directories: Vec<Directory>,
     pub ca: Option<PathBuf>,
     pub preferred_chain: Option<String>,
-    /// The nodes whose challenges this one answers, beside those that DNS vouches for.
+    /// The nodes whose challenges this one answers.
     pub nodes: Vec<NodeName>,
 }
 

@@ -1,4 +1,4 @@
-//! Other people's relays, each as one process with one thread.
+//! Other people's programs. Each relay is one process with one thread.
 
 use std::fs;
 
@@ -54,4 +54,44 @@ pub fn listening(process: Process, port: u16) -> Process {
         (!listeners.is_empty()).then_some(())
     });
     process
+}
+
+/// Runs an SSH server for the user `lab`, whom [`ssh`] can log in as.
+pub fn sshd(listen: &str) -> Process {
+    let folder = std::env::current_dir().unwrap().display().to_string();
+    crate::sandbox::overlay(
+        "/etc/passwd",
+        &format!("root:x:0:0::{folder}:/bin/sh\nlab:x:1000:1000::{folder}:/bin/sh\n"),
+    );
+    run(tool("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", "key"])).success();
+    let config = format!(
+        "ListenAddress {listen}\nHostKey {folder}/key\nAuthorizedKeysFile {folder}/key.pub\n\
+         StrictModes no\nPidFile none\n"
+    );
+    fs::write("sshd_config", config).unwrap();
+    // As an ordinary user it needs no second account. It insists on being run by its full path.
+    let start = "exec \"$(command -v sshd)\" -D -e -f sshd_config";
+    let sshd = Process::start(tool("unshare").args([
+        "--map-user=1000",
+        "--map-group=1000",
+        "sh",
+        "-c",
+        start,
+    ]));
+    sshd.says("Server listening");
+    sshd
+}
+
+pub fn ssh() -> std::process::Command {
+    let mut ssh = tool("ssh");
+    ssh.args([
+        "-F",
+        "none",
+        "-i",
+        "key",
+        "-oStrictHostKeyChecking=no",
+        "-oUserKnownHostsFile=/dev/null",
+        "-oBatchMode=yes",
+    ]);
+    ssh
 }

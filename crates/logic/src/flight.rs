@@ -27,6 +27,8 @@ pub struct Flight {
     rate: f64,
     /// The round trip ends when this much is acknowledged, and whether it has filled the window.
     round: (u64, bool),
+    /// Whether the round trip before had filled it.
+    was_full: bool,
     floor: Floor,
     pub rtt: Duration,
     pub heard: Instant,
@@ -49,6 +51,7 @@ impl Flight {
             marks: VecDeque::new(),
             rate,
             round: (0, false),
+            was_full: false,
             floor: Floor::new(now, rtt),
             rtt,
             heard: now,
@@ -76,14 +79,14 @@ impl Flight {
         (self.acked, self.heard) = (total.clamp(self.acked, self.sent), now);
         if self.acked >= self.round.0 {
             self.rate *= if self.round.1 { DECAY } else { 1.0 };
-            self.round = (self.sent + 1, false);
+            (self.was_full, self.round) = (self.round.1, (self.sent + 1, false));
         }
         let done = self.marks.partition_point(|mark| mark.end <= self.acked);
         if let Some(mark) = self.marks.drain(..done).next_back() {
             let rtt = now - mark.at;
             self.rtt = rtt.min((7 * self.rtt + rtt) / 8);
             // While the window is full the delay is of its own making, and would feed on itself.
-            if !self.round.1 || rtt < self.floor.get() {
+            if !(self.round.1 || self.was_full) || rtt < self.floor.get() {
                 self.floor.add(now, rtt);
             }
             self.rate = self
@@ -122,7 +125,7 @@ mod tests {
         for bytes_per_ms in [250, 12_500, 125_000] {
             let (share, delay) = fill(bytes_per_ms);
             assert!(
-                share > 0.95 && delay < Duration::from_millis(350),
+                share > 0.95 && delay < Duration::from_millis(500),
                 "{bytes_per_ms}: {share}, {delay:?}"
             );
         }

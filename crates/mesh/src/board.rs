@@ -25,7 +25,9 @@ pub(crate) struct Board {
     pub version: u64,
     pub notices: BTreeMap<NodeName, Pinned>,
     revoked: BTreeMap<[u8; 32], Bytes>,
-    is_unsaved: bool,
+    pub is_unsaved: bool,
+    /// How many frames have needed their signatures checked.
+    pub checked: u64,
 }
 
 pub(crate) struct Pinned {
@@ -104,6 +106,7 @@ impl Board {
         let notice = Notice::decode(signed.content.clone())
             .ok()
             .filter(|it| self.map.is_news(&it.name, it.serial))?;
+        self.checked += 1;
         let key = credentials.signer(&notice, &signed).filter(|key| !self.is_revoked(key))?;
         let Notice { name, serial, generation, is_transit, addresses, links, .. } = notice;
         self.is_unsaved |= self
@@ -125,6 +128,7 @@ impl Board {
     fn pin_revocation(&mut self, credentials: &Credentials, raw: &Bytes) -> Option<Topic> {
         let signed = Signed::decode(raw.clone()).ok()?;
         let Revocation { name, key } = Revocation::decode(signed.content.clone()).ok()?;
+        self.checked += u64::from(!self.is_revoked(&key));
         if self.is_revoked(&key) || !credentials.is_the_cas(&signed) {
             return None;
         }

@@ -23,6 +23,7 @@ use crate::trust::{Authority, Credentials, Identity, Inviter};
 use crate::way::Way;
 
 const TICK: Duration = Duration::from_millis(100);
+const STORE_PAUSE: Duration = Duration::from_secs(10);
 /// A neighbour has told all that it knows within this.
 const BRIEFING: Duration = Duration::from_secs(2);
 pub(crate) const REVOKED: &str = "its certificate has been revoked";
@@ -117,7 +118,10 @@ impl Member {
 
     /// If `frame` is true and news, acts on it and passes it on.
     fn learn(&self, state: &mut State, from: Option<&Way>, frame: Frame) {
-        let Some(topic) = state.board.pin(&self.credentials, &frame) else { return };
+        let checked = state.board.checked;
+        let Some(topic) = state.board.pin(&self.credentials, &frame) else {
+            return from.filter(|_| state.board.checked > checked).map_or((), Way::note_forgery);
+        };
         // It must not keep the message that it came in alive.
         let frame = match frame {
             Frame::Notice(signed) => Frame::Notice(signed.to_vec().into()),
@@ -218,7 +222,9 @@ impl Member {
             let (Some(stored), folder) = (unsaved, self.setup.folder.clone()) else { continue };
             if let Ok(Err(error)) = tokio::task::spawn_blocking(move || stored.save(&folder)).await
             {
-                warn!("{error:#}; after a restart, this node will have to hear of the mesh again");
+                warn!("{error:#}; still trying");
+                self.mesh.state.lock().board.is_unsaved = true;
+                sleep(STORE_PAUSE).await;
             }
         }
     }

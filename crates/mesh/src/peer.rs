@@ -2,7 +2,7 @@
 //! an upgraded node drains, and new flows take the newest.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farspan_logic::routing::Patience;
 use farspan_model::NodeName;
@@ -11,6 +11,9 @@ use farspan_wire::trunk::Generation;
 use crate::neighbours::Dialling;
 use crate::session::Session;
 use crate::way::Way;
+
+/// Far longer than a worker takes to prove healthy once it has made a trunk.
+const SILENT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(crate) struct Peer {
@@ -39,9 +42,29 @@ pub(crate) struct Bond {
 }
 
 impl Peer {
-    /// The bond that takes new flows.
+    /// The bond that takes new flows. A later worker that has died may have been a failed upgrade.
     pub fn serving(&self) -> Option<&Bond> {
-        self.bonds.iter().find(|bond| !bond.is_retired())
+        let mut candidates = self.bonds.iter().rev().filter(|bond| !bond.is_retired());
+        let newest = candidates.clone().next()?;
+        if candidates.clone().count() == 1 {
+            return Some(newest);
+        }
+        Some(candidates.find(|bond| bond.works(Instant::now())).unwrap_or(newest))
+    }
+
+    /// A worker that is out of reach while another serves has had its day, even if it could not say so.
+    pub fn retire_the_silent(&self, now: Instant) {
+        let Some(serving) = self.serving().filter(|bond| bond.works(now)) else { return };
+        let is_silent = |bond: &&Bond| {
+            !bond.is_retired()
+                && now > bond.alive + SILENT
+                && bond.generation != serving.generation
+                && !bond.works(now)
+        };
+        self.bonds
+            .iter()
+            .filter(is_silent)
+            .for_each(|bond| _ = bond.session.is_retired.send_replace(true));
     }
 
     pub fn ways(&self) -> impl Iterator<Item = &Arc<Way>> {
@@ -71,6 +94,10 @@ impl Bond {
             patience: Patience::default(),
             alive: Instant::now(),
         }
+    }
+
+    pub fn works(&self, now: Instant) -> bool {
+        self.current.as_ref().is_some_and(|way| way.works(now))
     }
 
     pub fn is_retired(&self) -> bool {

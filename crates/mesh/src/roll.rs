@@ -1,7 +1,6 @@
 //! The mesh as the rest of the node sees it: who is there, and a way to open flows to them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -179,27 +178,9 @@ impl Mesh {
         state.is_informed || state.peers.is_empty()
     }
 
-    pub fn has_peers(&self) -> bool {
-        !self.state.lock().peers.is_empty()
-    }
-
     pub fn nodes(&self) -> Vec<NodeStatus> {
         let state = self.state.lock();
         state.peers.iter().map(|(name, peer)| self.status(&state, name, peer)).collect()
-    }
-
-    /// The nodes that have a trunk to this one from any of `addresses`.
-    pub fn nodes_at(&self, addresses: &[IpAddr]) -> Vec<NodeName> {
-        let is_there = |way: &Arc<Way>| {
-            way.far.link.is_some_and(|(_, at)| addresses.contains(&at.ip().to_canonical()))
-        };
-        self.state
-            .lock()
-            .peers
-            .iter()
-            .filter(|(_, peer)| peer.trunks().any(is_there))
-            .map(|(name, _)| name.clone())
-            .collect()
     }
 
     /// How long the last frames of flows that have just ended need to reach every peer, even if

@@ -41,6 +41,7 @@ impl Member {
         let State { peers, board, advertiser, tree, settings, .. } = state;
         for (name, peer) in peers {
             peer.sever("it has ended", |bond| bond.is_retired() && now > bond.alive + FORGET);
+            peer.retire_the_silent(now);
             peer.shunned.retain(|(_, until)| now < *until);
             let dead =
                 peer.ways().filter(|way| !way.works(now)).flat_map(|way| way.far.via.to_vec());
@@ -116,7 +117,13 @@ impl View<'_> {
             return None;
         }
         let best = self.best(trunk.is_some())?;
-        if !bond.patience.is_over(self.now, self.cost(&current), best.cost) {
+        // A trunk spares a transit node, so it needs only to be no worse than a circuit.
+        let cost = if best.via.is_empty() && current.hop.is_none() {
+            Cost::MAX
+        } else {
+            self.cost(&current)
+        };
+        if !bond.patience.is_over(self.now, cost, best.cost) {
             return None;
         }
         by(&best.via)
@@ -140,9 +147,7 @@ impl View<'_> {
 
     /// Resets flows that have waited too long, and closes this node's circuits that are of no use.
     fn tidy(&self, bond: &Bond, is_active: bool) {
-        if self.now > bond.alive + RESUME_TIMEOUT
-            && bond.current.as_ref().is_none_or(|way| !way.works(self.now))
-        {
+        if self.now > bond.alive + RESUME_TIMEOUT && !bond.works(self.now) {
             bond.session.abandon(&format!("none has worked for {RESUME_TIMEOUT:?}"));
         }
         for way in bond.ways.iter().filter(|way| way.far.is_ours && way.hop.is_none()) {

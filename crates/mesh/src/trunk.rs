@@ -116,12 +116,18 @@ impl Member {
             !self.mesh.state.lock().board.is_revoked(&key),
             "the certificate of {name} has been revoked"
         );
-        let own_clock = unix_seconds(SystemTime::now());
+        let (own_clock, is_retiring) =
+            (unix_seconds(SystemTime::now()), self.mesh.state.lock().is_retiring);
         carrier.send_first(
-            Frame::Hello { version: VERSION, generation: self.mesh.generation, clock: own_clock }
-                .into_message(),
+            Frame::Hello {
+                version: VERSION,
+                generation: self.mesh.generation,
+                clock: own_clock,
+                is_retiring,
+            }
+            .into_message(),
         );
-        let Some(Frame::Hello { generation, clock, .. }) =
+        let Some(Frame::Hello { generation, clock, is_retiring, .. }) =
             Frame::decode(&mut carrier.receive_first().await?)?
         else {
             bail!("the first message was no greeting");
@@ -133,7 +139,7 @@ impl Member {
                 Duration::from_secs(skew)
             );
         }
-        Ok(Far { name, key, generation, link: peer.link, via, is_ours })
+        Ok(Far { name, key, generation, is_retiring, link: peer.link, via, is_ours })
     }
 
     fn attach(&self, far: Far, path: Path) -> Result<Arc<Way>> {
@@ -179,11 +185,9 @@ impl Member {
                     .insert(at, Bond::new(generation, session(Scope::EndToEnd, &mesh.handlers)));
                 at
             });
-        peer.bonds
-            .iter()
-            .rev()
-            .skip(1)
-            .for_each(|earlier| _ = earlier.session.is_retired.send_replace(true));
+        if far.is_retiring {
+            peer.bonds[at].session.is_retired.send_replace(true);
+        }
         peer.last_error = None;
 
         let bond = &mut peer.bonds[at];

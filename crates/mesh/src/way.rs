@@ -24,6 +24,8 @@ use crate::session::Session;
 /// Gossip gathers for this long, so that a node which keeps changing its notice spreads few of them.
 const GOSSIP_PAUSE: Duration = Duration::from_millis(50);
 
+const MAX_FORGERIES: u32 = 256;
+
 pub(crate) struct Way {
     /// Above zero, and higher for a later way.
     pub id: u64,
@@ -40,6 +42,7 @@ pub(crate) struct Far {
     pub name: NodeName,
     pub key: [u8; 32],
     pub generation: Generation,
+    pub is_retiring: bool,
     /// Of a trunk.
     pub link: Option<(Transport, SocketAddr)>,
     /// Of a circuit: its transit nodes, the nearest first.
@@ -59,6 +62,7 @@ struct State {
     /// When the peer last sent the session anything by it.
     last_used: Instant,
     is_hops_turn: bool,
+    forgeries: u32,
     closed: Option<String>,
     carrier: Option<Waker>,
 }
@@ -84,6 +88,7 @@ impl Way {
             next_gossip: now,
             last_used: now,
             is_hops_turn: false,
+            forgeries: 0,
             closed: None,
             carrier: None,
         };
@@ -136,6 +141,16 @@ impl Way {
         self.change(|state| state.gossip.extend(news));
     }
 
+    /// Counts gossip that failed its check. Some may, such as the notice of a node whose certificate has expired.
+    pub fn note_forgery(&self) {
+        self.change(|state| {
+            state.forgeries += 1;
+            if state.forgeries > MAX_FORGERIES {
+                state.closed = Some("it passes on what is not rightly signed".into());
+            }
+        });
+    }
+
     pub fn close(&self, why: impl Into<String>) {
         self.change(|state| _ = state.closed.get_or_insert_with(|| why.into()));
     }
@@ -165,6 +180,7 @@ impl Cargo for Carried<'_> {
             while let Some(frame) =
                 Frame::decode(&mut message).map_err(|error| error.to_string())?
             {
+                way.state.lock().closed.clone().map_or(Ok(()), Err)?;
                 member.hear(way, frame);
             }
         }

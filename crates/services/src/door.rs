@@ -53,7 +53,7 @@ pub(crate) struct Way {
 }
 
 /// Of a flow that has come in on another node: its ends there, and its port's place in the range.
-type Afar = Option<Box<(Ends, u16)>>;
+type Afar = Option<(Ends, u16)>;
 
 /// What has been read from a client, and not yet dealt with.
 struct Ahead {
@@ -100,9 +100,12 @@ impl Door {
     /// Takes a TCP client, as a task on this thread.
     pub fn receive(self: Arc<Self>, sender: SocketAddr, socket: Result<Socket, Ending>) {
         let permit = self.account().open(Protocol::Tcp, sender);
-        match socket {
-            Ok(socket) => self.enter(permit, End::Socket(socket), None),
-            Err(ending) => permit.end(ending),
+        let client = match socket {
+            Ok(socket) => End::Socket(socket),
+            Err(ending) => return permit.end(ending),
+        };
+        if let Some((permit, is_proxy)) = self.screen(permit, &client) {
+            permit.spawn(|permit| self.serve(permit, client, is_proxy));
         }
     }
 
@@ -114,7 +117,13 @@ impl Door {
         ends: Ends,
         offset: u16,
     ) {
-        self.enter(permit, client, Some(Box::new((ends, offset))));
+        let Some((permit, is_proxy)) = self.screen(permit, &client) else { return };
+        permit.spawn(|mut permit| async move {
+            match Box::pin(self.greet(&mut permit, client, is_proxy, Some((ends, offset)))).await {
+                Ok(mut guest) => guest.relay(&permit).await,
+                Err(ending) => permit.end(ending),
+            }
+        });
     }
 
     pub fn receive_published_datagrams(
@@ -131,16 +140,18 @@ impl Door {
         permit.spawn(|permit| async move { guest.relay(&permit).await });
     }
 
-    fn enter(self: Arc<Self>, permit: Permit, client: Stream, afar: Afar) {
+    /// Unless it is refused, also returns whether the client must send a PROXY header.
+    fn screen(&self, permit: Permit, client: &Stream) -> Option<(Permit, bool)> {
         let is_proxy = self.is_proxy(permit.record().client.ip());
         // Where nothing is left to learn, a refusal costs no task and no read.
         if !is_proxy
             && !self.admits_late
             && let Err(ending) = permit.admit()
         {
-            return permit.close(&[&client], ending);
+            permit.close(&[client], ending);
+            return None;
         }
-        permit.spawn(|permit| self.serve(permit, client, is_proxy, afar));
+        Some((permit, is_proxy))
     }
 
     /// Takes a UDP client, as a task on this thread.
@@ -174,22 +185,13 @@ impl Door {
         mut permit: Permit,
         client: Stream,
         is_proxy: bool,
-        afar: Afar,
     ) -> impl Future<Output = ()> + Send {
         async move {
-            let mut guest = if is_proxy || self.reads_hello || afar.is_some() {
+            let mut guest = if is_proxy || self.reads_hello {
                 // Boxed, so that an open flow does not carry its state.
-                match Box::pin(timeout(
-                    HANDSHAKE_TIMEOUT,
-                    self.greet(&mut permit, client, is_proxy, afar),
-                ))
-                .await
-                {
-                    Ok(Ok(guest)) => guest,
-                    Ok(Err(ending)) => return permit.end(ending),
-                    Err(_) => {
-                        return permit.end(Ending::new(Reason::HandshakeTimeout, Party::Client));
-                    }
+                match Box::pin(self.greet(&mut permit, client, is_proxy, None)).await {
+                    Ok(guest) => guest,
+                    Err(ending) => return permit.end(ending),
                 }
             } else {
                 let ends = self
@@ -209,12 +211,25 @@ impl Door {
     async fn greet(
         &self,
         permit: &mut Permit,
+        client: Stream,
+        is_proxy: bool,
+        afar: Afar,
+    ) -> Result<Guest<Tcp>, Ending> {
+        let late = Ending::new(Reason::HandshakeTimeout, Party::Client);
+        timeout(HANDSHAKE_TIMEOUT, self.shake_hands(permit, client, is_proxy, afar))
+            .await
+            .unwrap_or(Err(late))
+    }
+
+    async fn shake_hands(
+        &self,
+        permit: &mut Permit,
         mut client: Stream,
         is_proxy: bool,
         afar: Afar,
     ) -> Result<Guest<Tcp>, Ending> {
         let mut ahead = Ahead { bytes: Vec::new(), charge: permit.budget().charge(0) };
-        let (mut ends, offset) = afar.map(|afar| *afar).unzip();
+        let (mut ends, offset) = afar.unzip();
         if is_proxy {
             let header = ahead.read(&client, proxy::parse).await?;
             ahead.bytes.drain(..header.length);
@@ -322,7 +337,7 @@ mod tests {
 
     #[test]
     fn the_task_of_a_flow_stays_small() {
-        fn size_of_result<A, B, C, D, E, F>(_: fn(A, B, C, D, E) -> F) -> usize {
+        fn size_of_result<A, B, C, D, F>(_: fn(A, B, C, D) -> F) -> usize {
             size_of::<F>()
         }
         // With Tokio's own 128 bytes or so, it then fits the allocator's class of 1,024.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_flow::{Account, End, FarEnd, Ledger, Permit, Terms};
+use farspan_flow::{Account, End, Ledger, Permit, Terms};
 use farspan_mesh::{Channel, Incoming};
 use farspan_model::{
     Authority, Ending, Expose, NodeName, Party, Protocol, Reason, Record, Target, is_public,
@@ -74,7 +74,6 @@ impl Exit {
     ) {
         match Box::pin(self.dial::<K>(&permit, &entry, &target)).await {
             Ok(target) => {
-                channel.confirm();
                 let client = K::on_trunk(channel);
                 // The entry node keeps the idle timer, and resets the flow when it runs out.
                 if let Err(ending) =

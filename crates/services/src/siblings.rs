@@ -1,6 +1,6 @@
 //! ACME for a name that points at several nodes. The CA may call any of them, so the one that it
-//! calls asks the others for the answer. It asks only nodes that could pass the challenge themselves,
-//! and those listed in `[acme]`; any other member could otherwise get a certificate for the name.
+//! calls asks the others for the answer. It asks only the nodes listed in `[acme]`, since whoever
+//! is asked can get a certificate for the name.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -49,7 +49,7 @@ impl Siblings {
     }
 
     pub async fn ask(self: Arc<Self>, name: String) -> Option<Digest> {
-        let (_place, Router { dialer, mesh }) = (self.places.try_acquire().ok()?, &*self.router);
+        let (_place, mesh) = (self.places.try_acquire().ok()?, &self.router.mesh);
         let ask = async |node: NodeName| {
             let (mut digest, request) = ([0; 32], Challenge(name.clone()));
             let mut stream =
@@ -58,9 +58,7 @@ impl Siblings {
         };
         let search = async {
             let mut nodes = self.listed.lock().clone();
-            if mesh.has_peers() {
-                nodes.extend(mesh.nodes_at(&dialer.addresses(&name).await.unwrap_or_default()));
-            }
+
             nodes.retain(|node| node != mesh.name());
             let mut answers: FuturesUnordered<_> = nodes.into_iter().map(&ask).collect();
             loop {

@@ -47,6 +47,8 @@ pub enum Frame {
         generation: Generation,
         /// The sender's clock, in seconds since 1970.
         clock: u64,
+        /// As [`Frame::Retiring`], before any flow could set out.
+        is_retiring: bool,
     },
     /// The sender has been upgraded. New flows belong on a trunk to its successor.
     Retiring,
@@ -124,9 +126,9 @@ impl Frame {
     pub fn encode_header(self, out: &mut Vec<u8>) -> Bytes {
         let out = &mut Writer(out);
         match self {
-            Self::Hello { version, generation, clock } => {
-                out.frame(HELLO, 0, |out| _ = generation.encode(out.number(version)).number(clock))
-            }
+            Self::Hello { version, generation, clock, is_retiring } => out.frame(HELLO, 0, |out| {
+                _ = generation.encode(out.number(version)).number(clock).number(is_retiring.into())
+            }),
             Self::Retiring => out.frame(RETIRING, 0, |_| {}),
             Self::Leaving => out.frame(LEAVING, 0, |_| {}),
             Self::Ping => out.frame(PING, 0, |_| {}),
@@ -169,6 +171,7 @@ impl Frame {
                     version: fields.number()?,
                     generation: Generation::decode(&mut fields)?,
                     clock: fields.number()?,
+                    is_retiring: fields.number()? & 1 != 0,
                 },
                 RETIRING => Self::Retiring,
                 LEAVING => Self::Leaving,

@@ -58,17 +58,21 @@ impl Node {
             )
         };
         let ports = ports_of(&state.plan, state.own().map(|it| &it.plan))?;
-        // Each is bound on its own first, so that one port in use refuses one claim.
-        let try_out = |holding: &Holding| {
+        // Each is bound on its own first, so that a port in use or a lack of descriptors refuses one claim.
+        let mut trials = Vec::new();
+        let mut try_out = |holding: &Holding| {
             if !earlier.contains_key(&holding.name()) {
                 ports.ensure_free(any, holding.ports.range(), holding.protocols)?;
-                state.services.prepare(self.compile(state, &[plan_of(holding)])?.iter())?;
+                trials.push(
+                    state.services.prepare(self.compile(state, &[plan_of(holding)])?.iter())?,
+                );
             }
             anyhow::Ok(())
         };
         let (holdings, verdicts) = self.host.settle(&state.plan.mesh.accept_publish, |holding| {
             try_out(holding).map_err(|error| error.root_cause().to_string())
         });
+        drop(trials);
         let service = |holding: &Holding| match earlier
             .get(&holding.name())
             .filter(|it| it.plan.to == holding.members())

@@ -46,7 +46,7 @@ struct Supervisor {
     depot: Arc<Mutex<Depot>>,
     fixed: Settings,
     run: u64,
-    /// Of the latest worker that became ready.
+    /// Of the latest worker that was started. Peers may have met even one that failed.
     generation: u64,
     serving: Option<(Child, Instant)>,
     starting: Option<Starting>,
@@ -129,9 +129,10 @@ impl Supervisor {
     fn start_worker(&mut self, was_asked: bool) -> Result<()> {
         let (elders, inlets) =
             self.children().map(|child| (child.generation, child.inlet.clone())).unzip();
+        self.generation += 1;
         let welcome = Welcome {
             run: self.run,
-            generation: self.generation + 1,
+            generation: self.generation,
             elders,
             fixed: self.fixed.clone(),
         };
@@ -243,7 +244,7 @@ impl Supervisor {
         if is_stale {
             child.order(&Order::Reload).await;
         }
-        self.generation = child.generation;
+
         if let Some((mut earlier, _)) = self.serving.replace((child, Instant::now())) {
             info!(
                 "upgraded to farspan {version}: worker {pid} serves, and worker {} drains",

@@ -17,10 +17,7 @@ const HMAC: &str = "c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0LXNlY3JldC1zZWNyZXQ";
 
 /// A CA with two roots, which validates on port 8443. `settings` are added to its own.
 fn pebble(settings: Value) -> Process {
-    sandbox::overlay(
-        "/etc/hosts",
-        "127.0.0.1 a.test b.test\n127.0.0.2 elsewhere.test\n127.0.0.1 shared.test\n",
-    );
+    sandbox::overlay("/etc/hosts", "127.0.0.1 a.test b.test\n127.0.0.2 elsewhere.test\n");
     let own = Ca::found("pebble").issue("127.0.0.1");
     let mut config = json!({
         "listenAddress": "127.0.0.1:14000", "managementListenAddress": "127.0.0.1:15000",
@@ -141,13 +138,12 @@ fn a_name_that_leads_elsewhere_is_explained_in_the_status() {
 }
 
 #[test]
-fn a_node_answers_the_challenge_of_another_that_the_name_points_at_or_that_it_lists() {
+fn a_node_answers_the_challenge_of_another_only_if_it_lists_it() {
     sandbox::test(|| {
         let (_ca, _origin) = (pebble(json!({})), named("127.0.0.1:80", 'a'));
         let ca = std::path::absolute("pebble.ca").unwrap();
-        // Trunks come from 127.0.0.1. The CA calls the hub alone, at the address of the name.
+        // The CA calls the hub alone, at the address of the name.
         for (name, ip, nodes, is_answered) in [
-            ("shared.test", "127.0.0.1", "[]", true),
             ("elsewhere.test", "127.0.0.2", "[]", false),
             ("elsewhere.test", "127.0.0.2", "'other'", true),
         ] {

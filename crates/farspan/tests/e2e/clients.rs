@@ -3,7 +3,8 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 
-use farspan_lab::{Process, run, sandbox, tool};
+use farspan_lab::peers::{ssh, sshd};
+use farspan_lab::{Process, run, tool};
 
 use crate::names::dnsmasq;
 use crate::rig::{Rig, Setup, TCP, Way};
@@ -16,40 +17,11 @@ on_every_path!(
 );
 
 fn ssh_carries_a_file_there_and_back(way: Way) {
-    let folder = std::env::current_dir().unwrap().display().to_string();
-    sandbox::overlay(
-        "/etc/passwd",
-        &format!("root:x:0:0::{folder}:/bin/sh\nlab:x:1000:1000::{folder}:/bin/sh\n"),
-    );
-    run(tool("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", "key"])).success();
-    let config = format!(
-        "ListenAddress 127.0.0.1:2222\nHostKey {folder}/key\nAuthorizedKeysFile {folder}/key.pub\n\
-         StrictModes no\nPidFile none\n"
-    );
-    fs::write("sshd_config", config).unwrap();
-    // As an ordinary user it needs no second account. It insists on being run by its full path.
-    let start = "exec \"$(command -v sshd)\" -D -e -f sshd_config";
-    let sshd = Process::start(tool("unshare").args([
-        "--map-user=1000",
-        "--map-group=1000",
-        "sh",
-        "-c",
-        start,
-    ]));
-    sshd.says("Server listening");
-
+    let _server = sshd("127.0.0.1:2222");
     let rig = Rig::new(way, TCP, "127.0.0.1:2222");
     fs::write("sent", noise(1, 8 << 20)).unwrap();
-    let mut ssh = tool("ssh");
-    ssh.args([
-        "-F",
-        "none",
-        "-i",
-        "key",
-        "-oStrictHostKeyChecking=no",
-        "-oUserKnownHostsFile=/dev/null",
-    ]);
-    ssh.args(["-oBatchMode=yes", "-p", &rig.address.port().to_string(), "lab@127.0.0.1", "cat"]);
+    let mut ssh = ssh();
+    ssh.args(["-p", &rig.address.port().to_string(), "lab@127.0.0.1", "cat"]);
     run(ssh.stdin(fs::File::open("sent").unwrap()).stdout(fs::File::create("back").unwrap()))
         .success();
     assert!(fs::read("back").unwrap() == noise(1, 8 << 20));

@@ -28,7 +28,14 @@ fn limit_descriptors(node: &Node, current: Option<u64>) {
 /// Leaves `node` not one descriptor to spare.
 fn starve(node: &Node) {
     let is_open = |number| std::fs::read_link(node.worker().entry(&format!("fd/{number}"))).is_ok();
-    limit_descriptors(node, (0..).find(|&number| !is_open(number)));
+    // One that is open for a moment, as for a command or a file, would leave a gap.
+    eventually("its descriptors to settle", || {
+        let first_free = || (0..).find(|&number| !is_open(number));
+        let limit = first_free();
+        limit_descriptors(node, limit);
+        sleep(Duration::from_millis(300));
+        (first_free() == limit).then_some(())
+    });
 }
 
 fn relieve(node: &Node) {

@@ -65,6 +65,7 @@ impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
             if !is_connected && self.ends[1].is_connected() {
                 is_connected = true;
                 self.permit.record().connect = Some(self.permit.age());
+                self.ends[0].confirm();
                 self.ends.iter().for_each(|end| self.permit.note_path(end));
             }
             let mut active = false;

@@ -3,6 +3,7 @@
 
 mod bare_quic;
 mod iperf;
+mod mesh;
 mod one_node;
 mod ports;
 mod relays;
@@ -16,6 +17,9 @@ type Row = fn() -> Vec<Finding>;
 const ROWS: &[(&str, Row)] = &[
     ("long-link", trunk::long_link),
     ("many-flows", trunk::many_flows),
+    ("tunnels", mesh::tunnels),
+    ("download", mesh::download),
+    ("failover", mesh::failover),
     ("echo", trunk::echo),
     ("first-byte", trunk::first_byte),
     ("fairness", trunk::fairness),

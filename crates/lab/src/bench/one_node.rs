@@ -12,9 +12,9 @@ use crate::Target::{AtLeast, AtMost};
 use crate::relays::{ADDRESS, Relay, haproxy, nginx, ours};
 use crate::{Finding, cubic_on_loopback, figure, iperf, medians};
 
-pub const ROUNDS: usize = 5;
+pub const ROUNDS: usize = 7;
 pub const WARM_UP: Duration = Duration::from_millis(300);
-pub const TIME: Duration = Duration::from_secs(2);
+pub const TIME: Duration = Duration::from_secs(1);
 
 pub type Start<'a> = &'a dyn Fn(SocketAddr) -> Relay;
 

@@ -15,6 +15,8 @@ pub(super) struct Flow {
     pub id: u64,
     /// A [`Channel`](super::Channel) owns it, and will remove it.
     pub claimed: bool,
+    /// For the flow itself, until it is claimed and its service counts it.
+    pub charge: Option<farspan_flow::Charge>,
     /// Of a flow that this node opened, until it is connected.
     pub open: Option<Box<Open>>,
     pub reset: Option<Ending>,
@@ -58,6 +60,7 @@ impl Flow {
         Self {
             id,
             claimed: false,
+            charge: None,
             open: None,
             reset: None,
             was_refused: false,

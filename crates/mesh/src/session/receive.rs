@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_logic::stream::{Credit, Segment, Violation};
-use farspan_model::Ending;
+use farspan_model::{Ending, Party, Reason};
 use farspan_wire::trunk::{Body, Frame, Open};
 
 use super::State;
@@ -31,11 +31,20 @@ impl State {
 
     /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
     fn note_number(&mut self, id: u64) {
-        if !self.is_ours(id)
-            && self.seen.insert(id / 2)
-            && let Err(ending) = self.insert(id)
-        {
-            self.schedule.outbox.send_control(id, Body::Reset { ending, refused: true });
+        if self.is_ours(id) || !self.seen.insert(id / 2) {
+            return;
+        }
+        let charge = self.schedule.budget.charge(size_of::<super::Flow>());
+        let room = if charge.budget().allowance(0) > 0 {
+            Ok(())
+        } else {
+            Err(Ending::new(Reason::OutOfMemory, Party::Node))
+        };
+        match room.and_then(|()| self.insert(id)) {
+            Ok(flow) => flow.charge = Some(charge),
+            Err(ending) => {
+                self.schedule.outbox.send_control(id, Body::Reset { ending, refused: true })
+            }
         }
     }
 
@@ -57,7 +66,7 @@ impl State {
         };
         match body {
             Body::Open(open) if !flow.claimed => {
-                flow.claimed = true;
+                (flow.claimed, flow.charge) = (true, None);
                 opened.push((id, *open));
             }
             Body::Open(_) => {}

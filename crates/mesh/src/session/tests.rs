@@ -191,7 +191,10 @@ fn a_peer_can_neither_invent_our_flows_nor_open_too_many_of_its_own() {
     pair.tell_exit(1, Body::Connected).unwrap();
     assert!(!pair.sessions[1].has_flows());
     (0..MAX_FLOWS as u64 + 10).for_each(|n| pair.tell_exit(2 * n, Body::Connected).unwrap());
-    assert_eq!(pair.sessions[1].state.lock().flows.len(), MAX_FLOWS);
+    assert!(
+        (1000..MAX_FLOWS).contains(&pair.sessions[1].state.lock().flows.len())
+            && pair.budget.usage().used < 8 << 20
+    );
 }
 
 #[test]

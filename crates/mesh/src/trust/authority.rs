@@ -28,6 +28,7 @@ const NODE_DAYS: u32 = 3 * 365;
 pub struct Authority {
     folder: PathBuf,
     name: NodeName,
+    node_key: Vec<u8>,
     fingerprint: [u8; 32],
     issuer: Issuer<'static, KeyPair>,
 }
@@ -53,6 +54,7 @@ impl Authority {
         Ok(store::read_key(&folder.join(KEY_FILE))?.map(|key| Self {
             folder: folder.into(),
             name: identity.name.clone(),
+            node_key: identity.key.public_key_raw().into(),
             fingerprint: identity.ca_fingerprint(),
             issuer: Issuer::new(ca_params(), key),
         }))
@@ -97,7 +99,9 @@ impl Authority {
 
     /// Answers a joiner. A use of the token is on disk before the certificate exists. It blocks.
     pub(crate) fn answer(&self, request: &Request) -> Result<Reply> {
-        if request.name == self.name {
+        if request.public_key[..] == self.node_key {
+            return Ok(Reply::Refused("that key is the inviting node's own".into()));
+        } else if request.name == self.name {
             return Ok(Reply::Refused(format!("{} is the inviting node's own name", self.name)));
         }
         if let Err(why) =

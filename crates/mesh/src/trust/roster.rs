@@ -91,6 +91,13 @@ impl Roster {
             Err("the token has expired".into())
         } else if self.revoked.contains_key(&member.public_key) {
             Err("this node's key has been revoked; join from an empty `state_dir`".into())
+        } else if self
+            .members
+            .iter()
+            .any(|(other, it)| it.public_key == member.public_key && other != name.as_str())
+        {
+            // Revoking one of two names would shut both out.
+            Err("another node has this key; join from an empty `state_dir`".into())
         } else if existing == Some(&member) {
             // The same joiner again, whose reply was lost.
             Ok(())
@@ -156,6 +163,7 @@ mod tests {
         invite(roster, 1, "edge-*", 2);
         assert_eq!(redeem(roster, 0, 1, "edge-1", 1), "admitted");
         assert!(redeem(roster, 0, 1, "edge-1", 2).contains("is taken"));
+        assert!(redeem(roster, 0, 1, "edge-2", 1).contains("another node has this key"));
         assert_eq!(redeem(roster, 0, 1, "edge-2", 2), "admitted");
         assert!(redeem(roster, 0, 1, "edge-3", 3).contains("already been used"));
         invite(roster, 2, "edge-1", 1);

@@ -57,10 +57,7 @@ impl<K: Introduced> Guest<K> {
     pub async fn relay(&mut self, permit: &Permit) {
         // Boxed, so that an open flow does not carry the state of a dial.
         while let Some(reached) = &Box::pin(self.reach(permit)).await {
-            let on_reached = || {
-                reached.0.on_reached();
-                self.client.confirm();
-            };
+            let on_reached = || reached.0.on_reached();
             let outcome =
                 K::carry(permit, [&self.client, &reached.1], &mut self.terms, &on_reached).await;
             if !self.is_to_go_on(permit, &reached.0, outcome) {

@@ -43,7 +43,7 @@ pub struct Settings {
     pub ca: Option<PathBuf>,
     /// The common name of the root that the chain should lead to, where the CA offers a choice.
     pub preferred_chain: Option<String>,
-    /// Nodes that may be asked as [`Siblings`], wherever they are.
+    /// Nodes that may be asked as [`Siblings`].
     pub nodes: Vec<farspan_model::NodeName>,
 }
 

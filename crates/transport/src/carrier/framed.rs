@@ -101,11 +101,14 @@ impl Framed {
             let _ = self.poll_flush(cx)?;
             loop {
                 let mut rest = &self.input[..];
-                let record = decode(&mut rest, FIRST_MESSAGE)?;
-                let (first, used) = (
-                    record.and_then(message).map(Bytes::copy_from_slice),
-                    self.input.len() - rest.len(),
-                );
+                let first = match decode(&mut rest, FIRST_MESSAGE)? {
+                    Some(Record::Message(first)) => Some(Bytes::copy_from_slice(first)),
+                    Some(_) => {
+                        return Poll::Ready(Err(Closed::Other("it has spoken out of turn".into())));
+                    }
+                    None => None,
+                };
+                let used = self.input.len() - rest.len();
                 self.input.drain(..used);
                 match first {
                     Some(first) => return Poll::Ready(Ok(first)),
@@ -256,10 +259,6 @@ fn decode<'a>(input: &mut &'a [u8], most: usize) -> Result<Option<Record<'a>>, C
         Some(Record::Close(why)) => Err(Closed::Other(printable(&String::from_utf8_lossy(why)))),
         record => Ok(record),
     }
-}
-
-fn message(record: Record<'_>) -> Option<&[u8]> {
-    if let Record::Message(message) = record { Some(message) } else { None }
 }
 
 /// A cut trunk cannot pass for a complete one, and a reset would eat a TLS alert.

@@ -85,9 +85,16 @@ impl MeshPort {
                 }
             });
         }
+        // It has a gate of its own, so that idle TCP connections keep no QUIC trunk out.
         let by_quic = move |mut connection: quic::Connection| {
             accept(Box::pin(async move {
-                connection.establish().await.map(|peer| (Carrier::Quic(connection.into()), peer))
+                match connection.establish().await {
+                    Ok(peer) => Ok((Carrier::Quic(connection.into()), peer)),
+                    Err(why) => {
+                        connection.linger().await;
+                        Err(why)
+                    }
+                }
             }));
         };
         quic::listen(
@@ -95,7 +102,7 @@ impl MeshPort {
             lineage,
             (cores, &mut readers),
             tls,
-            gate,
+            Gate::default(),
             budget,
             by_quic,
         )?;

@@ -79,7 +79,10 @@ impl Carrier {
     /// Tells the peer why, if that can be done at once.
     pub async fn close(self, why: &str) {
         match self {
-            Self::Quic(mut quic) => quic.close(why),
+            Self::Quic(mut quic) => {
+                quic.close(why);
+                quic.linger().await
+            }
             Self::Framed(framed) => framed.close(why).await,
         }
     }

@@ -34,6 +34,8 @@ const TURN: i64 = 256 << 10;
 /// What the kernel segments in one call.
 const MAX_BURST: usize = 65_507;
 
+const LINGER: std::time::Duration = std::time::Duration::from_millis(250);
+
 pub struct Connection {
     port: Arc<Port>,
     handle: ConnectionHandle,
@@ -111,6 +113,12 @@ impl Connection {
             slot.quic.close(now, VarInt::from_u32(0), Bytes::copy_from_slice(why.as_bytes()));
             self.transmit(now, &mut slot.quic, buffer);
         }
+    }
+
+    /// Keeps a closed connection known for a moment. What the peer still sends would otherwise be
+    /// answered by a stateless reset, which could hide why it was closed.
+    pub async fn linger(self) {
+        tokio::time::sleep(LINGER).await;
     }
 
     async fn drive_until<T>(

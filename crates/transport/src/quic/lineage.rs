@@ -8,6 +8,9 @@ use std::os::unix::net::UnixDatagram;
 use farspan_sys::udp::{Message, Route};
 use farspan_wire::trunk::Generation;
 
+/// How far a successor's number may be ahead, since each failed upgrade uses one up.
+const SUCCESSORS: u64 = 64;
+
 /// This worker's place among the others.
 pub struct Lineage {
     pub generation: Generation,
@@ -39,7 +42,7 @@ impl Lineage {
             return false;
         };
         // For a moment both read the port. This one must not reset its successor's connections.
-        if tag == self.tag_of(self.generation.number + 1) {
+        if (1..=SUCCESSORS).any(|step| tag == self.tag_of(self.generation.number + step)) {
             return message.data[0] & 0x80 == 0;
         }
         let Some((_, inlet)) = self.elders.iter().find(|(number, _)| tag == self.tag_of(*number))

@@ -53,7 +53,7 @@ fn body() -> impl Strategy<Value = Body> {
 fn frame() -> impl Strategy<Value = Frame> {
     prop_oneof![
         1 => (number(), any::<u64>(), number()).prop_map(|(version, run, number)| {
-            Frame::Hello { version, generation: Generation { run, number }, clock: number }
+            Frame::Hello { version, generation: Generation { run, number }, clock: number, is_retiring: run > number }
         }),
         1 => select(vec![Frame::Retiring, Frame::Leaving, Frame::Ping, Frame::Notice("n".into()), Frame::Revocation("r".into())]),
         7 => (number(), body()).prop_map(|(flow, body)| Frame::Flow { flow, body }),
@@ -100,8 +100,13 @@ fn the_encoding_of_version_one_is_fixed() {
     let open = Open { kind: Dial::KIND, protocol: Protocol::Udp, request: "r".into() };
     for (frame, encoded) in [
         (
-            Frame::Hello { version: 1, generation: Generation { run: 7, number: 3 }, clock: 5 },
-            &b"\x01\x0b\x01\0\0\0\0\0\0\0\x07\x03\x05"[..],
+            Frame::Hello {
+                version: 1,
+                generation: Generation { run: 7, number: 3 },
+                clock: 5,
+                is_retiring: true,
+            },
+            &b"\x01\x0c\x01\0\0\0\0\0\0\0\x07\x03\x05\x01"[..],
         ),
         (Frame::Retiring, b"\x09\0"),
         (Frame::Leaving, b"\x0a\0"),
