@@ -108,7 +108,11 @@ impl View<'_> {
             return (is_active && ways.is_empty()).then(|| self.best(false)).flatten();
         };
         bond.alive = self.now;
-        bond.session.on_alive(self.now);
+        bond.ways
+            .iter()
+            .filter_map(|way| way.hop.as_ref())
+            .chain([&bond.session])
+            .for_each(|session| session.on_alive(self.now));
         if let (Some(trunk), true) = (&trunk, current.hop.is_some()) {
             bond.switch(trunk.clone());
         }

@@ -69,6 +69,8 @@ struct State {
     seen: Seen,
     schedule: Schedule,
     farewells: Farewells,
+    /// Flows that a frame has named before any has opened them, and since when.
+    unopened: VecDeque<(Instant, u64)>,
     /// The one carrier that may load, and the transit nodes on it.
     way: u64,
     via: Option<Arc<[NodeName]>>,
@@ -98,6 +100,7 @@ impl Session {
             seen: Seen::default(),
             schedule: Schedule::new(budget, path, mark),
             farewells: Farewells::default(),
+            unopened: VecDeque::new(),
             way: 0,
             via: None,
             closed: None,

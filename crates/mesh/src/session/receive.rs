@@ -22,7 +22,7 @@ impl State {
             if let Frame::Flow { flow, body } = frame
                 && self.closed.is_none()
             {
-                self.note_number(flow);
+                self.note_number(now, flow, matches!(body, Body::Open(_)));
                 self.apply(now, flow, body, size, opened).map_err(|Violation(what)| what)?;
             }
         }
@@ -30,9 +30,12 @@ impl State {
     }
 
     /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
-    fn note_number(&mut self, id: u64) {
+    fn note_number(&mut self, now: Instant, id: u64, is_opened: bool) {
         if self.is_ours(id) || !self.seen.insert(id / 2) {
             return;
+        }
+        if !is_opened {
+            self.await_open(now, id);
         }
         let charge = self.schedule.budget.charge(size_of::<super::Flow>());
         let room = if charge.budget().allowance(0) > 0 {

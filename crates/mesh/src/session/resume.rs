@@ -6,13 +6,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_model::{Ending, NodeName, Party};
+use farspan_model::{Ending, NodeName, Party, Reason};
 use farspan_wire::trunk::Body;
 
 use super::{MAX_FLOWS, Session, State};
 
 /// A frame has surely arrived if its carrier still works this long after taking it.
 const FAREWELL_LIFE: Duration = Duration::from_secs(5);
+
+/// Longer than a peer waits for a way, after which it would have said its OPEN again.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The last frame of each flow that has lately ended here, without which it would linger there.
 #[derive(Default)]
@@ -53,9 +56,21 @@ impl Session {
 
     /// Notes that its carrier works.
     pub fn on_alive(&self, now: Instant) {
-        let farewells = &mut self.state.lock().farewells.0;
+        let state = &mut *self.state.lock();
+        let farewells = &mut state.farewells.0;
         farewells.drain(..farewells.partition_point(|(sent, ..)| *sent + FAREWELL_LIFE < now));
         farewells.shrink_to(2 * farewells.len());
+        while let Some(&(_, id)) =
+            state.unopened.front().filter(|(since, _)| *since + OPEN_TIMEOUT < now)
+        {
+            state.unopened.pop_front();
+            if state.flows.get(&id).is_some_and(|flow| !flow.claimed) {
+                state.remove(id);
+                let ending = Ending::new(Reason::TrunkLost, Party::Node)
+                    .because("that node knows no such flow");
+                state.schedule.outbox.send_control(id, Body::Reset { ending, refused: false });
+            }
+        }
     }
 
     /// Resets every flow. The peer learns of it if a carrier comes back.
@@ -77,5 +92,14 @@ impl Session {
             state.schedule.outbox.send_control(id, reset.clone());
             state.farewells.push(id, reset);
         }
+    }
+}
+
+impl State {
+    pub(super) fn await_open(&mut self, now: Instant, id: u64) {
+        if self.unopened.len() >= 2 * MAX_FLOWS {
+            self.unopened.retain(|(_, id)| self.flows.get(id).is_some_and(|flow| !flow.claimed));
+        }
+        self.unopened.push_back((now, id));
     }
 }

@@ -216,3 +216,15 @@ fn the_end_of_a_flow_reaches_the_peer_even_if_its_carrier_lost_it() {
         assert!(channel.poll_reset(&mut cx()).is_ready());
     }
 }
+
+#[test]
+fn a_flow_that_is_resumed_but_was_never_opened_here_is_reset() {
+    let mut pair = Pair::new(1);
+    let channel = pair.open(Protocol::Tcp, 0);
+    pair.sessions[0].load(0, &cx(), pair.now, (path(), 1 << 20), &mut VecDeque::new()).unwrap();
+    write(&channel, &mut &b"the rest"[..]);
+    pair.round_trip();
+    pair.sessions[1].on_alive(pair.now + Duration::from_secs(61));
+    pair.round_trip();
+    assert!(channel.poll_reset(&mut cx()).is_ready() && !pair.sessions[1].has_flows());
+}
