@@ -30,6 +30,7 @@ fn four() -> [Node; 4] {
         node.join(ca);
         node.await_path(&[&node.name, "fra"]);
     }
+    nodes[2].await_trunk("exit");
     nodes
 }
 

@@ -38,7 +38,12 @@ pub(super) async fn run(
     let identifiers: Vec<_> = names.iter().map(|name| Identifier::Dns(name.to_string())).collect();
     let (account, mut order) =
         open(shared, &client, directory, settings, &NewOrder::new(&identifiers)).await?;
-    prove(shared, names, &mut order).await?;
+    prove(shared, names, &mut order).await.with_context(|| {
+        format!(
+            "the CA could not validate {}, for which it must reach this node on port 443",
+            names.join(", ")
+        )
+    })?;
 
     let key = new_key()?;
     order.finalize_csr(params(names.iter())?.serialize_request(&key)?.der()).await?;
@@ -129,13 +134,10 @@ async fn prove(shared: &Shared, names: &Names, order: &mut Order) -> Result<()> 
         if let Some(problem) =
             state.challenges.iter().find_map(|challenge| challenge.error.as_ref())
         {
-            bail!(
-                "the CA could not validate {}, for which it must reach this node on port 443: {problem}",
-                state.identifier()
-            );
+            bail!("{}: {problem}", state.identifier());
         }
     }
-    bail!("the CA did not validate the names")
+    bail!("it gave no reason")
 }
 
 pub(super) fn answer(name: &str, digest: &super::Digest) -> Result<Terminator> {
