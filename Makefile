@@ -1,21 +1,28 @@
 # Programs that the tests and benchmarks drive, by their Debian package names.
-LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream
+LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
-	openssl pebble
-BENCH_TOOLS = $(LAB_TOOLS) iperf3 openssh-client openssh-server rsync
+	openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
+BENCH_TOOLS = $(LAB_TOOLS) iperf3 openssh-client openssh-server rsync curl bzip2
 
 FUZZ_SECONDS = 30
 TARGET = $(or $(CARGO_TARGET_DIR),target)
+
+PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
 .PHONY: test lint bench fuzz
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
+	scripts/peers curl
 	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
 
 lint:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
+	scripts/tools curl bzip2
+	scripts/peers masque js
+	export $(PEERS); cd crates/lab/masque && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
+	$(PEERS) npm run --prefix sdk/js lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
@@ -24,6 +31,7 @@ lint:
 # `make bench ROW=udp` runs one row.
 bench:
 	scripts/tools $(BENCH_TOOLS)
+	scripts/peers masque
 	test -x $(TARGET)/tools/root/bin/rathole || cargo install rathole@0.5.0 --root $(TARGET)/tools/root \
 		--no-default-features --features server,client
 	cargo build --locked --release --workspace

@@ -35,7 +35,8 @@ impl std::error::Error for ConfigError {}
 
 impl Problem {
     pub fn render(&self, text: &str, path: &Path) -> ConfigError {
-        let (source, path) = (hide_secrets(&hide_tokens(text)), path.display().to_string());
+        let (source, path) =
+            (hide_secrets(&hide_passwords(&hide_tokens(text))), path.display().to_string());
         let span =
             source.floor_char_boundary(self.span.start)..source.ceil_char_boundary(self.span.end);
         let report = [Level::ERROR
@@ -61,6 +62,21 @@ fn hide_tokens(text: &str) -> String {
     hidden
 }
 
+/// Stars out what stands between a user and the `@` on a line that may have a URL.
+fn hide_passwords(text: &str) -> String {
+    let hide = |line: &str| {
+        let start = line.find("://").map(|at| at + 3).or_else(|| line.contains("url").then_some(0));
+        let start = start.and_then(|start| Some(start + line[start..].find(':')? + 1));
+        match start.and_then(|start| Some(start..start + line[start..].rfind('@')?)) {
+            Some(span) => {
+                [&line[..span.start], &"*".repeat(span.len()), &line[span.end..]].concat()
+            }
+            None => line.into(),
+        }
+    };
+    text.split_inclusive('\n').map(hide).collect()
+}
+
 /// Stars out the rest of each line from the value of a secret on, even under a mistyped key.
 fn hide_secrets(text: &str) -> String {
     let hide = |line: &str| {
@@ -74,7 +90,7 @@ fn hide_secrets(text: &str) -> String {
             let is_near = |name: &str| {
                 key.contains(name) || key.len() < 8 && strsim::damerau_levenshtein(name, &key) <= 1
             };
-            ["token", "hmac", "secret"].into_iter().any(is_near)
+            ["token", "hmac", "secret", "pass"].into_iter().any(is_near)
                 && !line[at..].trim_start().starts_with('{')
         });
         let (shown, hidden) = line.split_at(start.unwrap_or(line.len()));

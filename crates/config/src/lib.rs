@@ -7,6 +7,7 @@ mod plan;
 mod reader;
 mod schema;
 mod secret;
+mod service;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ pub use diagnostic::ConfigError;
 pub use plan::*;
 pub use schema::Ports;
 pub use secret::Secret;
+pub use service::*;
 
 /// Room for a hundred thousand services.
 const MAX_FILE: u64 = 16 << 20;

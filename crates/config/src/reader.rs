@@ -131,6 +131,26 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// The entries of a table whose keys are names of the user's choice, as `example` shows.
+    pub fn named<T>(
+        self,
+        example: &str,
+        mut read: impl FnMut(&str, Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let hint = format!("start each with a line like {example}");
+        let DeValue::Table(entries) = self.value.get_ref() else {
+            return Err(self.mistyped("tables", hint));
+        };
+        let entry = |(name, value): (&'a Spanned<std::borrow::Cow<'a, str>>, _)| match (Self {
+            value,
+            ..self
+        }) {
+            value if value.is_table() => read(name.as_ref(), value),
+            value => Err(value.mistyped("tables", &hint)),
+        };
+        entries.iter().map(entry).collect()
+    }
+
     /// The items of a list. One value counts as a list of one.
     pub fn list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         match self.value.get_ref() {

@@ -8,6 +8,9 @@ use super::*;
 
 const FORWARD: &str = "[[forward]]\nname = \"web\"\nlisten = \"127.0.0.1:80\"\nto = \"db:81\"\n";
 
+const PROXY: &str = "[[proxy]]\nname = 'p'\nlisten = '127.0.0.1:3128'\n";
+const RELAY: &str = "[relay.r]\nurl = 'http://a'\n";
+
 fn compile(text: &str) -> Result<Plan, ConfigError> {
     parse(text, Path::new("/etc/x/farspan.toml"))
 }
@@ -18,8 +21,8 @@ fn defaults_fill_in_and_paths_start_at_the_files_folder() {
     assert_eq!(plan.node.state_dir, Path::new("/etc/x/state"));
     assert_eq!(plan.node.memory_limit, 1 << 30);
     assert_eq!(plan.mesh.expose, Default::default());
-    assert_eq!(plan.forwards[0].protocols, [Protocol::Tcp]);
-    assert_eq!(plan.forwards[0].common.idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
+    assert_eq!(plan.services[0].protocols, [Protocol::Tcp]);
+    assert_eq!(plan.services[0].common.idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
 }
 
 #[test]
@@ -62,7 +65,23 @@ fn each_mistake_is_named() {
         (format!("[mesh]\nlisten = '[::]:80'\n{FORWARD}"), "the mesh already listens"),
         (FORWARD.replace("\"127.0.0.1:80\"", "80"), "127.0.0.1:80 for this machine"),
         (FORWARD.replace("db:81", "localhost:80"), "connect to itself"),
-        (format!("{FORWARD}through = 'relay'"), "the keys here are"),
+        (format!("{FORWARD}colour = 'red'"), "the keys here are"),
+        (format!("{FORWARD}through = 'relay'"), "no relay has this name"),
+        (
+            format!("{RELAY}{}through = 'r'", FORWARD.replace("db:81", "db:81@fra")),
+            "HOST:PORT alone",
+        ),
+        (format!("{RELAY}{PROXY}through = 'r'\nexit = 'fra'"), "beside `exit`"),
+        (format!("{RELAY}http = '3'"), "need https"),
+        (RELAY.replace("//", "//me@"), "no password"),
+        ("[relay]\nurl = 'http://a'".into(), "[relay.NAME]"),
+        (PROXY.replace("127.0.0.1", "0.0.0.0"), "needs `users` or `allow`"),
+        (format!("{PROXY}accept_proxy_protocol = '::1'"), "needs `users` or `allow`"),
+        (format!("{PROXY}users = []"), "empty list"),
+        (format!("{PROXY}users = {{ name = 'a' }}"), "needs `secret`"),
+        (format!("{PROXY}users = {{ name = 'a:b', secret = 'x' }}"), "no colon"),
+        (format!("{PROXY}allow_targets = '*:443'"), "every host"),
+        (format!("{PROXY}vpn = true"), "unknown key"),
         (format!("{FORWARD}balance = 'random'"), "\"least-flows\", \"round-robin\""),
         (format!("{FORWARD}allow = []"), "empty list"),
         (format!("{FORWARD}allow = '*'"), "for `deny` alone"),
@@ -100,7 +119,7 @@ fn each_mistake_is_named() {
 #[test]
 fn tcp_and_udp_can_share_a_port() {
     let text = format!("{FORWARD}{}protocol = 'udp'", FORWARD.replace("web", "dns"));
-    assert_eq!(compile(&text).unwrap().forwards.len(), 2);
+    assert_eq!(compile(&text).unwrap().services.len(), 2);
 }
 
 #[test]
@@ -113,8 +132,15 @@ fn no_error_shows_a_token() {
 
 #[test]
 fn no_error_shows_a_secret() {
-    for line in ["token = 's3cr3t' x", "token = s3cr3t", "tokn = 's3cr3t'", "x = { hmac='s3cr3t' }"]
-    {
+    for line in [
+        "token = 's3cr3t' x",
+        "token = s3cr3t",
+        "tokn = 's3cr3t'",
+        "x = { hmac='s3cr3t' }",
+        "uri = 'http://me:s3cr3t@a'",
+        "url = 'me:s3cr3t@a'",
+        "password = 's3cr3t'",
+    ] {
         let text = format!("[admin]\nlisten = '[::1]:1'\n{line}");
         assert!(!compile(&text).unwrap_err().to_string().contains("s3cr3t"), "{line}");
     }
@@ -135,7 +161,7 @@ fn files_load_as_windows_saves_them() {
         [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
     {
         std::fs::write(&file, bytes).unwrap();
-        assert_eq!(&*load(file.path()).unwrap().forwards[0].name, "web");
+        assert_eq!(&*load(file.path()).unwrap().services[0].name, "web");
     }
     std::fs::write(&file, b"# ok\n# caf\xe9\n").unwrap();
     assert!(load(file.path()).unwrap_err().to_string().contains("line 2 is not UTF-8"));

@@ -7,7 +7,9 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
 use farspan_model::units::parse_duration;
-use farspan_model::{Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target};
+use farspan_model::{
+    Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target, parse_listen,
+};
 
 /// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
 #[derive(Parser)]
@@ -36,6 +38,8 @@ pub enum Command {
     Demo(Demo),
     /// Forward a port, with no configuration file
     Forward(Forward),
+    /// Run a forward proxy for HTTP and SOCKS5 clients, with no configuration file
+    Proxy(Proxy),
     /// Offer a target on a port of another node, with no configuration file
     Publish(Publish),
     /// Join standard input and output to a TCP target, as for ssh's ProxyCommand
@@ -113,6 +117,24 @@ pub struct Forward {
     /// HOST:PORT, HOST:PORT@NODE for that node to dial it, or unix:PATH
     #[arg(required = true, value_name = "TARGET")]
     pub targets: Vec<Ranged<Target>>,
+    /// Go through the proxy at this http, https or socks5 URL; give it again to nest another inside
+    // Not parsed here, because `clap` would print a password in its error.
+    #[arg(long, value_name = "URL")]
+    pub through: Vec<String>,
+    /// The CA that https proxies are verified by [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "through")]
+    pub ca: Option<PathBuf>,
+    #[command(flatten)]
+    pub protocols: Protocols,
+    #[command(flatten)]
+    pub options: ServiceOptions,
+}
+
+#[derive(Args)]
+pub struct Proxy {
+    /// The address to listen on. One that is not loopback needs a file, with `users` or `allow`
+    #[arg(default_value = "127.0.0.1:3128", value_parser = parse_listen)]
+    pub listen: SocketAddr,
     #[command(flatten)]
     pub options: ServiceOptions,
 }
@@ -124,6 +146,8 @@ pub struct Publish {
     /// The node and its port, such as ams:20022; give it again for more
     #[arg(long, required = true, value_name = "NODE:PORT")]
     pub on: Vec<Berth>,
+    #[command(flatten)]
+    pub protocols: Protocols,
     #[command(flatten)]
     pub options: ServiceOptions,
 }
@@ -157,13 +181,17 @@ pub struct Speedtest {
 }
 
 #[derive(Args)]
-pub struct ServiceOptions {
+pub struct Protocols {
     /// Forward UDP, not TCP
     #[arg(long, conflicts_with = "both")]
     pub udp: bool,
     /// Forward TCP and UDP
     #[arg(long)]
     pub both: bool,
+}
+
+#[derive(Args)]
+pub struct ServiceOptions {
     /// Threads to carry flows on [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS as i64))]
     pub threads: Option<u16>,

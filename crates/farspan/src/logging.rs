@@ -43,7 +43,7 @@ impl FlowLog {
     }
 
     pub fn record(&self, record: Record) {
-        if self.level >= if record.is_fault() { LogLevel::Warn } else { LogLevel::Info } {
+        if self.level >= if record.is_notable() { LogLevel::Warn } else { LogLevel::Info } {
             self.log.record(record);
         }
     }

@@ -49,6 +49,7 @@ fn run(cli: Cli) -> Result<()> {
         match cli.command {
             Command::Demo(args) => demo::run(&args).await,
             Command::Forward(args) => commands::attach::forward(&context, &args).await,
+            Command::Proxy(args) => commands::attach::proxy(&context, &args).await,
             Command::Publish(args) => commands::attach::publish(&context, &args).await,
             Command::Connect(args) => commands::connect::run(&context, &args).await,
             Command::Mesh(MeshCommand::Revoke(args)) => {

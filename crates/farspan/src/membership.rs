@@ -47,14 +47,14 @@ impl Membership {
         }
         let alone = Self::alone(plan);
         let exit = plan
-            .forwards
+            .services
             .iter()
-            .flat_map(|forward| forward.exits())
+            .flat_map(|service| service.exits())
             .find(|&exit| *exit != alone.name);
         let need = match exit {
             Some(exit) => format!("a service names the node {exit}"),
             None if plan.mesh.listen.is_some()
-                || !plan.mesh.expose.0.is_empty()
+                || !plan.mesh.expose.is_empty()
                 || !plan.mesh.accept_publish.is_empty() =>
             {
                 "the file has a [mesh] section".into()
@@ -67,9 +67,9 @@ impl Membership {
     /// As [`Self::of`], but it also fails if the plan from `file` gives the node nothing to do.
     pub fn to_run(file: &Path, plan: &Plan) -> Result<Self> {
         let membership = Self::of(plan)?;
-        if plan.forwards.is_empty() && membership.is_alone() {
+        if plan.services.is_empty() && membership.is_alone() {
             Err(ConfigError::new(format!(
-                "{} has nothing to run; add a [[forward]], or join a mesh",
+                "{} has nothing to run; add a [[forward]] or a [[proxy]], or join a mesh",
                 file.display()
             )))?;
         }

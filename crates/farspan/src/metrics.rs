@@ -56,6 +56,12 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         ["service", "reason"],
         ended,
     );
+    page.counter(
+        "would_refuse_flows",
+        "Ended flows that rules which only watch would have refused",
+        ["service"],
+        accounts().map(|(name, it)| ([name], it.would_refuse)),
+    );
     let dropped = accounts().flat_map(|(name, it)| {
         DropCause::ALL
             .iter()

@@ -9,7 +9,7 @@ use farspan_flow::{Account, Ledger, Tally};
 use farspan_model::units::millis;
 use farspan_model::{Protocol, Ranged};
 use farspan_services::Services;
-use farspan_services::forward::{Forward, MemberStatus};
+use farspan_services::forward::MemberStatus;
 use farspan_services::publish::ClaimStatus;
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +81,8 @@ pub struct Counts {
     pub ended: BTreeMap<String, u64>,
     /// Datagrams, likewise.
     pub dropped: BTreeMap<String, u64>,
+    /// Ended flows that rules which only watch would have refused.
+    pub would_refuse: u64,
 }
 
 impl Status {
@@ -103,8 +105,8 @@ impl Status {
             memory: Memory { used: usage.used, limit: usage.limit },
             services: services
                 .each()
-                .map(|(forward, listen)| {
-                    Service::of(forward, listen, services.publisher.status(forward), &claims)
+                .map(|(service, listen)| {
+                    Service::of(service, listen, services.publisher.status(service), &claims)
                 })
                 .collect(),
             exit: Counts::of(&exit.tally()),
@@ -116,7 +118,7 @@ impl Status {
 
 impl Service {
     fn of(
-        forward: &Forward,
+        service: &farspan_services::Service,
         listen: &[Ranged<SocketAddr>],
         mut claims: Vec<ClaimStatus>,
         of_others: &[ClaimStatus],
@@ -124,16 +126,17 @@ impl Service {
         let unheld = claims.iter().find_map(|claim| {
             Some(format!("{}:{}: {}", claim.node, claim.ports, claim.error.as_ref()?))
         });
-        let kind = match forward.plan.name.split_once(':') {
+        let kind = match service.plan.name.split_once(':') {
             Some((_, ports)) => {
                 claims.extend(of_others.iter().filter(|claim| claim.ports == ports).cloned());
                 "claim"
             }
-            None if forward.plan.on.is_empty() => "forward",
+            None if matches!(service.plan.role, farspan_config::Role::Proxy(_)) => "proxy",
+            None if service.plan.on.is_empty() => "forward",
             None => "publish",
         };
         let (tally, members, certificate) =
-            (forward.account.tally(), forward.members(), forward.certificate.as_ref());
+            (service.account.tally(), service.members(), service.certificate.as_ref());
         let fault =
             members.iter().find_map(|member| member.obstacle.as_ref()).or(tally.fault.as_ref());
         let down = members
@@ -143,6 +146,7 @@ impl Service {
         let error = certificate
             .and_then(|it| it.trouble())
             .or(unheld)
+            .or(service.obstacle().map(|ending| ending.to_string()))
             .or(fault.map(ToString::to_string))
             .or(down);
         let expires =
@@ -156,14 +160,14 @@ impl Service {
             connect_ms: latency.map(millis),
         };
         Self {
-            name: forward.plan.name.to_string(),
+            name: service.plan.name.to_string(),
             kind: kind.into(),
             listen: listen
                 .iter()
                 .map(ToString::to_string)
-                .chain(forward.plan.on.iter().map(ToString::to_string))
+                .chain(service.plan.on.iter().map(ToString::to_string))
                 .collect(),
-            protocols: forward.plan.protocols.iter().map(ToString::to_string).collect(),
+            protocols: service.plan.protocols.iter().map(ToString::to_string).collect(),
             state: if error.is_some() { "degraded" } else { "up" }.into(),
             error,
             targets: members.into_iter().map(target).collect(),
@@ -183,6 +187,7 @@ impl Counts {
             bytes_down,
             ended: occurred(&tally.ended),
             dropped: occurred(&tally.dropped),
+            would_refuse: tally.would_refuse,
         }
     }
 }

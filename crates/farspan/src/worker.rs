@@ -190,14 +190,14 @@ impl Worker {
     }
 
     /// Closes the flows that the file now forbids, and returns how many.
-    pub fn enforce(&self) -> Result<usize> {
+    pub async fn enforce(&self) -> Result<usize> {
         let unread = |why: &_| {
             error!(
                 "worker {} keeps its flows, since it cannot read the file: {why:#}",
                 std::process::id()
             )
         };
-        Ok(self.node.enforce(&self.load().inspect_err(unread)?.1))
+        self.node.enforce(&self.load().inspect_err(unread)?.1).await.inspect_err(unread)
     }
 
     /// Has the workers that drain do so.
@@ -240,7 +240,7 @@ impl Worker {
 
         Ok(Reloaded {
             file: file.display().to_string(),
-            services: plan.forwards.len(),
+            services: plan.services.len(),
             closed: closed + self.enforce_elsewhere().await,
         })
     }

@@ -2,8 +2,9 @@
 //! through reloads for as long as the service or any flow of it does.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
@@ -35,7 +36,11 @@ pub struct Account {
     /// Up and down.
     pub(crate) throttles: [Throttle; 2],
     dropped: [AtomicU64; DropCause::ALL.len()],
+    holds: AtomicUsize,
 }
+
+/// Something other than a TCP flow that a draining node waits for, until this is dropped.
+pub struct Hold(Arc<Account>);
 
 pub(crate) struct Books {
     pub open: Slab<Arc<Flow>>,
@@ -45,6 +50,7 @@ pub(crate) struct Books {
     ended: [u64; Reason::ALL.len()],
     /// Of the flows that have ended.
     bytes: [u64; 2],
+    would_refuse: u64,
     last_fault: Option<Ending>,
 }
 
@@ -56,6 +62,8 @@ pub struct Tally {
     pub dropped: Vec<(DropCause, u64)>,
     /// Up and down, with what open flows have carried so far.
     pub bytes: [u64; 2],
+    /// Flows that rules which only watch would have refused.
+    pub would_refuse: u64,
     /// The latest fault, unless a flow that reached its target has ended since.
     pub fault: Option<Ending>,
 }
@@ -78,15 +86,23 @@ impl Ledger {
         if accounts.len() == accounts.capacity() {
             accounts.retain(|_, account| account.strong_count() > 0);
         }
-        let (open, admission, ended, throttles, dropped) = Default::default();
-        let books =
-            Books { open, admission, is_closed: false, ended, bytes: [0; 2], last_fault: None };
+        let (open, admission, throttles, dropped) = Default::default();
+        let books = Books {
+            open,
+            admission,
+            is_closed: false,
+            ended: [0; _],
+            bytes: [0; 2],
+            would_refuse: 0,
+            last_fault: None,
+        };
         let account = Arc::new(Account {
             ledger: self.clone(),
             name: name.clone(),
             books: books.into(),
             throttles,
             dropped,
+            holds: 0.into(),
         });
         accounts.insert(name.clone(), Arc::downgrade(&account));
         account
@@ -141,6 +157,20 @@ impl Account {
         self.books.lock().open.iter().filter(|(_, flow)| flow.protocol == protocol).count()
     }
 
+    /// Whether `allow` and `deny` let `ip` in.
+    pub fn admits(&self, ip: IpAddr) -> bool {
+        self.books.lock().admission.clients.admits(ip)
+    }
+
+    pub fn hold(self: &Arc<Self>) -> Hold {
+        self.holds.fetch_add(1, Relaxed);
+        Hold(self.clone())
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.holds.load(Relaxed) > 0
+    }
+
     /// Counts datagrams that were dropped, in a flow or before one could take them.
     pub fn count_drops(&self, cause: DropCause, count: u64) {
         self.dropped[cause as usize].fetch_add(count, Relaxed);
@@ -158,8 +188,15 @@ impl Account {
             ended: Reason::ALL.iter().copied().zip(books.ended).collect(),
             dropped: DropCause::ALL.iter().copied().zip(dropped).collect(),
             bytes,
+            would_refuse: books.would_refuse,
             fault: books.last_fault.clone(),
         }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.holds.fetch_sub(1, Relaxed);
     }
 }
 
@@ -167,6 +204,7 @@ impl Books {
     /// Counts a flow that has ended.
     pub fn settle(&mut self, record: &Record, ending: &Ending) {
         self.ended[ending.reason as usize] += 1;
+        self.would_refuse += u64::from(record.would_refuse);
         self.bytes = [self.bytes[0] + record.bytes_up, self.bytes[1] + record.bytes_down];
         if ending.is_fault() {
             self.last_fault = Some(ending.clone());

@@ -35,7 +35,7 @@ impl Admission {
         }
         if let Some(most) = limits.flows.filter(|&most| self.flows >= most) {
             return Err(refusal(Reason::FlowLimit)
-                .because(format_args!("the service has its limit of {most} flows")));
+                .because(format_args!("its limit of {most} flows is reached")));
         }
         if limits
             .new_flows_per_client

@@ -8,6 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use farspan_logic::memory::{PIECE_OVERHEAD, Usage};
 
+/// Enough for four of a trunk's largest messages, so that credits and resets still flow when memory is short.
+const MIN_WINDOW: usize = 260 << 10;
+const MAX_WINDOW: usize = 512 << 20;
+
 #[derive(Debug, Clone)]
 pub struct Budget(Arc<Shared>);
 
@@ -41,6 +45,12 @@ impl Budget {
     /// See [`Usage::allowance`].
     pub fn allowance(&self, need: usize) -> usize {
         self.usage().allowance(need)
+    }
+
+    /// What one connection's peer may have under way: a quarter of the free memory.
+    pub fn window(&self) -> usize {
+        let Usage { used, limit } = self.usage();
+        (limit.saturating_sub(used) / 4).clamp(MIN_WINDOW, MAX_WINDOW)
     }
 
     pub fn charge(&self, bytes: usize) -> Charge {

@@ -4,21 +4,25 @@
 mod account;
 mod admission;
 mod budget;
+mod datagrams;
 mod end;
 mod fault;
 mod inbox;
 mod permit;
 mod pump;
+mod quota;
 mod socket;
 mod stream;
 mod throttle;
 
-pub use account::{Account, Ledger, Tally};
+pub use account::{Account, Hold, Ledger, Tally};
 pub use budget::{Budget, Charge};
+pub use datagrams::with_header;
 pub use end::{DatagramChannel, Datagrams, DropReport, End, FarEnd, Stream, StreamChannel};
 pub use fault::ending_for;
 pub use inbox::Inbox;
 pub use permit::Permit;
 pub use pump::{OnReached, Terms, carry_datagrams, carry_stream, give_way};
+pub use quota::Quota;
 pub use socket::{Socket, poll_batch};
 pub use stream::StreamIo;

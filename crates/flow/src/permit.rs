@@ -2,9 +2,9 @@
 //! in the limits, counts it, and emits its one record.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use farspan_model::{DropCause, Ending, FlowId, Party, Protocol, Reason, Record};
@@ -13,11 +13,15 @@ use tokio::task::AbortHandle;
 
 use crate::{Account, Budget, End, FarEnd};
 
+use crate::Quota;
+use crate::throttle::Throttle;
+
 pub struct Permit {
     pub(crate) account: Arc<Account>,
     flow: Arc<Flow>,
     /// Where the flow is among the account's open ones.
-    slot: usize,
+    slot: u32,
+    is_dismissed: bool,
 }
 
 /// What other threads can see of an open flow, and close it by.
@@ -26,6 +30,8 @@ pub(crate) struct Flow {
     started: Instant,
     /// Changes only under the lock of the account's books.
     is_admitted: AtomicBool,
+    /// That of its user.
+    quota: OnceLock<Arc<Quota>>,
     state: Mutex<State>,
 }
 
@@ -44,6 +50,8 @@ impl Permit {
             service: account.name.clone(),
             protocol,
             client: SocketAddr::new(client.ip().to_canonical(), client.port()),
+            user: None,
+            would_refuse: false,
             sni: None,
             target: None,
             address: None,
@@ -56,10 +64,15 @@ impl Permit {
             ending: None,
         };
         let state = Mutex::new(State { record, task: None });
-        let flow =
-            Arc::new(Flow { protocol, started: Instant::now(), is_admitted: false.into(), state });
+        let flow = Arc::new(Flow {
+            protocol,
+            started: Instant::now(),
+            is_admitted: false.into(),
+            quota: OnceLock::new(),
+            state,
+        });
         let slot = account.books.lock().open.insert(flow.clone());
-        Self { account, flow, slot }
+        Self { account, flow, slot: slot as u32, is_dismissed: false }
     }
 
     /// Runs the flow as a task on this thread. Closing the flow drops that task.
@@ -83,8 +96,8 @@ impl Permit {
         if !Arc::ptr_eq(&self.account, account) {
             self.record().service = account.name.clone();
             let slot = account.books.lock().open.insert(self.flow.clone());
-            self.account.books.lock().open.remove(self.slot);
-            (self.account, self.slot) = (account.clone(), slot);
+            self.account.books.lock().open.remove(self.slot as usize);
+            (self.account, self.slot) = (account.clone(), slot as u32);
         }
     }
 
@@ -96,6 +109,28 @@ impl Permit {
     /// For a flow that an earlier worker admitted, which is no new one to its client's rate.
     pub fn readmit(&self) -> Result<(), Ending> {
         self.enter(false)
+    }
+
+    /// Decides whether the flow's user may have it, too.
+    pub fn admit_for(&self, quota: &Arc<Quota>) -> Result<(), Ending> {
+        let client = self.record().client;
+        quota.admission.lock().enter(client.ip(), true)?;
+        self.flow.quota.get_or_init(|| quota.clone());
+        Ok(())
+    }
+
+    /// For a connection that has turned out to be no flow itself, but to carry some. It leaves no record.
+    pub fn dismiss(&mut self) {
+        self.is_dismissed = true;
+    }
+
+    /// The service's and the user's, for the direction that leads from the client or the target.
+    pub(crate) fn throttles(&self, way: usize) -> impl Iterator<Item = &Throttle> {
+        let of_user = self.flow.quota.get().map(|quota| &quota.throttles[way]);
+        [&self.account.throttles[way]]
+            .into_iter()
+            .chain(of_user)
+            .filter(|throttle| throttle.is_on())
     }
 
     fn enter(&self, is_new: bool) -> Result<(), Ending> {
@@ -165,11 +200,17 @@ impl Drop for Permit {
         let mut record = self.flow.snapshot();
         let ending = record.ending.take().unwrap_or(Ending::new(Reason::Shutdown, Party::Node));
         let mut books = self.account.books.lock();
-        books.open.remove(self.slot);
-        books.settle(&record, &ending);
+        books.open.remove(self.slot as usize);
         if self.flow.is_admitted() {
             books.admission.leave(record.client.ip());
         }
+        if let Some(quota) = self.flow.quota.get() {
+            quota.admission.lock().leave(record.client.ip());
+        }
+        if self.is_dismissed {
+            return;
+        }
+        books.settle(&record, &ending);
         drop(books);
         (self.account.ledger.recorder)(Record { ending: Some(ending), ..record });
     }

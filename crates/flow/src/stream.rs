@@ -1,11 +1,13 @@
 //! Plain reads and writes on either kind of stream end, for handshakes and for layers such as TLS.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use farspan_model::{Ending, Party};
 use farspan_sys::tcp;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -39,6 +41,26 @@ impl Stream {
                 Poll::Ready(Ok(count))
             }
         }
+    }
+
+    /// Takes the next bytes, up to a few dozen KiB of them. Nothing means the end.
+    pub fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; 64 << 10].into()));
+        let End::Boxed(channel) = self else {
+            return SCRATCH.with_borrow_mut(|scratch| {
+                self.poll_read(cx, scratch)
+                    .map_ok(|count| Bytes::copy_from_slice(&scratch[..count]))
+            });
+        };
+        let mut chunks = Vec::new();
+        ready!(channel.poll_peek(cx, &mut chunks));
+        let chunk = chunks.into_iter().next().unwrap_or_default();
+        if chunk.is_empty() {
+            channel.consume_end()
+        } else {
+            channel.consume(chunk.len())
+        }
+        Poll::Ready(Ok(chunk))
     }
 
     pub fn poll_write(
@@ -138,7 +160,9 @@ impl AsyncWrite for StreamIo {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// What the end cannot write out now goes with the next call that has to wait.
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let _ = self.0.poll_reset(cx);
         Poll::Ready(Ok(()))
     }
 

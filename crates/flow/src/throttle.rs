@@ -1,7 +1,8 @@
-//! `bandwidth`: one direction of all the flows of a service. Streams take turns and wait.
+//! `bandwidth`: one direction of all the flows of a service or a user. Streams take turns and wait.
 //! Datagrams cannot wait, and are dropped.
 
 use std::pin::Pin;
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::{Context, Poll, ready};
@@ -26,12 +27,46 @@ pub(crate) struct Throttle {
 }
 
 /// One stream's turn. The first is small and each is twice the last, so idle flows sit on little.
-pub(crate) struct Turn<'a> {
+struct Turn<'a> {
     throttle: &'a Throttle,
     size: usize,
     left: usize,
     /// Until the turn has come.
     timer: Option<Pin<Box<Sleep>>>,
+}
+
+/// One stream's turns at the service's throttle and the user's.
+pub(crate) struct Turns<'a>([Option<Turn<'a>>; 2]);
+
+impl<'a> Turns<'a> {
+    /// Makes `turns` those at the `throttles` that are now on.
+    pub fn renew<I: Iterator<Item = &'a Throttle>>(
+        turns: &mut Option<Box<Self>>,
+        throttles: impl Fn() -> I,
+    ) {
+        let current = turns
+            .iter()
+            .flat_map(|turns| turns.0.iter().flatten())
+            .map(|turn| ptr::from_ref(turn.throttle));
+        if !current.eq(throttles().map(ptr::from_ref)) {
+            let mut new =
+                throttles().map(|throttle| Turn { throttle, size: 0, left: 0, timer: None });
+            *turns = new.next().map(|first| Box::new(Self([Some(first), new.next()])));
+        }
+    }
+
+    /// How many bytes may move now, above zero.
+    pub fn poll_left(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+        let [one, other] = self
+            .0
+            .each_mut()
+            .map(|turn| turn.as_mut().map_or(Poll::Ready(usize::MAX), |turn| turn.poll_left(cx)));
+        Poll::Ready(ready!(one).min(ready!(other)))
+    }
+
+    pub fn spend(&mut self, bytes: usize) {
+        self.0.iter_mut().flatten().for_each(|turn| turn.left = turn.left.saturating_sub(bytes));
+    }
 }
 
 impl Throttle {
@@ -51,10 +86,6 @@ impl Throttle {
             || self.bucket.lock().try_take(Instant::now(), self.cost(bytes), BURST + 2 * ROUND)
     }
 
-    pub fn turn(&self) -> Turn<'_> {
-        Turn { throttle: self, size: 0, left: 0, timer: None }
-    }
-
     fn cost(&self, bytes: usize) -> Duration {
         Duration::try_from_secs_f64(bytes as f64 / self.rate.load(Relaxed) as f64)
             .unwrap_or_default()
@@ -62,8 +93,7 @@ impl Throttle {
 }
 
 impl Turn<'_> {
-    /// How many bytes may move now, above zero.
-    pub fn poll_left(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+    fn poll_left(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
         let Throttle { rate, bucket, waiting } = self.throttle;
         if self.left == 0 {
             let share = rate.load(Relaxed) as f64 * ROUND.as_secs_f64()
@@ -82,10 +112,6 @@ impl Turn<'_> {
             self.stop_waiting();
         }
         Poll::Ready(self.left)
-    }
-
-    pub fn spend(&mut self, bytes: usize) {
-        self.left = self.left.saturating_sub(bytes);
     }
 
     fn stop_waiting(&mut self) {

@@ -32,10 +32,7 @@ pub fn nginx_http(port: u16, server: &str) -> Process {
 }
 
 fn nginx_with(port: u16, section: &str) -> Process {
-    let module = "usr/lib/nginx/modules/ngx_stream_module.so";
-    let module = Some(tools_folder().join(module))
-        .filter(|path| path.exists())
-        .unwrap_or(format!("/{module}").into());
+    let module = installed("usr/lib/nginx/modules/ngx_stream_module.so");
     let file = format!("nginx-{port}.conf");
     let config = format!(
         "load_module {}; daemon off; master_process off; pid nginx-{port}.pid; error_log stderr;\n\
@@ -71,13 +68,7 @@ pub fn sshd(listen: &str) -> Process {
     fs::write("sshd_config", config).unwrap();
     // As an ordinary user it needs no second account. It insists on being run by its full path.
     let start = "exec \"$(command -v sshd)\" -D -e -f sshd_config";
-    let sshd = Process::start(tool("unshare").args([
-        "--map-user=1000",
-        "--map-group=1000",
-        "sh",
-        "-c",
-        start,
-    ]));
+    let sshd = Process::start(as_user("sh").args(["-c", start]));
     sshd.says("Server listening");
     sshd
 }
@@ -94,4 +85,81 @@ pub fn ssh() -> std::process::Command {
         "-oBatchMode=yes",
     ]);
     ssh
+}
+
+/// Runs Squid as a proxy for anyone to anywhere, with no cache and no log of requests.
+pub fn squid(port: u16, more: &str) -> Process {
+    let share = installed("usr/share/squid").display().to_string();
+    let config = format!(
+        "http_port 127.0.0.1:{port}\nhttp_access allow all\ncache deny all\naccess_log none\ncache_log /dev/stderr\n\
+         pid_filename none\nnetdb_filename none\npinger_enable off\nvisible_hostname lab\ndns_nameservers 127.0.0.1\n\
+         half_closed_clients on\nclient_db off\nmax_filedescriptors 16000\nmime_table /dev/null\nicon_directory {share}/icons\n\
+         error_directory {share}/errors/templates\nerr_page_stylesheet /dev/null\nunlinkd_program /bin/true\n\
+         logfile_daemon /bin/true\n{more}\n"
+    );
+    fs::write("squid.conf", config).unwrap();
+    // It names its shared memory after this, and that is the machine's.
+    let _ =
+        rustix::mount::mount("none", "/dev/shm", "tmpfs", rustix::mount::MountFlags::empty(), None);
+    listening(Process::start(as_user("squid").args(["-N", "-f", "squid.conf"])), port)
+}
+
+/// Runs nghttpx as an HTTP/2 front for the proxy on `backend`.
+pub fn nghttpx(port: u16, backend: u16, issued: &crate::Issued, more: &[&str]) -> Process {
+    let mut command = tool("nghttpx");
+    command.args([
+        "--conf=/dev/null",
+        "--http2-proxy",
+        "--single-process",
+        "--single-thread",
+        "--no-ocsp",
+    ]);
+    command.args([format!("-f127.0.0.1,{port}"), format!("-b127.0.0.1,{backend}")]).args(more);
+    listening(Process::start(command.args([&issued.key, &issued.cert])), port)
+}
+
+/// Runs Dante as a SOCKS5 proxy for anyone to anywhere.
+pub fn dante(port: u16) -> Process {
+    let config = format!(
+        "logoutput: stderr\ninternal: 127.0.0.1 port = {port}\nexternal: 127.0.0.1\nclientmethod: none\nsocksmethod: none\n\
+         client pass {{ from: 0/0 to: 0/0 }}\nsocks pass {{ from: 0/0 to: 0/0 }}\n"
+    );
+    fs::write("danted.conf", config).unwrap();
+    listening(
+        Process::start(as_user("danted").args(["-f", "danted.conf", "-p", "danted.pid"])),
+        port,
+    )
+}
+
+/// The HTTP/3 peer in `crates/lab/masque`, with these arguments.
+pub fn masque(arguments: &str) -> std::process::Command {
+    let mut command = tool("masque");
+    command.args(arguments.split(' ')).env("QUIC_GO_DISABLE_RECEIVE_BUFFER_WARNING", "true");
+    command
+}
+
+/// Where a package's `path` is, whether `scripts/tools` has fetched it or the machine has it.
+pub fn installed(path: &str) -> std::path::PathBuf {
+    Some(tools_folder().join(path))
+        .filter(|path| path.exists())
+        .unwrap_or(format!("/{path}").into())
+}
+
+/// For a program that would give up root for an account that the sandbox lacks.
+fn as_user(program: &str) -> std::process::Command {
+    let mut command = tool("unshare");
+    command.args(["--map-user=1000", "--map-group=1000", program]);
+    command
+}
+
+/// Where the programs of the newest PostgreSQL are.
+pub fn postgres_folder() -> std::path::PathBuf {
+    let versions = [tools_folder(), "/".into()]
+        .into_iter()
+        .flat_map(|root| fs::read_dir(root.join("usr/lib/postgresql")).into_iter().flatten());
+    versions
+        .map(|version| version.unwrap().path().join("bin"))
+        .filter(|folder| folder.join("postgres").exists())
+        .max()
+        .unwrap()
 }

@@ -26,7 +26,16 @@ impl Ending {
         use Reason::*;
         let is_routine =
             matches!(self.reason, Finished | Reset | IdleTimeout | Shutdown | Closed | Upgraded);
-        let is_policy = matches!(self.reason, Denied | ClientLimit | RateLimit | UnknownSni);
+        let is_policy = matches!(
+            self.reason,
+            Denied
+                | ClientLimit
+                | RateLimit
+                | UnknownSni
+                | Unauthorized
+                | TargetDenied
+                | AddressProhibited
+        );
         !is_routine && !is_policy && self.by != Party::Client
     }
 }
@@ -86,13 +95,20 @@ words! {
         BadHandshake = "bad_handshake",
         HandshakeTimeout = "handshake_timeout",
         UnknownSni = "unknown_sni",
+Unauthorized = "unauthorized",
+TargetDenied = "target_denied",
+AddressProhibited = "address_prohibited",
+BadRequest = "bad_request",
         TlsError = "tls_error",
         ConnectionRefused = "connection_refused",
         ConnectionTimeout = "connection_timeout",
         Unreachable = "unreachable",
         DnsError = "dns_error",
         DnsTimeout = "dns_timeout",
-        NotExposed = "not_exposed",
+        BadResponse = "bad_response",
+LoopDetected = "loop_detected",
+RelayError = "relay_error",
+NotExposed = "not_exposed",
         UnknownNode = "unknown_node",
         NodeDown = "node_down",
         TrunkLost = "trunk_lost",
@@ -112,7 +128,7 @@ words! {
         Target = "target",
         /// The node that writes the record.
         Node = "node",
-        /// The node at the other end of the trunk, or the path to it.
+        /// The node at the other end of the trunk, a relay, or the path to either.
         Peer = "peer",
     }
 }

@@ -35,19 +35,31 @@ fn is_public_v4(ip: Ipv4Addr) -> bool {
 }
 
 fn is_public_v6(ip: Ipv6Addr) -> bool {
-    let embeds_public =
-        |high: u16, low: u16| is_public_v4((u32::from(high) << 16 | u32::from(low)).into());
+    let mut inner = embedded(ip.into()).peekable();
     match ip.segments() {
-        // NAT64, RFC 6052 §2.1.
-        [0x64, 0xff9b, 0, 0, 0, 0, high, low] => embeds_public(high, low),
-        // 6to4, RFC 3056 §2.
-        [0x2002, high, low, ..] => embeds_public(high, low),
-        // Teredo, RFC 4380 §4: the server, then the client with its bits inverted.
-        [0x2001, 0, a, b, _, _, c, d] => embeds_public(a, b) && embeds_public(!c, !d),
+        _ if inner.peek().is_some() => inner.all(is_public),
         // Protocol assignments and documentation.
         [0x2001, 1..0x200 | 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => false,
         [first, ..] => (0x2000..0x4000).contains(&first),
     }
+}
+
+/// The IPv4 addresses that packets to an IPv6 one would be passed on to.
+pub fn embedded(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
+    let v4 =
+        |high: u16, low: u16| Some(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into());
+    let segments = match ip {
+        IpAddr::V4(_) => [0; 8],
+        IpAddr::V6(ip) => ip.segments(),
+    };
+    let addresses = match segments {
+        // NAT64, RFC 6052 §2.1, and 6to4, RFC 3056 §2.
+        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => [v4(high, low), None],
+        // Teredo, RFC 4380 §4: the server, then the client with its bits inverted.
+        [0x2001, 0, a, b, _, _, c, d] => [v4(a, b), v4(!c, !d)],
+        _ => [None; 2],
+    };
+    addresses.into_iter().flatten()
 }
 
 #[cfg(test)]

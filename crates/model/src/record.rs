@@ -21,6 +21,7 @@ pub struct Record {
     pub service: Arc<str>,
     pub protocol: Protocol,
     pub client: SocketAddr,
+    pub user: Option<Arc<str>>,
     pub sni: Option<Box<str>>,
     /// Absent when the flow was refused before one was chosen.
     pub target: Option<Arc<Target>>,
@@ -36,6 +37,8 @@ pub struct Record {
     pub dropped: u64,
     /// How long the target took to accept, if it did.
     pub connect: Option<Duration>,
+    /// Rules that only watch would have refused it.
+    pub would_refuse: bool,
     /// Absent while the flow is open.
     pub ending: Option<Ending>,
 }
@@ -52,8 +55,9 @@ words! {
 }
 
 impl Record {
-    pub fn is_fault(&self) -> bool {
-        self.ending.as_ref().is_some_and(Ending::is_fault)
+    /// Whether an operator would want to look into it.
+    pub fn is_notable(&self) -> bool {
+        self.would_refuse || self.ending.as_ref().is_some_and(Ending::is_fault)
     }
 
     /// The nodes that the flow crossed, from entry to exit.
@@ -76,7 +80,7 @@ impl Record {
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let start = humantime::format_rfc3339_millis(self.start.max(SystemTime::UNIX_EPOCH));
-        let mut out = serializer.serialize_struct("Record", 20)?;
+        let mut out = serializer.serialize_struct("Record", 21)?;
         out.serialize_field("id", &self.id)?;
         out.serialize_field("start", &format_args!("{start}"))?;
         out.serialize_field("duration_ms", &millis(self.duration))?;
@@ -84,8 +88,7 @@ impl Serialize for Record {
         out.serialize_field("service", &self.service)?;
         out.serialize_field("protocol", &self.protocol)?;
         out.serialize_field("client", &self.client)?;
-        // A forward authenticates nobody, and no record is sampled away.
-        out.serialize_field("user", &None::<&str>)?;
+        out.serialize_field("user", &self.user)?;
         out.serialize_field("sni", &self.sni)?;
         out.serialize_field("weight", &1)?;
         out.serialize_field("target", &self.target)?;
@@ -95,6 +98,7 @@ impl Serialize for Record {
         out.serialize_field("bytes_down", &self.bytes_down)?;
         out.serialize_field("dropped", &self.dropped)?;
         out.serialize_field("connect_ms", &self.connect.map(millis))?;
+        out.serialize_field("would_refuse", &self.would_refuse)?;
         let ending = self.ending.as_ref();
         out.serialize_field("end", &ending.map(|it| it.reason))?;
         out.serialize_field("ended_by", &ending.map(|it| it.by))?;
@@ -137,6 +141,8 @@ mod tests {
             protocol: Protocol::Tcp,
             client: "192.0.2.1:4000".parse().unwrap(),
             target: Some(Arc::new("127.0.0.1:22@home".parse().unwrap())),
+            user: None,
+            would_refuse: false,
             sni: None,
             address: None,
             entry: None,
@@ -151,7 +157,7 @@ mod tests {
             "id": "00000000000000ab", "start": "1970-01-01T00:00:01.500Z", "duration_ms": 2.5,
             "node": "ams", "service": "ssh", "protocol": "tcp", "client": "192.0.2.1:4000",
             "user": null, "sni": null, "weight": 1, "target": "127.0.0.1:22@home",
-            "address": null, "path": ["ams", "fra", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0,
+            "address": null, "path": ["ams", "fra", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0, "would_refuse": false,
             "connect_ms": null, "end": "not_exposed", "ended_by": "peer", "error": "no rule",
         });
         assert_eq!(serde_json::to_value(record).unwrap(), expected);

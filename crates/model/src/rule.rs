@@ -1,6 +1,7 @@
-//! Address rules, and the `expose` list that is made of them. A target is judged in two steps:
-//! by how it is named, which yields a [`Grant`], and then by each address that it resolves to.
+//! Address rules, and the lists that are made of them. A target is judged in two steps: by how it
+//! is named, which yields a [`Grant`], and then by each address that it resolves to.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -12,12 +13,25 @@ use crate::address::dns_name;
 use crate::ports::parse_ports;
 use crate::{Authority, Host, NodeName, ParseError};
 
-/// The targets that this node dials for others. Empty allows nothing.
+/// A list of rules. An empty one matches nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Expose(pub Vec<ExposeRule>);
+pub struct Rules {
+    by_name: HashMap<Arc<str>, Vec<Rule>>,
+    by_address: Vec<Rule>,
+    trust: Trust,
+}
+
+/// Which names of a list may resolve to any address. The others must resolve to a public one.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Trust {
+    #[default]
+    NoName,
+    ExactNames,
+    EveryName,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ExposeRule {
+pub struct Rule {
     pub target: AddressRule,
     /// The entry nodes that may use the rule; every node when absent.
     pub nodes: Option<Vec<NodeName>>,
@@ -34,6 +48,7 @@ pub struct AddressRule {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Hosts {
+    Any,
     Prefix(IpNet),
     Public,
     Name(Arc<str>),
@@ -41,57 +56,109 @@ enum Hosts {
     Below(Arc<str>),
 }
 
-/// The addresses at which one target may be dialled.
+/// The addresses of one target that a list matches.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Grant {
-    any: bool,
-    public: bool,
-    prefixes: Vec<IpNet>,
-    named: bool,
+    pub any: bool,
+    pub public: bool,
+    pub prefixes: Vec<IpNet>,
+    /// A rule has the target's name.
+    pub named: bool,
 }
 
-impl Expose {
-    /// What the rules grant `entry` for `target`, or nothing if no address could pass.
-    pub fn grant(&self, entry: &NodeName, target: &Authority) -> Option<Grant> {
+impl Rules {
+    pub fn new(rules: impl IntoIterator<Item = Rule>, trust: Trust) -> Self {
+        let mut list = Self { trust, ..Self::default() };
+        for rule in rules {
+            match &rule.target.hosts {
+                Hosts::Name(name) | Hosts::Below(name) => {
+                    list.by_name.entry(name.clone()).or_default().push(rule)
+                }
+                Hosts::Any | Hosts::Prefix(_) | Hosts::Public => list.by_address.push(rule),
+            }
+        }
+        list
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty() && self.by_address.is_empty()
+    }
+
+    /// The most prefixes that a grant could have.
+    pub fn prefixes(&self) -> usize {
+        let within = self.by_name.values().flatten().filter_map(|rule| rule.within.as_ref());
+        self.by_address.len() + within.map(Vec::len).sum::<usize>()
+    }
+
+    /// What the rules match of `target`, for a flow from the node `entry`.
+    pub fn grant(&self, entry: Option<&NodeName>, target: &Authority) -> Grant {
+        let name = match &target.host {
+            Host::Name(name) => &**name,
+            Host::Ip(_) => "",
+        };
+        let suffixes =
+            [name].into_iter().chain(name.match_indices('.').map(|(dot, _)| &name[dot + 1..]));
+        let named = suffixes.filter_map(|suffix| self.by_name.get(suffix)).flatten();
         let mut grant = Grant::default();
-        for rule in &self.0 {
-            let for_entry = rule.nodes.as_ref().is_none_or(|nodes| nodes.contains(entry));
+        for rule in named.filter(|rule| rule.target.hosts.names(name)).chain(&self.by_address) {
+            let for_entry =
+                rule.nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)));
             if !for_entry || !rule.target.ports.contains(&target.port) {
                 continue;
             }
-            let named = rule.target.hosts.names(&target.host);
-            grant.named |= named;
-            match (&rule.target.hosts, &rule.within) {
-                (Hosts::Prefix(prefix), _) => grant.prefixes.push(*prefix),
-                (Hosts::Public, _) => grant.public = true,
-                (Hosts::Name(_) | Hosts::Below(_), _) if !named => {}
-                (Hosts::Name(_) | Hosts::Below(_), Some(within)) => grant.prefixes.extend(within),
-                (Hosts::Name(_), None) => grant.any = true,
-                (Hosts::Below(_), None) => grant.public = true,
+            grant.named |= rule.target.is_for_names();
+            match (&rule.target.hosts, &rule.within, self.trust) {
+                (Hosts::Prefix(prefix), ..) => grant.prefixes.push(*prefix),
+                (Hosts::Public, ..) => grant.public = true,
+                (_, Some(within), _) => grant.prefixes.extend(within),
+                (Hosts::Any, ..)
+                | (Hosts::Name(_), _, Trust::ExactNames)
+                | (.., Trust::EveryName) => grant.any = true,
+                (Hosts::Name(_) | Hosts::Below(_), ..) => grant.public = true,
             }
         }
-        (grant != Grant::default()).then_some(grant)
+        grant
+    }
+}
+
+impl From<AddressRule> for Rule {
+    fn from(target: AddressRule) -> Self {
+        Self { target, nodes: None, within: None }
     }
 }
 
 impl Grant {
-    /// Whether `ip` may be dialled. Only the caller knows the node's own addresses, which do not
-    /// count as public, so it supplies that judgement.
-    pub fn permits(&self, ip: IpAddr, is_public: impl FnOnce(IpAddr) -> bool) -> bool {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Only the caller knows the node's own addresses, which do not count as public, so it
+    /// supplies that judgement.
+    pub fn covers(&self, ip: IpAddr, is_public: impl FnOnce(IpAddr) -> bool) -> bool {
         let ip = ip.to_canonical();
         self.any
             || self.prefixes.iter().any(|prefix| prefix.contains(&ip))
             || self.public && is_public(ip)
     }
 
-    /// Whether a rule covers the target's name. If none does, the entry node must not learn
-    /// whether that name exists here.
+    /// Whether a rule covers the target's name. If none does, whoever asks must not learn whether
+    /// that name exists here.
     pub fn covers_name(&self) -> bool {
         self.named || self.public
     }
 }
 
 impl AddressRule {
+    pub const PUBLIC: Self = Self { hosts: Hosts::Public, ports: 0..=u16::MAX };
+
+    /// Parses a rule of a deny list, where the host may be `*`.
+    pub fn parse_denial(text: &str) -> Result<Self, ParseError> {
+        match text.strip_prefix('*').filter(|ports| ports.is_empty() || ports.starts_with(':')) {
+            Some(ports) => Ok(Self { hosts: Hosts::Any, ..format!("public{ports}").parse()? }),
+            None => text.parse(),
+        }
+    }
+
     pub fn is_for_names(&self) -> bool {
         matches!(self.hosts, Hosts::Name(_) | Hosts::Below(_))
     }
@@ -146,10 +213,10 @@ impl FromStr for AddressRule {
 }
 
 impl Hosts {
-    fn names(&self, host: &Host) -> bool {
-        match (self, host) {
-            (Self::Name(rule), Host::Name(name)) => rule == name,
-            (Self::Below(parent), Host::Name(name)) => {
+    fn names(&self, name: &str) -> bool {
+        match self {
+            Self::Name(rule) => **rule == *name,
+            Self::Below(parent) => {
                 name.strip_suffix(&**parent).is_some_and(|labels| labels.ends_with('.'))
             }
             _ => false,
@@ -186,14 +253,14 @@ mod tests {
     use super::*;
     use crate::is_public;
 
-    fn rule(text: &str) -> ExposeRule {
-        ExposeRule { target: text.parse().unwrap(), nodes: None, within: None }
+    fn rule(text: &str) -> Rule {
+        text.parse::<AddressRule>().unwrap().into()
     }
 
-    fn allows(rule: &ExposeRule, target: &str, resolved: &str) -> bool {
-        Expose(vec![rule.clone()])
-            .grant(&"ams".parse().unwrap(), &target.parse().unwrap())
-            .is_some_and(|grant| grant.permits(resolved.parse().unwrap(), is_public))
+    fn allows(rule: &Rule, target: &str, resolved: &str) -> bool {
+        Rules::new([rule.clone()], Trust::ExactNames)
+            .grant(Some(&"ams".parse().unwrap()), &target.parse().unwrap())
+            .covers(resolved.parse().unwrap(), is_public)
     }
 
     #[test]
@@ -229,7 +296,7 @@ mod tests {
     #[test]
     fn within_pins_a_name_to_a_network() {
         let within = Some(vec!["10.1.0.0/16".parse().unwrap()]);
-        let rule = ExposeRule { within, ..rule("git.corp:443") };
+        let rule = Rule { within, ..rule("git.corp:443") };
         assert!(allows(&rule, "git.corp:443", "10.1.0.9"));
         assert!(!allows(&rule, "git.corp:443", "10.2.0.9"));
         assert!(!allows(&rule, "other.corp:443", "10.1.0.9"));
@@ -237,8 +304,7 @@ mod tests {
 
     #[test]
     fn nodes_limits_a_rule_to_those_entries() {
-        let only =
-            |node: &str| ExposeRule { nodes: Some(vec![node.parse().unwrap()]), ..rule("::1") };
+        let only = |node: &str| Rule { nodes: Some(vec![node.parse().unwrap()]), ..rule("::1") };
         assert!(allows(&only("ams"), "[::1]:1", "::1"));
         assert!(!allows(&only("fra"), "[::1]:1", "::1"));
     }

@@ -118,7 +118,7 @@ fn write_batch(out: &mut impl Write, entries: Vec<Entry>, dropped: u64) -> io::R
         match entry {
             Entry::Text(line) => out.write_all(&line)?,
             Entry::Flow(record) => {
-                let level = if record.is_fault() { "WARN" } else { "INFO" };
+                let level = if record.is_notable() { "WARN" } else { "INFO" };
                 line.clear();
                 write!(line, "{}  {level} flow ", time(record.start + record.duration))?;
                 serde_json::to_writer(&mut line, &record)?;

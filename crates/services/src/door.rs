@@ -1,29 +1,24 @@
 //! What stands between a port and its services: the PROXY header, the ClientHello, admission and
 //! TLS, in that order. A door never changes; a reload puts a new one in its place.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
 
-use farspan_flow::{Account, Charge, Datagrams, End, FarEnd, Permit, Socket, Stream};
-use farspan_model::client_key;
+use farspan_flow::{Account, Datagrams, End, FarEnd, Permit, Socket, Stream};
 use farspan_model::{Clients, Ending, NameRoutes, Party, Protocol, Reason};
-use farspan_transport::Caller;
 use farspan_transport::acme::Acme;
+use farspan_transport::tls::Secured;
+use farspan_transport::{Ahead, Caller, HANDSHAKE_TIMEOUT};
+use farspan_wire::hello;
 use farspan_wire::proxy::{self, Ends};
-use farspan_wire::{Malformed, Parsed, hello};
-use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::forward::{Forward, Guest};
+use crate::crowd::Crowd;
+use crate::forward::Guest;
 use crate::handover::Heirloom;
+use crate::proxy::{Proxy, Visitor};
 use crate::route::{Tcp, Udp};
-
-/// For the PROXY header, the ClientHello and the TLS handshake together.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The least that a read asks for. Most handshakes fit.
-const READ: usize = 2 << 10;
+use crate::service::{Role, Service};
 
 /// The connections of one client that may be open before they can be judged.
 const MAX_UNJUDGED: usize = 256;
@@ -38,16 +33,13 @@ pub(crate) struct Door {
     reads_hello: bool,
     /// Whether admission must wait for the ClientHello, which may name another service or be a CA's.
     admits_late: bool,
-    unjudged: Mutex<HashMap<IpAddr, usize>>,
+    unjudged: Crowd,
     acme: Arc<Acme>,
 }
 
-/// Counts a connection as one of its client's that are not judged yet.
-struct Unjudged<'a>(&'a Door, IpAddr);
-
 #[derive(Clone)]
 pub(crate) struct Way {
-    pub forward: Arc<Forward>,
+    pub service: Arc<Service>,
     /// How far this port is from the first of its range.
     pub offset: u16,
 }
@@ -55,25 +47,19 @@ pub(crate) struct Way {
 /// Of a flow that has come in on another node: its ends there, and its port's place in the range.
 type Afar = Option<(Ends, u16)>;
 
-/// What has been read from a client, and not yet dealt with.
-struct Ahead {
-    bytes: Vec<u8>,
-    charge: Charge,
-}
-
 impl Door {
     pub fn new(address: SocketAddr, way: Way, acme: Arc<Acme>) -> Self {
-        let proxies = &way.forward.plan.common.proxies;
+        let proxies = &way.service.plan.common.proxies;
         let proxies = (!proxies.is_empty()).then(|| Clients::new(proxies, &[]));
-        let routes = NameRoutes::default();
+        let (routes, reads_hello, admits_late, unjudged) = Default::default();
         let mut door = Self {
             address,
             routes,
             first: way.clone(),
             proxies,
-            reads_hello: false,
-            admits_late: false,
-            unjudged: Mutex::default(),
+            reads_hello,
+            admits_late,
+            unjudged,
             acme,
         };
         door.add(way);
@@ -81,16 +67,21 @@ impl Door {
     }
 
     pub fn add(&mut self, way: Way) {
-        let plan = &way.forward.plan;
+        let plan = &way.service.plan;
         self.reads_hello |= !plan.sni.is_empty() || plan.tls.is_some();
         self.admits_late |=
-            way.forward.acme_names().is_some() || !Arc::ptr_eq(&way.forward, &self.first.forward);
+            way.service.acme_names().is_some() || !Arc::ptr_eq(&way.service, &self.first.service);
         plan.name_rules().iter().for_each(|rule| _ = self.routes.insert(rule, way.clone()));
         self.first = self.routes.get(None).unwrap_or(&self.first).clone();
     }
 
     pub fn account(&self) -> &Arc<Account> {
-        &self.first.forward.account
+        &self.first.service.account
+    }
+
+    /// The service of a QUIC port.
+    pub fn proxy(&self) -> Option<&Proxy> {
+        self.first.service.proxy()
     }
 
     pub fn is_proxy(&self, sender: IpAddr) -> bool {
@@ -119,9 +110,10 @@ impl Door {
     ) {
         let Some((permit, is_proxy)) = self.screen(permit, &client) else { return };
         permit.spawn(|mut permit| async move {
-            match Box::pin(self.greet(&mut permit, client, is_proxy, Some((ends, offset)))).await {
-                Ok(mut guest) => guest.relay(&permit).await,
-                Err(ending) => permit.end(ending),
+            if let Some(mut guest) =
+                Box::pin(self.greet(&mut permit, client, is_proxy, Some((ends, offset)))).await
+            {
+                guest.relay(&permit).await;
             }
         });
     }
@@ -133,25 +125,8 @@ impl Door {
         ends: Ends,
         offset: u16,
     ) {
-        if let Err(ending) = permit.admit() {
-            return permit.close(&[&client], ending);
-        }
-        let mut guest = Guest::<Udp>::new(Way { offset, ..self.first.clone() }, client, Some(ends));
-        permit.spawn(|permit| async move { guest.relay(&permit).await });
-    }
-
-    /// Unless it is refused, also returns whether the client must send a PROXY header.
-    fn screen(&self, permit: Permit, client: &Stream) -> Option<(Permit, bool)> {
-        let is_proxy = self.is_proxy(permit.record().client.ip());
-        // Where nothing is left to learn, a refusal costs no task and no read.
-        if !is_proxy
-            && !self.admits_late
-            && let Err(ending) = permit.admit()
-        {
-            permit.close(&[client], ending);
-            return None;
-        }
-        Some((permit, is_proxy))
+        let admitted = permit.admit();
+        self.relay_datagrams(permit, client, admitted, (ends, offset), None);
     }
 
     /// Takes a UDP client, as a task on this thread.
@@ -166,14 +141,44 @@ impl Door {
             SocketAddr::new(caller.route.local.unwrap_or(self.address.ip()), self.address.port());
         let ends = caller.claim.unwrap_or(Ends { client: caller.route.remote, server: own });
         let permit = self.account().open(Protocol::Udp, ends.client);
-        if let Err(ending) = room.and_then(|()| {
+        let admitted = room.and_then(|()| {
             if heirloom.inherited.is_some() { permit.readmit() } else { permit.admit() }
-        }) {
-            return permit.close(&[&client], ending);
+        });
+        self.relay_datagrams(permit, client, admitted, (ends, self.first.offset), Some(heirloom));
+    }
+
+    fn relay_datagrams(
+        &self,
+        permit: Permit,
+        client: Datagrams,
+        admitted: Result<(), Ending>,
+        (ends, offset): (Ends, u16),
+        heirloom: Option<Heirloom>,
+    ) {
+        match admitted
+            .and(self.first.service.forward().ok_or(Ending::new(Reason::Unsupported, Party::Node)))
+        {
+            Ok(forward) => {
+                let mut guest = Guest::<Udp>::new(forward, offset, client, Some(ends));
+                guest.heirloom = heirloom.map(Box::new);
+                permit.spawn(|permit| async move { guest.relay(&permit).await });
+            }
+            Err(ending) => permit.close(&[&client], ending),
         }
-        let mut guest = Guest::<Udp>::new(self.first.clone(), client, Some(ends));
-        guest.heirloom = Some(heirloom.into());
-        permit.spawn(|permit| async move { guest.relay(&permit).await });
+    }
+
+    /// Unless it is refused, also returns whether the client must send a PROXY header.
+    fn screen(&self, permit: Permit, client: &Stream) -> Option<(Permit, bool)> {
+        let is_proxy = self.is_proxy(permit.record().client.ip());
+        // Where nothing is left to learn, a refusal costs no task and no read.
+        if !is_proxy
+            && !self.admits_late
+            && let Err(ending) = self.first.service.admit(&permit)
+        {
+            permit.close(&[client], ending);
+            return None;
+        }
+        Some((permit, is_proxy))
     }
 
     #[expect(
@@ -187,20 +192,20 @@ impl Door {
         is_proxy: bool,
     ) -> impl Future<Output = ()> + Send {
         async move {
-            let mut guest = if is_proxy || self.reads_hello {
-                // Boxed, so that an open flow does not carry its state.
-                match Box::pin(self.greet(&mut permit, client, is_proxy, None)).await {
-                    Ok(guest) => guest,
-                    Err(ending) => return permit.end(ending),
-                }
+            let mut guest = if let Role::Forward(forward) = &self.first.service.role
+                && !is_proxy
+                && !self.reads_hello
+            {
+                let ends =
+                    forward.plan.send_proxy_protocol.and_then(|_| self.own_ends(&permit, &client));
+                Guest::new(forward, self.first.offset, client, ends)
             } else {
-                let ends = self
-                    .first
-                    .forward
-                    .plan
-                    .send_proxy_protocol
-                    .and_then(|_| own_ends(&permit, &client));
-                Guest::new(self.first.clone(), client, ends)
+                // Boxed, so that an open flow does not carry its state.
+                let Some(guest) = Box::pin(self.greet(&mut permit, client, is_proxy, None)).await
+                else {
+                    return;
+                };
+                guest
             };
             // An open flow must not keep every service of a shared door from an earlier plan.
             drop(self);
@@ -208,38 +213,43 @@ impl Door {
         }
     }
 
+    /// Nothing if the handshake has failed, or a proxy has taken the connection.
     async fn greet(
         &self,
         permit: &mut Permit,
         client: Stream,
         is_proxy: bool,
         afar: Afar,
-    ) -> Result<Guest<Tcp>, Ending> {
+    ) -> Option<Guest<Tcp>> {
         let late = Ending::new(Reason::HandshakeTimeout, Party::Client);
-        timeout(HANDSHAKE_TIMEOUT, self.shake_hands(permit, client, is_proxy, afar))
+        let outcome = timeout(HANDSHAKE_TIMEOUT, self.shake_hands(permit, client, is_proxy, afar))
             .await
-            .unwrap_or(Err(late))
+            .unwrap_or(Err(late));
+        outcome.unwrap_or_else(|ending| {
+            permit.record().ending.get_or_insert(ending);
+            None
+        })
     }
 
     async fn shake_hands(
         &self,
         permit: &mut Permit,
-        mut client: Stream,
+        client: Stream,
         is_proxy: bool,
         afar: Afar,
-    ) -> Result<Guest<Tcp>, Ending> {
-        let mut ahead = Ahead { bytes: Vec::new(), charge: permit.budget().charge(0) };
-        let (mut ends, offset) = afar.unzip();
+    ) -> Result<Option<Guest<Tcp>>, Ending> {
+        let mut ahead = Ahead::new(Party::Client, permit.budget());
+        let (own, (mut ends, offset)) = (self.own_ends(permit, &client), afar.unzip());
         if is_proxy {
             let header = ahead.read(&client, proxy::parse).await?;
             ahead.bytes.drain(..header.length);
             ends = header.ends.inspect(|ends| permit.record().client = ends.client).or(ends);
         }
+        let address = permit.record().client;
         let unjudged = match self.admits_late {
-            true => Some(Unjudged::count(self, permit.record().client.ip())?),
-            false => permit.admit().map(|()| None)?,
+            true => Some(self.unjudged.enter(address.ip(), MAX_UNJUDGED)?),
+            false => self.first.service.admit(permit).map(|()| None)?,
         };
-        let ends = ends.or_else(|| own_ends(permit, &client));
         let hello = if self.reads_hello { ahead.read(&client, hello::parse).await? } else { None };
         let name = hello.as_ref().and_then(|hello| hello.server_name.as_deref());
         permit.record().sni = name.map(Into::into);
@@ -249,86 +259,57 @@ impl Door {
         {
             let finished =
                 Ending::new(Reason::Finished, Party::Node).because("it was a CA's challenge");
-            answer.accept(client, &ahead.bytes, permit.budget()).await?.close(&finished);
+            answer.accept(client, &ahead.bytes, permit.budget()).await?.stream.close(&finished);
             return Err(finished);
         }
         let way = self.routes.get(name).ok_or(Ending::new(Reason::UnknownSni, Party::Node))?;
-        permit.transfer(&way.forward.account);
-        permit.admit()?;
+        permit.transfer(&way.service.account);
+        way.service.admit(permit)?;
         drop(unjudged);
-        if let Some(terminator) = &way.forward.terminator {
-            hello.ok_or_else(|| bad_handshake("it does not speak TLS"))?;
-            client = terminator
-                .accept(client, &std::mem::take(&mut ahead.bytes), permit.budget())
-                .await?;
-        }
-        let mut guest = Guest::new(way.clone(), client, ends);
-        guest.way.offset = offset.unwrap_or(way.offset);
-        guest.terms.early = (!ahead.bytes.is_empty()).then(|| permit.budget().hold(ahead.bytes));
-        Ok(guest)
-    }
-}
-
-impl<'a> Unjudged<'a> {
-    fn count(door: &'a Door, ip: IpAddr) -> Result<Self, Ending> {
-        match door.unjudged.lock().entry(client_key(ip)).or_default() {
-            &mut MAX_UNJUDGED => return Err(Ending::new(Reason::ClientLimit, Party::Node)),
-            count => *count += 1,
-        }
-        Ok(Self(door, client_key(ip)))
-    }
-}
-
-impl Drop for Unjudged<'_> {
-    fn drop(&mut self) {
-        let mut unjudged = self.0.unjudged.lock();
-        if let Some(count @ 2..) = unjudged.remove(&self.1) {
-            unjudged.insert(self.1, count - 1);
-        }
-    }
-}
-
-impl Ahead {
-    /// Reads until `parse` is satisfied. It sets the limit on size.
-    async fn read<T>(
-        &mut self,
-        client: &Stream,
-        parse: fn(&[u8]) -> Result<Parsed<T>, Malformed>,
-    ) -> Result<T, Ending> {
-        loop {
-            let needed = match parse(&self.bytes).map_err(|Malformed(why)| bad_handshake(why))? {
-                Parsed::Complete(value) => return Ok(value),
-                Parsed::Needs(needed) => needed,
-            };
-            while self.bytes.len() < needed {
-                let read = client.attend(Party::Client, |cx| {
-                    let mut buffer = [0; READ];
-                    client.poll_read(cx, &mut buffer).map_ok(|count| {
-                        self.bytes.extend(&buffer[..count]);
-                        count
-                    })
-                });
-                if read.await? == 0 {
-                    return Err(bad_handshake("it hung up before its handshake was complete"));
+        let budget = permit.budget().clone();
+        let secure = async {
+            match &way.service.terminator {
+                Some(_) if hello.is_none() => Err(Ending::new(Reason::BadHandshake, Party::Client)
+                    .because("it does not speak TLS")),
+                Some(terminator) => {
+                    terminator.accept(client, &std::mem::take(&mut ahead.bytes), &budget).await
                 }
-                self.charge.set(self.bytes.capacity());
-                // Strangers must not fill the memory that admitted flows rely on.
-                if self.bytes.len() > 2 * READ && !self.charge.budget().usage().is_plentiful() {
-                    return Err(Ending::new(Reason::OutOfMemory, Party::Node));
-                }
+                None => Ok(Secured { stream: client, is_http2: false }),
+            }
+        };
+        match &way.service.role {
+            Role::Forward(forward) => {
+                let mut guest = Guest::new(
+                    forward,
+                    offset.unwrap_or(way.offset),
+                    secure.await?.stream,
+                    ends.or(own),
+                );
+                guest.terms.early = ahead.into_rest();
+                Ok(Some(guest))
+            }
+            Role::Proxy(proxy) => {
+                let visitor = Visitor {
+                    client: SocketAddr::new(address.ip().to_canonical(), address.port()),
+                    server: own.map_or(self.address, |own| own.server),
+                    sni: name.map(Into::into),
+                };
+                let seat = proxy.seat(address.ip())?;
+                proxy.attend(secure.await?, ahead, visitor, seat);
+                permit.dismiss();
+                Ok(None)
             }
         }
     }
-}
 
-/// The ends of the connection itself.
-fn own_ends(permit: &Permit, client: &Stream) -> Option<Ends> {
-    let server = client.carrier()?.raw().local_addr().ok()?.as_socket()?;
-    Some(Ends { client: permit.record().client, server })
-}
-
-fn bad_handshake(why: &str) -> Ending {
-    Ending::new(Reason::BadHandshake, Party::Client).because(why)
+    /// The ends of the connection itself.
+    fn own_ends(&self, permit: &Permit, client: &Stream) -> Option<Ends> {
+        let server = match self.address.ip().is_unspecified() {
+            true => client.carrier()?.raw().local_addr().ok()?.as_socket()?,
+            false => self.address,
+        };
+        Some(Ends { client: permit.record().client, server })
+    }
 }
 
 #[cfg(test)]

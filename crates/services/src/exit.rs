@@ -1,38 +1,33 @@
-//! Dialling for other nodes. A target is resolved here, each address is judged against `expose`,
+//! Dialling for other nodes. A target is resolved here, each address is judged against `expose`
+//! and the rules of the proxy that asks, if one does,
 //! and only an address that passed is dialled.
 
-use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use farspan_flow::{Account, End, Ledger, Permit, Terms};
 use farspan_mesh::{Channel, Incoming};
 use farspan_model::{
-    Authority, Ending, Expose, NodeName, Party, Protocol, Reason, Record, Target, is_public,
+    Authority, Ending, Host, NodeName, Party, Protocol, Reason, Record, Rules, Target,
 };
 use farspan_transport::{Dialer, Dialing};
 use farspan_wire::requests::Dial;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
 use crate::route::{EndOf, Kind, Tcp, Udp};
 
-/// How long the list of this machine's addresses is used before it is read again.
-const ADDRESSES_LIFE: Duration = Duration::from_secs(1);
-
 pub struct Exit {
     pub account: Arc<Account>,
-    expose: RwLock<Expose>,
+    expose: RwLock<Rules>,
     dialer: Arc<Dialer>,
-    own_addresses: Mutex<Option<(Instant, Vec<IpAddr>)>>,
 }
 
 impl Exit {
     /// Its account's name, which no service can have.
     pub const NAME: &str = "@exit";
 
-    pub fn new(ledger: &Arc<Ledger>, expose: Expose, dialer: Arc<Dialer>) -> Arc<Self> {
+    pub fn new(ledger: &Arc<Ledger>, expose: Rules, dialer: Arc<Dialer>) -> Arc<Self> {
         let account = ledger.account(&Self::NAME.into());
-        Arc::new(Self { account, expose: expose.into(), dialer, own_addresses: Mutex::default() })
+        Arc::new(Self { account, expose: expose.into(), dialer })
     }
 
     /// Takes a flow that a peer has opened.
@@ -40,10 +35,11 @@ impl Exit {
         self: &Arc<Self>,
         Incoming { entry, protocol, request, channel }: Incoming<Dial>,
     ) {
-        let Dial { id, service, client, target } = request;
-        let (exit, permit) = (self.clone(), self.account.open(protocol, client));
+        let Dial { id, service, client, target, .. } = &request;
+        let (exit, permit) = (self.clone(), self.account.open(protocol, *client));
         let mut record = permit.record();
-        (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
+        (record.id, record.service, record.entry) =
+            (*id, service.as_str().into(), Some(entry.clone()));
         record.target = Some(Arc::new(Target::Net {
             authority: target.clone(),
             exit: Some(record.node.clone()),
@@ -51,16 +47,16 @@ impl Exit {
         drop(record);
         match protocol {
             Protocol::Tcp => {
-                permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, target))
+                permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, request.into()))
             }
             Protocol::Udp => {
-                permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, target))
+                permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, request.into()))
             }
         }
     }
 
     /// Replaces the rules, closes the flows that they forbid, and returns how many that was.
-    pub fn set_expose(&self, expose: Expose) -> usize {
+    pub fn set_expose(&self, expose: Rules) -> usize {
         *self.expose.write() = expose;
         self.account.close_flows(|record| self.objection(record))
     }
@@ -70,9 +66,9 @@ impl Exit {
         permit: Permit,
         channel: Channel,
         entry: NodeName,
-        target: Authority,
+        request: Box<Dial>,
     ) {
-        match Box::pin(self.dial::<K>(&permit, &entry, &target)).await {
+        match Box::pin(self.dial::<K>(&permit, &entry, *request)).await {
             Ok(target) => {
                 let client = K::on_trunk(channel);
                 // The entry node keeps the idle timer, and resets the flow when it runs out.
@@ -90,19 +86,35 @@ impl Exit {
         &self,
         permit: &Permit,
         entry: &NodeName,
-        target: &Authority,
+        Dial { ref target, clearance, is_unfragmented, .. }: Dial,
     ) -> Result<EndOf<K>, Ending> {
         let node = permit.record().node.clone();
         let refusal = || not_exposed(&node, entry, target);
-        let grant = self.expose.read().grant(entry, target).ok_or_else(refusal)?;
+        let grant = Some(self.expose.read().grant(Some(entry), target))
+            .filter(|grant| !grant.is_empty())
+            .ok_or_else(refusal)?;
         permit.admit()?;
+        let (clearance, is_public) =
+            (clearance.unwrap_or_default(), |ip| self.dialer.is_public(ip));
+        // A proxy's own refusal comes first, unless it would tell of a name that `expose` hides.
         let policy =
-            |ip| grant.permits(ip, |ip| self.is_public(ip)).then_some(()).ok_or_else(refusal);
-        let dialled =
-            K::dial(&self.dialer, target, Dialing { policy: &policy, ..Dialing::default() }).await;
+            |ip| match (grant.covers(ip, is_public), clearance.judge(target, ip, is_public)) {
+                (false, verdict)
+                    if verdict.is_ok() || !grant.covers_name() && target.host != Host::Ip(ip) =>
+                {
+                    Err(refusal())
+                }
+                (_, verdict) => verdict,
+            };
+        let dialled = K::dial(
+            &self.dialer,
+            target,
+            Dialing { policy: &policy, is_unfragmented, ..Dialing::default() },
+        )
+        .await;
         let (socket, address) = dialled.map_err(|ending| match ending.reason {
             Reason::DnsError | Reason::DnsTimeout if !grant.covers_name() => refusal(),
-            _ => ending,
+            _ => clearance.disguise(target, ending),
         })?;
         let mut record = permit.record();
         record.address = Some(address);
@@ -114,19 +126,9 @@ impl Exit {
     fn objection(&self, record: &Record) -> Option<Ending> {
         let (entry, target, ip) =
             (record.entry.as_ref()?, record.target.as_ref()?.authority()?, record.address?.ip());
-        let grant = self.expose.read().grant(entry, target);
-        let is_allowed = grant.is_some_and(|grant| grant.permits(ip, |ip| self.is_public(ip)));
+        let grant = self.expose.read().grant(Some(entry), target);
+        let is_allowed = grant.covers(ip, |ip| self.dialer.is_public(ip));
         (!is_allowed).then(|| not_exposed(&record.node, entry, target))
-    }
-
-    /// The node's own addresses do not count, since its services may trust what comes from itself.
-    fn is_public(&self, ip: IpAddr) -> bool {
-        let mut cached = self.own_addresses.lock();
-        if cached.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > ADDRESSES_LIFE) {
-            *cached =
-                farspan_sys::host::addresses().ok().map(|addresses| (Instant::now(), addresses));
-        }
-        is_public(ip) && cached.as_ref().is_some_and(|(_, own)| !own.contains(&ip))
     }
 }
 

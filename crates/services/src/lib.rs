@@ -3,18 +3,22 @@
 //! with any way out.
 
 pub mod connect;
+mod crowd;
 mod door;
 mod exit;
 pub mod forward;
 mod handover;
 mod port;
 pub mod probe;
+mod proxy;
 pub mod publish;
 mod route;
+mod service;
 mod set;
 mod siblings;
 
 pub use exit::Exit;
 pub use handover::Tie;
 pub use route::Router;
+pub use service::{Materials, Service, relays};
 pub use set::{Prepared, Services};

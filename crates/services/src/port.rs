@@ -6,8 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use farspan_flow::{Budget, Datagrams};
-use farspan_model::{DropCause, Ending};
+use farspan_flow::Datagrams;
+use farspan_model::{DropCause, Ending, Reason};
+use farspan_transport::carrier::{Lineage, ServerTls};
+use farspan_transport::http::three;
 use farspan_transport::{Binder, Bound, Caller, Cores, Reception, Spot, TcpListener, UdpListener};
 use parking_lot::RwLock;
 use tokio::runtime::Handle;
@@ -16,19 +18,33 @@ use tokio::task::JoinSet;
 use crate::Tie;
 use crate::door::Door;
 use crate::handover::Legs;
+use crate::proxy::Proxy;
 
 /// A port that is bound, and not read yet. Dropping it changes nothing.
 pub(crate) struct Closed {
     tcp: Vec<(Handle, TcpListener)>,
     udp: Vec<(Handle, UdpListener)>,
+    quic: Option<three::Listener>,
+    door: Doorway,
     bound: Bound,
 }
 
 pub(crate) struct Port {
-    door: Arc<RwLock<Arc<Door>>>,
+    door: Doorway,
+    quic: Option<three::Listener>,
     readers: JoinSet<()>,
     udp: Vec<(UdpListener, Legs)>,
     bound: Bound,
+}
+
+#[derive(Clone)]
+struct Doorway(Arc<RwLock<Arc<Door>>>);
+
+/// What ports are made with.
+pub(crate) struct Site {
+    pub binder: Arc<dyn Binder>,
+    pub cores: Cores,
+    pub lineage: Arc<Lineage>,
 }
 
 struct Desk<'a> {
@@ -37,22 +53,29 @@ struct Desk<'a> {
 }
 
 impl Closed {
-    /// Listens on `threads` of the cores.
+    /// Listens on `threads` of the cores, for a door like `door`.
     pub fn bind(
-        binder: &Arc<dyn Binder>,
+        Site { binder, cores, lineage }: &Site,
         spot: &Spot,
         threads: usize,
-        cores: &Cores,
-        budget: &Budget,
+        door: Door,
     ) -> io::Result<Self> {
-        let mut bound = Bound::new(binder, spot.clone(), threads)?;
+        let (mut bound, budget) =
+            (Bound::new(binder, spot.clone(), threads)?, door.account().budget().clone());
+        let tls = door.proxy().and_then(Proxy::http3).filter(|_| spot.quic).cloned();
+        let door = Doorway(Arc::new(RwLock::new(door.into())));
+        let quic = tls
+            .map(|tls| {
+                three::Listener::new(&mut bound, lineage, cores, &tls, &budget, door.clone())
+            })
+            .transpose()?;
         let mut sockets = std::mem::take(&mut bound.sockets);
         // There are fewer if systemd or an earlier worker chose the number. Threads can share a TCP
         // socket, but a UDP client's datagrams must all reach one.
         for index in 0..threads.saturating_sub(sockets.len()) * usize::from(!spot.udp) {
             sockets.push(sockets[index].try_clone()?);
         }
-        let mut port = Self { tcp: Vec::new(), udp: Vec::new(), bound };
+        let mut port = Self { tcp: Vec::new(), udp: Vec::new(), quic, door, bound };
         for (socket, core) in sockets.into_iter().zip(cores.cycle()) {
             let _on_core = core.enter();
             match spot.udp {
@@ -69,8 +92,15 @@ impl Closed {
 
     /// Takes over the flows in `ties`, and starts to read.
     pub fn open(self, door: Door, ties: &[Tie]) -> Port {
-        let door = Arc::new(RwLock::new(Arc::new(door)));
-        let mut port = Port { door, readers: JoinSet::new(), udp: Vec::new(), bound: self.bound };
+        let mut port = Port {
+            door: self.door,
+            quic: self.quic,
+            readers: JoinSet::new(),
+            udp: Vec::new(),
+            bound: self.bound,
+        };
+        port.set_door(door);
+        port.quic.iter().for_each(|listener| listener.read(&mut port.readers));
         for (core, listener) in self.tcp {
             port.readers.spawn_on(accept(listener, port.door.clone()), &core);
         }
@@ -79,12 +109,12 @@ impl Closed {
             for tie in ties.iter().filter(|tie| tie.socket == index) {
                 if let Some(client) = listener.adopt(tie.caller()) {
                     let heirloom = legs.heirloom(tie.caller(), Some(tie.leg.clone()));
-                    door.read().receive_datagrams(tie.caller(), client, Ok(()), heirloom);
+                    door.get().receive_datagrams(tie.caller(), client, Ok(()), heirloom);
                 }
             }
             port.udp.push((listener.clone(), legs.clone()));
             port.readers.spawn(async move {
-                listener.run(|| Desk { door: door.read().clone(), legs: &legs }).await
+                listener.run(|| Desk { door: door.get(), legs: &legs }).await
             });
         }
         port
@@ -97,13 +127,13 @@ impl Port {
     }
 
     pub fn set_door(&self, door: Door) {
-        *self.door.write() = door.into();
+        *self.door.0.write() = door.into();
     }
 
     /// Counts the datagrams that found a socket full, before any flow could.
     pub fn audit(&self) {
         let overflowed = self.udp.iter().map(|(listener, _)| listener.take_overflowed()).sum();
-        self.door.read().account().count_drops(DropCause::QueueFull, overflowed);
+        self.door.get().account().count_drops(DropCause::QueueFull, overflowed);
     }
 
     pub fn ties(&self) -> impl Iterator<Item = Tie> {
@@ -119,6 +149,11 @@ impl Port {
     pub async fn close(mut self, ending: &Ending) {
         self.stop().await;
         self.udp.iter().for_each(|(listener, _)| listener.close(ending));
+        // After an upgrade they live on what the successor passes them.
+        self.quic
+            .iter()
+            .filter(|_| ending.reason != Reason::Upgraded)
+            .for_each(|listener| listener.close_connections(ending));
         // A flow that is still dialling holds its socket a little longer.
         for _ in 0..100 {
             if self.udp.iter().all(|(listener, _)| listener.is_idle()) {
@@ -129,11 +164,31 @@ impl Port {
     }
 }
 
-async fn accept(listener: TcpListener, door: Arc<RwLock<Arc<Door>>>) {
+async fn accept(listener: TcpListener, door: Doorway) {
     loop {
         let (sender, socket) = listener.accept().await;
-        let door = door.read().clone();
-        door.receive(sender, socket);
+        door.get().receive(sender, socket);
+    }
+}
+
+impl Doorway {
+    fn get(&self) -> Arc<Door> {
+        self.0.read().clone()
+    }
+}
+
+impl three::Reception for Doorway {
+    /// QUIC has no place for a PROXY header, so the senders that must send one cannot use it.
+    fn tls_for(&self, client: IpAddr) -> Option<ServerTls> {
+        let door = Some(self.get())
+            .filter(|door| door.account().admits(client) && !door.is_proxy(client))?;
+        door.proxy().filter(|proxy| !proxy.is_stopping())?.http3().cloned()
+    }
+
+    fn accept(&self, connection: three::Incoming) {
+        if let Some(proxy) = self.get().proxy() {
+            proxy.attend_quic(connection);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! From a target to an end: this node dials it, or a trunk leads to the node that does.
+//! From a target to an end: this node dials it, a trunk leads to the node that does, or a relay is asked.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -10,7 +10,10 @@ use farspan_flow::{
     carry_datagrams, carry_stream,
 };
 use farspan_mesh::{Channel, Mesh};
-use farspan_model::{Authority, Ending, FlowId, NodeName, Party, Protocol, Reason, Target};
+use farspan_model::{
+    Authority, Clearance, Ending, FlowId, NodeName, Party, Protocol, Reason, Target,
+};
+use farspan_transport::relay::{Relays, Via};
 use farspan_transport::{Dialer, Dialing, Egress};
 use farspan_wire::requests::{Dial, Visit};
 
@@ -19,19 +22,36 @@ pub struct Router {
     pub mesh: Arc<Mesh>,
 }
 
-/// What an exit is told of a flow, for its own record.
+/// A service's way out: by the router, or through its relays.
+#[derive(Clone)]
+pub(crate) struct Outlet {
+    pub router: Arc<Router>,
+    pub egress: Arc<Egress>,
+    pub relays: Option<Arc<Relays>>,
+}
+
+/// What an exit or a relay is told of a flow.
 #[derive(Clone, Copy)]
 pub(crate) struct Errand<'a> {
     pub id: FlowId,
     pub service: &'a str,
     pub client: SocketAddr,
     pub server: Option<SocketAddr>,
+    pub clearance: Option<&'a Clearance>,
+    pub via: Via<'a>,
 }
 
 /// What differs between a byte stream and datagrams, so that the rest is written once.
 pub(crate) trait Kind: 'static {
     type Channel: FarEnd + ?Sized;
     const PROTOCOL: Protocol;
+
+    fn through(
+        relays: &Relays,
+        target: &Authority,
+        via: Via<'_>,
+        dialing: Dialing<'_>,
+    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send;
 
     fn dial(
         dialer: &Dialer,
@@ -62,6 +82,29 @@ impl<'a> Errand<'a> {
             service,
             client: ([0, 0, 0, 0], 0).into(),
             server: None,
+            clearance: None,
+            via: &[],
+        }
+    }
+}
+
+impl Outlet {
+    /// As [`Router::reach`], from the service's own sources.
+    pub async fn reach<K: Kind>(
+        &self,
+        errand: Errand<'_>,
+        target: &Target,
+        dialing: Dialing<'_>,
+    ) -> Result<(EndOf<K>, Option<SocketAddr>), Ending> {
+        match (&self.relays, target.authority()) {
+            (Some(relays), Some(target)) => {
+                Ok((K::through(relays, target, errand.via, dialing).await?, None))
+            }
+            _ => {
+                self.router
+                    .reach::<K>(errand, target, Dialing { egress: &self.egress, ..dialing })
+                    .await
+            }
         }
     }
 }
@@ -84,8 +127,14 @@ impl Router {
             }
             (Target::Net { authority, .. }, Some(exit)) => {
                 let Errand { id, service, client, .. } = errand;
-                let request =
-                    Dial { id, service: service.into(), client, target: authority.clone() };
+                let request = Dial {
+                    id,
+                    service: service.into(),
+                    client,
+                    target: authority.clone(),
+                    clearance: errand.clearance.cloned(),
+                    is_unfragmented: dialing.is_unfragmented,
+                };
                 let channel = self.mesh.open(exit, K::PROTOCOL, &request, dialing.timeout);
                 Ok((K::on_trunk(channel.await?), None))
             }
@@ -138,6 +187,15 @@ impl Kind for Tcp {
     type Channel = dyn StreamChannel;
     const PROTOCOL: Protocol = Protocol::Tcp;
 
+    fn through(
+        relays: &Relays,
+        target: &Authority,
+        via: Via<'_>,
+        dialing: Dialing<'_>,
+    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send {
+        relays.tcp(target, via, dialing)
+    }
+
     fn dial(
         dialer: &Dialer,
         target: &Authority,
@@ -163,6 +221,15 @@ impl Kind for Tcp {
 impl Kind for Udp {
     type Channel = dyn DatagramChannel;
     const PROTOCOL: Protocol = Protocol::Udp;
+
+    fn through(
+        relays: &Relays,
+        target: &Authority,
+        via: Via<'_>,
+        dialing: Dialing<'_>,
+    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send {
+        relays.udp(target, via, dialing)
+    }
 
     fn dial(
         dialer: &Dialer,

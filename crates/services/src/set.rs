@@ -4,13 +4,15 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farspan_model::{Ending, Party, Protocol, Ranged, Reason};
+use farspan_flow::Ledger;
+use farspan_model::{Ending, Party, Ranged, Reason};
 use farspan_transport::acme::{Acme, Settings};
+use farspan_transport::carrier::Lineage;
 use farspan_transport::{Binder, Cores, Spot};
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
@@ -18,9 +20,9 @@ use tokio::task::JoinSet;
 use crate::Router;
 use crate::Tie;
 use crate::door::{Door, Way};
-use crate::forward::Forward;
-use crate::port::{Closed, Port};
+use crate::port::{Closed, Port, Site};
 use crate::publish::Publisher;
+use crate::service::{Materials, Service, Workshop};
 use crate::siblings::Siblings;
 
 /// A longer range has one socket for each port, dealt out among the threads, to save descriptors.
@@ -33,8 +35,10 @@ pub struct Services {
     pub acme: Arc<Acme>,
     pub publisher: Arc<Publisher>,
     siblings: Arc<Siblings>,
-    binder: Arc<dyn Binder>,
-    cores: Cores,
+    site: Site,
+    ledger: Arc<Ledger>,
+    router: Arc<Router>,
+    state_dir: PathBuf,
     ports: HashMap<Spot, Port>,
     running: Vec<Running>,
 }
@@ -46,7 +50,7 @@ pub struct Prepared {
 }
 
 struct Running {
-    forward: Arc<Forward>,
+    service: Arc<Service>,
     /// With the ports that the kernel chose.
     addresses: Vec<Ranged<SocketAddr>>,
     upkeep: JoinSet<()>,
@@ -56,8 +60,10 @@ impl Services {
     pub fn new(
         state_dir: &Path,
         router: &Arc<Router>,
+        ledger: &Arc<Ledger>,
         binder: Arc<dyn Binder>,
         cores: Cores,
+        lineage: Arc<Lineage>,
     ) -> Self {
         let siblings = Arc::new(Siblings::new(router.clone()));
         let asked = siblings.clone();
@@ -70,28 +76,48 @@ impl Services {
             acme,
             publisher: Publisher::new(&router.mesh),
             siblings,
-            binder,
-            cores,
+            site: Site { binder, cores, lineage },
+            ledger: ledger.clone(),
+            router: router.clone(),
+            state_dir: state_dir.into(),
             ports: HashMap::new(),
             running: Vec::new(),
         }
     }
 
-    /// Binds what `forwards` listen on and the running services do not.
+    /// Services that take no flows yet. Each takes over from a running one of its name.
+    pub fn build(
+        &self,
+        plans: Vec<(farspan_config::Service, Materials)>,
+    ) -> Result<Vec<Arc<Service>>> {
+        let earlier: HashMap<_, _> =
+            self.running.iter().map(|it| (&it.service.plan.name, &*it.service)).collect();
+        let quic_secret =
+            &|| Ok(farspan_store::ensure_key(&self.state_dir.join("quic.key"))?.serialize_der());
+        let workshop =
+            Workshop { ledger: &self.ledger, router: &self.router, acme: &self.acme, quic_secret };
+        let build = |(plan, materials): (farspan_config::Service, _)| {
+            let earlier = earlier.get(&plan.name).copied();
+            Service::new(plan, materials, &workshop, earlier).map(Arc::new)
+        };
+        plans.into_iter().map(build).collect()
+    }
+
+    /// Binds what `services` listen on and the running services do not.
     pub fn prepare<'a>(
         &self,
-        forwards: impl Iterator<Item = &'a Arc<Forward>>,
+        services: impl Iterator<Item = &'a Arc<Service>>,
     ) -> Result<Prepared> {
         let mut prepared =
             Prepared { services: Vec::new(), doors: HashMap::new(), new_ports: HashMap::new() };
-        for forward in forwards {
-            let ranges = forward.plan.listen.iter().enumerate();
+        for service in services {
+            let ranges = service.plan.listen.iter().enumerate();
             let addresses: Result<_> = ranges
-                .map(|(index, &range)| self.listen(&mut prepared, forward, index, range))
+                .map(|(index, &range)| self.listen(&mut prepared, service, index, range))
                 .collect();
-            let addresses = addresses.with_context(|| format!("service {}", forward.plan.name))?;
+            let addresses = addresses.with_context(|| format!("service {}", service.plan.name))?;
             prepared.services.push(Running {
-                forward: forward.clone(),
+                service: service.clone(),
                 addresses,
                 upkeep: JoinSet::new(),
             });
@@ -104,15 +130,18 @@ impl Services {
     pub async fn commit(&mut self, prepared: Prepared, acme: Settings, ties: Vec<Tie>) -> usize {
         let Prepared { mut services, doors, mut new_ports } = prepared;
         let mut earlier: HashMap<_, _> =
-            self.running.drain(..).map(|it| (it.forward.plan.name.clone(), it)).collect();
+            self.running.drain(..).map(|it| (it.service.plan.name.clone(), it)).collect();
         let mut closed = 0;
-        for Running { forward, upkeep, .. } in &mut services {
-            match earlier.remove(&forward.plan.name).filter(|it| Arc::ptr_eq(&it.forward, forward))
-            {
-                Some(same) => *upkeep = same.upkeep,
-                None => closed += forward.start(upkeep),
+        for Running { service, upkeep, .. } in &mut services {
+            match earlier.remove(&service.plan.name) {
+                Some(same) if Arc::ptr_eq(&same.service, service) => *upkeep = same.upkeep,
+                replaced => {
+                    replaced.inspect(|it| it.service.retire(Some(service)));
+                    closed += service.start(upkeep, self.site.cores.next());
+                }
             }
         }
+        earlier.values().for_each(|removed| removed.service.retire(None));
         self.running = services;
 
         let mut ties_by_port: HashMap<_, Vec<_>> = HashMap::new();
@@ -126,11 +155,11 @@ impl Services {
                 self.ports.insert(spot, port.open(door, ties));
             }
         }
-        self.publisher.tend(self.running.iter().map(|it| &it.forward), &self.acme);
+        self.publisher.tend(self.running.iter().map(|it| &it.service), &self.acme);
         *self.siblings.listed.lock() = acme.nodes.clone();
         // The ports are open by now, for the CA to call.
         let by_acme = self.running.iter().filter_map(|it| {
-            Some((it.forward.acme_names()?.clone(), it.forward.certificate.clone()?))
+            Some((it.service.acme_names()?.clone(), it.service.certificate.clone()?))
         });
         self.acme.tend(acme, by_acme.collect());
         close(unwanted, Reason::Shutdown).await;
@@ -138,8 +167,8 @@ impl Services {
     }
 
     /// Each service, and where it listens.
-    pub fn each(&self) -> impl Iterator<Item = (&Arc<Forward>, &[Ranged<SocketAddr>])> {
-        self.running.iter().map(|running| (&running.forward, &running.addresses[..]))
+    pub fn each(&self) -> impl Iterator<Item = (&Arc<Service>, &[Ranged<SocketAddr>])> {
+        self.running.iter().map(|running| (&running.service, &running.addresses[..]))
     }
 
     /// Brings the services' counts up to date with the kernel's.
@@ -155,13 +184,20 @@ impl Services {
     /// Closes the TCP listeners. UDP flows have no end to wait for, and are served on.
     pub async fn stop_accepting(&mut self) {
         self.publisher.withdraw();
+        self.running.iter().filter_map(|it| it.service.proxy()).for_each(|proxy| proxy.stop());
         close(self.ports.extract_if(|spot, _| !spot.udp).collect(), Reason::Shutdown).await;
+    }
+
+    /// Ends those UDP flows, and has the connections to relays close.
+    pub async fn stop_serving(&mut self) {
+        self.wind_down();
+        close(self.ports.extract_if(|spot, _| !spot.quic).collect(), Reason::Shutdown).await;
     }
 
     /// Leaves every port to a successor at once. Awaiting what it returns lets go of them.
     pub async fn retire(&mut self, settling: Duration) -> impl Future<Output = ()> + use<> {
         join_all(self.ports.values_mut().map(Port::stop)).await;
-        self.running.iter_mut().for_each(|running| running.upkeep.abort_all());
+        self.wind_down();
         self.acme.tend(Settings::default(), HashMap::new());
         let (ports, publisher) = (self.ports.drain().collect(), self.publisher.clone());
         async move {
@@ -171,37 +207,47 @@ impl Services {
         }
     }
 
+    fn wind_down(&mut self) {
+        for Running { service, upkeep, .. } in &mut self.running {
+            upkeep.abort_all();
+            service.retire(None);
+        }
+    }
+
     /// Sets up doors for entry number `index` of the service's `listen`.
     fn listen(
         &self,
         prepared: &mut Prepared,
-        forward: &Arc<Forward>,
+        service: &Arc<Service>,
         index: usize,
         mut range: Ranged<SocketAddr>,
     ) -> Result<Ranged<SocketAddr>> {
-        let threads = if range.more < SHORT_RANGE { self.cores.count() } else { 1 };
-        for &protocol in forward.plan.protocols {
+        let threads = if range.more < SHORT_RANGE { self.site.cores.count() } else { 1 };
+        for &protocol in service.plan.protocols {
             for (address, offset) in range.each() {
                 let spot =
-                    Spot::new(protocol, address, format_args!("{} {index}", forward.plan.name));
-                let spot = Spot { mptcp: forward.plan.mptcp && protocol == Protocol::Tcp, ..spot };
+                    Spot::new(protocol, address, format_args!("{} {index}", service.plan.name));
+                let spot = Spot {
+                    mptcp: service.plan.mptcp && !spot.udp,
+                    quic: service.proxy().is_some() && spot.udp,
+                    ..spot
+                };
+                let way = Way { service: service.clone(), offset };
                 let address = match (self.ports.get(&spot), prepared.new_ports.entry(spot.clone()))
                 {
                     (Some(port), _) => port.address(),
                     (None, Entry::Occupied(port)) => port.get().address(),
                     (None, Entry::Vacant(place)) => place
                         .insert(Closed::bind(
-                            &self.binder,
+                            &self.site,
                             &spot,
                             threads,
-                            &self.cores,
-                            forward.account.budget(),
+                            Door::new(address, way.clone(), self.acme.clone()),
                         )?)
                         .address(),
                 };
                 // If the kernel chose the port, the other protocol takes the same one.
                 range.first.set_port(address.port() - offset);
-                let way = Way { forward: forward.clone(), offset };
                 match prepared.doors.entry(spot) {
                     Entry::Occupied(door) => door.into_mut().add(way),
                     Entry::Vacant(place) => {

@@ -74,6 +74,12 @@ pub fn steer_by_connection_id(member: &Socket, count: usize) -> io::Result<()> {
     set_option(member, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
 }
 
+/// Undoes that, in case the socket has joined a group that QUIC was using.
+pub fn steer_by_address(member: &Socket) {
+    // It fails if there is nothing to undo.
+    let _ = set_option(member, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, &0);
+}
+
 fn group(
     mut address: SocketAddr,
     options: Options,

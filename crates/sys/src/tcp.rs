@@ -27,6 +27,10 @@ pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
     // These two only tune, and MPTCP refuses one or both on some kernels.
     let _ = socket.set_tcp_nodelay(true);
     let _ = socket.set_tcp_notsent_lowat(UNSENT);
+    forbid_clean_close(socket)
+}
+
+pub fn forbid_clean_close(socket: &Socket) -> io::Result<()> {
     socket.set_linger(Some(Duration::ZERO))
 }
 

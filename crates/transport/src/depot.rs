@@ -18,6 +18,8 @@ pub struct Spot {
     pub address: SocketAddr,
     pub udp: bool,
     pub mptcp: bool,
+    /// The sockets are steered by QUIC's connection IDs.
+    pub quic: bool,
     /// Tells apart those whose port the kernel chooses.
     pub owner: Option<String>,
 }
@@ -55,7 +57,7 @@ impl Spot {
     /// `owner` names what listens, among all else on the node.
     pub fn new(protocol: Protocol, address: SocketAddr, owner: impl std::fmt::Display) -> Self {
         let owner = (address.port() == 0).then(|| owner.to_string());
-        Self { address, udp: protocol == Protocol::Udp, mptcp: false, owner }
+        Self { address, udp: protocol == Protocol::Udp, mptcp: false, quic: false, owner }
     }
 }
 

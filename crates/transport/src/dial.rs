@@ -8,9 +8,10 @@ use std::pin::pin;
 use std::time::Duration;
 
 use farspan_flow::Socket;
-use farspan_model::{Authority, Ending, Host, Party, Reason};
+use farspan_model::{Authority, Ending, Host, Party, Reason, embedded, is_public};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::Egress;
@@ -22,9 +23,13 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RESOLUTION_DELAY: Duration = Duration::from_millis(50);
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
+/// How long the list of this machine's addresses is used before it is read again.
+const ADDRESSES_LIFE: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub struct Dialer {
     resolver: Resolver,
+    own_addresses: Mutex<Option<(Instant, Vec<IpAddr>)>>,
 }
 
 /// Passes an address, or says why not.
@@ -46,6 +51,8 @@ pub struct Dialing<'a> {
     pub policy: Policy<'a>,
     pub egress: &'a Egress,
     pub timeout: Duration,
+    /// Datagrams that do not fit the path are to be dropped.
+    pub is_unfragmented: bool,
 }
 
 impl Default for Dialing<'_> {
@@ -58,6 +65,7 @@ impl Default for Dialing<'_> {
             policy: &|_| Ok(()),
             egress: &ANY,
             timeout: CONNECT_TIMEOUT,
+            is_unfragmented: false,
         }
     }
 }
@@ -79,7 +87,14 @@ impl Dialer {
         target: &Authority,
         dialing: Dialing<'_>,
     ) -> Result<(Socket, SocketAddr), Ending> {
-        let attempt = |address| ready(dialing.egress.udp(address).map(|socket| (socket, address)));
+        let attempt = |address| {
+            ready(
+                dialing
+                    .egress
+                    .udp(address, dialing.is_unfragmented)
+                    .map(|socket| (socket, address)),
+            )
+        };
         self.race(target, Family::V4, dialing, attempt).await
     }
 
@@ -105,6 +120,23 @@ impl Dialer {
     pub async fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, Ending> {
         let addresses = self.resolve(name).await?.addresses;
         if addresses.is_empty() { Err(no_address(name)) } else { Ok(addresses) }
+    }
+
+    /// The node's own addresses do not count, since its services may trust what comes from itself.
+    pub fn is_public(&self, ip: IpAddr) -> bool {
+        is_public(ip) && ![ip].into_iter().chain(embedded(ip)).any(|ip| self.is_own(ip))
+    }
+
+    /// When it cannot tell, it says so of every address.
+    pub fn is_own(&self, ip: IpAddr) -> bool {
+        let mut cached = self.own_addresses.lock();
+        if cached.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > ADDRESSES_LIFE) {
+            *cached =
+                farspan_sys::host::addresses().ok().map(|addresses| (Instant::now(), addresses));
+        }
+        ip.is_loopback()
+            || ip.is_unspecified()
+            || cached.as_ref().is_none_or(|(_, own)| own.contains(&ip.to_canonical()))
     }
 
     /// Has the next lookup read `/etc/hosts` and `/etc/resolv.conf` again.

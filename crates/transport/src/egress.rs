@@ -51,9 +51,13 @@ impl Egress {
         }
     }
 
-    pub(crate) fn udp(&self, address: SocketAddr) -> Result<Socket, Ending> {
+    pub(crate) fn udp(&self, address: SocketAddr, is_unfragmented: bool) -> Result<Socket, Ending> {
         self.open(Protocol::Udp, address, |source| {
-            egress::udp(address, source).and_then(Socket::reader)
+            let socket = egress::udp(address, source)?;
+            if is_unfragmented {
+                farspan_sys::udp::forbid_fragments(&socket)?;
+            }
+            Socket::reader(socket)
         })
     }
 

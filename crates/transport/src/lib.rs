@@ -1,17 +1,21 @@
 //! Getting bytes in and out of a node: threads, listeners, DNS, dialers, TLS and QUIC.
 
 pub mod acme;
+mod ahead;
 pub mod carrier;
 mod cores;
 mod depot;
 mod dial;
 mod dns;
 mod egress;
+pub mod http;
 mod quic;
+pub mod relay;
 mod tcp;
 pub mod tls;
 mod udp;
 
+pub use ahead::{Ahead, HANDSHAKE_TIMEOUT};
 pub use cores::Cores;
 pub use depot::{Binder, Bound, Depot, Spot};
 pub use dial::{CONNECT_TIMEOUT, Dialer, Dialing, Family, Policy};

@@ -62,6 +62,7 @@ struct Association {
 
 impl UdpListener {
     pub fn new(socket: socket2::Socket, budget: Budget) -> io::Result<Self> {
+        farspan_sys::listen::steer_by_address(&socket);
         let socket = Socket::reader(socket)?;
         // Those were an earlier worker's to count.
         socket.take_overflowed();

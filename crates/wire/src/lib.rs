@@ -3,18 +3,28 @@
 //! Decoders take input from the network, so none of them panics or allocates more than it was
 //! given. Each skips what a later version may add: unknown frames, and fields at the end of one.
 
+pub mod capsule;
 pub mod enrol;
 mod fields;
 pub mod gossip;
 pub mod hello;
+pub mod http1;
+pub mod http3;
+pub mod masque;
 pub mod proxy;
 pub mod records;
+pub mod refusal;
 pub mod requests;
+pub mod socks;
+mod tlv;
 mod token;
 pub mod trunk;
 
 pub use fields::Malformed;
 pub use token::Token;
+
+/// The most that the head of an HTTP message may take, in any version.
+pub const MAX_HEAD: usize = 32 << 10;
 
 /// What a parser makes of the start of a stream.
 #[derive(Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use bytes::Bytes;
-use farspan_model::{Authority, FlowId, NodeName, Ports, Protocol, printable};
+use farspan_model::{Authority, Clearance, FlowId, Grant, NodeName, Ports, Protocol, printable};
 
 use crate::Malformed;
 use crate::fields::{Reader, encoded};
@@ -11,6 +11,9 @@ use crate::trunk::Generation;
 
 /// The most transit nodes on one path.
 pub const MAX_TRANSIT: usize = 7;
+
+/// The most prefixes in the clearance of one [`Dial`], which must fit a message.
+pub const MAX_PREFIXES: usize = 1000;
 
 pub trait Request: Sized {
     /// The [`Open::kind`](crate::trunk::Open::kind) that carries it.
@@ -27,6 +30,10 @@ pub struct Dial {
     pub service: String,
     pub client: SocketAddr,
     pub target: Authority,
+    /// The entry's own rules, if it is a proxy.
+    pub clearance: Option<Clearance>,
+    /// Datagrams that do not fit the path are to be dropped.
+    pub is_unfragmented: bool,
 }
 
 /// One hop of a circuit. The node that gets it passes it on to the first of `ahead`, or else is its end.
@@ -76,8 +83,21 @@ impl Request for Dial {
     const KIND: u64 = 1;
 
     fn encode(&self) -> Bytes {
-        let Self { id, service, client, target } = self;
-        encoded(|out| _ = out.array(&id.0.to_be_bytes()).text(service).text(client).text(target))
+        let Self { id, service, client, target, clearance, is_unfragmented } = self;
+        encoded(|out| {
+            out.array(&id.0.to_be_bytes())
+                .text(service)
+                .text(client)
+                .text(target)
+                .number((*is_unfragmented).into());
+            let grants =
+                clearance.iter().flat_map(|it| [&it.denied].into_iter().chain(&it.allowed));
+            out.number(grants.clone().count() as u64);
+            for Grant { any, public, prefixes, named } in grants {
+                out.number(u64::from(*any) | u64::from(*public) << 1 | u64::from(*named) << 2)
+                    .texts(prefixes);
+            }
+        })
     }
 
     fn decode(request: Bytes) -> Result<Self, Malformed> {
@@ -87,6 +107,8 @@ impl Request for Dial {
             service: name(fields)?,
             client: fields.text()?,
             target: fields.text()?,
+            is_unfragmented: fields.number()? & 1 != 0,
+            clearance: clearance(fields)?,
         })
     }
 }
@@ -189,6 +211,15 @@ impl Request for Challenge {
     fn decode(request: Bytes) -> Result<Self, Malformed> {
         Reader(request).text().map(Self)
     }
+}
+
+fn clearance(fields: &mut Reader) -> Result<Option<Clearance>, Malformed> {
+    let grant = |fields: &mut Reader| {
+        let (flags, prefixes) = (fields.number()?, fields.list(MAX_PREFIXES, Reader::text)?);
+        Ok(Grant { any: flags & 1 != 0, public: flags & 2 != 0, named: flags & 4 != 0, prefixes })
+    };
+    let mut grants = fields.list(8, grant)?.into_iter();
+    Ok(grants.next().map(|denied| Clearance { denied, allowed: grants.collect() }))
 }
 
 fn id(fields: &mut Reader) -> Result<FlowId, Malformed> {

@@ -8,23 +8,13 @@ use std::sync::Arc;
 use farspan_model::{Balance, Berth, Host, NodeName, Protocol, Ranged, Target};
 use farspan_wire::proxy::Version;
 
-use super::ports::{Ports, covers};
-use super::service::{self, COMMON_KEYS};
+use super::ports::covers;
+use super::service::{self, COMMON_KEYS, Context, LISTENER_KEYS};
 use crate::reader::{Result, Table, Value};
-use crate::{Forward, Member};
+use crate::{Forward, Member, Role, Service};
 
-const KEYS: [&str; 10] = [
-    "name",
-    "protocol",
-    "to",
-    "exits",
-    "balance",
-    "health",
-    "tls",
-    "target_tls",
-    "send_proxy_protocol",
-    "source",
-];
+const KEYS: [&str; 7] =
+    ["protocol", "to", "exits", "balance", "health", "target_tls", "send_proxy_protocol"];
 const PROTOCOLS: [(&str, &[Protocol]); 3] =
     [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::ALL)];
 const VERSIONS: [(&str, Version); 2] = [("v1", Version::V1), ("v2", Version::V2)];
@@ -34,33 +24,20 @@ const MAX_TARGETS: usize = 4096;
 /// `sun_path`, less its closing zero.
 const MAX_UNIX_PATH: usize = 107;
 
-pub(super) fn forward(
-    value: Value<'_>,
-    folder: &Path,
-    names: &mut HashSet<Arc<str>>,
-    ports: &mut Ports,
-) -> Result<Forward> {
-    let table = value
-        .table("[[forward]]", &[&KEYS[..], &["listen", "sni", "mptcp"], &COMMON_KEYS].concat())?;
-    let name = service::name(table.require("name", "web")?, names)?;
-    let addresses = table.require("listen", "127.0.0.1:8080")?;
-    let forward =
-        compile(&table, folder, name, addresses.nonempty_list(Value::parse)?, Vec::new())?;
-    ports.claim(&forward).map_err(|error| addresses.problem(error.problem, error.hint))?;
-    Ok(forward)
+pub(super) fn forward(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+    let table = value.table("[[forward]]", &[&KEYS[..], &LISTENER_KEYS, &COMMON_KEYS].concat())?;
+    let name = service::name(table.require("name", "web")?, &mut context.names)?;
+    let listen = table.require("listen", "127.0.0.1:8080")?.nonempty_list(Value::parse)?;
+    compile(&table, context, name, listen, Vec::new())
 }
 
-pub(super) fn publish(
-    value: Value<'_>,
-    folder: &Path,
-    names: &mut HashSet<Arc<str>>,
-) -> Result<Forward> {
+pub(super) fn publish(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
     let table =
         value.table("[[publish]]", &[&KEYS[..], &["on", "backup"], &COMMON_KEYS].concat())?;
-    let name = service::name(table.require("name", "ssh")?, names)?;
+    let name = service::name(table.require("name", "ssh")?, &mut context.names)?;
     compile(
         &table,
-        folder,
+        context,
         name,
         Vec::new(),
         table.require("on", "ams:20022")?.nonempty_list(Value::parse)?,
@@ -69,29 +46,22 @@ pub(super) fn publish(
 
 fn compile(
     table: &Table<'_>,
-    folder: &Path,
+    context: &mut Context<'_>,
     name: Arc<str>,
     listen: Vec<Ranged<SocketAddr>>,
     on: Vec<Berth>,
-) -> Result<Forward> {
+) -> Result<Service> {
     let lengths: Vec<_> = listen
         .iter()
         .map(|range| range.more)
         .chain(on.iter().map(|it| it.ports.last - it.ports.first))
         .collect();
-    let modes: Vec<_> = Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect();
-    let forward = Forward {
-        name,
-        protocols: table
-            .optional("protocol", |value| value.word("a protocol", &PROTOCOLS))?
-            .unwrap_or(&[Protocol::Tcp]),
-        to: members(table, folder, &listen, &lengths)?,
-        listen,
-        on,
-        is_backup: table.optional("backup", Value::flag)?.unwrap_or(false),
-        common: service::common(table)?,
-        sni: table.items("sni", Value::parse)?,
-        tls: table.optional("tls", |value| service::tls(value, folder))?,
+    let (folder, modes) =
+        (context.folder, Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect::<Vec<_>>());
+    // A relay's loopback is not this node's.
+    let own = if table.get("through").is_some() { &[][..] } else { &listen };
+    let forward = Arc::new(Forward {
+        to: members(table, folder, own, &lengths)?,
         balance: table
             .optional("balance", |value| value.word("a way to balance", &modes))?
             .unwrap_or(Balance::LeastFlows),
@@ -101,20 +71,38 @@ fn compile(
             .flatten(),
         send_proxy_protocol: table
             .optional("send_proxy_protocol", |value| value.word("a version", &VERSIONS))?,
-        source: table.list("source", Value::parse)?,
-        mptcp: table.optional("mptcp", Value::flag)?.unwrap_or(false),
-    };
-    check_combination(table, &forward).map(|()| forward)
+    });
+    let protocols = table
+        .optional("protocol", |value| value.word("a protocol", &PROTOCOLS))?
+        .unwrap_or(&[Protocol::Tcp]);
+    let is_backup = table.optional("backup", Value::flag)?.unwrap_or(false);
+    let service = service::complete(
+        table,
+        context,
+        Service {
+            listen,
+            on,
+            is_backup,
+            ..Service::new(name, protocols, Role::Forward(forward.clone()))
+        },
+    )?;
+    check_combination(table, &service, &forward).map(|()| service)
 }
 
-fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
+fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) -> Result<()> {
     let targets = || forward.to.iter().map(|member| &member.target.first);
     let has_unix = targets().any(|target| target.authority().is_none());
-    let has_udp = forward.protocols.contains(&Protocol::Udp);
+    let has_udp = service.protocols.contains(&Protocol::Udp);
     let apart = "give UDP a service of its own";
     let dials = targets().any(|target| matches!(target, Target::Net { exit: None, .. }));
     let is_nameless = forward.target_tls.as_ref().is_some_and(|tls| tls.name.is_none());
     let conflicts = [
+        (
+            !targets().all(|target| matches!(target, Target::Net { exit: None, .. })),
+            "through",
+            "is for targets that are HOST:PORT alone",
+            "a relay cannot dial a Unix socket, or ask a node to dial",
+        ),
         (
             !forward.to.iter().any(|member| member.is_auto),
             "exits",
@@ -122,7 +110,7 @@ fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
             "remove it",
         ),
         (
-            has_udp && !forward.on.is_empty(),
+            has_udp && !service.on.is_empty(),
             "accept_proxy_protocol",
             "is for TCP alone in [[publish]]",
             apart,
@@ -138,7 +126,7 @@ fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
             "write \"v2\"",
         ),
         (
-            forward.protocols == [Protocol::Udp] && forward.mptcp,
+            service.protocols == [Protocol::Udp] && service.mptcp,
             "mptcp",
             "is for TCP alone",
             "remove it",
@@ -150,7 +138,7 @@ fn check_combination(table: &Table<'_>, forward: &Forward) -> Result<()> {
             "write { name = \"app.internal\" }",
         ),
         (
-            !dials && !forward.source.is_empty(),
+            !dials && !service.source.is_empty(),
             "source",
             "is for addresses that this node dials, and `to` has none",
             "remove it",

@@ -3,6 +3,8 @@
 
 mod forward;
 mod ports;
+mod proxy;
+mod relay;
 mod service;
 
 use std::collections::HashSet;
@@ -10,11 +12,12 @@ use std::path::{Path, PathBuf};
 
 use farspan_model::units::parse_size;
 use farspan_model::{
-    AddressRule, Expose, ExposeRule, Offer, ParseError, Protocol, Transport, parse_listen,
+    AddressRule, Offer, ParseError, Protocol, Rule, Rules, Transport, Trust, parse_listen,
 };
 use farspan_wire::Token;
 use farspan_wire::gossip::MAX_ADDRESSES;
 pub use ports::Ports;
+use service::Context;
 use toml::de::DeTable;
 
 use crate::reader::{Result, Table, Value, document};
@@ -29,17 +32,24 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         document.get_ref(),
         "the file",
         0..0,
-        &["node", "admin", "mesh", "acme", "forward", "publish"],
+        &["node", "admin", "mesh", "acme", "relay", "forward", "publish", "proxy"],
     )?;
-    let (mut ports, mut names) = (Ports::default(), HashSet::new());
+    let relays = root.optional("relay", |all| {
+        all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
+    })?;
+    let relays = relays.into_iter().flatten().map(|relay| (relay.name.clone(), relay)).collect();
+    let context = &mut Context { folder, relays, names: HashSet::new(), ports: Ports::default() };
     Ok(Plan {
         node: root.optional("node", |value| node(value, folder))?.unwrap_or_default(),
-        admin: root.optional("admin", |value| admin(value, folder, &mut ports))?,
-        mesh: root.optional("mesh", |value| mesh(value, folder, &mut ports))?.unwrap_or_default(),
+        admin: root.optional("admin", |value| admin(value, folder, &mut context.ports))?,
+        mesh: root
+            .optional("mesh", |value| mesh(value, folder, &mut context.ports))?
+            .unwrap_or_default(),
         acme: root.optional("acme", |value| acme(value, folder))?.unwrap_or_default(),
-        forwards: [
-            root.list("forward", |value| forward::forward(value, folder, &mut names, &mut ports))?,
-            root.list("publish", |value| forward::publish(value, folder, &mut names))?,
+        services: [
+            root.list("forward", |value| forward::forward(value, context))?,
+            root.list("publish", |value| forward::publish(value, context))?,
+            root.list("proxy", |value| proxy::proxy(value, context))?,
         ]
         .concat(),
         is_empty: document.get_ref().is_empty(),
@@ -121,7 +131,12 @@ fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
             .optional("transport", |value| value.word("a transport", &transports))?
             .flatten(),
         transit: table.optional("transit", Value::flag)?,
-        expose: Expose(table.list("expose", expose_rule)?),
+        expose: Rules::new(
+            table.list("expose", |value| {
+                rule(value, "an `expose` rule", &["target", "nodes", "within"])
+            })?,
+            Trust::ExactNames,
+        ),
         join: table.optional("join", |value| secret(value, folder))?,
     })
 }
@@ -137,11 +152,12 @@ fn offer(value: Value<'_>) -> Result<Offer> {
     })
 }
 
-fn expose_rule(value: Value<'_>) -> Result<ExposeRule> {
+/// A rule that opens a target. `keys` are those that its table form may have.
+fn rule(value: Value<'_>, name: &str, keys: &[&str]) -> Result<Rule> {
     if !value.is_table() {
-        return Ok(ExposeRule { target: value.parse()?, nodes: None, within: None });
+        return value.parse::<AddressRule>().map(Rule::from);
     }
-    let table = value.table("an `expose` rule", &["target", "nodes", "within"])?;
+    let table = value.table(name, keys)?;
     let target: AddressRule = table.require("target", "127.0.0.1:22")?.parse()?;
     let within = table.optional("within", |all| match target.is_for_names() {
         true => all.nonempty_list(|value| value.parse_with(AddressRule::parse_prefix)),
@@ -150,7 +166,7 @@ fn expose_rule(value: Value<'_>) -> Result<ExposeRule> {
             "remove it; the target already says where",
         )),
     })?;
-    Ok(ExposeRule {
+    Ok(Rule {
         target,
         nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
         within,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use farspan_model::{ClientRule, NameRule, ParseError, Protocol};
 
-use crate::Forward;
+use crate::Service;
 
 /// Pairs of a port and a server name. A whole range of ports for both protocols fits several times.
 const MAX_CLAIMS: usize = 1_000_000;
@@ -43,12 +43,12 @@ impl Ports {
         self.add(address.port(), protocol, listener).map(|()| address)
     }
 
-    pub fn claim(&mut self, forward: &Forward) -> Result<(), ParseError> {
-        let owner: Arc<str> = format!("service {}", forward.name).into();
-        let terms = Arc::new((forward.common.proxies.clone(), forward.mptcp));
-        for (address, _) in forward.listen.iter().flat_map(|range| range.each()) {
-            for &protocol in forward.protocols {
-                let rules = forward.name_rules().iter().filter(|_| protocol == Protocol::Tcp);
+    pub fn claim(&mut self, service: &Service) -> Result<(), ParseError> {
+        let owner: Arc<str> = format!("service {}", service.name).into();
+        let terms = Arc::new((service.common.proxies.clone(), service.mptcp));
+        for (address, _) in service.listen.iter().flat_map(|range| range.each()) {
+            for &protocol in service.protocols {
+                let rules = service.name_rules().iter().filter(|_| protocol == Protocol::Tcp);
                 let names = rules.map(|rule| (rule.clone(), owner.clone())).collect();
                 self.add(
                     address.port(),

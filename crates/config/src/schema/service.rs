@@ -1,6 +1,6 @@
 //! The keys that mean the same on every kind of service, or wherever they make sense.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +9,22 @@ use farspan_model::units::{parse_bandwidth, parse_rate};
 use farspan_model::{ClientRule, Clients, Host, Limits, ParseError};
 
 use crate::reader::{Result, Table, Value};
-use crate::{CertificateSource, Common, Health, TargetTls, Tls};
+use crate::{CertificateSource, Common, Health, Ports, Relay, Service, TargetTls, Tls};
 
-pub(super) const COMMON_KEYS: [&str; 5] =
-    ["accept_proxy_protocol", "allow", "deny", "limits", "idle_timeout"];
+pub(super) const COMMON_KEYS: [&str; 9] = [
+    "name",
+    "accept_proxy_protocol",
+    "allow",
+    "deny",
+    "limits",
+    "idle_timeout",
+    "tls",
+    "source",
+    "through",
+];
+pub(super) const LISTENER_KEYS: [&str; 3] = ["listen", "sni", "mptcp"];
+/// Each hop takes 48 bytes from a QUIC packet, and the innermost needs 1,252.
+const MAX_HOPS: usize = 4;
 
 const MAX_NAME: usize = 64;
 const MAX_FLOWS: usize = 100_000_000;
@@ -22,23 +34,70 @@ const MAX_ACME_NAMES: usize = 100;
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// What a service is read against: the rest of the file.
+pub(super) struct Context<'a> {
+    pub folder: &'a Path,
+    pub relays: HashMap<String, Relay>,
+    /// Of the earlier services.
+    pub names: HashSet<Arc<str>>,
+    pub ports: Ports,
+}
+
+/// Reads the keys that `service` has in common with other kinds, and claims its ports.
+pub(super) fn complete(
+    table: &Table<'_>,
+    context: &mut Context<'_>,
+    service: Service,
+) -> Result<Service> {
+    let relay = |value: Value<'_>| {
+        let unknown = || {
+            value.problem(
+                "no relay has this name",
+                "describe it in a table of its own, as in [relay.NAME]",
+            )
+        };
+        context.relays.get(&value.text()?).cloned().ok_or_else(unknown)
+    };
+    let service = Service {
+        common: common(table)?,
+        sni: table.items("sni", Value::parse)?,
+        tls: table.optional("tls", |value| tls(value, context.folder))?,
+        mptcp: table.optional("mptcp", Value::flag)?.unwrap_or(false),
+        source: table.list("source", Value::parse)?,
+        through: table.items("through", relay)?,
+        ..service
+    };
+    if service.through.len() > MAX_HOPS {
+        table.forbid("through", &format!("has at most {MAX_HOPS} relays"), "shorten it")?;
+    }
+    table.optional("listen", |listen| {
+        context.ports.claim(&service).map_err(|error| listen.problem(error.problem, error.hint))
+    })?;
+    Ok(service)
+}
+
 /// `taken` has the names of earlier services.
 pub(super) fn name(value: Value<'_>, taken: &mut HashSet<Arc<str>>) -> Result<Arc<str>> {
     value.parse_with(|name| {
-        let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
-        if !(1..=MAX_NAME).contains(&name.len()) || !name.chars().all(is_plain) {
-            let hint =
-                format!("use up to {MAX_NAME} letters, digits, dots, hyphens and underscores");
-            Err(ParseError::new(format!("{name:?} is not a service name"), hint))
-        } else if !taken.insert(name.into()) {
-            Err(ParseError::new(
+        match check_name(name, "service").map(|()| taken.insert(name.into()))? {
+            true => Ok(name.into()),
+            false => Err(ParseError::new(
                 format!("another service is already called {name:?}"),
                 "give each its own name",
-            ))
-        } else {
-            Ok(name.into())
+            )),
         }
     })
+}
+
+pub(super) fn check_name(name: &str, of: &str) -> std::result::Result<(), ParseError> {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    match (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain) {
+        true => Ok(()),
+        false => Err(ParseError::new(
+            format!("{name:?} is not a {of} name"),
+            format!("use up to {MAX_NAME} letters, digits, dots, hyphens and underscores"),
+        )),
+    }
 }
 
 pub(super) fn common(table: &Table<'_>) -> Result<Common> {
@@ -85,7 +144,7 @@ pub(super) fn health(value: Value<'_>) -> Result<Health> {
     })
 }
 
-pub(super) fn tls(value: Value<'_>, folder: &Path) -> Result<Tls> {
+fn tls(value: Value<'_>, folder: &Path) -> Result<Tls> {
     let table = value.table("`tls`", &["cert", "key", "acme", "alpn"])?;
     let certificate = match table.get("acme") {
         Some(names) => {

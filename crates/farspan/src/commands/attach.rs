@@ -1,17 +1,17 @@
-//! `farspan forward` and `farspan publish`. The arguments become the text of a configuration file,
+//! `farspan forward`, `publish` and `proxy`. The arguments become the text of a configuration file,
 //! and that is what runs, so `--print-config` cannot differ from it.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use farspan_config::{Plan, quote};
-use farspan_model::{Ranged, Target};
+use farspan_config::{ConfigError, Plan, quote};
+use farspan_model::{Ranged, RelayUrl, Scheme, Target};
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
 use super::Context;
-use crate::cli::{Forward, Publish, ServiceOptions};
+use crate::cli::{Forward, Protocols, Proxy, Publish, ServiceOptions};
 use crate::control::{self, Request};
 use crate::membership::Membership;
 use crate::node::Inheritance;
@@ -26,39 +26,60 @@ const REATTACH_PAUSE: Duration = Duration::from_millis(100);
 
 pub async fn forward(
     context: &Context,
-    Forward { listen, targets, options }: &Forward,
+    Forward { listen, targets, through, ca, protocols, options }: &Forward,
 ) -> Result<()> {
-    let config = config_for(
+    let mut config = service_for(
         "forward",
         &listen.first.port().to_string(),
         &format!("listen = \"{listen}\""),
         targets,
-        options,
+        protocols,
     )?;
+    if !through.is_empty() {
+        config += &format!(
+            "\nthrough = [{}]",
+            join((1..=through.len()).map(|number| format!("\"hop{number}\"")))
+        );
+    }
+    for (number, url) in (1..).zip(through) {
+        config += &relay_for(number, url, ca.as_deref(), options.print_config)?;
+    }
     run(context, config, options).await
 }
 
-pub async fn publish(context: &Context, Publish { target, on, options }: &Publish) -> Result<()> {
+pub async fn publish(
+    context: &Context,
+    Publish { target, on, protocols, options }: &Publish,
+) -> Result<()> {
     let berths = format!("on = [{}]", join(on.iter().map(|berth| quote(&berth.to_string()))));
-    let config = config_for(
+    let config = service_for(
         "publish",
         &format!("{}-{}", on[0].node, on[0].ports.first),
         &berths,
         std::slice::from_ref(target),
-        options,
+        protocols,
     )?;
     run(context, config, options).await
+}
+
+pub async fn proxy(context: &Context, Proxy { listen, options }: &Proxy) -> Result<()> {
+    run(
+        context,
+        format!("[[proxy]]\nname = \"proxy-{}\"\nlisten = \"{listen}\"", listen.port()),
+        options,
+    )
+    .await
 }
 
 /// Starts the node of the file in this process, which takes commands as long as the folder is held.
 pub async fn be_the_node(
     context: &Context,
-    extra: &[farspan_config::Forward],
+    extra: &[farspan_config::Service],
     threads: Option<u16>,
 ) -> Result<(Started, StateFolder)> {
     let (plan, state_dir) = (context.plan()?, context.state_dir()?);
     let membership =
-        Membership::of(&Plan { forwards: [&plan.forwards[..], extra].concat(), ..plan.clone() })?;
+        Membership::of(&Plan { services: [&plan.services[..], extra].concat(), ..plan.clone() })?;
     let folder = StateFolder::hold(&state_dir)?;
     let (control, threads) = (Some(ControlSocket::listen(&state_dir)?), threads.map(usize::from));
     let launch =
@@ -68,11 +89,16 @@ pub async fn be_the_node(
     Ok((started, folder))
 }
 
-async fn run(context: &Context, config: String, options: &ServiceOptions) -> Result<()> {
+async fn run(context: &Context, service: String, options: &ServiceOptions) -> Result<()> {
+    let config = options
+        .threads
+        .map(|threads| format!("[node]\nthreads = {threads}\n\n"))
+        .unwrap_or_default()
+        + &service;
     let mut own = farspan_config::parse(&config, Path::new("the command line"))?;
     if options.print_config {
         return print(config);
-    } else if own.forwards[0].exits().next().is_none() {
+    } else if own.services[0].exits().next().is_none() {
         return launch(Membership::alone(&own), own).start(context.log.clone()).await?.run().await;
     }
     let state_dir = context.state_dir()?;
@@ -80,12 +106,12 @@ async fn run(context: &Context, config: String, options: &ServiceOptions) -> Res
         if options.threads.is_some() {
             warn!("--threads has no effect, because the running node carries the flows");
         }
-        return attach(node, &state_dir, &own.forwards[0], config).await;
+        return attach(node, &state_dir, &own.services[0], config).await;
     }
-    let (started, _folder) = be_the_node(context, &own.forwards, options.threads).await?;
+    let (started, _folder) = be_the_node(context, &own.services, options.threads).await?;
     let node = started.worker.node.clone();
     let serve = async {
-        let forward = node.attach(own.forwards.remove(0)).await?;
+        let forward = node.attach(own.services.remove(0)).await?;
         if !forward.plan.on.is_empty() {
             node.addresses(&forward).await?.iter().try_for_each(print)?;
         }
@@ -110,7 +136,7 @@ fn launch(membership: Membership, plan: Plan) -> Launch {
 async fn attach(
     mut node: UnixStream,
     state_dir: &Path,
-    plan: &farspan_config::Forward,
+    plan: &farspan_config::Service,
     config: String,
 ) -> Result<()> {
     let (mut signals, request) = (Signals::watch(false)?, Request::Attach { config });
@@ -119,7 +145,7 @@ async fn attach(
         loop {
             let addresses: Vec<String> = control::ask(&mut node, &request).await?;
             let (from, targets) =
-                (join(&addresses), join(plan.to.iter().map(|member| &member.target)));
+                (join(&addresses), join(plan.targets().iter().map(|member| &member.target)));
             info!(
                 "the running node forwards from {from} to {targets} until Ctrl-C; its log has the flows"
             );
@@ -148,18 +174,14 @@ async fn successor(state_dir: &Path) -> Option<UnixStream> {
 }
 
 /// `place` is the line that says where clients come in, and `tag` the same for the service's name.
-fn config_for(
+fn service_for(
     table: &str,
     tag: &str,
     place: &str,
     targets: &[Ranged<Target>],
-    options: &ServiceOptions,
+    protocols: &Protocols,
 ) -> Result<String> {
-    let node = options
-        .threads
-        .map(|threads| format!("[node]\nthreads = {threads}\n\n"))
-        .unwrap_or_default();
-    let protocol = match (options.udp, options.both) {
+    let protocol = match (protocols.udp, protocols.both) {
         (true, _) => "udp",
         (_, true) => "both",
         _ => "tcp",
@@ -172,6 +194,24 @@ fn config_for(
     }
     let targets = join(targets.iter().map(|target| quote(&target.to_string())));
     Ok(format!(
-        "{node}[[{table}]]\nname = \"{protocol}-{tag:.56}\"\n{place}\nprotocol = \"{protocol}\"\nto = [{targets}]"
+        "[[{table}]]\nname = \"{protocol}-{tag:.56}\"\n{place}\nprotocol = \"{protocol}\"\nto = [{targets}]"
     ))
+}
+
+/// A file that is to be printed takes the password from a variable.
+fn relay_for(number: usize, url: &str, ca: Option<&Path>, is_printed: bool) -> Result<String> {
+    let url: RelayUrl =
+        url.parse().map_err(|error| ConfigError::new(format!("--through: {error}")))?;
+    let mut text = format!("\n\n[relay.hop{number}]\nurl = {}", quote(&url.to_string()));
+    match &url.password {
+        Some(_) if is_printed => {
+            text += &format!("\nsecret = {{ env = \"FARSPAN_HOP{number}_SECRET\" }}")
+        }
+        Some(password) => text += &format!("\nsecret = {}", quote(password)),
+        None => {}
+    }
+    if let Some(ca) = ca.filter(|_| url.scheme == Scheme::Https) {
+        text += &format!("\nca = {}", quote(&std::path::absolute(ca)?.to_string_lossy()));
+    }
+    Ok(text)
 }

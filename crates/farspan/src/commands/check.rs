@@ -1,7 +1,10 @@
 //! `farspan check`. It binds nothing and writes nothing, so it is safe beside a running node.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use farspan_config::{CertificateSource, ConfigError, Plan, Tls};
+use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Authority;
 use farspan_model::{NodeName, Protocol, Target};
 use farspan_transport::{Dialer, Dialing, Egress};
@@ -26,10 +29,10 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
         check_materials(&plan)?;
         warnings = unknown_nodes(&plan, &membership)?;
         if args.connect {
-            errors = dead_targets(&plan, &membership.name).await;
+            errors = dead_targets(&plan, &membership.name).await?;
         }
     }
-    let services = plan.forwards.len();
+    let services = plan.services.len();
     if args.report.json {
         let file = file.to_string_lossy();
         print_json(
@@ -67,9 +70,9 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
     known.sort();
     known.dedup();
     let exits = plan
-        .forwards
+        .services
         .iter()
-        .flat_map(|forward| forward.exits().map(move |exit| (&forward.name, exit)));
+        .flat_map(|service| service.exits().map(move |exit| (&service.name, exit)));
     let unknown = exits.filter(|(_, exit)| !known.contains(exit));
     Ok(unknown
         .map(|(service, exit)| {
@@ -81,27 +84,43 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
         .collect())
 }
 
-async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Vec<String> {
-    let dialer = &Dialer::default();
-    let targets = plan
-        .forwards
-        .iter()
-        .flat_map(|forward| forward.to.iter().map(move |member| (forward, &member.target.first)));
-    let local = targets.filter(|(_, target)| target.exit().is_none_or(|exit| exit == own_name));
-    let dials = stream::iter(local).map(async |(forward, target)| {
-        let egress = &Egress::new(forward.source.clone(), forward.mptcp);
+async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
+    let (dialer, ledger) = (
+        &Arc::new(Dialer::default()),
+        Ledger::new(own_name.clone(), Budget::new(plan.node.memory_limit), drop),
+    );
+    let relays = plan.services.iter().map(|service| {
+        (!service.through.is_empty())
+            .then(|| farspan_services::relays(service, dialer, ledger.account(&service.name)))
+            .transpose()
+    });
+    let relays = relays.collect::<Result<Vec<_>>>()?;
+    let targets = plan.services.iter().zip(&relays).flat_map(|(service, relays)| {
+        service.targets().iter().map(move |member| (service, relays, &member.target.first))
+    });
+    let local = targets.filter(|(.., target)| target.exit().is_none_or(|exit| exit == own_name));
+    let dials = stream::iter(local).map(async |(service, relays, target)| {
+        let egress = &Egress::new(service.source.clone(), service.mptcp);
         let dialing = Dialing { egress, ..Dialing::default() };
-        let failure = match target {
-            Target::Published { .. } => None,
-            Target::Unix(path) => Egress::unix(path, dialing.timeout).await.err(),
-            Target::Net { authority, .. } if forward.protocols.contains(&Protocol::Tcp) => {
+        let failure = match (target, relays, service.protocols.contains(&Protocol::Tcp)) {
+            (Target::Published { .. }, ..) => None,
+            (Target::Unix(path), ..) => Egress::unix(path, dialing.timeout).await.err(),
+            (Target::Net { authority, .. }, None, true) => {
                 dialer.tcp(authority, dialing).await.err()
             }
-            Target::Net { authority, .. } => dialer.udp(authority, dialing).await.err(),
+            (Target::Net { authority, .. }, None, false) => {
+                dialer.udp(authority, dialing).await.err()
+            }
+            (Target::Net { authority, .. }, Some(relays), true) => {
+                relays.tcp(authority, &[], dialing).await.err()
+            }
+            (Target::Net { authority, .. }, Some(relays), false) => {
+                relays.udp(authority, &[], dialing).await.err()
+            }
         };
-        failure.map(|ending| format!("service {}: {ending}", forward.name))
+        failure.map(|ending| format!("service {}: {ending}", service.name))
     });
-    dials.buffered(PARALLEL_DIALS).filter_map(std::future::ready).collect().await
+    Ok(dials.buffered(PARALLEL_DIALS).filter_map(std::future::ready).collect().await)
 }
 
 /// Loads all that the file names on this machine. An expired certificate, which a node would still
@@ -109,14 +128,14 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Vec<String> {
 fn check_materials(plan: &Plan) -> Result<()> {
     admin_token(plan)?;
     acme_settings(plan)?;
-    for forward in &plan.forwards {
-        if let Some(lapse) = materials(forward)?.certified.and_then(|certified| certified.lapse())
+    for service in &plan.services {
+        if let Some(lapse) = materials(service)?.certified.and_then(|certified| certified.lapse())
             && let Some(Tls { certificate: CertificateSource::Files { cert, .. }, .. }) =
-                &forward.tls
+                &service.tls
         {
             Err(ConfigError::new(format!(
                 "service {}: the certificate in {} {lapse}",
-                forward.name,
+                service.name,
                 cert.display()
             )))?;
         }

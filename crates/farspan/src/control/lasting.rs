@@ -25,7 +25,7 @@ pub struct Progress {
 /// An error comes before anything has been sent.
 pub(super) async fn attach(stream: &mut UnixStream, node: &Node, config: &str) -> Result<()> {
     let plan = farspan_config::parse(config, Path::new("forward"))?
-        .forwards
+        .services
         .pop()
         .context("nothing to attach")?;
     // A worker that has only just started may not have heard of a node yet.
@@ -34,9 +34,9 @@ pub(super) async fn attach(stream: &mut UnixStream, node: &Node, config: &str) -
     {
         bail!(unknown);
     }
-    let (forward, mut phase) = (node.attach(plan).await?, node.phase.subscribe());
+    let (service, mut phase) = (node.attach(plan).await?, node.phase.subscribe());
     let stay = async {
-        if send(stream, &Ok::<_, String>(node.addresses(&forward).await?)).await.is_ok() {
+        if send(stream, &Ok::<_, String>(node.addresses(&service).await?)).await.is_ok() {
             tokio::select! {
                 () = hang_up(stream) => {}
                 _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
@@ -45,7 +45,7 @@ pub(super) async fn attach(stream: &mut UnixStream, node: &Node, config: &str) -
         Ok(())
     };
     let outcome = stay.await;
-    let _ = node.detach(&forward).await;
+    let _ = node.detach(&service).await;
     outcome
 }
 

@@ -198,7 +198,7 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         }
         Request::Reload => to_raw_value(&worker.reload().await?)?,
         Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
-        Request::Enforce => to_raw_value(&worker.enforce()?)?,
+        Request::Enforce => to_raw_value(&worker.enforce().await?)?,
         Request::Ties => to_raw_value(&node.ties().await)?,
         Request::Route { node: name } => to_raw_value(
             &node.mesh().route(&name.parse()?, farspan_transport::CONNECT_TIMEOUT).await?,

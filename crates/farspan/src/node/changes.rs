@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use farspan_config::{ConfigError, Plan};
+use farspan_config::{ConfigError, Plan, Role};
 use farspan_model::{Ending, Party, Reason};
-use farspan_services::forward::{Forward, Materials};
+use farspan_services::{Materials, Service};
 use farspan_transport::acme;
 use tracing::{info, warn};
 
@@ -24,19 +24,19 @@ impl Node {
         self.ensure_serving()?;
         ports_of(
             plan,
-            state.attached.iter().chain(&state.claimed).map(|it| &it.plan).chain(&plan.forwards),
+            state.attached.iter().chain(&state.claimed).map(|it| &*it.plan).chain(&plan.services),
         )?;
         if let Some(twin) = plan
-            .forwards
+            .services
             .iter()
             .find(|new| state.attached.iter().any(|it| it.plan.name == new.name))
         {
             bail!("a service of a running command is called {}; stop it first", twin.name);
         }
-        let (acme, forwards) = (acme_settings(plan)?, self.compile(state, &plan.forwards)?);
+        let (acme, services) = (acme_settings(plan)?, self.compile(state, &plan.services)?);
         let prepared =
-            state.services.prepare(forwards.iter().chain(&state.attached).chain(&state.claimed))?;
-        let earlier = std::mem::replace(&mut state.from_file, forwards);
+            state.services.prepare(services.iter().chain(&state.attached).chain(&state.claimed))?;
+        let earlier = std::mem::replace(&mut state.from_file, services);
         (state.acme, state.plan) = (acme, plan.clone());
         self.configure_mesh(state);
         self.host.changed.notify_one();
@@ -52,16 +52,21 @@ impl Node {
     }
 
     /// For a worker that drains: closes the flows that `plan` forbids, and returns how many.
-    pub fn enforce(&self, plan: &Plan) -> usize {
+    pub async fn enforce(&self, plan: &Plan) -> Result<usize> {
         let closed =
-            plan.forwards.iter().map(|farspan_config::Forward { name, common, .. }| {
+            plan.services.iter().map(|farspan_config::Service { name, common, .. }| {
                 self.ledger.account(name).set_rules(common.clients.clone(), common.limits)
             });
-        closed.sum::<usize>() + self.exit.set_expose(plan.mesh.expose.clone())
+        let mut closed = closed.sum::<usize>() + self.exit.set_expose(plan.mesh.expose.clone());
+        let plans: HashMap<_, _> = plan.services.iter().map(|it| (&it.name, it)).collect();
+        for service in &self.state.lock().await.from_file {
+            closed += plans.get(&service.plan.name).map_or(Ok(0), |plan| service.enforce(plan))?;
+        }
+        Ok(closed)
     }
 
     /// Adds a service, under another name if its own is taken.
-    pub async fn attach(&self, mut plan: farspan_config::Forward) -> Result<Arc<Forward>> {
+    pub async fn attach(&self, mut plan: farspan_config::Service) -> Result<Arc<Service>> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
         let others = || state.all();
@@ -72,22 +77,22 @@ impl Node {
             .into_iter()
             .find(|name| others().all(|it| it.plan.name != *name))
             .unwrap_or_default();
-        ports_of(&state.plan, others().map(|it| &it.plan).chain([&plan]))?;
-        let forward = self.compile(state, &[plan])?.remove(0);
-        let prepared = state.services.prepare(others().chain([&forward]))?;
-        state.attached.push(forward.clone());
+        ports_of(&state.plan, others().map(|it| &*it.plan).chain([&plan]))?;
+        let service = self.compile(state, &[plan])?.remove(0);
+        let prepared = state.services.prepare(others().chain([&service]))?;
+        state.attached.push(service.clone());
         self.configure_mesh(state);
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
-        self.announce(state, |it| it.plan.name == forward.plan.name);
-        Ok(forward)
+        self.announce(state, |it| it.plan.name == service.plan.name);
+        Ok(service)
     }
 
-    /// Where clients reach `forward`. For claims it waits for the answers, and fails at a refusal.
-    pub async fn addresses(&self, forward: &Arc<Forward>) -> Result<Vec<String>> {
+    /// Where clients reach `service`. For claims it waits for the answers, and fails at a refusal.
+    pub async fn addresses(&self, service: &Arc<Service>) -> Result<Vec<String>> {
         let deadline = Instant::now() + 2 * farspan_transport::CONNECT_TIMEOUT;
         loop {
             let state = self.state.lock().await;
-            let claims = state.services.publisher.status(forward);
+            let claims = state.services.publisher.status(service);
             match claims.iter().find(|claim| claim.state != ClaimState::Held) {
                 Some(claim) if claim.state == ClaimState::Refused || Instant::now() > deadline => {
                     bail!(
@@ -102,7 +107,7 @@ impl Node {
                     let listen = state
                         .services
                         .each()
-                        .filter(|(it, _)| Arc::ptr_eq(it, forward))
+                        .filter(|(it, _)| Arc::ptr_eq(it, service))
                         .flat_map(|(_, all)| all);
                     return Ok(listen
                         .map(ToString::to_string)
@@ -120,7 +125,7 @@ impl Node {
         if let (Some(listen), true) = (mesh.listen, addresses.is_empty()) {
             addresses = guess_addresses(listen).unwrap_or_default();
         }
-        let wanted = state.own().flat_map(|forward| forward.plan.exits()).cloned().collect();
+        let wanted = state.own().flat_map(|service| service.plan.exits()).cloned().collect();
         let is_transit = mesh.transit.unwrap_or(mesh.listen.is_some());
         self.mesh().configure(farspan_mesh::Settings {
             addresses,
@@ -131,51 +136,46 @@ impl Node {
     }
 
     /// Removes what [`Self::attach`] added, and resets its flows. A node that drains keeps them.
-    pub async fn detach(&self, forward: &Arc<Forward>) -> Result<()> {
+    pub async fn detach(&self, service: &Arc<Service>) -> Result<()> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
-        state.attached.retain(|other| !Arc::ptr_eq(other, forward));
+        state.attached.retain(|other| !Arc::ptr_eq(other, service));
         let prepared = state.services.prepare(state.all())?;
         self.configure_mesh(state);
         self.host.changed.notify_one();
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
-        forward.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
+        service.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
         Ok(())
     }
 
     pub(super) fn compile(
         &self,
         state: &State,
-        plans: &[farspan_config::Forward],
-    ) -> Result<Vec<Arc<Forward>>> {
-        let earlier: HashMap<_, _> =
-            state.services.each().map(|(it, _)| (&it.plan.name, &**it)).collect();
-        let compile = |plan: &farspan_config::Forward| {
-            let earlier = earlier.get(&plan.name).copied();
-            Forward::new(
-                plan.clone(),
-                materials(plan)?,
-                &self.ledger,
-                self.router.clone(),
-                &state.services.acme,
-                earlier,
-            )
-            .map(Arc::new)
-        };
-        plans.iter().map(compile).collect()
+        plans: &[farspan_config::Service],
+    ) -> Result<Vec<Arc<Service>>> {
+        let plans = plans.iter().map(|plan| Ok((plan.clone(), materials(plan)?)));
+        state.services.build(plans.collect::<Result<_>>()?)
     }
 
-    pub(super) fn announce(&self, state: &State, is_new: impl Fn(&Forward) -> bool) {
-        for (forward, addresses) in
-            state.services.each().filter(|(forward, listen)| !listen.is_empty() && is_new(forward))
+    pub(super) fn announce(&self, state: &State, is_new: impl Fn(&Service) -> bool) {
+        for (service, addresses) in
+            state.services.each().filter(|(service, listen)| !listen.is_empty() && is_new(service))
         {
-            let (plan, addresses) = (&forward.plan, join(addresses));
-            let targets = join(plan.to.iter().map(|member| &member.target));
-            info!(
-                "service {} forwards {} from {addresses} to {targets}",
-                plan.name,
-                join(plan.protocols)
-            );
+            let (plan, addresses) = (&service.plan, join(addresses));
+            let (name, targets) =
+                (&plan.name, join(plan.targets().iter().map(|member| &member.target)));
+            match (&plan.role, &plan.tls) {
+                (Role::Forward(_), _) => info!(
+                    "service {name} forwards {} from {addresses} to {targets}",
+                    join(plan.protocols)
+                ),
+                (Role::Proxy(_), Some(_)) => info!(
+                    "service {name} is a proxy on {addresses}, for HTTP/1.1, 2 and 3 with TLS"
+                ),
+                (Role::Proxy(_), None) => {
+                    info!("service {name} is a proxy on {addresses}, for HTTP/1.1 and SOCKS5")
+                }
+            }
             for unknown in plan
                 .exits()
                 .filter_map(|exit| self.unknown(exit))
@@ -187,20 +187,20 @@ impl Node {
     }
 }
 
-/// Fails unless `forwards` can all listen on the node of `plan`.
+/// Fails unless `services` can all listen on the node of `plan`.
 pub(super) fn ports_of<'a>(
     plan: &Plan,
-    mut forwards: impl Iterator<Item = &'a farspan_config::Forward>,
+    mut services: impl Iterator<Item = &'a farspan_config::Service>,
 ) -> Result<farspan_config::Ports, ConfigError> {
     let mut ports = plan.own_ports();
-    forwards
-        .try_for_each(|forward| ports.claim(forward))
+    services
+        .try_for_each(|service| ports.claim(service))
         .map_err(|error| ConfigError::new(error.to_string()))?;
     Ok(ports)
 }
 
 /// What is wrong with the files that a service names is a mistake in the configuration.
-pub fn materials(plan: &farspan_config::Forward) -> Result<Materials, ConfigError> {
+pub fn materials(plan: &farspan_config::Service) -> Result<Materials, ConfigError> {
     Materials::load(plan).map_err(|error| ConfigError::new(format!("{error:#}")))
 }
 

@@ -50,14 +50,14 @@ impl Node {
                 first: (any, holding.ports.first).into(),
                 more: holding.ports.last - holding.ports.first,
             };
-            farspan_config::Forward::claimed(
+            farspan_config::Service::claimed(
                 holding.name(),
                 listen,
                 holding.protocols,
                 holding.members(),
             )
         };
-        let ports = ports_of(&state.plan, state.own().map(|it| &it.plan))?;
+        let ports = ports_of(&state.plan, state.own().map(|it| &*it.plan))?;
         // Each is bound on its own first, so that a port in use or a lack of descriptors refuses one claim.
         let mut trials = Vec::new();
         let mut try_out = |holding: &Holding| {
@@ -75,7 +75,7 @@ impl Node {
         drop(trials);
         let service = |holding: &Holding| match earlier
             .get(&holding.name())
-            .filter(|it| it.plan.to == holding.members())
+            .filter(|it| it.plan.targets() == holding.members())
         {
             Some(same) => Ok(same.clone()),
             None => self.compile(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),

@@ -15,7 +15,7 @@ use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Identity;
 use farspan_mesh::{JoinError, Member, Mesh, Setup, backoff};
 use farspan_model::{Ending, NodeName, Protocol, Reason, Record, Target};
-use farspan_services::forward::Forward;
+use farspan_services::Service;
 use farspan_services::publish::Host;
 use farspan_services::{Exit, Router, Services, Tie};
 use farspan_transport::acme;
@@ -59,11 +59,11 @@ pub enum Phase {
 
 struct State {
     services: Services,
-    from_file: Vec<Arc<Forward>>,
+    from_file: Vec<Arc<Service>>,
     /// By `farspan forward` and `farspan publish`.
-    attached: Vec<Arc<Forward>>,
+    attached: Vec<Arc<Service>>,
     /// For other nodes.
-    claimed: Vec<Arc<Forward>>,
+    claimed: Vec<Arc<Service>>,
     /// The file that is in force.
     plan: Plan,
     acme: acme::Settings,
@@ -85,11 +85,11 @@ pub struct Joining {
 }
 
 impl State {
-    fn own(&self) -> impl Iterator<Item = &Arc<Forward>> {
+    fn own(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.from_file.iter().chain(&self.attached)
     }
 
-    fn all(&self) -> impl Iterator<Item = &Arc<Forward>> {
+    fn all(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.own().chain(&self.claimed)
     }
 }
@@ -114,6 +114,7 @@ impl Node {
     ) -> Result<(Arc<Self>, Option<Joining>)> {
         let cores = Cores::start(plan.node.threads).context("cannot start threads")?;
         let (budget, dialer) = (Budget::new(plan.node.memory_limit), Arc::new(Dialer::default()));
+        let lineage = lineage.start(&cores)?;
         let ledger = Ledger::new(name.clone(), budget.clone(), recorder);
         let exit = Exit::new(&ledger, plan.mesh.expose.clone(), dialer.clone());
         let (mesh, own_exit) = (Mesh::new(name, lineage.generation, budget), exit.clone());
@@ -122,12 +123,13 @@ impl Node {
         let port = plan
             .mesh
             .listen
-            .map(|address| MeshPort::bind(&binder, address, cores.count(), lineage))
+            .map(|address| MeshPort::bind(&binder, address, cores.count(), lineage.clone()))
             .transpose()
             .context("[mesh]")?;
         let mesh_address = port.as_ref().map(MeshPort::address);
 
-        let services = Services::new(&plan.node.state_dir, &router, binder, cores.clone());
+        let services =
+            Services::new(&plan.node.state_dir, &router, &ledger, binder, cores.clone(), lineage);
         let (from_file, attached, claimed, mesh_listener) = Default::default();
         let state = State {
             services,
@@ -153,7 +155,7 @@ impl Node {
 
         let mut guard = node.state.lock().await;
         let state = &mut *guard;
-        state.from_file = node.compile(state, &plan.forwards)?;
+        state.from_file = node.compile(state, &plan.services)?;
         let prepared = state.services.prepare(state.all())?;
         node.configure_mesh(state);
         let (folder, mut joining) = (plan.node.state_dir.clone(), None);
@@ -237,9 +239,11 @@ impl Node {
 
     /// Whether some service has a way to none of its targets, or to none of the nodes that it is published on.
     pub async fn is_stranded(&self) -> bool {
-        self.state.lock().await.own().any(|forward| {
-            let farspan_config::Forward { to, on, .. } = &forward.plan;
-            to.iter().all(|member| self.router.obstacle(&member.target.first).is_some())
+        self.state.lock().await.own().any(|service| {
+            let (to, on) = (service.plan.targets(), &service.plan.on);
+            service.plan.exits().next().is_some() && service.obstacle().is_some()
+                || !to.is_empty()
+                    && to.iter().all(|member| self.router.obstacle(&member.target.first).is_some())
                 || !on.is_empty()
                     && on.iter().all(|berth| self.mesh().obstacle(&berth.node).is_some())
         })
@@ -266,6 +270,8 @@ impl Node {
             );
         }
         self.settle().await;
+        self.state.lock().await.services.stop_serving().await;
+        self.outlast_holds().await;
     }
 
     /// Leaves all new flows to a successor, and returns when the open TCP flows have ended.
@@ -278,6 +284,7 @@ impl Node {
         drop(state);
         let_go.await;
         self.settle().await;
+        self.outlast_holds().await;
     }
 
     /// Resets every flow, tells every peer, and returns when the last record is out.
@@ -306,6 +313,13 @@ impl Node {
             if self.open_streams() == 0 {
                 return;
             }
+        }
+    }
+
+    /// Waits for the connections of proxies and to relays, which close when their last flow has ended.
+    async fn outlast_holds(&self) {
+        while self.ledger.accounts().iter().any(|account| account.is_held()) {
+            sleep(DRAIN_POLL).await;
         }
     }
 

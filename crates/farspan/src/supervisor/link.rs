@@ -48,11 +48,11 @@ impl Link {
         farspan_sys::process::die_with_parent()?;
         let (link, (welcome, inlets)) = open().context("only `farspan run` can start a worker")?;
         let mut inlets = inlets.into_iter().map(UnixDatagram::from);
-        let lineage = Lineage {
-            generation: Generation { run: welcome.run, number: welcome.generation },
-            inlet: inlets.next(),
-            elders: welcome.elders.into_iter().zip(inlets).collect(),
-        };
+        let lineage = Lineage::new(
+            Generation { run: welcome.run, number: welcome.generation },
+            inlets.next(),
+            welcome.elders.into_iter().zip(inlets).collect(),
+        );
         Ok((link.into(), lineage, welcome.fixed))
     }
 

@@ -22,6 +22,32 @@ on_every_path!(
     a_closed_port_ends_the_flow_and_the_next_datagram_starts_another,
 );
 
+through_every_relay!(
+    each_client_gets_its_own_replies,
+    datagrams_arrive_whole_through_a_relay_or_are_counted
+);
+
+fn datagrams_arrive_whole_through_a_relay_or_are_counted(way: Way) {
+    let ((rig, origin), client) = (rig(way, BRIEF), udp("127.0.0.1:0"));
+    for size in [1200, 0, 1, 1252] {
+        echo(&client, rig.address, &origin, &noise(1, size));
+    }
+    if way == Way::Relay(crate::proxies::By::Http3) {
+        client.send_to(&noise(1, 2000), rig.address).unwrap();
+        echo(&client, rig.address, &origin, b"the flow lives on");
+        assert_eq!(rig.entry().service("test")["dropped"]["too_large"], 1);
+    } else {
+        [2000, 65_000]
+            .into_iter()
+            .for_each(|size| _ = echo(&client, rig.address, &origin, &noise(1, size)));
+    }
+    rig.exit().await_ended(
+        "test",
+        "finished",
+        1 + usize::from(way == Way::Relay(crate::proxies::By::Socks5)),
+    );
+}
+
 fn rig(way: Way, setup: Setup<'_>) -> (Rig, UdpSocket) {
     let origin = udp("127.0.0.1:0");
     (Rig::new(way, setup, origin.local_addr().unwrap()), origin)

@@ -32,6 +32,30 @@ macro_rules! on_every_path {
     )*};
 }
 
+/// Runs each of these functions on a forward that goes through a proxy, by each protocol.
+macro_rules! through_every_relay {
+    ($($test:ident),* $(,)?) => {
+        mod relayed {$(
+            mod $test {
+                use crate::proxies::By;
+                use crate::rig::Way;
+
+                #[test]
+                fn by_http1() { farspan_lab::sandbox::test(|| super::super::$test(Way::Relay(By::Http1))); }
+
+                #[test]
+                fn by_http2() { farspan_lab::sandbox::test(|| super::super::$test(Way::Relay(By::Http2))); }
+
+                #[test]
+                fn by_http3() { farspan_lab::sandbox::test(|| super::super::$test(Way::Relay(By::Http3))); }
+
+                #[test]
+                fn by_socks5() { farspan_lab::sandbox::test(|| super::super::$test(Way::Relay(By::Socks5))); }
+            }
+        )*}
+    };
+}
+
 mod acme;
 mod admin;
 mod admission;
@@ -47,8 +71,14 @@ mod listeners;
 mod members;
 mod names;
 mod pools;
+mod proxies;
+mod proxy_changes;
+mod proxy_clients;
+mod proxy_policy;
 mod proxy_protocol;
+mod proxy_wire;
 mod publish;
+mod relays;
 mod reload;
 mod rig;
 mod routes;

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use farspan_lab::{Node, form_mesh};
 
+use crate::proxies::{By, Proxy};
 use crate::traffic::{Origin, connect};
 
 /// Every test has its own loopback, so this port is free.
@@ -16,6 +17,8 @@ pub enum Way {
     ToHub,
     ToSpoke,
     Transit,
+    /// The exit is a proxy, and in no mesh.
+    Relay(By),
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +57,16 @@ impl Rig {
                 "entry",
                 &format!("{node}\n{forward}\nto = {}", to.replace("@exit", "")),
             )]
+        } else if let Way::Relay(by) = way {
+            let exit = Proxy::new(by.is_secure(), &format!("allow_targets = {expose}"), node);
+            let (to, relay) = (to.replace("@exit", ""), exit.relay("exit", by));
+            vec![
+                Node::running(
+                    "entry",
+                    &format!("{node}\n{forward}\nto = {to}\nthrough = 'exit'\n{relay}"),
+                ),
+                exit.node,
+            ]
         } else {
             let [at_entry, at_exit] = match way {
                 Way::ToHub => ["", HUB],

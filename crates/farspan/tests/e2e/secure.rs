@@ -14,9 +14,7 @@ pub type Secure = StreamOwned<ClientConnection, TcpStream>;
 
 /// A connection whose server has proved to be `name`, by the CA in the file `ca`.
 pub fn secure(to: SocketAddr, name: &str, ca: &Path) -> io::Result<Secure> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_file_iter(ca).unwrap().flatten());
-    let mut stream = StreamOwned::new(client(name, roots), connect(to));
+    let mut stream = StreamOwned::new(client(name, roots(ca), long_offer()), connect(to));
     stream.conn.complete_io(&mut stream.sock).map(|_| stream)
 }
 
@@ -28,13 +26,28 @@ pub fn shown(stream: &Secure) -> CertificateDer<'static> {
 /// A ClientHello of some 2 KB for `name`, cut into records of `size` bytes.
 pub fn hello(name: &str, size: usize) -> Vec<u8> {
     let mut whole = Vec::new();
-    client(name, RootCertStore::empty()).write_tls(&mut whole).unwrap();
+    client(name, RootCertStore::empty(), long_offer()).write_tls(&mut whole).unwrap();
     let record =
         |piece: &[u8]| [&[22, 3, 1], &(piece.len() as u16).to_be_bytes()[..], piece].concat();
     whole[5..].chunks(size).flat_map(record).collect()
 }
 
-fn client(name: &str, roots: RootCertStore) -> ClientConnection {
+/// The same, for a client that offers one `protocol`.
+pub fn offering(to: SocketAddr, name: &str, ca: &Path, protocol: &str) -> Secure {
+    StreamOwned::new(client(name, roots(ca), vec![protocol.into()]), connect(to))
+}
+
+fn roots(ca: &Path) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_file_iter(ca).unwrap().flatten());
+    roots
+}
+
+fn long_offer() -> Vec<Vec<u8>> {
+    vec![vec![b'x'; 250]; 3]
+}
+
+fn client(name: &str, roots: RootCertStore, alpn: Vec<Vec<u8>>) -> ClientConnection {
     let builder =
         ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let mut config = builder
@@ -42,6 +55,6 @@ fn client(name: &str, roots: RootCertStore) -> ClientConnection {
         .unwrap()
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.alpn_protocols = vec![vec![b'x'; 250]; 3];
+    config.alpn_protocols = alpn;
     ClientConnection::new(config.into(), name.to_owned().try_into().unwrap()).unwrap()
 }

@@ -29,6 +29,18 @@ on_every_path!(
     a_dead_target_resets_the_client_and_is_named,
 );
 
+through_every_relay!(
+    a_large_transfer_arrives_whole_and_leaves_one_record,
+    a_fin_closes_one_direction_and_a_late_reply_arrives_whole,
+    a_reset_arrives_as_a_reset,
+    a_server_may_speak_first,
+    a_client_may_speak_and_finish_before_the_target_has_accepted,
+    a_hello_in_many_segments_arrives_whole,
+    a_stalled_reader_holds_bounded_memory_and_stops_no_neighbour,
+    an_idle_flow_holds_no_buffer_or_pipe,
+    a_dead_target_resets_the_client_and_is_named,
+);
+
 fn a_large_transfer_arrives_whole_and_leaves_one_record(way: Way) {
     const LENGTH: usize = 24 << 20;
     let (rig, origin) = Rig::with_origin(way, TCP);
@@ -43,8 +55,10 @@ fn a_large_transfer_arrives_whole_and_leaves_one_record(way: Way) {
     for node in &rig.nodes {
         let record = node.record("finished");
         assert_eq!([&record["bytes_up"], &record["bytes_down"]], [LENGTH, LENGTH]);
-        assert_eq!([&record["id"], &record["path"]], [&id, &path]);
-        assert_eq!(record["client"], flow[0].local_addr().unwrap().to_string());
+        if !matches!(way, Way::Relay(_)) {
+            assert_eq!([&record["id"], &record["path"]], [&id, &path]);
+            assert_eq!(record["client"], flow[0].local_addr().unwrap().to_string());
+        }
         assert!(record["service"] == "test" && record["connect_ms"].is_number());
         assert_eq!(node.records().len(), 1);
     }

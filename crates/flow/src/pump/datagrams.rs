@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use farspan_model::{DropCause, Ending, Party, Reason};
-use farspan_sys::udp::{self, MAX_SEGMENTS};
+use farspan_sys::udp::MAX_SEGMENTS;
 
 use super::{Books, OnReached, PARTIES, Terms, give_way};
 use crate::{Datagrams, End, FarEnd, Permit, ending_for, poll_batch};
@@ -89,9 +89,9 @@ impl Pump<'_> {
         datagrams: impl Iterator<Item = &'d [u8]>,
     ) -> Result<(), Ending> {
         self.on_batch(way);
-        let (permit, throttle) = (self.permit, &self.permit.account.throttles[way]);
+        let permit = self.permit;
         let mut datagrams = datagrams.filter(|datagram| {
-            let passes = throttle.admits(datagram.len());
+            let passes = permit.throttles(way).all(|throttle| throttle.admits(datagram.len()));
             permit.count_drops(DropCause::Bandwidth, u64::from(!passes));
             passes
         });
@@ -113,20 +113,11 @@ impl Pump<'_> {
     }
 
     fn send_batch(&self, way: usize, batch: &[&[u8]]) -> Result<(), Ending> {
-        let send = |batch: &[&[u8]]| match self.ends[1 - way] {
-            End::Socket(socket) => udp::send(socket.raw(), None, batch),
-            End::Boxed(channel) => channel.send(batch),
-        };
         let header = if way == 0 { &*self.terms.header } else { &[] };
-        let sent = if header.is_empty() {
-            send(batch)
-        } else {
-            let headed: Vec<_> = batch.iter().map(|datagram| [header, datagram].concat()).collect();
-            send(&headed.iter().map(Vec::as_slice).collect::<Vec<_>>())
-        };
+        let sent = self.ends[1 - way].send_after(header, batch);
         let mut record = self.permit.record();
         let bytes = if way == 0 { &mut record.bytes_up } else { &mut record.bytes_down };
-        *bytes += (sent.bytes - sent.datagrams * header.len()) as u64;
+        *bytes += sent.bytes as u64;
         drop(record);
         let cause = if sent.error.is_some() { DropCause::FlowEnded } else { DropCause::QueueFull };
         self.permit.count_drops(cause, (batch.len() - sent.datagrams - sent.oversized) as u64);

@@ -10,7 +10,7 @@ use farspan_sys::tcp;
 
 use super::relay::Relay;
 use super::{Books, OnReached, PARTIES, Terms, give_way};
-use crate::throttle::Turn;
+use crate::throttle::Turns;
 use crate::{End, Permit, Socket, Stream, StreamChannel, ending_for};
 
 /// Bytes in one direction before the thread's other flows get a turn.
@@ -71,8 +71,8 @@ struct Direction<'a> {
     state: State,
     bytes: u64,
     relay: Relay,
-    /// While the service has a `bandwidth`.
-    turn: Option<Box<Turn<'a>>>,
+    /// While the service or the user has a `bandwidth`.
+    turns: Option<Box<Turns<'a>>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -162,14 +162,12 @@ impl Pump<'_> {
     /// Ready when the source has ended, and all of its data is with the sink.
     fn poll_data(&mut self, cx: &mut Context<'_>, way: usize) -> Poll<Result<(), Fault>> {
         let Books { permit, ends, .. } = self.books;
-        let (direction, throttle) = (&mut self.directions[way], &permit.account.throttles[way]);
-        if throttle.is_on() != direction.turn.is_some() {
-            direction.turn = throttle.is_on().then(|| Box::new(throttle.turn()));
-        }
+        let direction = &mut self.directions[way];
+        Turns::renew(&mut direction.turns, || permit.throttles(way));
         let turn_ends = direction.bytes + TURN;
         while direction.bytes < turn_ends {
-            let most = match &mut direction.turn {
-                Some(turn) => ready!(turn.poll_left(cx)),
+            let most = match &mut direction.turns {
+                Some(turns) => ready!(turns.poll_left(cx)),
                 None => usize::MAX,
             };
             let step = match (ends[way], ends[1 - way]) {
@@ -184,7 +182,7 @@ impl Pump<'_> {
             };
             let Step::Moved(count) = ready!(step)? else { return Poll::Ready(Ok(())) };
             direction.bytes += count as u64;
-            direction.turn.iter_mut().for_each(|turn| turn.spend(count));
+            direction.turns.iter_mut().for_each(|turns| turns.spend(count));
         }
         give_way(cx)
     }

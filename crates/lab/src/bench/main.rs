@@ -6,6 +6,8 @@ mod iperf;
 mod mesh;
 mod one_node;
 mod ports;
+mod proxy;
+mod proxy_clients;
 mod relays;
 mod tls;
 mod trunk;
@@ -30,6 +32,10 @@ const ROWS: &[(&str, Row)] = &[
     ("udp", one_node::udp),
     ("idle", one_node::idle),
     ("tls", tls::termination),
+    ("connect", proxy::http1),
+    ("connect-h2", proxy::http2),
+    ("connect-udp", proxy::udp),
+    ("connect-far", proxy::long_link),
     ("ports", ports::connect_time),
     ("slow-readers", trunk::slow_readers),
 ];

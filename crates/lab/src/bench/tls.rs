@@ -91,6 +91,10 @@ fn gigabits(meter: &Meter) -> f64 {
 }
 
 fn connector() -> TlsConnector {
+    Arc::new(client_config(&[])).into()
+}
+
+pub fn client_config(alpn: &[&str]) -> ClientConfig {
     let provider = CryptoProvider {
         cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
         kx_groups: vec![aws_lc_rs::kx_group::X25519],
@@ -104,10 +108,11 @@ fn connector() -> TlsConnector {
         .with_custom_certificate_verifier(Arc::new(Credulous))
         .with_no_client_auth();
     config.resumption = Resumption::disabled();
-    Arc::new(config).into()
+    config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
+    config
 }
 
-async fn connect(connector: &TlsConnector) -> TlsStream<TcpStream> {
+pub async fn connect(connector: &TlsConnector) -> TlsStream<TcpStream> {
     let stream = TcpStream::connect(ADDRESS).await.unwrap();
     stream.set_nodelay(true).unwrap();
     connector.connect("bench.test".try_into().unwrap(), stream).await.unwrap()

@@ -34,7 +34,7 @@ impl Forward {
         loop {
             let places = self.pool.places().into_iter().filter(|(_, place)| place.is_auto);
             let timed = join_all(places.map(async |(key, place): (u64, Arc<Place>)| {
-                let time = match self.plan.protocols {
+                let time = match self.service.protocols {
                     [Protocol::Udp] => timeout(PATIENCE, self.time::<Udp>(&place)).await,
                     _ => timeout(PATIENCE, self.time::<Tcp>(&place)).await,
                 };
@@ -68,7 +68,9 @@ impl Forward {
         {
             Some(at) => exits[..=at].rotate_right(1),
             None if exits[0].cost() == Cost::MAX => return,
-            None => info!("service {}: {} has the best path", self.plan.name, exits[0].place.label),
+            None => {
+                info!("service {}: {} has the best path", self.service.name, exits[0].place.label)
+            }
         }
         exits
             .iter()
@@ -77,12 +79,11 @@ impl Forward {
     }
 
     async fn time<K: Kind>(&self, place: &Place) -> Option<Duration> {
-        let dialing =
-            Dialing { known: &place.addresses, egress: &self.egress, ..Dialing::default() };
+        let dialing = Dialing { known: &place.addresses, ..Dialing::default() };
         let before = Instant::now();
         let (end, address) = self
-            .router
-            .reach::<K>(Errand::own(&self.plan.name), &place.target, dialing)
+            .outlet
+            .reach::<K>(Errand::own(&self.service.name), &place.target, dialing)
             .await
             .ok()?;
         // The wait for a way to the exit does not count.

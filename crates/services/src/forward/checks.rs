@@ -1,13 +1,10 @@
 //! Active health checks. A check takes the way that a flow would, with its source address, trunk,
 //! PROXY header and TLS, to the first port of the target.
 
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Instant;
 
 use farspan_config::Health;
-use farspan_flow::{Datagrams, End, ending_for, poll_batch};
 use farspan_logic::health::Streaks;
 use farspan_model::{Ending, Party, Protocol, Reason};
 use farspan_wire::proxy;
@@ -43,7 +40,7 @@ impl Forward {
     }
 
     async fn check(&self, health: &Health, key: u64, place: Arc<Place>) {
-        let (start, is_udp) = (Instant::now(), self.plan.protocols == [Protocol::Udp]);
+        let (start, is_udp) = (Instant::now(), self.service.protocols == [Protocol::Udp]);
         let header = self
             .plan
             .send_proxy_protocol
@@ -56,7 +53,7 @@ impl Forward {
         let latency = matches!(outcome, Ok(Ok(()))).then(|| start.elapsed());
         let outcome = outcome.unwrap_or_else(|_| match is_udp && health.expect.is_none() {
             // Many UDP servers ignore what they cannot read. A dead one is told by its ICMP error.
-            true => self.router.obstacle(&place.target).map_or(Ok(()), Err),
+            true => self.outlet.router.obstacle(&place.target).map_or(Ok(()), Err),
             false => Err(failure(&format!("no answer within {:?}", health.timeout))),
         });
         // That this node is short of something says nothing of the target.
@@ -70,9 +67,9 @@ impl Forward {
             seat.health.on_check(outcome.is_ok(), Streaks { fall: health.fall, rise: health.rise })
         });
         match (has_changed, outcome) {
-            (Some(true), Ok(())) => info!("service {}: {} is up", self.plan.name, place.label),
+            (Some(true), Ok(())) => info!("service {}: {} is up", self.service.name, place.label),
             (Some(true), Err(why)) => {
-                warn!("service {}: {} is down: {why}", self.plan.name, place.label)
+                warn!("service {}: {} is down: {why}", self.service.name, place.label)
             }
             _ => {}
         }
@@ -86,7 +83,7 @@ impl Forward {
     ) -> Result<(), Ending> {
         let (end, _) = self
             .connect::<Tcp>(
-                Errand::own(&self.plan.name),
+                Errand::own(&self.service.name),
                 place,
                 &place.target,
                 header,
@@ -114,7 +111,7 @@ impl Forward {
     ) -> Result<(), Ending> {
         let (end, _) = self
             .connect::<Udp>(
-                Errand::own(&self.plan.name),
+                Errand::own(&self.service.name),
                 place,
                 &place.target,
                 header,
@@ -122,36 +119,10 @@ impl Forward {
             )
             .await?;
         let question = [header, health.send.as_bytes()].concat();
-        match &end {
-            End::Socket(socket) => farspan_sys::udp::send(socket.raw(), None, &[&question]),
-            End::Boxed(channel) => channel.send(&[&question]),
-        };
-        match is_expected(health, &first_datagram(&end).await?) {
+        end.send(&[&question]);
+        match is_expected(health, &end.receive(Party::Target).await?.concat()) {
             true => Ok(()),
             false => Err(failure("its reply does not have what `expect` names")),
-        }
-    }
-}
-
-async fn first_datagram(end: &Datagrams) -> Result<Vec<u8>, Ending> {
-    match end {
-        End::Socket(socket) => {
-            let reply = poll_fn(|cx| {
-                poll_batch(socket, cx, |batch| batch.messages().next().map(|it| it.data.to_vec()))
-            });
-            let outcome = tokio::select! {
-                reply = reply => reply.map(Option::unwrap_or_default),
-                error = socket.failed() => Err(error),
-            };
-            outcome.map_err(|error| ending_for(&error, Party::Target))
-        }
-        End::Boxed(channel) => {
-            let mut received = Vec::new();
-            poll_fn(|cx| match channel.poll_receive(cx, &mut received) {
-                Poll::Ready(()) => Poll::Ready(Ok(received.concat())),
-                Poll::Pending => channel.poll_reset(cx).map(Err),
-            })
-            .await
         }
     }
 }

@@ -2,6 +2,7 @@
 //! as long as nothing of it has reached one.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_flow::{End, FarEnd, Permit, Stream, Terms};
@@ -12,7 +13,7 @@ use tokio::time::timeout;
 
 use super::Forward;
 use super::pool::{Lease, Place};
-use crate::door::Way;
+
 use crate::handover::{Heirloom, Leg};
 use crate::route::{EndOf, Errand, Kind, Tcp, Udp};
 
@@ -27,7 +28,9 @@ pub(crate) struct Guest<K: Kind> {
     /// Before `client`, whose drop lets the same caller begin another flow.
     pub heirloom: Option<Box<Heirloom>>,
     client: EndOf<K>,
-    pub way: Way,
+    forward: Arc<Forward>,
+    /// How far its port is from the first of its range.
+    offset: u16,
     /// The keys of the members that have failed it.
     tried: Vec<u64>,
 }
@@ -44,14 +47,14 @@ pub(crate) trait Introduced: Kind {
 
 impl<K: Introduced> Guest<K> {
     /// `ends` are what a PROXY header would say.
-    pub fn new(way: Way, client: EndOf<K>, ends: Option<Ends>) -> Self {
-        let plan = &way.forward.plan;
+    pub fn new(forward: &Arc<Forward>, offset: u16, client: EndOf<K>, ends: Option<Ends>) -> Self {
+        let plan = &forward.plan;
         let header =
             plan.send_proxy_protocol.map(|version| proxy::encode(version, K::PROTOCOL, ends));
-        let idle_timeout = Some(plan.common.idle_timeout_for(K::PROTOCOL));
+        let idle_timeout = Some(forward.service.common.idle_timeout_for(K::PROTOCOL));
         let terms =
             Terms { idle_timeout, header: header.unwrap_or_default().into(), ..Terms::default() };
-        Self { terms, heirloom: None, client, way, tried: Vec::new() }
+        Self { terms, heirloom: None, client, forward: forward.clone(), offset, tried: Vec::new() }
     }
 
     pub async fn relay(&mut self, permit: &Permit) {
@@ -71,14 +74,15 @@ impl<K: Introduced> Guest<K> {
         if let Some(resumed) = self.resume(permit) {
             return Some(resumed);
         }
-        let forward = self.way.forward.clone();
+        let forward = self.forward.clone();
         let (id, client) = {
             let record = permit.record();
             (record.id, record.client)
         };
-        let errand = Errand { id, service: &forward.plan.name, client, server: self.server() };
+        let errand =
+            Errand { id, client, server: self.server(), ..Errand::own(&forward.service.name) };
         loop {
-            let is_cut_off = |target: &Target| forward.router.obstacle(target).is_some();
+            let is_cut_off = |target: &Target| forward.outlet.router.obstacle(target).is_some();
             let Some((lease, has_more)) =
                 forward.pool.lease(forward.plan.balance, client.ip(), &self.tried, is_cut_off)
             else {
@@ -89,7 +93,7 @@ impl<K: Introduced> Guest<K> {
             };
             self.terms.has_fallback =
                 has_more && self.tried.len() + 1 < MAX_TRIES && permit.age() < PATIENCE;
-            let target = match self.way.offset {
+            let target = match self.offset {
                 0 => lease.place.target.clone(),
                 offset => lease.place.target.shifted(offset).into(),
             };
@@ -114,20 +118,28 @@ impl<K: Introduced> Guest<K> {
 
     /// The address that the client has called, if a node that has claimed it needs to know.
     fn server(&self) -> Option<SocketAddr> {
-        let plan = &self.way.forward.plan;
+        let plan = &self.forward.plan;
         let Target::Published { .. } = plan.to.first()?.target.first else { return None };
         let ip = match &self.heirloom {
             Some(heirloom) => heirloom.local_ip()?,
             None => self.client.carrier()?.raw().local_addr().ok()?.as_socket()?.ip(),
         };
-        Some((ip.to_canonical(), plan.listen.first()?.first.port() + self.way.offset).into())
+        Some(
+            (ip.to_canonical(), self.forward.service.listen.first()?.first.port() + self.offset)
+                .into(),
+        )
     }
 
     /// Carries on from where an earlier worker had this flow, if one did and its port can be had.
     fn resume(&mut self, permit: &Permit) -> Option<(Lease, EndOf<K>)> {
-        let Leg { target, member, source, address } = self.heirloom.as_mut()?.inherited.take()?;
-        let end = End::Socket(self.way.forward.egress.udp_twin(source, address).ok()?);
-        let lease = self.way.forward.pool.resume(member, target.parse().ok()?);
+        let Leg { target, member, source, address } = self
+            .heirloom
+            .as_mut()?
+            .inherited
+            .take()
+            .filter(|_| self.forward.outlet.relays.is_none())?;
+        let end = End::Socket(self.forward.outlet.egress.udp_twin(source, address).ok()?);
+        let lease = self.forward.pool.resume(member, target.parse().ok()?);
         permit.record().target = Some(lease.place.target.clone());
         self.note(permit, &lease, &end, Some(address));
         Some((lease, end))
@@ -167,7 +179,7 @@ impl<K: Introduced> Guest<K> {
     fn is_against_target(&self, ending: &Ending, was_refused: bool) -> bool {
         match (ending.reason, ending.by) {
             // Few ports of a range may be in use, and a scanner tries them all.
-            (Reason::ConnectionRefused, Party::Target) => self.way.offset == 0,
+            (Reason::ConnectionRefused, Party::Target) => self.offset == 0,
             (Reason::Unreachable, Party::Target) | (Reason::DnsError | Reason::DnsTimeout, _) => {
                 true
             }
@@ -192,11 +204,10 @@ impl Forward {
         let dialing = Dialing {
             known: &place.addresses,
             family: place.family,
-            egress: &self.egress,
             timeout: patience,
             ..Dialing::default()
         };
-        let (end, address) = self.router.reach::<K>(errand, target, dialing).await?;
+        let (end, address) = self.outlet.reach::<K>(errand, target, dialing).await?;
         if header.is_empty() && self.originator.is_none() {
             return Ok((end, address));
         }
@@ -220,7 +231,7 @@ impl Introduced for Tcp {
             return Ok(end);
         };
         match tls.name.as_ref().or(target.authority().map(|authority| &authority.host)) {
-            Some(host) => originator.connect(end, host, forward.account.budget()).await,
+            Some(host) => Ok(originator.connect(end, host, forward.account.budget()).await?.stream),
             None => {
                 Err(Ending::new(Reason::TlsError, Party::Node)
                     .because("`target_tls` needs a `name`"))

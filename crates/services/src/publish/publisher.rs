@@ -19,8 +19,8 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::{ClaimState, ClaimStatus, Standing};
+use crate::Service;
 use crate::door::{Door, Way};
-use crate::forward::Forward;
 
 const MAX_LINE: u64 = 2048;
 /// After an upgrade of the host, a claim that it had refused lets the holder claim first.
@@ -33,7 +33,7 @@ pub struct Publisher {
     claims: Mutex<HashMap<(NodeName, Claim), Kept>>,
 }
 
-type Entrance = (Arc<Forward>, Arc<Door>);
+type Entrance = (Arc<Service>, Arc<Door>);
 
 struct Kept {
     standing: watch::Receiver<Standing>,
@@ -52,25 +52,25 @@ impl Publisher {
         publisher
     }
 
-    /// Publishes exactly `forwards` from now on.
+    /// Publishes exactly `services` from now on.
     pub(crate) fn tend<'a>(
         &self,
-        forwards: impl Iterator<Item = &'a Arc<Forward>> + Clone,
+        services: impl Iterator<Item = &'a Arc<Service>> + Clone,
         acme: &Arc<Acme>,
     ) {
-        let door = |forward: &Arc<Forward>| {
+        let door = |own: &Arc<Service>| {
             let door = Door::new(
                 ([0; 4], 0).into(),
-                Way { forward: forward.clone(), offset: 0 },
+                Way { service: own.clone(), offset: 0 },
                 acme.clone(),
             );
-            (forward.plan.name.clone(), (forward.clone(), door.into()))
+            (own.plan.name.clone(), (own.clone(), door.into()))
         };
         *self.doors.write() =
-            forwards.clone().filter(|forward| !forward.plan.on.is_empty()).map(door).collect();
+            services.clone().filter(|own| !own.plan.on.is_empty()).map(door).collect();
         let mut claims = self.claims.lock();
         let mut earlier = std::mem::take(&mut *claims);
-        for key in forwards.flat_map(|forward| claims_of(forward)) {
+        for key in services.flat_map(|own| claims_of(own)) {
             claims.entry(key.clone()).or_insert_with(|| {
                 earlier.remove(&key).unwrap_or_else(|| {
                     let ((report, standing), mut task) =
@@ -87,9 +87,9 @@ impl Publisher {
         self.claims.lock().clear();
     }
 
-    pub fn status(&self, forward: &Forward) -> Vec<ClaimStatus> {
+    pub fn status(&self, own: &Service) -> Vec<ClaimStatus> {
         let claims = self.claims.lock();
-        claims_of(forward)
+        claims_of(own)
             .filter_map(|key| {
                 Some(ClaimStatus::new(&key.0, &key.1, claims.get(&key)?.standing.borrow().clone()))
             })
@@ -98,12 +98,11 @@ impl Publisher {
 
     fn receive(&self, Incoming { entry, protocol, request, channel }: Incoming<Visit>) {
         let Visit { id, service, client, server } = request;
-        let found = self.doors.read().get(&*service).and_then(|(forward, door)| {
-            let berth = forward.plan.on.iter().find(|berth| {
+        let found = self.doors.read().get(&*service).and_then(|(own, door)| {
+            let berth = own.plan.on.iter().find(|berth| {
                 berth.node == entry && berth.ports.range().contains(&server.port())
             })?;
-            forward
-                .plan
+            own.plan
                 .protocols
                 .contains(&protocol)
                 .then(|| (door.clone(), server.port() - berth.ports.first))
@@ -137,8 +136,8 @@ impl Publisher {
     }
 }
 
-fn claims_of(forward: &Forward) -> impl Iterator<Item = (NodeName, Claim)> {
-    let plan = &forward.plan;
+fn claims_of(own: &Service) -> impl Iterator<Item = (NodeName, Claim)> {
+    let plan = &own.plan;
     plan.on.iter().map(|berth| {
         (
             berth.node.clone(),

@@ -116,7 +116,7 @@ async fn by_quic(
     let attempt = async |address: SocketAddr| {
         let failure =
             |reason, why: &dyn std::fmt::Display| Ending::new(reason, Party::Peer).because(why);
-        let mut connection = quic::dial(address, call.server_name, call.tls, call.budget)
+        let mut connection = quic::Courier::dial(address, call.server_name, call.tls, call.budget)
             .map_err(|error| failure(Reason::IoError, &error))?;
         match connection.establish().await {
             Ok(peer) => Ok((Carrier::Quic(connection.into()), peer)),

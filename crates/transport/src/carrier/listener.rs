@@ -22,7 +22,7 @@ const TLS_HANDSHAKE: u8 = 22;
 pub struct MeshPort {
     udp: Bound,
     tcp: Bound,
-    lineage: Lineage,
+    lineage: Arc<Lineage>,
 }
 
 /// Takes new connections until it is dropped.
@@ -39,7 +39,7 @@ impl MeshPort {
         binder: &Arc<dyn Binder>,
         address: SocketAddr,
         threads: usize,
-        lineage: Lineage,
+        lineage: Arc<Lineage>,
     ) -> io::Result<Self> {
         let udp = Bound::new(binder, Spot::new(Protocol::Udp, address, "[mesh]"), threads)?;
         let tcp = Bound::new(binder, Spot::new(Protocol::Tcp, udp.address, "[mesh]"), threads)?;
@@ -86,27 +86,34 @@ impl MeshPort {
             });
         }
         // It has a gate of its own, so that idle TCP connections keep no QUIC trunk out.
-        let by_quic = move |mut connection: quic::Connection| {
-            accept(Box::pin(async move {
-                match connection.establish().await {
-                    Ok(peer) => Ok((Carrier::Quic(connection.into()), peer)),
-                    Err(why) => {
-                        connection.linger().await;
-                        Err(why)
-                    }
-                }
-            }));
-        };
-        quic::listen(
-            std::mem::take(&mut udp.sockets),
-            lineage,
-            (cores, &mut readers),
-            tls,
-            Gate::default(),
-            budget,
-            by_quic,
-        )?;
+        quic::Listener::new(&mut udp, &lineage, cores, &tls, budget, ByQuic(tls.clone(), accept))?
+            .read(&mut readers);
         Ok(Listener { _readers: readers, _bound: [udp, tcp] })
+    }
+}
+
+struct ByQuic<F>(ServerTls, F);
+
+impl<F: Fn(Handshake) + Send + Sync> quic::Usher for ByQuic<F> {
+    fn terms(
+        &self,
+        _: std::net::IpAddr,
+        _: usize,
+    ) -> Option<(ServerTls, noq_proto::TransportConfig)> {
+        Some((self.0.clone(), quic::Courier::transport()))
+    }
+
+    fn accept(&self, connection: quic::Connection) {
+        let mut courier = quic::Courier::new(connection);
+        self.1(Box::pin(async move {
+            match courier.establish().await {
+                Ok(peer) => Ok((Carrier::Quic(courier.into()), peer)),
+                Err(why) => {
+                    courier.close("the handshake has failed").await;
+                    Err(why)
+                }
+            }
+        }));
     }
 }
 

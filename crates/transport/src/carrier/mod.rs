@@ -23,7 +23,7 @@ pub use framed::Framed;
 pub use listener::{Handshake, Listener, MeshPort};
 use rustls::pki_types::CertificateDer;
 
-use crate::quic::Connection;
+use crate::quic::Courier;
 pub use crate::quic::{ClientTls, Lineage, ServerTls};
 
 /// What a peer may send before it has been trusted.
@@ -32,7 +32,7 @@ pub(crate) const FIRST_MESSAGE: usize = 4 << 10;
 pub(crate) const SILENCE: Duration = Duration::from_secs(30);
 
 pub enum Carrier {
-    Quic(Box<Connection>),
+    Quic(Box<Courier>),
     Framed(Box<Framed>),
 }
 
@@ -79,10 +79,7 @@ impl Carrier {
     /// Tells the peer why, if that can be done at once.
     pub async fn close(self, why: &str) {
         match self {
-            Self::Quic(mut quic) => {
-                quic.close(why);
-                quic.linger().await
-            }
+            Self::Quic(quic) => quic.close(why).await,
             Self::Framed(framed) => framed.close(why).await,
         }
     }

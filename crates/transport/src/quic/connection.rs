@@ -1,10 +1,6 @@
 //! One connection. It moves only while one of its methods is awaited, a turn at a time: timers,
 //! then what has arrived, then as much as the congestion controller lets leave.
-//!
-//! It opens with one message each way, which is all that a stranger may send. Only
-//! [`Connection::carry`] lifts that limit, so nothing can overtake the first message.
 
-use std::future::poll_fn;
 use std::num::NonZeroUsize;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,22 +8,19 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_flow::give_way;
+use farspan_flow::{Budget, give_way};
 use farspan_model::{Transport, printable};
 use farspan_sys::udp::MAX_SEGMENTS;
 use noq_proto::crypto::rustls::HandshakeData;
-use noq_proto::{
-    ConnectionError, ConnectionHandle, Dir, EndpointEvent, Event, PathId, StreamEvent, VarInt,
-};
+use noq_proto::{ConnectionError, ConnectionHandle, EndpointEvent, Event, PathId, VarInt};
 use rustls::pki_types::CertificateDer;
 use tokio::task::AbortHandle;
 use tokio::time::Sleep;
 
 use super::controller::Control;
-use super::gate::Pass;
-use super::messages::{Inbound, Outbound};
 use super::port::{Port, State};
-use super::{Cargo, Closed, Loaded, Parcel, Path, Peer};
+use crate::carrier::gate::Pass;
+use crate::carrier::{Closed, Loaded, Path, Peer};
 
 /// The bytes loaded in one turn. Less than this leaves before the socket is read again.
 const TURN: i64 = 256 << 10;
@@ -36,12 +29,38 @@ const MAX_BURST: usize = 65_507;
 
 const LINGER: std::time::Duration = std::time::Duration::from_millis(250);
 
-pub struct Connection {
+/// What runs on a connection. An error closes that.
+pub(crate) trait Application {
+    fn on_event(&mut self, quic: &mut noq_proto::Connection, event: Event) -> Result<(), Fault>;
+
+    /// Hands on what has arrived, and hands QUIC what may leave.
+    fn exchange(
+        &mut self,
+        cx: &mut Context<'_>,
+        quic: &mut noq_proto::Connection,
+        turn: Turn,
+    ) -> Result<Loaded, Fault>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    pub now: Instant,
+    pub path: Path,
+    /// The bytes that may leave.
+    pub room: i64,
+}
+
+/// Why this end closes a connection.
+pub(crate) struct Fault {
+    pub code: u64,
+    pub why: String,
+}
+
+pub(crate) struct Connection {
     port: Arc<Port>,
     handle: ConnectionHandle,
     control: Control,
-    inbound: Inbound,
-    outbound: Outbound,
+
     timer: Pin<Box<Sleep>>,
     established: bool,
     closed: Option<Closed>,
@@ -59,8 +78,6 @@ impl Connection {
         reader: Option<AbortHandle>,
     ) -> Self {
         Self {
-            inbound: Inbound::new(&port.budget),
-            outbound: Outbound::default(),
             timer: Box::pin(tokio::time::sleep(std::time::Duration::ZERO)),
             established: false,
             closed: None,
@@ -72,32 +89,47 @@ impl Connection {
         }
     }
 
-    /// Completes the handshake.
-    pub async fn establish(&mut self) -> Result<Peer, Closed> {
-        self.drive_until(|this| this.established.then(|| this.peer()).flatten()).await
+    pub fn budget(&self) -> &Budget {
+        &self.port.budget
     }
 
-    /// Queues this side's first message.
-    pub fn send_first(&mut self, message: Bytes) {
-        self.outbound.queue.push_back(Parcel::Message([message, Bytes::new()]));
+    /// The peer, once the handshake is complete.
+    pub fn established(&self) -> Option<Peer> {
+        self.established.then(|| self.peer()).flatten()
     }
 
-    /// Waits for the peer's first message.
-    pub async fn receive_first(&mut self) -> Result<Bytes, Closed> {
-        self.drive_until(|this| this.inbound.arrivals.pop()).await
+    /// The address that the peer has called, on a listening port that has several.
+    pub fn local_ip(&self) -> Option<std::net::IpAddr> {
+        self.port
+            .state
+            .lock()
+            .slots
+            .get(&self.handle)?
+            .quic
+            .network_path(PathId::ZERO)
+            .ok()?
+            .local_ip()
     }
 
-    /// Waits for the peer to close the connection.
-    pub async fn closed(&mut self) -> Closed {
-        poll_fn(|cx| self.poll_turn(cx, None)).await
+    /// The name that a client has asked for.
+    pub fn server_name(&self) -> Option<Box<str>> {
+        let handshake = self
+            .port
+            .state
+            .lock()
+            .slots
+            .get(&self.handle)?
+            .quic
+            .crypto_session()
+            .handshake_data()?;
+        Some(handshake.downcast::<HandshakeData>().ok()?.server_name?.into())
     }
 
-    /// Trusts the peer, and carries `cargo` until the connection closes.
-    pub async fn carry(&mut self, cargo: &dyn Cargo) -> Closed {
+    /// Frees the peer's place among the strangers.
+    pub fn vouch(&mut self) {
         if let Some(pass) = self.pass.take() {
             pass.vouch();
         }
-        poll_fn(|cx| self.poll_turn(cx, Some(cargo))).await
     }
 
     pub fn path(&self) -> Option<Path> {
@@ -105,12 +137,16 @@ impl Connection {
     }
 
     /// Tells the peer why, once. If that is lost, it learns from a stateless reset or a timeout.
-    pub fn close(&mut self, why: &str) {
+    pub fn close(&mut self, code: u64, why: &str) {
         let port = self.port.clone();
         let State { slots, buffer, .. } = &mut *port.state.lock();
         if let Some(slot) = slots.get_mut(&self.handle) {
             let now = Instant::now();
-            slot.quic.close(now, VarInt::from_u32(0), Bytes::copy_from_slice(why.as_bytes()));
+            slot.quic.close(
+                now,
+                VarInt::from_u64(code).unwrap_or_default(),
+                Bytes::copy_from_slice(why.as_bytes()),
+            );
             self.transmit(now, &mut slot.quic, buffer);
         }
     }
@@ -121,20 +157,14 @@ impl Connection {
         tokio::time::sleep(LINGER).await;
     }
 
-    async fn drive_until<T>(
+    /// Ready when the connection has closed.
+    pub fn poll_turn(
         &mut self,
-        mut done: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Result<T, Closed> {
-        poll_fn(|cx| {
-            let turn = self.poll_turn(cx, None);
-            done(self).map_or(turn.map(Err), |value| Poll::Ready(Ok(value)))
-        })
-        .await
-    }
-
-    fn poll_turn(&mut self, cx: &mut Context<'_>, cargo: Option<&dyn Cargo>) -> Poll<Closed> {
+        cx: &mut Context<'_>,
+        application: &mut dyn Application,
+    ) -> Poll<Closed> {
         let (now, port) = (Instant::now(), self.port.clone());
-        let State { endpoint, slots, buffer } = &mut *port.state.lock();
+        let State { endpoint, slots, buffer, failure } = &mut *port.state.lock();
         let Some(slot) = slots.get_mut(&self.handle) else {
             return Poll::Ready(self.closed.clone().unwrap_or(Closed::Silent));
         };
@@ -143,9 +173,11 @@ impl Connection {
         if quic.poll_timeout().is_some_and(|deadline| deadline <= now) {
             quic.handle_timeout(now);
         }
-        let loaded = self.exchange(cx, now, quic, cargo).unwrap_or_else(|why| {
-            quic.close(now, VarInt::from_u32(0), why.clone().into());
-            self.closed = Some(Closed::Other(why));
+        let outcome = self.exchange(cx, now, quic, application);
+        let outcome = failure.clone().map_or(outcome, |why| Err(why.into()));
+        let loaded = outcome.unwrap_or_else(|Fault { code, why }| {
+            quic.close(now, VarInt::from_u64(code).unwrap_or_default(), why.clone().into());
+            self.closed.get_or_insert(Closed::Other(why));
             Loaded::default()
         });
         while let Some(event) = quic.poll_endpoint_events() {
@@ -176,58 +208,31 @@ impl Connection {
         }
     }
 
-    /// Takes in what has arrived, and hands QUIC what may leave.
     fn exchange(
         &mut self,
         cx: &mut Context<'_>,
         now: Instant,
         quic: &mut noq_proto::Connection,
-        cargo: Option<&dyn Cargo>,
-    ) -> Result<Loaded, String> {
-        self.take_events(quic)?;
+        application: &mut dyn Application,
+    ) -> Result<Loaded, Fault> {
+        while let Some(event) = quic.poll() {
+            match &event {
+                Event::Connected => self.established = true,
+                Event::ConnectionLost { reason } => self.closed = Some(explain(reason.clone())),
+                _ => {}
+            }
+            application.on_event(quic, event)?;
+        }
+        if self.closed.is_some() {
+            return Ok(Loaded::default());
+        }
         let room = {
             let congestion = &mut self.control.lock().congestion;
             congestion.advance(now);
             congestion.room().min(TURN)
         };
-        let mut loaded = Loaded { idle: true, ..Loaded::default() };
-        if self.closed.is_some() {
-            return Ok(loaded);
-        }
-        self.outbound.write(quic)?;
-        if let Some(cargo) = cargo {
-            cargo.unload(now, &mut self.inbound.arrivals)?;
-            self.inbound.grant(quic, &self.port.budget);
-            let room = if self.outbound.queue.is_empty() { room } else { i64::MIN };
-            loaded = cargo.load(cx, now, self.measure(quic), room, &mut self.outbound.queue)?;
-            self.outbound.write(quic)?;
-        }
-        if !self.outbound.queue.is_empty() {
-            // It is the peer's window that holds us back, and only a packet from it can help.
-            loaded = Loaded { waiting: false, idle: true, ..loaded };
-        }
-        Ok(loaded)
-    }
-
-    fn take_events(&mut self, quic: &mut noq_proto::Connection) -> Result<(), String> {
-        let budget = &self.port.budget;
-        while let Some(event) = quic.poll() {
-            match event {
-                Event::Connected => self.established = true,
-                Event::ConnectionLost { reason } => self.closed = Some(explain(reason)),
-                Event::DatagramReceived => self.inbound.read_datagrams(quic, budget),
-                Event::Stream(StreamEvent::Readable { id }) => {
-                    self.inbound.read(quic, id, budget)?
-                }
-                Event::Stream(StreamEvent::Opened { dir: Dir::Uni }) => {
-                    while let Some(id) = quic.streams().accept(Dir::Uni) {
-                        self.inbound.read(quic, id, budget)?;
-                    }
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+        let path = self.measure(quic);
+        application.exchange(cx, quic, Turn { now, path, room })
     }
 
     fn transmit(&self, now: Instant, quic: &mut noq_proto::Connection, buffer: &mut Vec<u8>) {
@@ -281,13 +286,19 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.close("it has hung up");
+        self.close(0, "it has hung up");
         let mut state = self.port.state.lock();
         state.slots.remove(&self.handle);
         state.endpoint.handle_event(self.handle, EndpointEvent::drained());
         if let Some(reader) = &self.reader {
             reader.abort();
         }
+    }
+}
+
+impl From<String> for Fault {
+    fn from(why: String) -> Self {
+        Self { code: 0, why }
     }
 }
 

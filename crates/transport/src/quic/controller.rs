@@ -13,7 +13,7 @@ use noq_proto::RttEstimator;
 use noq_proto::congestion::{Controller, ControllerFactory, ControllerMetrics};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::MAX_MESSAGE;
+use crate::carrier::MAX_MESSAGE;
 
 /// Lets the last message of a turn go whole, with the packet headers of the turn, and urgent
 /// messages after it.

@@ -7,13 +7,10 @@ use bytes::Bytes;
 use farspan_flow::{Budget, Charge};
 use noq_proto::{Dir, ReadError, StreamId, VarInt, WriteError};
 
-use super::{MAX_MESSAGE, Parcel};
+use crate::carrier::{MAX_MESSAGE, Parcel};
 
 /// Messages that a member may have under way: a round trip of 300 ms at 100,000 a second.
 const MAX_STREAMS: u32 = 32 << 10;
-/// Always enough for whole messages, so that credits and resets still flow when memory is short.
-const MIN_WINDOW: usize = 4 * MAX_MESSAGE;
-const MAX_WINDOW: usize = 512 << 20;
 
 pub(super) struct Inbound {
     /// Complete messages, and datagrams. Every turn hands them on.
@@ -89,10 +86,9 @@ impl Inbound {
         }
     }
 
-    /// Grants a trusted peer a quarter of the free memory. The first call lifts a stranger's limits.
+    /// Grants a trusted peer its window. The first call lifts a stranger's limits.
     pub fn grant(&mut self, quic: &mut noq_proto::Connection, budget: &Budget) {
-        let usage = budget.usage();
-        let window = (usage.limit.saturating_sub(usage.used) / 4).clamp(MIN_WINDOW, MAX_WINDOW);
+        let window = budget.window();
         match self.window {
             Some(granted) if window.abs_diff(granted) < granted / 4 => return,
             Some(_) => {}

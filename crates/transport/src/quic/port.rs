@@ -1,4 +1,4 @@
-//! One UDP socket and the connections on it. A task reads the socket and hands each packet to its
+//! One UDP socket or tunnel, and the connections on it. A task reads it and hands each packet to its
 //! connection; each connection's own task does the rest. All of them run on one core.
 
 use std::collections::HashMap;
@@ -10,10 +10,13 @@ use std::task::{Waker, ready};
 use std::time::Instant;
 
 use bytes::BytesMut;
-use farspan_flow::{Budget, Socket, give_way, poll_batch};
+use farspan_flow::{Budget, Datagrams, FarEnd, Socket, give_way, poll_batch};
+use farspan_model::{Ending, Party, Reason};
 use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, MAX_SEGMENTS, Message, Route};
-use noq_proto::{ConnectionHandle, DatagramEvent, Endpoint, EndpointConfig, FourTuple, Transmit};
+use noq_proto::{
+    ConnectionHandle, DatagramEvent, Endpoint, EndpointConfig, FourTuple, Transmit, TransportConfig,
+};
 use parking_lot::Mutex;
 
 use super::Connection;
@@ -21,10 +24,24 @@ use super::controller::Control;
 use super::listener::Greeter;
 use super::settings::{self, ClientTls};
 
+/// What the library is told the peer of a [`Medium::Tied`] is. Nothing is ever sent there.
+const NOWHERE: Route = Route {
+    remote: SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 443),
+    local: None,
+};
+
 pub(super) struct Port {
-    socket: Socket,
+    medium: Medium,
+    /// Of a port that listens, with its place among the sockets of its address.
+    greeter: Option<(Arc<Greeter>, usize)>,
     pub budget: Budget,
     pub state: Mutex<State>,
+}
+
+pub(super) enum Medium {
+    Open(Socket),
+    /// To one peer.
+    Tied(Datagrams),
 }
 
 pub(super) struct State {
@@ -32,6 +49,8 @@ pub(super) struct State {
     pub slots: HashMap<ConnectionHandle, Slot>,
     /// Where outgoing packets are built.
     pub buffer: Vec<u8>,
+    /// Why every connection must close.
+    pub failure: Option<String>,
 }
 
 pub(super) struct Slot {
@@ -39,11 +58,13 @@ pub(super) struct Slot {
     pub task: Option<Waker>,
 }
 
-/// Starts a connection to `address`, from a socket of its own, on the current core.
-pub fn dial(
+type Terms<'a> = (&'a ClientTls, TransportConfig);
+
+/// Starts a connection to `address` from a socket that follows a change of this machine's address.
+pub(super) fn dial(
     address: SocketAddr,
     server_name: &str,
-    tls: &ClientTls,
+    terms: Terms<'_>,
     budget: &Budget,
 ) -> io::Result<Connection> {
     let any: SocketAddr = if address.is_ipv4() {
@@ -52,47 +73,117 @@ pub fn dial(
         (Ipv6Addr::UNSPECIFIED, 0).into()
     };
     let socket = farspan_sys::listen::udp(any, Options::ONE)?.remove(0);
+    connect(Medium::open(socket)?, address, server_name, terms, budget)
+}
+
+/// Starts a connection to whatever `end` leads to.
+pub(crate) fn dial_through(
+    end: Datagrams,
+    server_name: &str,
+    terms: Terms<'_>,
+    budget: &Budget,
+) -> io::Result<Connection> {
+    connect(Medium::Tied(end), NOWHERE.remote, server_name, terms, budget)
+}
+
+fn connect(
+    medium: Medium,
+    address: SocketAddr,
+    server_name: &str,
+    (tls, transport): Terms<'_>,
+    budget: &Budget,
+) -> io::Result<Connection> {
     let now = Instant::now();
     let (control, mut config) = (Control::new(now), tls.config.clone());
-    config.transport_config(settings::transport(&control));
+    config.transport_config(settings::transport(transport, &control));
     let mut endpoint = Endpoint::new(Arc::new(EndpointConfig::default()), None, true);
     let (handle, quic) =
         endpoint.connect(now, config, address, server_name).map_err(io::Error::other)?;
-    let port = Port::new(socket, endpoint, budget)?;
+    let port = Port::new(medium, endpoint, None, budget);
     port.state.lock().slots.insert(handle, Slot { quic, task: None });
-    let reader = tokio::spawn(port.clone().read(None)).abort_handle();
+    let reader = tokio::spawn(port.clone().read()).abort_handle();
     Ok(Connection::new(port, handle, control, None, Some(reader)))
+}
+
+impl Medium {
+    pub fn open(socket: socket2::Socket) -> io::Result<Self> {
+        udp::forbid_fragments(&socket)?;
+        Socket::reader(socket).map(Self::Open)
+    }
 }
 
 impl Port {
     pub fn new(
-        socket: socket2::Socket,
+        medium: Medium,
         endpoint: Endpoint,
+        greeter: Option<(Arc<Greeter>, usize)>,
         budget: &Budget,
-    ) -> io::Result<Arc<Self>> {
-        udp::forbid_fragments(&socket)?;
-        let state = Mutex::new(State { endpoint, slots: HashMap::new(), buffer: Vec::new() });
-        Ok(Arc::new(Self { socket: Socket::reader(socket)?, budget: budget.clone(), state }))
+    ) -> Arc<Self> {
+        let state = Mutex::new(State {
+            endpoint,
+            slots: HashMap::new(),
+            buffer: Vec::new(),
+            failure: None,
+        });
+        Arc::new(Self { medium, greeter, budget: budget.clone(), state })
     }
 
-    /// A packet that the socket does not take is lost like any other, and QUIC recovers it.
+    /// A packet that is not taken is lost like any other, and QUIC recovers it.
     pub fn transmit(&self, transmit: &Transmit, buffer: &[u8]) {
         let mut packets = [&[][..]; MAX_SEGMENTS];
         let chunks =
             buffer[..transmit.size].chunks(transmit.segment_size.unwrap_or(transmit.size).max(1));
         let count = packets.iter_mut().zip(chunks).map(|(slot, packet)| *slot = packet).count();
         let route = Route { remote: transmit.destination, local: transmit.src_ip };
-        udp::send(self.socket.raw(), Some(route), &packets[..count]);
+        match &self.medium {
+            Medium::Open(socket) => udp::send(socket.raw(), Some(route), &packets[..count]),
+            Medium::Tied(end) => end.send(&packets[..count]),
+        };
     }
 
-    pub async fn read(self: Arc<Self>, greeter: Option<Arc<Greeter>>) {
+    /// Closes every connection.
+    pub fn fail(&self, why: &Ending) {
+        let mut state = self.state.lock();
+        state.failure = Some(why.to_string());
+        state.slots.values_mut().filter_map(|slot| slot.task.take()).for_each(Waker::wake);
+    }
+
+    pub async fn read(self: Arc<Self>) {
+        match &self.medium {
+            Medium::Open(socket) => self.read_socket(socket).await,
+            Medium::Tied(end) => loop {
+                match end.receive(Party::Peer).await {
+                    Ok(packets) => self.receive(packets.iter().map(|data| Message {
+                        route: NOWHERE,
+                        data,
+                        segment: data.len().max(1),
+                    })),
+                    Err(why) => return self.fail(&why),
+                }
+                tokio::task::yield_now().await;
+            },
+        }
+    }
+
+    pub fn receive<'a>(self: &Arc<Self>, messages: impl Iterator<Item = Message<'a>>) {
+        let (now, mut state, mut accepted) = (Instant::now(), self.state.lock(), Vec::new());
+        messages.for_each(|message| self.take_in(now, &mut state, message, &mut accepted));
+        drop(state);
+        if let Some((greeter, _)) = &self.greeter {
+            accepted.into_iter().for_each(|connection| greeter.usher.accept(connection));
+        }
+    }
+
+    async fn read_socket(self: &Arc<Self>, socket: &Socket) {
         poll_fn(|cx| {
             loop {
-                let more = ready!(poll_batch(&self.socket, cx, |batch| {
+                let more = ready!(poll_batch(socket, cx, |batch| {
                     let is_ours = |message: &Message<'_>| {
-                        !greeter.as_ref().is_some_and(|it| it.lineage.divert(*message))
+                        self.greeter
+                            .as_ref()
+                            .is_none_or(|(greeter, index)| greeter.keeps(*index, *message))
                     };
-                    self.receive(batch.messages().filter(is_ours), greeter.as_deref());
+                    self.receive(batch.messages().filter(is_ours).collect::<Vec<_>>().into_iter());
                     batch.is_full()
                 }));
                 if more.unwrap_or(true) {
@@ -103,34 +194,22 @@ impl Port {
         .await
     }
 
-    pub fn receive<'a>(
-        self: &Arc<Self>,
-        messages: impl Iterator<Item = Message<'a>>,
-        greeter: Option<&Greeter>,
-    ) {
-        let (now, mut state, mut accepted) = (Instant::now(), self.state.lock(), Vec::new());
-        messages.for_each(|message| self.take_in(now, &mut state, message, greeter, &mut accepted));
-        drop(state);
-        if let Some(greeter) = greeter {
-            accepted.into_iter().for_each(&greeter.accept);
-        }
-    }
-
     fn take_in(
         self: &Arc<Self>,
         now: Instant,
         state: &mut State,
         message: Message<'_>,
-        greeter: Option<&Greeter>,
         accepted: &mut Vec<Connection>,
     ) {
         // A node that dials leaves its source address to the kernel, and so follows a change of it.
-        let path = FourTuple::new(message.route.remote, greeter.and(message.route.local));
+        let path =
+            FourTuple::new(message.route.remote, self.greeter.as_ref().and(message.route.local));
         let mut packets = BytesMut::from(message.data);
         while !packets.is_empty() {
-            let packet = packets.split_to(message.segment.min(packets.len()));
+            let size = message.segment.min(packets.len());
             state.buffer.clear();
-            match state.endpoint.handle(now, path, None, packet, &mut state.buffer) {
+            match state.endpoint.handle(now, path, None, packets.split_to(size), &mut state.buffer)
+            {
                 Some(DatagramEvent::ConnectionEvent(handle, event)) => {
                     if let Some(slot) = state.slots.get_mut(&handle) {
                         slot.quic.handle_event(event);
@@ -139,13 +218,23 @@ impl Port {
                         }
                     }
                 }
-                Some(DatagramEvent::NewConnection(incoming)) => match greeter {
-                    Some(greeter) => accepted.extend(greeter.consider(now, self, state, incoming)),
+                Some(DatagramEvent::NewConnection(incoming)) => match &self.greeter {
+                    Some((greeter, _)) => {
+                        accepted.extend(greeter.consider(now, self, state, incoming, size))
+                    }
                     None => state.endpoint.ignore(incoming),
                 },
                 Some(DatagramEvent::Response(transmit)) => self.transmit(&transmit, &state.buffer),
                 None => {}
             }
+        }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        if let Medium::Tied(end) = &self.medium {
+            end.close(&Ending::new(Reason::Finished, Party::Node));
         }
     }
 }

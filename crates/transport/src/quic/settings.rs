@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use aws_lc_rs::hmac;
 use noq_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use noq_proto::{ConnectionId, ConnectionIdGenerator, EndpointConfig, TransportConfig, VarInt};
+use noq_proto::{ConnectionId, ConnectionIdGenerator, EndpointConfig, TransportConfig};
 
 use super::controller::Control;
-use crate::carrier::{FIRST_MESSAGE, MAX_MESSAGE, SILENCE};
 
 const ID_LENGTH: usize = 10;
 
@@ -54,20 +53,14 @@ impl ServerTls {
     }
 }
 
-pub(super) fn transport(control: &Control) -> Arc<TransportConfig> {
-    let mut config = TransportConfig::default();
+/// Adds what every connection has to an application's own `config`.
+pub(super) fn transport(mut config: TransportConfig, control: &Control) -> Arc<TransportConfig> {
     config
         .congestion_controller_factory(Arc::new(control.clone()))
-        .max_concurrent_bidi_streams(VarInt::from_u32(0))
-        .max_concurrent_uni_streams(VarInt::from_u32(1))
-        .receive_window(VarInt::from_u32(FIRST_MESSAGE as u32))
-        .stream_receive_window(VarInt::from_u32(MAX_MESSAGE as u32))
         // What is being sent is already charged to the memory budget.
         .send_window(u64::MAX)
         // Every turn empties it, and a turn follows each read of the socket, which brings at most this.
         .datagram_receive_buffer_size(Some(4 << 20))
-        .max_idle_timeout(Some(VarInt::from_u32(SILENCE.as_millis() as u32).into()))
-        .initial_rtt(Duration::from_millis(150))
         // Mild reordering is common on long paths, and should not be paid for twice.
         .packet_threshold(10);
     Arc::new(config)

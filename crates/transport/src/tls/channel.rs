@@ -16,7 +16,7 @@ use farspan_model::{Ending, NodeName, Party, Reason};
 use parking_lot::Mutex;
 use rustls::Connection;
 
-use super::failure;
+use super::{Secured, failure};
 
 /// What one turn reads or encrypts: eight full records.
 const TURN: usize = 128 << 10;
@@ -66,7 +66,7 @@ impl TlsChannel {
         side: Party,
         early: &[u8],
         budget: &Budget,
-    ) -> Result<Stream, Ending> {
+    ) -> Result<Secured, Ending> {
         tls.set_buffer_limit(None);
         let (plaintext, framing, unsent, has_ended, fault) = Default::default();
         let state = State {
@@ -98,7 +98,10 @@ impl TlsChannel {
             }
         });
         match outcome.await {
-            Ok(()) => Ok(End::Boxed(channel)),
+            Ok(()) => {
+                let is_http2 = channel.state.lock().tls.alpn_protocol() == Some(b"h2");
+                Ok(Secured { stream: End::Boxed(channel), is_http2 })
+            }
             Err(ending) => {
                 // No data has passed, so nothing can look complete, and a reset would eat the alert.
                 channel.inner.close(&Ending::new(Reason::Finished, Party::Node));

@@ -7,7 +7,7 @@ mod roots;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 pub(crate) use certificate::read_chain;
 pub use certificate::{Certificate, Certified};
 use channel::TlsChannel;
@@ -18,6 +18,8 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 
+use crate::quic::{ClientTls, ServerTls};
+
 /// Speaks TLS 1.2 and 1.3 to clients.
 #[derive(Clone)]
 pub struct Terminator(Arc<ServerConfig>);
@@ -25,6 +27,13 @@ pub struct Terminator(Arc<ServerConfig>);
 /// Speaks TLS to targets, and always verifies them.
 pub struct Originator {
     config: Arc<ClientConfig>,
+}
+
+/// A stream whose handshake is complete.
+pub struct Secured {
+    pub stream: Stream,
+    /// The two ends have agreed on it by ALPN.
+    pub is_http2: bool,
 }
 
 impl Terminator {
@@ -39,13 +48,20 @@ impl Terminator {
         Ok(Self(config.into()))
     }
 
+    /// The same certificate, for HTTP/3. See [`ServerTls::new`] for `secret`.
+    pub fn for_http3(&self, secret: &[u8]) -> std::io::Result<ServerTls> {
+        let mut config = (*self.0).clone();
+        config.alpn_protocols = vec![b"h3".into()];
+        ServerTls::new(config, secret)
+    }
+
     /// Completes the handshake that `client` began with `early`. The caller limits the time.
     pub async fn accept(
         &self,
         client: Stream,
         early: &[u8],
         budget: &Budget,
-    ) -> Result<Stream, Ending> {
+    ) -> Result<Secured, Ending> {
         let tls =
             ServerConnection::new(self.0.clone()).map_err(|error| failure(Party::Node, &error))?;
         TlsChannel::establish(tls.into(), client, Party::Client, early, budget).await
@@ -54,8 +70,17 @@ impl Terminator {
 
 impl Originator {
     /// Trusts the certificates in the file `ca`, or else the system's.
-    pub fn new(ca: Option<&Path>) -> Result<Self> {
-        Ok(Self { config: client_config(ca).context("`target_tls`")?.into() })
+    pub fn new(ca: Option<&Path>, alpn: &[&str]) -> Result<Self> {
+        let mut config = client_config(ca)?;
+        config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
+        Ok(Self { config: config.into() })
+    }
+
+    /// The same trust, for HTTP/3.
+    pub(crate) fn for_http3(&self) -> std::io::Result<ClientTls> {
+        let mut config = (*self.config).clone();
+        config.alpn_protocols = vec![b"h3".into()];
+        ClientTls::new(config)
     }
 
     /// The target must prove to be `host`. The caller limits the time.
@@ -64,7 +89,7 @@ impl Originator {
         target: Stream,
         host: &Host,
         budget: &Budget,
-    ) -> Result<Stream, Ending> {
+    ) -> Result<Secured, Ending> {
         let name = server_name(host).map_err(|error| failure(Party::Node, &error))?;
         let tls = ClientConnection::new(self.config.clone(), name)
             .map_err(|error| failure(Party::Node, &error))?;

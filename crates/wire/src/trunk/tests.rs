@@ -88,13 +88,24 @@ proptest! {
 #[test]
 fn the_encoding_of_version_one_is_fixed() {
     let flow = |body| Frame::Flow { flow: 2, body };
+    let grant = farspan_model::Grant {
+        named: true,
+        prefixes: vec!["10.0.0.0/8".parse().unwrap()],
+        ..Default::default()
+    };
     let dial = Dial {
+        clearance: Some(farspan_model::Clearance {
+            allowed: vec![grant],
+            denied: Default::default(),
+        }),
+        is_unfragmented: true,
         id: FlowId(9),
         service: "s".into(),
         client: "10.0.0.1:1".parse().unwrap(),
         target: "db:2".parse().unwrap(),
     };
-    let request = b"\0\0\0\0\0\0\0\x09\x01s\x0a10.0.0.1:1\x04db:2";
+    let request =
+        b"\0\0\0\0\0\0\0\x09\x01s\x0a10.0.0.1:1\x04db:2\x01\x02\0\0\x04\x01\x0a10.0.0.0/8";
     assert_eq!(dial.encode(), &request[..]);
     assert_eq!(Dial::decode(dial.encode()), Ok(dial));
     let open = Open { kind: Dial::KIND, protocol: Protocol::Udp, request: "r".into() };

@@ -1,0 +1,216 @@
+//! A compiled service: what every kind has, and its [`Role`].
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farspan_model::{
+    Balance, Berth, ClientRule, Clients, Host, HttpVersion, Limits, NameRule, NodeName, Protocol,
+    Ranged, RelayUrl, Source, Target, TargetPolicy,
+};
+use farspan_wire::proxy;
+
+use crate::Secret;
+
+const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// RFC 4787 §4.3 asks this much of a NAT, so applications are built to keep alive within it.
+const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Debug, Clone)]
+pub struct Service {
+    pub name: Arc<str>,
+    pub listen: Vec<Ranged<SocketAddr>>,
+    /// What a `[[publish]]` has in place of `listen`.
+    pub on: Vec<Berth>,
+    /// Whether it stands by for other nodes that hold the same claim.
+    pub is_backup: bool,
+    /// Those that it listens on.
+    pub protocols: &'static [Protocol],
+    pub common: Common,
+    /// Empty on a service that takes any client, TLS or not.
+    pub sni: Vec<NameRule>,
+    pub tls: Option<Tls>,
+    pub mptcp: bool,
+    pub source: Vec<Source>,
+    pub through: Vec<Relay>,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone)]
+pub enum Role {
+    Forward(Arc<Forward>),
+    Proxy(Arc<Proxy>),
+}
+
+#[derive(Debug)]
+pub struct Forward {
+    /// Never empty.
+    pub to: Vec<Member>,
+    pub balance: Balance,
+    pub health: Option<Health>,
+    pub target_tls: Option<TargetTls>,
+    pub send_proxy_protocol: Option<proxy::Version>,
+}
+
+#[derive(Debug)]
+pub struct Proxy {
+    /// With none, no client is asked who it is.
+    pub users: Vec<User>,
+    pub policy: TargetPolicy,
+    /// Rules on names and ports only report.
+    pub is_watching: bool,
+    pub exit: Option<NodeName>,
+    /// Where SOCKS5 clients are told to send datagrams, if not to the address that they have called.
+    pub advertise: Option<IpAddr>,
+}
+
+#[derive(Debug)]
+pub struct User {
+    pub name: Arc<str>,
+    pub secret: Secret,
+    pub clients: Arc<Clients>,
+    pub limits: Limits,
+    pub policy: Arc<TargetPolicy>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Relay {
+    pub name: String,
+    pub url: RelayUrl,
+    pub secret: Option<Secret>,
+    /// Whichever works when absent.
+    pub http: Option<HttpVersion>,
+    pub ca: Option<PathBuf>,
+}
+
+/// What means the same on every kind of service.
+#[derive(Debug, Clone, Default)]
+pub struct Common {
+    /// The senders that must send a PROXY header.
+    pub proxies: Vec<ClientRule>,
+    pub clients: Arc<Clients>,
+    pub limits: Limits,
+    pub idle_timeout: Option<Duration>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Member {
+    /// It has as many ports as the service's longest `listen`.
+    pub target: Ranged<Target>,
+    pub weight: u32,
+    pub backup: bool,
+    /// It is one of the `exits` of a target `@auto`.
+    pub is_auto: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Health {
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub fall: u32,
+    pub rise: u32,
+    pub send: String,
+    pub expect: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Tls {
+    pub certificate: CertificateSource,
+    pub alpn: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum CertificateSource {
+    Files {
+        cert: PathBuf,
+        key: PathBuf,
+    },
+    /// The names, sorted.
+    Acme(Arc<[Arc<str>]>),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct TargetTls {
+    pub ca: Option<PathBuf>,
+    /// Each target's own host when absent.
+    pub name: Option<Host>,
+}
+
+impl Common {
+    pub fn idle_timeout_for(&self, protocol: Protocol) -> Duration {
+        self.idle_timeout.unwrap_or(match protocol {
+            Protocol::Tcp => TCP_IDLE_TIMEOUT,
+            Protocol::Udp => UDP_IDLE_TIMEOUT,
+        })
+    }
+}
+
+impl Service {
+    /// One that listens nowhere yet, and has every default.
+    pub(crate) fn new(name: Arc<str>, protocols: &'static [Protocol], role: Role) -> Self {
+        let (listen, on, is_backup, common, sni, tls, mptcp, source, through) = Default::default();
+        Self {
+            name,
+            listen,
+            on,
+            is_backup,
+            protocols,
+            common,
+            sni,
+            tls,
+            mptcp,
+            source,
+            through,
+            role,
+        }
+    }
+
+    /// The service of ports that other nodes have claimed. Their own services keep the idle timer.
+    pub fn claimed(
+        name: Arc<str>,
+        listen: Ranged<SocketAddr>,
+        protocols: &'static [Protocol],
+        to: Vec<Member>,
+    ) -> Self {
+        let common = Common {
+            idle_timeout: Some(Duration::from_secs(u32::MAX.into())),
+            ..Common::default()
+        };
+        let forward = Forward {
+            to,
+            balance: Balance::LeastFlows,
+            health: None,
+            target_tls: None,
+            send_proxy_protocol: None,
+        };
+        Self {
+            listen: vec![listen],
+            common,
+            ..Self::new(name, protocols, Role::Forward(forward.into()))
+        }
+    }
+
+    /// Those of a forward. A proxy has none.
+    pub fn targets(&self) -> &[Member] {
+        match &self.role {
+            Role::Forward(forward) => &forward.to,
+            Role::Proxy(_) => &[],
+        }
+    }
+
+    /// The nodes that it names.
+    pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
+        let of_proxy = match &self.role {
+            Role::Forward(_) => None,
+            Role::Proxy(proxy) => proxy.exit.as_ref(),
+        };
+        let of_targets = self.targets().iter().filter_map(|member| member.target.first.exit());
+        of_targets.chain(self.on.iter().map(|berth| &berth.node)).chain(of_proxy)
+    }
+
+    /// The names that lead to it on each of its TCP addresses.
+    pub fn name_rules(&self) -> &[NameRule] {
+        if self.sni.is_empty() { &[NameRule::Default] } else { &self.sni }
+    }
+}

@@ -1,0 +1,281 @@
+//! Who may use a proxy, and for what. Every target here is a listener of the test's own.
+
+use std::time::{Duration, Instant};
+
+use farspan_lab::load::Load;
+use farspan_lab::{Cable, Host, Node, Shape, form_mesh, sandbox};
+use serde_json::json;
+use socket2::SockRef;
+
+use crate::names::dnsmasq;
+use crate::proxies::*;
+use crate::rig::HUB;
+use crate::traffic::*;
+
+const PROHIBITED: &str = "502 destination_ip_prohibited";
+const DENIED: &str = "403 http_request_denied";
+/// Public by its number. In the sandbox, it is the far end of a cable.
+const FAR: &str = "11.0.0.2";
+const OWN: &str = "11.0.0.1";
+
+/// Listeners on ports 80 and 25, here and on a host that counts as public.
+fn world() -> impl Sized {
+    let (here, far) = (Host::current(), Host::boot());
+    let cable = Cable::lay([&here, &far], Shape::new(Duration::from_millis(1), 1000.0));
+    here.ip(&format!("address add {OWN} dev lo"));
+    far.ip(&format!("address add {FAR} dev lo"));
+    here.ip(&format!("route add {FAR} via {}", cable.addresses[1]));
+    let origins = [here, far].map(|host| host.within(|| ["[::]:80", "[::]:25"].map(Origin::on)));
+    let names = dnsmasq(&[
+        &format!("far.test,{FAR}"),
+        &format!("a.far.test,{FAR}"),
+        "near.test,127.0.0.2",
+        &format!("both.test,{FAR},::1"),
+    ]);
+    (cable, origins, names)
+}
+
+#[track_caller]
+fn check(proxy: &Proxy, fields: &str, cases: &[(&str, &str)]) {
+    for (target, expected) in cases {
+        assert_eq!(proxy.verdict(target, fields), *expected, "{target}");
+    }
+}
+
+#[test]
+fn by_default_only_public_addresses_pass_whatever_they_are_called() {
+    sandbox::test(|| {
+        let (_world, proxy) = (world(), Proxy::plain(""));
+        check(
+            &proxy,
+            "",
+            &[
+                ("11.0.0.2:80", "200"),
+                ("far.test:80", "200"),
+                ("both.test:80", "200"),
+                ("none.test:80", "502 dns_error"),
+                ("far.test:9", "502 connection_refused"),
+            ],
+        );
+        for target in [
+            "127.0.0.1",
+            "localhost",
+            "near.test",
+            "0.0.0.0",
+            "[::]",
+            "[::1]",
+            "[::ffff:127.0.0.1]",
+            "[64:ff9b::7f00:1]",
+            OWN,
+            "[64:ff9b::b00:1]",
+        ] {
+            check(&proxy, "", &[(&format!("{target}:80"), PROHIBITED)]);
+        }
+        assert_eq!(verdict(&proxy.ask("GET http://near.test/ HTTP/1.1\r\n\r\n").1), PROHIBITED);
+        assert!(
+            !proxy.node.record("address_prohibited")["error"]
+                .as_str()
+                .unwrap()
+                .contains("127.0.0.2")
+        );
+        assert!(
+            proxy
+                .node
+                .records()
+                .iter()
+                .all(|record| record["address"].as_str().is_none_or(|it| it.starts_with(FAR)))
+        );
+    });
+}
+
+#[test]
+fn rules_open_and_close_targets_and_watching_only_reports() {
+    sandbox::test(|| {
+        let rules = "allow_targets = ['*.far.test', 'near.test:25', { target = 'near.test:80', within = '127.0.0.0/24' }]\ndeny_targets = '*:25'";
+        let (_world, proxy) = (world(), Proxy::plain(rules));
+        check(
+            &proxy,
+            "",
+            &[
+                ("a.far.test:80", "200"),
+                ("near.test:80", "200"),
+                ("a.far.test:25", DENIED),
+                ("far.test:80", DENIED),
+                ("none.test:80", DENIED),
+                ("11.0.0.2:80", DENIED),
+            ],
+        );
+
+        let proxy = Proxy::plain(&format!("{rules}\nmode = 'watch'"));
+        check(
+            &proxy,
+            "",
+            &[
+                ("a.far.test:80", "200"),
+                ("near.test:80", "200"),
+                ("a.far.test:25", "200"),
+                ("far.test:80", "200"),
+                ("near.test:25", PROHIBITED),
+            ],
+        );
+        proxy.node.cli("flows --json").success().lines().for_each(|line| {
+            let flow: serde_json::Value = serde_json::from_str(line).unwrap();
+            assert_eq!(
+                flow["would_refuse"],
+                ["a.far.test:25", "far.test:80"].contains(&flow["target"].as_str().unwrap()),
+                "{flow}"
+            );
+            proxy.node.cli(&format!("flows --close {}", flow["id"].as_str().unwrap())).success();
+        });
+        proxy.node.await_ended("test", "closed", 4);
+        assert_eq!(proxy.node.service("test")["would_refuse"], 3);
+    });
+}
+
+#[test]
+fn each_failure_has_its_status_and_its_error_type() {
+    sandbox::test(|| {
+        sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\n");
+        let (_silent_resolver, full) = (udp("127.0.0.1:53"), Origin::on("127.0.0.1:80"));
+        SockRef::from(&full.listener).listen(0).unwrap();
+        let _waiting = connect(full.address);
+        let proxy = Proxy::plain("allow_targets = ['127.0.0.1', '198.18.0.0/15', '*.test']");
+        check(
+            &proxy,
+            "",
+            &[
+                ("198.18.0.1:80", "502 destination_ip_unroutable"),
+                (&proxy.address.to_string(), "502 proxy_loop_detected"),
+            ],
+        );
+        std::thread::scope(|scope| {
+            scope.spawn(|| check(&proxy, "", &[("slow.test:80", "504 dns_timeout")]));
+            check(&proxy, "", &[("127.0.0.1:80", "504 connection_timeout")]);
+        });
+    });
+}
+
+#[test]
+fn two_proxies_that_go_through_each_other_notice() {
+    sandbox::test(|| {
+        let start = |own, other| {
+            Proxy::on(
+                own,
+                false,
+                &format!("{LOOPBACK}\nthrough = 'r'\n[relay.r]\nurl = 'http://{other}'"),
+                "",
+            )
+        };
+        let (one, _other) =
+            (start("127.0.0.1:1111", "127.0.0.1:2222"), start("127.0.0.1:2222", "127.0.0.1:1111"));
+        check(&one, "", &[("127.0.0.1:80", "502 proxy_loop_detected")]);
+    });
+}
+
+#[test]
+fn a_proxy_judges_a_name_itself_unless_any_public_address_would_do() {
+    sandbox::test(|| {
+        let (_world, upstream) =
+            (world(), Proxy::plain("allow_targets = ['public', '127.0.0.0/8']"));
+        let behind = |rules| {
+            Proxy::plain(&format!("{rules}\nthrough = 'r'\n{}", upstream.relay("r", By::Http1)))
+        };
+        check(
+            &behind(""),
+            "",
+            &[
+                ("far.test:80", "200"),
+                ("127.0.0.1:80", PROHIBITED),
+                ("localhost:80", PROHIBITED),
+                ("far.test:9", "502 connection_refused"),
+            ],
+        );
+        check(
+            &behind("allow_targets = '127.0.0.2'"),
+            "",
+            &[("near.test:25", "200"), ("far.test:80", DENIED)],
+        );
+        upstream.node.await_ended("test", "reset", 2);
+        let targets: Vec<_> =
+            upstream.node.records().iter().map(|record| record["target"].clone()).collect();
+        assert!(
+            targets.contains(&json!("far.test:80")) && targets.contains(&json!("127.0.0.2:25")),
+            "{targets:?}"
+        );
+    });
+}
+
+#[test]
+fn users_prove_who_they_are_and_have_rules_of_their_own() {
+    sandbox::test(|| {
+        let users = "users = [{ name = 'ci', secret = 's3cret', allow_targets = ['*.test:80', '127.0.0.1'], limits = { flows = 2 } },\n\
+                     { name = 'far', secret = 'elsewhere', allow = '10.0.0.0/8' }, { name = 'all', secret = 'anywhere' }]";
+        let (_world, proxy) =
+            (world(), Proxy::plain(&format!("{users}\nlimits = {{ flows = 4 }}")));
+        let bearer = |token| format!("Proxy-Authorization: bearer {token}\r\n");
+        for wrong in [
+            String::new(),
+            bearer("s3cre"),
+            bearer(""),
+            BASIC.replace("Y2k6", "Y2o6"),
+            BASIC.replace("Basic", "Digest"),
+        ] {
+            let (_, head) = proxy.connect("far.test:80", &wrong);
+            assert!(
+                verdict(&head) == "407 http_request_denied"
+                    && head.contains("Proxy-Authenticate: Basic realm="),
+                "{head}"
+            );
+        }
+        check(&proxy, &bearer("elsewhere"), &[("far.test:80", DENIED)]);
+        check(&proxy, BASIC, &[("far.test:25", DENIED), ("127.0.0.1:80", PROHIBITED)]);
+        let _own =
+            [proxy.tunnel("far.test:80", BASIC), proxy.tunnel("far.test:80", &bearer("s3cret"))];
+        check(&proxy, BASIC, &[("far.test:80", "503 connection_limit_reached")]);
+        let _others = [(); 2].map(|()| proxy.tunnel("far.test:25", &bearer("anywhere")));
+        check(&proxy, &bearer("anywhere"), &[("far.test:80", "503 connection_limit_reached")]);
+        assert_eq!(proxy.node.record("target_denied")["user"], "ci");
+        assert!(!proxy.node.process().log().contains("s3cre"));
+    });
+}
+
+#[test]
+fn a_users_bandwidth_holds_back_that_user() {
+    sandbox::test(|| {
+        let proxy = Proxy::plain(&format!(
+            "{LOOPBACK}\n{}",
+            USER.replace(" }", ", limits = { bandwidth = '1MB/s' } }")
+        ));
+        let (origin, start) = (Origin::on("127.0.0.1:80"), Instant::now());
+        pass(&proxy.tunnel(origin.address, BASIC), &origin.accept(), &noise(1, 1_000_000));
+        assert!(start.elapsed() > Duration::from_millis(800));
+    });
+}
+
+#[test]
+fn an_exit_resolves_and_holds_both_the_proxys_rules_and_its_own() {
+    sandbox::test(|| {
+        let (_world, load) = (world(), Load::start());
+        let mut exit =
+            Node::new("fra", "[mesh]\nexpose = ['public:80', '127.0.0.0/8', 'near.test']");
+        let proxy = "[[proxy]]\nname = 'test'\nlisten = '127.0.0.1:0'\nexit = 'fra'\nallow_targets = ['public', '127.0.0.1']";
+        let mut node = Node::new("ams", &format!("[mesh]\n{HUB}\n{proxy}"));
+        form_mesh(&mut node, &mut exit);
+        let proxy = Proxy { address: node.address("test"), node, ca: Default::default() };
+        check(
+            &proxy,
+            "",
+            &[
+                ("far.test:80", "200"),
+                ("localhost:80", "200"),
+                ("near.test:80", PROHIBITED),
+                ("far.test:25", DENIED),
+                ("127.0.0.1:9", "502 connection_refused"),
+                ("none.test:80", "502 dns_error"),
+            ],
+        );
+        assert_eq!(exit.record("address_prohibited")["path"], json!(["ams", "fra"]));
+        let entry = through(&[proxy.relay("r", By::Http1)], load.echo_origin());
+        crate::relays::echoes(&entry);
+    });
+}

@@ -1,0 +1,69 @@
+//! Sending and receiving on a datagram end, for whatever is not the pump.
+
+use std::io;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use farspan_model::{Ending, Party};
+use farspan_sys::udp::{self, Sent};
+
+use crate::{Datagrams, End, FarEnd, ending_for, poll_batch};
+
+impl Datagrams {
+    /// Never waits.
+    pub fn send(&self, datagrams: &[&[u8]]) -> Sent {
+        match self {
+            End::Socket(socket) => udp::send(socket.raw(), None, datagrams),
+            End::Boxed(channel) => channel.send(datagrams),
+        }
+    }
+
+    /// Sends each of `datagrams` with `header` before it, which does not count among the bytes.
+    pub fn send_after(&self, header: &[u8], datagrams: &[&[u8]]) -> Sent {
+        with_header(header, datagrams, |batch| self.send(batch))
+    }
+
+    /// Appends at least one received datagram to `out`.
+    pub fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<io::Result<()>> {
+        match self {
+            End::Socket(socket) => poll_batch(socket, cx, |batch| {
+                out.extend(
+                    batch
+                        .messages()
+                        .flat_map(|message| message.datagrams())
+                        .map(Bytes::copy_from_slice),
+                );
+            }),
+            End::Boxed(channel) => channel.poll_receive(cx, out).map(Ok),
+        }
+    }
+
+    /// Waits for datagrams, or for this end, which faces `side`, to fail.
+    pub async fn receive(&self, side: Party) -> Result<Vec<Bytes>, Ending> {
+        let mut received = Vec::new();
+        let receive = std::future::poll_fn(|cx| match self.poll_receive(cx, &mut received) {
+            Poll::Ready(outcome) => Poll::Ready(outcome.map_err(|error| ending_for(&error, side))),
+            Poll::Pending => self.poll_reset(cx).map(Err),
+        });
+        tokio::select! {
+            biased;
+            outcome = receive => outcome?,
+            Some(error) = async { Some(self.carrier()?.failed().await) } => return Err(ending_for(&error, side)),
+        }
+        Ok(received)
+    }
+}
+
+/// Has `send` send each of `datagrams` with `header` before it, which does not count among the bytes.
+pub fn with_header(
+    header: &[u8],
+    datagrams: &[&[u8]],
+    send: impl FnOnce(&[&[u8]]) -> Sent,
+) -> Sent {
+    if header.is_empty() {
+        return send(datagrams);
+    }
+    let headed: Vec<_> = datagrams.iter().map(|datagram| [header, datagram].concat()).collect();
+    let sent = send(&headed.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    Sent { bytes: sent.bytes - sent.datagrams * header.len(), ..sent }
+}

@@ -1,0 +1,196 @@
+//! The forward proxy on one thread, against Squid, nghttpx and quic-go, and over a long link.
+
+use std::time::Duration;
+
+use farspan_lab::load::{Load, Meter, drain, exchange};
+use farspan_lab::peers::{self, masque};
+use farspan_lab::{Ca, Cable, Host, Issued, Node, Process, Shape, on_core};
+
+use crate::Target::AtLeast;
+use crate::one_node::{ROUNDS, TIME, WARM_UP, fresh};
+use crate::proxy_clients::{Http2, echo_by_http3, tunnel_by_http1};
+use crate::relays::ADDRESS;
+use crate::{Finding, figure, medians};
+
+/// Whatever has been started, which runs until this is dropped.
+type Running = (Option<Node>, Vec<Process>);
+type Clients<'a> = &'a dyn Fn(&Load) -> Meter;
+
+const THOUSANDS: (&str, f64) = ("k/s", 1e-3);
+const GIGABITS: (&str, f64) = ("Gbit/s", 8e-9);
+
+pub fn http1() -> Vec<Finding> {
+    let race = |what, unit, clients: Clients<'_>| {
+        race(
+            (what, unit, 2.0),
+            clients,
+            &|| ours(""),
+            ("Squid", &|| (None, vec![squid(ADDRESS.port())])),
+        )
+    };
+    let tunnels = |load: &Load| {
+        let origin = load.echo_origin();
+        load.clients(32, async move |meter: Meter| {
+            loop {
+                exchange(&mut tunnel_by_http1(origin).await).await;
+                meter.add(1);
+            }
+        })
+    };
+    let bulk = |load: &Load| {
+        let origin = load.source_origin();
+        load.clients(1, async move |meter| _ = drain(tunnel_by_http1(origin).await, meter).await)
+    };
+    vec![
+        race("HTTP/1.1: CONNECT, echo and close", THOUSANDS, &tunnels),
+        race("HTTP/1.1: one tunnel", GIGABITS, &bulk),
+    ]
+}
+
+pub fn http2() -> Vec<Finding> {
+    let issued = Ca::found("bench").issue("bench.test");
+    let tuning = [
+        "--frontend-http2-window-size=16M",
+        "--frontend-http2-connection-window-size=64M",
+        "--backend-response-buffer=1M",
+        "--backend-connections-per-frontend=0",
+        "--frontend-http2-max-concurrent-streams=1000",
+        "--tls-dyn-rec-warmup-threshold=0",
+    ];
+    let peer = || (None, vec![squid(3128), peers::nghttpx(ADDRESS.port(), 3128, &issued, &tuning)]);
+    let race = |what, unit, clients: Clients<'_>| {
+        race((what, unit, 1.5), clients, &|| ours(&issued.setting()), ("nghttpx with Squid", &peer))
+    };
+    let tunnels = |load: &Load| {
+        let (origin, client) = (load.echo_origin(), load.run(Http2::connect()));
+        load.clients(32, async move |meter: Meter| {
+            loop {
+                client.echo(origin).await;
+                meter.add(1);
+            }
+        })
+    };
+    let bulk = |load: &Load| {
+        let (origin, client) = (load.source_origin(), load.run(Http2::connect()));
+        load.clients(1, async move |meter| client.drain(origin, meter).await)
+    };
+    vec![
+        race("HTTP/2: CONNECT, echo and close", THOUSANDS, &tunnels),
+        race("HTTP/2: one tunnel", GIGABITS, &bulk),
+    ]
+}
+
+pub fn udp() -> Vec<Finding> {
+    let issued = Ca::found("bench").issue("bench.test");
+    let finding = |what, window| {
+        let clients = |load: &Load| {
+            let origin = load.echo_origin();
+            load.clients(1, async move |meter| echo_by_http3(origin, 8, window, meter).await)
+        };
+        race(
+            (what, THOUSANDS, 1.5),
+            &clients,
+            &|| ours(&issued.setting()),
+            ("quic-go", &|| quic_go(&issued)),
+        )
+    };
+    vec![
+        finding("HTTP/3: 1,200-byte echoes on 8 tunnels, 1 under way on each", 1),
+        finding("HTTP/3: 1,200-byte echoes on 8 tunnels, 8 under way on each", 8),
+    ]
+}
+
+/// The kernel's buffers are raised on both hosts, so that no window but ours can hold a tunnel back.
+pub fn long_link() -> Vec<Finding> {
+    let measure = |version: &str| {
+        let hosts = [Host::boot(), Host::boot()];
+        let cable = Cable::lay(hosts.each_ref(), Shape::new(Duration::from_millis(121), 1000.0));
+        hosts.iter().for_each(|host| {
+            ["ipv4/tcp_rmem", "ipv4/tcp_wmem"]
+                .iter()
+                .for_each(|name| host.sysctl(name, "4096 131072 134217728"))
+        });
+        let (ca, address) = (Ca::found("bench"), cable.addresses[1]);
+        let tls = ca.issue(&address.to_string()).setting();
+        let proxy = format!(
+            "[[proxy]]\nname = 'bench'\nlisten = '{address}:443'\nallow = '198.18.0.0/15'\nallow_targets = '127.0.0.1'\n{tls}"
+        );
+        let (_proxy, far) = hosts[1].within(|| (Node::running("far", &proxy), Load::start()));
+        let relay = format!(
+            "[relay.far]\nurl = 'https://{address}'\nca = {:?}\nhttp = '{version}'",
+            ca.file
+        );
+        let forward = format!(
+            "[[forward]]\nname = 'bench'\nlisten = '{ADDRESS}'\nto = '{}'\nthrough = 'far'\n{relay}",
+            far.source_origin()
+        );
+        let (_entry, near) = hosts[0].within(|| (Node::running("near", &forward), Load::start()));
+        let meter = near.downloads(ADDRESS, 1, &Default::default());
+        std::thread::sleep(Duration::from_secs(5));
+        let rate = meter.rate(Duration::from_secs(5)) * 8e-6;
+        drop(near);
+        rate
+    };
+    let [one, two, three] = ["1.1", "2", "3"].map(measure);
+    let finding = |version, rate: f64| {
+        Finding::new(
+            format!("HTTP/{version}: one tunnel over 121 ms at 1 Gbit/s"),
+            rate / one,
+            "×",
+            AtLeast(0.85),
+        )
+        .beside(format!(
+            "Mbit/s: {}; HTTP/1.1, which has no window of ours, {}",
+            figure(rate),
+            figure(one)
+        ))
+    };
+    vec![finding(2, two), finding(3, three)]
+}
+
+fn race(
+    (what, (unit, scale), bound): (&str, (&str, f64), f64),
+    clients: Clients<'_>,
+    ours: &dyn Fn() -> Running,
+    (name, peer): (&str, &dyn Fn() -> Running),
+) -> Finding {
+    let measure = |proxy: &dyn Fn() -> Running| {
+        fresh(|| {
+            let (_proxy, load) = (on_core(0, proxy), on_core(1, Load::start));
+            let meter = clients(&load);
+            std::thread::sleep(WARM_UP);
+            let rate = meter.rate(TIME) * scale;
+            drop(load);
+            rate
+        })
+    };
+    let [ours, peer] = medians(ROUNDS, [&|| measure(ours), &|| measure(peer)]);
+    Finding::new(what, ours / peer, "×", AtLeast(bound)).beside(format!(
+        "{unit}: farspan {}, {name} {}",
+        figure(ours),
+        figure(peer)
+    ))
+}
+
+/// With no tuning, and logging every flow as it does by default.
+fn ours(tls: &str) -> Running {
+    let config = format!(
+        "threads = 1\n[[proxy]]\nname = 'bench'\nlisten = '{ADDRESS}'\nallow_targets = '127.0.0.1'\n{tls}"
+    );
+    (Some(Node::running("bench", &config)), Vec::new())
+}
+
+fn squid(port: u16) -> Process {
+    peers::squid(port, "read_ahead_gap 1 MB\nmemory_pools on")
+}
+
+fn quic_go(issued: &Issued) -> Running {
+    let mut command = masque(&format!(
+        "proxy -listen {ADDRESS} -cert {} -key {}",
+        issued.cert.display(),
+        issued.key.display()
+    ));
+    let proxy = Process::start(command.env("GOMAXPROCS", "1").env("GOGC", "800"));
+    proxy.says("listening");
+    (None, vec![proxy])
+}

@@ -1,0 +1,122 @@
+//! The URL of another proxy that flows go through.
+
+use std::fmt;
+use std::str::FromStr;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use crate::ending::words;
+use crate::{Authority, Host, ParseError};
+
+/// It shows without its password.
+#[derive(Clone, PartialEq, Eq)]
+pub struct RelayUrl {
+    pub scheme: Scheme,
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub authority: Authority,
+    /// The path for UDP, with `{target_host}` and `{target_port}`, if it is not the usual one.
+    pub template: Option<String>,
+}
+
+words! {
+    Scheme {
+        Http = "http",
+        Https = "https",
+        Socks5 = "socks5",
+    }
+}
+
+words! {
+    HttpVersion {
+        One = "1.1",
+        Two = "2",
+        Three = "3",
+    }
+}
+
+impl FromStr for RelayUrl {
+    type Err = ParseError;
+
+    /// No error quotes the text, which may hold a password.
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let fail = |why: &str| {
+            let hint = "write it like https://user@relay.example.com, http://10.0.0.1:3128 or socks5://10.0.0.1:1080";
+            ParseError::new(format!("the relay's URL {why}"), hint)
+        };
+        let (scheme, rest) = text.split_once("://").ok_or_else(|| fail("has no scheme"))?;
+        let (scheme, port) = match scheme.to_ascii_lowercase().as_str() {
+            "http" => (Scheme::Http, 80),
+            "https" => (Scheme::Https, 443),
+            "socks5" | "socks5h" => (Scheme::Socks5, 1080),
+            _ => return Err(fail("is not http, https or socks5")),
+        };
+        let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let (user, password) = login.split_once(':').unwrap_or((login, ""));
+        let decode = |text: &str| {
+            let text = percent_decode_str(text).decode_utf8().map_err(|_| fail("is not UTF-8"))?;
+            Ok((!text.is_empty()).then(|| text.into_owned()))
+        };
+        let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let authority =
+            host.parse::<Host>().map(|host| Authority { host, port }).or_else(|_| host.parse());
+        let is_template = ["{target_host}", "{target_port}"].iter().all(|it| path.contains(it))
+            && path.bytes().all(|byte| byte.is_ascii_graphic())
+            && scheme != Scheme::Socks5;
+        if path.len() > 1 && !is_template {
+            return Err(fail(
+                "has a path that is not a template with {target_host} and {target_port}",
+            ));
+        }
+        Ok(Self {
+            scheme,
+            user: decode(user)?,
+            password: decode(password)?,
+            authority: authority.map_err(|_| fail("has no valid host and port"))?,
+            template: is_template.then(|| path.into()),
+        })
+    }
+}
+
+impl fmt::Display for RelayUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const ESCAPED: &percent_encoding::AsciiSet =
+            &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+        write!(f, "{}://", self.scheme)?;
+        self.user
+            .iter()
+            .try_for_each(|user| write!(f, "{}@", utf8_percent_encode(user, ESCAPED)))?;
+        write!(f, "{}{}", self.authority, self.template.as_deref().unwrap_or_default())
+    }
+}
+
+impl fmt::Debug for RelayUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_gets_its_port_and_never_shows_its_password() {
+        for (text, shown, password) in [
+            ("HTTPS://a.test/", "https://a.test:443", None),
+            ("socks5h://me%40x:p@ss%2F@[::1]", "socks5://me%40x@[::1]:1080", Some("p@ss/")),
+            (
+                "http://a:1/u/{target_host}/{target_port}",
+                "http://a:1/u/{target_host}/{target_port}",
+                None,
+            ),
+        ] {
+            let url: RelayUrl = text.parse().unwrap();
+            assert_eq!((url.to_string().as_str(), url.password.as_deref()), (shown, password));
+        }
+        for text in ["me:s3cr3t@a", "ftp://me:s3cr3t@a", "http://me:s3cr3t", "http://me:s3cr3t@a/x"]
+        {
+            assert!(!text.parse::<RelayUrl>().unwrap_err().to_string().contains("s3cr3t"));
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The rules of a proxy, and the one way by which any request gets from its target's name to an end.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use farspan_flow::{Permit, Terms};
+use farspan_model::{Authority, Clearance, Ending, Host, Party, Protocol, Reason, Record, Target};
+use farspan_transport::Dialing;
+use farspan_transport::relay::Via;
+
+use super::Desk;
+use super::users::{Keyring, Login, User, Users};
+use crate::route::{EndOf, Errand, Kind, Outlet, connected};
+
+pub(super) struct Charter {
+    pub service: Arc<farspan_config::Service>,
+    pub plan: Arc<farspan_config::Proxy>,
+    pub users: Users,
+    pub outlet: Outlet,
+}
+
+/// What a client asks for.
+pub(super) struct Wish<'a> {
+    pub login: Option<Login>,
+    /// An error is told only to a client that may use the proxy.
+    pub target: Result<Authority, Ending>,
+    pub via: Via<'a>,
+    /// The address that it has called.
+    pub server: SocketAddr,
+    pub is_unfragmented: bool,
+}
+
+impl Desk {
+    /// An end at a target that has accepted, and the terms to carry the flow on.
+    pub async fn grant<K: Kind>(
+        &self,
+        permit: &Permit,
+        wish: Wish<'_>,
+    ) -> Result<(EndOf<K>, Terms), Ending> {
+        let charter = self.charter();
+        let end = charter.connect::<K>(permit, wish).await?;
+        // A reload may have come during the dial.
+        let (now, mut record) = (self.charter(), permit.record());
+        record.connect = Some(permit.age());
+        if !Arc::ptr_eq(&now, &charter)
+            && let Some(ending) = now.objection(&charter, &record)
+        {
+            return Err(ending);
+        }
+        Ok((end, now.terms(K::PROTOCOL)))
+    }
+}
+
+impl Charter {
+    pub fn new(
+        service: &Arc<farspan_config::Service>,
+        plan: &Arc<farspan_config::Proxy>,
+        outlet: &Outlet,
+        keyring: Keyring,
+        earlier: Option<&Self>,
+    ) -> Self {
+        let users = Users::new(&plan.users, keyring, earlier.map(|it| &it.users));
+        Self { service: service.clone(), plan: plan.clone(), users, outlet: outlet.clone() }
+    }
+
+    pub fn terms(&self, protocol: Protocol) -> Terms {
+        Terms {
+            idle_timeout: Some(self.service.common.idle_timeout_for(protocol)),
+            ..Terms::default()
+        }
+    }
+
+    /// Decides whether the service and the user take the flow on.
+    pub fn admit(&self, permit: &Permit, login: Option<Login>) -> Result<Option<&User>, Ending> {
+        permit.admit()?;
+        let Some(user) = self.users.identify(login)? else { return Ok(None) };
+        permit.record().user = Some(user.name.clone());
+        permit.admit_for(&user.quota).map(|()| Some(user))
+    }
+
+    /// Why these rules forbid a flow that `earlier` ones have let in, if they do.
+    pub fn objection(&self, earlier: &Self, record: &Record) -> Option<Ending> {
+        record.connect?;
+        let user = record.user.as_ref().and_then(|name| {
+            self.users.get(name).filter(|user| {
+                earlier.users.get(name).is_some_and(|it| it.password == user.password)
+            })
+        });
+        match user {
+            None if !self.users.is_empty() => {
+                return Some(
+                    Ending::new(Reason::Unauthorized, Party::Node)
+                        .because("its user or secret has been withdrawn"),
+                );
+            }
+            Some(user) if !user.clients.admits(record.client.ip()) => {
+                return Some(Ending::new(Reason::Denied, Party::Node));
+            }
+            _ => {}
+        }
+        let target = record.target.as_ref()?.authority()?;
+        self.judge(
+            &self.enforced(self.clearance(user, target)),
+            target,
+            record.address.map(|address| address.ip()),
+        )
+        .err()
+    }
+
+    async fn connect<K: Kind>(&self, permit: &Permit, wish: Wish<'_>) -> Result<EndOf<K>, Ending> {
+        let exit = self.plan.exit.clone();
+        permit.record().target = wish
+            .target
+            .clone()
+            .ok()
+            .map(|authority| Target::Net { authority, exit: exit.clone() }.into());
+        let (user, target) = (self.admit(permit, wish.login)?, &wish.target?);
+        let strict = self.clearance(user, target);
+        let (clearance, dialer) = (&self.enforced(strict.clone()), &self.outlet.router.dialer);
+        self.judge(clearance, target, None)?;
+        let policy = |ip| {
+            clearance.judge(target, ip, |ip| dialer.is_public(ip))?;
+            match self.outlet.relays.is_none()
+                && self.listens_on((ip, target.port).into(), wish.server)
+            {
+                true => Err(Ending::new(Reason::LoopDetected, Party::Client)
+                    .because(format_args!("{target} is this proxy"))),
+                false => Ok(()),
+            }
+        };
+        let (id, client) = {
+            let record = permit.record();
+            (record.id, record.client)
+        };
+        let errand = Errand {
+            id,
+            client,
+            clearance: Some(clearance),
+            via: wish.via,
+            ..Errand::own(&self.service.name)
+        };
+        let reach = async {
+            let authority = self.for_relays(clearance, target).await?;
+            let dialing = Dialing {
+                policy: &policy,
+                is_unfragmented: wish.is_unfragmented,
+                ..Dialing::default()
+            };
+            let (end, address) =
+                self.outlet.reach::<K>(errand, &Target::Net { authority, exit }, dialing).await?;
+            connected(&end).await.map(|()| (end, address))
+        };
+        let outcome = reach.await.map_err(|failure| clearance.disguise(target, failure));
+        let mut record = permit.record();
+        record.address = outcome.as_ref().ok().and_then(|(_, address)| *address);
+        record.would_refuse = self.plan.is_watching
+            && self.would_refuse(&strict, target, record.address.map(|address| address.ip()));
+        outcome.map(|(end, _)| end)
+    }
+
+    fn clearance(&self, user: Option<&User>, target: &Authority) -> Clearance {
+        Clearance::of([&self.plan.policy].into_iter().chain(user.map(|user| &*user.policy)), target)
+    }
+
+    fn enforced(&self, clearance: Clearance) -> Clearance {
+        if self.plan.is_watching { clearance.lenient() } else { clearance }
+    }
+
+    /// Judges all that is known of `target` here: its name, and its address if it is one or has been `dialled`.
+    fn judge(
+        &self,
+        clearance: &Clearance,
+        target: &Authority,
+        dialled: Option<IpAddr>,
+    ) -> Result<(), Ending> {
+        clearance.judge_name(target)?;
+        match (&target.host, dialled) {
+            (&Host::Ip(ip), _) | (_, Some(ip)) => {
+                clearance.judge(target, ip, |ip| self.outlet.router.dialer.is_public(ip))
+            }
+            (Host::Name(_), None) => Ok(()),
+        }
+    }
+
+    /// A name whose address is not known here is taken to be public.
+    fn would_refuse(
+        &self,
+        strict: &Clearance,
+        target: &Authority,
+        dialled: Option<IpAddr>,
+    ) -> bool {
+        let is_unknown = dialled.is_none() && matches!(target.host, Host::Name(_));
+        self.judge(strict, target, dialled).is_err() || is_unknown && !strict.passes_public()
+    }
+
+    /// What relays are asked for. A name that may be at any public address goes as it is, so that no
+    /// resolver here learns of it. Any other is resolved and judged here, and its address goes.
+    async fn for_relays(
+        &self,
+        clearance: &Clearance,
+        target: &Authority,
+    ) -> Result<Authority, Ending> {
+        let name = match &target.host {
+            Host::Name(name) if self.outlet.relays.is_some() => name,
+            _ => return Ok(target.clone()),
+        };
+        if clearance.passes_public()
+            && clearance.denied.prefixes.is_empty()
+            && name.rsplit('.').next() != Some("localhost")
+        {
+            return Ok(target.clone());
+        }
+        let mut addresses = self.outlet.router.dialer.addresses(name).await?;
+        addresses.sort();
+        let verdicts = addresses.into_iter().map(|ip| {
+            self.judge(clearance, target, Some(ip))
+                .map(|()| SocketAddr::new(ip, target.port).into())
+        });
+        verdicts.reduce(Result::or).unwrap_or(Err(Ending::new(Reason::DnsError, Party::Node)))
+    }
+
+    fn listens_on(&self, address: SocketAddr, called: SocketAddr) -> bool {
+        self.service.listen.iter().map(|range| range.first).any(|own| {
+            let is_any = own.ip().is_unspecified() || address.ip().is_unspecified();
+            address.port() == if own.port() == 0 { called.port() } else { own.port() }
+                && (own.ip() == address.ip()
+                    || is_any && self.outlet.router.dialer.is_own(address.ip()))
+        })
+    }
+}

@@ -1,0 +1,189 @@
+//! `[[proxy]]`: each request names its own target. A connection outlives reloads, so each of its
+//! requests is judged by the [`Charter`] that is in force then.
+
+mod association;
+mod charter;
+mod requests;
+mod socks;
+mod users;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use charter::Charter;
+use farspan_flow::{Account, Hold, Permit};
+use farspan_model::{Ending, Protocol};
+use farspan_transport::carrier::ServerTls;
+use farspan_transport::http::{Host, one, three, two};
+use farspan_transport::tls::Secured;
+use farspan_transport::{Ahead, HANDSHAKE_TIMEOUT};
+use http::HeaderValue;
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use tokio::time::timeout;
+pub(crate) use users::Keyring;
+
+use crate::crowd::{Crowd, Place};
+use crate::route::Outlet;
+
+/// Of one client, apart from the tunnels that have an HTTP/1.1 or SOCKS5 connection to themselves.
+const MAX_CONNECTIONS: usize = 4096;
+
+pub(crate) struct Proxy {
+    desk: Arc<Desk>,
+    charter: Arc<Charter>,
+    http3: Option<ServerTls>,
+}
+
+/// What lasts through reloads.
+struct Desk {
+    account: Arc<Account>,
+    charter: RwLock<Arc<Charter>>,
+    is_stopping: watch::Sender<bool>,
+    connections: Crowd,
+    /// What it adds to `Via`, and knows a loop by. It tells nothing about the node.
+    pseudonym: HeaderValue,
+}
+
+/// Whom a connection is from.
+#[derive(Clone)]
+pub(crate) struct Visitor {
+    pub client: SocketAddr,
+    /// The address that it has called.
+    pub server: SocketAddr,
+    pub sni: Option<Box<str>>,
+}
+
+/// A connection counts against its client, and holds up a draining node, until this is dropped.
+pub(crate) struct Seat(#[expect(dead_code, reason = "it only has to exist")] (Place, Hold));
+
+impl Proxy {
+    pub fn new(
+        service: &Arc<farspan_config::Service>,
+        plan: &Arc<farspan_config::Proxy>,
+        account: &Arc<Account>,
+        outlet: &Outlet,
+        keyring: Keyring,
+        http3: Option<ServerTls>,
+        earlier: Option<&Self>,
+    ) -> Self {
+        let charter =
+            Arc::new(Charter::new(service, plan, outlet, keyring, earlier.map(|it| &*it.charter)));
+        let desk = earlier.map(|it| it.desk.clone()).unwrap_or_else(|| {
+            let pseudonym = format!("1.1 farspan-{:08x}", fastrand::u32(..))
+                .parse()
+                .unwrap_or(HeaderValue::from_static("1.1 farspan"));
+            Arc::new(Desk {
+                account: account.clone(),
+                charter: charter.clone().into(),
+                is_stopping: watch::Sender::new(false),
+                connections: Crowd::default(),
+                pseudonym,
+            })
+        });
+        Self { desk, charter, http3 }
+    }
+
+    /// Puts its charter in force, and returns how many open flows that forbids.
+    pub fn start(&self) -> usize {
+        self.desk.adopt(self.charter.clone())
+    }
+
+    /// The same with the rules and users of another plan.
+    pub fn enforce(&self, plan: &Arc<farspan_config::Proxy>, keyring: Keyring) -> usize {
+        let own = &self.charter;
+        self.desk.adopt(Charter::new(&own.service, plan, &own.outlet, keyring, Some(own)).into())
+    }
+
+    /// Tells clients to take their next requests elsewhere.
+    pub fn stop(&self) {
+        self.desk.is_stopping.send_replace(true);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        *self.desk.is_stopping.borrow()
+    }
+
+    pub fn http3(&self) -> Option<&ServerTls> {
+        self.http3.as_ref()
+    }
+
+    pub fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
+        self.desk.seat(client)
+    }
+
+    /// Serves a TCP connection, as a task on this thread.
+    pub fn attend(
+        &self,
+        Secured { stream, is_http2 }: Secured,
+        mut ahead: Ahead,
+        visitor: Visitor,
+        seat: Seat,
+    ) {
+        let (desk, is_plain) = (self.desk.clone(), self.http3.is_none());
+        tokio::spawn(async move {
+            let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
+            let first = if is_plain {
+                timeout(HANDSHAKE_TIMEOUT, ahead.first(&stream)).await.unwrap_or(Err(socks::LATE))
+            } else {
+                Ok(0)
+            };
+            let outcome = match first {
+                Err(ending) => Err(ending),
+                Ok(farspan_wire::socks::VERSION) => {
+                    return socks::take(desk, visitor, stream, ahead, seat);
+                }
+                Ok(_) if is_http2 => Box::pin(two::serve(stream, desk.host(&mut take))).await,
+                Ok(_) => one::serve(stream, ahead, desk.host(&mut take)).await,
+            };
+            desk.report(&visitor, outcome);
+        });
+    }
+
+    pub fn attend_quic(&self, incoming: three::Incoming) {
+        let (desk, server) = (self.desk.clone(), incoming.server);
+        tokio::spawn(async move {
+            let Some(connection) = incoming.establish().await else { return };
+            let visitor =
+                Visitor { client: connection.client, server, sni: connection.sni.clone() };
+            let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
+            match desk.seat(visitor.client.ip()) {
+                Ok(_seat) => desk.report(&visitor, connection.serve(desk.host(&mut take)).await),
+                Err(ending) => desk.report(&visitor, Err(ending)),
+            }
+        });
+    }
+}
+
+impl Desk {
+    fn charter(&self) -> Arc<Charter> {
+        self.charter.read().clone()
+    }
+
+    fn adopt(&self, charter: Arc<Charter>) -> usize {
+        charter.users.set_quotas();
+        let earlier = std::mem::replace(&mut *self.charter.write(), charter.clone());
+        self.account.close_flows(|record| charter.objection(&earlier, record))
+    }
+
+    fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
+        Ok(Seat((self.connections.enter(client, MAX_CONNECTIONS)?, self.account.hold())))
+    }
+
+    fn host<'a>(&'a self, take: &'a mut farspan_transport::http::Take<'a>) -> Host<'a> {
+        Host { take, budget: self.account.budget(), is_stopping: self.is_stopping.subscribe() }
+    }
+
+    fn open(&self, protocol: Protocol, visitor: &Visitor) -> Permit {
+        let permit = self.account.open(protocol, visitor.client);
+        permit.record().sni.clone_from(&visitor.sni);
+        permit
+    }
+
+    /// A connection leaves a record of its own only if it fails.
+    fn report(&self, visitor: &Visitor, outcome: Result<(), Ending>) {
+        if let Err(ending) = outcome {
+            self.open(Protocol::Tcp, visitor).end(ending);
+        }
+    }
+}

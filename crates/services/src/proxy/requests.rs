@@ -1,0 +1,193 @@
+//! HTTP requests, of any version. Each is one flow.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use farspan_flow::{Permit, Terms, carry_datagrams, carry_stream};
+use farspan_model::{Authority, Ending, Party, Protocol, Reason};
+use farspan_transport::http::{Reply, Responder, one};
+use farspan_wire::http1::{self, Framing};
+use farspan_wire::masque::{self, CONNECT_UDP, Extended};
+use farspan_wire::refusal;
+use http::header::{COOKIE, HOST, PROXY_AUTHORIZATION, VIA};
+use http::{HeaderValue, Method, Request, Uri};
+
+use super::charter::Wish;
+use super::users::Login;
+use super::{Desk, Visitor};
+use crate::route::{EndOf, Kind, Tcp, Udp};
+
+/// A request that has yet to be answered. It is boxed, so that an open flow does not carry it.
+struct Pending {
+    desk: Arc<Desk>,
+    server: SocketAddr,
+    head: Request<()>,
+    reply: Reply,
+}
+
+/// Runs a request as a task on this thread.
+pub(super) fn take(desk: &Arc<Desk>, visitor: &Visitor, head: Request<()>, reply: Reply) {
+    let (is_connect, is_extended) =
+        (head.method() == Method::CONNECT, head.extensions().get::<Extended>().is_some());
+    let permit = desk.open(if is_extended { Protocol::Udp } else { Protocol::Tcp }, visitor);
+    let pending = Box::new(Pending { desk: desk.clone(), server: visitor.server, head, reply });
+    match (is_connect, is_extended) {
+        (true, true) => permit.spawn(|permit| tunnel_datagrams(permit, pending)),
+        (true, false) => permit.spawn(|permit| tunnel_stream(permit, pending)),
+        (false, _) => permit.spawn(|permit| forward(permit, pending)),
+    }
+}
+
+async fn tunnel_stream(permit: Permit, pending: Box<Pending>) {
+    let open = async {
+        let (permit, pending, (target, mut terms)) = pending.open::<Tcp>(permit).await?;
+        match pending.reply.accept_stream().await {
+            Ok((client, early)) => {
+                terms.early = early;
+                Some((permit, client, target, terms))
+            }
+            Err(ending) => {
+                permit.close(&[&target], ending);
+                None
+            }
+        }
+    };
+    let Some((permit, client, target, terms)) = &mut Box::pin(open).await else { return };
+    if let Err(ending) = carry_stream(permit, [client, target], terms, &|| {}).await {
+        permit.close(&[client], ending);
+    }
+}
+
+async fn tunnel_datagrams(permit: Permit, pending: Box<Pending>) {
+    // A tunnel has an end to wait for, which other UDP flows lack.
+    let _hold = pending.desk.account.hold();
+    let Some((permit, pending, (target, mut terms))) = Box::pin(pending.open::<Udp>(permit)).await
+    else {
+        return;
+    };
+    match Box::pin(pending.reply.accept_datagrams(permit.budget())).await {
+        Ok(client) => {
+            if let Err(ending) =
+                carry_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
+            {
+                permit.close(&[&client], ending);
+            }
+        }
+        Err(ending) => permit.close(&[&target], ending),
+    }
+}
+
+/// A plain request, which gets a connection of its own to its origin.
+async fn forward(permit: Permit, pending: Box<Pending>) {
+    let Some((permit, pending, (origin, mut terms))) = Box::pin(pending.open::<Tcp>(permit)).await
+    else {
+        return;
+    };
+    let Pending { desk, head, reply, .. } = *pending;
+    let has_body = reply.has_body();
+    let (client, respond) = reply.into_message();
+    let respond = Arc::new(respond);
+    let (pass_on, pseudonym) = (respond.clone(), desk.pseudonym.clone());
+    let on_head: Responder = Box::new(move |mut response| {
+        http1::strip_hop_by_hop(response.headers_mut());
+        response.headers_mut().append(VIA, pseudonym.clone());
+        pass_on(response);
+    });
+    let origin =
+        one::forward(origin, for_origin(head, &desk.pseudonym), has_body, on_head, permit.budget());
+    match carry_stream(&permit, [&client, &origin], &mut terms, &|| {}).await {
+        Ok(()) => {}
+        Err(ending) if ending.by == Party::Client => permit.close(&[&client], ending),
+        Err(ending) => {
+            permit.end(ending.clone());
+            Reply::refuse_on(&client, &respond, refusal::response(&ending)).await;
+        }
+    }
+}
+
+impl Pending {
+    /// Nothing if the request has been refused or given up.
+    async fn open<K: Kind>(
+        self: Box<Self>,
+        permit: Permit,
+    ) -> Option<(Permit, Box<Self>, (EndOf<K>, Terms))> {
+        let (headers, own) = (self.head.headers(), &self.desk.pseudonym);
+        let target = match http1::tokens(headers, VIA).any(|hop| hop == own.as_bytes()) {
+            true => Err(Ending::new(Reason::LoopDetected, Party::Node)
+                .because("the request has been here before")),
+            false => target(&self.head),
+        };
+        let (login, via) = (
+            headers.get(PROXY_AUTHORIZATION).and_then(Login::from_header),
+            headers.get_all(VIA).iter().chain([own]).cloned().collect::<Vec<_>>(),
+        );
+        let wish = Wish { login, target, via: &via, server: self.server, is_unfragmented: true };
+        let outcome = tokio::select! {
+            biased;
+            ending = self.reply.cancelled() => Err((ending, false)),
+            outcome = self.desk.grant::<K>(&permit, wish) => outcome.map_err(|ending| (ending, true)),
+        };
+        match outcome {
+            Ok(granted) => return Some((permit, self, granted)),
+            Err((ending, is_awaited)) => {
+                permit.end(ending.clone());
+                if is_awaited {
+                    self.reply.refuse(refusal::response(&ending)).await;
+                }
+            }
+        }
+        None
+    }
+}
+
+fn target(head: &Request<()>) -> Result<Authority, Ending> {
+    let (uri, bad) =
+        (head.uri(), |why: &str| Ending::new(Reason::BadRequest, Party::Client).because(why));
+    match (head.method(), head.extensions().get()) {
+        (_, Some(Extended(protocol))) if !protocol.eq_ignore_ascii_case(CONNECT_UDP) => {
+            Err(Ending::new(Reason::Unsupported, Party::Client)
+                .because("this proxy has no such kind of tunnel"))
+        }
+        (_, Some(_)) => masque::target(uri.path())
+            .ok_or_else(|| bad("the path must be /.well-known/masque/udp/HOST/PORT/")),
+        (&Method::CONNECT, None) => {
+            let authority = uri
+                .authority()
+                .filter(|_| uri.scheme().is_none())
+                .and_then(|authority| authority.as_str().parse().ok());
+            authority.ok_or_else(|| bad("CONNECT needs HOST:PORT"))
+        }
+        _ if uri.scheme_str() != Some("http") => {
+            Err(bad("this is a proxy; ask it for an http:// URL in full, or CONNECT"))
+        }
+        _ => {
+            Framing::length(head.headers()).map_err(|error| bad(error.0))?;
+            let authority = host(uri).trim_end_matches(':');
+            let target = authority.parse().or_else(|_| format!("{authority}:80").parse());
+            target.map_err(|_| bad("the URL has no valid host and port"))
+        }
+    }
+}
+
+/// The authority without its user.
+fn host(uri: &Uri) -> &str {
+    uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
+}
+
+fn for_origin(mut head: Request<()>, pseudonym: &HeaderValue) -> Request<()> {
+    let host = host(head.uri()).parse().ok();
+    let query = head.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    *head.uri_mut() = format!("{}{query}", head.uri().path()).parse().unwrap_or_default();
+    let headers = head.headers_mut();
+    http1::strip_hop_by_hop(headers);
+    headers.extend(host.map(|host| (Some(HOST), host)));
+    headers.append(VIA, pseudonym.clone());
+    // HTTP/2 and 3 may split it, and HTTP/1.1 may not (RFC 9113 §8.2.3).
+    if let crumbs @ [_, _, ..] =
+        &headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>()[..]
+    {
+        let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]));
+        headers.extend(joined.map(|cookie| (Some(COOKIE), cookie)));
+    }
+    head
+}

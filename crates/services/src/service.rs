@@ -1,0 +1,243 @@
+//! What every kind of service has. A [`Service`] never changes. A reload makes a new one, which
+//! takes over the account of its namesake, and whatever its role keeps.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use farspan_config::{CertificateSource, Relay};
+use farspan_flow::{Account, Ledger, Permit};
+use farspan_model::{Ending, Party, Reason};
+use farspan_transport::acme::{Acme, Names};
+use farspan_transport::relay::{Hop, Relays};
+use farspan_transport::tls::{Certificate, Certified, Originator, Terminator};
+use farspan_transport::{Dialer, Egress};
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use crate::Router;
+use crate::forward::{Forward, MemberStatus};
+use crate::proxy::{Keyring, Proxy};
+use crate::route::Outlet;
+
+pub struct Service {
+    pub plan: Arc<farspan_config::Service>,
+    pub account: Arc<Account>,
+    pub certificate: Option<Arc<Certificate>>,
+    pub(crate) terminator: Option<Terminator>,
+    pub(crate) role: Role,
+    outlet: Outlet,
+}
+
+pub(crate) enum Role {
+    Forward(Arc<Forward>),
+    Proxy(Box<Proxy>),
+}
+
+/// What a plan names on this machine. Loading it changes nothing.
+pub struct Materials {
+    pub certified: Option<Certified>,
+    originator: Option<Originator>,
+    keyring: Keyring,
+    hops: Vec<Hop>,
+}
+
+/// What a node makes its services with.
+pub(crate) struct Workshop<'a> {
+    pub ledger: &'a Arc<Ledger>,
+    pub router: &'a Arc<Router>,
+    pub acme: &'a Acme,
+    /// See [`ServerTls::new`](farspan_transport::carrier::ServerTls::new).
+    pub quic_secret: &'a dyn Fn() -> Result<Vec<u8>>,
+}
+
+impl Materials {
+    pub fn load(plan: &farspan_config::Service) -> Result<Self> {
+        let load = || {
+            plan.source
+                .iter()
+                .try_for_each(|source| farspan_sys::egress::check_source(source.ip))?;
+            let certified = match plan.tls.as_ref().map(|tls| &tls.certificate) {
+                Some(CertificateSource::Files { cert, key }) => Some(Certified::load(cert, key)?),
+                _ => None,
+            };
+            let (originator, keyring) = match &plan.role {
+                farspan_config::Role::Forward(forward) => {
+                    let originator = forward
+                        .target_tls
+                        .as_ref()
+                        .map(|tls| Originator::new(tls.ca.as_deref(), &[]));
+                    (originator.transpose().context("`target_tls`")?, Keyring::default())
+                }
+                farspan_config::Role::Proxy(proxy) => (None, Keyring::load(&proxy.users)?),
+            };
+            anyhow::Ok(Self {
+                certified,
+                originator,
+                keyring,
+                hops: plan.through.iter().map(hop).collect::<Result<_>>()?,
+            })
+        };
+        load().with_context(|| format!("service {}", plan.name))
+    }
+}
+
+impl Service {
+    /// A service that takes no flows yet. `earlier` is the one that it is to replace.
+    pub(crate) fn new(
+        plan: farspan_config::Service,
+        materials: Materials,
+        workshop: &Workshop<'_>,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
+        let (plan, mut certificate, mut terminator) = (Arc::new(plan), None, None);
+        if let Some(tls) = &plan.tls {
+            let certificate = certificate.insert(match &tls.certificate {
+                CertificateSource::Files { .. } => Certificate::new(materials.certified),
+                CertificateSource::Acme(names) => workshop.acme.certificate(names),
+            });
+            terminator = Some(match plan.role {
+                farspan_config::Role::Forward(_) => {
+                    Terminator::new(certificate.clone(), &tls.alpn)?
+                }
+                farspan_config::Role::Proxy(_) => {
+                    Terminator::new(certificate.clone(), &["h2", "http/1.1"])?
+                }
+            });
+        }
+        let (account, router) = (workshop.ledger.account(&plan.name), workshop.router.clone());
+        let egress = Arc::new(Egress::new(plan.source.clone(), plan.mptcp));
+        let relays = (!materials.hops.is_empty()).then(|| {
+            Relays::new(materials.hops, router.dialer.clone(), egress.clone(), account.clone())
+        });
+        let outlet = Outlet { router, egress, relays: relays.map(Arc::new) };
+        let role = match &plan.role {
+            farspan_config::Role::Forward(own) => {
+                let earlier = earlier.and_then(Self::forward).map(|it| &**it);
+                Role::Forward(
+                    Forward::new(&plan, own, &account, &outlet, materials.originator, earlier)
+                        .into(),
+                )
+            }
+            farspan_config::Role::Proxy(own) => {
+                let http3 = terminator
+                    .as_ref()
+                    .map(|tls| anyhow::Ok(tls.for_http3(&(workshop.quic_secret)()?)?))
+                    .transpose()?;
+                Role::Proxy(
+                    Proxy::new(
+                        &plan,
+                        own,
+                        &account,
+                        &outlet,
+                        materials.keyring,
+                        http3,
+                        earlier.and_then(Self::proxy),
+                    )
+                    .into(),
+                )
+            }
+        };
+        Ok(Self { plan, account, certificate, terminator, role, outlet })
+    }
+
+    pub fn members(&self) -> Vec<MemberStatus> {
+        self.forward().map(|forward| forward.members()).unwrap_or_default()
+    }
+
+    /// What keeps all of its flows from leaving, if that is known.
+    pub fn obstacle(&self) -> Option<Ending> {
+        let Outlet { router, relays, .. } = &self.outlet;
+        let of_exit = self
+            .proxy()
+            .and(self.plan.exits().find(|&exit| exit != router.mesh.name()))
+            .and_then(|exit| router.mesh.obstacle(exit));
+        of_exit.or_else(|| relays.as_ref()?.trouble())
+    }
+
+    /// For a worker that drains: closes the flows that `plan`, a namesake's, forbids. Returns how many.
+    pub fn enforce(&self, plan: &farspan_config::Service) -> Result<usize> {
+        match (&self.role, &plan.role) {
+            (Role::Proxy(proxy), farspan_config::Role::Proxy(own)) => {
+                Ok(proxy.enforce(own, Keyring::load(&own.users)?))
+            }
+            _ => Ok(0),
+        }
+    }
+
+    pub(crate) fn forward(&self) -> Option<&Arc<Forward>> {
+        if let Role::Forward(forward) = &self.role { Some(forward) } else { None }
+    }
+
+    pub(crate) fn proxy(&self) -> Option<&Proxy> {
+        if let Role::Proxy(proxy) = &self.role { Some(proxy) } else { None }
+    }
+
+    /// Judges a new connection. A proxy leaves its `limits` to each request, whose client it can tell why.
+    pub(crate) fn admit(&self, permit: &Permit) -> Result<(), Ending> {
+        let client = permit.record().client.ip();
+        match self.role {
+            Role::Forward(_) => permit.admit(),
+            Role::Proxy(_) => self
+                .account
+                .admits(client)
+                .then_some(())
+                .ok_or(Ending::new(Reason::Denied, Party::Node)),
+        }
+    }
+
+    pub(crate) fn acme_names(&self) -> Option<&Names> {
+        match &self.plan.tls.as_ref()?.certificate {
+            CertificateSource::Acme(names) => Some(names),
+            CertificateSource::Files { .. } => None,
+        }
+    }
+
+    /// Puts the plan in force, and adds to `upkeep` what must run meanwhile. Returns how many open
+    /// flows it forbade.
+    pub(crate) fn start(&self, upkeep: &mut JoinSet<()>, core: &tokio::runtime::Handle) -> usize {
+        let plan = &self.plan;
+        if let (Some(CertificateSource::Files { cert, key }), Some(certificate)) =
+            (plan.tls.as_ref().map(|tls| &tls.certificate), &self.certificate)
+        {
+            certificate.trouble().inspect(|trouble| warn!("service {}: {trouble}", plan.name));
+            upkeep.spawn(certificate.clone().follow(cert.clone(), key.clone()));
+        }
+        if let Some(relays) = &self.outlet.relays {
+            upkeep.spawn_on(relays.clone().keep_warm(), core);
+        }
+        let closed = self.account.set_rules(plan.common.clients.clone(), plan.common.limits);
+        match &self.role {
+            Role::Forward(forward) => forward.start(upkeep),
+            Role::Proxy(proxy) => return closed + proxy.start(),
+        }
+        closed
+    }
+
+    /// Has the connections that carry many flows close once those have ended, but for those that
+    /// `successor` goes on with.
+    pub(crate) fn retire(&self, successor: Option<&Self>) {
+        self.outlet.relays.iter().for_each(|relays| relays.retire());
+        self.proxy()
+            .filter(|_| successor.and_then(Self::proxy).is_none())
+            .inspect(|proxy| proxy.stop());
+    }
+}
+
+/// The relays of `plan`, for a command that runs no node.
+pub fn relays(
+    plan: &farspan_config::Service,
+    dialer: &Arc<Dialer>,
+    account: Arc<Account>,
+) -> Result<Relays> {
+    let egress = Egress::new(plan.source.clone(), plan.mptcp);
+    Ok(Relays::new(Materials::load(plan)?.hops, dialer.clone(), egress.into(), account))
+}
+
+fn hop(Relay { name, url, secret, http, ca }: &Relay) -> Result<Hop> {
+    let secret = secret
+        .as_ref()
+        .map(|secret| secret.reveal(&format!("`secret` in [relay.{name}]"), str::parse::<String>))
+        .transpose()?;
+    Hop::new(name, url, secret.as_deref(), *http, ca.as_deref())
+        .with_context(|| format!("relay {name}"))
+}

@@ -1,0 +1,243 @@
+//! One request stream as a stream end, and its QUIC datagrams.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use farspan_flow::{DropReport, FarEnd, Inbox, StreamChannel};
+use farspan_logic::memory::PIECE_OVERHEAD;
+use farspan_model::{Ending, Reason};
+use farspan_sys::udp::Sent;
+use farspan_wire::http3::{self, Code, Item, Side};
+use http::Response;
+
+use super::FIRST_PACKET;
+use super::session::{Holder, Sending, Session, Stream};
+use crate::http::{Responder, send_room};
+
+/// Datagrams that may wait for one connection. Past it they are dropped and counted.
+const MAX_DATAGRAMS: usize = 1 << 20;
+const PEEK: usize = 64;
+
+/// Its stream stays in the session for as long as this exists.
+pub struct Channel(Handle);
+
+/// A way to a stream that does nothing once the channel has gone.
+#[derive(Clone)]
+pub struct Handle {
+    session: Arc<Session>,
+    id: u64,
+}
+
+impl Channel {
+    pub(super) fn new(session: &Arc<Session>, id: u64) -> Box<Self> {
+        Box::new(Self(Handle { session: session.clone(), id }))
+    }
+
+    /// Sends the head of a request, unless the connection takes no more.
+    pub(super) fn open(session: &Arc<Session>, head: Bytes, is_udp: bool) -> Option<Box<Self>> {
+        let mut state =
+            Some(session.lock()).filter(|state| state.has_room() && !state.is_closing)?;
+        let id = state.next_id;
+        state.next_id += 4;
+        state.streams.insert(
+            id,
+            Stream {
+                inbox: is_udp.then(Inbox::default),
+                ..Stream::new(Side::Client, Holder::Flow)
+            },
+        );
+        state.push(id, [head]);
+        Some(Self::new(session, id))
+    }
+
+    pub(super) async fn response(&self) -> Result<Box<Response<()>>, Ending> {
+        poll_fn(|cx| {
+            self.0.poll(cx, |stream| match (stream.inflow.head.take(), stream.fate.poll_reset()) {
+                (Some(Item::Response(response)), _) => Poll::Ready(Ok(response)),
+                (_, reset) => reset.map(Err),
+            })
+        })
+        .await
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.0.clone()
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.0.with(|stream| !stream.inflow.has_ended || !stream.inflow.body.is_empty())
+            == Some(true)
+    }
+
+    pub fn responder(&self) -> Responder {
+        let Handle { session, id } = self.handle();
+        Box::new(move |response| {
+            let mut state = session.lock();
+            state.is_trusted |= response.status().is_success();
+            state.push(id, [http3::encode_response(&response)]);
+        })
+    }
+
+    fn leave(&self, code: Option<Code>) {
+        let mut state = self.0.session.lock();
+        if let Some(stream) =
+            state.streams.get_mut(&self.0.id).filter(|stream| stream.holder == Holder::Flow)
+        {
+            let unfinished = (stream.sending == Sending::Open).then_some(Code::REQUEST_CANCELLED);
+            stream.holder = Holder::Left(code.or(unfinished));
+            state.changed.push(self.0.id);
+            state.wake();
+        }
+    }
+}
+
+impl Handle {
+    pub fn poll_datagrams(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        self.with(|stream| Some(stream.inbox.as_mut()?.poll_take(cx, out)))
+            .flatten()
+            .unwrap_or(Poll::Pending)
+    }
+
+    /// Counts in `sent` what goes as QUIC datagrams or is too large, and leaves in `declined` what
+    /// must go as capsules. One that does not fit is dropped, for the path MTU discovery of what
+    /// runs inside (RFC 9298 §6.1), unless it is of a size that QUIC cannot start without.
+    pub fn send_datagrams<'a>(
+        &self,
+        payloads: &[&'a [u8]],
+        sent: &mut Sent,
+        declined: &mut Vec<&'a [u8]>,
+    ) {
+        let (mut state, room) =
+            (self.session.lock(), MAX_DATAGRAMS.min(self.session.budget.allowance(0)));
+        if state.max_datagram == 0 || !state.settings.is_some_and(|settings| settings.has_datagrams)
+        {
+            return declined.extend(payloads);
+        }
+        for &payload in payloads {
+            let datagram = http3::encode_datagram(self.id, payload);
+            if datagram.len() > state.max_datagram {
+                if payload.len() <= FIRST_PACKET.into() {
+                    declined.push(payload)
+                } else {
+                    sent.oversized += 1
+                }
+            } else if state.in_datagrams <= room {
+                (sent.datagrams, sent.bytes) = (sent.datagrams + 1, sent.bytes + payload.len());
+                state.in_datagrams += datagram.len() + PIECE_OVERHEAD;
+                state.datagrams.push_back(datagram);
+            }
+        }
+        state.wake();
+    }
+
+    pub fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
+        let mut drops = Vec::new();
+        self.with(|stream| {
+            stream.inbox.as_mut().map(|inbox| {
+                inbox.report_drops(is_last, &mut |cause, count| drops.push((cause, count)))
+            })
+        });
+        drops.into_iter().for_each(|(cause, count)| report(cause, count));
+    }
+
+    fn with<T>(&self, act: impl FnOnce(&mut Stream) -> T) -> Option<T> {
+        self.session.lock().streams.get_mut(&self.id).map(act)
+    }
+
+    fn poll<T>(&self, cx: &mut Context<'_>, step: impl FnOnce(&mut Stream) -> Poll<T>) -> Poll<T> {
+        let outcome = self.with(|stream| {
+            let outcome = step(stream);
+            if outcome.is_pending()
+                && !stream.task.as_ref().is_some_and(|task| task.will_wake(cx.waker()))
+            {
+                stream.task = Some(cx.waker().clone());
+            }
+            outcome
+        });
+        outcome.unwrap_or(Poll::Pending)
+    }
+}
+
+impl FarEnd for Channel {
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        self.0.poll(cx, |stream| stream.fate.poll_reset())
+    }
+
+    fn close(&self, ending: &Ending) {
+        let side = self.0.session.lock().side;
+        self.leave(match (ending.reason, side) {
+            (Reason::Finished, _) => None,
+            (Reason::BadRequest, _) => Some(Code::MESSAGE_ERROR),
+            (_, Side::Server) => Some(Code::CONNECT_ERROR),
+            (_, Side::Client) => Some(Code::REQUEST_CANCELLED),
+        });
+    }
+}
+
+impl StreamChannel for Channel {
+    fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
+        let room = send_room(&self.0.session.budget);
+        self.0.poll(cx, |stream| {
+            stream.fate.room().unwrap_or(if stream.unsent <= room / 2 {
+                Poll::Ready(room - stream.unsent)
+            } else {
+                Poll::Pending
+            })
+        })
+    }
+
+    fn send(&self, data: Vec<u8>) {
+        let Handle { session, id } = &self.0;
+        let mut state = session.lock();
+        if state.streams.get_mut(id).is_some_and(|stream| stream.fate.admits(&data)) {
+            state.push(*id, [http3::data_header(data.len()), session.budget.hold(data)]);
+        }
+    }
+
+    fn poll_finish(&self, _: &mut Context<'_>) -> Poll<()> {
+        let mut state = self.0.session.lock();
+        let Some(stream) = state.streams.get_mut(&self.0.id) else { return Poll::Pending };
+        let outcome = stream.fate.poll_finish();
+        if stream.sending == Sending::Open {
+            stream.sending = Sending::Finishing;
+            state.push(self.0.id, []);
+        }
+        outcome
+    }
+
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        self.0.poll(cx, |Stream { inflow, .. }| {
+            out.extend(inflow.body.iter().take(PEEK).cloned());
+            if inflow.body.is_empty() && !inflow.has_ended {
+                Poll::Pending
+            } else {
+                Poll::Ready(())
+            }
+        })
+    }
+
+    fn consume(&self, count: usize) {
+        let Handle { session, id } = &self.0;
+        let mut state = session.lock();
+        if state
+            .streams
+            .get_mut(id)
+            .is_some_and(|stream| stream.inflow.consume(count, &session.budget))
+        {
+            state.changed.push(*id);
+            state.wake();
+        }
+    }
+
+    fn consume_end(&self) {
+        self.0.with(|stream| stream.fate.is_end_consumed = true);
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.leave(None);
+    }
+}

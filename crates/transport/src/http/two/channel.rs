@@ -1,0 +1,253 @@
+//! One HTTP/2 stream as a stream end. END_STREAM is FIN, and RST_STREAM a reset (RFC 9113 §8.5).
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes, BytesMut};
+use farspan_flow::{Budget, Charge, FarEnd, StreamChannel};
+use farspan_model::{Ending, Party, Reason, printable};
+use h2::server::SendResponse;
+use h2::{RecvStream, SendStream};
+use http::Response;
+use parking_lot::Mutex;
+
+use crate::http::fate::Fate;
+use crate::http::{Responder, send_room};
+
+/// Smaller frames are copied together, since each would keep the library's whole read buffer alive.
+const SMALL_FRAME: usize = 4 << 10;
+const PEEK: usize = 64;
+
+pub struct Channel(Arc<Mutex<State>>);
+
+struct State {
+    side: Party,
+    receiver: RecvStream,
+    sender: Sender,
+    /// Frames are taken as they come, since unread ones count against the library's flood budget.
+    received: VecDeque<Bytes>,
+    small: BytesMut,
+    held: usize,
+    charge: Charge,
+    has_ended: bool,
+    is_finished: bool,
+    fate: Fate,
+    _place: Option<Arc<()>>,
+}
+
+enum Sender {
+    Head(SendResponse<Bytes>),
+    Body(SendStream<Bytes>),
+}
+
+impl Channel {
+    pub(super) fn server(
+        receiver: RecvStream,
+        respond: SendResponse<Bytes>,
+        budget: &Budget,
+    ) -> Box<Self> {
+        Self::new(Party::Client, receiver, Sender::Head(respond), None, budget)
+    }
+
+    pub(super) fn client(
+        receiver: RecvStream,
+        sender: SendStream<Bytes>,
+        place: Arc<()>,
+        budget: &Budget,
+    ) -> Box<Self> {
+        Self::new(Party::Target, receiver, Sender::Body(sender), Some(place), budget)
+    }
+
+    pub fn has_body(&self) -> bool {
+        let state = self.0.lock();
+        state.held > 0 || !state.receiver.is_end_stream()
+    }
+
+    pub fn responder(&self) -> Responder {
+        let state = self.0.clone();
+        Box::new(move |response| state.lock().respond(response))
+    }
+
+    fn new(
+        side: Party,
+        receiver: RecvStream,
+        sender: Sender,
+        _place: Option<Arc<()>>,
+        budget: &Budget,
+    ) -> Box<Self> {
+        let (received, small, held, has_ended, is_finished, fate) = Default::default();
+        let state = State {
+            side,
+            receiver,
+            sender,
+            received,
+            small,
+            held,
+            charge: budget.charge(0),
+            has_ended,
+            is_finished,
+            fate,
+            _place,
+        };
+        Box::new(Self(Arc::new(state.into())))
+    }
+}
+
+impl State {
+    /// A stream that takes no head has been reset, which [`Self::watch`] finds.
+    fn respond(&mut self, response: Response<()>) {
+        match &mut self.sender {
+            Sender::Head(respond) if response.status().is_informational() => {
+                _ = respond.send_informational(response)
+            }
+            Sender::Head(respond) => {
+                if let Ok(sender) = respond.send_response(response, false) {
+                    self.sender = Sender::Body(sender);
+                }
+            }
+            Sender::Body(_) => {}
+        }
+    }
+
+    /// Takes what has arrived, and notes a reset.
+    fn watch(&mut self, cx: &mut Context<'_>) {
+        while !self.has_ended
+            && self.fate.ending().is_none()
+            && let Poll::Ready(frame) = self.receiver.poll_data(cx)
+        {
+            match frame {
+                Some(Ok(data)) => self.keep(data),
+                Some(Err(error)) => self.fail(error),
+                None => self.has_ended = true,
+            }
+        }
+        let reset = match &mut self.sender {
+            Sender::Head(respond) => respond.poll_reset(cx),
+            Sender::Body(sender) => sender.poll_reset(cx),
+        };
+        if let Poll::Ready(outcome) = reset {
+            self.fail(outcome.map_or_else(|error| error, h2::Error::from));
+        }
+    }
+
+    fn keep(&mut self, data: Bytes) {
+        self.held += data.len();
+        self.charge.set(self.held);
+        if data.len() < SMALL_FRAME {
+            return self.small.extend_from_slice(&data);
+        }
+        self.seal_small();
+        self.received.push_back(data);
+    }
+
+    fn seal_small(&mut self) {
+        if !self.small.is_empty() {
+            self.received.push_back(std::mem::take(&mut self.small).freeze());
+        }
+    }
+
+    fn fail(&mut self, error: h2::Error) {
+        let is_orderly = error.reason().is_none_or(|reason| reason == h2::Reason::NO_ERROR);
+        let ending = match error.reason() {
+            Some(h2::Reason::CONNECT_ERROR | h2::Reason::CANCEL) => {
+                Ending::new(Reason::Reset, self.side)
+            }
+            _ => Ending::new(Reason::Reset, self.side).because(printable(&error.to_string())),
+        };
+        self.fate.seal(ending, is_orderly && self.has_ended);
+    }
+
+    fn reset(&mut self, reason: h2::Reason) {
+        match &mut self.sender {
+            Sender::Head(respond) => respond.send_reset(reason),
+            Sender::Body(sender) => sender.send_reset(reason),
+        }
+    }
+}
+
+impl FarEnd for Channel {
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+        let mut state = self.0.lock();
+        state.watch(cx);
+        state.fate.poll_reset()
+    }
+
+    /// The library resets an unfinished stream that is dropped.
+    fn close(&self, ending: &Ending) {
+        let mut state = self.0.lock();
+        match (ending.reason, state.side) {
+            (Reason::Finished, _) => {}
+            (Reason::BadRequest, Party::Client) => state.reset(h2::Reason::PROTOCOL_ERROR),
+            (_, Party::Client) => state.reset(h2::Reason::CONNECT_ERROR),
+            _ => state.reset(h2::Reason::CANCEL),
+        }
+    }
+}
+
+impl StreamChannel for Channel {
+    fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
+        let state = &mut *self.0.lock();
+        if let (None, Sender::Body(sender)) = (state.fate.ending(), &mut state.sender) {
+            sender.reserve_capacity(send_room(state.charge.budget()));
+            loop {
+                if let room @ 1.. = sender.capacity() {
+                    return Poll::Ready(room);
+                } else if !matches!(std::task::ready!(sender.poll_capacity(cx)), Some(Ok(_))) {
+                    break;
+                }
+            }
+            state.watch(cx);
+        }
+        state.fate.room().unwrap_or(Poll::Pending)
+    }
+
+    fn send(&self, data: Vec<u8>) {
+        let state = &mut *self.0.lock();
+        if let Sender::Body(sender) = &mut state.sender {
+            if state.fate.admits(&data) {
+                let _ = sender.send_data(state.charge.budget().hold(data), false);
+            }
+            // What was not used is for the other streams.
+            sender.reserve_capacity(0);
+        }
+    }
+
+    fn poll_finish(&self, _: &mut Context<'_>) -> Poll<()> {
+        let state = &mut *self.0.lock();
+        if let Sender::Body(sender) = &mut state.sender
+            && !std::mem::replace(&mut state.is_finished, true)
+        {
+            let _ = sender.send_data(Bytes::new(), true);
+        }
+        state.fate.poll_finish()
+    }
+
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        let mut state = self.0.lock();
+        if state.received.is_empty() {
+            state.watch(cx);
+            state.seal_small();
+        }
+        out.extend(state.received.iter().take(PEEK).cloned());
+        if state.held > 0 || state.has_ended { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    fn consume(&self, mut count: usize) {
+        let state = &mut *self.0.lock();
+        let _ = state.receiver.flow_control().release_capacity(count);
+        state.held -= count;
+        state.charge.set(state.held);
+        while let Some(first) = state.received.front_mut() {
+            if count < first.len() {
+                return first.advance(count);
+            }
+            count -= first.len();
+            state.received.pop_front();
+        }
+    }
+
+    fn consume_end(&self) {
+        self.0.lock().fate.is_end_consumed = true;
+    }
+}

@@ -1,0 +1,172 @@
+//! HTTP/2, by the `h2` crate. This file has the two kinds of connection.
+
+mod batch;
+mod channel;
+mod windows;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use batch::Batch;
+use bytes::Bytes;
+pub(super) use channel::Channel;
+use farspan_flow::{Budget, End, Hold, Stream};
+use farspan_model::{Ending, Party, Reason, printable};
+use farspan_wire::MAX_HEAD;
+use farspan_wire::masque::Extended;
+use h2::ext::Protocol;
+use http::Request;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
+use windows::{FIRST_WINDOW, Windows};
+
+use super::{Conduct, Failure, Host, IDLE, MAX_STREAMS, Reply, Tunnel, reply};
+use crate::HANDSHAKE_TIMEOUT;
+
+/// Four TLS records. A larger frame would only delay the other streams.
+const MAX_FRAME: u32 = 64 << 10;
+/// What a stream may queue for its connection.
+const SEND_BUFFER: usize = 256 << 10;
+
+/// A connection to a proxy. It closes once this has been dropped and its tunnels have ended.
+pub(crate) struct Client {
+    requests: h2::client::SendRequest<Bytes>,
+    /// Each open request shares it.
+    open: Arc<()>,
+    budget: Budget,
+}
+
+/// Serves `stream` until it closes. An error says what the client did wrong.
+pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
+    let (batch, budget) = (Batch::new(stream), host.budget);
+    let mut handshake = h2::server::Builder::new()
+        .enable_connect_protocol()
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize / 4)
+        .max_header_list_size(MAX_HEAD as u32)
+        .max_frame_size(MAX_FRAME)
+        .max_send_buffer_size(SEND_BUFFER)
+        .initial_window_size(Windows::first(budget))
+        .initial_connection_window_size(FIRST_WINDOW)
+        .handshake::<_, Bytes>(batch.clone());
+    let handshake =
+        timeout(HANDSHAKE_TIMEOUT, batch.drive(|cx| Pin::new(&mut handshake).poll(cx))).await;
+    let handshake = handshake.map_err(|_| Ending::new(Reason::HandshakeTimeout, Party::Client))?;
+    let mut connection = handshake
+        .map_err(|error| Ending::new(Reason::BadHandshake, Party::Client).because(error))?;
+    let (mut windows, conduct) =
+        (Windows::new(connection.ping_pong(), budget), Arc::<Conduct>::default());
+    let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
+    let (mut last_busy, mut is_stopping) = (Instant::now(), false);
+    let outcome = batch.drive(|cx| {
+        if connection.has_streams() {
+            last_busy = Instant::now();
+        }
+        if !is_stopping && (last_busy.elapsed() > IDLE || stop.as_mut().poll(cx).is_ready()) {
+            is_stopping = true;
+            connection.graceful_shutdown();
+        }
+        loop {
+            let (stream_window, connection_window) = windows.poll(cx)?;
+            let _ = stream_window.map(|size| connection.set_initial_window_size(size));
+            connection_window.into_iter().for_each(|size| connection.set_target_window_size(size));
+            let Some((request, respond)) = ready!(connection.poll_accept(cx)).transpose()? else {
+                return Poll::Ready(Ok::<_, h2::Error>(()));
+            };
+            if conduct.is_abusive() {
+                connection.abrupt_shutdown(h2::Reason::ENHANCE_YOUR_CALM);
+                continue;
+            }
+            windows.start();
+            let (mut head, body) = request.into_parts();
+            if let Some(protocol) = head.extensions.remove::<Protocol>() {
+                head.extensions.insert(Extended(protocol.as_str().into()));
+            }
+            let channel = reply::Channel::Two(Channel::server(body, respond, budget));
+            (host.take)(Request::from_parts(head, ()), Reply::new(channel, Some(conduct.clone())));
+        }
+    });
+    match outcome.await {
+        _ if conduct.is_abusive() => {
+            Err(Ending::new(Reason::BadRequest, Party::Client).because(Conduct::WHY))
+        }
+        Err(error) if error.is_library() => {
+            Err(Ending::new(Reason::BadRequest, Party::Client).because(error))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Client {
+    /// Returns once the server's settings have come. The connection keeps `hold`.
+    pub async fn start(stream: Stream, budget: &Budget, hold: Hold) -> Result<Self, Ending> {
+        let batch = Batch::new(stream);
+        let handshake = h2::client::Builder::new()
+            .enable_push(false)
+            .max_header_list_size(MAX_HEAD as u32)
+            .max_frame_size(MAX_FRAME)
+            .max_send_buffer_size(SEND_BUFFER)
+            .initial_window_size(Windows::first(budget))
+            .initial_connection_window_size(FIRST_WINDOW)
+            .handshake(batch.clone());
+        let (requests, mut connection) = handshake.await.map_err(failure)?;
+        let (mut windows, (report, is_ready)) =
+            (Windows::new(connection.ping_pong(), budget), oneshot::channel());
+        windows.start();
+        tokio::spawn(async move {
+            let (_hold, mut report) = (hold, Some(report));
+            let outcome = batch.drive(|cx| {
+                let (stream_window, connection_window) = windows.poll(cx)?;
+                if let Some(size) = stream_window {
+                    let _ = connection.set_initial_window_size(size);
+                    let _ = report.take().map(|report| report.send(Ok(())));
+                }
+                connection_window
+                    .into_iter()
+                    .for_each(|size| connection.set_target_window_size(size));
+                Pin::new(&mut connection).poll(cx)
+            });
+            if let (Err(error), Some(report)) = (outcome.await, report) {
+                let _ = report.send(Err(failure(error)));
+            }
+        });
+        is_ready.await.unwrap_or_else(|_| Err(failure("it has hung up")))?;
+        Ok(Self { requests, open: Arc::default(), budget: budget.clone() })
+    }
+
+    pub fn is_usable(&self) -> bool {
+        matches!(
+            self.requests.clone().poll_ready(&mut Context::from_waker(Waker::noop())),
+            Poll::Ready(Ok(()))
+        )
+    }
+
+    pub fn has_room(&self) -> bool {
+        Arc::strong_count(&self.open) <= self.requests.current_max_send_streams()
+    }
+
+    pub async fn ask(&self, mut head: Request<()>) -> Result<Tunnel, Failure> {
+        if let Some(Extended(protocol)) = head.extensions_mut().remove() {
+            if !self.requests.is_extended_connect_protocol_enabled() {
+                return Err(Failure::no_udp());
+            }
+            head.extensions_mut().insert(Protocol::from(&*protocol));
+        }
+        let (place, mut requests) = (self.open.clone(), self.requests.clone());
+        poll_fn(|cx| requests.poll_ready(cx)).await.map_err(failure)?;
+        let (response, send) = requests.send_request(head, false).map_err(failure)?;
+        match response.await.map_err(failure)? {
+            response if response.status().is_success() => {
+                let channel = Channel::client(response.into_body(), send, place, &self.budget);
+                Ok(Tunnel { stream: End::Boxed(channel), datagrams: None })
+            }
+            response => Err(Failure::Refused(response.map(drop).into())),
+        }
+    }
+}
+
+fn failure(why: impl std::fmt::Display) -> Ending {
+    Ending::new(Reason::RelayError, Party::Peer).because(printable(&why.to_string()))
+}

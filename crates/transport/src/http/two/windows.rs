@@ -1,0 +1,91 @@
+//! Pings, which size a connection's windows for its path and notice a peer that has gone.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use farspan_flow::Budget;
+use h2::{Ping, PingPong};
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::http::stream_window;
+
+/// Until the round trip has been measured.
+pub(super) const FIRST_WINDOW: u32 = 1 << 20;
+/// A stream's window is a round trip's worth at this many bytes a second. The library renews a
+/// window when half of it is used, so that fills 1 Gbit/s.
+const RATE: f64 = 270e6;
+const PAUSE: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) struct Windows {
+    pings: Option<PingPong>,
+    /// When the ping left that has no answer yet.
+    asked: Option<Instant>,
+    timer: Pin<Box<Sleep>>,
+    is_measured: bool,
+    granted: usize,
+    budget: Budget,
+}
+
+impl Windows {
+    pub fn new(pings: Option<PingPong>, budget: &Budget) -> Self {
+        Self {
+            pings,
+            asked: None,
+            timer: Box::pin(sleep(PAUSE)),
+            is_measured: false,
+            granted: FIRST_WINDOW as usize,
+            budget: budget.clone(),
+        }
+    }
+
+    /// A stream's, until the round trip has been measured.
+    pub fn first(budget: &Budget) -> u32 {
+        FIRST_WINDOW.min(stream_window(budget) as u32)
+    }
+
+    /// Measures the round trip now, unless that has been done.
+    pub fn start(&mut self) {
+        if !self.is_measured && self.asked.is_none() {
+            self.ask();
+        }
+    }
+
+    /// The new windows, if any, of each stream and of the connection.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Result<(Option<u32>, Option<u32>), h2::Error> {
+        let mut of_stream = None;
+        if let (Some(pings), Some(asked)) = (&mut self.pings, self.asked)
+            && let Poll::Ready(Ok(_)) = pings.poll_pong(cx)
+        {
+            self.asked = None;
+            self.timer.as_mut().reset(Instant::now() + PAUSE);
+            let (least, most) =
+                (Self::first(&self.budget) as usize, 2 * stream_window(&self.budget));
+            let size = ((asked.elapsed().as_secs_f64() * RATE) as usize).clamp(least, most);
+            of_stream = (!std::mem::replace(&mut self.is_measured, true)).then_some(size as u32);
+        }
+        while self.timer.as_mut().poll(cx).is_ready() {
+            if self.asked.is_some() {
+                return Err(h2::Reason::SETTINGS_TIMEOUT.into());
+            }
+            self.ask();
+            cx.waker().wake_by_ref();
+        }
+        let window = self.budget.window();
+        let is_due = self.is_measured && window.abs_diff(self.granted) > self.granted / 4;
+        Ok((
+            of_stream,
+            is_due.then(|| {
+                self.granted = window;
+                window as u32
+            }),
+        ))
+    }
+
+    fn ask(&mut self) {
+        let _ = self.pings.as_mut().map(|pings| pings.send_ping(Ping::opaque()));
+        self.asked = Some(Instant::now());
+        self.timer.as_mut().reset(Instant::now() + PATIENCE);
+    }
+}

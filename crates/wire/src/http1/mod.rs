@@ -1,0 +1,131 @@
+//! HTTP/1.1 messages (RFC 9112). Whatever two parsers might frame differently is refused.
+
+mod body;
+
+pub use body::{Body, Framing};
+use http::header::{CONNECTION, HeaderName};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
+use httparse::{EMPTY_HEADER, Header, Status};
+
+use crate::{MAX_HEAD, Malformed, Parsed};
+
+const MAX_FIELDS: usize = 128;
+pub const TOO_LARGE: Malformed = Malformed("its head is over 32 KiB, or has over 128 fields");
+const INVALID: Malformed = Malformed("it is not valid HTTP/1.1");
+
+/// The head of a request, and its length.
+pub fn parse_request(input: &[u8]) -> Result<Parsed<(Request<()>, usize)>, Malformed> {
+    let mut fields = [EMPTY_HEADER; MAX_FIELDS];
+    let mut parsed = httparse::Request::new(&mut fields);
+    let Some(length) = length(parsed.parse(input), input)? else {
+        return Ok(Parsed::Needs(input.len() + 1));
+    };
+    let mut request = Request::new(());
+    *request.method_mut() =
+        Method::from_bytes(parsed.method.unwrap_or_default().as_bytes()).map_err(|_| INVALID)?;
+    *request.uri_mut() = parsed
+        .path
+        .unwrap_or_default()
+        .parse()
+        .map_err(|_| Malformed("its target is not valid"))?;
+    (*request.version_mut(), *request.headers_mut()) =
+        (version(parsed.version), headers(parsed.headers)?);
+    Ok(Parsed::Complete((request, length)))
+}
+
+pub fn parse_response(input: &[u8]) -> Result<Parsed<(Response<()>, usize)>, Malformed> {
+    let mut fields = [EMPTY_HEADER; MAX_FIELDS];
+    let mut parsed = httparse::Response::new(&mut fields);
+    let Some(length) = length(parsed.parse(input), input)? else {
+        return Ok(Parsed::Needs(input.len() + 1));
+    };
+    let mut response = Response::new(());
+    *response.status_mut() =
+        StatusCode::from_u16(parsed.code.unwrap_or_default()).map_err(|_| INVALID)?;
+    (*response.version_mut(), *response.headers_mut()) =
+        (version(parsed.version), headers(parsed.headers)?);
+    Ok(Parsed::Complete((response, length)))
+}
+
+pub fn encode_request(request: &Request<()>, out: &mut Vec<u8>) {
+    out.extend(format!("{} {} HTTP/1.1\r\n", request.method(), request.uri()).bytes());
+    encode_fields(request.headers(), out);
+}
+
+pub fn encode_response(response: &Response<()>, out: &mut Vec<u8>) {
+    let status = response.status();
+    for piece in
+        ["HTTP/1.1 ", status.as_str(), " ", status.canonical_reason().unwrap_or_default(), "\r\n"]
+    {
+        out.extend_from_slice(piece.as_bytes());
+    }
+    encode_fields(response.headers(), out);
+}
+
+/// The items of every field called `name` that holds a list.
+pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let items = headers
+        .get_all(name)
+        .into_iter()
+        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+}
+
+pub fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
+    tokens(headers, name).any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
+}
+
+/// The fields that describe one connection, and that HTTP/2 and 3 forbid (RFC 9110 §7.6.1).
+pub(crate) const OF_THE_CONNECTION: [&str; 5] =
+    ["connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"];
+
+/// Removes what must not pass to the next hop.
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let listed: Vec<_> =
+        tokens(headers, CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok()).collect();
+    // Whatever `Connection` says, the length is how the next hop finds the end of the message.
+    let listed = listed.iter().map(HeaderName::as_str).filter(|&name| name != "content-length");
+    for name in listed.chain(OF_THE_CONNECTION).chain([
+        "te",
+        "trailer",
+        "proxy-authorization",
+        "proxy-authenticate",
+    ]) {
+        headers.remove(name);
+    }
+}
+
+fn length(outcome: httparse::Result<usize>, input: &[u8]) -> Result<Option<usize>, Malformed> {
+    match outcome {
+        Ok(Status::Complete(length)) if length <= MAX_HEAD => Ok(Some(length)),
+        Ok(Status::Partial) if input.len() < MAX_HEAD => Ok(None),
+        Ok(_) | Err(httparse::Error::TooManyHeaders) => Err(TOO_LARGE),
+        Err(_) => Err(INVALID),
+    }
+}
+
+fn version(minor: Option<u8>) -> Version {
+    if minor == Some(0) { Version::HTTP_10 } else { Version::HTTP_11 }
+}
+
+fn headers(fields: &[Header<'_>]) -> Result<HeaderMap, Malformed> {
+    let field = |it: &Header<'_>| {
+        HeaderName::from_bytes(it.name.as_bytes()).ok().zip(HeaderValue::from_bytes(it.value).ok())
+    };
+    fields.iter().map(field).collect::<Option<_>>().ok_or(INVALID)
+}
+
+/// Names go out capitalised, since some old programs know no other spelling.
+fn encode_fields(headers: &HeaderMap, out: &mut Vec<u8>) {
+    for (name, value) in headers {
+        let name = name.as_str().bytes();
+        let before = [b'-'].into_iter().chain(name.clone());
+        out.extend(
+            name.zip(before).map(
+                |(byte, before)| if before == b'-' { byte.to_ascii_uppercase() } else { byte },
+            ),
+        );
+        [b": ", value.as_bytes(), b"\r\n"].iter().for_each(|piece| out.extend_from_slice(piece));
+    }
+    out.extend_from_slice(b"\r\n");
+}
