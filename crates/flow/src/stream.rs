@@ -14,6 +14,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{End, FarEnd, Stream, ending_for};
 
+const CHUNK: usize = 64 << 10;
+
 impl Stream {
     /// Zero means the end of the stream.
     pub fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
@@ -43,9 +45,9 @@ impl Stream {
         }
     }
 
-    /// Takes the next bytes, up to a few dozen KiB of them. Nothing means the end.
+    /// Takes the next bytes, up to 64 KiB of them. Nothing means the end.
     pub fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
-        thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; 64 << 10].into()));
+        thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into()));
         let End::Boxed(channel) = self else {
             return SCRATCH.with_borrow_mut(|scratch| {
                 self.poll_read(cx, scratch)
@@ -54,7 +56,8 @@ impl Stream {
         };
         let mut chunks = Vec::new();
         ready!(channel.poll_peek(cx, &mut chunks));
-        let chunk = chunks.into_iter().next().unwrap_or_default();
+        let mut chunk = chunks.into_iter().next().unwrap_or_default();
+        chunk.truncate(CHUNK);
         if chunk.is_empty() {
             channel.consume_end()
         } else {

@@ -27,8 +27,10 @@ pub fn tool(program: &str) -> Command {
     let path = ["usr/bin", "usr/sbin", "bin", "sbin"].map(|folder| root.join(folder));
     let path = path.into_iter().chain(env::split_paths(&own));
     let path = path.chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    let libraries = ["usr/lib", "lib"]
-        .map(|folder| root.join(format!("{folder}/{}-linux-gnu", env::consts::ARCH)));
+    let libraries =
+        [("usr/lib", ""), ("lib", ""), ("usr/lib", "pulseaudio")].map(|(folder, inner)| {
+            root.join(format!("{folder}/{}-linux-gnu/{inner}", env::consts::ARCH))
+        });
     let mut command = Command::new(program);
     command.env("PATH", env::join_paths(path).unwrap()).stdin(Stdio::null());
     command.env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap());

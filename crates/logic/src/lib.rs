@@ -11,6 +11,7 @@ pub mod limits;
 pub mod link;
 pub mod memory;
 pub mod pulse;
+pub mod ration;
 pub mod routing;
 pub mod seen;
 pub mod stream;

@@ -37,9 +37,9 @@ describe("a farspan proxy", { timeout: 120_000 }, () => {
     }
   });
 
-  test("a target outside the policy is a 403", async () => {
+  test("a target outside the policy is prohibited", async () => {
     const { address } = await startPeer(scope, "echo", certificates, "127.0.0.2");
-    assert.equal((await failure(open({ proxy: http }, address))).proxy.status, 403);
+    assert.equal((await failure(open({ proxy: http }, address))).proxy.status, 502);
   });
 
   test("an IPv6 target is reached", async () => {

@@ -195,13 +195,11 @@ fn a_proxy_judges_a_name_itself_unless_any_public_address_would_do() {
             "",
             &[("near.test:25", "200"), ("far.test:80", DENIED)],
         );
-        upstream.node.await_ended("test", "reset", 2);
-        let targets: Vec<_> =
-            upstream.node.records().iter().map(|record| record["target"].clone()).collect();
-        assert!(
-            targets.contains(&json!("far.test:80")) && targets.contains(&json!("127.0.0.2:25")),
-            "{targets:?}"
-        );
+        for target in ["far.test:80", "127.0.0.2:25"] {
+            farspan_lab::eventually(target, || {
+                upstream.node.records().into_iter().find(|record| record["target"] == target)
+            });
+        }
     });
 }
 

@@ -312,7 +312,7 @@ fn the_more_urgent_tunnel_gets_most_of_a_narrow_link() {
         let (proxy, load) = far.within(|| {
             (
                 Proxy::on(
-                    &format!("{}:443", cable.addresses[1]),
+                    &format!("{}:4443", cable.addresses[1]),
                     true,
                     &format!("{LOOPBACK}\nallow = '198.18.0.0/15'"),
                     "",

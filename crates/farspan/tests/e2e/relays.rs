@@ -104,9 +104,9 @@ fn any_two_protocols_nest() {
 fn the_first_relay_never_learns_the_target_and_the_second_never_the_client() {
     sandbox::test(|| {
         let first =
-            Proxy::on("127.0.0.11:443", true, &format!("{LOOPBACK}\nsource = '127.0.0.11'"), "");
+            Proxy::on("127.0.0.11:4443", true, &format!("{LOOPBACK}\nsource = '127.0.0.11'"), "");
         let (second, origin) =
-            (Proxy::on("127.0.0.12:443", true, LOOPBACK, ""), Origin::on("127.0.0.13:80"));
+            (Proxy::on("127.0.0.12:4443", true, LOOPBACK, ""), Origin::on("127.0.0.13:80"));
         let entry =
             through(&[first.relay("a", By::Http3), second.relay("b", By::Http3)], origin.address);
         entry.edit("protocol", "source = '127.0.0.10'\nprotocol");
@@ -125,7 +125,7 @@ fn the_first_relay_never_learns_the_target_and_the_second_never_the_client() {
             .lines()
             .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap())
             .find(|flow| flow["bytes_up"].as_u64() > Some(12 << 20));
-        assert_eq!(seen(&carrier.unwrap()), ["udp", "127.0.0.10", "127.0.0.12:443"]);
+        assert_eq!(seen(&carrier.unwrap()), ["udp", "127.0.0.10", "127.0.0.12:4443"]);
         second.node.record("finished");
         second
             .node
@@ -161,7 +161,7 @@ fn afar(shape: Shape) -> (Cable, Proxy, Origin) {
     let cable = Cable::lay([&Host::current(), &far], shape);
     let (proxy, origin) = far.within(|| {
         (
-            Proxy::on(&format!("{}:443", cable.addresses[1]), true, ANYONE, ""),
+            Proxy::on(&format!("{}:4443", cable.addresses[1]), true, ANYONE, ""),
             Origin::on("127.0.0.1:80"),
         )
     });

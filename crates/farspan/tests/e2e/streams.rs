@@ -187,7 +187,9 @@ fn an_idle_flow_holds_no_buffer_or_pipe(way: Way) {
     let flows = [(); 20].map(|()| rig.flow(&origin));
     flows.iter().for_each(|[client, target]| pass(client, target, &noise(1, 2 << 20)));
     for node in &rig.nodes {
-        eventually("the buffers to go", || (node.status()["memory"]["used"] == 0).then_some(()));
+        eventually(&format!("the buffers to go from {}", node.status()), || {
+            (node.status()["memory"]["used"] == 0).then_some(())
+        });
         let pipes = node.worker().descriptors().iter().filter(|it| it.starts_with("pipe")).count();
         assert!(pipes <= 8, "a thread keeps four spare pipes, but there are {pipes} ends");
         assert_eq!(node.status()["flows"], 20);

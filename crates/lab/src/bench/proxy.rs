@@ -113,11 +113,11 @@ pub fn long_link() -> Vec<Finding> {
         let (ca, address) = (Ca::found("bench"), cable.addresses[1]);
         let tls = ca.issue(&address.to_string()).setting();
         let proxy = format!(
-            "[[proxy]]\nname = 'bench'\nlisten = '{address}:443'\nallow = '198.18.0.0/15'\nallow_targets = '127.0.0.1'\n{tls}"
+            "[[proxy]]\nname = 'bench'\nlisten = '{address}:4443'\nallow = '198.18.0.0/15'\nallow_targets = '127.0.0.1'\n{tls}"
         );
         let (_proxy, far) = hosts[1].within(|| (Node::running("far", &proxy), Load::start()));
         let relay = format!(
-            "[relay.far]\nurl = 'https://{address}'\nca = {:?}\nhttp = '{version}'",
+            "[relay.far]\nurl = 'https://{address}:4443'\nca = {:?}\nhttp = '{version}'",
             ca.file
         );
         let forward = format!(

@@ -133,7 +133,10 @@ impl Proxy {
                 Ok(farspan_wire::socks::VERSION) => {
                     return socks::take(desk, visitor, stream, ahead, seat);
                 }
-                Ok(_) if is_http2 => Box::pin(two::serve(stream, desk.host(&mut take))).await,
+                Ok(_) if is_http2 => {
+                    drop(ahead);
+                    Box::pin(two::serve(stream, desk.host(&mut take))).await
+                }
                 Ok(_) => one::serve(stream, ahead, desk.host(&mut take)).await,
             };
             desk.report(&visitor, outcome);

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_flow::{Budget, give_way};
+use farspan_logic::ration::Ration;
 use farspan_model::{Transport, printable};
 use farspan_sys::udp::MAX_SEGMENTS;
 use noq_proto::crypto::rustls::HandshakeData;
@@ -40,6 +41,11 @@ pub(crate) trait Application {
         quic: &mut noq_proto::Connection,
         turn: Turn,
     ) -> Result<Loaded, Fault>;
+
+    /// A new limit on the packets that are taken in, if one is called for.
+    fn take_ration(&mut self) -> Option<Ration> {
+        None
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -174,6 +180,7 @@ impl Connection {
             quic.handle_timeout(now);
         }
         let outcome = self.exchange(cx, now, quic, application);
+        slot.ration = application.take_ration().or(slot.ration.take());
         let outcome = failure.clone().map_or(outcome, |why| Err(why.into()));
         let loaded = outcome.unwrap_or_else(|Fault { code, why }| {
             quic.close(now, VarInt::from_u64(code).unwrap_or_default(), why.clone().into());

@@ -146,7 +146,7 @@ impl Greeter {
                 config.transport_config(settings::transport(transport, &control));
                 match endpoint.accept(incoming, now, buffer, Some(Arc::new(config))) {
                     Ok((handle, quic)) => {
-                        slots.insert(handle, Slot { quic, task: None });
+                        slots.insert(handle, Slot { quic, task: None, ration: None });
                         return Some(Connection::new(
                             port.clone(),
                             handle,

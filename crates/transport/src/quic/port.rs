@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use bytes::BytesMut;
 use farspan_flow::{Budget, Datagrams, FarEnd, Socket, give_way, poll_batch};
+use farspan_logic::ration::Ration;
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, MAX_SEGMENTS, Message, Route};
@@ -56,6 +57,7 @@ pub(super) struct State {
 pub(super) struct Slot {
     pub quic: noq_proto::Connection,
     pub task: Option<Waker>,
+    pub ration: Option<Ration>,
 }
 
 type Terms<'a> = (&'a ClientTls, TransportConfig);
@@ -100,7 +102,7 @@ fn connect(
     let (handle, quic) =
         endpoint.connect(now, config, address, server_name).map_err(io::Error::other)?;
     let port = Port::new(medium, endpoint, None, budget);
-    port.state.lock().slots.insert(handle, Slot { quic, task: None });
+    port.state.lock().slots.insert(handle, Slot { quic, task: None, ration: None });
     let reader = tokio::spawn(port.clone().read()).abort_handle();
     Ok(Connection::new(port, handle, control, None, Some(reader)))
 }
@@ -211,7 +213,9 @@ impl Port {
             match state.endpoint.handle(now, path, None, packets.split_to(size), &mut state.buffer)
             {
                 Some(DatagramEvent::ConnectionEvent(handle, event)) => {
-                    if let Some(slot) = state.slots.get_mut(&handle) {
+                    if let Some(slot) = state.slots.get_mut(&handle)
+                        && slot.ration.as_mut().is_none_or(|ration| ration.admits(now))
+                    {
                         slot.quic.handle_event(event);
                         if let Some(task) = slot.task.take() {
                             task.wake();

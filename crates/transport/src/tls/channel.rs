@@ -26,7 +26,7 @@ const SHORT_TURN: usize = 4 << 10;
 const MAX_UNSENT: usize = 2 * TURN;
 
 thread_local! {
-    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; TURN].into());
+    static SCRATCH: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) struct TlsChannel {
@@ -116,8 +116,10 @@ impl TlsChannel {
 
     /// Reads once. Ready means that something in `state` may have changed.
     fn poll_fill(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
-        SCRATCH.with_borrow_mut(|scratch| {
-            match ready!(self.inner.poll_read(cx, &mut scratch[..self.turn()])) {
+        // The stream beneath may be TLS too, and need a buffer of its own meanwhile.
+        let mut scratch = SCRATCH.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; TURN].into());
+        let outcome =
+            self.inner.poll_read(cx, &mut scratch[..self.turn()]).map(|read| match read {
                 Ok(0) if state.framing.header == 0 => {
                     (state.has_ended, state.is_curt[0]) = (true, true)
                 }
@@ -126,9 +128,9 @@ impl TlsChannel {
                 ),
                 Ok(count) => self.feed(state, &scratch[..count]),
                 Err(error) => state.fail(ending_for(&error, self.side)),
-            }
-            Poll::Ready(())
-        })
+            });
+        SCRATCH.with_borrow_mut(|spare| spare.push(scratch));
+        outcome
     }
 
     fn feed(&self, state: &mut State, mut input: &[u8]) {

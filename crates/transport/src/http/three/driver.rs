@@ -8,6 +8,7 @@ use std::time::Instant;
 use bytes::Buf;
 use farspan_flow::{Budget, Charge, Inbox};
 use farspan_logic::memory::PIECE_OVERHEAD;
+use farspan_logic::ration::Ration;
 use farspan_model::{Ending, Reason};
 use farspan_wire::capsule;
 use farspan_wire::http3::{self, Code, Control, Fault, Item, Notice, Side, Unidirectional};
@@ -17,9 +18,9 @@ use noq_proto::{
     Connection as Quic, Dir, Event, ReadError, StreamEvent, StreamId, VarInt, WriteError,
 };
 
-use super::Channel;
 use super::inflow::Trouble;
 use super::session::{Holder, Sending, Session, State, Stream};
+use super::{Channel, FIRST_PACKET};
 use crate::HANDSHAKE_TIMEOUT;
 use crate::carrier::{Closed, Loaded};
 use crate::http::{Conduct, IDLE, MAX_STREAMS, Reply, reply, stream_window};
@@ -50,6 +51,7 @@ pub(super) struct Driver {
     paused: HashSet<u64>,
     charge: Charge,
     granted: usize,
+    ration: Option<Ration>,
     last_busy: Instant,
     conduct: Arc<Conduct>,
     /// What the peer did to have the connection closed.
@@ -76,6 +78,7 @@ impl Driver {
             own_unsent: http3::preface(side).into(),
             charge: budget.charge(0),
             granted: STRANGERS_WINDOW,
+            ration: None,
             last_busy: Instant::now(),
             unidirectional,
             own,
@@ -218,8 +221,16 @@ impl Driver {
         let before = stream.inflow.taken;
         let mut outcome =
             stream.inflow.read(quic.recv_stream(stream_id(id)), &self.session.budget, is_last);
-        let _ =
-            if stream.inflow.is_paused { self.paused.insert(id) } else { self.paused.remove(&id) };
+        if !stream.inflow.is_paused {
+            self.paused.remove(&id);
+        } else if self.paused.insert(id) {
+            let packets = stream_window(&self.session.budget) as u64 / u64::from(FIRST_PACKET);
+            self.ration = stream
+                .inflow
+                .gaps
+                .ration(Instant::now(), state.rtt, packets)
+                .or(self.ration.take());
+        }
         stream.wake();
         if stream.holder == Holder::Nobody {
             self.headless += stream.inflow.taken - before;
@@ -335,6 +346,9 @@ impl Driver {
 }
 
 impl Application for Driver {
+    fn take_ration(&mut self) -> Option<Ration> {
+        self.ration.take()
+    }
     fn on_event(&mut self, quic: &mut Quic, event: Event) -> Result<(), quic::Fault> {
         let session = self.session.clone();
         self.handle(&mut session.lock(), quic, event).map_err(|fault| self.fail(fault))

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::{Buf, Bytes};
 use farspan_flow::Budget;
 use farspan_logic::memory::PIECE_OVERHEAD;
+use farspan_logic::ration::Gaps;
 use farspan_wire::http3::{Fault, Item, MessageReader, Side};
 use noq_proto::{Chunk, ReadError, RecvStream};
 
@@ -28,6 +29,7 @@ pub(super) struct Inflow {
     in_body: usize,
     /// All that has been taken from the library.
     pub taken: usize,
+    pub gaps: Gaps,
     pub is_paused: bool,
     pub has_ended: bool,
 }
@@ -46,6 +48,7 @@ impl Inflow {
             in_pieces,
             next,
             reader: MessageReader::new(side),
+            gaps: Gaps::default(),
             head,
             body,
             in_body,
@@ -81,6 +84,8 @@ impl Inflow {
                         room = room.saturating_sub(chunk.bytes.len() + PIECE_OVERHEAD);
                         taken.push(chunk);
                     }
+                    // What fills a gap here would be one more gap there. A window bounds it.
+                    Ok(Some(chunk)) if chunk.offset < self.gaps.end() => room = 1,
                     Ok(Some(chunk))
                         if chunk.offset == self.next && self.in_body == 0 && taken.is_empty() =>
                     {
@@ -127,7 +132,7 @@ impl Inflow {
                 (self.taken + piece.len(), self.in_pieces + piece.len() + PIECE_OVERHEAD);
             self.pieces.insert(run[0].offset, budget.hold(piece));
         }
-        chunks.clear();
+        chunks.drain(..).for_each(|chunk| self.gaps.on_packet(chunk.offset, chunk.bytes.len()));
         while let Some(mut piece) = self.pieces.remove(&self.next) {
             (self.next, self.in_pieces) =
                 (self.next + piece.len() as u64, self.in_pieces - piece.len() - PIECE_OVERHEAD);

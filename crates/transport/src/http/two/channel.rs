@@ -1,8 +1,10 @@
 //! One HTTP/2 stream as a stream end. END_STREAM is FIN, and RST_STREAM a reset (RFC 9113 §8.5).
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use farspan_flow::{Budget, Charge, FarEnd, StreamChannel};
@@ -11,6 +13,7 @@ use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use http::Response;
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use crate::http::fate::Fate;
 use crate::http::{Responder, send_room};
@@ -18,6 +21,7 @@ use crate::http::{Responder, send_room};
 /// Smaller frames are copied together, since each would keep the library's whole read buffer alive.
 const SMALL_FRAME: usize = 4 << 10;
 const PEEK: usize = 64;
+const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Channel(Arc<Mutex<State>>);
 
@@ -37,14 +41,31 @@ struct State {
 }
 
 enum Sender {
-    Head(SendResponse<Bytes>),
-    Body(SendStream<Bytes>),
+    Head(SendResponse<Payload>),
+    Body(SendStream<Payload>),
+}
+
+/// It lets go of its buffer once that has been sent. The library keeps a connection's last frame.
+pub(super) struct Payload(Bytes);
+
+impl Buf for Payload {
+    fn remaining(&self) -> usize {
+        self.0.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.0 = self.0.slice(count..);
+    }
 }
 
 impl Channel {
     pub(super) fn server(
         receiver: RecvStream,
-        respond: SendResponse<Bytes>,
+        respond: SendResponse<Payload>,
         budget: &Budget,
     ) -> Box<Self> {
         Self::new(Party::Client, receiver, Sender::Head(respond), None, budget)
@@ -52,7 +73,7 @@ impl Channel {
 
     pub(super) fn client(
         receiver: RecvStream,
-        sender: SendStream<Bytes>,
+        sender: SendStream<Payload>,
         place: Arc<()>,
         budget: &Budget,
     ) -> Box<Self> {
@@ -177,6 +198,21 @@ impl FarEnd for Channel {
     fn close(&self, ending: &Ending) {
         let mut state = self.0.lock();
         match (ending.reason, state.side) {
+            // That would overtake our own END_STREAM, so the peer is given time to answer with its.
+            (Reason::Finished, Party::Target) if !state.has_ended => {
+                let state = self.0.clone();
+                let answered = poll_fn(move |cx| {
+                    let mut state = state.lock();
+                    state.watch(cx);
+                    if state.has_ended || state.fate.ending().is_some() {
+                        Poll::Ready(())
+                    } else {
+                        Poll::Pending
+                    }
+                });
+                let _ = tokio::runtime::Handle::try_current()
+                    .map(|core| core.spawn(async { timeout(LINGER, answered).await }));
+            }
             (Reason::Finished, _) => {}
             (Reason::BadRequest, Party::Client) => state.reset(h2::Reason::PROTOCOL_ERROR),
             (_, Party::Client) => state.reset(h2::Reason::CONNECT_ERROR),
@@ -206,7 +242,7 @@ impl StreamChannel for Channel {
         let state = &mut *self.0.lock();
         if let Sender::Body(sender) = &mut state.sender {
             if state.fate.admits(&data) {
-                let _ = sender.send_data(state.charge.budget().hold(data), false);
+                let _ = sender.send_data(Payload(state.charge.budget().hold(data)), false);
             }
             // What was not used is for the other streams.
             sender.reserve_capacity(0);
@@ -218,7 +254,7 @@ impl StreamChannel for Channel {
         if let Sender::Body(sender) = &mut state.sender
             && !std::mem::replace(&mut state.is_finished, true)
         {
-            let _ = sender.send_data(Bytes::new(), true);
+            let _ = sender.send_data(Payload(Bytes::new()), true);
         }
         state.fate.poll_finish()
     }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use batch::Batch;
-use bytes::Bytes;
 pub(super) use channel::Channel;
+use channel::Payload;
 use farspan_flow::{Budget, End, Hold, Stream};
 use farspan_model::{Ending, Party, Reason, printable};
 use farspan_wire::MAX_HEAD;
@@ -32,7 +32,7 @@ const SEND_BUFFER: usize = 256 << 10;
 
 /// A connection to a proxy. It closes once this has been dropped and its tunnels have ended.
 pub(crate) struct Client {
-    requests: h2::client::SendRequest<Bytes>,
+    requests: h2::client::SendRequest<Payload>,
     /// Each open request shares it.
     open: Arc<()>,
     budget: Budget,
@@ -50,7 +50,7 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
         .max_send_buffer_size(SEND_BUFFER)
         .initial_window_size(Windows::first(budget))
         .initial_connection_window_size(FIRST_WINDOW)
-        .handshake::<_, Bytes>(batch.clone());
+        .handshake::<_, Payload>(batch.clone());
     let handshake =
         timeout(HANDSHAKE_TIMEOUT, batch.drive(|cx| Pin::new(&mut handshake).poll(cx))).await;
     let handshake = handshake.map_err(|_| Ending::new(Reason::HandshakeTimeout, Party::Client))?;
