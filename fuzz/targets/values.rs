@@ -27,7 +27,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<NamePattern>(text);
     round_trip::<farspan_model::Advertised>(text);
     round_trip::<farspan_model::Berth>(text);
-    check(text.parse::<AddressRule>());
+    check(AddressRule::parse_denial(text));
+    check(text.parse::<farspan_model::RelayUrl>());
     round_trip::<Ranged<Target>>(text);
     round_trip::<Ranged<SocketAddr>>(text);
     round_trip::<NameRule>(text);

@@ -3,6 +3,7 @@
 //!
 //! An end that is dropped without [`FarEnd::close`] is reset, never finished.
 
+use std::io::IoSlice;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -69,6 +70,15 @@ pub trait StreamChannel: FarEnd {
 
     /// Uses up the room. Less than the room, or nothing, means that the source has run dry.
     fn send(&self, data: Vec<u8>);
+
+    /// The same for `count` bytes of `pieces`, which stay the caller's.
+    fn send_copy(&self, pieces: &[IoSlice<'_>], count: usize) {
+        let mut joined = Vec::with_capacity(count);
+        pieces.iter().for_each(|piece| {
+            joined.extend_from_slice(&piece[..piece.len().min(count - joined.len())])
+        });
+        self.send(joined);
+    }
 
     /// Ends this direction. Ready once the far side has handed on all of it.
     fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()>;

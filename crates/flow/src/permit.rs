@@ -2,9 +2,9 @@
 //! in the limits, counts it, and emits its one record.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use farspan_model::{DropCause, Ending, FlowId, Party, Protocol, Reason, Record};
@@ -22,6 +22,8 @@ pub struct Permit {
     /// Where the flow is among the account's open ones.
     slot: u32,
     is_dismissed: bool,
+    /// That of its user.
+    quota: Option<Arc<Quota>>,
 }
 
 /// What other threads can see of an open flow, and close it by.
@@ -30,8 +32,7 @@ pub(crate) struct Flow {
     started: Instant,
     /// Changes only under the lock of the account's books.
     is_admitted: AtomicBool,
-    /// That of its user.
-    quota: OnceLock<Arc<Quota>>,
+
     state: Mutex<State>,
 }
 
@@ -64,15 +65,10 @@ impl Permit {
             ending: None,
         };
         let state = Mutex::new(State { record, task: None });
-        let flow = Arc::new(Flow {
-            protocol,
-            started: Instant::now(),
-            is_admitted: false.into(),
-            quota: OnceLock::new(),
-            state,
-        });
+        let flow =
+            Arc::new(Flow { protocol, started: Instant::now(), is_admitted: false.into(), state });
         let slot = account.books.lock().open.insert(flow.clone());
-        Self { account, flow, slot: slot as u32, is_dismissed: false }
+        Self { account, flow, slot: slot as u32, is_dismissed: false, quota: None }
     }
 
     /// Runs the flow as a task on this thread. Closing the flow drops that task.
@@ -112,10 +108,10 @@ impl Permit {
     }
 
     /// Decides whether the flow's user may have it, too.
-    pub fn admit_for(&self, quota: &Arc<Quota>) -> Result<(), Ending> {
+    pub fn admit_for(&mut self, quota: &Arc<Quota>) -> Result<(), Ending> {
         let client = self.record().client;
         quota.admission.lock().enter(client.ip(), true)?;
-        self.flow.quota.get_or_init(|| quota.clone());
+        self.quota = Some(quota.clone());
         Ok(())
     }
 
@@ -126,7 +122,7 @@ impl Permit {
 
     /// The service's and the user's, for the direction that leads from the client or the target.
     pub(crate) fn throttles(&self, way: usize) -> impl Iterator<Item = &Throttle> {
-        let of_user = self.flow.quota.get().map(|quota| &quota.throttles[way]);
+        let of_user = self.quota.as_ref().map(|quota| &quota.throttles[way]);
         [&self.account.throttles[way]]
             .into_iter()
             .chain(of_user)
@@ -204,7 +200,7 @@ impl Drop for Permit {
         if self.flow.is_admitted() {
             books.admission.leave(record.client.ip());
         }
-        if let Some(quota) = self.flow.quota.get() {
+        if let Some(quota) = &self.quota {
             quota.admission.lock().leave(record.client.ip());
         }
         if self.is_dismissed {
@@ -236,5 +232,14 @@ impl Flow {
         record.ending = Some(ending);
         task.iter().for_each(AbortHandle::abort);
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn what_other_threads_see_of_a_flow_stays_small() {
+        // With the two counts of its `Arc`, it then fits the allocator's class of 320.
+        assert!(size_of::<super::Flow>() <= 304, "it takes {} bytes", size_of::<super::Flow>());
     }
 }

@@ -76,11 +76,7 @@ impl Stream {
             End::Boxed(channel) => {
                 let room = ready!(channel.poll_room(cx));
                 let count = room.min(data.iter().map(|piece| piece.len()).sum());
-                let mut joined = Vec::with_capacity(count);
-                for piece in data {
-                    joined.extend_from_slice(&piece[..piece.len().min(count - joined.len())]);
-                }
-                channel.send(joined);
+                channel.send_copy(data, count);
                 Poll::Ready(Ok(count))
             }
         }

@@ -89,6 +89,15 @@ impl Load {
         address
     }
 
+    /// An origin that sends back one read, and closes.
+    pub fn curt_origin(&self) -> SocketAddr {
+        self.origin(async |mut client: TcpStream| {
+            let mut buffer = [0; SMALL];
+            let count = client.read(&mut buffer).await?;
+            client.write_all(&buffer[..count]).await
+        })
+    }
+
     /// An origin that sends without end.
     pub fn source_origin(&self) -> SocketAddr {
         self.origin(async |mut client: TcpStream| {

@@ -126,8 +126,13 @@ pub(crate) fn dns_name(text: &str) -> Result<Arc<str>, ParseError> {
         (1..=MAX_LABEL).contains(&label.len())
             && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
     };
-    // A number in last place means a mistyped address, such as 10.0.0.256 or 127.1.
-    let ends_in_number = name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
+    // A number in last place means a mistyped address, such as 10.0.0.256 or 127.1, or one in
+    // a spelling that only some resolvers read, such as 0x7f000001.
+    let ends_in_number =
+        name.rsplit('.').next().is_some_and(|last| match last.split_at_checked(2) {
+            Some(("0x" | "0X", digits)) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            _ => last.bytes().all(|byte| byte.is_ascii_digit()),
+        });
     if name.len() > MAX_NAME || !name.split('.').all(is_label) || ends_in_number {
         return Err(ParseError::new(
             format!("{text:?} is neither an IP address nor a host name"),
@@ -162,6 +167,7 @@ mod tests {
             ("example.com:65536", "is not a port"),
             ("example.com:0", "cannot be dialled"),
             ("10.0.0.256:80", "neither"),
+            ("0x7f000001:80", "neither"),
             ("a..b:80", "neither"),
             (":80", "neither"),
         ] {

@@ -94,6 +94,18 @@ impl Clearance {
             && self.allowed.iter().all(|grant| grant.any || grant.public)
     }
 
+    /// Whether every address that passes `other` is sure to pass this.
+    pub fn includes(&self, other: &Self) -> bool {
+        let includes = |wide: &Grant, narrow: &Grant| {
+            wide.any
+                || !narrow.any
+                    && (wide.public || !narrow.public)
+                    && narrow.prefixes.iter().all(|it| wide.prefixes.contains(it))
+        };
+        includes(&other.denied, &self.denied)
+            && self.allowed.iter().all(|own| other.allowed.iter().any(|it| includes(own, it)))
+    }
+
     fn hides(&self, target: &Authority) -> bool {
         matches!(target.host, Host::Name(_)) && !self.allowed.iter().all(Grant::covers_name)
     }

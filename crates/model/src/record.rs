@@ -21,8 +21,9 @@ pub struct Record {
     pub service: Arc<str>,
     pub protocol: Protocol,
     pub client: SocketAddr,
-    pub user: Option<Arc<str>>,
-    pub sni: Option<Box<str>>,
+    /// These two are thin pointers, since every idle flow holds its record.
+    pub user: Option<Arc<String>>,
+    pub sni: Option<Arc<String>>,
     /// Absent when the flow was refused before one was chosen.
     pub target: Option<Arc<Target>>,
     /// The target's address, once this node has connected to it.

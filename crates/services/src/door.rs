@@ -252,7 +252,8 @@ impl Door {
         };
         let hello = if self.reads_hello { ahead.read(&client, hello::parse).await? } else { None };
         let name = hello.as_ref().and_then(|hello| hello.server_name.as_deref());
-        permit.record().sni = name.map(Into::into);
+        let sni = name.map(|name| Arc::new(name.into()));
+        permit.record().sni.clone_from(&sni);
         if hello.as_ref().is_some_and(|hello| hello.is_acme)
             && let Some(name) = name
             && let Some(answer) = self.acme.challenge(name).await
@@ -292,7 +293,7 @@ impl Door {
                 let visitor = Visitor {
                     client: SocketAddr::new(address.ip().to_canonical(), address.port()),
                     server: own.map_or(self.address, |own| own.server),
-                    sni: name.map(Into::into),
+                    sni,
                 };
                 let seat = proxy.seat(address.ip())?;
                 proxy.attend(secure.await?, ahead, visitor, seat);

@@ -8,7 +8,7 @@ use farspan_lab::{Ca, Cable, Host, Issued, Node, Process, Shape, on_core};
 
 use crate::Target::AtLeast;
 use crate::one_node::{ROUNDS, TIME, WARM_UP, fresh};
-use crate::proxy_clients::{Http2, echo_by_http3, tunnel_by_http1};
+use crate::proxy_clients::{Http2, download_by_http2, echo_by_http3, tunnel_by_http1};
 use crate::relays::ADDRESS;
 use crate::{Finding, figure, medians};
 
@@ -62,7 +62,7 @@ pub fn http2() -> Vec<Finding> {
         race((what, unit, 1.5), clients, &|| ours(&issued.setting()), ("nghttpx with Squid", &peer))
     };
     let tunnels = |load: &Load| {
-        let (origin, client) = (load.echo_origin(), load.run(Http2::connect()));
+        let (origin, client) = (load.curt_origin(), load.run(Http2::connect()));
         load.clients(32, async move |meter: Meter| {
             loop {
                 client.echo(origin).await;
@@ -71,8 +71,8 @@ pub fn http2() -> Vec<Finding> {
         })
     };
     let bulk = |load: &Load| {
-        let (origin, client) = (load.source_origin(), load.run(Http2::connect()));
-        load.clients(1, async move |meter| client.drain(origin, meter).await)
+        let origin = load.source_origin();
+        load.clients(1, async move |meter| download_by_http2(origin, meter).await)
     };
     vec![
         race("HTTP/2: CONNECT, echo and close", THOUSANDS, &tunnels),
@@ -82,10 +82,10 @@ pub fn http2() -> Vec<Finding> {
 
 pub fn udp() -> Vec<Finding> {
     let issued = Ca::found("bench").issue("bench.test");
-    let finding = |what, window| {
+    let finding = |what, tunnels, window| {
         let clients = |load: &Load| {
             let origin = load.echo_origin();
-            load.clients(1, async move |meter| echo_by_http3(origin, 8, window, meter).await)
+            load.clients(1, async move |meter| echo_by_http3(origin, tunnels, window, meter).await)
         };
         race(
             (what, THOUSANDS, 1.5),
@@ -95,8 +95,8 @@ pub fn udp() -> Vec<Finding> {
         )
     };
     vec![
-        finding("HTTP/3: 1,200-byte echoes on 8 tunnels, 1 under way on each", 1),
-        finding("HTTP/3: 1,200-byte echoes on 8 tunnels, 8 under way on each", 8),
+        finding("HTTP/3: 1,200-byte echoes on 64 tunnels, 1 under way on each", 64, 1),
+        finding("HTTP/3: 1,200-byte echoes on 8 tunnels, 8 under way on each", 8, 8),
     ]
 }
 
@@ -181,7 +181,7 @@ fn ours(tls: &str) -> Running {
 }
 
 fn squid(port: u16) -> Process {
-    peers::squid(port, "read_ahead_gap 1 MB\nmemory_pools on")
+    peers::squid(port, "read_ahead_gap 1 MB\nmemory_pools on\nhalf_closed_clients off")
 }
 
 fn quic_go(issued: &Issued) -> Running {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use farspan_lab::load::Meter;
 use farspan_wire::http3::{self, Side};
 use farspan_wire::masque::{self, CONNECT_UDP, Extended, TEMPLATE};
-use h2::{RecvStream, SendStream};
+
 use http::Request;
 use noq::crypto::rustls::QuicClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -35,41 +35,48 @@ pub async fn tunnel_by_http1(origin: SocketAddr) -> TcpStream {
 impl Http2 {
     pub async fn connect() -> Self {
         let stream = tls::connect(&Arc::new(tls::client_config(&["h2"])).into()).await;
-        let mut builder = h2::client::Builder::new();
-        builder
-            .initial_window_size(16 << 20)
-            .initial_connection_window_size(64 << 20)
-            .max_frame_size(64 << 10);
-        let (requests, connection) = builder.handshake(stream).await.unwrap();
+
+        let (requests, connection) = h2::client::handshake(stream).await.unwrap();
         tokio::spawn(connection);
         Self(requests)
     }
 
     pub async fn echo(&self, origin: SocketAddr) {
-        let (mut sender, mut receiver) = self.tunnel(origin).await;
-        sender.send_data(Bytes::from_static(&[0; 64]), false).unwrap();
-        let echo = receiver.data().await.unwrap().unwrap();
-        receiver.flow_control().release_capacity(echo.len()).unwrap();
-        sender.send_data(Bytes::new(), true).unwrap();
-        while let Some(Ok(_)) = receiver.data().await {}
-    }
-
-    pub async fn drain(&self, origin: SocketAddr, meter: Meter) {
-        let (_sender, mut receiver) = self.tunnel(origin).await;
-        while let Some(Ok(data)) = receiver.data().await {
-            meter.add(data.len());
-            receiver.flow_control().release_capacity(data.len()).unwrap();
-        }
-    }
-
-    async fn tunnel(&self, origin: SocketAddr) -> (SendStream<Bytes>, RecvStream) {
         let request = Request::connect(origin.to_string()).body(()).unwrap();
-        let (response, sender) =
+        let (response, mut sender) =
             self.0.clone().ready().await.unwrap().send_request(request, false).unwrap();
         let response = response.await.unwrap();
         assert!(response.status().is_success());
-        (sender, response.into_body())
+        let mut receiver = response.into_body();
+        sender.send_data(Bytes::from_static(&[0; 64]), false).unwrap();
+        let echo = receiver.data().await.unwrap().unwrap();
+        receiver.flow_control().release_capacity(echo.len()).unwrap();
+        while let Some(Ok(_)) = receiver.data().await {}
+        let _ = sender.send_data(Bytes::new(), true);
     }
+}
+
+/// Opens a tunnel with the largest windows, and counts the bytes of its TLS records without decrypting them.
+pub async fn download_by_http2(origin: SocketAddr, meter: Meter) {
+    let frame = |kind: u8, flags: u8, stream: u8, body: &[u8]| {
+        [&[0, 0, body.len() as u8, kind, flags, 0, 0, 0, stream], body].concat()
+    };
+    let (mut stream, origin) =
+        (tls::connect(&Arc::new(tls::client_config(&["h2"])).into()).await, origin.to_string());
+    let request = [
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
+        // INITIAL_WINDOW_SIZE and MAX_FRAME_SIZE, then WINDOW_UPDATE and HEADERS.
+        frame(4, 0, 0, &[0, 4, 0x7f, 0xff, 0xff, 0xff, 0, 5, 0, 0, 0xff, 0xf7]),
+        frame(8, 0, 0, &[0x7f, 0xff, 0, 0]),
+        frame(
+            1,
+            4,
+            1,
+            &[b"\x02\x07CONNECT\x01", &[origin.len() as u8][..], origin.as_bytes()].concat(),
+        ),
+    ];
+    stream.write_all(&request.concat()).await.unwrap();
+    let _ = farspan_lab::load::drain(stream.into_inner().0, meter).await;
 }
 
 /// Counts echoes of 1,200 bytes, with `window` under way on each of `tunnels`.

@@ -32,7 +32,7 @@ pub(crate) struct Guest<K: Kind> {
     /// How far its port is from the first of its range.
     offset: u16,
     /// The keys of the members that have failed it.
-    tried: Vec<u64>,
+    tried: Box<[u64]>,
 }
 
 /// What a forward says to a target before the client's data.
@@ -54,7 +54,14 @@ impl<K: Introduced> Guest<K> {
         let idle_timeout = Some(forward.service.common.idle_timeout_for(K::PROTOCOL));
         let terms =
             Terms { idle_timeout, header: header.unwrap_or_default().into(), ..Terms::default() };
-        Self { terms, heirloom: None, client, forward: forward.clone(), offset, tried: Vec::new() }
+        Self {
+            terms,
+            heirloom: None,
+            client,
+            forward: forward.clone(),
+            offset,
+            tried: Box::default(),
+        }
     }
 
     pub async fn relay(&mut self, permit: &Permit) {
@@ -170,7 +177,9 @@ impl<K: Introduced> Guest<K> {
         }
         match outcome {
             Ok(()) => return false,
-            Err(_) if self.terms.has_fallback => self.tried.push(lease.key),
+            Err(_) if self.terms.has_fallback => {
+                self.tried = [&self.tried[..], &[lease.key]].concat().into()
+            }
             Err(ending) => permit.close(&[&self.client], ending),
         }
         self.terms.has_fallback

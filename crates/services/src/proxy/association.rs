@@ -56,7 +56,7 @@ impl Association {
     pub fn open(
         desk: Arc<Desk>,
         visitor: Visitor,
-        permit: &Permit,
+        permit: &mut Permit,
         login: Option<Login>,
         request: &socks::Message,
     ) -> Result<Self, Ending> {
@@ -153,7 +153,7 @@ impl Association {
             self.visitor.server,
             End::Boxed(Box::new(lane) as Box<dyn DatagramChannel>),
         );
-        self.desk.account.open(Protocol::Udp, sender).spawn(|permit| async move {
+        self.desk.account.open(Protocol::Udp, sender).spawn(|mut permit| async move {
             let flow = async {
                 let wish = Wish {
                     login,
@@ -162,7 +162,7 @@ impl Association {
                     server,
                     is_unfragmented: false,
                 };
-                let (target, mut terms) = Box::pin(desk.grant::<Udp>(&permit, wish)).await?;
+                let (target, mut terms) = Box::pin(desk.grant::<Udp>(&mut permit, wish)).await?;
                 carry_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
             };
             if let Err(ending) = flow.await {

@@ -34,14 +34,14 @@ impl Desk {
     /// An end at a target that has accepted, and the terms to carry the flow on.
     pub async fn grant<K: Kind>(
         &self,
-        permit: &Permit,
+        permit: &mut Permit,
         wish: Wish<'_>,
     ) -> Result<(EndOf<K>, Terms), Ending> {
         let charter = self.charter();
         let end = charter.connect::<K>(permit, wish).await?;
         // A reload may have come during the dial.
-        let (now, mut record) = (self.charter(), permit.record());
-        record.connect = Some(permit.age());
+        permit.record().connect = Some(permit.age());
+        let (now, record) = (self.charter(), permit.record());
         if !Arc::ptr_eq(&now, &charter)
             && let Some(ending) = now.objection(&charter, &record)
         {
@@ -71,7 +71,11 @@ impl Charter {
     }
 
     /// Decides whether the service and the user take the flow on.
-    pub fn admit(&self, permit: &Permit, login: Option<Login>) -> Result<Option<&User>, Ending> {
+    pub fn admit(
+        &self,
+        permit: &mut Permit,
+        login: Option<Login>,
+    ) -> Result<Option<&User>, Ending> {
         permit.admit()?;
         let Some(user) = self.users.identify(login)? else { return Ok(None) };
         permit.record().user = Some(user.name.clone());
@@ -99,15 +103,32 @@ impl Charter {
             _ => {}
         }
         let target = record.target.as_ref()?.authority()?;
-        self.judge(
-            &self.enforced(self.clearance(user, target)),
-            target,
+        let (clearance, dialled) = (
+            self.enforced(self.clearance(user, target)),
             record.address.map(|address| address.ip()),
-        )
-        .err()
+        );
+        self.judge(&clearance, target, dialled).err().or_else(|| {
+            // Only an exit or a relay knows where this name is, so whatever is withdrawn may cover it.
+            let before =
+                earlier.enforced(earlier.clearance(
+                    record.user.as_ref().and_then(|name| earlier.users.get(name)),
+                    target,
+                ));
+            let is_in_doubt = dialled.is_none()
+                && matches!(target.host, Host::Name(_))
+                && !clearance.includes(&before);
+            is_in_doubt.then(|| {
+                Ending::new(Reason::TargetDenied, Party::Node)
+                    .because(format_args!("the rules on the addresses of {target} have narrowed"))
+            })
+        })
     }
 
-    async fn connect<K: Kind>(&self, permit: &Permit, wish: Wish<'_>) -> Result<EndOf<K>, Ending> {
+    async fn connect<K: Kind>(
+        &self,
+        permit: &mut Permit,
+        wish: Wish<'_>,
+    ) -> Result<EndOf<K>, Ending> {
         let exit = self.plan.exit.clone();
         permit.record().target = wish
             .target

@@ -51,7 +51,7 @@ pub(crate) struct Visitor {
     pub client: SocketAddr,
     /// The address that it has called.
     pub server: SocketAddr,
-    pub sni: Option<Box<str>>,
+    pub sni: Option<Arc<String>>,
 }
 
 /// A connection counts against its client, and holds up a draining node, until this is dropped.
@@ -147,8 +147,11 @@ impl Proxy {
         let (desk, server) = (self.desk.clone(), incoming.server);
         tokio::spawn(async move {
             let Some(connection) = incoming.establish().await else { return };
-            let visitor =
-                Visitor { client: connection.client, server, sni: connection.sni.clone() };
+            let visitor = Visitor {
+                client: connection.client,
+                server,
+                sni: connection.sni.clone().map(Arc::new),
+            };
             let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
             match desk.seat(visitor.client.ip()) {
                 Ok(_seat) => desk.report(&visitor, connection.serve(desk.host(&mut take)).await),

@@ -109,7 +109,7 @@ impl Pending {
     /// Nothing if the request has been refused or given up.
     async fn open<K: Kind>(
         self: Box<Self>,
-        permit: Permit,
+        mut permit: Permit,
     ) -> Option<(Permit, Box<Self>, (EndOf<K>, Terms))> {
         let (headers, own) = (self.head.headers(), &self.desk.pseudonym);
         let target = match http1::tokens(headers, VIA).any(|hop| hop == own.as_bytes()) {
@@ -125,7 +125,7 @@ impl Pending {
         let outcome = tokio::select! {
             biased;
             ending = self.reply.cancelled() => Err((ending, false)),
-            outcome = self.desk.grant::<K>(&permit, wish) => outcome.map_err(|ending| (ending, true)),
+            outcome = self.desk.grant::<K>(&mut permit, wish) => outcome.map_err(|ending| (ending, true)),
         };
         match outcome {
             Ok(granted) => return Some((permit, self, granted)),

@@ -29,8 +29,8 @@ enum Granted {
 
 /// Runs the flow as a task on this thread.
 pub(super) fn take(desk: Arc<Desk>, visitor: Visitor, client: Stream, ahead: Ahead, seat: Seat) {
-    desk.open(Protocol::Tcp, &visitor).spawn(|permit| async move {
-        match Box::pin(negotiate(desk, visitor, &permit, &client, ahead)).await {
+    desk.open(Protocol::Tcp, &visitor).spawn(|mut permit| async move {
+        match Box::pin(negotiate(desk, visitor, &mut permit, &client, ahead)).await {
             Ok(Granted::Stream(ref target, ref mut terms)) => {
                 drop(seat);
                 if let Err(ending) = carry_stream(&permit, [&client, target], terms, &|| {}).await {
@@ -53,7 +53,7 @@ pub(super) fn take(desk: Arc<Desk>, visitor: Visitor, client: Stream, ahead: Ahe
 async fn negotiate(
     desk: Arc<Desk>,
     visitor: Visitor,
-    permit: &Permit,
+    permit: &mut Permit,
     client: &Stream,
     mut ahead: Ahead,
 ) -> Result<Granted, Refusal> {

@@ -28,7 +28,7 @@ pub(super) struct Users {
 }
 
 pub(super) struct User {
-    pub name: Arc<str>,
+    pub name: Arc<String>,
     pub password: Login,
     pub clients: Arc<Clients>,
     pub policy: Arc<TargetPolicy>,
@@ -96,7 +96,7 @@ impl Users {
                 .map(|it| it.quota.clone())
                 .unwrap_or_default();
             let (name, clients, policy) =
-                (plan.name.clone(), plan.clients.clone(), plan.policy.clone());
+                (plan.name.to_string().into(), plan.clients.clone(), plan.policy.clone());
             let user = Arc::new(User {
                 name,
                 password: logins[0],

@@ -1,7 +1,7 @@
 //! How the failure of an HTTP/2 or HTTP/3 stream reaches its flow.
 //!
-//! A peer that has said all may stop listening, or close its connection, while its last bytes still
-//! wait here. That is gentle: as with a closed TCP socket, what it sent is delivered, and the flow
+//! A server that has said all may stop listening, and either side may close its connection, while
+//! its last bytes still wait here. That is gentle: as with a closed TCP socket, what it sent is delivered, and the flow
 //! is reset only if it then has more to say.
 
 use std::task::Poll;

@@ -67,9 +67,9 @@ impl From<Ending> for Failure {
     }
 }
 
-/// What one stream's peer may have under way: 1 Gbit/s over 120 ms, if `memory_limit` is 1 GiB or more.
+/// What one stream's peer may have under way: 1 Gbit/s over 175 ms, if `memory_limit` is 1 GiB or more.
 fn stream_window(budget: &Budget) -> usize {
-    (budget.usage().limit / 64).min(16 << 20)
+    (budget.usage().limit / 40).min(24 << 20)
 }
 
 /// What one stream may queue for its connection to send.

@@ -43,6 +43,8 @@ pub type Responder = Box<dyn Fn(Response<()>) + Send + Sync>;
 pub(super) struct Conduct {
     strikes: Mutex<Bucket>,
     is_abusive: AtomicBool,
+    /// A request has been granted, so the client is no stranger.
+    is_trusted: AtomicBool,
 }
 
 /// Counts against its connection when it is dropped, unless it was emptied.
@@ -73,9 +75,10 @@ impl Reply {
     }
 
     pub async fn refuse(mut self, response: Response<String>) {
-        if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-            self.strike = Strike(None);
-        }
+        let conduct = self.strike.0.take();
+        conduct
+            .filter(|_| response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED)
+            .inspect(|conduct| conduct.strike());
         let (stream, respond) = self.into_message();
         Self::refuse_on(&stream, &respond, response).await;
     }
@@ -98,7 +101,7 @@ impl Reply {
 
     /// The two bodies of a plain request.
     pub fn into_message(mut self) -> (Stream, Responder) {
-        self.strike.0 = None;
+        self.strike.0.take().inspect(|conduct| conduct.is_trusted.store(true, Relaxed));
         let (respond, stream): (_, Stream) = match self.channel {
             Channel::One(channel) => (channel.responder(), End::Boxed(channel)),
             Channel::Two(channel) => (channel.responder(), End::Boxed(channel)),
@@ -148,6 +151,10 @@ impl Conduct {
     pub fn strike(&self) {
         self.is_abusive
             .fetch_or(!self.strikes.lock().try_take(Instant::now(), STRIKE, STRIKES), Relaxed);
+    }
+
+    pub fn is_trusted(&self) -> bool {
+        self.is_trusted.load(Relaxed)
     }
 
     pub fn is_abusive(&self) -> bool {

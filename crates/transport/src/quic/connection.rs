@@ -42,10 +42,8 @@ pub(crate) trait Application {
         turn: Turn,
     ) -> Result<Loaded, Fault>;
 
-    /// A new limit on the packets that are taken in, if one is called for.
-    fn take_ration(&mut self) -> Option<Ration> {
-        None
-    }
+    /// Sets or lifts the limit on the packets that are taken in.
+    fn ration(&mut self, _ration: &mut Option<Ration>) {}
 }
 
 #[derive(Clone, Copy)]
@@ -118,7 +116,7 @@ impl Connection {
     }
 
     /// The name that a client has asked for.
-    pub fn server_name(&self) -> Option<Box<str>> {
+    pub fn server_name(&self) -> Option<String> {
         let handshake = self
             .port
             .state
@@ -128,7 +126,7 @@ impl Connection {
             .quic
             .crypto_session()
             .handshake_data()?;
-        Some(handshake.downcast::<HandshakeData>().ok()?.server_name?.into())
+        handshake.downcast::<HandshakeData>().ok()?.server_name
     }
 
     /// Frees the peer's place among the strangers.
@@ -180,7 +178,7 @@ impl Connection {
             quic.handle_timeout(now);
         }
         let outcome = self.exchange(cx, now, quic, application);
-        slot.ration = application.take_ration().or(slot.ration.take());
+        application.ration(&mut slot.ration);
         let outcome = failure.clone().map_or(outcome, |why| Err(why.into()));
         let loaded = outcome.unwrap_or_else(|Fault { code, why }| {
             quic.close(now, VarInt::from_u64(code).unwrap_or_default(), why.clone().into());

@@ -241,9 +241,19 @@ impl StreamChannel for TlsChannel {
     }
 
     fn send(&self, data: Vec<u8>) {
+        self.send_copy(&[IoSlice::new(&data)], data.len());
+    }
+
+    fn send_copy(&self, pieces: &[IoSlice<'_>], mut count: usize) {
         let state = &mut *self.state.lock();
-        state.unsent += data.len();
-        if let Err(error) = state.tls.writer().write_all(&data) {
+        state.unsent += count;
+        let pieces = pieces.iter().map(|piece| {
+            let length = piece.len().min(count);
+            count -= length;
+            IoSlice::new(&piece[..length])
+        });
+        // With no limit on its buffer, it takes all.
+        if let Err(error) = state.tls.writer().write_vectored(&pieces.collect::<Vec<_>>()) {
             state.fail(failure(self.side, &error));
         }
     }

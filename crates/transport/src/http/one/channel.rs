@@ -45,6 +45,8 @@ struct State {
     unsent: Vec<u8>,
     charge: Charge,
     is_finished: bool,
+    /// It has used up the socket's error, so a read now ends as if cleanly.
+    write_error: Option<Ending>,
     interim: u8,
     fault: Option<Ending>,
 }
@@ -165,7 +167,10 @@ impl Channel {
                     state.unsent.clear();
                     match state.role {
                         // An origin may have answered before it stopped reading.
-                        Role::Client(_) => state.outgoing = None,
+                        Role::Client(_) => {
+                            (state.outgoing, state.write_error) =
+                                (None, Some(ending_for(&error, self.side)))
+                        }
                         _ => _ = state.fault.get_or_insert(ending_for(&error, self.side)),
                     }
                 }
@@ -192,6 +197,9 @@ impl Channel {
                 let chunk = ready!(self.stream.poll_chunk(cx))
                     .map_err(|error| ending_for(&error, self.side))?;
                 match &mut state.incoming {
+                    _ if chunk.is_empty() && state.write_error.is_some() => {
+                        state.write_error.clone().map_or(Ok(()), Err)?
+                    }
                     Some(body) if chunk.is_empty() => body.end().map_err(bad)?,
                     None if chunk.is_empty() => {
                         Err(bad(Malformed("it hung up without an answer")))?
@@ -207,7 +215,7 @@ impl Channel {
 
 impl State {
     fn new(method: &Method, role: Role, budget: &Budget) -> Self {
-        let (input, incoming, decoded, outgoing, unsent, is_finished, interim, fault) =
+        let (input, incoming, decoded, outgoing, unsent, is_finished, write_error, interim, fault) =
             Default::default();
         Self {
             method: method.clone(),
@@ -219,6 +227,7 @@ impl State {
             unsent,
             charge: budget.charge(0),
             is_finished,
+            write_error,
             interim,
             fault,
         }

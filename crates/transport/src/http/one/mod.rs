@@ -47,10 +47,10 @@ pub async fn serve(mut stream: Stream, mut ahead: Ahead, mut host: Host<'_>) -> 
         let has_more = async {
             ahead.bytes.extend(rest?);
             tokio::select! {
-                biased;
-                first = timeout(KEEP_ALIVE, ahead.first(&stream)) => first.ok()?.ok(),
-                _ = host.is_stopping.wait_for(|&is_stopping| is_stopping) => None,
-            }
+                            biased;
+                            _ = host.is_stopping.wait_for(|&is_stopping| is_stopping) => None,
+            first = timeout(KEEP_ALIVE, ahead.first(&stream)) => first.ok()?.ok(),
+                        }
         };
         if has_more.await.is_none() {
             hang_up(&stream).await;

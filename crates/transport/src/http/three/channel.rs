@@ -75,7 +75,8 @@ impl Channel {
         let Handle { session, id } = self.handle();
         Box::new(move |response| {
             let mut state = session.lock();
-            state.is_trusted |= response.status().is_success();
+
+            state.streams.get_mut(&id).into_iter().for_each(|stream| stream.is_answered = true);
             state.push(id, [http3::encode_response(&response)]);
         })
     }

@@ -1,6 +1,6 @@
 //! The connection's task: from QUIC's events to the session, and from the session's queues to QUIC.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::task::Context;
 use std::time::Instant;
@@ -18,7 +18,7 @@ use noq_proto::{
     Connection as Quic, Dir, Event, ReadError, StreamEvent, StreamId, VarInt, WriteError,
 };
 
-use super::inflow::Trouble;
+use super::inflow::{Inflow, Trouble};
 use super::session::{Holder, Sending, Session, State, Stream};
 use super::{Channel, FIRST_PACKET};
 use crate::HANDSHAKE_TIMEOUT;
@@ -42,8 +42,9 @@ pub(super) struct Driver {
     own_unsent: Vec<u8>,
     has_said_goodbye: bool,
     requests: Vec<(Request<()>, Reply)>,
-    /// When each request's head is due, and what has come on those that lack one.
-    deadlines: VecDeque<(Instant, u64)>,
+    /// When a stream that no flow has is given up.
+    deadlines: BTreeSet<(Instant, u64)>,
+    /// What has come on streams that lack their head.
     headless: usize,
     /// Urgencies that have come before their request.
     urgencies: HashMap<u64, u8>,
@@ -137,7 +138,10 @@ impl Driver {
                     Ending::new(Reason::Reset, state.peer()),
                 );
                 if let Some(stream) = state.streams.get_mut(&id.into()) {
-                    stream.fail(ending, u64::from(error_code) == Code::NO_ERROR.0);
+                    stream.fail(
+                        ending,
+                        u64::from(error_code) == Code::NO_ERROR.0 && state.side == Side::Client,
+                    );
                     state.changed.push(id.into());
                 }
             }
@@ -163,7 +167,7 @@ impl Driver {
         state.next_id = id + 4;
         self.read(state, quic, id, false)?;
         if state.streams.get(&id).is_some_and(|stream| stream.holder == Holder::Nobody) {
-            self.deadlines.push_back((Instant::now() + HANDSHAKE_TIMEOUT, id));
+            self.set_deadline(state, id, Some(Instant::now() + HANDSHAKE_TIMEOUT));
         }
         Ok(())
     }
@@ -266,11 +270,33 @@ impl Driver {
     fn discard(&mut self, state: &mut State, quic: &mut Quic, id: u64, code: Code) {
         abort(quic, id, code);
         self.paused.remove(&id);
+        self.set_deadline(state, id, None);
         if state.streams.get(&id).is_some_and(|stream| stream.holder != Holder::Flow)
             && let Some(Stream { holder: Holder::Nobody, inflow, .. }) = state.streams.remove(&id)
         {
             self.headless -= inflow.taken;
             self.conduct.strike();
+        }
+    }
+
+    /// For a stream that has only its last bytes left to send.
+    fn stop_reading(&mut self, state: &mut State, quic: &mut Quic, id: u64, now: Instant) {
+        let _ = quic.recv_stream(stream_id(id)).stop(VarInt::from_u32(Code::NO_ERROR.0 as u32));
+        self.paused.remove(&id);
+        state
+            .streams
+            .get_mut(&id)
+            .into_iter()
+            .for_each(|stream| (stream.inflow, stream.inbox) = (Inflow::new(Side::Server), None));
+        let patience = if self.is_trusted(state) { IDLE } else { HANDSHAKE_TIMEOUT };
+        self.set_deadline(state, id, Some(now + patience));
+    }
+
+    fn set_deadline(&mut self, state: &mut State, id: u64, deadline: Option<Instant>) {
+        if let Some(stream) = state.streams.get_mut(&id) {
+            std::mem::replace(&mut stream.deadline, deadline)
+                .map(|earlier| self.deadlines.remove(&(earlier, id)));
+            self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
         }
     }
 
@@ -280,9 +306,9 @@ impl Driver {
         quic: &mut Quic,
         now: Instant,
     ) -> Result<(), Fault> {
-        while let Some(&(_, id)) = self.deadlines.front().filter(|(deadline, _)| *deadline <= now) {
-            self.deadlines.pop_front();
-            if state.streams.get(&id).is_some_and(|stream| stream.holder == Holder::Nobody) {
+        while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+            self.deadlines.pop_first();
+            if state.streams.get(&id).is_some_and(|stream| stream.holder != Holder::Flow) {
                 self.discard(state, quic, id, Code::REQUEST_INCOMPLETE);
             }
         }
@@ -296,6 +322,7 @@ impl Driver {
                 Some((Holder::Left(None), Sending::Over, _)) => {
                     self.discard(state, quic, id, Code::NO_ERROR)
                 }
+                Some((Holder::Left(None), ..)) => self.stop_reading(state, quic, id, now),
                 Some((Holder::Flow, _, true)) => self.read(state, quic, id, false)?,
                 _ => {}
             }
@@ -330,13 +357,23 @@ impl Driver {
             self.own_unsent.drain(..quic.send_stream(id).write(&self.own_unsent).unwrap_or(0));
         }
         let budget = &self.session.budget;
-        let window = if state.is_trusted { budget.window() } else { STRANGERS_WINDOW };
-        if window.abs_diff(self.granted) > self.granted / 4 {
+        let stalled = self.paused.len() * stream_window(budget);
+        // While memory lasts, what paused streams hold is not taken from their neighbours.
+        let spare = if budget.usage().used < budget.usage().limit / 2 { stalled } else { 0 };
+        let window = if self.is_trusted(state) {
+            (budget.window() + spare).min(u32::MAX as usize)
+        } else {
+            STRANGERS_WINDOW
+        };
+        if window.abs_diff(self.granted) > (self.granted / 4).min(stream_window(budget) / 2) {
             self.granted = window;
             quic.set_receive_window(VarInt::from_u32(window as u32));
         }
-        self.charge
-            .set(state.in_datagrams + self.granted.min(self.paused.len() * stream_window(budget)));
+        self.charge.set(state.in_datagrams + stalled.min(self.granted));
+    }
+
+    fn is_trusted(&self, state: &State) -> bool {
+        state.side == Side::Client || self.conduct.is_trusted()
     }
 
     fn fail(&mut self, Fault { code, why, .. }: Fault) -> quic::Fault {
@@ -346,8 +383,8 @@ impl Driver {
 }
 
 impl Application for Driver {
-    fn take_ration(&mut self) -> Option<Ration> {
-        self.ration.take()
+    fn ration(&mut self, ration: &mut Option<Ration>) {
+        *ration = self.ration.take().or(ration.take()).filter(|_| !self.paused.is_empty());
     }
     fn on_event(&mut self, quic: &mut Quic, event: Event) -> Result<(), quic::Fault> {
         let session = self.session.clone();
@@ -382,7 +419,7 @@ impl Application for Driver {
         let waiting = state.has_ready() || !state.datagrams.is_empty();
         let wake_at = self
             .deadlines
-            .front()
+            .first()
             .map(|&(deadline, _)| deadline)
             .into_iter()
             .chain(state.streams.is_empty().then_some(close_at))

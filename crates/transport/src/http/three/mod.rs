@@ -68,7 +68,7 @@ pub struct Established {
     connection: quic::Connection,
     driver: Driver,
     pub client: SocketAddr,
-    pub sni: Option<Box<str>>,
+    pub sni: Option<String>,
 }
 
 /// A connection to a proxy. It closes once this has been dropped and its tunnels have ended.

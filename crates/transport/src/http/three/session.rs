@@ -44,8 +44,7 @@ pub(super) struct State {
     pub id_limit: u64,
     /// No more requests are to be made.
     pub is_closing: bool,
-    /// A request has been answered with success, so the peer is no stranger.
-    pub is_trusted: bool,
+
     pub driver: Option<Waker>,
 }
 
@@ -58,9 +57,12 @@ pub(super) struct Stream {
     pub sending: Sending,
     /// It is in the queue of its urgency, or waits for the peer's window.
     pub is_scheduled: bool,
+    /// A response has been sent or has come.
+    pub is_answered: bool,
     pub urgency: u8,
     pub fate: Fate,
     pub holder: Holder,
+    pub deadline: Option<Instant>,
     pub task: Option<Waker>,
 }
 
@@ -114,7 +116,7 @@ impl Session {
             next_id,
             id_limit,
             is_closing: false,
-            is_trusted: side == Side::Client,
+
             driver,
         };
         Self { budget: budget.clone(), state: state.into() }
@@ -187,24 +189,26 @@ impl State {
             .because(format_args!("its connection has closed: {why}"));
         self.is_closing = true;
         for stream in self.streams.values_mut() {
-            stream.fail(ending.clone(), stream.inflow.has_ended);
+            stream.fail(ending.clone(), stream.inflow.has_ended && stream.is_answered);
         }
     }
 }
 
 impl Stream {
     pub fn new(side: Side, holder: Holder) -> Self {
-        let (inbox, outgoing, unsent, is_scheduled, fate, task) = Default::default();
+        let (inbox, outgoing, unsent, is_scheduled, fate, deadline, task) = Default::default();
         Self {
             inflow: Inflow::new(side),
             inbox,
             outgoing,
             unsent,
             sending: Sending::Open,
+            is_answered: side == Side::Client,
             is_scheduled,
             urgency: http3::urgency(b""),
             fate,
             holder,
+            deadline,
             task,
         }
     }

@@ -7,13 +7,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use farspan_flow::{FarEnd, Stream, StreamIo};
+use farspan_flow::{FarEnd, Stream, StreamIo, give_way};
 use farspan_model::{Ending, Party, Reason};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// What TLS encrypts in one turn.
 const FULL: usize = 128 << 10;
+/// From this size on, a write of its own costs less than the copy.
+const LARGE: usize = 32 << 10;
+
+const LINGER: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Batch(Arc<Mutex<State>>);
@@ -37,6 +41,20 @@ impl Batch {
             outcome
         })
         .await
+    }
+
+    /// Reads until the peer has closed too. What it sent to a closed socket would be answered by a
+    /// reset, which takes with it whatever has yet to arrive there.
+    pub async fn linger(&self) {
+        let drain = poll_fn(|cx| {
+            let stream = &self.0.lock().io.0;
+            match stream.poll_chunk(cx) {
+                Poll::Ready(Ok(chunk)) if !chunk.is_empty() => give_way(cx),
+                Poll::Ready(_) => Poll::Ready(()),
+                Poll::Pending => stream.poll_reset(cx).map(drop),
+            }
+        });
+        let _ = tokio::time::timeout(LINGER, drain).await;
     }
 }
 
@@ -80,14 +98,12 @@ impl AsyncWrite for Batch {
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let (state, length) = (&mut *self.0.lock(), data.iter().map(|piece| piece.len()).sum());
-        if state.gathered.len() + length > FULL {
+        if length >= LARGE || state.gathered.len() + length > FULL {
             ready!(state.poll_send(cx))?;
         }
-        state.gathered.reserve(if length < FULL / 16 {
-            length
-        } else {
-            FULL.saturating_sub(state.gathered.len())
-        });
+        if length >= LARGE {
+            return Pin::new(&mut state.io).poll_write_vectored(cx, data);
+        }
         data.iter().for_each(|piece| state.gathered.extend_from_slice(piece));
         Poll::Ready(Ok(length))
     }

@@ -139,7 +139,7 @@ impl State {
         {
             match frame {
                 Some(Ok(data)) => self.keep(data),
-                Some(Err(error)) => self.fail(error),
+                Some(Err(error)) => self.fail(error, false),
                 None => self.has_ended = true,
             }
         }
@@ -148,7 +148,10 @@ impl State {
             Sender::Body(sender) => sender.poll_reset(cx),
         };
         if let Poll::Ready(outcome) = reset {
-            self.fail(outcome.map_or_else(|error| error, h2::Error::from));
+            match outcome {
+                Ok(reason) => self.fail(reason.into(), true),
+                Err(error) => self.fail(error, false),
+            }
         }
     }
 
@@ -168,8 +171,12 @@ impl State {
         }
     }
 
-    fn fail(&mut self, error: h2::Error) {
-        let is_orderly = error.reason().is_none_or(|reason| reason == h2::Reason::NO_ERROR);
+    /// The library also reports a GOAWAY as a reason, which `is_reset` cannot tell apart.
+    fn fail(&mut self, error: h2::Error, is_reset: bool) {
+        // A client's reset frees its place among the streams, so its flow must not outlive that.
+        let is_orderly = error.reason().is_none_or(|reason| reason == h2::Reason::NO_ERROR)
+            && matches!(self.sender, Sender::Body(_))
+            && (self.side == Party::Target || !is_reset);
         let ending = match error.reason() {
             Some(h2::Reason::CONNECT_ERROR | h2::Reason::CANCEL) => {
                 Ending::new(Reason::Reset, self.side)
@@ -240,8 +247,9 @@ impl StreamChannel for Channel {
 
     fn send(&self, data: Vec<u8>) {
         let state = &mut *self.0.lock();
+        let is_admitted = state.fate.admits(&data);
         if let Sender::Body(sender) = &mut state.sender {
-            if state.fate.admits(&data) {
+            if is_admitted {
                 let _ = sender.send_data(Payload(state.charge.budget().hold(data)), false);
             }
             // What was not used is for the other streams.

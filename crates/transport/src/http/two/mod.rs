@@ -25,10 +25,13 @@ use windows::{FIRST_WINDOW, Windows};
 use super::{Conduct, Failure, Host, IDLE, MAX_STREAMS, Reply, Tunnel, reply};
 use crate::HANDSHAKE_TIMEOUT;
 
-/// Four TLS records. A larger frame would only delay the other streams.
-const MAX_FRAME: u32 = 64 << 10;
+/// With its header, four TLS records. A larger frame would only delay the other streams.
+const MAX_FRAME: u32 = (64 << 10) - 9;
 /// What a stream may queue for its connection.
 const SEND_BUFFER: usize = 256 << 10;
+
+/// For requests that were under way when the client was told to go away.
+const GRACE: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// A connection to a proxy. It closes once this has been dropped and its tunnels have ended.
 pub(crate) struct Client {
@@ -59,24 +62,28 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
     let (mut windows, conduct) =
         (Windows::new(connection.ping_pong(), budget), Arc::<Conduct>::default());
     let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
-    let (mut last_busy, mut is_stopping) = (Instant::now(), false);
+    let (mut last_busy, mut stopped) = (Instant::now(), None);
     let outcome = batch.drive(|cx| {
         if connection.has_streams() {
             last_busy = Instant::now();
         }
-        if !is_stopping && (last_busy.elapsed() > IDLE || stop.as_mut().poll(cx).is_ready()) {
-            is_stopping = true;
+        if stopped.is_none() && (last_busy.elapsed() > IDLE || stop.as_mut().poll(cx).is_ready()) {
+            stopped = Some(Instant::now());
             connection.graceful_shutdown();
         }
         loop {
-            let (stream_window, connection_window) = windows.poll(cx)?;
+            let (stream_window, connection_window) = windows.poll(cx, conduct.is_trusted())?;
             let _ = stream_window.map(|size| connection.set_initial_window_size(size));
             connection_window.into_iter().for_each(|size| connection.set_target_window_size(size));
-            let Some((request, respond)) = ready!(connection.poll_accept(cx)).transpose()? else {
+            let Some((request, mut respond)) = ready!(connection.poll_accept(cx)).transpose()?
+            else {
                 return Poll::Ready(Ok::<_, h2::Error>(()));
             };
             if conduct.is_abusive() {
                 connection.abrupt_shutdown(h2::Reason::ENHANCE_YOUR_CALM);
+                continue;
+            } else if stopped.is_some_and(|at| at.elapsed() > GRACE) {
+                respond.send_reset(h2::Reason::REFUSED_STREAM);
                 continue;
             }
             windows.start();
@@ -88,7 +95,10 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
             (host.take)(Request::from_parts(head, ()), Reply::new(channel, Some(conduct.clone())));
         }
     });
-    match outcome.await {
+    let outcome = outcome.await;
+    drop(connection);
+    batch.linger().await;
+    match outcome {
         _ if conduct.is_abusive() => {
             Err(Ending::new(Reason::BadRequest, Party::Client).because(Conduct::WHY))
         }
@@ -118,7 +128,7 @@ impl Client {
         tokio::spawn(async move {
             let (_hold, mut report) = (hold, Some(report));
             let outcome = batch.drive(|cx| {
-                let (stream_window, connection_window) = windows.poll(cx)?;
+                let (stream_window, connection_window) = windows.poll(cx, true)?;
                 if let Some(size) = stream_window {
                     let _ = connection.set_initial_window_size(size);
                     let _ = report.take().map(|report| report.send(Ok(())));
@@ -131,6 +141,8 @@ impl Client {
             if let (Err(error), Some(report)) = (outcome.await, report) {
                 let _ = report.send(Err(failure(error)));
             }
+            drop(connection);
+            batch.linger().await;
         });
         is_ready.await.unwrap_or_else(|_| Err(failure("it has hung up")))?;
         Ok(Self { requests, open: Arc::default(), budget: budget.clone() })

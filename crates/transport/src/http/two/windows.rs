@@ -13,8 +13,8 @@ use crate::http::stream_window;
 /// Until the round trip has been measured.
 pub(super) const FIRST_WINDOW: u32 = 1 << 20;
 /// A stream's window is a round trip's worth at this many bytes a second. The library renews a
-/// window when half of it is used, so that fills 1 Gbit/s.
-const RATE: f64 = 270e6;
+/// window when a third of it is used, and a queue may double the round trip, so that fills 1 Gbit/s.
+const RATE: f64 = 400e6;
 const PAUSE: Duration = Duration::from_secs(15);
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -52,8 +52,12 @@ impl Windows {
         }
     }
 
-    /// The new windows, if any, of each stream and of the connection.
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Result<(Option<u32>, Option<u32>), h2::Error> {
+    /// The new windows, if any, of each stream and of the connection. A stranger keeps the first of the latter.
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        is_trusted: bool,
+    ) -> Result<(Option<u32>, Option<u32>), h2::Error> {
         let mut of_stream = None;
         if let (Some(pings), Some(asked)) = (&mut self.pings, self.asked)
             && let Poll::Ready(Ok(_)) = pings.poll_pong(cx)
@@ -73,7 +77,8 @@ impl Windows {
             cx.waker().wake_by_ref();
         }
         let window = self.budget.window();
-        let is_due = self.is_measured && window.abs_diff(self.granted) > self.granted / 4;
+        let is_due =
+            is_trusted && self.is_measured && window.abs_diff(self.granted) > self.granted / 4;
         Ok((
             of_stream,
             is_due.then(|| {

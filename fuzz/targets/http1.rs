@@ -1,0 +1,39 @@
+//! A head that parses is framed alike when it has been passed on, and a chunked body is the same
+//! wherever it is cut.
+
+#![no_main]
+
+use bytes::Bytes;
+use farspan_wire::http1::*;
+use farspan_wire::{Parsed, masque, refusal};
+
+fn chunked(stream: &[u8], cut: usize) -> Option<(Vec<u8>, bool)> {
+    let (mut body, mut data) = (Body::new(Framing::Chunked), Vec::new());
+    for mut piece in stream.chunks(cut).map(Bytes::copy_from_slice) {
+        while !piece.is_empty() && !body.is_complete() {
+            data.extend(body.next(&mut piece).ok()?);
+        }
+    }
+    Some((data, body.is_complete()))
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    assert_eq!(chunked(input, 3), chunked(input, usize::MAX));
+    let _ = masque::target(&format!("/.well-known/masque/udp/{}", String::from_utf8_lossy(input)));
+    if let Ok(Parsed::Complete((response, _))) =
+        parse_response(&[b"HTTP/1.1 502 X\r\n", input].concat())
+    {
+        assert!(!refusal::from_response(&response).to_string().contains(char::is_control));
+    }
+    if let Ok(Parsed::Complete((request, _))) =
+        parse_request(&[b"POST / HTTP/1.1\r\n", input].concat())
+    {
+        let mut again = Vec::new();
+        encode_request(&request, &mut again);
+        let Ok(Parsed::Complete((passed, length))) = parse_request(&again) else { panic!() };
+        assert_eq!(
+            (Framing::of_request(&passed), length),
+            (Framing::of_request(&request), again.len())
+        );
+    }
+});
