@@ -1,0 +1,71 @@
+// The table of flow records that the search and the tail share, and the dialog with a whole record.
+
+/** @import { Flow } from "./types.js" */
+import { byId, html, render } from "./dom.js";
+import { isFailure } from "./endings.js";
+import * as format from "./format.js";
+import { aside, equals, row, searchLink, state, table } from "./widgets.js";
+
+/** @type {import("./widgets.js").Columns} */
+const COLUMNS = [
+  ["Ended"],
+  ["Service"],
+  ["Client", "wide"],
+  ["Target", "wide"],
+  ["Down", "number"],
+  ["Up", "number"],
+  ["Lasted", "number"],
+  ["End", "wide"],
+];
+
+const SEARCHABLE = ["node", "service", "protocol", "target", "sni", "user", "end"];
+
+const dialog = /** @type {HTMLDialogElement} */ (byId("record"));
+dialog.addEventListener("click", ({ target }) => {
+  if (target instanceof Element && target.closest("[data-search]")) dialog.close();
+});
+
+/** Its rows have listeners, so it must not go through `render`. @param {Flow[]} flows */
+export const flowTable = (flows) => table("flows", COLUMNS, flows.map(flowRow));
+
+/** @param {Flow} flow */
+export function flowRow(flow) {
+  const ended = flow.ended_at
+    ? Date.parse(flow.ended_at)
+    : Date.parse(flow.start) + flow.duration_ms;
+  const opener = html(
+    "button",
+    { type: "button", class: "link", "aria-haspopup": "dialog", title: "Show the whole record" },
+    format.moment(ended),
+  );
+  opener.addEventListener("click", () => open(flow));
+  const tone = isFailure(flow.end) ? "bad" : flow.end === "finished" ? "good" : "";
+  return row(COLUMNS, [
+    [opener, flow.weight > 1 && aside(`stands for ${format.compact(flow.weight)}`)],
+    [flow.service, aside(`${flow.protocol} · ${flow.node}`)],
+    [html("span", { class: "mono" }, flow.client ?? "–"), aside(flow.user)],
+    [html("span", { class: "mono" }, flow.target ?? "–"), aside(flow.sni)],
+    [format.bytes(flow.bytes_down)],
+    [format.bytes(flow.bytes_up)],
+    [format.duration(flow.duration_ms)],
+    [state(tone, flow.end), aside(flow.error)],
+  ]);
+}
+
+/** @param {Flow} flow */
+function open(flow) {
+  const fields = Object.entries(flow).flatMap(([name, value]) => {
+    const text = Array.isArray(value) ? value.join(" → ") : String(value);
+    const searchable = typeof value === "string" && SEARCHABLE.includes(name);
+    return [
+      html("dt", {}, name),
+      html(
+        "dd",
+        { class: value === null && "note" },
+        searchable ? searchLink(equals(name, value), text) : text,
+      ),
+    ];
+  });
+  render(byId("record-fields"), ...fields);
+  dialog.showModal();
+}
