@@ -2,7 +2,7 @@
 LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
 	openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
-BENCH_TOOLS = $(LAB_TOOLS) iperf3 openssh-client openssh-server rsync curl bzip2
+BENCH_TOOLS = $(LAB_TOOLS) iperf3 openssh-client openssh-server rsync curl bzip2 python3 python3-pip
 
 FUZZ_SECONDS = 30
 TARGET = $(or $(CARGO_TARGET_DIR),target)
@@ -13,16 +13,18 @@ PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
-	scripts/peers curl
+	scripts/peers curl databases
 	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
 
 lint:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
 	scripts/tools curl bzip2
-	scripts/peers masque js
+	scripts/peers masque js ruff
 	export $(PEERS); cd crates/lab/masque && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
 	$(PEERS) npm run --prefix sdk/js lint
+	$(PEERS) npm run --prefix dashboard lint
+	export $(PEERS); ruff format --no-cache --check --line-length 100 crates/lab/*.py && ruff check --no-cache crates/lab/*.py
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
@@ -31,7 +33,7 @@ lint:
 # `make bench ROW=udp` runs one row.
 bench:
 	scripts/tools $(BENCH_TOOLS)
-	scripts/peers masque
+	scripts/peers masque databases
 	test -x $(TARGET)/tools/root/bin/rathole || cargo install rathole@0.5.0 --root $(TARGET)/tools/root \
 		--no-default-features --features server,client
 	cargo build --locked --release --workspace

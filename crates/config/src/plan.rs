@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use farspan_model::{Advertised, NodeName, Offer, Protocol, Rules, Transport};
+use farspan_model::{Advertised, ClientDetail, NodeName, Offer, Protocol, Rules, Transport};
 use farspan_wire::Token;
 
 use crate::{ConfigError, Ports, Secret, Service, locate};
@@ -22,6 +22,7 @@ pub struct Plan {
     pub admin: Option<Admin>,
     pub mesh: Mesh,
     pub acme: Acme,
+    pub records: Records,
     pub services: Vec<Service>,
     /// The file has no keys at all, as when it was cut short.
     pub is_empty: bool,
@@ -72,6 +73,39 @@ pub struct Directory {
     pub url: String,
     /// The ID and the key of an external account.
     pub binding: Option<(String, Secret)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Records {
+    pub is_stored: bool,
+    pub retention: Duration,
+    pub max_disk: u64,
+    pub clients: ClientDetail,
+    /// The nodes that may tail this one's flows; every node when absent.
+    pub share_with: Option<Vec<NodeName>>,
+    pub clickhouse: Option<ClickHouse>,
+}
+
+#[derive(Debug, Clone)]
+pub struct ClickHouse {
+    pub url: String,
+    pub database: String,
+    pub user: Option<String>,
+    pub secret: Option<Secret>,
+    pub ca: Option<PathBuf>,
+}
+
+impl Default for Records {
+    fn default() -> Self {
+        Self {
+            is_stored: true,
+            retention: Duration::from_secs(30 * 24 * 3600),
+            max_disk: 10 << 30,
+            clients: ClientDetail::Full,
+            share_with: Some(Vec::new()),
+            clickhouse: None,
+        }
+    }
 }
 
 impl Default for Node {

@@ -57,17 +57,11 @@ impl<'a> Table<'a> {
         let Some(unknown) = unknown.min_by_key(|key| key.span().start) else {
             return Ok(Self { entries, name, span });
         };
-        let typed = unknown.as_ref().to_lowercase();
-        let distances = keys.iter().map(|key| (strsim::damerau_levenshtein(key, &typed), key));
-        let nearest = distances.min().filter(|&(distance, key)| {
-            distance <= key.len().div_ceil(3) || typed.contains(key) && key.len() > 3
-        });
-        let hint = match nearest {
-            Some((_, key)) => format!("did you mean `{key}`?"),
-            None => format!("the keys here are {}", keys.join(", ")),
-        };
         let problem = format!("unknown key `{}` in {name}", unknown.as_ref().escape_debug());
-        Err(Problem { span: unknown.span(), error: ParseError::new(problem, hint) })
+        Err(Problem {
+            span: unknown.span(),
+            error: ParseError::among(problem, unknown.as_ref(), keys),
+        })
     }
 
     pub fn get(&self, key: &'a str) -> Option<Value<'a>> {

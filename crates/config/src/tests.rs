@@ -55,6 +55,13 @@ fn each_mistake_is_named() {
         ("[mesh]\nexpose = { target = '::1', within = '::1' }".into(), "rules that name a host"),
         ("[mesh]\nexpose = { target = '::1', nodes = [] }".into(), "empty list"),
         ("[mesh]\nadvertise = '0.0.0.0:1'".into(), "other nodes"),
+        ("[records]\nmax_disk = '1kB'".into(), "1MiB is the least"),
+        ("[records]\nstore = false\nretention = '1d'".into(), "which is off"),
+        ("[records]\nclickhouse = { url = 'http://me:x@ch' }".into(), "`user` and `secret`"),
+        (
+            "[records]\nclickhouse = { url = 'http://ch', database = 'a`b' }".into(),
+            "not a database",
+        ),
         ("[mesh]\njoin = {}".into(), "exactly one source"),
         ("[[forward]]\nname = 'a'".into(), "needs `listen`"),
         ("[[publish]]\nname = 'a'\non = '22'".into(), "like ams:20022"),
@@ -65,7 +72,7 @@ fn each_mistake_is_named() {
         (format!("[mesh]\nlisten = '[::]:80'\n{FORWARD}"), "the mesh already listens"),
         (FORWARD.replace("\"127.0.0.1:80\"", "80"), "127.0.0.1:80 for this machine"),
         (FORWARD.replace("db:81", "localhost:80"), "connect to itself"),
-        (format!("{FORWARD}colour = 'red'"), "the keys here are"),
+        (format!("{FORWARD}colour = 'red'"), "the ones here are"),
         (format!("{FORWARD}through = 'relay'"), "no relay has this name"),
         (
             format!("{RELAY}{}through = 'r'", FORWARD.replace("db:81", "db:81@fra")),

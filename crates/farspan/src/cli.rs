@@ -11,6 +11,11 @@ use farspan_model::{
     Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target, parse_listen,
 };
 
+const FILTERS: &str = "A filter reads like: service == \"web\" and client in 10.0.0.0/8 and bytes_down > 1MiB\n\
+    It also has != < <= >= or not ( ), `in [A, B]`, `contains` and `null`.\n\
+    Fields: id start ended_at duration_ms node service protocol client client_port user sni target\n\
+    address path bytes_up bytes_down dropped connect_ms would_refuse end ended_by error weight";
+
 /// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
 #[derive(Parser)]
 #[command(version, after_help = "Try `farspan demo` first.")]
@@ -56,6 +61,12 @@ pub enum Command {
     Status(Report),
     /// List the open flows, or close one
     Flows(Flows),
+    /// Show flows as they end, on this node or the whole mesh
+    #[command(after_help = FILTERS)]
+    Tail(Tail),
+    /// Search or add up the flows that have ended; the node need not be running
+    #[command(after_help = FILTERS)]
+    Query(Query),
     /// Take each step towards a TCP target in turn: route, expose, DNS, dial
     Probe(Probe),
     /// Connect nodes, so that a target can be HOST:PORT@NODE
@@ -217,6 +228,25 @@ pub struct Flows {
     /// Reset the flow with this ID
     #[arg(long, value_name = "ID")]
     pub close: Option<FlowId>,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Tail {
+    #[command(flatten)]
+    pub watch: crate::tail::Watch,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Query {
+    #[command(flatten)]
+    pub question: crate::question::Question,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
     #[command(flatten)]
     pub report: Report,
 }

@@ -42,7 +42,7 @@ impl FlowLog {
         self.log.dropped()
     }
 
-    pub fn record(&self, record: Record) {
+    pub fn record(&self, record: std::sync::Arc<Record>) {
         if self.level >= if record.is_notable() { LogLevel::Warn } else { LogLevel::Info } {
             self.log.record(record);
         }

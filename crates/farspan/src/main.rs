@@ -10,11 +10,13 @@ mod membership;
 mod metrics;
 mod node;
 mod output;
+mod question;
 mod settings;
 mod signals;
 mod state_folder;
 mod status;
 mod supervisor;
+mod tail;
 mod worker;
 
 use std::io::Write;
@@ -34,7 +36,11 @@ fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
     // As for bad usage, which `clap` reports.
-    if error.is::<ConfigError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+    if error.is::<ConfigError>() || error.is::<farspan_wire::filter::FilterError>() {
+        ExitCode::from(2)
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn run(cli: Cli) -> Result<()> {
@@ -47,7 +53,7 @@ fn run(cli: Cli) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         match cli.command {
-            Command::Demo(args) => demo::run(&args).await,
+            Command::Demo(args) => demo::run(&args, context.log()).await,
             Command::Forward(args) => commands::attach::forward(&context, &args).await,
             Command::Proxy(args) => commands::attach::proxy(&context, &args).await,
             Command::Publish(args) => commands::attach::publish(&context, &args).await,
@@ -66,6 +72,8 @@ fn run(cli: Cli) -> Result<()> {
             Command::Reload(report) => commands::change::reload(&context, report).await,
             Command::Upgrade(report) => commands::change::upgrade(&context, report).await,
             Command::Flows(args) => commands::flows::run(&context, &args).await,
+            Command::Tail(args) => commands::tail::run(&context, &args).await,
+            Command::Query(args) => commands::query::run(&context, &args).await,
             Command::Probe(args) => commands::report::probe(&context, &args).await,
             Command::Check(args) => commands::check::run(&context, &args).await,
             Command::Status(report) => commands::report::status(&context, report).await,

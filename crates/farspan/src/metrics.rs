@@ -22,7 +22,7 @@ type Sample<'a, const N: usize, V> = ([&'a str; N], V);
 struct Page(Registry);
 
 pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
-    let (status, nodes) = (worker.node.status().await, worker.node.mesh().nodes());
+    let (status, nodes) = (worker.status().await, worker.node.mesh().nodes());
     let accounts = || {
         status.services.iter().map(|it| (&*it.name, &it.counts)).chain([(Exit::NAME, &status.exit)])
     };
@@ -135,6 +135,25 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         "The most buffered flow data",
         [],
         [([], status.memory.limit as f64)],
+    );
+    let records = &status.records;
+    page.gauge(
+        "records_up",
+        "Whether records reach the store and ClickHouse",
+        [],
+        [([], records.error.is_none().into())],
+    );
+    page.gauge(
+        "records_stored_bytes",
+        "What the flow store takes on disk",
+        [],
+        [([], records.stored_bytes as f64)],
+    );
+    page.counter(
+        "thinned_records",
+        "Records that were left out, and that others stand for",
+        ["sink"],
+        [(["store"], records.thinned_for_store), (["clickhouse"], records.thinned_for_export)],
     );
     let reloads = [(["applied"], &worker.reloads_applied), (["refused"], &worker.reloads_refused)];
     page.counter(

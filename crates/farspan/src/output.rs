@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
+use serde_json::Value;
 
 /// A reader that has gone away, as `head` does, is no error.
 pub fn print(text: impl Display) -> Result<()> {
@@ -15,7 +16,15 @@ pub fn print(text: impl Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string(value)?)
+    print(json_line(value)?)
+}
+
+/// JSON may leave DEL and the C1 controls as they are, and some terminals obey those.
+pub fn json_line(value: &impl Serialize) -> Result<String> {
+    let line = serde_json::to_string(value)?;
+    let escape =
+        |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    Ok(if line.contains(char::is_control) { line.chars().map(escape).collect() } else { line })
 }
 
 pub fn remark(text: impl Display) {
@@ -26,15 +35,38 @@ pub fn print_table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
+    print_rows([header.map(String::from)].into_iter().chain(rows).map(Vec::from).collect())
+}
+
+/// The first row is the header.
+pub fn print_rows(rows: Vec<Vec<String>>) -> Result<()> {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     rows.iter().try_for_each(|row| {
         let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
         print(cells.join("  ").trim_end())
     })
+}
+
+/// A field of a record, safe for a terminal.
+pub fn text(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => farspan_model::printable(text),
+        Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(","),
+        other => farspan_model::printable(&other.to_string()),
+    }
+}
+
+pub fn size(bytes: f64) -> String {
+    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]
+        .map(|(name, bits)| (name, bytes / 2f64.powi(bits)));
+    units
+        .iter()
+        .find(|(_, count)| *count >= 1.0)
+        .map_or(format!("{bytes}B"), |(name, count)| format!("{count:.1}{name}"))
 }
 
 pub fn join(items: impl IntoIterator<Item = impl Display>) -> String {

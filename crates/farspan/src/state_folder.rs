@@ -110,6 +110,12 @@ pub async fn connect_to_worker(path: &Path, pid: u32) -> Result<Option<UnixStrea
     connect_to(path, &socket_name(pid)).await
 }
 
+/// Whether a node has the folder, even if it has no worker just now.
+pub fn is_held(path: &Path) -> bool {
+    path.join(CONTROL).is_symlink()
+        && File::open(path.join(NODE_LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+}
+
 /// The process IDs of the workers that have a socket in the folder.
 pub fn workers(path: &Path) -> Vec<u32> {
     let names = fs::read_dir(path)

@@ -29,6 +29,7 @@ pub struct Status {
     /// Those of other nodes on this one, held or not.
     #[serde(default)]
     pub claims: Vec<ClaimStatus>,
+    pub records: farspan_records::Status,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -111,6 +112,7 @@ impl Status {
                 .collect(),
             exit: Counts::of(&exit.tally()),
             draining: Vec::new(),
+            records: Default::default(),
             claims,
         }
     }

@@ -1,6 +1,7 @@
 //! The life of the process that carries the flows: its signals, its orders, reloads and its end.
 
 use std::future::pending;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -9,7 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use farspan_config::Plan;
+use farspan_model::NodeName;
 use farspan_model::Protocol;
+use farspan_records::store::{Bounds, Store};
+use farspan_records::{ClickHouse, Recorder};
 use farspan_transport::{Bound, Spot};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -24,12 +28,16 @@ use crate::node::{Inheritance, Joining, Node, Phase};
 use crate::output::plural;
 use crate::signals::{Asked, Signals};
 use crate::state_folder::ControlSocket;
+use crate::status::Status;
 use crate::supervisor::{Event, Link, Order, Upgraded};
 use crate::{admin, settings};
 
 pub struct Worker {
     pub node: Arc<Node>,
     pub log: FlowLog,
+    pub recorder: Arc<Recorder>,
+    pub share_with: Mutex<Option<Vec<NodeName>>>,
+    pub admin_address: Option<SocketAddr>,
     pub admin_token: Mutex<Option<String>>,
     pub reloads_applied: AtomicU64,
     pub reloads_refused: AtomicU64,
@@ -52,6 +60,7 @@ pub struct Launch {
     /// Without it, no command can reach the worker.
     pub control: Option<ControlSocket>,
     pub inheritance: Inheritance,
+    pub has_store: bool,
     pub supervisor: Option<Arc<Link>>,
 }
 
@@ -73,9 +82,31 @@ pub struct Reloaded {
 }
 
 impl Launch {
+    /// With no file, supervisor, control socket or store.
+    pub fn bare(membership: Membership, plan: Plan) -> Self {
+        Self {
+            plan,
+            membership,
+            file: None,
+            threads: None,
+            control: None,
+            inheritance: Inheritance::none(),
+            has_store: false,
+            supervisor: None,
+        }
+    }
     /// Takes no flow unless everything could be loaded and bound.
     pub async fn start(self, log: FlowLog) -> Result<Started> {
-        let Self { mut plan, membership, file, threads, control, inheritance, supervisor } = self;
+        let Self {
+            mut plan,
+            membership,
+            file,
+            threads,
+            control,
+            inheritance,
+            has_store,
+            supervisor,
+        } = self;
         let signals = Signals::watch(file.is_some())?;
         let fixed = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
         plan.node.threads = threads.unwrap_or(plan.node.threads);
@@ -86,15 +117,21 @@ impl Launch {
             .map(|spot| Bound::new(&inheritance.binder, spot, 1))
             .transpose()
             .context("[admin]")?;
-        let recorder = log.clone();
-        let (node, joining) =
-            Node::start(&plan, membership, inheritance, move |record| recorder.record(record))
-                .await?;
+        let recorder = Recorder::start(has_store.then(|| Store::within(&plan.node.state_dir)))?;
+        recorder.configure(records_settings(&plan)?);
+        let record = {
+            let (recorder, log) = (recorder.clone(), log.clone());
+            move |record| log.record(recorder.record(record))
+        };
+        let (node, joining) = Node::start(&plan, membership, inheritance, record).await?;
         let (reloads_applied, reloads_refused) = Default::default();
         let (state_dir, drain_timeout) = (plan.node.state_dir, plan.node.drain_timeout.into());
         let worker = Arc::new(Worker {
             node,
             log,
+            recorder,
+            share_with: plan.records.share_with.into(),
+            admin_address: admin.as_ref().map(|bound| bound.address),
             admin_token,
             reloads_applied,
             reloads_refused,
@@ -104,9 +141,10 @@ impl Launch {
             drain_timeout,
             supervisor,
         });
+        crate::tail::share(&worker);
         let mut servers = JoinSet::new();
         if let Some(bound) = admin {
-            info!("metrics are at http://{}/metrics", bound.address);
+            info!("the dashboard is at http://{}/", bound.address);
             servers.spawn(admin::start(bound, worker.clone())?);
         }
         if let Some(socket) = control {
@@ -163,6 +201,7 @@ impl Started {
             }
         };
         worker.node.stop().await;
+        worker.recorder.close().await;
         if *worker.node.phase.borrow() == Phase::Retired {
             info!("worker {} has drained", std::process::id())
         } else {
@@ -173,6 +212,9 @@ impl Started {
 }
 
 impl Worker {
+    pub async fn status(&self) -> Status {
+        Status { records: self.recorder.status(), ..self.node.status().await }
+    }
     /// Puts the file in force as it now is, or changes nothing. Either way it logs the outcome.
     pub async fn reload(&self) -> Result<Reloaded> {
         self.node.ensure_serving()?;
@@ -197,7 +239,10 @@ impl Worker {
                 std::process::id()
             )
         };
-        self.node.enforce(&self.load().inspect_err(unread)?.1).await.inspect_err(unread)
+        let plan = self.load().inspect_err(unread)?.1;
+        self.share_with.lock().clone_from(&plan.records.share_with);
+        self.recorder.configure(records_settings(&plan).inspect_err(unread)?);
+        self.node.enforce(&plan).await.inspect_err(unread)
     }
 
     /// Has the workers that drain do so.
@@ -234,8 +279,10 @@ impl Worker {
         if let changes @ [_, ..] = &changes.collect::<Vec<_>>()[..] {
             bail!("{}", changes.join("; "));
         }
-        let token = admin_token(&plan)?;
+        let (token, records) = (admin_token(&plan)?, records_settings(&plan)?);
         let closed = self.node.apply(&plan).await?;
+        self.recorder.configure(records);
+        self.share_with.lock().clone_from(&plan.records.share_with);
         (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);
 
         Ok(Reloaded {
@@ -266,4 +313,24 @@ impl std::fmt::Display for Reloaded {
 
 pub fn admin_token(plan: &Plan) -> Result<Option<String>> {
     Ok(plan.admin.as_ref().map(farspan_config::Admin::token).transpose()?.flatten())
+}
+
+pub fn records_settings(plan: &Plan) -> Result<farspan_records::Settings> {
+    let farspan_config::Records { is_stored, retention, max_disk, clients, clickhouse, .. } =
+        &plan.records;
+    let clickhouse = clickhouse.as_ref().map(
+        |farspan_config::ClickHouse { url, database, user, secret, ca }| {
+            let secret = secret
+                .as_ref()
+                .map(|secret| secret.reveal("`secret` of `clickhouse`", str::parse::<String>))
+                .transpose()?;
+            let server =
+                ClickHouse::new(url, database, user.as_deref(), secret.as_deref(), ca.as_deref());
+            server.map_err(|error| {
+                farspan_config::ConfigError::new(format!("`clickhouse` in [records]: {error:#}"))
+            })
+        },
+    );
+    let bounds = is_stored.then_some(Bounds { retention: *retention, max_disk: *max_disk });
+    Ok(farspan_records::Settings { bounds, clients: *clients, clickhouse: clickhouse.transpose()? })
 }

@@ -138,6 +138,19 @@ pub fn masque(arguments: &str) -> std::process::Command {
     command
 }
 
+/// Python, with the modules `duckdb` and `chdb`.
+pub fn python() -> std::process::Command {
+    let mut python = tool("python3");
+    python.env("PYTHONPATH", tools_folder().with_file_name("python"));
+    python
+}
+
+/// Runs ClickHouse's engine behind HTTP; see `crates/lab/clickhouse.py`.
+pub fn clickhouse(port: u16) -> Process {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/clickhouse.py");
+    listening(Process::start(python().args([script, &port.to_string()])), port)
+}
+
 /// Where a package's `path` is, whether `scripts/tools` has fetched it or the machine has it.
 pub fn installed(path: &str) -> std::path::PathBuf {
     Some(tools_folder().join(path))

@@ -13,6 +13,7 @@ pub mod memory;
 pub mod pulse;
 pub mod ration;
 pub mod routing;
+pub mod sampling;
 pub mod seen;
 pub mod stream;
 

@@ -183,6 +183,17 @@ impl Mesh {
         state.peers.iter().map(|(name, peer)| self.status(&state, name, peer)).collect()
     }
 
+    /// Every trunk in the mesh.
+    pub fn links(&self) -> Vec<Hop> {
+        let state = self.state.lock();
+        let hop = |([from, to], cost): ([&NodeName; 2], _)| Hop {
+            from: from.to_string(),
+            to: to.to_string(),
+            cost_ms: Some(f64::from(cost) / 1e3),
+        };
+        state.board.map.links((&self.name, state.advertiser.links())).into_iter().map(hop).collect()
+    }
+
     /// How long the last frames of flows that have just ended need to reach every peer, even if
     /// they are lost once.
     pub fn settling_time(&self) -> Duration {

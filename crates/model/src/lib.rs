@@ -6,6 +6,7 @@ mod advertised;
 mod claim;
 mod clients;
 mod ending;
+mod field;
 mod name;
 mod policy;
 mod ports;
@@ -22,6 +23,7 @@ pub use advertised::{Advertised, Transport, Web};
 pub use claim::{Berth, Offer, Ports};
 pub use clients::{ClientRule, Clients, Limits, client_key};
 pub use ending::{DropCause, Ending, Party, Reason};
+pub use field::{ClientDetail, Field, FieldKind};
 pub use name::{NamePattern, NodeName};
 pub use policy::{Clearance, TargetPolicy};
 pub use ports::{Ranged, Source};
@@ -45,6 +47,22 @@ pub struct ParseError {
 impl ParseError {
     pub fn new(problem: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { problem: problem.into(), hint: hint.into() }
+    }
+
+    /// For `typed`, which should have been one of `words`.
+    pub fn among(problem: impl Into<String>, typed: &str, words: &[&str]) -> Self {
+        let typed = typed.to_lowercase();
+        let distances = words.iter().map(|word| (strsim::damerau_levenshtein(word, &typed), word));
+        let nearest = distances.min().filter(|&(distance, word)| {
+            distance <= word.len().div_ceil(3) || typed.contains(word) && word.len() > 3
+        });
+        Self::new(
+            problem,
+            nearest.map_or_else(
+                || format!("the ones here are {}", words.join(", ")),
+                |(_, word)| format!("did you mean `{word}`?"),
+            ),
+        )
     }
 }
 

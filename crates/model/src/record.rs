@@ -1,7 +1,7 @@
 //! The flow record: what is known of a flow. Its JSON form is public.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,7 +10,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::ending::words;
 use crate::units::millis;
-use crate::{Ending, NodeName, ParseError, Target};
+use crate::{ClientDetail, Ending, NodeName, ParseError, Target};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
@@ -61,8 +61,23 @@ impl Record {
         self.would_refuse || self.ending.as_ref().is_some_and(Ending::is_fault)
     }
 
+    /// Keeps a /24 or a /48 of the client's address, or nothing. What is left out becomes zero.
+    pub fn blur_client(&mut self, detail: ClientDetail) {
+        let ip = match (detail, self.client.ip()) {
+            (ClientDetail::Full, _) => return,
+            (ClientDetail::Prefix, IpAddr::V4(ip)) => {
+                Ipv4Addr::from_bits(ip.to_bits() >> 8 << 8).into()
+            }
+            (ClientDetail::Prefix, IpAddr::V6(ip)) => {
+                Ipv6Addr::from_bits(ip.to_bits() >> 80 << 80).into()
+            }
+            (ClientDetail::None, _) => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        self.client = SocketAddr::new(ip, 0);
+    }
+
     /// The nodes that the flow crossed, from entry to exit.
-    fn path(&self) -> Vec<&NodeName> {
+    pub fn path(&self) -> Vec<&NodeName> {
         let exit = self.target.as_ref().and_then(|target| target.exit());
         let exit = exit.filter(|&exit| *exit != self.node);
         let via = self.via.as_deref().unwrap_or_default();

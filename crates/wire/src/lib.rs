@@ -6,10 +6,12 @@
 pub mod capsule;
 pub mod enrol;
 mod fields;
+pub mod filter;
 pub mod gossip;
 pub mod hello;
 pub mod http1;
 pub mod http3;
+pub mod hybrid;
 pub mod masque;
 pub mod proxy;
 pub mod records;

@@ -79,6 +79,15 @@ pub struct Visit {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Challenge(pub String);
 
+/// Asks for the records of flows as they end, as lines of JSON.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tail {
+    /// Empty for all.
+    pub filter: String,
+    /// The most in a second.
+    pub rate: u64,
+}
+
 impl Request for Dial {
     const KIND: u64 = 1;
 
@@ -213,6 +222,22 @@ impl Request for Challenge {
     }
 }
 
+impl Request for Tail {
+    const KIND: u64 = 8;
+
+    fn encode(&self) -> Bytes {
+        encoded(|out| _ = out.bytes(self.filter.as_bytes()).number(self.rate))
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let fields = &mut Reader(request);
+        Ok(Self {
+            filter: String::from_utf8_lossy(&fields.bytes()?).into(),
+            rate: fields.number()?,
+        })
+    }
+}
+
 fn clearance(fields: &mut Reader) -> Result<Option<Clearance>, Malformed> {
     let grant = |fields: &mut Reader| {
         let (flags, prefixes) = (fields.number()?, fields.list(MAX_PREFIXES, Reader::text)?);
@@ -252,6 +277,7 @@ mod tests {
         round_trip(relay(3, 4));
         assert!(Relay::decode(relay(4, 4).encode()).is_err());
         round_trip(Speedtest { is_download: true });
+        round_trip(Tail { filter: "a".repeat(2000), rate: 20 });
         round_trip(Challenge("a.test".into()));
         round_trip(Claim {
             service: service.clone(),

@@ -4,6 +4,7 @@
 mod forward;
 mod ports;
 mod proxy;
+mod records;
 mod relay;
 mod service;
 
@@ -32,7 +33,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         document.get_ref(),
         "the file",
         0..0,
-        &["node", "admin", "mesh", "acme", "relay", "forward", "publish", "proxy"],
+        &["node", "admin", "mesh", "acme", "records", "relay", "forward", "publish", "proxy"],
     )?;
     let relays = root.optional("relay", |all| {
         all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
@@ -46,6 +47,9 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
             .optional("mesh", |value| mesh(value, folder, &mut context.ports))?
             .unwrap_or_default(),
         acme: root.optional("acme", |value| acme(value, folder))?.unwrap_or_default(),
+        records: root
+            .optional("records", |value| records::records(value, folder))?
+            .unwrap_or_default(),
         services: [
             root.list("forward", |value| forward::forward(value, context))?,
             root.list("publish", |value| forward::publish(value, context))?,

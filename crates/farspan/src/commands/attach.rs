@@ -14,7 +14,6 @@ use super::Context;
 use crate::cli::{Forward, Protocols, Proxy, Publish, ServiceOptions};
 use crate::control::{self, Request};
 use crate::membership::Membership;
-use crate::node::Inheritance;
 use crate::output::{join, print};
 use crate::signals::{Asked, Signals};
 use crate::state_folder::{self, ControlSocket, StateFolder};
@@ -83,7 +82,7 @@ pub async fn be_the_node(
     let folder = StateFolder::hold(&state_dir)?;
     let (control, threads) = (Some(ControlSocket::listen(&state_dir)?), threads.map(usize::from));
     let launch =
-        Launch { control, threads, file: context.file.clone(), ..launch(membership, plan) };
+        Launch { control, threads, file: context.file.clone(), ..Launch::bare(membership, plan) };
     let started = launch.start(context.log.clone()).await?;
     folder.point_to(std::process::id())?;
     Ok((started, folder))
@@ -99,7 +98,11 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
     if options.print_config {
         return print(config);
     } else if own.services[0].exits().next().is_none() {
-        return launch(Membership::alone(&own), own).start(context.log.clone()).await?.run().await;
+        return Launch::bare(Membership::alone(&own), own)
+            .start(context.log.clone())
+            .await?
+            .run()
+            .await;
     }
     let state_dir = context.state_dir()?;
     if let Some(node) = state_folder::connect(&state_dir).await? {
@@ -118,18 +121,6 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
         std::future::pending().await
     };
     tokio::select! { outcome = started.run() => outcome, failure = serve => failure }
-}
-
-fn launch(membership: Membership, plan: Plan) -> Launch {
-    Launch {
-        plan,
-        membership,
-        file: None,
-        threads: None,
-        control: None,
-        inheritance: Inheritance::none(),
-        supervisor: None,
-    }
 }
 
 /// Stays attached through upgrades, until a signal comes or the node stops.

@@ -16,7 +16,7 @@ use crate::cli::Check;
 use crate::membership::{Membership, Standing};
 use crate::node::{acme_settings, materials};
 use crate::output::{join, plural, print, print_json, remark};
-use crate::worker::admin_token;
+use crate::worker::{admin_token, records_settings};
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
@@ -127,6 +127,7 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
 /// start with, is an error here.
 fn check_materials(plan: &Plan) -> Result<()> {
     admin_token(plan)?;
+    records_settings(plan)?;
     acme_settings(plan)?;
     for service in &plan.services {
         if let Some(lapse) = materials(service)?.certified.and_then(|certified| certified.lapse())

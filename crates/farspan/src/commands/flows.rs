@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Context;
 use crate::cli::Flows;
 use crate::control::{Request, ask_others};
-use crate::output::{print, print_json, print_table, remark};
+use crate::output::{print, print_json, print_table, remark, size};
 use crate::status::Status;
 
 pub async fn run(context: &Context, args: &Flows) -> Result<()> {
@@ -56,13 +56,4 @@ pub async fn run(context: &Context, args: &Flows) -> Result<()> {
         ]
     });
     print_table(["ID", "SERVICE", "PROTOCOL", "CLIENT", "TARGET", "AGE", "UP", "DOWN"], rows)
-}
-
-fn size(bytes: f64) -> String {
-    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]
-        .map(|(name, bits)| (name, bytes / 2f64.powi(bits)));
-    units
-        .iter()
-        .find(|(_, count)| *count >= 1.0)
-        .map_or(format!("{bytes}B"), |(name, count)| format!("{count:.1}{name}"))
 }

@@ -6,10 +6,12 @@ pub mod check;
 pub mod connect;
 pub mod flows;
 pub mod mesh;
+pub mod query;
 pub mod report;
 pub mod run;
 pub mod speedtest;
 mod starter;
+pub mod tail;
 
 use std::path::{Path, PathBuf};
 
@@ -35,6 +37,10 @@ impl Context {
                 .or_else(|| locate::candidates().into_iter().find(|path| path.exists())),
             log,
         }
+    }
+
+    pub fn log(&self) -> FlowLog {
+        self.log.clone()
     }
 
     /// For commands that have nothing to do without a file.

@@ -20,13 +20,15 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
     if report.json {
         return print_json(&status);
     }
-    let Status { node, version, pid, flows, memory, services, exit, draining, claims } = status;
+    let Status { node, version, pid, flows, memory, services, exit, draining, claims, records } =
+        status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
     print(format_args!(
         "flows: {flows} open, {} of them for other nodes; memory: {used:.1} of {limit:.0} MiB",
         exit.flows
     ))?;
+    records.error.iter().try_for_each(|error| print(format_args!("records: {error}")))?;
     for Draining { pid, version, flows } in draining {
         print(format_args!(
             "draining: {flows} flow{} in farspan {version}, pid {pid}",

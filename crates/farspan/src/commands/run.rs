@@ -84,6 +84,7 @@ async fn launch(
         membership,
         file: Some(file.into()),
         threads: None,
+        has_store: true,
         inheritance: Inheritance { binder: link.clone(), lineage, ties },
         supervisor: Some(link.clone()),
     })

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail};
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use super::{hang_up, send};
@@ -83,4 +84,17 @@ pub(super) async fn speedtest(
     };
     let outcome: Result<()> = test.await;
     outcome.err().unwrap_or(Error::msg("the test has ended"))
+}
+
+/// A command that has stopped reading, as behind a pager, is waited for.
+pub(super) async fn tail(
+    stream: &mut UnixStream,
+    mut lines: tokio::sync::mpsc::Receiver<String>,
+) -> Result<()> {
+    let mut next = Some("null".into());
+    while let Some(line) = next {
+        stream.write_all(format!("{{\"Ok\":{line}}}\n").as_bytes()).await?;
+        next = tokio::select! { line = lines.recv() => line, () = hang_up(stream) => None };
+    }
+    Ok(())
 }

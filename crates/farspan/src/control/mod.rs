@@ -56,6 +56,10 @@ pub enum Request {
         node: String,
         is_download: bool,
     },
+    /// Yields null, and then each line of the tail.
+    Tail(crate::tail::Watch),
+    /// A query is about to read the journal.
+    Flush,
     Reload,
     Upgrade,
     /// To a worker that drains: close the flows that the file now forbids.
@@ -171,6 +175,10 @@ async fn converse(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
         Ok(Request::Speedtest { node, is_download }) => {
             Err(lasting::speedtest(&mut stream, &worker.node, &node, is_download).await)
         }
+        Ok(Request::Tail(watch)) => match crate::tail::follow(&worker, &watch) {
+            Ok(lines) => return lasting::tail(&mut stream, lines).await,
+            Err(error) => Err(error),
+        },
         Ok(request) => answer(&worker, request).await,
         Err(error) => Err(error),
     };
@@ -180,7 +188,7 @@ async fn converse(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
 async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
     let node = &worker.node;
     Ok(match request {
-        Request::Status => to_raw_value(&node.status().await)?,
+        Request::Status => to_raw_value(&worker.status().await)?,
         Request::Nodes => to_raw_value(&node.mesh().nodes())?,
         Request::Flows => to_raw_value(
             &node.ledger.accounts().iter().flat_map(|it| it.flows()).collect::<Vec<_>>(),
@@ -199,6 +207,10 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         Request::Reload => to_raw_value(&worker.reload().await?)?,
         Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
         Request::Enforce => to_raw_value(&worker.enforce().await?)?,
+        Request::Flush => {
+            worker.recorder.flush().await;
+            to_raw_value(&())?
+        }
         Request::Ties => to_raw_value(&node.ties().await)?,
         Request::Route { node: name } => to_raw_value(
             &node.mesh().route(&name.parse()?, farspan_transport::CONNECT_TIMEOUT).await?,
@@ -206,7 +218,10 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         Request::Roster => to_raw_value(
             &node.member.get().map(|member| member.read_roster()).transpose().map(drop)?,
         )?,
-        Request::Attach { .. } | Request::Connect { .. } | Request::Speedtest { .. } => {
+        Request::Attach { .. }
+        | Request::Tail(_)
+        | Request::Connect { .. }
+        | Request::Speedtest { .. } => {
             bail!("that takes the whole connection")
         }
     })

@@ -20,9 +20,11 @@ use tokio::time::{sleep, timeout};
 use traffic::Meter;
 
 use crate::cli::Demo;
+use crate::logging::FlowLog;
 use crate::membership::Membership;
 use crate::node::{Inheritance, Node};
 use crate::output::{print, print_json, remark};
+use crate::worker::Launch;
 
 const RTT: Duration = Duration::from_millis(282);
 const MEGABITS: f64 = 1000.0;
@@ -30,9 +32,10 @@ const DETOUR_RTT: Duration = Duration::from_millis(60);
 const LOSS: f64 = 0.01;
 /// Joining and the trunk's handshake take about six round trips.
 const SET_UP: Duration = Duration::from_secs(30);
+const ADMIN_PORT: u16 = 9180;
 const BAR_WIDTH: usize = 30;
 
-pub async fn run(args: &Demo) -> Result<()> {
+pub async fn run(args: &Demo, log: FlowLog) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (folder, helper) = (tempfile::tempdir()?, Cores::start(1)?);
@@ -44,7 +47,7 @@ pub async fn run(args: &Demo) -> Result<()> {
         LOSS * 100.0
     ));
     let outcome = tokio::select! {
-        outcome = show(args, folder.path(), &helper, &mut nodes) => outcome,
+        outcome = show(args, log, folder.path(), &helper, &mut nodes) => outcome,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
@@ -56,11 +59,13 @@ pub async fn run(args: &Demo) -> Result<()> {
 /// `helper` runs the link, the origin and the client.
 async fn show(
     args: &Demo,
+    log: FlowLog,
     folder: &Path,
     helper: &Cores,
     nodes: &mut Vec<Arc<Node>>,
 ) -> Result<()> {
     let (source, echo) = traffic::start_origin(helper.next())?;
+    let port = std::net::TcpListener::bind(("127.0.0.1", ADMIN_PORT)).map_or(0, |_| ADMIN_PORT);
     // The others find it through their invitations, and it dials nobody, since the links carry UDP alone.
     let near = plan(
         folder,
@@ -68,11 +73,22 @@ async fn show(
         &format!(
             "[mesh]\nlisten = '127.0.0.1:0'\nadvertise = '127.0.0.1:1'\ntransport = 'tls'\n\
          [[forward]]\nname = 'download'\nlisten = '127.0.0.1:0'\nto = '{source}@far'\n\
-         [[forward]]\nname = 'echo'\nlisten = '127.0.0.1:0'\nto = '{echo}@far'"
+         [[forward]]\nname = 'echo'\nlisten = '127.0.0.1:0'\nto = '{echo}@far'\n\
+             [[forward]]\nname = 'web'\nlisten = '127.0.0.1:0'\nto = '{echo}@far'\ndeny = '127.0.0.66'\n\
+             [admin]\nlisten = '127.0.0.1:{port}'"
         ),
     )?;
     let identity = Authority::found(&near.node.state_dir, "near".parse()?)?;
-    let near_node = start(&near, nodes).await?;
+    let started = Launch { has_store: true, ..Launch::bare(Membership::of(&near)?, near.clone()) }
+        .start(log)
+        .await?;
+    let near_node = started.worker.node.clone();
+    nodes.push(near_node.clone());
+    started.worker.admin_address.inspect(|address| {
+        remark(format_args!(
+            "The dashboard is at http://{address}/ for as long as this runs; try --for 10m."
+        ))
+    });
     let services = near_node.status().await.services;
     let authority = Authority::load(&near.node.state_dir, &identity)?.context("near has no CA")?;
     let invite = |name: &str, shape| {
@@ -135,6 +151,7 @@ async fn show(
     let client = helper.next().spawn(traffic::client(
         services[0].listen[0].parse()?,
         services[1].listen[0].parse()?,
+        services[2].listen[0].parse()?,
         meter.clone(),
     ));
     tokio::select! {

@@ -1,4 +1,5 @@
-//! The demo's origin and client: an endless download that is checked as it arrives, and an echo.
+//! The demo's origin and client: an endless download that is checked as it arrives, an echo,
+//! and short visits.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Handle;
 
 /// The download repeats a block of this prime length, so that a misplaced piece shows.
@@ -24,13 +25,13 @@ impl Meter {
     }
 }
 
-/// Returns the addresses of the download and of the echo. Each serves one client.
+/// Returns the addresses of the download and of the echo.
 pub(super) fn start_origin(core: &Handle) -> io::Result<(SocketAddr, SocketAddr)> {
-    let source = serve_once(core, async |mut client: TcpStream| {
+    let source = serve(core, async |mut client: TcpStream| {
         let block = block();
         while client.write_all(&block).await.is_ok() {}
     })?;
-    let echo = serve_once(core, async |mut client: TcpStream| {
+    let echo = serve(core, async |mut client: TcpStream| {
         let (mut from, mut to) = client.split();
         let _ = tokio::io::copy(&mut from, &mut to).await;
     })?;
@@ -38,11 +39,17 @@ pub(super) fn start_origin(core: &Handle) -> io::Result<(SocketAddr, SocketAddr)
 }
 
 /// Runs until something goes wrong.
-pub(super) async fn client(source: SocketAddr, echo: SocketAddr, meter: Arc<Meter>) -> Result<()> {
+pub(super) async fn client(
+    source: SocketAddr,
+    echo: SocketAddr,
+    web: SocketAddr,
+    meter: Arc<Meter>,
+) -> Result<()> {
     tokio::select! {
-        failure = download(source, &meter) => failure.context("the download failed"),
-        failure = ping(echo, &meter) => failure.context("the echo failed"),
-    }
+            failure = download(source, &meter) => failure.context("the download failed"),
+            () = visitors(web) => Ok(()),
+    failure = ping(echo, &meter) => failure.context("the echo failed"),
+        }
 }
 
 async fn download(address: SocketAddr, meter: &Meter) -> Result<()> {
@@ -70,17 +77,35 @@ async fn ping(address: SocketAddr, meter: &Meter) -> Result<()> {
     }
 }
 
-fn serve_once<F: Future<Output = ()> + Send>(
+/// Short flows from many addresses, for the dashboard to have something to show.
+async fn visitors(address: SocketAddr) {
+    loop {
+        tokio::spawn(visit(address));
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(..250))).await;
+    }
+}
+
+async fn visit(address: SocketAddr) -> io::Result<()> {
+    // A few regulars, and many who seldom come.
+    let host = fastrand::u8(2..if fastrand::bool() { 9 } else { 80 });
+    let (socket, mut request) = (TcpSocket::new_v4()?, vec![0; 100 << fastrand::u8(..9)]);
+    socket.bind(([127, 0, 0, host], 0).into())?;
+    let mut stream = socket.connect(address).await?;
+    stream.write_all(&request).await?;
+    stream.read_exact(&mut request).await.map(drop)
+}
+
+fn serve<F: Future<Output = ()> + Send + 'static>(
     core: &Handle,
-    serve: impl FnOnce(TcpStream) -> F + Send + 'static,
+    serve: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> io::Result<SocketAddr> {
     let _on_core = core.enter();
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     listener.set_nonblocking(true)?;
     let (address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
     core.spawn(async move {
-        if let Ok((client, _)) = listener.accept().await {
-            serve(client).await;
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(serve(client));
         }
     });
     Ok(address)

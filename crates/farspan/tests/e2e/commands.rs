@@ -95,7 +95,7 @@ fn status_fails_without_a_node_and_reports_one_that_runs() {
         assert_eq!([&status["pid"], &status["flows"]], [node.worker().0.as_raw_pid(), 1]);
         let expected = json!([{
             "name": "web", "kind": "forward", "listen": ["127.0.0.1:8080"], "protocols": ["tcp"],
-            "flows": 1, "state": "up", "error": null, "claims": [], "ended": {}, "dropped": {},
+            "flows": 1, "state": "up", "error": null, "claims": [], "ended": {}, "dropped": {}, "would_refuse": 0,
             "bytes_up": 8, "bytes_down": 6, "certificate_expires": null,
             "targets": [{
                 "target": "127.0.0.1:80", "flows": 1, "up": true, "weight": 1, "backup": false,

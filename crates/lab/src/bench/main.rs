@@ -8,6 +8,7 @@ mod one_node;
 mod ports;
 mod proxy;
 mod proxy_clients;
+mod records;
 mod relays;
 mod tls;
 mod trunk;
@@ -36,6 +37,9 @@ const ROWS: &[(&str, Row)] = &[
     ("connect-h2", proxy::http2),
     ("connect-udp", proxy::udp),
     ("connect-far", proxy::long_link),
+    ("recording", records::recording),
+    ("query", records::query),
+    ("dashboard", records::dashboard),
     ("ports", ports::connect_time),
     ("slow-readers", trunk::slow_readers),
 ];

@@ -39,6 +39,19 @@ impl Map {
         self.0.insert(name, advert);
     }
 
+    /// Each link that both of its ends name, once, with the higher of their two costs.
+    pub fn links<'a>(&'a self, own: (&'a NodeName, &'a Links)) -> Vec<([&'a NodeName; 2], Cost)> {
+        let others = self.0.iter().map(|(name, advert)| (name, &advert.links));
+        let all: BTreeMap<_, _> = others.chain([own]).collect();
+        let halves = all
+            .iter()
+            .flat_map(|(&from, links)| links.iter().map(move |(to, cost)| (from, to, *cost)));
+        halves
+            .filter(|(from, to, _)| from < to)
+            .filter_map(|(from, to, cost)| Some(([from, to], cost.max(*all.get(to)?.get(from)?))))
+            .collect()
+    }
+
     pub fn remove(&mut self, name: &NodeName) {
         self.0.remove(name);
     }

@@ -1,0 +1,135 @@
+//! `/api`, which the dashboard draws on. Its routes and their JSON are public.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use clap::Parser;
+use farspan_wire::filter::FilterError;
+use futures_util::stream::unfold;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use hyper::{StatusCode, Uri};
+use percent_encoding::percent_decode_str;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::{Reply, reply};
+use crate::node::Phase;
+use crate::question::Question;
+use crate::tail::{self, Watch};
+use crate::worker::Worker;
+
+/// Queries beyond these wait their turn.
+static TURNS: Semaphore = Semaphore::const_new(4);
+/// What a query may take unless it says otherwise, so that a page of them fills in about a second.
+const WITHIN: &str = "--within=400ms";
+/// A blank line this often shows a quiet tail to be alive.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+
+pub(super) async fn answer(worker: &Arc<Worker>, uri: &Uri) -> Reply {
+    let mesh = worker.node.mesh();
+    let outcome = match uri.path() {
+        "/api/status" => success(&worker.status().await),
+        "/api/mesh" => {
+            success(&json!({ "node": mesh.name(), "nodes": mesh.nodes(), "links": mesh.links() }))
+        }
+        "/api/query" => query(worker, flags(uri)).await,
+        "/api/tail" => parse(flags(uri)).and_then(|watch| follow(worker, &watch)),
+        _ => Ok(failure(
+            StatusCode::NOT_FOUND,
+            "there are /, /metrics, /ready, /live, and under /api status, mesh, query and tail",
+        )),
+    };
+    outcome.unwrap_or_else(|error| match error.downcast_ref::<FilterError>() {
+        Some(FilterError { error, column, .. }) => json_reply(
+            StatusCode::BAD_REQUEST,
+            json!({ "error": error.to_string(), "column": column }).to_string(),
+        ),
+        None => failure(StatusCode::BAD_REQUEST, &format!("{error:#}")),
+    })
+}
+
+pub(super) fn failure(status: StatusCode, why: &str) -> Reply {
+    json_reply(status, json!({ "error": why }).to_string())
+}
+
+async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Reply> {
+    if !flags
+        .iter()
+        .any(|flag| ["--within", "--exact", "--fleet"].iter().any(|own| flag.starts_with(own)))
+    {
+        flags.push(WITHIN.into());
+    }
+    let question: Question = parse(flags)?;
+    let (query, turn) = (question.compile()?, TURNS.acquire().await?);
+    let answer = match (question.fleet, worker.recorder.clickhouse(), worker.recorder.store()) {
+        (true, Some(clickhouse), _) => clickhouse.answer(&query).await,
+        (true, None, _) => {
+            return Ok(failure(StatusCode::CONFLICT, "[records] names no `clickhouse`"));
+        }
+        (false, _, None) => {
+            return Ok(failure(StatusCode::CONFLICT, "this node stores no records"));
+        }
+        (false, _, Some(store)) => {
+            worker.recorder.flush().await;
+            // The turn lasts as long as the work, even if the client goes.
+            tokio::task::spawn_blocking(move || (store.answer(&query), turn).0).await?
+        }
+    };
+    answer.map_or_else(
+        |error| Ok(failure(StatusCode::INTERNAL_SERVER_ERROR, &format!("{error:#}"))),
+        |answer| success(&answer),
+    )
+}
+
+/// It ends when this worker has a successor, which the client should then ask.
+fn follow(worker: &Arc<Worker>, watch: &Watch) -> Result<Reply> {
+    let lines = unfold(
+        (tail::follow(worker, watch)?, worker.node.phase.subscribe()),
+        async |(mut lines, phase)| {
+            let line = timeout(HEARTBEAT, lines.recv()).await.unwrap_or(Some(String::new()));
+            let line = line.filter(|_| *phase.borrow() != Phase::Retired)?;
+            Some((Ok(Frame::data(Bytes::from(line + "\n"))), (lines, phase)))
+        },
+    );
+    Ok(reply(StatusCode::OK, "application/x-ndjson", "")
+        .map(|_| StreamBody::new(lines).boxed_unsync()))
+}
+
+/// The parameters of `uri`, as the flags that they stand for.
+fn flags(uri: &Uri) -> Vec<String> {
+    let parameters =
+        uri.query().unwrap_or_default().split('&').filter(|parameter| !parameter.is_empty());
+    parameters
+        .map(|parameter| {
+            format!("--{}", percent_decode_str(&parameter.replace('+', " ")).decode_utf8_lossy())
+        })
+        .collect()
+}
+
+fn parse<T: Parser>(flags: Vec<String>) -> Result<T> {
+    T::try_parse_from([String::new()].into_iter().chain(flags)).map_err(|error| {
+        let words = error.to_string();
+        anyhow!(
+            words
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .trim_start_matches("error: ")
+                .replace("'--", "'")
+        )
+    })
+}
+
+fn success(value: &impl serde::Serialize) -> Result<Reply> {
+    serde_json::to_string(value)
+        .map(|body| json_reply(StatusCode::OK, body))
+        .context("cannot write the answer")
+}
+
+fn json_reply(status: StatusCode, body: String) -> Reply {
+    reply(status, "application/json", body + "\n")
+}

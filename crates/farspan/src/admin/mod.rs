@@ -1,0 +1,183 @@
+//! `[admin]`: HTTP for monitors and the dashboard. It runs beside the control socket, off the
+//! threads that carry flows.
+
+mod api;
+mod page;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::digest::{SHA256, digest};
+use bytes::Bytes;
+use farspan_transport::Bound;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::header::{
+    ALLOW, AUTHORIZATION, CONTENT_TYPE, HOST, HeaderName, HeaderValue, ORIGIN, WWW_AUTHENTICATE,
+};
+use hyper::http::uri::Authority;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use crate::metrics;
+use crate::node::Phase;
+use crate::worker::Worker;
+
+type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const ON_EVERY_REPLY: [(&str, &str); 4] = [
+    ("content-security-policy", "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"),
+    ("x-content-type-options", "nosniff"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("cache-control", "no-store"),
+];
+/// For a stranger's request and its reply. A connection carries no more than one.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_HEAD: usize = 16 << 10;
+/// Past this, a new client takes the place of the oldest, so that idle ones cannot keep a monitor out.
+const MAX_CLIENTS: usize = 256;
+
+/// Serves until the worker has a successor.
+pub fn start(mut bound: Bound, worker: Arc<Worker>) -> std::io::Result<impl Future<Output = ()>> {
+    let listener = TcpListener::from_std(bound.sockets.remove(0).into())?;
+    Ok(async move {
+        let (mut phase, mut clients) = (worker.node.phase.subscribe(), JoinSet::new());
+        let mut oldest_first = VecDeque::<AbortHandle>::new();
+        let accept = async {
+            loop {
+                let Ok((stream, _)) = listener.accept().await else {
+                    // Out of descriptors, most likely.
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                while clients.try_join_next().is_some() {}
+                oldest_first.retain(|client| !client.is_finished());
+                if oldest_first.len() == MAX_CLIENTS {
+                    oldest_first.pop_front().inspect(AbortHandle::abort);
+                }
+                oldest_first.push_back(clients.spawn(converse(stream, worker.clone())));
+            }
+        };
+        tokio::select! {
+            _ = accept => {}
+            _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
+        }
+        drop((listener, bound));
+        clients.detach_all();
+    })
+}
+
+async fn converse(stream: TcpStream, worker: Arc<Worker>) {
+    let (_, is_trusted) = (
+        farspan_sys::tcp::allow_clean_close(&socket2::SockRef::from(&stream)),
+        AtomicBool::new(false),
+    );
+    let service =
+        service_fn(async |request| {
+            let mut reply = answer(&worker, request, &is_trusted).await;
+            reply.headers_mut().extend(ON_EVERY_REPLY.map(|(name, value)| {
+                (HeaderName::from_static(name), HeaderValue::from_static(value))
+            }));
+            Ok::<_, Infallible>(reply)
+        });
+    let mut connection = http1::Builder::new()
+        .keep_alive(false)
+        .max_buf_size(MAX_HEAD)
+        .serve_connection(TokioIo::new(stream), service);
+    if timeout(PATIENCE, std::pin::Pin::new(&mut connection)).await.is_err()
+        && is_trusted.load(Relaxed)
+    {
+        let _ = connection.await;
+    }
+}
+
+async fn answer(
+    worker: &Arc<Worker>,
+    request: Request<Incoming>,
+    is_trusted: &AtomicBool,
+) -> Reply {
+    let (path, is_draining) =
+        (request.uri().path(), *worker.node.phase.borrow() == Phase::Draining);
+    let with = |mut reply: Reply, name, value| {
+        reply.headers_mut().insert::<HeaderName>(name, HeaderValue::from_static(value));
+        reply
+    };
+    match (path, page::find(path)) {
+        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+            with(reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, ""), ALLOW, "GET, HEAD")
+        }
+        ("/live", _) => reply(StatusCode::OK, TEXT, "live\n"),
+        ("/ready", _) if is_draining => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n"),
+        ("/ready", _) if worker.node.is_stranded().await => {
+            reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "a service has no way to its nodes\n")
+        }
+        ("/ready", _) => reply(StatusCode::OK, TEXT, "ready\n"),
+        _ if is_from_another_site(worker, &request) => api::failure(
+            StatusCode::FORBIDDEN,
+            "without a `token`, [admin] answers only to localhost, and never to another site's page",
+        ),
+        (_, Some((kind, content))) => reply(StatusCode::OK, kind, content),
+        _ if !is_authorized(worker, &request) => with(
+            api::failure(StatusCode::UNAUTHORIZED, "send the `token` of [admin] as a Bearer token"),
+            WWW_AUTHENTICATE,
+            "Bearer",
+        ),
+        ("/metrics", _) => match metrics::render(worker).await {
+            Ok(page) => reply(StatusCode::OK, metrics::MEDIA_TYPE, page),
+            Err(error) => reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
+        },
+        _ => {
+            is_trusted.store(true, Relaxed);
+            api::answer(worker, request.uri()).await
+        }
+    }
+}
+
+fn reply(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(Full::new(body.into()).boxed_unsync());
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    reply
+}
+
+/// Any web page can have a browser call loopback, or point its own name there. With a token it learns nothing by that.
+fn is_from_another_site(worker: &Worker, request: &Request<Incoming>) -> bool {
+    let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
+    let is_local = |host: Authority| {
+        host.host().eq_ignore_ascii_case("localhost")
+            || host.host().trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    let is_foreign = |origin: &str| origin.split_once("://").map(|(_, host)| host) != header(HOST);
+    header(ORIGIN).is_some_and(is_foreign)
+        || header(HeaderName::from_static("sec-fetch-site")) == Some("cross-site")
+            && request.uri().path() != "/"
+        || worker.admin_token.lock().is_none()
+            && header(HOST).is_some_and(|host| !host.parse().is_ok_and(is_local))
+}
+
+/// Hashes are compared, so that the time taken tells nothing of the token, not even its length.
+fn is_authorized(worker: &Worker, request: &Request<Incoming>) -> bool {
+    let Some(token) = &*worker.admin_token.lock() else { return true };
+    let offered = request
+        .headers()
+        .get(AUTHORIZATION)
+        .and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
+    offered.is_some_and(|(scheme, offered)| {
+        let [token, offered] = [token, offered.trim()].map(|text| digest(&SHA256, text.as_bytes()));
+        scheme.eq_ignore_ascii_case("bearer")
+            && verify_slices_are_equal(token.as_ref(), offered.as_ref()).is_ok()
+    })
+}

@@ -1,0 +1,85 @@
+//! A query as it is asked. The flags of `farspan query` and the parameters of `/api/query` are the same.
+
+use std::time::{Duration, SystemTime};
+
+use clap::{Parser, value_parser};
+use farspan_model::units::parse_duration;
+use farspan_model::{Field, ParseError};
+use farspan_records::millis;
+use farspan_records::query::{Grouping, MAX_ROWS, Measure, Query};
+use farspan_wire::filter::{self, FilterError};
+
+const ROWS: u32 = 100;
+const BUCKETS: u32 = 10_000;
+
+#[derive(Parser)]
+pub struct Question {
+    /// Flows that ended since this long ago, or since this time in UTC
+    #[arg(long, value_name = "WHEN", default_value = "1h", value_parser = moment)]
+    since: i64,
+    /// And before this [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    until: Option<i64>,
+    /// Only flows that pass this filter
+    #[arg(long = "where", value_name = "EXPR")]
+    filter: Option<String>,
+    /// A row for each value of these fields, the largest first
+    #[arg(long, value_name = "FIELD,..", value_delimiter = ',')]
+    by: Vec<Field>,
+    /// A row for each stretch of this length, such as 5m
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    every: Option<Duration>,
+    /// Add up this field
+    #[arg(long, value_name = "FIELD", value_parser = Measure::parse_field)]
+    sum: Option<Field>,
+    /// Take the mean of this field
+    #[arg(long, value_name = "FIELD", value_parser = Measure::parse_field, conflicts_with = "sum")]
+    mean: Option<Field>,
+    /// Count the flows, and do not list them
+    #[arg(long)]
+    count: bool,
+    /// The most rows [default: 100, or with --every 10000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_ROWS as i64))]
+    limit: Option<u32>,
+    /// Estimate from a sample if reading every record would take longer than this
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
+    within: Duration,
+    /// Read every record, however long that takes
+    #[arg(long, conflicts_with = "within")]
+    exact: bool,
+    /// Ask ClickHouse, which has the flows of every node that exports there
+    #[arg(long, conflicts_with = "within")]
+    pub fleet: bool,
+}
+
+impl Question {
+    pub fn compile(&self) -> Result<Query, FilterError> {
+        let (mut by, measure) =
+            (Vec::new(), self.sum.map(Measure::Sum).or(self.mean.map(Measure::Mean)));
+        for field in &self.by {
+            if !by.contains(field) {
+                by.push(*field);
+            }
+        }
+        let every = self.every.map(|every| (every.as_millis() as i64).max(1));
+        Ok(Query {
+            period: self.since..self.until.unwrap_or(i64::MAX),
+            filter: self.filter.as_deref().unwrap_or_default().parse()?,
+            grouping: (self.count || !by.is_empty() || every.is_some() || measure.is_some())
+                .then_some(Grouping { by, every, measure }),
+            limit: self.limit.unwrap_or(if every.is_some() { BUCKETS } else { ROWS }) as usize,
+            patience: (!self.exact).then_some(self.within),
+        })
+    }
+}
+
+fn moment(text: &str) -> Result<i64, ParseError> {
+    let ago =
+        parse_duration(text).map(|ago| (millis(SystemTime::now()) - ago.as_millis() as i64).max(0));
+    ago.or_else(|_| filter::time(text)).map_err(|_| {
+        ParseError::new(
+            format!("{text:?} is neither a duration nor a time"),
+            "write it like 90m, 7d, 2026-01-31 or 2026-01-31T09:30:00Z",
+        )
+    })
+}

@@ -1,0 +1,67 @@
+//! The dashboard in Chromium, and who may ask its API.
+
+use farspan_lab::load::Load;
+use farspan_lab::{Node, form_mesh, peers, run, sandbox, tool};
+
+use crate::rig::HUB;
+use crate::store::*;
+use crate::traffic::*;
+
+const ADMIN: &str = "[admin]\nlisten = '127.0.0.1:9180'";
+
+#[test]
+fn the_page_passes_its_tests_in_chromium() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let services = services(&load, "<img src=x onerror=alert(1)>\"'");
+        let dead = "[[forward]]\nname = 'dead'\nlisten = '127.0.0.1:8081'\nto = '127.0.0.1:1'";
+        let mut ams = Node::new("ams", &format!("[mesh]\n{HUB}\n{ADMIN}\n{services}{dead}"));
+        let mut fra = Node::new("fra", "[mesh]");
+        form_mesh(&mut ams, &mut fra);
+        let _empty = Node::running("new", "[admin]\nlisten = '127.0.0.1:9181'\ntoken = 't0ken'");
+        visit("127.0.0.1", address(WEB), 20, 1000);
+        expect_refusal(ams.address("dead"));
+        visit_as_user();
+        await_count(&ams, 22);
+
+        let mut npm = tool("npm");
+        npm.args(["test", "--prefix", concat!(env!("CARGO_MANIFEST_DIR"), "/../../dashboard")]);
+        npm.envs([
+            ("DASHBOARD", "http://127.0.0.1:9180"),
+            ("EMPTY", "http://127.0.0.1:9181"),
+            ("ECHO", WEB),
+        ]);
+        run(npm.env("CHROMIUM", peers::installed("usr/lib/chromium/chromium"))).success();
+    });
+}
+
+#[test]
+fn another_site_cannot_have_a_browser_read_the_api() {
+    sandbox::test(|| {
+        let _node = Node::running("ams", ADMIN);
+        let status = |path: &str, header: &str| {
+            let url = format!("http://127.0.0.1:9180/api/{path}");
+            run(tool("curl").args([
+                "-q",
+                "-so",
+                "/dev/null",
+                "-w",
+                "%{http_code}",
+                "-H",
+                header,
+                &url,
+            ]))
+            .success()
+        };
+        assert_eq!(status("query", "Origin: http://127.0.0.1:9180"), "200");
+        assert_eq!(status("query", "Host: localhost:9180"), "200");
+        assert_eq!(status("query?where=(", "Accept: */*"), "400");
+        for path in ["query", "tail", "status", "mesh"] {
+            for header in
+                ["Host: rebound.example:9180", "Origin: http://other.example", "Origin: null"]
+            {
+                assert_eq!(status(path, header), "403", "{path} {header}");
+            }
+        }
+    });
+}

@@ -1,0 +1,177 @@
+//! ClickHouse, over its HTTP interface. A batch goes as one Parquet file with a token of its own,
+//! by which the server knows it again, so it can be sent until it is acknowledged.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use farspan_transport::Fetcher;
+use http::{HeaderValue, Request};
+use parking_lot::Mutex;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::columns::{self, Packing};
+use crate::query::{Answer, Query, sql};
+use crate::queue::Queue;
+
+/// ClickHouse wants few large inserts.
+const GATHER: Duration = Duration::from_secs(5);
+const LOOK: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_REPLY: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct ClickHouse {
+    url: String,
+    database: String,
+    /// The user and the password.
+    login: Vec<(&'static str, HeaderValue)>,
+    fetcher: Fetcher,
+}
+
+pub(crate) struct Exporter {
+    pub queue: Queue,
+    pub server: Mutex<Option<ClickHouse>>,
+    /// The batch that has yet to be acknowledged, and its token.
+    unsent: tokio::sync::Mutex<Option<(Bytes, u128)>>,
+}
+
+impl ClickHouse {
+    /// `database` needs no quoting.
+    pub fn new(
+        url: &str,
+        database: &str,
+        user: Option<&str>,
+        secret: Option<&str>,
+        ca: Option<&Path>,
+    ) -> Result<Self> {
+        let given = [
+            ("x-clickhouse-user", user.or(secret.map(|_| "default"))),
+            ("x-clickhouse-key", secret),
+        ]
+        .into_iter();
+        let login = given
+            .filter_map(|(name, value)| Some(value?.parse().ok().map(|value| (name, value))))
+            .collect::<Option<_>>();
+        let fetcher = if url.starts_with("https:") { Fetcher::secure(ca)? } else { Fetcher::PLAIN };
+        Ok(Self {
+            url: url.trim_end_matches('/').into(),
+            database: database.into(),
+            login: login.context("its user or secret has a control character")?,
+            fetcher,
+        })
+    }
+
+    /// From the records of every node that exports there.
+    pub async fn answer(&self, query: &Query) -> Result<Answer> {
+        let select = sql::select(query, &self.table()) + " FORMAT JSONCompactEachRow";
+        let reply = self
+            .post("output_format_json_quote_64bit_integers=0&wait_end_of_query=1", select.into())
+            .await?;
+        let rows =
+            serde_json::Deserializer::from_slice(&reply).into_iter().collect::<Result<_, _>>();
+        rows.ok()
+            .and_then(|rows| sql::answer(query, rows))
+            .with_context(|| format!("{} did not answer as ClickHouse does", self.url))
+    }
+
+    /// The schema is made only when it is missing, so a user who may only insert is enough after that.
+    async fn insert(&self, batch: &Bytes, token: u128) -> Result<()> {
+        let statement = format!("INSERT INTO {} FORMAT Parquet", self.table());
+        let settings = format!(
+            "insert_deduplication_token={token:032x}&async_insert=0&query={}",
+            utf8_percent_encode(&statement, NON_ALPHANUMERIC)
+        );
+        match self.post(&settings, batch.clone()).await {
+            Err(error)
+                if ["UNKNOWN_TABLE", "UNKNOWN_DATABASE"]
+                    .iter()
+                    .any(|code| format!("{error:#}").contains(code)) =>
+            {
+                if format!("{error:#}").contains("UNKNOWN_DATABASE") {
+                    self.post(
+                        "",
+                        format!("CREATE DATABASE IF NOT EXISTS `{}`", self.database).into(),
+                    )
+                    .await?;
+                }
+                self.post("", sql::create_table(&self.table()).into()).await?;
+                self.post(&settings, batch.clone()).await.map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    fn table(&self) -> String {
+        format!("`{}`.flows", self.database)
+    }
+
+    async fn post(&self, settings: &str, body: Bytes) -> Result<Bytes> {
+        let post = async {
+            let request = self.login.iter().fold(
+                Request::post(format!("{}/?{settings}", self.url)),
+                |request, (name, value)| request.header(*name, value),
+            );
+            let reply = timeout(PATIENCE, self.fetcher.fetch(request.body(body)?, MAX_REPLY))
+                .await
+                .ok()
+                .context("no answer within a minute")??;
+            if !reply.status().is_success() {
+                let words = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(1000)]);
+                bail!("{}: {}", reply.status(), farspan_model::printable(words.trim()));
+            }
+            Ok(reply.into_body())
+        };
+        post.await.with_context(|| format!("ClickHouse at {}", self.url))
+    }
+}
+
+impl Exporter {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self { queue: Queue::new(capacity), server: None.into(), unsent: None.into() })
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let mut pause = LOOK;
+        loop {
+            let due = Instant::now() + GATHER;
+            while pause == LOOK && Instant::now() < due && !self.queue.is_half_full() {
+                sleep(LOOK).await;
+            }
+            pause = if self.flush().await { LOOK } else { (2 * pause).min(LONGEST_PAUSE) };
+            sleep(pause).await;
+        }
+    }
+
+    /// Sends what an earlier try left, and then what waits. Returns whether all has gone.
+    pub async fn flush(self: &Arc<Self>) -> bool {
+        let (mut unsent, server) = (self.unsent.lock().await, self.server.lock().clone());
+        let flush = async {
+            let Some(server) = server else { return Ok(()) };
+            for _ in 0..1 + usize::from(unsent.is_some()) {
+                if unsent.is_none() {
+                    let own = self.clone();
+                    let encode = move || {
+                        own.queue
+                            .take()
+                            .map(|block| columns::encode(block, Packing::Tight))
+                            .transpose()
+                    };
+                    *unsent = tokio::task::spawn_blocking(encode)
+                        .await??
+                        .map(|batch| (batch.into(), fastrand::u128(..)));
+                }
+                if let Some((batch, token)) = &*unsent {
+                    server.insert(batch, *token).await?;
+                }
+                *unsent = None;
+            }
+            anyhow::Ok(())
+        };
+        self.queue.trouble.note(flush.await.context("still trying to export records"))
+    }
+}

@@ -1,0 +1,16 @@
+//! Blocks as Parquet, on disk and on the way to ClickHouse. The library writes no checksums, so a
+//! file's metadata lists one for each column chunk, beside the version of the format.
+
+mod read;
+mod write;
+
+pub(crate) use read::{Newer, Source, Table};
+pub(crate) use write::{Packing, TableWriter, encode};
+
+/// A later format must go on reading this one. A column that a file lacks reads as null.
+const VERSION: u32 = 1;
+const VERSION_KEY: &str = "farspan.version";
+/// CRC32c in eight hex digits, by row group and then by column.
+const CHECKSUMS_KEY: &str = "farspan.crc32c";
+/// Large enough to compress well, and small enough to prune by and to hold in memory.
+pub(crate) const GROUP_ROWS: usize = 128 << 10;

@@ -1,0 +1,272 @@
+//! Reading Parquet, a column of a row group at a time. Damage is an error, and never a wrong value.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::{Buf, Bytes};
+use farspan_model::{Field, FieldKind};
+use farspan_wire::filter::{Filter, Test};
+use farspan_wire::hybrid;
+use parquet::basic::Encoding;
+use parquet::column::page::{Page, PageReader};
+use parquet::column::reader::{ColumnReader, get_column_reader};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::reader::{ChunkReader, Length};
+use parquet::file::serialized_reader::SerializedPageReader;
+use parquet::file::statistics::Statistics;
+
+use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY};
+use crate::Block;
+use crate::block::{Column, NULL};
+
+pub(crate) struct Table {
+    source: Source,
+    metadata: ParquetMetaData,
+    checksums: String,
+    /// The index of each field's column.
+    places: Vec<Option<usize>>,
+}
+
+pub(crate) enum Source {
+    File(File),
+    Memory(Bytes),
+}
+
+/// One column chunk, at its offset in the file.
+struct Chunk(u64, Bytes);
+
+impl Table {
+    pub fn open(source: Source) -> Result<Self> {
+        let metadata = guarded(|| match &source {
+            Source::File(file) => Ok(ParquetMetaDataReader::new().parse_and_finish(file)?),
+            Source::Memory(bytes) => Ok(ParquetMetaDataReader::new().parse_and_finish(bytes)?),
+        })?;
+        let file = metadata.file_metadata();
+        let value =
+            |key| file.key_value_metadata()?.iter().find(|entry| entry.key == key)?.value.clone();
+        let version: u32 = value(VERSION_KEY)
+            .and_then(|it| it.parse().ok())
+            .context("farspan did not write it")?;
+        ensure!(version <= VERSION, Newer(version));
+        ensure!(
+            metadata
+                .row_groups()
+                .iter()
+                .all(|group| (0..=2 * GROUP_ROWS as i64).contains(&group.num_rows())),
+            "a row group has an impossible size"
+        );
+        let place = |field: &Field| {
+            file.schema_descr().columns().iter().position(|column| column.name() == field.word())
+        };
+        Ok(Self {
+            source,
+            checksums: value(CHECKSUMS_KEY).unwrap_or_default(),
+            places: Field::ALL.iter().map(place).collect(),
+            metadata,
+        })
+    }
+
+    pub fn groups(&self) -> usize {
+        self.metadata.num_row_groups()
+    }
+
+    pub fn rows(&self, group: usize) -> usize {
+        self.metadata.row_group(group).num_rows() as usize
+    }
+
+    /// The least and the greatest number of a field in a row group.
+    pub fn span(&self, group: usize, field: Field) -> Option<[i64; 2]> {
+        match self.chunk(group, field)?.statistics()? {
+            // Those of an ID are of unsigned numbers.
+            Statistics::Int64(it) if field != Field::Id => Some([*it.min_opt()?, *it.max_opt()?]),
+            _ => None,
+        }
+    }
+
+    /// What `filter` makes of every row of a group, if the statistics tell.
+    pub fn verdict(&self, group: usize, filter: &Filter) -> Option<bool> {
+        let (field, test) = match filter {
+            Filter::All(parts) | Filter::Any(parts) => {
+                let (decisive, verdicts) = (
+                    matches!(filter, Filter::Any(_)),
+                    parts.iter().map(|part| self.verdict(group, part)).collect::<Vec<_>>(),
+                );
+                return if verdicts.contains(&Some(decisive)) {
+                    Some(decisive)
+                } else {
+                    (!verdicts.contains(&None)).then_some(!decisive)
+                };
+            }
+            Filter::Not(inner) => return self.verdict(group, inner).map(|passes| !passes),
+            Filter::Test(field, test) => (*field, test),
+        };
+        let statistics = self.chunk(group, field)?.statistics()?;
+        let nulls = statistics.null_count_opt()? as usize;
+        match test {
+            _ if nulls == self.rows(group) => Some(*test == Test::Null),
+            Test::Null => (nulls == 0).then_some(false),
+            Test::Between(range) => match self.span(group, field)? {
+                [least, most] if most < *range.start() || least > *range.end() => Some(false),
+                span => (nulls == 0 && span.iter().all(|end| range.contains(end))).then_some(true),
+            },
+            Test::Is(word) => (word.as_bytes() < statistics.min_bytes_opt()?
+                || word.as_bytes() > statistics.max_bytes_opt()?)
+            .then_some(false),
+            Test::Contains(_) | Test::Within(_) => None,
+        }
+    }
+
+    pub fn read_all(&self, group: usize) -> Result<Block> {
+        let mut block = Block::empty(self.rows(group));
+        self.read(group, Field::ALL, &mut block).map(|()| block)
+    }
+
+    /// Adds those of `fields` that `block` lacks.
+    pub fn read(&self, group: usize, fields: &[Field], block: &mut Block) -> Result<()> {
+        for &field in fields {
+            if let (None, Some(place)) = (block.column(field), self.places[field as usize]) {
+                block.set(
+                    field,
+                    guarded(|| self.read_column(group, place, field))
+                        .with_context(|| format!("in its column {field}"))?,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn chunk(&self, group: usize, field: Field) -> Option<&ColumnChunkMetaData> {
+        self.metadata.row_group(group).columns().get(self.places[field as usize]?)
+    }
+
+    fn read_column(&self, group: usize, place: usize, field: Field) -> Result<Column> {
+        let (columns, rows) = (self.metadata.row_group(group).columns(), self.rows(group));
+        let chunk = columns.get(place).context("it is missing")?;
+        let ((start, length), at) = (chunk.byte_range(), 8 * (group * columns.len() + place));
+        let bytes = match &self.source {
+            Source::Memory(bytes) => bytes.get_bytes(start, length as usize)?,
+            Source::File(file) => {
+                ensure!(length <= file.metadata()?.len(), "it is longer than the file");
+                let mut bytes = vec![0; length as usize];
+                file.read_exact_at(&mut bytes, start).map(|()| bytes)?.into()
+            }
+        };
+        ensure!(
+            self.checksums.get(at..at + 8) == Some(&format!("{:08x}", crc32c::crc32c(&bytes))),
+            "the checksum is wrong"
+        );
+        let pages = SerializedPageReader::new(Arc::new(Chunk(start, bytes)), chunk, rows, None)?;
+        if field.kind() == FieldKind::Text {
+            return texts(pages, rows);
+        }
+        let (mut levels, mut numbers, mut flags) = (Vec::new(), Vec::new(), Vec::new());
+        match get_column_reader(chunk.column_descr_ptr(), Box::new(pages)) {
+            ColumnReader::Int64ColumnReader(mut reader) => {
+                reader.read_records(rows, Some(&mut levels), None, &mut numbers)?
+            }
+            ColumnReader::BoolColumnReader(mut reader) => {
+                reader.read_records(rows, Some(&mut levels), None, &mut flags)?
+            }
+            _ => bail!("it has the wrong type"),
+        };
+        numbers.extend(flags.into_iter().map(i64::from));
+        ensure!(levels.len() == rows, "it is cut short");
+        Ok(Column::Numbers(spread(numbers, &levels, NULL)))
+    }
+}
+
+/// A file that only a later version can read. It is not damaged.
+#[derive(Debug)]
+pub(crate) struct Newer(pub u32);
+
+impl std::fmt::Display for Newer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "it has format {}, and this farspan reads up to {VERSION}; upgrade farspan",
+            self.0
+        )
+    }
+}
+
+fn texts(mut pages: impl PageReader, rows: usize) -> Result<Column> {
+    let (mut words, mut codes, mut levels) =
+        (vec![Bytes::new()], Vec::with_capacity(rows), Vec::with_capacity(rows));
+    while let Some(page) = pages.get_next_page()? {
+        let read = match page {
+            Page::DictionaryPage { mut buf, num_values, .. } => {
+                (0..num_values).try_for_each(|_| counted(&mut buf).map(|word| words.push(word)))
+            }
+            Page::DataPage { mut buf, num_values, encoding: Encoding::RLE_DICTIONARY, .. }
+                if levels.len() + num_values as usize <= rows =>
+            {
+                let before = levels.len();
+                counted(&mut buf)
+                    .and_then(|nulls| hybrid::decode(&nulls, 1, num_values as usize, &mut levels))
+                    .and_then(|()| {
+                        hybrid::decode(
+                            buf.get(1..)?,
+                            buf[0],
+                            levels[before..].iter().filter(|&&level| level != 0).count(),
+                            &mut codes,
+                        )
+                    })
+            }
+            _ => None,
+        };
+        read.context("a page is not valid")?;
+    }
+    codes.iter_mut().for_each(|code| *code = code.saturating_add(1));
+    ensure!(
+        levels.len() == rows
+            && codes.iter().max().is_none_or(|&code| (code as usize) < words.len()),
+        "its pages do not fit together"
+    );
+    Ok(Column::Texts { words, codes: spread(codes, &levels, 0) })
+}
+
+/// Takes bytes whose length comes first.
+fn counted(input: &mut Bytes) -> Option<Bytes> {
+    let length = input.try_get_u32_le().ok().filter(|&length| length as usize <= input.len())?;
+    Some(input.split_to(length as usize))
+}
+
+/// Puts `null` among `values` wherever a level is zero.
+fn spread<T: Copy, L: Default + PartialEq>(values: Vec<T>, levels: &[L], null: T) -> Vec<T> {
+    if values.len() == levels.len() {
+        return values;
+    }
+    let mut values = values.into_iter();
+    levels
+        .iter()
+        .map(|level| if *level == L::default() { null } else { values.next().unwrap_or(null) })
+        .collect()
+}
+
+/// The library asserts some of what it reads from a footer.
+fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(read))
+        .unwrap_or_else(|_| Err(anyhow!("its metadata is not valid")))
+}
+
+impl Length for Chunk {
+    fn len(&self) -> u64 {
+        self.0 + self.1.len() as u64
+    }
+}
+
+impl ChunkReader for Chunk {
+    type T = <Bytes as ChunkReader>::T;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        self.1.get_read(start.saturating_sub(self.0))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        self.1.get_bytes(start.saturating_sub(self.0), length)
+    }
+}

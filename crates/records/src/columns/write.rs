@@ -1,0 +1,157 @@
+//! Writing Parquet, a row group at a time.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::Result;
+use farspan_model::{Field, FieldKind};
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::column::writer::ColumnWriter;
+use parquet::data_type::ByteArray;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
+
+use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY};
+use crate::Block;
+use crate::block::NULL;
+
+pub(crate) struct TableWriter<W> {
+    /// Its buffer is emptied into `out` after each row group.
+    writer: SerializedFileWriter<Vec<u8>>,
+    out: W,
+    written: u64,
+    waiting: Vec<Block>,
+    checksums: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Packing {
+    /// For what is soon written again.
+    Loose,
+    Tight,
+}
+
+/// A whole file, in memory.
+pub(crate) fn encode(block: Block, packing: Packing) -> Result<Vec<u8>> {
+    let mut writer = TableWriter::new(Vec::new(), packing)?;
+    writer.push(block)?;
+    writer.finish()
+}
+
+impl<W: Write> TableWriter<W> {
+    pub fn new(out: W, packing: Packing) -> Result<Self> {
+        let columns: String = Field::ALL.iter().map(|&field| declaration(field)).collect();
+        let schema = parse_message_type(&format!("message flow {{ {columns} }}"))?;
+        let mut properties = WriterProperties::builder()
+            .set_compression(if packing == Packing::Tight {
+                Compression::ZSTD(ZstdLevel::try_new(3)?)
+            } else {
+                Compression::UNCOMPRESSED
+            })
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_offset_index_disabled(true)
+            .set_data_page_row_count_limit(GROUP_ROWS)
+            // A text column then always has a dictionary, which is how it is read.
+            .set_dictionary_page_size_limit(1 << 30);
+        for field in Field::ALL
+            .iter()
+            .filter(|field| !matches!(field.kind(), FieldKind::Text | FieldKind::Flag))
+        {
+            let encoding = match field {
+                Field::Id => Encoding::PLAIN,
+                Field::EndedAt | Field::Weight | Field::Dropped => Encoding::DELTA_BINARY_PACKED,
+                _ => Encoding::BYTE_STREAM_SPLIT,
+            };
+            properties = properties
+                .set_column_dictionary_enabled(field.word().into(), false)
+                .set_column_encoding(field.word().into(), encoding);
+        }
+        let writer =
+            SerializedFileWriter::new(Vec::new(), Arc::new(schema), properties.build().into())?;
+        Ok(Self { writer, out, written: 0, waiting: Vec::new(), checksums: String::new() })
+    }
+
+    pub fn push(&mut self, block: Block) -> Result<()> {
+        if self.waiting.iter().map(|it| it.rows).sum::<usize>() + block.rows > GROUP_ROWS {
+            self.write_group()?;
+        }
+        self.waiting.extend(Some(block).filter(|block| block.rows > 0));
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<W> {
+        self.write_group()?;
+        self.writer
+            .append_key_value_metadata(KeyValue::new(VERSION_KEY.into(), VERSION.to_string()));
+        self.writer.append_key_value_metadata(KeyValue::new(CHECKSUMS_KEY.into(), self.checksums));
+        self.out.write_all(&self.writer.into_inner()?)?;
+        Ok(self.out)
+    }
+
+    fn write_group(&mut self) -> Result<()> {
+        let blocks = std::mem::take(&mut self.waiting);
+        if blocks.is_empty() {
+            return Ok(());
+        }
+        let (mut group, mut fields) = (self.writer.next_row_group()?, Field::ALL.iter());
+        while let (Some(mut column), Some(&field)) = (group.next_column()?, fields.next()) {
+            for block in &blocks {
+                write_column(column.untyped(), block, field)?;
+            }
+            column.close()?;
+        }
+        let metadata = group.close()?;
+        self.writer.flush()?;
+        let bytes = std::mem::take(self.writer.inner_mut());
+        for (start, length) in metadata.columns().iter().map(|column| column.byte_range()) {
+            self.checksums += &format!(
+                "{:08x}",
+                crc32c::crc32c(&bytes[(start - self.written) as usize..][..length as usize])
+            );
+        }
+        self.written += bytes.len() as u64;
+        Ok(self.out.write_all(&bytes)?)
+    }
+}
+
+fn declaration(field: Field) -> String {
+    let (physical, logical) = match field.kind() {
+        FieldKind::Text => ("BYTE_ARRAY", "(STRING)"),
+        FieldKind::Id => ("INT64", "(INTEGER(64,false))"),
+        FieldKind::Time => ("INT64", "(TIMESTAMP(MILLIS,true))"),
+        FieldKind::Duration => ("INT64", "(DECIMAL(18,3))"),
+        FieldKind::Count => ("INT64", ""),
+        FieldKind::Flag => ("BOOLEAN", ""),
+    };
+    format!("OPTIONAL {physical} {field} {logical};")
+}
+
+fn write_column(writer: &mut ColumnWriter<'_>, block: &Block, field: Field) -> Result<()> {
+    let (texts, numbers) = (
+        (0..block.rows).map(|row| block.text(field, row)),
+        (0..block.rows).map(|row| block.number(field, row)),
+    );
+    let levels: Vec<i16> = texts
+        .clone()
+        .zip(numbers.clone())
+        .map(|(text, number)| (text.is_some() || number != NULL).into())
+        .collect();
+    let (levels, numbers) = (Some(&levels[..]), numbers.filter(|&number| number != NULL));
+    match writer {
+        ColumnWriter::ByteArrayColumnWriter(writer) => writer.write_batch(
+            &texts.flatten().cloned().map(ByteArray::from).collect::<Vec<_>>(),
+            levels,
+            None,
+        ),
+        ColumnWriter::BoolColumnWriter(writer) => {
+            writer.write_batch(&numbers.map(|number| number != 0).collect::<Vec<_>>(), levels, None)
+        }
+        ColumnWriter::Int64ColumnWriter(writer) => {
+            writer.write_batch(&numbers.collect::<Vec<_>>(), levels, None)
+        }
+        _ => anyhow::bail!("no field is stored like {field}"),
+    }?;
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! Where flow records and log lines go: one queue, which a thread of its own writes out.
+//! A slow or blocked log therefore never delays a flow.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, SystemTime};
+
+use farspan_model::Record;
+use parking_lot::{Condvar, Mutex};
+
+/// Entries that may wait: over half a second at 100,000 flows a second. Past it, new ones are
+/// dropped, and a line says how many.
+const CAPACITY: usize = 65_536;
+/// Entries gather for this long, so that a busy node makes few writes and wakes the thread seldom.
+const GATHER: Duration = Duration::from_millis(20);
+/// How long an exiting process waits for a log that nobody reads.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default)]
+pub struct Log(Arc<Shared>);
+
+/// Writes out the rest of the log when it is dropped.
+pub struct Writer {
+    log: Log,
+    thread: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    dropped: AtomicU64,
+}
+
+#[derive(Default)]
+struct Queue {
+    entries: Vec<Entry>,
+    dropped: u64,
+    closing: bool,
+}
+
+enum Entry {
+    Text(Vec<u8>),
+    Flow(Arc<Record>),
+}
+
+impl Log {
+    pub fn start(out: impl Write + Send + 'static) -> io::Result<(Self, Writer)> {
+        let log = Self::default();
+        let shared = log.0.clone();
+        let thread =
+            thread::Builder::new().name("log".into()).spawn(move || shared.write_to(out))?;
+        Ok((log.clone(), Writer { log, thread }))
+    }
+
+    pub fn record(&self, record: Arc<Record>) {
+        self.push(Entry::Flow(record));
+    }
+
+    /// The entries that have been dropped so far.
+    pub fn dropped(&self) -> u64 {
+        self.0.dropped.load(Relaxed)
+    }
+
+    fn push(&self, entry: Entry) {
+        let mut queue = self.0.queue.lock();
+        if queue.entries.len() == CAPACITY {
+            queue.dropped += 1;
+            self.0.dropped.fetch_add(1, Relaxed);
+            return;
+        }
+        queue.entries.push(entry);
+        if queue.entries.len() == 1 {
+            self.0.changed.notify_one();
+        }
+    }
+}
+
+/// Each write is one whole line.
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.push(Entry::Text(line.into()));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn write_to(&self, out: impl Write) {
+        // A pipe keeps a write of this size in one piece, so the lines of two workers do not mix.
+        let mut out = io::BufWriter::with_capacity(4096, out);
+        loop {
+            let mut queue = self.queue.lock();
+            self.changed.wait_while(&mut queue, |queue| queue.entries.is_empty() && !queue.closing);
+            self.changed.wait_while_for(&mut queue, |queue| !queue.closing, GATHER);
+            let emptied = Queue { closing: queue.closing, ..Queue::default() };
+            let Queue { entries, dropped, closing } = std::mem::replace(&mut *queue, emptied);
+            drop(queue);
+            // There is nowhere to report that the log itself cannot be written.
+            let _ = write_batch(&mut out, entries, dropped);
+            if closing {
+                return;
+            }
+        }
+    }
+}
+
+fn write_batch(out: &mut impl Write, entries: Vec<Entry>, dropped: u64) -> io::Result<()> {
+    let time = |at: SystemTime| humantime::format_rfc3339_micros(at.max(SystemTime::UNIX_EPOCH));
+    let mut line = Vec::new();
+    for entry in entries {
+        match entry {
+            Entry::Text(line) => out.write_all(&line)?,
+            Entry::Flow(record) => {
+                let level = if record.is_notable() { "WARN" } else { "INFO" };
+                line.clear();
+                write!(line, "{}  {level} flow ", time(record.start + record.duration))?;
+                serde_json::to_writer(&mut line, &record)?;
+                line.push(b'\n');
+                out.write_all(&line)?;
+            }
+        }
+    }
+    if dropped > 0 {
+        let now = time(SystemTime::now());
+        out.write_all(
+            format!("{now}  WARN the log is read too slowly; {dropped} entries were dropped\n")
+                .as_bytes(),
+        )?;
+    }
+    out.flush()
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.log.0.queue.lock().closing = true;
+        self.log.0.changed.notify_one();
+        let deadline = std::time::Instant::now() + PATIENCE;
+        while !self.thread.is_finished() && std::time::Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use super::*;
+
+    #[test]
+    fn a_blocked_log_blocks_nobody_and_owns_up_to_what_it_lost() {
+        let (reader, pipe) = io::pipe().unwrap();
+        let (mut log, _writer) = Log::start(pipe).unwrap();
+        let total = 4 * CAPACITY;
+        (0..total).for_each(|_| log.write_all(b"a line of some length\n").unwrap());
+        let (mut lines, mut written, mut dropped) = (BufReader::new(reader).lines(), 0, 0);
+        while written + dropped < total {
+            match lines.next().unwrap().unwrap().split_once("slowly; ") {
+                Some((_, rest)) => {
+                    dropped += rest.split(' ').next().unwrap().parse::<usize>().unwrap()
+                }
+                None => written += 1,
+            }
+        }
+        assert!(written >= CAPACITY && dropped > 0 && written + dropped == total);
+    }
+}

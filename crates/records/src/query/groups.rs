@@ -1,0 +1,226 @@
+//! Totals by group. A thread first adds up a block by its dictionary codes, and only then looks up
+//! each distinct group in the table that all threads share.
+
+use std::hash::BuildHasher;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::{Buf, Bytes};
+use farspan_model::{Field, FieldKind};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use parking_lot::Mutex;
+
+use super::{Grouping, Totals};
+use crate::block::{Column, NULL};
+use crate::{Block, Cell};
+
+/// They take about 80 bytes each, and their keys.
+pub(super) const MAX_GROUPS: usize = 4_000_000;
+const SHARDS: usize = 64;
+
+pub(super) struct Groups<'a> {
+    grouping: &'a Grouping,
+    hasher: DefaultHashBuilder,
+    shards: Vec<Mutex<Shard>>,
+    count: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Shard {
+    table: HashTable<u32>,
+    /// Each group's cells, encoded, and where each ends.
+    keys: Vec<u8>,
+    ends: Vec<usize>,
+    totals: Vec<Totals>,
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(grouping: &'a Grouping) -> Self {
+        Self {
+            grouping,
+            hasher: DefaultHashBuilder::default(),
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            count: 0.into(),
+        }
+    }
+
+    /// Those that [`Self::add`] reads.
+    pub fn fields(&self) -> Vec<Field> {
+        self.keys()
+            .map(|(field, _)| field)
+            .chain(self.grouping.measure.map(|it| it.field()))
+            .chain([Field::Weight])
+            .collect()
+    }
+
+    pub fn is_overfull(&self) -> bool {
+        self.count.load(Relaxed) > MAX_GROUPS
+    }
+
+    pub fn add(&self, block: &Block, rows: &[usize]) {
+        let (codes, count) = self
+            .keys()
+            .map(|(field, step)| codes(block, rows, field, step))
+            .reduce(combine)
+            .unwrap_or((vec![0; rows.len()], 1));
+        let (mut local, measured) = (
+            vec![(usize::MAX, Totals::default()); count],
+            self.grouping.measure.map(|it| it.field()),
+        );
+        for (&row, code) in rows.iter().zip(codes) {
+            let ((example, totals), weight) =
+                (&mut local[code as usize], block.number(Field::Weight, row).max(1) as f64);
+            *example = row;
+            totals.count.add(1.0, weight);
+            if let Some(value) =
+                measured.map(|field| block.number(field, row)).filter(|&value| value != NULL)
+            {
+                totals.sum.add(value as f64, weight);
+                totals.measured.add(1.0, weight);
+            }
+        }
+        let (mut keys, mut by_shard) = (Vec::new(), vec![Vec::new(); SHARDS]);
+        for (row, totals) in local.iter().filter(|(row, _)| *row != usize::MAX) {
+            let start = keys.len();
+            self.encode(block, *row, &mut keys);
+            let hash = self.hasher.hash_one(&keys[start..]);
+            // The table takes the top bits and the bottom ones.
+            by_shard[(hash >> 40) as usize % SHARDS].push((hash, start..keys.len(), totals));
+        }
+        for (shard, groups) in
+            self.shards.iter().zip(&by_shard).cycle().skip(fastrand::usize(..SHARDS)).take(SHARDS)
+        {
+            let mut shard = shard.lock();
+            let new = groups
+                .iter()
+                .filter(|(hash, key, totals)| {
+                    shard.add(&self.hasher, *hash, &keys[key.clone()], totals)
+                })
+                .count();
+            self.count.fetch_add(new, Relaxed);
+        }
+    }
+
+    /// The `limit` largest groups; or with buckets of time, the latest, in their order.
+    pub fn finish(self, limit: usize) -> Vec<(Vec<Cell>, Totals)> {
+        let (shards, has_time) = (
+            self.shards.iter().map(Mutex::lock).collect::<Vec<_>>(),
+            self.grouping.every.is_some(),
+        );
+        let time = |key: &'_ [u8]| {
+            if has_time { key.first_chunk().map_or(0, |&time| i64::from_le_bytes(time)) } else { 0 }
+        };
+        let order = |(one, ours): &(&[u8], &Totals), (other, theirs): &(&[u8], &Totals)| {
+            time(other)
+                .cmp(&time(one))
+                .then_with(|| self.grouping.rank(theirs).total_cmp(&self.grouping.rank(ours)))
+                .then_with(|| one.cmp(other))
+        };
+        let mut best = Vec::new();
+        for shard in &shards {
+            best.extend(
+                shard
+                    .totals
+                    .iter()
+                    .enumerate()
+                    .map(|(index, totals)| (key(&shard.keys, &shard.ends, index), totals)),
+            );
+            if best.len() > limit {
+                best.select_nth_unstable_by(limit, order);
+                best.truncate(limit);
+            }
+        }
+        best.sort_by(|one, other| time(one.0).cmp(&time(other.0)).then_with(|| order(one, other)));
+        best.into_iter().map(|(key, totals)| (self.decode(key), *totals)).collect()
+    }
+
+    /// Each field that tells groups apart, and the step that its numbers are rounded down to.
+    fn keys(&self) -> impl Iterator<Item = (Field, i64)> {
+        self.grouping
+            .every
+            .map(|every| (Field::EndedAt, every))
+            .into_iter()
+            .chain(self.grouping.by.iter().map(|&field| (field, 1)))
+    }
+
+    fn encode(&self, block: &Block, row: usize, out: &mut Vec<u8>) {
+        for (field, step) in self.keys() {
+            match (field.kind(), block.text(field, row)) {
+                (FieldKind::Text, text) => {
+                    out.extend(text.map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
+                    out.extend_from_slice(text.map_or(&[], |text| text));
+                }
+                _ => out.extend(round(block.number(field, row), step).to_le_bytes()),
+            }
+        }
+    }
+
+    fn decode(&self, key: &[u8]) -> Vec<Cell> {
+        let mut key = Bytes::copy_from_slice(key);
+        let cell = |(field, _): (Field, _)| match field.kind() {
+            FieldKind::Text => Some(key.get_u32_le())
+                .filter(|&length| length != u32::MAX)
+                .map(|length| Cell::Text(key.split_to(length as usize))),
+            _ => Some(key.get_i64_le()).filter(|&number| number != NULL).map(Cell::Number),
+        };
+        self.keys().map(cell).map(|cell| cell.unwrap_or(Cell::Null)).collect()
+    }
+}
+
+impl Shard {
+    /// Returns whether the group is new.
+    fn add(
+        &mut self,
+        hasher: &DefaultHashBuilder,
+        hash: u64,
+        wanted: &[u8],
+        more: &Totals,
+    ) -> bool {
+        let Self { table, keys, ends, totals } = self;
+        if let Some(&index) = table.find(hash, |&index| key(keys, ends, index as usize) == wanted) {
+            let Totals { count, sum, measured } = &mut totals[index as usize];
+            [(count, more.count), (sum, more.sum), (measured, more.measured)]
+                .into_iter()
+                .for_each(|(all, more)| all.merge(more));
+            return false;
+        }
+        table.insert_unique(hash, totals.len() as u32, |&index| {
+            hasher.hash_one(key(keys, ends, index as usize))
+        });
+        keys.extend_from_slice(wanted);
+        ends.push(keys.len());
+        totals.push(*more);
+        true
+    }
+}
+
+fn key<'a>(keys: &'a [u8], ends: &[usize], index: usize) -> &'a [u8] {
+    &keys[index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]]
+}
+
+/// A small number for each of `rows` that is the same where their values are, and one above the highest.
+fn codes(block: &Block, rows: &[usize], field: Field, step: i64) -> (Vec<u32>, usize) {
+    match block.column(field) {
+        Some(Column::Texts { words, codes }) => {
+            (rows.iter().map(|&row| codes[row]).collect(), words.len())
+        }
+        _ => number(rows.iter().map(|&row| round(block.number(field, row), step))),
+    }
+}
+
+fn combine((one, _): (Vec<u32>, usize), (other, _): (Vec<u32>, usize)) -> (Vec<u32>, usize) {
+    number(one.into_iter().zip(other).map(|(one, other)| i64::from(one) << 32 | i64::from(other)))
+}
+
+fn number(values: impl Iterator<Item = i64>) -> (Vec<u32>, usize) {
+    let mut known = HashMap::new();
+    let codes = values.map(|value| {
+        let next = known.len() as u32;
+        *known.entry(value).or_insert(next)
+    });
+    (codes.collect(), known.len())
+}
+
+fn round(number: i64, step: i64) -> i64 {
+    if step == 1 || number == NULL { number } else { number - number % step }
+}

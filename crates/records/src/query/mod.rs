@@ -1,0 +1,155 @@
+//! Questions about ended flows, and their answers. The store and ClickHouse answer the same ones.
+
+mod groups;
+mod scan;
+pub(crate) mod sql;
+
+use std::time::Duration;
+
+use farspan_logic::sampling::{Estimate, Total};
+use farspan_model::{Field, FieldKind, ParseError};
+use farspan_wire::filter::{Filter, Test};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::Cell;
+
+/// Of an answer.
+pub const MAX_ROWS: usize = 100_000;
+
+#[derive(Debug, Clone)]
+pub struct Query {
+    /// When the flows ended, in milliseconds since 1970.
+    pub period: std::ops::Range<i64>,
+    pub filter: Filter,
+    /// The newest records themselves when absent.
+    pub grouping: Option<Grouping>,
+    pub limit: usize,
+    /// What it may take. When absent, the answer is from every record.
+    pub patience: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Grouping {
+    pub by: Vec<Field>,
+    /// The length of a bucket of time, in milliseconds.
+    pub every: Option<i64>,
+    pub measure: Option<Measure>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Measure {
+    Sum(Field),
+    Mean(Field),
+}
+
+/// Its JSON form is public.
+#[derive(Debug, Serialize)]
+pub struct Answer {
+    pub rows: Vec<Map<String, Value>>,
+    /// The share of the stored records that it is from.
+    pub resolution: f64,
+    /// How far back a search came, if its time ran out.
+    pub searched_since: Value,
+    /// Of files that could not be read.
+    pub warnings: Vec<String>,
+}
+
+/// Of one group.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Totals {
+    pub count: Total,
+    pub sum: Total,
+    /// The count of the flows that have the measured field.
+    pub measured: Total,
+}
+
+impl Query {
+    /// The filter, with the period.
+    pub(crate) fn condition(&self) -> Filter {
+        Filter::All(vec![
+            Filter::Test(Field::EndedAt, Test::Between(self.period.start..=self.period.end - 1)),
+            self.filter.clone(),
+        ])
+    }
+}
+
+impl Grouping {
+    /// The row of a group whose cells are its bucket, if there are buckets, and then those of `by`.
+    pub(crate) fn row(&self, cells: &[Cell], totals: Totals) -> Map<String, Value> {
+        let names = self
+            .every
+            .map(|_| ("time", Field::EndedAt))
+            .into_iter()
+            .chain(self.by.iter().map(|&field| (field.word(), field)));
+        let mut row: Map<_, _> = names
+            .zip(cells)
+            .map(|((name, field), cell)| (name.into(), cell.to_json(field)))
+            .collect();
+        row.insert("count".into(), interval(totals.count.estimate(), 1.0));
+        row.extend(self.measure.map(|measure| {
+            let unit = if measure.field().kind() == FieldKind::Duration { 1e3 } else { 1.0 };
+            match measure {
+                Measure::Sum(_) => ("sum".into(), interval(totals.sum.estimate(), unit)),
+                Measure::Mean(_) => {
+                    ("mean".into(), interval(totals.sum.mean(totals.measured), unit))
+                }
+            }
+        }));
+        row
+    }
+
+    /// What groups are ordered by, the largest first.
+    pub(crate) fn rank(&self, totals: &Totals) -> f64 {
+        match self.measure {
+            None => totals.count.sum,
+            Some(Measure::Sum(_)) => totals.sum.sum,
+            Some(Measure::Mean(_)) => totals.sum.sum / totals.measured.sum.max(1.0),
+        }
+    }
+}
+
+impl Measure {
+    /// A field that can be added up.
+    pub fn parse_field(text: &str) -> Result<Field, ParseError> {
+        match text.parse()? {
+            field @ (Field::BytesUp
+            | Field::BytesDown
+            | Field::Dropped
+            | Field::DurationMs
+            | Field::ConnectMs) => Ok(field),
+            field => Err(ParseError::new(
+                format!("`{field}` cannot be added up"),
+                "use bytes_up, bytes_down, dropped, duration_ms or connect_ms",
+            )),
+        }
+    }
+
+    pub fn field(self) -> Field {
+        let (Self::Sum(field) | Self::Mean(field)) = self;
+        field
+    }
+}
+
+impl Answer {
+    pub(crate) fn exact(rows: Vec<Map<String, Value>>) -> Self {
+        Self { rows, resolution: 1.0, searched_since: Value::Null, warnings: Vec::new() }
+    }
+}
+
+/// A record as a row, which counts for as many flows as it stands for.
+pub(crate) fn record_row(cells: &[Cell]) -> Map<String, Value> {
+    let (mut row, mut count) = (crate::block::to_json(cells), Total::default());
+    count.add(1.0, row.get(Field::Weight.word()).and_then(Value::as_f64).unwrap_or(1.0));
+    row.insert("count".into(), interval(count.estimate(), 1.0));
+    row
+}
+
+/// A bound that is not a number is null.
+fn interval(Estimate { estimate, lower, upper }: Estimate, unit: f64) -> Value {
+    let number = |value: f64| match value.round() / unit {
+        value if value.fract() == 0.0 => json!(value as u64),
+        value => json!(value),
+    };
+    json!({ "estimate": number(estimate), "lower": number(lower), "upper": number(upper) })
+}

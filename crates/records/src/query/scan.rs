@@ -1,0 +1,260 @@
+//! Answering from the store. Only the hours of the period are opened, only the row groups whose
+//! statistics allow a match are read, and of those only the columns that are needed.
+
+use std::cmp::Reverse;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use farspan_model::Field;
+use farspan_wire::filter::Filter;
+use parking_lot::Mutex;
+
+use super::groups::{Groups, MAX_GROUPS};
+use super::{Answer, Grouping, Query, record_row};
+use crate::columns::{Source, Table};
+use crate::store::{HOUR, Listing, Resolution, Segment, Store, frames};
+use crate::{Block, Cell};
+
+const MAX_THREADS: usize = 4;
+/// So few rows are read in less time than a first try at a coarser resolution would save.
+const FEW_ROWS: f64 = 500_000.0;
+
+/// One query, while the store is locked.
+struct Scan<'a> {
+    query: &'a Query,
+    condition: Filter,
+    listing: &'a Listing,
+    /// Every resolution has these whole.
+    journals: Vec<Part>,
+    warnings: Mutex<Vec<String>>,
+    started: Instant,
+}
+
+/// One row group.
+#[derive(Clone)]
+struct Part {
+    table: Arc<(PathBuf, Table)>,
+    group: usize,
+}
+
+impl Store {
+    /// Blocks. It needs no running node.
+    pub fn answer(&self, query: &Query) -> Result<Answer> {
+        if !self.exists() {
+            return Ok(Answer::exact(Vec::new()));
+        }
+        let (started, (_lock, listing)) = (Instant::now(), self.read()?);
+        let mut scan = Scan {
+            query,
+            condition: query.condition(),
+            listing: &listing,
+            journals: Vec::new(),
+            warnings: Mutex::default(),
+            started,
+        };
+        scan.journals = listing.journals.iter().flat_map(|path| scan.journal(path)).collect();
+        let answer = query
+            .grouping
+            .as_ref()
+            .map_or_else(|| Ok(scan.newest()), |grouping| scan.refine(grouping))?;
+        let mut warnings = scan.warnings.into_inner();
+        warnings.sort();
+        warnings.dedup();
+        Ok(Answer { warnings, ..answer })
+    }
+}
+
+impl Scan<'_> {
+    /// Answers at a coarse resolution, and again at the finest that the time which that took leaves room for.
+    fn refine(&self, grouping: &Grouping) -> Result<Answer> {
+        let rows = self.hours().flatten().map(|segment| segment.rows).sum::<u64>() as f64;
+        let Some(patience) = self.query.patience else {
+            return self.group(grouping, Resolution::Full);
+        };
+        let mut resolution = Resolution::ALL
+            .into_iter()
+            .find(|it| rows * it.share() <= FEW_ROWS)
+            .unwrap_or(Resolution::Hundredth);
+        loop {
+            let (before, answer) = (Instant::now(), self.group(grouping, resolution)?);
+            let (took, left) = (
+                before.elapsed().as_secs_f64(),
+                patience.saturating_sub(self.started.elapsed()).as_secs_f64(),
+            );
+            match Resolution::ALL
+                .into_iter()
+                .find(|finer| took * finer.share() / resolution.share() < left)
+            {
+                Some(finer) if finer.share() > resolution.share() => resolution = finer,
+                _ => return Ok(answer),
+            }
+        }
+    }
+
+    fn group(&self, grouping: &Grouping, resolution: Resolution) -> Result<Answer> {
+        let groups = Groups::new(grouping);
+        let files = self.hours().flatten().flat_map(|segment| self.segment(segment, resolution));
+        let (parts, fields) =
+            (Mutex::new(self.journals.iter().cloned().chain(files)), groups.fields());
+        let work = || {
+            // The lock is released before the part is read.
+            let next = || parts.lock().next().filter(|_| !groups.is_overfull());
+            while let Some(part) = next() {
+                self.select(&part, &fields).inspect(|(block, rows)| groups.add(block, rows));
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS)
+            {
+                // With no thread to be had, this one does all.
+                let _ = std::thread::Builder::new().name("query".into()).spawn_scoped(scope, work);
+            }
+            work();
+        });
+        ensure!(
+            !groups.is_overfull(),
+            "there are over {MAX_GROUPS} groups; shorten the period, add a filter, or group by less"
+        );
+        let mut rows = groups.finish(self.query.limit);
+        if grouping.by.is_empty() && grouping.every.is_none() && rows.is_empty() {
+            rows.push(Default::default());
+        }
+        let rows = rows.into_iter().map(|(cells, totals)| grouping.row(&cells, totals));
+        Ok(Answer { resolution: resolution.share(), ..Answer::exact(rows.collect()) })
+    }
+
+    /// Goes back in time until it has enough, or its time has run out.
+    fn newest(&self) -> Answer {
+        let (mut found, mut searched_since) = (Vec::<(i64, Vec<Cell>)>::new(), Cell::Null);
+        let files = self.hours().rev().flat_map(|hour| {
+            let mut parts: Vec<_> =
+                hour.iter().flat_map(|segment| self.segment(segment, Resolution::Full)).collect();
+            parts.sort_by_key(|part| Reverse(part.latest()));
+            parts
+        });
+        for (index, part) in self.journals.iter().rev().cloned().chain(files).enumerate() {
+            let oldest_wanted = found.get(self.query.limit - 1).map_or(i64::MIN, |(time, _)| *time);
+            if index >= self.journals.len() {
+                if part.latest() <= oldest_wanted {
+                    break;
+                } else if self
+                    .query
+                    .patience
+                    .is_some_and(|patience| self.started.elapsed() > patience)
+                {
+                    searched_since = Cell::Number(part.latest());
+                    break;
+                }
+            }
+            let Some((block, mut rows)) =
+                (part.latest() > oldest_wanted).then(|| self.select(&part, Field::ALL)).flatten()
+            else {
+                continue;
+            };
+            rows.sort_by_key(|&row| Reverse((block.number(Field::EndedAt, row), row)));
+            found.extend(
+                rows.iter()
+                    .take(self.query.limit)
+                    .map(|&row| (block.number(Field::EndedAt, row), block.row(row))),
+            );
+            found.sort_by_key(|(time, _)| Reverse(*time));
+            found.truncate(self.query.limit);
+        }
+        Answer {
+            searched_since: searched_since.to_json(Field::EndedAt),
+            ..Answer::exact(found.iter().map(|(_, cells)| record_row(cells)).collect())
+        }
+    }
+
+    /// The rows of `part` that match, if any do, and a block that has `fields`.
+    fn select(
+        &self,
+        Part { table, group }: &Part,
+        fields: &[Field],
+    ) -> Option<(Block, Vec<usize>)> {
+        let ((path, table), Filter::All(conditions)) = (&**table, &self.condition) else {
+            return None;
+        };
+        let read = || {
+            let mut block = Block::empty(table.rows(*group));
+            let (open, mut tested) = (
+                Filter::All(
+                    conditions
+                        .iter()
+                        .filter(|it| table.verdict(*group, it).is_none())
+                        .cloned()
+                        .collect(),
+                ),
+                Vec::new(),
+            );
+            open.fields(&mut tested);
+            table.read(*group, &tested, &mut block)?;
+            let rows = block.select(&open);
+            anyhow::Ok(if rows.is_empty() {
+                None
+            } else {
+                Some((table.read(*group, fields, &mut block).map(|()| block)?, rows))
+            })
+        };
+        self.unless_damaged(path, read())?
+    }
+
+    /// The segments of each hour of the period.
+    fn hours(&self) -> impl DoubleEndedIterator<Item = &[Segment]> {
+        let hours = self.query.period.start / HOUR..=(self.query.period.end - 1) / HOUR;
+        self.listing
+            .segments
+            .chunk_by(|one, next| one.hour == next.hour)
+            .filter(move |hour| hours.contains(&hour[0].hour))
+    }
+
+    fn segment(&self, segment: &Segment, resolution: Resolution) -> Vec<Part> {
+        let [sample, full] =
+            [resolution, Resolution::Full].map(|it| segment.path(&self.listing.folder, it));
+        let path = if sample.exists() { sample } else { full };
+        self.parts(&path, File::open(&path).map(Source::File).context("cannot open it"))
+    }
+
+    fn journal(&self, path: &Path) -> Vec<Part> {
+        let Some((frames, is_damaged)) = self.unless_damaged(
+            path,
+            File::open(path).map_err(Into::into).and_then(|file| frames(&file)),
+        ) else {
+            return Vec::new();
+        };
+        self.unless_damaged(path, (!is_damaged).then_some(()).context("a checksum is wrong"));
+        frames.into_iter().flat_map(|frame| self.parts(path, Ok(Source::Memory(frame)))).collect()
+    }
+
+    /// The row groups that may have a match.
+    fn parts(&self, path: &Path, source: Result<Source>) -> Vec<Part> {
+        let Some(table) = self.unless_damaged(path, source.and_then(Table::open)) else {
+            return Vec::new();
+        };
+        let table = Arc::new((path.to_owned(), table));
+        (0..table.1.groups())
+            .filter(|&group| table.1.verdict(group, &self.condition) != Some(false))
+            .map(|group| Part { table: table.clone(), group })
+            .collect()
+    }
+
+    fn unless_damaged<T>(&self, path: &Path, outcome: Result<T>) -> Option<T> {
+        outcome
+            .inspect_err(|why| {
+                self.warnings.lock().push(format!(
+                    "records are left out, because {} is damaged or unreadable: {why:#}",
+                    path.display()
+                ))
+            })
+            .ok()
+    }
+}
+
+impl Part {
+    fn latest(&self) -> i64 {
+        self.table.1.span(self.group, Field::EndedAt).map_or(i64::MAX, |[_, latest]| latest)
+    }
+}

@@ -1,0 +1,177 @@
+//! The table and the queries in ClickHouse's SQL. Users' text only ever stands there in hex.
+
+use std::net::IpAddr;
+
+use farspan_logic::sampling::Total;
+use farspan_model::{Field, FieldKind};
+use farspan_wire::filter::{Filter, Test};
+use serde_json::Value;
+
+use super::{Answer, Grouping, Measure, Query, Totals, record_row};
+use crate::Cell;
+
+pub(crate) fn create_table(table: &str) -> String {
+    let columns: Vec<_> =
+        Field::ALL.iter().map(|&field| format!("`{field}` {}", declaration(field))).collect();
+    format!(
+        "CREATE TABLE IF NOT EXISTS {table} ({}) ENGINE = MergeTree PARTITION BY toDate(ended_at) ORDER BY (service, ended_at) \
+         SETTINGS non_replicated_deduplication_window = 10000",
+        columns.join(", ")
+    )
+}
+
+pub(crate) fn select(query: &Query, table: &str) -> String {
+    let (condition, limit) = (condition(&query.condition()), query.limit);
+    let Some(grouping) = &query.grouping else {
+        let cells: Vec<_> = Field::ALL.iter().map(|&field| cell(field)).collect();
+        return format!(
+            "SELECT {} FROM {table} WHERE {condition} ORDER BY ended_at DESC LIMIT {limit}",
+            cells.join(", ")
+        );
+    };
+    let time =
+        grouping.every.map(|every| format!("intDiv({}, {every}) * {every}", cell(Field::EndedAt)));
+    let keys: Vec<_> =
+        time.iter().cloned().chain(grouping.by.iter().map(|&field| cell(field))).collect();
+    let value = grouping.measure.map_or("0".into(), |measure| cell(measure.field()));
+    let [count, sum, measured] =
+        ["1".into(), format!("toFloat64(ifNull({value}, 0))"), format!("isNotNull({value})")].map(
+            |x: String| {
+                [
+                    format!("sum({x} * toFloat64(weight))"),
+                    format!("sum({x} * {x} * toFloat64(weight) * (weight - 1))"),
+                ]
+            },
+        );
+    let rank = match grouping.measure {
+        None => count[0].clone(),
+        Some(Measure::Sum(_)) => sum[0].clone(),
+        Some(Measure::Mean(_)) => format!("{} / greatest({}, 1)", sum[0], measured[0]),
+    };
+    let order: Vec<_> = time.into_iter().chain([rank]).map(|key| key + " DESC").collect();
+    let groups =
+        if keys.is_empty() { String::new() } else { format!("GROUP BY {}", keys.join(", ")) };
+    let columns = [keys, [count, sum, measured].concat()].concat().join(", ");
+    format!(
+        "SELECT {columns} FROM {table} WHERE {condition} {groups} ORDER BY {} LIMIT {limit}",
+        order.join(", ")
+    )
+}
+
+/// From the rows that [`select`] yields. Nothing if they are not those.
+pub(crate) fn answer(query: &Query, rows: Vec<Vec<Value>>) -> Option<Answer> {
+    let cells = |values: &[Value]| values.iter().map(read_cell).collect::<Option<Vec<_>>>();
+    let Some(grouping @ Grouping { every, .. }) = &query.grouping else {
+        return rows
+            .iter()
+            .map(|row| Some(record_row(&cells(row)?)))
+            .collect::<Option<_>>()
+            .map(Answer::exact);
+    };
+    let group = |row: &Vec<Value>| {
+        let (keys, totals) = row.split_last_chunk::<6>()?;
+        let total = |at: usize| {
+            Some(Total { sum: totals[at].as_f64()?, variance: totals[at + 1].as_f64()? })
+        };
+        Some((cells(keys)?, Totals { count: total(0)?, sum: total(2)?, measured: total(4)? }))
+    };
+    let mut groups: Vec<_> = rows.iter().map(group).collect::<Option<_>>()?;
+    groups.sort_by_key(|(cells, _)| every.and(cells.first().cloned()));
+    Some(Answer::exact(
+        groups.into_iter().map(|(cells, totals)| grouping.row(&cells, totals)).collect(),
+    ))
+}
+
+fn declaration(field: Field) -> &'static str {
+    match (field, field.kind()) {
+        (
+            Field::Node
+            | Field::Service
+            | Field::Protocol
+            | Field::Path
+            | Field::End
+            | Field::EndedBy,
+            _,
+        ) => "LowCardinality(String)",
+        (Field::ClientPort, _) => "Nullable(UInt16)",
+        (Field::ConnectMs, _) => "Nullable(Decimal(18, 3))",
+        (_, FieldKind::Text) => "Nullable(String) CODEC(ZSTD)",
+        (_, FieldKind::Id) => "UInt64",
+        (_, FieldKind::Time) => "DateTime64(3, 'UTC') CODEC(Delta, ZSTD)",
+        (_, FieldKind::Duration) => "Decimal(18, 3) CODEC(ZSTD)",
+        (_, FieldKind::Count) => "UInt64 CODEC(T64, ZSTD)",
+        (_, FieldKind::Flag) => "Bool",
+    }
+}
+
+/// A field as the store keeps it: text, or a whole number.
+fn cell(field: Field) -> String {
+    match field.kind() {
+        FieldKind::Text => format!("`{field}`"),
+        FieldKind::Time => format!("toUnixTimestamp64Milli(`{field}`)"),
+        FieldKind::Duration => format!("toInt64(`{field}` * 1000)"),
+        FieldKind::Id | FieldKind::Count | FieldKind::Flag => format!("toInt64(`{field}`)"),
+    }
+}
+
+fn read_cell(value: &Value) -> Option<Cell> {
+    match value {
+        Value::Null => Some(Cell::Null),
+        Value::String(text) => Some(Cell::Text(text.clone().into())),
+        number => number.as_i64().map(Cell::Number),
+    }
+}
+
+fn condition(filter: &Filter) -> String {
+    let join = |parts: &[Filter], word: &str, start: &str| {
+        format!(
+            "({})",
+            [start.into()]
+                .into_iter()
+                .chain(parts.iter().map(condition))
+                .collect::<Vec<String>>()
+                .join(word)
+        )
+    };
+    let (field, test) = match filter {
+        Filter::All(parts) => return join(parts, " AND ", "1"),
+        Filter::Any(parts) => return join(parts, " OR ", "0"),
+        Filter::Not(inner) => return format!("(NOT {})", condition(inner)),
+        Filter::Test(field, test) => (*field, test),
+    };
+    let literal = |text: &str| {
+        format!("unhex('{}')", text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
+    };
+    let holds = match test {
+        Test::Null => format!("isNull(`{field}`)"),
+        // Bare, so that it prunes by the table's key. Its times end with the year 2299.
+        Test::Between(range) if field.kind() == FieldKind::Time => {
+            let [first, last] =
+                [range.start(), range.end()].map(|&time| time.clamp(0, 10_413_791_999_000));
+            return format!(
+                "(`{field}` BETWEEN fromUnixTimestamp64Milli(toInt64({first})) AND fromUnixTimestamp64Milli(toInt64({last})))"
+            );
+        }
+        Test::Between(range) => {
+            format!("{} BETWEEN {} AND {}", cell(field), range.start(), range.end())
+        }
+        Test::Is(word) => format!("`{field}` = {}", literal(word)),
+        Test::Contains(part) => format!("position(`{field}`, {}) > 0", literal(part)),
+        Test::Within(prefix) => {
+            let ip = if field == Field::Client {
+                cell(field)
+            } else {
+                format!(r"replaceRegexpAll(`{field}`, '^\\[|\\]?:[0-9]+$', '')")
+            };
+            let [first, last] = [prefix.network(), prefix.broadcast()].map(|ip| match ip {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                IpAddr::V6(ip) => ip,
+            });
+            format!(
+                "(position({ip}, ':') > 0) = {} AND toIPv6OrNull({ip}) BETWEEN toIPv6('{first}') AND toIPv6('{last}')",
+                u8::from(prefix.addr().is_ipv6())
+            )
+        }
+    };
+    format!("ifNull({holds}, 0)")
+}

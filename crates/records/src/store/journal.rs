@@ -1,0 +1,80 @@
+//! A journal is a run of frames, each a length, a CRC32c and a small Parquet file. Its writer has
+//! it locked, so whoever can lock it may seal it.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bytes::{Buf, Bytes};
+
+use super::layout::JOURNALS;
+use super::{Bounds, Store};
+use crate::Block;
+use crate::columns::{self, GROUP_ROWS, Packing};
+
+/// How long a record may stay in a journal, where other programs cannot read it.
+const LIFE: Duration = Duration::from_secs(60);
+
+/// Dropping it closes it.
+pub struct Journal {
+    file: File,
+    length: u64,
+    rows: usize,
+    opened: Instant,
+}
+
+impl Journal {
+    pub fn open(store: &Store) -> Result<Self> {
+        let folder = store.room(JOURNALS)?;
+        // It gets its name only once it is locked.
+        let draft = tempfile::NamedTempFile::new_in(&folder)?;
+        draft.as_file().lock()?;
+        let file = draft.persist(folder.join(format!("{:016x}.journal", fastrand::u64(..))))?;
+        Ok(Self { file, length: 0, rows: 0, opened: Instant::now() })
+    }
+
+    /// Adds all of `block`, or none of it.
+    pub fn append(&mut self, block: &Block) -> Result<()> {
+        let table = columns::encode(block.clone(), Packing::Loose)?;
+        let frame = [
+            &(table.len() as u32).to_le_bytes()[..],
+            &crc32c::crc32c(&table).to_le_bytes(),
+            &table,
+        ]
+        .concat();
+        self.file
+            .write_all_at(&frame, self.length)
+            .inspect_err(|_| _ = self.file.set_len(self.length))?;
+        (self.length, self.rows) = (self.length + frame.len() as u64, self.rows + block.rows);
+        Ok(())
+    }
+
+    pub fn is_due(&self, bounds: Bounds) -> bool {
+        self.rows >= GROUP_ROWS
+            || self.length >= bounds.max_disk / 16
+            || self.opened.elapsed() >= LIFE
+    }
+}
+
+/// The whole frames of a journal, and whether any was damaged. One that is cut short at the end is
+/// being written, or was when its writer died.
+pub(crate) fn frames(mut file: &File) -> Result<(Vec<Bytes>, bool)> {
+    let (mut all, mut frames, mut is_damaged) = (Vec::new(), Vec::new(), false);
+    file.read_to_end(&mut all).context("cannot read it")?;
+    let mut rest = Bytes::from(all);
+    while let (Ok(length), Ok(checksum)) = (rest.try_get_u32_le(), rest.try_get_u32_le()) {
+        let Some(frame) = (length as usize <= rest.len()).then(|| rest.split_to(length as usize))
+        else {
+            // Only a whole frame ends like a Parquet file.
+            return Ok((frames, is_damaged || rest.len() > 4 && rest.ends_with(b"PAR1")));
+        };
+        if length > 0 && crc32c::crc32c(&frame) == checksum {
+            frames.push(frame)
+        } else {
+            is_damaged = true
+        }
+    }
+    Ok((frames, is_damaged))
+}

@@ -1,0 +1,275 @@
+//! Sealing, merging and evicting. Any worker may do each; the files are written first, and the
+//! store is locked only to rename them.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use farspan_model::Field;
+use tempfile::NamedTempFile;
+use tracing::warn;
+
+use super::layout::{self, JOURNALS, Segment};
+use super::{Bounds, HOUR, Listing, Resolution, Store, frames};
+use crate::columns::{Newer, Packing, Source, Table, TableWriter};
+use crate::{Block, millis};
+
+const DRAFTS: &str = "drafts";
+/// A merge yields at most this many rows, which takes some seconds.
+const MAX_ROWS: u64 = 4 << 20;
+/// What a row is taken to need, to keep a segment to a small part of `max_disk`.
+const ROW_BYTES: u64 = 40;
+/// While an hour lasts, its segments are merged in runs of this many.
+const RUN: usize = 12;
+/// After this, few more records come for an hour that has ended. A draft so old has been abandoned.
+const SETTLED: Duration = Duration::from_secs(300);
+
+/// A segment's three files, while they are written.
+struct Draft {
+    writers: Vec<TableWriter<NamedTempFile>>,
+    rows: u64,
+}
+
+impl Store {
+    /// Seals every journal that has no writer.
+    pub fn seal(&self) -> Result<()> {
+        let journals = self.read()?.1.journals;
+        journals.iter().try_for_each(|path| {
+            self.seal_one(path)
+                .with_context(|| format!("cannot seal a journal in {}", self.folder.display()))
+        })
+    }
+
+    /// Evicts, seals and merges, as at `now`. Returns the bytes that the store then takes, unless
+    /// another worker is at it.
+    pub fn keep(&self, bounds: Bounds, now: SystemTime) -> Result<Option<u64>> {
+        let turn = File::open(self.room(DRAFTS)?)?;
+        if turn.try_lock().is_err() {
+            return Ok(None);
+        }
+        // Evicting comes first as well, since it may make the room that the rest needs.
+        let evict = || {
+            self.evict(bounds, now)
+                .with_context(|| format!("cannot tidy {}", self.folder.display()))
+        };
+        evict()?;
+        self.seal()?;
+        let segments = self.read()?.1.segments;
+        for hour in segments.chunk_by(|one, next| one.hour == next.hour) {
+            let is_over = (hour[0].hour + 1) * HOUR < millis(now - SETTLED);
+            for run in runs(hour, is_over, MAX_ROWS.min(bounds.max_disk / 16 / ROW_BYTES)) {
+                self.merge(run)
+                    .with_context(|| format!("cannot merge files in {}", self.folder.display()))?;
+            }
+        }
+        evict().map(Some)
+    }
+
+    fn seal_one(&self, path: &Path) -> Result<()> {
+        let Ok(file) = File::open(path) else { return Ok(()) };
+        // Whoever had the lock before may have sealed it.
+        if file.try_lock().is_err() || !path.exists() {
+            return Ok(());
+        }
+        let ((frames, is_damaged), mut drafts) = (frames(&file)?, BTreeMap::new());
+        for frame in frames {
+            let table = Table::open(Source::Memory(frame))?;
+            for block in (0..table.groups()).map(|group| table.read_all(group)) {
+                let (block, mut by_hour) = (block?, BTreeMap::<_, Vec<_>>::new());
+                (0..block.rows).for_each(|row| {
+                    by_hour.entry(block.number(Field::EndedAt, row) / HOUR).or_default().push(row)
+                });
+                let mut whole = Some(block);
+                for (hour, rows) in by_hour {
+                    let part = whole
+                        .take_if(|block| block.rows == rows.len())
+                        .or_else(|| whole.as_ref().map(|block| block.pick(&rows)));
+                    let draft = match drafts.entry(hour) {
+                        Entry::Occupied(draft) => draft.into_mut(),
+                        Entry::Vacant(place) => place.insert(Draft::new(self)?),
+                    };
+                    part.into_iter().try_for_each(|part| draft.push(part))?;
+                }
+            }
+        }
+        let drafts = drafts
+            .into_iter()
+            .map(|(hour, draft)| Ok((hour, draft.rows, draft.finish()?)))
+            .collect::<Result<Vec<_>>>()?;
+        let (_lock, listing) = (self.lock_alone()?, Listing::of(&self.folder)?);
+        listing.void.iter().try_for_each(|segment| self.remove(segment))?;
+        let (commit, journals) = (listing.last_commit + 1, self.room(JOURNALS)?);
+        let sealing = journals.join(format!("{commit}.sealing"));
+        fs::rename(path, &sealing)?;
+        File::open(&journals)?.sync_all()?;
+        drafts.into_iter().try_for_each(|(hour, rows, files)| {
+            self.place(Segment { hour, first: commit, last: commit, rows }, files)
+        })?;
+        match is_damaged {
+            true => set_aside(&sealing, "its other records have been kept")?,
+            false => fs::remove_file(sealing)?,
+        }
+        Ok(File::open(journals)?.sync_all()?)
+    }
+
+    fn merge(&self, run: &[Segment]) -> Result<()> {
+        let mut draft = Draft::new(self)?;
+        for segment in run {
+            let path = segment.path(&self.folder, Resolution::Full);
+            let table = match Table::open(Source::File(File::open(&path)?)) {
+                Ok(table) => table,
+                Err(error) => return self.give_up(&path, error),
+            };
+            for group in 0..table.groups() {
+                match table.read_all(group) {
+                    Ok(block) => draft.push(block)?,
+                    Err(error) => return self.give_up(&path, error),
+                }
+            }
+        }
+        let (merged, files) = (
+            Segment { last: run[run.len() - 1].last, rows: draft.rows, ..run[0] },
+            draft.finish()?,
+        );
+        let _lock = self.lock_alone()?;
+        self.place(merged, files)?;
+        run.iter().try_for_each(|segment| self.remove(segment))
+    }
+
+    fn give_up(&self, path: &Path, error: anyhow::Error) -> Result<()> {
+        if error.is::<Newer>() || error.is::<io::Error>() {
+            return Err(error.context(path.display().to_string()));
+        }
+        let _lock = self.lock_alone()?;
+        Ok(set_aside(path, &format!("{error:#}"))?)
+    }
+
+    /// Removes what is past `retention` and what does not count, and then the oldest until the rest fits.
+    fn evict(&self, bounds: Bounds, now: SystemTime) -> Result<u64> {
+        let (_lock, listing) = (self.lock_alone()?, Listing::of(&self.folder)?);
+        let first_hour = (millis(now) - bounds.retention.as_millis() as i64) / HOUR;
+        let kept = listing.segments.iter().filter(|segment| segment.hour >= first_hour);
+        let wanted: HashSet<_> = kept
+            .clone()
+            .flat_map(|segment| Resolution::ALL.map(|it| segment.path(&self.folder, it)))
+            .collect();
+        let (mut used, age) =
+            (0, |path: &Path| now.duration_since(fs::metadata(path).ok()?.modified().ok()?).ok());
+        for (hour, partition) in Resolution::ALL
+            .map(|it| layout::partitions(&self.folder, it))
+            .into_iter()
+            .collect::<io::Result<Vec<_>>>()?
+            .concat()
+        {
+            for path in layout::entries(&partition)? {
+                let is_void =
+                    path.extension().is_some_and(|it| it == "parquet") && !wanted.contains(&path);
+                if is_void || hour < first_hour {
+                    fs::remove_file(path)?
+                } else {
+                    used += size(&path)
+                }
+            }
+            // It fails unless the folder is empty.
+            let _ = fs::remove_dir(partition);
+        }
+        for (folder, life) in [(DRAFTS, SETTLED), (JOURNALS, bounds.retention)] {
+            for path in layout::entries(&self.folder.join(folder))? {
+                if !listing.journals.contains(&path) && age(&path) > Some(life) {
+                    fs::remove_file(path)?
+                } else {
+                    used += size(&path)
+                }
+            }
+        }
+        // What is left free is for the journals and a merge, until the next time.
+        for segment in kept {
+            if used <= bounds.max_disk / 8 * 7 {
+                break;
+            }
+            used -= Resolution::ALL
+                .iter()
+                .map(|&it| size(&segment.path(&self.folder, it)))
+                .sum::<u64>()
+                .min(used);
+            self.remove(segment)?;
+        }
+        Ok(used)
+    }
+
+    fn place(&self, segment: Segment, files: Vec<NamedTempFile>) -> Result<()> {
+        for (file, resolution) in files.into_iter().zip(Resolution::ALL).rev() {
+            let partition = self.room(segment.partition(resolution))?;
+            file.persist(segment.path(&self.folder, resolution))?;
+            partition.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+        }
+        Ok(())
+    }
+
+    fn remove(&self, segment: &Segment) -> Result<()> {
+        for resolution in Resolution::ALL {
+            match fs::remove_file(segment.path(&self.folder, resolution)) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Draft {
+    fn new(store: &Store) -> Result<Self> {
+        let writer =
+            |_| TableWriter::new(NamedTempFile::new_in(store.room(DRAFTS)?)?, Packing::Tight);
+        Ok(Self { writers: Resolution::ALL.iter().map(writer).collect::<Result<_>>()?, rows: 0 })
+    }
+
+    fn push(&mut self, mut block: Block) -> Result<()> {
+        self.rows += block.rows as u64;
+        for writer in &mut self.writers {
+            let sample = block.decimate();
+            writer.push(std::mem::replace(&mut block, sample))?;
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Vec<NamedTempFile>> {
+        self.writers
+            .into_iter()
+            .map(|writer| {
+                writer.finish().and_then(|file| Ok(file.as_file().sync_all().map(|()| file)?))
+            })
+            .collect()
+    }
+}
+
+/// The runs of one hour's `segments` that are to be merged, each of at most `most` rows. While the
+/// hour lasts, only segments that have not been merged yet take part, so a row is written three times.
+fn runs(segments: &[Segment], is_over: bool, most: u64) -> Vec<&[Segment]> {
+    let (mut runs, mut rest) = (Vec::new(), segments);
+    while !rest.is_empty() {
+        let mut rows = 0;
+        let fits = |segment: &&Segment| {
+            rows += segment.rows;
+            rows <= most && segment.rows <= most / 4 && (is_over || segment.first == segment.last)
+        };
+        let run;
+        (run, rest) = rest.split_at(rest.iter().take_while(fits).count().max(1));
+        runs.extend((run.len() >= if is_over { 2 } else { RUN }).then_some(run));
+    }
+    runs
+}
+
+fn set_aside(path: &Path, why: &str) -> io::Result<()> {
+    let aside = path.with_extension("damaged");
+    warn!("a file of the flow store is damaged, and is now {}: {why}", aside.display());
+    fs::rename(path, aside)
+}
+
+fn size(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |it| it.len())
+}

@@ -1,0 +1,261 @@
+use std::fs;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use farspan_model::*;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::query::{Answer, Grouping, Measure, Query};
+use crate::{Block, millis, time_of};
+
+const BOUNDS: Bounds = Bounds { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
+/// The start of an hour.
+const DAWN: i64 = 500_000 * HOUR;
+
+fn record(number: u64) -> Record {
+    let mut rng = fastrand::Rng::with_seed(number);
+    Record {
+        id: FlowId(rng.u64(..)),
+        start: time_of(DAWN + 1000 * number as i64),
+        duration: Duration::from_micros(rng.u64(..1000)),
+        node: "ams".parse().unwrap(),
+        service: ["web", "ssh", "dns"][rng.usize(..3)].into(),
+        protocol: Protocol::Tcp,
+        client: ([10, rng.u8(..3), 0, rng.u8(..9)], rng.u16(1..)).into(),
+        user: rng.bool().then(|| Arc::new("ci".into())),
+        sni: None,
+        target: Some(Arc::new("db:1@fra".parse().unwrap())),
+        address: None,
+        entry: None,
+        via: None,
+        bytes_up: number,
+        bytes_down: rng.u64(..100),
+        dropped: 0,
+        connect: rng.bool().then(|| Duration::from_micros(rng.u64(..5000))),
+        would_refuse: rng.bool(),
+        ending: Some(Ending::new(Reason::Finished, Party::Client)),
+    }
+}
+
+fn write(store: &Store, numbers: std::ops::Range<u64>) -> Journal {
+    let (mut journal, records) = (
+        Journal::open(store).unwrap(),
+        numbers.map(|number| (Arc::new(record(number)), 1)).collect::<Vec<_>>(),
+    );
+    records.chunks(1000).for_each(|records| journal.append(&Block::of(records)).unwrap());
+    journal
+}
+
+fn ask(store: &Store, filter: &str, grouping: Option<Grouping>) -> Answer {
+    store
+        .answer(&Query {
+            period: 0..i64::MAX,
+            filter: filter.parse().unwrap(),
+            grouping,
+            limit: 20,
+            patience: None,
+        })
+        .unwrap()
+}
+
+fn count(store: &Store, filter: &str) -> Value {
+    ask(store, filter, Some(Grouping::default())).rows[0]["count"]["estimate"].clone()
+}
+
+fn hours_later(hours: i64) -> SystemTime {
+    time_of(DAWN + hours * HOUR)
+}
+
+fn fresh() -> (tempfile::TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::within(folder.path());
+    (folder, store)
+}
+
+#[test]
+fn a_record_comes_back_as_it_was_from_the_journal_a_segment_and_a_merged_one() {
+    let (_folder, store) = fresh();
+    let check = || {
+        let (mut row, mut expected) =
+            (ask(&store, "bytes_up == 7", None).rows.remove(0), json!(record(7)));
+        expected["ended_at"] = row["start"].clone();
+        assert_eq!(row.remove("count").unwrap()["upper"], 1);
+        assert_eq!(Value::from(row), expected);
+    };
+    drop([write(&store, 0..10), write(&store, 10..20)]);
+    check();
+    store.seal().unwrap();
+    check();
+    store.keep(BOUNDS, hours_later(2)).unwrap();
+    check();
+    assert_eq!(
+        store
+            .read()
+            .unwrap()
+            .1
+            .segments
+            .iter()
+            .map(|it| [it.first, it.last, it.rows])
+            .collect::<Vec<_>>(),
+        [[1, 2, 20]]
+    );
+}
+
+#[test]
+fn a_crash_at_any_step_leaves_each_record_counted_once() {
+    let (_folder, store) = fresh();
+    let files = || {
+        Resolution::ALL
+            .iter()
+            .flat_map(|&it| layout::partitions(&store.folder, it).unwrap())
+            .flat_map(|(_, it)| layout::entries(&it).unwrap())
+    };
+    drop(write(&store, 0..10));
+    store.seal().unwrap();
+    drop(write(&store, 10..5000));
+    let journal = fs::read(&store.read().unwrap().1.journals[0]).unwrap();
+    store.seal().unwrap();
+    // It died while it wrote a frame, and whoever sealed the journal died just before removing it.
+    fs::write(store.folder.join("journal/2.sealing"), [&journal[..], &journal[..100]].concat())
+        .unwrap();
+    assert_eq!(count(&store, ""), 5000);
+    store.seal().unwrap();
+    let before: Vec<_> = files().map(|path| (fs::read(&path).unwrap(), path)).collect();
+    store.keep(BOUNDS, hours_later(3)).unwrap();
+    // A merge died before it had removed its inputs.
+    before.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+    assert_eq!(count(&store, ""), 5000);
+    store.keep(BOUNDS, hours_later(3)).unwrap();
+    assert_eq!((count(&store, ""), files().count()), (json!(5000), 2 * 3));
+}
+
+#[test]
+fn an_open_journal_is_read_but_left_to_its_writer() {
+    let (_folder, store) = fresh();
+    let _open = write(&store, 0..10);
+    store.keep(BOUNDS, hours_later(0)).unwrap();
+    assert!(count(&store, "") == 10 && store.read().unwrap().1.segments.is_empty());
+}
+
+#[test]
+fn the_oldest_records_go_first() {
+    let (_folder, store) = fresh();
+    drop(write(&store, 0..4 * 3600));
+    let used = store
+        .keep(Bounds { retention: Duration::from_secs(3 * 3600), ..BOUNDS }, hours_later(4))
+        .unwrap()
+        .unwrap();
+    assert_eq!([count(&store, ""), count(&store, "bytes_up < 3600")], [3 * 3600, 0]);
+    assert!(store.keep(Bounds { max_disk: used, ..BOUNDS }, hours_later(4)).unwrap() < Some(used));
+    assert_eq!([count(&store, ""), count(&store, "bytes_up < 7200")], [2 * 3600, 0]);
+}
+
+#[test]
+fn a_damaged_file_is_named_and_the_others_still_count() {
+    let (_folder, store) = fresh();
+    drop([write(&store, 0..100), write(&store, 100..200)]);
+    store.seal().unwrap();
+    let path = store.read().unwrap().1.segments[0].path(&store.folder, Resolution::Full);
+    let (sound, truth) = (fs::read(&path).unwrap(), ask(&store, "", None).rows);
+    for at in (0..sound.len()).step_by(7) {
+        let mut bytes = sound.clone();
+        bytes[at] ^= 0x55;
+        fs::write(&path, bytes).unwrap();
+        let all = store
+            .answer(&Query {
+                period: 0..i64::MAX,
+                filter: Default::default(),
+                grouping: None,
+                limit: 200,
+                patience: None,
+            })
+            .unwrap();
+        assert!(
+            all.rows.len() >= 100
+                && (all.rows[..20] == truth || all.warnings.concat().contains("1-1-100.parquet")),
+            "at {at}"
+        );
+    }
+    fs::write(&path, &sound[..500]).unwrap();
+    store.keep(BOUNDS, hours_later(2)).unwrap();
+    assert!(count(&store, "") == 100 && path.with_extension("damaged").exists());
+
+    drop(write(&store, 1000..4000));
+    let path = store.read().unwrap().1.journals.remove(0);
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[100] ^= 1;
+    fs::write(path, bytes).unwrap();
+    assert_eq!(ask(&store, "", None).warnings.len(), 1);
+    store.seal().unwrap();
+    assert_eq!(count(&store, ""), 2100);
+}
+
+#[test]
+fn a_query_that_has_no_time_estimates_and_says_so() {
+    let (_folder, store) = fresh();
+    let records: Vec<_> = (0..600).map(|number| (Arc::new(record(number)), 1)).collect();
+    let (mut journal, block) = (
+        Journal::open(&store).unwrap(),
+        Block::of(&records).pick(&(0..60_000).map(|row| row % 600).collect::<Vec<_>>()),
+    );
+    (0..10).for_each(|_| journal.append(&block).unwrap());
+    drop(journal);
+    store.seal().unwrap();
+    let query = |grouping, patience| Query {
+        period: 0..millis(hours_later(1)),
+        filter: Default::default(),
+        grouping,
+        limit: 1,
+        patience: Some(patience),
+    };
+    let rough = store.answer(&query(Some(Grouping::default()), Duration::ZERO)).unwrap();
+    let [lower, estimate, upper] =
+        ["lower", "estimate", "upper"].map(|key| rough.rows[0]["count"][key].as_u64().unwrap());
+    assert!(
+        rough.resolution == 0.1
+            && lower < estimate
+            && estimate.abs_diff(600_000) < 4 * (upper - estimate),
+        "{rough:?}"
+    );
+    assert_eq!(
+        store.answer(&query(Some(Grouping::default()), Duration::from_secs(3600))).unwrap().rows[0]
+            ["count"]["lower"],
+        600_000
+    );
+    assert!(store.answer(&query(None, Duration::ZERO)).unwrap().searched_since.is_string());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 24, ..Default::default() })]
+
+    #[test]
+    fn answers_equal_those_of_a_plain_loop(bound in 0..9000u64, choice in 0..5usize, is_negated: bool) {
+        let (_folder, store) = fresh();
+        drop(write(&store, 0..8000));
+        store.seal().unwrap();
+        let _open = write(&store, 8000..9000);
+        let (text, passes): (String, &dyn Fn(&Record) -> bool) = match choice {
+            0 => (format!("bytes_up >= {bound}"), &|it| it.bytes_up >= bound),
+            1 => (format!("connect_ms < 2 or bytes_up == {bound}"), &|it| it.connect.is_some_and(|it| it.as_micros() < 2000) || it.bytes_up == bound),
+            2 => ("user == null and client in 10.1.0.0/16".into(), &|it| it.user.is_none() && it.client.to_string().starts_with("10.1.")),
+            3 => ("service in [web, zzz] and would_refuse == true".into(), &|it| &*it.service == "web" && it.would_refuse),
+            _ => ("sni contains 'a' or service == aaa".into(), &|_| false),
+        };
+        let text = format!("{} ({text})", if is_negated { "not" } else { "" });
+        let matches: Vec<_> = (0..9000).map(record).filter(|it| passes(it) != is_negated).collect();
+        let newest: Vec<_> = ask(&store, &text, None).rows.iter().map(|row| row["bytes_up"].as_u64().unwrap()).collect();
+        prop_assert_eq!(newest, matches.iter().rev().take(20).map(|it| it.bytes_up).collect::<Vec<_>>());
+
+        let mut sums = std::collections::BTreeMap::new();
+        matches.iter().for_each(|it| *sums.entry((it.bytes_up / 3600, it.service.to_string(), it.user.is_some())).or_insert(0) += it.bytes_down);
+        let grouping = Grouping { by: vec![Field::Service, Field::User], every: Some(HOUR), measure: Some(Measure::Sum(Field::BytesDown)) };
+        let rows = ask(&store, &text, Some(grouping)).rows;
+        prop_assert!(rows.is_sorted_by_key(|row| row["time"].as_str()));
+        let hour = |row: &serde_json::Map<_, Value>| ((farspan_wire::filter::time(row["time"].as_str().unwrap()).unwrap() - DAWN) / HOUR) as u64;
+        let answered = rows.iter().map(|row| ((hour(row), row["service"].as_str().unwrap().into(), row["user"].is_string()), row["sum"]["estimate"].as_u64().unwrap()));
+        prop_assert_eq!(answered.collect::<std::collections::BTreeMap<_, _>>(), sums);
+    }
+}

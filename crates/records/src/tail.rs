@@ -1,0 +1,100 @@
+//! The live tail. Each reader's records are filtered first, and then sampled down to its rate.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use farspan_model::Field;
+use farspan_wire::filter::Filter;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use crate::queue::Queue;
+use crate::{Block, block};
+
+pub const DEFAULT_RATE: u32 = 20;
+pub const MAX_RATE: u32 = 1000;
+const MAX_READERS: usize = 32;
+const TICK: Duration = Duration::from_millis(200);
+/// A reader that has had a quiet spell gets this many seconds' worth at once.
+const BURST: f64 = 5.0;
+
+pub(crate) struct Tail {
+    pub queue: Queue,
+    /// Its thread runs for as long as there are any.
+    readers: Mutex<Vec<Reader>>,
+}
+
+struct Reader {
+    filter: Filter,
+    rate: f64,
+    allowance: f64,
+    lines: mpsc::Sender<String>,
+}
+
+impl Tail {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self { queue: Queue::new(capacity), readers: Mutex::default() })
+    }
+
+    /// Records as JSON, at most `rate` a second, until the receiver is dropped.
+    pub fn follow(self: &Arc<Self>, filter: Filter, rate: u32) -> Result<mpsc::Receiver<String>> {
+        let (mut readers, rate) = (self.readers.lock(), f64::from(rate.clamp(1, MAX_RATE)));
+        ensure!(readers.len() < MAX_READERS, "this node has its limit of {MAX_READERS} tails");
+        if readers.is_empty() {
+            let own = self.clone();
+            std::thread::Builder::new().name("tail".into()).spawn(move || while own.serve() {})?;
+        }
+        let (lines, receiver) = mpsc::channel((BURST * rate) as usize);
+        readers.push(Reader { filter, rate, allowance: BURST * rate, lines });
+        self.queue.set_open(true);
+        Ok(receiver)
+    }
+
+    /// Hands on what waits.
+    pub fn flush(&self) {
+        let mut readers = self.readers.lock();
+        self.queue
+            .take()
+            .inspect(|block| readers.iter_mut().for_each(|reader| reader.offer(block)));
+    }
+
+    /// Returns whether any reader is left.
+    fn serve(&self) -> bool {
+        let start = Instant::now();
+        self.queue.gather(TICK);
+        self.flush();
+        let mut readers = self.readers.lock();
+        readers.retain(|reader| !reader.lines.is_closed());
+        readers.iter_mut().for_each(|it| {
+            it.allowance =
+                (it.allowance + it.rate * start.elapsed().as_secs_f64()).min(BURST * it.rate)
+        });
+        if readers.is_empty() {
+            self.queue.set_open(false);
+            self.queue.take();
+        }
+        !readers.is_empty()
+    }
+}
+
+impl Reader {
+    fn offer(&mut self, block: &Block) {
+        let matches = block.select(&self.filter);
+        // Every record must have some chance, or the weights could not make up for it.
+        let room = (self.allowance as usize).min(self.lines.capacity()).max(1);
+        let mut kept = fastrand::choose_multiple(matches.iter().copied(), room);
+        kept.sort_unstable();
+        self.allowance = (self.allowance - kept.len() as f64).max(0.0);
+        for &row in &kept {
+            let mut record = block::to_json(&block.row(row));
+            if kept.len() < matches.len() {
+                let weight = block.number(Field::Weight, row) as f64 * matches.len() as f64
+                    / kept.len() as f64;
+                record.insert(Field::Weight.word().into(), ((weight * 1e3).round() / 1e3).into());
+            }
+            // A reader that takes nothing at all misses records.
+            let _ = self.lines.try_send(serde_json::Value::from(record).to_string());
+        }
+    }
+}
