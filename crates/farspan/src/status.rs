@@ -29,6 +29,7 @@ pub struct Status {
     /// Those of other nodes on this one, held or not.
     #[serde(default)]
     pub claims: Vec<ClaimStatus>,
+    #[serde(default)]
     pub records: farspan_records::Status,
 }
 

@@ -10,7 +10,7 @@ use clap::{Parser, value_parser};
 use farspan_flow::FarEnd;
 use farspan_mesh::{Incoming, Mesh};
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
-use farspan_records::tail::{DEFAULT_RATE, MAX_RATE};
+use farspan_records::tail::{DEFAULT_RATE, MAX_RATE, MIN_RATE};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_wire::requests::Tail;
 use serde::{Deserialize, Serialize};
@@ -39,7 +39,7 @@ pub struct Watch {
     #[arg(long, value_name = "NAME")]
     pub node: Option<String>,
     /// The most flows a second from each node; more are sampled, and get weights
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_RATE, value_parser = value_parser!(u32).range(1..=i64::from(MAX_RATE)))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_RATE, value_parser = value_parser!(u32).range(i64::from(MIN_RATE)..=i64::from(MAX_RATE)))]
     pub rate: u32,
 }
 
@@ -134,7 +134,7 @@ async fn read_for_ever(
 ) {
     let mut told = None;
     loop {
-        let Err(error) = read(&mesh, &name, &request, &lines).await else { continue };
+        let Err(error) = read(&mesh, &name, &request, &lines, &mut told).await else { continue };
         let ending = error
             .downcast_ref::<std::io::Error>()
             .and_then(|error| error.get_ref()?.downcast_ref::<Ending>());
@@ -155,6 +155,7 @@ async fn read(
     name: &NodeName,
     request: &Tail,
     lines: &mpsc::Sender<String>,
+    told: &mut Option<String>,
 ) -> Result<()> {
     let channel = mesh.open(name, Protocol::Tcp, request, CONNECT_TIMEOUT).await?;
     let (retirement, mut stream) = (channel.retirement(), BufReader::new(channel.into_io()));
@@ -166,6 +167,7 @@ async fn read(
             // A node speaks for itself alone.
             record.insert("node".into(), name.as_str().into());
             record.remove("notice");
+            *told = None;
             lines.send(Value::from(record).to_string()).await?;
         }
     };

@@ -241,7 +241,12 @@ impl Worker {
         };
         let plan = self.load().inspect_err(unread)?.1;
         self.share_with.lock().clone_from(&plan.records.share_with);
-        self.recorder.configure(records_settings(&plan).inspect_err(unread)?);
+        match records_settings(&plan) {
+            Ok(settings) => self.recorder.configure(settings),
+            Err(why) => {
+                error!("worker {} keeps its settings for records: {why:#}", std::process::id())
+            }
+        }
         self.node.enforce(&plan).await.inspect_err(unread)
     }
 

@@ -9,7 +9,7 @@ use fastrand::Rng;
 /// Past this many, further streams count as one.
 const MAX_STREAMS: usize = 1024;
 /// Standard deviations for 95%, and for the 97.5% of each half of a mean.
-const Z_95: f64 = 1.96;
+pub const Z_95: f64 = 1.96;
 const Z_97_5: f64 = 2.2414;
 
 /// A buffer that keeps every item until it is full, and then thins its longest stream, so that a

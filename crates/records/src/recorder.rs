@@ -24,7 +24,7 @@ const CAPACITY: usize = 65_536;
 /// Between two writes to the journal. A killed worker loses no more than this.
 const WRITE_PAUSE: Duration = Duration::from_millis(500);
 const KEEP_PAUSE: Duration = Duration::from_secs(60);
-/// What a worker that ends waits for ClickHouse.
+/// What a worker that ends waits for ClickHouse, and for its journal to be sealed.
 const FAREWELL: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
@@ -135,9 +135,7 @@ impl Recorder {
     pub async fn close(&self) {
         self.tail.flush();
         let scribe = self.scribe.clone().filter(|scribe| scribe.queue.is_open());
-        let seal = tokio::task::spawn_blocking(move || {
-            scribe.map(|scribe| scribe.write(true) && scribe.upkeep.note(scribe.store.seal()))
-        });
+        let seal = tokio::task::spawn_blocking(move || scribe.map(Scribe::close));
         if !tokio::time::timeout(FAREWELL, self.exporter.flush()).await.unwrap_or(false) {
             tracing::warn!("the last records have not reached ClickHouse");
         }
@@ -218,10 +216,22 @@ impl Scribe {
         is_written
     }
 
+    /// A reader can hold up the sealing for ever. The next worker then does it.
+    fn close(self: Arc<Self>) {
+        let (sealed, wait) = std::sync::mpsc::sync_channel(1);
+        if self.write(true)
+            && thread::Builder::new()
+                .spawn(move || sealed.send(self.upkeep.note(self.store.seal())))
+                .is_ok()
+        {
+            let _ = wait.recv_timeout(FAREWELL);
+        }
+    }
+
     fn keep(&self) {
         thread::park_timeout(KEEP_PAUSE);
-        let Some(bounds) = *self.bounds.lock() else { return };
-        let kept = self.store.keep(bounds, SystemTime::now());
+        let bounds = *self.bounds.lock();
+        let kept = bounds.map_or(Ok(None), |bounds| self.store.keep(bounds, SystemTime::now()));
         self.upkeep.note(kept.map(|bytes| {
             bytes.into_iter().for_each(|bytes| self.stored_bytes.store(bytes, Relaxed))
         }));

@@ -13,6 +13,8 @@ use crate::queue::Queue;
 use crate::{Block, block};
 
 pub const DEFAULT_RATE: u32 = 20;
+/// A record for each tick.
+pub const MIN_RATE: u32 = 5;
 pub const MAX_RATE: u32 = 1000;
 const MAX_READERS: usize = 32;
 const TICK: Duration = Duration::from_millis(200);

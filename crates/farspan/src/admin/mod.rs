@@ -47,7 +47,7 @@ const ON_EVERY_REPLY: [(&str, &str); 4] = [
 /// For a stranger's request and its reply. A connection carries no more than one.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 16 << 10;
-/// Past this, a new client takes the place of the oldest, so that idle ones cannot keep a monitor out.
+/// Past this, a new client takes the place of the oldest stranger, so that idle ones cannot keep a monitor out.
 const MAX_CLIENTS: usize = 256;
 
 /// Serves until the worker has a successor.
@@ -55,7 +55,7 @@ pub fn start(mut bound: Bound, worker: Arc<Worker>) -> std::io::Result<impl Futu
     let listener = TcpListener::from_std(bound.sockets.remove(0).into())?;
     Ok(async move {
         let (mut phase, mut clients) = (worker.node.phase.subscribe(), JoinSet::new());
-        let mut oldest_first = VecDeque::<AbortHandle>::new();
+        let mut oldest_first = VecDeque::<(AbortHandle, Arc<AtomicBool>)>::new();
         let accept = async {
             loop {
                 let Ok((stream, _)) = listener.accept().await else {
@@ -64,11 +64,19 @@ pub fn start(mut bound: Bound, worker: Arc<Worker>) -> std::io::Result<impl Futu
                     continue;
                 };
                 while clients.try_join_next().is_some() {}
-                oldest_first.retain(|client| !client.is_finished());
+                oldest_first.retain(|(client, _)| !client.is_finished());
                 if oldest_first.len() == MAX_CLIENTS {
-                    oldest_first.pop_front().inspect(AbortHandle::abort);
+                    let stranger =
+                        oldest_first.iter().position(|(_, is_trusted)| !is_trusted.load(Relaxed));
+                    oldest_first
+                        .remove(stranger.unwrap_or(0))
+                        .inspect(|(client, _)| client.abort());
                 }
-                oldest_first.push_back(clients.spawn(converse(stream, worker.clone())));
+                let is_trusted = Arc::<AtomicBool>::default();
+                oldest_first.push_back((
+                    clients.spawn(converse(stream, worker.clone(), is_trusted.clone())),
+                    is_trusted,
+                ));
             }
         };
         tokio::select! {
@@ -80,11 +88,8 @@ pub fn start(mut bound: Bound, worker: Arc<Worker>) -> std::io::Result<impl Futu
     })
 }
 
-async fn converse(stream: TcpStream, worker: Arc<Worker>) {
-    let (_, is_trusted) = (
-        farspan_sys::tcp::allow_clean_close(&socket2::SockRef::from(&stream)),
-        AtomicBool::new(false),
-    );
+async fn converse(stream: TcpStream, worker: Arc<Worker>, is_trusted: Arc<AtomicBool>) {
+    let _ = farspan_sys::tcp::allow_clean_close(&socket2::SockRef::from(&stream));
     let service =
         service_fn(async |request| {
             let mut reply = answer(&worker, request, &is_trusted).await;

@@ -7,6 +7,7 @@ use crate::rig::HUB;
 use crate::store::*;
 use crate::traffic::*;
 
+const DEAD: &str = "[[forward]]\nname = 'dead'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:1'";
 const ADMIN: &str = "[admin]\nlisten = '127.0.0.1:9180'";
 
 #[test]
@@ -14,11 +15,14 @@ fn the_page_passes_its_tests_in_chromium() {
     sandbox::test(|| {
         let load = Load::start();
         let services = services(&load, "<img src=x onerror=alert(1)>\"'");
-        let dead = "[[forward]]\nname = 'dead'\nlisten = '127.0.0.1:8081'\nto = '127.0.0.1:1'";
-        let mut ams = Node::new("ams", &format!("[mesh]\n{HUB}\n{ADMIN}\n{services}{dead}"));
+
+        let mut ams = Node::new("ams", &format!("[mesh]\n{HUB}\n{ADMIN}\n{services}{DEAD}"));
         let mut fra = Node::new("fra", "[mesh]");
         form_mesh(&mut ams, &mut fra);
-        let _empty = Node::running("new", "[admin]\nlisten = '127.0.0.1:9181'\ntoken = 't0ken'");
+        let _empty = Node::running(
+            "new",
+            &format!("[admin]\nlisten = '127.0.0.1:9181'\ntoken = 't0ken'\n{DEAD}"),
+        );
         visit("127.0.0.1", address(WEB), 20, 1000);
         expect_refusal(ams.address("dead"));
         visit_as_user();
@@ -38,7 +42,7 @@ fn the_page_passes_its_tests_in_chromium() {
 #[test]
 fn another_site_cannot_have_a_browser_read_the_api() {
     sandbox::test(|| {
-        let _node = Node::running("ams", ADMIN);
+        let _node = Node::running("ams", &format!("{ADMIN}\n{DEAD}"));
         let status = |path: &str, header: &str| {
             let url = format!("http://127.0.0.1:9180/api/{path}");
             run(tool("curl").args([

@@ -192,10 +192,17 @@ fn a_damaged_file_is_named_and_the_rest_is_counted() {
         let mut node = Node::running("ams", &services(&load, "ci"));
         visit("127.0.0.2", address(WEB), 5, 10);
         stop(&mut node);
+        node.start();
+        // As a suspended query does, which must not keep the node from ending.
+        let reader = fs::File::open(node.path("state/flows")).unwrap();
+        reader.lock_shared().unwrap();
+        visit("127.0.0.2", address(WEB), 2, 10);
+        stop(&mut node);
+        drop(reader);
         let file = sealed_files(&node).remove(0);
         fs::write(&file, &fs::read(&file).unwrap()[..100]).unwrap();
         node.start();
-        visit("127.0.0.2", address(WEB), 7, 10);
+        visit("127.0.0.2", address(WEB), 5, 10);
         await_count(&node, 7);
         let warning = node.cli("query --count").stderr;
         assert!(warning.contains(file.file_name().unwrap().to_str().unwrap()), "{warning}");

@@ -39,7 +39,7 @@ pub fn recording() -> Vec<Finding> {
     );
     let tail = node.background("tail --json");
     tail.says("Waiting");
-    let lag = |turn| {
+    let lag = |turn: u64| {
         std::thread::sleep(Duration::from_millis(37 * turn));
         let flow = std::net::TcpStream::connect(ADDRESS).unwrap();
         let (client, start) = (format!("\"{}\"", flow.local_addr().unwrap()), Instant::now());

@@ -1,5 +1,6 @@
 //! Blocks as Parquet, on disk and on the way to ClickHouse. The library writes no checksums, so a
-//! file's metadata lists one for each column chunk, beside the version of the format.
+//! file's metadata lists one for each column chunk, beside the version of the format. The footer's own
+//! is in the four bytes before it, which other readers never look at.
 
 mod read;
 mod write;
@@ -14,3 +15,8 @@ const VERSION_KEY: &str = "farspan.version";
 const CHECKSUMS_KEY: &str = "farspan.crc32c";
 /// Large enough to compress well, and small enough to prune by and to hold in memory.
 pub(crate) const GROUP_ROWS: usize = 128 << 10;
+
+/// From the last bytes of a file, which count as part of it.
+fn footer_length(&[a, b, c, d, ..]: &[u8; 8]) -> usize {
+    u32::from_le_bytes([a, b, c, d]) as usize + 8
+}

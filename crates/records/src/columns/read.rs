@@ -19,7 +19,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::file::statistics::Statistics;
 
-use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY};
+use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY, footer_length};
 use crate::Block;
 use crate::block::{Column, NULL};
 
@@ -41,10 +41,11 @@ struct Chunk(u64, Bytes);
 
 impl Table {
     pub fn open(source: Source) -> Result<Self> {
-        let metadata = guarded(|| match &source {
-            Source::File(file) => Ok(ParquetMetaDataReader::new().parse_and_finish(file)?),
-            Source::Memory(bytes) => Ok(ParquetMetaDataReader::new().parse_and_finish(bytes)?),
-        })?;
+        let length = source.last(8)?.last_chunk().map_or(0, footer_length);
+        let mut footer = source.last(4 + length as u64)?;
+        ensure!(footer.get_u32_le() == crc32c::crc32c(&footer), "the footer's checksum is wrong");
+        let metadata =
+            guarded(|| Ok(ParquetMetaDataReader::decode_metadata(&footer[..length - 8])?))?;
         let file = metadata.file_metadata();
         let value =
             |key| file.key_value_metadata()?.iter().find(|entry| entry.key == key)?.value.clone();
@@ -147,14 +148,7 @@ impl Table {
         let (columns, rows) = (self.metadata.row_group(group).columns(), self.rows(group));
         let chunk = columns.get(place).context("it is missing")?;
         let ((start, length), at) = (chunk.byte_range(), 8 * (group * columns.len() + place));
-        let bytes = match &self.source {
-            Source::Memory(bytes) => bytes.get_bytes(start, length as usize)?,
-            Source::File(file) => {
-                ensure!(length <= file.metadata()?.len(), "it is longer than the file");
-                let mut bytes = vec![0; length as usize];
-                file.read_exact_at(&mut bytes, start).map(|()| bytes)?.into()
-            }
-        };
+        let bytes = self.source.read(start, length)?;
         ensure!(
             self.checksums.get(at..at + 8) == Some(&format!("{:08x}", crc32c::crc32c(&bytes))),
             "the checksum is wrong"
@@ -176,6 +170,30 @@ impl Table {
         numbers.extend(flags.into_iter().map(i64::from));
         ensure!(levels.len() == rows, "it is cut short");
         Ok(Column::Numbers(spread(numbers, &levels, NULL)))
+    }
+}
+
+impl Source {
+    fn length(&self) -> Result<u64> {
+        Ok(match self {
+            Self::File(file) => file.metadata()?.len(),
+            Self::Memory(bytes) => bytes.len() as u64,
+        })
+    }
+
+    fn last(&self, length: u64) -> Result<Bytes> {
+        self.read(self.length()?.saturating_sub(length), length)
+    }
+
+    fn read(&self, start: u64, length: u64) -> Result<Bytes> {
+        ensure!(start.saturating_add(length) <= self.length()?, "it is cut short");
+        Ok(match self {
+            Self::Memory(bytes) => bytes.slice(start as usize..(start + length) as usize),
+            Self::File(file) => {
+                let mut bytes = vec![0; length as usize];
+                file.read_exact_at(&mut bytes, start).map(|()| bytes)?.into()
+            }
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farspan_model::{Field, FieldKind};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::column::writer::ColumnWriter;
@@ -13,7 +13,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
-use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY};
+use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY, footer_length};
 use crate::Block;
 use crate::block::NULL;
 
@@ -86,7 +86,10 @@ impl<W: Write> TableWriter<W> {
         self.writer
             .append_key_value_metadata(KeyValue::new(VERSION_KEY.into(), VERSION.to_string()));
         self.writer.append_key_value_metadata(KeyValue::new(CHECKSUMS_KEY.into(), self.checksums));
-        self.out.write_all(&self.writer.into_inner()?)?;
+        let rest = self.writer.into_inner()?;
+        let length = rest.last_chunk().map(footer_length).context("the file has no footer")?;
+        let (before, footer) = rest.split_at(rest.len() - length);
+        self.out.write_all(&[before, &crc32c::crc32c(footer).to_le_bytes(), footer].concat())?;
         Ok(self.out)
     }
 

@@ -6,7 +6,7 @@ pub(crate) mod sql;
 
 use std::time::Duration;
 
-use farspan_logic::sampling::{Estimate, Total};
+use farspan_logic::sampling::{Estimate, Total, Z_95};
 use farspan_model::{Field, FieldKind, ParseError};
 use farspan_wire::filter::{Filter, Test};
 use serde::Serialize;
@@ -74,6 +74,17 @@ impl Query {
     }
 }
 
+impl Totals {
+    /// Where a sample of this share has no match. The count may yet be 3 ÷ share, and a sum anything.
+    pub fn unseen(share: f64) -> Self {
+        if share == 1.0 {
+            return Self::default();
+        }
+        let count = Total { sum: 0.0, variance: (3.0 / share / Z_95).powi(2) };
+        Self { count, sum: Total { sum: 0.0, variance: f64::INFINITY }, measured: count }
+    }
+}
+
 impl Grouping {
     /// The row of a group whose cells are its bucket, if there are buckets, and then those of `by`.
     pub(crate) fn row(&self, cells: &[Cell], totals: Totals) -> Map<String, Value> {
@@ -86,13 +97,13 @@ impl Grouping {
             .zip(cells)
             .map(|((name, field), cell)| (name.into(), cell.to_json(field)))
             .collect();
-        row.insert("count".into(), interval(totals.count.estimate(), 1.0));
+        row.insert("count".into(), interval(totals.count.estimate(), 1.0, 1.0));
         row.extend(self.measure.map(|measure| {
             let unit = if measure.field().kind() == FieldKind::Duration { 1e3 } else { 1.0 };
             match measure {
-                Measure::Sum(_) => ("sum".into(), interval(totals.sum.estimate(), unit)),
+                Measure::Sum(_) => ("sum".into(), interval(totals.sum.estimate(), unit, 1.0)),
                 Measure::Mean(_) => {
-                    ("mean".into(), interval(totals.sum.mean(totals.measured), unit))
+                    ("mean".into(), interval(totals.sum.mean(totals.measured), unit, 1e3 / unit))
                 }
             }
         }));
@@ -141,13 +152,13 @@ impl Answer {
 pub(crate) fn record_row(cells: &[Cell]) -> Map<String, Value> {
     let (mut row, mut count) = (crate::block::to_json(cells), Total::default());
     count.add(1.0, row.get(Field::Weight.word()).and_then(Value::as_f64).unwrap_or(1.0));
-    row.insert("count".into(), interval(count.estimate(), 1.0));
+    row.insert("count".into(), interval(count.estimate(), 1.0, 1.0));
     row
 }
 
-/// A bound that is not a number is null.
-fn interval(Estimate { estimate, lower, upper }: Estimate, unit: f64) -> Value {
-    let number = |value: f64| match value.round() / unit {
+/// Rounded to `1 / parts`, and then given in `unit`. A bound that is not a number is null.
+fn interval(Estimate { estimate, lower, upper }: Estimate, unit: f64, parts: f64) -> Value {
+    let number = |value: f64| match (value * parts).round() / (unit * parts) {
         value if value.fract() == 0.0 => json!(value as u64),
         value => json!(value),
     };

@@ -13,7 +13,7 @@ use farspan_wire::filter::Filter;
 use parking_lot::Mutex;
 
 use super::groups::{Groups, MAX_GROUPS};
-use super::{Answer, Grouping, Query, record_row};
+use super::{Answer, Grouping, Query, Totals, record_row};
 use crate::columns::{Source, Table};
 use crate::store::{HOUR, Listing, Resolution, Segment, Store, frames};
 use crate::{Block, Cell};
@@ -71,7 +71,10 @@ impl Scan<'_> {
     /// Answers at a coarse resolution, and again at the finest that the time which that took leaves room for.
     fn refine(&self, grouping: &Grouping) -> Result<Answer> {
         let rows = self.hours().flatten().map(|segment| segment.rows).sum::<u64>() as f64;
-        let Some(patience) = self.query.patience else {
+        let mut named = grouping.by.clone();
+        self.query.filter.fields(&mut named);
+        // A sample has weights of its own.
+        let Some(patience) = self.query.patience.filter(|_| !named.contains(&Field::Weight)) else {
             return self.group(grouping, Resolution::Full);
         };
         let mut resolution = Resolution::ALL
@@ -120,7 +123,7 @@ impl Scan<'_> {
         );
         let mut rows = groups.finish(self.query.limit);
         if grouping.by.is_empty() && grouping.every.is_none() && rows.is_empty() {
-            rows.push(Default::default());
+            rows.push((Vec::new(), Totals::unseen(resolution.share())));
         }
         let rows = rows.into_iter().map(|(cells, totals)| grouping.row(&cells, totals));
         Ok(Answer { resolution: resolution.share(), ..Answer::exact(rows.collect()) })
@@ -214,8 +217,11 @@ impl Scan<'_> {
     fn segment(&self, segment: &Segment, resolution: Resolution) -> Vec<Part> {
         let [sample, full] =
             [resolution, Resolution::Full].map(|it| segment.path(&self.listing.folder, it));
-        let path = if sample.exists() { sample } else { full };
-        self.parts(&path, File::open(&path).map(Source::File).context("cannot open it"))
+        let open = |path| Table::open(Source::File(File::open(path).context("cannot open it")?));
+        match open(&sample) {
+            Ok(table) => self.parts(&sample, Ok(table)),
+            Err(_) => self.parts(&full, open(&full)),
+        }
     }
 
     fn journal(&self, path: &Path) -> Vec<Part> {
@@ -226,12 +232,15 @@ impl Scan<'_> {
             return Vec::new();
         };
         self.unless_damaged(path, (!is_damaged).then_some(()).context("a checksum is wrong"));
-        frames.into_iter().flat_map(|frame| self.parts(path, Ok(Source::Memory(frame)))).collect()
+        frames
+            .into_iter()
+            .flat_map(|frame| self.parts(path, Table::open(Source::Memory(frame))))
+            .collect()
     }
 
     /// The row groups that may have a match.
-    fn parts(&self, path: &Path, source: Result<Source>) -> Vec<Part> {
-        let Some(table) = self.unless_damaged(path, source.and_then(Table::open)) else {
+    fn parts(&self, path: &Path, table: Result<Table>) -> Vec<Part> {
+        let Some(table) = self.unless_damaged(path, table) else {
             return Vec::new();
         };
         let table = Arc::new((path.to_owned(), table));

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -38,10 +38,10 @@ impl Store {
     /// Seals every journal that has no writer.
     pub fn seal(&self) -> Result<()> {
         let journals = self.read()?.1.journals;
-        journals.iter().try_for_each(|path| {
-            self.seal_one(path)
-                .with_context(|| format!("cannot seal a journal in {}", self.folder.display()))
-        })
+        let seal = |path: &PathBuf| {
+            self.seal_one(path).with_context(|| format!("cannot seal {}", path.display()))
+        };
+        journals.iter().map(seal).fold(Ok(()), Result::and)
     }
 
     /// Evicts, seals and merges, as at `now`. Returns the bytes that the store then takes, unless
@@ -57,16 +57,19 @@ impl Store {
                 .with_context(|| format!("cannot tidy {}", self.folder.display()))
         };
         evict()?;
-        self.seal()?;
+        // What fails does not hold up the rest.
+        let mut outcome = self.seal();
         let segments = self.read()?.1.segments;
         for hour in segments.chunk_by(|one, next| one.hour == next.hour) {
             let is_over = (hour[0].hour + 1) * HOUR < millis(now - SETTLED);
             for run in runs(hour, is_over, MAX_ROWS.min(bounds.max_disk / 16 / ROW_BYTES)) {
-                self.merge(run)
-                    .with_context(|| format!("cannot merge files in {}", self.folder.display()))?;
+                outcome =
+                    outcome.and(self.merge(run).with_context(|| {
+                        format!("cannot merge files in {}", self.folder.display())
+                    }));
             }
         }
-        evict().map(Some)
+        outcome.and(evict()).map(Some)
     }
 
     fn seal_one(&self, path: &Path) -> Result<()> {

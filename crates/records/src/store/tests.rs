@@ -225,6 +225,13 @@ fn a_query_that_has_no_time_estimates_and_says_so() {
             ["count"]["lower"],
         600_000
     );
+    let count = |filter: &str| {
+        let filter = filter.parse().unwrap();
+        let query = Query { filter, ..query(Some(Grouping::default()), Duration::ZERO) };
+        store.answer(&query).unwrap().rows[0]["count"].clone()
+    };
+    assert_eq!(count("user == 'rare'"), json!({ "estimate": 0, "lower": 0, "upper": 30 }));
+    assert_eq!(count("weight == 1")["lower"], 600_000);
     assert!(store.answer(&query(None, Duration::ZERO)).unwrap().searched_since.is_string());
 }
 
