@@ -6,28 +6,43 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use farspan_lab::load::Load;
-use farspan_lab::{Node, farspan, peers, run, tool};
+use farspan_lab::{Node, farspan, on_core, peers, run, tool};
 use farspan_model::{Ending, FlowId, NodeName, Party, Protocol, Reason, Record, Target};
 use farspan_records::Block;
 use farspan_records::store::{Bounds, Journal, Store};
 use fastrand::Rng;
 
 use crate::Target::AtMost;
-use crate::one_node::{fresh, thousands};
+use crate::one_node::fresh;
 use crate::relays::{ADDRESS, ours};
-use crate::{Finding, figure, medians, percentile};
+use crate::{Finding, figure, percentile};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const BLOCK: u64 = 10_000;
 const BLOCKS_IN_A_JOURNAL: u64 = 10;
 
 pub fn recording() -> Vec<Finding> {
-    let measure =
-        |keys| fresh(|| thousands(&|to| ours(keys, to), |load| load.connections(ADDRESS, 32)));
-    let [on, off] = medians(15, [&|| measure(""), &|| measure("[records]\nstore = false")]);
+    // Both run at once, so that drift falls on them alike, and for long enough to seal a journal.
+    const TIME: Duration = Duration::from_secs(70);
+    let microseconds = |keys| {
+        fresh(|| {
+            let load = on_core(1, Load::start);
+            let relay = ours(keys, load.echo_origin());
+            let (meter, before) = (load.connections(ADDRESS, 32), relay.vitals().cpu_time());
+            let flows = meter.rate(TIME) * TIME.as_secs_f64();
+            let spent = relay.vitals().cpu_time() - before;
+            drop(load);
+            1e6 * spent.as_secs_f64() / flows
+        })
+    };
+    let [on, off] = std::thread::scope(|scope| {
+        ["", "[records]\nstore = false"]
+            .map(|keys| scope.spawn(move || microseconds(keys)))
+            .map(|it| it.join().unwrap())
+    });
     let cost = Finding::new(
         "new connections lost to the store",
-        100.0 * (1.0 - on / off),
+        100.0 * (1.0 - off / on),
         "%",
         AtMost(5.0),
     );
@@ -35,7 +50,10 @@ pub fn recording() -> Vec<Finding> {
     let load = Load::start();
     let node = Node::running(
         "bench",
-        &format!("[[forward]]\nlisten = '{ADDRESS}'\nto = '{}'", load.echo_origin()),
+        &format!(
+            "[[forward]]\nname = 'bench'\nlisten = '{ADDRESS}'\nto = '{}'",
+            load.echo_origin()
+        ),
     );
     let tail = node.background("tail --json");
     tail.says("Waiting");
@@ -48,7 +66,7 @@ pub fn recording() -> Vec<Finding> {
         start.elapsed().as_secs_f64() * 1000.0
     };
     vec![
-        cost.beside(format!("k/s: {} with it, {} without", figure(on), figure(off))),
+        cost.beside(format!("µs of CPU for each: {} with it, {} without", figure(on), figure(off))),
         Finding::new(
             "lag of the tail, worst of 20",
             percentile((0..20).map(lag).collect(), 100),
