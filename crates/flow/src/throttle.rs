@@ -16,7 +16,7 @@ use tokio::time::{Sleep, sleep_until};
 const BURST: Duration = Duration::from_millis(50);
 /// Every waiting stream should have had a turn within this.
 const ROUND: Duration = Duration::from_millis(25);
-const SMALLEST_TURN: usize = 512;
+const SMALLEST_TURN: u32 = 512;
 
 #[derive(Default)]
 pub(crate) struct Throttle {
@@ -29,14 +29,15 @@ pub(crate) struct Throttle {
 /// One stream's turn. The first is small and each is twice the last, so idle flows sit on little.
 struct Turn<'a> {
     throttle: &'a Throttle,
-    size: usize,
-    left: usize,
+    size: u32,
+    left: u32,
     /// Until the turn has come.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 /// One stream's turns at the service's throttle and the user's.
-pub(crate) struct Turns<'a>([Option<Turn<'a>>; 2]);
+/// Few have both, and every idle flow holds two of these.
+pub(crate) struct Turns<'a>(Turn<'a>, Option<Box<Turn<'a>>>);
 
 impl<'a> Turns<'a> {
     /// Makes `turns` those at the `throttles` that are now on.
@@ -46,26 +47,26 @@ impl<'a> Turns<'a> {
     ) {
         let current = turns
             .iter()
-            .flat_map(|turns| turns.0.iter().flatten())
+            .flat_map(|turns| [&turns.0].into_iter().chain(turns.1.as_deref()))
             .map(|turn| ptr::from_ref(turn.throttle));
         if !current.eq(throttles().map(ptr::from_ref)) {
             let mut new =
                 throttles().map(|throttle| Turn { throttle, size: 0, left: 0, timer: None });
-            *turns = new.next().map(|first| Box::new(Self([Some(first), new.next()])));
+            *turns = new.next().map(|first| Box::new(Self(first, new.next().map(Box::new))));
         }
     }
 
     /// How many bytes may move now, above zero.
     pub fn poll_left(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
-        let [one, other] = self
-            .0
-            .each_mut()
-            .map(|turn| turn.as_mut().map_or(Poll::Ready(usize::MAX), |turn| turn.poll_left(cx)));
-        Poll::Ready(ready!(one).min(ready!(other)))
+        let [one, other] = [Some(&mut self.0), self.1.as_deref_mut()]
+            .map(|turn| turn.map_or(Poll::Ready(u32::MAX), |turn| turn.poll_left(cx)));
+        Poll::Ready(ready!(one).min(ready!(other)) as usize)
     }
 
     pub fn spend(&mut self, bytes: usize) {
-        self.0.iter_mut().flatten().for_each(|turn| turn.left = turn.left.saturating_sub(bytes));
+        for turn in [&mut self.0].into_iter().chain(self.1.as_deref_mut()) {
+            turn.left = turn.left.saturating_sub(bytes as u32);
+        }
     }
 }
 
@@ -93,15 +94,15 @@ impl Throttle {
 }
 
 impl Turn<'_> {
-    fn poll_left(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+    fn poll_left(&mut self, cx: &mut Context<'_>) -> Poll<u32> {
         let Throttle { rate, bucket, waiting } = self.throttle;
         if self.left == 0 {
             let share = rate.load(Relaxed) as f64 * ROUND.as_secs_f64()
                 / (waiting.load(Relaxed) + 1) as f64;
-            self.size = (2 * self.size).min(share as usize).max(SMALLEST_TURN);
+            self.size = self.size.saturating_mul(2).min(share as u32).max(SMALLEST_TURN);
             self.left = self.size;
             let now = Instant::now();
-            let due = bucket.lock().reserve(now, self.throttle.cost(self.size), BURST);
+            let due = bucket.lock().reserve(now, self.throttle.cost(self.size as usize), BURST);
             if due > now {
                 waiting.fetch_add(1, Relaxed);
                 self.timer = Some(Box::pin(sleep_until(due.into())));
@@ -124,6 +125,6 @@ impl Turn<'_> {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.stop_waiting();
-        self.throttle.bucket.lock().refund(self.throttle.cost(self.left));
+        self.throttle.bucket.lock().refund(self.throttle.cost(self.left as usize));
     }
 }

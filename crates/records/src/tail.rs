@@ -41,7 +41,7 @@ impl Tail {
 
     /// Records as JSON, at most `rate` a second, until the receiver is dropped.
     pub fn follow(self: &Arc<Self>, filter: Filter, rate: u32) -> Result<mpsc::Receiver<String>> {
-        let (mut readers, rate) = (self.readers.lock(), f64::from(rate.clamp(1, MAX_RATE)));
+        let (mut readers, rate) = (self.readers.lock(), f64::from(rate.clamp(MIN_RATE, MAX_RATE)));
         ensure!(readers.len() < MAX_READERS, "this node has its limit of {MAX_READERS} tails");
         if readers.is_empty() {
             let own = self.clone();

@@ -17,6 +17,7 @@ use crate::one_node::fresh;
 use crate::relays::{ADDRESS, ours};
 use crate::{Finding, figure, percentile};
 
+const FORWARD: &str = "[[forward]]\nname = 'bench'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:1'";
 const DAY: Duration = Duration::from_secs(86_400);
 const BLOCK: u64 = 10_000;
 const BLOCKS_IN_A_JOURNAL: u64 = 10;
@@ -148,8 +149,10 @@ pub fn query() -> Vec<Finding> {
 }
 
 pub fn dashboard() -> Vec<Finding> {
-    let mut node =
-        Node::new("ams", "[admin]\nlisten = '127.0.0.1:9180'\n[records]\nmax_disk = '100GiB'");
+    let mut node = Node::new(
+        "ams",
+        &format!("{FORWARD}\n[admin]\nlisten = '127.0.0.1:9180'\n[records]\nmax_disk = '100GiB'"),
+    );
     fill(&node.path("state"), 100_000_000);
     node.start();
     let questions = [
