@@ -142,7 +142,8 @@ impl Buffers {
             frame: vec![0; MAX_FRAME],
             segments: vec![vec![0; MTU.into()]; BATCH],
             // The library coalesces into a buffer only if it has this much to spare.
-            outgoing: (0..BATCH).map(|_| Vec::with_capacity(2 * MAX_FRAME)).collect(),
+            // Nothing but this capacity keeps the library from joining more than IP can carry.
+            outgoing: (0..BATCH).map(|_| Vec::with_capacity(MAX_FRAME)).collect(),
             table: GROTable::default(),
         }
     }
