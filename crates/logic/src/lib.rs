@@ -1,15 +1,18 @@
 //! State machines with no I/O and no clock. Time is an argument, so a test of an hour takes
 //! no wait.
 
+pub mod anomaly;
 pub mod balance;
 pub mod congestion;
 pub mod flight;
+pub mod flood;
 pub mod fragments;
 pub mod health;
 pub mod lanes;
 pub mod limits;
 pub mod link;
 pub mod memory;
+pub mod prefixes;
 pub mod pulse;
 pub mod ration;
 pub mod routing;

@@ -29,6 +29,7 @@ impl Ending {
         let is_policy = matches!(
             self.reason,
             Denied
+                | Blocked
                 | ClientLimit
                 | RateLimit
                 | UnknownSni
@@ -90,15 +91,16 @@ words! {
         Closed = "closed",
         Upgraded = "upgraded",
         Denied = "denied",
+        Blocked = "blocked",
         ClientLimit = "client_limit",
         RateLimit = "rate_limit",
         BadHandshake = "bad_handshake",
         HandshakeTimeout = "handshake_timeout",
         UnknownSni = "unknown_sni",
-Unauthorized = "unauthorized",
-TargetDenied = "target_denied",
-AddressProhibited = "address_prohibited",
-BadRequest = "bad_request",
+        Unauthorized = "unauthorized",
+        TargetDenied = "target_denied",
+        AddressProhibited = "address_prohibited",
+        BadRequest = "bad_request",
         TlsError = "tls_error",
         ConnectionRefused = "connection_refused",
         ConnectionTimeout = "connection_timeout",
@@ -106,9 +108,9 @@ BadRequest = "bad_request",
         DnsError = "dns_error",
         DnsTimeout = "dns_timeout",
         BadResponse = "bad_response",
-LoopDetected = "loop_detected",
-RelayError = "relay_error",
-NotExposed = "not_exposed",
+        LoopDetected = "loop_detected",
+        RelayError = "relay_error",
+        NotExposed = "not_exposed",
         UnknownNode = "unknown_node",
         NodeDown = "node_down",
         TrunkLost = "trunk_lost",
@@ -142,6 +144,7 @@ words! {
         Bandwidth = "bandwidth",
         BadHeader = "bad_header",
         FlowEnded = "flow_ended",
+        Blocked = "blocked",
     }
 }
 

@@ -15,6 +15,7 @@ mod record;
 mod relay;
 mod rule;
 mod server_name;
+mod signature;
 mod target;
 pub mod units;
 
@@ -32,6 +33,7 @@ pub use record::{FlowId, Protocol, Record};
 pub use relay::{HttpVersion, RelayUrl, Scheme};
 pub use rule::{AddressRule, Grant, Rule, Rules, Trust};
 pub use server_name::{NameRoutes, NameRule};
+pub use signature::{Ja4, Lead, ShieldMode, Sighting, Signature, Stage};
 pub use target::{Balance, Target};
 
 /// Why some text is not the value it should be, in words for the person who typed it.
@@ -90,4 +92,26 @@ macro_rules! serialize_as_display {
         }
     )*};
 }
-serialize_as_display!(Authority, FlowId, NodeName, Party, Protocol, Reason, Target);
+serialize_as_display!(
+    Authority, FlowId, Ja4, Lead, NodeName, Party, Protocol, Reason, ShieldMode, Stage, Target
+);
+
+/// Deserialises each listed type from a string, by its function.
+macro_rules! deserialize_with {
+    ($($type:ty: $parse:expr),*) => {$(
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let parse: fn(&str) -> Option<Self> = $parse;
+                parse(&String::deserialize(deserializer)?)
+                    .ok_or_else(|| serde::de::Error::custom(concat!("not a ", stringify!($type))))
+            }
+        }
+    )*};
+}
+deserialize_with!(
+    Ja4: Ja4::new,
+    Lead: Lead::parse,
+    NodeName: |text| text.parse().ok(),
+    ShieldMode: ShieldMode::from_word,
+    Stage: Stage::from_word
+);

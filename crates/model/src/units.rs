@@ -53,6 +53,12 @@ pub struct Rate {
     pub period: Duration,
 }
 
+impl Rate {
+    pub fn per_second(self) -> f64 {
+        f64::from(self.count) / self.period.as_secs_f64()
+    }
+}
+
 /// Parses `20/s`, `100/m`, `5/10s` and the like.
 pub fn parse_rate(text: &str) -> Result<Rate, ParseError> {
     let rate = text.split_once('/').and_then(|(count, period)| {

@@ -11,7 +11,9 @@ pub const MAX_HELLO: usize = 16 << 10;
 const HANDSHAKE: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: [u8; 2] = [0, 0];
+const SIGNATURE_ALGORITHMS: [u8; 2] = [0, 13];
 const ALPN: [u8; 2] = [0, 16];
+const SUPPORTED_VERSIONS: [u8; 2] = [0, 43];
 /// RFC 8737 §6.2.
 pub const ACME_ALPN: &[u8] = b"acme-tls/1";
 
@@ -21,8 +23,21 @@ const INVALID: Malformed = Malformed("its ClientHello is not valid");
 pub struct Hello {
     /// In lower case, and printable.
     pub server_name: Option<Box<str>>,
+    /// The first protocol that it offers, or nothing.
+    pub alpn: Vec<u8>,
+    /// The highest that it offers.
+    pub version: u16,
+    /// These three are in the client's order, without GREASE (RFC 8701).
+    pub ciphers: Vec<u16>,
+    pub extensions: Vec<u16>,
+    pub signature_algorithms: Vec<u16>,
+}
+
+impl Hello {
     /// A CA is asking for the answer to its challenge.
-    pub is_acme: bool,
+    pub fn is_acme(&self) -> bool {
+        self.alpn == ACME_ALPN
+    }
 }
 
 /// Reads the start of a stream. It yields nothing if the stream is not TLS at all.
@@ -63,13 +78,14 @@ pub fn parse(input: &[u8]) -> Result<Parsed<Option<Hello>>, Malformed> {
 
 fn fields(mut body: &[u8]) -> Option<Hello> {
     // The version and the random, then the session, the cipher suites and the compression methods.
-    body.split_off(..34)?;
-    [1, 2, 1].into_iter().try_for_each(|width| vector(&mut body, width).map(drop))?;
-    let mut hello = Hello::default();
+    let version = u16::from_be_bytes(*body.split_off(..34)?.first_chunk()?);
+    let (_, ciphers, _) = (vector(&mut body, 1)?, vector(&mut body, 2)?, vector(&mut body, 1)?);
+    let mut hello = Hello { version, ciphers: codes(ciphers).collect(), ..Hello::default() };
     let mut extensions = if body.is_empty() { body } else { vector(&mut body, 2)? };
     while !extensions.is_empty() {
         let kind = extensions.split_off(..2)?;
         let mut data = vector(&mut extensions, 2)?;
+        hello.extensions.extend(codes(kind));
         if kind == SERVER_NAME {
             // RFC 6066 §3. With two names, this node and the server might each read another.
             let mut list = vector(&mut data, 2)?.strip_prefix(&[0])?;
@@ -81,10 +97,19 @@ fn fields(mut body: &[u8]) -> Option<Hello> {
                 return None;
             }
         } else if kind == ALPN {
-            hello.is_acme = vector(&mut vector(&mut data, 2)?, 1)? == ACME_ALPN;
+            hello.alpn = vector(&mut vector(&mut data, 2)?, 1)?.into();
+        } else if kind == SIGNATURE_ALGORITHMS {
+            hello.signature_algorithms = codes(data.get(2..).unwrap_or_default()).collect();
+        } else if kind == SUPPORTED_VERSIONS {
+            hello.version = codes(data.get(1..).unwrap_or_default()).max().unwrap_or(version);
         }
     }
     Some(hello)
+}
+
+fn codes(list: &[u8]) -> impl Iterator<Item = u16> {
+    let is_grease = |[high, low]: [u8; 2]| high == low && low & 0x0f == 0x0a;
+    list.as_chunks().0.iter().copied().filter(move |&code| !is_grease(code)).map(u16::from_be_bytes)
 }
 
 /// Takes a run of bytes whose length comes first, in `width` bytes.
@@ -108,6 +133,10 @@ mod tests {
     fn name(name: &str) -> Vec<u8> {
         let entry = [&[0][..], &prefixed(2, name.as_bytes())].concat();
         [&SERVER_NAME[..], &prefixed(2, &prefixed(2, &entry))].concat()
+    }
+
+    fn bare() -> Hello {
+        Hello { version: 0x303, ciphers: vec![0x1301], ..Hello::default() }
     }
 
     fn padding(length: usize) -> Vec<u8> {
@@ -134,14 +163,14 @@ mod tests {
                 let Ok(Parsed::Needs(needed)) = parse(&input[..cut]) else { panic!("at {cut}") };
                 prop_assert!(cut < needed && needed <= input.len());
             }
-            let expected = Hello { server_name: Some("app.example.com".into()), is_acme: false };
+            let expected = Hello { server_name: Some("app.example.com".into()), extensions: vec![21, 0], ..bare() };
             prop_assert_eq!(parse(&input), Ok(Parsed::Complete(Some(expected))));
         }
     }
 
     #[test]
     fn a_hello_may_have_no_name_and_a_stream_may_not_be_tls() {
-        assert_eq!(parse(&hello(&[], 100)), Ok(Parsed::Complete(Some(Hello::default()))));
+        assert_eq!(parse(&hello(&[], 100)), Ok(Parsed::Complete(Some(bare()))));
         assert_eq!(parse(b"S"), Ok(Parsed::Complete(None)));
     }
 

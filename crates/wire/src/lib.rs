@@ -5,6 +5,7 @@
 
 pub mod capsule;
 pub mod enrol;
+pub mod feed;
 mod fields;
 pub mod filter;
 pub mod gossip;

@@ -15,7 +15,9 @@ fn row(reason: Reason) -> (u16, &'static str, Code) {
     use Reason::*;
     match reason {
         BadRequest | BadHandshake | UnknownSni => (400, "http_request_error", Code::FAILURE),
-        Denied | TargetDenied | NotExposed => (403, "http_request_denied", Code::NOT_ALLOWED),
+        Denied | Blocked | TargetDenied | NotExposed => {
+            (403, "http_request_denied", Code::NOT_ALLOWED)
+        }
         Unauthorized => (407, "http_request_denied", Code::NOT_ALLOWED),
         Unsupported => (501, "http_request_error", Code::UNKNOWN_COMMAND),
         DnsError => (502, "dns_error", Code::HOST_UNREACHABLE),

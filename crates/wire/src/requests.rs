@@ -88,6 +88,10 @@ pub struct Tail {
     pub rate: u64,
 }
 
+/// Asks for the shield's bans and rules, now and whenever they change, as lines of JSON.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Rules;
+
 impl Request for Dial {
     const KIND: u64 = 1;
 
@@ -235,6 +239,18 @@ impl Request for Tail {
             filter: String::from_utf8_lossy(&fields.bytes()?).into(),
             rate: fields.number()?,
         })
+    }
+}
+
+impl Request for Rules {
+    const KIND: u64 = 9;
+
+    fn encode(&self) -> Bytes {
+        Bytes::new()
+    }
+
+    fn decode(_: Bytes) -> Result<Self, Malformed> {
+        Ok(Self)
     }
 }
 

@@ -1,0 +1,265 @@
+//! Finding the signatures of a surge. Its samples are counted under masked combinations of their
+//! fields. The heaviest combination that is rare in peacetime is narrowed to all that its samples
+//! agree on, those samples are set aside, and the rest are counted again.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use farspan_model::{Lead, Sighting, Signature, Stage};
+use ipnet::IpNet;
+
+use super::{Finding, Peacetime, Tick};
+
+/// The most of peacetime's arrivals that one rule may match, and all rules of a stage together.
+pub(super) const RARE: f64 = 0.005;
+const COLLATERAL: f64 = 0.01;
+/// A heavy hitter has this share of the surge, this part of the floor, and this many samples.
+const HEAVY_SHARE: f64 = 0.02;
+const HEAVY_RATE: f64 = 0.1;
+const HEAVY_SAMPLES: usize = 16;
+/// At its share of the surge, peacetime's sample should have had this many times as many of it.
+/// With none seen, the chance that the mix is unchanged is then e^-10.
+const CONTRAST: f64 = 10.0;
+/// Where peacetime's sample is too small for that, the signatures must together cover this much of the excess.
+const COVERAGE: f64 = 0.8;
+/// A size or a source port says little, so it needs this many samples of peacetime to stand alone.
+const WEAK_SAMPLES: usize = 30;
+/// A pattern of datagrams that fewer flows share is a busy user, whom `limits` are for.
+const MIN_FLOWS: usize = 16;
+/// Beside a byte that varies, this many may be the slow digits of a counter or a clock.
+const SLOW_DIGITS: usize = 3;
+const MAX_CANDIDATES: usize = 128;
+const MAX_FINDINGS: usize = 32;
+/// A prefix gives way to at most this many longer ones that cover the same samples.
+const MAX_PARTS: usize = 8;
+/// For IPv4 and IPv6, from the widest.
+const LENGTHS: [[u8; 2]; 3] = [[16, 32], [24, 48], [32, 64]];
+
+/// A sighting, and the arrivals a second that it stands for.
+type Sample<'a> = (&'a Sighting, f64);
+
+pub(super) struct Search<'a> {
+    stage: Stage,
+    peacetime: &'a Peacetime,
+    /// Those that no finding covers yet.
+    pool: Vec<Sample<'a>>,
+    rate: f64,
+    heavy_rate: f64,
+    /// The share of peacetime that further rules may match.
+    allowance: f64,
+    has_many_ports: bool,
+}
+
+/// Whether `signature` says who the clients are or what they run. A name or a port only says what
+/// they want, and a datagram's source is whatever its sender likes.
+pub fn is_anchored(stage: Stage, signature: &Signature) -> bool {
+    let Signature { client, client_port, ja4, size, lead, .. } = signature;
+    match stage.is_spoofable() {
+        true => client.is_none() && (lead.is_some() || size.is_some() || client_port.is_some()),
+        false => {
+            client.map_or(ja4.is_some(), |prefix| prefix.prefix_len() >= length(0, prefix.addr()))
+        }
+    }
+}
+
+impl<'a> Search<'a> {
+    pub fn new(
+        stage: Stage,
+        peacetime: &'a Peacetime,
+        ticks: impl Iterator<Item = &'a Tick> + Clone,
+        floor: f64,
+        rules: &[Signature],
+    ) -> Self {
+        let seconds: f64 = ticks.clone().map(|tick| tick.length.as_secs_f64()).sum();
+        let mut pool: Vec<_> = ticks
+            .flat_map(|tick| {
+                let weight = tick.count as f64 / tick.samples.len() as f64 / seconds;
+                tick.samples.iter().map(move |seen| (seen, weight))
+            })
+            .collect();
+        let rate = total(&pool);
+        pool.retain(|(seen, _)| !seen.is_exempt && !rules.iter().any(|rule| rule.matches(seen)));
+        let ports =
+            pool.iter().map(|it| it.0).chain(&peacetime.samples).map(|seen| Some(seen.port));
+        Self {
+            has_many_ports: agreed(ports).is_none(),
+            allowance: COLLATERAL - rules.iter().map(|rule| peacetime.share(rule)).sum::<f64>(),
+            heavy_rate: (HEAVY_SHARE * rate).max(HEAVY_RATE * floor),
+            stage,
+            peacetime,
+            pool,
+            rate,
+        }
+    }
+
+    pub fn run(mut self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        while findings.len() < MAX_FINDINGS
+            && let Some(heaviest) = self.heaviest()
+        {
+            self.allowance -= self.peacetime.share(&heaviest);
+            findings.extend(self.split(heaviest.clone()).into_iter().map(|signature| Finding {
+                rate: self.rate,
+                usual_rate: self.peacetime.rate,
+                share: total(&self.members(&signature)) / self.rate,
+                usual_share: self.peacetime.share(&signature),
+                signature,
+            }));
+            self.pool.retain(|(seen, _)| !heaviest.matches(seen));
+        }
+        let covered = self.rate * findings.iter().map(|it| it.share).sum::<f64>();
+        if covered < COVERAGE * (self.rate - self.peacetime.rate) {
+            findings.retain(|Finding { signature, share, .. }| {
+                share * self.peacetime.samples.len() as f64
+                    >= CONTRAST * (self.peacetime.matches(signature) + 1) as f64
+            });
+        }
+        findings
+    }
+
+    /// Of the signatures that cover about as much as any does, the narrowest.
+    fn heaviest(&self) -> Option<Signature> {
+        let mut counts = HashMap::<_, f64>::new();
+        for &(seen, weight) in &self.pool {
+            self.facets(seen, |facet| *counts.entry(facet).or_default() += weight);
+        }
+        let mut heavy: Vec<_> =
+            counts.into_iter().filter(|(_, rate)| *rate >= self.heavy_rate).collect();
+        heavy.sort_by(|one, other| other.1.total_cmp(&one.1));
+        let mut fit = heavy
+            .iter()
+            .take(MAX_CANDIDATES)
+            .filter_map(|(facet, rate)| Some((self.narrow(facet)?, *rate)))
+            .peekable();
+        let most = fit.peek()?.1;
+        // A flood that shows a fingerprint is stopped by that, from whichever addresses it goes on.
+        let narrowness =
+            |Signature { client, ja4, sni, size, lead, client_port, .. }: &Signature| {
+                let others = [sni.is_some(), size.is_some(), client_port.is_some()];
+                (ja4.is_some(), client.is_none(), lead.map(Lead::weight), others)
+            };
+        fit.take_while(|(_, rate)| *rate >= 0.995 * most).map(|it| it.0).max_by_key(narrowness)
+    }
+
+    /// The masked combinations that `seen` counts under.
+    fn facets(&self, seen: &Sighting, mut count: impl FnMut(Signature)) {
+        let any = Signature::default;
+        if !self.stage.is_spoofable() {
+            for ja4 in [None].into_iter().chain(seen.ja4.map(Some)) {
+                (0..LENGTHS.len()).for_each(|level| {
+                    count(Signature { client: Some(prefix(level, seen)), ja4, ..any() })
+                });
+            }
+            return seen
+                .ja4
+                .into_iter()
+                .for_each(|ja4| count(Signature { ja4: Some(ja4), ..any() }));
+        }
+        let pairs = (0..Lead::LENGTH).step_by(2).map(|at| at..at + 2);
+        let runs =
+            pairs.chain([0..4, 0..8, 0..Lead::LENGTH]).filter(|run| run.end <= seen.size.into());
+        for lead in runs.map(|run| Lead::new(seen.lead, |at| run.contains(&at))) {
+            count(Signature { lead, ..any() });
+            count(Signature { lead, size: Some(seen.size), ..any() });
+        }
+        count(Signature { size: Some(seen.size), ..any() });
+        count(Signature { client_port: Some(seen.client.port()), ..any() });
+    }
+
+    /// `facet` with all else that its samples agree on, if that is fit to be a rule.
+    fn narrow(&self, facet: &Signature) -> Option<Signature> {
+        let members = self.members(facet);
+        let (all, &(first, _)) =
+            (|| members.iter().map(|it| it.0), members.get(HEAVY_SAMPLES - 1)?);
+        let port = agreed(all().map(|seen| Some(seen.port))).filter(|_| self.has_many_ports);
+        let known = self.peacetime.samples.len();
+        if !self.stage.is_spoofable() {
+            let (ja4, sni) =
+                (agreed(all().map(|seen| seen.ja4)), agreed(all().map(|seen| seen.sni.clone())));
+            let is_fit = facet.client.is_some() || known > 0 && all().all(|seen| !seen.is_browser);
+            return Some(Signature { ja4, sni, port, ..facet.clone() })
+                .filter(|it| is_fit && self.is_harmless(it));
+        }
+        if known == 0 || !is_spread(&members) {
+            return None;
+        }
+        let (size, client_port) = (
+            agreed(all().map(|seen| Some(seen.size))),
+            agreed(all().map(|seen| Some(seen.client.port()))),
+        );
+        let shortest = all().map(|seen| usize::from(seen.size)).min()?;
+        let varies: [bool; Lead::LENGTH] =
+            std::array::from_fn(|at| all().any(|seen| seen.lead[at] != first.lead[at]));
+        [SLOW_DIGITS, 0].into_iter().find_map(|margin| {
+            let is_steady = |at: usize| {
+                at < shortest
+                    && (0..Lead::LENGTH).all(|other| !varies[other] || at.abs_diff(other) > margin)
+            };
+            let lead = Lead::new(first.lead, is_steady);
+            let is_telling =
+                lead.is_some_and(|lead| lead.weight() >= 2) || margin == 0 && known >= WEAK_SAMPLES;
+            Some(Signature { lead, size, client_port, port, ..Signature::default() })
+                .filter(|it| is_telling && self.is_harmless(it))
+        })
+    }
+
+    /// `signature`, or the same for a few longer prefixes if its samples all lie in those.
+    fn split(&self, signature: Signature) -> Vec<Signature> {
+        let members = self.members(&signature);
+        let parts =
+            (0..LENGTHS.len()).rev().filter(|_| signature.client.is_some()).find_map(|level| {
+                let mut counts = HashMap::<_, usize>::new();
+                members
+                    .iter()
+                    .for_each(|(seen, _)| *counts.entry(prefix(level, seen)).or_default() += 1);
+                // A part that was seen only a few times suggests others that were not seen at all.
+                let is_whole = counts.len() <= MAX_PARTS
+                    && counts.values().all(|&count| count >= HEAVY_SAMPLES / 2);
+                is_whole.then(|| counts.into_keys().collect::<Vec<_>>())
+            });
+        match parts {
+            Some(parts) => parts
+                .into_iter()
+                .map(|part| Signature { client: Some(part), ..signature.clone() })
+                .collect(),
+            None => vec![signature],
+        }
+    }
+
+    /// It must be rare whatever the name and the port, since a crowd may well come for a new one.
+    fn is_harmless(&self, signature: &Signature) -> bool {
+        let wider = Signature { sni: None, port: None, ..signature.clone() };
+        is_anchored(self.stage, signature)
+            && self.peacetime.share(&wider) <= RARE.min(self.allowance.max(0.0))
+    }
+
+    fn members(&self, signature: &Signature) -> Vec<Sample<'a>> {
+        self.pool.iter().copied().filter(|(seen, _)| signature.matches(seen)).collect()
+    }
+}
+
+/// Whether two of `samples` are from the same flow less often than among [`MIN_FLOWS`] equal ones.
+fn is_spread(samples: &[Sample<'_>]) -> bool {
+    let mut flows = HashMap::<_, usize>::new();
+    samples.iter().for_each(|(seen, _)| *flows.entry(seen.client).or_default() += 1);
+    let pairs = |count: usize| count * (count - 1);
+    flows.into_values().map(pairs).sum::<usize>() * MIN_FLOWS <= pairs(samples.len())
+}
+
+/// The value that all have, if they have one.
+fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
+    let first = values.next()?;
+    values.all(|value| value == first).then_some(first)?
+}
+
+fn prefix(level: usize, seen: &Sighting) -> IpNet {
+    IpNet::new_assert(seen.client.ip(), length(level, seen.client.ip())).trunc()
+}
+
+fn length(level: usize, ip: IpAddr) -> u8 {
+    LENGTHS[level][usize::from(ip.is_ipv6())]
+}
+
+fn total(samples: &[Sample<'_>]) -> f64 {
+    samples.iter().map(|it| it.1).sum()
+}

@@ -1,0 +1,227 @@
+//! What the shield sees of a client, and the patterns that it stops floods by. The JSON form of a
+//! [`Signature`] is public.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::ending::words;
+use crate::printable;
+
+words! {
+    /// What becomes of the rules that the shield derives.
+    ShieldMode {
+        Off = "off",
+        Watch = "watch",
+        Enforce = "enforce",
+    }
+}
+
+words! {
+    /// The moments at which a client is judged. Each has a peacetime of its own, since what is rare
+    /// among all datagrams may yet open every flow.
+    Stage {
+        Hello = "hello",
+        Connection = "connection",
+        FirstDatagram = "first_datagram",
+        Datagram = "datagram",
+    }
+}
+
+/// One arrival. What its stage does not show is zero or absent.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub client: SocketAddr,
+    /// The one that it has called.
+    pub port: u16,
+    pub ja4: Option<Ja4>,
+    /// Its JA4 is of the kind that browsers have.
+    pub is_browser: bool,
+    pub sni: Option<Arc<String>>,
+    pub size: u16,
+    /// Padded with zeros.
+    pub lead: [u8; Lead::LENGTH],
+    /// `never_block` covers it.
+    pub is_exempt: bool,
+}
+
+/// Matches the sightings that meet all of its conditions. One with a condition that this version
+/// does not know cannot be read, since it would match too much without it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Signature {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client: Option<IpNet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ja4: Option<Ja4>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sni: Option<Arc<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lead: Option<Lead>,
+}
+
+/// The fingerprint of a TLS client, such as `t13d1516h2_8daaf6152771_e5627efa2ab1`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Ja4([u8; 36]);
+
+/// Some of the first bytes of a datagram. It reads like `17 00 ?? 2a`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Lead {
+    /// Zero outside the mask.
+    bytes: u128,
+    mask: u128,
+}
+
+impl Stage {
+    /// Whether anyone can send it under another's address.
+    pub fn is_spoofable(self) -> bool {
+        matches!(self, Self::FirstDatagram | Self::Datagram)
+    }
+
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Hello => "TLS handshakes",
+            Self::Connection => "connections",
+            Self::FirstDatagram => "new UDP flows",
+            Self::Datagram => "datagrams",
+        }
+    }
+}
+
+impl Sighting {
+    pub fn new(client: SocketAddr, port: u16) -> Self {
+        Self {
+            client: SocketAddr::new(client.ip().to_canonical(), client.port()),
+            port,
+            ja4: None,
+            is_browser: false,
+            sni: None,
+            size: 0,
+            lead: [0; _],
+            is_exempt: false,
+        }
+    }
+
+    pub fn with_datagram(mut self, datagram: &[u8]) -> Self {
+        let length = datagram.len().min(Lead::LENGTH);
+        self.lead[..length].copy_from_slice(&datagram[..length]);
+        self.size = datagram.len() as u16;
+        self
+    }
+}
+
+impl Signature {
+    pub fn of_client(prefix: IpNet) -> Self {
+        Self { client: Some(prefix), ..Self::default() }
+    }
+
+    /// Its prefix, if it has no other condition.
+    pub fn bare_prefix(&self) -> Option<IpNet> {
+        self.client.filter(|&prefix| *self == Self::of_client(prefix))
+    }
+
+    pub fn matches(&self, seen: &Sighting) -> bool {
+        self.size.is_none_or(|size| size == seen.size)
+            && self.lead.is_none_or(|lead| lead.matches(seen.lead))
+            && self.client.is_none_or(|prefix| prefix.contains(&seen.client.ip()))
+            && self.client_port.is_none_or(|port| port == seen.client.port())
+            && self.port.is_none_or(|port| port == seen.port)
+            && (self.ja4.is_none() || self.ja4 == seen.ja4)
+            && (self.sni.is_none() || self.sni == seen.sni)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let conditions = [
+            self.client.map(|prefix| format!("client in {prefix}")),
+            self.client_port.map(|port| format!("client_port {port}")),
+            self.port.map(|port| format!("port {port}")),
+            self.ja4.map(|ja4| format!("ja4 {ja4}")),
+            self.sni.as_ref().map(|sni| format!("sni {}", printable(sni))),
+            self.size.map(|size| format!("size {size}")),
+            self.lead.map(|lead| format!("lead {lead}")),
+        ];
+        f.write_str(&conditions.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl Ja4 {
+    pub fn new(text: &str) -> Option<Self> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        text.as_bytes().try_into().ok().filter(|_| is_plain).map(Self)
+    }
+}
+
+impl fmt::Display for Ja4 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.escape_ascii().fmt(f)
+    }
+}
+
+impl Lead {
+    pub const LENGTH: usize = 16;
+
+    /// Those of `bytes` whose places are `kept`, if any are.
+    pub fn new(bytes: [u8; Self::LENGTH], kept: impl Fn(usize) -> bool) -> Option<Self> {
+        let mask = u128::from_be_bytes(std::array::from_fn(|at| if kept(at) { 0xff } else { 0 }));
+        (mask != 0).then(|| Self { bytes: u128::from_be_bytes(bytes) & mask, mask })
+    }
+
+    pub fn matches(self, bytes: [u8; Self::LENGTH]) -> bool {
+        u128::from_be_bytes(bytes) & self.mask == self.bytes
+    }
+
+    /// How many bytes it fixes.
+    pub fn weight(self) -> usize {
+        self.mask.count_ones() as usize / 8
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (mut bytes, mut kept) = ([0; Self::LENGTH], [false; Self::LENGTH]);
+        for (at, pair) in text.split(' ').enumerate().filter(|(_, pair)| *pair != "??") {
+            (*bytes.get_mut(at)?, kept[at]) = (u8::from_str_radix(pair, 16).ok()?, true);
+        }
+        Self::new(bytes, |at| kept[at])
+    }
+}
+
+impl fmt::Display for Lead {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let length = Self::LENGTH - self.mask.trailing_zeros() as usize / 8;
+        let pairs = self.bytes.to_be_bytes().into_iter().zip(self.mask.to_be_bytes()).take(length);
+        let show = |(byte, mask)| if mask == 0 { "??".into() } else { format!("{byte:02x}") };
+        f.write_str(&pairs.map(show).collect::<Vec<_>>().join(" "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json, to_value};
+
+    use super::*;
+
+    #[test]
+    fn a_signature_reads_back_and_one_with_an_unknown_condition_does_not() {
+        let form = json!({ "size": 5, "lead": "17 ?? 2a" });
+        let signature: Signature = from_value(form.clone()).unwrap();
+        assert_eq!(to_value(&signature).unwrap(), form);
+        let seen = |data| Sighting::new(([192, 0, 2, 1], 1).into(), 1).with_datagram(data);
+        assert!(signature.matches(&seen(b"\x17x\x2a..")));
+        assert!(
+            !signature.matches(&seen(b"\x17x\x2b..")) && !signature.matches(&seen(b"\x17x\x2a"))
+        );
+        for bad in [json!({ "size": 5, "ttl": 3 }), json!({ "lead": "00 ".repeat(17).trim() })] {
+            assert!(from_value::<Signature>(bad).is_err());
+        }
+    }
+}
