@@ -25,6 +25,7 @@ lint:
 	$(PEERS) npm run --prefix sdk/js lint
 	$(PEERS) npm run --prefix dashboard lint
 	export $(PEERS); ruff format --no-cache --check --line-length 100 crates/lab/*.py && ruff check --no-cache crates/lab/*.py
+	scripts/bpf --check
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check

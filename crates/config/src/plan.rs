@@ -6,8 +6,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use farspan_model::{Advertised, ClientDetail, NodeName, Offer, Protocol, Rules, Transport};
+use farspan_model::units::Rate;
+use farspan_model::{
+    Advertised, ClientDetail, NodeName, Offer, Protocol, Rules, ShieldMode, Transport,
+};
 use farspan_wire::Token;
+use ipnet::IpNet;
 
 use crate::{ConfigError, Ports, Secret, Service, locate};
 
@@ -23,6 +27,7 @@ pub struct Plan {
     pub mesh: Mesh,
     pub acme: Acme,
     pub records: Records,
+    pub shield: Shield,
     pub services: Vec<Service>,
     /// The file has no keys at all, as when it was cut short.
     pub is_empty: bool,
@@ -93,6 +98,39 @@ pub struct ClickHouse {
     pub user: Option<String>,
     pub secret: Option<Secret>,
     pub ca: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Shield {
+    pub mode: ShieldMode,
+    pub deny_files: Vec<PathBuf>,
+    pub never_block: Vec<IpNet>,
+    /// The least that can count as overload.
+    pub overload_flows: Rate,
+    pub overload_datagrams: Rate,
+    /// How long a rule outlasts its flood.
+    pub rule_timeout: Duration,
+    /// The nodes whose bans and rules this one takes on; every node when absent.
+    pub accept_from: Option<Vec<NodeName>>,
+    pub xdp: Vec<String>,
+    pub syns_per_client: Rate,
+}
+
+impl Default for Shield {
+    fn default() -> Self {
+        let per_second = |count| Rate { count, period: Duration::from_secs(1) };
+        Self {
+            mode: ShieldMode::Watch,
+            deny_files: Vec::new(),
+            never_block: Vec::new(),
+            overload_flows: per_second(200),
+            overload_datagrams: per_second(1000),
+            rule_timeout: Duration::from_secs(60),
+            accept_from: Some(Vec::new()),
+            xdp: Vec::new(),
+            syns_per_client: per_second(500),
+        }
+    }
 }
 
 impl Default for Records {

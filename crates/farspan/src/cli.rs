@@ -8,8 +8,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
 use farspan_model::units::parse_duration;
 use farspan_model::{
-    Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target, parse_listen,
+    AddressRule, Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target, parse_listen,
 };
+use ipnet::IpNet;
 
 const FILTERS: &str = "A filter reads like: service == \"web\" and client in 10.0.0.0/8 and bytes_down > 1MiB\n\
     It also has != < <= >= or not ( ), `in [A, B]`, `contains` and `null`.\n\
@@ -72,6 +73,9 @@ pub enum Command {
     /// Connect nodes, so that a target can be HOST:PORT@NODE
     #[command(subcommand)]
     Mesh(MeshCommand),
+    /// Show the rules against floods and the block lists, or ban an address
+    #[command(subcommand)]
+    Shield(ShieldCommand),
     /// What `run` starts to carry the flows
     #[command(hide = true)]
     Worker,
@@ -93,6 +97,18 @@ pub enum MeshCommand {
     Route(Route),
     /// Measure one flow's rate from a node and to it
     Speedtest(Speedtest),
+}
+
+#[derive(Subcommand)]
+pub enum ShieldCommand {
+    /// List the rules and the bans, with why each exists and what it has matched
+    Rules(Report),
+    /// Shut an address or a prefix out of every service, and close its flows
+    Ban(Ban),
+    /// Lift a ban
+    Unban(Unban),
+    /// Show the block lists, and read those that have changed
+    Lists(Lists),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -288,4 +304,34 @@ pub struct Join {
     /// The token, or - to read it from standard input
     // Not parsed here, because `clap` would print a damaged token in its error.
     pub token: String,
+}
+
+#[derive(Args)]
+pub struct Ban {
+    /// Such as 192.0.2.7, 192.0.2.0/24 or 2001:db8::/48
+    #[arg(value_name = "CIDR", value_parser = farspan_shield::parse_ban)]
+    pub prefix: IpNet,
+    /// How long it lasts, through restarts too
+    #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
+    pub life: Duration,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Unban {
+    /// As it was banned
+    #[arg(value_name = "CIDR", value_parser = AddressRule::parse_prefix)]
+    pub prefix: IpNet,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Lists {
+    /// Take files that have shrunk sharply or are empty as they are
+    #[arg(long)]
+    pub accept: bool,
+    #[command(flatten)]
+    pub report: Report,
 }

@@ -67,6 +67,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Mesh(MeshCommand::Speedtest(args)) => {
                 commands::speedtest::run(&context, &args).await
             }
+            Command::Shield(command) => commands::shield::run(&context, command).await,
             Command::Run => commands::run::run(&context, cli.log_level).await,
             Command::Worker => commands::run::work(&context).await,
             Command::Reload(report) => commands::change::reload(&context, report).await,

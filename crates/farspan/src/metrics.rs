@@ -155,6 +155,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         ["sink"],
         [(["store"], records.thinned_for_store), (["clickhouse"], records.thinned_for_export)],
     );
+    shield(&mut page, &status.shield);
     let reloads = [(["applied"], &worker.reloads_applied), (["refused"], &worker.reloads_refused)];
     page.counter(
         "reloads",
@@ -171,6 +172,67 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
 
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &page.0).map(|()| text)
+}
+
+fn shield(page: &mut Page, report: &farspan_shield::Report) {
+    let (lists, services, xdp) = (&report.lists, &report.services, &report.xdp);
+    page.gauge(
+        "shield_list_prefixes",
+        "The prefixes of a block list that are in force",
+        ["file"],
+        lists.iter().map(|it| ([&*it.file], it.prefixes as f64)),
+    );
+    page.gauge(
+        "shield_list_up",
+        "Whether a block list is in force as its file now is",
+        ["file"],
+        lists.iter().map(|it| ([&*it.file], it.error.is_none().into())),
+    );
+    page.gauge("shield_bans", "Banned prefixes", [], [([], report.bans as f64)]);
+    let rules = services.iter().flat_map(|it| {
+        [
+            ([&*it.name, "enforce"], it.enforced_rules as f64),
+            ([&*it.name, "watch"], it.watched_rules as f64),
+        ]
+    });
+    page.gauge("shield_rules", "Rules against floods", ["service", "mode"], rules);
+    page.counter(
+        "shield_derived_rules",
+        "Rules that this worker has made",
+        ["service"],
+        services.iter().map(|it| ([&*it.name], it.rules_made)),
+    );
+    page.gauge(
+        "shield_overloaded",
+        "Whether a service has a surge that no rule explains",
+        ["service"],
+        services.iter().map(|it| ([&*it.name], it.overloaded.into())),
+    );
+    let anomalies = || services.iter().filter_map(|it| Some(([&*it.name], it.anomaly.as_ref()?)));
+    page.gauge(
+        "shield_anomaly_score",
+        "How unusual the last five minutes were",
+        ["service"],
+        anomalies().map(|(name, it)| (name, it.score)),
+    );
+    page.gauge(
+        "shield_anomaly_alert",
+        "Whether that is over its threshold",
+        ["service"],
+        anomalies().map(|(name, it)| (name, it.alert.into())),
+    );
+    page.gauge(
+        "shield_xdp_up",
+        "Whether XDP is attached",
+        ["interface"],
+        xdp.interfaces.iter().map(|it| ([&*it.name], it.attached.into())),
+    );
+    page.counter(
+        "shield_xdp_dropped_packets",
+        "Packets that XDP has dropped",
+        ["reason"],
+        xdp.dropped.iter().map(|(why, count)| ([&**why], *count)),
+    );
 }
 
 impl Page {

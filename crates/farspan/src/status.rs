@@ -31,6 +31,8 @@ pub struct Status {
     pub claims: Vec<ClaimStatus>,
     #[serde(default)]
     pub records: farspan_records::Status,
+    #[serde(default)]
+    pub shield: farspan_shield::Report,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,6 +116,7 @@ impl Status {
             exit: Counts::of(&exit.tally()),
             draining: Vec::new(),
             records: Default::default(),
+            shield: Default::default(),
             claims,
         }
     }

@@ -14,6 +14,7 @@ use farspan_model::NodeName;
 use farspan_model::Protocol;
 use farspan_records::store::{Bounds, Store};
 use farspan_records::{ClickHouse, Recorder};
+use farspan_shield::{Setup, Shield};
 use farspan_transport::{Bound, Spot};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -103,7 +104,7 @@ impl Launch {
             file,
             threads,
             control,
-            inheritance,
+            mut inheritance,
             has_store,
             supervisor,
         } = self;
@@ -119,11 +120,22 @@ impl Launch {
             .context("[admin]")?;
         let recorder = Recorder::start(has_store.then(|| Store::within(&plan.node.state_dir)))?;
         recorder.configure(records_settings(&plan)?);
+        let (folder, legacy) = (
+            control.is_some().then(|| plan.node.state_dir.clone()),
+            std::mem::take(&mut inheritance.shield),
+        );
+        let shield =
+            Shield::load(membership.name.clone(), &plan.shield, folder.as_ref(), legacy).await?;
         let record = {
-            let (recorder, log) = (recorder.clone(), log.clone());
-            move |record| log.record(recorder.record(record))
+            let (recorder, log, shield) = (recorder.clone(), log.clone(), shield.clone());
+            move |record| {
+                shield.note(&record);
+                log.record(recorder.record(record));
+            }
         };
-        let (node, joining) = Node::start(&plan, membership, inheritance, record).await?;
+        let (node, joining) = Node::start(&plan, membership, inheritance, shield, record).await?;
+        let (mesh, locker) = (node.router.mesh.clone(), supervisor.clone().map(|link| link as _));
+        node.shield.start(Setup { mesh, recorder: recorder.clone(), locker, folder }).await?;
         let (reloads_applied, reloads_refused) = Default::default();
         let (state_dir, drain_timeout) = (plan.node.state_dir, plan.node.drain_timeout.into());
         let worker = Arc::new(Worker {
@@ -213,7 +225,11 @@ impl Started {
 
 impl Worker {
     pub async fn status(&self) -> Status {
-        Status { records: self.recorder.status(), ..self.node.status().await }
+        Status {
+            records: self.recorder.status(),
+            shield: self.node.shield.report(),
+            ..self.node.status().await
+        }
     }
     /// Puts the file in force as it now is, or changes nothing. Either way it logs the outcome.
     pub async fn reload(&self) -> Result<Reloaded> {
@@ -245,6 +261,12 @@ impl Worker {
             Ok(settings) => self.recorder.configure(settings),
             Err(why) => {
                 error!("worker {} keeps its settings for records: {why:#}", std::process::id())
+            }
+        }
+        match self.node.shield.prepare(&plan.shield).await {
+            Ok(shield) => self.node.shield.commit(shield),
+            Err(why) => {
+                error!("worker {} keeps its settings for the shield: {why:#}", std::process::id())
             }
         }
         self.node.enforce(&plan).await.inspect_err(unread)
@@ -285,7 +307,9 @@ impl Worker {
             bail!("{}", changes.join("; "));
         }
         let (token, records) = (admin_token(&plan)?, records_settings(&plan)?);
+        let shield = self.node.shield.prepare(&plan.shield).await?;
         let closed = self.node.apply(&plan).await?;
+        self.node.shield.commit(shield);
         self.recorder.configure(records);
         self.share_with.lock().clone_from(&plan.records.share_with);
         (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);

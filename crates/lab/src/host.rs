@@ -2,6 +2,7 @@
 //! their maker was in.
 
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use nix::sched::{CloneFlags, setns, unshare};
@@ -39,6 +40,28 @@ impl Host {
     /// Runs ip(8).
     pub fn ip(&self, arguments: &str) {
         self.within(|| run(tool("ip").args(arguments.split(' '))).success());
+    }
+
+    /// Joins this host's `edge0`, which has 192.0.2.1 and 2001:db8:ffff::1, to a new host by a veth
+    /// pair. That one may send from any address in 198.18.0.0/15 and 2001:db8::/33.
+    pub fn face_outside(&self) -> Self {
+        let outside = Self::boot();
+        let place = format!("/proc/{}/fd/{}", std::process::id(), outside.0.as_raw_fd());
+        self.ip(&format!("link add edge0 type veth peer name out0 netns {place}"));
+        for (host, device, own) in [(self, "edge0", 1), (&outside, "out0", 2)] {
+            host.sysctl(&format!("ipv6/conf/{device}/accept_dad"), "0");
+            host.ip(&format!("address add 192.0.2.{own}/24 dev {device}"));
+            host.ip(&format!("address add 2001:db8:ffff::{own}/64 dev {device}"));
+            host.ip(&format!("link set {device} up"));
+        }
+        outside.sysctl("ipv6/ip_nonlocal_bind", "1");
+        for (prefix, gateway) in
+            [("198.18.0.0/15", "192.0.2.2"), ("2001:db8::/33", "2001:db8:ffff::2")]
+        {
+            outside.ip(&format!("route add local {prefix} dev lo"));
+            self.ip(&format!("route add {prefix} via {gateway}"));
+        }
+        outside
     }
 
     /// Sets a variable under `net`, such as `ipv4/ip_local_port_range`.

@@ -5,6 +5,7 @@
 
 mod cable;
 mod certificates;
+pub mod crowd;
 mod host;
 pub mod load;
 mod node;
@@ -14,13 +15,15 @@ pub mod sandbox;
 mod vitals;
 mod world;
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
+
+use farspan_model::{Ending, FlowId, Party, Protocol, Reason, Record};
 
 pub use cable::Cable;
 pub use certificates::{Ca, Issued};
 pub use farspan_logic::link::Shape;
 pub use host::{Host, on_core};
-pub use node::{Node, farspan, form_mesh};
+pub use node::{Node, farspan, form_mesh, privileged_farspan};
 pub use process::{Outcome, Process, run, tool, tools_folder};
 pub use vitals::Vitals;
 pub use world::{LISTENS, World};
@@ -38,5 +41,30 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         }
         assert!(Instant::now() < deadline, "waited in vain for {what}");
         std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The record of a flow that has just finished and carried nothing, to make others from.
+pub fn finished_flow(service: &str) -> Record {
+    Record {
+        id: FlowId(1),
+        start: SystemTime::now(),
+        duration: Duration::ZERO,
+        node: "ams".parse().unwrap(),
+        service: service.into(),
+        protocol: Protocol::Tcp,
+        client: ([192, 0, 2, 1], 1).into(),
+        user: None,
+        sni: None,
+        target: None,
+        address: None,
+        entry: None,
+        via: None,
+        bytes_up: 0,
+        bytes_down: 0,
+        dropped: 0,
+        connect: None,
+        would_refuse: false,
+        ending: Some(Ending::new(Reason::Finished, Party::Client)),
     }
 }

@@ -19,6 +19,11 @@ pub fn farspan() -> Command {
     command
 }
 
+/// The same with all that the sandbox may do.
+pub fn privileged_farspan() -> Command {
+    Command::new(build_folder().join("farspan"))
+}
+
 pub struct Node {
     pub name: String,
     process: Option<Process>,

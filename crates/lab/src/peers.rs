@@ -176,3 +176,18 @@ pub fn postgres_folder() -> std::path::PathBuf {
         .max()
         .unwrap()
 }
+
+/// Headless, with a profile in the current folder, and taking any certificate.
+pub fn chromium() -> std::process::Command {
+    let mut chromium = tool(installed("usr/lib/chromium/chromium").to_str().unwrap());
+    chromium.args([
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--no-first-run",
+        "--user-data-dir=profile",
+    ]);
+    chromium.args(["--ignore-certificate-errors", "--disable-background-networking"]);
+    chromium.args(["--disable-component-update", "--disable-dev-shm-usage"]);
+    chromium
+}

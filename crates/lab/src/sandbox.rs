@@ -1,6 +1,7 @@
-//! Runs this program again in new user, network, mount and process namespaces. It is root there,
+//! Runs this program again in new network, mount and process namespaces. It is root there,
 //! with nothing but loopback, and when it exits the kernel ends all that it started.
 
+use std::io::Write;
 use std::process::Command;
 use std::{env, fs, thread};
 
@@ -8,25 +9,47 @@ use crate::{run, tool};
 
 const MARK: &str = "FARSPAN_LAB_SANDBOX";
 
+/// Whose root the sandbox has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Root {
+    /// That of a user namespace, which anyone can have.
+    Own,
+    /// The machine's, as loading BPF needs.
+    Real,
+}
+
+impl Root {
+    pub fn is_available(self) -> bool {
+        self == Self::Own || rustix::process::geteuid().is_root()
+    }
+}
+
 /// Runs the calling test, which is `body`, in a sandbox of its own.
 pub fn test(body: impl FnOnce()) {
+    test_as(Root::Own, body);
+}
+
+/// Without that root the test is left out, except in CI, where it fails.
+pub fn test_as(root: Root, body: impl FnOnce()) {
     if settle_in() {
         return body();
     }
     let name = thread::current().name().expect("the harness names a test's thread").to_owned();
+    if !root.is_available() {
+        assert!(env::var_os("CI").is_none(), "{name} needs root");
+        // Past the harness, which hides what a passing test prints.
+        let _ = writeln!(std::io::stderr(), "{name} is left out, since it needs root");
+        return;
+    }
     let scratch = tempfile::tempdir().unwrap();
-    let outcome = run(again(scratch.path()).args(["--exact", &name, "--nocapture"]));
+    let outcome = run(again(root, scratch.path()).args(["--exact", &name, "--nocapture"]));
     assert!(outcome.stdout.contains(" 1 passed;"), "{outcome}");
 }
 
-/// Returns only inside a sandbox. Outside, it runs the program in one, and exits as that did.
-pub fn enter() {
-    if !settle_in() {
-        let scratch = tempfile::tempdir().unwrap();
-        let status = again(scratch.path()).args(env::args_os().skip(1)).status().unwrap();
-        drop(scratch);
-        std::process::exit(status.code().unwrap_or(1));
-    }
+/// Runs this program in a sandbox with `argument`, and returns whether it has succeeded.
+pub fn enter(root: Root, argument: &str) -> bool {
+    let scratch = tempfile::tempdir().unwrap();
+    again(root, scratch.path()).arg(argument).status().unwrap().success()
 }
 
 /// Makes the file at `path` read as `text`, within the sandbox.
@@ -37,10 +60,11 @@ pub fn overlay(path: &str, text: &str) {
     rustix::mount::mount_bind(&file, path).unwrap();
 }
 
-fn again(scratch: &std::path::Path) -> Command {
+fn again(root: Root, scratch: &std::path::Path) -> Command {
     let mut command = tool("unshare");
     command
-        .args(["--map-root-user", "--net", "--mount-proc", "--pid", "--fork", "--kill-child"])
+        .args((root == Root::Own).then_some("--map-root-user"))
+        .args(["--net", "--mount-proc", "--pid", "--fork", "--kill-child"])
         .arg(env::current_exe().unwrap())
         .env(MARK, "1");
     // No file or proxy of whoever runs the lab may take part in it.
@@ -55,7 +79,7 @@ fn again(scratch: &std::path::Path) -> Command {
 }
 
 /// Returns whether this is a sandbox.
-fn settle_in() -> bool {
+pub fn settle_in() -> bool {
     let inside = env::var_os(MARK).is_some();
     if inside {
         farspan_sys::host::raise_descriptor_limit().unwrap();

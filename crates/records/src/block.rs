@@ -96,11 +96,12 @@ impl Block {
         self.columns[field as usize] = Some(column);
     }
 
-    pub(crate) fn number(&self, field: Field, row: usize) -> i64 {
+    /// It is negative where the field is null.
+    pub fn number(&self, field: Field, row: usize) -> i64 {
         if let Some(Column::Numbers(numbers)) = self.column(field) { numbers[row] } else { NULL }
     }
 
-    pub(crate) fn text(&self, field: Field, row: usize) -> Option<&Bytes> {
+    pub fn text(&self, field: Field, row: usize) -> Option<&Bytes> {
         match self.column(field)? {
             Column::Texts { words, codes } if codes[row] > 0 => Some(&words[codes[row] as usize]),
             _ => None,

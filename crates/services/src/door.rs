@@ -1,11 +1,12 @@
-//! What stands between a port and its services: the PROXY header, the ClientHello, admission and
-//! TLS, in that order. A door never changes; a reload puts a new one in its place.
+//! What stands between a port and its services: the PROXY header, the shield, the ClientHello,
+//! admission and TLS, in that order. A door never changes; a reload puts a new one in its place.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use farspan_flow::{Account, Datagrams, End, FarEnd, Permit, Socket, Stream};
-use farspan_model::{Clients, Ending, NameRoutes, Party, Protocol, Reason};
+use farspan_model::{Clients, Ending, NameRoutes, Party, Protocol, Reason, Sighting, Stage};
+use farspan_shield::Sentry;
 use farspan_transport::acme::Acme;
 use farspan_transport::tls::Secured;
 use farspan_transport::{Ahead, Caller, HANDSHAKE_TIMEOUT};
@@ -79,6 +80,14 @@ impl Door {
         &self.first.service.account
     }
 
+    pub fn sentry(&self) -> &Sentry {
+        &self.first.service.sentry
+    }
+
+    pub fn has_proxies(&self) -> bool {
+        self.proxies.is_some()
+    }
+
     /// The service of a QUIC port.
     pub fn proxy(&self) -> Option<&Proxy> {
         self.first.service.proxy()
@@ -125,7 +134,8 @@ impl Door {
         ends: Ends,
         offset: u16,
     ) {
-        let admitted = permit.admit();
+        let objection = self.sentry().objection(Protocol::Udp, ends.client.ip());
+        let admitted = objection.map_or_else(|| permit.admit(), |cause| Err(cause.into()));
         self.relay_datagrams(permit, client, admitted, (ends, offset), None);
     }
 
@@ -171,14 +181,18 @@ impl Door {
     fn screen(&self, permit: Permit, client: &Stream) -> Option<(Permit, bool)> {
         let is_proxy = self.is_proxy(permit.record().client.ip());
         // Where nothing is left to learn, a refusal costs no task and no read.
-        if !is_proxy
-            && !self.admits_late
-            && let Err(ending) = self.first.service.admit(&permit)
-        {
+        if !is_proxy && let Err(ending) = self.judge_address(&permit) {
             permit.close(&[client], ending);
             return None;
         }
         Some((permit, is_proxy))
+    }
+
+    /// Decides all that the client's address alone can.
+    fn judge_address(&self, permit: &Permit) -> Result<(), Ending> {
+        let client = permit.record().client;
+        self.sentry().judge(Stage::Connection, Sighting::new(client, self.address.port()))?;
+        if self.admits_late { Ok(()) } else { self.first.service.admit(permit) }
     }
 
     #[expect(
@@ -244,17 +258,18 @@ impl Door {
             let header = ahead.read(&client, proxy::parse).await?;
             ahead.bytes.drain(..header.length);
             ends = header.ends.inspect(|ends| permit.record().client = ends.client).or(ends);
+            self.judge_address(permit)?;
         }
         let address = permit.record().client;
-        let unjudged = match self.admits_late {
-            true => Some(self.unjudged.enter(address.ip(), MAX_UNJUDGED)?),
-            false => self.first.service.admit(permit).map(|()| None)?,
-        };
+        let unjudged = self
+            .admits_late
+            .then(|| self.unjudged.enter(address.ip(), MAX_UNJUDGED))
+            .transpose()?;
         let hello = if self.reads_hello { ahead.read(&client, hello::parse).await? } else { None };
         let name = hello.as_ref().and_then(|hello| hello.server_name.as_deref());
         let sni = name.map(|name| Arc::new(name.into()));
         permit.record().sni.clone_from(&sni);
-        if hello.as_ref().is_some_and(|hello| hello.is_acme)
+        if hello.as_ref().is_some_and(|hello| hello.is_acme())
             && let Some(name) = name
             && let Some(answer) = self.acme.challenge(name).await
         {
@@ -265,6 +280,9 @@ impl Door {
         }
         let way = self.routes.get(name).ok_or(Ending::new(Reason::UnknownSni, Party::Node))?;
         permit.transfer(&way.service.account);
+        if let Some(hello) = &hello {
+            way.service.sentry.judge_hello(address, self.address.port(), hello, sni.clone())?;
+        }
         way.service.admit(permit)?;
         drop(unjudged);
         let budget = permit.budget().clone();

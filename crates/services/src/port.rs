@@ -1,13 +1,15 @@
 //! One listening address, and the tasks that read its sockets. It outlives reloads, and takes each
 //! new flow to whichever [`Door`] it has then.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_flow::Datagrams;
-use farspan_model::{DropCause, Ending, Reason};
+use farspan_model::{DropCause, Ending, Protocol, Reason, Sighting, Stage};
+use farspan_shield::Entrance;
 use farspan_transport::carrier::{Lineage, ServerTls};
 use farspan_transport::http::three;
 use farspan_transport::{Binder, Bound, Caller, Cores, Reception, Spot, TcpListener, UdpListener};
@@ -136,6 +138,30 @@ impl Port {
         self.door.get().account().count_drops(DropCause::QueueFull, overflowed);
     }
 
+    /// Where XDP may drop packets. Behind a PROXY header, a packet's source is not the client.
+    pub fn entrance(&self, protocol: Protocol) -> Option<Entrance> {
+        let door = Some(self.door.get()).filter(|door| !door.has_proxies())?;
+        Some(Entrance { address: self.address(), protocol, service: door.account().name.clone() })
+    }
+
+    /// Closes the UDP flows that a flood has opened before its rule was made, since each holds a socket.
+    pub fn sweep(&self) {
+        let (door, mut doomed) = (self.door.get(), HashMap::new());
+        for (listener, _) in &self.udp {
+            listener.each_first(|first| {
+                doomed.extend(door.sentry().hindsight(&first).map(|cause| (first.client, cause)))
+            });
+        }
+        if !doomed.is_empty() {
+            door.account().close_flows(|record| {
+                doomed
+                    .get(&record.client)
+                    .filter(|_| record.protocol == Protocol::Udp)
+                    .map(|&cause| cause.into())
+            });
+        }
+    }
+
     pub fn ties(&self) -> impl Iterator<Item = Tie> {
         self.udp.iter().enumerate().flat_map(|(index, (_, legs))| legs.ties(self.address(), index))
     }
@@ -181,7 +207,8 @@ impl three::Reception for Doorway {
     /// QUIC has no place for a PROXY header, so the senders that must send one cannot use it.
     fn tls_for(&self, client: IpAddr) -> Option<ServerTls> {
         let door = Some(self.get())
-            .filter(|door| door.account().admits(client) && !door.is_proxy(client))?;
+            .filter(|door| door.account().admits(client) && !door.is_proxy(client))
+            .filter(|door| door.sentry().objection(Protocol::Tcp, client).is_none())?;
         door.proxy().filter(|proxy| !proxy.is_stopping())?.http3().cloned()
     }
 
@@ -199,6 +226,11 @@ impl Reception for Desk<'_> {
 
     fn on_bad_header(&self) {
         self.door.account().count_drops(DropCause::BadHeader, 1);
+    }
+
+    fn admits(&self, stage: Stage, seen: Sighting) -> bool {
+        let verdict = self.door.sentry().judge(stage, seen);
+        verdict.inspect_err(|_| self.door.account().count_drops(DropCause::Blocked, 1)).is_ok()
     }
 
     fn start(&self, caller: Caller, client: Datagrams, room: Result<(), Ending>) {

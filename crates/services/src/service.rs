@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use farspan_config::{CertificateSource, Relay};
 use farspan_flow::{Account, Ledger, Permit};
 use farspan_model::{Ending, Party, Reason};
+use farspan_shield::{Sentry, Shield};
 use farspan_transport::acme::{Acme, Names};
 use farspan_transport::relay::{Hop, Relays};
 use farspan_transport::tls::{Certificate, Certified, Originator, Terminator};
@@ -22,6 +23,7 @@ use crate::route::Outlet;
 pub struct Service {
     pub plan: Arc<farspan_config::Service>,
     pub account: Arc<Account>,
+    pub(crate) sentry: Arc<Sentry>,
     pub certificate: Option<Arc<Certificate>>,
     pub(crate) terminator: Option<Terminator>,
     pub(crate) role: Role,
@@ -45,6 +47,7 @@ pub struct Materials {
 pub(crate) struct Workshop<'a> {
     pub ledger: &'a Arc<Ledger>,
     pub router: &'a Arc<Router>,
+    pub shield: &'a Shield,
     pub acme: &'a Acme,
     /// See [`ServerTls::new`](farspan_transport::carrier::ServerTls::new).
     pub quic_secret: &'a dyn Fn() -> Result<Vec<u8>>,
@@ -105,6 +108,7 @@ impl Service {
             });
         }
         let (account, router) = (workshop.ledger.account(&plan.name), workshop.router.clone());
+        let sentry = workshop.shield.sentry(&plan.name);
         let egress = Arc::new(Egress::new(plan.source.clone(), plan.mptcp));
         let relays = (!materials.hops.is_empty()).then(|| {
             Relays::new(materials.hops, router.dialer.clone(), egress.clone(), account.clone())
@@ -127,7 +131,7 @@ impl Service {
                     Proxy::new(
                         &plan,
                         own,
-                        &account,
+                        (&account, &sentry),
                         &outlet,
                         materials.keyring,
                         http3,
@@ -137,7 +141,7 @@ impl Service {
                 )
             }
         };
-        Ok(Self { plan, account, certificate, terminator, role, outlet })
+        Ok(Self { plan, account, sentry, certificate, terminator, role, outlet })
     }
 
     pub fn members(&self) -> Vec<MemberStatus> {

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farspan_flow::Ledger;
-use farspan_model::{Ending, Party, Ranged, Reason};
+use farspan_model::{Ending, Party, Protocol, Ranged, Reason};
+use farspan_shield::Shield;
 use farspan_transport::acme::{Acme, Settings};
 use farspan_transport::carrier::Lineage;
 use farspan_transport::{Binder, Cores, Spot};
@@ -37,6 +38,7 @@ pub struct Services {
     siblings: Arc<Siblings>,
     site: Site,
     ledger: Arc<Ledger>,
+    shield: Arc<Shield>,
     router: Arc<Router>,
     state_dir: PathBuf,
     ports: HashMap<Spot, Port>,
@@ -61,6 +63,7 @@ impl Services {
         state_dir: &Path,
         router: &Arc<Router>,
         ledger: &Arc<Ledger>,
+        shield: &Arc<Shield>,
         binder: Arc<dyn Binder>,
         cores: Cores,
         lineage: Arc<Lineage>,
@@ -78,6 +81,7 @@ impl Services {
             siblings,
             site: Site { binder, cores, lineage },
             ledger: ledger.clone(),
+            shield: shield.clone(),
             router: router.clone(),
             state_dir: state_dir.into(),
             ports: HashMap::new(),
@@ -94,8 +98,13 @@ impl Services {
             self.running.iter().map(|it| (&it.service.plan.name, &*it.service)).collect();
         let quic_secret =
             &|| Ok(farspan_store::ensure_key(&self.state_dir.join("quic.key"))?.serialize_der());
-        let workshop =
-            Workshop { ledger: &self.ledger, router: &self.router, acme: &self.acme, quic_secret };
+        let workshop = Workshop {
+            ledger: &self.ledger,
+            router: &self.router,
+            shield: &self.shield,
+            acme: &self.acme,
+            quic_secret,
+        };
         let build = |(plan, materials): (farspan_config::Service, _)| {
             let earlier = earlier.get(&plan.name).copied();
             Service::new(plan, materials, &workshop, earlier).map(Arc::new)
@@ -155,6 +164,10 @@ impl Services {
                 self.ports.insert(spot, port.open(door, ties));
             }
         }
+        let entrance = |(spot, port): (&Spot, &Port)| {
+            port.entrance(if spot.udp { Protocol::Udp } else { Protocol::Tcp })
+        };
+        self.shield.set_entrances(self.ports.iter().filter_map(entrance).collect());
         self.publisher.tend(self.running.iter().map(|it| &it.service), &self.acme);
         *self.siblings.listed.lock() = acme.nodes.clone();
         // The ports are open by now, for the CA to call.
@@ -174,6 +187,16 @@ impl Services {
     /// Brings the services' counts up to date with the kernel's.
     pub fn audit(&self) {
         self.ports.values().for_each(Port::audit);
+    }
+
+    /// Closes the open flows that the shield would now stop.
+    pub fn sweep(&self) {
+        for Running { service, .. } in &self.running {
+            service.account.close_flows(|record| {
+                service.sentry.objection(record.protocol, record.client.ip()).map(Ending::from)
+            });
+        }
+        self.ports.values().for_each(Port::sweep);
     }
 
     /// The UDP flows that a successor can take over.

@@ -31,6 +31,17 @@ pub fn addresses() -> io::Result<Vec<IpAddr>> {
     Ok(addresses.collect())
 }
 
+/// The index of the interface called `name`, if its packets start with an Ethernet header.
+pub fn ethernet_index(name: &str) -> io::Result<u32> {
+    let index = nix::net::if_::if_nametoindex(name)?;
+    let mut links =
+        nix::ifaddrs::getifaddrs()?.filter_map(|it| it.address?.as_link_addr().copied());
+    match links.find(|link| link.ifindex() == index as usize).map(|link| link.hatype()) {
+        Some(libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK) => Ok(index),
+        _ => Err(io::Error::other("it is not an Ethernet interface")),
+    }
+}
+
 /// Lifts the limit on open descriptors, often 1,024, as far as the process may.
 pub fn raise_descriptor_limit() -> io::Result<()> {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

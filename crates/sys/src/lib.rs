@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code, reason = "this crate exists to contain it")]
 
+pub mod bpf;
 pub mod egress;
 pub mod host;
 pub mod listen;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::future::poll_fn;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
@@ -14,7 +14,7 @@ use farspan_flow::{
     Budget, DatagramChannel, Datagrams, DropReport, End, FarEnd, Inbox, Socket, give_way,
     poll_batch,
 };
-use farspan_model::{Ending, Party, Reason};
+use farspan_model::{Ending, Party, Reason, Sighting, Stage};
 use farspan_sys::udp::{self, Message, Route, Sent};
 use farspan_wire::proxy::{self, Ends};
 use parking_lot::Mutex;
@@ -40,18 +40,28 @@ pub trait Reception: Send {
 
     fn on_bad_header(&self);
 
+    /// Whether a datagram may pass. One that would open a flow has the stage for that.
+    fn admits(&self, stage: Stage, seen: Sighting) -> bool;
+
     /// Takes a new flow, or refuses it by dropping `client`. It must refuse if `room` is an error.
     fn start(&self, caller: Caller, client: Datagrams, room: Result<(), Ending>);
 }
 
 struct Shared {
     socket: Socket,
+    port: u16,
     budget: Budget,
     flows: Mutex<Flows>,
     closed: OnceLock<Ending>,
 }
 
-type Flows = HashMap<Caller, Arc<Mutex<Inbox>>>;
+type Flows = HashMap<Caller, Known>;
+
+struct Known {
+    inbox: Arc<Mutex<Inbox>>,
+    /// The size and the first bytes of the datagram that has opened it, if this worker saw that.
+    first: Option<(u16, [u8; farspan_model::Lead::LENGTH])>,
+}
 
 /// The client's end of one flow.
 struct Association {
@@ -60,14 +70,23 @@ struct Association {
     inbox: Arc<Mutex<Inbox>>,
 }
 
+impl Caller {
+    /// What the PROXY header says, or else the sender.
+    pub fn client(&self) -> SocketAddr {
+        self.claim.map_or(self.route.remote, |ends| ends.client)
+    }
+}
+
 impl UdpListener {
     pub fn new(socket: socket2::Socket, budget: Budget) -> io::Result<Self> {
         farspan_sys::listen::steer_by_address(&socket);
+        let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
         let socket = Socket::reader(socket)?;
         // Those were an earlier worker's to count.
         socket.take_overflowed();
         Ok(Self(Arc::new(Shared {
             socket,
+            port,
             budget,
             flows: Mutex::default(),
             closed: OnceLock::new(),
@@ -82,7 +101,7 @@ impl UdpListener {
     /// Ends every flow. Stop [`Self::run`] first.
     pub fn close(&self, ending: &Ending) {
         self.0.closed.get_or_init(|| ending.clone());
-        self.0.flows.lock().values().for_each(|inbox| inbox.lock().wake());
+        self.0.flows.lock().values().for_each(|flow| flow.inbox.lock().wake());
     }
 
     /// Whether no flow is left that holds the socket open.
@@ -90,11 +109,23 @@ impl UdpListener {
         self.0.flows.lock().is_empty()
     }
 
+    /// Shows `visit` the datagram that has opened each flow.
+    pub fn each_first(&self, mut visit: impl FnMut(Sighting)) {
+        for (caller, flow) in &*self.0.flows.lock() {
+            flow.first
+                .into_iter()
+                .for_each(|(size, lead)| visit(Sighting { size, lead, ..self.sighting(caller) }));
+        }
+    }
+
     /// The end of a flow that began with another worker, unless this one has it already.
     pub fn adopt(&self, caller: Caller) -> Option<Datagrams> {
-        let mut adopted = Vec::new();
-        self.inbox(&mut self.0.flows.lock(), caller, &mut adopted);
-        adopted.pop().map(|(_, client, _)| client)
+        match self.0.flows.lock().entry(caller) {
+            Entry::Occupied(_) => None,
+            Entry::Vacant(place) => Some(
+                self.associate(caller, place.insert(Known { inbox: Arc::default(), first: None })),
+            ),
+        }
     }
 
     /// Passes datagrams to their flows for ever. `reception` is asked afresh for each batch.
@@ -128,42 +159,74 @@ impl UdpListener {
         reception: &impl Reception,
         new_flows: &mut Vec<NewFlow>,
     ) {
-        let (route, budget) = (message.route, &self.0.budget);
-        let push =
-            |inbox: &mut Inbox, datagram: &[u8]| inbox.push(budget.hold(datagram.to_vec()), budget);
+        let route = message.route;
         if !reception.is_proxy(route.remote.ip()) {
-            let mut inbox = self.inbox(flows, Caller { route, claim: None }, new_flows).lock();
-            return message.datagrams().for_each(|datagram| push(&mut inbox, datagram));
+            return self.push(
+                flows,
+                Caller { route, claim: None },
+                message.datagrams(),
+                reception,
+                new_flows,
+            );
         }
         for datagram in message.datagrams() {
             match proxy::strip(datagram) {
-                Some((claim, payload)) => {
-                    push(&mut self.inbox(flows, Caller { route, claim }, new_flows).lock(), payload)
-                }
+                Some((claim, payload)) => self.push(
+                    flows,
+                    Caller { route, claim },
+                    [payload].into_iter(),
+                    reception,
+                    new_flows,
+                ),
                 None => reception.on_bad_header(),
             }
         }
     }
 
-    /// The inbox of `caller`'s flow, which is added to `new_flows` if there was none.
-    fn inbox<'a>(
+    /// Passes on those of `datagrams` that are admitted. A flow that one opens is added to `new_flows`.
+    fn push<'a>(
         &self,
-        flows: &'a mut Flows,
+        flows: &mut Flows,
         caller: Caller,
+        mut datagrams: impl Iterator<Item = &'a [u8]>,
+        reception: &impl Reception,
         new_flows: &mut Vec<NewFlow>,
-    ) -> &'a Mutex<Inbox> {
-        let is_full = flows.len() >= MAX_FLOWS;
-        match flows.entry(caller) {
-            Entry::Occupied(entry) => entry.into_mut(),
+    ) {
+        let (is_full, budget) = (flows.len() >= MAX_FLOWS, &self.0.budget);
+        let seen = |datagram| self.sighting(&caller).with_datagram(datagram);
+        let (flow, first) = match flows.entry(caller) {
+            Entry::Occupied(entry) => (entry.into_mut(), None),
             Entry::Vacant(entry) => {
-                let inbox = entry.insert(Arc::default());
-                let client = Association { listener: self.0.clone(), caller, inbox: inbox.clone() };
+                let Some(first) =
+                    datagrams.find(|it| reception.admits(Stage::FirstDatagram, seen(it)))
+                else {
+                    return;
+                };
+                let Sighting { size, lead, .. } = seen(first);
+                let flow = entry.insert(Known { inbox: Arc::default(), first: Some((size, lead)) });
                 let room =
                     if is_full { Err(Ending::new(Reason::FlowLimit, Party::Node)) } else { Ok(()) };
-                new_flows.push((caller, End::Boxed(Box::new(client)), room));
-                inbox
+                new_flows.push((caller, self.associate(caller, flow), room));
+                (flow, Some(first))
             }
-        }
+        };
+        let mut inbox = flow.inbox.lock();
+        let admitted = first
+            .into_iter()
+            .chain(datagrams.filter(|it| reception.admits(Stage::Datagram, seen(it))));
+        admitted.for_each(|datagram| inbox.push(budget.hold(datagram.to_vec()), budget));
+    }
+
+    fn associate(&self, caller: Caller, flow: &Known) -> Datagrams {
+        End::Boxed(Box::new(Association {
+            listener: self.0.clone(),
+            caller,
+            inbox: flow.inbox.clone(),
+        }))
+    }
+
+    fn sighting(&self, caller: &Caller) -> Sighting {
+        Sighting::new(caller.client(), self.0.port)
     }
 }
 

@@ -7,13 +7,14 @@ mod proxy;
 mod records;
 mod relay;
 mod service;
+mod shield;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use farspan_model::units::parse_size;
 use farspan_model::{
-    AddressRule, Offer, ParseError, Protocol, Rule, Rules, Transport, Trust, parse_listen,
+    AddressRule, NodeName, Offer, ParseError, Protocol, Rule, Rules, Transport, Trust, parse_listen,
 };
 use farspan_wire::Token;
 use farspan_wire::gossip::MAX_ADDRESSES;
@@ -33,7 +34,10 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         document.get_ref(),
         "the file",
         0..0,
-        &["node", "admin", "mesh", "acme", "records", "relay", "forward", "publish", "proxy"],
+        &[
+            "node", "admin", "mesh", "acme", "records", "shield", "relay", "forward", "publish",
+            "proxy",
+        ],
     )?;
     let relays = root.optional("relay", |all| {
         all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
@@ -50,6 +54,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         records: root
             .optional("records", |value| records::records(value, folder))?
             .unwrap_or_default(),
+        shield: root.optional("shield", |value| shield::shield(value, folder))?.unwrap_or_default(),
         services: [
             root.list("forward", |value| forward::forward(value, context))?,
             root.list("publish", |value| forward::publish(value, context))?,
@@ -223,6 +228,12 @@ fn directory(value: Value<'_>, folder: &Path) -> Result<Directory> {
             secret(table.require("hmac", "KEY")?, folder)?,
         )),
     })
+}
+
+/// The names under `key`, or nothing if `all` is among them.
+fn nodes<'a>(table: &Table<'a>, key: &'a str) -> Result<Option<Vec<NodeName>>> {
+    let node = |name: &str| if name == "all" { Ok(None) } else { name.parse().map(Some) };
+    Ok(table.list(key, |value| value.parse_with(node))?.into_iter().collect())
 }
 
 fn secret(value: Value<'_>, folder: &Path) -> Result<Secret> {

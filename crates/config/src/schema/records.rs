@@ -5,7 +5,7 @@ use std::path::Path;
 use farspan_model::units::parse_size;
 use farspan_model::{Authority, ClientDetail, Host, ParseError};
 
-use super::secret;
+use super::{nodes, secret};
 use crate::reader::{Result, Value};
 use crate::{ClickHouse, Records};
 
@@ -31,9 +31,7 @@ pub(super) fn records(value: Value<'_>, folder: &Path) -> Result<Records> {
             .problem("`max_disk` is too small", "1MiB is the least; store = false keeps nothing")),
         bytes => Ok(bytes),
     })?;
-    let readers = table.list("share_with", |value| {
-        value.parse_with(|name| if name == "all" { Ok(None) } else { name.parse().map(Some) })
-    })?;
+
     Ok(Records {
         is_stored,
         retention: table.optional("retention", Value::duration)?.unwrap_or(default.retention),
@@ -41,7 +39,7 @@ pub(super) fn records(value: Value<'_>, folder: &Path) -> Result<Records> {
         clients: table
             .optional("clients", |value| value.word("a level of detail", &details))?
             .unwrap_or(default.clients),
-        share_with: readers.into_iter().collect(),
+        share_with: nodes(&table, "share_with")?,
         clickhouse: table.optional("clickhouse", |value| clickhouse(value, folder))?,
     })
 }

@@ -36,11 +36,15 @@ pub(super) async fn answer(worker: &Arc<Worker>, uri: &Uri) -> Reply {
         "/api/mesh" => {
             success(&json!({ "node": mesh.name(), "nodes": mesh.nodes(), "links": mesh.links() }))
         }
+        "/api/shield" => {
+            let shield = &worker.node.shield;
+            success(&json!({ "status": shield.report(), "rules": shield.rules() }))
+        }
         "/api/query" => query(worker, flags(uri)).await,
         "/api/tail" => parse(flags(uri)).and_then(|watch| follow(worker, &watch)),
         _ => Ok(failure(
             StatusCode::NOT_FOUND,
-            "there are /, /metrics, /ready, /live, and under /api status, mesh, query and tail",
+            "there are /, /metrics, /ready, /live, and under /api status, mesh, shield, query and tail",
         )),
     };
     outcome.unwrap_or_else(|error| match error.downcast_ref::<FilterError>() {

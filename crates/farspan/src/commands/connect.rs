@@ -11,20 +11,14 @@ use super::Context;
 use crate::cli::Connect;
 use crate::control::{self, Request};
 use crate::membership::{identity, no_mesh};
-use crate::node::{Inheritance, Node};
+use crate::node::Node;
 use crate::state_folder;
 
 pub async fn run(context: &Context, Connect { target }: &Connect) -> Result<()> {
     if target.exit().is_none() {
         let mut plan = Plan::default();
         plan.node.threads = 1;
-        let (node, _) = Node::start(
-            &plan,
-            crate::membership::Membership::alone(&plan),
-            Inheritance::none(),
-            drop,
-        )
-        .await?;
+        let (node, _) = Node::bare(&plan, crate::membership::Membership::alone(&plan)).await?;
         let (own, theirs) = UnixStream::pair()?;
         return converse(own, node.connect(theirs, target.clone())).await;
     }

@@ -9,6 +9,7 @@ pub mod mesh;
 pub mod query;
 pub mod report;
 pub mod run;
+pub mod shield;
 pub mod speedtest;
 mod starter;
 pub mod tail;

@@ -20,8 +20,19 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
     if report.json {
         return print_json(&status);
     }
-    let Status { node, version, pid, flows, memory, services, exit, draining, claims, records } =
-        status;
+    let Status {
+        node,
+        version,
+        pid,
+        flows,
+        memory,
+        services,
+        exit,
+        draining,
+        claims,
+        records,
+        shield,
+    } = status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
     print(format_args!(
@@ -29,6 +40,9 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         exit.flows
     ))?;
     records.error.iter().try_for_each(|error| print(format_args!("records: {error}")))?;
+    super::shield::news(&shield)
+        .iter()
+        .try_for_each(|line| print(format_args!("shield: {line}")))?;
     for Draining { pid, version, flows } in draining {
         print(format_args!(
             "draining: {flows} flow{} in farspan {version}, pid {pid}",

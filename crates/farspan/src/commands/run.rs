@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::ValueEnum;
 use farspan_config::ConfigError;
+use farspan_shield::Legacy;
 use farspan_transport::carrier::Lineage;
 use tracing::warn;
 
@@ -69,13 +70,22 @@ async fn launch(
     {
         Err(ConfigError::new(change))?;
     }
-    let (membership, mut ties) = (Membership::to_run(file, &plan)?, Vec::new());
+    let (membership, mut ties, mut shield) =
+        (Membership::to_run(file, &plan)?, Vec::new(), Legacy::default());
     if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {
         match control::ask(&mut earlier, &Request::Ties).await {
             Ok(listed) => ties = listed,
             Err(why) => {
                 warn!("UDP flows start afresh, since the earlier worker did not list them: {why:#}")
             }
+        }
+    }
+    if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {
+        match control::ask(&mut earlier, &Request::Legacy).await {
+            Ok(legacy) => shield = legacy,
+            Err(why) => warn!(
+                "the shield learns peacetime afresh, since the earlier worker did not hand it over: {why:#}"
+            ),
         }
     }
     Ok(Launch {
@@ -85,7 +95,7 @@ async fn launch(
         file: Some(file.into()),
         threads: None,
         has_store: true,
-        inheritance: Inheritance { binder: link.clone(), lineage, ties },
+        inheritance: Inheritance { binder: link.clone(), lineage, ties, shield },
         supervisor: Some(link.clone()),
     })
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farspan_model::{Ending, FlowId, Party, Reason, Record};
+use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -66,6 +67,19 @@ pub enum Request {
     Enforce,
     /// From a successor: the UDP flows that it can take over.
     Ties,
+    /// From a successor: the shield's rules, and what it knows of peacetime.
+    Legacy,
+    Rules,
+    Ban {
+        prefix: IpNet,
+        life: Duration,
+    },
+    Unban {
+        prefix: IpNet,
+    },
+    Lists {
+        accept: bool,
+    },
     /// Runs the one forward in `config` for as long as the connection lasts. The worker hangs
     /// up when it has a successor, which the command should then attach to.
     Attach {
@@ -97,6 +111,7 @@ pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request
         Request::Probe { .. }
         | Request::Route { .. }
         | Request::Attach { .. }
+        | Request::Lists { .. }
         | Request::Reload
         | Request::Upgrade => LONG_PATIENCE,
         _ => PATIENCE,
@@ -212,6 +227,11 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
             to_raw_value(&())?
         }
         Request::Ties => to_raw_value(&node.ties().await)?,
+        Request::Legacy => to_raw_value(&node.shield.legacy())?,
+        Request::Rules => to_raw_value(&node.shield.rules())?,
+        Request::Ban { prefix, life } => to_raw_value(&node.shield.ban(prefix, life).await?)?,
+        Request::Unban { prefix } => to_raw_value(&node.shield.unban(prefix).await?)?,
+        Request::Lists { accept } => to_raw_value(&node.shield.refresh_lists(accept).await?)?,
         Request::Route { node: name } => to_raw_value(
             &node.mesh().route(&name.parse()?, farspan_transport::CONNECT_TIMEOUT).await?,
         )?,

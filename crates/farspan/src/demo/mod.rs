@@ -22,7 +22,7 @@ use traffic::Meter;
 use crate::cli::Demo;
 use crate::logging::FlowLog;
 use crate::membership::Membership;
-use crate::node::{Inheritance, Node};
+use crate::node::Node;
 use crate::output::{print, print_json, remark};
 use crate::worker::Launch;
 
@@ -166,8 +166,7 @@ fn plan(folder: &Path, name: &str, rest: &str) -> Result<Plan> {
 }
 
 async fn start(plan: &Plan, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {
-    let (node, joining) =
-        Node::start(plan, Membership::of(plan)?, Inheritance::none(), drop).await?;
+    let (node, joining) = Node::bare(plan, Membership::of(plan)?).await?;
     nodes.push(node.clone());
     if let Some(joining) = joining {
         node.join(joining).await?;

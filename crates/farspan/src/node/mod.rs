@@ -18,6 +18,7 @@ use farspan_model::{Ending, NodeName, Protocol, Reason, Record, Target};
 use farspan_services::Service;
 use farspan_services::publish::Host;
 use farspan_services::{Exit, Router, Services, Tie};
+use farspan_shield::{Legacy, Shield};
 use farspan_transport::acme;
 use farspan_transport::carrier::{Lineage, Listener, MeshPort};
 use farspan_transport::{Binder, Cores, Depot, Dialer};
@@ -33,10 +34,13 @@ use crate::status::Status;
 
 /// How often a draining node looks whether its last flow has ended.
 const DRAIN_POLL: Duration = Duration::from_millis(50);
+/// A sweep looks at every open flow, so a run of changes to the shield shares one.
+const SWEEP_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Node {
     pub ledger: Arc<Ledger>,
     pub router: Arc<Router>,
+    pub shield: Arc<Shield>,
     pub phase: watch::Sender<Phase>,
     pub mesh_address: Option<SocketAddr>,
     /// Once it has an identity.
@@ -75,6 +79,7 @@ pub struct Inheritance {
     pub binder: Arc<dyn Binder>,
     pub lineage: Lineage,
     pub ties: Vec<Tie>,
+    pub shield: Legacy,
 }
 
 /// The part of starting that has to wait for another node.
@@ -100,16 +105,24 @@ impl Inheritance {
             binder: Arc::new(parking_lot::Mutex::new(Depot::default())),
             lineage: Lineage::first(),
             ties: Vec::new(),
+            shield: Legacy::default(),
         }
     }
 }
 
 impl Node {
+    /// One that keeps no records and has no shield, for a command's own flows.
+    pub async fn bare(plan: &Plan, membership: Membership) -> Result<(Arc<Self>, Option<Joining>)> {
+        let shield = Shield::idle(membership.name.clone());
+        Self::start(plan, membership, Inheritance::none(), shield, drop).await
+    }
+
     /// Takes no flow unless all of `plan` can run.
     pub async fn start(
         plan: &Plan,
         Membership { name, standing }: Membership,
-        Inheritance { binder, lineage, ties }: Inheritance,
+        Inheritance { binder, lineage, ties, .. }: Inheritance,
+        shield: Arc<Shield>,
         recorder: impl Fn(Record) + Send + Sync + 'static,
     ) -> Result<(Arc<Self>, Option<Joining>)> {
         let cores = Cores::start(plan.node.threads).context("cannot start threads")?;
@@ -128,8 +141,15 @@ impl Node {
             .context("[mesh]")?;
         let mesh_address = port.as_ref().map(MeshPort::address);
 
-        let services =
-            Services::new(&plan.node.state_dir, &router, &ledger, binder, cores.clone(), lineage);
+        let services = Services::new(
+            &plan.node.state_dir,
+            &router,
+            &ledger,
+            &shield,
+            binder,
+            cores.clone(),
+            lineage,
+        );
         let (from_file, attached, claimed, mesh_listener) = Default::default();
         let state = State {
             services,
@@ -144,6 +164,7 @@ impl Node {
         let node = Arc::new(Self {
             ledger,
             router,
+            shield,
             phase,
             mesh_address,
             member,
@@ -173,6 +194,7 @@ impl Node {
         node.announce(state, |_| true);
         drop(guard);
         tokio::spawn(node.clone().host_for_ever());
+        tokio::spawn(node.clone().sweep_for_ever());
         Ok((node, joining))
     }
 
@@ -280,6 +302,7 @@ impl Node {
         let let_go = state.services.retire(self.mesh().settling_time()).await;
         state.mesh_listener = None;
         self.mesh().retire();
+        self.shield.retire();
         self.phase.send_replace(Phase::Retired);
         drop(state);
         let_go.await;
@@ -301,6 +324,14 @@ impl Node {
     pub fn ensure_serving(&self) -> Result<()> {
         ensure!(*self.phase.borrow() == Phase::Serving, "this worker is draining");
         Ok(())
+    }
+
+    async fn sweep_for_ever(self: Arc<Self>) {
+        let mut changes = self.shield.changes();
+        while changes.changed().await.is_ok() {
+            self.state.lock().await.services.sweep();
+            sleep(SWEEP_PAUSE).await;
+        }
     }
 
     /// Waits until no TCP flow is open, and none can still be on its way over a trunk.

@@ -33,6 +33,13 @@ pub(super) struct Child {
     _lifeline: oneshot::Sender<()>,
 }
 
+/// What outlasts each worker.
+pub(super) struct Holdings {
+    pub depot: Depot,
+    /// Names, and a descriptor for each: the links that keep XDP attached.
+    pub kept: (Vec<String>, Vec<OwnedFd>),
+}
+
 pub(super) enum News {
     Said(Event),
     Exited(io::Result<ExitStatus>),
@@ -44,7 +51,7 @@ impl Child {
         mut command: Command,
         welcome: Welcome,
         elders: Vec<Arc<UnixDatagram>>,
-        depot: Arc<Mutex<Depot>>,
+        holdings: Arc<Mutex<Holdings>>,
         news: mpsc::Sender<(u32, News)>,
     ) -> io::Result<Self> {
         let (desk, their_desk) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
@@ -62,7 +69,7 @@ impl Child {
         let inlets = [their_inlet.into()].into_iter().chain(elders).collect();
         std::thread::Builder::new()
             .name("desk".into())
-            .spawn(move || serve_desk(&desk, pid, &welcome, inlets, &depot))?;
+            .spawn(move || serve_desk(&desk, pid, &welcome, inlets, &holdings))?;
         let ((events, orders), (lifeline, cut)) =
             (tokio::net::UnixStream::from_std(lines)?.into_split(), oneshot::channel());
         tokio::spawn(watch(process, pid, events, cut, news));
@@ -115,7 +122,7 @@ fn serve_desk(
     pid: u32,
     welcome: &Welcome,
     mut inlets: Vec<Arc<UnixDatagram>>,
-    depot: &Mutex<Depot>,
+    holdings: &Mutex<Holdings>,
 ) {
     let reply = |outcome: Result<&[Socket], String>| {
         post(desk, &outcome.as_ref().map(drop), outcome.as_ref().unwrap_or(&&[][..]))
@@ -128,14 +135,28 @@ fn serve_desk(
             }
             Ok((Errand::Bind { spot, count }, _)) => {
                 // The lock is not held while sending, which a stopped worker could make last.
-                let copies = depot.lock().bind(pid, &spot, count).and_then(|all| {
+                let copies = holdings.lock().depot.bind(pid, &spot, count).and_then(|all| {
                     all.iter().map(Socket::try_clone).collect::<io::Result<Vec<_>>>()
                 });
                 reply(copies.as_deref().map_err(ToString::to_string))
             }
             Ok((Errand::Release { spot }, _)) => {
-                depot.lock().release(pid, &spot);
+                holdings.lock().depot.release(pid, &spot);
                 reply(Ok(&[]))
+            }
+            Ok((Errand::Keep { names }, descriptors)) => {
+                holdings.lock().kept = (names, descriptors);
+                reply(Ok(&[]))
+            }
+            Ok((Errand::Kept, _)) => {
+                let copy = |(names, all): &(Vec<String>, Vec<OwnedFd>)| {
+                    (
+                        names.clone(),
+                        all.iter().map(OwnedFd::try_clone).collect::<io::Result<Vec<_>>>(),
+                    )
+                };
+                let (names, copies) = copy(&holdings.lock().kept);
+                post(desk, &Ok::<_, String>(names), &copies.unwrap_or_default())
             }
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 reply(Err("the supervisor is too old for this; restart the node".into()))

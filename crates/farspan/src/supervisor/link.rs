@@ -1,11 +1,13 @@
 //! A worker's side of its tie to the supervisor.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use farspan_shield::Locker;
 use farspan_transport::carrier::Lineage;
 use farspan_transport::{Binder, Spot};
 use farspan_wire::trunk::Generation;
@@ -42,7 +44,7 @@ impl Link {
                 events: events.into(),
                 asker: None.into(),
             };
-            link.ask::<Welcome>(&Errand::Hello).map(|answer| (link, answer))
+            link.ask::<Welcome>(&Errand::Hello, &[]).map(|answer| (link, answer))
         };
         // In this order, a supervisor that has died already is noticed too.
         farspan_sys::process::die_with_parent()?;
@@ -87,9 +89,13 @@ impl Link {
     }
 
     /// Blocks, for as long as the supervisor takes to bind.
-    fn ask<T: DeserializeOwned>(&self, errand: &Errand) -> io::Result<(T, Vec<OwnedFd>)> {
+    fn ask<T: DeserializeOwned>(
+        &self,
+        errand: &Errand,
+        descriptors: &[&OwnedFd],
+    ) -> io::Result<(T, Vec<OwnedFd>)> {
         let desk = self.desk.lock();
-        post(&*desk, errand, &[] as &[OwnedFd])?;
+        post(&*desk, errand, descriptors)?;
         let (answer, descriptors) = collect::<Result<T, String>>(&*desk)?;
         Ok((answer.map_err(io::Error::other)?, descriptors))
     }
@@ -98,12 +104,26 @@ impl Link {
 impl Binder for Link {
     fn bind(&self, spot: &Spot, count: usize) -> io::Result<Vec<socket2::Socket>> {
         let ((), sockets) = self
-            .ask(&Errand::Bind { spot: spot.clone(), count })
+            .ask(&Errand::Bind { spot: spot.clone(), count }, &[])
             .inspect_err(|_| self.release(spot))?;
         Ok(sockets.into_iter().map(Into::into).collect())
     }
 
     fn release(&self, spot: &Spot) {
-        let _ = self.ask::<()>(&Errand::Release { spot: spot.clone() });
+        let _ = self.ask::<()>(&Errand::Release { spot: spot.clone() }, &[]);
+    }
+}
+
+impl Locker for Link {
+    fn kept(&self) -> BTreeMap<String, OwnedFd> {
+        let (names, descriptors) = self.ask::<Vec<String>>(&Errand::Kept, &[]).unwrap_or_default();
+        names.into_iter().zip(descriptors).collect()
+    }
+
+    fn keep(&self, all: &BTreeMap<String, OwnedFd>) {
+        let _ = self.ask::<()>(
+            &Errand::Keep { names: all.keys().cloned().collect() },
+            &all.values().collect::<Vec<_>>(),
+        );
     }
 }

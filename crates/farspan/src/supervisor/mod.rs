@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use child::{Child, News};
+use child::{Child, Holdings, News};
 use farspan_config::{ConfigError, Plan};
 use farspan_transport::Depot;
 pub use link::Link;
@@ -43,7 +43,7 @@ struct Supervisor {
     program: PathBuf,
     arguments: Vec<OsString>,
     folder: StateFolder,
-    depot: Arc<Mutex<Depot>>,
+    holdings: Arc<Mutex<Holdings>>,
     fixed: Settings,
     run: u64,
     /// Of the latest worker that was started. Peers may have met even one that failed.
@@ -68,14 +68,13 @@ struct Starting {
 
 /// Runs workers with `arguments` until the last has ended.
 pub async fn supervise(plan: &Plan, arguments: Vec<OsString>) -> Result<()> {
-    let depot =
-        Mutex::new(Depot::activated().context("cannot use the sockets from systemd")?).into();
+    let depot = Depot::activated().context("cannot use the sockets from systemd")?;
     let (mut signals, (news, mut inbox)) = (Signals::watch(true)?, mpsc::channel(64));
     let mut supervisor = Supervisor {
         program: own_path()?,
         arguments,
         folder: StateFolder::hold(&plan.node.state_dir)?,
-        depot,
+        holdings: Mutex::new(Holdings { depot, kept: Default::default() }).into(),
         fixed: settings::until_restart(plan),
         run: fastrand::u64(..),
         generation: 0,
@@ -138,7 +137,8 @@ impl Supervisor {
         };
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).env_remove("NOTIFY_SOCKET");
-        let child = Child::spawn(command, welcome, inlets, self.depot.clone(), self.news.clone());
+        let child =
+            Child::spawn(command, welcome, inlets, self.holdings.clone(), self.news.clone());
         let child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
         self.starting = Some(Starting {
             child,
@@ -213,7 +213,7 @@ impl Supervisor {
                     error!("worker {pid} has ended ({status}); starting another");
                     return self.replace_crashed(pid).await;
                 }
-                self.depot.lock().release_all(pid);
+                self.holdings.lock().depot.release_all(pid);
                 if is_starting {
                     self.give_up(anyhow!(
                         "{} ended before it was ready ({status})",
@@ -256,7 +256,7 @@ impl Supervisor {
             }
             self.draining.push(earlier);
         }
-        let mut depot = self.depot.lock();
+        let depot = &mut self.holdings.lock().depot;
         self.crashed.take().inspect(|&crashed| depot.release_all(crashed));
         depot.unclaimed().for_each(|address| {
             warn!("systemd passed a socket on {address}, where no service listens")

@@ -65,6 +65,12 @@ pub(super) enum Errand {
     Release {
         spot: Spot,
     },
+    /// Comes with a descriptor for each name, to be held in place of the earlier ones.
+    Keep {
+        names: Vec<String>,
+    },
+    /// Yields those names and descriptors.
+    Kept,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

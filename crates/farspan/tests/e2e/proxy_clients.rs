@@ -113,22 +113,8 @@ fn chromium_loads_pages_over_one_http2_connection() {
         fs::write("index.html", "<p id=p></p><script src='https://localhost/a.js'></script>")
             .unwrap();
         fs::write("a.js", "p.textContent = 'both' + ' came'").unwrap();
-        let mut chromium = tool(installed("usr/lib/chromium/chromium").to_str().unwrap());
-        chromium.args([
-            "--headless",
-            "--no-sandbox",
-            "--disable-gpu",
-            "--no-first-run",
-            "--user-data-dir=profile",
-            "--ignore-certificate-errors",
-        ]);
-        chromium.args([
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--disable-dev-shm-usage",
-            "--proxy-bypass-list=<-loopback>",
-        ]);
-        let page = run(chromium
+        let page = run(farspan_lab::peers::chromium()
+            .arg("--proxy-bypass-list=<-loopback>")
             .arg(format!("--proxy-server=https://{}", proxy.address))
             .args(["--dump-dom", "http://localhost/"]))
         .success();

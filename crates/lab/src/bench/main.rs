@@ -10,10 +10,12 @@ mod proxy;
 mod proxy_clients;
 mod records;
 mod relays;
+mod shield;
 mod tls;
 mod trunk;
 
-use farspan_lab::{Host, sandbox};
+use farspan_lab::Host;
+use farspan_lab::sandbox::{self, Root};
 
 type Row = fn() -> Vec<Finding>;
 
@@ -40,9 +42,15 @@ const ROWS: &[(&str, Row)] = &[
     ("recording", records::recording),
     ("query", records::query),
     ("dashboard", records::dashboard),
+    ("prefixes", shield::prefixes),
+    ("xdp", shield::xdp),
+    ("watch", shield::watch),
     ("ports", ports::connect_time),
     ("slow-readers", trunk::slow_readers),
 ];
+
+/// They load BPF programs.
+const NEED_ROOT: &[&str] = &["prefixes", "xdp"];
 
 /// One line of the table.
 struct Finding {
@@ -68,6 +76,18 @@ impl Finding {
     fn beside(self, detail: String) -> Self {
         Self { detail, ..self }
     }
+
+    fn print(self, row: &str) {
+        let Self { what, value, unit, target, detail } = self;
+        let (sign, bound, met) = match target {
+            Target::AtLeast(bound) => ('≥', bound, value >= bound),
+            Target::AtMost(bound) => ('≤', bound, value <= bound),
+        };
+        let (value, verdict) = (figure(value), if met { "met" } else { "MISSED" });
+        println!(
+            "| {row} | {what} | {value}{unit} | {sign} {bound}{unit} | {verdict} | {detail} |"
+        );
+    }
 }
 
 fn main() {
@@ -77,19 +97,19 @@ fn main() {
         eprintln!("there is no row {unknown}; the rows are {}", names.join(", "));
         std::process::exit(2);
     }
-    sandbox::enter();
+    let rows = ROWS.iter().filter(|row| wanted.is_empty() || wanted.contains(&row.0.into()));
+    if sandbox::settle_in() {
+        return rows.for_each(|(name, row)| {
+            Host::boot().within(row).into_iter().for_each(|it| it.print(name))
+        });
+    }
     println!("| Row | Measure | Result | Target | | Beside it |\n|---|---|---|---|---|---|");
-    for (name, row) in ROWS.iter().filter(|row| wanted.is_empty() || wanted.contains(&row.0.into()))
-    {
-        for Finding { what, value, unit, target, detail } in Host::boot().within(row) {
-            let (sign, bound, met) = match target {
-                Target::AtLeast(bound) => ('≥', bound, value >= bound),
-                Target::AtMost(bound) => ('≤', bound, value <= bound),
-            };
-            let (value, verdict) = (figure(value), if met { "met" } else { "MISSED" });
-            println!(
-                "| {name} | {what} | {value}{unit} | {sign} {bound}{unit} | {verdict} | {detail} |"
-            );
+    for (name, _) in rows {
+        let root = if NEED_ROOT.contains(name) { Root::Real } else { Root::Own };
+        if !root.is_available() {
+            eprintln!("the row {name} is left out, since it needs root");
+        } else if !sandbox::enter(root, name) {
+            std::process::exit(1);
         }
     }
 }

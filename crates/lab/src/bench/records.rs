@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use farspan_lab::load::Load;
-use farspan_lab::{Node, farspan, on_core, peers, run, tool};
+use farspan_lab::{Node, farspan, peers, run, tool};
 use farspan_model::{Ending, FlowId, NodeName, Party, Protocol, Reason, Record, Target};
 use farspan_records::Block;
 use farspan_records::store::{Bounds, Journal, Store};
 use fastrand::Rng;
 
 use crate::Target::AtMost;
-use crate::one_node::fresh;
-use crate::relays::{ADDRESS, ours};
+
+use crate::relays::{ADDRESS, cpu_per_connection};
 use crate::{Finding, figure, percentile};
 
 const FORWARD: &str = "[[forward]]\nname = 'bench'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:1'";
@@ -23,24 +23,8 @@ const BLOCK: u64 = 10_000;
 const BLOCKS_IN_A_JOURNAL: u64 = 10;
 
 pub fn recording() -> Vec<Finding> {
-    // Both run at once, so that drift falls on them alike, and for long enough to seal a journal.
-    const TIME: Duration = Duration::from_secs(70);
-    let microseconds = |keys| {
-        fresh(|| {
-            let load = on_core(1, Load::start);
-            let relay = ours(keys, load.echo_origin());
-            let (meter, before) = (load.connections(ADDRESS, 32), relay.vitals().cpu_time());
-            let flows = meter.rate(TIME) * TIME.as_secs_f64();
-            let spent = relay.vitals().cpu_time() - before;
-            drop(load);
-            1e6 * spent.as_secs_f64() / flows
-        })
-    };
-    let [on, off] = std::thread::scope(|scope| {
-        ["", "[records]\nstore = false"]
-            .map(|keys| scope.spawn(move || microseconds(keys)))
-            .map(|it| it.join().unwrap())
-    });
+    // For long enough to seal a journal.
+    let [on, off] = cpu_per_connection(["", "[records]\nstore = false"], Duration::from_secs(70));
     let cost = Finding::new(
         "new connections lost to the store",
         100.0 * (1.0 - off / on),

@@ -1,7 +1,9 @@
 //! The relays that the one-node rows compare. Each has one thread, on the first core.
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::time::Duration;
 
+use farspan_lab::load::Load;
 use farspan_lab::{Node, Process, Vitals, on_core, peers};
 
 pub const ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 8000));
@@ -31,6 +33,24 @@ pub fn ours(forward: &str, origin: SocketAddr) -> Relay {
          [[forward]]\nname = 'bench'\nlisten = '{ADDRESS}'\nto = '{origin}'\n{LIMITS}\n{forward}"
     );
     Relay::Ours(on_core(0, || Node::running("bench", &config)))
+}
+
+/// In microseconds, with each of these keys. Both run at once, so that drift falls on them alike.
+pub fn cpu_per_connection(keys: [&str; 2], time: Duration) -> [f64; 2] {
+    let measure = |keys| {
+        crate::one_node::fresh(|| {
+            let load = on_core(1, Load::start);
+            let relay = ours(keys, load.echo_origin());
+            let (meter, before) = (load.connections(ADDRESS, 32), relay.vitals().cpu_time());
+            let flows = meter.rate(time) * time.as_secs_f64();
+            let spent = relay.vitals().cpu_time() - before;
+            drop(load);
+            1e6 * spent.as_secs_f64() / flows
+        })
+    };
+    std::thread::scope(|scope| {
+        keys.map(|keys| scope.spawn(move || measure(keys))).map(|it| it.join().unwrap())
+    })
 }
 
 pub fn haproxy(global: &str, bind: &str, proxy: &str, origin: SocketAddr) -> Relay {

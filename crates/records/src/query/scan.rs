@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -43,8 +44,52 @@ struct Part {
 impl Store {
     /// Blocks. It needs no running node.
     pub fn answer(&self, query: &Query) -> Result<Answer> {
+        let answer = self.scan(query, |scan| {
+            let answer = query
+                .grouping
+                .as_ref()
+                .map_or_else(|| Ok(scan.newest()), |grouping| scan.refine(grouping))?;
+            let mut warnings = scan.warnings.into_inner();
+            warnings.sort();
+            warnings.dedup();
+            Ok(Answer { warnings, ..answer })
+        });
+        answer?.unwrap_or(Ok(Answer::exact(Vec::new())))
+    }
+
+    /// Shows `visit` the `fields` of the records that ended in `period`, as blocks and their rows.
+    /// Of an hour with more than `most`, it shows a sample. It blocks.
+    pub fn visit(
+        &self,
+        period: Range<i64>,
+        fields: &[Field],
+        most: u64,
+        mut visit: impl FnMut(&Block, &[usize]),
+    ) -> Result<()> {
+        let query = Query {
+            period,
+            filter: Filter::All(Vec::new()),
+            grouping: None,
+            limit: 0,
+            patience: None,
+        };
+        let walk = |scan: Scan<'_>| {
+            let files = scan.hours().flat_map(|hour| {
+                let (scan, resolution) = (&scan, finest(hour.iter(), most as f64));
+                hour.iter().flat_map(move |segment| scan.segment(segment, resolution))
+            });
+            let parts = scan.journals.iter().cloned().chain(files);
+            parts
+                .filter_map(|part| scan.select(&part, fields))
+                .for_each(|(block, rows)| visit(&block, &rows));
+        };
+        self.scan(&query, walk).map(drop)
+    }
+
+    /// Nothing if there is no store.
+    fn scan<T>(&self, query: &Query, work: impl FnOnce(Scan<'_>) -> T) -> Result<Option<T>> {
         if !self.exists() {
-            return Ok(Answer::exact(Vec::new()));
+            return Ok(None);
         }
         let (started, (_lock, listing)) = (Instant::now(), self.read()?);
         let mut scan = Scan {
@@ -56,31 +101,29 @@ impl Store {
             started,
         };
         scan.journals = listing.journals.iter().flat_map(|path| scan.journal(path)).collect();
-        let answer = query
-            .grouping
-            .as_ref()
-            .map_or_else(|| Ok(scan.newest()), |grouping| scan.refine(grouping))?;
-        let mut warnings = scan.warnings.into_inner();
-        warnings.sort();
-        warnings.dedup();
-        Ok(Answer { warnings, ..answer })
+        Ok(Some(work(scan)))
     }
+}
+
+/// The finest resolution at which `segments` have at most `most` rows, or else the coarsest.
+fn finest<'a>(segments: impl Iterator<Item = &'a Segment>, most: f64) -> Resolution {
+    let rows = segments.map(|segment| segment.rows).sum::<u64>() as f64;
+    Resolution::ALL
+        .into_iter()
+        .find(|it| rows * it.share() <= most)
+        .unwrap_or(Resolution::Hundredth)
 }
 
 impl Scan<'_> {
     /// Answers at a coarse resolution, and again at the finest that the time which that took leaves room for.
     fn refine(&self, grouping: &Grouping) -> Result<Answer> {
-        let rows = self.hours().flatten().map(|segment| segment.rows).sum::<u64>() as f64;
         let mut named = grouping.by.clone();
         self.query.filter.fields(&mut named);
         // A sample has weights of its own.
         let Some(patience) = self.query.patience.filter(|_| !named.contains(&Field::Weight)) else {
             return self.group(grouping, Resolution::Full);
         };
-        let mut resolution = Resolution::ALL
-            .into_iter()
-            .find(|it| rows * it.share() <= FEW_ROWS)
-            .unwrap_or(Resolution::Hundredth);
+        let mut resolution = finest(self.hours().flatten(), FEW_ROWS);
         loop {
             let (before, answer) = (Instant::now(), self.group(grouping, resolution)?);
             let (took, left) = (

@@ -193,7 +193,9 @@ impl<K: Introduced> Guest<K> {
                 true
             }
             // A node that has published its service has judged the client.
-            (Reason::Denied | Reason::ClientLimit | Reason::RateLimit, _) => false,
+            (Reason::Denied | Reason::Blocked | Reason::ClientLimit | Reason::RateLimit, _) => {
+                false
+            }
             (_, Party::Target | Party::Peer) => was_refused,
             (_, Party::Client | Party::Node) => false,
         }

@@ -37,7 +37,9 @@ impl Desk {
         permit: &mut Permit,
         wish: Wish<'_>,
     ) -> Result<(EndOf<K>, Terms), Ending> {
-        let charter = self.charter();
+        // The connection may be older than a ban.
+        let (charter, client) = (self.charter(), permit.record().client);
+        self.sentry.objection(Protocol::Tcp, client.ip()).map_or(Ok(()), Err)?;
         let end = charter.connect::<K>(permit, wish).await?;
         // A reload may have come during the dial.
         permit.record().connect = Some(permit.age());

@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 use charter::Charter;
 use farspan_flow::{Account, Hold, Permit};
-use farspan_model::{Ending, Protocol};
+use farspan_model::{Ending, Protocol, Sighting, Stage};
+use farspan_shield::Sentry;
 use farspan_transport::carrier::ServerTls;
 use farspan_transport::http::{Host, one, three, two};
 use farspan_transport::tls::Secured;
@@ -38,6 +39,7 @@ pub(crate) struct Proxy {
 /// What lasts through reloads.
 struct Desk {
     account: Arc<Account>,
+    sentry: Arc<Sentry>,
     charter: RwLock<Arc<Charter>>,
     is_stopping: watch::Sender<bool>,
     connections: Crowd,
@@ -61,7 +63,7 @@ impl Proxy {
     pub fn new(
         service: &Arc<farspan_config::Service>,
         plan: &Arc<farspan_config::Proxy>,
-        account: &Arc<Account>,
+        (account, sentry): (&Arc<Account>, &Arc<Sentry>),
         outlet: &Outlet,
         keyring: Keyring,
         http3: Option<ServerTls>,
@@ -75,6 +77,7 @@ impl Proxy {
                 .unwrap_or(HeaderValue::from_static("1.1 farspan"));
             Arc::new(Desk {
                 account: account.clone(),
+                sentry: sentry.clone(),
                 charter: charter.clone().into(),
                 is_stopping: watch::Sender::new(false),
                 connections: Crowd::default(),
@@ -153,7 +156,10 @@ impl Proxy {
                 sni: connection.sni.clone().map(Arc::new),
             };
             let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
-            match desk.seat(visitor.client.ip()) {
+            // Only now is its address proven.
+            let verdict =
+                desk.sentry.judge(Stage::Connection, Sighting::new(visitor.client, server.port()));
+            match verdict.map_err(Ending::from).and_then(|()| desk.seat(visitor.client.ip())) {
                 Ok(_seat) => desk.report(&visitor, connection.serve(desk.host(&mut take)).await),
                 Err(ending) => desk.report(&visitor, Err(ending)),
             }

@@ -1,0 +1,127 @@
+//! `farspan shield`, and the shield's lines in `farspan status`.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use farspan_model::printable;
+use farspan_shield::{ListStatus, Report, Rule};
+
+use super::Context;
+use crate::cli::ShieldCommand;
+use crate::control::Request;
+use crate::output::{plural, print, print_json, print_table, remark};
+
+pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
+    match command {
+        ShieldCommand::Rules(report) => {
+            let rules: Vec<Rule> = context.ask(&Request::Rules).await?;
+            if report.json { print_json(&rules) } else { print_rules(&rules) }
+        }
+        ShieldCommand::Ban(args) => {
+            let ban: Rule =
+                context.ask(&Request::Ban { prefix: args.prefix, life: args.life }).await?;
+            match args.report.json {
+                true => print_json(&ban),
+                false => print(format_args!(
+                    "banned {} until {}",
+                    args.prefix,
+                    humantime::format_rfc3339_seconds(ban.expires)
+                )),
+            }
+        }
+        ShieldCommand::Unban(args) => {
+            let (prefix, lifted) = (
+                args.prefix,
+                context.ask::<Vec<Rule>>(&Request::Unban { prefix: args.prefix }).await?,
+            );
+            let own = context.ask::<crate::status::Status>(&Request::Status).await?.node;
+            for Rule { node, .. } in lifted.iter().filter(|ban| ban.node.as_str() != own) {
+                remark(format_args!(
+                    "warning: that ban is from {node}, and comes back unless it is lifted there too"
+                ));
+            }
+            if args.report.json {
+                print_json(&lifted)
+            } else {
+                print(format_args!("lifted the ban of {prefix}"))
+            }
+        }
+        ShieldCommand::Lists(args) => {
+            let lists: Vec<ListStatus> =
+                context.ask(&Request::Lists { accept: args.accept }).await?;
+            if args.report.json { print_json(&lists) } else { print_lists(&lists) }
+        }
+    }
+}
+
+/// What an operator should know of, a line each.
+pub fn news(Report { lists, services, xdp, unheard, .. }: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    lines.extend(lists.iter().filter_map(|it| {
+        Some(format!("the block list {} stays as it was: {}", it.file, it.error.as_ref()?))
+    }));
+    lines.extend(
+        xdp.interfaces
+            .iter()
+            .filter_map(|it| Some(format!("no XDP on {}: {}", it.name, it.error.as_ref()?))),
+    );
+    lines.extend(unheard.iter().map(|(node, why)| format!("no bans or rules from {node}: {why}")));
+    for service in services {
+        let (name, rules) =
+            (&service.name, (service.enforced_rules + service.watched_rules) as u64);
+        lines.extend((rules > 0).then(|| {
+            format!("service {name} has {rules} rule{}; see `farspan shield rules`", plural(rules))
+        }));
+        lines.extend(
+            service
+                .anomaly
+                .iter()
+                .filter(|it| it.alert)
+                .map(|it| format!("service {name} is unusual: {}", it.moves())),
+        );
+    }
+    lines
+}
+
+fn print_rules(rules: &[Rule]) -> Result<()> {
+    if rules.is_empty() {
+        remark("There is no rule and no ban.");
+        return Ok(());
+    }
+    let rows = rules.iter().map(|rule| {
+        let left = rule.expires.duration_since(SystemTime::now()).unwrap_or_default().as_secs();
+        let stage = rule.stage.map(|stage| format!("{} with ", stage.plural())).unwrap_or_default();
+        [
+            format!("{:08x}", rule.id),
+            rule.node.to_string(),
+            rule.service.as_deref().unwrap_or("all").into(),
+            if rule.enforced { "drop" } else { "watch" }.into(),
+            format!("{stage}{}", rule.signature),
+            rule.matched.to_string(),
+            humantime::format_duration(Duration::from_secs(left))
+                .to_string()
+                .split(' ')
+                .take(2)
+                .collect(),
+            printable(&rule.why),
+        ]
+    });
+    print_table(["ID", "FROM", "SERVICE", "ACTION", "SIGNATURE", "MATCHED", "LEFT", "WHY"], rows)
+}
+
+fn print_lists(lists: &[ListStatus]) -> Result<()> {
+    if lists.is_empty() {
+        remark("There is no block list. `deny_files` in [shield] names them.");
+        return Ok(());
+    }
+    lists
+        .iter()
+        .flat_map(ListStatus::complaints)
+        .for_each(|complaint| remark(format_args!("warning: {complaint}")));
+    let rows = lists.iter().map(|ListStatus { file, prefixes, bad_lines, error, .. }| {
+        let state =
+            error.as_ref().map_or("current".into(), |why| format!("stays as it was: {why}"));
+        [printable(file), prefixes.to_string(), bad_lines.to_string(), state]
+    });
+    print_table(["FILE", "PREFIXES", "BAD LINES", "STATE"], rows)
+}

@@ -1,0 +1,224 @@
+//! The bans and the rules that a node knows of: its own, and those that it has taken on.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use farspan_model::{NodeName, ShieldMode, Signature, Stage};
+use serde::{Deserialize, Serialize};
+use tracing::info;
+
+use crate::guard::Guard;
+
+/// Of each node.
+pub(crate) const MAX_BANS: usize = 10_000;
+pub(crate) const MAX_RULES: usize = 1024;
+/// Each node's for one service, and all that are active for one. Every arrival is tried against those.
+pub(crate) const MAX_RULES_PER_SERVICE: usize = 128;
+const MAX_ACTIVE: usize = 256;
+/// A rule lives on while it matches this part of the floor for overload.
+const ONGOING: f64 = 0.1;
+
+/// A rule, or with no service and no stage a ban. Its JSON form is public, and is also what is
+/// stored and what nodes tell each other.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    #[serde(with = "id")]
+    pub id: u32,
+    /// Where it was made.
+    pub node: NodeName,
+    pub service: Option<Arc<str>>,
+    pub stage: Option<Stage>,
+    pub signature: Signature,
+    pub why: String,
+    pub enforced: bool,
+    /// On this node: connections, datagrams, and the packets that XDP has dropped.
+    pub matched: u64,
+    #[serde(with = "time")]
+    pub created: SystemTime,
+    #[serde(with = "time")]
+    pub expires: SystemTime,
+}
+
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub rule: Arc<Rule>,
+    pub matched: Arc<AtomicU64>,
+    pub standing: Standing,
+    /// When it was last seen to, and its matches then.
+    pub last_look: (SystemTime, u64),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    Enforced,
+    Watched,
+    /// Another node's, until the detector has held it against this node's peacetime.
+    Unvetted,
+    /// Another node's, which would match ordinary clients here.
+    Common,
+}
+
+#[derive(Default)]
+pub(crate) struct Book {
+    pub entries: BTreeMap<(NodeName, u32), Entry>,
+}
+
+impl Rule {
+    pub fn is_ban(&self) -> bool {
+        self.service.is_none()
+    }
+}
+
+impl Entry {
+    pub fn new(rule: Rule, standing: Standing) -> Self {
+        Self {
+            matched: Arc::new(rule.matched.into()),
+            standing,
+            last_look: (SystemTime::now(), rule.matched),
+            rule: rule.into(),
+        }
+    }
+
+    /// As it stands on this node.
+    pub fn shown(&self) -> Rule {
+        let remark = match self.standing {
+            Standing::Enforced | Standing::Watched => "",
+            Standing::Unvetted => "; not applied here, for want of such a service",
+            Standing::Common => "; not applied here, where it is common in peacetime",
+        };
+        let (why, enforced) =
+            (format!("{}{remark}", self.rule.why), self.standing == Standing::Enforced);
+        Rule { why, enforced, matched: self.matched.load(Relaxed), ..(*self.rule).clone() }
+    }
+}
+
+impl Book {
+    pub fn insert(&mut self, entry: Entry) {
+        self.entries.insert((entry.rule.node.clone(), entry.rule.id), entry);
+    }
+
+    pub fn of<'a>(
+        &'a self,
+        node: &NodeName,
+        are_bans: bool,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let all = self.entries.range((node.clone(), 0)..=(node.clone(), u32::MAX));
+        all.map(|(_, entry)| entry).filter(move |entry| entry.rule.is_ban() == are_bans)
+    }
+
+    /// Puts `rules` in the place of the entries that are `outdated`. One that stays keeps its count and its standing.
+    pub fn replace(
+        &mut self,
+        outdated: impl Fn(&Rule) -> bool,
+        rules: impl IntoIterator<Item = Rule>,
+    ) {
+        let mut earlier: BTreeMap<_, _> =
+            self.entries.extract_if(.., |_, entry| outdated(&entry.rule)).collect();
+        for rule in rules {
+            let same = |old: &Entry| {
+                (&old.rule.service, old.rule.stage, &old.rule.signature)
+                    == (&rule.service, rule.stage, &rule.signature)
+            };
+            let entry = match earlier.remove(&(rule.node.clone(), rule.id)).filter(same) {
+                Some(entry) => Entry { rule: rule.into(), ..entry },
+                None if rule.is_ban() => {
+                    Entry::new(Rule { matched: 0, ..rule }, Standing::Enforced)
+                }
+                None => Entry::new(Rule { matched: 0, ..rule }, Standing::Unvetted),
+            };
+            self.insert(entry);
+        }
+    }
+
+    /// Renews `own` rules whose floods go on, and drops what has expired. Returns whether anything has changed.
+    pub fn age(&mut self, own: &NodeName, plan: &farspan_config::Shield, now: SystemTime) -> bool {
+        let (before, mut is_renewed) = (self.entries.len(), false);
+        self.entries.retain(|(node, id), entry| {
+            let (matched, rule) = (entry.matched.load(Relaxed), &mut entry.rule);
+            let (then, earlier) = std::mem::replace(&mut entry.last_look, (now, matched));
+            let seconds = now.duration_since(then).unwrap_or_default().as_secs_f64();
+            let is_ongoing = rule.stage.is_some_and(|stage| {
+                (matched - earlier) as f64 > ONGOING * floor(plan, stage) * seconds
+            });
+            // Not at every look, since other nodes are told each time.
+            if node == own && is_ongoing && rule.expires < now + plan.rule_timeout.mul_f64(0.9) {
+                (Arc::make_mut(rule).expires, is_renewed) = (now + plan.rule_timeout, true);
+            }
+            if rule.expires <= now {
+                info!(
+                    "{} {id:08x} has expired, after {matched} matches: {}",
+                    if rule.is_ban() { "ban" } else { "rule" },
+                    rule.signature
+                );
+            }
+            rule.expires > now
+        });
+        is_renewed || self.entries.len() < before
+    }
+
+    /// Brings each entry in line with `plan`, and enters them all in `guard`.
+    pub fn post(&mut self, own: &NodeName, plan: &farspan_config::Shield, guard: &mut Guard) {
+        self.entries.retain(|(node, _), entry| {
+            (node == own || plan.accept_from.as_ref().is_none_or(|nodes| nodes.contains(node)))
+                && (entry.rule.is_ban() || plan.mode != ShieldMode::Off)
+        });
+        for ((node, _), entry) in &mut self.entries {
+            let Some(service) = entry.rule.service.clone() else {
+                entry.rule.signature.client.map(|prefix| guard.bans.insert(prefix, entry.clone()));
+                continue;
+            };
+            if entry.standing <= Standing::Watched {
+                let is_enforced =
+                    plan.mode == ShieldMode::Enforce && (node == own || entry.rule.enforced);
+                entry.standing = if is_enforced { Standing::Enforced } else { Standing::Watched };
+            }
+            guard.rules.entry(service).or_default().push(entry.clone());
+        }
+        for rules in guard.rules.values_mut() {
+            rules.sort_by_key(|entry| (entry.standing, entry.rule.node != *own));
+            rules.truncate(MAX_ACTIVE);
+        }
+    }
+}
+
+/// The arrivals a second below which nothing is overload.
+pub(crate) fn floor(plan: &farspan_config::Shield, stage: Stage) -> f64 {
+    if stage == Stage::Datagram { plan.overload_datagrams } else { plan.overload_flows }
+        .per_second()
+}
+
+/// To the millisecond, so that it is the same once it has been stored.
+pub(crate) fn now() -> SystemTime {
+    SystemTime::UNIX_EPOCH
+        + Duration::from_millis(farspan_records::millis(SystemTime::now()) as u64)
+}
+
+mod id {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(id: &u32, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{id:08x}"))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+        u32::from_str_radix(&String::deserialize(deserializer)?, 16).map_err(Error::custom)
+    }
+}
+
+pub(crate) mod time {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer
+            .collect_str(&humantime::format_rfc3339_millis((*time).max(SystemTime::UNIX_EPOCH)))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(Error::custom)
+    }
+}

@@ -1,0 +1,175 @@
+//! The thread that turns samples into rules. If it stalls or dies, the rules stay as they are until
+//! they expire.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use farspan_logic::flood::{Conditions, Detector, Finding, Peacetime};
+use farspan_model::{ShieldMode, Signature, Stage};
+use parking_lot::Mutex;
+use tracing::warn;
+
+use crate::book::{self, Entry, MAX_RULES, MAX_RULES_PER_SERVICE, Rule, Standing};
+use crate::{Sentry, Shield};
+
+const TICK: Duration = Duration::from_millis(250);
+
+/// What the detector keeps for one service.
+pub(crate) struct Lookout {
+    /// By stage. Others only ever try this lock.
+    pub detectors: Mutex<Vec<Detector>>,
+    pub is_overloaded: AtomicBool,
+    pub rules_made: AtomicU64,
+}
+
+impl Lookout {
+    /// `known` is from an earlier worker.
+    pub fn new(mut known: Vec<(Stage, Peacetime)>) -> Self {
+        let detector = |&stage| {
+            let peacetime = known.extract_if(.., |it| it.0 == stage).next().map(|it| it.1);
+            Detector::new(stage, peacetime.unwrap_or_default(), fastrand::u64(..))
+        };
+        Self {
+            detectors: Mutex::new(Stage::ALL.iter().map(detector).collect()),
+            is_overloaded: false.into(),
+            rules_made: 0.into(),
+        }
+    }
+
+    pub fn peacetimes(&self) -> Vec<(Stage, Peacetime)> {
+        let Some(detectors) = self.detectors.try_lock_for(TICK) else { return Vec::new() };
+        let all = Stage::ALL.iter().zip(&*detectors).filter(|(_, it)| it.peacetime.is_known());
+        all.map(|(&stage, it)| (stage, it.peacetime.clone())).collect()
+    }
+}
+
+/// It returns once the shield has gone or has a successor.
+pub(crate) fn run(shield: &Weak<Shield>) {
+    let mut last = Instant::now();
+    loop {
+        std::thread::sleep(TICK);
+        let Some(shield) = shield.upgrade().filter(|it| !it.is_retired()) else { return };
+        let (then, plan) = (std::mem::replace(&mut last, Instant::now()), shield.plan());
+        for sentry in shield.sentries() {
+            match plan.mode {
+                ShieldMode::Off => sentry.lookout.is_overloaded.store(false, Relaxed),
+                _ => look(&shield, &plan, &sentry, last - then),
+            }
+        }
+    }
+}
+
+fn look(shield: &Shield, plan: &farspan_config::Shield, sentry: &Sentry, length: Duration) {
+    let entries = shield.guard.load().rules_of(&sentry.service).to_vec();
+    let own = entries.iter().map(|entry| &entry.rule).filter(|rule| rule.node == shield.node);
+    let own: Vec<_> = own.filter_map(|rule| Some((rule.stage?, rule.signature.clone()))).collect();
+    let (mut detectors, mut found) = (sentry.lookout.detectors.lock(), Vec::new());
+    let is_strained = sentry.is_strained.swap(false, Relaxed);
+    for ((&stage, detector), reservoir) in
+        Stage::ALL.iter().zip(&mut *detectors).zip(&sentry.reservoirs)
+    {
+        let rules: Vec<_> = own.iter().filter(|it| it.0 == stage).map(|it| it.1.clone()).collect();
+        let conditions = Conditions {
+            floor: book::floor(plan, stage),
+            is_strained,
+            is_under_attack: !own.is_empty(),
+            rules: &rules,
+        };
+        found.extend(
+            detector
+                .observe(reservoir.take(length), &conditions)
+                .into_iter()
+                .map(|finding| (stage, finding)),
+        );
+    }
+    sentry.lookout.is_overloaded.store(detectors.iter().any(Detector::is_overloaded), Relaxed);
+    let vet = |entry: &Entry| {
+        let is_rare =
+            detectors[entry.rule.stage? as usize].peacetime.is_rare(&entry.rule.signature);
+        Some((
+            (entry.rule.node.clone(), entry.rule.id),
+            if is_rare { Standing::Watched } else { Standing::Common },
+        ))
+    };
+    let verdicts: Vec<_> = entries
+        .iter()
+        .filter(|entry| entry.standing == Standing::Unvetted)
+        .filter_map(vet)
+        .collect();
+    drop(detectors);
+
+    let all: Vec<_> = own
+        .iter()
+        .cloned()
+        .chain(found.iter().map(|(stage, it)| (*stage, it.signature.clone())))
+        .collect();
+    found.retain(|(stage, finding)| !is_needless(*stage, &finding.signature, &all));
+    found.truncate(MAX_RULES_PER_SERVICE.saturating_sub(own.len()));
+    if found.is_empty() && verdicts.is_empty() {
+        return;
+    }
+    shield.edit(|book| {
+        for (key, standing) in verdicts {
+            book.entries.entry(key).and_modify(|entry| entry.standing = standing);
+        }
+        for (stage, finding) in
+            found.into_iter().take(MAX_RULES.saturating_sub(book.of(&shield.node, false).count()))
+        {
+            let rule = rule(shield, plan, &sentry.service, stage, finding);
+            let verb = if rule.enforced { "stops" } else { "would stop" };
+            warn!(
+                "service {}: rule {:08x} {verb} {} with {}: {}",
+                sentry.service,
+                rule.id,
+                stage.plural(),
+                rule.signature,
+                rule.why
+            );
+            sentry.lookout.rules_made.fetch_add(1, Relaxed);
+            book.insert(Entry::new(rule, Standing::Watched));
+        }
+    });
+}
+
+/// A flood of TLS shows at two stages. A rule for its few prefixes is the cheaper, and one for its
+/// fingerprint is narrower than any for whole networks.
+fn is_needless(stage: Stage, signature: &Signature, all: &[(Stage, Signature)]) -> bool {
+    let Some(prefix) = signature.client else { return false };
+    let is_wide =
+        |prefix: ipnet::IpNet| prefix.prefix_len() < if prefix.addr().is_ipv4() { 24 } else { 48 };
+    let has_fingerprint = all.iter().any(|(_, it)| it.ja4.is_some() && it.client.is_none());
+    let mut by_address =
+        all.iter().filter(|it| it.0 == Stage::Connection).filter_map(|it| it.1.client);
+    is_wide(prefix) && has_fingerprint
+        || stage == Stage::Hello && by_address.any(|other| other.contains(&prefix))
+}
+
+fn rule(
+    shield: &Shield,
+    plan: &farspan_config::Shield,
+    service: &Arc<str>,
+    stage: Stage,
+    finding: Finding,
+) -> Rule {
+    let (Finding { signature, rate, usual_rate, share, usual_share }, created) =
+        (finding, book::now());
+    Rule {
+        id: fastrand::u32(..),
+        node: shield.node.clone(),
+        service: Some(service.clone()),
+        stage: Some(stage),
+        signature,
+        why: format!(
+            "{rate:.0} {} a second, where {usual_rate:.1} are usual; it matched {:.0}% of them, and {:.1}% in peacetime",
+            stage.plural(),
+            100.0 * share,
+            100.0 * usual_share
+        ),
+        enforced: plan.mode == ShieldMode::Enforce,
+        matched: 0,
+        created,
+        expires: created + plan.rule_timeout,
+    }
+}

@@ -1,0 +1,283 @@
+//! The `deny_files`. Each has a last good form, which a missing, empty or sharply shrunken file does
+//! not replace. A copy of it in the state folder carries that through a restart.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aws_lc_rs::digest::{SHA256, digest};
+use farspan_logic::prefixes::{PrefixSet, Prefixes};
+use farspan_wire::feed::{BadLine, Feed};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tracing::{info, warn};
+
+/// In all lists together.
+const MAX_PREFIXES: usize = 20_000_000;
+const MAX_FILE: u64 = 2 << 30;
+/// The bad lines of a file that are named. The rest are counted.
+const MAX_NAMED: usize = 10;
+/// A list of this many prefixes may not lose over half at once. A smaller one is written by hand.
+const LARGE: usize = 100;
+/// A copy starts with this, and ten digits for its prefixes.
+const HEADING: &str = "# farspan's copy of a list, format 1, prefixes: ";
+
+#[derive(Clone, Default)]
+pub struct Lists {
+    files: Vec<List>,
+    pub set: Arc<PrefixSet>,
+    copies: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct List {
+    path: PathBuf,
+    /// Of the file as it was last tried.
+    stamp: Option<Stamp>,
+    prefixes: Arc<Prefixes>,
+    status: ListStatus,
+}
+
+/// Its JSON form is public.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ListStatus {
+    pub file: String,
+    /// Those in force.
+    pub prefixes: usize,
+    pub bad_lines: usize,
+    /// The first few of those.
+    pub warnings: Vec<String>,
+    /// Why an earlier form of the file is in force.
+    pub error: Option<String>,
+}
+
+/// What tells that a file has changed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp(u64, u64, i64, i64);
+
+#[derive(Default)]
+struct Reading {
+    prefixes: Prefixes,
+    bad_lines: usize,
+    named: Vec<BadLine>,
+}
+
+impl Stamp {
+    pub fn of(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().map(|it| Self(it.ino(), it.size(), it.ctime(), it.ctime_nsec()))
+    }
+}
+
+impl Lists {
+    /// None yet. It keeps its copies in that folder, or else writes nothing.
+    pub fn new(copies: Option<PathBuf>) -> Self {
+        Self { copies, ..Self::default() }
+    }
+
+    /// The lists at `paths`, of which only those that have changed are read. It blocks, and fails
+    /// only for a file that has never been good. With `accept`, one may shrink as it likes.
+    pub fn load(&self, paths: &[PathBuf], accept: bool) -> Result<Self> {
+        let mut files = Vec::<List>::new();
+        let earlier = |path: &PathBuf| self.files.iter().find(|list| list.path == *path);
+        for (index, path) in paths.iter().enumerate() {
+            let count = |list: &List| list.prefixes.count();
+            let others = files
+                .iter()
+                .map(count)
+                .chain(paths[index + 1..].iter().filter_map(earlier).map(count));
+            let room = MAX_PREFIXES.saturating_sub(others.sum());
+            files.push(match earlier(path) {
+                Some(list)
+                    if list.stamp == Stamp::of(path)
+                        && !(accept && list.status.error.is_some()) =>
+                {
+                    list.clone()
+                }
+                earlier => self
+                    .read(path, earlier, room, accept)
+                    .map_err(|why| anyhow!("the block list {}: {why:#}", path.display()))?,
+            });
+        }
+        let sources = |files: &[List]| {
+            files.iter().map(|list| Arc::as_ptr(&list.prefixes)).collect::<Vec<_>>()
+        };
+        if sources(&files) == sources(&self.files) {
+            return Ok(Self { files, ..self.clone() });
+        }
+        let mut all = Prefixes::default();
+        files.iter().for_each(|list| all.append(&list.prefixes));
+        Ok(Self { files, set: PrefixSet::new(all).into(), copies: self.copies.clone() })
+    }
+
+    pub fn status(&self) -> Vec<ListStatus> {
+        self.files.iter().map(|list| list.status.clone()).collect()
+    }
+
+    /// How the files stand now, if any has changed. It blocks.
+    pub(crate) fn changes(&self) -> Option<Vec<Option<Stamp>>> {
+        let stamps: Vec<_> = self.files.iter().map(|list| Stamp::of(&list.path)).collect();
+        Some(stamps).filter(|stamps| !stamps.iter().eq(self.files.iter().map(|list| &list.stamp)))
+    }
+
+    fn read(&self, path: &Path, earlier: Option<&List>, room: usize, accept: bool) -> Result<List> {
+        let (stamp, copy, file) = (Stamp::of(path), self.copy_of(path), path.display().to_string());
+        let before = earlier.map(|list| list.prefixes.count()).or_else(|| count_in(copy.as_ref()?));
+        let mut draft = self.draft();
+        let reading = read(path, room, |bytes| {
+            if let Some(Err(error)) =
+                draft.as_mut().map(|draft| draft.as_mut().map_or(Ok(()), |it| it.write_all(bytes)))
+            {
+                draft = Some(Err(error));
+            }
+        });
+        let fit = reading.and_then(|reading| {
+            ensure!(Stamp::of(path) == stamp || before.is_none(), "it changed while it was read");
+            reading.check(before.filter(|_| !accept)).map(|()| reading)
+        });
+        let (reading, error) = match (fit, earlier, &copy) {
+            (Ok(reading), ..) => {
+                if let Some(Err(error)) = draft
+                    .zip(copy)
+                    .map(|(draft, copy)| keep(draft?, reading.prefixes.count(), &copy))
+                {
+                    warn!("cannot keep a copy of the block list {file}: {error}");
+                }
+                (reading, None)
+            }
+            (Err(why), Some(earlier), _) => {
+                warn!("the block list {file} stays as it was: {why:#}");
+                return Ok(List {
+                    stamp,
+                    status: ListStatus {
+                        error: Some(format!("{why:#}")),
+                        ..earlier.status.clone()
+                    },
+                    ..earlier.clone()
+                });
+            }
+            (Err(why), None, Some(copy)) if before.is_some() => {
+                warn!("the block list {file} stays as it was: {why:#}");
+                let reading =
+                    read(copy, room, |_| {}).with_context(|| farspan_store::damaged(copy))?;
+                (
+                    Reading { prefixes: reading.prefixes, ..Reading::default() },
+                    Some(format!("{why:#}")),
+                )
+            }
+            (Err(why), ..) => return Err(why),
+        };
+        let Reading { prefixes, bad_lines, named } = reading;
+        let status = ListStatus {
+            file,
+            prefixes: prefixes.count(),
+            bad_lines,
+            warnings: named.iter().map(ToString::to_string).collect(),
+            error,
+        };
+        if self.copies.is_some() {
+            status.complaints().for_each(|complaint| warn!("{complaint}"));
+            info!("the block list {} has {} prefixes", status.file, status.prefixes);
+        }
+        Ok(List { path: path.into(), stamp, prefixes: prefixes.into(), status })
+    }
+
+    fn copy_of(&self, path: &Path) -> Option<PathBuf> {
+        let hash =
+            digest(&SHA256, path.components().collect::<PathBuf>().as_os_str().as_encoded_bytes());
+        Some(
+            self.copies
+                .as_ref()?
+                .join(format!("{:016x}.txt", u64::from_be_bytes(*hash.as_ref().first_chunk()?))),
+        )
+    }
+
+    /// Removes the copies of lists that it no longer has, and drafts that a crash has left. It blocks.
+    pub(crate) fn tidy(&self) {
+        let wanted: Vec<_> =
+            self.files.iter().filter_map(|list| self.copy_of(&list.path)).collect();
+        let all = self.copies.iter().flat_map(fs::read_dir).flatten().flatten();
+        all.filter(|entry| !wanted.contains(&entry.path()))
+            .for_each(|entry| _ = fs::remove_file(entry.path()));
+    }
+
+    fn draft(&self) -> Option<io::Result<NamedTempFile>> {
+        self.copies.as_ref().map(|folder| {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            let mut draft = NamedTempFile::new_in(folder)?;
+            writeln!(draft, "{HEADING}{:010}", 0).map(|()| draft)
+        })
+    }
+}
+
+impl ListStatus {
+    /// Its bad lines, in words.
+    pub fn complaints(&self) -> impl Iterator<Item = String> {
+        let more = self.bad_lines.saturating_sub(self.warnings.len());
+        let named =
+            self.warnings.iter().map(|warning| format!("{}, {warning}, and is skipped", self.file));
+        named.chain((more > 0).then(|| format!("{} has {more} more bad lines", self.file)))
+    }
+}
+
+impl Reading {
+    /// `before` is the count of the last good form.
+    fn check(&self, before: Option<usize>) -> Result<()> {
+        const REMEDY: &str = "if that is meant, run `farspan shield lists --accept`";
+        match (self.prefixes.count(), before.unwrap_or(0), self.named.first()) {
+            (0, _, Some(bad)) => bail!("it has no address; {bad}"),
+            (0, 1.., _) => bail!("it is empty; {REMEDY}"),
+            (now, before @ LARGE.., _) if 2 * now < before => {
+                bail!("it has shrunk from {before} prefixes to {now}; {REMEDY}")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// `tee` is shown all that is read.
+fn read(path: &Path, room: usize, mut tee: impl FnMut(&[u8])) -> Result<Reading> {
+    let kind = fs::metadata(path).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => anyhow!("it does not exist"),
+        _ => error.into(),
+    })?;
+    ensure!(kind.is_file(), "it is not a plain file");
+    ensure!(kind.len() <= MAX_FILE, "it is larger than 2 GiB");
+    let (mut file, mut feed, mut buffer) =
+        (File::open(path)?.take(kind.len()), Feed::default(), vec![0; 64 << 10]);
+    let (mut reading, mut is_start) = (Reading::default(), true);
+    let mut take = |item| match item {
+        Ok(_) if reading.prefixes.count() > room => {}
+        Ok(prefix) => reading.prefixes.push(prefix),
+        Err(bad) => {
+            reading.bad_lines += 1;
+            reading.named.extend((reading.bad_lines <= MAX_NAMED).then_some(bad));
+        }
+    };
+    while let count @ 1.. = file.read(&mut buffer)? {
+        let marks: [&[u8]; 4] = [b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"];
+        ensure!(
+            !std::mem::take(&mut is_start) || !marks.iter().any(|mark| buffer.starts_with(mark)),
+            "it is compressed or a spreadsheet; save it as plain text"
+        );
+        feed.push(&buffer[..count], &mut take);
+        tee(&buffer[..count]);
+    }
+    feed.finish(&mut take);
+    ensure!(reading.prefixes.count() <= room, "the lists would have over {MAX_PREFIXES} prefixes");
+    Ok(reading)
+}
+
+fn keep(draft: NamedTempFile, count: usize, path: &Path) -> io::Result<()> {
+    draft.as_file().write_all_at(format!("{count:010}").as_bytes(), HEADING.len() as u64)?;
+    draft.as_file().sync_data()?;
+    Ok(draft.persist(path).map(drop)?)
+}
+
+fn count_in(copy: &Path) -> Option<usize> {
+    let mut heading = [0; HEADING.len() + 10];
+    File::open(copy).ok()?.read_exact(&mut heading).ok()?;
+    str::from_utf8(&heading).ok()?.strip_prefix(HEADING)?.parse().ok()
+}

@@ -1,0 +1,203 @@
+//! Bans and rules across the mesh. A node keeps a flow open to each node in its `accept_from`, which
+//! tells all of its own bans, and all of its own rules, whenever either have changed. Nothing is
+//! passed on, so a node answers only for itself.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use farspan_flow::FarEnd;
+use farspan_logic::flood::is_anchored;
+use farspan_mesh::{Channel, Incoming, Mesh};
+use farspan_model::{Ending, NodeName, Party, Protocol, Reason, printable};
+use farspan_transport::CONNECT_TIMEOUT;
+use farspan_wire::requests::Rules;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::sleep;
+
+use crate::book::{self, MAX_BANS, MAX_RULES};
+use crate::shield::PAUSE;
+use crate::{Rule, Shield, bans};
+
+/// Twice what the most bans take.
+const MAX_LINE: u64 = 8 << 20;
+const MAX_LISTENERS: usize = 4096;
+const MAX_WHY: usize = 300;
+/// Another node's rule counts for no longer than this unless it is told again.
+const MAX_RULE_LIFE: Duration = Duration::from_secs(24 * 3600);
+const MAX_BAN_LIFE: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+/// One line. Its times are by the teller's clock, which reads `now`.
+#[derive(Serialize, Deserialize)]
+struct News<T> {
+    #[serde(with = "book::time")]
+    now: SystemTime,
+    /// `bans` or `rules`. Others are skipped.
+    kind: String,
+    all: Vec<T>,
+}
+
+pub(crate) fn start(shield: &Arc<Shield>, mesh: Arc<Mesh>) {
+    let (own, runtime, places) =
+        (Arc::downgrade(shield), Handle::current(), Arc::new(Semaphore::new(MAX_LISTENERS)));
+    mesh.serve(move |Incoming { request: Rules, channel, .. }| {
+        match (own.upgrade(), places.clone().try_acquire_owned()) {
+            (Some(shield), Ok(place)) => {
+                _ = runtime.spawn(async move { (tell(&shield, channel).await, place) })
+            }
+            _ => channel.close(&Ending::new(Reason::FlowLimit, Party::Node)),
+        }
+    });
+    tokio::spawn(listen_to_all(shield.clone(), mesh));
+}
+
+async fn tell(shield: &Shield, channel: Channel) -> Result<()> {
+    channel.confirm();
+    let (mut reader, mut writer) = tokio::io::split(channel.into_io());
+    let write = async {
+        let (mut changes, mut told) = (shield.changes(), [None, None]);
+        loop {
+            for (kind, told) in ["bans", "rules"].into_iter().zip(&mut told) {
+                let own = || {
+                    shield.book.lock().of(&shield.node, kind == "bans").cloned().collect::<Vec<_>>()
+                };
+                let entries = own();
+                let gist = entries
+                    .iter()
+                    .map(|it| (it.rule.id, it.rule.expires, it.standing))
+                    .collect::<Vec<_>>();
+                if told.replace(gist) != *told {
+                    let news = News {
+                        now: book::now(),
+                        kind: kind.into(),
+                        all: entries.iter().map(|it| it.shown()).collect(),
+                    };
+                    writer.write_all((serde_json::to_string(&news)? + "\n").as_bytes()).await?;
+                }
+            }
+            // A script that bans in a loop must not have all its bans told each time.
+            sleep(PAUSE / 5).await;
+            changes.changed().await?;
+        }
+    };
+    tokio::select! { failure = write => failure, _ = reader.read_u8() => Ok(()) }
+}
+
+async fn listen_to_all(shield: Arc<Shield>, mesh: Arc<Mesh>) {
+    let (mut tasks, mut heard) = (JoinSet::new(), HashMap::<NodeName, AbortHandle>::new());
+    while !shield.is_retired() {
+        let everyone =
+            || mesh.nodes().into_iter().filter_map(|node| node.name.parse().ok()).collect();
+        let wanted: Vec<NodeName> = shield.plan().accept_from.clone().unwrap_or_else(everyone);
+        for (name, task) in heard.extract_if(|name, _| !wanted.contains(name)) {
+            task.abort();
+            shield.unheard.lock().remove(name.as_str());
+        }
+        for name in wanted.into_iter().filter(|name| *name != shield.node) {
+            heard.entry(name).or_insert_with_key(|name| {
+                tasks.spawn(listen_for_ever(shield.clone(), mesh.clone(), name.clone()))
+            });
+        }
+        while tasks.try_join_next().is_some() {}
+        sleep(PAUSE).await;
+    }
+}
+
+async fn listen_for_ever(shield: Arc<Shield>, mesh: Arc<Mesh>, name: NodeName) {
+    loop {
+        if let Err(why) = listen(&shield, &mesh, &name).await {
+            shield.unheard.lock().insert(name.to_string(), printable(&format!("{why:#}")));
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+/// It ends without an error when that node has a new worker.
+async fn listen(shield: &Arc<Shield>, mesh: &Mesh, name: &NodeName) -> Result<()> {
+    let channel = mesh.open(name, Protocol::Tcp, &Rules, CONNECT_TIMEOUT).await?;
+    let (mut retirement, mut stream) =
+        (std::pin::pin!(channel.retirement()), BufReader::new(channel.into_io()));
+    loop {
+        let (mut line, mut rest) = (String::new(), (&mut stream).take(MAX_LINE));
+        tokio::select! { biased; () = &mut retirement => return Ok(()), read = rest.read_line(&mut line) => read? };
+        let News::<Value> { now, kind, all } = serde_json::from_str(&line)
+            .context("it has hung up, or says what this node cannot read")?;
+        shield.unheard.lock().remove(name.as_str());
+        let rules =
+            all.into_iter().filter_map(|rule| adopt(serde_json::from_value(rule).ok()?, name, now));
+        match &*kind {
+            "bans" => {
+                let theirs: Vec<_> = rules.filter(Rule::is_ban).take(MAX_BANS).collect();
+                let swap = |bans: &mut Vec<Rule>| {
+                    bans.retain(|ban| ban.node != *name);
+                    bans.extend(theirs);
+                    Ok(())
+                };
+                shield.change_bans(swap).await?;
+            }
+            "rules" => shield.edit(|book| {
+                book.replace(
+                    |old| old.node == *name && !old.is_ban(),
+                    rules.filter(|it| !it.is_ban()).take(MAX_RULES),
+                )
+            }),
+            _ => {}
+        }
+    }
+}
+
+/// `rule` by this node's clock, unless it is wider than any that a node makes.
+fn adopt(rule: Rule, from: &NodeName, their_now: SystemTime) -> Option<Rule> {
+    let (is_fit, longest) = match (&rule.service, rule.stage) {
+        (None, None) => (rule.signature.bare_prefix().is_some_and(bans::is_narrow), MAX_BAN_LIFE),
+        (Some(service), Some(stage)) => {
+            (is_anchored(stage, &rule.signature) && **service == printable(service), MAX_RULE_LIFE)
+        }
+        _ => return None,
+    };
+    let (now, why) = (book::now(), printable(&rule.why).chars().take(MAX_WHY).collect());
+    let created = now.checked_sub(their_now.duration_since(rule.created).unwrap_or_default())?;
+    let expires = now + rule.expires.duration_since(their_now).ok()?.min(longest);
+    is_fit.then(|| Rule { node: from.clone(), why, created, expires, ..rule })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_node_speaks_for_itself_by_its_own_clock_and_cannot_shut_everyone_out() {
+        let their_now = humantime::parse_rfc3339("2001-01-01T00:00:00Z").unwrap();
+        let told = |stage: Option<&str>, signature| {
+            let rule = json!({
+                "id": "1", "node": "other", "service": stage.map(|_| "web"), "stage": stage, "signature": signature, "why": "\u{1b}[2J",
+                "enforced": true, "matched": 0, "created": "2001-01-01T00:00:00Z", "expires": "2001-01-01T00:01:00Z",
+            });
+            adopt(serde_json::from_value(rule).unwrap(), &"ams".parse().unwrap(), their_now)
+        };
+        let ban = told(None, json!({ "client": "192.0.2.0/24" })).unwrap();
+        assert!(ban.node.as_str() == "ams" && !ban.why.contains('\u{1b}'));
+        assert_eq!(
+            ban.expires.duration_since(SystemTime::now()).unwrap().as_secs_f64().round(),
+            60.0
+        );
+        for (stage, signature) in [
+            (None, json!({ "client": "0.0.0.0/0" })),
+            (None, json!({})),
+            (Some("connection"), json!({})),
+            (Some("connection"), json!({ "client": "10.0.0.0/8" })),
+            (Some("hello"), json!({ "sni": "a.test" })),
+            (Some("datagram"), json!({ "client": "192.0.2.1/32", "size": 5 })),
+        ] {
+            assert!(told(stage, signature.clone()).is_none(), "{signature}");
+        }
+    }
+}

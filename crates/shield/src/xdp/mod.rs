@@ -1,0 +1,187 @@
+//! Keeps the XDP program in step with the shield, and on its interfaces. It only ever saves work:
+//! user space judges every client all the same, so after any failure the program is taken off.
+
+mod program;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use farspan_model::Protocol;
+use farspan_sys::Errno;
+use farspan_sys::bpf::{attach_xdp, replace_program};
+use program::Program;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use crate::Shield;
+use crate::shield::PAUSE;
+
+/// What ties the program to each interface, by its name.
+type Links = BTreeMap<String, OwnedFd>;
+
+/// A port of a service.
+pub struct Entrance {
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+    pub service: Arc<str>,
+}
+
+/// Holds descriptors for a node's workers, one after another. Both calls block.
+pub trait Locker: Send + Sync {
+    fn kept(&self) -> Links;
+
+    /// In place of all that it had.
+    fn keep(&self, descriptors: &Links);
+}
+
+/// Its JSON form is public.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct XdpStatus {
+    pub interfaces: Vec<Interface>,
+    /// Packets, by `list`, `rule` (bans too) and `syn_limit`.
+    pub dropped: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub attached: bool,
+    pub error: Option<String>,
+}
+
+struct Keeper {
+    shield: Arc<Shield>,
+    locker: Option<Arc<dyn Locker>>,
+    links: Links,
+    /// A failure to load is tried again only after a change.
+    program: Option<Result<Program, String>>,
+    status: XdpStatus,
+}
+
+/// Returns after the first try.
+pub(crate) async fn start(shield: &Arc<Shield>, locker: Option<Arc<dyn Locker>>) {
+    let (links, mut changes) =
+        (locker.as_ref().map(|it| it.kept()).unwrap_or_default(), shield.changes());
+    let keeper = Keeper {
+        shield: shield.clone(),
+        locker,
+        links,
+        program: None,
+        status: XdpStatus::default(),
+    };
+    let step = async |mut keeper: Keeper, is_changed| match keeper.links.is_empty()
+        && keeper.program.is_none()
+        && keeper.shield.plan().xdp.is_empty()
+    {
+        true => Some(keeper),
+        false => spawn_blocking(move || {
+            keeper.tend(is_changed);
+            keeper
+        })
+        .await
+        .ok(),
+    };
+    let mut keeper = step(keeper, true).await;
+    tokio::spawn(async move {
+        while let Some(own) = keeper {
+            let is_changed = timeout(PAUSE, changes.changed()).await.is_ok();
+            if own.shield.is_retired() {
+                return;
+            }
+            keeper = step(own, is_changed).await;
+        }
+    });
+}
+
+impl Keeper {
+    /// Each round puts this worker's program on every link again. That costs nothing if it is
+    /// there, and mends what a successor that failed has left.
+    fn tend(&mut self, is_changed: bool) {
+        let plan = self.shield.plan();
+        self.program = match self.program.take() {
+            _ if plan.xdp.is_empty() => None,
+            Some(Err(why)) if !is_changed => Some(Err(why)),
+            earlier => {
+                Some(self.update(earlier.and_then(Result::ok), &plan, is_changed).map_err(explain))
+            }
+        };
+        let (mut earlier, mut is_news) = (std::mem::take(&mut self.links), false);
+        let mut interfaces = Vec::new();
+        for (name, program) in plan.xdp.iter().zip(self.program.iter().cycle()) {
+            let mut attach = |program: &Program| {
+                let program = program.descriptor()?;
+                if let Some(link) = earlier.remove(name) {
+                    if replace_program(link.as_fd(), program).is_ok() {
+                        return Ok(link);
+                    }
+                    is_news = true;
+                }
+                let link = attach_xdp(program, farspan_sys::host::ethernet_index(name)?)?;
+                is_news = true;
+                Ok(link)
+            };
+            let link = program
+                .as_ref()
+                .map_err(String::clone)
+                .and_then(|program| attach(program).map_err(explain));
+            let error = link.map(|link| self.links.insert(name.clone(), link)).err();
+            interfaces.push(Interface { name: name.clone(), attached: error.is_none(), error });
+        }
+        if let Some(locker) = self.locker.as_ref().filter(|_| is_news || !earlier.is_empty()) {
+            locker.keep(&self.links);
+        }
+        for Interface { name, error, .. } in
+            interfaces.iter().filter(|it| !self.status.interfaces.contains(it))
+        {
+            match error {
+                Some(why) => warn!("no XDP on {name}, so the shield filters in user space: {why}"),
+                None => info!("the shield drops packets by XDP on {name}"),
+            }
+        }
+        self.status.interfaces = interfaces;
+        self.shield.xdp_status.lock().clone_from(&self.status);
+    }
+
+    fn update(
+        &mut self,
+        mut earlier: Option<Program>,
+        plan: &farspan_config::Shield,
+        is_changed: bool,
+    ) -> Result<Program> {
+        let fresh = earlier.as_mut().map_or(Ok([0; 3]), Program::harvest)?;
+        for (cause, count) in ["list", "rule", "syn_limit"].into_iter().zip(fresh) {
+            *self.status.dropped.entry(cause.into()).or_default() += count;
+        }
+        let guard = self.shield.guard.load_full();
+        let kept = earlier.filter(|it| {
+            Arc::ptr_eq(&it.lists, &guard.lists) && it.syn_limit == plan.syns_per_client
+        });
+        let is_due = is_changed || kept.is_none();
+        let mut program =
+            kept.map_or_else(|| Program::load(guard.lists.clone(), plan.syns_per_client), Ok)?;
+        if is_due {
+            program.set_rules(&guard, &plan.never_block, &self.shield.entrances.load())?;
+        }
+        program.set_own_addresses(farspan_sys::host::addresses()?).map(|()| program)
+    }
+}
+
+fn explain(error: anyhow::Error) -> String {
+    let errno =
+        error.chain().find_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
+    let why = match errno {
+        Some(Errno::PERM) => {
+            anyhow!("permission denied; it needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN")
+        }
+        Some(Errno::NODEV) => anyhow!("there is no such interface"),
+        Some(Errno::BUSY | Errno::EXIST) => anyhow!("another XDP program is attached to it"),
+        _ => error,
+    };
+    farspan_model::printable(&format!("{why:#}")).chars().take(500).collect()
+}

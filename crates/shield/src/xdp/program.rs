@@ -1,0 +1,190 @@
+//! One loaded copy of `filter.c`. Its lists and settings are fixed, so new ones take a new copy,
+//! which replaces this one on each interface in a single step. Ports and prefixes change in place.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{Array, LpmTrie, Map, MapData, PerCpuArray};
+use aya::programs::Xdp;
+use aya::{Ebpf, EbpfLoader, Pod};
+use farspan_logic::prefixes::PrefixSet;
+use farspan_model::Protocol;
+use farspan_model::units::Rate;
+use ipnet::IpNet;
+
+use super::Entrance;
+use crate::book::Standing;
+use crate::guard::Guard;
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!("filter.o");
+const NEVER_BLOCK: u32 = 0;
+const BANNED: u32 = 1;
+
+/// These three are the program's structures of the same names.
+type Address = [u32; 5];
+type Port = [u32; 6];
+type Prefix = Key<[u32; 6]>;
+
+pub(super) struct Program {
+    pub lists: Arc<PrefixSet>,
+    pub syn_limit: Rate,
+    bpf: Ebpf,
+    ports: Mirror<Port>,
+    own_addresses: Mirror<Address>,
+    prefixes: LpmTrie<MapData, [u32; 6], u64>,
+    /// What that has, by scope, with the count that was last read and whose matches those are.
+    posted: HashMap<(u32, IpNet), (u64, Arc<AtomicU64>)>,
+    scopes: HashMap<Arc<str>, u32>,
+    drops: PerCpuArray<MapData, u64>,
+    /// As they were last read.
+    dropped: [u64; 3],
+}
+
+/// A hash map in the kernel, and what it holds.
+struct Mirror<K>(aya::maps::HashMap<MapData, K, u32>, HashMap<K, u32>);
+
+impl Program {
+    pub fn load(lists: Arc<PrefixSet>, syn_limit: Rate) -> Result<Self> {
+        ensure!(cfg!(target_endian = "little"), "the program is built for little-endian machines");
+        let (tries, mut loader) = ([("list4", &lists.v4), ("list6", &lists.v6)], EbpfLoader::new());
+        tries
+            .iter()
+            .for_each(|(name, trie)| _ = loader.map_max_entries(name, trie.nodes.len() as u32));
+        let mut bpf = loader.btf(None).load(OBJECT)?;
+        for (name, trie) in tries {
+            let Some(Map::Array(array)) = bpf.map(name) else { bail!("it has no {name}") };
+            farspan_sys::bpf::fill_array(array, &trie.nodes)?;
+        }
+        <&mut Xdp>::try_from(bpf.program_mut("filter").context("it has no filter")?)?.load()?;
+        let mut take = |name| bpf.take_map(name).with_context(|| format!("it has no {name}"));
+        let burst = syn_limit.period.as_nanos() as u64;
+        let settings = [
+            lists.v4.root_bits.into(),
+            lists.v6.root_bits.into(),
+            burst / u64::from(syn_limit.count),
+            burst,
+        ];
+        Array::<_, [u64; 4]>::try_from(take("settings")?)?.set(0, settings, 0)?;
+        Ok(Self {
+            ports: Mirror(take("ports")?.try_into()?, HashMap::new()),
+            own_addresses: Mirror(take("own_addresses")?.try_into()?, HashMap::new()),
+            prefixes: take("prefixes")?.try_into()?,
+            drops: take("drops")?.try_into()?,
+            posted: HashMap::new(),
+            scopes: HashMap::new(),
+            dropped: [0; _],
+            lists,
+            syn_limit,
+            bpf,
+        })
+    }
+
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.bpf.program("filter").context("it has no filter")?.fd()?.as_fd())
+    }
+
+    /// A wildcard covers only these, so that packets which the machine routes onwards are left alone.
+    pub fn set_own_addresses(&mut self, addresses: Vec<IpAddr>) -> Result<()> {
+        self.own_addresses.set(addresses.into_iter().map(|ip| (address(ip), 0)).collect())
+    }
+
+    pub fn set_rules(
+        &mut self,
+        guard: &Guard,
+        never_block: &[IpNet],
+        entrances: &[Entrance],
+    ) -> Result<()> {
+        let mut ports = HashMap::new();
+        for Entrance { address, protocol, service } in entrances {
+            let next = BANNED + 1 + self.scopes.len() as u32;
+            let scope = *self.scopes.entry(service.clone()).or_insert(next);
+            // `[::]` takes IPv4 too.
+            let also = (address.is_ipv6() && address.ip().is_unspecified())
+                .then_some(IpAddr::from([0; 4]));
+            ports.extend(
+                also.into_iter()
+                    .chain([address.ip().to_canonical()])
+                    .map(|ip| (port(ip, address.port(), *protocol), scope)),
+            );
+        }
+        let exempt = never_block.iter().map(|&prefix| ((NEVER_BLOCK, prefix), Arc::default()));
+        let bans = guard.bans.iter().map(|(prefix, ban)| ((BANNED, prefix), ban.matched.clone()));
+        let rules = guard
+            .rules
+            .values()
+            .flatten()
+            .filter(|it| it.standing == Standing::Enforced)
+            .filter_map(|entry| {
+                let scope = *self.scopes.get(entry.rule.service.as_ref()?)?;
+                Some(((scope, entry.rule.signature.bare_prefix()?), entry.matched.clone()))
+            });
+        let mut wanted = HashSet::new();
+        for (place, matched) in
+            exempt.chain(bans).chain(rules).filter(|(place, _)| wanted.insert(*place))
+        {
+            let read = match self.posted.get(&place) {
+                Some(&(read, _)) => read,
+                None => self.prefixes.insert(&prefix(place), 0, 0).map(|()| 0)?,
+            };
+            self.posted.insert(place, (read, matched));
+        }
+        self.posted
+            .extract_if(|place, _| !wanted.contains(place))
+            .try_for_each(|(place, _)| self.prefixes.remove(&prefix(place)))?;
+        self.ports.set(ports)
+    }
+
+    /// Credits bans and rules with their drops, and returns those since the last call: by a list,
+    /// by a ban or a rule, and by the limit on SYNs.
+    pub fn harvest(&mut self) -> Result<[u64; 3]> {
+        let mut fresh = [0; 3];
+        for (cause, (fresh, read)) in (0..).zip(fresh.iter_mut().zip(&mut self.dropped)) {
+            let total = self.drops.get(&cause, 0)?.iter().sum();
+            *fresh = total - std::mem::replace(read, total);
+        }
+        for (&place, (read, matched)) in self.posted.iter_mut().filter(|_| fresh[1] > 0) {
+            let total = self.prefixes.get(&prefix(place), 0)?;
+            matched.fetch_add(total.saturating_sub(std::mem::replace(read, total)), Relaxed);
+        }
+        Ok(fresh)
+    }
+}
+
+impl<K: Pod + Eq + std::hash::Hash> Mirror<K> {
+    fn set(&mut self, wanted: HashMap<K, u32>) -> Result<()> {
+        let Self(map, held) = self;
+        held.keys().filter(|key| !wanted.contains_key(key)).try_for_each(|key| map.remove(key))?;
+        wanted
+            .iter()
+            .filter(|(key, value)| held.get(key) != Some(value))
+            .try_for_each(|(key, value)| map.insert(key, value, 0))?;
+        *held = wanted;
+        Ok(())
+    }
+}
+
+fn address(ip: IpAddr) -> Address {
+    let octets = match ip {
+        IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(ip) => ip.octets(),
+    };
+    let word = |at: usize| u32::from_ne_bytes(octets.as_chunks().0[at]);
+    [ip.is_ipv6().into(), word(0), word(1), word(2), word(3)]
+}
+
+fn port(ip: IpAddr, number: u16, protocol: Protocol) -> Port {
+    let [family, a, b, c, d] = address(ip);
+    [family, a, b, c, d, u32::from(number) | if protocol == Protocol::Tcp { 6 } else { 17 } << 16]
+}
+
+/// The scope and the family count towards its length.
+fn prefix((scope, prefix): (u32, IpNet)) -> Prefix {
+    let [family, a, b, c, d] = address(prefix.network());
+    Key::new(64 + u32::from(prefix.prefix_len()), [scope, family, a, b, c, d])
+}
