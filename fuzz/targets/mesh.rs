@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use farspan_wire::gossip::{Notice, Revocation, Signed};
 use farspan_wire::records::Record;
-use farspan_wire::requests::{Challenge, Claim, Relay, Request, Speedtest, Visit};
+use farspan_wire::requests::{Challenge, Claim, Relay, Request, Speedtest, Tail, Visit};
 
 fn request<R: Request>(input: &Bytes) {
     if let Ok(request) = R::decode(input.clone()) {
@@ -34,6 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         request::<Claim>,
         request::<Relay>,
         request::<Speedtest>,
+        request::<Tail>,
         request::<Visit>,
     ] {
         check(&input);

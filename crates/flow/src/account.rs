@@ -139,7 +139,7 @@ impl Account {
 
     /// Closes each flow that `judge` gives an ending for, and returns how many.
     pub fn close_flows(&self, judge: impl Fn(&Record) -> Option<Ending>) -> usize {
-        self.books.lock().open.iter().filter(|(_, flow)| flow.close_if(&judge)).count()
+        self.open_now().iter().filter(|flow| flow.close_if(&judge)).count()
     }
 
     /// Admits no more flows, because the node is draining.
@@ -149,8 +149,12 @@ impl Account {
 
     /// The records of the open flows, as they stand.
     pub fn flows(&self) -> Vec<Record> {
-        let open: Vec<_> = self.books.lock().open.iter().map(|(_, flow)| flow.clone()).collect();
-        open.iter().map(|flow| flow.snapshot()).collect()
+        self.open_now().iter().map(|flow| flow.snapshot()).collect()
+    }
+
+    /// A copy, so that new flows need not wait while each is looked at.
+    fn open_now(&self) -> Vec<Arc<Flow>> {
+        self.books.lock().open.iter().map(|(_, flow)| flow.clone()).collect()
     }
 
     pub fn open_flows(&self, protocol: Protocol) -> usize {

@@ -38,6 +38,9 @@ pub struct Trie {
     /// It starts with a branch for each value of an address's first `root_bits`.
     pub nodes: Vec<Node>,
     pub root_bits: u32,
+    /// The slots of each of those that are not empty. Most addresses are settled by this alone,
+    /// which is a third of their size and so stays in the cache.
+    occupied: Vec<u64>,
 }
 
 /// The bits of an address of either family.
@@ -107,8 +110,9 @@ impl Trie {
         // Each prefix adds at most a leaf, a branch and a skip. What stays unused is never touched.
         let mut nodes = Vec::with_capacity((1 << root_bits) + 3 * prefixes.len());
         nodes.resize(1 << root_bits, [0; 3]);
-        let (mut trie, root) =
-            (Self { nodes, root_bits }, |key: K| (key.aligned() >> (128 - root_bits)) as usize);
+        let (mut trie, root) = (Self { nodes, root_bits, occupied: Vec::new() }, |key: K| {
+            (key.aligned() >> (128 - root_bits)) as usize
+        });
         for group in prefixes.chunk_by(|one, next| root(one.0) == root(next.0)) {
             let at = root(group[0].0);
             match root_bits.checked_sub(group[0].1.into()) {
@@ -116,11 +120,20 @@ impl Trie {
                 None => trie.branch(at, group, root_bits),
             }
         }
+        trie.occupied = trie.nodes[..1 << root_bits]
+            .iter()
+            .map(|[children, members, _]| children | members)
+            .collect();
         trie
     }
 
     #[inline]
     fn contains(&self, key: u128) -> bool {
+        let top = (key >> 64) as u64 >> (64 - self.root_bits - STRIDE);
+        self.occupied[(top >> STRIDE) as usize] >> (top % 64) & 1 != 0 && self.walk(key)
+    }
+
+    fn walk(&self, key: u128) -> bool {
         let (mut at, mut depth) = ((key >> (128 - self.root_bits)) as usize, self.root_bits);
         loop {
             let [first, second, link] = self.nodes[at];

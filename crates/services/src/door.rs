@@ -3,6 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use farspan_flow::{Account, Datagrams, End, FarEnd, Permit, Socket, Stream};
 use farspan_model::{Clients, Ending, NameRoutes, Party, Protocol, Reason, Sighting, Stage};
@@ -134,7 +135,7 @@ impl Door {
         ends: Ends,
         offset: u16,
     ) {
-        let objection = self.sentry().objection(Protocol::Udp, ends.client.ip());
+        let objection = self.sentry().objection(Protocol::Udp, ends.client.ip(), SystemTime::now());
         let admitted = objection.map_or_else(|| permit.admit(), |cause| Err(cause.into()));
         self.relay_datagrams(permit, client, admitted, (ends, offset), None);
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use farspan_flow::Datagrams;
 use farspan_model::{DropCause, Ending, Protocol, Reason, Sighting, Stage};
@@ -146,12 +146,11 @@ impl Port {
 
     /// Closes the UDP flows that a flood has opened before its rule was made, since each holds a socket.
     pub fn sweep(&self) {
-        let (door, mut doomed) = (self.door.get(), HashMap::new());
-        for (listener, _) in &self.udp {
-            listener.each_first(|first| {
-                doomed.extend(door.sentry().hindsight(&first).map(|cause| (first.client, cause)))
-            });
-        }
+        let (door, firsts) =
+            (self.door.get(), self.udp.iter().flat_map(|(listener, _)| listener.firsts()));
+        let doomed: HashMap<_, _> = firsts
+            .filter_map(|first| Some((first.client, door.sentry().hindsight(&first)?)))
+            .collect();
         if !doomed.is_empty() {
             door.account().close_flows(|record| {
                 doomed
@@ -208,7 +207,9 @@ impl three::Reception for Doorway {
     fn tls_for(&self, client: IpAddr) -> Option<ServerTls> {
         let door = Some(self.get())
             .filter(|door| door.account().admits(client) && !door.is_proxy(client))
-            .filter(|door| door.sentry().objection(Protocol::Tcp, client).is_none())?;
+            .filter(|door| {
+                door.sentry().objection(Protocol::Tcp, client, SystemTime::now()).is_none()
+            })?;
         door.proxy().filter(|proxy| !proxy.is_stopping())?.http3().cloned()
     }
 

@@ -193,7 +193,10 @@ impl Services {
     pub fn sweep(&self) {
         for Running { service, .. } in &self.running {
             service.account.close_flows(|record| {
-                service.sentry.objection(record.protocol, record.client.ip()).map(Ending::from)
+                service
+                    .sentry
+                    .objection(record.protocol, record.client.ip(), record.start)
+                    .map(Ending::from)
             });
         }
         self.ports.values().for_each(Port::sweep);

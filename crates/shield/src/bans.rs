@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use farspan_model::{AddressRule, ParseError, Signature};
+use farspan_model::{AddressRule, NodeName, ParseError, Signature};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -29,6 +29,8 @@ pub(crate) struct BanFile {
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
+    /// Whose they were, should the node be renamed.
+    node: NodeName,
     bans: Vec<Rule>,
 }
 
@@ -107,6 +109,11 @@ impl Shield {
         change: impl FnOnce(&mut Vec<Rule>) -> Result<()>,
     ) -> Result<()> {
         let mut file = self.ban_file.lock().await;
+        // Around an upgrade, two workers may change it.
+        let folder = file.path.as_ref().and_then(|path| path.parent()).map(PathBuf::from);
+        let _lock =
+            spawn_blocking(move || folder.map(|folder| farspan_store::lock(&folder)).transpose())
+                .await??;
         // A file that has been damaged meanwhile is replaced by what this worker knows.
         let _ = self.read_bans(&mut file).await;
         let before: Vec<_> = self
@@ -124,7 +131,7 @@ impl Shield {
             return Ok(());
         }
         if let Some(path) = file.path.clone() {
-            let stored = Stored { bans: bans.clone() };
+            let stored = Stored { node: self.node.clone(), bans: bans.clone() };
             file.stamp = spawn_blocking(move || {
                 farspan_store::write_json(&path, &stored).map(|()| Stamp::of(&path))
             })
@@ -139,11 +146,14 @@ impl Shield {
         let Some(path) = file.path.clone() else { return Ok(()) };
         let stamp = Stamp::of(&path);
         if std::mem::replace(&mut file.stamp, stamp) != stamp
-            && let Some(Stored { mut bans }) =
+            && let Some(Stored { node, mut bans }) =
                 spawn_blocking(move || farspan_store::read_json(&path))
                     .await?
-                    .context("cannot load the bans")?
+                    .context("cannot load the bans, which deleting their file would lift")?
         {
+            bans.iter_mut()
+                .filter(|ban| ban.node == node)
+                .for_each(|ban| ban.node = self.node.clone());
             bans.retain(|ban| ban.is_ban() && ban.expires > book::now());
             self.edit(|book| book.replace(Rule::is_ban, bans));
         }

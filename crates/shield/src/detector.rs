@@ -66,22 +66,21 @@ fn look(shield: &Shield, plan: &farspan_config::Shield, sentry: &Sentry, length:
     let own = entries.iter().map(|entry| &entry.rule).filter(|rule| rule.node == shield.node);
     let own: Vec<_> = own.filter_map(|rule| Some((rule.stage?, rule.signature.clone()))).collect();
     let (mut detectors, mut found) = (sentry.lookout.detectors.lock(), Vec::new());
+    let ticks = sentry.reservoirs.each_ref().map(|reservoir| reservoir.take(length));
+    let is_in_use = ticks.iter().any(|tick| tick.count > 0)
+        && detectors.iter().any(|it| it.peacetime.is_in_use());
     let is_strained = sentry.is_strained.swap(false, Relaxed);
-    for ((&stage, detector), reservoir) in
-        Stage::ALL.iter().zip(&mut *detectors).zip(&sentry.reservoirs)
-    {
+    for ((&stage, detector), tick) in Stage::ALL.iter().zip(&mut *detectors).zip(ticks) {
         let rules: Vec<_> = own.iter().filter(|it| it.0 == stage).map(|it| it.1.clone()).collect();
         let conditions = Conditions {
             floor: book::floor(plan, stage),
             is_strained,
+            is_in_use,
             is_under_attack: !own.is_empty(),
             rules: &rules,
         };
         found.extend(
-            detector
-                .observe(reservoir.take(length), &conditions)
-                .into_iter()
-                .map(|finding| (stage, finding)),
+            detector.observe(tick, &conditions).into_iter().map(|finding| (stage, finding)),
         );
     }
     sentry.lookout.is_overloaded.store(detectors.iter().any(Detector::is_overloaded), Relaxed);

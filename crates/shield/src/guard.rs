@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use farspan_logic::prefixes::PrefixSet;
-use farspan_model::{Ending, Party, Reason, Sighting, Stage};
-use hashbrown::HashMap;
+use farspan_model::{Ending, NodeName, Party, Reason, Sighting, Stage};
+use hashbrown::{HashMap, HashSet};
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
@@ -14,6 +14,7 @@ use crate::book::{Entry, Standing};
 
 #[derive(Default)]
 pub(crate) struct Guard {
+    pub node: Option<NodeName>,
     pub is_sampling: bool,
     pub never_block: Arc<PrefixSet>,
     pub lists: Arc<PrefixSet>,
@@ -39,6 +40,19 @@ impl Guard {
             return Some((Cause::List, &self.listed));
         }
         self.bans.get_lpm(&ip.into()).map(|(_, ban)| (Cause::Ban(ban.rule.id), &*ban.matched))
+    }
+
+    /// Whether it stops anyone that `earlier` did not.
+    pub fn is_stricter_than(&self, earlier: &Self) -> bool {
+        let enforced = |guard: &Self| {
+            let all = guard.bans.values().chain(guard.rules.values().flatten());
+            all.filter(|it| it.standing == Standing::Enforced)
+                .map(|it| it.rule.id)
+                .collect::<HashSet<_>>()
+        };
+        !Arc::ptr_eq(&self.lists, &earlier.lists)
+            || !Arc::ptr_eq(&self.never_block, &earlier.never_block)
+            || !enforced(self).is_subset(&enforced(earlier))
     }
 
     pub fn rules_of(&self, service: &str) -> &[Entry] {

@@ -18,7 +18,7 @@ mod xdp;
 pub use bans::parse_ban;
 pub use book::Rule;
 pub use guard::Cause;
-pub use lists::{ListStatus, Lists};
+pub use lists::ListStatus;
 pub use report::{Anomaly, Report};
 pub use sentry::Sentry;
 pub use shield::{Legacy, Prepared, Setup, Shield};

@@ -3,6 +3,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
+use std::net::IpAddr;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use farspan_logic::prefixes::{PrefixSet, Prefixes};
 use farspan_wire::feed::{BadLine, Feed};
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tracing::{info, warn};
@@ -26,10 +28,12 @@ const LARGE: usize = 100;
 const HEADING: &str = "# farspan's copy of a list, format 1, prefixes: ";
 
 #[derive(Clone, Default)]
-pub struct Lists {
+pub(crate) struct Lists {
     files: Vec<List>,
     pub set: Arc<PrefixSet>,
     copies: Option<PathBuf>,
+    /// It writes no copy, and logs nothing.
+    is_reading: bool,
 }
 
 #[derive(Clone)]
@@ -63,6 +67,8 @@ struct Reading {
     prefixes: Prefixes,
     bad_lines: usize,
     named: Vec<BadLine>,
+    /// Its last line has no end.
+    is_cut: bool,
 }
 
 impl Stamp {
@@ -75,6 +81,23 @@ impl Lists {
     /// None yet. It keeps its copies in that folder, or else writes nothing.
     pub fn new(copies: Option<PathBuf>) -> Self {
         Self { copies, ..Self::default() }
+    }
+
+    /// The same, for `check`.
+    pub fn reading(copies: PathBuf) -> Self {
+        Self { copies: Some(copies), is_reading: true, ..Self::default() }
+    }
+
+    /// Says so if the lists shut out this machine or its private network, as lists of bogons do.
+    pub fn neighbours(&self, never_block: &[IpNet]) -> Option<String> {
+        let probes =
+            [[127, 0, 0, 1], [10, 0, 0, 1], [172, 16, 0, 1], [192, 168, 0, 1]].map(IpAddr::from);
+        let ip = probes
+            .into_iter()
+            .find(|ip| self.set.contains(*ip) && !never_block.iter().any(|it| it.contains(ip)))?;
+        Some(format!(
+            "the block lists cover private addresses, such as {ip}; `never_block` in [shield] can let your own in"
+        ))
     }
 
     /// The lists at `paths`, of which only those that have changed are read. It blocks, and fails
@@ -109,7 +132,7 @@ impl Lists {
         }
         let mut all = Prefixes::default();
         files.iter().for_each(|list| all.append(&list.prefixes));
-        Ok(Self { files, set: PrefixSet::new(all).into(), copies: self.copies.clone() })
+        Ok(Self { files, set: PrefixSet::new(all).into(), ..self.clone() })
     }
 
     pub fn status(&self) -> Vec<ListStatus> {
@@ -159,7 +182,6 @@ impl Lists {
                 });
             }
             (Err(why), None, Some(copy)) if before.is_some() => {
-                warn!("the block list {file} stays as it was: {why:#}");
                 let reading =
                     read(copy, room, |_| {}).with_context(|| farspan_store::damaged(copy))?;
                 (
@@ -169,7 +191,7 @@ impl Lists {
             }
             (Err(why), ..) => return Err(why),
         };
-        let Reading { prefixes, bad_lines, named } = reading;
+        let Reading { prefixes, bad_lines, named, .. } = reading;
         let status = ListStatus {
             file,
             prefixes: prefixes.count(),
@@ -177,7 +199,11 @@ impl Lists {
             warnings: named.iter().map(ToString::to_string).collect(),
             error,
         };
-        if self.copies.is_some() {
+        if !self.is_reading {
+            status
+                .error
+                .iter()
+                .for_each(|why| warn!("the block list {} stays as it was: {why}", status.file));
             status.complaints().for_each(|complaint| warn!("{complaint}"));
             info!("the block list {} has {} prefixes", status.file, status.prefixes);
         }
@@ -204,7 +230,7 @@ impl Lists {
     }
 
     fn draft(&self) -> Option<io::Result<NamedTempFile>> {
-        self.copies.as_ref().map(|folder| {
+        self.copies.as_ref().filter(|_| !self.is_reading).map(|folder| {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             let mut draft = NamedTempFile::new_in(folder)?;
             writeln!(draft, "{HEADING}{:010}", 0).map(|()| draft)
@@ -216,9 +242,11 @@ impl ListStatus {
     /// Its bad lines, in words.
     pub fn complaints(&self) -> impl Iterator<Item = String> {
         let more = self.bad_lines.saturating_sub(self.warnings.len());
-        let named =
-            self.warnings.iter().map(|warning| format!("{}, {warning}, and is skipped", self.file));
-        named.chain((more > 0).then(|| format!("{} has {more} more bad lines", self.file)))
+        let named = self.warnings.iter().map(|warning| format!("{}, {warning}", self.file));
+        let empty = (self.prefixes == 0).then(|| format!("{} has no address", self.file));
+        named
+            .chain(empty)
+            .chain((more > 0).then(|| format!("{} has {more} more bad lines", self.file)))
     }
 }
 
@@ -231,6 +259,9 @@ impl Reading {
             (0, 1.., _) => bail!("it is empty; {REMEDY}"),
             (now, before @ LARGE.., _) if 2 * now < before => {
                 bail!("it has shrunk from {before} prefixes to {now}; {REMEDY}")
+            }
+            (now, before @ LARGE.., _) if now < before && self.is_cut => {
+                bail!("it has shrunk, and ends in the middle of a line; {REMEDY}")
             }
             _ => Ok(()),
         }
@@ -248,6 +279,7 @@ fn read(path: &Path, room: usize, mut tee: impl FnMut(&[u8])) -> Result<Reading>
     let (mut file, mut feed, mut buffer) =
         (File::open(path)?.take(kind.len()), Feed::default(), vec![0; 64 << 10]);
     let (mut reading, mut is_start) = (Reading::default(), true);
+    let mut last = None;
     let mut take = |item| match item {
         Ok(_) if reading.prefixes.count() > room => {}
         Ok(prefix) => reading.prefixes.push(prefix),
@@ -264,8 +296,10 @@ fn read(path: &Path, room: usize, mut tee: impl FnMut(&[u8])) -> Result<Reading>
         );
         feed.push(&buffer[..count], &mut take);
         tee(&buffer[..count]);
+        last = buffer[..count].iter().copied().rfind(|&byte| byte != 0).or(last);
     }
     feed.finish(&mut take);
+    reading.is_cut = !matches!(last, Some(b'\n' | b'\r'));
     ensure!(reading.prefixes.count() <= room, "the lists would have over {MAX_PREFIXES} prefixes");
     Ok(reading)
 }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
 use farspan_logic::flood::Tick;
@@ -19,6 +19,8 @@ use crate::guard::{Cause, Guard};
 
 /// For each stage and tick. A signature with 2% of a second's arrivals has 20 samples.
 const SAMPLES: u64 = 256;
+/// A flood may have been going for this long when its rule is made.
+const ONSET: Duration = Duration::from_secs(5);
 
 /// It goes by the service's name, and lasts through reloads.
 pub struct Sentry {
@@ -54,11 +56,12 @@ impl Sentry {
             }
             if let Some(entry) = guard.rule(&self.service, stage, &seen) {
                 entry.matched.fetch_add(1, Relaxed);
-                return if entry.standing == Standing::Enforced {
-                    Err(Cause::Rule(entry.rule.id))
-                } else {
-                    Ok(())
-                };
+                match entry.standing {
+                    Standing::Enforced => return Err(Cause::Rule(entry.rule.id)),
+                    // What another node only watches, this one may come to stop.
+                    _ if guard.node.as_ref() == Some(&entry.rule.node) => return Ok(()),
+                    _ => {}
+                }
             }
         }
         if guard.is_sampling {
@@ -81,15 +84,17 @@ impl Sentry {
         self.judge(Stage::Hello, Sighting { ja4, is_browser, sni, ..Sighting::new(client, port) })
     }
 
-    /// What stands against an address as such. It counts nothing.
-    pub fn objection(&self, protocol: Protocol, ip: IpAddr) -> Option<Cause> {
+    /// What stands against a flow from `ip` that began at `start`. It counts nothing. A rule
+    /// spares those that are older than its flood, as they are no part of it.
+    pub fn objection(&self, protocol: Protocol, ip: IpAddr, start: SystemTime) -> Option<Cause> {
         let stage = if protocol == Protocol::Tcp { Stage::Connection } else { Stage::Datagram };
         let (guard, ip) = (self.guard.load(), ip.to_canonical());
         let by_rule = || {
-            let mut enforced = guard
-                .rules_of(&self.service)
-                .iter()
-                .filter(|it| it.standing == Standing::Enforced && it.rule.stage == Some(stage));
+            let mut enforced = guard.rules_of(&self.service).iter().filter(|it| {
+                it.standing == Standing::Enforced
+                    && it.rule.stage == Some(stage)
+                    && start + ONSET >= it.rule.created
+            });
             enforced
                 .find(|it| {
                     it.rule.signature.bare_prefix().is_some_and(|prefix| prefix.contains(&ip))

@@ -2,7 +2,7 @@
 //! Every change ends in [`Shield::edit`], which swaps in a new [`Guard`].
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
@@ -17,7 +17,7 @@ use farspan_model::{NodeName, Reason, Record, ShieldMode, Stage};
 use farspan_records::Recorder;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedMutexGuard, watch};
+use tokio::sync::{Notify, OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::warn;
@@ -26,8 +26,9 @@ use crate::bans::BanFile;
 use crate::book::{Book, Entry, Standing};
 use crate::detector::{self, Lookout};
 use crate::guard::Guard;
+use crate::lists::Lists;
 use crate::xdp::{self, Entrance, Locker, XdpStatus};
-use crate::{Anomaly, ListStatus, Lists, Rule, Sentry, anomaly, share};
+use crate::{Anomaly, ListStatus, Rule, Sentry, anomaly, share};
 
 /// Between two looks at the files, and at what has expired.
 pub(crate) const PAUSE: Duration = Duration::from_millis(500);
@@ -44,6 +45,7 @@ pub struct Shield {
     pub(crate) unheard: Mutex<BTreeMap<String, String>>,
     /// Marked at each edit. It holds whether this worker has a successor.
     pub(crate) changed: watch::Sender<bool>,
+    tightened: Notify,
     sentries: RwLock<BTreeMap<Arc<str>, Weak<Sentry>>>,
     inherited: Mutex<Peacetimes>,
     /// Guards that a flow's thread may still be reading, and must not be left to free.
@@ -96,6 +98,7 @@ impl Shield {
             xdp_status: Mutex::default(),
             unheard: Mutex::default(),
             changed: watch::Sender::new(false),
+            tightened: Notify::new(),
             sentries: RwLock::default(),
             inherited: Mutex::default(),
             retired: Mutex::default(),
@@ -130,6 +133,25 @@ impl Shield {
                 .for_each(|rule| book.insert(Entry::new(rule.clone(), standing(&rule))))
         });
         Ok(shield)
+    }
+
+    /// Reads what [`Self::load`] would, and writes nothing. Returns what an operator should know.
+    pub async fn check(
+        node: NodeName,
+        plan: &farspan_config::Shield,
+        folder: &Path,
+    ) -> Result<Vec<String>> {
+        let lists = Lists::reading(folder.join("shield/lists")).load(&plan.deny_files, false);
+        let lists = lists.map_err(|why| ConfigError::new(why.to_string()))?;
+        Self::idle(node).read_bans(&mut BanFile::at(Some(folder.join("shield/bans.json")))).await?;
+        let stale = |list: &ListStatus| {
+            Some(format!("the block list {} stays as it was: {}", list.file, list.error.as_ref()?))
+        };
+        let of_files = lists
+            .status()
+            .into_iter()
+            .flat_map(|list| list.complaints().chain(stale(&list)).collect::<Vec<_>>());
+        Ok(of_files.chain(lists.neighbours(&plan.never_block)).collect())
     }
 
     /// Starts its threads, and its tasks on this runtime. It returns with XDP attached, or with why not in the log.
@@ -194,8 +216,12 @@ impl Shield {
         }
     }
 
-    /// Tells of each change that may forbid flows which are open.
-    pub fn changes(&self) -> watch::Receiver<bool> {
+    /// Waits for a change that may forbid flows which are open.
+    pub async fn tightened(&self) {
+        self.tightened.notified().await;
+    }
+
+    pub(crate) fn changes(&self) -> watch::Receiver<bool> {
         self.changed.subscribe()
     }
 
@@ -237,6 +263,7 @@ impl Shield {
         change(&mut book);
         let settings = self.settings.load();
         let mut guard = Guard {
+            node: Some(self.node.clone()),
             is_sampling: settings.plan.mode != ShieldMode::Off,
             never_block: settings.never_block.clone(),
             lists: settings.lists.set.clone(),
@@ -244,7 +271,12 @@ impl Shield {
             ..Guard::default()
         };
         book.post(&self.node, &settings.plan, &mut guard);
-        self.retired.lock().push(self.guard.swap(guard.into()));
+        let (is_stricter, earlier) =
+            (guard.is_stricter_than(&self.guard.load()), self.guard.swap(guard.into()));
+        self.retired.lock().push(earlier);
+        if is_stricter {
+            self.tightened.notify_one();
+        }
         self.changed.send_modify(|_| {});
     }
 
@@ -260,6 +292,9 @@ impl Shield {
                 .lists
                 .load(&plan.deny_files, accept)
                 .map_err(|why| ConfigError::new(why.to_string()))?;
+            if !Arc::ptr_eq(&lists.set, &earlier.lists.set) {
+                lists.neighbours(&plan.never_block).inspect(|warning| warn!("{warning}"));
+            }
             Ok(Prepared(
                 Settings {
                     lists,

@@ -109,13 +109,12 @@ impl UdpListener {
         self.0.flows.lock().is_empty()
     }
 
-    /// Shows `visit` the datagram that has opened each flow.
-    pub fn each_first(&self, mut visit: impl FnMut(Sighting)) {
-        for (caller, flow) in &*self.0.flows.lock() {
-            flow.first
-                .into_iter()
-                .for_each(|(size, lead)| visit(Sighting { size, lead, ..self.sighting(caller) }));
-        }
+    /// The datagram that has opened each flow.
+    pub fn firsts(&self) -> Vec<Sighting> {
+        let first = |(caller, flow): (&Caller, &Known)| {
+            flow.first.map(|(size, lead)| Sighting { size, lead, ..self.sighting(caller) })
+        };
+        self.0.flows.lock().iter().filter_map(first).collect()
     }
 
     /// The end of a flow that began with another worker, unless this one has it already.

@@ -9,6 +9,10 @@ const MAX_LINE: usize = 4096;
 /// Of a bad line, in its error.
 const MAX_QUOTED: usize = 60;
 
+/// What precedes an address in Spamhaus's JSON and in Tor's list, and what their other lines start with.
+const LABELS: [&str; 2] = ["{\"cidr\":", "ExitAddress "];
+const ASIDES: [&str; 4] = ["{\"type\":", "ExitNode ", "Published ", "LastStatus "];
+
 /// Takes a list in pieces of any size.
 #[derive(Default)]
 pub struct Feed {
@@ -29,6 +33,7 @@ pub struct BadLine {
 enum Entry {
     Prefix(IpNet),
     Range(IpAddr, IpAddr),
+    FirstOfSeveral(IpAddr),
 }
 
 const NO_ADDRESS: &str = "is not an address, a prefix or a range";
@@ -56,27 +61,28 @@ impl Feed {
         let line = String::from_utf8_lossy(
             marks.iter().find_map(|mark| self.line.strip_prefix(*mark)).unwrap_or(&self.line),
         );
-        let line = line.split(['#', ';']).next().unwrap_or_default().trim_matches(is_padding);
-        if !line.is_empty() {
+        let whole = line.split('#').next().unwrap_or_default().trim_matches(is_padding);
+        let whole = LABELS.iter().find_map(|label| whole.strip_prefix(label)).unwrap_or(whole);
+        let line = whole.split(';').next().unwrap_or_default();
+        if !line.is_empty() && !ASIDES.iter().any(|aside| line.starts_with(aside)) {
             let may_be_header =
-                !std::mem::replace(&mut self.has_content, true) && !line.contains(['.', ':', '<']);
-            match entry(line) {
+                !std::mem::replace(&mut self.has_content, true) && !whole.contains(['.', ':', '<']);
+            let bad = |why| {
+                Err(BadLine {
+                    number: self.lines,
+                    text: line.trim_end().chars().take(MAX_QUOTED).collect(),
+                    why,
+                })
+            };
+            // Where a spreadsheet has put semicolons between its columns, they start no comment.
+            match entry(line).or_else(|why| if why == NO_ADDRESS { entry(whole) } else { Err(why) }) {
                 Ok(Entry::Prefix(prefix)) => take(Ok(prefix)),
-                Ok(Entry::Range(IpAddr::V4(first), IpAddr::V4(last))) => {
-                    Ipv4Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into())))
-                }
-                Ok(Entry::Range(IpAddr::V6(first), IpAddr::V6(last))) => {
-                    Ipv6Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into())))
-                }
+                Ok(Entry::FirstOfSeveral(ip)) => [Ok(ip.into()), bad("has several addresses, of which only the first counts; a range needs a dash")].into_iter().for_each(take),
+                Ok(Entry::Range(IpAddr::V4(first), IpAddr::V4(last))) => Ipv4Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into()))),
+                Ok(Entry::Range(IpAddr::V6(first), IpAddr::V6(last))) => Ipv6Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into()))),
+                Ok(Entry::Range(..)) => take(bad("mixes IPv4 and IPv6")),
                 Err(_) if may_be_header => {}
-                outcome => {
-                    let why = outcome.err().unwrap_or("mixes IPv4 and IPv6");
-                    take(Err(BadLine {
-                        number: self.lines,
-                        text: line.chars().take(MAX_QUOTED).collect(),
-                        why,
-                    }));
-                }
+                Err(why) => take(bad(why)),
             }
         }
         self.line.clear();
@@ -86,21 +92,22 @@ impl Feed {
 /// The first column that has addresses. One that only looks like it does is an error, and not a
 /// reason to block what the next one names.
 fn entry(line: &str) -> Result<Entry, &'static str> {
-    let mut columns = line.split([',', '\t', '|']).map(|column| column.trim_matches(is_padding));
+    let mut columns =
+        line.split([',', ';', '\t', '|']).map(|column| column.trim_matches(is_padding));
     while let Some(column) = columns.next() {
-        let (word, rest) = column.split_once([' ', '-', '–', '\u{a0}']).unwrap_or((column, ""));
-        let (host, length) =
-            word.split_once('/').map_or((word, None), |(host, length)| (host, Some(length)));
+        let (host, rest) =
+            column.split_at(column.find([' ', '/', '-', '–', '\u{a0}']).unwrap_or(column.len()));
         let Some(first) = address(host) else {
             let is_dotted =
                 host.starts_with(|c: char| c.is_ascii_digit()) && host.matches('.').count() >= 3;
-            if is_dotted { break } else { continue }
+            if is_dotted { return Err("is not an address") } else { continue }
         };
-        if let Some(length) = length {
-            return prefix(first, length).map(Entry::Prefix);
+        let rest = rest.trim_start();
+        if let Some(length) = rest.strip_prefix('/').or(rest.starts_with("255.").then_some(rest)) {
+            return prefix(first, word(length)).map(Entry::Prefix);
         }
-        if let Some(last) = column[word.len()..].trim_start().strip_prefix(['-', '–']) {
-            match last.split_whitespace().next().and_then(address) {
+        if let Some(last) = rest.strip_prefix(['-', '–']).or(rest.strip_prefix("to ")).map(word) {
+            match address(last) {
                 Some(last) if last < first && last.is_ipv4() == first.is_ipv4() => {
                     return Err("ends before it starts");
                 }
@@ -112,23 +119,27 @@ fn entry(line: &str) -> Result<Entry, &'static str> {
                 }
                 Some(last) => return Ok(Entry::Range(first, last)),
                 // A dash and words are a remark.
-                None if last.trim_start().starts_with(char::is_alphabetic)
-                    && !last.contains(':') => {}
+                None if last.starts_with(char::is_alphabetic) && !last.contains(':') => {}
                 None => return Err("is a range with no valid end"),
             }
         }
         // Two addresses may as well be a source and its victim, unless they bound whole /24s.
-        let next = rest.split_whitespace().next().or_else(|| columns.next()).and_then(address);
-        return Ok(match (first, next) {
-            (IpAddr::V4(from), Some(last @ IpAddr::V4(to)))
-                if from < to
-                    && (from.octets()[3], to.octets()[3]) == (0, 255)
-                    && !from.is_unspecified() =>
-            {
-                Entry::Range(first, last)
-            }
-            _ => Entry::Prefix(first.into()),
-        });
+        return Ok(
+            match (
+                first,
+                rest.split_whitespace().next().or_else(|| columns.next()).and_then(address),
+            ) {
+                (IpAddr::V4(from), Some(last @ IpAddr::V4(to)))
+                    if from < to
+                        && (from.octets()[3], to.octets()[3]) == (0, 255)
+                        && !from.is_unspecified() =>
+                {
+                    Entry::Range(first, last)
+                }
+                (_, Some(_)) => Entry::FirstOfSeveral(first),
+                (_, None) => Entry::Prefix(first.into()),
+            },
+        );
     }
     Err(NO_ADDRESS)
 }
@@ -145,7 +156,7 @@ fn prefix(ip: IpAddr, length: &str) -> Result<IpNet, &'static str> {
     // A feed that was cut inside "/24" would otherwise block a quarter of the Internet.
     let is_wide = prefix.prefix_len() < if ip.is_ipv4() { 16 } else { 32 };
     match prefix.trunc() {
-        _ if prefix.prefix_len() == 0 => Err("covers every address"),
+        _ if prefix.prefix_len() < 3 => Err("is wider than a /3"),
         network if network != prefix && is_wide => Err("has bits set far past its prefix length"),
         network => Ok(network),
     }
@@ -174,6 +185,10 @@ fn address(text: &str) -> Option<IpAddr> {
             .map(|ip| ip.to_canonical())
     };
     v4().or_else(v6)
+}
+
+fn word(text: &str) -> &str {
+    text.split_whitespace().next().unwrap_or_default()
 }
 
 fn is_padding(c: char) -> bool {
@@ -207,7 +222,14 @@ mod tests {
             ("192.0.2.1-192.0.2.3", "192.0.2.1/32 192.0.2.2/31"),
             ("192.0.2.0 – 192.0.2.3 , 000 , name", "192.0.2.0/30"),
             ("192.0.2.0\t192.0.3.255\t23", "192.0.2.0/23"),
-            ("192.0.2.1,198.51.100.1", "192.0.2.1/32"),
+            ("192.0.2.1,198.51.100.1", "192.0.2.1/32 !1"),
+            ("192.0.2.0 255.255.255.0", "192.0.2.0/24"),
+            ("192.0.2.0 / 24", "192.0.2.0/24"),
+            ("192.0.2.0 to 192.0.2.7", "192.0.2.0/29"),
+            ("bot;192.0.2.1;7", "192.0.2.1/32"),
+            ("; 192.0.2.1", ""),
+            ("{\"cidr\":\"192.0.2.0/24\",\"sblid\":\"SBL1\"}", "192.0.2.0/24"),
+            ("ExitNode 00AB\nExitAddress 192.0.2.1 2026-01-31 09:30:00", "192.0.2.1/32"),
             ("\"2026-01-31 09:30:00\",\"192.0.2.1\",\"443\"", "192.0.2.1/32"),
             ("2001:DB8::/32", "2001:db8::/32"),
             ("[2001:db8::1]:443", "2001:db8::1/128"),
@@ -224,7 +246,8 @@ mod tests {
             "192.0.2",
             "192.0.2.256,192.0.2.1",
             "192.0.2.0/33",
-            "192.0.2.0/2",
+            "192.0.2.0/12",
+            "192.0.0.0/2",
             "0.0.0.0/0",
             "::/0",
             "0.0.0.0-255.255.255.255",

@@ -7,7 +7,7 @@ use farspan_config::{CertificateSource, ConfigError, Plan, Tls};
 use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Authority;
 use farspan_model::{NodeName, Protocol, Target};
-use farspan_shield::{ListStatus, Lists};
+use farspan_shield::Shield;
 use farspan_transport::{Dialer, Dialing, Egress};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
@@ -29,10 +29,9 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
         let membership = Membership::to_run(file, &plan)?;
         check_materials(&plan)?;
         warnings = unknown_nodes(&plan, &membership)?;
-        let lists = Lists::new(None)
-            .load(&plan.shield.deny_files, false)
-            .map_err(|why| ConfigError::new(why.to_string()))?;
-        warnings.extend(lists.status().iter().flat_map(ListStatus::complaints));
+        warnings.extend(
+            Shield::check(membership.name.clone(), &plan.shield, &plan.node.state_dir).await?,
+        );
         if args.connect {
             errors = dead_targets(&plan, &membership.name).await?;
         }

@@ -327,8 +327,8 @@ impl Node {
     }
 
     async fn sweep_for_ever(self: Arc<Self>) {
-        let mut changes = self.shield.changes();
-        while changes.changed().await.is_ok() {
+        loop {
+            self.shield.tightened().await;
             self.state.lock().await.services.sweep();
             sleep(SWEEP_PAUSE).await;
         }

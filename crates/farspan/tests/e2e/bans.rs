@@ -24,6 +24,7 @@ fn a_ban_closes_flows_in_every_worker_and_lasts_through_a_restart_until_it_is_li
         flows.iter().for_each(expect_reset);
         assert_eq!(node.record("blocked")["error"], format!("ban {}", ban["id"].as_str().unwrap()));
 
+        node.edit("'ams'", "'renamed'");
         node.start();
         refused(connect_from("127.1.0.2:0", node.address("web")));
         let kept = await_rule(&node);

@@ -90,11 +90,13 @@ fn a_missing_empty_or_shrunken_file_keeps_the_last_good_list_even_through_a_rest
         for (text, why) in [
             ("", "is empty"),
             ("<html>\n<h1>429</h1>", "has no address"),
+            (&hosts(900)[..8000], "middle of a line"),
             (&hosts(400), "shrunk from 1000 prefixes to 400"),
         ] {
             fs::write(&path, text).unwrap();
             await_list(&node, 1000, Some(why));
         }
+        node.cli("check").fails(0, &["stays as it was"]);
         node.cli("reload").success();
         node.start();
         await_list(&node, 1000, Some("shrunk"));

@@ -126,7 +126,7 @@ fn other_ports_and_other_hosts_stay_open_to_a_listed_client() {
         behind.sysctl("ipv4/conf/all/rp_filter", "0");
         edge.outside.ip(&format!("route add {} via 192.0.2.1", cable.addresses[1]));
         edge.outside
-            .within(|| udp("198.18.0.1:0"))
+            .within(|| udp("198.18.9.1:0"))
             .send_to(b"onwards", (cable.addresses[1], 8080))
             .unwrap();
         assert_eq!(datagram(&server).0, b"onwards");

@@ -94,18 +94,22 @@ pub fn prefixes() -> Vec<Finding> {
     ]
 }
 
-/// A veth pair receives on the sender's time, so both figures include what sending costs.
+/// A veth pair receives on the sender's time. What sending costs is found with frames for another
+/// machine, which are discarded at once, and is taken off both figures.
 pub fn xdp() -> Vec<Finding> {
     const BATCHES: usize = 10_000;
     const BATCH: [&[u8]; 64] = [&[0; 64]; 64];
     let list = text(&million()) + "198.18.0.1";
-    let measure = |keys: &str| {
+    let measure = |keys: &str, is_astray: bool| {
         let config = format!("threads = 1\n[shield]\ndeny_files = 'list.txt'\n{keys}\n{FORWARD}");
         let (outside, mut node) = (Host::current().face_outside(), Node::new("bench", &config));
         fs::write(node.path("list.txt"), &list).unwrap();
         on_core(0, || node.start_by(privileged_farspan().arg("run")));
         // Each batch then arrives as single packets, as a flood from many sources would.
         outside.ip("link set out0 gso_max_segs 1");
+        if is_astray {
+            outside.ip("neighbour add 192.0.2.1 lladdr 02:00:00:00:00:01 dev out0");
+        }
         let socket = outside.within(|| UdpSocket::bind("198.18.0.1:0")).unwrap();
         socket.connect("192.0.2.1:8000").unwrap();
         let (socket, spent) = (socket.into(), || {
@@ -127,18 +131,27 @@ pub fn xdp() -> Vec<Finding> {
             if keys.is_empty() { &shield["listed"] } else { &shield["xdp"]["dropped"]["list"] }
                 .as_f64()
                 .unwrap();
-        assert!(dropped > 0.95 * (BATCHES * BATCH.len()) as f64, "{shield}");
-        dropped / spent.as_secs_f64() / 1e6
+        assert!(is_astray || dropped > 0.95 * (BATCHES * BATCH.len()) as f64, "{shield}");
+        1e9 * spent.as_secs_f64() / (BATCHES * BATCH.len()) as f64
     };
-    let fresh = |keys| Host::boot().within(|| measure(keys));
-    let [kernel, user] = medians(ROUNDS, [&|| fresh("xdp = 'edge0'"), &|| fresh("")]);
+    let fresh = |keys, is_astray| Host::boot().within(|| measure(keys, is_astray));
+    let [kernel, user, sending] = medians(
+        ROUNDS,
+        [&|| fresh("xdp = 'edge0'", false), &|| fresh("", false), &|| fresh("", true)],
+    );
+    let [kernel, user] = [kernel - sending, user - sending];
     let ratio = Finding::new(
         "drops for each CPU second, against user space",
-        kernel / user,
+        user / kernel,
         "×",
         AtLeast(3.0),
     );
-    vec![ratio.beside(format!("million: XDP {}, user space {}", figure(kernel), figure(user)))]
+    vec![ratio.beside(format!(
+        "ns for each: XDP {}, user space {}, and {} to send it",
+        figure(kernel),
+        figure(user),
+        figure(sending)
+    ))]
 }
 
 pub fn watch() -> Vec<Finding> {

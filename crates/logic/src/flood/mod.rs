@@ -6,7 +6,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 use farspan_model::{Sighting, Signature, Stage};
@@ -29,6 +29,11 @@ const LEARNING: Duration = Duration::from_secs(1);
 const IDLENESS: Duration = Duration::from_secs(60);
 /// A surge that no rule has explained for this long is the new peacetime.
 const THAW: Duration = Duration::from_secs(300);
+/// A calm tick counts as peacetime once this much calm has followed, or half of all that is known.
+/// A flood that builds up more slowly teaches the detector that it is usual.
+const PROBATION: Duration = Duration::from_secs(30);
+/// A service is in real use with this many samples, from this many clients or at this rate.
+const IN_USE: (usize, usize, f64) = (32, 8, 5.0);
 /// What the usual rate is a mean over.
 const MEMORY: Duration = Duration::from_secs(600);
 const PEACETIME_SAMPLES: usize = 2048;
@@ -44,8 +49,8 @@ pub struct Detector {
     surge: VecDeque<(Duration, Tick)>,
     /// Since when the window has had such ticks, and no rule.
     unexplained_since: Option<Duration>,
-    /// A calm tick counts as peacetime only once the next is calm too, as a flood may have begun in it.
-    doubtful: Option<Tick>,
+    /// Calm ticks, and when each began. They may yet turn out to be the foot of a flood.
+    doubtful: VecDeque<(Duration, Tick)>,
     random: fastrand::Rng,
 }
 
@@ -75,6 +80,8 @@ pub struct Conditions<'a> {
     pub is_strained: bool,
     /// The service has a rule, at any stage.
     pub is_under_attack: bool,
+    /// [`Peacetime::is_in_use`], at any stage.
+    pub is_in_use: bool,
     /// Those of this stage.
     pub rules: &'a [Signature],
 }
@@ -100,7 +107,7 @@ impl Detector {
             age: Duration::ZERO,
             surge: VecDeque::new(),
             unexplained_since: None,
-            doubtful: None,
+            doubtful: VecDeque::new(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
@@ -126,12 +133,18 @@ impl Detector {
         if tick.rate() <= limit {
             if self.surge.is_empty() {
                 self.unexplained_since = None;
-                let calm = self.doubtful.replace(tick).filter(|_| !conditions.is_under_attack);
-                calm.into_iter().for_each(|tick| self.learn(tick));
+                let tick = self.thin(tick);
+                self.doubtful.extend((!conditions.is_under_attack).then_some((began, tick)));
+                let due = began.saturating_sub(PROBATION.min(self.peacetime.span / 2));
+                while self.doubtful.front().is_some_and(|(since, _)| *since < due)
+                    && let Some((_, tick)) = self.doubtful.pop_front()
+                {
+                    self.learn(tick);
+                }
             }
             return Vec::new();
         }
-        self.doubtful = None;
+        self.doubtful.pop_back();
         let since = *self.unexplained_since.get_or_insert(began);
         if conditions.is_under_attack {
             self.unexplained_since = Some(since.max(began.saturating_sub(THAW / 2)));
@@ -147,27 +160,39 @@ impl Detector {
         if !is_lasting && conditions.rules.is_empty() {
             return Vec::new();
         }
+        self.doubtful.clear();
         let ticks = self.surge.iter().map(|(_, tick)| tick);
-        let findings =
-            Search::new(self.stage, &self.peacetime, ticks, floor, conditions.rules).run();
+        let findings = Search::new(self.stage, &self.peacetime, ticks, floor, conditions).run();
         if !findings.is_empty() {
             self.surge.clear();
         }
         findings
     }
 
-    fn learn(&mut self, mut tick: Tick) {
+    /// Leaves as many of its samples as peacetime would take.
+    fn thin(&mut self, mut tick: Tick) -> Tick {
+        self.random.shuffle(&mut tick.samples);
+        tick.samples.truncate(if self.peacetime.samples.len() < PEACETIME_SAMPLES {
+            EAGER_SAMPLES
+        } else {
+            1
+        });
+        tick.samples.shrink_to_fit();
+        tick
+    }
+
+    fn learn(&mut self, tick: Tick) {
+        let mut tick = self.thin(tick);
         let Peacetime { rate, span, samples } = &mut self.peacetime;
         *span = (*span + tick.length).min(MEMORY.max(tick.length));
         *rate += (tick.rate() - *rate) * tick.length.div_duration_f64(*span);
-        self.random.shuffle(&mut tick.samples);
         match PEACETIME_SAMPLES.saturating_sub(samples.len()) {
             0 => tick
                 .samples
                 .pop()
                 .into_iter()
                 .for_each(|new| samples[self.random.usize(..PEACETIME_SAMPLES)] = new),
-            room => samples.extend(tick.samples.into_iter().take(room.min(EAGER_SAMPLES))),
+            room => samples.extend(tick.samples.into_iter().take(room)),
         }
     }
 }
@@ -175,6 +200,13 @@ impl Detector {
 impl Peacetime {
     pub fn is_known(&self) -> bool {
         !self.span.is_zero()
+    }
+
+    /// Whether it shows what the service's users look like, and not just a monitor that calls now and then.
+    pub fn is_in_use(&self) -> bool {
+        let ((samples, clients, rate), mut seen) = (IN_USE, HashSet::new());
+        let mut distinct = self.samples.iter().filter(|it| seen.insert(it.client.ip()));
+        self.samples.len() >= samples && (self.rate >= rate || distinct.nth(clients - 1).is_some())
     }
 
     /// The share of peacetime's arrivals that `signature` would have matched.

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use farspan_model::{Lead, Sighting, Signature, Stage};
 use ipnet::IpNet;
 
-use super::{Finding, Peacetime, Tick};
+use super::{Conditions, Finding, Peacetime, Tick};
 
 /// The most of peacetime's arrivals that one rule may match, and all rules of a stage together.
 pub(super) const RARE: f64 = 0.005;
@@ -48,6 +48,9 @@ pub(super) struct Search<'a> {
     /// The share of peacetime that further rules may match.
     allowance: f64,
     has_many_ports: bool,
+    /// Whether a rule may do without a prefix. It then stops whoever looks alike, so peacetime must
+    /// show what users look like, unless they are being turned away anyhow.
+    may_generalise: bool,
 }
 
 /// Whether `signature` says who the clients are or what they run. A name or a port only says what
@@ -68,8 +71,9 @@ impl<'a> Search<'a> {
         peacetime: &'a Peacetime,
         ticks: impl Iterator<Item = &'a Tick> + Clone,
         floor: f64,
-        rules: &[Signature],
+        conditions: &Conditions<'_>,
     ) -> Self {
+        let Conditions { rules, is_strained, is_in_use, .. } = *conditions;
         let seconds: f64 = ticks.clone().map(|tick| tick.length.as_secs_f64()).sum();
         let mut pool: Vec<_> = ticks
             .flat_map(|tick| {
@@ -82,6 +86,7 @@ impl<'a> Search<'a> {
         let ports =
             pool.iter().map(|it| it.0).chain(&peacetime.samples).map(|seen| Some(seen.port));
         Self {
+            may_generalise: is_strained || is_in_use && !peacetime.samples.is_empty(),
             has_many_ports: agreed(ports).is_none(),
             allowance: COLLATERAL - rules.iter().map(|rule| peacetime.share(rule)).sum::<f64>(),
             heavy_rate: (HEAVY_SHARE * rate).max(HEAVY_RATE * floor),
@@ -176,11 +181,12 @@ impl<'a> Search<'a> {
         if !self.stage.is_spoofable() {
             let (ja4, sni) =
                 (agreed(all().map(|seen| seen.ja4)), agreed(all().map(|seen| seen.sni.clone())));
-            let is_fit = facet.client.is_some() || known > 0 && all().all(|seen| !seen.is_browser);
+            let is_fit =
+                facet.client.is_some() || self.may_generalise && all().all(|seen| !seen.is_browser);
             return Some(Signature { ja4, sni, port, ..facet.clone() })
                 .filter(|it| is_fit && self.is_harmless(it));
         }
-        if known == 0 || !is_spread(&members) {
+        if !self.may_generalise || !is_spread(&members) {
             return None;
         }
         let (size, client_port) = (

@@ -47,6 +47,7 @@ impl Service {
             let conditions = Conditions {
                 floor: 200.0,
                 is_strained: self.is_strained,
+                is_in_use: self.detector.peacetime.is_in_use(),
                 is_under_attack: !self.rules.is_empty(),
                 rules: &self.rules,
             };
@@ -248,5 +249,28 @@ fn a_node_that_starts_under_load_takes_that_as_usual_and_an_idle_one_does_not() 
         service.run(idle, &[]);
         service.run(5.0, &[(2000, &one)]);
         assert_eq!(service.rules.len(), rules);
+    }
+}
+
+#[test]
+fn a_flood_that_builds_up_is_not_learnt_as_usual() {
+    let (mut service, one) = (Service::new(Stage::Connection, 1, &visitor), |random: &mut Rng| {
+        from(0xc612_0001, random)
+    });
+    (1..=10).for_each(|step| _ = service.run(1.0, &[(40, &visitor), (40 * step, &one)]));
+    assert_eq!(service.rules.len(), 1);
+}
+
+#[test]
+fn the_first_users_of_a_service_that_only_a_monitor_has_called_are_spared_while_there_is_room() {
+    let monitor = |random: &mut Rng| hello(1, false, from(0xc000_0201, random));
+    let app = |random: &mut Rng| hello(2, false, from(random.u32(..), random));
+    for is_strained in [false, true] {
+        let detector = Detector::new(Stage::Hello, Peacetime::default(), 1);
+        let mut service =
+            Service { detector, rules: Vec::new(), random: Rng::with_seed(1), is_strained };
+        service.run(100.0, &[(4, &monitor)]);
+        service.run(3.0, &[(800, &app)]);
+        assert_eq!(service.rules.len(), usize::from(is_strained));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use farspan_flow::{Permit, Terms};
 use farspan_model::{Authority, Clearance, Ending, Host, Party, Protocol, Reason, Record, Target};
@@ -39,7 +40,7 @@ impl Desk {
     ) -> Result<(EndOf<K>, Terms), Ending> {
         // The connection may be older than a ban.
         let (charter, client) = (self.charter(), permit.record().client);
-        self.sentry.objection(Protocol::Tcp, client.ip()).map_or(Ok(()), Err)?;
+        self.sentry.objection(Protocol::Tcp, client.ip(), SystemTime::now()).map_or(Ok(()), Err)?;
         let end = charter.connect::<K>(permit, wish).await?;
         // A reload may have come during the dial.
         permit.record().connect = Some(permit.age());

@@ -60,7 +60,7 @@ INLINE u64 half(const u32 *words) {
     return (u64)__builtin_bswap32(words[0]) << 32 | __builtin_bswap32(words[1]);
 }
 
-// As Trie::contains. A path has at most 21 branches, and a skip before each and after the last.
+// As Trie::walk. A path has at most 21 branches, and a skip before each and after the last.
 INLINE int is_listed(const struct address *client, const struct settings *now) {
     void *list = client->is_v6 ? &list6 : &list4;
     u64 high = half(client->words), low = half(client->words + 2);
@@ -162,7 +162,7 @@ SECTION("xdp") int filter(struct xdp_md *context) {
     u64 *count;
     if (is_listed(&client.address, now)) {
         cause = BY_LIST;
-    } else if ((count = covering(&client, BANNED)) || (port.protocol == TCP && (count = covering(&client, *scope)))) {
+    } else if ((count = covering(&client, BANNED)) || (is_syn && (count = covering(&client, *scope)))) {
         __sync_fetch_and_add(count, 1);
         cause = BY_RULE;
     } else if (is_syn && is_over_syn_limit(client.address, now)) {
