@@ -26,7 +26,7 @@ dialog.addEventListener("click", ({ target }) => {
 });
 
 /** Its rows have listeners, so it must not go through `render`. @param {Flow[]} flows */
-export const flowTable = (flows) => table("flows", COLUMNS, flows.map(flowRow));
+export const flowTable = (flows) => table("flows stacked", COLUMNS, flows.map(flowRow));
 
 /** @param {Flow} flow */
 export function flowRow(flow) {

@@ -28,16 +28,17 @@ export const perSecond = (value) => `${compact(Math.round(value * 100) / 100)}/s
 /** @param {number} fraction */
 export const percent = (fraction) => `${figures.format(Math.round(fraction * 1000) / 10)}%`;
 
-/** @type {(value: number, noun: string) => string} */
-export const plural = (value, noun) =>
-  `${count(value)} ${noun}${Math.round(value) === 1 ? "" : "s"}`;
+/** @type {(value: number, one: string, many?: string) => string} */
+export const plural = (value, one, many = `${one}s`) =>
+  `${count(value)} ${Math.round(value) === 1 ? one : many}`;
 
 /** @param {number} ms */
 export function duration(ms) {
   if (ms < 999.5) return `${figures.format(Math.round(ms * 100) / 100)} ms`;
   if (ms < 60e3) return `${figures.format(ms / 1e3)} s`;
   if (ms < 3600e3) return `${figures.format(ms / 60e3)} min`;
-  return `${figures.format(ms / 3600e3)} h`;
+  if (ms < 2 * 86400e3) return `${figures.format(ms / 3600e3)} h`;
+  return `${figures.format(ms / 86400e3)} d`;
 }
 
 /** @type {(options: Intl.DateTimeFormatOptions) => (time: number) => string} */

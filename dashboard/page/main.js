@@ -9,6 +9,7 @@ import { startMesh } from "./mesh.js";
 import { repeat } from "./schedule.js";
 import { startSearch } from "./search.js";
 import { showServices } from "./services.js";
+import { startShield } from "./shield.js";
 import { startTail } from "./tail.js";
 import { setState } from "./widgets.js";
 
@@ -28,6 +29,7 @@ function showStatus(status) {
     byId("panels").hidden = false;
     startMesh();
     startHistory();
+    startShield();
     startSearch();
     startTail();
   }

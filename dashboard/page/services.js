@@ -4,7 +4,7 @@
 import { byId, html, render } from "./dom.js";
 import { FAILED, failures } from "./endings.js";
 import * as format from "./format.js";
-import { aside, code, empty, equals, row, searchLink, state, table } from "./widgets.js";
+import { aside, code, empty, equals, health, row, searchLink, state, table } from "./widgets.js";
 
 /** @type {import("./widgets.js").Columns} */
 const COLUMNS = [
@@ -27,7 +27,7 @@ export function showServices({ services, exit }) {
   render(
     byId("services-body"),
     rows.length
-      ? table("services", COLUMNS, rows)
+      ? table("services stacked", COLUMNS, rows)
       : empty(
           "No services",
           "Add a ",
@@ -86,16 +86,6 @@ function claimLine(claim) {
     tone,
     claim.address ?? `${claim.node}:${claim.ports}`,
     claim.error ?? `${claim.state} · ${claim.node}`,
-  );
-}
-
-/** @type {(tone: string, name: string, facts: string) => Element} */
-function health(tone, name, facts) {
-  return html(
-    "div",
-    { class: "health" },
-    state(`${tone} mono`, name),
-    aside(facts, tone === "good" ? "" : tone),
   );
 }
 

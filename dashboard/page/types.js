@@ -74,6 +74,36 @@
  * @property {number} weight
  */
 
+/**
+ * A ban has no service and no stage.
+ * @typedef {object} Rule
+ * @property {string} id
+ * @property {string} node
+ * @property {string?} service
+ * @property {string?} stage
+ * @property {Record<string, string | number>} signature
+ * @property {string} why
+ * @property {boolean} enforced
+ * @property {number} matched
+ * @property {string} expires
+ */
+
+/** @typedef {{feature: string, usual: number, now: number}} Move */
+/** @typedef {{score: number, threshold: number, alert: boolean, moved: Move[]}} Anomaly */
+/** @typedef {{name: string, overloaded: boolean, enforced_rules: number, watched_rules: number, anomaly: Anomaly?}} Guarded */
+/** @typedef {{file: string, prefixes: number, bad_lines: number, warnings: string[], error: string?}} BlockList */
+/** @typedef {{interfaces: {name: string, attached: boolean, error: string?}[], dropped: Record<string, number>}} Xdp */
+
+/**
+ * @typedef {object} Shield
+ * @property {string} mode
+ * @property {BlockList[]} lists
+ * @property {number} listed
+ * @property {Guarded[]} services
+ * @property {Xdp} xdp
+ * @property {Record<string, string>} unheard Why, by node.
+ */
+
 /** @typedef {{estimate: number, lower: number, upper: number}} Estimate */
 
 /**

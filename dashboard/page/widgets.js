@@ -26,6 +26,16 @@ export function setState(id, tone, label) {
   render(byId(id), label);
 }
 
+/** @type {(tone: string, name: string, facts: string) => Element} */
+export function health(tone, name, facts) {
+  return html(
+    "div",
+    { class: "health" },
+    state(`${tone} mono`, name),
+    aside(facts, tone === "good" ? "" : tone),
+  );
+}
+
 export const storeOff = () =>
   empty(
     "The store is off",

@@ -3,7 +3,9 @@
 
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
+import { isFailure } from "../page/endings.js";
 import { rates } from "../page/rates.js";
+import { siege } from "./siege.js";
 import { EMPTY, openFlow, picture, sees, submit, visit } from "./harness.js";
 
 const MARKUP = `<img src=x onerror=alert(1)>"'`;
@@ -14,6 +16,13 @@ const isDark = (page) =>
     () => Number(getComputedStyle(document.body).backgroundColor.match(/\d+/)[0]) < 128,
   );
 
+const overflowing = (page) =>
+  page
+    .locator("html, .scroll")
+    .evaluateAll((all) =>
+      all.filter((it) => it.scrollWidth > it.clientWidth).map((it) => it.id || it.tagName),
+    );
+
 async function everyPanel(page) {
   await sees(page, "#mesh-graph .vertex.good, #mesh-graph .vertex.warn", "fra");
   await sees(page, "#services tr:has(.health .good)", "web");
@@ -21,6 +30,7 @@ async function everyPanel(page) {
   await sees(page, "#top-clients li", "127.0.0.1");
   await sees(page, "#top-failures li", "connection_refused");
   for (const chart of ["bytes", "flows", "failures"]) await sees(page, `#history-${chart} svg`);
+  await sees(page, "#shield-rules tr", "198.51.100.0/24");
   await sees(page, "#search-results tr", "web");
   await sees(page, "#tail-state", "Live");
 }
@@ -134,12 +144,7 @@ describe("the dashboard", () => {
       await everyPanel(page);
       await page.tap("#mesh-graph [data-node=fra] circle:not(.halo)");
       await sees(page, "#route", "ams → fra");
-      const overflowing = await page
-        .locator("html, .scroll")
-        .evaluateAll((all) =>
-          all.filter((it) => it.scrollWidth > it.clientWidth).map((it) => it.id || it.tagName),
-        );
-      assert.deepEqual(overflowing, []);
+      assert.deepEqual(await overflowing(page), []);
       await picture(page, "phone");
     }));
 
@@ -154,6 +159,9 @@ describe("the dashboard", () => {
       await sees(page, "#mesh .empty", "farspan mesh init");
       await page.reload();
       await sees(page, "#history .empty", "No flows yet");
+      await sees(page, "#shield-rules .empty", "farspan shield ban");
+      await sees(page, "#shield-lists .empty", "deny_files");
+      await sees(page, "#shield-xdp .empty", "XDP is off");
       await sees(page, "#search .empty", "No flows yet");
       await sees(page, "#tail .empty", "Waiting for flows");
       await sees(page, "#tail-state", "Live");
@@ -215,6 +223,47 @@ describe("the dashboard", () => {
       await page.waitForRequest("**/api/tail*");
       await page.unrouteAll({ behavior: "ignoreErrors" });
     });
+  });
+
+  test("the shield shows a ban, and a list's bad line as text", () =>
+    visit({}, async (page) => {
+      await sees(page, "#shield-mode", "watch");
+      await sees(page, "#shield-rules tr", /198\.51\.100\.0\/24.*all.*ams.*drop.*30 d.*by command/);
+      await sees(page, "#shield-services tr", /web.*calm.*learning/);
+      await sees(page, "#shield-lists", /list\.txt.*2 prefixes · 1 bad line skipped/);
+      await sees(page, "#shield-lists small", 'line 2: "<img src=x onerror=alert(1)>"');
+      assert.equal(await page.locator("img").count(), 0);
+      assert.equal(await page.textContent("#shield-more"), "");
+    }));
+
+  test("a shield under attack shows its rules, a hundred rows, and all that is wrong", () => {
+    const prepare = (page) =>
+      page.route("**/api/shield", (route) => route.fulfill({ json: siege(MARKUP) }));
+    return visit({ prepare }, async (page) => {
+      await sees(page, "#shield-mode", "enforce");
+      await sees(page, "#shield-rules tr", /ja4 t13d.*TLS handshakes.*web.*ams.*drop.*48,211/);
+      await sees(page, "#shield-rules tr", /lead 17 00 \?\? 2a.*game.*fra.*watch/);
+      assert.equal(await page.locator("#shield-rules tbody tr").count(), 100);
+      await sees(page, "#shield-more", "9,902 more");
+      await sees(page, "#shield-services tr", /web.*1 rule.*2\.1 · threshold 7\.7/);
+      await sees(page, "#shield-services tr", /game.*overloaded.*31\.4 · unusual/);
+      await sees(page, "#shield-services small", "silent_target_share from 0.02 to 0.91");
+      await sees(page, "#shield-lists .bad", "it does not exist");
+      await sees(page, "#shield-lists", "and 11 more");
+      await sees(page, "#shield-xdp", /eth0.*attached.*eth1.*no such interface.*Lists: 1\.2M/);
+      for (const part of ["rules", "lists", "notes"]) await sees(page, `#shield-${part}`, MARKUP);
+      assert.equal(await page.locator("img").count(), 0);
+      await picture(page, "siege");
+      await page.setViewportSize({ width: 375, height: 740 });
+      await page.reload();
+      await sees(page, "#shield-more", "9,902 more");
+      assert.deepEqual(await overflowing(page), []);
+      await picture(page, "siege-phone");
+    });
+  });
+
+  test("a blocked flow counts as other refusals do", () => {
+    assert.deepEqual(["blocked", "denied", "closed"].map(isFailure), [true, true, false]);
   });
 
   test("rates survive a removed service, and skip a new worker", () => {

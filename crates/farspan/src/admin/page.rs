@@ -23,6 +23,7 @@ const FILES: &[(&str, &str)] = embed![
     "schedule.js",
     "search.js",
     "services.js",
+    "shield.js",
     "storage.js",
     "style.css",
     "tail.js",

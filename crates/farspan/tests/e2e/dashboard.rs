@@ -1,5 +1,7 @@
 //! The dashboard in Chromium, and who may ask its API.
 
+use std::fs;
+
 use farspan_lab::load::Load;
 use farspan_lab::{Node, form_mesh, peers, run, sandbox, tool};
 
@@ -9,16 +11,22 @@ use crate::traffic::*;
 
 const DEAD: &str = "[[forward]]\nname = 'dead'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:1'";
 const ADMIN: &str = "[admin]\nlisten = '127.0.0.1:9180'";
+const SHIELD: &str = "[shield]\ndeny_files = 'list.txt'";
+const MARKUP: &str = "<img src=x onerror=alert(1)>\"'";
 
 #[test]
 fn the_page_passes_its_tests_in_chromium() {
     sandbox::test(|| {
         let load = Load::start();
-        let services = services(&load, "<img src=x onerror=alert(1)>\"'");
+        let services = services(&load, MARKUP);
 
-        let mut ams = Node::new("ams", &format!("[mesh]\n{HUB}\n{ADMIN}\n{services}{DEAD}"));
+        let mut ams =
+            Node::new("ams", &format!("[mesh]\n{HUB}\n{ADMIN}\n{SHIELD}\n{services}{DEAD}"));
+        fs::write(ams.path("list.txt"), format!("192.0.2.0/24\n{MARKUP}\n2001:db8::/32\n"))
+            .unwrap();
         let mut fra = Node::new("fra", "[mesh]");
         form_mesh(&mut ams, &mut fra);
+        ams.cli("shield ban 198.51.100.0/24 --for 30d").success();
         let _empty = Node::running(
             "new",
             &format!("[admin]\nlisten = '127.0.0.1:9181'\ntoken = 't0ken'\n{DEAD}"),
@@ -60,7 +68,7 @@ fn another_site_cannot_have_a_browser_read_the_api() {
         assert_eq!(status("query", "Origin: http://127.0.0.1:9180"), "200");
         assert_eq!(status("query", "Host: localhost:9180"), "200");
         assert_eq!(status("query?where=(", "Accept: */*"), "400");
-        for path in ["query", "tail", "status", "mesh"] {
+        for path in ["query", "tail", "status", "mesh", "shield"] {
             for header in
                 ["Host: rebound.example:9180", "Origin: http://other.example", "Origin: null"]
             {
