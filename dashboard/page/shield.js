@@ -163,7 +163,7 @@ function listsPart({ lists, listed }) {
 function listLines({ file, prefixes, bad_lines, warnings, error }) {
   const facts = [
     format.plural(prefixes, "prefix", "prefixes"),
-    bad_lines && `${format.plural(bad_lines, "bad line")} skipped`,
+    bad_lines && format.plural(bad_lines, "bad line"),
   ];
   return html(
     "div",

@@ -230,7 +230,7 @@ describe("the dashboard", () => {
       await sees(page, "#shield-mode", "watch");
       await sees(page, "#shield-rules tr", /198\.51\.100\.0\/24.*all.*ams.*drop.*30 d.*by command/);
       await sees(page, "#shield-services tr", /web.*calm.*learning/);
-      await sees(page, "#shield-lists", /list\.txt.*2 prefixes · 1 bad line skipped/);
+      await sees(page, "#shield-lists", /list\.txt.*2 prefixes · 1 bad line/);
       await sees(page, "#shield-lists small", 'line 2: "<img src=x onerror=alert(1)>"');
       assert.equal(await page.locator("img").count(), 0);
       assert.equal(await page.textContent("#shield-more"), "");
