@@ -8,6 +8,7 @@ mod reader;
 mod schema;
 mod secret;
 mod service;
+mod site;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +21,7 @@ pub use plan::*;
 pub use schema::Ports;
 pub use secret::Secret;
 pub use service::*;
+pub use site::*;
 
 /// Room for a hundred thousand services.
 const MAX_FILE: u64 = 16 << 20;

@@ -108,6 +108,7 @@ pub struct Shield {
     /// The least that can count as overload.
     pub overload_flows: Rate,
     pub overload_datagrams: Rate,
+    pub overload_requests: Rate,
     /// How long a rule outlasts its flood.
     pub rule_timeout: Duration,
     /// The nodes whose bans and rules this one takes on; every node when absent.
@@ -125,6 +126,7 @@ impl Default for Shield {
             never_block: Vec::new(),
             overload_flows: per_second(200),
             overload_datagrams: per_second(1000),
+            overload_requests: per_second(1000),
             rule_timeout: Duration::from_secs(60),
             accept_from: Some(Vec::new()),
             xdp: Vec::new(),

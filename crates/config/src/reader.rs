@@ -145,6 +145,18 @@ impl<'a> Value<'a> {
         entries.iter().map(entry).collect()
     }
 
+    /// The keys and values of a table whose keys are the user's choice.
+    pub fn pairs<T>(
+        self,
+        example: &str,
+        mut read: impl FnMut(&str, Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let DeValue::Table(entries) = self.value.get_ref() else {
+            return Err(self.mistyped("a table", format!("write it like {example}")));
+        };
+        entries.iter().map(|(name, value)| read(name.as_ref(), Self { value, ..self })).collect()
+    }
+
     /// The items of a list. One value counts as a list of one.
     pub fn list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         match self.value.get_ref() {

@@ -11,7 +11,10 @@ use farspan_model::{
 };
 use farspan_wire::proxy;
 
-use crate::Secret;
+use crate::{Secret, Site};
+
+/// What the name of the service of a claimed host name starts with.
+pub const CLAIMED_HOST: &str = "http:";
 
 const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// RFC 4787 §4.3 asks this much of a NAT, so applications are built to keep alive within it.
@@ -41,6 +44,7 @@ pub struct Service {
 pub enum Role {
     Forward(Arc<Forward>),
     Proxy(Arc<Proxy>),
+    Site(Arc<Site>),
 }
 
 #[derive(Debug)]
@@ -166,10 +170,11 @@ impl Service {
         }
     }
 
-    /// The service of ports that other nodes have claimed. Their own services keep the idle timer.
+    /// The service of what other nodes have claimed. Their own services keep the idle timer. That of
+    /// a host name listens nowhere, and sites find it by its name.
     pub fn claimed(
         name: Arc<str>,
-        listen: Ranged<SocketAddr>,
+        listen: Option<Ranged<SocketAddr>>,
         protocols: &'static [Protocol],
         to: Vec<Member>,
     ) -> Self {
@@ -185,27 +190,36 @@ impl Service {
             send_proxy_protocol: None,
         };
         Self {
-            listen: vec![listen],
+            listen: listen.into_iter().collect(),
             common,
             ..Self::new(name, protocols, Role::Forward(forward.into()))
         }
     }
 
-    /// Those of a forward. A proxy has none.
-    pub fn targets(&self) -> &[Member] {
-        match &self.role {
-            Role::Forward(forward) => &forward.to,
-            Role::Proxy(_) => &[],
-        }
+    /// Those of a forward, or of a site's routes.
+    pub fn targets(&self) -> impl Iterator<Item = &Member> {
+        let own = if let Role::Forward(forward) = &self.role { Some(forward) } else { None };
+        own.into_iter()
+            .chain(self.site().into_iter().flat_map(Site::origins))
+            .flat_map(|forward| &forward.to)
+    }
+
+    pub fn site(&self) -> Option<&Site> {
+        if let Role::Site(site) = &self.role { Some(site) } else { None }
+    }
+
+    /// The host name that it stands for, if it is the service of such a claim.
+    pub fn claimed_host(&self) -> Option<&str> {
+        self.name.strip_prefix(CLAIMED_HOST)
     }
 
     /// The nodes that it names.
     pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
         let of_proxy = match &self.role {
-            Role::Forward(_) => None,
+            Role::Forward(_) | Role::Site(_) => None,
             Role::Proxy(proxy) => proxy.exit.as_ref(),
         };
-        let of_targets = self.targets().iter().filter_map(|member| member.target.first.exit());
+        let of_targets = self.targets().filter_map(|member| member.target.first.exit());
         of_targets.chain(self.on.iter().map(|berth| &berth.node)).chain(of_proxy)
     }
 

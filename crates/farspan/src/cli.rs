@@ -14,8 +14,9 @@ use ipnet::IpNet;
 
 const FILTERS: &str = "A filter reads like: service == \"web\" and client in 10.0.0.0/8 and bytes_down > 1MiB\n\
     It also has != < <= >= or not ( ), `in [A, B]`, `contains` and `null`.\n\
-    Fields: id start ended_at duration_ms node service protocol client client_port user sni target\n\
-    address path bytes_up bytes_down dropped connect_ms would_refuse end ended_by error weight";
+    Fields: id start ended_at duration_ms node service protocol client client_port user sni method host\n\
+    url_path status target address path bytes_up bytes_down dropped connect_ms would_refuse end\n\
+    ended_by error weight";
 
 /// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
 #[derive(Parser)]
@@ -46,7 +47,9 @@ pub enum Command {
     Forward(Forward),
     /// Run a forward proxy for HTTP and SOCKS5 clients, with no configuration file
     Proxy(Proxy),
-    /// Offer a target on a port of another node, with no configuration file
+    /// Serve the files in a folder by HTTP, with no configuration file
+    Serve(Serve),
+    /// Offer a target on a port or a host name of another node, with no configuration file
     Publish(Publish),
     /// Join standard input and output to a TCP target, as for ssh's ProxyCommand
     Connect(Connect),
@@ -167,11 +170,22 @@ pub struct Proxy {
 }
 
 #[derive(Args)]
+pub struct Serve {
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    /// The address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = parse_listen)]
+    pub listen: SocketAddr,
+    #[command(flatten)]
+    pub options: ServiceOptions,
+}
+
+#[derive(Args)]
 pub struct Publish {
     /// HOST:PORT or unix:PATH
     pub target: Ranged<Target>,
-    /// The node and its port, such as ams:20022; give it again for more
-    #[arg(long, required = true, value_name = "NODE:PORT")]
+    /// The node and its port or host name, such as ams:20022 or ams:app.example.com; give it again for more
+    #[arg(long, required = true, value_name = "NODE:PORT|NODE:HOST")]
     pub on: Vec<Berth>,
     #[command(flatten)]
     pub protocols: Protocols,

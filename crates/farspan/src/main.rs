@@ -56,6 +56,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Demo(args) => demo::run(&args, context.log()).await,
             Command::Forward(args) => commands::attach::forward(&context, &args).await,
             Command::Proxy(args) => commands::attach::proxy(&context, &args).await,
+            Command::Serve(args) => commands::attach::serve(&context, &args).await,
             Command::Publish(args) => commands::attach::publish(&context, &args).await,
             Command::Connect(args) => commands::connect::run(&context, &args).await,
             Command::Mesh(MeshCommand::Revoke(args)) => {

@@ -69,7 +69,7 @@ impl Membership {
         let membership = Self::of(plan)?;
         if plan.services.is_empty() && membership.is_alone() {
             Err(ConfigError::new(format!(
-                "{} has nothing to run; add a [[forward]] or a [[proxy]], or join a mesh",
+                "{} has nothing to run; add a [[forward]], a [[proxy]] or a [[site]], or join a mesh",
                 file.display()
             )))?;
         }

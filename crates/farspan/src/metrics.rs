@@ -156,6 +156,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         [(["store"], records.thinned_for_store), (["clickhouse"], records.thinned_for_export)],
     );
     shield(&mut page, &status.shield);
+    sites(&mut page, &status.services);
     let reloads = [(["applied"], &worker.reloads_applied), (["refused"], &worker.reloads_refused)];
     page.counter(
         "reloads",
@@ -172,6 +173,37 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
 
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &page.0).map(|()| text)
+}
+
+fn sites(page: &mut Page, services: &[crate::status::Service]) {
+    let sites = || services.iter().filter_map(|it| Some((&*it.name, it.http.as_ref()?)));
+    let responses = sites().flat_map(|(name, it)| {
+        it.responses.iter().map(move |(class, count)| ([name, &**class], *count))
+    });
+    page.counter(
+        "site_responses",
+        "Responses, by the class of their status",
+        ["service", "status"],
+        responses,
+    );
+    let mut counter = |name, help, of: fn(&farspan_services::SiteCounts) -> u64| {
+        page.counter(name, help, ["service"], sites().map(|(name, it)| ([name], of(it))))
+    };
+    counter("site_retried_requests", "Requests that were sent again", |it| it.retries);
+    counter("site_origin_connections", "Connections made to origins", |it| it.origin_connections);
+    counter("site_cold_reads", "Reads of files that had to wait for a disk", |it| it.cold_reads);
+    counter(
+        "site_sampled_connections",
+        "Clients' TCP connections whose statistics were read",
+        |it| it.sampled_connections,
+    );
+    counter("site_sampled_rtt_microseconds", "The sum of their round-trip times", |it| {
+        it.sampled_rtt_us
+    });
+    counter("site_sampled_segments", "The segments that they have sent", |it| it.sampled_segments);
+    counter("site_sampled_retransmitted_segments", "Those that were sent again", |it| {
+        it.sampled_retransmitted
+    });
 }
 
 fn shield(page: &mut Page, report: &farspan_shield::Report) {

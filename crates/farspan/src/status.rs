@@ -9,8 +9,8 @@ use farspan_flow::{Account, Ledger, Tally};
 use farspan_model::units::millis;
 use farspan_model::{Protocol, Ranged};
 use farspan_services::Services;
-use farspan_services::forward::MemberStatus;
 use farspan_services::publish::ClaimStatus;
+use farspan_services::{MemberStatus, SiteCounts};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +62,8 @@ pub struct Service {
     pub claims: Vec<ClaimStatus>,
     /// In seconds since 1970.
     pub certificate_expires: Option<u64>,
+    /// Of a site.
+    pub http: Option<SiteCounts>,
     #[serde(flatten)]
     pub counts: Counts,
 }
@@ -138,6 +140,7 @@ impl Service {
                 "claim"
             }
             None if matches!(service.plan.role, farspan_config::Role::Proxy(_)) => "proxy",
+            None if service.plan.site().is_some() => "site",
             None if service.plan.on.is_empty() => "forward",
             None => "publish",
         };
@@ -179,6 +182,7 @@ impl Service {
             targets: members.into_iter().map(target).collect(),
             claims,
             certificate_expires: expires.map(|since| since.as_secs()),
+            http: service.site_counts(),
             counts: Counts::of(&tally),
         }
     }

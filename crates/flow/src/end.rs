@@ -3,6 +3,7 @@
 //!
 //! An end that is dropped without [`FarEnd::close`] is reset, never finished.
 
+use std::fs::File;
 use std::io::IoSlice;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use farspan_model::{DropCause, Ending, NodeName, Reason};
 use farspan_sys::tcp;
 use farspan_sys::udp::Sent;
+use http::HeaderMap;
 
 use crate::Socket;
 
@@ -24,6 +26,13 @@ pub type Datagrams = End<dyn DatagramChannel>;
 
 /// Takes a number of datagrams that were dropped, and why.
 pub type DropReport<'a> = &'a mut dyn FnMut(DropCause, u64);
+
+/// Bytes of a file that are in memory.
+pub struct Extent<'a> {
+    pub file: &'a File,
+    pub offset: u64,
+    pub length: usize,
+}
 
 /// What every boxed end can do.
 pub trait FarEnd: Send + Sync {
@@ -79,6 +88,38 @@ pub trait StreamChannel: FarEnd {
         });
         self.send(joined);
     }
+
+    /// Sends as much of `pieces` as there is room for.
+    fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<usize> {
+        self.poll_room(cx).map(|room| {
+            let count = room.min(pieces.iter().map(|piece| piece.len()).sum());
+            self.send_copy(pieces, count);
+            count
+        })
+    }
+
+    /// Whether [`Self::poll_send_extent`] is of use.
+    fn takes_extents(&self) -> bool {
+        false
+    }
+
+    /// Has the kernel send some of `extent`, with no copy.
+    fn poll_send_extent(&self, _: &mut Context<'_>, _extent: Extent<'_>) -> Poll<usize> {
+        Poll::Pending
+    }
+
+    /// Where the next bytes are, if they can be sent from there and then [consumed](Self::consume).
+    fn extent(&self) -> Option<Extent<'_>> {
+        None
+    }
+
+    /// What has followed the body of an HTTP response.
+    fn take_trailers(&self) -> Option<HeaderMap> {
+        None
+    }
+
+    /// Has [`Self::poll_finish`] send them, if it can.
+    fn set_trailers(&self, _: HeaderMap) {}
 
     /// Ends this direction. Ready once the far side has handed on all of it.
     fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()>;
@@ -165,7 +206,7 @@ impl<C: FarEnd + ?Sized> FarEnd for End<C> {
 }
 
 impl<C: FarEnd + ?Sized> End<C> {
-    pub(crate) fn channel(&self) -> Option<&C> {
+    pub fn channel(&self) -> Option<&C> {
         match self {
             Self::Socket(_) => None,
             Self::Boxed(channel) => Some(channel),

@@ -18,7 +18,7 @@ mod throttle;
 pub use account::{Account, Hold, Ledger, Tally};
 pub use budget::{Budget, Charge};
 pub use datagrams::with_header;
-pub use end::{DatagramChannel, Datagrams, DropReport, End, FarEnd, Stream, StreamChannel};
+pub use end::{DatagramChannel, Datagrams, DropReport, End, Extent, FarEnd, Stream, StreamChannel};
 pub use fault::ending_for;
 pub use inbox::Inbox;
 pub use permit::Permit;

@@ -57,6 +57,7 @@ impl Permit {
             target: None,
             address: None,
             entry: None,
+            request: None,
             via: None,
             bytes_up: 0,
             bytes_down: 0,
@@ -170,7 +171,7 @@ impl Permit {
     /// Notes the transit nodes on the way to `end`, if it has any.
     pub(crate) fn note_path<C: FarEnd + ?Sized>(&self, end: &End<C>) {
         if let Some(via) = end.via() {
-            self.record().via = Some(via);
+            self.record().via = Some(via.to_vec().into());
         }
     }
 

@@ -74,7 +74,7 @@ impl Socket {
     }
 
     /// Tries `write` whenever there may be room, until it does not block.
-    pub(crate) fn poll_write(
+    pub fn poll_write(
         &self,
         cx: &mut Context<'_>,
         mut write: impl FnMut(&socket2::Socket) -> io::Result<usize>,

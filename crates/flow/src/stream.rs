@@ -73,12 +73,7 @@ impl Stream {
     ) -> Poll<io::Result<usize>> {
         match self {
             End::Socket(socket) => socket.poll_write(cx, |raw| tcp::write_vectored(raw, data)),
-            End::Boxed(channel) => {
-                let room = ready!(channel.poll_room(cx));
-                let count = room.min(data.iter().map(|piece| piece.len()).sum());
-                channel.send_copy(data, count);
-                Poll::Ready(Ok(count))
-            }
+            End::Boxed(channel) => channel.poll_write(cx, data).map(Ok),
         }
     }
 
@@ -99,6 +94,19 @@ impl Stream {
         poll_fn(|cx| match step(cx) {
             Poll::Ready(outcome) => Poll::Ready(outcome.map_err(|error| ending_for(&error, side))),
             Poll::Pending => self.poll_reset(cx).map(Err),
+        })
+        .await
+    }
+
+    /// Waits for `work`, or for this end to be reset.
+    pub async fn unless_reset<T>(
+        &self,
+        work: impl Future<Output = Result<T, Ending>>,
+    ) -> Result<T, Ending> {
+        let mut work = std::pin::pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending => self.poll_reset(cx).map(Err),
+            outcome => outcome,
         })
         .await
     }

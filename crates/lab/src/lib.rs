@@ -59,6 +59,7 @@ pub fn finished_flow(service: &str) -> Record {
         target: None,
         address: None,
         entry: None,
+        request: None,
         via: None,
         bytes_up: 0,
         bytes_down: 0,

@@ -1,10 +1,12 @@
-//! Ports that one node claims on another, and the rules by which that one offers them.
+//! Ports and host names that one node claims on another, and the rules by which that one offers them.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use crate::{NodeName, ParseError};
+use crate::address::dns_name;
+use crate::{NameRule, NodeName, ParseError};
 
 /// One port or a range of them, none of which is 0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -13,17 +15,32 @@ pub struct Ports {
     pub last: u16,
 }
 
-/// `NODE:PORTS`.
+/// What a claim is for.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Plot {
+    Ports(Ports),
+    /// Under one of the node's sites.
+    Host(Arc<str>),
+}
+
+/// What plots must lie within.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Offered {
+    Ports(Ports),
+    Hosts(NameRule),
+}
+
+/// `NODE:PORTS` or `NODE:HOST`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Berth {
     pub node: NodeName,
-    pub ports: Ports,
+    pub plot: Plot,
 }
 
 /// One rule of `accept_publish`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Offer {
-    pub ports: Ports,
+    pub plots: Offered,
     /// Any member when absent.
     pub nodes: Option<Vec<NodeName>>,
 }
@@ -38,20 +55,60 @@ impl Ports {
     }
 }
 
-impl Offer {
-    pub fn admits(&self, node: &NodeName, ports: Ports) -> bool {
-        self.ports.first <= ports.first
-            && ports.last <= self.ports.last
-            && self.nodes.as_ref().is_none_or(|nodes| nodes.contains(node))
+impl Plot {
+    pub fn ports(&self) -> Option<Ports> {
+        if let Self::Ports(ports) = self { Some(*ports) } else { None }
     }
 
-    /// Only nodes that are named together may hold the same ports at once.
+    pub fn host(&self) -> Option<&Arc<str>> {
+        if let Self::Host(host) = self { Some(host) } else { None }
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self == other
+            || self.ports().zip(other.ports()).is_some_and(|(own, other)| own.overlap(other))
+    }
+}
+
+impl Offer {
+    pub fn admits(&self, node: &NodeName, plot: &Plot) -> bool {
+        let is_within = match (&self.plots, plot) {
+            (Offered::Ports(all), Plot::Ports(ports)) => {
+                all.first <= ports.first && ports.last <= all.last
+            }
+            (Offered::Hosts(rule), Plot::Host(host)) => rule.covers(host),
+            _ => false,
+        };
+        is_within && self.nodes.as_ref().is_none_or(|nodes| nodes.contains(node))
+    }
+
+    /// Only nodes that are named together may hold the same plot at once.
     pub fn lets_share<'a>(
         &self,
         mut nodes: impl Iterator<Item = &'a NodeName>,
-        ports: Ports,
+        plot: &Plot,
     ) -> bool {
-        self.nodes.is_some() && nodes.all(|node| self.admits(node, ports))
+        self.nodes.is_some() && nodes.all(|node| self.admits(node, plot))
+    }
+}
+
+impl FromStr for Plot {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match text.contains('.') {
+            true => dns_name(text).map(Self::Host),
+            false => text.parse().map(Self::Ports),
+        }
+    }
+}
+
+impl fmt::Display for Plot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ports(ports) => ports.fmt(f),
+            Self::Host(host) => host.fmt(f),
+        }
     }
 }
 
@@ -70,13 +127,13 @@ impl FromStr for Berth {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (node, ports) = text.split_once(':').ok_or_else(|| {
+        let (node, plot) = text.split_once(':').ok_or_else(|| {
             ParseError::new(
-                format!("{text:?} is not a node and a port"),
-                "write it like ams:20022 or ams:27000-27050",
+                format!("{text:?} is not a node with a port or a host name"),
+                "write it like ams:20022, ams:27000-27050 or ams:app.example.com",
             )
         })?;
-        Ok(Self { node: node.parse()?, ports: ports.parse()? })
+        Ok(Self { node: node.parse()?, plot: plot.parse()? })
     }
 }
 
@@ -89,6 +146,6 @@ impl fmt::Display for Ports {
 
 impl fmt::Display for Berth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.node, self.ports)
+        write!(f, "{}:{}", self.node, self.plot)
     }
 }

@@ -108,6 +108,7 @@ words! {
         DnsError = "dns_error",
         DnsTimeout = "dns_timeout",
         BadResponse = "bad_response",
+        ResponseTimeout = "response_timeout",
         LoopDetected = "loop_detected",
         RelayError = "relay_error",
         NotExposed = "not_exposed",

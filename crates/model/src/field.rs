@@ -16,6 +16,10 @@ words! {
         ClientPort = "client_port",
         User = "user",
         Sni = "sni",
+        Method = "method",
+        Host = "host",
+        UrlPath = "url_path",
+        Status = "status",
         Target = "target",
         Address = "address",
         Path = "path",
@@ -59,9 +63,12 @@ impl Field {
             Self::Id => FieldKind::Id,
             Self::Start | Self::EndedAt => FieldKind::Time,
             Self::DurationMs | Self::ConnectMs => FieldKind::Duration,
-            Self::ClientPort | Self::BytesUp | Self::BytesDown | Self::Dropped | Self::Weight => {
-                FieldKind::Count
-            }
+            Self::ClientPort
+            | Self::Status
+            | Self::BytesUp
+            | Self::BytesDown
+            | Self::Dropped
+            | Self::Weight => FieldKind::Count,
             Self::WouldRefuse => FieldKind::Flag,
             Self::Node
             | Self::Service
@@ -69,6 +76,9 @@ impl Field {
             | Self::Client
             | Self::User
             | Self::Sni
+            | Self::Method
+            | Self::Host
+            | Self::UrlPath
             | Self::Target
             | Self::Address
             | Self::Path

@@ -10,7 +10,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::ending::words;
 use crate::units::millis;
-use crate::{ClientDetail, Ending, NodeName, ParseError, Target};
+use crate::{ClientDetail, Ending, HttpRequest, NodeName, ParseError, Target};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
@@ -21,9 +21,11 @@ pub struct Record {
     pub service: Arc<str>,
     pub protocol: Protocol,
     pub client: SocketAddr,
-    /// These two are thin pointers, since every idle flow holds its record.
+    /// These are thin pointers, since every idle flow holds its record.
     pub user: Option<Arc<String>>,
     pub sni: Option<Arc<String>>,
+    /// On a site, where each request is a flow.
+    pub request: Option<Arc<HttpRequest>>,
     /// Absent when the flow was refused before one was chosen.
     pub target: Option<Arc<Target>>,
     /// The target's address, once this node has connected to it.
@@ -31,7 +33,7 @@ pub struct Record {
     /// The node that the flow entered at, when that is not this one.
     pub entry: Option<NodeName>,
     /// The transit nodes that it crossed last, in order from this node.
-    pub via: Option<Arc<[NodeName]>>,
+    pub via: Option<Arc<Vec<NodeName>>>,
     pub bytes_up: u64,
     pub bytes_down: u64,
     /// Datagrams that found no room, in either direction.
@@ -80,7 +82,7 @@ impl Record {
     pub fn path(&self) -> Vec<&NodeName> {
         let exit = self.target.as_ref().and_then(|target| target.exit());
         let exit = exit.filter(|&exit| *exit != self.node);
-        let via = self.via.as_deref().unwrap_or_default();
+        let via = self.via.as_deref().map_or(&[][..], Vec::as_slice);
         match &self.entry {
             Some(entry) => [entry]
                 .into_iter()
@@ -96,7 +98,7 @@ impl Record {
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let start = humantime::format_rfc3339_millis(self.start.max(SystemTime::UNIX_EPOCH));
-        let mut out = serializer.serialize_struct("Record", 21)?;
+        let mut out = serializer.serialize_struct("Record", 25)?;
         out.serialize_field("id", &self.id)?;
         out.serialize_field("start", &format_args!("{start}"))?;
         out.serialize_field("duration_ms", &millis(self.duration))?;
@@ -106,6 +108,11 @@ impl Serialize for Record {
         out.serialize_field("client", &self.client)?;
         out.serialize_field("user", &self.user)?;
         out.serialize_field("sni", &self.sni)?;
+        let request = self.request.as_deref();
+        out.serialize_field("method", &request.map(HttpRequest::method))?;
+        out.serialize_field("host", &request.map(HttpRequest::host))?;
+        out.serialize_field("url_path", &request.map(HttpRequest::path))?;
+        out.serialize_field("status", &request.and_then(HttpRequest::status))?;
         out.serialize_field("weight", &1)?;
         out.serialize_field("target", &self.target)?;
         out.serialize_field("address", &self.address)?;
@@ -162,7 +169,8 @@ mod tests {
             sni: None,
             address: None,
             entry: None,
-            via: Some(["fra".parse().unwrap()].into()),
+            request: None,
+            via: Some(vec!["fra".parse().unwrap()].into()),
             bytes_up: 1,
             bytes_down: 2,
             dropped: 0,
@@ -172,7 +180,7 @@ mod tests {
         let expected = json!({
             "id": "00000000000000ab", "start": "1970-01-01T00:00:01.500Z", "duration_ms": 2.5,
             "node": "ams", "service": "ssh", "protocol": "tcp", "client": "192.0.2.1:4000",
-            "user": null, "sni": null, "weight": 1, "target": "127.0.0.1:22@home",
+            "user": null, "sni": null, "method": null, "host": null, "url_path": null, "status": null, "weight": 1, "target": "127.0.0.1:22@home",
             "address": null, "path": ["ams", "fra", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0, "would_refuse": false,
             "connect_ms": null, "end": "not_exposed", "ended_by": "peer", "error": "no rule",
         });

@@ -41,6 +41,17 @@ impl<T> NameRoutes<T> {
         }
     }
 
+    pub fn filter_map<U>(&self, change: impl Fn(&T) -> Option<U>) -> NameRoutes<U> {
+        let each = |all: &HashMap<Arc<str>, T>| {
+            all.iter().filter_map(|(name, it)| Some((name.clone(), change(it)?))).collect()
+        };
+        NameRoutes {
+            exact: each(&self.exact),
+            below: each(&self.below),
+            default: self.default.as_ref().and_then(&change),
+        }
+    }
+
     /// `name` is in lower case.
     pub fn get(&self, name: Option<&str>) -> Option<&T> {
         let by_name = name.and_then(|name| {
@@ -48,6 +59,19 @@ impl<T> NameRoutes<T> {
             self.exact.get(name).or_else(|| parents.find_map(|parent| self.below.get(parent)))
         });
         by_name.or(self.default.as_ref())
+    }
+}
+
+impl NameRule {
+    /// `name` is in lower case.
+    pub fn covers(&self, name: &str) -> bool {
+        match self {
+            Self::Exact(own) => **own == *name,
+            Self::Below(parent) => {
+                name.strip_suffix(&**parent).is_some_and(|rest| rest.ends_with('.'))
+            }
+            Self::Default => true,
+        }
     }
 }
 

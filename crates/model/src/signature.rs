@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::ending::words;
-use crate::printable;
+use crate::{HttpRequest, printable};
 
 words! {
     /// What becomes of the rules that the shield derives.
@@ -28,6 +28,7 @@ words! {
         Connection = "connection",
         FirstDatagram = "first_datagram",
         Datagram = "datagram",
+        Request = "request",
     }
 }
 
@@ -41,6 +42,7 @@ pub struct Sighting {
     /// Its JA4 is of the kind that browsers have.
     pub is_browser: bool,
     pub sni: Option<Arc<String>>,
+    pub request: Option<Arc<HttpRequest>>,
     pub size: u16,
     /// Padded with zeros.
     pub lead: [u8; Lead::LENGTH],
@@ -67,6 +69,12 @@ pub struct Signature {
     pub size: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lead: Option<Lead>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<Box<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Box<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url_path: Option<Box<str>>,
 }
 
 /// The fingerprint of a TLS client, such as `t13d1516h2_8daaf6152771_e5627efa2ab1`.
@@ -93,6 +101,7 @@ impl Stage {
             Self::Connection => "connections",
             Self::FirstDatagram => "new UDP flows",
             Self::Datagram => "datagrams",
+            Self::Request => "requests",
         }
     }
 }
@@ -105,6 +114,7 @@ impl Sighting {
             ja4: None,
             is_browser: false,
             sni: None,
+            request: None,
             size: 0,
             lead: [0; _],
             is_exempt: false,
@@ -130,6 +140,9 @@ impl Signature {
     }
 
     pub fn matches(&self, seen: &Sighting) -> bool {
+        let has = |wanted: &Option<Box<str>>, part: fn(&HttpRequest) -> &str| {
+            wanted.is_none() || wanted.as_deref() == seen.request.as_deref().map(part)
+        };
         self.size.is_none_or(|size| size == seen.size)
             && self.lead.is_none_or(|lead| lead.matches(seen.lead))
             && self.client.is_none_or(|prefix| prefix.contains(&seen.client.ip()))
@@ -137,6 +150,9 @@ impl Signature {
             && self.port.is_none_or(|port| port == seen.port)
             && (self.ja4.is_none() || self.ja4 == seen.ja4)
             && (self.sni.is_none() || self.sni == seen.sni)
+            && has(&self.method, HttpRequest::method)
+            && has(&self.host, HttpRequest::host)
+            && has(&self.url_path, HttpRequest::path)
     }
 }
 
@@ -150,6 +166,9 @@ impl fmt::Display for Signature {
             self.sni.as_ref().map(|sni| format!("sni {}", printable(sni))),
             self.size.map(|size| format!("size {size}")),
             self.lead.map(|lead| format!("lead {lead}")),
+            self.method.as_ref().map(|text| format!("method {}", printable(text))),
+            self.host.as_ref().map(|text| format!("host {}", printable(text))),
+            self.url_path.as_ref().map(|text| format!("url_path {}", printable(text))),
         ];
         f.write_str(&conditions.into_iter().flatten().collect::<Vec<_>>().join(", "))
     }

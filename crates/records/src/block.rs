@@ -63,6 +63,10 @@ impl Block {
             }
             Field::User => texts(all().map(|it| it.user.as_ref())),
             Field::Sni => texts(all().map(|it| it.sni.as_ref())),
+            Field::Method => texts(all().map(|it| Some(it.request.as_ref()?.method()))),
+            Field::Host => texts(all().map(|it| Some(it.request.as_ref()?.host()))),
+            Field::UrlPath => texts(all().map(|it| Some(it.request.as_ref()?.path()))),
+            Field::Status => numbers(|it| it.request.as_ref()?.status().map(u64::from)),
             Field::Target => texts(all().map(|it| it.target.as_ref())),
             Field::Address => texts(all().map(|it| it.address)),
             Field::Path => texts(all().map(|it| Some(Path(it.path())))),

@@ -9,7 +9,9 @@ use farspan_flow::{Account, Datagrams, End, FarEnd, Permit, Socket, Stream};
 use farspan_model::{Clients, Ending, NameRoutes, Party, Protocol, Reason, Sighting, Stage};
 use farspan_shield::Sentry;
 use farspan_transport::acme::Acme;
-use farspan_transport::tls::Secured;
+use farspan_transport::carrier::ServerTls;
+use farspan_transport::http::three;
+use farspan_transport::tls::{ByName, Secured, Terminator};
 use farspan_transport::{Ahead, Caller, HANDSHAKE_TIMEOUT};
 use farspan_wire::hello;
 use farspan_wire::proxy::{self, Ends};
@@ -21,6 +23,7 @@ use crate::handover::Heirloom;
 use crate::proxy::{Proxy, Visitor};
 use crate::route::{Tcp, Udp};
 use crate::service::{Role, Service};
+use crate::site::Lobby;
 
 /// The connections of one client that may be open before they can be judged.
 const MAX_UNJUDGED: usize = 256;
@@ -37,6 +40,10 @@ pub(crate) struct Door {
     admits_late: bool,
     unjudged: Crowd,
     acme: Arc<Acme>,
+    /// Where the connections to its sites go. It lasts as long as the port.
+    lobby: Arc<Lobby>,
+    /// For a QUIC port of sites.
+    http3: Option<ServerTls>,
 }
 
 #[derive(Clone)]
@@ -44,10 +51,24 @@ pub(crate) struct Way {
     pub service: Arc<Service>,
     /// How far this port is from the first of its range.
     pub offset: u16,
+    /// If this is a site's `redirect_from`, the port that it sends clients to.
+    pub redirect_to: Option<u16>,
 }
 
 /// Of a flow that has come in on another node: its ends there, and its port's place in the range.
 type Afar = Option<(Ends, u16)>;
+
+impl Way {
+    pub fn to(service: &Arc<Service>) -> Self {
+        Self { service: service.clone(), offset: 0, redirect_to: None }
+    }
+
+    /// It is plain HTTP, where each request names its site.
+    pub fn is_by_host(&self) -> bool {
+        self.service.site().is_some()
+            && (self.service.terminator.is_none() || self.redirect_to.is_some())
+    }
+}
 
 impl Door {
     pub fn new(address: SocketAddr, way: Way, acme: Arc<Acme>) -> Self {
@@ -63,6 +84,8 @@ impl Door {
             admits_late,
             unjudged,
             acme,
+            lobby: Arc::default(),
+            http3: None,
         };
         door.add(way);
         door
@@ -70,7 +93,7 @@ impl Door {
 
     pub fn add(&mut self, way: Way) {
         let plan = &way.service.plan;
-        self.reads_hello |= !plan.sni.is_empty() || plan.tls.is_some();
+        self.reads_hello |= !way.is_by_host() && (!plan.sni.is_empty() || plan.tls.is_some());
         self.admits_late |=
             way.service.acme_names().is_some() || !Arc::ptr_eq(&way.service, &self.first.service);
         plan.name_rules().iter().for_each(|rule| _ = self.routes.insert(rule, way.clone()));
@@ -89,9 +112,31 @@ impl Door {
         self.proxies.is_some()
     }
 
-    /// The service of a QUIC port.
-    pub fn proxy(&self) -> Option<&Proxy> {
-        self.first.service.proxy()
+    /// For a QUIC port, once it has all of its services. See [`ServerTls::new`] for `secret`.
+    pub fn prepare_http3(&mut self, secret: &[u8]) -> anyhow::Result<()> {
+        let Some(first) = self.first.service.certificate.clone() else { return Ok(()) };
+        let all = ByName(self.routes.filter_map(|way| way.service.certificate.clone()), first);
+        self.http3 = Some(Terminator::new(Arc::new(all), &["h3"])?.for_http3(secret)?);
+        Ok(())
+    }
+
+    pub fn http3(&self) -> Option<&ServerTls> {
+        self.http3.as_ref().filter(|_| {
+            !self.first.service.proxy().is_some_and(Proxy::is_stopping) && !self.lobby.is_stopping()
+        })
+    }
+
+    /// Has `lobby` serve its sites from now on.
+    pub fn open_onto(&mut self, lobby: &Arc<Lobby>) {
+        lobby.set_ways(self.routes.filter_map(|way| way.service.site().map(|_| way.clone())));
+        self.lobby = lobby.clone();
+    }
+
+    pub fn receive_quic(&self, incoming: three::Incoming) {
+        match self.first.service.proxy() {
+            Some(proxy) => proxy.attend_quic(incoming),
+            None => self.lobby.attend_quic(incoming, self.first.clone()),
+        }
     }
 
     pub fn is_proxy(&self, sender: IpAddr) -> bool {
@@ -228,7 +273,7 @@ impl Door {
         }
     }
 
-    /// Nothing if the handshake has failed, or a proxy has taken the connection.
+    /// Nothing if the handshake has failed, or a proxy or a site has taken the connection.
     async fn greet(
         &self,
         permit: &mut Permit,
@@ -279,16 +324,27 @@ impl Door {
             answer.accept(client, &ahead.bytes, permit.budget()).await?.stream.close(&finished);
             return Err(finished);
         }
-        let way = self.routes.get(name).ok_or(Ending::new(Reason::UnknownSni, Party::Node))?;
+        // Without a name, it is for each request to say which site it wants.
+        let nameless =
+            Some(&self.first).filter(|first| name.is_none() && first.service.site().is_some());
+        let way = self
+            .routes
+            .get(name)
+            .or(nameless)
+            .ok_or(Ending::new(Reason::UnknownSni, Party::Node))?;
         permit.transfer(&way.service.account);
+        let mut seen = Sighting { sni: sni.clone(), ..Sighting::new(address, self.address.port()) };
         if let Some(hello) = &hello {
-            way.service.sentry.judge_hello(address, self.address.port(), hello, sni.clone())?;
+            seen = way.service.sentry.identify(seen, hello);
+            way.service.sentry.judge(Stage::Hello, seen.clone())?;
         }
-        way.service.admit(permit)?;
+        if nameless.is_none() {
+            way.service.admit(permit)?;
+        }
         drop(unjudged);
         let budget = permit.budget().clone();
         let secure = async {
-            match &way.service.terminator {
+            match way.service.terminator.as_ref().filter(|_| !way.is_by_host()) {
                 Some(_) if hello.is_none() => Err(Ending::new(Reason::BadHandshake, Party::Client)
                     .because("it does not speak TLS")),
                 Some(terminator) => {
@@ -316,6 +372,13 @@ impl Door {
                 };
                 let seat = proxy.seat(address.ip())?;
                 proxy.attend(secure.await?, ahead, visitor, seat);
+                permit.dismiss();
+                Ok(None)
+            }
+            Role::Site(_) => {
+                let visitor =
+                    self.lobby.seat(way, seen, own.map_or(self.address, |own| own.server))?;
+                self.lobby.attend(secure.await?, ahead, visitor);
                 permit.dismiss();
                 Ok(None)
             }

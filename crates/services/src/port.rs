@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 use crate::Tie;
 use crate::door::Door;
 use crate::handover::Legs;
-use crate::proxy::Proxy;
+use crate::site::Lobby;
 
 /// A port that is bound, and not read yet. Dropping it changes nothing.
 pub(crate) struct Closed {
@@ -33,6 +33,7 @@ pub(crate) struct Closed {
 
 pub(crate) struct Port {
     door: Doorway,
+    lobby: Arc<Lobby>,
     quic: Option<three::Listener>,
     readers: JoinSet<()>,
     udp: Vec<(UdpListener, Legs)>,
@@ -43,7 +44,7 @@ pub(crate) struct Port {
 struct Doorway(Arc<RwLock<Arc<Door>>>);
 
 /// What ports are made with.
-pub(crate) struct Site {
+pub(crate) struct Premises {
     pub binder: Arc<dyn Binder>,
     pub cores: Cores,
     pub lineage: Arc<Lineage>,
@@ -57,14 +58,14 @@ struct Desk<'a> {
 impl Closed {
     /// Listens on `threads` of the cores, for a door like `door`.
     pub fn bind(
-        Site { binder, cores, lineage }: &Site,
+        Premises { binder, cores, lineage }: &Premises,
         spot: &Spot,
         threads: usize,
         door: Door,
     ) -> io::Result<Self> {
         let (mut bound, budget) =
             (Bound::new(binder, spot.clone(), threads)?, door.account().budget().clone());
-        let tls = door.proxy().and_then(Proxy::http3).filter(|_| spot.quic).cloned();
+        let tls = door.http3().cloned();
         let door = Doorway(Arc::new(RwLock::new(door.into())));
         let quic = tls
             .map(|tls| {
@@ -96,6 +97,7 @@ impl Closed {
     pub fn open(self, door: Door, ties: &[Tie]) -> Port {
         let mut port = Port {
             door: self.door,
+            lobby: Arc::default(),
             quic: self.quic,
             readers: JoinSet::new(),
             udp: Vec::new(),
@@ -128,7 +130,8 @@ impl Port {
         self.bound.address
     }
 
-    pub fn set_door(&self, door: Door) {
+    pub fn set_door(&self, mut door: Door) {
+        door.open_onto(&self.lobby);
         *self.door.0.write() = door.into();
     }
 
@@ -165,8 +168,14 @@ impl Port {
         self.udp.iter().enumerate().flat_map(|(index, (_, legs))| legs.ties(self.address(), index))
     }
 
+    /// Tells the clients of its sites to take their next requests elsewhere.
+    pub fn dismiss_visitors(&self) {
+        self.lobby.stop();
+    }
+
     /// Takes nothing more. The sockets stay open, and UDP flows go on sending replies.
     pub async fn stop(&mut self) {
+        self.lobby.stop();
         self.readers.shutdown().await;
     }
 
@@ -210,13 +219,11 @@ impl three::Reception for Doorway {
             .filter(|door| {
                 door.sentry().objection(Protocol::Tcp, client, SystemTime::now()).is_none()
             })?;
-        door.proxy().filter(|proxy| !proxy.is_stopping())?.http3().cloned()
+        door.http3().cloned()
     }
 
     fn accept(&self, connection: three::Incoming) {
-        if let Some(proxy) = self.get().proxy() {
-            proxy.attend_quic(connection);
-        }
+        self.get().receive_quic(connection);
     }
 }
 

@@ -37,6 +37,8 @@ pub(crate) struct Errand<'a> {
     pub service: &'a str,
     pub client: SocketAddr,
     pub server: Option<SocketAddr>,
+    /// The claimed name that the client has asked for.
+    pub host: Option<&'a str>,
     pub clearance: Option<&'a Clearance>,
     pub via: Via<'a>,
 }
@@ -82,6 +84,7 @@ impl<'a> Errand<'a> {
             service,
             client: ([0, 0, 0, 0], 0).into(),
             server: None,
+            host: None,
             clearance: None,
             via: &[],
         }
@@ -145,6 +148,7 @@ impl Router {
                     service: service.to_string(),
                     client: errand.client,
                     server,
+                    host: errand.host.map(Into::into),
                 };
                 Ok((
                     K::on_trunk(

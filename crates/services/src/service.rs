@@ -16,9 +16,10 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 use crate::Router;
-use crate::forward::{Forward, MemberStatus};
 use crate::proxy::{Keyring, Proxy};
 use crate::route::Outlet;
+use crate::site::{Site, SiteCounts, SiteMaterials, Tenants};
+use crate::targets::{MemberStatus, Targets};
 
 pub struct Service {
     pub plan: Arc<farspan_config::Service>,
@@ -31,8 +32,9 @@ pub struct Service {
 }
 
 pub(crate) enum Role {
-    Forward(Arc<Forward>),
+    Forward(Arc<Targets>),
     Proxy(Box<Proxy>),
+    Site(Arc<Site>),
 }
 
 /// What a plan names on this machine. Loading it changes nothing.
@@ -40,6 +42,7 @@ pub struct Materials {
     pub certified: Option<Certified>,
     originator: Option<Originator>,
     keyring: Keyring,
+    site: SiteMaterials,
     hops: Vec<Hop>,
 }
 
@@ -48,9 +51,8 @@ pub(crate) struct Workshop<'a> {
     pub ledger: &'a Arc<Ledger>,
     pub router: &'a Arc<Router>,
     pub shield: &'a Shield,
-    pub acme: &'a Acme,
-    /// See [`ServerTls::new`](farspan_transport::carrier::ServerTls::new).
-    pub quic_secret: &'a dyn Fn() -> Result<Vec<u8>>,
+    pub acme: &'a Arc<Acme>,
+    pub tenants: &'a Arc<Tenants>,
 }
 
 impl Materials {
@@ -65,18 +67,16 @@ impl Materials {
             };
             let (originator, keyring) = match &plan.role {
                 farspan_config::Role::Forward(forward) => {
-                    let originator = forward
-                        .target_tls
-                        .as_ref()
-                        .map(|tls| Originator::new(tls.ca.as_deref(), &[]));
-                    (originator.transpose().context("`target_tls`")?, Keyring::default())
+                    (originator(forward)?, Keyring::default())
                 }
+                farspan_config::Role::Site(_) => Default::default(),
                 farspan_config::Role::Proxy(proxy) => (None, Keyring::load(&proxy.users)?),
             };
             anyhow::Ok(Self {
                 certified,
                 originator,
                 keyring,
+                site: plan.site().map(SiteMaterials::load).transpose()?.unwrap_or_default(),
                 hops: plan.through.iter().map(hop).collect::<Result<_>>()?,
             })
         };
@@ -102,7 +102,7 @@ impl Service {
                 farspan_config::Role::Forward(_) => {
                     Terminator::new(certificate.clone(), &tls.alpn)?
                 }
-                farspan_config::Role::Proxy(_) => {
+                farspan_config::Role::Proxy(_) | farspan_config::Role::Site(_) => {
                     Terminator::new(certificate.clone(), &["h2", "http/1.1"])?
                 }
             });
@@ -118,34 +118,36 @@ impl Service {
             farspan_config::Role::Forward(own) => {
                 let earlier = earlier.and_then(Self::forward).map(|it| &**it);
                 Role::Forward(
-                    Forward::new(&plan, own, &account, &outlet, materials.originator, earlier)
+                    Targets::new(&plan, own, &account, &outlet, materials.originator, earlier)
                         .into(),
                 )
             }
-            farspan_config::Role::Proxy(own) => {
-                let http3 = terminator
-                    .as_ref()
-                    .map(|tls| anyhow::Ok(tls.for_http3(&(workshop.quic_secret)()?)?))
-                    .transpose()?;
-                Role::Proxy(
-                    Proxy::new(
-                        &plan,
-                        own,
-                        (&account, &sentry),
-                        &outlet,
-                        materials.keyring,
-                        http3,
-                        earlier.and_then(Self::proxy),
-                    )
-                    .into(),
+            farspan_config::Role::Proxy(own) => Role::Proxy(
+                Proxy::new(
+                    &plan,
+                    own,
+                    (&account, &sentry),
+                    &outlet,
+                    materials.keyring,
+                    earlier.and_then(Self::proxy),
                 )
+                .into(),
+            ),
+            farspan_config::Role::Site(own) => {
+                let (earlier, parts) =
+                    (earlier.and_then(Self::site).map(|it| &**it), (&account, &sentry, &outlet));
+                Role::Site(Site::new(&plan, own, parts, materials.site, workshop, earlier).into())
             }
         };
         Ok(Self { plan, account, sentry, certificate, terminator, role, outlet })
     }
 
     pub fn members(&self) -> Vec<MemberStatus> {
-        self.forward().map(|forward| forward.members()).unwrap_or_default()
+        self.targets().flat_map(|targets| targets.members()).collect()
+    }
+
+    pub fn site_counts(&self) -> Option<SiteCounts> {
+        self.site().map(|site| site.counts())
     }
 
     /// What keeps all of its flows from leaving, if that is known.
@@ -168,7 +170,7 @@ impl Service {
         }
     }
 
-    pub(crate) fn forward(&self) -> Option<&Arc<Forward>> {
+    pub(crate) fn forward(&self) -> Option<&Arc<Targets>> {
         if let Role::Forward(forward) = &self.role { Some(forward) } else { None }
     }
 
@@ -176,12 +178,20 @@ impl Service {
         if let Role::Proxy(proxy) = &self.role { Some(proxy) } else { None }
     }
 
-    /// Judges a new connection. A proxy leaves its `limits` to each request, whose client it can tell why.
+    pub(crate) fn site(&self) -> Option<&Arc<Site>> {
+        if let Role::Site(site) = &self.role { Some(site) } else { None }
+    }
+
+    fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
+        self.forward().into_iter().chain(self.site().into_iter().flat_map(|site| site.targets()))
+    }
+
+    /// Judges a new connection. HTTP leaves `limits` to each request, whose client it can tell why.
     pub(crate) fn admit(&self, permit: &Permit) -> Result<(), Ending> {
         let client = permit.record().client.ip();
         match self.role {
             Role::Forward(_) => permit.admit(),
-            Role::Proxy(_) => self
+            Role::Proxy(_) | Role::Site(_) => self
                 .account
                 .admits(client)
                 .then_some(())
@@ -211,7 +221,8 @@ impl Service {
         }
         let closed = self.account.set_rules(plan.common.clients.clone(), plan.common.limits);
         match &self.role {
-            Role::Forward(forward) => forward.start(upkeep),
+            Role::Forward(targets) => targets.start(upkeep),
+            Role::Site(site) => site.start(upkeep),
             Role::Proxy(proxy) => return closed + proxy.start(),
         }
         closed
@@ -221,6 +232,7 @@ impl Service {
     /// `successor` goes on with.
     pub(crate) fn retire(&self, successor: Option<&Self>) {
         self.outlet.relays.iter().for_each(|relays| relays.retire());
+        self.site().inspect(|site| site.retire());
         self.proxy()
             .filter(|_| successor.and_then(Self::proxy).is_none())
             .inspect(|proxy| proxy.stop());
@@ -235,6 +247,14 @@ pub fn relays(
 ) -> Result<Relays> {
     let egress = Egress::new(plan.source.clone(), plan.mptcp);
     Ok(Relays::new(Materials::load(plan)?.hops, dialer.clone(), egress.into(), account))
+}
+
+pub(crate) fn originator(plan: &farspan_config::Forward) -> Result<Option<Originator>> {
+    plan.target_tls
+        .as_ref()
+        .map(|tls| Originator::new(tls.ca.as_deref(), &[]))
+        .transpose()
+        .context("`target_tls`")
 }
 
 fn hop(Relay { name, url, secret, http, ca }: &Relay) -> Result<Hop> {

@@ -1,8 +1,8 @@
 //! The services that a node runs, changed all at once or not at all. [`Services::prepare`] does
 //! whatever can fail, and [`Services::commit`] nothing that can.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,10 +21,11 @@ use tokio::task::JoinSet;
 use crate::Router;
 use crate::Tie;
 use crate::door::{Door, Way};
-use crate::port::{Closed, Port, Site};
+use crate::port::{Closed, Port, Premises};
 use crate::publish::Publisher;
 use crate::service::{Materials, Service, Workshop};
 use crate::siblings::Siblings;
+use crate::site::Tenants;
 
 /// A longer range has one socket for each port, dealt out among the threads, to save descriptors.
 const SHORT_RANGE: u16 = 16;
@@ -36,7 +37,8 @@ pub struct Services {
     pub acme: Arc<Acme>,
     pub publisher: Arc<Publisher>,
     siblings: Arc<Siblings>,
-    site: Site,
+    tenants: Arc<Tenants>,
+    premises: Premises,
     ledger: Arc<Ledger>,
     shield: Arc<Shield>,
     router: Arc<Router>,
@@ -79,7 +81,8 @@ impl Services {
             acme,
             publisher: Publisher::new(&router.mesh),
             siblings,
-            site: Site { binder, cores, lineage },
+            tenants: Arc::default(),
+            premises: Premises { binder, cores, lineage },
             ledger: ledger.clone(),
             shield: shield.clone(),
             router: router.clone(),
@@ -96,14 +99,13 @@ impl Services {
     ) -> Result<Vec<Arc<Service>>> {
         let earlier: HashMap<_, _> =
             self.running.iter().map(|it| (&it.service.plan.name, &*it.service)).collect();
-        let quic_secret =
-            &|| Ok(farspan_store::ensure_key(&self.state_dir.join("quic.key"))?.serialize_der());
+
         let workshop = Workshop {
             ledger: &self.ledger,
             router: &self.router,
             shield: &self.shield,
             acme: &self.acme,
-            quic_secret,
+            tenants: &self.tenants,
         };
         let build = |(plan, materials): (farspan_config::Service, _)| {
             let earlier = earlier.get(&plan.name).copied();
@@ -121,9 +123,27 @@ impl Services {
             Prepared { services: Vec::new(), doors: HashMap::new(), new_ports: HashMap::new() };
         for service in services {
             let ranges = service.plan.listen.iter().enumerate();
-            let addresses: Result<_> = ranges
-                .map(|(index, &range)| self.listen(&mut prepared, service, index, range))
-                .collect();
+            let listen = || {
+                let mut addresses = ranges
+                    .map(|(index, &range)| {
+                        self.listen(&mut prepared, Way::to(service), index, range)
+                    })
+                    .collect::<Result<Vec<_>>>()?;
+                let way = Way {
+                    redirect_to: addresses.first().map(|own| own.first.port()),
+                    ..Way::to(service)
+                };
+                for &first in service.plan.site().iter().flat_map(|site| &site.redirect_from) {
+                    addresses.push(self.listen(
+                        &mut prepared,
+                        way.clone(),
+                        addresses.len(),
+                        Ranged { first, more: 0 },
+                    )?);
+                }
+                anyhow::Ok(addresses)
+            };
+            let addresses = listen();
             let addresses = addresses.with_context(|| format!("service {}", service.plan.name))?;
             prepared.services.push(Running {
                 service: service.clone(),
@@ -131,6 +151,7 @@ impl Services {
                 upkeep: JoinSet::new(),
             });
         }
+        prepared.doors.iter_mut().try_for_each(|(spot, door)| self.complete(spot, door))?;
         Ok(prepared)
     }
 
@@ -146,12 +167,13 @@ impl Services {
                 Some(same) if Arc::ptr_eq(&same.service, service) => *upkeep = same.upkeep,
                 replaced => {
                     replaced.inspect(|it| it.service.retire(Some(service)));
-                    closed += service.start(upkeep, self.site.cores.next());
+                    closed += service.start(upkeep, self.premises.cores.next());
                 }
             }
         }
         earlier.values().for_each(|removed| removed.service.retire(None));
         self.running = services;
+        self.tenants.set(self.running.iter().map(|it| &*it.service));
 
         let mut ties_by_port: HashMap<_, Vec<_>> = HashMap::new();
         ties.into_iter().for_each(|tie| ties_by_port.entry(tie.listen).or_default().push(tie));
@@ -174,7 +196,15 @@ impl Services {
         let by_acme = self.running.iter().filter_map(|it| {
             Some((it.service.acme_names()?.clone(), it.service.certificate.clone()?))
         });
-        self.acme.tend(acme, by_acme.collect());
+        let redirecting = self
+            .running
+            .iter()
+            .filter(|it| it.service.plan.site().is_some_and(|site| !site.redirect_from.is_empty()));
+        self.acme.tend(
+            acme,
+            by_acme.collect(),
+            redirecting.filter_map(|it| it.service.acme_names().cloned()).collect(),
+        );
         close(unwanted, Reason::Shutdown).await;
         closed
     }
@@ -210,6 +240,7 @@ impl Services {
     /// Closes the TCP listeners. UDP flows have no end to wait for, and are served on.
     pub async fn stop_accepting(&mut self) {
         self.publisher.withdraw();
+        self.ports.values().for_each(Port::dismiss_visitors);
         self.running.iter().filter_map(|it| it.service.proxy()).for_each(|proxy| proxy.stop());
         close(self.ports.extract_if(|spot, _| !spot.udp).collect(), Reason::Shutdown).await;
     }
@@ -224,7 +255,7 @@ impl Services {
     pub async fn retire(&mut self, settling: Duration) -> impl Future<Output = ()> + use<> {
         join_all(self.ports.values_mut().map(Port::stop)).await;
         self.wind_down();
-        self.acme.tend(Settings::default(), HashMap::new());
+        self.acme.tend(Settings::default(), HashMap::new(), HashSet::new());
         let (ports, publisher) = (self.ports.drain().collect(), self.publisher.clone());
         async move {
             tokio::time::sleep(LINGER + 2 * settling).await;
@@ -234,43 +265,49 @@ impl Services {
     }
 
     fn wind_down(&mut self) {
+        self.tenants.retire();
         for Running { service, upkeep, .. } in &mut self.running {
             upkeep.abort_all();
             service.retire(None);
         }
     }
 
-    /// Sets up doors for entry number `index` of the service's `listen`.
+    fn complete(&self, spot: &Spot, door: &mut Door) -> Result<()> {
+        let secret = || {
+            anyhow::Ok(farspan_store::ensure_key(&self.state_dir.join("quic.key"))?.serialize_der())
+        };
+        if spot.quic { door.prepare_http3(&secret()?) } else { Ok(()) }
+    }
+
+    /// Sets up doors for the service's address number `index`.
     fn listen(
         &self,
         prepared: &mut Prepared,
-        service: &Arc<Service>,
+        way: Way,
         index: usize,
         mut range: Ranged<SocketAddr>,
     ) -> Result<Ranged<SocketAddr>> {
-        let threads = if range.more < SHORT_RANGE { self.site.cores.count() } else { 1 };
-        for &protocol in service.plan.protocols {
+        let threads = if range.more < SHORT_RANGE { self.premises.cores.count() } else { 1 };
+        let service = &way.service;
+        for &protocol in way.redirect_to.map_or(service.plan.protocols, |_| &[Protocol::Tcp]) {
             for (address, offset) in range.each() {
                 let spot =
                     Spot::new(protocol, address, format_args!("{} {index}", service.plan.name));
                 let spot = Spot {
                     mptcp: service.plan.mptcp && !spot.udp,
-                    quic: service.proxy().is_some() && spot.udp,
+                    quic: service.forward().is_none() && spot.udp,
                     ..spot
                 };
-                let way = Way { service: service.clone(), offset };
+                let way = Way { offset, ..way.clone() };
                 let address = match (self.ports.get(&spot), prepared.new_ports.entry(spot.clone()))
                 {
                     (Some(port), _) => port.address(),
                     (None, Entry::Occupied(port)) => port.get().address(),
-                    (None, Entry::Vacant(place)) => place
-                        .insert(Closed::bind(
-                            &self.site,
-                            &spot,
-                            threads,
-                            Door::new(address, way.clone(), self.acme.clone()),
-                        )?)
-                        .address(),
+                    (None, Entry::Vacant(place)) => {
+                        let mut door = Door::new(address, way.clone(), self.acme.clone());
+                        self.complete(&spot, &mut door)?;
+                        place.insert(Closed::bind(&self.premises, &spot, threads, door)?).address()
+                    }
                 };
                 // If the kernel chose the port, the other protocol takes the same one.
                 range.first.set_port(address.port() - offset);

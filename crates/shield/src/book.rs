@@ -186,8 +186,11 @@ impl Book {
 
 /// The arrivals a second below which nothing is overload.
 pub(crate) fn floor(plan: &farspan_config::Shield, stage: Stage) -> f64 {
-    if stage == Stage::Datagram { plan.overload_datagrams } else { plan.overload_flows }
-        .per_second()
+    match stage {
+        Stage::Hello | Stage::Connection | Stage::FirstDatagram => plan.overload_flows.per_second(),
+        Stage::Datagram => plan.overload_datagrams.per_second(),
+        Stage::Request => plan.overload_requests.per_second(),
+    }
 }
 
 /// To the millisecond, so that it is the same once it has been stored.

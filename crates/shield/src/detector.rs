@@ -142,7 +142,7 @@ fn is_needless(stage: Stage, signature: &Signature, all: &[(Stage, Signature)]) 
     let mut by_address =
         all.iter().filter(|it| it.0 == Stage::Connection).filter_map(|it| it.1.client);
     is_wide(prefix) && has_fingerprint
-        || stage == Stage::Hello && by_address.any(|other| other.contains(&prefix))
+        || stage != Stage::Connection && by_address.any(|other| other.contains(&prefix))
 }
 
 fn rule(

@@ -1,6 +1,6 @@
 //! The shield as one service meets it. Nothing here waits for another thread.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -70,18 +70,16 @@ impl Sentry {
         Ok(())
     }
 
-    pub fn judge_hello(
-        &self,
-        client: SocketAddr,
-        port: u16,
-        hello: &Hello,
-        sni: Option<Arc<String>>,
-    ) -> Result<(), Cause> {
-        if !self.guard.load().is_sampling {
-            return Ok(());
+    /// `seen`, with what `hello` shows of the client.
+    pub fn identify(&self, seen: Sighting, hello: &Hello) -> Sighting {
+        match self.guard.load().is_sampling {
+            true => Sighting {
+                ja4: fingerprint::ja4(hello),
+                is_browser: fingerprint::is_browser(hello),
+                ..seen
+            },
+            false => seen,
         }
-        let (ja4, is_browser) = (fingerprint::ja4(hello), fingerprint::is_browser(hello));
-        self.judge(Stage::Hello, Sighting { ja4, is_browser, sni, ..Sighting::new(client, port) })
     }
 
     /// What stands against a flow from `ip` that began at `start`. It counts nothing. A rule

@@ -5,6 +5,7 @@
 
 pub mod bpf;
 pub mod egress;
+pub mod file;
 pub mod host;
 pub mod listen;
 mod pipe;

@@ -73,3 +73,40 @@ pub fn write(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
 pub fn write_vectored(socket: impl AsFd, data: &[IoSlice<'_>]) -> io::Result<usize> {
     Ok(net::sendmsg(socket, data, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
 }
+
+/// As [`write`], but the kernel holds a part of a segment back for what is about to follow.
+pub fn write_more(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
+    Ok(net::send(socket, data, SendFlags::NOSIGNAL | SendFlags::MORE)?)
+}
+
+/// What the kernel has measured on a connection.
+#[derive(Debug, Clone, Copy)]
+pub struct Statistics {
+    pub rtt: Duration,
+    pub segments: u32,
+    pub retransmitted: u32,
+}
+
+pub fn statistics(socket: &Socket) -> io::Result<Statistics> {
+    // `struct tcp_info` up to `tcpi_segs_out`, which not every C library declares.
+    let mut words = [0u32; 35];
+    let (fd, mut length) =
+        (std::os::fd::AsRawFd::as_raw_fd(socket), size_of_val(&words) as libc::socklen_t);
+    // SAFETY: the pointer and the length describe `words`, for which any bytes are valid.
+    match unsafe {
+        libc::getsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            words.as_mut_ptr().cast(),
+            &mut length,
+        )
+    } {
+        0 => Ok(Statistics {
+            rtt: Duration::from_micros(words[17].into()),
+            segments: words[34],
+            retransmitted: words[25],
+        }),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -36,7 +36,7 @@ fn row(reason: Reason) -> (u16, &'static str, Code) {
         }
         DnsTimeout => (504, "dns_timeout", Code::HOST_UNREACHABLE),
         ConnectionTimeout | HandshakeTimeout => (504, "connection_timeout", Code::HOST_UNREACHABLE),
-        IdleTimeout => (504, "http_response_timeout", Code::EXPIRED),
+        IdleTimeout | ResponseTimeout => (504, "http_response_timeout", Code::EXPIRED),
         IoError => (500, "proxy_internal_error", Code::FAILURE),
     }
 }
@@ -51,19 +51,25 @@ const OF_THE_TARGET: [Reason; 6] = [
     Reason::LoopDetected,
 ];
 
+/// The status and the error type, for a client that is to be told no more.
+pub fn status(reason: Reason) -> (StatusCode, &'static str) {
+    let (status, error, _) = row(reason);
+    (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), error)
+}
+
 pub fn socks_code(reason: Reason) -> Code {
     row(reason).2
 }
 
 /// The response that tells a client of `ending`. Its body says the same in words.
 pub fn response(ending: &Ending) -> Response<String> {
-    let (status, error, _) = row(ending.reason);
+    let (status, error) = status(ending.reason);
     let words = printable(&ending.to_string());
     let quotable =
         |c: char| if matches!(c, ' '..='~') && !matches!(c, '"' | '\\') { c } else { '?' };
     let details: String = words.chars().take(MAX_DETAILS).map(quotable).collect();
     let mut response = Response::new(words + "\n");
-    *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+    *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.extend(
         format!("farspan; error={error}; details=\"{details}\"")

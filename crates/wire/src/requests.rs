@@ -1,9 +1,10 @@
 //! The kinds of flow that one node opens to another, and the request that opens each.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use farspan_model::{Authority, Clearance, FlowId, Grant, NodeName, Ports, Protocol, printable};
+use farspan_model::{Authority, Clearance, FlowId, Grant, NodeName, Plot, Protocol, printable};
 
 use crate::Malformed;
 use crate::fields::{Reader, encoded};
@@ -56,23 +57,24 @@ pub struct Speedtest {
     pub is_download: bool,
 }
 
-/// Claims ports for as long as the flow lasts. The reply is a line for each change: `+` and the
+/// Claims ports or a host name for as long as the flow lasts. The reply is a line for each change: `+` and the
 /// public address, or `-` and why not.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Claim {
     pub service: String,
-    pub ports: Ports,
+    pub plot: Plot,
     pub protocols: &'static [Protocol],
     pub backup: bool,
 }
 
-/// A flow that has come in by a claimed port.
+/// A flow that has come in by a claimed port or host name.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Visit {
     pub id: FlowId,
     pub service: String,
     pub client: SocketAddr,
     pub server: SocketAddr,
+    pub host: Option<Arc<str>>,
 }
 
 /// Asks for the 32 bytes that answer an ACME challenge about this name. The reply may be empty.
@@ -177,21 +179,21 @@ impl Request for Claim {
         encoded(|out| {
             _ = out
                 .text(&self.service)
-                .text(self.ports)
+                .text(&self.plot)
                 .number(tcp | udp << 1 | u64::from(self.backup) << 2)
         })
     }
 
     fn decode(request: Bytes) -> Result<Self, Malformed> {
         let fields = &mut Reader(request);
-        let (service, ports, flags) = (name(fields)?, fields.text()?, fields.number()?);
+        let (service, plot, flags) = (name(fields)?, fields.text()?, fields.number()?);
         let protocols = match flags & 3 {
             0 => return Err(Malformed("a claim names no protocol")),
             1 => &[Protocol::Tcp],
             2 => &[Protocol::Udp],
             _ => Protocol::ALL,
         };
-        Ok(Self { service, ports, protocols, backup: flags & 4 != 0 })
+        Ok(Self { service, plot, protocols, backup: flags & 4 != 0 })
     }
 }
 
@@ -199,8 +201,15 @@ impl Request for Visit {
     const KIND: u64 = 6;
 
     fn encode(&self) -> Bytes {
-        let Self { id, service, client, server } = self;
-        encoded(|out| _ = out.array(&id.0.to_be_bytes()).text(service).text(client).text(server))
+        let Self { id, service, client, server, host } = self;
+        encoded(|out| {
+            _ = out
+                .array(&id.0.to_be_bytes())
+                .text(service)
+                .text(client)
+                .text(server)
+                .texts(host.as_slice())
+        })
     }
 
     fn decode(request: Bytes) -> Result<Self, Malformed> {
@@ -210,6 +219,7 @@ impl Request for Visit {
             service: name(fields)?,
             client: fields.text()?,
             server: fields.text()?,
+            host: fields.list(1, Reader::text::<String>)?.pop().map(Into::into),
         })
     }
 }
@@ -297,10 +307,16 @@ mod tests {
         round_trip(Challenge("a.test".into()));
         round_trip(Claim {
             service: service.clone(),
-            ports: "1-9".parse().unwrap(),
+            plot: "1-9".parse().unwrap(),
             protocols: &[Protocol::Udp],
             backup: true,
         });
-        round_trip(Visit { id: FlowId(1), service, client: address, server: address });
+        round_trip(Visit {
+            id: FlowId(1),
+            service,
+            client: address,
+            server: address,
+            host: Some("a.test".into()),
+        });
     }
 }

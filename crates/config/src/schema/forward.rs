@@ -54,24 +54,14 @@ fn compile(
     let lengths: Vec<_> = listen
         .iter()
         .map(|range| range.more)
-        .chain(on.iter().map(|it| it.ports.last - it.ports.first))
+        .chain(on.iter().map(|it| it.plot.ports().map_or(0, |ports| ports.last - ports.first)))
         .collect();
-    let (folder, modes) =
-        (context.folder, Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect::<Vec<_>>());
-    // A relay's loopback is not this node's.
-    let own = if table.get("through").is_some() { &[][..] } else { &listen };
-    let forward = Arc::new(Forward {
-        to: members(table, folder, own, &lengths)?,
-        balance: table
-            .optional("balance", |value| value.word("a way to balance", &modes))?
-            .unwrap_or(Balance::LeastFlows),
-        health: table.optional("health", service::health)?,
-        target_tls: table
-            .optional("target_tls", |value| service::target_tls(value, folder))?
-            .flatten(),
-        send_proxy_protocol: table
-            .optional("send_proxy_protocol", |value| value.word("a version", &VERSIONS))?,
-    });
+    let forward = targets(
+        table,
+        context.folder,
+        if table.get("through").is_some() { &[] } else { &listen },
+        &lengths,
+    )?;
     let protocols = table
         .optional("protocol", |value| value.word("a protocol", &PROTOCOLS))?
         .unwrap_or(&[Protocol::Tcp]);
@@ -89,26 +79,81 @@ fn compile(
     check_combination(table, &service, &forward).map(|()| service)
 }
 
+/// The keys that say where flows go. None may lead back to `own`, which a relay's loopback is not.
+pub(super) fn targets(
+    table: &Table<'_>,
+    folder: &Path,
+    own: &[Ranged<SocketAddr>],
+    lengths: &[u16],
+) -> Result<Arc<Forward>> {
+    let modes: Vec<_> = Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect();
+    let forward = Forward {
+        to: members(table, folder, own, lengths)?,
+        balance: table
+            .optional("balance", |value| value.word("a way to balance", &modes))?
+            .unwrap_or(Balance::LeastFlows),
+        health: table.optional("health", service::health)?,
+        target_tls: table
+            .optional("target_tls", |value| service::target_tls(value, folder))?
+            .flatten(),
+        send_proxy_protocol: table
+            .optional("send_proxy_protocol", |value| value.word("a version", &VERSIONS))?,
+    };
+    if !forward.to.iter().any(|member| member.is_auto) {
+        table.forbid(
+            "exits",
+            "is for targets that end in @auto, and `to` has none",
+            "remove it",
+        )?;
+    }
+    if forward.target_tls.as_ref().is_some_and(|tls| tls.name.is_none())
+        && forward.to.iter().any(|it| it.target.first.authority().is_none())
+    {
+        table.forbid(
+            "target_tls",
+            "needs a `name` for a Unix socket",
+            "write { name = \"app.internal\" }",
+        )?;
+    }
+    Ok(forward.into())
+}
+
+/// Refuses a `through` or a `source` that could have no effect on the targets of `service`.
+pub(super) fn check_way_out(table: &Table<'_>, service: &Service) -> Result<()> {
+    let is_dialled =
+        |member: &Member| matches!(member.target.first, Target::Net { exit: None, .. });
+    if !service.targets().all(is_dialled) || service.targets().next().is_none() {
+        table.forbid(
+            "through",
+            "is for targets that are HOST:PORT alone",
+            "a relay cannot dial a Unix socket, or ask a node to dial",
+        )?;
+    }
+    if !service.source.is_empty() && !service.targets().any(is_dialled) {
+        table.forbid(
+            "source",
+            "is for addresses that this node dials, and `to` has none",
+            "remove it",
+        )?;
+    }
+    Ok(())
+}
+
 fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) -> Result<()> {
     let targets = || forward.to.iter().map(|member| &member.target.first);
     let has_unix = targets().any(|target| target.authority().is_none());
     let has_udp = service.protocols.contains(&Protocol::Udp);
     let apart = "give UDP a service of its own";
-    let dials = targets().any(|target| matches!(target, Target::Net { exit: None, .. }));
-    let is_nameless = forward.target_tls.as_ref().is_some_and(|tls| tls.name.is_none());
+    let has_host = service.on.iter().any(|berth| berth.plot.host().is_some());
+    let (of_site, ports_alone) = (
+        "is not for a host name, whose site speaks plain HTTP to this service",
+        "remove it, or claim a port",
+    );
+    check_way_out(table, service)?;
     let conflicts = [
-        (
-            !targets().all(|target| matches!(target, Target::Net { exit: None, .. })),
-            "through",
-            "is for targets that are HOST:PORT alone",
-            "a relay cannot dial a Unix socket, or ask a node to dial",
-        ),
-        (
-            !forward.to.iter().any(|member| member.is_auto),
-            "exits",
-            "is for targets that end in @auto, and `to` has none",
-            "remove it",
-        ),
+        (has_host && has_udp, "protocol", of_site, ports_alone),
+        (has_host, "tls", of_site, ports_alone),
+        (has_host, "accept_proxy_protocol", of_site, ports_alone),
         (
             has_udp && !service.on.is_empty(),
             "accept_proxy_protocol",
@@ -129,18 +174,6 @@ fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) ->
             service.protocols == [Protocol::Udp] && service.mptcp,
             "mptcp",
             "is for TCP alone",
-            "remove it",
-        ),
-        (
-            has_unix && is_nameless,
-            "target_tls",
-            "needs a `name` for a Unix socket",
-            "write { name = \"app.internal\" }",
-        ),
-        (
-            !dials && !service.source.is_empty(),
-            "source",
-            "is for addresses that this node dials, and `to` has none",
             "remove it",
         ),
     ];

@@ -2,19 +2,22 @@
 //! stand once.
 
 mod forward;
+mod module;
 mod ports;
 mod proxy;
 mod records;
 mod relay;
 mod service;
 mod shield;
+mod site;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use farspan_model::units::parse_size;
 use farspan_model::{
-    AddressRule, NodeName, Offer, ParseError, Protocol, Rule, Rules, Transport, Trust, parse_listen,
+    AddressRule, NodeName, Offer, Offered, ParseError, Protocol, Rule, Rules, Transport, Trust,
+    parse_listen,
 };
 use farspan_wire::Token;
 use farspan_wire::gossip::MAX_ADDRESSES;
@@ -36,7 +39,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         0..0,
         &[
             "node", "admin", "mesh", "acme", "records", "shield", "relay", "forward", "publish",
-            "proxy",
+            "proxy", "site",
         ],
     )?;
     let relays = root.optional("relay", |all| {
@@ -59,6 +62,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
             root.list("forward", |value| forward::forward(value, context))?,
             root.list("publish", |value| forward::publish(value, context))?,
             root.list("proxy", |value| proxy::proxy(value, context))?,
+            root.list("site", |value| site::site(value, context))?,
         ]
         .concat(),
         is_empty: document.get_ref().is_empty(),
@@ -152,11 +156,11 @@ fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
 
 fn offer(value: Value<'_>) -> Result<Offer> {
     if !value.is_table() {
-        return Ok(Offer { ports: value.parse()?, nodes: None });
+        return Ok(Offer { plots: Offered::Ports(value.parse()?), nodes: None });
     }
     let table = value.table("an `accept_publish` rule", &["ports", "nodes"])?;
     Ok(Offer {
-        ports: table.require("ports", "20000-20999")?.parse()?,
+        plots: Offered::Ports(table.require("ports", "20000-20999")?.parse()?),
         nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
     })
 }

@@ -1,4 +1,4 @@
-//! Who listens where. Services share a TCP address only if server names tell them apart.
+//! Who listens where. Services share an address only if server names or hosts tell them apart.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -23,6 +23,8 @@ struct Listener {
     owner: Arc<str>,
     /// Who has each name. Empty if the listener cannot be shared.
     names: HashMap<NameRule, Arc<str>>,
+    /// It is plain HTTP, so the names are those of requests and not of a ClientHello.
+    is_by_host: bool,
     /// What comes before the ClientHello, and so must be alike for all.
     terms: Arc<(Vec<ClientRule>, bool)>,
 }
@@ -38,6 +40,7 @@ impl Ports {
             ip: address.ip(),
             owner: owner.into(),
             names: HashMap::new(),
+            is_by_host: false,
             terms: Arc::default(),
         };
         self.add(address.port(), protocol, listener).map(|()| address)
@@ -46,9 +49,20 @@ impl Ports {
     pub fn claim(&mut self, service: &Service) -> Result<(), ParseError> {
         let owner: Arc<str> = format!("service {}", service.name).into();
         let terms = Arc::new((service.common.proxies.clone(), service.mptcp));
-        for (address, _) in service.listen.iter().flat_map(|range| range.each()) {
-            for &protocol in service.protocols {
-                let rules = service.name_rules().iter().filter(|_| protocol == Protocol::Tcp);
+        let site = service.site();
+        let own = service.listen.iter().flat_map(|range| range.each()).map(|(address, _)| {
+            (address, service.protocols, site.is_some() && service.tls.is_none())
+        });
+        let redirects = site
+            .iter()
+            .flat_map(|site| &site.redirect_from)
+            .map(|&address| (address, &[Protocol::Tcp][..], true));
+        for (address, protocols, is_by_host) in own.chain(redirects) {
+            for &protocol in protocols {
+                let rules = service
+                    .name_rules()
+                    .iter()
+                    .filter(|_| protocol == Protocol::Tcp || site.is_some());
                 let names = rules.map(|rule| (rule.clone(), owner.clone())).collect();
                 self.add(
                     address.port(),
@@ -57,6 +71,7 @@ impl Ports {
                         ip: address.ip(),
                         owner: owner.clone(),
                         names,
+                        is_by_host,
                         terms: terms.clone(),
                     },
                 )?;
@@ -112,7 +127,11 @@ impl Ports {
         let taken = |owner, hint| {
             ParseError::new(format!("{owner} already listens on {address} ({protocol})"), hint)
         };
-        if other.ip != new.ip || other.names.is_empty() || new.names.is_empty() {
+        if other.ip != new.ip
+            || other.names.is_empty()
+            || new.names.is_empty()
+            || other.is_by_host != new.is_by_host
+        {
             return Err(taken(
                 &other.owner,
                 "choose another port; [::] takes IPv4 as well as IPv6".into(),
@@ -125,9 +144,9 @@ impl Ports {
                 owner,
                 match rule {
                     NameRule::Default => {
-                        "choose another port, or tell the two apart by `sni`".into()
+                        "choose another port, or tell the two apart by `sni` or `hosts`".into()
                     }
-                    rule => format!("both have {rule} in `sni`; give it to one"),
+                    rule => format!("both have {rule} in `sni` or `hosts`; give it to one"),
                 },
             ));
         }

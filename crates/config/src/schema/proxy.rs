@@ -114,21 +114,7 @@ fn check_combination(table: &Table<'_>, service: &Service, proxy: &Proxy) -> Res
 
 fn user(value: Value<'_>, folder: &Path, taken: &mut HashSet<Arc<str>>) -> Result<User> {
     let table = value.table("a user", &USER_KEYS)?;
-    let name = table.require("name", "ci")?.parse_with(|name| match name {
-        _ if !(1..=MAX_USER).contains(&name.len())
-            || name.contains(|c: char| c == ':' || c.is_control()) =>
-        {
-            Err(ParseError::new(
-                format!("{name:?} is not a user's name"),
-                format!("use up to {MAX_USER} bytes, with no colon"),
-            ))
-        }
-        _ if !taken.insert(name.into()) => Err(ParseError::new(
-            format!("another user is already called {name:?}"),
-            "give each its own name",
-        )),
-        _ => Ok(name.into()),
-    })?;
+    let name = user_name(table.require("name", "ci")?, taken)?;
     let (common, secret) =
         (service::common(&table)?, secret(table.require("secret", "a long random text")?, folder)?);
     // The service's own rules decide which names may be private.
@@ -151,5 +137,24 @@ fn policy(table: &Table<'_>, trust: Trust) -> Result<TargetPolicy> {
     Ok(TargetPolicy {
         allow: allow.map(|rules| Rules::new(rules, trust)),
         deny: Rules::new(deny, Trust::EveryName),
+    })
+}
+
+/// `taken` has the names of earlier users.
+pub(super) fn user_name(value: Value<'_>, taken: &mut HashSet<Arc<str>>) -> Result<Arc<str>> {
+    value.parse_with(|name| match name {
+        _ if !(1..=MAX_USER).contains(&name.len())
+            || name.contains(|c: char| c == ':' || c.is_control()) =>
+        {
+            Err(ParseError::new(
+                format!("{name:?} is not a user's name"),
+                format!("use up to {MAX_USER} bytes, with no colon"),
+            ))
+        }
+        _ if !taken.insert(name.into()) => Err(ParseError::new(
+            format!("another user is already called {name:?}"),
+            "give each its own name",
+        )),
+        _ => Ok(name.into()),
     })
 }

@@ -60,7 +60,7 @@ pub(super) fn complete(
     };
     let service = Service {
         common: common(table)?,
-        sni: table.items("sni", Value::parse)?,
+        sni: [table.items("sni", Value::parse)?, service.sni].concat(),
         tls: table.optional("tls", |value| tls(value, context.folder))?,
         mptcp: table.optional("mptcp", Value::flag)?.unwrap_or(false),
         source: table.list("source", Value::parse)?,

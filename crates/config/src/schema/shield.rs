@@ -26,8 +26,9 @@ pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<Shield> {
     let (default, modes) =
         (Shield::default(), ShieldMode::ALL.iter().map(|&it| (it.word(), it)).collect::<Vec<_>>());
     let rate = |value: Value<'_>| value.parse_with(parse_rate);
-    let overload =
-        table.optional("overload", |value| value.table("`overload`", &["flows", "datagrams"]))?;
+    let overload = table.optional("overload", |value| {
+        value.table("`overload`", &["flows", "datagrams", "requests"])
+    })?;
     let floor = |key| overload.as_ref().map_or(Ok(None), |table| table.optional(key, rate));
     let xdp = distinct(table.list("xdp", |value| value.parse_with(interface))?);
     if xdp.is_empty() {
@@ -44,6 +45,7 @@ pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<Shield> {
             .list("never_block", |value| value.parse_with(AddressRule::parse_prefix))?,
         overload_flows: floor("flows")?.unwrap_or(default.overload_flows),
         overload_datagrams: floor("datagrams")?.unwrap_or(default.overload_datagrams),
+        overload_requests: floor("requests")?.unwrap_or(default.overload_requests),
         rule_timeout: table
             .optional("rule_timeout", Value::duration)?
             .unwrap_or(default.rule_timeout),

@@ -1,5 +1,5 @@
-//! `farspan forward`, `publish` and `proxy`. The arguments become the text of a configuration file,
-//! and that is what runs, so `--print-config` cannot differ from it.
+//! `farspan forward`, `publish`, `proxy` and `serve`. The arguments become the text of a configuration
+//! file, and that is what runs, so `--print-config` cannot differ from it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tracing::{info, warn};
 
 use super::Context;
-use crate::cli::{Forward, Protocols, Proxy, Publish, ServiceOptions};
+use crate::cli::{Forward, Protocols, Proxy, Publish, Serve, ServiceOptions};
 use crate::control::{self, Request};
 use crate::membership::Membership;
 use crate::output::{join, print};
@@ -53,7 +53,11 @@ pub async fn publish(
     let berths = format!("on = [{}]", join(on.iter().map(|berth| quote(&berth.to_string()))));
     let config = service_for(
         "publish",
-        &format!("{}-{}", on[0].node, on[0].ports.first),
+        &format!(
+            "{}-{}",
+            on[0].node,
+            on[0].plot.ports().map_or(on[0].plot.to_string(), |ports| ports.first.to_string())
+        ),
         &berths,
         std::slice::from_ref(target),
         protocols,
@@ -68,6 +72,17 @@ pub async fn proxy(context: &Context, Proxy { listen, options }: &Proxy) -> Resu
         options,
     )
     .await
+}
+
+pub async fn serve(context: &Context, Serve { folder, listen, options }: &Serve) -> Result<()> {
+    let folder = std::path::absolute(folder)?;
+    let files =
+        quote(folder.to_str().ok_or_else(|| ConfigError::new("the folder's path is not UTF-8"))?);
+    let site = format!(
+        "[[site]]\nname = \"site-{}\"\nlisten = \"{listen}\"\nroutes = [{{ path = \"/\", files = {files} }}]",
+        listen.port()
+    );
+    run(context, site, options).await
 }
 
 /// Starts the node of the file in this process, which takes commands as long as the folder is held.
@@ -136,7 +151,7 @@ async fn attach(
         loop {
             let addresses: Vec<String> = control::ask(&mut node, &request).await?;
             let (from, targets) =
-                (join(&addresses), join(plan.targets().iter().map(|member| &member.target)));
+                (join(&addresses), join(plan.targets().map(|member| &member.target)));
             info!(
                 "the running node forwards from {from} to {targets} until Ctrl-C; its log has the flows"
             );

@@ -100,7 +100,7 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
     });
     let relays = relays.collect::<Result<Vec<_>>>()?;
     let targets = plan.services.iter().zip(&relays).flat_map(|(service, relays)| {
-        service.targets().iter().map(move |member| (service, relays, &member.target.first))
+        service.targets().map(move |member| (service, relays, &member.target.first))
     });
     let local = targets.filter(|(.., target)| target.exit().is_none_or(|exit| exit == own_name));
     let dials = stream::iter(local).map(async |(service, relays, target)| {

@@ -162,13 +162,16 @@ impl Node {
             state.services.each().filter(|(service, listen)| !listen.is_empty() && is_new(service))
         {
             let (plan, addresses) = (&service.plan, join(addresses));
-            let (name, targets) =
-                (&plan.name, join(plan.targets().iter().map(|member| &member.target)));
+            let (name, targets) = (&plan.name, join(plan.targets().map(|member| &member.target)));
             match (&plan.role, &plan.tls) {
                 (Role::Forward(_), _) => info!(
                     "service {name} forwards {} from {addresses} to {targets}",
                     join(plan.protocols)
                 ),
+                (Role::Site(_), Some(_)) => {
+                    info!("service {name} is a site on {addresses}, with TLS")
+                }
+                (Role::Site(_), None) => info!("service {name} is a site on {addresses}"),
                 (Role::Proxy(_), Some(_)) => info!(
                     "service {name} is a proxy on {addresses}, for HTTP/1.1, 2 and 3 with TLS"
                 ),

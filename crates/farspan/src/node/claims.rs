@@ -1,12 +1,13 @@
-//! The services that this node runs for the ports that others have claimed.
+//! The services that this node runs for the ports and host names that others have claimed.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use farspan_model::Ranged;
+use anyhow::{Result, bail};
+use farspan_model::{NameRule, Ranged};
+use farspan_services::Services;
 use farspan_services::publish::{ClaimState, Holding};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -46,10 +47,10 @@ impl Node {
         let any: IpAddr =
             if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let plan_of = |holding: &Holding| {
-            let listen = Ranged {
-                first: (any, holding.ports.first).into(),
-                more: holding.ports.last - holding.ports.first,
-            };
+            let listen = holding.plot.ports().map(|ports| Ranged {
+                first: (any, ports.first).into(),
+                more: ports.last - ports.first,
+            });
             farspan_config::Service::claimed(
                 holding.name(),
                 listen,
@@ -61,21 +62,37 @@ impl Node {
         // Each is bound on its own first, so that a port in use or a lack of descriptors refuses one claim.
         let mut trials = Vec::new();
         let mut try_out = |holding: &Holding| {
-            if !earlier.contains_key(&holding.name()) {
-                ports.ensure_free(any, holding.ports.range(), holding.protocols)?;
+            if let Some(host) = holding.plot.host()
+                && let Some(own) = state.own().find(|it| {
+                    it.plan
+                        .site()
+                        .is_some_and(|site| site.hosts.contains(&NameRule::Exact(host.clone())))
+                })
+            {
+                bail!("{host} is a host of the site {}", own.plan.name);
+            } else if let Some(claimed) =
+                holding.plot.ports().filter(|_| !earlier.contains_key(&holding.name()))
+            {
+                ports.ensure_free(any, claimed.range(), holding.protocols)?;
                 trials.push(
                     state.services.prepare(self.compile(state, &[plan_of(holding)])?.iter())?,
                 );
             }
             anyhow::Ok(())
         };
-        let (holdings, verdicts) = self.host.settle(&state.plan.mesh.accept_publish, |holding| {
-            try_out(holding).map_err(|error| error.root_cause().to_string())
-        });
+        let of_sites =
+            state.own().filter_map(|it| it.plan.site()).flat_map(|site| &site.accept_publish);
+        let offers: Vec<_> =
+            state.plan.mesh.accept_publish.iter().chain(of_sites).cloned().collect();
+        let (holdings, verdicts) = self.host.settle(
+            &offers,
+            |host| url(&state.services, host),
+            |holding| try_out(holding).map_err(|error| error.root_cause().to_string()),
+        );
         drop(trials);
         let service = |holding: &Holding| match earlier
             .get(&holding.name())
-            .filter(|it| it.plan.targets() == holding.members())
+            .filter(|it| it.plan.targets().eq(&holding.members()))
         {
             Some(same) => Ok(same.clone()),
             None => self.compile(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),
@@ -90,5 +107,20 @@ impl Node {
         });
         verdicts.announce();
         Ok(())
+    }
+}
+
+/// Where the first site that has `host` serves it.
+fn url(services: &Services, host: &str) -> String {
+    let mut sites = services.each().filter(|(it, _)| {
+        it.plan.site().is_some() && it.plan.sni.iter().any(|rule| rule.covers(host))
+    });
+    match sites.find_map(|(it, listen)| Some((it.plan.tls.is_some(), listen.first()?.first.port())))
+    {
+        Some((true, 443)) | None => format!("https://{host}"),
+        Some((false, 80)) => format!("http://{host}"),
+        Some((is_secure, port)) => {
+            format!("http{}://{host}:{port}", if is_secure { "s" } else { "" })
+        }
     }
 }

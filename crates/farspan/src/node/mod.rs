@@ -262,7 +262,7 @@ impl Node {
     /// Whether some service has a way to none of its targets, or to none of the nodes that it is published on.
     pub async fn is_stranded(&self) -> bool {
         self.state.lock().await.own().any(|service| {
-            let (to, on) = (service.plan.targets(), &service.plan.on);
+            let (to, on) = (service.plan.targets().collect::<Vec<_>>(), &service.plan.on);
             service.plan.exits().next().is_some() && service.obstacle().is_some()
                 || !to.is_empty()
                     && to.iter().all(|member| self.router.obstacle(&member.target.first).is_some())

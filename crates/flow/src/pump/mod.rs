@@ -33,6 +33,8 @@ pub struct Terms {
     pub header: Box<[u8]>,
     /// Whether there is another target to try, for which a first datagram is worth keeping.
     pub has_fallback: bool,
+    /// The target sends a response, after which the rest of the request is of no use.
+    pub ends_with_target: bool,
 }
 
 /// Called once, when the target has shown that it is alive.

@@ -11,7 +11,7 @@ use farspan_sys::tcp;
 use super::relay::Relay;
 use super::{Books, OnReached, PARTIES, Terms, give_way};
 use crate::throttle::Turns;
-use crate::{End, Permit, Socket, Stream, StreamChannel, ending_for};
+use crate::{End, Extent, Permit, Socket, Stream, StreamChannel, ending_for};
 
 /// Bytes in one direction before the thread's other flows get a turn.
 const TURN: u64 = 1 << 20;
@@ -30,6 +30,7 @@ pub async fn carry_stream(
         early: &mut terms.early,
         directions: Default::default(),
         first_to_finish: None,
+        ends_with_target: terms.ends_with_target,
     };
     let ending = books.supervise(idle_timeout, |cx, is_connected, active| {
         if let Some(report) = on_reached.take_if(|_| is_connected) {
@@ -64,6 +65,7 @@ struct Pump<'a> {
     early: &'a mut Option<Bytes>,
     directions: [Direction<'a>; 2],
     first_to_finish: Option<Party>,
+    ends_with_target: bool,
 }
 
 #[derive(Default)]
@@ -103,7 +105,8 @@ impl Pump<'_> {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Ending> {
         for (way, other) in [(0, 1), (1, 0)] {
-            let is_last = self.directions[other].state == State::Finished;
+            let is_last = self.directions[other].state == State::Finished
+                || way == 1 && self.ends_with_target;
             let outcome = self.poll_direction(cx, way, is_last);
             if self.directions[way].state != State::Open {
                 self.first_to_finish.get_or_insert(PARTIES[way]);
@@ -140,9 +143,11 @@ impl Pump<'_> {
             ready!(self.poll_data(cx, way))?;
             self.directions[way].state = State::Flushing;
             if let [Some(from), Some(to)] = [way, 1 - way].map(|way| self.books.ends[way].channel())
-                && from.lacks_farewell()
             {
-                to.omit_farewell();
+                if from.lacks_farewell() {
+                    to.omit_farewell();
+                }
+                from.take_trailers().into_iter().for_each(|trailers| to.set_trailers(trailers));
             }
         }
         if self.directions[way].state == State::Flushing {
@@ -237,17 +242,29 @@ fn channel_to_end(
     to: &Stream,
     mut most: usize,
 ) -> Poll<Result<Step, Fault>> {
+    if let Some(to) = to.channel().filter(|to| to.takes_extents())
+        && let Some(extent) = from.extent()
+    {
+        let count =
+            ready!(to.poll_send_extent(cx, Extent { length: extent.length.min(most), ..extent }));
+        from.consume(count);
+        return Poll::Ready(Ok(Step::Moved(count)));
+    }
     let mut chunks: Vec<Bytes> = Vec::new();
     ready!(from.poll_peek(cx, &mut chunks));
     if chunks.is_empty() {
         return Poll::Ready(Ok(Step::Ended));
     }
-    let slices = chunks.iter().map(|chunk| {
+    let mut slices = chunks.iter().map(|chunk| {
         let length = chunk.len().min(most);
         most -= length;
         IoSlice::new(&chunk[..length])
     });
-    let count = ready!(to.poll_write(cx, &slices.collect::<Vec<_>>())).map_err(Fault::Sink)?;
+    let written = match chunks.len() {
+        1 => to.poll_write(cx, slices.next().as_slice()),
+        _ => to.poll_write(cx, &slices.collect::<Vec<_>>()),
+    };
+    let count = ready!(written).map_err(Fault::Sink)?;
     from.consume(count);
     Poll::Ready(Ok(Step::Moved(count)))
 }

@@ -247,6 +247,7 @@ impl Cast {
             target: Some(targets[host].clone()),
             address: targets[host].to_string().parse().ok(),
             entry: None,
+            request: None,
             via: None,
             bytes_up: up,
             bytes_down: down,

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use farspan_model::{Lead, Sighting, Signature, Stage};
+use farspan_model::{HttpRequest, Lead, Sighting, Signature, Stage};
 use ipnet::IpNet;
 
 use super::{Conditions, Finding, Peacetime, Tick};
@@ -28,6 +28,8 @@ const WEAK_SAMPLES: usize = 30;
 const MIN_FLOWS: usize = 16;
 /// Beside a byte that varies, this many may be the slow digits of a counter or a clock.
 const SLOW_DIGITS: usize = 3;
+/// The statuses that say that there is no such page.
+const ABSENT: [u16; 3] = [404, 405, 410];
 const MAX_CANDIDATES: usize = 128;
 const MAX_FINDINGS: usize = 32;
 /// A prefix gives way to at most this many longer ones that cover the same samples.
@@ -53,15 +55,15 @@ pub(super) struct Search<'a> {
     may_generalise: bool,
 }
 
-/// Whether `signature` says who the clients are or what they run. A name or a port only says what
-/// they want, and a datagram's source is whatever its sender likes.
+/// Whether `signature` says who the clients are, what they run, or what they ask for in vain. A name
+/// or a port only says what they want, and a datagram's source is whatever its sender likes.
 pub fn is_anchored(stage: Stage, signature: &Signature) -> bool {
-    let Signature { client, client_port, ja4, size, lead, .. } = signature;
+    let Signature { client, client_port, ja4, size, lead, url_path, .. } = signature;
     match stage.is_spoofable() {
         true => client.is_none() && (lead.is_some() || size.is_some() || client_port.is_some()),
-        false => {
-            client.map_or(ja4.is_some(), |prefix| prefix.prefix_len() >= length(0, prefix.addr()))
-        }
+        false => client.map_or(ja4.is_some() || url_path.is_some(), |prefix| {
+            prefix.prefix_len() >= length(0, prefix.addr())
+        }),
     }
 }
 
@@ -155,6 +157,9 @@ impl<'a> Search<'a> {
                     count(Signature { client: Some(prefix(level, seen)), ja4, ..any() })
                 });
             }
+            if let Some(request) = &seen.request {
+                count(Signature { url_path: Some(request.path().into()), ..any() });
+            }
             return seen
                 .ja4
                 .into_iter()
@@ -181,10 +186,40 @@ impl<'a> Search<'a> {
         if !self.stage.is_spoofable() {
             let (ja4, sni) =
                 (agreed(all().map(|seen| seen.ja4)), agreed(all().map(|seen| seen.sni.clone())));
-            let is_fit =
-                facet.client.is_some() || self.may_generalise && all().all(|seen| !seen.is_browser);
-            return Some(Signature { ja4, sni, port, ..facet.clone() })
-                .filter(|it| is_fit && self.is_harmless(it));
+            let part = |of: fn(&HttpRequest) -> &str| {
+                agreed(all().map(|seen| seen.request.as_deref().map(of))).map(Box::from)
+            };
+            let (method, host) = (part(HttpRequest::method), part(HttpRequest::host));
+            // A crowd may come for a new page too, so a path stands alone only if there is no such page.
+            let is_in_vain = |seen: &Sighting| {
+                seen.request
+                    .as_ref()
+                    .and_then(|it| it.status())
+                    .is_none_or(|status| ABSENT.contains(&status))
+            };
+            let is_telling = match facet.url_path {
+                Some(_) => {
+                    all().all(is_in_vain)
+                        && all()
+                            .filter(|seen| {
+                                seen.request.as_ref().is_some_and(|it| it.status().is_some())
+                            })
+                            .count()
+                            >= HEAVY_SAMPLES
+                }
+                None => all().all(|seen| !seen.is_browser),
+            };
+            let is_fit = facet.client.is_some() || self.may_generalise && is_telling;
+            let is_rare = self.is_harmless(&Signature { ja4, ..facet.clone() });
+            return (is_fit && is_rare).then(|| Signature {
+                ja4,
+                sni,
+                port,
+                method,
+                host,
+                url_path: part(HttpRequest::path),
+                ..facet.clone()
+            });
         }
         if !self.may_generalise || !is_spread(&members) {
             return None;

@@ -274,3 +274,20 @@ fn the_first_users_of_a_service_that_only_a_monitor_has_called_are_spared_while_
         assert_eq!(service.rules.len(), usize::from(is_strained));
     }
 }
+
+#[test]
+fn a_path_is_a_signature_beside_a_prefix_or_where_there_is_no_such_page() {
+    let ask = |path: &str, status, seen| {
+        let request = farspan_model::HttpRequest::new("GET", "a.test", path);
+        request.answer(status);
+        Sighting { request: Some(request.into()), ..seen }
+    };
+    let reader = |random: &mut Rng| ask(["/", "/a", "/b"][random.usize(..3)], 200, visitor(random));
+    let service = || Service::new(Stage::Request, 1, &reader);
+    service().spares(&reader, &|random| ask("/news", 200, visitor(random)));
+    let rules =
+        service().stops(&reader, &|random| ask("/xmlrpc.php", 404, from(random.u32(..), random)));
+    assert_eq!(rules, ["method GET, host a.test, url_path /xmlrpc.php"]);
+    let rules = service().stops(&reader, &|random| ask("/a", 200, from(0xc612_0001, random)));
+    assert_eq!(rules, ["client in 198.18.0.1/32, method GET, host a.test, url_path /a"]);
+}

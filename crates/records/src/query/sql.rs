@@ -93,7 +93,7 @@ fn declaration(field: Field) -> &'static str {
             | Field::EndedBy,
             _,
         ) => "LowCardinality(String)",
-        (Field::ClientPort, _) => "Nullable(UInt16)",
+        (Field::ClientPort | Field::Status, _) => "Nullable(UInt16)",
         (Field::ConnectMs, _) => "Nullable(Decimal(18, 3))",
         (_, FieldKind::Text) => "Nullable(String) CODEC(ZSTD)",
         (_, FieldKind::Id) => "UInt64",

@@ -30,6 +30,7 @@ fn record(number: u64) -> Record {
         target: Some(Arc::new("db:1@fra".parse().unwrap())),
         address: None,
         entry: None,
+        request: None,
         via: None,
         bytes_up: number,
         bytes_down: rng.u64(..100),

@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::charter::Wish;
-use super::users::Login;
 use super::{Desk, Visitor};
+use crate::login::Login;
 use crate::route::Udp;
 
 /// The targets that one association talks to at once. A torrent client's fit.

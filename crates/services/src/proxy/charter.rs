@@ -10,7 +10,8 @@ use farspan_transport::Dialing;
 use farspan_transport::relay::Via;
 
 use super::Desk;
-use super::users::{Keyring, Login, User, Users};
+use super::users::{Keyring, User, Users};
+use crate::login::Login;
 use crate::route::{EndOf, Errand, Kind, Outlet, connected};
 
 pub(super) struct Charter {

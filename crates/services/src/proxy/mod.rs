@@ -14,7 +14,7 @@ use charter::Charter;
 use farspan_flow::{Account, Hold, Permit};
 use farspan_model::{Ending, Protocol, Sighting, Stage};
 use farspan_shield::Sentry;
-use farspan_transport::carrier::ServerTls;
+
 use farspan_transport::http::{Host, one, three, two};
 use farspan_transport::tls::Secured;
 use farspan_transport::{Ahead, HANDSHAKE_TIMEOUT};
@@ -33,7 +33,6 @@ const MAX_CONNECTIONS: usize = 4096;
 pub(crate) struct Proxy {
     desk: Arc<Desk>,
     charter: Arc<Charter>,
-    http3: Option<ServerTls>,
 }
 
 /// What lasts through reloads.
@@ -66,7 +65,6 @@ impl Proxy {
         (account, sentry): (&Arc<Account>, &Arc<Sentry>),
         outlet: &Outlet,
         keyring: Keyring,
-        http3: Option<ServerTls>,
         earlier: Option<&Self>,
     ) -> Self {
         let charter =
@@ -84,7 +82,7 @@ impl Proxy {
                 pseudonym,
             })
         });
-        Self { desk, charter, http3 }
+        Self { desk, charter }
     }
 
     /// Puts its charter in force, and returns how many open flows that forbids.
@@ -107,10 +105,6 @@ impl Proxy {
         *self.desk.is_stopping.borrow()
     }
 
-    pub fn http3(&self) -> Option<&ServerTls> {
-        self.http3.as_ref()
-    }
-
     pub fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
         self.desk.seat(client)
     }
@@ -123,7 +117,7 @@ impl Proxy {
         visitor: Visitor,
         seat: Seat,
     ) {
-        let (desk, is_plain) = (self.desk.clone(), self.http3.is_none());
+        let (desk, is_plain) = (self.desk.clone(), self.charter.service.tls.is_none());
         tokio::spawn(async move {
             let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
             let first = if is_plain {

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use farspan_flow::{Permit, Terms, carry_datagrams, carry_stream};
 use farspan_model::{Authority, Ending, Party, Protocol, Reason};
-use farspan_transport::http::{Reply, Responder, one};
+use farspan_transport::http::{Exchange, Reply};
 use farspan_wire::http1::{self, Framing};
 use farspan_wire::masque::{self, CONNECT_UDP, Extended};
 use farspan_wire::refusal;
-use http::header::{COOKIE, HOST, PROXY_AUTHORIZATION, VIA};
-use http::{HeaderValue, Method, Request, Uri};
+use http::header::{CONNECTION, HOST, PROXY_AUTHORIZATION, VIA};
+use http::{HeaderValue, Method, Request, Response, Uri};
 
 use super::charter::Wish;
-use super::users::Login;
 use super::{Desk, Visitor};
+use crate::login::Login;
 use crate::route::{EndOf, Kind, Tcp, Udp};
 
 /// A request that has yet to be answered. It is boxed, so that an open flow does not carry it.
@@ -85,22 +85,24 @@ async fn forward(permit: Permit, pending: Box<Pending>) {
     };
     let Pending { desk, head, reply, .. } = *pending;
     let has_body = reply.has_body();
-    let (client, respond) = reply.into_message();
-    let respond = Arc::new(respond);
-    let (pass_on, pseudonym) = (respond.clone(), desk.pseudonym.clone());
-    let on_head: Responder = Box::new(move |mut response| {
+    let (client, mut responder) = reply.into_message();
+    let exchange = Exchange::by_http1(
+        origin,
+        &mut for_origin(head, &desk.pseudonym),
+        has_body,
+        permit.budget(),
+    );
+    let respond = |mut response: Response<()>| {
         http1::strip_hop_by_hop(response.headers_mut());
-        response.headers_mut().append(VIA, pseudonym.clone());
-        pass_on(response);
-    });
-    let origin =
-        one::forward(origin, for_origin(head, &desk.pseudonym), has_body, on_head, permit.budget());
-    match carry_stream(&permit, [&client, &origin], &mut terms, &|| {}).await {
+        response.headers_mut().append(VIA, desk.pseudonym.clone());
+        responder.send(response);
+    };
+    match exchange.relay(&permit, &client, &mut terms, None, respond).await {
         Ok(()) => {}
         Err(ending) if ending.by == Party::Client => permit.close(&[&client], ending),
         Err(ending) => {
             permit.end(ending.clone());
-            Reply::refuse_on(&client, &respond, refusal::response(&ending)).await;
+            responder.refuse(&client, refusal::response(&ending)).await;
         }
     }
 }
@@ -182,12 +184,7 @@ fn for_origin(mut head: Request<()>, pseudonym: &HeaderValue) -> Request<()> {
     http1::strip_hop_by_hop(headers);
     headers.extend(host.map(|host| (Some(HOST), host)));
     headers.append(VIA, pseudonym.clone());
-    // HTTP/2 and 3 may split it, and HTTP/1.1 may not (RFC 9113 §8.2.3).
-    if let crumbs @ [_, _, ..] =
-        &headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>()[..]
-    {
-        let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]));
-        headers.extend(joined.map(|cookie| (Some(COOKIE), cookie)));
-    }
+    headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    http1::join_cookies(headers);
     head
 }

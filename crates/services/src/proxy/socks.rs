@@ -13,8 +13,8 @@ use tokio::time::timeout;
 
 use super::association::Association;
 use super::charter::Wish;
-use super::users::Login;
 use super::{Desk, Seat, Visitor};
+use crate::login::Login;
 use crate::route::Tcp;
 
 pub(super) const LATE: Ending = Ending::new(Reason::HandshakeTimeout, Party::Client);

@@ -1,21 +1,13 @@
-//! Who a client is. Only keyed hashes of the secrets are kept and compared, so the time that a
-//! wrong guess takes tells nothing of a name, a secret or its length.
+//! Who a proxy's client is.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use anyhow::Result;
-use aws_lc_rs::hmac;
-use base64::prelude::*;
 use farspan_flow::Quota;
 use farspan_model::{Clients, Ending, Limits, Party, Reason, TargetPolicy};
-use http::HeaderValue;
 
-type Tag = [u8; 32];
-
-/// What a client has offered.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Login(Tag);
+use crate::login::Login;
 
 /// The password and the token of each user of a plan, in its order.
 #[derive(Default)]
@@ -37,53 +29,13 @@ pub(super) struct User {
     pub quota: Arc<Quota>,
 }
 
-impl Login {
-    pub fn password(user: &[u8], password: &[u8]) -> Self {
-        Self::of(&[b"Basic", &user.len().to_be_bytes(), user, password])
-    }
-
-    /// From `Proxy-Authorization`.
-    pub fn from_header(value: &HeaderValue) -> Option<Self> {
-        let (scheme, credentials) = str::from_utf8(value.as_bytes()).ok()?.split_once(' ')?;
-        if scheme.eq_ignore_ascii_case("bearer") {
-            return Some(Self::token(credentials.trim().as_bytes()));
-        }
-        let pair = BASE64_STANDARD_NO_PAD.decode(credentials.trim().trim_end_matches('=')).ok()?;
-        let colon = pair
-            .iter()
-            .position(|&byte| byte == b':')
-            .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
-        Some(Self::password(&pair[..colon], &pair[colon + 1..]))
-    }
-
-    fn token(token: &[u8]) -> Self {
-        Self::of(&[b"Bearer", token])
-    }
-
-    fn of(pieces: &[&[u8]]) -> Self {
-        static KEY: LazyLock<hmac::Key> = LazyLock::new(|| {
-            let mut key = [0; 32];
-            // `fill` fails only where nothing could be secure.
-            aws_lc_rs::rand::fill(&mut key).unwrap_or_else(|_| fastrand::fill(&mut key));
-            hmac::Key::new(hmac::HMAC_SHA256, &key)
-        });
-        let mut tag = Tag::default();
-        tag.copy_from_slice(hmac::sign(&KEY, &pieces.concat()).as_ref());
-        Self(tag)
-    }
-}
-
 impl Keyring {
     pub fn load(users: &[farspan_config::User]) -> Result<Self> {
-        let logins = users.iter().map(|user| {
-            let secret: String =
-                user.secret.reveal(&format!("the `secret` of user {}", user.name), str::parse)?;
-            Ok([
-                Login::password(user.name.as_bytes(), secret.as_bytes()),
-                Login::token(secret.as_bytes()),
-            ])
-        });
-        logins.collect::<Result<_>>().map(Self)
+        users
+            .iter()
+            .map(|user| Login::of_user(&user.name, &user.secret))
+            .collect::<Result<_>>()
+            .map(Self)
     }
 }
 

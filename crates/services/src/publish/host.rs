@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use farspan_config::Member;
+use farspan_config::{CLAIMED_HOST, Member};
 use farspan_flow::FarEnd;
 use farspan_mesh::{Incoming, Mesh};
-use farspan_model::{Ending, NodeName, Offer, Party, Ports, Protocol, Ranged, Reason, Target};
+use farspan_model::{Ending, NodeName, Offer, Party, Plot, Protocol, Ranged, Reason, Target};
 use farspan_wire::requests::Claim;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -32,9 +32,9 @@ struct Entry {
     standing: watch::Sender<Standing>,
 }
 
-/// Ports, and the nodes that hold them.
+/// A plot, and the nodes that hold it.
 pub struct Holding {
-    pub ports: Ports,
+    pub plot: Plot,
     pub protocols: &'static [Protocol],
     holders: Vec<(NodeName, Claim)>,
 }
@@ -54,10 +54,11 @@ impl Host {
         host
     }
 
-    /// Decides who holds what. `open` says why the ports of a holding cannot be had, if so.
+    /// Decides who holds what. `open` says why a holding cannot be had, if so, and `url` where a host name is served.
     pub fn settle(
         &self,
         offers: &[Offer],
+        url: impl Fn(&str) -> String,
         mut open: impl FnMut(&Holding) -> Result<(), String>,
     ) -> (Vec<Holding>, Verdicts) {
         let mut entries: Vec<_> = self
@@ -79,21 +80,34 @@ impl Host {
             .map_or(own.as_str(), |(host, _)| host);
 
         let mut holdings: Vec<Holding> = Vec::new();
-        let verdicts = entries.into_iter().map(|(node, claim, standing)| {
-            let ports = claim.ports;
-            let verdict = match holdings.iter_mut().find(|holding| holding.is_in_the_way_of(&claim)) {
-                _ if !offers.iter().any(|offer| offer.admits(&node, ports)) => {
-                    Err(format!("{own} does not offer {ports} to {node}; add it to `accept_publish` in [mesh] on {own}"))
+        let mut grant = |node: NodeName, claim: Claim| {
+            let (plot, table) = (
+                claim.plot.clone(),
+                if claim.plot.host().is_some() { "a [[site]]" } else { "[mesh]" },
+            );
+            match holdings.iter_mut().find(|holding| holding.is_in_the_way_of(&claim)) {
+                _ if !offers.iter().any(|offer| offer.admits(&node, &plot)) => {
+                    return Err(format!(
+                        "{own} does not offer {plot} to {node}; add it to `accept_publish` in {table} on {own}"
+                    ));
                 }
-                Some(holding) => holding.join(node, claim, offers),
+                Some(holding) => holding.join(node, claim, offers)?,
                 None => {
-                    let holding = Holding { ports, protocols: claim.protocols, holders: vec![(node, claim)] };
-                    open(&holding).map(|()| holdings.push(holding))
+                    let holding = Holding {
+                        plot: plot.clone(),
+                        protocols: claim.protocols,
+                        holders: vec![(node, claim)],
+                    };
+                    open(&holding).map(|()| holdings.push(holding))?
                 }
-            };
-            (standing, verdict.map_or_else(|why| (ClaimState::Refused, why), |()| (ClaimState::Held, format!("{host}:{ports}"))))
-        });
-        let verdicts = Verdicts(verdicts.collect());
+            }
+            Ok(plot.host().map_or_else(|| format!("{host}:{plot}"), |name| url(name)))
+        };
+        let verdict = |(node, claim, standing)| match grant(node, claim) {
+            Ok(address) => (standing, (ClaimState::Held, address)),
+            Err(why) => (standing, (ClaimState::Refused, why)),
+        };
+        let verdicts = Verdicts(entries.into_iter().map(verdict).collect());
         (holdings, verdicts)
     }
 
@@ -143,7 +157,10 @@ impl Holding {
     /// No service of the file can have it.
     pub fn name(&self) -> Arc<str> {
         let protocol = if let [only] = self.protocols { only.word() } else { "both" };
-        format!("{protocol}:{}", self.ports).into()
+        match &self.plot {
+            Plot::Ports(ports) => format!("{protocol}:{ports}").into(),
+            Plot::Host(host) => format!("{CLAIMED_HOST}{host}").into(),
+        }
     }
 
     pub fn members(&self) -> Vec<Member> {
@@ -161,14 +178,15 @@ impl Holding {
     }
 
     fn is_in_the_way_of(&self, claim: &Claim) -> bool {
-        self.ports.overlap(claim.ports)
-            && self.protocols.iter().any(|it| claim.protocols.contains(it))
+        self.plot.overlaps(&claim.plot)
+            && (self.plot.host().is_some()
+                || self.protocols.iter().any(|it| claim.protocols.contains(it)))
     }
 
     fn join(&mut self, node: NodeName, claim: Claim, offers: &[Offer]) -> Result<(), String> {
-        let is_alike = (self.ports, self.protocols) == (claim.ports, claim.protocols);
+        let is_alike = (&self.plot, self.protocols) == (&claim.plot, claim.protocols);
         let nodes = || self.holders.iter().map(|(node, _)| node).chain([&node]);
-        let may_share = offers.iter().any(|offer| offer.lets_share(nodes(), self.ports));
+        let may_share = offers.iter().any(|offer| offer.lets_share(nodes(), &self.plot));
         match self.holders.iter().position(|(other, _)| *other == node) {
             // The same service again, from a later worker.
             Some(at) if is_alike && self.holders[at].1.service == claim.service => {
@@ -180,7 +198,7 @@ impl Holding {
                 let hint = "nodes share a claim only if it is the same, and one `accept_publish` rule lists them all";
                 return Err(format!(
                     "{} is taken by service {} on {holder}; {hint}",
-                    self.ports, held.service
+                    self.plot, held.service
                 ));
             }
         }

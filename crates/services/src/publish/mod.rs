@@ -1,4 +1,4 @@
-//! Ports on one node that lead to a service on another. The [`Publisher`] behind NAT keeps a flow
+//! Ports and host names on one node that lead to a service on another. The [`Publisher`] behind NAT keeps a flow
 //! open for each claim, and the [`Host`] listens for as long as that flow lasts.
 
 mod host;
@@ -15,6 +15,7 @@ pub struct ClaimStatus {
     pub node: String,
     /// The name of the `[[publish]]`.
     pub service: String,
+    /// Or the host name.
     pub ports: String,
     pub backup: bool,
     pub state: ClaimState,
@@ -48,7 +49,7 @@ impl ClaimStatus {
         Self {
             node: node.to_string(),
             service: claim.service.clone(),
-            ports: claim.ports.to_string(),
+            ports: claim.plot.to_string(),
             backup: claim.backup,
             state,
             address,

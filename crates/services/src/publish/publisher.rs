@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use farspan_flow::{End, FarEnd, StreamIo};
 use farspan_mesh::{Incoming, Mesh, backoff};
-use farspan_model::{Ending, NodeName, Party, Protocol, Reason, printable};
+use farspan_model::{Ending, NodeName, Party, Plot, Ports, Protocol, Reason, printable};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_transport::acme::Acme;
 use farspan_wire::proxy::Ends;
@@ -59,11 +59,7 @@ impl Publisher {
         acme: &Arc<Acme>,
     ) {
         let door = |own: &Arc<Service>| {
-            let door = Door::new(
-                ([0; 4], 0).into(),
-                Way { service: own.clone(), offset: 0 },
-                acme.clone(),
-            );
+            let door = Door::new(([0; 4], 0).into(), Way::to(own), acme.clone());
             (own.plan.name.clone(), (own.clone(), door.into()))
         };
         *self.doors.write() =
@@ -97,21 +93,24 @@ impl Publisher {
     }
 
     fn receive(&self, Incoming { entry, protocol, request, channel }: Incoming<Visit>) {
-        let Visit { id, service, client, server } = request;
+        let Visit { id, service, client, server, host } = request;
+        let plot = host
+            .map_or(Plot::Ports(Ports { first: server.port(), last: server.port() }), Plot::Host);
         let found = self.doors.read().get(&*service).and_then(|(own, door)| {
-            let berth = own.plan.on.iter().find(|berth| {
-                berth.node == entry && berth.ports.range().contains(&server.port())
-            })?;
-            own.plan
-                .protocols
-                .contains(&protocol)
-                .then(|| (door.clone(), server.port() - berth.ports.first))
+            let berth = own
+                .plan
+                .on
+                .iter()
+                .find(|berth| berth.node == entry && berth.plot.overlaps(&plot))?;
+            own.plan.protocols.contains(&protocol).then(|| {
+                (door.clone(), berth.plot.ports().map_or(0, |ports| server.port() - ports.first))
+            })
         });
         let Some((door, offset)) = found else {
             let why = format_args!(
                 "{} does not publish {service} on {entry}:{}",
                 self.mesh.name(),
-                server.port()
+                printable(&plot.to_string())
             );
             return channel.close(&Ending::new(Reason::NotExposed, Party::Node).because(why));
         };
@@ -143,7 +142,7 @@ fn claims_of(own: &Service) -> impl Iterator<Item = (NodeName, Claim)> {
             berth.node.clone(),
             Claim {
                 service: plan.name.to_string(),
-                ports: berth.ports,
+                plot: berth.plot.clone(),
                 protocols: plan.protocols,
                 backup: plan.is_backup,
             },
@@ -162,7 +161,7 @@ async fn keep(
         }
         Some((_, why)) => warn!(
             "service {} is not published on {node}:{}, still trying: {why}",
-            claim.service, claim.ports
+            claim.service, claim.plot
         ),
         None => {}
     };

@@ -14,8 +14,8 @@ use aya::maps::{Array, LpmTrie, Map, MapData, PerCpuArray};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader, Pod};
 use farspan_logic::prefixes::PrefixSet;
-use farspan_model::Protocol;
 use farspan_model::units::Rate;
+use farspan_model::{Protocol, Stage};
 use ipnet::IpNet;
 
 use super::Entrance;
@@ -119,7 +119,9 @@ impl Program {
             .rules
             .values()
             .flatten()
-            .filter(|it| it.standing == Standing::Enforced)
+            .filter(|it| {
+                it.standing == Standing::Enforced && it.rule.stage == Some(Stage::Connection)
+            })
             .filter_map(|entry| {
                 let scope = *self.scopes.get(entry.rule.service.as_ref()?)?;
                 Some(((scope, entry.rule.signature.bare_prefix()?), entry.matched.clone()))

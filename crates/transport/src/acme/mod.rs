@@ -1,16 +1,18 @@
-//! Certificates by ACME (RFC 8555), with the TLS-ALPN-01 challenge (RFC 8737). Each set of names has
-//! one task, which outlives reloads. It renews when a third of the certificate's life is left.
+//! Certificates by ACME (RFC 8555), with the TLS-ALPN-01 challenge (RFC 8737) or HTTP-01.
+//! Each set of names has one task, which outlives reloads. It renews when a third of the
+//! certificate's life is left.
 
 mod http;
 mod order;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
+use instant_acme::ChallengeType;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -65,6 +67,10 @@ struct Shared {
     folder: PathBuf,
     /// The answer to each challenge that is under way, by name.
     challenges: Mutex<HashMap<Box<str>, Digest>>,
+    /// The same for HTTP-01, by token.
+    tokens: Mutex<HashMap<String, String>>,
+    /// The names that a CA can also ask about on port 80.
+    by_http: Mutex<HashSet<Names>>,
     siblings: Siblings,
     /// One order runs at a time, so two neither answer for one name nor each make an account.
     turn: tokio::sync::Mutex<()>,
@@ -83,6 +89,8 @@ impl Acme {
         let shared = Shared {
             folder: state_dir.join("acme"),
             challenges: Mutex::default(),
+            tokens: Mutex::default(),
+            by_http: Mutex::default(),
             siblings,
             turn: Default::default(),
         };
@@ -107,8 +115,14 @@ impl Acme {
         certificate
     }
 
-    /// Obtains and renews exactly the certificates in `wanted`, from now on.
-    pub fn tend(&self, settings: Settings, wanted: HashMap<Names, Arc<Certificate>>) {
+    /// Obtains and renews exactly the certificates in `wanted`, from now on. Those in `by_http` can answer HTTP-01.
+    pub fn tend(
+        &self,
+        settings: Settings,
+        wanted: HashMap<Names, Arc<Certificate>>,
+        by_http: HashSet<Names>,
+    ) {
+        *self.shared.by_http.lock() = by_http;
         self.settings
             .send_if_modified(|current| std::mem::replace(current, settings.clone()) != settings);
         self.known.lock().retain(|_, certificate| certificate.strong_count() > 0);
@@ -131,6 +145,11 @@ impl Acme {
             own => own,
         };
         order::answer(name, &digest?).ok()
+    }
+
+    /// What answers a CA that asks for this HTTP-01 `token`.
+    pub fn key_authorization(&self, token: &str) -> Option<String> {
+        self.shared.tokens.lock().get(token).cloned()
     }
 
     pub fn own_challenge(&self, name: &str) -> Option<Digest> {
@@ -187,8 +206,22 @@ impl Shared {
         let (_turn, mut failures) = (self.turn.lock().await, Vec::new());
         for directory in &settings.directories {
             let order = async {
-                let issued = timeout(ORDER_TIMEOUT, order::run(self, names, directory, settings));
-                let stored = issued.await.context("the CA took too long")??;
+                let run = async |kind| {
+                    timeout(ORDER_TIMEOUT, order::run(self, names, directory, settings, kind))
+                        .await
+                        .context("the CA took too long")?
+                };
+                // Other nodes can pass on only the answer to TLS-ALPN-01.
+                let is_by_http = self.by_http.lock().contains(names) && settings.nodes.is_empty();
+                let stored = match is_by_http {
+                    true => match run(ChallengeType::Http01).await {
+                        Err(why) if why.is::<order::Unproven>() => run(ChallengeType::TlsAlpn01)
+                            .await
+                            .map_err(|next| anyhow::anyhow!("{why:#}; {next:#}"))?,
+                        outcome => outcome?,
+                    },
+                    false => run(ChallengeType::TlsAlpn01).await?,
+                };
                 let certified =
                     Certified::from_pem(stored.chain.as_bytes(), stored.key.as_bytes())?;
                 if let Err(error) =

@@ -25,6 +25,10 @@ struct StoredAccount {
     account: AccountCredentials,
 }
 
+/// The names, and the port that the CA has called.
+#[derive(Debug)]
+pub(super) struct Unproven(Names, u16);
+
 /// Takes the answers down, however the order ends.
 struct Answers<'a>(&'a Shared);
 
@@ -33,17 +37,14 @@ pub(super) async fn run(
     names: &Names,
     directory: &Directory,
     settings: &Settings,
+    kind: ChallengeType,
 ) -> Result<Stored> {
     let client = Client::new(settings.ca.as_deref())?;
     let identifiers: Vec<_> = names.iter().map(|name| Identifier::Dns(name.to_string())).collect();
     let (account, mut order) =
         open(shared, &client, directory, settings, &NewOrder::new(&identifiers)).await?;
-    prove(shared, names, &mut order).await.with_context(|| {
-        format!(
-            "the CA could not validate {}, for which it must reach this node on port 443",
-            names.join(", ")
-        )
-    })?;
+    let port = if kind == ChallengeType::Http01 { 80 } else { 443 };
+    prove(shared, names, &mut order, kind).await.with_context(|| Unproven(names.clone(), port))?;
 
     let key = new_key()?;
     order.finalize_csr(params(names.iter())?.serialize_request(&key)?.der()).await?;
@@ -105,7 +106,12 @@ async fn open(
 }
 
 /// Answers each challenge, and waits for the CA's verdict.
-async fn prove(shared: &Shared, names: &Names, order: &mut Order) -> Result<()> {
+async fn prove(
+    shared: &Shared,
+    names: &Names,
+    order: &mut Order,
+    kind: ChallengeType,
+) -> Result<()> {
     // A node shows one answer for a name, so this one waits while another has an order under way.
     for name in names.iter() {
         while (shared.siblings)(name).await.is_some() {
@@ -117,8 +123,12 @@ async fn prove(shared: &Shared, names: &Names, order: &mut Order) -> Result<()> 
     while let Some(mut authorization) = authorizations.next().await.transpose()? {
         if authorization.status == AuthorizationStatus::Pending {
             let mut challenge = authorization
-                .challenge(ChallengeType::TlsAlpn01)
-                .context("the CA does not offer the TLS-ALPN-01 challenge")?;
+                .challenge(kind.clone())
+                .context("the CA does not offer that challenge")?;
+            shared
+                .tokens
+                .lock()
+                .insert(challenge.token.clone(), challenge.key_authorization().as_str().into());
             let name = challenge.identifier().to_string();
             let answer = challenge.key_authorization().digest().as_ref().try_into()?;
             shared.challenges.lock().insert(name.into(), answer);
@@ -174,8 +184,20 @@ fn leads_to(chain: &str, root: &str) -> bool {
     })
 }
 
+impl std::fmt::Display for Unproven {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "the CA could not validate {}, for which it must reach this node on port {}",
+            self.0.join(", "),
+            self.1
+        )
+    }
+}
+
 impl Drop for Answers<'_> {
     fn drop(&mut self) {
         self.0.challenges.lock().clear();
+        self.0.tokens.lock().clear();
     }
 }

@@ -2,6 +2,7 @@
 //! comes and that of its response goes, so tunnels and plain requests both run through the pump.
 
 mod capsules;
+mod exchange;
 mod fate;
 pub mod one;
 mod reply;
@@ -10,11 +11,12 @@ pub mod two;
 
 use std::time::Duration;
 
+pub use exchange::{Exchange, Patience};
 use farspan_flow::{Budget, Datagrams, End, Stream};
 use farspan_model::{Ending, Party, Reason};
 use http::{Request, Response};
 use reply::Conduct;
-pub use reply::{Reply, Responder};
+pub use reply::{Bodiless, Last, Reply, Responder};
 use tokio::sync::watch;
 
 /// The requests that a client may have open on one connection.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use farspan_flow::{Budget, Datagrams, End, FarEnd, Stream};
+use farspan_flow::{Budget, Datagrams, End, FarEnd, Stream, StreamChannel};
 use farspan_logic::limits::Bucket;
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::masque::CONNECT_UDP;
@@ -24,18 +24,29 @@ const STRIKE: Duration = Duration::from_millis(10);
 const STRIKES: Duration = Duration::from_secs(10);
 
 pub struct Reply {
+    stream: Stream,
+    responder: Responder,
+}
+
+/// Sends the heads of a response. The final one must come before any of the body.
+pub struct Responder {
     channel: Channel,
     strike: Strike,
 }
 
-pub(super) enum Channel {
-    One(Box<one::Channel>),
-    Two(Box<two::Channel>),
-    Three(Box<three::Channel>),
-}
+/// Marks a response after which nothing more is to be read as an HTTP/1.1 request.
+#[derive(Clone)]
+pub struct Last;
 
-/// Sends the head of a response, interim or final. The final one must come before any of the body.
-pub type Responder = Box<dyn Fn(Response<()>) + Send + Sync>;
+/// Marks a response that is known to have neither body nor trailers.
+#[derive(Clone)]
+pub struct Bodiless;
+
+pub(super) enum Channel {
+    One(one::Channel),
+    Two(two::Channel),
+    Three(three::Handle),
+}
 
 /// Counts the requests of a connection that were cancelled before their answer or had bad
 /// credentials. Those cost the client far less than the server, and no limit on streams holds them back.
@@ -51,75 +62,67 @@ pub(super) struct Conduct {
 struct Strike(Option<Arc<Conduct>>);
 
 impl Reply {
-    pub(super) fn new(channel: Channel, conduct: Option<Arc<Conduct>>) -> Self {
-        Self { channel, strike: Strike(conduct) }
+    /// `channel` is another way to `stream`.
+    pub(super) fn new(
+        stream: Box<dyn StreamChannel>,
+        channel: Channel,
+        conduct: Option<Arc<Conduct>>,
+    ) -> Self {
+        Self {
+            stream: End::Boxed(stream),
+            responder: Responder { channel, strike: Strike(conduct) },
+        }
     }
 
     /// Waits until the client has given the request up.
     pub async fn cancelled(&self) -> Ending {
-        let end: &dyn FarEnd = match &self.channel {
-            Channel::One(channel) => &**channel,
-            Channel::Two(channel) => &**channel,
-            Channel::Three(channel) => &**channel,
-        };
-        poll_fn(|cx| end.poll_reset(cx)).await
+        poll_fn(|cx| self.stream.poll_reset(cx)).await
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     /// False if the request is known to have none.
     pub fn has_body(&self) -> bool {
-        match &self.channel {
+        match &self.responder.channel {
             Channel::One(channel) => channel.has_body(),
             Channel::Two(channel) => channel.has_body(),
-            Channel::Three(channel) => channel.has_body(),
+            Channel::Three(handle) => handle.has_body(),
         }
     }
 
-    pub async fn refuse(mut self, response: Response<String>) {
-        let conduct = self.strike.0.take();
-        conduct
-            .filter(|_| response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED)
-            .inspect(|conduct| conduct.strike());
-        let (stream, respond) = self.into_message();
-        Self::refuse_on(&stream, &respond, response).await;
+    pub async fn refuse(self, response: Response<String>) {
+        let (stream, mut responder) = self.split();
+        responder.refuse(&stream, response).await;
     }
 
-    /// The same, on what [`Self::into_message`] has yielded.
-    pub async fn refuse_on(stream: &Stream, respond: &Responder, response: Response<String>) {
-        let (mut head, body) = response.into_parts();
-        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-        head.headers.insert(CONTENT_LENGTH, body.len().into());
-        head.extensions.insert(one::Last);
-        respond(Response::from_parts(head, ()));
-        let send = async {
-            stream.write_all(Party::Client, body.as_bytes()).await?;
-            stream.attend(Party::Client, |cx| stream.poll_finish(cx)).await
-        };
-        if let Ok(Ok(())) = timeout(HANDSHAKE_TIMEOUT, send).await {
-            stream.close(&Ending::new(Reason::Finished, Party::Node));
-        }
+    /// The two bodies of a plain request that has been granted.
+    pub fn into_message(self) -> (Stream, Responder) {
+        self.responder.strike.0.iter().for_each(|conduct| conduct.is_trusted.store(true, Relaxed));
+        self.split()
     }
 
-    /// The two bodies of a plain request.
-    pub fn into_message(mut self) -> (Stream, Responder) {
-        self.strike.0.take().inspect(|conduct| conduct.is_trusted.store(true, Relaxed));
-        let (respond, stream): (_, Stream) = match self.channel {
-            Channel::One(channel) => (channel.responder(), End::Boxed(channel)),
-            Channel::Two(channel) => (channel.responder(), End::Boxed(channel)),
-            Channel::Three(channel) => (channel.responder(), End::Boxed(channel)),
-        };
-        (stream, respond)
+    /// The same for one that has not.
+    pub fn split(self) -> (Stream, Responder) {
+        (self.stream, self.responder)
+    }
+
+    /// Sends `response`, after which the two ends speak some other protocol.
+    pub async fn switch(self, response: Response<()>) -> Result<(Stream, Option<Bytes>), Ending> {
+        self.accept(response).await.map(|(tunnel, early)| (tunnel.stream, early))
     }
 
     /// Accepts a CONNECT. It also yields what the client has sent behind an HTTP/1.1 head.
     pub async fn accept_stream(self) -> Result<(Stream, Option<Bytes>), Ending> {
-        self.accept(Response::new(())).await.map(|(tunnel, early)| (tunnel.stream, early))
+        self.switch(Response::new(())).await
     }
 
     /// Accepts a CONNECT-UDP.
     pub async fn accept_datagrams(self, budget: &Budget) -> Result<Datagrams, Ending> {
         let mut response = Response::new(());
         response.headers_mut().insert("capsule-protocol", HeaderValue::from_static("?1"));
-        if let Channel::One(_) = self.channel {
+        if let Channel::One(_) = self.responder.channel {
             *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
             response.headers_mut().extend(
                 [(CONNECTION, "Upgrade"), (UPGRADE, CONNECT_UDP)]
@@ -131,17 +134,62 @@ impl Reply {
     }
 
     async fn accept(self, response: Response<()>) -> Result<(Tunnel, Option<Bytes>), Ending> {
-        let datagrams = match self.channel {
+        let (stream, mut responder) = self.into_message();
+        let datagrams = match responder.channel {
             Channel::One(channel) => {
+                drop(stream);
                 let (stream, early) = channel.into_tunnel(&response).await?;
                 return Ok((Tunnel { stream, datagrams: None }, early));
             }
             Channel::Two(_) => None,
-            Channel::Three(ref channel) => Some(channel.handle()),
+            Channel::Three(ref handle) => Some(handle.clone()),
         };
-        let (stream, respond) = self.into_message();
-        respond(response);
+        responder.send(response);
         Ok((Tunnel { stream, datagrams }, None))
+    }
+}
+
+impl Responder {
+    /// An interim head, or the final one.
+    pub fn send(&mut self, response: Response<()>) {
+        let is_unauthorized = matches!(
+            response.status(),
+            StatusCode::UNAUTHORIZED | StatusCode::PROXY_AUTHENTICATION_REQUIRED
+        );
+        if !response.status().is_informational()
+            && let Some(conduct) = self.strike.0.take()
+            && is_unauthorized
+        {
+            conduct.strike();
+        }
+        match &self.channel {
+            Channel::One(channel) => channel.respond(response),
+            Channel::Two(channel) => channel.respond(response),
+            Channel::Three(handle) => handle.respond(&response),
+        }
+    }
+
+    /// Sends a whole response on `stream`, which has come with this. Returns whether it has left.
+    pub async fn answer(&mut self, stream: &Stream, head: Response<()>, body: &[u8]) -> bool {
+        self.send(head);
+        let send = async {
+            stream.write_all(Party::Client, body).await?;
+            stream.attend(Party::Client, |cx| stream.poll_finish(cx)).await
+        };
+        let is_sent = matches!(timeout(HANDSHAKE_TIMEOUT, send).await, Ok(Ok(())));
+        if is_sent {
+            stream.close(&Ending::new(Reason::Finished, Party::Node));
+        }
+        is_sent
+    }
+
+    /// The same for a text that ends an HTTP/1.1 connection.
+    pub async fn refuse(&mut self, stream: &Stream, response: Response<String>) {
+        let (mut head, body) = response.into_parts();
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        head.headers.insert(CONTENT_LENGTH, body.len().into());
+        head.extensions.insert(Last);
+        self.answer(stream, Response::from_parts(head, ()), body.as_bytes()).await;
     }
 }
 

@@ -146,6 +146,20 @@ impl ResolvesServerCert for Certificate {
     }
 }
 
+/// The certificates of the services that share a QUIC port, and the one for a client that names none.
+#[derive(Debug)]
+pub struct ByName(pub farspan_model::NameRoutes<Arc<Certificate>>, pub Arc<Certificate>);
+
+impl ResolvesServerCert for ByName {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        hello
+            .server_name()
+            .map_or(Some(&self.1), |name| self.0.get(Some(name)))?
+            .clone()
+            .resolve(hello)
+    }
+}
+
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     let mut contents = Vec::new();
     let length =

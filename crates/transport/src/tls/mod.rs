@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 pub(crate) use certificate::read_chain;
-pub use certificate::{Certificate, Certified};
+pub use certificate::{ByName, Certificate, Certified};
 use channel::TlsChannel;
 use farspan_flow::{Budget, Stream};
 use farspan_model::{Ending, Host, Party, Reason};
 pub(crate) use roots::client_config;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::ServerName;
+use rustls::server::ResolvesServerCert;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 
 use crate::quic::{ClientTls, ServerTls};
@@ -38,7 +39,10 @@ pub struct Secured {
 
 impl Terminator {
     /// With no `alpn`, a client's offer is ignored.
-    pub fn new(certificate: Arc<Certificate>, alpn: &[impl AsRef<[u8]>]) -> Result<Self> {
+    pub fn new(
+        certificate: Arc<dyn ResolvesServerCert>,
+        alpn: &[impl AsRef<[u8]>],
+    ) -> Result<Self> {
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -74,6 +78,13 @@ impl Originator {
         let mut config = client_config(ca)?;
         config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
         Ok(Self { config: config.into() })
+    }
+
+    /// The same trust, for a target that must speak HTTP/2.
+    pub fn for_http2(&self) -> Self {
+        let mut config = (*self.config).clone();
+        config.alpn_protocols = vec![b"h2".into()];
+        Self { config: config.into() }
     }
 
     /// The same trust, for HTTP/3.

@@ -16,12 +16,13 @@ pub enum Framing {
     UntilClose,
 }
 
-/// Decodes one body, holding none of it. Chunk extensions and trailers are dropped.
+/// Decodes one body, holding only its trailers. Chunk extensions are dropped.
 #[derive(Debug)]
 pub struct Body {
     state: State,
     /// The bytes of framing since the last of data.
     overhead: usize,
+    trailers: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,7 +114,21 @@ impl Body {
             Framing::Chunked => State::Size(None),
             Framing::UntilClose => State::UntilClose,
         };
-        Self { state, overhead: 0 }
+        Self { state, overhead: 0, trailers: Vec::new() }
+    }
+
+    /// Those of a complete body, if it has any that are valid.
+    pub fn trailers(&self) -> Option<HeaderMap> {
+        if self.trailers.len() <= 2 {
+            return None;
+        }
+        let mut fields = [httparse::EMPTY_HEADER; super::MAX_FIELDS];
+        let httparse::Status::Complete((_, fields)) =
+            httparse::parse_headers(&self.trailers, &mut fields).ok()?
+        else {
+            return None;
+        };
+        super::headers(fields).ok()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -143,10 +158,12 @@ impl Body {
                     return Ok(piece);
                 }
                 state => {
-                    *state = state
-                        .after(input.get_u8())
-                        .filter(|_| self.overhead < MAX_HEAD)
-                        .ok_or(BAD_CHUNK)?
+                    let byte = input.get_u8();
+                    if matches!(state, State::Trailer { .. } | State::TrailerLf { .. }) {
+                        self.trailers.push(byte);
+                    }
+                    *state =
+                        state.after(byte).filter(|_| self.overhead < MAX_HEAD).ok_or(BAD_CHUNK)?
                 }
             }
             self.overhead += 1;

@@ -3,13 +3,15 @@
 mod body;
 
 pub use body::{Body, Framing};
-use http::header::{CONNECTION, HeaderName};
+use http::header::{CONNECTION, COOKIE, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use httparse::{EMPTY_HEADER, Header, Status};
 
 use crate::{MAX_HEAD, Malformed, Parsed};
 
 const MAX_FIELDS: usize = 128;
+/// Room for most heads, and a small body.
+const HEAD: usize = 1024;
 pub const TOO_LARGE: Malformed = Malformed("its head is over 32 KiB, or has over 128 fields");
 const INVALID: Malformed = Malformed("it is not valid HTTP/1.1");
 
@@ -48,12 +50,24 @@ pub fn parse_response(input: &[u8]) -> Result<Parsed<(Response<()>, usize)>, Mal
 }
 
 pub fn encode_request(request: &Request<()>, out: &mut Vec<u8>) {
-    out.extend(format!("{} {} HTTP/1.1\r\n", request.method(), request.uri()).bytes());
+    let uri = request.uri();
+    let target =
+        uri.path_and_query().map(|it| it.as_str()).or(uri.authority().map(|it| it.as_str()));
+    out.reserve(HEAD);
+    for piece in [
+        request.method().as_str(),
+        " ",
+        target.filter(|it| !it.is_empty()).unwrap_or("/"),
+        " HTTP/1.1\r\n",
+    ] {
+        out.extend_from_slice(piece.as_bytes());
+    }
     encode_fields(request.headers(), out);
 }
 
 pub fn encode_response(response: &Response<()>, out: &mut Vec<u8>) {
     let status = response.status();
+    out.reserve(HEAD);
     for piece in
         ["HTTP/1.1 ", status.as_str(), " ", status.canonical_reason().unwrap_or_default(), "\r\n"]
     {
@@ -76,22 +90,34 @@ pub fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
 }
 
 /// The fields that describe one connection, and that HTTP/2 and 3 forbid (RFC 9110 §7.6.1).
-pub(crate) const OF_THE_CONNECTION: [&str; 5] =
+pub const OF_THE_CONNECTION: [&str; 5] =
     ["connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"];
 
 /// Removes what must not pass to the next hop.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let listed: Vec<_> =
-        tokens(headers, CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok()).collect();
-    // Whatever `Connection` says, the length is how the next hop finds the end of the message.
-    let listed = listed.iter().map(HeaderName::as_str).filter(|&name| name != "content-length");
-    for name in listed.chain(OF_THE_CONNECTION).chain([
-        "te",
-        "trailer",
-        "proxy-authorization",
-        "proxy-authenticate",
-    ]) {
+    let listed: Vec<_> = tokens(headers, CONNECTION).collect();
+    let is_of_hop = |name: &&HeaderName| {
+        let name = name.as_str();
+        // Whatever `Connection` says, the length is how the next hop finds the end of the message.
+        let is_listed = || {
+            listed.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()))
+                && !matches!(name, "content-length" | "host")
+        };
+        OF_THE_CONNECTION.contains(&name)
+            || matches!(name, "te" | "trailer" | "proxy-authorization" | "proxy-authenticate")
+            || is_listed()
+    };
+    for name in headers.keys().filter(is_of_hop).cloned().collect::<Vec<_>>() {
         headers.remove(name);
+    }
+}
+
+/// HTTP/2 and 3 may split `Cookie`, and HTTP/1.1 may not (RFC 9113 §8.2.3).
+pub fn join_cookies(headers: &mut HeaderMap) {
+    if headers.get_all(COOKIE).iter().nth(1).is_some() {
+        let crumbs: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]));
+        headers.extend(joined.map(|cookie| (Some(COOKIE), cookie)));
     }
 }
 
@@ -116,7 +142,7 @@ fn headers(fields: &[Header<'_>]) -> Result<HeaderMap, Malformed> {
 }
 
 /// Names go out capitalised, since some old programs know no other spelling.
-fn encode_fields(headers: &HeaderMap, out: &mut Vec<u8>) {
+pub fn encode_fields(headers: &HeaderMap, out: &mut Vec<u8>) {
     for (name, value) in headers {
         let name = name.as_str().bytes();
         let before = [b'-'].into_iter().chain(name.clone());

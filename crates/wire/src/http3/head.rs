@@ -27,6 +27,10 @@ pub fn encode_response(response: &Response<()>) -> Bytes {
     frame(&[(":status", response.status().as_str())], response.headers())
 }
 
+pub fn encode_trailers(trailers: &HeaderMap) -> Bytes {
+    frame(&[], trailers)
+}
+
 /// The urgency in the value of a `Priority` field, from 0, the highest, to 7.
 pub fn urgency(value: &[u8]) -> u8 {
     let mut urgencies =

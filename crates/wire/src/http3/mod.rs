@@ -9,7 +9,7 @@ mod table;
 
 use bytes::Bytes;
 pub use control::{Control, Notice, Settings, Unidirectional, goaway, preface};
-pub use head::{encode_request, encode_response, urgency};
+pub use head::{encode_request, encode_response, encode_trailers, urgency};
 pub use message::{Item, MessageReader};
 
 use crate::fields::{Reader, Writer, encoded};

@@ -1,91 +1,59 @@
 //! One request and its response on a connection, as a stream end that has their bodies unframed.
+//! Small writes gather, so that a head and its body leave together. Large ones pass straight through.
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
-use farspan_flow::{Budget, Charge, FarEnd, Socket, Stream, StreamChannel, ending_for};
+use bytes::Bytes;
+use farspan_flow::{Budget, End, Extent, FarEnd, Socket, Stream, StreamChannel, ending_for};
 use farspan_model::{Ending, NodeName, Party, Reason};
+use farspan_sys::{file, tcp};
+use farspan_wire::Malformed;
 use farspan_wire::http1::{self, Body, Framing, has_token};
-use farspan_wire::{Malformed, Parsed};
-use http::header::{CONNECTION, CONTENT_LENGTH, HeaderName, TRANSFER_ENCODING};
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::header::{CONNECTION, HeaderName, UPGRADE};
+use http::{HeaderMap, Method, Request, Response, Version};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::http::{Responder, send_room};
+use super::message::{Messages, Role};
+use crate::http::send_room;
 
-/// Interim responses pass on without waiting for the client, so their number bounds what they hold.
-const MAX_INTERIM: u8 = 16;
+/// Up to here, a copy costs less than a write of its own.
+const SMALL: usize = 8 << 10;
 
-/// Marks a response after which nothing more is to be read as a request.
 #[derive(Clone)]
-pub struct Last;
+pub struct Channel(Arc<Shared>);
 
-pub struct Channel {
+struct Shared {
     stream: Arc<Stream>,
     side: Party,
-    state: Arc<Mutex<State>>,
+    state: Mutex<Messages>,
+    back: Option<oneshot::Sender<Returned>>,
 }
 
 /// A server's connection, and the start of its next request if it may have one.
 type Returned = (Arc<Stream>, Option<Bytes>);
 
-struct State {
-    method: Method,
-    role: Role,
-    /// Read, and not yet decoded.
-    input: Bytes,
-    /// Absent until the head of the response has come.
-    incoming: Option<Body>,
-    decoded: Bytes,
-    /// Absent when nothing is to be sent, or nothing more.
-    outgoing: Option<Framing>,
-    unsent: Vec<u8>,
-    charge: Charge,
-    is_finished: bool,
-    /// It has used up the socket's error, so a read now ends as if cleanly.
-    write_error: Option<Ending>,
-    interim: u8,
-    fault: Option<Ending>,
-}
-
-enum Role {
-    Server {
-        version: Version,
-        is_last: bool,
-        is_whole: bool,
-        back: Option<oneshot::Sender<Returned>>,
-    },
-    Client(Responder),
-    Unframed,
-}
-
 impl Channel {
     /// The future yields the connection once a whole response has been sent.
     pub fn server(
-        stream: Stream,
-        input: Option<Bytes>,
+        (stream, input): (Stream, Option<Bytes>),
         head: &Request<()>,
         framing: Framing,
+        is_last: bool,
         budget: &Budget,
-    ) -> (Box<Self>, impl Future<Output = Option<(Stream, Option<Bytes>)>> + use<>) {
+    ) -> (Self, impl Future<Output = Option<(Stream, Option<Bytes>)>> + use<>) {
+        const OF_A_PROXY: HeaderName = HeaderName::from_static("proxy-connection");
         let ((back, returned), version) = (oneshot::channel::<Returned>(), head.version());
-        let is_closing = [CONNECTION, HeaderName::from_static("proxy-connection")]
-            .into_iter()
-            .any(|name| has_token(head.headers(), name, "close"));
-        let role = Role::Server {
-            version,
-            is_last: is_closing || version == Version::HTTP_10,
-            is_whole: false,
-            back: Some(back),
-        };
-        let state = State {
-            input: input.unwrap_or_default(),
-            incoming: Some(Body::new(framing)),
-            ..State::new(head.method(), role, budget)
-        };
+        let mut state =
+            Messages::new(head.method(), Role::Server { version, is_whole: false }, budget);
+        (state.input, state.incoming) = (input.unwrap_or_default(), Some(Body::new(framing)));
+        state.is_last = is_last
+            || version == Version::HTTP_10
+            || [CONNECTION, OF_A_PROXY]
+                .into_iter()
+                .any(|name| has_token(head.headers(), name, "close"));
         let returned = async {
             let (mut stream, rest) = returned.await.ok()?;
             // The channel lets go of it just after it has sent it.
@@ -97,47 +65,77 @@ impl Channel {
                 tokio::task::yield_now().await;
             }
         };
-        (Self::new(stream, Party::Client, state), returned)
+        (Self::new(stream, Party::Client, state, Some(back)), returned)
     }
 
-    pub fn client(
-        stream: Stream,
-        head: &Request<()>,
-        framing: Framing,
-        respond: Responder,
-        budget: &Budget,
-    ) -> Box<Self> {
-        let mut state = State {
-            outgoing: Some(framing),
-            ..State::new(head.method(), Role::Client(respond), budget)
-        };
+    pub fn client(stream: Stream, head: &Request<()>, framing: Framing, budget: &Budget) -> Self {
+        let mut state = Messages::new(
+            head.method(),
+            Role::Client { may_switch: head.headers().contains_key(UPGRADE), heads: 0 },
+            budget,
+        );
+        (state.outgoing, state.is_last) =
+            (Some(framing), has_token(head.headers(), CONNECTION, "close"));
         http1::encode_request(head, &mut state.unsent);
-        Self::new(stream, Party::Target, state)
+        Self::new(stream, Party::Target, state, None)
     }
 
     /// A tunnel of which `input` has been read already.
-    pub fn unframed(stream: Stream, input: Bytes, budget: &Budget) -> Box<Self> {
-        let (incoming, outgoing) =
-            (Some(Body::new(Framing::UntilClose)), Some(Framing::UntilClose));
-        Self::new(
-            stream,
-            Party::Target,
-            State {
-                input,
-                incoming,
-                outgoing,
-                ..State::new(&Method::CONNECT, Role::Unframed, budget)
-            },
-        )
+    pub fn unframed(stream: Stream, input: Bytes, budget: &Budget) -> Self {
+        let mut state = Messages::new(&Method::CONNECT, Role::Unframed, budget);
+        state.input = input;
+        state.unframe();
+        Self::new(stream, Party::Target, state, None)
     }
 
     pub fn has_body(&self) -> bool {
-        !self.state.lock().is_complete()
+        !self.0.state.lock().is_complete()
     }
 
-    pub fn responder(&self) -> Responder {
-        let state = self.state.clone();
-        Box::new(move |response| state.lock().respond(response))
+    pub fn respond(&self, response: Response<()>) {
+        let mut state = self.0.state.lock();
+        state.respond(response);
+        if state.outgoing == Some(Framing::UntilClose) {
+            self.0.forbid_clean_close();
+        }
+    }
+
+    /// The next head of the response. A failure shows as a reset.
+    pub fn poll_head(&self, cx: &mut Context<'_>) -> Poll<Response<()>> {
+        let state = &mut *self.0.state.lock();
+        while state.fault.is_none() && state.incoming.is_none() {
+            state.fault = match state.take_head() {
+                Ok(Some(head)) => return Poll::Ready(head),
+                Ok(None) => ready!(self.0.poll_fill(cx, state)).err(),
+                Err(error) => Some(self.0.malformed(error)),
+            };
+        }
+        Poll::Pending
+    }
+
+    pub fn is_unheard(&self) -> bool {
+        let state = self.0.state.lock();
+        matches!(state.role, Role::Client { heads: 0, .. }) && state.input.is_empty()
+    }
+
+    /// `why` is told whether more of the request's body is wanted.
+    pub fn abort(&self, why: impl FnOnce(bool) -> Ending) {
+        let state = &mut *self.0.state.lock();
+        state
+            .fault
+            .get_or_insert(why(!state.is_finished && state.unsent.is_empty() && !state.is_held_up));
+    }
+
+    /// A client's connection, if it can take another request or has switched protocols.
+    pub fn into_connection(self) -> Option<Stream> {
+        let state = self.0.state.lock();
+        let (is_tunnel, is_bare, is_reusable) =
+            (state.role == Role::Unframed, state.input.is_empty(), state.is_reusable());
+        drop(state);
+        match is_tunnel && !is_bare {
+            true => Some(End::Boxed(Box::new(self))),
+            false => self.into_stream().filter(|_| is_tunnel || is_reusable),
+        }
     }
 
     /// Sends `response`, and yields the connection with what has been read past the request.
@@ -145,34 +143,63 @@ impl Channel {
         self,
         response: &Response<()>,
     ) -> Result<(Stream, Option<Bytes>), Ending> {
-        let (early, stream, mut head) =
-            (std::mem::take(&mut self.state.lock().input), self.stream.clone(), Vec::new());
-        drop(self);
+        let (early, mut head) = (std::mem::take(&mut self.0.state.lock().input), Vec::new());
+        let stream = self.into_stream().ok_or(Ending::new(Reason::IoError, Party::Node))?;
         http1::encode_response(response, &mut head);
         stream.write_all(Party::Client, &head).await?;
-        let stream = Arc::into_inner(stream).ok_or(Ending::new(Reason::IoError, Party::Node))?;
         Ok((stream, Some(early).filter(|early| !early.is_empty())))
     }
 
-    fn new(stream: Stream, side: Party, state: State) -> Box<Self> {
-        Box::new(Self { stream: stream.into(), side, state: Arc::new(state.into()) })
+    fn new(
+        stream: Stream,
+        side: Party,
+        state: Messages,
+        back: Option<oneshot::Sender<Returned>>,
+    ) -> Self {
+        Self(Arc::new(Shared { stream: stream.into(), side, state: state.into(), back }))
     }
 
-    fn poll_flush(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
+    fn into_stream(self) -> Option<Stream> {
+        let stream = self.0.stream.clone();
+        drop(self);
+        Arc::into_inner(stream)
+    }
+}
+
+impl Shared {
+    /// A connection that has had a response closes cleanly, so that this arrives. One whose next
+    /// response could look complete when it is not must go back to being reset.
+    fn forbid_clean_close(&self) {
+        self.stream.carrier().inspect(|socket| _ = tcp::forbid_clean_close(socket.raw()));
+    }
+
+    fn malformed(&self, Malformed(why): Malformed) -> Ending {
+        Ending::new(
+            if self.side == Party::Client { Reason::BadRequest } else { Reason::BadResponse },
+            self.side,
+        )
+        .because(why)
+    }
+
+    fn on_write_error(&self, state: &mut Messages, error: &io::Error) {
+        state.unsent.clear();
+        match state.is_client() {
+            // An origin may have answered before it stopped reading.
+            true => {
+                (state.outgoing, state.write_error) = (None, Some(ending_for(error, self.side)))
+            }
+            false => _ = state.fault.get_or_insert(ending_for(error, self.side)),
+        }
+    }
+
+    fn poll_flush(&self, cx: &mut Context<'_>, state: &mut Messages) -> Poll<()> {
         while !state.unsent.is_empty() {
-            state.charge.set(state.unsent.capacity());
-            match ready!(self.stream.poll_write(cx, &[IoSlice::new(&state.unsent)])) {
-                Ok(count) => _ = state.unsent.drain(..count),
-                Err(error) => {
-                    state.unsent.clear();
-                    match state.role {
-                        // An origin may have answered before it stopped reading.
-                        Role::Client(_) => {
-                            (state.outgoing, state.write_error) =
-                                (None, Some(ending_for(&error, self.side)))
-                        }
-                        _ => _ = state.fault.get_or_insert(ending_for(&error, self.side)),
-                    }
+            match self.stream.poll_write(cx, &[IoSlice::new(&state.unsent)]) {
+                Poll::Ready(Ok(count)) => _ = state.unsent.drain(..count),
+                Poll::Ready(Err(error)) => self.on_write_error(state, &error),
+                Poll::Pending => {
+                    state.charge.set(state.unsent.capacity());
+                    return Poll::Pending;
                 }
             }
         }
@@ -181,215 +208,224 @@ impl Channel {
         if state.fault.is_some() { Poll::Pending } else { Poll::Ready(()) }
     }
 
-    /// Reads once, and decodes what it can.
-    fn poll_decode(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<Result<(), Ending>> {
-        let reason =
-            if self.side == Party::Client { Reason::BadRequest } else { Reason::BadResponse };
-        let bad = |Malformed(why)| Ending::new(reason, self.side).because(why);
-        let has_new_head = state.incoming.is_none() && state.take_head().map_err(bad)?;
-        match &mut state.incoming {
-            _ if has_new_head => {}
-            Some(body) if !state.input.is_empty() => {
-                state.decoded = body.next(&mut state.input).map_err(bad)?
-            }
-
-            _ => {
-                let chunk = ready!(self.stream.poll_chunk(cx))
-                    .map_err(|error| ending_for(&error, self.side))?;
-                match &mut state.incoming {
-                    _ if chunk.is_empty() && state.write_error.is_some() => {
-                        state.write_error.clone().map_or(Ok(()), Err)?
+    /// Has `write` send what is unsent and then some of a body whose length is known. It returns how much in all.
+    fn poll_through(
+        &self,
+        state: &mut Messages,
+        mut write: impl FnMut(&[u8]) -> Poll<io::Result<usize>>,
+    ) -> Poll<usize> {
+        while state.fault.is_none()
+            && let Some(Framing::Length(left)) = &mut state.outgoing
+        {
+            state.is_held_up = true;
+            let outcome = ready!(write(&state.unsent));
+            state.is_held_up = false;
+            match outcome {
+                Ok(0) => self.on_write_error(state, &io::Error::other("the file has shrunk")),
+                Ok(count) => {
+                    let body = count - state.unsent.drain(..count.min(state.unsent.len())).len();
+                    *left -= body as u64;
+                    if body > 0 {
+                        return Poll::Ready(body);
                     }
-                    Some(body) if chunk.is_empty() => body.end().map_err(bad)?,
-                    None if chunk.is_empty() => {
-                        Err(bad(Malformed("it hung up without an answer")))?
-                    }
-                    _ if state.input.is_empty() => state.input = chunk,
-                    _ => state.input = [&state.input[..], &chunk].concat().into(),
                 }
+                Err(error) => self.on_write_error(state, &error),
             }
+        }
+        if state.fault.is_some() { Poll::Pending } else { Poll::Ready(0) }
+    }
+
+    /// Reads once.
+    fn poll_fill(&self, cx: &mut Context<'_>, state: &mut Messages) -> Poll<Result<(), Ending>> {
+        let chunk =
+            ready!(self.stream.poll_chunk(cx)).map_err(|error| ending_for(&error, self.side))?;
+        state.is_last |= chunk.is_empty();
+        match &mut state.incoming {
+            _ if chunk.is_empty() && state.write_error.is_some() => {
+                state.write_error.clone().map_or(Ok(()), Err)?
+            }
+            Some(body) if chunk.is_empty() => body.end().map_err(|error| self.malformed(error))?,
+            None if chunk.is_empty() => {
+                Err(self.malformed(Malformed("it hung up without an answer")))?
+            }
+            _ if state.input.is_empty() => state.input = chunk,
+            _ => state.input = [&state.input[..], &chunk].concat().into(),
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl State {
-    fn new(method: &Method, role: Role, budget: &Budget) -> Self {
-        let (input, incoming, decoded, outgoing, unsent, is_finished, write_error, interim, fault) =
-            Default::default();
-        Self {
-            method: method.clone(),
-            role,
-            input,
-            incoming,
-            decoded,
-            outgoing,
-            unsent,
-            charge: budget.charge(0),
-            is_finished,
-            write_error,
-            interim,
-            fault,
-        }
-    }
-
-    fn is_complete(&self) -> bool {
-        self.incoming.as_ref().is_some_and(Body::is_complete)
-    }
-
-    fn respond(&mut self, mut response: Response<()>) {
-        let (is_complete, status) = (self.is_complete(), response.status());
-        let Role::Server { version, is_last, .. } = &mut self.role else { return };
-        if !status.is_informational() {
-            *is_last |= !is_complete || response.extensions().get::<Last>().is_some();
-            let headers = response.headers_mut();
-            self.outgoing = match Framing::length(headers) {
-                _ if Framing::is_bodiless(status, &self.method) => None,
-                Ok(Some(length)) => {
-                    headers.insert(CONTENT_LENGTH, length.into());
-                    Some(Framing::Length(length))
-                }
-                _ if *version == Version::HTTP_10 => Some(Framing::UntilClose),
-                _ => {
-                    headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-                    Some(Framing::Chunked)
-                }
-            };
-            headers.extend(is_last.then_some((CONNECTION, HeaderValue::from_static("close"))));
-        } else if *version == Version::HTTP_10 {
-            return;
-        }
-        http1::encode_response(&response, &mut self.unsent);
-    }
-
-    /// Returns whether a head was there.
-    fn take_head(&mut self) -> Result<bool, Malformed> {
-        let Parsed::Complete((response, length)) = http1::parse_response(&self.input)? else {
-            return Ok(false);
-        };
-        self.input.advance(length);
-        match response.status() {
-            StatusCode::SWITCHING_PROTOCOLS => {
-                return Err(Malformed("it switched protocols, and was not asked to"));
-            }
-            status if status.is_informational() => {
-                self.interim += 1;
-                if self.interim > MAX_INTERIM {
-                    return Err(Malformed("it sent over 16 interim responses"));
-                }
-            }
-            _ => self.incoming = Some(Body::new(Framing::of_response(&response, &self.method)?)),
-        }
-        if let Role::Client(respond) = &self.role {
-            respond(response);
-        }
-        Ok(true)
-    }
-
-    /// Empty `data` ends the body.
-    fn encode(&mut self, data: &[u8]) {
-        let is_unheard = matches!(self.role, Role::Client(_)) && self.is_complete();
-        if let Some(framing) = self.outgoing.as_mut().filter(|_| !is_unheard)
-            && let Err(Malformed(why)) = framing.encode(data, &mut self.unsent)
-        {
-            self.fault.get_or_insert(Ending::new(Reason::BadRequest, Party::Client).because(why));
-        }
-    }
-}
-
 impl FarEnd for Channel {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
-        let state = &mut *self.state.lock();
-        let _ = self.poll_flush(cx, state);
-        state.fault.clone().map_or_else(|| self.stream.poll_reset(cx), Poll::Ready)
+        let state = &mut *self.0.state.lock();
+        let _ = self.0.poll_flush(cx, state);
+        match &state.fault {
+            Some(fault) => Poll::Ready(fault.clone()),
+            None if state.is_client() && state.is_complete() => Poll::Pending,
+            None => self.0.stream.poll_reset(cx),
+        }
     }
 
     fn close(&self, ending: &Ending) {
-        match &mut self.state.lock().role {
-            Role::Server { is_whole, .. } if ending.reason == Reason::Finished => *is_whole = true,
-            _ => self.stream.close(ending),
+        let (state, is_finished) = (&mut *self.0.state.lock(), ending.reason == Reason::Finished);
+        let is_reusable = state.is_reusable();
+        match &mut state.role {
+            Role::Server { is_whole, .. } if is_finished => *is_whole = true,
+            _ if is_finished && is_reusable => {}
+            _ => {
+                state.is_last = true;
+                self.0.stream.close(ending);
+            }
         }
     }
 
     fn was_refused(&self) -> bool {
-        self.state.lock().incoming.is_none()
+        self.0.state.lock().incoming.is_none()
     }
 
     fn via(&self) -> Option<Arc<[NodeName]>> {
-        self.stream.via()
+        self.0.stream.via()
     }
 
     /// An origin that has answered in full may close as it likes.
     fn carrier(&self) -> Option<&Socket> {
-        self.stream.carrier().filter(|_| !matches!(self.state.lock().role, Role::Client(_)))
+        self.0.stream.carrier().filter(|_| !self.0.state.lock().is_client())
     }
 }
 
 impl StreamChannel for Channel {
     fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
-        let state = &mut *self.state.lock();
-        self.poll_flush(cx, state).map(|()| send_room(state.charge.budget()))
+        let state = &mut *self.0.state.lock();
+        if state.unsent.len() > SMALL || state.fault.is_some() {
+            ready!(self.0.poll_flush(cx, state));
+        }
+        Poll::Ready(send_room(state.charge.budget()))
     }
 
     fn send(&self, data: Vec<u8>) {
-        if !data.is_empty() {
-            self.state.lock().encode(&data);
+        self.send_copy(&[IoSlice::new(&data)], data.len());
+    }
+
+    fn send_copy(&self, pieces: &[IoSlice<'_>], mut count: usize) {
+        let mut state = self.0.state.lock();
+        for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
+            let length = piece.len().min(count);
+            (length > 0).then(|| state.encode(&piece[..length]));
+            count -= length;
         }
     }
 
+    fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<usize> {
+        let (mut state, length) =
+            (self.0.state.lock(), pieces.iter().map(|piece| piece.len()).sum());
+        if length > SMALL
+            && matches!(state.outgoing, Some(Framing::Length(left)) if left >= length as u64)
+            && !(state.is_client() && state.is_complete())
+        {
+            return self.0.poll_through(&mut state, |unsent| {
+                self.0.stream.poll_write(cx, &[&[IoSlice::new(unsent)], pieces].concat())
+            });
+        }
+        drop(state);
+        let count = ready!(self.poll_room(cx)).min(length);
+        self.send_copy(pieces, count);
+        Poll::Ready(count)
+    }
+
+    fn takes_extents(&self) -> bool {
+        matches!(*self.0.stream, End::Socket(_))
+            && matches!(self.0.state.lock().outgoing, Some(Framing::Length(1..)))
+    }
+
+    fn poll_send_extent(
+        &self,
+        cx: &mut Context<'_>,
+        Extent { file, offset, length }: Extent<'_>,
+    ) -> Poll<usize> {
+        let (state, End::Socket(socket)) = (&mut *self.0.state.lock(), &*self.0.stream) else {
+            return Poll::Pending;
+        };
+        let Some(Framing::Length(left)) = state.outgoing else { return Poll::Pending };
+        self.0.poll_through(state, |unsent| {
+            socket.poll_write(cx, |raw| {
+                if unsent.is_empty() {
+                    file::send(raw, file, offset, left.min(length as u64) as usize)
+                } else {
+                    tcp::write_more(raw, unsent)
+                }
+            })
+        })
+    }
+
     fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.0.state.lock();
         if !std::mem::replace(&mut state.is_finished, true) {
             state.encode(&[]);
         }
-        match state.role {
-            Role::Client(_) if state.is_complete() => return Poll::Ready(()),
-            _ => ready!(self.poll_flush(cx, state)),
+        if state.is_client() && state.is_complete() {
+            return Poll::Ready(());
         }
-        match state.role {
-            // The rest of the request is of no use now, which `poll_peek` is to say.
-            Role::Server { .. } if !state.is_complete() => cx.waker().wake_by_ref(),
-            Role::Unframed => {
-                if let Err(error) = ready!(self.stream.poll_finish(cx)) {
-                    state.fault.get_or_insert(ending_for(&error, self.side));
-                }
-            }
-            _ => {}
+        ready!(self.0.poll_flush(cx, state));
+        if state.role == Role::Unframed
+            && let Err(error) = ready!(self.0.stream.poll_finish(cx))
+        {
+            state.fault.get_or_insert(ending_for(&error, self.0.side));
         }
         if state.fault.is_some() { Poll::Pending } else { Poll::Ready(()) }
     }
 
     fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.0.state.lock();
         while state.decoded.is_empty() {
-            if state.fault.is_some() {
-                return Poll::Pending;
-            } else if state.is_complete()
-                || state.is_finished && matches!(state.role, Role::Server { .. })
-            {
-                return Poll::Ready(());
-            }
-            state.fault = ready!(self.poll_decode(cx, state)).err();
+            state.fault = match &mut state.incoming {
+                // Whoever waits for the head polls this again.
+                None => return Poll::Pending,
+                _ if state.fault.is_some() => return Poll::Pending,
+                Some(body) if body.is_complete() => return Poll::Ready(()),
+                Some(_) if state.input.is_empty() => ready!(self.0.poll_fill(cx, state)).err(),
+                Some(body) => body
+                    .next(&mut state.input)
+                    .map(|piece| state.decoded = piece)
+                    .err()
+                    .map(|error| self.0.malformed(error)),
+            };
         }
         out.push(state.decoded.clone());
         Poll::Ready(())
     }
 
     fn consume(&self, count: usize) {
-        let decoded = &mut self.state.lock().decoded;
+        let decoded = &mut self.0.state.lock().decoded;
         *decoded = decoded.slice(count..);
     }
 
     fn consume_end(&self) {}
+
+    /// Those of a request are dropped, since an origin might take them for its head.
+    fn take_trailers(&self) -> Option<HeaderMap> {
+        let state = self.0.state.lock();
+        let mut trailers = state.incoming.as_ref().filter(|_| state.is_client())?.trailers()?;
+        http1::strip_hop_by_hop(&mut trailers);
+        Some(trailers)
+    }
+
+    fn set_trailers(&self, trailers: HeaderMap) {
+        self.0.state.lock().trailers = Some(trailers.into());
+    }
 }
 
-impl Drop for Channel {
+impl Drop for Shared {
     fn drop(&mut self) {
-        let State { role, input, .. } = &mut *self.state.lock();
-        if let Role::Server { is_whole, is_last, back, .. } = role
-            && let Some(back) = back.take().filter(|_| *is_whole)
-        {
-            let _ = back.send((self.stream.clone(), (!*is_last).then(|| std::mem::take(input))));
+        let state = self.state.get_mut();
+        match (state.role, self.back.take()) {
+            (Role::Server { is_whole: true, .. }, Some(back)) => {
+                _ = back.send((
+                    self.stream.clone(),
+                    (!state.is_last).then(|| std::mem::take(&mut state.input)),
+                ))
+            }
+            (Role::Server { .. }, _) => self.forbid_clean_close(),
+            _ => {}
         }
     }
 }

@@ -1,20 +1,24 @@
 //! HTTP/1.1. A connection is lent to one request at a time, and a tunnel keeps it.
 
 mod channel;
+mod message;
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-pub(super) use channel::{Channel, Last};
+pub(super) use channel::Channel;
 use farspan_flow::{Budget, End, FarEnd, Stream};
 use farspan_model::{Ending, Party, Reason};
-use farspan_wire::http1::{self, Framing, has_token};
+use farspan_wire::http1::{self, Body, Framing, has_token};
 use farspan_wire::masque::{CONNECT_UDP, Extended};
 use farspan_wire::refusal;
-use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{HeaderValue, Method, Request, StatusCode, Uri};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Failure, Host, Reply, Responder, Tunnel, reply};
+use super::{Failure, Host, Reply, Tunnel, reply};
 use crate::{Ahead, HANDSHAKE_TIMEOUT};
 
 /// How long a connection waits for its next request.
@@ -22,41 +26,60 @@ const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// How long a client may go on sending after its last response. Closing on unread bytes would reset
 /// the connection, and could take that response with it.
 const LINGER: Duration = Duration::from_secs(2);
+/// How long an idle connection stays once clients are to go elsewhere. A busy one is told so with
+/// its next response, which cannot cross a request as closing could.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// Serves `stream`, from which `ahead` has been read. An error says why a request was never taken.
-pub async fn serve(mut stream: Stream, mut ahead: Ahead, mut host: Host<'_>) -> Result<(), Ending> {
+pub async fn serve(mut stream: Stream, mut ahead: Ahead, host: Host<'_>) -> Result<(), Ending> {
+    let Host { take, budget, mut is_stopping } = host;
+    let (mut stop, mut timer) = (
+        pin!(async { _ = is_stopping.wait_for(|&is_stopping| is_stopping).await }),
+        pin!(sleep(KEEP_ALIVE)),
+    );
+    let (mut is_stopped, mut is_first) = (false, true);
     loop {
         let late = Ending::new(Reason::HandshakeTimeout, Party::Client);
         let head = timeout(HANDSHAKE_TIMEOUT, ahead.take(&stream, http1::parse_request))
             .await
             .unwrap_or(Err(late));
-        let (head, framing) = match head.and_then(interpret) {
+        let (head, framing) = match head.and_then(|head| interpret(head, &ahead.bytes)) {
             Ok(request) => request,
+
             Err(ending) if ending.reason == Reason::BadHandshake => {
-                return Err(reject(stream, ending, host.budget).await);
+                return Err(Box::pin(reject(stream, ending, budget)).await);
             }
             Err(ending) => return Err(ending),
         };
         let (channel, returned) =
-            Channel::server(stream, ahead.into_rest(), &head, framing, host.budget);
-        (host.take)(head, Reply::new(reply::Channel::One(channel), None));
+            Channel::server((stream, ahead.into_rest()), &head, framing, is_stopped, budget);
+        take(head, reply(channel));
         let Some((back, rest)) = returned.await else { return Ok(()) };
-        (stream, ahead) = (back, Ahead::new(Party::Client, host.budget));
-        // The response is whole, and must arrive even if this task is dropped.
-        stream.close(&Ending::new(Reason::Finished, Party::Node));
+        (stream, ahead) = (back, Ahead::new(Party::Client, budget));
+        if std::mem::take(&mut is_first) {
+            // The response is whole, and must arrive even if this task is dropped.
+            stream.close(&Ending::new(Reason::Finished, Party::Node));
+        }
+        timer.as_mut().reset(Instant::now() + KEEP_ALIVE);
         let has_more = async {
             ahead.bytes.extend(rest?);
-            tokio::select! {
-                            biased;
-                            _ = host.is_stopping.wait_for(|&is_stopping| is_stopping) => None,
-            first = timeout(KEEP_ALIVE, ahead.first(&stream)) => first.ok()?.ok(),
-                        }
+            let mut first = pin!(ahead.first(&stream));
+            poll_fn(|cx| {
+                if !is_stopped && stop.as_mut().poll(cx).is_ready() {
+                    is_stopped = true;
+                    timer.as_mut().reset(Instant::now() + GRACE);
+                }
+                match first.as_mut().poll(cx) {
+                    Poll::Pending => timer.as_mut().poll(cx).map(|()| None),
+                    first => first.map(Result::ok),
+                }
+            })
+            .await
         };
         if has_more.await.is_none() {
-            hang_up(&stream).await;
+            Box::pin(hang_up(&stream)).await;
             return Ok(());
         }
-        stream.carrier().inspect(|socket| _ = farspan_sys::tcp::forbid_clean_close(socket.raw()));
     }
 }
 
@@ -71,32 +94,6 @@ pub async fn hang_up(stream: &Stream) {
         Ok::<_, Ending>(())
     };
     let _ = timeout(LINGER, linger).await;
-}
-
-/// Sends a plain request to its origin. The end takes its body, and yields that of the response,
-/// whose heads go to `respond`. It counts as refused until the final head has come.
-pub fn forward(
-    origin: Stream,
-    mut head: Request<()>,
-    has_body: bool,
-    respond: Responder,
-    budget: &Budget,
-) -> Stream {
-    let length = Framing::length(head.headers()).ok().flatten();
-    let headers = head.headers_mut();
-    headers.insert(CONNECTION, HeaderValue::from_static("close"));
-    let framing = match length {
-        Some(length) => {
-            headers.insert(CONTENT_LENGTH, length.into());
-            Framing::Length(length)
-        }
-        None if has_body => {
-            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-            Framing::Chunked
-        }
-        None => Framing::Length(0),
-    };
-    End::Boxed(Channel::client(origin, &head, framing, respond, budget))
 }
 
 /// Asks the proxy on `stream` for a tunnel.
@@ -135,18 +132,27 @@ pub(crate) async fn ask(
     Ok(Tunnel { stream: rejoin(stream, ahead, budget), datagrams: None })
 }
 
-/// A target's stream, with what was read ahead put back before it.
-pub(crate) fn rejoin(stream: Stream, ahead: Ahead, budget: &Budget) -> Stream {
+/// A stream with what was read ahead put back before it.
+pub fn rejoin(stream: Stream, ahead: Ahead, budget: &Budget) -> Stream {
     match ahead.into_rest() {
-        Some(rest) => End::Boxed(Channel::unframed(stream, rest, budget)),
+        Some(rest) => End::Boxed(Box::new(Channel::unframed(stream, rest, budget))),
         None => stream,
     }
 }
 
-/// Gives an upgrade to CONNECT-UDP the form that it has in later versions.
-fn interpret(mut head: Request<()>) -> Result<(Request<()>, Framing), Ending> {
+fn reply(channel: Channel) -> Reply {
+    Reply::new(Box::new(channel.clone()), reply::Channel::One(channel), None)
+}
+
+/// Checks its framing, with as much of the body as has come, so that no origin sees the start of a
+/// bad request. It gives an upgrade to CONNECT-UDP the form that it has in later versions.
+fn interpret(mut head: Request<()>, body: &[u8]) -> Result<(Request<()>, Framing), Ending> {
     let malformed = |why: &str| Ending::new(Reason::BadHandshake, Party::Client).because(why);
     let framing = Framing::of_request(&head).map_err(|error| malformed(error.0))?;
+    if framing == Framing::Chunked {
+        let (mut decoder, mut input) = (Body::new(framing), bytes::Bytes::copy_from_slice(body));
+        while !decoder.next(&mut input).map_err(|error| malformed(error.0))?.is_empty() {}
+    }
     if has_token(head.headers(), UPGRADE, CONNECT_UDP) {
         let hosts = head.headers().get_all(HOST).iter().count();
         if head.method() != Method::GET
@@ -171,8 +177,8 @@ async fn reject(stream: Stream, ending: Ending, budget: &Budget) -> Ending {
         *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
     }
     let (channel, returned) =
-        Channel::server(stream, None, &Request::new(()), Framing::Length(0), budget);
-    Reply::new(reply::Channel::One(channel), None).refuse(response).await;
+        Channel::server((stream, None), &Request::new(()), Framing::Length(0), true, budget);
+    reply(channel).refuse(response).await;
     if let Some((stream, _)) = returned.await {
         hang_up(&stream).await;
     }

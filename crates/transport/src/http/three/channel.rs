@@ -10,11 +10,11 @@ use farspan_logic::memory::PIECE_OVERHEAD;
 use farspan_model::{Ending, Reason};
 use farspan_sys::udp::Sent;
 use farspan_wire::http3::{self, Code, Item, Side};
-use http::Response;
+use http::{HeaderMap, Response};
 
 use super::FIRST_PACKET;
 use super::session::{Holder, Sending, Session, Stream};
-use crate::http::{Responder, send_room};
+use crate::http::send_room;
 
 /// Datagrams that may wait for one connection. Past it they are dropped and counted.
 const MAX_DATAGRAMS: usize = 1 << 20;
@@ -66,21 +66,6 @@ impl Channel {
         self.0.clone()
     }
 
-    pub fn has_body(&self) -> bool {
-        self.0.with(|stream| !stream.inflow.has_ended || !stream.inflow.body.is_empty())
-            == Some(true)
-    }
-
-    pub fn responder(&self) -> Responder {
-        let Handle { session, id } = self.handle();
-        Box::new(move |response| {
-            let mut state = session.lock();
-
-            state.streams.get_mut(&id).into_iter().for_each(|stream| stream.is_answered = true);
-            state.push(id, [http3::encode_response(&response)]);
-        })
-    }
-
     fn leave(&self, code: Option<Code>) {
         let mut state = self.0.session.lock();
         if let Some(stream) =
@@ -95,6 +80,15 @@ impl Channel {
 }
 
 impl Handle {
+    pub fn has_body(&self) -> bool {
+        self.with(|stream| !stream.inflow.has_ended || !stream.inflow.body.is_empty()) == Some(true)
+    }
+
+    pub fn respond(&self, response: &Response<()>) {
+        let mut state = self.session.lock();
+        state.streams.get_mut(&self.id).into_iter().for_each(|stream| stream.is_answered = true);
+        state.push(self.id, [http3::encode_response(response)]);
+    }
     pub fn poll_datagrams(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
         self.with(|stream| Some(stream.inbox.as_mut()?.poll_take(cx, out)))
             .flatten()
@@ -230,6 +224,10 @@ impl StreamChannel for Channel {
             state.changed.push(*id);
             state.wake();
         }
+    }
+
+    fn set_trailers(&self, trailers: HeaderMap) {
+        self.0.session.lock().push(self.0.id, [http3::encode_trailers(&trailers)]);
     }
 
     fn consume_end(&self) {

@@ -247,8 +247,10 @@ impl Driver {
                 stream.urgency = self.urgencies.remove(&id).or(stated).unwrap_or(stream.urgency);
                 (stream.holder, stream.inbox) =
                     (Holder::Flow, head.extensions().get::<Extended>().map(|_| Inbox::default()));
-                let channel = reply::Channel::Three(Channel::new(&self.session, id));
-                self.requests.push((*head, Reply::new(channel, Some(self.conduct.clone()))));
+                let channel = Channel::new(&self.session, id);
+                let handle = reply::Channel::Three(channel.handle());
+                self.requests
+                    .push((*head, Reply::new(channel, handle, Some(self.conduct.clone()))));
             } else if self.headless > 4 * STRANGERS_WINDOW {
                 outcome = outcome.and(Err(Trouble::Malformed(Fault::HEAD_TOO_LARGE)));
             }

@@ -13,7 +13,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-pub(super) use channel::{Channel, Handle};
+use channel::Channel;
+pub(super) use channel::Handle;
 use driver::Driver;
 use farspan_flow::{Budget, Datagrams, End, Hold};
 use farspan_model::{Ending, Party, Reason};

@@ -2,32 +2,35 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use farspan_flow::{Budget, Charge, FarEnd, StreamChannel};
 use farspan_model::{Ending, Party, Reason, printable};
+use h2::client::ResponseFuture;
 use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
-use http::Response;
+use http::{HeaderMap, Response};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::http::fate::Fate;
-use crate::http::{Responder, send_room};
+use crate::http::{Bodiless, send_room};
 
 /// Smaller frames are copied together, since each would keep the library's whole read buffer alive.
 const SMALL_FRAME: usize = 4 << 10;
 const PEEK: usize = 64;
 const LINGER: Duration = Duration::from_secs(2);
 
+#[derive(Clone)]
 pub struct Channel(Arc<Mutex<State>>);
 
 struct State {
     side: Party,
-    receiver: RecvStream,
+    receiver: Receiver,
     sender: Sender,
     /// Frames are taken as they come, since unread ones count against the library's flood budget.
     received: VecDeque<Bytes>,
@@ -37,7 +40,14 @@ struct State {
     has_ended: bool,
     is_finished: bool,
     fate: Fate,
+    /// Those that have come on a client, and those to send on a server.
+    trailers: Option<HeaderMap>,
     _place: Option<Arc<()>>,
+}
+
+enum Receiver {
+    Head(ResponseFuture),
+    Body(RecvStream),
 }
 
 enum Sender {
@@ -67,37 +77,87 @@ impl Channel {
         receiver: RecvStream,
         respond: SendResponse<Payload>,
         budget: &Budget,
-    ) -> Box<Self> {
-        Self::new(Party::Client, receiver, Sender::Head(respond), None, budget)
+    ) -> Self {
+        Self::new(Party::Client, Receiver::Body(receiver), Sender::Head(respond), None, budget)
     }
 
+    /// It has `place` among the open requests of its connection.
     pub(super) fn client(
-        receiver: RecvStream,
-        sender: SendStream<Payload>,
+        (response, sender): (ResponseFuture, SendStream<Payload>),
+        has_body: bool,
         place: Arc<()>,
         budget: &Budget,
-    ) -> Box<Self> {
-        Self::new(Party::Target, receiver, Sender::Body(sender), Some(place), budget)
+    ) -> Self {
+        let channel = Self::new(
+            Party::Target,
+            Receiver::Head(response),
+            Sender::Body(sender),
+            Some(place),
+            budget,
+        );
+        channel.0.lock().is_finished = !has_body;
+        channel
     }
 
     pub fn has_body(&self) -> bool {
         let state = self.0.lock();
-        state.held > 0 || !state.receiver.is_end_stream()
+        state.held > 0 || !matches!(&state.receiver, Receiver::Body(body) if body.is_end_stream())
     }
 
-    pub fn responder(&self) -> Responder {
-        let state = self.0.clone();
-        Box::new(move |response| state.lock().respond(response))
+    /// A stream that takes no head has been reset, which shows when it is next polled.
+    pub fn respond(&self, response: Response<()>) {
+        let (state, is_all) =
+            (&mut *self.0.lock(), response.extensions().get::<Bodiless>().is_some());
+        match &mut state.sender {
+            Sender::Head(respond) if response.status().is_informational() => {
+                _ = respond.send_informational(response)
+            }
+            Sender::Head(respond) => {
+                if let Ok(sender) = respond.send_response(response, is_all) {
+                    (state.sender, state.is_finished) = (Sender::Body(sender), is_all);
+                }
+            }
+            Sender::Body(_) => {}
+        }
+    }
+
+    /// The next head of the response. A failure shows as a reset.
+    pub fn poll_head(&self, cx: &mut Context<'_>) -> Poll<Response<()>> {
+        let state = &mut *self.0.lock();
+        let (Receiver::Head(response), None) = (&mut state.receiver, state.fate.ending()) else {
+            return Poll::Pending;
+        };
+        if let Poll::Ready(Some(Ok(interim))) = response.poll_informational(cx) {
+            return Poll::Ready(interim);
+        }
+        match ready!(Pin::new(response).poll(cx)).map(Response::into_parts) {
+            Ok((mut head, body)) => {
+                state.has_ended = body.is_end_stream();
+                state.has_ended.then(|| head.extensions.insert(Bodiless));
+                state.receiver = Receiver::Body(body);
+                Poll::Ready(Response::from_parts(head, ()))
+            }
+            Err(error) => {
+                state.fail(error, false);
+                Poll::Pending
+            }
+        }
+    }
+
+    /// `why` is told whether more of the request's body is wanted.
+    pub fn abort(&self, why: impl FnOnce(bool) -> Ending) {
+        let state = &mut *self.0.lock();
+        state.fate.seal(why(!state.is_finished), false);
     }
 
     fn new(
         side: Party,
-        receiver: RecvStream,
+        receiver: Receiver,
         sender: Sender,
         _place: Option<Arc<()>>,
         budget: &Budget,
-    ) -> Box<Self> {
-        let (received, small, held, has_ended, is_finished, fate) = Default::default();
+    ) -> Self {
+        let (received, small, held, has_ended, is_finished, fate, trailers) = Default::default();
         let state = State {
             side,
             receiver,
@@ -109,38 +169,32 @@ impl Channel {
             has_ended,
             is_finished,
             fate,
+            trailers,
             _place,
         };
-        Box::new(Self(Arc::new(state.into())))
+        Self(Arc::new(state.into()))
     }
 }
 
 impl State {
-    /// A stream that takes no head has been reset, which [`Self::watch`] finds.
-    fn respond(&mut self, response: Response<()>) {
-        match &mut self.sender {
-            Sender::Head(respond) if response.status().is_informational() => {
-                _ = respond.send_informational(response)
-            }
-            Sender::Head(respond) => {
-                if let Ok(sender) = respond.send_response(response, false) {
-                    self.sender = Sender::Body(sender);
-                }
-            }
-            Sender::Body(_) => {}
-        }
-    }
-
     /// Takes what has arrived, and notes a reset.
     fn watch(&mut self, cx: &mut Context<'_>) {
         while !self.has_ended
             && self.fate.ending().is_none()
-            && let Poll::Ready(frame) = self.receiver.poll_data(cx)
+            && let Receiver::Body(body) = &mut self.receiver
+            && let Poll::Ready(frame) = body.poll_data(cx)
         {
             match frame {
                 Some(Ok(data)) => self.keep(data),
                 Some(Err(error)) => self.fail(error, false),
-                None => self.has_ended = true,
+                None => {
+                    self.has_ended = true;
+                    if self.side == Party::Target
+                        && let Poll::Ready(Ok(trailers)) = body.poll_trailers(cx)
+                    {
+                        self.trailers = trailers;
+                    }
+                }
             }
         }
         let reset = match &mut self.sender {
@@ -201,6 +255,10 @@ impl FarEnd for Channel {
         state.fate.poll_reset()
     }
 
+    fn was_refused(&self) -> bool {
+        matches!(self.0.lock().receiver, Receiver::Head(_))
+    }
+
     /// The library resets an unfinished stream that is dropped.
     fn close(&self, ending: &Ending) {
         let mut state = self.0.lock();
@@ -236,7 +294,7 @@ impl StreamChannel for Channel {
             loop {
                 if let room @ 1.. = sender.capacity() {
                     return Poll::Ready(room);
-                } else if !matches!(std::task::ready!(sender.poll_capacity(cx)), Some(Ok(_))) {
+                } else if !matches!(ready!(sender.poll_capacity(cx)), Some(Ok(_))) {
                     break;
                 }
             }
@@ -262,7 +320,10 @@ impl StreamChannel for Channel {
         if let Sender::Body(sender) = &mut state.sender
             && !std::mem::replace(&mut state.is_finished, true)
         {
-            let _ = sender.send_data(Payload(Bytes::new()), true);
+            let _ = match state.trailers.take_if(|_| state.side == Party::Client) {
+                Some(trailers) => sender.send_trailers(trailers),
+                None => sender.send_data(Payload(Bytes::new()), true),
+            };
         }
         state.fate.poll_finish()
     }
@@ -279,7 +340,9 @@ impl StreamChannel for Channel {
 
     fn consume(&self, mut count: usize) {
         let state = &mut *self.0.lock();
-        let _ = state.receiver.flow_control().release_capacity(count);
+        if let Receiver::Body(body) = &mut state.receiver {
+            let _ = body.flow_control().release_capacity(count);
+        }
         state.held -= count;
         state.charge.set(state.held);
         while let Some(first) = state.received.front_mut() {
@@ -289,6 +352,15 @@ impl StreamChannel for Channel {
             count -= first.len();
             state.received.pop_front();
         }
+    }
+
+    fn take_trailers(&self) -> Option<HeaderMap> {
+        let state = &mut *self.0.lock();
+        state.trailers.take_if(|_| state.side == Party::Target)
+    }
+
+    fn set_trailers(&self, trailers: HeaderMap) {
+        self.0.lock().trailers = Some(trailers);
     }
 
     fn consume_end(&self) {

@@ -12,18 +12,18 @@ use std::task::{Context, Poll, Waker, ready};
 use batch::Batch;
 pub(super) use channel::Channel;
 use channel::Payload;
-use farspan_flow::{Budget, End, Hold, Stream};
+use farspan_flow::{Budget, End, FarEnd, Hold, Stream};
 use farspan_model::{Ending, Party, Reason, printable};
-use farspan_wire::MAX_HEAD;
 use farspan_wire::masque::Extended;
+use farspan_wire::{MAX_HEAD, Parsed};
 use h2::ext::Protocol;
 use http::Request;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 use windows::{FIRST_WINDOW, Windows};
 
-use super::{Conduct, Failure, Host, IDLE, MAX_STREAMS, Reply, Tunnel, reply};
-use crate::HANDSHAKE_TIMEOUT;
+use super::{Conduct, Exchange, Failure, Host, IDLE, MAX_STREAMS, Reply, Tunnel, reply};
+use crate::{Ahead, HANDSHAKE_TIMEOUT};
 
 /// With its header, four TLS records. A larger frame would only delay the other streams.
 const MAX_FRAME: u32 = (64 << 10) - 9;
@@ -33,12 +33,32 @@ const SEND_BUFFER: usize = 256 << 10;
 /// For requests that were under way when the client was told to go away.
 const GRACE: std::time::Duration = std::time::Duration::from_secs(2);
 
-/// A connection to a proxy. It closes once this has been dropped and its tunnels have ended.
-pub(crate) struct Client {
+/// A connection to a proxy or an origin. It closes once this has been dropped and its requests have ended.
+pub struct Client {
     requests: h2::client::SendRequest<Payload>,
     /// Each open request shares it.
     open: Arc<()>,
     budget: Budget,
+}
+
+/// Whether a client speaks HTTP/2: as it has `agreed` by TLS, or else by what it starts with.
+pub async fn is_announced(
+    stream: &Stream,
+    ahead: &mut Ahead,
+    agreed: Option<bool>,
+) -> Result<bool, Ending> {
+    const PREFACE: &[u8] = b"PRI * ";
+    let sniff = |input: &[u8]| {
+        Ok(match agreed {
+            None if input.len() < PREFACE.len() && PREFACE.starts_with(input) => {
+                Parsed::Needs(input.len() + 1)
+            }
+            _ => Parsed::Complete(agreed.unwrap_or(input.starts_with(PREFACE))),
+        })
+    };
+    timeout(HANDSHAKE_TIMEOUT, ahead.read(stream, sniff))
+        .await
+        .unwrap_or(Err(Ending::new(Reason::HandshakeTimeout, Party::Client)))
 }
 
 /// Serves `stream` until it closes. An error says what the client did wrong.
@@ -91,8 +111,15 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
             if let Some(protocol) = head.extensions.remove::<Protocol>() {
                 head.extensions.insert(Extended(protocol.as_str().into()));
             }
-            let channel = reply::Channel::Two(Channel::server(body, respond, budget));
-            (host.take)(Request::from_parts(head, ()), Reply::new(channel, Some(conduct.clone())));
+            let channel = Channel::server(body, respond, budget);
+            (host.take)(
+                Request::from_parts(head, ()),
+                Reply::new(
+                    Box::new(channel.clone()),
+                    reply::Channel::Two(channel),
+                    Some(conduct.clone()),
+                ),
+            );
         }
     });
     let outcome = outcome.await;
@@ -159,23 +186,45 @@ impl Client {
         Arc::strong_count(&self.open) <= self.requests.current_max_send_streams()
     }
 
-    pub async fn ask(&self, mut head: Request<()>) -> Result<Tunnel, Failure> {
+    pub(crate) async fn ask(&self, mut head: Request<()>) -> Result<Tunnel, Failure> {
         if let Some(Extended(protocol)) = head.extensions_mut().remove() {
             if !self.requests.is_extended_connect_protocol_enabled() {
                 return Err(Failure::no_udp());
             }
             head.extensions_mut().insert(Protocol::from(&*protocol));
         }
+        let channel = self.open(head, true).await?;
+        let verdict = poll_fn(|cx| {
+            loop {
+                match channel.poll_head(cx) {
+                    Poll::Ready(head) if head.status().is_informational() => {}
+                    Poll::Ready(head) => return Poll::Ready(Ok(head)),
+                    Poll::Pending => return channel.poll_reset(cx).map(|why| Err(failure(why))),
+                }
+            }
+        });
+        match verdict.await? {
+            head if head.status().is_success() => {
+                Ok(Tunnel { stream: End::Boxed(Box::new(channel)), datagrams: None })
+            }
+            head => Err(Failure::Refused(head.into())),
+        }
+    }
+
+    /// Sends a plain request, whose `head` has a whole URL.
+    pub async fn exchange(&self, head: Request<()>, has_body: bool) -> Result<Exchange, Ending> {
+        self.open(head, has_body).await.map(Exchange::by_http2)
+    }
+
+    async fn open(&self, head: Request<()>, has_body: bool) -> Result<Channel, Ending> {
         let (place, mut requests) = (self.open.clone(), self.requests.clone());
         poll_fn(|cx| requests.poll_ready(cx)).await.map_err(failure)?;
-        let (response, send) = requests.send_request(head, false).map_err(failure)?;
-        match response.await.map_err(failure)? {
-            response if response.status().is_success() => {
-                let channel = Channel::client(response.into_body(), send, place, &self.budget);
-                Ok(Tunnel { stream: End::Boxed(channel), datagrams: None })
-            }
-            response => Err(Failure::Refused(response.map(drop).into())),
-        }
+        Ok(Channel::client(
+            requests.send_request(head, !has_body).map_err(failure)?,
+            has_body,
+            place,
+            &self.budget,
+        ))
     }
 }
 

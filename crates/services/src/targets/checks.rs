@@ -13,7 +13,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::Forward;
+use super::Targets;
 use super::pool::Place;
 use crate::route::{Errand, Tcp, Udp, connected, part};
 
@@ -22,7 +22,7 @@ const PARALLEL: usize = 256;
 /// How far into a reply `expect` is looked for.
 const MAX_REPLY: usize = 16 << 10;
 
-impl Forward {
+impl Targets {
     pub(super) async fn check_for_ever(self: Arc<Self>, health: Health) {
         loop {
             let round = async {

@@ -1,4 +1,4 @@
-//! A forward's targets, as a balancer's members. A name that this node dials stands for one member
+//! Targets, as a balancer's members. A name that this node dials stands for one member
 //! for each of its addresses. Where it has both families they are paired up, and the two race.
 
 use std::collections::{HashMap, HashSet};
@@ -18,7 +18,7 @@ const LONGEST_TTL: Duration = Duration::from_secs(300);
 const DNS_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Pool(Mutex<State>);
+pub(crate) struct Pool(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -30,7 +30,7 @@ struct State {
 }
 
 #[derive(Debug)]
-pub(super) struct Place {
+pub(crate) struct Place {
     pub target: Arc<Target>,
     /// Of the target's name, if it has one and it has been looked up.
     pub addresses: Vec<IpAddr>,
@@ -42,7 +42,7 @@ pub(super) struct Place {
 }
 
 /// Counts as one flow of its member while it exists.
-pub(super) struct Lease {
+pub(crate) struct Lease {
     pool: Arc<Pool>,
     pub key: u64,
     pub place: Arc<Place>,

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use super::Forward;
+use super::Targets;
 use super::pool::Place;
 use crate::route::{Errand, Kind, Tcp, Udp, connected};
 
@@ -28,7 +28,7 @@ struct Timed {
     costs: [Cost; 2],
 }
 
-impl Forward {
+impl Targets {
     pub(super) async fn time_exits_for_ever(self: Arc<Self>) {
         let (mut earlier, mut pause) = (HashMap::new(), FIRST_PAUSE);
         loop {

@@ -1,0 +1,187 @@
+//! The connections to the sites of one port. They outlive reloads, so each request goes to the site
+//! that has its host at that moment.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use farspan_flow::{FarEnd, Hold};
+use farspan_model::{Ending, NameRoutes, Protocol, Sighting, Stage};
+use farspan_transport::Ahead;
+use farspan_transport::http::{Host, Reply, Take, one, three, two};
+use farspan_transport::tls::Secured;
+use farspan_wire::forwarded::Hop;
+use farspan_wire::location;
+use http::Request;
+use tokio::sync::watch;
+
+use super::request::{self, Arrival, Welcome};
+use crate::crowd::{Crowd, Place};
+use crate::door::Way;
+
+/// Of one client, which may be a whole office or a proxy.
+const MAX_CONNECTIONS: usize = 16_384;
+/// The statistics of one TCP connection in this many are read, when it ends.
+const SAMPLING: u8 = 16;
+
+#[derive(Default)]
+pub(crate) struct Lobby {
+    ways: ArcSwap<NameRoutes<Way>>,
+    is_stopping: watch::Sender<bool>,
+    connections: Crowd,
+}
+
+/// One connection. It counts against its client, and holds up a draining node.
+pub(crate) struct Visitor {
+    pub(super) seen: Sighting,
+    /// The address that it has called.
+    pub(super) server: SocketAddr,
+    pub(super) is_secure: bool,
+    pub(super) hop: Hop,
+    /// What it has come in by, whose site takes the requests that no site is for.
+    way: Way,
+    _seat: (Place, Hold),
+}
+
+impl Lobby {
+    pub fn set_ways(&self, ways: NameRoutes<Way>) {
+        self.ways.store(ways.into());
+    }
+
+    /// Tells clients to take their next requests elsewhere.
+    pub fn stop(&self) {
+        self.is_stopping.send_replace(true);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        *self.is_stopping.borrow()
+    }
+
+    pub fn seat(
+        &self,
+        way: &Way,
+        seen: Sighting,
+        server: SocketAddr,
+    ) -> Result<Arc<Visitor>, Ending> {
+        let (client, is_secure) = (seen.client.ip(), !way.is_by_host());
+        let seat = (self.connections.enter(client, MAX_CONNECTIONS)?, way.service.account.hold());
+        Ok(Arc::new(Visitor {
+            seen,
+            server,
+            is_secure,
+            hop: Hop::new(client, is_secure),
+            way: way.clone(),
+            _seat: seat,
+        }))
+    }
+
+    /// Serves a TCP connection, as a task on this thread.
+    pub fn attend(
+        self: &Arc<Self>,
+        Secured { stream, is_http2 }: Secured,
+        mut ahead: Ahead,
+        visitor: Arc<Visitor>,
+    ) {
+        let lobby = self.clone();
+        let sampled = stream
+            .carrier()
+            .filter(|_| fastrand::u8(..SAMPLING) == 0)
+            .and_then(|socket| socket.raw().try_clone().ok());
+        tokio::spawn(async move {
+            let mut take = |head, reply| lobby.take(&visitor, head, reply);
+            // In the clear, a client that knows of HTTP/2 starts with its preface (RFC 9113 §3.3).
+            let outcome =
+                match two::is_announced(&stream, &mut ahead, visitor.is_secure.then_some(is_http2))
+                    .await
+                {
+                    Ok(true) => {
+                        Box::pin(two::serve(
+                            one::rejoin(stream, ahead, visitor.way.service.account.budget()),
+                            lobby.host(&visitor, &mut take),
+                        ))
+                        .await
+                    }
+                    Ok(false) => one::serve(stream, ahead, lobby.host(&visitor, &mut take)).await,
+                    Err(ending) => Err(ending),
+                };
+            if let (Some(site), Some(Ok(statistics))) =
+                (visitor.way.service.site(), sampled.as_ref().map(farspan_sys::tcp::statistics))
+            {
+                site.counters.count_connection(statistics);
+            }
+            report(&visitor.way, &visitor.seen, outcome);
+        });
+    }
+
+    /// `first` is for a client that names no site.
+    pub fn attend_quic(self: &Arc<Self>, incoming: three::Incoming, first: Way) {
+        let (lobby, server) = (self.clone(), incoming.server);
+        tokio::spawn(async move {
+            let Some(connection) = incoming.establish().await else { return };
+            let way = lobby.ways.load().get(connection.sni.as_deref()).cloned().unwrap_or(first);
+            let seen = Sighting {
+                sni: connection.sni.clone().map(Arc::new),
+                ..Sighting::new(connection.client, server.port())
+            };
+            // Only now is its address proven.
+            let verdict =
+                way.service.sentry.judge(Stage::Connection, Sighting { sni: None, ..seen.clone() });
+            let outcome =
+                match verdict
+                    .map_err(Ending::from)
+                    .and_then(|()| lobby.seat(&way, seen.clone(), server))
+                {
+                    Ok(visitor) => {
+                        connection
+                            .serve(lobby.host(&visitor, &mut |head, reply| {
+                                lobby.take(&visitor, head, reply)
+                            }))
+                            .await
+                    }
+                    Err(ending) => Err(ending),
+                };
+            report(&way, &seen, outcome);
+        });
+    }
+
+    fn host<'a>(&self, visitor: &'a Visitor, take: &'a mut Take<'a>) -> Host<'a> {
+        Host {
+            take,
+            budget: visitor.way.service.account.budget(),
+            is_stopping: self.is_stopping.subscribe(),
+        }
+    }
+
+    fn take(&self, visitor: &Arc<Visitor>, head: Request<()>, reply: Reply) {
+        let (ways, named) = (self.ways.load(), location::host(&head));
+        let found = named.as_ref().ok().and_then(|(host, _)| ways.get(Some(host)));
+        // The client has seen the certificate, and passed the door, of the site that it named then.
+        let is_in_place = |way: &Way| {
+            way.is_by_host() != visitor.is_secure
+                && (visitor.seen.sni.is_none()
+                    || way.service.plan.name == visitor.way.service.plan.name)
+        };
+        let (way, welcome) = match found {
+            _ if named.is_err() => (&visitor.way, Welcome::Malformed),
+            Some(way) if is_in_place(way) => {
+                (way, way.redirect_to.map_or(Welcome::Served, Welcome::Redirected))
+            }
+            None if !visitor.is_secure => (&visitor.way, Welcome::Unknown),
+            _ => (&visitor.way, Welcome::Misdirected),
+        };
+        if let Some(site) = way.service.site() {
+            let (host, port) = named.unwrap_or_default();
+            let arrival = Arrival::new(site, visitor, welcome, &head, (&host, port));
+            request::take(arrival, head, reply);
+        }
+    }
+}
+
+/// A connection leaves a record of its own only if it fails.
+fn report(way: &Way, seen: &Sighting, outcome: Result<(), Ending>) {
+    if let Err(ending) = outcome {
+        let permit = way.service.account.open(Protocol::Tcp, seen.client);
+        permit.record().sni.clone_from(&seen.sni);
+        permit.end(ending);
+    }
+}

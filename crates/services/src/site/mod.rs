@@ -1,0 +1,147 @@
+//! `[[site]]`: an HTTP front. A port's [`Lobby`] takes the connections, and each of their requests is a
+//! flow of the site that its host leads to then. It passes that site's modules, and is answered by a
+//! module, from files or by an origin.
+
+mod answer;
+mod counts;
+mod files;
+mod idle;
+mod lobby;
+mod modules;
+mod origin;
+mod request;
+mod tenants;
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use counts::Counters;
+pub use counts::SiteCounts;
+use farspan_config::{Files, RouteSource};
+use farspan_flow::Account;
+use farspan_shield::Sentry;
+use farspan_transport::acme::Acme;
+use farspan_transport::tls::Originator;
+use farspan_wire::location::Prefix;
+pub(crate) use lobby::Lobby;
+use modules::Modules;
+use origin::Origin;
+pub(crate) use tenants::Tenants;
+use tokio::task::JoinSet;
+
+use crate::route::Outlet;
+use crate::service::{Workshop, originator};
+use crate::targets::Targets;
+
+pub(crate) struct Site {
+    service: Arc<farspan_config::Service>,
+    plan: Arc<farspan_config::Site>,
+    account: Arc<Account>,
+    sentry: Arc<Sentry>,
+    /// The longest path first.
+    routes: Vec<(Prefix, Source)>,
+    modules: Modules,
+    counters: Arc<Counters>,
+    tenants: Arc<Tenants>,
+    acme: Arc<Acme>,
+}
+
+enum Source {
+    Files(Arc<Files>),
+    Origin(Arc<Origin>),
+}
+
+/// What a site's plan names on this machine.
+#[derive(Default)]
+pub(crate) struct SiteMaterials {
+    /// For each of the plan's origins.
+    originators: Vec<Option<Originator>>,
+    modules: Modules,
+}
+
+impl SiteMaterials {
+    pub fn load(plan: &farspan_config::Site) -> Result<Self> {
+        for route in &plan.routes {
+            if let RouteSource::Files(files) = &route.source {
+                ensure!(files.root.is_dir(), "{} is not a folder", files.root.display());
+            }
+        }
+        Ok(Self {
+            originators: plan.origins().map(|it| originator(it)).collect::<Result<_>>()?,
+            modules: Modules::load(&plan.modules)?,
+        })
+    }
+}
+
+impl Site {
+    /// It takes over the counts and rates of `earlier`, and the pool of each route that stays.
+    pub fn new(
+        service: &Arc<farspan_config::Service>,
+        plan: &Arc<farspan_config::Site>,
+        (account, sentry, outlet): (&Arc<Account>, &Arc<Sentry>, &Outlet),
+        SiteMaterials { originators, mut modules }: SiteMaterials,
+        workshop: &Workshop<'_>,
+        earlier: Option<&Self>,
+    ) -> Self {
+        let mut originators = originators.into_iter();
+        let route = |route: &farspan_config::Route| {
+            let source = match &route.source {
+                RouteSource::Files(files) => Source::Files(files.clone()),
+                RouteSource::Origin { targets, http, timeout } => {
+                    let same = earlier.and_then(|it| {
+                        it.routes.iter().find(|(path, _)| *path == route.path)?.1.origin()
+                    });
+                    let targets = Targets::new(
+                        service,
+                        targets,
+                        account,
+                        outlet,
+                        originators.next().flatten(),
+                        same.map(|it| &*it.targets),
+                    );
+                    Source::Origin(Origin::new(targets.into(), *http, Some(*timeout)).into())
+                }
+            };
+            (route.path.clone(), source)
+        };
+        earlier.inspect(|earlier| modules.inherit(&earlier.modules));
+        Self {
+            routes: plan.routes.iter().map(route).collect(),
+            service: service.clone(),
+            plan: plan.clone(),
+            account: account.clone(),
+            sentry: sentry.clone(),
+            modules,
+            counters: earlier.map(|it| it.counters.clone()).unwrap_or_default(),
+            tenants: workshop.tenants.clone(),
+            acme: workshop.acme.clone(),
+        }
+    }
+
+    pub fn start(&self, upkeep: &mut JoinSet<()>) {
+        self.targets().for_each(|targets| targets.start(upkeep));
+    }
+
+    /// Closes its idle connections to origins, and keeps no more.
+    pub fn retire(&self) {
+        self.origins().for_each(|origin| origin.retire());
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
+        self.origins().map(|origin| &origin.targets)
+    }
+
+    pub fn counts(&self) -> SiteCounts {
+        self.counters.sum()
+    }
+
+    fn origins(&self) -> impl Iterator<Item = &Arc<Origin>> {
+        self.routes.iter().filter_map(|(_, source)| source.origin())
+    }
+}
+
+impl Source {
+    fn origin(&self) -> Option<&Arc<Origin>> {
+        if let Self::Origin(origin) = self { Some(origin) } else { None }
+    }
+}

@@ -1,0 +1,25 @@
+//! `request_headers` and `response_headers`.
+
+use std::sync::Arc;
+
+use farspan_config::HeaderEdits;
+use http::HeaderMap;
+
+use super::Module;
+
+pub(super) struct Headers(pub Arc<HeaderEdits>);
+
+impl Module for Headers {
+    type Input<'a> = ();
+    type Output = Arc<HeaderEdits>;
+
+    fn run(&self, (): ()) -> Self::Output {
+        self.0.clone()
+    }
+}
+
+pub(super) fn apply(HeaderEdits { remove, set, add }: &HeaderEdits, headers: &mut HeaderMap) {
+    remove.iter().for_each(|name| _ = headers.remove(name));
+    set.iter().for_each(|(name, value)| _ = headers.try_insert(name, value.clone()));
+    add.iter().for_each(|(name, value)| _ = headers.try_append(name, value.clone()));
+}

@@ -1,0 +1,141 @@
+//! A site's request logic, as small modules. A [`Module`] is a function from what it declares as its
+//! input to a value that says what should happen. It sees nothing else, changes nothing itself and
+//! does no I/O. Its kind fixes its phase, and it runs only if its filter passes.
+//! `docs/modules.md` shows how to add one.
+
+mod auth;
+mod detour;
+mod error_page;
+mod headers;
+mod inputs;
+mod rate_limit;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use auth::Auth;
+pub(super) use detour::Detour;
+use detour::{Redirect, Rewrite};
+use error_page::{ErrorPage, Page};
+use farspan_config::{Filter, HeaderEdits, ModuleKind};
+use headers::Headers;
+use http::HeaderMap;
+pub(super) use inputs::Facts;
+use inputs::Input;
+use rate_limit::RateLimit;
+
+use super::answer::Answer;
+
+trait Module: Send + Sync + 'static {
+    type Input<'a>: Input<'a>;
+    type Output;
+
+    fn run(&self, input: Self::Input<'_>) -> Self::Output;
+}
+
+/// Lets a request pass, or answers it.
+type Verdict<T = ()> = Result<T, Box<Answer>>;
+
+/// The phases, in their order.
+#[derive(Default)]
+pub(super) struct Modules {
+    /// The first that applies decides.
+    detour: Phase<Detour>,
+    /// Each must let the request pass. These come first, so that they also bound guesses at a secret.
+    limit: Phase<Verdict>,
+    auth: Phase<Verdict<Arc<String>>>,
+    request: Phase<Arc<HeaderEdits>>,
+    /// The first that has a page decides.
+    error: Phase<Option<Page>>,
+    response: Phase<Arc<HeaderEdits>>,
+    /// For a reload to carry over.
+    limits: Vec<(Filter, RateLimit)>,
+}
+
+struct Phase<O>(Vec<(Filter, Step<O>)>);
+
+type Step<O> = Box<dyn Fn(&Facts<'_>) -> O + Send + Sync>;
+
+impl Modules {
+    /// Reads the secrets and the pages that they name.
+    pub fn load(plans: &[farspan_config::Module]) -> Result<Self> {
+        let mut all = Self::default();
+        for farspan_config::Module { filter, kind } in plans {
+            match kind {
+                ModuleKind::Redirect { to, status } => all.detour.add(
+                    filter,
+                    Redirect { from: filter.path.clone(), to: to.clone(), status: *status },
+                ),
+                ModuleKind::Rewrite { to } => {
+                    all.detour.add(filter, Rewrite { from: filter.path.clone(), to: to.clone() })
+                }
+                ModuleKind::RateLimit(rate) => {
+                    all.limits.push((filter.clone(), RateLimit::new(*rate)))
+                }
+                ModuleKind::Auth { challenge, users } => {
+                    all.auth.add(filter, Auth::load(challenge, users)?)
+                }
+                ModuleKind::RequestHeaders(edits) => {
+                    all.request.add(filter, Headers(edits.clone()))
+                }
+                ModuleKind::ResponseHeaders(edits) => {
+                    all.response.add(filter, Headers(edits.clone()))
+                }
+                ModuleKind::ErrorPage { statuses, file } => {
+                    all.error.add(filter, ErrorPage::load(statuses, file)?)
+                }
+            }
+        }
+        all.inherit(&Self::default());
+        Ok(all)
+    }
+
+    /// Each rate limit that has not changed goes on counting where it was.
+    pub fn inherit(&mut self, earlier: &Self) {
+        let mut earlier = earlier.limits.clone();
+        self.limit = Phase::default();
+        for (filter, limit) in &mut self.limits {
+            let same = earlier.iter().position(|it| it.0 == *filter && it.1.rate == limit.rate);
+            same.into_iter().for_each(|at| *limit = earlier.remove(at).1);
+            self.limit.add(filter, limit.clone());
+        }
+    }
+
+    pub fn detour(&self, facts: &Facts<'_>) -> Option<Detour> {
+        self.detour.run(facts).next()
+    }
+
+    /// Also returns the user, if a module has asked for one.
+    pub fn admit(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
+        self.limit.run(facts).collect::<Verdict>()?;
+        self.auth.run(facts).try_fold(None, |_, user| user.map(Some))
+    }
+
+    pub fn edit_request(&self, facts: &Facts<'_>, fields: &mut HeaderMap) {
+        self.request.run(facts).for_each(|edits| headers::apply(&edits, fields));
+    }
+
+    pub fn error_page(&self, facts: &Facts<'_>) -> Option<Page> {
+        self.error.run(facts).flatten().next()
+    }
+
+    pub fn edit_response(&self, facts: &Facts<'_>, fields: &mut HeaderMap) {
+        self.response.run(facts).for_each(|edits| headers::apply(&edits, fields));
+    }
+}
+
+impl<O> Phase<O> {
+    fn add<M: Module<Output = O>>(&mut self, filter: &Filter, module: M) {
+        self.0.push((filter.clone(), Box::new(move |facts| module.run(Input::of(facts)))));
+    }
+
+    fn run(&self, facts: &Facts<'_>) -> impl Iterator<Item = O> {
+        self.0.iter().filter(|(filter, _)| facts.pass(filter)).map(|(_, step)| step(facts))
+    }
+}
+
+impl<O> Default for Phase<O> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}

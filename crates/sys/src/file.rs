@@ -1,0 +1,101 @@
+//! Files for a thread that must never wait for a disk. Each call that could has a form that fails
+//! with `WouldBlock` instead, and the caller repeats it on a thread that may.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
+
+/// The kernel reads ahead and evicts in runs at least this long.
+const PROBE_STEP: u64 = 128 << 10;
+const TMPFS_MAGIC: u32 = 0x0102_1994;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Disk {
+    Avoid,
+    Await,
+}
+
+/// A folder that no path opened through it can leave, by `..` or by a symbolic link.
+pub struct Root(OwnedFd, Disk);
+
+impl Root {
+    pub fn open(path: &Path, disk: Disk) -> io::Result<Self> {
+        open(CWD, path, OFlags::PATH | OFlags::DIRECTORY, ResolveFlags::empty(), disk)
+            .map(|folder| Self(folder, disk))
+    }
+
+    /// It does not wait for the other end of a pipe.
+    pub fn file(&self, path: &Path) -> io::Result<File> {
+        let within = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+        open(&self.0, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY, within, self.1)
+            .map(File::from)
+    }
+}
+
+/// Up to `length` bytes from `offset`. Nothing means the end of the file.
+pub fn read(file: &File, offset: u64, length: usize, disk: Disk) -> io::Result<Vec<u8>> {
+    let mut data = Vec::with_capacity(length);
+    let count = read_into(file, offset, &mut data.spare_capacity_mut()[..length], disk)?;
+    // SAFETY: the kernel initialised `count` bytes at the start of the spare capacity.
+    unsafe { data.set_len(count) };
+    Ok(data)
+}
+
+/// Whether these bytes are in memory, as far as a few of them show. `cachestat` and `mincore` would
+/// be exact, but answer only to whoever may write the file.
+pub fn is_warm(file: &File, offset: u64, length: u64) -> bool {
+    let mut probes = (offset..offset + length)
+        .step_by(PROBE_STEP as usize)
+        .chain([(offset + length).saturating_sub(1)]);
+    probes.all(|at| {
+        read_into(file, at, &mut [std::mem::MaybeUninit::uninit()], Disk::Avoid)
+            .is_ok_and(|count| count == 1)
+    })
+}
+
+pub fn send(socket: impl AsFd, file: &File, mut offset: u64, length: usize) -> io::Result<usize> {
+    Ok(rustix::fs::sendfile(socket, file, Some(&mut offset), length)?)
+}
+
+fn read_into(
+    file: &File,
+    offset: u64,
+    space: &mut [std::mem::MaybeUninit<u8>],
+    disk: Disk,
+) -> io::Result<usize> {
+    let buffer = libc::iovec { iov_base: space.as_mut_ptr().cast(), iov_len: space.len() };
+    let flags = if disk == Disk::Avoid { libc::RWF_NOWAIT } else { 0 };
+    // SAFETY: the one buffer describes `space`, which the kernel only writes.
+    let count = unsafe { libc::preadv2(file.as_raw_fd(), &buffer, 1, offset as _, flags) };
+    match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+        // Its file system cannot tell, which for one in memory makes no difference.
+        Err(error)
+            if disk == Disk::Avoid && Errno::from_io_error(&error) == Some(Errno::OPNOTSUPP) =>
+        {
+            match rustix::fs::fstatfs(file)?.f_type as u32 {
+                TMPFS_MAGIC => read_into(file, offset, space, Disk::Await),
+                _ => Err(io::ErrorKind::WouldBlock.into()),
+            }
+        }
+        outcome => outcome,
+    }
+}
+
+fn open(
+    from: impl AsFd,
+    path: &Path,
+    flags: OFlags,
+    mut resolve: ResolveFlags,
+    disk: Disk,
+) -> io::Result<OwnedFd> {
+    resolve.set(ResolveFlags::CACHED, disk == Disk::Avoid);
+    match openat2(from, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve) {
+        // Before Linux 5.12.
+        Err(Errno::INVAL) if disk == Disk::Avoid => Err(io::ErrorKind::WouldBlock.into()),
+        outcome => Ok(outcome?),
+    }
+}

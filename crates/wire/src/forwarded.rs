@@ -1,0 +1,133 @@
+//! `Forwarded` (RFC 7239) and `X-Forwarded-*`, which tell an origin whom a request is from.
+
+use std::fmt::Write;
+use std::net::{IpAddr, SocketAddr};
+
+use http::header::{FORWARDED, HOST, HeaderName};
+use http::{HeaderMap, HeaderValue};
+
+use crate::http1::tokens;
+
+pub const USER: HeaderName = HeaderName::from_static("x-forwarded-user");
+const FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const ORIGINAL_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+
+/// What one connection adds to each of its requests.
+pub struct Hop {
+    address: HeaderValue,
+    scheme: HeaderValue,
+    /// The element of `Forwarded`, up to its host.
+    element: String,
+}
+
+/// The nearest address before a trusted sender that is not trusted itself.
+pub fn client(headers: &HeaderMap, is_trusted: impl Fn(IpAddr) -> bool) -> Option<IpAddr> {
+    let chain: Vec<_> = match headers.contains_key(FOR) {
+        true => tokens(headers, FOR).map(address).collect(),
+        false => {
+            let sender = |element: &[u8]| {
+                let mut pairs = element
+                    .split(|&byte| byte == b';')
+                    .filter_map(|pair| pair.trim_ascii().split_at_checked(4));
+                address(pairs.find(|(name, _)| name.eq_ignore_ascii_case(b"for="))?.1)
+            };
+            tokens(headers, FORWARDED).map(sender).collect()
+        }
+    };
+    // What stands before an entry that cannot be read is nobody's word.
+    let mut vouched = chain.into_iter().rev().map_while(|it| it);
+    vouched.clone().find(|&ip| !is_trusted(ip)).or_else(|| vouched.by_ref().last())
+}
+
+/// Removes what a stranger says of itself, also in the spellings that CGI takes for the same.
+pub fn strip(headers: &mut HeaderMap) {
+    let is_claim = |name: &&HeaderName| {
+        let starts = |start: &str| {
+            name.as_str().len() >= start.len()
+                && name
+                    .as_str()
+                    .bytes()
+                    .zip(start.bytes())
+                    .all(|(own, wanted)| own == wanted || (own, wanted) == (b'_', b'-'))
+        };
+        *name == FORWARDED || starts("x-forwarded-") || starts("x-real-ip")
+    };
+    for name in headers.keys().filter(is_claim).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+impl Hop {
+    pub fn new(sender: IpAddr, is_secure: bool) -> Self {
+        let scheme = if is_secure { "https" } else { "http" };
+        let mut element = String::new();
+        let _ = if sender.is_ipv6() {
+            write!(element, "for=\"[{sender}]\"")
+        } else {
+            write!(element, "for={sender}")
+        };
+        let address = sender.to_string().parse().unwrap_or(HeaderValue::from_static("unknown"));
+        Self {
+            address,
+            scheme: HeaderValue::from_static(scheme),
+            element: element + ";proto=" + scheme + ";host=\"",
+        }
+    }
+
+    /// Goes after whatever `headers` say already. Their `Host` must be valid.
+    pub fn add_to(&self, headers: &mut HeaderMap) {
+        let host = headers.get(HOST).cloned().unwrap_or(HeaderValue::from_static(""));
+        let element =
+            HeaderValue::from_bytes(&[self.element.as_bytes(), host.as_bytes(), b"\""].concat());
+        for (name, own) in [(FOR, Ok(self.address.clone())), (FORWARDED, element)] {
+            // As one line, since many programs read only the first.
+            let value = own.and_then(|own| match headers.contains_key(&name) {
+                true => HeaderValue::from_bytes(
+                    &headers
+                        .get_all(&name)
+                        .iter()
+                        .chain([&own])
+                        .map(HeaderValue::as_bytes)
+                        .collect::<Vec<_>>()
+                        .join(&b", "[..]),
+                ),
+                false => Ok(own),
+            });
+            value.into_iter().for_each(|value| _ = headers.insert(&name, value));
+        }
+        headers.entry(PROTO).or_insert_with(|| self.scheme.clone());
+        headers.entry(ORIGINAL_HOST).or_insert(host);
+    }
+}
+
+fn address(text: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(text).ok()?.trim_matches('"');
+    let ip = text
+        .trim_matches(['[', ']'])
+        .parse()
+        .or_else(|_| text.parse().map(|it: SocketAddr| it.ip()));
+    ip.ok().map(|ip| ip.to_canonical())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_client_is_the_nearest_that_is_not_trusted() {
+        for (name, value, expected) in [
+            (FOR, "203.0.113.9, 192.0.2.1:80, 10.0.0.2", Some("192.0.2.1")),
+            (FOR, "10.0.0.3, 10.0.0.2", Some("10.0.0.3")),
+            (FOR, "192.0.2.1, unknown", None),
+            (FORWARDED, "for=192.0.2.1, proto=http;For=\"[2001:db8::1]:80\"", Some("2001:db8::1")),
+        ] {
+            let headers = HeaderMap::from_iter([(name, value.parse().unwrap())]);
+            assert_eq!(
+                client(&headers, |ip| ip.to_string().starts_with("10.")),
+                expected.map(|ip| ip.parse().unwrap()),
+                "{value}"
+            );
+        }
+    }
+}
