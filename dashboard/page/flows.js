@@ -18,7 +18,11 @@ const COLUMNS = [
   ["End", "wide"],
 ];
 
-const SEARCHABLE = ["node", "service", "protocol", "target", "sni", "user", "end"];
+const SEARCHABLE = [
+  ...["node", "service", "protocol", "target", "sni", "user", "end"],
+  ...["method", "host", "url_path", "status"],
+];
+const MAX_REQUEST_LINE = 100;
 
 const dialog = /** @type {HTMLDialogElement} */ (byId("record"));
 dialog.addEventListener("click", ({ target }) => {
@@ -44,19 +48,27 @@ export function flowRow(flow) {
     [opener, flow.weight > 1 && aside(`stands for ${format.compact(flow.weight)}`)],
     [flow.service, aside(`${flow.protocol} · ${flow.node}`)],
     [html("span", { class: "mono" }, flow.client ?? "–"), aside(flow.user)],
-    [html("span", { class: "mono" }, flow.target ?? "–"), aside(flow.sni)],
+    flow.method
+      ? [html("span", { class: "mono" }, requestLine(flow)), aside(flow.target)]
+      : [html("span", { class: "mono" }, flow.target ?? "–"), aside(flow.sni)],
     [format.bytes(flow.bytes_down)],
     [format.bytes(flow.bytes_up)],
     [format.duration(flow.duration_ms)],
-    [state(tone, flow.end), aside(flow.error)],
+    [state(tone, flow.end), flow.status ? aside(`status ${flow.status}`) : null, aside(flow.error)],
   ]);
+}
+
+/** The whole record has the rest of a long one. @param {Flow} flow */
+function requestLine({ method, host, url_path }) {
+  const line = `${method} ${host ?? ""}${url_path}`;
+  return line.length > MAX_REQUEST_LINE ? `${line.slice(0, MAX_REQUEST_LINE)}…` : line;
 }
 
 /** @param {Flow} flow */
 function open(flow) {
   const fields = Object.entries(flow).flatMap(([name, value]) => {
     const text = Array.isArray(value) ? value.join(" → ") : String(value);
-    const searchable = typeof value === "string" && SEARCHABLE.includes(name);
+    const searchable = value !== null && SEARCHABLE.includes(name);
     return [
       html("dt", {}, name),
       html(

@@ -16,6 +16,7 @@ const EXAMPLES = [
   'sni contains "example"',
   "bytes_down > 1MiB and duration_ms > 2s",
   "user != null",
+  'url_path contains "/api/" and status >= 500',
   FAILED,
 ];
 

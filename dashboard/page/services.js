@@ -32,8 +32,10 @@ export function showServices({ services, exit }) {
           "No services",
           "Add a ",
           code("[[forward]]"),
-          " or a ",
+          ", a ",
           code("[[proxy]]"),
+          " or a ",
+          code("[[site]]"),
           " to the file, then run ",
           code("farspan reload"),
           ".",
@@ -55,11 +57,24 @@ function serviceRow(service) {
     [
       ...service.listen.map((address) => html("div", { class: "mono" }, address)),
       ...service.claims.map(claimLine),
+      service.kind === "claim" && !service.listen.length && aside("counted under its site"),
       expires !== null && aside(certificate(expires * 1000 - Date.now())),
     ],
-    service.kind === "proxy" ? [aside("chosen by each client")] : service.targets.map(targetLine),
+    [
+      ...service.targets.map(targetLine),
+      service.kind === "proxy" && aside("chosen by each client"),
+      service.http && aside(responses(service.http.responses)),
+    ],
     ...countCells(service, `${filter} and ${FAILED}`),
   ]);
+}
+
+/** @param {Record<string, number>} byClass */
+function responses(byClass) {
+  const counts = Object.entries(byClass).flatMap(([name, count]) =>
+    count ? `${name}: ${format.count(count)}` : [],
+  );
+  return counts.length ? ["responses", ...counts].join(" · ") : "no responses yet";
 }
 
 /** @param {number} remainingMs */

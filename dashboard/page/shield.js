@@ -25,6 +25,7 @@ const STAGES = {
   hello: "TLS handshakes",
   first_datagram: "new UDP flows",
   datagram: "datagrams",
+  request: "requests",
 };
 /** @type {Record<string, string>} */
 const DROPS = { list: "Lists", rule: "Bans and rules", syn_limit: "Too many SYNs" };

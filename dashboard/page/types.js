@@ -24,6 +24,7 @@
  * @property {Target[]} targets
  * @property {Claim[]} claims
  * @property {number?} certificate_expires In seconds since 1970.
+ * @property {{responses: Record<string, number>}?} [http] Of a site, by `1xx` to `5xx`.
  */
 
 /** @typedef {ServiceFacts & Counts} Service */
@@ -67,6 +68,10 @@
  * @property {string?} target
  * @property {string?} sni
  * @property {string?} user
+ * @property {string?} [method] These four are of a request to a site.
+ * @property {string?} [host]
+ * @property {string?} [url_path]
+ * @property {number?} [status]
  * @property {number} bytes_up
  * @property {number} bytes_down
  * @property {string} end

@@ -46,7 +46,7 @@ export const storeOff = () =>
 export const searchLink = (filter, ...label) =>
   html("button", { type: "button", class: "link", "data-search": filter, title: filter }, ...label);
 
-/** @type {(field: string, value: string?) => string} */
+/** @type {(field: string, value: unknown) => string} */
 export const equals = (field, value) => `${field} == ${JSON.stringify(value)}`;
 
 /** Each column's title and class. @typedef {[title: string, style?: string][]} Columns */

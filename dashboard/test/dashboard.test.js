@@ -95,6 +95,24 @@ describe("the dashboard", () => {
       await sees(page, "#search-state", /^1 flow$/);
     }));
 
+  test("a site shows its responses and claimed names, and a request's path stays text", () =>
+    visit({}, async (page) => {
+      const path = "/&lt;img&gt;'";
+      await sees(page, "#services tr", /shop.*site · tcp.*responses · 4xx: 1/);
+      await sees(page, "#services tr", /claim.*http:\/\/blog\.apps\.test:\d+.*held.*blog@fra/);
+
+      await submit(page, "#search-filter", "method != null");
+      await sees(page, "#search-state", /^1 flow$/);
+      await sees(page, "#search-results tr", `GET shop.test${path}`);
+      await sees(page, "#search-results tr", "status 404");
+      await picture(page, "site");
+      await page.locator("#search-results tr").getByRole("button").click();
+      await sees(page, "#record dd", path);
+      await page.locator("#record button", { hasText: /^404$/ }).click();
+      assert.equal(await page.inputValue("#search-filter"), "status == 404");
+      await sees(page, "#search-state", /^1 flow$/);
+    }));
+
   test("a wrong filter gets a caret at its column", () =>
     visit({ expected: /status of 4\d\d/ }, async (page) => {
       const lead = 'sni == "🙂" and ';

@@ -12,6 +12,11 @@ use crate::traffic::*;
 const DEAD: &str = "[[forward]]\nname = 'dead'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:1'";
 const ADMIN: &str = "[admin]\nlisten = '127.0.0.1:9180'";
 const SHIELD: &str = "[shield]\ndeny_files = 'list.txt'";
+const SITE: &str =
+    "[[site]]\nname = 'shop'\nlisten = '127.0.0.1:0'\naccept_publish = '*.apps.test'";
+const TENANT: &str = "[[publish]]\nname = 'blog'\non = 'ams:blog.apps.test'\nto = '127.0.0.1:1'";
+/// No URL may have a bare `<`, so these entities are the markup that a path can carry.
+const MARKUP_PATH: &str = "/&lt;img&gt;'";
 const MARKUP: &str = "<img src=x onerror=alert(1)>\"'";
 
 #[test]
@@ -20,11 +25,11 @@ fn the_page_passes_its_tests_in_chromium() {
         let load = Load::start();
         let services = services(&load, MARKUP);
 
-        let mut ams =
-            Node::new("ams", &format!("[mesh]\n{HUB}\n{ADMIN}\n{SHIELD}\n{services}{DEAD}"));
+        let config = format!("[mesh]\n{HUB}\n{ADMIN}\n{SHIELD}\n{services}{DEAD}\n{SITE}");
+        let mut ams = Node::new("ams", &config);
         fs::write(ams.path("list.txt"), format!("192.0.2.0/24\n{MARKUP}\n2001:db8::/32\n"))
             .unwrap();
-        let mut fra = Node::new("fra", "[mesh]");
+        let mut fra = Node::new("fra", TENANT);
         form_mesh(&mut ams, &mut fra);
         ams.cli("shield ban 198.51.100.0/24 --for 30d").success();
         let _empty = Node::running(
@@ -34,7 +39,9 @@ fn the_page_passes_its_tests_in_chromium() {
         visit("127.0.0.1", address(WEB), 20, 1000);
         expect_refusal(ams.address("dead"));
         visit_as_user();
-        await_count(&ams, 22);
+        let url = format!("http://{}{MARKUP_PATH}", ams.address("shop"));
+        run(tool("curl").args(["-q", "-s", "-H", "Host: shop.test", &url])).success();
+        await_count(&ams, 23);
 
         let mut npm = tool("npm");
         npm.args(["test", "--prefix", concat!(env!("CARGO_MANIFEST_DIR"), "/../../dashboard")]);
