@@ -1,8 +1,8 @@
 # Programs that the tests and benchmarks drive, by their Debian package names.
-LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy
+LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy nghttp2-client
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
 	openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
-BENCH_TOOLS = $(LAB_TOOLS) iperf3 openssh-client openssh-server rsync curl bzip2 python3 python3-pip
+BENCH_TOOLS = $(LAB_TOOLS) iperf3 wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip
 
 FUZZ_SECONDS = 30
 TARGET = $(or $(CARGO_TARGET_DIR),target)
@@ -13,7 +13,7 @@ PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
-	scripts/peers curl databases
+	scripts/peers curl databases grpc
 	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
 
 lint:

@@ -63,6 +63,7 @@ pub struct Service {
     /// In seconds since 1970.
     pub certificate_expires: Option<u64>,
     /// Of a site.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub http: Option<SiteCounts>,
     #[serde(flatten)]
     pub counts: Counts,

@@ -1,4 +1,4 @@
-// A plain request with the scheme http, sent to the proxy over HTTP/3.
+// A plain request, sent to a proxy or a site over HTTP/3.
 
 package main
 
@@ -43,6 +43,9 @@ func runGet(flags *flag.FlagSet) error {
 	fmt.Println(response.StatusCode)
 	if _, err := io.Copy(os.Stdout, response.Body); err != nil {
 		return fmt.Errorf("reading the body: %w", err)
+	}
+	for name, values := range response.Trailer {
+		fmt.Printf("\n%s: %s", name, values[0])
 	}
 	// An origin's own error status is an answer like any other.
 	if r := refusalOf(response); r.status == http.StatusProxyAuthRequired || strings.Contains(r.proxyStatus, "error=") {

@@ -15,6 +15,7 @@ import (
 )
 
 var commands = map[string]func(*flag.FlagSet) error{
+	"app":       runApp,
 	"proxy":     runProxy,
 	"origin":    runOrigin,
 	"fetch":     runFetch,

@@ -22,12 +22,17 @@ pub fn nginx(port: u16, server: &str) -> Process {
 
 /// The same in `http`.
 pub fn nginx_http(port: u16, server: &str) -> Process {
+    nginx_site(port, "", server)
+}
+
+/// With more lines for `http` itself.
+pub fn nginx_site(port: u16, http: &str, server: &str) -> Process {
     let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path .;"))
         .concat();
     nginx_with(
         port,
-        &format!("user root root; http {{ access_log off; {paths} server {{ {server} }} }}"),
+        &format!("user root root; http {{ access_log off; {paths} {http} server {{ {server} }} }}"),
     )
 }
 
@@ -138,7 +143,15 @@ pub fn masque(arguments: &str) -> std::process::Command {
     command
 }
 
-/// Python, with the modules `duckdb` and `chdb`.
+/// Runs the web application of that peer on loopback; see `app.go`.
+pub fn app(port: u16, issued: Option<&crate::Issued>) -> Process {
+    let tls = issued
+        .map(|it| format!(" -cert {} -key {}", it.cert.display(), it.key.display()))
+        .unwrap_or_default();
+    listening(Process::start(&mut masque(&format!("app -listen 127.0.0.1:{port}{tls}"))), port)
+}
+
+/// Python, with the modules `duckdb`, `chdb` and `grpc`.
 pub fn python() -> std::process::Command {
     let mut python = tool("python3");
     python.env("PYTHONPATH", tools_folder().with_file_name("python"));

@@ -189,7 +189,10 @@ impl Service {
     /// Judges a new connection. HTTP leaves `limits` to each request, whose client it can tell why.
     pub(crate) fn admit(&self, permit: &Permit) -> Result<(), Ending> {
         let client = permit.record().client.ip();
+        let trusted = self.plan.site().and_then(|site| site.trust_forwarded.as_ref());
         match self.role {
+            // Each request is judged by the client that it names.
+            _ if trusted.is_some_and(|trusted| trusted.admits(client)) => Ok(()),
             Role::Forward(_) => permit.admit(),
             Role::Proxy(_) | Role::Site(_) => self
                 .account

@@ -41,21 +41,32 @@ pub fn client(headers: &HeaderMap, is_trusted: impl Fn(IpAddr) -> bool) -> Optio
 }
 
 /// Removes what a stranger says of itself, also in the spellings that CGI takes for the same.
-pub fn strip(headers: &mut HeaderMap) {
-    let is_claim = |name: &&HeaderName| {
-        let starts = |start: &str| {
-            name.as_str().len() >= start.len()
-                && name
-                    .as_str()
-                    .bytes()
-                    .zip(start.bytes())
-                    .all(|(own, wanted)| own == wanted || (own, wanted) == (b'_', b'-'))
-        };
-        *name == FORWARDED || starts("x-forwarded-") || starts("x-real-ip")
-    };
-    for name in headers.keys().filter(is_claim).cloned().collect::<Vec<_>>() {
+/// A trusted sender passes those on unread, so they go even then.
+pub fn strip(headers: &mut HeaderMap, is_trusted: bool) {
+    remove_if(headers, |name| {
+        let is_claim = name == FORWARDED
+            || starts_like(name, "x-forwarded-")
+            || starts_like(name, "x-real-ip");
+        is_claim && (!is_trusted || name.as_str().contains('_'))
+    });
+}
+
+/// Removes the field `name`, in each such spelling.
+pub fn remove(headers: &mut HeaderMap, name: &HeaderName) {
+    remove_if(headers, |own| {
+        own.as_str().len() == name.as_str().len() && starts_like(own, name.as_str())
+    });
+}
+
+fn remove_if(headers: &mut HeaderMap, is_to_go: impl Fn(&HeaderName) -> bool) {
+    for name in headers.keys().filter(|name| is_to_go(name)).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
+}
+
+fn starts_like(name: &HeaderName, start: &str) -> bool {
+    let plain = |byte| if byte == b'_' { b'-' } else { byte };
+    name.as_str().bytes().take(start.len()).map(plain).eq(start.bytes().map(plain))
 }
 
 impl Hop {

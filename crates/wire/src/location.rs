@@ -110,9 +110,20 @@ impl Path {
         &self.normal
     }
 
-    pub fn is_under(&self, Prefix(prefix): &Prefix) -> bool {
-        let judged = self.judged.as_deref().unwrap_or(self.normal.as_bytes());
-        judged.get(prefix.len()).is_none_or(|&next| next == b'/') && judged.starts_with(prefix)
+    pub fn is_under(&self, prefix: &Prefix) -> bool {
+        self.start(prefix.0.len()).is_some_and(|start| *start == *prefix.0)
+    }
+
+    /// As Express and IIS would have it.
+    pub fn is_under_in_any_case(&self, prefix: &Prefix) -> bool {
+        self.start(prefix.0.len()).is_some_and(|start| start.eq_ignore_ascii_case(&prefix.0))
+    }
+
+    /// Its first `length` bytes, if they are whole segments.
+    fn start(&self, length: usize) -> Option<&[u8]> {
+        let (start, rest) =
+            self.judged.as_deref().unwrap_or(self.normal.as_bytes()).split_at_checked(length)?;
+        matches!(rest, [] | [b'/', ..]).then_some(start)
     }
 
     /// What follows `prefix`, which it must be under. That is empty, or starts with one slash.
@@ -130,6 +141,11 @@ impl Path {
 }
 
 impl Prefix {
+    /// The path of a file that is `inside` a folder which is served here. It is only to be judged.
+    pub fn join(&self, inside: &[u8]) -> Path {
+        Path { normal: String::new(), judged: Some([&self.0[..], b"/", inside].concat()) }
+    }
+
     pub fn new(text: &str) -> Result<Self, Malformed> {
         Ok(Self(
             segments(&Path::new(text)?.normal)

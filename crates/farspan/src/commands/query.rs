@@ -12,9 +12,6 @@ use crate::control::{self, Request};
 use crate::output::{print, print_json, print_rows, remark, size, text};
 use crate::worker::records_settings;
 
-const LISTED: [&str; 9] =
-    ["ended_at", "service", "client", "user", "target", "bytes_up", "bytes_down", "end", "error"];
-
 pub async fn run(context: &Context, Query { question, csv, report }: &Query) -> Result<()> {
     let query = question.compile()?;
     let answer = if question.fleet {
@@ -72,8 +69,19 @@ fn columns(grouping: &Grouping) -> [Vec<&'static str>; 2] {
     [keys.collect(), ["count"].into_iter().chain(measure).collect()]
 }
 
+/// Those of requests stand only in a table that has one.
+fn listed(answer: &Answer) -> Vec<&'static str> {
+    let has_request = answer.rows.iter().any(|row| row.get("method").is_some_and(Value::is_string));
+    let request = ["method", "host", "url_path", "status"].into_iter().filter(|_| has_request);
+    ["ended_at", "service", "client", "user"]
+        .into_iter()
+        .chain(request)
+        .chain(["target", "bytes_up", "bytes_down", "end", "error"])
+        .collect()
+}
+
 fn print_table(answer: &Answer, grouping: Option<&Grouping>) -> Result<()> {
-    let [keys, totals] = grouping.map_or([LISTED.into(), Vec::new()], columns);
+    let [keys, totals] = grouping.map_or_else(|| [listed(answer), Vec::new()], columns);
     let measured = grouping.and_then(|it| it.measure).map(Measure::field);
     let shown = |name: &str, value: &Value| match (value.as_f64(), name.starts_with("bytes_")) {
         (Some(bytes), true) => size(bytes),

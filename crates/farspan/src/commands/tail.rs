@@ -95,6 +95,11 @@ fn describe(record: &Value) -> String {
         size(up),
         size(down)
     );
+    if record["method"].is_string() {
+        let [method, host, path, status] =
+            ["method", "host", "url_path", "status"].map(|field| text(&record[field]));
+        line += &format!("  {method} {host}{path} {status}");
+    }
     line.extend(
         ["user", "sni", "error"]
             .iter()

@@ -9,7 +9,7 @@ use farspan_lab::{Ca, Node, Process, eventually, run, sandbox, tool};
 use serde_json::{Value, json};
 
 use crate::crowd::named;
-use crate::secure::{Secure, secure, shown};
+use crate::secure::{Secure, offering, secure, shown};
 use crate::traffic::{address, expect};
 
 const DIRECTORY: &str = "https://127.0.0.1:14000/dir";
@@ -165,5 +165,23 @@ fn a_node_answers_the_challenge_of_another_only_if_it_lists_it() {
                 "got no certificate"
             });
         }
+    });
+}
+
+#[test]
+fn a_site_proves_its_name_by_http_where_the_ca_cannot_reach_its_tls() {
+    sandbox::test(|| {
+        let (_ca, ca) =
+            (pebble(json!({ "tlsPort": 9 })), std::path::absolute("pebble.ca").unwrap());
+        let config = format!(
+            "[acme]\nca = {ca:?}\ndirectories = '{DIRECTORY}'\n[[site]]\nname = 'shop'\nlisten = '127.0.0.1:8443'\nhosts = 'a.test'\n\
+             redirect_from = '127.0.0.1:8080'\nallow = '127.0.0.2'\ntls = {{ acme = 'a.test' }}\nroutes = [{{ files = '.' }}]"
+        );
+        let node = Node::running("edge", &config);
+        node.process().says("got a certificate for a.test");
+        node.edit("127.0.0.2", "127.0.0.1");
+        node.cli("reload").success();
+        let mut client = offering(address("127.0.0.1:8443"), "a.test", &root(0), "http/1.1");
+        assert!(client.conn.complete_io(&mut client.sock).is_ok());
     });
 }

@@ -29,7 +29,7 @@ pub async fn carry_stream(
         books: &books,
         early: &mut terms.early,
         directions: Default::default(),
-        first_to_finish: None,
+        first_to_finish: terms.ends_with_target.then_some(Party::Target),
         ends_with_target: terms.ends_with_target,
     };
     let ending = books.supervise(idle_timeout, |cx, is_connected, active| {

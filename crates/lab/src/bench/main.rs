@@ -11,6 +11,7 @@ mod proxy_clients;
 mod records;
 mod relays;
 mod shield;
+mod site;
 mod tls;
 mod trunk;
 
@@ -39,6 +40,9 @@ const ROWS: &[(&str, Row)] = &[
     ("connect-h2", proxy::http2),
     ("connect-udp", proxy::udp),
     ("connect-far", proxy::long_link),
+    ("site", site::proxied),
+    ("site-files", site::files),
+    ("site-modules", site::modules),
     ("recording", records::recording),
     ("query", records::query),
     ("dashboard", records::dashboard),

@@ -132,7 +132,7 @@ impl Proxy {
                 }
                 Ok(_) if is_http2 => {
                     drop(ahead);
-                    Box::pin(two::serve(stream, desk.host(&mut take))).await
+                    Box::pin(two::serve(stream, two::LARGE_FRAMES, desk.host(&mut take))).await
                 }
                 Ok(_) => one::serve(stream, ahead, desk.host(&mut take)).await,
             };

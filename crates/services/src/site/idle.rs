@@ -62,6 +62,8 @@ pub(super) struct Purpose {
     pub is_http2: bool,
     /// Whom the far node has admitted it for, if that node judges clients.
     pub client: Option<IpAddr>,
+    /// Whom the origin has authenticated on it.
+    pub visitor: Option<u64>,
 }
 
 impl Idle {

@@ -2,7 +2,7 @@
 //! that has its host at that moment.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use farspan_flow::{FarEnd, Hold};
@@ -38,6 +38,8 @@ pub(crate) struct Visitor {
     pub(super) server: SocketAddr,
     pub(super) is_secure: bool,
     pub(super) hop: Hop,
+    /// Marks the connections to origins that are its alone.
+    pub(super) binding: OnceLock<u64>,
     /// What it has come in by, whose site takes the requests that no site is for.
     way: Way,
     _seat: (Place, Hold),
@@ -71,6 +73,7 @@ impl Lobby {
             is_secure,
             hop: Hop::new(client, is_secure),
             way: way.clone(),
+            binding: OnceLock::new(),
             _seat: seat,
         }))
     }
@@ -97,6 +100,7 @@ impl Lobby {
                     Ok(true) => {
                         Box::pin(two::serve(
                             one::rejoin(stream, ahead, visitor.way.service.account.budget()),
+                            two::USUAL_FRAMES,
                             lobby.host(&visitor, &mut take),
                         ))
                         .await

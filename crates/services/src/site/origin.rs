@@ -12,7 +12,8 @@ use farspan_transport::http::{Exchange, Patience, Reply, two};
 use farspan_wire::http1::{Framing, has_token};
 use farspan_wire::masque::Extended;
 use http::header::{
-    CONNECTION, CONTENT_TYPE, HOST, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, TE, UPGRADE,
+    AUTHORIZATION, CONNECTION, CONTENT_TYPE, EXPECT, HOST, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY,
+    TE, UPGRADE,
 };
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
 
@@ -44,9 +45,12 @@ pub(super) enum Dialect {
 }
 
 /// One request's way through the targets.
+#[derive(Default)]
 struct Tries {
     /// The keys of the members that have failed it.
     failed: Vec<u64>,
+    /// Those that have hung up on it. The request may be to blame, until another has answered it.
+    suspects: Vec<Lease>,
     sends: usize,
     is_http2: bool,
     has_body: bool,
@@ -74,7 +78,7 @@ impl Dialect {
             && (head.method(), head.version()) == (&Method::GET, Version::HTTP_11);
         match kind.strip_prefix(b"application/grpc") {
             _ if is_upgrade || head.extensions().get::<Extended>().is_some() => Self::WebSocket,
-            Some([] | [b'+' | b';', ..]) => Self::Grpc,
+            Some([] | [b'+' | b';', ..]) if head.version() >= Version::HTTP_2 => Self::Grpc,
             _ => Self::Plain,
         }
     }
@@ -106,15 +110,17 @@ impl Origin {
         let is_http2 =
             self.http.map_or(dialect == Dialect::Grpc, |version| version == HttpVersion::Two);
         let mut tries = Tries {
-            failed: Vec::new(),
-            sends: 0,
             is_http2,
             has_body,
             may_repeat: !has_body && method.is_idempotent(),
+            ..Tries::default()
         };
         // A stream of gRPC may rightly say nothing for long, and has deadlines of its own.
-        let patience = (dialect != Dialect::Grpc)
-            .then_some(Patience { time: self.timeout(visit), progress: PROGRESS });
+        let patience = (dialect != Dialect::Grpc || !is_http2).then_some(Patience {
+            time: self.timeout(visit),
+            progress: PROGRESS,
+            is_expectant: has_body && has_token(visit.head.headers(), EXPECT, "100-continue"),
+        });
         let ((client, mut responder), mut terms) = (reply.into_message(), terms(visit));
         let ending = loop {
             let sent = match self.send(visit, &client, &mut tries).await {
@@ -122,14 +128,15 @@ impl Origin {
                 Err(ending) => break ending,
             };
             let respond = |mut head: Response<()>| {
-                (!head.status().is_informational()).then(|| sent.lease.on_reached());
+                (!head.status().is_informational()).then(|| tries.on_answer(&sent.lease));
                 visit.finish(&mut head);
                 responder.send(head);
             };
-            match sent.exchange.relay(&visit.permit, &client, &mut terms, patience, respond).await {
-                Ok(()) => return self.keep(sent),
-                Err(ending) if !tries.is_to_go_on(visit, &sent, &ending) => break ending,
-                Err(_) => {}
+            let outcome =
+                sent.exchange.relay(&visit.permit, &client, &mut terms, patience, respond).await;
+            let Err(ending) = outcome else { return self.keep(sent) };
+            if !tries.is_to_go_on(visit, sent, &ending) {
+                break ending;
             }
         };
         match (ending.reason, ending.by) {
@@ -150,13 +157,7 @@ impl Origin {
             .ok()
             .filter(|_| is_extended);
         headers.extend(key.map(|key| (Some(SEC_WEBSOCKET_KEY), key)));
-        let mut tries = Tries {
-            failed: Vec::new(),
-            sends: 0,
-            is_http2: false,
-            has_body: false,
-            may_repeat: true,
-        };
+        let mut tries = Tries { may_repeat: true, ..Tries::default() };
         let answered = async {
             if !is_extended && reply.has_body() {
                 return Err(Ending::new(Reason::BadRequest, Party::Client)
@@ -164,10 +165,13 @@ impl Origin {
             }
             loop {
                 let sent = self.send(visit, reply.stream(), &mut tries).await?;
-                match reply.stream().unless_reset(sent.exchange.verdict(self.timeout(visit))).await
-                {
-                    Err(ending) if tries.is_to_go_on(visit, &sent, &ending) => {}
-                    verdict => return verdict.map(|head| (sent, head)),
+                let verdict =
+                    reply.stream().unless_reset(sent.exchange.verdict(self.timeout(visit))).await;
+                match verdict {
+                    Ok(head) => return Ok((sent, head)),
+                    Err(ending) => {
+                        tries.is_to_go_on(visit, sent, &ending).then_some(()).ok_or(ending)?
+                    }
                 }
             }
         };
@@ -180,7 +184,7 @@ impl Origin {
             Ok(answered) => answered,
             Err(ending) => return visit.answer(reply.split(), ending.into()).await,
         };
-        lease.on_reached();
+        tries.on_answer(&lease);
         visit.finish(&mut head);
         let (permit, mut terms) = (&visit.permit, terms(visit));
         if head.status() != StatusCode::SWITCHING_PROTOCOLS {
@@ -223,6 +227,7 @@ impl Origin {
                 key: lease.key,
                 is_http2: tries.is_http2,
                 client: self.targets.service.claimed_host().map(|_| ip),
+                visitor: binding(visit),
             };
             // After one stale connection, the rest are likely to be stale too.
             let idle =
@@ -262,6 +267,14 @@ impl Origin {
                 Ok((exchange, label)) => {
                     (visit.permit.record().address, tries.sends) = (label.address, tries.sends + 1);
                     return Ok(Sent { exchange, lease, label, is_reused, has_fallback });
+                }
+                // It is the client that has chosen HTTP/2, which the target need not speak.
+                Err(ending)
+                    if tries.is_http2
+                        && self.http.is_none()
+                        && matches!(ending.reason, Reason::BadResponse | Reason::TlsError) =>
+                {
+                    return Err(ending);
                 }
                 Err(ending) => {
                     is_against_target(&ending, true).then(|| lease.on_failed());
@@ -310,7 +323,11 @@ impl Origin {
                 patience,
                 two::Client::start(stream, permit.budget(), targets.account.hold()),
             )
-            .await?,
+            .await
+            .map_err(|_| {
+                Ending::new(Reason::BadResponse, Party::Target)
+                    .because(format_args!("{} does not speak HTTP/2", place.target))
+            })?,
         );
         self.idle.put(Connection { wire: Wire::Two(client.clone()), label });
         Ok(Connection { wire: Wire::Two(client), label })
@@ -350,19 +367,46 @@ impl Origin {
 }
 
 impl Tries {
+    fn on_answer(&self, lease: &Lease) {
+        lease.on_reached();
+        self.suspects.iter().for_each(Lease::on_failed);
+    }
+
     /// Tells the pool how a try that got no response went.
-    fn is_to_go_on(&mut self, visit: &Visit, sent: &Sent, ending: &Ending) -> bool {
+    fn is_to_go_on(&mut self, visit: &Visit, sent: Sent, ending: &Ending) -> bool {
         let is_slow = ending.reason == Reason::ResponseTimeout;
         // A connection that was idle may have been closed for that alone.
         if !sent.is_reused && !is_slow {
-            is_against_target(ending, true).then(|| sent.lease.on_failed());
             self.failed.push(sent.lease.key);
+            match ending.reason {
+                _ if !is_against_target(ending, true) => {}
+                Reason::Reset | Reason::BadResponse | Reason::RelayError => {
+                    self.suspects.push(sent.lease)
+                }
+                _ => sent.lease.on_failed(),
+            }
         }
         let is_safe = self.may_repeat && sent.exchange.is_unheard() && ending.by != Party::Client;
         let is_to_go_on =
             is_safe && !is_slow && self.sends < MAX_SENDS && (sent.is_reused || sent.has_fallback);
         visit.arrival.site.counters.add(Counter::Retries, is_to_go_on.into());
         is_to_go_on
+    }
+}
+
+/// NTLM and Negotiate authenticate a connection, so from their first use on a visitor has its own.
+fn binding(visit: &Visit) -> Option<u64> {
+    let scheme = visit
+        .head
+        .headers()
+        .get(AUTHORIZATION)
+        .and_then(|it| it.as_bytes().split(|&byte| byte == b' ').next());
+    let binding = &visit.arrival.visitor.binding;
+    match scheme {
+        Some(it) if it.eq_ignore_ascii_case(b"ntlm") || it.eq_ignore_ascii_case(b"negotiate") => {
+            Some(*binding.get_or_init(|| fastrand::u64(..)))
+        }
+        _ => binding.get().copied(),
     }
 }
 

@@ -8,7 +8,7 @@ use farspan_flow::{Permit, Stream};
 use farspan_model::{Ending, HttpRequest, Party, Protocol, Reason, Sighting, Stage};
 use farspan_transport::http::{Bodiless, Reply, Responder};
 use farspan_wire::http1::Framing;
-use farspan_wire::location::Path;
+use farspan_wire::location::{Path, Prefix};
 use farspan_wire::masque::Extended;
 use farspan_wire::{forwarded, http1};
 use http::header::{ALLOW, ALT_SVC, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, DATE, HOST};
@@ -59,8 +59,8 @@ pub(super) struct Visit {
 /// Where a request that the modules have let through goes.
 enum Destination {
     Origin(Arc<Origin>, Dialect),
-    /// With the path inside the folder.
-    Files(Arc<farspan_config::Files>, String),
+    /// With the route's path, and the path inside the folder.
+    Files(Arc<farspan_config::Files>, Prefix, String),
     Tenant(Dialect),
 }
 
@@ -77,8 +77,8 @@ pub(super) fn take(arrival: Arrival, head: Request<()>, reply: Reply) {
             Ok(Destination::Origin(origin, dialect)) => {
                 origin.serve(&mut visit, reply, dialect).await
             }
-            Ok(Destination::Files(files, path)) => {
-                Box::pin(files::serve(&visit, reply, &files, &path)).await
+            Ok(Destination::Files(files, prefix, path)) => {
+                Box::pin(files::serve(&visit, reply, &files, (&prefix, &path))).await
             }
             Ok(Destination::Tenant(dialect)) => Box::pin(visit.serve_tenant(reply, dialect)).await,
             Err(answer) => Box::pin(visit.answer(reply.split(), answer)).await,
@@ -129,6 +129,11 @@ impl Visit {
         summary.answer(status.as_u16());
         site.counters.count_response(status);
         let headers = response.headers_mut();
+        // Clients of HTTP/2 refuse what HTTP/1.1 lets pass, such as a length that is given twice.
+        match Framing::length(headers).ok().flatten().filter(|_| status != StatusCode::NO_CONTENT) {
+            None => _ = headers.remove(CONTENT_LENGTH),
+            Some(length) => _ = headers.insert(CONTENT_LENGTH, length.into()),
+        }
         // An origin's alternatives are on its own network.
         match (
             visitor.is_secure && site.service.protocols.contains(&Protocol::Udp),
@@ -165,6 +170,15 @@ impl Visit {
         if responder.answer(&client, head, &body).await {
             self.permit.record().bytes_down = body.len() as u64;
         }
+    }
+
+    /// Asks for the credentials that `path` needs, which is another name for what the request gets.
+    pub fn authenticate_as(&self, path: impl FnOnce() -> Path) -> Result<(), Box<Answer>> {
+        let modules = &self.arrival.site.modules;
+        if modules.has_auth() {
+            modules.authenticate(&Facts { paths: &[Some(path()), None], ..self.facts(None) })?;
+        }
+        Ok(())
     }
 
     pub fn asks_for_folder(&self) -> bool {
@@ -206,7 +220,7 @@ impl Visit {
         match route {
             _ if site.is_let(host) => Ok(Destination::Tenant(self.prepare(user)?)),
             Some((prefix, Source::Files(files))) => {
-                Ok(Destination::Files(files.clone(), path.below(prefix)))
+                Ok(Destination::Files(files.clone(), prefix.clone(), path.below(prefix)))
             }
             Some((_, Source::Origin(origin))) => {
                 Ok(Destination::Origin(origin.clone(), self.prepare(user)?))
@@ -302,8 +316,9 @@ impl Visit {
             None => {}
         }
         http1::join_cookies(&mut headers);
-        if !is_forwarded {
-            forwarded::strip(&mut headers);
+        forwarded::strip(&mut headers, *is_forwarded);
+        if *is_forwarded && site.modules.has_auth() {
+            headers.remove(forwarded::USER);
         }
         visitor.hop.add_to(&mut headers);
         if let Some(user) = user {
@@ -323,7 +338,8 @@ impl Visit {
             None => {
                 self.answer(
                     reply.split(),
-                    Ending::new(Reason::NodeDown, Party::Peer)
+                    // Anyone can make up such a name, so it is no fault of the site.
+                    Ending::new(Reason::NodeDown, Party::Client)
                         .because("no node publishes this host name")
                         .into(),
                 )

@@ -54,17 +54,18 @@ impl Tenants {
 }
 
 impl Site {
-    /// Whether `host` is another node's to serve. One that nobody holds falls to the site's own routes, if they are for it.
+    /// Whether `host` is another node's to serve. One that nobody holds stays so, or the site's own origin would get a tenant's requests.
     pub(super) fn is_let(&self, host: &str) -> bool {
         let plan = &self.plan;
         let is_offered = plan
             .accept_publish
             .iter()
             .any(|offer| matches!(&offer.plots, Offered::Hosts(rule) if rule.covers(host)));
-        let own = || plan.hosts.iter().filter(|rule| rule.covers(host));
         is_offered
-            && !own().any(|rule| matches!(rule, NameRule::Exact(_)))
-            && (own().next().is_none() || self.tenants.by_host.borrow().contains_key(host))
+            && !plan
+                .hosts
+                .iter()
+                .any(|rule| matches!(rule, NameRule::Exact(_)) && rule.covers(host))
     }
 
     /// The nodes that hold `host`, if this site's own offers admit them.

@@ -10,10 +10,13 @@ use farspan_flow::{Budget, End, FarEnd, Permit, Stream, Terms, carry_stream};
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::http1::Framing;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use super::{one, two};
+
+/// An origin that has not met an expectation by then is taken to ignore it. curl itself waits a second.
+const PROMPT: Duration = Duration::from_millis(500);
 
 pub struct Exchange {
     body: Stream,
@@ -31,6 +34,8 @@ pub struct Patience {
     pub time: Duration,
     /// The time starts anew whenever this much more of the request's body has gone.
     pub progress: u64,
+    /// The client waits to be told to send its body.
+    pub is_expectant: bool,
 }
 
 impl Exchange {
@@ -50,6 +55,10 @@ impl Exchange {
                 _ = head
                     .headers_mut()
                     .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"))
+            }
+            // Some servers insist on a length for these.
+            None if matches!(*head.method(), Method::POST | Method::PUT | Method::PATCH) => {
+                _ = head.headers_mut().insert(CONTENT_LENGTH, 0.into())
             }
             None => {}
         }
@@ -75,15 +84,22 @@ impl Exchange {
         let mut pump = pin!(carry_stream(permit, [client, &self.body], terms, &|| {}));
         let (mut timer, mut sent, mut is_answered) =
             (pin!(sleep(patience.map_or(Duration::MAX, |it| it.time))), 0, false);
+        let mut prompt = patience.filter(|it| it.is_expectant).map(|_| Box::pin(sleep(PROMPT)));
         poll_fn(|cx| {
             while !is_answered && let Poll::Ready(head) = self.poll_head(cx) {
                 is_answered = !head.status().is_informational();
+                prompt.take_if(|_| is_answered || head.status() == StatusCode::CONTINUE);
+                respond(head);
+            }
+            if prompt.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some() {
+                let mut head = Response::new(());
+                *head.status_mut() = StatusCode::CONTINUE;
                 respond(head);
             }
             if let Poll::Ready(outcome) = pump.as_mut().poll(cx) {
                 return Poll::Ready(outcome);
             }
-            if let Some(Patience { time, progress }) = patience.filter(|_| !is_answered) {
+            if let Some(Patience { time, progress, .. }) = patience.filter(|_| !is_answered) {
                 let now = permit.record().bytes_up;
                 if now >= sent + progress {
                     sent = now;

@@ -15,10 +15,11 @@ use std::time::{Duration, SystemTime};
 use body::Body;
 use farspan_config::Files;
 use farspan_flow::{End, Terms, carry_stream, ending_for};
-use farspan_model::{Ending, Party};
+use farspan_model::{Ending, Party, Reason};
 use farspan_sys::Errno;
 use farspan_sys::file::{Disk, Root};
 use farspan_transport::http::{Bodiless, Reply};
+use farspan_wire::location::Prefix;
 use farspan_wire::preconditions::{self, Outcome, Validators};
 use http::header::*;
 use http::{Method, Response, StatusCode};
@@ -30,6 +31,9 @@ use super::request::Visit;
 /// In order of preference, each with the ending of its files.
 const CODINGS: [(&str, &str); 3] = [("br", ".br"), ("zstd", ".zst"), ("gzip", ".gz")];
 
+/// A sibling that is older than its file by more seconds than this was made from an earlier one.
+const SAME_BUILD: i64 = 10;
+
 /// What a request asks of a folder.
 struct Wanted {
     files: Arc<Files>,
@@ -40,6 +44,7 @@ struct Wanted {
 }
 
 struct Found {
+    path: PathBuf,
     file: File,
     metadata: Metadata,
     media_type: &'static str,
@@ -49,8 +54,17 @@ struct Found {
 }
 
 /// `path` is the request's, below that of the route.
-pub(super) async fn serve(visit: &Visit, reply: Reply, files: &Arc<Files>, path: &str) {
-    let found = async { respond(visit, find(visit, wanted(visit, files, path)?).await?) };
+pub(super) async fn serve(
+    visit: &Visit,
+    reply: Reply,
+    files: &Arc<Files>,
+    (route, path): (&Prefix, &str),
+) {
+    let found = async {
+        let found = find(visit, wanted(visit, files, path)?).await?;
+        visit.authenticate_as(|| route.join(found.plain_name()))?;
+        respond(visit, found)
+    };
     let (mut head, body) = match found.await {
         Ok(response) => response,
         Err(answer) => return visit.answer(reply.split(), answer).await,
@@ -68,6 +82,9 @@ pub(super) async fn serve(visit: &Visit, reply: Reply, files: &Arc<Files>, path:
     // A file refuses nobody.
     let _ = carry_stream(&visit.permit, [&client, &End::Boxed(Box::new(body))], &mut terms, &|| {})
         .await;
+    if let Some(Ending { reason: Reason::Finished, by, .. }) = &mut visit.permit.record().ending {
+        *by = Party::Node;
+    }
 }
 
 pub(super) fn media_type(name: &Path) -> &'static str {
@@ -133,7 +150,7 @@ async fn find(visit: &Visit, wanted: Wanted) -> Result<Found, Box<Answer>> {
 
 fn respond(
     visit: &Visit,
-    Found { file, metadata, media_type, varies, coding }: Found,
+    Found { file, metadata, media_type, varies, coding, .. }: Found,
 ) -> Result<(Response<()>, Body), Box<Answer>> {
     // A time to come is not one that the file was changed at (RFC 9110 §8.8.2.1).
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -198,6 +215,14 @@ fn respond(
     Ok((head, Body::new(file, range, visit.permit.budget(), &visit.arrival.site.counters)))
 }
 
+impl Found {
+    /// Its path in the folder, or that of the file which it is a compressed sibling of.
+    fn plain_name(&self) -> &[u8] {
+        let name = self.path.strip_prefix(".").unwrap_or(&self.path).as_os_str().as_bytes();
+        CODINGS.iter().find_map(|(_, ending)| name.strip_suffix(ending.as_bytes())).unwrap_or(name)
+    }
+}
+
 impl Wanted {
     /// A folder that was asked for without its slash is an error of that kind.
     fn find(&self, disk: Disk) -> io::Result<Found> {
@@ -239,6 +264,7 @@ impl Wanted {
             ["video/", "audio/", "image/"].iter().any(|kind| media_type.starts_with(kind))
                 && media_type != "image/svg+xml";
         let found = Found {
+            path,
             file,
             metadata,
             media_type,
@@ -248,11 +274,17 @@ impl Wanted {
         for ((coding, ending), _) in
             CODINGS.into_iter().zip(self.codings).filter(|it| it.1 && found.varies)
         {
-            let sibling = OsString::from_iter([path.as_os_str(), ending.as_ref()]);
-            if let Some((file, metadata)) =
-                open(root, sibling.as_ref())?.filter(|it| it.1.is_file())
-            {
-                return Ok(Found { file, metadata, coding: Some(coding), ..found });
+            let sibling = OsString::from_iter([found.path.as_os_str(), ending.as_ref()]);
+            match open(root, sibling.as_ref()) {
+                Ok(Some((file, metadata)))
+                    if metadata.is_file()
+                        && metadata.mtime().saturating_add(SAME_BUILD)
+                            >= found.metadata.mtime() =>
+                {
+                    return Ok(Found { file, metadata, coding: Some(coding), ..found });
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error),
+                _ => {}
             }
         }
         Ok(found)

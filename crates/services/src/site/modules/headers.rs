@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use farspan_config::HeaderEdits;
+use farspan_wire::forwarded;
 use http::HeaderMap;
 
 use super::Module;
@@ -19,7 +20,10 @@ impl Module for Headers {
 }
 
 pub(super) fn apply(HeaderEdits { remove, set, add }: &HeaderEdits, headers: &mut HeaderMap) {
-    remove.iter().for_each(|name| _ = headers.remove(name));
+    remove
+        .iter()
+        .chain(set.iter().map(|(name, _)| name))
+        .for_each(|name| forwarded::remove(headers, name));
     set.iter().for_each(|(name, value)| _ = headers.try_insert(name, value.clone()));
     add.iter().for_each(|(name, value)| _ = headers.try_append(name, value.clone()));
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use farspan_config::Filter;
-use farspan_wire::location::Path;
+use farspan_wire::location::{Path, Prefix};
 use http::header::AUTHORIZATION;
 use http::{Request, StatusCode};
 
@@ -38,10 +38,17 @@ pub(super) struct Url<'a> {
 
 impl Facts<'_> {
     /// Either path counts, so that a rewrite leads neither around a module nor away from one.
-    pub(super) fn pass(&self, Filter { path, hosts, methods }: &Filter) -> bool {
-        (path.length() == 0 || self.paths.iter().flatten().any(|own| own.is_under(path)))
+    pub(super) fn pass(
+        &self,
+        Filter { path, hosts, methods }: &Filter,
+        is_under: impl Fn(&Path, &Prefix) -> bool,
+    ) -> bool {
+        // Some origins turn a method into capitals.
+        let is_method =
+            |method: &http::Method| method.as_str().eq_ignore_ascii_case(self.method().as_str());
+        (path.length() == 0 || self.paths.iter().flatten().any(|own| is_under(own, path)))
             && (hosts.is_empty() || hosts.iter().any(|rule| rule.covers(self.host)))
-            && (methods.is_empty() || methods.contains(self.method()))
+            && (methods.is_empty() || methods.iter().any(is_method))
     }
 
     /// A WebSocket is a GET to its origin, however it was asked for.

@@ -18,6 +18,7 @@ pub(super) use detour::Detour;
 use detour::{Redirect, Rewrite};
 use error_page::{ErrorPage, Page};
 use farspan_config::{Filter, HeaderEdits, ModuleKind};
+use farspan_wire::location::Path;
 use headers::Headers;
 use http::HeaderMap;
 pub(super) use inputs::Facts;
@@ -107,8 +108,16 @@ impl Modules {
 
     /// Also returns the user, if a module has asked for one.
     pub fn admit(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
-        self.limit.run(facts).collect::<Verdict>()?;
-        self.auth.run(facts).try_fold(None, |_, user| user.map(Some))
+        self.limit.guard(facts).collect::<Verdict>()?;
+        self.authenticate(facts)
+    }
+
+    pub fn authenticate(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
+        self.auth.guard(facts).try_fold(None, |_, user| user.map(Some))
+    }
+
+    pub fn has_auth(&self) -> bool {
+        !self.auth.0.is_empty()
     }
 
     pub fn edit_request(&self, facts: &Facts<'_>, fields: &mut HeaderMap) {
@@ -130,7 +139,18 @@ impl<O> Phase<O> {
     }
 
     fn run(&self, facts: &Facts<'_>) -> impl Iterator<Item = O> {
-        self.0.iter().filter(|(filter, _)| facts.pass(filter)).map(|(_, step)| step(facts))
+        self.0
+            .iter()
+            .filter(|(filter, _)| facts.pass(filter, Path::is_under))
+            .map(|(_, step)| step(facts))
+    }
+
+    /// For modules that keep requests out, which a change of case must not lead around.
+    fn guard(&self, facts: &Facts<'_>) -> impl Iterator<Item = O> {
+        self.0
+            .iter()
+            .filter(|(filter, _)| facts.pass(filter, Path::is_under_in_any_case))
+            .map(|(_, step)| step(facts))
     }
 }
 

@@ -2,8 +2,10 @@
 //! Small writes gather, so that a head and its body leave together. Large ones pass straight through.
 
 use std::io::{self, IoSlice};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use farspan_flow::{Budget, End, Extent, FarEnd, Socket, Stream, StreamChannel, ending_for};
@@ -15,12 +17,16 @@ use http::header::{CONNECTION, HeaderName, UPGRADE};
 use http::{HeaderMap, Method, Request, Response, Version};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::{Sleep, sleep};
 
 use super::message::{Messages, Role};
 use crate::http::send_room;
 
 /// Up to here, a copy costs less than a write of its own.
 const SMALL: usize = 8 << 10;
+/// A client that has closed its side may still be reading. With nothing to send it for this long,
+/// which would tell, it is taken to have left.
+const HALF_CLOSED: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Channel(Arc<Shared>);
@@ -30,6 +36,8 @@ struct Shared {
     side: Party,
     state: Mutex<Messages>,
     back: Option<oneshot::Sender<Returned>>,
+    /// Runs once a client has closed its side.
+    silence: Mutex<Option<Pin<Box<Sleep>>>>,
 }
 
 /// A server's connection, and the start of its next request if it may have one.
@@ -156,7 +164,13 @@ impl Channel {
         state: Messages,
         back: Option<oneshot::Sender<Returned>>,
     ) -> Self {
-        Self(Arc::new(Shared { stream: stream.into(), side, state: state.into(), back }))
+        Self(Arc::new(Shared {
+            stream: stream.into(),
+            side,
+            state: state.into(),
+            back,
+            silence: None.into(),
+        }))
     }
 
     fn into_stream(self) -> Option<Stream> {
@@ -195,7 +209,10 @@ impl Shared {
     fn poll_flush(&self, cx: &mut Context<'_>, state: &mut Messages) -> Poll<()> {
         while !state.unsent.is_empty() {
             match self.stream.poll_write(cx, &[IoSlice::new(&state.unsent)]) {
-                Poll::Ready(Ok(count)) => _ = state.unsent.drain(..count),
+                Poll::Ready(Ok(count)) => {
+                    state.unsent.drain(..count);
+                    state.has_moved = true;
+                }
                 Poll::Ready(Err(error)) => self.on_write_error(state, &error),
                 Poll::Pending => {
                     state.charge.set(state.unsent.capacity());
@@ -219,7 +236,7 @@ impl Shared {
         {
             state.is_held_up = true;
             let outcome = ready!(write(&state.unsent));
-            state.is_held_up = false;
+            (state.is_held_up, state.has_moved) = (false, true);
             match outcome {
                 Ok(0) => self.on_write_error(state, &io::Error::other("the file has shrunk")),
                 Ok(count) => {
@@ -233,6 +250,25 @@ impl Shared {
             }
         }
         if state.fault.is_some() { Poll::Pending } else { Poll::Ready(0) }
+    }
+
+    /// Ready when a client that has sent its whole request has left.
+    fn poll_departure(&self, cx: &mut Context<'_>, state: &mut Messages) -> Poll<Ending> {
+        let is_waiting = state.is_complete()
+            && state.input.is_empty()
+            && state.unsent.is_empty()
+            && !state.is_held_up;
+        if !is_waiting || state.method == Method::CONNECT {
+            return Poll::Pending;
+        } else if let Err(ending) = ready!(self.poll_fill(cx, state)) {
+            return Poll::Ready(ending);
+        } else if !state.input.is_empty() {
+            return Poll::Pending;
+        }
+        let mut silence = self.silence.lock();
+        silence.take_if(|_| std::mem::take(&mut state.has_moved));
+        ready!(silence.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSED))).as_mut().poll(cx));
+        Poll::Ready(Ending::new(Reason::Reset, Party::Client).because("it has hung up"))
     }
 
     /// Reads once.
@@ -262,7 +298,12 @@ impl FarEnd for Channel {
         match &state.fault {
             Some(fault) => Poll::Ready(fault.clone()),
             None if state.is_client() && state.is_complete() => Poll::Pending,
-            None => self.0.stream.poll_reset(cx),
+            None => match self.0.stream.poll_reset(cx) {
+                Poll::Pending if matches!(state.role, Role::Server { .. }) => {
+                    self.0.poll_departure(cx, state)
+                }
+                reset => reset,
+            },
         }
     }
 

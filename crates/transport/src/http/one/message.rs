@@ -15,7 +15,7 @@ use crate::http::{Bodiless, Last};
 const MAX_INTERIM: u8 = 16;
 
 pub(super) struct Messages {
-    method: Method,
+    pub method: Method,
     pub role: Role,
     /// Read, and not yet decoded.
     pub input: Bytes,
@@ -29,6 +29,8 @@ pub(super) struct Messages {
     pub charge: Charge,
     /// A write has found no room.
     pub is_held_up: bool,
+    /// Something has been written since this was last cleared.
+    pub has_moved: bool,
     pub is_finished: bool,
     /// The connection is to carry no further request.
     pub is_last: bool,
@@ -75,6 +77,7 @@ impl Messages {
             unsent,
             charge: budget.charge(0),
             is_held_up,
+            has_moved: false,
             is_finished,
             is_last,
             write_error,

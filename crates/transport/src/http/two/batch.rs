@@ -25,11 +25,16 @@ pub(super) struct Batch(Arc<Mutex<State>>);
 struct State {
     io: StreamIo,
     gathered: Vec<u8>,
+    received: usize,
 }
 
 impl Batch {
     pub fn new(stream: Stream) -> Self {
-        Self(Arc::new(State { io: StreamIo(stream), gathered: Vec::new() }.into()))
+        Self(Arc::new(State { io: StreamIo(stream), gathered: Vec::new(), received: 0 }.into()))
+    }
+
+    pub fn received(&self) -> usize {
+        self.0.lock().received
     }
 
     /// Polls `step` until it is ready, and each time sends what it has written.
@@ -41,6 +46,13 @@ impl Batch {
             outcome
         })
         .await
+    }
+
+    /// Ends a connection that the library has given up on before it began.
+    pub async fn close(mut self) {
+        let _ =
+            tokio::time::timeout(LINGER, poll_fn(|cx| Pin::new(&mut self).poll_shutdown(cx))).await;
+        self.linger().await;
     }
 
     /// Reads until the peer has closed too. What it sent to a closed socket would be answered by a
@@ -77,7 +89,9 @@ impl AsyncRead for Batch {
     ) -> Poll<io::Result<()>> {
         // A peer that never pauses must not keep the thread from the flows that it feeds.
         let turn = ready!(tokio::task::coop::poll_proceed(cx));
-        let outcome = ready!(Pin::new(&mut self.0.lock().io).poll_read(cx, buffer));
+        let (state, before) = (&mut *self.0.lock(), buffer.filled().len());
+        let outcome = ready!(Pin::new(&mut state.io).poll_read(cx, buffer));
+        state.received = state.received.saturating_add(buffer.filled().len() - before);
         turn.made_progress();
         Poll::Ready(outcome)
     }

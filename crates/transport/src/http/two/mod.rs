@@ -25,8 +25,10 @@ use windows::{FIRST_WINDOW, Windows};
 use super::{Conduct, Exchange, Failure, Host, IDLE, MAX_STREAMS, Reply, Tunnel, reply};
 use crate::{Ahead, HANDSHAKE_TIMEOUT};
 
-/// With its header, four TLS records. A larger frame would only delay the other streams.
-const MAX_FRAME: u32 = (64 << 10) - 9;
+/// For tunnels: with its header, four TLS records. A larger frame would only delay the other streams.
+pub const LARGE_FRAMES: u32 = (64 << 10) - 9;
+/// The protocol's own limit (RFC 9113 §4.2), which browsers keep to anyway.
+pub const USUAL_FRAMES: u32 = 16 << 10;
 /// What a stream may queue for its connection.
 const SEND_BUFFER: usize = 256 << 10;
 
@@ -61,15 +63,15 @@ pub async fn is_announced(
         .unwrap_or(Err(Ending::new(Reason::HandshakeTimeout, Party::Client)))
 }
 
-/// Serves `stream` until it closes. An error says what the client did wrong.
-pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
+/// Serves `stream` until it closes, and takes frames up to `max_frame`. An error says what the client did wrong.
+pub async fn serve(stream: Stream, max_frame: u32, mut host: Host<'_>) -> Result<(), Ending> {
     let (batch, budget) = (Batch::new(stream), host.budget);
     let mut handshake = h2::server::Builder::new()
         .enable_connect_protocol()
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_STREAMS as usize / 4)
         .max_header_list_size(MAX_HEAD as u32)
-        .max_frame_size(MAX_FRAME)
+        .max_frame_size(max_frame)
         .max_send_buffer_size(SEND_BUFFER)
         .initial_window_size(Windows::first(budget))
         .initial_connection_window_size(FIRST_WINDOW)
@@ -77,8 +79,13 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
     let handshake =
         timeout(HANDSHAKE_TIMEOUT, batch.drive(|cx| Pin::new(&mut handshake).poll(cx))).await;
     let handshake = handshake.map_err(|_| Ending::new(Reason::HandshakeTimeout, Party::Client))?;
-    let mut connection = handshake
-        .map_err(|error| Ending::new(Reason::BadHandshake, Party::Client).because(error))?;
+    let mut connection = match handshake {
+        Ok(connection) => connection,
+        Err(error) => {
+            batch.close().await;
+            return Err(Ending::new(Reason::BadHandshake, Party::Client).because(error));
+        }
+    };
     let (mut windows, conduct) =
         (Windows::new(connection.ping_pong(), budget), Arc::<Conduct>::default());
     let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
@@ -90,6 +97,10 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
         if stopped.is_none() && (last_busy.elapsed() > IDLE || stop.as_mut().poll(cx).is_ready()) {
             stopped = Some(Instant::now());
             connection.graceful_shutdown();
+        }
+        // Most visitors of a site never send enough for the windows to matter.
+        if batch.received() > FIRST_WINDOW as usize / 8 {
+            windows.start();
         }
         loop {
             let (stream_window, connection_window) = windows.poll(cx, conduct.is_trusted())?;
@@ -106,7 +117,9 @@ pub async fn serve(stream: Stream, mut host: Host<'_>) -> Result<(), Ending> {
                 respond.send_reset(h2::Reason::REFUSED_STREAM);
                 continue;
             }
-            windows.start();
+            if request.method() == http::Method::CONNECT {
+                windows.start();
+            }
             let (mut head, body) = request.into_parts();
             if let Some(protocol) = head.extensions.remove::<Protocol>() {
                 head.extensions.insert(Extended(protocol.as_str().into()));
@@ -143,7 +156,7 @@ impl Client {
         let handshake = h2::client::Builder::new()
             .enable_push(false)
             .max_header_list_size(MAX_HEAD as u32)
-            .max_frame_size(MAX_FRAME)
+            .max_frame_size(LARGE_FRAMES)
             .max_send_buffer_size(SEND_BUFFER)
             .initial_window_size(Windows::first(budget))
             .initial_connection_window_size(FIRST_WINDOW)

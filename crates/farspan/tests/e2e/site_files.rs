@@ -1,0 +1,198 @@
+//! Routes with `files`, and `farspan serve`.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::symlink;
+
+use farspan_lab::{Node, Process, farspan, run, sandbox, tool};
+use rustix::fs::{Advice, fadvise};
+
+use crate::sites::*;
+use crate::traffic::*;
+
+fn route(keys: &str) -> String {
+    fs::create_dir_all("www/docs").unwrap();
+    format!(
+        "routes = [{{ path = '/media', files = {:?} {keys} }}]",
+        std::path::absolute("www").unwrap()
+    )
+}
+
+#[test]
+fn serve_has_index_files_media_types_and_ranges() {
+    sandbox::test(|| {
+        let (_, film) = (route(""), noise(1, 3 << 20));
+        fs::write("www/docs/index.html", "<p>docs").unwrap();
+        fs::write("www/é film.mp4", &film).unwrap();
+        let serve = Process::start(farspan().args(["serve", "www", "--listen", "127.0.0.1:0"]));
+        let site =
+            Site { address: address(&serve.says("is a site on ")), node: Node::new("unused", "") };
+        let index = site.get("/docs/");
+        assert_eq!(
+            (index.text(), index.field("Content-Type")),
+            ("<p>docs", Some("text/html; charset=utf-8"))
+        );
+        assert_eq!(site.get("//docs?q").field("Location"), Some("/docs/?q"));
+        assert_eq!([site.get("/").status(), site.ask("DELETE /docs/", "").status()], [404, 405]);
+
+        let client = connect(site.address);
+        let ask = |method, fields: &str| {
+            converse(
+                &client,
+                &format!("{method} /%C3%A9%20film.mp4 HTTP/1.1\r\nHost: a\r\n{fields}\r\n"),
+            )
+        };
+        let (head, whole, part) =
+            (ask("HEAD", ""), ask("GET", ""), ask("GET", "Range: bytes=5-2000004\r\n"));
+        assert!(whole.body == film && part.body == film[5..2_000_005]);
+        assert_eq!(
+            [head.field("Content-Length"), head.field("Content-Type"), part.field("Content-Range")]
+                .map(Option::unwrap),
+            ["3145728", "video/mp4", "bytes 5-2000004/3145728"]
+        );
+        assert_eq!(
+            ask("GET", "Range: bytes=9999999-\r\n").field("Content-Range"),
+            Some("bytes */3145728")
+        );
+        let unless_same = format!("If-None-Match: {}\r\n", head.field("Etag").unwrap());
+        assert_eq!(ask("GET", &unless_same).status(), 304);
+        fs::write("www/é film.mp4", "").unwrap();
+        assert_eq!(ask("GET", &unless_same).status(), 200);
+    });
+}
+
+#[test]
+fn no_path_encoding_or_link_leaves_the_folder_and_dotfiles_are_hidden() {
+    sandbox::test(|| {
+        let site = Site::plain(&route(""));
+        fs::create_dir("www/.well-known").unwrap();
+        ["secret", "www/.env", "www/docs/.env", "www/docs/a", "www/.well-known/a"]
+            .iter()
+            .for_each(|path| fs::write(path, path).unwrap());
+        for (target, link) in [
+            ("../secret".into(), "up"),
+            (std::path::absolute("secret").unwrap(), "absolute"),
+            ("..".into(), "parent"),
+            ("loop".into(), "loop"),
+            ("docs/a".into(), "inner"),
+        ] {
+            symlink(target, format!("www/{link}")).unwrap();
+        }
+        run(tool("mkfifo").arg("www/pipe")).success();
+        for path in [
+            "../secret",
+            "%2e%2e/secret",
+            "..%2fsecret",
+            "..%5csecret",
+            "%252e%252e/secret",
+            "up",
+            "absolute",
+            "parent/secret",
+            "loop",
+            "pipe",
+            ".env",
+            "%2eenv",
+            "docs/.env",
+            "docs%2f.env",
+            "docs/a/",
+            &"a".repeat(5000),
+        ] {
+            assert!([400, 404].contains(&site.get(&format!("/media/{path}")).status()), "{path}");
+        }
+        assert_eq!(
+            [site.get("/media/inner").text(), site.get("/media/.well-known/a").text()],
+            ["www/docs/a", "www/.well-known/a"]
+        );
+    });
+}
+
+#[test]
+fn a_compressed_sibling_is_preferred_and_a_fallback_stands_in_for_pages_alone() {
+    sandbox::test(|| {
+        let site = Site::plain(&route(", fallback = 'app.html'"));
+        ["a.js", "a.js.gz", "a.js.br", "app.html"]
+            .iter()
+            .for_each(|name| fs::write(format!("www/{name}"), name).unwrap());
+        for (accepted, coding, body) in [
+            ("identity", None, "a.js"),
+            ("gzip, br;q=0", Some("gzip"), "a.js.gz"),
+            ("gzip, zstd, br", Some("br"), "a.js.br"),
+        ] {
+            let answer = site.ask("GET /media/a.js", &format!("Accept-Encoding: {accepted}\r\n"));
+            assert_eq!(
+                (answer.field("Content-Encoding"), answer.text(), answer.field("Vary")),
+                (coding, body, Some("Accept-Encoding"))
+            );
+            assert_eq!(answer.field("Content-Type"), Some("text/javascript; charset=utf-8"));
+        }
+        assert_eq!(
+            (site.get("/media/orders/7").text(), site.get("/media/b.js").status()),
+            ("app.html", 404)
+        );
+    });
+}
+
+#[test]
+fn a_file_that_is_not_in_memory_is_read_aside_and_arrives_whole_by_each_version() {
+    sandbox::test(|| {
+        // The sandbox's own folder may be in memory.
+        let (folder, text) = (
+            tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
+            noise(1, 6 << 20).escape_ascii().to_string(),
+        );
+        let mut file = File::create(folder.path().join("a")).unwrap();
+        file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).unwrap();
+        let keys = format!("routes = [{{ files = {:?} }}]", folder.path());
+        let (plain, secure) = (Site::plain(&keys), Site::secure(&keys));
+        let ways: [(_, &dyn Fn() -> String); 4] = [
+            (&plain, &|| plain.get("/a").text().into()),
+            (&secure, &|| secure.curl("--http1.1", "/a")),
+            (&secure, &|| secure.curl("--http2", "/a")),
+            (&secure, &|| secure.by_http3("", "/a").split_off(4)),
+        ];
+        for (site, fetch) in ways {
+            let cold_reads = || site.node.service("shop")["http"]["cold_reads"].as_u64();
+            let (before, _) = (cold_reads(), fadvise(&file, 0, None, Advice::DontNeed).unwrap());
+            assert!(fetch() == text && cold_reads() > before);
+        }
+    });
+}
+
+#[test]
+fn a_file_that_shrinks_on_its_way_resets_its_client() {
+    sandbox::test(|| {
+        let (site, file) = (Site::plain(&route("")), File::create("www/a").unwrap());
+        file.set_len(1 << 30).unwrap();
+        let mut client = connect(site.address);
+        client.write_all(b"GET /media/a HTTP/1.1\r\nHost: a\r\n\r\n").unwrap();
+        crate::proxies::head(&client);
+        file.set_len(0).unwrap();
+        expect_reset(&client);
+    });
+}
+
+#[test]
+fn a_guarded_file_has_no_other_name_and_a_stale_sibling_is_passed_over() {
+    sandbox::test(|| {
+        let guard = |path| {
+            format!(
+                "{{ path = '/media/{path}', auth = {{ users = [{{ name = 'a', secret = 'b' }}] }} }}"
+            )
+        };
+        let site = Site::plain(&format!(
+            "{}\nmodules = [{}, {}]",
+            route(""),
+            guard("docs/index.html"),
+            guard("a.csv")
+        ));
+        for name in ["docs/index.html", "a.csv", "a.csv.gz", "a.js", "a.js.gz"] {
+            fs::write(format!("www/{name}"), name).unwrap();
+        }
+        assert_eq!(
+            ["/media/docs/", "/media/a.csv.gz"].map(|path| site.get(path).status()),
+            [401; 2]
+        );
+        fs::File::open("www/a.js.gz").unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert_eq!(site.ask("GET /media/a.js", "Accept-Encoding: gzip\r\n").text(), "a.js");
+    });
+}

@@ -1,0 +1,40 @@
+//! What a site reads of a request: a path is normal once and for all, and a range lies within its file.
+
+#![no_main]
+
+use farspan_wire::location::{self, Path, Prefix};
+use farspan_wire::preconditions::{self, Outcome, Validators};
+use farspan_wire::{Parsed, forwarded, http1};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let text = String::from_utf8_lossy(input);
+    if let Ok(path) = Path::new(&text) {
+        assert_eq!(Path::new(path.as_str()).unwrap().as_str(), path.as_str());
+        assert!(
+            !path.as_str().split('/').any(|segment| segment == "..") && path.as_str().is_ascii()
+        );
+        let prefix = Prefix::new("/a").unwrap();
+        assert!(!path.is_under(&prefix) || !path.below(&prefix).starts_with("//"));
+    }
+    for name in [
+        "Host",
+        "Range",
+        "If-Range",
+        "If-None-Match",
+        "Forwarded",
+        "X-Forwarded-For",
+        "Accept-Encoding",
+    ] {
+        let head = [b"GET / HTTP/1.1\r\n", name.as_bytes(), b": ", input, b"\r\n\r\n"].concat();
+        let Ok(Parsed::Complete((request, _))) = http1::parse_request(&head) else { return };
+        assert!(
+            !location::host(&request).is_ok_and(|(host, _)| host.contains(['"', '/', ' ', '@']))
+        );
+        forwarded::client(request.headers(), |ip| ip.is_loopback());
+        preconditions::accepts(request.headers(), "br");
+        let file = Validators { tag: "\"a\"", modified: std::time::UNIX_EPOCH, length: 100 };
+        if let Outcome::Part(range) = preconditions::judge(request.headers(), &file) {
+            assert!(range.start < range.end && range.end <= 100);
+        }
+    }
+});
