@@ -30,6 +30,12 @@ pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
     forbid_clean_close(socket)
 }
 
+/// Lets more wait while `is_wide`. That is for pages of a file, which take no memory of their own,
+/// and spares a wake-up for each [`UNSENT`] of them.
+pub fn widen(socket: &Socket, is_wide: bool) {
+    let _ = socket.set_tcp_notsent_lowat(if is_wide { 16 * UNSENT } else { UNSENT });
+}
+
 pub fn forbid_clean_close(socket: &Socket) -> io::Result<()> {
     socket.set_linger(Some(Duration::ZERO))
 }
@@ -71,6 +77,10 @@ pub fn write(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
 }
 
 pub fn write_vectored(socket: impl AsFd, data: &[IoSlice<'_>]) -> io::Result<usize> {
+    // The kernel copies in a header and a vector for `sendmsg`, which a small write notices.
+    if let [only] = data {
+        return write(socket, only);
+    }
     Ok(net::sendmsg(socket, data, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
 }
 

@@ -126,10 +126,7 @@ fn a_connection_on_which_an_origin_has_said_too_much_is_not_used_again() {
 #[test]
 fn a_connection_that_an_origin_has_authenticated_serves_no_other_visitor() {
     sandbox::test(|| {
-        let (_app, site) = (
-            app(8001, None),
-            Site::start(Node::new("ams", &format!("threads = 1\n{}", table(TO_APP)))),
-        );
+        let (_app, site) = (app(8001, None), Site::plain(TO_APP));
         let (alice, bob) = (connect(site.address), connect(site.address));
         let from = |client, fields: &str| {
             converse(client, &format!("GET / HTTP/1.1\r\nHost: a\r\n{fields}\r\n")).seen()["from"]

@@ -71,18 +71,23 @@ pub(super) fn take(arrival: Arrival, head: Request<()>, reply: Reply) {
     (record.sni, record.request) =
         (arrival.visitor.seen.sni.clone(), Some(arrival.summary.clone()));
     drop(record);
-    permit.spawn(|permit| async move {
-        let mut visit = Visit { arrival, head, permit };
-        match visit.decide() {
-            Ok(Destination::Origin(origin, dialect)) => {
-                origin.serve(&mut visit, reply, dialect).await
+    // Boxed, since the runtime copies a task several times.
+    permit.spawn(|permit| {
+        Box::pin(async move {
+            let mut visit = Visit { arrival, head, permit };
+            match visit.decide() {
+                Ok(Destination::Origin(origin, dialect)) => {
+                    origin.serve(&mut visit, reply, dialect).await
+                }
+                Ok(Destination::Files(files, prefix, path)) => {
+                    Box::pin(files::serve(&visit, reply, &files, (&prefix, &path))).await
+                }
+                Ok(Destination::Tenant(dialect)) => {
+                    Box::pin(visit.serve_tenant(reply, dialect)).await
+                }
+                Err(answer) => Box::pin(visit.answer(reply.split(), answer)).await,
             }
-            Ok(Destination::Files(files, prefix, path)) => {
-                Box::pin(files::serve(&visit, reply, &files, (&prefix, &path))).await
-            }
-            Ok(Destination::Tenant(dialect)) => Box::pin(visit.serve_tenant(reply, dialect)).await,
-            Err(answer) => Box::pin(visit.answer(reply.split(), answer)).await,
-        }
+        })
     });
 }
 

@@ -135,23 +135,27 @@ fn version(minor: Option<u8>) -> Version {
 }
 
 fn headers(fields: &[Header<'_>]) -> Result<HeaderMap, Malformed> {
-    let field = |it: &Header<'_>| {
-        HeaderName::from_bytes(it.name.as_bytes()).ok().zip(HeaderValue::from_bytes(it.value).ok())
-    };
-    fields.iter().map(field).collect::<Option<_>>().ok_or(INVALID)
+    // With room for what a site adds.
+    let mut headers = HeaderMap::with_capacity(fields.len() + 5);
+    for Header { name, value } in fields {
+        let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| INVALID)?;
+        headers.append(name, HeaderValue::from_bytes(value).map_err(|_| INVALID)?);
+    }
+    Ok(headers)
 }
 
 /// Names go out capitalised, since some old programs know no other spelling.
 pub fn encode_fields(headers: &HeaderMap, out: &mut Vec<u8>) {
     for (name, value) in headers {
-        let name = name.as_str().bytes();
-        let before = [b'-'].into_iter().chain(name.clone());
-        out.extend(
-            name.zip(before).map(
-                |(byte, before)| if before == b'-' { byte.to_ascii_uppercase() } else { byte },
-            ),
-        );
-        [b": ", value.as_bytes(), b"\r\n"].iter().for_each(|piece| out.extend_from_slice(piece));
+        let start = out.len();
+        out.extend_from_slice(name.as_str().as_bytes());
+        out[start..]
+            .split_mut(|&byte| byte == b'-')
+            .filter_map(<[u8]>::first_mut)
+            .for_each(u8::make_ascii_uppercase);
+        out.extend_from_slice(b": ");
+        out.extend_from_slice(value.as_bytes());
+        out.extend_from_slice(b"\r\n");
     }
     out.extend_from_slice(b"\r\n");
 }

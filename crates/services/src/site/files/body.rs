@@ -37,6 +37,8 @@ pub(super) struct Body {
 struct State {
     /// What has yet to be handed on.
     range: Range<u64>,
+    /// Up to here, it has been found in memory.
+    warm: u64,
     /// The start of that, if it has been read.
     read: Bytes,
     reading: Option<JoinHandle<io::Result<Vec<u8>>>>,
@@ -102,13 +104,18 @@ impl StreamChannel for Body {
     }
 
     fn extent(&self) -> Option<Extent<'_>> {
-        let State { range, read, reading, .. } = &*self.state.lock();
+        let State { range, warm, read, reading, .. } = &mut *self.state.lock();
         let (offset, length) = (range.start, (range.end - range.start).min(WINDOW));
-        let is_fit = length >= SMALL
-            && read.is_empty()
-            && reading.is_none()
-            && file::is_warm(&self.file, offset, length);
-        is_fit.then_some(Extent { file: &self.file, offset, length: length as usize })
+        if !read.is_empty() || reading.is_some() {
+            return None;
+        } else if *warm <= offset && length >= SMALL && file::is_warm(&self.file, offset, length) {
+            *warm = offset + length;
+        }
+        (*warm > offset).then(|| Extent {
+            file: &self.file,
+            offset,
+            length: (*warm - offset) as usize,
+        })
     }
 
     fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {

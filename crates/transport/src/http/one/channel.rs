@@ -24,6 +24,7 @@ use crate::http::send_room;
 
 /// Up to here, a copy costs less than a write of its own.
 const SMALL: usize = 8 << 10;
+const LARGE_FILE: u64 = 128 << 10;
 /// A client that has closed its side may still be reading. With nothing to send it for this long,
 /// which would tell, it is taken to have left.
 const HALF_CLOSED: Duration = Duration::from_secs(5);
@@ -387,6 +388,9 @@ impl StreamChannel for Channel {
             return Poll::Pending;
         };
         let Some(Framing::Length(left)) = state.outgoing else { return Poll::Pending };
+        if left > LARGE_FILE && !std::mem::replace(&mut state.is_widened, true) {
+            tcp::widen(socket.raw(), true);
+        }
         self.0.poll_through(state, |unsent| {
             socket.poll_write(cx, |raw| {
                 if unsent.is_empty() {
@@ -458,6 +462,10 @@ impl StreamChannel for Channel {
 impl Drop for Shared {
     fn drop(&mut self) {
         let state = self.state.get_mut();
+        self.stream
+            .carrier()
+            .filter(|_| state.is_widened)
+            .inspect(|socket| tcp::widen(socket.raw(), false));
         match (state.role, self.back.take()) {
             (Role::Server { is_whole: true, .. }, Some(back)) => {
                 _ = back.send((

@@ -31,6 +31,8 @@ pub(super) struct Messages {
     pub is_held_up: bool,
     /// Something has been written since this was last cleared.
     pub has_moved: bool,
+    /// Its socket takes more, for a file.
+    pub is_widened: bool,
     pub is_finished: bool,
     /// The connection is to carry no further request.
     pub is_last: bool,
@@ -78,6 +80,7 @@ impl Messages {
             charge: budget.charge(0),
             is_held_up,
             has_moved: false,
+            is_widened: false,
             is_finished,
             is_last,
             write_error,
