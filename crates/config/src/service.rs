@@ -9,7 +9,7 @@ use farspan_model::{
     Balance, Berth, ClientRule, Clients, Host, HttpVersion, Limits, NameRule, NodeName, Protocol,
     Ranged, RelayUrl, Source, Target, TargetPolicy,
 };
-use farspan_wire::proxy;
+use farspan_wire::{postgres, proxy};
 
 use crate::{Secret, Site};
 
@@ -45,9 +45,10 @@ pub enum Role {
     Forward(Arc<Forward>),
     Proxy(Arc<Proxy>),
     Site(Arc<Site>),
+    Postgres(Arc<Postgres>),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Forward {
     /// Never empty.
     pub to: Vec<Member>,
@@ -67,6 +68,25 @@ pub struct Proxy {
     pub exit: Option<NodeName>,
     /// Where SOCKS5 clients are told to send datagrams, if not to the address that they have called.
     pub advertise: Option<IpAddr>,
+}
+
+#[derive(Debug)]
+pub struct Postgres {
+    /// One database server, by one way or by each of several exits.
+    pub target: Arc<Forward>,
+    pub database: String,
+    /// Never empty.
+    pub users: Vec<PostgresUser>,
+    pub terms: postgres::request::Terms,
+}
+
+#[derive(Debug)]
+pub struct PostgresUser {
+    pub name: Arc<str>,
+    pub secret: Secret,
+    /// What it logs in to the database with.
+    pub target_user: String,
+    pub target_secret: Secret,
 }
 
 #[derive(Debug)]
@@ -196,12 +216,20 @@ impl Service {
         }
     }
 
-    /// Those of a forward, or of a site's routes.
+    /// Those of a forward, of a database or of a site's routes.
     pub fn targets(&self) -> impl Iterator<Item = &Member> {
-        let own = if let Role::Forward(forward) = &self.role { Some(forward) } else { None };
+        let own = match &self.role {
+            Role::Forward(forward) => Some(forward),
+            Role::Postgres(postgres) => Some(&postgres.target),
+            Role::Proxy(_) | Role::Site(_) => None,
+        };
         own.into_iter()
             .chain(self.site().into_iter().flat_map(Site::origins))
             .flat_map(|forward| &forward.to)
+    }
+
+    pub fn postgres(&self) -> Option<&Arc<Postgres>> {
+        if let Role::Postgres(postgres) = &self.role { Some(postgres) } else { None }
     }
 
     pub fn site(&self) -> Option<&Site> {
@@ -216,7 +244,7 @@ impl Service {
     /// The nodes that it names.
     pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
         let of_proxy = match &self.role {
-            Role::Forward(_) | Role::Site(_) => None,
+            Role::Forward(_) | Role::Site(_) | Role::Postgres(_) => None,
             Role::Proxy(proxy) => proxy.exit.as_ref(),
         };
         let of_targets = self.targets().filter_map(|member| member.target.first.exit());

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farspan_model::{DropCause, Reason};
 use farspan_services::Exit;
+use farspan_services::postgres::{CacheCounts, PoolCounts, PostgresStatus};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -157,6 +158,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
     );
     shield(&mut page, &status.shield);
     sites(&mut page, &status.services);
+    postgres(&mut page, &status.postgres);
     let reloads = [(["applied"], &worker.reloads_applied), (["refused"], &worker.reloads_refused)];
     page.counter(
         "reloads",
@@ -204,6 +206,49 @@ fn sites(page: &mut Page, services: &[crate::status::Service]) {
     counter("site_sampled_retransmitted_segments", "Those that were sent again", |it| {
         it.sampled_retransmitted
     });
+}
+
+fn postgres(page: &mut Page, PostgresStatus { pools, caches }: &PostgresStatus) {
+    const POOL: [&str; 4] = ["pool", "target", "database", "user"];
+    const CACHE: [&str; 2] = ["target", "database"];
+    let pools = |of: fn(&PoolCounts) -> u64| {
+        pools.iter().map(move |it| ([&*it.id, &it.target, &it.database, &it.user], of(&it.counts)))
+    };
+    let caches = |of: fn(&CacheCounts) -> u64| {
+        caches.iter().map(move |it| ([&*it.target, &it.database], of(&it.counts)))
+    };
+    let mut gauge = |name, help, of| {
+        page.gauge(name, help, POOL, pools(of).map(|(labels, count)| (labels, count as f64)))
+    };
+    gauge("postgres_pool_size", "The most backends that a pool may have", |it| it.size);
+    gauge("postgres_busy_backends", "Backends that clients have", |it| it.busy);
+    gauge("postgres_pinned_backends", "Those that they keep between transactions", |it| it.pinned);
+    gauge("postgres_idle_backends", "Open backends that no client has", |it| it.idle);
+    gauge("postgres_waiting_clients", "Clients in the queue", |it| it.waiting);
+    let mut counter = |name, help, of| page.counter(name, help, POOL, pools(of));
+    counter("postgres_transactions", "Turns that clients have had on a backend", |it| {
+        it.transactions
+    });
+    counter("postgres_backend_connections", "Logins to the database", |it| it.connections);
+    counter("postgres_waits", "Waits in the queue", |it| it.waits);
+    counter("postgres_waited_microseconds", "The sum of their lengths", |it| it.waited_us);
+    counter("postgres_queue_timeouts", "Those that got no backend in time", |it| it.timeouts);
+    let mut counter = |name, help, of| page.counter(name, help, CACHE, caches(of));
+    counter("postgres_cache_hits", "Queries answered from this node's memory", |it| it.hits);
+    counter(
+        "postgres_cache_misses",
+        "Responses that were fit to keep and had to be fetched",
+        |it| it.misses,
+    );
+    counter("postgres_cache_invalidations", "Writes that the cache was told of", |it| {
+        it.invalidations
+    });
+    page.gauge(
+        "postgres_cache_bytes",
+        "The memory of kept responses",
+        CACHE,
+        caches(|it| it.bytes).map(|(labels, count)| (labels, count as f64)),
+    );
 }
 
 fn shield(page: &mut Page, report: &farspan_shield::Report) {

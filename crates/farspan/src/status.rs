@@ -33,6 +33,8 @@ pub struct Status {
     pub records: farspan_records::Status,
     #[serde(default)]
     pub shield: farspan_shield::Report,
+    #[serde(default)]
+    pub postgres: farspan_services::postgres::PostgresStatus,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,6 +122,7 @@ impl Status {
             draining: Vec::new(),
             records: Default::default(),
             shield: Default::default(),
+            postgres: services.pools.status(),
             claims,
         }
     }
@@ -142,6 +145,7 @@ impl Service {
             }
             None if matches!(service.plan.role, farspan_config::Role::Proxy(_)) => "proxy",
             None if service.plan.site().is_some() => "site",
+            None if service.plan.postgres().is_some() => "postgres",
             None if service.plan.on.is_empty() => "forward",
             None => "publish",
         };

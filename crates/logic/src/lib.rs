@@ -12,6 +12,7 @@ pub mod lanes;
 pub mod limits;
 pub mod link;
 pub mod memory;
+pub mod postgres;
 pub mod prefixes;
 pub mod pulse;
 pub mod ration;

@@ -273,7 +273,7 @@ impl Door {
         }
     }
 
-    /// Nothing if the handshake has failed, or a proxy or a site has taken the connection.
+    /// Nothing if the handshake has failed, or a service other than a forward has taken the connection.
     async fn greet(
         &self,
         permit: &mut Permit,
@@ -345,6 +345,10 @@ impl Door {
         let budget = permit.budget().clone();
         let secure = async {
             match way.service.terminator.as_ref().filter(|_| !way.is_by_host()) {
+                // A client of PostgreSQL may ask for it later.
+                Some(_) if hello.is_none() && way.service.plan.postgres().is_some() => {
+                    Ok(Secured { stream: client, is_http2: false })
+                }
                 Some(_) if hello.is_none() => Err(Ending::new(Reason::BadHandshake, Party::Client)
                     .because("it does not speak TLS")),
                 Some(terminator) => {
@@ -372,6 +376,18 @@ impl Door {
                 };
                 let seat = proxy.seat(address.ip())?;
                 proxy.attend(secure.await?, ahead, visitor, seat);
+                permit.dismiss();
+                Ok(None)
+            }
+            Role::Postgres(postgres) => {
+                let (stream, own) =
+                    (secure.await?.stream, way.service.account.open(Protocol::Tcp, address));
+                own.record().sni = sni;
+                postgres.attend(
+                    own,
+                    (stream, ahead.bytes),
+                    way.service.terminator.clone().filter(|_| hello.is_none()),
+                );
                 permit.dismiss();
                 Ok(None)
             }

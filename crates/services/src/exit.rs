@@ -2,21 +2,25 @@
 //! and the rules of the proxy that asks, if one does,
 //! and only an address that passed is dialled.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
-use farspan_flow::{Account, End, Ledger, Permit, Terms};
+use farspan_flow::{Account, End, FarEnd, Ledger, Permit, Socket, Terms};
 use farspan_mesh::{Channel, Incoming};
 use farspan_model::{
-    Authority, Ending, Host, NodeName, Party, Protocol, Reason, Record, Rules, Target,
+    Authority, Clearance, Ending, FlowId, Grant, Host, NodeName, Party, Protocol, Reason, Record,
+    Rules, Target,
 };
 use farspan_transport::{Dialer, Dialing};
-use farspan_wire::requests::Dial;
+use farspan_wire::requests::{Dial, Measure};
 use parking_lot::RwLock;
 
-use crate::route::{EndOf, Kind, Tcp, Udp};
+use crate::route::{EndOf, Kind, Tcp, Udp, part};
 
 pub struct Exit {
     pub account: Arc<Account>,
+    name: NodeName,
     expose: RwLock<Rules>,
     dialer: Arc<Dialer>,
 }
@@ -27,7 +31,26 @@ impl Exit {
 
     pub fn new(ledger: &Arc<Ledger>, expose: Rules, dialer: Arc<Dialer>) -> Arc<Self> {
         let account = ledger.account(&Self::NAME.into());
-        Arc::new(Self { account, expose: expose.into(), dialer })
+        Arc::new(Self { account, name: ledger.node.clone(), expose: expose.into(), dialer })
+    }
+
+    /// Starts the record of a flow from `entry`, which that node knows by `id` and `service`.
+    pub(crate) fn open(
+        &self,
+        entry: &NodeName,
+        protocol: Protocol,
+        (id, service, client): (FlowId, &str, SocketAddr),
+        target: &Authority,
+    ) -> Permit {
+        let permit = self.account.open(protocol, client);
+        let mut record = permit.record();
+        (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
+        record.target = Some(Arc::new(Target::Net {
+            authority: target.clone(),
+            exit: Some(self.name.clone()),
+        }));
+        drop(record);
+        permit
     }
 
     /// Takes a flow that a peer has opened.
@@ -36,15 +59,8 @@ impl Exit {
         Incoming { entry, protocol, request, channel }: Incoming<Dial>,
     ) {
         let Dial { id, service, client, target, .. } = &request;
-        let (exit, permit) = (self.clone(), self.account.open(protocol, *client));
-        let mut record = permit.record();
-        (record.id, record.service, record.entry) =
-            (*id, service.as_str().into(), Some(entry.clone()));
-        record.target = Some(Arc::new(Target::Net {
-            authority: target.clone(),
-            exit: Some(record.node.clone()),
-        }));
-        drop(record);
+        let (exit, permit) =
+            (self.clone(), self.open(&entry, protocol, (*id, service, *client), target));
         match protocol {
             Protocol::Tcp => {
                 permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, request.into()))
@@ -53,6 +69,32 @@ impl Exit {
                 permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, request.into()))
             }
         }
+    }
+
+    /// Tells a peer how long this node takes to reach a target.
+    pub fn measure(
+        self: &Arc<Self>,
+        Incoming { entry, request: Measure(target), channel, .. }: Incoming<Measure>,
+    ) {
+        let (exit, asker, start) = (self.clone(), channel.into_stream(), Instant::now());
+        tokio::spawn(async move {
+            let reply = async {
+                let (socket, _) = exit
+                    .reach::<Tcp>(&entry, &target, &Clearance::default(), Dialing::default())
+                    .await?;
+                let micros = start.elapsed().as_micros() as u64;
+                part(End::Socket(socket));
+                asker.write_all(Party::Peer, &micros.to_be_bytes()).await?;
+                asker.attend(Party::Peer, |cx| asker.poll_finish(cx)).await
+            };
+            asker.close(
+                &asker
+                    .unless_reset(reply)
+                    .await
+                    .err()
+                    .unwrap_or(Ending::new(Reason::Finished, Party::Node)),
+            );
+        });
     }
 
     /// Replaces the rules, closes the flows that they forbid, and returns how many that was.
@@ -88,14 +130,45 @@ impl Exit {
         entry: &NodeName,
         Dial { ref target, clearance, is_unfragmented, .. }: Dial,
     ) -> Result<EndOf<K>, Ending> {
-        let node = permit.record().node.clone();
-        let refusal = || not_exposed(&node, entry, target);
-        let grant = Some(self.expose.read().grant(Some(entry), target))
-            .filter(|grant| !grant.is_empty())
-            .ok_or_else(refusal)?;
-        permit.admit()?;
-        let (clearance, is_public) =
-            (clearance.unwrap_or_default(), |ip| self.dialer.is_public(ip));
+        self.admit(permit, entry, target)?;
+        let dialing = Dialing { is_unfragmented, ..Dialing::default() };
+        let (socket, address) =
+            self.reach::<K>(entry, target, &clearance.unwrap_or_default(), dialing).await?;
+        // A reload may have come during the dial.
+        self.approve(permit, Some(address)).map(|()| End::Socket(socket))
+    }
+
+    /// Decides all that can be before any address is known.
+    pub(crate) fn admit(
+        &self,
+        permit: &Permit,
+        entry: &NodeName,
+        target: &Authority,
+    ) -> Result<(), Ending> {
+        self.grant(entry, target).and_then(|_| permit.admit())
+    }
+
+    /// Notes the address that a flow has reached, and judges it.
+    pub(crate) fn approve(
+        &self,
+        permit: &Permit,
+        address: Option<SocketAddr>,
+    ) -> Result<(), Ending> {
+        let mut record = permit.record();
+        record.address = address;
+        self.objection(&record).map_or(Ok(()), Err)
+    }
+
+    pub(crate) async fn reach<K: Kind>(
+        &self,
+        entry: &NodeName,
+        target: &Authority,
+        clearance: &Clearance,
+        dialing: Dialing<'_>,
+    ) -> Result<(Socket, SocketAddr), Ending> {
+        let (grant, refusal) =
+            (self.grant(entry, target)?, || not_exposed(&self.name, entry, target));
+        let is_public = |ip| self.dialer.is_public(ip);
         // A proxy's own refusal comes first, unless it would tell of a name that `expose` hides.
         let policy =
             |ip| match (grant.covers(ip, is_public), clearance.judge(target, ip, is_public)) {
@@ -106,20 +179,17 @@ impl Exit {
                 }
                 (_, verdict) => verdict,
             };
-        let dialled = K::dial(
-            &self.dialer,
-            target,
-            Dialing { policy: &policy, is_unfragmented, ..Dialing::default() },
-        )
-        .await;
-        let (socket, address) = dialled.map_err(|ending| match ending.reason {
+        let dialled = K::dial(&self.dialer, target, Dialing { policy: &policy, ..dialing }).await;
+        dialled.map_err(|ending| match ending.reason {
             Reason::DnsError | Reason::DnsTimeout if !grant.covers_name() => refusal(),
             _ => clearance.disguise(target, ending),
-        })?;
-        let mut record = permit.record();
-        record.address = Some(address);
-        // A reload may have come during the dial.
-        self.objection(&record).map_or(Ok(End::Socket(socket)), Err)
+        })
+    }
+
+    fn grant(&self, entry: &NodeName, target: &Authority) -> Result<Grant, Ending> {
+        Some(self.expose.read().grant(Some(entry), target))
+            .filter(|grant| !grant.is_empty())
+            .ok_or_else(|| not_exposed(&self.name, entry, target))
     }
 
     /// Why the rules forbid a flow that has reached its target, if they do.

@@ -10,6 +10,7 @@ mod forward;
 mod handover;
 mod login;
 mod port;
+pub mod postgres;
 pub mod probe;
 mod proxy;
 pub mod publish;

@@ -6,16 +6,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use farspan_config::{CertificateSource, Relay};
 use farspan_flow::{Account, Ledger, Permit};
-use farspan_model::{Ending, Party, Reason};
+use farspan_model::{Ending, NodeName, Party, Reason};
 use farspan_shield::{Sentry, Shield};
 use farspan_transport::acme::{Acme, Names};
 use farspan_transport::relay::{Hop, Relays};
 use farspan_transport::tls::{Certificate, Certified, Originator, Terminator};
 use farspan_transport::{Dialer, Egress};
+use farspan_wire::postgres::request::Consult;
 use tokio::task::JoinSet;
 use tracing::warn;
 
 use crate::Router;
+use crate::postgres::{Pools, Postgres, Users};
 use crate::proxy::{Keyring, Proxy};
 use crate::route::Outlet;
 use crate::site::{Site, SiteCounts, SiteMaterials, Tenants};
@@ -35,6 +37,7 @@ pub(crate) enum Role {
     Forward(Arc<Targets>),
     Proxy(Box<Proxy>),
     Site(Arc<Site>),
+    Postgres(Arc<Postgres>),
 }
 
 /// What a plan names on this machine. Loading it changes nothing.
@@ -42,6 +45,7 @@ pub struct Materials {
     pub certified: Option<Certified>,
     originator: Option<Originator>,
     keyring: Keyring,
+    users: Users,
     site: SiteMaterials,
     hops: Vec<Hop>,
 }
@@ -53,6 +57,7 @@ pub(crate) struct Workshop<'a> {
     pub shield: &'a Shield,
     pub acme: &'a Arc<Acme>,
     pub tenants: &'a Arc<Tenants>,
+    pub pools: &'a Arc<Pools>,
 }
 
 impl Materials {
@@ -69,13 +74,16 @@ impl Materials {
                 farspan_config::Role::Forward(forward) => {
                     (originator(forward)?, Keyring::default())
                 }
-                farspan_config::Role::Site(_) => Default::default(),
+                farspan_config::Role::Site(_) | farspan_config::Role::Postgres(_) => {
+                    Default::default()
+                }
                 farspan_config::Role::Proxy(proxy) => (None, Keyring::load(&proxy.users)?),
             };
             anyhow::Ok(Self {
                 certified,
                 originator,
                 keyring,
+                users: plan.postgres().map(|it| Users::load(it)).transpose()?.unwrap_or_default(),
                 site: plan.site().map(SiteMaterials::load).transpose()?.unwrap_or_default(),
                 hops: plan.through.iter().map(hop).collect::<Result<_>>()?,
             })
@@ -101,6 +109,9 @@ impl Service {
             terminator = Some(match plan.role {
                 farspan_config::Role::Forward(_) => {
                     Terminator::new(certificate.clone(), &tls.alpn)?
+                }
+                farspan_config::Role::Postgres(_) => {
+                    Terminator::new(certificate.clone(), &["postgresql"])?
                 }
                 farspan_config::Role::Proxy(_) | farspan_config::Role::Site(_) => {
                     Terminator::new(certificate.clone(), &["h2", "http/1.1"])?
@@ -133,6 +144,20 @@ impl Service {
                 )
                 .into(),
             ),
+            farspan_config::Role::Postgres(own) => {
+                let earlier = earlier.and_then(Self::postgres).map(|it| &**it);
+                let targets = Targets::new(
+                    &plan,
+                    &own.target,
+                    &account,
+                    &outlet,
+                    None,
+                    earlier.map(|it| &*it.targets),
+                );
+                Role::Postgres(
+                    Postgres::new(own, targets, materials.users, workshop.pools, earlier).into(),
+                )
+            }
             farspan_config::Role::Site(own) => {
                 let (earlier, parts) =
                     (earlier.and_then(Self::site).map(|it| &**it), (&account, &sentry, &outlet));
@@ -157,7 +182,18 @@ impl Service {
             .proxy()
             .and(self.plan.exits().find(|&exit| exit != router.mesh.name()))
             .and_then(|exit| router.mesh.obstacle(exit));
-        of_exit.or_else(|| relays.as_ref()?.trouble())
+        of_exit.or_else(|| relays.as_ref()?.trouble()).or_else(|| self.postgres()?.trouble())
+    }
+
+    /// What is wrong with its logins to a database, if it has any. `ask` tries one on another node.
+    pub async fn prove(
+        &self,
+        ask: impl AsyncFn(&NodeName, Consult) -> Result<(), String>,
+    ) -> Vec<String> {
+        match self.postgres() {
+            Some(postgres) => postgres.prove(ask).await,
+            None => Vec::new(),
+        }
     }
 
     /// For a worker that drains: closes the flows that `plan`, a namesake's, forbids. Returns how many.
@@ -182,11 +218,18 @@ impl Service {
         if let Role::Site(site) = &self.role { Some(site) } else { None }
     }
 
-    fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
-        self.forward().into_iter().chain(self.site().into_iter().flat_map(|site| site.targets()))
+    fn postgres(&self) -> Option<&Arc<Postgres>> {
+        if let Role::Postgres(postgres) = &self.role { Some(postgres) } else { None }
     }
 
-    /// Judges a new connection. HTTP leaves `limits` to each request, whose client it can tell why.
+    fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
+        self.forward()
+            .into_iter()
+            .chain(self.postgres().map(|it| &it.targets))
+            .chain(self.site().into_iter().flat_map(|site| site.targets()))
+    }
+
+    /// Judges a new connection. HTTP and PostgreSQL leave `limits` until they can tell the client why.
     pub(crate) fn admit(&self, permit: &Permit) -> Result<(), Ending> {
         let client = permit.record().client.ip();
         let trusted = self.plan.site().and_then(|site| site.trust_forwarded.as_ref());
@@ -194,7 +237,7 @@ impl Service {
             // Each request is judged by the client that it names.
             _ if trusted.is_some_and(|trusted| trusted.admits(client)) => Ok(()),
             Role::Forward(_) => permit.admit(),
-            Role::Proxy(_) | Role::Site(_) => self
+            Role::Proxy(_) | Role::Site(_) | Role::Postgres(_) => self
                 .account
                 .admits(client)
                 .then_some(())
@@ -226,6 +269,7 @@ impl Service {
         match &self.role {
             Role::Forward(targets) => targets.start(upkeep),
             Role::Site(site) => site.start(upkeep),
+            Role::Postgres(postgres) => return closed + postgres.start(upkeep, core),
             Role::Proxy(proxy) => return closed + proxy.start(),
         }
         closed

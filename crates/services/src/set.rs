@@ -18,10 +18,12 @@ use farspan_transport::{Binder, Cores, Spot};
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
+use crate::Exit;
 use crate::Router;
 use crate::Tie;
 use crate::door::{Door, Way};
 use crate::port::{Closed, Port, Premises};
+use crate::postgres::Pools;
 use crate::publish::Publisher;
 use crate::service::{Materials, Service, Workshop};
 use crate::siblings::Siblings;
@@ -36,6 +38,7 @@ const LINGER: Duration = Duration::from_secs(1);
 pub struct Services {
     pub acme: Arc<Acme>,
     pub publisher: Arc<Publisher>,
+    pub pools: Arc<Pools>,
     siblings: Arc<Siblings>,
     tenants: Arc<Tenants>,
     premises: Premises,
@@ -63,7 +66,7 @@ struct Running {
 impl Services {
     pub fn new(
         state_dir: &Path,
-        router: &Arc<Router>,
+        (router, exit): (&Arc<Router>, &Arc<Exit>),
         ledger: &Arc<Ledger>,
         shield: &Arc<Shield>,
         binder: Arc<dyn Binder>,
@@ -80,6 +83,7 @@ impl Services {
         Self {
             acme,
             publisher: Publisher::new(&router.mesh),
+            pools: Pools::start(&router.mesh, exit),
             siblings,
             tenants: Arc::default(),
             premises: Premises { binder, cores, lineage },
@@ -106,6 +110,7 @@ impl Services {
             shield: &self.shield,
             acme: &self.acme,
             tenants: &self.tenants,
+            pools: &self.pools,
         };
         let build = |(plan, materials): (farspan_config::Service, _)| {
             let earlier = earlier.get(&plan.name).copied();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags};
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
 /// The most that waits in a socket beyond what is in flight. It keeps a slow reader's data out of
 /// the kernel's memory, and leaves the receive buffer to autotuning.
@@ -34,6 +34,16 @@ pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
 /// and spares a wake-up for each [`UNSENT`] of them.
 pub fn widen(socket: &Socket, is_wide: bool) {
     let _ = socket.set_tcp_notsent_lowat(if is_wide { 16 * UNSENT } else { UNSENT });
+}
+
+/// Has a connection fail within two minutes of its peer vanishing, even while it is silent.
+pub fn keep_alive(socket: &Socket) {
+    let probes = TcpKeepalive::new()
+        .with_time(Duration::from_secs(60))
+        .with_interval(Duration::from_secs(10))
+        .with_retries(6);
+    // It fails for a Unix socket, which needs none.
+    let _ = socket.set_tcp_keepalive(&probes);
 }
 
 pub fn forbid_clean_close(socket: &Socket) -> io::Result<()> {

@@ -16,6 +16,7 @@ pub mod http3;
 pub mod hybrid;
 pub mod location;
 pub mod masque;
+pub mod postgres;
 pub mod preconditions;
 pub mod proxy;
 pub mod records;

@@ -28,9 +28,8 @@ fn row(reason: Reason) -> (u16, &'static str, Code) {
         Finished | Reset => (502, "connection_terminated", Code::FAILURE),
         BadResponse => (502, "http_protocol_error", Code::FAILURE),
         TlsError => (502, "tls_protocol_error", Code::FAILURE),
-        FlowLimit | ClientLimit | RateLimit | OutOfDescriptors | OutOfPorts | OutOfMemory => {
-            (503, "connection_limit_reached", Code::FAILURE)
-        }
+        FlowLimit | QueueTimeout | ClientLimit | RateLimit | OutOfDescriptors | OutOfPorts
+        | OutOfMemory => (503, "connection_limit_reached", Code::FAILURE),
         UnknownNode | NodeDown | TrunkLost | RelayError | Shutdown | Closed | Upgraded => {
             (503, "destination_unavailable", Code::FAILURE)
         }

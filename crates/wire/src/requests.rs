@@ -94,6 +94,10 @@ pub struct Tail {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rules;
 
+/// Asks how long a dial takes. The reply is that in microseconds, as eight bytes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Measure(pub Authority);
+
 impl Request for Dial {
     const KIND: u64 = 1;
 
@@ -264,6 +268,18 @@ impl Request for Rules {
     }
 }
 
+impl Request for Measure {
+    const KIND: u64 = 10;
+
+    fn encode(&self) -> Bytes {
+        encoded(|out| _ = out.text(&self.0))
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        Reader(request).text().map(Self)
+    }
+}
+
 fn clearance(fields: &mut Reader) -> Result<Option<Clearance>, Malformed> {
     let grant = |fields: &mut Reader| {
         let (flags, prefixes) = (fields.number()?, fields.list(MAX_PREFIXES, Reader::text)?);
@@ -273,12 +289,12 @@ fn clearance(fields: &mut Reader) -> Result<Option<Clearance>, Malformed> {
     Ok(grants.next().map(|denied| Clearance { denied, allowed: grants.collect() }))
 }
 
-fn id(fields: &mut Reader) -> Result<FlowId, Malformed> {
+pub(crate) fn id(fields: &mut Reader) -> Result<FlowId, Malformed> {
     fields.array().map(u64::from_be_bytes).map(FlowId)
 }
 
 /// A service's name ends up in logs, tables and the labels of metrics.
-fn name(fields: &mut Reader) -> Result<String, Malformed> {
+pub(crate) fn name(fields: &mut Reader) -> Result<String, Malformed> {
     Ok(printable(&fields.text::<String>()?).replace(['\\', '"'], "_"))
 }
 

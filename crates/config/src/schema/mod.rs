@@ -4,6 +4,7 @@
 mod forward;
 mod module;
 mod ports;
+mod postgres;
 mod proxy;
 mod records;
 mod relay;
@@ -39,7 +40,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         0..0,
         &[
             "node", "admin", "mesh", "acme", "records", "shield", "relay", "forward", "publish",
-            "proxy", "site",
+            "proxy", "site", "postgres",
         ],
     )?;
     let relays = root.optional("relay", |all| {
@@ -63,6 +64,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
             root.list("publish", |value| forward::publish(value, context))?,
             root.list("proxy", |value| proxy::proxy(value, context))?,
             root.list("site", |value| site::site(value, context))?,
+            root.list("postgres", |value| postgres::postgres(value, context))?,
         ]
         .concat(),
         is_empty: document.get_ref().is_empty(),

@@ -62,7 +62,9 @@ impl Ports {
                 let rules = service
                     .name_rules()
                     .iter()
-                    .filter(|_| protocol == Protocol::Tcp || site.is_some());
+                    .filter(|_| protocol == Protocol::Tcp || site.is_some())
+                    // Its clients name no server before they are answered.
+                    .filter(|_| service.postgres().is_none());
                 let names = rules.map(|rule| (rule.clone(), owner.clone())).collect();
                 self.add(
                     address.port(),

@@ -1,4 +1,4 @@
-//! `farspan check`. It binds nothing and writes nothing, so it is safe beside a running node.
+//! `farspan check`. It changes nothing, so it is safe beside a running node.
 
 use std::sync::Arc;
 
@@ -9,13 +9,16 @@ use farspan_mesh::trust::Authority;
 use farspan_model::{NodeName, Protocol, Target};
 use farspan_shield::Shield;
 use farspan_transport::{Dialer, Dialing, Egress};
+use farspan_wire::postgres::request::Consult;
+use farspan_wire::requests::Request as _;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::Context;
 use crate::cli::Check;
+use crate::control::Request;
 use crate::membership::{Membership, Standing};
-use crate::node::{acme_settings, materials};
+use crate::node::{Node, acme_settings, materials};
 use crate::output::{join, plural, print, print_json, remark};
 use crate::worker::{admin_token, records_settings};
 
@@ -34,6 +37,7 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
         );
         if args.connect {
             errors = dead_targets(&plan, &membership.name).await?;
+            errors.extend(failed_logins(context, &plan, membership.name).await?);
         }
     }
     let services = plan.services.len();
@@ -99,9 +103,14 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
             .transpose()
     });
     let relays = relays.collect::<Result<Vec<_>>>()?;
-    let targets = plan.services.iter().zip(&relays).flat_map(|(service, relays)| {
-        service.targets().map(move |member| (service, relays, &member.target.first))
-    });
+    let targets = plan
+        .services
+        .iter()
+        .zip(&relays)
+        .filter(|(service, _)| service.postgres().is_none())
+        .flat_map(|(service, relays)| {
+            service.targets().map(move |member| (service, relays, &member.target.first))
+        });
     let local = targets.filter(|(.., target)| target.exit().is_none_or(|exit| exit == own_name));
     let dials = stream::iter(local).map(async |(service, relays, target)| {
         let egress = &Egress::new(service.source.clone(), service.mptcp);
@@ -125,6 +134,40 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
         failure.map(|ending| format!("service {}: {ending}", service.name))
     });
     Ok(dials.buffered(PARALLEL_DIALS).filter_map(std::future::ready).collect().await)
+}
+
+/// A database on another node is tried through the mesh.
+async fn failed_logins(context: &Context, plan: &Plan, name: NodeName) -> Result<Vec<String>> {
+    let services: Vec<_> = plan.services.iter().filter(|it| it.postgres().is_some()).collect();
+    if services.is_empty() {
+        return Ok(Vec::new());
+    }
+    let needs_mesh = services.iter().flat_map(|it| it.exits()).any(|exit| *exit != name);
+    let mut bare = Plan::default();
+    bare.node.threads = 1;
+    let (node, _) = Node::bare(&bare, Membership { name, standing: Standing::Alone }).await?;
+    let ask = async |exit: &NodeName, request: Consult| {
+        context
+            .ask(&Request::Login { node: exit.to_string(), request: request.encode().into() })
+            .await
+            .map_err(|error| format!("{error:#}"))
+    };
+    let prove = async {
+        let mut errors = Vec::new();
+        for plan in services {
+            for service in node.rehearse(plan).await? {
+                errors.extend(
+                    service
+                        .prove(&ask)
+                        .await
+                        .into_iter()
+                        .map(|why| format!("service {}: {why}", plan.name)),
+                );
+            }
+        }
+        Ok(errors)
+    };
+    if needs_mesh { context.with_node(prove).await } else { prove.await }
 }
 
 /// Loads all that the file names on this machine. An expired certificate, which a node would still

@@ -10,9 +10,7 @@ use farspan_config::Plan;
 use super::Context;
 use crate::cli::Connect;
 use crate::control::{self, Request};
-use crate::membership::{identity, no_mesh};
 use crate::node::Node;
-use crate::state_folder;
 
 pub async fn run(context: &Context, Connect { target }: &Connect) -> Result<()> {
     if target.exit().is_none() {
@@ -29,16 +27,7 @@ pub async fn run(context: &Context, Connect { target }: &Connect) -> Result<()> 
                 .await?;
         converse(own, control::outcome(&mut node)).await
     };
-    if state_folder::connect(&context.state_dir()?).await?.is_some() {
-        return through_node.await;
-    }
-    let plan = context.plan()?;
-    identity(&plan)?.with_context(|| no_mesh(&plan))?;
-    let (started, _folder) = super::attach::be_the_node(context, &[], Some(1)).await?;
-    let node = started.worker.node.clone();
-    let outcome = tokio::select! { outcome = through_node => outcome, outcome = started.run() => return outcome };
-    node.stop().await;
-    outcome
+    context.with_node(through_node).await
 }
 
 /// Threads do the copying, since standard input may be a file or a terminal, which cannot be polled.

@@ -16,12 +16,13 @@ pub mod tail;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, anyhow};
 use farspan_config::{ConfigError, Plan, locate};
 use serde::de::DeserializeOwned;
 
 use crate::control::{self, Request};
 use crate::logging::FlowLog;
+use crate::membership::{identity, no_mesh};
 use crate::output::join;
 use crate::state_folder;
 
@@ -84,6 +85,20 @@ impl Context {
                 folder.display()
             )
         })
+    }
+
+    /// Runs `work`, which needs a node in the mesh. If none is running, this process is one meanwhile.
+    async fn with_node<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if state_folder::connect(&self.state_dir()?).await?.is_some() {
+            return work.await;
+        }
+        let plan = self.plan()?;
+        identity(&plan)?.with_context(|| no_mesh(&plan))?;
+        let (started, _folder) = attach::be_the_node(self, &[], Some(1)).await?;
+        let node = started.worker.node.clone();
+        let outcome = tokio::select! { outcome = work => outcome, outcome = started.run() => return outcome.and(Err(anyhow!("it was interrupted"))) };
+        node.stop().await;
+        outcome
     }
 
     /// With no file, every default applies.

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
+use farspan_services::postgres::{PoolCounts, PoolStatus};
 use farspan_services::probe::{self, Step};
 use farspan_transport::Dialer;
 use serde_json::json;
@@ -32,6 +33,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         claims,
         records,
         shield,
+        postgres,
     } = status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
@@ -43,6 +45,12 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
     super::shield::news(&shield)
         .iter()
         .try_for_each(|line| print(format_args!("shield: {line}")))?;
+    for PoolStatus { target, database, user, counts, .. } in postgres.pools {
+        let PoolCounts { size, busy, pinned, waiting, .. } = counts;
+        print(format_args!(
+            "pool of {user} in {database} at {target}: {busy} of {size} busy, {pinned} pinned, {waiting} waiting"
+        ))?;
+    }
     for Draining { pid, version, flows } in draining {
         print(format_args!(
             "draining: {flows} flow{} in farspan {version}, pid {pid}",

@@ -46,6 +46,11 @@ pub enum Request {
     Route {
         node: String,
     },
+    /// Has that node log in to a database. `request` is as it goes on the trunk.
+    Login {
+        node: String,
+        request: Vec<u8>,
+    },
     /// The CA's list of members has changed.
     Roster,
     /// Yields a socket for the flow, and at its end the outcome.
@@ -110,6 +115,7 @@ pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request
     let patience = match request {
         Request::Probe { .. }
         | Request::Route { .. }
+        | Request::Login { .. }
         | Request::Attach { .. }
         | Request::Lists { .. }
         | Request::Reload
@@ -218,6 +224,19 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         }
         Request::Probe { target } => {
             to_raw_value(&farspan_services::probe::by_mesh(&node.router, &target.parse()?).await)?
+        }
+        Request::Login { node: exit, request } => {
+            let request = farspan_wire::requests::Request::decode(request.into())?;
+            to_raw_value(
+                &farspan_services::postgres::consult(
+                    node.mesh(),
+                    &node.ledger.budget,
+                    &exit.parse()?,
+                    &request,
+                )
+                .await
+                .map(drop)?,
+            )?
         }
         Request::Reload => to_raw_value(&worker.reload().await?)?,
         Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,

@@ -168,6 +168,10 @@ impl Node {
                     "service {name} forwards {} from {addresses} to {targets}",
                     join(plan.protocols)
                 ),
+                (Role::Postgres(own), _) => info!(
+                    "service {name} pools the database {} at {targets}, on {addresses}",
+                    own.database
+                ),
                 (Role::Site(_), Some(_)) => {
                     info!("service {name} is a site on {addresses}, with TLS")
                 }

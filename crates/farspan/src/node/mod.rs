@@ -132,6 +132,8 @@ impl Node {
         let exit = Exit::new(&ledger, plan.mesh.expose.clone(), dialer.clone());
         let (mesh, own_exit) = (Mesh::new(name, lineage.generation, budget), exit.clone());
         mesh.serve(move |incoming| own_exit.receive(incoming));
+        let own_exit = exit.clone();
+        mesh.serve(move |incoming| own_exit.measure(incoming));
         let (host, router) = (Host::new(&mesh), Arc::new(Router { dialer, mesh }));
         let port = plan
             .mesh
@@ -143,7 +145,7 @@ impl Node {
 
         let services = Services::new(
             &plan.node.state_dir,
-            &router,
+            (&router, &exit),
             &ledger,
             &shield,
             binder,
@@ -241,6 +243,14 @@ impl Node {
             &self.state.lock().await.services,
             &self.exit.account,
             self.host.status(),
+        )
+    }
+
+    /// A service that takes no flows.
+    pub async fn rehearse(&self, plan: &farspan_config::Service) -> Result<Vec<Arc<Service>>> {
+        self.compile(
+            &*self.state.lock().await,
+            &[farspan_config::Service { tls: None, ..plan.clone() }],
         )
     }
 

@@ -1,5 +1,6 @@
 //! `@auto`. Each exit is asked to connect to the target now and then, and the time from asking to
 //! its word that it has connected is that of the whole path. The quickest gets the flows.
+//! A pool belongs beside its database, so for one only the exit's own part of that time counts.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +9,9 @@ use std::time::{Duration, Instant};
 use farspan_logic::routing::{Cost, cost, is_clear_gain};
 use farspan_model::{Ending, Party, Protocol, Reason};
 use farspan_transport::Dialing;
+use farspan_wire::requests::Measure;
 use futures_util::future::join_all;
+use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
@@ -35,6 +38,9 @@ impl Targets {
             let places = self.pool.places().into_iter().filter(|(_, place)| place.is_auto);
             let timed = join_all(places.map(async |(key, place): (u64, Arc<Place>)| {
                 let time = match self.service.protocols {
+                    _ if self.service.postgres().is_some() => {
+                        timeout(PATIENCE, self.time_last_leg(&place)).await
+                    }
                     [Protocol::Udp] => timeout(PATIENCE, self.time::<Udp>(&place)).await,
                     _ => timeout(PATIENCE, self.time::<Tcp>(&place)).await,
                 };
@@ -76,6 +82,21 @@ impl Targets {
             .iter()
             .enumerate()
             .for_each(|(rank, exit)| _ = self.pool.with(exit.key, |seat| seat.rank = rank));
+    }
+
+    async fn time_last_leg(&self, place: &Place) -> Option<Duration> {
+        let router = &self.outlet.router;
+        let (Some(exit), Some(target)) = (router.exit_of(&place.target), place.target.authority())
+        else {
+            return self.time::<Tcp>(place).await;
+        };
+        let mut reply = router
+            .mesh
+            .open(exit, Protocol::Tcp, &Measure(target.clone()), PATIENCE)
+            .await
+            .ok()?
+            .into_io();
+        reply.read_u64().await.ok().map(Duration::from_micros)
     }
 
     async fn time<K: Kind>(&self, place: &Place) -> Option<Duration> {

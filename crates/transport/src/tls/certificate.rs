@@ -160,7 +160,7 @@ impl ResolvesServerCert for ByName {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
+pub fn read(path: &Path) -> Result<Vec<u8>> {
     let mut contents = Vec::new();
     let length =
         File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut contents));

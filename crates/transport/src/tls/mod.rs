@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+pub use certificate::read as read_pem;
 pub(crate) use certificate::read_chain;
 pub use certificate::{ByName, Certificate, Certified};
 use channel::TlsChannel;
@@ -78,6 +79,11 @@ impl Originator {
         let mut config = client_config(ca)?;
         config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
         Ok(Self { config: config.into() })
+    }
+
+    /// The same for certificates that have been read, as PEM.
+    pub fn trusting(ca: Option<&[u8]>) -> Result<Self> {
+        Ok(Self { config: roots::trusting(ca)?.into() })
     }
 
     /// The same trust, for a target that must speak HTTP/2.

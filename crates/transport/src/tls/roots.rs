@@ -16,8 +16,16 @@ use super::provider;
 
 /// Trusts the certificates in the file `ca`, or else the system's.
 pub(crate) fn client_config(ca: Option<&Path>) -> Result<ClientConfig> {
+    match ca {
+        Some(path) => trusting(Some(&read(path)?)).with_context(|| path.display().to_string()),
+        None => trusting(None),
+    }
+}
+
+/// The same for the contents of such a file.
+pub(super) fn trusting(ca: Option<&[u8]>) -> Result<ClientConfig> {
     let listed = match ca {
-        Some(path) => read_chain(&read(path)?).with_context(|| path.display().to_string())?,
+        Some(pem) => read_chain(pem)?,
         None => rustls_native_certs::load_native_certs().certs,
     };
     let mut roots = RootCertStore::empty();

@@ -1,0 +1,147 @@
+//! `[[postgres]]`.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farspan_model::{Host, Protocol, Ranged, Target, parse_listen};
+use farspan_wire::postgres::MAX_NAME;
+use farspan_wire::postgres::request::{MAX_POOL_SIZE, Terms};
+
+use super::service::{self, COMMON_KEYS, Context};
+use super::{forward, proxy, secret};
+use crate::reader::{Result, Table, Value};
+use crate::{Forward, Postgres, PostgresUser, Role, Service, TargetTls};
+
+const KEYS: [&str; 12] = [
+    "listen",
+    "mptcp",
+    "to",
+    "exits",
+    "target_tls",
+    "database",
+    "users",
+    "target_user",
+    "target_secret",
+    "pool_size",
+    "queue_timeout",
+    "cache",
+];
+const POOL_SIZE: usize = 20;
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
+const TTL: Duration = Duration::from_secs(60);
+
+pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+    let (table, folder) =
+        (value.table("[[postgres]]", &[&KEYS[..], &COMMON_KEYS].concat())?, context.folder);
+    let name = service::name(table.require("name", "app")?, &mut context.names)?;
+    let listen = table
+        .require("listen", "127.0.0.1:6432")?
+        .nonempty_list(|value| Ok(Ranged { first: value.parse_with(parse_listen)?, more: 0 }))?;
+    let own = if table.get("through").is_some() { &[][..] } else { &listen };
+    let (target, mut names) =
+        (target(&table, forward::targets(&table, folder, own, &[0])?)?, HashSet::new());
+    let no_users = || {
+        value.problem(
+            "[[postgres]] needs `users`",
+            "add users = [{ name = \"app\", secret = { file = \"app.password\" } }]",
+        )
+    };
+    let postgres = Postgres {
+        target,
+        database: identifier(table.require("database", "app")?)?,
+        users: table
+            .get("users")
+            .ok_or_else(no_users)?
+            .nonempty_list(|value| user(value, &table, folder, &mut names))?,
+        terms: Terms {
+            pool_size: table
+                .optional("pool_size", |value| value.count(MAX_POOL_SIZE))?
+                .unwrap_or(POOL_SIZE),
+            queue_timeout: table
+                .optional("queue_timeout", Value::duration)?
+                .unwrap_or(QUEUE_TIMEOUT),
+            ttl: table.optional("cache", |value| {
+                Ok(value
+                    .table("`cache`", &["ttl"])?
+                    .optional("ttl", Value::duration)?
+                    .unwrap_or(TTL))
+            })?,
+        },
+    };
+    let service = service::complete(
+        &table,
+        context,
+        Service { listen, ..Service::new(name, &[Protocol::Tcp], Role::Postgres(postgres.into())) },
+    )?;
+    if service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
+        table.forbid("tls", "takes no `alpn` in [[postgres]]", "it offers \"postgresql\"")?;
+    }
+    if service.common.limits.bandwidth.is_some() {
+        table.forbid(
+            "limits",
+            "takes no `bandwidth` in [[postgres]]",
+            "a slow client would hold its backend for longer; remove it",
+        )?;
+    }
+    forward::check_way_out(&table, &service).map(|()| service)
+}
+
+/// TLS is the default, except where nothing crosses a network.
+fn target(table: &Table<'_>, mut forward: Arc<Forward>) -> Result<Arc<Forward>> {
+    let first = &forward.to[0].target.first;
+    let is_same = |other: &Target| {
+        other == first || other.authority().is_some() && other.authority() == first.authority()
+    };
+    if !forward.to.iter().all(|member| is_same(&member.target.first)) {
+        table.forbid(
+            "to",
+            "must be one server, since a client's transactions may each take another connection",
+            "give each server a service of its own",
+        )?;
+    }
+    let is_near = first.authority().is_none_or(|authority| match &authority.host {
+        Host::Ip(ip) => ip.to_canonical().is_loopback(),
+        Host::Name(name) => &**name == "localhost",
+    });
+    if table.get("target_tls").is_none() && !is_near {
+        Arc::make_mut(&mut forward).target_tls = Some(TargetTls::default());
+    }
+    Ok(forward)
+}
+
+/// Its own keys come before those of its `service`.
+fn user<'a>(
+    value: Value<'a>,
+    service: &Table<'a>,
+    folder: &Path,
+    taken: &mut HashSet<Arc<str>>,
+) -> Result<PostgresUser> {
+    let table = value.table("a user", &["name", "secret", "target_user", "target_secret"])?;
+    let (name, own) = (
+        table.require("name", "app")?,
+        secret(table.require("secret", "a long random text")?, folder)?,
+    );
+    let inherited =
+        |key| table.get(key).or(service.get(key).filter(|_| table.get("target_user").is_none()));
+    Ok(PostgresUser {
+        target_user: identifier(inherited("target_user").unwrap_or(name))?,
+        target_secret: inherited("target_secret")
+            .map_or(Ok(own.clone()), |value| secret(value, folder))?,
+        name: proxy::user_name(name, taken)?,
+        secret: own,
+    })
+}
+
+fn identifier(value: Value<'_>) -> Result<String> {
+    match value.text()? {
+        name if (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control) => {
+            Ok(name)
+        }
+        _ => Err(value.problem(
+            "this is no name that PostgreSQL can have",
+            "use 1 to 63 bytes, with no control character",
+        )),
+    }
+}

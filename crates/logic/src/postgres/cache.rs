@@ -1,0 +1,192 @@
+//! One database's kept responses. A write removes none. It stamps its tables, and a response counts only
+//! if it was asked for after the last stamp of each table that it has read, which covers those in flight too.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use farspan_wire::postgres::{Batch, Digest, Footprint};
+
+use super::digest;
+
+/// A longer response is not kept.
+pub const MAX_RESULT: usize = 1 << 20;
+/// What one costs beyond its bytes.
+const OVERHEAD: usize = 320;
+
+/// Counts writes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp(u64);
+
+pub struct Cache {
+    kept: HashMap<Digest, Kept>,
+    /// The oldest first. One that has been replaced keeps its place.
+    order: VecDeque<Digest>,
+    bytes: usize,
+    now: Stamp,
+    written: [Stamp; u128::BITS as usize],
+}
+
+#[derive(Clone)]
+pub struct Kept {
+    pub response: Bytes,
+    pub reads: Footprint,
+    /// Of the statement's result.
+    pub shape: Option<u64>,
+    /// Both are from before the database was asked.
+    pub stamp: Stamp,
+    pub born: Instant,
+    /// For the sessions that it was kept for.
+    pub ttl: Duration,
+}
+
+/// `pool` stands for the database and the role, and `context` for the settings. `identity` is that of the
+/// statement which the batch names.
+pub fn key(
+    pool: &Digest,
+    context: &Digest,
+    batch: &Batch<'_>,
+    identity: Option<Digest>,
+) -> Option<Digest> {
+    let identity = match (batch.query, batch.statement) {
+        _ if batch.only_prepares() => return None,
+        (None, None) => identity?,
+        // The name is taken, so the Parse will fail.
+        (None, Some(_)) if identity.is_some() && !batch.name.is_empty() => return None,
+        _ => Digest::default(),
+    };
+    Some(digest(&[pool, context, &identity, &batch.essence]))
+}
+
+pub fn statement_identity(statement: &[u8], shape: Option<u64>) -> Digest {
+    digest(&[statement, &shape.unwrap_or(0).to_be_bytes()])
+}
+
+impl Cache {
+    pub fn stamp(&self) -> Stamp {
+        self.now
+    }
+
+    pub fn on_write(&mut self, Footprint(tables): Footprint) {
+        self.now.0 += 1;
+        self.written
+            .iter_mut()
+            .enumerate()
+            .filter(|(bit, _)| tables >> bit & 1 == 1)
+            .for_each(|(_, stamp)| *stamp = self.now);
+    }
+
+    pub fn get(&self, now: Instant, key: &Digest, ttl: Duration) -> Option<Kept> {
+        self.kept
+            .get(key)
+            .filter(|kept| now.saturating_duration_since(kept.born) < ttl && self.is_current(kept))
+            .cloned()
+    }
+
+    /// The oldest make room for it, within `capacity`.
+    pub fn insert(&mut self, key: Digest, kept: Kept, capacity: usize) {
+        if self.is_current(&kept) {
+            self.bytes += kept.cost();
+            match self.kept.insert(key, kept) {
+                Some(replaced) => self.bytes -= replaced.cost(),
+                None => self.order.push_back(key),
+            }
+        }
+        while self.bytes > capacity
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.bytes -= self.kept.remove(&oldest).map_or(0, |kept| kept.cost());
+        }
+    }
+
+    /// Frees what no longer counts.
+    pub fn sweep(&mut self, now: Instant) {
+        let mut all = std::mem::take(&mut self.kept);
+        all.retain(|_, kept| {
+            now.saturating_duration_since(kept.born) < kept.ttl && self.is_current(kept)
+        });
+        all.shrink_to(2 * all.len());
+        self.order.retain(|key| all.contains_key(key));
+        (self.bytes, self.kept) = (all.values().map(Kept::cost).sum(), all);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn is_current(&self, kept: &Kept) -> bool {
+        kept.stamp == self.now
+            || self
+                .written
+                .iter()
+                .enumerate()
+                .all(|(bit, &stamp)| stamp <= kept.stamp || kept.reads.0 >> bit & 1 == 0)
+    }
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        let (kept, order, bytes, now) = Default::default();
+        Self { kept, order, bytes, now, written: [now; _] }
+    }
+}
+
+impl Kept {
+    fn cost(&self) -> usize {
+        self.response.len() + OVERHEAD
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TTL: Duration = Duration::from_secs(50);
+
+    /// Eight tables, each with its own query, whose result is how often it has been written.
+    #[test]
+    fn no_result_outlives_a_write_or_its_ttl_and_memory_stays_bounded() {
+        let (mut random, mut cache, mut now) =
+            (fastrand::Rng::with_seed(1), Cache::default(), crate::epoch());
+        let (mut versions, mut in_flight, mut hits, capacity) =
+            ([0u32; 8], Vec::new(), 0, 5 * (OVERHEAD + 4));
+        for _ in 0..20_000 {
+            let table = random.usize(..8);
+            let (key, reads) = ([table as u8; 32], Footprint(1 << (16 * table)));
+            now += Duration::from_secs(1);
+            match random.u8(..10) {
+                0 => {
+                    versions[table] += 1;
+                    cache.on_write(reads);
+                }
+                1 => cache.sweep(now),
+                2..4 => in_flight.push((
+                    key,
+                    Kept {
+                        response: versions[table].to_be_bytes().to_vec().into(),
+                        reads,
+                        shape: None,
+                        stamp: cache.stamp(),
+                        born: now,
+                        ttl: TTL,
+                    },
+                )),
+                4..7 if !in_flight.is_empty() => {
+                    let (key, kept) = in_flight.swap_remove(random.usize(..in_flight.len()));
+                    cache.insert(key, kept, capacity);
+                }
+                _ => {
+                    if let Some(kept) = cache.get(now, &key, TTL) {
+                        assert!(
+                            kept.response[..] == versions[table].to_be_bytes()
+                                && now - kept.born < TTL
+                        );
+                        hits += 1;
+                    }
+                }
+            }
+            assert!(cache.bytes() <= capacity && cache.order.len() == cache.kept.len());
+        }
+        assert!(hits > 1000, "{hits}");
+    }
+}

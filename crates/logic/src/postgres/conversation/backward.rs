@@ -1,0 +1,225 @@
+//! From a backend to its client.
+
+use bytes::{Buf, BytesMut};
+use farspan_wire::Malformed;
+use farspan_wire::postgres::{Error, Fields, Message, Note};
+
+use super::{Conversation, Describing, Expect, Mode, Notes};
+use crate::postgres::mirror::Slot;
+use crate::postgres::{MAX_RESULT, Mirror, Residue, digest};
+
+const UNEXPECTED: Malformed = Malformed("it has sent a message that was not expected");
+
+impl Conversation {
+    /// Passes on all that has come.
+    pub fn backward(
+        &mut self,
+        input: &mut BytesMut,
+        mirror: &mut Mirror,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
+        loop {
+            let count = input.len().min(self.turn.downward);
+            out.extend_from_slice(&input[..count]);
+            self.capture.take_if(|all| all.len() + self.turn.downward > MAX_RESULT);
+            self.capture.iter_mut().for_each(|all| all.extend_from_slice(&input[..count]));
+            input.advance(count);
+            self.turn.downward -= count;
+            let Some(message) = Message::peek(input)? else { return Ok(()) };
+            let length = message.length;
+            if matches!(message.tag, b'D' | b'd' | b'V') {
+                self.turn.downward = length;
+            } else if Message::whole(input)?.is_none() {
+                return Ok(());
+            } else if self.take(message, mirror, out)? {
+                self.turn.downward = length;
+            } else {
+                input.advance(length);
+            }
+        }
+    }
+
+    /// Returns whether the client is to get it.
+    fn take(
+        &mut self,
+        message: Message<'_>,
+        mirror: &mut Mirror,
+        out: &mut Vec<u8>,
+    ) -> Result<bool, Malformed> {
+        let Message { tag, body, .. } = message;
+        if matches!(tag, b'N' | b'A' | b'S' | b'E') {
+            self.capture = None;
+        }
+        match (tag, self.turn.expected.front()) {
+            (b'N' | b'A' | b'H' | b'c', _) | (b'T' | b'I', Some(Expect::Query(_))) => {}
+            (b'S', _) => {
+                self.turn.effects.leave(Residue::Possible);
+                mirror.on_parameter(body)?;
+            }
+            (b'E', _) => return Ok(self.on_error(Error::decode(body), mirror, out)),
+            (b'G', Some(Expect::Query(_) | Expect::Reply)) => self.mode = Mode::Copying,
+            (b'C', Some(Expect::Query(_))) => self.on_complete(Fields(body).text()?, mirror, out),
+            (b't', Some(Expect::Shape { name, id, purpose })) => {
+                self.statements
+                    .get(name)
+                    .filter(|it| it.id == *id)
+                    .into_iter()
+                    .for_each(|it| it.fix_types(body));
+                return Ok(matches!(purpose, Describing::Asked));
+            }
+            _ => return self.on_last(message, mirror, out),
+        }
+        Ok(true)
+    }
+
+    /// For the last reply to a message.
+    fn on_last(
+        &mut self,
+        Message { tag, body, .. }: Message<'_>,
+        mirror: &mut Mirror,
+        out: &mut Vec<u8>,
+    ) -> Result<bool, Malformed> {
+        match (tag, self.turn.expected.pop_front().ok_or(UNEXPECTED)?) {
+            (b'1' | b'3', Expect::Own(_)) => return Ok(false),
+            (b'1', Expect::Parse { key: Some(key), .. }) => {
+                self.turn.parsed.extend((self.turn.parsed.len() < 1024).then_some(key))
+            }
+            (b'1', Expect::Parse { name, id, .. }) => {
+                mirror.unnamed = Some(Slot { id, shape: None, used: 0 });
+                self.settle(&name, id, out);
+            }
+            (b'3', Expect::Close(name, _)) => {
+                name.into_iter().for_each(|name| self.announce(&name, out))
+            }
+            (b'T' | b'n', Expect::Shape { name, id, purpose }) => {
+                let columns =
+                    digest(&[&if tag == b'T' { Fields(body).columns()? } else { Vec::new() }]);
+                let shape = columns.first_chunk().map(|&start| u64::from_be_bytes(start) | 1);
+                let mut statement = self.statements.get(&name).filter(|it| it.id == id);
+                statement.iter_mut().for_each(|it| it.shape = it.shape.or(shape));
+                if let Describing::Parsed { slot: id, salt } = purpose {
+                    let slot = Slot { id, shape, used: 0 };
+                    match statement {
+                        _ if name.is_empty() => mirror.unnamed = Some(slot),
+                        Some(statement) => mirror.insert(statement.key(&salt), slot),
+                        None => mirror.stale.push(id),
+                    }
+                }
+                self.settle(&name, id, out);
+                return Ok(matches!(purpose, Describing::Asked));
+            }
+            (b'C', Expect::Reply) => self.on_complete(Fields(body).text()?, mirror, out),
+            (b'2' | b'T' | b'n' | b'I' | b's', Expect::Reply) => {}
+            (b'Z', expect @ (Expect::Sync | Expect::Query(_))) => {
+                matches!(expect, Expect::Query(true)).then(|| self.announce(b"", out));
+                self.turn.is_in_transaction = body != b"I";
+                self.confirm(out);
+            }
+            _ => return Err(UNEXPECTED),
+        }
+        Ok(true)
+    }
+
+    fn on_complete(&mut self, command: &[u8], mirror: &mut Mirror, out: &mut Vec<u8>) {
+        match command {
+            // It is in one again if it has chained the next, which the next ReadyForQuery says.
+            b"COMMIT" | b"ROLLBACK" | b"PREPARE TRANSACTION" => self.turn.is_in_transaction = false,
+            b"DEALLOCATE" => {
+                if let Some(name) = self.turn.deallocating.pop_front() {
+                    self.statements.remove(&name);
+                    self.announce(&name, out);
+                }
+            }
+            b"DEALLOCATE ALL" | b"DISCARD ALL" => {
+                mirror.forget();
+                self.statements.remove_named();
+                (self.notes == Notes::All).then(|| Note::Forget.put(out));
+            }
+            _ => {}
+        }
+        self.confirm(out);
+    }
+
+    /// The next message may tell the client that its writes have been committed.
+    fn confirm(&mut self, out: &mut Vec<u8>) {
+        let turn = &mut self.turn;
+        if !turn.is_in_transaction && turn.written != turn.effects.writes {
+            turn.written = turn.effects.writes;
+            (self.notes > Notes::None).then(|| Note::Wrote(turn.written).put(out));
+        }
+    }
+
+    /// Returns whether the client is to get it.
+    fn on_error(&mut self, error: Error, mirror: &mut Mirror, out: &mut Vec<u8>) -> bool {
+        let (turn, mut is_shown) = (&mut self.turn, true);
+        self.has_had_fatal |= error.is_fatal;
+        // A stand-in for DEALLOCATE may be left, or a function may have removed the pool's statements.
+        mirror.is_spoiled |= !std::mem::take(&mut turn.deallocating).is_empty()
+            || error.code == "26000"
+                && error.message.contains("farspan_")
+                && !matches!(turn.expected.front(), Some(Expect::Failure(_)));
+        if self.mode == Mode::Copying {
+            self.mode = Mode::Open;
+        }
+        if !matches!(turn.expected.front(), None | Some(Expect::Sync | Expect::Query(_))) {
+            let sync = turn.expected.iter().position(|expect| matches!(expect, Expect::Sync));
+            if sync.is_none() {
+                (self.mode, turn.is_batch_open) = (Mode::Skipping, true);
+            }
+            turn.renewed = None;
+            let skipped: Vec<_> =
+                turn.expected.drain(..sync.unwrap_or(turn.expected.len())).collect();
+            for (at, expect) in skipped.into_iter().enumerate().rev() {
+                match expect {
+                    Expect::Failure(own) if at == 0 && error.code == "26000" => {
+                        own.put(out);
+                        is_shown = false;
+                    }
+                    expect => self.undo(expect, at == 0, mirror, out),
+                }
+            }
+        }
+        // A procedure may have committed before it failed.
+        self.confirm(out);
+        is_shown
+    }
+
+    /// For a message that `has_failed`, or else has been skipped.
+    fn undo(&mut self, expect: Expect, has_failed: bool, mirror: &mut Mirror, out: &mut Vec<u8>) {
+        match expect {
+            Expect::Parse { name, id, replaced, .. } => {
+                if self.statements.get(&name).is_some_and(|it| it.id == id) {
+                    self.statements.remove(&name);
+                    replaced
+                        .filter(|_| !has_failed)
+                        .into_iter()
+                        .for_each(|it| self.restore(&name, it));
+                }
+                self.announce(&name, out);
+            }
+            Expect::Close(Some(name), Some(closed)) => self.restore(&name, closed),
+            Expect::Own(stale) => mirror.stale.extend(stale),
+            Expect::Shape { name, id, purpose: Describing::Parsed { slot, .. } } => {
+                mirror.stale.extend((!name.is_empty()).then_some(slot));
+                self.settle(&name, id, out);
+            }
+            _ => {}
+        }
+    }
+
+    /// If its own Parse has been skipped too, that is taken back next.
+    fn restore(&mut self, name: &[u8], mut statement: Box<super::Prepared>) {
+        statement.pending = None;
+        self.statements.restore(name.into(), statement);
+    }
+
+    /// The Parse of the statement `id` has been answered.
+    fn settle(&mut self, name: &[u8], id: u64, out: &mut Vec<u8>) {
+        self.statements
+            .get(name)
+            .filter(|it| it.id == id)
+            .into_iter()
+            .for_each(|it| it.pending = None);
+        self.announce(name, out);
+    }
+}

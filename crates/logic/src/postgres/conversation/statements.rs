@@ -1,0 +1,122 @@
+//! The statements that one client has prepared.
+
+use std::collections::HashMap;
+
+use farspan_wire::postgres::{Digest, Error, Fields};
+
+use crate::postgres::{Catalog, Verdict, digest, statement_identity};
+
+const MAX_COUNT: usize = 1 << 16;
+const MAX_BYTES: usize = 128 << 20;
+/// What one costs beyond its text.
+const OVERHEAD: usize = 512;
+
+#[derive(Default)]
+pub(super) struct Statements {
+    by_name: HashMap<Box<[u8]>, Box<Prepared>>,
+    bytes: usize,
+}
+
+pub(super) struct Prepared {
+    pub id: u64,
+    /// Its text, a zero and the types of its parameters.
+    pub body: Vec<u8>,
+    /// A digest of its result's columns, once a backend has described them.
+    pub shape: Option<u64>,
+    /// The batch that has its Parse, until that is answered.
+    pub pending: Option<u64>,
+    cost: usize,
+    digest: Option<Digest>,
+    /// With the serial of the catalog that gave it.
+    verdict: Option<(u64, Verdict)>,
+}
+
+impl Statements {
+    pub fn get(&mut self, name: &[u8]) -> Option<&mut Prepared> {
+        self.by_name.get_mut(name).map(|it| &mut **it)
+    }
+
+    /// Returns the one that it replaces.
+    pub fn insert(
+        &mut self,
+        name: &[u8],
+        statement: Box<Prepared>,
+    ) -> Result<Option<Box<Prepared>>, Error> {
+        let replaced = self.remove(name);
+        self.restore(name.into(), statement);
+        match self.by_name.len() > MAX_COUNT || self.bytes > MAX_BYTES {
+            true => Err(Error::fatal(
+                "54000",
+                "a session may have 65,536 prepared statements, of 128 MiB in all",
+            )),
+            false => Ok(replaced),
+        }
+    }
+
+    /// Unless the name has been taken since.
+    pub fn restore(&mut self, name: Box<[u8]>, statement: Box<Prepared>) {
+        self.by_name.entry(name).or_insert_with(|| {
+            self.bytes += statement.cost;
+            statement
+        });
+    }
+
+    pub fn remove(&mut self, name: &[u8]) -> Option<Box<Prepared>> {
+        self.by_name.remove(name).inspect(|statement| self.bytes -= statement.cost)
+    }
+
+    pub fn remove_named(&mut self) {
+        self.by_name.retain(|name, _| name.is_empty());
+        self.bytes = self.by_name.values().map(|statement| statement.cost).sum();
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Prepared {
+    pub fn new(body: &[u8], shape: Option<u64>) -> Box<Self> {
+        let (pending, digest, verdict) = Default::default();
+        Box::new(Self {
+            id: fastrand::u64(..),
+            body: body.into(),
+            shape,
+            pending,
+            cost: body.len() + OVERHEAD,
+            digest,
+            verdict,
+        })
+    }
+
+    pub fn verdict(&mut self, catalog: &Catalog) -> &Verdict {
+        self.verdict.take_if(|(serial, _)| *serial != catalog.serial);
+        &self.verdict.get_or_insert_with(|| (catalog.serial, catalog.judge(text(&self.body)))).1
+    }
+
+    /// What it goes by on a backend, under the settings that `salt` stands for.
+    pub fn key(&mut self, salt: &Digest) -> Digest {
+        key(self.digest.get_or_insert_with(|| digest(&[&self.body])), salt)
+    }
+
+    pub fn identity(&self) -> Digest {
+        statement_identity(&self.body, self.shape)
+    }
+
+    /// From a ParameterDescription. The server keeps the types that it has first inferred, so every
+    /// other backend must be told them.
+    pub fn fix_types(&mut self, types: &[u8]) {
+        self.body.truncate(text(&self.body).len() + 1);
+        self.body.extend_from_slice(types);
+        self.digest = None;
+    }
+}
+
+pub(super) fn key(body: &Digest, salt: &Digest) -> Digest {
+    std::array::from_fn(|at| body[at] ^ salt[at])
+}
+
+/// Of a Parse's body, or a Query's.
+pub(super) fn text(body: &[u8]) -> &[u8] {
+    Fields(body).text().unwrap_or(body)
+}

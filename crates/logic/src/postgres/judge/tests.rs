@@ -1,0 +1,143 @@
+use super::*;
+
+fn judge(sql: &str) -> Verdict {
+    let names = [
+        ("k", "in and exists values as coalesce cast over using on conflict select filter"),
+        ("r", "users orders"),
+        ("e", "parents audited"),
+        ("u", "report secrets pg_class"),
+        ("i", "count lower"),
+        (
+            "s",
+            "now random set_config nextval currval pg_advisory_lock pg_advisory_xact_lock extract",
+        ),
+        ("v", "login outer_login audit bump"),
+        ("t", "date timestamptz"),
+        ("x", "regclass @@@ full_name"),
+    ];
+    let bodies = [
+        ["C", "outer_login", "BEGIN PERFORM login(); END"],
+        ["C", "login", "BEGIN EXECUTE 'SET app.user = 1'; END"],
+        ["C", "bump", "BEGIN UPDATE users SET n = n + 1; END"],
+        ["C", "audit", "BEGIN CREATE TEMP TABLE a (); END"],
+        ["W", "audited", "audit()"],
+    ];
+    let rows = names
+        .iter()
+        .flat_map(|&(kind, all)| all.split(' ').map(move |name| [kind, name, ""]))
+        .chain(bodies);
+    Catalog::new(rows.map(|row| row.map(str::as_bytes))).judge(sql.as_bytes())
+}
+
+fn tables(names: &str) -> Footprint {
+    Footprint(names.split_whitespace().fold(0, |all, name| all | Footprint::of(name.as_bytes()).0))
+}
+
+#[test]
+fn a_select_of_tables_and_immutable_functions_is_safe() {
+    for (sql, reads) in [
+        ("SELECT 1;", ""),
+        (
+            "select lower(u.name), count(*) filter (where a) from public.Users u where id in ($1, 2) group by 1, name",
+            "users",
+        ),
+        (
+            "WITH a(x) AS (SELECT 1), b AS (TABLE orders) SELECT * FROM a, b, (users JOIN parents USING (id, x))",
+            "orders users parents",
+        ),
+        (
+            "SELECT '2020-01-01'::date, $1::timestamptz, 'snow', a IS DISTINCT FROM b, x AS date /* now() */ FROM \"users\"",
+            "users",
+        ),
+        ("SELECT * FROM (VALUES (1), (2)) v(a), ONLY users ORDER BY a, b", "users"),
+    ] {
+        assert_eq!(judge(sql).reads, Some(tables(reads)), "{sql}");
+    }
+}
+
+#[test]
+fn whatever_else_a_result_may_depend_on_is_refused() {
+    for sql in [
+        "SELECT 1; SELECT 2",
+        "SELECT now()",
+        "SELECT pg_catalog . \"random\" /**/ ()",
+        "SELECT CURRENT_DATE",
+        "SELECT unknown(1)",
+        "SELECT 'NOW'::timestamptz",
+        "SELECT date ' today'",
+        "SELECT 'no'\n'w'::date",
+        "SELECT E'\\x6eow'::date",
+        "SELECT ('no' || 'w')::pg_catalog.date",
+        "SELECT CAST(word AS date) FROM users",
+        "SELECT 'users'::regclass",
+        "SELECT * FROM report",
+        "SELECT * FROM users, newcomer",
+        "SELECT * FROM users u JOIN orders o ON a = b, (newcomer CROSS JOIN users)",
+        "SELECT (SELECT 1 FROM secrets)",
+        "SELECT u.full_name FROM users u",
+        "SELECT a @@@ b FROM users",
+        "SELECT * FROM users FOR KEY SHARE",
+        "SELECT * FROM users TABLESAMPLE system (1)",
+        "SELECT * INTO copy FROM users",
+        "WITH gone AS (DELETE FROM users) SELECT 1",
+        "EXPLAIN SELECT 1",
+        "SHOW timezone",
+        "SELECT 'a\\'",
+    ] {
+        assert_eq!(judge(sql).reads, None, "{sql}");
+    }
+}
+
+#[test]
+fn a_write_reaches_its_own_tables_unless_it_may_reach_more() {
+    for (sql, writes) in [
+        (
+            "INSERT INTO users (id) VALUES (nextval('s')) ON CONFLICT (id) DO UPDATE SET a = 1, b = 2 RETURNING a, b",
+            tables("users"),
+        ),
+        ("BEGIN; UPDATE ONLY orders SET a = 1; DELETE FROM users; COMMIT", tables("orders users")),
+        ("COPY users (a, b) FROM STDIN", tables("users")),
+        ("SELECT * FROM users FOR UPDATE", Footprint::NONE),
+        ("DELETE FROM parents", Footprint::ALL),
+        ("UPDATE report SET a = 1", Footprint::ALL),
+        ("INSERT INTO newcomer VALUES (1)", Footprint::ALL),
+        ("EXPLAIN ANALYZE WITH a AS (UPDATE parents SET b = 1) SELECT 1", Footprint::ALL),
+        ("SELECT bump()", Footprint::ALL),
+        ("TRUNCATE users", Footprint::ALL),
+        ("COMMIT PREPARED 'a'", Footprint::ALL),
+    ] {
+        assert_eq!(judge(sql).effects.writes, writes, "{sql}");
+    }
+}
+
+#[test]
+fn what_a_statement_may_leave_in_the_session_is_found_through_functions_and_triggers() {
+    for (sql, residue, custom) in [
+        ("UPDATE users SET a = 'SET b = 1'", Residue::None, ""),
+        ("SELECT bump(), pg_advisory_xact_lock(1) FROM audited", Residue::None, ""),
+        ("SET LOCAL app.a = 1", Residue::Local, ""),
+        ("SELECT set_config($1, lower($2), true)", Residue::Local, ""),
+        ("select 1; set SESSION App.\"B\" TO 1", Residue::Possible, "app.b"),
+        ("SELECT set_config('App.c', $1, false)", Residue::Possible, "app.c"),
+        ("SELECT set_config('app.c', $1, $2 AND true)", Residue::Possible, "app.c"),
+        ("SELECT outer_login()", Residue::Possible, "app.user"),
+        ("DO $$ BEGIN SET app.d = 1; END $$", Residue::Possible, "app.d"),
+        ("INSERT INTO audited VALUES (1)", Residue::Possible, ""),
+        ("DECLARE c CURSOR WITH HOLD FOR SELECT 1", Residue::Possible, ""),
+        ("SELECT pg_advisory_lock(1)", Residue::Possible, ""),
+        ("SELECT set_config($1, $2, false)", Residue::Hidden, ""),
+        ("SELECT set_config('app.' || $1, $2, false)", Residue::Hidden, ""),
+        ("SET seed = 0.5", Residue::Hidden, ""),
+    ] {
+        let effects = judge(sql).effects;
+        assert_eq!(
+            (effects.residue, effects.custom_settings.concat()),
+            (residue, custom.into()),
+            "{sql}"
+        );
+    }
+    assert_eq!(
+        judge("DEALLOCATE PREPARE A; DEALLOCATE \"B\"; DEALLOCATE ALL").deallocates,
+        [b"a", b"B"]
+    );
+}

@@ -1,0 +1,76 @@
+//! What a backend is known to have. Clients share a prepared statement there if they have given it
+//! the same text, types and settings.
+
+use std::collections::{BTreeMap, HashMap};
+
+use farspan_wire::Malformed;
+use farspan_wire::postgres::{Digest, Fields};
+
+/// Past it, the one that has gone unused for longest is closed.
+const MAX_STATEMENTS: usize = 1024;
+const MAX_REPORTED: usize = 256;
+
+#[derive(Default)]
+pub struct Mirror {
+    /// By ParameterStatus.
+    pub reported: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// It may have something that is not known here, and must serve no other client.
+    pub is_spoiled: bool,
+    /// Its `id` is that of a client's statement. Absent if it may be anyone's.
+    pub(super) unnamed: Option<Slot>,
+    /// Named ones that are to be closed.
+    pub(super) stale: Vec<u64>,
+    named: HashMap<Digest, Slot>,
+    uses: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub id: u64,
+    /// A digest of its result's columns.
+    pub shape: Option<u64>,
+    pub used: u64,
+}
+
+impl Mirror {
+    /// A simple query takes the place of the unnamed statement.
+    pub fn on_query(&mut self) {
+        self.unnamed = None;
+    }
+
+    pub fn on_parameter(&mut self, body: &[u8]) -> Result<(), Malformed> {
+        let mut fields = Fields(body);
+        self.reported.insert(fields.text()?.into(), fields.text()?.into());
+        if self.reported.len() <= MAX_REPORTED {
+            Ok(())
+        } else {
+            Err(Malformed("it reports over 256 settings"))
+        }
+    }
+
+    pub(super) fn find(&mut self, key: &Digest) -> Option<Slot> {
+        self.uses += 1;
+        self.named.get_mut(key).map(|slot| {
+            slot.used = self.uses;
+            *slot
+        })
+    }
+
+    pub(super) fn insert(&mut self, key: Digest, slot: Slot) {
+        self.stale.extend(
+            self.named
+                .insert(key, Slot { used: self.uses + 1, ..slot })
+                .map(|replaced| replaced.id),
+        );
+        if self.named.len() > MAX_STATEMENTS
+            && let Some((&oldest, _)) = self.named.iter().min_by_key(|(_, slot)| slot.used)
+        {
+            self.stale.extend(self.named.remove(&oldest).map(|slot| slot.id));
+        }
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.named.clear();
+        self.stale.clear();
+    }
+}

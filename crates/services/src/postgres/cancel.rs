@@ -1,0 +1,92 @@
+//! Cancelling. A client's key leads to a ticket on its entry node, and the ticket to whatever its
+//! session is doing on the node that has the pool.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use farspan_flow::Budget;
+use farspan_mesh::Mesh;
+use farspan_model::{NodeName, Party, Protocol};
+use farspan_transport::CONNECT_TIMEOUT;
+use farspan_wire::postgres::request::{Cancel, Ticket};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::backend::Handle;
+use super::link::Link;
+
+#[derive(Default)]
+pub(super) struct Cancels {
+    pub keys: Arc<Register<Vec<u8>, Whereabouts>>,
+    pub tickets: Arc<Register<Ticket, Arc<Aim>>>,
+}
+
+/// A session's ticket, and the node that has its pool if that is another.
+pub(super) type Whereabouts = (Ticket, Option<NodeName>);
+
+/// Where a cancel for one session goes now.
+#[derive(Default)]
+pub(super) struct Aim {
+    pub backend: Mutex<Option<Arc<Handle>>>,
+    /// While it has none.
+    pub wait: Notify,
+}
+
+pub(super) struct Register<K, V>(Mutex<HashMap<K, V>>);
+
+/// It lasts until this is dropped.
+pub(super) struct Registration<K: Hash + Eq, V>(Arc<Register<K, V>>, K);
+
+impl Cancels {
+    /// Returns when the database has been told, since its client sends nothing new before then.
+    pub async fn by_key(&self, key: &Vec<u8>, mesh: &Mesh, budget: &Budget) {
+        let found = self.keys.0.lock().get(key).cloned();
+        match found {
+            Some((ticket, Some(exit))) => {
+                if let Ok(flow) =
+                    mesh.open(&exit, Protocol::Tcp, &Cancel(ticket), CONNECT_TIMEOUT).await
+                {
+                    Link::new(flow.into_stream(), Party::Peer, budget).hang_up().await;
+                }
+            }
+            Some((ticket, None)) => self.by_ticket(&ticket).await,
+            None => {}
+        }
+    }
+
+    pub async fn by_ticket(&self, ticket: &Ticket) {
+        let Some(aim) = self.tickets.0.lock().get(ticket).cloned() else { return };
+        // Under the lock, so the session cannot give the backend back unmarked.
+        let backend = aim
+            .backend
+            .lock()
+            .as_ref()
+            .inspect(|backend| backend.is_cancelled.store(true, Relaxed))
+            .cloned();
+        match backend {
+            Some(backend) => backend.cancel().await,
+            None => aim.wait.notify_waiters(),
+        }
+    }
+}
+
+impl<K: Hash + Eq + Clone, V> Register<K, V> {
+    pub fn enter(self: &Arc<Self>, key: K, value: V) -> Registration<K, V> {
+        self.0.lock().insert(key.clone(), value);
+        Registration(self.clone(), key)
+    }
+}
+
+impl<K, V> Default for Register<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, V> Drop for Registration<K, V> {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
+    }
+}

@@ -1,0 +1,104 @@
+//! The server's side of SCRAM-SHA-256 (RFC 5802 and 7677).
+
+use std::num::NonZeroU32;
+use std::sync::LazyLock;
+
+use aws_lc_rs::{constant_time, digest, hmac, pbkdf2, rand};
+use base64::prelude::*;
+use farspan_model::Party;
+use farspan_wire::postgres::put;
+use farspan_wire::postgres::scram::{First, MECHANISM};
+
+use super::failure::Failure;
+use super::link::Link;
+
+/// PostgreSQL's own.
+const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
+const MAX_MESSAGE: usize = 2 << 10;
+
+/// Every name has its salt from this, whether or not it is a user's.
+static SALTS: LazyLock<[u8; 32]> = LazyLock::new(random);
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Verifier {
+    stored_key: Vec<u8>,
+    server_key: Vec<u8>,
+}
+
+impl Verifier {
+    pub fn new(user: &[u8], password: &str) -> Self {
+        // As in PostgreSQL, one that SASLprep refuses counts as it is.
+        let (password, mut salted) =
+            (stringprep::saslprep(password).unwrap_or(password.into()), [0; 32]);
+        pbkdf2::derive(
+            pbkdf2::PBKDF2_HMAC_SHA256,
+            ITERATIONS,
+            &salt(user),
+            password.as_bytes(),
+            &mut salted,
+        );
+        Self {
+            stored_key: hash(&sign(&salted, b"Client Key")),
+            server_key: sign(&salted, b"Server Key"),
+        }
+    }
+}
+
+/// Returns whether the client knows the password. With no `verifier`, it does the same work and says the same.
+pub(super) async fn authenticate(
+    client: &mut Link,
+    user: &[u8],
+    verifier: Option<&Verifier>,
+) -> Result<bool, Failure> {
+    let nobody = Verifier { stored_key: random::<32>().into(), server_key: Vec::new() };
+    let (Verifier { stored_key, server_key }, malformed) =
+        (verifier.unwrap_or(&nobody), |why| Failure::malformed(why, Party::Client));
+    let first = challenge(client, 10, &[MECHANISM, &[0, 0]].concat()).await?;
+    let first = First::parse(&first).map_err(malformed)?;
+    let nonce = format!("{}{}", first.nonce, BASE64_STANDARD.encode(random::<18>()));
+    let own = format!("r={nonce},s={},i={ITERATIONS}", BASE64_STANDARD.encode(salt(user)));
+    let last = challenge(client, 11, own.as_bytes()).await?;
+    let last = first.sequel(&last, &nonce).map_err(malformed)?;
+    let all = [first.bare, &own, last.bare].join(",");
+    let client_key: Vec<_> =
+        sign(stored_key, all.as_bytes()).iter().zip(last.proof).map(|(a, b)| a ^ b).collect();
+    let is_right = constant_time::verify_slices_are_equal(&hash(&client_key), stored_key).is_ok();
+    if is_right {
+        let proof = BASE64_STANDARD.encode(sign(server_key, all.as_bytes()));
+        put(&mut client.output, b'R', &[&12u32.to_be_bytes(), b"v=", proof.as_bytes()]);
+    }
+    Ok(is_right)
+}
+
+#[expect(
+    clippy::expect_used,
+    reason = "the library itself aborts when the kernel has no randomness"
+)]
+pub(super) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    rand::fill(&mut bytes).expect("random bytes");
+    bytes
+}
+
+async fn challenge(client: &mut Link, kind: u32, data: &[u8]) -> Result<bytes::Bytes, Failure> {
+    put(&mut client.output, b'R', &[&kind.to_be_bytes(), data]);
+    match client.message(MAX_MESSAGE).await? {
+        (b'p', body) => Ok(body),
+        _ => Err(Failure::malformed(
+            farspan_wire::Malformed("it has not answered the request for a password"),
+            Party::Client,
+        )),
+    }
+}
+
+fn salt(user: &[u8]) -> Vec<u8> {
+    sign(&*SALTS, user)[..16].into()
+}
+
+fn sign(key: &[u8], data: &[u8]) -> Vec<u8> {
+    hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), data).as_ref().into()
+}
+
+fn hash(data: &[u8]) -> Vec<u8> {
+    digest::digest(&digest::SHA256, data).as_ref().into()
+}

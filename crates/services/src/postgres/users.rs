@@ -1,0 +1,129 @@
+//! Who may connect, and what each logs in to the database with.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use farspan_config::{PostgresUser, Secret, TargetTls};
+use farspan_logic::postgres::{Greetings, Settings, digest};
+use farspan_model::Target;
+use farspan_transport::tls::{Originator, read_pem};
+use farspan_wire::postgres::Digest;
+use farspan_wire::postgres::request::{Login, MAX_CA, Trust};
+use parking_lot::Mutex;
+
+use super::scram::Verifier;
+
+const MAX_PASSWORD: usize = 4 << 10;
+
+#[derive(Default)]
+pub(crate) struct Users(HashMap<Vec<u8>, Arc<User>>);
+
+pub(super) struct User {
+    pub name: Arc<String>,
+    pub verifier: Verifier,
+    pub login: Arc<SharedLogin>,
+}
+
+/// It is shared by the users that have it.
+pub(super) struct SharedLogin {
+    pub login: Login,
+    /// Of its pool.
+    pub key: Digest,
+    /// What its exit has said.
+    pub greetings: Mutex<Greetings>,
+}
+
+impl Users {
+    /// Reads their secrets, and the database's CA.
+    pub fn load(plan: &farspan_config::Postgres) -> Result<Self> {
+        let first = &plan.target.to[0].target.first;
+        let target = first
+            .authority()
+            .map_or(first.clone(), |it| Target::Net { authority: it.clone(), exit: None });
+        let tls = plan
+            .target
+            .target_tls
+            .as_ref()
+            .map(|tls| trust(tls, first))
+            .transpose()
+            .context("`target_tls`")?;
+        let mut logins = HashMap::new();
+        let user = |PostgresUser { name, secret, target_user, target_secret }: &PostgresUser| {
+            let verifier = Verifier::new(name.as_bytes(), &password(secret, "secret", name)?);
+            let login = Login {
+                target: target.clone(),
+                database: plan.database.clone(),
+                user: target_user.clone(),
+                password: password(target_secret, "target_secret", name)?,
+                tls: tls.clone(),
+            };
+            let key = digest(&[&login.encode()]);
+            let login = logins
+                .entry(key)
+                .or_insert_with(|| {
+                    Arc::new(SharedLogin { login, key, greetings: Mutex::default() })
+                })
+                .clone();
+            Ok((
+                name.as_bytes().into(),
+                User { name: name.to_string().into(), verifier, login }.into(),
+            ))
+        };
+        plan.users.iter().map(user).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
+        self.0.get(name)
+    }
+
+    /// Each once, by the names of their roles.
+    pub(super) fn logins(&self) -> Vec<&Arc<SharedLogin>> {
+        let mut all: Vec<_> = self.0.values().map(|user| &user.login).collect();
+        all.sort_by_key(|it| (&it.login.user, it.key));
+        all.dedup_by_key(|it| it.key);
+        all
+    }
+
+    /// The names of those that `later` lacks, or has another secret for.
+    pub(super) fn revoked_in(&self, later: &Self) -> impl Iterator<Item = Arc<String>> {
+        self.0
+            .iter()
+            .filter(|(name, user)| later.get(name).is_none_or(|it| it.verifier != user.verifier))
+            .map(|(_, user)| user.name.clone())
+    }
+}
+
+impl SharedLogin {
+    pub fn remember(&self, settings: &Settings, greeting: &Arc<[u8]>) {
+        self.greetings.lock().insert(settings, greeting);
+    }
+}
+
+fn password(secret: &Secret, key: &str, user: &str) -> Result<String> {
+    let check = |text: &str| match text.len() > MAX_PASSWORD || text.contains('\0') {
+        true => Err("it is longer than 4 KiB or has a zero byte"),
+        false => Ok(text.into()),
+    };
+    Ok(secret.reveal(&format!("`{key}` of user {user}"), check)?)
+}
+
+fn trust(TargetTls { ca, name }: &TargetTls, target: &Target) -> Result<Trust> {
+    let pem = ca.as_deref().map(read_pem).transpose()?;
+    if pem.is_some() || target.exit().is_none() {
+        Originator::trusting(pem.as_deref())?;
+    }
+    let ca = pem.unwrap_or_default();
+    ensure!(
+        ca.len() <= MAX_CA || target.exit().is_none(),
+        "`ca` goes to the exit node with each session, and may have at most 32 KiB; keep only the CA that has signed the database's certificate"
+    );
+    Ok(Trust {
+        name: name
+            .as_ref()
+            .or(target.authority().map(|it| &it.host))
+            .context("it needs a `name`")?
+            .clone(),
+        ca: ca.into(),
+    })
+}

@@ -1,0 +1,137 @@
+//! What the two nodes of a session tell each other between its messages, so that the entry node
+//! can greet clients and keep results. A note is a message of a type that PostgreSQL does not use.
+
+use std::time::Duration;
+
+use super::{Digest, Fields, put};
+use crate::Malformed;
+
+/// A set of tables. Each has one of the bits, by its name.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Footprint(pub u128);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Note<'a> {
+    /// The ParameterStatus messages that start the session.
+    Greeting(&'a [u8]),
+    /// The next message may confirm a write.
+    Wrote(Footprint),
+    /// What a name stands for from now on.
+    Statement { name: &'a [u8], identity: Option<Digest> },
+    /// No named statement is left.
+    Forget,
+    /// The response that has just ended may be kept.
+    Kept { key: Digest, reads: Footprint, age: Duration, shape: Option<u64> },
+    /// The entry's first `consumed` bytes have been answered, and no transaction is open. `context` is the
+    /// digest of the session's settings, unless it is pinned.
+    Rest { consumed: u64, context: Option<Digest> },
+    /// Why the error that follows ends the session: the words of a reason and a party, and the detail.
+    Ended([&'a [u8]; 3]),
+    /// From the entry, which has answered this Parse itself.
+    Assume { shape: Option<u64>, name: &'a [u8], statement: &'a [u8] },
+}
+
+impl Footprint {
+    pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u128::MAX);
+
+    pub fn of(table: &[u8]) -> Self {
+        Self(1 << (crc32c::crc32c(table) % u128::BITS))
+    }
+}
+
+impl std::ops::BitOrAssign for Footprint {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+impl<'a> Note<'a> {
+    pub const TAG: u8 = b'!';
+
+    /// Nothing for one of a later version.
+    pub fn decode(body: &'a [u8]) -> Result<Option<Self>, Malformed> {
+        let fields = &mut Fields(body);
+        let number = |fields: &mut Fields<'_>| fields.array().map(u64::from_be_bytes);
+        let tables =
+            |fields: &mut Fields<'_>| fields.array().map(u128::from_be_bytes).map(Footprint);
+        let shape =
+            |fields: &mut Fields<'_>| number(fields).map(|it| Some(it).filter(|&it| it != 0));
+        let digest =
+            |fields: &mut Fields<'_>| fields.array().map(|it| Some(it).filter(|&it| it != [0; 32]));
+        Ok(Some(match fields.array()? {
+            [1] => Self::Greeting(fields.0),
+            [2] => Self::Wrote(tables(fields)?),
+            [3] => Self::Statement { name: fields.text()?, identity: digest(fields)? },
+            [4] => Self::Forget,
+            [5] => Self::Kept {
+                key: fields.array()?,
+                reads: tables(fields)?,
+                age: Duration::from_micros(number(fields)?),
+                shape: shape(fields)?,
+            },
+            [6] => Self::Rest { consumed: number(fields)?, context: digest(fields)? },
+            [7] => {
+                Self::Assume { shape: shape(fields)?, name: fields.name()?, statement: fields.0 }
+            }
+            [8] => Self::Ended([fields.text()?, fields.text()?, fields.0]),
+            _ => return Ok(None),
+        }))
+    }
+
+    pub fn put(&self, out: &mut Vec<u8>) {
+        let mut put = |pieces: &[&[u8]]| put(out, Self::TAG, pieces);
+        let bytes = |shape: Option<u64>| shape.unwrap_or(0).to_be_bytes();
+        match *self {
+            Self::Greeting(messages) => put(&[&[1], messages]),
+            Self::Wrote(tables) => put(&[&[2], &tables.0.to_be_bytes()]),
+            Self::Statement { name, identity } => {
+                put(&[&[3], name, &[0], &identity.unwrap_or_default()])
+            }
+            Self::Forget => put(&[&[4]]),
+            Self::Ended([reason, by, detail]) => put(&[&[8], reason, &[0], by, &[0], detail]),
+            Self::Kept { key, reads, age, shape } => put(&[
+                &[5],
+                &key,
+                &reads.0.to_be_bytes(),
+                &(age.as_micros() as u64).to_be_bytes(),
+                &bytes(shape),
+            ]),
+            Self::Rest { consumed, context } => {
+                put(&[&[6], &consumed.to_be_bytes(), &context.unwrap_or_default()])
+            }
+            Self::Assume { shape, name, statement } => {
+                put(&[&[7], &bytes(shape), name, &[0], statement])
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_survive_a_round_trip_and_later_ones_are_skipped() {
+        for note in [
+            Note::Greeting(b"S"),
+            Note::Wrote(Footprint::of(b"users")),
+            Note::Statement { name: b"", identity: None },
+            Note::Forget,
+            Note::Ended([b"reset", b"target", b""]),
+            Note::Kept {
+                key: [1; 32],
+                reads: Footprint::ALL,
+                age: Duration::from_secs(3),
+                shape: Some(7),
+            },
+            Note::Rest { consumed: 9, context: Some([2; 32]) },
+            Note::Assume { shape: None, name: b"s", statement: b"SELECT\0\0\0" },
+        ] {
+            let mut out = Vec::new();
+            note.put(&mut out);
+            assert_eq!(Note::decode(&out[5..]), Ok(Some(note)));
+        }
+        assert_eq!(Note::decode(&[99]), Ok(None));
+    }
+}

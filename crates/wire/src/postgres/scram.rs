@@ -1,0 +1,56 @@
+//! A client's two messages of SCRAM (RFC 5802 §7), with no channel binding.
+
+use base64::prelude::*;
+
+use super::Fields;
+use crate::Malformed;
+
+pub const MECHANISM: &[u8] = b"SCRAM-SHA-256";
+const BAD: Malformed = Malformed("its SCRAM message is not valid");
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct First<'a> {
+    header: &'a str,
+    /// What the proof covers of it.
+    pub bare: &'a str,
+    pub nonce: &'a str,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Final<'a> {
+    /// What the proof covers of it.
+    pub bare: &'a str,
+    pub proof: [u8; 32],
+}
+
+impl<'a> First<'a> {
+    /// From the body of a SASLInitialResponse.
+    pub fn parse(body: &'a [u8]) -> Result<Self, Malformed> {
+        let mut fields = Fields(body);
+        if fields.text()? != MECHANISM {
+            return Err(Malformed("it has chosen a mechanism other than SCRAM-SHA-256"));
+        }
+        let text = fields.int().and_then(|_| str::from_utf8(fields.0).map_err(|_| BAD))?;
+        let (header, bare) =
+            text.split_at_checked(3).filter(|it| matches!(it.0, "n,," | "y,,")).ok_or(BAD)?;
+        let nonce =
+            bare.strip_prefix("n=").and_then(|rest| rest.split(',').nth(1)?.strip_prefix("r="));
+        Ok(Self {
+            header,
+            bare,
+            nonce: nonce.filter(|it| it.bytes().all(|byte| byte.is_ascii_graphic())).ok_or(BAD)?,
+        })
+    }
+
+    /// The body of the SASLResponse that follows it, which must repeat the whole `nonce`.
+    pub fn sequel<'b>(&self, body: &'b [u8], nonce: &str) -> Result<Final<'b>, Malformed> {
+        let (bare, proof) =
+            str::from_utf8(body).ok().and_then(|text| text.rsplit_once(",p=")).ok_or(BAD)?;
+        let expected = [format!("c={}", BASE64_STANDARD.encode(self.header)), format!("r={nonce}")];
+        let proof = BASE64_STANDARD.decode(proof).ok().and_then(|proof| proof.try_into().ok());
+        Ok(Final {
+            bare,
+            proof: proof.filter(|_| bare.split(',').take(2).eq(&expected)).ok_or(BAD)?,
+        })
+    }
+}
