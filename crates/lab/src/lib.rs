@@ -6,10 +6,12 @@
 mod cable;
 mod certificates;
 pub mod crowd;
+pub mod frontend;
 mod host;
 pub mod load;
 mod node;
 pub mod peers;
+pub mod postgres;
 mod process;
 pub mod sandbox;
 mod vitals;

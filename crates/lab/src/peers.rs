@@ -172,7 +172,7 @@ pub fn installed(path: &str) -> std::path::PathBuf {
 }
 
 /// For a program that would give up root for an account that the sandbox lacks.
-fn as_user(program: &str) -> std::process::Command {
+pub(crate) fn as_user(program: &str) -> std::process::Command {
     let mut command = tool("unshare");
     command.args(["--map-user=1000", "--map-group=1000", program]);
     command

@@ -1,0 +1,76 @@
+//! A `[[postgres]]` called `app` on port 6432, in front of a real database.
+
+use std::net::SocketAddr;
+
+use farspan_lab::frontend::Frontend;
+use farspan_lab::postgres::{PASSWORD, Postgres};
+use farspan_lab::{Node, eventually, form_mesh};
+use serde_json::Value;
+
+use crate::rig::HUB;
+
+pub const POOLED: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 6432);
+pub const DIRECT: SocketAddr = SocketAddr::new(POOLED.ip(), 5432);
+pub const EXPOSE: &str = "[mesh]\nexpose = '127.0.0.1:5432'";
+
+pub struct Pooled {
+    pub entry: Node,
+    /// It is behind NAT, as far as the entry can tell.
+    pub exit: Option<Node>,
+    pub database: Postgres,
+}
+
+impl Pooled {
+    /// One node is the pooler.
+    pub fn near(keys: &str) -> Self {
+        let database = Postgres::start();
+        Self { entry: Node::running("ams", &table("127.0.0.1:5432", keys)), exit: None, database }
+    }
+
+    pub fn far(keys: &str) -> Self {
+        let database = Postgres::start();
+        let (mut entry, mut exit) = (
+            Node::new("ams", &format!("{}\n[mesh]\n{HUB}", table("127.0.0.1:5432@lon", keys))),
+            Node::new("lon", EXPOSE),
+        );
+        form_mesh(&mut entry, &mut exit);
+        Self { entry, exit: Some(exit), database }
+    }
+
+    /// The status of the first pool, wherever that is.
+    pub fn pool(&self) -> Value {
+        self.exit.as_ref().unwrap_or(&self.entry).status()["postgres"]["pools"][0].take()
+    }
+
+    #[track_caller]
+    pub fn await_pool(&self, field: &str, count: u64) {
+        eventually(&format!("{count} for {field}"), || (self.pool()[field] == count).then_some(()));
+    }
+
+    /// Waits until the database runs `sql`.
+    pub fn await_running(&self, sql: &str) {
+        let running = format!(
+            "SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query = $${sql}$$"
+        );
+        eventually(sql, || (self.database.sql(&running) == "1").then_some(()));
+    }
+}
+
+pub fn table(to: &str, keys: &str) -> String {
+    let users = if keys.contains("users =") {
+        String::new()
+    } else {
+        format!("users = [{{ name = 'app', secret = '{PASSWORD}' }}]")
+    };
+    format!(
+        "[[postgres]]\nname = 'app'\nlisten = '{POOLED}'\nto = '{to}'\ndatabase = 'app'\n{users}\n{keys}"
+    )
+}
+
+#[track_caller]
+pub fn pooled() -> Frontend {
+    let client = Frontend::connect(POOLED, &[]);
+    assert_eq!(client.greeting.last().unwrap(), "Z I", "{:?}", client.greeting);
+    client
+}

@@ -1,0 +1,107 @@
+//! A database that restarts, a path that is lost, and where a pool goes.
+
+use std::time::Duration;
+
+use farspan_lab::frontend::*;
+use farspan_lab::postgres::Postgres;
+use farspan_lab::{LISTENS, Shape, World, eventually, sandbox};
+
+use crate::postgres::*;
+
+const SLOW_WRITE: &str = "INSERT INTO t SELECT 1 FROM pg_sleep(100)";
+
+#[test]
+fn a_restart_of_the_database_fails_what_was_under_way_and_the_pool_recovers() {
+    sandbox::test(|| {
+        let mut rig = Pooled::far("pool_size = 3");
+        let [mut idle, mut writer, mut open, mut early] = [(); 4].map(|()| pooled());
+        idle.value("CREATE TABLE t (a int); SET work_mem = '5MB'");
+        idle.ask(&[parse("s", "SELECT count(*), current_setting('work_mem') FROM t"), sync()]);
+        open.value("BEGIN; INSERT INTO t VALUES (1)");
+        writer.send(&[query(SLOW_WRITE)]);
+        rig.await_running(SLOW_WRITE);
+        rig.database.stop();
+        for client in [&mut writer, &mut open] {
+            assert_eq!(client.read_until("ZC").pop().unwrap(), "E FATAL 08006");
+        }
+        assert_eq!(early.value("SELECT 1"), "E FATAL 08006");
+        rig.entry.record("connection_refused");
+        rig.database.resume();
+        assert_eq!(idle.ask(&[bind("s", &[]), execute(), sync()])[1], "D 0,5MB");
+        idle.value("BEGIN");
+        rig.database
+            .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'");
+        assert_eq!(idle.read_until("Z"), ["E FATAL 57P01"]);
+        eventually("recovery", || (pooled().value("SELECT 1") == "1").then_some(()));
+    });
+}
+
+#[test]
+fn a_lost_exit_confirms_nothing_and_repeats_nothing() {
+    sandbox::test(|| {
+        let mut rig = Pooled::far("cache = {}");
+        let (mut writer, mut keeper) = (pooled(), Frontend::connect(DIRECT, &[]));
+        writer.value("CREATE TABLE t (a int)");
+        assert_eq!(writer.value("SELECT count(*) FROM t"), "0");
+        keeper.value("BEGIN; LOCK t");
+        writer.send(&[query("INSERT INTO t VALUES (1)")]);
+        rig.await_running("INSERT INTO t VALUES (1)");
+        let exit = rig.exit.as_mut().unwrap();
+        exit.kill();
+        keeper.value("COMMIT");
+        exit.start();
+        assert_eq!(writer.read_until("ZC"), ["E FATAL 08006"]);
+        assert_eq!(pooled().value("SELECT count(*) FROM t"), "1");
+    });
+}
+
+#[test]
+fn an_exit_lends_its_pool_only_to_the_nodes_that_it_exposes_the_database_to() {
+    sandbox::test(|| {
+        let rig = Pooled::far("");
+        let (mut client, exit) = (pooled(), rig.exit.as_ref().unwrap());
+        client.value("SELECT 1");
+        exit.edit("'127.0.0.1:5432'", "[{ target = '127.0.0.1:5432', nodes = 'fra' }]");
+        exit.cli("reload").success();
+        assert_eq!(client.read_until("Z"), ["E FATAL 08006"]);
+        assert_eq!(pooled().read_until("Z"), ["E FATAL 08006"]);
+        rig.entry.await_ended("app", "not_exposed", 2);
+        rig.entry.cli("check --connect").fails(1, &["lon does not expose"]);
+    });
+}
+
+#[test]
+fn auto_puts_the_pool_nearest_the_database_and_a_cut_link_loses_no_query() {
+    sandbox::test(|| {
+        let link = |millis| Shape::new(Duration::from_millis(millis), 100.0);
+        // The way by `near` is the quicker from end to end.
+        let (entry, exit) = (
+            format!(
+                "{}\n{LISTENS}",
+                table("198.18.2.2:5432@auto", "exits = ['near', 'far']\ntarget_tls = false")
+            ),
+            "[mesh]\nexpose = '198.18.2.2:5432'",
+        );
+        let world = World::new(
+            &[("ams", &entry), ("near", exit), ("far", exit)],
+            &[([0, 1], link(2)), ([0, 2], link(150)), ([1, 2], link(40))],
+        );
+        let _database = world.hosts[2].within(Postgres::start);
+        let mut client = eventually("the pool to move", || {
+            let mut client = Frontend::connect(POOLED, &[]);
+            let is_there = client.greeting.last()? == "Z I"
+                && client.value("SELECT inet_client_addr() = inet_server_addr()") == "t";
+            is_there.then_some(client)
+        });
+        client.value("CREATE TABLE t (a int)");
+        let cut = |loss| world.cables[1].reshape([Shape { loss, ..link(150) }; 2]);
+        cut(1.0);
+        client.send(&[query("INSERT INTO t VALUES (1)")]);
+        std::thread::sleep(Duration::from_secs(1));
+        cut(0.0);
+        assert_eq!(
+            (client.read_until("Z"), client.value("SELECT count(*) FROM t")),
+            (vec!["C INSERT 0 1".into(), "Z I".into()], "1".into())
+        );
+    });
+}

@@ -1,0 +1,209 @@
+//! What a session has: its statements, its pins, its place in the queue and its query.
+
+use std::io::Write;
+use std::time::Duration;
+
+use farspan_lab::frontend::*;
+use farspan_lab::{eventually, sandbox};
+
+use crate::postgres::*;
+use crate::traffic::fill;
+
+const SLEEP: &str = "SELECT pg_sleep(100)";
+
+#[test]
+fn a_statement_whose_result_has_changed_fails_on_every_backend_until_it_is_prepared_anew() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 2");
+        let [mut old, mut new, mut holder] = [(); 3].map(|()| pooled());
+        old.value("CREATE TABLE t (a int); INSERT INTO t VALUES (1)");
+        old.ask(&[
+            parse("s", "SELECT * FROM t"),
+            parse("", "SELECT * FROM t"),
+            describe(""),
+            sync(),
+        ]);
+        new.value("ALTER TABLE t ADD b int");
+        for statement in ["SELECT 1", "BEGIN"] {
+            holder.value(statement);
+            for name in ["s", ""] {
+                assert_eq!(
+                    old.ask(&[bind(name, &[]), execute(), sync()]),
+                    ["E ERROR 0A000", "Z I"]
+                );
+                assert!(
+                    new.ask(&[
+                        close(name),
+                        parse(name, "SELECT * FROM t"),
+                        bind(name, &[]),
+                        execute(),
+                        sync()
+                    ])
+                    .contains(&"D 1,NULL".into())
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_flush_is_answered_with_no_sync_and_copy_ignores_one() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 1");
+        let mut client = pooled();
+        client.value("CREATE TABLE t (a int)");
+        client.send(&[parse("", "SELECT $1::int"), describe(""), flush()]);
+        assert_eq!(client.read_until("T").len(), 3);
+        assert_eq!(
+            client.ask(&[bind("", &["7"]), execute(), sync()]),
+            ["2", "D 7", "C SELECT 1", "Z I"]
+        );
+        for (row, outcome) in [("1\n", "C COPY 2"), ("x\n", "E ERROR 22P02")] {
+            client.send(&[parse("", "COPY t FROM STDIN"), bind("", &[]), execute(), sync()]);
+            client.read_until("G");
+            let data = message(b'd', &[row.as_bytes()]);
+            assert_eq!(
+                client.ask(&[data.clone(), data, message(b'c', &[]), sync()]),
+                [outcome, "Z I"]
+            );
+            assert_eq!(pooled().value("SELECT count(*) FROM t"), "2");
+        }
+        assert_eq!(rig.pool()["connections"], 1);
+    });
+}
+
+#[test]
+fn a_client_that_leaves_in_a_transaction_or_a_copy_is_rolled_back() {
+    sandbox::test(|| {
+        let _rig = Pooled::far("pool_size = 1");
+        pooled().value("CREATE TABLE t (a int)");
+        pooled().value("BEGIN; INSERT INTO t VALUES (1)");
+        let mut client = pooled();
+        client.send(&[query("COPY t FROM STDIN")]);
+        client.read_until("G");
+        client.send(&[&message(b'd', &[b"2\n"])[..], &message(b'd', &[b"3\n4\n"])[..7]]);
+        drop(client);
+        assert_eq!(pooled().value("SELECT count(*) FROM t"), "0");
+    });
+}
+
+#[test]
+fn a_listener_is_pinned_and_hears_and_its_backend_comes_back_when_it_stops() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 2");
+        let mut listener = pooled();
+        listener.value("LISTEN news");
+        assert_eq!(rig.pool()["pinned"], 1);
+        pooled().value("NOTIFY news, 'hello'");
+        assert_eq!(listener.read_until("A"), ["A news hello"]);
+        listener.value("UNLISTEN news");
+        rig.await_pool("busy", 0);
+        listener.ask(&[
+            parse("", "SELECT set_config($1, 'a', false)"),
+            bind("", &["app.who"]),
+            execute(),
+            sync(),
+        ]);
+        assert_eq!(
+            (listener.value("SHOW app.who"), &rig.pool()["pinned"]),
+            ("a".into(), &1.into())
+        );
+        drop(listener);
+        rig.await_pool("busy", 0);
+        assert_eq!(pooled().value("SHOW app.who"), "E ERROR 42704");
+    });
+}
+
+#[test]
+fn what_a_sequence_has_given_one_client_is_not_told_to_the_next() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let mut client = pooled();
+        client.value("CREATE SEQUENCE s; SELECT nextval('s')");
+        assert_eq!(client.value("SELECT lastval()"), "1");
+        assert_eq!(pooled().value("SELECT lastval()"), "E ERROR 55000");
+    });
+}
+
+#[test]
+fn a_cancel_reaches_its_own_query_across_nodes_and_no_other() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 1");
+        let [mut done, mut sleeper, mut waiter] = [(); 3].map(|()| pooled());
+        done.value("SELECT 1");
+        sleeper.send(&[query(SLEEP)]);
+        rig.await_running(SLEEP);
+        waiter.send(&[query("SELECT 2")]);
+        rig.await_pool("waiting", 1);
+        [&done.key[..], &[1; 8], &waiter.key].iter().for_each(|key| Frontend::cancel(POOLED, key));
+        assert_eq!(waiter.read_until("Z"), ["E ERROR 57014", "Z I"]);
+        rig.await_running(SLEEP);
+        waiter.send(&[query("SELECT 3")]);
+        Frontend::cancel(POOLED, &sleeper.key);
+        assert!(sleeper.read_until("Z").ends_with(&["E ERROR 57014".into(), "Z I".into()]));
+        assert!(waiter.read_until("Z").contains(&"D 3".into()));
+    });
+}
+
+#[test]
+fn the_queue_is_in_order_and_a_wait_that_is_too_long_ends_its_client_alone() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 1\nqueue_timeout = '30s'");
+        let (mut holder, mut waiters) = (pooled(), [(); 4].map(|()| pooled()));
+        holder.value("CREATE SEQUENCE s; COMMIT; BEGIN");
+        for (waiter, count) in waiters.iter_mut().zip(1..) {
+            waiter.send(&[query("SELECT nextval('s')")]);
+            rig.await_pool("waiting", count);
+        }
+        holder.value("COMMIT; BEGIN; COMMIT");
+        assert_eq!(
+            waiters.each_mut().map(|it| it.read_until("Z").remove(1)),
+            ["D 1", "D 2", "D 3", "D 4"]
+        );
+        rig.entry.edit("'30s'", "'200ms'");
+        rig.entry.cli("reload").success();
+        holder.value("BEGIN");
+        assert_eq!(pooled().value("SELECT 1"), "E FATAL 53300");
+        assert!(
+            rig.entry.record("queue_timeout")["error"].as_str().unwrap().contains("the pool has 1")
+        );
+        assert_eq!(holder.value("SELECT 1"), "1");
+    });
+}
+
+#[test]
+fn a_large_result_and_a_large_parameter_stream_in_little_memory() {
+    sandbox::test(|| {
+        let rig = Pooled::far("cache = {}");
+        let mut client = pooled();
+        client.send(&[query("SELECT repeat('x', 100000) FROM generate_series(1, 6000)")]);
+        let is_stalled = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'ClientWrite'";
+        eventually("backpressure", || (rig.database.sql(is_stalled) == "1").then_some(()));
+        assert_eq!(
+            (0..6000).map(|_| client.read_until("D").last().unwrap().len() - 2).sum::<usize>(),
+            600_000_000
+        );
+        client.read_until("Z");
+        assert_eq!(
+            client.ask(&[
+                parse("", "SELECT length($1)"),
+                bind("", &[&"y".repeat(300 << 20)]),
+                execute(),
+                sync()
+            ])[2],
+            format!("D {}", 300 << 20)
+        );
+        // Nor does a client that sends and never reads take any.
+        client.stream.get_mut().write_all(&query(SLEEP)).unwrap();
+        assert!(
+            fill(
+                client.stream.get_ref(),
+                &query("SELECT 1").repeat(20 << 20),
+                Duration::from_millis(500)
+            ) < 200 << 20
+        );
+        for node in [&rig.entry, rig.exit.as_ref().unwrap()] {
+            assert!(node.worker().peak_memory() < 250 << 20, "{}", node.worker().peak_memory());
+        }
+    });
+}

@@ -1,0 +1,204 @@
+//! Interleaved clients do the same at random through a pool and on direct connections to a twin
+//! database, and every reply must be alike.
+
+use farspan_lab::frontend::*;
+use farspan_lab::sandbox;
+use fastrand::Rng;
+
+use crate::postgres::*;
+
+const CLIENTS: usize = 8;
+/// Only these open transactions or get pinned, so one of the pool's four backends is always free.
+const HOLDERS: usize = 3;
+const SCHEMA: &str = "CREATE TABLE items (owner int, n int); CREATE TABLE shapes (a int); INSERT INTO shapes VALUES (1); CREATE TABLE other (n int);
+    CREATE FUNCTION log_in(who text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN RETURN set_config('app.user', who, false); END $$;
+    GRANT ALL ON items, shapes, other TO guest";
+const STATE: &str = "SELECT current_user, current_setting('work_mem'), current_setting('TimeZone'), current_setting('search_path'), current_setting('application_name'),
+    coalesce(current_setting('app.user', true), ''), (SELECT count(*) FROM pg_listening_channels()), (SELECT count(*) FROM pg_cursors WHERE name <> ''),
+    (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()), to_regclass('scratch')";
+
+struct Twins([Frontend; 2]);
+
+impl Twins {
+    fn connect(index: usize, random: &mut Rng) -> Self {
+        let (name, options) = (
+            format!("client{index}"),
+            random.choice(["", "-c work_mem=7MB", "-c TimeZone=Asia/Tokyo"]).unwrap(),
+        );
+        let own = Self([(POOLED, "app"), (DIRECT, "twin")].map(|(address, database)| {
+            Frontend::connect(
+                address,
+                &[("database", database), ("application_name", &name), ("options", options)],
+            )
+        }));
+        let [ours, theirs] = own
+            .0
+            .each_ref()
+            .map(|it| it.greeting.iter().collect::<std::collections::BTreeSet<_>>());
+        assert_eq!(ours, theirs);
+        own
+    }
+
+    /// A setting may be reported late, or twice, so only its last report is compared.
+    fn exchange(&mut self, messages: &[Vec<u8>], ends: &[&str], log: &[String]) -> Vec<String> {
+        let [ours, theirs] = self.0.each_mut().map(|client| {
+            client.send(messages);
+            let (reports, lines): (Vec<_>, Vec<_>) = ends
+                .iter()
+                .flat_map(|last| client.read_until(last))
+                .partition(|line| line.starts_with("S "));
+            client.greeting.extend(reports);
+            let reported = client
+                .greeting
+                .iter()
+                .filter_map(|line| line.strip_prefix("S "))
+                .map(|it| it.split_once(' ').unwrap_or((it, "")));
+            (lines, format!("{:?}", reported.collect::<std::collections::BTreeMap<_, _>>()))
+        });
+        assert_eq!(ours, theirs, "after\n{}", log[log.len().saturating_sub(25)..].join("\n"));
+        ours.0
+    }
+}
+
+fn statement(random: &mut Rng, client: usize) -> String {
+    let n = random.u8(1..4);
+    let common = [
+        STATE.into(),
+        STATE.into(),
+        "SELECT * FROM shapes".into(),
+        "SELECT count(*), sum(n) FROM items".into(),
+        "SELECT count(*) FROM other".into(),
+        "SELECT '2020-01-01 00:00'::timestamptz".into(),
+        format!("INSERT INTO items VALUES ({client}, {n})"),
+        format!(
+            "WITH gone AS (DELETE FROM items WHERE owner = {client} AND n = {n} RETURNING 1) SELECT count(*) FROM gone"
+        ),
+        format!("INSERT INTO other SELECT {n} / 0 FROM shapes"),
+        "SELEKT".into(),
+        String::new(),
+        format!("SET work_mem = '{n}MB'"),
+        format!("SET TIME ZONE 'Etc/GMT+{n}'"),
+        format!("SELECT log_in('user{client}')"),
+        format!("SELECT set_config('search_path', 'public, \"a {n}\"', false)"),
+        random
+            .choice([
+                "SET ROLE guest",
+                "RESET ROLE",
+                "RESET ALL",
+                "RESET TimeZone",
+                "DISCARD ALL",
+                "DEALLOCATE ALL",
+                "DEALLOCATE a",
+            ])
+            .unwrap()
+            .into(),
+    ];
+    let holding = [
+        "BEGIN",
+        "BEGIN",
+        "COMMIT",
+        "COMMIT",
+        "COMMIT",
+        "ROLLBACK",
+        "SET LOCAL work_mem = '9MB'",
+        "LISTEN news",
+        "UNLISTEN *",
+        "CREATE TEMP TABLE scratch ()",
+        "DROP TABLE scratch",
+        "DECLARE c CURSOR WITH HOLD FOR SELECT 1",
+        "CLOSE ALL",
+        "SELECT pg_advisory_lock_shared(1)",
+        "SELECT pg_advisory_unlock_all()",
+    ];
+    match client < HOLDERS && random.u8(..3) == 0 {
+        true => random.choice(holding).unwrap().into(),
+        false => random.choice(common).unwrap(),
+    }
+}
+
+/// Some messages up to a Sync or of one Query.
+fn batch(random: &mut Rng, client: usize) -> Vec<Vec<u8>> {
+    if random.u8(..3) == 0 {
+        return vec![query(&statement(random, client))];
+    }
+    let mut all = Vec::new();
+    for _ in 0..random.choice([1, 1, 1, 2, 3]).unwrap() {
+        let (name, sql) = (random.choice(["", "", "a", "b"]).unwrap(), statement(random, client));
+        // What a literal means, and what RESET goes back to, are fixed for a statement or a transaction. See the manual.
+        let sql = if sql.contains("timestamptz") || sql.contains("RESET") || sql.contains("DISCARD")
+        {
+            "SELECT * FROM shapes".into()
+        } else {
+            sql
+        };
+        all.extend(match random.u8(..10) {
+            0..3 => vec![parse(name, &sql), bind(name, &[]), execute()],
+            3 => vec![parse(name, &sql), describe(name)],
+            4 => vec![close(name), parse(name, &sql), describe(name)],
+            5 => vec![describe(name)],
+            6 => vec![close(name)],
+            _ => vec![bind(name, &[]), execute()],
+        });
+        all.extend(random.bool().then(flush).filter(|_| random.bool()));
+    }
+    all.into_iter().chain([sync()]).collect()
+}
+
+fn compare(rig: &Pooled, seed: u64) {
+    let (mut random, mut log) = (Rng::with_seed(seed), Vec::new());
+    let mut clients: Vec<_> =
+        (0..CLIENTS).map(|index| Twins::connect(index, &mut random)).collect();
+    let mut is_open = [false; CLIENTS];
+    clients[0].exchange(&[query(SCHEMA)], &["Z"], &log);
+    let steps = std::env::var("STEPS").map_or(2500, |steps| steps.parse().unwrap());
+    for step in 0..steps {
+        let index = random.usize(..CLIENTS);
+        let batches: Vec<_> = match random.u8(..100) {
+            0 => {
+                (clients[index], is_open[index]) = (Twins::connect(index, &mut random), false);
+                continue;
+            }
+            1 if is_open == [false; CLIENTS] => {
+                vec![vec![query(&format!("RESET ROLE; ALTER TABLE shapes ADD c{step} int"))]]
+            }
+            2..8 => (0..3)
+                .map(|_| batch(&mut random, index))
+                .filter(|it| {
+                    !String::from_utf8_lossy(&it[0]).contains("RESET")
+                        && !String::from_utf8_lossy(&it[0]).contains("DISCARD")
+                })
+                .collect(),
+            _ => vec![batch(&mut random, index)],
+        };
+        let messages = batches.concat();
+        if is_open[index] && messages.iter().any(|it| String::from_utf8_lossy(it).contains("RESET"))
+        {
+            continue;
+        }
+        let shown = messages.iter().map(|it| {
+            format!(
+                "{} {}",
+                it[0] as char,
+                String::from_utf8_lossy(&it[5..it.len().min(70)]).replace('\0', ".")
+            )
+        });
+        log.push(format!("{step}: client {index}: {:?}", shown.collect::<Vec<_>>()));
+        let replies = clients[index].exchange(&messages, &vec!["Z"; batches.len()], &log);
+        is_open[index] = replies.last().map_or(is_open[index], |last| last != "Z I");
+    }
+    assert!(rig.pool()["transactions"].as_u64().unwrap() > 1000);
+}
+
+#[test]
+fn interleaved_clients_of_one_node_get_what_direct_connections_get() {
+    sandbox::test(|| compare(&Pooled::near("pool_size = 4"), 1));
+}
+
+#[test]
+fn so_they_do_across_nodes_with_the_cache_on() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 4\ncache = {}");
+        compare(&rig, 2);
+        assert!(rig.entry.status()["postgres"]["caches"][0]["hits"].as_u64().unwrap() > 10);
+    });
+}

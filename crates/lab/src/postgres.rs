@@ -1,0 +1,118 @@
+//! A real PostgreSQL, on the current host. Its superuser is `admin`, with no password on its Unix
+//! socket. The role `app` owns the databases `app` and `twin`, and logs in by SCRAM.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::Signal;
+
+use crate::peers::{as_user, listening, postgres_folder};
+use crate::{Ca, Host, Process, eventually, run, tool};
+
+pub const PASSWORD: &str = "s3cret";
+
+pub struct Postgres {
+    process: Process,
+    folder: PathBuf,
+    host: Host,
+}
+
+impl Postgres {
+    /// It listens on port 5432, and offers TLS as 127.0.0.1 by the CA in `database.ca`.
+    pub fn start() -> Self {
+        let folder = std::path::absolute("database").unwrap();
+        run(server("initdb")
+            .args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "admin", "-D"])
+            .arg(&folder))
+        .success();
+        let issued = Ca::found("database").issue("127.0.0.1");
+        for (from, to) in [(issued.cert, "server.crt"), (issued.key, "server.key")] {
+            fs::copy(from, folder.join(to)).unwrap();
+            fs::set_permissions(folder.join(to), fs::Permissions::from_mode(0o600)).unwrap();
+        }
+        fs::write(
+            folder.join("pg_hba.conf"),
+            "local all all trust\nhost all plain all password\nhost all all all md5\n",
+        )
+        .unwrap();
+        let settings = format!(
+            "listen_addresses = '*'\nunix_socket_directories = '{}'\nssl = on\nfsync = off\nautovacuum = off\nshared_buffers = 64MB\n",
+            folder.display()
+        );
+        fs::write(folder.join("postgresql.auto.conf"), settings).unwrap();
+        let own = Self { process: launch(&folder), folder, host: Host::current() };
+        own.sql(&format!(
+            "CREATE ROLE guest; CREATE ROLE app LOGIN PASSWORD '{PASSWORD}' IN ROLE guest"
+        ));
+        for name in ["app", "twin"] {
+            own.sql(&format!("CREATE DATABASE {name} OWNER app"));
+        }
+        own
+    }
+
+    /// As after a crash.
+    pub fn stop(&mut self) {
+        self.process.signal(Signal::QUIT);
+        self.process.exit_code();
+    }
+
+    pub fn resume(&mut self) {
+        self.process = self.host.within(|| launch(&self.folder));
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.folder.join(".s.PGSQL.5432")
+    }
+
+    /// As the superuser.
+    pub fn sql(&self, sql: &str) -> String {
+        self.sql_in("postgres", sql)
+    }
+
+    pub fn sql_in(&self, database: &str, sql: &str) -> String {
+        run(client("psql")
+            .args(["-XAtq", "-U", "admin", "-d", database, "-c", sql, "-h"])
+            .arg(&self.folder))
+        .success()
+        .trim()
+        .into()
+    }
+}
+
+/// One of PostgreSQL's own programs, which connects to 127.0.0.1 as `app`.
+pub fn client(program: &str) -> Command {
+    let mut command = tool(postgres_folder().join(program).to_str().unwrap());
+    command.envs([
+        ("PGHOST", "127.0.0.1"),
+        ("PGUSER", "app"),
+        ("PGPASSWORD", PASSWORD),
+        ("PGDATABASE", "app"),
+    ]);
+    command
+}
+
+/// In transaction mode on `port`, in front of the database at `address`.
+pub fn pgbouncer(port: u16, address: &str, pool_size: usize) -> Process {
+    fs::write("pgbouncer.users", format!("\"app\" \"{PASSWORD}\"\n")).unwrap();
+    let file = format!("pgbouncer-{port}.ini");
+    let config = format!(
+        "[databases]\napp = host={address}\n[pgbouncer]\nlisten_addr = *\nlisten_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = pgbouncer.users\n\
+         pool_mode = transaction\ndefault_pool_size = {pool_size}\nmax_client_conn = 6000\nlog_connections = 0\nlog_disconnections = 0\nserver_tls_sslmode = disable\n"
+    );
+    fs::write(&file, config).unwrap();
+    listening(Process::start(as_user("pgbouncer").arg(file)), port)
+}
+
+fn server(program: &str) -> Command {
+    as_user(postgres_folder().join(program).to_str().unwrap())
+}
+
+fn launch(folder: &std::path::Path) -> Process {
+    let process = Process::start(server("postgres").arg("-D").arg(folder));
+    eventually("PostgreSQL", || {
+        process.log().contains("ready to accept connections").then_some(())
+    });
+    process
+}
