@@ -2,7 +2,10 @@
 LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy nghttp2-client
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
 	openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
-BENCH_TOOLS = $(LAB_TOOLS) iperf3 wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip
+BENCH_TOOLS = $(LAB_TOOLS) iperf3 wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
+	pgbouncer postgresql
+
+PYTHON_FILES = crates/lab/*.py crates/lab/drivers/*.py
 
 FUZZ_SECONDS = 30
 TARGET = $(or $(CARGO_TARGET_DIR),target)
@@ -13,18 +16,20 @@ PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
-	scripts/peers curl databases grpc
+	scripts/peers curl databases grpc drivers
 	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
 
 lint:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
 	scripts/tools curl bzip2
-	scripts/peers masque js ruff
+	scripts/peers masque pgx js ruff
 	export $(PEERS); cd crates/lab/masque && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
+	export $(PEERS); cd crates/lab/drivers/pgx && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
 	$(PEERS) npm run --prefix sdk/js lint
 	$(PEERS) npm run --prefix dashboard lint
-	export $(PEERS); ruff format --no-cache --check --line-length 100 crates/lab/*.py && ruff check --no-cache crates/lab/*.py
+	$(PEERS) npm run --prefix crates/lab/drivers/js lint
+	export $(PEERS); ruff format --no-cache --check --line-length 100 $(PYTHON_FILES) && ruff check --no-cache $(PYTHON_FILES)
 	scripts/bpf --check
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings

@@ -79,6 +79,7 @@ mod names;
 mod pools;
 mod postgres;
 mod postgres_cache;
+mod postgres_drivers;
 mod postgres_faults;
 mod postgres_handshake;
 mod postgres_sessions;
