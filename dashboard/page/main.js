@@ -6,6 +6,7 @@ import { byId, render } from "./dom.js";
 import { startHistory } from "./history.js";
 import { showLive } from "./live.js";
 import { startMesh } from "./mesh.js";
+import { showPostgres } from "./postgres.js";
 import { repeat } from "./schedule.js";
 import { startSearch } from "./search.js";
 import { showServices } from "./services.js";
@@ -35,6 +36,7 @@ function showStatus(status) {
   }
   showLive(status);
   showServices(status);
+  showPostgres(status);
 }
 
 /** @param {unknown} error */

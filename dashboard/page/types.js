@@ -30,6 +30,24 @@
 /** @typedef {ServiceFacts & Counts} Service */
 
 /**
+ * @typedef {object} Pool
+ * @property {string} target
+ * @property {string} database
+ * @property {string} user
+ * @property {number} size
+ * @property {number} busy With those that are pinned.
+ * @property {number} pinned
+ * @property {number} idle
+ * @property {number} waiting
+ * @property {number} transactions
+ * @property {number} waits
+ * @property {number} waited_us
+ * @property {number} timeouts
+ */
+
+/** @typedef {{target: string, database: string, hits: number, misses: number, invalidations: number, bytes: number}} Cache */
+
+/**
  * @typedef {object} Status
  * @property {string} node
  * @property {string} version
@@ -40,6 +58,7 @@
  * @property {Counts} exit
  * @property {{flows: number}[]} draining
  * @property {{error: string?}} records
+ * @property {{pools: Pool[], caches: Cache[]}} postgres
  */
 
 /**

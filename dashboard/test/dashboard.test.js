@@ -6,7 +6,7 @@ import { describe, test } from "node:test";
 import { isFailure } from "../page/endings.js";
 import { rates } from "../page/rates.js";
 import { siege } from "./siege.js";
-import { EMPTY, openFlow, picture, sees, submit, visit } from "./harness.js";
+import { EMPTY, POOLER, openFlow, picture, sees, submit, visit } from "./harness.js";
 
 const MARKUP = `<img src=x onerror=alert(1)>"'`;
 
@@ -277,6 +277,50 @@ describe("the dashboard", () => {
       await sees(page, "#shield-more", "9,902 more");
       assert.deepEqual(await overflowing(page), []);
       await picture(page, "siege-phone");
+    });
+  });
+
+  test("a pool's use and a cache's hit rate show only on a node that has them", async () => {
+    await visit({ url: POOLER }, async (page) => {
+      await sees(page, "#postgres-pools tr", /app at 127\.0\.0\.1:5432.*1 of 4 busy · 1 pinned/);
+      await sees(page, "#postgres-caches tr", /at 127\.0\.0\.1:5432.*75%/);
+      await sees(page, "nav a", "PostgreSQL");
+    });
+    await visit({}, async (page) => {
+      await sees(page, "#services tr", "web");
+      assert.equal(await page.locator("#postgres:visible, #postgres-link:visible").count(), 0);
+    });
+  });
+
+  test("full pools show their waits, a hundred rows, and names as text", () => {
+    const names = { target: MARKUP, database: MARKUP };
+    const use = { size: 20, busy: 20, pinned: 3, idle: 0, waiting: 41, transactions: 90_210 };
+    const pool = { ...names, ...use, user: MARKUP, waits: 8, waited_us: 100_000, timeouts: 2 };
+    const cache = { ...names, hits: 0, misses: 7, invalidations: 5, bytes: 2048 };
+    const postgres = { pools: Array(4096).fill(pool), caches: [cache] };
+    const prepare = async (page) => {
+      const status = await (await fetch(`${POOLER}/api/status`)).json();
+      await page.route("**/api/status", (route) =>
+        route.fulfill({ json: { ...status, postgres } }),
+      );
+    };
+    return visit({ url: POOLER, prepare }, async (page) => {
+      await sees(page, "#postgres-pools [data-title=Waiting] .warn", "41");
+      await sees(page, "#postgres-pools [data-title=Waits]", "mean 12.5 ms");
+      await sees(page, "#postgres-pools [data-title=Timeouts] .bad", "2");
+      assert.equal(await page.locator("#postgres-pools tbody tr").count(), 100);
+      await sees(page, "#postgres-pools", "3,996 more");
+      await sees(page, "#postgres-caches tr", /0%.*2 KiB/);
+      for (const part of ["pools", "caches"]) await sees(page, `#postgres-${part} b`, MARKUP);
+      assert.equal(await page.locator("img").count(), 0);
+      postgres.pools.length = 1;
+      for (const width of [1280, 880, 375]) {
+        await page.setViewportSize({ width, height: 740 });
+        await page.reload();
+        await sees(page, "#postgres-pools tr", "20 of 20 busy");
+        assert.deepEqual(await overflowing(page), [], `at ${width}`);
+        await picture(page, `postgres-${width}`);
+      }
     });
   });
 

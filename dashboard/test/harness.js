@@ -7,7 +7,8 @@ import { join } from "node:path";
 import { after, before } from "node:test";
 import { DESKTOP, launch } from "../browser.js";
 
-export const [DASHBOARD, EMPTY, ECHO] = ["DASHBOARD", "EMPTY", "ECHO"].map((name) => {
+const NAMES = ["DASHBOARD", "EMPTY", "POOLER", "ECHO"];
+export const [DASHBOARD, EMPTY, POOLER, ECHO] = NAMES.map((name) => {
   assert.ok(
     process.env[name],
     `${name} is not set. These tests need running nodes: run them through cargo test.`,

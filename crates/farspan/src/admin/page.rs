@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = embed![
     "live.js",
     "main.js",
     "mesh.js",
+    "postgres.js",
     "rates.js",
     "requests.js",
     "schedule.js",

@@ -3,8 +3,10 @@
 use std::fs;
 
 use farspan_lab::load::Load;
+use farspan_lab::postgres::Postgres;
 use farspan_lab::{Node, form_mesh, peers, run, sandbox, tool};
 
+use crate::postgres::{pooled, table};
 use crate::rig::HUB;
 use crate::store::*;
 use crate::traffic::*;
@@ -43,11 +45,21 @@ fn the_page_passes_its_tests_in_chromium() {
         run(tool("curl").args(["-q", "-s", "-H", "Host: shop.test", &url])).success();
         await_count(&ams, 23);
 
+        let (_database, service) =
+            (Postgres::start(), table("127.0.0.1:5432", "pool_size = 4\ncache = { ttl = '1h' }"));
+        let _pooler =
+            Node::running("lon", &format!("[admin]\nlisten = '127.0.0.1:9182'\n{service}"));
+        // One miss and three hits, and then it keeps its backend.
+        let mut client = pooled();
+        assert_eq!([(); 4].map(|()| client.value("SELECT 1")), ["1"; 4]);
+        assert_eq!(client.value("LISTEN news"), "");
+
         let mut npm = tool("npm");
         npm.args(["test", "--prefix", concat!(env!("CARGO_MANIFEST_DIR"), "/../../dashboard")]);
         npm.envs([
             ("DASHBOARD", "http://127.0.0.1:9180"),
             ("EMPTY", "http://127.0.0.1:9181"),
+            ("POOLER", "http://127.0.0.1:9182"),
             ("ECHO", WEB),
         ]);
         run(npm.env("CHROMIUM", peers::installed("usr/lib/chromium/chromium"))).success();
