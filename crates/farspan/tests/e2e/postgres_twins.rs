@@ -1,5 +1,7 @@
 //! Interleaved clients do the same at random through a pool and on direct connections to a twin
-//! database, and every reply must be alike.
+//! database, and every reply must be alike. `SEED` in the environment tries another sequence.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use farspan_lab::frontend::*;
 use farspan_lab::sandbox;
@@ -7,6 +9,7 @@ use fastrand::Rng;
 
 use crate::postgres::*;
 
+const STEPS: usize = 3000;
 const CLIENTS: usize = 8;
 /// Only these open transactions or get pinned, so one of the pool's four backends is always free.
 const HOLDERS: usize = 3;
@@ -31,29 +34,33 @@ impl Twins {
                 &[("database", database), ("application_name", &name), ("options", options)],
             )
         }));
-        let [ours, theirs] = own
-            .0
-            .each_ref()
-            .map(|it| it.greeting.iter().collect::<std::collections::BTreeSet<_>>());
+        let [ours, theirs] = own.0.each_ref().map(|it| it.greeting.iter().collect::<BTreeSet<_>>());
         assert_eq!(ours, theirs);
         own
     }
 
-    /// A setting may be reported late, or twice, so only its last report is compared.
+    /// A setting may be reported twice, so only its last report is compared.
     fn exchange(&mut self, messages: &[Vec<u8>], ends: &[&str], log: &[String]) -> Vec<String> {
         let [ours, theirs] = self.0.each_mut().map(|client| {
             client.send(messages);
-            let (reports, lines): (Vec<_>, Vec<_>) = ends
+            let (reports, mut lines): (Vec<_>, Vec<_>) = ends
                 .iter()
                 .flat_map(|last| client.read_until(last))
                 .partition(|line| line.starts_with("S "));
+            // A Describe that fails may or may not get as far as the parameters.
+            lines.dedup_by(|next, line| {
+                (line.starts_with("t ") && next.starts_with("E "))
+                    .then(|| std::mem::swap(line, next))
+                    .is_some()
+            });
             client.greeting.extend(reports);
             let reported = client
                 .greeting
                 .iter()
                 .filter_map(|line| line.strip_prefix("S "))
                 .map(|it| it.split_once(' ').unwrap_or((it, "")));
-            (lines, format!("{:?}", reported.collect::<std::collections::BTreeMap<_, _>>()))
+            let reported: BTreeMap<_, _> = reported.collect();
+            (lines, reported.into_values().collect::<Vec<_>>().join(" "))
         });
         assert_eq!(ours, theirs, "after\n{}", log[log.len().saturating_sub(25)..].join("\n"));
         ours.0
@@ -135,7 +142,8 @@ fn batch(random: &mut Rng, client: usize) -> Vec<Vec<u8>> {
             0..3 => vec![parse(name, &sql), bind(name, &[]), execute()],
             3 => vec![parse(name, &sql), describe(name)],
             4 => vec![close(name), parse(name, &sql), describe(name)],
-            5 => vec![describe(name)],
+            // In a transaction that has failed, a statement cannot be prepared on another backend to describe it.
+            5 if client >= HOLDERS => vec![describe(name)],
             6 => vec![close(name)],
             _ => vec![bind(name, &[]), execute()],
         });
@@ -145,13 +153,13 @@ fn batch(random: &mut Rng, client: usize) -> Vec<Vec<u8>> {
 }
 
 fn compare(rig: &Pooled, seed: u64) {
+    let seed = std::env::var("SEED").map_or(seed, |seed| seed.parse().unwrap());
     let (mut random, mut log) = (Rng::with_seed(seed), Vec::new());
     let mut clients: Vec<_> =
         (0..CLIENTS).map(|index| Twins::connect(index, &mut random)).collect();
     let mut is_open = [false; CLIENTS];
     clients[0].exchange(&[query(SCHEMA)], &["Z"], &log);
-    let steps = std::env::var("STEPS").map_or(2500, |steps| steps.parse().unwrap());
-    for step in 0..steps {
+    for step in 0..STEPS {
         let index = random.usize(..CLIENTS);
         let batches: Vec<_> = match random.u8(..100) {
             0 => {

@@ -6,6 +6,7 @@ mod iperf;
 mod mesh;
 mod one_node;
 mod ports;
+mod postgres;
 mod proxy;
 mod proxy_clients;
 mod records;
@@ -43,6 +44,8 @@ const ROWS: &[(&str, Row)] = &[
     ("site", site::proxied),
     ("site-files", site::files),
     ("site-modules", site::modules),
+    ("postgres", postgres::local_pool),
+    ("postgres-far", postgres::distant),
     ("recording", records::recording),
     ("query", records::query),
     ("dashboard", records::dashboard),

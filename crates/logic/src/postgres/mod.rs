@@ -10,7 +10,6 @@ mod judge;
 mod mirror;
 mod settings;
 
-use aws_lc_rs::digest::{Context, SHA256};
 pub use cache::{Cache, Kept, MAX_RESULT, Stamp, key, statement_identity};
 pub use catalog::Catalog;
 pub use conversation::{Conversation, Demand, Notes};
@@ -19,13 +18,14 @@ use farspan_wire::postgres::Digest;
 pub use judge::names_a_moment;
 pub use mirror::Mirror;
 pub use settings::{Greetings, Probed, Settings};
+use sha2::{Digest as _, Sha256};
 
 /// Each piece counts with its length.
 pub fn digest(pieces: &[&[u8]]) -> Digest {
-    let mut context = Context::new(&SHA256);
+    let mut context = Sha256::new();
     for piece in pieces {
-        context.update(&(piece.len() as u32).to_be_bytes());
+        context.update((piece.len() as u32).to_be_bytes());
         context.update(piece);
     }
-    context.finish().as_ref().try_into().unwrap_or_default()
+    context.finalize().into()
 }

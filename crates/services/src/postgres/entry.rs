@@ -188,6 +188,8 @@ impl Entry {
         if let Batch { name, statement: Some(statement), .. } = batch {
             Note::Assume { shape, name, statement }.put(&mut self.exit.output);
             self.statements.insert(name.into(), statement_identity(statement, shape));
+        } else if batch.query.is_some() && self.statements.remove(batch.name).is_some() {
+            Note::Statement { name: batch.name, identity: None }.put(&mut self.exit.output);
         }
         self.client.output.extend_from_slice(&response);
         Some(batch.length).map(|length| self.client.input.advance(length))

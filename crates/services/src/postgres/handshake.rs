@@ -9,7 +9,7 @@ use farspan_transport::HANDSHAKE_TIMEOUT;
 use farspan_transport::tls::Terminator;
 use farspan_wire::Malformed;
 use farspan_wire::postgres::startup::{Opening, Startup};
-use farspan_wire::postgres::{Error, put, put_ready};
+use farspan_wire::postgres::{Error, READY, put};
 use tokio::time::{Instant, timeout_at};
 
 use super::failure::Failure;
@@ -159,6 +159,6 @@ impl Guest {
         out.extend_from_slice(greeting);
         self.settings.put_application(out);
         put(out, b'K', &[&self.key]);
-        put_ready(out);
+        out.extend_from_slice(READY);
     }
 }

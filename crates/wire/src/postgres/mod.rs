@@ -24,6 +24,10 @@ const MAX_SMALL: usize = 10_000;
 pub const MAX_NAME: usize = 63;
 const HEADER: usize = 5;
 
+/// ReadyForQuery, outside a transaction.
+pub const READY: &[u8] = b"Z\0\0\0\x05I";
+pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
+
 const TRUNCATED: Malformed = Malformed("a message ends inside a field");
 
 /// SHA-256.
@@ -248,11 +252,6 @@ pub fn put_start(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]], more: usize) {
 /// ParameterStatus.
 pub fn put_parameter(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     put(out, b'S', &[name, &[0], value, &[0]]);
-}
-
-/// ReadyForQuery, outside a transaction.
-pub fn put_ready(out: &mut Vec<u8>) {
-    put(out, b'Z', &[b"I"]);
 }
 
 #[cfg(test)]

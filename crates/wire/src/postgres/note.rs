@@ -16,7 +16,7 @@ pub enum Note<'a> {
     Greeting(&'a [u8]),
     /// The next message may confirm a write.
     Wrote(Footprint),
-    /// What a name stands for from now on.
+    /// What a name stands for from now on. The entry sends it when a Query has ended the unnamed statement.
     Statement { name: &'a [u8], identity: Option<Digest> },
     /// No named statement is left.
     Forget,

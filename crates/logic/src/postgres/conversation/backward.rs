@@ -4,7 +4,7 @@ use bytes::{Buf, BytesMut};
 use farspan_wire::Malformed;
 use farspan_wire::postgres::{Error, Fields, Message, Note};
 
-use super::{Conversation, Describing, Expect, Mode, Notes};
+use super::{Conversation, Describing, Expect, Mode, Notes, Prepared};
 use crate::postgres::mirror::Slot;
 use crate::postgres::{MAX_RESULT, Mirror, Residue, digest};
 
@@ -188,12 +188,14 @@ impl Conversation {
     fn undo(&mut self, expect: Expect, has_failed: bool, mirror: &mut Mirror, out: &mut Vec<u8>) {
         match expect {
             Expect::Parse { name, id, replaced, .. } => {
+                let earlier = replaced.filter(|_| !has_failed);
                 if self.statements.get(&name).is_some_and(|it| it.id == id) {
                     self.statements.remove(&name);
-                    replaced
-                        .filter(|_| !has_failed)
-                        .into_iter()
-                        .for_each(|it| self.restore(&name, it));
+                    earlier.into_iter().for_each(|it| self.restore(&name, it));
+                } else if let Some(place) =
+                    self.turn.expected.iter_mut().find_map(|later| later.displaced(id))
+                {
+                    *place = earlier;
                 }
                 self.announce(&name, out);
             }
@@ -208,7 +210,7 @@ impl Conversation {
     }
 
     /// If its own Parse has been skipped too, that is taken back next.
-    fn restore(&mut self, name: &[u8], mut statement: Box<super::Prepared>) {
+    fn restore(&mut self, name: &[u8], mut statement: Box<Prepared>) {
         statement.pending = None;
         self.statements.restore(name.into(), statement);
     }
@@ -221,5 +223,15 @@ impl Conversation {
             .into_iter()
             .for_each(|it| it.pending = None);
         self.announce(name, out);
+    }
+}
+
+impl Expect {
+    /// Where it keeps the statement `id`, to put that back if its own message is skipped.
+    fn displaced(&mut self, id: u64) -> Option<&mut Option<Box<Prepared>>> {
+        let (Self::Parse { replaced: place, .. } | Self::Close(_, place)) = self else {
+            return None;
+        };
+        Some(place).filter(|place| place.as_ref().is_some_and(|it| it.id == id))
     }
 }

@@ -7,7 +7,7 @@ use super::{Conversation, Demand, Describing, Expect, Mode, Prepared};
 use crate::postgres::{Catalog, Effects, Mirror, Residue, Verdict};
 
 /// Messages that await their replies at once.
-const MAX_EXPECTED: usize = 1 << 16;
+const MAX_EXPECTED: usize = 4096;
 /// A client whose pipeline never runs dry is made to rest after this many batches, so that it takes turns.
 const TURN: u64 = 256;
 /// No statement has this name.
@@ -92,8 +92,19 @@ impl Forward<'_> {
             self.own.hold(self.out);
             return Ok(());
         }
-        self.own.turn.is_batch_open |= command != Command::Flush;
+        let turn = &mut self.own.turn;
+        turn.is_batch_open |= command != Command::Flush;
+        turn.closing.take_if(|_| turn.expected.is_empty());
+        let may_be_skipped = turn.closing.is_some_and(|batch| batch != turn.batch);
         let is_sent = match command {
+            // The name is free only if the server has not skipped that Close.
+            Command::Parse { name, .. }
+            | Command::Bind { name, .. }
+            | Command::Describe(Object::Statement(name))
+                if may_be_skipped && self.own.statements.get(name).is_none() =>
+            {
+                false
+            }
             Command::Parse { name, statement } => self.parse(name, statement)?,
             Command::Bind { name, .. } | Command::Describe(Object::Statement(name)) => {
                 self.refer(name, message, command)
@@ -102,6 +113,7 @@ impl Forward<'_> {
                 // A named one has another name on the backend, and stays there for others.
                 message.put(self.out);
                 let closed = self.own.statements.remove(name);
+                closed.is_some().then(|| self.own.turn.closing.get_or_insert(self.own.turn.batch));
                 name.is_empty().then(|| self.mirror.on_query());
                 self.expect(Expect::Close(Some(name.into()), closed));
                 true
@@ -156,13 +168,17 @@ impl Forward<'_> {
     fn parse(&mut self, name: &[u8], body: &[u8]) -> Result<bool, Error> {
         match self.own.statements.get(name).filter(|_| !name.is_empty()) {
             Some(earlier) if earlier.pending.is_some() => return Ok(false),
-            Some(_) => self.fail(Error::new(
-                "42P05",
-                format_args!(
-                    "prepared statement \"{}\" already exists",
-                    String::from_utf8_lossy(name)
-                ),
-            )),
+            Some(_) => {
+                // The server finds any other fault with it first.
+                let (slot, shown) = (fastrand::u64(..), String::from_utf8_lossy(name));
+                self.put_parse(name, slot, body);
+                self.expect(Expect::Own(None));
+                self.mirror.stale.push(slot);
+                self.fail(Error::new(
+                    "42P05",
+                    format_args!("prepared statement \"{shown}\" already exists"),
+                ));
+            }
             None => {
                 let (mut statement, salt) = (Prepared::new(body, None), self.salt());
                 let (id, key) = (statement.id, (!name.is_empty()).then(|| statement.key(&salt)));

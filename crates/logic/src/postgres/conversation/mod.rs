@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, BytesMut};
 use farspan_wire::postgres::{
-    Batch, Command, Digest, Error, Footprint, Message, Note, Object, put, put_ready,
+    Batch, Command, Digest, Error, Footprint, Message, Note, Object, READY, put,
 };
 use statements::{Prepared, Statements};
 
@@ -59,6 +59,8 @@ struct Turn {
     /// So it is after the first batch.
     is_single: bool,
     deallocating: VecDeque<Vec<u8>>,
+    /// The first batch that has closed a statement, since all replies have last been in.
+    closing: Option<u64>,
     /// The statement that has been prepared anew for the next message.
     renewed: Option<u64>,
 }
@@ -152,7 +154,7 @@ impl Conversation {
                 (_, Command::Terminate) => return Ok(Demand::Leave),
                 (_, Command::Sync) => {
                     self.mode = Mode::Open;
-                    put_ready(out);
+                    out.extend_from_slice(READY);
                 }
                 (Mode::Skipping, _)
                 | (_, Command::Flush | Command::CopyData | Command::CopyEnd) => {}
@@ -176,7 +178,7 @@ impl Conversation {
         match Message::peek(input) {
             Ok(Some(Message { tag: b'Q' | b'F', length, .. })) => {
                 self.upward = (length, 0);
-                put_ready(out);
+                out.extend_from_slice(READY);
             }
             _ => self.mode = Mode::Skipping,
         }
@@ -208,16 +210,21 @@ impl Conversation {
             .map(|statement| statements::key(&super::digest(&[statement]), &self.context))
     }
 
-    /// Takes on a statement whose Parse has been answered without a backend.
+    /// Does to its statements what `batch` would have, which has been answered without a backend.
     pub fn assume(
         &mut self,
-        name: &[u8],
-        statement: &[u8],
+        batch: &Batch<'_>,
         shape: Option<u64>,
         out: &mut Vec<u8>,
     ) -> Result<(), Error> {
-        self.statements.insert(name, Prepared::new(statement, shape))?;
-        self.announce(name, out);
+        match batch.statement {
+            Some(statement) => {
+                _ = self.statements.insert(batch.name, Prepared::new(statement, shape))?
+            }
+            None if batch.query.is_some() && self.statements.remove(b"").is_some() => {}
+            None => return Ok(()),
+        }
+        self.announce(batch.name, out);
         Ok(())
     }
 
@@ -293,8 +300,12 @@ impl Conversation {
                 break;
             }
             let Some(message) = Message::whole(input)? else { return Ok(None) };
-            if let Some(Note::Assume { shape, name, statement }) = Note::decode(message.body)? {
-                self.statements.insert(name, Prepared::new(statement, shape))?;
+            match Note::decode(message.body)? {
+                Some(Note::Assume { shape, name, statement }) => {
+                    _ = self.statements.insert(name, Prepared::new(statement, shape))?
+                }
+                Some(Note::Statement { name, identity: None }) => _ = self.statements.remove(name),
+                _ => {}
             }
             self.upward = (message.length, 0);
         }

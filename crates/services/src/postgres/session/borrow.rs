@@ -10,7 +10,7 @@ use bytes::Buf;
 use farspan_flow::Permit;
 use farspan_logic::postgres::{Effects, Greetings};
 use farspan_model::{Ending, Party, Reason};
-use farspan_wire::postgres::{Batch, Error, put, put_ready};
+use farspan_wire::postgres::{Batch, Error, READY, TERMINATE, put};
 use tokio::time::timeout;
 
 use super::recall::Miss;
@@ -18,9 +18,6 @@ use super::{Seat, Session};
 use crate::postgres::database::CATALOG_LIFE;
 use crate::postgres::failure::Failure;
 use crate::postgres::pool::Lease;
-
-/// A Terminate.
-const GOODBYE: &[u8] = b"X\0\0\0\x04";
 
 impl Session {
     /// Returns whether it has a backend that needs nothing done. It may have taken one that does.
@@ -77,7 +74,7 @@ impl Session {
         // What a client has asked and not waited for is done only if it has left in good order.
         let departure = poll_fn(|cx| {
             while client.exchange(cx, client.is_hungry())? {}
-            if client.has_ended && !client.input.ends_with(GOODBYE) {
+            if client.has_ended && !client.input.ends_with(TERMINATE) {
                 Poll::Ready(Ok(Ending::new(Reason::Reset, Party::Client)))
             } else {
                 Poll::Pending
@@ -106,12 +103,12 @@ impl Session {
             batch.only_prepares()
                 && conversation.parse_key(batch).is_some_and(|key| seat.pool.has_parsed(&key))
         });
-        let Some(Batch { length, name, statement: Some(statement), .. }) = batch else {
+        let Some(batch @ Batch { length, .. }) = batch else {
             return Ok(false);
         };
-        conversation.assume(name, statement, None, &mut client.output)?;
+        conversation.assume(&batch, None, &mut client.output)?;
         put(&mut client.output, b'1', &[]);
-        put_ready(&mut client.output);
+        client.output.extend_from_slice(READY);
         client.input.advance(length);
         Ok(true)
     }

@@ -8,11 +8,11 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use farspan_flow::{Charge, Permit, give_way};
+use farspan_flow::{Charge, FarEnd, Permit, give_way};
 use farspan_logic::postgres::{Catalog, Conversation, Demand, Effects, Notes, Residue, Settings};
 use farspan_model::{Ending, Party, Reason};
-use farspan_wire::postgres::Note;
 use farspan_wire::postgres::request::{Terms, Ticket};
+use farspan_wire::postgres::{Note, READY};
 
 use super::backend::{Way, malformed};
 use super::cancel::{Aim, Cancels, Registration};
@@ -76,7 +76,9 @@ impl Session {
 
     /// Serves the client, which has been greeted, and completes its record.
     pub async fn run(&mut self, permit: &Permit) {
-        let outcome = self.serve(permit).await;
+        let watch = Watch(self, permit);
+        let outcome = watch.0.serve(permit).await;
+        drop(watch);
         self.abandon();
         self.count(permit);
         let ending = match &outcome {
@@ -225,7 +227,11 @@ impl Session {
             }
         }
         if let Some(missing) = probed.as_ref().and_then(|probed| probed.missing.as_ref()) {
-            self.client.output.extend(backend.ask(&missing.sql()).await?.strays);
+            // A client reads no further than the ReadyForQuery, which has yet to leave.
+            let (strays, out) =
+                (backend.ask(&missing.sql()).await?.strays, &mut self.client.output);
+            let at = out.strip_suffix(READY).map_or(out.len(), <[u8]>::len);
+            out.splice(at..at, strays);
         }
         self.conversation.is_pinned = self.legacy.residue == Residue::Hidden
             || probed.as_ref().is_none_or(|probed| probed.is_pinned);
@@ -267,6 +273,16 @@ impl Session {
                 .iter_mut()
                 .for_each(|backend| self.conversation.leave(&mut backend.link.output));
         }
+    }
+}
+
+/// Tells the entry node why, if the flow is closed from outside, which drops its task.
+struct Watch<'a>(&'a mut Session, &'a Permit);
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        let ending = self.1.record().ending.clone();
+        ending.inspect(|ending| self.0.client.stream.close(ending));
     }
 }
 

@@ -38,12 +38,7 @@ impl Session {
         };
         let (database, length) = (&seat.pool.database, batch.length);
         if let Some(kept) = database.get(&key, ttl) {
-            batch
-                .statement
-                .map(|statement| {
-                    conversation.assume(batch.name, statement, kept.shape, &mut client.output)
-                })
-                .transpose()?;
+            conversation.assume(&batch, kept.shape, &mut client.output)?;
             client.output.extend_from_slice(&kept.response);
             client.input.advance(length);
             put_note(key, &kept, *notes, &mut client.output);
