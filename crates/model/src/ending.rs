@@ -117,7 +117,7 @@ words! {
         TrunkLost = "trunk_lost",
         Unsupported = "unsupported",
         FlowLimit = "flow_limit",
-QueueTimeout = "queue_timeout",
+        QueueTimeout = "queue_timeout",
         OutOfDescriptors = "out_of_descriptors",
         OutOfPorts = "out_of_ports",
         OutOfMemory = "out_of_memory",

@@ -202,6 +202,9 @@ impl Service {
             (Role::Proxy(proxy), farspan_config::Role::Proxy(own)) => {
                 Ok(proxy.enforce(own, Keyring::load(&own.users)?))
             }
+            (Role::Postgres(postgres), farspan_config::Role::Postgres(own)) => {
+                Ok(postgres.enforce(&Users::load(own)?))
+            }
             _ => Ok(0),
         }
     }

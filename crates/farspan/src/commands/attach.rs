@@ -88,10 +88,11 @@ pub async fn serve(context: &Context, Serve { folder, listen, options }: &Serve)
 /// Starts the node of the file in this process, which takes commands as long as the folder is held.
 pub async fn be_the_node(
     context: &Context,
+    plan: Plan,
     extra: &[farspan_config::Service],
     threads: Option<u16>,
 ) -> Result<(Started, StateFolder)> {
-    let (plan, state_dir) = (context.plan()?, context.state_dir()?);
+    let state_dir = context.state_dir()?;
     let membership =
         Membership::of(&Plan { services: [&plan.services[..], extra].concat(), ..plan.clone() })?;
     let folder = StateFolder::hold(&state_dir)?;
@@ -126,7 +127,8 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
         }
         return attach(node, &state_dir, &own.services[0], config).await;
     }
-    let (started, _folder) = be_the_node(context, &own.services, options.threads).await?;
+    let (started, _folder) =
+        be_the_node(context, context.plan()?, &own.services, options.threads).await?;
     let node = started.worker.node.clone();
     let serve = async {
         let forward = node.attach(own.services.remove(0)).await?;

@@ -167,7 +167,8 @@ async fn failed_logins(context: &Context, plan: &Plan, name: NodeName) -> Result
         }
         Ok(errors)
     };
-    if needs_mesh { context.with_node(prove).await } else { prove.await }
+    let quiet = || Ok(Plan { services: Vec::new(), admin: None, ..plan.clone() });
+    if needs_mesh { context.with_node(quiet, prove).await } else { prove.await }
 }
 
 /// Loads all that the file names on this machine. An expired certificate, which a node would still

@@ -27,7 +27,7 @@ pub async fn run(context: &Context, Connect { target }: &Connect) -> Result<()> 
                 .await?;
         converse(own, control::outcome(&mut node)).await
     };
-    context.with_node(through_node).await
+    context.with_node(|| context.plan(), through_node).await
 }
 
 /// Threads do the copying, since standard input may be a file or a terminal, which cannot be polled.

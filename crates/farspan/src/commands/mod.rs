@@ -87,14 +87,18 @@ impl Context {
         })
     }
 
-    /// Runs `work`, which needs a node in the mesh. If none is running, this process is one meanwhile.
-    async fn with_node<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Runs `work`, which needs a node in the mesh. If none is running, this process is one meanwhile, as `plan` says.
+    async fn with_node<T>(
+        &self,
+        plan: impl FnOnce() -> Result<Plan, ConfigError>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         if state_folder::connect(&self.state_dir()?).await?.is_some() {
             return work.await;
         }
-        let plan = self.plan()?;
+        let plan = plan()?;
         identity(&plan)?.with_context(|| no_mesh(&plan))?;
-        let (started, _folder) = attach::be_the_node(self, &[], Some(1)).await?;
+        let (started, _folder) = attach::be_the_node(self, plan, &[], Some(1)).await?;
         let node = started.worker.node.clone();
         let outcome = tokio::select! { outcome = work => outcome, outcome = started.run() => return outcome.and(Err(anyhow!("it was interrupted"))) };
         node.stop().await;

@@ -175,3 +175,44 @@ fn entries_share_the_exits_pool_and_its_results_which_expire_everywhere_at_once(
         assert_eq!((stranger.greeting.last().unwrap().as_str(), pools()), ("E FATAL 28P01", 2));
     });
 }
+
+#[test]
+fn a_write_by_one_way_is_read_by_the_other() {
+    sandbox::test(|| {
+        let (rig, _) = start("cache = {}");
+        rig.entry.edit("'127.0.0.1:5432@lon'", "['127.0.0.1:5432', '127.0.0.1:5432@lon']");
+        rig.entry.cli("reload").success();
+        eventually("no flow", || (rig.entry.service("app")["flows"] == 0).then_some(()));
+        let mut clients = [pooled(), pooled()];
+        for (writer, n) in [(0, "2"), (1, "3"), (0, "4")] {
+            clients[writer].value(&format!("UPDATE a SET n = {n}"));
+            assert_eq!([1 - writer, writer].map(|reader| clients[reader].value(READ)), [n; 2]);
+            clients[writer].value("UPDATE b SET n = 1");
+        }
+        assert!(
+            rig.entry.service("app")["targets"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|it| it["flows"] == 1)
+        );
+    });
+}
+
+#[test]
+fn a_write_counts_though_its_client_has_left_or_a_trigger_has_come_since_its_transaction_began() {
+    sandbox::test(|| {
+        let ((rig, mut client), slow) =
+            (start("cache = {}"), "UPDATE a SET n = 2 FROM pg_sleep(0.7)");
+        let mut leaver = pooled();
+        leaver.send(&[query(slow)]);
+        drop(leaver);
+        eventually("the write", || (client.value(READ) == "2").then_some(()));
+        let mut writer = pooled();
+        writer.value("BEGIN");
+        client.value("CREATE FUNCTION fire() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN UPDATE a SET n = 3; RETURN NEW; END'; CREATE TRIGGER t AFTER INSERT ON b EXECUTE FUNCTION fire()");
+        assert_eq!(client.value(READ), "2");
+        writer.value("INSERT INTO b VALUES (1); COMMIT");
+        assert_eq!((client.value(READ), count(&rig.entry, "misses") > 1), ("3".into(), true));
+    });
+}

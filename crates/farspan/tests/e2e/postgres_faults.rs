@@ -52,6 +52,8 @@ fn a_lost_exit_confirms_nothing_and_repeats_nothing() {
         exit.start();
         assert_eq!(writer.read_until("ZC"), ["E FATAL 08006"]);
         assert_eq!(pooled().value("SELECT count(*) FROM t"), "1");
+        rig.entry.kill();
+        rig.entry.cli("check --connect").success();
     });
 }
 

@@ -159,6 +159,9 @@ fn a_reload_closes_the_sessions_of_a_user_whose_secret_has_changed_and_limits_sa
         rig.entry.cli("upgrade").success();
         assert_eq!([kept.value("SELECT 1"), pooled().value("SELECT 2")], ["1", "2"]);
         eventually("the new worker's pool", || (rig.pool()["transactions"] == 1).then_some(()));
+        rig.entry.edit("name = 'app', secret = 's3cret'", "name = 'app', secret = 'other'");
+        rig.entry.cli("reload").success();
+        assert!(kept.read_until("Z").is_empty());
     });
 }
 

@@ -99,8 +99,8 @@ fn a_listener_is_pinned_and_hears_and_its_backend_comes_back_when_it_stops() {
         listener.value("UNLISTEN news");
         rig.await_pool("busy", 0);
         listener.ask(&[
-            parse("", "SELECT set_config($1, 'a', false)"),
-            bind("", &["app.who"]),
+            parse("", "SELECT set_config('app.' || $1, 'a', false)"),
+            bind("", &["who"]),
             execute(),
             sync(),
         ]);
@@ -115,13 +115,20 @@ fn a_listener_is_pinned_and_hears_and_its_backend_comes_back_when_it_stops() {
 }
 
 #[test]
-fn what_a_sequence_has_given_one_client_is_not_told_to_the_next() {
+fn what_a_sequence_has_given_a_client_is_told_to_that_one_alone() {
     sandbox::test(|| {
         let _rig = Pooled::near("pool_size = 1");
         let mut client = pooled();
         client.value("CREATE SEQUENCE s; SELECT nextval('s')");
         assert_eq!(client.value("SELECT lastval()"), "1");
-        assert_eq!(pooled().value("SELECT lastval()"), "E ERROR 55000");
+        assert_eq!(pooled().value("BEGIN; SELECT lastval()"), "E ERROR 55000");
+        let mut other = pooled();
+        client.value("SELECT nextval('s')");
+        other.send(&[query("SELECT nextval('s')")]);
+        assert_eq!(
+            [client.value("SELECT lastval()"), other.read_until("Z").remove(1)],
+            ["2", "D 3"]
+        );
     });
 }
 
@@ -205,5 +212,59 @@ fn a_large_result_and_a_large_parameter_stream_in_little_memory() {
         for node in [&rig.entry, rig.exit.as_ref().unwrap()] {
             assert!(node.worker().peak_memory() < 250 << 20, "{}", node.worker().peak_memory());
         }
+    });
+}
+
+#[test]
+fn what_is_left_on_a_backend_in_roundabout_ways_reaches_no_other_client() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 1");
+        rig.database.sql_in("app", "CREATE EXTENSION pg_trgm");
+        let schema = "CREATE FUNCTION run(s text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE s; END';
+            CREATE FUNCTION mark() RETURNS text LANGUAGE sql AS $$ SELECT set_config('app.who', 'a', false), pg_advisory_lock(1); SELECT '' $$;
+            CREATE TABLE t (a text DEFAULT mark())";
+        assert_eq!(pooled().value(schema), "");
+        let state = "SELECT current_user, current_setting('work_mem'), show_limit(), coalesce(current_setting('app.who', true), ''), (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')";
+        for sql in [
+            "SELECT run('SET ROLE guest')",
+            "SELECT set_limit(0.9)",
+            "UPDATE pg_settings SET setting = '99' WHERE name = 'work_mem'",
+            "INSERT INTO t DEFAULT VALUES",
+        ] {
+            let mut client = pooled();
+            assert!(!client.value(sql).starts_with("E "), "{sql}");
+            assert_eq!(pooled().value(state), "app,4MB,0.3,,0", "{sql}");
+        }
+    });
+}
+
+#[test]
+fn a_setting_that_a_parameter_names_or_that_is_set_to_nothing_follows_its_client() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let mut client = Frontend::connect(POOLED, &[("options", "-c app.a=one -c role=guest")]);
+        client.ask(&[
+            parse("", "SELECT set_config($1, $2, false)"),
+            bind("", &["app.b", "two"]),
+            execute(),
+            sync(),
+        ]);
+        client.value("SET ROLE NONE; SET app.a = ''");
+        assert_eq!(pooled().value("SHOW app.b"), "");
+        assert_eq!(
+            client.value("SELECT current_user, current_setting('app.a'), current_setting('app.b')"),
+            "app,,two"
+        );
+    });
+}
+
+#[test]
+fn a_query_is_not_idleness_and_a_goodbye_behind_it_does_not_cancel_it() {
+    sandbox::test(|| {
+        let _rig = Pooled::far("idle_timeout = '1s'");
+        let (mut idle, mut client) = (pooled(), pooled());
+        client.send(&[query("SELECT pg_sleep(2)"), message(b'X', &[])]);
+        assert_eq!(client.read_until("").pop().unwrap(), "Z I");
+        assert_eq!(idle.read_until(""), ["E FATAL 57P05"]);
     });
 }

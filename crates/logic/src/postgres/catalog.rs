@@ -118,7 +118,7 @@ impl Catalog {
         let facts = self.names.get_mut(name).filter(|facts| {
             // That much is known of it anyway.
             if facts.function == Some(Function::Writing) && occasion == Occasion::Call {
-                effects.writes = Footprint::NONE;
+                (effects.writes, effects.is_doubtful) = (Footprint::NONE, false);
             }
             effects != known
         });

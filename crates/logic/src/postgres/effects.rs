@@ -12,6 +12,11 @@ pub struct Effects {
     pub custom_settings: Vec<Vec<u8>>,
     pub writes: Footprint,
     pub changes_catalog: bool,
+    /// It runs code that was not seen to leave anything, and yet might.
+    pub is_doubtful: bool,
+    /// It may take a setting back to its default.
+    pub resets: bool,
+    pub calls_nextval: bool,
     /// It asks for what a sequence last gave to the session.
     pub reads_sequences: bool,
     /// It uses a name that the catalog lacks, so that may be out of date.
@@ -40,12 +45,24 @@ pub struct Verdict {
     pub is_serial: bool,
     /// The statements that it names in DEALLOCATE.
     pub deallocates: Vec<Vec<u8>>,
+    /// The numbers of the parameters that name a setting to change.
+    pub naming: Vec<usize>,
 }
 
 impl Effects {
     /// Those of something that cannot be read.
     pub fn unknown() -> Self {
-        Self { residue: Residue::Possible, writes: Footprint::ALL, ..Self::default() }
+        Self {
+            residue: Residue::Possible,
+            writes: Footprint::ALL,
+            is_doubtful: true,
+            resets: true,
+            ..Self::default()
+        }
+    }
+
+    pub fn may_draw_from_sequences(&self) -> bool {
+        self.calls_nextval || self.writes != Footprint::NONE
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -53,6 +70,9 @@ impl Effects {
         other.custom_settings.iter().for_each(|name| self.set(name));
         self.writes |= other.writes;
         self.changes_catalog |= other.changes_catalog;
+        self.is_doubtful |= other.is_doubtful;
+        self.resets |= other.resets;
+        self.calls_nextval |= other.calls_nextval;
         self.reads_sequences |= other.reads_sequences;
         self.is_puzzling |= other.is_puzzling;
     }

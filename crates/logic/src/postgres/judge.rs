@@ -44,6 +44,8 @@ enum Clause {
     #[default]
     Expression,
     Cast,
+    /// Its operand has an operator.
+    CastOfMore,
     With,
     Query,
     From,
@@ -75,8 +77,7 @@ impl<'a> Walk<'a> {
             if walk.tokens.find(|token| matches!(token, Token::Mark(b';') | Token::Unclear))
                 == Some(Token::Unclear)
             {
-                walk.verdict.effects.add(&Effects { changes_catalog: true, ..Effects::unknown() });
-                walk.verdict.is_serial = true;
+                walk.verdict.effects.add(&Effects::unknown());
             }
         }
         let is_pure = count == 1 && walk.verdict.effects == Effects::default();
@@ -94,6 +95,9 @@ impl<'a> Walk<'a> {
                 (Token::Text(text), _) if nesting < MAX_NESTING => {
                     walk.verdict.effects.add(&Self::body(catalog, text, nesting + 1))
                 }
+                (Token::Unclear, _) if nesting == 0 => {
+                    walk.verdict.effects.leave(Residue::Possible)
+                }
                 (_, Some(name)) => {
                     let facts = catalog.facts(name);
                     match (before.as_deref().unwrap_or_default(), &**name) {
@@ -106,6 +110,10 @@ impl<'a> Walk<'a> {
                         )
                         | (b"with", b"hold")
                         | (_, b"pg_temp") => walk.verdict.effects.leave(Residue::Possible),
+                        (_, b"create" | b"alter" | b"drop") if is_start => walk.define(name),
+                        (_, b"execute") if is_start => {
+                            walk.verdict.effects.leave(Residue::Possible)
+                        }
                         (b"into" | b"update" | b"from", _) => walk.add(facts, Occasion::Write),
                         _ => {}
                     }
@@ -118,6 +126,8 @@ impl<'a> Walk<'a> {
                 || matches!(name.as_deref(), Some(b"begin" | b"then" | b"else" | b"loop"));
             before = name;
         }
+        // A function's parameters are not the client's.
+        (!walk.verdict.naming.is_empty()).then(|| walk.verdict.effects.leave(Residue::Hidden));
         walk.verdict.effects
     }
 
@@ -160,7 +170,8 @@ impl<'a> Walk<'a> {
             | b"analyze" | b"checkpoint" => {}
             b"copy" => self.verdict.is_serial = true,
             b"set" => self.set(),
-            b"reset" | b"listen" | b"unlisten" | b"close" => effects.leave(Residue::Possible),
+            b"reset" => effects = Effects { residue: Residue::Possible, resets: true, ..effects },
+            b"listen" | b"unlisten" | b"close" => effects.leave(Residue::Possible),
             b"prepare" | b"execute" => effects = Effects::unknown(),
             b"discard" | b"deallocate" => {
                 let name = self.name().and_then(|name| {
@@ -171,15 +182,14 @@ impl<'a> Walk<'a> {
                     && self.verdict.deallocates.len() < MAX_DEALLOCATED;
                 self.verdict.deallocates.extend(name.filter(|_| is_one).map(|name| name.to_vec()));
                 self.verdict.is_serial = true;
-                effects.leave(Residue::Possible);
+                if word == b"discard" {
+                    (effects.residue, effects.resets) = (Residue::Possible, true);
+                }
             }
             b"load" => effects.leave(Residue::Hidden),
-            b"call" | b"truncate" => effects.writes = Footprint::ALL,
+            b"call" | b"truncate" => (effects.writes, effects.is_doubtful) = (Footprint::ALL, true),
             _ => {
-                let next = self.peek().and_then(Name::of);
-                let is_temporary =
-                    word == b"create" && matches!(next.as_deref(), Some(b"temp" | b"temporary"));
-                effects = Effects { changes_catalog: !is_temporary, ..Effects::unknown() };
+                self.define(word);
                 let texts = self
                     .tokens
                     .clone()
@@ -192,6 +202,14 @@ impl<'a> Walk<'a> {
             }
         }
         self.verdict.effects.add(&effects);
+    }
+
+    /// For DDL that starts with `word`.
+    fn define(&mut self, word: &[u8]) {
+        let next = self.peek().and_then(Name::of);
+        let is_temporary =
+            word == b"create" && matches!(next.as_deref(), Some(b"temp" | b"temporary"));
+        self.verdict.effects.add(&Effects { changes_catalog: !is_temporary, ..Effects::unknown() });
     }
 
     /// What follows SET.
@@ -207,6 +225,8 @@ impl<'a> Walk<'a> {
                 part = self.tokens.next().and_then(|_| self.name());
             }
         }
+        let is_default = |token| matches!(Name::of(token).as_deref(), Some(b"default" | b"local"));
+        self.verdict.effects.resets |= self.tokens.clone().take(2).any(is_default);
         match &name[..] {
             b"local" | b"transaction" | b"constraints" => {
                 self.verdict.effects.leave(Residue::Local)
@@ -244,6 +264,10 @@ impl<'a> Walk<'a> {
                     ([_, Some(Token::Text(name)), Some(Token::Mark(b',') | Token::Cast)], _) => {
                         effects.set(&name.to_ascii_lowercase())
                     }
+                    (
+                        [_, Some(Token::Parameter(number)), Some(Token::Mark(b',') | Token::Cast)],
+                        _,
+                    ) => self.verdict.naming.push(number),
                     _ => effects.leave(Residue::Hidden),
                 }
             }
@@ -255,8 +279,11 @@ impl<'a> Walk<'a> {
             | b"pg_advisory_unlock_shared"
             | b"pg_advisory_unlock_all" => effects.leave(Residue::Possible),
             b"setseed" | b"dblink_connect" | b"dblink_connect_u" => effects.leave(Residue::Hidden),
+            b"nextval" | b"setval" => effects.calls_nextval = true,
             b"currval" | b"lastval" => effects.reads_sequences = true,
-            _ if facts.function == Some(Function::Writing) => effects.writes = Footprint::ALL,
+            _ if facts.function == Some(Function::Writing) => {
+                (effects.writes, effects.is_doubtful) = (Footprint::ALL, true)
+            }
             _ => {}
         }
     }
@@ -281,6 +308,9 @@ impl<'a> Walk<'a> {
             match (token, Name::of(token)) {
                 (_, Some(name)) if !self.word(&mut place, token, &name) => continue,
                 (Token::Operator(operator), _) => {
+                    if place.clause == Clause::Cast {
+                        place.clause = Clause::CastOfMore;
+                    }
                     place.is_varying |= self
                         .catalog
                         .facts(if operator == b"!=" { b"<>" } else { operator })
@@ -302,6 +332,9 @@ impl<'a> Walk<'a> {
         if place.is_writing {
             let is_plain = place.worst <= Some(Relation::Plain) && !place.has_unknown_table;
             effects.writes |= if is_plain { place.tables } else { Footprint::ALL };
+            effects.is_doubtful |= !is_plain;
+            // An update of `pg_settings` is a SET.
+            (place.worst == Some(Relation::Opaque)).then(|| effects.leave(Residue::Possible));
             effects.add(&place.on_write);
         }
         (!place.is_writing && !place.is_varying && place.worst < Some(Relation::Opaque))
@@ -327,21 +360,30 @@ impl<'a> Walk<'a> {
         }
         let is_after = |word: &str| matches!(place.before[0], Some(Token::Word(own)) if own.eq_ignore_ascii_case(word.as_bytes()));
         let (is_after_as, is_after_with) = (is_after("as"), is_after("with"));
-        let is_cast =
-            place.before[0] == Some(Token::Cast) || is_after_as && place.clause == Clause::Cast;
+        let is_cast = place.before[0] == Some(Token::Cast)
+            || is_after_as && matches!(place.clause, Clause::Cast | Clause::CastOfMore);
         place.is_varying |= facts.is_temporal
             && is_cast
-            && !matches!(place.before[1], Some(Token::Text(_) | Token::Parameter));
+            && (place.clause == Clause::CastOfMore
+                || !matches!(place.before[1], Some(Token::Text(_) | Token::Parameter(_))));
         let is_alias = is_cast || is_after_as || place.before[0] == Some(Token::Mark(b')'));
         let (expected, has_arguments) = (place.expects.take(), next == Some(Token::Mark(b'(')));
+        // `(x).f` is another way to write `f(x)`.
+        let has_arguments =
+            has_arguments || place.before[0] == Some(Token::Mark(b'.')) && facts.function.is_some();
         if matches!(token, Token::Word(_)) {
             match &**name {
                 b"hold" if is_after_with => self.verdict.effects.leave(Residue::Possible),
+                // These follow EXPLAIN.
+                b"create" | b"execute"
+                    if place.clause == Clause::Expression
+                        && place.outer.is_empty()
+                        && place.before[0].is_some() =>
+                {
+                    self.define(name)
+                }
                 // SELECT INTO makes a table.
-                b"into" if !place.is_writing => self
-                    .verdict
-                    .effects
-                    .add(&Effects { changes_catalog: true, ..Effects::unknown() }),
+                b"into" if !place.is_writing => self.define(name),
                 _ if place.keyword(name, expected) => return true,
                 _ => {}
             }

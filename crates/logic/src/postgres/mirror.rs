@@ -48,6 +48,15 @@ impl Mirror {
         }
     }
 
+    /// Whether the server may read a backslash in `sql` otherwise than it is judged.
+    pub(super) fn may_misread(&self, sql: &[u8]) -> bool {
+        sql.contains(&b'\\')
+            && self
+                .reported
+                .get(&b"standard_conforming_strings"[..])
+                .is_some_and(|value| value != b"on")
+    }
+
     pub(super) fn find(&mut self, key: &Digest) -> Option<Slot> {
         self.uses += 1;
         self.named.get_mut(key).map(|slot| {

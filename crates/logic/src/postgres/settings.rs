@@ -39,8 +39,8 @@ pub struct Probed {
 pub struct Greetings(HashMap<Digest, Arc<[u8]>>);
 
 impl Settings {
-    /// It takes a backend back to what it started with.
-    pub const RESET: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL;";
+    /// It takes a backend back to what it started with, but for its statements.
+    pub const RESET: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; SELECT pg_catalog.pg_advisory_unlock_all();";
 
     /// Of two with one name, the later counts.
     pub fn new(all: impl IntoIterator<Item = Parameter>) -> Self {
@@ -114,10 +114,12 @@ impl Settings {
         )
     }
 
-    /// These are the startup packet's, and `user` the login's.
+    /// These are the startup packet's, and `user` the login's. Unless the turn `resets`, what
+    /// looks like a default has been set to that.
     pub fn read_probe<'a>(
         &self,
         user: &str,
+        resets: bool,
         rows: impl Iterator<Item = [Option<&'a [u8]>; 2]>,
     ) -> Probed {
         let (mut found, mut is_pinned) = (BTreeMap::new(), false);
@@ -129,6 +131,7 @@ impl Settings {
                 // A custom setting that has been reset is empty.
                 _ => name.contains(&b'.') && value.is_empty() && self.values.contains_key(&name),
             };
+            let is_reset = is_reset && (resets || !self.values.contains_key(&name));
             is_pinned |= name.is_empty();
             found.extend(
                 (!name.is_empty() && !is_reset).then(|| (name.to_ascii_lowercase(), value)),

@@ -42,6 +42,10 @@ pub(super) struct Backend {
     pub settings: Option<Arc<Settings>>,
     /// The session that has last used it, and when that ended.
     pub last: Option<(u64, Instant)>,
+    /// That session has run code which may have left something unseen.
+    pub is_doubtful: bool,
+    /// The session that its sequences have last given values to.
+    pub drawer: Option<u64>,
 }
 
 /// What it takes to cancel a backend's query.
@@ -186,6 +190,8 @@ impl Backend {
                 handle,
                 settings: Some(Settings::new([]).into()),
                 last: None,
+                is_doubtful: false,
+                drawer: None,
             }))
         };
         // The dial's own limit comes first, since it says more.

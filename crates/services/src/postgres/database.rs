@@ -36,6 +36,7 @@ struct State {
     /// Counts such changes.
     changes: u64,
     is_puzzled: bool,
+    last_write: Option<Instant>,
 }
 
 /// The one miss that others of its key wait for.
@@ -57,6 +58,7 @@ impl Database {
                 read,
                 changes,
                 is_puzzled,
+                last_write: None,
             }
             .into(),
         )
@@ -90,6 +92,10 @@ impl Database {
         }
     }
 
+    pub fn last_write(&self) -> Option<Instant> {
+        self.0.lock().last_write
+    }
+
     pub fn on_puzzle(&self) {
         self.0.lock().is_puzzled = true;
     }
@@ -99,6 +105,7 @@ impl Database {
             let mut state = self.0.lock();
             state.cache.on_write(tables);
             state.counts.invalidations += 1;
+            state.last_write = Some(Instant::now());
             if changes_catalog {
                 (state.catalog, state.read, state.changes) =
                     (Arc::default(), None, state.changes + 1);

@@ -36,6 +36,9 @@ pub(super) struct Entry {
     /// The identity of each statement that the client has prepared.
     statements: HashMap<Box<[u8]>, Digest>,
     miss: Option<Box<Miss>>,
+    /// If writes may go by other exits too, the latest that this one has been told of.
+    told: Option<Option<Instant>>,
+    has_said_goodbye: bool,
     /// Why the exit is ending the session.
     ending: Option<Ending>,
 }
@@ -56,6 +59,7 @@ impl Entry {
         guest: Guest,
         database: Arc<Database>,
         ttl: Option<Duration>,
+        has_other_ways: bool,
     ) -> Box<Self> {
         let greeting = guest.user.login.greetings.lock().get(&guest.settings);
         greeting.as_ref().inspect(|greeting| guest.welcome(greeting, &mut client.output));
@@ -72,6 +76,8 @@ impl Entry {
             rest,
             statements,
             miss,
+            told: (has_other_ways && ttl.is_some()).then_some(None),
+            has_said_goodbye: false,
             ending,
         })
     }
@@ -86,7 +92,7 @@ impl Entry {
                 record.connect.or_else(|| self.exit.stream.is_connected().then(|| permit.age()));
             outcome
         });
-        let outcome = outcome.await;
+        let (outcome, is_unsettled) = (outcome.await, self.rest.is_none());
         self.abandon();
         let via = self.exit.stream.via();
         permit.record().via = via.map(|via| via.to_vec().into());
@@ -107,13 +113,16 @@ impl Entry {
             }
         };
         Box::pin(futures_util::future::join(farewell, exit.hang_up())).await;
+        // It may have committed since.
+        is_unsettled.then(|| self.database.on_write(Footprint::ALL, false));
     }
 
     /// Ready when the client has left.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
         for _ in 0..ROUNDS {
             let is_starved = self.upward().map_err(Error::from)?;
-            if self.client.has_ended && is_starved {
+            let awaits_replies = self.has_said_goodbye && self.rest.is_none();
+            if (self.client.has_ended || self.has_said_goodbye) && is_starved && !awaits_replies {
                 return Poll::Ready(Ok(()));
             }
             let flushed = self.client.flush(cx);
@@ -122,7 +131,9 @@ impl Entry {
                 .exchange(cx, self.client.has_room())
                 .map_err(|ending| self.lost(ending))?;
             self.downward().map_err(|why| Failure::malformed(why, Party::Peer))?;
-            if self.exit.has_ended {
+            if self.exit.has_ended && awaits_replies && self.ending.is_none() {
+                return Poll::Ready(Ok(()));
+            } else if self.exit.has_ended {
                 return Poll::Ready(Err(self.lost(Ending::new(Reason::Reset, Party::Peer))));
             }
             let may_go_on = if is_starved {
@@ -150,13 +161,19 @@ impl Entry {
                 return Ok(true);
             };
             if tag == b'X' {
-                self.client.has_ended = true;
+                self.has_said_goodbye = true;
             } else if self.rest.is_some() && !self.client.has_room() {
                 return Ok(false);
             } else if self.recall().is_some() {
                 continue;
             } else {
-                self.rest = None;
+                (self.rest, self.client.is_owed) = (None, true);
+                if let Some(told) = &mut self.told
+                    && let Some(latest) = self.database.last_write()
+                    && told.replace(latest) != Some(latest)
+                {
+                    Note::Written(latest.elapsed()).put(&mut self.exit.output);
+                }
             }
             self.left[0] = length;
         }
@@ -208,6 +225,7 @@ impl Entry {
             };
             if tag != Note::TAG {
                 self.miss.take_if(|miss| std::mem::replace(&mut miss.is_complete, tag == b'Z'));
+                self.client.is_owed &= !matches!(tag, b'Z' | b'G');
                 self.left[1] = length;
             } else if let Some(body) = Message::whole(&self.exit.input)?.map(|note| note.body.len())
             {
@@ -260,7 +278,7 @@ impl Entry {
                 (self.rest, self.miss) = (Some(context), None)
             }
             Note::Ended(words) => self.ending = Some(Failure::ending_of(words)),
-            Note::Rest { .. } | Note::Assume { .. } => {}
+            Note::Rest { .. } | Note::Assume { .. } | Note::Written(_) => {}
         }
     }
 

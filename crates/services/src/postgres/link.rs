@@ -26,6 +26,8 @@ pub(super) struct Link {
     pub output: Vec<u8>,
     /// The peer has closed its side.
     pub has_ended: bool,
+    /// The peer waits for a reply, which is not to be idle.
+    pub is_owed: bool,
     pub received: u64,
     pub sent: u64,
     side: Party,
@@ -49,6 +51,7 @@ impl Link {
             input,
             output,
             has_ended,
+            is_owed: false,
             received,
             sent,
             side,
@@ -114,7 +117,7 @@ impl Link {
         }
         self.charge.set(self.input.len() + self.output.capacity());
         if let Some(Idle { limit, timer, last }) = self.idle.as_deref_mut() {
-            if last.0 != self.sent + self.received {
+            if last.0 != self.sent + self.received || self.is_owed && self.output.is_empty() {
                 *last = (self.sent + self.received, Instant::now());
             }
             while timer.as_mut().poll(cx).is_ready() {

@@ -80,6 +80,7 @@ impl Postgres {
         pools: &Arc<Pools>,
         earlier: Option<&Self>,
     ) -> Self {
+        let route = own_route(&targets.service).to_owned();
         // Sessions that are pooled here must reach the same cache as those that are not.
         let is_here = plan
             .target
@@ -95,7 +96,7 @@ impl Postgres {
             revoked: earlier.iter().flat_map(|earlier| earlier.users.revoked_in(&users)).collect(),
             users,
             pools: pools.clone(),
-            database: pools.database(&place, &plan.database),
+            database: pools.database(&place, &plan.database, &route),
             trouble: None.into(),
         }
     }
@@ -231,6 +232,7 @@ impl Postgres {
                     guest,
                     self.database.clone(),
                     self.plan.terms.ttl,
+                    self.plan.target.to.len() > 1,
                 )),
                 Some(exit),
             ),
@@ -238,13 +240,14 @@ impl Postgres {
         Client { serving, _target: target, _key: cancels.keys.enter(key, (ticket, exit)) }
     }
 
-    /// In a pool on this node. A service that has its own way out shares none.
+    /// In a pool on this node.
     fn seat(&self, login: &SharedLogin, settings: Arc<Settings>) -> Result<Seat, Ending> {
         let Targets { service, outlet, .. } = &*self.targets;
-        let is_usual = service.through.is_empty() && service.source.is_empty();
-        let key = if is_usual { login.key } else { digest(&[&login.key, service.name.as_bytes()]) };
+        let route = own_route(service);
+        let key =
+            if route.is_empty() { login.key } else { digest(&[&login.key, route.as_bytes()]) };
         self.pools.seat(
-            (key, &login.login),
+            (key, &login.login, route),
             Access::Own(outlet.clone()),
             (service.name.to_string(), self.plan.terms),
             settings,
@@ -265,4 +268,9 @@ impl Postgres {
             settings: Vec::new(),
         }
     }
+}
+
+/// Empty, unless the service's way out may lead to another server than others reach at that address.
+fn own_route(service: &farspan_config::Service) -> &str {
+    if service.through.is_empty() && service.source.is_empty() { "" } else { &service.name }
 }

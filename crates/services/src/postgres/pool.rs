@@ -4,8 +4,8 @@
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use farspan_logic::postgres::{Catalog, Effects, Greetings, Settings};
@@ -32,6 +32,8 @@ pub(super) struct Pool {
     pub key: Digest,
     pub server: Arc<Server>,
     pub database: Arc<Database>,
+    /// A client has asked for `lastval` or `currval` in a later transaction than the one that it is from.
+    pub recalls_sequences: AtomicBool,
     places: Arc<Semaphore>,
     state: Mutex<State>,
 }
@@ -74,6 +76,7 @@ impl Pool {
             key,
             server,
             database,
+            recalls_sequences: false.into(),
             places: Semaphore::new(0).into(),
             state: Mutex::default(),
         }
@@ -189,6 +192,11 @@ impl Pool {
                 break None;
             };
             let mut backend = idle.remove(best);
+            if backend.last.is_some_and(|(id, _)| id != session)
+                && std::mem::take(&mut backend.is_doubtful)
+            {
+                backend.settings = None;
+            }
             if backend.is_sound() {
                 break Some(backend);
             }
@@ -307,6 +315,30 @@ impl Lease {
         }
     }
 
+    /// Returns once its backend has been closed, as dropping it does in the background.
+    pub async fn close(mut self) {
+        if let Some(closing) = self.start_closing() {
+            let _ = closing.await;
+        }
+    }
+
+    /// The place stays taken meanwhile, so the server never has more backends than the pool's size.
+    fn start_closing(&mut self) -> Option<tokio::task::JoinHandle<()>> {
+        self.set_pinned(false);
+        let (place, pool, unsettled) =
+            (self.place.take()?, self.pool.clone(), self.unsettled.take());
+        let Some(backend) = self.backend.take() else {
+            pool.give_back(place, None);
+            return None;
+        };
+        Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
+            backend.close(unsettled.is_none()).await;
+            unsettled
+                .inspect(|effects| pool.database.on_write(effects.writes, effects.changes_catalog));
+            pool.give_back(place, None);
+        }))
+    }
+
     async fn connect(&self, way: &Way) -> Result<Box<Backend>, Failure> {
         let backend = Backend::connect(way).await?;
         let (latest, state) = (
@@ -323,18 +355,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.set_pinned(false);
-        let Some(place) = self.place.take() else { return };
-        let Some(backend) = self.backend.take() else { return self.pool.give_back(place, None) };
-        let (pool, unsettled) = (self.pool.clone(), self.unsettled.take());
-        // The place stays taken meanwhile, so the server never has more backends than the pool's size.
-        let closing = async move {
-            backend.close(unsettled.is_none()).await;
-            unsettled
-                .inspect(|effects| pool.database.on_write(effects.writes, effects.changes_catalog));
-            pool.give_back(place, None);
-        };
-        let _ = tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(closing));
+        self.start_closing();
     }
 }
 

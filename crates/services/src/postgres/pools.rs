@@ -25,11 +25,14 @@ use crate::Exit;
 const MAX_POOLS: usize = 4096;
 const TENDING: Duration = Duration::from_secs(5);
 
+/// A target, the name of a database there, and the way to it.
+type Place = (Target, String, String);
+
 pub struct Pools {
     pub(super) cancels: Cancels,
     pub(super) budget: Budget,
     pools: Mutex<HashMap<Digest, Arc<Pool>>>,
-    databases: Mutex<HashMap<(Target, String), Weak<Database>>>,
+    databases: Mutex<HashMap<Place, Weak<Database>>>,
 }
 
 impl Pools {
@@ -68,9 +71,14 @@ impl Pools {
                 counts: pool.counts(),
             }
         };
-        let cache = |((target, database), own): (&(Target, String), &Weak<Database>)| {
+        let cache = |((target, database, route), own): (&Place, &Weak<Database>)| {
             let counts = Some(own.upgrade()?.counts()).filter(|counts| counts.misses > 0)?;
-            Some(CacheStatus { target: plain(target), database: plain(database), counts })
+            let by = if route.is_empty() { "" } else { " by " };
+            Some(CacheStatus {
+                target: plain(&format_args!("{target}{by}{route}")),
+                database: plain(database),
+                counts,
+            })
         };
         let mut caches: Vec<_> = self.databases.lock().iter().filter_map(cache).collect();
         caches.sort_by(|a, b| (&a.target, &a.database).cmp(&(&b.target, &b.database)));
@@ -78,9 +86,9 @@ impl Pools {
     }
 
     /// `place` tells apart the databases that one name stands for on different nodes.
-    pub(super) fn database(&self, place: &Target, name: &str) -> Arc<Database> {
+    pub(super) fn database(&self, place: &Target, name: &str, route: &str) -> Arc<Database> {
         let mut all = self.databases.lock();
-        let known = all.entry((place.clone(), name.into())).or_default();
+        let known = all.entry((place.clone(), name.into(), route.into())).or_default();
         known.upgrade().unwrap_or_else(|| {
             let new = Arc::new(Database::new(&self.budget));
             *known = Arc::downgrade(&new);
@@ -91,7 +99,7 @@ impl Pools {
     /// `by` names the service that asks.
     pub(super) fn seat(
         &self,
-        (key, login): (Digest, &Login),
+        (key, login, route): (Digest, &Login, &str),
         access: Access,
         (by, terms): (String, Terms),
         settings: Arc<Settings>,
@@ -107,7 +115,7 @@ impl Pools {
                 let pool = Arc::new(Pool::new(
                     key,
                     Server::new(login.clone(), &self.budget)?,
-                    self.database(&login.target, &login.database),
+                    self.database(&login.target, &login.database, route),
                 ));
                 all.insert(key, pool.clone());
                 pool
@@ -179,7 +187,7 @@ impl Pools {
                 return Ok((self.check(login, access).await?, None));
             }
             let seat = self.seat(
-                (digest(&[&login.encode()]), &login),
+                (digest(&[&login.encode()]), &login, ""),
                 access,
                 (by, terms),
                 Settings::new(settings).into(),

@@ -1,5 +1,6 @@
 //! What a service does with no client: it keeps its pools ready, and proves its logins.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use super::backend::Access;
 use super::database::CATALOG_LIFE;
 use super::failure::Failure;
 use super::link::Link;
-use super::users::SharedLogin;
+use super::users::{SharedLogin, Users};
 
 /// Each keeps a backend open, so the rest are made ready by their first client.
 const MAX_WARM: usize = 16;
@@ -38,8 +39,17 @@ impl Postgres {
     ) -> usize {
         self.targets.start(upkeep);
         upkeep.spawn_on(self.clone().keep_warm(), core);
+        self.close_sessions_of(&self.revoked)
+    }
+
+    /// The same for a worker that drains, by the `users` of its successor.
+    pub fn enforce(&self, users: &Users) -> usize {
+        self.close_sessions_of(&self.users.revoked_in(users).collect())
+    }
+
+    fn close_sessions_of(&self, users: &HashSet<Arc<String>>) -> usize {
         let is_revoked =
-            |record: &Record| record.user.as_ref().is_some_and(|user| self.revoked.contains(user));
+            |record: &Record| record.user.as_ref().is_some_and(|user| users.contains(user));
         self.targets.account.close_flows(|record| {
             is_revoked(record).then_some(Ending::new(Reason::Unauthorized, Party::Node))
         })

@@ -37,9 +37,7 @@ impl<'a> Batch<'a> {
                 }
                 (0 | 1, Command::Describe(Object::Statement(name))) => (2, name, &b"S"[..]),
                 (0..=2, Command::Bind { portal: [], name, rest }) => {
-                    let mut fields = Fields(rest);
-                    fields.short().and_then(|formats| fields.take(2 * formats)).ok()?;
-                    batch.parameters = Some(fields.values().ok()?);
+                    batch.parameters = Some(Fields(rest).parameters().ok()?);
                     (3, name, rest)
                 }
                 (3, Command::Describe(Object::Portal([]))) => (4, batch.name, message.body),

@@ -208,6 +208,11 @@ impl<'a> Fields<'a> {
         (0..count).map(value).collect()
     }
 
+    /// The values in the rest of a Bind.
+    pub fn parameters(&mut self) -> Result<Vec<Option<&'a [u8]>>, Malformed> {
+        self.short().and_then(|formats| self.take(2 * formats)).and_then(|_| self.values())
+    }
+
     /// What a RowDescription says of its columns that may not change under a prepared statement.
     pub fn columns(&mut self) -> Result<Vec<u8>, Malformed> {
         let mut all = Vec::new();

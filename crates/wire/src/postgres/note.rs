@@ -27,6 +27,8 @@ pub enum Note<'a> {
     Rest { consumed: u64, context: Option<Digest> },
     /// Why the error that follows ends the session: the words of a reason and a party, and the detail.
     Ended([&'a [u8]; 3]),
+    /// From the entry: it has confirmed a write this long ago, which the exit may not have seen.
+    Written(Duration),
     /// From the entry, which has answered this Parse itself.
     Assume { shape: Option<u64>, name: &'a [u8], statement: &'a [u8] },
 }
@@ -75,6 +77,7 @@ impl<'a> Note<'a> {
                 Self::Assume { shape: shape(fields)?, name: fields.name()?, statement: fields.0 }
             }
             [8] => Self::Ended([fields.text()?, fields.text()?, fields.0]),
+            [9] => Self::Written(Duration::from_micros(number(fields)?)),
             _ => return Ok(None),
         }))
     }
@@ -89,6 +92,7 @@ impl<'a> Note<'a> {
                 put(&[&[3], name, &[0], &identity.unwrap_or_default()])
             }
             Self::Forget => put(&[&[4]]),
+            Self::Written(ago) => put(&[&[9], &(ago.as_micros() as u64).to_be_bytes()]),
             Self::Ended([reason, by, detail]) => put(&[&[8], reason, &[0], by, &[0], detail]),
             Self::Kept { key, reads, age, shape } => put(&[
                 &[5],
@@ -118,6 +122,7 @@ mod tests {
             Note::Wrote(Footprint::of(b"users")),
             Note::Statement { name: b"", identity: None },
             Note::Forget,
+            Note::Written(Duration::from_secs(1)),
             Note::Ended([b"reset", b"target", b""]),
             Note::Kept {
                 key: [1; 32],

@@ -1,4 +1,4 @@
-//! The tokens of SQL, by the rules of PostgreSQL's own lexer.
+//! The tokens of SQL, by the rules of PostgreSQL's own lexer with `standard_conforming_strings` on.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token<'a> {
@@ -9,11 +9,11 @@ pub enum Token<'a> {
     /// A string, likewise.
     Text(&'a [u8]),
     Number,
-    Parameter,
+    Parameter(usize),
     Cast,
     Operator(&'a [u8]),
     Mark(u8),
-    /// Where the token ends depends on the session's settings, or it never does. None follows.
+    /// It never ends.
     Unclear,
 }
 
@@ -44,7 +44,8 @@ impl<'a> Iterator for Tokens<'a> {
                 [b'$', b'0'..=b'9', ..] => self
                     .take(1)
                     .map(|_| self.run(|byte| byte.is_ascii_digit()))
-                    .map(|_| Token::Parameter),
+                    .and_then(|digits| str::from_utf8(digits).ok()?.parse().ok())
+                    .map(Token::Parameter),
                 [b'$', ..] => self.dollar_quoted().map(Token::Text),
                 [b'0'..=b'9', ..] => {
                     Some(self.run(|byte| matches!(byte, b'0'..=b'9' | b'.'))).map(|_| Token::Number)
@@ -83,17 +84,11 @@ impl<'a> Tokens<'a> {
         self.take(at)
     }
 
-    /// Without `has_escapes`, it is for `standard_conforming_strings` to say what a backslash does.
     fn quoted(&mut self, has_escapes: bool) -> Option<&'a [u8]> {
         let (quote, mut at) = (self.0[0], 1);
         loop {
             at += match (*self.0.get(at)?, self.0.get(at + 1)) {
-                (b'\\', _)
-                    if has_escapes || quote == b'\'' && self.0.get(at + 1) == Some(&b'\\') =>
-                {
-                    2
-                }
-                (b'\\', Some(b'\'')) if quote == b'\'' => return None,
+                (b'\\', _) if has_escapes => 2,
                 (byte, Some(&next)) if byte == quote && next == quote => 2,
                 (byte, _) if byte == quote => return self.take(at + 1).map(|all| &all[1..at]),
                 _ => 1,
@@ -159,7 +154,7 @@ mod tests {
                 Word(b"a$b"),
                 Operator(b"="),
                 Operator(b"-"),
-                Parameter,
+                Parameter(1),
                 Cast,
                 Word(b"f"),
                 Mark(b';')
@@ -168,10 +163,10 @@ mod tests {
     }
 
     #[test]
-    fn what_settings_could_read_otherwise_is_unclear() {
-        for text in [r"'a\'; SET b = 1 --'", "'a", "/* a", "$a$ b", "$"] {
+    fn what_never_ends_is_unclear() {
+        for text in [r"E'a\'", "'a", "/* a", "$a$ b", "$"] {
             assert_eq!(all(text), [Unclear], "{text}");
         }
-        assert_eq!(all(r"'\\' '\d'"), [Text(br"\\"), Text(br"\d")]);
+        assert_eq!(all(r"'\' '\d'"), [Text(br"\"), Text(br"\d")]);
     }
 }

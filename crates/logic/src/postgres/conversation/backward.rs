@@ -212,7 +212,12 @@ impl Conversation {
     /// If its own Parse has been skipped too, that is taken back next.
     fn restore(&mut self, name: &[u8], mut statement: Box<Prepared>) {
         statement.pending = None;
-        self.statements.restore(name.into(), statement);
+        // A later Query has ended the unnamed one.
+        if !name.is_empty()
+            || !self.turn.expected.iter().any(|later| matches!(later, Expect::Query(_)))
+        {
+            self.statements.restore(name.into(), statement);
+        }
     }
 
     /// The Parse of the statement `id` has been answered.

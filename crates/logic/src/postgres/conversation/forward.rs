@@ -1,7 +1,9 @@
 //! From the client to its backend.
 
 use bytes::BytesMut;
-use farspan_wire::postgres::{Command, Digest, Error, Message, Object, put, put_start};
+use farspan_wire::postgres::{
+    Command, Digest, Error, Fields, MAX_NAME, Message, Object, put, put_start,
+};
 
 use super::{Conversation, Demand, Describing, Expect, Mode, Prepared};
 use crate::postgres::{Catalog, Effects, Mirror, Residue, Verdict};
@@ -40,6 +42,10 @@ impl Conversation {
         while let Some((message, command)) = self.next(input, out)? {
             let is_held = self.turn.is_held && !self.turn.expected.is_empty();
             match (self.mode, command) {
+                (Mode::Open, Command::Terminate) if !self.turn.expected.is_empty() => {
+                    (!self.turn.is_held).then(|| self.hold(out));
+                    return Ok(Demand::Backend);
+                }
                 (_, Command::Terminate) => return Ok(Demand::Leave),
                 (Mode::Copying, Command::CopyData | Command::CopyEnd) => {
                     message.put(out);
@@ -101,6 +107,7 @@ impl Forward<'_> {
             Command::Parse { name, .. }
             | Command::Bind { name, .. }
             | Command::Describe(Object::Statement(name))
+            | Command::Close(Object::Statement(name))
                 if may_be_skipped && self.own.statements.get(name).is_none() =>
             {
                 false
@@ -137,7 +144,7 @@ impl Forward<'_> {
         let expect = match command {
             Command::Query(text) => {
                 let verdict = self.catalog.judge(text);
-                self.note(&verdict);
+                self.note(&verdict, self.mirror.may_misread(text), &[]);
                 must_wait = verdict.is_serial;
                 self.mirror.on_query();
                 Some(Expect::Query(self.own.statements.remove(b"").is_some()))
@@ -201,8 +208,10 @@ impl Forward<'_> {
             (Resolved::Failed, _) => self.own.upward = (message.length, 0),
             (Resolved::Named(own), Command::Bind { portal, rest, .. }) => {
                 let unknown = || Verdict { effects: Effects::unknown(), ..Verdict::default() };
+                let may_be_misread =
+                    statement.as_ref().is_some_and(|it| self.mirror.may_misread(&it.body));
                 let verdict = statement.map_or_else(unknown, |it| it.verdict(self.catalog).clone());
-                self.note(&verdict);
+                self.note(&verdict, may_be_misread, rest);
                 self.own.turn.is_serial |= verdict.is_serial;
                 put_start(self.out, b'B', &[portal, &[0], &own, &[0], rest], message.missing());
                 self.own.begin(message);
@@ -256,8 +265,26 @@ impl Forward<'_> {
         }
     }
 
-    fn note(&mut self, verdict: &Verdict) {
-        self.own.turn.effects.add(&verdict.effects);
+    /// `bind` is the rest of the Bind that runs the statement, if one does.
+    fn note(&mut self, verdict: &Verdict, may_be_misread: bool, bind: &[u8]) {
+        let effects = &mut self.own.turn.effects;
+        effects.add(&verdict.effects);
+        may_be_misread
+            .then(|| effects.add(&Effects { changes_catalog: true, ..Effects::unknown() }));
+        // DEALLOCATE may remove what has pinned it.
+        (self.own.is_pinned && verdict.is_serial).then(|| effects.leave(Residue::Possible));
+        let values = (!verdict.naming.is_empty())
+            .then(|| Fields(bind).parameters().ok())
+            .flatten()
+            .unwrap_or_default();
+        for number in &verdict.naming {
+            match values.get(number.wrapping_sub(1)) {
+                Some(Some(name)) if name.is_ascii() && name.len() <= 4 * MAX_NAME => {
+                    effects.set(&name.to_ascii_lowercase())
+                }
+                _ => effects.leave(Residue::Hidden),
+            }
+        }
         for name in &verdict.deallocates {
             // The server is given a statement of that name to remove.
             if self.own.statements.get(name).is_some() {

@@ -8,6 +8,7 @@ mod forward;
 mod statements;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use farspan_wire::postgres::{
@@ -25,6 +26,8 @@ pub struct Conversation {
 
     /// The backend has told the client that it is about to hang up.
     pub has_had_fatal: bool,
+    /// From the latest [`Note::Written`].
+    pub written_ago: Option<Duration>,
     /// The replies to this turn, while they are fit to keep.
     capture: Option<Vec<u8>>,
     statements: Statements,
@@ -136,6 +139,7 @@ impl Conversation {
         Self {
             context,
             is_pinned: false,
+            written_ago: None,
             own_salt,
             capture,
             has_had_fatal,
@@ -249,6 +253,19 @@ impl Conversation {
         (self.upward.1 == 0).then(|| put(out, b'X', &[]));
     }
 
+    /// Whether it is the backend that the client waits for.
+    pub fn is_owed(&self) -> bool {
+        !self.turn.expected.is_empty() && self.mode != Mode::Copying
+    }
+
+    /// The catalog has changed since the turn's statements were judged, so its writes may reach anything.
+    pub fn on_new_catalog(&mut self) {
+        let effects = &mut self.turn.effects;
+        if effects.writes != Footprint::NONE {
+            (effects.writes, effects.is_doubtful) = (Footprint::ALL, true);
+        }
+    }
+
     pub fn is_between_replies(&self) -> bool {
         self.turn.downward == 0
     }
@@ -273,6 +290,10 @@ impl Conversation {
     /// Has the next turn end with its first batch, and gathers the replies to that.
     pub fn capture(&mut self) {
         (self.capture, self.turn.is_single) = (Some(Vec::new()), true);
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.capture.is_some()
     }
 
     pub fn take_capture(&mut self) -> Option<Vec<u8>> {
@@ -305,6 +326,7 @@ impl Conversation {
                     _ = self.statements.insert(name, Prepared::new(statement, shape))?
                 }
                 Some(Note::Statement { name, identity: None }) => _ = self.statements.remove(name),
+                Some(Note::Written(ago)) => self.written_ago = Some(ago),
                 _ => {}
             }
             self.upward = (message.length, 0);

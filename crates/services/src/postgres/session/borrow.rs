@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ use super::{Seat, Session};
 use crate::postgres::database::CATALOG_LIFE;
 use crate::postgres::failure::Failure;
 use crate::postgres::pool::Lease;
+
+/// The ID of a seat that no client has.
+const WARM: u64 = 0;
 
 impl Session {
     /// Returns whether it has a backend that needs nothing done. It may have taken one that does.
@@ -38,8 +42,11 @@ impl Session {
             self.lease.insert(lease),
             self.conversation.preview(&self.client.input, &pool.database.catalog().0).effects,
         );
+        let lease = &*lease;
         let backend = lease.backend.as_ref().filter(|_| {
-            lease.is_ready(settings) && !effects.reads_sequences && !pool.database.is_due(&effects)
+            lease.is_ready(settings)
+                && !self.seat.must_discard_sequences(lease, &effects)
+                && !pool.database.is_due(&effects)
         });
         Ok(backend
             .map(|backend| way.approve(permit, backend.handle.address))
@@ -55,6 +62,7 @@ impl Session {
     ) -> Result<bool, Failure> {
         let (aim, patience) = (self.aim.clone(), self.seat.terms.queue_timeout);
         let mut cancelled = pin!(aim.wait.notified());
+        self.client.is_owed = true;
         if let Some(mut leader) = miss.as_mut().and_then(|miss| miss.leader.take()) {
             tokio::select! {
                 _ = timeout(patience, leader.changed()) => {}
@@ -71,7 +79,8 @@ impl Session {
         }
         let Self { seat, client, conversation, .. } = self;
         let effects = conversation.preview(&client.input, &seat.pool.database.catalog().0).effects;
-        // What a client has asked and not waited for is done only if it has left in good order.
+        // What a client in the queue has not waited for is done only if it has left in good order.
+        let is_queued = lease.is_none();
         let departure = poll_fn(|cx| {
             while client.exchange(cx, client.is_hungry())? {}
             if client.has_ended && !client.input.ends_with(TERMINATE) {
@@ -84,7 +93,7 @@ impl Session {
             biased;
             lease = seat.borrow(permit, lease, &effects, CATALOG_LIFE) => Some(lease?),
             () = cancelled => None,
-            ending = departure => return Err(Failure::from(ending.unwrap_or_else(|ending: Ending| ending))),
+            ending = departure, if is_queued => return Err(Failure::from(ending.unwrap_or_else(|ending: Ending| ending))),
         };
         self.lease = lease;
         Ok(self.lease.is_some() || self.refuse())
@@ -133,7 +142,8 @@ impl Seat {
     }
 
     /// The same, and if a backend is free it does now what the next client would have to wait for.
-    pub async fn warm(&self, permit: &Permit) -> Result<Arc<[u8]>, Failure> {
+    pub async fn warm(mut self, permit: &Permit) -> Result<Arc<[u8]>, Failure> {
+        self.id = WARM;
         match self.pool.try_lease(self.id, &self.settings) {
             None => self.greeting(permit).await,
             lease => self.learn_greeting(permit, lease, CATALOG_LIFE / 2).await,
@@ -157,6 +167,17 @@ impl Seat {
         Ok(greeting)
     }
 
+    /// Not for every pool, since that wastes the values that a backend has cached.
+    fn must_discard_sequences(&self, lease: &Lease, effects: &Effects) -> bool {
+        let is_anothers = lease
+            .backend
+            .as_ref()
+            .is_some_and(|backend| backend.drawer.is_some_and(|id| id != self.id));
+        is_anothers
+            && (effects.reads_sequences
+                || self.id != WARM && self.pool.recalls_sequences.load(Relaxed))
+    }
+
     /// `effects` are those of the first statement to come.
     async fn borrow(
         &self,
@@ -173,13 +194,15 @@ impl Seat {
         if let Some(reading) = pool.database.wants_reading(effects, catalog_life) {
             Box::pin(lease.read_catalog(way, reading)).await?;
         }
+        let must_discard = self.must_discard_sequences(&lease, effects);
         let backend = match lease.is_ready(settings) {
             true => lease.backend.as_deref_mut(),
             false => Some(Box::pin(lease.make_ready(way, settings)).await?),
         };
         if let Some(backend) = backend {
             way.approve(permit, backend.handle.address)?;
-            if effects.reads_sequences && backend.last.is_some_and(|(last, _)| last != *id) {
+            if must_discard {
+                backend.drawer = None;
                 Box::pin(backend.ask("DISCARD SEQUENCES")).await?;
             }
         }

@@ -5,14 +5,20 @@ mod borrow;
 mod recall;
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use farspan_flow::{Charge, FarEnd, Permit, give_way};
-use farspan_logic::postgres::{Catalog, Conversation, Demand, Effects, Notes, Residue, Settings};
+use farspan_logic::postgres::{Conversation, Demand, Effects, Notes, Residue, Settings};
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::postgres::request::{Terms, Ticket};
 use farspan_wire::postgres::{Note, READY};
+
+use recall::Miss;
+use tokio::time::{Sleep, sleep, timeout};
 
 use super::backend::{Way, malformed};
 use super::cancel::{Aim, Cancels, Registration};
@@ -22,6 +28,9 @@ use super::pool::{Lease, Pool};
 
 /// Reads before the thread's other flows get a turn.
 pub(super) const ROUNDS: usize = 16;
+
+/// Long enough for a client's next query to come from far away.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Session {
     pub client: Link,
@@ -37,6 +46,10 @@ pub(super) struct Session {
     _ticket: Registration<Ticket, Arc<Aim>>,
     /// How much of the entry's bytes the last [`Note::Rest`] was about.
     rested: u64,
+    /// The exit's results count only if they are from after this.
+    floor: Option<Instant>,
+    /// Until then it keeps a backend whose sequences it may ask about.
+    lingering: Option<Pin<Box<Sleep>>>,
     /// For its statements.
     charge: Charge,
 }
@@ -71,6 +84,8 @@ impl Session {
             lease: None,
             aim,
             rested: 0,
+            floor: None,
+            lingering: None,
         })
     }
 
@@ -79,7 +94,7 @@ impl Session {
         let watch = Watch(self, permit);
         let outcome = watch.0.serve(permit).await;
         drop(watch);
-        self.abandon();
+        let lease = self.abandon();
         self.count(permit);
         let ending = match &outcome {
             Ok(()) => Ending::new(Reason::Finished, Party::Client),
@@ -91,16 +106,30 @@ impl Session {
             outcome
                 .err()
                 .inspect(|failure| failure.put(self.notes > Notes::None, &mut self.client.output));
-            Box::pin(self.client.hang_up()).await;
+            Box::pin(async {
+                // The end of the flow tells an entry node that nothing more can be committed.
+                let closed = async {
+                    if let Some(lease) = lease {
+                        lease.close().await;
+                    }
+                };
+                let _ = tokio::join!(timeout(LINGER, self.client.drain()), closed);
+                self.client.hang_up().await;
+            })
+            .await;
         }
     }
 
     async fn serve(&mut self, permit: &Permit) -> Result<(), Failure> {
         loop {
             let mut miss = None;
-            if self.lease.is_none() {
-                if poll_fn(|cx| self.poll_idle(cx)).await? == Demand::Leave {
-                    return Ok(());
+            if !self.conversation.is_pinned {
+                let demand = poll_fn(|cx| self.poll_idle(cx)).await;
+                if !matches!(demand, Ok(Demand::Backend)) {
+                    self.release();
+                    return demand.map(drop);
+                } else if self.lingering.take().is_some() {
+                    // It has its backend already.
                 } else if self.recall(&mut miss)?
                     || !self.borrow_at_once(permit, miss.as_deref())?
                         && !Box::pin(self.borrow(permit, &mut miss)).await?
@@ -108,8 +137,8 @@ impl Session {
                     continue;
                 }
             }
-            let catalog = self.begin(&mut miss);
-            if poll_fn(|cx| self.poll_turn(cx, &catalog)).await? == Demand::Leave {
+            let mut serial = self.begin(&mut miss);
+            if poll_fn(|cx| self.poll_turn(cx, &mut serial, &mut miss)).await? == Demand::Leave {
                 return Ok(());
             }
             let (effects, parsed) = self.conversation.end_turn();
@@ -119,18 +148,42 @@ impl Session {
             miss.into_iter().for_each(|miss| self.keep(*miss));
             if effects.residue >= Residue::Possible {
                 self.legacy.add(&effects);
-                Box::pin(self.take_stock()).await?;
+                Box::pin(self.take_stock(effects.resets)).await?;
             }
-            match self.lease.take_if(|_| !self.conversation.is_pinned) {
-                Some(lease) => lease.release(self.seat.id),
-                None => self.rest(),
-            }
+            self.settle(&effects);
             self.count(permit);
         }
     }
 
+    /// Notes on its backend what the turn may have left there, and gives that back unless it is needed.
+    fn settle(&mut self, effects: &Effects) {
+        let (Seat { id, pool, .. }, has_drawn) = (&self.seat, effects.may_draw_from_sequences());
+        if let Some(backend) = self.lease.as_mut().and_then(|lease| lease.backend.as_mut()) {
+            backend.is_doubtful |= effects.is_doubtful;
+            backend.drawer = has_drawn.then_some(*id).or(backend.drawer);
+        }
+        (effects.reads_sequences && !has_drawn)
+            .then(|| pool.recalls_sequences.store(true, Relaxed));
+        if self.conversation.is_pinned {
+            self.rest();
+        } else if has_drawn && pool.recalls_sequences.load(Relaxed) {
+            self.lingering = Some(Box::pin(sleep(LINGER)));
+        } else {
+            self.release();
+        }
+    }
+
+    fn release(&mut self) {
+        self.lingering = None;
+        self.lease.take().into_iter().for_each(|lease| lease.release(self.seat.id));
+    }
+
     /// Ready when there is work for a backend, or the client has left.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<Demand, Failure>> {
+        self.client.is_owed = false;
+        if self.lingering.as_mut().is_some_and(|timer| timer.as_mut().poll(cx).is_ready()) {
+            self.release();
+        }
         for _ in 0..ROUNDS {
             let Link { input, output, .. } = &mut self.client;
             let demand = self.conversation.idle(input, output)?;
@@ -160,12 +213,16 @@ impl Session {
     fn poll_turn(
         &mut self,
         cx: &mut Context<'_>,
-        catalog: &Catalog,
+        serial: &mut u64,
+        miss: &mut Option<Box<Miss>>,
     ) -> Poll<Result<Demand, Failure>> {
         let Self { client, conversation, seat, lease, charge, .. } = self;
         let Some(backend) = lease.as_mut().and_then(|lease| lease.backend.as_deref_mut()) else {
             return Poll::Ready(Ok(Demand::Leave));
         };
+        let catalog = &seat.pool.database.catalog().0;
+        (std::mem::replace(serial, catalog.serial) != *serial)
+            .then(|| conversation.on_new_catalog());
         for _ in 0..ROUNDS {
             let demand = conversation.forward(
                 &mut client.input,
@@ -177,7 +234,12 @@ impl Session {
                 return Poll::Ready(Ok(Demand::Leave));
             }
             charge.set(conversation.held());
+            client.is_owed = conversation.is_owed();
             let flushed = client.flush(cx);
+            // Nobody is to wait for a response that will not be kept, or for a slow reader.
+            miss.iter_mut()
+                .filter(|_| !conversation.is_capturing() || !client.has_room())
+                .for_each(|miss| miss.flight = None);
             let has_replied = backend
                 .link
                 .exchange(cx, client.has_room())
@@ -210,7 +272,7 @@ impl Session {
     }
 
     /// Learns the settings that the last turn has left, and whether it has left anything else.
-    async fn take_stock(&mut self) -> Result<(), Failure> {
+    async fn take_stock(&mut self, resets: bool) -> Result<(), Failure> {
         let Some(lease) = &mut self.lease else { return Ok(()) };
         let Some(backend) = lease.backend.as_deref_mut() else { return Ok(()) };
         let (probe, mut probed) = (self.startup.probe(&self.legacy.custom_settings), None);
@@ -220,9 +282,11 @@ impl Session {
             let answer = backend.ask(&probe).await?;
             self.client.output.extend(&answer.strays);
             if answer.error.is_none() {
-                probed = Some(
-                    self.startup.read_probe(&self.seat.way.server.login.user, answer.values()),
-                );
+                probed = Some(self.startup.read_probe(
+                    &self.seat.way.server.login.user,
+                    resets,
+                    answer.values(),
+                ));
                 break;
             }
         }
@@ -261,18 +325,17 @@ impl Session {
             (self.client.received, self.client.sent + self.client.output.len() as u64);
     }
 
-    /// Has its backend closed, which rolls back whatever is open there.
-    fn abandon(&mut self) {
+    /// What it returns is to be closed, which rolls back whatever is open on its backend.
+    fn abandon(&mut self) -> Option<Lease> {
         self.aim.backend.lock().take();
-        if let Some(mut lease) = self.lease.take() {
-            let effects = self.conversation.effects();
-            self.seat.pool.database.on_write(effects.writes, effects.changes_catalog);
-            lease.unsettled = Some(effects.clone().into());
-            lease
-                .backend
-                .iter_mut()
-                .for_each(|backend| self.conversation.leave(&mut backend.link.output));
-        }
+        let (mut lease, effects) = (self.lease.take()?, self.conversation.effects());
+        self.seat.pool.database.on_write(effects.writes, effects.changes_catalog);
+        lease.unsettled = Some(effects.clone().into());
+        lease
+            .backend
+            .iter_mut()
+            .for_each(|backend| self.conversation.leave(&mut backend.link.output));
+        Some(lease)
     }
 }
 

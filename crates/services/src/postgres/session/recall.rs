@@ -1,10 +1,9 @@
 //! The cache beside the pool. Only here is it decided what may be kept, in either tier.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Buf;
-use farspan_logic::postgres::{Catalog, Kept, Notes, key, names_a_moment};
+use farspan_logic::postgres::{Kept, Notes, key, names_a_moment};
 use farspan_wire::postgres::{Batch, Digest, Note};
 use tokio::sync::watch;
 
@@ -16,7 +15,7 @@ use crate::postgres::failure::Failure;
 pub(super) struct Miss {
     /// Another session is fetching the same.
     pub leader: Option<watch::Receiver<()>>,
-    _flight: Option<Flight>,
+    pub flight: Option<Flight>,
     key: Digest,
     name: Vec<u8>,
     /// Once it is known to be safe. It lacks its response.
@@ -26,7 +25,9 @@ pub(super) struct Miss {
 impl Session {
     /// Returns whether it has answered the next request from memory.
     pub(super) fn recall(&mut self, miss: &mut Option<Box<Miss>>) -> Result<bool, Failure> {
-        let Self { client, conversation, seat, notes, .. } = self;
+        let Self { client, conversation, seat, notes, floor, .. } = self;
+        *floor = (*floor)
+            .max(conversation.written_ago.take().and_then(|ago| Instant::now().checked_sub(ago)));
         let Some((ttl, batch)) =
             seat.terms.ttl.and_then(|ttl| Some((ttl, Batch::find(&client.input)?)))
         else {
@@ -37,7 +38,8 @@ impl Session {
             return Ok(false);
         };
         let (database, length) = (&seat.pool.database, batch.length);
-        if let Some(kept) = database.get(&key, ttl) {
+        if let Some(kept) = database.get(&key, floor.map_or(ttl, |floor| ttl.min(floor.elapsed())))
+        {
             conversation.assume(&batch, kept.shape, &mut client.output)?;
             client.output.extend_from_slice(&kept.response);
             client.input.advance(length);
@@ -47,17 +49,17 @@ impl Session {
             let catalog = database.catalog().0;
             let is_safe = catalog.serial != 0
                 && conversation.preview(&client.input, &catalog).reads.is_some();
-            let (_flight, leader) = match is_safe.then(|| database.fetch(key)) {
+            let (flight, leader) = match is_safe.then(|| database.fetch(key)) {
                 Some(Err(leader)) => (None, Some(leader)),
                 flight => (flight.and_then(Result::ok), None),
             };
-            *miss = Some(Miss { leader, _flight, key, name: batch.name.into(), kept: None }.into());
+            *miss = Some(Miss { leader, flight, key, name: batch.name.into(), kept: None }.into());
         }
         Ok(false)
     }
 
-    /// Starts a turn on the backend that it has, and returns the catalog for that.
-    pub(super) fn begin(&mut self, miss: &mut Option<Box<Miss>>) -> Arc<Catalog> {
+    /// Starts a turn on the backend that it has, and returns the serial of the catalog.
+    pub(super) fn begin(&mut self, miss: &mut Option<Box<Miss>>) -> u64 {
         let (catalog, stamp) = self.seat.pool.database.catalog();
         *self.aim.backend.lock() =
             self.lease.as_ref().and_then(|lease| Some(lease.backend.as_ref()?.handle.clone()));
@@ -74,10 +76,10 @@ impl Session {
             });
             self.conversation.capture();
         }
-        catalog
+        catalog.serial
     }
 
-    pub(super) fn keep(&mut self, Miss { key, name, kept, _flight, .. }: Miss) {
+    pub(super) fn keep(&mut self, Miss { key, name, kept, flight: _flight, .. }: Miss) {
         if let (Some(kept), Some(response)) = (kept, self.conversation.take_capture()) {
             let kept = Kept {
                 response: response.into_boxed_slice().into(),
