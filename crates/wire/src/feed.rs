@@ -37,6 +37,7 @@ enum Entry {
 }
 
 const NO_ADDRESS: &str = "is not an address, a prefix or a range";
+const SEVERAL: &str = "has several addresses, of which only the first counts; a range needs a dash";
 
 impl Feed {
     pub fn push(&mut self, bytes: &[u8], take: &mut impl FnMut(Result<IpNet, BadLine>)) {
@@ -75,11 +76,18 @@ impl Feed {
                 })
             };
             // Where a spreadsheet has put semicolons between its columns, they start no comment.
-            match entry(line).or_else(|why| if why == NO_ADDRESS { entry(whole) } else { Err(why) }) {
+            match entry(line).or_else(|why| if why == NO_ADDRESS { entry(whole) } else { Err(why) })
+            {
                 Ok(Entry::Prefix(prefix)) => take(Ok(prefix)),
-                Ok(Entry::FirstOfSeveral(ip)) => [Ok(ip.into()), bad("has several addresses, of which only the first counts; a range needs a dash")].into_iter().for_each(take),
-                Ok(Entry::Range(IpAddr::V4(first), IpAddr::V4(last))) => Ipv4Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into()))),
-                Ok(Entry::Range(IpAddr::V6(first), IpAddr::V6(last))) => Ipv6Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into()))),
+                Ok(Entry::FirstOfSeveral(ip)) => {
+                    [Ok(ip.into()), bad(SEVERAL)].into_iter().for_each(take)
+                }
+                Ok(Entry::Range(IpAddr::V4(first), IpAddr::V4(last))) => {
+                    Ipv4Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into())))
+                }
+                Ok(Entry::Range(IpAddr::V6(first), IpAddr::V6(last))) => {
+                    Ipv6Subnets::new(first, last, 0).for_each(|it| take(Ok(it.into())))
+                }
                 Ok(Entry::Range(..)) => take(bad("mixes IPv4 and IPv6")),
                 Err(_) if may_be_header => {}
                 Err(why) => take(bad(why)),

@@ -143,7 +143,7 @@ impl Forward<'_> {
         let mut must_wait = false;
         let expect = match command {
             Command::Query(text) => {
-                let verdict = self.catalog.judge(text);
+                let verdict = self.own.judge_next(text, self.catalog);
                 self.note(&verdict, self.mirror.may_misread(text), &[]);
                 must_wait = verdict.is_serial;
                 self.mirror.on_query();

@@ -32,6 +32,8 @@ pub struct Conversation {
     capture: Option<Vec<u8>>,
     statements: Statements,
     notes: Notes,
+    /// The verdict on the Query that is next, with the serial of its catalog.
+    previewed: Option<(u64, Verdict)>,
     /// How much of the client's next bytes is to be dropped, and how much then passed as it is.
     upward: (usize, usize),
     /// Stands for settings that no other client shares.
@@ -140,6 +142,7 @@ impl Conversation {
             context,
             is_pinned: false,
             written_ago: None,
+            previewed: None,
             own_salt,
             capture,
             has_had_fatal,
@@ -179,6 +182,7 @@ impl Conversation {
     /// Fails the message that has demanded a backend.
     pub fn refuse(&mut self, error: &Error, input: &[u8], out: &mut Vec<u8>) {
         error.put(out);
+        self.previewed = None;
         match Message::peek(input) {
             Ok(Some(Message { tag: b'Q' | b'F', length, .. })) => {
                 self.upward = (length, 0);
@@ -191,9 +195,11 @@ impl Conversation {
     /// The verdict on the message that has demanded a backend.
     pub fn preview(&mut self, input: &[u8], catalog: &Catalog) -> Verdict {
         match Message::peek(input).ok().flatten().and_then(|message| message.command().ok()?) {
-            Some(Command::Query(text) | Command::Parse { statement: text, .. }) => {
-                catalog.judge(statements::text(text))
+            Some(Command::Query(text)) => {
+                let verdict = self.judge_next(text, catalog);
+                self.previewed.insert((catalog.serial, verdict)).1.clone()
             }
+            Some(Command::Parse { statement, .. }) => catalog.judge(statements::text(statement)),
             Some(Command::Bind { name, .. } | Command::Describe(Object::Statement(name))) => {
                 self.statements.get(name).map(|it| it.verdict(catalog).clone()).unwrap_or_default()
             }
@@ -221,6 +227,7 @@ impl Conversation {
         shape: Option<u64>,
         out: &mut Vec<u8>,
     ) -> Result<(), Error> {
+        self.previewed = None;
         match batch.statement {
             Some(statement) => {
                 _ = self.statements.insert(batch.name, Prepared::new(statement, shape))?
@@ -333,6 +340,13 @@ impl Conversation {
         }
         let Some(message) = Message::from_client(input)? else { return Ok(None) };
         Ok(message.command()?.map(|command| (message, command)))
+    }
+
+    fn judge_next(&mut self, query: &[u8], catalog: &Catalog) -> Verdict {
+        self.previewed
+            .take()
+            .filter(|(serial, _)| *serial == catalog.serial)
+            .map_or_else(|| catalog.judge(query), |(_, verdict)| verdict)
     }
 
     fn announce(&mut self, name: &[u8], out: &mut Vec<u8>) {
