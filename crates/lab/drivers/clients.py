@@ -25,6 +25,9 @@ EVICTING = 110
 async def outcome(work):
     try:
         return await work
+    except psycopg.errors.PipelineAborted as error:
+        # It hides the batch's first error if the replies happen to come in two reads.
+        return error.__context__.sqlstate, str(error.__context__)
     except (psycopg.Error, asyncpg.PostgresError) as error:
         return error.sqlstate, str(error)
 
