@@ -2,7 +2,7 @@
 
 use std::future::pending;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -161,6 +161,17 @@ impl Launch {
         }
         if let Some(socket) = control {
             servers.spawn(control::serve(socket, worker.clone()));
+            let folder: Arc<Path> = worker.state_dir.as_path().into();
+            worker.node.pools.set_elders(Box::new(move |token| {
+                let (folder, request) = (folder.clone(), control::Request::Cancel { token });
+                Box::pin(async move {
+                    control::ask_others::<Option<_>>(&folder, std::process::id(), &request)
+                        .await
+                        .into_iter()
+                        .flatten()
+                        .next()
+                })
+            }));
         }
         Ok(Started { worker, joining, servers, signals })
     }

@@ -70,6 +70,10 @@ pub enum Request {
     Upgrade,
     /// To a worker that drains: close the flows that the file now forbids.
     Enforce,
+    /// From a successor: a request to cancel a query of PostgreSQL, whose session is not its own.
+    Cancel {
+        token: Vec<u8>,
+    },
     /// From a successor: the UDP flows that it can take over.
     Ties,
     /// From a successor: the shield's rules, and what it knows of peacetime.
@@ -245,6 +249,7 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
             worker.recorder.flush().await;
             to_raw_value(&())?
         }
+        Request::Cancel { token } => to_raw_value(&node.pools.cancel(&token).await)?,
         Request::Ties => to_raw_value(&node.ties().await)?,
         Request::Legacy => to_raw_value(&node.shield.legacy())?,
         Request::Rules => to_raw_value(&node.shield.rules())?,

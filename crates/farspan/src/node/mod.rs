@@ -16,6 +16,7 @@ use farspan_mesh::trust::Identity;
 use farspan_mesh::{JoinError, Member, Mesh, Setup, backoff};
 use farspan_model::{Ending, NodeName, Protocol, Reason, Record, Target};
 use farspan_services::Service;
+use farspan_services::postgres::Pools;
 use farspan_services::publish::Host;
 use farspan_services::{Exit, Router, Services, Tie};
 use farspan_shield::{Legacy, Shield};
@@ -41,6 +42,7 @@ pub struct Node {
     pub ledger: Arc<Ledger>,
     pub router: Arc<Router>,
     pub shield: Arc<Shield>,
+    pub pools: Arc<Pools>,
     pub phase: watch::Sender<Phase>,
     pub mesh_address: Option<SocketAddr>,
     /// Once it has an identity.
@@ -152,7 +154,8 @@ impl Node {
             cores.clone(),
             lineage,
         );
-        let (from_file, attached, claimed, mesh_listener) = Default::default();
+        let (pools, (from_file, attached, claimed, mesh_listener)) =
+            (services.pools.clone(), Default::default());
         let state = State {
             services,
             from_file,
@@ -167,6 +170,7 @@ impl Node {
             ledger,
             router,
             shield,
+            pools,
             phase,
             mesh_address,
             member,

@@ -107,3 +107,20 @@ fn auto_puts_the_pool_nearest_the_database_and_a_cut_link_loses_no_query() {
         );
     });
 }
+
+#[test]
+fn a_session_outlasts_an_upgrade_of_both_nodes_and_can_still_be_cancelled() {
+    sandbox::test(|| {
+        let (rig, mut client) = (Pooled::far(""), pooled());
+        client.value("CREATE TABLE t (a int)");
+        client.send(&[query(SLOW_WRITE)]);
+        rig.await_running(SLOW_WRITE);
+        for node in [&rig.entry, rig.exit.as_ref().unwrap()] {
+            node.cli("upgrade").success();
+        }
+        assert_eq!(pooled().value("SELECT 1"), "1");
+        Frontend::cancel(POOLED, &client.key);
+        assert_eq!(client.read_until("Z"), ["E ERROR 57014", "Z I"]);
+        assert_eq!(client.value("SELECT count(*) FROM t"), "0");
+    });
+}

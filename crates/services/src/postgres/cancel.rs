@@ -3,14 +3,15 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use farspan_flow::Budget;
 use farspan_mesh::Mesh;
 use farspan_model::{NodeName, Party, Protocol};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_wire::postgres::request::{Cancel, Ticket};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -21,10 +22,14 @@ use super::link::Link;
 pub(super) struct Cancels {
     pub keys: Arc<Register<Vec<u8>, Whereabouts>>,
     pub tickets: Arc<Register<Ticket, Arc<Aim>>>,
+    pub elders: OnceLock<Elders>,
 }
 
+/// Hands a key or a ticket that is not known here to the workers that drain.
+pub type Elders = Box<dyn Fn(Vec<u8>) -> BoxFuture<'static, Option<Whereabouts>> + Send + Sync>;
+
 /// A session's ticket, and the node that has its pool if that is another.
-pub(super) type Whereabouts = (Ticket, Option<NodeName>);
+pub type Whereabouts = (Ticket, Option<NodeName>);
 
 /// Where a cancel for one session goes now.
 #[derive(Default)]
@@ -40,24 +45,33 @@ pub(super) struct Register<K, V>(Mutex<HashMap<K, V>>);
 pub(super) struct Registration<K: Hash + Eq, V>(Arc<Register<K, V>>, K);
 
 impl Cancels {
-    /// Returns when the database has been told, since its client sends nothing new before then.
-    pub async fn by_key(&self, key: &Vec<u8>, mesh: &Mesh, budget: &Budget) {
-        let found = self.keys.0.lock().get(key).cloned();
-        match found {
-            Some((ticket, Some(exit))) => {
-                if let Ok(flow) =
-                    mesh.open(&exit, Protocol::Tcp, &Cancel(ticket), CONNECT_TIMEOUT).await
-                {
-                    Link::new(flow.into_stream(), Party::Peer, budget).hang_up().await;
-                }
-            }
-            Some((ticket, None)) => self.by_ticket(&ticket).await,
-            None => {}
+    /// For a client's key or a ticket, which differ in length. It returns when the database has been
+    /// told, since the client sends nothing new before then.
+    pub async fn cancel(&self, token: Vec<u8>, mesh: &Mesh, budget: &Budget) {
+        let found = match (self.cancel_here(&token).await, self.elders.get()) {
+            (None, Some(elders)) => elders(token).await,
+            (found, _) => found,
+        };
+        if let Some((ticket, Some(exit))) = found
+            && let Ok(flow) =
+                mesh.open(&exit, Protocol::Tcp, &Cancel(ticket), CONNECT_TIMEOUT).await
+        {
+            Link::new(flow.into_stream(), Party::Peer, budget).hang_up().await;
         }
     }
 
-    pub async fn by_ticket(&self, ticket: &Ticket) {
-        let Some(aim) = self.tickets.0.lock().get(ticket).cloned() else { return };
+    /// Nothing if the session is not this worker's. One whose pool is on another node is left to
+    /// the worker that serves, since only that has a trunk to the other's successor.
+    pub async fn cancel_here(&self, token: &[u8]) -> Option<Whereabouts> {
+        let found = match Ticket::try_from(token) {
+            Ok(ticket) => (ticket, None),
+            Err(_) => self.keys.0.lock().get(token).cloned()?,
+        };
+        (found.1.is_some() || self.by_ticket(&found.0).await).then_some(found)
+    }
+
+    async fn by_ticket(&self, ticket: &Ticket) -> bool {
+        let Some(aim) = self.tickets.0.lock().get(ticket).cloned() else { return false };
         // Under the lock, so the session cannot give the backend back unmarked.
         let backend = aim
             .backend
@@ -69,6 +83,7 @@ impl Cancels {
             Some(backend) => backend.cancel().await,
             None => aim.wait.notify_waiters(),
         }
+        true
     }
 }
 

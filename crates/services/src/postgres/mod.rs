@@ -150,7 +150,7 @@ impl Postgres {
                 permit.dismiss();
                 self.pools
                     .cancels
-                    .by_key(&key, &self.targets.outlet.router.mesh, &self.pools.budget)
+                    .cancel(key, &self.targets.outlet.router.mesh, &self.pools.budget)
                     .await;
                 None
             }

@@ -13,7 +13,7 @@ use farspan_wire::postgres::{Digest, Note};
 use parking_lot::Mutex;
 
 use super::backend::{Access, Backend, Server, Way};
-use super::cancel::Cancels;
+use super::cancel::{Cancels, Elders, Whereabouts};
 use super::database::Database;
 use super::failure::Failure;
 use super::link::Link;
@@ -37,22 +37,31 @@ pub struct Pools {
 
 impl Pools {
     /// They serve the nodes that `exit` exposes their databases to.
-    pub fn start(mesh: &Mesh, exit: &Arc<Exit>) -> Arc<Self> {
+    pub fn start(mesh: &Arc<Mesh>, exit: &Arc<Exit>) -> Arc<Self> {
         let (cancels, pools, databases) = Default::default();
         let all =
             Arc::new(Self { cancels, budget: exit.account.budget().clone(), pools, databases });
         let (own, exit) = (all.clone(), exit.clone());
         mesh.serve(move |incoming| own.clone().receive(&exit, incoming));
-        let own = all.clone();
+        let (own, weak) = (all.clone(), Arc::downgrade(mesh));
         mesh.serve(move |Incoming { request: Cancel(ticket), channel, .. }| {
-            let own = own.clone();
+            let (own, Some(mesh)) = (own.clone(), weak.upgrade()) else { return };
             tokio::spawn(async move {
-                own.cancels.by_ticket(&ticket).await;
+                own.cancels.cancel(ticket.into(), &mesh, &own.budget).await;
                 Link::new(channel.into_stream(), Party::Client, &own.budget).hang_up().await;
             });
         });
         tokio::spawn(tend(Arc::downgrade(&all)));
         all
+    }
+
+    pub fn set_elders(&self, elders: Elders) {
+        let _ = self.cancels.elders.set(elders);
+    }
+
+    /// For a token that a successor does not know.
+    pub async fn cancel(&self, token: &[u8]) -> Option<Whereabouts> {
+        self.cancels.cancel_here(token).await
     }
 
     pub fn status(&self) -> PostgresStatus {
