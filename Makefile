@@ -1,8 +1,9 @@
 # Programs that the tests and benchmarks drive, by their Debian package names.
-LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy nghttp2-client
+LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy nghttp2-client \
+	iperf3 iputils-ping
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
-	openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
-BENCH_TOOLS = $(LAB_TOOLS) iperf3 wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
+	nftables openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
+BENCH_TOOLS = $(LAB_TOOLS) wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
 	pgbouncer postgresql
 
 PYTHON_FILES = crates/lab/*.py crates/lab/drivers/*.py

@@ -29,6 +29,7 @@ pub struct Plan {
     pub records: Records,
     pub shield: Shield,
     pub services: Vec<Service>,
+    pub relays: std::collections::HashMap<String, crate::Relay>,
     /// The file has no keys at all, as when it was cut short.
     pub is_empty: bool,
 }
@@ -173,7 +174,7 @@ impl Plan {
         let mut ports = Ports::default();
         let mesh =
             self.mesh.listen.iter().flat_map(|&address| {
-                Protocol::ALL.iter().map(move |&it| (address, it, "the mesh"))
+                Protocol::BOTH.iter().map(move |&it| (address, it, "the mesh"))
             });
         for (address, protocol, owner) in
             mesh.chain(self.admin.iter().map(|admin| (admin.listen, Protocol::Tcp, "[admin]")))

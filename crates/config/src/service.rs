@@ -68,6 +68,17 @@ pub struct Proxy {
     pub exit: Option<NodeName>,
     /// Where SOCKS5 clients are told to send datagrams, if not to the address that they have called.
     pub advertise: Option<IpAddr>,
+    pub vpn: Option<Arc<Vpn>>,
+}
+
+#[derive(Debug)]
+pub struct Vpn {
+    /// At most one of each family, that of IPv4 first.
+    pub pools: Vec<ipnet::IpNet>,
+    pub routes: Vec<ipnet::IpNet>,
+    pub client_to_client: bool,
+    pub device: String,
+    pub has_offloads: bool,
 }
 
 #[derive(Debug)]
@@ -164,7 +175,7 @@ pub struct TargetTls {
 impl Common {
     pub fn idle_timeout_for(&self, protocol: Protocol) -> Duration {
         self.idle_timeout.unwrap_or(match protocol {
-            Protocol::Tcp => TCP_IDLE_TIMEOUT,
+            Protocol::Tcp | Protocol::Ip => TCP_IDLE_TIMEOUT,
             Protocol::Udp => UDP_IDLE_TIMEOUT,
         })
     }

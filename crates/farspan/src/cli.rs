@@ -8,7 +8,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
 use farspan_model::units::parse_duration;
 use farspan_model::{
-    AddressRule, Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Target, parse_listen,
+    AddressRule, Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Reach, Target,
+    parse_device, parse_listen,
 };
 use ipnet::IpNet;
 
@@ -18,7 +19,7 @@ const FILTERS: &str = "A filter reads like: service == \"web\" and client in 10.
     url_path status target address path bytes_up bytes_down dropped connect_ms would_refuse end\n\
     ended_by error weight";
 
-/// Your own edge network: carries TCP and UDP on one node, or across a mesh of them.
+/// Your own edge network: carries TCP, UDP and IP on one node, or across a mesh of them.
 #[derive(Parser)]
 #[command(version, after_help = "Try `farspan demo` first.")]
 pub struct Cli {
@@ -53,6 +54,8 @@ pub enum Command {
     Publish(Publish),
     /// Join standard input and output to a TCP target, as for ssh's ProxyCommand
     Connect(Connect),
+    /// Join the network behind a proxy that has a `vpn`, or any CONNECT-IP server
+    Vpn(Vpn),
     /// Run the configuration file
     Run,
     /// Validate the configuration file, and change nothing
@@ -197,6 +200,27 @@ pub struct Publish {
 pub struct Connect {
     /// HOST:PORT, HOST:PORT@NODE or unix:PATH
     pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Vpn {
+    /// An https URL, or the name of a [relay] in the configuration file
+    // Not parsed here, because `clap` would print a password in its error.
+    pub relay: String,
+    /// The device to make [default: the first free of farspan0, farspan1, ...]
+    #[arg(long, value_name = "NAME", value_parser = parse_device)]
+    pub dev: Option<String>,
+    /// The CA that the relay is verified by [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    pub ca: Option<PathBuf>,
+    /// Ask only for the routes within this prefix, or to this host
+    #[arg(long, value_name = "PREFIX|HOST", default_value = "*")]
+    pub target: Reach,
+    /// Take packets from the kernel one at a time, which is slower
+    #[arg(long)]
+    pub no_offload: bool,
+    #[command(flatten)]
+    pub report: Report,
 }
 
 #[derive(Args)]

@@ -58,6 +58,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Proxy(args) => commands::attach::proxy(&context, &args).await,
             Command::Serve(args) => commands::attach::serve(&context, &args).await,
             Command::Publish(args) => commands::attach::publish(&context, &args).await,
+            Command::Vpn(args) => commands::vpn::run(&context, &args).await,
             Command::Connect(args) => commands::connect::run(&context, &args).await,
             Command::Mesh(MeshCommand::Revoke(args)) => {
                 commands::mesh::revoke(&context, &args).await

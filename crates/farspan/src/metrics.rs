@@ -102,6 +102,19 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         ["service", "target"],
         times,
     );
+    let vpns = || status.services.iter().filter_map(|it| Some(([&*it.name], it.vpn.as_ref()?)));
+    page.gauge(
+        "vpn_tunnels",
+        "Open IP tunnels",
+        ["service"],
+        vpns().map(|(labels, it)| (labels, it.tunnels as f64)),
+    );
+    page.gauge(
+        "vpn_capacity_tunnels",
+        "The tunnels that a pool has addresses for",
+        ["service"],
+        vpns().map(|(labels, it)| (labels, it.capacity as f64)),
+    );
     let expiries =
         status.services.iter().filter_map(|it| Some(([&*it.name], it.certificate_expires? as f64)));
     page.gauge(

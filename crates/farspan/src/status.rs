@@ -10,7 +10,7 @@ use farspan_model::units::millis;
 use farspan_model::{Protocol, Ranged};
 use farspan_services::Services;
 use farspan_services::publish::ClaimStatus;
-use farspan_services::{MemberStatus, SiteCounts};
+use farspan_services::{MemberStatus, SiteCounts, VpnStatus};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +67,8 @@ pub struct Service {
     /// Of a site.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub http: Option<SiteCounts>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vpn: Option<VpnStatus>,
     #[serde(flatten)]
     pub counts: Counts,
 }
@@ -188,6 +190,7 @@ impl Service {
             claims,
             certificate_expires: expires.map(|since| since.as_secs()),
             http: service.site_counts(),
+            vpn: service.vpn_status(),
             counts: Counts::of(&tally),
         }
     }

@@ -23,12 +23,19 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn push(&mut self, datagram: Bytes, budget: &Budget) {
+        self.push_all(datagram, usize::MAX, budget);
+    }
+
+    /// For datagrams that lie side by side, each but the last of `size`.
+    pub fn push_all(&mut self, mut all: Bytes, size: usize, budget: &Budget) {
+        let count = all.len().div_ceil(size).max(1);
         if self.held >= CAPACITY.min(budget.allowance(CAPACITY)) {
-            self.dropped += 1;
+            self.dropped += count as u64;
             return;
         }
-        self.held += datagram.len() + PIECE_OVERHEAD;
-        self.queue.push_back(datagram);
+        self.held += all.len() + count * PIECE_OVERHEAD;
+        self.queue.extend((1..count).map(|_| all.split_to(size)));
+        self.queue.push_back(all);
         self.wake();
     }
 

@@ -177,7 +177,7 @@ impl Permit {
 
     /// Counts what `end` has dropped, and closes it.
     pub(crate) fn release<C: FarEnd + ?Sized>(&self, end: &End<C>, ending: &Ending) {
-        if self.flow.protocol == Protocol::Udp {
+        if self.flow.protocol != Protocol::Tcp {
             end.report_drops(true, &mut |cause, count| self.count_drops(cause, count));
         }
         self.note_path(end);

@@ -3,12 +3,16 @@ module farspan/lab/masque
 go 1.26.0
 
 require (
+	github.com/quic-go/connect-ip-go v0.7.0
 	github.com/quic-go/qpack v0.6.0
-	github.com/quic-go/quic-go v0.67.0
+	github.com/quic-go/quic-go v0.65.0
+	github.com/yosida95/uritemplate/v3 v3.0.2
 	golang.org/x/net v0.64.0
+	golang.zx2c4.com/wireguard v0.0.0-20261024220952-b3bc704ef0ee
 )
 
 require (
+	github.com/dunglas/httpsfv v1.1.1 // indirect
 	github.com/fatih/color v1.19.0 // indirect
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/mattn/go-colorable v0.1.14 // indirect
@@ -19,6 +23,7 @@ require (
 	golang.org/x/crypto v0.60.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
 	golang.org/x/text v0.44.0 // indirect
+	golang.zx2c4.com/wintun v0.0.0-20230126152724-0fa3db229ce2 // indirect
 )
 
 tool github.com/summerwind/h2spec/cmd/h2spec

@@ -25,6 +25,9 @@ var commands = map[string]func(*flag.FlagSet) error{
 	"get":       runGet,
 	"malformed": runMalformed,
 	"crowd":     runCrowd,
+	"ip-client": runIPClient,
+	"ip-proxy":  runIPProxy,
+	"wireguard": runWireGuard,
 }
 
 func main() {

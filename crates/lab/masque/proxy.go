@@ -180,7 +180,11 @@ func forward(w http.ResponseWriter, r *http.Request) {
 func accept(w http.ResponseWriter) *http3.Stream {
 	w.WriteHeader(http.StatusOK)
 	w.(http.Flusher).Flush()
-	return w.(http3.HTTPStreamer).HTTPStream()
+	stream, err := w.(http3.HTTPStreamer).HTTPStream()
+	if err != nil {
+		panic(http.ErrAbortHandler)
+	}
+	return stream
 }
 
 func abort(stream *http3.Stream, code http3.ErrCode) {

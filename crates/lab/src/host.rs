@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{run, tool};
+use crate::{Outcome, run, tool};
 
 #[derive(Clone)]
 pub struct Host(Arc<File>);
@@ -39,21 +39,34 @@ impl Host {
 
     /// Runs ip(8).
     pub fn ip(&self, arguments: &str) {
-        self.within(|| run(tool("ip").args(arguments.split(' '))).success());
+        self.run(&format!("ip {arguments}")).success();
     }
 
-    /// Joins this host's `edge0`, which has 192.0.2.1 and 2001:db8:ffff::1, to a new host by a veth
-    /// pair. That one may send from any address in 198.18.0.0/15 and 2001:db8::/33.
-    pub fn face_outside(&self) -> Self {
-        let outside = Self::boot();
-        let place = format!("/proc/{}/fd/{}", std::process::id(), outside.0.as_raw_fd());
-        self.ip(&format!("link add edge0 type veth peer name out0 netns {place}"));
-        for (host, device, own) in [(self, "edge0", 1), (&outside, "out0", 2)] {
+    /// Runs a program with its arguments, which spaces part.
+    pub fn run(&self, line: &str) -> Outcome {
+        let mut words = line.split(' ');
+        self.within(|| run(tool(words.next().unwrap()).args(words)))
+    }
+
+    /// A new host at the far end of a veth pair. Their addresses are `v4` and `v6` with a 1 here
+    /// and a 2 there, in a /24 and a /64.
+    pub fn neighbour(&self, [near, far]: [&str; 2], [v4, v6]: [&str; 2]) -> Self {
+        let other = Self::boot();
+        let place = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
+        self.ip(&format!("link add {near} type veth peer name {far} netns {place}"));
+        for (host, device, own) in [(self, near, 1), (&other, far, 2)] {
             host.sysctl(&format!("ipv6/conf/{device}/accept_dad"), "0");
-            host.ip(&format!("address add 192.0.2.{own}/24 dev {device}"));
-            host.ip(&format!("address add 2001:db8:ffff::{own}/64 dev {device}"));
+            host.ip(&format!("address add {v4}{own}/24 dev {device}"));
+            host.ip(&format!("address add {v6}{own}/64 dev {device}"));
             host.ip(&format!("link set {device} up"));
         }
+        other
+    }
+
+    /// A neighbour of this host's `edge0`, which has 192.0.2.1 and 2001:db8:ffff::1. It may send
+    /// from any address in 198.18.0.0/15 and 2001:db8::/33.
+    pub fn face_outside(&self) -> Self {
+        let outside = self.neighbour(["edge0", "out0"], ["192.0.2.", "2001:db8:ffff::"]);
         outside.sysctl("ipv6/ip_nonlocal_bind", "1");
         for (prefix, gateway) in
             [("198.18.0.0/15", "192.0.2.2"), ("2001:db8::/33", "2001:db8:ffff::2")]

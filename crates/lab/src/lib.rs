@@ -15,6 +15,7 @@ pub mod postgres;
 mod process;
 pub mod sandbox;
 mod vitals;
+pub mod vpn;
 mod world;
 
 use std::time::{Duration, Instant, SystemTime};

@@ -9,6 +9,7 @@ pub mod flood;
 pub mod fragments;
 pub mod health;
 pub mod lanes;
+pub mod leases;
 pub mod limits;
 pub mod link;
 pub mod memory;
@@ -19,6 +20,7 @@ pub mod ration;
 pub mod routing;
 pub mod sampling;
 pub mod seen;
+pub mod sojourn;
 pub mod stream;
 
 /// Where a test's virtual clock starts.

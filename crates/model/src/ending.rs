@@ -120,6 +120,7 @@ words! {
         QueueTimeout = "queue_timeout",
         OutOfDescriptors = "out_of_descriptors",
         OutOfPorts = "out_of_ports",
+        OutOfAddresses = "out_of_addresses",
         OutOfMemory = "out_of_memory",
         IoError = "io_error",
     }
@@ -146,6 +147,10 @@ words! {
         Bandwidth = "bandwidth",
         BadHeader = "bad_header",
         FlowEnded = "flow_ended",
+        Spoofed = "spoofed",
+        NoRoute = "no_route",
+        TargetDenied = "target_denied",
+        TtlExpired = "ttl_expired",
         Blocked = "blocked",
     }
 }

@@ -18,6 +18,7 @@ mod rule;
 mod server_name;
 mod signature;
 mod target;
+mod tunnel;
 pub mod units;
 
 pub use address::{Authority, Host, parse_listen};
@@ -37,6 +38,7 @@ pub use rule::{AddressRule, Grant, Rule, Rules, Trust};
 pub use server_name::{NameRoutes, NameRule};
 pub use signature::{Ja4, Lead, ShieldMode, Sighting, Signature, Stage};
 pub use target::{Balance, Target};
+pub use tunnel::{MAX_DEVICE, Reach, Routes, Scope, Span, overlap, parse_device};
 
 /// Why some text is not the value it should be, in words for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -95,7 +97,18 @@ macro_rules! serialize_as_display {
     )*};
 }
 serialize_as_display!(
-    Authority, FlowId, Ja4, Lead, NodeName, Party, Protocol, Reason, ShieldMode, Stage, Target
+    Authority,
+    FlowId,
+    HttpVersion,
+    Ja4,
+    Lead,
+    NodeName,
+    Party,
+    Protocol,
+    Reason,
+    ShieldMode,
+    Stage,
+    Target
 );
 
 /// Deserialises each listed type from a string, by its function.

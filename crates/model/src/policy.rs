@@ -26,10 +26,22 @@ impl Clearance {
         policies: impl IntoIterator<Item = &'a TargetPolicy>,
         target: &Authority,
     ) -> Self {
+        Self::on(policies, &target.host, Some(target.port))
+    }
+
+    /// With no `port`, what may pass on some port.
+    pub fn on<'a>(
+        policies: impl IntoIterator<Item = &'a TargetPolicy>,
+        host: &Host,
+        port: Option<u16>,
+    ) -> Self {
         let mut clearance = Self::default();
         for policy in policies {
-            clearance.allowed.extend(policy.allow.iter().map(|rules| rules.grant(None, target)));
-            let (all, more) = (&mut clearance.denied, policy.deny.grant(None, target));
+            clearance
+                .allowed
+                .extend(policy.allow.iter().map(|rules| rules.grant_on(None, host, port)));
+            let (all, more) =
+                (&mut clearance.denied, policy.deny.grant_on(None, host, port.or(Some(0))));
             (all.any, all.public) = (all.any | more.any, all.public | more.public);
             all.prefixes.extend(more.prefixes);
         }

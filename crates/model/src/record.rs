@@ -28,7 +28,7 @@ pub struct Record {
     pub request: Option<Arc<HttpRequest>>,
     /// Absent when the flow was refused before one was chosen.
     pub target: Option<Arc<Target>>,
-    /// The target's address, once this node has connected to it.
+    /// The target's address, once this node has connected to it. An IP tunnel has its client's own here.
     pub address: Option<SocketAddr>,
     /// The node that the flow entered at, when that is not this one.
     pub entry: Option<NodeName>,
@@ -54,7 +54,13 @@ words! {
     Protocol {
         Tcp = "tcp",
         Udp = "udp",
+        Ip = "ip",
     }
+}
+
+impl Protocol {
+    /// Those that have ports.
+    pub const BOTH: &[Self] = &[Self::Tcp, Self::Udp];
 }
 
 impl Record {

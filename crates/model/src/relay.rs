@@ -8,6 +8,9 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use crate::ending::words;
 use crate::{Authority, Host, ParseError};
 
+const UDP_VARIABLES: [&str; 2] = ["{target_host}", "{target_port}"];
+const IP_VARIABLES: [&str; 3] = ["{target}", "{ipproto}", "{?target,ipproto}"];
+
 /// It shows without its password.
 #[derive(Clone, PartialEq, Eq)]
 pub struct RelayUrl {
@@ -15,7 +18,7 @@ pub struct RelayUrl {
     pub user: Option<String>,
     pub password: Option<String>,
     pub authority: Authority,
-    /// The path for UDP, with `{target_host}` and `{target_port}`, if it is not the usual one.
+    /// The path for UDP or for IP, if it is not the usual one.
     pub template: Option<String>,
 }
 
@@ -33,6 +36,20 @@ words! {
         Two = "2",
         Three = "3",
     }
+}
+
+impl RelayUrl {
+    pub fn udp_template(&self) -> Option<&str> {
+        self.template.as_deref().filter(|path| is_for_udp(path))
+    }
+
+    pub fn ip_template(&self) -> Option<&str> {
+        self.template.as_deref().filter(|path| !is_for_udp(path))
+    }
+}
+
+fn is_for_udp(path: &str) -> bool {
+    UDP_VARIABLES.iter().all(|it| path.contains(it))
 }
 
 impl FromStr for RelayUrl {
@@ -60,12 +77,14 @@ impl FromStr for RelayUrl {
         let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let authority =
             host.parse::<Host>().map(|host| Authority { host, port }).or_else(|_| host.parse());
-        let is_template = ["{target_host}", "{target_port}"].iter().all(|it| path.contains(it))
-            && path.bytes().all(|byte| byte.is_ascii_graphic())
-            && scheme != Scheme::Socks5;
+        let variables: &[&str] = if is_for_udp(path) { &UDP_VARIABLES } else { &IP_VARIABLES };
+        let rest = variables.iter().fold(path.to_owned(), |rest, it| rest.replace(it, ""));
+        let is_template =
+            rest.bytes().all(|byte| byte.is_ascii_graphic() && !b"{}#".contains(&byte))
+                && (scheme == Scheme::Https || scheme == Scheme::Http && is_for_udp(path));
         if path.len() > 1 && !is_template {
             return Err(fail(
-                "has a path that is not a template with {target_host} and {target_port}",
+                "has a path that is no template: UDP's has {target_host} and {target_port}, and IP's, with https, may have {target} and {ipproto}",
             ));
         }
         Ok(Self {
@@ -73,7 +92,7 @@ impl FromStr for RelayUrl {
             user: decode(user)?,
             password: decode(password)?,
             authority: authority.map_err(|_| fail("has no valid host and port"))?,
-            template: is_template.then(|| path.into()),
+            template: (path.len() > 1).then(|| path.into()),
         })
     }
 }

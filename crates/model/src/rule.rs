@@ -92,7 +92,12 @@ impl Rules {
 
     /// What the rules match of `target`, for a flow from the node `entry`.
     pub fn grant(&self, entry: Option<&NodeName>, target: &Authority) -> Grant {
-        let name = match &target.host {
+        self.grant_on(entry, &target.host, Some(target.port))
+    }
+
+    /// The same on one port, or with none on any. Only a rule for every port has port 0.
+    pub fn grant_on(&self, entry: Option<&NodeName>, host: &Host, port: Option<u16>) -> Grant {
+        let name = match host {
             Host::Name(name) => &**name,
             Host::Ip(_) => "",
         };
@@ -103,7 +108,7 @@ impl Rules {
         for rule in named.filter(|rule| rule.target.hosts.names(name)).chain(&self.by_address) {
             let for_entry =
                 rule.nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)));
-            if !for_entry || !rule.target.ports.contains(&target.port) {
+            if !for_entry || port.is_some_and(|port| !rule.target.has_port(port)) {
                 continue;
             }
             grant.named |= rule.target.is_for_names();
@@ -157,6 +162,10 @@ impl AddressRule {
             Some(ports) => Ok(Self { hosts: Hosts::Any, ..format!("public{ports}").parse()? }),
             None => text.parse(),
         }
+    }
+
+    fn has_port(&self, port: u16) -> bool {
+        self.ports.contains(&port) && (port > 0 || *self.ports.end() == u16::MAX)
     }
 
     pub fn is_for_names(&self) -> bool {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::ending::words;
-use crate::{Authority, NodeName, ParseError};
+use crate::{Authority, NodeName, ParseError, Scope};
 
 /// `host:port`, `host:port@NODE` or `unix:PATH`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -22,6 +22,8 @@ pub enum Target {
         service: Arc<str>,
         node: NodeName,
     },
+    /// That of an IP tunnel. No text parses to it either.
+    Network(Box<Scope>),
 }
 
 words! {
@@ -38,7 +40,7 @@ impl Target {
     pub fn authority(&self) -> Option<&Authority> {
         match self {
             Self::Net { authority, .. } => Some(authority),
-            Self::Unix(_) | Self::Published { .. } => None,
+            Self::Unix(_) | Self::Published { .. } | Self::Network(_) => None,
         }
     }
 
@@ -46,7 +48,7 @@ impl Target {
         match self {
             Self::Net { exit, .. } => exit.as_ref(),
             Self::Published { node, .. } => Some(node),
-            Self::Unix(_) => None,
+            Self::Unix(_) | Self::Network(_) => None,
         }
     }
 
@@ -100,6 +102,7 @@ impl fmt::Display for Target {
             }
             Self::Unix(path) => write!(f, "unix:{}", path.display()),
             Self::Published { service, node } => write!(f, "{service}@{node}"),
+            Self::Network(scope) => scope.fmt(f),
         }
     }
 }

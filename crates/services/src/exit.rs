@@ -65,7 +65,7 @@ impl Exit {
             Protocol::Tcp => {
                 permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, request.into()))
             }
-            Protocol::Udp => {
+            Protocol::Udp | Protocol::Ip => {
                 permit.spawn(|permit| exit.serve::<Udp>(permit, channel, entry, request.into()))
             }
         }

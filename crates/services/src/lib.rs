@@ -20,9 +20,11 @@ mod set;
 mod siblings;
 mod site;
 mod targets;
+pub mod vpn;
 
 pub use exit::Exit;
 pub use handover::Tie;
+pub use proxy::vpn::{Advice, VpnStatus};
 pub use route::Router;
 pub use service::{Materials, Service, relays};
 pub use set::{Prepared, Services};

@@ -78,7 +78,7 @@ impl Steps {
             Target::Unix(path) => {
                 Egress::unix(path, CONNECT_TIMEOUT).await.map(|socket| (socket, target.to_string()))
             }
-            Target::Published { .. } => return None,
+            Target::Published { .. } | Target::Network(_) => return None,
             Target::Net { authority, .. } => {
                 let dialled =
                     dialer.tcp(authority, Dialing { known: &known, ..Dialing::default() }).await;

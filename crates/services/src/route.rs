@@ -121,6 +121,7 @@ impl Router {
         dialing: Dialing<'_>,
     ) -> Result<(EndOf<K>, Option<SocketAddr>), Ending> {
         match (target, self.exit_of(target)) {
+            (Target::Network(_), _) => Err(Ending::new(Reason::Unsupported, Party::Node)),
             (Target::Unix(path), _) => {
                 Ok((End::Socket(Egress::unix(path, dialing.timeout).await?), None))
             }

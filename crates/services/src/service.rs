@@ -18,6 +18,7 @@ use tracing::warn;
 
 use crate::Router;
 use crate::postgres::{Pools, Postgres, Users};
+use crate::proxy::vpn::{Grounds, VpnStatus};
 use crate::proxy::{Keyring, Proxy};
 use crate::route::Outlet;
 use crate::site::{Site, SiteCounts, SiteMaterials, Tenants};
@@ -58,6 +59,7 @@ pub(crate) struct Workshop<'a> {
     pub acme: &'a Arc<Acme>,
     pub tenants: &'a Arc<Tenants>,
     pub pools: &'a Arc<Pools>,
+    pub grounds: Grounds<'a>,
 }
 
 impl Materials {
@@ -140,8 +142,10 @@ impl Service {
                     (&account, &sentry),
                     &outlet,
                     materials.keyring,
+                    &workshop.grounds,
                     earlier.and_then(Self::proxy),
                 )
+                .with_context(|| format!("service {}", plan.name))?
                 .into(),
             ),
             farspan_config::Role::Postgres(own) => {
@@ -175,6 +179,10 @@ impl Service {
         self.site().map(|site| site.counts())
     }
 
+    pub fn vpn_status(&self) -> Option<VpnStatus> {
+        Some(self.proxy()?.gateway()?.status())
+    }
+
     /// What keeps all of its flows from leaving, if that is known.
     pub fn obstacle(&self) -> Option<Ending> {
         let Outlet { router, relays, .. } = &self.outlet;
@@ -182,7 +190,10 @@ impl Service {
             .proxy()
             .and(self.plan.exits().find(|&exit| exit != router.mesh.name()))
             .and_then(|exit| router.mesh.obstacle(exit));
-        of_exit.or_else(|| relays.as_ref()?.trouble()).or_else(|| self.postgres()?.trouble())
+        of_exit
+            .or_else(|| relays.as_ref()?.trouble())
+            .or_else(|| self.postgres()?.trouble())
+            .or_else(|| self.proxy()?.gateway()?.trouble())
     }
 
     /// What is wrong with its logins to a database, if it has any. `ask` tries one on another node.
@@ -280,12 +291,10 @@ impl Service {
 
     /// Has the connections that carry many flows close once those have ended, but for those that
     /// `successor` goes on with.
-    pub(crate) fn retire(&self, successor: Option<&Self>) {
+    pub(crate) fn retire(&self, successor: Option<&Self>, reason: Reason) {
         self.outlet.relays.iter().for_each(|relays| relays.retire());
         self.site().inspect(|site| site.retire());
-        self.proxy()
-            .filter(|_| successor.and_then(Self::proxy).is_none())
-            .inspect(|proxy| proxy.stop());
+        self.proxy().inspect(|proxy| proxy.retire(successor.and_then(Self::proxy), reason));
     }
 }
 
@@ -307,7 +316,7 @@ pub(crate) fn originator(plan: &farspan_config::Forward) -> Result<Option<Origin
         .context("`target_tls`")
 }
 
-fn hop(Relay { name, url, secret, http, ca }: &Relay) -> Result<Hop> {
+pub(crate) fn hop(Relay { name, url, secret, http, ca }: &Relay) -> Result<Hop> {
     let secret = secret
         .as_ref()
         .map(|secret| secret.reveal(&format!("`secret` in [relay.{name}]"), str::parse::<String>))

@@ -24,6 +24,7 @@ use crate::Tie;
 use crate::door::{Door, Way};
 use crate::port::{Closed, Port, Premises};
 use crate::postgres::Pools;
+use crate::proxy::vpn::Grounds;
 use crate::publish::Publisher;
 use crate::service::{Materials, Service, Workshop};
 use crate::siblings::Siblings;
@@ -111,6 +112,11 @@ impl Services {
             acme: &self.acme,
             tenants: &self.tenants,
             pools: &self.pools,
+            grounds: Grounds {
+                state_dir: &self.state_dir,
+                cores: &self.premises.cores,
+                has_elders: !self.premises.lineage.elders.is_empty(),
+            },
         };
         let build = |(plan, materials): (farspan_config::Service, _)| {
             let earlier = earlier.get(&plan.name).copied();
@@ -171,12 +177,12 @@ impl Services {
             match earlier.remove(&service.plan.name) {
                 Some(same) if Arc::ptr_eq(&same.service, service) => *upkeep = same.upkeep,
                 replaced => {
-                    replaced.inspect(|it| it.service.retire(Some(service)));
+                    replaced.inspect(|it| it.service.retire(Some(service), Reason::Shutdown));
                     closed += service.start(upkeep, self.premises.cores.next());
                 }
             }
         }
-        earlier.values().for_each(|removed| removed.service.retire(None));
+        earlier.values().for_each(|removed| removed.service.retire(None, Reason::Shutdown));
         self.running = services;
         self.tenants.set(self.running.iter().map(|it| &*it.service));
 
@@ -250,16 +256,16 @@ impl Services {
         close(self.ports.extract_if(|spot, _| !spot.udp).collect(), Reason::Shutdown).await;
     }
 
-    /// Ends those UDP flows, and has the connections to relays close.
+    /// Ends those UDP flows and the IP tunnels, and has the connections to relays close.
     pub async fn stop_serving(&mut self) {
-        self.wind_down();
+        self.wind_down(Reason::Shutdown);
         close(self.ports.extract_if(|spot, _| !spot.quic).collect(), Reason::Shutdown).await;
     }
 
     /// Leaves every port to a successor at once. Awaiting what it returns lets go of them.
     pub async fn retire(&mut self, settling: Duration) -> impl Future<Output = ()> + use<> {
         join_all(self.ports.values_mut().map(Port::stop)).await;
-        self.wind_down();
+        self.wind_down(Reason::Upgraded);
         self.acme.tend(Settings::default(), HashMap::new(), HashSet::new());
         let (ports, publisher) = (self.ports.drain().collect(), self.publisher.clone());
         async move {
@@ -269,11 +275,11 @@ impl Services {
         }
     }
 
-    fn wind_down(&mut self) {
+    fn wind_down(&mut self, reason: Reason) {
         self.tenants.retire();
         for Running { service, upkeep, .. } in &mut self.running {
             upkeep.abort_all();
-            service.retire(None);
+            service.retire(None, reason);
         }
     }
 

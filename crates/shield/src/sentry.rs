@@ -85,7 +85,7 @@ impl Sentry {
     /// What stands against a flow from `ip` that began at `start`. It counts nothing. A rule
     /// spares those that are older than its flood, as they are no part of it.
     pub fn objection(&self, protocol: Protocol, ip: IpAddr, start: SystemTime) -> Option<Cause> {
-        let stage = if protocol == Protocol::Tcp { Stage::Connection } else { Stage::Datagram };
+        let stage = if protocol == Protocol::Udp { Stage::Datagram } else { Stage::Connection };
         let (guard, ip) = (self.guard.load(), ip.to_canonical());
         let by_rule = || {
             let mut enforced = guard.rules_of(&self.service).iter().filter(|it| {

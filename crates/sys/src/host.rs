@@ -23,12 +23,22 @@ pub fn is_own_user_or_root(user: u32) -> bool {
 
 /// Every address on this machine's interfaces.
 pub fn addresses() -> io::Result<Vec<IpAddr>> {
-    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
-        let address = interface.address?;
-        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
-        v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    });
-    Ok(addresses.collect())
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|interface| ip_of(interface.address?)).collect())
+}
+
+/// The address that this machine would now reach `ip` from, if it has a route. Nothing is sent.
+pub fn source_for(ip: IpAddr) -> Option<IpAddr> {
+    let address = std::net::SocketAddr::new(ip, 443);
+    let socket =
+        socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None)
+            .ok()?;
+    socket.connect(&address.into()).ok()?;
+    Some(socket.local_addr().ok()?.as_socket()?.ip())
+}
+
+pub(crate) fn ip_of(address: nix::sys::socket::SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }
 
 /// The index of the interface called `name`, if its packets start with an Ethernet header.

@@ -7,15 +7,19 @@ pub mod bpf;
 pub mod egress;
 pub mod file;
 pub mod host;
+mod interface;
 pub mod listen;
+mod netlink;
 mod pipe;
 pub mod process;
 pub mod tcp;
+pub mod tun;
 pub mod udp;
 
 use std::io;
 use std::os::fd::AsRawFd;
 
+pub use interface::Interface;
 pub use pipe::Pipe;
 pub use rustix::io::Errno;
 use socket2::Socket;

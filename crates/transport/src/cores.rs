@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
+thread_local!(static INDEX: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
 #[derive(Clone)]
 pub struct Cores(Arc<Shared>);
 
@@ -28,7 +30,10 @@ impl Cores {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             handles.push(runtime.handle().clone());
             let (keep_running, stopped) = oneshot::channel();
-            let run = move || _ = runtime.block_on(stopped);
+            let run = move || {
+                INDEX.set(index);
+                let _ = runtime.block_on(stopped);
+            };
             threads.push((
                 keep_running,
                 thread::Builder::new().name(format!("core-{index}")).spawn(run)?,
@@ -39,6 +44,15 @@ impl Cores {
 
     pub fn count(&self) -> usize {
         self.0.handles.len()
+    }
+
+    /// That of the core that this runs on. Any other thread counts as the first.
+    pub fn own_index() -> usize {
+        INDEX.get()
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = &Handle> {
+        self.0.handles.iter()
     }
 
     /// The cores round and round, starting one further on at each call.

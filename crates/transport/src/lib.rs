@@ -1,4 +1,4 @@
-//! Getting bytes in and out of a node: threads, listeners, DNS, dialers, TLS and QUIC.
+//! Getting bytes in and out of a node: threads, listeners, DNS, dialers, TLS, QUIC and TUN.
 
 pub mod acme;
 mod ahead;
@@ -14,6 +14,7 @@ mod quic;
 pub mod relay;
 mod tcp;
 pub mod tls;
+pub mod tun;
 mod udp;
 
 pub use ahead::{Ahead, HANDSHAKE_TIMEOUT};

@@ -1,40 +1,63 @@
 //! HTTP datagrams and the capsules that carry them on a stream (RFC 9297), with the context ID that
-//! CONNECT-UDP puts first (RFC 9298 §5).
-
-use std::convert::Infallible;
+//! CONNECT-UDP and CONNECT-IP put first (RFC 9298 §5).
 
 use bytes::Bytes;
 
+use crate::Malformed;
 use crate::fields::{Reader, Writer};
+use crate::ip::notice::Notice;
+use crate::masque::Kind;
 use crate::tlv::{Splitter, Treatment};
 
 const DATAGRAM: u64 = 0;
 /// RFC 9298 §5.
 pub const MAX_PAYLOAD: usize = 65_527;
 
-/// Skips unknown capsules, and discards oversized ones without buffering them.
-#[derive(Debug, Default)]
+/// Skips unknown capsules, and discards oversized datagrams without buffering them.
+#[derive(Debug)]
 pub struct Decoder {
     splitter: Splitter,
+    kind: Kind,
     /// Datagrams that were discarded for their size.
     pub oversized: u64,
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub enum Capsule {
+    Payload(Bytes),
+    Notice(Notice),
+}
+
 impl Decoder {
-    /// The next payload. Nothing means that `input` is used up.
-    pub fn next(&mut self, input: &mut Bytes) -> Option<Bytes> {
+    pub fn new(kind: Kind) -> Self {
+        Self { splitter: Splitter::default(), kind, oversized: 0 }
+    }
+
+    /// Nothing means that `input` is used up.
+    pub fn next(&mut self, input: &mut Bytes) -> Result<Option<Capsule>, Malformed> {
         loop {
-            let Ok(capsule) = self.splitter.next(input, |kind, length| {
+            let capsule = self.splitter.next(input, |kind, length| {
+                let is_notice = self.kind == Kind::Ip && Notice::is_kind(kind);
                 let fits = length <= MAX_PAYLOAD as u64 + 8;
                 self.oversized += u64::from(kind == DATAGRAM && !fits);
-                Ok::<_, Infallible>(if kind == DATAGRAM && fits {
-                    Treatment::Gather
-                } else {
-                    Treatment::Skip
-                })
+                match (kind == DATAGRAM || is_notice) && fits {
+                    true => Ok(Treatment::Gather),
+                    false if is_notice => {
+                        Err(Malformed("a list of addresses or routes is over 64 KiB"))
+                    }
+                    false => Ok(Treatment::Skip),
+                }
             });
-            if let Some(payload) = payload(capsule?.1) {
-                return Some(payload);
+            match capsule? {
+                Some((DATAGRAM, value)) => {
+                    if let Some(payload) = payload(value) {
+                        return Ok(Some(Capsule::Payload(payload)));
+                    }
+                }
+                Some((kind, value)) => {
+                    return Notice::decode(kind, value).map(|it| Some(Capsule::Notice(it)));
+                }
+                None => return Ok(None),
             }
         }
     }
@@ -73,12 +96,13 @@ mod tests {
                 encode(payload, &mut stream);
             }
             encode(&[0; 70_000], &mut stream);
-            let (mut decoder, mut decoded) = (Decoder::default(), Vec::new());
+            let (mut decoder, mut decoded) = (Decoder::new(Kind::Udp), Vec::new());
             for piece in stream.chunks(cut) {
                 let mut piece = Bytes::copy_from_slice(piece);
-                decoded.extend(std::iter::from_fn(|| decoder.next(&mut piece)));
+                decoded.extend(std::iter::from_fn(|| decoder.next(&mut piece).unwrap()));
             }
-            prop_assert!(decoded == payloads && decoder.oversized == 1 && decoder.is_between());
+            prop_assert!(decoded.into_iter().eq(payloads.into_iter().map(|it| Capsule::Payload(it.into())))
+                && decoder.oversized == 1 && decoder.is_between());
         }
     }
 }

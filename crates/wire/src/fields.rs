@@ -107,7 +107,7 @@ pub(crate) fn encoded(fields: impl FnOnce(&mut Writer<'_>)) -> Bytes {
     out.into()
 }
 
-fn number_length(value: u64) -> usize {
+pub(crate) fn number_length(value: u64) -> usize {
     match value {
         0..0x40 => 1,
         0x40..0x4000 => 2,

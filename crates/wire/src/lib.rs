@@ -14,6 +14,7 @@ pub mod hello;
 pub mod http1;
 pub mod http3;
 pub mod hybrid;
+pub mod ip;
 pub mod location;
 pub mod masque;
 pub mod postgres;

@@ -1,14 +1,47 @@
-//! How CONNECT-UDP names its target (RFC 9298 §2).
+//! How CONNECT-UDP names its target (RFC 9298 §2), and CONNECT-IP its scope (RFC 9484 §4.6).
 
-use farspan_model::{Authority, Host};
+use farspan_model::{Authority, Host, Reach, Scope};
 use percent_encoding::percent_decode_str;
 
-pub const CONNECT_UDP: &str = "connect-udp";
+use crate::ip::EXTENSIONS;
+
 pub const TEMPLATE: &str = "/.well-known/masque/udp/{target_host}/{target_port}/";
+pub const IP_TEMPLATE: &str = "/.well-known/masque/ip/{target}/{ipproto}/";
+/// Ours: by this header a client claims the addresses of its own earlier tunnel.
+pub const DEVICE: &str = "farspan-device";
+
+/// What the datagrams of a tunnel are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Udp,
+    Ip,
+}
 
 /// Marks a CONNECT request as an extended one: the `:protocol`, or in HTTP/1.1 the `Upgrade`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Extended(pub Box<str>);
+
+impl Kind {
+    pub const ALL: [Self; 2] = [Self::Udp, Self::Ip];
+
+    pub fn of<T>(request: &http::Request<T>) -> Option<Self> {
+        let Extended(token) = request.extensions().get()?;
+        Self::ALL.into_iter().find(|kind| token.eq_ignore_ascii_case(kind.token()))
+    }
+
+    pub const fn token(self) -> &'static str {
+        match self {
+            Self::Udp => "connect-udp",
+            Self::Ip => "connect-ip",
+        }
+    }
+}
+
+impl From<Kind> for Extended {
+    fn from(kind: Kind) -> Self {
+        Self(kind.token().into())
+    }
+}
 
 pub fn path(template: &str, target: &Authority) -> String {
     let host = match &target.host {
@@ -26,9 +59,64 @@ pub fn target(path: &str) -> Option<Authority> {
     Some(Authority { host: percent_decode_str(host).decode_utf8().ok()?.parse().ok()?, port })
 }
 
+/// Fills in a template that has its variables in the path or, as `{?target,ipproto}`, in the query.
+pub fn ip_path(template: &str, scope: &Scope) -> String {
+    let target = scope.reach.to_string().replace(':', "%3A").replace('/', "%2F");
+    let protocol = if scope.protocol == 0 { "*".into() } else { scope.protocol.to_string() };
+    let template = template.replace("{?target,ipproto}", "?target={target}&ipproto={ipproto}");
+    template.replace("{target}", &target).replace("{ipproto}", &protocol)
+}
+
+/// The scope in a path that follows [`IP_TEMPLATE`].
+pub fn scope(path: &str) -> Option<Scope> {
+    let rest = path.strip_prefix("/.well-known/masque/ip/")?;
+    let (target, protocol) = rest.strip_suffix('/').unwrap_or(rest).split_once('/')?;
+    let [target, protocol] =
+        [target, protocol].map(|text| percent_decode_str(text).decode_utf8_lossy());
+    let protocol = match &*protocol {
+        "*" => 0,
+        number => {
+            number.parse().ok().filter(|it| !EXTENSIONS.contains(it) && !number.starts_with('+'))?
+        }
+    };
+    Some(Scope { reach: target.parse::<Reach>().ok()?, protocol })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_scope_survives_its_path() {
+        let of = |rest| scope(&format!("/.well-known/masque/ip/{rest}"));
+        for (rest, shown) in [
+            ("%2A/%2a/", "*"),
+            ("*/*", "*"),
+            ("fd00%3A%3A%2F8/17/", "fd00::/8 protocol 17"),
+            ("10.0.0.1/*/", "10.0.0.1/32"),
+            ("A.test/6/", "a.test protocol 6"),
+        ] {
+            let own = of(rest).unwrap();
+            assert_eq!(
+                (own.to_string(), scope(&ip_path(IP_TEMPLATE, &own))),
+                (shown.into(), Some(own))
+            );
+        }
+        for rest in [
+            "*/",
+            "/*/",
+            "*/256/",
+            "*/0/",
+            "*/44/",
+            "*/+6/",
+            "10.0.0.1%2F8/*/",
+            "10.0.0.0%2F33/*/",
+            "10.0.0.0/8/*/",
+        ] {
+            assert_eq!(of(rest), None, "{rest}");
+        }
+        assert_eq!(ip_path("/vpn{?target,ipproto}", &Scope::default()), "/vpn?target=*&ipproto=*");
+    }
 
     #[test]
     fn a_target_survives_its_path() {

@@ -29,7 +29,7 @@ fn row(reason: Reason) -> (u16, &'static str, Code) {
         BadResponse => (502, "http_protocol_error", Code::FAILURE),
         TlsError => (502, "tls_protocol_error", Code::FAILURE),
         FlowLimit | QueueTimeout | ClientLimit | RateLimit | OutOfDescriptors | OutOfPorts
-        | OutOfMemory => (503, "connection_limit_reached", Code::FAILURE),
+        | OutOfAddresses | OutOfMemory => (503, "connection_limit_reached", Code::FAILURE),
         UnknownNode | NodeDown | TrunkLost | RelayError | Shutdown | Closed | Upgraded => {
             (503, "destination_unavailable", Code::FAILURE)
         }

@@ -195,7 +195,7 @@ impl Request for Claim {
             0 => return Err(Malformed("a claim names no protocol")),
             1 => &[Protocol::Tcp],
             2 => &[Protocol::Udp],
-            _ => Protocol::ALL,
+            _ => Protocol::BOTH,
         };
         Ok(Self { service, plot, protocols, backup: flags & 4 != 0 })
     }

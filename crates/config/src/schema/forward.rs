@@ -16,7 +16,7 @@ use crate::{Forward, Member, Role, Service};
 const KEYS: [&str; 7] =
     ["protocol", "to", "exits", "balance", "health", "target_tls", "send_proxy_protocol"];
 const PROTOCOLS: [(&str, &[Protocol]); 3] =
-    [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::ALL)];
+    [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::BOTH)];
 const VERSIONS: [(&str, Version); 2] = [("v1", Version::V1), ("v2", Version::V2)];
 const MAX_WEIGHT: usize = 1_000_000;
 /// Choosing a target looks at each.
@@ -247,7 +247,7 @@ fn fit(
 ) -> std::result::Result<(), (&'static str, &'static str)> {
     let more = lengths.iter().copied().max().unwrap_or(0);
     match &mut target.first {
-        Target::Published { .. } => {}
+        Target::Published { .. } | Target::Network(_) => {}
         Target::Unix(path) => {
             *path = folder.join(&*path);
             if path.as_os_str().len() > MAX_UNIX_PATH {

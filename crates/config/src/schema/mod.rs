@@ -11,6 +11,7 @@ mod relay;
 mod service;
 mod shield;
 mod site;
+mod vpn;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -47,7 +48,13 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
         all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
     })?;
     let relays = relays.into_iter().flatten().map(|relay| (relay.name.clone(), relay)).collect();
-    let context = &mut Context { folder, relays, names: HashSet::new(), ports: Ports::default() };
+    let context = &mut Context {
+        folder,
+        relays,
+        names: HashSet::new(),
+        ports: Ports::default(),
+        vpns: Vec::new(),
+    };
     Ok(Plan {
         node: root.optional("node", |value| node(value, folder))?.unwrap_or_default(),
         admin: root.optional("admin", |value| admin(value, folder, &mut context.ports))?,
@@ -67,6 +74,7 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
             root.list("postgres", |value| postgres::postgres(value, context))?,
         ]
         .concat(),
+        relays: std::mem::take(&mut context.relays),
         is_empty: document.get_ref().is_empty(),
     })
 }

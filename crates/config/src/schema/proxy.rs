@@ -14,7 +14,8 @@ use super::{rule, secret};
 use crate::reader::{Result, Table, Value};
 use crate::{Proxy, Role, Service, User};
 
-const KEYS: [&str; 6] = ["users", "mode", "allow_targets", "deny_targets", "exit", "advertise"];
+const KEYS: [&str; 7] =
+    ["users", "mode", "allow_targets", "deny_targets", "exit", "advertise", "vpn"];
 const USER_KEYS: [&str; 7] =
     ["name", "secret", "allow", "deny", "limits", "allow_targets", "deny_targets"];
 /// What SOCKS5 can carry.
@@ -28,6 +29,7 @@ pub(super) fn proxy(value: Value<'_>, context: &mut Context<'_>) -> Result<Servi
     policy.allow.get_or_insert_with(|| Rules::new([AddressRule::PUBLIC.into()], Trust::NoName));
     let proxy = Arc::new(Proxy {
         users: table.items("users", |value| user(value, context.folder, &mut names))?,
+        vpn: table.optional("vpn", |value| super::vpn::vpn(value, &name, &policy, context))?,
         policy,
         is_watching: table
             .optional("mode", |value| value.word("a mode", &[("enforce", false), ("watch", true)]))?
@@ -46,7 +48,7 @@ pub(super) fn proxy(value: Value<'_>, context: &mut Context<'_>) -> Result<Servi
         first if is_guarded || first.ip().to_canonical().is_loopback() => Ok(Ranged { first, more: 0 }),
         _ => Err(value.problem("off loopback, a proxy needs `users` or `allow`, or else anyone could use it", "in a configuration file, add users = [{ name = \"me\", secret = { file = \"me.secret\" } }] or allow = \"10.0.0.0/8\"")),
     })?;
-    let protocols = if table.get("tls").is_some() { Protocol::ALL } else { &[Protocol::Tcp] };
+    let protocols = if table.get("tls").is_some() { Protocol::BOTH } else { &[Protocol::Tcp] };
     let service = service::complete(
         &table,
         context,
@@ -80,6 +82,18 @@ fn check_combination(table: &Table<'_>, service: &Service, proxy: &Proxy) -> Res
             "exit",
             "can be sent at most 1,000 rules on addresses",
             "merge prefixes, or move them to that node's `expose`",
+        ),
+        (
+            service.tls.is_none(),
+            "vpn",
+            "needs `tls`",
+            "add it; RFC 9484 allows no tunnel in the clear",
+        ),
+        (
+            proxy.exit.is_some() || !service.through.is_empty() || !service.source.is_empty(),
+            "vpn",
+            "hands packets to this machine's kernel, so it cannot follow `exit`, `through` or `source`",
+            "give it a proxy of its own, on the node where the packets should leave",
         ),
         (
             service.tls.is_none(),

@@ -41,6 +41,8 @@ pub(super) struct Context<'a> {
     /// Of the earlier services.
     pub names: HashSet<Arc<str>>,
     pub ports: Ports,
+    /// Those of the earlier proxies.
+    pub vpns: Vec<Arc<crate::Vpn>>,
 }
 
 /// Reads the keys that `service` has in common with other kinds, and claims its ports.
@@ -56,7 +58,9 @@ pub(super) fn complete(
                 "describe it in a table of its own, as in [relay.NAME]",
             )
         };
-        context.relays.get(&value.text()?).cloned().ok_or_else(unknown)
+        match context.relays.get(&value.text()?).ok_or_else(unknown)? {
+relay if relay.url.ip_template().is_none() => Ok(relay.clone()),
+_ => Err(value.problem("the URL of this relay has a path that is not a template with {target_host} and {target_port}", "leave the path out; any other is only for `farspan vpn`")), }
     };
     let service = Service {
         common: common(table)?,

@@ -102,7 +102,7 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
         .filter(|_| !is_secure)
         .try_for_each(|key| table.forbid(key, "is for a site with `tls`", "remove it"))?;
     let protocols = if table.optional("http3", Value::flag)?.unwrap_or(is_secure) {
-        Protocol::ALL
+        Protocol::BOTH
     } else {
         &[Protocol::Tcp]
     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, Plan, quote};
-use farspan_model::{Ranged, RelayUrl, Scheme, Target};
+use farspan_model::{ParseError, Ranged, RelayUrl, Scheme, Target};
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
@@ -41,7 +41,7 @@ pub async fn forward(
         );
     }
     for (number, url) in (1..).zip(through) {
-        config += &relay_for(number, url, ca.as_deref(), options.print_config)?;
+        config += &relay_for(&format!("hop{number}"), url, ca.as_deref(), options.print_config)?;
     }
     run(context, config, options).await
 }
@@ -207,13 +207,18 @@ fn service_for(
 }
 
 /// A file that is to be printed takes the password from a variable.
-fn relay_for(number: usize, url: &str, ca: Option<&Path>, is_printed: bool) -> Result<String> {
+pub(super) fn relay_for(
+    name: &str,
+    url: &str,
+    ca: Option<&Path>,
+    is_printed: bool,
+) -> Result<String> {
     let url: RelayUrl =
-        url.parse().map_err(|error| ConfigError::new(format!("--through: {error}")))?;
-    let mut text = format!("\n\n[relay.hop{number}]\nurl = {}", quote(&url.to_string()));
+        url.parse().map_err(|error: ParseError| ConfigError::new(error.to_string()))?;
+    let mut text = format!("\n\n[relay.{name}]\nurl = {}", quote(&url.to_string()));
     match &url.password {
         Some(_) if is_printed => {
-            text += &format!("\nsecret = {{ env = \"FARSPAN_HOP{number}_SECRET\" }}")
+            text += &format!("\nsecret = {{ env = \"FARSPAN_{}_SECRET\" }}", name.to_uppercase())
         }
         Some(password) => text += &format!("\nsecret = {}", quote(password)),
         None => {}

@@ -7,6 +7,7 @@ use farspan_config::{CertificateSource, ConfigError, Plan, Tls};
 use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Authority;
 use farspan_model::{NodeName, Protocol, Target};
+use farspan_services::Advice;
 use farspan_shield::Shield;
 use farspan_transport::{Dialer, Dialing, Egress};
 use farspan_wire::postgres::request::Consult;
@@ -27,11 +28,16 @@ const PARALLEL_DIALS: usize = 64;
 
 pub async fn run(context: &Context, args: &Check) -> Result<()> {
     let (file, plan) = context.required_plan()?;
-    let (mut warnings, mut errors) = (Vec::new(), Vec::new());
+    let (mut warnings, mut notes, mut errors) = (Vec::new(), Vec::new(), Vec::new());
     if !args.syntax_only {
         let membership = Membership::to_run(file, &plan)?;
         check_materials(&plan)?;
         warnings = unknown_nodes(&plan, &membership)?;
+        for service in &plan.services {
+            let Advice { warnings: own, notes: more } = Advice::on(service);
+            warnings.extend(own);
+            notes.extend(more);
+        }
         warnings.extend(
             Shield::check(membership.name.clone(), &plan.shield, &plan.node.state_dir).await?,
         );
@@ -44,10 +50,11 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
     if args.report.json {
         let file = file.to_string_lossy();
         print_json(
-            &json!({ "file": file, "services": services, "warnings": warnings, "errors": errors }),
+            &json!({ "file": file, "services": services, "warnings": warnings, "notes": notes, "errors": errors }),
         )?;
     } else {
         warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
+        notes.iter().for_each(|note| remark(format_args!("note: {note}")));
         print(format_args!(
             "{} is valid, with {services} service{}",
             file.display(),
@@ -116,7 +123,7 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
         let egress = &Egress::new(service.source.clone(), service.mptcp);
         let dialing = Dialing { egress, ..Dialing::default() };
         let failure = match (target, relays, service.protocols.contains(&Protocol::Tcp)) {
-            (Target::Published { .. }, ..) => None,
+            (Target::Published { .. } | Target::Network(_), ..) => None,
             (Target::Unix(path), ..) => Egress::unix(path, dialing.timeout).await.err(),
             (Target::Net { authority, .. }, None, true) => {
                 dialer.tcp(authority, dialing).await.err()

@@ -13,6 +13,7 @@ pub mod shield;
 pub mod speedtest;
 mod starter;
 pub mod tail;
+pub mod vpn;
 
 use std::path::{Path, PathBuf};
 

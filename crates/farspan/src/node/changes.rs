@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use farspan_config::{ConfigError, Plan, Role};
 use farspan_model::{Ending, Party, Reason};
-use farspan_services::{Materials, Service};
+use farspan_services::{Advice, Materials, Service};
 use farspan_transport::acme;
 use tracing::{info, warn};
 
@@ -48,6 +48,7 @@ impl Node {
             earlier.get(&new.plan.name) != Some(&&new.plan.listen)
                 && state.from_file.iter().any(|it| it.plan.name == new.plan.name)
         });
+        advise(plan);
         Ok(closed + self.exit.set_expose(plan.mesh.expose.clone()))
     }
 
@@ -191,6 +192,13 @@ impl Node {
                 warn!("{unknown}; flows to it fail until it joins");
             }
         }
+    }
+}
+
+pub(super) fn advise(plan: &Plan) {
+    for Advice { warnings, notes } in plan.services.iter().map(Advice::on) {
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        notes.iter().for_each(|note| info!("{note}"));
     }
 }
 

@@ -198,6 +198,7 @@ impl Node {
         }
         state.services.commit(prepared, state.acme.clone(), ties).await;
         node.announce(state, |_| true);
+        changes::advise(plan);
         drop(guard);
         tokio::spawn(node.clone().host_for_ever());
         tokio::spawn(node.clone().sweep_for_ever());

@@ -115,4 +115,8 @@ mod traffic;
 mod transports;
 mod trunks;
 mod upgrade;
+mod vpn;
+mod vpn_client;
+mod vpn_rules;
+mod vpn_wire;
 mod xdp;

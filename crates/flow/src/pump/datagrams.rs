@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use farspan_model::{DropCause, Ending, Party, Reason};
+use farspan_model::{DropCause, Ending, Party, Protocol, Reason};
 use farspan_sys::udp::MAX_SEGMENTS;
 
 use super::{Books, OnReached, PARTIES, Terms, give_way};
@@ -25,6 +25,8 @@ pub async fn carry_datagrams(
     on_reached: OnReached<'_>,
 ) -> Result<(), Ending> {
     let mut books = Books::open(permit, client, target);
+    // Its packets are judged one by one, and a refusal should show at once.
+    let is_ip = permit.record().protocol == Protocol::Ip;
     let (idle_timeout, mut again) = (terms.idle_timeout, terms.early.clone());
     let mut pump =
         Pump { permit, ends: [client, target], terms, on_reached, batches: 0, has_answered: false };
@@ -39,6 +41,9 @@ pub async fn carry_datagrams(
             }
         }
         *active = pump.batches != before;
+        if is_ip {
+            pump.audit();
+        }
         Poll::Pending
     });
     let ending = ending.await;
@@ -132,9 +137,13 @@ impl Pump<'_> {
             (self.on_reached)();
         }
         if self.batches.is_multiple_of(AUDIT) {
-            for end in self.ends {
-                end.report_drops(false, &mut |cause, count| self.permit.count_drops(cause, count));
-            }
+            self.audit();
+        }
+    }
+
+    fn audit(&self) {
+        for end in self.ends {
+            end.report_drops(false, &mut |cause, count| self.permit.count_drops(cause, count));
         }
     }
 }

@@ -15,6 +15,7 @@ mod shield;
 mod site;
 mod tls;
 mod trunk;
+mod vpn;
 
 use farspan_lab::Host;
 use farspan_lab::sandbox::{self, Root};
@@ -41,6 +42,7 @@ const ROWS: &[(&str, Row)] = &[
     ("connect-h2", proxy::http2),
     ("connect-udp", proxy::udp),
     ("connect-far", proxy::long_link),
+    ("vpn", vpn::tunnel),
     ("site", site::proxied),
     ("site-files", site::files),
     ("site-modules", site::modules),

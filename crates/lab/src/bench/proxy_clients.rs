@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use farspan_lab::load::Meter;
 use farspan_wire::http3::{self, Side};
-use farspan_wire::masque::{self, CONNECT_UDP, Extended, TEMPLATE};
+use farspan_wire::masque::{self, Extended, Kind, TEMPLATE};
 
 use http::Request;
 use noq::crypto::rustls::QuicClientConfig;
@@ -101,7 +101,7 @@ pub async fn echo_by_http3(origin: SocketAddr, tunnels: u64, window: usize, mete
         let (mut sender, mut receiver) = connection.open_bi().await.unwrap();
         sender
             .write_all(&http3::encode_request(
-                &request.extension(Extended(CONNECT_UDP.into())).body(()).unwrap(),
+                &request.extension(Extended::from(Kind::Udp)).body(()).unwrap(),
             ))
             .await
             .unwrap();

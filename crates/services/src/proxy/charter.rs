@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use farspan_flow::{Permit, Terms};
-use farspan_model::{Authority, Clearance, Ending, Host, Party, Protocol, Reason, Record, Target};
+use farspan_model::{
+    Authority, Clearance, Ending, Host, Party, Protocol, Reason, Record, Target, TargetPolicy,
+};
 use farspan_transport::Dialing;
 use farspan_transport::relay::Via;
 
 use super::Desk;
 use super::users::{Keyring, User, Users};
+use super::vpn::Gateway;
 use crate::login::Login;
 use crate::route::{EndOf, Errand, Kind, Outlet, connected};
 
@@ -19,6 +22,7 @@ pub(super) struct Charter {
     pub plan: Arc<farspan_config::Proxy>,
     pub users: Users,
     pub outlet: Outlet,
+    pub gateway: Option<Arc<Gateway>>,
 }
 
 /// What a client asks for.
@@ -33,15 +37,20 @@ pub(super) struct Wish<'a> {
 }
 
 impl Desk {
+    /// For a new request, whose connection may be older than a ban.
+    pub fn charter_for(&self, permit: &Permit) -> Result<Arc<Charter>, Ending> {
+        let client = permit.record().client;
+        self.sentry.objection(Protocol::Tcp, client.ip(), SystemTime::now()).map_or(Ok(()), Err)?;
+        Ok(self.charter())
+    }
+
     /// An end at a target that has accepted, and the terms to carry the flow on.
     pub async fn grant<K: Kind>(
         &self,
         permit: &mut Permit,
         wish: Wish<'_>,
     ) -> Result<(EndOf<K>, Terms), Ending> {
-        // The connection may be older than a ban.
-        let (charter, client) = (self.charter(), permit.record().client);
-        self.sentry.objection(Protocol::Tcp, client.ip(), SystemTime::now()).map_or(Ok(()), Err)?;
+        let charter = self.charter_for(permit)?;
         let end = charter.connect::<K>(permit, wish).await?;
         // A reload may have come during the dial.
         permit.record().connect = Some(permit.age());
@@ -61,10 +70,17 @@ impl Charter {
         plan: &Arc<farspan_config::Proxy>,
         outlet: &Outlet,
         keyring: Keyring,
+        gateway: Option<Arc<Gateway>>,
         earlier: Option<&Self>,
     ) -> Self {
         let users = Users::new(&plan.users, keyring, earlier.map(|it| &it.users));
-        Self { service: service.clone(), plan: plan.clone(), users, outlet: outlet.clone() }
+        Self {
+            service: service.clone(),
+            plan: plan.clone(),
+            users,
+            outlet: outlet.clone(),
+            gateway,
+        }
     }
 
     pub fn terms(&self, protocol: Protocol) -> Terms {
@@ -184,10 +200,18 @@ impl Charter {
     }
 
     fn clearance(&self, user: Option<&User>, target: &Authority) -> Clearance {
-        Clearance::of([&self.plan.policy].into_iter().chain(user.map(|user| &*user.policy)), target)
+        Clearance::of(self.policies(user), target)
     }
 
-    fn enforced(&self, clearance: Clearance) -> Clearance {
+    /// The service's, and then the user's.
+    pub fn policies<'a>(
+        &'a self,
+        user: Option<&'a User>,
+    ) -> impl Iterator<Item = &'a TargetPolicy> {
+        [&self.plan.policy].into_iter().chain(user.map(|user| &*user.policy))
+    }
+
+    pub fn enforced(&self, clearance: Clearance) -> Clearance {
         if self.plan.is_watching { clearance.lenient() } else { clearance }
     }
 

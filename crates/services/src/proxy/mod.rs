@@ -6,23 +6,25 @@ mod charter;
 mod requests;
 mod socks;
 mod users;
+pub(crate) mod vpn;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use charter::Charter;
 use farspan_flow::{Account, Hold, Permit};
-use farspan_model::{Ending, Protocol, Sighting, Stage};
+use farspan_model::{Ending, Party, Protocol, Reason, Sighting, Stage};
 use farspan_shield::Sentry;
 
 use farspan_transport::http::{Host, one, three, two};
 use farspan_transport::tls::Secured;
 use farspan_transport::{Ahead, HANDSHAKE_TIMEOUT};
 use http::HeaderValue;
-use parking_lot::RwLock;
+
 use tokio::sync::watch;
 use tokio::time::timeout;
 pub(crate) use users::Keyring;
+use vpn::{Gateway, Grounds};
 
 use crate::crowd::{Crowd, Place};
 use crate::route::Outlet;
@@ -39,7 +41,7 @@ pub(crate) struct Proxy {
 struct Desk {
     account: Arc<Account>,
     sentry: Arc<Sentry>,
-    charter: RwLock<Arc<Charter>>,
+    charter: watch::Sender<Arc<Charter>>,
     is_stopping: watch::Sender<bool>,
     connections: Crowd,
     /// What it adds to `Via`, and knows a loop by. It tells nothing about the node.
@@ -65,10 +67,22 @@ impl Proxy {
         (account, sentry): (&Arc<Account>, &Arc<Sentry>),
         outlet: &Outlet,
         keyring: Keyring,
+        grounds: &Grounds<'_>,
         earlier: Option<&Self>,
-    ) -> Self {
-        let charter =
-            Arc::new(Charter::new(service, plan, outlet, keyring, earlier.map(|it| &*it.charter)));
+    ) -> anyhow::Result<Self> {
+        let gateway = plan
+            .vpn
+            .as_ref()
+            .map(|vpn| Gateway::for_plan(vpn, account, grounds, earlier.and_then(Self::gateway)))
+            .transpose()?;
+        let charter = Arc::new(Charter::new(
+            service,
+            plan,
+            outlet,
+            keyring,
+            gateway,
+            earlier.map(|it| &*it.charter),
+        ));
         let desk = earlier.map(|it| it.desk.clone()).unwrap_or_else(|| {
             let pseudonym = format!("1.1 farspan-{:08x}", fastrand::u32(..))
                 .parse()
@@ -76,29 +90,50 @@ impl Proxy {
             Arc::new(Desk {
                 account: account.clone(),
                 sentry: sentry.clone(),
-                charter: charter.clone().into(),
+                charter: watch::Sender::new(charter.clone()),
                 is_stopping: watch::Sender::new(false),
                 connections: Crowd::default(),
                 pseudonym,
             })
         });
-        Self { desk, charter }
+        Ok(Self { desk, charter })
+    }
+
+    pub fn gateway(&self) -> Option<&Arc<Gateway>> {
+        self.charter.gateway.as_ref()
     }
 
     /// Puts its charter in force, and returns how many open flows that forbids.
     pub fn start(&self) -> usize {
+        if let Some((gateway, plan)) = self.gateway().zip(self.charter.plan.vpn.as_ref()) {
+            gateway.start(plan);
+        }
         self.desk.adopt(self.charter.clone())
     }
 
     /// The same with the rules and users of another plan.
     pub fn enforce(&self, plan: &Arc<farspan_config::Proxy>, keyring: Keyring) -> usize {
         let own = &self.charter;
-        self.desk.adopt(Charter::new(&own.service, plan, &own.outlet, keyring, Some(own)).into())
+        self.desk
+            .adopt(Charter::new(&own.service, plan, &own.outlet, keyring, None, Some(own)).into())
     }
 
     /// Tells clients to take their next requests elsewhere.
     pub fn stop(&self) {
         self.desk.is_stopping.send_replace(true);
+    }
+
+    /// Ends what `successor` does not go on with.
+    pub fn retire(&self, successor: Option<&Self>, reason: Reason) {
+        let is_kept = |own: &&Arc<Gateway>| {
+            successor.and_then(Self::gateway).is_some_and(|it| Arc::ptr_eq(it, own))
+        };
+        if let Some(gateway) = self.gateway().filter(|own| !is_kept(own)) {
+            gateway.close(&Ending::new(reason, Party::Node));
+        }
+        if successor.is_none() {
+            self.stop();
+        }
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -163,12 +198,12 @@ impl Proxy {
 
 impl Desk {
     fn charter(&self) -> Arc<Charter> {
-        self.charter.read().clone()
+        self.charter.borrow().clone()
     }
 
     fn adopt(&self, charter: Arc<Charter>) -> usize {
         charter.users.set_quotas();
-        let earlier = std::mem::replace(&mut *self.charter.write(), charter.clone());
+        let earlier = self.charter.send_replace(charter.clone());
         self.account.close_flows(|record| charter.objection(&earlier, record))
     }
 

@@ -7,13 +7,13 @@ use farspan_flow::{Permit, Terms, carry_datagrams, carry_stream};
 use farspan_model::{Authority, Ending, Party, Protocol, Reason};
 use farspan_transport::http::{Exchange, Reply};
 use farspan_wire::http1::{self, Framing};
-use farspan_wire::masque::{self, CONNECT_UDP, Extended};
+use farspan_wire::masque::{self, Extended};
 use farspan_wire::refusal;
-use http::header::{CONNECTION, HOST, PROXY_AUTHORIZATION, VIA};
+use http::header::{AUTHORIZATION, CONNECTION, HOST, PROXY_AUTHORIZATION, VIA};
 use http::{HeaderValue, Method, Request, Response, Uri};
 
 use super::charter::Wish;
-use super::{Desk, Visitor};
+use super::{Desk, Visitor, vpn};
 use crate::login::Login;
 use crate::route::{EndOf, Kind, Tcp, Udp};
 
@@ -27,14 +27,18 @@ struct Pending {
 
 /// Runs a request as a task on this thread.
 pub(super) fn take(desk: &Arc<Desk>, visitor: &Visitor, head: Request<()>, reply: Reply) {
-    let (is_connect, is_extended) =
-        (head.method() == Method::CONNECT, head.extensions().get::<Extended>().is_some());
-    let permit = desk.open(if is_extended { Protocol::Udp } else { Protocol::Tcp }, visitor);
+    let protocol = match head.extensions().get::<Extended>() {
+        None => Protocol::Tcp,
+        Some(_) if masque::Kind::of(&head) == Some(masque::Kind::Ip) => Protocol::Ip,
+        Some(_) => Protocol::Udp,
+    };
+    let (is_connect, permit) = (head.method() == Method::CONNECT, desk.open(protocol, visitor));
     let pending = Box::new(Pending { desk: desk.clone(), server: visitor.server, head, reply });
-    match (is_connect, is_extended) {
-        (true, true) => permit.spawn(|permit| tunnel_datagrams(permit, pending)),
-        (true, false) => permit.spawn(|permit| tunnel_stream(permit, pending)),
-        (false, _) => permit.spawn(|permit| forward(permit, pending)),
+    match protocol {
+        _ if !is_connect => permit.spawn(|permit| forward(permit, pending)),
+        Protocol::Tcp => permit.spawn(|permit| tunnel_stream(permit, pending)),
+        Protocol::Udp => permit.spawn(|permit| tunnel_datagrams(permit, pending)),
+        Protocol::Ip => permit.spawn(|permit| tunnel_packets(permit, pending)),
     }
 }
 
@@ -65,8 +69,9 @@ async fn tunnel_datagrams(permit: Permit, pending: Box<Pending>) {
     else {
         return;
     };
-    match Box::pin(pending.reply.accept_datagrams(permit.budget())).await {
+    match Box::pin(pending.reply.accept_capsules(masque::Kind::Udp, permit.budget())).await {
         Ok(client) => {
+            let client = client.into_end();
             if let Err(ending) =
                 carry_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
             {
@@ -74,6 +79,30 @@ async fn tunnel_datagrams(permit: Permit, pending: Box<Pending>) {
             }
         }
         Err(ending) => permit.close(&[&target], ending),
+    }
+}
+
+async fn tunnel_packets(mut permit: Permit, pending: Box<Pending>) {
+    let (desk, head) = (pending.desk.clone(), &pending.head);
+    // RFC 9484 §11 has the credentials in `Authorization`.
+    let login =
+        [PROXY_AUTHORIZATION, AUTHORIZATION].iter().find_map(|name| head.headers().get(name));
+    let bad = || {
+        Ending::new(Reason::BadRequest, Party::Client).because(
+            "the path must be /.well-known/masque/ip/TARGET/PROTOCOL/, where either may be *",
+        )
+    };
+    let wish = vpn::Wish {
+        login: login.and_then(Login::from_header),
+        scope: masque::scope(head.uri().path()).ok_or_else(bad),
+        device: head.headers().get(masque::DEVICE),
+    };
+    let (_hold, outcome) =
+        (desk.account.hold(), pending.unless_cancelled(desk.grant_tunnel(&mut permit, wish)).await);
+    let Some((permit, pending, tunnel)) = pending.or_refuse(permit, outcome).await else { return };
+    match pending.reply.accept_capsules(masque::Kind::Ip, permit.budget()).await {
+        Ok(capsules) => tunnel.carry(&desk, &permit, capsules).await,
+        Err(ending) => permit.end(ending),
     }
 }
 
@@ -124,11 +153,27 @@ impl Pending {
             headers.get_all(VIA).iter().chain([own]).cloned().collect::<Vec<_>>(),
         );
         let wish = Wish { login, target, via: &via, server: self.server, is_unfragmented: true };
-        let outcome = tokio::select! {
+        let outcome = self.unless_cancelled(self.desk.grant::<K>(&mut permit, wish)).await;
+        self.or_refuse(permit, outcome).await
+    }
+
+    /// An error comes with whether the client still waits for it.
+    async fn unless_cancelled<T>(
+        &self,
+        grant: impl Future<Output = Result<T, Ending>>,
+    ) -> Result<T, (Ending, bool)> {
+        tokio::select! {
             biased;
             ending = self.reply.cancelled() => Err((ending, false)),
-            outcome = self.desk.grant::<K>(&mut permit, wish) => outcome.map_err(|ending| (ending, true)),
-        };
+            outcome = grant => outcome.map_err(|ending| (ending, true)),
+        }
+    }
+
+    async fn or_refuse<T>(
+        self: Box<Self>,
+        permit: Permit,
+        outcome: Result<T, (Ending, bool)>,
+    ) -> Option<(Permit, Box<Self>, T)> {
         match outcome {
             Ok(granted) => return Some((permit, self, granted)),
             Err((ending, is_awaited)) => {
@@ -146,7 +191,7 @@ fn target(head: &Request<()>) -> Result<Authority, Ending> {
     let (uri, bad) =
         (head.uri(), |why: &str| Ending::new(Reason::BadRequest, Party::Client).because(why));
     match (head.method(), head.extensions().get()) {
-        (_, Some(Extended(protocol))) if !protocol.eq_ignore_ascii_case(CONNECT_UDP) => {
+        (_, Some(Extended(_))) if masque::Kind::of(head) != Some(masque::Kind::Udp) => {
             Err(Ending::new(Reason::Unsupported, Party::Client)
                 .because("this proxy has no such kind of tunnel"))
         }

@@ -125,7 +125,7 @@ impl Publisher {
                 Ends { client, server },
                 offset,
             ),
-            Protocol::Udp => door.receive_published_datagrams(
+            Protocol::Udp | Protocol::Ip => door.receive_published_datagrams(
                 permit,
                 End::Boxed(Box::new(channel)),
                 Ends { client, server },

@@ -1,19 +1,18 @@
 //! One question to sock_diag(7): which socket would get this datagram?
 
 use std::cell::RefCell;
-use std::io::{self, Read};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::OnceLock;
 
 use rustix::io::Errno;
-use socket2::{Socket, Type};
+
+use crate::netlink::{Netlink, Reply};
 
 /// From linux/sock_diag.h.
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-/// An `nlmsghdr` and an `inet_diag_req_v2`.
-const REQUEST: u32 = 16 + 56;
-/// Where the cookie is in an `nlmsghdr` and an `inet_diag_msg`.
-const COOKIE: usize = 16 + 4 + 40;
+/// Where the cookie is in an `inet_diag_msg`.
+const COOKIE: usize = 4 + 40;
 
 /// Whether the kernel answers. It needs `CONFIG_INET_UDP_DIAG`.
 pub(super) fn is_available() -> bool {
@@ -38,12 +37,9 @@ pub(super) fn is_available() -> bool {
 /// The `SO_COOKIE` of the socket that gets what `remote` sends to `local`.
 pub(super) fn udp_receiver(local: SocketAddr, remote: SocketAddr) -> io::Result<u64> {
     let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    // An `inet_diag_req_v2`.
     let request = [
-        &REQUEST.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
-        &[0; 8],
-        &[family as u8, libc::IPPROTO_UDP as u8, 0, 0],
+        &[family as u8, libc::IPPROTO_UDP as u8, 0, 0][..],
         // In every state.
         &[0xff; 4],
         // For UDP, the source is that of the datagram.
@@ -55,30 +51,17 @@ pub(super) fn udp_receiver(local: SocketAddr, remote: SocketAddr) -> io::Result<
         &[0; 4],
         &[0xff; 8],
     ];
-    let mut reply = [0; 512];
-    ask(&request.concat(), &mut reply)?;
+    let reply = ask(&request.concat())?;
     let word =
         |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
-    if reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
-        return Err(io::Error::from_raw_os_error(word(16).cast_signed().wrapping_neg()));
-    }
     Ok(u64::from(word(COOKIE + 4)) << 32 | u64::from(word(COOKIE)))
 }
 
-/// The kernel answers within the call that sends.
-fn ask(request: &[u8], reply: &mut [u8]) -> io::Result<()> {
-    thread_local!(static NETLINK: RefCell<Option<Socket>> = const { RefCell::new(None) });
+fn ask(request: &[u8]) -> io::Result<Reply> {
+    thread_local!(static NETLINK: RefCell<Option<Netlink>> = const { RefCell::new(None) });
     NETLINK.with_borrow_mut(|kept| {
-        let new = || {
-            Socket::new(
-                libc::AF_NETLINK.into(),
-                Type::DGRAM.nonblocking(),
-                Some(libc::NETLINK_SOCK_DIAG.into()),
-            )
-        };
-        let mut socket = kept.take().map_or_else(new, Ok)?;
-        socket.send(request)?;
-        socket.read(reply).map(|_| *kept = Some(socket))
+        let netlink = kept.take().map_or_else(|| Netlink::open(libc::NETLINK_SOCK_DIAG), Ok)?;
+        kept.insert(netlink).ask(SOCK_DIAG_BY_FAMILY, 0, request)
     })
 }
 

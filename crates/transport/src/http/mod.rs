@@ -11,9 +11,11 @@ pub mod two;
 
 use std::time::Duration;
 
+pub use capsules::Capsules;
 pub use exchange::{Exchange, Patience};
-use farspan_flow::{Budget, Datagrams, End, Stream};
+use farspan_flow::{Budget, Stream};
 use farspan_model::{Ending, Party, Reason};
+use farspan_wire::masque::Kind;
 use http::{Request, Response};
 use reply::Conduct;
 pub use reply::{Bodiless, Last, Reply, Responder};
@@ -52,14 +54,16 @@ pub(crate) enum Failure {
 }
 
 impl Tunnel {
-    pub fn into_datagrams(self, budget: &Budget) -> Datagrams {
-        End::Boxed(Box::new(capsules::Channel::new(self, None, Party::Target, budget)))
+    pub fn into_capsules(self, kind: Kind, budget: &Budget) -> Capsules {
+        Capsules::new(self, None, kind, Party::Target, budget)
     }
 }
 
 impl Failure {
-    fn no_udp() -> Self {
-        Self::Unable(Ending::new(Reason::RelayError, Party::Peer).because("it does not carry UDP"))
+    fn no_datagrams() -> Self {
+        Self::Unable(
+            Ending::new(Reason::RelayError, Party::Peer).because("it carries neither UDP nor IP"),
+        )
     }
 }
 

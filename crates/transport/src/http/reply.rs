@@ -7,16 +7,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use farspan_flow::{Budget, Datagrams, End, FarEnd, Stream, StreamChannel};
+use farspan_flow::{Budget, End, FarEnd, Stream, StreamChannel};
 use farspan_logic::limits::Bucket;
 use farspan_model::{Ending, Party, Reason};
-use farspan_wire::masque::CONNECT_UDP;
+use farspan_wire::masque::Kind;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, UPGRADE};
 use http::{HeaderValue, Response, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::{Tunnel, capsules, one, three, two};
+use super::{Capsules, Tunnel, one, three, two};
 use crate::HANDSHAKE_TIMEOUT;
 
 /// A connection may waste 1,000 requests at once, and 100 a second after that.
@@ -118,19 +118,19 @@ impl Reply {
         self.switch(Response::new(())).await
     }
 
-    /// Accepts a CONNECT-UDP.
-    pub async fn accept_datagrams(self, budget: &Budget) -> Result<Datagrams, Ending> {
+    /// Accepts a CONNECT-UDP or CONNECT-IP.
+    pub async fn accept_capsules(self, kind: Kind, budget: &Budget) -> Result<Capsules, Ending> {
         let mut response = Response::new(());
         response.headers_mut().insert("capsule-protocol", HeaderValue::from_static("?1"));
         if let Channel::One(_) = self.responder.channel {
             *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
             response.headers_mut().extend(
-                [(CONNECTION, "Upgrade"), (UPGRADE, CONNECT_UDP)]
+                [(CONNECTION, "Upgrade"), (UPGRADE, kind.token())]
                     .map(|(name, value)| (name, HeaderValue::from_static(value))),
             );
         }
         let (tunnel, early) = self.accept(response).await?;
-        Ok(End::Boxed(Box::new(capsules::Channel::new(tunnel, early, Party::Client, budget))))
+        Ok(Capsules::new(tunnel, early, kind, Party::Client, budget))
     }
 
     async fn accept(self, response: Response<()>) -> Result<(Tunnel, Option<Bytes>), Ending> {

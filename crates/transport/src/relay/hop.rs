@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use base64::prelude::*;
-use farspan_model::{Authority, Ending, HttpVersion, Party, Protocol, Reason, RelayUrl, Scheme};
-use farspan_wire::masque::{self, CONNECT_UDP, Extended, TEMPLATE};
+use farspan_model::{Authority, Ending, HttpVersion, Party, Reason, RelayUrl, Scheme, Scope};
+use farspan_wire::masque::{self, Extended, IP_TEMPLATE, Kind, TEMPLATE};
 use farspan_wire::socks;
 use http::header::{PROXY_AUTHORIZATION, VIA};
 use http::{HeaderValue, Request};
@@ -22,6 +22,13 @@ pub struct Hop {
     pub(super) tls: Option<(Originator, ClientTls)>,
     authorization: Option<HeaderValue>,
     pub(super) socks_login: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose<'a> {
+    Tcp(&'a Authority),
+    Udp(&'a Authority),
+    Ip { scope: &'a Scope, device: &'a str },
 }
 
 impl Hop {
@@ -74,17 +81,24 @@ impl Hop {
 
     pub(super) fn request(
         &self,
-        protocol: Protocol,
-        target: &Authority,
+        purpose: Purpose<'_>,
         via: Via<'_>,
     ) -> Result<Request<()>, Ending> {
-        let mut request = match protocol {
-            Protocol::Tcp => Request::connect(target.to_string()),
-            Protocol::Udp => {
-                let path = masque::path(self.url.template.as_deref().unwrap_or(TEMPLATE), target);
-                let request = Request::connect(format!("https://{}{path}", self.url.authority));
-                request.header("capsule-protocol", "?1").extension(Extended(CONNECT_UDP.into()))
-            }
+        let extended = |kind: Kind, path: String| {
+            let request = Request::connect(format!("https://{}{path}", self.url.authority));
+            request.header("capsule-protocol", "?1").extension(Extended::from(kind))
+        };
+        let mut request = match purpose {
+            Purpose::Tcp(target) => Request::connect(target.to_string()),
+            Purpose::Udp(target) => extended(
+                Kind::Udp,
+                masque::path(self.url.udp_template().unwrap_or(TEMPLATE), target),
+            ),
+            Purpose::Ip { scope, device } => extended(
+                Kind::Ip,
+                masque::ip_path(self.url.ip_template().unwrap_or(IP_TEMPLATE), scope),
+            )
+            .header(masque::DEVICE, device),
         };
         for (name, value) in via
             .iter()
@@ -102,8 +116,13 @@ impl Hop {
             .because(format_args!("relay {}: {why}", self.name))
     }
 
-    pub(super) fn refusal(&self, target: &Authority, ending: Ending) -> Ending {
-        let why = format!("relay {} did not connect to {target}: {ending}", self.name);
+    pub(super) fn refusal(&self, purpose: Purpose<'_>, ending: Ending) -> Ending {
+        let why = match purpose {
+            Purpose::Tcp(target) | Purpose::Udp(target) => {
+                format!("relay {} did not connect to {target}: {ending}", self.name)
+            }
+            Purpose::Ip { .. } => format!("relay {} opened no tunnel: {ending}", self.name),
+        };
         ending.because(why)
     }
 }

@@ -128,6 +128,11 @@ impl Relays {
         }
     }
 
+    /// What a new request to the last relay would go by.
+    pub fn version(&self) -> Option<HttpVersion> {
+        self.hops.last()?.1.state.lock().version
+    }
+
     /// Why the first relay that cannot be reached cannot.
     pub fn trouble(&self) -> Option<Ending> {
         self.hops.iter().find_map(|(_, links)| Some(links.state.lock().failure.as_ref()?.1.clone()))

@@ -5,19 +5,22 @@ mod hop;
 mod links;
 mod socks;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use farspan_flow::{Account, Datagrams, End, Stream};
-use farspan_model::{Authority, Ending, Party, Protocol, Reason, Scheme};
+use farspan_model::{Authority, Ending, Party, Reason, Scheme, Scope};
+use farspan_wire::masque::Kind;
 use farspan_wire::refusal;
 use futures_util::future::BoxFuture;
 pub use hop::Hop;
+use hop::Purpose;
 use http::HeaderValue;
 use links::{Link, Links, Reached};
 use tokio::time::timeout;
 
-use crate::http::{Failure, Tunnel, one};
-use crate::{Dialer, Dialing, Egress};
+use crate::http::{Capsules, Failure, Tunnel, one};
+use crate::{CONNECT_TIMEOUT, Dialer, Dialing, Egress};
 
 /// A request that a shared connection leaves unanswered is made again on another.
 const TRIES: usize = 3;
@@ -26,6 +29,8 @@ pub struct Relays {
     hops: Vec<(Hop, Links)>,
     dialer: Arc<Dialer>,
     egress: Arc<Egress>,
+    /// Where the first relay is, if its name is not to be looked up.
+    known: Vec<IpAddr>,
     /// A draining node waits for the connections, since they may still have a flow's last bytes.
     account: Arc<Account>,
 }
@@ -47,8 +52,25 @@ impl Relays {
             hops: hops.into_iter().map(|hop| (hop, Links::default())).collect(),
             dialer,
             egress,
+            known: Vec::new(),
             account,
         }
+    }
+
+    pub fn at(self, known: Vec<IpAddr>) -> Self {
+        Self { known, ..self }
+    }
+
+    /// A tunnel for IP packets from the last relay, which knows this machine by `device`.
+    pub async fn ip(&self, scope: &Scope, device: &str) -> Result<Capsules, Ending> {
+        let last = self.hops.len() - 1;
+        let late =
+            |_| self.hops[last].0.failure(format_args!("no answer within {CONNECT_TIMEOUT:?}"));
+        let (tunnel, _) =
+            timeout(CONNECT_TIMEOUT, self.ask(last, Purpose::Ip { scope, device }, &[]))
+                .await
+                .map_err(late)??;
+        Ok(tunnel.into_capsules(Kind::Ip, self.account.budget()))
     }
 
     pub async fn tcp(
@@ -69,6 +91,10 @@ impl Relays {
         in_time(target, dialing, self.datagrams(self.hops.len(), target, via)).await
     }
 
+    fn dialing(&self) -> Dialing<'_> {
+        Dialing { egress: &self.egress, known: &self.known, ..Dialing::default() }
+    }
+
     /// To `target`, through the first `count` hops.
     fn stream<'a>(
         &'a self,
@@ -78,16 +104,13 @@ impl Relays {
     ) -> BoxFuture<'a, Opened<Stream>> {
         Box::pin(async move {
             let Some(index) = count.checked_sub(1) else {
-                let (socket, _) = self
-                    .dialer
-                    .tcp(target, Dialing { egress: &self.egress, ..Dialing::default() })
-                    .await?;
+                let (socket, _) = self.dialer.tcp(target, self.dialing()).await?;
                 return Ok((End::Socket(socket), None));
             };
             match self.hops[index].0.url.scheme {
                 Scheme::Socks5 => Ok((self.socks_stream(index, target).await?, None)),
                 _ => self
-                    .ask(index, Protocol::Tcp, target, via)
+                    .ask(index, Purpose::Tcp(target), via)
                     .await
                     .map(|(tunnel, link)| (tunnel.stream, link)),
             }
@@ -103,32 +126,24 @@ impl Relays {
         Box::pin(async move {
             let Some(index) = count.checked_sub(1) else {
                 let dialing = Dialing {
-                    egress: &self.egress,
                     is_unfragmented: self.hops[0].0.url.scheme != Scheme::Socks5,
-                    ..Dialing::default()
+                    ..self.dialing()
                 };
                 return Ok((End::Socket(self.dialer.udp(target, dialing).await?.0), None));
             };
             match self.hops[index].0.url.scheme {
                 Scheme::Socks5 => Ok((self.socks_datagrams(index, target).await?, None)),
-                _ => self
-                    .ask(index, Protocol::Udp, target, via)
-                    .await
-                    .map(|(tunnel, link)| (tunnel.into_datagrams(self.account.budget()), link)),
+                _ => self.ask(index, Purpose::Udp(target), via).await.map(|(tunnel, link)| {
+                    (tunnel.into_capsules(Kind::Udp, self.account.budget()).into_end(), link)
+                }),
             }
         })
     }
 
-    async fn ask(
-        &self,
-        index: usize,
-        protocol: Protocol,
-        target: &Authority,
-        via: Via<'_>,
-    ) -> Opened<Tunnel> {
+    async fn ask(&self, index: usize, purpose: Purpose<'_>, via: Via<'_>) -> Opened<Tunnel> {
         let (hop, mut tries) = (&self.hops[index].0, 0);
         loop {
-            let head = hop.request(protocol, target, via)?;
+            let head = hop.request(purpose, via)?;
             let (outcome, link) = match self.reach(index).await? {
                 Reached::Alone(stream) => {
                     (one::ask(stream, head, self.account.budget()).await, None)
@@ -141,7 +156,7 @@ impl Relays {
                 Err(Failure::Unanswered(_)) if link.is_some() && tries < TRIES => continue,
                 Err(Failure::Unanswered(why) | Failure::Unable(why)) => Err(hop.failure(why)),
                 Err(Failure::Refused(response)) => {
-                    Err(hop.refusal(target, refusal::from_response(&response)))
+                    Err(hop.refusal(purpose, refusal::from_response(&response)))
                 }
             };
         }

@@ -92,7 +92,7 @@ impl Relays {
         let (reply, stream) = converse.await.map_err(|why| hop.failure(why))?;
         match Code(reply.code) {
             Code::GRANTED => Ok((stream, ahead, reply)),
-            code => Err(hop.refusal(target, refusal::from_socks_code(code))),
+            code => Err(hop.refusal(super::Purpose::Tcp(target), refusal::from_socks_code(code))),
         }
     }
 }

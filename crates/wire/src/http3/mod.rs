@@ -94,6 +94,11 @@ pub fn encode_datagram(stream: u64, payload: &[u8]) -> Vec<u8> {
     out
 }
 
+/// What [`encode_datagram`] adds.
+pub fn datagram_overhead(stream: u64) -> usize {
+    crate::fields::number_length(stream / 4) + 1
+}
+
 /// The stream that a QUIC datagram is for, and the HTTP datagram in it.
 pub fn decode_datagram(datagram: Bytes) -> Result<(u64, Bytes), Fault> {
     let mut fields = Reader(datagram);

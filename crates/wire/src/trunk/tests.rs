@@ -27,7 +27,7 @@ fn payload() -> impl Strategy<Value = Bytes> {
 
 fn body() -> impl Strategy<Value = Body> {
     prop_oneof![
-        (number(), select(Protocol::ALL), payload()).prop_map(|(kind, protocol, request)| {
+        (number(), select(Protocol::BOTH), payload()).prop_map(|(kind, protocol, request)| {
             Body::Open(Box::new(Open { kind, protocol, request }))
         }),
         Just(Body::Connected),

@@ -12,7 +12,7 @@ pub(super) use channel::Channel;
 use farspan_flow::{Budget, End, FarEnd, Stream};
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::http1::{self, Body, Framing, has_token};
-use farspan_wire::masque::{CONNECT_UDP, Extended};
+use farspan_wire::masque::{Extended, Kind};
 use farspan_wire::refusal;
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{HeaderValue, Method, Request, StatusCode, Uri};
@@ -104,12 +104,12 @@ pub(crate) async fn ask(
 ) -> Result<Tunnel, Failure> {
     let host = head.uri().authority().and_then(|authority| authority.as_str().parse().ok());
     head.headers_mut().extend(host.map(|host| (HOST, host)));
-    let is_upgrade = head.extensions().get::<Extended>().is_some();
-    if is_upgrade {
+    let upgrade = Kind::of(&head).map(Kind::token);
+    if let Some(token) = upgrade {
         (*head.method_mut(), *head.uri_mut()) =
             (Method::GET, head.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default());
         head.headers_mut().extend(
-            [(CONNECTION, "Upgrade"), (UPGRADE, CONNECT_UDP)]
+            [(CONNECTION, "Upgrade"), (UPGRADE, token)]
                 .map(|(name, value)| (name, HeaderValue::from_static(value))),
         );
     }
@@ -120,11 +120,11 @@ pub(crate) async fn ask(
         let response = ahead.take(&stream, http1::parse_response).await?;
         match response.status() {
             StatusCode::SWITCHING_PROTOCOLS
-                if is_upgrade && has_token(response.headers(), UPGRADE, CONNECT_UDP) =>
+                if upgrade.is_some_and(|token| has_token(response.headers(), UPGRADE, token)) =>
             {
                 break;
             }
-            status if status.is_success() && !is_upgrade => break,
+            status if status.is_success() && upgrade.is_none() => break,
             status if status.is_informational() && status != StatusCode::SWITCHING_PROTOCOLS => {}
             _ => return Err(Failure::Refused(response.into())),
         }
@@ -145,7 +145,7 @@ fn reply(channel: Channel) -> Reply {
 }
 
 /// Checks its framing, with as much of the body as has come, so that no origin sees the start of a
-/// bad request. It gives an upgrade to CONNECT-UDP the form that it has in later versions.
+/// bad request. It gives an upgrade to CONNECT-UDP or IP the form that it has in later versions.
 fn interpret(mut head: Request<()>, body: &[u8]) -> Result<(Request<()>, Framing), Ending> {
     let malformed = |why: &str| Ending::new(Reason::BadHandshake, Party::Client).because(why);
     let framing = Framing::of_request(&head).map_err(|error| malformed(error.0))?;
@@ -153,7 +153,9 @@ fn interpret(mut head: Request<()>, body: &[u8]) -> Result<(Request<()>, Framing
         let (mut decoder, mut input) = (Body::new(framing), bytes::Bytes::copy_from_slice(body));
         while !decoder.next(&mut input).map_err(|error| malformed(error.0))?.is_empty() {}
     }
-    if has_token(head.headers(), UPGRADE, CONNECT_UDP) {
+    if let Some(kind) =
+        Kind::ALL.into_iter().find(|kind| has_token(head.headers(), UPGRADE, kind.token()))
+    {
         let hosts = head.headers().get_all(HOST).iter().count();
         if head.method() != Method::GET
             || !has_token(head.headers(), CONNECTION, "upgrade")
@@ -161,11 +163,11 @@ fn interpret(mut head: Request<()>, body: &[u8]) -> Result<(Request<()>, Framing
             || framing != Framing::Length(0)
         {
             return Err(malformed(
-                "CONNECT-UDP is a GET with one Host, `Connection: Upgrade` and no body",
+                "CONNECT-UDP or IP is a GET with one Host, `Connection: Upgrade` and no body",
             ));
         }
         *head.method_mut() = Method::CONNECT;
-        head.extensions_mut().insert(Extended(CONNECT_UDP.into()));
+        head.extensions_mut().insert(Extended::from(kind));
     }
     Ok((head, framing))
 }

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_flow::{DropReport, FarEnd, Inbox, StreamChannel};
@@ -12,8 +13,8 @@ use farspan_sys::udp::Sent;
 use farspan_wire::http3::{self, Code, Item, Side};
 use http::{HeaderMap, Response};
 
-use super::FIRST_PACKET;
-use super::session::{Holder, Sending, Session, Stream};
+use super::session::{Holder, Sending, Session, State, Stream};
+use crate::http::capsules::Carriage;
 use crate::http::send_room;
 
 /// Datagrams that may wait for one connection. Past it they are dropped and counted.
@@ -36,7 +37,11 @@ impl Channel {
     }
 
     /// Sends the head of a request, unless the connection takes no more.
-    pub(super) fn open(session: &Arc<Session>, head: Bytes, is_udp: bool) -> Option<Box<Self>> {
+    pub(super) fn open(
+        session: &Arc<Session>,
+        head: Bytes,
+        is_extended: bool,
+    ) -> Option<Box<Self>> {
         let mut state =
             Some(session.lock()).filter(|state| state.has_room() && !state.is_closing)?;
         let id = state.next_id;
@@ -44,7 +49,7 @@ impl Channel {
         state.streams.insert(
             id,
             Stream {
-                inbox: is_udp.then(Inbox::default),
+                inbox: is_extended.then(Inbox::default),
                 ..Stream::new(Side::Client, Holder::Flow)
             },
         );
@@ -95,35 +100,38 @@ impl Handle {
             .unwrap_or(Poll::Pending)
     }
 
+    /// The largest payload of a QUIC datagram, if the connection has those.
+    pub fn fit(&self) -> Option<usize> {
+        fit(&self.session.lock(), self.id)
+    }
+
     /// Counts in `sent` what goes as QUIC datagrams or is too large, and leaves in `declined` what
-    /// must go as capsules. One that does not fit is dropped, for the path MTU discovery of what
-    /// runs inside (RFC 9298 §6.1), unless it is of a size that QUIC cannot start without.
-    pub fn send_datagrams<'a>(
+    /// must go as capsules.
+    pub(in crate::http) fn send_datagrams<'a>(
         &self,
         payloads: &[&'a [u8]],
+        carriage: Carriage,
         sent: &mut Sent,
         declined: &mut Vec<&'a [u8]>,
     ) {
-        let (mut state, room) =
-            (self.session.lock(), MAX_DATAGRAMS.min(self.session.budget.allowance(0)));
-        if state.max_datagram == 0 || !state.settings.is_some_and(|settings| settings.has_datagrams)
-        {
-            return declined.extend(payloads);
-        }
+        let (state, now) = (&mut *self.session.lock(), Instant::now());
+        let Some(fit) = fit(state, self.id) else { return declined.extend(payloads) };
+        let (before, room) =
+            (state.in_datagrams, MAX_DATAGRAMS.min(self.session.budget.allowance(0)));
+        let is_timely = state.sojourn.wait(now, before) <= carriage.patience;
         for &payload in payloads {
-            let datagram = http3::encode_datagram(self.id, payload);
-            if datagram.len() > state.max_datagram {
-                if payload.len() <= FIRST_PACKET.into() {
-                    declined.push(payload)
-                } else {
-                    sent.oversized += 1
-                }
-            } else if state.in_datagrams <= room {
+            if payload.len() > fit.max(carriage.guaranteed) {
+                sent.oversized += 1;
+            } else if payload.len() > fit {
+                declined.push(payload);
+            } else if is_timely && state.in_datagrams <= room {
+                let datagram = http3::encode_datagram(self.id, payload);
                 (sent.datagrams, sent.bytes) = (sent.datagrams + 1, sent.bytes + payload.len());
                 state.in_datagrams += datagram.len() + PIECE_OVERHEAD;
                 state.datagrams.push_back(datagram);
             }
         }
+        state.sojourn.arrive(now, state.in_datagrams - before);
         state.wake();
     }
 
@@ -239,4 +247,9 @@ impl Drop for Channel {
     fn drop(&mut self) {
         self.leave(None);
     }
+}
+
+fn fit(state: &State, id: u64) -> Option<usize> {
+    let fit = state.max_datagram.checked_sub(http3::datagram_overhead(id));
+    fit.filter(|_| state.settings.is_some_and(|settings| settings.has_datagrams))
 }

@@ -31,7 +31,7 @@ use crate::carrier::{ClientTls, Closed, Lineage, ServerTls};
 use crate::{Bound, Cores, HANDSHAKE_TIMEOUT, quic};
 
 /// The smallest first packet: what an MTU of 1,280 leaves over IPv4. It carries 1,200 bytes of payload.
-const FIRST_PACKET: u16 = 1252;
+pub(super) const FIRST_PACKET: u16 = 1252;
 /// What each further connection inside needs beyond that.
 const NESTING: u16 = 48;
 const LARGEST_PACKET: u16 = 1452;
@@ -190,12 +190,14 @@ impl Client {
     }
 
     pub async fn ask(&self, head: Request<()>) -> Result<Tunnel, Failure> {
-        let is_udp = head.extensions().get::<Extended>().is_some();
-        if is_udp && !self.0.lock().settings.is_some_and(|settings| settings.has_extended_connect) {
-            return Err(Failure::no_udp());
+        let is_extended = head.extensions().get::<Extended>().is_some();
+        if is_extended
+            && !self.0.lock().settings.is_some_and(|settings| settings.has_extended_connect)
+        {
+            return Err(Failure::no_datagrams());
         }
         let (channel, asked) = (
-            Channel::open(&self.0, http3::encode_request(&head), is_udp)
+            Channel::open(&self.0, http3::encode_request(&head), is_extended)
                 .ok_or_else(|| failure("it takes no more requests"))?,
             Instant::now(),
         );
@@ -210,7 +212,7 @@ impl Client {
         };
         match response.status().is_success() {
             true => Ok(Tunnel {
-                datagrams: is_udp.then(|| channel.handle()),
+                datagrams: is_extended.then(|| channel.handle()),
                 stream: End::Boxed(channel),
             }),
             false => Err(Failure::Refused(response)),

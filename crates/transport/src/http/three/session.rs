@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use farspan_flow::{Budget, Inbox};
+use farspan_logic::sojourn::Sojourn;
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::http3::{self, Code, Settings, Side};
 use parking_lot::{Mutex, MutexGuard};
@@ -34,6 +35,7 @@ pub(super) struct State {
     pub changed: Vec<u64>,
     pub datagrams: VecDeque<Vec<u8>>,
     pub in_datagrams: usize,
+    pub sojourn: Sojourn,
     /// The peer's, once they have come.
     pub settings: Option<Settings>,
     pub max_datagram: usize,
@@ -50,7 +52,7 @@ pub(super) struct State {
 
 pub(super) struct Stream {
     pub inflow: Inflow,
-    /// Of a CONNECT-UDP.
+    /// Of an extended CONNECT.
     pub inbox: Option<Inbox>,
     pub outgoing: VecDeque<Bytes>,
     pub unsent: usize,
@@ -113,6 +115,7 @@ impl Session {
             max_datagram,
             rtt,
             heard: Instant::now(),
+            sojourn: Sojourn::default(),
             next_id,
             id_limit,
             is_closing: false,

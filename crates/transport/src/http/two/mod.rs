@@ -202,7 +202,7 @@ impl Client {
     pub(crate) async fn ask(&self, mut head: Request<()>) -> Result<Tunnel, Failure> {
         if let Some(Extended(protocol)) = head.extensions_mut().remove() {
             if !self.requests.is_extended_connect_protocol_enabled() {
-                return Err(Failure::no_udp());
+                return Err(Failure::no_datagrams());
             }
             head.extensions_mut().insert(Protocol::from(&*protocol));
         }

@@ -1,0 +1,103 @@
+//! A VPN between two hosts on a veth pair. Both ends and iperf3 share the machine's cores.
+
+use std::net::SocketAddr;
+
+use farspan_lab::peers::masque;
+use farspan_lab::vpn::Campus;
+use farspan_lab::{Host, Process};
+
+use crate::Target::{AtLeast, AtMost};
+use crate::iperf::{self, mean};
+use crate::{Finding, figure, medians, percentile};
+
+const SECONDS: usize = 4;
+const ROUNDS: usize = 3;
+/// The gateway's address in the tunnel.
+const INSIDE: &str = "100.96.0.1";
+
+pub fn tunnel() -> Vec<Finding> {
+    let campus = &Campus::build();
+    let mut findings = Vec::new();
+    for (way, options) in [("up", &["-C", "cubic"][..]), ("down", &["-C", "cubic", "-R"])] {
+        let rate = |_tunnel: &dyn std::any::Any| {
+            let (server, address) =
+                (iperf::Server::listen(5201), SocketAddr::new(INSIDE.parse().unwrap(), 5201));
+            mean(&campus.laptop.within(|| server.connect(address, SECONDS, options)).rates()[1..])
+                / 1e3
+        };
+        let [ours, plain, two, theirs] = medians(
+            ROUNDS,
+            [
+                &|| rate(&farspan(campus, "3", true)),
+                &|| rate(&farspan(campus, "3", false)),
+                &|| rate(&farspan(campus, "2", true)),
+                &|| rate(&wireguard(campus)),
+            ],
+        );
+        let [a, b, c, d] = [ours, plain, two, theirs].map(figure);
+        findings.extend([
+            Finding::new(
+                format!("one TCP flow {way}, against wireguard-go"),
+                ours / theirs,
+                "×",
+                AtLeast(1.0),
+            )
+            .beside(format!("Gbit/s: farspan {a}, by HTTP/2 {c}, wireguard-go {d}")),
+            Finding::new("the same against no offloads", ours / plain, "×", AtLeast(3.0))
+                .beside(format!("Gbit/s: {b} without")),
+        ]);
+    }
+    let [ours, theirs, direct] = medians(
+        ROUNDS,
+        [
+            &|| (farspan(campus, "3", true), ping(&campus.laptop, INSIDE)).1,
+            &|| (wireguard(campus), ping(&campus.laptop, INSIDE)).1,
+            &|| ping(&campus.laptop, "192.0.2.1"),
+        ],
+    );
+    findings.push(
+        Finding::new("delay added to a ping, p50", ours - direct, " ms", AtMost(0.2))
+            .beside(format!("ms: farspan {ours:.3}, wireguard-go {theirs:.3}, direct {direct:.3}")),
+    );
+    findings
+}
+
+fn farspan(campus: &Campus, http: &str, offload: bool) -> impl std::any::Any {
+    let node = campus.serve(&format!(
+        "allow_targets = '{INSIDE}'\nvpn = {{ pool = '100.96.0.0/24', offload = {offload} }}"
+    ));
+    (
+        campus.join(&campus.laptop, "ana", http, if offload { "" } else { "--no-offload" }),
+        Stopped(node),
+    )
+}
+
+/// Its device must have gone before the next is made.
+struct Stopped(farspan_lab::Node);
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        self.0.kill();
+    }
+}
+
+fn wireguard(campus: &Campus) -> [Process; 2] {
+    [(&campus.gateway, 1, 2), (&campus.laptop, 2, 1)].map(|(host, own, other)| {
+        let arguments =
+            format!("wireguard -listen 192.0.2.{own}:51820 -peer 192.0.2.{other}:51820");
+        let daemon = host.within(|| Process::start(&mut masque(&arguments)));
+        daemon.says("up");
+        host.ip(&format!("address add 100.96.0.{own}/24 dev peer0"));
+        host.ip("link set peer0 up");
+        daemon
+    })
+}
+
+/// The median round trip in milliseconds, with the tunnel idle in between.
+fn ping(from: &Host, to: &str) -> f64 {
+    let report = from.run(&format!("ping -n -c 300 -i 0.005 {to}")).success();
+    let times = report
+        .lines()
+        .filter_map(|line| line.split_once("time=")?.1.strip_suffix(" ms")?.parse().ok());
+    percentile(times.collect(), 50)
+}

@@ -1,0 +1,158 @@
+//! Who has which place in a VPN's pool. A place stays its user's after the tunnel has ended, until
+//! the pool has no other left.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Default)]
+pub struct Leases {
+    /// By their places.
+    all: Vec<Lease>,
+    by_user: HashMap<Arc<str>, Vec<usize>>,
+    /// Counts takings and releases.
+    clock: u64,
+}
+
+/// Its JSON form is stored.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub user: Arc<str>,
+    /// What tells one user's machines apart, if the client has said.
+    pub device: Option<Arc<str>>,
+    used: u64,
+    /// Two only while one replaces the other.
+    #[serde(skip)]
+    tunnels: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Taken {
+    pub place: usize,
+    /// It was not this device's before.
+    pub is_new: bool,
+}
+
+impl Leases {
+    pub fn restore(all: Vec<Lease>) -> Self {
+        let mut by_user: HashMap<_, Vec<_>> = HashMap::new();
+        all.iter()
+            .enumerate()
+            .for_each(|(place, it)| by_user.entry(it.user.clone()).or_default().push(place));
+        Self { clock: all.iter().map(|it| it.used).max().unwrap_or(0), all, by_user }
+    }
+
+    pub fn all(&self) -> &[Lease] {
+        &self.all
+    }
+
+    /// A place below `capacity`: the device's own, even if its earlier tunnel still has that; one
+    /// that the user has left; one that nobody has had; or the one that has been free the longest.
+    pub fn take(
+        &mut self,
+        user: &Arc<str>,
+        device: Option<&Arc<str>>,
+        capacity: usize,
+    ) -> Option<Taken> {
+        let own = || {
+            self.by_user.get(user).into_iter().flatten().copied().filter(|&place| place < capacity)
+        };
+        let (is_free, used) =
+            (|place: &usize| self.all[*place].tunnels == 0, |place: &usize| self.all[*place].used);
+        let place = own()
+            .find(|&place| device.is_some() && self.all[place].device.as_ref() == device)
+            .or_else(|| own().filter(is_free).max_by_key(used))
+            .or(Some(self.all.len()).filter(|&place| place < capacity))
+            .or_else(|| (0..capacity).filter(is_free).min_by_key(used))?;
+        self.clock = self.clock.saturating_add(1);
+        let lease =
+            Lease { user: user.clone(), device: device.cloned(), used: self.clock, tunnels: 1 };
+        let earlier = match self.all.get_mut(place) {
+            Some(held) => {
+                Some(std::mem::replace(held, Lease { tunnels: held.tunnels + 1, ..lease }))
+            }
+            None => {
+                self.all.push(lease);
+                None
+            }
+        };
+        if earlier.as_ref().is_none_or(|it| it.user != *user) {
+            earlier.iter().for_each(|it| self.disown(&it.user, place));
+            self.by_user.entry(user.clone()).or_default().push(place);
+        }
+        Some(Taken {
+            place,
+            is_new: earlier.is_none_or(|it| (&it.user, it.device.as_ref()) != (user, device)),
+        })
+    }
+
+    pub fn release(&mut self, place: usize) {
+        self.clock = self.clock.saturating_add(1);
+        let lease = &mut self.all[place];
+        (lease.tunnels, lease.used) = (lease.tunnels - 1, self.clock);
+    }
+
+    fn disown(&mut self, user: &str, place: usize) {
+        if let Some(places) = self.by_user.get_mut(user) {
+            places.retain(|&it| it != place);
+            if places.is_empty() {
+                self.by_user.remove(user);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn take(leases: &mut Leases, user: &str, device: Option<&str>) -> Option<usize> {
+        leases.take(&user.into(), device.map(Arc::from).as_ref(), 3).map(|it| it.place)
+    }
+
+    #[test]
+    fn a_place_is_kept_until_the_pool_has_no_other() {
+        let leases = &mut Leases::default();
+        assert_eq!(
+            [("a", None), ("a", None), ("b", Some("x")), ("c", Some("x"))]
+                .map(|(user, device)| take(leases, user, device)),
+            [Some(0), Some(1), Some(2), None]
+        );
+        assert_eq!(take(leases, "b", Some("x")), Some(2));
+        [2, 1, 0].into_iter().for_each(|place| leases.release(place));
+        assert_eq!(["c", "a", "b"].map(|user| take(leases, user, None)), [Some(1), Some(0), None]);
+        let leases = &mut Leases::restore(
+            leases.all().iter().map(|it| Lease { tunnels: 0, ..it.clone() }).collect(),
+        );
+        assert_eq!(
+            ["b", "c", "a"].map(|user| take(leases, user, Some("y"))),
+            [Some(2), Some(1), Some(0)]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn only_one_device_ever_holds_a_place(steps in prop::collection::vec(("[a-d]", prop::option::of("[xy]"), prop::option::of(0..4usize)), 0..60)) {
+            let (mut leases, mut open) = (Leases::default(), Vec::<(usize, String, Option<String>)>::new());
+            for (user, device, ending) in steps {
+                if let Some(index) = ending.filter(|&index| index < open.len()) {
+                    leases.release(open.remove(index).0);
+                }
+                match take(&mut leases, &user, device.as_deref()) {
+                    Some(place) => {
+                        prop_assert!(open.iter().all(|it| it.0 != place || device.is_some() && (&it.1, &it.2) == (&user, &device)));
+                        open.push((place, user, device));
+                    }
+                    None => prop_assert!((0..3).all(|place| open.iter().any(|it| it.0 == place))),
+                }
+                prop_assert_eq!(leases.by_user.values().map(Vec::len).sum::<usize>(), leases.all.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! How long the head of a queue has waited, from the queue's size alone. A bound in bytes that
+//! suits a fast link would hold seconds' worth of a slow one.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// Arrivals within this share a mark.
+const GRAIN: Duration = Duration::from_millis(5);
+
+#[derive(Debug, Default)]
+pub struct Sojourn {
+    /// When bytes came, and how many had come by then in all.
+    marks: VecDeque<(Instant, usize)>,
+    total: usize,
+}
+
+impl Sojourn {
+    pub fn arrive(&mut self, now: Instant, bytes: usize) {
+        self.total += bytes;
+        match self.marks.back_mut() {
+            Some((at, total)) if now < *at + GRAIN => *total = self.total,
+            _ if bytes > 0 => self.marks.push_back((now, self.total)),
+            _ => {}
+        }
+    }
+
+    /// `backlog` is what is still in the queue.
+    pub fn wait(&mut self, now: Instant, backlog: usize) -> Duration {
+        let gone = self.marks.partition_point(|(_, total)| total + backlog <= self.total);
+        self.marks.drain(..gone);
+        self.marks.front().map_or(Duration::ZERO, |&(at, _)| now - at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_is_that_of_the_oldest_byte_left() {
+        let (mut queue, start) = (Sojourn::default(), crate::epoch());
+        let at = |millis| start + Duration::from_millis(millis);
+        [0, 1, 40].into_iter().for_each(|millis| queue.arrive(at(millis), 100));
+        assert_eq!(
+            [300, 101, 100, 0].map(|backlog| queue.wait(at(50), backlog).as_millis()),
+            [50, 50, 10, 0]
+        );
+    }
+}

@@ -1,0 +1,199 @@
+//! What an IP tunnel is for, and where it leads (RFC 9484 §4.6 and §4.7.3).
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
+
+use crate::{AddressRule, Host, ParseError};
+
+/// The longest name of a network interface.
+pub const MAX_DEVICE: usize = 15;
+
+/// What a client has limited its tunnel to.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Scope {
+    pub reach: Reach,
+    /// Zero is every protocol.
+    pub protocol: u8,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub enum Reach {
+    #[default]
+    Any,
+    Prefix(IpNet),
+    Name(Arc<str>),
+}
+
+/// Ranges in the order of their family, protocol and addresses, with no overlap within a protocol.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Routes(Vec<Span>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    pub first: IpAddr,
+    pub last: IpAddr,
+    /// Zero is every protocol.
+    pub protocol: u8,
+}
+
+impl Routes {
+    /// Nothing if `spans` are not in order.
+    pub fn new(spans: Vec<Span>) -> Option<Self> {
+        let is_sound = |it: &Span| it.first <= it.last && it.first.is_ipv4() == it.last.is_ipv4();
+        let is_sorted =
+            spans.is_sorted_by(|a, b| key(a.last, a.protocol) < key(b.first, b.protocol));
+        (spans.iter().all(is_sound) && is_sorted).then_some(Self(spans))
+    }
+
+    pub fn of(prefixes: impl IntoIterator<Item = IpNet>, protocol: u8) -> Self {
+        let mut spans: Vec<_> = prefixes
+            .into_iter()
+            .map(|it| Span { first: it.network(), last: it.broadcast(), protocol })
+            .collect();
+        spans.sort_by_key(|it| it.first);
+        spans.dedup_by(|next, kept| {
+            let overlaps = next.first <= kept.last;
+            if overlaps {
+                kept.last = kept.last.max(next.last);
+            }
+            overlaps
+        });
+        Self(spans)
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.0
+    }
+
+    /// With no `protocol`, as for ICMP, any will do.
+    pub fn covers(&self, ip: IpAddr, protocol: Option<u8>) -> bool {
+        let has = |protocol| {
+            let at = self.0.partition_point(|it| key(it.last, it.protocol) < key(ip, protocol));
+            self.0.get(at).is_some_and(|it| key(it.first, it.protocol) <= key(ip, protocol))
+        };
+        has(0) || protocol.map_or_else(|| (1..=u8::MAX).any(has), has)
+    }
+
+    /// As a routing table takes them. None is a /0, so that each is preferred to a default route.
+    pub fn prefixes(&self, except: &[IpAddr]) -> impl Iterator<Item = IpNet> {
+        let subnets = |span: &Span| match (span.first, span.last) {
+            (IpAddr::V4(first), IpAddr::V4(last)) => {
+                Some(IpSubnets::V4(Ipv4Subnets::new(first, last, 1)))
+            }
+            (IpAddr::V6(first), IpAddr::V6(last)) => {
+                Some(IpSubnets::V6(Ipv6Subnets::new(first, last, 1)))
+            }
+            _ => None,
+        };
+        self.0.iter().filter_map(subnets).flatten().flat_map(move |prefix| without(prefix, except))
+    }
+}
+
+/// What `a` and `b` have in common.
+pub fn overlap(a: IpNet, b: IpNet) -> Option<IpNet> {
+    a.contains(&b).then_some(b).or(b.contains(&a).then_some(a))
+}
+
+pub fn parse_device(name: &str) -> Result<String, ParseError> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    match is_plain
+        && name.len() <= MAX_DEVICE
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+    {
+        true => Ok(name.into()),
+        false => Err(ParseError::new(
+            format!("{name:?} is not a device's name"),
+            "use up to 15 letters, digits, dots, dashes and underscores",
+        )),
+    }
+}
+
+fn key(ip: IpAddr, protocol: u8) -> (bool, u8, IpAddr) {
+    (ip.is_ipv6(), protocol, ip)
+}
+
+fn without(prefix: IpNet, except: &[IpAddr]) -> Vec<IpNet> {
+    if !except.iter().any(|ip| prefix.contains(ip)) {
+        return vec![prefix];
+    }
+    let halves = prefix.subnets(prefix.prefix_len() + 1).into_iter().flatten();
+    halves.flat_map(|half| without(half, except)).collect()
+}
+
+impl std::str::FromStr for Reach {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "*" => Ok(Self::Any),
+            _ if text.contains('/') => AddressRule::parse_prefix(text).map(Self::Prefix),
+            _ => text.parse().map(|host| match host {
+                Host::Ip(ip) => Self::Prefix(ip.into()),
+                Host::Name(name) => Self::Name(name),
+            }),
+        }
+    }
+}
+
+impl fmt::Display for Reach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Any => f.write_str("*"),
+            Self::Prefix(prefix) => prefix.fmt(f),
+            Self::Name(name) => name.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.protocol {
+            0 => self.reach.fmt(f),
+            protocol => write!(f, "{} protocol {protocol}", self.reach),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn ip(last: u8) -> IpAddr {
+        [255, 255, 255, last].into()
+    }
+
+    #[test]
+    fn everything_becomes_halves_with_a_hole() {
+        let all = Routes::of(["::/0", "0.0.0.0/0"].map(|it| it.parse().unwrap()), 0);
+        let prefixes: Vec<_> = all.prefixes(&[ip(1)]).map(|it| it.to_string()).collect();
+        assert_eq!(prefixes.len(), 32 + 2);
+        assert_eq!(
+            [&prefixes[0], &prefixes[31], &prefixes[32]],
+            ["0.0.0.0/1", "255.255.255.128/25", "::/1"]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
+
+        #[test]
+        fn routes_agree_with_a_scan(given in prop::collection::vec((any::<u8>(), 24..=32u8), 0..12), hole: u8) {
+            let given: Vec<_> = given.iter().map(|&(last, length)| IpNet::new_assert(ip(last), length).trunc()).collect();
+            let routes = Routes::of(given.clone(), 6);
+            prop_assert!(Routes::new(routes.spans().into()).is_some());
+            let table: Vec<_> = routes.prefixes(&[ip(hole)]).collect();
+            for last in 0..=255 {
+                let has = |prefixes: &[IpNet]| prefixes.iter().any(|it| it.contains(&ip(last)));
+                let verdicts = [None, Some(6), Some(17)].map(|protocol| routes.covers(ip(last), protocol));
+                prop_assert_eq!(verdicts, [has(&given), has(&given), false]);
+                prop_assert_eq!(has(&table), has(&given) && last != hole);
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! One netlink(7) request, and its one reply. The kernel answers within the call that sends.
+
+use std::io::{self, Read};
+
+use socket2::{Socket, Type};
+
+/// An `nlmsghdr`.
+const HEADER: usize = 16;
+/// The start of a reply. An error goes on to quote the request, which is of no use.
+const REPLY: usize = 512;
+
+pub(crate) struct Netlink(Socket);
+
+/// Without its header, and padded with zeros.
+pub(crate) type Reply = [u8; REPLY - HEADER];
+
+impl Netlink {
+    pub fn open(protocol: i32) -> io::Result<Self> {
+        Socket::new(libc::AF_NETLINK.into(), Type::DGRAM.nonblocking(), Some(protocol.into()))
+            .map(Self)
+    }
+
+    /// Unless `flags` ask for an acknowledgement, the request must have a reply.
+    pub fn ask(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<Reply> {
+        let (length, flags) = ((HEADER + body.len()) as u32, (libc::NLM_F_REQUEST | flags) as u16);
+        self.0.send(
+            &[&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body]
+                .concat(),
+        )?;
+        let mut reply = [0; REPLY];
+        let _length = (&self.0).read(&mut reply)?;
+        let body: Reply = std::array::from_fn(|at| reply[HEADER + at]);
+        match i32::from_ne_bytes([body[0], body[1], body[2], body[3]]) {
+            error @ ..0 if reply[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes() => {
+                Err(io::Error::from_raw_os_error(-error))
+            }
+            _ => Ok(body),
+        }
+    }
+}
+
+/// An `nlattr`, padded.
+pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut out =
+        [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
+    out.resize(out.len().next_multiple_of(4), 0);
+    out
+}

@@ -1,0 +1,75 @@
+//! The queues of a TUN device. Each read or write is a `virtio_net_hdr` and a packet. The device
+//! lasts until its last queue is closed, however that comes about.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TUN, IFF_TUN_EXCL, IFF_VNET_HDR};
+
+pub const PATH: &str = "/dev/net/tun";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Offloads {
+    None,
+    /// Checksums, and the segmentation of TCP.
+    Tcp,
+    /// That of UDP too, which came with Linux 6.2.
+    TcpAndUdp,
+}
+
+/// A queue, and the name of its device, in which the kernel has replaced any `%d`. If it
+/// `must_be_new`, `EBUSY` means that the name is taken.
+pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
+    let queue = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(PATH)?;
+    // SAFETY: a request is integers and raw pointers, for which zero is valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..libc::IFNAMSIZ - 1]
+        .iter_mut()
+        .zip(name.bytes())
+        .for_each(|(slot, byte)| *slot = byte as _);
+    let flags = IFF_TUN
+        | IFF_NO_PI
+        | IFF_VNET_HDR
+        | IFF_MULTI_QUEUE
+        | if must_be_new { IFF_TUN_EXCL } else { 0 };
+    request.ifr_ifru.ifru_flags = flags as _;
+    // SAFETY: this call reads and writes one `ifreq`, which outlives it.
+    if unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETIFF, &mut request) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok((
+        queue,
+        request
+            .ifr_name
+            .iter()
+            .take_while(|&&byte| byte != 0)
+            .map(|&byte| char::from(byte as u8))
+            .collect(),
+    ))
+}
+
+/// For the whole device of `queue`.
+pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
+    let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6;
+    let flags = match offloads {
+        Offloads::None => 0,
+        Offloads::Tcp => tcp,
+        Offloads::TcpAndUdp => tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6,
+    };
+    // SAFETY: this call takes its argument by value.
+    match unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(flags)) }
+    {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Registers `queue` with the current thread's runtime.
+pub fn watch(queue: File) -> io::Result<tokio::io::unix::AsyncFd<File>> {
+    // SAFETY: a `File` owns its descriptor, and keeps it open and unchanged until it is dropped.
+    Ok(unsafe {
+        tokio::io::unix::AsyncFd::register_with_interest(queue, tokio::io::Interest::READABLE)
+    }?)
+}

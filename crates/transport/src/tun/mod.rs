@@ -1,0 +1,165 @@
+//! IP tunnels end at a TUN device. A task reads each of its queues and hands every packet to the
+//! [`Outlet`] of its tunnel, which is a datagram end like any other, so the pump carries it.
+
+mod outlet;
+mod sieve;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::future::poll_fn;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::task::ready;
+
+use anyhow::{Context, Result, anyhow};
+use farspan_flow::give_way;
+use farspan_sys::tun::{self, Offloads};
+use farspan_sys::{Errno, Interface};
+use farspan_wire::ip::coalesce::Merging;
+use farspan_wire::ip::segment::{Bundle, Offload};
+use ipnet::IpNet;
+pub use outlet::Outlet;
+use parking_lot::Mutex;
+pub use sieve::{Policy, Sieve};
+
+use crate::Cores;
+
+/// With QUIC's headers and UDP's it fits IPv6 over PPPoE.
+pub const MTU: usize = 1400;
+/// The kernel allows 256, and two workers have theirs during an upgrade.
+const MAX_QUEUES: usize = 64;
+/// What is read of one queue before the thread's other tasks get a turn, with 1 KiB added for each read.
+const TURN: usize = 128 << 10;
+
+/// It lasts until this and its readers have been dropped, or the process has died.
+pub struct Device {
+    interface: Interface,
+    queues: Vec<File>,
+    merging: Mutex<Merging>,
+    routes: Mutex<BTreeSet<IpNet>>,
+}
+
+impl Device {
+    /// Unless it `must_be_new`, it may be the one that an earlier worker has made.
+    pub fn open(name: &str, queues: usize, must_be_new: bool) -> Result<Arc<Self>> {
+        let open = || {
+            let (first, name) = tun::open(name, must_be_new)?;
+            let more = (1..queues.min(MAX_QUEUES))
+                .map(|_| tun::open(&name, false).map(|(queue, _)| queue));
+            let queues = [Ok(first)].into_iter().chain(more).collect::<io::Result<_>>()?;
+            let (interface, (merging, routes)) = (Interface::find(name)?, Default::default());
+            interface
+                .bring_up(MTU as u32)
+                .map(|()| Self { interface, queues, merging, routes }.into())
+        };
+        open().map_err(explain).context("cannot make a TUN device")
+    }
+
+    pub fn name(&self) -> &str {
+        &self.interface.name
+    }
+
+    pub fn has_ipv6(&self) -> bool {
+        self.interface.has_ipv6()
+    }
+
+    pub fn queues(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// Takes as many as the kernel has.
+    pub fn set_offloads(&self, is_on: bool) {
+        let wanted: &[_] =
+            if is_on { &[Offloads::TcpAndUdp, Offloads::Tcp] } else { &[Offloads::None] };
+        let taken = wanted
+            .iter()
+            .copied()
+            .find(|&offloads| tun::set_offloads(&self.queues[0], offloads).is_ok())
+            .unwrap_or(Offloads::None);
+        *self.merging.lock() =
+            Merging { tcp: taken != Offloads::None, udp: taken == Offloads::TcpAndUdp };
+    }
+
+    /// Leaves it with these and no others. The new ones come first, so that nothing slips past the tunnel meanwhile.
+    pub fn configure(&self, addresses: &[IpNet], routes: BTreeSet<IpNet>) -> Result<()> {
+        let (interface, mut installed) = (&self.interface, self.routes.lock());
+        let failed = |what: &str, prefix: IpNet, error| {
+            anyhow!("cannot set the {what} {prefix} on {}: {}", self.name(), explain(error))
+        };
+        let earlier = interface.addresses()?;
+        let stale = earlier.iter().filter(|it| !addresses.contains(it));
+        for (&address, is_wanted) in
+            addresses.iter().map(|it| (it, true)).chain(stale.map(|it| (it, false)))
+        {
+            interface
+                .set_address(address, is_wanted)
+                .map_err(|error| failed("address", address, error))?;
+        }
+        let stale: Vec<_> = installed.difference(&routes).map(|&it| (it, false)).collect();
+        for (route, is_wanted) in routes.into_iter().map(|it| (it, true)).chain(stale) {
+            interface.set_route(route, is_wanted).map_err(|error| failed("route", route, error))?;
+            let _ = if is_wanted { installed.insert(route) } else { installed.remove(&route) };
+        }
+        Ok(())
+    }
+
+    /// Hands `take` all that comes on one queue, until the device fails.
+    pub fn read<F: FnMut(Bundle<'_>)>(
+        &self,
+        queue: usize,
+        mut take: F,
+    ) -> impl Future<Output = anyhow::Error> + use<F> {
+        let (queue, name) = (self.queues[queue].try_clone(), self.name().to_owned());
+        async move {
+            let Err(error): io::Result<std::convert::Infallible> = async {
+                // The largest packet, behind an IPv6 header.
+                let (queue, mut frame) =
+                    (tun::watch(queue?)?, vec![0; Offload::SIZE + (64 << 10) + 40]);
+                poll_fn(|cx| {
+                    let mut left = TURN;
+                    while left > 0 {
+                        if let Ok(length) = ready!(queue.poll_read_ready(cx))?
+                            .try_io(|it| it.get_ref().read(&mut frame))
+                        {
+                            let frame = &frame[..length?];
+                            left = left.saturating_sub(frame.len() + (1 << 10));
+                            Bundle::parse(frame).into_iter().for_each(&mut take);
+                        }
+                    }
+                    give_way(cx)
+                })
+                .await
+            }
+            .await;
+            anyhow!("the device {name} has gone: {error}")
+        }
+    }
+
+    /// To this core's queue, which is where the kernel then sends the replies. It never blocks.
+    fn write(&self, pieces: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        (&self.queues[Cores::own_index() % self.queues.len()]).write_vectored(pieces)
+    }
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    let program = std::env::current_exe().unwrap_or("farspan".into());
+    let advice = match Errno::from_io_error(&error) {
+        Some(Errno::PERM) => format!(
+            "that takes CAP_NET_ADMIN; run as root, or grant it by `sudo setcap cap_net_admin+ep {}`, by AmbientCapabilities=CAP_NET_ADMIN in a systemd unit, or by --cap-add NET_ADMIN for a container",
+            program.display()
+        ),
+        Some(Errno::NOENT | Errno::NODEV) => format!(
+            "there is no {0}; run `sudo modprobe tun`, or give a container --device {0}",
+            tun::PATH
+        ),
+        Some(Errno::ACCESS) => format!(
+            "{0} is not open to this user, or IPv6 is turned off; check `ls -l {0}` and `sysctl net.ipv6.conf.default.disable_ipv6`",
+            tun::PATH
+        ),
+        Some(Errno::BUSY) => {
+            "another interface has its name; choose another with `dev`, or --dev".into()
+        }
+        _ => return error.into(),
+    };
+    anyhow!(advice)
+}

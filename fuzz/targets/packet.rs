@@ -1,0 +1,43 @@
+//! Any frame of a TUN device is refused or segments into packets, and those merge with no byte lost.
+
+#![no_main]
+
+use farspan_wire::ip::Packet;
+use farspan_wire::ip::coalesce::{Merging, coalesce};
+use farspan_wire::ip::icmp::Complaint;
+use farspan_wire::ip::segment::{Bundle, Offload};
+
+/// A fuzzer would seldom find the length and checksum that it takes to get further.
+fn mend(packet: &mut [u8]) {
+    let length = packet.len() as u16;
+    match *packet {
+        [0x60..0x70, ..] if length >= 40 => packet[4..6].copy_from_slice(&(length - 40).to_be_bytes()),
+        [first @ 0x45..0x50, ..] if length >= u16::from(first & 15) * 4 => {
+            packet[2..4].copy_from_slice(&length.to_be_bytes());
+            packet[10..12].fill(0);
+            let words = packet[..usize::from(first & 15) * 4].chunks(2);
+            let sum: u32 = words.map(|it| u32::from(u16::from_be_bytes([it[0], it[1]]))).sum();
+            packet[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
+        }
+        _ => {}
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut frame = input.to_vec();
+    frame.get_mut(Offload::SIZE..).into_iter().for_each(mend);
+    let Ok(bundle) = Bundle::parse(&frame) else { return };
+    let packet = &bundle.packet;
+    let _ = (packet.destination_port(), packet.is_redirect(), packet.may_be_fragmented());
+    for answer in [packet.complain(Complaint::Expired), packet.answer_probe()].iter().flatten() {
+        assert!(Packet::parse(answer).unwrap().is_icmp());
+    }
+    let all = bundle.segment();
+    let packets: Vec<_> = all.chunks(bundle.stride()).map(|it| Packet::parse(it).unwrap()).collect();
+    assert_eq!(packets.len(), bundle.count());
+    coalesce(&packets, Merging { tcp: true, udp: true }, |pieces, run| {
+        let frame: Vec<_> = pieces.iter().flat_map(|piece| piece.to_vec()).collect();
+        let length: usize = run.iter().map(|it| it.bytes().len()).sum();
+        assert_eq!(Bundle::parse(&frame).unwrap().segment().len(), length);
+    });
+});
