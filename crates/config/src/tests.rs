@@ -9,6 +9,8 @@ use super::*;
 const FORWARD: &str = "[[forward]]\nname = \"web\"\nlisten = \"127.0.0.1:80\"\nto = \"db:81\"\n";
 
 const PROXY: &str = "[[proxy]]\nname = 'p'\nlisten = '127.0.0.1:3128'\n";
+const VPN: &str =
+    "[[proxy]]\nname = 'p'\nlisten = '[::1]:1'\ntls = { cert = 'c', key = 'k' }\nvpn = { pool = ";
 const RELAY: &str = "[relay.r]\nurl = 'http://a'\n";
 
 fn compile(text: &str) -> Result<Plan, ConfigError> {
@@ -68,6 +70,24 @@ fn each_mistake_is_named() {
         ("[mesh]\naccept_publish = '0-9'".into(), "port 0"),
         ("[mesh]\ntransport = 'tcp'".into(), "\"websocket\""),
         (FORWARD.replace("db:81", "db:81@auto"), "needs `exits`"),
+        (format!("{PROXY}vpn = {{ pool = '10.0.0.0/24' }}"), "needs `tls`"),
+        (format!("{VPN}'10.0.0.0/24' }}\nexit = 'ams'"), "a proxy of its own"),
+        (format!("{VPN}'10.0.0.0/31' }}"), "no room for a client"),
+        (format!("{VPN}'0.0.0.0/0' }}"), "cannot be a client's"),
+        (format!("{VPN}['10.0.0.0/24', '10.0.1.0/24'] }}"), "of this family already"),
+        (
+            format!("{VPN}'10.0.0.0/24', routes = 'fd00::/8' }}"),
+            "no pool is of this route's family",
+        ),
+        (format!("{VPN}'10.0.0.0/24', dev = '../x' }}"), "not a device's name"),
+        (
+            format!("{VPN}'10.0.0.0/24' }}\n{}'10.0.0.0/8' }}", VPN.replace("'p'", "'q'")),
+            "overlaps",
+        ),
+        (
+            format!("{PROXY}through = 'r'\n[relay.r]\nurl = 'https://a/vpn'"),
+            "only for `farspan vpn`",
+        ),
         (format!("{FORWARD}exits = 'ams'"), "end in @auto"),
         (format!("[mesh]\nlisten = '[::]:80'\n{FORWARD}"), "the mesh already listens"),
         (FORWARD.replace("\"127.0.0.1:80\"", "80"), "127.0.0.1:80 for this machine"),

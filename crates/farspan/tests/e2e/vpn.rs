@@ -66,15 +66,16 @@ fn programs_work(http: &str) {
     );
     let _servers = office.within(|| {
         (
-            sshd("0.0.0.0\nListenAddress ::"),
+            sshd("0.0.0.0:2222\nListenAddress [::]:2222"),
             listening(Process::start(tool("iperf3").arg("-s")), 5201),
         )
     });
     fs::write("sent", &body).unwrap();
     for address in OFFICE {
-        // The gateway's kernel and its tunnel each take one hop. The second is cut into fragments.
+        // The gateway's kernel and its tunnel each take one hop.
         assert!(ping(laptop, address).contains("ttl=62"));
-        assert!(ping(laptop, &format!("-s 5000 {address}")).contains("5008 bytes from"));
+        // Fragments. In IPv6 the first reply is lost, and teaches the office the tunnel's MTU.
+        await_ping(laptop, &format!("-s 5000 {address}"));
 
         let origin =
             office.within(|| Origin::on(&SocketAddr::new(address.parse().unwrap(), 0).to_string()));
@@ -99,7 +100,7 @@ fn programs_work(http: &str) {
         let files = (fs::File::open("sent").unwrap(), fs::File::create("back").unwrap());
         laptop
             .within(|| {
-                run(ssh().args(["-l", "lab", address, "cat"]).stdin(files.0).stdout(files.1))
+                run(ssh().args(["-p2222", "-llab", address, "cat"]).stdin(files.0).stdout(files.1))
             })
             .success();
         assert!(fs::read("back").unwrap() == body);

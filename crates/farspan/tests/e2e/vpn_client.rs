@@ -33,7 +33,7 @@ fn ssh_outlasts_a_change_of_network_under_a_default_route_and_nothing_is_left_be
         let Campus { gateway, office, .. } = &campus;
         let hub =
             campus.serve(&format!("{OPEN}\nvpn = {{ {POOL}, routes = ['0.0.0.0/0', '::/0'] }}"));
-        let _sshd = office.within(|| sshd("0.0.0.0"));
+        let _sshd = office.within(|| sshd("0.0.0.0:2222"));
         for (number, http, signal) in
             [(1, "3", Signal::KILL), (2, "2", Signal::TERM), (3, "1.1", Signal::KILL)]
         {
@@ -48,7 +48,7 @@ fn ssh_outlasts_a_change_of_network_under_a_default_route_and_nothing_is_left_be
             );
             let mut session = laptop.within(|| {
                 ssh()
-                    .args(["-l", "lab", OFFICE[0], "cat"])
+                    .args(["-p2222", "-llab", OFFICE[0], "cat"])
                     .stdin(Stdio::piped())
                     .stdout(Stdio::piped())
                     .spawn()

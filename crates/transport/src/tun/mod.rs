@@ -5,14 +5,12 @@ mod outlet;
 mod sieve;
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::fs::File;
-use std::future::poll_fn;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
-use std::task::ready;
 
 use anyhow::{Context, Result, anyhow};
-use farspan_flow::give_way;
 use farspan_sys::tun::{self, Offloads};
 use farspan_sys::{Errno, Interface};
 use farspan_wire::ip::coalesce::Merging;
@@ -21,6 +19,7 @@ use ipnet::IpNet;
 pub use outlet::Outlet;
 use parking_lot::Mutex;
 pub use sieve::{Policy, Sieve};
+use tokio::io::Interest;
 
 use crate::Cores;
 
@@ -28,6 +27,8 @@ use crate::Cores;
 pub const MTU: usize = 1400;
 /// The kernel allows 256, and two workers have theirs during an upgrade.
 const MAX_QUEUES: usize = 64;
+/// The largest payload, behind an IPv6 header.
+const MAX_FRAME: usize = Offload::SIZE + 40 + (64 << 10);
 /// What is read of one queue before the thread's other tasks get a turn, with 1 KiB added for each read.
 const TURN: usize = 128 << 10;
 
@@ -107,30 +108,11 @@ impl Device {
     pub fn read<F: FnMut(Bundle<'_>)>(
         &self,
         queue: usize,
-        mut take: F,
+        take: F,
     ) -> impl Future<Output = anyhow::Error> + use<F> {
         let (queue, name) = (self.queues[queue].try_clone(), self.name().to_owned());
         async move {
-            let Err(error): io::Result<std::convert::Infallible> = async {
-                // The largest packet, behind an IPv6 header.
-                let (queue, mut frame) =
-                    (tun::watch(queue?)?, vec![0; Offload::SIZE + (64 << 10) + 40]);
-                poll_fn(|cx| {
-                    let mut left = TURN;
-                    while left > 0 {
-                        if let Ok(length) = ready!(queue.poll_read_ready(cx))?
-                            .try_io(|it| it.get_ref().read(&mut frame))
-                        {
-                            let frame = &frame[..length?];
-                            left = left.saturating_sub(frame.len() + (1 << 10));
-                            Bundle::parse(frame).into_iter().for_each(&mut take);
-                        }
-                    }
-                    give_way(cx)
-                })
-                .await
-            }
-            .await;
+            let Err(error) = async { read(queue?, take).await }.await;
             anyhow!("the device {name} has gone: {error}")
         }
     }
@@ -138,6 +120,25 @@ impl Device {
     /// To this core's queue, which is where the kernel then sends the replies. It never blocks.
     fn write(&self, pieces: &[io::IoSlice<'_>]) -> io::Result<usize> {
         (&self.queues[Cores::own_index() % self.queues.len()]).write_vectored(pieces)
+    }
+}
+
+async fn read(queue: File, mut take: impl FnMut(Bundle<'_>)) -> io::Result<Infallible> {
+    let (queue, mut frame) = (tun::watch(queue)?, vec![0; MAX_FRAME]);
+    loop {
+        // A device that has been deleted shows only as an error.
+        let (mut ready, mut left) =
+            (queue.ready(Interest::READABLE | Interest::ERROR).await?, TURN);
+        while left > 0
+            && let Ok(length) = ready.try_io(|it| it.get_ref().read(&mut frame))
+        {
+            let frame = &frame[..length?];
+            left = left.saturating_sub(frame.len() + (1 << 10));
+            Bundle::parse(frame).into_iter().for_each(&mut take);
+        }
+        if left == 0 {
+            tokio::task::yield_now().await;
+        }
     }
 }
 
