@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     frame.get_mut(Offload::SIZE..).into_iter().for_each(mend);
     let Ok(bundle) = Bundle::parse(&frame) else { return };
     let packet = &bundle.packet;
-    let _ = (packet.destination_port(), packet.is_redirect(), packet.may_be_fragmented());
+    let _ = (packet.destination_port(), packet.quoted_destination(), packet.may_be_fragmented());
     for answer in [packet.complain(Complaint::Expired), packet.answer_probe()].iter().flatten() {
         assert!(Packet::parse(answer).unwrap().is_icmp());
     }

@@ -19,6 +19,7 @@ pub struct Inbox {
     held: usize,
     dropped: u64,
     reader: Option<Waker>,
+    is_read: bool,
 }
 
 impl Inbox {
@@ -39,6 +40,11 @@ impl Inbox {
         self.wake();
     }
 
+    /// Whether a pump has started on it. One never waits for room, so nothing stays here long.
+    pub fn is_read(&self) -> bool {
+        self.is_read
+    }
+
     /// Wakes the flow's task, which is waiting here whenever it waits at all.
     pub fn wake(&mut self) {
         if let Some(reader) = self.reader.take() {
@@ -48,12 +54,15 @@ impl Inbox {
 
     /// Moves everything into `out`.
     pub fn poll_take(&mut self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        self.is_read = true;
         if self.queue.is_empty() {
             self.reader = Some(cx.waker().clone());
             return Poll::Pending;
         }
-        out.extend(self.queue.drain(..));
-        self.queue.shrink_to(4);
+        match out.is_empty() {
+            true => *out = std::mem::take(&mut self.queue).into(),
+            false => out.extend(std::mem::take(&mut self.queue)),
+        }
         self.held = 0;
         Poll::Ready(())
     }

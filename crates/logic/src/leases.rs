@@ -47,6 +47,14 @@ impl Leases {
         &self.all
     }
 
+    /// The place that an open tunnel of this device has.
+    pub fn held_by(&self, user: &str, device: &Arc<str>) -> Option<usize> {
+        let is_held = |place: &usize| {
+            self.all[*place].tunnels > 0 && self.all[*place].device.as_ref() == Some(device)
+        };
+        self.by_user.get(user)?.iter().copied().find(is_held)
+    }
+
     /// A place below `capacity`: the device's own, even if its earlier tunnel still has that; one
     /// that the user has left; one that nobody has had; or the one that has been free the longest.
     pub fn take(

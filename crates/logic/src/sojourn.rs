@@ -15,11 +15,13 @@ pub struct Sojourn {
 }
 
 impl Sojourn {
-    pub fn arrive(&mut self, now: Instant, bytes: usize) {
-        self.total += bytes;
+    /// The queue has grown from one size to another.
+    pub fn arrive(&mut self, now: Instant, from: usize, to: usize) {
+        self.wait(now, from);
+        self.total += to - from;
         match self.marks.back_mut() {
             Some((at, total)) if now < *at + GRAIN => *total = self.total,
-            _ if bytes > 0 => self.marks.push_back((now, self.total)),
+            _ if to > from => self.marks.push_back((now, self.total)),
             _ => {}
         }
     }
@@ -40,7 +42,9 @@ mod tests {
     fn the_wait_is_that_of_the_oldest_byte_left() {
         let (mut queue, start) = (Sojourn::default(), crate::epoch());
         let at = |millis| start + Duration::from_millis(millis);
-        [0, 1, 40].into_iter().for_each(|millis| queue.arrive(at(millis), 100));
+        [(0, 0), (1, 100), (40, 200)]
+            .into_iter()
+            .for_each(|(millis, size)| queue.arrive(at(millis), size, size + 100));
         assert_eq!(
             [300, 101, 100, 0].map(|backlog| queue.wait(at(50), backlog).as_millis()),
             [50, 50, 10, 0]

@@ -68,6 +68,15 @@ impl Routes {
         &self.0
     }
 
+    pub fn within(self, prefix: IpNet) -> Self {
+        let clamp = |it: Span| Span {
+            first: it.first.max(prefix.network()),
+            last: it.last.min(prefix.broadcast()),
+            ..it
+        };
+        Self(self.0.into_iter().map(clamp).filter(|it| it.first <= it.last).collect())
+    }
+
     /// With no `protocol`, as for ICMP, any will do.
     pub fn covers(&self, ip: IpAddr, protocol: Option<u8>) -> bool {
         let has = |protocol| {
@@ -78,7 +87,7 @@ impl Routes {
     }
 
     /// As a routing table takes them. None is a /0, so that each is preferred to a default route.
-    pub fn prefixes(&self, except: &[IpAddr]) -> impl Iterator<Item = IpNet> {
+    pub fn prefixes(&self, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
         let subnets = |span: &Span| match (span.first, span.last) {
             (IpAddr::V4(first), IpAddr::V4(last)) => {
                 Some(IpSubnets::V4(Ipv4Subnets::new(first, last, 1)))
@@ -115,8 +124,8 @@ fn key(ip: IpAddr, protocol: u8) -> (bool, u8, IpAddr) {
     (ip.is_ipv6(), protocol, ip)
 }
 
-fn without(prefix: IpNet, except: &[IpAddr]) -> Vec<IpNet> {
-    if !except.iter().any(|ip| prefix.contains(ip)) {
+fn without(prefix: IpNet, except: Option<IpAddr>) -> Vec<IpNet> {
+    if !except.is_some_and(|ip| prefix.contains(&ip)) {
         return vec![prefix];
     }
     let halves = prefix.subnets(prefix.prefix_len() + 1).into_iter().flatten();
@@ -171,8 +180,10 @@ mod tests {
     #[test]
     fn everything_becomes_halves_with_a_hole() {
         let all = Routes::of(["::/0", "0.0.0.0/0"].map(|it| it.parse().unwrap()), 0);
-        let prefixes: Vec<_> = all.prefixes(&[ip(1)]).map(|it| it.to_string()).collect();
+        let prefixes: Vec<_> = all.prefixes(Some(ip(1))).map(|it| it.to_string()).collect();
         assert_eq!(prefixes.len(), 32 + 2);
+        let some = "fd00::/8".parse().unwrap();
+        assert_eq!(all.within(some), Routes::of([some], 0));
         assert_eq!(
             [&prefixes[0], &prefixes[31], &prefixes[32]],
             ["0.0.0.0/1", "255.255.255.128/25", "::/1"]
@@ -187,7 +198,7 @@ mod tests {
             let given: Vec<_> = given.iter().map(|&(last, length)| IpNet::new_assert(ip(last), length).trunc()).collect();
             let routes = Routes::of(given.clone(), 6);
             prop_assert!(Routes::new(routes.spans().into()).is_some());
-            let table: Vec<_> = routes.prefixes(&[ip(hole)]).collect();
+            let table: Vec<_> = routes.prefixes(Some(ip(hole))).collect();
             for last in 0..=255 {
                 let has = |prefixes: &[IpNet]| prefixes.iter().any(|it| it.contains(&ip(last)));
                 let verdicts = [None, Some(6), Some(17)].map(|protocol| routes.covers(ip(last), protocol));

@@ -49,6 +49,8 @@ pub struct Services {
     state_dir: PathBuf,
     ports: HashMap<Spot, Port>,
     running: Vec<Running>,
+    /// From an earlier worker, until the first commit.
+    is_taking_over: bool,
 }
 
 pub struct Prepared {
@@ -87,6 +89,7 @@ impl Services {
             pools: Pools::start(&router.mesh, exit),
             siblings,
             tenants: Arc::default(),
+            is_taking_over: !lineage.elders.is_empty(),
             premises: Premises { binder, cores, lineage },
             ledger: ledger.clone(),
             shield: shield.clone(),
@@ -115,7 +118,7 @@ impl Services {
             grounds: Grounds {
                 state_dir: &self.state_dir,
                 cores: &self.premises.cores,
-                has_elders: !self.premises.lineage.elders.is_empty(),
+                has_elders: self.is_taking_over,
             },
         };
         let build = |(plan, materials): (farspan_config::Service, _)| {
@@ -183,7 +186,7 @@ impl Services {
             }
         }
         earlier.values().for_each(|removed| removed.service.retire(None, Reason::Shutdown));
-        self.running = services;
+        (self.running, self.is_taking_over) = (services, false);
         self.tenants.set(self.running.iter().map(|it| &*it.service));
 
         let mut ties_by_port: HashMap<_, Vec<_>> = HashMap::new();

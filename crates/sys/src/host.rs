@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub fn name() -> String {
@@ -23,7 +24,23 @@ pub fn is_own_user_or_root(user: u32) -> bool {
 
 /// Every address on this machine's interfaces.
 pub fn addresses() -> io::Result<Vec<IpAddr>> {
-    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|interface| ip_of(interface.address?)).collect())
+    Ok(networks(None)?.iter().map(IpNet::addr).collect())
+}
+
+/// The same with their prefix lengths, on one `interface` or all.
+pub fn networks(interface: Option<&str>) -> io::Result<Vec<IpNet>> {
+    let own = nix::ifaddrs::getifaddrs()?
+        .filter(|it| interface.is_none_or(|name| it.interface_name == name));
+    Ok(own
+        .filter_map(|it| {
+            let ip = ip_of(it.address?)?;
+            Some(
+                it.netmask
+                    .and_then(|mask| IpNet::with_netmask(ip, ip_of(mask)?).ok())
+                    .unwrap_or(ip.into()),
+            )
+        })
+        .collect())
 }
 
 /// The address that this machine would now reach `ip` from, if it has a route. Nothing is sent.
@@ -36,7 +53,7 @@ pub fn source_for(ip: IpAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.as_socket()?.ip())
 }
 
-pub(crate) fn ip_of(address: nix::sys::socket::SockaddrStorage) -> Option<IpAddr> {
+fn ip_of(address: nix::sys::socket::SockaddrStorage) -> Option<IpAddr> {
     let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
     v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }

@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use rustix::io::Errno;
 
-use crate::host::ip_of;
 use crate::netlink::{Netlink, attribute};
 
 /// From linux/if_link.h.
@@ -49,14 +48,6 @@ impl Interface {
     pub fn has_ipv6(&self) -> bool {
         std::fs::read(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", self.name))
             .is_ok_and(|it| it.starts_with(b"0"))
-    }
-
-    pub fn addresses(&self) -> io::Result<Vec<IpNet>> {
-        let own = nix::ifaddrs::getifaddrs()?.filter(|it| it.interface_name == self.name);
-
-        Ok(own
-            .filter_map(|it| IpNet::with_netmask(ip_of(it.address?)?, ip_of(it.netmask?)?).ok())
-            .collect())
     }
 
     /// Adds `address` and a route to its prefix, or removes them. Either may be so already.

@@ -11,6 +11,7 @@ use farspan_flow::Socket;
 use farspan_model::{Authority, Ending, Host, Party, Reason, embedded, is_public};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -29,7 +30,7 @@ const ADDRESSES_LIFE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Dialer {
     resolver: Resolver,
-    own_addresses: Mutex<Option<(Instant, Vec<IpAddr>)>>,
+    own_addresses: Mutex<Option<(Instant, Vec<IpNet>)>>,
 }
 
 /// Passes an address, or says why not.
@@ -129,14 +130,27 @@ impl Dialer {
 
     /// When it cannot tell, it says so of every address.
     pub fn is_own(&self, ip: IpAddr) -> bool {
-        let mut cached = self.own_addresses.lock();
-        if cached.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > ADDRESSES_LIFE) {
-            *cached =
-                farspan_sys::host::addresses().ok().map(|addresses| (Instant::now(), addresses));
-        }
         ip.is_loopback()
             || ip.is_unspecified()
-            || cached.as_ref().is_none_or(|(_, own)| own.contains(&ip.to_canonical()))
+            || self.has_network(|own| own.addr() == ip.to_canonical())
+    }
+
+    /// Whether this machine takes `ip` along with others: as the broadcast address of one of its
+    /// networks, or in IPv6 that of its routers (RFC 4291 §2.6.1). The same when it cannot tell.
+    pub fn is_shared(&self, ip: IpAddr) -> bool {
+        self.has_network(|own| {
+            own.prefix_len() + 1 < own.max_prefix_len()
+                && ip != own.addr()
+                && (ip == own.network() || ip.is_ipv4() && ip == own.broadcast())
+        })
+    }
+
+    fn has_network(&self, suits: impl Fn(&IpNet) -> bool) -> bool {
+        let mut cached = self.own_addresses.lock();
+        if cached.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > ADDRESSES_LIFE) {
+            *cached = farspan_sys::host::networks(None).ok().map(|all| (Instant::now(), all));
+        }
+        cached.as_ref().is_none_or(|(_, own)| own.iter().any(suits))
     }
 
     /// Has the next lookup read `/etc/hosts` and `/etc/resolv.conf` again.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use farspan_model::{
     AddressRule, Clearance, Host, MAX_DEVICE, TargetPolicy, overlap, parse_device,
 };
+use farspan_wire::ip::is_local;
 use ipnet::IpNet;
 
 use super::service::Context;
@@ -24,13 +25,12 @@ pub(super) fn vpn(
     let (mut pools, earlier) = (Vec::<IpNet>::new(), context.vpns.iter().flat_map(|it| &it.pools));
     table.require("pool", "100.96.0.0/24")?.nonempty_list(|value| {
         let pool = value.parse_with(AddressRule::parse_prefix)?;
-        let is_special =
-            |ip: std::net::IpAddr| ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();
+
         let (problem, hint) = match pool {
             _ if pool.max_prefix_len() - pool.prefix_len() < 2 => {
                 ("this pool has no room for a client", "a /30 holds one, and a /24 holds 253")
             }
-            _ if is_special(pool.network()) || is_special(pool.broadcast()) => (
+            _ if is_local(pool.network()) || is_local(pool.broadcast()) => (
                 "these addresses cannot be a client's",
                 "take private ones, like 100.96.0.0/24 or fd00:96::/64",
             ),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_config::{ConfigError, Relay};
 use farspan_flow::{Budget, Ledger};
-use farspan_model::{ParseError, Scheme, Scope};
+use farspan_model::{ParseError, Reach, Scheme, Scope};
 use farspan_services::vpn::{Client, Options, Report};
 
 use super::Context;
@@ -33,28 +33,32 @@ pub async fn run(context: &Context, args: &Vpn) -> Result<()> {
         has_offloads: !args.no_offload,
     };
     let report = move |report: &Report| {
-        let Report { dev, http, addresses, routes } = report;
+        let Report { dev, http, addresses, routes, except } = report;
+        let except = except.map(|relay| format!(" but the relay's {relay}")).unwrap_or_default();
         let (addresses, routes) =
             (join(addresses), if routes.is_empty() { "nothing".into() } else { join(routes) });
         let _ = if is_json {
             print_json(report)
         } else {
-            print(format_args!("{dev} has {addresses} and routes {routes}, by HTTP/{http}"))
+            print(format_args!("{dev} has {addresses} and routes {routes}{except}, by HTTP/{http}"))
         };
     };
     let (mut signals, client) = (
         Signals::watch(false)?,
         Client::new(options, ledger.account(&"vpn".into()), Box::new(report))?,
     );
-    tokio::select! {
-        Err(failure) = client.run() => return Err(failure),
+    // The runtime polls a task sooner than it does this future.
+    let mut task = tokio::task::JoinSet::new();
+    task.spawn(async move { client.run().await });
+    tokio::select! { Some(outcome) = task.join_next() => match outcome?? {},
         () = async { while !matches!(signals.next().await, Asked::Drain | Asked::Stop) {} } => {}
     }
+    task.shutdown().await;
     tokio::time::sleep(FAREWELL).await;
     Ok(())
 }
 
-fn relay(context: &Context, Vpn { relay: given, ca, .. }: &Vpn) -> Result<Relay> {
+fn relay(context: &Context, Vpn { relay: given, ca, target, .. }: &Vpn) -> Result<Relay> {
     let is_url = given.contains([':', '/', '@']);
     let (mut relays, name) = match is_url {
         true => (
@@ -83,6 +87,14 @@ fn relay(context: &Context, Vpn { relay: given, ca, .. }: &Vpn) -> Result<Relay>
     };
     if relay.url.scheme != Scheme::Https {
         return Err(ConfigError::new("a VPN's relay needs an https URL, since its packets would otherwise travel in the clear").into());
+    }
+    if matches!(target, Reach::Name(_))
+        && relay.url.ip_template().is_some_and(|path| !path.contains("target"))
+    {
+        return Err(ConfigError::new(
+            "--target cannot name a host, since the URL's path has no {target}",
+        )
+        .into());
     }
     if is_url {
         relay.name = relay.url.authority.to_string();

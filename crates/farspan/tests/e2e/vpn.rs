@@ -263,7 +263,7 @@ fn our_client_uses_connect_ip_go() {
             )
         });
         let routes = r#"["10.1.0.1/32","10.1.0.2/31","10.1.0.4/31","10.1.0.6/32","fd01::/120"]"#;
-        client.says(&format!(r#"{{"dev":"go0","http":"3","addresses":["100.64.0.8/29","fd64::9/128"],"routes":{routes}"#));
+        client.says(&format!(r#"{{"dev":"go0","http":"3","addresses":["100.64.0.8/29","fd64::9/128"],"routes":{routes},"#));
         for address in OFFICE {
             await_ping(laptop, address);
             exchange(&flow(laptop, office, address), 1 << 20);

@@ -31,8 +31,15 @@ fn ssh_outlasts_a_change_of_network_under_a_default_route_and_nothing_is_left_be
     sandbox::test(|| {
         let campus = Campus::build();
         let Campus { gateway, office, .. } = &campus;
-        let hub =
-            campus.serve(&format!("{OPEN}\nvpn = {{ {POOL}, routes = ['0.0.0.0/0', '::/0'] }}"));
+        // The tunnel that it has left behind must not count against it.
+        let users: String = (1..=3)
+            .map(|it| {
+                format!("{{ name = 'u{it}', secret = 'u{it}-s3cret', limits = {{ flows = 1 }} }},")
+            })
+            .collect();
+        let hub = campus.serve(&format!(
+            "{OPEN}\nvpn = {{ {POOL}, routes = ['0.0.0.0/0', '::/0'] }}\nusers = [{users}]"
+        ));
         let _sshd = office.within(|| sshd("0.0.0.0:2222"));
         for (number, http, signal) in
             [(1, "3", Signal::KILL), (2, "2", Signal::TERM), (3, "1.1", Signal::KILL)]
@@ -40,7 +47,9 @@ fn ssh_outlasts_a_change_of_network_under_a_default_route_and_nothing_is_left_be
             // Its own default route is the only way to the relay.
             let laptop = campus.guest(number);
             laptop.sysctl("ipv4/conf/all/rp_filter", "1");
-            let mut client = campus.join(&laptop, "ana", http, "");
+            let join = || campus.join(&laptop, &format!("u{number}"), http, "");
+            let mut client = join();
+            client.says("0.0.0.0/0, ::/0 but the relay's 192.0.2.1,");
             let way = |to| laptop.run(&format!("ip -j route get {to}")).json()[0]["dev"].take();
             assert_eq!(
                 ["192.0.2.1", "192.0.2.0", "11.0.0.1", "2a00::1"].map(way),
@@ -76,7 +85,7 @@ fn ssh_outlasts_a_change_of_network_under_a_default_route_and_nothing_is_left_be
                     && !bare.contains("100.96."),
                 "{bare}"
             );
-            drop(campus.join(&laptop, "ana", http, ""));
+            drop(join());
             assert_eq!(network_state(&laptop), bare);
         }
     });
@@ -142,6 +151,21 @@ fn addresses_and_connections_outlast_an_upgrade_and_a_restart_with_no_leak_betwe
 }
 
 #[test]
+fn only_the_address_that_has_proved_to_be_the_relay_is_left_out_of_the_routes() {
+    sandbox::test(|| {
+        let (campus, hub) = campus();
+        sandbox::overlay(
+            "/etc/hosts",
+            "10.1.0.9 vpn.test\n192.0.2.1 vpn.test\n10.1.0.2 vpn.test\n",
+        );
+        let _client = campus.join(&campus.laptop, "ana", "2", "");
+        hub.cli("upgrade").success();
+        await_ping(&campus.laptop, OFFICE[0]);
+        assert!(campus.laptop.run("ip route get 10.1.0.9").success().contains("farspan0"));
+    });
+}
+
+#[test]
 fn a_machine_without_ipv6_takes_the_rest() {
     sandbox::test(|| {
         let (campus, _hub) = campus();
@@ -165,7 +189,7 @@ fn each_failure_says_what_to_do() {
         let vpn = |mut program: std::process::Command, arguments: &str| {
             laptop.within(|| run(program.arg("vpn").args(arguments.split(' '))))
         };
-        vpn(farspan(), "https://vpn.test").fails(1, &["CAP_NET_ADMIN", "setcap"]);
+        vpn(farspan(), "https://vpn.test").fails(1, &["CAP_NET_ADMIN", "sudo"]);
         vpn(privileged_farspan(), "https://vpn.test --dev eth0")
             .fails(1, &["another interface has its name"]);
         vpn(privileged_farspan(), "http://vpn.test").fails(2, &["needs an https URL"]);

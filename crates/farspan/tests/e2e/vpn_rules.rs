@@ -80,7 +80,9 @@ fn clients_reach_each_other_only_when_that_is_allowed() {
             await_ping(laptop, address);
             chat(&flow(laptop, guest, address));
         }
-        assert!(ping(laptop, "100.96.0.1").contains("filtered"));
+        for own in ["100.96.0.1", "100.96.0.255", "10.1.0.255"] {
+            assert!(ping(laptop, own).contains("filtered"), "{own}");
+        }
     });
 }
 
@@ -94,6 +96,7 @@ fn a_reload_changes_an_open_tunnel_and_ends_that_of_a_user_who_has_gone() {
             (tunnel_record(&hub)["id"].take(), flow(laptop, &campus.office, OFFICE[1]));
         hub.edit("100.96.0.0/24", "100.97.0.0/24");
         hub.edit("10.1.0.0/16", "10.1.0.0/24");
+        hub.edit("fd00:96::/64", "fd00:96::/48");
         hub.cli("reload").success();
         client.says("100.97.0.2/32, fd00:96::2/128 and routes 10.1.0.0/24, fd01::/64");
         assert_eq!(
@@ -105,7 +108,7 @@ fn a_reload_changes_an_open_tunnel_and_ends_that_of_a_user_who_has_gone() {
                 .iter()
                 .all(|host| !host.run("ip address").success().contains("100.96."))
         );
-        await_ping(laptop, OFFICE[0]);
+        OFFICE.into_iter().for_each(|address| await_ping(laptop, address));
         chat(&ends);
         assert_eq!(tunnel_record(&hub)["id"], id);
 
@@ -136,7 +139,7 @@ fn a_scope_narrows_the_routes_and_a_name_counts_for_the_rules() {
             ("git.corp", "10.1.0.2/32", [true, false]),
         ] {
             let client = campus.join(laptop, "ana", "3", &format!("--target {target}"));
-            assert_eq!(client.says("and routes "), format!("{routes}, by HTTP/3"));
+            assert_eq!(client.says("100.96.0.2/32 and routes "), format!("{routes}, by HTTP/3"));
             assert_eq!([22, 23].map(|port| reaches(laptop, OFFICE[0], port)), verdicts);
         }
         // One of these names exists, and that does not show.

@@ -35,7 +35,7 @@ fn open(campus: &Campus, scope: &str, protocol: u8) -> Secure {
     );
     expect(
         &mut stream,
-        [1, 7, 0, 4, 100, 96, 0, 2, 32, 3, 10, 4, 10, 1, 0, 0, 10, 1, 255, 255, protocol],
+        [3, 10, 4, 10, 1, 0, 0, 10, 1, 255, 255, protocol, 1, 7, 0, 4, 100, 96, 0, 2, 32],
     );
     stream
 }

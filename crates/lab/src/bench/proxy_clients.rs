@@ -110,7 +110,9 @@ pub async fn echo_by_http3(origin: SocketAddr, tunnels: u64, window: usize, mete
     }
     loop {
         for stream in (0..tunnels).flat_map(|index| std::iter::repeat_n(4 * index, window)) {
-            connection.send_datagram(http3::encode_datagram(stream, &[0; 1200]).into()).unwrap();
+            let mut datagram = Vec::with_capacity(1209);
+            http3::encode_datagram(stream, &[0; 1200], &mut datagram);
+            connection.send_datagram(datagram.into()).unwrap();
         }
         // Losses would narrow the windows for good, so they are refilled if nothing moves.
         let bounce = async {

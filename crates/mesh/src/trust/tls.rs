@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use farspan_transport::carrier::{ClientTls, ServerTls};
+pub(super) use farspan_transport::tls::provider;
 use farspan_wire::{enrol, trunk};
 use parking_lot::Mutex;
 use rustls::client::ResolvesClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{
-    CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls13_signature,
-};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -95,15 +94,6 @@ fn finish(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
     // Anyone on the path can read the first packet, and has no need of a node's name.
     config.enable_sni = false;
     Ok(ClientTls::new(config)?)
-}
-
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    let mut provider = aws_lc_rs::default_provider();
-    // AES-128-GCM first: it is the fastest, and no weaker than the keys that authenticate it.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| *suite != aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256);
-    provider.into()
 }
 
 fn roots(ca: &CertificateDer<'_>) -> Result<RootCertStore, Error> {

@@ -1,6 +1,7 @@
 //! One tunnel of the client. No version of HTTP tells soon enough that a path has died, so when
 //! the relay falls silent it is asked for the same addresses again, which it must answer.
 
+use std::convert::Infallible;
 use std::future::pending;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -8,18 +9,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use farspan_flow::{Permit, Terms};
-use farspan_model::{Ending, HttpVersion, Party, Protocol, Reason, Target};
+use farspan_model::{Ending, HttpVersion, Party, Protocol, Reach, Reason, Record, Target};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_transport::http::Capsules;
 use farspan_transport::relay::Relays;
 use farspan_transport::tun::Outlet;
 use farspan_wire::ip::notice::{Address, Notice};
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use super::Client;
 
 const TICK: Duration = Duration::from_millis(500);
+const SETTLING: Duration = Duration::from_millis(20);
 /// The silence after which the relay is asked, while packets leave and while none do. The second
 /// also keeps a NAT's mapping alive.
 const BUSY_SILENCE: Duration = Duration::from_secs(2);
@@ -34,6 +37,7 @@ pub(super) struct Session<'a> {
     outlet: Outlet,
     permit: Permit,
     talk: Mutex<Talk>,
+    noticed: Notify,
 }
 
 pub(super) enum Verdict {
@@ -68,6 +72,7 @@ impl<'a> Session<'a> {
             outlet,
             permit,
             talk: Mutex::default(),
+            noticed: Notify::new(),
         }
     }
 
@@ -81,7 +86,8 @@ impl<'a> Session<'a> {
             }
         };
         let watch = async {
-            self.outlet.end(self.watch().await);
+            self.outlet
+                .end(Ending::new(Reason::RelayError, Party::Peer).because(self.watch().await));
             pending().await
         };
         let outdone = async {
@@ -96,7 +102,7 @@ impl<'a> Session<'a> {
         tokio::select! {
             biased;
             () = self.outlet.carry(&self.permit, Terms::default(), hear) => {}
-            () = watch => {}
+            () = watch => {} _ = self.report() => {}
             () = outdone => return Ok(Verdict::Outdone),
         }
         let ending = self
@@ -116,9 +122,13 @@ impl<'a> Session<'a> {
     fn hear(&self, notice: Notice) -> Result<()> {
         let (mut link, mut talk) = (self.client.link.lock(), self.talk.lock());
         talk.notices += 1;
+        self.noticed.notify_one();
         match notice {
             Notice::Request(requests) => self.outlet.tell(&Notice::assign(&[], &requests)),
-            Notice::Advertise(routes) => link.advertise(routes)?,
+            Notice::Advertise(routes) => link.advertise(match self.client.options.scope.reach {
+                Reach::Prefix(prefix) => routes.within(prefix),
+                Reach::Any | Reach::Name(_) => routes,
+            })?,
             Notice::Assign(all) => {
                 link.assign(all.iter().filter(|it| !it.is_blank()).map(|it| it.prefix).collect())?;
                 talk.answers |= all.iter().any(|it| it.request != 0);
@@ -138,38 +148,38 @@ impl<'a> Session<'a> {
         self.outlet.tell(&Notice::Request(requests.collect()));
     }
 
-    /// Reports changes once they have settled, and returns when the relay has failed.
-    async fn watch(&self) -> Ending {
-        let failure = |why| Ending::new(Reason::RelayError, Party::Peer).because(why);
-        let (mut heard, mut counts, mut asked, mut served) =
-            (Instant::now(), (0, 0, 0), None, Instant::now());
+    /// Tells of a change once no notice has followed it for a moment.
+    async fn report(&self) -> Infallible {
         loop {
-            sleep(if counts.1 == 0 { TICK / 10 } else { TICK }).await;
-            let (up, down) = {
-                let record = self.permit.record();
-                (record.bytes_up, record.bytes_down)
-            };
-            let Talk { notices, has_addresses, answers, .. } = *self.talk.lock();
-            if notices != counts.1 && has_addresses {
+            self.noticed.notified().await;
+            while timeout(SETTLING, self.noticed.notified()).await.is_ok() {}
+            if self.talk.lock().has_addresses {
                 self.client.link.lock().report(self.http);
             }
-            if (down, notices) != (counts.0, counts.1) {
-                (heard, counts, asked) = (Instant::now(), (down, notices, up), None);
+        }
+    }
+
+    /// Returns why the relay counts as failed.
+    async fn watch(&self) -> &'static str {
+        let (mut heard, mut served, mut asked) = (Instant::now(), Instant::now(), None::<Instant>);
+        let (mut received, mut sent) = ((0, 0), 0);
+        loop {
+            sleep(TICK).await;
+            let Record { bytes_up, bytes_down, .. } = *self.permit.record();
+            let Talk { notices, has_addresses, answers, .. } = *self.talk.lock();
+            if received != (bytes_down, notices) {
+                (received, sent, heard, asked) =
+                    ((bytes_down, notices), bytes_up, Instant::now(), None);
             }
             if has_addresses {
                 served = Instant::now();
             }
+            let silence = if bytes_up > sent { BUSY_SILENCE } else { IDLE_SILENCE };
             if served.elapsed() > CONNECT_TIMEOUT {
-                return failure(
-                    "the relay has assigned no address that this machine can use; its pool may be full",
-                );
-            } else if asked.is_some_and(|at: Instant| at.elapsed() > PATIENCE) {
-                return failure("the relay has stopped answering");
-            } else if asked.is_none()
-                && answers
-                && has_addresses
-                && heard.elapsed() > if up > counts.2 { BUSY_SILENCE } else { IDLE_SILENCE }
-            {
+                return "the relay has assigned no address that this machine can use; its pool may be full";
+            } else if asked.is_some_and(|at| at.elapsed() > PATIENCE) {
+                return "the relay has stopped answering";
+            } else if asked.is_none() && answers && has_addresses && heard.elapsed() > silence {
                 let held = self.client.link.lock().addresses().to_vec();
                 self.request(held);
                 asked = Some(Instant::now());

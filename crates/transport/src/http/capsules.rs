@@ -108,7 +108,7 @@ impl Capsules {
         let state = &mut *self.0.state.lock();
         let before = state.unsent.len();
         notice.encode(&mut state.unsent);
-        state.sojourn.arrive(Instant::now(), state.unsent.len() - before);
+        state.sojourn.arrive(Instant::now(), before, state.unsent.len());
         if before > 2 * MAX_UNSENT {
             state.ending.get_or_insert(
                 Ending::new(Reason::BadRequest, self.0.side)
@@ -204,7 +204,7 @@ impl DatagramChannel for Capsules {
                 (sent.datagrams, sent.bytes) = (sent.datagrams + 1, sent.bytes + datagram.len());
             }
         }
-        state.sojourn.arrive(now, state.unsent.len() - before);
+        state.sojourn.arrive(now, before, state.unsent.len());
         let task = state.task.clone();
         if self.0.flush(&mut Context::from_waker(&task), state).is_ready() {
             task.wake();
@@ -220,17 +220,13 @@ impl FarEnd for Capsules {
         self.0.flush(cx, state)
     }
 
-    /// A tunnel that was merely idle ends in good order.
+    /// A tunnel that was merely idle, or whose end is stopping, ends in good order.
     fn close(&self, ending: &Ending) {
-        let is_orderly =
-            matches!(ending.reason, Reason::Finished | Reason::IdleTimeout | Reason::Upgraded)
-                && self.0.state.lock().unsent.is_empty()
-                && self
-                    .0
-                    .tunnel
-                    .stream
-                    .poll_finish(&mut Context::from_waker(Waker::noop()))
-                    .is_ready();
+        let is_orderly = matches!(
+            ending.reason,
+            Reason::Finished | Reason::IdleTimeout | Reason::Upgraded | Reason::Shutdown
+        ) && self.0.state.lock().unsent.is_empty()
+            && self.0.tunnel.stream.poll_finish(&mut Context::from_waker(Waker::noop())).is_ready();
         match is_orderly {
             true => self.0.tunnel.stream.close(&Ending::new(Reason::Finished, ending.by)),
             false if ending.reason == Reason::Finished => {}

@@ -6,11 +6,11 @@ use std::future::poll_fn;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::task::{Waker, ready};
+use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
 use bytes::BytesMut;
-use farspan_flow::{Budget, Datagrams, FarEnd, Socket, give_way, poll_batch};
+use farspan_flow::{Budget, Datagrams, End, FarEnd, Socket, ending_for, give_way, poll_batch};
 use farspan_logic::ration::Ration;
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::listen::Options;
@@ -152,7 +152,15 @@ impl Port {
 
     pub async fn read(self: Arc<Self>) {
         match &self.medium {
-            Medium::Open(socket) => self.read_socket(socket).await,
+            Medium::Open(socket) => loop {
+                // What ICMP says of one peer is no matter for the others.
+                self.read_socket(socket).await;
+                tokio::task::yield_now().await;
+            },
+            Medium::Tied(End::Socket(socket)) => {
+                let error = tokio::select! { biased; error = self.read_socket(socket) => error, error = socket.failed() => error };
+                self.fail(&ending_for(&error, Party::Peer));
+            }
             Medium::Tied(end) => loop {
                 match end.receive(Party::Peer).await {
                     Ok(packets) => self.receive(packets.iter().map(|data| Message {
@@ -176,7 +184,8 @@ impl Port {
         }
     }
 
-    async fn read_socket(self: &Arc<Self>, socket: &Socket) {
+    async fn read_socket(self: &Arc<Self>, socket: &Socket) -> io::Error {
+        let is_tied = matches!(self.medium, Medium::Tied(_));
         poll_fn(|cx| {
             loop {
                 let more = ready!(poll_batch(socket, cx, |batch| {
@@ -185,11 +194,20 @@ impl Port {
                             .as_ref()
                             .is_none_or(|(greeter, index)| greeter.keeps(*index, *message))
                     };
-                    self.receive(batch.messages().filter(is_ours).collect::<Vec<_>>().into_iter());
+                    self.receive(
+                        batch
+                            .messages()
+                            .filter(is_ours)
+                            .map(|it| if is_tied { Message { route: NOWHERE, ..it } } else { it })
+                            .collect::<Vec<_>>()
+                            .into_iter(),
+                    );
                     batch.is_full()
                 }));
-                if more.unwrap_or(true) {
-                    return give_way(cx);
+                match more {
+                    Ok(true) => return give_way(cx),
+                    Ok(false) => {}
+                    Err(error) => return Poll::Ready(error),
                 }
             }
         })

@@ -30,7 +30,7 @@ pub struct Relays {
     dialer: Arc<Dialer>,
     egress: Arc<Egress>,
     /// Where the first relay is, if its name is not to be looked up.
-    known: Vec<IpAddr>,
+    known: Option<IpAddr>,
     /// A draining node waits for the connections, since they may still have a flow's last bytes.
     account: Arc<Account>,
 }
@@ -52,13 +52,13 @@ impl Relays {
             hops: hops.into_iter().map(|hop| (hop, Links::default())).collect(),
             dialer,
             egress,
-            known: Vec::new(),
+            known: None,
             account,
         }
     }
 
-    pub fn at(self, known: Vec<IpAddr>) -> Self {
-        Self { known, ..self }
+    pub fn at(self, address: IpAddr) -> Self {
+        Self { known: Some(address), ..self }
     }
 
     /// A tunnel for IP packets from the last relay, which knows this machine by `device`.
@@ -92,7 +92,7 @@ impl Relays {
     }
 
     fn dialing(&self) -> Dialing<'_> {
-        Dialing { egress: &self.egress, known: &self.known, ..Dialing::default() }
+        Dialing { egress: &self.egress, known: self.known.as_slice(), ..Dialing::default() }
     }
 
     /// To `target`, through the first `count` hops.

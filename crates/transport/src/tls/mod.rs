@@ -123,8 +123,13 @@ pub(crate) fn server_name(
     }
 }
 
-fn provider() -> Arc<CryptoProvider> {
-    aws_lc_rs::default_provider().into()
+pub fn provider() -> Arc<CryptoProvider> {
+    let mut provider = aws_lc_rs::default_provider();
+    // AES-128-GCM first: it is the fastest, and no weaker than the keys that authenticate it.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| *suite != aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256);
+    provider.into()
 }
 
 fn failure(by: Party, error: &dyn std::fmt::Display) -> Ending {

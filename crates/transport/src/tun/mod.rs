@@ -11,6 +11,8 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use farspan_flow::Account;
+use farspan_model::DropCause;
 use farspan_sys::tun::{self, Offloads};
 use farspan_sys::{Errno, Interface};
 use farspan_wire::ip::coalesce::Merging;
@@ -87,10 +89,16 @@ impl Device {
         let failed = |what: &str, prefix: IpNet, error| {
             anyhow!("cannot set the {what} {prefix} on {}: {}", self.name(), explain(error))
         };
-        let earlier = interface.addresses()?;
-        let stale = earlier.iter().filter(|it| !addresses.contains(it));
-        for (&address, is_wanted) in
-            addresses.iter().map(|it| (it, true)).chain(stale.map(|it| (it, false)))
+        let stale = farspan_sys::host::networks(Some(self.name()))?
+            .into_iter()
+            .filter(|it| !addresses.contains(it));
+        // IPv6 knows an address by its bits alone, so one whose length changes must go first.
+        let (before, after): (Vec<_>, Vec<_>) =
+            stale.map(|it| (it, false)).partition(|(old, _)| {
+                old.addr().is_ipv6() && addresses.iter().any(|new| new.addr() == old.addr())
+            });
+        for (address, is_wanted) in
+            before.into_iter().chain(addresses.iter().map(|&it| (it, true))).chain(after)
         {
             interface
                 .set_address(address, is_wanted)
@@ -108,11 +116,12 @@ impl Device {
     pub fn read<F: FnMut(Bundle<'_>)>(
         &self,
         queue: usize,
+        account: Arc<Account>,
         take: F,
     ) -> impl Future<Output = anyhow::Error> + use<F> {
         let (queue, name) = (self.queues[queue].try_clone(), self.name().to_owned());
         async move {
-            let Err(error) = async { read(queue?, take).await }.await;
+            let Err(error) = async { read(queue?, &account, take).await }.await;
             anyhow!("the device {name} has gone: {error}")
         }
     }
@@ -123,7 +132,11 @@ impl Device {
     }
 }
 
-async fn read(queue: File, mut take: impl FnMut(Bundle<'_>)) -> io::Result<Infallible> {
+async fn read(
+    queue: File,
+    account: &Account,
+    mut take: impl FnMut(Bundle<'_>),
+) -> io::Result<Infallible> {
     let (queue, mut frame) = (tun::watch(queue)?, vec![0; MAX_FRAME]);
     loop {
         // A device that has been deleted shows only as an error.
@@ -134,7 +147,12 @@ async fn read(queue: File, mut take: impl FnMut(Bundle<'_>)) -> io::Result<Infal
         {
             let frame = &frame[..length?];
             left = left.saturating_sub(frame.len() + (1 << 10));
-            Bundle::parse(frame).into_iter().for_each(&mut take);
+            match Bundle::parse(frame) {
+                // The host's own chatter on a new link.
+                Ok(bundle) if bundle.packet.is_local() => {}
+                Ok(bundle) => take(bundle),
+                Err(_) => account.count_drops(DropCause::BadHeader, 1),
+            }
         }
         if left == 0 {
             tokio::task::yield_now().await;
@@ -143,18 +161,14 @@ async fn read(queue: File, mut take: impl FnMut(Bundle<'_>)) -> io::Result<Infal
 }
 
 fn explain(error: io::Error) -> anyhow::Error {
-    let program = std::env::current_exe().unwrap_or("farspan".into());
     let advice = match Errno::from_io_error(&error) {
-        Some(Errno::PERM) => format!(
-            "that takes CAP_NET_ADMIN; run as root, or grant it by `sudo setcap cap_net_admin+ep {}`, by AmbientCapabilities=CAP_NET_ADMIN in a systemd unit, or by --cap-add NET_ADMIN for a container",
-            program.display()
-        ),
+        Some(Errno::PERM) => "that takes CAP_NET_ADMIN; use sudo, AmbientCapabilities=CAP_NET_ADMIN in a systemd unit, or --cap-add NET_ADMIN for a container".into(),
         Some(Errno::NOENT | Errno::NODEV) => format!(
             "there is no {0}; run `sudo modprobe tun`, or give a container --device {0}",
             tun::PATH
         ),
         Some(Errno::ACCESS) => format!(
-            "{0} is not open to this user, or IPv6 is turned off; check `ls -l {0}` and `sysctl net.ipv6.conf.default.disable_ipv6`",
+            "{0} is not open to this user; run `sudo chmod 666 {0}`, as it usually is",
             tun::PATH
         ),
         Some(Errno::BUSY) => {

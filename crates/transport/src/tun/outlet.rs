@@ -51,7 +51,8 @@ struct State {
     /// On its way to the tunnel.
     inbox: Inbox,
     drops: [u64; DropCause::ALL.len()],
-    icmp: Bucket,
+    /// Packet Too Big has the second to itself, since flows stall without it.
+    icmp: [Bucket; 2],
     ending: Option<Ending>,
 }
 
@@ -109,10 +110,7 @@ impl Outlet {
     /// Takes what the device has for this tunnel.
     pub fn deliver(&self, bundle: Bundle<'_>) {
         let (Shared { device, side, budget, .. }, packet) = (&*self.0, &bundle.packet);
-        // The host's own chatter on a new link.
-        if packet.is_local() {
-            return;
-        }
+
         let (fit, state) = (self.fit(packet), &mut *self.0.state.lock());
         let verdict = if *side == Party::Client {
             state.sieve.judge_up(packet)
@@ -177,7 +175,9 @@ impl State {
         answer: impl FnOnce() -> Option<Vec<u8>>,
     ) -> Option<Vec<u8>> {
         self.drops[cause as usize] += count as u64;
-        self.icmp.try_take(Instant::now(), ICMP_COST, ICMP_BURST).then(answer)?
+        self.icmp[usize::from(cause == DropCause::TooLarge)]
+            .try_take(Instant::now(), ICMP_COST, ICMP_BURST)
+            .then(answer)?
     }
 }
 

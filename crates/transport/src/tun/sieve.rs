@@ -21,7 +21,12 @@ pub struct Sieve {
 impl Sieve {
     /// From the client.
     pub(super) fn judge_up(&mut self, packet: &Packet<'_>) -> Result<(), DropCause> {
-        if !self.is_assigned(packet.source) {
+        // An error about another's packet would disturb that one's flow.
+        if ![packet.source]
+            .into_iter()
+            .chain(packet.quoted_destination())
+            .all(|ip| self.is_assigned(ip))
+        {
             Err(DropCause::Spoofed)
         } else if !self.is_routed(packet, packet.destination) {
             Err(DropCause::NoRoute)

@@ -87,11 +87,9 @@ pub fn data_header(length: usize) -> Bytes {
     encoded(|out| _ = out.number(DATA).number(length as u64))
 }
 
-/// The QUIC datagram that carries `payload`, in context 0, for the request on `stream`.
-pub fn encode_datagram(stream: u64, payload: &[u8]) -> Vec<u8> {
-    let mut out = Vec::with_capacity(payload.len() + 9);
-    Writer(&mut out).number(stream / 4).number(0).array(payload);
-    out
+/// Appends the QUIC datagram that carries `payload`, in context 0, for the request on `stream`.
+pub fn encode_datagram(stream: u64, payload: &[u8], out: &mut Vec<u8>) {
+    Writer(out).number(stream / 4).number(0).array(payload);
 }
 
 /// What [`encode_datagram`] adds.

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{MIN_MTU, Packet, Part, V4_HEADER, V6_HEADER, checksum, put, seal_v4};
+use super::{MIN_MTU, Packet, Part, V4_HEADER, V6_HEADER, array, checksum, put, seal_v4};
 
 const ICMP_V4: u8 = 1;
 const ICMP_V6: u8 = 58;
@@ -30,6 +30,16 @@ impl Packet<'_> {
     /// A redirect does not count: it has no business on another link.
     pub fn is_icmp_error(&self) -> bool {
         matches!((self.is_v4(), self.icmp_type()), (true, Some(3 | 11 | 12)) | (false, Some(1..=4)))
+    }
+
+    /// Of an error, whom the packet that it is about was for. One that quotes too little has a zero address.
+    pub fn quoted_destination(&self) -> Option<IpAddr> {
+        let quote = self.is_icmp_error().then(|| &self.bytes[self.start + HEADER..])?;
+        Some(if self.is_v4() {
+            array::<4>(quote, 16).into()
+        } else {
+            array::<16>(quote, 24).into()
+        })
     }
 
     pub fn is_redirect(&self) -> bool {

@@ -89,17 +89,8 @@ impl<'a> Packet<'a> {
         self.is_v4() && short(self.bytes, 6) & DONT_FRAGMENT == 0
     }
 
-    /// Whether it is for one link or for many hosts, and so for no tunnel.
     pub fn is_local(&self) -> bool {
-        [self.source, self.destination].into_iter().any(|ip| {
-            ip.is_unspecified()
-                || ip.is_loopback()
-                || ip.is_multicast()
-                || match ip {
-                    IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
-                    IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.to_ipv4_mapped().is_some(),
-                }
-        })
+        is_local(self.source) || is_local(self.destination)
     }
 
     fn is_v4(&self) -> bool {
@@ -223,6 +214,17 @@ impl Part {
     }
 }
 
+/// Whether `ip` is for one link or for many hosts, and so for no tunnel.
+pub fn is_local(ip: IpAddr) -> bool {
+    ip.is_unspecified()
+        || ip.is_loopback()
+        || ip.is_multicast()
+        || match ip {
+            IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.to_ipv4_mapped().is_some(),
+        }
+}
+
 /// Sets the checksum of an IPv4 header.
 fn seal_v4(header: &mut [u8]) {
     put(header, 10, [0; 2]);
@@ -230,7 +232,7 @@ fn seal_v4(header: &mut [u8]) {
 }
 
 fn array<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    bytes[at..].first_chunk().copied().unwrap_or([0; N])
+    bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
 
 fn short(bytes: &[u8], at: usize) -> u16 {

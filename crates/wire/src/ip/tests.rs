@@ -105,6 +105,7 @@ fn an_error_fits_any_link_and_gets_none_in_turn() {
             .unwrap();
         let error = Packet::parse(&error).unwrap();
         assert_eq!((error.bytes.len(), short(error.bytes, error.start + 6)), (length, 1300));
+        assert_eq!(error.quoted_destination(), Some(error.source));
         assert!(error.is_icmp_error() && error.complain(Complaint::NoRoute).is_none());
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::*;
 use farspan_config::Vpn;
@@ -29,6 +29,10 @@ use super::pool::Pool;
 
 /// Between two writes of the leases.
 const SAVE_PAUSE: Duration = Duration::from_millis(100);
+
+/// A tunnel that has been told to end is gone within one pause, unless its thread is busy.
+const DISPLACE_PAUSE: Duration = Duration::from_millis(2);
+const DISPLACE_TRIES: usize = 100;
 
 /// What a node gives a gateway.
 pub(crate) struct Grounds<'a> {
@@ -55,6 +59,12 @@ struct Table {
     tasks: JoinSet<()>,
     /// By their places.
     outlets: HashMap<usize, Outlet>,
+}
+
+/// Whom a lease is for.
+pub(super) struct Holder {
+    user: Arc<str>,
+    device: Option<Arc<str>>,
 }
 
 /// One tunnel's hold on its place.
@@ -86,15 +96,26 @@ impl Gateway {
         grounds: &Grounds<'_>,
         earlier: Option<&Arc<Self>>,
     ) -> Result<Arc<Self>> {
-        if let Some(same) = earlier
-            .filter(|it| it.table.read().device.as_ref().is_ok_and(|it| it.name() == plan.device))
-        {
+        let held = earlier
+            .and_then(|it| it.table.read().device.clone().ok())
+            .filter(|it| it.name() == plan.device);
+        let device = held.clone().map_or_else(
+            || Device::open(&plan.device, grounds.cores.count(), !grounds.has_elders),
+            Ok,
+        )?;
+        ensure!(
+            device.has_ipv6() || plan.pools.iter().all(|it| it.addr().is_ipv4()),
+            "its `pool` has IPv6, which is off on this host; remove that prefix, or run `sysctl -w net.ipv6.conf.all.disable_ipv6=0`"
+        );
+        if let Some(same) = held.and(earlier) {
             return Ok(same.clone());
         }
         let file = grounds.state_dir.join(format!("vpn/{}.json", account.name));
         let Stored { leases } = farspan_store::read_json(&file)?.unwrap_or_default();
-        let device = Device::open(&plan.device, grounds.cores.count(), !grounds.has_elders)?;
-        configure(&device, plan)?;
+        // An earlier worker's device must stay as it is, until this one is sure to take over.
+        if !grounds.has_elders {
+            configure(&device, plan)?;
+        }
         let table = Table {
             plan: plan.clone(),
             device: Ok(device),
@@ -123,7 +144,8 @@ impl Gateway {
         }
         for (queue, core) in self.cores.each().take(device.queues()).enumerate() {
             let (reader, watcher) = (self.clone(), self.clone());
-            let read = device.read(queue, move |bundle| reader.deliver(bundle));
+            let read =
+                device.read(queue, self.account.clone(), move |bundle| reader.deliver(bundle));
             tasks.spawn_on(async move { watcher.fail(&read.await) }, core);
         }
         tasks.spawn(self.clone().save());
@@ -149,24 +171,27 @@ impl Gateway {
         }
     }
 
+    /// Ends the tunnel that this machine has left behind, which would count against its limits.
+    pub(super) async fn displace(&self, Holder { user, device }: &Holder) {
+        for _ in 0..DISPLACE_TRIES {
+            let Some(place) =
+                device.as_ref().and_then(|device| self.leases.lock().held_by(user, device))
+            else {
+                return;
+            };
+            self.table.read().outlets.get(&place).inspect(|earlier| earlier.end(displaced()));
+            tokio::time::sleep(DISPLACE_PAUSE).await;
+        }
+    }
+
     pub(super) fn lease(
         self: &Arc<Self>,
-        user: Option<&String>,
-        device: Option<&HeaderValue>,
-        client: IpAddr,
+        Holder { user, device }: &Holder,
     ) -> Result<Tenancy, Ending> {
         let Table { plan, device: own, .. } = &*self.table.read();
         own.as_ref().map_err(Ending::clone)?;
-        // A hash, so that the file is no means to claim an address.
-        let device: Option<Arc<str>> = device.map(|it| {
-            BASE64_STANDARD.encode(&digest(&SHA256, it.as_bytes()).as_ref()[..15]).into()
-        });
-        // No user's name has a colon.
-        let user = user
-            .cloned()
-            .unwrap_or_else(|| format!(":{}", device.as_deref().unwrap_or(&client.to_string())));
         let capacity = Pool(&plan.pools).capacity();
-        let taken = self.leases.lock().take(&user.into(), device.as_ref(), capacity).ok_or_else(|| {
+        let taken = self.leases.lock().take(user, device.as_ref(), capacity).ok_or_else(|| {
             Ending::new(Reason::OutOfAddresses, Party::Node).because(format_args!(
                 "all {capacity} addresses of the VPN's pool are in use; widen `pool` in the proxy's `vpn`, or end a tunnel with `farspan flows --close`"))
         })?;
@@ -184,7 +209,7 @@ impl Gateway {
             .and_then(|place| outlets.get(&place))
         {
             Some(outlet) => outlet.deliver(bundle),
-            None if bundle.packet.is_local() => {}
+
             None => self.account.count_drops(DropCause::NoRoute, bundle.count() as u64),
         }
     }
@@ -217,16 +242,25 @@ impl Gateway {
     }
 }
 
+impl Holder {
+    pub fn new(user: Option<&str>, device: Option<&HeaderValue>, client: IpAddr) -> Self {
+        // A hash, so that the file is no means to claim an address.
+        let device: Option<Arc<str>> = device.map(|it| {
+            BASE64_STANDARD.encode(&digest(&SHA256, it.as_bytes()).as_ref()[..15]).into()
+        });
+        // No user's name has a colon.
+        let stranger = || format!(":{}", device.as_deref().unwrap_or(&client.to_string())).into();
+        Self { user: user.map_or_else(stranger, Arc::from), device }
+    }
+}
+
 impl Tenancy {
     /// Has the place's packets go to `tunnel`, and ends the one that has had them.
     pub fn attach(&mut self, tunnel: Capsules, budget: &Budget) -> Result<Outlet, Ending> {
         let mut table = self.gateway.table.write();
         let outlet = Outlet::new(table.device.clone()?, tunnel, Party::Target, budget);
         if let Some(earlier) = table.outlets.insert(self.place, outlet.clone()) {
-            earlier.end(
-                Ending::new(Reason::Closed, Party::Client)
-                    .because("its machine has opened another tunnel"),
-            );
+            earlier.end(displaced());
         }
         Ok(self.outlet.insert(outlet).clone())
     }
@@ -244,6 +278,10 @@ impl Drop for Tenancy {
         }
         self.gateway.leases.lock().release(self.place);
     }
+}
+
+fn displaced() -> Ending {
+    Ending::new(Reason::Closed, Party::Client).because("its machine has opened another tunnel")
 }
 
 fn configure(device: &Device, plan: &Vpn) -> Result<()> {

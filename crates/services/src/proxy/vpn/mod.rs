@@ -17,9 +17,9 @@ use farspan_model::{Ending, Party, Protocol, Reach, Reason, Routes, Scope, Targe
 use farspan_transport::http::Capsules;
 use farspan_transport::tun::Sieve;
 use farspan_wire::ip::notice::Notice;
-use gateway::Tenancy;
 pub use gateway::VpnStatus;
 pub(crate) use gateway::{Gateway, Grounds};
+use gateway::{Holder, Tenancy};
 use http::HeaderValue;
 use ipnet::IpNet;
 use parking_lot::Mutex;
@@ -65,6 +65,11 @@ impl Desk {
         let (charter, client) = (self.charter_for(permit)?, permit.record().client.ip());
         permit.record().target =
             wish.scope.clone().ok().map(|it| Target::Network(it.into()).into());
+        let named = charter.users.identify(wish.login).map(|user| user.map(|it| it.name.as_str()));
+        let holder = named.map(|user| Holder::new(user, wish.device, client));
+        if let (Ok(holder), Some(gateway)) = (&holder, &charter.gateway) {
+            gateway.displace(holder).await;
+        }
         let user = charter.admit(permit, wish.login)?.map(|user| user.name.clone());
         let (scope, gateway) = (wish.scope?, charter.gateway.as_ref().ok_or_else(no_vpn)?);
         let mut bounds = Bounds { scope, reach: Vec::new(), user, would_refuse: Arc::default() };
@@ -76,7 +81,7 @@ impl Desk {
         if bounds.scope.reach != Reach::Any && bounds.routes(&charter)?.spans().is_empty() {
             return Err(denial(&bounds.scope.reach));
         }
-        let tenancy = gateway.lease(bounds.user.as_deref(), wish.device, client)?;
+        let tenancy = gateway.lease(&holder?)?;
         permit.record().connect = Some(permit.age());
         Ok(Tunnel { tenancy, bounds, charter })
     }
@@ -100,13 +105,14 @@ impl Tunnel {
                 let charter = reloads.borrow_and_update().clone();
                 match self.adopt(charter, permit) {
                     Ok(sieve) => {
+                        // Routes first, so that a client with an address has all it needs.
+                        if routes.replace(sieve.routes.clone()).as_ref() != Some(&sieve.routes) {
+                            outlet.tell(&Notice::Advertise(sieve.routes.clone()));
+                        }
                         if std::mem::replace(&mut *addresses.lock(), sieve.addresses.clone())
                             != sieve.addresses
                         {
                             outlet.tell(&Notice::assign(&sieve.addresses, &[]));
-                        }
-                        if routes.replace(sieve.routes.clone()).as_ref() != Some(&sieve.routes) {
-                            outlet.tell(&Notice::Advertise(sieve.routes.clone()));
                         }
                         outlet.set_sieve(sieve);
                     }
@@ -136,7 +142,9 @@ impl Tunnel {
         let pool = Pool(&charter.plan.vpn.as_ref().ok_or_else(no_vpn)?.pools);
         let shrunk =
             || Ending::new(Reason::OutOfAddresses, Party::Node).because("the pool has shrunk");
-        let addresses = pool.addresses(self.tenancy.place).ok_or_else(shrunk)?;
+        let mut addresses = pool.addresses(self.tenancy.place).ok_or_else(shrunk)?;
+        addresses
+            .retain(|ip| self.bounds.reach.iter().any(|it| it.addr().is_ipv4() == ip.is_ipv4()));
         permit.record().address = addresses.first().map(|&ip| SocketAddr::new(ip, 0));
         let (routes, mut judge) =
             (self.bounds.routes(&charter)?, Judge::new(&charter, &self.bounds)?);

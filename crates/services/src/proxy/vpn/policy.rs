@@ -88,16 +88,23 @@ impl Judge {
         } else {
             Host::Ip(ip)
         };
-        let mut strict = self.clearance(&host, port);
+        let (mut strict, dialer, pool) = (
+            self.clearance(&host, port),
+            &self.charter.outlet.router.dialer,
+            Pool(&self.vpn.pools),
+        );
+        // It would reach this machine's sockets, whatever the rules say of its address.
+        if dialer.is_shared(ip) {
+            return false;
+        }
         // The service's own list, which is the first, neither opens nor closes the way to another client.
-        if Pool(&self.vpn.pools).place(ip).is_some() {
-            if !self.vpn.client_to_client {
+        if let Some(place) = pool.place(ip) {
+            if !self.vpn.client_to_client || place >= pool.capacity() {
                 return false;
             }
             strict.allowed.remove(0);
         }
-        let (target, dialer) =
-            (Authority { host, port: port.unwrap_or(0) }, &self.charter.outlet.router.dialer);
+        let target = Authority { host, port: port.unwrap_or(0) };
         let passes =
             |clearance: &Clearance| clearance.judge(&target, ip, |ip| dialer.is_public(ip)).is_ok();
         passes(&strict) || {

@@ -118,20 +118,27 @@ impl Handle {
         let Some(fit) = fit(state, self.id) else { return declined.extend(payloads) };
         let (before, room) =
             (state.in_datagrams, MAX_DATAGRAMS.min(self.session.budget.allowance(0)));
+        let overhead = http3::datagram_overhead(self.id);
         let is_timely = state.sojourn.wait(now, before) <= carriage.patience;
+        let (mut all, mut sizes) = (
+            Vec::with_capacity(payloads.iter().map(|it| it.len().min(fit) + overhead).sum()),
+            Vec::with_capacity(payloads.len()),
+        );
         for &payload in payloads {
             if payload.len() > fit.max(carriage.guaranteed) {
                 sent.oversized += 1;
             } else if payload.len() > fit {
                 declined.push(payload);
             } else if is_timely && state.in_datagrams <= room {
-                let datagram = http3::encode_datagram(self.id, payload);
+                http3::encode_datagram(self.id, payload, &mut all);
                 (sent.datagrams, sent.bytes) = (sent.datagrams + 1, sent.bytes + payload.len());
-                state.in_datagrams += datagram.len() + PIECE_OVERHEAD;
-                state.datagrams.push_back(datagram);
+                state.in_datagrams += overhead + payload.len() + PIECE_OVERHEAD;
+                sizes.push(overhead + payload.len());
             }
         }
-        state.sojourn.arrive(now, state.in_datagrams - before);
+        let mut all = Bytes::from(all);
+        state.datagrams.extend(sizes.into_iter().map(|size| all.split_to(size)));
+        state.sojourn.arrive(now, before, state.in_datagrams);
         state.wake();
     }
 

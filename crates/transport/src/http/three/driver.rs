@@ -334,7 +334,12 @@ impl Driver {
             if let Some(Stream { inbox: Some(inbox), .. }) = state.streams.get_mut(&id)
                 && let Some(payload) = capsule::payload(datagram)
             {
-                inbox.push(self.session.budget.hold(payload.to_vec()), &self.session.budget);
+                // A slice keeps all that the socket gave with it, so one that may wait is copied.
+                let budget = &self.session.budget;
+                inbox.push(
+                    if inbox.is_read() { payload } else { budget.hold(payload.to_vec()) },
+                    budget,
+                );
             }
         }
         Ok(())
@@ -449,7 +454,7 @@ fn send(state: &mut State, quic: &mut Quic, mut room: i64) -> bool {
             (sent, state.in_datagrams) =
                 (sent + datagram.len(), state.in_datagrams - datagram.len() - PIECE_OVERHEAD);
             // It fails if the path has narrowed since the datagram was taken.
-            let _ = quic.datagrams().send(datagram.into(), true);
+            let _ = quic.datagrams().send(datagram, true);
         }
         if let Some(id) = state.next_ready()
             && let Some(stream) = state.streams.get_mut(&id).filter(|stream| stream.is_scheduled)

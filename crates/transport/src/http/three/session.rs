@@ -33,7 +33,7 @@ pub(super) struct State {
     turns: usize,
     /// Streams that are to be read again, or that their flow has left.
     pub changed: Vec<u64>,
-    pub datagrams: VecDeque<Vec<u8>>,
+    pub datagrams: VecDeque<Bytes>,
     pub in_datagrams: usize,
     pub sojourn: Sojourn,
     /// The peer's, once they have come.
