@@ -29,5 +29,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             assert_eq!(decode(kind, &again, usize::MAX), Ok((vec![capsule], true)));
         }
     }
-    let _ = str::from_utf8(stream).map(|rest| farspan_wire::masque::scope(&format!("/.well-known/masque/ip/{rest}")));
+    let _ = str::from_utf8(stream)
+        .map(|rest| farspan_wire::masque::scope(&format!("/.well-known/masque/ip/{rest}")));
 });

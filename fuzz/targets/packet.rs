@@ -11,7 +11,9 @@ use farspan_wire::ip::segment::{Bundle, Offload};
 fn mend(packet: &mut [u8]) {
     let length = packet.len() as u16;
     match *packet {
-        [0x60..0x70, ..] if length >= 40 => packet[4..6].copy_from_slice(&(length - 40).to_be_bytes()),
+        [0x60..0x70, ..] if length >= 40 => {
+            packet[4..6].copy_from_slice(&(length - 40).to_be_bytes())
+        }
         [first @ 0x45..0x50, ..] if length >= u16::from(first & 15) * 4 => {
             packet[2..4].copy_from_slice(&length.to_be_bytes());
             packet[10..12].fill(0);
@@ -33,7 +35,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert!(Packet::parse(answer).unwrap().is_icmp());
     }
     let all = bundle.segment();
-    let packets: Vec<_> = all.chunks(bundle.stride()).map(|it| Packet::parse(it).unwrap()).collect();
+    let packets: Vec<_> =
+        all.chunks(bundle.stride()).map(|it| Packet::parse(it).unwrap()).collect();
     assert_eq!(packets.len(), bundle.count());
     coalesce(&packets, Merging { tcp: true, udp: true }, |pieces, run| {
         let frame: Vec<_> = pieces.iter().flat_map(|piece| piece.to_vec()).collect();

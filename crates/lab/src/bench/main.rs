@@ -43,6 +43,7 @@ const ROWS: &[(&str, Row)] = &[
     ("connect-udp", proxy::udp),
     ("connect-far", proxy::long_link),
     ("vpn", vpn::tunnel),
+    ("vpn-far", vpn::distant),
     ("site", site::proxied),
     ("site-files", site::files),
     ("site-modules", site::modules),

@@ -1,10 +1,11 @@
 //! A VPN between two hosts on a veth pair. Both ends and iperf3 share the machine's cores.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use farspan_lab::peers::masque;
 use farspan_lab::vpn::Campus;
-use farspan_lab::{Host, Process};
+use farspan_lab::{Cable, Host, Process, Shape};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{self, mean};
@@ -62,6 +63,36 @@ pub fn tunnel() -> Vec<Finding> {
     findings
 }
 
+/// TCP inside meets the tunnel's own congestion control and queue.
+pub fn distant() -> Vec<Finding> {
+    let (campus, laptop) = (Campus::build(), Host::boot());
+    let cable =
+        Cable::lay([&laptop, &campus.gateway], Shape::new(Duration::from_millis(40), 100.0));
+    laptop.ip(&format!("route add default via {}", cable.addresses[1]));
+    let (campus, laptop) = (&Campus { laptop: laptop.clone(), ..campus }, &laptop);
+    let measure = |to: &str| {
+        let server = iperf::Server::listen(5201);
+        let transfer = laptop.within(|| {
+            server.connect(SocketAddr::new(to.parse().unwrap(), 5201), 12, &["-C", "cubic", "-R"])
+        });
+        std::thread::sleep(Duration::from_secs(8));
+        (ping(laptop, to), mean(&transfer.rates()[3..]))
+    };
+    let (direct_delay, direct) = measure("192.0.2.1");
+    let finding = |http| {
+        let (_tunnel, (delay, rate)) = (farspan(campus, http, true), measure(INSIDE));
+        let [a, b, c, d] = [rate, direct, delay, direct_delay].map(figure);
+        Finding::new(
+            format!("HTTP/{http}: one TCP flow down 40 ms at 100 Mbit/s"),
+            rate / direct,
+            "× direct",
+            AtLeast(0.85),
+        )
+        .beside(format!("Mbit/s: {a}, direct {b}; a ping beside it takes {c} ms, direct {d}"))
+    };
+    ["3", "2"].map(finding).into()
+}
+
 fn farspan(campus: &Campus, http: &str, offload: bool) -> impl std::any::Any {
     let node = campus.serve(&format!(
         "allow_targets = '{INSIDE}'\nvpn = {{ pool = '100.96.0.0/24', offload = {offload} }}"
@@ -93,9 +124,9 @@ fn wireguard(campus: &Campus) -> [Process; 2] {
     })
 }
 
-/// The median round trip in milliseconds, with the tunnel idle in between.
+/// The median round trip in milliseconds.
 fn ping(from: &Host, to: &str) -> f64 {
-    let report = from.run(&format!("ping -n -c 300 -i 0.005 {to}")).success();
+    let report = from.run(&format!("ping -n -c 300 -i 0.005 {to}")).stdout;
     let times = report
         .lines()
         .filter_map(|line| line.split_once("time=")?.1.strip_suffix(" ms")?.parse().ok());

@@ -42,6 +42,11 @@ pub(crate) trait Application {
         turn: Turn,
     ) -> Result<Loaded, Fault>;
 
+    /// Whether to give the thread's other tasks a turn before anything leaves.
+    fn hesitates(&self) -> bool {
+        false
+    }
+
     /// Sets or lifts the limit on the packets that are taken in.
     fn ration(&mut self, _ration: &mut Option<Ration>) {}
 }
@@ -192,6 +197,9 @@ impl Connection {
             {
                 quic.handle_event(reply);
             }
+        }
+        if self.closed.is_none() && application.hesitates() {
+            return give_way(cx);
         }
         self.transmit(now, quic, buffer);
         if let Some(closed) = &self.closed {

@@ -1,24 +1,21 @@
-//! The connection's task: from QUIC's events to the session, and from the session's queues to QUIC.
+//! The connection's task: from QUIC's events to the session.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::task::Context;
 use std::time::Instant;
 
-use bytes::Buf;
 use farspan_flow::{Budget, Charge, Inbox};
-use farspan_logic::memory::PIECE_OVERHEAD;
 use farspan_logic::ration::Ration;
 use farspan_model::{Ending, Reason};
 use farspan_wire::capsule;
 use farspan_wire::http3::{self, Code, Control, Fault, Item, Notice, Side, Unidirectional};
 use farspan_wire::masque::Extended;
 use http::Request;
-use noq_proto::{
-    Connection as Quic, Dir, Event, ReadError, StreamEvent, StreamId, VarInt, WriteError,
-};
+use noq_proto::{Connection as Quic, Dir, Event, ReadError, StreamEvent, StreamId, VarInt};
 
 use super::inflow::{Inflow, Trouble};
+use super::outflow::send;
 use super::session::{Holder, Sending, Session, State, Stream};
 use super::{Channel, FIRST_PACKET};
 use crate::HANDSHAKE_TIMEOUT;
@@ -28,8 +25,9 @@ use crate::quic::{self, Application, Turn};
 
 /// The connection's window until a request has succeeded. Four times this may come on streams whose head has not.
 pub(super) const STRANGERS_WINDOW: usize = 1 << 20;
-/// What one stream sends in its turn.
-const SLICE: usize = 16 << 10;
+/// Turns for which an acknowledgement waits after datagrams have come. In the first they are handed
+/// on, and in the second a reply from this machine is read, which it then leaves with.
+const HESITATION: u8 = 2;
 /// The streams that a client opens ahead of its requests. That sends nothing.
 const SPARE_STREAMS: u64 = 1024;
 
@@ -54,6 +52,8 @@ pub(super) struct Driver {
     granted: usize,
     ration: Option<Ration>,
     last_busy: Instant,
+    /// The turns in a row in which nothing has been let out.
+    hesitated: u8,
     conduct: Arc<Conduct>,
     /// What the peer did to have the connection closed.
     pub fault: Option<&'static str>,
@@ -81,6 +81,7 @@ impl Driver {
             granted: STRANGERS_WINDOW,
             ration: None,
             last_busy: Instant::now(),
+            hesitated: 0,
             unidirectional,
             own,
             has_said_goodbye,
@@ -329,7 +330,14 @@ impl Driver {
                 _ => {}
             }
         }
+        Ok(())
+    }
+
+    /// Returns whether there were any.
+    fn take_datagrams(&self, state: &mut State, quic: &mut Quic) -> Result<bool, Fault> {
+        let mut any = false;
         while let Some(datagram) = quic.datagrams().recv() {
+            any = true;
             let (id, datagram) = http3::decode_datagram(datagram)?;
             if let Some(Stream { inbox: Some(inbox), .. }) = state.streams.get_mut(&id)
                 && let Some(payload) = capsule::payload(datagram)
@@ -342,7 +350,7 @@ impl Driver {
                 );
             }
         }
-        Ok(())
+        Ok(any)
     }
 
     /// Opens what this end needs, and keeps the peer's window in step with the memory budget.
@@ -393,6 +401,10 @@ impl Application for Driver {
     fn ration(&mut self, ration: &mut Option<Ration>) {
         *ration = self.ration.take().or(ration.take()).filter(|_| !self.paused.is_empty());
     }
+    fn hesitates(&self) -> bool {
+        self.hesitated > 0
+    }
+
     fn on_event(&mut self, quic: &mut Quic, event: Event) -> Result<(), quic::Fault> {
         let session = self.session.clone();
         self.handle(&mut session.lock(), quic, event).map_err(|fault| self.fail(fault))
@@ -409,6 +421,12 @@ impl Application for Driver {
         (state.max_datagram, state.rtt, state.heard, state.driver) =
             (path.max_datagram, path.rtt, path.heard, None);
         self.take_changes(state, quic, now).map_err(|fault| self.fail(fault))?;
+        let has_delivered = self.take_datagrams(state, quic).map_err(|fault| self.fail(fault))?;
+        let may_wait = (has_delivered || self.hesitates())
+            && self.hesitated < HESITATION
+            && !state.has_ready()
+            && state.datagrams.is_empty();
+        self.hesitated = if may_wait { self.hesitated + 1 } else { 0 };
         if !state.streams.is_empty() || state.side == Side::Client && !state.is_closing {
             self.last_busy = now;
         }
@@ -442,64 +460,6 @@ impl Drop for Driver {
     }
 }
 
-/// Hands QUIC about `room` bytes, from datagrams and streams in turn. Returns whether a flow is
-/// about to queue more.
-fn send(state: &mut State, quic: &mut Quic, mut room: i64) -> bool {
-    let mut is_refilling = false;
-    while room > 0 && (state.has_ready() || !state.datagrams.is_empty()) {
-        let mut sent = 0;
-        while sent < SLICE
-            && let Some(datagram) = state.datagrams.pop_front()
-        {
-            (sent, state.in_datagrams) =
-                (sent + datagram.len(), state.in_datagrams - datagram.len() - PIECE_OVERHEAD);
-            // It fails if the path has narrowed since the datagram was taken.
-            let _ = quic.datagrams().send(datagram, true);
-        }
-        if let Some(id) = state.next_ready()
-            && let Some(stream) = state.streams.get_mut(&id).filter(|stream| stream.is_scheduled)
-        {
-            let (before, is_blocked) = (stream.unsent, write(stream, quic, id));
-            sent += before - stream.unsent;
-            is_refilling |= before - stream.unsent == SLICE;
-            stream.is_scheduled = stream.unsent > 0;
-            stream.wake();
-            if stream.is_scheduled && !is_blocked {
-                let urgency = stream.urgency;
-                state.requeue(id, urgency);
-            }
-        }
-        room -= sent as i64;
-    }
-    is_refilling
-}
-
-/// Writes one slice, and returns whether the peer's window has stopped that.
-fn write(stream: &mut Stream, quic: &mut Quic, id: u64) -> bool {
-    let (mut sender, mut left) = (quic.send_stream(stream_id(id)), SLICE);
-    while left > 0
-        && let Some(first) = stream.outgoing.front_mut()
-    {
-        let written =
-            match sender.write_chunks(&mut &mut [first.slice(..left.min(first.len()))][..]) {
-                Ok(written) => written,
-                Err(WriteError::Blocked) => return true,
-                // The event that says so is on its way.
-                Err(WriteError::Stopped(_) | WriteError::ClosedStream) => first.len(),
-            };
-        first.advance(written);
-        if first.is_empty() {
-            stream.outgoing.pop_front();
-        }
-        (left, stream.unsent) = (left.saturating_sub(written), stream.unsent - written);
-    }
-    if stream.outgoing.is_empty() && stream.sending == Sending::Finishing {
-        let _ = sender.finish();
-        stream.sending = Sending::Finished;
-    }
-    false
-}
-
 fn abort(quic: &mut Quic, id: u64, Code(code): Code) {
     let (id, code) = (stream_id(id), VarInt::from_u64(code).unwrap_or_default());
     let _ = (quic.send_stream(id).reset(code), quic.recv_stream(id).stop(code));
@@ -507,6 +467,6 @@ fn abort(quic: &mut Quic, id: u64, Code(code): Code) {
     let _ = quic.recv_stream(id).received_reset();
 }
 
-fn stream_id(id: u64) -> StreamId {
+pub(super) fn stream_id(id: u64) -> StreamId {
     StreamId::new(noq_proto::Side::Client, Dir::Bi, id / 4)
 }

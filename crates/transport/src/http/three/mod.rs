@@ -4,6 +4,7 @@
 mod channel;
 mod driver;
 mod inflow;
+mod outflow;
 mod session;
 
 use std::future::poll_fn;

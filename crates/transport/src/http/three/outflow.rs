@@ -1,0 +1,69 @@
+//! From the session's queues to QUIC.
+
+use bytes::Buf;
+use farspan_logic::memory::PIECE_OVERHEAD;
+use noq_proto::{Connection as Quic, WriteError};
+
+use super::driver::stream_id;
+use super::session::{Sending, State, Stream};
+
+/// What one stream sends in its turn.
+const SLICE: usize = 16 << 10;
+
+/// Hands QUIC about `room` bytes, from datagrams and streams in turn. Returns whether a flow is
+/// about to queue more.
+pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64) -> bool {
+    let mut is_refilling = false;
+    while room > 0 && (state.has_ready() || !state.datagrams.is_empty()) {
+        let mut sent = 0;
+        while sent < SLICE
+            && let Some(datagram) = state.datagrams.pop_front()
+        {
+            (sent, state.in_datagrams) =
+                (sent + datagram.len(), state.in_datagrams - datagram.len() - PIECE_OVERHEAD);
+            // It fails if the path has narrowed since the datagram was taken.
+            let _ = quic.datagrams().send(datagram, true);
+        }
+        if let Some(id) = state.next_ready()
+            && let Some(stream) = state.streams.get_mut(&id).filter(|stream| stream.is_scheduled)
+        {
+            let (before, is_blocked) = (stream.unsent, write(stream, quic, id));
+            sent += before - stream.unsent;
+            is_refilling |= before - stream.unsent == SLICE;
+            stream.is_scheduled = stream.unsent > 0;
+            stream.wake();
+            if stream.is_scheduled && !is_blocked {
+                let urgency = stream.urgency;
+                state.requeue(id, urgency);
+            }
+        }
+        room -= sent as i64;
+    }
+    is_refilling
+}
+
+/// Writes one slice, and returns whether the peer's window has stopped that.
+fn write(stream: &mut Stream, quic: &mut Quic, id: u64) -> bool {
+    let (mut sender, mut left) = (quic.send_stream(stream_id(id)), SLICE);
+    while left > 0
+        && let Some(first) = stream.outgoing.front_mut()
+    {
+        let written =
+            match sender.write_chunks(&mut &mut [first.slice(..left.min(first.len()))][..]) {
+                Ok(written) => written,
+                Err(WriteError::Blocked) => return true,
+                // The event that says so is on its way.
+                Err(WriteError::Stopped(_) | WriteError::ClosedStream) => first.len(),
+            };
+        first.advance(written);
+        if first.is_empty() {
+            stream.outgoing.pop_front();
+        }
+        (left, stream.unsent) = (left.saturating_sub(written), stream.unsent - written);
+    }
+    if stream.outgoing.is_empty() && stream.sending == Sending::Finishing {
+        let _ = sender.finish();
+        stream.sending = Sending::Finished;
+    }
+    false
+}
