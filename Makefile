@@ -2,7 +2,8 @@
 LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy nghttp2-client \
 	iperf3 iputils-ping
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
-	nftables openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks
+	nftables openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks \
+	etcd-server etcd-client prometheus systemd binutils man-db
 BENCH_TOOLS = $(LAB_TOOLS) wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
 	pgbouncer postgresql
 
@@ -13,7 +14,7 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
-.PHONY: test lint bench fuzz
+.PHONY: test lint deb bench fuzz
 
 test: lint
 	scripts/tools $(TEST_TOOLS)
@@ -24,7 +25,7 @@ lint:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
 	scripts/tools curl bzip2
-	scripts/peers masque pgx js ruff
+	scripts/peers masque pgx js ruff cargo-deny
 	export $(PEERS); cd crates/lab/masque && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
 	export $(PEERS); cd crates/lab/drivers/pgx && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
 	$(PEERS) npm run --prefix sdk/js lint
@@ -32,10 +33,15 @@ lint:
 	$(PEERS) npm run --prefix crates/lab/drivers/js lint
 	export $(PEERS); ruff format --no-cache --check --line-length 100 $(PYTHON_FILES) && ruff check --no-cache $(PYTHON_FILES)
 	scripts/bpf --check
+	$(PEERS) cargo deny --locked check --hide-inclusion-graph licenses bans sources
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
+
+deb:
+	cargo build --locked --release
+	scripts/deb $(TARGET)/release/farspan $(TARGET)
 
 # `make bench ROW=udp` runs one row.
 bench:

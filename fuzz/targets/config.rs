@@ -3,7 +3,13 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Err(error) = farspan_config::parse(text, "/nowhere/farspan.toml".as_ref()) {
+    let path = "/nowhere/farspan.toml".as_ref();
+    farspan_config::revision::Outline::of(text);
+    let errors = [
+        farspan_config::parse(text, path).err(),
+        farspan_config::revision::check(text, path).err(),
+    ];
+    for error in errors.into_iter().flatten() {
         assert!(!error.to_string().contains('\u{1b}'));
     }
 });

@@ -3,8 +3,10 @@
 
 mod diagnostic;
 pub mod locate;
+mod named;
 mod plan;
 mod reader;
+pub mod revision;
 mod schema;
 mod secret;
 mod service;
@@ -12,11 +14,11 @@ mod site;
 #[cfg(test)]
 mod tests;
 
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub use diagnostic::ConfigError;
+pub use named::Named;
 pub use plan::*;
 pub use schema::Ports;
 pub use secret::Secret;
@@ -38,8 +40,7 @@ pub fn load(path: &Path) -> Result<Plan, ConfigError> {
 /// Compiles `text` as if it stood at `path`.
 pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
-    let folder = path.parent().unwrap_or(Path::new("."));
-    schema::compile(text, folder).map_err(|problem| problem.render(text, path))
+    schema::compile(text, path).map_err(|problem| problem.render(text, path))
 }
 
 /// The state folder that the file at `path` names, whatever else is wrong with it. Commands can thus
@@ -49,6 +50,14 @@ pub fn state_dir_in(path: &Path) -> Option<PathBuf> {
     schema::state_dir(text.trim_start_matches('\u{feff}'), path.parent()?)
 }
 
+/// What the file at `path` names, whatever else is wrong with it. It may be for a later version.
+pub fn named_in(path: &Path) -> Named {
+    let text = read_text(path).unwrap_or_default();
+    let (document, _errors) =
+        toml::de::DeTable::parse_recoverable(text.trim_start_matches('\u{feff}'));
+    Named::in_document(document.get_ref(), path.parent().unwrap_or(Path::new(".")))
+}
+
 /// `text` as a TOML string.
 pub fn quote(text: &str) -> String {
     toml::Value::from(text).to_string()
@@ -56,7 +65,9 @@ pub fn quote(text: &str) -> String {
 
 fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)) {
+    match farspan_sandbox::open(path)
+        .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
+    {
         Ok(length) if length as u64 > MAX_FILE => Err("it is larger than 16 MiB".into()),
         Ok(_) => decode(bytes),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => {

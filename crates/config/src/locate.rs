@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-const SYSTEM_FILE: &str = "/etc/farspan/farspan.toml";
+pub const SYSTEM_FILE: &str = "/etc/farspan/farspan.toml";
 
 /// The file that the user has asked for, by `-c` or `$FARSPAN_CONFIG`.
 pub fn chosen(flag: Option<&Path>) -> Option<PathBuf> {
@@ -35,19 +35,19 @@ pub fn state_dir_for(path: &Path) -> PathBuf {
 
 pub(crate) fn default_state_dir() -> PathBuf {
     variable("STATE_DIRECTORY")
-        .or_else(|| xdg("XDG_STATE_HOME", ".local/state"))
+        .or_else(|| Some(xdg("XDG_STATE_HOME", ".local/state")?.join("farspan")))
         .unwrap_or("/var/lib/farspan".into())
 }
 
 fn users_file() -> Option<PathBuf> {
-    xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("farspan.toml"))
+    xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("farspan/farspan.toml"))
 }
 
-fn xdg(name: &str, under_home: &str) -> Option<PathBuf> {
-    let base = variable(name)
+/// The folder that the variable `name` has, by the XDG Base Directory Specification.
+pub fn xdg(name: &str, under_home: &str) -> Option<PathBuf> {
+    variable(name)
         .filter(|path| path.is_absolute())
-        .or_else(|| Some(variable("HOME")?.join(under_home)));
-    base.map(|base| base.join("farspan"))
+        .or_else(|| Some(variable("HOME")?.join(under_home)))
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

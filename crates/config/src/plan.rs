@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use farspan_model::units::Rate;
 use farspan_model::{
-    Advertised, ClientDetail, NodeName, Offer, Protocol, Rules, ShieldMode, Transport,
+    Advertised, Authority, ClientDetail, NodeName, Offer, Protocol, Rules, ShieldMode, Transport,
 };
 use farspan_wire::Token;
 use ipnet::IpNet;
@@ -28,8 +28,10 @@ pub struct Plan {
     pub acme: Acme,
     pub records: Records,
     pub shield: Shield,
+    pub fleet: Option<Fleet>,
     pub services: Vec<Service>,
     pub relays: std::collections::HashMap<String, crate::Relay>,
+    pub named: crate::Named,
     /// The file has no keys at all, as when it was cut short.
     pub is_empty: bool,
 }
@@ -42,6 +44,8 @@ pub struct Node {
     pub threads: usize,
     pub drain_timeout: Duration,
     pub memory_limit: usize,
+    pub user: Option<String>,
+    pub has_sandbox: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -118,6 +122,36 @@ pub struct Shield {
     pub syns_per_client: Rate,
 }
 
+#[derive(Debug, Clone)]
+pub struct Fleet {
+    pub etcd: Etcd,
+    /// What a revision may name. A path stands for all beneath it, and a variable may end in `*`.
+    pub allow_files: Vec<PathBuf>,
+    pub allow_env: Vec<String>,
+    pub allow_sockets: Vec<PathBuf>,
+    pub allow_vpn: bool,
+    /// The node's own. A revision's relative paths start at its folder.
+    pub file: PathBuf,
+}
+
+#[derive(Debug, Clone)]
+pub struct Etcd {
+    /// Never empty.
+    pub members: Vec<EtcdMember>,
+    /// Of every key. It ends in a slash.
+    pub prefix: String,
+    pub login: Option<(String, Secret)>,
+    pub ca: Option<PathBuf>,
+    /// The files of a certificate and its key.
+    pub identity: Option<[PathBuf; 2]>,
+}
+
+#[derive(Debug, Clone)]
+pub struct EtcdMember {
+    pub authority: Authority,
+    pub has_tls: bool,
+}
+
 impl Default for Shield {
     fn default() -> Self {
         let per_second = |count| Rate { count, period: Duration::from_secs(1) };
@@ -157,6 +191,8 @@ impl Default for Node {
             threads: std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
             drain_timeout: Duration::from_secs(600),
             memory_limit: 1 << 30,
+            user: None,
+            has_sandbox: true,
         }
     }
 }

@@ -111,6 +111,25 @@ impl<'a> Table<'a> {
 }
 
 impl<'a> Value<'a> {
+    pub fn all_in(entries: &'a DeTable<'a>) -> impl Iterator<Item = Self> {
+        entries.iter().map(|(key, value)| Self { key: key.as_ref(), value })
+    }
+
+    pub fn key(self) -> &'a str {
+        self.key
+    }
+
+    /// The entries of a table, or the items of a list, which stand under its own key.
+    pub fn children(self) -> impl Iterator<Item = Self> {
+        let items = self.value.get_ref().as_array().into_iter().flatten();
+        let entries = self.value.get_ref().as_table().into_iter().flat_map(Self::all_in);
+        items.map(move |value| Self { value, ..self }).chain(entries)
+    }
+
+    pub fn child(self, key: &str) -> Option<Self> {
+        self.children().find(|child| child.key == key)
+    }
+
     pub fn is_table(self) -> bool {
         matches!(self.value.get_ref(), DeValue::Table(_))
     }
@@ -231,6 +250,12 @@ impl<'a> Value<'a> {
 
     /// A relative one starts at `folder`.
     pub fn path(self, folder: &Path) -> Result<PathBuf> {
+        debug_assert!(
+            ["state_dir", "allow_sockets"].contains(&self.key)
+                || crate::named::mention(self.key, "", folder).is_some(),
+            "the sandbox does not know that `{}` names a file",
+            self.key
+        );
         self.parse_with(|text| match text {
             "" => Err(ParseError::new("the path is empty", "give a path, or remove the key")),
             _ if text.starts_with('~') => {

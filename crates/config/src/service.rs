@@ -243,6 +243,10 @@ impl Service {
         if let Role::Postgres(postgres) = &self.role { Some(postgres) } else { None }
     }
 
+    pub fn vpn(&self) -> Option<&Arc<Vpn>> {
+        if let Role::Proxy(proxy) = &self.role { proxy.vpn.as_ref() } else { None }
+    }
+
     pub fn site(&self) -> Option<&Site> {
         if let Role::Site(site) = &self.role { Some(site) } else { None }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
-use farspan_model::units::parse_duration;
+use farspan_model::units::{parse_bandwidth, parse_duration};
 use farspan_model::{
     AddressRule, Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Reach, Target,
     parse_device, parse_listen,
@@ -82,6 +82,19 @@ pub enum Command {
     /// Show the rules against floods and the block lists, or ban an address
     #[command(subcommand)]
     Shield(ShieldCommand),
+    /// Give services to many nodes at once, through etcd
+    #[command(subcommand)]
+    Fleet(FleetCommand),
+    /// Examine this machine and its node, and say what to mend; changes nothing
+    Doctor(Doctor),
+    /// Have systemd run the node
+    #[command(subcommand)]
+    Systemd(SystemdCommand),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages, for a package
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     /// What `run` starts to carry the flows
     #[command(hide = true)]
     Worker,
@@ -115,6 +128,39 @@ pub enum ShieldCommand {
     Unban(Unban),
     /// Show the block lists, and read those that have changed
     Lists(Lists),
+}
+
+#[derive(Subcommand)]
+pub enum FleetCommand {
+    /// Make a file of services and relays the next revision, and report what each node makes of it
+    Push {
+        file: PathBuf,
+        #[command(flatten)]
+        options: Rollout,
+    },
+    /// List the revisions
+    History(Report),
+    /// Push the text of an earlier revision
+    Rollback {
+        revision: u64,
+        #[command(flatten)]
+        options: Rollout,
+    },
+    /// Print the text of a revision
+    Show {
+        /// [default: the current one]
+        revision: Option<u64>,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// List the nodes, and the revision that each runs
+    Nodes(Report),
+}
+
+#[derive(Subcommand)]
+pub enum SystemdCommand {
+    /// Write and enable a unit for the file and the identity that exist, so that the node survives a reboot
+    Install(Install),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -372,4 +418,47 @@ pub struct Lists {
     pub accept: bool,
     #[command(flatten)]
     pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Rollout {
+    /// Try it on these nodes, and withdraw it if one refuses it or is not ready after --hold
+    #[arg(long, value_name = "NODE,..", value_delimiter = ',')]
+    pub first: Vec<NodeName>,
+    /// How long those nodes run it before the others get it
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration, requires = "first")]
+    pub hold: Duration,
+    /// How long to wait for the nodes' answers
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    pub wait: Duration,
+    /// Take a revision that is empty, or removes most services
+    #[arg(long)]
+    pub force: bool,
+    /// Validate it and show the difference, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// The round trip of a link that TCP is to fill, such as 300ms
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "rate")]
+    pub rtt: Option<Duration>,
+    /// Its rate, such as 3500Mbit/s
+    #[arg(long, value_name = "RATE", value_parser = parse_bandwidth, requires = "rtt")]
+    pub rate: Option<u64>,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Install {
+    /// For this user's own systemd, which needs no root
+    #[arg(long)]
+    pub user: bool,
+    /// Print the unit, and change nothing
+    #[arg(long)]
+    pub print: bool,
 }

@@ -17,7 +17,7 @@ pub struct FlowLog {
 }
 
 pub fn start(level: LogLevel) -> Result<(FlowLog, Writer)> {
-    let (log, writer) = Log::start(std::io::stderr())?;
+    let (log, writer) = Log::new(std::io::stderr());
     let filter = match level {
         LogLevel::Off => LevelFilter::OFF,
         LogLevel::Error => LevelFilter::ERROR,

@@ -3,6 +3,7 @@
 mod admin;
 mod cli;
 mod commands;
+mod confinement;
 mod control;
 mod demo;
 mod logging;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
 use clap::Parser;
-use cli::{Cli, Command, LogLevel, MeshCommand};
+use cli::{Cli, Command, LogLevel, MeshCommand, SystemdCommand};
 use commands::Context;
 use farspan_config::ConfigError;
 
@@ -70,6 +71,13 @@ fn run(cli: Cli) -> Result<()> {
                 commands::speedtest::run(&context, &args).await
             }
             Command::Shield(command) => commands::shield::run(&context, command).await,
+            Command::Fleet(command) => commands::fleet::run(&context, command).await,
+            Command::Doctor(args) => commands::doctor::run(&context, &args).await,
+            Command::Systemd(SystemdCommand::Install(args)) => {
+                commands::systemd::install(&context, &args)
+            }
+            Command::Completions { shell } => commands::manual::completions(shell),
+            Command::Man { folder } => commands::manual::pages(&folder),
             Command::Run => commands::run::run(&context, cli.log_level).await,
             Command::Worker => commands::run::work(&context).await,
             Command::Reload(report) => commands::change::reload(&context, report).await,

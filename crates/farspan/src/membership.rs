@@ -67,7 +67,7 @@ impl Membership {
     /// As [`Self::of`], but it also fails if the plan from `file` gives the node nothing to do.
     pub fn to_run(file: &Path, plan: &Plan) -> Result<Self> {
         let membership = Self::of(plan)?;
-        if plan.services.is_empty() && membership.is_alone() {
+        if plan.services.is_empty() && plan.fleet.is_none() && membership.is_alone() {
             Err(ConfigError::new(format!(
                 "{} has nothing to run; add a [[forward]], a [[proxy]] or a [[site]], or join a mesh",
                 file.display()

@@ -4,6 +4,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use farspan_fleet::Standing;
 use farspan_model::{DropCause, Reason};
 use farspan_services::Exit;
 use farspan_services::postgres::{CacheCounts, PoolCounts, PostgresStatus};
@@ -172,6 +173,27 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
     shield(&mut page, &status.shield);
     sites(&mut page, &status.services);
     postgres(&mut page, &status.postgres);
+    let fleet = |value: fn(&Standing) -> f64| status.fleet.iter().map(move |it| ([], value(it)));
+    page.gauge(
+        "fleet_revision",
+        "The revision that this node runs",
+        [],
+        fleet(|it| it.revision.unwrap_or(0) as f64),
+    );
+    page.gauge(
+        "fleet_refused",
+        "Whether it has refused the one that it should run",
+        [],
+        fleet(|it| it.error.is_some().into()),
+    );
+    page.gauge("fleet_up", "Whether it reaches etcd", [], fleet(|it| it.connected.into()));
+    let layers = [(["landlock"], status.sandbox.landlock), (["seccomp"], status.sandbox.seccomp)];
+    page.gauge(
+        "sandbox_up",
+        "Whether a layer of the sandbox is in force",
+        ["layer"],
+        layers.map(|(labels, is_up)| (labels, is_up.into())),
+    );
     let reloads = [(["applied"], &worker.reloads_applied), (["refused"], &worker.reloads_refused)];
     page.counter(
         "reloads",

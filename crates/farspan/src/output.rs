@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Result;
+pub use farspan_model::units::show_size as size;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -58,15 +59,6 @@ pub fn text(value: &Value) -> String {
         Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(","),
         other => farspan_model::printable(&other.to_string()),
     }
-}
-
-pub fn size(bytes: f64) -> String {
-    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]
-        .map(|(name, bits)| (name, bytes / 2f64.powi(bits)));
-    units
-        .iter()
-        .find(|(_, count)| *count >= 1.0)
-        .map_or(format!("{bytes}B"), |(name, count)| format!("{count:.1}{name}"))
 }
 
 pub fn join(items: impl IntoIterator<Item = impl Display>) -> String {

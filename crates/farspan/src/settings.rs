@@ -14,6 +14,7 @@ pub fn until_restart(plan: &Plan) -> Settings {
     let state_dir = plan.node.state_dir.components().collect::<std::path::PathBuf>();
     named([
         ("`state_dir` in [node]", state_dir.display().to_string()),
+        ("`user` in [node]", join(&plan.node.user)),
         ("`listen` in [mesh]", join(plan.mesh.listen)),
     ])
 }
@@ -23,6 +24,7 @@ pub fn until_upgrade(plan: &Plan, membership: &Membership) -> Settings {
         ("`name` in [node]", membership.name.to_string()),
         ("`threads` in [node]", plan.node.threads.to_string()),
         ("`memory_limit` in [node]", plan.node.memory_limit.to_string()),
+        ("`sandbox` in [node]", plan.node.has_sandbox.to_string()),
         ("`listen` in [admin]", join(plan.admin.iter().map(|admin| admin.listen))),
         ("being in a mesh", membership.is_alone().to_string()),
     ])

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use farspan_config::{ConfigError, Plan};
 use tokio::net::{UnixListener, UnixStream};
 
 const NODE_LOCK: &str = "node.lock";
@@ -30,10 +31,21 @@ pub struct ControlSocket {
 }
 
 impl StateFolder {
-    pub fn hold(path: &Path) -> Result<Self> {
+    /// That of `plan`, which is from `file`. It goes to the plan's user.
+    pub fn hold(file: Option<&Path>, plan: &Plan) -> Result<Self> {
+        let (path, user) = (
+            &*plan.node.state_dir,
+            crate::confinement::user(plan)?.filter(|user| !user.is_current()),
+        );
         let unusable =
             || format!("cannot use the state folder {}; set `state_dir` in [node]", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
+        if let Some(file) = file.filter(|file| user.is_some() && holds(path, file)) {
+            Err(ConfigError::new(format!(
+                "{} is in the state folder, which goes to `user`, who could then change it; give `state_dir` a folder of its own",
+                file.display()
+            )))?;
+        }
         let lock = open_lock(path, NODE_LOCK).with_context(unusable)?;
         match lock.try_lock() {
             Ok(()) => {}
@@ -50,6 +62,15 @@ impl StateFolder {
         }
         let folder = Self { path: path.into(), _lock: lock };
         folder.clear();
+        if let Some(user) = user {
+            user.give(path).with_context(|| {
+                format!(
+                    "cannot give the state folder {} to {}; start as root",
+                    path.display(),
+                    user.name
+                )
+            })?;
+        }
         Ok(folder)
     }
 
@@ -144,12 +165,27 @@ async fn connect_to(path: &Path, name: &str) -> Result<Option<UnixStream>> {
     }
 }
 
+/// Whether `path` is inside `folder`, by whatever links.
+pub fn holds(folder: &Path, path: &Path) -> bool {
+    folder
+        .canonicalize()
+        .and_then(|folder| Ok(path.canonicalize()?.starts_with(folder)))
+        .unwrap_or(false)
+}
+
 fn socket_name(pid: u32) -> String {
     format!("worker-{pid}.sock")
 }
 
 fn open_lock(folder: &Path, name: &str) -> io::Result<File> {
-    File::options().create(true).read(true).append(true).mode(0o600).open(folder.join(name))
+    let no_link = rustix::fs::OFlags::NOFOLLOW.bits() as _;
+    File::options()
+        .create(true)
+        .read(true)
+        .append(true)
+        .mode(0o600)
+        .custom_flags(no_link)
+        .open(folder.join(name))
 }
 
 /// A path to the socket that fits the 108 bytes of a socket address, however deep the folder is.

@@ -35,6 +35,10 @@ pub struct Status {
     pub shield: farspan_shield::Report,
     #[serde(default)]
     pub postgres: farspan_services::postgres::PostgresStatus,
+    #[serde(default)]
+    pub fleet: Option<farspan_fleet::Standing>,
+    #[serde(default)]
+    pub sandbox: farspan_sandbox::Report,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -124,6 +128,8 @@ impl Status {
             draining: Vec::new(),
             records: Default::default(),
             shield: Default::default(),
+            fleet: None,
+            sandbox: Default::default(),
             postgres: services.pools.status(),
             claims,
         }

@@ -6,6 +6,7 @@
 mod cable;
 mod certificates;
 pub mod crowd;
+pub mod etcd;
 pub mod frontend;
 mod host;
 pub mod load;
@@ -27,7 +28,7 @@ pub use certificates::{Ca, Issued};
 pub use farspan_logic::link::Shape;
 pub use host::{Host, on_core};
 pub use node::{Node, farspan, form_mesh, privileged_farspan};
-pub use process::{Outcome, Process, run, tool, tools_folder};
+pub use process::{Outcome, Process, build_folder, run, tool, tools_folder};
 pub use vitals::Vitals;
 pub use world::{LISTENS, World};
 

@@ -15,7 +15,7 @@ pub fn tools_folder() -> PathBuf {
 }
 
 /// The folder that Cargo has put this build's binaries in.
-pub(crate) fn build_folder() -> PathBuf {
+pub fn build_folder() -> PathBuf {
     let program = env::current_exe().unwrap();
     program.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().into()
 }

@@ -74,6 +74,8 @@ pub struct NodeStatus {
     pub rtt_ms: Option<f64>,
     /// From 0 to 1, on that trunk.
     pub loss: Option<f64>,
+    /// The largest UDP payload that has passed there.
+    pub mtu: Option<u16>,
     pub last_error: Option<String>,
     /// From this node to that one.
     pub path: Vec<String>,
@@ -295,6 +297,7 @@ impl Mesh {
                 .map(|way| millis(way.path().rtt))
                 .or(route.map(|route| f64::from(route.cost) / 1e3)),
             loss: trunk.map(|trunk| (trunk.path().loss * 1e4).round() / 1e4),
+            mtu: trunk.and_then(|trunk| trunk.path().mtu),
             last_error: peer.last_error.clone(),
             path: path.map(NodeName::to_string).collect(),
         }

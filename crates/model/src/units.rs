@@ -75,6 +75,15 @@ pub fn parse_rate(text: &str) -> Result<Rate, ParseError> {
     })
 }
 
+pub fn show_size(bytes: f64) -> String {
+    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]
+        .map(|(name, bits)| (name, bytes / 2f64.powi(bits)));
+    units
+        .iter()
+        .find(|(_, count)| *count >= 1.0)
+        .map_or(format!("{bytes}B"), |(name, count)| format!("{count:.1}{name}"))
+}
+
 /// Parses `100Mbit/s`, `10MB/s` and the like, in bytes a second. The least is 1,000.
 pub fn parse_bandwidth(text: &str) -> Result<u64, ParseError> {
     let lower = text.to_ascii_lowercase();

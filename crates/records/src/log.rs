@@ -2,9 +2,9 @@
 //! A slow or blocked log therefore never delays a flow.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
@@ -23,16 +23,16 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Log(Arc<Shared>);
 
 /// Writes out the rest of the log when it is dropped.
-pub struct Writer {
-    log: Log,
-    thread: JoinHandle<()>,
-}
+pub struct Writer(Log);
 
 #[derive(Default)]
 struct Shared {
     queue: Mutex<Queue>,
     changed: Condvar,
     dropped: AtomicU64,
+    /// Until the thread has it.
+    out: Mutex<Option<Box<dyn Write + Send>>>,
+    thread: OnceLock<io::Result<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
@@ -48,12 +48,11 @@ enum Entry {
 }
 
 impl Log {
-    pub fn start(out: impl Write + Send + 'static) -> io::Result<(Self, Writer)> {
+    /// The thread starts with the first entry, so the process can enter its sandbox before.
+    pub fn new(out: impl Write + Send + 'static) -> (Self, Writer) {
         let log = Self::default();
-        let shared = log.0.clone();
-        let thread =
-            thread::Builder::new().name("log".into()).spawn(move || shared.write_to(out))?;
-        Ok((log.clone(), Writer { log, thread }))
+        *log.0.out.lock() = Some(Box::new(out));
+        (log.clone(), Writer(log))
     }
 
     pub fn record(&self, record: Arc<Record>) {
@@ -75,6 +74,13 @@ impl Log {
         queue.entries.push(entry);
         if queue.entries.len() == 1 {
             self.0.changed.notify_one();
+            drop(queue);
+            self.0.thread.get_or_init(|| {
+                let (shared, out) = (self.0.clone(), self.0.out.lock().take());
+                thread::Builder::new()
+                    .name("log".into())
+                    .spawn(move || out.into_iter().for_each(|out| shared.write_to(out)))
+            });
         }
     }
 }
@@ -139,10 +145,12 @@ fn write_batch(out: &mut impl Write, entries: Vec<Entry>, dropped: u64) -> io::R
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.log.0.queue.lock().closing = true;
-        self.log.0.changed.notify_one();
+        let Self(Log(shared)) = self;
+        let Some(Ok(thread)) = shared.thread.get() else { return };
+        shared.queue.lock().closing = true;
+        shared.changed.notify_one();
         let deadline = std::time::Instant::now() + PATIENCE;
-        while !self.thread.is_finished() && std::time::Instant::now() < deadline {
+        while !thread.is_finished() && std::time::Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
     }
@@ -157,7 +165,7 @@ mod tests {
     #[test]
     fn a_blocked_log_blocks_nobody_and_owns_up_to_what_it_lost() {
         let (reader, pipe) = io::pipe().unwrap();
-        let (mut log, _writer) = Log::start(pipe).unwrap();
+        let (mut log, _writer) = Log::new(pipe);
         let total = 4 * CAPACITY;
         (0..total).for_each(|_| log.write_all(b"a line of some length\n").unwrap());
         let (mut lines, mut written, mut dropped) = (BufReader::new(reader).lines(), 0, 0);

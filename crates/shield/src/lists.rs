@@ -73,7 +73,9 @@ struct Reading {
 
 impl Stamp {
     pub fn of(path: &Path) -> Option<Self> {
-        fs::metadata(path).ok().map(|it| Self(it.ino(), it.size(), it.ctime(), it.ctime_nsec()))
+        farspan_sandbox::metadata(path)
+            .ok()
+            .map(|it| Self(it.ino(), it.size(), it.ctime(), it.ctime_nsec()))
     }
 }
 
@@ -270,14 +272,14 @@ impl Reading {
 
 /// `tee` is shown all that is read.
 fn read(path: &Path, room: usize, mut tee: impl FnMut(&[u8])) -> Result<Reading> {
-    let kind = fs::metadata(path).map_err(|error| match error.kind() {
+    let kind = farspan_sandbox::metadata(path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => anyhow!("it does not exist"),
         _ => error.into(),
     })?;
     ensure!(kind.is_file(), "it is not a plain file");
     ensure!(kind.len() <= MAX_FILE, "it is larger than 2 GiB");
     let (mut file, mut feed, mut buffer) =
-        (File::open(path)?.take(kind.len()), Feed::default(), vec![0; 64 << 10]);
+        (farspan_sandbox::open(path)?.take(kind.len()), Feed::default(), vec![0; 64 << 10]);
     let (mut reading, mut is_start) = (Reading::default(), true);
     let mut last = None;
     let mut take = |item| match item {

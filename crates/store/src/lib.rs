@@ -31,13 +31,22 @@ pub fn lock(folder: &Path) -> Result<File> {
             .open(folder.join("trust.lock"))?;
         file.lock().map(|()| file)
     };
-    open().with_context(|| format!("cannot write to the state folder {}", folder.display()))
+    farspan_sandbox::as_owner_of(folder, open)
+        .with_context(|| format!("cannot write to the state folder {}", folder.display()))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let Some(text) = read(path)? else { return Ok(None) };
+    read(path)?.map(|text| from_json(text.as_bytes(), path)).transpose()
+}
+
+pub fn write_json(path: &Path, content: &impl Serialize) -> Result<()> {
+    write(path, &to_json(content)?)
+}
+
+/// What is kept elsewhere has the same form. Errors call it `path`.
+pub fn from_json<T: DeserializeOwned>(text: &[u8], path: &Path) -> Result<T> {
     let Versioned { version, content } =
-        serde_json::from_str(&text).with_context(|| damaged(path))?;
+        serde_json::from_slice(text).with_context(|| damaged(path))?;
     ensure!(
         version <= VERSION,
         "{} has format {version}, and this farspan reads up to {VERSION}; upgrade farspan",
@@ -46,8 +55,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     serde_json::from_value(content).with_context(|| damaged(path))
 }
 
-pub fn write_json(path: &Path, content: &impl Serialize) -> Result<()> {
-    write(path, &(serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n"))
+pub fn to_json(content: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n")
 }
 
 pub fn read_key(path: &Path) -> Result<Option<KeyPair>> {
@@ -87,5 +96,6 @@ fn write(path: &Path, text: &str) -> Result<()> {
         file.persist(path)?;
         File::open(folder)?.sync_all()
     };
-    replace().with_context(|| format!("cannot write {}", path.display()))
+    farspan_sandbox::as_owner_of(folder, replace)
+        .with_context(|| format!("cannot write {}", path.display()))
 }

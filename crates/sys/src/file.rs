@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
+use farspan_sandbox::{Wish, has_opener};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
@@ -20,19 +21,40 @@ pub enum Disk {
 }
 
 /// A folder that no path opened through it can leave, by `..` or by a symbolic link.
-pub struct Root(OwnedFd, Disk);
+pub struct Root<'a> {
+    path: &'a Path,
+    folder: OwnedFd,
+    disk: Disk,
+}
 
-impl Root {
-    pub fn open(path: &Path, disk: Disk) -> io::Result<Self> {
+impl<'a> Root<'a> {
+    pub fn open(path: &'a Path, disk: Disk) -> io::Result<Self> {
         open(CWD, path, OFlags::PATH | OFlags::DIRECTORY, ResolveFlags::empty(), disk)
-            .map(|folder| Self(folder, disk))
+            .map(|folder| Self { path, folder, disk })
     }
 
     /// It does not wait for the other end of a pipe.
     pub fn file(&self, path: &Path) -> io::Result<File> {
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-        open(&self.0, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY, within, self.1)
-            .map(File::from)
+        match open(
+            &self.folder,
+            path,
+            OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY,
+            within,
+            self.disk,
+        ) {
+            // The folder may be newer than the sandbox.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && has_opener() => {
+                match self.disk {
+                    Disk::Avoid => Err(io::ErrorKind::WouldBlock.into()),
+                    Disk::Await => farspan_sandbox::ask(
+                        error,
+                        Wish::Beneath { root: self.path.into(), path: path.into() },
+                    ),
+                }
+            }
+            outcome => outcome.map(File::from),
+        }
     }
 }
 

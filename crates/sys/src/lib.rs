@@ -12,6 +12,7 @@ pub mod listen;
 mod netlink;
 mod pipe;
 pub mod process;
+pub mod survey;
 pub mod tcp;
 pub mod tun;
 pub mod udp;

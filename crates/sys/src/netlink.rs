@@ -1,9 +1,11 @@
-//! One netlink(7) request, and its one reply. The kernel answers within the call that sends.
+//! One netlink(7) request, and its reply. The kernel answers within the call that sends.
 
 use std::io::{self, Read};
 
 use socket2::{Socket, Type};
 
+/// From linux/sock_diag.h.
+pub(crate) const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// An `nlmsghdr`.
 const HEADER: usize = 16;
 /// The start of a reply. An error goes on to quote the request, which is of no use.
@@ -22,11 +24,7 @@ impl Netlink {
 
     /// Unless `flags` ask for an acknowledgement, the request must have a reply.
     pub fn ask(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<Reply> {
-        let (length, flags) = ((HEADER + body.len()) as u32, (libc::NLM_F_REQUEST | flags) as u16);
-        self.0.send(
-            &[&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body]
-                .concat(),
-        )?;
+        self.send(kind, flags, body)?;
         let mut reply = [0; REPLY];
         let _length = (&self.0).read(&mut reply)?;
         let body: Reply = std::array::from_fn(|at| reply[HEADER + at]);
@@ -36,6 +34,40 @@ impl Netlink {
             }
             _ => Ok(body),
         }
+    }
+
+    /// Hands `take` each datagram of a dump, for as long as it asks for more.
+    pub fn dump(
+        &self,
+        kind: u16,
+        body: &[u8],
+        mut take: impl FnMut(&[u8]) -> io::Result<bool>,
+    ) -> io::Result<()> {
+        self.send(kind, libc::NLM_F_DUMP, body)?;
+        // The kernel puts at most half of this in one.
+        let mut datagram = vec![0; 64 << 10];
+        loop {
+            let length = (&self.0).read(&mut datagram)?;
+            if !take(&datagram[..length])? {
+                return Ok(());
+            }
+        }
+    }
+
+    fn send(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<()> {
+        let (length, flags) = ((HEADER + body.len()) as u32, (libc::NLM_F_REQUEST | flags) as u16);
+        self.0
+            .send(
+                &[
+                    &length.to_ne_bytes()[..],
+                    &kind.to_ne_bytes(),
+                    &flags.to_ne_bytes(),
+                    &[0; 8],
+                    body,
+                ]
+                .concat(),
+            )
+            .map(drop)
     }
 }
 

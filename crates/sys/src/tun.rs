@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TUN, IFF_TUN_EXCL, IFF_VNET_HDR};
 
-pub const PATH: &str = "/dev/net/tun";
+pub use farspan_sandbox::TUN as PATH;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Offloads {
@@ -22,13 +22,9 @@ pub enum Offloads {
 /// A queue, and the name of its device, in which the kernel has replaced any `%d`. If it
 /// `must_be_new`, `EBUSY` means that the name is taken.
 pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
-    let queue = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(PATH)?;
-    // SAFETY: a request is integers and raw pointers, for which zero is valid.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..libc::IFNAMSIZ - 1]
-        .iter_mut()
-        .zip(name.bytes())
-        .for_each(|(slot, byte)| *slot = byte as _);
+    let queue =
+        unattached().or_else(|error| farspan_sandbox::ask(error, farspan_sandbox::Wish::Tun))?;
+    let mut request = request_for(name);
     let flags = IFF_TUN
         | IFF_NO_PI
         | IFF_VNET_HDR
@@ -48,6 +44,22 @@ pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
             .map(|&byte| char::from(byte as u8))
             .collect(),
     ))
+}
+
+/// An `ifreq` for the interface called `name`.
+pub(crate) fn request_for(name: &str) -> libc::ifreq {
+    // SAFETY: a request is integers and raw pointers, for which zero is valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..libc::IFNAMSIZ - 1]
+        .iter_mut()
+        .zip(name.bytes())
+        .for_each(|(slot, byte)| *slot = byte as _);
+    request
+}
+
+/// A queue that has no device yet.
+pub fn unattached() -> io::Result<File> {
+    File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(PATH)
 }
 
 /// For the whole device of `queue`.

@@ -1,6 +1,7 @@
 //! Name resolution that never blocks a thread. It follows `/etc/hosts` and `/etc/resolv.conf`,
 //! as they were at the first lookup or the last reload, and keeps each answer for its TTL.
 
+use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,6 +12,7 @@ use hickory_resolver::lookup::Lookup;
 use hickory_resolver::net::NetError;
 use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::system_conf::parse_resolv_conf;
 use hickory_resolver::{Hosts, TokioResolver};
 use parking_lot::Mutex;
 
@@ -81,20 +83,32 @@ impl Resolver {
 
 impl System {
     fn load() -> Result<Arc<Self>, NetError> {
-        // With no descriptor to read them by, the files would pass for missing until the next reload.
-        std::fs::File::open("/")?;
-        let builder = TokioResolver::builder_tokio().unwrap_or_else(|_| {
+        let [hosts_file, resolver_file] = farspan_sandbox::RESOLVER_FILES.map(read_if_there);
+        let mut hosts = Hosts::default();
+        let _ = hosts.read_hosts_conf(&hosts_file?[..]);
+        let (config, options) = parse_resolv_conf(resolver_file?).unwrap_or_else(|_| {
             // What resolv.conf(5) prescribes when it names no server.
             let local = NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into());
-            TokioResolver::builder_with_config(
-                ResolverConfig::from_name_servers(vec![local]),
-                Default::default(),
-            )
+            (ResolverConfig::from_name_servers(vec![local]), Default::default())
         });
-        Ok(Arc::new(Self {
-            hosts: Hosts::from_system().unwrap_or_default(),
-            dns: builder.build()?,
-        }))
+        let dns = TokioResolver::builder_with_config(config, Default::default())
+            .with_options(options)
+            .build()?;
+        Ok(Arc::new(Self { hosts, dns }))
+    }
+}
+
+/// Any other failure, such as a lack of descriptors, must not pass for an empty file until the next reload.
+fn read_if_there(path: &str) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    match farspan_sandbox::open(path.as_ref()).and_then(|mut file| file.read_to_end(&mut contents))
+    {
+        Err(error)
+            if ![ErrorKind::NotFound, ErrorKind::PermissionDenied].contains(&error.kind()) =>
+        {
+            Err(error)
+        }
+        _ => Ok(contents),
     }
 }
 

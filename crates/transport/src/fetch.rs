@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
+use farspan_model::Authority;
 use http::header::HOST;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
@@ -14,6 +15,9 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::{Dialer, Dialing};
 
 /// It speaks either https or plain http, and never the other.
 #[derive(Clone)]
@@ -44,21 +48,33 @@ impl Fetcher {
         let authority = url.authority().context("a URL has no host")?;
         *request.uri_mut() = url.path_and_query().map_or("/", |path| path.as_str()).parse()?;
         request.headers_mut().insert(HOST, authority.as_str().parse()?);
-        let host = authority.host().trim_matches(['[', ']']);
-        let connect = |port| TcpStream::connect((host, authority.port_u16().unwrap_or(port)));
+        let target =
+            |port| format!("{}:{}", authority.host(), authority.port_u16().unwrap_or(port)).parse();
         match (&self.0, url.scheme_str()) {
             (Some(tls), Some("https")) => {
-                exchange(
-                    tls.connect(host.to_owned().try_into()?, connect(443).await?).await?,
-                    request,
-                    most,
-                )
-                .await
+                exchange(connect_secure(tls, &target(443)?).await?, request, most).await
             }
-            (None, Some("http")) => exchange(connect(80).await?, request, most).await,
+            (None, Some("http")) => exchange(connect(&target(80)?).await?, request, most).await,
             _ => bail!("{url} is not an {} URL", if self.0.is_some() { "https" } else { "http" }),
         }
     }
+}
+
+/// The resolver is a new one, so it reads the system's files as they are now.
+pub(crate) async fn connect(target: &Authority) -> Result<TcpStream> {
+    let (socket, _) = Dialer::default()
+        .tcp(target, Dialing::default())
+        .await
+        .map_err(|ending| anyhow!("{ending}"))?;
+    farspan_sys::tcp::allow_clean_close(socket.raw())?;
+    Ok(TcpStream::from_std(socket.raw().try_clone()?.into())?)
+}
+
+pub(crate) async fn connect_secure(
+    tls: &TlsConnector,
+    target: &Authority,
+) -> Result<TlsStream<TcpStream>> {
+    Ok(tls.connect(crate::tls::server_name(&target.host)?, connect(target).await?).await?)
 }
 
 async fn exchange<B>(

@@ -9,6 +9,7 @@ mod dial;
 mod dns;
 mod egress;
 mod fetch;
+pub mod grpc;
 pub mod http;
 mod quic;
 pub mod relay;

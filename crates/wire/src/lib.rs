@@ -4,12 +4,14 @@
 //! given. Each skips what a later version may add: unknown frames, and fields at the end of one.
 
 pub mod capsule;
+pub mod diag;
 pub mod enrol;
 pub mod feed;
 mod fields;
 pub mod filter;
 pub mod forwarded;
 pub mod gossip;
+pub mod grpc;
 pub mod hello;
 pub mod http1;
 pub mod http3;

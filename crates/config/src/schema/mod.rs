@@ -1,6 +1,7 @@
 //! What the file may say. `docs/configuration.md` is its reference. This file has the tables that
 //! stand once.
 
+mod fleet;
 mod forward;
 mod module;
 mod ports;
@@ -13,7 +14,7 @@ mod shield;
 mod site;
 mod vpn;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use farspan_model::units::parse_size;
@@ -24,36 +25,36 @@ use farspan_model::{
 use farspan_wire::Token;
 use farspan_wire::gossip::MAX_ADDRESSES;
 pub use ports::Ports;
-use service::Context;
+pub(crate) use service::Context;
 use toml::de::DeTable;
 
 use crate::reader::{Result, Table, Value, document};
-use crate::{Acme, Admin, Directory, MAX_THREADS, Mesh, Node, Plan, Secret};
+use crate::{Acme, Admin, Directory, MAX_THREADS, Mesh, Named, Node, Plan, Relay, Secret, Service};
 
 /// Below this, the fixed buffers of a trunk would not fit.
 const MIN_MEMORY: u64 = 8 << 20;
 
-pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
-    let document = document(text)?;
+/// The tables that only a node's own file has.
+pub(crate) const NODE_KEYS: [&str; 7] =
+    ["node", "admin", "mesh", "acme", "records", "shield", "fleet"];
+pub(crate) const SERVICE_KEYS: [&str; 5] = ["forward", "publish", "proxy", "site", "postgres"];
+
+pub(crate) fn compile(text: &str, file: &Path) -> Result<Plan> {
+    let (document, folder) = (document(text)?, file.parent().unwrap_or(Path::new(".")));
     let root = Table::new(
         document.get_ref(),
         "the file",
         0..0,
-        &[
-            "node", "admin", "mesh", "acme", "records", "shield", "relay", "forward", "publish",
-            "proxy", "site", "postgres",
-        ],
+        &[&NODE_KEYS[..], &["relay"], &SERVICE_KEYS].concat(),
     )?;
-    let relays = root.optional("relay", |all| {
-        all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
-    })?;
-    let relays = relays.into_iter().flatten().map(|relay| (relay.name.clone(), relay)).collect();
-    let context = &mut Context {
-        folder,
-        relays,
-        names: HashSet::new(),
-        ports: Ports::default(),
-        vpns: Vec::new(),
+    let context =
+        &mut Context { relays: relays(&root, folder)?, ..Context::after(&Plan::default(), folder) };
+    let own_service = |value: Value<'_>, context: &mut Context<'_>| match value.child("nodes") {
+        Some(nodes) => Err(nodes.problem(
+            "`nodes` is for the services of a fleet's revision",
+            "remove it; `farspan fleet push` takes those",
+        )),
+        None => any_service(value, context),
     };
     Ok(Plan {
         node: root.optional("node", |value| node(value, folder))?.unwrap_or_default(),
@@ -66,17 +67,37 @@ pub(crate) fn compile(text: &str, folder: &Path) -> Result<Plan> {
             .optional("records", |value| records::records(value, folder))?
             .unwrap_or_default(),
         shield: root.optional("shield", |value| shield::shield(value, folder))?.unwrap_or_default(),
-        services: [
-            root.list("forward", |value| forward::forward(value, context))?,
-            root.list("publish", |value| forward::publish(value, context))?,
-            root.list("proxy", |value| proxy::proxy(value, context))?,
-            root.list("site", |value| site::site(value, context))?,
-            root.list("postgres", |value| postgres::postgres(value, context))?,
-        ]
-        .concat(),
+        fleet: root.optional("fleet", |value| fleet::fleet(value, file, folder))?,
+        services: service_tables(&root)?
+            .into_iter()
+            .map(|value| own_service(value, context))
+            .collect::<Result<_>>()?,
         relays: std::mem::take(&mut context.relays),
+        named: Named::in_document(document.get_ref(), folder),
         is_empty: document.get_ref().is_empty(),
     })
+}
+
+pub(crate) fn relays(root: &Table<'_>, folder: &Path) -> Result<HashMap<String, Relay>> {
+    let relays = root.optional("relay", |all| {
+        all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
+    })?;
+    Ok(relays.into_iter().flatten().map(|relay| (relay.name.clone(), relay)).collect())
+}
+
+pub(crate) fn service_tables<'a>(root: &Table<'a>) -> Result<Vec<Value<'a>>> {
+    Ok(SERVICE_KEYS.into_iter().map(|key| root.list(key, Ok)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// One of [`service_tables`].
+pub(crate) fn any_service(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+    match value.key() {
+        "publish" => forward::publish(value, context),
+        "proxy" => proxy::proxy(value, context),
+        "site" => site::site(value, context),
+        "postgres" => postgres::postgres(value, context),
+        _ => forward::forward(value, context),
+    }
 }
 
 pub(crate) fn state_dir(text: &str, folder: &Path) -> Option<PathBuf> {
@@ -86,8 +107,10 @@ pub(crate) fn state_dir(text: &str, folder: &Path) -> Option<PathBuf> {
 }
 
 fn node(value: Value<'_>, folder: &Path) -> Result<Node> {
-    let table = value
-        .table("[node]", &["name", "state_dir", "threads", "drain_timeout", "memory_limit"])?;
+    let table = value.table(
+        "[node]",
+        &["name", "state_dir", "threads", "drain_timeout", "memory_limit", "user", "sandbox"],
+    )?;
     let default = Node::default();
     Ok(Node {
         name: table.optional("name", Value::parse)?,
@@ -101,7 +124,21 @@ fn node(value: Value<'_>, folder: &Path) -> Result<Node> {
             .optional("drain_timeout", Value::duration)?
             .unwrap_or(default.drain_timeout),
         memory_limit: table.optional("memory_limit", memory_limit)?.unwrap_or(default.memory_limit),
+        user: table.optional("user", |value| value.parse_with(user))?,
+        has_sandbox: table.optional("sandbox", Value::flag)?.unwrap_or(default.has_sandbox),
     })
+}
+
+fn user(name: &str) -> std::result::Result<String, ParseError> {
+    match !name.is_empty()
+        && !name.contains(|c: char| c.is_whitespace() || c.is_control() || c == ':')
+    {
+        true => Ok(name.into()),
+        false => Err(ParseError::new(
+            format!("{name:?} is not the name of a user"),
+            "write one name or number, like \"farspan\"",
+        )),
+    }
 }
 
 fn memory_limit(value: Value<'_>) -> Result<usize> {

@@ -9,10 +9,11 @@ use farspan_model::units::{parse_bandwidth, parse_rate};
 use farspan_model::{ClientRule, Clients, Host, Limits, ParseError};
 
 use crate::reader::{Result, Table, Value};
-use crate::{CertificateSource, Common, Health, Ports, Relay, Service, TargetTls, Tls};
+use crate::{CertificateSource, Common, Health, Plan, Ports, Relay, Service, TargetTls, Tls};
 
-pub(super) const COMMON_KEYS: [&str; 9] = [
+pub(super) const COMMON_KEYS: [&str; 10] = [
     "name",
+    "nodes",
     "accept_proxy_protocol",
     "allow",
     "deny",
@@ -35,7 +36,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a service is read against: the rest of the file.
-pub(super) struct Context<'a> {
+pub(crate) struct Context<'a> {
     pub folder: &'a Path,
     pub relays: HashMap<String, Relay>,
     /// Of the earlier services.
@@ -43,6 +44,23 @@ pub(super) struct Context<'a> {
     pub ports: Ports,
     /// Those of the earlier proxies.
     pub vpns: Vec<Arc<crate::Vpn>>,
+}
+
+impl<'a> Context<'a> {
+    /// For services that are to run beside those of `plan`.
+    pub fn after(plan: &Plan, folder: &'a Path) -> Self {
+        let mut ports = plan.own_ports();
+        // They have been checked against each other.
+        plan.services.iter().for_each(|service| _ = ports.claim(service));
+        let names = plan.services.iter().map(|service| service.name.clone()).collect();
+        Self {
+            folder,
+            relays: HashMap::new(),
+            names,
+            ports,
+            vpns: plan.services.iter().filter_map(Service::vpn).cloned().collect(),
+        }
+    }
 }
 
 /// Reads the keys that `service` has in common with other kinds, and claims its ports.
@@ -59,8 +77,12 @@ pub(super) fn complete(
             )
         };
         match context.relays.get(&value.text()?).ok_or_else(unknown)? {
-relay if relay.url.ip_template().is_none() => Ok(relay.clone()),
-_ => Err(value.problem("the URL of this relay has a path that is not a template with {target_host} and {target_port}", "leave the path out; any other is only for `farspan vpn`")), }
+            relay if relay.url.ip_template().is_none() => Ok(relay.clone()),
+            _ => Err(value.problem(
+                "the path of this relay's URL lacks {target_host} and {target_port}",
+                "leave the path out; any other is only for `farspan vpn`",
+            )),
+        }
     };
     let service = Service {
         common: common(table)?,

@@ -114,8 +114,7 @@ async fn answer(
     request: Request<Incoming>,
     is_trusted: &AtomicBool,
 ) -> Reply {
-    let (path, is_draining) =
-        (request.uri().path(), *worker.node.phase.borrow() == Phase::Draining);
+    let path = request.uri().path();
     let with = |mut reply: Reply, name, value| {
         reply.headers_mut().insert::<HeaderName>(name, HeaderValue::from_static(value));
         reply
@@ -125,11 +124,10 @@ async fn answer(
             with(reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, ""), ALLOW, "GET, HEAD")
         }
         ("/live", _) => reply(StatusCode::OK, TEXT, "live\n"),
-        ("/ready", _) if is_draining => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n"),
-        ("/ready", _) if worker.node.is_stranded().await => {
-            reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "a service has no way to its nodes\n")
-        }
-        ("/ready", _) => reply(StatusCode::OK, TEXT, "ready\n"),
+        ("/ready", _) => match worker.node.unreadiness().await {
+            Some(why) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n")),
+            None => reply(StatusCode::OK, TEXT, "ready\n"),
+        },
         _ if is_from_another_site(worker, &request) => api::failure(
             StatusCode::FORBIDDEN,
             "without a `token`, [admin] answers only to localhost, and never to another site's page",

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::Context;
 use crate::cli::{Forward, Protocols, Proxy, Publish, Serve, ServiceOptions};
+use crate::confinement::Confinement;
 use crate::control::{self, Request};
 use crate::membership::Membership;
 use crate::output::{join, print};
@@ -95,10 +96,20 @@ pub async fn be_the_node(
     let state_dir = context.state_dir()?;
     let membership =
         Membership::of(&Plan { services: [&plan.services[..], extra].concat(), ..plan.clone() })?;
-    let folder = StateFolder::hold(&state_dir)?;
+    let folder = StateFolder::hold(context.file.as_deref(), &plan)?;
+    // With no `extra`, it is a node for the moment of a question, amid the command's own work.
+    let confinement = (!extra.is_empty())
+        .then(|| Confinement::of_command(&plan, true))
+        .transpose()?
+        .unwrap_or_default();
     let (control, threads) = (Some(ControlSocket::listen(&state_dir)?), threads.map(usize::from));
-    let launch =
-        Launch { control, threads, file: context.file.clone(), ..Launch::bare(membership, plan) };
+    let launch = Launch {
+        control,
+        threads,
+        confinement,
+        file: context.file.clone(),
+        ..Launch::bare(membership, plan)
+    };
     let started = launch.start(context.log.clone()).await?;
     folder.point_to(std::process::id())?;
     Ok((started, folder))
@@ -114,7 +125,8 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
     if options.print_config {
         return print(config);
     } else if own.services[0].exits().next().is_none() {
-        return Launch::bare(Membership::alone(&own), own)
+        let confinement = Confinement::of_command(&own, false)?;
+        return Launch { confinement, ..Launch::bare(Membership::alone(&own), own) }
             .start(context.log.clone())
             .await?
             .run()

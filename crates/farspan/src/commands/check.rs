@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use farspan_config::{CertificateSource, ConfigError, Plan, Tls};
+use farspan_fleet::Registry;
 use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Authority;
 use farspan_model::{NodeName, Protocol, Target};
@@ -21,16 +22,17 @@ use crate::control::Request;
 use crate::membership::{Membership, Standing};
 use crate::node::{Node, acme_settings, materials};
 use crate::output::{join, plural, print, print_json, remark};
-use crate::worker::{admin_token, records_settings};
+use crate::worker::{admin_token, fleet_settings, merge_last_good, records_settings};
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
 
 pub async fn run(context: &Context, args: &Check) -> Result<()> {
-    let (file, plan) = context.required_plan()?;
+    let (file, mut plan) = context.required_plan()?;
     let (mut warnings, mut notes, mut errors) = (Vec::new(), Vec::new(), Vec::new());
     if !args.syntax_only {
         let membership = Membership::to_run(file, &plan)?;
+        plan = merge_last_good(&plan, &membership.name)?;
         check_materials(&plan)?;
         warnings = unknown_nodes(&plan, &membership)?;
         for service in &plan.services {
@@ -43,6 +45,11 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
         );
         if args.connect {
             errors = dead_targets(&plan, &membership.name).await?;
+            if let Some(fleet) = &plan.fleet {
+                errors.extend(
+                    Registry::new(&fleet.etcd)?.heads().await.err().map(|why| format!("{why:#}")),
+                );
+            }
             errors.extend(failed_logins(context, &plan, membership.name).await?);
         }
     }
@@ -180,7 +187,9 @@ async fn failed_logins(context: &Context, plan: &Plan, name: NodeName) -> Result
 
 /// Loads all that the file names on this machine. An expired certificate, which a node would still
 /// start with, is an error here.
-fn check_materials(plan: &Plan) -> Result<()> {
+pub(super) fn check_materials(plan: &Plan) -> Result<()> {
+    crate::confinement::user(plan)?;
+    fleet_settings(plan)?;
     admin_token(plan)?;
     records_settings(plan)?;
     acme_settings(plan)?;

@@ -4,7 +4,10 @@ pub mod attach;
 pub mod change;
 pub mod check;
 pub mod connect;
+pub mod doctor;
+pub mod fleet;
 pub mod flows;
+pub mod manual;
 pub mod mesh;
 pub mod query;
 pub mod report;
@@ -12,6 +15,7 @@ pub mod run;
 pub mod shield;
 pub mod speedtest;
 mod starter;
+pub mod systemd;
 pub mod tail;
 pub mod vpn;
 
@@ -30,6 +34,7 @@ use crate::state_folder;
 pub struct Context {
     /// The file that the user chose, or the first of the usual ones that exists.
     file: Option<PathBuf>,
+    is_chosen: bool,
     log: FlowLog,
 }
 
@@ -38,6 +43,7 @@ impl Context {
         Self {
             file: locate::chosen(flag)
                 .or_else(|| locate::candidates().into_iter().find(|path| path.exists())),
+            is_chosen: locate::chosen(flag).is_some(),
             log,
         }
     }

@@ -34,6 +34,8 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         records,
         shield,
         postgres,
+        fleet,
+        sandbox,
     } = status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
@@ -41,6 +43,16 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         "flows: {flows} open, {} of them for other nodes; memory: {used:.1} of {limit:.0} MiB",
         exit.flows
     ))?;
+    sandbox.missing.iter().try_for_each(|what| print(format_args!("sandbox: without {what}")))?;
+    if let Some(farspan_fleet::Standing { revision, error, etcd_error, .. }) = fleet {
+        let running =
+            revision.map_or("no revision yet".into(), |number| format!("revision {number}"));
+        [running]
+            .into_iter()
+            .chain(error)
+            .chain(etcd_error)
+            .try_for_each(|line| print(format_args!("fleet: {line}")))?;
+    }
     records.error.iter().try_for_each(|error| print(format_args!("records: {error}")))?;
     super::shield::news(&shield)
         .iter()

@@ -1,27 +1,37 @@
 //! `farspan run`, and the worker that it starts.
 
+use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use farspan_config::ConfigError;
+use farspan_mesh::NodeStatus;
 use farspan_shield::Legacy;
 use farspan_transport::carrier::Lineage;
+use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Context;
 use crate::cli::LogLevel;
+use crate::confinement::Confinement;
 use crate::control::{self, Request};
 use crate::membership::Membership;
-use crate::node::Inheritance;
+use crate::node::{Inheritance, Node};
 use crate::settings::{self, Settings};
 use crate::state_folder::{self, ControlSocket};
 use crate::supervisor::{Event, Link, supervise};
 use crate::worker::Launch;
 
+/// Several round trips of the longest link.
+const TRUNK_PATIENCE: Duration = Duration::from_secs(3);
+
 pub async fn run(context: &Context, level: LogLevel) -> Result<()> {
     let (file, plan) = context.required_plan()?;
     Membership::to_run(file, &plan)?;
+    let file = std::path::absolute(file)?;
     let level = level.to_possible_value().unwrap_or_default();
     // Every later version must take these.
     let arguments = vec![
@@ -29,9 +39,9 @@ pub async fn run(context: &Context, level: LogLevel) -> Result<()> {
         "--log-level".into(),
         level.get_name().into(),
         "-c".into(),
-        std::path::absolute(file)?.into(),
+        file.clone().into(),
     ];
-    supervise(&plan, arguments).await
+    supervise(&file, &plan, arguments).await
 }
 
 /// The supervisor reports a failure, to its log or to whoever asked for the upgrade.
@@ -40,6 +50,7 @@ pub async fn work(context: &Context) -> Result<()> {
     let serve = async {
         let started =
             launch(context, &link, lineage, &fixed).await?.start(context.log.clone()).await?;
+        await_trunks(&started.worker.node, &started.worker.state_dir).await;
         link.tell(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
         let worker = started.worker.clone();
         tokio::spawn(async move { worker.enforce_elsewhere().await });
@@ -53,6 +64,29 @@ pub async fn work(context: &Context) -> Result<()> {
         .await;
     }
     Ok(())
+}
+
+/// A node behind NAT cannot be dialled, so a successor first makes the trunks that the serving
+/// worker has. Without them, a peer that is upgraded next would drain with no way here.
+async fn await_trunks(node: &Node, state_dir: &Path) {
+    let neighbours = |nodes: Vec<NodeStatus>| -> HashSet<_> {
+        nodes
+            .into_iter()
+            .filter(|it| it.path.len() == 2 && it.transport.is_some())
+            .map(|it| it.name)
+            .collect()
+    };
+    let wait = async {
+        let mut earlier = state_folder::connect(state_dir).await.ok()??;
+        let wanted = neighbours(control::ask(&mut earlier, &Request::Nodes).await.ok()?);
+        while !wanted.is_subset(&neighbours(node.mesh().nodes())) {
+            sleep(Duration::from_millis(10)).await;
+        }
+        Some(())
+    };
+    if node.mesh_address.is_none() {
+        let _ = timeout(TRUNK_PATIENCE, wait).await;
+    }
 }
 
 async fn launch(
@@ -70,6 +104,13 @@ async fn launch(
     {
         Err(ConfigError::new(change))?;
     }
+    let confinement = Confinement::of_worker(&plan)?;
+    link.after_confinement()?;
+    // A first worker starts without it if need be, but an upgrade must lose no service.
+    let revision = (is_successor && plan.fleet.is_some())
+        .then(|| farspan_fleet::last_good(&plan.node.state_dir))
+        .transpose()?
+        .flatten();
     let (membership, mut ties, mut shield) =
         (Membership::to_run(file, &plan)?, Vec::new(), Legacy::default());
     if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {
@@ -95,6 +136,8 @@ async fn launch(
         file: Some(file.into()),
         threads: None,
         has_store: true,
+        revision,
+        confinement,
         inheritance: Inheritance { binder: link.clone(), lineage, ties, shield },
         supervisor: Some(link.clone()),
     })

@@ -12,6 +12,7 @@ use farspan_services::vpn::{Client, Options, Report};
 use super::Context;
 use super::attach::relay_for;
 use crate::cli::Vpn;
+use crate::confinement::Confinement;
 use crate::membership::Membership;
 use crate::output::{join, print, print_json};
 use crate::signals::{Asked, Signals};
@@ -32,6 +33,7 @@ pub async fn run(context: &Context, args: &Vpn) -> Result<()> {
         device: args.dev.clone().unwrap_or("farspan%d".into()),
         has_offloads: !args.no_offload,
     };
+    Confinement::of_vpn_client(&context.plan().unwrap_or_default())?;
     let report = move |report: &Report| {
         let Report { dev, http, addresses, routes, except } = report;
         let except = except.map(|relay| format!(" but the relay's {relay}")).unwrap_or_default();

@@ -274,8 +274,16 @@ impl Node {
         Ok(())
     }
 
+    /// Why clients should go elsewhere, if they should.
+    pub async fn unreadiness(&self) -> Option<&'static str> {
+        if *self.phase.borrow() == Phase::Draining {
+            return Some("draining");
+        }
+        self.is_stranded().await.then_some("a service has no way to its nodes")
+    }
+
     /// Whether some service has a way to none of its targets, or to none of the nodes that it is published on.
-    pub async fn is_stranded(&self) -> bool {
+    async fn is_stranded(&self) -> bool {
         self.state.lock().await.own().any(|service| {
             let (to, on) = (service.plan.targets().collect::<Vec<_>>(), &service.plan.on);
             service.plan.exits().next().is_some() && service.obstacle().is_some()

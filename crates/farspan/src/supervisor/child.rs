@@ -7,6 +7,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use farspan_sys::Errno;
 use farspan_transport::Depot;
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, Type};
@@ -16,6 +17,7 @@ use tokio::process::Command;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
+use super::porter::Porter;
 use super::protocol::{Errand, Event, Order, Welcome, collect, post};
 
 /// Packets that wait for a draining worker. The kernel lowers it to `net.core.wmem_max`.
@@ -52,6 +54,7 @@ impl Child {
         welcome: Welcome,
         elders: Vec<Arc<UnixDatagram>>,
         holdings: Arc<Mutex<Holdings>>,
+        porter: Porter,
         news: mpsc::Sender<(u32, News)>,
     ) -> io::Result<Self> {
         let (desk, their_desk) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
@@ -69,7 +72,7 @@ impl Child {
         let inlets = [their_inlet.into()].into_iter().chain(elders).collect();
         std::thread::Builder::new()
             .name("desk".into())
-            .spawn(move || serve_desk(&desk, pid, &welcome, inlets, &holdings))?;
+            .spawn(move || serve_desk(&desk, pid, &welcome, inlets, &holdings, porter))?;
         let ((events, orders), (lifeline, cut)) =
             (tokio::net::UnixStream::from_std(lines)?.into_split(), oneshot::channel());
         tokio::spawn(watch(process, pid, events, cut, news));
@@ -123,7 +126,9 @@ fn serve_desk(
     welcome: &Welcome,
     mut inlets: Vec<Arc<UnixDatagram>>,
     holdings: &Mutex<Holdings>,
+    mut porter: Porter,
 ) {
+    porter.read_file();
     let reply = |outcome: Result<&[Socket], String>| {
         post(desk, &outcome.as_ref().map(drop), outcome.as_ref().unwrap_or(&&[][..]))
     };
@@ -157,6 +162,14 @@ fn serve_desk(
                 };
                 let (names, copies) = copy(&holdings.lock().kept);
                 post(desk, &Ok::<_, String>(names), &copies.unwrap_or_default())
+            }
+            Ok((Errand::Open { wish }, _)) => {
+                let file = porter.open(&wish);
+                let errno = file
+                    .as_ref()
+                    .err()
+                    .map(|error| error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()));
+                post(desk, &Ok::<_, String>(errno), file.ok().as_slice())
             }
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 reply(Err("the supervisor is too old for this; restart the node".into()))

@@ -1,12 +1,14 @@
 //! A worker's side of its tie to the supervisor.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use farspan_sandbox::{Opener, Wish};
 use farspan_shield::Locker;
 use farspan_transport::carrier::Lineage;
 use farspan_transport::{Binder, Spot};
@@ -56,6 +58,12 @@ impl Link {
             welcome.elders.into_iter().zip(inlets).collect(),
         );
         Ok((link.into(), lineage, welcome.fixed))
+    }
+
+    /// A change of user undoes the tie to the supervisor's life. The next errand fails if it has ended meanwhile.
+    pub fn after_confinement(self: &Arc<Self>) -> io::Result<()> {
+        farspan_sandbox::set_opener(self.clone());
+        farspan_sys::process::die_with_parent()
     }
 
     /// If the supervisor has gone, there is none: the kernel is about to kill this process.
@@ -111,6 +119,13 @@ impl Binder for Link {
 
     fn release(&self, spot: &Spot) {
         let _ = self.ask::<()>(&Errand::Release { spot: spot.clone() }, &[]);
+    }
+}
+
+impl Opener for Link {
+    fn open(&self, wish: Wish) -> io::Result<File> {
+        let (errno, mut files) = self.ask::<Option<i32>>(&Errand::Open { wish }, &[])?;
+        files.pop().map(File::from).ok_or_else(|| io::Error::from_raw_os_error(errno.unwrap_or(0)))
     }
 }
 

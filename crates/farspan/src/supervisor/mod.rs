@@ -4,6 +4,7 @@
 
 mod child;
 mod link;
+mod porter;
 mod protocol;
 
 use std::ffi::OsString;
@@ -17,6 +18,7 @@ use farspan_config::{ConfigError, Plan};
 use farspan_transport::Depot;
 pub use link::Link;
 use parking_lot::Mutex;
+use porter::Porter;
 use protocol::Welcome;
 pub use protocol::{Event, Order, Upgraded};
 use sd_notify::NotifyState;
@@ -44,6 +46,7 @@ struct Supervisor {
     arguments: Vec<OsString>,
     folder: StateFolder,
     holdings: Arc<Mutex<Holdings>>,
+    porter: Porter,
     fixed: Settings,
     run: u64,
     /// Of the latest worker that was started. Peers may have met even one that failed.
@@ -67,13 +70,14 @@ struct Starting {
 }
 
 /// Runs workers with `arguments` until the last has ended.
-pub async fn supervise(plan: &Plan, arguments: Vec<OsString>) -> Result<()> {
+pub async fn supervise(file: &Path, plan: &Plan, arguments: Vec<OsString>) -> Result<()> {
     let depot = Depot::activated().context("cannot use the sockets from systemd")?;
     let (mut signals, (news, mut inbox)) = (Signals::watch(true)?, mpsc::channel(64));
     let mut supervisor = Supervisor {
         program: own_path()?,
         arguments,
-        folder: StateFolder::hold(&plan.node.state_dir)?,
+        folder: StateFolder::hold(Some(file), plan)?,
+        porter: Porter::new(file, &plan.node.state_dir, crate::confinement::user(plan)?),
         holdings: Mutex::new(Holdings { depot, kept: Default::default() }).into(),
         fixed: settings::until_restart(plan),
         run: fastrand::u64(..),
@@ -137,8 +141,14 @@ impl Supervisor {
         };
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).env_remove("NOTIFY_SOCKET");
-        let child =
-            Child::spawn(command, welcome, inlets, self.holdings.clone(), self.news.clone());
+        let child = Child::spawn(
+            command,
+            welcome,
+            inlets,
+            self.holdings.clone(),
+            self.porter.clone(),
+            self.news.clone(),
+        );
         let child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
         self.starting = Some(Starting {
             child,
@@ -308,7 +318,7 @@ impl Supervisor {
 
 /// Where the binary is to be found from now on: by the path that it was run by, whose links an
 /// installer may point elsewhere.
-fn own_path() -> Result<PathBuf> {
+pub fn own_path() -> Result<PathBuf> {
     let real = std::env::current_exe().context("cannot find this program's file")?;
     let given = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let search = std::env::var_os("PATH").unwrap_or_default();

@@ -7,6 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use farspan_sandbox::Wish;
 use farspan_sys::process::{receive, send};
 use farspan_transport::Spot;
 use serde::de::DeserializeOwned;
@@ -71,6 +72,10 @@ pub(super) enum Errand {
     },
     /// Yields those names and descriptors.
     Kept,
+    /// Yields a descriptor, or else the number of an error.
+    Open {
+        wish: Wish,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -26,7 +26,7 @@ impl<const KIND: u64> Request for Numbered<KIND> {
 }
 
 fn path() -> Path {
-    Path { rtt: RTT, rate: 1e8, loss: 0.0, max_datagram: 1200, heard: Instant::now() }
+    Path { rtt: RTT, rate: 1e8, loss: 0.0, max_datagram: 1200, mtu: None, heard: Instant::now() }
 }
 
 struct Pair {

@@ -92,6 +92,11 @@ impl Identity {
         )?)
     }
 
+    /// When its certificate is valid.
+    pub fn validity(&self) -> Option<[SystemTime; 2]> {
+        Some(Subject::of(&self.certificate)?.validity)
+    }
+
     /// Names the mesh: SHA-256 of its CA's certificate.
     pub fn ca_fingerprint(&self) -> [u8; 32] {
         sha256(&self.ca)

@@ -7,10 +7,8 @@ use std::sync::OnceLock;
 
 use rustix::io::Errno;
 
-use crate::netlink::{Netlink, Reply};
+use crate::netlink::{Netlink, Reply, SOCK_DIAG_BY_FAMILY};
 
-/// From linux/sock_diag.h.
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// Where the cookie is in an `inet_diag_msg`.
 const COOKIE: usize = 4 + 40;
 

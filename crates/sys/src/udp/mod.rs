@@ -20,7 +20,7 @@ use crate::set_option;
 
 /// Holds a burst of 30 ms at 1 Gbit/s. The kernel lowers it to `net.core.rmem_max` or `wmem_max`,
 /// and uses memory only for what is queued.
-const BUFFER: usize = 4 << 20;
+pub const BUFFER: usize = 4 << 20;
 
 /// The two ends of a datagram on a socket that is not connected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -136,7 +136,14 @@ impl Framed {
 
     pub(super) fn path(&self) -> Path {
         let Flight { rtt, heard, .. } = self.flight;
-        Path { rtt, rate: self.flight.rate(), loss: 0.0, max_datagram: MAX_PAYLOAD, heard }
+        Path {
+            rtt,
+            rate: self.flight.rate(),
+            loss: 0.0,
+            max_datagram: MAX_PAYLOAD,
+            mtu: None,
+            heard,
+        }
     }
 
     pub(super) async fn close(mut self, why: &str) {

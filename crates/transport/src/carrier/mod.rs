@@ -141,6 +141,8 @@ pub struct Path {
     /// The share of recent packets that were lost on the way to the peer.
     pub loss: f64,
     pub max_datagram: usize,
+    /// The largest UDP payload that probes have shown to pass. TCP keeps its own to itself.
+    pub mtu: Option<u16>,
     /// When the peer last acknowledged anything.
     pub heard: Instant,
 }

@@ -273,13 +273,14 @@ impl Connection {
 
     fn measure(&self, quic: &mut noq_proto::Connection) -> Path {
         let (rtt, max_datagram) = (quic.rtt(PathId::ZERO), quic.datagrams().max_size());
-        let control = self.control.lock();
+        let (mtu, control) = (quic.current_mtu(), self.control.lock());
         Path {
             rtt: rtt.unwrap_or_default(),
             rate: control.congestion.rate(),
             loss: control.loss(),
             heard: control.heard,
             max_datagram: max_datagram.unwrap_or(0),
+            mtu: Some(mtu),
         }
     }
 

@@ -1,7 +1,6 @@
 //! A service's certificate, which can be replaced while it is in use. One that does not load never
 //! replaces one that did.
 
-use std::fs::File;
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -162,8 +161,8 @@ impl ResolvesServerCert for ByName {
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let mut contents = Vec::new();
-    let length =
-        File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut contents));
+    let length = farspan_sandbox::open(path)
+        .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut contents));
     let length = length.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(length as u64 <= MAX_FILE, "{} is larger than 4 MiB", path.display());
     Ok(contents)

@@ -254,7 +254,7 @@ impl Wanted {
 
     fn choose_coding(
         &self,
-        root: &Root,
+        root: &Root<'_>,
         path: PathBuf,
         file: File,
         metadata: Metadata,
@@ -291,7 +291,7 @@ impl Wanted {
     }
 }
 
-fn open(root: &Root, path: &Path) -> io::Result<Option<(File, Metadata)>> {
+fn open(root: &Root<'_>, path: &Path) -> io::Result<Option<(File, Metadata)>> {
     match root.file(path).and_then(|file| Ok((file.metadata()?, file))) {
         Err(error) if is_absent(&error) => Ok(None),
         outcome => outcome.map(|(metadata, file)| Some((file, metadata))),

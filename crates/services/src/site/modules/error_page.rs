@@ -1,6 +1,5 @@
 //! `error_page`: a body for the errors that the site answers with itself. An origin's pass as they are.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -29,7 +28,7 @@ pub(in crate::site) struct Page {
 impl ErrorPage {
     pub fn load(statuses: &[StatusCode], path: &Path) -> Result<Self> {
         let mut body = Vec::new();
-        File::open(path)
+        farspan_sandbox::open(path)
             .and_then(|file| file.take(MAX_PAGE + 1).read_to_end(&mut body))
             .with_context(|| format!("cannot read the error page {}", path.display()))?;
         ensure!(

@@ -1,15 +1,17 @@
 //! The life of the process that carries the flows: its signals, its orders, reloads and its end.
 
+mod reload;
+
 use std::future::pending;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use farspan_config::Plan;
+use anyhow::{Context, Result};
+use farspan_config::{ConfigError, Etcd, Plan};
+use farspan_fleet::{Follower, Registry, Revision, Standing};
 use farspan_model::NodeName;
 use farspan_model::Protocol;
 use farspan_records::store::{Bounds, Store};
@@ -17,20 +19,22 @@ use farspan_records::{ClickHouse, Recorder};
 use farspan_shield::{Setup, Shield};
 use farspan_transport::{Bound, Spot};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use reload::{Follows, Sources, merge};
+pub use reload::{Reloaded, merge_last_good};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{error, info};
 
-use crate::control::{self, Request};
+use crate::confinement::Confinement;
+use crate::control;
 use crate::logging::FlowLog;
 use crate::membership::Membership;
 use crate::node::{Inheritance, Joining, Node, Phase};
-use crate::output::plural;
 use crate::signals::{Asked, Signals};
 use crate::state_folder::ControlSocket;
 use crate::status::Status;
-use crate::supervisor::{Event, Link, Order, Upgraded};
+use crate::supervisor::{Link, Order, Upgraded};
 use crate::{admin, settings};
 
 pub struct Worker {
@@ -42,9 +46,14 @@ pub struct Worker {
     pub admin_token: Mutex<Option<String>>,
     pub reloads_applied: AtomicU64,
     pub reloads_refused: AtomicU64,
+    /// Held through each change of them.
+    sources: tokio::sync::Mutex<Sources>,
+    etcd: watch::Sender<Option<Etcd>>,
+    fleet: watch::Sender<Standing>,
+    confinement: Confinement,
     /// What `reload` reads.
     file: Option<PathBuf>,
-    state_dir: PathBuf,
+    pub state_dir: PathBuf,
     /// What it was started with, and a reload cannot change.
     fixed: [settings::Settings; 2],
     drain_timeout: Mutex<Duration>,
@@ -54,6 +63,9 @@ pub struct Worker {
 /// What to run, and under what.
 pub struct Launch {
     pub plan: Plan,
+    /// One that it must start with. Otherwise it tries the last good one once it runs.
+    pub revision: Option<Revision>,
+    pub confinement: Confinement,
     pub membership: Membership,
     pub file: Option<PathBuf>,
     /// `forward --threads`, which overrides the plan's.
@@ -73,21 +85,14 @@ pub struct Started {
     signals: Signals,
 }
 
-/// The outcome of a reload. Its JSON form is public.
-#[derive(Serialize, Deserialize)]
-pub struct Reloaded {
-    pub file: String,
-    pub services: usize,
-    /// Open flows that the new rules forbade.
-    pub closed: usize,
-}
-
 impl Launch {
     /// With no file, supervisor, control socket or store.
     pub fn bare(membership: Membership, plan: Plan) -> Self {
         Self {
             plan,
             membership,
+            revision: None,
+            confinement: Confinement::default(),
             file: None,
             threads: None,
             control: None,
@@ -99,7 +104,9 @@ impl Launch {
     /// Takes no flow unless everything could be loaded and bound.
     pub async fn start(self, log: FlowLog) -> Result<Started> {
         let Self {
-            mut plan,
+            plan: own,
+            revision,
+            confinement,
             membership,
             file,
             threads,
@@ -108,6 +115,8 @@ impl Launch {
             has_store,
             supervisor,
         } = self;
+        let mut plan = merge(&own, revision.as_ref(), &membership.name)?;
+        let etcd = watch::Sender::new(fleet_settings(&plan)?);
         let signals = Signals::watch(file.is_some())?;
         let fixed = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
         plan.node.threads = threads.unwrap_or(plan.node.threads);
@@ -145,6 +154,10 @@ impl Launch {
             share_with: plan.records.share_with.into(),
             admin_address: admin.as_ref().map(|bound| bound.address),
             admin_token,
+            sources: Sources { file: own, revision: revision.clone() }.into(),
+            etcd,
+            fleet: watch::Sender::default(),
+            confinement,
             reloads_applied,
             reloads_refused,
             file,
@@ -160,6 +173,7 @@ impl Launch {
             servers.spawn(admin::start(bound, worker.clone())?);
         }
         if let Some(socket) = control {
+            servers.spawn(follow_fleet(&worker, revision).await);
             servers.spawn(control::serve(socket, worker.clone()));
             let folder: Arc<Path> = worker.state_dir.as_path().into();
             worker.node.pools.set_elders(Box::new(move |token| {
@@ -174,6 +188,30 @@ impl Launch {
             }));
         }
         Ok(Started { worker, joining, servers, signals })
+    }
+}
+
+/// Runs the last good revision, and returns what follows etcd for as long as the worker serves.
+async fn follow_fleet(
+    worker: &Arc<Worker>,
+    running: Option<Revision>,
+) -> impl Future<Output = ()> + use<> {
+    let (name, etcd, mut phase) =
+        (worker.node.ledger.node.clone(), worker.etcd.subscribe(), worker.node.phase.subscribe());
+    let follower = Follower::start(
+        Follows(worker.clone()),
+        name,
+        &worker.state_dir,
+        running,
+        worker.fleet.clone(),
+    )
+    .await;
+    async move {
+        tokio::select! {
+            biased;
+            _ = phase.wait_for(|&phase| phase != Phase::Serving) => {}
+            () = follower.run(etcd) => {}
+        }
     }
 }
 
@@ -236,61 +274,15 @@ impl Started {
 
 impl Worker {
     pub async fn status(&self) -> Status {
+        let fleet = self.etcd.borrow().is_some().then(|| self.fleet.borrow().clone());
         Status {
+            fleet,
+            sandbox: self.confinement.report.clone(),
             records: self.recorder.status(),
             shield: self.node.shield.report(),
             ..self.node.status().await
         }
     }
-    /// Puts the file in force as it now is, or changes nothing. Either way it logs the outcome.
-    pub async fn reload(&self) -> Result<Reloaded> {
-        self.node.ensure_serving()?;
-        let outcome = self.try_reload().await.context("refused to reload, and changed nothing");
-        match &outcome {
-            Ok(reloaded) => info!("{reloaded}"),
-            Err(why) => error!("{why:#}"),
-        }
-        if outcome.is_ok() { &self.reloads_applied } else { &self.reloads_refused }
-            .fetch_add(1, Relaxed);
-        if let Some(supervisor) = &self.supervisor {
-            supervisor.tell(&Event::Reloaded).await;
-        }
-        outcome
-    }
-
-    /// Closes the flows that the file now forbids, and returns how many.
-    pub async fn enforce(&self) -> Result<usize> {
-        let unread = |why: &_| {
-            error!(
-                "worker {} keeps its flows, since it cannot read the file: {why:#}",
-                std::process::id()
-            )
-        };
-        let plan = self.load().inspect_err(unread)?.1;
-        self.share_with.lock().clone_from(&plan.records.share_with);
-        match records_settings(&plan) {
-            Ok(settings) => self.recorder.configure(settings),
-            Err(why) => {
-                error!("worker {} keeps its settings for records: {why:#}", std::process::id())
-            }
-        }
-        match self.node.shield.prepare(&plan.shield).await {
-            Ok(shield) => self.node.shield.commit(shield),
-            Err(why) => {
-                error!("worker {} keeps its settings for the shield: {why:#}", std::process::id())
-            }
-        }
-        self.node.enforce(&plan).await.inspect_err(unread)
-    }
-
-    /// Has the workers that drain do so.
-    pub async fn enforce_elsewhere(&self) -> usize {
-        control::ask_others::<usize>(&self.state_dir, std::process::id(), &Request::Enforce)
-            .await
-            .iter()
-            .sum()
-    }
-
     /// Returns once a new worker serves, and this one has stopped taking flows.
     pub async fn upgrade(&self) -> Result<Upgraded> {
         let supervisor = self
@@ -302,57 +294,17 @@ impl Worker {
         let _ = self.node.phase.subscribe().wait_for(|&phase| phase == Phase::Retired).await;
         Ok(upgraded)
     }
-
-    async fn try_reload(&self) -> Result<Reloaded> {
-        let (file, plan) = self.load()?;
-        let membership = Membership::to_run(file, &plan)?;
-        let now = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
-        let remedies = ["a restart", "`farspan upgrade` or a restart"];
-        let changes = self
-            .fixed
-            .iter()
-            .zip(&now)
-            .zip(remedies)
-            .filter_map(|((then, now), remedy)| settings::difference(then, now, remedy));
-        if let changes @ [_, ..] = &changes.collect::<Vec<_>>()[..] {
-            bail!("{}", changes.join("; "));
-        }
-        let (token, records) = (admin_token(&plan)?, records_settings(&plan)?);
-        let shield = self.node.shield.prepare(&plan.shield).await?;
-        let closed = self.node.apply(&plan).await?;
-        self.node.shield.commit(shield);
-        self.recorder.configure(records);
-        self.share_with.lock().clone_from(&plan.records.share_with);
-        (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);
-
-        Ok(Reloaded {
-            file: file.display().to_string(),
-            services: plan.services.len(),
-            closed: closed + self.enforce_elsewhere().await,
-        })
-    }
-
-    fn load(&self) -> Result<(&PathBuf, Plan)> {
-        let file = self.file.as_ref().context("this node was started with no file")?;
-        let plan = farspan_config::load(file)?;
-        ensure!(!plan.is_empty, "{} is empty", file.display());
-        Ok((file, plan))
-    }
-}
-
-impl std::fmt::Display for Reloaded {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { file, services, closed } = self;
-        write!(f, "reloaded {file}, with {services} service{}", plural(*services as u64))?;
-        match closed {
-            0 => Ok(()),
-            _ => write!(f, "; closed {closed} flow{} that it forbids", plural(*closed as u64)),
-        }
-    }
 }
 
 pub fn admin_token(plan: &Plan) -> Result<Option<String>> {
     Ok(plan.admin.as_ref().map(farspan_config::Admin::token).transpose()?.flatten())
+}
+
+/// Fails if the files or the secret for etcd are unusable.
+pub fn fleet_settings(plan: &Plan) -> Result<Option<Etcd>, ConfigError> {
+    let etcd =
+        plan.fleet.as_ref().map(|fleet| Registry::new(&fleet.etcd).map(|_| fleet.etcd.clone()));
+    etcd.transpose().map_err(|why| ConfigError::new(format!("{why:#}")))
 }
 
 pub fn records_settings(plan: &Plan) -> Result<farspan_records::Settings> {
@@ -366,9 +318,8 @@ pub fn records_settings(plan: &Plan) -> Result<farspan_records::Settings> {
                 .transpose()?;
             let server =
                 ClickHouse::new(url, database, user.as_deref(), secret.as_deref(), ca.as_deref());
-            server.map_err(|error| {
-                farspan_config::ConfigError::new(format!("`clickhouse` in [records]: {error:#}"))
-            })
+            server
+                .map_err(|error| ConfigError::new(format!("`clickhouse` in [records]: {error:#}")))
         },
     );
     let bounds = is_stored.then_some(Bounds { retention: *retention, max_disk: *max_disk });

@@ -1,0 +1,50 @@
+//! Ephemeral ports. TCP needs one for each connection between the same two addresses and to the
+//! same port, while UDP as most programs use it needs one for each socket.
+
+use std::collections::{HashMap, HashSet};
+
+use farspan_wire::diag::{LISTEN, SocketState};
+
+use crate::Level::Warning;
+use crate::{Finding, Host, examples};
+
+const TIME_WAIT: u8 = 6;
+/// From here on `connect` searches ever longer for a free one.
+const CROWDED: f64 = 0.7;
+
+pub(crate) fn examine(host: &Host, tcp: &[SocketState], udp: &[SocketState]) -> Finding {
+    let [first, last] = host
+        .numbers("net.ipv4.ip_local_port_range")
+        .map_or([32768, 60999], |range| range.map(|port| port as u16));
+    let reserved = host.sysctl("net.ipv4.ip_local_reserved_ports").unwrap_or_default();
+    let reserved = reserved.split(',').filter_map(|item| {
+        let (from, to) = item.split_once('-').unwrap_or((item, item));
+        Some(from.parse::<u16>().ok()?..=to.parse().ok()?)
+    });
+    let listening = tcp.iter().filter(|it| it.state == LISTEN).map(|it| it.local.port());
+    let mut ports: HashSet<_> = (first..=last).collect();
+    reserved.flatten().chain(listening).for_each(|port| _ = ports.remove(&port));
+
+    let mut uses = HashMap::<_, [usize; 2]>::new();
+    for socket in tcp.iter().filter(|it| ports.contains(&it.local.port())) {
+        let [taken, waiting] = uses.entry((socket.local.ip(), socket.remote)).or_default();
+        (*taken, *waiting) = (*taken + 1, *waiting + usize::from(socket.state == TIME_WAIT));
+    }
+    let udp_ports: HashSet<_> =
+        udp.iter().map(|it| it.local.port()).filter(|port| ports.contains(port)).collect();
+    let tcp_uses = uses.into_iter().map(|((from, to), [taken, waiting])| {
+        (taken, format!("TCP from {from} to {to}, {waiting} of them in TIME-WAIT"))
+    });
+    let mut all: Vec<_> = tcp_uses.chain([(udp_ports.len(), "UDP".into())]).collect();
+    all.sort_by(|one, other| other.cmp(one));
+    let crowded = all.partition_point(|(taken, _)| *taken as f64 >= CROWDED * ports.len() as f64);
+    let lines = all.iter().take(crowded.max(1)).map(|(taken, what)| {
+        format!("{taken} ({}%) are taken by {what}", 100 * taken / ports.len().max(1))
+    });
+    Finding::ok("ephemeral_ports", examples(format!("{first}-{last} has {} ports to give", ports.len()), lines)).at(
+        Warning.when(crowded > 0),
+        "New flows there get slower to open, and fail when none is left.",
+        "Widen net.ipv4.ip_local_port_range, list more addresses in the service's `source`, or give the target more ports. \
+         For TIME-WAIT, set net.ipv4.tcp_tw_reuse = 1.",
+    )
+}

@@ -1,0 +1,123 @@
+//! Opens files for a worker, which is not trusted: it gets only what the node's file names.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use farspan_config::Named;
+use farspan_sandbox::{RESOLVER_FILES, User, Wish};
+use farspan_sys::Errno;
+use farspan_sys::file::{Disk, Root};
+use rustix::fs::OFlags;
+
+#[derive(Clone)]
+pub(super) struct Porter {
+    file: PathBuf,
+    state_dir: PathBuf,
+    user: Option<User>,
+    /// In any form of the file that this worker may run. A reload can be refused, so it only grows.
+    named: Named,
+}
+
+impl Porter {
+    pub fn new(file: &Path, state_dir: &Path, user: Option<User>) -> Self {
+        Self { file: file.into(), state_dir: state_dir.into(), user, named: Named::default() }
+    }
+
+    pub fn read_file(&mut self) {
+        self.named.extend(farspan_config::named_in(&self.file));
+    }
+
+    pub fn open(&mut self, wish: &Wish) -> io::Result<File> {
+        if !self.allows(wish) {
+            self.read_file();
+            self.allows(wish).then_some(()).ok_or(Errno::ACCESS)?;
+        }
+        match wish {
+            Wish::File(path) => {
+                if *path == self.file {
+                    self.read_file();
+                }
+                let file = File::options()
+                    .read(true)
+                    .custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as _)
+                    .open(path)?;
+                if file.metadata()?.is_file() { Ok(file) } else { Err(Errno::ACCESS.into()) }
+            }
+            // What the node's user may not read is not for clients either.
+            Wish::Beneath { root, path } => {
+                let open = || Root::open(root.as_ref(), Disk::Await)?.file(path.as_ref());
+                self.user.as_ref().map_or_else(open, |user| user.impersonate(open)?)
+            }
+            Wish::Tun => farspan_sys::tun::unattached(),
+        }
+    }
+
+    fn allows(&self, wish: &Wish) -> bool {
+        // The worker could put a link there, and needs no help with it.
+        let is_outside = |path: &Path| !path.starts_with(&self.state_dir);
+        match wish {
+            Wish::File(path) => {
+                let path = Path::new(path);
+                is_outside(path)
+                    && (path == self.file
+                        || self.named.has_file(path)
+                        || RESOLVER_FILES.iter().any(|it| path == *it))
+            }
+            Wish::Beneath { root, .. } => {
+                is_outside(root.as_ref()) && self.named.has_folder(root.as_ref())
+            }
+            // It is of no use without CAP_NET_ADMIN.
+            Wish::Tun => true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn it_opens_what_the_file_names_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        for name in ["key.pem", "later.pem", "other", "www/page", "state/key", "certs/a"] {
+            fs::create_dir_all(at(name).parent().unwrap()).unwrap();
+            fs::write(at(name), "").unwrap();
+        }
+        let text = "of_a_later_version = 1\nfleet.allow_files = 'certs'\n\
+            [[site]]\ntls = { key = 'key.pem', cert = 'state/key' }\nroutes = [{ path = '/', files = 'www' }]\n";
+        fs::write(at("farspan.toml"), text).unwrap();
+        let mut porter = Porter::new(&at("farspan.toml"), &at("state"), None);
+        let file = |name| Wish::File(at(name).into());
+        let beneath = |root, path: &str| Wish::Beneath { root: at(root).into(), path: path.into() };
+        for wish in [
+            file("farspan.toml"),
+            file("key.pem"),
+            file("certs/a"),
+            beneath("www", "page"),
+            beneath("certs", "a"),
+        ] {
+            assert!(porter.open(&wish).is_ok(), "{wish:?}");
+        }
+        for wish in [
+            file("later.pem"),
+            file("other"),
+            file("www/page"),
+            file("certs"),
+            file("certs/../other"),
+            file("state/key"),
+            beneath("www", "../other"),
+            beneath("", "other"),
+            beneath("/", "etc/passwd"),
+            beneath("certs/..", "other"),
+        ] {
+            assert!(porter.open(&wish).is_err(), "{wish:?}");
+        }
+        fs::write(at("farspan.toml"), text.replace("key.pem", "later.pem")).unwrap();
+        assert!(porter.open(&file("later.pem")).is_ok() && porter.open(&file("key.pem")).is_ok());
+    }
+}

@@ -1,0 +1,185 @@
+//! Changes to what a worker runs, which is its file and the fleet's revision together. A new form of
+//! either is merged with the other as it is in force, and takes effect whole or not at all.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, bail, ensure};
+use farspan_config::Plan;
+use farspan_fleet::{Revision, Runner};
+use farspan_model::NodeName;
+use serde::{Deserialize, Serialize};
+use tracing::{error, info};
+
+use super::{Worker, admin_token, fleet_settings, records_settings};
+use crate::control::{self, Request};
+use crate::membership::Membership;
+use crate::output::plural;
+use crate::settings;
+use crate::supervisor::Event;
+
+pub(super) struct Sources {
+    pub file: Plan,
+    pub revision: Option<Revision>,
+}
+
+/// The worker, as the fleet's follower sees it.
+pub(super) struct Follows(pub Arc<Worker>);
+
+/// The outcome of a reload. Its JSON form is public.
+#[derive(Serialize, Deserialize)]
+pub struct Reloaded {
+    pub file: String,
+    pub services: usize,
+    /// Open flows that the new rules forbade.
+    pub closed: usize,
+}
+
+impl Worker {
+    /// Puts the file in force as it now is, or changes nothing. Either way it logs the outcome.
+    pub async fn reload(&self) -> Result<Reloaded> {
+        self.node.ensure_serving()?;
+        let outcome = self.try_reload().await.context("refused to reload, and changed nothing");
+        match &outcome {
+            Ok(reloaded) => info!("{reloaded}"),
+            Err(why) => error!("{why:#}"),
+        }
+        if outcome.is_ok() { &self.reloads_applied } else { &self.reloads_refused }
+            .fetch_add(1, Relaxed);
+        if let Some(supervisor) = &self.supervisor {
+            supervisor.tell(&Event::Reloaded).await;
+        }
+        outcome
+    }
+
+    /// Closes the flows that the file now forbids, and returns how many.
+    pub async fn enforce(&self) -> Result<usize> {
+        let unread = |why: &_| {
+            error!(
+                "worker {} keeps its flows, since it cannot read the file: {why:#}",
+                std::process::id()
+            )
+        };
+        let plan = self
+            .load()
+            .and_then(|(_, own)| merge_last_good(&own, &self.node.ledger.node))
+            .inspect_err(unread)?;
+        self.share_with.lock().clone_from(&plan.records.share_with);
+        match records_settings(&plan) {
+            Ok(settings) => self.recorder.configure(settings),
+            Err(why) => {
+                error!("worker {} keeps its settings for records: {why:#}", std::process::id())
+            }
+        }
+        match self.node.shield.prepare(&plan.shield).await {
+            Ok(shield) => self.node.shield.commit(shield),
+            Err(why) => {
+                error!("worker {} keeps its settings for the shield: {why:#}", std::process::id())
+            }
+        }
+        self.node.enforce(&plan).await.inspect_err(unread)
+    }
+
+    /// Has the workers that drain do so.
+    pub async fn enforce_elsewhere(&self) -> usize {
+        control::ask_others::<usize>(&self.state_dir, std::process::id(), &Request::Enforce)
+            .await
+            .iter()
+            .sum()
+    }
+
+    async fn try_reload(&self) -> Result<Reloaded> {
+        let (mut sources, (file, own)) = (self.sources.lock().await, self.load()?);
+        let plan = merge(&own, sources.revision.as_ref(), &self.node.ledger.node)?;
+        let reloaded = |closed| Reloaded {
+            file: file.display().to_string(),
+            services: plan.services.len(),
+            closed,
+        };
+        let membership = Membership::to_run(file, &plan)?;
+        let now = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
+        let remedies = ["a restart", "`farspan upgrade` or a restart"];
+        let changes = self
+            .fixed
+            .iter()
+            .zip(&now)
+            .zip(remedies)
+            .filter_map(|((then, now), remedy)| settings::difference(then, now, remedy));
+        if let changes @ [_, ..] = &changes.collect::<Vec<_>>()[..] {
+            bail!("{}", changes.join("; "));
+        }
+        if !self.confinement.suits(&plan) {
+            self.upgrade().await.context("a first VPN or XDP needs a new worker, since this one has given up the capabilities")?;
+            return Ok(reloaded(0));
+        }
+        let (token, records, etcd) =
+            (admin_token(&plan)?, records_settings(&plan)?, fleet_settings(&plan)?);
+        let shield = self.node.shield.prepare(&plan.shield).await?;
+        let closed = self.node.apply(&plan).await?;
+        self.node.shield.commit(shield);
+        self.recorder.configure(records);
+        self.share_with.lock().clone_from(&plan.records.share_with);
+        (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);
+        self.etcd.send_replace(etcd);
+        sources.file = own;
+        drop(sources);
+        Ok(reloaded(closed + self.enforce_elsewhere().await))
+    }
+
+    fn load(&self) -> Result<(&PathBuf, Plan)> {
+        let file = self.file.as_ref().context("this node was started with no file")?;
+        let plan = farspan_config::load(file)?;
+        ensure!(!plan.is_empty, "{} is empty", file.display());
+        Ok((file, plan))
+    }
+}
+
+impl Runner for Follows {
+    async fn adopt(&self, revision: Option<&Revision>) -> Result<()> {
+        let Self(worker) = self;
+        let mut sources = worker.sources.lock().await;
+        let plan = merge(&sources.file, revision, &worker.node.ledger.node)?;
+        if plan.fleet.is_some() {
+            Membership::of(&plan)?;
+            worker.node.apply(&plan).await?;
+        }
+        sources.revision = revision.cloned();
+        Ok(())
+    }
+
+    async fn on_stored(&self) {
+        self.0.enforce_elsewhere().await;
+    }
+
+    async fn is_ready(&self) -> bool {
+        self.0.node.unreadiness().await.is_none()
+    }
+}
+
+impl std::fmt::Display for Reloaded {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { file, services, closed } = self;
+        write!(f, "reloaded {file}, with {services} service{}", plural(*services as u64))?;
+        match closed {
+            0 => Ok(()),
+            _ => write!(f, "; closed {closed} flow{} that it forbids", plural(*closed as u64)),
+        }
+    }
+}
+
+pub fn merge(file: &Plan, revision: Option<&Revision>, node: &NodeName) -> Result<Plan> {
+    let Some(Revision { number, text }) = revision else { return Ok(file.clone()) };
+    Ok(file.with_revision(text, &format!("revision {number}"), node)?)
+}
+
+/// With the revision that is on disk.
+pub fn merge_last_good(file: &Plan, node: &NodeName) -> Result<Plan> {
+    let revision = file
+        .fleet
+        .as_ref()
+        .map(|_| farspan_fleet::last_good(&file.node.state_dir))
+        .transpose()?
+        .flatten();
+    merge(file, revision.as_ref(), node)
+}

@@ -1,0 +1,124 @@
+//! A fleet whose etcd fails, and pushes that meet.
+
+use std::fs;
+
+use farspan_lab::{Node, eventually, sandbox};
+use serde_json::Value;
+
+use crate::fleet::{Fleet, await_revision, served, web};
+
+#[test]
+fn any_one_member_may_be_lost_and_with_all_gone_a_node_still_starts_and_serves() {
+    sandbox::test(|| {
+        let mut fleet = Fleet::start("");
+        for (member, origin) in [(0, 'a'), (1, 'b'), (2, 'a')] {
+            fleet.etcd.kill(member);
+            fleet.push(&web(origin), "").success();
+            [&fleet.ams, &fleet.fra].into_iter().for_each(|node| await_revision(node, member + 1));
+            assert_eq!(served(), origin.to_string().repeat(2));
+            fleet.etcd.resume(member);
+        }
+        (0..3).for_each(|member| fleet.etcd.kill(member));
+        fleet.push(&web('b'), "").fails(1, &["cannot reach etcd", "10.9.2.2:2379"]);
+        fleet.ams.start();
+        fleet.fra.cli("upgrade").success();
+        assert_eq!(served(), "aa");
+        fleet.ams.process().says("the node keeps its services");
+        assert_eq!(fleet.ams.status()["fleet"]["connected"], false);
+
+        (0..3).for_each(|member| fleet.etcd.resume(member));
+        fleet.push(&web('b'), "").success();
+        [&fleet.ams, &fleet.fra].into_iter().for_each(|node| await_revision(node, 4));
+        assert_eq!(served(), "bb");
+    });
+}
+
+#[test]
+fn a_node_on_the_wrong_side_of_a_partition_moves_on_or_catches_up() {
+    sandbox::test(|| {
+        let fleet = Fleet::start("");
+        fleet.push(&web('a'), "").success();
+        // Both are on member 2 for sure, and only ams will know of another.
+        for node in [&fleet.ams, &fleet.fra] {
+            node.configure(&format!("threads = 1\n{}", fleet.etcd.table("node", &[2])));
+            node.cli("reload").success();
+        }
+        fleet.ams.configure(&format!(
+            "threads = 1\n{}",
+            fleet.etcd.table("node", &[2, 2, 2, 2, 2, 2, 2, 0])
+        ));
+        fleet.ams.cli("reload").success();
+        fleet.etcd.isolate(2, true);
+        eventually("fra to notice", || {
+            (fleet.fra.status()["fleet"]["connected"] == false).then_some(())
+        });
+        let pushed: Value = serde_json::from_str(&fleet.push(&web('b'), "--json").stdout).unwrap();
+        assert_eq!(pushed["nodes"][1]["outcome"], "silent", "{pushed}");
+        await_revision(&fleet.ams, 2);
+        assert_eq!(served(), "ba");
+
+        fleet.etcd.isolate(2, false);
+        await_revision(&fleet.fra, 2);
+        assert_eq!(served(), "bb");
+    });
+}
+
+#[test]
+fn a_node_catches_up_past_compacted_history_and_outlasts_a_wiped_etcd() {
+    sandbox::test(|| {
+        let fleet = Fleet::start("");
+        fleet.push(&web('a'), "").success();
+        // Its secret is a pipe, so it stops in the middle of taking this: after reading the heads,
+        // and before watching on from there.
+        let pipe = fleet.ams.path("pipe");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+        fleet.ams.edit("user =", "allow_files = 'pipe'\nuser =");
+        fleet.ams.cli("upgrade").success();
+        let slow = "[[proxy]]\nname = 'p'\nnodes = 'ams'\nlisten = '127.0.0.1:0'\nusers = { name = 'u', secret = { file = 'pipe' } }\n";
+        fleet.push(&(web('a') + slow), "--wait 1ms");
+        let mut writer = fs::File::options().write(true).open(&pipe).unwrap();
+        fleet.push(&web('b'), "--wait 1ms");
+        let now: Value =
+            serde_json::from_str(&fleet.etcd.as_ops("put /other value -w json")).unwrap();
+        fleet.etcd.as_ops(&format!("compact --physical {}", now["header"]["revision"]));
+        std::io::Write::write_all(&mut writer, b"s3cret").unwrap();
+        drop(writer);
+        [&fleet.ams, &fleet.fra].into_iter().for_each(|node| await_revision(node, 3));
+        assert_eq!(served(), "bb");
+
+        fleet.etcd.as_ops("del --prefix /farspan/");
+        eventually("both nodes to report again", || {
+            (fleet.ops.cli("fleet nodes --json").json()[1]["revision"] == 3).then_some(())
+        });
+        assert_eq!(served(), "bb");
+        fleet.push(&web('a'), "").success();
+        assert_eq!(served(), "aa");
+    });
+}
+
+#[test]
+fn of_two_pushes_from_the_same_revision_one_wins_and_the_other_changes_nothing() {
+    sandbox::test(|| {
+        let fleet = Fleet::start("");
+        // The slow one shows a difference that no pipe holds, so it waits between reading and writing.
+        let other = Node::new("ops2", &fleet.etcd.table("ops", &[1]));
+        fs::write(other.path("long.toml"), web('b') + &"# a comment\n".repeat(20_000)).unwrap();
+        let mut slow = farspan_lab::farspan();
+        slow.args(["fleet", "push", "long.toml"])
+            .current_dir(other.path(""))
+            .stdout(std::process::Stdio::piped());
+        let mut slow = slow.stderr(std::process::Stdio::piped()).spawn().unwrap();
+        std::io::Read::read_exact(slow.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+        fleet.push(&web('a'), "").success();
+        let lost = slow.wait_with_output().unwrap();
+        assert!(
+            lost.status.code() == Some(1)
+                && String::from_utf8_lossy(&lost.stderr).contains("another push came first"),
+            "{:?}",
+            lost.stderr
+        );
+        assert_eq!((served(), fleet.states()), ("aa".into(), vec!["current".into()]));
+        other.cli("fleet push long.toml").success();
+        assert_eq!(served(), "bb");
+    });
+}

@@ -1,0 +1,237 @@
+//! The package, the units, and what monitors are given.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use farspan_lab::{Node, Process, build_folder, eventually, farspan, run, sandbox, tool};
+use serde_json::{Value, json};
+
+use crate::crowd::{calls, named};
+use crate::traffic::*;
+
+fn checkout() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().into()
+}
+
+/// Hides a folder behind an empty one, within the sandbox.
+fn cover(path: impl AsRef<Path>) {
+    run(tool("mount").args(["-t", "tmpfs", "none"]).arg(path.as_ref())).success();
+}
+
+/// Builds the package and unpacks it into `root`.
+fn unpack() -> PathBuf {
+    let package = run(tool(checkout().join("scripts/deb").to_str().unwrap())
+        .arg(build_folder().join("farspan"))
+        .arg("."))
+    .success();
+    run(tool("dpkg-deb").args(["--raw-extract", package.trim(), "root"])).success();
+    std::path::absolute("root").unwrap()
+}
+
+/// systemd has nothing to say of it.
+#[track_caller]
+fn verify(unit: &Path) {
+    let outcome = run(tool("systemd-analyze").args(["verify", "--man=no"]).arg(unit));
+    assert!(outcome.code == Some(0) && !outcome.stderr.contains("farspan"), "{outcome}");
+}
+
+fn fetch(url: &str) -> Option<String> {
+    Some(run(tool("curl").args(["-sf", url]))).filter(|it| it.code == Some(0)).map(|it| it.stdout)
+}
+
+/// `scripts/try-install` has it try what `cargo install` has made.
+#[test]
+fn the_installed_binary_runs_the_demo_and_its_dashboard_away_from_the_checkout() {
+    sandbox::test(|| {
+        let binary = std::env::var_os("FARSPAN_INSTALLED")
+            .map_or_else(|| unpack().join("usr/bin/farspan"), PathBuf::from);
+        ["crates", "dashboard", "docs", "packaging"]
+            .into_iter()
+            .for_each(|folder| cover(checkout().join(folder)));
+        let mut demo = Process::start(
+            tool("unshare")
+                .args(["--map-user=1000", "--map-group=1000"])
+                .arg(binary)
+                .args(["demo", "--for", "1h", "--json"]),
+        );
+        let page = eventually("the dashboard", || fetch("http://127.0.0.1:9180/"));
+        assert!(
+            page.contains("main.js") && fetch("http://127.0.0.1:9180/main.js").is_some(),
+            "{page}"
+        );
+        eventually("data to arrive", || {
+            let status: Value =
+                serde_json::from_str(&fetch("http://127.0.0.1:9180/api/status")?).unwrap();
+            status["services"]
+                .as_array()?
+                .iter()
+                .any(|it| it["bytes_down"].as_u64() > Some(1 << 20))
+                .then_some(())
+        });
+        demo.signal(rustix::process::Signal::INT);
+        assert_eq!(demo.exit_code(), Some(0));
+    });
+}
+
+#[test]
+fn the_package_has_a_hardened_unit_a_manual_and_completions() {
+    sandbox::test(|| {
+        let root = unpack();
+        let (binary, unit) =
+            (root.join("usr/bin/farspan"), root.join("usr/lib/systemd/system/farspan.service"));
+        run(farspan()
+            .args(["check", "--syntax-only", "-c"])
+            .arg(root.join("etc/farspan/farspan.toml")))
+        .success();
+        let page =
+            run(tool("man").arg("-M").arg(root.join("usr/share/man")).arg("farspan-fleet-push"))
+                .success();
+        assert!(page.contains("--first"), "{page}");
+        let script = "source root/usr/share/bash-completion/completions/farspan; COMP_WORDS=(farspan fleet ro) COMP_CWORD=2; _farspan farspan ro fleet; echo $COMPREPLY";
+        assert_eq!(run(tool("bash").args(["-c", script])).success(), "rollback\n");
+        ["postinst", "prerm", "postrm"].into_iter().for_each(|name| {
+            _ = run(tool("sh").arg("-n").arg(root.join("DEBIAN").join(name))).success()
+        });
+
+        fs::write(
+            &unit,
+            fs::read_to_string(&unit)
+                .unwrap()
+                .replace("/usr/bin/farspan", binary.to_str().unwrap()),
+        )
+        .unwrap();
+        verify(&unit);
+        // Of 100, where 40 and less is "OK".
+        run(tool("systemd-analyze")
+            .args(["security", "--offline=true", "--threshold=30"])
+            .arg(&unit))
+        .success();
+    });
+}
+
+#[test]
+fn an_installed_unit_runs_the_same_node_with_nothing_of_the_shell() {
+    sandbox::test(|| {
+        ["/etc/systemd/system", "/run"].into_iter().for_each(cover);
+        let (_origin, home) = (named("127.0.0.1:81", 'a'), std::env::current_dir().unwrap());
+        let file = home.join("100% $mine/farspan.toml");
+        fs::create_dir(file.parent().unwrap()).unwrap();
+        let web = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:8080'\nto = '127.0.0.1:81'";
+        fs::write(
+            &file,
+            format!("[admin]\nlisten = '127.0.0.1:9180'\ntoken = {{ env = 'TOKEN' }}\n{web}"),
+        )
+        .unwrap();
+        let cli = |line: &str| {
+            run(tool(build_folder().join("farspan").to_str().unwrap())
+                .args(line.split(' '))
+                .arg("-c")
+                .arg(&file)
+                .env("TOKEN", "t0ken")
+                .env_remove("SUDO_USER"))
+        };
+        cli("mesh init --name ams").success();
+
+        for (flags, folder, target) in [
+            (" --user", home.join(".config/systemd/user"), "default"),
+            ("", "/etc/systemd/system".into(), "multi-user"),
+        ] {
+            let outcome = cli(&format!("systemd install{flags}"));
+            assert!(!outcome.stderr.contains("t0ken"), "{outcome}");
+            outcome.success();
+            let unit = folder.join(format!("{target}.target.wants/farspan.service"));
+            verify(&unit);
+            let (text, variables) = (fs::read_to_string(unit).unwrap(), folder.join("farspan.env"));
+            assert_eq!(variables.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+            let value = |key: &str| {
+                text.split_once(&format!("\n{key}="))
+                    .unwrap()
+                    .1
+                    .lines()
+                    .next()
+                    .unwrap()
+                    .replace("%%", "%")
+                    .replace("$$", "\\$")
+            };
+            let script = format!(
+                "set -a; . {}; export {}; exec {}",
+                value("EnvironmentFile"),
+                value("Environment"),
+                value("ExecStart")
+            );
+            let mut node = Process::start(
+                std::process::Command::new("/bin/sh")
+                    .args(["-c", &script])
+                    .env_clear()
+                    .current_dir("/"),
+            );
+            let status = eventually("the node", || {
+                Some(cli("status --json")).filter(|it| it.code == Some(0))
+            })
+            .json();
+            assert_eq!(
+                (&status["node"], calls(address("127.0.0.1:8080"), 1)),
+                (&json!("ams"), "a".into())
+            );
+            cli(&format!("systemd install{flags}")).fails(0, &["A node is running now"]);
+            node.signal(rustix::process::Signal::INT);
+            node.exit_code();
+        }
+        fs::write("/etc/systemd/system/farspan.service", "[Service]").unwrap();
+        cli("systemd install").fails(1, &["was not written by this command"]);
+    });
+}
+
+#[test]
+fn a_real_prometheus_takes_every_panel_and_rule_and_alerts_on_a_dead_target() {
+    sandbox::test(|| {
+        let web = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:81'\nhealth = { interval = '100ms' }";
+        let _node = Node::running("ams", &format!("[admin]\nlisten = '127.0.0.1:9180'\n{web}"));
+        let [rules, board] =
+            ["alerts.yml", "grafana.json"].map(|name| checkout().join("packaging").join(name));
+        let job =
+            json!({ "job_name": "farspan", "static_configs": [{ "targets": ["127.0.0.1:9180"] }] });
+        let config = json!({ "global": { "scrape_interval": "1s", "evaluation_interval": "1s" }, "rule_files": [rules], "scrape_configs": [job] });
+        fs::write("prometheus.yml", config.to_string()).unwrap();
+        let _server = Process::start(tool("prometheus").args([
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            "--web.listen-address=127.0.0.1:9090",
+        ]));
+        eventually("an alert", || {
+            fetch("http://127.0.0.1:9090/api/v1/alerts")
+                .filter(|it| it.contains("Every target of web is down"))
+        });
+
+        let [rules, board] = [rules, board].map(|path| fs::read_to_string(path).unwrap());
+        for panel in serde_json::from_str::<Value>(&board).unwrap()["panels"].as_array().unwrap() {
+            let query = panel["targets"][0]["expr"]
+                .as_str()
+                .unwrap()
+                .replace("$__rate_interval", "1m")
+                .replace("$instance", ".*")
+                .replace("$service", ".*");
+            let answer = run(tool("curl").args([
+                "-s",
+                "http://127.0.0.1:9090/api/v1/query",
+                "--data-urlencode",
+                &format!("query={query}"),
+            ]))
+            .json();
+            assert_eq!(answer["status"], "success", "{answer}");
+            assert!(
+                panel["title"] != "Open flows" || answer.to_string().contains("web"),
+                "{answer}"
+            );
+        }
+        let manual = fs::read_to_string(checkout().join("docs/monitoring.md")).unwrap();
+        for name in [&rules, &board]
+            .into_iter()
+            .flat_map(|text| text.split(|c: char| !c.is_alphanumeric() && c != '_'))
+            .filter(|word| word.starts_with("farspan_"))
+        {
+            assert!(manual.contains(&format!("`{name}`")), "there is no metric {name}");
+        }
+    });
+}

@@ -1,0 +1,177 @@
+//! The parts of etcd's `rpc.proto` and `kv.proto` that a fleet needs, by their field numbers.
+
+use prost::Message;
+
+#[derive(Message)]
+pub struct Header {
+    #[prost(int64, tag = 3)]
+    pub revision: i64,
+}
+
+#[derive(Message)]
+pub struct KeyValue {
+    #[prost(string, tag = 1)]
+    pub key: String,
+    #[prost(int64, tag = 3)]
+    pub mod_revision: i64,
+    #[prost(bytes, tag = 5)]
+    pub value: Vec<u8>,
+    #[prost(int64, tag = 6)]
+    pub lease: i64,
+}
+
+/// A `RangeRequest` or a `DeleteRangeRequest`. With no `end` it is one key.
+#[derive(Clone, Message)]
+pub struct Range {
+    #[prost(string, tag = 1)]
+    pub key: String,
+    #[prost(string, tag = 2)]
+    pub end: String,
+}
+
+#[derive(Message)]
+pub struct RangeReply {
+    #[prost(message, required, tag = 1)]
+    pub header: Header,
+    /// In the order of their keys.
+    #[prost(message, repeated, tag = 2)]
+    pub found: Vec<KeyValue>,
+}
+
+#[derive(Message)]
+pub struct Put {
+    #[prost(string, tag = 1)]
+    pub key: String,
+    #[prost(string, tag = 2)]
+    pub value: String,
+    #[prost(int64, tag = 3)]
+    pub lease: i64,
+}
+
+/// Exactly one of the two.
+#[derive(Message)]
+pub struct Operation {
+    #[prost(message, optional, tag = 2)]
+    pub put: Option<Put>,
+    #[prost(message, optional, tag = 3)]
+    pub delete: Option<Range>,
+}
+
+#[derive(Message)]
+pub struct Compare {
+    #[prost(int32, tag = 2)]
+    target: i32,
+    #[prost(string, tag = 3)]
+    key: String,
+    #[prost(int64, optional, tag = 6)]
+    mod_revision: Option<i64>,
+}
+
+#[derive(Message)]
+pub struct Transaction {
+    #[prost(message, repeated, tag = 1)]
+    pub only_if: Vec<Compare>,
+    #[prost(message, repeated, tag = 2)]
+    pub then: Vec<Operation>,
+}
+
+#[derive(Message)]
+pub struct TransactionReply {
+    #[prost(bool, tag = 2)]
+    pub succeeded: bool,
+}
+
+#[derive(Message)]
+pub struct Watch {
+    #[prost(message, required, tag = 1)]
+    pub create: CreateWatch,
+}
+
+#[derive(Message)]
+pub struct CreateWatch {
+    #[prost(string, tag = 1)]
+    pub key: String,
+    #[prost(string, tag = 2)]
+    pub end: String,
+    #[prost(int64, tag = 3)]
+    pub start_revision: i64,
+}
+
+#[derive(Message)]
+pub struct WatchReply {
+    #[prost(bool, tag = 4)]
+    pub canceled: bool,
+    #[prost(int64, tag = 5)]
+    pub compact_revision: i64,
+    #[prost(string, tag = 6)]
+    pub cancel_reason: String,
+    #[prost(message, repeated, tag = 11)]
+    pub events: Vec<()>,
+}
+
+#[derive(Message)]
+pub struct Grant {
+    #[prost(int64, tag = 1)]
+    pub seconds: i64,
+    #[prost(int64, tag = 2)]
+    pub id: i64,
+}
+
+/// What renews a lease, revokes it or asks about it.
+#[derive(Message)]
+pub struct Lease {
+    #[prost(int64, tag = 1)]
+    pub id: i64,
+}
+
+#[derive(Message)]
+pub struct LeaseReply {
+    /// Not positive if there is no such lease.
+    #[prost(int64, tag = 3)]
+    pub seconds_left: i64,
+}
+
+#[derive(Message)]
+#[prost(skip_debug)]
+pub struct Login {
+    #[prost(string, tag = 1)]
+    pub name: String,
+    #[prost(string, tag = 2)]
+    pub password: String,
+}
+
+#[derive(Message)]
+#[prost(skip_debug)]
+pub struct LoginReply {
+    #[prost(string, tag = 2)]
+    pub token: String,
+}
+
+impl Range {
+    pub fn key(key: String) -> Self {
+        Self { key, end: String::new() }
+    }
+
+    /// Every key that starts with `folder` and a slash, after which `0` comes next.
+    pub fn folder(folder: &str) -> Self {
+        Self { key: format!("{folder}/"), end: format!("{folder}0") }
+    }
+}
+
+impl Compare {
+    /// That of a key which does not exist is 0.
+    pub fn unchanged(key: String, mod_revision: i64) -> Self {
+        const MOD: i32 = 2;
+        Self { target: MOD, key, mod_revision: Some(mod_revision) }
+    }
+}
+
+impl Operation {
+    pub fn put(key: String, value: String, lease: i64) -> Self {
+        Self { put: Some(Put { key, value, lease }), delete: None }
+    }
+
+    pub fn delete(range: Range) -> Self {
+        Self { put: None, delete: Some(range) }
+    }
+}

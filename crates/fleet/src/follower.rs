@@ -1,0 +1,217 @@
+//! A node's side. It runs the revision that the heads name for it, or else the last released one
+//! that it could run, which it keeps on disk. It reads the heads afresh after every change and every
+//! break, so no event can be missed.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use farspan_config::Etcd;
+use farspan_model::NodeName;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, error, info, warn};
+
+use crate::registry::{Registry, Report, Revision};
+
+const FILE: &str = "fleet.json";
+/// How often it looks whether its report has changed.
+const TICK: Duration = Duration::from_secs(1);
+/// How often it tells etcd that it is alive, which also shows that etcd is.
+pub(crate) const BEAT: Duration = Duration::from_secs(4);
+/// What kept a revision out may pass, as a port that was in use.
+const RETRY: Duration = Duration::from_secs(30);
+/// In characters. The rest is in the node's log.
+const MAX_ERROR: usize = 2000;
+
+/// The node.
+pub trait Runner {
+    /// Runs `revision` in place of the last one, or changes nothing.
+    fn adopt(&self, revision: Option<&Revision>) -> impl Future<Output = Result<()>> + Send;
+
+    /// The revision that it runs is on disk now.
+    fn on_stored(&self) -> impl Future<Output = ()> + Send;
+
+    fn is_ready(&self) -> impl Future<Output = bool> + Send;
+}
+
+/// Its JSON form is public.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Standing {
+    /// The one that it runs.
+    pub revision: Option<u64>,
+    /// Why that is not the one that it should.
+    pub error: Option<String>,
+    pub connected: bool,
+    pub etcd_error: Option<String>,
+}
+
+pub struct Follower<R> {
+    runner: R,
+    node: NodeName,
+    file: PathBuf,
+    running: Option<Revision>,
+    stored: Option<Revision>,
+    /// When it last tried to run the right one.
+    tried: Instant,
+    standing: watch::Sender<Standing>,
+}
+
+pub fn last_good(state_dir: &Path) -> Result<Option<Revision>> {
+    farspan_store::read_json(&state_dir.join(FILE))
+}
+
+impl<R: Runner> Follower<R> {
+    /// Has the node run its last good revision, unless that is `running` already. If it cannot, it
+    /// serves its own file and waits for a better one.
+    pub async fn start(
+        runner: R,
+        node: NodeName,
+        state_dir: &Path,
+        running: Option<Revision>,
+        standing: watch::Sender<Standing>,
+    ) -> Self {
+        let stored = last_good(state_dir)
+            .inspect_err(|why| warn!("waiting for etcd, since {why:#}"))
+            .unwrap_or_default();
+        let mut follower = Self {
+            runner,
+            node,
+            file: state_dir.join(FILE),
+            running,
+            stored,
+            tried: Instant::now(),
+            standing,
+        };
+        follower.pursue(None, false).await;
+        follower
+    }
+
+    /// Follows whichever etcd `settings` has, until their sender is dropped.
+    pub async fn run(mut self, mut settings: watch::Receiver<Option<Etcd>>) {
+        while settings.has_changed().is_ok() {
+            let Some(etcd) = settings.borrow_and_update().clone() else {
+                let _ = settings.changed().await;
+                continue;
+            };
+            if let Err(why) = self.follow(&etcd, &settings).await {
+                self.note_link(Some(format!("{why:#}")));
+                if self.running.is_none() && self.tried.elapsed() > RETRY {
+                    self.pursue(None, false).await;
+                }
+                sleep(TICK.mul_f64(0.5 + fastrand::f64())).await;
+            }
+        }
+    }
+
+    /// Until `settings` change, or no member serves.
+    async fn follow(
+        &mut self,
+        etcd: &Etcd,
+        settings: &watch::Receiver<Option<Etcd>>,
+    ) -> Result<()> {
+        let is_current = || settings.has_changed().is_ok_and(|has_changed| !has_changed);
+        let (mut registry, mut reported) = (Registry::new(etcd)?, None);
+        while is_current() {
+            let heads = registry.heads().await?;
+            let trial =
+                heads.trial.as_ref().filter(|(_, nodes)| nodes.contains(&self.node.to_string()));
+            let wanted = match trial.map(|(number, _)| *number).or(heads.released) {
+                Some(number) => Some(registry.revision(number).await?),
+                None => None,
+            };
+            self.pursue(wanted.as_ref(), trial.is_some()).await;
+            let (mut watcher, mut next_beat) = (registry.watch(&heads).await, Instant::now());
+            while is_current() {
+                if Instant::now() >= next_beat {
+                    let is_known = registry.beat(&self.node).await?;
+                    (reported, next_beat) = (reported.filter(|_| is_known), Instant::now() + BEAT);
+                }
+                if self.standing.borrow().error.is_some() && self.tried.elapsed() > RETRY {
+                    self.pursue(wanted.as_ref(), trial.is_some()).await;
+                }
+                let report = self.report(wanted.as_ref()).await;
+                if reported.as_ref() != Some(&report) {
+                    registry.report(&self.node, &report).await?;
+                    reported = Some(report);
+                }
+                self.note_link(None);
+                let broken = match &mut watcher {
+                    Ok(watcher) => match timeout(TICK, watcher.changed()).await {
+                        Err(_) => continue,
+                        Ok(Ok(())) => break,
+                        Ok(Err(why)) => format!("{why:#}"),
+                    },
+                    Err(why) => format!("{why:#}"),
+                };
+                // The next call finds another member, or fails too.
+                debug!("the watch on etcd has ended: {broken}");
+                sleep(TICK.mul_f64(0.5 + fastrand::f64())).await;
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `wanted`, or failing that the stored revision.
+    async fn pursue(&mut self, wanted: Option<&Revision>, is_trial: bool) {
+        let mut outcome = Ok(());
+        if wanted.is_some() {
+            outcome = self.adopt(wanted).await;
+        }
+        if wanted.is_none() || outcome.is_err() {
+            outcome = outcome.and(self.adopt(self.stored.clone().as_ref()).await);
+        } else if !is_trial && self.stored != self.running {
+            outcome = farspan_store::write_json(&self.file, &self.running);
+            if outcome.is_ok() {
+                self.stored.clone_from(&self.running);
+                self.runner.on_stored().await;
+            }
+        }
+        let (revision, error) = (
+            self.running.as_ref().map(|it| it.number),
+            outcome.err().map(|why| format!("{why:#}")),
+        );
+        self.tried = Instant::now();
+        self.standing.send_modify(|standing| {
+            error.iter().filter(|_| standing.error != error).for_each(|why| error!("{why}"));
+            (standing.revision, standing.error) = (revision, error);
+        });
+    }
+
+    async fn adopt(&mut self, revision: Option<&Revision>) -> Result<()> {
+        if self.running.as_ref() != revision {
+            let name =
+                revision.map_or("no revision".into(), |it| format!("revision {}", it.number));
+            self.runner.adopt(revision).await.with_context(|| format!("refused {name}"))?;
+            info!("now running {name} of the fleet");
+            self.running = revision.cloned();
+        }
+        Ok(())
+    }
+
+    async fn report(&self, wanted: Option<&Revision>) -> Report {
+        let Standing { revision, error, .. } = self.standing.borrow().clone();
+        Report {
+            farspan: env!("CARGO_PKG_VERSION").into(),
+            revision,
+            wanted: wanted.map(|it| it.number),
+            error: error.map(|error| error.chars().take(MAX_ERROR).collect()),
+            ready: self.runner.is_ready().await,
+        }
+    }
+
+    fn note_link(&self, failure: Option<String>) {
+        self.standing.send_modify(|standing| {
+            match (&failure, &standing.etcd_error) {
+                (Some(why), None) => {
+                    warn!("{why}; the node keeps its services, and is still trying")
+                }
+                (None, _) if !standing.connected => info!("following the fleet in etcd"),
+                _ => {}
+            }
+            (standing.connected, standing.etcd_error) = (failure.is_none(), failure);
+        });
+    }
+}

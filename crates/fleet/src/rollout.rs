@@ -1,0 +1,133 @@
+//! The pushing side: what each node has made of a revision, and a trial on a few nodes before the rest.
+//! A trial hangs on a lease, so if the push dies, its nodes go back by themselves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::Result;
+use farspan_model::NodeName;
+use serde::Serialize;
+use tokio::time::{Instant, sleep};
+
+use crate::follower::BEAT;
+use crate::registry::{Entry, Registry, Report};
+
+const POLL: Duration = Duration::from_millis(250);
+/// A node that has missed three beats is not waited for.
+const SILENT: Duration = BEAT.saturating_mul(4);
+
+/// Its JSON form is public.
+#[derive(Debug, Serialize)]
+pub struct NodeOutcome {
+    pub node: String,
+    pub outcome: Outcome,
+    pub revision: Option<u64>,
+    pub ready: bool,
+    pub error: Option<String>,
+    pub version: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Applied,
+    Refused,
+    /// It is alive, and has not answered yet.
+    Pending,
+    Silent,
+    /// It has not reported for a day, if ever.
+    Unknown,
+}
+
+/// A revision on its way to the nodes.
+pub struct Rollout<'a> {
+    pub registry: &'a mut Registry,
+    /// For each node's answer.
+    pub patience: Duration,
+}
+
+impl Rollout<'_> {
+    /// What each node has made of `revision`, once all have answered. `named` are expected too.
+    pub async fn settle(
+        &mut self,
+        revision: Option<u64>,
+        named: &BTreeSet<NodeName>,
+        only: impl Fn(&str) -> bool,
+    ) -> Result<Vec<NodeOutcome>> {
+        let deadline = Instant::now() + self.patience;
+        loop {
+            let nodes = survey(self.registry, |_| revision, named, &only).await?;
+            if Instant::now() > deadline || nodes.iter().all(|it| it.outcome != Outcome::Pending) {
+                return Ok(nodes);
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Releases the revision on trial if its `first` nodes take it, keep it for `hold` and are ready
+    /// then. Otherwise it withdraws it, and returns how they stood.
+    pub async fn judge(
+        &mut self,
+        entry: &Entry,
+        first: &BTreeSet<NodeName>,
+        hold: Duration,
+    ) -> Result<Option<Vec<NodeOutcome>>> {
+        let (start, mut held_since) = (Instant::now(), None);
+        let failure = loop {
+            let is_on = self.registry.prolong_trial(entry).await?;
+            let is_first = |node: &str| first.iter().any(|name| name.as_str() == node);
+            let nodes = survey(self.registry, |_| Some(entry.revision), first, is_first).await?;
+            let may_wait = held_since.is_none() && start.elapsed() < self.patience;
+            let is_fine = |it: &NodeOutcome| {
+                it.outcome == Outcome::Applied || it.outcome == Outcome::Pending && may_wait
+            };
+            if !is_on || !nodes.iter().all(is_fine) {
+                break Some(nodes);
+            } else if nodes.iter().all(|it| it.outcome == Outcome::Applied)
+                && held_since.get_or_insert_with(Instant::now).elapsed() >= hold
+            {
+                break Some(nodes).filter(|nodes| !nodes.iter().all(|it| it.ready));
+            }
+            sleep(POLL).await;
+        };
+        self.registry.end_trial(entry, failure.is_none()).await.map(|()| failure)
+    }
+}
+
+/// How the nodes that pass `only` stand with the revision that is `wanted` of each.
+pub async fn survey(
+    registry: &mut Registry,
+    wanted: impl Fn(&str) -> Option<u64>,
+    named: &BTreeSet<NodeName>,
+    only: impl Fn(&str) -> bool,
+) -> Result<Vec<NodeOutcome>> {
+    let outcome = |node: &str, outcome, Report { farspan, revision, error, ready, .. }| {
+        (
+            node.to_owned(),
+            NodeOutcome { node: node.into(), outcome, revision, ready, error, version: farspan },
+        )
+    };
+    let mut nodes: BTreeMap<_, _> = named
+        .iter()
+        .map(|name| outcome(name.as_str(), Outcome::Unknown, Report::default()))
+        .collect();
+    let reports: Vec<_> =
+        registry.reports().await?.into_iter().filter(|(node, ..)| only(node)).collect();
+    let silences = registry.silences(reports.iter().map(|(.., lease)| *lease).collect()).await?;
+    for ((node, report, _), silence) in reports.into_iter().zip(silences) {
+        let state = match wanted(&node) {
+            _ if silence > SILENT => Outcome::Silent,
+            wanted if report.wanted != wanted => Outcome::Pending,
+            wanted if report.revision == wanted || wanted.is_none() => Outcome::Applied,
+            _ => Outcome::Refused,
+        };
+        nodes.extend([outcome(&node, state, report)]);
+    }
+    Ok(nodes.into_values().collect())
+}
+
+impl std::fmt::Display for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}

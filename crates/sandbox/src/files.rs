@@ -1,0 +1,92 @@
+//! Landlock: what may be read and written, and who may be signalled. A rule holds for a file and not
+//! for its name, so one that has been replaced must come from the [`crate::Opener`].
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use landlock::{
+    ABI, Access, AccessFs, CompatLevel, Compatible, LandlockStatus, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope, path_beneath_rules,
+};
+
+use crate::{RESOLVER_FILES, Sandbox, TUN};
+
+/// That of Linux 6.12. Later ones can limit Unix sockets by their paths, which a reload may add to.
+const VERSION: ABI = ABI::V6;
+
+/// Settings of the kernel, the count of cores, and where distributions keep the public CAs.
+const SYSTEM: [&str; 17] = [
+    "/dev/null",
+    "/dev/urandom",
+    "/proc",
+    "/sys/fs/cgroup",
+    "/sys/kernel/btf",
+    "/etc/ca-certificates",
+    "/etc/pki/ca-trust",
+    "/etc/pki/tls/certs",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs",
+    "/nix/store",
+    "/opt/etc/ssl",
+    "/usr/lib/ssl/certs",
+    "/usr/local/share/ca-certificates",
+    "/usr/share",
+    "/var/lib/ca-certificates",
+];
+
+pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
+    let chosen_cas = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os);
+    let readable: Vec<PathBuf> = match &sandbox.readable {
+        Some(own) => {
+            let system = SYSTEM.into_iter().chain(RESOLVER_FILES).map(PathBuf::from);
+            let chosen =
+                chosen_cas.flat_map(|list| std::env::split_paths(&list).collect::<Vec<_>>());
+            system.chain(chosen).chain(own.iter().cloned()).collect()
+        }
+        None => vec!["/".into()],
+    };
+    let (read, all) = (AccessFs::ReadFile | AccessFs::ReadDir, AccessFs::from_all(VERSION));
+    let write =
+        all & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev);
+    let device = sandbox.powers.vpn.then_some(Path::new(TUN));
+    let build = || {
+        Ruleset::default()
+            // The first version forbids every move between folders, which the flow store needs.
+            .set_compatibility(CompatLevel::SoftRequirement)
+            .handle_access(AccessFs::Refer)?
+            .set_compatibility(CompatLevel::BestEffort)
+            .handle_access(all)?
+            .scope(Scope::from_all(VERSION))?
+            .create()?
+            .add_rules(path_beneath_rules(readable, read))?
+            .add_rules(path_beneath_rules(&sandbox.writable, write))?
+            .add_rules(path_beneath_rules(
+                device,
+                AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
+            ))
+    };
+    build().context("cannot set up Landlock; `sandbox = false` in [node] does without")
+}
+
+/// Returns whether files are limited now, and what is missing.
+pub(crate) fn enforce(rules: RulesetCreated) -> (bool, Option<String>) {
+    let without = |why: &dyn std::fmt::Display| {
+        (false, Some(format!("Landlock ({why}), so files are not limited")))
+    };
+    match rules.restrict_self().map(|status| (status.ruleset, status.landlock)) {
+        Ok((RulesetStatus::FullyEnforced, _)) => (true, None),
+        Ok((RulesetStatus::PartiallyEnforced, _)) => (
+            true,
+            Some(
+                "the Landlock of Linux 6.12, so signals and abstract sockets are not limited"
+                    .into(),
+            ),
+        ),
+        Ok((_, LandlockStatus::NotEnabled)) => {
+            without(&"add it to `lsm=` on the kernel's command line")
+        }
+        Ok(_) => without(&"it needs Linux 5.19"),
+        Err(error) => without(&error),
+    }
+}

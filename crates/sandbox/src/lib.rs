@@ -1,0 +1,108 @@
+//! What a process gives up before it reads a stranger's first byte: its user, its capabilities,
+//! the file system and most system calls. None of it can be had back.
+
+mod files;
+mod opener;
+mod syscalls;
+mod user;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+pub use opener::{Opener, RESOLVER_FILES, Wish, ask, has_opener, metadata, open, set_opener};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use serde::{Deserialize, Serialize};
+pub use user::{User, as_owner_of};
+
+pub const TUN: &str = "/dev/net/tun";
+
+/// What the process keeps.
+#[derive(Default)]
+pub struct Sandbox {
+    /// It stays who it is when absent.
+    pub user: Option<User>,
+    pub powers: Powers,
+    /// Files and folders, beside what every node needs of the system. Anything when absent.
+    pub readable: Option<Vec<PathBuf>>,
+    pub writable: Option<PathBuf>,
+    /// Only a change of user takes place.
+    pub is_off: bool,
+}
+
+/// The jobs that need a capability.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Powers {
+    pub bind: bool,
+    pub vpn: bool,
+    pub xdp: bool,
+}
+
+/// What is in force. Its JSON form is public.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub uid: u32,
+    pub capabilities: Vec<String>,
+    pub landlock: bool,
+    pub seccomp: bool,
+    /// What this kernel lacks, in words.
+    pub missing: Vec<String>,
+}
+
+impl Sandbox {
+    /// The process must have one thread, since most of this binds only the caller and the threads
+    /// that it starts. It goes without whatever the kernel lacks.
+    pub fn enter(&self) -> Result<Report> {
+        let threads = std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count);
+        ensure!(threads == 1, "cannot enter the sandbox with {threads} threads");
+        let mut report = Report::default();
+        // While every path can still be reached.
+        let rules = (!self.is_off).then(|| files::rules(self)).transpose()?;
+        self.shed_privileges()?;
+        if let Some(rules) = rules {
+            let (is_enforced, missing) = files::enforce(rules);
+            let refusal = syscalls::restrict(self.powers).err();
+            (report.landlock, report.seccomp) = (is_enforced, refusal.is_none());
+            report.missing.extend(missing);
+            report.missing.extend(
+                refusal.map(|why| format!("seccomp ({why}), so system calls are not limited")),
+            );
+        }
+        report.uid = rustix::process::geteuid().as_raw();
+        let kept = rustix::thread::capabilities(None)?.effective;
+        report.capabilities = kept.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+        Ok(report)
+    }
+
+    fn shed_privileges(&self) -> Result<()> {
+        match &self.user {
+            Some(user) => user.assume()?,
+            None if self.is_off => return Ok(()),
+            None => {}
+        }
+        let mut wanted = self.powers.capabilities();
+        // Root is expected to reach other users' Unix sockets and state folders.
+        wanted.set(CapabilitySet::DAC_OVERRIDE, rustix::process::geteuid().is_root());
+        let kept = rustix::thread::capabilities(None)?.permitted & wanted;
+        let sets = CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
+        };
+        rustix::thread::set_capabilities(None, sets).context("cannot drop capabilities")?;
+        Ok(rustix::thread::set_no_new_privs(true)?)
+    }
+}
+
+impl Powers {
+    pub fn cover(self, other: Self) -> bool {
+        self.bind >= other.bind && self.vpn >= other.vpn && self.xdp >= other.xdp
+    }
+
+    fn capabilities(self) -> CapabilitySet {
+        let mut set = CapabilitySet::empty();
+        set.set(CapabilitySet::NET_BIND_SERVICE, self.bind);
+        set.set(CapabilitySet::NET_ADMIN, self.vpn || self.xdp);
+        set.set(CapabilitySet::BPF | CapabilitySet::PERFMON, self.xdp);
+        set
+    }
+}

@@ -1,0 +1,58 @@
+//! Files that the sandbox hides, or that its user may not read. Someone outside opens them, who
+//! knows which are the node's business.
+
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+pub const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+
+/// One for the process, as its sandbox is.
+static OPENER: OnceLock<Arc<dyn Opener>> = OnceLock::new();
+
+/// It passes between a supervisor and a worker of a later version.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wish {
+    File(OsString),
+    /// What a site serves from its folder.
+    Beneath {
+        root: OsString,
+        path: OsString,
+    },
+    Tun,
+}
+
+pub trait Opener: Send + Sync {
+    /// It blocks.
+    fn open(&self, wish: Wish) -> io::Result<File>;
+}
+
+pub fn set_opener(opener: Arc<dyn Opener>) {
+    OPENER.get_or_init(|| opener);
+}
+
+pub fn has_opener() -> bool {
+    OPENER.get().is_some()
+}
+
+/// Opens a file that the configuration names, to read it.
+pub fn open(path: &Path) -> io::Result<File> {
+    File::open(path).or_else(|error| ask(error, Wish::File(path.into())))
+}
+
+pub fn metadata(path: &Path) -> io::Result<Metadata> {
+    path.metadata().or_else(|error| ask(error, Wish::File(path.into()))?.metadata())
+}
+
+/// Tries again through the opener, if `failure` was for lack of permission.
+pub fn ask(failure: io::Error, wish: Wish) -> io::Result<File> {
+    match OPENER.get() {
+        Some(opener) if failure.kind() == ErrorKind::PermissionDenied => opener.open(wish),
+        _ => Err(failure),
+    }
+}

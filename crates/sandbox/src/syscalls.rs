@@ -1,0 +1,89 @@
+//! seccomp: the system calls that a node makes, and no others. So it cannot run a program, enter or
+//! make a namespace, trace a process, mount, or load a module.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+use crate::Powers;
+
+#[rustfmt::skip]
+const ALLOWED: &[c_long] = &[
+    // Descriptors.
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_preadv2,
+    SYS_pwritev, SYS_lseek, SYS_close, SYS_dup, SYS_dup3, SYS_fcntl, SYS_pipe2, SYS_splice,
+    // Looking at files.
+    SYS_openat, SYS_openat2, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fstatfs, SYS_statfs,
+    SYS_getdents64, SYS_readlinkat, SYS_faccessat, SYS_faccessat2, SYS_getcwd,
+    // Changing them.
+    SYS_mkdirat, SYS_unlinkat, SYS_renameat2, SYS_linkat, SYS_symlinkat, SYS_fchmod, SYS_fchmodat,
+    SYS_ftruncate, SYS_fsync, SYS_fdatasync, SYS_flock,
+    // Sockets.
+    SYS_socketpair, SYS_bind, SYS_listen, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname,
+    SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_recvfrom, SYS_sendmsg,
+    SYS_recvmsg, SYS_sendmmsg, SYS_recvmmsg,
+    // Waiting.
+    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_ppoll,
+    SYS_futex, SYS_nanosleep, SYS_clock_nanosleep, SYS_clock_gettime, SYS_clock_getres,
+    SYS_gettimeofday, SYS_restart_syscall,
+    // Memory.
+    SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise,
+    // Threads and signals.
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_tgkill, SYS_exit,
+    SYS_exit_group, SYS_set_robust_list, SYS_rseq, SYS_prctl, SYS_sched_yield,
+    SYS_sched_getaffinity, SYS_getcpu, SYS_setpriority, SYS_getpriority,
+    // Facts.
+    SYS_getpid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getgroups,
+    SYS_capget, SYS_getrandom, SYS_getrusage, SYS_prlimit64, SYS_uname, SYS_sysinfo,
+];
+
+/// The same jobs, as each architecture has them.
+#[cfg(target_arch = "x86_64")]
+#[rustfmt::skip]
+const OWN: &[c_long] = &[
+    SYS_open, SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_mkdir, SYS_rmdir, SYS_unlink,
+    SYS_rename, SYS_renameat, SYS_symlink, SYS_chmod, SYS_poll, SYS_epoll_wait, SYS_sendfile,
+];
+/// `renameat` and `sendfile`, which `libc` does not name everywhere.
+#[cfg(not(target_arch = "x86_64"))]
+const OWN: &[c_long] = &[38, 71];
+
+pub(crate) fn restrict(powers: Powers) -> Result<(), seccompiler::Error> {
+    let is = |index, comparison, value: u64| {
+        SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)
+    };
+    let one_of = |values: &[c_int]| -> Result<Vec<_>, _> {
+        values.iter().map(|&value| SeccompRule::new(vec![is(0, Eq, value as u64)?])).collect()
+    };
+    let namespaces = CLONE_NEWCGROUP
+        | CLONE_NEWIPC
+        | CLONE_NEWNET
+        | CLONE_NEWNS
+        | CLONE_NEWPID
+        | CLONE_NEWUSER
+        | CLONE_NEWUTS;
+    let is_thread = is(0, MaskedEq((namespaces | CLONE_THREAD) as u64), CLONE_THREAD as u64)?;
+    // These two type into the terminal that it was started from.
+    let is_harmless = vec![is(1, Ne, TIOCSTI as _)?, is(1, Ne, TIOCLINUX as _)?];
+    let plain = ALLOWED.iter().chain(OWN).chain(powers.xdp.then_some(&SYS_bpf));
+    let mut rules: BTreeMap<_, _> = plain.map(|&call| (call as _, Vec::new())).collect();
+    rules.extend([
+        (SYS_clone as _, vec![SeccompRule::new(vec![is_thread])?]),
+        (SYS_ioctl as _, vec![SeccompRule::new(is_harmless)?]),
+        (SYS_socket as _, one_of(&[AF_INET, AF_INET6, AF_NETLINK, AF_UNIX])?),
+    ]);
+    // As from a kernel that lacks the call, so libraries fall back: from `clone3`, whose flags no
+    // filter can see, to `clone`.
+    let refusal = SeccompAction::Errno(ENOSYS as u32);
+    let filter = SeccompFilter::new(
+        rules,
+        refusal,
+        SeccompAction::Allow,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+}

@@ -1,0 +1,142 @@
+//! The account that a node runs as, and root's dealings with its files.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::unistd::{self, Gid, Uid};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+use rustix::io::Errno;
+
+/// Several times what a state folder has.
+const MAX_DEPTH: usize = 32;
+
+#[derive(Debug, Clone)]
+pub struct User {
+    /// The number, if the machine has no name for it.
+    pub name: String,
+    pub home: Option<PathBuf>,
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+}
+
+impl User {
+    /// By its name or its number. A number needs no account.
+    pub fn find(name: &str) -> Result<Self> {
+        let uid = name.parse().ok().filter(|&uid| uid != u32::MAX).map(Uid::from_raw);
+        let account = uid.map_or_else(|| unistd::User::from_name(name), unistd::User::from_uid);
+        let Some(unistd::User { name, uid, gid, dir, .. }) = account.ok().flatten() else {
+            let uid = uid.with_context(|| {
+                format!("this machine has no user {name}; `useradd --system {name}` makes one")
+            })?;
+            return Ok(Self::numbered(uid.as_raw(), uid.as_raw()));
+        };
+        let groups = unistd::getgrouplist(&CString::new(&*name)?, gid)?;
+        Ok(Self { name, home: Some(dir), uid, gid, groups })
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.uid == unistd::geteuid()
+    }
+
+    /// Runs `work` with this user's access to files, on this thread alone.
+    pub fn impersonate<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        if self.is_current() {
+            return Ok(work());
+        }
+        let own = rustix::process::getgroups()?;
+        let groups: Vec<_> =
+            self.groups.iter().map(|gid| rustix::fs::Gid::from_raw(gid.as_raw())).collect();
+        rustix::thread::set_thread_groups(&groups)?;
+        let (gid, uid) = (unistd::setfsgid(self.gid), unistd::setfsuid(self.uid));
+        // Only a second call tells whether the first has worked.
+        let outcome = (unistd::setfsuid(self.uid) == self.uid).then(work);
+        unistd::setfsuid(uid);
+        unistd::setfsgid(gid);
+        rustix::thread::set_thread_groups(&own)?;
+        outcome.ok_or(Errno::PERM.into())
+    }
+
+    /// Gives it the folder at `path` and all that is inside, following no link there.
+    pub fn give(&self, path: &Path) -> io::Result<()> {
+        if self.is_current() {
+            return Ok(());
+        }
+        let folder = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(self.give_entry(folder.as_fd(), c".", 0)?)
+    }
+
+    /// For good. The capabilities stay permitted, for the caller to choose from.
+    pub(crate) fn assume(&self) -> Result<()> {
+        if self.is_current() {
+            return Ok(());
+        }
+        let change = || {
+            rustix::thread::set_keep_capabilities(true)?;
+            unistd::setgroups(&self.groups)?;
+            unistd::setresgid(self.gid, self.gid, self.gid)?;
+            unistd::setresuid(self.uid, self.uid, self.uid)?;
+            anyhow::Ok(rustix::thread::set_keep_capabilities(false)?)
+        };
+        change().with_context(|| format!("cannot become the user {}; start as root", self.name))
+    }
+
+    fn numbered(uid: u32, gid: u32) -> Self {
+        Self {
+            name: uid.to_string(),
+            home: None,
+            uid: uid.into(),
+            gid: gid.into(),
+            groups: vec![gid.into()],
+        }
+    }
+
+    fn give_entry(&self, parent: BorrowedFd<'_>, name: &CStr, depth: usize) -> Result<(), Errno> {
+        let entry = rustix::fs::openat(
+            parent,
+            name,
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let stat = rustix::fs::fstat(&entry)?;
+        let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
+        // A file's other name may be anywhere.
+        if stat.st_uid != self.uid.as_raw() && (is_folder || stat.st_nlink == 1) {
+            let (uid, gid) = (
+                rustix::fs::Uid::from_raw(self.uid.as_raw()),
+                rustix::fs::Gid::from_raw(self.gid.as_raw()),
+            );
+            rustix::fs::chownat(&entry, c"", Some(uid), Some(gid), AtFlags::EMPTY_PATH)?;
+        }
+        if is_folder && depth < MAX_DEPTH {
+            for inner in Dir::new(rustix::fs::openat(
+                &entry,
+                c".",
+                OFlags::DIRECTORY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?)? {
+                match inner?.file_name() {
+                    name if [c".", c".."].contains(&name) => {}
+                    name => self.give_entry(entry.as_fd(), name, depth + 1)?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Root runs `work` as whoever owns `folder`. What it writes is then theirs, and a link that they
+/// have planted leads nowhere new.
+pub fn as_owner_of<T>(folder: &Path, work: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let may_change = rustix::thread::capabilities(None)?
+        .effective
+        .contains(rustix::thread::CapabilitySet::SETUID);
+    match folder.metadata() {
+        Ok(folder) if may_change => User::numbered(folder.uid(), folder.gid()).impersonate(work)?,
+        _ => work(),
+    }
+}

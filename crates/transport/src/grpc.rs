@@ -1,0 +1,143 @@
+//! The client's side of gRPC, for the node's own calls. The caller limits the time.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use farspan_model::{Authority, printable};
+use farspan_wire::grpc::{Messages, frame};
+use h2::client::SendRequest;
+use h2::{RecvStream, SendStream};
+use http::{HeaderMap, HeaderValue, Request};
+use percent_encoding::percent_decode;
+use rustls::sign::SingleCertAndKey;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsConnector;
+
+use crate::fetch::{connect, connect_secure};
+use crate::tls::{Certified, client_config};
+
+/// A large reply then takes a round trip or two.
+const WINDOW: u32 = 4 << 20;
+
+#[derive(Clone)]
+pub struct Tls(TlsConnector);
+
+/// Dropping it ends its calls.
+pub struct Connection {
+    /// What goes with each call.
+    pub metadata: HeaderMap,
+    origin: String,
+    sender: SendRequest<Bytes>,
+    _driver: JoinSet<()>,
+}
+
+pub struct Call {
+    messages: Messages,
+    body: RecvStream,
+    _sender: SendStream<Bytes>,
+}
+
+/// The server's own refusal of a call.
+#[derive(Debug)]
+pub struct Refusal {
+    pub code: u8,
+    message: String,
+}
+
+impl Tls {
+    /// Trusts the certificates in the file `ca`, or else the system's, and shows `identity`.
+    pub fn new(ca: Option<&Path>, identity: Option<Certified>) -> Result<Self> {
+        let mut config = client_config(ca)?;
+        config.alpn_protocols = vec![b"h2".into()];
+        if let Some(identity) = identity {
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity.key));
+        }
+        Ok(Self(Arc::new(config).into()))
+    }
+}
+
+impl Connection {
+    pub async fn open(server: &Authority, tls: Option<&Tls>) -> Result<Self> {
+        match tls {
+            Some(Tls(tls)) => {
+                Self::over(connect_secure(tls, server).await?, format!("https://{server}")).await
+            }
+            None => Self::over(connect(server).await?, format!("http://{server}")).await,
+        }
+    }
+
+    /// Sends `request` to `method`. Unless it `is_last`, the server waits for more.
+    pub async fn start(&self, method: &str, request: &[u8], is_last: bool) -> Result<Call> {
+        let mut head = Request::post(format!("{}/{method}", self.origin))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers")
+            .body(())?;
+        head.headers_mut().extend(self.metadata.clone());
+        let (response, mut sender) =
+            self.sender.clone().ready().await?.send_request(head, false)?;
+        // A server may refuse before it has read this, and its reason is the better one.
+        let _ = sender.send_data(frame(request), is_last);
+        let (head, body) = response.await?.into_parts();
+        ensure!(
+            head.status.is_success(),
+            "it answers {}, and not as a gRPC server does",
+            head.status
+        );
+        check(&head.headers)?;
+        Ok(Call { messages: Messages::default(), body, _sender: sender })
+    }
+
+    async fn over(
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        origin: String,
+    ) -> Result<Self> {
+        let (sender, connection) = h2::client::Builder::new()
+            .initial_window_size(WINDOW)
+            .initial_connection_window_size(WINDOW)
+            .handshake(stream)
+            .await?;
+        let mut driver = JoinSet::new();
+        driver.spawn(async move { _ = connection.await });
+        Ok(Self { metadata: HeaderMap::new(), origin, sender, _driver: driver })
+    }
+}
+
+impl Call {
+    /// The next message. The end of the call is an error.
+    pub async fn next(&mut self) -> Result<Bytes> {
+        loop {
+            if let Some(message) = self.messages.pop().context("its reply is not gRPC")? {
+                return Ok(message);
+            }
+            let Some(bytes) = self.body.data().await.transpose()? else {
+                check(&self.body.trailers().await?.unwrap_or_default())?;
+                bail!("it has ended the call");
+            };
+            self.body.flow_control().release_capacity(bytes.len())?;
+            self.messages.push(&bytes);
+        }
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+fn check(fields: &HeaderMap) -> Result<(), Refusal> {
+    let code = fields
+        .get("grpc-status")
+        .map_or(0, |code| code.to_str().ok().and_then(|it| it.parse().ok()).unwrap_or(u8::MAX));
+    let message = fields.get("grpc-message").map_or(&b"it has refused"[..], HeaderValue::as_bytes);
+    if code == 0 {
+        Ok(())
+    } else {
+        Err(Refusal { code, message: printable(&percent_decode(message).decode_utf8_lossy()) })
+    }
+}
