@@ -1,7 +1,7 @@
 //! `farspan doctor`, on hosts with planted faults.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farspan_lab::load::Load;
 use farspan_lab::{
@@ -51,18 +51,13 @@ fn a_small_buffer_is_found_and_the_ceiling_is_predicted_within_a_quarter() {
             let (mut client, mut server) = (connect(at), listener.accept().unwrap().0);
             socket2::SockRef::from(&server).set_tcp_congestion(b"reno").unwrap();
             std::thread::spawn(move || std::io::copy(&mut std::io::repeat(0), &mut server));
-            // By what each round trip carries, which a busy machine that makes them longer does not change.
-            let (mut buffer, mut flights) = (vec![0; 1 << 20], vec![0]);
-            let mut last = std::time::Instant::now();
-            while flights.len() < 30 {
-                let count = std::io::Read::read(&mut client, &mut buffer).unwrap();
-                if last.elapsed() > Duration::from_millis(200) {
-                    flights.push(0);
-                    last += Duration::from_millis(200);
-                }
-                *flights.last_mut().unwrap() += count;
+            // The median of what each round trip carries, which a stall of the machine leaves alone.
+            let (mut buffer, mut flights, start) = (vec![0; 1 << 20], [0; 30], Instant::now());
+            while let Some(flight) = flights.get_mut(start.elapsed().as_millis() as usize / 200) {
+                *flight += std::io::Read::read(&mut client, &mut buffer).unwrap();
             }
-            let measured = flights[14..29].iter().sum::<usize>() as f64 * 8e-6 / 3.0;
+            flights[15..].sort();
+            let measured = flights[22] as f64 * 8e-6 / 0.2;
             let predicted = report["link"]["ceiling_mbit_per_s"].as_f64().unwrap();
             eprintln!("{small} {predicted} {measured} {flights:?}");
             assert!(
