@@ -18,7 +18,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub use diagnostic::ConfigError;
-pub use named::Named;
+pub use named::{Named, lies_in};
 pub use plan::*;
 pub use schema::Ports;
 pub use secret::Secret;

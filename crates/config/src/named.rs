@@ -48,8 +48,10 @@ impl Named {
         self.files.iter().chain(&self.folders).chain(&self.trees)
     }
 
-    pub fn has_file(&self, path: &Path) -> bool {
-        self.files.contains(path) || is_within(path, &self.trees)
+    /// The widest of `trees` that has `path`, and the rest of the way.
+    pub fn tree_of<'a>(&self, path: &'a Path) -> Option<(&Path, &'a Path)> {
+        let tree = self.trees.iter().find(|&tree| is_within(path, [tree]))?;
+        Some((tree, path.strip_prefix(tree).ok()?))
     }
 
     pub fn has_folder(&self, path: &Path) -> bool {
@@ -64,7 +66,15 @@ impl Named {
     }
 }
 
-/// By the letter: a link inside a tree is its owner's word that the target belongs to it.
+/// Whether `path` is `folder` or beneath it, or passes through it, by the letter or by links.
+pub fn lies_in(path: &Path, folder: &Path) -> bool {
+    let is_inside = |real: PathBuf| {
+        path.ancestors().any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(&real)))
+    };
+    path.starts_with(folder) || folder.canonicalize().is_ok_and(is_inside)
+}
+
+/// By the letter.
 pub(crate) fn is_within<'a>(path: &Path, trees: impl IntoIterator<Item = &'a PathBuf>) -> bool {
     let mut rests = trees.into_iter().filter_map(|tree| path.strip_prefix(tree).ok());
     rests.any(|rest| rest.components().all(|part| part != Component::ParentDir))

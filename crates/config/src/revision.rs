@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use farspan_model::{NamePattern, NodeName};
 
-use crate::named::{Mention, is_within, mentions};
+use crate::named::{Mention, is_within, lies_in, mentions};
 use crate::reader::{Result, Table, Value, document};
 use crate::schema::{self, Context, SERVICE_KEYS};
 use crate::{ConfigError, Fleet, Plan};
@@ -132,8 +132,7 @@ impl Fleet {
     /// What is wrong, and what to do.
     fn objection(&self, mention: &Mention, state_dir: &Path) -> Option<(String, String)> {
         let is_private = |path: &PathBuf| {
-            path.starts_with(state_dir)
-                || [state_dir, &self.file].iter().any(|own| own.starts_with(path))
+            lies_in(path, state_dir) || [state_dir, &self.file].iter().any(|own| lies_in(own, path))
         };
         let (what, key) = match mention {
             Mention::File(path) | Mention::Folder(path) | Mention::Socket(path)

@@ -203,7 +203,11 @@ fn every_example_in_the_docs_loads() {
     for page in pages.chain([root.join("README.md")]) {
         for block in std::fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {
             let text = block.split("```").next().unwrap();
-            let outcome = if text.starts_with("# A revision") { revision::check(text, &page) } else { parse(text, &page).map(drop) };
+            let outcome = if text.starts_with("# A revision") {
+                revision::check(text, &page)
+            } else {
+                parse(text, &page).map(drop)
+            };
             outcome.unwrap_or_else(|error| panic!("{error}"));
             examples += 1;
         }

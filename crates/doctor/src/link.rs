@@ -113,7 +113,8 @@ fn tcp_window(
     let (wanted, mut sysctls) = (bdp.min(MAX_WINDOW).next_power_of_two(), Vec::new());
     if window < bdp {
         let buffer = (HEADROOM * wanted).min(i32::MAX as u64) as i64;
-        let is_old = host.kernel < MEASURES_OVERHEAD;
+        // A quarter of the largest buffer would be too little for some links.
+        let quarters = host.kernel < MEASURES_OVERHEAD && buffer as u64 / 4 >= bdp;
         sysctls.extend(
             [("rmem", receive), ("wmem", send)].into_iter().filter(|(_, now)| now[2] < buffer).map(
                 |(name, [least, usual, _])| {
@@ -121,7 +122,7 @@ fn tcp_window(
                 },
             ),
         );
-        sysctls.extend((is_old && scale != -2).then(|| "net.ipv4.tcp_adv_win_scale = -2".into()));
+        sysctls.extend((quarters && scale != -2).then(|| "net.ipv4.tcp_adv_win_scale = -2".into()));
         sysctls.extend(
             switches
                 .iter()

@@ -1,7 +1,7 @@
 //! What a plan needs of the machine, and so what its sandbox leaves open.
 
 use anyhow::Result;
-use farspan_config::{ConfigError, Plan};
+use farspan_config::{ConfigError, Plan, lies_in};
 use farspan_sandbox::{Powers, Report, Sandbox, User};
 use tracing::warn;
 
@@ -16,8 +16,10 @@ pub struct Confinement {
 impl Confinement {
     /// For a worker, whose supervisor binds, and opens whatever a later file may name.
     pub fn of_worker(plan: &Plan) -> Result<Self> {
+        // An earlier worker could have put a link in the state folder.
+        let named = plan.named.paths().filter(|path| !lies_in(path, &plan.node.state_dir));
         let (readable, writable) =
-            (Some(plan.named.paths().cloned().collect()), Some(plan.node.state_dir.clone()));
+            (Some(named.cloned().collect()), Some(plan.node.state_dir.clone()));
         Self::enter(Sandbox { readable, writable, ..sandbox(plan)? })
     }
 

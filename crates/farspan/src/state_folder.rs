@@ -1,15 +1,17 @@
 //! A node's hold on its state folder, and the control sockets in it. One node at a time has the
 //! folder. Each of its workers has a socket there, and `control.sock` leads to the newest.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use farspan_config::{ConfigError, Plan};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::umask;
 use tokio::net::{UnixListener, UnixStream};
 
 const NODE_LOCK: &str = "node.lock";
@@ -40,7 +42,9 @@ impl StateFolder {
         let unusable =
             || format!("cannot use the state folder {}; set `state_dir` in [node]", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
-        if let Some(file) = file.filter(|file| user.is_some() && holds(path, file)) {
+        if let Some(file) =
+            file.filter(|file| user.is_some() && farspan_config::lies_in(file, path))
+        {
             Err(ConfigError::new(format!(
                 "{} is in the state folder, which goes to `user`, who could then change it; give `state_dir` a folder of its own",
                 file.display()
@@ -106,9 +110,11 @@ impl ControlSocket {
             let lock = open_lock(folder, WORKERS_LOCK)?;
             lock.lock_shared()?;
             let (_folder, socket) = short_path(folder, name)?;
-            let listener = UnixListener::bind(&socket)?;
-            fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
-            io::Result::Ok(Self { listener, path: folder.join(name), _lock: lock })
+            // The sandbox has no `chmod`, since Landlock cannot limit that.
+            let mask = umask(Mode::from_raw_mode(0o177));
+            let listener = UnixListener::bind(&socket);
+            umask(mask);
+            io::Result::Ok(Self { listener: listener?, path: folder.join(name), _lock: lock })
         });
         listen(&name)
             .with_context(|| format!("cannot make the control socket in {}", folder.display()))
@@ -165,20 +171,12 @@ async fn connect_to(path: &Path, name: &str) -> Result<Option<UnixStream>> {
     }
 }
 
-/// Whether `path` is inside `folder`, by whatever links.
-pub fn holds(folder: &Path, path: &Path) -> bool {
-    folder
-        .canonicalize()
-        .and_then(|folder| Ok(path.canonicalize()?.starts_with(folder)))
-        .unwrap_or(false)
-}
-
 fn socket_name(pid: u32) -> String {
     format!("worker-{pid}.sock")
 }
 
 fn open_lock(folder: &Path, name: &str) -> io::Result<File> {
-    let no_link = rustix::fs::OFlags::NOFOLLOW.bits() as _;
+    let no_link = OFlags::NOFOLLOW.bits() as _;
     File::options()
         .create(true)
         .read(true)

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, error, info, warn};
 
-use crate::registry::{Registry, Report, Revision};
+use crate::registry::{Registry, Report, Revision, TRIAL_LIFE};
 
 const FILE: &str = "fleet.json";
 /// How often it looks whether its report has changed.
@@ -50,54 +50,84 @@ pub struct Standing {
 pub struct Follower<R> {
     runner: R,
     node: NodeName,
-    file: PathBuf,
+    state_dir: PathBuf,
+    /// Of the fleet that it follows, if any.
+    prefix: String,
+    /// See [`Report::worker`].
+    worker: u32,
     running: Option<Revision>,
     stored: Option<Revision>,
+    /// While it is to run a revision on trial: when etcd last said so.
+    trial_heard: Option<Instant>,
     /// When it last tried to run the right one.
     tried: Instant,
     standing: watch::Sender<Standing>,
 }
 
-pub fn last_good(state_dir: &Path) -> Result<Option<Revision>> {
-    farspan_store::read_json(&state_dir.join(FILE))
+/// What is on disk.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    prefix: String,
+    #[serde(flatten)]
+    revision: Revision,
+}
+
+/// One from under another prefix is another fleet's.
+pub fn last_good(state_dir: &Path, etcd: &Etcd) -> Result<Option<Revision>> {
+    let stored = farspan_store::read_json::<Stored>(&state_dir.join(FILE))?;
+    Ok(stored.filter(|it| it.prefix == etcd.prefix).map(|it| it.revision))
 }
 
 impl<R: Runner> Follower<R> {
-    /// Has the node run its last good revision, unless that is `running` already. If it cannot, it
-    /// serves its own file and waits for a better one.
-    pub async fn start(
+    /// For a node that is `running` a revision already, or none.
+    pub fn new(
         runner: R,
         node: NodeName,
         state_dir: &Path,
         running: Option<Revision>,
         standing: watch::Sender<Standing>,
     ) -> Self {
-        let stored = last_good(state_dir)
-            .inspect_err(|why| warn!("waiting for etcd, since {why:#}"))
-            .unwrap_or_default();
-        let mut follower = Self {
+        let (state_dir, prefix, worker) = (state_dir.into(), String::new(), fastrand::u32(..));
+        Self {
             runner,
             node,
-            file: state_dir.join(FILE),
+            state_dir,
+            prefix,
+            worker,
             running,
-            stored,
+            stored: None,
+            trial_heard: None,
             tried: Instant::now(),
             standing,
-        };
-        follower.pursue(None, false).await;
-        follower
+        }
+    }
+
+    /// Has the node run its last good revision. If it cannot, it serves its own file and waits for a better one.
+    pub async fn restore(&mut self, etcd: &Etcd) {
+        self.stored = last_good(&self.state_dir, etcd)
+            .inspect_err(|why| warn!("waiting for etcd, since {why:#}"))
+            .unwrap_or_default();
+        self.prefix.clone_from(&etcd.prefix);
+        self.pursue(None, false).await;
     }
 
     /// Follows whichever etcd `settings` has, until their sender is dropped.
     pub async fn run(mut self, mut settings: watch::Receiver<Option<Etcd>>) {
         while settings.has_changed().is_ok() {
             let Some(etcd) = settings.borrow_and_update().clone() else {
+                (self.prefix, self.stored) = Default::default();
+                self.pursue(None, false).await;
                 let _ = settings.changed().await;
                 continue;
             };
+            if etcd.prefix != self.prefix {
+                self.restore(&etcd).await;
+            }
             if let Err(why) = self.follow(&etcd, &settings).await {
                 self.note_link(Some(format!("{why:#}")));
-                if self.running.is_none() && self.tried.elapsed() > RETRY {
+                // The trial may be what has cut this node off.
+                let has_lapsed = self.trial_heard.is_some_and(|heard| heard.elapsed() > TRIAL_LIFE);
+                if has_lapsed || self.running.is_none() && self.tried.elapsed() > RETRY {
                     self.pursue(None, false).await;
                 }
                 sleep(TICK.mul_f64(0.5 + fastrand::f64())).await;
@@ -126,6 +156,7 @@ impl<R: Runner> Follower<R> {
             while is_current() {
                 if Instant::now() >= next_beat {
                     let is_known = registry.beat(&self.node).await?;
+                    self.trial_heard = trial.map(|_| Instant::now());
                     (reported, next_beat) = (reported.filter(|_| is_known), Instant::now() + BEAT);
                 }
                 if self.standing.borrow().error.is_some() && self.tried.elapsed() > RETRY {
@@ -162,8 +193,13 @@ impl<R: Runner> Follower<R> {
         }
         if wanted.is_none() || outcome.is_err() {
             outcome = outcome.and(self.adopt(self.stored.clone().as_ref()).await);
-        } else if !is_trial && self.stored != self.running {
-            outcome = farspan_store::write_json(&self.file, &self.running);
+        } else if let Some(revision) =
+            wanted.filter(|_| !is_trial && self.stored != self.running).cloned()
+        {
+            outcome = farspan_store::write_json(
+                &self.state_dir.join(FILE),
+                &Stored { prefix: self.prefix.clone(), revision },
+            );
             if outcome.is_ok() {
                 self.stored.clone_from(&self.running);
                 self.runner.on_stored().await;
@@ -173,7 +209,7 @@ impl<R: Runner> Follower<R> {
             self.running.as_ref().map(|it| it.number),
             outcome.err().map(|why| format!("{why:#}")),
         );
-        self.tried = Instant::now();
+        (self.tried, self.trial_heard) = (Instant::now(), is_trial.then(Instant::now));
         self.standing.send_modify(|standing| {
             error.iter().filter(|_| standing.error != error).for_each(|why| error!("{why}"));
             (standing.revision, standing.error) = (revision, error);
@@ -196,6 +232,7 @@ impl<R: Runner> Follower<R> {
         Report {
             farspan: env!("CARGO_PKG_VERSION").into(),
             revision,
+            worker: self.worker,
             wanted: wanted.map(|it| it.number),
             error: error.map(|error| error.chars().take(MAX_ERROR).collect()),
             ready: self.runner.is_ready().await,

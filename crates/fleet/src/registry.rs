@@ -19,7 +19,7 @@ const KEPT: u64 = 200;
 /// How long a node that has gone stays listed.
 const REPORT_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// How long a trial outlasts its push.
-const TRIAL_LIFE: Duration = Duration::from_secs(15);
+pub(crate) const TRIAL_LIFE: Duration = Duration::from_secs(15);
 /// Questions that share a round trip.
 const AT_ONCE: usize = 256;
 const RELEASED: &str = "heads/released";
@@ -68,6 +68,8 @@ struct Head {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub farspan: String,
+    /// Random, and new with each worker, so that a crash shows.
+    pub worker: u32,
     /// The one that it runs.
     pub revision: Option<u64>,
     /// The one that it was last to run, and why it does not.

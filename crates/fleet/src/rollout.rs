@@ -25,6 +25,10 @@ pub struct NodeOutcome {
     pub ready: bool,
     pub error: Option<String>,
     pub version: String,
+    #[serde(skip)]
+    worker: u32,
+    #[serde(skip)]
+    silence: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -64,29 +68,41 @@ impl Rollout<'_> {
         }
     }
 
-    /// Releases the revision on trial if its `first` nodes take it, keep it for `hold` and are ready
-    /// then. Otherwise it withdraws it, and returns how they stood.
+    /// Releases the revision on trial if its `first` nodes take it, keep it for `hold` in the same
+    /// worker, and are heard to be ready after that. Otherwise it withdraws it, and returns how they stood.
     pub async fn judge(
         &mut self,
         entry: &Entry,
         first: &BTreeSet<NodeName>,
         hold: Duration,
     ) -> Result<Option<Vec<NodeOutcome>>> {
-        let (start, mut held_since) = (Instant::now(), None);
+        let (deadline, mut held_since, mut workers) =
+            (Instant::now() + self.patience, None, BTreeMap::new());
+        let is_first = |node: &str| first.iter().any(|name| name.as_str() == node);
         let failure = loop {
-            let is_on = self.registry.prolong_trial(entry).await?;
-            let is_first = |node: &str| first.iter().any(|name| name.as_str() == node);
-            let nodes = survey(self.registry, |_| Some(entry.revision), first, is_first).await?;
-            let may_wait = held_since.is_none() && start.elapsed() < self.patience;
+            let (is_on, now) = (self.registry.prolong_trial(entry).await?, Instant::now());
+            let mut nodes =
+                survey(self.registry, |_| Some(entry.revision), first, is_first).await?;
+            for node in nodes.iter_mut().filter(|it| it.outcome == Outcome::Applied) {
+                if *workers.entry(node.node.clone()).or_insert(node.worker) != node.worker {
+                    (node.outcome, node.error) =
+                        (Outcome::Refused, Some("its worker was replaced during the trial".into()));
+                }
+            }
+            let may_wait = held_since.is_none() && now < deadline;
             let is_fine = |it: &NodeOutcome| {
                 it.outcome == Outcome::Applied || it.outcome == Outcome::Pending && may_wait
             };
             if !is_on || !nodes.iter().all(is_fine) {
                 break Some(nodes);
             } else if nodes.iter().all(|it| it.outcome == Outcome::Applied)
-                && held_since.get_or_insert_with(Instant::now).elapsed() >= hold
+                && let Some(over) = (now - *held_since.get_or_insert(now)).checked_sub(hold)
             {
-                break Some(nodes).filter(|nodes| !nodes.iter().all(|it| it.ready));
+                if !nodes.iter().all(|it| it.ready) {
+                    break Some(nodes);
+                } else if nodes.iter().all(|it| it.silence <= over) {
+                    break None;
+                }
             }
             sleep(POLL).await;
         };
@@ -101,15 +117,25 @@ pub async fn survey(
     named: &BTreeSet<NodeName>,
     only: impl Fn(&str) -> bool,
 ) -> Result<Vec<NodeOutcome>> {
-    let outcome = |node: &str, outcome, Report { farspan, revision, error, ready, .. }| {
-        (
-            node.to_owned(),
-            NodeOutcome { node: node.into(), outcome, revision, ready, error, version: farspan },
-        )
-    };
+    let outcome =
+        |node: &str, outcome, silence, Report { farspan, worker, revision, error, ready, .. }| {
+            (
+                node.to_owned(),
+                NodeOutcome {
+                    node: node.into(),
+                    outcome,
+                    revision,
+                    ready,
+                    error,
+                    version: farspan,
+                    worker,
+                    silence,
+                },
+            )
+        };
     let mut nodes: BTreeMap<_, _> = named
         .iter()
-        .map(|name| outcome(name.as_str(), Outcome::Unknown, Report::default()))
+        .map(|name| outcome(name.as_str(), Outcome::Unknown, Duration::MAX, Report::default()))
         .collect();
     let reports: Vec<_> =
         registry.reports().await?.into_iter().filter(|(node, ..)| only(node)).collect();
@@ -118,10 +144,12 @@ pub async fn survey(
         let state = match wanted(&node) {
             _ if silence > SILENT => Outcome::Silent,
             wanted if report.wanted != wanted => Outcome::Pending,
-            wanted if report.revision == wanted || wanted.is_none() => Outcome::Applied,
+            wanted if report.revision == wanted && report.error.is_none() || wanted.is_none() => {
+                Outcome::Applied
+            }
             _ => Outcome::Refused,
         };
-        nodes.extend([outcome(&node, state, report)]);
+        nodes.extend([outcome(&node, state, silence, report)]);
     }
     Ok(nodes.into_values().collect())
 }

@@ -20,7 +20,7 @@ const ALLOWED: &[c_long] = &[
     SYS_openat, SYS_openat2, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_fstatfs, SYS_statfs,
     SYS_getdents64, SYS_readlinkat, SYS_faccessat, SYS_faccessat2, SYS_getcwd,
     // Changing them.
-    SYS_mkdirat, SYS_unlinkat, SYS_renameat2, SYS_linkat, SYS_symlinkat, SYS_fchmod, SYS_fchmodat,
+    SYS_mkdirat, SYS_unlinkat, SYS_renameat2, SYS_linkat, SYS_symlinkat, SYS_umask,
     SYS_ftruncate, SYS_fsync, SYS_fdatasync, SYS_flock,
     // Sockets.
     SYS_socketpair, SYS_bind, SYS_listen, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname,
@@ -33,12 +33,12 @@ const ALLOWED: &[c_long] = &[
     // Memory.
     SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise,
     // Threads and signals.
-    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_tgkill, SYS_exit,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_exit,
     SYS_exit_group, SYS_set_robust_list, SYS_rseq, SYS_prctl, SYS_sched_yield,
-    SYS_sched_getaffinity, SYS_getcpu, SYS_setpriority, SYS_getpriority,
+    SYS_sched_getaffinity, SYS_getcpu,
     // Facts.
     SYS_getpid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getgroups,
-    SYS_capget, SYS_getrandom, SYS_getrusage, SYS_prlimit64, SYS_uname, SYS_sysinfo,
+    SYS_capget, SYS_getrandom, SYS_getrusage, SYS_uname, SYS_sysinfo,
 ];
 
 /// The same jobs, as each architecture has them.
@@ -46,7 +46,7 @@ const ALLOWED: &[c_long] = &[
 #[rustfmt::skip]
 const OWN: &[c_long] = &[
     SYS_open, SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_mkdir, SYS_rmdir, SYS_unlink,
-    SYS_rename, SYS_renameat, SYS_symlink, SYS_chmod, SYS_poll, SYS_epoll_wait, SYS_sendfile,
+    SYS_rename, SYS_renameat, SYS_symlink, SYS_poll, SYS_epoll_wait, SYS_sendfile,
 ];
 /// `renameat` and `sendfile`, which `libc` does not name everywhere.
 #[cfg(not(target_arch = "x86_64"))]
@@ -74,6 +74,8 @@ pub(crate) fn restrict(powers: Powers) -> Result<(), seccompiler::Error> {
     rules.extend([
         (SYS_clone as _, vec![SeccompRule::new(vec![is_thread])?]),
         (SYS_ioctl as _, vec![SeccompRule::new(is_harmless)?]),
+        (SYS_tgkill as _, one_of(&[std::process::id().cast_signed()])?),
+        (SYS_prlimit64 as _, one_of(&[0])?),
         (SYS_socket as _, one_of(&[AF_INET, AF_INET6, AF_NETLINK, AF_UNIX])?),
     ]);
     // As from a kernel that lacks the call, so libraries fall back: from `clone3`, whose flags no

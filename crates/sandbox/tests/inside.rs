@@ -52,6 +52,10 @@ fn main() {
             assert_eq!(outcome.unwrap_err().kind(), PermissionDenied);
         }
         assert!(fs::hard_link(at("other"), at("state/link")).is_err());
+        assert!(
+            fs::set_permissions(at("other"), std::os::unix::fs::PermissionsExt::from_mode(0o777))
+                .is_err()
+        );
         assert!(Command::new("true").status().is_err());
         let file = fs::File::open(at("named")).unwrap();
         for outcome in [

@@ -125,6 +125,10 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
     if options.print_config {
         return print(config);
     } else if own.services[0].exits().next().is_none() {
+        if let Ok(Plan { node, .. }) = context.plan() {
+            (own.node.has_sandbox, own.node.user) =
+                (node.has_sandbox, node.user.filter(|_| rustix::process::geteuid().is_root()));
+        }
         let confinement = Confinement::of_command(&own, false)?;
         return Launch { confinement, ..Launch::bare(Membership::alone(&own), own) }
             .start(context.log.clone())

@@ -181,7 +181,7 @@ async fn failed_logins(context: &Context, plan: &Plan, name: NodeName) -> Result
         }
         Ok(errors)
     };
-    let quiet = || Ok(Plan { services: Vec::new(), admin: None, ..plan.clone() });
+    let quiet = || Ok(Plan { services: Vec::new(), admin: None, fleet: None, ..plan.clone() });
     if needs_mesh { context.with_node(quiet, prove).await } else { prove.await }
 }
 

@@ -22,6 +22,7 @@ use crate::membership::Membership;
 use crate::node::{Inheritance, Node};
 use crate::settings::{self, Settings};
 use crate::state_folder::{self, ControlSocket};
+use crate::status::Status;
 use crate::supervisor::{Event, Link, supervise};
 use crate::worker::Launch;
 
@@ -106,11 +107,16 @@ async fn launch(
     }
     let confinement = Confinement::of_worker(&plan)?;
     link.after_confinement()?;
-    // A first worker starts without it if need be, but an upgrade must lose no service.
-    let revision = (is_successor && plan.fleet.is_some())
-        .then(|| farspan_fleet::last_good(&plan.node.state_dir))
-        .transpose()?
-        .flatten();
+    // An upgrade must lose no service. Any other start does without the revision if need be.
+    let mut revision = None;
+    if let (Some(fleet), Some(mut earlier)) =
+        (&plan.fleet, state_folder::connect(&plan.node.state_dir).await?)
+    {
+        let status = control::ask::<Status>(&mut earlier, &Request::Status).await;
+        if status.is_ok_and(|it| it.fleet.is_some_and(|it| it.revision.is_some())) {
+            revision = farspan_fleet::last_good(&plan.node.state_dir, &fleet.etcd)?;
+        }
+    }
     let (membership, mut ties, mut shield) =
         (Membership::to_run(file, &plan)?, Vec::new(), Legacy::default());
     if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {

@@ -2,8 +2,8 @@
 //! state folder where they are. Nothing is moved or copied, so the node keeps its identity.
 
 use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -39,9 +39,10 @@ pub fn install(context: &Context, args: &Install) -> Result<()> {
             .join("systemd/user"),
         false => "/etc/systemd/system".into(),
     };
-    let variables: Vec<_> = variables(&plan).collect();
-    let environment = (!variables.is_empty()).then(|| folder.join("farspan.env"));
-    let (path, unit) = (folder.join(NAME), unit(&file, &plan, environment.as_deref(), args.user)?);
+    let (variables, saved): (Vec<_>, _) = (variables(&plan).collect(), folder.join("farspan.env"));
+    let environment = Some(&*saved).filter(|path| !variables.is_empty() || path.exists());
+    let (path, runner) = (folder.join(NAME), runner(&file, &plan)?);
+    let unit = unit(&file, &plan, environment, runner.as_ref(), args.user)?;
     if args.print {
         return print(unit.trim_end());
     }
@@ -55,34 +56,45 @@ pub fn install(context: &Context, args: &Install) -> Result<()> {
         file.display(),
         plan.node.state_dir.display()
     ));
-    if let Some(path) = environment {
-        let lines = variables.iter().map(|(name, value)| {
-            format!("{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""))
-        });
-        File::options()
-            .create(true)
-            .write(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(&path)?
-            .write_all(lines.collect::<String>().as_bytes())?;
+    if !variables.is_empty() {
+        save(&saved, &variables).with_context(|| format!("cannot write {}", saved.display()))?;
         remark(format_args!(
             "Saved {} in {}, which only its owner reads.",
             join(variables.iter().map(|it| &it.0)),
-            path.display()
+            saved.display()
         ));
     }
-    let is_running = state_folder::is_held(&plan.node.state_dir);
-    if !plan.node.state_dir.exists() {
-        let create = || {
-            std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700)
-                .recursive(true)
-                .create(&plan.node.state_dir)
-        };
-        create().with_context(|| format!("cannot make {}", plan.node.state_dir.display()))?;
-        runner(&file, &plan)?.map_or(Ok(()), |user| user.give(&plan.node.state_dir))?;
-    }
-    enable(args.user, is_running)
+    let state_dir = &plan.node.state_dir;
+    make_folder(state_dir, runner.as_ref())
+        .with_context(|| format!("cannot make {}", state_dir.display()))?;
+    enable(args.user, state_folder::is_held(state_dir))
+}
+
+/// Those that were saved before stay, since this shell may lack some that the node needs.
+fn save(path: &Path, variables: &[(String, String)]) -> io::Result<()> {
+    let earlier = fs::read_to_string(path).unwrap_or_default();
+    let lines = variables.iter().map(|(name, value)| {
+        format!("{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""))
+    });
+    // Of two lines with one name, the later counts.
+    let text = lines.fold(earlier, |text, line| text.replace(&format!("\n{line}"), "\n") + &line);
+    File::options()
+        .create(true)
+        .write(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path)?
+        .write_all(text.as_bytes())
+}
+
+/// The unit hides every other place, so the node cannot make it.
+fn make_folder(path: &Path, owner: Option<&User>) -> io::Result<()> {
+    let make = || fs::DirBuilder::new().mode(0o700).recursive(true).create(path);
+    let Some(owner) = owner else { return make() };
+    owner.impersonate(make)?.or_else(|_| {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        make().and_then(|()| owner.give(path))
+    })
 }
 
 /// The file and the state folder that the caller's own commands use, also under `sudo`.
@@ -99,9 +111,10 @@ fn adopt(context: &Context) -> Result<(PathBuf, Plan)> {
         Some(file) => farspan_config::load(&file).map(|plan| (file, plan))?,
         None => context.required_plan().map(|(file, plan)| (file.into(), plan))?,
     };
-    if farspan_config::state_dir_in(&file).is_none() && !plan.node.state_dir.exists() {
-        plan.node.state_dir =
-            home.map_or(plan.node.state_dir, |home| home.join(".local/state/farspan"));
+    if let Some(home) = home.filter(|_| farspan_config::state_dir_in(&file).is_none())
+        && file.metadata()?.uid() == home.metadata()?.uid()
+    {
+        plan.node.state_dir = home.join(".local/state/farspan");
     }
     Ok((std::path::absolute(file)?, plan))
 }
@@ -122,7 +135,13 @@ fn variables(plan: &Plan) -> impl Iterator<Item = (String, String)> {
     })
 }
 
-fn unit(file: &Path, plan: &Plan, environment: Option<&Path>, is_users: bool) -> Result<String> {
+fn unit(
+    file: &Path,
+    plan: &Plan,
+    environment: Option<&Path>,
+    runner: Option<&User>,
+    is_users: bool,
+) -> Result<String> {
     let part = |from, to| {
         PACKAGED
             .split_once(from)
@@ -149,7 +168,7 @@ fn unit(file: &Path, plan: &Plan, environment: Option<&Path>, is_users: bool) ->
         ));
     }
     let hardening = part("# Hardening\n", "[Install]");
-    let (user, hardening) = match runner(file, plan)? {
+    let (user, hardening) = match runner {
         Some(user) => (format!("User={}\n", user.name), hardening.into()),
         None => (
             String::new(),

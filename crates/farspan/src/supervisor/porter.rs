@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use farspan_config::Named;
+use farspan_config::{Named, lies_in};
 use farspan_sandbox::{RESOLVER_FILES, User, Wish};
 use farspan_sys::Errno;
 use farspan_sys::file::{Disk, Root};
@@ -39,31 +39,50 @@ impl Porter {
                 if *path == self.file {
                     self.read_file();
                 }
-                let file = File::options()
-                    .read(true)
-                    .custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as _)
-                    .open(path)?;
+                let file = self.open_file(path.as_ref())?;
                 if file.metadata()?.is_file() { Ok(file) } else { Err(Errno::ACCESS.into()) }
             }
             // What the node's user may not read is not for clients either.
             Wish::Beneath { root, path } => {
-                let open = || Root::open(root.as_ref(), Disk::Await)?.file(path.as_ref());
-                self.user.as_ref().map_or_else(open, |user| user.impersonate(open)?)
+                self.as_user(|| Root::open(root.as_ref(), Disk::Await)?.file(path.as_ref()))
             }
             Wish::Tun => farspan_sys::tun::unattached(),
         }
     }
 
+    /// Others may write in a tree of the fleet's, so a link that leaves it gets no privilege.
+    fn open_file(&self, path: &Path) -> io::Result<File> {
+        let open = || {
+            File::options()
+                .read(true)
+                .custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as _)
+                .open(path)
+        };
+        match self.named.tree_of(path).filter(|(tree, _)| *tree != path && !self.is_named(path)) {
+            Some((tree, rest)) => {
+                Root::open(tree, Disk::Await)?.file(rest).or_else(|_| self.as_user(open))
+            }
+            None => open(),
+        }
+    }
+
+    fn as_user(&self, open: impl Fn() -> io::Result<File>) -> io::Result<File> {
+        self.user.as_ref().map_or_else(&open, |user| user.impersonate(&open)?)
+    }
+
+    fn is_named(&self, path: &Path) -> bool {
+        path == self.file
+            || self.named.files.contains(path)
+            || RESOLVER_FILES.iter().any(|it| path == *it)
+    }
+
     fn allows(&self, wish: &Wish) -> bool {
         // The worker could put a link there, and needs no help with it.
-        let is_outside = |path: &Path| !path.starts_with(&self.state_dir);
+        let is_outside = |path: &Path| !lies_in(path, &self.state_dir);
         match wish {
             Wish::File(path) => {
-                let path = Path::new(path);
-                is_outside(path)
-                    && (path == self.file
-                        || self.named.has_file(path)
-                        || RESOLVER_FILES.iter().any(|it| path == *it))
+                is_outside(path.as_ref())
+                    && (self.is_named(path.as_ref()) || self.named.tree_of(path.as_ref()).is_some())
             }
             Wish::Beneath { root, .. } => {
                 is_outside(root.as_ref()) && self.named.has_folder(root.as_ref())
@@ -88,6 +107,7 @@ mod tests {
             fs::create_dir_all(at(name).parent().unwrap()).unwrap();
             fs::write(at(name), "").unwrap();
         }
+        std::os::unix::fs::symlink("../state", at("certs/link")).unwrap();
         let text = "of_a_later_version = 1\nfleet.allow_files = 'certs'\n\
             [[site]]\ntls = { key = 'key.pem', cert = 'state/key' }\nroutes = [{ path = '/', files = 'www' }]\n";
         fs::write(at("farspan.toml"), text).unwrap();
@@ -110,6 +130,7 @@ mod tests {
             file("certs"),
             file("certs/../other"),
             file("state/key"),
+            file("certs/link/key"),
             beneath("www", "../other"),
             beneath("", "other"),
             beneath("/", "etc/passwd"),

@@ -198,14 +198,17 @@ async fn follow_fleet(
 ) -> impl Future<Output = ()> + use<> {
     let (name, etcd, mut phase) =
         (worker.node.ledger.node.clone(), worker.etcd.subscribe(), worker.node.phase.subscribe());
-    let follower = Follower::start(
+    let mut follower = Follower::new(
         Follows(worker.clone()),
         name,
         &worker.state_dir,
         running,
         worker.fleet.clone(),
-    )
-    .await;
+    );
+    let settings = etcd.borrow().clone();
+    if let Some(settings) = settings {
+        follower.restore(&settings).await;
+    }
     async move {
         tokio::select! {
             biased;

@@ -61,10 +61,8 @@ impl Worker {
                 std::process::id()
             )
         };
-        let plan = self
-            .load()
-            .and_then(|(_, own)| merge_last_good(&own, &self.node.ledger.node))
-            .inspect_err(unread)?;
+        let own = self.load().inspect_err(unread)?.1;
+        let plan = merge_last_good(&own, &self.node.ledger.node).unwrap_or(own);
         self.share_with.lock().clone_from(&plan.records.share_with);
         match records_settings(&plan) {
             Ok(settings) => self.recorder.configure(settings),
@@ -178,7 +176,7 @@ pub fn merge_last_good(file: &Plan, node: &NodeName) -> Result<Plan> {
     let revision = file
         .fleet
         .as_ref()
-        .map(|_| farspan_fleet::last_good(&file.node.state_dir))
+        .map(|fleet| farspan_fleet::last_good(&file.node.state_dir, &fleet.etcd))
         .transpose()?
         .flatten();
     merge(file, revision.as_ref(), node)

@@ -122,3 +122,29 @@ fn of_two_pushes_from_the_same_revision_one_wins_and_the_other_changes_nothing()
         assert_eq!(served(), "bb");
     });
 }
+
+#[test]
+fn a_trial_fails_if_a_worker_crashes_and_lapses_on_a_node_that_loses_etcd() {
+    sandbox::test(|| {
+        let mut fleet = Fleet::start("");
+        fleet.push(&web('a'), "").success();
+        fs::write(fleet.ops.path("next.toml"), web('b')).unwrap();
+        let mut pusher = fleet.ops.background("fleet push next.toml --first ams --hold 1h");
+        // It may look for the first time only after a crash.
+        eventually("the push to notice", || {
+            if fleet.ams.cli("status --json").stdout.contains("\"revision\":2") {
+                std::thread::sleep(std::time::Duration::from_secs(1));
+                fleet.ams.worker().signal(rustix::process::Signal::KILL);
+            }
+            (!pusher.is_running()).then_some(())
+        });
+        pusher.says("its worker was replaced during the trial");
+
+        eventually("a worker", || (fleet.ams.cli("status").code == Some(0)).then_some(()));
+        let _pusher = fleet.ops.background("fleet push next.toml --first ams --hold 1h");
+        await_revision(&fleet.ams, 3);
+        (0..3).for_each(|member| fleet.etcd.kill(member));
+        await_revision(&fleet.ams, 1);
+        assert_eq!(served(), "aa");
+    });
+}

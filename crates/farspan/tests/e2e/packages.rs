@@ -102,6 +102,10 @@ fn the_package_has_a_hardened_unit_a_manual_and_completions() {
         )
         .unwrap();
         verify(&unit);
+        assert!(
+            !fs::read_to_string(&unit).unwrap().contains("\nRestrictSUIDSGID"),
+            "a site needs openat2"
+        );
         // Of 100, where 40 and less is "OK".
         run(tool("systemd-analyze")
             .args(["security", "--offline=true", "--threshold=30"])
@@ -233,5 +237,35 @@ fn a_real_prometheus_takes_every_panel_and_rule_and_alerts_on_a_dead_target() {
         {
             assert!(manual.contains(&format!("`{name}`")), "there is no metric {name}");
         }
+    });
+}
+
+#[test]
+fn under_sudo_the_unit_runs_as_the_caller_with_the_callers_file() {
+    sandbox::test_as(sandbox::Root::Real, || {
+        ["/etc/systemd/system", "/run", "/srv"].into_iter().for_each(cover);
+        sandbox::overlay(
+            "/etc/passwd",
+            "root:x:0:0::/root:/bin/sh\nana:x:4321:4321::/srv/ana:/bin/sh\n",
+        );
+        fs::create_dir_all("/srv/ana/.config/farspan").unwrap();
+        fs::write(
+            "/srv/ana/.config/farspan/farspan.toml",
+            "[[proxy]]\nname = 'p'\nlisten = '127.0.0.1:0'",
+        )
+        .unwrap();
+        run(tool("chown").args(["-R", "ana", "/srv/ana"])).success();
+        let mut command = tool(build_folder().join("farspan").to_str().unwrap());
+        run(command.args(["systemd", "install"]).env("SUDO_USER", "ana")).success();
+        let unit = fs::read_to_string("/etc/systemd/system/farspan.service").unwrap();
+        for words in [
+            "\nUser=ana\n",
+            "/srv/ana/.config/farspan/farspan.toml",
+            "ReadWritePaths=\"/srv/ana/.local/state/farspan\"",
+        ] {
+            assert!(unit.contains(words), "{unit}");
+        }
+        assert_eq!(run(tool("find").args(["/srv/ana", "!", "-user", "ana"])).success(), "");
+        assert!(Path::new("/srv/ana/.local/state/farspan").is_dir());
     });
 }
