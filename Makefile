@@ -10,20 +10,37 @@ BENCH_TOOLS = $(LAB_TOOLS) wrk openssh-client openssh-server rsync curl bzip2 py
 PYTHON_FILES = crates/lab/*.py crates/lab/drivers/*.py
 
 FUZZ_SECONDS = 30
+SOAK_SECONDS = 1200
+SEED = 1
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
-.PHONY: test lint deb bench fuzz
+.PHONY: test lint lint-rust lint-others test-tools test-build deb soak bench fuzz
 
-test: lint
-	scripts/tools $(TEST_TOOLS)
-	scripts/peers curl databases grpc drivers
+# One half waits mostly for the network, so the two run side by side.
+test:
+	$(MAKE) --jobs 2 test-tools test-build
 	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
 
-lint:
+test-tools: lint-others
+	scripts/tools $(TEST_TOOLS)
+	scripts/peers curl databases grpc drivers
+
+test-build: lint-rust
+	MAKEFLAGS= cargo test --locked --workspace --no-run
+
+lint: lint-rust lint-others
+
+lint-rust:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
+	cargo fmt --all --check
+	MAKEFLAGS= cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	MAKEFLAGS= cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
+
+lint-others:
 	scripts/tools curl bzip2
 	scripts/peers masque pgx js ruff cargo-deny
 	export $(PEERS); cd crates/lab/masque && test -z "$$(gofmt -l .)" && CGO_ENABLED=0 go vet .
@@ -34,14 +51,13 @@ lint:
 	export $(PEERS); ruff format --no-cache --check --line-length 100 $(PYTHON_FILES) && ruff check --no-cache $(PYTHON_FILES)
 	scripts/bpf --check
 	$(PEERS) cargo deny --locked check --hide-inclusion-graph licenses bans sources
-	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
 
 deb:
 	cargo build --locked --release
 	scripts/deb $(TARGET)/release/farspan $(TARGET)
+
+soak: test-tools
+	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_SEED=$(SEED) cargo test --locked --workspace --test e2e soak -- --nocapture
 
 # `make bench ROW=udp` runs one row.
 bench:

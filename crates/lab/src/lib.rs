@@ -38,13 +38,16 @@ pub const PATIENCE: Duration = Duration::from_secs(40);
 /// Polls `check` until it yields something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let start = Instant::now();
     loop {
         if let Some(value) = check() {
             return value;
         }
-        assert!(Instant::now() < deadline, "waited in vain for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+        // Most checks run a command, so a long wait would otherwise take a whole core.
+        std::thread::sleep(
+            (start.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_millis(200)),
+        );
     }
 }
 

@@ -44,6 +44,8 @@ pub fn test_as(root: Root, body: impl FnOnce()) {
     let scratch = tempfile::tempdir().unwrap();
     let outcome = run(again(root, scratch.path()).args(["--exact", &name, "--nocapture"]));
     assert!(outcome.stdout.contains(" 1 passed;"), "{outcome}");
+    // The harness shows it only with `--nocapture`.
+    eprint!("{}", outcome.stderr);
 }
 
 /// Runs this program in a sandbox with `argument`, and returns whether it has succeeded.

@@ -15,10 +15,11 @@ use crate::{RESOLVER_FILES, Sandbox, TUN};
 const VERSION: ABI = ABI::V6;
 
 /// Settings of the kernel, the count of cores, and where distributions keep the public CAs.
-const SYSTEM: [&str; 17] = [
+const SYSTEM: [&str; 18] = [
     "/dev/null",
     "/dev/urandom",
     "/proc",
+    "/sys/devices/system/cpu",
     "/sys/fs/cgroup",
     "/sys/kernel/btf",
     "/etc/ca-certificates",

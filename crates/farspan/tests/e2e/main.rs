@@ -110,6 +110,7 @@ mod site_origins;
 mod site_wire;
 mod sites;
 mod sni;
+mod soak;
 mod store;
 mod streams;
 mod supervisor;

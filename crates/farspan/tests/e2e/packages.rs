@@ -23,7 +23,8 @@ fn cover(path: impl AsRef<Path>) {
 fn unpack() -> PathBuf {
     let package = run(tool(checkout().join("scripts/deb").to_str().unwrap())
         .arg(build_folder().join("farspan"))
-        .arg("."))
+        .arg(".")
+        .env("DEB_COMPRESSION", "none"))
     .success();
     run(tool("dpkg-deb").args(["--raw-extract", package.trim(), "root"])).success();
     std::path::absolute("root").unwrap()
