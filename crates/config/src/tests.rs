@@ -108,7 +108,7 @@ fn each_mistake_is_named() {
         (format!("{PROXY}users = {{ name = 'a' }}"), "needs `secret`"),
         (format!("{PROXY}users = {{ name = 'a:b', secret = 'x' }}"), "no colon"),
         (format!("{PROXY}allow_targets = '*:443'"), "every host"),
-        (format!("{PROXY}vpn = true"), "unknown key"),
+        (format!("{PROXY}vpn = true"), "`vpn` takes a table"),
         (format!("{FORWARD}balance = 'random'"), "\"least-flows\", \"round-robin\""),
         (format!("{FORWARD}allow = []"), "empty list"),
         (format!("{FORWARD}allow = '*'"), "for `deny` alone"),

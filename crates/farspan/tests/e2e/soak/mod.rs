@@ -8,9 +8,11 @@ use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use farspan_lab::{Node, Shape, eventually, sandbox};
+use farspan_lab::{Node, PATIENCE, Shape, eventually, sandbox};
 use fastrand::Rng;
 use scene::Scene;
+
+use crate::crowd::Crowd;
 
 /// What may stay open in a worker that is at rest: its pipes, idle connections and backends.
 const SPARE_DESCRIPTORS: usize = 24;
@@ -38,8 +40,10 @@ struct Holdings {
 #[test]
 fn no_byte_is_wrong_no_flow_fails_and_all_is_given_back() {
     sandbox::test(|| {
-        let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-        let (length, seed) = (Duration::from_secs(setting("SOAK_SECONDS", 60)), setting("SOAK_SEED", 1));
+        let setting =
+            |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+        let (length, seed) =
+            (Duration::from_secs(setting("SOAK_SECONDS", 60)), setting("SOAK_SEED", 1));
         let (mut scene, mut rng) = (Scene::build(), Rng::with_seed(seed));
         let mut run = |scene: &mut Scene, length, troubles: &[Trouble]| {
             let (crowds, start) = (clients::start(scene, rng.u64(..)), Instant::now());
@@ -51,31 +55,60 @@ fn no_byte_is_wrong_no_flow_fails_and_all_is_given_back() {
                 }
                 cause(scene, deck.pop().unwrap(), Duration::from_millis(rng.u64(200..3000)));
             }
-            crowds.iter().for_each(|(_, crowd)| crowd.go_on(3));
-            let failures: Vec<_> = crowds.into_iter().flat_map(|(way, crowd)| {
-                crowd.stop().into_iter().map(move |(began, error)| format!("{way}, from {:?} ago: {error}", began.elapsed()))
-            }).collect();
-            eprintln!("{} at rest", now());
+            // All at once, since each may be in the middle of a slow flow.
+            let stop = |(way, crowd): (String, Crowd)| {
+                std::thread::spawn(move || {
+                    crowd.go_on(2);
+                    crowd
+                        .stop()
+                        .into_iter()
+                        .map(|(began, error)| {
+                            format!("{way}, from {:?} ago: {error}", began.elapsed())
+                        })
+                        .collect::<Vec<_>>()
+                })
+            };
+            let stopping: Vec<_> = crowds.into_iter().map(stop).collect();
+            let failures: Vec<_> = stopping.into_iter().flat_map(|it| it.join().unwrap()).collect();
             assert!(failures.is_empty(), "{failures:#?}\n{}", faults(scene));
-            scene.world.nodes.iter().map(at_rest).collect::<Vec<_>>()
         };
-        let baseline = run(&mut scene, Duration::ZERO, &[]);
+        run(&mut scene, Duration::ZERO, &[]);
+        let baseline: Vec<_> = scene.world.nodes.iter().map(at_rest).collect();
         let each = |trouble: fn(usize) -> Trouble| [0, 1, 2].map(trouble);
-        let lasting = [&each(Trouble::Reload)[..], &each(Trouble::Cut), &each(Trouble::BlockUdp), &[Trouble::KillOrigin, Trouble::FillDisk]].concat();
-        run(&mut scene, length / 2, &[&lasting[..], &each(Trouble::Upgrade), &each(Trouble::Upgrade)].concat());
+        let lasting = [
+            &each(Trouble::Reload)[..],
+            &each(Trouble::Cut),
+            &each(Trouble::BlockUdp),
+            &[Trouble::KillOrigin, Trouble::FillDisk],
+        ]
+        .concat();
+        run(
+            &mut scene,
+            length / 2,
+            &[&lasting[..], &each(Trouble::Upgrade), &each(Trouble::Upgrade)].concat(),
+        );
         // An upgrade would hide a leak, so the second half has none.
         run(&mut scene, length / 2, &lasting);
 
         for (node, before) in scene.world.nodes.iter().zip(baseline) {
-            eprintln!("{}: {before:?}, and then {:?}", node.name, at_rest(node));
-            eventually("memory and descriptors to return", || {
+            let after = eventually("memory and descriptors to return", || {
                 let after = at_rest(node);
-                let is_back = after.memory <= before.memory + SPARE_MEMORY && after.descriptors <= before.descriptors + SPARE_DESCRIPTORS;
-                (is_back && after.supervisors_descriptors == before.supervisors_descriptors).then_some(())
+                let is_back = after.memory <= before.memory + SPARE_MEMORY
+                    && after.descriptors <= before.descriptors + SPARE_DESCRIPTORS;
+                (is_back && after.supervisors_descriptors == before.supervisors_descriptors)
+                    .then_some(after)
             });
             let log = node.process().log();
-            assert!(!log.contains("panicked") && !log.contains("starting another"), "{}", faults(&scene));
-            eprintln!("{}: {} flows; at last {:?}", node.name, log.matches(" flow {").count(), at_rest(node));
+            assert!(
+                !log.contains("panicked") && !log.contains("starting another"),
+                "{}",
+                faults(&scene)
+            );
+            eprintln!(
+                "{} has had {} flows, and went from {before:?} to {after:?}",
+                node.name,
+                log.matches(" flow {").count()
+            );
         }
     });
 }
@@ -86,7 +119,9 @@ fn cause(scene: &mut Scene, trouble: Trouble, pause: Duration) {
     let (nodes, cables) = (&scene.world.nodes, &scene.world.cables);
     match trouble {
         Trouble::Reload(node) | Trouble::Upgrade(node) => {
-            nodes[node].cli(if matches!(trouble, Trouble::Reload(_)) { "reload" } else { "upgrade" }).success();
+            nodes[node]
+                .cli(if matches!(trouble, Trouble::Reload(_)) { "reload" } else { "upgrade" })
+                .success();
             sleep(pause);
         }
         Trouble::Cut(cable) => {
@@ -109,26 +144,37 @@ fn cause(scene: &mut Scene, trouble: Trouble, pause: Duration) {
     }
 }
 
-/// Waits until it has no flow, no buffer and no earlier worker.
+/// Waits until it has no flow but the VPN's tunnel, no buffer and no earlier worker.
 fn at_rest(node: &Node) -> Holdings {
-    let mut last = String::new();
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        eventually(&format!("{} to come to rest", node.name), || {
-            let status = node.status();
-            last = format!("{} {} {}", status["flows"], status["draining"], status["memory"]);
-            (status["flows"] == 0 && status["draining"][0].is_null() && status["memory"]["used"].as_u64() < Some(1 << 20)).then_some(())
-        })
-    }));
-    assert!(outcome.is_ok(), "{last}\n{}", node.cli("flows --json").stdout);
+    let deadline = Instant::now() + PATIENCE;
+    eventually("a node to come to rest", || {
+        let status = node.status();
+        let is_idle =
+            status["flows"] == u8::from(node.name == "ams") && status["draining"][0].is_null();
+        assert!(
+            Instant::now() < deadline - PATIENCE / 10,
+            "{status}\n{}",
+            node.cli("flows --json").stdout
+        );
+        (is_idle && status["memory"]["used"].as_u64() < Some(1 << 20)).then_some(())
+    });
     let (worker, supervisor) = (node.worker(), node.process().vitals());
-    Holdings { memory: worker.memory(), descriptors: worker.descriptors().len(), supervisors_descriptors: supervisor.descriptors().len() }
+    Holdings {
+        memory: worker.memory(),
+        descriptors: worker.descriptors().len(),
+        supervisors_descriptors: supervisor.descriptors().len(),
+    }
 }
 
 /// The end of what each node has logged, but for flows that went well or that clients broke off.
 fn faults(scene: &Scene) -> String {
     let of = |node: &Node| {
         let log = node.process().log();
-        let is_usual = |line: &&str| line.contains("INFO flow") || line.contains("\"fragile\"") || line.contains("127.0.0.1:8\"");
+        let is_usual = |line: &&str| {
+            line.contains("INFO flow")
+                || line.contains("\"fragile\"")
+                || line.contains("127.0.0.1:8\"")
+        };
         let lines: Vec<_> = log.lines().filter(|line| !is_usual(line)).collect();
         format!("--- {}\n{}\n", node.name, lines[lines.len().saturating_sub(400)..].join("\n"))
     };

@@ -8,7 +8,9 @@ use std::time::Duration;
 use farspan_lab::load::Load;
 use farspan_lab::postgres::{PASSWORD, Postgres};
 use farspan_lab::vpn::{Campus, OPEN, POOL};
-use farspan_lab::{LISTENS, Process, Shape, World, eventually, peers, privileged_farspan, run, tool};
+use farspan_lab::{
+    LISTENS, Process, Shape, World, eventually, peers, privileged_farspan, run, tool,
+};
 
 use crate::crowd::named;
 use crate::traffic::{noise, udp};
@@ -23,7 +25,7 @@ pub struct Scene {
     /// Where `ams` stores its records.
     pub disk: PathBuf,
     fragile: Option<Load>,
-    _rest: ([Load; 2], Process, Postgres),
+    _rest: ([Load; 2], [Process; 2], Postgres),
 }
 
 /// From ams to fra, from ams to home, and from fra to home.
@@ -35,13 +37,18 @@ impl Scene {
     pub fn build() -> Self {
         let (campus, node) = (Campus::build(), "threads = 2\nmemory_limit = '128MiB'");
         let hub = format!("{node}\n{LISTENS}\naccept_publish = '20007'\n");
-        let mut world = World::new(&[("ams", &hub), ("fra", &hub), ("home", node)], &[([0, 1], shape(0)), ([0, 2], shape(1)), ([1, 2], shape(2))]);
+        let mut world = World::new(
+            &[("ams", &hub), ("fra", &hub), ("home", node)],
+            &[([0, 1], shape(0)), ([0, 2], shape(1)), ([1, 2], shape(2))],
+        );
         let (echo, app, database) = world.hosts[2].within(|| {
             let socket = udp("127.0.0.1:9");
             std::thread::spawn(move || {
                 let mut buffer = vec![0; 1 << 16];
                 loop {
-                    let _ = socket.recv_from(&mut buffer).and_then(|(length, from)| socket.send_to(&buffer[..length], from));
+                    let _ = socket
+                        .recv_from(&mut buffer)
+                        .and_then(|(length, from)| socket.send_to(&buffer[..length], from));
                 }
             });
             (named("127.0.0.1:7", 'e'), peers::app(8001, None), Postgres::start())
@@ -50,8 +57,19 @@ impl Scene {
         fs::write("files/noise", noise(0, FILE_LENGTH)).unwrap();
 
         let far = world.cables[0].addresses[1];
-        let proxy = |name, port, tls| format!("[[proxy]]\nname = '{name}'\nlisten = '{far}:{port}'\nallow = '198.18.0.0/15'\nallow_targets = '127.0.0.1'\nexit = 'home'\nidle_timeout = '20s'\n{tls}\n");
-        world.nodes[1].configure(&[hub.clone(), proxy("secure", 4443, campus.ca.issue(&far.to_string()).setting()), proxy("plain", 1080, String::new())].concat());
+        let proxy = |name, port, tls| {
+            format!(
+                "[[proxy]]\nname = '{name}'\nlisten = '{far}:{port}'\nallow = '198.18.0.0/15'\nallow_targets = '127.0.0.1'\nexit = 'home'\nidle_timeout = '20s'\n{tls}\n"
+            )
+        };
+        world.nodes[1].configure(
+            &[
+                hub.clone(),
+                proxy("secure", 4443, campus.ca.issue(&far.to_string()).setting()),
+                proxy("plain", 1080, String::new()),
+            ]
+            .concat(),
+        );
         world.nodes[2].configure(&format!(
             "{node}\n[mesh]\nexpose = '127.0.0.1'\n\
              [[publish]]\nname = 'port'\non = 'ams:20007'\nto = '127.0.0.1:7'\n\
@@ -61,15 +79,28 @@ impl Scene {
         let disk = world.nodes[0].path("state/flows");
         world.nodes[0].kill();
         fs::create_dir_all(&disk).unwrap();
-        run(tool("mount").args(["-t", "tmpfs", "-o", &format!("size={DISK}"), "none"]).arg(&disk)).success();
+        run(tool("mount").args(["-t", "tmpfs", "-o", &format!("size={DISK}"), "none"]).arg(&disk))
+            .success();
         world.nodes[0].start_by(privileged_farspan().arg("run"));
         world.nodes[1..].iter().for_each(|node| _ = node.cli("reload").success());
         for (node, peer) in [(0, "fra"), (0, "home"), (1, "home")] {
             world.nodes[node].await_trunk(peer);
         }
-        eventually("the claims", || ["port", "host"].iter().all(|it| world.nodes[2].service(it)["claims"][0]["state"] == "held").then_some(()));
+        eventually("the claims", || {
+            ["port", "host"]
+                .iter()
+                .all(|it| world.nodes[2].service(it)["claims"][0]["state"] == "held")
+                .then_some(())
+        });
         let office = campus.office.within(|| named("10.1.0.2:7", 'e'));
-        let mut scene = Self { world, campus, disk, fragile: None, _rest: ([echo, office], app, database) };
+        let tunnel = campus.join(&campus.laptop, "ana", "auto", "");
+        let mut scene = Self {
+            world,
+            campus,
+            disk,
+            fragile: None,
+            _rest: ([echo, office], [app, tunnel], database),
+        };
         scene.without_fragile_origin(|| {});
         scene
     }
@@ -90,23 +121,41 @@ impl Drop for Scene {
 
 /// Those of `ams`, on the ports that `clients` knows.
 fn services(campus: &Campus, far: std::net::Ipv4Addr) -> String {
-    let forward = |name: &str, port: usize, keys: &str| format!("[[forward]]\nname = '{name}'\nlisten = '127.0.0.1:{port}'\n{keys}\n");
-    let (ca, tls, files) = (&campus.ca.file, campus.issued.setting(), std::path::absolute("files").unwrap());
+    let forward = |name: &str, port: usize, keys: &str| {
+        format!("[[forward]]\nname = '{name}'\nlisten = '127.0.0.1:{port}'\n{keys}\n")
+    };
+    let (ca, tls, files) =
+        (&campus.ca.file, campus.issued.setting(), std::path::absolute("files").unwrap());
     let datagrams = "protocol = 'udp'\nidle_timeout = '2s'";
     let mut text = [
         forward("direct", 7001, "to = '10.1.0.2:7'"),
         forward("trunk", 7002, "to = '127.0.0.1:7@home'"),
-        forward("to-tls", 7003, &format!("to = '127.0.0.1:7004'\ntarget_tls = {{ ca = {ca:?}, name = 'vpn.test' }}")),
-        forward("tls", 7004, &format!("to = '127.0.0.1:7@auto'\nexits = 'home'\n{tls}\nsni = 'vpn.test'")),
+        forward(
+            "to-tls",
+            7003,
+            &format!("to = '127.0.0.1:7004'\ntarget_tls = {{ ca = {ca:?}, name = 'vpn.test' }}"),
+        ),
+        forward(
+            "tls",
+            7004,
+            &format!("to = '127.0.0.1:7@auto'\nexits = 'home'\n{tls}\nsni = 'vpn.test'"),
+        ),
         forward("fragile", 7005, "to = '127.0.0.1:8@home'"),
         forward("udp", 7002, &format!("to = '127.0.0.1:9@home'\n{datagrams}")),
         forward("udp-relayed", 7012, &format!("to = '127.0.0.1:9'\nthrough = 'by-3'\n{datagrams}")),
-    ].concat();
+    ]
+    .concat();
     for (index, way) in RELAYS.iter().enumerate() {
-        text += &forward(&format!("by-{way}"), 7010 + index, &format!("to = '127.0.0.1:7'\nthrough = 'by-{way}'"));
+        text += &forward(
+            &format!("by-{way}"),
+            7010 + index,
+            &format!("to = '127.0.0.1:7'\nthrough = 'by-{way}'"),
+        );
         text += &match *way {
             "socks" => format!("[relay.by-socks]\nurl = 'socks5://{far}:1080'\n"),
-            _ => format!("[relay.'by-{way}']\nurl = 'https://{far}:4443'\nhttp = '{way}'\nca = {ca:?}\n"),
+            _ => format!(
+                "[relay.'by-{way}']\nurl = 'https://{far}:4443'\nhttp = '{way}'\nca = {ca:?}\n"
+            ),
         };
     }
     text + &format!(
