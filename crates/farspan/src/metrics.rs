@@ -17,6 +17,9 @@ use crate::worker::Worker;
 
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// A series from zero lets a monitor see its first rise. That is some fifty for each service.
+const MAX_WITH_ZEROS: usize = 100;
+
 type Labels = Vec<(&'static str, String)>;
 /// The values of a metric's labels, and its own.
 type Sample<'a, const N: usize, V> = ([&'a str; N], V);
@@ -47,6 +50,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         ["service"],
         accounts().map(|(name, it)| ([name], it.flows as f64)),
     );
+    let shows_zeros = status.services.len() <= MAX_WITH_ZEROS;
     let ended = accounts().flat_map(|(name, it)| {
         Reason::ALL
             .iter()
@@ -56,7 +60,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         "ended_flows",
         "Flows that have ended or were refused",
         ["service", "reason"],
-        ended,
+        ended.filter(|(_, count)| shows_zeros || *count > 0),
     );
     page.counter(
         "would_refuse_flows",
@@ -73,7 +77,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         "dropped_datagrams",
         "Datagrams that this node has dropped",
         ["service", "reason"],
-        dropped,
+        dropped.filter(|(_, count)| shows_zeros || *count > 0),
     );
     let carried = accounts()
         .flat_map(|(name, it)| [([name, "up"], it.bytes_up), ([name, "down"], it.bytes_down)]);

@@ -1,6 +1,6 @@
 //! What `farspan status` reports, and the metrics are drawn from. Its JSON form is public.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::time::UNIX_EPOCH;
@@ -112,6 +112,8 @@ impl Status {
         let open = accounts
             .iter()
             .flat_map(|account| Protocol::ALL.iter().map(|&it| account.open_flows(it) as u64));
+        let mut by_plot = HashMap::<_, Vec<_>>::new();
+        claims.iter().for_each(|claim| by_plot.entry(&*claim.ports).or_default().push(claim));
         Self {
             node: ledger.node.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -121,7 +123,7 @@ impl Status {
             services: services
                 .each()
                 .map(|(service, listen)| {
-                    Service::of(service, listen, services.publisher.status(service), &claims)
+                    Service::of(service, listen, services.publisher.status(service), &by_plot)
                 })
                 .collect(),
             exit: Counts::of(&exit.tally()),
@@ -141,14 +143,14 @@ impl Service {
         service: &farspan_services::Service,
         listen: &[Ranged<SocketAddr>],
         mut claims: Vec<ClaimStatus>,
-        of_others: &[ClaimStatus],
+        of_others: &HashMap<&str, Vec<&ClaimStatus>>,
     ) -> Self {
         let unheld = claims.iter().find_map(|claim| {
             Some(format!("{}:{}: {}", claim.node, claim.ports, claim.error.as_ref()?))
         });
         let kind = match service.plan.name.split_once(':') {
             Some((_, ports)) => {
-                claims.extend(of_others.iter().filter(|claim| claim.ports == ports).cloned());
+                claims.extend(of_others.get(ports).into_iter().flatten().copied().cloned());
                 "claim"
             }
             None if matches!(service.plan.role, farspan_config::Role::Proxy(_)) => "proxy",

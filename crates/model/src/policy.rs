@@ -1,6 +1,7 @@
 //! Where a proxy's flows may go. The lists of the service and of the user are reduced, for one
 //! target, to a [`Clearance`], by which whichever node resolves the name judges its addresses.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use crate::public::embedded;
@@ -109,10 +110,11 @@ impl Clearance {
     /// Whether every address that passes `other` is sure to pass this.
     pub fn includes(&self, other: &Self) -> bool {
         let includes = |wide: &Grant, narrow: &Grant| {
+            let prefixes: HashSet<_> = wide.prefixes.iter().collect();
             wide.any
                 || !narrow.any
                     && (wide.public || !narrow.public)
-                    && narrow.prefixes.iter().all(|it| wide.prefixes.contains(it))
+                    && narrow.prefixes.iter().all(|it| prefixes.contains(it))
         };
         includes(&other.denied, &self.denied)
             && self.allowed.iter().all(|own| other.allowed.iter().any(|it| includes(own, it)))

@@ -1,7 +1,7 @@
 //! Who listens where. Services share an address only if server names or hosts tell them apart.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use farspan_model::{ClientRule, NameRule, ParseError, Protocol};
@@ -13,7 +13,7 @@ const MAX_CLAIMS: usize = 1_000_000;
 
 #[derive(Clone, Default)]
 pub struct Ports {
-    listeners: HashMap<(u16, Protocol), Vec<Listener>>,
+    listeners: HashMap<(u16, Protocol), BTreeMap<IpAddr, Listener>>,
     claims: usize,
 }
 
@@ -92,13 +92,7 @@ impl Ports {
         let mut keys =
             ports.flat_map(|port| protocols.iter().map(move |&protocol| (port, protocol)));
         keys.try_for_each(|key| {
-            match self
-                .listeners
-                .get(&key)
-                .into_iter()
-                .flatten()
-                .find(|other| covers(ip, other.ip) || covers(other.ip, ip))
-            {
+            match self.listeners.get(&key).and_then(|others| others.get(&rival(others, ip)?)) {
                 Some(other) => Err(ParseError::new(
                     format!("{} listens on port {} ({})", other.owner, key.0, key.1),
                     "choose another",
@@ -119,10 +113,8 @@ impl Ports {
             return Ok(());
         }
         let others = self.listeners.entry((port, protocol)).or_default();
-        let Some(other) =
-            others.iter_mut().find(|other| covers(other.ip, new.ip) || covers(new.ip, other.ip))
-        else {
-            others.push(new);
+        let Some(other) = rival(others, new.ip).and_then(|ip| others.get_mut(&ip)) else {
+            others.insert(new.ip, new);
             return Ok(());
         };
         let address = SocketAddr::new(other.ip, port);
@@ -161,6 +153,16 @@ impl Ports {
         other.names.extend(new.names);
         Ok(())
     }
+}
+
+/// The address among `others` that takes some of what one on `ip` would.
+fn rival(others: &BTreeMap<IpAddr, Listener>, ip: IpAddr) -> Option<IpAddr> {
+    let wider = [ip, Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+    let mut narrower = others.keys().copied().take_while(|_| ip.is_unspecified());
+    wider
+        .into_iter()
+        .find(|other| others.contains_key(other) && covers(*other, ip))
+        .or_else(|| narrower.find(|&other| covers(ip, other)))
 }
 
 /// Whether a socket on `own` also takes what is sent to `other`.

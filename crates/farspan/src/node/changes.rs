@@ -1,6 +1,6 @@
 //! Changes to the services of a running node. Each takes effect whole, or not at all.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -44,10 +44,9 @@ impl Node {
         let closed = state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         let earlier: HashMap<_, _> =
             earlier.iter().map(|it| (&it.plan.name, &it.plan.listen)).collect();
-        self.announce(state, |new| {
-            earlier.get(&new.plan.name) != Some(&&new.plan.listen)
-                && state.from_file.iter().any(|it| it.plan.name == new.plan.name)
-        });
+        let moved = plan.services.iter().filter(|it| earlier.get(&it.name) != Some(&&it.listen));
+        let moved: HashSet<_> = moved.map(|it| &it.name).collect();
+        self.announce(state, |it| moved.contains(&it.plan.name));
         advise(plan);
         Ok(closed + self.exit.set_expose(plan.mesh.expose.clone()))
     }

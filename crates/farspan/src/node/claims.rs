@@ -1,13 +1,13 @@
 //! The services that this node runs for the ports and host names that others have claimed.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use farspan_model::{NameRule, Ranged};
-use farspan_services::Services;
+use farspan_services::Service;
 use farspan_services::publish::{ClaimState, Holding};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -59,17 +59,26 @@ impl Node {
             )
         };
         let ports = ports_of(&state.plan, state.own().map(|it| &*it.plan))?;
+        let mut own_hosts = HashMap::new();
+        for service in state.own() {
+            for rule in service.plan.site().iter().flat_map(|site| &site.hosts) {
+                if let NameRule::Exact(host) = rule {
+                    own_hosts.entry(&**host).or_insert(&service.plan.name);
+                }
+            }
+        }
+        let landlords: Vec<_> = state
+            .services
+            .each()
+            .filter(|(it, _)| it.plan.site().is_some_and(|site| !site.accept_publish.is_empty()))
+            .collect();
         // Each is bound on its own first, so that a port in use or a lack of descriptors refuses one claim.
         let mut trials = Vec::new();
         let mut try_out = |holding: &Holding| {
             if let Some(host) = holding.plot.host()
-                && let Some(own) = state.own().find(|it| {
-                    it.plan
-                        .site()
-                        .is_some_and(|site| site.hosts.contains(&NameRule::Exact(host.clone())))
-                })
+                && let Some(own) = own_hosts.get(&**host)
             {
-                bail!("{host} is a host of the site {}", own.plan.name);
+                bail!("{host} is a host of the site {own}");
             } else if let Some(claimed) =
                 holding.plot.ports().filter(|_| !earlier.contains_key(&holding.name()))
             {
@@ -86,7 +95,7 @@ impl Node {
             state.plan.mesh.accept_publish.iter().chain(of_sites).cloned().collect();
         let (holdings, verdicts) = self.host.settle(
             &offers,
-            |host| url(&state.services, host),
+            |host| url(&landlords, host),
             |holding| try_out(holding).map_err(|error| error.root_cause().to_string()),
         );
         drop(trials);
@@ -101,20 +110,21 @@ impl Node {
         let prepared = state.services.prepare(state.own().chain(&claimed))?;
         state.claimed = claimed;
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
-        self.announce(state, |it| {
-            !earlier.contains_key(&it.plan.name)
-                && state.claimed.iter().any(|new| new.plan.name == it.plan.name)
-        });
+        let new: HashSet<_> = state
+            .claimed
+            .iter()
+            .map(|it| &it.plan.name)
+            .filter(|&name| !earlier.contains_key(name))
+            .collect();
+        self.announce(state, |it| new.contains(&it.plan.name));
         verdicts.announce();
         Ok(())
     }
 }
 
 /// Where the first site that has `host` serves it.
-fn url(services: &Services, host: &str) -> String {
-    let mut sites = services.each().filter(|(it, _)| {
-        it.plan.site().is_some() && it.plan.sni.iter().any(|rule| rule.covers(host))
-    });
+fn url(sites: &[(&Arc<Service>, &[Ranged<SocketAddr>])], host: &str) -> String {
+    let mut sites = sites.iter().filter(|(it, _)| it.plan.sni.iter().any(|rule| rule.covers(host)));
     match sites.find_map(|(it, listen)| Some((it.plan.tls.is_some(), listen.first()?.first.port())))
     {
         Some((true, 443)) | None => format!("https://{host}"),

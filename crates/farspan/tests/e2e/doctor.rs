@@ -59,7 +59,9 @@ fn a_small_buffer_is_found_and_the_ceiling_is_predicted_within_a_quarter() {
             flights[15..].sort();
             let measured = flights[22] as f64 * 8e-6 / 0.2;
             let predicted = report["link"]["ceiling_mbit_per_s"].as_f64().unwrap();
-            eprintln!("{small} {predicted} {measured} {flights:?}");
+            eprintln!(
+                "with a small tcp_{small}: {predicted} Mbit/s predicted, {measured:.1} measured"
+            );
             assert!(
                 (0.75..1.25).contains(&(predicted / measured)),
                 "{small}: {predicted} Mbit/s predicted, {measured} measured: {flights:?}"

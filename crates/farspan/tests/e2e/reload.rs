@@ -120,3 +120,40 @@ fn a_refused_reload_says_why_and_changes_nothing() {
         pass(&stream, &stream, b"still open");
     });
 }
+
+#[test]
+fn thousands_of_services_share_what_they_can() {
+    sandbox::test(|| {
+        let ca = farspan_lab::Ca::found("ca");
+        std::fs::write("bundle.pem", std::fs::read_to_string(&ca.file).unwrap().repeat(400))
+            .unwrap();
+        let service = |index: u16| {
+            let [high, low] = index.to_be_bytes();
+            format!(
+                "[[forward]]\nname = 's{index}'\nlisten = '127.1.{high}.{low}:8080'\nto = 'a.test:1'\ntarget_tls = true\n"
+            )
+        };
+        let file = |count| {
+            format!(
+                "threads = 1\n[admin]\nlisten = '127.0.0.1:9180'\n{}",
+                (0..count).map(service).collect::<String>()
+            )
+        };
+        let mut node = Node::new("ams", &file(1));
+        node.start_by(
+            farspan_lab::farspan()
+                .arg("run")
+                .env("SSL_CERT_FILE", std::path::absolute("bundle.pem").unwrap()),
+        );
+        let before = node.worker().memory();
+        node.configure(&file(3000));
+        node.cli("reload").success();
+        let each = (node.worker().memory() - before) / 3000;
+        assert!(each < 40 << 10, "{each} bytes for each");
+        let page = farspan_lab::run(
+            farspan_lab::tool("curl").args(["-sf", "http://127.0.0.1:9180/metrics"]),
+        )
+        .success();
+        assert!((3000..60_000).contains(&page.lines().count()));
+    });
+}

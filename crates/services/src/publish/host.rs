@@ -1,7 +1,7 @@
 //! The side of a claim that has the ports. A holder keeps them until its flow ends, and a refused
 //! claim waits its turn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use farspan_config::{CLAIMED_HOST, Member};
@@ -37,6 +37,14 @@ pub struct Holding {
     pub plot: Plot,
     pub protocols: &'static [Protocol],
     holders: Vec<(NodeName, Claim)>,
+}
+
+/// No two overlap. The maps lead to places in `all`.
+#[derive(Default)]
+struct Holdings {
+    all: Vec<Holding>,
+    by_host: HashMap<Arc<str>, usize>,
+    by_first_port: HashMap<Protocol, BTreeMap<u16, usize>>,
 }
 
 /// What [`Host::settle`] has decided. Claimants hear of it once the ports are open.
@@ -79,13 +87,13 @@ impl Host {
             .and_then(|host| host.rsplit_once(':'))
             .map_or(own.as_str(), |(host, _)| host);
 
-        let mut holdings: Vec<Holding> = Vec::new();
+        let mut holdings = Holdings::default();
         let mut grant = |node: NodeName, claim: Claim| {
             let (plot, table) = (
                 claim.plot.clone(),
                 if claim.plot.host().is_some() { "a [[site]]" } else { "[mesh]" },
             );
-            match holdings.iter_mut().find(|holding| holding.is_in_the_way_of(&claim)) {
+            match holdings.in_the_way_of(&claim) {
                 _ if !offers.iter().any(|offer| offer.admits(&node, &plot)) => {
                     return Err(format!(
                         "{own} does not offer {plot} to {node}; add it to `accept_publish` in {table} on {own}"
@@ -98,7 +106,7 @@ impl Host {
                         protocols: claim.protocols,
                         holders: vec![(node, claim)],
                     };
-                    open(&holding).map(|()| holdings.push(holding))?
+                    open(&holding).map(|()| holdings.add(holding))?
                 }
             }
             Ok(plot.host().map_or_else(|| format!("{host}:{plot}"), |name| url(name)))
@@ -108,7 +116,7 @@ impl Host {
             Err(why) => (standing, (ClaimState::Refused, why)),
         };
         let verdicts = Verdicts(entries.into_iter().map(verdict).collect());
-        (holdings, verdicts)
+        (holdings.all, verdicts)
     }
 
     pub fn status(&self) -> Vec<ClaimStatus> {
@@ -153,6 +161,40 @@ impl Host {
     }
 }
 
+impl Holdings {
+    fn add(&mut self, holding: Holding) {
+        match &holding.plot {
+            Plot::Host(host) => _ = self.by_host.insert(host.clone(), self.all.len()),
+            Plot::Ports(ports) => {
+                for &protocol in holding.protocols {
+                    self.by_first_port
+                        .entry(protocol)
+                        .or_default()
+                        .insert(ports.first, self.all.len());
+                }
+            }
+        }
+        self.all.push(holding);
+    }
+
+    fn in_the_way_of(&mut self, claim: &Claim) -> Option<&mut Holding> {
+        let index = match &claim.plot {
+            Plot::Host(host) => *self.by_host.get(host)?,
+            Plot::Ports(ports) => {
+                let nearest = |protocol| {
+                    Some(*self.by_first_port.get(protocol)?.range(..=ports.last).next_back()?.1)
+                };
+                claim
+                    .protocols
+                    .iter()
+                    .filter_map(nearest)
+                    .find(|&index| self.all[index].plot.overlaps(&claim.plot))?
+            }
+        };
+        self.all.get_mut(index)
+    }
+}
+
 impl Holding {
     /// No service of the file can have it.
     pub fn name(&self) -> Arc<str> {
@@ -175,12 +217,6 @@ impl Holding {
             }
         };
         self.holders.iter().map(member).collect()
-    }
-
-    fn is_in_the_way_of(&self, claim: &Claim) -> bool {
-        self.plot.overlaps(&claim.plot)
-            && (self.plot.host().is_some()
-                || self.protocols.iter().any(|it| claim.protocols.contains(it)))
     }
 
     fn join(&mut self, node: NodeName, claim: Claim, offers: &[Offer]) -> Result<(), String> {

@@ -19,6 +19,7 @@ use counts::Counters;
 pub use counts::SiteCounts;
 use farspan_config::{Files, RouteSource};
 use farspan_flow::Account;
+use farspan_model::{NameRoutes, NameRule};
 use farspan_shield::Sentry;
 use farspan_transport::acme::Acme;
 use farspan_transport::tls::Originator;
@@ -38,6 +39,8 @@ pub(crate) struct Site {
     plan: Arc<farspan_config::Site>,
     account: Arc<Account>,
     sentry: Arc<Sentry>,
+    /// Whether the rule that leads to a host names it in full.
+    hosts: NameRoutes<bool>,
     /// The longest path first.
     routes: Vec<(Prefix, Source)>,
     modules: Modules,
@@ -105,7 +108,12 @@ impl Site {
             (route.path.clone(), source)
         };
         earlier.inspect(|earlier| modules.inherit(&earlier.modules));
+        let mut hosts = NameRoutes::default();
+        plan.hosts
+            .iter()
+            .for_each(|rule| _ = hosts.insert(rule, matches!(rule, NameRule::Exact(_))));
         Self {
+            hosts,
             routes: plan.routes.iter().map(route).collect(),
             service: service.clone(),
             plan: plan.clone(),

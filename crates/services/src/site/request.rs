@@ -220,7 +220,7 @@ impl Visit {
             .routes
             .iter()
             .find(|(prefix, _)| path.is_under(prefix))
-            .filter(|_| site.plan.hosts.iter().any(|rule| rule.covers(host)));
+            .filter(|_| site.hosts.get(Some(host)).is_some());
         self.permit.record().user.clone_from(&user);
         match route {
             _ if site.is_let(host) => Ok(Destination::Tenant(self.prepare(user)?)),

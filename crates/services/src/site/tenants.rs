@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farspan_model::{NameRule, Offered, Plot};
+use farspan_model::{Offered, Plot};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
@@ -56,16 +56,12 @@ impl Tenants {
 impl Site {
     /// Whether `host` is another node's to serve. One that nobody holds stays so, or the site's own origin would get a tenant's requests.
     pub(super) fn is_let(&self, host: &str) -> bool {
-        let plan = &self.plan;
-        let is_offered = plan
+        let is_offered = self
+            .plan
             .accept_publish
             .iter()
             .any(|offer| matches!(&offer.plots, Offered::Hosts(rule) if rule.covers(host)));
-        is_offered
-            && !plan
-                .hosts
-                .iter()
-                .any(|rule| matches!(rule, NameRule::Exact(_)) && rule.covers(host))
+        is_offered && self.hosts.get(Some(host)) != Some(&true)
     }
 
     /// The nodes that hold `host`, if this site's own offers admit them.

@@ -61,6 +61,8 @@ pub struct Acme {
     settings: watch::Sender<Settings>,
     known: Mutex<HashMap<Names, Weak<Certificate>>>,
     tended: Mutex<HashMap<Names, JoinSet<()>>>,
+    /// Each name in `tended`.
+    names: Mutex<HashSet<Arc<str>>>,
 }
 
 struct Shared {
@@ -99,6 +101,7 @@ impl Acme {
             settings: watch::Sender::default(),
             known: Mutex::default(),
             tended: Mutex::default(),
+            names: Mutex::default(),
         }
     }
 
@@ -126,6 +129,7 @@ impl Acme {
         self.settings
             .send_if_modified(|current| std::mem::replace(current, settings.clone()) != settings);
         self.known.lock().retain(|_, certificate| certificate.strong_count() > 0);
+        *self.names.lock() = wanted.keys().flat_map(|names| names.iter().cloned()).collect();
         let mut tended = self.tended.lock();
         tended.retain(|names, _| wanted.contains_key(names));
         for (names, certificate) in wanted {
@@ -139,7 +143,7 @@ impl Acme {
 
     /// What answers a CA that asks about `name`.
     pub async fn challenge(&self, name: &str) -> Option<Terminator> {
-        let is_ours = self.tended.lock().keys().any(|names| names.iter().any(|own| **own == *name));
+        let is_ours = self.names.lock().contains(name);
         let digest = match self.own_challenge(name) {
             None if is_ours => (self.shared.siblings)(name).await,
             own => own,

@@ -2,8 +2,10 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -13,6 +15,9 @@ use rustls::{
 
 use super::certificate::{read, read_chain, validity};
 use super::provider;
+
+/// The system's CAs take milliseconds to read, so the services of one reload share a reading.
+const SYSTEM_LIFE: Duration = Duration::from_secs(1);
 
 /// Trusts the certificates in the file `ca`, or else the system's.
 pub(crate) fn client_config(ca: Option<&Path>) -> Result<ClientConfig> {
@@ -24,23 +29,39 @@ pub(crate) fn client_config(ca: Option<&Path>) -> Result<ClientConfig> {
 
 /// The same for the contents of such a file.
 pub(super) fn trusting(ca: Option<&[u8]>) -> Result<ClientConfig> {
-    let listed = match ca {
-        Some(pem) => read_chain(pem)?,
-        None => rustls_native_certs::load_native_certs().certs,
+    let verifier = match ca {
+        Some(pem) => {
+            let listed = read_chain(pem)?;
+            Verifier { usual: verifier_of(&listed)?, pinned: listed }
+        }
+        None => Verifier { usual: system_verifier()?, pinned: Vec::new() },
     };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(listed.iter().cloned());
-    ensure!(
-        !roots.is_empty(),
-        "found no CA certificate to trust; install the system's, or name a file as `ca`"
-    );
-    let usual = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
-    let verifier = Verifier { usual, pinned: if ca.is_some() { listed } else { Vec::new() } };
     Ok(ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier))
         .with_no_client_auth())
+}
+
+fn system_verifier() -> Result<Arc<WebPkiServerVerifier>> {
+    static LAST: Mutex<Option<(Instant, Arc<WebPkiServerVerifier>)>> = Mutex::new(None);
+    match &mut *LAST.lock() {
+        Some((read_at, verifier)) if read_at.elapsed() < SYSTEM_LIFE => Ok(verifier.clone()),
+        stale => {
+            let verifier = verifier_of(&rustls_native_certs::load_native_certs().certs)?;
+            Ok(stale.insert((Instant::now(), verifier)).1.clone())
+        }
+    }
+}
+
+fn verifier_of(cas: &[CertificateDer<'static>]) -> Result<Arc<WebPkiServerVerifier>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(cas.iter().cloned());
+    ensure!(
+        !roots.is_empty(),
+        "found no CA certificate to trust; install the system's, or name a file as `ca`"
+    );
+    Ok(WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?)
 }
 
 /// The usual checks, but a server may also show one of the listed certificates itself. That is

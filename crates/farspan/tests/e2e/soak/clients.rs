@@ -14,9 +14,11 @@ use crate::crowd::Crowd;
 use crate::sites::converse;
 use crate::traffic::*;
 
+type Client = Box<dyn Fn(&mut Rng) -> io::Result<()> + Send + Sync>;
+
 pub fn start(scene: &Scene, seed: u64) -> Vec<(String, Crowd)> {
     let (mut seeds, mut crowds) = (Rng::with_seed(seed), Vec::new());
-    let mut add = |way: &str, act: Box<dyn Fn(&mut Rng) -> io::Result<()> + Send + Sync>| {
+    let mut add = |way: &str, act: Client| {
         let rng = Mutex::new(seeds.fork());
         let act = move || {
             let rng = &mut rng.lock().unwrap();
