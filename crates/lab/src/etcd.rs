@@ -43,6 +43,7 @@ impl Etcd {
             .map(String::as_str)
             .chain(roles)
             .for_each(|line| _ = etcd.control(line).success());
+        (0..3).for_each(|index| etcd.await_member(index));
         etcd
     }
 
@@ -59,6 +60,14 @@ impl Etcd {
     /// Runs etcdctl as `ops`.
     pub fn as_ops(&self, line: &str) -> String {
         self.control(&format!("--user ops:{PASSWORD} {line}")).success()
+    }
+
+    /// Waits until a member has caught up with a leader.
+    pub fn await_member(&self, index: usize) {
+        let line = format!("--user ops:{PASSWORD} get /");
+        eventually("a member of etcd", || {
+            (self.control_at(index, &line).code == Some(0)).then_some(())
+        });
     }
 
     pub fn kill(&mut self, index: usize) {
@@ -100,6 +109,10 @@ impl Etcd {
     }
 
     fn control(&self, line: &str) -> Outcome {
+        self.control_at(0, line)
+    }
+
+    fn control_at(&self, index: usize, line: &str) -> Outcome {
         let mut command = tool("etcdctl");
         command
             .args([
@@ -108,7 +121,7 @@ impl Etcd {
                 "--command-timeout",
                 "30s",
                 "--endpoints",
-                &url(0),
+                &url(index),
                 "--cacert",
             ])
             .arg(&self.ca.file);

@@ -17,6 +17,7 @@ fn any_one_member_may_be_lost_and_with_all_gone_a_node_still_starts_and_serves()
             [&fleet.ams, &fleet.fra].into_iter().for_each(|node| await_revision(node, member + 1));
             assert_eq!(served(), origin.to_string().repeat(2));
             fleet.etcd.resume(member);
+            fleet.etcd.await_member(member);
         }
         (0..3).for_each(|member| fleet.etcd.kill(member));
         fleet.push(&web('b'), "").fails(1, &["cannot reach etcd", "10.9.2.2:2379"]);
@@ -27,6 +28,7 @@ fn any_one_member_may_be_lost_and_with_all_gone_a_node_still_starts_and_serves()
         assert_eq!(fleet.ams.status()["fleet"]["connected"], false);
 
         (0..3).for_each(|member| fleet.etcd.resume(member));
+        (0..3).for_each(|member| fleet.etcd.await_member(member));
         fleet.push(&web('b'), "").success();
         [&fleet.ams, &fleet.fra].into_iter().for_each(|node| await_revision(node, 4));
         assert_eq!(served(), "bb");
