@@ -1,12 +1,10 @@
 //! `farspan doctor`, on hosts with planted faults.
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use std::net::TcpStream;
+use std::time::Duration;
 
 use farspan_lab::load::Load;
-use farspan_lab::{
-    Ca, Cable, Host, LISTENS, Node, Shape, World, eventually, farspan, run, sandbox,
-};
+use farspan_lab::{Ca, Host, LISTENS, Node, Shape, World, eventually, farspan, run, sandbox};
 use serde_json::Value;
 
 use crate::traffic::*;
@@ -31,46 +29,22 @@ fn assert_found(report: &Value, check: &str, level: &str, words: &str) {
     assert!(text.starts_with(level) && text.contains(words), "{check}: {text}");
 }
 
-/// Each of the two buffers in turn is the small one.
+/// Each of the two buffers in turn is the small one. `make bench ROW=doctor` measures the ceiling.
 #[test]
-fn a_small_buffer_is_found_and_the_ceiling_is_predicted_within_a_quarter() {
+fn a_small_buffer_is_found_and_its_lines_lift_the_ceiling() {
     sandbox::test(|| {
-        let hosts = [Host::current(), Host::boot()];
-        let cable =
-            Cable::lay([&hosts[0], &hosts[1]], Shape::new(Duration::from_millis(200), 1000.0));
-        let flags = "--rtt 200ms --rate 1Gbit/s";
-        for (port, small, large) in [(1, "rmem", "wmem"), (2, "wmem", "rmem")] {
-            for host in &hosts {
-                host.sysctl(&format!("ipv4/tcp_{small}"), "4096 131072 524288");
-                host.sysctl(&format!("ipv4/tcp_{large}"), "4096 131072 33554432");
-            }
+        let (host, flags) = (Host::current(), "--rtt 200ms --rate 1Gbit/s");
+        for (small, large) in [("rmem", "wmem"), ("wmem", "rmem")] {
+            host.sysctl(&format!("ipv4/tcp_{small}"), "4096 131072 524288");
+            host.sysctl(&format!("ipv4/tcp_{large}"), "4096 131072 33554432");
             let report = examine(flags);
             assert_found(&report, "tcp_window", "warning", "about 32.0MiB");
-            let at = SocketAddr::from((cable.addresses[1], port));
-            let listener = hosts[1].within(|| TcpListener::bind(at).unwrap());
-            let (mut client, mut server) = (connect(at), listener.accept().unwrap().0);
-            socket2::SockRef::from(&server).set_tcp_congestion(b"reno").unwrap();
-            std::thread::spawn(move || std::io::copy(&mut std::io::repeat(0), &mut server));
-            // The median of what each round trip carries, which a stall of the machine leaves alone.
-            let (mut buffer, mut flights, start) = (vec![0; 1 << 20], [0; 30], Instant::now());
-            while let Some(flight) = flights.get_mut(start.elapsed().as_millis() as usize / 200) {
-                *flight += std::io::Read::read(&mut client, &mut buffer).unwrap();
-            }
-            flights[15..].sort();
-            let measured = flights[22] as f64 * 8e-6 / 0.2;
-            let predicted = report["link"]["ceiling_mbit_per_s"].as_f64().unwrap();
-            eprintln!(
-                "with a small tcp_{small}: {predicted} Mbit/s predicted, {measured:.1} measured"
-            );
-            assert!(
-                (0.75..1.25).contains(&(predicted / measured)),
-                "{small}: {predicted} Mbit/s predicted, {measured} measured: {flights:?}"
-            );
+            assert!((10.0..21.0).contains(&report["link"]["ceiling_mbit_per_s"].as_f64().unwrap()));
 
             for line in report["link"]["sysctls"].as_array().unwrap() {
                 let (name, value) =
                     line.as_str().unwrap().strip_prefix("net.").unwrap().split_once(" = ").unwrap();
-                hosts[0].sysctl(&name.replace('.', "/"), value);
+                host.sysctl(&name.replace('.', "/"), value);
             }
             assert_found(&examine(flags), "tcp_window", "ok", "");
         }

@@ -2,6 +2,7 @@
 //! `docs/performance.md` has the method.
 
 mod bare_quic;
+mod doctor;
 mod iperf;
 mod mesh;
 mod one_node;
@@ -55,6 +56,7 @@ const ROWS: &[(&str, Row)] = &[
     ("prefixes", shield::prefixes),
     ("xdp", shield::xdp),
     ("watch", shield::watch),
+    ("doctor", doctor::ceiling),
     ("ports", ports::connect_time),
     ("slow-readers", trunk::slow_readers),
 ];
