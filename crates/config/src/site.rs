@@ -19,7 +19,6 @@ pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Site {
     /// Those that `routes` are for.
     pub hosts: Vec<NameRule>,
-    /// The longest path first.
     pub routes: Vec<Route>,
     /// In the file's order.
     pub modules: Vec<Module>,

@@ -103,9 +103,8 @@ impl<T> Balancer<T> {
         tried: &[u64],
         is_cut_off: impl Fn(&T) -> bool,
     ) -> Option<&Member<T>> {
-        let tier = |seat: &Seat<T>| {
-            let is_down = !seat.health.is_up(now) || is_cut_off(&seat.member.place);
-            (is_down, seat.member.backup, seat.rank)
+        let tier = |seat: &Seat<T>, is_cut_off: bool| {
+            (is_cut_off || !seat.health.is_up(now), seat.member.backup, seat.rank)
         };
         let untried =
             || self.seats.iter().enumerate().filter(|(_, seat)| !tried.contains(&seat.member.key));
@@ -113,12 +112,14 @@ impl<T> Balancer<T> {
         let latency = |seat: &Seat<T>| seat.latency.unwrap_or(Duration::MAX);
         let fast_enough = match mode {
             Balance::Fastest => {
-                let (_, best) = untried().map(|(_, seat)| (tier(seat), latency(seat))).min()?;
+                let by_latency =
+                    |seat: &Seat<T>, is_cut_off| (tier(seat, is_cut_off), latency(seat));
+                let ((_, best), _) = lowest(untried(), by_latency, &is_cut_off)?;
                 best.saturating_add(best / 4 + NOISE)
             }
             _ => Duration::MAX,
         };
-        let rank = |seat: &Seat<T>| {
+        let rank = |seat: &Seat<T>, is_cut_off| {
             let weight = f64::from(seat.member.weight);
             let load = seat.flows as f64 / weight;
             let (is_slow, score) = match mode {
@@ -132,10 +133,9 @@ impl<T> Balancer<T> {
                 Balance::Fastest if is_stale(seat) => (false, -1.0),
                 Balance::Fastest => (latency(seat) > fast_enough, load),
             };
-            (tier(seat), is_slow, score, seat.turn.max(self.clock))
+            (tier(seat, is_cut_off), is_slow, score, seat.turn.max(self.clock))
         };
-        let ranked = untried().map(|(at, seat)| (rank(seat), at));
-        let (_, at) = ranked.reduce(|best, next| if next < best { next } else { best })?;
+        let (_, at) = lowest(untried(), rank, &is_cut_off)?;
 
         let seat = &mut self.seats[at];
         // Time spent out of the running earns no run of flows.
@@ -148,6 +148,22 @@ impl<T> Balancer<T> {
         seat.health.on_chosen(now);
         Some(&seat.member)
     }
+}
+
+/// The first of the seats with the lowest `rank`. `is_cut_off` takes a lock, so it is asked only of
+/// a seat that would otherwise lead.
+fn lowest<'a, T: 'a, R: PartialOrd>(
+    seats: impl Iterator<Item = (usize, &'a Seat<T>)>,
+    rank: impl Fn(&Seat<T>, bool) -> R,
+    is_cut_off: impl Fn(&T) -> bool,
+) -> Option<(R, usize)> {
+    seats.fold(None, |best, (at, seat)| {
+        let leads = |rank: &R| best.as_ref().is_none_or(|(best, _)| rank < best);
+        let hoped = Some(rank(seat, false)).filter(leads);
+        let real =
+            hoped.map(|it| if is_cut_off(&seat.member.place) { rank(seat, true) } else { it });
+        real.filter(leads).map(|rank| (rank, at)).or(best)
+    })
 }
 
 impl<T> Seat<T> {

@@ -1,7 +1,6 @@
 //! Where a proxy's flows may go. The lists of the service and of the user are reduced, for one
 //! target, to a [`Clearance`], by which whichever node resolves the name judges its addresses.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 
 use crate::public::embedded;
@@ -41,10 +40,7 @@ impl Clearance {
             clearance
                 .allowed
                 .extend(policy.allow.iter().map(|rules| rules.grant_on(None, host, port)));
-            let (all, more) =
-                (&mut clearance.denied, policy.deny.grant_on(None, host, port.or(Some(0))));
-            (all.any, all.public) = (all.any | more.any, all.public | more.public);
-            all.prefixes.extend(more.prefixes);
+            clearance.denied.join(&policy.deny.grant_on(None, host, port.or(Some(0))));
         }
         clearance
     }
@@ -110,11 +106,10 @@ impl Clearance {
     /// Whether every address that passes `other` is sure to pass this.
     pub fn includes(&self, other: &Self) -> bool {
         let includes = |wide: &Grant, narrow: &Grant| {
-            let prefixes: HashSet<_> = wide.prefixes.iter().collect();
             wide.any
                 || !narrow.any
                     && (wide.public || !narrow.public)
-                    && narrow.prefixes.iter().all(|it| prefixes.contains(it))
+                    && narrow.prefixes.iter().all(|it| wide.prefixes.contains(it))
         };
         includes(&other.denied, &self.denied)
             && self.allowed.iter().all(|own| other.allowed.iter().any(|it| includes(own, it)))

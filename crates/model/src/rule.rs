@@ -11,14 +11,21 @@ use ipnet::IpNet;
 
 use crate::address::dns_name;
 use crate::ports::parse_ports;
-use crate::{Authority, Host, NodeName, ParseError};
+use crate::{Authority, Host, Networks, NodeName, ParseError};
 
 /// A list of rules. An empty one matches nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Rules {
-    by_name: HashMap<Arc<str>, Vec<Rule>>,
-    by_address: Vec<Rule>,
-    trust: Trust,
+    by_name: HashMap<Arc<str>, Vec<(Condition, Grant)>>,
+    by_address: Vec<(Condition, Grant)>,
+}
+
+/// When a rule counts. Rules that agree in this are merged, so that a flow pays for them once.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct Condition {
+    /// With every host in the place of an address.
+    target: AddressRule,
+    nodes: Option<Vec<NodeName>>,
 }
 
 /// Which names of a list may resolve to any address. The others must resolve to a public one.
@@ -40,13 +47,13 @@ pub struct Rule {
 }
 
 /// `HOST[:PORTS]`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct AddressRule {
     hosts: Hosts,
     ports: RangeInclusive<u16>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Hosts {
     Any,
     Prefix(IpNet),
@@ -61,21 +68,46 @@ enum Hosts {
 pub struct Grant {
     pub any: bool,
     pub public: bool,
-    pub prefixes: Vec<IpNet>,
+    pub prefixes: Networks,
     /// A rule has the target's name.
     pub named: bool,
 }
 
 impl Rules {
     pub fn new(rules: impl IntoIterator<Item = Rule>, trust: Trust) -> Self {
-        let mut list = Self { trust, ..Self::default() };
-        for rule in rules {
-            match &rule.target.hosts {
-                Hosts::Name(name) | Hosts::Below(name) => {
-                    list.by_name.entry(name.clone()).or_default().push(rule)
-                }
-                Hosts::Any | Hosts::Prefix(_) | Hosts::Public => list.by_address.push(rule),
+        let (mut merged, mut places) = (Vec::new(), HashMap::new());
+        for Rule { mut target, nodes, within } in rules {
+            let hosts = target.hosts.clone();
+            if !target.is_for_names() {
+                target.hosts = Hosts::Any;
             }
+            let place =
+                *places.entry(Condition { target, nodes }).or_insert_with_key(|condition| {
+                    let grant =
+                        Grant { named: condition.target.is_for_names(), ..Grant::default() };
+                    merged.push((condition.clone(), grant, Vec::new()));
+                    merged.len() - 1
+                });
+            let (_, grant, prefixes) = &mut merged[place];
+            match (hosts, within, trust) {
+                (Hosts::Prefix(prefix), ..) => prefixes.push(prefix),
+                (Hosts::Public, ..) => grant.public = true,
+                (_, Some(within), _) => prefixes.extend(within),
+                (Hosts::Any, ..)
+                | (Hosts::Name(_), _, Trust::ExactNames)
+                | (.., Trust::EveryName) => grant.any = true,
+                (Hosts::Name(_) | Hosts::Below(_), ..) => grant.public = true,
+            }
+        }
+        let mut list = Self::default();
+        for (condition, grant, prefixes) in merged {
+            let shelf = match &condition.target.hosts {
+                Hosts::Name(name) | Hosts::Below(name) => {
+                    list.by_name.entry(name.clone()).or_default()
+                }
+                _ => &mut list.by_address,
+            };
+            shelf.push((condition, Grant { prefixes: prefixes.into_iter().collect(), ..grant }));
         }
         list
     }
@@ -86,8 +118,8 @@ impl Rules {
 
     /// The most prefixes that a grant could have.
     pub fn prefixes(&self) -> usize {
-        let within = self.by_name.values().flatten().filter_map(|rule| rule.within.as_ref());
-        self.by_address.len() + within.map(Vec::len).sum::<usize>()
+        let all = self.by_name.values().flatten().chain(&self.by_address);
+        all.map(|(_, grant)| grant.prefixes.iter().count()).sum()
     }
 
     /// What the rules match of `target`, for a flow from the node `entry`.
@@ -105,21 +137,12 @@ impl Rules {
             [name].into_iter().chain(name.match_indices('.').map(|(dot, _)| &name[dot + 1..]));
         let named = suffixes.filter_map(|suffix| self.by_name.get(suffix)).flatten();
         let mut grant = Grant::default();
-        for rule in named.filter(|rule| rule.target.hosts.names(name)).chain(&self.by_address) {
-            let for_entry =
-                rule.nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)));
-            if !for_entry || port.is_some_and(|port| !rule.target.has_port(port)) {
-                continue;
-            }
-            grant.named |= rule.target.is_for_names();
-            match (&rule.target.hosts, &rule.within, self.trust) {
-                (Hosts::Prefix(prefix), ..) => grant.prefixes.push(*prefix),
-                (Hosts::Public, ..) => grant.public = true,
-                (_, Some(within), _) => grant.prefixes.extend(within),
-                (Hosts::Any, ..)
-                | (Hosts::Name(_), _, Trust::ExactNames)
-                | (.., Trust::EveryName) => grant.any = true,
-                (Hosts::Name(_) | Hosts::Below(_), ..) => grant.public = true,
+        let named = named.filter(|(condition, _)| condition.target.hosts.names(name));
+        for (Condition { target, nodes }, more) in named.chain(&self.by_address) {
+            if port.is_none_or(|port| target.has_port(port))
+                && nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)))
+            {
+                grant.join(more);
             }
         }
         grant
@@ -137,13 +160,18 @@ impl Grant {
         *self == Self::default()
     }
 
+    pub(crate) fn join(&mut self, other: &Self) {
+        self.any |= other.any;
+        self.public |= other.public;
+        self.named |= other.named;
+        self.prefixes.join(&other.prefixes);
+    }
+
     /// Only the caller knows the node's own addresses, which do not count as public, so it
     /// supplies that judgement.
     pub fn covers(&self, ip: IpAddr, is_public: impl FnOnce(IpAddr) -> bool) -> bool {
         let ip = ip.to_canonical();
-        self.any
-            || self.prefixes.iter().any(|prefix| prefix.contains(&ip))
-            || self.public && is_public(ip)
+        self.any || self.prefixes.contains(ip.into()) || self.public && is_public(ip)
     }
 
     /// Whether a rule covers the target's name. If none does, whoever asks must not learn whether

@@ -2,9 +2,9 @@
 //! tells all of its own bans, and all of its own rules, whenever either have changed. Nothing is
 //! passed on, so a node answers only for itself.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use farspan_flow::FarEnd;
@@ -13,11 +13,12 @@ use farspan_mesh::{Channel, Incoming, Mesh};
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason, printable};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_wire::requests::Rules;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
@@ -41,6 +42,15 @@ struct News<T> {
     /// `bans` or `rules`. Others are skipped.
     kind: String,
     all: Vec<T>,
+}
+
+/// The last that each node has told, until it is entered in the book. That costs as much for one
+/// node as for all, and in a flood they all speak at once.
+#[derive(Default)]
+struct Inbox {
+    bans: Mutex<HashMap<NodeName, Vec<Rule>>>,
+    rules: Mutex<HashMap<NodeName, Vec<Rule>>>,
+    filled: Notify,
 }
 
 pub(crate) fn start(shield: &Arc<Shield>, mesh: Arc<Mesh>) {
@@ -91,17 +101,26 @@ async fn tell(shield: &Shield, channel: Channel) -> Result<()> {
 
 async fn listen_to_all(shield: Arc<Shield>, mesh: Arc<Mesh>) {
     let (mut tasks, mut heard) = (JoinSet::new(), HashMap::<NodeName, AbortHandle>::new());
+    let inbox = Arc::new(Inbox::default());
+    tasks.spawn(enter_for_ever(shield.clone(), inbox.clone()));
     while !shield.is_retired() {
         let everyone =
             || mesh.nodes().into_iter().filter_map(|node| node.name.parse().ok()).collect();
-        let wanted: Vec<NodeName> = shield.plan().accept_from.clone().unwrap_or_else(everyone);
+        let wanted = HashSet::<NodeName>::from_iter(
+            shield.plan().accept_from.clone().unwrap_or_else(everyone),
+        );
         for (name, task) in heard.extract_if(|name, _| !wanted.contains(name)) {
             task.abort();
             shield.unheard.lock().remove(name.as_str());
         }
         for name in wanted.into_iter().filter(|name| *name != shield.node) {
             heard.entry(name).or_insert_with_key(|name| {
-                tasks.spawn(listen_for_ever(shield.clone(), mesh.clone(), name.clone()))
+                tasks.spawn(listen_for_ever(
+                    shield.clone(),
+                    mesh.clone(),
+                    name.clone(),
+                    inbox.clone(),
+                ))
             });
         }
         while tasks.try_join_next().is_some() {}
@@ -109,9 +128,40 @@ async fn listen_to_all(shield: Arc<Shield>, mesh: Arc<Mesh>) {
     }
 }
 
-async fn listen_for_ever(shield: Arc<Shield>, mesh: Arc<Mesh>, name: NodeName) {
+async fn enter_for_ever(shield: Arc<Shield>, inbox: Arc<Inbox>) {
     loop {
-        if let Err(why) = listen(&shield, &mesh, &name).await {
+        inbox.filled.notified().await;
+        let start = Instant::now();
+        let [bans, rules] = [&inbox.bans, &inbox.rules].map(|it| std::mem::take(&mut *it.lock()));
+        if !rules.is_empty() {
+            let outdated = |old: &Rule| !old.is_ban() && rules.contains_key(&old.node);
+            shield.edit(|book| book.replace(outdated, rules.values().flatten().cloned()));
+        }
+        let swap = |all: &mut Vec<Rule>| {
+            all.retain(|ban| !bans.contains_key(&ban.node));
+            all.extend(bans.values().flatten().cloned());
+            Ok(())
+        };
+        if !bans.is_empty()
+            && let Err(why) = shield.change_bans(swap).await
+        {
+            for (name, theirs) in bans {
+                shield.unheard.lock().insert(name.to_string(), printable(&format!("{why:#}")));
+                inbox.bans.lock().entry(name).or_insert(theirs);
+            }
+            inbox.filled.notify_one();
+            sleep(PAUSE).await;
+        } else {
+            bans.keys().for_each(|name| _ = shield.unheard.lock().remove(name.as_str()));
+        }
+        // However much is told, entering it takes at most a quarter of this thread.
+        sleep(start.elapsed() * 3).await;
+    }
+}
+
+async fn listen_for_ever(shield: Arc<Shield>, mesh: Arc<Mesh>, name: NodeName, inbox: Arc<Inbox>) {
+    loop {
+        if let Err(why) = listen(&shield, &mesh, &name, &inbox).await {
             shield.unheard.lock().insert(name.to_string(), printable(&format!("{why:#}")));
         }
         sleep(PAUSE).await;
@@ -119,7 +169,7 @@ async fn listen_for_ever(shield: Arc<Shield>, mesh: Arc<Mesh>, name: NodeName) {
 }
 
 /// It ends without an error when that node has a new worker.
-async fn listen(shield: &Arc<Shield>, mesh: &Mesh, name: &NodeName) -> Result<()> {
+async fn listen(shield: &Shield, mesh: &Mesh, name: &NodeName, inbox: &Inbox) -> Result<()> {
     let channel = mesh.open(name, Protocol::Tcp, &Rules, CONNECT_TIMEOUT).await?;
     let (mut retirement, mut stream) =
         (std::pin::pin!(channel.retirement()), BufReader::new(channel.into_io()));
@@ -131,24 +181,13 @@ async fn listen(shield: &Arc<Shield>, mesh: &Mesh, name: &NodeName) -> Result<()
         shield.unheard.lock().remove(name.as_str());
         let rules =
             all.into_iter().filter_map(|rule| adopt(serde_json::from_value(rule).ok()?, name, now));
-        match &*kind {
-            "bans" => {
-                let theirs: Vec<_> = rules.filter(Rule::is_ban).take(MAX_BANS).collect();
-                let swap = |bans: &mut Vec<Rule>| {
-                    bans.retain(|ban| ban.node != *name);
-                    bans.extend(theirs);
-                    Ok(())
-                };
-                shield.change_bans(swap).await?;
-            }
-            "rules" => shield.edit(|book| {
-                book.replace(
-                    |old| old.node == *name && !old.is_ban(),
-                    rules.filter(|it| !it.is_ban()).take(MAX_RULES),
-                )
-            }),
-            _ => {}
-        }
+        let (shelf, theirs) = match &*kind {
+            "bans" => (&inbox.bans, rules.filter(Rule::is_ban).take(MAX_BANS).collect()),
+            "rules" => (&inbox.rules, rules.filter(|it| !it.is_ban()).take(MAX_RULES).collect()),
+            _ => continue,
+        };
+        shelf.lock().insert(name.clone(), theirs);
+        inbox.filled.notify_one();
     }
 }
 

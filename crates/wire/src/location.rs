@@ -5,7 +5,8 @@
 //! would read it: decoded, split at `%2F` and `\` too, and with empty segments and `;parameters`
 //! left out. A dot segment that shows only in that reading is refused.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
+use std::collections::{BTreeSet, HashMap};
 
 use http::header::HOST;
 use http::{Request, Version};
@@ -25,8 +26,16 @@ pub struct Path {
 }
 
 /// Whole segments at the start of a path.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Prefix(Box<[u8]>);
+
+/// Finds the longest prefix that a path is under, in one lookup for each length that they have.
+#[derive(Debug)]
+pub struct PrefixMap<T> {
+    entries: HashMap<Prefix, T>,
+    /// The longest first.
+    lengths: Vec<usize>,
+}
 
 /// The host in lower case, and the port if one is named. An HTTP/1.0 request may have no host.
 pub fn host(request: &Request<()>) -> Result<(Cow<'_, str>, Option<u16>), Malformed> {
@@ -154,8 +163,32 @@ impl Prefix {
         ))
     }
 
-    pub fn length(&self) -> usize {
-        self.0.len()
+    pub fn is_root(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Borrow<[u8]> for Prefix {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl<T> PrefixMap<T> {
+    pub fn get(&self, prefix: &Prefix) -> Option<&T> {
+        self.entries.get(prefix)
+    }
+
+    pub fn longest(&self, path: &Path) -> Option<(&Prefix, &T)> {
+        self.lengths.iter().find_map(|&length| self.entries.get_key_value(path.start(length)?))
+    }
+}
+
+impl<T> FromIterator<(Prefix, T)> for PrefixMap<T> {
+    fn from_iter<I: IntoIterator<Item = (Prefix, T)>>(entries: I) -> Self {
+        let entries: HashMap<_, _> = entries.into_iter().collect();
+        let lengths: BTreeSet<_> = entries.keys().map(|prefix| prefix.0.len()).collect();
+        Self { entries, lengths: lengths.into_iter().rev().collect() }
     }
 }
 

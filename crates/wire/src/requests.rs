@@ -114,7 +114,7 @@ impl Request for Dial {
             out.number(grants.clone().count() as u64);
             for Grant { any, public, prefixes, named } in grants {
                 out.number(u64::from(*any) | u64::from(*public) << 1 | u64::from(*named) << 2)
-                    .texts(prefixes);
+                    .texts(&prefixes.iter().collect::<Vec<_>>());
             }
         })
     }
@@ -283,6 +283,7 @@ impl Request for Measure {
 fn clearance(fields: &mut Reader) -> Result<Option<Clearance>, Malformed> {
     let grant = |fields: &mut Reader| {
         let (flags, prefixes) = (fields.number()?, fields.list(MAX_PREFIXES, Reader::text)?);
+        let prefixes = prefixes.into_iter().collect();
         Ok(Grant { any: flags & 1 != 0, public: flags & 2 != 0, named: flags & 4 != 0, prefixes })
     };
     let mut grants = fields.list(8, grant)?.into_iter();

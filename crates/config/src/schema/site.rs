@@ -57,9 +57,8 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
     }
     let (own, mut paths) =
         (if table.get("through").is_some() { &[][..] } else { &listen }, BTreeSet::new());
-    let mut routes =
-        table.items("routes", |value| route(value, folder, own, timeout, &mut paths))?;
-    routes.sort_by_key(|route| std::cmp::Reverse(route.path.length()));
+    let routes = table.items("routes", |value| route(value, folder, own, timeout, &mut paths))?;
+
     let modules = table.list("modules", |value| module::module(value, folder))?;
     for (key, _) in [("routes", routes.len()), ("modules", modules.len())]
         .into_iter()

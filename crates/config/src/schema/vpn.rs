@@ -95,6 +95,10 @@ fn allowed(policy: &TargetPolicy) -> Vec<IpNet> {
     clearance
         .allowed
         .into_iter()
-        .flat_map(|grant| if grant.public { everything.into() } else { grant.prefixes })
+        .flat_map(
+            |grant| {
+                if grant.public { everything.to_vec() } else { grant.prefixes.iter().collect() }
+            },
+        )
         .collect()
 }

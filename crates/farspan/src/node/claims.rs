@@ -107,9 +107,12 @@ impl Node {
             None => self.compile(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),
         };
         let claimed = holdings.iter().map(service).collect::<Result<Vec<_>>>()?;
-        let prepared = state.services.prepare(state.own().chain(&claimed))?;
-        state.claimed = claimed;
-        state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        // A refused claim is tried again every few seconds, which mostly changes nothing.
+        if !claimed.iter().map(Arc::as_ptr).eq(state.claimed.iter().map(Arc::as_ptr)) {
+            let prepared = state.services.prepare(state.own().chain(&claimed))?;
+            state.claimed = claimed;
+            state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        }
         let new: HashSet<_> = state
             .claimed
             .iter()

@@ -23,7 +23,7 @@ use farspan_model::{NameRoutes, NameRule};
 use farspan_shield::Sentry;
 use farspan_transport::acme::Acme;
 use farspan_transport::tls::Originator;
-use farspan_wire::location::Prefix;
+use farspan_wire::location::PrefixMap;
 pub(crate) use lobby::Lobby;
 use modules::Modules;
 use origin::Origin;
@@ -41,8 +41,9 @@ pub(crate) struct Site {
     sentry: Arc<Sentry>,
     /// Whether the rule that leads to a host names it in full.
     hosts: NameRoutes<bool>,
-    /// The longest path first.
-    routes: Vec<(Prefix, Source)>,
+    routes: PrefixMap<Source>,
+    /// Those of the routes, in the file's order.
+    origins: Vec<Arc<Origin>>,
     modules: Modules,
     counters: Arc<Counters>,
     tenants: Arc<Tenants>,
@@ -91,9 +92,7 @@ impl Site {
             let source = match &route.source {
                 RouteSource::Files(files) => Source::Files(files.clone()),
                 RouteSource::Origin { targets, http, timeout } => {
-                    let same = earlier.and_then(|it| {
-                        it.routes.iter().find(|(path, _)| *path == route.path)?.1.origin()
-                    });
+                    let same = earlier.and_then(|it| it.routes.get(&route.path)?.origin());
                     let targets = Targets::new(
                         service,
                         targets,
@@ -107,6 +106,8 @@ impl Site {
             };
             (route.path.clone(), source)
         };
+        let routes: PrefixMap<_> = plan.routes.iter().map(route).collect();
+        let origins = plan.routes.iter().filter_map(|it| routes.get(&it.path)?.origin());
         earlier.inspect(|earlier| modules.inherit(&earlier.modules));
         let mut hosts = NameRoutes::default();
         plan.hosts
@@ -114,7 +115,8 @@ impl Site {
             .for_each(|rule| _ = hosts.insert(rule, matches!(rule, NameRule::Exact(_))));
         Self {
             hosts,
-            routes: plan.routes.iter().map(route).collect(),
+            origins: origins.cloned().collect(),
+            routes,
             service: service.clone(),
             plan: plan.clone(),
             account: account.clone(),
@@ -132,19 +134,15 @@ impl Site {
 
     /// Closes its idle connections to origins, and keeps no more.
     pub fn retire(&self) {
-        self.origins().for_each(|origin| origin.retire());
+        self.origins.iter().for_each(|origin| origin.retire());
     }
 
     pub fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
-        self.origins().map(|origin| &origin.targets)
+        self.origins.iter().map(|origin| &origin.targets)
     }
 
     pub fn counts(&self) -> SiteCounts {
         self.counters.sum()
-    }
-
-    fn origins(&self) -> impl Iterator<Item = &Arc<Origin>> {
-        self.routes.iter().filter_map(|(_, source)| source.origin())
     }
 }
 

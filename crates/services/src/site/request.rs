@@ -216,11 +216,7 @@ impl Visit {
         else {
             return Err(Answer::new(StatusCode::BAD_REQUEST));
         };
-        let route = site
-            .routes
-            .iter()
-            .find(|(prefix, _)| path.is_under(prefix))
-            .filter(|_| site.hosts.get(Some(host)).is_some());
+        let route = site.routes.longest(path).filter(|_| site.hosts.get(Some(host)).is_some());
         self.permit.record().user.clone_from(&user);
         match route {
             _ if site.is_let(host) => Ok(Destination::Tenant(self.prepare(user)?)),

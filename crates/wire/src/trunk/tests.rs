@@ -90,7 +90,7 @@ fn the_encoding_of_version_one_is_fixed() {
     let flow = |body| Frame::Flow { flow: 2, body };
     let grant = farspan_model::Grant {
         named: true,
-        prefixes: vec!["10.0.0.0/8".parse().unwrap()],
+        prefixes: ["10.0.0.0/8".parse().unwrap()].into_iter().collect(),
         ..Default::default()
     };
     let dial = Dial {

@@ -33,7 +33,7 @@ impl Advice {
                 || is_public(route.broadcast());
             let is_open = clearance.allowed.iter().all(|grant| {
                 (grant.public || plan.is_watching) && may_be_public
-                    || grant.prefixes.iter().any(|&it| overlap(it, *route).is_some())
+                    || grant.prefixes.iter().any(|it| overlap(it, *route).is_some())
             });
             if !is_open {
                 advice.warnings.push(format!("no rule on addresses opens the route {route}, so packets to it are refused; add \"{route}\" to `allow_targets`"));

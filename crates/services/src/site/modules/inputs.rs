@@ -46,7 +46,7 @@ impl Facts<'_> {
         // Some origins turn a method into capitals.
         let is_method =
             |method: &http::Method| method.as_str().eq_ignore_ascii_case(self.method().as_str());
-        (path.length() == 0 || self.paths.iter().flatten().any(|own| is_under(own, path)))
+        (path.is_root() || self.paths.iter().flatten().any(|own| is_under(own, path)))
             && (hosts.is_empty() || hosts.iter().any(|rule| rule.covers(self.host)))
             && (methods.is_empty() || methods.iter().any(is_method))
     }
