@@ -16,7 +16,7 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
-.PHONY: test lint lint-rust lint-others test-tools test-build deb soak bench fuzz
+.PHONY: test lint lint-rust lint-others test-tools test-build deb soak bench chart fuzz
 
 # One half waits mostly for the network, so the two run side by side.
 test:
@@ -67,6 +67,9 @@ bench:
 		--no-default-features --features server,client
 	cargo build --locked --release --workspace
 	$(TARGET)/release/bench $(ROW)
+
+chart:
+	cargo run --locked --package farspan-lab --bin bench chart <docs/performance.md >docs/performance.svg
 
 # Needs a nightly toolchain.
 fuzz:

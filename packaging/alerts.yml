@@ -38,7 +38,11 @@ groups:
           summary: "The trunk to {{ $labels.node }} loses over a tenth of its packets."
           description: "`farspan doctor` shows whether they are lost on this host."
       - alert: FarspanCertificateExpiring
-        expr: farspan_certificate_expiry_seconds - time() < 7 * 86400
+        # One that lives for days has under a week left from the start.
+        expr: >-
+          farspan_certificate_expiry_seconds - time() < 7 * 86400
+          unless farspan_certificate_expiry_seconds - time()
+          > (farspan_certificate_expiry_seconds - farspan_certificate_start_seconds) / 4
         for: 1h
         labels: { severity: critical }
         annotations:

@@ -5,16 +5,17 @@
 
 use bytes::Bytes;
 use farspan_wire::http1::*;
-use farspan_wire::{Parsed, masque, refusal};
+use farspan_wire::{Parsed, forwarded, masque, refusal};
+use http::{HeaderMap, Method};
 
-fn chunked(stream: &[u8], cut: usize) -> Option<(Vec<u8>, bool)> {
+fn chunked(stream: &[u8], cut: usize) -> Option<(Vec<u8>, bool, Option<HeaderMap>)> {
     let (mut body, mut data) = (Body::new(Framing::Chunked), Vec::new());
     for mut piece in stream.chunks(cut).map(Bytes::copy_from_slice) {
         while !piece.is_empty() && !body.is_complete() {
             data.extend(body.next(&mut piece).ok()?);
         }
     }
-    Some((data, body.is_complete()))
+    Some((data, body.is_complete(), body.trailers()))
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -23,9 +24,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(Parsed::Complete((response, _))) =
         parse_response(&[b"HTTP/1.1 502 X\r\n", input].concat())
     {
+        let _ = Framing::of_response(&response, &Method::GET);
         assert!(!refusal::from_response(&response).to_string().contains(char::is_control));
     }
-    if let Ok(Parsed::Complete((request, _))) =
+    if let Ok(Parsed::Complete((mut request, _))) =
         parse_request(&[b"POST / HTTP/1.1\r\n", input].concat())
     {
         let mut again = Vec::new();
@@ -35,5 +37,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             (Framing::of_request(&passed), length),
             (Framing::of_request(&request), again.len())
         );
+        let headers = request.headers_mut();
+        strip_hop_by_hop(headers);
+        join_cookies(headers);
+        forwarded::strip(headers, input.len().is_multiple_of(2));
+        forwarded::Hop::new([192, 0, 2, 1].into(), true).add_to(headers);
+        again.clear();
+        encode_request(&request, &mut again);
+        assert!(matches!(parse_request(&again), Ok(Parsed::Complete(_)) | Err(TOO_LARGE)));
     }
 });

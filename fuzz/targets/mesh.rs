@@ -3,8 +3,8 @@
 #![no_main]
 
 use bytes::Bytes;
+use farspan_wire::framed::Record;
 use farspan_wire::gossip::{Notice, Revocation, Signed};
-use farspan_wire::records::Record;
 use farspan_wire::requests::{Challenge, Claim, Relay, Request, Speedtest, Tail, Visit};
 
 fn request<R: Request>(input: &Bytes) {

@@ -3,7 +3,7 @@
 #![no_main]
 
 use bytes::BytesMut;
-use farspan_logic::postgres::{Catalog, Conversation, Mirror, Notes};
+use farspan_logic::postgres::{Catalog, Conversation, Demand, Mirror, Notes};
 use farspan_wire::Parsed;
 use farspan_wire::postgres::request::{Cancel, Consult};
 use farspan_wire::postgres::scram::First;
@@ -37,6 +37,19 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for (turn, piece) in input.split(|&byte| byte == 0xff).enumerate() {
         let is_sound = if turn % 2 == 0 {
             up.extend_from_slice(piece);
+            if conversation.is_at_rest() {
+                match conversation.idle(&mut up, &mut to_client) {
+                    Ok(Demand::Backend) => {}
+                    Ok(Demand::Input) => continue,
+                    Ok(Demand::Leave) | Err(_) => return,
+                }
+                Batch::find(&up).and_then(|batch| conversation.parse_key(&batch));
+                conversation.preview(&up, &catalog);
+                if piece.len() % 8 == 7 {
+                    conversation.refuse(&Error::fatal("53300", "full"), &up, &mut to_client);
+                    continue;
+                }
+            }
             conversation.forward(&mut up, &mut mirror, &catalog, &mut to_backend).is_ok()
         } else {
             down.extend_from_slice(piece);

@@ -2,6 +2,7 @@
 
 #![no_main]
 
+use farspan_wire::credentials::Credentials;
 use farspan_wire::location::{self, Path, Prefix};
 use farspan_wire::preconditions::{self, Outcome, Validators};
 use farspan_wire::{Parsed, forwarded, http1};
@@ -18,6 +19,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     for name in [
         "Host",
+        "Authorization",
         "Range",
         "If-Range",
         "If-None-Match",
@@ -31,6 +33,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             !location::host(&request).is_ok_and(|(host, _)| host.contains(['"', '/', ' ', '@']))
         );
         forwarded::client(request.headers(), |ip| ip.is_loopback());
+        request.headers().get("authorization").and_then(Credentials::parse);
         preconditions::accepts(request.headers(), "br");
         let file = Validators { tag: "\"a\"", modified: std::time::UNIX_EPOCH, length: 100 };
         if let Outcome::Part(range) = preconditions::judge(request.headers(), &file) {

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use farspan_model::{
-    AddressRule, ClientRule, NamePattern, NameRule, ParseError, Ranged, Source, Target,
+    AddressRule, ClientRule, NamePattern, NameRule, ParseError, Ranged, Signature, Source, Target,
     parse_listen, units,
 };
 
@@ -39,4 +39,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     check(units::parse_bandwidth(text));
     check(units::parse_duration(text));
     check(units::parse_size(text));
+    // As another node tells it.
+    let fields = ["ja4", "lead"].map(|field| serde_json::json!({ field: text }).to_string());
+    for json in [text, &fields[0], &fields[1]] {
+        if let Ok(signature) = serde_json::from_str::<Signature>(json) {
+            assert!(!signature.to_string().contains(char::is_control));
+            assert_eq!(serde_json::from_value(serde_json::json!(signature)).ok(), Some(signature));
+        }
+    }
 });

@@ -35,15 +35,24 @@ impl std::error::Error for ConfigError {}
 
 impl Problem {
     pub fn render(&self, text: &str, path: &Path) -> ConfigError {
-        let (source, path) =
-            (hide_secrets(&hide_passwords(&hide_tokens(text))), path.display().to_string());
-        let span =
-            source.floor_char_boundary(self.span.start)..source.ceil_char_boundary(self.span.end);
+        let (start, end) =
+            (text.floor_char_boundary(self.span.start), text.ceil_char_boundary(self.span.end));
+        // Only the lines around it, since the renderer's cost grows with all that it is given.
+        let first = text[..start].rmatch_indices('\n').nth(1).map_or(0, |(at, _)| at + 1);
+        let last = text[end..].find('\n').map_or(text.len(), |at| end + at + 1);
+        let (source, path) = (
+            hide_secrets(&hide_passwords(&hide_tokens(&text[first..last]))),
+            path.display().to_string(),
+        );
+        let (span, line) = (start - first..end - first, text[..first].matches('\n').count() + 1);
         let report = [Level::ERROR
             .no_name()
             .primary_title(&self.error.problem)
             .element(
-                Snippet::source(&source).path(&path).annotation(AnnotationKind::Primary.span(span)),
+                Snippet::source(&source)
+                    .line_start(line)
+                    .path(&path)
+                    .annotation(AnnotationKind::Primary.span(span)),
             )
             .element(Level::HELP.message(&self.error.hint))];
         ConfigError::new(Renderer::plain().render(&report))

@@ -25,8 +25,8 @@ pub use secret::Secret;
 pub use service::*;
 pub use site::*;
 
-/// Room for a hundred thousand services.
-const MAX_FILE: u64 = 16 << 20;
+/// Room for fifty thousand services. Parsing can take a hundred times a file's size.
+const MAX_FILE: u64 = 4 << 20;
 
 /// Reads and compiles the file at `path`.
 pub fn load(path: &Path) -> Result<Plan, ConfigError> {
@@ -68,7 +68,7 @@ fn read_text(path: &Path) -> Result<String, String> {
     match farspan_sandbox::open(path)
         .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
     {
-        Ok(length) if length as u64 > MAX_FILE => Err("it is larger than 16 MiB".into()),
+        Ok(length) if length as u64 > MAX_FILE => Err("it is larger than 4 MiB".into()),
         Ok(_) => decode(bytes),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
             Err("it does not exist".into())

@@ -18,6 +18,12 @@ pub fn candidates() -> Vec<PathBuf> {
         .collect()
 }
 
+/// Whether the system has a node whose file this user may not see.
+pub fn is_system_file_hidden() -> bool {
+    std::fs::File::open(SYSTEM_FILE)
+        .is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied)
+}
+
 /// Where a starter file goes when none is chosen.
 pub fn default_file() -> PathBuf {
     users_file().unwrap_or(SYSTEM_FILE.into())

@@ -29,6 +29,13 @@ pub(crate) struct Value<'a> {
     value: &'a Spanned<DeValue<'a>>,
 }
 
+/// Keys that are often put in the wrong table, where a near miss would mislead.
+const MISPLACED: [(&str, &str); 3] = [
+    ("expose", "[mesh]"),
+    ("accept_publish", "[mesh] or [[site]]"),
+    ("send_proxy_protocol", "[[forward]] or [[publish]]"),
+];
+
 pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
     DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or(0..0);
@@ -37,7 +44,9 @@ pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
             "use plain quotes (\"), not typographic ones"
         } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
             "the line has a special space, such as a no-break space; type it again"
-        } else if error.message().contains("duplicate key") {
+        } else if error.message().contains("duplicate key") && text[..text.floor_char_boundary(span.start)].ends_with('[') {
+"the file has that section already, so move these keys into it; a service starts with two brackets, as in [[forward]]"
+} else if error.message().contains("duplicate key") {
             "each key stands once in its table, and each service starts with its own [[forward]]"
         } else {
             "the file is TOML: each line is key = value, and text goes in quotes"
@@ -57,11 +66,20 @@ impl<'a> Table<'a> {
         let Some(unknown) = unknown.min_by_key(|key| key.span().start) else {
             return Ok(Self { entries, name, span });
         };
-        let problem = format!("unknown key `{}` in {name}", unknown.as_ref().escape_debug());
-        Err(Problem {
-            span: unknown.span(),
-            error: ParseError::among(problem, unknown.as_ref(), keys),
-        })
+        let (span, typed) = (unknown.span(), unknown.as_ref());
+        let problem = format!("unknown key `{}` in {name}", typed.escape_debug());
+        let error = match MISPLACED.iter().find(|(key, _)| *key == typed) {
+            Some((_, home)) => ParseError::new(problem, format!("it belongs in {home}")),
+            // `nodes` is only for a fleet's revision.
+            None => ParseError::among(
+                problem,
+                typed,
+                &Vec::from_iter(
+                    keys.iter().copied().filter(|&key| key != "nodes" || !name.starts_with("[[")),
+                ),
+            ),
+        };
+        Err(Problem { span, error })
     }
 
     pub fn get(&self, key: &'a str) -> Option<Value<'a>> {

@@ -12,7 +12,7 @@ use crate::schema::{self, Context, SERVICE_KEYS};
 use crate::{ConfigError, Fleet, Plan};
 
 /// etcd takes 1.5 MiB in a request.
-pub const MAX_REVISION: usize = 1 << 20;
+const MAX_REVISION: usize = 1 << 20;
 
 /// What tells two revisions apart, whatever their layout and comments.
 #[derive(Debug, Default)]
@@ -41,7 +41,9 @@ pub fn check(text: &str, label: &Path) -> std::result::Result<(), ConfigError> {
         let root = root(document.get_ref())?;
         Value::all_in(document.get_ref()).try_for_each(|value| permit(value, folder, |_| None))?;
         let services = services(&root)?;
-        let patterns = services.iter().flat_map(|(_, nodes)| nodes).map(Some);
+        let mut named = HashSet::new();
+        let patterns = services.iter().flat_map(|(_, nodes)| nodes);
+        let patterns = patterns.filter(|it| named.insert(it.to_string())).map(Some);
         let (mut views, mut seen) = (patterns.chain([None]), HashSet::new());
         views.try_for_each(|view| {
             let chosen =

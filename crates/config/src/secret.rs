@@ -25,7 +25,7 @@ impl Secret {
             Self::File(path) => (format!("the file {}", path.display()), crate::read_text(path)),
             Self::Env(name) => (
                 format!("the variable {name}"),
-                std::env::var(name).map_err(|_| "it is not set".into()),
+                std::env::var(name).map_err(|_| "it is not set; a running node has only the variables that it was started with".into()),
             ),
         };
         let value = text.and_then(|text| match text.trim_start_matches('\u{feff}').trim() {

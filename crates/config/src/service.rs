@@ -182,6 +182,24 @@ impl Common {
 }
 
 impl Service {
+    /// Refuses what shows to be a loop only once the node's `own` name is known.
+    pub fn check_on(&self, own: &NodeName) -> Result<(), crate::ConfigError> {
+        let is_loop = |member: &Member| match &member.target.first {
+            Target::Net { authority, exit } if exit.as_ref() == Some(own) => {
+                crate::schema::leads_back(&authority.host, authority.port, &self.listen)
+            }
+            _ => false,
+        };
+        let mistake = if self.on.iter().any(|berth| berth.node == *own) {
+            "is published on this very node; use a [[forward]]"
+        } else if self.targets().any(is_loop) {
+            "would connect to itself; give `listen` and `to` different ports or addresses"
+        } else {
+            return Ok(());
+        };
+        Err(crate::ConfigError::new(format!("on {own}, the service {} {mistake}", self.name)))
+    }
+
     /// One that listens nowhere yet, and has every default.
     pub(crate) fn new(name: Arc<str>, protocols: &'static [Protocol], role: Role) -> Self {
         let (listen, on, is_backup, common, sni, tls, mptcp, source, through) = Default::default();

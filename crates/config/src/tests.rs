@@ -54,6 +54,14 @@ fn each_mistake_is_named() {
         ("[node]\nname = “ams”".into(), "plain quotes"),
         ("[node]\nstate_dir = '~/x'".into(), "only a shell"),
         ("[mesh]\nexpose = '*'".into(), "every host"),
+("[mesh]\n\n\n[mesh]".into(), "has that section already"),
+(format!("{FORWARD}expose = '::1'"), "belongs in [mesh]"),
+(FORWARD.replace("127.0.0.1:80", "unix:/run/a"), "can only be a target"),
+(FORWARD.replace("db:81", "10.0.0.1:81") + "source = '::1'", "no address of the family"),
+(format!("[relay.r]\nurl = 'http://127.0.0.1:80'\n{FORWARD}through = 'r'"), "back to itself"),
+(format!("[relay.r]\nurl = 'socks5://a'\n{FORWARD}through = 'r'\nprotocol = 'udp'\nhealth = {{}}"), "needs `expect`"),
+("[[publish]]\nname = 'p'\nto = 'a:1'\non = ['b:1-2', 'b:2-3']".into(), "overlaps"),
+("[[postgres]]\nname = 'p'\nlisten = '[::1]:1'\nto = 'unix:/a'\ntarget_tls = { name = 'a' }".into(), "has no TLS"),
         ("[mesh]\nexpose = { target = '::1', within = '::1' }".into(), "rules that name a host"),
         ("[mesh]\nexpose = { target = '::1', nodes = [] }".into(), "empty list"),
         ("[mesh]\nadvertise = '0.0.0.0:1'".into(), "other nodes"),
@@ -140,6 +148,16 @@ fn each_mistake_is_named() {
     ] {
         let error = compile(&text).unwrap_err().to_string();
         assert!(error.contains(expected) && error.contains("farspan.toml:"), "{text}\n{error}");
+    }
+}
+
+#[test]
+fn a_node_cannot_be_its_own_way_round() {
+    let publish = "[[publish]]\nname = 'p'\nto = 'a:1'\non = 'ams:1'".into();
+    for text in [FORWARD.replace("db:81", "127.0.0.1:80@ams"), publish] {
+        let service = compile(&text).unwrap().services.remove(0);
+        let is_fine = ["ams", "lon"].map(|own| service.check_on(&own.parse().unwrap()).is_ok());
+        assert_eq!(is_fine, [false, true], "{text}");
     }
 }
 

@@ -20,7 +20,6 @@ const SENT_PAYLOAD: f64 = 5.0 / 6.0;
 const HEADROOM: u64 = 4;
 /// RFC 7323 §2.3.
 const MAX_WINDOW: u64 = 1 << 30;
-const UNSENT: i64 = 128 << 10;
 /// Buffers from this size up need the two settings that keep them from filling for nothing.
 const LARGE: i64 = 64 << 20;
 
@@ -161,7 +160,7 @@ fn unsent(host: &Host, is_large: bool) -> Finding {
     Finding::ok("tcp_notsent_lowat", evidence).at(
         Note.when(is_large && limit.is_none()),
         "Other programs can fill a large send buffer with data that only waits, which costs memory and delay.",
-        format!("net.ipv4.tcp_notsent_lowat = {UNSENT}"),
+        format!("net.ipv4.tcp_notsent_lowat = {}", farspan_sys::tcp::UNSENT),
     )
 }
 

@@ -316,7 +316,7 @@ pub struct Check {
     /// Look at the file alone, not at this machine's keys, certificates and secrets
     #[arg(long, conflicts_with = "connect")]
     pub syntax_only: bool,
-    /// Also connect to each TCP target that this node dials, and resolve each UDP one
+    /// Also connect to each TCP target that this node dials, resolve each UDP one, and log in to each database and to etcd
     #[arg(long)]
     pub connect: bool,
     #[command(flatten)]

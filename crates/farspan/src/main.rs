@@ -18,6 +18,7 @@ mod state_folder;
 mod status;
 mod supervisor;
 mod tail;
+mod wiring;
 mod worker;
 
 use std::io::Write;

@@ -73,6 +73,7 @@ impl Membership {
                 file.display()
             )))?;
         }
+        plan.services.iter().try_for_each(|service| service.check_on(&membership.name))?;
         Ok(membership)
     }
 

@@ -120,6 +120,12 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         ["service"],
         vpns().map(|(labels, it)| (labels, it.capacity as f64)),
     );
+    page.gauge(
+        "certificate_start_seconds",
+        "When a certificate became valid, since 1970",
+        ["service"],
+        status.services.iter().filter_map(|it| Some(([&*it.name], it.certificate_starts? as f64))),
+    );
     let expiries =
         status.services.iter().filter_map(|it| Some(([&*it.name], it.certificate_expires? as f64)));
     page.gauge(

@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 use clap::{Parser, value_parser};
 use farspan_model::units::parse_duration;
 use farspan_model::{Field, ParseError};
-use farspan_records::millis;
 use farspan_records::query::{Grouping, MAX_ROWS, Measure, Query};
-use farspan_wire::filter::{self, FilterError};
+use farspan_records::unix_millis;
+use farspan_wire::filter;
 
 const ROWS: u32 = 100;
 const BUCKETS: u32 = 10_000;
@@ -53,13 +53,18 @@ pub struct Question {
 }
 
 impl Question {
-    pub fn compile(&self) -> Result<Query, FilterError> {
+    pub fn compile(&self) -> anyhow::Result<Query> {
         let (mut by, measure) =
             (Vec::new(), self.sum.map(Measure::Sum).or(self.mean.map(Measure::Mean)));
         for field in &self.by {
             if !by.contains(field) {
                 by.push(*field);
             }
+        }
+        if self.until.is_some_and(|until| until <= self.since) {
+            Err(farspan_config::ConfigError::new(
+                "--until is not after --since, which is 1h unless given; give an earlier --since",
+            ))?;
         }
         let every = self.every.map(|every| (every.as_millis() as i64).max(1));
         Ok(Query {
@@ -74,8 +79,8 @@ impl Question {
 }
 
 fn moment(text: &str) -> Result<i64, ParseError> {
-    let ago =
-        parse_duration(text).map(|ago| (millis(SystemTime::now()) - ago.as_millis() as i64).max(0));
+    let ago = parse_duration(text)
+        .map(|ago| (unix_millis(SystemTime::now()) - ago.as_millis() as i64).max(0));
     ago.or_else(|_| filter::time(text)).map_err(|_| {
         ParseError::new(
             format!("{text:?} is neither a duration nor a time"),

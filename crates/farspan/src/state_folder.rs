@@ -4,7 +4,7 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -49,6 +49,9 @@ impl StateFolder {
                 "{} is in the state folder, which goes to `user`, who could then change it; give `state_dir` a folder of its own",
                 file.display()
             )))?;
+        }
+        if plan.node.user.is_none() {
+            ensure_own(path)?;
         }
         let lock = open_lock(path, NODE_LOCK).with_context(unusable)?;
         match lock.try_lock() {
@@ -96,6 +99,19 @@ impl StateFolder {
         let _ = fs::remove_file(self.path.join(CONTROL));
         workers(&self.path).into_iter().for_each(|pid| self.forget(pid));
     }
+}
+
+/// Root would leave files there that the folder's owner cannot read, and so break that user's node.
+fn ensure_own(folder: &Path) -> Result<()> {
+    let owner = fs::metadata(folder)?.uid();
+    if rustix::process::geteuid().is_root() && owner != 0 && fs::read_dir(folder)?.next().is_some()
+    {
+        Err(ConfigError::new(format!(
+            "the state folder {} belongs to the user with ID {owner}; run this as that user, or name them as `user` in [node]",
+            folder.display()
+        )))?;
+    }
+    Ok(())
 }
 
 impl Drop for StateFolder {

@@ -66,7 +66,8 @@ pub struct Service {
     pub targets: Vec<Target>,
     /// Those that it makes, or those of other nodes on its ports.
     pub claims: Vec<ClaimStatus>,
-    /// In seconds since 1970.
+    /// Both in seconds since 1970.
+    pub certificate_starts: Option<u64>,
     pub certificate_expires: Option<u64>,
     /// Of a site.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -173,8 +174,10 @@ impl Service {
             .or(service.obstacle().map(|ending| ending.to_string()))
             .or(fault.map(ToString::to_string))
             .or(down);
-        let expires =
-            certificate.and_then(|it| it.current()?.validity.end().duration_since(UNIX_EPOCH).ok());
+        let validity = certificate.and_then(|it| Some(it.current()?.validity.into_inner()));
+        let seconds = |time: std::time::SystemTime| {
+            time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+        };
         let target = |MemberStatus { target, flows, up, weight, backup, latency, .. }| Target {
             target,
             flows,
@@ -196,7 +199,8 @@ impl Service {
             error,
             targets: members.into_iter().map(target).collect(),
             claims,
-            certificate_expires: expires.map(|since| since.as_secs()),
+            certificate_starts: validity.map(|(start, _)| seconds(start)),
+            certificate_expires: validity.map(|(_, end)| seconds(end)),
             http: service.site_counts(),
             vpn: service.vpn_status(),
             counts: Counts::of(&tally),

@@ -170,9 +170,15 @@ impl Registry {
                 "revision {number} may or may not have been written; see `farspan fleet history`"
             )
         };
-        if !self.0.transact(only_if, writes).await.with_context(unsure)?
-            && self.own(entry).await.with_context(unsure)?.is_none()
-        {
+        let is_written = self.0.transact(only_if, writes).await.map_err(|error| {
+            match crate::etcd::code(&error) {
+                Some(crate::etcd::PERMISSION_DENIED) => {
+                    error.context("nothing was written: the login in [fleet] may not push")
+                }
+                _ => error.context(unsure()),
+            }
+        })?;
+        if !is_written && self.own(entry).await.with_context(unsure)?.is_none() {
             bail!(
                 "another push came first, so this one has changed nothing; push again to see what differs now"
             );

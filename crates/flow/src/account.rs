@@ -43,7 +43,8 @@ pub struct Account {
 pub struct Hold(Arc<Account>);
 
 pub(crate) struct Books {
-    pub open: Slab<Arc<Flow>>,
+    open: Slab<Arc<Flow>>,
+    by_protocol: [usize; Protocol::ALL.len()],
     pub admission: Admission,
     /// The node is draining.
     pub is_closed: bool,
@@ -89,6 +90,7 @@ impl Ledger {
         let (open, admission, throttles, dropped) = Default::default();
         let books = Books {
             open,
+            by_protocol: [0; _],
             admission,
             is_closed: false,
             ended: [0; _],
@@ -154,11 +156,11 @@ impl Account {
 
     /// A copy, so that new flows need not wait while each is looked at.
     fn open_now(&self) -> Vec<Arc<Flow>> {
-        self.books.lock().open.iter().map(|(_, flow)| flow.clone()).collect()
+        self.books.lock().flows()
     }
 
     pub fn open_flows(&self, protocol: Protocol) -> usize {
-        self.books.lock().open.iter().filter(|(_, flow)| flow.protocol == protocol).count()
+        self.books.lock().by_protocol[protocol as usize]
     }
 
     /// Whether `allow` and `deny` let `ip` in.
@@ -182,19 +184,20 @@ impl Account {
 
     pub fn tally(&self) -> Tally {
         let books = self.books.lock();
-        let bytes = books.open.iter().fold(books.bytes, |[up, down], (_, flow)| {
-            let record = flow.record();
-            [up + record.bytes_up, down + record.bytes_down]
-        });
-        let dropped = self.dropped.iter().map(|count| count.load(Relaxed));
-        Tally {
-            open: books.open.len() as u64,
+        let (open, dropped) = (books.flows(), self.dropped.iter().map(|count| count.load(Relaxed)));
+        let mut tally = Tally {
+            open: open.len() as u64,
             ended: Reason::ALL.iter().copied().zip(books.ended).collect(),
             dropped: DropCause::ALL.iter().copied().zip(dropped).collect(),
-            bytes,
+            bytes: books.bytes,
             would_refuse: books.would_refuse,
             fault: books.last_fault.clone(),
+        };
+        drop(books);
+        for record in open.iter().map(|flow| flow.record()) {
+            tally.bytes = [tally.bytes[0] + record.bytes_up, tally.bytes[1] + record.bytes_down];
         }
+        tally
     }
 }
 
@@ -205,6 +208,20 @@ impl Drop for Hold {
 }
 
 impl Books {
+    /// Returns the flow's slot.
+    pub fn insert(&mut self, flow: &Arc<Flow>) -> u32 {
+        self.by_protocol[flow.protocol as usize] += 1;
+        self.open.insert(flow.clone()) as u32
+    }
+
+    pub fn remove(&mut self, slot: u32) {
+        self.by_protocol[self.open.remove(slot as usize).protocol as usize] -= 1;
+    }
+
+    fn flows(&self) -> Vec<Arc<Flow>> {
+        self.open.iter().map(|(_, flow)| flow.clone()).collect()
+    }
+
     /// Counts a flow that has ended.
     pub fn settle(&mut self, record: &Record, ending: &Ending) {
         self.ended[ending.reason as usize] += 1;

@@ -68,8 +68,8 @@ impl Permit {
         let state = Mutex::new(State { record, task: None });
         let flow =
             Arc::new(Flow { protocol, started: Instant::now(), is_admitted: false.into(), state });
-        let slot = account.books.lock().open.insert(flow.clone());
-        Self { account, flow, slot: slot as u32, is_dismissed: false, quota: None }
+        let slot = account.books.lock().insert(&flow);
+        Self { account, flow, slot, is_dismissed: false, quota: None }
     }
 
     /// Runs the flow as a task on this thread. Closing the flow drops that task.
@@ -92,9 +92,9 @@ impl Permit {
     pub fn transfer(&mut self, account: &Arc<Account>) {
         if !Arc::ptr_eq(&self.account, account) {
             self.record().service = account.name.clone();
-            let slot = account.books.lock().open.insert(self.flow.clone());
-            self.account.books.lock().open.remove(self.slot as usize);
-            (self.account, self.slot) = (account.clone(), slot as u32);
+            let slot = account.books.lock().insert(&self.flow);
+            self.account.books.lock().remove(self.slot);
+            (self.account, self.slot) = (account.clone(), slot);
         }
     }
 
@@ -197,7 +197,7 @@ impl Drop for Permit {
         let mut record = self.flow.snapshot();
         let ending = record.ending.take().unwrap_or(Ending::new(Reason::Shutdown, Party::Node));
         let mut books = self.account.books.lock();
-        books.open.remove(self.slot as usize);
+        books.remove(self.slot);
         if self.flow.is_admitted() {
             books.admission.leave(record.client.ip());
         }

@@ -3,7 +3,7 @@
 //! that two features repeat each other, and would magnify any noise.
 
 /// Four hours of five-minute buckets.
-pub const MIN_BUCKETS: usize = 48;
+const MIN_BUCKETS: usize = 48;
 /// Of the variance of one normalised feature.
 const THIN: f64 = 0.01;
 /// Chance takes 16 normal dimensions past this distance about once in a million buckets.

@@ -18,7 +18,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub const REORDER_DELAY: Duration = Duration::from_millis(3);
+    const REORDER_DELAY: Duration = Duration::from_millis(3);
 
     /// A clean link whose queue holds one bandwidth-delay product.
     pub fn new(rtt: Duration, megabits_per_second: f64) -> Self {

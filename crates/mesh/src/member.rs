@@ -26,7 +26,7 @@ const TICK: Duration = Duration::from_millis(100);
 const STORE_PAUSE: Duration = Duration::from_secs(10);
 /// A neighbour has told all that it knows within this.
 const BRIEFING: Duration = Duration::from_secs(2);
-pub(crate) const REVOKED: &str = "its certificate has been revoked";
+const REVOKED: &str = "its certificate has been revoked";
 
 pub struct Member {
     pub(crate) mesh: Arc<Mesh>,

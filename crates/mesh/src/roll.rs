@@ -22,6 +22,8 @@ use crate::way::Way;
 
 /// A way that has seemed dead for less than this still takes new flows, which move with the old.
 const DOUBT: Duration = Duration::from_secs(3);
+/// A flow to a node that none has asked for in this long has the ways looked at at once.
+const NEWS: Duration = Duration::from_secs(1);
 /// For peers to hear that this node is stopping, beyond the round trips.
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -265,14 +267,14 @@ impl Mesh {
     }
 
     async fn way(&self, exit: &NodeName, patience: Duration) -> Result<Arc<Way>, Ending> {
-        let mut is_first = true;
         self.wait_for(patience, |state| {
             let Some(peer) = state.peers.get_mut(exit) else {
-                return Err((self.unknown(state, exit), !state.is_informed));
+                return Err((self.unknown(state, exit), !state.is_informed && *exit != self.name));
             };
-            peer.asked = Some(Instant::now());
+            // Each tick wakes all who wait, so one for each new flow would cost the square of their rate.
+            let is_news = peer.asked.replace(Instant::now()).is_none_or(|at| at.elapsed() > NEWS);
             working_way(peer, DOUBT).cloned().ok_or_else(|| {
-                if std::mem::take(&mut is_first) {
+                if is_news {
                     self.stir.notify_one();
                 }
                 (down(exit, peer), true)
@@ -304,6 +306,10 @@ impl Mesh {
     }
 
     fn unknown(&self, state: &State, exit: &NodeName) -> Ending {
+        if *exit == self.name {
+            return Ending::new(Reason::UnknownNode, Party::Node)
+                .because(format_args!("{exit} is this node; name another"));
+        }
         let known: Vec<_> = state.peers.keys().take(8).map(NodeName::as_str).collect();
         let known = if known.is_empty() { "no other node".into() } else { known.join(", ") };
         Ending::new(Reason::UnknownNode, Party::Node)

@@ -1,10 +1,12 @@
 //! Keeping each session on its best way. A way that seems dead is left at once, and one that works
 //! only for a clear and lasting gain. A circuit is in use only once it has been greeted.
 
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_logic::routing::{Cost, Links, Map, Route};
+use farspan_logic::routing::{Cost, Links, Map, Route, Tree};
 use farspan_model::NodeName;
 use farspan_wire::requests::MAX_TRANSIT;
 use tracing::info;
@@ -23,7 +25,10 @@ const WARM: Duration = Duration::from_secs(300);
 /// How long one is kept that neither end sends by.
 const SPARE: Duration = Duration::from_secs(10);
 /// How long the transit nodes of a circuit that failed are avoided.
-pub(crate) const SHUN: Duration = Duration::from_secs(10);
+const SHUN: Duration = Duration::from_secs(10);
+
+/// The trees of one tick, by the nodes and the link that they avoid. Peers behind one hub share theirs.
+type Detours = RefCell<HashMap<(BTreeSet<NodeName>, Option<NodeName>), Tree>>;
 
 /// The mesh as this node sees it, with one peer in mind.
 struct View<'a> {
@@ -33,12 +38,14 @@ struct View<'a> {
     links: &'a Links,
     usual: Option<&'a Route>,
     shunned: &'a [(NodeName, Instant)],
+    detours: &'a Detours,
     now: Instant,
 }
 
 impl Member {
     pub(crate) fn steer(&self, state: &mut State, now: Instant) {
         let State { peers, board, advertiser, tree, settings, .. } = state;
+        let detours = &Detours::default();
         for (name, peer) in peers {
             peer.sever("it has ended", |bond| bond.is_retired() && now > bond.alive + FORGET);
             peer.retire_the_silent(now);
@@ -59,6 +66,7 @@ impl Member {
                 links: advertiser.links(),
                 usual: tree.route(name),
                 shunned,
+                detours,
                 now,
             };
             let first =
@@ -172,15 +180,19 @@ impl View<'_> {
         if !usual.via.iter().any(is_shunned) && (has_trunk || !usual.via.is_empty()) {
             return Some(usual.clone());
         }
-        let mut links = self.links.clone();
-        links.retain(|name, _| has_trunk || name != self.to);
-        let route = |avoids| {
-            self.map
-                .tree(self.own, &links, MAX_TRANSIT, |name| avoids && is_shunned(name))
-                .route(self.to)
-                .cloned()
+        let barred = (!has_trunk && self.links.contains_key(self.to)).then_some(self.to);
+        let route = |avoided: BTreeSet<NodeName>| {
+            let mut detours = self.detours.borrow_mut();
+            let tree =
+                detours.entry((avoided, barred.cloned())).or_insert_with_key(|(avoided, _)| {
+                    let mut links = self.links.clone();
+                    links.retain(|name, _| Some(name) != barred);
+                    self.map.tree(self.own, &links, MAX_TRANSIT, |name| avoided.contains(name))
+                });
+            tree.route(self.to).cloned()
         };
-        route(true).or_else(|| route(false))
+        route(self.shunned.iter().map(|(name, _)| name.clone()).collect())
+            .or_else(|| route(BTreeSet::new()))
     }
 
     fn cost(&self, way: &Way) -> Cost {

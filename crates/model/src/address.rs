@@ -91,6 +91,12 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, ParseError> {
             ),
         ));
     }
+    if text.starts_with("unix:/") {
+        return Err(ParseError::new(
+            "a Unix socket can only be a target",
+            "listen on an address, such as 127.0.0.1:8080",
+        ));
+    }
     match host_and_port(text)? {
         (Host::Ip(ip), port) => Ok(SocketAddr::new(ip, port)),
         (Host::Name(name), port) if &*name == "localhost" => Ok(([127, 0, 0, 1], port).into()),
@@ -125,7 +131,13 @@ fn host_and_port(text: &str) -> Result<(Host, u16), ParseError> {
 
 pub(crate) fn parse_port(text: &str) -> Result<u16, ParseError> {
     text.parse().ok().filter(|_| !text.starts_with('+')).ok_or_else(|| {
-        ParseError::new(format!("{text:?} is not a port"), "use a number from 1 to 65535")
+        let is_range = text.split_once('-').is_some_and(|(first, _)| first.parse::<u16>().is_ok());
+        let hint = if is_range {
+            "a range cannot stand here; use one number"
+        } else {
+            "use a number from 1 to 65535"
+        };
+        ParseError::new(format!("{text:?} is not a port"), hint)
     })
 }
 

@@ -50,7 +50,7 @@ impl Ports {
         self.first..=self.last
     }
 
-    pub fn overlap(self, other: Self) -> bool {
+    fn overlap(self, other: Self) -> bool {
         self.first <= other.last && other.first <= self.last
     }
 }

@@ -11,7 +11,7 @@ use farspan_wire::filter::{Filter, Test};
 use hashbrown::HashMap;
 use serde_json::{Map, Value};
 
-use crate::{millis, time_of};
+use crate::{time_of, unix_millis};
 
 /// Stands for null among numbers.
 pub(crate) const NULL: i64 = i64::MIN;
@@ -49,8 +49,8 @@ impl Block {
         };
         let column = |field| match field {
             Field::Id => numbers(|it| Some(it.id.0)),
-            Field::Start => numbers(|it| Some(millis(it.start) as u64)),
-            Field::EndedAt => numbers(|it| Some(millis(it.start + it.duration) as u64)),
+            Field::Start => numbers(|it| Some(unix_millis(it.start) as u64)),
+            Field::EndedAt => numbers(|it| Some(unix_millis(it.start + it.duration) as u64)),
             Field::DurationMs => numbers(|it| Some(it.duration.as_micros() as u64)),
             Field::Node => texts(all().map(|it| Some(&it.node))),
             Field::Service => texts(all().map(|it| Some(&it.service))),

@@ -17,7 +17,7 @@ pub use log::{Log, Writer};
 pub use recorder::{Recorder, Settings, Status};
 
 /// Milliseconds since 1970.
-pub fn millis(time: std::time::SystemTime) -> i64 {
+pub fn unix_millis(time: std::time::SystemTime) -> i64 {
     time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 

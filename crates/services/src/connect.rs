@@ -8,7 +8,8 @@ use farspan_transport::Dialing;
 use tokio::sync::oneshot;
 
 use crate::Router;
-use crate::route::{Errand, Tcp};
+use crate::kind::Tcp;
+use crate::route::Errand;
 
 /// Its account's name, which no service can have.
 const NAME: &str = "@connect";

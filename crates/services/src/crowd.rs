@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use farspan_flow::{Account, Hold};
 use farspan_model::{Ending, Party, Reason, client_key};
 use parking_lot::Mutex;
 
@@ -13,7 +14,14 @@ pub(crate) struct Crowd(Arc<Mutex<HashMap<IpAddr, usize>>>);
 /// Counts as one until it is dropped.
 pub(crate) struct Place(Crowd, IpAddr);
 
+/// A connection counts against its client, and holds up a draining node, until this is dropped.
+pub(crate) struct Seat(#[expect(dead_code, reason = "it only has to exist")] (Place, Hold));
+
 impl Crowd {
+    pub fn seat(&self, ip: IpAddr, most: usize, account: &Arc<Account>) -> Result<Seat, Ending> {
+        Ok(Seat((self.enter(ip, most)?, account.hold())))
+    }
+
     pub fn enter(&self, ip: IpAddr, most: usize) -> Result<Place, Ending> {
         match self.0.lock().entry(client_key(ip)).or_default() {
             count if *count == most => return Err(Ending::new(Reason::ClientLimit, Party::Node)),

@@ -1,5 +1,6 @@
-//! What stands between a port and its services: the PROXY header, the shield, the ClientHello,
-//! admission and TLS, in that order. A door never changes; a reload puts a new one in its place.
+//! What stands between a port and its services: the PROXY header, the shield, admission, the
+//! ClientHello and TLS, in that order. Admission waits for a ClientHello that may name another
+//! service or be a CA's. A door never changes; a reload puts a new one in its place.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -20,8 +21,8 @@ use tokio::time::timeout;
 use crate::crowd::Crowd;
 use crate::forward::Guest;
 use crate::handover::Heirloom;
+use crate::kind::{Tcp, Udp};
 use crate::proxy::{Proxy, Visitor};
-use crate::route::{Tcp, Udp};
 use crate::service::{Role, Service};
 use crate::site::Lobby;
 
@@ -30,9 +31,9 @@ const MAX_UNJUDGED: usize = 256;
 
 pub(crate) struct Door {
     address: SocketAddr,
-    routes: NameRoutes<Way>,
+    routes: NameRoutes<WayIn>,
     /// Whose flow it counts as until its name is known: the default service, or else the first.
-    first: Way,
+    first: WayIn,
     /// The senders that must send a PROXY header.
     proxies: Option<Clients>,
     reads_hello: bool,
@@ -47,7 +48,7 @@ pub(crate) struct Door {
 }
 
 #[derive(Clone)]
-pub(crate) struct Way {
+pub(crate) struct WayIn {
     pub service: Arc<Service>,
     /// How far this port is from the first of its range.
     pub offset: u16,
@@ -58,7 +59,7 @@ pub(crate) struct Way {
 /// Of a flow that has come in on another node: its ends there, and its port's place in the range.
 type Afar = Option<(Ends, u16)>;
 
-impl Way {
+impl WayIn {
     pub fn to(service: &Arc<Service>) -> Self {
         Self { service: service.clone(), offset: 0, redirect_to: None }
     }
@@ -71,7 +72,7 @@ impl Way {
 }
 
 impl Door {
-    pub fn new(address: SocketAddr, way: Way, acme: Arc<Acme>) -> Self {
+    pub fn new(address: SocketAddr, way: WayIn, acme: Arc<Acme>) -> Self {
         let proxies = &way.service.plan.common.proxies;
         let proxies = (!proxies.is_empty()).then(|| Clients::new(proxies, &[]));
         let (routes, reads_hello, admits_late, unjudged) = Default::default();
@@ -91,7 +92,7 @@ impl Door {
         door
     }
 
-    pub fn add(&mut self, way: Way) {
+    pub fn add(&mut self, way: WayIn) {
         let plan = &way.service.plan;
         self.reads_hello |= !way.is_by_host() && (!plan.sni.is_empty() || plan.tls.is_some());
         self.admits_late |=

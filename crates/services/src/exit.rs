@@ -16,7 +16,8 @@ use farspan_transport::{Dialer, Dialing};
 use farspan_wire::requests::{Dial, Measure};
 use parking_lot::RwLock;
 
-use crate::route::{EndOf, Kind, Tcp, Udp, part};
+use crate::kind::{EndOf, Kind, Tcp, Udp};
+use crate::route::part;
 
 pub struct Exit {
     pub account: Arc<Account>,

@@ -9,7 +9,8 @@ use farspan_model::{Ending, Reason, Target};
 use farspan_wire::proxy::{self, Ends};
 
 use crate::handover::{Heirloom, Leg};
-use crate::route::{EndOf, Errand, Kind};
+use crate::kind::{EndOf, Kind};
+use crate::route::Errand;
 use crate::targets::{Choice, Introduced, Lease, Targets, is_against_target};
 
 pub(crate) struct Guest<K: Kind> {
@@ -121,8 +122,8 @@ impl<K: Introduced> Guest<K> {
             .as_mut()?
             .inherited
             .take()
-            .filter(|_| self.targets.outlet.relays.is_none())?;
-        let end = End::Socket(self.targets.outlet.egress.udp_twin(source, address).ok()?);
+            .filter(|_| self.targets.way_out.relays.is_none())?;
+        let end = End::Socket(self.targets.way_out.egress.udp_twin(source, address).ok()?);
         let lease = self.targets.pool.resume(member, target.parse().ok()?);
         permit.record().target = Some(lease.place.target.clone());
         self.note(permit, &lease, &end, Some(address));

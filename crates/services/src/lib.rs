@@ -8,6 +8,7 @@ mod door;
 mod exit;
 mod forward;
 mod handover;
+mod kind;
 mod login;
 mod port;
 pub mod postgres;

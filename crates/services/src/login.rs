@@ -5,8 +5,9 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use aws_lc_rs::hmac;
-use base64::prelude::*;
 use farspan_config::Secret;
+use farspan_transport::random;
+use farspan_wire::credentials::Credentials;
 use http::HeaderValue;
 
 type Tag = [u8; 32];
@@ -28,16 +29,10 @@ impl Login {
 
     /// From `Authorization` or `Proxy-Authorization`.
     pub fn from_header(value: &HeaderValue) -> Option<Self> {
-        let (scheme, credentials) = str::from_utf8(value.as_bytes()).ok()?.split_once(' ')?;
-        if scheme.eq_ignore_ascii_case("bearer") {
-            return Some(Self::token(credentials.trim().as_bytes()));
-        }
-        let pair = BASE64_STANDARD_NO_PAD.decode(credentials.trim().trim_end_matches('=')).ok()?;
-        let colon = pair
-            .iter()
-            .position(|&byte| byte == b':')
-            .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
-        Some(Self::password(&pair[..colon], &pair[colon + 1..]))
+        Some(match Credentials::parse(value)? {
+            Credentials::Basic { user, password } => Self::password(&user, &password),
+            Credentials::Bearer(token) => Self::token(token.as_bytes()),
+        })
     }
 
     fn token(token: &[u8]) -> Self {
@@ -45,12 +40,8 @@ impl Login {
     }
 
     fn of(pieces: &[&[u8]]) -> Self {
-        static KEY: LazyLock<hmac::Key> = LazyLock::new(|| {
-            let mut key = [0; 32];
-            // `fill` fails only where nothing could be secure.
-            aws_lc_rs::rand::fill(&mut key).unwrap_or_else(|_| fastrand::fill(&mut key));
-            hmac::Key::new(hmac::HMAC_SHA256, &key)
-        });
+        static KEY: LazyLock<hmac::Key> =
+            LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()));
         let mut tag = Tag::default();
         tag.copy_from_slice(hmac::sign(&KEY, &pieces.concat()).as_ref());
         Self(tag)

@@ -23,7 +23,7 @@ use crate::handover::Legs;
 use crate::site::Lobby;
 
 /// A port that is bound, and not read yet. Dropping it changes nothing.
-pub(crate) struct Closed {
+pub(crate) struct Unopened {
     tcp: Vec<(Handle, TcpListener)>,
     udp: Vec<(Handle, UdpListener)>,
     quic: Option<three::Listener>,
@@ -55,7 +55,7 @@ struct Desk<'a> {
     legs: &'a Legs,
 }
 
-impl Closed {
+impl Unopened {
     /// Listens on `threads` of the cores, for a door like `door`.
     pub fn bind(
         Premises { binder, cores, lineage }: &Premises,

@@ -9,7 +9,8 @@ use farspan_transport::{CONNECT_TIMEOUT, Dialer, Dialing, Egress};
 use serde::{Deserialize, Serialize};
 
 use crate::Router;
-use crate::route::{Errand, Tcp, connected, part};
+use crate::kind::Tcp;
+use crate::route::{Errand, connected, part};
 
 /// Its JSON form is public.
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,17 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use farspan_flow::{
-    DatagramChannel, End, FarEnd, OnReached, Permit, Socket, Stream, StreamChannel, Terms,
-    carry_datagrams, carry_stream,
-};
-use farspan_mesh::{Channel, Mesh};
-use farspan_model::{
-    Authority, Clearance, Ending, FlowId, NodeName, Party, Protocol, Reason, Target,
-};
+use farspan_flow::{End, FarEnd, Stream};
+use farspan_mesh::Mesh;
+use farspan_model::{Clearance, Ending, FlowId, NodeName, Party, Reason, Target};
 use farspan_transport::relay::{Relays, Via};
 use farspan_transport::{Dialer, Dialing, Egress};
 use farspan_wire::requests::{Dial, Visit};
+
+use crate::kind::{EndOf, Kind};
 
 pub struct Router {
     pub dialer: Arc<Dialer>,
@@ -24,7 +21,7 @@ pub struct Router {
 
 /// A service's way out: by the router, or through its relays.
 #[derive(Clone)]
-pub(crate) struct Outlet {
+pub(crate) struct WayOut {
     pub router: Arc<Router>,
     pub egress: Arc<Egress>,
     pub relays: Option<Arc<Relays>>,
@@ -43,39 +40,6 @@ pub(crate) struct Errand<'a> {
     pub via: Via<'a>,
 }
 
-/// What differs between a byte stream and datagrams, so that the rest is written once.
-pub(crate) trait Kind: 'static {
-    type Channel: FarEnd + ?Sized;
-    const PROTOCOL: Protocol;
-
-    fn through(
-        relays: &Relays,
-        target: &Authority,
-        via: Via<'_>,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send;
-
-    fn dial(
-        dialer: &Dialer,
-        target: &Authority,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send;
-
-    fn on_trunk(channel: Channel) -> EndOf<Self>;
-
-    fn carry(
-        permit: &Permit,
-        ends: [&EndOf<Self>; 2],
-        terms: &mut Terms,
-        on_reached: OnReached<'_>,
-    ) -> impl Future<Output = Result<(), Ending>> + Send;
-}
-
-pub(crate) type EndOf<K> = End<<K as Kind>::Channel>;
-
-pub(crate) enum Tcp {}
-pub(crate) enum Udp {}
-
 impl<'a> Errand<'a> {
     /// For a check or a probe, which has no client.
     pub fn own(service: &'a str) -> Self {
@@ -91,7 +55,7 @@ impl<'a> Errand<'a> {
     }
 }
 
-impl Outlet {
+impl WayOut {
     /// As [`Router::reach`], from the service's own sources.
     pub async fn reach<K: Kind>(
         &self,
@@ -186,74 +150,4 @@ pub(crate) async fn connected(end: &impl FarEnd) -> Result<(), Ending> {
 pub(crate) fn part(end: Stream) {
     let _ = end.poll_finish(&mut Context::from_waker(Waker::noop()));
     end.close(&Ending::new(Reason::Finished, Party::Client));
-}
-
-impl Kind for Tcp {
-    type Channel = dyn StreamChannel;
-    const PROTOCOL: Protocol = Protocol::Tcp;
-
-    fn through(
-        relays: &Relays,
-        target: &Authority,
-        via: Via<'_>,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send {
-        relays.tcp(target, via, dialing)
-    }
-
-    fn dial(
-        dialer: &Dialer,
-        target: &Authority,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send {
-        dialer.tcp(target, dialing)
-    }
-
-    fn on_trunk(channel: Channel) -> EndOf<Self> {
-        End::Boxed(Box::new(channel))
-    }
-
-    fn carry(
-        permit: &Permit,
-        ends: [&EndOf<Self>; 2],
-        terms: &mut Terms,
-        on_reached: OnReached<'_>,
-    ) -> impl Future<Output = Result<(), Ending>> + Send {
-        carry_stream(permit, ends, terms, on_reached)
-    }
-}
-
-impl Kind for Udp {
-    type Channel = dyn DatagramChannel;
-    const PROTOCOL: Protocol = Protocol::Udp;
-
-    fn through(
-        relays: &Relays,
-        target: &Authority,
-        via: Via<'_>,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send {
-        relays.udp(target, via, dialing)
-    }
-
-    fn dial(
-        dialer: &Dialer,
-        target: &Authority,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send {
-        dialer.udp(target, dialing)
-    }
-
-    fn on_trunk(channel: Channel) -> EndOf<Self> {
-        End::Boxed(Box::new(channel))
-    }
-
-    fn carry(
-        permit: &Permit,
-        ends: [&EndOf<Self>; 2],
-        terms: &mut Terms,
-        on_reached: OnReached<'_>,
-    ) -> impl Future<Output = Result<(), Ending>> + Send {
-        carry_datagrams(permit, ends, terms, on_reached)
-    }
 }

@@ -20,7 +20,7 @@ use crate::Router;
 use crate::postgres::{Pools, Postgres, Users};
 use crate::proxy::vpn::{Grounds, VpnStatus};
 use crate::proxy::{Keyring, Proxy};
-use crate::route::Outlet;
+use crate::route::WayOut;
 use crate::site::{Site, SiteCounts, SiteMaterials, Tenants};
 use crate::targets::{MemberStatus, Targets};
 
@@ -31,7 +31,7 @@ pub struct Service {
     pub certificate: Option<Arc<Certificate>>,
     pub(crate) terminator: Option<Terminator>,
     pub(crate) role: Role,
-    outlet: Outlet,
+    way_out: WayOut,
 }
 
 pub(crate) enum Role {
@@ -126,12 +126,12 @@ impl Service {
         let relays = (!materials.hops.is_empty()).then(|| {
             Relays::new(materials.hops, router.dialer.clone(), egress.clone(), account.clone())
         });
-        let outlet = Outlet { router, egress, relays: relays.map(Arc::new) };
+        let way_out = WayOut { router, egress, relays: relays.map(Arc::new) };
         let role = match &plan.role {
             farspan_config::Role::Forward(own) => {
                 let earlier = earlier.and_then(Self::forward).map(|it| &**it);
                 Role::Forward(
-                    Targets::new(&plan, own, &account, &outlet, materials.originator, earlier)
+                    Targets::new(&plan, own, &account, &way_out, materials.originator, earlier)
                         .into(),
                 )
             }
@@ -140,7 +140,7 @@ impl Service {
                     &plan,
                     own,
                     (&account, &sentry),
-                    &outlet,
+                    &way_out,
                     materials.keyring,
                     &workshop.grounds,
                     earlier.and_then(Self::proxy),
@@ -154,7 +154,7 @@ impl Service {
                     &plan,
                     &own.target,
                     &account,
-                    &outlet,
+                    &way_out,
                     None,
                     earlier.map(|it| &*it.targets),
                 );
@@ -164,11 +164,11 @@ impl Service {
             }
             farspan_config::Role::Site(own) => {
                 let (earlier, parts) =
-                    (earlier.and_then(Self::site).map(|it| &**it), (&account, &sentry, &outlet));
+                    (earlier.and_then(Self::site).map(|it| &**it), (&account, &sentry, &way_out));
                 Role::Site(Site::new(&plan, own, parts, materials.site, workshop, earlier).into())
             }
         };
-        Ok(Self { plan, account, sentry, certificate, terminator, role, outlet })
+        Ok(Self { plan, account, sentry, certificate, terminator, role, way_out })
     }
 
     pub fn members(&self) -> Vec<MemberStatus> {
@@ -185,7 +185,7 @@ impl Service {
 
     /// What keeps all of its flows from leaving, if that is known.
     pub fn obstacle(&self) -> Option<Ending> {
-        let Outlet { router, relays, .. } = &self.outlet;
+        let WayOut { router, relays, .. } = &self.way_out;
         let of_exit = self
             .proxy()
             .and(self.plan.exits().find(|&exit| exit != router.mesh.name()))
@@ -276,7 +276,7 @@ impl Service {
             certificate.trouble().inspect(|trouble| warn!("service {}: {trouble}", plan.name));
             upkeep.spawn(certificate.clone().follow(cert.clone(), key.clone()));
         }
-        if let Some(relays) = &self.outlet.relays {
+        if let Some(relays) = &self.way_out.relays {
             upkeep.spawn_on(relays.clone().keep_warm(), core);
         }
         let closed = self.account.set_rules(plan.common.clients.clone(), plan.common.limits);
@@ -292,7 +292,7 @@ impl Service {
     /// Has the connections that carry many flows close once those have ended, but for those that
     /// `successor` goes on with.
     pub(crate) fn retire(&self, successor: Option<&Self>, reason: Reason) {
-        self.outlet.relays.iter().for_each(|relays| relays.retire());
+        self.way_out.relays.iter().for_each(|relays| relays.retire());
         self.site().inspect(|site| site.retire());
         self.proxy().inspect(|proxy| proxy.retire(successor.and_then(Self::proxy), reason));
     }

@@ -1,5 +1,5 @@
-//! The services that a node runs, changed all at once or not at all. [`Services::prepare`] does
-//! whatever can fail, and [`Services::commit`] nothing that can.
+//! The services that a node runs, changed all at once or not at all. [`Services::build`] and
+//! [`Services::prepare`] do whatever can fail, and [`Services::commit`] nothing that can.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -21,8 +21,8 @@ use tokio::task::JoinSet;
 use crate::Exit;
 use crate::Router;
 use crate::Tie;
-use crate::door::{Door, Way};
-use crate::port::{Closed, Port, Premises};
+use crate::door::{Door, WayIn};
+use crate::port::{Port, Premises, Unopened};
 use crate::postgres::Pools;
 use crate::proxy::vpn::Grounds;
 use crate::publish::Publisher;
@@ -56,7 +56,7 @@ pub struct Services {
 pub struct Prepared {
     services: Vec<Running>,
     doors: HashMap<Spot, Door>,
-    new_ports: HashMap<Spot, Closed>,
+    new_ports: HashMap<Spot, Unopened>,
 }
 
 struct Running {
@@ -140,12 +140,12 @@ impl Services {
             let listen = || {
                 let mut addresses = ranges
                     .map(|(index, &range)| {
-                        self.listen(&mut prepared, Way::to(service), index, range)
+                        self.listen(&mut prepared, WayIn::to(service), index, range)
                     })
                     .collect::<Result<Vec<_>>>()?;
-                let way = Way {
+                let way = WayIn {
                     redirect_to: addresses.first().map(|own| own.first.port()),
-                    ..Way::to(service)
+                    ..WayIn::to(service)
                 };
                 for &first in service.plan.site().iter().flat_map(|site| &site.redirect_from) {
                     addresses.push(self.listen(
@@ -233,6 +233,11 @@ impl Services {
         self.ports.values().for_each(Port::audit);
     }
 
+    /// Has each order that has failed tried again now.
+    pub fn retry_certificates(&self) {
+        self.acme.retry();
+    }
+
     /// Closes the open flows that the shield would now stop.
     pub fn sweep(&self) {
         for Running { service, .. } in &self.running {
@@ -297,7 +302,7 @@ impl Services {
     fn listen(
         &self,
         prepared: &mut Prepared,
-        way: Way,
+        way: WayIn,
         index: usize,
         mut range: Ranged<SocketAddr>,
     ) -> Result<Ranged<SocketAddr>> {
@@ -312,7 +317,7 @@ impl Services {
                     quic: service.forward().is_none() && spot.udp,
                     ..spot
                 };
-                let way = Way { offset, ..way.clone() };
+                let way = WayIn { offset, ..way.clone() };
                 let address = match (self.ports.get(&spot), prepared.new_ports.entry(spot.clone()))
                 {
                     (Some(port), _) => port.address(),
@@ -320,7 +325,9 @@ impl Services {
                     (None, Entry::Vacant(place)) => {
                         let mut door = Door::new(address, way.clone(), self.acme.clone());
                         self.complete(&spot, &mut door)?;
-                        place.insert(Closed::bind(&self.premises, &spot, threads, door)?).address()
+                        place
+                            .insert(Unopened::bind(&self.premises, &spot, threads, door)?)
+                            .address()
                     }
                 };
                 // If the kernel chose the port, the other protocol takes the same one.

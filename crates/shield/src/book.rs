@@ -196,7 +196,7 @@ pub(crate) fn floor(plan: &farspan_config::Shield, stage: Stage) -> f64 {
 /// To the millisecond, so that it is the same once it has been stored.
 pub(crate) fn now() -> SystemTime {
     SystemTime::UNIX_EPOCH
-        + Duration::from_millis(farspan_records::millis(SystemTime::now()) as u64)
+        + Duration::from_millis(farspan_records::unix_millis(SystemTime::now()) as u64)
 }
 
 mod id {

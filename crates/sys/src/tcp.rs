@@ -12,7 +12,7 @@ use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
 /// The most that waits in a socket beyond what is in flight. It keeps a slow reader's data out of
 /// the kernel's memory, and leaves the receive buffer to autotuning.
-const UNSENT: u32 = 128 << 10;
+pub const UNSENT: u32 = 128 << 10;
 
 /// A socket of the family of `address`. It is plain TCP where the kernel has no MPTCP.
 pub(crate) fn socket(address: SocketAddr, mptcp: bool) -> io::Result<Socket> {

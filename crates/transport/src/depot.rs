@@ -182,7 +182,7 @@ fn explain(spot: &Spot, error: &io::Error) -> io::Error {
         ),
         ErrorKind::AddrNotAvailable => "this machine does not have that address".into(),
         ErrorKind::PermissionDenied => {
-            "permission denied; a port below 1024 needs root or CAP_NET_BIND_SERVICE".into()
+            "permission denied; a port below 1024 needs root or CAP_NET_BIND_SERVICE, which `sudo setcap cap_net_bind_service=+ep \"$(command -v farspan)\"` grants".into()
         }
         _ => error.to_string(),
     };

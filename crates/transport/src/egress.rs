@@ -12,7 +12,7 @@ use std::time::Duration;
 use farspan_flow::{Socket, ending_for};
 use farspan_model::Protocol;
 use farspan_model::{Ending, Party, Reason, Source};
-use farspan_sys::egress;
+use farspan_sys::{Errno, egress};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -73,7 +73,7 @@ impl Egress {
             let error = match egress::unix(path).and_then(Socket::stream) {
                 Ok(socket) => return Ok(socket),
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => error,
-                Err(_) if Instant::now() >= deadline => farspan_sys::Errno::TIMEDOUT.into(),
+                Err(_) if Instant::now() >= deadline => Errno::TIMEDOUT.into(),
                 Err(_) => {
                     sleep(UNIX_RETRY).await;
                     continue;
@@ -91,7 +91,16 @@ impl Egress {
         open: impl Fn(Option<&Source>) -> io::Result<Socket>,
     ) -> Result<Socket, Ending> {
         if self.sources.is_empty() {
-            return open(None).map_err(|error| failure(address, &error));
+            // `connect` also says this where the machine has no address to send from.
+            let is_spent =
+                |error: &io::Error| Errno::from_io_error(error) == Some(Errno::ADDRNOTAVAIL);
+            return open(None).map_err(|error| {
+                match is_spent(&error) && egress::udp(address, None).is_err_and(|it| is_spent(&it))
+                {
+                    true => failure(address, &Errno::NETUNREACH.into()),
+                    false => failure(address, &error),
+                }
+            });
         }
         let usable = self
             .sources
@@ -105,7 +114,7 @@ impl Egress {
         {
             let key = (protocol, index, address);
             if self.full.lock().get(&key).is_some_and(|found| found.elapsed() < FULL_FOR) {
-                refusal = Some(failure(address, &farspan_sys::Errno::ADDRNOTAVAIL.into()));
+                refusal = Some(failure(address, &Errno::ADDRNOTAVAIL.into()));
                 continue;
             }
             match open(Some(source)).map_err(|error| failure(address, &error)) {

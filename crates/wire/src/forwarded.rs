@@ -47,7 +47,7 @@ pub fn strip(headers: &mut HeaderMap, is_trusted: bool) {
         let is_claim = name == FORWARDED
             || starts_like(name, "x-forwarded-")
             || starts_like(name, "x-real-ip");
-        is_claim && (!is_trusted || name.as_str().contains('_'))
+        is_claim && (!is_trusted || name.as_str().bytes().any(|byte| plain(byte) != byte))
     });
 }
 
@@ -65,8 +65,12 @@ fn remove_if(headers: &mut HeaderMap, is_to_go: impl Fn(&HeaderName) -> bool) {
 }
 
 fn starts_like(name: &HeaderName, start: &str) -> bool {
-    let plain = |byte| if byte == b'_' { b'-' } else { byte };
     name.as_str().bytes().take(start.len()).map(plain).eq(start.bytes().map(plain))
+}
+
+/// CGI and PHP turn punctuation in a name into one and the same character.
+fn plain(byte: u8) -> u8 {
+    if byte.is_ascii_alphanumeric() { byte } else { b'-' }
 }
 
 impl Hop {

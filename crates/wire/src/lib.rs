@@ -1,15 +1,18 @@
 //! Codecs with no I/O. `docs/trunk-protocol.md` describes the formats that are our own.
 //!
-//! Decoders take input from the network, so none of them panics or allocates more than it was
-//! given. Each skips what a later version may add: unknown frames, and fields at the end of one.
+//! Decoders take input from the network, so none of them panics, and each bounds what it
+//! allocates. Those of our own formats skip what a later version may add: unknown frames, and
+//! fields at the end of one.
 
 pub mod capsule;
+pub mod credentials;
 pub mod diag;
 pub mod enrol;
 pub mod feed;
 mod fields;
 pub mod filter;
 pub mod forwarded;
+pub mod framed;
 pub mod gossip;
 pub mod grpc;
 pub mod hello;
@@ -22,7 +25,6 @@ pub mod masque;
 pub mod postgres;
 pub mod preconditions;
 pub mod proxy;
-pub mod records;
 pub mod refusal;
 pub mod requests;
 pub mod socks;

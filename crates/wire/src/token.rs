@@ -52,6 +52,8 @@ impl FromStr for Token {
         let hint = "copy the whole token that `farspan mesh invite` printed";
         // Mail and chat programs wrap long lines, and some editors start a file with a mark.
         let text = text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
+        // `invite` prints it as part of a command.
+        let text = text.strip_prefix("farspanmeshjoin").unwrap_or(&text);
         let Some(encoded) = text.strip_prefix(Self::PREFIX) else {
             let problem = format!("this is not a join token, which starts with {}", Self::PREFIX);
             return Err(ParseError::new(problem, hint));

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 
-use farspan_model::{Balance, Berth, Host, NodeName, Protocol, Ranged, Target};
+use farspan_model::{Balance, Berth, Host, NodeName, Protocol, Ranged, Scheme, Target};
 use farspan_wire::proxy::Version;
 
 use super::ports::covers;
@@ -21,6 +21,8 @@ const VERSIONS: [(&str, Version); 2] = [("v1", Version::V1), ("v2", Version::V2)
 const MAX_WEIGHT: usize = 1_000_000;
 /// Choosing a target looks at each.
 const MAX_TARGETS: usize = 4096;
+/// What one node may claim on another.
+const MAX_BERTHS: usize = 1024;
 /// `sun_path`, less its closing zero.
 const MAX_UNIX_PATH: usize = 107;
 
@@ -35,13 +37,19 @@ pub(super) fn publish(value: Value<'_>, context: &mut Context<'_>) -> Result<Ser
     let table =
         value.table("[[publish]]", &[&KEYS[..], &["on", "backup"], &COMMON_KEYS].concat())?;
     let name = service::name(table.require("name", "ssh")?, &mut context.names)?;
-    compile(
-        &table,
-        context,
-        name,
-        Vec::new(),
-        table.require("on", "ams:20022")?.nonempty_list(Value::parse)?,
-    )
+    let mut earlier: Vec<Berth> = Vec::new();
+    table.require("on", "ams:20022")?.nonempty_list(|value| {
+        let berth: Berth = value.parse()?;
+        if earlier.len() == MAX_BERTHS {
+            return Err(value
+                .problem(format!("`on` has at most {MAX_BERTHS} entries"), "use ranges of ports"));
+        } else if earlier.iter().any(|it| it.node == berth.node && it.plot.overlaps(&berth.plot)) {
+            return Err(value.problem("this overlaps an earlier entry of `on`", "list each once"));
+        }
+        earlier.push(berth);
+        Ok(())
+    })?;
+    compile(&table, context, name, Vec::new(), earlier)
 }
 
 fn compile(
@@ -122,7 +130,9 @@ pub(super) fn targets(
 pub(super) fn check_way_out(table: &Table<'_>, service: &Service) -> Result<()> {
     let is_dialled =
         |member: &Member| matches!(member.target.first, Target::Net { exit: None, .. });
-    if !service.targets().all(is_dialled) || service.targets().next().is_none() {
+    if service.targets().next().is_none() {
+        table.forbid("through", "is for targets, and this service has none", "remove it")?;
+    } else if !service.targets().all(is_dialled) {
         table.forbid(
             "through",
             "is for targets that are HOST:PORT alone",
@@ -133,8 +143,21 @@ pub(super) fn check_way_out(table: &Table<'_>, service: &Service) -> Result<()> 
         table.forbid(
             "source",
             "is for addresses that this node dials, and `to` has none",
-            "remove it",
+            "remove it, or the @NODE of a target that this node is to dial",
         )?;
+    }
+    let dialled =
+        service.targets().filter(|it| is_dialled(it)).filter_map(|it| it.target.first.authority());
+    let first_hops: Vec<_> = match service.through.first() {
+        Some(relay) => vec![&relay.url.authority],
+        None => dialled.collect(),
+    };
+    let lacks_source = |ip: IpAddr| service.source.iter().all(|it| it.ip.is_ipv4() != ip.is_ipv4());
+    if let Some(hop) =
+        first_hops.iter().find(|it| matches!(it.host, Host::Ip(ip) if lacks_source(ip)))
+        && !service.source.is_empty()
+    {
+        table.forbid("source", &format!("has no address of the family of {hop}"), "add one")?;
     }
     Ok(())
 }
@@ -143,6 +166,7 @@ fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) ->
     let targets = || forward.to.iter().map(|member| &member.target.first);
     let has_unix = targets().any(|target| target.authority().is_none());
     let has_udp = service.protocols.contains(&Protocol::Udp);
+    let is_by_socks = service.through.last().is_some_and(|it| it.url.scheme == Scheme::Socks5);
     let apart = "give UDP a service of its own";
     let has_host = service.on.iter().any(|berth| berth.plot.host().is_some());
     let (of_site, ports_alone) = (
@@ -159,6 +183,14 @@ fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) ->
             "accept_proxy_protocol",
             "is for TCP alone in [[publish]]",
             apart,
+        ),
+        (
+            service.protocols == [Protocol::Udp]
+                && is_by_socks
+                && forward.health.as_ref().is_some_and(|it| it.expect.is_none()),
+            "health",
+            "needs `expect` for UDP through SOCKS5, which does not tell that a port is closed",
+            "add `send` and `expect`",
         ),
         (has_udp, "sni", "is for TCP alone", apart),
         (has_udp, "tls", "is for TCP alone", apart),
@@ -284,7 +316,7 @@ fn fit(
     Ok(())
 }
 
-fn leads_back(host: &Host, port: u16, listen: &[Ranged<SocketAddr>]) -> bool {
+pub(crate) fn leads_back(host: &Host, port: u16, listen: &[Ranged<SocketAddr>]) -> bool {
     let ip = match host {
         Host::Ip(ip) => *ip,
         Host::Name(name) if &**name == "localhost" => [127, 0, 0, 1].into(),

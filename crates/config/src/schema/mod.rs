@@ -24,6 +24,7 @@ use farspan_model::{
 };
 use farspan_wire::Token;
 use farspan_wire::gossip::MAX_ADDRESSES;
+pub(crate) use forward::leads_back;
 pub use ports::Ports;
 pub(crate) use service::Context;
 use toml::de::DeTable;

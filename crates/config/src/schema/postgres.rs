@@ -29,6 +29,8 @@ const KEYS: [&str; 12] = [
     "cache",
 ];
 const POOL_SIZE: usize = 20;
+/// Each adds a millisecond of hashing to a start.
+const MAX_USERS: usize = 10_000;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 const TTL: Duration = Duration::from_secs(60);
 
@@ -48,13 +50,23 @@ pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Se
             "add users = [{ name = \"app\", secret = { file = \"app.password\" } }]",
         )
     };
+    let users = table.get("users").ok_or_else(no_users)?;
+    if users.children().count() > MAX_USERS {
+        return Err(
+            users.problem("a service has at most 10,000 users", "let applications share a login")
+        );
+    }
+    let own =
+        |user: Value<'_>, key| user.child("target_user").is_some() || user.child(key).is_some();
+    for key in ["target_user", "target_secret"] {
+        if users.children().all(|user| user.is_table() && own(user, key)) && !users.is_table() {
+            table.forbid(key, "is taken by no user, since each has its own", "remove it")?;
+        }
+    }
     let postgres = Postgres {
         target,
         database: identifier(table.require("database", "app")?)?,
-        users: table
-            .get("users")
-            .ok_or_else(no_users)?
-            .nonempty_list(|value| user(value, &table, folder, &mut names))?,
+        users: users.nonempty_list(|value| user(value, &table, folder, &mut names))?,
         terms: Terms {
             pool_size: table
                 .optional("pool_size", |value| value.count(MAX_POOL_SIZE))?
@@ -99,6 +111,13 @@ fn target(table: &Table<'_>, mut forward: Arc<Forward>) -> Result<Arc<Forward>> 
             "to",
             "must be one server, since a client's transactions may each take another connection",
             "give each server a service of its own",
+        )?;
+    }
+    if first.authority().is_none() && forward.target_tls.is_some() {
+        table.forbid(
+            "target_tls",
+            "is not for a Unix socket, where PostgreSQL has no TLS",
+            "remove it",
         )?;
     }
     let is_near = first.authority().is_none_or(|authority| match &authority.host {

@@ -22,7 +22,7 @@ pub(super) fn relay(name: &str, value: Value<'_>, folder: &Path) -> Result<Relay
         (Some(_), None) => {
             return Err(place.problem(
                 "this URL has a user and no password",
-                "add secret = { file = \"relay.secret\" }",
+                "write USER:PASSWORD@HOST, or in a file add secret = { file = \"relay.secret\" }",
             ));
         }
         (None, Some(_)) if url.scheme == Scheme::Socks5 => {

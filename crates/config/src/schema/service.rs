@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_model::units::{parse_bandwidth, parse_rate};
-use farspan_model::{ClientRule, Clients, Host, Limits, ParseError};
+use farspan_model::{Authority, ClientRule, Clients, Host, Limits, ParseError};
 
 use crate::reader::{Result, Table, Value};
 use crate::{CertificateSource, Common, Health, Plan, Ports, Relay, Service, TargetTls, Tls};
@@ -95,6 +95,15 @@ pub(super) fn complete(
     };
     if service.through.len() > MAX_HOPS {
         table.forbid("through", &format!("has at most {MAX_HOPS} relays"), "shorten it")?;
+    }
+    if let Some(Authority { host, port }) = service.through.first().map(|it| &it.url.authority)
+        && super::forward::leads_back(host, *port, &service.listen)
+    {
+        table.forbid(
+            "through",
+            "would lead this service back to itself",
+            "give the relay another address",
+        )?;
     }
     table.optional("listen", |listen| {
         context.ports.claim(&service).map_err(|error| listen.problem(error.problem, error.hint))

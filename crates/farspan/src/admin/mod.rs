@@ -16,6 +16,7 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use farspan_transport::Bound;
+use farspan_wire::credentials::Credentials;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -174,13 +175,8 @@ fn is_from_another_site(worker: &Worker, request: &Request<Incoming>) -> bool {
 /// Hashes are compared, so that the time taken tells nothing of the token, not even its length.
 fn is_authorized(worker: &Worker, request: &Request<Incoming>) -> bool {
     let Some(token) = &*worker.admin_token.lock() else { return true };
-    let offered = request
-        .headers()
-        .get(AUTHORIZATION)
-        .and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
-    offered.is_some_and(|(scheme, offered)| {
-        let [token, offered] = [token, offered.trim()].map(|text| digest(&SHA256, text.as_bytes()));
-        scheme.eq_ignore_ascii_case("bearer")
-            && verify_slices_are_equal(token.as_ref(), offered.as_ref()).is_ok()
-    })
+    let offered = request.headers().get(AUTHORIZATION).and_then(Credentials::parse);
+    let Some(Credentials::Bearer(offered)) = offered else { return false };
+    let [token, offered] = [token, offered].map(|text| digest(&SHA256, text.as_bytes()));
+    verify_slices_are_equal(token.as_ref(), offered.as_ref()).is_ok()
 }

@@ -20,9 +20,10 @@ use super::Context;
 use crate::cli::Check;
 use crate::control::Request;
 use crate::membership::{Membership, Standing};
-use crate::node::{Node, acme_settings, materials};
+use crate::node::Node;
 use crate::output::{join, plural, print, print_json, remark};
-use crate::worker::{admin_token, fleet_settings, merge_last_good, records_settings};
+use crate::wiring::{acme_settings, admin_token, fleet_settings, materials, records_settings};
+use crate::worker::merge_last_good;
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;

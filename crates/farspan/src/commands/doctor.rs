@@ -13,11 +13,12 @@ use super::Context;
 use crate::cli::Doctor;
 use crate::control::Request;
 use crate::membership::identity;
-use crate::node::materials;
 use crate::output::{join, plural, print, print_json};
 use crate::status::Status;
+use crate::wiring::materials;
 
 /// Let's Encrypt's certificates are renewed well before, and a person has time to act.
+/// A short-lived one is warned of in the last quarter of its life.
 const SOON: Duration = Duration::from_secs(14 * 24 * 3600);
 /// What is left of 1,400 bytes after IPv6 and UDP. A tunnel or two on the way leave more.
 const NARROW: u16 = 1352;
@@ -79,7 +80,7 @@ fn show(Finding { check, level, evidence, effect, fix }: &Finding) -> Result<()>
 
 /// Those that the running node has, or else those in the files.
 fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
-    let finding = |of: String, end: SystemTime, effect: &str, fix: &str| {
+    let finding = |of: String, [start, end]: [SystemTime; 2], effect: &str, fix: &str| {
         let (date, left) =
             (humantime::format_rfc3339_seconds(end), end.duration_since(SystemTime::now()));
         let evidence = match &left {
@@ -89,7 +90,10 @@ fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
             Err(_) => format!("that of {of} expired on {date}"),
         };
         Finding::ok("certificate", evidence).at(
-            Warning.when(left.unwrap_or_default() < SOON),
+            Warning.when(
+                left.unwrap_or_default()
+                    <= SOON.min(end.duration_since(start).unwrap_or_default() / 4),
+            ),
             effect,
             fix,
         )
@@ -99,25 +103,25 @@ fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
             .services
             .iter()
             .filter_map(|it| {
-                Some((
-                    &*it.name,
-                    SystemTime::UNIX_EPOCH + Duration::from_secs(it.certificate_expires?),
-                ))
+                let times = [it.certificate_starts.unwrap_or(0), it.certificate_expires?];
+                Some((&*it.name, times.map(|it| SystemTime::UNIX_EPOCH + Duration::from_secs(it))))
             })
             .collect(),
         None => plan
             .services
             .iter()
-            .filter_map(|it| Some((&*it.name, *materials(it).ok()?.certified?.validity.end())))
+            .filter_map(|it| {
+                Some((&*it.name, materials(it).ok()?.certified?.validity.into_inner().into()))
+            })
             .collect(),
     };
-    let of_services = of_services.into_iter().map(|(name, end)| {
-        finding(format!("service {name}"), end, "Clients refuse it from then on.", "Replace its files, which the node notices. For ACME, `farspan status` says why renewal fails.")
+    let of_services = of_services.into_iter().map(|(name, validity)| {
+ finding(format!("service {name}"), validity, "Clients refuse it from then on.", "Replace its files, which the node notices. For ACME, `farspan status` says why renewal fails.")
     });
-    let own = identity(plan).ok().flatten().and_then(|it| it.validity()).map(|[_, end]| {
+    let own = identity(plan).ok().flatten().and_then(|it| it.validity()).map(|validity| {
         finding(
             "this node in its mesh".into(),
-            end,
+            validity,
             "Other nodes refuse its trunks from then on.",
             "Have it reach the node that holds the CA, which renews it.",
         )

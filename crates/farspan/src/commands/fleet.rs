@@ -56,7 +56,7 @@ fn registry(context: &Context) -> Result<Registry> {
             file.display()
         ))
     };
-    Registry::new(&crate::worker::fleet_settings(&plan)?.ok_or_else(lacking)?)
+    Registry::new(&crate::wiring::fleet_settings(&plan)?.ok_or_else(lacking)?)
 }
 
 async fn push(

@@ -54,7 +54,7 @@ pub fn init(context: &Context, args: Init) -> Result<()> {
         args.advertise.filter(|address| !advertised(&plan.mesh).contains(address))
     {
         Err(ConfigError::new(format!(
-            "{file} exists, so --advertise cannot take effect; put advertise = \"{address}\" in its [mesh] section"
+            "{file} exists, so --advertise cannot take effect; put advertise = \"{address}\" in its [mesh] section, beside a `listen` such as \"0.0.0.0:7443\""
         )))?;
     }
     let name = match identity(plan)? {

@@ -88,8 +88,13 @@ impl Context {
         }
         node.with_context(|| {
             format!(
-                "no node is running with the state folder {}; start one with `farspan run`",
-                folder.display()
+                "no node is running with the state folder {}; start one with `farspan run`{}",
+                folder.display(),
+                if locate::is_system_file_hidden() {
+                    ", or use sudo for the system's node"
+                } else {
+                    ""
+                }
             )
         })
     }

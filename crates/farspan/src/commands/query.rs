@@ -10,7 +10,7 @@ use super::Context;
 use crate::cli::Query;
 use crate::control::{self, Request};
 use crate::output::{print, print_json, print_rows, remark, size, text};
-use crate::worker::records_settings;
+use crate::wiring::records_settings;
 
 pub async fn run(context: &Context, Query { question, csv, report }: &Query) -> Result<()> {
     let query = question.compile()?;

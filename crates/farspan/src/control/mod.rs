@@ -1,16 +1,17 @@
 //! The control socket: one line of JSON to a worker, and one back. Only the node's own user and
 //! root are served. Whoever asks may be of a later version, so these messages only ever grow.
 
+mod client;
 mod lasting;
 
-pub use lasting::Progress;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+pub use client::{ask, ask_for_socket, ask_others, outcome, read_reply};
 use farspan_model::{Ending, FlowId, Party, Reason, Record};
 use ipnet::IpNet;
+pub use lasting::Progress;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -20,14 +21,11 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
-use crate::state_folder::{self, ControlSocket};
+use crate::state_folder::ControlSocket;
 use crate::worker::Worker;
 
 const MAX_REQUEST: u64 = 1 << 20;
-const MAX_REPLY: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(10);
-/// For the requests that have waits of their own.
-const LONG_PATIENCE: Duration = Duration::from_secs(60);
 /// Commands at once, attached ones included. More wait in the socket's backlog.
 const MAX_CLIENTS: usize = 1024;
 
@@ -112,66 +110,6 @@ pub async fn serve(socket: ControlSocket, worker: Arc<Worker>) {
             },
         }
     }
-}
-
-/// Sends `request`, and returns the worker's answer.
-pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request) -> Result<T> {
-    let patience = match request {
-        Request::Probe { .. }
-        | Request::Route { .. }
-        | Request::Login { .. }
-        | Request::Attach { .. }
-        | Request::Lists { .. }
-        | Request::Reload
-        | Request::Upgrade => LONG_PATIENCE,
-        _ => PATIENCE,
-    };
-    send(stream, request).await?;
-    let reply = receive::<Result<T, String>>(stream, MAX_REPLY, patience).await;
-    reply.context("the node gave no answer")?.map_err(|why| anyhow!(why))
-}
-
-/// Sends `request`, and returns the socket that comes before the [`outcome`].
-pub async fn ask_for_socket(
-    stream: &mut UnixStream,
-    request: &Request,
-) -> Result<std::os::unix::net::UnixStream> {
-    send(stream, request).await?;
-    let receive = stream.async_io(tokio::io::Interest::READABLE, || {
-        farspan_sys::process::receive(&*stream, &mut [0])
-    });
-    let (_, socket) = timeout(PATIENCE, receive).await.context("the node gave no answer")??;
-    Ok(socket
-        .context("the running node could not take the flow; `farspan upgrade` may help")??
-        .into())
-}
-
-/// Waits for the last answer, however long that takes.
-pub async fn outcome(stream: &mut UnixStream) -> Result<()> {
-    let mut line = String::new();
-    stream.take(MAX_REQUEST).read_to_string(&mut line).await?;
-    read_reply(&line)
-}
-
-pub fn read_reply<T: DeserializeOwned>(line: &str) -> Result<T> {
-    serde_json::from_str::<Result<T, String>>(line)
-        .ok()
-        .context("the node has stopped")?
-        .map_err(|why| anyhow!(why))
-}
-
-/// The answers of the workers in `folder` other than `except`. One that gives none has just ended.
-pub async fn ask_others<T: DeserializeOwned>(
-    folder: &Path,
-    except: u32,
-    request: &Request,
-) -> Vec<T> {
-    let answers = state_folder::workers(folder).into_iter().filter(|&pid| pid != except).map(
-        |pid| async move {
-            ask(&mut state_folder::connect_to_worker(folder, pid).await.ok()??, request).await.ok()
-        },
-    );
-    futures_util::future::join_all(answers).await.into_iter().flatten().collect()
 }
 
 /// Waits until the other end hangs up.

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use farspan_config::{ConfigError, Plan, Role};
 use farspan_model::{Ending, Party, Reason};
-use farspan_services::{Advice, Materials, Service};
-use farspan_transport::acme;
+use farspan_services::publish::ClaimState;
+use farspan_services::{Advice, Service};
 use tracing::{info, warn};
 
 use super::{Node, State};
 use crate::membership::{advertised, guess_addresses};
 use crate::output::join;
-use farspan_services::publish::ClaimState;
+use crate::wiring::{acme_settings, materials};
 
 impl Node {
     /// Runs the services and rules of `plan` in place of the file's earlier ones, or changes nothing.
@@ -41,6 +41,7 @@ impl Node {
         self.configure_mesh(state);
         self.host.changed.notify_one();
         self.router.dialer.forget();
+        state.services.retry_certificates();
         let closed = state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         let earlier: HashMap<_, _> =
             earlier.iter().map(|it| (&it.plan.name, &it.plan.listen)).collect();
@@ -211,23 +212,4 @@ pub(super) fn ports_of<'a>(
         .try_for_each(|service| ports.claim(service))
         .map_err(|error| ConfigError::new(error.to_string()))?;
     Ok(ports)
-}
-
-/// What is wrong with the files that a service names is a mistake in the configuration.
-pub fn materials(plan: &farspan_config::Service) -> Result<Materials, ConfigError> {
-    Materials::load(plan).map_err(|error| ConfigError::new(format!("{error:#}")))
-}
-
-pub fn acme_settings(plan: &Plan) -> Result<acme::Settings, ConfigError> {
-    let farspan_config::Acme { email, directories, ca, preferred_chain, nodes } = plan.acme.clone();
-    let directories = directories
-        .into_iter()
-        .map(|it| Ok(acme::Directory { binding: it.binding()?, url: it.url }));
-    Ok(acme::Settings {
-        email,
-        directories: directories.collect::<Result<_, _>>()?,
-        ca,
-        preferred_chain,
-        nodes,
-    })
 }

@@ -9,7 +9,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-pub use changes::{acme_settings, materials};
 use farspan_config::Plan;
 use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::Identity;
@@ -162,7 +161,7 @@ impl Node {
             attached,
             claimed,
             plan: plan.clone(),
-            acme: acme_settings(plan)?,
+            acme: crate::wiring::acme_settings(plan)?,
             mesh_listener,
         };
         let (phase, member) = (watch::Sender::new(Phase::Serving), OnceLock::new());

@@ -10,12 +10,12 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farspan_config::{ConfigError, Etcd, Plan};
-use farspan_fleet::{Follower, Registry, Revision, Standing};
+use farspan_config::{Etcd, Plan};
+use farspan_fleet::{Follower, Revision, Standing};
 use farspan_model::NodeName;
 use farspan_model::Protocol;
-use farspan_records::store::{Bounds, Store};
-use farspan_records::{ClickHouse, Recorder};
+use farspan_records::Recorder;
+use farspan_records::store::Store;
 use farspan_shield::{Setup, Shield};
 use farspan_transport::{Bound, Spot};
 use parking_lot::Mutex;
@@ -35,6 +35,7 @@ use crate::signals::{Asked, Signals};
 use crate::state_folder::ControlSocket;
 use crate::status::Status;
 use crate::supervisor::{Link, Order, Upgraded};
+use crate::wiring::{admin_token, fleet_settings, records_settings};
 use crate::{admin, settings};
 
 pub struct Worker {
@@ -297,34 +298,4 @@ impl Worker {
         let _ = self.node.phase.subscribe().wait_for(|&phase| phase == Phase::Retired).await;
         Ok(upgraded)
     }
-}
-
-pub fn admin_token(plan: &Plan) -> Result<Option<String>> {
-    Ok(plan.admin.as_ref().map(farspan_config::Admin::token).transpose()?.flatten())
-}
-
-/// Fails if the files or the secret for etcd are unusable.
-pub fn fleet_settings(plan: &Plan) -> Result<Option<Etcd>, ConfigError> {
-    let etcd =
-        plan.fleet.as_ref().map(|fleet| Registry::new(&fleet.etcd).map(|_| fleet.etcd.clone()));
-    etcd.transpose().map_err(|why| ConfigError::new(format!("{why:#}")))
-}
-
-pub fn records_settings(plan: &Plan) -> Result<farspan_records::Settings> {
-    let farspan_config::Records { is_stored, retention, max_disk, clients, clickhouse, .. } =
-        &plan.records;
-    let clickhouse = clickhouse.as_ref().map(
-        |farspan_config::ClickHouse { url, database, user, secret, ca }| {
-            let secret = secret
-                .as_ref()
-                .map(|secret| secret.reveal("`secret` of `clickhouse`", str::parse::<String>))
-                .transpose()?;
-            let server =
-                ClickHouse::new(url, database, user.as_deref(), secret.as_deref(), ca.as_deref());
-            server
-                .map_err(|error| ConfigError::new(format!("`clickhouse` in [records]: {error:#}")))
-        },
-    );
-    let bounds = is_stored.then_some(Bounds { retention: *retention, max_disk: *max_disk });
-    Ok(farspan_records::Settings { bounds, clients: *clients, clickhouse: clickhouse.transpose()? })
 }

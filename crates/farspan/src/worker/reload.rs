@@ -12,12 +12,13 @@ use farspan_model::NodeName;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
-use super::{Worker, admin_token, fleet_settings, records_settings};
+use super::Worker;
 use crate::control::{self, Request};
 use crate::membership::Membership;
 use crate::output::plural;
 use crate::settings;
 use crate::supervisor::Event;
+use crate::wiring::{admin_token, fleet_settings, records_settings};
 
 pub(super) struct Sources {
     pub file: Plan,

@@ -185,3 +185,19 @@ fn a_site_proves_its_name_by_http_where_the_ca_cannot_reach_its_tls() {
         assert!(client.conn.complete_io(&mut client.sock).is_ok());
     });
 }
+
+#[test]
+fn a_name_that_cannot_be_proved_leaves_the_others_their_certificate() {
+    sandbox::test(|| {
+        let (_ca, _origin) = (pebble(json!({})), named("127.0.0.1:80", 'a'));
+        let (mut node, root) =
+            (node(&format!("directories = '{DIRECTORY}'"), "['a.test']"), root(0));
+        let first = shown(&visit("a.test", &root));
+        node.edit("['a.test']", "['a.test', 'elsewhere.test']");
+        node.cli("reload").success();
+        node.process().says("got no certificate");
+        assert_eq!(shown(&visit("a.test", &root)), first);
+        node.start();
+        assert_eq!(shown(&visit("a.test", &root)), first);
+    });
+}

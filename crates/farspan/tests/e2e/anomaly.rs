@@ -9,7 +9,7 @@ use farspan_lab::load::Load;
 use farspan_lab::{Node, eventually, sandbox};
 use farspan_model::Record;
 use farspan_records::store::{Journal, Store};
-use farspan_records::{Block, millis};
+use farspan_records::{Block, unix_millis};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -48,7 +48,7 @@ fn a_crowd_raises_no_alert_and_a_changed_mix_one_that_names_what_moved_and_block
         let mut journal = Journal::open(&Store::within(&node.path("state"))).unwrap();
         for age in 3..3 + BUCKETS {
             let (start, is_attack) = (now - age * BUCKET, age % 5 == 0);
-            attacks.extend(is_attack.then_some(millis(start) / BUCKET.as_millis() as i64));
+            attacks.extend(is_attack.then_some(unix_millis(start) / BUCKET.as_millis() as i64));
             let mut one = || Record {
                 duration: Duration::from_millis(age.into()) / 8,
                 ..record(&mut random, start, is_attack)

@@ -13,13 +13,24 @@ on_every_path!(either_family_reaches_the_other, a_name_that_does_not_exist_is_na
 /// The sandbox's resolver. Each record is `NAME,ADDRESS[,ADDRESS][,TTL]`.
 pub fn dnsmasq(records: &[&str]) -> Process {
     sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\n");
+    server("127.0.0.1", records)
+}
+
+/// It knows all of `.test`, and refuses other names.
+fn server(ip: &str, records: &[&str]) -> Process {
     let mut command = tool("dnsmasq");
     command.args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"]);
-    command.args(["--local=/test/", "--listen-address=127.0.0.1", "--bind-interfaces"]);
+    command.args(["--local=/test/", &format!("--listen-address={ip}"), "--bind-interfaces"]);
     let server =
         Process::start(command.args(records.iter().map(|it| format!("--host-record={it}"))));
     server.says("started");
     server
+}
+
+/// The address at which the next flow of `service` arrives.
+fn dialled(node: &Node, service: &str, origin: &Origin) -> String {
+    let _client = connect(node.address(service));
+    origin.accept().local_addr().unwrap().ip().to_canonical().to_string()
 }
 
 fn forwards(targets: &[&str]) -> Node {
@@ -52,10 +63,7 @@ fn an_answer_is_kept_for_its_ttl_and_no_longer() {
         let server = dnsmasq(&["brief.test,127.0.0.2,1", "lasting.test,127.0.0.2,3600"]);
         let (origin, node) =
             (Origin::on("0.0.0.0:80"), forwards(&["brief.test:80", "lasting.test:80"]));
-        let dialled = |service| {
-            let _client = connect(node.address(service));
-            origin.accept().local_addr().unwrap().ip().to_string()
-        };
+        let dialled = |service| dialled(&node, service, &origin);
         assert_eq!([dialled("0"), dialled("1")], ["127.0.0.2"; 2]);
         drop(server);
         let _server = dnsmasq(&["brief.test,127.0.0.3,1", "lasting.test,127.0.0.3,3600"]);
@@ -115,5 +123,55 @@ fn an_exit_judges_a_name_by_the_address_that_it_resolves_to() {
             expect_refusal(rig.address);
             rig.entry().record("not_exposed");
         }
+    });
+}
+
+#[test]
+fn a_search_domain_counts_only_for_a_name_that_is_known_to_have_no_address() {
+    sandbox::test(|| {
+        let _server = dnsmasq(&[
+            "db.test,127.0.0.2",
+            "db.test.own.test,::1",
+            "short.own.test,127.0.0.3",
+            "refused.example.own.test,127.0.0.4",
+        ]);
+        std::fs::write("/etc/resolv.conf", "nameserver 127.0.0.1\nsearch own.test\n").unwrap();
+        let (origin, node) =
+            (Origin::on("[::]:80"), forwards(&["db.test:80", "short:80", "refused.example:80"]));
+        assert_eq!(["0", "1"].map(|it| dialled(&node, it, &origin)), ["127.0.0.2", "127.0.0.3"]);
+        expect_refusal(node.address("2"));
+        assert!(node.record("dns_error")["error"].as_str().unwrap().contains("cannot resolve"));
+    });
+}
+
+#[test]
+fn servers_are_asked_in_order_and_a_changed_file_needs_no_reload() {
+    sandbox::test(|| {
+        let _first = dnsmasq(&["db.test,127.0.0.2,1"]);
+        let (_second, _silent) =
+            (server("127.0.0.8", &["db.test,127.0.0.3,1"]), udp("127.0.0.9:53"));
+        let list = |first: &str| {
+            std::fs::write(
+                "/etc/resolv.conf",
+                format!("nameserver {first}\nnameserver 127.0.0.8\n"),
+            )
+        };
+        list("127.0.0.1").unwrap();
+        let (origin, node) = (Origin::on("0.0.0.0:80"), forwards(&["db.test:80"]));
+        assert_eq!(dialled(&node, "0", &origin), "127.0.0.2");
+        list("127.0.0.9").unwrap();
+        eventually("the second server's answer", || {
+            (dialled(&node, "0", &origin) == "127.0.0.3").then_some(())
+        });
+    });
+}
+
+#[test]
+fn a_host_without_ipv6_cannot_reach_it_and_does_not_blame_its_ports() {
+    sandbox::test(|| {
+        farspan_lab::Host::current().sysctl("ipv6/conf/all/disable_ipv6", "1");
+        let node = forwards(&["[::1]:80"]);
+        expect_refusal(node.address("0"));
+        assert_eq!(node.record("unreachable")["target"], "[::1]:80");
     });
 }

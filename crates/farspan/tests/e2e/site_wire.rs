@@ -170,7 +170,7 @@ fn only_a_listed_sender_is_believed_about_its_client() {
         );
         let ask = |from: &str, client: &str| {
             let claims = format!(
-                "X-Forwarded-For: {client}\r\nX-Forwarded-Proto: https\r\nX_Forwarded_User: root\r\nX-Real-IP: {client}\r\nConnection: Secret, Host\r\nSecret: 1"
+                "X-Forwarded-For: {client}\r\nX-Forwarded-Proto: https\r\nX_Forwarded_User: root\r\nX.Forwarded.User: root\r\nX-Real-IP: {client}\r\nConnection: Secret, Host\r\nSecret: 1"
             );
             converse(
                 &connect_from(&format!("{from}:0"), site.address).unwrap(),
@@ -225,5 +225,27 @@ fn an_expectation_that_the_origin_ignores_is_met_for_it() {
             "PUT / HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n";
         let ([client, _server], _) = pass_on(&site, &origin, request);
         assert_eq!(Answer::read(&client, false).status(), 100);
+    });
+}
+
+#[test]
+fn what_a_sloppy_origin_adds_is_mended_and_a_refused_tunnel_ends_the_connection() {
+    sandbox::test(|| {
+        let (site, origin) = start("");
+        let ([mut client, mut server], _) =
+            pass_on(&site, &origin, "GET / HTTP/1.1\r\nHost: a\r\n\r\n");
+        server.write_all(b"HTTP/1.1 103 Early Hints\r\nContent-Length: 0\r\n\r\n").unwrap();
+        assert!(!head(&client).contains("Content-Length"));
+        server.write_all(b"HTTP/1.1 304 Not Modified\r\nX-A : b\r\nTransfer-Encoding: chunked\r\nContent-Length: 2\r\n\r\n").unwrap();
+        let seen = head(&client);
+        assert!(seen.starts_with("HTTP/1.1 304") && seen.contains("X-A: b"), "{seen}");
+
+        client
+            .write_all(
+                b"CONNECT a:80 HTTP/1.1\r\nHost: a:80\r\n\r\nOPTIONS * HTTP/1.1\r\nHost: a\r\n\r\n",
+            )
+            .unwrap();
+        assert!(head(&client).starts_with("HTTP/1.1 405"));
+        assert!(!rest(&client).contains("HTTP/1.1"));
     });
 }

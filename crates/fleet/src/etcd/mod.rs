@@ -24,6 +24,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 /// gRPC's codes for which another try may succeed: cancelled, unknown, deadline exceeded,
 /// unavailable, and unauthenticated, as for a token that has expired.
 const PASSING: [u8; 5] = [1, 2, 4, 14, 16];
+pub const PERMISSION_DENIED: u8 = 7;
 const FAILED_PRECONDITION: u8 = 9;
 
 pub struct Client {
@@ -58,13 +59,7 @@ impl Client {
     /// Does nothing if the lease exists.
     pub async fn grant(&mut self, id: i64, life: Duration) -> Result<()> {
         match self.call("Lease/LeaseGrant", &Grant { seconds: life.as_secs() as i64, id }).await {
-            Err(error)
-                if error
-                    .downcast_ref::<Refusal>()
-                    .is_some_and(|it| it.code == FAILED_PRECONDITION) =>
-            {
-                Ok(())
-            }
+            Err(error) if code(&error) == Some(FAILED_PRECONDITION) => Ok(()),
             outcome => outcome,
         }
     }
@@ -160,13 +155,22 @@ impl Client {
         // A member that is cut off then refuses calls and ends watches, where it would fall silent.
         connection.metadata.insert("hasleader", HeaderValue::from_static("true"));
         if let Some(login) = login {
-            let LoginReply { token } = unary(&connection, "Auth/Authenticate", &login).await?;
+            let LoginReply { token } = match unary(&connection, "Auth/Authenticate", &login).await {
+                // Its authentication is off.
+                Err(error) if code(&error) == Some(FAILED_PRECONDITION) => return Ok(connection),
+                reply => reply?,
+            };
             let mut token = HeaderValue::try_from(token)?;
             token.set_sensitive(true);
             connection.metadata.insert("token", token);
         }
         Ok(connection)
     }
+}
+
+/// That of gRPC, if etcd has refused the call.
+pub fn code(error: &anyhow::Error) -> Option<u8> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.code)
 }
 
 impl Watcher {

@@ -5,7 +5,7 @@
 //! then untouched, and [`Terms::early`] has what another target should be sent first.
 
 mod datagrams;
-mod relay;
+mod local;
 mod stream;
 
 use std::future::poll_fn;

@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::tcp;
 
-use super::relay::Relay;
+use super::local::Local;
 use super::{Books, OnReached, PARTIES, Terms, give_way};
 use crate::throttle::Turns;
 use crate::{End, Extent, Permit, Socket, Stream, StreamChannel, ending_for};
@@ -72,7 +72,7 @@ struct Pump<'a> {
 struct Direction<'a> {
     state: State,
     bytes: u64,
-    relay: Relay,
+    local: Local,
     /// While the service or the user has a `bandwidth`.
     turns: Option<Box<Turns<'a>>>,
 }
@@ -180,7 +180,7 @@ impl Pump<'_> {
                     early_to_end(cx, self.early, to, most)
                 }
                 (End::Socket(from), End::Socket(to)) => {
-                    direction.relay.poll_step(cx, [from, to], most, permit.budget())
+                    direction.local.poll_step(cx, [from, to], most, permit.budget())
                 }
                 (End::Socket(from), End::Boxed(to)) => socket_to_channel(cx, from, &**to, most),
                 (End::Boxed(from), to) => channel_to_end(cx, &**from, to, most),

@@ -13,7 +13,7 @@ use noq::rustls::pki_types::PrivatePkcs8KeyDer;
 use noq::{ClientConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
 
 /// In Mbit/s.
-pub fn rate(warm_up: Duration, time: Duration) -> f64 {
+pub fn rate(time: Duration) -> f64 {
     let issued = rcgen::generate_simple_self_signed(["bench".into()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(issued.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
@@ -43,7 +43,6 @@ pub fn rate(warm_up: Duration, time: Duration) -> f64 {
         let block = Bytes::from(vec![0; 256 << 10]);
         while stream.write_chunk(block.clone()).await.is_ok() {}
     });
-    std::thread::sleep(warm_up);
     meter.rate(time) * 8e-6
 }
 

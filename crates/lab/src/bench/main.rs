@@ -2,8 +2,10 @@
 //! `docs/performance.md` has the method.
 
 mod bare_quic;
+mod chart;
 mod doctor;
 mod iperf;
+mod loopback;
 mod mesh;
 mod one_node;
 mod ports;
@@ -25,6 +27,7 @@ type Row = fn() -> Vec<Finding>;
 
 const ROWS: &[(&str, Row)] = &[
     ("long-link", trunk::long_link),
+    ("harder-links", trunk::harder_links),
     ("many-flows", trunk::many_flows),
     ("tunnels", mesh::tunnels),
     ("download", mesh::download),
@@ -32,7 +35,7 @@ const ROWS: &[(&str, Row)] = &[
     ("echo", trunk::echo),
     ("first-byte", trunk::first_byte),
     ("fairness", trunk::fairness),
-    ("loopback", trunk::loopback),
+    ("loopback", loopback::rate_and_cost),
     ("bulk", one_node::bulk),
     ("round-trips", one_node::round_trips),
     ("connections", one_node::connections),
@@ -104,6 +107,9 @@ impl Finding {
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).collect();
+    if wanted == ["chart"] {
+        return print!("{}", chart::draw(&std::io::read_to_string(std::io::stdin()).unwrap()));
+    }
     let names: Vec<_> = ROWS.iter().map(|&(name, _)| name).collect();
     if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
         eprintln!("there is no row {unknown}; the rows are {}", names.join(", "));

@@ -5,17 +5,17 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::load::{Load, Pause};
-use farspan_lab::{Cable, Host, Node, Shape, form_mesh, on_core};
+use farspan_lab::{Cable, Host, Node, Shape, form_mesh};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{Server, Transfer, mean};
-use crate::{Finding, bare_quic, cubic_on_loopback, figure, medians, percentile};
+use crate::{Finding, figure, percentile};
 
 const LONG_RTT: Duration = Duration::from_millis(282);
 /// The seconds that a flow on the long link is given to ramp up, and then measured for.
 const RAMP: usize = 6;
 const STEADY: usize = 12;
-const IPERF_PORT: u16 = 5201;
+pub const IPERF_PORT: u16 = 5201;
 
 /// Clients and the entry on the current host; across a cable, the exit and the origins.
 struct Span {
@@ -73,7 +73,7 @@ impl Span {
 }
 
 /// The files of an entry that listens on `ip` and of an exit with origins on `ports`.
-fn configs(settings: &str, ip: Ipv4Addr, ports: [u16; 3]) -> [String; 2] {
+pub fn configs(settings: &str, ip: Ipv4Addr, ports: [u16; 3]) -> [String; 2] {
     let forwards = ["iperf", "echo", "source"].iter().zip(ports).map(|(name, port)| {
         format!(
             "[[forward]]\nname = '{name}'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:{port}@exit'\n"
@@ -91,13 +91,38 @@ fn seconds(count: usize) -> Duration {
 
 pub fn long_link() -> Vec<Finding> {
     let direct = mean(&Span::long(0.01).direct(RAMP + STEADY, "bbr").rates()[RAMP..]);
-    let finding = |(what, options): (&str, &[&str])| {
-        let rates = Span::long(0.01).iperf(RAMP + STEADY, options).rates();
-        let ramp = rates.iter().take_while(|&&rate| rate < 850.0).count();
+    let finding = |what, rates: &[f64]| {
         Finding::new(what, mean(&rates[RAMP..]), " Mbit/s", AtLeast(850.0))
-            .beside(format!("reached after {ramp} s; direct BBR {} Mbit/s", figure(direct)))
+            .beside(format!("direct BBR {} Mbit/s", figure(direct)))
     };
-    [("one flow up", &[][..]), ("one flow down", &["-R"])].map(finding).into()
+    let up = Span::long(0.01).iperf(RAMP + STEADY, &[]).rates();
+    let span = Span::long(0.01);
+    let down = span.iperf(RAMP + STEADY, &["-R"]).rates();
+    let again = span.iperf(RAMP + 1, &["-R"]).rates();
+    let lag = |what, rates: &[f64], bound| {
+        let lag = RAMP as f64 * (1.0 - mean(&rates[..RAMP]) / mean(&down[RAMP..]));
+        Finding::new(what, lag, " s", AtMost(bound))
+            .beside(format!("{} round trips", figure(lag / LONG_RTT.as_secs_f64())))
+    };
+    vec![
+        finding("one flow up", &up),
+        finding("one flow down", &down),
+        lag("time lost to ramping up, on a new trunk", &down, 4.0),
+        lag("the same on a trunk that has been used", &again, 2.0),
+    ]
+}
+
+pub fn harder_links() -> Vec<Finding> {
+    let finding = |(loss, megabits, least): (f64, f64, f64)| {
+        let span = || Span::new(Shape { loss, ..Shape::new(LONG_RTT, megabits) }, "");
+        let direct = mean(&span().direct(RAMP + STEADY, "bbr").rates()[RAMP..]);
+        let ours = mean(&span().iperf(RAMP + STEADY, &["-R"]).rates()[RAMP..]);
+        let what = format!("one flow down {} Gbit/s with {}% loss", megabits / 1e3, loss * 100.0);
+        Finding::new(what, ours, " Mbit/s", AtLeast(least))
+            .beside(format!("direct BBR {} Mbit/s", figure(direct)))
+    };
+    // The long link's target, in proportion to the packets that arrive.
+    [(0.05, 1000.0, 815.0), (0.01, 2000.0, 1700.0)].map(finding).into()
 }
 
 pub fn many_flows() -> Vec<Finding> {
@@ -169,27 +194,6 @@ pub fn fairness() -> Vec<Finding> {
         beside("bbr"),
         Finding::new("packets lost when alone", loss, "%", AtMost(2.0))
             .beside(format!("at {} Mbit/s, the start included", figure(rate))),
-    ]
-}
-
-pub fn loopback() -> Vec<Finding> {
-    cubic_on_loopback();
-    let [entry, exit] = configs("threads = 1", Ipv4Addr::LOCALHOST, [IPERF_PORT, 1, 1]);
-    let (mut entry, mut exit) = (Node::new("entry", &entry), Node::new("exit", &exit));
-    form_mesh(&mut entry, &mut exit);
-    on_core(0, || entry.start());
-    on_core(1, || exit.start());
-    entry.await_trunk("exit");
-    let address = entry.address("iperf");
-    let trunk = || {
-        let server = on_core(1, || Server::listen(IPERF_PORT));
-        mean(&on_core(0, || server.connect(address, 3, &["-Z"])).rates()[1..])
-    };
-    let [trunk, bare] = medians(5, [&trunk, &|| bare_quic::rate(seconds(1), seconds(2))]);
-    let detail = format!("Gbit/s: trunk {}, bare noq {}", figure(trunk / 1e3), figure(bare / 1e3));
-    vec![
-        Finding::new("one flow, a core for each node", trunk / bare, "×", AtLeast(0.7))
-            .beside(detail),
     ]
 }
 

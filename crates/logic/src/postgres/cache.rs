@@ -77,10 +77,7 @@ impl Cache {
     }
 
     pub fn get(&self, now: Instant, key: &Digest, ttl: Duration) -> Option<Kept> {
-        self.kept
-            .get(key)
-            .filter(|kept| now.saturating_duration_since(kept.born) < ttl && self.is_current(kept))
-            .cloned()
+        self.kept.get(key).filter(|kept| self.is_fresh(now, kept, ttl)).cloned()
     }
 
     /// The oldest make room for it, within `capacity`.
@@ -99,19 +96,32 @@ impl Cache {
         }
     }
 
-    /// Frees what no longer counts.
-    pub fn sweep(&mut self, now: Instant) {
-        let mut all = std::mem::take(&mut self.kept);
-        all.retain(|_, kept| {
-            now.saturating_duration_since(kept.born) < kept.ttl && self.is_current(kept)
-        });
-        all.shrink_to(2 * all.len());
-        self.order.retain(|key| all.contains_key(key));
-        (self.bytes, self.kept) = (all.values().map(Kept::cost).sum(), all);
+    /// Looks at the `count` oldest, and frees those that are stale. The others go to the back, so a
+    /// whole round keeps the order.
+    pub fn sweep(&mut self, now: Instant, count: usize) {
+        for _ in 0..count {
+            let Some(key) = self.order.pop_front() else { break };
+            match self.kept.get(&key).is_some_and(|kept| self.is_fresh(now, kept, kept.ttl)) {
+                true => self.order.push_back(key),
+                false => self.bytes -= self.kept.remove(&key).map_or(0, |kept| kept.cost()),
+            }
+        }
+        if self.kept.capacity() > 16 * self.kept.len() {
+            self.kept.shrink_to_fit();
+            self.order.shrink_to_fit();
+        }
+    }
+
+    pub fn entries(&self) -> usize {
+        self.kept.len()
     }
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    fn is_fresh(&self, now: Instant, kept: &Kept, ttl: Duration) -> bool {
+        now.saturating_duration_since(kept.born) < ttl && self.is_current(kept)
     }
 
     fn is_current(&self, kept: &Kept) -> bool {
@@ -159,7 +169,7 @@ mod tests {
                     versions[table] += 1;
                     cache.on_write(reads);
                 }
-                1 => cache.sweep(now),
+                1 => cache.sweep(now, random.usize(..8)),
                 2..4 => in_flight.push((
                     key,
                     Kept {

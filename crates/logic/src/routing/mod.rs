@@ -16,7 +16,7 @@ use crate::balance::key;
 
 /// The nodes that one keeps trunks to for the sake of the mesh. With this many, any two of a
 /// thousand are a few hops apart, and a mesh that is no larger has every trunk that it can.
-pub const NEIGHBOURS: usize = 16;
+const NEIGHBOURS: usize = 16;
 /// Nodes that cannot be reached are tried as well, up to this many in all.
 const MAX_TRIED: usize = 64;
 

@@ -38,6 +38,8 @@ use tokio::sync::watch;
 
 /// The flows that each node may have open in one session. More are refused, with a record.
 const MAX_FLOWS: usize = 100_000;
+/// It must fit one message, or the peer would close the trunk under every flow.
+const MAX_REQUEST: usize = 60 << 10;
 /// And the circuits on one trunk.
 const MAX_CIRCUITS: usize = 4096;
 
@@ -121,6 +123,10 @@ impl Session {
         request: &R,
     ) -> Result<Channel, Ending> {
         let open = Box::new(Open { kind: R::KIND, protocol, request: request.encode() });
+        if open.request.len() > MAX_REQUEST {
+            return Err(Ending::new(Reason::Unsupported, Party::Node)
+                .because("its request is too large for a trunk"));
+        }
         let mut state = self.state.lock();
         let id = state.next_flow;
         state.closed.clone().map_or(Ok(()), Err)?;

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use farspan_model::{Advertised, NamePattern, NodeName};
 use farspan_wire::Token;
 use farspan_wire::enrol::{Reply, Request, Secret};
@@ -72,8 +72,7 @@ impl Authority {
             names != NamePattern::Exact(self.name.clone()),
             "{names} is this node's own name; invite another"
         );
-        let mut secret = Secret([0; 16]);
-        aws_lc_rs::rand::fill(&mut secret.0).ok().context("the system gave no random bytes")?;
+        let secret = Secret(farspan_transport::random());
         self.edit(|roster| {
             roster.invite(
                 unix_seconds(SystemTime::now()),

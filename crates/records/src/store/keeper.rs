@@ -16,7 +16,7 @@ use tracing::warn;
 use super::layout::{self, JOURNALS, Segment};
 use super::{Bounds, HOUR, Listing, Resolution, Store, frames};
 use crate::columns::{Newer, Packing, Source, Table, TableWriter};
-use crate::{Block, millis};
+use crate::{Block, unix_millis};
 
 const DRAFTS: &str = "drafts";
 /// A merge yields at most this many rows, which takes some seconds.
@@ -61,7 +61,7 @@ impl Store {
         let mut outcome = self.seal();
         let segments = self.read()?.1.segments;
         for hour in segments.chunk_by(|one, next| one.hour == next.hour) {
-            let is_over = (hour[0].hour + 1) * HOUR < millis(now - SETTLED);
+            let is_over = (hour[0].hour + 1) * HOUR < unix_millis(now - SETTLED);
             for run in runs(hour, is_over, MAX_ROWS.min(bounds.max_disk / 16 / ROW_BYTES)) {
                 outcome =
                     outcome.and(self.merge(run).with_context(|| {
@@ -154,7 +154,7 @@ impl Store {
     /// Removes what is past `retention` and what does not count, and then the oldest until the rest fits.
     fn evict(&self, bounds: Bounds, now: SystemTime) -> Result<u64> {
         let (_lock, listing) = (self.lock_alone()?, Listing::of(&self.folder)?);
-        let first_hour = (millis(now) - bounds.retention.as_millis() as i64) / HOUR;
+        let first_hour = (unix_millis(now) - bounds.retention.as_millis() as i64) / HOUR;
         let kept = listing.segments.iter().filter(|segment| segment.hour >= first_hour);
         let wanted: HashSet<_> = kept
             .clone()

@@ -115,7 +115,7 @@ impl Listing {
 }
 
 /// Of a journal that was being sealed.
-pub(super) fn commit_of(journal: &Path) -> Option<u64> {
+fn commit_of(journal: &Path) -> Option<u64> {
     journal.file_name()?.to_str()?.strip_suffix(".sealing")?.parse().ok()
 }
 

@@ -20,13 +20,16 @@ mod tests;
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 pub use journal::Journal;
 pub(crate) use journal::frames;
 pub use layout::Resolution;
 pub(crate) use layout::{HOUR, Listing, Segment};
+
+/// How long the keeper waits for queries to end before it holds up new ones.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Store {
@@ -53,6 +56,8 @@ impl Store {
     pub(crate) fn read(&self) -> Result<(File, Listing)> {
         let read = || {
             let lock = File::open(&self.folder)?;
+            // It queues behind a keeper that has waited long.
+            self.gate().map(|gate| gate.lock_shared()).transpose()?;
             lock.lock_shared()?;
             anyhow::Ok((lock, Listing::of(&self.folder)?))
         };
@@ -61,8 +66,23 @@ impl Store {
 
     fn lock_alone(&self) -> Result<File> {
         let lock = File::open(&self.folder)?;
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline {
+            if lock.try_lock().is_ok() {
+                return Ok(lock);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let gate = self.gate();
+        gate.iter().try_for_each(File::lock)?;
         lock.lock()?;
         Ok(lock)
+    }
+
+    /// The kernel lets new readers pass one who waits for a lock, so queries that overlap would keep
+    /// the keeper out for ever. They must first pass this second lock.
+    fn gate(&self) -> Option<File> {
+        File::open(self.folder.join(layout::JOURNALS)).ok()
     }
 
     /// A folder inside the store, which is made if it is missing.

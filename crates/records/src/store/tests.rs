@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::query::{Answer, Grouping, Measure, Query};
-use crate::{Block, millis, time_of};
+use crate::{Block, time_of, unix_millis};
 
 const BOUNDS: Bounds = Bounds { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
 /// The start of an hour.
@@ -142,6 +142,23 @@ fn an_open_journal_is_read_but_left_to_its_writer() {
 }
 
 #[test]
+fn queries_that_overlap_do_not_keep_the_keeper_out() {
+    let (_folder, store) = fresh();
+    drop(write(&store, 0..100));
+    let mut held = store.read().unwrap();
+    std::thread::scope(|scope| {
+        let keeper = scope.spawn(|| store.seal().unwrap());
+        while !keeper.is_finished() {
+            let next = scope.spawn(|| store.read().unwrap());
+            std::thread::sleep(Duration::from_millis(50));
+            drop(held);
+            held = next.join().unwrap();
+        }
+        assert_eq!(store.read().unwrap().1.segments.len(), 1);
+    });
+}
+
+#[test]
 fn the_oldest_records_go_first() {
     let (_folder, store) = fresh();
     drop(write(&store, 0..4 * 3600));
@@ -206,7 +223,7 @@ fn a_query_that_has_no_time_estimates_and_says_so() {
     drop(journal);
     store.seal().unwrap();
     let query = |grouping, patience| Query {
-        period: 0..millis(hours_later(1)),
+        period: 0..unix_millis(hours_later(1)),
         filter: Default::default(),
         grouping,
         limit: 1,

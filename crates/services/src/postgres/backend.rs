@@ -14,19 +14,17 @@ use farspan_model::{Clearance, Ending, NodeName, Party, Reason};
 use farspan_transport::tls::Originator;
 use farspan_transport::{CONNECT_TIMEOUT, Dialing};
 use farspan_wire::postgres::request::Login;
-use farspan_wire::postgres::scram::MECHANISM;
 use farspan_wire::postgres::startup::{Opening, Startup};
 use farspan_wire::postgres::{Error, Fields, MAX_GATHERED, put};
 use farspan_wire::{Malformed, Parsed};
-use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::failure::Failure;
 use super::link::Link;
+use super::login::{authenticate, next_of_login};
 use crate::Exit;
-use crate::route::{Errand, Outlet, Tcp};
+use crate::kind::Tcp;
+use crate::route::{Errand, WayOut};
 
 /// For one of the pool's own queries.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -53,13 +51,13 @@ pub(super) struct Handle {
     pub address: Option<SocketAddr>,
     /// The signal may arrive at any time after, so the backend serves nobody else.
     pub is_cancelled: AtomicBool,
-    way: Way,
+    approach: Approach,
     key: Vec<u8>,
 }
 
 /// How one session reaches the database.
 #[derive(Clone)]
-pub(super) struct Way {
+pub(super) struct Approach {
     pub server: Arc<Server>,
     pub access: Access,
 }
@@ -72,7 +70,7 @@ pub(super) struct Server {
 
 #[derive(Clone)]
 pub(super) enum Access {
-    Own(Outlet),
+    Own(WayOut),
     /// By `expose`, for that node.
     Lent(Arc<Exit>, NodeName),
 }
@@ -100,7 +98,7 @@ impl Server {
     }
 }
 
-impl Way {
+impl Approach {
     /// Notes the address of a backend that a session is to use, which another may have dialled.
     pub fn approve(&self, permit: &Permit, address: Option<SocketAddr>) -> Result<(), Ending> {
         match &self.access {
@@ -118,8 +116,8 @@ impl Way {
             (&*self.server, known.map(|address| address.ip()));
         let dialing = Dialing { known: known.as_slice(), ..Dialing::default() };
         let (stream, address) = match (&self.access, login.target.authority()) {
-            (Access::Own(outlet), _) => {
-                outlet.reach::<Tcp>(Errand::own(""), &login.target, dialing).await?
+            (Access::Own(way_out), _) => {
+                way_out.reach::<Tcp>(Errand::own(""), &login.target, dialing).await?
             }
             (Access::Lent(exit, entry), Some(target)) => exit
                 .reach::<Tcp>(entry, target, &Clearance::default(), dialing)
@@ -160,11 +158,11 @@ impl Way {
 }
 
 impl Backend {
-    pub async fn connect(way: &Way) -> Result<Box<Self>, Failure> {
-        let login = &way.server.login;
+    pub async fn connect(approach: &Approach) -> Result<Box<Self>, Failure> {
+        let login = &approach.server.login;
         let steps = async {
             let ((mut link, address), mut mirror, mut key) =
-                (way.dial(None).await?, Mirror::default(), Vec::new());
+                (approach.dial(None).await?, Mirror::default(), Vec::new());
             let parameters = [("user", &login.user), ("database", &login.database)]
                 .map(|(name, value)| (name.into(), value.as_bytes().into()))
                 .into();
@@ -183,7 +181,8 @@ impl Backend {
                 }
             }
             let handle =
-                Handle { address, is_cancelled: false.into(), way: way.clone(), key }.into();
+                Handle { address, is_cancelled: false.into(), approach: approach.clone(), key }
+                    .into();
             Ok(Box::new(Self {
                 link,
                 mirror,
@@ -257,7 +256,7 @@ impl Handle {
     /// Returns when the server has passed the request on.
     pub async fn cancel(&self) {
         let steps = async {
-            let (mut link, _) = self.way.dial(self.address).await.ok()?;
+            let (mut link, _) = self.approach.dial(self.address).await.ok()?;
             link.output = Opening::Cancel(self.key.clone()).encode();
             link.finish().await.ok()
         };
@@ -269,85 +268,6 @@ impl Answer {
     /// Those rows that have `N` columns.
     pub fn values<const N: usize>(&self) -> impl Iterator<Item = [Option<&[u8]>; N]> {
         self.rows.iter().filter_map(|row| Fields(row).values().ok()?.try_into().ok())
-    }
-}
-
-async fn authenticate(link: &mut Link, login: &Login) -> Result<(), Failure> {
-    let refused = |why: &dyn std::fmt::Display| {
-        Failure::from(Ending::new(Reason::BadResponse, Party::Target).because(format_args!(
-            "cannot log in as {login:?}: {}",
-            farspan_model::printable(&why.to_string())
-        )))
-    };
-    let mut scram = None;
-    loop {
-        let (tag, body) = next_of_login(link, login).await?;
-        let (mut fields, out) = (Fields(&body), &mut link.output);
-        match (tag, fields.int().map_err(malformed)?, scram.take()) {
-            (b'R', 0, None) => return Ok(()),
-            (b'R', 3, None) => put(out, b'p', &[login.password.as_bytes(), &[0]]),
-            (b'R', 5, None) => {
-                let salt = fields.int().map_err(malformed)?.to_be_bytes();
-                put(
-                    out,
-                    b'p',
-                    &[
-                        md5_hash(login.user.as_bytes(), login.password.as_bytes(), salt).as_bytes(),
-                        &[0],
-                    ],
-                );
-            }
-            (b'R', 10, None) if fields.0.split(|&byte| byte == 0).any(|name| name == MECHANISM) => {
-                let first = scram
-                    .insert(ScramSha256::new(
-                        login.password.as_bytes(),
-                        ChannelBinding::unsupported(),
-                    ))
-                    .message();
-                put(out, b'p', &[MECHANISM, &[0], &(first.len() as u32).to_be_bytes(), first]);
-            }
-            (b'R', 11, Some(mut state)) => {
-                // It hashes for milliseconds.
-                let updated =
-                    spawn_blocking(move || state.update(&body[4..]).map(|()| state)).await;
-                put(
-                    out,
-                    b'p',
-                    &[scram
-                        .insert(
-                            updated
-                                .map_err(|error| refused(&error))?
-                                .map_err(|error| refused(&error))?,
-                        )
-                        .message()],
-                );
-            }
-            (b'R', 12, Some(mut state)) => {
-                state.finish(fields.0).map_err(|error| refused(&error))?
-            }
-            _ => {
-                return Err(refused(
-                    &"it asks for something other than SCRAM-SHA-256, MD5 or a password",
-                ));
-            }
-        }
-    }
-}
-
-async fn next_of_login(link: &mut Link, login: &Login) -> Result<(u8, Bytes), Failure> {
-    loop {
-        match link.message(64 << 10).await? {
-            (b'N', _) => {}
-            (b'E', body) => {
-                let error = Error::decode(&body);
-                let why = format!("the database has refused {login:?}: {error}");
-                return Err(Failure::new(
-                    Ending::new(Reason::BadResponse, Party::Target).because(&why),
-                    Error::fatal(&error.code, why),
-                ));
-            }
-            message => return Ok(message),
-        }
     }
 }
 

@@ -21,8 +21,13 @@ const READING_SHARE: u32 = 50;
 const SHORTEST_LIFE: Duration = Duration::from_millis(250);
 /// Of `memory_limit`.
 const CACHE_SHARE: usize = 16;
+const SWEEP_SLICE: usize = 1024;
 
-pub(super) struct Database(Mutex<State>);
+pub(super) struct Database {
+    state: Mutex<State>,
+    /// Held by whoever reads a catalog that is not known. It has when the last such reading began.
+    turn: tokio::sync::Mutex<Option<Instant>>,
+}
 
 struct State {
     cache: Cache,
@@ -48,44 +53,62 @@ pub(super) struct Reading(u64, Instant);
 impl Database {
     pub fn new(budget: &Budget) -> Self {
         let (cache, counts, flights, catalog, read, changes, is_puzzled) = Default::default();
-        Self(
-            State {
-                cache,
-                counts,
-                charge: budget.charge(0),
-                flights,
-                catalog,
-                read,
-                changes,
-                is_puzzled,
-                last_write: None,
-            }
-            .into(),
-        )
+        let state = State {
+            cache,
+            counts,
+            charge: budget.charge(0),
+            flights,
+            catalog,
+            read,
+            changes,
+            is_puzzled,
+            last_write: None,
+        };
+        Self { state: state.into(), turn: Default::default() }
     }
 
     /// While it is not known, one that has no names and no serial. A response that is judged by it
     /// counts as asked for at that stamp.
     pub fn catalog(&self) -> (Arc<Catalog>, Stamp) {
-        let state = self.0.lock();
+        let state = self.state.lock();
         (state.catalog.clone(), state.cache.stamp())
     }
 
-    /// Whether the catalog is to be read before a statement with `effects`, or for being older than `life`.
-    pub fn wants_reading(&self, effects: &Effects, life: Duration) -> Option<Reading> {
-        let mut state = self.0.lock();
-        let now = state.is_due(effects, life).then(Instant::now)?;
-        // The others go on with the old one meanwhile.
-        state.read.iter_mut().for_each(|(at, _)| *at = now);
-        Some(Reading(state.changes, now))
+    /// Runs `read` if the catalog is to be read before a statement with `effects`, or for being older than `life`.
+    pub async fn refresh<E>(
+        &self,
+        effects: &Effects,
+        life: Duration,
+        read: impl AsyncFnOnce(Reading) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut turn = None;
+        if !effects.changes_catalog && self.state.lock().read.is_none() {
+            // One reads for all. If changes come faster than that, the rest go on without a catalog.
+            let (arrival, began) = (Instant::now(), turn.insert(self.turn.lock().await));
+            if **began > Some(arrival) {
+                return Ok(());
+            }
+            **began = Some(Instant::now());
+        }
+        let reading = {
+            let mut state = self.state.lock();
+            if !state.is_due(effects, life) {
+                return Ok(());
+            }
+            // The others go on with the old one meanwhile.
+            let now = Instant::now();
+            state.read.iter_mut().for_each(|(at, _)| *at = now);
+            Reading(state.changes, now)
+        };
+        read(reading).await
     }
 
     pub fn is_due(&self, effects: &Effects) -> bool {
-        self.0.lock().is_due(effects, CATALOG_LIFE)
+        self.state.lock().is_due(effects, CATALOG_LIFE)
     }
 
     pub fn set_catalog(&self, Reading(changes, start): Reading, catalog: Catalog) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         if state.changes == changes {
             (state.catalog, state.read, state.is_puzzled) =
                 (catalog.into(), Some((start, start.elapsed())), false);
@@ -93,16 +116,16 @@ impl Database {
     }
 
     pub fn last_write(&self) -> Option<Instant> {
-        self.0.lock().last_write
+        self.state.lock().last_write
     }
 
     pub fn on_puzzle(&self) {
-        self.0.lock().is_puzzled = true;
+        self.state.lock().is_puzzled = true;
     }
 
     pub fn on_write(&self, tables: Footprint, changes_catalog: bool) {
         if tables != Footprint::NONE {
-            let mut state = self.0.lock();
+            let mut state = self.state.lock();
             state.cache.on_write(tables);
             state.counts.invalidations += 1;
             state.last_write = Some(Instant::now());
@@ -114,13 +137,13 @@ impl Database {
     }
 
     pub fn get(&self, key: &Digest, ttl: Duration) -> Option<Kept> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.cache.get(Instant::now(), key, ttl).inspect(|_| state.counts.hits += 1)
     }
 
     /// Counts as a miss, since it could have been a hit.
     pub fn keep(&self, key: Digest, kept: Kept) {
-        let State { cache, counts, charge, .. } = &mut *self.0.lock();
+        let State { cache, counts, charge, .. } = &mut *self.state.lock();
         let usage = charge.budget().usage();
         cache.insert(
             key,
@@ -133,7 +156,7 @@ impl Database {
 
     /// If another session is fetching `key`, what closes when it has.
     pub fn fetch(self: &Arc<Self>, key: Digest) -> Result<Flight, watch::Receiver<()>> {
-        match self.0.lock().flights.entry(key) {
+        match self.state.lock().flights.entry(key) {
             Entry::Occupied(flight) => Err(flight.get().subscribe()),
             Entry::Vacant(place) => {
                 Ok(place.insert(watch::Sender::new(()))).map(|_| Flight(self.clone(), key))
@@ -141,14 +164,23 @@ impl Database {
         }
     }
 
-    pub fn sweep(&self) {
-        let State { cache, charge, .. } = &mut *self.0.lock();
-        cache.sweep(Instant::now());
-        charge.set(cache.bytes());
+    /// It goes in slices, since every transaction needs the lock.
+    pub async fn sweep(&self) {
+        let mut left = self.state.lock().cache.entries();
+        while left > 0 {
+            let count = left.min(SWEEP_SLICE);
+            {
+                let State { cache, charge, .. } = &mut *self.state.lock();
+                cache.sweep(Instant::now(), count);
+                charge.set(cache.bytes());
+            }
+            left -= count;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 
     pub fn counts(&self) -> CacheCounts {
-        let state = self.0.lock();
+        let state = self.state.lock();
         CacheCounts { bytes: state.cache.bytes() as u64, ..state.counts }
     }
 }
@@ -166,6 +198,6 @@ impl State {
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        self.0.0.lock().flights.remove(&self.1);
+        self.0.state.lock().flights.remove(&self.1);
     }
 }

@@ -112,7 +112,7 @@ async fn log_in(
     startup.negotiate(&mut client.output);
     let name = startup.take("user").unwrap_or_default();
     let user = service.users.get(&name);
-    let Some(user) = scram::authenticate(client, &name, user.map(|user| &user.verifier))
+    let Some(user) = scram::authenticate(client, &name, user.map(|user| &*user.verifier))
         .await?
         .then_some(user)
         .flatten()
@@ -145,7 +145,7 @@ async fn log_in(
             "replication cannot be pooled; connect through a [[forward]]".into(),
         );
     }
-    let mut key = scram::random::<36>()[..startup.key_length()].to_vec();
+    let mut key = farspan_transport::random::<36>()[..startup.key_length()].to_vec();
     // It starts with a process ID, which is positive.
     key[0] &= 0x7f;
     let settings = Settings::new(startup.into_settings().map_err(Error::from)?);

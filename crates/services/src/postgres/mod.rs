@@ -8,6 +8,7 @@ mod entry;
 mod failure;
 mod handshake;
 mod link;
+mod login;
 mod pool;
 mod pools;
 mod scram;
@@ -86,7 +87,7 @@ impl Postgres {
             .target
             .to
             .iter()
-            .any(|it| targets.outlet.router.exit_of(&it.target.first).is_none());
+            .any(|it| targets.way_out.router.exit_of(&it.target.first).is_none());
         let first = plan.target.to[0].target.first.clone();
         let place =
             users.logins().first().filter(|_| is_here).map_or(first, |it| it.login.target.clone());
@@ -138,7 +139,7 @@ impl Postgres {
         let (mut link, business) = received.map_err(|ending| end(permit, ending)).ok()?;
         let failure = match business {
             Ok(Business::Session(guest)) => {
-                let ticket = scram::random();
+                let ticket = farspan_transport::random();
                 match self.find_pool(permit, &guest, ticket).await {
                     Ok((found, target)) => {
                         return Some(self.seat_client(link, guest, ticket, found, target));
@@ -150,7 +151,7 @@ impl Postgres {
                 permit.dismiss();
                 self.pools
                     .cancels
-                    .cancel(key, &self.targets.outlet.router.mesh, &self.pools.budget)
+                    .cancel(key, &self.targets.way_out.router.mesh, &self.pools.budget)
                     .await;
                 None
             }
@@ -172,7 +173,7 @@ impl Postgres {
         ticket: Ticket,
     ) -> Result<(Found, Lease), Failure> {
         let (router, login, mut tried) =
-            (&self.targets.outlet.router, &guest.user.login, Vec::new());
+            (&self.targets.way_out.router, &guest.user.login, Vec::new());
         let (id, client) = {
             let record = permit.record();
             (record.id, record.client)
@@ -242,13 +243,13 @@ impl Postgres {
 
     /// In a pool on this node.
     fn seat(&self, login: &SharedLogin, settings: Arc<Settings>) -> Result<Seat, Ending> {
-        let Targets { service, outlet, .. } = &*self.targets;
+        let Targets { service, way_out, .. } = &*self.targets;
         let route = own_route(service);
         let key =
             if route.is_empty() { login.key } else { digest(&[&login.key, route.as_bytes()]) };
         self.pools.seat(
             (key, &login.login, route),
-            Access::Own(outlet.clone()),
+            Access::Own(way_out.clone()),
             (service.name.to_string(), self.plan.terms),
             settings,
         )

@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::backend::{Backend, Server, Way};
+use super::backend::{Approach, Backend, Server};
 use super::database::{Database, Reading};
 use super::failure::Failure;
 use super::status::PoolCounts;
@@ -235,14 +235,14 @@ impl Lease {
     /// idle may turn out to be dead or stuck with something, and then a new one takes its place.
     pub async fn make_ready(
         &mut self,
-        way: &Way,
+        approach: &Approach,
         settings: &Arc<Settings>,
     ) -> Result<&mut Backend, Failure> {
         loop {
             let is_new = self.backend.is_none();
             let mut backend = match self.backend.take() {
                 Some(backend) => backend,
-                None => self.connect(way).await?,
+                None => self.connect(approach).await?,
             };
             if backend.settings.as_ref() == Some(settings) {
                 return Ok(self.backend.insert(backend));
@@ -273,9 +273,13 @@ impl Lease {
         }
     }
 
-    pub async fn read_catalog(&mut self, way: &Way, reading: Reading) -> Result<(), Failure> {
+    pub async fn read_catalog(
+        &mut self,
+        approach: &Approach,
+        reading: Reading,
+    ) -> Result<(), Failure> {
         let answer = self
-            .make_ready(way, &Settings::for_catalog().into())
+            .make_ready(approach, &Settings::for_catalog().into())
             .await?
             .ask(Catalog::QUERY)
             .await?;
@@ -288,7 +292,7 @@ impl Lease {
             Some(error) => {
                 warn!(
                     "cannot read the catalog for {:?}, so nothing is cached: {error}",
-                    way.server.login
+                    approach.server.login
                 );
                 Catalog::default()
             }
@@ -339,8 +343,8 @@ impl Lease {
         }))
     }
 
-    async fn connect(&self, way: &Way) -> Result<Box<Backend>, Failure> {
-        let backend = Backend::connect(way).await?;
+    async fn connect(&self, approach: &Approach) -> Result<Box<Backend>, Failure> {
+        let backend = Backend::connect(approach).await?;
         let (latest, state) = (
             Some((Greetings::compose(&backend.mirror.reported), backend.handle.address)),
             &mut *self.pool.state.lock(),

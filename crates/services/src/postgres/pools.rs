@@ -12,7 +12,7 @@ use farspan_wire::postgres::request::{Cancel, Consult, Login, Purpose, Terms};
 use farspan_wire::postgres::{Digest, Note};
 use parking_lot::Mutex;
 
-use super::backend::{Access, Backend, Server, Way};
+use super::backend::{Access, Approach, Backend, Server};
 use super::cancel::{Cancels, Elders, Whereabouts};
 use super::database::Database;
 use super::failure::Failure;
@@ -133,7 +133,7 @@ impl Pools {
         pool.wish(by, terms.pool_size);
         Ok(Seat {
             id: fastrand::u64(..),
-            way: Way { server: pool.server.clone(), access },
+            approach: Approach { server: pool.server.clone(), access },
             pool,
             terms,
             settings,
@@ -143,7 +143,8 @@ impl Pools {
     /// Logs in anew, outside any pool.
     pub(super) async fn check(&self, login: Login, access: Access) -> Result<Arc<[u8]>, Failure> {
         let backend =
-            Backend::connect(&Way { server: Server::new(login, &self.budget)?, access }).await?;
+            Backend::connect(&Approach { server: Server::new(login, &self.budget)?, access })
+                .await?;
         let greeting = Greetings::compose(&backend.mirror.reported);
         backend.close(true).await;
         Ok(greeting)
@@ -237,8 +238,10 @@ async fn tend(all: Weak<Pools>) -> Option<()> {
         tokio::time::sleep(TENDING).await;
         let all = all.upgrade()?;
         all.pools.lock().retain(|_, pool| pool.tend() || Arc::strong_count(pool) > 1);
-        all.databases.lock().retain(|_, database| {
-            database.upgrade().inspect(|database| database.sweep()).is_some()
-        });
+        all.databases.lock().retain(|_, database| database.strong_count() > 0);
+        let databases: Vec<_> = all.databases.lock().values().filter_map(Weak::upgrade).collect();
+        for database in databases {
+            database.sweep().await;
+        }
     }
 }

@@ -1,16 +1,20 @@
 //! The server's side of SCRAM-SHA-256 (RFC 5802 and 7677).
 
+use std::collections::HashMap;
 use std::num::NonZeroU32;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Weak};
 
-use aws_lc_rs::{constant_time, digest, hmac, pbkdf2, rand};
+use aws_lc_rs::{constant_time, digest, hmac, pbkdf2};
 use base64::prelude::*;
 use farspan_model::Party;
+use farspan_transport::random;
 use farspan_wire::postgres::put;
 use farspan_wire::postgres::scram::{First, MECHANISM};
+use parking_lot::Mutex;
 
 use super::failure::Failure;
 use super::link::Link;
+use crate::login::Login;
 
 /// PostgreSQL's own.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
@@ -26,7 +30,23 @@ pub(super) struct Verifier {
 }
 
 impl Verifier {
-    pub fn new(user: &[u8], password: &str) -> Self {
+    /// Deriving one takes a millisecond, so a reload takes over those that are in use.
+    pub fn of(user: &[u8], password: &str) -> Arc<Self> {
+        static IN_USE: LazyLock<Mutex<HashMap<Login, Weak<Verifier>>>> =
+            LazyLock::new(Mutex::default);
+        let mut all = IN_USE.lock();
+        if all.len() == all.capacity() {
+            all.retain(|_, verifier| verifier.strong_count() > 0);
+        }
+        let known = all.entry(Login::password(user, password.as_bytes())).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let new = Arc::new(Self::derive(user, password));
+            *known = Arc::downgrade(&new);
+            new
+        })
+    }
+
+    fn derive(user: &[u8], password: &str) -> Self {
         // As in PostgreSQL, one that SASLprep refuses counts as it is.
         let (password, mut salted) =
             (stringprep::saslprep(password).unwrap_or(password.into()), [0; 32]);
@@ -68,16 +88,6 @@ pub(super) async fn authenticate(
         put(&mut client.output, b'R', &[&12u32.to_be_bytes(), b"v=", proof.as_bytes()]);
     }
     Ok(is_right)
-}
-
-#[expect(
-    clippy::expect_used,
-    reason = "the library itself aborts when the kernel has no randomness"
-)]
-pub(super) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    rand::fill(&mut bytes).expect("random bytes");
-    bytes
 }
 
 async fn challenge(client: &mut Link, kind: u32, data: &[u8]) -> Result<bytes::Bytes, Failure> {

@@ -60,16 +60,16 @@ impl Postgres {
         &self,
         ask: impl AsyncFn(&NodeName, Consult) -> Result<(), String>,
     ) -> Vec<String> {
-        let (mut failures, outlet) = (Vec::new(), &self.targets.outlet);
+        let (mut failures, way_out) = (Vec::new(), &self.targets.way_out);
         for login in self.users.logins() {
             for member in &self.plan.target.to {
-                let outcome = match outlet.router.exit_of(&member.target.first) {
+                let outcome = match way_out.router.exit_of(&member.target.first) {
                     Some(exit) => ask(exit, self.request(login, Purpose::Check))
                         .await
                         .map_err(|why| format!("by {exit}: {why}")),
                     None => self
                         .pools
-                        .check(login.login.clone(), Access::Own(outlet.clone()))
+                        .check(login.login.clone(), Access::Own(way_out.clone()))
                         .await
                         .map(drop)
                         .map_err(|it| it.ending().to_string()),
@@ -99,7 +99,7 @@ impl Postgres {
 
     async fn warm(&self, login: &SharedLogin) -> Result<(), Ending> {
         let (request, router, settings) =
-            (self.request(login, Purpose::Warm), &self.targets.outlet.router, Settings::new([]));
+            (self.request(login, Purpose::Warm), &self.targets.way_out.router, Settings::new([]));
         let mut permit = self.targets.account.open(Protocol::Tcp, request.client);
         permit.dismiss();
         let target =

@@ -21,7 +21,7 @@ pub(crate) struct Users(HashMap<Vec<u8>, Arc<User>>);
 
 pub(super) struct User {
     pub name: Arc<String>,
-    pub verifier: Verifier,
+    pub verifier: Arc<Verifier>,
     pub login: Arc<SharedLogin>,
 }
 
@@ -45,12 +45,14 @@ impl Users {
             .target
             .target_tls
             .as_ref()
-            .map(|tls| trust(tls, first))
+            .map(|tls| {
+                trust(tls, first, plan.target.to.iter().any(|it| it.target.first.exit().is_some()))
+            })
             .transpose()
             .context("`target_tls`")?;
         let mut logins = HashMap::new();
         let user = |PostgresUser { name, secret, target_user, target_secret }: &PostgresUser| {
-            let verifier = Verifier::new(name.as_bytes(), &password(secret, "secret", name)?);
+            let verifier = Verifier::of(name.as_bytes(), &password(secret, "secret", name)?);
             let login = Login {
                 target: target.clone(),
                 database: plan.database.clone(),
@@ -108,14 +110,14 @@ fn password(secret: &Secret, key: &str, user: &str) -> Result<String> {
     Ok(secret.reveal(&format!("`{key}` of user {user}"), check)?)
 }
 
-fn trust(TargetTls { ca, name }: &TargetTls, target: &Target) -> Result<Trust> {
+fn trust(TargetTls { ca, name }: &TargetTls, target: &Target, has_exit: bool) -> Result<Trust> {
     let pem = ca.as_deref().map(read_pem).transpose()?;
     if pem.is_some() || target.exit().is_none() {
         Originator::trusting(pem.as_deref())?;
     }
     let ca = pem.unwrap_or_default();
     ensure!(
-        ca.len() <= MAX_CA || target.exit().is_none(),
+        ca.len() <= MAX_CA || !has_exit,
         "`ca` goes to the exit node with each session, and may have at most 32 KiB; keep only the CA that has signed the database's certificate"
     );
     Ok(Trust {

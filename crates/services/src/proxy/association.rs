@@ -21,8 +21,8 @@ use tokio::time::timeout;
 
 use super::charter::Wish;
 use super::{Desk, Visitor};
+use crate::kind::Udp;
 use crate::login::Login;
-use crate::route::Udp;
 
 /// The targets that one association talks to at once. A torrent client's fit.
 const MAX_TARGETS: usize = 4096;
@@ -72,7 +72,11 @@ impl Association {
         let (port, socket) = bind().map_err(|error| ending_for(&error, Party::Node))?;
         permit.record().connect = Some(permit.age());
         // A client that names another address is behind NAT, and does not know its port either.
-        let is_behind_nat = matches!(request.host, Some(Host::Ip(ip)) if !ip.is_unspecified() && ip != visitor.client.ip());
+        let is_behind_nat = match request.host {
+            Some(Host::Ip(ip)) => !ip.is_unspecified() && ip != visitor.client.ip(),
+            Some(Host::Name(_)) => true,
+            None => false,
+        };
         Ok(Self {
             advertised: (charter.plan.advertise.unwrap_or(own), port).into(),
             port: Some(request.port).filter(|&port| port > 0 && !is_behind_nat),
@@ -117,7 +121,7 @@ impl Association {
         let is_client = sender.ip().to_canonical() == self.visitor.client.ip()
             && self.port.is_none_or(|port| port == sender.port());
         if !is_client || *self.shared.route.get_or_init(|| message.route) != message.route {
-            return;
+            return account.count_drops(DropCause::Spoofed, message.datagrams().count() as u64);
         }
         for datagram in message.datagrams() {
             let Some((target, payload)) = socks::parse_datagram(datagram) else {

@@ -14,14 +14,15 @@ use farspan_transport::relay::Via;
 use super::Desk;
 use super::users::{Keyring, User, Users};
 use super::vpn::Gateway;
+use crate::kind::{EndOf, Kind};
 use crate::login::Login;
-use crate::route::{EndOf, Errand, Kind, Outlet, connected};
+use crate::route::{Errand, WayOut, connected};
 
 pub(super) struct Charter {
     pub service: Arc<farspan_config::Service>,
     pub plan: Arc<farspan_config::Proxy>,
     pub users: Users,
-    pub outlet: Outlet,
+    pub way_out: WayOut,
     pub gateway: Option<Arc<Gateway>>,
 }
 
@@ -68,7 +69,7 @@ impl Charter {
     pub fn new(
         service: &Arc<farspan_config::Service>,
         plan: &Arc<farspan_config::Proxy>,
-        outlet: &Outlet,
+        way_out: &WayOut,
         keyring: Keyring,
         gateway: Option<Arc<Gateway>>,
         earlier: Option<&Self>,
@@ -78,7 +79,7 @@ impl Charter {
             service: service.clone(),
             plan: plan.clone(),
             users,
-            outlet: outlet.clone(),
+            way_out: way_out.clone(),
             gateway,
         }
     }
@@ -157,11 +158,11 @@ impl Charter {
             .map(|authority| Target::Net { authority, exit: exit.clone() }.into());
         let (user, target) = (self.admit(permit, wish.login)?, &wish.target?);
         let strict = self.clearance(user, target);
-        let (clearance, dialer) = (&self.enforced(strict.clone()), &self.outlet.router.dialer);
+        let (clearance, dialer) = (&self.enforced(strict.clone()), &self.way_out.router.dialer);
         self.judge(clearance, target, None)?;
         let policy = |ip| {
             clearance.judge(target, ip, |ip| dialer.is_public(ip))?;
-            match self.outlet.relays.is_none()
+            match self.way_out.relays.is_none()
                 && self.listens_on((ip, target.port).into(), wish.server)
             {
                 true => Err(Ending::new(Reason::LoopDetected, Party::Client)
@@ -188,7 +189,7 @@ impl Charter {
                 ..Dialing::default()
             };
             let (end, address) =
-                self.outlet.reach::<K>(errand, &Target::Net { authority, exit }, dialing).await?;
+                self.way_out.reach::<K>(errand, &Target::Net { authority, exit }, dialing).await?;
             connected(&end).await.map(|()| (end, address))
         };
         let outcome = reach.await.map_err(|failure| clearance.disguise(target, failure));
@@ -225,7 +226,7 @@ impl Charter {
         clearance.judge_name(target)?;
         match (&target.host, dialled) {
             (&Host::Ip(ip), _) | (_, Some(ip)) => {
-                clearance.judge(target, ip, |ip| self.outlet.router.dialer.is_public(ip))
+                clearance.judge(target, ip, |ip| self.way_out.router.dialer.is_public(ip))
             }
             (Host::Name(_), None) => Ok(()),
         }
@@ -250,7 +251,7 @@ impl Charter {
         target: &Authority,
     ) -> Result<Authority, Ending> {
         let name = match &target.host {
-            Host::Name(name) if self.outlet.relays.is_some() => name,
+            Host::Name(name) if self.way_out.relays.is_some() => name,
             _ => return Ok(target.clone()),
         };
         if clearance.passes_public()
@@ -259,7 +260,7 @@ impl Charter {
         {
             return Ok(target.clone());
         }
-        let mut addresses = self.outlet.router.dialer.addresses(name).await?;
+        let mut addresses = self.way_out.router.dialer.addresses(name).await?;
         addresses.sort();
         let verdicts = addresses.into_iter().map(|ip| {
             self.judge(clearance, target, Some(ip))
@@ -273,7 +274,7 @@ impl Charter {
             let is_any = own.ip().is_unspecified() || address.ip().is_unspecified();
             address.port() == if own.port() == 0 { called.port() } else { own.port() }
                 && (own.ip() == address.ip()
-                    || is_any && self.outlet.router.dialer.is_own(address.ip()))
+                    || is_any && self.way_out.router.dialer.is_own(address.ip()))
         })
     }
 }

@@ -12,7 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use charter::Charter;
-use farspan_flow::{Account, Hold, Permit};
+use farspan_flow::{Account, Permit};
 use farspan_model::{Ending, Party, Protocol, Reason, Sighting, Stage};
 use farspan_shield::Sentry;
 
@@ -26,8 +26,8 @@ use tokio::time::timeout;
 pub(crate) use users::Keyring;
 use vpn::{Gateway, Grounds};
 
-use crate::crowd::{Crowd, Place};
-use crate::route::Outlet;
+use crate::crowd::{Crowd, Seat};
+use crate::route::WayOut;
 
 /// Of one client, apart from the tunnels that have an HTTP/1.1 or SOCKS5 connection to themselves.
 const MAX_CONNECTIONS: usize = 4096;
@@ -57,15 +57,12 @@ pub(crate) struct Visitor {
     pub sni: Option<Arc<String>>,
 }
 
-/// A connection counts against its client, and holds up a draining node, until this is dropped.
-pub(crate) struct Seat(#[expect(dead_code, reason = "it only has to exist")] (Place, Hold));
-
 impl Proxy {
     pub fn new(
         service: &Arc<farspan_config::Service>,
         plan: &Arc<farspan_config::Proxy>,
         (account, sentry): (&Arc<Account>, &Arc<Sentry>),
-        outlet: &Outlet,
+        way_out: &WayOut,
         keyring: Keyring,
         grounds: &Grounds<'_>,
         earlier: Option<&Self>,
@@ -78,7 +75,7 @@ impl Proxy {
         let charter = Arc::new(Charter::new(
             service,
             plan,
-            outlet,
+            way_out,
             keyring,
             gateway,
             earlier.map(|it| &*it.charter),
@@ -115,7 +112,7 @@ impl Proxy {
     pub fn enforce(&self, plan: &Arc<farspan_config::Proxy>, keyring: Keyring) -> usize {
         let own = &self.charter;
         self.desk
-            .adopt(Charter::new(&own.service, plan, &own.outlet, keyring, None, Some(own)).into())
+            .adopt(Charter::new(&own.service, plan, &own.way_out, keyring, None, Some(own)).into())
     }
 
     /// Tells clients to take their next requests elsewhere.
@@ -167,7 +164,7 @@ impl Proxy {
                 }
                 Ok(_) if is_http2 => {
                     drop(ahead);
-                    Box::pin(two::serve(stream, two::LARGE_FRAMES, desk.host(&mut take))).await
+                    Box::pin(two::serve(stream, two::Traffic::Tunnels, desk.host(&mut take))).await
                 }
                 Ok(_) => one::serve(stream, ahead, desk.host(&mut take)).await,
             };
@@ -208,7 +205,7 @@ impl Desk {
     }
 
     fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
-        Ok(Seat((self.connections.enter(client, MAX_CONNECTIONS)?, self.account.hold())))
+        self.connections.seat(client, MAX_CONNECTIONS, &self.account)
     }
 
     fn host<'a>(&'a self, take: &'a mut farspan_transport::http::Take<'a>) -> Host<'a> {

@@ -14,8 +14,8 @@ use http::{HeaderValue, Method, Request, Response, Uri};
 
 use super::charter::Wish;
 use super::{Desk, Visitor, vpn};
+use crate::kind::{EndOf, Kind, Tcp, Udp};
 use crate::login::Login;
-use crate::route::{EndOf, Kind, Tcp, Udp};
 
 /// A request that has yet to be answered. It is boxed, so that an open flow does not carry it.
 struct Pending {
@@ -113,7 +113,7 @@ async fn forward(permit: Permit, pending: Box<Pending>) {
         return;
     };
     let Pending { desk, head, reply, .. } = *pending;
-    let has_body = reply.has_body();
+    let (has_body, method) = (reply.has_body(), head.method().clone());
     let (client, mut responder) = reply.into_message();
     let exchange = Exchange::by_http1(
         origin,
@@ -131,7 +131,7 @@ async fn forward(permit: Permit, pending: Box<Pending>) {
         Err(ending) if ending.by == Party::Client => permit.close(&[&client], ending),
         Err(ending) => {
             permit.end(ending.clone());
-            responder.refuse(&client, refusal::response(&ending)).await;
+            responder.refuse(&client, &method, refusal::response(&ending)).await;
         }
     }
 }
@@ -179,7 +179,7 @@ impl Pending {
             Err((ending, is_awaited)) => {
                 permit.end(ending.clone());
                 if is_awaited {
-                    self.reply.refuse(refusal::response(&ending)).await;
+                    self.reply.refuse(self.head.method(), refusal::response(&ending)).await;
                 }
             }
         }

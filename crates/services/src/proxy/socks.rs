@@ -14,8 +14,8 @@ use tokio::time::timeout;
 use super::association::Association;
 use super::charter::Wish;
 use super::{Desk, Seat, Visitor};
+use crate::kind::Tcp;
 use crate::login::Login;
-use crate::route::Tcp;
 
 pub(super) const LATE: Ending = Ending::new(Reason::HandshakeTimeout, Party::Client);
 

@@ -20,7 +20,7 @@ use tracing::{info, warn};
 
 use super::{ClaimState, ClaimStatus, Standing};
 use crate::Service;
-use crate::door::{Door, Way};
+use crate::door::{Door, WayIn};
 
 const MAX_LINE: u64 = 2048;
 /// After an upgrade of the host, a claim that it had refused lets the holder claim first.
@@ -59,7 +59,7 @@ impl Publisher {
         acme: &Arc<Acme>,
     ) {
         let door = |own: &Arc<Service>| {
-            let door = Door::new(([0; 4], 0).into(), Way::to(own), acme.clone());
+            let door = Door::new(([0; 4], 0).into(), WayIn::to(own), acme.clone());
             (own.plan.name.clone(), (own.clone(), door.into()))
         };
         *self.doors.write() =

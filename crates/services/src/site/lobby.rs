@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
-use farspan_flow::{FarEnd, Hold};
+use farspan_flow::FarEnd;
 use farspan_model::{Ending, NameRoutes, Protocol, Sighting, Stage};
 use farspan_transport::Ahead;
 use farspan_transport::http::{Host, Reply, Take, one, three, two};
@@ -16,8 +16,8 @@ use http::Request;
 use tokio::sync::watch;
 
 use super::request::{self, Arrival, Welcome};
-use crate::crowd::{Crowd, Place};
-use crate::door::Way;
+use crate::crowd::{Crowd, Seat};
+use crate::door::WayIn;
 
 /// Of one client, which may be a whole office or a proxy.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -26,7 +26,7 @@ const SAMPLING: u8 = 16;
 
 #[derive(Default)]
 pub(crate) struct Lobby {
-    ways: ArcSwap<NameRoutes<Way>>,
+    ways: ArcSwap<NameRoutes<WayIn>>,
     is_stopping: watch::Sender<bool>,
     connections: Crowd,
 }
@@ -41,12 +41,12 @@ pub(crate) struct Visitor {
     /// Marks the connections to origins that are its alone.
     pub(super) binding: OnceLock<u64>,
     /// What it has come in by, whose site takes the requests that no site is for.
-    way: Way,
-    _seat: (Place, Hold),
+    way: WayIn,
+    _seat: Seat,
 }
 
 impl Lobby {
-    pub fn set_ways(&self, ways: NameRoutes<Way>) {
+    pub fn set_ways(&self, ways: NameRoutes<WayIn>) {
         self.ways.store(ways.into());
     }
 
@@ -61,12 +61,12 @@ impl Lobby {
 
     pub fn seat(
         &self,
-        way: &Way,
+        way: &WayIn,
         seen: Sighting,
         server: SocketAddr,
     ) -> Result<Arc<Visitor>, Ending> {
         let (client, is_secure) = (seen.client.ip(), !way.is_by_host());
-        let seat = (self.connections.enter(client, MAX_CONNECTIONS)?, way.service.account.hold());
+        let seat = self.connections.seat(client, MAX_CONNECTIONS, &way.service.account)?;
         Ok(Arc::new(Visitor {
             seen,
             server,
@@ -100,7 +100,7 @@ impl Lobby {
                     Ok(true) => {
                         Box::pin(two::serve(
                             one::rejoin(stream, ahead, visitor.way.service.account.budget()),
-                            two::USUAL_FRAMES,
+                            two::Traffic::Requests,
                             lobby.host(&visitor, &mut take),
                         ))
                         .await
@@ -118,7 +118,7 @@ impl Lobby {
     }
 
     /// `first` is for a client that names no site.
-    pub fn attend_quic(self: &Arc<Self>, incoming: three::Incoming, first: Way) {
+    pub fn attend_quic(self: &Arc<Self>, incoming: three::Incoming, first: WayIn) {
         let (lobby, server) = (self.clone(), incoming.server);
         tokio::spawn(async move {
             let Some(connection) = incoming.establish().await else { return };
@@ -160,7 +160,7 @@ impl Lobby {
         let (ways, named) = (self.ways.load(), location::host(&head));
         let found = named.as_ref().ok().and_then(|(host, _)| ways.get(Some(host)));
         // The client has seen the certificate, and passed the door, of the site that it named then.
-        let is_in_place = |way: &Way| {
+        let is_in_place = |way: &WayIn| {
             way.is_by_host() != visitor.is_secure
                 && (visitor.seen.sni.is_none()
                     || way.service.plan.name == visitor.way.service.plan.name)
@@ -182,7 +182,7 @@ impl Lobby {
 }
 
 /// A connection leaves a record of its own only if it fails.
-fn report(way: &Way, seen: &Sighting, outcome: Result<(), Ending>) {
+fn report(way: &WayIn, seen: &Sighting, outcome: Result<(), Ending>) {
     if let Err(ending) = outcome {
         let permit = way.service.account.open(Protocol::Tcp, seen.client);
         permit.record().sni.clone_from(&seen.sni);

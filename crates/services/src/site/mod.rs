@@ -30,7 +30,7 @@ use origin::Origin;
 pub(crate) use tenants::Tenants;
 use tokio::task::JoinSet;
 
-use crate::route::Outlet;
+use crate::route::WayOut;
 use crate::service::{Workshop, originator};
 use crate::targets::Targets;
 
@@ -82,7 +82,7 @@ impl Site {
     pub fn new(
         service: &Arc<farspan_config::Service>,
         plan: &Arc<farspan_config::Site>,
-        (account, sentry, outlet): (&Arc<Account>, &Arc<Sentry>, &Outlet),
+        (account, sentry, way_out): (&Arc<Account>, &Arc<Sentry>, &WayOut),
         SiteMaterials { originators, mut modules }: SiteMaterials,
         workshop: &Workshop<'_>,
         earlier: Option<&Self>,
@@ -97,7 +97,7 @@ impl Site {
                         service,
                         targets,
                         account,
-                        outlet,
+                        way_out,
                         originators.next().flatten(),
                         same.map(|it| &*it.targets),
                     );

@@ -20,7 +20,8 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
 use super::counts::Counter;
 use super::idle::{Connection, Idle, Label, Purpose, Wire};
 use super::request::Visit;
-use crate::route::{Errand, Tcp, connected};
+use crate::kind::Tcp;
+use crate::route::{Errand, connected};
 use crate::targets::{Choice, Lease, Targets, handshake, is_against_target};
 
 /// A body must move on by this much in each `timeout`, so that a trickle cannot hold an origin.
@@ -321,7 +322,12 @@ impl Origin {
             handshake(
                 &place.target,
                 patience,
-                two::Client::start(stream, permit.budget(), targets.account.hold()),
+                two::Client::start(
+                    stream,
+                    two::Traffic::Requests,
+                    permit.budget(),
+                    targets.account.hold(),
+                ),
             )
             .await
             .map_err(|_| {

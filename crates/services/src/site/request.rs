@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use farspan_flow::{Permit, Stream};
 use farspan_model::{Ending, HttpRequest, Party, Protocol, Reason, Sighting, Stage};
-use farspan_transport::http::{Bodiless, Reply, Responder};
+use farspan_transport::http::{Bodiless, Last, Reply, Responder};
 use farspan_wire::http1::Framing;
 use farspan_wire::location::{Path, Prefix};
 use farspan_wire::masque::Extended;
@@ -169,6 +169,10 @@ impl Visit {
         if Framing::is_bodiless(status, self.head.method()) {
             head.extensions_mut().insert(Bodiless);
             body.clear();
+        }
+        // What follows may have been meant for the tunnel (RFC 9931).
+        if self.head.method() == Method::CONNECT {
+            head.extensions_mut().insert(Last);
         }
         self.finish(&mut head);
         self.permit.record().ending.get_or_insert(ending);

@@ -17,7 +17,8 @@ use tracing::info;
 
 use super::Targets;
 use super::pool::Place;
-use crate::route::{Errand, Kind, Tcp, Udp, connected};
+use crate::kind::{Kind, Tcp, Udp};
+use crate::route::{Errand, connected};
 
 /// The pause between two rounds doubles between these, since paths settle soon after a start.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -85,7 +86,7 @@ impl Targets {
     }
 
     async fn time_last_leg(&self, place: &Place) -> Option<Duration> {
-        let router = &self.outlet.router;
+        let router = &self.way_out.router;
         let (Some(exit), Some(target)) = (router.exit_of(&place.target), place.target.authority())
         else {
             return self.time::<Tcp>(place).await;
@@ -103,7 +104,7 @@ impl Targets {
         let dialing = Dialing { known: &place.addresses, ..Dialing::default() };
         let before = Instant::now();
         let (end, address) = self
-            .outlet
+            .way_out
             .reach::<K>(Errand::own(&self.service.name), &place.target, dialing)
             .await
             .ok()?;

@@ -15,7 +15,8 @@ use tracing::{info, warn};
 
 use super::Targets;
 use super::pool::Place;
-use crate::route::{Errand, Tcp, Udp, connected, part};
+use crate::kind::{Tcp, Udp};
+use crate::route::{Errand, connected, part};
 
 /// Checks of one service at once.
 const PARALLEL: usize = 256;
@@ -53,7 +54,7 @@ impl Targets {
         let latency = matches!(outcome, Ok(Ok(()))).then(|| start.elapsed());
         let outcome = outcome.unwrap_or_else(|_| match is_udp && health.expect.is_none() {
             // Many UDP servers ignore what they cannot read. A dead one is told by its ICMP error.
-            true => self.outlet.router.obstacle(&place.target).map_or(Ok(()), Err),
+            true => self.way_out.router.obstacle(&place.target).map_or(Ok(()), Err),
             false => Err(failure(&format!("no answer within {:?}", health.timeout))),
         });
         // That this node is short of something says nothing of the target.

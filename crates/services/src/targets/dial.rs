@@ -10,7 +10,8 @@ use farspan_transport::tls::{Originator, Secured};
 use tokio::time::timeout;
 
 use super::{Place, Targets};
-use crate::route::{EndOf, Errand, Kind, Tcp, Udp};
+use crate::kind::{EndOf, Kind, Tcp, Udp};
+use crate::route::Errand;
 
 /// What is said to a target before the client's data.
 pub(crate) trait Introduced: Kind {
@@ -74,7 +75,7 @@ impl Targets {
             timeout,
             ..Dialing::default()
         };
-        self.outlet.reach::<K>(errand, target, dialing).await
+        self.way_out.reach::<K>(errand, target, dialing).await
     }
 
     async fn secure(

@@ -19,7 +19,7 @@ use pool::Pool;
 pub(crate) use pool::{Lease, Place};
 use tokio::task::JoinSet;
 
-use crate::route::Outlet;
+use crate::route::WayOut;
 
 /// For a dial that has an alternative. It covers a lost SYN and its first repeat on any path.
 const HASTY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,7 +32,7 @@ pub(crate) struct Targets {
     pub plan: Arc<farspan_config::Forward>,
     pub account: Arc<Account>,
     originator: Option<Originator>,
-    pub outlet: Outlet,
+    pub way_out: WayOut,
     pub pool: Arc<Pool>,
 }
 
@@ -50,7 +50,7 @@ impl Targets {
         service: &Arc<farspan_config::Service>,
         plan: &Arc<farspan_config::Forward>,
         account: &Arc<Account>,
-        outlet: &Outlet,
+        way_out: &WayOut,
         originator: Option<Originator>,
         earlier: Option<&Self>,
     ) -> Self {
@@ -60,14 +60,14 @@ impl Targets {
             plan: plan.clone(),
             account: account.clone(),
             originator,
-            outlet: outlet.clone(),
+            way_out: way_out.clone(),
             pool,
         }
     }
 
     /// The next for a flow from `client`, which those with the keys in `tried` have failed.
     pub fn choose(&self, permit: &Permit, client: IpAddr, tried: &[u64]) -> Result<Choice, Ending> {
-        let is_cut_off = |target: &Target| self.outlet.router.obstacle(target).is_some();
+        let is_cut_off = |target: &Target| self.way_out.router.obstacle(target).is_some();
         let none = || {
             Ending::new(Reason::Unreachable, Party::Node)
                 .because("its pool has shrunk to targets that failed")
@@ -83,11 +83,11 @@ impl Targets {
     }
 
     pub fn members(&self) -> Vec<MemberStatus> {
-        self.pool.status(|target| self.outlet.router.obstacle(target))
+        self.pool.status(|target| self.way_out.router.obstacle(target))
     }
 
     pub fn start(self: &Arc<Self>, upkeep: &mut JoinSet<()>) {
-        let (plan, Outlet { router, relays, .. }) = (&self.plan, &self.outlet);
+        let (plan, WayOut { router, relays, .. }) = (&self.plan, &self.way_out);
         let targets = plan.to.iter().map(|member| &member.target.first);
         let local = targets.filter(|target| relays.is_none() && router.exit_of(target).is_none());
         let names = local.filter_map(|target| match &target.authority()?.host {

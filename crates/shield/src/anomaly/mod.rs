@@ -14,7 +14,7 @@ use anyhow::Result;
 use farspan_logic::anomaly::{Bucket, Model};
 use farspan_model::Field;
 use farspan_records::store::Store;
-use farspan_records::{Recorder, millis};
+use farspan_records::{Recorder, unix_millis};
 use features::{COUNT, FEATURES, FIELDS, Tally};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
@@ -66,7 +66,7 @@ pub(crate) fn run(shield: &Weak<Shield>, recorder: &Recorder, file: Option<PathB
     loop {
         std::thread::sleep(pause);
         let Some(shield) = shield.upgrade().filter(|it| !it.is_retired()) else { return };
-        let (now, before) = (millis(SystemTime::now()), scorer.attacks.clone());
+        let (now, before) = (unix_millis(SystemTime::now()), scorer.attacks.clone());
         scorer.attacks.note(&shield, now / BUCKET);
         if let Some(Err(why)) = file
             .as_ref()
@@ -182,7 +182,7 @@ impl Attacks {
                 self.buckets
                     .entry(service.to_string())
                     .or_default()
-                    .extend((millis(since) / BUCKET).max(current - 1)..=current);
+                    .extend((unix_millis(since) / BUCKET).max(current - 1)..=current);
             }
         }
         self.buckets.retain(|_, buckets| {

@@ -4,6 +4,7 @@
 
 mod http;
 mod order;
+mod vault;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -14,15 +15,15 @@ use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
 use instant_acme::ChallengeType;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::{info, warn};
+use vault::Vault;
 
 use crate::tls::{Certificate, Certified, Terminator};
 
-/// The pause after every CA has failed grows fourfold between these, which keeps within the five
+/// The pause after every CA has failed grows between these, fast enough to keep within the five
 /// failed validations an hour that Let's Encrypt allows.
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
@@ -66,7 +67,7 @@ pub struct Acme {
 }
 
 struct Shared {
-    folder: PathBuf,
+    vault: Vault,
     /// The answer to each challenge that is under way, by name.
     challenges: Mutex<HashMap<Box<str>, Digest>>,
     /// The same for HTTP-01, by token.
@@ -78,18 +79,11 @@ struct Shared {
     turn: tokio::sync::Mutex<()>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    directory: String,
-    chain: String,
-    key: String,
-}
-
 impl Acme {
     /// It keeps accounts and certificates under `state_dir`.
     pub fn new(state_dir: &Path, siblings: Siblings) -> Self {
         let shared = Shared {
-            folder: state_dir.join("acme"),
+            vault: Vault::new(state_dir.join("acme")),
             challenges: Mutex::default(),
             tokens: Mutex::default(),
             by_http: Mutex::default(),
@@ -105,15 +99,16 @@ impl Acme {
         }
     }
 
-    /// The certificate for `names`, which is empty until one has been issued.
+    /// The certificate for `names`, which has only some of them, or none, until one has been issued.
     pub fn certificate(&self, names: &Names) -> Arc<Certificate> {
         let mut known = self.known.lock();
         if let Some(certificate) = known.get(names).and_then(Weak::upgrade) {
             return certificate;
         }
         let stored =
-            self.shared.load(names).inspect_err(|error| warn!("{error:#}; ordering another"));
-        let certificate = Certificate::new(stored.ok().flatten().map(|(_, certified)| certified));
+            self.shared.vault.load(names).inspect_err(|error| warn!("{error:#}; ordering another"));
+        let stored = stored.ok().flatten().map(|(_, certified)| certified);
+        let certificate = Certificate::new(stored.or_else(|| self.shared.vault.nearest(names)));
         known.insert(names.clone(), Arc::downgrade(&certificate));
         certificate
     }
@@ -139,6 +134,11 @@ impl Acme {
                 task
             });
         }
+    }
+
+    /// Ends the pause of each order that has failed.
+    pub fn retry(&self) {
+        self.settings.send_modify(|_| {});
     }
 
     /// What answers a CA that asks about `name`.
@@ -168,7 +168,7 @@ impl Shared {
         certificate: Arc<Certificate>,
         mut settings: watch::Receiver<Settings>,
     ) {
-        let mut issuer = self.load(&names).ok().flatten().map(|(directory, _)| directory);
+        let mut issuer = self.vault.load(&names).ok().flatten().map(|(directory, _)| directory);
         let mut pause = FIRST_PAUSE;
         loop {
             let current = settings.borrow_and_update().clone();
@@ -189,7 +189,9 @@ impl Shared {
                     Err(why) => {
                         certificate
                             .report(format!("got no certificate for {}: {why}", names.join(", ")));
-                        let next = (4 * pause).min(LONGEST_PAUSE);
+                        // With two kinds of challenge, each round fails twice.
+                        let growth = if self.by_http.lock().contains(&names) { 64 } else { 4 };
+                        let next = (growth * pause).min(LONGEST_PAUSE);
                         // Nodes that share a name and have spoilt each other's order must not meet again.
                         std::mem::replace(&mut pause, next).mul_f64(1.0 + fastrand::f64() / 2.0)
                     }
@@ -228,9 +230,7 @@ impl Shared {
                 };
                 let certified =
                     Certified::from_pem(stored.chain.as_bytes(), stored.key.as_bytes())?;
-                if let Err(error) =
-                    farspan_store::write_json(&self.path("certificate", &names.join(" ")), &stored)
-                {
+                if let Err(error) = self.vault.save(names, &stored) {
                     warn!("{error:#}; the certificate is in use, but a restart will order another");
                 }
                 anyhow::Ok((stored.directory, certified))
@@ -247,23 +247,6 @@ impl Shared {
             }
         }
         Err(failures.join("; "))
-    }
-
-    /// The stored certificate for `names`, and the directory that issued it.
-    fn load(&self, names: &Names) -> Result<Option<(String, Certified)>> {
-        let path = self.path("certificate", &names.join(" "));
-        let Some(Stored { directory, chain, key }) = farspan_store::read_json(&path)? else {
-            return Ok(None);
-        };
-        let certified = Certified::from_pem(chain.as_bytes(), key.as_bytes());
-        Ok(Some((directory, certified.with_context(|| path.display().to_string())?)))
-    }
-
-    /// The name of the file is part of the stored format.
-    fn path(&self, kind: &str, subject: &str) -> PathBuf {
-        let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, subject.as_bytes());
-        let hex: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        self.folder.join(format!("{kind}-{hex}.json"))
     }
 }
 

@@ -14,7 +14,8 @@ use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
 use super::http::Client;
-use super::{Directory, Names, Settings, Shared, Stored};
+use super::vault::Stored;
+use super::{Directory, Names, Settings, Shared};
 use crate::tls::{Certificate, Certified, Terminator, read_chain};
 
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(90));
@@ -71,7 +72,7 @@ async fn open(
     settings: &Settings,
     wanted: &NewOrder<'_>,
 ) -> Result<(Account, Order)> {
-    let (path, builder) = (shared.path("account", &directory.url), || {
+    let (path, builder) = (shared.vault.path("account", &directory.url), || {
         Account::builder_with_http(Box::new(client.clone()))
     });
     let contact = settings.email.as_ref().map(|email| format!("mailto:{email}"));

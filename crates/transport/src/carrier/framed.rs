@@ -13,7 +13,7 @@ use bytes::Bytes;
 use farspan_flow::{Budget, Charge, FarEnd, Stream, give_way};
 use farspan_logic::flight::Flight;
 use farspan_model::printable;
-use farspan_wire::records::Record;
+use farspan_wire::framed::Record;
 use farspan_wire::trunk::MAX_PAYLOAD;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep, timeout};
@@ -220,7 +220,7 @@ impl Framed {
         let loaded = cargo.load(cx, now, self.path(), room, &mut parcels).map_err(Closed::Other)?;
         if let bytes @ 1.. = parcels.iter().map(Parcel::size).sum() {
             self.flight.on_sent(now, bytes);
-            self.output.reserve(bytes + parcels.len() * farspan_wire::records::HEADER);
+            self.output.reserve(bytes + parcels.len() * farspan_wire::framed::HEADER);
         }
         for parcel in parcels {
             match parcel {

@@ -12,7 +12,7 @@ use farspan_logic::limits::Bucket;
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::masque::Kind;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, UPGRADE};
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -92,9 +92,9 @@ impl Reply {
         }
     }
 
-    pub async fn refuse(self, response: Response<String>) {
+    pub async fn refuse(self, method: &Method, response: Response<String>) {
         let (stream, mut responder) = self.split();
-        responder.refuse(&stream, response).await;
+        responder.refuse(&stream, method, response).await;
     }
 
     /// The two bodies of a plain request that has been granted.
@@ -109,7 +109,11 @@ impl Reply {
     }
 
     /// Sends `response`, after which the two ends speak some other protocol.
-    pub async fn switch(self, response: Response<()>) -> Result<(Stream, Option<Bytes>), Ending> {
+    pub async fn switch(
+        self,
+        mut response: Response<()>,
+    ) -> Result<(Stream, Option<Bytes>), Ending> {
+        response.headers_mut().remove(CONTENT_LENGTH);
         self.accept(response).await.map(|(tunnel, early)| (tunnel.stream, early))
     }
 
@@ -151,7 +155,11 @@ impl Reply {
 
 impl Responder {
     /// An interim head, or the final one.
-    pub fn send(&mut self, response: Response<()>) {
+    pub fn send(&mut self, mut response: Response<()>) {
+        // RFC 9110 §8.6. Clients of HTTP/2 hold it against the whole response.
+        if response.status().is_informational() {
+            response.headers_mut().remove(CONTENT_LENGTH);
+        }
         let is_unauthorized = matches!(
             response.status(),
             StatusCode::UNAUTHORIZED | StatusCode::PROXY_AUTHENTICATION_REQUIRED
@@ -184,11 +192,15 @@ impl Responder {
     }
 
     /// The same for a text that ends an HTTP/1.1 connection.
-    pub async fn refuse(&mut self, stream: &Stream, response: Response<String>) {
-        let (mut head, body) = response.into_parts();
+    pub async fn refuse(&mut self, stream: &Stream, method: &Method, response: Response<String>) {
+        let (mut head, mut body) = response.into_parts();
         head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
         head.headers.insert(CONTENT_LENGTH, body.len().into());
         head.extensions.insert(Last);
+        if method == Method::HEAD {
+            head.extensions.insert(Bodiless);
+            body.clear();
+        }
         self.answer(stream, Response::from_parts(head, ()), body.as_bytes()).await;
     }
 }

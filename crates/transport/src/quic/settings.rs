@@ -76,11 +76,7 @@ struct SteeredIds {
 
 impl ConnectionIdGenerator for SteeredIds {
     fn generate_cid(&mut self) -> ConnectionId {
-        let mut id = [0; ID_LENGTH];
-        // Peers must not be able to guess an ID. `fill` fails only where nothing could be secure.
-        if aws_lc_rs::rand::fill(&mut id).is_err() {
-            fastrand::fill(&mut id);
-        }
+        let mut id = crate::random::<ID_LENGTH>();
         id[0] = (usize::from(id[0]) % (256 / self.count).max(1) * self.count + self.index) as u8;
         id[1..3].copy_from_slice(&self.tag);
         ConnectionId::new(&id)

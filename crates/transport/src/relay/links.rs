@@ -238,8 +238,15 @@ impl Relays {
         let Some((tls, _)) = &hop.tls else { return Ok(Reached::Alone(stream)) };
         let secured = tls.connect(stream, &hop.url.authority.host, budget).await?;
         if secured.is_http2 {
-            let client =
-                Client::Two(two::Client::start(secured.stream, budget, self.account.hold()).await?);
+            let client = Client::Two(
+                two::Client::start(
+                    secured.stream,
+                    two::Traffic::Tunnels,
+                    budget,
+                    self.account.hold(),
+                )
+                .await?,
+            );
             return Ok(Reached::Shared(Link { client, outer }.into()));
         } else if hop.http == Some(HttpVersion::Two) {
             return Err(

@@ -26,7 +26,7 @@ use tokio::io::Interest;
 use crate::Cores;
 
 /// With QUIC's headers and UDP's it fits IPv6 over PPPoE.
-pub const MTU: usize = 1400;
+const MTU: usize = 1400;
 /// The kernel allows 256, and two workers have theirs during an upgrade.
 const MAX_QUEUES: usize = 64;
 /// The largest payload, behind an IPv6 header.
@@ -168,7 +168,7 @@ fn explain(error: io::Error) -> anyhow::Error {
             tun::PATH
         ),
         Some(Errno::ACCESS) => format!(
-            "{0} is not open to this user; run `sudo chmod 666 {0}`, as it usually is",
+            "{0} is not open to this user; use sudo, or else both CAP_NET_ADMIN and `sudo chmod 666 {0}`, as it usually is",
             tun::PATH
         ),
         Some(Errno::BUSY) => {

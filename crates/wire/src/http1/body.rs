@@ -45,11 +45,10 @@ impl Framing {
     }
 
     pub fn of_response(response: &Response<()>, to: &Method) -> Result<Self, Malformed> {
-        let declared = Self::declared(response.headers(), response.version())?;
         Ok(if Self::is_bodiless(response.status(), to) {
             Self::Length(0)
         } else {
-            declared.unwrap_or(Self::UntilClose)
+            Self::declared(response.headers(), response.version())?.unwrap_or(Self::UntilClose)
         })
     }
 

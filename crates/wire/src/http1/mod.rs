@@ -38,7 +38,11 @@ pub fn parse_request(input: &[u8]) -> Result<Parsed<(Request<()>, usize)>, Malfo
 pub fn parse_response(input: &[u8]) -> Result<Parsed<(Response<()>, usize)>, Malformed> {
     let mut fields = [EMPTY_HEADER; MAX_FIELDS];
     let mut parsed = httparse::Response::new(&mut fields);
-    let Some(length) = length(parsed.parse(input), input)? else {
+    // A proxy must take those spaces out (RFC 9112 §5.1).
+    let status = httparse::ParserConfig::default()
+        .allow_spaces_after_header_name_in_responses(true)
+        .parse_response(&mut parsed, input);
+    let Some(length) = length(status, input)? else {
         return Ok(Parsed::Needs(input.len() + 1));
     };
     let mut response = Response::new(());

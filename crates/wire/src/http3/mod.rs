@@ -35,12 +35,13 @@ pub enum Side {
 pub struct Code(pub u64);
 
 impl Code {
-    pub const DATAGRAM_ERROR: Self = Self(0x33);
+    const DATAGRAM_ERROR: Self = Self(0x33);
     pub const NO_ERROR: Self = Self(0x100);
+    pub const INTERNAL_ERROR: Self = Self(0x102);
     pub const STREAM_CREATION_ERROR: Self = Self(0x103);
     pub const CLOSED_CRITICAL_STREAM: Self = Self(0x104);
-    pub const FRAME_UNEXPECTED: Self = Self(0x105);
-    pub const FRAME_ERROR: Self = Self(0x106);
+    const FRAME_UNEXPECTED: Self = Self(0x105);
+    const FRAME_ERROR: Self = Self(0x106);
     pub const EXCESSIVE_LOAD: Self = Self(0x107);
     pub const ID_ERROR: Self = Self(0x108);
     pub const SETTINGS_ERROR: Self = Self(0x109);

@@ -4,7 +4,7 @@
 use super::{Packet, TCP, UDP, array, checksum, put, seal_v4, short};
 use crate::Malformed;
 
-pub(super) const FIN: u8 = 0x01;
+const FIN: u8 = 0x01;
 pub(super) const PSH: u8 = 0x08;
 const CWR: u8 = 0x80;
 

@@ -194,7 +194,7 @@ impl<'a> Fields<'a> {
         self.array().map(u32::from_be_bytes)
     }
 
-    pub fn short(&mut self) -> Result<usize, Malformed> {
+    fn short(&mut self) -> Result<usize, Malformed> {
         self.array().map(|bytes| u16::from_be_bytes(bytes).into())
     }
 

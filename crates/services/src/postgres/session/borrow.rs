@@ -30,7 +30,7 @@ impl Session {
         permit: &Permit,
         miss: Option<&Miss>,
     ) -> Result<bool, Failure> {
-        let Seat { id, pool, settings, way, .. } = &self.seat;
+        let Seat { id, pool, settings, approach, .. } = &self.seat;
         let Some(lease) = miss
             .is_none_or(|miss| miss.leader.is_none())
             .then(|| pool.try_lease(*id, settings))
@@ -49,7 +49,7 @@ impl Session {
                 && !pool.database.is_due(&effects)
         });
         Ok(backend
-            .map(|backend| way.approve(permit, backend.handle.address))
+            .map(|backend| approach.approve(permit, backend.handle.address))
             .transpose()?
             .is_some())
     }
@@ -128,7 +128,7 @@ impl Seat {
     pub async fn greeting(&self, permit: &Permit) -> Result<Arc<[u8]>, Failure> {
         match self.pool.greeting(&self.settings) {
             Some((greeting, address)) => {
-                Ok(self.way.approve(permit, address).map(|()| greeting)?)
+                Ok(self.approach.approve(permit, address).map(|()| greeting)?)
             }
             None => {
                 self.learn_greeting(
@@ -186,21 +186,20 @@ impl Seat {
         effects: &Effects,
         catalog_life: Duration,
     ) -> Result<Lease, Failure> {
-        let Self { id, pool, way, terms, settings } = self;
+        let Self { id, pool, approach, terms, settings } = self;
         let mut lease = match lease {
             Some(lease) => lease,
             None => pool.lease(*id, settings, terms.queue_timeout).await?,
         };
-        if let Some(reading) = pool.database.wants_reading(effects, catalog_life) {
-            Box::pin(lease.read_catalog(way, reading)).await?;
-        }
+        let read = async |reading| Box::pin(lease.read_catalog(approach, reading)).await;
+        pool.database.refresh(effects, catalog_life, read).await?;
         let must_discard = self.must_discard_sequences(&lease, effects);
         let backend = match lease.is_ready(settings) {
             true => lease.backend.as_deref_mut(),
-            false => Some(Box::pin(lease.make_ready(way, settings)).await?),
+            false => Some(Box::pin(lease.make_ready(approach, settings)).await?),
         };
         if let Some(backend) = backend {
-            way.approve(permit, backend.handle.address)?;
+            approach.approve(permit, backend.handle.address)?;
             if must_discard {
                 backend.drawer = None;
                 Box::pin(backend.ask("DISCARD SEQUENCES")).await?;

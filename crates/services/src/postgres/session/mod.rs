@@ -20,7 +20,7 @@ use farspan_wire::postgres::{Note, READY};
 use recall::Miss;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::backend::{Way, malformed};
+use super::backend::{Approach, malformed};
 use super::cancel::{Aim, Cancels, Registration};
 use super::failure::Failure;
 use super::link::Link;
@@ -58,7 +58,7 @@ pub(super) struct Session {
 pub(super) struct Seat {
     pub id: u64,
     pub pool: Arc<Pool>,
-    pub way: Way,
+    pub approach: Approach,
     pub terms: Terms,
     pub settings: Arc<Settings>,
 }
@@ -75,7 +75,7 @@ impl Session {
         Box::new(Self {
             conversation: Conversation::new(seat.settings.digest, notes),
             startup: seat.settings.clone(),
-            charge: seat.way.server.budget.charge(0),
+            charge: seat.approach.server.budget.charge(0),
             _ticket: cancels.tickets.enter(ticket, aim.clone()),
             client,
             seat,
@@ -283,7 +283,7 @@ impl Session {
             self.client.output.extend(&answer.strays);
             if answer.error.is_none() {
                 probed = Some(self.startup.read_probe(
-                    &self.seat.way.server.login.user,
+                    &self.seat.approach.server.login.user,
                     resets,
                     answer.values(),
                 ));

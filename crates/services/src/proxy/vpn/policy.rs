@@ -67,7 +67,7 @@ impl Judge {
         let clearance = self.charter.enforced(self.clearance(&target.host, None));
         let lookup = async {
             clearance.judge_name(&target)?;
-            self.charter.outlet.router.dialer.addresses(name).await
+            self.charter.way_out.router.dialer.addresses(name).await
         };
         match lookup.await.map_err(|failure| clearance.disguise(&target, failure)) {
             Ok(addresses) => Ok(addresses
@@ -90,7 +90,7 @@ impl Judge {
         };
         let (mut strict, dialer, pool) = (
             self.clearance(&host, port),
-            &self.charter.outlet.router.dialer,
+            &self.charter.way_out.router.dialer,
             Pool(&self.vpn.pools),
         );
         // It would reach this machine's sockets, whatever the rules say of its address.

@@ -69,7 +69,7 @@ pub(super) async fn serve(
         Ok(response) => response,
         Err(answer) => return visit.answer(reply.split(), answer).await,
     };
-    let (client, mut responder) = reply.split();
+    let (client, mut responder) = reply.into_message();
     visit.finish(&mut head);
     responder.send(head);
     let site = &visit.arrival.site;
@@ -180,6 +180,8 @@ fn respond(
             status = StatusCode::PARTIAL_CONTENT;
             range
         }
+        // A range means nothing to a HEAD (RFC 9110 §14.2).
+        Outcome::Unsatisfiable if visit.head.method() == Method::HEAD => 0..length,
         Outcome::Whole | Outcome::Part(_) => 0..length,
         Outcome::NotModified => {
             let mut answer = Answer::new(StatusCode::NOT_MODIFIED);

@@ -180,7 +180,7 @@ async fn reject(stream: Stream, ending: Ending, budget: &Budget) -> Ending {
     }
     let (channel, returned) =
         Channel::server((stream, None), &Request::new(()), Framing::Length(0), true, budget);
-    reply(channel).refuse(response).await;
+    reply(channel).refuse(&http::Method::GET, response).await;
     if let Some((stream, _)) = returned.await {
         hang_up(&stream).await;
     }

@@ -22,7 +22,11 @@ const MAX_DATAGRAMS: usize = 1 << 20;
 const PEEK: usize = 64;
 
 /// Its stream stays in the session for as long as this exists.
-pub struct Channel(Handle);
+pub struct Channel {
+    handle: Handle,
+    /// What the stream is reset with when its flow fails (RFC 9114 §8.1).
+    failure: Code,
+}
 
 /// A way to a stream that does nothing once the channel has gone.
 #[derive(Clone)]
@@ -32,8 +36,8 @@ pub struct Handle {
 }
 
 impl Channel {
-    pub(super) fn new(session: &Arc<Session>, id: u64) -> Box<Self> {
-        Box::new(Self(Handle { session: session.clone(), id }))
+    pub(super) fn new(session: &Arc<Session>, id: u64, failure: Code) -> Box<Self> {
+        Box::new(Self { handle: Handle { session: session.clone(), id }, failure })
     }
 
     /// Sends the head of a request, unless the connection takes no more.
@@ -54,31 +58,33 @@ impl Channel {
             },
         );
         state.push(id, [head]);
-        Some(Self::new(session, id))
+        Some(Self::new(session, id, Code::REQUEST_CANCELLED))
     }
 
     pub(super) async fn response(&self) -> Result<Box<Response<()>>, Ending> {
         poll_fn(|cx| {
-            self.0.poll(cx, |stream| match (stream.inflow.head.take(), stream.fate.poll_reset()) {
-                (Some(Item::Response(response)), _) => Poll::Ready(Ok(response)),
-                (_, reset) => reset.map(Err),
+            self.handle.poll(cx, |stream| {
+                match (stream.inflow.head.take(), stream.fate.poll_reset()) {
+                    (Some(Item::Response(response)), _) => Poll::Ready(Ok(response)),
+                    (_, reset) => reset.map(Err),
+                }
             })
         })
         .await
     }
 
     pub fn handle(&self) -> Handle {
-        self.0.clone()
+        self.handle.clone()
     }
 
     fn leave(&self, code: Option<Code>) {
-        let mut state = self.0.session.lock();
+        let mut state = self.handle.session.lock();
         if let Some(stream) =
-            state.streams.get_mut(&self.0.id).filter(|stream| stream.holder == Holder::Flow)
+            state.streams.get_mut(&self.handle.id).filter(|stream| stream.holder == Holder::Flow)
         {
             let unfinished = (stream.sending == Sending::Open).then_some(Code::REQUEST_CANCELLED);
             stream.holder = Holder::Left(code.or(unfinished));
-            state.changed.push(self.0.id);
+            state.changed.push(self.handle.id);
             state.wake();
         }
     }
@@ -172,24 +178,22 @@ impl Handle {
 
 impl FarEnd for Channel {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
-        self.0.poll(cx, |stream| stream.fate.poll_reset())
+        self.handle.poll(cx, |stream| stream.fate.poll_reset())
     }
 
     fn close(&self, ending: &Ending) {
-        let side = self.0.session.lock().side;
-        self.leave(match (ending.reason, side) {
-            (Reason::Finished, _) => None,
-            (Reason::BadRequest, _) => Some(Code::MESSAGE_ERROR),
-            (_, Side::Server) => Some(Code::CONNECT_ERROR),
-            (_, Side::Client) => Some(Code::REQUEST_CANCELLED),
+        self.leave(match ending.reason {
+            Reason::Finished => None,
+            Reason::BadRequest => Some(Code::MESSAGE_ERROR),
+            _ => Some(self.failure),
         });
     }
 }
 
 impl StreamChannel for Channel {
     fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
-        let room = send_room(&self.0.session.budget);
-        self.0.poll(cx, |stream| {
+        let room = send_room(&self.handle.session.budget);
+        self.handle.poll(cx, |stream| {
             stream.fate.room().unwrap_or(if stream.unsent <= room / 2 {
                 Poll::Ready(room - stream.unsent)
             } else {
@@ -199,7 +203,7 @@ impl StreamChannel for Channel {
     }
 
     fn send(&self, data: Vec<u8>) {
-        let Handle { session, id } = &self.0;
+        let Handle { session, id } = &self.handle;
         let mut state = session.lock();
         if state.streams.get_mut(id).is_some_and(|stream| stream.fate.admits(&data)) {
             state.push(*id, [http3::data_header(data.len()), session.budget.hold(data)]);
@@ -207,18 +211,18 @@ impl StreamChannel for Channel {
     }
 
     fn poll_finish(&self, _: &mut Context<'_>) -> Poll<()> {
-        let mut state = self.0.session.lock();
-        let Some(stream) = state.streams.get_mut(&self.0.id) else { return Poll::Pending };
+        let mut state = self.handle.session.lock();
+        let Some(stream) = state.streams.get_mut(&self.handle.id) else { return Poll::Pending };
         let outcome = stream.fate.poll_finish();
         if stream.sending == Sending::Open {
             stream.sending = Sending::Finishing;
-            state.push(self.0.id, []);
+            state.push(self.handle.id, []);
         }
         outcome
     }
 
     fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.0.poll(cx, |Stream { inflow, .. }| {
+        self.handle.poll(cx, |Stream { inflow, .. }| {
             out.extend(inflow.body.iter().take(PEEK).cloned());
             if inflow.body.is_empty() && !inflow.has_ended {
                 Poll::Pending
@@ -229,7 +233,7 @@ impl StreamChannel for Channel {
     }
 
     fn consume(&self, count: usize) {
-        let Handle { session, id } = &self.0;
+        let Handle { session, id } = &self.handle;
         let mut state = session.lock();
         if state
             .streams
@@ -242,11 +246,11 @@ impl StreamChannel for Channel {
     }
 
     fn set_trailers(&self, trailers: HeaderMap) {
-        self.0.session.lock().push(self.0.id, [http3::encode_trailers(&trailers)]);
+        self.handle.session.lock().push(self.handle.id, [http3::encode_trailers(&trailers)]);
     }
 
     fn consume_end(&self) {
-        self.0.with(|stream| stream.fate.is_end_consumed = true);
+        self.handle.with(|stream| stream.fate.is_end_consumed = true);
     }
 }
 

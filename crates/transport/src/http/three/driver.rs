@@ -248,7 +248,12 @@ impl Driver {
                 stream.urgency = self.urgencies.remove(&id).or(stated).unwrap_or(stream.urgency);
                 (stream.holder, stream.inbox) =
                     (Holder::Flow, head.extensions().get::<Extended>().map(|_| Inbox::default()));
-                let channel = Channel::new(&self.session, id);
+                let failure = if head.method() == http::Method::CONNECT {
+                    Code::CONNECT_ERROR
+                } else {
+                    Code::INTERNAL_ERROR
+                };
+                let channel = Channel::new(&self.session, id, failure);
                 let handle = reply::Channel::Three(channel.handle());
                 self.requests
                     .push((*head, Reply::new(channel, handle, Some(self.conduct.clone()))));

@@ -30,6 +30,8 @@ pub struct Channel(Arc<Mutex<State>>);
 
 struct State {
     side: Party,
+    /// What the stream is reset with when its flow fails.
+    failure: h2::Reason,
     receiver: Receiver,
     sender: Sender,
     /// Frames are taken as they come, since unread ones count against the library's flood budget.
@@ -76,9 +78,18 @@ impl Channel {
     pub(super) fn server(
         receiver: RecvStream,
         respond: SendResponse<Payload>,
+        method: &http::Method,
         budget: &Budget,
     ) -> Self {
-        Self::new(Party::Client, Receiver::Body(receiver), Sender::Head(respond), None, budget)
+        let channel =
+            Self::new(Party::Client, Receiver::Body(receiver), Sender::Head(respond), None, budget);
+        // RFC 9113 §7.
+        channel.0.lock().failure = if method == http::Method::CONNECT {
+            h2::Reason::CONNECT_ERROR
+        } else {
+            h2::Reason::INTERNAL_ERROR
+        };
+        channel
     }
 
     /// It has `place` among the open requests of its connection.
@@ -160,6 +171,7 @@ impl Channel {
         let (received, small, held, has_ended, is_finished, fate, trailers) = Default::default();
         let state = State {
             side,
+            failure: h2::Reason::CANCEL,
             receiver,
             sender,
             received,
@@ -280,8 +292,10 @@ impl FarEnd for Channel {
             }
             (Reason::Finished, _) => {}
             (Reason::BadRequest, Party::Client) => state.reset(h2::Reason::PROTOCOL_ERROR),
-            (_, Party::Client) => state.reset(h2::Reason::CONNECT_ERROR),
-            _ => state.reset(h2::Reason::CANCEL),
+            _ => {
+                let failure = state.failure;
+                state.reset(failure)
+            }
         }
     }
 }

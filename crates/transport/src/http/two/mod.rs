@@ -26,14 +26,24 @@ use super::{Conduct, Exchange, Failure, Host, IDLE, MAX_STREAMS, Reply, Tunnel, 
 use crate::{Ahead, HANDSHAKE_TIMEOUT};
 
 /// For tunnels: with its header, four TLS records. A larger frame would only delay the other streams.
-pub const LARGE_FRAMES: u32 = (64 << 10) - 9;
+const LARGE_FRAMES: u32 = (64 << 10) - 9;
 /// The protocol's own limit (RFC 9113 §4.2), which browsers keep to anyway.
-pub const USUAL_FRAMES: u32 = 16 << 10;
+const USUAL_FRAMES: u32 = 16 << 10;
 /// What a stream may queue for its connection.
 const SEND_BUFFER: usize = 256 << 10;
 
 /// For requests that were under way when the client was told to go away.
 const GRACE: std::time::Duration = std::time::Duration::from_secs(2);
+
+/// What a connection is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Traffic {
+    /// They may be quiet for long, so pings tell whether the peer is still there.
+    Tunnels,
+    /// They have timeouts of their own, and pings would do harm: a client that pauses a download
+    /// cannot answer one, and a gRPC server hangs up on more than a few.
+    Requests,
+}
 
 /// A connection to a proxy or an origin. It closes once this has been dropped and its requests have ended.
 pub struct Client {
@@ -63,15 +73,15 @@ pub async fn is_announced(
         .unwrap_or(Err(Ending::new(Reason::HandshakeTimeout, Party::Client)))
 }
 
-/// Serves `stream` until it closes, and takes frames up to `max_frame`. An error says what the client did wrong.
-pub async fn serve(stream: Stream, max_frame: u32, mut host: Host<'_>) -> Result<(), Ending> {
+/// Serves `stream` until it closes. An error says what the client did wrong.
+pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Result<(), Ending> {
     let (batch, budget) = (Batch::new(stream), host.budget);
     let mut handshake = h2::server::Builder::new()
         .enable_connect_protocol()
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_STREAMS as usize / 4)
         .max_header_list_size(MAX_HEAD as u32)
-        .max_frame_size(max_frame)
+        .max_frame_size(if traffic == Traffic::Tunnels { LARGE_FRAMES } else { USUAL_FRAMES })
         .max_send_buffer_size(SEND_BUFFER)
         .initial_window_size(Windows::first(budget))
         .initial_connection_window_size(FIRST_WINDOW)
@@ -102,8 +112,12 @@ pub async fn serve(stream: Stream, max_frame: u32, mut host: Host<'_>) -> Result
         if batch.received() > FIRST_WINDOW as usize / 8 {
             windows.start();
         }
+        // A graceful shutdown waits for the answer to a ping.
+        let is_watched =
+            traffic == Traffic::Tunnels || stopped.is_some() && !connection.has_streams();
         loop {
-            let (stream_window, connection_window) = windows.poll(cx, conduct.is_trusted())?;
+            let (stream_window, connection_window) =
+                windows.poll(cx, conduct.is_trusted(), is_watched)?;
             let _ = stream_window.map(|size| connection.set_initial_window_size(size));
             connection_window.into_iter().for_each(|size| connection.set_target_window_size(size));
             let Some((request, mut respond)) = ready!(connection.poll_accept(cx)).transpose()?
@@ -124,7 +138,7 @@ pub async fn serve(stream: Stream, max_frame: u32, mut host: Host<'_>) -> Result
             if let Some(protocol) = head.extensions.remove::<Protocol>() {
                 head.extensions.insert(Extended(protocol.as_str().into()));
             }
-            let channel = Channel::server(body, respond, budget);
+            let channel = Channel::server(body, respond, &head.method, budget);
             (host.take)(
                 Request::from_parts(head, ()),
                 Reply::new(
@@ -151,7 +165,12 @@ pub async fn serve(stream: Stream, max_frame: u32, mut host: Host<'_>) -> Result
 
 impl Client {
     /// Returns once the server's settings have come. The connection keeps `hold`.
-    pub async fn start(stream: Stream, budget: &Budget, hold: Hold) -> Result<Self, Ending> {
+    pub async fn start(
+        stream: Stream,
+        traffic: Traffic,
+        budget: &Budget,
+        hold: Hold,
+    ) -> Result<Self, Ending> {
         let batch = Batch::new(stream);
         let handshake = h2::client::Builder::new()
             .enable_push(false)
@@ -168,7 +187,8 @@ impl Client {
         tokio::spawn(async move {
             let (_hold, mut report) = (hold, Some(report));
             let outcome = batch.drive(|cx| {
-                let (stream_window, connection_window) = windows.poll(cx, true)?;
+                let is_watched = traffic == Traffic::Tunnels || report.is_some();
+                let (stream_window, connection_window) = windows.poll(cx, true, is_watched)?;
                 if let Some(size) = stream_window {
                     let _ = connection.set_initial_window_size(size);
                     let _ = report.take().map(|report| report.send(Ok(())));

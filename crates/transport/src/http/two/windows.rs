@@ -53,10 +53,12 @@ impl Windows {
     }
 
     /// The new windows, if any, of each stream and of the connection. A stranger keeps the first of the latter.
+    /// Unless the peer `is_watched`, it is not pinged, and its silence is no failure.
     pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
         is_trusted: bool,
+        is_watched: bool,
     ) -> Result<(Option<u32>, Option<u32>), h2::Error> {
         let mut of_stream = None;
         if let (Some(pings), Some(asked)) = (&mut self.pings, self.asked)
@@ -70,7 +72,10 @@ impl Windows {
             of_stream = (!std::mem::replace(&mut self.is_measured, true)).then_some(size as u32);
         }
         while self.timer.as_mut().poll(cx).is_ready() {
-            if self.asked.is_some() {
+            if !is_watched {
+                self.timer.as_mut().reset(Instant::now() + PAUSE);
+                continue;
+            } else if self.asked.is_some() {
                 return Err(h2::Reason::SETTINGS_TIMEOUT.into());
             }
             self.ask();

@@ -26,7 +26,7 @@ thread_local! {
 }
 
 #[derive(Default)]
-pub(super) struct Relay {
+pub(super) struct Local {
     backlog: Option<Box<Backlog>>,
     reads_are_large: bool,
 }
@@ -37,7 +37,7 @@ enum Backlog {
     Spliced { pipe: Pipe, _charge: Charge },
 }
 
-impl Relay {
+impl Local {
     /// Reads at most `most` bytes.
     pub fn poll_step(
         &mut self,

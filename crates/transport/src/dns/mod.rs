@@ -1,0 +1,163 @@
+//! Name resolution that never blocks a thread. It follows `/etc/hosts` and `/etc/resolv.conf`, and
+//! keeps each answer for its TTL.
+//!
+//! The library only asks and caches. Which name and which server come first is decided here, as the
+//! C library does, so that farspan reaches the host that `getent` names.
+
+mod servers;
+
+use std::io::{self, ErrorKind, Read};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use farspan_model::{Ending, Party, Reason};
+use hickory_resolver::Hosts;
+use hickory_resolver::config::{NameServerConfig, ResolverConfig};
+use hickory_resolver::lookup::Lookup;
+use hickory_resolver::net::NetError;
+use hickory_resolver::proto::op::Query;
+use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::system_conf::parse_resolv_conf;
+use parking_lot::Mutex;
+use servers::Servers;
+
+use crate::Family;
+
+/// The most addresses of one family that a dial considers.
+const MAX_ADDRESSES: usize = 256;
+/// How long the two files are believed before a lookup reads them again.
+const FILES_LIFE: Duration = Duration::from_secs(5);
+
+/// With the time at which its files were read.
+#[derive(Default)]
+pub(crate) struct Resolver(Mutex<Option<(Arc<System>, Instant)>>);
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub addresses: Vec<IpAddr>,
+    /// Absent when there is no address.
+    pub expires: Option<Instant>,
+    /// The lookup of one family has failed.
+    pub is_partial: bool,
+}
+
+struct System {
+    files: [Vec<u8>; 2],
+    hosts: Hosts,
+    search: Vec<Name>,
+    ndots: usize,
+    servers: Servers,
+}
+
+impl Resolver {
+    /// The addresses of `name` in one family. None is not an error.
+    pub async fn lookup(&self, name: &str, family: Family) -> Result<Answer, Ending> {
+        let found = async { self.system().await?.lookup(Name::from_ascii(name)?, family).await };
+        let found = found.await.map_err(|error| {
+            let is_slow = matches!(error, NetError::Timeout);
+            Ending::new(if is_slow { Reason::DnsTimeout } else { Reason::DnsError }, Party::Node)
+                .because(format_args!("cannot resolve {name}: {error}"))
+        })?;
+        let records = found.iter().flat_map(Lookup::answers);
+        Ok(Answer {
+            addresses: records.filter_map(|it| it.data.ip_addr()).take(MAX_ADDRESSES).collect(),
+            expires: found.map(|found| found.valid_until()),
+            is_partial: false,
+        })
+    }
+
+    pub fn forget(&self) {
+        *self.0.lock() = None;
+    }
+
+    async fn system(&self) -> Result<Arc<System>, NetError> {
+        let (system, is_due) = match &mut *self.0.lock() {
+            Some((system, read)) if read.elapsed() > FILES_LIFE => {
+                *read = Instant::now();
+                (system.clone(), true)
+            }
+            Some((system, _)) => (system.clone(), false),
+            none => (none.insert((System::new(read_files()?)?, Instant::now())).0.clone(), false),
+        };
+        if is_due
+            && let Ok(Ok(files)) = tokio::task::spawn_blocking(read_files).await
+            && files != system.files
+        {
+            return Ok(self.0.lock().insert((System::new(files)?, Instant::now())).0.clone());
+        }
+        Ok(system)
+    }
+}
+
+impl System {
+    fn new(files: [Vec<u8>; 2]) -> Result<Arc<Self>, NetError> {
+        let mut hosts = Hosts::default();
+        let _ = hosts.read_hosts_conf(&files[0][..]);
+        let (config, options) = parse_resolv_conf(&files[1]).unwrap_or_else(|_| {
+            // What resolv.conf(5) prescribes when it names no server.
+            let local = NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into());
+            (ResolverConfig::from_name_servers(vec![local]), Default::default())
+        });
+        let search =
+            if config.search.is_empty() { Vec::from_iter(config.domain) } else { config.search };
+        let (ndots, servers) = (options.ndots, Servers::new(config.name_servers, options)?);
+        Ok(Arc::new(Self { files, hosts, search, ndots, servers }))
+    }
+
+    /// The first name that has an address of either family decides for both. A failure ends the
+    /// search, since a later name would stand for another host.
+    async fn lookup(&self, name: Name, family: Family) -> Result<Option<Lookup>, NetError> {
+        let [own, other] = [family, family.other()].map(record_type);
+        let listed = |kind| self.hosts.lookup_static_host(&Query::query(name.clone(), kind));
+        if let listed @ ((Some(_), _) | (_, Some(_))) = (listed(own), listed(other)) {
+            return Ok(listed.0);
+        }
+        let mut names = self.candidates(name).into_iter().peekable();
+        while let Some(name) = names.next() {
+            match self.servers.ask(&name, own).await {
+                Err(error) if error.is_nx_domain() => {}
+                Err(error) if error.is_no_records_found() && names.peek().is_none() => {}
+                Err(error) if error.is_no_records_found() => {
+                    match self.servers.ask(&name, other).await {
+                        Err(error) if error.is_no_records_found() => {}
+                        outcome => return outcome.map(|_| None),
+                    }
+                }
+                outcome => return outcome.map(Some),
+            }
+        }
+        Ok(None)
+    }
+
+    /// The whole names that `name` may stand for, in the order of resolv.conf(5).
+    fn candidates(&self, mut name: Name) -> Vec<Name> {
+        let searched = self.search.iter().filter_map(|it| name.clone().append_domain(it).ok());
+        let mut names: Vec<_> = searched.collect();
+        name.set_fqdn(true);
+        let goes_first = usize::from(name.num_labels()) > self.ndots || name.is_localhost();
+        names.insert(if goes_first { 0 } else { names.len() }, name);
+        names
+    }
+}
+
+/// Only a file that is missing or closed counts as empty, and not a lack of descriptors.
+fn read_files() -> io::Result<[Vec<u8>; 2]> {
+    let [hosts, resolver] = farspan_sandbox::RESOLVER_FILES.map(|path| {
+        let mut contents = Vec::new();
+        let read =
+            farspan_sandbox::open(path.as_ref()).and_then(|mut it| it.read_to_end(&mut contents));
+        match read.as_ref().map_err(io::Error::kind) {
+            Ok(_) | Err(ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(contents),
+            Err(_) => read.map(|_| contents),
+        }
+    });
+    Ok([hosts?, resolver?])
+}
+
+fn record_type(family: Family) -> RecordType {
+    match family {
+        Family::V4 => RecordType::A,
+        Family::V6 => RecordType::AAAA,
+    }
+}

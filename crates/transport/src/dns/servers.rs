@@ -1,0 +1,89 @@
+//! Name servers, in their order. A later one often knows less, as a public one behind an internal
+//! one does, so it is asked only when the one before has failed or is silent.
+
+use std::future::pending;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use hickory_resolver::TokioResolver;
+use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig, ResolverOpts};
+use hickory_resolver::lookup::Lookup;
+use hickory_resolver::net::NetError;
+use hickory_resolver::proto::rr::{Name, RecordType};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+/// How long a server is waited for alone.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// For this long after one was silent, the next is asked at once. Its denials still have to wait.
+const DOUBT: Duration = Duration::from_secs(30);
+/// As in the C library.
+const MAX_SERVERS: usize = 3;
+
+type Outcome = Result<Lookup, NetError>;
+
+pub(super) struct Servers(Vec<Server>);
+
+struct Server {
+    resolver: TokioResolver,
+    was_silent: Mutex<Option<Instant>>,
+}
+
+impl Servers {
+    pub fn new(all: Vec<NameServerConfig>, mut options: ResolverOpts) -> Result<Self, NetError> {
+        options.use_hosts_file = ResolveHosts::Never;
+        let server = |one| {
+            let config = ResolverConfig::from_name_servers(vec![one]);
+            let builder = TokioResolver::builder_with_config(config, Default::default());
+            let resolver = builder.with_options(options.clone()).build()?;
+            Ok(Server { resolver, was_silent: Mutex::default() })
+        };
+        all.into_iter().take(MAX_SERVERS).map(server).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub async fn ask(&self, name: &Name, kind: RecordType) -> Outcome {
+        ask(&self.0, name, kind).await
+    }
+}
+
+fn ask<'a>(servers: &'a [Server], name: &'a Name, kind: RecordType) -> BoxFuture<'a, Outcome> {
+    Box::pin(async move {
+        let (first, rest) = servers.split_first().ok_or(NetError::NoConnections)?;
+        let own = first.resolver.lookup(name.clone(), kind);
+        if rest.is_empty() {
+            return own.await;
+        }
+        let deadline = Instant::now() + PATIENCE;
+        let others = async {
+            if first.was_silent.lock().is_none_or(|at| at.elapsed() > DOUBT) {
+                sleep_until(deadline).await;
+            }
+            let outcome = ask(rest, name, kind).await;
+            if !is_answer(&outcome) {
+                pending::<()>().await;
+            } else if outcome.is_err() {
+                sleep_until(deadline).await;
+            }
+            if Instant::now() >= deadline {
+                *first.was_silent.lock() = Some(Instant::now());
+            }
+            outcome
+        };
+        tokio::select! {
+            biased;
+            outcome = own => match is_answer(&outcome) {
+                true => {
+                    *first.was_silent.lock() = None;
+                    outcome
+                }
+                false => ask(rest, name, kind).await,
+            },
+            outcome = others => outcome,
+        }
+    })
+}
+
+/// That a name has no address is an answer too.
+fn is_answer(outcome: &Outcome) -> bool {
+    outcome.as_ref().err().is_none_or(NetError::is_no_records_found)
+}
