@@ -47,15 +47,13 @@ pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
 /// reach a node whose file has been edited badly.
 pub fn state_dir_in(path: &Path) -> Option<PathBuf> {
     let (text, path) = (read_text(path).ok()?, std::path::absolute(path).ok()?);
-    schema::state_dir(text.trim_start_matches('\u{feff}'), path.parent()?)
+    schema::state_dir(&text, path.parent()?)
 }
 
 /// What the file at `path` names, whatever else is wrong with it. It may be for a later version.
 pub fn named_in(path: &Path) -> Named {
     let text = read_text(path).unwrap_or_default();
-    let (document, _errors) =
-        toml::de::DeTable::parse_recoverable(text.trim_start_matches('\u{feff}'));
-    Named::in_document(document.get_ref(), path.parent().unwrap_or(Path::new(".")))
+    Named::in_document(&reader::salvage(&text), path.parent().unwrap_or(Path::new(".")))
 }
 
 /// `text` as a TOML string.

@@ -36,7 +36,17 @@ const MISPLACED: [(&str, &str); 3] = [
     ("send_proxy_protocol", "[[forward]] or [[publish]]"),
 ];
 
+/// Each takes a kilobyte to parse, however short it is.
+const MAX_TABLES: usize = 400_000;
+
+/// As much of `text` as can be read.
+pub(crate) fn salvage(text: &str) -> DeTable<'_> {
+    let text = text.trim_start_matches('\u{feff}');
+    DeTable::parse_recoverable(if count_tables(text).is_ok() { text } else { "" }).0.into_inner()
+}
+
 pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
+    count_tables(text)?;
     DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or(0..0);
         let line = text[text.floor_char_boundary(span.start)..].lines().next().unwrap_or_default();
@@ -52,6 +62,20 @@ pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
             "the file is TOML: each line is key = value, and text goes in quotes"
         };
         Problem { span, error: ParseError::new(error.message(), hint) }
+    })
+}
+
+fn count_tables(text: &str) -> Result<()> {
+    use toml_parser::lexer::TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
+    let tokens = toml_parser::Source::new(text).lex();
+    let mut openers =
+        tokens.filter(|it| [Dot, LeftCurlyBracket, LeftSquareBracket].contains(&it.kind()));
+    openers.nth(MAX_TABLES).map_or(Ok(()), |token| {
+        let error = ParseError::new(
+            "a file has at most 400,000 tables and lists",
+            "share its services among several nodes",
+        );
+        Err(Problem { span: token.span().start()..token.span().end(), error })
     })
 }
 

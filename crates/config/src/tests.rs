@@ -54,6 +54,7 @@ fn each_mistake_is_named() {
         ("[node]\nname = “ams”".into(), "plain quotes"),
         ("[node]\nstate_dir = '~/x'".into(), "only a shell"),
         ("[mesh]\nexpose = '*'".into(), "every host"),
+("a.b.c.d.e = 1\n".repeat(100_001), "at most 400,000 tables"),
 ("[mesh]\n\n\n[mesh]".into(), "has that section already"),
 (format!("{FORWARD}expose = '::1'"), "belongs in [mesh]"),
 (FORWARD.replace("127.0.0.1:80", "unix:/run/a"), "can only be a target"),

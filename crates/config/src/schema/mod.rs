@@ -27,7 +27,6 @@ use farspan_wire::gossip::MAX_ADDRESSES;
 pub(crate) use forward::leads_back;
 pub use ports::Ports;
 pub(crate) use service::Context;
-use toml::de::DeTable;
 
 use crate::reader::{Result, Table, Value, document};
 use crate::{Acme, Admin, Directory, MAX_THREADS, Mesh, Named, Node, Plan, Relay, Secret, Service};
@@ -102,8 +101,8 @@ pub(crate) fn any_service(value: Value<'_>, context: &mut Context<'_>) -> Result
 }
 
 pub(crate) fn state_dir(text: &str, folder: &Path) -> Option<PathBuf> {
-    let (document, _errors) = DeTable::parse_recoverable(text);
-    let node = document.get_ref().get("node")?.get_ref();
+    let document = crate::reader::salvage(text);
+    let node = document.get("node")?.get_ref();
     Some(folder.join(node.get("state_dir")?.get_ref().as_str()?.trim()))
 }
 

@@ -96,7 +96,7 @@ fn status_fails_without_a_node_and_reports_one_that_runs() {
         let expected = json!([{
             "name": "web", "kind": "forward", "listen": ["127.0.0.1:8080"], "protocols": ["tcp"],
             "flows": 1, "state": "up", "error": null, "claims": [], "ended": {}, "dropped": {}, "would_refuse": 0,
-            "bytes_up": 8, "bytes_down": 6, "certificate_expires": null,
+            "bytes_up": 8, "bytes_down": 6, "certificate_starts": null, "certificate_expires": null,
             "targets": [{
                 "target": "127.0.0.1:80", "flows": 1, "up": true, "weight": 1, "backup": false,
                 "connect_ms": status["services"][0]["targets"][0]["connect_ms"].as_f64().unwrap(),
