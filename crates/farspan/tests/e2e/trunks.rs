@@ -139,3 +139,18 @@ fn garbage_on_the_mesh_port_disturbs_no_flow_and_leaves_nothing_behind() {
         Node::new("late", "").cli(&format!("mesh join {}", rig.exit().invite("late"))).success();
     });
 }
+
+#[test]
+fn a_trunk_on_a_private_network_finds_its_jumbo_frames() {
+    sandbox::test(|| {
+        for (frame, packet) in [(9000, 8952), (1500, 1452)] {
+            farspan_lab::Host::current().ip(&format!("link set lo mtu {frame}"));
+            let origin = Origin::on("127.0.0.1:80");
+            let rig = Rig::new(Way::ToSpoke, TCP, origin.address);
+            chat(&rig.flow(&origin));
+            eventually("the largest packet", || {
+                (rig.entry().peer("exit")["mtu"] == packet).then_some(())
+            });
+        }
+    });
+}

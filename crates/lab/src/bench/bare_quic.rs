@@ -10,10 +10,13 @@ use farspan_lab::on_core;
 use farspan_sys::listen::Options;
 use noq::rustls::RootCertStore;
 use noq::rustls::pki_types::PrivatePkcs8KeyDer;
-use noq::{ClientConfig, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
+use noq::{
+    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRuntime,
+    TransportConfig,
+};
 
 /// In Mbit/s.
-pub fn rate(time: Duration) -> f64 {
+pub fn rate(mtu: u16, time: Duration) -> f64 {
     let issued = rcgen::generate_simple_self_signed(["bench".into()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(issued.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
@@ -22,6 +25,9 @@ pub fn rate(time: Duration) -> f64 {
     let mut client = ClientConfig::with_root_certificates(roots.into()).unwrap();
     let mut transport = TransportConfig::default();
     transport.stream_receive_window((4u32 << 20).into());
+    let mut discovery = MtuDiscoveryConfig::default();
+    discovery.upper_bound(mtu - 48);
+    transport.mtu_discovery_config(Some(discovery));
     let transport = Arc::new(transport);
     server.transport_config(transport.clone());
     client.transport_config(transport);
@@ -50,5 +56,7 @@ pub fn rate(time: Duration) -> f64 {
 fn endpoint(server: Option<ServerConfig>) -> Endpoint {
     let socket =
         farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), Options::ONE).unwrap().remove(0);
-    Endpoint::new(Default::default(), server, socket.into(), Arc::new(TokioRuntime)).unwrap()
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(9000).unwrap();
+    Endpoint::new(config, server, socket.into(), Arc::new(TokioRuntime)).unwrap()
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use farspan_lab::{Ca, Node, Vitals, form_mesh, on_core, peers};
+use farspan_lab::{Ca, Host, Node, Vitals, form_mesh, on_core, peers};
 
 use crate::Target::AtLeast;
 use crate::iperf::{Server, mean};
@@ -17,6 +17,11 @@ const SECONDS: usize = 3;
 struct Contender(Vec<Vitals>, RefCell<Vec<f64>>);
 
 pub fn rate_and_cost() -> Vec<Finding> {
+    [1500, 9000].into_iter().flat_map(|mtu| Host::boot().within(|| with_frames(mtu))).collect()
+}
+
+fn with_frames(mtu: u16) -> Vec<Finding> {
+    Host::current().ip(&format!("link set lo mtu {mtu}"));
     cubic_on_loopback();
     let [entry, exit] = configs("threads = 1", Ipv4Addr::LOCALHOST, [IPERF_PORT, 1, 1]);
     let (mut entry, mut exit) = (Node::new("entry", &entry), Node::new("exit", &exit));
@@ -25,7 +30,7 @@ pub fn rate_and_cost() -> Vec<Finding> {
     on_core(1, || exit.start());
     entry.await_trunk("exit");
 
-    let bundle = Ca::found("bench").issue("127.0.0.1").bundle();
+    let bundle = Ca::found(&format!("bench-{mtu}")).issue("127.0.0.1").bundle();
     let far = format!("bind :8001 ssl crt {}\n server to 127.0.0.1:{IPERF_PORT}", bundle.display());
     let near =
         "bind :8000\n server to 127.0.0.1:8001 ssl verify none ciphersuites TLS_AES_128_GCM_SHA256";
@@ -41,10 +46,10 @@ pub fn rate_and_cost() -> Vec<Finding> {
     .map(|processes| Contender(processes, RefCell::default()));
     let address = entry.address("iperf");
     let rates = medians(
-        5,
+        3,
         [
             &|| contenders[0].run(|| iperf(address)),
-            &|| contenders[1].run(|| bare_quic::rate(Duration::from_secs(SECONDS as u64))),
+            &|| contenders[1].run(|| bare_quic::rate(mtu, Duration::from_secs(SECONDS as u64))),
             &|| contenders[2].run(|| iperf((Ipv4Addr::LOCALHOST, 8000).into())),
         ],
     );
@@ -54,8 +59,13 @@ pub fn rate_and_cost() -> Vec<Finding> {
         format!("{unit}: trunk {trunk}, bare noq {bare}, two HAProxies with TLS {tls}")
     };
     vec![
-        Finding::new("one flow, against bare QUIC", rates[0] / rates[1], "×", AtLeast(0.7))
-            .beside(list("Gbit/s", rates.map(|rate| rate / 1e3))),
+        Finding::new(
+            format!("one flow against bare QUIC, MTU {mtu}"),
+            rates[0] / rates[1],
+            "×",
+            AtLeast(0.7),
+        )
+        .beside(list("Gbit/s", rates.map(|rate| rate / 1e3))),
         Finding::new("the same for each CPU second", costs[1] / costs[0], "×", AtLeast(0.7))
             .beside(list("CPU seconds of both ends for a GB", costs)),
     ]

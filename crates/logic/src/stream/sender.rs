@@ -10,9 +10,12 @@ use super::meter::Meter;
 use super::{Credit, INITIAL_CREDIT, Segment, Violation};
 use crate::memory::PIECE_OVERHEAD;
 
-/// Round trips' worth of data that a moving stream holds: one under way, and one behind losses.
-/// It counts only when memory is short. With three, flows that then stall leave none for the rest.
-const ROUND_TRIPS: u64 = 2;
+/// A moving stream may hold this many times what it needs, so that it can gather speed. That counts
+/// only when memory is short. With three, flows that then stall leave none for the rest.
+const HEADROOM: u64 = 2;
+/// Near enough on most paths.
+const PACKET: f64 = 1400.0;
+const MAX_REPAIRS: f64 = 4.0;
 
 #[derive(Debug)]
 pub struct Sender {
@@ -62,8 +65,18 @@ impl Sender {
 
     /// The memory that keeps up the far reader's present rate. What a sender has taken it cannot
     /// shed, so it must not take much for a reader that may be about to stop.
-    pub fn need(&self, now: Instant, rtt: Duration) -> usize {
-        (ROUND_TRIPS * self.acked_rate.sustained(now, rtt)) as usize
+    pub fn need(&self, now: Instant, stay: Duration) -> usize {
+        (HEADROOM * self.acked_rate.sustained(now, stay)) as usize
+    }
+
+    /// How long a byte stays here: a round trip, and one more for each time that the unluckiest
+    /// packet before it is lost. Among N packets that is about log N / log (1 / `loss`) times.
+    pub fn stay(&self, rtt: Duration, loss: f64) -> Duration {
+        if loss <= 0.0 {
+            return rtt;
+        }
+        let packets = (self.held() as f64 / PACKET).max(1.0);
+        rtt.mul_f64(1.0 + packets.log(loss.min(0.5).recip()).min(MAX_REPAIRS))
     }
 
     pub fn write(&mut self, data: Bytes) {
@@ -125,7 +138,7 @@ impl Sender {
         &mut self,
         now: Instant,
         credit: Credit,
-        rtt: Duration,
+        stay: Duration,
     ) -> Result<(), Violation> {
         if credit.delivered > self.length + u64::from(self.finished) {
             return Err(Violation("it acknowledged bytes that were never sent"));
@@ -133,7 +146,7 @@ impl Sender {
         if credit.serial > self.serial {
             (self.serial, self.limit) = (credit.serial, credit.limit);
         }
-        self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), rtt);
+        self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), stay);
         self.acked = self.acked.max(credit.delivered);
         self.next = self.next.min(credit.resend.unwrap_or(u64::MAX)).max(self.acked);
         while let Some(chunk) = self.chunks.front_mut() {

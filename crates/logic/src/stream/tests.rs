@@ -196,3 +196,17 @@ fn impossible_claims_are_violations() {
     assert!(receive(4, true).is_ok());
     assert!(receive(5, false).is_err());
 }
+
+#[test]
+fn a_sender_counts_on_holding_its_data_for_longer_the_more_of_it_may_be_lost() {
+    let round_trips = |bytes: usize, loss| {
+        let mut sender = Sender::default();
+        sender.write(vec![0; bytes].into());
+        sender.stay(RTT, loss).div_duration_f64(RTT).round()
+    };
+    assert_eq!(
+        [0.0, 0.01, 0.05, 1.0].map(|loss| round_trips(14_000_000, loss)),
+        [1.0, 3.0, 4.0, 5.0]
+    );
+    assert_eq!(round_trips(1000, 0.05), 1.0);
+}

@@ -88,11 +88,8 @@ impl State {
                 }
             }
             Body::Credit { serial, delivered, limit, resend } => {
-                flow.sender.on_credit(
-                    now,
-                    Credit { serial, delivered, limit, resend },
-                    self.schedule.outbox.path.rtt,
-                )?;
+                let stay = self.schedule.stay(flow);
+                flow.sender.on_credit(now, Credit { serial, delivered, limit, resend }, stay)?;
                 if flow.sender.is_acknowledged() {
                     flow.wake();
                 }

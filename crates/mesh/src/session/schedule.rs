@@ -200,7 +200,11 @@ impl Schedule {
     }
 
     fn send_allowance(&self, now: Instant, flow: &Flow) -> usize {
-        self.budget.allowance(flow.sender.need(now, self.outbox.path.rtt))
+        self.budget.allowance(flow.sender.need(now, self.stay(flow)))
+    }
+
+    pub fn stay(&self, flow: &Flow) -> Duration {
+        flow.sender.stay(self.outbox.path.rtt, self.outbox.path.loss)
     }
 
     fn space(&self, lane: Lane) -> usize {

@@ -94,6 +94,15 @@ pub fn unix(path: &Path) -> io::Result<Socket> {
     connect(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, &SockAddr::unix(path)?)
 }
 
+/// The MTU of this machine's route to `ip`. Nothing is sent.
+pub fn route_mtu(ip: IpAddr) -> io::Result<u32> {
+    let socket = udp((ip.to_canonical(), 9).into(), None)?;
+    Ok(match ip.to_canonical() {
+        IpAddr::V4(_) => rustix::net::sockopt::ip_mtu(socket)?,
+        IpAddr::V6(_) => rustix::net::sockopt::ipv6_mtu(socket)?,
+    })
+}
+
 /// Fails unless this machine can connect from `ip`.
 pub fn check_source(ip: IpAddr) -> io::Result<()> {
     bind(&udp::socket((ip, 0).into())?, ip, 0)

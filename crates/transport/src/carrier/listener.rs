@@ -97,10 +97,10 @@ struct ByQuic<F>(ServerTls, F);
 impl<F: Fn(Handshake) + Send + Sync> quic::Usher for ByQuic<F> {
     fn terms(
         &self,
-        _: std::net::IpAddr,
+        client: std::net::IpAddr,
         _: usize,
     ) -> Option<(ServerTls, noq_proto::TransportConfig)> {
-        Some((self.0.clone(), quic::Courier::transport()))
+        Some((self.0.clone(), quic::Courier::transport(client)))
     }
 
     fn accept(&self, connection: quic::Connection) {

@@ -7,7 +7,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -51,10 +51,11 @@ impl Courier {
         tls: &ClientTls,
         budget: &Budget,
     ) -> io::Result<Self> {
-        port::dial(address, server_name, (tls, Self::transport()), budget).map(Self::new)
+        port::dial(address, server_name, (tls, Self::transport(address.ip())), budget)
+            .map(Self::new)
     }
 
-    pub(crate) fn transport() -> TransportConfig {
+    pub(crate) fn transport(peer: IpAddr) -> TransportConfig {
         let mut config = TransportConfig::default();
         config
             .max_concurrent_bidi_streams(VarInt::from_u32(0))
@@ -62,6 +63,7 @@ impl Courier {
             .receive_window(VarInt::from_u32(FIRST_MESSAGE as u32))
             .stream_receive_window(VarInt::from_u32(MAX_MESSAGE as u32))
             .max_idle_timeout(Some(VarInt::from_u32(SILENCE.as_millis() as u32).into()))
+            .mtu_discovery_config(Some(super::settings::discovery(peer)))
             .initial_rtt(Duration::from_millis(150));
         config
     }

@@ -98,7 +98,8 @@ fn connect(
     let now = Instant::now();
     let (control, mut config) = (Control::new(now), tls.config.clone());
     config.transport_config(settings::transport(transport, &control));
-    let mut endpoint = Endpoint::new(Arc::new(EndpointConfig::default()), None, true);
+    let mut endpoint =
+        Endpoint::new(settings::endpoint(EndpointConfig::default()).into(), None, true);
     let (handle, quic) =
         endpoint.connect(now, config, address, server_name).map_err(io::Error::other)?;
     let port = Port::new(medium, endpoint, None, budget);

@@ -1,16 +1,24 @@
 //! QUIC's parameters, and the TLS configurations in the form that it takes.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aws_lc_rs::hmac;
+use farspan_model::is_public;
 use noq_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use noq_proto::{ConnectionId, ConnectionIdGenerator, EndpointConfig, TransportConfig};
+use noq_proto::{
+    ConnectionId, ConnectionIdGenerator, EndpointConfig, MtuDiscoveryConfig, TransportConfig,
+};
 
 use super::controller::Control;
 
 const ID_LENGTH: usize = 10;
+/// The headers of IPv6 and UDP.
+const HEADERS: u32 = 48;
+const ETHERNET: u32 = 1500;
+const JUMBO: u32 = 9000;
 
 #[derive(Clone)]
 pub struct ClientTls {
@@ -47,10 +55,25 @@ impl ServerTls {
 
     /// For the socket that is number `index` of the `count` on a listening port.
     pub(super) fn endpoint(&self, index: usize, count: usize, tag: [u8; 2]) -> EndpointConfig {
-        let mut config = EndpointConfig::new(self.reset_key.clone());
+        let mut config = endpoint(EndpointConfig::new(self.reset_key.clone()));
         config.cid_generator(Arc::new(move || Box::new(SteeredIds { index, count, tag })));
         config
     }
+}
+
+/// Lets peers send jumbo packets.
+pub(super) fn endpoint(mut config: EndpointConfig) -> EndpointConfig {
+    let _ = config.max_udp_payload_size((JUMBO - HEADERS) as u16);
+    config
+}
+
+/// QUIC costs by the packet, so on a private network with jumbo frames it searches up to their size.
+/// Towards the internet that would fail, and put off finding the size that works.
+pub(super) fn discovery(peer: IpAddr) -> MtuDiscoveryConfig {
+    let own = (!is_public(peer)).then(|| farspan_sys::egress::route_mtu(peer).ok()).flatten();
+    let mut config = MtuDiscoveryConfig::default();
+    config.upper_bound((own.unwrap_or(ETHERNET).clamp(ETHERNET, JUMBO) - HEADERS) as u16);
+    config
 }
 
 /// Adds what every connection has to an application's own `config`.

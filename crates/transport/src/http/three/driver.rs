@@ -437,7 +437,7 @@ impl Application for Driver {
         }
         state.is_closing |= now > self.last_busy + IDLE;
         self.tend(state, quic);
-        let is_refilling = send(state, quic, room);
+        let is_refilling = send(state, quic, room, path.rate);
         // A moment's grace lets the last resets and the GOAWAY leave.
         let close_at = self.last_busy + if state.is_closing { path.rtt * 2 } else { IDLE };
         if self.conduct.is_abusive() {

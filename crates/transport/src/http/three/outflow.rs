@@ -7,16 +7,20 @@ use noq_proto::{Connection as Quic, WriteError};
 use super::driver::stream_id;
 use super::session::{Sending, State, Stream};
 
-/// What one stream sends in its turn.
-const SLICE: usize = 16 << 10;
+/// What one stream sends in its turn: a millisecond's worth, within these bounds. For each packet,
+/// the library walks over all of a stream's slices that are in flight, so a fast one needs large ones.
+const SLICE_TIME: f64 = 0.001;
+const MIN_SLICE: usize = 16 << 10;
+const MAX_SLICE: usize = 64 << 10;
 
 /// Hands QUIC about `room` bytes, from datagrams and streams in turn. Returns whether a flow is
 /// about to queue more.
-pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64) -> bool {
-    let mut is_refilling = false;
+pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64, rate: f64) -> bool {
+    let (slice, mut is_refilling) =
+        (((rate * SLICE_TIME) as usize).clamp(MIN_SLICE, MAX_SLICE), false);
     while room > 0 && (state.has_ready() || !state.datagrams.is_empty()) {
         let mut sent = 0;
-        while sent < SLICE
+        while sent < slice
             && let Some(datagram) = state.datagrams.pop_front()
         {
             (sent, state.in_datagrams) =
@@ -27,9 +31,9 @@ pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64) -> bool {
         if let Some(id) = state.next_ready()
             && let Some(stream) = state.streams.get_mut(&id).filter(|stream| stream.is_scheduled)
         {
-            let (before, is_blocked) = (stream.unsent, write(stream, quic, id));
+            let (before, is_blocked) = (stream.unsent, write(stream, quic, id, slice));
             sent += before - stream.unsent;
-            is_refilling |= before - stream.unsent == SLICE;
+            is_refilling |= before - stream.unsent == slice;
             stream.is_scheduled = stream.unsent > 0;
             stream.wake();
             if stream.is_scheduled && !is_blocked {
@@ -43,8 +47,8 @@ pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64) -> bool {
 }
 
 /// Writes one slice, and returns whether the peer's window has stopped that.
-fn write(stream: &mut Stream, quic: &mut Quic, id: u64) -> bool {
-    let (mut sender, mut left) = (quic.send_stream(stream_id(id)), SLICE);
+fn write(stream: &mut Stream, quic: &mut Quic, id: u64, mut left: usize) -> bool {
+    let mut sender = quic.send_stream(stream_id(id));
     while left > 0
         && let Some(first) = stream.outgoing.front_mut()
     {
