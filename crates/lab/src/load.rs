@@ -14,7 +14,8 @@ use farspan_sys::egress;
 use farspan_sys::listen::Options;
 use farspan_sys::udp::{self, Batch, Message};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use rustix::net::{RecvFlags, recv};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
@@ -243,10 +244,12 @@ impl Drop for Load {
     }
 }
 
-/// Counts the bytes of `stream` to its end.
-pub async fn drain(mut stream: TcpStream, meter: Meter) -> std::io::Result<()> {
+/// Counts the bytes of `stream` to its end. The kernel discards them, since the load would
+/// otherwise be slower than what it measures.
+pub async fn drain(stream: TcpStream, meter: Meter) -> std::io::Result<()> {
     let mut buffer = vec![0; BLOCK.len()];
-    while let count @ 1.. = stream.read(&mut buffer).await? {
+    let mut discard = || Ok(recv(&stream, &mut buffer[..], RecvFlags::TRUNC)?.1);
+    while let count @ 1.. = stream.async_io(Interest::READABLE, &mut discard).await? {
         meter.add(count);
     }
     Ok(())

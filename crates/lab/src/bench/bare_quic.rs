@@ -15,6 +15,9 @@ use noq::{
     TransportConfig,
 };
 
+/// It hands the kernel ten packets at once, and they must fit in 64 KiB.
+const LARGEST_PACKET: u16 = 6500;
+
 /// In Mbit/s.
 pub fn rate(mtu: u16, time: Duration) -> f64 {
     let issued = rcgen::generate_simple_self_signed(["bench".into()]).unwrap();
@@ -26,7 +29,7 @@ pub fn rate(mtu: u16, time: Duration) -> f64 {
     let mut transport = TransportConfig::default();
     transport.stream_receive_window((4u32 << 20).into());
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(mtu - 48);
+    discovery.upper_bound((mtu - 48).min(LARGEST_PACKET));
     transport.mtu_discovery_config(Some(discovery));
     let transport = Arc::new(transport);
     server.transport_config(transport.clone());
