@@ -96,7 +96,7 @@ impl FromStr for Plot {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        match text.contains('.') {
+        match text.trim_end_matches('.').contains('.') {
             true => dns_name(text).map(Self::Host),
             false => text.parse().map(Self::Ports),
         }
@@ -147,5 +147,16 @@ impl fmt::Display for Ports {
 impl fmt::Display for Berth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.node, self.plot)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_needs_a_dot_that_its_spelling_keeps() {
+        assert_eq!("ams:a.test.".parse::<Berth>().unwrap().to_string(), "ams:a.test");
+        assert!("ams:a.".parse::<Berth>().is_err());
     }
 }
