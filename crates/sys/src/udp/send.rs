@@ -15,8 +15,9 @@ use super::control::Control;
 pub const MAX_SEGMENTS: usize = 64;
 /// The most that one message may hold, segmented or not, over IPv4.
 const MAX_MESSAGE: usize = 65_507;
-/// A segment must fit the path unfragmented. This fits Ethernet, so that few attempts fail.
-const MAX_SEGMENT: usize = 1472;
+/// A segment must fit the path unfragmented. This fits a jumbo frame, and a narrower path
+/// costs one call that fails.
+const MAX_SEGMENT: usize = 8972;
 /// Messages in one system call.
 const MESSAGES: usize = 16;
 
