@@ -31,8 +31,15 @@ impl Membership {
         Self { name: plan.node.name.clone().unwrap_or_else(host_name), standing: Standing::Alone }
     }
 
-    /// Fails if the plan needs a mesh and the node has no way into one. It changes nothing.
+    /// Fails if the plan needs a mesh and the node has no way into one, or if a service would loop
+    /// under the node's name. It changes nothing.
     pub fn of(plan: &Plan) -> Result<Self> {
+        let membership = Self::find(plan)?;
+        plan.services.iter().try_for_each(|service| service.check_on(&membership.name))?;
+        Ok(membership)
+    }
+
+    fn find(plan: &Plan) -> Result<Self> {
         if let Some(identity) = identity(plan)? {
             return Ok(Self {
                 name: identity.name.clone(),
@@ -73,7 +80,6 @@ impl Membership {
                 file.display()
             )))?;
         }
-        plan.services.iter().try_for_each(|service| service.check_on(&membership.name))?;
         Ok(membership)
     }
 

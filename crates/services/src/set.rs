@@ -233,7 +233,7 @@ impl Services {
         self.ports.values().for_each(Port::audit);
     }
 
-    /// Has each order that has failed tried again now.
+    /// Has each order that has failed tried again soon.
     pub fn retry_certificates(&self) {
         self.acme.retry();
     }

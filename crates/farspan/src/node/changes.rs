@@ -41,8 +41,8 @@ impl Node {
         self.configure_mesh(state);
         self.host.changed.notify_one();
         self.router.dialer.forget();
-        state.services.retry_certificates();
         let closed = state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        state.services.retry_certificates();
         let earlier: HashMap<_, _> =
             earlier.iter().map(|it| (&it.plan.name, &it.plan.listen)).collect();
         let moved = plan.services.iter().filter(|it| earlier.get(&it.name) != Some(&&it.listen));

@@ -145,6 +145,17 @@ fn a_search_domain_counts_only_for_a_name_that_is_known_to_have_no_address() {
 }
 
 #[test]
+fn a_search_domain_that_fails_does_not_hide_a_whole_name() {
+    sandbox::test(|| {
+        let _server = dnsmasq(&["db.test,127.0.0.2"]);
+        let settings = "nameserver 127.0.0.1\nsearch refused.example\noptions ndots:5\n";
+        std::fs::write("/etc/resolv.conf", settings).unwrap();
+        let (origin, node) = (Origin::on("0.0.0.0:80"), forwards(&["db.test:80"]));
+        assert_eq!(dialled(&node, "0", &origin), "127.0.0.2");
+    });
+}
+
+#[test]
 fn servers_are_asked_in_order_and_a_changed_file_needs_no_reload() {
     sandbox::test(|| {
         let _first = dnsmasq(&["db.test,127.0.0.2,1"]);

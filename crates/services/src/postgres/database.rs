@@ -22,6 +22,8 @@ const SHORTEST_LIFE: Duration = Duration::from_millis(250);
 /// Of `memory_limit`.
 const CACHE_SHARE: usize = 16;
 const SWEEP_SLICE: usize = 1024;
+/// How long a session waits for another's reading of the catalog, before it goes on without one.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Database {
     state: Mutex<State>,
@@ -84,7 +86,11 @@ impl Database {
         let mut turn = None;
         if !effects.changes_catalog && self.state.lock().read.is_none() {
             // One reads for all. If changes come faster than that, the rest go on without a catalog.
-            let (arrival, began) = (Instant::now(), turn.insert(self.turn.lock().await));
+            let arrival = Instant::now();
+            let Ok(own) = tokio::time::timeout(PATIENCE, self.turn.lock()).await else {
+                return Ok(());
+            };
+            let began = turn.insert(own);
             if **began > Some(arrival) {
                 return Ok(());
             }

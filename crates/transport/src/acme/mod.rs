@@ -15,9 +15,9 @@ use anyhow::{Context, Result};
 use futures_util::future::BoxFuture;
 use instant_acme::ChallengeType;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 use vault::Vault;
 
@@ -27,6 +27,8 @@ use crate::tls::{Certificate, Certified, Terminator};
 /// failed validations an hour that Let's Encrypt allows.
 const FIRST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// Reloads cut one pause short in this time, for the same reason.
+const HASTE_INTERVAL: Duration = Duration::from_secs(900);
 /// For one CA, from its directory to the certificate.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(180);
 
@@ -77,6 +79,15 @@ struct Shared {
     siblings: Siblings,
     /// One order runs at a time, so two neither answer for one name nor each make an account.
     turn: tokio::sync::Mutex<()>,
+    haste: Notify,
+}
+
+/// A round in which every CA has failed.
+#[derive(Default)]
+struct Setback {
+    reasons: Vec<String>,
+    /// One of them has counted a failed validation for each kind of challenge.
+    counts_twice: bool,
 }
 
 impl Acme {
@@ -89,6 +100,7 @@ impl Acme {
             by_http: Mutex::default(),
             siblings,
             turn: Default::default(),
+            haste: Notify::new(),
         };
         Self {
             shared: shared.into(),
@@ -108,7 +120,9 @@ impl Acme {
         let stored =
             self.shared.vault.load(names).inspect_err(|error| warn!("{error:#}; ordering another"));
         let stored = stored.ok().flatten().map(|(_, certified)| certified);
-        let certificate = Certificate::new(stored.or_else(|| self.shared.vault.nearest(names)));
+        let valid = stored.clone().filter(|it| it.lapse().is_none());
+        let certificate =
+            Certificate::new(valid.or_else(|| self.shared.vault.nearest(names)).or(stored));
         known.insert(names.clone(), Arc::downgrade(&certificate));
         certificate
     }
@@ -138,7 +152,7 @@ impl Acme {
 
     /// Ends the pause of each order that has failed.
     pub fn retry(&self) {
-        self.settings.send_modify(|_| {});
+        self.shared.haste.notify_waiters();
     }
 
     /// What answers a CA that asks about `name`.
@@ -168,8 +182,9 @@ impl Shared {
         certificate: Arc<Certificate>,
         mut settings: watch::Receiver<Settings>,
     ) {
-        let mut issuer = self.vault.load(&names).ok().flatten().map(|(directory, _)| directory);
-        let mut pause = FIRST_PAUSE;
+        let stored = self.vault.load(&names).ok().flatten().filter(|(_, it)| it.lapse().is_none());
+        let mut issuer = stored.map(|(directory, _)| directory);
+        let (mut pause, mut next_haste) = (FIRST_PAUSE, Instant::now());
         loop {
             let current = settings.borrow_and_update().clone();
             // One from a CA that is not listed, such as a staging one, is replaced at once.
@@ -186,19 +201,27 @@ impl Shared {
                         (issuer, pause) = (Some(directory), FIRST_PAUSE);
                         if is_due { LONGEST_PAUSE } else { Duration::ZERO }
                     }
-                    Err(why) => {
+                    Err(Setback { reasons, counts_twice }) => {
+                        let why = reasons.join("; ");
                         certificate
                             .report(format!("got no certificate for {}: {why}", names.join(", ")));
-                        // With two kinds of challenge, each round fails twice.
-                        let growth = if self.by_http.lock().contains(&names) { 64 } else { 4 };
+                        let growth = if counts_twice { 64 } else { 4 };
                         let next = (growth * pause).min(LONGEST_PAUSE);
                         // Nodes that share a name and have spoilt each other's order must not meet again.
                         std::mem::replace(&mut pause, next).mul_f64(1.0 + fastrand::f64() / 2.0)
                     }
                 },
             };
-            if let Ok(Err(_node_has_stopped)) = timeout(wait, settings.changed()).await {
-                return;
+            let hurried = async {
+                self.haste.notified().await;
+                sleep_until(next_haste).await;
+            };
+            tokio::select! {
+                () = sleep(wait) => {}
+                () = hurried, if pause > FIRST_PAUSE => next_haste = Instant::now() + HASTE_INTERVAL,
+                changed = settings.changed() => if changed.is_err() {
+                    return;
+                },
             }
         }
     }
@@ -208,8 +231,8 @@ impl Shared {
         &self,
         names: &Names,
         settings: &Settings,
-    ) -> Result<(String, Certified), String> {
-        let (_turn, mut failures) = (self.turn.lock().await, Vec::new());
+    ) -> Result<(String, Certified), Setback> {
+        let (_turn, mut setback) = (self.turn.lock().await, Setback::default());
         for directory in &settings.directories {
             let order = async {
                 let run = async |kind| {
@@ -221,9 +244,12 @@ impl Shared {
                 let is_by_http = self.by_http.lock().contains(names) && settings.nodes.is_empty();
                 let stored = match is_by_http {
                     true => match run(ChallengeType::Http01).await {
-                        Err(why) if why.is::<order::Unproven>() => run(ChallengeType::TlsAlpn01)
-                            .await
-                            .map_err(|next| anyhow::anyhow!("{why:#}; {next:#}"))?,
+                        Err(why) if why.is::<order::Unproven>() => {
+                            run(ChallengeType::TlsAlpn01).await.map_err(|next| {
+                                setback.counts_twice |= next.is::<order::Unproven>();
+                                anyhow::anyhow!("{why:#}; {next:#}")
+                            })?
+                        }
                         outcome => outcome?,
                     },
                     false => run(ChallengeType::TlsAlpn01).await?,
@@ -237,16 +263,18 @@ impl Shared {
             };
             match order.await {
                 Ok(issued) => {
-                    failures
+                    setback
+                        .reasons
                         .iter()
                         .for_each(|failure| warn!("fell back to the next CA after {failure}"));
                     return Ok(issued);
                 }
-                Err(error) => failures
+                Err(error) => setback
+                    .reasons
                     .push(farspan_model::printable(&format!("{}: {error:#}", directory.url))),
             }
         }
-        Err(failures.join("; "))
+        Err(setback)
     }
 }
 

@@ -95,12 +95,12 @@ impl MeshPort {
 struct ByQuic<F>(ServerTls, F);
 
 impl<F: Fn(Handshake) + Send + Sync> quic::Usher for ByQuic<F> {
-    fn terms(
-        &self,
-        client: std::net::IpAddr,
-        _: usize,
-    ) -> Option<(ServerTls, noq_proto::TransportConfig)> {
-        Some((self.0.clone(), quic::Courier::transport(client)))
+    fn tls(&self, _: std::net::IpAddr) -> Option<ServerTls> {
+        Some(self.0.clone())
+    }
+
+    fn transport(&self, client: std::net::IpAddr, _: usize) -> noq_proto::TransportConfig {
+        quic::Courier::transport(client)
     }
 
     fn accept(&self, connection: quic::Connection) {

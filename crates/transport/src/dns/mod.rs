@@ -29,9 +29,13 @@ const MAX_ADDRESSES: usize = 256;
 /// How long the two files are believed before a lookup reads them again.
 const FILES_LIFE: Duration = Duration::from_secs(5);
 
-/// With the time at which its files were read.
 #[derive(Default)]
-pub(crate) struct Resolver(Mutex<Option<(Arc<System>, Instant)>>);
+pub(crate) struct Resolver {
+    /// With the time at which its files were read.
+    system: Mutex<Option<(Arc<System>, Instant)>>,
+    /// One lookup reads them for all.
+    turn: tokio::sync::Mutex<()>,
+}
 
 #[derive(Debug, Default)]
 pub struct Answer {
@@ -68,25 +72,26 @@ impl Resolver {
     }
 
     pub fn forget(&self) {
-        *self.0.lock() = None;
+        *self.system.lock() = None;
     }
 
     async fn system(&self) -> Result<Arc<System>, NetError> {
-        let (system, is_due) = match &mut *self.0.lock() {
-            Some((system, read)) if read.elapsed() > FILES_LIFE => {
-                *read = Instant::now();
-                (system.clone(), true)
-            }
-            Some((system, _)) => (system.clone(), false),
-            none => (none.insert((System::new(read_files()?)?, Instant::now())).0.clone(), false),
-        };
-        if is_due
-            && let Ok(Ok(files)) = tokio::task::spawn_blocking(read_files).await
-            && files != system.files
-        {
-            return Ok(self.0.lock().insert((System::new(files)?, Instant::now())).0.clone());
+        let fresh = || self.system.lock().clone().filter(|(_, read)| read.elapsed() < FILES_LIFE);
+        if let Some((system, _)) = fresh() {
+            return Ok(system);
         }
-        Ok(system)
+        let _turn = self.turn.lock().await;
+        if let Some((system, _)) = fresh() {
+            return Ok(system);
+        }
+        let files = tokio::task::spawn_blocking(read_files).await.map_err(io::Error::other)?;
+        let known = &mut *self.system.lock();
+        let system = match (files, &*known) {
+            (Ok(files), Some((system, _))) if files == system.files => system.clone(),
+            (Err(_), Some((system, _))) => system.clone(),
+            (files, _) => System::new(files?)?,
+        };
+        Ok(known.insert((system, Instant::now())).0.clone())
     }
 }
 
@@ -105,21 +110,40 @@ impl System {
         Ok(Arc::new(Self { files, hosts, search, ndots, servers }))
     }
 
-    /// The first name that has an address of either family decides for both. A failure ends the
-    /// search, since a later name would stand for another host.
+    /// After a failure no other search domain is tried, since it would stand for another host. A
+    /// name with a dot may still be meant as it is written.
     async fn lookup(&self, name: Name, family: Family) -> Result<Option<Lookup>, NetError> {
-        let [own, other] = [family, family.other()].map(record_type);
+        let kinds @ [own, other] = [family, family.other()].map(record_type);
         let listed = |kind| self.hosts.lookup_static_host(&Query::query(name.clone(), kind));
         if let listed @ ((Some(_), _) | (_, Some(_))) = (listed(own), listed(other)) {
-            return Ok(listed.0);
+            let expires = Instant::now() + FILES_LIFE;
+            return Ok(listed.0.map(|it| {
+                Lookup::new_with_deadline(it.query().clone(), it.answers().to_vec(), expires)
+            }));
         }
-        let mut names = self.candidates(name).into_iter().peekable();
+        let names = self.candidates(name.clone());
+        let written = names[1..].last().filter(|last| last.num_labels() == name.num_labels());
+        match (self.first_known(&names, kinds).await, written) {
+            (Err(error @ NetError::Dns(_)), Some(written)) if written.num_labels() > 1 => {
+                self.servers.ask(written, own).await.map(Some).map_err(|_| error)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// The first name that has an address of either family decides for both.
+    async fn first_known(
+        &self,
+        names: &[Name],
+        [own, other]: [RecordType; 2],
+    ) -> Result<Option<Lookup>, NetError> {
+        let mut names = names.iter().peekable();
         while let Some(name) = names.next() {
-            match self.servers.ask(&name, own).await {
+            match self.servers.ask(name, own).await {
                 Err(error) if error.is_nx_domain() => {}
                 Err(error) if error.is_no_records_found() && names.peek().is_none() => {}
                 Err(error) if error.is_no_records_found() => {
-                    match self.servers.ask(&name, other).await {
+                    match self.servers.ask(name, other).await {
                         Err(error) if error.is_no_records_found() => {}
                         outcome => return outcome.map(|_| None),
                     }

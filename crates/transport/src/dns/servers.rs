@@ -1,6 +1,7 @@
 //! Name servers, in their order. A later one often knows less, as a public one behind an internal
 //! one does, so it is asked only when the one before has failed or is silent.
 
+use std::collections::HashMap;
 use std::future::pending;
 use std::time::Duration;
 
@@ -15,8 +16,10 @@ use tokio::time::{Instant, sleep_until};
 
 /// How long a server is waited for alone.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// For this long after one was silent, the next is asked at once. Its denials still have to wait.
+/// For this long after one was silent on a name, the next is asked about it at once. Its denials
+/// still have to wait. Other names are not affected, since any client may choose a slow one.
 const DOUBT: Duration = Duration::from_secs(30);
+const MAX_DOUBTS: usize = 4096;
 /// As in the C library.
 const MAX_SERVERS: usize = 3;
 
@@ -26,7 +29,7 @@ pub(super) struct Servers(Vec<Server>);
 
 struct Server {
     resolver: TokioResolver,
-    was_silent: Mutex<Option<Instant>>,
+    was_silent: Mutex<HashMap<Name, Instant>>,
 }
 
 impl Servers {
@@ -55,7 +58,7 @@ fn ask<'a>(servers: &'a [Server], name: &'a Name, kind: RecordType) -> BoxFuture
         }
         let deadline = Instant::now() + PATIENCE;
         let others = async {
-            if first.was_silent.lock().is_none_or(|at| at.elapsed() > DOUBT) {
+            if first.was_silent.lock().get(name).is_none_or(|at| at.elapsed() > DOUBT) {
                 sleep_until(deadline).await;
             }
             let outcome = ask(rest, name, kind).await;
@@ -65,7 +68,11 @@ fn ask<'a>(servers: &'a [Server], name: &'a Name, kind: RecordType) -> BoxFuture
                 sleep_until(deadline).await;
             }
             if Instant::now() >= deadline {
-                *first.was_silent.lock() = Some(Instant::now());
+                let mut doubts = first.was_silent.lock();
+                if doubts.len() >= MAX_DOUBTS {
+                    doubts.clear();
+                }
+                doubts.insert(name.clone(), Instant::now());
             }
             outcome
         };
@@ -73,7 +80,7 @@ fn ask<'a>(servers: &'a [Server], name: &'a Name, kind: RecordType) -> BoxFuture
             biased;
             outcome = own => match is_answer(&outcome) {
                 true => {
-                    *first.was_silent.lock() = None;
+                    first.was_silent.lock().remove(name);
                     outcome
                 }
                 false => ask(rest, name, kind).await,

@@ -22,8 +22,11 @@ use crate::{Bound, Cores};
 
 /// What takes a listener's connections.
 pub(crate) trait Usher: Send + Sync {
-    /// The terms for `client`, whose first datagram had `size` bytes, unless it is to be ignored.
-    fn terms(&self, client: IpAddr, size: usize) -> Option<(ServerTls, TransportConfig)>;
+    /// What to show `client`, unless it is to be ignored.
+    fn tls(&self, client: IpAddr) -> Option<ServerTls>;
+
+    /// For a client that has been let in, whose first datagram had `size` bytes.
+    fn transport(&self, client: IpAddr, size: usize) -> TransportConfig;
 
     /// Takes a connection before its handshake, on the core that should run it.
     fn accept(&self, connection: Connection);
@@ -127,38 +130,36 @@ impl Greeter {
         let State { endpoint, slots, buffer, .. } = state;
         let (client, proven) =
             (incoming.remote_address().ip(), incoming.remote_address_validated());
-        let answer = match self
-            .usher
-            .terms(client, size)
-            .map(|terms| (self.gate.judge(now, client, proven), terms))
-        {
-            None | Some((Verdict::Ignore, _)) => {
-                endpoint.ignore(incoming);
-                None
-            }
-            Some((Verdict::ProveAddress, _)) => endpoint
-                .retry(incoming, buffer)
-                .map_err(|error| endpoint.ignore(error.into_incoming()))
-                .ok(),
-            Some((Verdict::Enter(pass), (tls, transport))) => {
-                let (control, mut config) = (Control::new(now), self.config.clone());
-                config.crypto = tls.config.crypto;
-                config.transport_config(settings::transport(transport, &control));
-                match endpoint.accept(incoming, now, buffer, Some(Arc::new(config))) {
-                    Ok((handle, quic)) => {
-                        slots.insert(handle, Slot { quic, task: None, ration: None });
-                        return Some(Connection::new(
-                            port.clone(),
-                            handle,
-                            control,
-                            Some(pass),
-                            None,
-                        ));
-                    }
-                    Err(error) => error.response,
+        let answer =
+            match self.usher.tls(client).map(|tls| (self.gate.judge(now, client, proven), tls)) {
+                None | Some((Verdict::Ignore, _)) => {
+                    endpoint.ignore(incoming);
+                    None
                 }
-            }
-        };
+                Some((Verdict::ProveAddress, _)) => endpoint
+                    .retry(incoming, buffer)
+                    .map_err(|error| endpoint.ignore(error.into_incoming()))
+                    .ok(),
+                Some((Verdict::Enter(pass), tls)) => {
+                    let transport = self.usher.transport(client, size);
+                    let (control, mut config) = (Control::new(now), self.config.clone());
+                    config.crypto = tls.config.crypto;
+                    config.transport_config(settings::transport(transport, &control));
+                    match endpoint.accept(incoming, now, buffer, Some(Arc::new(config))) {
+                        Ok((handle, quic)) => {
+                            slots.insert(handle, Slot { quic, task: None, ration: None });
+                            return Some(Connection::new(
+                                port.clone(),
+                                handle,
+                                control,
+                                Some(pass),
+                                None,
+                            ));
+                        }
+                        Err(error) => error.response,
+                    }
+                }
+            };
         answer.inspect(|transmit| port.transmit(transmit, buffer));
         None
     }

@@ -101,12 +101,15 @@ impl Listener {
 }
 
 impl<R: Reception> quic::Usher for Usher<R> {
+    fn tls(&self, client: IpAddr) -> Option<ServerTls> {
+        self.reception.tls_for(client)
+    }
+
     /// The client's first packet shows what the path carries, and what it may want to nest.
-    fn terms(&self, client: IpAddr, size: usize) -> Option<(ServerTls, TransportConfig)> {
-        let (tls, mut config) =
-            (self.reception.tls_for(client)?, transport(size.try_into().ok()?, &self.budget));
+    fn transport(&self, _: IpAddr, size: usize) -> TransportConfig {
+        let mut config = transport(size.try_into().unwrap_or(u16::MAX), &self.budget);
         config.max_concurrent_bidi_streams(MAX_STREAMS.into());
-        Some((tls, config))
+        config
     }
 
     fn accept(&self, connection: quic::Connection) {

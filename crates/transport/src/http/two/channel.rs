@@ -44,7 +44,8 @@ struct State {
     fate: Fate,
     /// Those that have come on a client, and those to send on a server.
     trailers: Option<HeaderMap>,
-    _place: Option<Arc<()>>,
+    /// Among the open requests of its connection.
+    _place: Arc<()>,
 }
 
 enum Receiver {
@@ -79,10 +80,16 @@ impl Channel {
         receiver: RecvStream,
         respond: SendResponse<Payload>,
         method: &http::Method,
+        place: Arc<()>,
         budget: &Budget,
     ) -> Self {
-        let channel =
-            Self::new(Party::Client, Receiver::Body(receiver), Sender::Head(respond), None, budget);
+        let channel = Self::new(
+            Party::Client,
+            Receiver::Body(receiver),
+            Sender::Head(respond),
+            place,
+            budget,
+        );
         // RFC 9113 §7.
         channel.0.lock().failure = if method == http::Method::CONNECT {
             h2::Reason::CONNECT_ERROR
@@ -92,20 +99,14 @@ impl Channel {
         channel
     }
 
-    /// It has `place` among the open requests of its connection.
     pub(super) fn client(
         (response, sender): (ResponseFuture, SendStream<Payload>),
         has_body: bool,
         place: Arc<()>,
         budget: &Budget,
     ) -> Self {
-        let channel = Self::new(
-            Party::Target,
-            Receiver::Head(response),
-            Sender::Body(sender),
-            Some(place),
-            budget,
-        );
+        let channel =
+            Self::new(Party::Target, Receiver::Head(response), Sender::Body(sender), place, budget);
         channel.0.lock().is_finished = !has_body;
         channel
     }
@@ -165,7 +166,7 @@ impl Channel {
         side: Party,
         receiver: Receiver,
         sender: Sender,
-        _place: Option<Arc<()>>,
+        _place: Arc<()>,
         budget: &Budget,
     ) -> Self {
         let (received, small, held, has_ended, is_finished, fate, trailers) = Default::default();

@@ -40,9 +40,18 @@ const GRACE: std::time::Duration = std::time::Duration::from_secs(2);
 pub enum Traffic {
     /// They may be quiet for long, so pings tell whether the peer is still there.
     Tunnels,
-    /// They have timeouts of their own, and pings would do harm: a client that pauses a download
+    /// TCP's own probes tell that, since pings would do harm: a client that pauses a download
     /// cannot answer one, and a gRPC server hangs up on more than a few.
     Requests,
+}
+
+impl Traffic {
+    fn batch(self, stream: Stream) -> Batch {
+        if self == Self::Requests {
+            stream.carrier().inspect(|socket| farspan_sys::tcp::keep_alive(socket.raw()));
+        }
+        Batch::new(stream)
+    }
 }
 
 /// A connection to a proxy or an origin. It closes once this has been dropped and its requests have ended.
@@ -75,7 +84,7 @@ pub async fn is_announced(
 
 /// Serves `stream` until it closes. An error says what the client did wrong.
 pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Result<(), Ending> {
-    let (batch, budget) = (Batch::new(stream), host.budget);
+    let (batch, budget) = (traffic.batch(stream), host.budget);
     let mut handshake = h2::server::Builder::new()
         .enable_connect_protocol()
         .max_concurrent_streams(MAX_STREAMS)
@@ -99,12 +108,14 @@ pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Resu
     let (mut windows, conduct) =
         (Windows::new(connection.ping_pong(), budget), Arc::<Conduct>::default());
     let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
-    let (mut last_busy, mut stopped) = (Instant::now(), None);
+    // The library counts a stream until all of it has left, which a client can put off for ever.
+    let (open, mut last_busy, mut stopped) = (Arc::new(()), Instant::now(), None);
     let outcome = batch.drive(|cx| {
-        if connection.has_streams() {
+        if Arc::strong_count(&open) > 1 {
             last_busy = Instant::now();
         }
-        if stopped.is_none() && (last_busy.elapsed() > IDLE || stop.as_mut().poll(cx).is_ready()) {
+        let is_idle = last_busy.elapsed() > IDLE;
+        if stopped.is_none() && (is_idle || stop.as_mut().poll(cx).is_ready()) {
             stopped = Some(Instant::now());
             connection.graceful_shutdown();
         }
@@ -113,8 +124,8 @@ pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Resu
             windows.start();
         }
         // A graceful shutdown waits for the answer to a ping.
-        let is_watched =
-            traffic == Traffic::Tunnels || stopped.is_some() && !connection.has_streams();
+        let is_watched = traffic == Traffic::Tunnels
+            || stopped.is_some() && (is_idle || !connection.has_streams());
         loop {
             let (stream_window, connection_window) =
                 windows.poll(cx, conduct.is_trusted(), is_watched)?;
@@ -138,7 +149,8 @@ pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Resu
             if let Some(protocol) = head.extensions.remove::<Protocol>() {
                 head.extensions.insert(Extended(protocol.as_str().into()));
             }
-            let channel = Channel::server(body, respond, &head.method, budget);
+            last_busy = Instant::now();
+            let channel = Channel::server(body, respond, &head.method, open.clone(), budget);
             (host.take)(
                 Request::from_parts(head, ()),
                 Reply::new(
@@ -171,7 +183,7 @@ impl Client {
         budget: &Budget,
         hold: Hold,
     ) -> Result<Self, Ending> {
-        let batch = Batch::new(stream);
+        let batch = traffic.batch(stream);
         let handshake = h2::client::Builder::new()
             .enable_push(false)
             .max_header_list_size(MAX_HEAD as u32)
