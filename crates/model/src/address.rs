@@ -47,6 +47,8 @@ impl fmt::Display for Authority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
             Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
+            // Without the dot it would be read back as a socket's path.
+            Host::Name(name) if &**name == "unix" => write!(f, "unix.:{}", self.port),
             Host::Name(name) => write!(f, "{name}:{}", self.port),
         }
     }
@@ -171,6 +173,7 @@ mod tests {
     fn authorities_have_one_spelling() {
         for (typed, shown) in [
             ("Example.COM.:443", "example.com:443"),
+            ("unIx:93", "unix.:93"),
             ("[::ffff:10.0.0.1]:22", "10.0.0.1:22"),
             ("[2001:DB8:0::1]:53", "[2001:db8::1]:53"),
         ] {
