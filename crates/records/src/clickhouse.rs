@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use farspan_transport::Fetcher;
 use http::{HeaderValue, Request};
@@ -66,6 +66,13 @@ impl ClickHouse {
         })
     }
 
+    /// Logs in, with a statement that needs no grant.
+    pub async fn prove(&self) -> Result<()> {
+        let reply = self.post("", "SELECT 1 FORMAT TabSeparated".into()).await?;
+        ensure!(reply == "1\n", self.stranger());
+        Ok(())
+    }
+
     /// From the records of every node that exports there.
     pub async fn answer(&self, query: &Query) -> Result<Answer> {
         let select = sql::select(query, &self.table()) + " FORMAT JSONCompactEachRow";
@@ -74,9 +81,7 @@ impl ClickHouse {
             .await?;
         let rows =
             serde_json::Deserializer::from_slice(&reply).into_iter().collect::<Result<_, _>>();
-        rows.ok()
-            .and_then(|rows| sql::answer(query, rows))
-            .with_context(|| format!("{} did not answer as ClickHouse does", self.url))
+        rows.ok().and_then(|rows| sql::answer(query, rows)).with_context(|| self.stranger())
     }
 
     /// The schema is made only when it is missing, so a user who may only insert is enough after that.
@@ -108,6 +113,10 @@ impl ClickHouse {
 
     fn table(&self) -> String {
         format!("`{}`.flows", self.database)
+    }
+
+    fn stranger(&self) -> String {
+        format!("{} did not answer as ClickHouse does", self.url)
     }
 
     async fn post(&self, settings: &str, body: Bytes) -> Result<Bytes> {

@@ -51,6 +51,9 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
                     Registry::new(&fleet.etcd)?.heads().await.err().map(|why| format!("{why:#}")),
                 );
             }
+            if let Some(clickhouse) = records_settings(&plan)?.clickhouse {
+                errors.extend(clickhouse.prove().await.err().map(|why| format!("{why:#}")));
+            }
             errors.extend(failed_logins(context, &plan, membership.name).await?);
         }
     }

@@ -12,7 +12,7 @@ use farspan_mesh::NodeStatus;
 use farspan_shield::Legacy;
 use farspan_transport::carrier::Lineage;
 use tokio::time::{sleep, timeout};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::Context;
 use crate::cli::LogLevel;
@@ -33,6 +33,7 @@ pub async fn run(context: &Context, level: LogLevel) -> Result<()> {
     let (file, plan) = context.required_plan()?;
     Membership::to_run(file, &plan)?;
     let file = std::path::absolute(file)?;
+    info!("farspan {} starts with {}", env!("CARGO_PKG_VERSION"), file.display());
     let level = level.to_possible_value().unwrap_or_default();
     // Every later version must take these.
     let arguments = vec![

@@ -86,6 +86,7 @@ fn status_fails_without_a_node_and_reports_one_that_runs() {
         let (origin, mut node) = (Origin::on("127.0.0.1:80"), Node::new("ams", WEB));
         node.cli("status").fails(1, &["no node is running", "farspan run"]);
         node.start();
+        node.process().says(&format!("starts with {}", node.path("farspan.toml").display()));
         let flow = [connect(node.address("web")), origin.accept()];
         chat(&flow);
         let status = eventually("the counts", || {

@@ -48,3 +48,18 @@ fn records_arrive_once_after_an_outage_and_a_lost_reply_and_give_the_same_answer
         assert!(!node.process().log().contains("s3cret"));
     });
 }
+
+#[test]
+fn check_proves_the_login() {
+    sandbox::test(|| {
+        let node =
+            Node::new("ams", &format!("{EXPORT}\n[[proxy]]\nname = 'out'\nlisten = '127.0.0.1:0'"));
+        node.cli("check --connect").fails(1, &["ClickHouse at http://127.0.0.1:8123", "refused"]);
+        let _servers = (peers::clickhouse(8123), peers::app(8124, None));
+        node.cli("check --connect").success();
+        node.edit("s3cret", "wrong");
+        node.cli("check --connect").fails(1, &["AUTHENTICATION_FAILED"]);
+        node.edit("8123", "8124");
+        node.cli("check --connect").fails(1, &["did not answer as ClickHouse does"]);
+    });
+}
