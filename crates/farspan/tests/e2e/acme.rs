@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::crowd::named;
 use crate::secure::{Secure, offering, secure, shown};
-use crate::traffic::{address, expect};
+use crate::traffic::{Origin, address, expect};
 
 const DIRECTORY: &str = "https://127.0.0.1:14000/dir";
 const HMAC: &str = "c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0LXNlY3JldC1zZWNyZXQ";
@@ -199,5 +199,51 @@ fn a_name_that_cannot_be_proved_leaves_the_others_their_certificate() {
         assert_eq!(shown(&visit("a.test", &root)), first);
         node.start();
         assert_eq!(shown(&visit("a.test", &root)), first);
+    });
+}
+
+#[test]
+fn an_expired_certificate_gives_way_to_a_valid_one_with_more_names() {
+    sandbox::test(|| {
+        let (ca, _origin) = (pebble(json!({})), named("127.0.0.1:80", 'a'));
+        let (mut node, root) =
+            (node(&format!("directories = '{DIRECTORY}'"), "['a.test']"), root(0));
+        visit("a.test", &root);
+        let mut files = fs::read_dir(node.path("state/acme")).unwrap().map(|it| it.unwrap().path());
+        let file = files.find(|it| it.to_string_lossy().contains("certificate-")).unwrap();
+        node.edit("['a.test']", "['a.test', 'b.test']");
+        node.cli("reload").success();
+        let wider = shown(&visit("b.test", &root));
+
+        drop(ca);
+        let expired = Ca::found("old").issue_until("a.test", 2020);
+        let mut stored: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+        for (field, pem) in [("chain", expired.cert), ("key", expired.key)] {
+            stored[field] = fs::read_to_string(pem).unwrap().into();
+        }
+        fs::write(file, stored.to_string()).unwrap();
+        node.edit("['a.test', 'b.test']", "['a.test']");
+        node.start();
+        assert_eq!(shown(&visit("a.test", &root)), wider);
+    });
+}
+
+#[test]
+fn many_reloads_do_not_use_up_the_tries_that_a_ca_allows() {
+    sandbox::test(|| {
+        Ca::found("pebble");
+        let ca = Origin::on("127.0.0.1:14000");
+        let node = node(&format!("directories = '{DIRECTORY}'"), "'a.test'");
+        drop(ca.accept());
+        node.process().says("got no certificate");
+        node.cli("reload").success();
+        drop(ca.accept());
+        ca.listener.set_nonblocking(true).unwrap();
+        let tries = (0..10).filter(|_| {
+            node.cli("reload").success();
+            ca.listener.accept().is_ok()
+        });
+        // The one above may have come in its own time, which leaves one to a reload.
+        assert!(tries.count() <= 1);
     });
 }

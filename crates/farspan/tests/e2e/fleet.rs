@@ -193,6 +193,18 @@ fn a_node_refuses_what_its_file_does_not_allow_and_keeps_its_last_good_revision(
 }
 
 #[test]
+fn a_node_refuses_a_service_that_would_connect_to_itself_there() {
+    sandbox::test(|| {
+        let fleet = Fleet::start("");
+        fleet.push(&web('a'), "").success();
+        let pushed = fleet.push(&web('b').replacen(":82", ":8001@ams", 1), "--json");
+        assert_eq!(outcomes(&pushed), ["ams refused", "fra applied"]);
+        assert!(pushed.stdout.contains("would connect to itself"), "{pushed}");
+        assert_eq!(served(), "ab");
+    });
+}
+
+#[test]
 fn a_trial_reaches_the_others_only_if_its_nodes_take_it_and_stay_ready() {
     sandbox::test(|| {
         let mut fleet = Fleet::start("");

@@ -13,14 +13,15 @@ on_every_path!(either_family_reaches_the_other, a_name_that_does_not_exist_is_na
 /// The sandbox's resolver. Each record is `NAME,ADDRESS[,ADDRESS][,TTL]`.
 pub fn dnsmasq(records: &[&str]) -> Process {
     sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\n");
-    server("127.0.0.1", records)
+    server("127.0.0.1", records, &[])
 }
 
 /// It knows all of `.test`, and refuses other names.
-fn server(ip: &str, records: &[&str]) -> Process {
+fn server(ip: &str, records: &[&str], flags: &[&str]) -> Process {
     let mut command = tool("dnsmasq");
     command.args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"]);
     command.args(["--local=/test/", &format!("--listen-address={ip}"), "--bind-interfaces"]);
+    command.args(flags);
     let server =
         Process::start(command.args(records.iter().map(|it| format!("--host-record={it}"))));
     server.says("started");
@@ -160,7 +161,7 @@ fn servers_are_asked_in_order_and_a_changed_file_needs_no_reload() {
     sandbox::test(|| {
         let _first = dnsmasq(&["db.test,127.0.0.2,1"]);
         let (_second, _silent) =
-            (server("127.0.0.8", &["db.test,127.0.0.3,1"]), udp("127.0.0.9:53"));
+            (server("127.0.0.8", &["db.test,127.0.0.3,1"], &[]), udp("127.0.0.9:53"));
         let list = |first: &str| {
             std::fs::write(
                 "/etc/resolv.conf",
@@ -174,6 +175,26 @@ fn servers_are_asked_in_order_and_a_changed_file_needs_no_reload() {
         eventually("the second server's answer", || {
             (dialled(&node, "0", &origin) == "127.0.0.3").then_some(())
         });
+    });
+}
+
+#[test]
+fn a_name_on_which_the_first_server_is_silent_sends_no_other_name_to_the_second() {
+    sandbox::test(|| {
+        sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\nnameserver 127.0.0.8\n");
+        let _upstream = udp("127.0.0.9:53");
+        let _first =
+            server("127.0.0.1", &["db.test,127.0.0.2"], &["--server=/slow.test/127.0.0.9"]);
+        let second =
+            server("127.0.0.8", &["a.slow.test,b.slow.test,db.test,127.0.0.3"], &["--log-queries"]);
+        let origin = Origin::on("0.0.0.0:80");
+        let node = forwards(&["a.slow.test:80", "db.test:80", "b.slow.test:80"]);
+        assert_eq!(
+            ["0", "1", "2"].map(|it| dialled(&node, it, &origin)),
+            ["127.0.0.3", "127.0.0.2", "127.0.0.3"]
+        );
+        second.says("b.slow.test");
+        assert!(!second.log().contains("db.test"), "{}", second.log());
     });
 }
 

@@ -227,3 +227,19 @@ fn a_name_with_several_addresses_is_a_pool_that_follows_dns() {
         });
     });
 }
+
+#[test]
+fn a_pool_follows_the_hosts_file_too() {
+    sandbox::test(|| {
+        let _origins = [('2', 'a'), ('3', 'b'), ('4', 'c')]
+            .map(|(host, name)| named(&format!("127.0.0.{host}:80"), name));
+        sandbox::overlay("/etc/hosts", "127.0.0.2 pool.test\n127.0.0.3 pool.test\n");
+        let setup = Setup { forward: "balance = 'round-robin'", ..TCP };
+        let rig = Rig::new(Way::Local, setup, "pool.test:80");
+        await_states(rig.entry(), "++");
+        std::fs::write("/etc/hosts", "127.0.0.3 pool.test\n127.0.0.4 pool.test\n").unwrap();
+        eventually("the new addresses", || {
+            (sorted(calls(rig.address, 4).chars()) == "bbcc").then_some(())
+        });
+    });
+}

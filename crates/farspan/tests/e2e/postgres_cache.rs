@@ -216,3 +216,22 @@ fn a_write_counts_though_its_client_has_left_or_a_trigger_has_come_since_its_tra
         assert_eq!((client.value(READ), count(&rig.entry, "misses") > 1), ("3".into(), true));
     });
 }
+
+#[test]
+fn a_reading_of_the_catalog_that_is_stuck_holds_up_only_its_own_session() {
+    sandbox::test(|| {
+        let (rig, mut client) = start("cache = {}");
+        rig.database.sql("CREATE ROLE keeper SUPERUSER LOGIN PASSWORD 'k'");
+        let mut keeper = Frontend::connect(DIRECT, &[("user", "keeper"), ("password", "k")]);
+        client.value("COMMENT ON TABLE a IS 'so that the catalog is read again'");
+        assert_eq!(keeper.value("BEGIN; LOCK pg_foreign_table"), "");
+        client.send(&[query(READ)]);
+        eventually("a waiting read", || {
+            (rig.database.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1")
+                .then_some(())
+        });
+        assert_eq!(pooled().value("SELECT n FROM b"), "1");
+        keeper.value("COMMIT");
+        assert_eq!(client.read_until("Z")[1], "D 1");
+    });
+}

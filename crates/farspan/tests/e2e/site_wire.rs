@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use farspan_lab::peers::app;
-use farspan_lab::sandbox;
+use farspan_lab::{eventually, run, sandbox, tool};
 use serde_json::json;
 
 use crate::proxies::{head, rest};
@@ -247,5 +247,19 @@ fn what_a_sloppy_origin_adds_is_mended_and_a_refused_tunnel_ends_the_connection(
             .unwrap();
         assert!(head(&client).starts_with("HTTP/1.1 405"));
         assert!(!rest(&client).contains("HTTP/1.1"));
+    });
+}
+
+#[test]
+fn http2_leaves_it_to_the_kernel_to_notice_a_client_that_has_vanished() {
+    sandbox::test(|| {
+        let site = Site::secure(TO_APP);
+        let mut client =
+            crate::secure::offering(site.address, "127.0.0.1", "site.ca".as_ref(), "h2");
+        client.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+        eventually("its probes to be armed", || {
+            let sockets = run(tool("ss").args(["-tno", "src", &site.address.to_string()]));
+            sockets.success().contains("timer:(keepalive").then_some(())
+        });
     });
 }
