@@ -149,7 +149,9 @@ impl Pool {
             state.wishes.retain(|_, (_, at)| at.elapsed() < IDLE);
             self.resize(state);
         }
-        let (mut left, most) = (state.idle.len(), self.places.available_permits());
+        // Not the free places: one that is on its way to a waiter is taken, and its backend still idle.
+        let (mut left, most) =
+            (state.idle.len(), state.counts.size.saturating_sub(state.counts.busy) as usize);
         let is_spare = |backend: &mut Box<Backend>| {
             let is_old =
                 backend.last.is_some_and(|(_, at)| at.elapsed() > IDLE) && (left > 1 || !is_wanted);
@@ -166,9 +168,7 @@ impl Pool {
 
     pub fn counts(&self) -> PoolCounts {
         let state = self.state.lock();
-        let busy = (state.counts.size + state.excess as u64)
-            .saturating_sub(self.places.available_permits() as u64);
-        PoolCounts { busy, idle: state.idle.len() as u64, ..state.counts }
+        PoolCounts { idle: state.idle.len() as u64, ..state.counts }
     }
 
     fn lease_with(
@@ -179,7 +179,8 @@ impl Pool {
     ) -> Lease {
         /// How many of the latest are looked at.
         const CHOICE: usize = 32;
-        let idle = &mut self.state.lock().idle;
+        let State { idle, counts, .. } = &mut *self.state.lock();
+        counts.busy += 1;
         let backend = loop {
             let merit = |&at: &usize| {
                 (
@@ -219,6 +220,7 @@ impl Pool {
     fn give_back(&self, place: OwnedSemaphorePermit, backend: Option<Box<Backend>>) {
         let state = &mut *self.state.lock();
         state.idle.extend(backend);
+        state.counts.busy -= 1;
         if state.excess > 0 {
             state.excess -= 1;
             place.forget();
