@@ -138,10 +138,8 @@ pub fn parse(name: &str, sql: &str) -> Vec<u8> {
 
 /// To the unnamed portal, as text.
 pub fn bind(name: &str, values: &[&str]) -> Vec<u8> {
-    let all: Vec<_> = values
-        .iter()
-        .flat_map(|it| [&(it.len() as u32).to_be_bytes(), it.as_bytes()].concat())
-        .collect();
+    let sized = |it: &&str| [&(it.len() as u32).to_be_bytes(), it.as_bytes()].concat();
+    let all = values.iter().map(sized).collect::<Vec<_>>().concat();
     message(
         b'B',
         &[&[0], name.as_bytes(), &[0; 3], &(values.len() as u16).to_be_bytes(), &all, &[0; 2]],
@@ -170,8 +168,13 @@ pub fn flush() -> Vec<u8> {
 
 /// It leaves out what differs between two databases.
 fn show(tag: u8, body: &[u8]) -> String {
-    let text =
-        |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end_matches('\0').replace('\0', " ");
+    let text = |bytes: &[u8]| {
+        String::from_utf8_lossy(bytes)
+            .trim_end_matches('\0')
+            .split('\0')
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
     let field = |kind| {
         body.split(|&byte| byte == 0)
             .find_map(|field| field.strip_prefix(&[kind]))

@@ -101,19 +101,21 @@ fn stalled_flows_that_fill_the_memory_leave_an_old_flow_working(way: Way) {
     let (rig, origin) = Rig::with_origin(way, Setup { node: "memory_limit = '8MiB'", ..TCP });
     SockRef::from(&origin.listener).set_recv_buffer_size(4096).unwrap();
     let old = rig.flow(&origin);
-    let stalled: Vec<[TcpStream; 2]> = (0..600).map(|_| rig.flow(&origin)).collect();
+    let stalled: Vec<[TcpStream; 2]> = (0..650).map(|_| rig.flow(&origin)).collect();
     let used = |node: &Node| node.status()["memory"]["used"].as_u64().unwrap();
     // Between two sockets, data can wait in the kernel, so memory never runs out.
     let full = if way == Way::Local { LIMIT / 8 } else { LIMIT / 8 * 5 };
-    let mut rounds = 0;
-    eventually("the memory to fill", || {
+    let push = || {
         for [client, _] in &stalled {
             client.set_nonblocking(true).unwrap();
             let _ = (&*client).write(&[0; 32 << 10]);
         }
-        rounds += 1;
         rig.nodes.iter().for_each(|node| assert!(used(node) <= LIMIT));
-        (rounds > 20 && used(rig.entry()) >= full).then_some(())
+    };
+    (0..20).for_each(|_| push());
+    eventually("the memory to fill", || {
+        push();
+        (used(rig.entry()) >= full).then_some(())
     });
     if way != Way::Local {
         expect_refusal(rig.address);

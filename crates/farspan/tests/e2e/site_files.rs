@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
 
-use farspan_lab::{Node, Process, farspan, run, sandbox, tool};
+use farspan_lab::{Node, Process, eventually, farspan, run, sandbox, tool};
 use rustix::fs::{Advice, fadvise};
 
 use crate::sites::*;
@@ -152,8 +152,13 @@ fn a_file_that_is_not_in_memory_is_read_aside_and_arrives_whole_by_each_version(
         ];
         for (site, fetch) in ways {
             let cold_reads = || site.node.service("shop")["http"]["cold_reads"].as_u64();
-            let (before, _) = (cold_reads(), fadvise(&file, 0, None, Advice::DontNeed).unwrap());
-            assert!(fetch() == text && cold_reads() > before);
+            let before = cold_reads();
+            // On a busy machine, the kernel's reading ahead can outrun the node.
+            eventually("a read that has to wait", || {
+                fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+                assert!(fetch() == text);
+                (cold_reads() > before).then_some(())
+            });
         }
     });
 }
