@@ -14,7 +14,8 @@
 /// What each direction of a flow may hold even when the pool is spent.
 pub const GUARANTEE: usize = 32 << 10;
 /// The guarantee is at most one of this many shares of what is left for guarantees. It thus dwindles
-/// as stalled flows pile up, and the flows that still move slow down but do not stop.
+/// as stalled flows pile up, and the flows that still move slow down. They stop only if about a
+/// thousand more stall than it covers, all admitted before memory ran short.
 const SHARES: usize = 256;
 /// What keeping one more piece of data costs beyond its bytes.
 pub const PIECE_OVERHEAD: usize = 128;
