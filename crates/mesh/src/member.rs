@@ -1,6 +1,7 @@
 //! A node that has an identity, and so takes part: it hears and passes on gossip, and ten times a
 //! second looks over its trunks, its own notice and the way to each peer.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
@@ -36,6 +37,8 @@ pub struct Member {
     pub(crate) inviter: Option<Inviter>,
     pub(crate) hop_handlers: Arc<Handlers>,
     pub(crate) setup: Setup,
+    /// The address of the mesh port.
+    pub(crate) listen: Option<SocketAddr>,
 }
 
 #[derive(Clone)]
@@ -65,6 +68,7 @@ impl Member {
             inviter,
             hop_handlers: Arc::default(),
             setup,
+            listen: port.as_ref().map(MeshPort::address),
         });
         for frame in Stored::load(&member.setup.folder)?.frames() {
             member.learn(&mut mesh.state.lock(), None, frame);
