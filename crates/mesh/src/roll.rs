@@ -1,10 +1,10 @@
 //! The mesh as the rest of the node sees it: who is there, and a way to open flows to them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use farspan_flow::Budget;
+use farspan_flow::{Account, Budget};
 use farspan_logic::routing::{Advertiser, Tree};
 use farspan_model::units::millis;
 use farspan_model::{Advertised, Ending, NodeName, Party, Protocol, Reason, Transport};
@@ -31,6 +31,8 @@ pub struct Mesh {
     name: NodeName,
     pub(crate) generation: Generation,
     pub(crate) budget: Budget,
+    /// Where the circuits that cross this node are listed, so that they are closed when they hold too much.
+    pub transit_account: OnceLock<Arc<Account>>,
     pub(crate) handlers: Arc<Handlers>,
     /// Taken before the lock of any way or session.
     pub(crate) state: Mutex<State>,
@@ -101,8 +103,8 @@ pub struct Hop {
 
 impl Mesh {
     pub fn new(name: NodeName, generation: Generation, budget: Budget) -> Arc<Self> {
-        let (handlers, state, stir, changed) = Default::default();
-        Arc::new(Self { name, generation, budget, handlers, state, stir, changed })
+        let (transit_account, handlers, state, stir, changed) = Default::default();
+        Arc::new(Self { name, generation, budget, transit_account, handlers, state, stir, changed })
     }
 
     pub fn name(&self) -> &NodeName {
