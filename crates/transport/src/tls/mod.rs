@@ -2,6 +2,7 @@
 
 mod certificate;
 mod channel;
+mod names;
 mod roots;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ pub use certificate::{ByName, Certificate, Certified};
 use channel::TlsChannel;
 use farspan_flow::{Budget, Stream};
 use farspan_model::{Ending, Host, Party, Reason};
+pub use names::CertificateNames;
 pub(crate) use roots::client_config;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::ServerName;
