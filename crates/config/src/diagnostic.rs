@@ -6,7 +6,11 @@ use std::path::Path;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use farspan_model::ParseError;
-use farspan_wire::Token;
+
+use crate::redact;
+
+/// A shorter value would match parts of ordinary words in a message.
+const MIN_QUOTED: usize = 4;
 
 /// A mistake of the user's in the configuration or on the command line. It never shows a secret.
 #[derive(Debug)]
@@ -21,7 +25,7 @@ pub(crate) struct Problem {
 
 impl ConfigError {
     pub fn new(message: impl AsRef<str>) -> Self {
-        Self(hide_tokens(message.as_ref()))
+        Self(redact::message(message.as_ref()))
     }
 }
 
@@ -35,77 +39,30 @@ impl std::error::Error for ConfigError {}
 
 impl Problem {
     pub fn render(&self, text: &str, path: &Path) -> ConfigError {
-        let (start, end) =
-            (text.floor_char_boundary(self.span.start), text.ceil_char_boundary(self.span.end));
+        let start = text.floor_char_boundary(self.span.start);
+        let end = text.ceil_char_boundary(self.span.end);
+        let shown = redact::document(text, start);
+        // A problem's own words may quote the value.
+        let value = text[start..end].trim_matches(['"', '\'']).trim();
+        let is_secret = shown[start..end] != text[start..end] && value.len() >= MIN_QUOTED;
+        let hide = |words: &str| match is_secret {
+            true => words.replace(&format!("{value:?}"), "this").replace(value, "this"),
+            false => words.into(),
+        };
         // Only the lines around it, since the renderer's cost grows with all that it is given.
         let first = text[..start].rmatch_indices('\n').nth(1).map_or(0, |(at, _)| at + 1);
         let last = text[end..].find('\n').map_or(text.len(), |at| end + at + 1);
-        let (source, path) = (
-            hide_secrets(&hide_passwords(&hide_tokens(&text[first..last]))),
-            path.display().to_string(),
-        );
-        let (span, line) = (start - first..end - first, text[..first].matches('\n').count() + 1);
+        let path = path.display().to_string();
         let report = [Level::ERROR
             .no_name()
-            .primary_title(&self.error.problem)
+            .primary_title(hide(&self.error.problem))
             .element(
-                Snippet::source(&source)
-                    .line_start(line)
+                Snippet::source(&shown[first..last])
+                    .line_start(text[..first].matches('\n').count() + 1)
                     .path(&path)
-                    .annotation(AnnotationKind::Primary.span(span)),
+                    .annotation(AnnotationKind::Primary.span(start - first..end - first)),
             )
-            .element(Level::HELP.message(&self.error.hint))];
+            .element(Level::HELP.message(hide(&self.error.hint)))];
         ConfigError::new(Renderer::plain().render(&report))
     }
-}
-
-/// Stars out every token, keeping its length so that spans still hold.
-fn hide_tokens(text: &str) -> String {
-    let mut pieces = text.split(Token::PREFIX);
-    let mut hidden = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let rest =
-            piece.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_');
-        hidden.extend([Token::PREFIX, &"*".repeat(piece.len() - rest.len()), rest]);
-    }
-    hidden
-}
-
-/// Stars out what stands between a user and the `@` on a line that may have a URL.
-fn hide_passwords(text: &str) -> String {
-    let hide = |line: &str| {
-        let start = line.find("://").map(|at| at + 3).or_else(|| line.contains("url").then_some(0));
-        let start = start.and_then(|start| Some(start + line[start..].find(':')? + 1));
-        match start.and_then(|start| Some(start..start + line[start..].rfind('@')?)) {
-            Some(span) => {
-                [&line[..span.start], &"*".repeat(span.len()), &line[span.end..]].concat()
-            }
-            None => line.into(),
-        }
-    };
-    text.split_inclusive('\n').map(hide).collect()
-}
-
-/// Stars out the rest of each line from the value of a secret on, even under a mistyped key.
-fn hide_secrets(text: &str) -> String {
-    let hide = |line: &str| {
-        let start = line.match_indices('=').map(|(at, _)| at + 1).find(|&at| {
-            let key = line[..at - 1]
-                .trim_end()
-                .rsplit([' ', '\t', '{', ',', '.'])
-                .next()
-                .unwrap_or_default();
-            let key = key.trim_matches(['"', '\'']).to_lowercase();
-            let is_near = |name: &str| {
-                key.contains(name) || key.len() < 8 && strsim::damerau_levenshtein(name, &key) <= 1
-            };
-            ["token", "hmac", "secret", "pass"].into_iter().any(is_near)
-                && !line[at..].trim_start().starts_with('{')
-        });
-        let (shown, hidden) = line.split_at(start.unwrap_or(line.len()));
-        let stars =
-            hidden.bytes().map(|byte| if byte.is_ascii_whitespace() { byte.into() } else { '*' });
-        shown.chars().chain(stars).collect::<String>()
-    };
-    text.split_inclusive('\n').map(hide).collect()
 }

@@ -6,6 +6,7 @@ pub mod locate;
 mod named;
 mod plan;
 mod reader;
+mod redact;
 pub mod revision;
 mod schema;
 mod secret;

@@ -300,6 +300,10 @@ impl<'a> Value<'a> {
         );
         self.parse_with(|text| match text {
             "" => Err(ParseError::new("the path is empty", "give a path, or remove the key")),
+            _ if text.contains("-----BEGIN") => Err(ParseError::new(
+                format!("`{}` takes the path of a file, not the file's text", self.key),
+                "save the text as a file, and give its path here",
+            )),
             _ if text.starts_with('~') => {
                 Err(ParseError::new("only a shell expands ~", "write the path in full"))
             }

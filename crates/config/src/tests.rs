@@ -33,7 +33,7 @@ fn an_error_shows_the_file_the_line_a_caret_and_a_hint() {
 unknown key `idle_timout` in [[forward]]
  --> /etc/x/farspan.toml:5:1
   |
-5 | idle_timout = '1h'
+5 | idle_timout = ****
   | ^^^^^^^^^^^
   |
   = help: did you mean `idle_timeout`?";
@@ -66,6 +66,7 @@ fn each_mistake_is_named() {
         ("[mesh]\nexpose = { target = '::1', within = '::1' }".into(), "rules that name a host"),
         ("[mesh]\nexpose = { target = '::1', nodes = [] }".into(), "empty list"),
         ("[mesh]\nadvertise = '0.0.0.0:1'".into(), "other nodes"),
+        ("[mesh]\nadvertise = 'a.example:1'".into(), "needs `listen`"),
         ("[records]\nmax_disk = '1kB'".into(), "1MiB is the least"),
         ("[records]\nstore = false\nretention = '1d'".into(), "which is off"),
         ("[records]\nclickhouse = { url = 'http://me:x@ch' }".into(), "`user` and `secret`"),
@@ -193,6 +194,42 @@ fn no_error_shows_a_secret() {
 }
 
 #[test]
+fn no_error_shows_a_secret_however_it_is_mistyped() {
+    let site = "[[site]]\nname = 's'\nlisten = '[::1]:1'\nroutes = { to = 'a:1' }\n";
+    for lines in [
+        "modules = { request_headers = { Authorization = 'Bearer s3cr3t' }, pth = '/' }",
+        "modules = { request_headers = { X-Key = 's3cr3t' } x }",
+        "modules = { request_headers = { X-Key = \"s3cr3t\\n\" } }",
+        "modules = { request_headers = { X-Key: s3cr3t } }",
+        "[site.modules.request_headers]\nX-Key = 's3cr3t' x",
+        "secret : \"s3cr3t\"",
+        "secret:\"s3cr3t\"",
+        "\"secret\": \"s3cr3t\"",
+        "secret s3cr3t",
+        "secret = { value = 's3cr3t' }",
+        "secret = \"\"\"\nfirst\ns3cr3t\"\"\" x",
+        "secret = 'first'\ns3cr3t==",
+        "secret = 'first'\n\ns3cr3t=",
+        "pw = 's3cr3t'",
+        "idle_timeout = 1 # secret = 's3cr3t'",
+        "tls = { cert = 'c', key = '''-----BEGIN PRIVATE KEY-----\ns3cr3t\n''' }",
+        "[[postgres]]\nname = 'p'\nlisten = '[::1]:2'\nto = 'postgres://me:s3cr3t@db/app'",
+        "[[postgres]]\nname = 'p'\nlisten = '[::1]:2'\nto = 'host=db password=s3cr3t'",
+    ] {
+        let error = compile(&format!("{site}{lines}\n")).unwrap_err().to_string();
+        assert!(!error.to_lowercase().contains("s3cr3t"), "{lines}\n{error}");
+    }
+}
+
+#[test]
+fn an_error_beside_a_secret_still_shows_its_own_line() {
+    for before in ["token = 's3cr3t'", "token = { file = 'token' }"] {
+        let error = compile(&format!("[admin]\n{before}\nlisten = 'nowhere'")).unwrap_err();
+        assert!(error.to_string().contains("listen = 'nowhere'"), "{error}");
+    }
+}
+
+#[test]
 fn the_state_folder_is_found_in_a_broken_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "[node]\nstate_dir = '/x'\n[[forward]\nname = ").unwrap();
@@ -236,6 +273,15 @@ fn every_example_in_the_docs_loads() {
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+    #[test]
+    fn no_damage_after_a_secrets_key_shows_it(at: prop::sample::Index, damage in "[=\"'#.,:\né“ ]{1,3}") {
+        let mut value = String::from(" = 'QQQQQQQQ'");
+        value.insert_str(at.index(value.len() + 1), &damage);
+        if let Err(error) = compile(&format!("[admin]\nlisten = '[::1]:1'\ntoken{value}\n")) {
+            prop_assert!(!error.to_string().contains('Q'), "{}", error);
+        }
+    }
 
     #[test]
     fn a_damaged_file_loads_or_says_where(at: prop::sample::Index, damage in "[\\[\\]{}=\"'#.,:\r\n\u{1b}é“0a ]{1,3}") {

@@ -1,0 +1,189 @@
+//! Hides the secrets in text that an error is about to show. The text may not be valid TOML, so
+//! this works on tokens, and hides whatever is in doubt. Each hidden byte becomes one star, which
+//! keeps every span valid.
+
+use std::ops::Range;
+
+use farspan_wire::Token as JoinToken;
+use toml_parser::Source;
+use toml_parser::lexer::TokenKind::{self, *};
+
+/// A key that contains one of these words, or misses one by a letter, holds a secret.
+const SECRET_WORDS: [&str; 6] = ["token", "hmac", "secret", "pass", "authorization", "cookie"];
+/// These keys hold a secret as well. A health check's `send` may log in.
+const SECRET_KEYS: [&str; 3] = ["join", "send", "pwd"];
+/// Text that contains one of these is a secret under any key: a key in PEM, or a libpq string.
+const SECRET_CONTENTS: [&str; 3] = ["-----BEGIN", "PRIVATE KEY", "password="];
+
+#[derive(Clone)]
+struct Token<'a> {
+    kind: TokenKind,
+    span: Range<usize>,
+    text: &'a str,
+}
+
+/// `text` without its secrets. If the mistake, at the offset `mistake`, is a key, that key's value
+/// is hidden too, since nothing says what it is.
+pub(crate) fn document(text: &str, mistake: usize) -> String {
+    let tokens: Vec<_> = Source::new(text)
+        .lex()
+        .filter(|token| !matches!(token.kind(), Whitespace | Eof))
+        .map(|token| {
+            let span = token.span().start()..token.span().end();
+            Token { kind: token.kind(), text: &text[span.clone()], span }
+        })
+        .collect();
+    let mut hidden = Vec::new();
+    let mut index = 0;
+    while let Some(token) = tokens.get(index) {
+        let rest = &tokens[index + 1..];
+        let is_unknown = mistake == token.span.start && starts_with(rest, Equals);
+        let name = key_name(token, rest).unwrap_or_default();
+        let value = if is_unknown || names_secret(name) && !names_source(rest) {
+            // The lexer takes `secret:"x"` as one word.
+            if token.kind == Atom {
+                hidden.push(token.span.start + name.len()..token.span.end);
+            }
+            let value = &rest[..secret_length(rest)];
+            let after_equals = &value[usize::from(starts_with(value, Equals))..];
+            hidden.extend(after_equals.iter().map(|token| token.span.clone()));
+            value
+        } else if name.ends_with("headers") {
+            let fields = &rest[..fields_length(rest)];
+            hidden.extend(field_values(fields));
+            fields
+        } else if token.kind == Comment {
+            let comment = token.text.to_lowercase();
+            if SECRET_WORDS.iter().any(|word| comment.contains(word)) {
+                hidden.push(token.span.start + 1..token.span.end);
+            }
+            &[]
+        } else if SECRET_CONTENTS.iter().any(|mark| token.text.contains(mark)) {
+            let value = &rest[..secret_length(rest)];
+            hidden.extend([token].into_iter().chain(value).map(|token| token.span.clone()));
+            value
+        } else {
+            &[]
+        };
+        index += 1 + value.len();
+    }
+    let mut bytes = text.as_bytes().to_vec();
+    for byte in hidden.into_iter().flatten() {
+        if !bytes[byte].is_ascii_whitespace() {
+            bytes[byte] = b'*';
+        }
+    }
+    hide_passwords(&hide_join_tokens(&String::from_utf8_lossy(&bytes)), true)
+}
+
+/// `text` without the secrets that can be told by their form alone.
+pub(crate) fn message(text: &str) -> String {
+    hide_passwords(&hide_join_tokens(text), false)
+}
+
+/// The key that `token` may be meant as, even with a colon or nothing in place of its `=`.
+fn key_name<'a>(token: &Token<'a>, rest: &[Token<'_>]) -> Option<&'a str> {
+    let is_assigned = rest.first().is_some_and(|next| next.text.starts_with(['=', ':']));
+    match token.kind {
+        Atom => token.text.split(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c)).next(),
+        BasicString | LiteralString if is_assigned => Some(token.text.trim_matches(['"', '\''])),
+        _ => None,
+    }
+}
+
+fn names_secret(key: &str) -> bool {
+    let key = key.to_lowercase();
+    let is_near = |word: &&str| {
+        key.contains(word)
+            || key.len() <= word.len() + 1 && strsim::damerau_levenshtein(word, &key) <= 1
+    };
+    SECRET_WORDS.iter().any(is_near) || SECRET_KEYS.contains(&&*key)
+}
+
+/// Whether the tokens after a key are `= { file` or `= { env`, which only say where a secret is.
+fn names_source(rest: &[Token<'_>]) -> bool {
+    matches!(rest, [equals, brace, source, ..]
+        if equals.kind == Equals && brace.text == "{" && ["file", "env"].contains(&source.text))
+}
+
+/// How many of the tokens after a secret's key may belong to its value. A secret that lacks its
+/// quotes, or was pasted over several lines, goes on until a line clearly starts something else.
+fn secret_length(rest: &[Token<'_>]) -> usize {
+    (0..rest.len())
+        .find(|&index| rest[index].kind == Newline && starts_entry(&rest[index + 1..]))
+        .unwrap_or(rest.len())
+}
+
+fn starts_entry(line: &[Token<'_>]) -> bool {
+    match line {
+        [first, ..] if first.text.starts_with(['[', ']', '{', '}']) => true,
+        // Base64 ends in `=`, but no value follows that. The file's own keys are in lower case.
+        [key, equals, value, ..] if equals.kind == Equals => {
+            key.text.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+                && !matches!(value.kind, Equals | Newline)
+                && !["\"", "'"].contains(&value.text)
+        }
+        _ => false,
+    }
+}
+
+/// How many of the tokens after a key like `request_headers` belong to its table.
+fn fields_length(rest: &[Token<'_>]) -> usize {
+    let is_section = starts_with(rest, RightSquareBracket);
+    let mut depth = 0_usize;
+    for (index, token) in rest.iter().enumerate() {
+        match token.kind {
+            Newline if is_section && starts_with(&rest[index + 1..], LeftSquareBracket) => {
+                return index;
+            }
+            _ if is_section => {}
+            LeftCurlyBracket => depth += 1,
+            RightCurlyBracket if depth > 1 => depth -= 1,
+            RightCurlyBracket => return index,
+            Newline if depth == 0 => return index,
+            _ => {}
+        }
+    }
+    rest.len()
+}
+
+/// Any header field may carry a credential, so only the fields' names are shown.
+fn field_values<'a>(fields: &'a [Token<'_>]) -> impl Iterator<Item = Range<usize>> + 'a {
+    fields.iter().enumerate().filter_map(|(index, token)| {
+        let is_word = token.kind.encoding().is_some() || token.kind == Atom;
+        let is_name = index > 0
+            && matches!(fields[index - 1].kind, Newline | Comma | Dot | LeftCurlyBracket)
+            && fields.get(index + 1).is_some_and(|next| matches!(next.kind, Equals | Dot));
+        (is_word && !is_name).then(|| token.span.clone())
+    })
+}
+
+fn starts_with(tokens: &[Token<'_>], kind: TokenKind) -> bool {
+    tokens.first().is_some_and(|token| token.kind == kind)
+}
+
+fn hide_join_tokens(text: &str) -> String {
+    let mut pieces = text.split(JoinToken::PREFIX);
+    let mut hidden = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let rest =
+            piece.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_');
+        hidden.extend([JoinToken::PREFIX, &"*".repeat(piece.len() - rest.len()), rest]);
+    }
+    hidden
+}
+
+/// Hides what stands between a user and the last `@` on a line with a URL. In a file, the key
+/// `url` marks one even without its scheme.
+fn hide_passwords(text: &str, is_file: bool) -> String {
+    let hide = |line: &str| {
+        let after_scheme = line.find("://").map(|at| at + 3);
+        let start = after_scheme.or_else(|| (is_file && line.contains("url")).then_some(0))?;
+        let start = start + line[start..].find(':')? + 1;
+        let end = start + line[start..].rfind('@')?;
+        // The hints spell a URL's form this way.
+        (&line[start..end] != "PASSWORD")
+            .then(|| [&line[..start], &"*".repeat(end - start), &line[end..]].concat())
+    };
+    text.split_inclusive('\n').map(|line| hide(line).unwrap_or_else(|| line.into())).collect()
+}
