@@ -44,6 +44,12 @@ pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
     schema::compile(text, path).map_err(|problem| problem.render(text, path))
 }
 
+/// As [`parse`], for the bytes of a file.
+pub fn parse_bytes(bytes: Vec<u8>, path: &Path) -> Result<Plan, ConfigError> {
+    let unreadable = |why| ConfigError::new(format!("cannot read {}: {why}", path.display()));
+    parse(&decode(bytes).map_err(unreadable)?, path)
+}
+
 /// The state folder that the file at `path` names, whatever else is wrong with it. Commands can thus
 /// reach a node whose file has been edited badly.
 pub fn state_dir_in(path: &Path) -> Option<PathBuf> {

@@ -1,7 +1,10 @@
 //! The usual places of the configuration file and the state folder.
 
 use std::env;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use crate::ConfigError;
 
 pub const SYSTEM_FILE: &str = "/etc/farspan/farspan.toml";
 
@@ -16,6 +19,34 @@ pub fn candidates() -> Vec<PathBuf> {
         .into_iter()
         .flatten()
         .collect()
+}
+
+/// The first of the [`candidates`] that exists. A file decides what a command writes and runs, so
+/// one that another user could have put there is refused. `user` is who runs the command.
+pub fn find(user: u32) -> Result<Option<PathBuf>, ConfigError> {
+    let Some(file) = candidates().into_iter().find(|path| path.exists()) else { return Ok(None) };
+    if file == Path::new(SYSTEM_FILE) {
+        return Ok(Some(file));
+    }
+    let sudo_caller = env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
+    let trusted = [Some(0), Some(user), sudo_caller.filter(|_| user == 0)];
+    let path = std::path::absolute(&file).unwrap_or_else(|_| file.clone());
+    // Whoever owns the folder or a link can replace the file before the next reload.
+    let folder = path.parent().unwrap_or(&path);
+    for (part, metadata) in [
+        ("it", path.metadata()),
+        ("that link", path.symlink_metadata()),
+        ("its folder", folder.metadata()),
+    ] {
+        let owner = metadata.ok().map(|metadata| metadata.uid());
+        if let Some(owner) = owner.filter(|&owner| !trusted.contains(&Some(owner))) {
+            return Err(ConfigError::new(format!(
+                "found {}, but {part} belongs to the user with ID {owner}; if you trust that file, name it with -c",
+                path.display()
+            )));
+        }
+    }
+    Ok(Some(file))
 }
 
 /// Whether the system has a node whose file this user may not see.

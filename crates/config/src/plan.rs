@@ -18,6 +18,11 @@ use crate::{ConfigError, Ports, Secret, Service, locate};
 /// A byte of each QUIC connection ID names the thread.
 pub const MAX_THREADS: usize = 256;
 
+/// How long open flows may run on after an upgrade or `farspan drain`, unless the file says.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
+/// The same after SIGTERM. The ports are closed meanwhile, and Docker kills after 10 s.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
 #[derive(Debug, Clone, Default)]
@@ -42,7 +47,7 @@ pub struct Node {
     pub name: Option<NodeName>,
     pub state_dir: PathBuf,
     pub threads: usize,
-    pub drain_timeout: Duration,
+    pub drain_timeout: Option<Duration>,
     pub memory_limit: usize,
     pub user: Option<String>,
     pub has_sandbox: bool,
@@ -189,7 +194,7 @@ impl Default for Node {
             name: None,
             state_dir: locate::default_state_dir(),
             threads: std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
-            drain_timeout: Duration::from_secs(600),
+            drain_timeout: None,
             memory_limit: 1 << 30,
             user: None,
             has_sandbox: true,
@@ -219,6 +224,16 @@ impl Plan {
             let _ = ports.claim_alone(address, protocol, owner);
         }
         ports
+    }
+}
+
+impl Node {
+    pub fn drain_timeout(&self) -> Duration {
+        self.drain_timeout.unwrap_or(DRAIN_TIMEOUT)
+    }
+
+    pub fn stop_timeout(&self) -> Duration {
+        self.drain_timeout.unwrap_or(STOP_TIMEOUT)
     }
 }
 

@@ -64,6 +64,12 @@ pub enum Command {
     Reload(Report),
     /// Have the running node move to the binary that is now on disk; open flows stay
     Upgrade(Report),
+    /// Take no new connections, and stop once the open flows have ended; SIGTERM waits only seconds
+    Drain(Drain),
+    /// Save the node's keys, certificates and settings in one file
+    Backup { file: PathBuf },
+    /// Put back what `backup` has saved; no file that exists is replaced
+    Restore { file: PathBuf },
     /// Show the running node's services
     Status(Report),
     /// List the open flows, or close one
@@ -98,6 +104,9 @@ pub enum Command {
     /// What `run` starts to carry the flows
     #[command(hide = true)]
     Worker,
+    /// What a command starts when it needs the mesh and no node is running
+    #[command(hide = true)]
+    OnDemand(OnDemand),
 }
 
 #[derive(Subcommand)]
@@ -321,6 +330,22 @@ pub struct Check {
     pub connect: bool,
     #[command(flatten)]
     pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Drain {
+    /// How long to wait before the flows that are left are reset [default: `drain_timeout`, or 10m]
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    pub limit: Option<Duration>,
+}
+
+#[derive(Args, Clone, Copy, Default)]
+pub struct OnDemand {
+    #[arg(long)]
+    pub threads: Option<u16>,
+    /// Leave out the file's services
+    #[arg(long)]
+    pub mesh_only: bool,
 }
 
 #[derive(Args)]

@@ -1,6 +1,9 @@
 //! Sends log lines and flow records to standard error, at the level that the user chose.
 
+use std::ffi::OsString;
+
 use anyhow::Result;
+use clap::ValueEnum;
 use farspan_model::Record;
 use farspan_records::{Log, Writer};
 use tracing::level_filters::LevelFilter;
@@ -37,6 +40,12 @@ pub fn start(level: LogLevel) -> Result<(FlowLog, Writer)> {
 }
 
 impl FlowLog {
+    /// The flag that gives another process this log's level.
+    pub fn flag(&self) -> [OsString; 2] {
+        let level = self.level.to_possible_value().unwrap_or_default();
+        ["--log-level".into(), level.get_name().into()]
+    }
+
     /// The entries that were lost because the log was read too slowly.
     pub fn dropped(&self) -> u64 {
         self.log.dropped()

@@ -1,11 +1,13 @@
 //! The `farspan` binary: the command line, and the wiring of the other crates into a node.
 
 mod admin;
+mod archive;
 mod cli;
 mod commands;
 mod confinement;
 mod control;
 mod demo;
+mod files;
 mod logging;
 mod membership;
 mod metrics;
@@ -51,7 +53,12 @@ fn run(cli: Cli) -> Result<()> {
         && cli.log_level == LogLevel::Info;
     let (log, _writer) = logging::start(if quiet { LogLevel::Error } else { cli.log_level })?;
     farspan_sys::host::raise_descriptor_limit().context("cannot raise the limit on open files")?;
-    let context = Context::new(cli.config.as_deref(), log);
+    let context = match cli.command {
+        Command::Demo(_) | Command::Completions { .. } | Command::Man { .. } => {
+            Context::without_file(log)
+        }
+        _ => Context::new(cli.config.as_deref(), log)?,
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         match cli.command {
@@ -79,10 +86,14 @@ fn run(cli: Cli) -> Result<()> {
             }
             Command::Completions { shell } => commands::manual::completions(shell),
             Command::Man { folder } => commands::manual::pages(&folder),
-            Command::Run => commands::run::run(&context, cli.log_level).await,
+            Command::Run => commands::run::run(&context).await,
             Command::Worker => commands::run::work(&context).await,
             Command::Reload(report) => commands::change::reload(&context, report).await,
             Command::Upgrade(report) => commands::change::upgrade(&context, report).await,
+            Command::OnDemand(options) => commands::on_demand::serve(&context, options).await,
+            Command::Drain(args) => commands::change::drain(&context, &args).await,
+            Command::Backup { file } => commands::backup::save(&context, &file),
+            Command::Restore { file } => commands::backup::restore(&context, &file),
             Command::Flows(args) => commands::flows::run(&context, &args).await,
             Command::Tail(args) => commands::tail::run(&context, &args).await,
             Command::Query(args) => commands::query::run(&context, &args).await,

@@ -1,6 +1,7 @@
 //! A node's hold on its state folder, and the control sockets in it. One node at a time has the
 //! folder. Each of its workers has a socket there, and `control.sock` leads to the newest.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -8,16 +9,48 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use farspan_config::{ConfigError, Plan};
+use farspan_sandbox::User;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::umask;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{Instant, sleep};
+use tracing::info;
+
+use crate::control::{self, Request};
+use crate::status::Status;
 
 const NODE_LOCK: &str = "node.lock";
 /// Each worker shares this lock for as long as it lives.
 const WORKERS_LOCK: &str = "workers.lock";
+/// Each command that needs a node shares this lock; see `commands::on_demand`.
+const COMMANDS_LOCK: &str = "commands.lock";
 const CONTROL: &str = "control.sock";
+const CONTROL_DRAFT: &str = "control.new";
+/// The file system makes this at the top of a volume.
+const LOST_AND_FOUND: &str = "lost+found";
+/// The flow store, which is too large for a backup.
+const FLOWS: &str = "flows";
+/// The rest of what a node stores in the folder.
+const STORED: [&str; 11] = [
+    "acme",
+    "ca.key",
+    "claims.json",
+    "fleet.json",
+    "identity.json",
+    "mesh.json",
+    "node.key",
+    "quic.key",
+    "roster.json",
+    "shield",
+    "vpn",
+];
+/// How long a node that serves may take to hear of a SIGTERM that was sent just before this start.
+const SIGNAL_DELAY: Duration = Duration::from_secs(1);
+/// How long a node that is stopping may hold the folder without answering.
+const EXIT_DELAY: Duration = Duration::from_secs(10);
+const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// Held until it is dropped or the process dies.
 pub struct StateFolder {
@@ -33,8 +66,9 @@ pub struct ControlSocket {
 }
 
 impl StateFolder {
-    /// That of `plan`, which is from `file`. It goes to the plan's user.
-    pub fn hold(file: Option<&Path>, plan: &Plan) -> Result<Self> {
+    /// That of `plan`, which is from `file`. It goes to the plan's user. If a node is stopping
+    /// there, this waits for it.
+    pub async fn hold(file: Option<&Path>, plan: &Plan) -> Result<Self> {
         let (path, user) = (
             &*plan.node.state_dir,
             crate::confinement::user(plan)?.filter(|user| !user.is_current()),
@@ -53,15 +87,17 @@ impl StateFolder {
         if plan.node.user.is_none() {
             ensure_own(path)?;
         }
+        user.as_ref().map(|user| ensure_only_state(path, user)).transpose()?;
         let lock = open_lock(path, NODE_LOCK).with_context(unusable)?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => bail!(
-                "a node is already running with the state folder {}; stop it, or set another `state_dir`",
-                path.display()
-            ),
-            Err(TryLockError::Error(error)) => return Err(error).with_context(unusable),
-        }
+        ensure!(
+            await_lock(&lock, path).await.with_context(unusable)?,
+            "a node is already running with the state folder {}{}; stop it, or set another `state_dir`",
+            path.display(),
+            match File::open(path.join(COMMANDS_LOCK)).is_ok_and(|lock| lock.try_lock().is_err()) {
+                true => ", and `farspan forward`, `publish` or `connect` is using it",
+                false => "",
+            }
+        );
         // The workers of a node that was killed a moment ago may still have its ports.
         let workers = open_lock(path, WORKERS_LOCK).with_context(unusable)?;
         for _ in (0..500).take_while(|_| workers.try_lock().is_err()) {
@@ -70,7 +106,7 @@ impl StateFolder {
         let folder = Self { path: path.into(), _lock: lock };
         folder.clear();
         if let Some(user) = user {
-            user.give(path).with_context(|| {
+            user.give(path, is_state).with_context(|| {
                 format!(
                     "cannot give the state folder {} to {}; start as root",
                     path.display(),
@@ -83,7 +119,7 @@ impl StateFolder {
 
     /// Has commands go to the worker `pid` from now on.
     pub fn point_to(&self, pid: u32) -> Result<()> {
-        let draft = self.path.join("control.new");
+        let draft = self.path.join(CONTROL_DRAFT);
         let _ = fs::remove_file(&draft);
         let linked = symlink(socket_name(pid), &draft)
             .and_then(|()| fs::rename(&draft, self.path.join(CONTROL)));
@@ -99,6 +135,72 @@ impl StateFolder {
         let _ = fs::remove_file(self.path.join(CONTROL));
         workers(&self.path).into_iter().for_each(|pid| self.forget(pid));
     }
+}
+
+/// Takes `lock`, unless a node that is not stopping has it.
+async fn await_lock(lock: &File, folder: &Path) -> io::Result<bool> {
+    let mut deadline = Instant::now() + SIGNAL_DELAY;
+    let mut has_said = false;
+    loop {
+        match lock.try_lock() {
+            Ok(()) => return Ok(true),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(LOCK_POLL).await,
+            Err(TryLockError::WouldBlock) => match is_stopping(folder).await {
+                Some(false) => return Ok(false),
+                Some(true) => {
+                    if !std::mem::replace(&mut has_said, true) {
+                        info!("waiting for the node that is stopping in {}", folder.display());
+                    }
+                    deadline = Instant::now() + SIGNAL_DELAY;
+                }
+                // A node has no worker in its last moments.
+                None if Instant::now() < deadline + EXIT_DELAY => sleep(LOCK_POLL).await,
+                None => return Ok(false),
+            },
+        }
+    }
+}
+
+async fn is_stopping(folder: &Path) -> Option<bool> {
+    let mut node = connect(folder).await.ok()??;
+    Some(control::ask::<Status>(&mut node, &Request::Status).await.ok()?.stopping)
+}
+
+/// Whether a node, or one of its commands, makes an entry of this name in its folder.
+fn is_state(name: &OsStr) -> bool {
+    name == FLOWS || STORED.iter().any(|own| *own == name) || is_transient(name)
+}
+
+/// Whether a backup takes what is at `path` within the folder.
+pub fn is_backed_up(path: &Path) -> bool {
+    path != FLOWS && path != LOST_AND_FOUND && !path.file_name().is_some_and(is_transient)
+}
+
+/// Whether `name` is that of a lock, a socket, or a file that is still being written.
+fn is_transient(name: &OsStr) -> bool {
+    let name = name.to_str().unwrap_or_default();
+    [NODE_LOCK, WORKERS_LOCK, COMMANDS_LOCK, "trust.lock", CONTROL, CONTROL_DRAFT].contains(&name)
+        || name.starts_with(".tmp")
+        || worker_of(name).is_some()
+}
+
+/// A folder that is to change its owner must hold nothing but a node's state.
+fn ensure_only_state(folder: &Path, user: &User) -> Result<()> {
+    if user.owns(folder)? {
+        return Ok(());
+    }
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        if !is_state(&name) && name != LOST_AND_FOUND {
+            Err(ConfigError::new(format!(
+                "{} holds {name:?}, which is not a node's, so it cannot go to the user {}; give `state_dir` a folder of its own",
+                folder.display(),
+                user.name
+            )))?;
+        }
+    }
+    Ok(())
 }
 
 /// Root would leave files there that the folder's owner cannot read, and so break that user's node.
@@ -165,9 +267,26 @@ pub fn workers(path: &Path) -> Vec<u32> {
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    names
-        .filter_map(|name| name.strip_prefix("worker-")?.strip_suffix(".sock")?.parse().ok())
-        .collect()
+    names.filter_map(|name| worker_of(&name)).collect()
+}
+
+/// The process ID of the worker that commands go to.
+pub fn serving_worker(path: &Path) -> Option<u32> {
+    worker_of(fs::read_link(path.join(CONTROL)).ok()?.to_str()?)
+}
+
+/// Opens the lock of the commands that need a node, and makes the folder if there is none.
+pub fn commands_lock(path: &Path) -> Result<File> {
+    let open = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        open_lock(path, COMMANDS_LOCK)
+    };
+    farspan_sandbox::as_owner_of(path, open)
+        .with_context(|| format!("cannot use the state folder {}", path.display()))
+}
+
+fn worker_of(socket: &str) -> Option<u32> {
+    socket.strip_prefix("worker-")?.strip_suffix(".sock")?.parse().ok()
 }
 
 async fn connect_to(path: &Path, name: &str) -> Result<Option<UnixStream>> {

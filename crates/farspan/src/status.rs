@@ -18,6 +18,9 @@ pub struct Status {
     pub node: String,
     pub version: String,
     pub pid: u32,
+    /// Whether the node has been told to stop, and only waits for its open flows.
+    #[serde(default)]
+    pub stopping: bool,
     /// Of every service, those that a reload has removed included, and of the exit.
     pub flows: u64,
     pub memory: Memory,
@@ -60,7 +63,7 @@ pub struct Service {
     pub kind: String,
     pub listen: Vec<String>,
     pub protocols: Vec<String>,
-    /// `up`, or `degraded` while there is an error.
+    /// `up`, `degraded` while there is an error, or `stopping`.
     pub state: String,
     pub error: Option<String>,
     pub targets: Vec<Target>,
@@ -119,6 +122,7 @@ impl Status {
             node: ledger.node.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
+            stopping: false,
             flows: open.sum(),
             memory: Memory { used: usage.used, limit: usage.limit },
             services: services
@@ -136,6 +140,11 @@ impl Status {
             postgres: services.pools.status(),
             claims,
         }
+    }
+
+    pub fn mark_stopping(&mut self) {
+        self.stopping = true;
+        self.services.iter_mut().for_each(|service| service.state = "stopping".into());
     }
 }
 

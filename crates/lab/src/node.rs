@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -63,6 +64,13 @@ impl Node {
     /// A path beside the configuration file.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.path().join(name)
+    }
+
+    /// Lets every user through to the node's folder.
+    pub fn open_up(&self) {
+        for folder in self.folder.path().ancestors().take(2) {
+            fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).unwrap();
+        }
     }
 
     /// Runs `farspan` with these arguments to its end.

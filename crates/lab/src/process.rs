@@ -92,9 +92,18 @@ pub struct Process {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
+        Self::spawn(command, None)
+    }
+
+    /// Its log then has only its standard error.
+    pub fn with_output(command: &mut Command, output: Stdio) -> Self {
+        Self::spawn(command, Some(output))
+    }
+
+    fn spawn(command: &mut Command, output: Option<Stdio>) -> Self {
         let log = NamedTempFile::new().unwrap();
-        let handle = || log.as_file().try_clone().unwrap();
-        let child = command.stdout(handle()).stderr(handle()).spawn();
+        let handle = || Stdio::from(log.as_file().try_clone().unwrap());
+        let child = command.stdout(output.unwrap_or_else(handle)).stderr(handle()).spawn();
         Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), log }
     }
 

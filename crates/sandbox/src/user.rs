@@ -1,8 +1,9 @@
 //! The account that a node runs as, and root's dealings with its files.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -61,13 +62,18 @@ impl User {
         outcome.ok_or(Errno::PERM.into())
     }
 
-    /// Gives it the folder at `path` and all that is inside, following no link there.
-    pub fn give(&self, path: &Path) -> io::Result<()> {
+    pub fn owns(&self, path: &Path) -> io::Result<bool> {
+        Ok(path.metadata()?.uid() == self.uid.as_raw())
+    }
+
+    /// Gives it the folder at `path`, and the entries there that `is_chosen` with all that is inside
+    /// them. It follows no link.
+    pub fn give(&self, path: &Path, is_chosen: fn(&OsStr) -> bool) -> io::Result<()> {
         if self.is_current() {
             return Ok(());
         }
         let folder = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(self.give_entry(folder.as_fd(), c".", 0)?)
+        Ok(self.give_entry(folder.as_fd(), c".", 0, is_chosen)?)
     }
 
     /// For good. The capabilities stay permitted, for the caller to choose from.
@@ -95,7 +101,13 @@ impl User {
         }
     }
 
-    fn give_entry(&self, parent: BorrowedFd<'_>, name: &CStr, depth: usize) -> Result<(), Errno> {
+    fn give_entry(
+        &self,
+        parent: BorrowedFd<'_>,
+        name: &CStr,
+        depth: usize,
+        is_chosen: fn(&OsStr) -> bool,
+    ) -> Result<(), Errno> {
         let entry = rustix::fs::openat(
             parent,
             name,
@@ -121,7 +133,8 @@ impl User {
             )?)? {
                 match inner?.file_name() {
                     name if [c".", c".."].contains(&name) => {}
-                    name => self.give_entry(entry.as_fd(), name, depth + 1)?,
+                    name if !is_chosen(OsStr::from_bytes(name.to_bytes())) => {}
+                    name => self.give_entry(entry.as_fd(), name, depth + 1, |_| true)?,
                 }
             }
         }

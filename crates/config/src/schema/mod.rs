@@ -120,9 +120,7 @@ fn node(value: Value<'_>, folder: &Path) -> Result<Node> {
         threads: table
             .optional("threads", |value| value.count(MAX_THREADS))?
             .unwrap_or(default.threads),
-        drain_timeout: table
-            .optional("drain_timeout", Value::duration)?
-            .unwrap_or(default.drain_timeout),
+        drain_timeout: table.optional("drain_timeout", Value::duration)?,
         memory_limit: table.optional("memory_limit", memory_limit)?.unwrap_or(default.memory_limit),
         user: table.optional("user", |value| value.parse_with(user))?,
         has_sandbox: table.optional("sandbox", Value::flag)?.unwrap_or(default.has_sandbox),
@@ -180,6 +178,13 @@ fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
             "advertise",
             &format!("has at most {MAX_ADDRESSES} addresses"),
             "a name can stand for several",
+        )?;
+    }
+    if !advertise.is_empty() && table.get("listen").is_none() {
+        table.forbid(
+            "advertise",
+            "needs `listen`, or nothing answers at these addresses",
+            "add listen = \"[::]:7443\", or remove `advertise`",
         )?;
     }
     table.get("join").filter(|join| !join.is_table()).map(Value::parse::<Token>).transpose()?;

@@ -103,10 +103,22 @@ async fn converse(stream: TcpStream, worker: Arc<Worker>, is_trusted: Arc<Atomic
         .keep_alive(false)
         .max_buf_size(MAX_HEAD)
         .serve_connection(TokioIo::new(stream), service);
-    if timeout(PATIENCE, std::pin::Pin::new(&mut connection)).await.is_err()
-        && is_trusted.load(Relaxed)
-    {
-        let _ = connection.await;
+    let serve = async {
+        if timeout(PATIENCE, std::pin::Pin::new(&mut connection)).await.is_err()
+            && is_trusted.load(Relaxed)
+        {
+            let _ = connection.await;
+        }
+    };
+    // What the earlier token has opened, such as a tail, ends with it.
+    let withdrawn = async {
+        let mut token = worker.admin_token.subscribe();
+        while token.changed().await.is_ok() && !is_trusted.load(Relaxed) {}
+    };
+    tokio::select! {
+        biased;
+        () = withdrawn => {}
+        () = serve => {}
     }
 }
 
@@ -168,13 +180,13 @@ fn is_from_another_site(worker: &Worker, request: &Request<Incoming>) -> bool {
     header(ORIGIN).is_some_and(is_foreign)
         || header(HeaderName::from_static("sec-fetch-site")) == Some("cross-site")
             && request.uri().path() != "/"
-        || worker.admin_token.lock().is_none()
+        || worker.admin_token.borrow().is_none()
             && header(HOST).is_some_and(|host| !host.parse().is_ok_and(is_local))
 }
 
 /// Hashes are compared, so that the time taken tells nothing of the token, not even its length.
 fn is_authorized(worker: &Worker, request: &Request<Incoming>) -> bool {
-    let Some(token) = &*worker.admin_token.lock() else { return true };
+    let Some(token) = &*worker.admin_token.borrow() else { return true };
     let offered = request.headers().get(AUTHORIZATION).and_then(Credentials::parse);
     let Some(Credentials::Bearer(offered)) = offered else { return false };
     let [token, offered] = [token, offered].map(|text| digest(&SHA256, text.as_bytes()));

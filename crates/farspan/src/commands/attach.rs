@@ -7,18 +7,21 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, Plan, quote};
 use farspan_model::{ParseError, Ranged, RelayUrl, Scheme, Target};
+use serde::de::IgnoredAny;
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
 use super::Context;
-use crate::cli::{Forward, Protocols, Proxy, Publish, Serve, ServiceOptions};
+use super::on_demand::Lease;
+use crate::cli::{Forward, OnDemand, Protocols, Proxy, Publish, Serve, ServiceOptions};
 use crate::confinement::Confinement;
 use crate::control::{self, Request};
 use crate::membership::Membership;
 use crate::output::{join, print};
 use crate::signals::{Asked, Signals};
-use crate::state_folder::{self, ControlSocket, StateFolder};
-use crate::worker::{Launch, Started};
+use crate::state_folder;
+use crate::worker::Launch;
 
 /// A supervisor replaces a crashed worker well within this many pauses.
 const REATTACH_TRIES: usize = 20;
@@ -86,35 +89,6 @@ pub async fn serve(context: &Context, Serve { folder, listen, options }: &Serve)
     run(context, site, options).await
 }
 
-/// Starts the node of the file in this process, which takes commands as long as the folder is held.
-pub async fn be_the_node(
-    context: &Context,
-    plan: Plan,
-    extra: &[farspan_config::Service],
-    threads: Option<u16>,
-) -> Result<(Started, StateFolder)> {
-    let state_dir = context.state_dir()?;
-    let membership =
-        Membership::of(&Plan { services: [&plan.services[..], extra].concat(), ..plan.clone() })?;
-    let folder = StateFolder::hold(context.file.as_deref(), &plan)?;
-    // With no `extra`, it is a node for the moment of a question, amid the command's own work.
-    let confinement = (!extra.is_empty())
-        .then(|| Confinement::of_command(&plan, true))
-        .transpose()?
-        .unwrap_or_default();
-    let (control, threads) = (Some(ControlSocket::listen(&state_dir)?), threads.map(usize::from));
-    let launch = Launch {
-        control,
-        threads,
-        confinement,
-        file: context.file.clone(),
-        ..Launch::bare(membership, plan)
-    };
-    let started = launch.start(context.log.clone()).await?;
-    folder.point_to(std::process::id())?;
-    Ok((started, folder))
-}
-
 async fn run(context: &Context, service: String, options: &ServiceOptions) -> Result<()> {
     let config = options
         .threads
@@ -136,54 +110,74 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
             .run()
             .await;
     }
-    let state_dir = context.state_dir()?;
-    if let Some(node) = state_folder::connect(&state_dir).await? {
-        if options.threads.is_some() {
-            warn!("--threads has no effect, because the running node carries the flows");
-        }
-        return attach(node, &state_dir, &own.services[0], config).await;
-    }
-    let (started, _folder) =
-        be_the_node(context, context.plan()?, &own.services, options.threads).await?;
-    let node = started.worker.node.clone();
-    let serve = async {
-        let forward = node.attach(own.services.remove(0)).await?;
-        if !forward.plan.on.is_empty() {
-            node.addresses(&forward).await?.iter().try_for_each(print)?;
-        }
-        std::future::pending().await
+    let plan = own.services.remove(0);
+    let can_run = |file: &Plan| {
+        let services = file.services.iter().chain([&plan]).cloned().collect();
+        Membership::of(&Plan { services, ..file.clone() }).map(drop)
     };
-    tokio::select! { outcome = started.run() => outcome, failure = serve => failure }
+    let on_demand = OnDemand { threads: options.threads, mesh_only: false };
+    let lease = Lease::take(context, on_demand, can_run).await?;
+    if options.threads.is_some() && !lease.has_started_node() {
+        warn!("--threads has no effect, because the running node carries the flows");
+    }
+    let outcome = attach(context, &plan, config, lease.has_started_node()).await;
+    lease.release().await;
+    outcome
 }
 
-/// Stays attached through upgrades, until a signal comes or the node stops.
+/// Stays attached through upgrades, until a signal comes or the node stops. The command that has
+/// started the node shows its log, and passes on a request to reload.
 async fn attach(
-    mut node: UnixStream,
-    state_dir: &Path,
+    context: &Context,
     plan: &farspan_config::Service,
     config: String,
+    has_started_node: bool,
 ) -> Result<()> {
-    let (mut signals, request) = (Signals::watch(false)?, Request::Attach { config });
+    let state_dir = context.state_dir()?;
+    let mut signals = Signals::watch(has_started_node && context.file.is_some())?;
+    let mut node = context.node().await?;
+    let request = Request::Attach { config, awaits_nodes: has_started_node };
     let stay = async {
         let mut earlier = Vec::new();
         loop {
             let addresses: Vec<String> = control::ask(&mut node, &request).await?;
-            let (from, targets) =
-                (join(&addresses), join(plan.targets().map(|member| &member.target)));
-            info!(
-                "the running node forwards from {from} to {targets} until Ctrl-C; its log has the flows"
-            );
+            if !has_started_node {
+                info!(
+                    "the running node forwards from {} to {} until Ctrl-C; its log has the flows",
+                    join(&addresses),
+                    join(plan.targets().map(|member| &member.target))
+                );
+            }
             if !plan.on.is_empty() && addresses != earlier {
                 addresses.iter().try_for_each(print)?;
             }
             earlier = addresses;
             control::hang_up(&mut node).await;
-            node = successor(state_dir).await.context("the node has stopped")?;
+            node = successor(&state_dir).await.context("the node has stopped")?;
         }
     };
-    tokio::select! {
-        failure = stay => failure,
-        () = async { while !matches!(signals.next().await, Asked::Drain | Asked::Stop) {} } => Ok(()),
+    let asked = tokio::select! {
+        failure = stay => return failure,
+        asked = next_stop(context, &mut signals) => asked,
+    };
+    // The node hangs up when the open flows have ended.
+    if matches!(asked, Asked::Drain) && node.write_all(b"\n").await.is_ok() {
+        tokio::select! {
+            () = control::hang_up(&mut node) => {}
+            _ = next_stop(context, &mut signals) => {}
+        }
+    }
+    Ok(())
+}
+
+async fn next_stop(context: &Context, signals: &mut Signals) -> Asked {
+    loop {
+        match signals.next().await {
+            // The node logs the outcome.
+            Asked::Reload => _ = context.ask::<IgnoredAny>(&Request::Reload).await,
+            Asked::Upgrade => {}
+            stop => return stop,
+        }
     }
 }
 

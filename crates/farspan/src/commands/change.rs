@@ -1,15 +1,20 @@
-//! `farspan reload` and `farspan upgrade`. Each waits for the outcome, and a refusal exits 1.
+//! `farspan reload`, `upgrade` and `drain`. Each waits for the outcome, and a refusal exits 1.
+
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use farspan_config::ConfigError;
 use serde::de::DeserializeOwned;
 
 use super::Context;
-use crate::cli::Report;
+use crate::cli::{Drain, Report};
 use crate::control::Request;
-use crate::output::{print, print_json};
+use crate::output::{print, print_json, remark};
+use crate::state_folder;
 use crate::supervisor::Upgraded;
 use crate::worker::Reloaded;
+
+const STOP_POLL: Duration = Duration::from_millis(50);
 
 pub async fn reload(context: &Context, report: Report) -> Result<()> {
     let reloaded: Reloaded = change(context, Request::Reload).await?;
@@ -24,6 +29,22 @@ pub async fn upgrade(context: &Context, report: Report) -> Result<()> {
     } else {
         print(format_args!("farspan {version} now serves, as process {pid}"))
     }
+}
+
+/// Returns once the node has stopped. Ending the command does not end the drain.
+pub async fn drain(context: &Context, Drain { limit }: &Drain) -> Result<()> {
+    let folder = context.state_dir()?;
+    let node = state_folder::serving_worker(&folder);
+    let limit: Duration = change(context, Request::Drain { limit: *limit }).await?;
+    remark(format_args!(
+        "The node takes no new connections, and waits up to {} for its open flows.",
+        humantime::format_duration(limit)
+    ));
+    // A service manager may start the next node at once.
+    while state_folder::is_held(&folder) && state_folder::serving_worker(&folder) == node {
+        tokio::time::sleep(STOP_POLL).await;
+    }
+    print("the node has stopped")
 }
 
 async fn change<T: DeserializeOwned>(context: &Context, request: Request) -> Result<T> {

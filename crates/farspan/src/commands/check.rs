@@ -17,7 +17,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::Context;
-use crate::cli::Check;
+use crate::cli::{Check, OnDemand};
 use crate::control::Request;
 use crate::membership::{Membership, Standing};
 use crate::node::Node;
@@ -185,7 +185,7 @@ async fn failed_logins(context: &Context, plan: &Plan, name: NodeName) -> Result
         }
         Ok(errors)
     };
-    let quiet = || Ok(Plan { services: Vec::new(), admin: None, fleet: None, ..plan.clone() });
+    let quiet = OnDemand { threads: Some(1), mesh_only: true };
     if needs_mesh { context.with_node(quiet, prove).await } else { prove.await }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result};
 use farspan_config::Plan;
 
 use super::Context;
-use crate::cli::Connect;
+use crate::cli::{Connect, OnDemand};
 use crate::control::{self, Request};
 use crate::node::Node;
 
@@ -27,7 +27,7 @@ pub async fn run(context: &Context, Connect { target }: &Connect) -> Result<()> 
                 .await?;
         converse(own, control::outcome(&mut node)).await
     };
-    context.with_node(|| context.plan(), through_node).await
+    context.with_node(OnDemand { threads: Some(1), mesh_only: false }, through_node).await
 }
 
 /// Threads do the copying, since standard input may be a file or a terminal, which cannot be polled.

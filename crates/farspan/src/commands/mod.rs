@@ -1,6 +1,7 @@
 //! The commands, and what they share: the configuration file and the log.
 
 pub mod attach;
+pub mod backup;
 pub mod change;
 pub mod check;
 pub mod connect;
@@ -9,6 +10,7 @@ pub mod fleet;
 pub mod flows;
 pub mod manual;
 pub mod mesh;
+pub mod on_demand;
 pub mod query;
 pub mod report;
 pub mod run;
@@ -21,10 +23,12 @@ pub mod vpn;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, Plan, locate};
+use on_demand::Lease;
 use serde::de::DeserializeOwned;
 
+use crate::cli::OnDemand;
 use crate::control::{self, Request};
 use crate::logging::FlowLog;
 use crate::membership::{identity, no_mesh};
@@ -39,13 +43,19 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(flag: Option<&Path>, log: FlowLog) -> Self {
-        Self {
-            file: locate::chosen(flag)
-                .or_else(|| locate::candidates().into_iter().find(|path| path.exists())),
-            is_chosen: locate::chosen(flag).is_some(),
-            log,
-        }
+    pub fn new(flag: Option<&Path>, log: FlowLog) -> Result<Self, ConfigError> {
+        Ok(match locate::chosen(flag) {
+            Some(file) => Self { file: Some(file), is_chosen: true, log },
+            None => {
+                let file = locate::find(rustix::process::geteuid().as_raw())?;
+                Self { file, is_chosen: false, log }
+            }
+        })
+    }
+
+    /// For commands that read no file.
+    pub fn without_file(log: FlowLog) -> Self {
+        Self { file: None, is_chosen: false, log }
     }
 
     pub fn log(&self) -> FlowLog {
@@ -99,21 +109,16 @@ impl Context {
         })
     }
 
-    /// Runs `work`, which needs a node in the mesh. If none is running, this process is one meanwhile, as `plan` says.
+    /// Runs `work`, which needs a node in the mesh. If none is running, one starts for it.
     async fn with_node<T>(
         &self,
-        plan: impl FnOnce() -> Result<Plan, ConfigError>,
+        options: OnDemand,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        if state_folder::connect(&self.state_dir()?).await?.is_some() {
-            return work.await;
-        }
-        let plan = plan()?;
-        identity(&plan)?.with_context(|| no_mesh(&plan))?;
-        let (started, _folder) = attach::be_the_node(self, plan, &[], Some(1)).await?;
-        let node = started.worker.node.clone();
-        let outcome = tokio::select! { outcome = work => outcome, outcome = started.run() => return outcome.and(Err(anyhow!("it was interrupted"))) };
-        node.stop().await;
+        let has_mesh = |plan: &Plan| identity(plan)?.map(drop).with_context(|| no_mesh(plan));
+        let lease = Lease::take(self, options, has_mesh).await?;
+        let outcome = work.await;
+        lease.release().await;
         outcome
     }
 

@@ -25,6 +25,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         node,
         version,
         pid,
+        stopping,
         flows,
         memory,
         services,
@@ -39,6 +40,9 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
     } = status;
     let [used, limit] = [memory.used, memory.limit].map(|bytes| bytes as f64 / f64::from(1 << 20));
     print(format_args!("node {node}, farspan {version}, pid {pid}"))?;
+    if stopping {
+        print("stopping: it takes no new connections, and waits for its open flows")?;
+    }
     print(format_args!(
         "flows: {flows} open, {} of them for other nodes; memory: {used:.1} of {limit:.0} MiB",
         exit.flows

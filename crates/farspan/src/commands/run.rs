@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use farspan_config::ConfigError;
 use farspan_mesh::NodeStatus;
 use farspan_shield::Legacy;
@@ -15,7 +14,6 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::Context;
-use crate::cli::LogLevel;
 use crate::confinement::Confinement;
 use crate::control::{self, Request};
 use crate::membership::Membership;
@@ -29,20 +27,14 @@ use crate::worker::Launch;
 /// Several round trips of the longest link.
 const TRUNK_PATIENCE: Duration = Duration::from_secs(3);
 
-pub async fn run(context: &Context, level: LogLevel) -> Result<()> {
+pub async fn run(context: &Context) -> Result<()> {
     let (file, plan) = context.required_plan()?;
     Membership::to_run(file, &plan)?;
     let file = std::path::absolute(file)?;
     info!("farspan {} starts with {}", env!("CARGO_PKG_VERSION"), file.display());
-    let level = level.to_possible_value().unwrap_or_default();
+    let [flag, level] = context.log.flag();
     // Every later version must take these.
-    let arguments = vec![
-        "worker".into(),
-        "--log-level".into(),
-        level.get_name().into(),
-        "-c".into(),
-        file.clone().into(),
-    ];
+    let arguments = vec!["worker".into(), flag, level, "-c".into(), file.clone().into()];
     supervise(&file, &plan, arguments).await
 }
 
@@ -59,11 +51,7 @@ pub async fn work(context: &Context) -> Result<()> {
         started.run().await
     };
     if let Err(error) = serve.await {
-        link.tell(&Event::Failed {
-            why: format!("{error:#}"),
-            is_configuration: error.is::<ConfigError>(),
-        })
-        .await;
+        link.tell(&Event::failed(&error)).await;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! The configuration file that `mesh init` and `mesh join` write when there is none.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
+use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -37,7 +37,8 @@ impl Setting {
         }
         let write = || {
             fs::create_dir_all(self.file.parent().unwrap_or(Path::new("/")))?;
-            File::create_new(&self.file)?.write_all(text(&self.plan, name).as_bytes())
+            let draft = crate::files::draft(&self.file, text(&self.plan, name).as_bytes(), 0o644)?;
+            io::Result::Ok(draft.persist_noclobber(&self.file)?)
         };
         write().with_context(|| {
             format!("cannot write {}; choose another place with -c", self.file.display())

@@ -1,9 +1,9 @@
 //! `farspan systemd install`. The unit is the package's, pointed at the binary, the file and the
 //! state folder where they are. Nothing is moved or copied, so the node keeps its identity.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::fs;
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -49,7 +49,7 @@ pub fn install(context: &Context, args: &Install) -> Result<()> {
     let is_foreign = fs::read_to_string(&path).is_ok_and(|earlier| !earlier.starts_with(MARK));
     ensure!(!is_foreign, "{} was not written by this command; move it away first", path.display());
     let hint = || format!("cannot write {}; run this as root, or with --user", path.display());
-    fs::create_dir_all(&folder).and_then(|()| fs::write(&path, unit)).with_context(hint)?;
+    fs::create_dir_all(&folder).and_then(|()| replace(&path, &unit, 0o644)).with_context(hint)?;
     remark(format_args!(
         "Wrote {}, for {} and {}.",
         path.display(),
@@ -72,19 +72,24 @@ pub fn install(context: &Context, args: &Install) -> Result<()> {
 
 /// Those that were saved before stay, since this shell may lack some that the node needs.
 fn save(path: &Path, variables: &[(String, String)]) -> io::Result<()> {
-    let earlier = fs::read_to_string(path).unwrap_or_default();
+    let earlier = match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+        // An editor may have left the last line without its end.
+        Ok(text) if !text.is_empty() && !text.ends_with('\n') => text + "\n",
+        outcome => outcome?,
+    };
     let lines = variables.iter().map(|(name, value)| {
         format!("{name}=\"{}\"\n", value.replace('\\', "\\\\").replace('"', "\\\""))
     });
     // Of two lines with one name, the later counts.
     let text = lines.fold(earlier, |text, line| text.replace(&format!("\n{line}"), "\n") + &line);
-    File::options()
-        .create(true)
-        .write(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(path)?
-        .write_all(text.as_bytes())
+    replace(path, &text, 0o600)
+}
+
+/// After a crash or with a full disk, the file has either its earlier text or all of `text`.
+fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+    crate::files::draft(path, text.as_bytes(), mode)?.persist(path)?;
+    Ok(())
 }
 
 /// The unit hides every other place, so the node cannot make it.
@@ -93,7 +98,7 @@ fn make_folder(path: &Path, owner: Option<&User>) -> io::Result<()> {
     let Some(owner) = owner else { return make() };
     owner.impersonate(make)?.or_else(|_| {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
-        make().and_then(|()| owner.give(path))
+        make().and_then(|()| owner.give(path, |_| false))
     })
 }
 
@@ -159,7 +164,7 @@ fn unit(
     if let Some(path) = environment {
         service += &format!("EnvironmentFile={}\n", escape(path)?);
     }
-    let stop = format!("TimeoutStopSec={}", plan.node.drain_timeout.as_secs() + 60);
+    let stop = format!("TimeoutStopSec={}", plan.node.stop_timeout().as_secs() + 60);
     service += &part("# Running\n", "# Hardening").replace("TimeoutStopSec=11min", &stop);
     if is_users {
         // A user's manager can apply little of the rest. The worker's own sandbox still holds.

@@ -7,12 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail};
+use farspan_model::{Ending, Party, Reason};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use super::{hang_up, send};
 use crate::node::{Node, Phase};
+use crate::worker::Worker;
 
 const PROGRESS: Duration = Duration::from_millis(500);
 
@@ -24,30 +27,49 @@ pub struct Progress {
 }
 
 /// An error comes before anything has been sent.
-pub(super) async fn attach(stream: &mut UnixStream, node: &Node, config: &str) -> Result<()> {
+pub(super) async fn attach(
+    stream: &mut UnixStream,
+    worker: &Worker,
+    config: &str,
+    awaits_nodes: bool,
+) -> Result<()> {
+    let node = &worker.node;
     let plan = farspan_config::parse(config, Path::new("forward"))?
         .services
         .pop()
         .context("nothing to attach")?;
     // A worker that has only just started may not have heard of a node yet.
-    if let Some(unknown) =
-        plan.exits().find_map(|exit| node.unknown(exit)).filter(|_| node.mesh().is_informed())
+    if let Some(unknown) = plan
+        .exits()
+        .find_map(|exit| node.unknown(exit))
+        .filter(|_| !awaits_nodes && node.mesh().is_informed())
     {
         bail!(unknown);
     }
-    let (service, mut phase) = (node.attach(plan).await?, node.phase.subscribe());
+    let service = node.attach(plan).await?;
+    let mut phase = node.phase.subscribe();
     let stay = async {
-        if send(stream, &Ok::<_, String>(node.addresses(&service).await?)).await.is_ok() {
+        if send(stream, &Ok::<_, String>(node.addresses(&service).await?)).await.is_err() {
+            return Ok(false);
+        }
+        Ok(tokio::select! {
+            order = stream.read_u8() => order.is_ok(),
+            _ = phase.wait_for(|&phase| phase == Phase::Retired) => false,
+        })
+    };
+    let should_drain = stay.await;
+    // A node that drains refuses this, and keeps the flows.
+    if node.detach(&service).await.is_ok() {
+        if let Ok(true) = should_drain {
+            let limit = worker.settings.lock().stop_timeout();
             tokio::select! {
+                _ = timeout(limit, Node::drain_service(&service)) => {}
                 () = hang_up(stream) => {}
-                _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
             }
         }
-        Ok(())
-    };
-    let outcome = stay.await;
-    let _ = node.detach(&service).await;
-    outcome
+        service.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
+    }
+    should_drain.map(drop)
 }
 
 pub(super) async fn connect(stream: &UnixStream, node: &Node, target: &str) -> Result<()> {

@@ -66,6 +66,10 @@ pub enum Request {
     Flush,
     Reload,
     Upgrade,
+    /// Yields how long the node waits for its open flows.
+    Drain {
+        limit: Option<Duration>,
+    },
     /// To a worker that drains: close the flows that the file now forbids.
     Enforce,
     /// From a successor: a request to cancel a query of PostgreSQL, whose session is not its own.
@@ -88,9 +92,13 @@ pub enum Request {
         accept: bool,
     },
     /// Runs the one forward in `config` for as long as the connection lasts. The worker hangs
-    /// up when it has a successor, which the command should then attach to.
+    /// up when it has a successor, which the command should then attach to. Anything more that
+    /// the command sends has the forward drain, as by SIGTERM.
     Attach {
         config: String,
+        /// Whether the forward may name a node that has yet to join.
+        #[serde(default)]
+        awaits_nodes: bool,
     },
 }
 
@@ -126,8 +134,8 @@ async fn converse(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
     let reply = match request
         .context("the running node does not know this command; `farspan upgrade` may help")
     {
-        Ok(Request::Attach { config }) => {
-            match lasting::attach(&mut stream, &worker.node, &config).await {
+        Ok(Request::Attach { config, awaits_nodes }) => {
+            match lasting::attach(&mut stream, &worker, &config, awaits_nodes).await {
                 Ok(()) => return Ok(()),
                 Err(error) => Err(error),
             }
@@ -182,6 +190,7 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         }
         Request::Reload => to_raw_value(&worker.reload().await?)?,
         Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
+        Request::Drain { limit } => to_raw_value(&worker.drain(limit).await)?,
         Request::Enforce => to_raw_value(&worker.enforce().await?)?,
         Request::Flush => {
             worker.recorder.flush().await;

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use farspan_config::{ConfigError, Plan, Role};
-use farspan_model::{Ending, Party, Reason};
 use farspan_services::publish::ClaimState;
 use farspan_services::{Advice, Service};
 use tracing::{info, warn};
@@ -136,7 +135,7 @@ impl Node {
         });
     }
 
-    /// Removes what [`Self::attach`] added, and resets its flows. A node that drains keeps them.
+    /// Removes what [`Self::attach`] added. Its TCP flows stay open.
     pub async fn detach(&self, service: &Arc<Service>) -> Result<()> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
@@ -145,7 +144,6 @@ impl Node {
         self.configure_mesh(state);
         self.host.changed.notify_one();
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
-        service.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
         Ok(())
     }
 

@@ -318,6 +318,13 @@ impl Node {
         self.outlast_holds().await;
     }
 
+    /// Returns when `service` has no open TCP flow.
+    pub async fn drain_service(service: &Service) {
+        while service.account.open_flows(Protocol::Tcp) > 0 {
+            sleep(DRAIN_POLL).await;
+        }
+    }
+
     /// Leaves all new flows to a successor, and returns when the open TCP flows have ended.
     pub async fn retire(&self) {
         let mut state = self.state.lock().await;
@@ -344,7 +351,7 @@ impl Node {
     }
 
     pub fn ensure_serving(&self) -> Result<()> {
-        ensure!(*self.phase.borrow() == Phase::Serving, "this worker is draining");
+        ensure!(*self.phase.borrow() == Phase::Serving, "this worker is stopping");
         Ok(())
     }
 

@@ -14,13 +14,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use child::{Child, Holdings, News};
-use farspan_config::{ConfigError, Plan};
+use farspan_config::Plan;
 use farspan_transport::Depot;
 pub use link::Link;
 use parking_lot::Mutex;
 use porter::Porter;
 use protocol::Welcome;
-pub use protocol::{Event, Order, Upgraded};
+pub use protocol::{Event, Order, Upgraded, failure};
 use sd_notify::NotifyState;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::OwnedWriteHalf;
@@ -72,11 +72,14 @@ struct Starting {
 /// Runs workers with `arguments` until the last has ended.
 pub async fn supervise(file: &Path, plan: &Plan, arguments: Vec<OsString>) -> Result<()> {
     let depot = Depot::activated().context("cannot use the sockets from systemd")?;
-    let (mut signals, (news, mut inbox)) = (Signals::watch(true)?, mpsc::channel(64));
+    // Signals keep their usual effect while this waits for a node that is stopping.
+    let folder = StateFolder::hold(Some(file), plan).await?;
+    let mut signals = Signals::watch(true)?;
+    let (news, mut inbox) = mpsc::channel(64);
     let mut supervisor = Supervisor {
         program: own_path()?,
         arguments,
-        folder: StateFolder::hold(Some(file), plan)?,
+        folder,
         porter: Porter::new(file, &plan.node.state_dir, crate::confinement::user(plan)?),
         holdings: Mutex::new(Holdings { depot, kept: Default::default() }).into(),
         fixed: settings::until_restart(plan),
@@ -201,15 +204,18 @@ impl Supervisor {
         match news {
             News::Said(Event::Ready { version }) if is_starting => self.promote(version).await?,
             News::Said(Event::Failed { why, is_configuration }) if is_starting => {
-                self.give_up(if is_configuration {
-                    ConfigError::new(why).into()
-                } else {
-                    anyhow!(why)
-                })
-                .await?;
+                self.give_up(failure(why, is_configuration)).await?;
             }
             News::Said(Event::Failed { why, .. }) if is_serving => return Err(anyhow!(why)),
             News::Said(Event::WantsUpgrade) if is_serving => self.upgrade(true).await,
+            News::Said(Event::Draining) if is_serving => {
+                // Not STOPPING=1, from which systemd would count its own, shorter, timeout.
+                notify([NotifyState::Status("draining")]);
+                self.is_stopping = true;
+                if let Some(Starting { was_asked, .. }) = self.starting.take() {
+                    self.refuse_upgrade(anyhow!("the node is stopping"), was_asked).await;
+                }
+            }
             News::Said(Event::Reloaded) if !self.is_stopping => {
                 self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
                 notify([NotifyState::Ready])

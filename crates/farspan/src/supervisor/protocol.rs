@@ -7,6 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use farspan_config::ConfigError;
 use farspan_sandbox::Wish;
 use farspan_sys::process::{receive, send};
 use farspan_transport::Spot;
@@ -23,6 +24,7 @@ pub enum Order {
     Reload,
     /// A successor serves.
     Retire,
+    /// As by SIGTERM.
     Drain,
     Stop,
     /// The answer to [`Event::WantsUpgrade`].
@@ -45,6 +47,19 @@ pub enum Event {
     /// A reload is over, either way.
     Reloaded,
     WantsUpgrade,
+    /// `farspan drain` has told the node to stop.
+    Draining,
+}
+
+impl Event {
+    pub fn failed(error: &anyhow::Error) -> Self {
+        Self::Failed { why: format!("{error:#}"), is_configuration: error.is::<ConfigError>() }
+    }
+}
+
+/// The error that an [`Event::Failed`] stands for.
+pub fn failure(why: String, is_configuration: bool) -> anyhow::Error {
+    if is_configuration { ConfigError::new(why).into() } else { anyhow::anyhow!(why) }
 }
 
 /// The new worker. Its JSON form is public.

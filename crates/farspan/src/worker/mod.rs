@@ -1,13 +1,13 @@
 //! The life of the process that carries the flows: its signals, its orders, reloads and its end.
 
 mod reload;
+mod stop;
 
 use std::future::pending;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farspan_config::{Etcd, Plan};
@@ -21,9 +21,9 @@ use farspan_transport::{Bound, Spot};
 use parking_lot::Mutex;
 use reload::{Follows, Sources, merge};
 pub use reload::{Reloaded, merge_last_good};
+use stop::Deadline;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 use tracing::{error, info};
 
 use crate::confinement::Confinement;
@@ -44,7 +44,7 @@ pub struct Worker {
     pub recorder: Arc<Recorder>,
     pub share_with: Mutex<Option<Vec<NodeName>>>,
     pub admin_address: Option<SocketAddr>,
-    pub admin_token: Mutex<Option<String>>,
+    pub admin_token: watch::Sender<Option<String>>,
     pub reloads_applied: AtomicU64,
     pub reloads_refused: AtomicU64,
     /// Held through each change of them.
@@ -57,7 +57,9 @@ pub struct Worker {
     pub state_dir: PathBuf,
     /// What it was started with, and a reload cannot change.
     fixed: [settings::Settings; 2],
-    drain_timeout: Mutex<Duration>,
+    /// `[node]`, as it is in force.
+    pub settings: Mutex<farspan_config::Node>,
+    deadline: Deadline,
     supervisor: Option<Arc<Link>>,
 }
 
@@ -121,7 +123,7 @@ impl Launch {
         let signals = Signals::watch(file.is_some())?;
         let fixed = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
         plan.node.threads = threads.unwrap_or(plan.node.threads);
-        let admin_token = admin_token(&plan)?.into();
+        let admin_token = watch::Sender::new(admin_token(&plan)?);
         let spot =
             plan.admin.as_ref().map(|admin| Spot::new(Protocol::Tcp, admin.listen, "[admin]"));
         let admin = spot
@@ -147,7 +149,6 @@ impl Launch {
         let (mesh, locker) = (node.router.mesh.clone(), supervisor.clone().map(|link| link as _));
         node.shield.start(Setup { mesh, recorder: recorder.clone(), locker, folder }).await?;
         let (reloads_applied, reloads_refused) = Default::default();
-        let (state_dir, drain_timeout) = (plan.node.state_dir, plan.node.drain_timeout.into());
         let worker = Arc::new(Worker {
             node,
             log,
@@ -162,9 +163,10 @@ impl Launch {
             reloads_applied,
             reloads_refused,
             file,
-            state_dir,
+            state_dir: plan.node.state_dir.clone(),
             fixed,
-            drain_timeout,
+            settings: plan.node.into(),
+            deadline: Deadline::default(),
             supervisor,
         });
         crate::tail::share(&worker);
@@ -222,6 +224,12 @@ async fn follow_fleet(
 impl Started {
     /// Serves until it is stopped or has drained.
     pub async fn run(self) -> Result<()> {
+        self.run_until(pending()).await
+    }
+
+    /// As [`Self::run`], but it also stops at once when `end` completes.
+    pub async fn run_until(self, end: impl Future<Output = ()>) -> Result<()> {
+        let mut end = std::pin::pin!(end);
         let Self { worker, joining, mut servers, mut signals } = self;
         let mut joined = std::pin::pin!(async {
             if let Some(joining) = joining {
@@ -230,10 +238,12 @@ impl Started {
             pending().await
         });
         // The first of these to finish ends the worker.
-        let (mut endings, mut is_draining) = (JoinSet::new(), false);
+        let mut endings = JoinSet::new();
+        endings.spawn(worker.clone().drain_when_asked());
         let outcome = loop {
             let order = tokio::select! {
                 failure = &mut joined => break failure,
+                () = &mut end => break Ok(()),
                 Some(_) = endings.join_next() => break Ok(()),
                 Some(_) = servers.join_next() => continue,
                 Some(order) = async { Some(worker.supervisor.as_ref()?.next_order().await) } => order,
@@ -248,17 +258,11 @@ impl Started {
                     }
                 },
             };
-            let (own, patience) = (worker.clone(), *worker.drain_timeout.lock());
+            let own = worker.clone();
             match order {
                 Order::Stop => break Ok(()),
-                // A service manager may signal the supervisor and the worker alike.
-                Order::Drain if std::mem::replace(&mut is_draining, true) => {}
-                Order::Drain => {
-                    _ = endings.spawn(timeout(patience, async move { own.node.drain().await }))
-                }
-                Order::Retire => {
-                    _ = endings.spawn(timeout(patience, async move { own.node.retire().await }))
-                }
+                Order::Drain => worker.stop_within(worker.settings.lock().stop_timeout()),
+                Order::Retire => _ = endings.spawn(own.retire()),
                 Order::Reload => _ = servers.spawn(async move { _ = own.reload().await }),
                 Order::Upgraded { outcome } => {
                     _ = worker.supervisor.as_ref().map(|link| link.on_upgraded(outcome))
@@ -279,14 +283,19 @@ impl Started {
 impl Worker {
     pub async fn status(&self) -> Status {
         let fleet = self.etcd.borrow().is_some().then(|| self.fleet.borrow().clone());
-        Status {
+        let mut status = Status {
             fleet,
             sandbox: self.confinement.report.clone(),
             records: self.recorder.status(),
             shield: self.node.shield.report(),
             ..self.node.status().await
+        };
+        if self.deadline.is_set() {
+            status.mark_stopping();
         }
+        status
     }
+
     /// Returns once a new worker serves, and this one has stopped taking flows.
     pub async fn upgrade(&self) -> Result<Upgraded> {
         let supervisor = self

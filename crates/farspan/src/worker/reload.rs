@@ -119,7 +119,8 @@ impl Worker {
         self.node.shield.commit(shield);
         self.recorder.configure(records);
         self.share_with.lock().clone_from(&plan.records.share_with);
-        (*self.admin_token.lock(), *self.drain_timeout.lock()) = (token, plan.node.drain_timeout);
+        self.admin_token.send_if_modified(|old| std::mem::replace(old, token) != *old);
+        self.settings.lock().clone_from(&plan.node);
         self.etcd.send_replace(etcd);
         sources.file = own;
         drop(sources);

@@ -59,7 +59,9 @@ fn only_ready_and_live_need_no_token_and_ready_fails_while_draining() {
         let origin = Origin::on("127.0.0.1:80");
         let mut node = Node::new(
             "edge",
-            &format!("[admin]\nlisten = '0.0.0.0:9180'\ntoken = {{ file = 'token' }}\n{WEB}"),
+            &format!(
+                "drain_timeout = '10m'\n[admin]\nlisten = '0.0.0.0:9180'\ntoken = {{ file = 'token' }}\n{WEB}"
+            ),
         );
         fs::write(node.path("token"), "s3cr3t\n").unwrap();
         node.start();
@@ -78,6 +80,26 @@ fn only_ready_and_live_need_no_token_and_ready_fails_while_draining() {
         node.process().says("waiting for 1 open flow");
         assert_eq!(codes("changed"), [200, 503, 200, 404]);
         assert!(!node.process().log().contains("s3cr3t"));
+    });
+}
+
+#[test]
+fn a_tail_outlasts_a_reload_but_not_its_token() {
+    sandbox::test(|| {
+        let origin = Origin::on("127.0.0.1:80");
+        let config = format!("[admin]\nlisten = '127.0.0.1:9180'\ntoken = 'first'\n{WEB}");
+        let node = Node::running("edge", &config);
+        let mut curl = tool("curl");
+        curl.args(["-qsNi", "-H", "Authorization: Bearer first", "http://127.0.0.1:9180/api/tail"]);
+        let mut tail = farspan_lab::Process::start(&mut curl);
+        tail.says("200 OK");
+        node.cli("reload").success();
+        exchange(&[connect(node.address("web")), origin.accept()], 10);
+        tail.says("\"service\":\"web\"");
+
+        node.edit("first", "second");
+        node.cli("reload").success();
+        assert_ne!(tail.exit_code(), Some(0));
     });
 }
 

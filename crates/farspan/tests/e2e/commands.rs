@@ -20,7 +20,7 @@ fn cli(arguments: &str) -> Outcome {
 }
 
 fn sigterm_lets_open_flows_finish(way: Way) {
-    let (mut rig, origin) = Rig::with_origin(way, TCP);
+    let (mut rig, origin) = Rig::with_origin(way, Setup { node: "drain_timeout = '10m'", ..TCP });
     let flow = rig.flow(&origin);
     for node in &rig.nodes {
         node.process().signal(Signal::TERM);

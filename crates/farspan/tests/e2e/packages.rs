@@ -116,6 +116,27 @@ fn the_package_has_a_hardened_unit_a_manual_and_completions() {
 }
 
 #[test]
+fn saved_variables_survive_an_install_on_a_full_disk() {
+    sandbox::test(|| {
+        cover("/run");
+        let units = Path::new("/etc/systemd/system");
+        run(tool("mount").args(["-t", "tmpfs", "-o", "size=64k", "none"]).arg(units)).success();
+        let admin = "[admin]\nlisten = '127.0.0.1:9180'\ntoken = { env = 'TOKEN' }";
+        let node =
+            Node::new("ams", &format!("{admin}\n[[proxy]]\nname = 'p'\nlisten = '[::1]:3128'"));
+        let install = |token: &str| {
+            let mut command = farspan_lab::privileged_farspan();
+            command.args(["systemd", "install"]).current_dir(node.path(""));
+            run(command.env("TOKEN", token).env_remove("SUDO_USER"))
+        };
+        install("first").success();
+        let saved = fs::read(units.join("farspan.env")).unwrap();
+        install(&"x".repeat(100_000)).fails(1, &["farspan.env", "No space left"]);
+        assert_eq!(fs::read(units.join("farspan.env")).unwrap(), saved);
+    });
+}
+
+#[test]
 fn an_installed_unit_runs_the_same_node_with_nothing_of_the_shell() {
     sandbox::test(|| {
         ["/etc/systemd/system", "/run"].into_iter().for_each(cover);

@@ -1,0 +1,209 @@
+//! `farspan backup` and `restore`: the configuration, the files that it names, and the state folder
+//! without its flow records. A restore only adds files, so it can never lose one.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use farspan_config::Plan;
+use farspan_sandbox::as_owner_of;
+
+use super::Context;
+use crate::archive::{self, File, MAX_SIZE, Role};
+use crate::membership::Membership;
+use crate::output::{join, plural, print, remark};
+use crate::worker::merge_last_good;
+use crate::{files, state_folder};
+
+/// The file that tells one node's state from another's.
+const NODE_KEY: &str = "node.key";
+
+pub fn save(context: &Context, destination: &Path) -> Result<()> {
+    let (file, plan) = context.required_plan()?;
+    let file = std::path::absolute(file)?;
+    let plan = merge_last_good(&plan, &Membership::of(&plan)?.name)?;
+    ensure_replaceable(destination)?;
+
+    let mut saved = vec![read(Role::Configuration, &file, &file)?];
+    let folder = file.parent().unwrap_or(&file);
+    for path in &plan.named.files {
+        if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? {
+            saved.push(read(Role::Named, path, path.strip_prefix(folder).unwrap_or(path))?);
+        } else {
+            remark(format_args!("Left out {}, which does not exist.", path.display()));
+        }
+    }
+    saved.extend(read_state(&plan.node.state_dir)?);
+
+    let archive = archive::pack(&saved)?;
+    ensure!(archive.len() as u64 <= MAX_SIZE, "the node's files come to more than 4 GiB");
+    files::draft(destination, &archive, 0o600)
+        .and_then(|draft| Ok(draft.persist(destination)?))
+        .with_context(|| format!("cannot write {}", destination.display()))?;
+    if !plan.named.variables.is_empty() {
+        remark(format_args!("Left out the variables {}.", join(&plan.named.variables)));
+    }
+    print(format_args!(
+        "saved {} file{} in {}; it has the node's keys, so keep it secret",
+        saved.len(),
+        plural(saved.len() as u64),
+        destination.display()
+    ))
+}
+
+pub fn restore(context: &Context, source: &Path) -> Result<()> {
+    let saved = archive::unpack(&read(Role::Named, source, source)?.content, source)?;
+    let configuration = saved.iter().find(|it| it.role == Role::Configuration);
+    let configuration = configuration.context("the backup has no configuration file")?;
+    let file = std::path::absolute(context.file.as_ref().unwrap_or(&configuration.path))?;
+    let plan = farspan_config::parse_bytes(configuration.content.clone(), &file)?;
+    // A file that exists stays, so it says where the state belongs.
+    let state_dir = match file.exists() {
+        true => farspan_config::state_dir_in(&file).unwrap_or(Plan::default().node.state_dir),
+        false => plan.node.state_dir.clone(),
+    };
+    ensure!(
+        !state_folder::is_held(&state_dir),
+        "a node is running with the state folder {}; stop it first",
+        state_dir.display()
+    );
+
+    let places = saved.iter().map(|it| place(it, &file, &plan, &state_dir));
+    let places = places.collect::<Result<Vec<_>>>()?;
+    let key = saved.iter().find(|it| it.role == Role::State && it.path == Path::new(NODE_KEY));
+    if let Ok(own) = fs::read(state_dir.join(NODE_KEY))
+        && key.is_none_or(|key| key.content != own)
+    {
+        bail!(
+            "{} holds the key of another node than the backup's; move that folder away first",
+            state_dir.display()
+        );
+    }
+
+    let _lock = farspan_store::lock(&state_dir)?;
+    let mut restored = 0;
+    let mut differing = Vec::new();
+    for (saved, path) in saved.iter().zip(&places) {
+        let outcome = match saved.role {
+            Role::State => as_owner_of(&state_dir, || add(path, saved, 0o700)),
+            _ => add(path, saved, 0o755),
+        };
+        match outcome.with_context(|| format!("cannot write {}", path.display()))? {
+            Outcome::Added => restored += 1,
+            Outcome::Same => {}
+            Outcome::Differs => differing.push(path.display()),
+        }
+    }
+    print(format_args!(
+        "restored {restored} file{}, for {} and {}",
+        plural(restored),
+        file.display(),
+        state_dir.display()
+    ))?;
+    ensure!(
+        differing.is_empty(),
+        "these differ from the backup, and were kept: {}; to get one back, move it away and restore again",
+        join(differing)
+    );
+    Ok(())
+}
+
+enum Outcome {
+    Added,
+    Same,
+    Differs,
+}
+
+/// An earlier backup may be replaced, and nothing else.
+fn ensure_replaceable(path: &Path) -> Result<()> {
+    let mut start = Vec::new();
+    match fs::File::open(path).and_then(|file| file.take(512).read_to_end(&mut start)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        outcome => outcome.with_context(|| format!("cannot use {}", path.display()))?,
+    };
+    ensure!(
+        archive::is_backup(&start) || start.is_empty() && path.is_file(),
+        "{} exists and is not a backup; choose another name",
+        path.display()
+    );
+    Ok(())
+}
+
+fn read(role: Role, path: &Path, name: &Path) -> Result<File> {
+    let read = || {
+        let file = fs::File::open(path)?;
+        let mode = file.metadata()?.mode() & 0o777;
+        let mut content = Vec::new();
+        if file.take(MAX_SIZE + 1).read_to_end(&mut content)? as u64 > MAX_SIZE {
+            return Err(io::Error::other("it is larger than 4 GiB"));
+        }
+        Ok(File { role, path: name.into(), mode, content })
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Root reads as the folder's owner, so a link that the node has put there leads nowhere new.
+fn read_state(state_dir: &Path) -> Result<Vec<File>> {
+    if !state_dir.try_exists().with_context(|| format!("cannot read {}", state_dir.display()))? {
+        return Ok(Vec::new());
+    }
+    let read_all = || {
+        let mut files = Vec::new();
+        let mut folders = vec![PathBuf::new()];
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(state_dir.join(&folder))? {
+                let entry = entry?;
+                let name = folder.join(entry.file_name());
+                let kind = entry.file_type()?;
+                if !state_folder::is_backed_up(&name) {
+                    continue;
+                } else if kind.is_dir() {
+                    folders.push(name);
+                } else if kind.is_file() {
+                    files.push(read(Role::State, &entry.path(), &name)?);
+                }
+            }
+        }
+        Ok(files)
+    };
+    // The keys and the roster must be of one moment.
+    let _lock = farspan_store::lock(state_dir)?;
+    as_owner_of(state_dir, || Ok(read_all()))?
+}
+
+/// Where `saved` belongs. A backup can write nothing that its own configuration does not name.
+fn place(saved: &File, file: &Path, plan: &Plan, state_dir: &Path) -> Result<PathBuf> {
+    let (path, is_allowed) = match saved.role {
+        Role::Configuration => (file.into(), true),
+        Role::Named => {
+            let path = file.parent().unwrap_or(file).join(&saved.path);
+            let is_named = plan.named.files.contains(&path) || plan.named.tree_of(&path).is_some();
+            (path, is_named)
+        }
+        Role::State => {
+            let is_inside = saved.path.components().all(|it| matches!(it, Component::Normal(_)));
+            (state_dir.join(&saved.path), is_inside)
+        }
+    };
+    ensure!(
+        is_allowed,
+        "the backup has {}, which its configuration does not name when it stands at {}; restore it with -c and its earlier path",
+        path.display(),
+        file.display()
+    );
+    Ok(path)
+}
+
+fn add(path: &Path, saved: &File, folder_mode: u32) -> io::Result<Outcome> {
+    match fs::read(path) {
+        Ok(content) if content == saved.content => return Ok(Outcome::Same),
+        Ok(_) => return Ok(Outcome::Differs),
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) => return Err(error),
+    }
+    DirBuilder::new().recursive(true).mode(folder_mode).create(path.parent().unwrap_or(path))?;
+    files::draft(path, &saved.content, saved.mode)?.persist_noclobber(path)?;
+    Ok(Outcome::Added)
+}

@@ -1,0 +1,145 @@
+//! The node that starts when a command needs the mesh and none is running. It is a process of its
+//! own, so that the commands which share it do not depend on each other. Each of them holds a
+//! shared lock, and the node stops as soon as it can get that lock for itself.
+
+use std::fs::File;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use farspan_config::Plan;
+use rustix::process::{Pid, Signal};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::Context;
+use crate::cli::OnDemand;
+use crate::confinement::Confinement;
+use crate::membership::Membership;
+use crate::output::{print_json, remark};
+use crate::state_folder::{self, ControlSocket, StateFolder};
+use crate::supervisor::{Event, failure, own_path};
+use crate::worker::Launch;
+
+const LOCK_POLL: Duration = Duration::from_millis(50);
+/// For a node to start or to stop, and for another command to start it.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Keeps a node that was started on demand running.
+pub(super) struct Lease {
+    lock: File,
+    /// The node, if this command has started it, and the task that passes on its log.
+    node: Option<(Child, JoinHandle<()>)>,
+}
+
+impl Lease {
+    /// Starts a node unless one is running. `can_run` first says whether the file allows that.
+    pub async fn take(
+        context: &Context,
+        options: OnDemand,
+        can_run: impl FnOnce(&Plan) -> Result<()>,
+    ) -> Result<Self> {
+        let folder = context.state_dir()?;
+        if state_folder::connect(&folder).await?.is_none() {
+            can_run(&context.plan()?)?;
+        }
+        let lock = state_folder::commands_lock(&folder)?;
+        // Commands take turns to look for a node and start it.
+        let turn = File::open(&folder)?;
+        let take = async {
+            while turn.try_lock().is_err() || lock.try_lock_shared().is_err() {
+                sleep(LOCK_POLL).await;
+            }
+            match state_folder::connect(&folder).await? {
+                Some(_) => Ok(None),
+                None => start(context, options).await.map(Some),
+            }
+        };
+        let node = timeout(PATIENCE, take).await.context("a node did not start in time")??;
+        Ok(Self { lock, node })
+    }
+
+    pub fn has_started_node(&self) -> bool {
+        self.node.is_some()
+    }
+
+    /// If this command has started the node and is the last to use it, waits until it has stopped.
+    pub async fn release(self) {
+        let Some((mut node, log)) = self.node.filter(|_| self.lock.try_lock().is_ok()) else {
+            return;
+        };
+        if let Some(pid) = node.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
+            let _ = rustix::process::kill_process(pid, Signal::INT);
+        }
+        let _ = timeout(PATIENCE, async { (node.wait().await, log.await) }).await;
+    }
+}
+
+async fn start(context: &Context, options: OnDemand) -> Result<(Child, JoinHandle<()>)> {
+    let mut command = Command::new(own_path()?);
+    command.arg("on-demand").args(context.log.flag());
+    command.args(options.threads.map(|threads| format!("--threads={threads}")));
+    command.args(options.mesh_only.then_some("--mesh-only"));
+    if let Some(file) = &context.file {
+        command.arg("--config").arg(file);
+    }
+    // The node may outlive this command, so it must not hold the command's own streams open.
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut node = command.spawn().context("cannot start a node")?;
+    let mut events = BufReader::new(node.stdout.take().context("no pipe")?).lines();
+    let mut lines = BufReader::new(node.stderr.take().context("no pipe")?).lines();
+    let log = tokio::spawn(async move {
+        while let Ok(Some(line)) = lines.next_line().await {
+            remark(line);
+        }
+    });
+    let event = events.next_line().await?.and_then(|line| serde_json::from_str(&line).ok());
+    if let Some(Event::Ready { .. }) = event {
+        return Ok((node, log));
+    }
+    let status = node.wait().await?;
+    let _ = log.await;
+    match event {
+        Some(Event::Failed { why, is_configuration }) => Err(failure(why, is_configuration)),
+        _ => bail!("the node ended before it was ready ({status})"),
+    }
+}
+
+/// Runs the node. It tells the command on standard output whether it has started.
+pub async fn serve(context: &Context, options: OnDemand) -> Result<()> {
+    // Ctrl-C and a closed terminal are meant for the command alone.
+    rustix::process::setsid()?;
+    let start = async {
+        let mut plan = context.plan()?;
+        if options.mesh_only {
+            plan = Plan { services: Vec::new(), admin: None, fleet: None, ..plan };
+        }
+        let membership = Membership::of(&plan)?;
+        let lock = state_folder::commands_lock(&plan.node.state_dir)?;
+        let folder = StateFolder::hold(context.file.as_deref(), &plan).await?;
+        let launch = Launch {
+            confinement: Confinement::of_command(&plan, true)?,
+            control: Some(ControlSocket::listen(&plan.node.state_dir)?),
+            threads: options.threads.map(usize::from),
+            file: context.file.clone(),
+            ..Launch::bare(membership, plan)
+        };
+        let started = launch.start(context.log.clone()).await?;
+        folder.point_to(std::process::id())?;
+        // The folder is dropped first, so a command that waits for the lock finds it free.
+        Ok((lock, folder, started))
+    };
+    let (lock, _folder, started) = match start.await {
+        Ok(running) => running,
+        Err(error) => return print_json(&Event::failed(&error)),
+    };
+    print_json(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() })?;
+    let unused = async {
+        while lock.try_lock().is_err() {
+            sleep(LOCK_POLL).await;
+        }
+    };
+    started.run_until(unused).await
+}

@@ -1,0 +1,82 @@
+//! How a worker ends: it drains until its flows have ended or its deadline has come. The deadline
+//! only ever moves closer, so SIGTERM shortens the wait of `farspan drain`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::Worker;
+use crate::node::Phase;
+use crate::state_folder;
+use crate::supervisor::Event;
+
+/// How often a worker that has drained looks whether the others have too.
+const OTHERS_POLL: Duration = Duration::from_millis(20);
+
+/// When the node is to have stopped, once it has been told to.
+#[derive(Default)]
+pub(super) struct Deadline(watch::Sender<Option<Instant>>);
+
+impl Deadline {
+    pub fn is_set(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
+    async fn reached(&self) {
+        let mut deadline = self.0.subscribe();
+        loop {
+            let current = *deadline.borrow_and_update();
+            tokio::select! {
+                () = sleep_until(current.unwrap_or_else(Instant::now)), if current.is_some() => return,
+                _ = deadline.changed() => {}
+            }
+        }
+    }
+}
+
+impl Worker {
+    /// For `farspan drain`. Without `limit`, the file's `drain_timeout` applies.
+    pub async fn drain(&self, limit: Option<Duration>) -> Duration {
+        let limit = limit.unwrap_or(self.settings.lock().drain_timeout());
+        if let Some(supervisor) = &self.supervisor {
+            supervisor.tell(&Event::Draining).await;
+        }
+        self.stop_within(limit);
+        limit
+    }
+
+    pub(super) fn stop_within(&self, limit: Duration) {
+        let deadline = Instant::now() + limit;
+        self.deadline.0.send_modify(|set| *set = Some(set.map_or(deadline, |it| it.min(deadline))));
+    }
+
+    /// Returns when the worker has been told to stop, and has nothing left to wait for.
+    pub(super) async fn drain_when_asked(self: Arc<Self>) {
+        let _ = self.deadline.0.subscribe().wait_for(Option::is_some).await;
+        let drain = async {
+            let is_serving = *self.node.phase.borrow() == Phase::Serving;
+            self.node.drain().await;
+            // Commands reach the node through the worker that served last, so that one ends last.
+            while is_serving && self.has_other_workers() {
+                sleep(OTHERS_POLL).await;
+            }
+        };
+        tokio::select! {
+            () = drain => {}
+            () = self.deadline.reached() => {}
+        }
+    }
+
+    /// Leaves new flows to a successor, and returns when the open ones have ended or their time is up.
+    pub(super) async fn retire(self: Arc<Self>) {
+        let limit = self.settings.lock().drain_timeout();
+        let _ = timeout(limit, self.node.retire()).await;
+    }
+
+    fn has_other_workers(&self) -> bool {
+        self.supervisor.is_some()
+            && state_folder::workers(&self.state_dir).iter().any(|&pid| pid != std::process::id())
+    }
+}
