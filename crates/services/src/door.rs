@@ -2,6 +2,7 @@
 //! ClientHello and TLS, in that order. Admission waits for a ClientHello that may name another
 //! service or be a CA's. A door never changes; a reload puts a new one in its place.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -13,7 +14,7 @@ use farspan_transport::acme::Acme;
 use farspan_transport::carrier::ServerTls;
 use farspan_transport::http::three;
 use farspan_transport::tls::{ByName, Secured, Terminator};
-use farspan_transport::{Ahead, Caller, HANDSHAKE_TIMEOUT};
+use farspan_transport::{Ahead, Caller, HANDSHAKE_TIMEOUT, Spot};
 use farspan_wire::hello;
 use farspan_wire::proxy::{self, Ends};
 use tokio::time::timeout;
@@ -45,6 +46,8 @@ pub(crate) struct Door {
     lobby: Arc<Lobby>,
     /// For a QUIC port of sites.
     http3: Option<ServerTls>,
+    /// For a QUIC port, the routes of the TCP port at its address, which has further names.
+    tcp_routes: Option<NameRoutes<WayIn>>,
 }
 
 #[derive(Clone)]
@@ -87,6 +90,7 @@ impl Door {
             acme,
             lobby: Arc::default(),
             http3: None,
+            tcp_routes: None,
         };
         door.add(way);
         door
@@ -127,9 +131,20 @@ impl Door {
         })
     }
 
+    /// Tells each QUIC port the names of its TCP port. A request by HTTP/3 for a name that is on
+    /// TCP alone must not fall to a site's wildcard.
+    pub fn share_names(doors: &mut HashMap<Spot, Self>) {
+        let with_names = doors.iter().filter(|(spot, door)| !spot.udp && door.reads_hello);
+        let routes: HashMap<_, _> =
+            with_names.map(|(_, door)| (door.address, door.routes.clone())).collect();
+        for (_, door) in doors.iter_mut().filter(|(spot, _)| spot.quic) {
+            door.tcp_routes = routes.get(&door.address).cloned();
+        }
+    }
+
     /// Has `lobby` serve its sites from now on.
     pub fn open_onto(&mut self, lobby: &Arc<Lobby>) {
-        lobby.set_ways(self.routes.filter_map(|way| way.service.site().map(|_| way.clone())));
+        lobby.set_ways(self.tcp_routes.take().unwrap_or_else(|| self.routes.clone()));
         self.lobby = lobby.clone();
     }
 

@@ -20,6 +20,7 @@ use crate::Router;
 use crate::postgres::{Pools, Postgres, Users};
 use crate::proxy::vpn::{Grounds, VpnStatus};
 use crate::proxy::{Keyring, Proxy};
+use crate::publish::Publisher;
 use crate::route::WayOut;
 use crate::site::{Site, SiteCounts, SiteMaterials, Tenants};
 use crate::targets::{MemberStatus, Targets};
@@ -58,6 +59,7 @@ pub(crate) struct Workshop<'a> {
     pub shield: &'a Shield,
     pub acme: &'a Arc<Acme>,
     pub tenants: &'a Arc<Tenants>,
+    pub publisher: &'a Arc<Publisher>,
     pub pools: &'a Arc<Pools>,
     pub grounds: Grounds<'a>,
 }

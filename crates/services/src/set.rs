@@ -114,6 +114,7 @@ impl Services {
             shield: &self.shield,
             acme: &self.acme,
             tenants: &self.tenants,
+            publisher: &self.publisher,
             pools: &self.pools,
             grounds: Grounds {
                 state_dir: &self.state_dir,
@@ -165,6 +166,7 @@ impl Services {
                 upkeep: JoinSet::new(),
             });
         }
+        Door::share_names(&mut prepared.doors);
         prepared.doors.iter_mut().try_for_each(|(spot, door)| self.complete(spot, door))?;
         Ok(prepared)
     }
