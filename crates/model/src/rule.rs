@@ -129,6 +129,26 @@ impl Rules {
 
     /// The same on one port, or with none on any. Only a rule for every port has port 0.
     pub fn grant_on(&self, entry: Option<&NodeName>, host: &Host, port: Option<u16>) -> Grant {
+        self.grant_where(entry, host, |rule| port.is_none_or(|port| rule.has_port(port)))
+    }
+
+    /// As [`Self::grant`], from only those rules whose range of ports `counts`.
+    pub fn grant_by_ports(
+        &self,
+        entry: Option<&NodeName>,
+        target: &Authority,
+        counts: impl Fn(&RangeInclusive<u16>) -> bool,
+    ) -> Grant {
+        let suits = |rule: &AddressRule| rule.has_port(target.port) && counts(&rule.ports);
+        self.grant_where(entry, &target.host, suits)
+    }
+
+    fn grant_where(
+        &self,
+        entry: Option<&NodeName>,
+        host: &Host,
+        suits: impl Fn(&AddressRule) -> bool,
+    ) -> Grant {
         let name = match host {
             Host::Name(name) => &**name,
             Host::Ip(_) => "",
@@ -139,7 +159,7 @@ impl Rules {
         let mut grant = Grant::default();
         let named = named.filter(|(condition, _)| condition.target.hosts.names(name));
         for (Condition { target, nodes }, more) in named.chain(&self.by_address) {
-            if port.is_none_or(|port| target.has_port(port))
+            if suits(target)
                 && nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)))
             {
                 grant.join(more);

@@ -11,6 +11,7 @@ mod egress;
 mod fetch;
 pub mod grpc;
 pub mod http;
+pub mod own_ports;
 mod quic;
 mod random;
 pub mod relay;

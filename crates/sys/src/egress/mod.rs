@@ -3,6 +3,7 @@
 
 mod diag;
 mod ports;
+mod route;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -12,6 +13,7 @@ use std::sync::LazyLock;
 
 use farspan_model::Source;
 use ports::Ephemeral;
+pub use route::is_local;
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
