@@ -1,10 +1,18 @@
 //! Facts about this machine and this process.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::netlink::{Netlink, attribute, attributes};
+
+/// From linux/rtnetlink.h: the reply is the route as the table has it.
+const RTM_F_FIB_MATCH: u32 = 0x2000;
+/// The size of an `rtmsg`.
+const ROUTE_HEADER: usize = 12;
 
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -51,6 +59,35 @@ pub fn source_for(ip: IpAddr) -> Option<IpAddr> {
             .ok()?;
     socket.connect(&address.into()).ok()?;
     Some(socket.local_addr().ok()?.as_socket()?.ip())
+}
+
+/// The prefix length of the route to `ip`, if that route has no gateway.
+pub fn direct_route(ip: Ipv6Addr) -> io::Result<Option<u8>> {
+    let header = [libc::AF_INET6 as u8, 128, 0, 0, 0, 0, 0, 0];
+    let request =
+        [&header[..], &RTM_F_FIB_MATCH.to_ne_bytes(), &attribute(libc::RTA_DST, &ip.octets())];
+    let reply =
+        match Netlink::open(libc::NETLINK_ROUTE)?.ask(libc::RTM_GETROUTE, 0, &request.concat()) {
+            Ok(reply) => reply,
+            Err(error) => {
+                // No route, the three kinds of route that refuse, and a kernel without IPv6.
+                let unrouted = [
+                    Errno::NETUNREACH,
+                    Errno::HOSTUNREACH,
+                    Errno::ACCESS,
+                    Errno::INVAL,
+                    Errno::OPNOTSUPP,
+                ];
+                let is_unrouted =
+                    Errno::from_io_error(&error).is_some_and(|it| unrouted.contains(&it));
+                return if is_unrouted { Ok(None) } else { Err(error) };
+            }
+        };
+    let [_, prefix_length, _, _, _, _, _, kind, ..] = reply;
+    let has_gateway = attributes(&reply[ROUTE_HEADER..])
+        .any(|kind| [libc::RTA_GATEWAY, libc::RTA_MULTIPATH].contains(&kind));
+    let is_delivered = [libc::RTN_UNICAST, libc::RTN_LOCAL, libc::RTN_ANYCAST].contains(&kind);
+    Ok((is_delivered && !has_gateway).then_some(prefix_length))
 }
 
 fn ip_of(address: nix::sys::socket::SockaddrStorage) -> Option<IpAddr> {

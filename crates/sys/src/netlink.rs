@@ -78,3 +78,13 @@ pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     out.resize(out.len().next_multiple_of(4), 0);
     out
 }
+
+/// The kinds of the attributes in `bytes`, up to the zeros that pad a reply.
+pub(crate) fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = u16> {
+    std::iter::from_fn(move || {
+        let &[a, b, c, d] = bytes.first_chunk()?;
+        let length = Some(usize::from(u16::from_ne_bytes([a, b]))).filter(|&it| it >= 4)?;
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(u16::from_ne_bytes([c, d]))
+    })
+}

@@ -1,9 +1,9 @@
 //! Reaching a target from this node. A name's addresses race as in Happy Eyeballs (RFC 8305).
 //! The caller's policy sees each address after resolution, and that same address is dialled.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::future::ready;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::pin::pin;
 use std::time::Duration;
 
@@ -26,11 +26,22 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// How long the list of this machine's addresses is used before it is read again.
 const ADDRESSES_LIFE: Duration = Duration::from_secs(1);
+/// The IPv6 addresses whose routes are remembered for that long. Further ones are looked up each time.
+const MAX_ROUTES: usize = 4096;
+/// A site's prefix (RFC 6177). A wider route with no gateway is a tunnel or PPP to the internet.
+const MIN_LINK_PREFIX: u8 = 48;
 
 #[derive(Default)]
 pub struct Dialer {
     resolver: Resolver,
-    own_addresses: Mutex<Option<(Instant, Vec<IpNet>)>>,
+    own_addresses: Mutex<Option<OwnNetworks>>,
+}
+
+/// What this machine is attached to, at one moment.
+struct OwnNetworks {
+    read_at: Instant,
+    addresses: Vec<IpNet>,
+    is_on_link: HashMap<Ipv6Addr, bool>,
 }
 
 /// Passes an address, or says why not.
@@ -124,8 +135,11 @@ impl Dialer {
     }
 
     /// The node's own addresses do not count, since its services may trust what comes from itself.
+    /// Nor do its IPv6 neighbours: a LAN has global addresses, and relies on its router's firewall.
     pub fn is_public(&self, ip: IpAddr) -> bool {
-        is_public(ip) && ![ip].into_iter().chain(embedded(ip)).any(|ip| self.is_own(ip))
+        is_public(ip)
+            && ![ip].into_iter().chain(embedded(ip)).any(|ip| self.is_own(ip))
+            && !matches!(ip.to_canonical(), IpAddr::V6(ip) if self.is_on_link(ip))
     }
 
     /// When it cannot tell, it says so of every address.
@@ -145,12 +159,44 @@ impl Dialer {
         })
     }
 
+    /// An address by DHCPv6 has no prefix, so the routes count too. The same when it cannot tell.
+    fn is_on_link(&self, ip: Ipv6Addr) -> bool {
+        self.ask_own_networks(|own| {
+            if let Some(&known) = own.is_on_link.get(&ip) {
+                return known;
+            }
+            // NAT64 stands for the IPv4 internet, whatever leads to its translator.
+            let is_translated = ip.segments()[..2] == [0x64, 0xff9b];
+            let has_route = || match farspan_sys::host::direct_route(ip) {
+                Ok(length) => length.is_some_and(|length| length >= MIN_LINK_PREFIX),
+                Err(_) => true,
+            };
+            let is_in_prefix =
+                |it: &IpNet| it.prefix_len() >= MIN_LINK_PREFIX && it.contains(&IpAddr::V6(ip));
+            let is_on_link =
+                !is_translated && (own.addresses.iter().any(is_in_prefix) || has_route());
+            if own.is_on_link.len() < MAX_ROUTES {
+                own.is_on_link.insert(ip, is_on_link);
+            }
+            is_on_link
+        })
+    }
+
     fn has_network(&self, suits: impl Fn(&IpNet) -> bool) -> bool {
+        self.ask_own_networks(|own| own.addresses.iter().any(suits))
+    }
+
+    /// The answer is yes if they cannot be read.
+    fn ask_own_networks(&self, question: impl FnOnce(&mut OwnNetworks) -> bool) -> bool {
         let mut cached = self.own_addresses.lock();
-        if cached.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > ADDRESSES_LIFE) {
-            *cached = farspan_sys::host::networks(None).ok().map(|all| (Instant::now(), all));
+        if cached.as_ref().is_none_or(|own| own.read_at.elapsed() > ADDRESSES_LIFE) {
+            *cached = farspan_sys::host::networks(None).ok().map(|addresses| OwnNetworks {
+                read_at: Instant::now(),
+                addresses,
+                is_on_link: HashMap::new(),
+            });
         }
-        cached.as_ref().is_none_or(|(_, own)| own.iter().any(suits))
+        cached.as_mut().is_none_or(question)
     }
 
     /// Has the next lookup read `/etc/hosts` and `/etc/resolv.conf` again.
