@@ -86,6 +86,25 @@ impl Routes {
         has(0) || protocol.map_or_else(|| (1..=u8::MAX).any(has), has)
     }
 
+    /// Whether they take most of the internet in IPv4 or in IPv6, as a default route does, even one
+    /// that leaves the private networks out.
+    pub fn is_full_tunnel(&self) -> bool {
+        // The unicast addresses of each family, in numbers.
+        let internet = [0..=0xdfff_ffff, 0x2000 << 112..=(0x4000 << 112) - 1];
+        let bits = |ip| match ip {
+            IpAddr::V4(ip) => u128::from(ip.to_bits()),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        let mut covered = [0_u128; 2];
+        for span in self.0.iter().filter(|span| span.protocol == 0) {
+            let family = usize::from(span.first.is_ipv6());
+            let first = bits(span.first).max(*internet[family].start());
+            let last = bits(span.last).min(*internet[family].end());
+            covered[family] += (last + 1).saturating_sub(first);
+        }
+        covered.iter().zip(internet).any(|(&count, all)| count > (all.end() - all.start()) / 4 * 3)
+    }
+
     /// As a routing table takes them. None is a /0, so that each is preferred to a default route.
     pub fn prefixes(&self, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
         let subnets = |span: &Span| match (span.first, span.last) {
@@ -188,6 +207,24 @@ mod tests {
             [&prefixes[0], &prefixes[31], &prefixes[32]],
             ["0.0.0.0/1", "255.255.255.128/25", "::/1"]
         );
+    }
+
+    #[test]
+    fn a_full_tunnel_has_most_of_one_family() {
+        let is_full = |prefixes: &str| {
+            Routes::of(prefixes.split(' ').map(|it| it.parse().unwrap()), 0).is_full_tunnel()
+        };
+        for full in [
+            "0.0.0.0/0",
+            "::/0",
+            "2000::/3",
+            "0.0.0.0/5 11.0.0.0/8 16.0.0.0/4 32.0.0.0/3 64.0.0.0/2 128.0.0.0/1",
+        ] {
+            assert!(is_full(full), "{full}");
+        }
+        for split in ["10.0.0.0/8 fc00::/7", "0.0.0.0/1", "8000::/1", "2a00::/12"] {
+            assert!(!is_full(split), "{split}");
+        }
     }
 
     proptest! {

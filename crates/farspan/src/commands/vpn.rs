@@ -35,14 +35,18 @@ pub async fn run(context: &Context, args: &Vpn) -> Result<()> {
     };
     Confinement::of_vpn_client(&context.plan().unwrap_or_default())?;
     let report = move |report: &Report| {
-        let Report { dev, http, addresses, routes, except } = report;
+        let Report { dev, http, addresses, routes, blocked, except } = report;
+        let blocked =
+            if blocked.is_empty() { String::new() } else { format!(", blocks {}", join(blocked)) };
         let except = except.map(|relay| format!(" but the relay's {relay}")).unwrap_or_default();
         let (addresses, routes) =
             (join(addresses), if routes.is_empty() { "nothing".into() } else { join(routes) });
         let _ = if is_json {
             print_json(report)
         } else {
-            print(format_args!("{dev} has {addresses} and routes {routes}{except}, by HTTP/{http}"))
+            print(format_args!(
+                "{dev} has {addresses} and routes {routes}{blocked}{except}, by HTTP/{http}"
+            ))
         };
     };
     let (mut signals, client) = (

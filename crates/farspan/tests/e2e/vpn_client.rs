@@ -1,6 +1,7 @@
 //! What `farspan vpn` does to its machine, and how it stays connected.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use farspan_lab::vpn::{Campus, OFFICE, OPEN, POOL};
 use farspan_lab::{Cable, Host, Shape, eventually, farspan, privileged_farspan, run, sandbox};
 use rustix::process::Signal;
 
-use crate::traffic::{chat, expect};
+use crate::traffic::{Origin, chat, expect};
 use crate::vpn::{await_ping, campus, flow, ping};
 
 fn network_state(host: &Host) -> String {
@@ -176,6 +177,61 @@ fn a_machine_without_ipv6_takes_the_rest() {
         let _client = campus.join(&campus.laptop, "ana", "3", "");
         await_ping(&campus.laptop, OFFICE[0]);
         assert!(!ping(&campus.laptop, OFFICE[1]).contains("bytes from"));
+    });
+}
+
+#[test]
+fn a_full_tunnel_in_one_family_lets_nothing_out_in_the_other() {
+    sandbox::test(|| {
+        let campus = Campus::build();
+        let laptop = &campus.laptop;
+        laptop.ip("route add default via 192.0.2.1");
+        laptop.ip("route add default via 2001:db8:ffff::1");
+        let reach = |ip: &str| {
+            let origin = campus.office.within(|| Origin::on("[::]:0"));
+            let address = SocketAddr::new(ip.parse().unwrap(), origin.address.port());
+            laptop.within(|| TcpStream::connect(address)).map(drop).map_err(|error| error.kind())
+        };
+        let rules = "allow_targets = ['public', '10.1.0.0/16', 'fd01::/64']";
+        for (vpn, inside, blocked) in [
+            ("pool = '100.96.0.0/24'", 0, "::/0"),
+            ("pool = 'fd00:96::/64'", 1, "0.0.0.0/0"),
+            (&format!("{POOL}, routes = '0.0.0.0/0'"), 0, "::/0"),
+        ] {
+            let outside = OFFICE[1 - inside];
+            let _hub = campus.serve(&format!("{rules}\nvpn = {{ {vpn} }}"));
+            assert_eq!(reach(outside), Ok(()));
+            let client = campus.join(laptop, "ana", "2", "");
+            assert_eq!(reach(OFFICE[inside]), Ok(()));
+            assert!(reach(outside).is_err_and(|kind| kind != ErrorKind::TimedOut), "{vpn}");
+            client.says(&format!("blocks {blocked}"));
+            client.signal(Signal::TERM);
+            eventually("the device to go", || reach(outside).ok());
+        }
+
+        let _hub = campus.serve(&format!("{rules}\nvpn = {{ pool = '100.96.0.0/24' }}"));
+        laptop.sysctl("ipv6/conf/default/disable_ipv6", "1");
+        let outcome = laptop.within(|| run(&mut campus.client("ana", "2", "")));
+        outcome.fails(1, &["IPv6 would leave outside the tunnel"]);
+        let _client = campus.join(laptop, "ana", "2", "--target 0.0.0.0/0");
+        assert_eq!(OFFICE.map(reach), [Ok(()), Ok(())]);
+    });
+}
+
+#[test]
+fn a_tunnel_takes_a_hashed_secret_and_ends_with_it() {
+    sandbox::test(|| {
+        // Of `ana-s3cret`.
+        let hash = "$2b$04$UXnRFjPkulb1mE3J/HaO0u6hltubZZvsrf6u0JAhtDj6sOfnIZK/K";
+        let campus = Campus::build();
+        let users = format!("users = [{{ name = 'ana', secret = '{hash}' }}]");
+        let hub = campus.serve(&format!("{OPEN}\n{users}\nvpn = {{ {POOL} }}"));
+        let client = campus.join(&campus.laptop, "ana", "3", "");
+        await_ping(&campus.laptop, OFFICE[0]);
+        hub.edit(hash, "changed");
+        assert_eq!(hub.cli("reload --json").json()["closed"], 1);
+        client.says("407");
+        assert!(campus.laptop.run("ip route get 10.1.0.2").success().contains("farspan0"));
     });
 }
 

@@ -2,14 +2,18 @@
 //!
 //! The relay's own address is cut out of the routes. Every route is thus the device's and goes
 //! with it, and the tunnel's packets follow the machine's other routes to whichever network it is on.
+//!
+//! The device may be given more than the tunnel carries. The sieve answers that by ICMP, so it fails
+//! at once and does not leave by another way.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use farspan_model::{HttpVersion, Routes};
+use farspan_model::{HttpVersion, Reach, Routes};
+use farspan_sys::host::source_for;
 use farspan_transport::tun::{Device, Sieve};
 use ipnet::IpNet;
 use serde::Serialize;
@@ -17,11 +21,18 @@ use serde::Serialize;
 /// Room for the prefixes of a whole country.
 const MAX_ROUTES: usize = 32_768;
 const MAX_ADDRESSES: usize = 64;
+/// Only a route to the whole IPv6 internet covers this address, which is nobody's.
+const IPV6_INTERNET: Ipv6Addr = Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 1);
 
 pub(super) struct Link {
     device: Arc<Device>,
     addresses: Vec<IpNet>,
+    /// What the tunnel is asked for.
+    reach: Reach,
+    /// What the tunnel carries.
     routes: Routes,
+    /// What must not leave by another way: the routes, or everything under a full tunnel.
+    captured: Routes,
     spared: Option<IpAddr>,
     /// The relay has taken all addresses back. They stay on the device, since its routes need them.
     is_withdrawn: bool,
@@ -38,18 +49,30 @@ pub struct Report {
     pub http: HttpVersion,
     pub addresses: Vec<IpNet>,
     pub routes: Vec<IpNet>,
+    /// What is kept from leaving by another way, apart from any of the routes within it.
+    pub blocked: Vec<IpNet>,
     /// The relay's address, if the routes have it.
     pub except: Option<IpAddr>,
 }
 
 impl Link {
-    pub fn new(device: Arc<Device>, report: Box<dyn Fn(&Report) + Send>) -> Self {
-        let (addresses, routes, spared, is_withdrawn, assigned, reported) = Default::default();
-        Self { device, addresses, routes, spared, is_withdrawn, assigned, report, reported }
+    pub fn new(device: Arc<Device>, reach: Reach, report: Box<dyn Fn(&Report) + Send>) -> Self {
+        Self {
+            device,
+            addresses: Vec::new(),
+            reach,
+            routes: Routes::default(),
+            captured: Routes::default(),
+            spared: None,
+            is_withdrawn: false,
+            assigned: None,
+            report,
+            reported: None,
+        }
     }
 
     pub fn covers(&self, ip: IpAddr) -> bool {
-        self.routes.covers(ip, None)
+        self.captured.covers(ip, None)
     }
 
     pub fn addresses(&self) -> &[IpNet] {
@@ -87,21 +110,36 @@ impl Link {
     }
 
     pub fn advertise(&mut self, routes: Routes) -> Result<()> {
-        if std::mem::replace(&mut self.routes, routes) == self.routes {
-            Ok(())
-        } else {
-            self.apply()
+        let routes = match self.reach {
+            Reach::Prefix(prefix) => routes.within(prefix),
+            Reach::Any | Reach::Name(_) => routes,
+        };
+        if routes == self.routes {
+            return Ok(());
         }
+        self.captured = match self.reach == Reach::Any && routes.is_full_tunnel() {
+            true => with_other_family(&routes),
+            false => routes.clone(),
+        };
+        self.routes = routes;
+        self.apply()
     }
 
     /// Unless nothing has changed.
     pub fn report(&mut self, http: HttpVersion) {
-        let routes = IpNet::aggregate(&self.prefixes(None).collect());
+        let has_address = |route: &IpNet| {
+            self.addresses.iter().any(|it| it.addr().is_ipv4() == route.addr().is_ipv4())
+        };
+        let routes = self.prefixes(&self.routes, None).filter(has_address);
+        let routes = IpNet::aggregate(&routes.collect());
+        let mut blocked = IpNet::aggregate(&self.prefixes(&self.captured, None).collect());
+        blocked.retain(|prefix| routes.binary_search(prefix).is_err());
         let report = Report {
             dev: self.device.name().into(),
             http,
             addresses: self.addresses.clone(),
             routes,
+            blocked,
             except: self.spared.filter(|&ip| self.covers(ip)),
         };
         if self.reported.as_ref() != Some(&report) {
@@ -110,7 +148,11 @@ impl Link {
     }
 
     fn apply(&self) -> Result<()> {
-        let routes: Vec<_> = self.prefixes(self.spared).collect();
+        // Later on, an exit would take the other routes with it.
+        if self.reported.is_none() {
+            self.ensure_ipv6_is_captured()?;
+        }
+        let routes: Vec<_> = self.prefixes(&self.captured, self.spared).collect();
         ensure!(routes.len() <= MAX_ROUTES, "the relay's routes take over {MAX_ROUTES} prefixes");
         // Any address of a prefix may be the source, and its first host is.
         let host =
@@ -121,11 +163,31 @@ impl Link {
         )
     }
 
-    /// Those of a family that it has an address in. It stops one past the limit.
-    fn prefixes(&self, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
-        let is_usable = |route: &IpNet| {
-            self.addresses.iter().any(|it| it.addr().is_ipv4() == route.addr().is_ipv4())
-        };
-        self.routes.prefixes(except).filter(is_usable).take(MAX_ROUTES + 1)
+    fn ensure_ipv6_is_captured(&self) -> Result<()> {
+        let is_leaking = self.covers(IPV6_INTERNET.into())
+            && !self.device.has_ipv6()
+            && source_for(IPV6_INTERNET.into()).is_some();
+        ensure!(
+            !is_leaking,
+            "IPv6 would leave outside the tunnel, since this machine has it but turns it off on new devices; \
+             run `sysctl -w net.ipv6.conf.default.disable_ipv6=0`, or accept that with --target 0.0.0.0/0"
+        );
+        Ok(())
     }
+
+    /// Those that the device can take, which is none before it has an address. It stops one past the limit.
+    fn prefixes(&self, routes: &Routes, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
+        let is_up = !self.addresses.is_empty();
+        let has_ipv6 = self.device.has_ipv6();
+        let fits = move |route: &IpNet| is_up && (route.addr().is_ipv4() || has_ipv6);
+        routes.prefixes(except).filter(fits).take(MAX_ROUTES + 1)
+    }
+}
+
+/// `routes`, and all of each family in which they are no full tunnel. What they leave out of a full
+/// one, such as the private networks, is left out on purpose.
+fn with_other_family(routes: &Routes) -> Routes {
+    let families = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+    let others = families.into_iter().filter(|&all| !routes.clone().within(all).is_full_tunnel());
+    Routes::of(routes.prefixes(None).chain(others), 0)
 }

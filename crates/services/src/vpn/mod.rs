@@ -67,8 +67,8 @@ impl Client {
         // One connection is one thread's work, so more queues would gain nothing.
         let device = Device::open(&options.device, 1, true)?;
         device.set_offloads(options.has_offloads);
-        let (link, (dialer, proven, outlet)) =
-            (Link::new(device.clone(), report).into(), Default::default());
+        let link = Link::new(device.clone(), options.scope.reach.clone(), report).into();
+        let (dialer, proven, outlet) = Default::default();
         Ok(Self { options, account, dialer, device, link, proven, outlet })
     }
 

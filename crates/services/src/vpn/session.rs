@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use farspan_flow::{Permit, Terms};
-use farspan_model::{Ending, HttpVersion, Party, Protocol, Reach, Reason, Record, Target};
+use farspan_model::{Ending, HttpVersion, Party, Protocol, Reason, Record, Target};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_transport::http::Capsules;
 use farspan_transport::relay::Relays;
@@ -125,10 +125,7 @@ impl<'a> Session<'a> {
         self.noticed.notify_one();
         match notice {
             Notice::Request(requests) => self.outlet.tell(&Notice::assign(&[], &requests)),
-            Notice::Advertise(routes) => link.advertise(match self.client.options.scope.reach {
-                Reach::Prefix(prefix) => routes.within(prefix),
-                Reach::Any | Reach::Name(_) => routes,
-            })?,
+            Notice::Advertise(routes) => link.advertise(routes)?,
             Notice::Assign(all) => {
                 link.assign(all.iter().filter(|it| !it.is_blank()).map(|it| it.prefix).collect())?;
                 talk.answers |= all.iter().any(|it| it.request != 0);
