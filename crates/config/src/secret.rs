@@ -6,6 +6,16 @@ use std::path::PathBuf;
 
 use crate::ConfigError;
 
+/// How the password hashes of crypt(5), htpasswd, the PHC format, LDAP, Django and PostgreSQL start.
+#[rustfmt::skip]
+const HASH_MARKS: [&str; 24] = [
+    "$2a$", "$2b$", "$2x$", "$2y$", "$argon2", "$1$", "$2$", "$5$", "$6$", "$7$", "$y$", "$gy$",
+    "$P$", "$apr1$", "$scrypt$", "$pbkdf2", "pbkdf2_sha", "{SHA}", "{SHA256}", "{SHA512}", "{SSHA",
+    "{MD5}", "{CRYPT}", "SCRAM-SHA-256$",
+];
+/// Text that is shorter counts as a hash only if it starts with a mark of over three bytes.
+const MIN_HASH: usize = 24;
+
 #[derive(Clone)]
 pub enum Secret {
     Given(String),
@@ -14,11 +24,39 @@ pub enum Secret {
 }
 
 impl Secret {
-    /// The value, as `parse` reads it. `key` says where in the file the secret stands.
+    /// The value, as `parse` reads it. `key` says where in the file the secret stands. A password
+    /// hash is refused, since it would serve as the password itself.
     pub fn reveal<T, E: fmt::Display>(
         &self,
         key: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, ConfigError> {
+        self.read(key, |text| match has_password_hash(text) {
+            true => Err("it is a password hash, and the secret itself is needed here; only the \
+                         `users` of a proxy or of a site's `auth` take a hash"
+                .into()),
+            false => parse(text).map_err(|error| error.to_string()),
+        })
+    }
+
+    /// The secret of a user who sends a password to be checked, as `plain` or `hashed` reads it.
+    /// A hash stands alone, or on the user's line of an htpasswd file.
+    pub fn reveal_for_user<T, E: fmt::Display>(
+        &self,
+        user: &str,
+        plain: impl FnOnce(&str) -> T,
+        hashed: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, ConfigError> {
+        self.read(&format!("the `secret` of user {user}"), |text| match has_password_hash(text) {
+            true => hashed(hash_of(user, text)?).map_err(|error| error.to_string()),
+            false => Ok(plain(text)),
+        })
+    }
+
+    fn read<T>(
+        &self,
+        key: &str,
+        parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<T, ConfigError> {
         let (source, text) = match self {
             Self::Given(text) => ("the file itself".into(), Ok(text.clone())),
@@ -30,7 +68,7 @@ impl Secret {
         };
         let value = text.and_then(|text| match text.trim_start_matches('\u{feff}').trim() {
             "" => Err("it is empty".into()),
-            text => parse(text).map_err(|error| error.to_string()),
+            text => parse(text),
         });
         value.map_err(|why| ConfigError::new(format!("{key} comes from {source}, but {why}")))
     }
@@ -39,5 +77,100 @@ impl Secret {
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret(..)")
+    }
+}
+
+/// Whether `text` has a password hash of any common kind, even a damaged one or one among other text.
+fn has_password_hash(text: &str) -> bool {
+    let is_of_hash = |c: char| c.is_ascii_alphanumeric() || "$./+=,_-{}".contains(c);
+    text.split(|c| !is_of_hash(c)).any(|word| {
+        let is_marked = |mark: &&str| match word.len() {
+            MIN_HASH.. => word.contains(mark),
+            _ => mark.len() > 3 && text.starts_with(mark),
+        };
+        let is_postgres_md5 = word.strip_prefix("md5").is_some_and(|digest| {
+            digest.len() == 32 && digest.bytes().all(|byte| byte.is_ascii_hexdigit())
+        });
+        // Caddy's JSON has bcrypt hashes in base64.
+        let is_encoded_bcrypt = word.len() == 80
+            && ["JDJhJD", "JDJiJD", "JDJ5JD"].iter().any(|start| word.starts_with(start));
+        HASH_MARKS.iter().any(is_marked) || is_postgres_md5 || is_encoded_bcrypt
+    })
+}
+
+/// The hash that `text` has for `user`. Each line is `HASH`, `NAME:HASH` or `NAME:HASH:COMMENT`.
+/// `htpasswd -nB ""` leaves the name empty.
+fn hash_of<'a>(user: &str, text: &'a str) -> Result<&'a str, &'static str> {
+    let lines = text.split(['\n', '\r']).map(str::trim);
+    let mut hashes = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).filter_map(
+        |line| match line.split_once(':') {
+            None => Some(line),
+            Some((name, rest)) if ["", user].contains(&name.trim()) => rest.split(':').next(),
+            Some(_) => None,
+        },
+    );
+    match (hashes.next(), hashes.next()) {
+        (Some(hash), None) => Ok(hash.trim()),
+        (None, _) => Err("it has a password hash, and no line NAME:HASH with this user's name"),
+        _ => Err("it has a password hash, and several lines that could be this user's; keep one"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BCRYPT: &str = "$2y$05$abcdefghijklmnopqrstuuWG29KuyeAicPCJODk1zjyGvyQUU2awu";
+
+    /// The hash that the user `ana` gets from `text`, or else nothing for a plain password.
+    fn hash(text: &str) -> Result<Option<String>, ConfigError> {
+        let hashed = |hash: &str| hash.parse().map(Some);
+        Secret::Given(text.into()).reveal_for_user("ana", |_| None, hashed)
+    }
+
+    #[test]
+    fn a_hash_of_any_kind_never_passes_for_a_plain_secret() {
+        for text in [
+            BCRYPT,
+            &BCRYPT[..12],
+            &BCRYPT.replace('$', "$$"),
+            &format!("\"{BCRYPT}\""),
+            &format!("bob:{BCRYPT}"),
+            &format!("{{BCRYPT}}{BCRYPT}"),
+            "$argon2id$v=19$m=65536,t=3,p=4$c2FsdHNhbHQ$aGFzaGhhc2hoYXNo",
+            "$apr1$saltsalt$0123456789abcdefghijkl",
+            "$6$salt$0123456789abcdefghijklmnopqrstuvwxyz",
+            "{SHA}W6ph5Mm5Pz8GgiULbPgzG37mj9g=",
+            "SCRAM-SHA-256$4096:c2FsdA==$c3RvcmVk:c2VydmVy",
+            "md50123456789abcdef0123456789abcdef",
+        ] {
+            let error = Secret::Given(text.into()).reveal("it", str::parse::<String>).unwrap_err();
+            assert!(error.to_string().contains("password hash"), "{text}");
+            assert!(!error.to_string().contains(text));
+            assert!(!matches!(hash(text), Ok(None)), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_password_with_dollars_and_colons_stays_plain() {
+        for text in
+            ["$1$2$3", "pa$$word", "ana:s3cret", "a$2a$b", "md5sum", "$uper-long-and-plain-$ecret"]
+        {
+            assert_eq!(hash(text).unwrap(), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_user_gets_its_own_line_of_an_htpasswd_file() {
+        for text in [
+            format!("{BCRYPT}\n"),
+            format!(":{BCRYPT}\n\n"),
+            format!("# staff\r\nbob:$apr1$x$y\r\nana:{BCRYPT}:Ana from sales\r\nanabel:x\r\n"),
+        ] {
+            assert_eq!(hash(&text).unwrap().as_deref(), Some(BCRYPT));
+        }
+        assert!(hash(&format!("bob:{BCRYPT}")).is_err());
+        assert!(hash(&format!("#ana:{BCRYPT}")).is_err());
+        assert!(hash(&format!("ana:{BCRYPT}\nana:{BCRYPT}")).is_err());
     }
 }

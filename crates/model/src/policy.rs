@@ -3,6 +3,8 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use crate::public::embedded;
 use crate::{Authority, Ending, Grant, Host, Party, Reason, Rules};
 
@@ -101,6 +103,14 @@ impl Clearance {
         !self.denied.any
             && !self.denied.public
             && self.allowed.iter().all(|grant| grant.any || grant.public)
+    }
+
+    /// Whether a target passes wherever it is, so that its address need not be known.
+    pub fn passes_every_address(&self) -> bool {
+        let families = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
+        let is_total =
+            |grant: &Grant| grant.any || families.iter().all(|&all| grant.prefixes.contains(all));
+        self.denied.is_empty() && self.allowed.iter().all(is_total)
     }
 
     /// Whether every address that passes `other` is sure to pass this.

@@ -173,10 +173,10 @@ fn two_proxies_that_go_through_each_other_notice() {
 }
 
 #[test]
-fn a_proxy_judges_a_name_itself_unless_any_public_address_would_do() {
+fn a_relay_is_asked_for_the_judged_address_unless_every_address_is_allowed() {
     sandbox::test(|| {
-        let (_world, upstream) =
-            (world(), Proxy::plain("allow_targets = ['public', '127.0.0.0/8']"));
+        let _world = world();
+        let upstream = Proxy::plain("allow_targets = ['public', '127.0.0.0/8', '::1']");
         let behind = |rules| {
             Proxy::plain(&format!("{rules}\nthrough = 'r'\n{}", upstream.relay("r", By::Http1)))
         };
@@ -185,8 +185,11 @@ fn a_proxy_judges_a_name_itself_unless_any_public_address_would_do() {
             "",
             &[
                 ("far.test:80", "200"),
+                ("both.test:80", "200"),
+                ("near.test:80", PROHIBITED),
                 ("127.0.0.1:80", PROHIBITED),
                 ("localhost:80", PROHIBITED),
+                ("none.test:80", "502 dns_error"),
                 ("far.test:9", "502 connection_refused"),
             ],
         );
@@ -195,11 +198,43 @@ fn a_proxy_judges_a_name_itself_unless_any_public_address_would_do() {
             "",
             &[("near.test:25", "200"), ("far.test:80", DENIED)],
         );
-        for target in ["far.test:80", "127.0.0.2:25"] {
+        // Only the name's second address listens.
+        let _second = Origin::on("[::1]:81");
+        check(&behind("allow_targets = ['public', '::1']"), "", &[("both.test:81", "200")]);
+        check(&behind("allow_targets = ['0.0.0.0/0', '::/0']"), "", &[("near.test:80", "200")]);
+        for target in ["11.0.0.2:80", "127.0.0.2:25", "near.test:80"] {
             farspan_lab::eventually(target, || {
                 upstream.node.records().into_iter().find(|record| record["target"] == target)
             });
         }
+    });
+}
+
+#[test]
+fn a_neighbour_with_a_global_ipv6_address_is_not_public() {
+    sandbox::test(|| {
+        let here = Host::current();
+        let lan = here.neighbour(["lan0", "eth0"], ["10.1.0.", "2a00:1::"]);
+        // On the link by a route alone, as under DHCPv6.
+        lan.ip("address add 2a00:2::2/64 dev eth0 nodad");
+        here.ip("route add 2a00:2::/64 dev lan0");
+        // Behind a router, and behind a link that leads to the whole internet.
+        lan.ip("address add 2a00:3::2/128 dev lo");
+        here.ip("route add 2a00:3::/64 via 2a00:1::2");
+        lan.ip("address add 2a00:4::2/128 dev eth0 nodad");
+        here.ip("route add 2000::/3 dev lan0");
+        let _origin = lan.within(|| Origin::on("[::]:80"));
+        check(
+            &Proxy::plain(""),
+            "",
+            &[
+                ("[2a00:1::2]:80", PROHIBITED),
+                ("[2a00:2::2]:80", PROHIBITED),
+                ("[2a00:3::2]:80", "200"),
+                ("[2a00:4::2]:80", "200"),
+            ],
+        );
+        check(&Proxy::plain("allow_targets = '2a00:1::/64'"), "", &[("[2a00:1::2]:80", "200")]);
     });
 }
 

@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use super::charter::Wish;
 use super::{Desk, Visitor};
 use crate::kind::Udp;
-use crate::login::Login;
+use crate::login::LoginAttempt;
 
 /// The targets that one association talks to at once. A torrent client's fit.
 const MAX_TARGETS: usize = 4096;
@@ -31,7 +31,7 @@ pub(super) struct Association {
     pub advertised: SocketAddr,
     desk: Arc<Desk>,
     visitor: Visitor,
-    login: Option<Login>,
+    login: Option<LoginAttempt>,
     /// The one that the client has said it will send from.
     port: Option<u16>,
     shared: Arc<Shared>,
@@ -53,15 +53,15 @@ struct Lane {
 }
 
 impl Association {
-    pub fn open(
+    pub async fn open(
         desk: Arc<Desk>,
         visitor: Visitor,
         permit: &mut Permit,
-        login: Option<Login>,
+        login: Option<LoginAttempt>,
         request: &socks::Message,
     ) -> Result<Self, Ending> {
         let (charter, own) = (desk.charter(), visitor.server.ip().to_canonical());
-        charter.admit(permit, login)?;
+        charter.admit(permit, login.as_ref()).await?;
         let bind = || {
             let socket = listen::udp((own, 0).into(), Options::ONE)?.remove(0);
             Ok((
@@ -70,7 +70,7 @@ impl Association {
             ))
         };
         let (port, socket) = bind().map_err(|error| ending_for(&error, Party::Node))?;
-        permit.record().connect = Some(permit.age());
+        desk.confirm(permit, &charter)?;
         // A client that names another address is behind NAT, and does not know its port either.
         let is_behind_nat = match request.host {
             Some(Host::Ip(ip)) => !ip.is_unspecified() && ip != visitor.client.ip(),
@@ -153,14 +153,14 @@ impl Association {
         };
         let (desk, login, server, client) = (
             self.desk.clone(),
-            self.login,
+            self.login.clone(),
             self.visitor.server,
             End::Boxed(Box::new(lane) as Box<dyn DatagramChannel>),
         );
         self.desk.account.open(Protocol::Udp, sender).spawn(|mut permit| async move {
             let flow = async {
                 let wish = Wish {
-                    login,
+                    login: login.as_ref(),
                     target: Ok(target),
                     via: std::slice::from_ref(&desk.pseudonym),
                     server,

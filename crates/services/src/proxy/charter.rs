@@ -8,14 +8,14 @@ use farspan_flow::{Permit, Terms};
 use farspan_model::{
     Authority, Clearance, Ending, Host, Party, Protocol, Reason, Record, Target, TargetPolicy,
 };
-use farspan_transport::Dialing;
 use farspan_transport::relay::Via;
+use farspan_transport::{Dialing, Family};
 
 use super::Desk;
-use super::users::{Keyring, User, Users};
+use super::users::{User, Users};
 use super::vpn::Gateway;
 use crate::kind::{EndOf, Kind};
-use crate::login::Login;
+use crate::login::{Keyring, LoginAttempt, withdrawn};
 use crate::route::{Errand, WayOut, connected};
 
 pub(super) struct Charter {
@@ -28,7 +28,7 @@ pub(super) struct Charter {
 
 /// What a client asks for.
 pub(super) struct Wish<'a> {
-    pub login: Option<Login>,
+    pub login: Option<&'a LoginAttempt>,
     /// An error is told only to a client that may use the proxy.
     pub target: Result<Authority, Ending>,
     pub via: Via<'a>,
@@ -53,15 +53,20 @@ impl Desk {
     ) -> Result<(EndOf<K>, Terms), Ending> {
         let charter = self.charter_for(permit)?;
         let end = charter.connect::<K>(permit, wish).await?;
-        // A reload may have come during the dial.
+        Ok((end, self.confirm(permit, &charter)?.terms(K::PROTOCOL)))
+    }
+
+    /// Marks a flow that `charter` has admitted as connected, and returns the charter in force. It
+    /// fails if a reload has come meanwhile that forbids the flow.
+    pub fn confirm(&self, permit: &Permit, charter: &Arc<Charter>) -> Result<Arc<Charter>, Ending> {
         permit.record().connect = Some(permit.age());
-        let (now, record) = (self.charter(), permit.record());
-        if !Arc::ptr_eq(&now, &charter)
-            && let Some(ending) = now.objection(&charter, &record)
+        let now = self.charter();
+        if !Arc::ptr_eq(&now, charter)
+            && let Some(ending) = now.objection(charter, &permit.record())
         {
             return Err(ending);
         }
-        Ok((end, now.terms(K::PROTOCOL)))
+        Ok(now)
     }
 }
 
@@ -92,13 +97,14 @@ impl Charter {
     }
 
     /// Decides whether the service and the user take the flow on.
-    pub fn admit(
+    pub async fn admit(
         &self,
         permit: &mut Permit,
-        login: Option<Login>,
+        login: Option<&LoginAttempt>,
     ) -> Result<Option<&User>, Ending> {
         permit.admit()?;
-        let Some(user) = self.users.identify(login)? else { return Ok(None) };
+        let client = permit.record().client.ip();
+        let Some(user) = self.users.identify(login, client).await? else { return Ok(None) };
         permit.record().user = Some(user.name.clone());
         permit.admit_for(&user.quota).map(|()| Some(user))
     }
@@ -106,18 +112,10 @@ impl Charter {
     /// Why these rules forbid a flow that `earlier` ones have let in, if they do.
     pub fn objection(&self, earlier: &Self, record: &Record) -> Option<Ending> {
         record.connect?;
-        let user = record.user.as_ref().and_then(|name| {
-            self.users.get(name).filter(|user| {
-                earlier.users.get(name).is_some_and(|it| it.password == user.password)
-            })
-        });
+        let user =
+            record.user.as_ref().and_then(|name| self.users.unchanged_since(&earlier.users, name));
         match user {
-            None if !self.users.is_empty() => {
-                return Some(
-                    Ending::new(Reason::Unauthorized, Party::Node)
-                        .because("its user or secret has been withdrawn"),
-                );
-            }
+            None if record.user.is_some() || !self.users.is_empty() => return Some(withdrawn()),
             Some(user) if !user.clients.admits(record.client.ip()) => {
                 return Some(Ending::new(Reason::Denied, Party::Node));
             }
@@ -156,7 +154,8 @@ impl Charter {
             .clone()
             .ok()
             .map(|authority| Target::Net { authority, exit: exit.clone() }.into());
-        let (user, target) = (self.admit(permit, wish.login)?, &wish.target?);
+        let user = self.admit(permit, wish.login).await?;
+        let target = &wish.target?;
         let strict = self.clearance(user, target);
         let (clearance, dialer) = (&self.enforced(strict.clone()), &self.way_out.router.dialer);
         self.judge(clearance, target, None)?;
@@ -181,18 +180,27 @@ impl Charter {
             via: wish.via,
             ..Errand::own(&self.service.name)
         };
-        let reach = async {
-            let authority = self.for_relays(clearance, target).await?;
-            let dialing = Dialing {
-                policy: &policy,
-                is_unfragmented: wish.is_unfragmented,
-                ..Dialing::default()
-            };
-            let (end, address) =
-                self.way_out.reach::<K>(errand, &Target::Net { authority, exit }, dialing).await?;
+        let dialing = Dialing {
+            policy: &policy,
+            is_unfragmented: wish.is_unfragmented,
+            ..Dialing::default()
+        };
+        let reach = |authority| async {
+            let target = Target::Net { authority, exit: exit.clone() };
+            let (end, address) = self.way_out.reach::<K>(errand, &target, dialing).await?;
             connected(&end).await.map(|()| (end, address))
         };
-        let outcome = reach.await.map_err(|failure| clearance.disguise(target, failure));
+        let outcome = if self.resolves_for_relays(clearance, target) {
+            let reach = &reach;
+            let attempt = move |address: SocketAddr| async move {
+                reach(address.into()).await.map(|(end, _)| (end, Some(address)))
+            };
+            // Whether the relay has IPv6 is not known here.
+            Box::pin(dialer.race(target, Family::V4, dialing, attempt)).await
+        } else {
+            reach(target.clone()).await
+        };
+        let outcome = outcome.map_err(|failure| clearance.disguise(target, failure));
         let mut record = permit.record();
         record.address = outcome.as_ref().ok().and_then(|(_, address)| *address);
         record.would_refuse = self.plan.is_watching
@@ -243,30 +251,12 @@ impl Charter {
         self.judge(strict, target, dialled).is_err() || is_unknown && !strict.passes_public()
     }
 
-    /// What relays are asked for. A name that may be at any public address goes as it is, so that no
-    /// resolver here learns of it. Any other is resolved and judged here, and its address goes.
-    async fn for_relays(
-        &self,
-        clearance: &Clearance,
-        target: &Authority,
-    ) -> Result<Authority, Ending> {
-        let name = match &target.host {
-            Host::Name(name) if self.way_out.relays.is_some() => name,
-            _ => return Ok(target.clone()),
-        };
-        if clearance.passes_public()
-            && clearance.denied.prefixes.is_empty()
-            && name.rsplit('.').next() != Some("localhost")
-        {
-            return Ok(target.clone());
-        }
-        let mut addresses = self.way_out.router.dialer.addresses(name).await?;
-        addresses.sort();
-        let verdicts = addresses.into_iter().map(|ip| {
-            self.judge(clearance, target, Some(ip))
-                .map(|()| SocketAddr::new(ip, target.port).into())
-        });
-        verdicts.reduce(Result::or).unwrap_or(Err(Ending::new(Reason::DnsError, Party::Node)))
+    /// Whether relays are asked for a name's address in place of the name. A relay would dial
+    /// whatever the name resolves to there, so it gets one only if no address is forbidden.
+    fn resolves_for_relays(&self, clearance: &Clearance, target: &Authority) -> bool {
+        self.way_out.relays.is_some()
+            && matches!(target.host, Host::Name(_))
+            && !clearance.passes_every_address()
     }
 
     fn listens_on(&self, address: SocketAddr, called: SocketAddr) -> bool {

@@ -23,10 +23,10 @@ use http::HeaderValue;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-pub(crate) use users::Keyring;
 use vpn::{Gateway, Grounds};
 
 use crate::crowd::{Crowd, Seat};
+pub(crate) use crate::login::Keyring;
 use crate::route::WayOut;
 
 /// Of one client, apart from the tunnels that have an HTTP/1.1 or SOCKS5 connection to themselves.

@@ -15,7 +15,7 @@ use http::{HeaderValue, Method, Request, Response, Uri};
 use super::charter::Wish;
 use super::{Desk, Visitor, vpn};
 use crate::kind::{EndOf, Kind, Tcp, Udp};
-use crate::login::Login;
+use crate::login::LoginAttempt;
 
 /// A request that has yet to be answered. It is boxed, so that an open flow does not carry it.
 struct Pending {
@@ -87,13 +87,14 @@ async fn tunnel_packets(mut permit: Permit, pending: Box<Pending>) {
     // RFC 9484 §11 has the credentials in `Authorization`.
     let login =
         [PROXY_AUTHORIZATION, AUTHORIZATION].iter().find_map(|name| head.headers().get(name));
+    let login = login.and_then(LoginAttempt::from_header);
     let bad = || {
         Ending::new(Reason::BadRequest, Party::Client).because(
             "the path must be /.well-known/masque/ip/TARGET/PROTOCOL/, where either may be *",
         )
     };
     let wish = vpn::Wish {
-        login: login.and_then(Login::from_header),
+        login: login.as_ref(),
         scope: masque::scope(head.uri().path()).ok_or_else(bad),
         device: head.headers().get(masque::DEVICE),
     };
@@ -149,10 +150,16 @@ impl Pending {
             false => target(&self.head),
         };
         let (login, via) = (
-            headers.get(PROXY_AUTHORIZATION).and_then(Login::from_header),
+            headers.get(PROXY_AUTHORIZATION).and_then(LoginAttempt::from_header),
             headers.get_all(VIA).iter().chain([own]).cloned().collect::<Vec<_>>(),
         );
-        let wish = Wish { login, target, via: &via, server: self.server, is_unfragmented: true };
+        let wish = Wish {
+            login: login.as_ref(),
+            target,
+            via: &via,
+            server: self.server,
+            is_unfragmented: true,
+        };
         let outcome = self.unless_cancelled(self.desk.grant::<K>(&mut permit, wish)).await;
         self.or_refuse(permit, outcome).await
     }

@@ -13,9 +13,10 @@ use tokio::time::timeout;
 
 use super::association::Association;
 use super::charter::Wish;
+use super::users::login_required;
 use super::{Desk, Seat, Visitor};
 use crate::kind::Tcp;
-use crate::login::Login;
+use crate::login::LoginAttempt;
 
 pub(super) const LATE: Ending = Ending::new(Reason::HandshakeTimeout, Party::Client);
 
@@ -64,7 +65,7 @@ async fn negotiate(
         |ending: Ending| Refusal(ending.clone(), reply(refusal::socks_code(ending.reason), None));
     if request.code == socks::UDP_ASSOCIATE {
         let association =
-            Association::open(desk, visitor, permit, login, &request).map_err(refuse)?;
+            Association::open(desk, visitor, permit, login, &request).await.map_err(refuse)?;
         client
             .write_all(Party::Client, &reply(Code::GRANTED, Some(association.advertised)))
             .await?;
@@ -79,7 +80,7 @@ async fn negotiate(
             .because("of SOCKS5's commands, there are CONNECT and UDP ASSOCIATE")),
     };
     let wish = Wish {
-        login,
+        login: login.as_ref(),
         target,
         via: std::slice::from_ref(&desk.pseudonym),
         server: visitor.server,
@@ -96,7 +97,7 @@ async fn listen(
     permit: &Permit,
     client: &Stream,
     ahead: &mut Ahead,
-) -> Result<(Option<Login>, Message), Refusal> {
+) -> Result<(Option<LoginAttempt>, Message), Refusal> {
     let (methods, charter, mut login) =
         (ahead.take(client, socks::parse_greeting).await?, desk.charter(), None);
     if charter.users.is_empty() && methods.contains(&socks::NO_PASSWORD) {
@@ -104,21 +105,22 @@ async fn listen(
     } else if methods.contains(&socks::PASSWORD) {
         client.write_all(Party::Client, &[socks::VERSION, socks::PASSWORD]).await?;
         let [user, password] = ahead.take(client, socks::parse_login).await?;
-        login = Some(Login::password(&user, &password));
+        login = Some(LoginAttempt::basic(user, password));
         // A client that is past its limits must not learn whether it has guessed right.
         if permit.admit().is_ok() {
+            let ip = permit.record().client.ip();
             charter
                 .users
-                .identify(login)
+                .identify(login.as_ref(), ip)
+                .await
                 .map_err(|ending| Refusal(ending, vec![socks::LOGIN, 1]))?;
         }
         client.write_all(Party::Client, &[socks::LOGIN, 0]).await?;
     } else {
-        let ending = charter
-            .users
-            .identify(None)
-            .err()
-            .unwrap_or(Ending::new(Reason::Unsupported, Party::Client));
+        let ending = match charter.users.is_empty() {
+            true => Ending::new(Reason::Unsupported, Party::Client),
+            false => login_required(),
+        };
         return Err(Refusal(ending, vec![socks::VERSION, socks::NO_METHOD]));
     }
     match ahead.take(client, Message::parse).await {

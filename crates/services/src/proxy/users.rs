@@ -1,27 +1,21 @@
 //! Who a proxy's client is.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use anyhow::Result;
 use farspan_flow::Quota;
 use farspan_model::{Clients, Ending, Limits, Party, Reason, TargetPolicy};
 
-use crate::login::Login;
-
-/// The password and the token of each user of a plan, in its order.
-#[derive(Default)]
-pub(crate) struct Keyring(Vec<[Login; 2]>);
+use crate::login::{Keyring, LoginAttempt};
 
 pub(super) struct Users {
-    by_name: HashMap<Arc<str>, Arc<User>>,
-    /// Nobody has a token that several share.
-    by_login: HashMap<Login, Option<Arc<User>>>,
+    by_name: HashMap<Arc<str>, User>,
+    keyring: Keyring,
 }
 
 pub(super) struct User {
     pub name: Arc<String>,
-    pub password: Login,
     pub clients: Arc<Clients>,
     pub policy: Arc<TargetPolicy>,
     limits: Limits,
@@ -29,44 +23,23 @@ pub(super) struct User {
     pub quota: Arc<Quota>,
 }
 
-impl Keyring {
-    pub fn load(users: &[farspan_config::User]) -> Result<Self> {
-        users
-            .iter()
-            .map(|user| Login::of_user(&user.name, &user.secret))
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-}
-
 impl Users {
+    /// `keyring` has the secrets of `plans`.
     pub fn new(plans: &[farspan_config::User], keyring: Keyring, earlier: Option<&Self>) -> Self {
-        let mut users = Self { by_name: HashMap::new(), by_login: HashMap::new() };
-        for (plan, logins) in plans.iter().zip(keyring.0) {
-            let quota = earlier
+        let user = |plan: &farspan_config::User| User {
+            name: plan.name.to_string().into(),
+            clients: plan.clients.clone(),
+            policy: plan.policy.clone(),
+            limits: plan.limits,
+            quota: earlier
                 .and_then(|it| it.get(&plan.name))
                 .map(|it| it.quota.clone())
-                .unwrap_or_default();
-            let (name, clients, policy) =
-                (plan.name.to_string().into(), plan.clients.clone(), plan.policy.clone());
-            let user = Arc::new(User {
-                name,
-                password: logins[0],
-                clients,
-                policy,
-                limits: plan.limits,
-                quota,
-            });
-            for login in logins {
-                users
-                    .by_login
-                    .entry(login)
-                    .and_modify(|shared| *shared = None)
-                    .or_insert(Some(user.clone()));
-            }
-            users.by_name.insert(plan.name.clone(), user);
+                .unwrap_or_default(),
+        };
+        Self {
+            by_name: plans.iter().map(|plan| (plan.name.clone(), user(plan))).collect(),
+            keyring,
         }
-        users
     }
 
     pub fn set_quotas(&self) {
@@ -80,17 +53,31 @@ impl Users {
     }
 
     pub fn get(&self, name: &str) -> Option<&User> {
-        self.by_name.get(name).map(|user| &**user)
+        self.by_name.get(name)
+    }
+
+    /// The user called `name`, if its secret is the same as in `earlier`.
+    pub fn unchanged_since(&self, earlier: &Self, name: &str) -> Option<&User> {
+        self.get(name).filter(|_| self.keyring.get(name) == earlier.keyring.get(name))
     }
 
     /// Nobody in particular, if the proxy has no users.
-    pub fn identify(&self, login: Option<Login>) -> Result<Option<&User>, Ending> {
-        let refusal = |why| Err(Ending::new(Reason::Unauthorized, Party::Node).because(why));
-        match login.map(|login| self.by_login.get(&login)) {
-            _ if self.is_empty() => Ok(None),
-            Some(Some(Some(user))) => Ok(Some(user)),
-            Some(_) => refusal("the user or the secret is wrong"),
-            None => refusal("this proxy needs a user and a secret"),
+    pub async fn identify(
+        &self,
+        login: Option<&LoginAttempt>,
+        client: IpAddr,
+    ) -> Result<Option<&User>, Ending> {
+        if self.is_empty() {
+            return Ok(None);
         }
+        let identity = self.keyring.identify(login.ok_or_else(login_required)?, client).await?;
+        identity.and_then(|it| self.get(&it.name)).map(Some).ok_or_else(|| {
+            Ending::new(Reason::Unauthorized, Party::Node)
+                .because("the user or the secret is wrong")
+        })
     }
+}
+
+pub(super) fn login_required() -> Ending {
+    Ending::new(Reason::Unauthorized, Party::Node).because("this proxy needs a user and a secret")
 }

@@ -28,11 +28,11 @@ use pool::Pool;
 
 use super::Desk;
 use super::charter::Charter;
-use crate::login::Login;
+use crate::login::LoginAttempt;
 
 /// What a client asks for.
 pub(super) struct Wish<'a> {
-    pub login: Option<Login>,
+    pub login: Option<&'a LoginAttempt>,
     /// An error is told only to a client that may use the proxy.
     pub scope: Result<Scope, Ending>,
     pub device: Option<&'a HeaderValue>,
@@ -65,12 +65,16 @@ impl Desk {
         let (charter, client) = (self.charter_for(permit)?, permit.record().client.ip());
         permit.record().target =
             wish.scope.clone().ok().map(|it| Target::Network(it.into()).into());
-        let named = charter.users.identify(wish.login).map(|user| user.map(|it| it.name.as_str()));
-        let holder = named.map(|user| Holder::new(user, wish.device, client));
+        let user = charter.users.identify(wish.login, client).await;
+        let holder =
+            user.map(|user| Holder::new(user.map(|it| it.name.as_str()), wish.device, client));
         if let (Ok(holder), Some(gateway)) = (&holder, &charter.gateway) {
             gateway.displace(holder).await;
         }
-        let user = charter.admit(permit, wish.login)?.map(|user| user.name.clone());
+        // A client that is past its limits must not learn whether it has guessed right.
+        permit.admit()?;
+        let holder = holder?;
+        let user = charter.admit(permit, wish.login).await?.map(|user| user.name.clone());
         let (scope, gateway) = (wish.scope?, charter.gateway.as_ref().ok_or_else(no_vpn)?);
         let mut bounds = Bounds { scope, reach: Vec::new(), user, would_refuse: Arc::default() };
         bounds.reach = match &bounds.scope.reach {
@@ -81,7 +85,7 @@ impl Desk {
         if bounds.scope.reach != Reach::Any && bounds.routes(&charter)?.spans().is_empty() {
             return Err(denial(&bounds.scope.reach));
         }
-        let tenancy = gateway.lease(&holder?)?;
+        let tenancy = gateway.lease(&holder)?;
         permit.record().connect = Some(permit.age());
         Ok(Tunnel { tenancy, bounds, charter })
     }

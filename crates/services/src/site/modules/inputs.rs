@@ -5,17 +5,14 @@ use std::time::Instant;
 
 use farspan_config::Filter;
 use farspan_wire::location::{Path, Prefix};
-use http::header::AUTHORIZATION;
 use http::{Request, StatusCode};
-
-use crate::login::Login;
 
 /// All that is known of a request. No module gets this whole.
 pub(in crate::site) struct Facts<'a> {
     pub client: IpAddr,
     pub host: &'a str,
     /// As it was asked for, unless that is not valid, and as it has been rewritten.
-    pub paths: &'a [Option<Path>; 2],
+    pub paths: &'a [Option<Path>],
     pub head: &'a Request<()>,
     pub status: Option<StatusCode>,
 }
@@ -26,7 +23,6 @@ pub(super) trait Input<'a> {
 
 pub(super) struct Client(pub IpAddr);
 pub(super) struct Now(pub Instant);
-pub(super) struct Credentials(pub Option<Login>);
 /// Absent before there is a response.
 pub(super) struct Status(pub Option<StatusCode>);
 
@@ -83,12 +79,6 @@ impl Input<'_> for Now {
     }
 }
 
-impl Input<'_> for Credentials {
-    fn of(facts: &Facts<'_>) -> Self {
-        Self(facts.head.headers().get(AUTHORIZATION).and_then(Login::from_header))
-    }
-}
-
 impl Input<'_> for Status {
     fn of(facts: &Facts<'_>) -> Self {
         Self(facts.status)
@@ -97,6 +87,6 @@ impl Input<'_> for Status {
 
 impl<'a> Input<'a> for Url<'a> {
     fn of(facts: &Facts<'a>) -> Self {
-        Self { path: facts.paths[0].as_ref(), query: facts.head.uri().query() }
+        Self { path: facts.paths.first().and_then(Option::as_ref), query: facts.head.uri().query() }
     }
 }

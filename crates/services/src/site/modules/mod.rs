@@ -9,21 +9,26 @@ mod error_page;
 mod headers;
 mod inputs;
 mod rate_limit;
+mod sessions;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use auth::Auth;
+use auth::Logins;
 pub(super) use detour::Detour;
 use detour::{Redirect, Rewrite};
 use error_page::{ErrorPage, Page};
 use farspan_config::{Filter, HeaderEdits, ModuleKind};
+use farspan_flow::Permit;
 use farspan_wire::location::Path;
 use headers::Headers;
 use http::HeaderMap;
 pub(super) use inputs::Facts;
 use inputs::Input;
 use rate_limit::RateLimit;
+pub(super) use sessions::Session;
+use sessions::Sessions;
 
 use super::answer::Answer;
 
@@ -44,13 +49,14 @@ pub(super) struct Modules {
     detour: Phase<Detour>,
     /// Each must let the request pass. These come first, so that they also bound guesses at a secret.
     limit: Phase<Verdict>,
-    auth: Phase<Verdict<Arc<String>>>,
+    logins: Arc<Logins>,
     request: Phase<Arc<HeaderEdits>>,
     /// The first that has a page decides.
     error: Phase<Option<Page>>,
     response: Phase<Arc<HeaderEdits>>,
     /// For a reload to carry over.
     limits: Vec<(Filter, RateLimit)>,
+    sessions: Arc<Sessions>,
 }
 
 struct Phase<O>(Vec<(Filter, Step<O>)>);
@@ -60,7 +66,7 @@ type Step<O> = Box<dyn Fn(&Facts<'_>) -> O + Send + Sync>;
 impl Modules {
     /// Reads the secrets and the pages that they name.
     pub fn load(plans: &[farspan_config::Module]) -> Result<Self> {
-        let mut all = Self::default();
+        let mut all = Self { logins: Logins::load(plans)?, ..Self::default() };
         for farspan_config::Module { filter, kind } in plans {
             match kind {
                 ModuleKind::Redirect { to, status } => all.detour.add(
@@ -73,9 +79,7 @@ impl Modules {
                 ModuleKind::RateLimit(rate) => {
                     all.limits.push((filter.clone(), RateLimit::new(*rate)))
                 }
-                ModuleKind::Auth { challenge, users } => {
-                    all.auth.add(filter, Auth::load(challenge, users)?)
-                }
+                ModuleKind::Auth { .. } => {}
                 ModuleKind::RequestHeaders(edits) => {
                     all.request.add(filter, Headers(edits.clone()))
                 }
@@ -87,12 +91,13 @@ impl Modules {
                 }
             }
         }
-        all.inherit(&Self::default());
+        all.inherit(&Self { sessions: Sessions::new(all.logins.clone()), ..Self::default() });
         Ok(all)
     }
 
-    /// Each rate limit that has not changed goes on counting where it was.
+    /// Each rate limit that has not changed goes on counting where it was, and open requests stay known.
     pub fn inherit(&mut self, earlier: &Self) {
+        self.sessions = earlier.sessions.clone();
         let mut earlier = earlier.limits.clone();
         self.limit = Phase::default();
         for (filter, limit) in &mut self.limits {
@@ -106,18 +111,43 @@ impl Modules {
         self.detour.run(facts).next()
     }
 
-    /// Also returns the user, if a module has asked for one.
+    pub fn limit(&self, facts: &Facts<'_>) -> Verdict {
+        self.limit.guard(facts).collect()
+    }
+
+    /// Returns the user, if a module has asked for one, and notes it in the record. While `session`
+    /// lasts, a reload that withdraws the login ends the flow.
+    pub async fn log_in(
+        &self,
+        facts: &Facts<'_>,
+        permit: &Permit,
+        session: &Session,
+    ) -> Verdict<Option<Arc<String>>> {
+        let identities = self.logins.authenticate(facts).await?;
+        let Some(user) = identities.last().map(|it| it.name.clone()) else { return Ok(None) };
+        permit.record().user = Some(user.clone());
+        self.sessions.enter(session, permit, facts, &self.logins, identities)?;
+        Ok(Some(user))
+    }
+
+    /// Takes the site's own secrets out of a request that is bound for an origin.
+    pub async fn remove_secrets(&self, fields: &mut HeaderMap, client: IpAddr) -> Verdict {
+        self.logins.remove_secrets(fields, client).await
+    }
+
     pub fn admit(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
-        self.limit.guard(facts).collect::<Verdict>()?;
+        self.limit(facts)?;
         self.authenticate(facts)
     }
 
     pub fn authenticate(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
-        self.auth.guard(facts).try_fold(None, |_, user| user.map(Some))
+        let identities = futures_util::FutureExt::now_or_never(self.logins.authenticate(facts))
+            .ok_or_else(|| Answer::new(http::StatusCode::SERVICE_UNAVAILABLE))??;
+        Ok(identities.last().map(|it| it.name.clone()))
     }
 
     pub fn has_auth(&self) -> bool {
-        !self.auth.0.is_empty()
+        !self.logins.is_empty()
     }
 
     pub fn edit_request(&self, facts: &Facts<'_>, fields: &mut HeaderMap) {

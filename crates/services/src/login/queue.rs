@@ -1,0 +1,157 @@
+//! The queue for computing password hashes, which anyone can ask for and which take long.
+//!
+//! A login passes three first-come queues: its client's, its network's and the node's. It holds its
+//! place in each until its hash is done. Networks thus take turns, and so do the clients within
+//! one, however many logins each has waiting.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::ops::ControlFlow;
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::Duration;
+
+use farspan_model::{Ending, Party, Reason};
+use ipnet::IpNet;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+/// Hashes take half of the processors, and no more than this many.
+const MAX_RUNNING: usize = 4;
+/// The logins of one client that wait. One HTTP/2 connection's requests fit. More end as `client_limit`.
+const MAX_WAITING: usize = 1024;
+/// After this a login ends as `queue_timeout`.
+const MAX_WAIT: Duration = Duration::from_secs(10);
+
+pub(super) struct HashQueue {
+    node: Arc<Semaphore>,
+    /// The queues of the clients and networks that have a login waiting.
+    by_prefix: Mutex<HashMap<IpNet, Weak<Semaphore>>>,
+}
+
+/// The right to compute one hash, until this is dropped.
+pub(super) struct Turn(Vec<OwnedSemaphorePermit>);
+
+impl HashQueue {
+    pub fn global() -> &'static Self {
+        static QUEUE: LazyLock<HashQueue> = LazyLock::new(|| {
+            let processors = std::thread::available_parallelism().map_or(1, usize::from);
+            HashQueue::new((processors / 2).clamp(1, MAX_RUNNING))
+        });
+        &QUEUE
+    }
+
+    fn new(running: usize) -> Self {
+        Self { node: Arc::new(Semaphore::new(running)), by_prefix: Mutex::default() }
+    }
+
+    /// Waits for a turn, unless `known` has the result by the time that the login moves up.
+    pub async fn wait<T>(
+        &self,
+        client: IpAddr,
+        known: impl Fn() -> Option<T>,
+    ) -> Result<ControlFlow<T, Turn>, Ending> {
+        let own = self.queue_of(prefix(client, 32, 64));
+        if Arc::strong_count(&own) > MAX_WAITING {
+            return Err(Ending::new(Reason::ClientLimit, Party::Node)
+                .because("the client has too many passwords waiting to be checked"));
+        }
+        let queues = [own, self.queue_of(prefix(client, 24, 48)), self.node.clone()];
+        let advance = async {
+            let mut turn = Turn(Vec::new());
+            for queue in queues {
+                // No queue is ever closed.
+                turn.0.extend(queue.acquire_owned().await);
+                if let Some(result) = known() {
+                    return ControlFlow::Break(result);
+                }
+            }
+            ControlFlow::Continue(turn)
+        };
+        timeout(MAX_WAIT, advance).await.map_err(|_| {
+            Ending::new(Reason::QueueTimeout, Party::Client)
+                .because("too many passwords are waiting to be checked")
+        })
+    }
+
+    fn queue_of(&self, prefix: IpNet) -> Arc<Semaphore> {
+        let mut queues = self.by_prefix.lock();
+        if let Some(queue) = queues.get(&prefix).and_then(Weak::upgrade) {
+            return queue;
+        }
+        if queues.len() == queues.capacity() {
+            queues.retain(|_, queue| queue.strong_count() > 0);
+        }
+        let queue = Arc::new(Semaphore::new(1));
+        queues.insert(prefix, Arc::downgrade(&queue));
+        queue
+    }
+}
+
+fn prefix(ip: IpAddr, v4_length: u8, v6_length: u8) -> IpNet {
+    let ip = ip.to_canonical();
+    IpNet::new_assert(ip, if ip.is_ipv4() { v4_length } else { v6_length }).trunc()
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    async fn turn(queue: &HashQueue, client: &str) -> Result<Turn, Reason> {
+        let outcome = queue.wait(client.parse().unwrap(), || None::<()>).await;
+        outcome.map(|it| it.continue_value().unwrap()).map_err(|ending| ending.reason)
+    }
+
+    /// The clients in the order in which they get their turns, when all ask in the given order.
+    async fn served(clients: &[&'static str]) -> Vec<&'static str> {
+        let queue = HashQueue::new(1);
+        let order = Mutex::new(Vec::new());
+        let serve = async |client: &&'static str| {
+            let _turn = turn(&queue, client).await.unwrap();
+            order.lock().push(*client);
+            // The hash takes longer than the others take to move up.
+            for _ in 0..3 {
+                tokio::task::yield_now().await;
+            }
+        };
+        join_all(clients.iter().map(serve)).await;
+        order.into_inner()
+    }
+
+    #[tokio::test]
+    async fn a_client_waits_for_one_hash_of_each_other_client() {
+        let busy = "10.0.0.1";
+        let quiet = "10.0.0.2";
+        assert_eq!(served(&[busy, busy, busy, quiet]).await, [busy, quiet, busy, busy]);
+    }
+
+    #[tokio::test]
+    async fn many_addresses_of_one_network_count_as_one_against_another_network() {
+        let order = served(&["fd00:0:0:1::", "fd00:0:0:2::", "fd00:0:0:3::", "fd00:0:1::"]).await;
+        assert_eq!(order[1], "fd00:0:1::");
+    }
+
+    #[tokio::test]
+    async fn a_client_past_its_limit_is_refused_until_its_logins_leave() {
+        let queue = HashQueue::new(1);
+        let _running = turn(&queue, "10.0.0.1").await.unwrap();
+        let mut waiting: Vec<_> =
+            (1..MAX_WAITING).map(|_| Box::pin(turn(&queue, "10.0.0.1"))).collect();
+        assert!(waiting.iter_mut().all(|login| login.now_or_never().is_none()));
+        assert_eq!(turn(&queue, "10.0.0.1").await.err(), Some(Reason::ClientLimit));
+        assert!(turn(&queue, "10.0.0.2").now_or_never().is_none());
+        waiting.pop();
+        assert!(turn(&queue, "10.0.0.1").now_or_never().is_none());
+    }
+
+    #[tokio::test]
+    async fn a_login_whose_result_has_become_known_takes_no_turn() {
+        let queue = HashQueue::new(1);
+        let _running = turn(&queue, "10.0.0.1").await.unwrap();
+        let outcome = queue.wait("10.9.0.1".parse().unwrap(), || Some(true)).await;
+        assert_eq!(outcome.unwrap().break_value(), Some(true));
+    }
+}
