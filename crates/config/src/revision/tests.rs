@@ -66,7 +66,7 @@ fn a_node_takes_only_what_it_allows() {
             "{WEB}to = 'unix:/run/app/a.sock'\n[relay.unused]\nurl = 'https://a'\nca = '/elsewhere'"
         ),
         format!(
-            "{SITE}routes = {{ files = '/srv/www' }}\nmodules = {{ request_headers = {{ set = {{ key = 'a', secret = 'b' }} }} }}"
+            "{SITE}routes = {{ files = '/srv/www' }}\nmodules = {{ response_headers = {{ set = {{ key = 'a', secret = 'b' }} }} }}"
         ),
     ] {
         merge(&text, "ams").unwrap();

@@ -3,7 +3,7 @@
 use std::fs;
 
 use farspan_lab::peers::app;
-use farspan_lab::{Node, sandbox};
+use farspan_lab::{Node, Outcome, sandbox};
 use serde_json::json;
 
 use crate::sites::*;
@@ -177,6 +177,79 @@ fn mistakes_in_a_site_are_named() {
             ("modules = []\ntrust_forwarded = '*'", "anyone choose its address"),
         ] {
             Node::new("ams", &table(keys)).cli("check").fails(2, &[words]);
+        }
+    });
+}
+
+/// A file with `keys` for the site `shop` on port 8443, and with `module` as its only one.
+fn check(keys: &str, module: &str) -> Outcome {
+    let site = table(&format!("modules = [{module}]\n{keys}")).replace(":0'", ":8443'");
+    let node = Node::new("ams", &site);
+    fs::write(node.path("down.html"), "Back soon").unwrap();
+    node.cli("check")
+}
+
+const API: &str = "routes = [{ path = '/api', to = 'a:1' }, { path = '/api/docs', files = '.' }]";
+const NAMED: &str = "hosts = ['shop.test', '*.shop.test']\nroutes = { to = 'a:1' }";
+const BY_ACME: &str = "tls = { acme = 'shop.example.com' }\nroutes = { to = 'a:1' }";
+const WITH_NEIGHBOUR: &str = "routes = { to = 'a:1' }\n\
+    [[site]]\nname = 'admin'\nlisten = '127.0.0.1:8443'\nhosts = '*.staff.test'\nroutes = { to = 'a:1' }";
+
+#[test]
+fn a_module_that_can_never_apply_is_refused() {
+    sandbox::test(|| {
+        let guard = |filter| format!("{{ {filter}, {AUTH} }}");
+        let edit = "request_headers = { remove = 'A' }";
+        for (keys, module, words) in [
+            (NAMED, guard("hosts = 'shop.tset'"), "did you mean `shop.test`"),
+            (NAMED, guard("hosts = ['shop.test', '*.shpo.test']"), "*.shpo.test is not among"),
+            (BY_ACME, guard("hosts = 'shpo.example.com'"), "did you mean `shop.example.com`"),
+            (WITH_NEIGHBOUR, guard("hosts = 'hr.staff.test'"), "go to service admin"),
+            (NAMED, guard("methods = 'PSOT'"), "did you mean \"POST\""),
+            (NAMED, guard("methods = 'GET|POST'"), "for several"),
+            (NAMED, guard("methods = '*'"), "leave `methods` out"),
+            (NAMED, guard("methods = 'CONNECT'"), "counts as \"GET\""),
+            (NAMED, guard("methods = 'TRACE'"), "refuses first"),
+            (API, guard("path = '/apl/admin'"), "leads to no route"),
+            (API, format!("{{ path = '/api/docs/v1', {edit} }}"), "leads to no origin"),
+            (
+                NAMED,
+                "{ error_page = 'down.html' }, { status = 502, error_page = 'down.html' }".into(),
+                "an earlier one decides",
+            ),
+        ] {
+            check(keys, &module).fails(2, &[words]);
+        }
+    });
+}
+
+#[test]
+fn a_module_that_some_request_can_reach_is_accepted() {
+    sandbox::test(|| {
+        let guard = |filter| format!("{{ {filter}, {AUTH} }}");
+        let tenants = "accept_publish = '*.apps.test'";
+        for (keys, module) in [
+            (
+                NAMED,
+                guard("hosts = ['SHOP.test', 'a.b.shop.test', '*.b.shop.test', '*.test', '*']"),
+            ),
+            (NAMED, guard("methods = ['put', 'PURGE', 'M-SEARCH', 'PROPFIND', 'TRACE']")),
+            (BY_ACME, guard("hosts = '*.example.com'")),
+            (WITH_NEIGHBOUR, guard("hosts = ['staff.test', '*.test']")),
+            (tenants, guard("hosts = 'a.apps.test', path = '/admin'")),
+            (API, guard("path = '/API/admin'")),
+            (API, format!("{{ path = '/v1', rewrite = '/api' }}, {}", guard("path = '/v1/admin'"))),
+            (
+                API,
+                "{ path = '/old', redirect = '/api' }, { request_headers = { remove = 'A' } }"
+                    .into(),
+            ),
+            (
+                NAMED,
+                "{ status = 502, error_page = 'down.html' }, { error_page = 'down.html' }".into(),
+            ),
+        ] {
+            check(keys, &module).success();
         }
     });
 }

@@ -1,5 +1,7 @@
 //! A site's `modules`. Each has the keys of a filter, and one key that says what it does.
 
+mod reach;
+
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use farspan_model::units::parse_rate;
 use farspan_wire::http1::OF_THE_CONNECTION;
 use farspan_wire::location;
 use http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
+pub(super) use reach::{check_reach, check_shared_ports};
 
 use super::proxy::user_name;
 use super::{secret, site};
@@ -26,6 +29,7 @@ const KINDS: [&str; 7] = [
     "error_page",
 ];
 const REDIRECTS: [u16; 5] = [301, 302, 303, 307, 308];
+const COMMON_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
 pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<Module> {
     let table = value.table("a module", &[&FILTER_KEYS[..], &KINDS, &["status"]].concat())?;
@@ -63,15 +67,20 @@ pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<Module> {
             file: own.path(folder)?,
         },
     };
-    Ok(Module { filter: filter(&table)?, kind })
+    let filter = filter(&table)?;
+    let is_for_responses =
+        matches!(kind, ModuleKind::ResponseHeaders(_) | ModuleKind::ErrorPage { .. });
+    if filter.methods == [Method::TRACE] && !is_for_responses {
+        table.forbid(
+            "methods",
+            "has only TRACE, which a site refuses first",
+            "remove the module",
+        )?;
+    }
+    Ok(Module { filter, kind })
 }
 
 fn filter(table: &Table<'_>) -> Result<Filter> {
-    let method = |text: &str| {
-        text.to_ascii_uppercase().parse().map_err(|_| {
-            ParseError::new(format!("{text:?} is not a method"), "write it like \"POST\"")
-        })
-    };
     let mut methods = table.items("methods", |value| value.parse_with(method))?;
     // It would otherwise show what a GET may not.
     methods.extend(methods.contains(&Method::GET).then_some(Method::HEAD));
@@ -80,6 +89,25 @@ fn filter(table: &Table<'_>) -> Result<Filter> {
         hosts: table.items("hosts", Value::parse)?,
         methods,
     })
+}
+
+/// An application may have methods of its own, so only what looks like a slip is refused.
+fn method(text: &str) -> std::result::Result<Method, ParseError> {
+    let name = text.to_ascii_uppercase();
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    let meant = COMMON_METHODS.into_iter().find(|common| {
+        name.starts_with(&common[..1]) && strsim::damerau_levenshtein(common, &name) == 1
+    });
+    let hint = match (&*name, meant) {
+        ("*" | "ALL" | "ANY", _) => "leave `methods` out to match every method".into(),
+        ("CONNECT", _) => "a site has no tunnels, and a WebSocket counts as \"GET\"".into(),
+        (_, Some(meant)) => format!("did you mean \"{meant}\"?"),
+        _ => match name.parse() {
+            Ok(method) if is_plain => return Ok(method),
+            _ => "write it like \"POST\", or [\"GET\", \"POST\"] for several".into(),
+        },
+    };
+    Err(ParseError::new(format!("{text:?} is not a method of a site's requests"), hint))
 }
 
 fn status(value: Value<'_>, is_fit: fn(u16) -> bool, fit: &str) -> Result<StatusCode> {

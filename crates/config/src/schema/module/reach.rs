@@ -1,0 +1,203 @@
+//! Refuses a module that no request can reach. A slip in a filter would otherwise switch a login or a
+//! limit off with no word.
+
+use farspan_model::{NameRule, Offered, ParseError, Protocol};
+use farspan_wire::location::Prefix;
+
+use crate::reader::{Result, Value};
+use crate::{CertificateSource, Filter, Module, ModuleKind, RouteSource, Service, Site};
+
+/// Checks the modules of `service`, which was read from `value`, against the rest of that site.
+pub(in crate::schema) fn check_reach(value: Value<'_>, service: &Service) -> Result<()> {
+    let Some(site) = service.site() else { return Ok(()) };
+    let names = names_of(service, site);
+    for (index, (value, module)) in modules(value, site)?.enumerate() {
+        for (value, host) in hosts(value, module)? {
+            if !names.iter().any(|name| overlap(name, host)) {
+                let error = unknown_host(host, &names);
+                return Err(value.problem(error.problem, error.hint));
+            }
+        }
+        if site.modules[..index].iter().any(|earlier| hides(earlier, module)) {
+            return Err(value.problem(
+                "this module can never apply, since an earlier one decides for all that it matches",
+                "put the narrower module first",
+            ));
+        }
+        if let Some(destination) = missing_destination(site, module) {
+            return Err(value.child("path").unwrap_or(value).problem(
+                format!("this module can never apply, since its path leads to no {destination}"),
+                "check `path` against the site's `routes`",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Checks that no module waits for a host that other services take on all of its site's addresses.
+/// `services` were read from `values`.
+pub(in crate::schema) fn check_shared_ports(
+    values: &[Value<'_>],
+    services: &[Service],
+) -> Result<()> {
+    for (&value, service) in values.iter().zip(services) {
+        let Some(site) = service.site() else { continue };
+        for (value, module) in modules(value, site)? {
+            for (value, host) in hosts(value, module)? {
+                if let Some(other) = taker(service, host, services) {
+                    return Err(value.problem(
+                        format!(
+                            "requests for {host} go to service {}, never to this site",
+                            other.name
+                        ),
+                        "move the module there, or correct its `hosts`",
+                    ));
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Each module, with its place in the site's table.
+fn modules<'a>(
+    value: Value<'a>,
+    site: &'a Site,
+) -> Result<impl Iterator<Item = (Value<'a>, &'a Module)>> {
+    Ok(items(value, "modules")?.into_iter().zip(&site.modules))
+}
+
+/// Each host of a filter, with its place in the module's table.
+fn hosts<'a>(
+    value: Value<'a>,
+    module: &'a Module,
+) -> Result<impl Iterator<Item = (Value<'a>, &'a NameRule)>> {
+    Ok(items(value, "hosts")?.into_iter().zip(&module.filter.hosts))
+}
+
+fn items<'a>(table: Value<'a>, key: &str) -> Result<Vec<Value<'a>>> {
+    table.child(key).map_or(Ok(Vec::new()), |all| all.list(Ok))
+}
+
+/// The hosts that clients can ask a site for. A certificate by ACME narrows the wildcards among them.
+fn names_of(service: &Service, site: &Site) -> Vec<NameRule> {
+    let all: Vec<_> = site.hosts.iter().chain(offered(site)).cloned().collect();
+    let Some(CertificateSource::Acme(certified)) = service.tls.as_ref().map(|it| &it.certificate)
+    else {
+        return all;
+    };
+    let certified = certified.iter().filter_map(|name| name.parse().ok());
+    let served = certified.filter(|name| site.hosts.iter().any(|rule| overlap(rule, name)));
+    let exact = site.hosts.iter().filter(|rule| matches!(rule, NameRule::Exact(_)));
+    served.chain(exact.chain(offered(site)).cloned()).collect()
+}
+
+fn offered(site: &Site) -> impl Iterator<Item = &NameRule> {
+    site.accept_publish.iter().filter_map(|offer| match &offer.plots {
+        Offered::Hosts(rule) => Some(rule),
+        _ => None,
+    })
+}
+
+fn unknown_host(host: &NameRule, names: &[NameRule]) -> ParseError {
+    let mut names: Vec<_> = names.iter().map(NameRule::to_string).collect();
+    names.sort();
+    names.dedup();
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let problem = format!("{host} is not among the site's hosts, so the module would not apply");
+    ParseError::among(problem, &host.to_string(), &names)
+}
+
+/// A service that gets the requests for `host`, if `service` gets them on none of its addresses.
+fn taker<'a>(service: &Service, host: &NameRule, all: &'a [Service]) -> Option<&'a Service> {
+    let own = service.name_rules();
+    if own.iter().any(|rule| includes(host, rule)) {
+        return None;
+    }
+    // The most specific rule wins.
+    let is_closer = |rule: &NameRule| {
+        includes(rule, host) && !own.iter().any(|it| includes(it, host) && includes(rule, it))
+    };
+    let mut takers = service.listen.iter().map(|range| {
+        all.iter().find(|other| {
+            range.first.port() != 0
+                && other.protocols.contains(&Protocol::Tcp)
+                && other.listen.iter().any(|it| it.first == range.first)
+                && other.name_rules().iter().any(is_closer)
+        })
+    });
+    let first = takers.next()?;
+    first.filter(|_| takers.all(|it| it.is_some()))
+}
+
+/// Whether both are error pages, and `earlier` is for every error that `later` is for.
+fn hides(earlier: &Module, later: &Module) -> bool {
+    let (
+        ModuleKind::ErrorPage { statuses: wide, .. },
+        ModuleKind::ErrorPage { statuses: narrow, .. },
+    ) = (&earlier.kind, &later.kind)
+    else {
+        return false;
+    };
+    let Filter { path, hosts, methods } = &earlier.filter;
+    lists_all(wide, narrow, PartialEq::eq)
+        && lists_all(hosts, &later.filter.hosts, includes)
+        && lists_all(methods, &later.filter.methods, PartialEq::eq)
+        && is_under(&later.filter.path, path)
+}
+
+/// Whether `wide` has all of `narrow`, where an empty list stands for everything.
+fn lists_all<T>(wide: &[T], narrow: &[T], includes: impl Fn(&T, &T) -> bool) -> bool {
+    wide.is_empty()
+        || !narrow.is_empty() && narrow.iter().all(|it| wide.iter().any(|own| includes(own, it)))
+}
+
+/// What the module acts in front of, if no request under its path can get to one.
+fn missing_destination(site: &Site, module: &Module) -> Option<&'static str> {
+    let Filter { path, hosts, .. } = &module.filter;
+    let is_for_tenants =
+        offered(site).any(|offer| hosts.is_empty() || hosts.iter().any(|it| overlap(offer, it)));
+    if is_for_tenants {
+        return None;
+    }
+    // A rewrite leads from its own path to any route, and a filter sees both paths.
+    let rewritten = site.modules.iter().filter(|it| matches!(it.kind, ModuleKind::Rewrite { .. }));
+    let mut rewritten = rewritten.map(|it| &it.filter.path);
+    match module.kind {
+        ModuleKind::Auth { .. } | ModuleKind::RateLimit(_) => {
+            let meets = |other: &Prefix| {
+                path.join(b"").is_under_in_any_case(other)
+                    || other.join(b"").is_under_in_any_case(path)
+            };
+            let mut known = site.routes.iter().map(|route| &route.path).chain(rewritten);
+            (!path.is_root() && !known.any(meets)).then_some("route")
+        }
+        ModuleKind::RequestHeaders(_) => {
+            let above = site.routes.iter().filter(|route| is_under(path, &route.path));
+            let below = site.routes.iter().filter(|route| is_under(&route.path, path));
+            // A longer prefix of the same path sorts later.
+            let mut routes = below.chain(above.max_by_key(|route| &route.path));
+            let has_origin = routes.any(|it| matches!(it.source, RouteSource::Origin { .. }))
+                || rewritten.any(|other| is_under(path, other) || is_under(other, path));
+            (!has_origin).then_some("origin")
+        }
+        _ => None,
+    }
+}
+
+fn is_under(inner: &Prefix, outer: &Prefix) -> bool {
+    inner.join(b"").is_under(outer)
+}
+
+/// Whether `wide` covers every name that `narrow` does.
+fn includes(wide: &NameRule, narrow: &NameRule) -> bool {
+    match (wide, narrow) {
+        (_, NameRule::Exact(name)) => wide.covers(name),
+        (NameRule::Below(_), NameRule::Below(parent)) => wide == narrow || wide.covers(parent),
+        _ => *wide == NameRule::Default,
+    }
+}
+
+fn overlap(one: &NameRule, other: &NameRule) -> bool {
+    includes(one, other) || includes(other, one)
+}
