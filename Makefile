@@ -12,11 +12,13 @@ PYTHON_FILES = crates/lab/*.py crates/lab/drivers/*.py
 FUZZ_SECONDS = 30
 SOAK_SECONDS = 1200
 SEED = 1
+# The commit of the last release.
+RELEASE = 0441ea9
 TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
-.PHONY: test lint lint-rust lint-others test-tools test-build deb soak bench chart fuzz
+.PHONY: test lint lint-rust lint-others test-tools test-build compat deb soak bench chart fuzz
 
 # One half waits mostly for the network, so the two run side by side.
 test:
@@ -36,7 +38,7 @@ lint-rust:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
 	cargo fmt --all --check
-	MAKEFLAGS= cargo clippy --locked --workspace --all-targets -- --deny warnings
+	MAKEFLAGS= cargo clippy --locked --workspace --all-targets --test compat -- --deny warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	MAKEFLAGS= cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
 
@@ -51,6 +53,11 @@ lint-others:
 	export $(PEERS); ruff format --no-cache --check --line-length 100 $(PYTHON_FILES) && ruff check --no-cache $(PYTHON_FILES)
 	scripts/bpf --check
 	$(PEERS) cargo deny --locked check --hide-inclusion-graph licenses bans sources
+
+compat:
+	scripts/tools $(TEST_TOOLS)
+	scripts/release $(RELEASE)
+	FARSPAN_RELEASE=$(abspath $(TARGET))/release-$(RELEASE) cargo test --locked --workspace --test compat
 
 deb:
 	cargo build --locked --release

@@ -15,8 +15,12 @@ use crate::{Host, Outcome, Process, Vitals, eventually, run, tool};
 
 /// The binary of this build, run as an ordinary user with no capability.
 pub fn farspan() -> Command {
+    unprivileged(&build_folder().join("farspan"))
+}
+
+fn unprivileged(binary: &Path) -> Command {
     let mut command = tool("unshare");
-    command.args(["--map-user=1000", "--map-group=1000"]).arg(build_folder().join("farspan"));
+    command.args(["--map-user=1000", "--map-group=1000"]).arg(binary);
     command
 }
 
@@ -66,6 +70,12 @@ impl Node {
         self.folder.path().join(name)
     }
 
+    /// Has the node's commands, and its next upgrade, use `binary` in place of this build's.
+    pub fn install(&self, binary: &Path) {
+        std::os::unix::fs::symlink(binary, self.path("farspan.new")).unwrap();
+        fs::rename(self.path("farspan.new"), self.path("farspan")).unwrap();
+    }
+
     /// Lets every user through to the node's folder.
     pub fn open_up(&self) {
         for folder in self.folder.path().ancestors().take(2) {
@@ -85,7 +95,7 @@ impl Node {
 
     /// Runs the file, and returns once the listeners are bound.
     pub fn start(&mut self) {
-        self.start_by(farspan().arg("run"));
+        self.start_by(&mut self.command("run"));
     }
 
     /// As [`Self::start`], by a command of the caller's.
@@ -210,7 +220,8 @@ impl Node {
     }
 
     fn command(&self, arguments: &str) -> Command {
-        let mut command = farspan();
+        let installed = self.path("farspan");
+        let mut command = if installed.exists() { unprivileged(&installed) } else { farspan() };
         command.args(arguments.split(' ')).current_dir(&self.folder);
         command
     }

@@ -100,6 +100,7 @@ mod proxy_protocol;
 mod proxy_wire;
 mod publish;
 mod relays;
+mod released;
 mod reload;
 mod rig;
 mod routes;

@@ -1,0 +1,90 @@
+//! A rolling upgrade: old and new nodes side by side, and new workers under an old supervisor.
+
+use farspan_lab::{Node, build_folder, eventually, form_mesh, sandbox};
+
+use crate::crowd::{Crowd, call, greet, named};
+use crate::released_node;
+use crate::traffic::*;
+
+/// The hub's forward, the spoke's forward, and the port that the spoke publishes on the hub.
+const ENTRANCES: [&str; 3] = ["127.0.0.1:8001", "127.0.0.1:8002", "127.0.0.1:20001"];
+
+fn released_pair(transport: &str) -> [Node; 2] {
+    let common = |port: u16, exit: &str| {
+        format!(
+            "expose = '127.0.0.1:80'\ntransport = '{transport}'\n[[forward]]\nname = 'test'\n\
+             protocol = 'both'\nlisten = '127.0.0.1:{port}'\nto = '127.0.0.1:80@{exit}'\n"
+        )
+    };
+    let hub = format!(
+        "[mesh]\nlisten = '127.0.0.1:7443'\naccept_publish = '20001'\n{}",
+        common(8001, "spoke")
+    );
+    let spoke = format!(
+        "[mesh]\n{}[[publish]]\nname = 'app'\nprotocol = 'both'\non = 'hub:20001'\nto = '127.0.0.1:80'",
+        common(8002, "hub")
+    );
+    [released_node("hub", &hub), released_node("spoke", &spoke)]
+}
+
+fn every_entrance_carries_tcp_and_udp() {
+    for entrance in ENTRANCES.map(address) {
+        assert_eq!(eventually("a TCP flow", || call(entrance).ok()), 'a');
+        let client = udp("127.0.0.1:0");
+        client.set_read_timeout(Some(farspan_lab::PATIENCE / 80)).unwrap();
+        eventually("a UDP flow", || {
+            client.send_to(b"hello", entrance).and_then(|_| client.recv(&mut [0])).ok()
+        });
+    }
+}
+
+#[test]
+fn an_old_and_a_new_node_enrol_each_other_and_carry_flows_both_ways() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        for transport in ["quic", "tls", "websocket"] {
+            for new in 0..2 {
+                let mut nodes = released_pair(transport);
+                nodes[new].install(&build_folder().join("farspan"));
+                let [hub, spoke] = &mut nodes;
+                form_mesh(hub, spoke);
+                every_entrance_carries_tcp_and_udp();
+            }
+        }
+    });
+}
+
+#[test]
+fn upgrading_either_node_first_fails_no_flow() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        for order in [[0, 1], [1, 0]] {
+            let mut nodes = released_pair("auto");
+            let [hub, spoke] = &mut nodes;
+            form_mesh(hub, spoke);
+            every_entrance_carries_tcp_and_udp();
+            let open = ENTRANCES.map(|at| connect(address(at)));
+            open.iter().for_each(|flow| assert_eq!(greet(flow).unwrap(), 'a'));
+            let clients = ENTRANCES.map(|at| Crowd::start(1, move || call(address(at))));
+
+            for node in order.map(|index| &nodes[index]) {
+                node.install(&build_folder().join("farspan"));
+                node.cli("upgrade").success();
+                assert_eq!(node.status()["stopping"], false, "the new worker serves");
+                clients.iter().for_each(|crowd| crowd.go_on(200));
+                open.iter().for_each(|flow| pass(flow, flow, &noise(1, 1 << 20)));
+                every_entrance_carries_tcp_and_udp();
+            }
+            clients.into_iter().for_each(Crowd::never_failed);
+            drop(open);
+
+            // The supervisors are still the release's.
+            Node::new("third", "[mesh]").join(&nodes[0]);
+            for node in &mut nodes {
+                node.cli("reload").success();
+                node.cli("drain").success();
+                assert_eq!(node.process_mut().exit_code(), Some(0));
+            }
+        }
+    });
+}
