@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 use crate::Router;
+use crate::login::withdrawn;
 use crate::postgres::{Pools, Postgres, Users};
 use crate::proxy::vpn::{Grounds, VpnStatus};
 use crate::proxy::{Keyring, Proxy};
@@ -218,7 +219,18 @@ impl Service {
             (Role::Postgres(postgres), farspan_config::Role::Postgres(own)) => {
                 Ok(postgres.enforce(&Users::load(own)?))
             }
-            _ => Ok(0),
+            (Role::Site(site), farspan_config::Role::Site(own)) => site.enforce(own),
+            _ => Ok(self.withdraw_users()),
+        }
+    }
+
+    /// For a proxy or a site that the file has lost: closes its users' flows, and returns how many.
+    pub fn withdraw_users(&self) -> usize {
+        match self.role {
+            Role::Proxy(_) | Role::Site(_) => {
+                self.account.close_flows(|record| record.user.is_some().then(withdrawn))
+            }
+            Role::Forward(_) | Role::Postgres(_) => 0,
         }
     }
 
@@ -284,7 +296,10 @@ impl Service {
         let closed = self.account.set_rules(plan.common.clients.clone(), plan.common.limits);
         match &self.role {
             Role::Forward(targets) => targets.start(upkeep),
-            Role::Site(site) => site.start(upkeep),
+            Role::Site(site) => {
+                site.start(upkeep);
+                return closed + site.start_logins();
+            }
             Role::Postgres(postgres) => return closed + postgres.start(upkeep, core),
             Role::Proxy(proxy) => return closed + proxy.start(),
         }

@@ -3,6 +3,7 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
+use std::mem::discriminant;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -182,12 +183,20 @@ impl Services {
             match earlier.remove(&service.plan.name) {
                 Some(same) if Arc::ptr_eq(&same.service, service) => *upkeep = same.upkeep,
                 replaced => {
-                    replaced.inspect(|it| it.service.retire(Some(service), Reason::Shutdown));
+                    if let Some(Running { service: replaced, .. }) = replaced {
+                        replaced.retire(Some(service), Reason::Shutdown);
+                        if discriminant(&replaced.role) != discriminant(&service.role) {
+                            closed += replaced.withdraw_users();
+                        }
+                    }
                     closed += service.start(upkeep, self.premises.cores.next());
                 }
             }
         }
-        earlier.values().for_each(|removed| removed.service.retire(None, Reason::Shutdown));
+        for removed in earlier.values() {
+            closed += removed.service.withdraw_users();
+            removed.service.retire(None, Reason::Shutdown);
+        }
         (self.running, self.is_taking_over) = (services, false);
         self.tenants.set(self.running.iter().map(|it| &*it.service));
 

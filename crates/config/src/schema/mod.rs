@@ -56,7 +56,7 @@ pub(crate) fn compile(text: &str, file: &Path) -> Result<Plan> {
         )),
         None => any_service(value, context),
     };
-    Ok(Plan {
+    let plan = Plan {
         node: root.optional("node", |value| node(value, folder))?.unwrap_or_default(),
         admin: root.optional("admin", |value| admin(value, folder, &mut context.ports))?,
         mesh: root
@@ -75,7 +75,8 @@ pub(crate) fn compile(text: &str, file: &Path) -> Result<Plan> {
         relays: std::mem::take(&mut context.relays),
         named: Named::in_document(document.get_ref(), folder),
         is_empty: document.get_ref().is_empty(),
-    })
+    };
+    module::check_shared_ports(&service_tables(&root)?, &plan.services).map(|()| plan)
 }
 
 pub(crate) fn relays(root: &Table<'_>, folder: &Path) -> Result<HashMap<String, Relay>> {

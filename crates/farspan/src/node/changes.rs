@@ -60,7 +60,10 @@ impl Node {
         let mut closed = closed.sum::<usize>() + self.exit.set_expose(plan.mesh.expose.clone());
         let plans: HashMap<_, _> = plan.services.iter().map(|it| (&it.name, it)).collect();
         for service in &self.state.lock().await.from_file {
-            closed += plans.get(&service.plan.name).map_or(Ok(0), |plan| service.enforce(plan))?;
+            closed += match plans.get(&service.plan.name) {
+                Some(plan) => service.enforce(plan)?,
+                None => service.withdraw_users(),
+            };
         }
         Ok(closed)
     }

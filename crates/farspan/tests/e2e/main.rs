@@ -79,6 +79,7 @@ mod floods;
 mod links;
 mod listeners;
 mod lists;
+mod logins;
 mod members;
 mod names;
 mod ownership;
