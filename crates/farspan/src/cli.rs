@@ -104,6 +104,9 @@ pub enum Command {
     /// What `run` starts to carry the flows
     #[command(hide = true)]
     Worker,
+    /// What a worker on the CA's node starts to hold the CA's key
+    #[command(hide = true)]
+    Authority,
     /// What a command starts when it needs the mesh and no node is running
     #[command(hide = true)]
     OnDemand(OnDemand),
@@ -115,6 +118,8 @@ pub enum MeshCommand {
     Init(Init),
     /// Print the command with which another node joins
     Invite(Invite),
+    /// List the open invitations, or cancel one
+    Invites(Invites),
     /// Join a mesh with a token from `farspan mesh invite`
     Join(Join),
     /// Shut a node out of the mesh for good
@@ -404,6 +409,15 @@ pub struct Invite {
     /// How long the token is good for
     #[arg(long = "for", value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
     pub life: Duration,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Invites {
+    /// End this invitation, so that its token admits no more nodes
+    #[arg(long, value_name = "ID")]
+    pub cancel: Option<String>,
     #[command(flatten)]
     pub report: Report,
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod archive;
+mod ca_process;
 mod cli;
 mod commands;
 mod confinement;
@@ -54,9 +55,10 @@ fn run(cli: Cli) -> Result<()> {
     let (log, _writer) = logging::start(if quiet { LogLevel::Error } else { cli.log_level })?;
     farspan_sys::host::raise_descriptor_limit().context("cannot raise the limit on open files")?;
     let context = match cli.command {
-        Command::Demo(_) | Command::Completions { .. } | Command::Man { .. } => {
-            Context::without_file(log)
-        }
+        Command::Authority
+        | Command::Demo(_)
+        | Command::Completions { .. }
+        | Command::Man { .. } => Context::without_file(log),
         _ => Context::new(cli.config.as_deref(), log)?,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -87,6 +89,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Completions { shell } => commands::manual::completions(shell),
             Command::Man { folder } => commands::manual::pages(&folder),
             Command::Run => commands::run::run(&context).await,
+            Command::Authority => ca_process::serve(),
             Command::Worker => commands::run::work(&context).await,
             Command::Reload(report) => commands::change::reload(&context, report).await,
             Command::Upgrade(report) => commands::change::upgrade(&context, report).await,
@@ -102,6 +105,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Status(report) => commands::report::status(&context, report).await,
             Command::Mesh(MeshCommand::Init(args)) => commands::mesh::init(&context, args),
             Command::Mesh(MeshCommand::Invite(args)) => commands::mesh::invite(&context, args),
+            Command::Mesh(MeshCommand::Invites(args)) => commands::mesh::invites(&context, &args),
             Command::Mesh(MeshCommand::Join(args)) => commands::mesh::join(&context, &args).await,
             Command::Mesh(MeshCommand::Nodes(report)) => {
                 commands::report::nodes(&context, report).await

@@ -27,6 +27,8 @@ const WORKERS_LOCK: &str = "workers.lock";
 /// Each command that needs a node shares this lock; see `commands::on_demand`.
 const COMMANDS_LOCK: &str = "commands.lock";
 const CONTROL: &str = "control.sock";
+/// The only folders in which a worker on the CA's node may write.
+pub const WORKER_FOLDERS: [&str; 4] = ["acme", "flows", "shield", "vpn"];
 const CONTROL_DRAFT: &str = "control.new";
 /// The file system makes this at the top of a volume.
 const LOST_AND_FOUND: &str = "lost+found";
@@ -181,6 +183,7 @@ pub fn is_backed_up(path: &Path) -> bool {
 fn is_transient(name: &OsStr) -> bool {
     let name = name.to_str().unwrap_or_default();
     [NODE_LOCK, WORKERS_LOCK, COMMANDS_LOCK, "trust.lock", CONTROL, CONTROL_DRAFT].contains(&name)
+        || name == "node.key.new"
         || name.starts_with(".tmp")
         || worker_of(name).is_some()
 }
@@ -253,6 +256,11 @@ pub async fn connect(path: &Path) -> Result<Option<UnixStream>> {
 /// A connection to the worker `pid`, unless it has ended.
 pub async fn connect_to_worker(path: &Path, pid: u32) -> Result<Option<UnixStream>> {
     connect_to(path, &socket_name(pid)).await
+}
+
+/// What a worker on the CA's node may write to in the folder at `path`.
+pub fn worker_entries(path: &Path) -> impl Iterator<Item = PathBuf> {
+    WORKER_FOLDERS.iter().chain(&[WORKERS_LOCK]).map(|name| path.join(name))
 }
 
 /// Whether a node has the folder, even if it has no worker just now.

@@ -1,20 +1,26 @@
 //! Joining a mesh, from both sides. The joiner sends its secret only after the handshake has shown
 //! that the server is the inviter that the token names, under the CA that the token pins.
 
+use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
 use farspan_flow::Budget;
 use farspan_model::{NodeName, Transport};
-use farspan_transport::carrier::Carrier;
+use farspan_transport::carrier::{Carrier, Peer};
 use farspan_transport::{CONNECT_TIMEOUT, Dialer};
 use farspan_wire::Token;
-use farspan_wire::enrol::{Reply, Request};
+use farspan_wire::enrol::{Inquiry, Reply, Request};
+use rcgen::KeyPair;
 use tokio::time::timeout;
+use tracing::{info, warn};
 
+use crate::Member;
 use crate::trunk::connect;
-use crate::trust::{Authority, Identity, Inviter, Subject, node_key, tls};
+use crate::trust::{
+    CaError, Identity, Inviter, RemoteAuthority, Subject, invitation_id, node_key, tls,
+};
 
 /// Enough for the one small reply.
 const MEMORY: usize = 1 << 20;
@@ -36,36 +42,67 @@ pub async fn join(
     dialer: &Dialer,
     transports: &[Transport],
 ) -> Result<Identity, JoinError> {
-    let key = node_key(folder)?;
-    let public_key = key.public_key_raw().try_into().context("node.key is not an Ed25519 key")?;
-    let request = Request { secret: token.secret.clone(), name: name.clone(), public_key };
-    let inviter = Inviter { name: token.inviter.clone(), addresses: token.addresses.clone() };
-    let unreachable = |why: String| {
-        JoinError::Unreachable(format!("cannot join through {}: {why}", inviter.name))
-    };
+    join_with(node_key(folder)?, folder, token, name, dialer, transports).await
+}
 
-    let tls = tls::joiner(token.ca_fingerprint)?;
-    let (to, budget) = ((&inviter.name, &inviter.addresses[..]), Budget::new(MEMORY));
-    let (mut connection, peer) =
-        connect(dialer, to, transports, &tls, &budget).await.map_err(unreachable)?;
-    connection.send_first(request.encode());
-    let reply = timeout(CONNECT_TIMEOUT, connection.receive_first()).await;
-    let reply = reply
-        .map_err(|_| unreachable("it did not reply".into()))?
-        .map_err(|why| unreachable(why.to_string()))?;
+/// As [`join`], with a new key, for a node that is shut out. It keeps its `old` identity if that fails.
+pub async fn rejoin(
+    old: &Identity,
+    folder: &Path,
+    token: &Token,
+    name: NodeName,
+    dialer: &Dialer,
+    transports: &[Transport],
+) -> Result<Identity, JoinError> {
+    let identity =
+        join_with(old.next_key(folder)?, folder, token, name, dialer, transports).await?;
+    identity.commit_key(folder)?;
+    Ok(identity)
+}
 
-    let certificate = match Reply::decode(reply).context("cannot read the inviter's reply")? {
+/// Asks the inviter of `token` whether `identity` is still a member's. The token is not used up.
+pub async fn is_member(
+    identity: &Identity,
+    token: &Token,
+    dialer: &Dialer,
+    transports: &[Transport],
+) -> Result<bool, JoinError> {
+    let inquiry = Inquiry { name: identity.name.clone(), public_key: public_key(&identity.key)? };
+    match exchange(inquiry.encode(), token, dialer, transports).await? {
+        (Reply::Standing { is_member }, _) => Ok(is_member),
+        _ => Err(anyhow!("the inviter answered another question"))?,
+    }
+}
+
+async fn join_with(
+    key: KeyPair,
+    folder: &Path,
+    token: &Token,
+    name: NodeName,
+    dialer: &Dialer,
+    transports: &[Transport],
+) -> Result<Identity, JoinError> {
+    let request =
+        Request { secret: token.secret.clone(), name: name.clone(), public_key: public_key(&key)? };
+    let (reply, peer) = exchange(request.encode(), token, dialer, transports).await?;
+    let certificate = match reply {
         Reply::Granted(certificate) => certificate.to_vec().into(),
         Reply::Refused(why) => {
-            let inviter = &inviter.name;
+            let inviter = &token.inviter;
             Err(anyhow!(
                 "{inviter} refused: {why}; `farspan mesh invite {name}` on {inviter} makes a new token"
             ))?
         }
+        Reply::Standing { .. } => Err(anyhow!("the inviter answered another question"))?,
     };
     let ca = tls::find_ca(&peer.chain, token.ca_fingerprint)
         .context("the inviter showed no CA")?
         .clone();
+    let inviter = Inviter {
+        name: token.inviter.clone(),
+        addresses: token.addresses.clone(),
+        invitation: Some(invitation_id(&token.secret)),
+    };
     let identity = Identity { name, key, certificate, ca, inviter: Some(inviter) };
     if Subject::of(&identity.certificate).is_none_or(|it| it.name != identity.name)
         || identity.certified().is_err()
@@ -76,14 +113,93 @@ pub async fn join(
     Ok(identity)
 }
 
-/// Answers a joiner. The caller limits the time, and keeps the connection until the reply is through.
-pub(crate) async fn admit(connection: &mut Carrier, authority: Arc<Authority>) -> Result<NodeName> {
-    let request = Request::decode(connection.receive_first().await?)?;
-    let name = request.name.clone();
-    let reply = tokio::task::spawn_blocking(move || authority.answer(&request)).await??;
-    connection.send_first(reply.encode());
-    match reply {
-        Reply::Granted(_) => Ok(name),
-        Reply::Refused(why) => bail!("{why}"),
+/// Sends `message` to the inviter of `token`, and returns its reply.
+async fn exchange(
+    message: Bytes,
+    token: &Token,
+    dialer: &Dialer,
+    transports: &[Transport],
+) -> Result<(Reply, Peer), JoinError> {
+    let unreachable = |why: String| {
+        JoinError::Unreachable(format!("cannot join through {}: {why}", token.inviter))
+    };
+    let tls = tls::joiner(token.ca_fingerprint)?;
+    let inviter = (&token.inviter, &token.addresses[..]);
+    let (mut connection, peer) = connect(dialer, inviter, transports, &tls, &Budget::new(MEMORY))
+        .await
+        .map_err(unreachable)?;
+    connection.send_first(message);
+    let reply = timeout(CONNECT_TIMEOUT, connection.receive_first())
+        .await
+        .map_err(|_| unreachable("it did not reply".into()))?
+        .map_err(|why| unreachable(why.to_string()))?;
+    Ok((Reply::decode(reply).context("cannot read the inviter's reply")?, peer))
+}
+
+fn public_key(key: &KeyPair) -> Result<[u8; 32]> {
+    key.public_key_raw().try_into().context("node.key is not an Ed25519 key")
+}
+
+impl Member {
+    /// Answers a joiner. The caller limits the time.
+    pub(crate) async fn enrol(&self, mut carrier: Carrier, peer: &Peer) -> Result<()> {
+        let (Some(_), Some((_, address))) = (&self.setup.authority, peer.link) else {
+            carrier.close("it does not hold the mesh's CA").await;
+            return Ok(());
+        };
+        let message = carrier.receive_first().await?;
+        let answer = match (Request::decode(message.clone()), Inquiry::decode(message)) {
+            (Ok(request), _) => {
+                self.with_authority(move |this, authority| this.admit(authority, &request, address))
+                    .await?
+            }
+            (_, Ok(inquiry)) => {
+                self.with_authority(move |this, authority| this.standing(authority, &inquiry))
+                    .await?
+            }
+            (Err(malformed), _) => {
+                carrier.close(&malformed.to_string()).await;
+                return Err(malformed.into());
+            }
+        };
+        match answer {
+            Ok(reply) => {
+                carrier.send_first(reply.encode());
+                carrier.closed().await;
+            }
+            // A refusal would be final, and a node that joins unattended should try again.
+            Err(error) => {
+                warn!("cannot answer a join from {address}: {error}");
+                carrier.close(&error.public_reason).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(
+        &self,
+        authority: &dyn RemoteAuthority,
+        request: &Request,
+        address: SocketAddr,
+    ) -> Result<Reply, CaError> {
+        let reply = authority.answer(request)?;
+        if let Reply::Refused(why) = &reply {
+            warn!("refused a join from {address}: {why}");
+        } else {
+            self.read_roster()?;
+            info!("{} joined the mesh from {address}", request.name);
+        }
+        Ok(reply)
+    }
+
+    fn standing(
+        &self,
+        authority: &dyn RemoteAuthority,
+        inquiry: &Inquiry,
+    ) -> Result<Reply, CaError> {
+        let is_listed = authority.key_of(&inquiry.name)? == Some(inquiry.public_key);
+        // The mesh remembers a revocation that a restored roster lacks.
+        let is_revoked = self.mesh.state.lock().board.is_revoked(&inquiry.public_key);
+        Ok(Reply::Standing { is_member: is_listed && !is_revoked })
     }
 }

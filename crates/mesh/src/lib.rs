@@ -19,7 +19,7 @@ pub mod trust;
 mod way;
 
 pub use board::stored_names;
-pub use enrol::{JoinError, join};
+pub use enrol::{JoinError, is_member, join, rejoin};
 pub use member::{Member, Setup};
 pub use neighbours::backoff;
 pub use roll::{Mesh, NodeStatus, RouteStatus, Settings};

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farspan_logic::routing::Links;
 use farspan_transport::carrier::{Listener, MeshPort};
 use farspan_transport::{Cores, Dialer};
 use farspan_wire::gossip::Notice;
 use farspan_wire::requests::MAX_TRANSIT;
 use farspan_wire::trunk::Frame;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -20,11 +22,13 @@ use crate::Mesh;
 use crate::board::{Stored, Topic};
 use crate::roll::State;
 use crate::session::Handlers;
-use crate::trust::{Authority, Credentials, Identity, Inviter};
+use crate::trust::{Credentials, Identity, Inviter, Listing, RemoteAuthority};
 use crate::way::Way;
 
 const TICK: Duration = Duration::from_millis(100);
 const STORE_PAUSE: Duration = Duration::from_secs(10);
+/// How often a worker that drains reads what its successor has stored.
+const FOLLOW_PAUSE: Duration = Duration::from_secs(1);
 /// A neighbour has told all that it knows within this.
 const BRIEFING: Duration = Duration::from_secs(2);
 const REVOKED: &str = "its certificate has been revoked";
@@ -33,7 +37,8 @@ pub struct Member {
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) this: Weak<Self>,
     pub(crate) credentials: Credentials,
-    pub(crate) authority: Option<Arc<Authority>>,
+    /// Requests from other nodes wait here, so that they take one blocking thread in all.
+    authority_turn: Arc<Semaphore>,
     pub(crate) inviter: Option<Inviter>,
     pub(crate) hop_handlers: Arc<Handlers>,
     pub(crate) setup: Setup,
@@ -47,6 +52,8 @@ pub struct Setup {
     pub folder: PathBuf,
     pub cores: Cores,
     pub dialer: Arc<Dialer>,
+    /// Present on the node that holds the CA.
+    pub authority: Option<Arc<dyn RemoteAuthority>>,
 }
 
 impl Member {
@@ -57,20 +64,24 @@ impl Member {
         setup: Setup,
         port: Option<MeshPort>,
     ) -> Result<(Arc<Self>, Option<Listener>)> {
-        let (authority, inviter) =
-            (Authority::load(&setup.folder, &identity)?.map(Arc::new), identity.inviter.clone());
+        let inviter = identity.inviter.clone();
         let credentials = Credentials::new(identity)?;
         let member = Arc::new_cyclic(|this| Self {
             mesh: mesh.clone(),
             this: this.clone(),
             credentials,
-            authority,
+            authority_turn: Semaphore::new(1).into(),
             inviter,
             hop_handlers: Arc::default(),
             setup,
             listen: port.as_ref().map(MeshPort::address),
         });
-        for frame in Stored::load(&member.setup.folder)?.frames() {
+        let stored = Stored::load(&member.setup.folder).unwrap_or_else(|error| {
+            let cause = error.root_cause();
+            warn!("cannot use mesh.json ({cause}), so this node learns the mesh from its peers");
+            Stored::default()
+        });
+        for frame in stored.frames() {
             member.learn(&mut mesh.state.lock(), None, frame);
         }
         member.read_roster()?;
@@ -92,15 +103,31 @@ impl Member {
 
     /// On the CA's node, takes in who has joined and who has been revoked.
     pub fn read_roster(&self) -> Result<()> {
-        let Some(authority) = &self.authority else { return Ok(()) };
-        let (revocations, members) = (authority.revocations()?, authority.members()?);
+        let Some(authority) = &self.setup.authority else { return Ok(()) };
+        let Listing { members, revocations } = authority.listing()?;
         let state = &mut *self.mesh.state.lock();
-        revocations
-            .into_iter()
-            .for_each(|signed| self.learn(state, None, Frame::Revocation(signed)));
+        for signed in revocations {
+            self.learn(state, None, Frame::Revocation(signed));
+        }
         members.into_iter().for_each(|name| _ = state.peers.entry(name).or_default());
         state.is_informed = true;
         Ok(())
+    }
+
+    /// Runs `work`, which blocks on the CA, in its turn and off the threads that carry flows.
+    pub(crate) async fn with_authority<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self, &dyn RemoteAuthority) -> T + Send + 'static,
+    ) -> Result<T> {
+        let authority =
+            self.setup.authority.clone().context("ca.key is missing; restore it from a backup")?;
+        let this = self.this.upgrade().context("this node is stopping")?;
+        let turn = self.authority_turn.clone().acquire_owned().await?;
+        let in_turn = move || {
+            let _turn = turn;
+            work(&this, &*authority)
+        };
+        Ok(spawn_blocking(in_turn).await?)
     }
 
     /// Takes a frame that is about `way` or the mesh, and not about a flow.
@@ -217,19 +244,35 @@ impl Member {
         }
     }
 
+    /// Stores the board for as long as this worker serves, and then follows what its successor stores.
     async fn store_for_ever(self: Arc<Self>) {
         loop {
             sleep(TICK).await;
-            let unsaved = Some(self.mesh.state.lock())
-                .filter(|state| !state.is_retiring)
-                .and_then(|mut state| state.board.take_unsaved());
-            let (Some(stored), folder) = (unsaved, self.setup.folder.clone()) else { continue };
-            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || stored.save(&folder)).await
-            {
+            let unsaved = match &mut *self.mesh.state.lock() {
+                state if state.is_retiring => break,
+                state => state.board.take_unsaved(),
+            };
+            let Some(stored) = unsaved else { continue };
+            let folder = self.setup.folder.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || stored.save(&folder)).await {
                 warn!("{error:#}; still trying");
                 self.mesh.state.lock().board.is_unsaved = true;
                 sleep(STORE_PAUSE).await;
             }
+        }
+        self.follow_revocations().await;
+    }
+
+    /// A worker that drains takes no new trunk, so its only neighbour may be the node that is revoked.
+    async fn follow_revocations(&self) {
+        loop {
+            let folder = self.setup.folder.clone();
+            if let Ok(Ok(stored)) = spawn_blocking(move || Stored::load(&folder)).await {
+                for frame in stored.frames().filter(|it| matches!(it, Frame::Revocation(_))) {
+                    self.learn(&mut self.mesh.state.lock(), None, frame);
+                }
+            }
+            sleep(FOLLOW_PAUSE).await;
         }
     }
 }

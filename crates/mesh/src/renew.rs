@@ -10,8 +10,6 @@ use farspan_model::{Ending, Party, Protocol, Reason};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_wire::requests::Renew;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -26,7 +24,7 @@ const MAX_CERTIFICATE: u64 = 4 << 10;
 impl Member {
     pub(crate) async fn renew_for_ever(self: Arc<Self>) {
         let mut pause = FIRST_PAUSE;
-        while let Some(own @ Subject { validity: [start, end], .. }) =
+        while let Some(Subject { validity: [start, end], .. }) =
             Subject::of(&self.credentials.certificate())
         {
             let due = start + end.duration_since(start).unwrap_or_default() / 3;
@@ -34,7 +32,7 @@ impl Member {
                 sleep(wait.min(LONGEST_PAUSE)).await;
                 continue;
             }
-            match timeout(2 * CONNECT_TIMEOUT, self.renew(&own))
+            match timeout(2 * CONNECT_TIMEOUT, self.renew())
                 .await
                 .context("the CA's node does not answer")
                 .flatten()
@@ -50,18 +48,16 @@ impl Member {
     }
 
     pub(crate) fn serve_renewals(&self) {
-        let Some(authority) = self.authority.clone() else { return };
-        let turn = Arc::new(Semaphore::new(1));
+        if self.setup.authority.is_none() {
+            return;
+        }
+        let this = self.this.clone();
         self.mesh.serve(move |Incoming::<Renew> { entry, channel, .. }| {
-            let (authority, turn, mut stream) =
-                (authority.clone(), turn.clone(), channel.into_io());
+            let Some(this) = this.upgrade() else { return };
+            let mut stream = channel.into_io();
             tokio::spawn(timeout(CONNECT_TIMEOUT, async move {
-                let permit = turn.acquire().await?;
-                let renew = move || {
-                    authority.renew(&entry, &authority.key_of(&entry)?.context("it is no member")?)
-                };
-                let renewed = spawn_blocking(renew).await?;
-                drop(permit);
+                let renewed =
+                    this.with_authority(move |_, authority| authority.renew(&entry)).await?;
                 let certificate = renewed.inspect_err(|why| {
                     stream.0.close(&Ending::new(Reason::Denied, Party::Node).because(why))
                 })?;
@@ -71,18 +67,19 @@ impl Member {
         });
     }
 
-    async fn renew(&self, own: &Subject) -> Result<()> {
-        let mut certificate = Vec::new();
-        if let Some(authority) = &self.authority {
-            certificate.extend(&*authority.renew(&own.name, &own.key)?);
+    async fn renew(&self) -> Result<()> {
+        if let Some(inviter) = &self.inviter {
+            let channel =
+                self.mesh.open(&inviter.name, Protocol::Tcp, &Renew, CONNECT_TIMEOUT).await?;
+            let mut certificate = Vec::new();
+            channel.into_io().take(MAX_CERTIFICATE).read_to_end(&mut certificate).await?;
+            self.credentials.replace(&certificate)?;
+            self.credentials.save(&self.setup.folder)?;
         } else {
-            let ca =
-                &self.inviter.as_ref().context("ca.key is missing; restore it from a backup")?.name;
-            let stream =
-                self.mesh.open(ca, Protocol::Tcp, &Renew, CONNECT_TIMEOUT).await?.into_io();
-            stream.take(MAX_CERTIFICATE).read_to_end(&mut certificate).await?;
+            // The CA stores its own node's certificate.
+            let renewed = self.with_authority(|this, authority| authority.renew(this.mesh.name()));
+            self.credentials.replace(&renewed.await??)?;
         }
-        self.credentials.replace(&certificate, &self.setup.folder)?;
         self.mesh.state.lock().advertiser.touch();
         Ok(())
     }

@@ -83,20 +83,6 @@ impl Member {
         Ok(())
     }
 
-    async fn enrol(&self, mut carrier: Carrier, peer: &Peer) -> Result<()> {
-        let (Some(authority), Some((_, address))) = (self.authority.clone(), peer.link) else {
-            carrier.close("it does not hold the mesh's CA").await;
-            return Ok(());
-        };
-        match crate::enrol::admit(&mut carrier, authority).await {
-            Ok(name) => info!("{name} joined the mesh from {address}"),
-            Err(error) => warn!("refused a join from {address}: {error:#}"),
-        }
-        self.read_roster()?;
-        carrier.closed().await;
-        Ok(())
-    }
-
     /// The peer's greeting also shows that it has accepted our certificate, which TLS 1.3 does not
     /// tell a client.
     async fn greet(

@@ -47,6 +47,11 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
         }
         None => vec!["/".into()],
     };
+    let Readable { whole, listable } = match &sandbox.guarded {
+        Some(guarded) => Readable::around(readable, guarded)
+            .with_context(|| format!("cannot keep {} out of the sandbox", guarded.display()))?,
+        None => Readable { whole: readable, listable: Vec::new() },
+    };
     let (read, all) = (AccessFs::ReadFile | AccessFs::ReadDir, AccessFs::from_all(VERSION));
     let write =
         all & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev);
@@ -60,7 +65,12 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
             .handle_access(all)?
             .scope(Scope::from_all(VERSION))?
             .create()?
-            .add_rules(path_beneath_rules(readable, read))?
+            .add_rules(path_beneath_rules(whole, read))?
+            .add_rules(path_beneath_rules(listable, AccessFs::ReadDir))?
+            .add_rules(path_beneath_rules(
+                &sandbox.guarded,
+                AccessFs::ReadDir | AccessFs::MakeSock,
+            ))?
             .add_rules(path_beneath_rules(&sandbox.writable, write))?
             .add_rules(path_beneath_rules(
                 device,
@@ -68,6 +78,41 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
             ))
     };
     build().context("cannot set up Landlock; `sandbox = false` in [node] does without")
+}
+
+/// Landlock only grants, and a rule covers all that is beneath it. A folder that contains the guarded
+/// one is therefore granted entry by entry.
+#[derive(Default)]
+struct Readable {
+    whole: Vec<PathBuf>,
+    /// The folders on the way to the guarded one.
+    listable: Vec<PathBuf>,
+}
+
+impl Readable {
+    fn around(paths: Vec<PathBuf>, guarded: &Path) -> std::io::Result<Self> {
+        let guarded = guarded.canonicalize()?;
+        let mut readable = Self::default();
+        for path in paths.iter().filter_map(|path| path.canonicalize().ok()) {
+            readable.add(path, &guarded);
+        }
+        Ok(readable)
+    }
+
+    /// `path` has no link in it.
+    fn add(&mut self, path: PathBuf, guarded: &Path) {
+        if !guarded.starts_with(&path) {
+            self.whole.push(path);
+        } else if path != guarded {
+            for entry in path.read_dir().into_iter().flatten().flatten() {
+                // A rule would follow the link, perhaps to the guarded folder.
+                if entry.file_type().is_ok_and(|kind| !kind.is_symlink()) {
+                    self.add(entry.path(), guarded);
+                }
+            }
+            self.listable.push(path);
+        }
+    }
 }
 
 /// Returns whether files are limited now, and what is missing.

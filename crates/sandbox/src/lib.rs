@@ -9,7 +9,10 @@ mod user;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-pub use opener::{Opener, RESOLVER_FILES, Wish, ask, has_opener, metadata, open, set_opener};
+pub use opener::{
+    Opener, RESOLVER_FILES, StateProxy, Wish, ask, has_opener, metadata, open, set_opener,
+    set_state_proxy, state_proxy,
+};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 pub use user::{User, as_owner_of};
@@ -24,7 +27,11 @@ pub struct Sandbox {
     pub powers: Powers,
     /// Files and folders, beside what every node needs of the system. Anything when absent.
     pub readable: Option<Vec<PathBuf>>,
-    pub writable: Option<PathBuf>,
+    /// Files and folders that exist.
+    pub writable: Vec<PathBuf>,
+    /// A folder in which it may only list names and bind sockets, even if a readable folder contains it.
+    /// Entries of it that are themselves readable or writable stay so.
+    pub guarded: Option<PathBuf>,
     /// Only a change of user takes place.
     pub is_off: bool,
 }

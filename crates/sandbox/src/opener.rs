@@ -13,6 +13,7 @@ pub const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 /// One for the process, as its sandbox is.
 static OPENER: OnceLock<Arc<dyn Opener>> = OnceLock::new();
+static STATE_PROXY: OnceLock<Arc<dyn StateProxy>> = OnceLock::new();
 
 /// It passes between a supervisor and a worker of a later version.
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,6 +33,27 @@ pub trait Opener: Send + Sync {
     fn open(&self, wish: Wish) -> io::Result<File>;
 }
 
+/// Reaches the files of a [guarded](crate::Sandbox::guarded) folder that are this process's business.
+/// Each call blocks.
+pub trait StateProxy: Send + Sync {
+    fn open(&self, path: &Path) -> io::Result<File>;
+
+    /// Replaces the file whole or not at all.
+    fn replace(&self, path: &Path, text: &str) -> io::Result<()>;
+}
+
+pub fn set_state_proxy(proxy: Arc<dyn StateProxy>) {
+    STATE_PROXY.get_or_init(|| proxy);
+}
+
+/// The proxy to try again through, if there is one and `failure` was for lack of permission.
+pub fn state_proxy(failure: io::Error) -> io::Result<&'static dyn StateProxy> {
+    match STATE_PROXY.get() {
+        Some(proxy) if failure.kind() == ErrorKind::PermissionDenied => Ok(&**proxy),
+        _ => Err(failure),
+    }
+}
+
 pub fn set_opener(opener: Arc<dyn Opener>) {
     OPENER.get_or_init(|| opener);
 }
@@ -40,9 +62,11 @@ pub fn has_opener() -> bool {
     OPENER.get().is_some()
 }
 
-/// Opens a file that the configuration names, to read it.
+/// Opens a file that the configuration names, or one of the state folder, to read it.
 pub fn open(path: &Path) -> io::Result<File> {
-    File::open(path).or_else(|error| ask(error, Wish::File(path.into())))
+    File::open(path)
+        .or_else(|error| ask(error, Wish::File(path.into())))
+        .or_else(|error| state_proxy(error)?.open(path))
 }
 
 pub fn metadata(path: &Path) -> io::Result<Metadata> {

@@ -36,6 +36,8 @@ const ALLOWED: &[c_long] = &[
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_exit,
     SYS_exit_group, SYS_set_robust_list, SYS_rseq, SYS_prctl, SYS_sched_yield,
     SYS_sched_getaffinity, SYS_getcpu,
+    // Collecting a child that it started before it came in.
+    SYS_wait4,
     // Facts.
     SYS_getpid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getgroups,
     SYS_capget, SYS_getrandom, SYS_getrusage, SYS_uname, SYS_sysinfo,

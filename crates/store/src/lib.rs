@@ -1,7 +1,7 @@
 //! Files in the state folder. Each is private to the user, and is replaced whole or not at all.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{ErrorKind, Write};
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -79,15 +79,22 @@ pub fn damaged(path: &Path) -> String {
 }
 
 fn read(path: &Path) -> Result<Option<String>> {
-    match fs::read_to_string(path) {
+    match farspan_sandbox::open(path).and_then(io::read_to_string) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some).with_context(|| format!("cannot read {}", path.display())),
     }
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {
+    replace(path, text)
+        .or_else(|error| farspan_sandbox::state_proxy(error)?.replace(path, text))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Puts `text` at `path`, whole or not at all.
+pub fn replace(path: &Path, text: &str) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
-    let replace = || {
+    farspan_sandbox::as_owner_of(folder, || {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         // A temporary file is made with mode 0600.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
@@ -95,7 +102,5 @@ fn write(path: &Path, text: &str) -> Result<()> {
         file.as_file().sync_all()?;
         file.persist(path)?;
         File::open(folder)?.sync_all()
-    };
-    farspan_sandbox::as_owner_of(folder, replace)
-        .with_context(|| format!("cannot write {}", path.display()))
+    })
 }

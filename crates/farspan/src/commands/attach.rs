@@ -103,7 +103,7 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
             (own.node.has_sandbox, own.node.user) =
                 (node.has_sandbox, node.user.filter(|_| rustix::process::geteuid().is_root()));
         }
-        let confinement = Confinement::of_command(&own, false)?;
+        let confinement = Confinement::of_command(&own)?;
         return Launch { confinement, ..Launch::bare(Membership::alone(&own), own) }
             .start(context.log.clone())
             .await?

@@ -83,7 +83,8 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
         Standing::Alone => {}
         Standing::Joining(token) => known.push(token.inviter.clone()),
         Standing::Member(identity) => {
-            known.extend(farspan_mesh::stored_names(&plan.node.state_dir)?);
+            // It is only a cache, which a node starts without.
+            known.extend(farspan_mesh::stored_names(&plan.node.state_dir).unwrap_or_default());
             known.extend(identity.inviter.iter().map(|inviter| inviter.name.clone()));
             known.extend(
                 Authority::load(&plan.node.state_dir, identity)?

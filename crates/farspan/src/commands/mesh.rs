@@ -1,27 +1,32 @@
-//! `farspan mesh init`, `invite`, `join` and `revoke`. They work on the state folder, with or without a
-//! running node, and repeating `init` or `join` changes nothing.
+//! `farspan mesh init`, `invite`, `invites`, `join` and `revoke`. They work on the state folder, with or
+//! without a running node, and repeating `init` or `join` changes nothing.
 
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use farspan_config::{ConfigError, Plan};
-use farspan_mesh::trust;
-use farspan_model::{Authority, Host};
+use farspan_mesh::JoinError;
+use farspan_mesh::trust::{self, Identity, OpenInvitation, invitation_id};
+use farspan_model::{Authority, Host, NodeName};
 use farspan_transport::Dialer;
 use farspan_wire::Token;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::Context;
 use super::starter::Setting;
-use crate::cli::{Init, Invite, Join, Revoke};
+use crate::cli::{Init, Invite, Invites, Join, Revoke};
 use crate::control::{self, Request};
 use crate::membership::{advertised, guess_addresses, host_name, identity, joining_name, no_mesh};
-use crate::output::{self, print, print_json, remark};
+use crate::output::{self, print, print_json, print_table, remark};
+use crate::state_folder;
 
 const DEFAULT_PORT: u16 = 7443;
 const MAX_TOKEN: u64 = 64 << 10;
+/// The last time that RFC 3339 can spell, in seconds since 1970.
+const END_OF_9999: u64 = 253_402_300_799;
 
 pub fn init(context: &Context, args: Init) -> Result<()> {
     let mut setting = Setting::find(context)?;
@@ -78,6 +83,9 @@ pub fn init(context: &Context, args: Init) -> Result<()> {
                 "Founded a mesh as {name}. Its keys are in {}.",
                 plan.node.state_dir.display()
             ));
+            if state_folder::is_held(&plan.node.state_dir) {
+                remark("Restart the running node, whose worker can read the CA's key until then.");
+            }
             name
         }
     };
@@ -108,13 +116,45 @@ pub fn invite(context: &Context, args: Invite) -> Result<()> {
         ));
     }
     let expires = SystemTime::now() + args.life;
-    let token = authority.invite(args.name, args.uses, expires, addresses)?.reveal();
+    let token = authority.invite(args.name, args.uses, expires, addresses)?;
+    let id = invitation_id(&token.secret);
+    let token = token.reveal();
     let expires = humantime::format_rfc3339_seconds(expires).to_string();
     if args.report.json {
-        return print_json(&json!({ "token": token, "expires": expires }));
+        return print_json(&json!({ "id": id, "token": token, "expires": expires }));
     }
     remark(format_args!("Run this on the new node before {expires}, while this one is running:"));
     print(format_args!("farspan mesh join {token}"))
+}
+
+pub fn invites(context: &Context, args: &Invites) -> Result<()> {
+    let authority = authority(&context.plan()?, "list and cancel invitations")?;
+    if let Some(id) = &args.cancel {
+        authority.cancel(id)?;
+        remark(format_args!("Cancelled {id}. The nodes that have joined by it stay in the mesh."));
+    }
+    let open = authority.invitations()?;
+    if args.report.json {
+        let row = |it: &OpenInvitation| json!({ "id": it.id, "names": it.names, "uses_left": it.uses_left, "expires": expiry(it), "joined": it.joined });
+        return print_json(&open.iter().map(row).collect::<Vec<_>>());
+    }
+    if args.cancel.is_some() {
+        return Ok(());
+    }
+    if open.is_empty() {
+        remark("No invitation is open.");
+        return Ok(());
+    }
+    let row = |it: &OpenInvitation| {
+        let joined = if it.joined.is_empty() { "-".into() } else { output::join(&it.joined) };
+        [it.id.clone(), it.names.clone(), it.uses_left.to_string(), expiry(it), joined]
+    };
+    print_table(["ID", "NAMES", "USES LEFT", "EXPIRES", "JOINED"], open.iter().map(row))
+}
+
+fn expiry(invitation: &OpenInvitation) -> String {
+    let seconds = Duration::from_secs(invitation.expires.min(END_OF_9999));
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + seconds).to_string()
 }
 
 pub async fn join(context: &Context, args: &Join) -> Result<()> {
@@ -128,35 +168,14 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
     }
     let token = text.parse::<Token>().map_err(|error| ConfigError::new(error.to_string()))?;
     let setting = Setting::find(context)?;
-    let folder = &setting.plan.node.state_dir;
-    let name = match identity(&setting.plan)? {
-        Some(identity) => {
-            let name = identity.name.clone();
-            let elsewhere = format!(
-                "to join as another node, use another `state_dir` than {}",
-                folder.display()
-            );
-            ensure!(
-                identity.ca_fingerprint() == token.ca_fingerprint,
-                "{name} belongs to another mesh; {elsewhere}"
-            );
-            ensure!(
-                token.names.covers(&name),
-                "this node is already in the mesh as {name}; {elsewhere}"
-            );
-            remark(format_args!("{name} is in this mesh already; its keys stay as they are."));
-            name
-        }
+    let plan = &setting.plan;
+    let folder = &plan.node.state_dir;
+    let dialer = Dialer::default();
+    let transports = plan.mesh.transports();
+    let name = match identity(plan)? {
         None => {
-            let name = joining_name(&setting.plan, &token)?;
-            farspan_mesh::join(
-                folder,
-                &token,
-                name.clone(),
-                &Dialer::default(),
-                &setting.plan.mesh.transports(),
-            )
-            .await?;
+            let name = joining_name(plan, &token)?;
+            farspan_mesh::join(folder, &token, name.clone(), &dialer, &transports).await?;
             remark(format_args!(
                 "Joined the mesh of {} as {name}. The keys are in {}.",
                 token.inviter,
@@ -164,6 +183,21 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
             ));
             name
         }
+        Some(old) => match standing(plan, &old, &token, &dialer).await? {
+            Standing::Member => old.name,
+            Standing::Expired => {
+                let new =
+                    farspan_mesh::join(folder, &token, old.name, &dialer, &transports).await?;
+                return restart_as(plan, &new.name, "a new certificate").await;
+            }
+            Standing::ShutOut => {
+                let keeps_name = token.names.covers(&old.name);
+                let name = if keeps_name { old.name.clone() } else { joining_name(plan, &token)? };
+                let new =
+                    farspan_mesh::rejoin(&old, folder, &token, name, &dialer, &transports).await?;
+                return restart_as(plan, &new.name, "a new key").await;
+            }
+        },
     };
     setting.write_if_new(&name)?;
     remark(format_args!(
@@ -173,13 +207,85 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
     Ok(())
 }
 
+/// What the CA makes of the identity that a joiner has already.
+enum Standing {
+    Member,
+    /// The key is the member's, but the certificate was not renewed in time.
+    Expired,
+    /// The key was revoked or replaced, or the CA does not know it.
+    ShutOut,
+}
+
+/// Fails if `token` is not for this node. It tells the operator when there is nothing to do.
+async fn standing(
+    plan: &Plan,
+    identity: &Identity,
+    token: &Token,
+    dialer: &Dialer,
+) -> Result<Standing> {
+    let name = &identity.name;
+    let folder = plan.node.state_dir.display();
+    let elsewhere = format!("to join as another node, use another `state_dir` than {folder}");
+    ensure!(
+        identity.ca_fingerprint() == token.ca_fingerprint,
+        "{name} belongs to another mesh; {elsewhere}"
+    );
+    let is_member = match identity.inviter {
+        Some(_) => farspan_mesh::is_member(identity, token, dialer, &plan.mesh.transports()).await,
+        None => Ok(true),
+    };
+    if matches!(is_member, Ok(false)) {
+        return Ok(Standing::ShutOut);
+    }
+    ensure!(token.names.covers(name), "this node is already in the mesh as {name}; {elsewhere}");
+    let has_expired = identity.inviter.is_some()
+        && identity.validity().is_some_and(|[_, end]| end < SystemTime::now());
+    if has_expired {
+        return Ok(Standing::Expired);
+    }
+    let joined_by = identity.inviter.as_ref().and_then(|inviter| inviter.invitation.as_ref());
+    let may_be_repeat = joined_by.is_none_or(|id| *id == invitation_id(&token.secret));
+    match is_member {
+        Ok(_) => remark(format_args!("{name} is in this mesh already; its keys stay as they are.")),
+        // Repeating a join works while the CA's node is down.
+        Err(JoinError::Unreachable(why)) if may_be_repeat => remark(format_args!(
+            "{name} has joined this mesh already; its keys stay as they are. \
+             If it has been revoked since, run this again later ({why})."
+        )),
+        Err(error) => return Err(error.into()),
+    }
+    Ok(Standing::Member)
+}
+
+/// Has a node that is running take up the identity that was just stored.
+async fn restart_as(plan: &Plan, name: &NodeName, news: &str) -> Result<()> {
+    remark(format_args!("Joined the mesh again as {name}, with {news}."));
+    if let Some(mut node) = state_folder::connect(&plan.node.state_dir).await? {
+        control::ask::<IgnoredAny>(&mut node, &Request::Upgrade)
+            .await
+            .context("the running node still has the old identity, so restart it")?;
+        remark("The running node has taken it up.");
+    }
+    Ok(())
+}
+
 pub async fn revoke(context: &Context, Revoke { name }: &Revoke) -> Result<()> {
     let plan = context.plan()?;
-    authority(&plan, "revoke")?.revoke(name)?;
+    let authority = authority(&plan, "revoke")?;
+    let its_token = authority.invitations()?.into_iter().find(|it| {
+        it.names != name.as_str() && it.joined.iter().any(|member| member == name.as_str())
+    });
+    authority.revoke(name)?;
     let told = control::ask_others::<()>(&plan.node.state_dir, 0, &Request::Roster).await;
     let when =
         if told.is_empty() { "once this node runs" } else { "now, or when they next connect" };
     remark(format_args!("Revoked {name}. The other nodes learn of it {when}."));
+    if let Some(OpenInvitation { id, names, .. }) = its_token {
+        remark(format_args!(
+            "The token that it joined by still admits other names of {names}. \
+             If that machine is not trusted, run `farspan mesh invites --cancel {id}`."
+        ));
+    }
     Ok(())
 }
 

@@ -119,15 +119,16 @@ pub async fn serve(context: &Context, options: OnDemand) -> Result<()> {
         let membership = Membership::of(&plan)?;
         let lock = state_folder::commands_lock(&plan.node.state_dir)?;
         let folder = StateFolder::hold(context.file.as_deref(), &plan).await?;
+        // On the CA's node, the sandbox allows no link at the top of the folder.
+        folder.point_to(std::process::id())?;
         let launch = Launch {
-            confinement: Confinement::of_command(&plan, true)?,
+            confinement: Confinement::of_node(&plan, context.file.as_deref())?,
             control: Some(ControlSocket::listen(&plan.node.state_dir)?),
             threads: options.threads.map(usize::from),
             file: context.file.clone(),
             ..Launch::bare(membership, plan)
         };
         let started = launch.start(context.log.clone()).await?;
-        folder.point_to(std::process::id())?;
         // The folder is dropped first, so a command that waits for the lock finds it free.
         Ok((lock, folder, started))
     };

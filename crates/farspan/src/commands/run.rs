@@ -94,7 +94,7 @@ async fn launch(
     {
         Err(ConfigError::new(change))?;
     }
-    let confinement = Confinement::of_worker(&plan)?;
+    let confinement = Confinement::of_worker(&plan, file)?;
     link.after_confinement()?;
     // An upgrade must lose no service. Any other start does without the revision if need be.
     let mut revision = None;
@@ -133,7 +133,7 @@ async fn launch(
         has_store: true,
         revision,
         confinement,
-        inheritance: Inheritance { binder: link.clone(), lineage, ties, shield },
+        inheritance: Inheritance { binder: link.clone(), lineage, ties, shield, authority: None },
         supervisor: Some(link.clone()),
     })
 }

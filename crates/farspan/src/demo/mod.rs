@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use traffic::Meter;
 
 use crate::cli::Demo;
+use crate::confinement::Confinement;
 use crate::logging::FlowLog;
 use crate::membership::Membership;
 use crate::node::Node;
@@ -79,9 +80,14 @@ async fn show(
         ),
     )?;
     let identity = Authority::found(&near.node.state_dir, "near".parse()?)?;
-    let started = Launch { has_store: true, ..Launch::bare(Membership::of(&near)?, near.clone()) }
-        .start(log)
-        .await?;
+    let confinement = Confinement::of_demo(&near)?;
+    let started = Launch {
+        has_store: true,
+        confinement,
+        ..Launch::bare(Membership::of(&near)?, near.clone())
+    }
+    .start(log)
+    .await?;
     let near_node = started.worker.node.clone();
     nodes.push(near_node.clone());
     started.worker.admin_address.inspect(|address| {

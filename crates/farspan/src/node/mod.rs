@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use farspan_config::Plan;
 use farspan_flow::{Budget, Ledger};
-use farspan_mesh::trust::Identity;
+use farspan_mesh::trust::{Identity, RemoteAuthority};
 use farspan_mesh::{JoinError, Member, Mesh, Setup, backoff};
 use farspan_model::{Ending, NodeName, Protocol, Reason, Record, Target};
 use farspan_services::Service;
@@ -46,6 +46,7 @@ pub struct Node {
     pub mesh_address: Option<SocketAddr>,
     /// Once it has an identity.
     pub member: OnceLock<Arc<Member>>,
+    authority: Option<Arc<dyn RemoteAuthority>>,
     cores: Cores,
     exit: Arc<Exit>,
     host: Arc<Host>,
@@ -81,6 +82,8 @@ pub struct Inheritance {
     pub lineage: Lineage,
     pub ties: Vec<Tie>,
     pub shield: Legacy,
+    /// Present on the CA's node.
+    pub authority: Option<Arc<dyn RemoteAuthority>>,
 }
 
 /// The part of starting that has to wait for another node.
@@ -107,6 +110,7 @@ impl Inheritance {
             lineage: Lineage::first(),
             ties: Vec::new(),
             shield: Legacy::default(),
+            authority: None,
         }
     }
 }
@@ -122,7 +126,7 @@ impl Node {
     pub async fn start(
         plan: &Plan,
         Membership { name, standing }: Membership,
-        Inheritance { binder, lineage, ties, .. }: Inheritance,
+        Inheritance { binder, lineage, ties, authority, .. }: Inheritance,
         shield: Arc<Shield>,
         recorder: impl Fn(Record) + Send + Sync + 'static,
     ) -> Result<(Arc<Self>, Option<Joining>)> {
@@ -173,6 +177,7 @@ impl Node {
             phase,
             mesh_address,
             member,
+            authority,
             cores,
             exit,
             host,
@@ -393,7 +398,12 @@ impl Node {
         folder: PathBuf,
         port: Option<MeshPort>,
     ) -> Result<Option<Listener>> {
-        let setup = Setup { folder, cores: self.cores.clone(), dialer: self.router.dialer.clone() };
+        let setup = Setup {
+            folder,
+            cores: self.cores.clone(),
+            dialer: self.router.dialer.clone(),
+            authority: self.authority.clone(),
+        };
         let (member, listener) = Member::start(&self.router.mesh, identity, setup, port)?;
         self.member.get_or_init(|| member);
         self.mesh_address

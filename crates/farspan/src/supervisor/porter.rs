@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -39,12 +40,14 @@ impl Porter {
                 if *path == self.file {
                     self.read_file();
                 }
-                let file = self.open_file(path.as_ref())?;
+                let file = self.outside_state(self.open_file(path.as_ref())?)?;
                 if file.metadata()?.is_file() { Ok(file) } else { Err(Errno::ACCESS.into()) }
             }
             // What the node's user may not read is not for clients either.
             Wish::Beneath { root, path } => {
-                self.as_user(|| Root::open(root.as_ref(), Disk::Await)?.file(path.as_ref()))
+                let file =
+                    self.as_user(|| Root::open(root.as_ref(), Disk::Await)?.file(path.as_ref()))?;
+                self.outside_state(file)
             }
             Wish::Tun => farspan_sys::tun::unattached(),
         }
@@ -64,6 +67,13 @@ impl Porter {
             }
             None => open(),
         }
+    }
+
+    /// A folder that the worker may read can contain the state folder, and so the CA's key.
+    fn outside_state(&self, file: File) -> io::Result<File> {
+        let real = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        let is_inside = self.state_dir.canonicalize().is_ok_and(|state| real.starts_with(state));
+        if is_inside { Err(Errno::ACCESS.into()) } else { Ok(file) }
     }
 
     fn as_user(&self, open: impl Fn() -> io::Result<File>) -> io::Result<File> {

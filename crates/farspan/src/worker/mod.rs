@@ -145,6 +145,7 @@ impl Launch {
                 log.record(recorder.record(record));
             }
         };
+        inheritance.authority = confinement.ca.clone().map(|ca| ca as _);
         let (node, joining) = Node::start(&plan, membership, inheritance, shield, record).await?;
         let (mesh, locker) = (node.router.mesh.clone(), supervisor.clone().map(|link| link as _));
         node.shield.start(Setup { mesh, recorder: recorder.clone(), locker, folder }).await?;
@@ -231,6 +232,7 @@ impl Started {
     pub async fn run_until(self, end: impl Future<Output = ()>) -> Result<()> {
         let mut end = std::pin::pin!(end);
         let Self { worker, joining, mut servers, mut signals } = self;
+        let _ca = worker.confinement.ca.clone().map(|ca| ca.watch(worker.clone())).transpose()?;
         let mut joined = std::pin::pin!(async {
             if let Some(joining) = joining {
                 worker.node.join(joining).await?;

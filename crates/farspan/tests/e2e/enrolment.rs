@@ -7,14 +7,14 @@ use farspan_lab::{Node, eventually, farspan, run, sandbox};
 
 use crate::rig::HUB;
 
-fn hub() -> Node {
+pub fn hub() -> Node {
     let mut hub = Node::new("hub", &format!("[mesh]\n{HUB}"));
     hub.cli("mesh init").success();
     hub.start();
     hub
 }
 
-fn join(name: &str, token: &str) -> farspan_lab::Outcome {
+pub fn join(name: &str, token: &str) -> farspan_lab::Outcome {
     Node::new(name, "").cli(&format!("mesh join {token}"))
 }
 
@@ -53,6 +53,8 @@ fn a_token_covers_only_its_names_and_its_number_of_uses() {
         join("edge-1", &token).fails(1, &["taken"]);
         join("edge-2", &token).success();
         join("edge-3", &token).fails(1, &["already been used"]);
+        join("hub", &hub.invite("*")).fails(1, &["the inviting node's own name"]);
+        hub.cli("mesh invite hub").fails(1, &["own name"]);
     });
 }
 

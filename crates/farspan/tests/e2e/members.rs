@@ -99,6 +99,33 @@ fn a_revocation_spreads_closes_the_nodes_flows_and_survives_restarts() {
     });
 }
 
+#[test]
+fn a_revocation_reaches_a_draining_worker_whose_only_neighbour_is_the_revoked_node() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let mut ca = Node::new("ca", &format!("[mesh]\n{HUB}"));
+        let mut fra =
+            Node::new("fra", "[mesh]\nlisten = '127.0.0.1:7444'\nexpose = '127.0.0.1:80'");
+        let forward =
+            "[[forward]]\nname = 'test'\nlisten = '127.0.0.1:8080'\nto = '127.0.0.1:80@fra'";
+        let mut entry = Node::new("entry", forward);
+        form_mesh(&mut ca, &mut fra);
+        entry.join(&ca);
+        entry.await_path(&["entry", "fra"]);
+        crate::authority::await_stored(&ca, 3);
+        ca.kill();
+        let stream = connect(entry.address("test"));
+        greet(&stream).unwrap();
+        fra.cli("upgrade").success();
+
+        // The CA's node only dials from here on, and so meets only the worker that serves.
+        ca.configure("");
+        ca.cli("mesh revoke entry").success();
+        ca.start();
+        expect_reset(&stream);
+    });
+}
+
 /// Gives `node` a certificate from the CA on `hub` for another period.
 fn reissue(hub: &Node, node: &Node, [start, end]: [SystemTime; 2]) -> Value {
     let key = |node: &Node, file| {
@@ -135,6 +162,13 @@ fn certificates_renew_themselves_and_one_from_the_future_points_at_the_clocks() 
             node.process().says("renewed this node's certificate");
             assert_ne!(identity(node), old);
         }
+        home.start();
+        home.await_trunk("hub");
+
+        // A node that was off for too long joins again, and keeps its key.
+        home.kill();
+        reissue(&hub, &home, [now - 9 * DAY, now - 2 * DAY]);
+        home.cli(&format!("mesh join {}", hub.invite("ho*"))).success();
         home.start();
         home.await_trunk("hub");
 

@@ -1,14 +1,16 @@
-//! The mesh's CA, on the node that founded it. `mesh invite` and the running node share it through
-//! the state folder alone, so an invitation works whether or not the node was running.
+//! The mesh's CA, on the node that founded it. Only commands and the CA's own process load it, and
+//! never the process that faces the network. They share it through the state folder alone, so an
+//! invitation works whether or not the node was running.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use farspan_model::{Advertised, NamePattern, NodeName};
 use farspan_wire::Token;
 use farspan_wire::enrol::{Reply, Request, Secret};
 use farspan_wire::gossip::Revocation;
+use farspan_wire::trunk::Frame;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SignatureAlgorithm,
@@ -16,7 +18,8 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 
 use super::roster::Roster;
-use super::{Identity, node_key, server_name, store, unix_seconds};
+use super::{Identity, OpenInvitation, identity, node_key, server_name, store, unix_seconds};
+use crate::board::{Stored, stored_names};
 
 const KEY_FILE: &str = "ca.key";
 const ROSTER_FILE: &str = "roster.json";
@@ -34,16 +37,31 @@ pub struct Authority {
 }
 
 impl Authority {
+    /// The files of the state folder that the process which faces the network may not read.
+    pub const PRIVATE_FILES: [&str; 2] = [KEY_FILE, ROSTER_FILE];
+    /// Those that it may read but not change, since they say which name and key are the CA's node's.
+    pub const READ_ONLY_FILES: [&str; 2] = [identity::FILE, identity::KEY_FILE];
+
     /// Founds a mesh in the state `folder`, with this node as its first member.
     pub fn found(folder: &Path, name: NodeName) -> Result<Identity> {
         let key = node_key(folder)?;
         let _lock = store::lock(folder)?;
+        if !folder.join(ROSTER_FILE).exists() {
+            ensure!(!folder.join(KEY_FILE).exists(), missing_roster(folder));
+            store::write_json(&folder.join(ROSTER_FILE), &Roster::default())?;
+        }
         let ca_key = store::ensure_key(&folder.join(KEY_FILE))?;
         let ca = ca_params().self_signed(&ca_key)?.der().clone();
         let certificate = certify(&Issuer::new(ca_params(), ca_key), &name, &key)?;
         let identity = Identity { name, key, certificate, ca, inviter: None };
         identity.save(folder)?;
         Ok(identity)
+    }
+
+    /// Whether the node with this state `folder` holds the CA. The CA's key is not read.
+    pub fn is_in(folder: &Path) -> Result<bool> {
+        Ok(folder.join(KEY_FILE).exists()
+            && Identity::load(folder)?.is_some_and(|identity| identity.inviter.is_none()))
     }
 
     /// The CA, if this is the node that holds it.
@@ -91,13 +109,35 @@ impl Authority {
         })
     }
 
+    pub fn invitations(&self) -> Result<Vec<OpenInvitation>> {
+        Ok(self.roster()?.open_invitations(unix_seconds(SystemTime::now())))
+    }
+
+    /// Ends an invitation. The members that have joined by it stay. Repeating it changes nothing.
+    pub fn cancel(&self, id: &str) -> Result<()> {
+        // The ID is not shown, since a token may have been pasted in its place.
+        ensure!(
+            self.edit(|roster| roster.cancel(id))?,
+            "no invitation has that ID; `farspan mesh invites` lists them"
+        );
+        Ok(())
+    }
+
+    /// Fails if the roster is lost or damaged. Otherwise it makes sure that a later loss is noticed.
+    pub fn verify_roster(&self) -> Result<()> {
+        self.roster()?;
+        // A full disk must not keep the node from starting. The next start or change tries again.
+        let _ = self.edit(|_| ());
+        Ok(())
+    }
+
     /// The nodes that have joined.
     pub fn members(&self) -> Result<Vec<NodeName>> {
         Ok(self.roster()?.members().collect())
     }
 
     /// Answers a joiner. A use of the token is on disk before the certificate exists. It blocks.
-    pub(crate) fn answer(&self, request: &Request) -> Result<Reply> {
+    pub fn answer(&self, request: &Request) -> Result<Reply> {
         if request.public_key[..] == self.node_key {
             return Ok(Reply::Refused("that key is the inviting node's own".into()));
         } else if request.name == self.name {
@@ -108,15 +148,26 @@ impl Authority {
         {
             return Ok(Reply::Refused(why));
         }
-        Ok(Reply::Granted(self.renew(&request.name, &request.public_key)?.to_vec().into()))
+        let certificate = certify(&self.issuer, &request.name, &Ed25519(&request.public_key))?;
+        Ok(Reply::Granted(certificate.to_vec().into()))
     }
 
-    /// A fresh certificate. The caller has made sure that `key` is that member's.
-    pub(crate) fn renew(&self, name: &NodeName, key: &[u8; 32]) -> Result<CertificateDer<'static>> {
-        certify(&self.issuer, name, &Ed25519(key))
+    /// A fresh certificate for the key that `name` is known by, which is of use only to that key's
+    /// holder. The certificate of this node is stored too.
+    pub fn renew(&self, name: &NodeName) -> Result<Vec<u8>> {
+        if *name != self.name {
+            let key = self.key_of(name)?.with_context(|| format!("{name} is no member"))?;
+            return Ok(certify(&self.issuer, name, &Ed25519(&key))?.to_vec());
+        }
+        let _lock = store::lock(&self.folder)?;
+        self.store_roster(&self.roster()?)?;
+        let mut identity = self.identity()?;
+        identity.certificate = certify(&self.issuer, name, &identity.key)?;
+        identity.save(&self.folder)?;
+        Ok(identity.certificate.to_vec())
     }
 
-    pub(crate) fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>> {
+    pub fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>> {
         Ok(self.roster()?.key_of(name))
     }
 
@@ -131,7 +182,7 @@ impl Authority {
     }
 
     /// Every revocation so far, signed.
-    pub(crate) fn revocations(&self) -> Result<Vec<bytes::Bytes>> {
+    pub fn revocations(&self) -> Result<Vec<bytes::Bytes>> {
         self.roster()?
             .revoked()
             .map(|it| super::sign(self.issuer.key(), Revocation::CONTEXT, it.encode()))
@@ -141,16 +192,55 @@ impl Authority {
     fn edit<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> Result<T> {
         let _lock = store::lock(&self.folder)?;
         let mut roster = self.roster()?;
-        let (before, outcome) = (roster.clone(), change(&mut roster));
-        if roster != before {
-            store::write_json(&self.folder.join(ROSTER_FILE), &roster)?;
+        let before = roster.clone();
+        let outcome = change(&mut roster);
+        if roster != before || !Identity::has_roster(&self.folder)? {
+            self.store_roster(&roster)?;
         }
         Ok(outcome)
     }
 
-    fn roster(&self) -> Result<Roster> {
-        Ok(store::read_json(&self.folder.join(ROSTER_FILE))?.unwrap_or_default())
+    fn store_roster(&self, roster: &Roster) -> Result<()> {
+        store::write_json(&self.folder.join(ROSTER_FILE), roster)?;
+        if !Identity::has_roster(&self.folder)? {
+            self.identity()?.save(&self.folder)?;
+        }
+        Ok(())
     }
+
+    /// A mesh that farspan 0.1 founded has no roster until its first invitation. Any other absence is a loss.
+    fn roster(&self) -> Result<Roster> {
+        if let Some(roster) = store::read_json(&self.folder.join(ROSTER_FILE))? {
+            return Ok(roster);
+        }
+        let was_written = Identity::has_roster(&self.folder)? || self.has_heard_of_others();
+        ensure!(!was_written, missing_roster(&self.folder));
+        Ok(Roster::default())
+    }
+
+    fn has_heard_of_others(&self) -> bool {
+        let is_revocation = |frame| matches!(frame, Frame::Revocation(_));
+        stored_names(&self.folder).is_ok_and(|names| names.iter().any(|name| *name != self.name))
+            || Stored::load(&self.folder).is_ok_and(|stored| stored.frames().any(is_revocation))
+    }
+
+    fn identity(&self) -> Result<Identity> {
+        Identity::load(&self.folder)?.with_context(|| {
+            format!(
+                "{} is missing; restore it from a backup",
+                self.folder.join(identity::FILE).display()
+            )
+        })
+    }
+}
+
+fn missing_roster(folder: &Path) -> String {
+    format!(
+        "{} is missing, and with it the list of members and revoked keys; put it back from a backup with \
+         `farspan restore FILE`, or move {KEY_FILE} out of that folder to run on without \
+         admitting, renewing or revoking nodes",
+        folder.join(ROSTER_FILE).display()
+    )
 }
 
 struct Ed25519<'a>(&'a [u8; 32]);

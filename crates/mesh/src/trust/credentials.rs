@@ -57,8 +57,8 @@ impl Credentials {
         is_signed_by(&self.ca_key, Revocation::CONTEXT, revocation)
     }
 
-    /// Stores a renewed certificate, and shows it from now on.
-    pub fn replace(&self, certificate: &[u8], folder: &Path) -> Result<()> {
+    /// Shows a renewed certificate from now on.
+    pub fn replace(&self, certificate: &[u8]) -> Result<()> {
         let subject = self
             .member(certificate)
             .context("the new certificate is not valid here; is this node's clock right?")?;
@@ -69,7 +69,11 @@ impl Credentials {
         );
         identity.certificate = certificate.to_vec().into();
         *self.own.0.lock() = identity.certified()?.into();
-        identity.save(folder)
+        Ok(())
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        self.identity.lock().save(folder)
     }
 
     fn member(&self, certificate: &[u8]) -> Option<Subject> {

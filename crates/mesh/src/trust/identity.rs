@@ -15,8 +15,10 @@ use x509_parser::extensions::GeneralName;
 
 use super::{sha256, store};
 
-const FILE: &str = "identity.json";
-const KEY_FILE: &str = "node.key";
+pub(super) const FILE: &str = "identity.json";
+pub(super) const KEY_FILE: &str = "node.key";
+/// The key with which a node joins again, until it has taken the place of the old one.
+const NEXT_KEY_FILE: &str = "node.key.new";
 /// A node's certificate names it under this domain, which RFC 2606 keeps out of the DNS.
 const DOMAIN: &str = ".node.farspan.invalid";
 
@@ -34,6 +36,8 @@ pub struct Identity {
 pub struct Inviter {
     pub name: NodeName,
     pub addresses: Vec<Advertised>,
+    /// The ID of the invitation that this node joined by, if that was stored.
+    pub invitation: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,12 +46,16 @@ struct Stored {
     certificate: String,
     ca: String,
     inviter: Option<StoredInviter>,
+    /// Whether the CA's roster has been written, so that its absence is a loss.
+    #[serde(default)]
+    has_roster: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 struct StoredInviter {
     name: String,
     addresses: Vec<String>,
+    invitation: Option<String>,
 }
 
 impl Identity {
@@ -58,7 +66,13 @@ impl Identity {
         let key = store::read_key(&key_path)?.with_context(|| {
             format!("{} is missing; restore it from a backup", key_path.display())
         })?;
-        let identity = stored.decode(key).with_context(|| store::damaged(&path))?;
+        let mut identity = stored.decode(key).with_context(|| store::damaged(&path))?;
+        // A change of key was interrupted after the new certificate had been stored.
+        if identity.certified().is_err()
+            && let Some(next) = store::read_key(&folder.join(NEXT_KEY_FILE))?
+        {
+            identity.key = next;
+        }
         ensure!(
             identity.certified().is_ok(),
             "the certificate in {} is not for the key in {}; restore both from one backup",
@@ -68,6 +82,31 @@ impl Identity {
         Ok(Some(identity))
     }
 
+    /// Whether the identity in `folder` was saved beside a roster.
+    pub(super) fn has_roster(folder: &Path) -> Result<bool> {
+        Ok(store::read_json::<Stored>(&folder.join(FILE))?.is_some_and(|stored| stored.has_roster))
+    }
+
+    /// A key for this node to join with again. It is stored, so an interrupted join can be repeated.
+    pub(crate) fn next_key(&self, folder: &Path) -> Result<KeyPair> {
+        let _lock = store::lock(folder)?;
+        self.commit_key(folder)?;
+        store::ensure_key(&folder.join(NEXT_KEY_FILE))
+    }
+
+    /// Puts the next key in the place of the old one, if the next is this identity's.
+    pub(crate) fn commit_key(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(NEXT_KEY_FILE);
+        if store::read_key(&path)?
+            .is_some_and(|next| next.public_key_raw() == self.key.public_key_raw())
+        {
+            std::fs::rename(&path, folder.join(KEY_FILE))
+                .with_context(|| format!("cannot rename {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// On the CA's node, the roster must have been written first.
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
         let stored = Stored {
             name: self.name.to_string(),
@@ -76,7 +115,9 @@ impl Identity {
             inviter: self.inviter.as_ref().map(|inviter| StoredInviter {
                 name: inviter.name.to_string(),
                 addresses: inviter.addresses.iter().map(Advertised::to_string).collect(),
+                invitation: inviter.invitation.clone(),
             }),
+            has_roster: self.inviter.is_none(),
         };
         store::write_json(&folder.join(FILE), &stored)
     }
@@ -105,10 +146,10 @@ impl Identity {
 
 impl Stored {
     fn decode(self, key: KeyPair) -> Result<Identity> {
-        let inviter = self.inviter.map(|StoredInviter { name, addresses }| {
+        let inviter = self.inviter.map(|StoredInviter { name, addresses, invitation }| {
             let addresses =
                 addresses.iter().map(|address| address.parse()).collect::<Result<_, _>>()?;
-            anyhow::Ok(Inviter { name: name.parse()?, addresses })
+            anyhow::Ok(Inviter { name: name.parse()?, addresses, invitation })
         });
         Ok(Identity {
             name: self.name.parse()?,

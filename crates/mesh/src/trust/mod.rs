@@ -6,6 +6,7 @@
 mod authority;
 mod credentials;
 mod identity;
+mod remote;
 mod roster;
 pub(crate) mod tls;
 
@@ -17,6 +18,8 @@ use credentials::sign;
 use farspan_store as store;
 pub use identity::{Identity, Inviter};
 pub(crate) use identity::{Subject, node_key, server_name};
+pub use remote::{CaError, Listing, RemoteAuthority};
+pub use roster::{OpenInvitation, invitation_id};
 
 fn sha256(data: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];

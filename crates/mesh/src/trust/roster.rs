@@ -1,7 +1,7 @@
 //! The CA's list of members and open invitations, and the rules for redeeming one. It holds hashes
 //! of secrets, so reading it admits nobody.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -14,6 +14,8 @@ use super::sha256;
 
 /// How long an expired invitation is remembered, to say so to whoever brings it.
 const MEMORY_SECONDS: u64 = 30 * 24 * 3600;
+/// The bytes of a secret's hash that make an invitation's ID.
+const ID_LENGTH: usize = 6;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Roster {
@@ -38,6 +40,28 @@ struct Invitation {
     uses_left: u32,
     /// In seconds since 1970.
     expires: u64,
+    #[serde(default)]
+    is_cancelled: bool,
+    /// The revoked names that a token with a `*` may take, because it was made after their revocation.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    readmits: BTreeSet<String>,
+}
+
+/// An invitation by which a node could join now.
+#[derive(Debug, PartialEq)]
+pub struct OpenInvitation {
+    pub id: String,
+    pub names: String,
+    pub uses_left: u32,
+    /// In seconds since 1970.
+    pub expires: u64,
+    /// The members that have joined by it.
+    pub joined: Vec<String>,
+}
+
+/// What names an invitation in public. The secret cannot be had from it.
+pub fn invitation_id(secret: &Secret) -> String {
+    id_of(&hash(secret))
 }
 
 impl Roster {
@@ -55,12 +79,41 @@ impl Roster {
         })
     }
 
+    /// Those that expire first come first.
+    pub fn open_invitations(&self, now: u64) -> Vec<OpenInvitation> {
+        let joined = |hash: &String| {
+            let members = self.members.iter().filter(|(_, member)| member.invitation == *hash);
+            members.map(|(name, _)| name.clone()).collect()
+        };
+        let mut open: Vec<_> = self
+            .invitations
+            .iter()
+            .filter(|(_, invitation)| invitation.uses_left > 0 && now < invitation.expires)
+            .map(|(hash, invitation)| OpenInvitation {
+                id: id_of(hash),
+                names: invitation.names.clone(),
+                uses_left: invitation.uses_left,
+                expires: invitation.expires,
+                joined: joined(hash),
+            })
+            .collect();
+        open.sort_by_key(|invitation| invitation.expires);
+        open
+    }
+
+    /// Returns whether an invitation has that ID.
+    pub fn cancel(&mut self, id: &str) -> bool {
+        let found = self.invitations.iter_mut().find(|(hash, _)| id_of(hash) == id);
+        found.map(|(_, invitation)| invitation.cancel()).is_some()
+    }
+
+    /// Shuts out the member's key, and keeps the tokens that it may hold from bringing its name back.
     /// Returns whether `name` is or was a member.
     pub fn revoke(&mut self, name: &NodeName) -> bool {
-        self.revoked.extend(
-            self.members.remove(name.as_str()).map(|member| (member.public_key, name.to_string())),
-        );
-        self.revoked.values().any(|revoked| revoked == name.as_str())
+        if let Some(member) = self.members.remove(name.as_str()) {
+            self.retire(name, member, None);
+        }
+        self.is_revoked(name)
     }
 
     pub fn invite(
@@ -72,10 +125,15 @@ impl Roster {
         expires: u64,
     ) {
         self.invitations.retain(|_, old| now < old.expires.saturating_add(MEMORY_SECONDS));
-        self.invitations.insert(
-            hash(secret),
-            Invitation { names: names.to_string(), uses_left: uses, expires },
-        );
+        let revoked = self.revoked().map(|revocation| revocation.name);
+        let readmits = revoked
+            .filter(|name| matches!(names, NamePattern::Prefix(_)) && names.covers(name))
+            .map(|name| name.to_string())
+            .collect();
+        let names = names.to_string();
+        let invitation =
+            Invitation { names, uses_left: uses, expires, is_cancelled: false, readmits };
+        self.invitations.insert(hash(secret), invitation);
     }
 
     /// Admits the joiner, or says why not in words for its operator.
@@ -83,11 +141,16 @@ impl Roster {
         let Request { secret, name, public_key } = request;
         let member =
             Member { public_key: BASE64_STANDARD.encode(public_key), invitation: hash(secret) };
+        let was_revoked = self.is_revoked(name);
         let invitation =
             self.invitations.get_mut(&member.invitation).ok_or("the token is not known")?;
         let existing = self.members.get(name.as_str());
         let names = invitation.names.parse::<NamePattern>().map_err(|error| error.to_string())?;
-        if now >= invitation.expires {
+        let is_wildcard = matches!(names, NamePattern::Prefix(_));
+        let replaces = existing.is_some_and(|it| it.public_key != member.public_key);
+        if invitation.is_cancelled {
+            Err("the token has been cancelled".into())
+        } else if now >= invitation.expires {
             Err("the token has expired".into())
         } else if self.revoked.contains_key(&member.public_key) {
             Err("this node's key has been revoked; join from an empty `state_dir`".into())
@@ -105,19 +168,53 @@ impl Roster {
             Err("the token has already been used".into())
         } else if !names.covers(name) {
             Err(format!("the token is for {names}, not for {name}"))
-        } else if existing.is_some() && matches!(names, NamePattern::Prefix(_)) {
+        } else if is_wildcard && replaces {
             Err(format!(
                 "the name {name} is taken, and only a token for exactly that name replaces a node"
             ))
+        } else if is_wildcard && was_revoked && !invitation.readmits.contains(name.as_str()) {
+            Err(format!("{name} has been revoked since the token was made"))
         } else {
             invitation.uses_left -= 1;
-            if existing.is_some_and(|replaced| replaced.public_key != member.public_key) {
-                self.revoke(name);
+            if existing.is_none() || replaces {
+                let used = member.invitation.clone();
+                if let Some(replaced) = self.members.insert(name.to_string(), member) {
+                    self.retire(name, replaced, Some(&used));
+                }
             }
-            self.members.insert(name.to_string(), member);
             Ok(())
         }
     }
+
+    /// Whether `name` was revoked, and has not joined again.
+    fn is_revoked(&self, name: &NodeName) -> bool {
+        !self.members.contains_key(name.as_str())
+            && self.revoked.values().any(|revoked| revoked == name.as_str())
+    }
+
+    /// Revokes the key that `name` had as `member`. The invitation `keep` is its successor's, and stays open.
+    fn retire(&mut self, name: &NodeName, member: Member, keep: Option<&str>) {
+        self.revoked.insert(member.public_key, name.to_string());
+        for (hash, invitation) in &mut self.invitations {
+            invitation.readmits.remove(name.as_str());
+            let is_its_own = *hash == member.invitation && invitation.names == name.as_str();
+            if is_its_own && invitation.uses_left > 0 && keep != Some(hash) {
+                invitation.cancel();
+            }
+        }
+    }
+}
+
+impl Invitation {
+    fn cancel(&mut self) {
+        self.is_cancelled = true;
+        self.uses_left = 0;
+    }
+}
+
+fn id_of(hash: &str) -> String {
+    let bytes = BASE64_STANDARD.decode(hash).unwrap_or_default();
+    bytes.iter().take(ID_LENGTH).map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn decode_key(key: &str) -> Option<[u8; 32]> {
@@ -169,5 +266,53 @@ mod tests {
         invite(roster, 2, "edge-1", 1);
         assert_eq!(redeem(roster, 0, 2, "edge-1", 4), "admitted");
         assert!(redeem(roster, 0, 1, "edge-1", 1).contains("revoked"));
+    }
+
+    #[test]
+    fn a_revoked_name_returns_only_by_a_token_that_was_made_afterwards() {
+        let roster = &mut Roster::default();
+        let name = "edge-1".parse().unwrap();
+        invite(roster, 1, "edge-*", 9);
+        invite(roster, 2, "*", 9);
+        assert_eq!(redeem(roster, 0, 1, "edge-1", 1), "admitted");
+        assert!(roster.revoke(&name));
+        invite(roster, 3, "edge-*", 9);
+        assert!(roster.revoke(&name));
+        for secret in [1, 2] {
+            assert!(redeem(roster, 0, secret, "edge-1", 2).contains("revoked since"));
+        }
+        assert_eq!(redeem(roster, 0, 3, "edge-1", 2), "admitted");
+        assert!(roster.revoke(&name));
+        assert!(redeem(roster, 0, 3, "edge-1", 3).contains("revoked since"));
+    }
+
+    #[test]
+    fn a_revoked_or_replaced_node_cannot_use_the_rest_of_its_exact_token() {
+        let roster = &mut Roster::default();
+        invite(roster, 1, "home", 9);
+        assert_eq!(redeem(roster, 0, 1, "home", 1), "admitted");
+        assert_eq!(redeem(roster, 0, 1, "home", 2), "admitted");
+        invite(roster, 2, "home", 9);
+        assert_eq!(redeem(roster, 0, 2, "home", 3), "admitted");
+        assert!(redeem(roster, 0, 1, "home", 4).contains("cancelled"));
+        invite(roster, 3, "home", 1);
+        assert!(roster.revoke(&"home".parse().unwrap()));
+        assert!(redeem(roster, 0, 2, "home", 4).contains("cancelled"));
+        assert_eq!(redeem(roster, 0, 3, "home", 4), "admitted");
+    }
+
+    #[test]
+    fn a_roster_with_only_the_required_fields_keeps_its_revoked_names_out() {
+        let text = format!(
+            r#"{{"version": 1, "members": {{}}, "revoked": {{"{}": "edge-1"}},
+                "invitations": {{"{}": {{"names": "edge-*", "uses_left": 5, "expires": 100}}}}}}"#,
+            BASE64_STANDARD.encode([1; 32]),
+            hash(&Secret([1; 16]))
+        );
+        let roster = &mut farspan_store::from_json(text.as_bytes(), "roster".as_ref()).unwrap();
+        assert!(redeem(roster, 0, 1, "edge-1", 2).contains("revoked since"));
+        assert_eq!(redeem(roster, 0, 1, "edge-2", 2), "admitted");
+        assert_eq!(roster.open_invitations(99)[0].joined, ["edge-2"]);
+        assert_eq!(roster.open_invitations(100), []);
     }
 }

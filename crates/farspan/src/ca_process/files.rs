@@ -1,0 +1,107 @@
+//! The files that the CA's process opens and writes for a worker, which is not trusted.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use farspan_mesh::trust::Authority;
+use farspan_sys::Errno;
+use rustix::fs::OFlags;
+
+/// The worker's only file at the top of the state folder that is not JSON.
+const QUIC_KEY: &str = "quic.key";
+
+pub struct Files {
+    pub state_dir: PathBuf,
+    /// The operator's files, which the worker may read.
+    pub named: Vec<PathBuf>,
+}
+
+impl Files {
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        let is_identity = |name| Authority::READ_ONLY_FILES.contains(&name);
+        let flags = if self.is_named(path) && !self.is_private(path) {
+            OFlags::NONBLOCK
+        } else if self.name_of(path).is_some_and(|name| is_workers(name) || is_identity(name)) {
+            OFlags::NONBLOCK | OFlags::NOFOLLOW
+        } else {
+            return Err(Errno::ACCESS.into());
+        };
+        File::options().read(true).custom_flags(flags.bits() as _).open(path)
+    }
+
+    pub fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
+        let name = self.name_of(path).filter(|name| is_workers(name)).ok_or(Errno::ACCESS)?;
+        let path = self.state_dir.join(name);
+        if self.is_named(&path) {
+            return Err(Errno::ACCESS.into());
+        }
+        farspan_store::replace(&path, text)
+    }
+
+    fn is_named(&self, path: &Path) -> bool {
+        self.named.iter().any(|named| named == path)
+    }
+
+    /// Whether `path` leads to one of the CA's own files.
+    fn is_private(&self, path: &Path) -> bool {
+        let Ok(real) = path.canonicalize() else { return false };
+        Authority::PRIVATE_FILES
+            .iter()
+            .any(|name| self.state_dir.join(name).canonicalize().is_ok_and(|own| own == real))
+    }
+
+    /// The file's name, if it is at the top of the state folder.
+    fn name_of<'a>(&self, path: &'a Path) -> Option<&'a str> {
+        path.file_name().filter(|_| path.parent() == Some(&self.state_dir))?.to_str()
+    }
+}
+
+/// Lower case only, since a file system may ignore case. Locks and temporary files never match.
+fn is_workers(name: &str) -> bool {
+    let is_plain = |stem: &str| stem.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'-' | b'_'));
+    (name == QUIC_KEY || name.strip_suffix(".json").is_some_and(is_plain))
+        && !Authority::PRIVATE_FILES.contains(&name)
+        && !Authority::READ_ONLY_FILES.contains(&name)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_worker_gets_its_own_files_and_none_of_the_cas() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        fs::create_dir(at("flows")).unwrap();
+        let private = [
+            "ca.key",
+            "roster.json",
+            "trust.lock",
+            ".tmpAbc",
+            "copy.key",
+            "Roster.json",
+            "flows/../ca.key",
+        ];
+        let read_only = ["identity.json", "node.key", "farspan.toml", "users.json"];
+        for name in private.iter().chain(&read_only) {
+            fs::write(at(name), "before").unwrap();
+        }
+        std::os::unix::fs::symlink("ca.key", at("link.json")).unwrap();
+        let named = ["farspan.toml", "users.json", "ca.key", "link.json"].map(at).into();
+        let files = Files { state_dir: folder.path().into(), named };
+
+        for name in ["mesh.json", "fleet.json", "quic.key"] {
+            files.replace(&at(name), "after").unwrap();
+            assert_eq!(io::read_to_string(files.open(&at(name)).unwrap()).unwrap(), "after");
+        }
+        for name in private.iter().chain(&read_only).chain(&["link.json"]) {
+            assert_eq!(files.open(&at(name)).is_ok(), read_only.contains(name), "{name}");
+            assert!(files.replace(&at(name), "after").is_err(), "{name}");
+            assert_eq!(fs::read_to_string(at(name)).unwrap(), "before");
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! On the CA's node, the CA's key and roster stay in a process of their own, which reads nothing from
+//! the network. A worker starts it just before entering its sandbox, and this is the worker's side.
+//!
+//! Landlock cannot grant a folder without all that is in it. The worker therefore has no access to
+//! the top of the state folder, and the CA's process opens and writes the worker's files there.
+
+mod files;
+mod protocol;
+mod server;
+
+use std::fs::File;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use farspan_config::Plan;
+use farspan_mesh::trust::{CaError, Listing, RemoteAuthority};
+use farspan_model::NodeName;
+use farspan_sandbox::StateProxy;
+use farspan_wire::enrol::{Reply, Request};
+use parking_lot::Mutex;
+use protocol::{Call, Setup, read_line, write_line};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub use server::serve;
+use tokio::io::AsyncReadExt;
+use tokio::task::AbortHandle;
+use tracing::error;
+
+use crate::worker::Worker;
+
+/// How long a call waits for the one before it.
+const TURN_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a worker that is ending waits for the process to end.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+const ENDED: &str = "the CA's process has ended";
+
+pub struct CaProcess {
+    socket: UnixStream,
+    /// Held through each call.
+    turn: Mutex<()>,
+    child: Mutex<Child>,
+}
+
+/// While it lives, a worker whose CA's process has ended asks for a successor. Dropping it ends that process.
+pub struct Watch {
+    process: Arc<CaProcess>,
+    task: AbortHandle,
+}
+
+impl CaProcess {
+    /// `named` are files of the operator's that it opens on request. Fails if the CA's files are unusable.
+    pub fn start(plan: &Plan, named: Vec<PathBuf>) -> Result<Arc<Self>> {
+        let (socket, theirs) = UnixStream::pair()?;
+        // This path leads to the running binary even after an installer has replaced its file.
+        let child = Command::new("/proc/self/exe")
+            .arg0("farspan")
+            .arg("authority")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::piped())
+            // Ctrl-C is for the worker.
+            .process_group(0)
+            .spawn()
+            .context("cannot start the CA's process")?;
+        let process = Self { socket, turn: Mutex::new(()), child: child.into() };
+        process.ask::<()>(&Setup {
+            state_dir: plan.node.state_dir.clone().into(),
+            user: plan.node.user.clone(),
+            has_sandbox: plan.node.has_sandbox,
+            named: named.into_iter().map(Into::into).collect(),
+        })?;
+        Ok(process.into())
+    }
+
+    pub fn watch(self: Arc<Self>, worker: Arc<Worker>) -> Result<Watch> {
+        let output = self.child.lock().stdout.take().context("it is watched already")?;
+        let mut output = tokio::process::ChildStdout::from_std(output)?;
+        let task = tokio::spawn(async move {
+            // The process writes nothing there.
+            let _ = output.read(&mut [0]).await;
+            error!("{ENDED}; a new worker starts another");
+            if let Err(why) = worker.upgrade().await {
+                error!("no node can join until `farspan upgrade` or a restart succeeds: {why:#}");
+            }
+        });
+        Ok(Watch { process: self, task: task.abort_handle() })
+    }
+
+    fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, CaError> {
+        self.exchange(message).map_err(anyhow::Error::from)?.0
+    }
+
+    fn exchange<T: DeserializeOwned>(
+        &self,
+        message: &impl Serialize,
+    ) -> io::Result<(Result<T, CaError>, Option<io::Result<OwnedFd>>)> {
+        let _turn = self
+            .turn
+            .try_lock_for(TURN_TIMEOUT)
+            .ok_or_else(|| io::Error::other("the CA's process does not answer"))?;
+        let ended = |error: io::Error| match error.kind() {
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => io::Error::other(ENDED),
+            _ => error,
+        };
+        write_line(&self.socket, message).map_err(ended)?;
+        loop {
+            match farspan_sys::process::receive(&self.socket, &mut [0]) {
+                Ok((0, _)) => return Err(io::Error::other(ENDED)),
+                Ok((_, descriptor)) => return Ok((read_line(&self.socket)?, descriptor)),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(ended(error)),
+            }
+        }
+    }
+
+    /// Makes a call about a file, which yields the number of an error or nothing.
+    fn file_call(&self, call: &Call) -> io::Result<Option<OwnedFd>> {
+        let (answer, descriptor) = self.exchange::<Option<i32>>(call)?;
+        match answer.map_err(io::Error::other)? {
+            Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+            None => descriptor.transpose(),
+        }
+    }
+}
+
+impl RemoteAuthority for CaProcess {
+    fn answer(&self, request: &Request) -> Result<Reply, CaError> {
+        let reply: Vec<u8> = self.ask(&Call::Answer { request: request.encode().into() })?;
+        Ok(Reply::decode(reply.into()).map_err(|malformed| anyhow!(malformed))?)
+    }
+
+    fn renew(&self, name: &NodeName) -> Result<Vec<u8>, CaError> {
+        self.ask(&Call::Renew { name: name.to_string() })
+    }
+
+    fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>, CaError> {
+        self.ask(&Call::KeyOf { name: name.to_string() })
+    }
+
+    fn listing(&self) -> Result<Listing, CaError> {
+        let protocol::Listing { members, revocations } = self.ask(&Call::Listing)?;
+        Ok(Listing {
+            members: members.iter().filter_map(|name| name.parse().ok()).collect(),
+            revocations: revocations.into_iter().map(Into::into).collect(),
+        })
+    }
+}
+
+impl StateProxy for CaProcess {
+    fn open(&self, path: &Path) -> io::Result<File> {
+        let descriptor = self.file_call(&Call::Open { path: path.into() })?;
+        descriptor.map(File::from).ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
+        self.file_call(&Call::Replace { path: path.into(), text: text.into() }).map(drop)
+    }
+}
+
+impl Drop for Watch {
+    /// In a container the supervisor is process 1, and would keep an orphan as a zombie.
+    fn drop(&mut self) {
+        self.task.abort();
+        let _ = self.process.socket.shutdown(Shutdown::Write);
+        let deadline = Instant::now() + EXIT_TIMEOUT;
+        let mut child = self.process.child.lock();
+        while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}

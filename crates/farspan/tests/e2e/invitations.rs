@@ -1,0 +1,137 @@
+//! What a token can and cannot do after a revocation or a cancellation, and the way back into a mesh.
+
+use std::fs;
+
+use farspan_lab::{Node, eventually, sandbox};
+use serde_json::json;
+
+use crate::enrolment::{hub, join};
+
+fn key(node: &Node) -> Vec<u8> {
+    fs::read(node.path("state/node.key")).unwrap()
+}
+
+#[test]
+fn a_revoked_node_stays_out_though_it_still_has_its_token() {
+    sandbox::test(|| {
+        let hub = hub();
+        for (name, names) in [("edge-1", "edge-*"), ("home", "home")] {
+            let token = hub.invite(&format!("{names} --uses 5"));
+            let mut node = Node::running(name, &format!("[mesh]\njoin = '{token}'"));
+            hub.await_trunk(name);
+            hub.cli(&format!("mesh revoke {name}")).success();
+            node.kill();
+            fs::remove_dir_all(node.path("state")).unwrap();
+            node.cli(&format!("mesh join {token}")).fails(1, &["refused", "new token"]);
+            node.cli("run").fails(1, &["refused", "new token"]);
+            assert!(hub.peer(name).is_null());
+            join(name, &hub.invite(names)).success();
+        }
+    });
+}
+
+#[test]
+fn open_invitations_are_listed_and_a_cancelled_token_admits_nobody() {
+    sandbox::test(|| {
+        let hub = hub();
+        let open = || hub.cli("mesh invites --json").json();
+        assert_eq!(open(), json!([]));
+        join("home", &hub.invite("home")).success();
+        let made = hub.cli("mesh invite edge-* --uses 4 --json").json();
+        let id = made["id"].as_str().unwrap();
+        let token = made["token"].as_str().unwrap();
+        join("edge-1", token).success();
+        let mut member = Node::new("edge-2", "");
+        member.cli(&format!("mesh join {token}")).success();
+        assert_eq!(
+            open(),
+            json!([{ "id": id, "names": "edge-*", "uses_left": 2, "expires": made["expires"], "joined": ["edge-1", "edge-2"] }])
+        );
+        assert!(hub.cli("mesh invites").success().contains(id));
+        assert!(hub.cli("mesh revoke edge-1").stderr.contains(&format!("--cancel {id}")));
+        join("edge-3", token).success();
+
+        member.cli(&format!("mesh invites --cancel {id}")).fails(1, &["only hub"]);
+        let mistake = hub.cli(&format!("mesh invites --cancel {token}"));
+        assert!(!mistake.stderr.contains(token));
+        mistake.fails(1, &["no invitation has that ID"]);
+        for _ in 0..2 {
+            assert_eq!(hub.cli(&format!("mesh invites --cancel {id} --json")).json(), json!([]));
+        }
+        join("edge-4", token).fails(1, &["cancelled"]);
+        member.start();
+        member.await_trunk("hub");
+    });
+}
+
+#[test]
+fn a_revoked_or_replaced_node_joins_again_with_a_fresh_token_and_a_new_key() {
+    sandbox::test(|| {
+        let hub = hub();
+        let mut home = Node::new("home", "");
+        let first = format!("mesh join {}", hub.invite("home"));
+        home.cli(&first).success();
+        home.start();
+        hub.await_trunk("home");
+
+        let revoked = key(&home);
+        hub.cli("mesh revoke home").success();
+        eventually("the trunk to end", || (home.peer("hub")["up"] == false).then_some(()));
+        home.cli(&first).fails(1, &["refused", "new token"]);
+        assert_eq!(key(&home), revoked);
+        home.cli(&format!("mesh join {}", hub.invite("home"))).success();
+        let replaced = key(&home);
+        assert_ne!(replaced, revoked);
+        hub.await_trunk("home");
+        home.await_trunk("hub");
+
+        home.kill();
+        join("home", &hub.invite("home")).success();
+        home.cli(&format!("mesh join {}", hub.invite("home"))).success();
+        assert_ne!(key(&home), replaced);
+        home.start();
+        home.await_trunk("hub");
+    });
+}
+
+#[test]
+fn a_member_that_joins_again_changes_nothing_and_spends_no_token() {
+    sandbox::test(|| {
+        let mut hub = hub();
+        let home = Node::new("home", "");
+        let [first, second] = [(); 2].map(|()| format!("mesh join {}", hub.invite("home")));
+        home.cli(&first).success();
+        let before = key(&home);
+        home.cli(&second).success();
+        assert_eq!(hub.cli("mesh invites --json").json()[0]["uses_left"], 1);
+
+        hub.kill();
+        home.configure("[mesh]\ntransport = 'tls'");
+        home.cli(&first).success();
+        home.cli(&second).fails(1, &["cannot join through hub"]);
+        assert_eq!(key(&home), before);
+    });
+}
+
+#[test]
+fn a_change_of_key_that_was_interrupted_leaves_a_node_that_runs() {
+    sandbox::test(|| {
+        let hub = hub();
+        let mut home = Node::new("home", "");
+        let join_again = |home: &Node| {
+            hub.cli("mesh revoke home").success();
+            home.cli(&format!("mesh join {}", hub.invite("home"))).success();
+        };
+        home.cli(&format!("mesh join {}", hub.invite("home"))).success();
+        let old = key(&home);
+        join_again(&home);
+        fs::rename(home.path("state/node.key"), home.path("state/node.key.new")).unwrap();
+        fs::write(home.path("state/node.key"), old).unwrap();
+        home.start();
+        home.await_trunk("hub");
+        home.kill();
+        join_again(&home);
+        home.start();
+        home.await_trunk("hub");
+    });
+}

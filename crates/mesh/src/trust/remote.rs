@@ -1,0 +1,54 @@
+//! The CA as the process that faces the network sees it. That process is not trusted, so nothing here
+//! yields the CA's key, makes an invitation, or certifies a key that no token has admitted.
+
+use std::io::{self, ErrorKind};
+
+use bytes::Bytes;
+use farspan_model::NodeName;
+use farspan_wire::enrol::{Reply, Request};
+use serde::{Deserialize, Serialize};
+
+/// An [`Authority`](super::Authority) in another process. Each call blocks.
+pub trait RemoteAuthority: Send + Sync {
+    /// Admits a joiner, if its token allows that.
+    fn answer(&self, request: &Request) -> Result<Reply, CaError>;
+
+    /// A fresh certificate, in DER, for the key that the CA knows `name` by.
+    fn renew(&self, name: &NodeName) -> Result<Vec<u8>, CaError>;
+
+    fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>, CaError>;
+
+    fn listing(&self) -> Result<Listing, CaError>;
+}
+
+/// The public part of the roster.
+pub struct Listing {
+    pub members: Vec<NodeName>,
+    /// Each is signed by the CA.
+    pub revocations: Vec<Bytes>,
+}
+
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{detail}")]
+pub struct CaError {
+    /// For this node's log.
+    pub detail: String,
+    /// For a joiner, who may be a stranger. It has no path in it.
+    pub public_reason: String,
+}
+
+impl From<anyhow::Error> for CaError {
+    fn from(error: anyhow::Error) -> Self {
+        let kind = error.chain().find_map(|cause| cause.downcast_ref()).map(io::Error::kind);
+        let public_reason = match kind {
+            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                "its disk is full, so it cannot record a new member"
+            }
+            Some(ErrorKind::ReadOnlyFilesystem) => {
+                "its disk is read-only, so it cannot record a new member"
+            }
+            _ => "it cannot use its list of members, and its log says why",
+        };
+        Self { detail: format!("{error:#}"), public_reason: public_reason.into() }
+    }
+}
