@@ -1,7 +1,15 @@
 // Which endings are failures. The live charts, the history and the tables all ask here.
 
 /** A refusal, such as `denied` or the shield's `blocked`, is not among them. */
-const ORDINARY = ["finished", "reset", "idle_timeout", "shutdown", "closed", "upgraded"];
+const ORDINARY = [
+  "finished",
+  "incomplete_close",
+  "reset",
+  "idle_timeout",
+  "shutdown",
+  "closed",
+  "upgraded",
+];
 
 export const FAILED = `not end in [${ORDINARY.map((end) => JSON.stringify(end)).join(", ")}]`;
 

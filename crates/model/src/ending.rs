@@ -24,8 +24,6 @@ impl Ending {
     /// Whether an operator would want to look into it. What any stranger can bring about is not.
     pub fn is_fault(&self) -> bool {
         use Reason::*;
-        let is_routine =
-            matches!(self.reason, Finished | Reset | IdleTimeout | Shutdown | Closed | Upgraded);
         let is_policy = matches!(
             self.reason,
             Denied
@@ -37,7 +35,7 @@ impl Ending {
                 | TargetDenied
                 | AddressProhibited
         );
-        !is_routine && !is_policy && self.by != Party::Client
+        !self.reason.is_routine() && !is_policy && self.by != Party::Client
     }
 }
 
@@ -85,6 +83,7 @@ words! {
     /// Why a flow ended. `docs/flows.md` explains each.
     Reason {
         Finished = "finished",
+        IncompleteClose = "incomplete_close",
         Reset = "reset",
         IdleTimeout = "idle_timeout",
         Shutdown = "shutdown",
@@ -152,6 +151,22 @@ words! {
         TargetDenied = "target_denied",
         TtlExpired = "ttl_expired",
         Blocked = "blocked",
+    }
+}
+
+impl Reason {
+    /// Whether a flow that was served may end so when nothing is wrong.
+    pub fn is_routine(self) -> bool {
+        use Reason::*;
+        matches!(
+            self,
+            Finished | IncompleteClose | Reset | IdleTimeout | Shutdown | Closed | Upgraded
+        )
+    }
+
+    /// Whether all that both sides sent has been delivered.
+    pub fn is_delivered(self) -> bool {
+        matches!(self, Self::Finished | Self::IncompleteClose)
     }
 }
 

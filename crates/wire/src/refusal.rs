@@ -25,7 +25,7 @@ fn row(reason: Reason) -> (u16, &'static str, Code) {
         Unreachable => (502, "destination_ip_unroutable", Code::NETWORK_UNREACHABLE),
         ConnectionRefused => (502, "connection_refused", Code::REFUSED),
         LoopDetected => (502, "proxy_loop_detected", Code::NOT_ALLOWED),
-        Finished | Reset => (502, "connection_terminated", Code::FAILURE),
+        Finished | IncompleteClose | Reset => (502, "connection_terminated", Code::FAILURE),
         BadResponse => (502, "http_protocol_error", Code::FAILURE),
         TlsError => (502, "tls_protocol_error", Code::FAILURE),
         FlowLimit | QueueTimeout | ClientLimit | RateLimit | OutOfDescriptors | OutOfPorts

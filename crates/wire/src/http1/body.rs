@@ -134,6 +134,11 @@ impl Body {
         self.state == State::Length(0)
     }
 
+    /// Whether only the end of the connection can end it.
+    pub fn is_until_close(&self) -> bool {
+        self.state == State::UntilClose
+    }
+
     /// Notes that the connection has ended.
     pub fn end(&mut self) -> Result<(), Malformed> {
         if ![State::UntilClose, State::Length(0)].contains(&self.state) {
