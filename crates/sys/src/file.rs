@@ -103,6 +103,8 @@ fn read_into(
                 _ => Err(io::ErrorKind::WouldBlock.into()),
             }
         }
+        // Linux 5.9 and 5.10 can say this before the end (readv(2), BUGS). Only a read that may wait tells.
+        Ok(0) if disk == Disk::Avoid => Err(io::ErrorKind::WouldBlock.into()),
         outcome => outcome,
     }
 }
