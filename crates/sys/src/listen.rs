@@ -40,6 +40,11 @@ pub fn udp(address: SocketAddr, options: Options) -> io::Result<Vec<Socket>> {
     })
 }
 
+/// Whether `error` says that the kernel has no IPv6, as after booting with `ipv6.disable=1`.
+pub fn lacks_ipv6(address: SocketAddr, error: &io::Error) -> bool {
+    address.is_ipv6() && error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+}
+
 /// Gives a socket that another program bound to `address` the options of our own.
 pub fn adopt(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     socket.set_nonblocking(true)?;

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use farspan_model::Protocol;
@@ -20,7 +20,7 @@ pub struct Spot {
     pub mptcp: bool,
     /// The sockets are steered by QUIC's connection IDs.
     pub quic: bool,
-    /// Tells apart those whose port the kernel chooses.
+    /// Tells apart those whose port the kernel chooses. One that has an owner never shares its port.
     pub owner: Option<String>,
 }
 
@@ -124,6 +124,19 @@ impl Depot {
         if let Some((_, socket)) = self.activated.iter().find(|activated| serves(activated, spot)) {
             return Ok(vec![socket.try_clone()?]);
         }
+        match self.listen(spot, spot.address, count) {
+            // `[::]` means every address that the machine has.
+            Err(error)
+                if spot.address.ip().is_unspecified()
+                    && listen::lacks_ipv6(spot.address, &error) =>
+            {
+                self.listen(spot, (Ipv4Addr::UNSPECIFIED, spot.address.port()).into(), count)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn listen(&self, spot: &Spot, address: SocketAddr, count: usize) -> io::Result<Vec<Socket>> {
         let listen = if spot.udp { listen::udp } else { listen::tcp };
         let options = Options { count, mptcp: spot.mptcp, beside_own: false };
         let is_on_port = |(own, group): (&Spot, &Group)| {
@@ -131,12 +144,14 @@ impl Depot {
             own.udp == spot.udp
                 && address.is_some_and(|address| address.port() == spot.address.port())
         };
-        match listen(spot.address, options) {
+        match listen(address, options) {
             // As when a service moves from one address to the wildcard.
             Err(error)
-                if error.kind() == ErrorKind::AddrInUse && self.groups.iter().any(is_on_port) =>
+                if error.kind() == ErrorKind::AddrInUse
+                    && spot.owner.is_none()
+                    && self.groups.iter().any(is_on_port) =>
             {
-                listen(spot.address, Options { beside_own: true, ..options })
+                listen(address, Options { beside_own: true, ..options })
             }
             outcome => outcome,
         }
@@ -184,6 +199,7 @@ fn explain(spot: &Spot, error: &io::Error) -> io::Error {
         ErrorKind::PermissionDenied => {
             "permission denied; a port below 1024 needs root or CAP_NET_BIND_SERVICE, which `sudo setcap cap_net_bind_service=+ep \"$(command -v farspan)\"` grants".into()
         }
+        _ if listen::lacks_ipv6(address, error) => "this machine has IPv6 switched off".into(),
         _ => error.to_string(),
     };
     io::Error::new(error.kind(), format!("cannot listen on {address} ({protocol}): {cause}"))
