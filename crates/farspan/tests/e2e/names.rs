@@ -207,3 +207,21 @@ fn a_host_without_ipv6_cannot_reach_it_and_does_not_blame_its_ports() {
         assert_eq!(node.record("unreachable")["target"], "[::1]:80");
     });
 }
+
+#[test]
+fn a_link_local_server_is_asked_on_the_interface_that_its_zone_names() {
+    sandbox::test(|| {
+        let here = farspan_lab::Host::current();
+        let _wan = here.neighbour(["wan", "far"], ["192.0.2.", "fe80::"]);
+        let router = here.neighbour(["br-lan", "far"], ["198.18.0.", "fe80::"]);
+        // The second answer is too long for a datagram, so it comes by TCP.
+        let many: Vec<_> = (1..=60).map(|last| format!("many.test,127.0.1.{last}")).collect();
+        let records: Vec<_> =
+            many.iter().map(String::as_str).chain(["db.test,127.0.0.2"]).collect();
+        let _server = router.within(|| server("fe80::2", &records, &[]));
+        sandbox::overlay("/etc/resolv.conf", "nameserver fe80::2%br-lan\n");
+        let (origin, node) = (Origin::on("0.0.0.0:80"), forwards(&["db.test:80", "many.test:80"]));
+        assert_eq!(dialled(&node, "0", &origin), "127.0.0.2");
+        assert!(dialled(&node, "1", &origin).starts_with("127.0.1."));
+    });
+}

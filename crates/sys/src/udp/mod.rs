@@ -45,6 +45,11 @@ pub fn forbid_fragments(socket: &Socket) -> io::Result<()> {
     set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
 }
 
+/// The scope ID for the `zone` of a link-local address, which is an interface's name or its index.
+pub fn scope_id(zone: &str) -> io::Result<u32> {
+    nix::net::if_::if_nametoindex(zone).or_else(|errno| zone.parse().map_err(|_| errno.into()))
+}
+
 /// The messages that the kernel has dropped because `socket` was full.
 pub fn overflowed(socket: &Socket) -> u32 {
     let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];

@@ -5,6 +5,7 @@
 //! C library does, so that farspan reaches the host that `getent` names.
 
 mod servers;
+mod zone;
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Ipv4Addr};
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use farspan_model::{Ending, Party, Reason};
 use hickory_resolver::Hosts;
-use hickory_resolver::config::{NameServerConfig, ResolverConfig};
+use hickory_resolver::config::ResolverOpts;
 use hickory_resolver::lookup::Lookup;
 use hickory_resolver::net::NetError;
 use hickory_resolver::proto::op::Query;
@@ -21,6 +22,7 @@ use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::system_conf::parse_resolv_conf;
 use parking_lot::Mutex;
 use servers::Servers;
+use zone::NameServer;
 
 use crate::Family;
 
@@ -99,14 +101,15 @@ impl System {
     fn new(files: [Vec<u8>; 2]) -> Result<Arc<Self>, NetError> {
         let mut hosts = Hosts::default();
         let _ = hosts.read_hosts_conf(&files[0][..]);
-        let (config, options) = parse_resolv_conf(&files[1]).unwrap_or_else(|_| {
+        let settings = String::from_utf8_lossy(&files[1]);
+        let mut listed: Vec<_> = settings.lines().filter_map(NameServer::parse).collect();
+        if listed.is_empty() {
             // What resolv.conf(5) prescribes when it names no server.
-            let local = NameServerConfig::udp_and_tcp(Ipv4Addr::LOCALHOST.into());
-            (ResolverConfig::from_name_servers(vec![local]), Default::default())
-        });
-        let search =
-            if config.search.is_empty() { Vec::from_iter(config.domain) } else { config.search };
-        let (ndots, servers) = (options.ndots, Servers::new(config.name_servers, options)?);
+            listed.push(NameServer { ip: Ipv4Addr::LOCALHOST.into(), zone: None });
+        }
+        let (search, options) = search_and_options(&settings);
+        let ndots = options.ndots;
+        let servers = Servers::new(listed, options)?;
         Ok(Arc::new(Self { files, hosts, search, ndots, servers }))
     }
 
@@ -162,6 +165,20 @@ impl System {
         let goes_first = usize::from(name.num_labels()) > self.ndots || name.is_localhost();
         names.insert(if goes_first { 0 } else { names.len() }, name);
         names
+    }
+}
+
+/// All else that resolv.conf(5) says. The library refuses a file whose servers it cannot read, so it
+/// is given one that it can.
+fn search_and_options(settings: &str) -> (Vec<Name>, ResolverOpts) {
+    let rest = settings.lines().filter(|line| NameServer::parse(line).is_none());
+    let lines: Vec<_> = rest.chain(["nameserver 127.0.0.1"]).collect();
+    match parse_resolv_conf(lines.join("\n")) {
+        Ok((config, options)) if config.search.is_empty() => {
+            (Vec::from_iter(config.domain), options)
+        }
+        Ok((config, options)) => (config.search, options),
+        Err(_) => Default::default(),
     }
 }
 

@@ -6,13 +6,15 @@ use std::future::pending;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use hickory_resolver::TokioResolver;
+use hickory_resolver::Resolver;
 use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig, ResolverOpts};
 use hickory_resolver::lookup::Lookup;
 use hickory_resolver::net::NetError;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
+
+use super::zone::{NameServer, Sockets};
 
 /// How long a server is waited for alone.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -28,16 +30,16 @@ type Outcome = Result<Lookup, NetError>;
 pub(super) struct Servers(Vec<Server>);
 
 struct Server {
-    resolver: TokioResolver,
+    resolver: Resolver<Sockets>,
     was_silent: Mutex<HashMap<Name, Instant>>,
 }
 
 impl Servers {
-    pub fn new(all: Vec<NameServerConfig>, mut options: ResolverOpts) -> Result<Self, NetError> {
+    pub fn new(all: Vec<NameServer>, mut options: ResolverOpts) -> Result<Self, NetError> {
         options.use_hosts_file = ResolveHosts::Never;
-        let server = |one| {
-            let config = ResolverConfig::from_name_servers(vec![one]);
-            let builder = TokioResolver::builder_with_config(config, Default::default());
+        let server = |NameServer { ip, zone }| {
+            let config = ResolverConfig::from_name_servers(vec![NameServerConfig::udp_and_tcp(ip)]);
+            let builder = Resolver::builder_with_config(config, Sockets::new(zone));
             let resolver = builder.with_options(options.clone()).build()?;
             Ok(Server { resolver, was_silent: Mutex::default() })
         };
