@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use socket2::{Socket, Type};
 
+use crate::own_ports::OwnPort;
+
 /// What is listened on. It passes between a supervisor and a worker of a later version.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spot {
@@ -39,6 +41,7 @@ pub struct Bound {
     pub sockets: Vec<Socket>,
     spot: Spot,
     binder: Arc<dyn Binder>,
+    _listed: OwnPort,
 }
 
 #[derive(Default)]
@@ -65,7 +68,8 @@ impl Bound {
     pub fn new(binder: &Arc<dyn Binder>, spot: Spot, count: usize) -> io::Result<Self> {
         let sockets = binder.bind(&spot, count)?;
         let address = sockets.first().and_then(local_address).unwrap_or(spot.address);
-        Ok(Self { address, sockets, spot, binder: binder.clone() })
+        let _listed = OwnPort::new(if spot.udp { Protocol::Udp } else { Protocol::Tcp }, address);
+        Ok(Self { address, sockets, spot, binder: binder.clone(), _listed })
     }
 }
 
