@@ -15,7 +15,9 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use crate::admission::Admission;
+use crate::owner::Flags;
 use crate::permit::Flow;
+use crate::shedding::Shedding;
 use crate::throttle::Throttle;
 use crate::{Budget, Permit};
 
@@ -25,6 +27,7 @@ pub struct Ledger {
     pub budget: Budget,
     /// Takes each record. It is called on the data path, and must not block.
     pub(crate) recorder: Box<dyn Fn(Record) + Send + Sync>,
+    pub(crate) shedding: Shedding,
     accounts: Mutex<HashMap<Arc<str>, Weak<Account>>>,
 }
 
@@ -44,6 +47,8 @@ pub struct Hold(Arc<Account>);
 
 pub(crate) struct Books {
     open: Slab<Arc<Flow>>,
+    /// They carry flows, and are not counted as such.
+    connections: Slab<Arc<Flow>>,
     by_protocol: [usize; Protocol::ALL.len()],
     pub admission: Admission,
     /// The node is draining.
@@ -75,7 +80,13 @@ impl Ledger {
         budget: Budget,
         recorder: impl Fn(Record) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self { node, budget, recorder: Box::new(recorder), accounts: Mutex::default() })
+        Arc::new(Self {
+            node,
+            budget,
+            recorder: Box::new(recorder),
+            shedding: Shedding::default(),
+            accounts: Mutex::default(),
+        })
     }
 
     /// The account called `name`, which is made if there is none.
@@ -90,6 +101,7 @@ impl Ledger {
         let (open, admission, throttles, dropped) = Default::default();
         let books = Books {
             open,
+            connections: Slab::new(),
             by_protocol: [0; _],
             admission,
             is_closed: false,
@@ -122,7 +134,32 @@ impl Account {
 
     /// Starts the record of a flow, whether or not it will be admitted.
     pub fn open(self: &Arc<Self>, protocol: Protocol, client: SocketAddr) -> Permit {
-        Permit::new(self.clone(), protocol, client)
+        Permit::new(self.clone(), protocol, client, Flags::inherited())
+    }
+
+    /// For a connection that carries flows, so that it can be closed to make room. It is never
+    /// admitted, and leaves a record only if it is given an ending.
+    pub fn open_connection(self: &Arc<Self>, client: SocketAddr) -> Permit {
+        Permit::new(self.clone(), Protocol::Tcp, client, Flags::of_connection())
+    }
+
+    /// Runs such a connection as a task on this thread.
+    pub fn spawn_connection(
+        self: &Arc<Self>,
+        client: SocketAddr,
+        connection: impl Future<Output = ()> + Send + 'static,
+    ) {
+        // Boxed, since the block below would otherwise store it twice.
+        let connection = Box::pin(connection);
+        self.open_connection(client).spawn(|permit| async move {
+            connection.await;
+            drop(permit);
+        });
+    }
+
+    /// Refuses a new connection from a client that has had its share of scarce descriptors.
+    pub fn has_room_for(&self, client: IpAddr) -> Result<(), Ending> {
+        self.ledger.shedding.check_connection(client)
     }
 
     /// Sets whom the service admits, and closes the flows of clients that it now denies. A flow
@@ -157,6 +194,16 @@ impl Account {
     /// A copy, so that new flows need not wait while each is looked at.
     fn open_now(&self) -> Vec<Arc<Flow>> {
         self.books.lock().flows()
+    }
+
+    pub(crate) fn flows_and_connections(&self) -> Vec<Arc<Flow>> {
+        let books = self.books.lock();
+        books.open.iter().chain(&books.connections).map(|(_, flow)| flow.clone()).collect()
+    }
+
+    /// Forgets the latest fault, because its cause has gone.
+    pub fn clear_fault(&self) {
+        self.books.lock().last_fault = None;
     }
 
     pub fn open_flows(&self, protocol: Protocol) -> usize {
@@ -210,12 +257,20 @@ impl Drop for Hold {
 impl Books {
     /// Returns the flow's slot.
     pub fn insert(&mut self, flow: &Arc<Flow>) -> u32 {
+        if flow.is_connection() {
+            return self.connections.insert(flow.clone()) as u32;
+        }
         self.by_protocol[flow.protocol as usize] += 1;
         self.open.insert(flow.clone()) as u32
     }
 
-    pub fn remove(&mut self, slot: u32) {
-        self.by_protocol[self.open.remove(slot as usize).protocol as usize] -= 1;
+    pub fn remove(&mut self, slot: u32, flow: &Flow) {
+        if flow.is_connection() {
+            self.connections.remove(slot as usize);
+        } else {
+            self.open.remove(slot as usize);
+            self.by_protocol[flow.protocol as usize] -= 1;
+        }
     }
 
     fn flows(&self) -> Vec<Arc<Flow>> {

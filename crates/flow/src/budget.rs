@@ -1,5 +1,7 @@
 //! The node's one memory budget. A buffer is charged for exactly as long as it exists, whichever
 //! queue or library holds it. [`Usage`] has the rules for who may take more.
+//!
+//! A charge also counts against the [`Owner`] whose task makes it, which shows who holds the most.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,6 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use farspan_logic::memory::{PIECE_OVERHEAD, Usage};
+
+use crate::shedding::SHEDDER;
+use crate::{Attribution, Owner};
 
 /// Enough for four of a trunk's largest messages, so that credits and resets still flow when memory is short.
 const MIN_WINDOW: usize = 260 << 10;
@@ -25,7 +30,10 @@ struct Shared {
 #[derive(Debug)]
 pub struct Charge {
     budget: Budget,
-    bytes: usize,
+    attribution: Attribution,
+    /// Whether it goes to the running task's owner each time that it rises from nothing. A
+    /// connection that serves one flow after another is then always charged to the right one.
+    follows_task: bool,
 }
 
 struct Held {
@@ -54,18 +62,32 @@ impl Budget {
     }
 
     pub fn charge(&self, bytes: usize) -> Charge {
-        self.0.used.fetch_add(bytes, Relaxed);
-        Charge { budget: self.clone(), bytes }
+        let mut charge = self.shared_charge();
+        charge.follows_task = true;
+        charge.set(bytes);
+        charge
+    }
+
+    /// An empty charge for what many flows share. It counts against none of them.
+    pub fn shared_charge(&self) -> Charge {
+        Charge { budget: self.clone(), attribution: Attribution::default(), follows_task: false }
     }
 
     /// Charges for `data` until the last slice of it is dropped.
-    pub fn hold(&self, mut data: Vec<u8>) -> Bytes {
+    pub fn hold(&self, data: Vec<u8>) -> Bytes {
+        self.hold_for(Owner::current(), data)
+    }
+
+    /// The same for data that stays when the running task ends, and goes only with `owner`.
+    pub fn hold_for(&self, owner: Owner, mut data: Vec<u8>) -> Bytes {
         if data.len() < data.capacity() / 2 {
             // Shrinking in place would leave a hole too large for the allocator to reuse well.
             data = data.clone();
         }
-        let _charge = self.charge(data.capacity() + PIECE_OVERHEAD);
-        Bytes::from_owner(Held { data, _charge })
+        let mut charge = self.shared_charge();
+        charge.attribution = Attribution::to(owner);
+        charge.set(data.capacity() + PIECE_OVERHEAD);
+        Bytes::from_owner(Held { data, _charge: charge })
     }
 }
 
@@ -73,11 +95,23 @@ impl Charge {
     pub fn budget(&self) -> &Budget {
         &self.budget
     }
+
     pub fn set(&mut self, bytes: usize) {
-        if bytes != self.bytes {
-            // Wrapping makes one addition serve for both directions.
-            self.budget.0.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
-            self.bytes = bytes;
+        let old = self.attribution.bytes();
+        if bytes == old {
+            return;
+        }
+        if old == 0 && self.follows_task {
+            self.attribution.attach();
+        }
+        self.attribution.set(bytes);
+        let Shared { used, limit } = &*self.budget.0;
+        // Wrapping makes one addition serve for both directions.
+        let change = bytes.wrapping_sub(old);
+        let before = used.fetch_add(change, Relaxed);
+        let is_short = |used| Usage { used, limit: *limit }.is_short();
+        if is_short(before.wrapping_add(change)) && !is_short(before) {
+            SHEDDER.get().inspect(|shedder| shedder.unpark());
         }
     }
 }

@@ -17,7 +17,10 @@ pub fn ending_for(error: &io::Error, side: Party) -> Ending {
         Some(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::HOSTDOWN | Errno::AFNOSUPPORT) => {
             (Reason::Unreachable, side)
         }
-        Some(Errno::MFILE | Errno::NFILE) => (Reason::OutOfDescriptors, Party::Node),
+        Some(Errno::MFILE | Errno::NFILE) => {
+            crate::descriptors::note_shortage();
+            (Reason::OutOfDescriptors, Party::Node)
+        }
         // `connect` says the first for TCP and the second for UDP.
         Some(Errno::ADDRNOTAVAIL | Errno::AGAIN) => (Reason::OutOfPorts, Party::Node),
         Some(Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => (Reason::OutOfMemory, Party::Node),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use farspan_logic::memory::PIECE_OVERHEAD;
 use farspan_model::DropCause;
 
-use crate::{Budget, DropReport};
+use crate::{Attribution, Budget, DropReport};
 
 /// Twice what one read of a listener can bring. Past it, or past the flow's share of memory,
 /// new datagrams are dropped and counted.
@@ -16,7 +16,7 @@ const CAPACITY: usize = 4 << 20;
 #[derive(Debug, Default)]
 pub struct Inbox {
     queue: VecDeque<Bytes>,
-    held: usize,
+    held: Attribution,
     dropped: u64,
     reader: Option<Waker>,
     is_read: bool,
@@ -30,14 +30,19 @@ impl Inbox {
     /// For datagrams that lie side by side, each but the last of `size`.
     pub fn push_all(&mut self, mut all: Bytes, size: usize, budget: &Budget) {
         let count = all.len().div_ceil(size).max(1);
-        if self.held >= CAPACITY.min(budget.allowance(CAPACITY)) {
+        if self.held.bytes() >= CAPACITY.min(budget.allowance(CAPACITY)) {
             self.dropped += count as u64;
             return;
         }
-        self.held += all.len() + count * PIECE_OVERHEAD;
+        self.held.set(self.held.bytes() + all.len() + count * PIECE_OVERHEAD);
         self.queue.extend((1..count).map(|_| all.split_to(size)));
         self.queue.push_back(all);
         self.wake();
+    }
+
+    /// Counts what waits here against the running flow. That matters while its target is dialled.
+    pub fn attach(&mut self) {
+        self.held.attach();
     }
 
     /// Whether a pump has started on it. One never waits for room, so nothing stays here long.
@@ -63,7 +68,7 @@ impl Inbox {
             true => *out = std::mem::take(&mut self.queue).into(),
             false => out.extend(std::mem::take(&mut self.queue)),
         }
-        self.held = 0;
+        self.held.set(0);
         Poll::Ready(())
     }
 

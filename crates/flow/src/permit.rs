@@ -11,10 +11,9 @@ use farspan_model::{DropCause, Ending, FlowId, Party, Protocol, Reason, Record};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::task::AbortHandle;
 
-use crate::{Account, Budget, End, FarEnd};
-
-use crate::Quota;
+use crate::owner::{CURRENT, Flag, Flags, Held};
 use crate::throttle::Throttle;
+use crate::{Account, Budget, End, FarEnd, Quota};
 
 pub struct Permit {
     pub(crate) account: Arc<Account>,
@@ -22,17 +21,19 @@ pub struct Permit {
     /// Where the flow is among the account's open ones.
     slot: u32,
     is_dismissed: bool,
+    omits_record: AtomicBool,
     /// That of its user.
     quota: Option<Arc<Quota>>,
 }
 
-/// What other threads can see of an open flow, and close it by.
+/// What other threads can see of an open flow or connection, and close it by.
 pub(crate) struct Flow {
     pub protocol: Protocol,
     started: Instant,
     /// Changes only under the lock of the account's books.
     is_admitted: AtomicBool,
-
+    pub flags: Flags,
+    pub held: Held,
     state: Mutex<State>,
 }
 
@@ -42,7 +43,12 @@ struct State {
 }
 
 impl Permit {
-    pub(crate) fn new(account: Arc<Account>, protocol: Protocol, client: SocketAddr) -> Self {
+    pub(crate) fn new(
+        account: Arc<Account>,
+        protocol: Protocol,
+        client: SocketAddr,
+        flags: Flags,
+    ) -> Self {
         let record = Record {
             id: FlowId(fastrand::u64(..)),
             start: SystemTime::now(),
@@ -66,16 +72,22 @@ impl Permit {
             ending: None,
         };
         let state = Mutex::new(State { record, task: None });
-        let flow =
-            Arc::new(Flow { protocol, started: Instant::now(), is_admitted: false.into(), state });
+        let flow = Arc::new(Flow {
+            protocol,
+            started: Instant::now(),
+            is_admitted: false.into(),
+            flags,
+            held: Held::default(),
+            state,
+        });
         let slot = account.books.lock().insert(&flow);
-        Self { account, flow, slot, is_dismissed: false, quota: None }
+        Self { account, flow, slot, is_dismissed: false, omits_record: false.into(), quota: None }
     }
 
     /// Runs the flow as a task on this thread. Closing the flow drops that task.
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(self, task: impl FnOnce(Self) -> F) {
         let flow = self.flow.clone();
-        let task = tokio::spawn(task(self)).abort_handle();
+        let task = tokio::spawn(CURRENT.scope(flow.clone(), task(self))).abort_handle();
         let mut state = flow.state.lock();
         if state.record.ending.is_some() {
             task.abort();
@@ -93,7 +105,7 @@ impl Permit {
         if !Arc::ptr_eq(&self.account, account) {
             self.record().service = account.name.clone();
             let slot = account.books.lock().insert(&self.flow);
-            self.account.books.lock().remove(self.slot);
+            self.account.books.lock().remove(self.slot, &self.flow);
             (self.account, self.slot) = (account.clone(), slot);
         }
     }
@@ -121,6 +133,11 @@ impl Permit {
         self.is_dismissed = true;
     }
 
+    /// Has the flow counted when it ends, but leave no record.
+    pub fn omit_record(&self) {
+        self.omits_record.store(true, Relaxed);
+    }
+
     /// The service's and the user's, for the direction that leads from the client or the target.
     pub(crate) fn throttles(&self, way: usize) -> impl Iterator<Item = &Throttle> {
         let of_user = self.quota.as_ref().map(|quota| &quota.throttles[way]);
@@ -132,10 +149,12 @@ impl Permit {
 
     fn enter(&self, is_new: bool) -> Result<(), Ending> {
         let (node, client) = (&self.account.ledger.node, self.record().client);
+        let has_share = self.account.ledger.shedding.check_flow(&self.flow);
         let mut books = self.account.books.lock();
         if self.flow.is_admitted() {
             return Ok(());
         }
+        has_share?;
         if books.is_closed {
             return Err(Ending::new(Reason::Shutdown, Party::Node)
                 .because(format_args!("node {node} is stopping")));
@@ -154,7 +173,7 @@ impl Permit {
     }
 
     pub fn age(&self) -> Duration {
-        self.flow.started.elapsed()
+        self.flow.age()
     }
 
     /// Notes how the flow ended, unless it was closed first, and tells its `ends`.
@@ -195,21 +214,30 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut record = self.flow.snapshot();
+        // A connection leaves a record only if it fails.
+        let is_dismissed =
+            self.is_dismissed || self.flow.is_connection() && record.ending.is_none();
         let ending = record.ending.take().unwrap_or(Ending::new(Reason::Shutdown, Party::Node));
         let mut books = self.account.books.lock();
-        books.remove(self.slot);
+        books.remove(self.slot, &self.flow);
         if self.flow.is_admitted() {
             books.admission.leave(record.client.ip());
         }
         if let Some(quota) = &self.quota {
             quota.admission.lock().leave(record.client.ip());
         }
-        if self.is_dismissed {
+        if is_dismissed {
             return;
         }
         books.settle(&record, &ending);
         drop(books);
-        (self.account.ledger.recorder)(Record { ending: Some(ending), ..record });
+        let has_dialled = self.flow.is_admitted() && !self.flow.flags.has(Flag::Shed);
+        if (ending.reason, ending.by) == (Reason::OutOfPorts, Party::Node) && has_dialled {
+            self.account.ledger.shedding.note_lack_of_ports(&record);
+        }
+        if !*self.omits_record.get_mut() {
+            (self.account.ledger.recorder)(Record { ending: Some(ending), ..record });
+        }
     }
 }
 
@@ -224,6 +252,26 @@ impl Flow {
 
     pub fn is_admitted(&self) -> bool {
         self.is_admitted.load(Relaxed)
+    }
+
+    pub fn is_connection(&self) -> bool {
+        self.flags.has(Flag::Connection)
+    }
+
+    pub fn age(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn has_task(&self) -> bool {
+        self.state.lock().task.is_some()
+    }
+
+    /// Drops its task to make room, even if it is only delivering its last words.
+    pub fn shed(&self, ending: &Ending) {
+        self.flags.set(Flag::Shed, true);
+        let State { record, task } = &mut *self.state.lock();
+        record.ending.get_or_insert_with(|| ending.clone());
+        task.iter().for_each(AbortHandle::abort);
     }
 
     /// Returns whether `judge` gave an ending to a flow that had none.

@@ -13,6 +13,8 @@ use farspan_sys::udp::{self, Batch};
 use tokio::io::Interest;
 use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 
+use crate::descriptors;
+
 #[derive(Debug)]
 pub struct Socket {
     watched: AsyncFd<socket2::Socket>,
@@ -29,6 +31,7 @@ pub type Ready<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 impl Socket {
     /// For a socket that is both read and written.
     pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
+        descriptors::admit_if_owned(&socket)?;
         let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
         Ok(Self {
             watched: farspan_sys::watch(socket, interest)?,
@@ -40,6 +43,7 @@ impl Socket {
     /// For a socket that is never waited on to write. A UDP socket that is watched for room wakes
     /// its thread after every datagram that it sends.
     pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
+        descriptors::admit_if_owned(&socket)?;
         Ok(Self {
             watched: farspan_sys::watch(socket, Interest::READABLE)?,
             is_stream: false,

@@ -47,17 +47,23 @@ impl Stream {
 
     /// Takes the next bytes, up to 64 KiB of them. Nothing means the end.
     pub fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        self.poll_chunk_up_to(cx, CHUNK)
+    }
+
+    /// The same for no more than `most` bytes, which is above zero.
+    pub fn poll_chunk_up_to(&self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<Bytes>> {
+        let most = most.min(CHUNK);
         thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into()));
         let End::Boxed(channel) = self else {
             return SCRATCH.with_borrow_mut(|scratch| {
-                self.poll_read(cx, scratch)
+                self.poll_read(cx, &mut scratch[..most])
                     .map_ok(|count| Bytes::copy_from_slice(&scratch[..count]))
             });
         };
         let mut chunks = Vec::new();
         ready!(channel.poll_peek(cx, &mut chunks));
         let mut chunk = chunks.into_iter().next().unwrap_or_default();
-        chunk.truncate(CHUNK);
+        chunk.truncate(most);
         if chunk.is_empty() {
             channel.consume_end()
         } else {

@@ -4,6 +4,7 @@
 pub mod anomaly;
 pub mod balance;
 pub mod congestion;
+pub mod fairness;
 pub mod flight;
 pub mod flood;
 pub mod fragments;

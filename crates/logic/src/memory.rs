@@ -10,12 +10,14 @@
 //! | second | a flow whose reader's rate shows a need for it |
 //! | third | any flow, up to its small guarantee |
 //! | last | packets under way, which arrive whether or not there is room |
+//!
+//! Stalled flows keep what they have, so enough of them would use up the guarantees. Halfway
+//! through those, the node closes flows of [whoever holds the most](crate::fairness).
 
 /// What each direction of a flow may hold even when the pool is spent.
 pub const GUARANTEE: usize = 32 << 10;
 /// The guarantee is at most one of this many shares of what is left for guarantees. It thus dwindles
-/// as stalled flows pile up, and the flows that still move slow down. They stop only if about a
-/// thousand more stall than it covers, all admitted before memory ran short.
+/// as stalled flows pile up, and the flows that still move slow down.
 const SHARES: usize = 256;
 /// What keeping one more piece of data costs beyond its bytes.
 pub const PIECE_OVERHEAD: usize = 128;
@@ -38,9 +40,25 @@ impl Usage {
         self.used < self.limit / 4
     }
 
-    /// New flows are refused halfway through the guarantees, which leaves the rest to old flows.
+    /// Whether half of the guarantees are used up, so that flows must be closed.
+    pub fn is_short(self) -> bool {
+        self.used >= self.limit / 8 * 5
+    }
+
+    /// What to free by closing flows, of the `closable` that they hold, while `releasing` is
+    /// about to be freed anyway. It restores all the guarantees.
+    pub fn excess(self, closable: usize, releasing: usize) -> usize {
+        let coming = Self { used: self.used.saturating_sub(releasing), ..self };
+        // Flows that hold so little are not the cause, and closing them would not help.
+        if !coming.is_short() || closable < self.limit / 8 {
+            return 0;
+        }
+        (coming.used - self.limit / 2).min(closable / 2)
+    }
+
+    /// New flows are refused only when closing others has not kept any guarantee free.
     pub fn admits_flows(self) -> bool {
-        self.used < self.limit / 8 * 5
+        self.used < self.limit / 4 * 3
     }
 }
 
@@ -64,15 +82,22 @@ mod tests {
     #[test]
     fn lagging_readers_leave_a_large_share_to_the_rest() {
         let usage = hoard(200, 0);
-        assert!(usage.admits_flows());
+        assert!(!usage.is_short());
         assert!(usage.allowance(usize::MAX) > 8 << 20);
     }
 
     #[test]
-    fn new_flows_are_refused_before_old_ones_starve() {
+    fn flows_are_closed_before_new_ones_are_refused_or_old_ones_starve() {
         let usage = hoard(400, usize::MAX);
-        assert!(!usage.admits_flows());
+        assert!(usage.is_short() && usage.admits_flows());
         assert!(usage.allowance(0) > GUARANTEE / 2);
+        assert_eq!(usage.used - usage.excess(usage.used, 0), usage.limit / 2);
+    }
+
+    #[test]
+    fn no_flow_is_closed_for_memory_that_is_being_freed_or_that_flows_do_not_hold() {
+        let usage = Usage { used: 700, limit: 1024 };
+        assert_eq!([usage.excess(600, 100), usage.excess(100, 0)], [0, 0]);
     }
 
     #[test]

@@ -19,6 +19,8 @@ pub(crate) struct Seat(#[expect(dead_code, reason = "it only has to exist")] (Pl
 
 impl Crowd {
     pub fn seat(&self, ip: IpAddr, most: usize, account: &Arc<Account>) -> Result<Seat, Ending> {
+        // Behind a PROXY header, this is the first that is known of the client.
+        account.has_room_for(ip)?;
         Ok(Seat((self.enter(ip, most)?, account.hold())))
     }
 

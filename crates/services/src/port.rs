@@ -201,7 +201,9 @@ impl Port {
 async fn accept(listener: TcpListener, door: Doorway) {
     loop {
         let (sender, socket) = listener.accept().await;
-        door.get().receive(sender, socket);
+        let door = door.get();
+        let socket = socket.and_then(|it| door.account().has_room_for(sender.ip()).map(|()| it));
+        door.receive(sender, socket);
     }
 }
 

@@ -4,6 +4,7 @@
 #![allow(unsafe_code, reason = "this crate exists to contain it")]
 
 pub mod bpf;
+pub mod descriptors;
 pub mod egress;
 pub mod file;
 pub mod host;

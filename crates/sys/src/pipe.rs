@@ -1,7 +1,7 @@
 //! A kernel pipe, through which bytes move between sockets without entering user space.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
@@ -22,6 +22,11 @@ impl Pipe {
         let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         fcntl_setpipe_size(&write, Self::CAPACITY)?;
         Ok(Self { read, write, held: 0 })
+    }
+
+    /// The later of its two descriptors.
+    pub fn write_end(&self) -> BorrowedFd<'_> {
+        self.write.as_fd()
     }
 
     /// The bytes now in the pipe.

@@ -50,8 +50,8 @@ impl Ahead {
                     return Err(bad("it hung up before its handshake was complete"));
                 }
                 self.charge.set(self.bytes.capacity());
-                // Strangers must not fill the memory that admitted flows rely on.
-                if self.bytes.len() > 2 * READ && !self.charge.budget().usage().is_plentiful() {
+                // While new flows are refused, there is no memory for a long head either.
+                if self.bytes.len() > 2 * READ && !self.charge.budget().usage().admits_flows() {
                     return Err(Ending::new(Reason::OutOfMemory, Party::Node));
                 }
             }

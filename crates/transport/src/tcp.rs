@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use farspan_flow::{Socket, ending_for};
+use farspan_flow::{Socket, descriptors, ending_for};
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::{Errno, tcp};
 use parking_lot::Mutex;
@@ -42,6 +42,7 @@ impl TcpListener {
                     return (
                         client,
                         socket
+                            .and_then(|socket| descriptors::admit(&socket).map(|()| socket))
                             .and_then(Socket::stream)
                             .map_err(|error| ending_for(&error, Party::Node)),
                     );

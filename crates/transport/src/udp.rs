@@ -244,6 +244,7 @@ impl DatagramChannel for Association {
 /// A UDP client neither says nor hears that a flow has ended.
 impl FarEnd for Association {
     fn poll_reset(&self, _: &mut Context<'_>) -> Poll<Ending> {
+        self.inbox.lock().attach();
         self.listener.closed.get().cloned().map_or(Poll::Pending, Poll::Ready)
     }
 

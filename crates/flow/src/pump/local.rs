@@ -10,7 +10,7 @@ use bytes::{Buf, Bytes};
 use farspan_sys::{Pipe, tcp};
 
 use super::stream::{Fault, Step};
-use crate::{Budget, Charge, Socket};
+use crate::{Budget, Charge, Socket, descriptors};
 
 const BUFFER: usize = 64 << 10;
 /// From this size on, two splices cost less than two copies.
@@ -95,7 +95,7 @@ impl Local {
         budget: &Budget,
         most: usize,
     ) -> Result<Option<usize>, Fault> {
-        let Some(mut pipe) = PIPES.with_borrow_mut(Vec::pop).or_else(|| Pipe::new().ok()) else {
+        let Some(mut pipe) = PIPES.with_borrow_mut(Vec::pop).or_else(new_pipe) else {
             return Ok(None);
         };
         let written = match pipe.fill(from.raw(), most.min(SPLICE)) {
@@ -138,6 +138,14 @@ impl Local {
         }
         Poll::Ready(Ok(Step::Moved(written)))
     }
+}
+
+/// A stalled flow keeps its pipe, and so takes twice the descriptors.
+fn new_pipe() -> Option<Pipe> {
+    if descriptors::are_short() {
+        return None;
+    }
+    Pipe::new().ok().filter(|pipe| descriptors::admit(pipe.write_end()).is_ok())
 }
 
 fn keep_spare(pipe: Pipe) {

@@ -55,50 +55,56 @@ impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
 
     /// Runs `pump` until it, a failure of either end or idleness ends the flow. `pump` is told
     /// whether the target has accepted, and sets its flag whenever it has moved something.
-    async fn supervise(
+    #[expect(
+        clippy::manual_async_fn,
+        reason = "an async fn stores its arguments twice, in every flow"
+    )]
+    fn supervise(
         &self,
         idle_timeout: Option<Duration>,
         mut pump: impl FnMut(&mut Context<'_>, bool, &mut bool) -> Poll<Ending>,
-    ) -> Ending {
-        let (mut watches, mut is_connected) = ([None, None], false);
-        let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
-        let mut last_active = Instant::now();
-        poll_fn(|cx| {
-            if !is_connected && self.ends[1].is_connected() {
-                is_connected = true;
-                self.permit.record().connect = Some(self.permit.age());
-                self.ends[0].confirm();
-                self.ends.iter().for_each(|end| self.permit.note_path(end));
-            }
-            let mut active = false;
-            // The pump goes first, so that what came before a reset is delivered before it.
-            if let Poll::Ready(ending) = pump(cx, is_connected, &mut active) {
-                return Poll::Ready(ending);
-            }
-            for ((end, side), watch) in self.ends.into_iter().zip(PARTIES).zip(&mut watches) {
-                if let Poll::Ready(ending) = end.poll_reset(cx) {
+    ) -> impl Future<Output = Ending> {
+        async move {
+            let (mut watches, mut is_connected) = ([None, None], false);
+            let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
+            let mut last_active = Instant::now();
+            poll_fn(|cx| {
+                if !is_connected && self.ends[1].is_connected() {
+                    is_connected = true;
+                    self.permit.record().connect = Some(self.permit.age());
+                    self.ends[0].confirm();
+                    self.ends.iter().for_each(|end| self.permit.note_path(end));
+                }
+                let mut active = false;
+                // The pump goes first, so that what came before a reset is delivered before it.
+                if let Poll::Ready(ending) = pump(cx, is_connected, &mut active) {
                     return Poll::Ready(ending);
                 }
-                if let Some(Poll::Ready(error)) =
-                    end.carrier().map(|socket| socket.poll_failure(cx, watch))
-                {
-                    return Poll::Ready(ending_for(&error, side));
+                for ((end, side), watch) in self.ends.into_iter().zip(PARTIES).zip(&mut watches) {
+                    if let Poll::Ready(ending) = end.poll_reset(cx) {
+                        return Poll::Ready(ending);
+                    }
+                    if let Some(Poll::Ready(error)) =
+                        end.carrier().map(|socket| socket.poll_failure(cx, watch))
+                    {
+                        return Poll::Ready(ending_for(&error, side));
+                    }
                 }
-            }
-            let Some(timeout) = idle_timeout else { return Poll::Pending };
-            if active {
-                last_active = Instant::now();
-            }
-            // The timer is moved only when it fires, which costs far less than moving it every time.
-            while timer.as_mut().poll(cx).is_ready() {
-                if last_active.elapsed() >= timeout {
-                    return Poll::Ready(Ending::new(Reason::IdleTimeout, Party::Node));
+                let Some(timeout) = idle_timeout else { return Poll::Pending };
+                if active {
+                    last_active = Instant::now();
                 }
-                timer.as_mut().reset(last_active + timeout);
-            }
-            Poll::Pending
-        })
-        .await
+                // The timer is moved only when it fires, which costs far less than moving it every time.
+                while timer.as_mut().poll(cx).is_ready() {
+                    if last_active.elapsed() >= timeout {
+                        return Poll::Ready(Ending::new(Reason::IdleTimeout, Party::Node));
+                    }
+                    timer.as_mut().reset(last_active + timeout);
+                }
+                Poll::Pending
+            })
+            .await
+        }
     }
 
     fn settle(&mut self, ending: Ending, was_refused: bool) -> Result<(), Ending> {
