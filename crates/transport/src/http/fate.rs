@@ -2,7 +2,8 @@
 //!
 //! A server that has said all may stop listening, and either side may close its connection, while
 //! its last bytes still wait here. That is gentle: as with a closed TCP socket, what it sent is delivered, and the flow
-//! is reset only if it then has more to say.
+//! is reset only if it then has more to say. A plain request whose client has left does not wait
+//! for that, since its origin may be quiet for hours and has no other way to learn of it.
 
 use std::task::Poll;
 
@@ -13,6 +14,8 @@ pub(super) struct Fate {
     ending: Option<Ending>,
     is_gentle: bool,
     has_overrun: bool,
+    /// The stream is a client's request, and no tunnel.
+    pub is_plain_request: bool,
     pub is_end_consumed: bool,
 }
 
@@ -45,7 +48,8 @@ impl Fate {
     }
 
     pub fn poll_reset(&self) -> Poll<Ending> {
-        let is_due = !self.is_gentle || self.has_overrun && self.is_end_consumed;
+        let is_due =
+            !self.is_gentle || (self.has_overrun || self.is_plain_request) && self.is_end_consumed;
         self.ending.clone().filter(|_| is_due).map_or(Poll::Pending, Poll::Ready)
     }
 }

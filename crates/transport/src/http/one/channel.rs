@@ -216,13 +216,13 @@ impl Shared {
                 }
                 Poll::Ready(Err(error)) => self.on_write_error(state, &error),
                 Poll::Pending => {
-                    state.charge.set(state.unsent.capacity());
+                    state.charge_backlog();
                     return Poll::Pending;
                 }
             }
         }
         state.unsent = Vec::new();
-        state.charge.set(0);
+        state.charge_backlog();
         if state.fault.is_some() { Poll::Pending } else { Poll::Ready(()) }
     }
 
@@ -267,15 +267,21 @@ impl Shared {
             return Poll::Pending;
         }
         let mut silence = self.silence.lock();
-        silence.take_if(|_| std::mem::take(&mut state.has_moved));
+        if std::mem::take(&mut state.has_moved) {
+            *silence = None;
+        }
         ready!(silence.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSED))).as_mut().poll(cx));
         Poll::Ready(Ending::new(Reason::Reset, Party::Client).because("it has hung up"))
     }
 
     /// Reads once.
     fn poll_fill(&self, cx: &mut Context<'_>, state: &mut Messages) -> Poll<Result<(), Ending>> {
-        let chunk =
-            ready!(self.stream.poll_chunk(cx)).map_err(|error| ending_for(&error, self.side))?;
+        let chunk = ready!(self.stream.poll_chunk_up_to(cx, send_room(state.charge.budget())))
+            .map_err(|error| ending_for(&error, self.side))?;
+        // Any other end lends a buffer that it has charged for.
+        if let End::Socket(_) = *self.stream {
+            state.copied = state.input.len() + chunk.len();
+        }
         state.is_last |= chunk.is_empty();
         match &mut state.incoming {
             _ if chunk.is_empty() && state.write_error.is_some() => {

@@ -19,6 +19,8 @@ pub(super) struct Messages {
     pub role: Role,
     /// Read, and not yet decoded.
     pub input: Bytes,
+    /// The size of the copy from a socket that `input` and `decoded` are slices of.
+    pub copied: usize,
     /// Absent until the head of the response has come.
     pub incoming: Option<Body>,
     pub decoded: Bytes,
@@ -72,6 +74,7 @@ impl Messages {
             method: method.clone(),
             role,
             input,
+            copied: 0,
             incoming,
             decoded,
             outgoing,
@@ -86,6 +89,12 @@ impl Messages {
             write_error,
             fault,
         }
+    }
+
+    /// Charges for what has to wait here. What passes straight through is never charged.
+    pub fn charge_backlog(&mut self) {
+        let is_handed_on = self.input.is_empty() && self.decoded.is_empty();
+        self.charge.set(self.unsent.capacity() + if is_handed_on { 0 } else { self.copied });
     }
 
     pub fn is_client(&self) -> bool {

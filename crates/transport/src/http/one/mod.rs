@@ -5,11 +5,11 @@ mod message;
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 pub(super) use channel::Channel;
-use farspan_flow::{Budget, End, FarEnd, Stream};
+use farspan_flow::{Budget, End, FarEnd, Owner, Stream};
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::http1::{self, Body, Framing, has_token};
 use farspan_wire::masque::{Extended, Kind};
@@ -21,8 +21,12 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Failure, Host, Reply, Tunnel, reply};
 use crate::{Ahead, HANDSHAKE_TIMEOUT};
 
-/// How long a connection waits for its next request.
-const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// How long a connection waits for its next request. Closing one can cross a request, which a load
+/// balancer then answers with 502, so the balancer must be the one to close. AWS's waits 60 s by
+/// default and 4,000 s at most. Idle connections are closed earlier when descriptors are short.
+const KEEP_ALIVE: Duration = Duration::from_secs(70 * 60);
+/// After this long with no request, TCP's probes look whether the client is still there.
+const PROBE_AFTER: Duration = Duration::from_secs(60);
 /// How long a client may go on sending after its last response. Closing on unread bytes would reset
 /// the connection, and could take that response with it.
 const LINGER: Duration = Duration::from_secs(2);
@@ -35,9 +39,10 @@ pub async fn serve(mut stream: Stream, mut ahead: Ahead, host: Host<'_>) -> Resu
     let Host { take, budget, mut is_stopping } = host;
     let (mut stop, mut timer) = (
         pin!(async { _ = is_stopping.wait_for(|&is_stopping| is_stopping).await }),
-        pin!(sleep(KEEP_ALIVE)),
+        pin!(sleep(PROBE_AFTER)),
     );
     let (mut is_stopped, mut is_first) = (false, true);
+    let owner = Owner::current();
     loop {
         let late = Ending::new(Reason::HandshakeTimeout, Party::Client);
         let head = timeout(HANDSHAKE_TIMEOUT, ahead.take(&stream, http1::parse_request))
@@ -53,6 +58,7 @@ pub async fn serve(mut stream: Stream, mut ahead: Ahead, host: Host<'_>) -> Resu
         };
         let (channel, returned) =
             Channel::server((stream, ahead.into_rest()), &head, framing, is_stopped, budget);
+        owner.set_idle(false);
         take(head, reply(channel));
         let Some((back, rest)) = returned.await else { return Ok(()) };
         (stream, ahead) = (back, Ahead::new(Party::Client, budget));
@@ -60,7 +66,9 @@ pub async fn serve(mut stream: Stream, mut ahead: Ahead, host: Host<'_>) -> Resu
             // The response is whole, and must arrive even if this task is dropped.
             stream.close(&Ending::new(Reason::Finished, Party::Node));
         }
-        timer.as_mut().reset(Instant::now() + KEEP_ALIVE);
+        owner.set_idle(true);
+        timer.as_mut().reset(Instant::now() + PROBE_AFTER);
+        let mut is_probed = false;
         let has_more = async {
             ahead.bytes.extend(rest?);
             let mut first = pin!(ahead.first(&stream));
@@ -69,9 +77,16 @@ pub async fn serve(mut stream: Stream, mut ahead: Ahead, host: Host<'_>) -> Resu
                     is_stopped = true;
                     timer.as_mut().reset(Instant::now() + GRACE);
                 }
-                match first.as_mut().poll(cx) {
-                    Poll::Pending => timer.as_mut().poll(cx).map(|()| None),
-                    first => first.map(Result::ok),
+                if let Poll::Ready(first) = first.as_mut().poll(cx) {
+                    return Poll::Ready(first.ok());
+                }
+                loop {
+                    ready!(timer.as_mut().poll(cx));
+                    if is_stopped || std::mem::replace(&mut is_probed, true) {
+                        return Poll::Ready(None);
+                    }
+                    stream.carrier().inspect(|socket| farspan_sys::tcp::keep_alive(socket.raw()));
+                    timer.as_mut().reset(Instant::now() + KEEP_ALIVE - PROBE_AFTER);
                 }
             })
             .await

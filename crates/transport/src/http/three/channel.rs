@@ -178,7 +178,12 @@ impl Handle {
 
 impl FarEnd for Channel {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
-        self.handle.poll(cx, |stream| stream.fate.poll_reset())
+        self.handle.poll(cx, |stream| {
+            stream.attribution.attach();
+            stream.attribute(&self.handle.session.budget);
+            stream.inbox.iter_mut().for_each(Inbox::attach);
+            stream.fate.poll_reset()
+        })
     }
 
     fn close(&self, ending: &Ending) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::Instant;
 
-use farspan_flow::{Budget, Charge, Inbox};
+use farspan_flow::{Budget, Charge, Inbox, Owner};
 use farspan_logic::ration::Ration;
 use farspan_model::{Ending, Reason};
 use farspan_wire::capsule;
@@ -48,6 +48,8 @@ pub(super) struct Driver {
     urgencies: HashMap<u64, u8>,
     /// The library may hold a whole window for each of these.
     paused: HashSet<u64>,
+    /// The most that the library may be holding for them. A window cannot be taken back.
+    backlog: usize,
     charge: Charge,
     granted: usize,
     ration: Option<Ration>,
@@ -77,7 +79,8 @@ impl Driver {
             session: Session::new(side, budget).into(),
             control: Control::new(side),
             own_unsent: http3::preface(side).into(),
-            charge: budget.charge(0),
+            backlog: 0,
+            charge: budget.shared_charge(),
             granted: STRANGERS_WINDOW,
             ration: None,
             last_busy: Instant::now(),
@@ -236,6 +239,7 @@ impl Driver {
                 .ration(Instant::now(), state.rtt, packets)
                 .or(self.ration.take());
         }
+        stream.attribute(&self.session.budget);
         stream.wake();
         if stream.holder == Holder::Nobody {
             self.headless += stream.inflow.taken - before;
@@ -248,11 +252,9 @@ impl Driver {
                 stream.urgency = self.urgencies.remove(&id).or(stated).unwrap_or(stream.urgency);
                 (stream.holder, stream.inbox) =
                     (Holder::Flow, head.extensions().get::<Extended>().map(|_| Inbox::default()));
-                let failure = if head.method() == http::Method::CONNECT {
-                    Code::CONNECT_ERROR
-                } else {
-                    Code::INTERNAL_ERROR
-                };
+                let is_tunnel = head.method() == http::Method::CONNECT;
+                stream.fate.is_plain_request = !is_tunnel;
+                let failure = if is_tunnel { Code::CONNECT_ERROR } else { Code::INTERNAL_ERROR };
                 let channel = Channel::new(&self.session, id, failure);
                 let handle = reply::Channel::Three(channel.handle());
                 self.requests
@@ -291,11 +293,12 @@ impl Driver {
     fn stop_reading(&mut self, state: &mut State, quic: &mut Quic, id: u64, now: Instant) {
         let _ = quic.recv_stream(stream_id(id)).stop(VarInt::from_u32(Code::NO_ERROR.0 as u32));
         self.paused.remove(&id);
-        state
-            .streams
-            .get_mut(&id)
-            .into_iter()
-            .for_each(|stream| (stream.inflow, stream.inbox) = (Inflow::new(Side::Server), None));
+        if let Some(stream) = state.streams.get_mut(&id) {
+            stream.inflow = Inflow::new(Side::Server);
+            stream.inbox = None;
+            stream.attribution.attach();
+            stream.attribute(&self.session.budget);
+        }
         let patience = if self.is_trusted(state) { IDLE } else { HANDSHAKE_TIMEOUT };
         self.set_deadline(state, id, Some(now + patience));
     }
@@ -349,10 +352,11 @@ impl Driver {
             {
                 // A slice keeps all that the socket gave with it, so one that may wait is copied.
                 let budget = &self.session.budget;
-                inbox.push(
-                    if inbox.is_read() { payload } else { budget.hold(payload.to_vec()) },
-                    budget,
-                );
+                let payload = match inbox.is_read() {
+                    true => payload,
+                    false => budget.hold_for(Owner::default(), payload.to_vec()),
+                };
+                inbox.push(payload, budget);
             }
         }
         Ok(any)
@@ -378,8 +382,10 @@ impl Driver {
         }
         let budget = &self.session.budget;
         let stalled = self.paused.len() * stream_window(budget);
-        // While memory lasts, what paused streams hold is not taken from their neighbours.
-        let spare = if budget.usage().used < budget.usage().limit / 2 { stalled } else { 0 };
+        // Up to half of the memory, what paused streams hold is not taken from their neighbours.
+        let usage = budget.usage();
+        let others = usage.used.saturating_sub(self.backlog);
+        let spare = stalled.min((usage.limit / 2).saturating_sub(others + budget.window()));
         let window = if self.is_trusted(state) {
             (budget.window() + spare).min(u32::MAX as usize)
         } else {
@@ -389,7 +395,8 @@ impl Driver {
             self.granted = window;
             quic.set_receive_window(VarInt::from_u32(window as u32));
         }
-        self.charge.set(state.in_datagrams + stalled.min(self.granted));
+        self.backlog = stalled.min(self.backlog.max(self.granted));
+        self.charge.set(state.in_datagrams + self.backlog);
     }
 
     fn is_trusted(&self, state: &State) -> bool {
@@ -461,7 +468,7 @@ impl Application for Driver {
 /// A task that is dropped takes its flows with it.
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.session.lock().lose(&Closed::Other("this node is stopping".into()));
+        self.session.lock().lose(&Closed::Other("this node has closed it".into()));
     }
 }
 

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{Buf, Bytes};
-use farspan_flow::Budget;
+use farspan_flow::{Budget, Owner};
 use farspan_logic::memory::PIECE_OVERHEAD;
 use farspan_logic::ration::Gaps;
 use farspan_wire::http3::{Fault, Item, MessageReader, Side};
@@ -75,7 +75,7 @@ impl Inflow {
             let mut room = match self.in_body >= window / 4 {
                 _ if is_last => usize::MAX,
                 true => 0,
-                false => allowance.saturating_sub(self.in_pieces + self.in_body),
+                false => allowance.saturating_sub(self.held()),
             };
             let last = loop {
                 // With no room, a read of nothing still shows what comes next.
@@ -109,6 +109,10 @@ impl Inflow {
         }
     }
 
+    pub fn held(&self) -> usize {
+        self.in_pieces + self.in_body
+    }
+
     /// Notes that `count` bytes of the body were handed on, and returns whether to read again.
     pub fn consume(&mut self, mut count: usize, budget: &Budget) -> bool {
         self.in_body -= count;
@@ -130,7 +134,7 @@ impl Inflow {
             run.iter().for_each(|chunk| piece.extend_from_slice(&chunk.bytes));
             (self.taken, self.in_pieces) =
                 (self.taken + piece.len(), self.in_pieces + piece.len() + PIECE_OVERHEAD);
-            self.pieces.insert(run[0].offset, budget.hold(piece));
+            self.pieces.insert(run[0].offset, budget.hold_for(Owner::default(), piece));
         }
         chunks.drain(..).for_each(|chunk| self.gaps.on_packet(chunk.offset, chunk.bytes.len()));
         while let Some(mut piece) = self.pieces.remove(&self.next) {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use channel::Channel;
 pub(super) use channel::Handle;
 use driver::Driver;
-use farspan_flow::{Budget, Datagrams, End, Hold};
+use farspan_flow::{Budget, Datagrams, End, Hold, Owner};
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::http3::{self, Side};
 use farspan_wire::masque::Extended;
@@ -141,6 +141,7 @@ impl Established {
     /// Serves until the connection closes. An error says what the client did wrong.
     pub async fn serve(self, mut host: Host<'_>) -> Result<(), Ending> {
         let Self { mut connection, mut driver, .. } = self;
+        Owner::current().set_multiplexed(false);
         let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
         let closed = poll_fn(|cx| {
             if !driver.session.lock().is_closing && stop.as_mut().poll(cx).is_ready() {

@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use farspan_flow::{Budget, Inbox};
+use farspan_flow::{Attribution, Budget, Inbox, Owner};
 use farspan_logic::sojourn::Sojourn;
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::http3::{self, Code, Settings, Side};
@@ -14,6 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::inflow::Inflow;
 use crate::carrier::Closed;
 use crate::http::fate::Fate;
+use crate::http::stream_window;
 
 /// A stream with no more than this to send goes before the others of its urgency.
 const SPARSE: usize = 2 << 10;
@@ -66,6 +67,8 @@ pub(super) struct Stream {
     pub holder: Holder,
     pub deadline: Option<Instant>,
     pub task: Option<Waker>,
+    /// What the stream holds is its flow's while it has one, and otherwise the connection's.
+    pub attribution: Attribution,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -213,7 +216,15 @@ impl Stream {
             holder,
             deadline,
             task,
+            attribution: Attribution::to(Owner::current()),
         }
+    }
+
+    /// Brings [`Self::attribution`] up to date. A flow is charged for `unsent` as it queues it.
+    pub fn attribute(&mut self, budget: &Budget) {
+        let in_library = if self.inflow.is_paused { stream_window(budget) } else { 0 };
+        let orphaned = if self.holder == Holder::Flow { 0 } else { self.unsent };
+        self.attribution.set(self.inflow.held() + in_library + orphaned);
     }
 
     pub fn wake(&mut self) {

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use farspan_flow::{FarEnd, Stream, StreamIo, give_way};
+use farspan_flow::{Budget, Charge, FarEnd, Stream, StreamIo, give_way};
 use farspan_model::{Ending, Party, Reason};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -25,12 +25,22 @@ pub(super) struct Batch(Arc<Mutex<State>>);
 struct State {
     io: StreamIo,
     gathered: Vec<u8>,
+    /// For `gathered`, while the stream has no room for it.
+    charge: Charge,
     received: usize,
 }
 
 impl Batch {
-    pub fn new(stream: Stream) -> Self {
-        Self(Arc::new(State { io: StreamIo(stream), gathered: Vec::new(), received: 0 }.into()))
+    pub fn new(stream: Stream, budget: &Budget) -> Self {
+        Self(Arc::new(
+            State {
+                io: StreamIo(stream),
+                gathered: Vec::new(),
+                charge: budget.charge(0),
+                received: 0,
+            }
+            .into(),
+        ))
     }
 
     pub fn received(&self) -> usize {
@@ -73,10 +83,14 @@ impl Batch {
 impl State {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while !self.gathered.is_empty() {
-            let count = ready!(Pin::new(&mut self.io).poll_write(cx, &self.gathered))?;
+            let Poll::Ready(count) = Pin::new(&mut self.io).poll_write(cx, &self.gathered)? else {
+                self.charge.set(self.gathered.capacity());
+                return Poll::Pending;
+            };
             self.gathered.drain(..count);
         }
         self.gathered = Vec::new();
+        self.charge.set(0);
         Pin::new(&mut self.io).poll_flush(cx)
     }
 }

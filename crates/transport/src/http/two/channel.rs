@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
-use farspan_flow::{Budget, Charge, FarEnd, StreamChannel};
+use farspan_flow::{Budget, Charge, FarEnd, Owner, StreamChannel};
 use farspan_model::{Ending, Party, Reason, printable};
 use h2::client::ResponseFuture;
 use h2::server::SendResponse;
@@ -39,6 +39,8 @@ struct State {
     small: BytesMut,
     held: usize,
     charge: Charge,
+    /// Of what is queued to leave. On a server that is the connection, where it outlasts its flow.
+    owner: Owner,
     has_ended: bool,
     is_finished: bool,
     fate: Fate,
@@ -90,6 +92,7 @@ impl Channel {
             place,
             budget,
         );
+        channel.0.lock().fate.is_plain_request = method != http::Method::CONNECT;
         // RFC 9113 §7.
         channel.0.lock().failure = if method == http::Method::CONNECT {
             h2::Reason::CONNECT_ERROR
@@ -179,6 +182,7 @@ impl Channel {
             small,
             held,
             charge: budget.charge(0),
+            owner: Owner::current(),
             has_ended,
             is_finished,
             fate,
@@ -323,7 +327,8 @@ impl StreamChannel for Channel {
         let is_admitted = state.fate.admits(&data);
         if let Sender::Body(sender) = &mut state.sender {
             if is_admitted {
-                let _ = sender.send_data(Payload(state.charge.budget().hold(data)), false);
+                let data = state.charge.budget().hold_for(state.owner.clone(), data);
+                let _ = sender.send_data(Payload(data), false);
             }
             // What was not used is for the other streams.
             sender.reserve_capacity(0);

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker, ready};
 use batch::Batch;
 pub(super) use channel::Channel;
 use channel::Payload;
-use farspan_flow::{Budget, End, FarEnd, Hold, Stream};
+use farspan_flow::{Budget, End, FarEnd, Hold, Owner, Stream};
 use farspan_model::{Ending, Party, Reason, printable};
 use farspan_wire::masque::Extended;
 use farspan_wire::{MAX_HEAD, Parsed};
@@ -46,11 +46,11 @@ pub enum Traffic {
 }
 
 impl Traffic {
-    fn batch(self, stream: Stream) -> Batch {
+    fn batch(self, stream: Stream, budget: &Budget) -> Batch {
         if self == Self::Requests {
             stream.carrier().inspect(|socket| farspan_sys::tcp::keep_alive(socket.raw()));
         }
-        Batch::new(stream)
+        Batch::new(stream, budget)
     }
 }
 
@@ -84,7 +84,10 @@ pub async fn is_announced(
 
 /// Serves `stream` until it closes. An error says what the client did wrong.
 pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Result<(), Ending> {
-    let (batch, budget) = (traffic.batch(stream), host.budget);
+    let budget = host.budget;
+    let batch = traffic.batch(stream, budget);
+    let owner = Owner::current();
+    owner.set_multiplexed(true);
     let mut handshake = h2::server::Builder::new()
         .enable_connect_protocol()
         .max_concurrent_streams(MAX_STREAMS)
@@ -131,8 +134,9 @@ pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Resu
                 windows.poll(cx, conduct.is_trusted(), is_watched)?;
             let _ = stream_window.map(|size| connection.set_initial_window_size(size));
             connection_window.into_iter().for_each(|size| connection.set_target_window_size(size));
-            let Some((request, mut respond)) = ready!(connection.poll_accept(cx)).transpose()?
-            else {
+            let accepted = connection.poll_accept(cx);
+            owner.set_idle(!connection.has_streams());
+            let Some((request, mut respond)) = ready!(accepted).transpose()? else {
                 return Poll::Ready(Ok::<_, h2::Error>(()));
             };
             if conduct.is_abusive() {
@@ -183,7 +187,7 @@ impl Client {
         budget: &Budget,
         hold: Hold,
     ) -> Result<Self, Ending> {
-        let batch = traffic.batch(stream);
+        let batch = traffic.batch(stream, budget);
         let handshake = h2::client::Builder::new()
             .enable_push(false)
             .max_header_list_size(MAX_HEAD as u32)
