@@ -1,29 +1,49 @@
 //! Dialling for other nodes. A target is resolved here, each address is judged against `expose`
 //! and the rules of the proxy that asks, if one does,
-//! and only an address that passed is dialled.
+//! and only an address that passed is dialled. One of the node's own listeners passes only by a rule
+//! that names its port.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Instant;
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use farspan_flow::{Account, End, FarEnd, Ledger, Permit, Socket, Terms};
+use farspan_logic::limits::Bucket;
 use farspan_mesh::{Channel, Incoming};
 use farspan_model::{
     Authority, Clearance, Ending, FlowId, Grant, Host, NodeName, Party, Protocol, Reason, Record,
     Rules, Target,
 };
+use farspan_transport::own_ports::{self, OwnPort};
 use farspan_transport::{Dialer, Dialing};
 use farspan_wire::requests::{Dial, Measure};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use tokio::time::sleep;
 
 use crate::kind::{EndOf, Kind, Tcp, Udp};
 use crate::route::part;
+
+/// A member needs no grant to be refused, so only this many of its refusals in a row get a record,
+/// and then one in each interval. All of them are counted.
+const REFUSAL_BURST: u32 = 100;
+const REFUSAL_INTERVAL: Duration = Duration::from_secs(10);
+/// A flow that set out before its entry heard of the successor has arrived, or been reset, by then.
+const LAST_ARRIVAL: Duration = Duration::from_secs(35);
+/// A sweep looks at every open flow, so a run of new listeners shares one.
+const SWEEP_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Exit {
     pub account: Arc<Account>,
     name: NodeName,
     expose: RwLock<Rules>,
     dialer: Arc<Dialer>,
+    /// The records that each member's refusals have taken.
+    refusals: Mutex<HashMap<NodeName, Bucket>>,
+    /// The listeners that this worker has left to its successor.
+    handed_over: OnceLock<Vec<OwnPort>>,
 }
 
 impl Exit {
@@ -31,8 +51,27 @@ impl Exit {
     pub const NAME: &str = "@exit";
 
     pub fn new(ledger: &Arc<Ledger>, expose: Rules, dialer: Arc<Dialer>) -> Arc<Self> {
-        let account = ledger.account(&Self::NAME.into());
-        Arc::new(Self { account, name: ledger.node.clone(), expose: expose.into(), dialer })
+        let exit = Arc::new(Self {
+            account: ledger.account(&Self::NAME.into()),
+            name: ledger.node.clone(),
+            expose: expose.into(),
+            dialer,
+            refusals: Mutex::default(),
+            handed_over: OnceLock::new(),
+        });
+        tokio::spawn(guard_new_listeners(Arc::downgrade(&exit)));
+        exit
+    }
+
+    /// Prepares for a successor to take over the listeners, which stay guarded. This worker does not
+    /// learn of the ones that come later, so it soon takes no more flows.
+    pub fn retire(&self) {
+        self.handed_over.get_or_init(own_ports::keep_all);
+        let account = self.account.clone();
+        tokio::spawn(async move {
+            sleep(LAST_ARRIVAL).await;
+            account.close();
+        });
     }
 
     /// Starts the record of a flow from `entry`, which that node knows by `id` and `service`.
@@ -111,6 +150,8 @@ impl Exit {
         entry: NodeName,
         request: Box<Dial>,
     ) {
+        // Polling the channel once counts the data that arrives during the dial against this flow.
+        let _ = poll_fn(|cx| Poll::Ready(channel.poll_reset(cx))).await;
         match Box::pin(self.dial::<K>(&permit, &entry, *request)).await {
             Ok(target) => {
                 let client = K::on_trunk(channel);
@@ -133,8 +174,12 @@ impl Exit {
     ) -> Result<EndOf<K>, Ending> {
         self.admit(permit, entry, target)?;
         let dialing = Dialing { is_unfragmented, ..Dialing::default() };
-        let (socket, address) =
-            self.reach::<K>(entry, target, &clearance.unwrap_or_default(), dialing).await?;
+        let reached = self.reach::<K>(entry, target, &clearance.unwrap_or_default(), dialing).await;
+        let (socket, address) = reached.inspect_err(|ending| {
+            if ending.reason == Reason::NotExposed {
+                self.note_refusal(permit, entry);
+            }
+        })?;
         // A reload may have come during the dial.
         self.approve(permit, Some(address)).map(|()| End::Socket(socket))
     }
@@ -146,7 +191,16 @@ impl Exit {
         entry: &NodeName,
         target: &Authority,
     ) -> Result<(), Ending> {
-        self.grant(entry, target).and_then(|_| permit.admit())
+        self.grant(entry, target).inspect_err(|_| self.note_refusal(permit, entry))?;
+        permit.admit()
+    }
+
+    fn note_refusal(&self, permit: &Permit, entry: &NodeName) {
+        let mut refusals = self.refusals.lock();
+        let records = refusals.entry(entry.clone()).or_default();
+        if !records.try_take(Instant::now(), REFUSAL_INTERVAL, REFUSAL_INTERVAL * REFUSAL_BURST) {
+            permit.omit_record();
+        }
     }
 
     /// Notes the address that a flow has reached, and judges it.
@@ -178,7 +232,9 @@ impl Exit {
                 {
                     Err(refusal())
                 }
-                (_, verdict) => verdict,
+                (_, verdict) => {
+                    verdict.and_then(|()| self.guard_own_port(entry, K::PROTOCOL, target, ip))
+                }
             };
         let dialled = K::dial(&self.dialer, target, Dialing { policy: &policy, ..dialing }).await;
         dialled.map_err(|ending| match ending.reason {
@@ -193,13 +249,53 @@ impl Exit {
             .ok_or_else(|| not_exposed(&self.name, entry, target))
     }
 
+    /// Fails if `target` at `ip` is one of this node's listeners, and no rule names its port. A range
+    /// names its ports only if the node listens on all of them.
+    fn guard_own_port(
+        &self,
+        entry: &NodeName,
+        protocol: Protocol,
+        target: &Authority,
+        ip: IpAddr,
+    ) -> Result<(), Ending> {
+        if !own_ports::contains(protocol, (ip, target.port).into()) {
+            return Ok(());
+        }
+        let grant = self.expose.read().grant_by_ports(Some(entry), target, own_ports::cover);
+        if grant.covers(ip, |ip| self.dialer.is_public(ip)) {
+            return Ok(());
+        }
+        let node = &self.name;
+        Err(Ending::new(Reason::NotExposed, Party::Node).because(format_args!(
+            "{node} does not expose {target} to {entry}, since {node} itself listens there; \
+             add it with its port to `expose` in [mesh] on {node}"
+        )))
+    }
+
     /// Why the rules forbid a flow that has reached its target, if they do.
     fn objection(&self, record: &Record) -> Option<Ending> {
         let (entry, target, ip) =
             (record.entry.as_ref()?, record.target.as_ref()?.authority()?, record.address?.ip());
         let grant = self.expose.read().grant(Some(entry), target);
-        let is_allowed = grant.covers(ip, |ip| self.dialer.is_public(ip));
-        (!is_allowed).then(|| not_exposed(&record.node, entry, target))
+        if !grant.covers(ip, |ip| self.dialer.is_public(ip)) {
+            return Some(not_exposed(&record.node, entry, target));
+        }
+        // Whatever is not TCP leaves this node as UDP.
+        let protocol = if record.protocol == Protocol::Tcp { Protocol::Tcp } else { Protocol::Udp };
+        self.guard_own_port(entry, protocol, target, ip).err()
+    }
+}
+
+/// A UDP flow can be opened to a port before the node listens there, and would then reach the listener.
+async fn guard_new_listeners(exit: Weak<Exit>) {
+    let mut additions = own_ports::additions();
+    while additions.changed().await.is_ok()
+        && let Some(exit) = exit.upgrade()
+    {
+        exit.account.close_flows(|record| {
+            (record.protocol != Protocol::Tcp).then(|| exit.objection(record)).flatten()
+        });
+        sleep(SWEEP_PAUSE).await;
     }
 }
 
