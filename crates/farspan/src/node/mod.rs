@@ -136,6 +136,7 @@ impl Node {
         let ledger = Ledger::new(name.clone(), budget.clone(), recorder);
         let exit = Exit::new(&ledger, plan.mesh.expose.clone(), dialer.clone());
         let (mesh, own_exit) = (Mesh::new(name, lineage.generation, budget), exit.clone());
+        mesh.transit_account.get_or_init(|| exit.account.clone());
         mesh.serve(move |incoming| own_exit.receive(incoming));
         let own_exit = exit.clone();
         mesh.serve(move |incoming| own_exit.measure(incoming));
@@ -333,6 +334,7 @@ impl Node {
     /// Leaves all new flows to a successor, and returns when the open TCP flows have ended.
     pub async fn retire(&self) {
         let mut state = self.state.lock().await;
+        self.exit.retire();
         let let_go = state.services.retire(self.mesh().settling_time()).await;
         state.mesh_listener = None;
         self.mesh().retire();
