@@ -178,7 +178,11 @@ impl Permit {
 
     /// Notes how the flow ended, unless it was closed first, and tells its `ends`.
     pub fn close<C: FarEnd + ?Sized>(&self, ends: &[&End<C>], ending: Ending) {
-        let ending = self.record().ending.get_or_insert(ending).clone();
+        let mut ending = self.record().ending.get_or_insert(ending).clone();
+        // A reset would discard what is still on its way. The ends have been told not to vouch.
+        if ending.reason == Reason::IncompleteClose {
+            ending = Ending::new(Reason::Finished, ending.by);
+        }
         ends.iter().for_each(|end| self.release(end, &ending));
     }
 

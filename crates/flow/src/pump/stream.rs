@@ -30,6 +30,7 @@ pub async fn carry_stream(
         early: &mut terms.early,
         directions: Default::default(),
         first_to_finish: terms.ends_with_target.then_some(Party::Target),
+        closed_incompletely: None,
         ends_with_target: terms.ends_with_target,
     };
     let ending = books.supervise(idle_timeout, |cx, is_connected, active| {
@@ -65,6 +66,8 @@ struct Pump<'a> {
     early: &'a mut Option<Bytes>,
     directions: [Direction<'a>; 2],
     first_to_finish: Option<Party>,
+    /// The first side whose stream has ended without the proof that its protocol has for that.
+    closed_incompletely: Option<Party>,
     ends_with_target: bool,
 }
 
@@ -113,10 +116,13 @@ impl Pump<'_> {
             }
             match outcome {
                 Poll::Ready(Ok(())) if is_last => {
-                    return Poll::Ready(Ending::new(
-                        Reason::Finished,
-                        self.first_to_finish.unwrap_or(PARTIES[way]),
-                    ));
+                    return Poll::Ready(match self.closed_incompletely {
+                        Some(side) => Ending::new(Reason::IncompleteClose, side),
+                        None => Ending::new(
+                            Reason::Finished,
+                            self.first_to_finish.unwrap_or(PARTIES[way]),
+                        ),
+                    });
                 }
                 Poll::Ready(Err(Fault::Source(error))) => {
                     return Poll::Ready(ending_for(&error, PARTIES[way]));
@@ -142,11 +148,12 @@ impl Pump<'_> {
         if self.directions[way].state == State::Open {
             ready!(self.poll_data(cx, way))?;
             self.directions[way].state = State::Flushing;
-            if let [Some(from), Some(to)] = [way, 1 - way].map(|way| self.books.ends[way].channel())
-            {
-                if from.lacks_farewell() {
-                    to.omit_farewell();
-                }
+            let [from, to] = [way, 1 - way].map(|way| self.books.ends[way].channel());
+            if from.is_some_and(StreamChannel::lacks_farewell) {
+                self.closed_incompletely.get_or_insert(PARTIES[way]);
+                to.inspect(|to| to.omit_farewell());
+            }
+            if let (Some(from), Some(to)) = (from, to) {
                 from.take_trailers().into_iter().for_each(|trailers| to.set_trailers(trailers));
             }
         }

@@ -287,7 +287,10 @@ impl Shared {
             _ if chunk.is_empty() && state.write_error.is_some() => {
                 state.write_error.clone().map_or(Ok(()), Err)?
             }
-            Some(body) if chunk.is_empty() => body.end().map_err(|error| self.malformed(error))?,
+            Some(body) if chunk.is_empty() => {
+                state.was_ended_by_close |= body.is_until_close();
+                body.end().map_err(|error| self.malformed(error))?
+            }
             None if chunk.is_empty() => {
                 Err(self.malformed(Malformed("it hung up without an answer")))?
             }
@@ -451,6 +454,18 @@ impl StreamChannel for Channel {
     }
 
     fn consume_end(&self) {}
+
+    /// RFC 9112 §9.8.
+    fn lacks_farewell(&self) -> bool {
+        self.0.state.lock().was_ended_by_close
+            && self.0.stream.channel().is_some_and(StreamChannel::lacks_farewell)
+    }
+
+    fn omit_farewell(&self) {
+        if self.0.state.lock().outgoing == Some(Framing::UntilClose) {
+            self.0.stream.channel().inspect(|stream| stream.omit_farewell());
+        }
+    }
 
     /// Those of a request are dropped, since an origin might take them for its head.
     fn take_trailers(&self) -> Option<HeaderMap> {

@@ -33,6 +33,8 @@ pub(super) struct Messages {
     pub is_held_up: bool,
     /// Something has been written since this was last cleared.
     pub has_moved: bool,
+    /// What has come was ended by the end of the connection, and not by its own framing.
+    pub was_ended_by_close: bool,
     /// Its socket takes more, for a file.
     pub is_widened: bool,
     pub is_finished: bool,
@@ -83,6 +85,7 @@ impl Messages {
             charge: budget.charge(0),
             is_held_up,
             has_moved: false,
+            was_ended_by_close: false,
             is_widened: false,
             is_finished,
             is_last,
