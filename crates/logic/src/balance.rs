@@ -176,6 +176,8 @@ impl<T> Seat<T> {
 
 #[cfg(test)]
 mod tests {
+    use farspan_model::{Ending, Party, Reason};
+
     use super::*;
     use crate::epoch;
 
@@ -245,7 +247,7 @@ mod tests {
     fn a_flow_tries_the_healthy_then_the_backups_then_the_rest() {
         for &mode in Balance::ALL {
             let (now, mut pool, mut tried) = (epoch(), pool("a1! b1 c1! d1"), Vec::new());
-            pool.seats()[1].health.on_failed(now);
+            pool.seats()[1].health.on_failed(now, &Ending::new(Reason::Reset, Party::Target));
             let order = std::iter::from_fn(|| {
                 let member = pool.choose(now, mode, 0, &tried, |&place| place == 'a')?;
                 tried.push(member.key);

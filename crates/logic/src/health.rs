@@ -2,8 +2,12 @@
 //!
 //! A failed dial benches the target at once, for a pause that doubles while it goes on failing.
 //! After each pause one flow tries it. Checks put it down and bring it up by streaks.
+//!
+//! The end of a pause proves nothing, so what is reported of a target is only what was last seen.
 
 use std::time::{Duration, Instant};
+
+use farspan_model::{Ending, Reason};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -17,6 +21,17 @@ pub struct Health {
     is_down: bool,
     /// Checks in a row that have disagreed with `is_down`.
     streak: u32,
+    observation: Option<Observation>,
+}
+
+/// The state that a target was last seen in.
+#[derive(Debug)]
+pub struct Observation {
+    /// Absent if it was up.
+    pub failure: Option<Ending>,
+    /// When it was first seen in that state.
+    pub since: Instant,
+    pub latest: Instant,
 }
 
 #[derive(Debug)]
@@ -38,6 +53,15 @@ impl Health {
         !self.is_down && self.bench.as_ref().is_none_or(|bench| bench.until <= now)
     }
 
+    pub fn fails_checks(&self) -> bool {
+        self.is_down
+    }
+
+    /// Nothing while the state is unknown.
+    pub fn observation(&self) -> Option<&Observation> {
+        self.observation.as_ref()
+    }
+
     pub fn on_chosen(&mut self, now: Instant) {
         match &mut self.bench {
             Some(bench) if bench.until > now => {}
@@ -48,11 +72,15 @@ impl Health {
         }
     }
 
-    pub fn on_reached(&mut self) {
+    pub fn on_reached(&mut self, now: Instant) {
         self.bench = None;
+        if !self.is_down {
+            self.observe(now, None);
+        }
     }
 
-    pub fn on_failed(&mut self, now: Instant) {
+    pub fn on_failed(&mut self, now: Instant, why: &Ending) {
+        self.observe(now, Some(why));
         let pause = match &self.bench {
             Some(bench) if bench.is_on_trial => (2 * bench.pause).min(LONGEST_PAUSE),
             // Flows that set out together fail together, and count as one.
@@ -62,40 +90,107 @@ impl Health {
         self.bench = Some(Bench { until: now + pause, pause, is_on_trial: false });
     }
 
-    /// Returns whether the check changed the target's state.
-    pub fn on_check(&mut self, passed: bool, streaks: Streaks) -> bool {
-        if passed {
-            self.on_reached();
-        }
+    /// Returns whether the check changed [`Self::fails_checks`].
+    pub fn on_check(&mut self, now: Instant, failure: Option<&Ending>, streaks: Streaks) -> bool {
+        let passed = failure.is_none();
         self.streak = if passed == self.is_down { self.streak + 1 } else { 0 };
         let changes = self.streak >= if self.is_down { streaks.rise } else { streaks.fall };
         if changes {
             (self.is_down, self.streak) = (!passed, 0);
         }
+        if passed {
+            self.on_reached(now);
+        } else if self.is_down || self.failure().is_some() {
+            self.observe(now, failure);
+        }
         changes
+    }
+
+    /// Notes the `obstacle` on the way to the target's exit, and forgets a failure that is known to
+    /// be out of date. A target that `may_be_silent` passes its trial by refusing nothing.
+    pub fn review(&mut self, now: Instant, obstacle: Option<&Ending>, may_be_silent: bool) {
+        let was_cut_off = self.failure().is_some_and(|failure| {
+            matches!(failure.reason, Reason::UnknownNode | Reason::NodeDown | Reason::TrunkLost)
+        });
+        let has_passed_trial = may_be_silent
+            && self.failure().is_some()
+            && self.bench.as_ref().is_none_or(|bench| bench.is_on_trial && bench.until <= now);
+        if obstacle.is_some() {
+            self.observe(now, obstacle);
+        } else if !self.is_down && (was_cut_off || has_passed_trial) {
+            self.observation = None;
+        }
     }
 
     /// For when checks have been turned off, and so could never bring the target up.
     pub fn forget_checks(&mut self) {
-        (self.is_down, self.streak) = (false, 0);
+        if std::mem::take(&mut self.is_down) {
+            self.observation = None;
+        }
+        self.streak = 0;
+    }
+
+    pub fn failure(&self) -> Option<&Ending> {
+        self.observation.as_ref()?.failure.as_ref()
+    }
+
+    fn observe(&mut self, now: Instant, failure: Option<&Ending>) {
+        let same = self.observation.take().filter(|it| it.failure.is_some() == failure.is_some());
+        let since = same.map_or(now, |it| it.since);
+        self.observation = Some(Observation { failure: failure.cloned(), since, latest: now });
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use farspan_model::Party;
+
     use super::*;
     use crate::epoch;
+
+    static REFUSED: Ending = Ending::new(Reason::ConnectionRefused, Party::Target);
+
+    #[test]
+    fn a_target_is_reported_down_from_its_first_failure_until_it_is_reached() {
+        let start = epoch();
+        let later = start + 10 * LONGEST_PAUSE;
+        let mut health = Health::default();
+        health.on_failed(start, &REFUSED);
+        health.review(later, None, false);
+        assert!(health.is_up(later) && health.failure() == Some(&REFUSED));
+        health.on_failed(later, &REFUSED);
+        assert_eq!(health.observation().map(|it| [it.since, it.latest]), Some([start, later]));
+        health.on_reached(later);
+        assert_eq!((health.failure(), health.observation().unwrap().since), (None, later));
+    }
+
+    #[test]
+    fn the_state_is_unknown_once_the_exit_is_back_or_a_silent_target_has_passed_its_trial() {
+        let start = epoch();
+        let mut health = Health::default();
+        health.review(start, Some(&Ending::new(Reason::NodeDown, Party::Peer)), false);
+        assert!(health.failure().is_some());
+        health.review(start, None, false);
+        assert!(health.observation().is_none());
+
+        health.on_failed(start, &REFUSED);
+        health.review(start + LONGEST_PAUSE, None, true);
+        assert!(health.failure().is_some());
+        health.on_chosen(start + LONGEST_PAUSE);
+        health.review(start + LONGEST_PAUSE + TRIAL, None, true);
+        assert!(health.observation().is_none());
+    }
 
     #[test]
     fn a_dead_target_is_tried_by_one_flow_after_each_longer_pause() {
         let (start, mut health, mut trials) = (epoch(), Health::default(), Vec::new());
-        (0..50).for_each(|_| health.on_failed(start));
+        (0..50).for_each(|_| health.on_failed(start, &REFUSED));
         for second in 0..50 {
             let now = start + Duration::from_secs(second);
             if health.is_up(now) {
                 health.on_chosen(now);
                 assert!(!health.is_up(now));
-                health.on_failed(now);
+                health.on_failed(now, &REFUSED);
                 trials.push(second);
             }
         }
@@ -105,7 +200,7 @@ mod tests {
     #[test]
     fn a_trial_that_hears_nothing_bad_restores_the_target() {
         let (start, mut health) = (epoch(), Health::default());
-        health.on_failed(start);
+        health.on_failed(start, &REFUSED);
         health.on_chosen(start + FIRST_PAUSE);
         health.on_chosen(start + FIRST_PAUSE + TRIAL);
         assert!(health.is_up(start + FIRST_PAUSE + TRIAL));
@@ -115,7 +210,11 @@ mod tests {
     fn only_a_streak_of_checks_changes_the_state() {
         let mut health = Health::default();
         let states = "-+--++-+++".chars().map(|check| {
-            health.on_check(check == '+', Streaks { fall: 2, rise: 3 });
+            health.on_check(
+                epoch(),
+                (check == '-').then_some(&REFUSED),
+                Streaks { fall: 2, rise: 3 },
+            );
             if health.is_up(epoch()) { 'U' } else { 'd' }
         });
         assert_eq!(states.collect::<String>(), "UUUddddddU");

@@ -3,6 +3,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::{Context, Waker};
 
 use farspan_flow::{End, FarEnd, Permit, Terms};
 use farspan_model::{Ending, Reason, Target};
@@ -48,8 +49,14 @@ impl<K: Introduced> Guest<K> {
         // Boxed, so that an open flow does not carry the state of a dial.
         while let Some(reached) = &Box::pin(self.reach(permit)).await {
             let on_reached = || reached.0.on_reached();
-            let outcome =
-                K::carry(permit, [&self.client, &reached.1], &mut self.terms, &on_reached).await;
+            let outcome = K::carry_leased(
+                permit,
+                [&self.client, &reached.1],
+                &mut self.terms,
+                &on_reached,
+                &reached.0,
+            )
+            .await;
             if !self.is_to_go_on(permit, &reached.0, outcome) {
                 return;
             }
@@ -61,6 +68,8 @@ impl<K: Introduced> Guest<K> {
         if let Some(resumed) = self.resume(permit) {
             return Some(resumed);
         }
+        // An end that is polled counts what it buffers against this flow. The pump meets any reset.
+        let _ = self.client.poll_reset(&mut Context::from_waker(Waker::noop()));
         let targets = self.targets.clone();
         let (id, client) = {
             let record = permit.record();
@@ -153,8 +162,8 @@ impl<K: Introduced> Guest<K> {
         // Few ports of a range may be in use, and a scanner tries them all.
         let ending =
             ending.filter(|ending| self.offset == 0 || ending.reason != Reason::ConnectionRefused);
-        if ending.is_some_and(|ending| is_against_target(&ending, outcome.is_err())) {
-            lease.on_failed();
+        if let Some(ending) = ending.filter(|ending| is_against_target(ending, outcome.is_err())) {
+            lease.on_failure(&ending);
         }
         match outcome {
             Ok(()) => return false,

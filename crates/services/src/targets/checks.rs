@@ -22,6 +22,7 @@ use crate::route::{Errand, connected, part};
 const PARALLEL: usize = 256;
 /// How far into a reply `expect` is looked for.
 const MAX_REPLY: usize = 16 << 10;
+const UNEXPECTED: &str = "got a reply without what `expect` names";
 
 impl Targets {
     pub(super) async fn check_for_ever(self: Arc<Self>, health: Health) {
@@ -35,6 +36,7 @@ impl Targets {
                     checks.push(self.check(&health, key, place));
                 }
                 while checks.next().await.is_some() {}
+                self.pool.announce(false);
             };
             tokio::join!(round, sleep(health.interval));
         }
@@ -55,7 +57,7 @@ impl Targets {
         let outcome = outcome.unwrap_or_else(|_| match is_udp && health.expect.is_none() {
             // Many UDP servers ignore what they cannot read. A dead one is told by its ICMP error.
             true => self.way_out.router.obstacle(&place.target).map_or(Ok(()), Err),
-            false => Err(failure(&format!("no answer within {:?}", health.timeout))),
+            false => Err(failure(&place, &format!("had no answer within {:?}", health.timeout))),
         });
         // That this node is short of something says nothing of the target.
         if outcome.as_ref().is_err_and(|it| {
@@ -63,16 +65,24 @@ impl Targets {
         }) {
             return;
         }
-        let has_changed = self.pool.with(key, |seat| {
-            latency.inspect(|&latency| seat.on_timed(Instant::now(), latency));
-            seat.health.on_check(outcome.is_ok(), Streaks { fall: health.fall, rise: health.rise })
+        let now = Instant::now();
+        let streaks = Streaks { fall: health.fall, rise: health.rise };
+        let noted = self.pool.with(key, |seat| {
+            latency.inspect(|&latency| seat.on_timed(now, latency));
+            let had_failed = seat.health.failure().is_some();
+            let has_changed = seat.health.on_check(now, outcome.as_ref().err(), streaks);
+            (has_changed, had_failed && seat.health.failure().is_none())
         });
-        match (has_changed, outcome) {
-            (Some(true), Ok(())) => info!("service {}: {} is up", self.service.name, place.label),
-            (Some(true), Err(why)) => {
-                warn!("service {}: {} is down: {why}", self.service.name, place.label)
+        let (has_changed, has_recovered) = noted.unwrap_or_default();
+        if has_recovered {
+            self.account.clear_fault();
+        }
+        if has_changed {
+            self.pool.announce(true);
+            match outcome {
+                Ok(()) => info!("service {}: {} is up", self.service.name, place.label),
+                Err(why) => warn!("service {}: {} is down: {why}", self.service.name, place.label),
             }
-            _ => {}
         }
     }
 
@@ -97,7 +107,7 @@ impl Targets {
         while !is_expected(health, &reply[..length]) {
             match end.attend(Party::Target, |cx| end.poll_read(cx, &mut reply[length..])).await? {
                 count if count > 0 && length + count < MAX_REPLY => length += count,
-                _ => return Err(failure("its reply does not have what `expect` names")),
+                _ => return Err(failure(place, UNEXPECTED)),
             }
         }
         part(end);
@@ -123,7 +133,7 @@ impl Targets {
         end.send(&[&question]);
         match is_expected(health, &end.receive(Party::Target).await?.concat()) {
             true => Ok(()),
-            false => Err(failure("its reply does not have what `expect` names")),
+            false => Err(failure(place, UNEXPECTED)),
         }
     }
 }
@@ -133,6 +143,7 @@ fn is_expected(health: &Health, reply: &[u8]) -> bool {
     expected.is_empty() || reply.windows(expected.len()).any(|part| part == expected)
 }
 
-fn failure(why: &str) -> Ending {
-    Ending::new(Reason::Unreachable, Party::Target).because(why)
+fn failure(place: &Place, what: &str) -> Ending {
+    Ending::new(Reason::Unreachable, Party::Target)
+        .because(format_args!("the check of {} {what}", place.label))
 }

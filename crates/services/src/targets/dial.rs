@@ -3,17 +3,17 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use farspan_flow::Stream;
+use farspan_flow::{OnReached, Permit, Stream, Terms};
 use farspan_model::{Ending, Party, Reason, Target};
 use farspan_transport::Dialing;
 use farspan_transport::tls::{Originator, Secured};
 use tokio::time::timeout;
 
-use super::{Place, Targets};
+use super::{Lease, Place, Targets};
 use crate::kind::{EndOf, Kind, Tcp, Udp};
 use crate::route::Errand;
 
-/// What is said to a target before the client's data.
+/// What is said to a target before the client's data, and how long a flow stays with it.
 pub(crate) trait Introduced: Kind {
     fn introduce(
         end: EndOf<Self>,
@@ -21,6 +21,17 @@ pub(crate) trait Introduced: Kind {
         target: &Target,
         header: &[u8],
     ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send;
+
+    /// As [`Kind::carry`], for a flow whose target has been leased from a pool.
+    fn carry_leased(
+        permit: &Permit,
+        ends: [&EndOf<Self>; 2],
+        terms: &mut Terms,
+        on_reached: OnReached<'_>,
+        _lease: &Lease,
+    ) -> impl Future<Output = Result<(), Ending>> + Send {
+        Self::carry(permit, ends, terms, on_reached)
+    }
 }
 
 impl Targets {
@@ -131,5 +142,27 @@ impl Introduced for Udp {
         _: &[u8],
     ) -> Result<EndOf<Self>, Ending> {
         Ok(end)
+    }
+
+    /// A UDP client cannot tell that its target has died, and its flow lasts while it keeps
+    /// sending. So the flow is closed, and the next datagram opens one to a healthy target.
+    async fn carry_leased(
+        permit: &Permit,
+        ends: [&EndOf<Self>; 2],
+        terms: &mut Terms,
+        on_reached: OnReached<'_>,
+        lease: &Lease,
+    ) -> Result<(), Ending> {
+        let outlived = async {
+            lease.outlived().await;
+            let why = format_args!("{} has failed its health checks", lease.place.label);
+            let ending = Ending::new(Reason::Closed, Party::Node).because(why);
+            permit.record().ending.get_or_insert(ending);
+        };
+        tokio::select! {
+            biased;
+            outcome = Self::carry(permit, ends, terms, on_reached) => outcome,
+            () = outlived => Ok(()),
+        }
     }
 }

@@ -4,6 +4,7 @@ mod auto;
 mod checks;
 mod dial;
 mod pool;
+mod status;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use farspan_flow::{Account, Permit};
 use farspan_model::{Ending, Host, Party, Reason, Target};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_transport::tls::Originator;
-pub use pool::MemberStatus;
 use pool::Pool;
 pub(crate) use pool::{Lease, Place};
+pub use status::MemberStatus;
 use tokio::task::JoinSet;
 
 use crate::route::WayOut;
@@ -82,10 +83,6 @@ impl Targets {
         })
     }
 
-    pub fn members(&self) -> Vec<MemberStatus> {
-        self.pool.status(|target| self.way_out.router.obstacle(target))
-    }
-
     pub fn start(self: &Arc<Self>, upkeep: &mut JoinSet<()>) {
         let (plan, WayOut { router, relays, .. }) = (&self.plan, &self.way_out);
         let targets = plan.to.iter().map(|member| &member.target.first);
@@ -99,6 +96,9 @@ impl Targets {
         }
         if plan.to.iter().any(|member| member.is_auto) {
             upkeep.spawn(self.clone().time_exits_for_ever());
+        }
+        if plan.to.iter().any(|member| router.exit_of(&member.target.first).is_some()) {
+            upkeep.spawn(self.clone().follow_exits_for_ever());
         }
         if let Some(health) = &plan.health {
             upkeep.spawn(self.clone().check_for_ever(health.clone()));

@@ -10,6 +10,7 @@ use farspan_logic::balance::{self, Balancer, Member, Seat};
 use farspan_model::{Balance, Ending, Host, NodeName, Target, client_key};
 use farspan_transport::{Dialer, Family};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 /// A name is looked up again when its TTL has run out, within these bounds.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
@@ -18,7 +19,11 @@ const LONGEST_TTL: Duration = Duration::from_secs(300);
 const DNS_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Pool(Mutex<State>);
+pub(crate) struct Pool {
+    state: Mutex<State>,
+    /// Whether any member was up after the latest checks.
+    has_healthy: watch::Sender<bool>,
+}
 
 #[derive(Default)]
 struct State {
@@ -49,17 +54,6 @@ pub(crate) struct Lease {
     since: Instant,
 }
 
-pub struct MemberStatus {
-    pub target: String,
-    pub flows: usize,
-    pub up: bool,
-    pub weight: u32,
-    pub backup: bool,
-    pub latency: Option<Duration>,
-    /// Why its exit cannot be reached.
-    pub obstacle: Option<Ending>,
-}
-
 impl Pool {
     /// Takes the plan's targets, and returns `names`, which the caller must have followed.
     pub fn configure(
@@ -68,7 +62,7 @@ impl Pool {
         own_name: &NodeName,
         names: HashSet<Arc<str>>,
     ) -> HashSet<Arc<str>> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         (state.configured, state.own_name) = (plan.to.clone(), Some(own_name.clone()));
         state.answers.retain(|name, _| names.contains(name));
         state.rebuild();
@@ -85,8 +79,10 @@ impl Pool {
             if let Ok(mut answer) = dialer.resolve(&name).await {
                 if answer.is_partial {
                     // The family that did not answer keeps what it had.
-                    let (is_v4, earlier) =
-                        (answer.addresses[0].is_ipv4(), self.0.lock().answers.get(&name).cloned());
+                    let (is_v4, earlier) = (
+                        answer.addresses[0].is_ipv4(),
+                        self.state.lock().answers.get(&name).cloned(),
+                    );
                     answer
                         .addresses
                         .extend(earlier.into_iter().flatten().filter(|ip| ip.is_ipv4() != is_v4));
@@ -97,7 +93,7 @@ impl Pool {
                 let left =
                     answer.expires.map(|expires| expires.saturating_duration_since(Instant::now()));
                 pause = left.map_or(pause, |left| left.clamp(SHORTEST_TTL, LONGEST_TTL));
-                let mut state = self.0.lock();
+                let mut state = self.state.lock();
                 if state.answers.insert(name.clone(), answer.addresses.clone())
                     != Some(answer.addresses)
                 {
@@ -120,7 +116,7 @@ impl Pool {
             IpAddr::V4(ip) => balance::key(&ip.octets()),
             IpAddr::V6(ip) => balance::key(&ip.octets()),
         };
-        let (now, balancer) = (Instant::now(), &mut self.0.lock().balancer);
+        let (now, balancer) = (Instant::now(), &mut self.state.lock().balancer);
         let has_more = balancer.seats().len() > tried.len() + 1;
         let member =
             balancer.choose(now, mode, client, tried, |place| is_cut_off(&place.target))?;
@@ -144,7 +140,7 @@ impl Pool {
     }
 
     pub fn places(&self) -> Vec<(u64, Arc<Place>)> {
-        self.0
+        self.state
             .lock()
             .balancer
             .seats()
@@ -155,24 +151,22 @@ impl Pool {
 
     /// Does nothing if the member has left the pool.
     pub fn with<T>(&self, key: u64, act: impl FnOnce(&mut Seat<Arc<Place>>) -> T) -> Option<T> {
-        self.0.lock().balancer.seat(key).map(act)
+        self.state.lock().balancer.seat(key).map(act)
     }
 
-    pub fn status(&self, obstacle: impl Fn(&Target) -> Option<Ending>) -> Vec<MemberStatus> {
+    pub fn each<T>(&self, act: impl FnMut(&mut Seat<Arc<Place>>) -> T) -> Vec<T> {
+        self.state.lock().balancer.seats().iter_mut().map(act).collect()
+    }
+
+    /// Has the flows that wait in [`Lease::outlived`] look again, if anything that matters to them
+    /// `has_changed` or there is now a healthy member to move to.
+    pub fn announce(&self, has_changed: bool) {
         let now = Instant::now();
-        let status = |Seat { member, health, flows, latency, .. }: &Seat<Arc<Place>>| {
-            let obstacle = obstacle(&member.place.target);
-            MemberStatus {
-                target: member.place.label.clone(),
-                flows: *flows,
-                up: health.is_up(now) && obstacle.is_none(),
-                weight: member.weight,
-                backup: member.backup,
-                latency: *latency,
-                obstacle,
-            }
-        };
-        self.0.lock().balancer.seats().iter().map(status).collect()
+        let has_healthy =
+            self.state.lock().balancer.seats().iter().any(|seat| seat.health.is_up(now));
+        self.has_healthy.send_if_modified(|old| {
+            std::mem::replace(old, has_healthy) != has_healthy || has_changed
+        });
     }
 }
 
@@ -239,13 +233,34 @@ impl Lease {
     pub fn on_reached(&self) {
         let now = Instant::now();
         self.pool.with(self.key, |seat| {
-            seat.health.on_reached();
+            seat.health.on_reached(now);
             seat.on_timed(now, now - self.since);
         });
     }
 
     pub fn on_failed(&self) {
-        self.pool.with(self.key, |seat| seat.health.on_failed(Instant::now()));
+        self.on_failure(&Ending::new(farspan_model::Reason::IoError, farspan_model::Party::Target));
+    }
+
+    pub fn on_failure(&self, why: &Ending) {
+        self.pool.with(self.key, |seat| seat.health.on_failed(Instant::now(), why));
+    }
+
+    /// Returns once checks have its member down, while another is up.
+    pub async fn outlived(&self) {
+        let mut has_healthy = self.pool.has_healthy.subscribe();
+        let mut is_down = false;
+        loop {
+            let has_alternative = *has_healthy.borrow_and_update();
+            // A member that has left the pool keeps the state that it had.
+            is_down =
+                self.pool.with(self.key, |seat| seat.health.fails_checks()).unwrap_or(is_down);
+            if is_down && has_alternative {
+                return;
+            }
+            // The pool, which has the sender, outlasts this lease.
+            let _ = has_healthy.changed().await;
+        }
     }
 }
 

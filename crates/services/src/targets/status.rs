@@ -1,0 +1,82 @@
+//! What is known of each target: its state, the reason for that, and since when it has held.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use farspan_logic::balance::Seat;
+use farspan_logic::health::Observation;
+use farspan_model::{Ending, Protocol};
+
+use super::{Place, Targets};
+
+/// How often the ways to the targets' exits are looked at, which dates the loss of one.
+const EXIT_POLL: Duration = Duration::from_secs(1);
+
+pub struct MemberStatus {
+    pub target: String,
+    pub flows: usize,
+    pub up: bool,
+    pub obstacle: Option<Ending>,
+    pub weight: u32,
+    pub backup: bool,
+    pub latency: Option<Duration>,
+    /// Why it is down, if it is.
+    pub failure: Option<Ending>,
+    /// When it was first found in its state. Absent while that is unknown.
+    pub since: Option<SystemTime>,
+    /// When a flow or a check last confirmed that state.
+    pub checked: Option<SystemTime>,
+}
+
+impl MemberStatus {
+    pub fn state(&self) -> &'static str {
+        match (&self.failure, self.since) {
+            (Some(_), _) => "down",
+            (None, Some(_)) => "up",
+            (None, None) => "unknown",
+        }
+    }
+
+    fn of(seat: &Seat<Arc<Place>>) -> Self {
+        let observation = seat.health.observation();
+        let date = |time: fn(&Observation) -> Instant| {
+            SystemTime::now().checked_sub(time(observation?).elapsed())
+        };
+        Self {
+            target: seat.member.place.label.clone(),
+            flows: seat.flows,
+            up: seat.health.failure().is_none(),
+            obstacle: seat.health.failure().cloned(),
+            weight: seat.member.weight,
+            backup: seat.member.backup,
+            latency: seat.latency,
+            failure: observation.and_then(|it| it.failure.clone()),
+            since: date(|it| it.since),
+            checked: date(|it| it.latest),
+        }
+    }
+}
+
+impl Targets {
+    pub fn members(&self) -> Vec<MemberStatus> {
+        self.review();
+        self.pool.each(|seat| MemberStatus::of(seat))
+    }
+
+    pub(super) async fn follow_exits_for_ever(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(EXIT_POLL).await;
+            self.review();
+        }
+    }
+
+    /// Notes what has changed without a flow or a check.
+    fn review(&self) {
+        let now = Instant::now();
+        let may_be_silent = self.service.protocols.contains(&Protocol::Udp);
+        self.pool.each(|seat| {
+            let obstacle = self.way_out.router.obstacle(&seat.member.place.target);
+            seat.health.review(now, obstacle.as_ref(), may_be_silent);
+        });
+    }
+}
