@@ -1,26 +1,18 @@
-//! Out of descriptors, ports or memory, a node refuses new flows with a counted reason, keeps the
+//! Out of descriptors or ports, a node refuses new flows with a counted reason, keeps the
 //! old ones, does not spin, and recovers.
 
-use std::io::Write;
-use std::net::TcpStream;
 use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::{Host, Node, eventually};
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
-use socket2::SockRef;
 
-use crate::rig::{Rig, Setup, TCP, UDP, Way};
+use crate::rig::{Rig, TCP, UDP, Way};
 use crate::traffic::*;
 
-on_every_path!(
-    out_of_descriptors,
-    out_of_descriptors_for_udp,
-    out_of_ports,
-    stalled_flows_that_fill_the_memory_leave_an_old_flow_working,
-);
+on_every_path!(out_of_descriptors, out_of_descriptors_for_udp, out_of_ports,);
 
-fn limit_descriptors(node: &Node, current: Option<u64>) {
+pub fn limit_descriptors(node: &Node, current: Option<u64>) {
     let limit = Rlimit { current, ..getrlimit(Resource::Nofile) };
     prlimit(Some(node.worker().0), Resource::Nofile, limit).unwrap();
 }
@@ -92,40 +84,4 @@ fn out_of_ports(way: Way) {
     old.into_iter().flatten().for_each(reset);
     eventually("the ports to be free", || (rig.exit().status()["flows"] == 0).then_some(()));
     chat(&[from_port(4000).unwrap(), origin.accept()]);
-}
-
-fn stalled_flows_that_fill_the_memory_leave_an_old_flow_working(way: Way) {
-    const LIMIT: u64 = 8 << 20;
-    // Small kernel buffers leave the data to the nodes.
-    Host::current().sysctl("ipv4/tcp_wmem", "4096 16384 16384");
-    let (rig, origin) = Rig::with_origin(way, Setup { node: "memory_limit = '8MiB'", ..TCP });
-    SockRef::from(&origin.listener).set_recv_buffer_size(4096).unwrap();
-    let old = rig.flow(&origin);
-    let stalled: Vec<[TcpStream; 2]> = (0..650).map(|_| rig.flow(&origin)).collect();
-    let used = |node: &Node| node.status()["memory"]["used"].as_u64().unwrap();
-    // Between two sockets, data can wait in the kernel, so memory never runs out.
-    let full = if way == Way::Local { LIMIT / 8 } else { LIMIT / 8 * 5 };
-    let push = || {
-        for [client, _] in &stalled {
-            client.set_nonblocking(true).unwrap();
-            let _ = (&*client).write(&[0; 32 << 10]);
-        }
-        rig.nodes.iter().for_each(|node| assert!(used(node) <= LIMIT));
-    };
-    (0..20).for_each(|_| push());
-    eventually("the memory to fill", || {
-        push();
-        (used(rig.entry()) >= full).then_some(())
-    });
-    if way != Way::Local {
-        expect_refusal(rig.address);
-        rig.entry().await_ended("test", "out_of_memory", 1);
-    }
-    pass(&old[1], &old[0], &noise(1, 100_000));
-    pass(&old[0], &old[1], &noise(2, 100_000));
-    stalled.into_iter().flatten().for_each(reset);
-    for node in &rig.nodes {
-        eventually("the memory to be free", || (used(node) == 0).then_some(()));
-    }
-    exchange(&rig.flow(&origin), 1 << 20);
 }

@@ -1,0 +1,293 @@
+//! One client takes all the memory, descriptors or source ports that it can. It alone loses flows, others
+//! are served, and the operator gets in.
+
+use std::fs;
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+
+use farspan_lab::load::Load;
+use farspan_lab::{Host, Node, eventually, sandbox};
+use socket2::SockRef;
+use tokio::io::AsyncWriteExt;
+
+use crate::crowd::{greet, named};
+use crate::exhaustion::limit_descriptors;
+use crate::proxies::{By, LOOPBACK, Proxy, head, through};
+use crate::rig::{Rig, Setup, TCP, Way};
+use crate::sites::{Site, converse, table};
+use crate::traffic::*;
+use crate::{frames, secure};
+
+const GREEDY: &str = "127.0.0.66";
+const SMALL: &str = "memory_limit = '8MiB'";
+const DESCRIPTORS: usize = 320;
+const ADMIN: &str = "127.0.0.1:9180";
+const GET: &str = "GET /small HTTP/1.1\r\nHost: a\r\n\r\n";
+
+on_every_path!(stalled_readers_of_one_client_keep_nobody_out);
+
+/// The connections that the node has not reset at once.
+fn connect_greedily(to: SocketAddr, count: usize) -> Vec<TcpStream> {
+    (0..count).filter_map(|_| connect_from(&format!("{GREEDY}:0"), to).ok()).collect()
+}
+
+/// An origin that sends `start` and then zeros for ever, and reads nothing.
+fn endless(at: &str, start: &'static str) -> Load {
+    let load = Load::start();
+    let at = address(at);
+    load.run(async move {
+        let listener = tokio::net::TcpListener::bind(at).await.unwrap();
+        tokio::spawn(async move {
+            while let Ok((mut client, _)) = listener.accept().await {
+                tokio::spawn(async move {
+                    let mut outcome = client.write_all(start.as_bytes()).await;
+                    while outcome.is_ok() {
+                        outcome = client.write_all(&[0; 64 << 10]).await;
+                    }
+                });
+            }
+        });
+    });
+    load
+}
+
+/// Small kernel buffers leave the data to the nodes.
+fn shrink_kernel_buffers() {
+    Host::current().sysctl("ipv4/tcp_rmem", "4096 65536 65536");
+    Host::current().sysctl("ipv4/tcp_wmem", "4096 65536 65536");
+}
+
+fn used(node: &Node) -> u64 {
+    node.status()["memory"]["used"].as_u64().unwrap()
+}
+
+/// Waits until `node` has closed something for `reason`, and checks that all of that was greedy.
+#[track_caller]
+fn await_shedding(node: &Node, reason: &str) {
+    let ended = || node.records().into_iter().filter(|record| record["end"] == reason);
+    eventually("the greedy client to lose a flow", || {
+        ended().find(|record| record["error"].to_string().contains("held the most"))
+    });
+    for record in ended() {
+        assert!(record["client"].as_str().unwrap().starts_with(GREEDY), "{record}");
+    }
+}
+
+fn stalled_readers_of_one_client_keep_nobody_out(way: Way) {
+    shrink_kernel_buffers();
+    let (rig, origin) = Rig::with_origin(way, Setup { node: SMALL, ..TCP });
+    let old = rig.flow(&origin);
+    let stall = |_| {
+        let client = connect_greedily(rig.address, 1).remove(0);
+        SockRef::from(&client).set_recv_buffer_size(4096).unwrap();
+        let target = origin.accept();
+        target.set_nonblocking(true).unwrap();
+        [client, target]
+    };
+    let mut stalled = Vec::new();
+    eventually("the memory to run short", || {
+        if stalled.len() < 1500 {
+            stalled.extend((0..100).map(stall));
+        }
+        stalled.iter().for_each(|[_, target]| _ = (&*target).write(&[0; 64 << 10]));
+        rig.nodes.iter().for_each(|node| assert!(used(node) <= 8 << 20));
+        match way {
+            // Between two sockets, data can wait in the kernel, so memory never runs short.
+            Way::Local => (used(rig.entry()) >= 1 << 20).then_some(()),
+            _ => rig.entry().records().first().map(drop),
+        }
+    });
+    if way != Way::Local {
+        await_shedding(rig.entry(), "out_of_memory");
+    }
+    exchange(&rig.flow(&origin), 100_000);
+    exchange(&old, 100_000);
+    stalled.into_iter().flatten().for_each(reset);
+    for node in &rig.nodes {
+        eventually("the memory to be free", || (used(node) == 0).then_some(()));
+    }
+}
+
+/// A site with the files `/small` and `/large`, and an origin at `/origin`.
+fn site(node: &str) -> Site {
+    let routes =
+        "routes = [{ path = '/', files = 'www' }, { path = '/origin', to = '127.0.0.1:81' }]";
+    let node = Node::new("ams", &format!("{node}\n{}\n[admin]\nlisten = '{ADMIN}'", table(routes)));
+    fs::create_dir(node.path("www")).unwrap();
+    fs::write(node.path("www/small"), "small").unwrap();
+    fs::write(node.path("www/large"), noise(1, 1 << 20)).unwrap();
+    Site::start(node)
+}
+
+/// Connections that each ask for `path` on many streams, and read nothing.
+fn download_greedily(site: &Site, path: &str, window: u32) -> Vec<TcpStream> {
+    let connections = connect_greedily(site.address, 8);
+    for connection in &connections {
+        frames::start(connection, window);
+    }
+    // The node may have closed one already.
+    connections.iter().for_each(|connection| _ = frames::get(connection, path, 100));
+    connections
+}
+
+fn unread_downloads_keep_nobody_out(path: &str, window: u32) {
+    shrink_kernel_buffers();
+    let _origin = endless("127.0.0.1:81", "HTTP/1.1 200 OK\r\n\r\n");
+    let site = site(SMALL);
+    let old = connect(site.address);
+    assert_eq!(converse(&old, GET).text(), "small");
+    let greedy = download_greedily(&site, path, window);
+    await_shedding(&site.node, "out_of_memory");
+    eventually("room to be made", || (used(&site.node) < 5 << 20).then_some(()));
+    let cookies = format!("Cookie: {}\r\n", "a".repeat(8 << 10));
+    assert!(site.ask("GET /large", &cookies).body == noise(1, 1 << 20));
+    assert_eq!(converse(&old, GET).text(), "small");
+    drop(greedy);
+    eventually("the memory to be free", || (used(&site.node) == 0).then_some(()));
+}
+
+#[test]
+fn files_that_an_http2_client_gives_no_window_keep_nobody_out() {
+    sandbox::test(|| unread_downloads_keep_nobody_out("/large", 0));
+}
+
+#[test]
+fn files_that_wait_in_an_unread_http2_connection_keep_nobody_out() {
+    sandbox::test(|| unread_downloads_keep_nobody_out("/large", 1 << 30));
+}
+
+#[test]
+fn responses_of_an_origin_that_an_http2_client_never_reads_keep_nobody_out() {
+    sandbox::test(|| unread_downloads_keep_nobody_out("/origin", 0));
+}
+
+#[test]
+fn unread_http3_tunnels_keep_nobody_out() {
+    sandbox::test(|| {
+        shrink_kernel_buffers();
+        let _origins = (endless("127.0.0.1:81", ""), named("127.0.0.1:82", 'a'));
+        let proxy = Proxy::new(true, LOOPBACK, SMALL);
+        let mut entry = through(&[proxy.relay("exit", By::Http3)], "127.0.0.1:81");
+        entry.edit("[[forward]]", &format!("{SMALL}\n[[forward]]"));
+        entry.start();
+        let _stalled = connect_greedily(entry.address("test"), 500);
+        eventually("the proxy to close a tunnel", || {
+            let mut records = proxy.node.records().into_iter();
+            records.find(|record| record["error"].to_string().contains("held the most"))
+        });
+        eventually("room to be made", || (used(&proxy.node) < 5 << 20).then_some(()));
+        let mut client = secure::offering(proxy.address, "127.0.0.1", &proxy.ca, "http/1.1");
+        client.write_all(b"CONNECT 127.0.0.1:82 HTTP/1.1\r\nHost: a\r\n\r\n").unwrap();
+        assert!(head(&mut client).starts_with("HTTP/1.1 200"));
+        expect(client, "a");
+    });
+}
+
+/// Waits until shedding has left descriptors for new clients, beside those of the node itself.
+fn await_free_descriptors(node: &Node) {
+    await_shedding(node, "out_of_descriptors");
+    eventually("descriptors to be free", || {
+        (node.worker().descriptors().len() <= DESCRIPTORS / 8 * 7).then_some(())
+    });
+}
+
+fn assert_operator_gets_in(node: &Node) {
+    let live = converse(&connect(address(ADMIN)), "GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    assert_eq!(live.status(), 200);
+    assert_eq!(node.status()["node"], *node.name);
+    node.cli("shield ban 192.0.2.1").success();
+    node.cli("upgrade").success();
+}
+
+#[test]
+fn flows_that_fill_the_descriptors_keep_neither_another_client_nor_the_operator_out() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let node = format!("threads = 1\n[admin]\nlisten = '{ADMIN}'");
+        let rig = Rig::new(Way::Local, Setup { node: &node, ..TCP }, "127.0.0.1:81");
+        let old = connect(rig.address);
+        limit_descriptors(rig.entry(), Some(DESCRIPTORS as u64));
+        let first = connect_greedily(rig.address, 1).remove(0);
+        assert_eq!(greet(&first).unwrap(), 'a');
+        let mut greedy = connect_greedily(rig.address, DESCRIPTORS);
+        await_free_descriptors(rig.entry());
+
+        // Together they need more than was kept free, and the greedy client keeps trying.
+        let mut others = Vec::new();
+        for _ in 0..40 {
+            greedy.extend(connect_greedily(rig.address, 2));
+            await_free_descriptors(rig.entry());
+            others.push(connect(rig.address));
+            assert_eq!(greet(others.last().unwrap()).unwrap(), 'a');
+        }
+        assert_eq!(greet(&old).unwrap(), 'a');
+        pass(&first, &first, b"its oldest flow stays");
+        assert_operator_gets_in(rig.entry());
+    });
+}
+
+#[test]
+fn connections_that_are_no_flows_keep_neither_another_client_nor_the_operator_out() {
+    sandbox::test(|| {
+        let site = site("");
+        let old = connect(site.address);
+        assert_eq!(converse(&old, GET).text(), "small");
+        limit_descriptors(&site.node, Some(DESCRIPTORS as u64));
+        let greedy = connect_greedily(site.address, DESCRIPTORS + 100);
+        // Some have had a request, and the rest have sent nothing.
+        greedy.iter().step_by(2).for_each(|mut it| _ = it.write_all(GET.as_bytes()));
+        await_free_descriptors(&site.node);
+        assert_eq!(site.get("/small").text(), "small");
+        assert_eq!(converse(&old, GET).text(), "small");
+        assert_operator_gets_in(&site.node);
+    });
+}
+
+#[test]
+fn open_files_of_one_client_keep_neither_another_client_nor_the_operator_out() {
+    sandbox::test(|| {
+        let site = site("");
+        limit_descriptors(&site.node, Some(DESCRIPTORS as u64));
+        let _greedy = download_greedily(&site, "/large", 0);
+        await_free_descriptors(&site.node);
+        assert_eq!(site.get("/small").text(), "small");
+        assert_operator_gets_in(&site.node);
+    });
+}
+
+#[test]
+fn a_crowd_that_fills_the_descriptors_keeps_its_flows_and_the_operator_gets_in() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let node = format!("threads = 1\n[admin]\nlisten = '{ADMIN}'");
+        let rig = Rig::new(Way::Local, Setup { node: &node, ..TCP }, "127.0.0.1:81");
+        limit_descriptors(rig.entry(), Some(DESCRIPTORS as u64));
+        let open = |network| {
+            let flow = connect_from(&format!("127.0.{network}.1:0"), rig.address).ok()?;
+            greet(&flow).ok().map(|_| flow)
+        };
+        let flows: Vec<_> = (1..=200).filter_map(open).collect();
+        assert!((100..160).contains(&flows.len()), "{} were served", flows.len());
+        rig.entry().record("out_of_descriptors");
+        assert_operator_gets_in(rig.entry());
+        flows.iter().for_each(|flow| pass(flow, flow, b"still open"));
+    });
+}
+
+#[test]
+fn a_client_that_takes_every_source_port_keeps_nobody_out() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let rig = Rig::new(Way::Local, TCP, "127.0.0.1:81");
+        Host::current().sysctl("ipv4/ip_local_port_range", "20000 20063");
+        let open = |source: &str, port: u16| {
+            let flow = connect_from(&format!("{source}:{port}"), rig.address).ok()?;
+            greet(&flow).ok().map(|_| flow)
+        };
+        let greedy: Vec<_> = (2000..2100).filter_map(|port| open(GREEDY, port)).collect();
+        await_shedding(rig.entry(), "out_of_ports");
+        assert!(open(GREEDY, 3000).is_none());
+        assert!(open("127.0.0.1", 3000).is_some());
+        pass(&greedy[0], &greedy[0], b"its oldest flow stays");
+    });
+}
