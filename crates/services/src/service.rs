@@ -250,7 +250,7 @@ impl Service {
         if let Role::Postgres(postgres) = &self.role { Some(postgres) } else { None }
     }
 
-    fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
+    pub(crate) fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
         self.forward()
             .into_iter()
             .chain(self.postgres().map(|it| &it.targets))

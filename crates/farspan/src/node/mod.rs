@@ -134,6 +134,7 @@ impl Node {
         let (budget, dialer) = (Budget::new(plan.node.memory_limit), Arc::new(Dialer::default()));
         let lineage = lineage.start(&cores)?;
         let ledger = Ledger::new(name.clone(), budget.clone(), recorder);
+        ledger.start_shedding().context("cannot start threads")?;
         let exit = Exit::new(&ledger, plan.mesh.expose.clone(), dialer.clone());
         let (mesh, own_exit) = (Mesh::new(name, lineage.generation, budget), exit.clone());
         mesh.transit_account.get_or_init(|| exit.account.clone());
