@@ -64,6 +64,21 @@ fn a_list_stops_tcp_and_udp_names_its_bad_lines_and_yields_to_never_block() {
 }
 
 #[test]
+fn every_prefix_of_a_line_is_blocked() {
+    sandbox::test(|| {
+        let long = hosts(1000).replace('\n', ",");
+        let list = format!("127.2.0.0/24, 127.3.0.0/24\n127.4.0.0/24 127.5.0.1\n{long}\n");
+        let load = Load::start();
+        let (node, address) = start(&load, &list, "");
+        await_list(&node, 1004, None);
+        for from in ["127.2.0.1", "127.3.0.1", "127.4.0.1", "127.5.0.1", "127.1.3.231"] {
+            refused(connect_from(&format!("{from}:0"), address));
+        }
+        assert_eq!(node.status()["shield"]["lists"][0]["bad_lines"], 0);
+    });
+}
+
+#[test]
 fn a_changed_file_takes_effect_by_itself_and_closes_flows() {
     sandbox::test(|| {
         let load = Load::start();
