@@ -8,7 +8,7 @@ import { byId, control, html, render } from "./dom.js";
 import { FAILED } from "./endings.js";
 import * as format from "./format.js";
 import { oneAtATime, repeat } from "./schedule.js";
-import { aside, empty, equals, searchLink, storeOff, warning } from "./widgets.js";
+import { aside, empty, equals, evicted, searchLink, storeOff, warning } from "./widgets.js";
 
 const REFRESH_MS = 30_000;
 const RANKED = 8;
@@ -94,9 +94,11 @@ async function load(superseded) {
 
   const [down, up, failed, clients, causes] = answers.map(({ rows }) => rows);
   const warnings = new Set(answers.flatMap((answer) => answer.warnings));
+  const completeSince = answers[0].complete_since;
   render(
     byId("history-notes"),
     ...[...warnings].map(warning),
+    completeSince && evicted(completeSince),
     !down.length &&
       empty(
         "No flows yet",

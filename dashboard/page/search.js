@@ -8,7 +8,7 @@ import { flowTable } from "./flows.js";
 import * as format from "./format.js";
 import { chosenRange } from "./history.js";
 import { oneAtATime } from "./schedule.js";
-import { code, empty, searchLink, showFilterError, storeOff, warning } from "./widgets.js";
+import { code, empty, evicted, searchLink, showFilterError, storeOff, warning } from "./widgets.js";
 
 const LIMIT = 100;
 const EXAMPLES = [
@@ -72,7 +72,7 @@ async function load(superseded) {
   }
   if (superseded()) return;
 
-  const { rows, warnings, searched_since, resolution } = answer;
+  const { rows, warnings, searched_since, complete_since, resolution } = answer;
   showFilterError("search", where);
   render(
     byId("search-state"),
@@ -81,6 +81,7 @@ async function load(superseded) {
   render(
     byId("search-notes"),
     ...warnings.map(warning),
+    complete_since && evicted(complete_since),
     resolution < 1 &&
       warning(`These come from a ${format.percent(resolution)} sample of the records.`),
     searched_since &&

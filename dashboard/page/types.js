@@ -123,6 +123,7 @@
  * @property {string} mode
  * @property {BlockList[]} lists
  * @property {number} listed
+ * @property {string?} bans_error
  * @property {Guarded[]} services
  * @property {Xdp} xdp
  * @property {Record<string, string>} unheard Why, by node.
@@ -137,7 +138,7 @@
 
 /**
  * @template Row
- * @typedef {{rows: Row[], resolution: number, warnings: string[], searched_since: string?}} Answer
+ * @typedef {{rows: Row[], resolution: number, warnings: string[], searched_since: string?, complete_since: string?}} Answer
  */
 
 export {};

@@ -3,6 +3,7 @@
 /** @import { Child } from "./dom.js" */
 import { explain, Refusal } from "./requests.js";
 import { byId, control, html, render } from "./dom.js";
+import * as format from "./format.js";
 
 /** @type {(title: string, ...advice: Child[]) => Element} */
 export const empty = (title, ...advice) =>
@@ -13,6 +14,12 @@ export const code = (text) => html("code", {}, text);
 
 /** @param {string} text */
 export const warning = (text) => html("p", { class: "banner warn" }, text);
+
+/** @param {string} since */
+export const evicted = (since) =>
+  warning(
+    `The store has every record only since ${format.moment(Date.parse(since))}. Earlier ones have been removed.`,
+  );
 
 /** A lesser line under a cell's main one. @type {(text: Child, tone?: string) => Child} */
 export const aside = (text, tone = "") => text && html("small", { class: tone }, text);

@@ -158,6 +158,13 @@ pub fn python() -> std::process::Command {
     python
 }
 
+/// Python with the oldest DuckDB that must be able to read the flow store.
+pub fn python_with_old_duckdb() -> std::process::Command {
+    let mut python = python();
+    python.env("PYTHONPATH", tools_folder().with_file_name("python-old"));
+    python
+}
+
 /// Runs ClickHouse's engine behind HTTP; see `crates/lab/clickhouse.py`.
 pub fn clickhouse(port: u16) -> Process {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/clickhouse.py");

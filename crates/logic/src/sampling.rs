@@ -1,5 +1,6 @@
 //! Thinning at random, and what can still be said afterwards. Each item has a weight, the
-//! reciprocal of its chance of having been kept, so a weighted sum is right on average.
+//! reciprocal of its chance of having been kept, so a weighted sum is right on average. A large
+//! item has a higher chance than the rest, so that no sum depends on one toss of a coin.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -12,20 +13,33 @@ const MAX_STREAMS: usize = 1024;
 pub const Z_95: f64 = 1.96;
 const Z_97_5: f64 = 2.2414;
 
+/// When a stream is halved, about this share of it is spared for its size, for each measure.
+const LARGE_SHARE: f64 = 1.0 / 32.0;
+/// Each pass lowers a threshold, and few are needed. To stop early only keeps fewer items.
+const MAX_PASSES: usize = 8;
+
 /// A buffer that keeps every item until it is full, and then thins its longest stream, so that a
-/// quiet one loses nothing.
-pub struct Thinner<K, T> {
+/// quiet one loses nothing. Its items have `N` measures that may be added up.
+pub struct Thinner<K, T, const N: usize> {
     capacity: usize,
     length: usize,
-    streams: HashMap<Option<K>, Stream<T>>,
+    streams: HashMap<Option<K>, Stream<T, N>>,
+    measure: fn(&T) -> [f64; N],
     rng: Rng,
 }
 
-struct Stream<T> {
-    items: Vec<T>,
-    /// Of each of them, and of each newcomer that is kept.
+struct Stream<T, const N: usize> {
+    /// Each with its weight.
+    items: Vec<(T, u64)>,
+    /// Of each newcomer of ordinary size that is kept.
     weight: u64,
+    thresholds: Thresholds<N>,
 }
+
+/// For each measure, the most that one sampled item may add to a sum. An item that is larger by
+/// itself is always kept. This is the threshold sampling of Duffield, Lund and Thorup.
+#[derive(Debug, Clone, Copy)]
+pub struct Thresholds<const N: usize>([f64; N]);
 
 /// A weighted sum.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -42,9 +56,11 @@ pub struct Estimate {
     pub upper: f64,
 }
 
-impl<K: Hash + Eq, T> Thinner<K, T> {
-    pub fn new(capacity: usize, rng: Rng) -> Self {
-        Self { capacity, length: 0, streams: HashMap::new(), rng }
+impl<K: Hash + Eq, T, const N: usize> Thinner<K, T, N> {
+    pub fn new(capacity: usize, measure: fn(&T) -> [f64; N], rng: Rng) -> Self {
+        // Items are spared for up to twice each measure's share, and halving must still make room.
+        const { assert!(2.0 * N as f64 * LARGE_SHARE < 0.5) };
+        Self { capacity, length: 0, streams: HashMap::new(), measure, rng }
     }
 
     pub fn len(&self) -> usize {
@@ -63,34 +79,86 @@ impl<K: Hash + Eq, T> Thinner<K, T> {
         } else {
             None
         };
-        let (before, stream) = (
-            self.length,
-            self.streams.entry(key).or_insert(Stream { items: Vec::new(), weight: 1 }),
-        );
+        let before = self.length;
+        let stream = self.streams.entry(key).or_insert(Stream {
+            items: Vec::new(),
+            weight: 1,
+            thresholds: Thresholds([f64::INFINITY; N]),
+        });
+        let weight = match stream.weight {
+            1 => 1,
+            most => stream.thresholds.step((self.measure)(&item), most),
+        };
         // A coin for each, since taking every Nth would be biased by periodic traffic.
-        if self.rng.u64(..stream.weight) == 0 {
-            stream.items.push(item);
+        if self.rng.u64(..weight) == 0 {
+            stream.items.push((item, weight));
             self.length += 1;
         }
         while self.length > self.capacity
             && let Some(longest) = self.streams.values_mut().max_by_key(|stream| stream.items.len())
         {
             self.length -= longest.items.len();
-            longest.items.retain(|_| self.rng.bool());
-            longest.items.shrink_to(2 * longest.items.len());
-            (self.length, longest.weight) =
-                (self.length + longest.items.len(), longest.weight.saturating_mul(2));
+            longest.halve(self.measure, &mut self.rng);
+            self.length += longest.items.len();
         }
         before + 1 - self.length
     }
 
     /// Empties it. Each item comes with its weight.
-    pub fn take(&mut self) -> impl Iterator<Item = (T, u64)> + use<K, T> {
+    pub fn take(&mut self) -> impl Iterator<Item = (T, u64)> + use<K, T, N> {
         self.length = 0;
-        std::mem::take(&mut self.streams)
-            .into_values()
-            .flat_map(|Stream { items, weight }| items.into_iter().map(move |item| (item, weight)))
+        std::mem::take(&mut self.streams).into_values().flat_map(|stream| stream.items)
     }
+}
+
+impl<T, const N: usize> Stream<T, N> {
+    /// Drops a random half of the items that are not large, and doubles the weights of the other half.
+    fn halve(&mut self, measure: fn(&T) -> [f64; N], rng: &mut Rng) {
+        let weighted = |(item, weight): &(T, u64)| measure(item).map(|size| size * *weight as f64);
+        let sizes: Vec<_> = self.items.iter().map(weighted).collect();
+        self.thresholds = Thresholds::of(&sizes, sizes.len() as f64 * LARGE_SHARE);
+        self.weight = self.weight.saturating_mul(2);
+        let mut steps = sizes.into_iter().map(|sizes| self.thresholds.step(sizes, 2));
+        self.items.retain_mut(|(_, weight)| {
+            let step = steps.next().unwrap_or(1);
+            *weight = weight.saturating_mul(step);
+            rng.u64(..step) == 0
+        });
+        self.items.shrink_to(2 * self.items.len());
+    }
+}
+
+impl<const N: usize> Thresholds<N> {
+    /// The thresholds at which each measure alone would keep about `room` of these items.
+    pub fn of(sizes: &[[f64; N]], room: f64) -> Self {
+        Self(std::array::from_fn(|measure| threshold(sizes.iter().map(|it| it[measure]), room)))
+    }
+
+    /// An item of these `sizes` is to be kept once in so many times, which are from 1 to `most`.
+    pub fn step(&self, sizes: [f64; N], most: u64) -> u64 {
+        let steps = self.0.iter().zip(sizes).map(|(threshold, size)| threshold / size);
+        (steps.fold(f64::INFINITY, f64::min) as u64).clamp(1, most)
+    }
+}
+
+/// The value at which the chances `min(1, size / value)` add up to `room`. It is never zero. Where
+/// all sizes are, it is so low that a later item of any size counts as large.
+pub fn threshold(sizes: impl Iterator<Item = f64> + Clone, room: f64) -> f64 {
+    if sizes.clone().all(|size| size == 0.0) {
+        return f64::MIN_POSITIVE;
+    }
+    let mut threshold = f64::INFINITY;
+    for _ in 0..MAX_PASSES {
+        // The items that are certain to be kept must not hide the next largest.
+        let mut room_left = room;
+        let mut sum_of_rest = 0.0;
+        for size in sizes.clone() {
+            if size < threshold { sum_of_rest += size } else { room_left -= 1.0 }
+        }
+        let next = sum_of_rest / room_left;
+        if next > 0.0 && next < threshold { threshold = next } else { break }
+    }
+    threshold
 }
 
 impl Total {
@@ -133,7 +201,8 @@ mod tests {
 
     #[test]
     fn a_quiet_stream_loses_nothing_beside_a_flood() {
-        let (mut thinner, mut lost) = (Thinner::new(1000, Rng::with_seed(1)), 0);
+        let mut thinner = Thinner::new(1000, |_| [1.0], Rng::with_seed(1));
+        let mut lost = 0;
         for number in 0..1_000_000 {
             lost += thinner.push(number % 5000 == 0, number % 5000 == 0);
             assert!(thinner.len() <= 1000);
@@ -143,6 +212,36 @@ mod tests {
             thinner.take().filter(|&(is_quiet, _)| is_quiet).collect::<Vec<_>>(),
             [(true, 1); 200]
         );
+    }
+
+    #[test]
+    fn huge_items_are_kept_whether_they_come_before_or_during_a_flood() {
+        let huge = [(0, [1e9, 0.0]), (500, [1e7, 0.0]), (60_000, [5.0, 1.0]), (99_999, [1e7, 0.0])];
+        for seed in 0..20 {
+            let mut thinner = Thinner::new(1000, |&(_, sizes)| sizes, Rng::with_seed(seed));
+            for number in 0..100_000 {
+                let item = huge.iter().find(|it| it.0 == number).copied();
+                thinner.push((), item.unwrap_or((number, [20.0, 0.0])));
+            }
+            let kept: Vec<_> = thinner.take().collect();
+            assert!(huge.iter().all(|&item| kept.contains(&(item, 1))), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn intervals_hold_for_sizes_with_a_heavy_tail() {
+        let mut rng = Rng::with_seed(1);
+        let sizes: Vec<_> = (0..20_000).map(|_| (1.0 - rng.f64()).powi(-2)).collect();
+        let truth: f64 = sizes.iter().sum();
+        let covers = |&seed: &u64| {
+            let mut thinner = Thinner::new(2000, |&size| [size], Rng::with_seed(seed));
+            sizes.iter().for_each(|&size| _ = thinner.push((), size));
+            let mut sum = Total::default();
+            thinner.take().for_each(|(size, weight)| sum.add(size, weight as f64));
+            (sum.estimate().lower..=sum.estimate().upper).contains(&truth)
+        };
+        let covered = (0..400).filter(covers).count();
+        assert!(covered >= 368, "{covered}");
     }
 
     #[test]
@@ -156,8 +255,8 @@ mod tests {
         {
             let (truth, mut covered) = ((0..LENGTH).map(value).sum::<f64>(), [0; 3]);
             for seed in 0..TRIALS {
-                let (mut thinner, mut coin) =
-                    (Thinner::new(4000, Rng::with_seed(seed)), Rng::with_seed(!seed));
+                let mut thinner = Thinner::new(4000, |&value| [value], Rng::with_seed(seed));
+                let mut coin = Rng::with_seed(!seed);
                 (0..LENGTH).for_each(|number| _ = thinner.push((), value(number)));
                 let (mut count, mut sum) = (Total::default(), Total::default());
                 for (value, weight) in thinner.take().filter(|_| coin.u64(..second_thinning) == 0) {

@@ -147,18 +147,6 @@ impl Block {
         }
     }
 
-    /// Keeps each row with a chance of one in ten, at ten times its weight.
-    pub(crate) fn decimate(&self) -> Self {
-        let mut coin = fastrand::Rng::new();
-        let mut sample =
-            self.pick(&(0..self.rows).filter(|_| coin.u8(..10) == 0).collect::<Vec<_>>());
-        let weights = (0..sample.rows)
-            .map(|row| sample.number(Field::Weight, row).saturating_mul(10))
-            .collect();
-        sample.set(Field::Weight, Column::Numbers(weights));
-        sample
-    }
-
     /// The rows that pass `filter`.
     pub(crate) fn select(&self, filter: &Filter) -> Vec<usize> {
         self.judge(filter)

@@ -2,25 +2,18 @@
 //! by which the server knows it again, so it can be sent until it is acknowledged.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use farspan_transport::Fetcher;
 use http::{HeaderValue, Request};
-use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
-use crate::columns::{self, Packing};
 use crate::query::{Answer, Query, sql};
-use crate::queue::Queue;
+use crate::store::Batch;
 
-/// ClickHouse wants few large inserts.
-const GATHER: Duration = Duration::from_secs(5);
-const LOOK: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REPLY: usize = 256 << 20;
 
@@ -31,13 +24,6 @@ pub struct ClickHouse {
     /// The user and the password.
     login: Vec<(&'static str, HeaderValue)>,
     fetcher: Fetcher,
-}
-
-pub(crate) struct Exporter {
-    pub queue: Queue,
-    pub server: Mutex<Option<ClickHouse>>,
-    /// The batch that has yet to be acknowledged, and its token.
-    unsent: tokio::sync::Mutex<Option<(Bytes, u128)>>,
 }
 
 impl ClickHouse {
@@ -85,13 +71,13 @@ impl ClickHouse {
     }
 
     /// The schema is made only when it is missing, so a user who may only insert is enough after that.
-    async fn insert(&self, batch: &Bytes, token: u128) -> Result<()> {
+    pub(crate) async fn insert(&self, Batch { parquet, token }: &Batch) -> Result<()> {
         let statement = format!("INSERT INTO {} FORMAT Parquet", self.table());
         let settings = format!(
             "insert_deduplication_token={token:032x}&async_insert=0&query={}",
             utf8_percent_encode(&statement, NON_ALPHANUMERIC)
         );
-        match self.post(&settings, batch.clone()).await {
+        match self.post(&settings, parquet.clone()).await {
             Err(error)
                 if ["UNKNOWN_TABLE", "UNKNOWN_DATABASE"]
                     .iter()
@@ -105,7 +91,7 @@ impl ClickHouse {
                     .await?;
                 }
                 self.post("", sql::create_table(&self.table()).into()).await?;
-                self.post(&settings, batch.clone()).await.map(drop)
+                self.post(&settings, parquet.clone()).await.map(drop)
             }
             outcome => outcome.map(drop),
         }
@@ -136,51 +122,5 @@ impl ClickHouse {
             Ok(reply.into_body())
         };
         post.await.with_context(|| format!("ClickHouse at {}", self.url))
-    }
-}
-
-impl Exporter {
-    pub fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { queue: Queue::new(capacity), server: None.into(), unsent: None.into() })
-    }
-
-    pub async fn run(self: Arc<Self>) {
-        let mut pause = LOOK;
-        loop {
-            let due = Instant::now() + GATHER;
-            while pause == LOOK && Instant::now() < due && !self.queue.is_half_full() {
-                sleep(LOOK).await;
-            }
-            pause = if self.flush().await { LOOK } else { (2 * pause).min(LONGEST_PAUSE) };
-            sleep(pause).await;
-        }
-    }
-
-    /// Sends what an earlier try left, and then what waits. Returns whether all has gone.
-    pub async fn flush(self: &Arc<Self>) -> bool {
-        let (mut unsent, server) = (self.unsent.lock().await, self.server.lock().clone());
-        let flush = async {
-            let Some(server) = server else { return Ok(()) };
-            for _ in 0..1 + usize::from(unsent.is_some()) {
-                if unsent.is_none() {
-                    let own = self.clone();
-                    let encode = move || {
-                        own.queue
-                            .take()
-                            .map(|block| columns::encode(block, Packing::Tight))
-                            .transpose()
-                    };
-                    *unsent = tokio::task::spawn_blocking(encode)
-                        .await??
-                        .map(|batch| (batch.into(), fastrand::u128(..)));
-                }
-                if let Some((batch, token)) = &*unsent {
-                    server.insert(batch, *token).await?;
-                }
-                *unsent = None;
-            }
-            anyhow::Ok(())
-        };
-        self.queue.trouble.note(flush.await.context("still trying to export records"))
     }
 }

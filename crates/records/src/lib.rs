@@ -4,6 +4,7 @@
 mod block;
 mod clickhouse;
 mod columns;
+mod export;
 mod log;
 pub mod query;
 mod queue;

@@ -1,5 +1,5 @@
 //! The records that wait for one consumer. When it falls behind they are thinned, fairly among
-//! services, and carry weights.
+//! services and sparing large flows, and carry weights.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,11 +11,14 @@ use farspan_model::Record;
 use parking_lot::{Condvar, Mutex};
 
 use crate::Block;
+use crate::query::Measure;
+
+type Waiting = Thinner<Arc<str>, Arc<Record>, { Measure::FIELDS.len() }>;
 
 pub(crate) struct Queue {
     capacity: usize,
     is_open: AtomicBool,
-    waiting: Mutex<Thinner<Arc<str>, Arc<Record>>>,
+    waiting: Mutex<Waiting>,
     half_full: Condvar,
     thinned: AtomicU64,
     /// What keeps its consumer from working.
@@ -32,7 +35,7 @@ impl Queue {
         Self {
             capacity,
             is_open,
-            waiting: Thinner::new(capacity, fastrand::Rng::new()).into(),
+            waiting: Waiting::new(capacity, |record| sizes(record), fastrand::Rng::new()).into(),
             half_full,
             thinned,
             trouble,
@@ -83,6 +86,17 @@ impl Queue {
     pub fn thinned(&self) -> u64 {
         self.thinned.load(Relaxed)
     }
+}
+
+/// The values of [`Measure::FIELDS`]. Their units do not matter.
+fn sizes(record: &Record) -> [f64; Measure::FIELDS.len()] {
+    [
+        record.bytes_up as f64,
+        record.bytes_down as f64,
+        record.dropped as f64,
+        record.duration.as_secs_f64(),
+        record.connect.unwrap_or_default().as_secs_f64(),
+    ]
 }
 
 impl Trouble {

@@ -1,10 +1,10 @@
 //! Takes each record from the data path, and hands it to the store, ClickHouse and the tail.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farspan_model::{ClientDetail, Record};
@@ -12,10 +12,11 @@ use farspan_wire::filter::Filter;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, spawn_blocking};
 
-use crate::clickhouse::Exporter;
+use crate::export::Exporter;
 use crate::queue::{Queue, Trouble};
-use crate::store::{Bounds, Journal, Store};
+use crate::store::{Bounds, Journal, Migration, RetentionClock, Spool, Store};
 use crate::tail::Tail;
 use crate::{Block, ClickHouse};
 
@@ -24,13 +25,18 @@ const CAPACITY: usize = 65_536;
 /// Between two writes to the journal. A killed worker loses no more than this.
 const WRITE_PAUSE: Duration = Duration::from_millis(500);
 const KEEP_PAUSE: Duration = Duration::from_secs(60);
-/// What a worker that ends waits for ClickHouse, and for its journal to be sealed.
-const FAREWELL: Duration = Duration::from_secs(3);
+/// While old files are rewritten, the keeper works and rests for this long in turn.
+const MIGRATION_TURN: Duration = Duration::from_secs(5);
+/// What a worker that ends waits, at once, for its journal to be sealed and for ClickHouse. Its
+/// records are on disk by then, and the next worker finishes either job.
+const LAST_SEAL: Duration = Duration::from_secs(3);
+const LAST_EXPORT: Duration = Duration::from_secs(1);
 
 pub struct Recorder {
     clients: RwLock<ClientDetail>,
     scribe: Option<Arc<Scribe>>,
     exporter: Arc<Exporter>,
+    export_task: AbortHandle,
     tail: Arc<Tail>,
 }
 
@@ -72,14 +78,22 @@ struct Pen {
     unwritten: Option<Block>,
 }
 
+/// What the keeper's thread remembers from one round to the next.
+#[derive(Default)]
+struct Upkeep {
+    clock: Option<RetentionClock>,
+    migration: Migration,
+    is_migrating: bool,
+}
+
 impl Recorder {
     /// It records nothing until it is configured. The export runs on the current runtime.
     pub fn start(store: Option<Store>) -> Result<Arc<Self>> {
-        let exporter = Exporter::new(2 * CAPACITY);
-        tokio::spawn(exporter.clone().run());
+        let exporter = Exporter::new(2 * CAPACITY, store.as_ref().map(Spool::of));
         Ok(Arc::new(Self {
             clients: ClientDetail::Full.into(),
             scribe: store.map(Scribe::start).transpose()?,
+            export_task: tokio::spawn(exporter.clone().run()).abort_handle(),
             exporter,
             tail: Tail::new(CAPACITY),
         }))
@@ -87,8 +101,7 @@ impl Recorder {
 
     pub fn configure(&self, Settings { bounds, clients, clickhouse }: Settings) {
         *self.clients.write() = clients;
-        self.exporter.queue.set_open(clickhouse.is_some());
-        *self.exporter.server.lock() = clickhouse;
+        self.exporter.configure(clickhouse, bounds);
         if let Some(scribe) = &self.scribe {
             scribe.queue.set_open(bounds.is_some());
             *scribe.bounds.lock() = bounds;
@@ -122,23 +135,26 @@ impl Recorder {
     }
 
     pub fn clickhouse(&self) -> Option<ClickHouse> {
-        self.exporter.server.lock().clone()
+        self.exporter.server()
     }
 
-    /// Writes what waits to the journal, for a query that is to follow.
-    pub async fn flush(&self) {
-        let scribe = self.scribe.clone();
-        let _ = tokio::task::spawn_blocking(move || scribe.map(|scribe| scribe.write(false))).await;
+    /// Writes what waits to the journal, for a query that is to follow. If that fails, it returns a
+    /// warning for the query's answer.
+    pub async fn flush(&self) -> Option<String> {
+        let scribe = self.scribe.clone()?;
+        let why = spawn_blocking(move || {
+            scribe.write(&mut scribe.pen.lock()).err().map(|why| format!("{why:#}"))
+        });
+        Some(format!("the newest records are left out: {}", why.await.ok()??))
     }
 
     /// Hands on the last records, and seals the journal.
     pub async fn close(&self) {
         self.tail.flush();
         let scribe = self.scribe.clone().filter(|scribe| scribe.queue.is_open());
-        let seal = tokio::task::spawn_blocking(move || scribe.map(Scribe::close));
-        if !tokio::time::timeout(FAREWELL, self.exporter.flush()).await.unwrap_or(false) {
-            tracing::warn!("the last records have not reached ClickHouse");
-        }
+        let seal = spawn_blocking(move || scribe.map(Scribe::close));
+        self.export_task.abort();
+        self.exporter.close(LAST_EXPORT).await;
         let _ = seal.await;
     }
 
@@ -169,25 +185,31 @@ impl Scribe {
             stored_bytes,
             keeper,
         });
-        let repeat = |name: &str, step: fn(&Self)| {
-            let own: Weak<Self> = Arc::downgrade(&scribe);
-            thread::Builder::new()
-                .name(name.into())
-                .spawn(move || while own.upgrade().inspect(|own| step(own)).is_some() {})
-        };
-        *scribe.keeper.lock() = Some(repeat("keeper", Self::keep)?.thread().clone());
-        repeat("journal", |own| {
+        let mut state = Upkeep::default();
+        let keeper = scribe.repeat("keeper", move |own| own.keep(&mut state))?;
+        *scribe.keeper.lock() = Some(keeper);
+        scribe.repeat("journal", |own| {
             own.queue.gather(WRITE_PAUSE);
-            if !own.write(false) {
+            if !own.persist(false) {
                 thread::sleep(WRITE_PAUSE);
             }
         })?;
         Ok(scribe)
     }
 
-    /// Returns whether all that waited is in the journal.
-    fn write(&self, is_last: bool) -> bool {
-        let (Pen { journal, unwritten }, bounds) = (&mut *self.pen.lock(), *self.bounds.lock());
+    /// Runs `step` on a new thread for as long as the recorder lasts.
+    fn repeat(
+        self: &Arc<Self>,
+        name: &str,
+        mut step: impl FnMut(&Self) + Send + 'static,
+    ) -> Result<thread::Thread> {
+        let own = Arc::downgrade(self);
+        let run = move || while own.upgrade().inspect(|own| step(own)).is_some() {};
+        Ok(thread::Builder::new().name(name.into()).spawn(run)?.thread().clone())
+    }
+
+    /// Appends all that waits to the journal.
+    fn write(&self, Pen { journal, unwritten }: &mut Pen) -> Result<()> {
         let mut write = || {
             for _ in 0..1 + usize::from(unwritten.is_some()) {
                 *unwritten = unwritten.take().or_else(|| self.queue.take());
@@ -202,39 +224,58 @@ impl Scribe {
             }
             anyhow::Ok(())
         };
-        let is_written =
-            self.queue.trouble.note(write().context(
-                "cannot write to the flow store; records wait in memory, and are thinned",
-            ));
-        if journal
-            .take_if(|journal| is_last || bounds.is_none_or(|bounds| journal.is_due(bounds)))
-            .is_some()
-            && !is_last
-        {
-            self.wake_keeper();
-        }
-        is_written
+        write().context("cannot write to the flow store; records wait in memory, and are thinned")
     }
 
-    /// A reader can hold up the sealing for ever. The next worker then does it.
+    /// Writes the journal, and syncs or closes it when that is due. Returns whether all has worked.
+    fn persist(&self, is_last: bool) -> bool {
+        let mut pen = self.pen.lock();
+        let mut outcome = self.write(&mut pen);
+        let bounds = *self.bounds.lock();
+        if let Some(journal) = &mut pen.journal {
+            let is_over = is_last || bounds.is_none_or(|bounds| journal.is_due(bounds));
+            if is_over || journal.is_sync_due() {
+                outcome = outcome.and(journal.sync().context("cannot sync the flow store"));
+            }
+            if is_over {
+                pen.journal = None;
+                if !is_last {
+                    self.wake_keeper();
+                }
+            }
+        }
+        self.queue.trouble.note(outcome)
+    }
+
+    /// A reader can hold up the sealing. The next worker then does it.
     fn close(self: Arc<Self>) {
         let (sealed, wait) = std::sync::mpsc::sync_channel(1);
-        if self.write(true)
+        if self.persist(true)
             && thread::Builder::new()
                 .spawn(move || sealed.send(self.upkeep.note(self.store.seal())))
                 .is_ok()
         {
-            let _ = wait.recv_timeout(FAREWELL);
+            let _ = wait.recv_timeout(LAST_SEAL);
         }
     }
 
-    fn keep(&self) {
-        thread::park_timeout(KEEP_PAUSE);
+    fn keep(&self, upkeep: &mut Upkeep) {
+        let is_migrating = std::mem::take(&mut upkeep.is_migrating);
+        thread::park_timeout(if is_migrating { MIGRATION_TURN } else { KEEP_PAUSE });
         let bounds = *self.bounds.lock();
-        let kept = bounds.map_or(Ok(None), |bounds| self.store.keep(bounds, SystemTime::now()));
-        self.upkeep.note(kept.map(|bytes| {
-            bytes.into_iter().for_each(|bytes| self.stored_bytes.store(bytes, Relaxed))
-        }));
+        self.upkeep.note(bounds.map_or(Ok(()), |bounds| self.keep_within(bounds, upkeep)));
+    }
+
+    fn keep_within(&self, bounds: Bounds, upkeep: &mut Upkeep) -> Result<()> {
+        let clock = match &mut upkeep.clock {
+            Some(clock) => clock,
+            none => none.insert(RetentionClock::open(&self.store)?),
+        };
+        if let Some(bytes) = self.store.keep(bounds, clock.now())? {
+            self.stored_bytes.store(bytes, Relaxed);
+        }
+        upkeep.is_migrating = upkeep.migration.advance(&self.store, MIGRATION_TURN)?;
+        Ok(())
     }
 
     fn wake_keeper(&self) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use farspan_logic::sampling::threshold;
 use farspan_model::Field;
 use farspan_wire::filter::Filter;
 use parking_lot::Mutex;
@@ -85,18 +86,33 @@ impl Reader {
         let matches = block.select(&self.filter);
         // Every record must have some chance, or the weights could not make up for it.
         let room = (self.allowance as usize).min(self.lines.capacity()).max(1);
-        let mut kept = fastrand::choose_multiple(matches.iter().copied(), room);
-        kept.sort_unstable();
+        let kept = sample(block, matches, room);
         self.allowance = (self.allowance - kept.len() as f64).max(0.0);
-        for &row in &kept {
+        for (row, factor) in kept {
             let mut record = block::to_json(&block.row(row));
-            if kept.len() < matches.len() {
-                let weight = block.number(Field::Weight, row) as f64 * matches.len() as f64
-                    / kept.len() as f64;
+            if factor > 1.0 {
+                let weight = block.number(Field::Weight, row) as f64 * factor;
                 record.insert(Field::Weight.word().into(), ((weight * 1e3).round() / 1e3).into());
             }
             // A reader that takes nothing at all misses records.
             let _ = self.lines.try_send(serde_json::Value::from(record).to_string());
         }
     }
+}
+
+/// At most `room` of `rows` in order, each with the number of rows that it stands for. Those that
+/// carry a large part of the bytes stand for themselves, and the rest are chosen at random.
+fn sample(block: &Block, mut rows: Vec<usize>, room: usize) -> Vec<(usize, f64)> {
+    let bytes = |&row: &usize| {
+        let number = |field| block.number(field, row).max(0) as f64;
+        (number(Field::BytesUp) + number(Field::BytesDown)) * number(Field::Weight)
+    };
+    let large = threshold(rows.iter().map(bytes), room as f64);
+    let large = rows.extract_if(.., |row| bytes(row) >= large).take(room - 1);
+    let mut kept: Vec<_> = large.map(|row| (row, 1.0)).collect();
+    let chosen = fastrand::choose_multiple(rows.iter().copied(), room - kept.len());
+    let factor = rows.len() as f64 / chosen.len() as f64;
+    kept.extend(chosen.into_iter().map(|row| (row, factor)));
+    kept.sort_unstable_by_key(|&(row, _)| row);
+    kept
 }

@@ -24,7 +24,7 @@ pub async fn run(context: &Context, Query { question, csv, report }: &Query) -> 
         clickhouse.with_context(missing)?.answer(&query).await?
     } else {
         let folder = context.state_dir()?;
-        control::ask_others::<()>(&folder, 0, &Request::Flush).await;
+        let unwritten = control::ask_others::<Option<String>>(&folder, 0, &Request::Flush).await;
         let store = Store::within(&folder);
         if !store.exists() {
             remark(format_args!(
@@ -32,7 +32,9 @@ pub async fn run(context: &Context, Query { question, csv, report }: &Query) -> 
                 folder.display()
             ));
         }
-        store.answer(&query)?
+        let mut answer = store.answer(&query)?;
+        answer.warnings.extend(unwritten.into_iter().flatten());
+        answer
     };
     answer
         .warnings
@@ -45,6 +47,11 @@ pub async fn run(context: &Context, Query { question, csv, report }: &Query) -> 
             remark("No flow that ended in that time matches; --since looks further back.")
         }
         _ => print_table(&answer, query.grouping.as_ref())?,
+    }
+    if let Some(time) = answer.complete_since.as_str() {
+        remark(format_args!(
+            "The store has every record only since {time}; `retention` or `max_disk` has removed earlier ones."
+        ));
     }
     if answer.resolution < 1.0 {
         remark(format_args!(

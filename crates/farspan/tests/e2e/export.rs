@@ -1,10 +1,13 @@
 //! The export to ClickHouse and `query --fleet`, on the real engine.
 
 use std::fs;
+use std::net::TcpListener;
 
 use farspan_lab::load::Load;
-use farspan_lab::{Node, eventually, peers, sandbox};
+use farspan_lab::{Node, eventually, form_mesh, peers, sandbox};
+use serde_json::{Value, json};
 
+use crate::rig::HUB;
 use crate::store::*;
 use crate::traffic::*;
 
@@ -46,6 +49,77 @@ fn records_arrive_once_after_an_outage_and_a_lost_reply_and_give_the_same_answer
             );
         }
         assert!(!node.process().log().contains("s3cret"));
+    });
+}
+
+/// The counts of a question to ClickHouse. There are none before it has its table.
+fn fleet_counts(node: &Node, flags: &str) -> Value {
+    let answer = node.cli(&format!("query --fleet --json {flags}")).stdout;
+    let answer: Value = serde_json::from_str(&answer).unwrap_or_default();
+    let rows = answer["rows"].as_array().into_iter().flatten();
+    rows.map(|row| row["count"]["estimate"].clone()).collect()
+}
+
+#[test]
+fn records_that_clickhouse_lacks_outlast_an_upgrade_a_stop_and_a_kill() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let mut node = Node::running("ams", &format!("{EXPORT}\n{}", services(&load, "ci")));
+        let silent_server = TcpListener::bind("127.0.0.1:8123").unwrap();
+        visit("127.0.0.2", address(WEB), 2, 10);
+        node.cli("upgrade").success();
+        node.process().says("has drained");
+        visit("127.0.0.2", address(WEB), 4, 10);
+        stop(&mut node);
+        drop(silent_server);
+
+        let spool = node.path("state/flows/spool");
+        let spooled = || fs::read_dir(&spool).map_or(0, Iterator::count);
+        let before = spooled();
+        node.start();
+        visit("127.0.0.2", address(WEB), 1, 10);
+        eventually("another batch", || (spooled() > before).then_some(()));
+        node.kill();
+
+        let _server = peers::clickhouse(8123);
+        node.start();
+        eventually("an empty spool", || (spooled() == 0).then_some(()));
+        assert_eq!(fleet_counts(&node, "--count"), json!([7]));
+    });
+}
+
+#[test]
+fn a_flow_over_a_trunk_counts_once_whether_or_not_its_entry_exports() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let _server = peers::clickhouse(8123);
+        let entry = |keys: &str, listen: &str| {
+            let origin = load.echo_origin();
+            format!("{keys}\n[[forward]]\nname = 'web'\nlisten = '{listen}'\nto = '{origin}@exit'")
+        };
+        let mut exit = Node::new("exit", &format!("{EXPORT}\n[mesh]\n{HUB}\nexpose = '127.0.0.1'"));
+        let mut ams = Node::new("ams", &entry(EXPORT, WEB));
+        let mut laptop = Node::new("laptop", &entry("", "127.0.0.1:8081"));
+        form_mesh(&mut exit, &mut ams);
+        laptop.join(&exit);
+        visit("127.0.0.2", address(WEB), 3, 100);
+        visit("127.0.0.2", address("127.0.0.1:8081"), 1, 100);
+        eventually("the records of both nodes", || {
+            (fleet_counts(&ams, "--by node") == json!([4, 3])).then_some(())
+        });
+
+        assert_eq!(rows(&ams, "--fleet --sum bytes_down")[0]["sum"]["estimate"], 400);
+        let listed = rows(&ams, "--fleet --where node=='ams'");
+        let by_id = format!("--where id=={}", listed[0]["id"].as_str().unwrap());
+        for (flags, expected) in [
+            ("--by service", json!([4])),
+            ("--limit 10", json!([1, 1, 1, 1])),
+            ("--count --where node=='exit'", json!([4])),
+            ("--count --where address==127.0.0.1", json!([4])),
+            (&by_id, json!([1, 1])),
+        ] {
+            assert_eq!(fleet_counts(&ams, flags), expected, "{flags}");
+        }
     });
 }
 

@@ -3,12 +3,13 @@
 use std::fs;
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use farspan_lab::load::Load;
-use farspan_lab::{Node, eventually, peers, run, sandbox, tool};
+use farspan_lab::{Node, eventually, farspan, peers, run, sandbox, tool};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -57,9 +58,26 @@ pub fn await_count(node: &Node, expected: usize) {
     eventually(&format!("{expected} records"), || (count(node) == expected as f64).then_some(()));
 }
 
+/// Waits until a node that has just started has sealed and evicted what it found.
+pub fn await_tidy_store(node: &Node) {
+    eventually("a tidy store that is not empty", || {
+        (node.status()["records"]["stored_bytes"].as_u64() > Some(0)).then_some(())
+    });
+}
+
 pub fn stop(node: &mut Node) {
     node.process().signal(Signal::TERM);
     assert_eq!(node.process_mut().exit_code(), Some(0));
+}
+
+/// Mounts a small disk at `folder` in the state folder, and fills it. Returns the file that fills it.
+pub fn fill_disk(node: &Node, folder: &str) -> PathBuf {
+    let disk = node.path("state").join(folder);
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&disk).unwrap();
+    run(tool("mount").args(["-t", "tmpfs", "-o", "size=1m", "none"]).arg(&disk)).success();
+    let filler = disk.join("filler");
+    fs::write(&filler, vec![0; 2 << 20]).unwrap_err();
+    filler
 }
 
 fn sealed_files(node: &Node) -> Vec<PathBuf> {
@@ -131,6 +149,45 @@ fn a_kill_loses_no_flow_that_ended_before_its_last_second() {
 }
 
 #[test]
+fn the_journal_is_synced_while_it_is_open() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let mut node = Node::new("ams", &services(&load, "ci"));
+        let command = farspan();
+        node.start_by(
+            tool("strace")
+                .args(["-D", "-f", "-y", "--seccomp-bpf", "-e", "trace=fsync,fdatasync"])
+                .args(["-o", "syncs"])
+                .arg(command.get_program())
+                .args(command.get_args())
+                .arg("run"),
+        );
+        for syncs in 1..=2 {
+            visit("127.0.0.2", address(WEB), 1, 10);
+            eventually("a sync of the journal", || {
+                let trace = fs::read_to_string(node.path("syncs")).unwrap();
+                (trace.matches(".journal>").count() >= syncs).then_some(())
+            });
+        }
+    });
+}
+
+#[test]
+fn a_suspended_reader_is_reported_and_holds_up_no_query() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let node = Node::running("ams", &services(&load, "ci"));
+        visit("127.0.0.2", address(WEB), 2, 10);
+        await_count(&node, 2);
+        let reader = fs::File::open(node.path("state/flows")).unwrap();
+        reader.lock_shared().unwrap();
+        node.cli("reload").success();
+        node.process().says("holds the lock on the flow store");
+        assert_eq!(count(&node), 2.0);
+    });
+}
+
+#[test]
 fn upgrades_lose_no_record_while_two_workers_write() {
     sandbox::test(|| {
         let load = Load::start();
@@ -163,25 +220,18 @@ fn a_full_disk_is_reported_traffic_goes_on_and_the_records_wait_for_room() {
     sandbox::test(|| {
         let load = Load::start();
         let mut node = Node::new("ams", &services(&load, "ci"));
-        let disk = node.path("state/flows");
-        fs::create_dir_all(&disk).unwrap();
-        fs::set_permissions(
-            node.path("state"),
-            std::os::unix::fs::PermissionsExt::from_mode(0o700),
-        )
-        .unwrap();
-        run(tool("mount").args(["-t", "tmpfs", "-o", "size=1m", "none"]).arg(&disk)).success();
-        fs::write(disk.join("filler"), vec![0; 2 << 20]).unwrap_err();
+        let filler = fill_disk(&node, "flows");
         node.start();
         visit("127.0.0.2", address(WEB), 200, 10);
         node.process().says("No space left");
         assert!(node.status()["records"]["error"].as_str().unwrap().contains("No space left"));
         visit("127.0.0.2", address(WEB), 10, 10);
-        fs::remove_file(disk.join("filler")).unwrap();
+        node.cli("query --count").fails(0, &["the newest records are left out", "No space left"]);
+        fs::remove_file(filler).unwrap();
         await_count(&node, 210);
         eventually("the error to clear", || node.status()["records"]["error"].as_null());
         node.kill();
-        run(tool("umount").arg("-l").arg(&disk)).success();
+        run(tool("umount").arg("-l").arg(node.path("state/flows"))).success();
     });
 }
 
@@ -206,6 +256,9 @@ fn a_damaged_file_is_named_and_the_rest_is_counted() {
         await_count(&node, 7);
         let warning = node.cli("query --count").stderr;
         assert!(warning.contains(file.file_name().unwrap().to_str().unwrap()), "{warning}");
+        // As a merge does with it.
+        fs::rename(&file, file.with_extension("damaged")).unwrap();
+        node.cli("query --count").fails(0, &["records may be left out", ".damaged"]);
     });
 }
 

@@ -11,6 +11,10 @@ pub(crate) use write::{Packing, TableWriter, encode};
 /// A later format must go on reading this one. A column that a file lacks reads as null.
 const VERSION: u32 = 1;
 const VERSION_KEY: &str = "farspan.version";
+/// It marks a change that every reader of the version can follow. Since 1.1, no integer is encoded
+/// by `BYTE_STREAM_SPLIT`, and samples favour large flows. A file of 1.0 lacks the key.
+const MINOR_VERSION: u32 = 1;
+const MINOR_VERSION_KEY: &str = "farspan.minor_version";
 /// CRC32c in eight hex digits, by row group and then by column.
 const CHECKSUMS_KEY: &str = "farspan.crc32c";
 /// Large enough to compress well, and small enough to prune by and to hold in memory.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -19,7 +20,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::file::statistics::Statistics;
 
-use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY, footer_length};
+use super::{CHECKSUMS_KEY, GROUP_ROWS, MINOR_VERSION_KEY, VERSION, VERSION_KEY, footer_length};
 use crate::Block;
 use crate::block::{Column, NULL};
 
@@ -27,6 +28,7 @@ pub(crate) struct Table {
     source: Source,
     metadata: ParquetMetaData,
     checksums: String,
+    is_outdated: bool,
     /// The index of each field's column.
     places: Vec<Option<usize>>,
 }
@@ -66,9 +68,29 @@ impl Table {
         Ok(Self {
             source,
             checksums: value(CHECKSUMS_KEY).unwrap_or_default(),
+            is_outdated: value(MINOR_VERSION_KEY).is_none(),
             places: Field::ALL.iter().map(place).collect(),
             metadata,
         })
+    }
+
+    pub fn open_file(path: &Path) -> Result<Self> {
+        Self::open(Source::File(File::open(path).context("cannot open it")?))
+    }
+
+    /// Whether it has format 1.0.
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated
+    }
+
+    /// Checks every checksum, and decodes nothing.
+    pub fn verify(&self) -> Result<()> {
+        for (group, metadata) in self.metadata.row_groups().iter().enumerate() {
+            for place in 0..metadata.num_columns() {
+                guarded(|| self.read_chunk(group, place))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn groups(&self) -> usize {
@@ -144,16 +166,23 @@ impl Table {
         self.metadata.row_group(group).columns().get(self.places[field as usize]?)
     }
 
-    fn read_column(&self, group: usize, place: usize, field: Field) -> Result<Column> {
-        let (columns, rows) = (self.metadata.row_group(group).columns(), self.rows(group));
+    fn read_chunk(&self, group: usize, place: usize) -> Result<(&ColumnChunkMetaData, Chunk)> {
+        let columns = self.metadata.row_group(group).columns();
         let chunk = columns.get(place).context("it is missing")?;
-        let ((start, length), at) = (chunk.byte_range(), 8 * (group * columns.len() + place));
+        let (start, length) = chunk.byte_range();
+        let at = 8 * (group * columns.len() + place);
         let bytes = self.source.read(start, length)?;
         ensure!(
             self.checksums.get(at..at + 8) == Some(&format!("{:08x}", crc32c::crc32c(&bytes))),
             "the checksum is wrong"
         );
-        let pages = SerializedPageReader::new(Arc::new(Chunk(start, bytes)), chunk, rows, None)?;
+        Ok((chunk, Chunk(start, bytes)))
+    }
+
+    fn read_column(&self, group: usize, place: usize, field: Field) -> Result<Column> {
+        let rows = self.rows(group);
+        let (chunk, bytes) = self.read_chunk(group, place)?;
+        let pages = SerializedPageReader::new(Arc::new(bytes), chunk, rows, None)?;
         if field.kind() == FieldKind::Text {
             return texts(pages, rows);
         }

@@ -13,7 +13,10 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
-use super::{CHECKSUMS_KEY, GROUP_ROWS, VERSION, VERSION_KEY, footer_length};
+use super::{
+    CHECKSUMS_KEY, GROUP_ROWS, MINOR_VERSION, MINOR_VERSION_KEY, VERSION, VERSION_KEY,
+    footer_length,
+};
 use crate::Block;
 use crate::block::NULL;
 
@@ -59,10 +62,15 @@ impl<W: Write> TableWriter<W> {
             .iter()
             .filter(|field| !matches!(field.kind(), FieldKind::Text | FieldKind::Flag))
         {
+            // BYTE_STREAM_SPLIT would be smaller, but DuckDB 1 reads it only for floats.
             let encoding = match field {
-                Field::Id => Encoding::PLAIN,
-                Field::EndedAt | Field::Weight | Field::Dropped => Encoding::DELTA_BINARY_PACKED,
-                _ => Encoding::BYTE_STREAM_SPLIT,
+                Field::Status => continue,
+                Field::Start
+                | Field::EndedAt
+                | Field::ClientPort
+                | Field::Weight
+                | Field::Dropped => Encoding::DELTA_BINARY_PACKED,
+                _ => Encoding::PLAIN,
             };
             properties = properties
                 .set_column_dictionary_enabled(field.word().into(), false)
@@ -83,9 +91,13 @@ impl<W: Write> TableWriter<W> {
 
     pub fn finish(mut self) -> Result<W> {
         self.write_group()?;
-        self.writer
-            .append_key_value_metadata(KeyValue::new(VERSION_KEY.into(), VERSION.to_string()));
-        self.writer.append_key_value_metadata(KeyValue::new(CHECKSUMS_KEY.into(), self.checksums));
+        for (key, value) in [
+            (VERSION_KEY, VERSION.to_string()),
+            (MINOR_VERSION_KEY, MINOR_VERSION.to_string()),
+            (CHECKSUMS_KEY, self.checksums),
+        ] {
+            self.writer.append_key_value_metadata(KeyValue::new(key.into(), value));
+        }
         let rest = self.writer.into_inner()?;
         let length = rest.last_chunk().map(footer_length).context("the file has no footer")?;
         let (before, footer) = rest.split_at(rest.len() - length);
@@ -93,7 +105,8 @@ impl<W: Write> TableWriter<W> {
         Ok(self.out)
     }
 
-    fn write_group(&mut self) -> Result<()> {
+    /// Ends the row group, if it has any rows.
+    pub fn write_group(&mut self) -> Result<()> {
         let blocks = std::mem::take(&mut self.waiting);
         if blocks.is_empty() {
             return Ok(());

@@ -51,7 +51,9 @@ pub struct Answer {
     pub resolution: f64,
     /// How far back a search came, if its time ran out.
     pub searched_since: Value,
-    /// Of files that could not be read.
+    /// From when the store still has every record, if it has removed some that the answer needs.
+    pub complete_since: Value,
+    /// Of records that could not be read.
     pub warnings: Vec<String>,
 }
 
@@ -121,14 +123,14 @@ impl Grouping {
 }
 
 impl Measure {
+    /// The fields that can be added up.
+    pub(crate) const FIELDS: [Field; 5] =
+        [Field::BytesUp, Field::BytesDown, Field::Dropped, Field::DurationMs, Field::ConnectMs];
+
     /// A field that can be added up.
     pub fn parse_field(text: &str) -> Result<Field, ParseError> {
         match text.parse()? {
-            field @ (Field::BytesUp
-            | Field::BytesDown
-            | Field::Dropped
-            | Field::DurationMs
-            | Field::ConnectMs) => Ok(field),
+            field if Self::FIELDS.contains(&field) => Ok(field),
             field => Err(ParseError::new(
                 format!("`{field}` cannot be added up"),
                 "use bytes_up, bytes_down, dropped, duration_ms or connect_ms",
@@ -144,7 +146,13 @@ impl Measure {
 
 impl Answer {
     pub(crate) fn exact(rows: Vec<Map<String, Value>>) -> Self {
-        Self { rows, resolution: 1.0, searched_since: Value::Null, warnings: Vec::new() }
+        Self {
+            rows,
+            resolution: 1.0,
+            searched_since: Value::Null,
+            complete_since: Value::Null,
+            warnings: Vec::new(),
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use farspan_model::Field;
 use farspan_wire::filter::Filter;
 use parking_lot::Mutex;
+use serde_json::Value;
 
 use super::groups::{Groups, MAX_GROUPS};
 use super::{Answer, Grouping, Query, Totals, record_row};
@@ -49,7 +50,8 @@ impl Store {
                 .grouping
                 .as_ref()
                 .map_or_else(|| Ok(scan.newest()), |grouping| scan.refine(grouping))?;
-            let mut warnings = scan.warnings.into_inner();
+            let mut warnings = scan.set_aside().collect::<Vec<_>>();
+            warnings.extend(scan.warnings.into_inner());
             warnings.sort();
             warnings.dedup();
             Ok(Answer { warnings, ..answer })
@@ -169,7 +171,11 @@ impl Scan<'_> {
             rows.push((Vec::new(), Totals::unseen(resolution.share())));
         }
         let rows = rows.into_iter().map(|(cells, totals)| grouping.row(&cells, totals));
-        Ok(Answer { resolution: resolution.share(), ..Answer::exact(rows.collect()) })
+        Ok(Answer {
+            resolution: resolution.share(),
+            complete_since: self.complete_since(self.query.period.start),
+            ..Answer::exact(rows.collect())
+        })
     }
 
     /// Goes back in time until it has enough, or its time has run out.
@@ -209,10 +215,27 @@ impl Scan<'_> {
             found.sort_by_key(|(time, _)| Reverse(*time));
             found.truncate(self.query.limit);
         }
+        let last = found.get(self.query.limit - 1);
         Answer {
             searched_since: searched_since.to_json(Field::EndedAt),
+            complete_since: self.complete_since(last.map_or(self.query.period.start, |it| it.0)),
             ..Answer::exact(found.iter().map(|(_, cells)| record_row(cells)).collect())
         }
+    }
+
+    /// Null, unless records have been removed that ended after `needed_since`.
+    fn complete_since(&self, needed_since: i64) -> Value {
+        let since = self.listing.complete_since().filter(|&since| since > needed_since);
+        since.map_or(Cell::Null, Cell::Number).to_json(Field::EndedAt)
+    }
+
+    /// A warning for each damaged file that has been set aside with records of the period.
+    fn set_aside(&self) -> impl Iterator<Item = String> {
+        let period = &self.query.period;
+        let damaged = self.listing.damaged.iter();
+        damaged.filter(|(_, time)| time.start < period.end && period.start < time.end).map(
+            |(path, _)| format!("records may be left out, because {} is damaged", path.display()),
+        )
     }
 
     /// The rows of `part` that match, if any do, and a block that has `fields`.
@@ -260,10 +283,13 @@ impl Scan<'_> {
     fn segment(&self, segment: &Segment, resolution: Resolution) -> Vec<Part> {
         let [sample, full] =
             [resolution, Resolution::Full].map(|it| segment.path(&self.listing.folder, it));
-        let open = |path| Table::open(Source::File(File::open(path).context("cannot open it")?));
-        match open(&sample) {
-            Ok(table) => self.parts(&sample, Ok(table)),
-            Err(_) => self.parts(&full, open(&full)),
+        let has_measure = self.query.grouping.as_ref().is_some_and(|it| it.measure.is_some());
+        match Table::open_file(&sample) {
+            // A sample of format 1.0 may lack the one flow that makes up most of a sum.
+            Ok(table) if sample == full || !(has_measure && table.is_outdated()) => {
+                self.parts(&sample, Ok(table))
+            }
+            _ => self.parts(&full, Table::open_file(&full)),
         }
     }
 

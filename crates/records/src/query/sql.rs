@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Answer, Grouping, Measure, Query, Totals, record_row};
 use crate::Cell;
+use crate::store::HOUR;
 
 pub(crate) fn create_table(table: &str) -> String {
     let columns: Vec<_> =
@@ -21,7 +22,11 @@ pub(crate) fn create_table(table: &str) -> String {
 }
 
 pub(crate) fn select(query: &Query, table: &str) -> String {
-    let (condition, limit) = (condition(&query.condition()), query.limit);
+    let limit = query.limit;
+    let mut condition = condition(&query.condition());
+    if !wants_every_node(query) {
+        condition += &format!(" AND NOT {}", is_duplicate(query, table));
+    }
     let Some(grouping) = &query.grouping else {
         let cells: Vec<_> = Field::ALL.iter().map(|&field| cell(field)).collect();
         return format!(
@@ -55,6 +60,34 @@ pub(crate) fn select(query: &Query, table: &str) -> String {
     format!(
         "SELECT {columns} FROM {table} WHERE {condition} {groups} ORDER BY {} LIMIT {limit}",
         order.join(", ")
+    )
+}
+
+/// Whether the question is about each node's own record of a flow: totals by node, or a list by ID.
+fn wants_every_node(query: &Query) -> bool {
+    if let Some(grouping) = &query.grouping {
+        return grouping.by.contains(&Field::Node);
+    }
+    let mut tested = Vec::new();
+    query.filter.fields(&mut tested);
+    tested.contains(&Field::Id)
+}
+
+/// Holds for an exit's record if a record of the flow's entry passes the filter too, and stands for
+/// it. An entry that exports nothing thus leaves the flow to its exit.
+fn is_duplicate(query: &Query, table: &str) -> String {
+    const ENTRY: &str = "splitByChar(',', path)[1]";
+    const EXIT: &str = "splitByChar(',', path)[-1]";
+    const MINUTE: &str = "toStartOfMinute(ended_at)";
+    // The two records end at different times, by different clocks.
+    let period = query.period.start.saturating_sub(HOUR)..query.period.end.saturating_add(HOUR);
+    let passes = condition(&Query { period, ..query.clone() }.condition());
+    let of_entries = format!("FROM {table} WHERE {passes} AND node != {EXIT}");
+    // Where an entry has thinned its records, their weights also stand for the flows that it left out.
+    format!(
+        "(node != {ENTRY} AND (\
+         cityHash64(id, {ENTRY}) GLOBAL IN (SELECT cityHash64(id, node) {of_entries}) OR \
+         ({ENTRY}, {MINUTE}) GLOBAL IN (SELECT node, {MINUTE} {of_entries} AND weight > 1)))"
     )
 }
 

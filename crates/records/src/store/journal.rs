@@ -17,12 +17,17 @@ use crate::columns::{self, GROUP_ROWS, Packing};
 /// How long a record may stay in a journal, where other programs cannot read it.
 const LIFE: Duration = Duration::from_secs(60);
 
+/// Between two syncs. A loss of power costs the records of this time, and of one more write.
+const SYNC_EVERY: Duration = Duration::from_secs(1);
+
 /// Dropping it closes it.
 pub struct Journal {
     file: File,
     length: u64,
     rows: usize,
     opened: Instant,
+    synced_length: u64,
+    last_sync: Instant,
 }
 
 impl Journal {
@@ -32,7 +37,9 @@ impl Journal {
         let draft = tempfile::NamedTempFile::new_in(&folder)?;
         draft.as_file().lock()?;
         let file = draft.persist(folder.join(format!("{:016x}.journal", fastrand::u64(..))))?;
-        Ok(Self { file, length: 0, rows: 0, opened: Instant::now() })
+        folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+        let opened = Instant::now();
+        Ok(Self { file, length: 0, rows: 0, opened, synced_length: 0, last_sync: opened })
     }
 
     /// Adds all of `block`, or none of it.
@@ -51,6 +58,21 @@ impl Journal {
         Ok(())
     }
 
+    /// Waits until the disk has all that was appended.
+    pub fn sync(&mut self) -> Result<()> {
+        if self.synced_length < self.length {
+            self.last_sync = Instant::now();
+            self.file.sync_data()?;
+            self.synced_length = self.length;
+        }
+        Ok(())
+    }
+
+    pub fn is_sync_due(&self) -> bool {
+        self.last_sync.elapsed() >= SYNC_EVERY
+    }
+
+    /// Whether it should be closed, and sealed.
     pub fn is_due(&self, bounds: Bounds) -> bool {
         self.rows >= GROUP_ROWS
             || self.length >= bounds.max_disk / 16

@@ -1,8 +1,8 @@
-//! Sealing, merging and evicting. Any worker may do each; the files are written first, and the
+//! Sealing and merging. Any worker may do each; the files are written first, and the
 //! store is locked only to rename them.
 
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,14 +11,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use farspan_model::Field;
 use tempfile::NamedTempFile;
-use tracing::warn;
 
-use super::layout::{self, JOURNALS, Segment};
+use super::draft::Draft;
+use super::layout::{JOURNALS, Segment, remove_if_present, set_aside};
 use super::{Bounds, HOUR, Listing, Resolution, Store, frames};
-use crate::columns::{Newer, Packing, Source, Table, TableWriter};
-use crate::{Block, unix_millis};
+use crate::columns::{Newer, Source, Table};
+use crate::unix_millis;
 
-const DRAFTS: &str = "drafts";
 /// A merge yields at most this many rows, which takes some seconds.
 const MAX_ROWS: u64 = 4 << 20;
 /// What a row is taken to need, to keep a segment to a small part of `max_disk`.
@@ -26,13 +25,7 @@ const ROW_BYTES: u64 = 40;
 /// While an hour lasts, its segments are merged in runs of this many.
 const RUN: usize = 12;
 /// After this, few more records come for an hour that has ended. A draft so old has been abandoned.
-const SETTLED: Duration = Duration::from_secs(300);
-
-/// A segment's three files, while they are written.
-struct Draft {
-    writers: Vec<TableWriter<NamedTempFile>>,
-    rows: u64,
-}
+pub(super) const SETTLED: Duration = Duration::from_secs(300);
 
 impl Store {
     /// Seals every journal that has no writer.
@@ -47,10 +40,7 @@ impl Store {
     /// Evicts, seals and merges, as at `now`. Returns the bytes that the store then takes, unless
     /// another worker is at it.
     pub fn keep(&self, bounds: Bounds, now: SystemTime) -> Result<Option<u64>> {
-        let turn = File::open(self.room(DRAFTS)?)?;
-        if turn.try_lock().is_err() {
-            return Ok(None);
-        }
+        let Some(_turn) = self.take_turn()? else { return Ok(None) };
         // Evicting comes first as well, since it may make the room that the rest needs.
         let evict = || {
             self.evict(bounds, now)
@@ -123,7 +113,7 @@ impl Store {
         let mut draft = Draft::new(self)?;
         for segment in run {
             let path = segment.path(&self.folder, Resolution::Full);
-            let table = match Table::open(Source::File(File::open(&path)?)) {
+            let table = match Table::open_file(&path) {
                 Ok(table) => table,
                 Err(error) => return self.give_up(&path, error),
             };
@@ -151,60 +141,7 @@ impl Store {
         Ok(set_aside(path, &format!("{error:#}"))?)
     }
 
-    /// Removes what is past `retention` and what does not count, and then the oldest until the rest fits.
-    fn evict(&self, bounds: Bounds, now: SystemTime) -> Result<u64> {
-        let (_lock, listing) = (self.lock_alone()?, Listing::of(&self.folder)?);
-        let first_hour = (unix_millis(now) - bounds.retention.as_millis() as i64) / HOUR;
-        let kept = listing.segments.iter().filter(|segment| segment.hour >= first_hour);
-        let wanted: HashSet<_> = kept
-            .clone()
-            .flat_map(|segment| Resolution::ALL.map(|it| segment.path(&self.folder, it)))
-            .collect();
-        let (mut used, age) =
-            (0, |path: &Path| now.duration_since(fs::metadata(path).ok()?.modified().ok()?).ok());
-        for (hour, partition) in Resolution::ALL
-            .map(|it| layout::partitions(&self.folder, it))
-            .into_iter()
-            .collect::<io::Result<Vec<_>>>()?
-            .concat()
-        {
-            for path in layout::entries(&partition)? {
-                let is_void =
-                    path.extension().is_some_and(|it| it == "parquet") && !wanted.contains(&path);
-                if is_void || hour < first_hour {
-                    fs::remove_file(path)?
-                } else {
-                    used += size(&path)
-                }
-            }
-            // It fails unless the folder is empty.
-            let _ = fs::remove_dir(partition);
-        }
-        for (folder, life) in [(DRAFTS, SETTLED), (JOURNALS, bounds.retention)] {
-            for path in layout::entries(&self.folder.join(folder))? {
-                if !listing.journals.contains(&path) && age(&path) > Some(life) {
-                    fs::remove_file(path)?
-                } else {
-                    used += size(&path)
-                }
-            }
-        }
-        // What is left free is for the journals and a merge, until the next time.
-        for segment in kept {
-            if used <= bounds.max_disk / 8 * 7 {
-                break;
-            }
-            used -= Resolution::ALL
-                .iter()
-                .map(|&it| size(&segment.path(&self.folder, it)))
-                .sum::<u64>()
-                .min(used);
-            self.remove(segment)?;
-        }
-        Ok(used)
-    }
-
-    fn place(&self, segment: Segment, files: Vec<NamedTempFile>) -> Result<()> {
+    pub(super) fn place(&self, segment: Segment, files: Vec<NamedTempFile>) -> Result<()> {
         for (file, resolution) in files.into_iter().zip(Resolution::ALL).rev() {
             let partition = self.room(segment.partition(resolution))?;
             file.persist(segment.path(&self.folder, resolution))?;
@@ -213,40 +150,11 @@ impl Store {
         Ok(())
     }
 
-    fn remove(&self, segment: &Segment) -> Result<()> {
+    pub(super) fn remove(&self, segment: &Segment) -> Result<()> {
         for resolution in Resolution::ALL {
-            match fs::remove_file(segment.path(&self.folder, resolution)) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error)?,
-                _ => {}
-            }
+            remove_if_present(&segment.path(&self.folder, resolution))?;
         }
         Ok(())
-    }
-}
-
-impl Draft {
-    fn new(store: &Store) -> Result<Self> {
-        let writer =
-            |_| TableWriter::new(NamedTempFile::new_in(store.room(DRAFTS)?)?, Packing::Tight);
-        Ok(Self { writers: Resolution::ALL.iter().map(writer).collect::<Result<_>>()?, rows: 0 })
-    }
-
-    fn push(&mut self, mut block: Block) -> Result<()> {
-        self.rows += block.rows as u64;
-        for writer in &mut self.writers {
-            let sample = block.decimate();
-            writer.push(std::mem::replace(&mut block, sample))?;
-        }
-        Ok(())
-    }
-
-    fn finish(self) -> Result<Vec<NamedTempFile>> {
-        self.writers
-            .into_iter()
-            .map(|writer| {
-                writer.finish().and_then(|file| Ok(file.as_file().sync_all().map(|()| file)?))
-            })
-            .collect()
     }
 }
 
@@ -265,14 +173,4 @@ fn runs(segments: &[Segment], is_over: bool, most: u64) -> Vec<&[Segment]> {
         runs.extend((run.len() >= if is_over { 2 } else { RUN }).then_some(run));
     }
     runs
-}
-
-fn set_aside(path: &Path, why: &str) -> io::Result<()> {
-    let aside = path.with_extension("damaged");
-    warn!("a file of the flow store is damaged, and is now {}: {why}", aside.display());
-    fs::rename(path, aside)
-}
-
-fn size(path: &Path) -> u64 {
-    fs::metadata(path).map_or(0, |it| it.len())
 }

@@ -3,13 +3,21 @@
 use std::cmp::Reverse;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::time_of;
+use tracing::warn;
+
+use crate::{time_of, unix_millis};
 
 /// In milliseconds.
 pub(crate) const HOUR: i64 = 3_600_000;
 pub(super) const JOURNALS: &str = "journal";
+pub(super) const DRAFTS: &str = "drafts";
+pub(super) const SPOOL: &str = "spool";
+/// Starts the name of an empty file. A time follows, before which records have been removed.
+pub(super) const EVICTED: &str = "evicted-until-";
+const DAMAGED: &str = "damaged";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Resolution {
@@ -19,7 +27,7 @@ pub enum Resolution {
 }
 
 /// The records that ended in one hour and came with a range of commits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Segment {
     /// Since 1970.
     pub hour: i64,
@@ -35,7 +43,10 @@ pub(crate) struct Listing {
     /// What a crash has left, and does not count.
     pub void: Vec<Segment>,
     pub journals: Vec<PathBuf>,
+    /// The files that have been set aside, each with the time in which its flows may have ended.
+    pub damaged: Vec<(PathBuf, Range<i64>)>,
     pub last_commit: u64,
+    pub evicted_until: Option<i64>,
 }
 
 impl Resolution {
@@ -78,12 +89,24 @@ impl Segment {
 impl Listing {
     pub fn of(folder: &Path) -> io::Result<Self> {
         let mut journals = entries(&folder.join(JOURNALS))?;
+        let mut damaged: Vec<_> = journals
+            .extract_if(.., |path| is_set_aside(path))
+            .filter_map(|path| {
+                let written = unix_millis(fs::metadata(&path).ok()?.modified().ok()?);
+                Some((path, written - HOUR..written + 1))
+            })
+            .collect();
         journals
             .retain(|path| path.extension().is_some_and(|it| it == "journal" || it == "sealing"));
         let sealing: Vec<u64> = journals.iter().filter_map(|path| commit_of(path)).collect();
         let mut all = Vec::new();
         for (hour, partition) in partitions(folder, Resolution::Full)? {
-            all.extend(entries(&partition)?.iter().filter_map(|path| Segment::parse(hour, path)));
+            for path in entries(&partition)? {
+                all.extend(Segment::parse(hour, &path));
+                if is_set_aside(&path) {
+                    damaged.push((path, hour * HOUR..(hour + 1) * HOUR));
+                }
+            }
         }
         all.sort_by_key(|segment| (segment.hour, segment.first, Reverse(segment.last)));
         let last_commit = all
@@ -97,7 +120,9 @@ impl Listing {
             segments: Vec::new(),
             void: Vec::new(),
             journals,
+            damaged,
             last_commit,
+            evicted_until: entries(folder)?.iter().filter_map(|path| eviction_of(path)).max(),
         };
         for segment in all {
             let is_merged = listing
@@ -117,6 +142,27 @@ impl Listing {
 /// Of a journal that was being sealed.
 fn commit_of(journal: &Path) -> Option<u64> {
     journal.file_name()?.to_str()?.strip_suffix(".sealing")?.parse().ok()
+}
+
+fn eviction_of(note: &Path) -> Option<i64> {
+    note.file_name()?.to_str()?.strip_prefix(EVICTED)?.parse().ok()
+}
+
+pub(super) fn set_aside(path: &Path, why: &str) -> io::Result<()> {
+    let aside = path.with_extension(DAMAGED);
+    warn!("a file of the flow store is damaged, and is now {}: {why}", aside.display());
+    fs::rename(path, aside)
+}
+
+fn is_set_aside(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == DAMAGED)
+}
+
+pub(super) fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// Each hour's folder.

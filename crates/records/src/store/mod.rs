@@ -11,9 +11,14 @@
 //! So a crash at any point leaves each record counted once. Readers share a lock on the folder, and
 //! whoever renames or removes files has it alone.
 
+mod clock;
+mod draft;
+mod eviction;
 mod journal;
 mod keeper;
 mod layout;
+mod migration;
+mod spool;
 #[cfg(test)]
 mod tests;
 
@@ -22,13 +27,16 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+pub(crate) use clock::RetentionClock;
 pub use journal::Journal;
 pub(crate) use journal::frames;
 pub use layout::Resolution;
 pub(crate) use layout::{HOUR, Listing, Segment};
+pub(crate) use migration::Migration;
+pub(crate) use spool::{Batch, Spool};
 
-/// How long the keeper waits for queries to end before it holds up new ones.
+/// How long the keeper waits for queries to end before it holds up new ones, and then again before it gives up.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -64,19 +72,23 @@ impl Store {
         read().with_context(|| format!("cannot read the flow store in {}", self.folder.display()))
     }
 
+    /// It fails if a reader stays, since a suspended one would otherwise hold up all later queries.
     fn lock_alone(&self) -> Result<File> {
         let lock = File::open(&self.folder)?;
-        let deadline = Instant::now() + PATIENCE;
-        while Instant::now() < deadline {
-            if lock.try_lock().is_ok() {
-                return Ok(lock);
-            }
-            std::thread::sleep(Duration::from_millis(20));
+        if !lock_patiently(&lock) {
+            let gate = self.gate();
+            ensure!(
+                gate.iter().all(lock_patiently) && lock_patiently(&lock),
+                "a long query or another program holds the lock on the flow store"
+            );
         }
-        let gate = self.gate();
-        gate.iter().try_for_each(File::lock)?;
-        lock.lock()?;
         Ok(lock)
+    }
+
+    /// The right to merge, rewrite and evict, unless another worker has it.
+    fn take_turn(&self) -> Result<Option<File>> {
+        let turn = File::open(self.room(layout::DRAFTS)?)?;
+        Ok(turn.try_lock().is_ok().then_some(turn))
     }
 
     /// The kernel lets new readers pass one who waits for a lock, so queries that overlap would keep
@@ -91,4 +103,16 @@ impl Store {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         Ok(folder)
     }
+}
+
+/// Returns whether it has got an exclusive lock within [`PATIENCE`].
+fn lock_patiently(file: &File) -> bool {
+    let deadline = Instant::now() + PATIENCE;
+    while file.try_lock().is_err() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    true
 }

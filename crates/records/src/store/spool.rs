@@ -1,0 +1,86 @@
+//! The batches that ClickHouse has yet to acknowledge. Each is a Parquet file that is named by its
+//! time and its token, so any worker can send it, and ClickHouse drops a repeat.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use tempfile::NamedTempFile;
+
+use super::Store;
+use super::eviction::size;
+use super::layout::{self, DRAFTS, SPOOL};
+use crate::columns::{Newer, Source, Table};
+use crate::unix_millis;
+
+/// An outage adds one every 15 s, so they last for nearly two days.
+const MAX_BATCHES: usize = 10_000;
+
+pub(crate) struct Spool(Store);
+
+#[derive(Clone)]
+pub(crate) struct Batch {
+    pub parquet: Bytes,
+    pub token: u128,
+}
+
+impl Spool {
+    pub fn of(store: &Store) -> Self {
+        Self(store.clone())
+    }
+
+    /// Fails if the spool already has `MAX_BATCHES` or `max_bytes`.
+    pub fn ensure_room(&self, max_bytes: u64) -> Result<()> {
+        let paths = self.paths()?;
+        let bytes: u64 = paths.iter().map(|path| size(path)).sum();
+        ensure!(paths.len() < MAX_BATCHES && bytes < max_bytes, "the spool is full");
+        Ok(())
+    }
+
+    pub fn add(&self, batch: &Batch) -> Result<()> {
+        let mut draft = NamedTempFile::new_in(self.0.room(DRAFTS)?)?;
+        draft.write_all(&batch.parquet)?;
+        draft.as_file().sync_data()?;
+        let folder = self.0.room(SPOOL)?;
+        let name = format!("{:015}-{:032x}.parquet", unix_millis(SystemTime::now()), batch.token);
+        draft.persist(folder.join(name))?;
+        Ok(File::open(folder)?.sync_all()?)
+    }
+
+    /// The files of the batches, the oldest first.
+    pub fn paths(&self) -> io::Result<Vec<PathBuf>> {
+        let mut paths = layout::entries(&self.0.folder.join(SPOOL))?;
+        paths.retain(|path| token_of(path).is_some());
+        paths.sort();
+        Ok(paths)
+    }
+
+    /// Nothing if another worker has sent the batch. A damaged one is set aside, since ClickHouse
+    /// would refuse it for ever.
+    pub fn read(path: &Path) -> Result<Option<Batch>> {
+        let parquet = match fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => Bytes::from(read.with_context(|| format!("cannot read {}", path.display()))?),
+        };
+        match Table::open(Source::Memory(parquet.clone())).and_then(|table| table.verify()) {
+            Ok(()) => Ok(token_of(path).map(|token| Batch { parquet, token })),
+            Err(error) if error.is::<Newer>() => Err(error.context(path.display().to_string())),
+            Err(error) => {
+                layout::set_aside(path, &format!("{error:#}"))?;
+                Ok(None)
+            }
+        }
+    }
+
+    pub fn remove(path: &Path) -> Result<()> {
+        layout::remove_if_present(path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+}
+
+fn token_of(path: &Path) -> Option<u128> {
+    let (_, token) = path.file_name()?.to_str()?.strip_suffix(".parquet")?.split_once('-')?;
+    u128::from_str_radix(token, 16).ok()
+}
