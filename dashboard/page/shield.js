@@ -56,6 +56,8 @@ function draw({ status, rules }) {
   const unheard = Object.entries(status.unheard);
   render(
     byId("shield-notes"),
+    status.bans_error &&
+      warning(`Changes to the bans last only until a restart: ${status.bans_error}`),
     ...unheard.map(([node, why]) => warning(`No bans or rules from ${node}: ${why}`)),
   );
   byId("shield-body").hidden = false;

@@ -1,38 +1,17 @@
-//! Bans, and the file that keeps them. A change is stored before it takes effect, and each worker
-//! follows the file, so those that drain obey it too.
+//! The commands that ban a prefix and lift a ban.
 
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use farspan_model::{AddressRule, NodeName, ParseError, Signature};
+use anyhow::{Result, ensure};
+use farspan_model::{AddressRule, ParseError, Signature};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 use tracing::info;
 
 use crate::Shield;
 use crate::book::{self, MAX_BANS, Rule};
-use crate::lists::Stamp;
 
 /// For IPv4 and IPv6.
 const WIDEST: [u8; 2] = [8, 16];
-
-/// Whoever holds it may change the bans.
-#[derive(Default)]
-pub(crate) struct BanFile {
-    path: Option<PathBuf>,
-    /// As this worker last read or wrote it.
-    stamp: Option<Stamp>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    /// Whose they were, should the node be renamed.
-    node: NodeName,
-    bans: Vec<Rule>,
-}
 
 pub fn parse_ban(text: &str) -> Result<IpNet, ParseError> {
     let prefix = AddressRule::parse_prefix(text)?;
@@ -48,15 +27,9 @@ pub(crate) fn is_narrow(prefix: IpNet) -> bool {
     prefix.prefix_len() >= WIDEST[usize::from(prefix.addr().is_ipv6())]
 }
 
-impl BanFile {
-    pub fn at(path: Option<PathBuf>) -> Self {
-        Self { path, stamp: None }
-    }
-}
-
 impl Shield {
     /// It replaces this node's earlier ban of the same prefix.
-    pub async fn ban(self: &Arc<Self>, prefix: IpNet, life: Duration) -> Result<Rule> {
+    pub async fn ban(&self, prefix: IpNet, life: Duration) -> Result<Rule> {
         if let Some(exempt) = self.plan().never_block.iter().find(|exempt| exempt.contains(&prefix))
         {
             anyhow::bail!(
@@ -92,7 +65,7 @@ impl Shield {
 
     /// Lifts the bans of exactly `prefix`, and returns them. Another node's comes back when that
     /// node next tells of its bans.
-    pub async fn unban(self: &Arc<Self>, prefix: IpNet) -> Result<Vec<Rule>> {
+    pub async fn unban(&self, prefix: IpNet) -> Result<Vec<Rule>> {
         let mut lifted = Vec::new();
         self.change_bans(|bans| {
             lifted.extend(bans.extract_if(.., |ban| ban.signature.client == Some(prefix)));
@@ -102,61 +75,5 @@ impl Shield {
         .await?;
         info!("the ban of {prefix} is lifted");
         Ok(lifted)
-    }
-
-    pub(crate) async fn change_bans(
-        self: &Arc<Self>,
-        change: impl FnOnce(&mut Vec<Rule>) -> Result<()>,
-    ) -> Result<()> {
-        let mut file = self.ban_file.lock().await;
-        // Around an upgrade, two workers may change it.
-        let folder = file.path.as_ref().and_then(|path| path.parent()).map(PathBuf::from);
-        let _lock =
-            spawn_blocking(move || folder.map(|folder| farspan_store::lock(&folder)).transpose())
-                .await??;
-        // A file that has been damaged meanwhile is replaced by what this worker knows.
-        let _ = self.read_bans(&mut file).await;
-        let before: Vec<_> = self
-            .book
-            .lock()
-            .entries
-            .values()
-            .filter(|it| it.rule.is_ban())
-            .map(|it| (*it.rule).clone())
-            .collect();
-        let mut bans = before.clone();
-        change(&mut bans)?;
-        bans.sort_by(|one, other| (&one.node, one.id).cmp(&(&other.node, other.id)));
-        if bans == before {
-            return Ok(());
-        }
-        if let Some(path) = file.path.clone() {
-            let stored = Stored { node: self.node.clone(), bans: bans.clone() };
-            file.stamp = spawn_blocking(move || {
-                farspan_store::write_json(&path, &stored).map(|()| Stamp::of(&path))
-            })
-            .await??;
-        }
-        self.edit(|book| book.replace(Rule::is_ban, bans));
-        Ok(())
-    }
-
-    /// Takes the bans from the file, if another worker has changed it.
-    pub(crate) async fn read_bans(&self, file: &mut BanFile) -> Result<()> {
-        let Some(path) = file.path.clone() else { return Ok(()) };
-        let stamp = Stamp::of(&path);
-        if std::mem::replace(&mut file.stamp, stamp) != stamp
-            && let Some(Stored { node, mut bans }) =
-                spawn_blocking(move || farspan_store::read_json(&path))
-                    .await?
-                    .context("cannot load the bans, which deleting their file would lift")?
-        {
-            bans.iter_mut()
-                .filter(|ban| ban.node == node)
-                .for_each(|ban| ban.node = self.node.clone());
-            bans.retain(|ban| ban.is_ban() && ban.expires > book::now());
-            self.edit(|book| book.replace(Rule::is_ban, bans));
-        }
-        Ok(())
     }
 }

@@ -1,10 +1,11 @@
 //! The bans and the rules that a node knows of: its own, and those that it has taken on.
+//! Each lasts for the time that it was given, whatever the machine's clock does meanwhile.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use farspan_model::{NodeName, ShieldMode, Signature, Stage};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,11 @@ pub(crate) const MAX_RULES_PER_SERVICE: usize = 128;
 const MAX_ACTIVE: usize = 256;
 /// A rule lives on while it matches this part of the floor for overload.
 const ONGOING: f64 = 0.1;
+/// An entry's times are shown as they were made, unless the clock has since jumped by more than this.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
+
+/// The node that made a rule or a ban, and its ID.
+pub(crate) type Key = (NodeName, u32);
 
 /// A rule, or with no service and no stage a ban. Its JSON form is public, and is also what is
 /// stored and what nodes tell each other.
@@ -48,7 +54,8 @@ pub(crate) struct Entry {
     pub matched: Arc<AtomicU64>,
     pub standing: Standing,
     /// When it was last seen to, and its matches then.
-    pub last_look: (SystemTime, u64),
+    last_look: (Instant, u64),
+    deadline: Instant,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,12 +70,22 @@ pub(crate) enum Standing {
 
 #[derive(Default)]
 pub(crate) struct Book {
-    pub entries: BTreeMap<(NodeName, u32), Entry>,
+    pub entries: BTreeMap<Key, Entry>,
 }
 
 impl Rule {
     pub fn is_ban(&self) -> bool {
         self.service.is_none()
+    }
+
+    pub(crate) fn key(&self) -> Key {
+        (self.node.clone(), self.id)
+    }
+
+    /// When it expires. A clock that is behind adds nothing to its life.
+    fn deadline(&self) -> Instant {
+        let left = self.expires.duration_since(now().max(self.created));
+        Instant::now() + left.unwrap_or_default()
     }
 }
 
@@ -77,9 +94,22 @@ impl Entry {
         Self {
             matched: Arc::new(rule.matched.into()),
             standing,
-            last_look: (SystemTime::now(), rule.matched),
+            last_look: (Instant::now(), rule.matched),
+            deadline: rule.deadline(),
             rule: rule.into(),
         }
+    }
+
+    /// The rule with its count, and with its times by the clock as it is set now.
+    pub fn current(&self) -> Rule {
+        let mut rule = Rule { matched: self.matched.load(Relaxed), ..(*self.rule).clone() };
+        let expires = now() + self.deadline.saturating_duration_since(Instant::now());
+        let jump = expires.duration_since(rule.expires).unwrap_or_else(|back| back.duration());
+        if jump > CLOCK_TOLERANCE {
+            rule.created = expires - rule.expires.duration_since(rule.created).unwrap_or_default();
+            rule.expires = expires;
+        }
+        rule
     }
 
     /// As it stands on this node.
@@ -91,13 +121,18 @@ impl Entry {
         };
         let (why, enforced) =
             (format!("{}{remark}", self.rule.why), self.standing == Standing::Enforced);
-        Rule { why, enforced, matched: self.matched.load(Relaxed), ..(*self.rule).clone() }
+        Rule { why, enforced, ..self.current() }
     }
 }
 
 impl Book {
     pub fn insert(&mut self, entry: Entry) {
-        self.entries.insert((entry.rule.node.clone(), entry.rule.id), entry);
+        self.entries.insert(entry.rule.key(), entry);
+    }
+
+    /// Those of every node, in the order of their keys.
+    pub fn bans(&self) -> impl Iterator<Item = &Rule> {
+        self.entries.values().map(|entry| &*entry.rule).filter(|rule| rule.is_ban())
     }
 
     pub fn of<'a>(
@@ -122,8 +157,11 @@ impl Book {
                 (&old.rule.service, old.rule.stage, &old.rule.signature)
                     == (&rule.service, rule.stage, &rule.signature)
             };
-            let entry = match earlier.remove(&(rule.node.clone(), rule.id)).filter(same) {
-                Some(entry) => Entry { rule: rule.into(), ..entry },
+            let entry = match earlier.remove(&rule.key()).filter(same) {
+                Some(entry) if entry.rule.expires == rule.expires => {
+                    Entry { rule: rule.into(), ..entry }
+                }
+                Some(entry) => Entry { deadline: rule.deadline(), rule: rule.into(), ..entry },
                 None if rule.is_ban() => {
                     Entry::new(Rule { matched: 0, ..rule }, Standing::Enforced)
                 }
@@ -134,27 +172,29 @@ impl Book {
     }
 
     /// Renews `own` rules whose floods go on, and drops what has expired. Returns whether anything has changed.
-    pub fn age(&mut self, own: &NodeName, plan: &farspan_config::Shield, now: SystemTime) -> bool {
+    pub fn age(&mut self, own: &NodeName, plan: &farspan_config::Shield, now: Instant) -> bool {
         let (before, mut is_renewed) = (self.entries.len(), false);
         self.entries.retain(|(node, id), entry| {
             let (matched, rule) = (entry.matched.load(Relaxed), &mut entry.rule);
             let (then, earlier) = std::mem::replace(&mut entry.last_look, (now, matched));
-            let seconds = now.duration_since(then).unwrap_or_default().as_secs_f64();
+            let seconds = now.duration_since(then).as_secs_f64();
             let is_ongoing = rule.stage.is_some_and(|stage| {
                 (matched - earlier) as f64 > ONGOING * floor(plan, stage) * seconds
             });
             // Not at every look, since other nodes are told each time.
-            if node == own && is_ongoing && rule.expires < now + plan.rule_timeout.mul_f64(0.9) {
-                (Arc::make_mut(rule).expires, is_renewed) = (now + plan.rule_timeout, true);
+            if node == own && is_ongoing && entry.deadline < now + plan.rule_timeout.mul_f64(0.9) {
+                Arc::make_mut(rule).expires = self::now() + plan.rule_timeout;
+                entry.deadline = now + plan.rule_timeout;
+                is_renewed = true;
             }
-            if rule.expires <= now {
+            if entry.deadline <= now {
                 info!(
                     "{} {id:08x} has expired, after {matched} matches: {}",
                     if rule.is_ban() { "ban" } else { "rule" },
                     rule.signature
                 );
             }
-            rule.expires > now
+            entry.deadline > now
         });
         is_renewed || self.entries.len() < before
     }

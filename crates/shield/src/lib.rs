@@ -3,6 +3,7 @@
 //! all work elsewhere, and a flow waits for none of them.
 
 mod anomaly;
+mod ban_file;
 mod bans;
 mod book;
 mod detector;

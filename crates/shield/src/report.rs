@@ -16,6 +16,8 @@ pub struct Report {
     /// The connections and datagrams that the lists have stopped in user space.
     pub listed: u64,
     pub bans: usize,
+    /// Why the latest changes of the bans are not stored. They are in force until a restart.
+    pub bans_error: Option<String>,
     pub services: Vec<ServiceReport>,
     pub xdp: XdpStatus,
     /// Why the bans and rules of a node in `accept_from` are not being heard, by its name.
@@ -72,6 +74,7 @@ impl Shield {
             lists: self.settings.load().lists.status(),
             listed: guard.listed.load(Relaxed),
             bans: guard.bans.len(),
+            bans_error: self.unsaved_bans.lock().as_ref().map(|it| it.error.clone()),
             services: self.sentries().into_iter().map(service).collect(),
             xdp: self.xdp_status.lock().clone(),
             unheard: self.unheard.lock().clone(),

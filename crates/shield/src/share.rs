@@ -21,6 +21,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
+use tracing::warn;
 
 use crate::book::{self, MAX_BANS, MAX_RULES};
 use crate::shield::PAUSE;
@@ -145,14 +146,7 @@ async fn enter_for_ever(shield: Arc<Shield>, inbox: Arc<Inbox>) {
         if !bans.is_empty()
             && let Err(why) = shield.change_bans(swap).await
         {
-            for (name, theirs) in bans {
-                shield.unheard.lock().insert(name.to_string(), printable(&format!("{why:#}")));
-                inbox.bans.lock().entry(name).or_insert(theirs);
-            }
-            inbox.filled.notify_one();
-            sleep(PAUSE).await;
-        } else {
-            bans.keys().for_each(|name| _ = shield.unheard.lock().remove(name.as_str()));
+            warn!("cannot take the bans of other nodes: {why:#}");
         }
         // However much is told, entering it takes at most a quarter of this thread.
         sleep(start.elapsed() * 3).await;

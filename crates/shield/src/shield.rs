@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
@@ -22,7 +22,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::bans::BanFile;
+use crate::ban_file::{BanFile, Unsaved};
 use crate::book::{Book, Entry, Standing};
 use crate::detector::{self, Lookout};
 use crate::guard::Guard;
@@ -39,6 +39,7 @@ pub struct Shield {
     pub(crate) settings: ArcSwap<Settings>,
     pub(crate) book: Mutex<Book>,
     pub(crate) ban_file: tokio::sync::Mutex<BanFile>,
+    pub(crate) unsaved_bans: Mutex<Option<Unsaved>>,
     pub(crate) entrances: ArcSwap<Vec<Entrance>>,
     pub(crate) anomalies: ArcSwap<HashMap<String, Anomaly>>,
     pub(crate) xdp_status: Mutex<XdpStatus>,
@@ -82,6 +83,7 @@ pub struct Setup {
 pub struct Legacy {
     rules: Vec<Rule>,
     peacetimes: Peacetimes,
+    unsaved_bans: Option<Unsaved>,
 }
 
 impl Shield {
@@ -92,7 +94,8 @@ impl Shield {
             guard: Arc::default(),
             settings: ArcSwap::default(),
             book: Mutex::default(),
-            ban_file: Default::default(),
+            ban_file: BanFile::at(None).into(),
+            unsaved_bans: Mutex::default(),
             entrances: ArcSwap::default(),
             anomalies: ArcSwap::default(),
             xdp_status: Mutex::default(),
@@ -123,6 +126,13 @@ impl Shield {
         let mut file = BanFile::at(within("bans.json"));
         shield.read_bans(&mut file).await?;
         *shield.ban_file.lock().await = file;
+        if let Some(unsaved) = legacy.unsaved_bans {
+            let apply = |bans: &mut _| {
+                unsaved.apply(bans);
+                Ok(())
+            };
+            shield.change_bans(apply).await?;
+        }
         let standing = |rule: &Rule| {
             if rule.node == shield.node { Standing::Watched } else { Standing::Unvetted }
         };
@@ -227,12 +237,17 @@ impl Shield {
 
     /// It may block for a moment.
     pub fn legacy(&self) -> Legacy {
-        let as_made =
-            |entry: &Entry| Rule { matched: entry.matched.load(Relaxed), ..(*entry.rule).clone() };
-        let rules =
-            self.book.lock().entries.values().filter(|it| !it.rule.is_ban()).map(as_made).collect();
+        let rules = self
+            .book
+            .lock()
+            .entries
+            .values()
+            .filter(|it| !it.rule.is_ban())
+            .map(Entry::current)
+            .collect();
         Legacy {
             rules,
+            unsaved_bans: self.unsaved_bans.lock().clone(),
             peacetimes: self
                 .sentries()
                 .iter()
@@ -334,10 +349,10 @@ impl Shield {
     async fn age_for_ever(self: Arc<Self>) {
         loop {
             sleep(PAUSE).await;
-            if let Err(why) = self.read_bans(&mut *self.ban_file.lock().await).await {
+            if let Err(why) = self.follow_bans().await {
                 warn!("{why:#}");
             }
-            let is_changed = self.book.lock().age(&self.node, &self.plan(), SystemTime::now());
+            let is_changed = self.book.lock().age(&self.node, &self.plan(), Instant::now());
             if is_changed {
                 self.edit(|_| {});
             }

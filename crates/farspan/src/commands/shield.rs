@@ -5,11 +5,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use farspan_model::printable;
 use farspan_shield::{ListStatus, Report, Rule};
+use serde::de::IgnoredAny;
 
 use super::Context;
 use crate::cli::ShieldCommand;
-use crate::control::Request;
+use crate::control::{self, Request};
 use crate::output::{plural, print, print_json, print_table, remark};
+use crate::status::Status;
 
 pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
     match command {
@@ -18,8 +20,9 @@ pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
             if report.json { print_json(&rules) } else { print_rules(&rules) }
         }
         ShieldCommand::Ban(args) => {
-            let ban: Rule =
-                context.ask(&Request::Ban { prefix: args.prefix, life: args.life }).await?;
+            let request = Request::Ban { prefix: args.prefix, life: args.life };
+            let ban: Rule = context.ask(&request).await?;
+            complete(context, &request).await?;
             match args.report.json {
                 true => print_json(&ban),
                 false => print(format_args!(
@@ -30,11 +33,10 @@ pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
             }
         }
         ShieldCommand::Unban(args) => {
-            let (prefix, lifted) = (
-                args.prefix,
-                context.ask::<Vec<Rule>>(&Request::Unban { prefix: args.prefix }).await?,
-            );
-            let own = context.ask::<crate::status::Status>(&Request::Status).await?.node;
+            let prefix = args.prefix;
+            let request = Request::Unban { prefix };
+            let lifted: Vec<Rule> = context.ask(&request).await?;
+            let own = complete(context, &request).await?.node;
             for Rule { node, .. } in lifted.iter().filter(|ban| ban.node.as_str() != own) {
                 remark(format_args!(
                     "warning: that ban is from {node}, and comes back unless it is lifted there too"
@@ -54,9 +56,26 @@ pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
     }
 }
 
+/// Follows up a change of the bans. Workers that drain learn of one from the file, so if it could
+/// not be stored they are told directly.
+async fn complete(context: &Context, change: &Request) -> Result<Status> {
+    let status: Status = context.ask(&Request::Status).await?;
+    if let Some(why) = &status.shield.bans_error {
+        control::ask_others::<IgnoredAny>(&context.state_dir()?, status.pid, change).await;
+        remark(format_args!("warning: {}", unsaved(why)));
+    }
+    Ok(status)
+}
+
+fn unsaved(why: &str) -> String {
+    format!(
+        "changes to the bans last only until a restart, unless they can be stored by then: {why}"
+    )
+}
+
 /// What an operator should know of, a line each.
-pub fn news(Report { lists, services, xdp, unheard, .. }: &Report) -> Vec<String> {
-    let mut lines = Vec::new();
+pub fn news(Report { lists, bans_error, services, xdp, unheard, .. }: &Report) -> Vec<String> {
+    let mut lines = Vec::from_iter(bans_error.as_deref().map(unsaved));
     lines.extend(lists.iter().filter_map(|it| {
         Some(format!("the block list {} stays as it was: {}", it.file, it.error.as_ref()?))
     }));

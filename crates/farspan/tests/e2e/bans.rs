@@ -1,12 +1,14 @@
 //! `farspan shield ban` and `unban`.
 
+use std::fs;
+
 use farspan_lab::load::Load;
-use farspan_lab::{Node, eventually, form_mesh, sandbox};
+use farspan_lab::{Node, eventually, form_mesh, run, sandbox, tool};
 
 use crate::floods::{await_rule, forward, rules};
 use crate::proxies::By;
 use crate::rig::{HUB, Rig, TCP, Way};
-use crate::store::visit;
+use crate::store::{fill_disk, visit};
 use crate::traffic::*;
 
 #[test]
@@ -81,6 +83,61 @@ fn a_ban_spreads_to_a_node_that_opts_in_and_so_does_its_end() {
         fra.edit("accept_from = 'ams'", "");
         fra.cli("reload").success();
         visit("127.1.0.2", fra.address("web"), 1, 10);
+    });
+}
+
+#[test]
+fn on_a_full_disk_bans_change_in_every_worker_and_are_stored_once_there_is_room() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let mut node = Node::new("ams", &forward(&load, ""));
+        let filler = fill_disk(&node, "shield");
+        fs::remove_file(&filler).unwrap();
+        node.start();
+        node.cli("shield ban 127.2.0.1").success();
+        fs::write(&filler, vec![0; 2 << 20]).unwrap_err();
+        let draining = connect_from("127.1.0.1:0", node.address("web")).unwrap();
+        pass(&draining, &draining, b"hello");
+        node.cli("upgrade").success();
+
+        let warning = ["until a restart", "No space left"];
+        node.cli("shield ban 127.1.0.1").fails(0, &warning);
+        expect_reset(&draining);
+        node.cli("shield unban 127.2.0.1").fails(0, &warning);
+        let expect_changes = |node: &Node| {
+            refused(connect_from("127.1.0.1:0", node.address("web")));
+            visit("127.2.0.1", node.address("web"), 1, 10);
+        };
+        expect_changes(&node);
+        node.cli("upgrade").success();
+        expect_changes(&node);
+        assert!(node.cli("status").success().contains("until a restart"));
+
+        fs::remove_file(filler).unwrap();
+        eventually("the bans to be stored", || node.status()["shield"]["bans_error"].as_null());
+        node.start();
+        expect_changes(&node);
+        node.kill();
+        run(tool("umount").arg("-l").arg(node.path("state/shield"))).success();
+    });
+}
+
+#[test]
+fn on_a_full_disk_another_nodes_bans_still_apply() {
+    sandbox::test(|| {
+        let load = Load::start();
+        let mut ams = Node::new("ams", &format!("[mesh]\n{HUB}"));
+        let mut fra =
+            Node::new("fra", &format!("[shield]\naccept_from = 'ams'\n{}", forward(&load, "")));
+        fill_disk(&fra, "shield");
+        form_mesh(&mut ams, &mut fra);
+        ams.cli("shield ban 127.1.0.1").success();
+        await_rule(&fra);
+        refused(connect_from("127.1.0.1:0", fra.address("web")));
+        ams.cli("shield unban 127.1.0.1").success();
+        eventually("the ban to be lifted", || rules(&fra).is_empty().then_some(()));
+        fra.kill();
+        run(tool("umount").arg("-l").arg(fra.path("state/shield"))).success();
     });
 }
 

@@ -170,6 +170,24 @@ fn bans_rules_and_too_many_syns_are_dropped_and_counted() {
     });
 }
 
+/// Linux 5.9 and 5.10 need that. A later kernel can only show the limit.
+#[test]
+fn a_worker_with_xdp_may_lock_as_much_memory_as_it_can_get() {
+    sandbox::test_as(Root::Real, || {
+        let mut edge = Edge::new("198.18.0.1", "");
+        let farspan = privileged_farspan();
+        edge.node.start_by(
+            tool("prlimit").arg("--memlock=65536:1048576").arg(farspan.get_program()).arg("run"),
+        );
+        assert!(is_attached());
+        let limits =
+            fs::read_to_string(format!("/proc/{}/limits", edge.node.status()["pid"])).unwrap();
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max locked memory")).unwrap();
+        // Only with CAP_SYS_RESOURCE can it pass the hard limit.
+        assert!(matches!(line.split_whitespace().next(), Some("unlimited" | "1048576")), "{line}");
+    });
+}
+
 #[test]
 fn it_stays_on_through_a_new_list_an_upgrade_and_a_crash_and_comes_off_at_the_end() {
     sandbox::test_as(Root::Real, || {

@@ -97,6 +97,11 @@ impl Scorer {
     /// Reads the buckets that have become complete. The one before the current is left, as it is being scored.
     fn train(&mut self, store: &Store, names: &HashSet<String>, now: i64) -> Result<()> {
         let end = now / BUCKET - 1;
+        // The clock has gone back, so what was read may have been the wrong week.
+        if self.next > end {
+            self.next = 0;
+            self.services.clear();
+        }
         self.next = self.next.max(end - WEEK);
         if self.next >= end {
             return Ok(());
@@ -163,7 +168,7 @@ impl Scorer {
             }
             Some((name, anomaly))
         };
-        Ok(tally(store, now - BUCKET..i64::MAX, i64::MAX, |name| model(name).is_some())?
+        Ok(tally(store, now - BUCKET..now + BUCKET, i64::MAX, |name| model(name).is_some())?
             .into_iter()
             .filter_map(judge)
             .collect())
@@ -185,9 +190,14 @@ impl Attacks {
                     .extend((unix_millis(since) / BUCKET).max(current - 1)..=current);
             }
         }
-        self.buckets.retain(|_, buckets| {
-            *buckets = buckets.split_off(&(current - WEEK - 1));
-            !buckets.is_empty()
+        // A running service's buckets go by their number, which no jump of the clock changes.
+        let sentries = shield.sentries();
+        self.buckets.retain(|service, buckets| {
+            while buckets.len() as i64 > WEEK {
+                buckets.pop_first();
+            }
+            sentries.iter().any(|sentry| *sentry.service == **service)
+                || buckets.last().is_some_and(|&last| last >= current - WEEK - 1)
         });
     }
 }

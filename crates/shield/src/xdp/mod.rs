@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use aya::util::KernelVersion;
 use farspan_model::Protocol;
 use farspan_sys::Errno;
 use farspan_sys::bpf::{attach_xdp, replace_program};
@@ -172,10 +173,18 @@ impl Keeper {
     }
 }
 
+/// Before Linux 5.11, BPF's maps count against `RLIMIT_MEMLOCK`, and fail with `EPERM` past it.
+fn counts_as_locked_memory() -> bool {
+    KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(5, 11, 0))
+}
+
 fn explain(error: anyhow::Error) -> String {
     let errno =
         error.chain().find_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
     let why = match errno {
+        Some(Errno::PERM) if counts_as_locked_memory() => anyhow!(
+            "permission denied; it needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and on this kernel also `ulimit -l unlimited`"
+        ),
         Some(Errno::PERM) => {
             anyhow!("permission denied; it needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN")
         }
