@@ -3,7 +3,7 @@ LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid ng
 	iperf3 iputils-ping
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
 	nftables openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks \
-	etcd-server etcd-client prometheus systemd binutils man-db
+	etcd-server etcd-client prometheus systemd binutils man-db libfaketime strace
 BENCH_TOOLS = $(LAB_TOOLS) wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
 	pgbouncer postgresql
 

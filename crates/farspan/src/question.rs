@@ -11,6 +11,9 @@ use farspan_wire::filter;
 
 const ROWS: u32 = 100;
 const BUCKETS: u32 = 10_000;
+/// "Now" ends this many milliseconds late, since other nodes' clocks may be a little ahead. Records
+/// that a wrong clock has dated later still must not count in every answer until then.
+const CLOCK_SKEW: i64 = 600_000;
 
 #[derive(Parser)]
 pub struct Question {
@@ -68,7 +71,7 @@ impl Question {
         }
         let every = self.every.map(|every| (every.as_millis() as i64).max(1));
         Ok(Query {
-            period: self.since..self.until.unwrap_or(i64::MAX),
+            period: self.since..self.until.unwrap_or(unix_millis(SystemTime::now()) + CLOCK_SKEW),
             filter: self.filter.as_deref().unwrap_or_default().parse()?,
             grouping: (self.count || !by.is_empty() || every.is_some() || measure.is_some())
                 .then_some(Grouping { by, every, measure }),

@@ -78,9 +78,13 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Reply> {
             return Ok(failure(StatusCode::CONFLICT, "this node stores no records"));
         }
         (false, _, Some(store)) => {
-            worker.recorder.flush().await;
+            let unwritten = worker.recorder.flush().await;
             // The turn lasts as long as the work, even if the client goes.
-            tokio::task::spawn_blocking(move || (store.answer(&query), turn).0).await?
+            let answer = tokio::task::spawn_blocking(move || (store.answer(&query), turn).0);
+            answer.await?.map(|mut answer| {
+                answer.warnings.extend(unwritten);
+                answer
+            })
         }
     };
     answer.map_or_else(

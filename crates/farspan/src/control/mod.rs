@@ -62,7 +62,7 @@ pub enum Request {
     },
     /// Yields null, and then each line of the tail.
     Tail(crate::tail::Watch),
-    /// A query is about to read the journal.
+    /// A query is about to read the journal. Yields null, or a warning that the journal lacks records.
     Flush,
     Reload,
     Upgrade,
@@ -192,10 +192,7 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
         Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
         Request::Drain { limit } => to_raw_value(&worker.drain(limit).await)?,
         Request::Enforce => to_raw_value(&worker.enforce().await?)?,
-        Request::Flush => {
-            worker.recorder.flush().await;
-            to_raw_value(&())?
-        }
+        Request::Flush => to_raw_value(&worker.recorder.flush().await)?,
         Request::Cancel { token } => to_raw_value(&node.pools.cancel(&token).await)?,
         Request::Ties => to_raw_value(&node.ties().await)?,
         Request::Legacy => to_raw_value(&node.shield.legacy())?,
