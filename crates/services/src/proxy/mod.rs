@@ -150,7 +150,7 @@ impl Proxy {
         seat: Seat,
     ) {
         let (desk, is_plain) = (self.desk.clone(), self.charter.service.tls.is_none());
-        tokio::spawn(async move {
+        self.desk.account.spawn_connection(visitor.client, async move {
             let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
             let first = if is_plain {
                 timeout(HANDSHAKE_TIMEOUT, ahead.first(&stream)).await.unwrap_or(Err(socks::LATE))
@@ -181,14 +181,19 @@ impl Proxy {
                 server,
                 sni: connection.sni.clone().map(Arc::new),
             };
-            let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
             // Only now is its address proven.
             let verdict =
                 desk.sentry.judge(Stage::Connection, Sighting::new(visitor.client, server.port()));
-            match verdict.map_err(Ending::from).and_then(|()| desk.seat(visitor.client.ip())) {
-                Ok(_seat) => desk.report(&visitor, connection.serve(desk.host(&mut take)).await),
-                Err(ending) => desk.report(&visitor, Err(ending)),
-            }
+            let seat =
+                match verdict.map_err(Ending::from).and_then(|()| desk.seat(visitor.client.ip())) {
+                    Ok(seat) => seat,
+                    Err(ending) => return desk.report(&visitor, Err(ending)),
+                };
+            desk.account.clone().spawn_connection(visitor.client, async move {
+                let _seat = seat;
+                let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
+                desk.report(&visitor, connection.serve(desk.host(&mut take)).await);
+            });
         });
     }
 }
