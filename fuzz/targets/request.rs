@@ -5,7 +5,7 @@
 use farspan_wire::credentials::Credentials;
 use farspan_wire::location::{self, Path, Prefix};
 use farspan_wire::preconditions::{self, Outcome, Validators};
-use farspan_wire::{Parsed, forwarded, http1};
+use farspan_wire::{Parsed, cookie, forwarded, http1};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let text = String::from_utf8_lossy(input);
@@ -16,6 +16,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         );
         let prefix = Prefix::new("/a").unwrap();
         assert!(!path.is_under(&prefix) || !path.below(&prefix).starts_with("//"));
+    }
+    if let Some(restricted) = cookie::restrict_domain(input, &["a.test"]) {
+        assert_eq!(cookie::restrict_domain(&restricted, &["a.test"]), None);
     }
     for name in [
         "Host",

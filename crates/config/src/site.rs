@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_model::units::Rate;
-use farspan_model::{Clients, HttpVersion, NameRule, Offer};
+use farspan_model::{Clients, HttpVersion, NameRoutes, NameRule, Offer};
 use farspan_wire::location::Prefix;
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 
@@ -19,6 +19,8 @@ pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Site {
     /// Those that `routes` are for.
     pub hosts: Vec<NameRule>,
+    /// If present, a client from a private address may ask only for these and for local names.
+    pub allowed_hosts: Option<Vec<NameRule>>,
     pub routes: Vec<Route>,
     /// In the file's order.
     pub modules: Vec<Module>,
@@ -27,6 +29,15 @@ pub struct Site {
     /// The senders whose word on the client is taken.
     pub trust_forwarded: Option<Clients>,
     pub timeout: Duration,
+}
+
+/// Who answers for one of a site's host names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HostUse {
+    /// The site's own routes.
+    Routes,
+    /// The node that claims the name. Nobody else does, even while the name has no holder.
+    Offered,
 }
 
 #[derive(Debug)]
@@ -43,6 +54,8 @@ pub enum RouteSource {
         /// When absent, it is 2 for gRPC and 1.1 for the rest.
         http: Option<HttpVersion>,
         timeout: Duration,
+        /// The origin gets the path without the route's own part.
+        strips_path: bool,
     },
 }
 
@@ -54,6 +67,8 @@ pub struct Files {
     pub fallback: Option<PathBuf>,
     pub shows_dotfiles: bool,
     pub is_precompressed: bool,
+    /// The files in the folder that are never served, each as `./NAME`.
+    pub secrets: Vec<PathBuf>,
 }
 
 #[derive(Debug, Clone)]
@@ -104,6 +119,26 @@ pub struct HeaderEdits {
 }
 
 impl Site {
+    /// Each rule of `hosts` and `accept_publish`. Where both have the same rule, an exact name is
+    /// the routes' and a wildcard is offered.
+    pub fn host_rules(&self) -> impl Iterator<Item = (&NameRule, HostUse)> {
+        let offered = self.accept_publish.iter().filter_map(Offer::hosts);
+        let is_exact = |rule: &NameRule| matches!(rule, NameRule::Exact(_));
+        let own = self.hosts.iter().filter({
+            let offered = offered.clone();
+            move |&rule| is_exact(rule) || offered.clone().all(|other| other != rule)
+        });
+        let offered = offered.filter(move |&rule| !is_exact(rule) || !self.hosts.contains(rule));
+        own.map(|rule| (rule, HostUse::Routes)).chain(offered.map(|rule| (rule, HostUse::Offered)))
+    }
+
+    /// [`Self::host_rules`], for looking up a name. The most specific rule decides.
+    pub fn host_uses(&self) -> NameRoutes<HostUse> {
+        let mut uses = NameRoutes::default();
+        self.host_rules().for_each(|(rule, host_use)| _ = uses.insert(rule, host_use));
+        uses
+    }
+
     pub fn origins(&self) -> impl Iterator<Item = &Arc<Forward>> {
         self.routes.iter().filter_map(|route| match &route.source {
             RouteSource::Origin { targets, .. } => Some(targets),

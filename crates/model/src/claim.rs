@@ -53,6 +53,10 @@ impl Ports {
     fn overlap(self, other: Self) -> bool {
         self.first <= other.last && other.first <= self.last
     }
+
+    fn include(self, other: Self) -> bool {
+        self.first <= other.first && other.last <= self.last
+    }
 }
 
 impl Plot {
@@ -71,15 +75,34 @@ impl Plot {
 }
 
 impl Offer {
+    /// The rule for host names, unless it offers ports.
+    pub fn hosts(&self) -> Option<&NameRule> {
+        if let Offered::Hosts(rule) = &self.plots { Some(rule) } else { None }
+    }
+
     pub fn admits(&self, node: &NodeName, plot: &Plot) -> bool {
         let is_within = match (&self.plots, plot) {
-            (Offered::Ports(all), Plot::Ports(ports)) => {
-                all.first <= ports.first && ports.last <= all.last
-            }
+            (Offered::Ports(all), Plot::Ports(ports)) => all.include(*ports),
             (Offered::Hosts(rule), Plot::Host(host)) => rule.covers(host),
             _ => false,
         };
         is_within && self.nodes.as_ref().is_none_or(|nodes| nodes.contains(node))
+    }
+
+    /// Whether it keeps some of `plot` from `node`, although `wider` offers that. A rule for any
+    /// member does not give away what a narrower rule sets aside for the nodes that it lists.
+    pub fn overrides(&self, wider: &Self, node: &NodeName, plot: &Plot) -> bool {
+        let is_inside = match (&self.plots, &wider.plots, plot) {
+            (Offered::Ports(own), Offered::Ports(all), Plot::Ports(ports)) => {
+                all.include(*own) && own.overlap(*ports)
+            }
+            (Offered::Hosts(own), Offered::Hosts(all), Plot::Host(host)) => {
+                all.includes(own) && own.covers(host)
+            }
+            _ => false,
+        };
+        let lists_others = self.nodes.as_ref().is_some_and(|nodes| !nodes.contains(node));
+        is_inside && self.plots != wider.plots && wider.nodes.is_none() && lists_others
     }
 
     /// Only nodes that are named together may hold the same plot at once.

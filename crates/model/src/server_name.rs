@@ -73,6 +73,17 @@ impl NameRule {
             Self::Default => true,
         }
     }
+
+    /// Whether every name of `other` is one of its own too.
+    pub fn includes(&self, other: &Self) -> bool {
+        match (self, other) {
+            _ if self == other => true,
+            (_, Self::Exact(name)) | (Self::Below(_) | Self::Default, Self::Below(name)) => {
+                self.covers(name)
+            }
+            _ => false,
+        }
+    }
 }
 
 impl FromStr for NameRule {
@@ -104,6 +115,20 @@ impl fmt::Display for NameRule {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rule_includes_those_whose_names_it_all_covers() {
+        let widest_first = ["*", "*.test", "*.a.test", "b.a.test"];
+        let includes = |own: &str, other: &str| {
+            own.parse::<NameRule>().unwrap().includes(&other.parse().unwrap())
+        };
+        for (i, own) in widest_first.iter().enumerate() {
+            for (j, other) in widest_first.iter().enumerate() {
+                assert_eq!(includes(own, other), i <= j, "{own} and {other}");
+            }
+        }
+        assert!(!includes("a.test", "*.a.test") && !includes("*.a.test", "a.test"));
+    }
 
     #[test]
     fn the_most_specific_rule_wins() {

@@ -5,6 +5,7 @@
 //! fields at the end of one.
 
 pub mod capsule;
+pub mod cookie;
 pub mod credentials;
 pub mod diag;
 pub mod enrol;

@@ -166,6 +166,11 @@ impl Prefix {
     pub fn is_root(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// Whether every path under it is under `other` too.
+    pub fn is_under(&self, other: &Self) -> bool {
+        self.0.strip_prefix(&*other.0).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
+    }
 }
 
 impl Borrow<[u8]> for Prefix {

@@ -1,5 +1,7 @@
 //! `[[site]]` and its routes.
 
+mod unreachable;
+
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
@@ -14,13 +16,15 @@ use farspan_wire::location::Prefix;
 
 use super::service::{self, COMMON_KEYS, Context};
 use super::{forward, module};
+use crate::named::{Mention, mentions};
 use crate::reader::{Result, Table, Value};
 use crate::{Files, RESPONSE_TIMEOUT, Role, Route, RouteSource, Service, Site};
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "listen",
     "mptcp",
     "hosts",
+    "allowed_hosts",
     "routes",
     "modules",
     "redirect_from",
@@ -29,13 +33,27 @@ const KEYS: [&str; 10] = [
     "http3",
     "timeout",
 ];
-const ORIGIN_KEYS: [&str; 7] =
-    ["to", "exits", "balance", "health", "target_tls", "http", "timeout"];
+const ORIGIN_KEYS: [&str; 8] =
+    ["to", "exits", "balance", "health", "target_tls", "http", "timeout", "strip"];
 const FILES_KEYS: [&str; 5] = ["files", "index", "fallback", "dotfiles", "precompressed"];
 const VERSIONS: [(&str, Option<HttpVersion>); 3] =
     [("auto", None), ("1.1", Some(HttpVersion::One)), ("2", Some(HttpVersion::Two))];
 /// Of each. A request is tried against all.
 const MAX_ROUTES: usize = 4096;
+/// A node's own files, which may hold secrets. A folder that is served can have them at its top.
+const OWN_FILES: [&str; 2] = ["farspan.toml", "farspan.env"];
+
+/// What a route is read against: the rest of its site.
+struct RouteScope<'a> {
+    folder: &'a Path,
+    /// The addresses that a target must not lead back to.
+    own: Vec<Ranged<SocketAddr>>,
+    timeout: Duration,
+    /// The files of the site's key and secrets.
+    secrets: Vec<PathBuf>,
+    /// Those of the earlier routes.
+    paths: BTreeSet<Prefix>,
+}
 
 pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
     let (table, folder) =
@@ -55,9 +73,15 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
             "add, for example, routes = [{ path = \"/\", to = \"127.0.0.1:8080\" }]",
         ));
     }
-    let (own, mut paths) =
-        (if table.get("through").is_some() { &[][..] } else { &listen }, BTreeSet::new());
-    let routes = table.items("routes", |value| route(value, folder, own, timeout, &mut paths))?;
+    let redirect_from = table.items("redirect_from", |value| value.parse_with(parse_listen))?;
+    let redirecting = redirect_from.iter().map(|&first| Ranged { first, more: 0 });
+    let own: Vec<_> = match table.get("through") {
+        Some(_) => Vec::new(),
+        None => listen.iter().copied().chain(redirecting).collect(),
+    };
+    let secrets = secret_files(value, folder);
+    let mut scope = RouteScope { folder, own, timeout, secrets, paths: BTreeSet::new() };
+    let routes = table.items("routes", |value| route(value, &mut scope))?;
 
     let modules = table.list("modules", |value| module::module(value, folder))?;
     for (key, _) in [("routes", routes.len()), ("modules", modules.len())]
@@ -75,9 +99,14 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
         (hosts.is_empty() && (accept_publish.is_empty() || !routes.is_empty()))
             .then_some(NameRule::Default),
     );
-    let offered = accept_publish.iter().filter_map(|offer| {
-        if let Offered::Hosts(rule) = &offer.plots { Some(rule) } else { None }
-    });
+    if hosts != [NameRule::Default] || !accept_publish.is_empty() {
+        table.forbid(
+            "allowed_hosts",
+            "is for a site that takes any host",
+            "remove it; the site answers only to the names in `hosts` and `accept_publish`",
+        )?;
+    }
+    let offered = accept_publish.iter().filter_map(Offer::hosts);
     let sni = hosts.iter().chain(offered).cloned().collect();
     let trusted = table.items("trust_forwarded", |value| match value.parse()? {
         rule @ ClientRule::Prefix(_) => Ok(rule),
@@ -88,13 +117,15 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
     })?;
     let site = Site {
         hosts,
+        allowed_hosts: table.optional("allowed_hosts", |all| all.list(Value::parse))?,
         routes,
         modules,
-        redirect_from: table.items("redirect_from", |value| value.parse_with(parse_listen))?,
+        redirect_from,
         accept_publish,
         trust_forwarded: (!trusted.is_empty()).then(|| Clients::new(&trusted, &[])),
         timeout,
     };
+    unreachable::refuse(&table, &site)?;
     let is_secure = table.get("tls").is_some();
     ["redirect_from", "http3"]
         .into_iter()
@@ -128,16 +159,11 @@ pub(super) fn path(value: Value<'_>) -> Result<Prefix> {
     })
 }
 
-fn route(
-    value: Value<'_>,
-    folder: &Path,
-    own: &[Ranged<SocketAddr>],
-    timeout: Duration,
-    taken: &mut BTreeSet<Prefix>,
-) -> Result<Route> {
+fn route(value: Value<'_>, scope: &mut RouteScope<'_>) -> Result<Route> {
+    let folder = scope.folder;
     let table = value.table("a route", &[&["path"][..], &ORIGIN_KEYS, &FILES_KEYS].concat())?;
     let path = table.optional("path", path)?.unwrap_or_default();
-    if !taken.insert(path.clone()) {
+    if !scope.paths.insert(path.clone()) {
         return Err(value.problem(
             "another route has this path",
             "give one route several targets, or each host a site of its own",
@@ -145,28 +171,46 @@ fn route(
     }
     let source = match table.get("files") {
         Some(root) => {
+            table.forbid(
+                "strip",
+                "is for a route with `to`",
+                "remove it; files are always looked up without the route's path",
+            )?;
             ORIGIN_KEYS.into_iter().try_for_each(|key| {
                 table.forbid(key, "cannot stand beside `files`", "a route has files or targets")
             })?;
-            RouteSource::Files(files(&table, root.path(folder)?)?)
+            RouteSource::Files(files(&table, root.path(folder)?, &scope.secrets)?)
         }
         None => {
             FILES_KEYS.into_iter().try_for_each(|key| {
                 table.forbid(key, "is for a route with `files`", "remove it")
             })?;
+            let strips_path = table.optional("strip", Value::flag)?.unwrap_or(false);
+            if strips_path && path.is_root() {
+                table.forbid("strip", "has nothing to take off the path \"/\"", "remove it")?;
+            }
             RouteSource::Origin {
-                targets: forward::targets(&table, folder, own, &[0])?,
+                strips_path,
+                targets: forward::targets(&table, folder, &scope.own, &[0])?,
                 http: table
                     .optional("http", |value| value.word("a version of HTTP", &VERSIONS))?
                     .flatten(),
-                timeout: table.optional("timeout", Value::duration)?.unwrap_or(timeout),
+                timeout: table.optional("timeout", Value::duration)?.unwrap_or(scope.timeout),
             }
         }
     };
     Ok(Route { path, source })
 }
 
-fn files(table: &Table<'_>, root: PathBuf) -> Result<Arc<Files>> {
+fn secret_files(site: Value<'_>, folder: &Path) -> Vec<PathBuf> {
+    let secret = |(value, mention): (Value<'_>, _)| match mention {
+        Mention::File(path) if ["key", "file"].contains(&value.key()) => Some(path),
+        _ => None,
+    };
+    mentions(site, folder).into_iter().filter_map(secret).collect()
+}
+
+fn files(table: &Table<'_>, root: PathBuf, secrets: &[PathBuf]) -> Result<Arc<Files>> {
     let inside =
         |value: Value<'_>| match value.text()?.trim_start_matches('/') {
             name if !name.is_empty()
@@ -177,7 +221,10 @@ fn files(table: &Table<'_>, root: PathBuf) -> Result<Arc<Files>> {
             _ => Err(value
                 .problem("this is not a file inside the folder", "write it like \"index.html\"")),
         };
+    let secrets = secrets.iter().filter_map(|path| path.strip_prefix(&root).ok());
+    let secrets = secrets.chain(OWN_FILES.map(Path::new)).map(|it| Path::new(".").join(it));
     Ok(Arc::new(Files {
+        secrets: secrets.collect(),
         root,
         index: table
             .optional("index", |all| all.list(inside))?

@@ -2,7 +2,7 @@
 
 use farspan_lab::{Node, eventually, form_mesh, sandbox};
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::crowd::{Crowd, ask, call, calls, named};
 use crate::rig::HUB;
@@ -90,7 +90,8 @@ fn a_claim_that_is_not_offered_or_is_taken_is_refused_and_both_sides_say_why() {
             );
         }
         assert_eq!(calls(address(PUBLIC), 2), "aa");
-        a.process().signal(Signal::TERM);
+        a.configure("[mesh]");
+        a.cli("reload").success();
         await_claim(&c, "held");
         assert_eq!(calls(address(PUBLIC), 1), "b");
 
@@ -166,6 +167,51 @@ fn the_command_prints_the_public_address_whether_or_not_a_node_runs() {
             assert_eq!(command.exit_code(), Some(0));
             await_closed(PUBLIC);
             a.kill();
+        }
+    });
+}
+
+#[test]
+fn a_port_stays_reserved_when_its_command_is_stopped_and_is_released_by_ctrl_c() {
+    sandbox::test(|| {
+        let _origins = (named("127.0.0.1:80", 'a'), named("127.0.0.1:81", 'b'));
+        let (ams, mut a) = pair("");
+        let mut c = Node::new("c", "[mesh]");
+        c.join(&ams);
+        // The command is attached at first, and then on its own.
+        for public in [PUBLIC, "127.0.0.1:20023"] {
+            let on = public.replace("127.0.0.1", "--on ams");
+            let publish_until = |signal| {
+                let mut command = a.background(&format!("publish 127.0.0.1:80 {on}"));
+                eventually("the port", || call(address(public)).ok().filter(|&it| it == 'a'));
+                command.signal(signal);
+                assert_eq!(command.exit_code(), Some(0));
+                await_closed(public);
+            };
+            publish_until(Signal::TERM);
+            c.cli(&format!("publish 127.0.0.1:81 {on}")).fails(1, &["reserved for a"]);
+            publish_until(Signal::INT);
+            let _command = c.background(&format!("publish 127.0.0.1:81 {on}"));
+            assert_eq!(eventually("the port", || call(address(public)).ok()), 'b');
+            a.kill();
+        }
+    });
+}
+
+#[test]
+fn a_stored_reservation_holds_until_it_expires() {
+    sandbox::test(|| {
+        let (mut ams, a) = pair("");
+        let reservation = |port: u16, expires: u32| json!({ "node": "away", "on": port.to_string(), "tcp": true, "udp": false, "expires": expires });
+        let claims = [reservation(20022, u32::MAX), reservation(20023, 1)];
+        let stored = json!({ "version": 1, "claims": claims });
+        std::fs::write(ams.path("state/claims.json"), stored.to_string()).unwrap();
+        ams.start();
+        a.await_trunk("ams");
+        for (port, state) in [("20022", "refused"), ("20023", "held")] {
+            a.configure(&publish(port, 80, ""));
+            a.cli("reload").success();
+            await_claim(&a, state);
         }
     });
 }

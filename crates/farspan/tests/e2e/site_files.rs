@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use farspan_lab::{Node, Process, eventually, farspan, run, sandbox, tool};
 use rustix::fs::{Advice, fadvise};
@@ -24,7 +25,9 @@ fn serve_has_index_files_media_types_and_ranges() {
         let (_, film) = (route(""), noise(1, 3 << 20));
         fs::write("www/docs/index.html", "<p>docs").unwrap();
         fs::write("www/é film.mp4", &film).unwrap();
-        let serve = Process::start(farspan().args(["serve", "www", "--listen", "127.0.0.1:0"]));
+        let serve = Process::start(
+            farspan().args("serve www --listen 127.0.0.1:0 --host shop.test".split(' ')),
+        );
         let site =
             Site { address: address(&serve.says("is a site on ")), node: Node::new("unused", "") };
         let index = site.get("/docs/");
@@ -197,7 +200,86 @@ fn a_guarded_file_has_no_other_name_and_a_stale_sibling_is_passed_over() {
             ["/media/docs/", "/media/a.csv.gz"].map(|path| site.get(path).status()),
             [401; 2]
         );
-        fs::File::open("www/a.js.gz").unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        fs::File::open("www/a.js.gz").unwrap().set_modified(UNIX_EPOCH).unwrap();
         assert_eq!(site.ask("GET /media/a.js", "Accept-Encoding: gzip\r\n").text(), "a.js");
+    });
+}
+
+fn write_at(path: &str, content: &[u8], modified: SystemTime) {
+    fs::write(path, content).unwrap();
+    File::open(path).unwrap().set_modified(modified).unwrap();
+}
+
+#[test]
+fn a_compressed_sibling_is_served_exactly_while_it_has_the_content_of_its_file() {
+    sandbox::test(|| {
+        // Each is the text "old", stored without compression.
+        let siblings: [(&str, &str, &[u8]); 3] = [
+            ("br", "br", b"\x0b\x01\x80old\x03"),
+            ("zstd", "zst", b"\x28\xb5\x2f\xfd\x20\x03\x19\0\0old"),
+            (
+                "gzip",
+                "gz",
+                b"\x1f\x8b\x08\0\0\0\0\0\0\x03\x01\x03\0\xfc\xffold\xe5\xd4\x5d\x3f\x03\0\0\0",
+            ),
+        ];
+        let site = Site::plain(&route(""));
+        let made = SystemTime::now() - Duration::from_secs(3600);
+        for (_, extension, content) in siblings {
+            write_at(&format!("www/a.js.{extension}"), content, made);
+        }
+        let second = Duration::from_secs(1);
+        for (content, modified, is_current) in [
+            ("new", made + 9 * second, false),
+            ("old", made + 60 * second, true),
+            ("older", made - 60 * second, false),
+            ("ol", made, false),
+            ("old", made, true),
+        ] {
+            write_at("www/a.js", content.as_bytes(), modified);
+            for (coding, _, compressed) in siblings {
+                let answer = site.ask("GET /media/a.js", &format!("Accept-Encoding: {coding}\r\n"));
+                let expected = if is_current { compressed } else { content.as_bytes() };
+                assert_eq!(answer.body, expected, "{content} by {coding}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_new_build_whose_files_keep_a_made_up_time_has_new_tags() {
+    sandbox::test(|| {
+        let site = Site::plain(&route(""));
+        write_at("www/a.html", b"one", UNIX_EPOCH + Duration::from_secs(1));
+        let tag =
+            format!("If-None-Match: {}\r\n", site.get("/media/a.html").field("Etag").unwrap());
+        assert_eq!(site.ask("GET /media/a.html", &tag).status(), 304);
+        // The kernel's clock for files moves in steps of a few milliseconds.
+        eventually("the new content", || {
+            write_at("www/a.html", b"two", UNIX_EPOCH + Duration::from_secs(1));
+            (site.ask("GET /media/a.html", &tag).text() == "two").then_some(())
+        });
+    });
+}
+
+#[test]
+fn a_folder_that_is_served_yields_neither_the_state_folder_nor_the_nodes_secrets() {
+    sandbox::test(|| {
+        let auth = "auth = { users = [{ name = 'a', secret = { file = 'a.secret' } }] }";
+        let keys = format!("routes = [{{ files = '.' }}]\nmodules = [{{ path = '/x', {auth} }}]");
+        let node = Node::new("ams", &table(&format!("{keys}\n[mesh]\n{}", crate::rig::HUB)));
+        ["a.secret", "own"].iter().for_each(|name| fs::write(node.path(name), name).unwrap());
+        fs::set_permissions(node.path("own"), PermissionsExt::from_mode(0o600)).unwrap();
+        node.cli("mesh init").success();
+        let site = Site::start(node);
+        assert_eq!(site.get("/own").text(), "own");
+        site.node.cli("query").success();
+        let mut find = tool("find");
+        let state =
+            run(find.args(["state", "-type", "f"]).current_dir(site.node.path(""))).success();
+        assert!(state.contains("state/node.key") && state.contains("state/flows/"), "{state}");
+        for path in state.lines().chain(["farspan.toml", "a.secret"]) {
+            assert!([403, 404].contains(&site.get(&format!("/{path}")).status()), "{path}");
+        }
     });
 }

@@ -1,12 +1,29 @@
-//! Ports and host names on one node that lead to a service on another. The [`Publisher`] behind NAT keeps a flow
-//! open for each claim, and the [`Host`] listens for as long as that flow lasts.
+//! Ports and host names on one node that lead to a service on another. The [`Publisher`] behind NAT
+//! keeps a flow open for each claim, and the [`Host`] listens for as long as that flow lasts. What a
+//! node has held stays among the [`Reservations`] for it until it releases that.
 
+mod allocation;
 mod host;
+mod names;
+mod offers;
 mod publisher;
+mod reservations;
 
-pub use host::{Holding, Host};
+pub use allocation::Holding;
+use farspan_model::{NodeName, printable};
+use farspan_wire::requests::Claim;
+pub use host::Host;
+pub use names::PublishedNames;
+pub use offers::Offers;
+pub(crate) use offers::name_rules;
 pub use publisher::Publisher;
+pub use reservations::Reservations;
 use serde::{Deserialize, Serialize};
+
+/// Of one node on another, held or not.
+const MAX_CLAIMS: usize = 1024;
+/// What a claimant writes on the flow of a claim to give it up for good.
+const RELEASE: u8 = b'-';
 
 /// One claim, as either side reports it. Its JSON form is public.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -21,6 +38,7 @@ pub struct ClaimStatus {
     pub state: ClaimState,
     /// Where clients connect, while it is held.
     pub address: Option<String>,
+    /// Why it is not held, or why clients cannot use it although it is.
     pub error: Option<String>,
 }
 
@@ -34,18 +52,48 @@ pub enum ClaimState {
     Refused,
 }
 
-/// A claim's state, with its address or its error.
-type Standing = (ClaimState, String);
+/// What the node that has the ports says of a claim.
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Standing {
+    /// With the reason, if one is known.
+    Waiting(Option<String>),
+    Held {
+        address: String,
+        error: Option<String>,
+    },
+    Refused(String),
+}
+
+impl Standing {
+    /// The line that carries it, which `docs/trunk-protocol.md` describes.
+    fn to_line(&self) -> Option<String> {
+        match self {
+            Self::Waiting(_) => None,
+            Self::Held { address, error: None } => Some(format!("+{address}\n")),
+            Self::Held { address, error: Some(error) } => Some(format!("+{address} {error}\n")),
+            Self::Refused(why) => Some(format!("-{why}\n")),
+        }
+    }
+
+    fn from_line(line: &str) -> Option<Self> {
+        let (sign, words) = line.strip_suffix('\n')?.split_at_checked(1)?;
+        Some(match (sign, words.split_once(' ')) {
+            ("+", None) => Self::Held { address: printable(words), error: None },
+            ("+", Some((address, error))) => {
+                Self::Held { address: printable(address), error: Some(printable(error)) }
+            }
+            _ => Self::Refused(printable(words)),
+        })
+    }
+}
 
 impl ClaimStatus {
-    fn new(
-        node: &farspan_model::NodeName,
-        claim: &farspan_wire::requests::Claim,
-        (state, words): Standing,
-    ) -> Self {
-        let words = Some(words).filter(|words| !words.is_empty());
-        let (address, error) =
-            if state == ClaimState::Held { (words, None) } else { (None, words) };
+    fn new(node: &NodeName, claim: &Claim, standing: Standing) -> Self {
+        let (state, address, error) = match standing {
+            Standing::Waiting(why) => (ClaimState::Waiting, None, why),
+            Standing::Held { address, error } => (ClaimState::Held, Some(address), error),
+            Standing::Refused(why) => (ClaimState::Refused, None, Some(why)),
+        };
         Self {
             node: node.to_string(),
             service: claim.service.clone(),
@@ -55,5 +103,12 @@ impl ClaimStatus {
             address,
             error,
         }
+    }
+
+    /// The host in its address.
+    fn host(&self) -> Option<&str> {
+        let address = self.address.as_deref()?;
+        let authority = address.split_once("://").map_or(address, |(_, rest)| rest);
+        authority.split(':').next()
     }
 }

@@ -1,4 +1,5 @@
 //! The side of a claim that has the service. It claims for ever, and takes the flows that come.
+//! Only a service that is removed releases its claims. Those of a node that stops stay reserved.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,33 +12,41 @@ use farspan_transport::CONNECT_TIMEOUT;
 use farspan_transport::acme::Acme;
 use farspan_wire::proxy::Ends;
 use farspan_wire::requests::{Claim, Visit};
+use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{ClaimState, ClaimStatus, Standing};
+use super::{ClaimStatus, PublishedNames, RELEASE, Standing};
 use crate::Service;
 use crate::door::{Door, WayIn};
 
 const MAX_LINE: u64 = 2048;
 /// After an upgrade of the host, a claim that it had refused lets the holder claim first.
 const DEFERENCE: Duration = Duration::from_secs(5);
+/// How long a release waits for a way to the host.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Publisher {
     mesh: Arc<Mesh>,
     doors: RwLock<HashMap<Arc<str>, Entrance>>,
     /// They outlive reloads, so that their ports never close.
     claims: Mutex<HashMap<(NodeName, Claim), Kept>>,
+    /// What a node in another process publishes, if this one is in no mesh.
+    pub elsewhere: PublishedNames,
 }
 
 type Entrance = (Arc<Service>, Arc<Door>);
 
 struct Kept {
     standing: watch::Receiver<Standing>,
-    _task: JoinSet<()>,
+    is_released: watch::Sender<bool>,
+    /// Its service will be back, so removing that does not release it.
+    stays_reserved: bool,
+    task: JoinSet<()>,
 }
 
 impl Publisher {
@@ -46,6 +55,7 @@ impl Publisher {
             mesh: mesh.clone(),
             doors: RwLock::default(),
             claims: Mutex::default(),
+            elsewhere: PublishedNames::default(),
         });
         let own = publisher.clone();
         mesh.serve(move |incoming| own.receive(incoming));
@@ -68,19 +78,40 @@ impl Publisher {
         let mut earlier = std::mem::take(&mut *claims);
         for key in services.flat_map(|own| claims_of(own)) {
             claims.entry(key.clone()).or_insert_with(|| {
-                earlier.remove(&key).unwrap_or_else(|| {
-                    let ((report, standing), mut task) =
-                        (watch::channel((ClaimState::Waiting, String::new())), JoinSet::new());
-                    task.spawn(keep(self.mesh.clone(), key, report));
-                    Kept { standing, _task: task }
-                })
+                earlier.remove(&key).unwrap_or_else(|| Kept::start(self.mesh.clone(), key))
             });
+        }
+        for removed in earlier.into_values().filter(|kept| !kept.stays_reserved) {
+            tokio::spawn(removed.release());
         }
     }
 
-    /// Gives up every claim. Flows that are already on their way are still taken.
+    /// Ends every claim, and releases none. Flows that are already on their way are still taken.
     pub fn withdraw(&self) {
         self.claims.lock().clear();
+    }
+
+    /// Has the claims of `own` stay reserved for this node when that service is removed.
+    pub fn keep_reserved(&self, own: &Service) {
+        let mut claims = self.claims.lock();
+        for key in claims_of(own) {
+            claims.entry(key).and_modify(|kept| kept.stays_reserved = true);
+        }
+    }
+
+    /// Releases the claims of `own`. What it returns is ready once their hosts have heard of that.
+    pub fn release(&self, own: &Service) -> impl Future<Output = ()> + use<> {
+        let mut claims = self.claims.lock();
+        let all = join_all(claims_of(own).filter_map(|key| claims.remove(&key)).map(Kept::release));
+        async move { _ = all.await }
+    }
+
+    /// Whether clients reach something that the node on this machine publishes by the name `host`.
+    pub(crate) async fn is_published_as(&self, host: &str) -> bool {
+        let is_own = self.claims.lock().iter().any(|((node, claim), kept)| {
+            ClaimStatus::new(node, claim, kept.standing.borrow().clone()).host() == Some(host)
+        });
+        is_own || self.elsewhere.contains(host).await
     }
 
     pub fn status(&self, own: &Service) -> Vec<ClaimStatus> {
@@ -135,6 +166,21 @@ impl Publisher {
     }
 }
 
+impl Kept {
+    fn start(mesh: Arc<Mesh>, key: (NodeName, Claim)) -> Self {
+        let (report, standing) = watch::channel(Standing::Waiting(None));
+        let is_released = watch::Sender::new(false);
+        let mut task = JoinSet::new();
+        task.spawn(keep(mesh, key, report, is_released.subscribe()));
+        Self { standing, is_released, stays_reserved: false, task }
+    }
+
+    async fn release(mut self) {
+        self.is_released.send_replace(true);
+        let _ = timeout(RELEASE_TIMEOUT, self.task.join_next()).await;
+    }
+}
+
 fn claims_of(own: &Service) -> impl Iterator<Item = (NodeName, Claim)> {
     let plan = &own.plan;
     plan.on.iter().map(|berth| {
@@ -150,57 +196,100 @@ fn claims_of(own: &Service) -> impl Iterator<Item = (NodeName, Claim)> {
     })
 }
 
+/// Why the flow of a claim has ended.
+enum Outcome {
+    Released,
+    /// The host's worker has a successor.
+    Retired,
+    Failed(String),
+}
+
+/// Returns once the host has heard of the claim's release.
 async fn keep(
     mesh: Arc<Mesh>,
     (node, claim): (NodeName, Claim),
     standing: watch::Sender<Standing>,
+    mut is_released: watch::Receiver<bool>,
 ) {
-    let report = |new: Standing| match (standing.send_replace(new.clone()) != new).then_some(&new) {
-        Some((ClaimState::Held, address)) => {
-            info!("service {} is published at {address}", claim.service)
+    let report = |new: Standing| {
+        if standing.send_replace(new.clone()) != new {
+            log(&node, &claim, &new);
         }
-        Some((_, why)) => warn!(
-            "service {} is not published on {node}:{}, still trying: {why}",
-            claim.service, claim.plot
-        ),
-        None => {}
     };
     let mut pauses = backoff();
     loop {
-        let hold = async {
-            let channel = mesh
-                .open(&node, Protocol::Tcp, &claim, CONNECT_TIMEOUT)
-                .await
-                .map_err(|ending| ending.to_string())?;
-            tokio::select! {
-                biased;
-                () = channel.retirement() => Ok(()),
-                failure = listen(channel.into_io(), |new| { pauses = backoff(); report(new) }) => Err(failure),
+        let outcome = match mesh.open(&node, Protocol::Tcp, &claim, CONNECT_TIMEOUT).await {
+            Ok(channel) => {
+                let on_news = |new| {
+                    pauses = backoff();
+                    report(new)
+                };
+                tokio::select! {
+                    biased;
+                    () = channel.retirement() => Outcome::Retired,
+                    outcome = hold(channel.into_io(), &mut is_released, on_news) => outcome,
+                }
             }
+            Err(ending) => Outcome::Failed(ending.to_string()),
         };
-        match hold.await {
-            Ok(()) if standing.borrow().0 == ClaimState::Refused => sleep(DEFERENCE).await,
-            Ok(()) => {}
-            Err(why) => {
-                report((ClaimState::Waiting, why));
+        let was_refused = matches!(*standing.borrow(), Standing::Refused(_));
+        match outcome {
+            Outcome::Released => return,
+            Outcome::Retired if was_refused => sleep(DEFERENCE).await,
+            Outcome::Retired => {}
+            Outcome::Failed(why) => {
+                report(Standing::Waiting(Some(why)));
                 sleep(pauses.next().unwrap_or_default()).await;
             }
         }
     }
 }
 
-/// Reports what the host says, and returns why it has stopped.
-async fn listen(stream: StreamIo, mut report: impl FnMut(Standing)) -> String {
+/// Reports what the host says on `stream`, until either side ends the claim.
+async fn hold(
+    stream: StreamIo,
+    is_released: &mut watch::Receiver<bool>,
+    report: impl FnMut(Standing),
+) -> Outcome {
     let mut stream = BufReader::with_capacity(MAX_LINE as usize, stream);
+    tokio::select! {
+        biased;
+        () = async { _ = is_released.wait_for(|&is_released| is_released).await } => {}
+        why = listen(&mut stream, report) => return Outcome::Failed(why),
+    }
+    if let Err(error) = stream.write_all(&[RELEASE]).await {
+        return Outcome::Failed(error.to_string());
+    }
+    // The host ends the flow once it has read that.
+    listen(&mut stream, drop).await;
+    Outcome::Released
+}
+
+/// Reports what the host says, and returns why it has stopped.
+async fn listen(stream: &mut BufReader<StreamIo>, mut report: impl FnMut(Standing)) -> String {
     loop {
         let mut line = String::new();
-        if let Err(error) = (&mut stream).take(MAX_LINE).read_line(&mut line).await {
+        if let Err(error) = stream.take(MAX_LINE).read_line(&mut line).await {
             return error.to_string();
         }
-        match line.strip_suffix('\n').and_then(|line| line.split_at_checked(1)) {
-            Some(("+", address)) => report((ClaimState::Held, printable(address))),
-            Some((_, why)) => report((ClaimState::Refused, printable(why))),
+        match Standing::from_line(&line) {
+            Some(standing) => report(standing),
             None => return "it has dropped the claim".into(),
         }
+    }
+}
+
+fn log(node: &NodeName, Claim { service, plot, .. }: &Claim, standing: &Standing) {
+    match standing {
+        Standing::Held { address, error: None } => {
+            info!("service {service} is published at {address}")
+        }
+        Standing::Held { address, error: Some(error) } => {
+            warn!("service {service} is published at {address}, but degraded: {error}")
+        }
+        Standing::Waiting(Some(why)) | Standing::Refused(why) => {
+            warn!("service {service} is not published on {node}:{plot}, still trying: {why}")
+        }
+        Standing::Waiting(None) => {}
     }
 }

@@ -9,10 +9,10 @@ use farspan_flow::FarEnd;
 use farspan_model::{Ending, NameRoutes, Protocol, Sighting, Stage};
 use farspan_transport::Ahead;
 use farspan_transport::http::{Host, Reply, Take, one, three, two};
-use farspan_transport::tls::Secured;
+use farspan_transport::tls::{CertificateNames, Secured};
 use farspan_wire::forwarded::Hop;
 use farspan_wire::location;
-use http::Request;
+use http::{Request, Version};
 use tokio::sync::watch;
 
 use super::request::{self, Arrival, Welcome};
@@ -26,6 +26,7 @@ const SAMPLING: u8 = 16;
 
 #[derive(Default)]
 pub(crate) struct Lobby {
+    /// Every name of the port, also those that lead to other kinds of service.
     ways: ArcSwap<NameRoutes<WayIn>>,
     is_stopping: watch::Sender<bool>,
     connections: Crowd,
@@ -42,6 +43,8 @@ pub(crate) struct Visitor {
     pub(super) binding: OnceLock<u64>,
     /// What it has come in by, whose site takes the requests that no site is for.
     way: WayIn,
+    /// Those of that site's certificate, once a request for another site has needed them.
+    certificate_names: OnceLock<CertificateNames>,
     _seat: Seat,
 }
 
@@ -74,6 +77,7 @@ impl Lobby {
             hop: Hop::new(client, is_secure),
             way: way.clone(),
             binding: OnceLock::new(),
+            certificate_names: OnceLock::new(),
             _seat: seat,
         }))
     }
@@ -122,7 +126,8 @@ impl Lobby {
         let (lobby, server) = (self.clone(), incoming.server);
         tokio::spawn(async move {
             let Some(connection) = incoming.establish().await else { return };
-            let way = lobby.ways.load().get(connection.sni.as_deref()).cloned().unwrap_or(first);
+            let way = lobby.ways.load().get(connection.sni.as_deref()).cloned();
+            let way = way.filter(|way| serves(way, Version::HTTP_3)).unwrap_or(first);
             let seen = Sighting {
                 sni: connection.sni.clone().map(Arc::new),
                 ..Sighting::new(connection.client, server.port())
@@ -158,13 +163,9 @@ impl Lobby {
 
     fn take(&self, visitor: &Arc<Visitor>, head: Request<()>, reply: Reply) {
         let (ways, named) = (self.ways.load(), location::host(&head));
-        let found = named.as_ref().ok().and_then(|(host, _)| ways.get(Some(host)));
-        // The client has seen the certificate, and passed the door, of the site that it named then.
-        let is_in_place = |way: &WayIn| {
-            way.is_by_host() != visitor.is_secure
-                && (visitor.seen.sni.is_none()
-                    || way.service.plan.name == visitor.way.service.plan.name)
-        };
+        let host = named.as_ref().map_or("", |(host, _)| host);
+        let found = ways.get(Some(host));
+        let is_in_place = |way: &WayIn| serves(way, head.version()) && visitor.may_ask(way, host);
         let (way, welcome) = match found {
             _ if named.is_err() => (&visitor.way, Welcome::Malformed),
             Some(way) if is_in_place(way) => {
@@ -179,6 +180,26 @@ impl Lobby {
             request::take(arrival, head, reply);
         }
     }
+}
+
+impl Visitor {
+    /// Whether its connection will do for `host`, which `way` leads to. A browser uses one
+    /// connection for all the names of a certificate (RFC 9113 §9.1.1), and not every one asks
+    /// again after a 421. Each request passes its own site's `allow`, `deny` and `limits`.
+    fn may_ask(&self, way: &WayIn, host: &str) -> bool {
+        let own = &self.way.service;
+        let names = || own.certificate.as_ref().and_then(|it| it.names()).unwrap_or_default();
+        way.is_by_host() != self.is_secure
+            && (self.seen.sni.is_none()
+                || way.service.plan.name == own.plan.name
+                || self.certificate_names.get_or_init(names).covers(host))
+    }
+}
+
+/// Whether `way` leads to a site that speaks `version`.
+fn serves(way: &WayIn, version: Version) -> bool {
+    way.service.site().is_some()
+        && (version != Version::HTTP_3 || way.service.plan.protocols.contains(&Protocol::Udp))
 }
 
 /// A connection leaves a record of its own only if it fails.

@@ -2,8 +2,11 @@
 //! flow of the site that its host leads to then. It passes that site's modules, and is answered by a
 //! module, from files or by an origin.
 
+mod allowed_hosts;
 mod answer;
+mod cookies;
 mod counts;
+mod coverage;
 mod files;
 mod idle;
 mod lobby;
@@ -17,19 +20,21 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use counts::Counters;
 pub use counts::SiteCounts;
-use farspan_config::{Files, RouteSource};
+use farspan_config::{HostUse, RouteSource};
 use farspan_flow::Account;
-use farspan_model::{NameRoutes, NameRule};
+use farspan_model::NameRoutes;
 use farspan_shield::Sentry;
 use farspan_transport::acme::Acme;
 use farspan_transport::tls::Originator;
 use farspan_wire::location::PrefixMap;
+use files::Folder;
 pub(crate) use lobby::Lobby;
 use modules::Modules;
 use origin::Origin;
 pub(crate) use tenants::Tenants;
 use tokio::task::JoinSet;
 
+use crate::publish::Publisher;
 use crate::route::WayOut;
 use crate::service::{Workshop, originator};
 use crate::targets::Targets;
@@ -39,20 +44,20 @@ pub(crate) struct Site {
     plan: Arc<farspan_config::Site>,
     account: Arc<Account>,
     sentry: Arc<Sentry>,
-    /// Whether the rule that leads to a host names it in full.
-    hosts: NameRoutes<bool>,
+    hosts: NameRoutes<HostUse>,
     routes: PrefixMap<Source>,
     /// Those of the routes, in the file's order.
     origins: Vec<Arc<Origin>>,
     modules: Modules,
     counters: Arc<Counters>,
     tenants: Arc<Tenants>,
+    publisher: Arc<Publisher>,
     acme: Arc<Acme>,
 }
 
 enum Source {
-    Files(Arc<Files>),
-    Origin(Arc<Origin>),
+    Files(Arc<Folder>),
+    Origin { origin: Arc<Origin>, strips_path: bool },
 }
 
 /// What a site's plan names on this machine.
@@ -90,8 +95,8 @@ impl Site {
         let mut originators = originators.into_iter();
         let route = |route: &farspan_config::Route| {
             let source = match &route.source {
-                RouteSource::Files(files) => Source::Files(files.clone()),
-                RouteSource::Origin { targets, http, timeout } => {
+                RouteSource::Files(files) => Source::Files(Folder::new(files).into()),
+                RouteSource::Origin { targets, http, timeout, strips_path } => {
                     let same = earlier.and_then(|it| it.routes.get(&route.path)?.origin());
                     let targets = Targets::new(
                         service,
@@ -101,7 +106,8 @@ impl Site {
                         originators.next().flatten(),
                         same.map(|it| &*it.targets),
                     );
-                    Source::Origin(Origin::new(targets.into(), *http, Some(*timeout)).into())
+                    let origin = Origin::new(targets.into(), *http, Some(*timeout)).into();
+                    Source::Origin { origin, strips_path: *strips_path }
                 }
             };
             (route.path.clone(), source)
@@ -109,12 +115,8 @@ impl Site {
         let routes: PrefixMap<_> = plan.routes.iter().map(route).collect();
         let origins = plan.routes.iter().filter_map(|it| routes.get(&it.path)?.origin());
         earlier.inspect(|earlier| modules.inherit(&earlier.modules));
-        let mut hosts = NameRoutes::default();
-        plan.hosts
-            .iter()
-            .for_each(|rule| _ = hosts.insert(rule, matches!(rule, NameRule::Exact(_))));
         Self {
-            hosts,
+            hosts: plan.host_uses(),
             origins: origins.cloned().collect(),
             routes,
             service: service.clone(),
@@ -124,6 +126,7 @@ impl Site {
             modules,
             counters: earlier.map(|it| it.counters.clone()).unwrap_or_default(),
             tenants: workshop.tenants.clone(),
+            publisher: workshop.publisher.clone(),
             acme: workshop.acme.clone(),
         }
     }
@@ -148,6 +151,6 @@ impl Site {
 
 impl Source {
     fn origin(&self) -> Option<&Arc<Origin>> {
-        if let Self::Origin(origin) = self { Some(origin) } else { None }
+        if let Self::Origin { origin, .. } = self { Some(origin) } else { None }
     }
 }

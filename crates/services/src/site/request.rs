@@ -4,6 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use farspan_config::HostUse;
 use farspan_flow::{Permit, Stream};
 use farspan_model::{Ending, HttpRequest, Party, Protocol, Reason, Sighting, Stage};
 use farspan_transport::http::{Bodiless, Last, Reply, Responder};
@@ -15,10 +16,12 @@ use http::header::{ALLOW, ALT_SVC, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, 
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 
 use super::answer::{Answer, date};
+use super::files::Folder;
 use super::lobby::Visitor;
 use super::modules::{Detour, Facts};
 use super::origin::{Dialect, Origin};
-use super::{Site, Source, files};
+use super::tenants::Tenant;
+use super::{Site, Source, allowed_hosts, cookies, files};
 
 const CHALLENGES: &str = "/.well-known/acme-challenge/";
 
@@ -32,6 +35,8 @@ pub(super) enum Welcome {
     Unknown,
     /// It must ask on a connection of its own.
     Misdirected,
+    /// By the site's `allowed_hosts`.
+    NotAllowed,
 }
 
 /// What is known of a request beside its head.
@@ -54,13 +59,15 @@ pub(super) struct Visit {
     pub arrival: Arrival,
     pub head: Request<()>,
     pub permit: Permit,
+    /// Whom it is passed to, if it is for a published name.
+    tenant: Option<Arc<Tenant>>,
 }
 
 /// Where a request that the modules have let through goes.
 enum Destination {
     Origin(Arc<Origin>, Dialect),
     /// With the route's path, and the path inside the folder.
-    Files(Arc<farspan_config::Files>, Prefix, String),
+    Files(Arc<Folder>, Prefix, String),
     Tenant(Dialect),
 }
 
@@ -74,7 +81,13 @@ pub(super) fn take(arrival: Arrival, head: Request<()>, reply: Reply) {
     // Boxed, since the runtime copies a task several times.
     permit.spawn(|permit| {
         Box::pin(async move {
-            let mut visit = Visit { arrival, head, permit };
+            let mut visit = Visit { arrival, head, permit, tenant: None };
+            if let Some(allowed) = &visit.arrival.site.plan.allowed_hosts
+                && matches!(visit.arrival.welcome, Welcome::Served | Welcome::Redirected(_))
+                && !Box::pin(visit.arrival.has_allowed_host(allowed)).await
+            {
+                visit.arrival.welcome = Welcome::NotAllowed;
+            }
             match visit.decide() {
                 Ok(Destination::Origin(origin, dialect)) => {
                     origin.serve(&mut visit, reply, dialect).await
@@ -128,6 +141,9 @@ impl Visit {
         let (Arrival { site, visitor, summary, port, .. }, status) =
             (&self.arrival, response.status());
         http1::strip_hop_by_hop(response.headers_mut());
+        if let Some(tenant) = &self.tenant {
+            cookies::restrict_domains(response.headers_mut(), &tenant.cookie_domains);
+        }
         if status.is_informational() && status != StatusCode::SWITCHING_PROTOCOLS {
             return;
         }
@@ -220,15 +236,19 @@ impl Visit {
         else {
             return Err(Answer::new(StatusCode::BAD_REQUEST));
         };
-        let route = site.routes.longest(path).filter(|_| site.hosts.get(Some(host)).is_some());
+        let host_use = site.hosts.get(Some(host));
+        let route = site.routes.longest(path).filter(|_| host_use.is_some());
         self.permit.record().user.clone_from(&user);
         match route {
-            _ if site.is_let(host) => Ok(Destination::Tenant(self.prepare(user)?)),
+            _ if host_use == Some(&HostUse::Offered) => {
+                Ok(Destination::Tenant(self.prepare(user, None)?))
+            }
             Some((prefix, Source::Files(files))) => {
                 Ok(Destination::Files(files.clone(), prefix.clone(), path.below(prefix)))
             }
-            Some((_, Source::Origin(origin))) => {
-                Ok(Destination::Origin(origin.clone(), self.prepare(user)?))
+            Some((prefix, Source::Origin { origin, strips_path })) => {
+                let stripped = strips_path.then(|| path.below(prefix));
+                Ok(Destination::Origin(origin.clone(), self.prepare(user, stripped)?))
             }
             None => Err(Answer::new(StatusCode::NOT_FOUND)),
         }
@@ -264,6 +284,7 @@ impl Visit {
             }
             Welcome::Unknown => return Err(Answer::new(StatusCode::NOT_FOUND)),
             Welcome::Misdirected => return Err(Answer::new(StatusCode::MISDIRECTED_REQUEST)),
+            Welcome::NotAllowed => return Err(allowed_hosts::refusal()),
             Welcome::Served | Welcome::Redirected(_) => self.permit.admit()?,
         }
         match (welcome, self.head.extensions().get()) {
@@ -297,14 +318,21 @@ impl Visit {
     }
 
     /// Turns the head into the one that an origin is to get, but for what its version of HTTP adds.
-    fn prepare(&mut self, user: Option<Arc<String>>) -> Result<Dialect, Box<Answer>> {
+    /// `stripped` is the path below the route's, if the origin is to get only that.
+    fn prepare(
+        &mut self,
+        user: Option<Arc<String>>,
+        stripped: Option<String>,
+    ) -> Result<Dialect, Box<Answer>> {
         let (Arrival { site, visitor, paths, is_forwarded, .. }, uri) =
             (&self.arrival, self.head.uri());
         let dialect = Dialect::of(&self.head);
-        let (path, authority) = (
-            paths.iter().flatten().last().map_or("/", Path::as_str),
-            uri.authority().and_then(|it| it.as_str().parse().ok()),
-        );
+        let path = match stripped.as_deref() {
+            Some("") => "/",
+            Some(rest) => rest,
+            None => paths.iter().flatten().last().map_or("/", Path::as_str),
+        };
+        let authority = uri.authority().and_then(|it| it.as_str().parse().ok());
         if authority.is_some() || path != uri.path() {
             let target = uri.query().map_or_else(|| path.into(), |query| format!("{path}?{query}"));
             *self.head.uri_mut() =
@@ -339,7 +367,10 @@ impl Visit {
 
     async fn serve_tenant(&mut self, reply: Reply, dialect: Dialect) {
         match self.arrival.site.tenant(self.arrival.summary.host()).await {
-            Some(origin) => origin.serve(self, reply, dialect).await,
+            Some(tenant) => {
+                self.tenant = Some(tenant.clone());
+                tenant.origin.serve(self, reply, dialect).await
+            }
             None => {
                 self.answer(
                     reply.split(),

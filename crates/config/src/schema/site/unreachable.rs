@@ -1,0 +1,129 @@
+//! Refuses the parts of a site that its other parts keep every request from.
+
+use farspan_model::NameRule;
+use farspan_wire::location::Prefix;
+
+use crate::reader::{Result, Table};
+use crate::{Filter, HostUse, ModuleKind, Route, Site};
+
+/// A `redirect` or a `rewrite`. Of those that match a request, the first decides.
+struct Detour<'a> {
+    /// Its place in `modules`.
+    index: usize,
+    filter: &'a Filter,
+    /// The path that a rewrite puts in the place of the filter's.
+    rewrite: Option<Prefix>,
+}
+
+/// `site` has been read from `table`.
+pub(super) fn refuse(table: &Table<'_>, site: &Site) -> Result<()> {
+    refuse_offers(table, site)?;
+    let own_hosts: Vec<_> = site
+        .host_rules()
+        .filter(|(_, host_use)| *host_use == HostUse::Routes)
+        .map(|(rule, _)| rule.clone())
+        .collect();
+    if own_hosts.is_empty() {
+        table.forbid(
+            "routes",
+            "can get no request, since `accept_publish` offers every host of the site",
+            "give the routes names of their own in `hosts`, or remove them",
+        )?;
+    }
+    let detours = detours(site);
+    let modules = table.list("modules", Ok)?;
+    for (count, detour) in detours.iter().enumerate() {
+        if let Some(earlier) = detours[..count].iter().find(|it| it.takes_all(detour.filter)) {
+            return Err(modules[detour.index].problem(
+                format!("this module can never apply, since {earlier} takes all its requests"),
+                "the first `redirect` or `rewrite` that matches decides, so put this one first",
+            ));
+        }
+    }
+    let mut requests = Filter { path: Prefix::default(), hosts: own_hosts, methods: Vec::new() };
+    for (route, value) in site.routes.iter().zip(table.list("routes", Ok)?) {
+        requests.path = route.path.clone();
+        if let Some(detour) = detours.iter().find(|it| it.takes_all(&requests))
+            && !detours.iter().any(|it| it.leads_to(route, &site.routes))
+        {
+            let hint = match detour.rewrite {
+                Some(_) => {
+                    "the route is chosen by the rewritten path; to take a route's path off, remove \
+                     the module and give the route `strip = true`"
+                }
+                None => "remove the route, or narrow the module's `path`, `hosts` or `methods`",
+            };
+            let problem = format!("no request can reach this route, since {detour} takes them all");
+            return Err(value.problem(problem, hint));
+        }
+    }
+    Ok(())
+}
+
+fn refuse_offers(table: &Table<'_>, site: &Site) -> Result<()> {
+    for (offer, value) in site.accept_publish.iter().zip(table.list("accept_publish", Ok)?) {
+        let Some(rule @ NameRule::Exact(host)) = offer.hosts() else { continue };
+        if site.hosts.contains(rule) {
+            return Err(value.problem(
+                format!("no node can claim {host}, since it is in `hosts`"),
+                "remove it from one of the two",
+            ));
+        } else if !host.contains('.') {
+            return Err(value.problem(
+                format!("no node can claim {host}, since a published name has a dot"),
+                "write it like app.example.com or *.apps.example.com",
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn detours(site: &Site) -> Vec<Detour<'_>> {
+    let modules = site.modules.iter().enumerate();
+    modules
+        .filter_map(|(index, module)| {
+            let rewrite = match &module.kind {
+                ModuleKind::Redirect { .. } => None,
+                ModuleKind::Rewrite { to } => Some(Prefix::new(to).ok()?),
+                _ => return None,
+            };
+            Some(Detour { index, filter: &module.filter, rewrite })
+        })
+        .collect()
+}
+
+impl Detour<'_> {
+    /// Whether it matches every request that `other` does.
+    fn takes_all(&self, other: &Filter) -> bool {
+        let own = self.filter;
+        other.path.is_under(&own.path)
+            && includes(&own.hosts, &other.hosts, NameRule::includes)
+            && includes(&own.methods, &other.methods, PartialEq::eq)
+    }
+
+    /// Whether it rewrites some path to one that `route` is the longest of `routes` for.
+    fn leads_to(&self, route: &Route, routes: &[Route]) -> bool {
+        let Some(to) = &self.rewrite else { return false };
+        let from = &self.filter.path;
+        if to.is_under(&route.path) {
+            let is_longer = |other: &Route| other.path > route.path && to.is_under(&other.path);
+            return !routes.iter().any(is_longer);
+        }
+        // A rewrite of /api to / does turn /api/api into /api, but nobody means that.
+        let needs_path_twice = from != to && from.is_under(to) && route.path.is_under(from);
+        route.path.is_under(to) && !needs_path_twice
+    }
+}
+
+impl std::fmt::Display for Detour<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let kind = if self.rewrite.is_some() { "rewrite" } else { "redirect" };
+        write!(f, "the `{kind}` in module {}", self.index + 1)
+    }
+}
+
+/// An empty list stands for everything.
+fn includes<T>(own: &[T], other: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+    own.is_empty()
+        || !other.is_empty() && other.iter().all(|item| own.iter().any(|it| covers(it, item)))
+}

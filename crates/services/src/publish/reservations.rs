@@ -1,0 +1,232 @@
+//! Which node each claimed port and host name belongs to. A reservation outlasts the claim's flow
+//! and this process, so that a node's visitors never go to another while it restarts.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use farspan_model::{NodeName, Plot, Protocol};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::MAX_CLAIMS;
+
+const FILE: &str = "claims.json";
+/// How long a reservation lasts unused. A machine may be off for a long holiday.
+const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+/// How long it outlasts its release. A reload that changes a claim releases the old one and makes
+/// the new one together, and no other node must get between the two.
+const RELEASE_DELAY: Duration = Duration::from_secs(2);
+/// A reservation that is in use is extended, and so written, at most this often.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub struct Reservations {
+    path: PathBuf,
+    expiries: HashMap<Reservation, SystemTime>,
+    is_unsaved: bool,
+    /// Whether the last attempt to save has failed, and the log says so.
+    has_warned: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) struct Reservation {
+    pub node: NodeName,
+    pub plot: Plot,
+    pub protocols: &'static [Protocol],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    claims: Vec<StoredReservation>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredReservation {
+    node: String,
+    /// The ports or the host name.
+    on: String,
+    tcp: bool,
+    udp: bool,
+    /// In seconds since 1970.
+    expires: u64,
+}
+
+impl Reservations {
+    /// A file that cannot be read must not keep every node from publishing, so it counts as empty.
+    pub fn load(state_dir: &Path) -> Self {
+        let path = state_dir.join(FILE);
+        let expiries = read(&path).unwrap_or_else(|error| {
+            warn!("published ports and names go to the first node that claims them: {error:#}");
+            HashMap::new()
+        });
+        Self { path, expiries, ..Self::default() }
+    }
+
+    /// Writes what has changed. After a failure it holds in memory, and the next call tries again.
+    pub async fn save(&mut self) {
+        if !self.is_unsaved {
+            return;
+        }
+        let stored = Stored { claims: self.expiries.iter().map(StoredReservation::new).collect() };
+        let path = self.path.clone();
+        let written =
+            tokio::task::spawn_blocking(move || farspan_store::write_json(&path, &stored));
+        let error = written.await.unwrap_or_else(|error| Err(error.into())).err();
+        if let Some(error) = error.as_ref().filter(|_| !self.has_warned) {
+            warn!("a restart would forget whose the published ports and names are: {error:#}");
+        }
+        self.is_unsaved = error.is_some();
+        self.has_warned = error.is_some();
+    }
+
+    /// How long it is until the first of them expires.
+    pub fn next_expiry(&self, now: SystemTime) -> Option<Duration> {
+        let first = self.expiries.values().min()?;
+        Some(first.duration_since(now).unwrap_or_default())
+    }
+
+    pub(super) fn contains(&self, reservation: &Reservation) -> bool {
+        self.expiries.contains_key(reservation)
+    }
+
+    /// Those of other nodes that overlap `wanted`, or whose host name is above or below its own.
+    pub(super) fn rivals(&self, wanted: &Reservation) -> impl Iterator<Item = &Reservation> {
+        self.expiries.keys().filter(move |other| {
+            other.node != wanted.node
+                && (other.overlaps(wanted) || other.is_below(wanted) || wanted.is_below(other))
+        })
+    }
+
+    /// When `reservation` expires, unless it has been released.
+    pub(super) fn lasts_until(
+        &self,
+        reservation: &Reservation,
+        now: SystemTime,
+    ) -> Option<SystemTime> {
+        self.expiries.get(reservation).copied().filter(|&expiry| expiry > now + RELEASE_DELAY)
+    }
+
+    /// Notes that `reservation` is in use at `now`.
+    pub(super) fn renew(&mut self, reservation: &Reservation, now: SystemTime) {
+        match self.expiries.get(reservation) {
+            Some(&expiry) if expiry + RENEWAL_INTERVAL > now + LIFETIME => return,
+            Some(_) => {}
+            None => self.make_room_for(&reservation.node),
+        }
+        self.expiries.insert(reservation.clone(), now + LIFETIME);
+        self.is_unsaved = true;
+    }
+
+    /// Gives up all that the node has of the plot, by any protocol.
+    pub(super) fn release(&mut self, node: &NodeName, plot: &Plot, now: SystemTime) {
+        for (reservation, expiry) in &mut self.expiries {
+            if reservation.node == *node && reservation.plot.overlaps(plot) {
+                *expiry = (now + RELEASE_DELAY).min(*expiry);
+                self.is_unsaved = true;
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, reservation: &Reservation) {
+        self.is_unsaved |= self.expiries.remove(reservation).is_some();
+    }
+
+    pub(super) fn expire(&mut self, now: SystemTime) {
+        self.is_unsaved |= self.expiries.extract_if(|_, expiry| *expiry <= now).count() > 0;
+    }
+
+    /// A node that has too many loses the one that it has not used for longest.
+    fn make_room_for(&mut self, node: &NodeName) {
+        let own = || self.expiries.iter().filter(|(it, _)| it.node == *node);
+        if own().count() >= 2 * MAX_CLAIMS
+            && let Some(oldest) = own().min_by_key(|(_, expiry)| **expiry).map(|it| it.0.clone())
+        {
+            self.remove(&oldest);
+        }
+    }
+}
+
+impl Reservation {
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.plot.overlaps(&other.plot)
+            && self.protocols.iter().any(|protocol| other.protocols.contains(protocol))
+    }
+
+    /// Whether its host name is a subdomain of that of `other`, and so gets that one's cookies.
+    pub fn is_below(&self, other: &Self) -> bool {
+        let hosts = self.plot.host().zip(other.plot.host());
+        hosts
+            .and_then(|(own, other)| own.strip_suffix(&**other))
+            .is_some_and(|it| it.ends_with('.'))
+    }
+}
+
+impl StoredReservation {
+    fn new((reservation, expiry): (&Reservation, &SystemTime)) -> Self {
+        Self {
+            node: reservation.node.to_string(),
+            on: reservation.plot.to_string(),
+            tcp: reservation.protocols.contains(&Protocol::Tcp),
+            udp: reservation.protocols.contains(&Protocol::Udp),
+            expires: expiry.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
+        }
+    }
+
+    fn parse(&self) -> Option<(Reservation, SystemTime)> {
+        let protocols = match (self.tcp, self.udp) {
+            (true, true) => Protocol::BOTH,
+            (true, false) => &[Protocol::Tcp],
+            (false, true) => &[Protocol::Udp],
+            (false, false) => return None,
+        };
+        let node = self.node.parse().ok()?;
+        let plot = self.on.parse().ok()?;
+        let expiry = UNIX_EPOCH.checked_add(Duration::from_secs(self.expires))?;
+        Some((Reservation { node, plot, protocols }, expiry.min(SystemTime::now() + LIFETIME)))
+    }
+}
+
+fn read(path: &Path) -> Result<HashMap<Reservation, SystemTime>> {
+    let stored: Option<Stored> = farspan_store::read_json(path)?;
+    let all = stored.iter().flat_map(|stored| &stored.claims).map(StoredReservation::parse);
+    all.collect::<Option<_>>().with_context(|| farspan_store::damaged(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tcp(node: &str, plot: &str) -> Reservation {
+        let node = node.parse().unwrap();
+        Reservation { node, plot: plot.parse().unwrap(), protocols: &[Protocol::Tcp] }
+    }
+
+    #[test]
+    fn a_reservation_ends_when_it_is_released_or_long_unused() {
+        let mut all = Reservations::default();
+        let [used, unused, released] = ["1", "2", "3-5"].map(|ports| tcp("a", ports));
+        [&used, &unused, &released].iter().for_each(|it| all.renew(it, UNIX_EPOCH));
+        all.release(&"b".parse().unwrap(), &unused.plot, UNIX_EPOCH);
+        all.release(&released.node, &"4".parse().unwrap(), UNIX_EPOCH);
+        assert_eq!(all.next_expiry(UNIX_EPOCH), Some(RELEASE_DELAY));
+
+        all.renew(&used, UNIX_EPOCH + LIFETIME / 2);
+        all.expire(UNIX_EPOCH + LIFETIME / 2);
+        assert_eq!([&used, &unused, &released].map(|it| all.contains(it)), [true, true, false]);
+        all.expire(UNIX_EPOCH + LIFETIME);
+        assert_eq!([&used, &unused].map(|it| all.contains(it)), [true, false]);
+    }
+
+    #[test]
+    fn a_node_that_reserves_without_end_loses_only_its_own_oldest() {
+        let mut all = Reservations::default();
+        all.renew(&tcp("b", "9999"), UNIX_EPOCH);
+        for port in 1..=2 * MAX_CLAIMS as u64 + 1 {
+            all.renew(&tcp("a", &port.to_string()), UNIX_EPOCH + Duration::from_secs(port));
+        }
+        let kept = [tcp("b", "9999"), tcp("a", "1"), tcp("a", "2")].map(|it| all.contains(&it));
+        assert_eq!(kept, [true, false, true]);
+    }
+}

@@ -1,0 +1,43 @@
+//! `allowed_hosts`, the defence against DNS rebinding. A web page whose name is made to resolve to
+//! this machine can read what a browser nearby can, but its requests carry that name.
+
+use std::net::Ipv4Addr;
+use std::sync::LazyLock;
+
+use farspan_model::{Ending, NameRule, Party, Reason, is_public};
+
+use super::answer::Answer;
+use super::request::Arrival;
+
+/// No public name server answers for these: RFC 6761 §6.3, RFC 6762 §3 and appendix G, RFC 8375.
+const LOCAL_DOMAINS: [&str; 5] = [".localhost", ".local", ".internal", ".lan", ".home.arpa"];
+
+impl Arrival {
+    /// Whether its host is local, is in `allowed`, or is a name that this machine is published as.
+    /// A client on the internet may use any name, since it needs no trick to reach the site.
+    pub(super) async fn has_allowed_host(&self, allowed: &[NameRule]) -> bool {
+        let host = self.summary.host();
+        is_local(host)
+            || allowed.iter().any(|rule| rule.covers(host))
+            || is_public(self.client.ip())
+            || self.site.publisher.is_published_as(host).await
+    }
+}
+
+pub(super) fn refusal() -> Box<Answer> {
+    const WHY: &str = "the host name is not allowed; add it with `farspan serve --host NAME`, or \
+                       to the site's `allowed_hosts`";
+    let mut answer: Box<Answer> = Ending::new(Reason::Denied, Party::Node).because(WHY).into();
+    answer.body = format!("{}: {WHY}\n", answer.head.status()).into();
+    answer
+}
+
+fn is_local(host: &str) -> bool {
+    static MACHINE: LazyLock<String> =
+        LazyLock::new(|| farspan_sys::host::name().to_ascii_lowercase());
+    let is_address = host.starts_with('[') || host.parse::<Ipv4Addr>().is_ok();
+    is_address
+        || !host.contains('.')
+        || LOCAL_DOMAINS.iter().any(|domain| host.ends_with(domain))
+        || host == *MACHINE
+}

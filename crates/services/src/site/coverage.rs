@@ -1,0 +1,36 @@
+//! Whether a service's certificate covers the names that lead to it. The service runs all the same,
+//! since its other names work and a new certificate may be on its way.
+
+use farspan_model::NameRule;
+use farspan_transport::tls::CertificateNames;
+
+use crate::Service;
+
+impl Service {
+    /// Says which of its names the certificate does not cover, among those in `hosts` or `sni` and
+    /// those that other nodes hold under it.
+    pub fn uncovered_name(&self) -> Option<String> {
+        let certificate = self.certificate.as_ref()?;
+        let mut rules = self.plan.site().map_or(&self.plan.sni, |site| &site.hosts).clone();
+        rules.extend(self.site().iter().flat_map(|site| site.held_hosts()).map(NameRule::Exact));
+        rules.retain(|rule| *rule != NameRule::Default);
+        if rules.is_empty() {
+            return None;
+        }
+        first_uncovered(&certificate.names()?, &rules)
+    }
+
+    /// Why clients would refuse its certificate for `host`, if they would.
+    pub(crate) fn certificate_error_for(&self, host: &str) -> Option<String> {
+        let Some(current) = self.certificate.as_ref()?.current() else {
+            return Some("it has no certificate yet".into());
+        };
+        first_uncovered(&current.names(), &[NameRule::Exact(host.into())])
+            .or_else(|| current.lapse().map(|lapse| format!("its certificate {lapse}")))
+    }
+}
+
+fn first_uncovered(names: &CertificateNames, rules: &[NameRule]) -> Option<String> {
+    let rule = rules.iter().find(|rule| !names.covers_any(rule))?;
+    Some(format!("its certificate does not cover {rule}; it is for {names}"))
+}

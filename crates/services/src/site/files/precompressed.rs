@@ -1,0 +1,144 @@
+//! Whether a compressed sibling has the content of its file. Times settle that for a sibling that
+//! was made after the file. They cannot tell a file that was replaced from a pair that was copied in
+//! the other order, so then the two are compared, once.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+
+use farspan_sys::file::Disk;
+use parking_lot::RwLock;
+
+/// The largest file that is compared. That takes a few tenths of a second.
+const MAX_COMPARED: u64 = 64 << 20;
+/// For each route. Past it, all are forgotten.
+const MAX_REMEMBERED: usize = 16_384;
+const CHUNK: usize = 64 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) enum Coding {
+    Brotli,
+    Zstd,
+    Gzip,
+}
+
+/// A file that has been opened.
+pub(super) struct Opened {
+    pub file: File,
+    pub metadata: Metadata,
+}
+
+/// What comparing files with their siblings has shown.
+#[derive(Default)]
+pub(super) struct Comparisons(RwLock<HashMap<Pair, bool>>);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Pair {
+    file: Version,
+    sibling: Version,
+}
+
+/// Differs whenever a file's content may. Unlike the time of modification, no program can set it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Version {
+    device: u64,
+    inode: u64,
+    length: u64,
+    changed: (i64, i64),
+}
+
+impl Coding {
+    /// In order of preference.
+    pub const ALL: [Self; 3] = [Self::Brotli, Self::Zstd, Self::Gzip];
+
+    /// As in `Content-Encoding`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Brotli => "br",
+            Self::Zstd => "zstd",
+            Self::Gzip => "gzip",
+        }
+    }
+
+    pub fn extension(self) -> &'static str {
+        match self {
+            Self::Brotli => ".br",
+            Self::Zstd => ".zst",
+            Self::Gzip => ".gz",
+        }
+    }
+
+    fn decoder(self, file: &File) -> io::Result<Box<dyn Read + '_>> {
+        Ok(match self {
+            Self::Brotli => Box::new(brotli_decompressor::Decompressor::new(file, CHUNK)),
+            Self::Zstd => Box::new(zstd::Decoder::new(file)?),
+            Self::Gzip => Box::new(flate2::read::MultiGzDecoder::new(file)),
+        })
+    }
+}
+
+impl Comparisons {
+    /// Whether `sibling` may stand in for `plain`. It fails with `WouldBlock` if it would have to
+    /// read them and may not.
+    pub fn is_current(
+        &self,
+        plain: &Opened,
+        sibling: &Opened,
+        coding: Coding,
+        disk: Disk,
+    ) -> io::Result<bool> {
+        let pair = Pair { file: Version::of(plain), sibling: Version::of(sibling) };
+        let modified = |it: &Opened| (it.metadata.mtime(), it.metadata.mtime_nsec());
+        let looks_current = modified(sibling) >= modified(plain);
+        if looks_current && pair.sibling.changed >= pair.file.changed {
+            return Ok(true);
+        } else if pair.file.length > MAX_COMPARED {
+            return Ok(looks_current);
+        } else if let Some(&is_same) = self.0.read().get(&pair) {
+            return Ok(is_same);
+        } else if disk == Disk::Avoid {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        // Requests that come meanwhile get the file itself.
+        self.remember(pair, false);
+        let is_same = has_same_content(&plain.file, &sibling.file, coding).unwrap_or(looks_current);
+        self.remember(pair, is_same);
+        Ok(is_same)
+    }
+
+    fn remember(&self, pair: Pair, is_same: bool) {
+        let mut all = self.0.write();
+        if all.len() >= MAX_REMEMBERED {
+            all.clear();
+        }
+        all.insert(pair, is_same);
+    }
+}
+
+impl Version {
+    fn of(Opened { metadata, .. }: &Opened) -> Self {
+        Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            length: metadata.len(),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        }
+    }
+}
+
+/// It stops at the first difference, so it decodes little more than the length of `plain`.
+fn has_same_content(plain: &File, sibling: &File, coding: Coding) -> io::Result<bool> {
+    let mut plain = BufReader::with_capacity(CHUNK, plain);
+    let mut decoded = BufReader::with_capacity(CHUNK, coding.decoder(sibling)?);
+    loop {
+        let expected = plain.fill_buf()?;
+        let found = decoded.fill_buf()?;
+        let length = expected.len().min(found.len());
+        if length == 0 || expected[..length] != found[..length] {
+            return Ok(expected.is_empty() && found.is_empty());
+        }
+        plain.consume(length);
+        decoded.consume(length);
+    }
+}
