@@ -144,6 +144,7 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
     if service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
         table.forbid("tls", "has `alpn`, which a site chooses itself", "remove that")?;
     }
+    module::check_reach(value, &service)?;
     forward::check_way_out(&table, &service).map(|()| service)
 }
 

@@ -34,7 +34,7 @@ impl Node {
         self.state.lock().await.services.publisher.keep_reserved(service);
     }
 
-    /// Releases the claims of `service`, for a node that is about to stop.
+    /// Releases the claims of `service`, and waits for that to arrive, since this node may stop next.
     pub async fn release_claims(&self, service: &Service) {
         let released = self.state.lock().await.services.publisher.release(service);
         if timeout(RELEASE_PATIENCE, released).await.is_err() {

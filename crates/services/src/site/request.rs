@@ -18,7 +18,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode};
 use super::answer::{Answer, date};
 use super::files::Folder;
 use super::lobby::Visitor;
-use super::modules::{Detour, Facts};
+use super::modules::{Detour, Facts, Session};
 use super::origin::{Dialect, Origin};
 use super::tenants::Tenant;
 use super::{Site, Source, allowed_hosts, cookies, files};
@@ -59,6 +59,7 @@ pub(super) struct Visit {
     pub arrival: Arrival,
     pub head: Request<()>,
     pub permit: Permit,
+    session: Session,
     /// Whom it is passed to, if it is for a published name.
     tenant: Option<Arc<Tenant>>,
 }
@@ -81,14 +82,9 @@ pub(super) fn take(arrival: Arrival, head: Request<()>, reply: Reply) {
     // Boxed, since the runtime copies a task several times.
     permit.spawn(|permit| {
         Box::pin(async move {
-            let mut visit = Visit { arrival, head, permit, tenant: None };
-            if let Some(allowed) = &visit.arrival.site.plan.allowed_hosts
-                && matches!(visit.arrival.welcome, Welcome::Served | Welcome::Redirected(_))
-                && !Box::pin(visit.arrival.has_allowed_host(allowed)).await
-            {
-                visit.arrival.welcome = Welcome::NotAllowed;
-            }
-            match visit.decide() {
+            let mut visit =
+                Visit { arrival, head, permit, session: Session::default(), tenant: None };
+            match visit.decide().await {
                 Ok(Destination::Origin(origin, dialect)) => {
                     origin.serve(&mut visit, reply, dialect).await
                 }
@@ -198,10 +194,11 @@ impl Visit {
     }
 
     /// Asks for the credentials that `path` needs, which is another name for what the request gets.
-    pub fn authenticate_as(&self, path: impl FnOnce() -> Path) -> Result<(), Box<Answer>> {
+    pub async fn authenticate_as(&self, path: impl FnOnce() -> Path) -> Result<(), Box<Answer>> {
         let modules = &self.arrival.site.modules;
         if modules.has_auth() {
-            modules.authenticate(&Facts { paths: &[Some(path()), None], ..self.facts(None) })?;
+            let facts = Facts { paths: &[Some(path())], ..self.facts(None) };
+            modules.log_in(&facts, &self.permit, &self.session).await?;
         }
         Ok(())
     }
@@ -219,7 +216,13 @@ impl Visit {
             .collect()
     }
 
-    fn decide(&mut self) -> Result<Destination, Box<Answer>> {
+    async fn decide(&mut self) -> Result<Destination, Box<Answer>> {
+        if let Some(allowed) = &self.arrival.site.plan.allowed_hosts
+            && matches!(self.arrival.welcome, Welcome::Served | Welcome::Redirected(_))
+            && !Box::pin(self.arrival.has_allowed_host(allowed)).await
+        {
+            self.arrival.welcome = Welcome::NotAllowed;
+        }
         self.admit()?;
         let site = self.arrival.site.clone();
         match site.modules.detour(&self.facts(None)) {
@@ -230,7 +233,8 @@ impl Visit {
             }
             None => {}
         }
-        let user = site.modules.admit(&self.facts(None))?;
+        site.modules.limit(&self.facts(None))?;
+        let user = site.modules.log_in(&self.facts(None), &self.permit, &self.session).await?;
         let (Some(path), host) =
             (self.arrival.paths.iter().flatten().last(), self.arrival.summary.host())
         else {
@@ -238,17 +242,16 @@ impl Visit {
         };
         let host_use = site.hosts.get(Some(host));
         let route = site.routes.longest(path).filter(|_| host_use.is_some());
-        self.permit.record().user.clone_from(&user);
         match route {
             _ if host_use == Some(&HostUse::Offered) => {
-                Ok(Destination::Tenant(self.prepare(user, None)?))
+                Ok(Destination::Tenant(self.prepare(user, None).await?))
             }
             Some((prefix, Source::Files(files))) => {
                 Ok(Destination::Files(files.clone(), prefix.clone(), path.below(prefix)))
             }
             Some((prefix, Source::Origin { origin, strips_path })) => {
                 let stripped = strips_path.then(|| path.below(prefix));
-                Ok(Destination::Origin(origin.clone(), self.prepare(user, stripped)?))
+                Ok(Destination::Origin(origin.clone(), self.prepare(user, stripped).await?))
             }
             None => Err(Answer::new(StatusCode::NOT_FOUND)),
         }
@@ -319,11 +322,15 @@ impl Visit {
 
     /// Turns the head into the one that an origin is to get, but for what its version of HTTP adds.
     /// `stripped` is the path below the route's, if the origin is to get only that.
-    fn prepare(
+    async fn prepare(
         &mut self,
         user: Option<Arc<String>>,
         stripped: Option<String>,
     ) -> Result<Dialect, Box<Answer>> {
+        if user.is_none() {
+            let Arrival { site, client, .. } = &self.arrival;
+            site.modules.remove_secrets(self.head.headers_mut(), client.ip()).await?;
+        }
         let (Arrival { site, visitor, paths, is_forwarded, .. }, uri) =
             (&self.arrival, self.head.uri());
         let dialect = Dialect::of(&self.head);

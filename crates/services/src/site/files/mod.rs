@@ -54,7 +54,7 @@ pub(super) async fn serve(
 ) {
     let found = async {
         let found = find(visit, wanted(visit, folder, path)?).await?;
-        visit.authenticate_as(|| route.join(found.plain_name()))?;
+        visit.authenticate_as(|| route.join(found.plain_name())).await?;
         respond(visit, found)
     };
     let (mut head, body) = match found.await {
