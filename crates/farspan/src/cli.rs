@@ -239,6 +239,9 @@ pub struct Serve {
     /// The address to listen on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = parse_listen)]
     pub listen: SocketAddr,
+    /// A name to answer to, beside addresses, local names and published ones; give it again for more
+    #[arg(long = "host", value_name = "NAME")]
+    pub hosts: Vec<farspan_model::NameRule>,
     #[command(flatten)]
     pub options: ServiceOptions,
 }

@@ -9,7 +9,7 @@ use farspan_flow::{Account, Ledger, Tally};
 use farspan_model::units::millis;
 use farspan_model::{Protocol, Ranged};
 use farspan_services::Services;
-use farspan_services::publish::ClaimStatus;
+use farspan_services::publish::{ClaimState, ClaimStatus};
 use farspan_services::{MemberStatus, SiteCounts, VpnStatus};
 use serde::{Deserialize, Serialize};
 
@@ -169,6 +169,8 @@ impl Service {
             None if service.plan.on.is_empty() => "forward",
             None => "publish",
         };
+        let mut held = claims.iter().filter(|claim| claim.state == ClaimState::Held);
+        let unusable = held.find_map(|claim| claim.error.clone());
         let (tally, members, certificate) =
             (service.account.tally(), service.members(), service.certificate.as_ref());
         let fault =
@@ -179,7 +181,9 @@ impl Service {
             .map(|member| format!("{} is down", member.target));
         let error = certificate
             .and_then(|it| it.trouble())
+            .or_else(|| service.uncovered_name())
             .or(unheld)
+            .or(unusable)
             .or(service.obstacle().map(|ending| ending.to_string()))
             .or(fault.map(ToString::to_string))
             .or(down);

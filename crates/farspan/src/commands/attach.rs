@@ -78,13 +78,17 @@ pub async fn proxy(context: &Context, Proxy { listen, options }: &Proxy) -> Resu
     .await
 }
 
-pub async fn serve(context: &Context, Serve { folder, listen, options }: &Serve) -> Result<()> {
+pub async fn serve(
+    context: &Context,
+    Serve { folder, listen, hosts, options }: &Serve,
+) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     let files =
         quote(folder.to_str().ok_or_else(|| ConfigError::new("the folder's path is not UTF-8"))?);
     let site = format!(
-        "[[site]]\nname = \"site-{}\"\nlisten = \"{listen}\"\nroutes = [{{ path = \"/\", files = {files} }}]",
-        listen.port()
+        "[[site]]\nname = \"site-{}\"\nlisten = \"{listen}\"\nallowed_hosts = [{}]\nroutes = [{{ path = \"/\", files = {files} }}]",
+        listen.port(),
+        join(hosts.iter().map(|rule| quote(&rule.to_string())))
     );
     run(context, site, options).await
 }
@@ -103,12 +107,14 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
             (own.node.has_sandbox, own.node.user) =
                 (node.has_sandbox, node.user.filter(|_| rustix::process::geteuid().is_root()));
         }
+        let state_dir = context.state_dir();
         let confinement = Confinement::of_command(&own)?;
-        return Launch { confinement, ..Launch::bare(Membership::alone(&own), own) }
-            .start(context.log.clone())
-            .await?
-            .run()
-            .await;
+        let launch = Launch { confinement, ..Launch::bare(Membership::alone(&own), own) };
+        let started = launch.start(context.log.clone()).await?;
+        if let Ok(state_dir) = state_dir {
+            started.worker.node.allow_names_published_by(state_dir).await;
+        }
+        return started.run().await;
     }
     let plan = own.services.remove(0);
     let can_run = |file: &Plan| {
@@ -149,6 +155,9 @@ async fn attach(
                 );
             }
             if !plan.on.is_empty() && addresses != earlier {
+                if !has_started_node {
+                    warn_if_degraded(&state_dir, &addresses).await;
+                }
                 addresses.iter().try_for_each(print)?;
             }
             earlier = addresses;
@@ -160,14 +169,31 @@ async fn attach(
         failure = stay => return failure,
         asked = next_stop(context, &mut signals) => asked,
     };
-    // The node hangs up when the open flows have ended.
-    if matches!(asked, Asked::Drain) && node.write_all(b"\n").await.is_ok() {
+    let order = match asked {
+        Asked::Drain => b'\n',
+        // SIGTERM may be part of a restart, so only Ctrl-C gives up what has been claimed.
+        _ if !plan.on.is_empty() => control::RELEASE,
+        _ => return Ok(()),
+    };
+    // The node hangs up when it has done that.
+    if node.write_u8(order).await.is_ok() {
         tokio::select! {
             () = control::hang_up(&mut node) => {}
             _ = next_stop(context, &mut signals) => {}
         }
     }
     Ok(())
+}
+
+/// Says why clients cannot use one of the `addresses` that the running node has claimed.
+async fn warn_if_degraded(state_dir: &Path, addresses: &[String]) {
+    for claim in crate::node::claims_of_node_in(state_dir.into()).await {
+        if let Some((address, error)) = claim.address.zip(claim.error)
+            && addresses.contains(&address)
+        {
+            warn!("{address} is degraded: {error}");
+        }
+    }
 }
 
 async fn next_stop(context: &Context, signals: &mut Signals) -> Asked {

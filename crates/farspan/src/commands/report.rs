@@ -12,7 +12,7 @@ use crate::cli::{Probe, Report, Route};
 use crate::control::{self, Request};
 use crate::output::{join, plural, print, print_json, print_table, remark};
 use crate::status::{Draining, Status};
-use farspan_services::publish::ClaimStatus;
+use farspan_services::publish::{ClaimState, ClaimStatus};
 
 pub async fn status(context: &Context, report: Report) -> Result<()> {
     let mut status: Status = context.ask(&Request::Status).await?;
@@ -73,8 +73,8 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
             plural(flows)
         ))?;
     }
-    for ClaimStatus { node, service, ports, error, .. } in claims {
-        if let Some(error) = error {
+    for ClaimStatus { node, service, ports, state, error, .. } in claims {
+        if let Some(error) = error.filter(|_| state == ClaimState::Refused) {
             print(format_args!("refused {ports} to service {service} on {node}: {error}"))?;
         }
     }

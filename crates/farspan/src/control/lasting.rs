@@ -18,6 +18,8 @@ use crate::node::{Node, Phase};
 use crate::worker::Worker;
 
 const PROGRESS: Duration = Duration::from_millis(500);
+/// What an attached command sends to release its claims. Any other byte asks for a drain.
+pub const RELEASE: u8 = b'-';
 
 /// What has arrived since a speed test began.
 #[derive(Serialize, Deserialize)]
@@ -50,17 +52,21 @@ pub(super) async fn attach(
     let mut phase = node.phase.subscribe();
     let stay = async {
         if send(stream, &Ok::<_, String>(node.addresses(&service).await?)).await.is_err() {
-            return Ok(false);
+            return Ok(None);
         }
         Ok(tokio::select! {
-            order = stream.read_u8() => order.is_ok(),
-            _ = phase.wait_for(|&phase| phase == Phase::Retired) => false,
+            order = stream.read_u8() => order.ok(),
+            _ = phase.wait_for(|&phase| phase == Phase::Retired) => None,
         })
     };
-    let should_drain = stay.await;
+    let order = stay.await;
+    match order {
+        Ok(Some(RELEASE)) => node.release_claims(&service).await,
+        _ => node.keep_claims_reserved(&service).await,
+    }
     // A node that drains refuses this, and keeps the flows.
     if node.detach(&service).await.is_ok() {
-        if let Ok(true) = should_drain {
+        if matches!(order, Ok(Some(byte)) if byte != RELEASE) {
             let limit = worker.settings.lock().stop_timeout();
             tokio::select! {
                 _ = timeout(limit, Node::drain_service(&service)) => {}
@@ -69,7 +75,7 @@ pub(super) async fn attach(
         }
         service.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
     }
-    should_drain.map(drop)
+    order.map(drop)
 }
 
 pub(super) async fn connect(stream: &UnixStream, node: &Node, target: &str) -> Result<()> {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use client::{ask, ask_for_socket, ask_others, outcome, read_reply};
 use farspan_model::{Ending, FlowId, Party, Reason, Record};
 use ipnet::IpNet;
-pub use lasting::Progress;
+pub use lasting::{Progress, RELEASE};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+pub use claims::claims_of_node_in;
 use farspan_config::Plan;
 use farspan_flow::{Budget, Ledger};
 use farspan_mesh::trust::{Identity, RemoteAuthority};
