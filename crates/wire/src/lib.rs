@@ -4,6 +4,7 @@
 //! allocates. Those of our own formats skip what a later version may add: unknown frames, and
 //! fields at the end of one.
 
+pub mod acme;
 pub mod capsule;
 pub mod cookie;
 pub mod credentials;

@@ -261,6 +261,14 @@ impl Visit {
     fn admit(&self) -> Result<(), Box<Answer>> {
         let (Arrival { site, visitor, summary, client, paths, welcome, .. }, method) =
             (&self.arrival, self.head.method());
+        // No rule may stop a CA, whose addresses nobody can list.
+        if let Some(proof) = summary
+            .path()
+            .strip_prefix(CHALLENGES)
+            .and_then(|token| site.acme.key_authorization(token))
+        {
+            return Err(Box::new(Answer { body: proof.into(), ..*Answer::new(StatusCode::OK) }));
+        }
         let seen =
             Sighting { client: *client, request: Some(summary.clone()), ..visitor.seen.clone() };
         let barred = self
@@ -273,14 +281,6 @@ impl Visit {
         barred
             .map_or_else(|| site.sentry.judge(Stage::Request, seen), Err)
             .map_err(Ending::from)?;
-        // A CA is not among the clients in `allow`.
-        if let Some(proof) = summary
-            .path()
-            .strip_prefix(CHALLENGES)
-            .and_then(|token| site.acme.key_authorization(token))
-        {
-            return Err(Box::new(Answer { body: proof.into(), ..*Answer::new(StatusCode::OK) }));
-        }
         match welcome {
             Welcome::Malformed => {
                 return Err(Answer::bad_request("it does not name exactly one valid host"));
