@@ -26,6 +26,7 @@ pub mod location;
 pub mod masque;
 pub mod postgres;
 pub mod preconditions;
+pub mod probe;
 pub mod proxy;
 pub mod refusal;
 pub mod requests;

@@ -189,7 +189,9 @@ fn a_port_stays_reserved_when_its_command_is_stopped_and_is_released_by_ctrl_c()
                 await_closed(public);
             };
             publish_until(Signal::TERM);
-            c.cli(&format!("publish 127.0.0.1:81 {on}")).fails(1, &["reserved for a"]);
+            let mut refused = c.background(&format!("publish 127.0.0.1:81 {on}"));
+            refused.says("reserved for a");
+            assert_eq!(refused.exit_code(), Some(1));
             publish_until(Signal::INT);
             let _command = c.background(&format!("publish 127.0.0.1:81 {on}"));
             assert_eq!(eventually("the port", || call(address(public)).ok()), 'b');

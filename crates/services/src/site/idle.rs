@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use farspan_flow::{FarEnd, Stream};
+use farspan_flow::{FarEnd, Stream, descriptors};
 use farspan_transport::http::two;
 use parking_lot::Mutex;
 
@@ -128,7 +128,8 @@ impl Connection {
     }
 }
 
-/// Closes what has expired on this thread's shelf, for as long as that has anything.
+/// Closes what has expired on this thread's shelf, for as long as that has anything. While
+/// descriptors are short, it closes all.
 async fn tend(idle: Weak<Idle>) -> Option<()> {
     loop {
         tokio::time::sleep(FRESH).await;
@@ -136,7 +137,7 @@ async fn tend(idle: Weak<Idle>) -> Option<()> {
         let shelf = &mut *idle.shelves.own().lock();
         shelf
             .connections
-            .extract_if(.., |(since, it)| !it.is_sound(now, *since))
+            .extract_if(.., |(since, it)| !it.is_sound(now, *since) || descriptors::are_short())
             .for_each(|(_, it)| it.close());
         shelf.is_tended = !shelf.connections.is_empty();
         shelf.is_tended.then_some(())?;

@@ -94,7 +94,8 @@ impl Lobby {
             .carrier()
             .filter(|_| fastrand::u8(..SAMPLING) == 0)
             .and_then(|socket| socket.raw().try_clone().ok());
-        tokio::spawn(async move {
+        let account = visitor.way.service.account.clone();
+        account.spawn_connection(visitor.seen.client, async move {
             let mut take = |head, reply| lobby.take(&visitor, head, reply);
             // In the clear, a client that knows of HTTP/2 starts with its preface (RFC 9113 §3.3).
             let outcome =
@@ -135,21 +136,17 @@ impl Lobby {
             // Only now is its address proven.
             let verdict =
                 way.service.sentry.judge(Stage::Connection, Sighting { sni: None, ..seen.clone() });
-            let outcome =
-                match verdict
-                    .map_err(Ending::from)
-                    .and_then(|()| lobby.seat(&way, seen.clone(), server))
-                {
-                    Ok(visitor) => {
-                        connection
-                            .serve(lobby.host(&visitor, &mut |head, reply| {
-                                lobby.take(&visitor, head, reply)
-                            }))
-                            .await
-                    }
-                    Err(ending) => Err(ending),
-                };
-            report(&way, &seen, outcome);
+            let seated =
+                verdict.map_err(Ending::from).and_then(|()| lobby.seat(&way, seen.clone(), server));
+            let visitor = match seated {
+                Ok(visitor) => visitor,
+                Err(ending) => return report(&way, &seen, Err(ending)),
+            };
+            way.service.account.spawn_connection(seen.client, async move {
+                let mut take = |head, reply| lobby.take(&visitor, head, reply);
+                let outcome = connection.serve(lobby.host(&visitor, &mut take)).await;
+                report(&visitor.way, &visitor.seen, outcome);
+            });
         });
     }
 

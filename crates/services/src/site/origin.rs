@@ -51,7 +51,7 @@ struct Tries {
     /// The keys of the members that have failed it.
     failed: Vec<u64>,
     /// Those that have hung up on it. The request may be to blame, until another has answered it.
-    suspects: Vec<Lease>,
+    suspects: Vec<(Lease, Ending)>,
     sends: usize,
     is_http2: bool,
     has_body: bool,
@@ -278,7 +278,7 @@ impl Origin {
                     return Err(ending);
                 }
                 Err(ending) => {
-                    is_against_target(&ending, true).then(|| lease.on_failed());
+                    is_against_target(&ending, true).then(|| lease.on_failure(&ending));
                     (has_fallback && ending.by != Party::Client)
                         .then(|| tries.failed.push(lease.key))
                         .ok_or(ending)?;
@@ -375,7 +375,7 @@ impl Origin {
 impl Tries {
     fn on_answer(&self, lease: &Lease) {
         lease.on_reached();
-        self.suspects.iter().for_each(Lease::on_failed);
+        self.suspects.iter().for_each(|(suspect, why)| suspect.on_failure(why));
     }
 
     /// Tells the pool how a try that got no response went.
@@ -387,9 +387,9 @@ impl Tries {
             match ending.reason {
                 _ if !is_against_target(ending, true) => {}
                 Reason::Reset | Reason::BadResponse | Reason::RelayError => {
-                    self.suspects.push(sent.lease)
+                    self.suspects.push((sent.lease, ending.clone()))
                 }
-                _ => sent.lease.on_failed(),
+                _ => sent.lease.on_failure(ending),
             }
         }
         let is_safe = self.may_repeat && sent.exchange.is_unheard() && ending.by != Party::Client;

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use body::Body;
 use farspan_config::Files;
-use farspan_flow::{End, Terms, carry_stream, ending_for};
+use farspan_flow::{End, Terms, carry_stream, descriptors, ending_for};
 use farspan_model::{Ending, Party, Reason};
 use farspan_sys::file::Disk;
 use farspan_transport::http::{Bodiless, Reply};
@@ -129,6 +129,7 @@ async fn find(visit: &Visit, wanted: Wanted) -> Result<Found, Box<Answer>> {
         }
         outcome => outcome,
     };
+    let outcome = outcome.and_then(|found| descriptors::admit(&found.opened.file).map(|()| found));
     outcome.map_err(|error| match error.kind() {
         ErrorKind::IsADirectory => {
             Answer::redirect(StatusCode::PERMANENT_REDIRECT, &visit.location("/"))
