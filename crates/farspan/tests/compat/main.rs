@@ -19,7 +19,8 @@ use farspan_lab::Node;
 
 /// A path in the release's folder, which has its binary and its `source`.
 fn release(path: &str) -> PathBuf {
-    PathBuf::from(std::env::var_os("FARSPAN_RELEASE").expect("run this by `make compat`")).join(path)
+    PathBuf::from(std::env::var_os("FARSPAN_RELEASE").expect("run this by `make compat`"))
+        .join(path)
 }
 
 fn released_node(name: &str, config: &str) -> Node {

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use farspan_lab::peers::listening;
-use farspan_lab::{Ca, Node, Process, build_folder, eventually, farspan, form_mesh, run, sandbox, tool};
+use farspan_lab::{
+    Ca, Node, Process, build_folder, eventually, farspan, form_mesh, run, sandbox, tool,
+};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -37,7 +39,8 @@ name = 'site'
 listen = '127.0.0.1:8443'
 tls = { acme = 'a.test' }
 routes = { to = '127.0.0.1:9' }";
-const REVISION: &str = "[[forward]]\nname = 'shared'\nlisten = '127.0.0.1:8081'\nto = '127.0.0.1:80'";
+const REVISION: &str =
+    "[[forward]]\nname = 'shared'\nlisten = '127.0.0.1:8081'\nto = '127.0.0.1:80'";
 
 #[test]
 fn every_configuration_in_the_releases_manual_is_valid() {
@@ -67,7 +70,8 @@ fn all_that_the_release_has_stored_opens_whole() {
         let mut hub = released_node("hub", HUB);
         fs::copy("pebble.ca", hub.path("pebble.ca")).unwrap();
         fs::write(hub.path("list.txt"), "198.51.100.0/24\n2001:db8::/32\n").unwrap();
-        let [mut member, mut revoked] = ["edge-1", "gone"].map(|name| released_node(name, "[mesh]"));
+        let [mut member, mut revoked] =
+            ["edge-1", "gone"].map(|name| released_node(name, "[mesh]"));
         form_mesh(&mut hub, &mut member);
         revoked.join(&hub);
         hub.cli("mesh revoke gone").success();
@@ -98,14 +102,18 @@ fn all_that_the_release_has_stored_opens_whole() {
 fn use_everything(hub: &mut Node) {
     let origin = named("127.0.0.1:80", 'a');
     let web = address("127.0.0.1:8080");
-    let certificate = eventually("a certificate", || {
-        Some(served_certificate()).filter(|pem| !pem.is_empty())
-    });
+    let certificate =
+        eventually("a certificate", || Some(served_certificate()).filter(|pem| !pem.is_empty()));
     calls(web, 20);
     ask(&udp("127.0.0.1:0"), web);
     refused(connect_from("127.0.0.7:0", web));
-    run(tool("curl").args(["-qsk", "--resolve", "a.test:8443:127.0.0.1", "https://a.test:8443/page"]))
-        .success();
+    run(tool("curl").args([
+        "-qsk",
+        "--resolve",
+        "a.test:8443:127.0.0.1",
+        "https://a.test:8443/page",
+    ]))
+    .success();
     fs::write(hub.path("revision.toml"), REVISION).unwrap();
     let revision = hub.cli("fleet push revision.toml --json").json()["revision"].take();
     hub.cli("shield ban 192.0.2.0/24 --for 3650d").success();
@@ -124,7 +132,11 @@ fn use_everything(hub: &mut Node) {
         "invitation": hub.invite("edge-* --uses 5 --for 3650d"),
     });
     assert!(expected["records"].as_array().unwrap().len() >= 28);
-    assert!(expected["bans"][0].as_array().unwrap().iter().all(|field| !field.is_null()), "{}", hub.cli("shield rules --json"));
+    assert!(
+        expected["bans"][0].as_array().unwrap().iter().all(|field| !field.is_null()),
+        "{}",
+        hub.cli("shield rules --json")
+    );
     fs::write(hub.path("expected.json"), expected.to_string() + "\n").unwrap();
 }
 

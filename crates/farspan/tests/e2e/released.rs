@@ -24,7 +24,8 @@ fn a_folder_of_version_1_opens_whole() {
 pub fn opens_whole(folder: &Path) -> Node {
     let mut hub = Node::new("hub", "");
     run(tool("cp").arg("-r").arg(folder.join(".")).arg(hub.path(""))).success();
-    let expected: Value = serde_json::from_slice(&fs::read(hub.path("expected.json")).unwrap()).unwrap();
+    let expected: Value =
+        serde_json::from_slice(&fs::read(hub.path("expected.json")).unwrap()).unwrap();
     let has_every_record = |hub: &Node| {
         let answer = hub.cli(EVERY_RECORD).json();
         assert_eq!(answer["warnings"], serde_json::json!([]));
@@ -57,7 +58,13 @@ pub fn opens_whole(folder: &Path) -> Node {
 /// The prefix and the end of each ban.
 pub fn bans(node: &Node) -> Value {
     let rules = node.cli("shield rules --json").json();
-    rules.as_array().unwrap().iter().map(|it| [it["signature"].clone(), it["expires"].clone()]).map(Vec::from).collect()
+    rules
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| [it["signature"].clone(), it["expires"].clone()])
+        .map(Vec::from)
+        .collect()
 }
 
 /// That of the service with `acme`, in PEM, or nothing while it has none.
