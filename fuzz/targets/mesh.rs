@@ -1,8 +1,9 @@
-//! Gossip, requests and the records of a stream: what decodes survives being encoded again.
+//! Gossip, requests, a CA's challenge and the records of a stream: what decodes survives being encoded again.
 
 #![no_main]
 
 use bytes::Bytes;
+use farspan_wire::acme::{Validation, parse_http_challenge};
 use farspan_wire::framed::Record;
 use farspan_wire::gossip::{Notice, Revocation, Signed};
 use farspan_wire::requests::{Challenge, Claim, Relay, Request, Speedtest, Tail, Visit};
@@ -29,12 +30,14 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(signed) = Signed::decode(input.clone()) {
         assert_eq!(Signed::decode(signed.encode()), Ok(signed));
     }
+    assert!(parse_http_challenge(&input).is_ok());
     for check in [
         request::<Challenge>,
         request::<Claim>,
         request::<Relay>,
         request::<Speedtest>,
         request::<Tail>,
+        request::<Validation>,
         request::<Visit>,
     ] {
         check(&input);

@@ -74,7 +74,8 @@ pub(crate) async fn connect_secure(
     tls: &TlsConnector,
     target: &Authority,
 ) -> Result<TlsStream<TcpStream>> {
-    Ok(tls.connect(crate::tls::server_name(&target.host)?, connect(target).await?).await?)
+    let handshake = tls.connect(crate::tls::server_name(&target.host)?, connect(target).await?);
+    handshake.await.map_err(|error| anyhow!("TLS failed: {}", crate::tls::explain_io(&error)))
 }
 
 async fn exchange<B>(

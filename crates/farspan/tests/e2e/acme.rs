@@ -1,5 +1,8 @@
 //! Certificates from Pebble, the test CA of Let's Encrypt, on loopback.
 
+mod refusals;
+mod rules;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -18,9 +21,13 @@ const HMAC: &str = "c2VjcmV0LXNlY3JldC1zZWNyZXQtc2VjcmV0LXNlY3JldC1zZWNyZXQ";
 /// A CA with two roots, which validates on port 8443. `settings` are added to its own.
 fn pebble(settings: Value) -> Process {
     sandbox::overlay("/etc/hosts", "127.0.0.1 a.test b.test\n127.0.0.2 elsewhere.test\n");
-    let own = Ca::found("pebble").issue("127.0.0.1");
+    pebble_at("127.0.0.1", settings)
+}
+
+fn pebble_at(ip: &str, settings: Value) -> Process {
+    let own = Ca::found("pebble").issue(ip);
     let mut config = json!({
-        "listenAddress": "127.0.0.1:14000", "managementListenAddress": "127.0.0.1:15000",
+        "listenAddress": format!("{ip}:14000"), "managementListenAddress": format!("{ip}:15000"),
         "certificate": own.cert, "privateKey": own.key, "httpPort": 8080, "tlsPort": 8443,
     });
     config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
@@ -50,6 +57,39 @@ fn node(acme: &str, names: &str) -> Node {
          listen = '127.0.0.1:8443'\nto = '127.0.0.1:80'\nallow = '127.0.0.1'\ntls = {{ acme = {names} }}"
     );
     Node::running("edge", &config)
+}
+
+/// Two nodes that both want `elsewhere.test`, where the CA calls only the first. That has its
+/// certificate before the second asks. `acme` gives the keys of `[acme]` for a node's address.
+fn sharing_a_name(acme: impl Fn(&'static str) -> String) -> [Node; 2] {
+    let ca = std::path::absolute("pebble.ca").unwrap();
+    let config = |ip| {
+        format!(
+            "[acme]\nca = {ca:?}\n{}\n[[forward]]\nname = 'web'\nlisten = '{ip}:8443'\n\
+             to = '127.0.0.1:80'\ntls = {{ acme = 'elsewhere.test' }}",
+            acme(ip)
+        )
+    };
+    let mesh = format!("[mesh]\n{}", crate::rig::HUB);
+    let mut nodes = [Node::new("hub", &mesh), Node::new("other", "")];
+    let [hub, other] = &mut nodes;
+    farspan_lab::form_mesh(hub, other);
+    hub.configure(&format!("{mesh}\n{}", config("127.0.0.2")));
+    hub.cli("reload").success();
+    hub.process().says("got a certificate");
+    other.configure(&config("127.0.0.3"));
+    other.cli("reload").success();
+    nodes
+}
+
+/// Waits for the outcome of the node's first order.
+#[track_caller]
+fn gets_a_certificate(node: &Node) -> bool {
+    eventually("an order to end", || {
+        let log = node.process().log();
+        let is_issued = log.contains("got a certificate");
+        (is_issued || log.contains("got no certificate")).then_some(is_issued)
+    })
 }
 
 #[track_caller]
@@ -141,29 +181,10 @@ fn a_name_that_leads_elsewhere_is_explained_in_the_status() {
 fn a_node_answers_the_challenge_of_another_only_if_it_lists_it() {
     sandbox::test(|| {
         let (_ca, _origin) = (pebble(json!({})), named("127.0.0.1:80", 'a'));
-        let ca = std::path::absolute("pebble.ca").unwrap();
-        // The CA calls the hub alone, at the address of the name.
-        for (name, ip, nodes, is_answered) in [
-            ("elsewhere.test", "127.0.0.2", "[]", false),
-            ("elsewhere.test", "127.0.0.2", "'other'", true),
-        ] {
-            let config = |ip: &str| {
-                format!(
-                    "[acme]\nca = {ca:?}\ndirectories = '{DIRECTORY}'\nnodes = {nodes}\n[[forward]]\nname = 'web'\n\
-                 listen = '{ip}:8443'\nto = '127.0.0.1:80'\ntls = {{ acme = '{name}' }}"
-                )
-            };
-            let mut hub = Node::new("hub", &format!("[mesh]\n{}\n{}", crate::rig::HUB, config(ip)));
-            let mut other = Node::new("other", "");
-            farspan_lab::form_mesh(&mut hub, &mut other);
-            hub.process().says("got a certificate");
-            other.configure(&config("127.0.0.3"));
-            other.cli("reload").success();
-            other.process().says(if is_answered {
-                "got a certificate"
-            } else {
-                "got no certificate"
-            });
+        for (nodes, is_answered) in [("[]", false), ("'other'", true)] {
+            let [_hub, other] =
+                sharing_a_name(|_| format!("directories = '{DIRECTORY}'\nnodes = {nodes}"));
+            assert_eq!(gets_a_certificate(&other), is_answered);
         }
     });
 }

@@ -1,5 +1,8 @@
 //! TLS that a node ends, and TLS that it speaks to a target.
 
+mod closing;
+mod trust;
+
 use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 
@@ -100,7 +103,9 @@ fn a_target_is_verified_and_one_that_fails_is_passed_over(way: Way) {
         ca.file
     );
     let setup = Setup { forward, ..TCP };
-    for (port, cause) in [(81, "UnknownIssuer"), (82, "not valid for name"), (83, "expired")] {
+    for (port, cause) in
+        [(81, "a CA that is not trusted"), (82, "not valid for name"), (83, "expired")]
+    {
         let rig = Rig::new(way, setup, format!("127.0.0.1:{port}"));
         expect_refusal(rig.address);
         let record = rig.entry().record("tls_error");

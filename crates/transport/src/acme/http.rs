@@ -1,10 +1,11 @@
 //! HTTPS for the ACME library: a connection for each request, with limits on time and size.
-//! It keeps the latest reply, since the library does not say which other chains a CA offers.
+//! It keeps the latest reply, since the library tells neither which other chains a CA offers, nor
+//! how long a CA that has refused wants to be left alone.
 
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -30,6 +31,8 @@ pub(super) struct Reply {
     pub body: Bytes,
     /// RFC 8555 §7.4.2.
     pub alternates: Vec<String>,
+    pub is_success: bool,
+    pub retry_after: Option<Duration>,
 }
 
 impl Client {
@@ -42,6 +45,7 @@ impl Client {
     }
 
     async fn send(self, request: Request<BodyWrapper<Bytes>>) -> Result<BytesResponse> {
+        *self.last.lock() = Reply::default();
         let (parts, body) = self.fetcher.send(request, MAX_REPLY).await?.into_parts();
         let links = parts.headers.get_all(LINK).iter().filter_map(|value| value.to_str().ok());
         let alternates = links.flat_map(|links| links.split('<')).filter_map(|link| {
@@ -49,7 +53,12 @@ impl Client {
                 .filter(|(_, relation)| relation.contains("alternate"))
                 .map(|(url, _)| url.into())
         });
-        *self.last.lock() = Reply { body: body.clone(), alternates: alternates.collect() };
+        *self.last.lock() = Reply {
+            body: body.clone(),
+            alternates: alternates.collect(),
+            is_success: parts.status.is_success(),
+            retry_after: farspan_wire::acme::retry_after(&parts.headers, SystemTime::now()),
+        };
         Ok(BytesResponse { parts, body: Box::new(body) })
     }
 }

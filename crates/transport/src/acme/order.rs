@@ -1,179 +1,203 @@
-//! One order with one CA, from the account to the chain.
+//! Asks one CA for one certificate, from the account to the chain. A failure says which names, if
+//! any, are to blame.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use farspan_wire::hello::ACME_ALPN;
+use anyhow::{Context, Result, ensure};
 use instant_acme::{
-    Account, AccountCredentials, AuthorizationStatus, ChallengeType, ExternalAccountKey,
-    Identifier, NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
+    Account, AccountCredentials, Error, ExternalAccountKey, Identifier, NewAccount, NewOrder,
+    Order, OrderStatus, Problem, RetryPolicy,
 };
-use rcgen::{CertificateParams, CustomExtension, DistinguishedName, KeyPair};
-use rustls::pki_types::PrivatePkcs8KeyDer;
-use rustls::sign::CertifiedKey;
+use rcgen::{CertificateParams, DistinguishedName, KeyPair};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
+use super::backoff::Failure;
 use super::http::Client;
+use super::validation::{Refusal, Validation};
 use super::vault::Stored;
 use super::{Directory, Names, Settings, Shared};
-use crate::tls::{Certificate, Certified, Terminator, read_chain};
+use crate::tls::read_chain;
 
+/// From the CA's directory to the certificate.
+const ORDER_TIMEOUT: Duration = Duration::from_secs(180);
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(90));
+/// One for each kind of challenge.
+const MAX_ORDERS: u32 = 2;
+/// The most orders that are placed only to learn which name a CA rejects. One among 100 takes 14.
+const MAX_PROBES: usize = 32;
 const MAX_ALTERNATES: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub shared: &'a Shared,
+    pub names: &'a Names,
+    pub directory: &'a Directory,
+    pub settings: &'a Settings,
+    /// HTTP-01 is tried first, and TLS-ALPN-01 if that fails. Otherwise HTTP-01 is only for a CA
+    /// that does not offer the other.
+    pub prefers_http: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 struct StoredAccount {
     account: AccountCredentials,
 }
 
-/// The names, and the port that the CA has called.
-#[derive(Debug)]
-pub(super) struct Unproven(Names, u16);
-
-/// Takes the answers down, however the order ends.
-struct Answers<'a>(&'a Shared);
-
-pub(super) async fn run(
-    shared: &Shared,
-    names: &Names,
-    directory: &Directory,
-    settings: &Settings,
-    kind: ChallengeType,
-) -> Result<Stored> {
-    let client = Client::new(settings.ca.as_deref())?;
-    let identifiers: Vec<_> = names.iter().map(|name| Identifier::Dns(name.to_string())).collect();
-    let (account, mut order) =
-        open(shared, &client, directory, settings, &NewOrder::new(&identifiers)).await?;
-    let port = if kind == ChallengeType::Http01 { 80 } else { 443 };
-    prove(shared, names, &mut order, kind).await.with_context(|| Unproven(names.clone(), port))?;
-
-    let key = new_key()?;
-    order.finalize_csr(params(names.iter())?.serialize_request(&key)?.der()).await?;
-    let mut chain = order.poll_certificate(&POLLING).await?;
-    if let Some(root) = settings.preferred_chain.as_ref().filter(|root| !leads_to(&chain, root)) {
-        for url in client.last_reply().alternates.into_iter().take(MAX_ALTERNATES) {
-            // The library signs a request for any URL as an order's, and then cannot read the reply.
-            let _ = account.order(url).await;
-            let other = String::from_utf8_lossy(&client.last_reply().body).into_owned();
-            if leads_to(&other, root) {
-                chain = other;
-                break;
-            }
-        }
-    }
-    Ok(Stored { directory: directory.url.clone(), chain, key: key.serialize_pem() })
+enum Outcome {
+    Issued(Stored),
+    Unproven(Vec<Refusal>),
 }
 
-/// Places the order with the stored account, or with a new one if the CA does not know that.
-async fn open(
-    shared: &Shared,
-    client: &Client,
-    directory: &Directory,
-    settings: &Settings,
-    wanted: &NewOrder<'_>,
-) -> Result<(Account, Order)> {
-    let (path, builder) = (shared.vault.path("account", &directory.url), || {
-        Account::builder_with_http(Box::new(client.clone()))
-    });
-    let contact = settings.email.as_ref().map(|email| format!("mailto:{email}"));
-    let contact: Vec<_> = contact.iter().map(String::as_str).collect();
-    if let Some(StoredAccount { account }) = farspan_store::read_json(&path)? {
-        let account = builder().from_credentials(account).await?;
-        match account.new_order(wanted).await {
-            Err(instant_acme::Error::Api(problem))
-                if problem
-                    .r#type
-                    .as_ref()
-                    .is_some_and(|it| it.ends_with(":accountDoesNotExist")) => {}
-            order => {
-                // `email` may have changed, but that is no reason to go without a certificate.
-                let _ = account.update_contacts(&contact).await;
-                return Ok((account, order?));
+impl Request<'_> {
+    pub async fn obtain(self) -> Result<Stored, Failure> {
+        let client = Client::new(self.settings.ca.as_deref())?;
+        let mut failure = Failure::default();
+        let mut earlier = Vec::new();
+        let error = loop {
+            let order = timeout(ORDER_TIMEOUT, self.order(&client, &earlier)).await;
+            let refusals = match order.context("the CA took too long").flatten() {
+                Ok(Outcome::Issued(stored)) => return Ok(stored),
+                Ok(Outcome::Unproven(refusals)) => refusals,
+                Err(error) => break Some(error),
+            };
+            failure.validations += 1;
+            failure.refused = refusals.iter().map(|it| it.name.clone()).collect();
+            let has_alternative = refusals.iter().any(|it| it.has_alternative);
+            earlier.extend(refusals);
+            if !has_alternative || failure.validations == MAX_ORDERS {
+                break None;
+            }
+        };
+        earlier.retain(|it| failure.refused.contains(&it.name));
+        let mut reasons: Vec<_> = earlier.into_iter().map(|it| it.reason).collect();
+        if let Some(error) = error {
+            reasons.push(format!("{error:#}"));
+            failure.retry_after = client.last_reply().retry_after;
+            if let Some(Error::Api(problem)) = error.downcast_ref() {
+                failure.refused.extend(self.blamed_by(problem, &client).await);
             }
         }
+        Err(Failure { reason: reasons.join("; "), ..failure })
     }
-    let binding =
-        directory.binding.as_ref().map(|(id, key)| ExternalAccountKey::new(id.clone(), key));
-    let new = NewAccount {
-        contact: &contact,
-        terms_of_service_agreed: true,
-        only_return_existing: false,
-    };
-    let (account, credentials) =
-        builder().create(&new, directory.url.clone(), binding.as_ref()).await?;
-    farspan_store::write_json(&path, &StoredAccount { account: credentials })?;
-    let order = account.new_order(wanted).await?;
-    Ok((account, order))
-}
 
-/// Answers each challenge, and waits for the CA's verdict.
-async fn prove(
-    shared: &Shared,
-    names: &Names,
-    order: &mut Order,
-    kind: ChallengeType,
-) -> Result<()> {
-    // A node shows one answer for a name, so this one waits while another has an order under way.
-    for name in names.iter() {
-        while (shared.siblings)(name).await.is_some() {
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(500..3000))).await;
+    async fn order(self, client: &Client, earlier: &[Refusal]) -> Result<Outcome> {
+        let (account, mut order) = self.place(client, self.names).await?;
+        // `email` may have changed, but that is no reason to go without a certificate.
+        let _ = account.update_contacts(Option::as_slice(&self.contact().as_deref())).await;
+        let refusals = Validation { request: self, client, earlier }.run(&mut order).await?;
+        if !refusals.is_empty() {
+            return Ok(Outcome::Unproven(refusals));
         }
-    }
-    let _answers = Answers(shared);
-    let mut authorizations = order.authorizations();
-    while let Some(mut authorization) = authorizations.next().await.transpose()? {
-        if authorization.status == AuthorizationStatus::Pending {
-            let mut challenge = authorization
-                .challenge(kind.clone())
-                .context("the CA does not offer that challenge")?;
-            shared
-                .tokens
-                .lock()
-                .insert(challenge.token.clone(), challenge.key_authorization().as_str().into());
-            let name = challenge.identifier().to_string();
-            let answer = challenge.key_authorization().digest().as_ref().try_into()?;
-            shared.challenges.lock().insert(name.into(), answer);
-            challenge.set_ready().await?;
-        }
-    }
-    if let Ok(OrderStatus::Ready) = order.poll_ready(&POLLING).await {
-        return Ok(());
-    }
-    let mut authorizations = order.authorizations();
-    while let Some(mut authorization) = authorizations.next().await.transpose()? {
-        let state = authorization.refresh().await?;
-        if let Some(problem) =
-            state.challenges.iter().find_map(|challenge| challenge.error.as_ref())
+        let status = order.poll_ready(&POLLING).await?;
+        ensure!(status == OrderStatus::Ready, "the CA has given up the order, with no reason");
+
+        let key = new_key()?;
+        order.finalize_csr(params(self.names.iter())?.serialize_request(&key)?.der()).await?;
+        let mut chain = order.poll_certificate(&POLLING).await?;
+        if let Some(root) = &self.settings.preferred_chain
+            && !leads_to(&chain, root)
         {
-            bail!("{}: {problem}", state.identifier());
+            chain = alternate_chain(client, &account, root).await.unwrap_or(chain);
+        }
+        let directory = self.directory.url.clone();
+        Ok(Outcome::Issued(Stored { directory, chain, key: key.serialize_pem() }))
+    }
+
+    /// Places an order with the stored account, or with a new one if the CA does not know that.
+    async fn place(self, client: &Client, names: &[Arc<str>]) -> Result<(Account, Order)> {
+        let identifiers: Vec<_> = names.iter().map(|it| Identifier::Dns(it.to_string())).collect();
+        let wanted = NewOrder::new(&identifiers);
+        let path = self.shared.vault.path("account", &self.directory.url);
+        let builder = || Account::builder_with_http(Box::new(client.clone()));
+        if let Some(StoredAccount { account }) = farspan_store::read_json(&path)? {
+            let account = builder().from_credentials(account).await?;
+            match account.new_order(&wanted).await {
+                Err(Error::Api(problem)) if is_type(&problem, "accountDoesNotExist") => {}
+                order => return Ok((account, order?)),
+            }
+        }
+        let binding = self.directory.binding.as_ref();
+        let binding = binding.map(|(id, key)| ExternalAccountKey::new(id.clone(), key));
+        let contact = self.contact();
+        let contact = contact.as_deref();
+        let new = NewAccount {
+            contact: contact.as_slice(),
+            terms_of_service_agreed: true,
+            only_return_existing: false,
+        };
+        let (account, credentials) =
+            builder().create(&new, self.directory.url.clone(), binding.as_ref()).await?;
+        farspan_store::write_json(&path, &StoredAccount { account: credentials })?;
+        let order = account.new_order(&wanted).await?;
+        Ok((account, order))
+    }
+
+    fn contact(self) -> Option<String> {
+        self.settings.email.as_ref().map(|email| format!("mailto:{email}"))
+    }
+
+    /// The names that are the cause of `problem`. A CA need not list them (RFC 8555 §6.7.1).
+    async fn blamed_by(self, problem: &Problem, client: &Client) -> Vec<String> {
+        let listed = problem.subproblems.iter().filter_map(|it| match &it.identifier {
+            Some(Identifier::Dns(name)) => Some(name.clone()),
+            _ => None,
+        });
+        let listed: Vec<_> = listed.collect();
+        if !listed.is_empty() || !is_type(problem, "rejectedIdentifier") {
+            return listed;
+        }
+        timeout(ORDER_TIMEOUT, self.find_rejected(client)).await.unwrap_or_default()
+    }
+
+    /// Halves each group of names that the CA rejects, until single names are left.
+    async fn find_rejected(self, client: &Client) -> Vec<String> {
+        let mut rejected = Vec::new();
+        let mut groups = vec![&self.names[..]];
+        let mut probes = 0;
+        while let Some(group) = groups.pop() {
+            if let [name] = group {
+                rejected.push(name.to_string());
+            } else if probes < MAX_PROBES {
+                for half in <[_; 2]>::from(group.split_at(group.len() / 2)) {
+                    probes += 1;
+                    let Err(error) = self.place(client, half).await else { continue };
+                    match error.downcast_ref() {
+                        Some(Error::Api(it)) if is_type(it, "rejectedIdentifier") => {
+                            groups.push(half)
+                        }
+                        _ => return rejected,
+                    }
+                }
+            }
+        }
+        rejected
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { reason: format!("{error:#}"), ..Self::default() }
+    }
+}
+
+/// RFC 8555 §6.7.
+fn is_type(problem: &Problem, name: &str) -> bool {
+    problem.r#type.as_deref().and_then(|urn| urn.rsplit(':').next()) == Some(name)
+}
+
+/// Of the other chains that the CA's last reply has offered, one that leads to `root`.
+async fn alternate_chain(client: &Client, account: &Account, root: &str) -> Option<String> {
+    for url in client.last_reply().alternates.into_iter().take(MAX_ALTERNATES) {
+        // The library signs a request for any URL as an order's, and then cannot read the reply.
+        let _ = account.order(url).await;
+        let chain = String::from_utf8_lossy(&client.last_reply().body).into_owned();
+        if leads_to(&chain, root) {
+            return Some(chain);
         }
     }
-    bail!("it gave no reason")
-}
-
-pub(super) fn answer(name: &str, digest: &super::Digest) -> Result<Terminator> {
-    let (mut params, key) = (params([name].iter())?, new_key()?);
-    params.custom_extensions.push(CustomExtension::new_acme_identifier(digest));
-    let chain = vec![params.self_signed(&key)?.into()];
-    // Matching it to its key would fail on the critical extension, which only a CA knows.
-    let signer = rustls::crypto::aws_lc_rs::sign::any_ecdsa_type(
-        &PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
-    )?;
-    let validity = params.not_before.into()..=params.not_after.into();
-    let certified = Certified { key: CertifiedKey::new(chain, signer).into(), validity };
-    Terminator::new(Certificate::new(Some(certified)), &[ACME_ALPN])
-}
-
-/// Every client takes P-256, and it signs several times faster than the library's default.
-fn new_key() -> Result<KeyPair> {
-    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
-}
-
-fn params(names: impl Iterator<Item: ToString>) -> Result<CertificateParams> {
-    let mut params =
-        CertificateParams::new(names.map(|name| name.to_string()).collect::<Vec<_>>())?;
-    params.distinguished_name = DistinguishedName::new();
-    Ok(params)
+    None
 }
 
 /// Whether the last certificate of `chain` was issued under the common name `root`.
@@ -185,20 +209,14 @@ fn leads_to(chain: &str, root: &str) -> bool {
     })
 }
 
-impl std::fmt::Display for Unproven {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "the CA could not validate {}, for which it must reach this node on port {}",
-            self.0.join(", "),
-            self.1
-        )
-    }
+/// Every client takes P-256, and it signs several times faster than the library's default.
+pub(super) fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
-impl Drop for Answers<'_> {
-    fn drop(&mut self) {
-        self.0.challenges.lock().clear();
-        self.0.tokens.lock().clear();
-    }
+pub(super) fn params(names: impl Iterator<Item: ToString>) -> Result<CertificateParams> {
+    let mut params =
+        CertificateParams::new(names.map(|name| name.to_string()).collect::<Vec<_>>())?;
+    params.distinguished_name = DistinguishedName::new();
+    Ok(params)
 }

@@ -1,33 +1,31 @@
 //! A service's certificate, which can be replaced while it is in use. One that does not load never
 //! replaces one that did.
 
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tracing::{info, warn};
 
-use super::provider;
+use super::pem::{read, read_chain, read_key};
+use super::{provider, x509};
 
 /// How often the files are read again. Their content is compared, which also sees a swapped link.
 const WATCH: Duration = Duration::from_secs(1);
-/// Several times a bundle of every public CA.
-const MAX_FILE: u64 = 4 << 20;
 
 #[derive(Debug, Default)]
 pub struct Certificate(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    current: Option<Certified>,
+    /// In order of preference. There are several only while no one certificate from ACME has all
+    /// of the service's names.
+    chains: Vec<Certified>,
     /// Why there is no newer one.
     trouble: Option<String>,
 }
@@ -37,6 +35,8 @@ struct State {
 pub struct Certified {
     pub(crate) key: Arc<CertifiedKey>,
     pub validity: RangeInclusive<SystemTime>,
+    /// The host names, wildcards and addresses that it is for, in lower case.
+    pub(super) names: Arc<[String]>,
 }
 
 impl Certified {
@@ -46,33 +46,32 @@ impl Certified {
 
     pub(crate) fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self> {
         let chain = read_chain(chain)?;
-        // The parser's own error is left out, since it may quote the key.
-        let key = PrivateKeyDer::from_pem_slice(&tidy(key)).ok();
-        let key = key.context("found no private key in PEM form; it must not have a passphrase")?;
-        let validity = validity(&chain[0])?;
-        match CertifiedKey::from_der(chain, key, &provider()) {
-            Ok(key) => Ok(Self { key: key.into(), validity }),
-            Err(rustls::Error::InconsistentKeys(_)) => {
-                bail!(
-                    "the certificate does not match the key; the server's own must come first in its file"
-                )
-            }
-            Err(error) => bail!(
-                "cannot use them ({error}); a key is RSA of 2,048 bits or more, ECDSA or Ed25519"
-            ),
-        }
+        let key = provider().key_provider.load_private_key(read_key(key)?).ok().context(
+            "cannot use the key; it must be RSA of 2,048 bits or more, ECDSA or Ed25519",
+        )?;
+        let leaf = x509::Parsed::new(&chain[0]).context("the certificate is damaged")?;
+        ensure!(
+            key.public_key().is_none_or(|public| *public == *leaf.public_key()),
+            "the certificate does not match the key; the server's own must come first in its file"
+        );
+        let validity = leaf.validity();
+        let names = leaf.names().into();
+        Ok(Self { key: CertifiedKey::new(chain, key).into(), validity, names })
+    }
+
+    /// Whether a client that asks for `host`, a name or an address, finds it in the certificate.
+    pub fn covers(&self, host: &str) -> bool {
+        x509::covers(&self.names, host)
+    }
+
+    /// Whether both show the same chain.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.key.cert == other.key.cert
     }
 
     /// Why clients would refuse it now, if they would.
     pub fn lapse(&self) -> Option<String> {
-        let (now, shown) =
-            (SystemTime::now(), |time: &SystemTime| humantime::format_rfc3339_seconds(*time));
-        if now > *self.validity.end() {
-            Some(format!("expired on {}", shown(self.validity.end())))
-        } else {
-            (now < *self.validity.start())
-                .then(|| format!("is not valid before {}", shown(self.validity.start())))
-        }
+        x509::lapse(&self.validity, SystemTime::now())
     }
 
     fn from_files([cert, key]: [&Path; 2], contents: &[Vec<u8>; 2]) -> Result<Self> {
@@ -82,25 +81,41 @@ impl Certified {
 }
 
 impl Certificate {
-    pub fn new(current: Option<Certified>) -> Arc<Self> {
-        Arc::new(Self(State { current, trouble: None }.into()))
+    pub fn new(chains: impl IntoIterator<Item = Certified>) -> Arc<Self> {
+        Arc::new(Self(State { chains: chains.into_iter().collect(), trouble: None }.into()))
     }
 
+    /// Of the chains in use, the one that expires first.
     pub fn current(&self) -> Option<Certified> {
-        self.0.lock().current.clone()
+        self.0.lock().chains.iter().min_by_key(|it| *it.validity.end()).cloned()
+    }
+
+    /// The chain that a client is shown which sends `server_name`.
+    pub fn shown_for(&self, server_name: Option<&str>) -> Option<Certified> {
+        self.0.lock().shown_for(server_name).cloned()
+    }
+
+    /// All that are in use. Each client is shown one that has the name which it asks for.
+    pub fn chains(&self) -> Vec<Certified> {
+        self.0.lock().chains.clone()
     }
 
     /// What an operator should know, if anything.
     pub fn trouble(&self) -> Option<String> {
-        let State { current, trouble } = &*self.0.lock();
-        trouble.clone().or_else(|| match current {
+        let reported = self.0.lock().trouble.clone();
+        reported.or_else(|| match self.current() {
             Some(current) => current.lapse().map(|lapse| format!("its certificate {lapse}")),
             None => Some("it has no certificate yet".into()),
         })
     }
 
-    pub(crate) fn replace(&self, certified: Certified) {
-        *self.0.lock() = State { current: Some(certified), trouble: None };
+    /// Puts `chains` in use, and leaves what has been reported as it is.
+    pub(crate) fn replace(&self, chains: Vec<Certified>) {
+        self.0.lock().chains = chains;
+    }
+
+    pub(crate) fn clear_trouble(&self) {
+        self.0.lock().trouble = None;
     }
 
     /// Logs `trouble`, unless it is no news.
@@ -125,10 +140,11 @@ impl Certificate {
             match loaded {
                 Ok(None) => {}
                 Ok(Some(certified)) => {
-                    if self.current().is_none_or(|old| old.key.cert != certified.key.cert) {
+                    if self.current().is_none_or(|old| !old.is_same(&certified)) {
                         info!("now using the new certificate in {}", cert.display());
                     }
-                    self.replace(certified);
+                    self.replace(vec![certified]);
+                    self.clear_trouble();
                 }
                 Err(error) => {
                     seen = None;
@@ -139,9 +155,16 @@ impl Certificate {
     }
 }
 
+impl State {
+    fn shown_for(&self, server_name: Option<&str>) -> Option<&Certified> {
+        let name = server_name.filter(|_| self.chains.len() > 1);
+        name.and_then(|name| self.chains.iter().find(|it| it.covers(name))).or(self.chains.first())
+    }
+}
+
 impl ResolvesServerCert for Certificate {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.0.lock().current.as_ref().map(|current| current.key.clone())
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.0.lock().shown_for(hello.server_name()).map(|chain| chain.key.clone())
     }
 }
 
@@ -157,38 +180,4 @@ impl ResolvesServerCert for ByName {
             .clone()
             .resolve(hello)
     }
-}
-
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut contents = Vec::new();
-    let length = farspan_sandbox::open(path)
-        .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut contents));
-    let length = length.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(length as u64 <= MAX_FILE, "{} is larger than 4 MiB", path.display());
-    Ok(contents)
-}
-
-/// Never empty.
-pub(crate) fn read_chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let chain: Option<Vec<_>> =
-        CertificateDer::pem_slice_iter(&tidy(pem)).collect::<Result<_, _>>().ok();
-    chain.filter(|chain| !chain.is_empty()).context("found no whole certificate in PEM form")
-}
-
-pub(super) fn validity(certificate: &[u8]) -> Result<RangeInclusive<SystemTime>> {
-    let (_, parsed) = x509_parser::parse_x509_certificate(certificate)
-        .ok()
-        .context("the certificate is damaged")?;
-    let [start, end] = [parsed.validity.not_before, parsed.validity.not_after].map(|time| {
-        SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().max(0).unsigned_abs())
-    });
-    Ok(start..=end)
-}
-
-/// Undoes what editors and `cat` do to PEM: a byte-order mark, indentation, and files joined with
-/// no newline between them.
-fn tidy(pem: &[u8]) -> Vec<u8> {
-    let text =
-        String::from_utf8_lossy(pem).replace('\u{feff}', "").replace("-----BEGIN", "\n-----BEGIN");
-    text.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect::<String>().into()
 }

@@ -1,8 +1,8 @@
 //! A TLS session over a stream end, as a stream end. It reads only when its plaintext has been
 //! handed on, and takes more only when its records have left, so it holds one turn's worth.
 //!
-//! Many programs close without `close_notify`. As in Go, that is a clean end between two records,
-//! and a reset inside one. A TLS peer at the flow's other end then gets no `close_notify` either.
+//! Many programs close without `close_notify`. Inside a record that is a reset. Between two, it
+//! cannot be told from a cut, so the stream ends and reports an incomplete close (RFC 9112 §9.8).
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -16,7 +16,7 @@ use farspan_model::{Ending, NodeName, Party, Reason};
 use parking_lot::Mutex;
 use rustls::Connection;
 
-use super::{Secured, failure};
+use super::{Secured, explain_io, failure};
 
 /// What one turn reads or encrypts: eight full records.
 const TURN: usize = 128 << 10;
@@ -44,8 +44,10 @@ struct State {
     charge: Charge,
     unsent: usize,
     has_ended: bool,
-    /// Whether `close_notify` is left out by the peer, and to it.
-    is_curt: [bool; 2],
+    /// The peer has closed without `close_notify`.
+    lacks_close_notify: bool,
+    /// The peer is to get none.
+    omits_close_notify: bool,
     fault: Option<Ending>,
 }
 
@@ -76,7 +78,8 @@ impl TlsChannel {
             charge: budget.charge(0),
             unsent,
             has_ended,
-            is_curt: [false; 2],
+            lacks_close_notify: false,
+            omits_close_notify: false,
             fault,
         };
         let channel = Box::new(Self { inner, side, budget: budget.clone(), state: state.into() });
@@ -121,7 +124,8 @@ impl TlsChannel {
         let outcome =
             self.inner.poll_read(cx, &mut scratch[..self.turn()]).map(|read| match read {
                 Ok(0) if state.framing.header == 0 => {
-                    (state.has_ended, state.is_curt[0]) = (true, true)
+                    state.has_ended = true;
+                    state.lacks_close_notify = true;
                 }
                 Ok(0) => state.fail(
                     Ending::new(Reason::Reset, self.side).because("it hung up inside a TLS record"),
@@ -149,7 +153,7 @@ impl TlsChannel {
                         plaintext.reserve(progress.plaintext_bytes_to_read() + input.len());
                     }
                 }
-                Err(error) => state.fail(failure(self.side, &error)),
+                Err(error) => state.fail(failure(self.side, &explain_io(&error))),
             }
             let mut reader = state.tls.reader();
             while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
@@ -261,7 +265,7 @@ impl StreamChannel for TlsChannel {
     fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
         ready!(self.poll_room(cx));
         let state = &mut *self.state.lock();
-        if !state.is_curt[1] {
+        if !state.omits_close_notify {
             state.tls.send_close_notify();
         }
         ready!(self.poll_flush(cx, state));
@@ -305,11 +309,12 @@ impl StreamChannel for TlsChannel {
     fn consume_end(&self) {}
 
     fn lacks_farewell(&self) -> bool {
-        self.state.lock().is_curt[0]
+        self.state.lock().lacks_close_notify
     }
 
     fn omit_farewell(&self) {
-        self.state.lock().is_curt[1] = true;
+        self.state.lock().omits_close_notify = true;
+        self.inner.channel().inspect(|inner| inner.omit_farewell());
     }
 }
 

@@ -2,25 +2,30 @@
 
 mod certificate;
 mod channel;
+mod error;
 mod names;
+mod pem;
 mod roots;
+mod verifier;
+mod x509;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-pub use certificate::read as read_pem;
-pub(crate) use certificate::read_chain;
 pub use certificate::{ByName, Certificate, Certified};
 use channel::TlsChannel;
+pub(crate) use error::explain_io;
 use farspan_flow::{Budget, Stream};
 use farspan_model::{Ending, Host, Party, Reason};
 pub use names::CertificateNames;
-pub(crate) use roots::client_config;
+pub use pem::read as read_pem;
+pub(crate) use pem::read_chain;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::ServerName;
 use rustls::server::ResolvesServerCert;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
+use verifier::Verifier;
 
 use crate::quic::{ClientTls, ServerTls};
 
@@ -31,6 +36,7 @@ pub struct Terminator(Arc<ServerConfig>);
 /// Speaks TLS to targets, and always verifies them.
 pub struct Originator {
     config: Arc<ClientConfig>,
+    verifier: Verifier,
 }
 
 /// A stream whose handshake is complete.
@@ -78,21 +84,34 @@ impl Terminator {
 impl Originator {
     /// Trusts the certificates in the file `ca`, or else the system's.
     pub fn new(ca: Option<&Path>, alpn: &[&str]) -> Result<Self> {
-        let mut config = client_config(ca)?;
-        config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
-        Ok(Self { config: config.into() })
+        Self::with(roots::from_file(ca)?, alpn)
     }
 
     /// The same for certificates that have been read, as PEM.
     pub fn trusting(ca: Option<&[u8]>) -> Result<Self> {
-        Ok(Self { config: roots::trusting(ca)?.into() })
+        Self::with(roots::from_pem(ca)?, &[])
+    }
+
+    /// Unless it `checks_name`, any certificate that its own CAs have issued will do, as under
+    /// PostgreSQL's `verify-ca`. The system's CAs are never trusted without a name.
+    pub fn checking_name(self, checks_name: bool) -> Self {
+        let verifier = self.verifier.checking_name(checks_name);
+        let mut config = Arc::unwrap_or_clone(self.config);
+        config.dangerous().set_certificate_verifier(Arc::new(verifier.clone()));
+        Self { config: config.into(), verifier }
+    }
+
+    fn with(verifier: Verifier, alpn: &[&str]) -> Result<Self> {
+        let mut config = verifier.clone().into_config()?;
+        config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
+        Ok(Self { config: config.into(), verifier })
     }
 
     /// The same trust, for a target that must speak HTTP/2.
     pub fn for_http2(&self) -> Self {
         let mut config = (*self.config).clone();
         config.alpn_protocols = vec![b"h2".into()];
-        Self { config: config.into() }
+        Self { config: config.into(), verifier: self.verifier.clone() }
     }
 
     /// The same trust, for HTTP/3.
@@ -114,6 +133,11 @@ impl Originator {
             .map_err(|error| failure(Party::Node, &error))?;
         TlsChannel::establish(tls.into(), target, Party::Target, &[], budget).await
     }
+}
+
+/// Trusts the certificates in the file `ca`, or else the system's.
+pub(crate) fn client_config(ca: Option<&Path>) -> Result<ClientConfig> {
+    roots::from_file(ca)?.into_config()
 }
 
 pub(crate) fn server_name(

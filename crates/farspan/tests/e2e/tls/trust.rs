@@ -1,0 +1,158 @@
+//! Certificates as appliances, cloud databases and the `openssl` command make them.
+
+use std::fs;
+use std::path::{PathBuf, absolute};
+
+use farspan_lab::peers::haproxy;
+use farspan_lab::{Issued, Node, Process, run, sandbox, tool};
+
+use crate::crowd::{call, named};
+
+const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+
+fn openssl(arguments: &str) -> String {
+    run(tool("openssl").args(arguments.split_whitespace())).success()
+}
+
+fn files(name: &str) -> Issued {
+    let file = |suffix| absolute(format!("{name}.{suffix}")).unwrap();
+    Issued { cert: file("pem"), key: file("key") }
+}
+
+/// It is marked as a CA's, and has only a common name.
+fn self_signed(name: &str, key: &str) -> Issued {
+    openssl(&format!("req -x509 {key} -keyout {name}.key -out {name}.pem -subj /CN={name}"));
+    files(name)
+}
+
+/// It has only a common name. With no `extensions` it is of version 1, before OpenSSL 3.2.
+fn issue(ca: &str, name: &str, extensions: &str) -> Issued {
+    openssl(&format!("req {NEW_KEY} -keyout {name}.key -out request -subj /CN={name}"));
+    fs::write("extensions", extensions).unwrap();
+    let extended = if extensions.is_empty() { "" } else { "-extfile extensions" };
+    openssl(&format!(
+        "x509 -req -in request -CA {ca}.pem -CAkey {ca}.key -out {name}.pem {extended}"
+    ));
+    files(name)
+}
+
+/// A TLS front for port 80.
+fn server(port: u16, issued: &Issued, options: &str) -> Process {
+    let bundle: PathBuf = issued.bundle();
+    let section = format!(
+        "bind 127.0.0.1:{port} ssl crt {} {options}\n server a 127.0.0.1:80",
+        bundle.display()
+    );
+    haproxy(port, "", &section)
+}
+
+/// What comes of a flow to `port` with these keys in `target_tls`.
+fn dial(port: u16, keys: &str) -> Result<char, String> {
+    let config = format!(
+        "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:{port}'\ntarget_tls = {{ {keys} }}"
+    );
+    let node = Node::running("edge", &config);
+    call(node.address("web"))
+        .map_err(|_| node.record("tls_error")["error"].as_str().unwrap().into())
+}
+
+#[track_caller]
+fn expect_error(outcome: Result<char, String>, words: &str) {
+    assert!(outcome.as_ref().is_err_and(|error| error.contains(words)), "{outcome:?}");
+}
+
+#[test]
+fn a_pinned_certificate_is_enough_whatever_its_name_or_version() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        self_signed("root", NEW_KEY);
+        let all = [
+            (self_signed("nas", "-newkey rsa:2048 -nodes"), "ssl-max-ver TLSv1.2"),
+            (self_signed("box", NEW_KEY), ""),
+            (issue("root", "old", ""), "ssl-max-ver TLSv1.2"),
+            (issue("root", "older", ""), ""),
+        ];
+        for (port, (issued, options)) in (81..).zip(all) {
+            let _server = server(port, &issued, options);
+            assert_eq!(dial(port, &format!("ca = {:?}", issued.cert)), Ok('a'), "on {port}");
+        }
+    });
+}
+
+#[test]
+fn another_certificate_with_the_name_of_a_pinned_one_is_refused() {
+    sandbox::test(|| {
+        let _server = server(81, &self_signed("nas", NEW_KEY), "");
+        let pinned = self_signed("nas", NEW_KEY).cert;
+        expect_error(dial(81, &format!("ca = {pinned:?}, name = 'nas'")), "is self-signed");
+    });
+}
+
+#[test]
+fn a_private_ca_vouches_for_a_common_name_and_for_no_other() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let ca = self_signed("root", NEW_KEY).cert;
+        let kinds = ["", "basicConstraints=CA:FALSE", "basicConstraints=CA:TRUE"];
+        for (port, extensions) in (81..).zip(kinds) {
+            let _server = server(port, &issue("root", "db.test", extensions), "");
+            assert_eq!(dial(port, &format!("ca = {ca:?}, name = 'db.test'")), Ok('a'));
+            expect_error(dial(port, &format!("ca = {ca:?}")), "name 127.0.0.1, only for db.test");
+        }
+    });
+}
+
+#[test]
+fn a_refused_target_is_explained_in_words() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let other = self_signed("other", NEW_KEY);
+        let keys = &format!("ca = {:?}, name = 'db.test'", self_signed("root", NEW_KEY).cert);
+        let refused = |port, issued: &Issued, words| {
+            let _server = server(port, issued, "");
+            expect_error(dial(port, keys), words);
+        };
+        refused(81, &other, "its certificate is self-signed; to trust it, put it in `ca`");
+        refused(82, &issue("other", "db.test", ""), "a CA that is not trusted (CN=other)");
+        refused(
+            83,
+            &issue("root", "db.test", "extendedKeyUsage=clientAuth"),
+            "not meant for a server",
+        );
+        refused(84, &issue("root", "db.test", "subjectAltName=DNS:web.test"), "only for web.test");
+        expect_error(dial(80, keys), "it does not speak TLS");
+    });
+}
+
+#[test]
+fn a_version_1_certificate_is_served() {
+    sandbox::test(|| {
+        self_signed("root", NEW_KEY);
+        let config = format!(
+            "[[site]]\nname = 'shop'\nlisten = '127.0.0.1:8443'\n{}\nroutes = [{{ files = 'www' }}]",
+            issue("root", "localhost", "").setting()
+        );
+        let mut node = Node::new("edge", &config);
+        fs::create_dir(node.path("www")).unwrap();
+        fs::write(node.path("www/index.html"), "hello").unwrap();
+        node.cli("check").success();
+        node.start();
+        let curl = ["-q", "-sS", "--cacert", "root.pem", "https://localhost:8443/"];
+        assert_eq!(run(tool("curl").args(curl)).success(), "hello");
+    });
+}
+
+#[test]
+fn pem_that_windows_has_saved_as_utf_16_is_read() {
+    sandbox::test(|| {
+        let issued = self_signed("a.test", NEW_KEY);
+        for file in [&issued.cert, &issued.key] {
+            let text =
+                format!("\u{feff}{}", fs::read_to_string(file).unwrap().replace('\n', "\r\n"));
+            fs::write(file, text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+                .unwrap();
+        }
+        let forward = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:443'\nto = '127.0.0.1:80'";
+        Node::new("edge", &format!("{forward}\n{}", issued.setting())).cli("check").success();
+    });
+}

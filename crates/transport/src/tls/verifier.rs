@@ -1,0 +1,175 @@
+//! Decides whether a server is the one that was meant. The system's CAs are held to the rules of
+//! the web. The certificates in an operator's `ca` file also vouch for what private CAs and
+//! appliances commonly make, and what OpenSSL accepts:
+//!
+//! - A server may show a listed certificate itself, under any name.
+//! - A certificate that a listed one has issued directly may be of version 1, be marked as a CA's,
+//!   or have its name only as the common name.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
+
+use super::error::Untrusted;
+use super::provider;
+use super::x509::{self, Parsed};
+
+#[derive(Debug, Clone)]
+pub(super) struct Verifier {
+    roots: Arc<RootCertStore>,
+    /// The certificates in `ca`. With the system's CAs there are none.
+    listed: Arc<[CertificateDer<'static>]>,
+    checks_name: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// What a server has shown.
+struct Chain<'a> {
+    der: &'a CertificateDer<'a>,
+    leaf: Parsed<'a>,
+    intermediates: &'a [CertificateDer<'a>],
+}
+
+impl Verifier {
+    pub fn new(roots: Arc<RootCertStore>, listed: Vec<CertificateDer<'static>>) -> Self {
+        let algorithms = provider().signature_verification_algorithms;
+        Self { roots, listed: listed.into(), checks_name: true, algorithms }
+    }
+
+    pub fn checking_name(self, checks_name: bool) -> Self {
+        Self { checks_name: checks_name || self.listed.is_empty(), ..self }
+    }
+
+    pub fn into_config(self) -> anyhow::Result<ClientConfig> {
+        Ok(ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(self))
+            .with_no_client_auth())
+    }
+
+    fn verify(
+        &self,
+        chain: &Chain<'_>,
+        name: &ServerName<'_>,
+        now: UnixTime,
+    ) -> Result<(), Untrusted> {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(now.as_secs());
+        if let Some(lapse) = x509::lapse(&chain.leaf.validity(), time) {
+            return Err(Untrusted::Lapsed(lapse));
+        }
+        if self.listed.contains(chain.der) {
+            return Ok(());
+        }
+        self.verify_issuer(chain, now)?;
+        if self.checks_name { self.verify_name(chain, name) } else { Ok(()) }
+    }
+
+    fn verify_issuer(&self, chain: &Chain<'_>, now: UnixTime) -> Result<(), Untrusted> {
+        let leaf = &chain.leaf;
+        if !leaf.is_for_servers() {
+            return Err(Untrusted::NotForServers);
+        }
+        let unknown = || match leaf.is_self_issued() {
+            true => Untrusted::SelfSigned,
+            false => Untrusted::UnknownIssuer(leaf.issuer()),
+        };
+        let is_irregular = leaf.is_version_1() || leaf.is_ca();
+        if is_irregular {
+            return self.has_issued(leaf).then_some(()).ok_or_else(unknown);
+        }
+        let outcome = ParsedCertificate::try_from(chain.der).and_then(|parsed| {
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                chain.intermediates,
+                now,
+                self.algorithms.all,
+            )
+        });
+        outcome.map_err(|error| match error {
+            // A CA that has the name of a trusted one, but another key, makes a bad signature.
+            Error::InvalidCertificate(
+                CertificateError::UnknownIssuer | CertificateError::BadSignature,
+            ) => unknown(),
+            other => Untrusted::BadChain(other),
+        })
+    }
+
+    fn verify_name(&self, chain: &Chain<'_>, name: &ServerName<'_>) -> Result<(), Untrusted> {
+        let leaf = &chain.leaf;
+        let is_named = if leaf.has_alternative_names() {
+            let parsed = ParsedCertificate::try_from(chain.der).map_err(Untrusted::BadChain)?;
+            verify_server_name(&parsed, name).is_ok()
+        } else {
+            x509::covers(&leaf.names(), &name.to_str()) && self.has_issued(leaf)
+        };
+        is_named.then_some(()).ok_or_else(|| Untrusted::OtherName {
+            expected: name.to_str().into(),
+            names: leaf.names(),
+            has_own_ca: !self.listed.is_empty(),
+        })
+    }
+
+    /// Whether a listed certificate has signed `leaf` itself. One with name constraints does not
+    /// count, since only the rules of the web enforce those.
+    fn has_issued(&self, leaf: &Parsed<'_>) -> bool {
+        let mut listed = self.listed.iter().filter_map(|der| Parsed::new(der));
+        listed.any(|ca| !ca.has_name_constraints() && ca.has_issued(leaf, self.algorithms.all))
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        self.verify(&Chain { der, leaf: parse(der)?, intermediates }, name, now)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let offered = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
+        let algorithms = offered.map_or(&[][..], |(_, algorithms)| algorithms);
+        match parse(certificate)?.has_signed(message, signed.signature(), algorithms) {
+            true => Ok(HandshakeSignatureValid::assertion()),
+            false => Err(CertificateError::BadSignature.into()),
+        }
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let leaf = parse(certificate)?;
+        let key = leaf.public_key().into();
+        verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+fn parse(der: &[u8]) -> Result<Parsed<'_>, Error> {
+    Parsed::new(der).ok_or(CertificateError::BadEncoding.into())
+}
