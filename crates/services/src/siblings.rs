@@ -5,12 +5,14 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use farspan_flow::FarEnd;
+use farspan_flow::{FarEnd, StreamIo};
 use farspan_mesh::Incoming;
 use farspan_model::{NodeName, Protocol};
 use farspan_transport::acme::{Acme, Digest};
+use farspan_wire::acme::{Proof, Validation};
 use farspan_wire::requests::Challenge;
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -23,6 +25,8 @@ use crate::Router;
 const PATIENCE: Duration = Duration::from_secs(4);
 /// Any stranger can make this node ask. Past this many at once, it does not.
 const MAX_QUESTIONS: usize = 64;
+/// The validations of other nodes that this one takes part in at once. Each node has one at a time.
+const MAX_ANNOUNCED: usize = 256;
 
 pub(crate) struct Siblings {
     pub listed: Mutex<Vec<NodeName>>,
@@ -57,10 +61,7 @@ impl Siblings {
             stream.read_exact(&mut digest).await.ok().map(|_| digest)
         };
         let search = async {
-            let mut nodes = self.listed.lock().clone();
-
-            nodes.retain(|node| node != mesh.name());
-            let mut answers: FuturesUnordered<_> = nodes.into_iter().map(&ask).collect();
+            let mut answers: FuturesUnordered<_> = self.others().into_iter().map(&ask).collect();
             loop {
                 if let Some(digest) = answers.next().await? {
                     return Some(digest);
@@ -68,5 +69,58 @@ impl Siblings {
             }
         };
         timeout(PATIENCE, search).await.ok()?
+    }
+
+    /// Tells the other nodes that a CA may call them about `proofs`, until the result is dropped.
+    /// One that does not answer in time is left out.
+    pub async fn announce(&self, proofs: Vec<Proof>) -> Vec<StreamIo> {
+        let request = &Validation(proofs);
+        let tell = |node| {
+            timeout(PATIENCE, async move {
+                let channel = self.router.mesh.open(&node, Protocol::Tcp, request, PATIENCE).await;
+                let mut stream = channel.ok()?.into_io();
+                stream.read_u8().await.ok().map(|_| stream)
+            })
+        };
+        join_all(self.others().into_iter().map(tell))
+            .await
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
+    }
+
+    /// Has `prepare` take what a listed node announces. Its result is kept until that node's
+    /// validation is over, or for `longest`.
+    pub fn on_announcement<T: Send + 'static>(
+        self: &Arc<Self>,
+        longest: Duration,
+        prepare: impl Fn(Vec<Proof>) -> Option<T> + Send + Sync + 'static,
+    ) {
+        let siblings = Arc::downgrade(self);
+        let places = Arc::new(Semaphore::new(MAX_ANNOUNCED));
+        self.router.mesh.serve(
+            move |Incoming { entry, request: Validation(proofs), channel, .. }| {
+                let is_listed =
+                    siblings.upgrade().is_some_and(|it| it.listed.lock().contains(&entry));
+                let place = places.clone().try_acquire_owned().ok().filter(|_| is_listed);
+                let Some(held) = place.and_then(|place| Some((place, prepare(proofs)?))) else {
+                    return;
+                };
+                channel.confirm();
+                let mut stream = channel.into_io();
+                tokio::spawn(timeout(longest, async move {
+                    let _held = held;
+                    stream.write_u8(0).await?;
+                    stream.read_u8().await
+                }));
+            },
+        );
+    }
+
+    fn others(&self) -> Vec<NodeName> {
+        let mut nodes = self.listed.lock().clone();
+        nodes.retain(|node| node != self.router.mesh.name());
+        nodes
     }
 }
