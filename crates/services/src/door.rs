@@ -1,6 +1,7 @@
 //! What stands between a port and its services: the PROXY header, the shield, admission, the
 //! ClientHello and TLS, in that order. Admission waits for a ClientHello that may name another
-//! service or be a CA's. A door never changes; a reload puts a new one in its place.
+//! service or be a CA's. While a CA validates, the shield waits too.
+//! A door never changes; a reload puts a new one in its place.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -26,6 +27,7 @@ use crate::kind::{Tcp, Udp};
 use crate::proxy::{Proxy, Visitor};
 use crate::service::{Role, Service};
 use crate::site::Lobby;
+use crate::validation::HTTP_PORT;
 
 /// The connections of one client that may be open before they can be judged.
 const MAX_UNJUDGED: usize = 256;
@@ -59,8 +61,22 @@ pub(crate) struct WayIn {
     pub redirect_to: Option<u16>,
 }
 
+/// What must be read from a client before its address can be judged.
+#[derive(Clone, Copy)]
+struct Unread {
+    proxy_header: bool,
+    /// A CA is validating, and its challenge is answered whatever the rules say of its address.
+    challenge: bool,
+}
+
 /// Of a flow that has come in on another node: its ends there, and its port's place in the range.
 type Afar = Option<(Ends, u16)>;
+
+impl Unread {
+    fn is_nothing(self) -> bool {
+        !self.proxy_header && !self.challenge
+    }
+}
 
 impl WayIn {
     pub fn to(service: &Arc<Service>) -> Self {
@@ -166,8 +182,8 @@ impl Door {
             Ok(socket) => End::Socket(socket),
             Err(ending) => return permit.end(ending),
         };
-        if let Some((permit, is_proxy)) = self.screen(permit, &client) {
-            permit.spawn(|permit| self.serve(permit, client, is_proxy));
+        if let Some((permit, unread)) = self.screen(permit, &client) {
+            permit.spawn(|permit| self.serve(permit, client, unread));
         }
     }
 
@@ -179,10 +195,10 @@ impl Door {
         ends: Ends,
         offset: u16,
     ) {
-        let Some((permit, is_proxy)) = self.screen(permit, &client) else { return };
+        let Some((permit, unread)) = self.screen(permit, &client) else { return };
         permit.spawn(|mut permit| async move {
             if let Some(mut guest) =
-                Box::pin(self.greet(&mut permit, client, is_proxy, Some((ends, offset)))).await
+                Box::pin(self.greet(&mut permit, client, unread, Some((ends, offset)))).await
             {
                 guest.relay(&permit).await;
             }
@@ -239,15 +255,23 @@ impl Door {
         }
     }
 
-    /// Unless it is refused, also returns whether the client must send a PROXY header.
-    fn screen(&self, permit: Permit, client: &Stream) -> Option<(Permit, bool)> {
-        let is_proxy = self.is_proxy(permit.record().client.ip());
+    /// Unless it is refused, also returns what must be read before the client is judged.
+    fn screen(&self, permit: Permit, client: &Stream) -> Option<(Permit, Unread)> {
+        let unread = Unread {
+            proxy_header: self.is_proxy(permit.record().client.ip()),
+            challenge: self.acme.is_validating()
+                && (self.reads_hello
+                    || self.first.is_by_host()
+                    || self.address.port() == HTTP_PORT),
+        };
         // Where nothing is left to learn, a refusal costs no task and no read.
-        if !is_proxy && let Err(ending) = self.judge_address(&permit) {
+        if unread.is_nothing()
+            && let Err(ending) = self.judge_address(&permit)
+        {
             permit.close(&[client], ending);
             return None;
         }
-        Some((permit, is_proxy))
+        Some((permit, unread))
     }
 
     /// Decides all that the client's address alone can.
@@ -265,11 +289,11 @@ impl Door {
         self: Arc<Self>,
         mut permit: Permit,
         client: Stream,
-        is_proxy: bool,
+        unread: Unread,
     ) -> impl Future<Output = ()> + Send {
         async move {
             let mut guest = if let Role::Forward(forward) = &self.first.service.role
-                && !is_proxy
+                && unread.is_nothing()
                 && !self.reads_hello
             {
                 let ends =
@@ -277,7 +301,7 @@ impl Door {
                 Guest::new(forward, self.first.offset, client, ends)
             } else {
                 // Boxed, so that an open flow does not carry its state.
-                let Some(guest) = Box::pin(self.greet(&mut permit, client, is_proxy, None)).await
+                let Some(guest) = Box::pin(self.greet(&mut permit, client, unread, None)).await
                 else {
                     return;
                 };
@@ -294,11 +318,11 @@ impl Door {
         &self,
         permit: &mut Permit,
         client: Stream,
-        is_proxy: bool,
+        unread: Unread,
         afar: Afar,
     ) -> Option<Guest<Tcp>> {
         let late = Ending::new(Reason::HandshakeTimeout, Party::Client);
-        let outcome = timeout(HANDSHAKE_TIMEOUT, self.shake_hands(permit, client, is_proxy, afar))
+        let outcome = timeout(HANDSHAKE_TIMEOUT, self.shake_hands(permit, client, unread, afar))
             .await
             .unwrap_or(Err(late));
         outcome.unwrap_or_else(|ending| {
@@ -311,22 +335,26 @@ impl Door {
         &self,
         permit: &mut Permit,
         client: Stream,
-        is_proxy: bool,
+        unread: Unread,
         afar: Afar,
     ) -> Result<Option<Guest<Tcp>>, Ending> {
         let mut ahead = Ahead::new(Party::Client, permit.budget());
         let (own, (mut ends, offset)) = (self.own_ends(permit, &client), afar.unzip());
-        if is_proxy {
+        if unread.proxy_header {
             let header = ahead.read(&client, proxy::parse).await?;
             ahead.bytes.drain(..header.length);
             ends = header.ends.inspect(|ends| permit.record().client = ends.client).or(ends);
-            self.judge_address(permit)?;
+            if !unread.challenge {
+                self.judge_address(permit)?;
+            }
         }
         let address = permit.record().client;
-        let unjudged = self
-            .admits_late
+        let unjudged = (self.admits_late || unread.challenge)
             .then(|| self.unjudged.enter(address.ip(), MAX_UNJUDGED))
             .transpose()?;
+        if unread.challenge && self.acme.answer_http(&client, &mut ahead).await? {
+            return Err(challenge_answered());
+        }
         let hello = if self.reads_hello { ahead.read(&client, hello::parse).await? } else { None };
         let name = hello.as_ref().and_then(|hello| hello.server_name.as_deref());
         let sni = name.map(|name| Arc::new(name.into()));
@@ -335,10 +363,12 @@ impl Door {
             && let Some(name) = name
             && let Some(answer) = self.acme.challenge(name).await
         {
-            let finished =
-                Ending::new(Reason::Finished, Party::Node).because("it was a CA's challenge");
+            let finished = challenge_answered();
             answer.accept(client, &ahead.bytes, permit.budget()).await?.stream.close(&finished);
             return Err(finished);
+        }
+        if unread.challenge {
+            self.judge_address(permit)?;
         }
         // Without a name, it is for each request to say which site it wants.
         let nameless =
@@ -425,6 +455,10 @@ impl Door {
         };
         Some(Ends { client: permit.record().client, server })
     }
+}
+
+fn challenge_answered() -> Ending {
+    Ending::new(Reason::Finished, Party::Node).because("it was a CA's challenge")
 }
 
 #[cfg(test)]

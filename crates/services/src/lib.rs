@@ -21,6 +21,7 @@ mod set;
 mod siblings;
 mod site;
 mod targets;
+mod validation;
 pub mod vpn;
 
 pub use exit::Exit;

@@ -30,6 +30,7 @@ use crate::publish::Publisher;
 use crate::service::{Materials, Service, Workshop};
 use crate::siblings::Siblings;
 use crate::site::Tenants;
+use crate::validation::{HTTP_PORT, Validations};
 
 /// A longer range has one socket for each port, dealt out among the threads, to save descriptors.
 const SHORT_RANGE: u16 = 16;
@@ -42,6 +43,7 @@ pub struct Services {
     pub publisher: Arc<Publisher>,
     pub pools: Arc<Pools>,
     siblings: Arc<Siblings>,
+    validations: Arc<Validations>,
     tenants: Arc<Tenants>,
     premises: Premises,
     ledger: Arc<Ledger>,
@@ -85,6 +87,7 @@ impl Services {
         ));
         siblings.serve(Arc::downgrade(&acme));
         Self {
+            validations: Validations::start(&acme, &siblings, shield, &binder, &ledger.budget),
             acme,
             publisher: Publisher::new(&router.mesh),
             pools: Pools::start(&router.mesh, exit),
@@ -214,7 +217,6 @@ impl Services {
         let entrance = |(spot, port): (&Spot, &Port)| {
             port.entrance(if spot.udp { Protocol::Udp } else { Protocol::Tcp })
         };
-        self.shield.set_entrances(self.ports.iter().filter_map(entrance).collect());
         self.publisher.tend(self.running.iter().map(|it| &it.service), &self.acme);
         *self.siblings.listed.lock() = acme.nodes.clone();
         // The ports are open by now, for the CA to call.
@@ -225,6 +227,9 @@ impl Services {
             .running
             .iter()
             .filter(|it| it.service.plan.site().is_some_and(|site| !site.redirect_from.is_empty()));
+        let has_http_port = redirecting.clone().next().is_some()
+            || self.ports.keys().any(|spot| !spot.udp && spot.address.port() == HTTP_PORT);
+        self.validations.set_ports(self.ports.iter().filter_map(entrance).collect(), has_http_port);
         self.acme.tend(
             acme,
             by_acme.collect(),

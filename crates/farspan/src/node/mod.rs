@@ -277,7 +277,7 @@ impl Node {
         let ending =
             farspan_services::connect::carry(&self.ledger, self.router.clone(), client, target)
                 .await;
-        ensure!(ending.reason == Reason::Finished, "the flow was cut: {ending}");
+        ensure!(ending.reason.is_delivered(), "the flow was cut: {ending}");
         Ok(())
     }
 

@@ -79,6 +79,7 @@ mod fleet;
 mod fleet_faults;
 mod floods;
 mod invitations;
+mod kernels;
 mod links;
 mod listeners;
 mod lists;
