@@ -22,7 +22,7 @@ impl Service {
 
     /// Why clients would refuse its certificate for `host`, if they would.
     pub(crate) fn certificate_error_for(&self, host: &str) -> Option<String> {
-        let Some(current) = self.certificate.as_ref()?.current() else {
+        let Some(current) = self.certificate.as_ref()?.shown_for(Some(host)) else {
             return Some("it has no certificate yet".into());
         };
         first_uncovered(&current.names(), &[NameRule::Exact(host.into())])

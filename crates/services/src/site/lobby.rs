@@ -185,7 +185,9 @@ impl Visitor {
     /// again after a 421. Each request passes its own site's `allow`, `deny` and `limits`.
     fn may_ask(&self, way: &WayIn, host: &str) -> bool {
         let own = &self.way.service;
-        let names = || own.certificate.as_ref().and_then(|it| it.names()).unwrap_or_default();
+        let shown =
+            || own.certificate.as_ref()?.shown_for(self.seen.sni.as_deref().map(|it| &**it));
+        let names = || shown().map(|chain| chain.names()).unwrap_or_default();
         way.is_by_host() != self.is_secure
             && (self.seen.sni.is_none()
                 || way.service.plan.name == own.plan.name
