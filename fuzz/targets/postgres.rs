@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use farspan_logic::postgres::{Catalog, Conversation, Demand, Mirror, Notes};
 use farspan_wire::Parsed;
 use farspan_wire::postgres::request::{Cancel, Consult};
-use farspan_wire::postgres::scram::First;
+use farspan_wire::postgres::scram::{Challenge, First};
 use farspan_wire::postgres::startup::Opening;
 use farspan_wire::postgres::{Batch, Error, Message, Note};
 use farspan_wire::requests::{Measure, Request};
@@ -17,6 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let _ = startup.into_settings();
     }
     let _ = First::parse(input).map(|first| first.sequel(input, ""));
+    let _ = Challenge::parse(input, "");
     let _ = (Error::decode(input), Note::decode(input));
     let request = bytes::Bytes::copy_from_slice(input);
     let _ = (
@@ -31,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert!(verdict.reads.is_none() || verdict.effects == Default::default());
 
     let (mut conversation, mut mirror) =
-        (Conversation::new([1; 32], Notes::All), Mirror::default());
+        (Conversation::new([1; 32], 1, Notes::All), Mirror::default());
     let ([mut up, mut down], [mut to_backend, mut to_client]) =
         ([(); 2].map(|()| BytesMut::new()), [(); 2].map(|()| Vec::new()));
     for (turn, piece) in input.split(|&byte| byte == 0xff).enumerate() {

@@ -14,17 +14,29 @@ pub struct Frontend {
     pub greeting: Vec<String>,
     /// The body of its BackendKeyData.
     pub key: Vec<u8>,
+    /// The process IDs of the notifications that it has had.
+    pub notifiers: Vec<u32>,
 }
 
 impl Frontend {
     /// As `app`, to the database `app`. `parameters` add to those or replace them, or are a `password` or a `minor` version.
     pub fn connect(address: SocketAddr, parameters: &[(&str, &str)]) -> Self {
+        Self::connect_slowly(address, parameters, || ())
+    }
+
+    /// The same, and it runs `meanwhile` when the server has asked for the password.
+    pub fn connect_slowly(
+        address: SocketAddr,
+        parameters: &[(&str, &str)],
+        meanwhile: impl Fn(),
+    ) -> Self {
         let stream = TcpStream::connect(address).unwrap();
         stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(PATIENCE))).unwrap();
         let mut own = Self {
             stream: BufReader::with_capacity(1024, stream),
             greeting: Vec::new(),
             key: Vec::new(),
+            notifiers: Vec::new(),
         };
         let given = |name| parameters.iter().find(|it| it.0 == name).map(|it| it.1);
         let pairs = [("user", "app"), ("database", "app")]
@@ -45,6 +57,9 @@ impl Frontend {
             ChannelBinding::unsupported(),
         );
         while let Some((tag, body)) = own.receive() {
+            if tag == b'R' && own.greeting.is_empty() {
+                meanwhile();
+            }
             match (tag, &body[..]) {
                 (b'R', [0, 0, 0, 10, ..]) => own.send(&[message(
                     b'p',
@@ -82,6 +97,9 @@ impl Frontend {
         let mut all = Vec::new();
         while let Some((tag, body)) = self.receive() {
             all.push(show(tag, &body));
+            if tag == b'A' {
+                self.notifiers.push(u32::from_be_bytes(body[..4].try_into().unwrap()));
+            }
             if last.as_bytes().contains(&tag) {
                 break;
             }
@@ -96,7 +114,11 @@ impl Frontend {
 
     /// The rows of a simple query, or its error, joined by semicolons.
     pub fn value(&mut self, sql: &str) -> String {
-        let lines = self.ask(&[query(sql)]);
+        Self::values(&self.ask(&[query(sql)]))
+    }
+
+    /// The same, of replies.
+    pub fn values(lines: &[String]) -> String {
         let values = lines
             .iter()
             .filter_map(|line| line.strip_prefix("D ").or(line.starts_with("E ").then_some(line)));

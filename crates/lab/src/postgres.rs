@@ -16,18 +16,24 @@ pub const PASSWORD: &str = "s3cret";
 pub struct Postgres {
     process: Process,
     folder: PathBuf,
+    port: u16,
     host: Host,
 }
 
 impl Postgres {
     /// It listens on port 5432, and offers TLS as 127.0.0.1 by the CA in `database.ca`.
     pub fn start() -> Self {
-        let folder = std::path::absolute("database").unwrap();
+        Self::start_at("database", 5432)
+    }
+
+    /// Its folder and its CA go by `name`.
+    pub fn start_at(name: &str, port: u16) -> Self {
+        let folder = std::path::absolute(name).unwrap();
         run(server("initdb")
             .args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "admin", "-D"])
             .arg(&folder))
         .success();
-        let issued = Ca::found("database").issue("127.0.0.1");
+        let issued = Ca::found(name).issue("127.0.0.1");
         for (from, to) in [(issued.cert, "server.crt"), (issued.key, "server.key")] {
             fs::copy(from, folder.join(to)).unwrap();
             fs::set_permissions(folder.join(to), fs::Permissions::from_mode(0o600)).unwrap();
@@ -38,11 +44,11 @@ impl Postgres {
         )
         .unwrap();
         let settings = format!(
-            "listen_addresses = '*'\nunix_socket_directories = '{}'\nssl = on\nfsync = off\nautovacuum = off\nshared_buffers = 64MB\n",
+            "port = {port}\nlisten_addresses = '*'\nunix_socket_directories = '{}'\nssl = on\nfsync = off\nautovacuum = off\nshared_buffers = 64MB\n",
             folder.display()
         );
         fs::write(folder.join("postgresql.auto.conf"), settings).unwrap();
-        let own = Self { process: launch(&folder), folder, host: Host::current() };
+        let own = Self { process: launch(&folder), folder, port, host: Host::current() };
         own.sql(&format!(
             "CREATE ROLE guest; CREATE ROLE app LOGIN PASSWORD '{PASSWORD}' IN ROLE guest"
         ));
@@ -62,8 +68,20 @@ impl Postgres {
         self.process = self.host.within(|| launch(&self.folder));
     }
 
+    pub fn resume_as_standby(&mut self) {
+        fs::write(self.folder.join("standby.signal"), "").unwrap();
+        self.resume();
+    }
+
+    /// Returns once the server has reloaded its configuration with this setting.
+    pub fn set(&self, name: &str, value: &str) {
+        self.sql(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        self.sql("SELECT pg_reload_conf()");
+        eventually("the reload", || (self.sql(&format!("SHOW {name}")) == value).then_some(()));
+    }
+
     pub fn socket(&self) -> PathBuf {
-        self.folder.join(".s.PGSQL.5432")
+        self.folder.join(format!(".s.PGSQL.{}", self.port))
     }
 
     /// As the superuser.
@@ -73,6 +91,7 @@ impl Postgres {
 
     pub fn sql_in(&self, database: &str, sql: &str) -> String {
         run(client("psql")
+            .args(["-p", &self.port.to_string()])
             .args(["-XAtq", "-U", "admin", "-d", database, "-c", sql, "-h"])
             .arg(&self.folder))
         .success()
@@ -111,8 +130,6 @@ fn server(program: &str) -> Command {
 
 fn launch(folder: &std::path::Path) -> Process {
     let process = Process::start(server("postgres").arg("-D").arg(folder));
-    eventually("PostgreSQL", || {
-        process.log().contains("ready to accept connections").then_some(())
-    });
+    eventually("PostgreSQL", || process.log().contains("ready to accept").then_some(()));
     process
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use farspan_lab::frontend::Frontend;
+use farspan_lab::frontend::{Frontend, query};
 use farspan_lab::postgres::{PASSWORD, Postgres};
 use farspan_lab::{Node, eventually, form_mesh};
 use serde_json::Value;
@@ -54,6 +54,45 @@ impl Pooled {
             "SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query = $${sql}$$"
         );
         eventually(sql, || (self.database.sql(&running) == "1").then_some(()));
+    }
+}
+
+/// One client of the pool and one of the twin database, which must get the same replies.
+pub struct Twins(pub [Frontend; 2]);
+
+impl Twins {
+    pub fn connect(parameters: &[(&str, &str)]) -> Self {
+        Self([(POOLED, "app"), (DIRECT, "twin")].map(|(address, database)| {
+            Frontend::connect(address, &[parameters, &[("database", database)]].concat())
+        }))
+    }
+
+    pub fn send(&mut self, messages: &[Vec<u8>]) {
+        self.0.iter_mut().for_each(|client| client.send(messages));
+    }
+
+    /// It leaves out the reports of settings, which the pool may repeat.
+    #[track_caller]
+    pub fn read_until(&mut self, last: &str) -> Vec<String> {
+        let [ours, theirs] = self.0.each_mut().map(|client| {
+            let mut lines = client.read_until(last);
+            lines.retain(|line| !line.starts_with("S "));
+            lines
+        });
+        assert_eq!(ours, theirs);
+        ours
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, messages: &[Vec<u8>]) -> Vec<String> {
+        self.send(messages);
+        self.read_until("Z")
+    }
+
+    #[track_caller]
+    pub fn value(&mut self, sql: &str) -> String {
+        println!("{sql}");
+        Frontend::values(&self.ask(&[query(sql)]))
     }
 }
 

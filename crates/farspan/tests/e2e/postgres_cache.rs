@@ -235,3 +235,27 @@ fn a_reading_of_the_catalog_that_is_stuck_holds_up_only_its_own_session() {
         assert_eq!(client.read_until("Z")[1], "D 1");
     });
 }
+
+#[test]
+fn a_login_that_fails_does_not_keep_the_catalog_from_being_read() {
+    sandbox::test(|| {
+        // The logins are made ready in the order of their names.
+        let users =
+            "users = [{ name = 'app', secret = 's3cret' }, { name = 'absent', secret = 'a' }]";
+        let (rig, mut client) = start(&format!("cache = {{}}\n{users}"));
+        assert_eq!(client.value(READ), "1");
+        let mut writer = pooled();
+        writer.value("LISTEN news");
+        let trigger = "CREATE FUNCTION fire() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN UPDATE a SET n = n + 1; RETURN NEW; END';
+            CREATE TRIGGER t AFTER INSERT ON b EXECUTE FUNCTION fire(); CREATE TABLE newcomer ()";
+        assert_eq!(Frontend::connect(DIRECT, &[]).value(trigger), "");
+        // A pinned client never reads the catalog. Its unknown name makes that due soon, and each
+        // reload has the logins made ready.
+        writer.value("TABLE newcomer");
+        eventually("a fresh result", || {
+            rig.entry.cli("reload").success();
+            writer.value("INSERT INTO b VALUES (1)");
+            (client.value(READ) != "1").then_some(())
+        });
+    });
+}

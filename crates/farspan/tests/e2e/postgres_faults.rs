@@ -66,8 +66,14 @@ fn an_exit_lends_its_pool_only_to_the_nodes_that_it_exposes_the_database_to() {
         exit.edit("'127.0.0.1:5432'", "[{ target = '127.0.0.1:5432', nodes = 'fra' }]");
         exit.cli("reload").success();
         assert_eq!(client.read_until("Z"), ["E FATAL 08006"]);
-        assert_eq!(pooled().read_until("Z"), ["E FATAL 08006"]);
-        rig.entry.await_ended("app", "not_exposed", 2);
+        // The entry may greet one more client from memory.
+        eventually("a refusal at the login", || {
+            let mut client = Frontend::connect(POOLED, &[]);
+            let is_refused = client.greeting.last()? == "E FATAL 57P03";
+            client.read_until("Z");
+            is_refused.then_some(())
+        });
+        rig.entry.record("not_exposed");
         rig.entry.cli("check --connect").fails(1, &["lon does not expose"]);
     });
 }

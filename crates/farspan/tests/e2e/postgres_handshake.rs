@@ -185,3 +185,33 @@ fn mistakes_in_the_table_are_named() {
         }
     });
 }
+
+#[test]
+fn a_role_whose_password_takes_200000_iterations_of_scram_logs_in() {
+    sandbox::test(|| {
+        let database = Postgres::start();
+        // This is the verifier of `s3cret`.
+        database.sql("ALTER ROLE app PASSWORD 'SCRAM-SHA-256$200000:MDEyMzQ1Njc4OWFiY2RlZg==$+TlQ7nlTC6XcxK/axH1e1yLLtUOOlbJgh+ydLmZLXls=:E/ZqXvijYIi7aPzs0ZDuAtApcGxOG0tTrAj6T148pXw='");
+        let _node = Node::running("ams", &table("127.0.0.1:5432", ""));
+        assert_eq!(pooled().value("SELECT current_user"), "app");
+    });
+}
+
+#[test]
+fn a_reload_ends_a_login_under_way_and_a_session_whose_user_has_lost_its_role() {
+    sandbox::test(|| {
+        let rig = Pooled::far(
+            "users = [{ name = 'app', secret = 's3cret' }, { name = 'web', secret = 's3cret', target_user = 'app' }]",
+        );
+        let mut demoted = Frontend::connect(POOLED, &[("user", "web")]);
+        assert_eq!(demoted.value("BEGIN; SELECT current_user"), "app");
+        let withdraw = || {
+            rig.entry.edit("name = 'app', secret = 's3cret'", "name = 'app', secret = 'new'");
+            rig.entry.edit("target_user = 'app'", "target_user = 'guest'");
+            rig.entry.cli("reload").success();
+        };
+        let mut late = Frontend::connect_slowly(POOLED, &[], withdraw);
+        assert_eq!(late.greeting.pop().unwrap(), "E FATAL 28P01");
+        assert!(demoted.read_until("Z").is_empty());
+    });
+}

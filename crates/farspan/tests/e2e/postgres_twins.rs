@@ -13,27 +13,20 @@ const STEPS: usize = 3000;
 const CLIENTS: usize = 8;
 /// Only these open transactions or get pinned, so one of the pool's four backends is always free.
 const HOLDERS: usize = 3;
-const SCHEMA: &str = "CREATE TABLE items (owner int, n int); CREATE TABLE shapes (a int); INSERT INTO shapes VALUES (1); CREATE TABLE other (n int);
+const SCHEMA: &str = "CREATE TABLE items (owner int, n int, id serial); CREATE TABLE shapes (a int); INSERT INTO shapes VALUES (1); CREATE TABLE other (n int);
     CREATE FUNCTION log_in(who text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN RETURN set_config('app.user', who, false); END $$;
-    GRANT ALL ON items, shapes, other TO guest";
+    GRANT ALL ON items, shapes, other, items_id_seq TO guest";
 const STATE: &str = "SELECT current_user, current_setting('work_mem'), current_setting('TimeZone'), current_setting('search_path'), current_setting('application_name'),
-    coalesce(current_setting('app.user', true), ''), (SELECT count(*) FROM pg_listening_channels()), (SELECT count(*) FROM pg_cursors WHERE name <> ''),
+    current_setting('app.user', true), (SELECT count(*) FROM pg_listening_channels()), (SELECT count(*) FROM pg_cursors WHERE name <> ''),
     (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()), to_regclass('scratch')";
 
-struct Twins([Frontend; 2]);
-
 impl Twins {
-    fn connect(index: usize, random: &mut Rng) -> Self {
+    fn random(index: usize, random: &mut Rng) -> Self {
         let (name, options) = (
             format!("client{index}"),
             random.choice(["", "-c work_mem=7MB", "-c TimeZone=Asia/Tokyo"]).unwrap(),
         );
-        let own = Self([(POOLED, "app"), (DIRECT, "twin")].map(|(address, database)| {
-            Frontend::connect(
-                address,
-                &[("database", database), ("application_name", &name), ("options", options)],
-            )
-        }));
+        let own = Self::connect(&[("application_name", &name), ("options", options)]);
         let [ours, theirs] = own.0.each_ref().map(|it| it.greeting.iter().collect::<BTreeSet<_>>());
         assert_eq!(ours, theirs);
         own
@@ -83,6 +76,7 @@ fn statement(random: &mut Rng, client: usize) -> String {
             "WITH gone AS (DELETE FROM items WHERE owner = {client} AND n = {n} RETURNING 1) SELECT count(*) FROM gone"
         ),
         format!("INSERT INTO other SELECT {n} / 0 FROM shapes"),
+        "SELECT currval('items_id_seq'), lastval()".into(),
         "SELEKT".into(),
         String::new(),
         format!("SET work_mem = '{n}MB'"),
@@ -110,6 +104,8 @@ fn statement(random: &mut Rng, client: usize) -> String {
         "COMMIT",
         "ROLLBACK",
         "SET LOCAL work_mem = '9MB'",
+        "SET LOCAL app.user = 'local'",
+        "RESET work_mem",
         "LISTEN news",
         "UNLISTEN *",
         "CREATE TEMP TABLE scratch ()",
@@ -133,8 +129,10 @@ fn batch(random: &mut Rng, client: usize) -> Vec<Vec<u8>> {
     let mut all = Vec::new();
     for _ in 0..random.choice([1, 1, 1, 2, 3]).unwrap() {
         let (name, sql) = (random.choice(["", "", "a", "b"]).unwrap(), statement(random, client));
-        // What a literal means, and what RESET goes back to, are fixed for a statement or a transaction. See the manual.
-        let sql = if sql.contains("timestamptz") || sql.contains("RESET") || sql.contains("DISCARD")
+        // What a literal means is fixed for a statement, and `application_name` is reset late. See the manual.
+        let sql = if sql.contains("timestamptz")
+            || sql.contains("RESET ALL")
+            || sql.contains("DISCARD")
         {
             "SELECT * FROM shapes".into()
         } else {
@@ -161,15 +159,14 @@ fn batch(random: &mut Rng, client: usize) -> Vec<Vec<u8>> {
 fn compare(rig: &Pooled, seed: u64) {
     let seed = std::env::var("SEED").map_or(seed, |seed| seed.parse().unwrap());
     let (mut random, mut log) = (Rng::with_seed(seed), Vec::new());
-    let mut clients: Vec<_> =
-        (0..CLIENTS).map(|index| Twins::connect(index, &mut random)).collect();
+    let mut clients: Vec<_> = (0..CLIENTS).map(|index| Twins::random(index, &mut random)).collect();
     let mut is_open = [false; CLIENTS];
     clients[0].exchange(&[query(SCHEMA)], &["Z"], &log);
     for step in 0..STEPS {
         let index = random.usize(..CLIENTS);
         let batches: Vec<_> = match random.u8(..100) {
             0 => {
-                (clients[index], is_open[index]) = (Twins::connect(index, &mut random), false);
+                (clients[index], is_open[index]) = (Twins::random(index, &mut random), false);
                 continue;
             }
             1 if is_open == [false; CLIENTS] => {
@@ -178,14 +175,15 @@ fn compare(rig: &Pooled, seed: u64) {
             2..8 => (0..3)
                 .map(|_| batch(&mut random, index))
                 .filter(|it| {
-                    !String::from_utf8_lossy(&it[0]).contains("RESET")
+                    !String::from_utf8_lossy(&it[0]).contains("RESET ALL")
                         && !String::from_utf8_lossy(&it[0]).contains("DISCARD")
                 })
                 .collect(),
             _ => vec![batch(&mut random, index)],
         };
         let messages = batches.concat();
-        if is_open[index] && messages.iter().any(|it| String::from_utf8_lossy(it).contains("RESET"))
+        if is_open[index]
+            && messages.iter().any(|it| String::from_utf8_lossy(it).contains("RESET ALL"))
         {
             continue;
         }

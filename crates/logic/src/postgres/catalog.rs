@@ -6,15 +6,17 @@ use std::collections::HashMap;
 use farspan_wire::postgres::Footprint;
 
 use super::judge::Walk;
-use super::{Effects, Verdict};
+use super::{Effects, SequenceSet, Verdict};
 
 /// How deep functions, triggers and views are followed into one another.
-const MAX_ROUNDS: usize = 16;
+const MAX_ROUNDS: usize = 64;
 
 #[derive(Default)]
 pub struct Catalog {
     /// Differs between any two that were read.
     pub serial: u64,
+    /// The sequences that functions, defaults, triggers, views and the like may ask `currval` about.
+    pub recalled: SequenceSet,
     names: HashMap<Box<[u8]>, Facts>,
 }
 
@@ -28,7 +30,7 @@ pub(super) struct Facts {
     /// It may run what is not immutable with no call to be seen, as an operator does.
     pub is_tainted: bool,
     /// For each [`Occasion`].
-    effects: Option<Box<[Effects; 3]>>,
+    effects: Option<Box<[Effects; 4]>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +55,8 @@ pub(super) enum Occasion {
     Call,
     Mention,
     Write,
+    /// A write that fills in the table's defaults.
+    Default,
 }
 
 impl Catalog {
@@ -60,8 +64,8 @@ impl Catalog {
 
     /// From the rows of [`Self::QUERY`].
     pub fn new<'a>(rows: impl Iterator<Item = [&'a [u8]; 3]>) -> Self {
-        let (mut catalog, mut bodies) =
-            (Self { serial: fastrand::u64(1..), names: HashMap::new() }, Vec::new());
+        let mut catalog = Self { serial: fastrand::u64(1..), ..Self::default() };
+        let mut bodies = Vec::new();
         for [kind, name, body] in rows {
             let facts = catalog.names.entry(name.into()).or_default();
             let (relation, function) = (facts.relation, facts.function);
@@ -77,9 +81,12 @@ impl Catalog {
                 b"C" => bodies.push((name, Occasion::Call, body)),
                 b"M" => bodies.push((name, Occasion::Mention, body)),
                 b"W" => bodies.push((name, Occasion::Write, body)),
+                b"D" => bodies.push((name, Occasion::Default, body)),
                 _ => facts.is_tainted = true,
             }
         }
+        // Other bodies name a sequence by its table, so the defaults must be known first.
+        bodies.sort_by_key(|&(_, occasion, _)| occasion != Occasion::Default);
         for _ in 0..MAX_ROUNDS {
             if bodies
                 .iter()
@@ -115,6 +122,7 @@ impl Catalog {
         let known = self.facts(name).effects(occasion).cloned().unwrap_or_default();
         let mut effects = known.clone();
         effects.add(&Walk::body(self, body, 0));
+        self.recalled.add(&effects.recalls);
         let facts = self.names.get_mut(name).filter(|facts| {
             // That much is known of it anyway.
             if facts.function == Some(Function::Writing) && occasion == Occasion::Call {

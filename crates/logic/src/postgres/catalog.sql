@@ -1,5 +1,5 @@
 -- Each row is a kind, a name and a body. `Catalog::new` says what the kinds mean.
-WITH own AS (
+WITH RECURSIVE own AS (
     SELECT * FROM pg_class
     WHERE relpersistence <> 't' AND relkind IN ('r', 'p', 'v', 'm', 'f', 'S')
         AND relnamespace <> 'information_schema'::regnamespace
@@ -17,6 +17,33 @@ WITH own AS (
         WHERE p.provolatile = 'v' AND coalesce(a.adrelid, c.conrelid) IS NOT NULL
 ), added AS (
     SELECT * FROM pg_proc WHERE oid >= 16384
+), stateful AS (
+    -- The functions that may use or change the session's state.
+    SELECT oid, proname FROM pg_proc
+    WHERE oid >= 16384 AND provolatile <> 'i'
+        OR proname ~ '^(nextval|setval|currval|lastval|set_config|setseed|pg_prepared_statement|pg_(try_)?advisory_(un)?lock.*)$'
+), domains(oid, base) AS (
+    SELECT oid, oid FROM pg_type WHERE typtype = 'd' AND oid >= 16384
+    UNION SELECT t.oid, base FROM pg_type t JOIN domains ON domains.oid = typbasetype
+), typed(relation, domain) AS (
+    SELECT DISTINCT attrelid, base FROM pg_attribute JOIN domains ON domains.oid = atttypid
+), expressions(kind, relation, tree) AS (
+    SELECT 'D', adrelid, adbin FROM pg_attrdef
+    UNION ALL SELECT 'D', relation, typdefaultbin FROM typed JOIN pg_type ON oid = domain
+    UNION ALL SELECT 'W', relation, conbin FROM typed JOIN pg_constraint ON contypid = domain
+    UNION ALL SELECT 'W', conrelid, conbin FROM pg_constraint WHERE contype = 'c'
+    UNION ALL SELECT 'W', tgrelid, tgqual FROM pg_trigger
+    UNION ALL SELECT 'M', polrelid, tree FROM pg_policy, LATERAL (VALUES (polqual), (polwithcheck)) v(tree)
+    UNION ALL SELECT CASE ev_type WHEN '1' THEN 'M' ELSE 'W' END, ev_class, tree
+        FROM pg_rewrite, LATERAL (VALUES (ev_qual), (ev_action)) v(tree) WHERE ev_class >= 16384
+), onward(relation, other, is_rule) AS (
+    -- A write to the first may be one to the second.
+    SELECT inhparent, inhrelid, false FROM pg_inherits
+    UNION SELECT confrelid, conrelid, false FROM pg_constraint
+        WHERE contype = 'f' AND (confupdtype NOT IN ('a', 'r') OR confdeltype NOT IN ('a', 'r'))
+    UNION SELECT ev_class, refobjid, true FROM pg_rewrite r
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid AND refclassid = 'pg_class'::regclass
+        WHERE ev_class >= 16384 AND refobjid <> ev_class
 )
 SELECT 'k', word, '' FROM pg_get_keywords()
 UNION SELECT CASE
@@ -47,9 +74,28 @@ UNION ALL SELECT 'C', proname::text, CASE WHEN prosrc = '' THEN pg_get_functiond
     WHERE lanname NOT IN ('c', 'internal') AND provolatile <> 'i'
 UNION ALL SELECT 'W', relname::text, quote_ident(proname) || '()' FROM pg_trigger
     JOIN own ON own.oid = tgrelid JOIN added ON added.oid = tgfoid
-UNION ALL SELECT DISTINCT 'M', own.relname::text, coalesce(quote_ident(proname) || '()', quote_ident(c.relname))
-    FROM pg_rewrite r JOIN own ON own.oid = ev_class AND own.oid >= 16384 AND own.relkind = 'v'
+UNION ALL SELECT 'C', proname::text, 'SET LOCAL ' || split_part(setting, '=', 1)
+    FROM added, unnest(proconfig) setting WHERE split_part(setting, '=', 1) LIKE '%.%'
+UNION ALL SELECT 'C', proname::text, pg_get_expr(proargdefaults, 0) FROM added
+    WHERE EXISTS (SELECT FROM regexp_matches(proargdefaults::text, ':funcid (\d+)', 'g') id
+        JOIN stateful ON stateful.oid = id[1]::oid)
+-- Only a default is printed, since printing a column's name would wait for a lock on its table.
+UNION ALL SELECT DISTINCT kind, relname::text,
+        CASE WHEN kind = 'D' AND strpos(tree::text, '{VAR ') = 0 THEN pg_get_expr(tree, 0)
+        ELSE quote_ident(proname) || '()' END
+    FROM expressions JOIN own ON own.oid = relation,
+        regexp_matches(tree::text, ':(?:op)?funcid (\d+)', 'g') id JOIN stateful ON stateful.oid = id[1]::oid
+    WHERE relkind <> 'm'
+UNION ALL SELECT 'D', own.relname::text, 'nextval(' || quote_literal(quote_ident(s.relname)) || ')'
+    FROM pg_depend JOIN own ON refclassid = 'pg_class'::regclass AND own.oid = refobjid
+    JOIN pg_class s ON classid = 'pg_class'::regclass AND s.oid = objid
+    WHERE deptype = 'i' AND s.relkind = 'S'
+UNION ALL SELECT DISTINCT kind, own.relname::text, verb || quote_ident(c.relname)
+    FROM onward JOIN own ON own.oid = relation JOIN pg_class c ON c.oid = other,
+        LATERAL (VALUES ('W', CASE WHEN is_rule AND own.relkind <> 'v' THEN 'INTO ' ELSE 'UPDATE ' END),
+            ('D', 'INTO '), ('M', '')) v(kind, verb)
+    WHERE kind = 'W' OR is_rule AND own.relkind = 'v'
+UNION ALL SELECT DISTINCT 'M', own.relname::text, quote_ident(proname) || '()'
+    FROM pg_rewrite r JOIN own ON own.oid = ev_class AND own.relkind = 'v'
     JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = r.oid
-    LEFT JOIN added ON d.refclassid = 'pg_proc'::regclass AND added.oid = d.refobjid
-    LEFT JOIN pg_class c ON d.refclassid = 'pg_class'::regclass AND c.oid = d.refobjid AND c.relkind = 'v'
-    WHERE coalesce(proname, c.relname) IS NOT NULL
+    JOIN added ON d.refclassid = 'pg_proc'::regclass AND added.oid = d.refobjid

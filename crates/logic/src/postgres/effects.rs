@@ -2,23 +2,29 @@
 
 use farspan_wire::postgres::Footprint;
 
+use super::SequenceSet;
+
 /// Of one client. Past it, the client is pinned.
 const MAX_CUSTOM_SETTINGS: usize = 256;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Effects {
     pub residue: Residue,
-    /// Settings with a dot in their name, which the server lists nowhere.
+    /// Settings with a dot in their name, which the server lists nowhere. A backend never forgets
+    /// such a name, even if the value ends with the transaction.
     pub custom_settings: Vec<Vec<u8>>,
+    /// It may name custom settings other than those.
+    pub has_unknown_settings: bool,
     pub writes: Footprint,
     pub changes_catalog: bool,
     /// It runs code that was not seen to leave anything, and yet might.
     pub is_doubtful: bool,
-    /// It may take a setting back to its default.
-    pub resets: bool,
-    pub calls_nextval: bool,
-    /// It asks for what a sequence last gave to the session.
-    pub reads_sequences: bool,
+    /// The sequences that it may call `nextval` or `setval` on.
+    pub draws: SequenceSet,
+    /// The sequences that it may call `currval` on. `lastval` counts as any.
+    pub recalls: SequenceSet,
+    /// It reads `pg_prepared_statements`.
+    pub lists_statements: bool,
     /// It uses a name that the catalog lacks, so that may be out of date.
     pub is_puzzling: bool,
 }
@@ -43,10 +49,27 @@ pub struct Verdict {
     pub reads: Option<Footprint>,
     /// How the messages after it are to be treated depends on its outcome.
     pub is_serial: bool,
+    /// It calls `pg_backend_pid`.
+    pub asks_process_id: bool,
     /// The statements that it names in DEALLOCATE.
     pub deallocates: Vec<Vec<u8>>,
-    /// The numbers of the parameters that name a setting to change.
-    pub naming: Vec<usize>,
+    /// The statements that it names in EXECUTE.
+    pub executes: Vec<Vec<u8>>,
+    pub naming: Vec<Naming>,
+}
+
+/// A parameter whose value is the name of a setting to change.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Naming {
+    pub parameter: usize,
+    pub scope: Scope,
+}
+
+/// How long a change to a setting lasts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Transaction,
+    Session,
 }
 
 impl Effects {
@@ -56,24 +79,26 @@ impl Effects {
             residue: Residue::Possible,
             writes: Footprint::ALL,
             is_doubtful: true,
-            resets: true,
+            draws: SequenceSet::ANY,
             ..Self::default()
         }
     }
 
-    pub fn may_draw_from_sequences(&self) -> bool {
-        self.calls_nextval || self.writes != Footprint::NONE
+    /// Any write counts, since the catalog may lack a default or a trigger that is new.
+    pub fn may_draw(&self) -> bool {
+        !self.draws.is_empty() || self.writes != Footprint::NONE
     }
 
     pub fn add(&mut self, other: &Self) {
         self.leave(other.residue);
-        other.custom_settings.iter().for_each(|name| self.set(name));
+        other.custom_settings.iter().for_each(|name| self.note_name(name));
+        self.has_unknown_settings |= other.has_unknown_settings;
         self.writes |= other.writes;
         self.changes_catalog |= other.changes_catalog;
         self.is_doubtful |= other.is_doubtful;
-        self.resets |= other.resets;
-        self.calls_nextval |= other.calls_nextval;
-        self.reads_sequences |= other.reads_sequences;
+        self.draws.add(&other.draws);
+        self.recalls.add(&other.recalls);
+        self.lists_statements |= other.lists_statements;
         self.is_puzzling |= other.is_puzzling;
     }
 
@@ -81,15 +106,27 @@ impl Effects {
         self.residue = self.residue.max(residue);
     }
 
-    /// Notes a change to the setting `name`, in lower case, that outlasts the transaction.
-    pub(super) fn set(&mut self, name: &[u8]) {
-        let is_new = name.contains(&b'.') && !self.custom_settings.iter().any(|own| own == name);
-        let has_room = self.custom_settings.len() < MAX_CUSTOM_SETTINGS;
-        self.leave(if name == b"seed" || is_new && !has_room {
-            Residue::Hidden
-        } else {
-            Residue::Possible
+    /// Notes a change to a setting. Its `name` is in lower case, or absent if it cannot be known.
+    pub(super) fn set(&mut self, name: Option<&[u8]>, scope: Scope) {
+        self.leave(match (name, scope) {
+            (Some(b"seed"), _) | (None, Scope::Session) => Residue::Hidden,
+            (_, Scope::Session) => Residue::Possible,
+            (_, Scope::Transaction) => Residue::Local,
         });
-        self.custom_settings.extend((is_new && has_room).then(|| name.into()));
+        match name {
+            Some(name) => self.note_name(name),
+            None => self.has_unknown_settings = true,
+        }
+    }
+
+    fn note_name(&mut self, name: &[u8]) {
+        if !name.contains(&b'.') || self.custom_settings.iter().any(|own| own == name) {
+            return;
+        }
+        if self.custom_settings.len() < MAX_CUSTOM_SETTINGS {
+            self.custom_settings.push(name.into());
+        } else {
+            self.leave(Residue::Hidden);
+        }
     }
 }

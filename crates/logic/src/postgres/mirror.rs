@@ -16,10 +16,14 @@ pub struct Mirror {
     pub reported: BTreeMap<Vec<u8>, Vec<u8>>,
     /// It may have something that is not known here, and must serve no other client.
     pub is_spoiled: bool,
+    /// From its BackendKeyData.
+    pub process_id: u32,
+    /// The mark of the client that its sequences may have given values to.
+    pub(super) drawer: Option<u64>,
     /// Its `id` is that of a client's statement. Absent if it may be anyone's.
     pub(super) unnamed: Option<Slot>,
-    /// Named ones that are to be closed.
-    pub(super) stale: Vec<u64>,
+    /// The names of statements that are to be closed.
+    pub(super) stale: Vec<Vec<u8>>,
     named: HashMap<Digest, Slot>,
     uses: u64,
 }
@@ -69,17 +73,27 @@ impl Mirror {
         self.stale.extend(
             self.named
                 .insert(key, Slot { used: self.uses + 1, ..slot })
-                .map(|replaced| replaced.id),
+                .map(|replaced| slot_name(replaced.id)),
         );
         if self.named.len() > MAX_STATEMENTS
             && let Some((&oldest, _)) = self.named.iter().min_by_key(|(_, slot)| slot.used)
         {
-            self.stale.extend(self.named.remove(&oldest).map(|slot| slot.id));
+            self.stale.extend(self.named.remove(&oldest).map(|slot| slot_name(slot.id)));
         }
+    }
+
+    /// Has every named statement closed.
+    pub(super) fn retire_all(&mut self) {
+        self.stale.extend(self.named.drain().map(|(_, slot)| slot_name(slot.id)));
     }
 
     pub(super) fn forget(&mut self) {
         self.named.clear();
         self.stale.clear();
     }
+}
+
+/// What a named statement is called on a backend.
+pub(super) fn slot_name(id: u64) -> Vec<u8> {
+    format!("farspan_{id:x}").into()
 }

@@ -8,7 +8,9 @@ mod conversation;
 mod effects;
 mod judge;
 mod mirror;
+mod sequences;
 mod settings;
+mod substitute;
 
 pub use cache::{Cache, Kept, MAX_RESULT, Stamp, key, statement_identity};
 pub use catalog::Catalog;
@@ -17,6 +19,7 @@ pub use effects::{Effects, Residue, Verdict};
 use farspan_wire::postgres::Digest;
 pub use judge::names_a_moment;
 pub use mirror::Mirror;
+pub use sequences::{SequenceSet, Sequences};
 pub use settings::{Greetings, Probed, Settings};
 use sha2::{Digest as _, Sha256};
 

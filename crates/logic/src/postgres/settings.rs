@@ -13,7 +13,9 @@ use super::digest;
 const APPLICATION: &[u8] = b"application_name";
 const ENCODING: &[u8] = b"client_encoding";
 /// In this order and after all others, some of which only the login's own role may set.
-const IDENTITIES: [&[u8]; 2] = [b"session_authorization", b"role"];
+const IDENTITIES: [&[u8]; 2] = [AUTHORIZATION, ROLE];
+const AUTHORIZATION: &[u8] = b"session_authorization";
+const ROLE: &[u8] = b"role";
 /// More is not moved between backends.
 const MAX_SETTINGS: usize = 64 << 10;
 const MAX_GREETINGS: usize = 256;
@@ -30,8 +32,10 @@ pub struct Probed {
     /// It has something that cannot be moved to another.
     pub is_pinned: bool,
     pub settings: Settings,
-    /// Those of the startup packet that RESET has taken back too far.
+    /// The `application_name` of the startup packet, if RESET has emptied it.
     pub missing: Option<Settings>,
+    /// The names with a dot that belong to an extension, and so are no custom settings.
+    pub listed: Vec<Vec<u8>>,
 }
 
 /// The ParameterStatus messages that start a session, for each of the settings that were seen.
@@ -39,7 +43,7 @@ pub struct Probed {
 pub struct Greetings(HashMap<Digest, Arc<[u8]>>);
 
 impl Settings {
-    /// It takes a backend back to what it started with, but for its statements.
+    /// It takes a backend back to what it started with, but for its statements and its sequences' values.
     pub const RESET: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; SELECT pg_catalog.pg_advisory_unlock_all();";
 
     /// Of two with one name, the later counts.
@@ -72,6 +76,9 @@ impl Settings {
             ("client_encoding", "UTF8"),
             ("search_path", "pg_catalog"),
             ("jit", "off"),
+            ("standard_conforming_strings", "on"),
+            ("quote_all_identifiers", "off"),
+            ("role", "none"),
             ("statement_timeout", "20s"),
         ];
         Self::new(all.map(|(name, value)| (name.into(), value.into())))
@@ -81,32 +88,54 @@ impl Settings {
         self.values.clone().into_iter().collect()
     }
 
-    /// Puts them in force.
-    pub fn sql(&self) -> String {
-        let ordinary = self.values.iter().filter(|(name, _)| !IDENTITIES.contains(&&name[..]));
+    /// The settings that a backend logs in with for a client that has these at its startup, so that
+    /// RESET goes back to them. The digest is the same.
+    pub fn for_login(&self) -> Self {
+        let mut login = self.clone();
+        login.values.remove(APPLICATION);
+        login
+    }
+
+    pub fn contains(&self, name: &[u8]) -> bool {
+        self.values.contains_key(name)
+    }
+
+    /// The names with a dot, which the server takes without knowing them.
+    pub fn custom_names(&self) -> impl Iterator<Item = &Vec<u8>> {
+        self.values.keys().filter(|name| name.contains(&b'.'))
+    }
+
+    /// Puts them in force on a backend that has just the settings of its `login`.
+    pub fn sql(&self, login: &Self) -> String {
+        let ordinary = self.values.iter().filter(|&(name, value)| {
+            !IDENTITIES.contains(&&name[..]) && login.values.get(name) != Some(value)
+        });
         let all =
             ordinary.chain(IDENTITIES.iter().filter_map(|&name| self.values.get_key_value(name)));
         let rows: Vec<_> =
             all.map(|(name, value)| format!("({}, {})", literal(name), literal(value))).collect();
+        let own_role = if self.contains(ROLE) { "SET ROLE NONE; " } else { "" };
         match rows.is_empty() {
             true => String::new(),
             false => format!(
-                "SELECT pg_catalog.set_config(n, v, false) IS NULL FROM (VALUES {}) s(n, v)",
+                "{own_role}SELECT pg_catalog.set_config(n, v, false) IS NULL FROM (VALUES {}) s(n, v)",
                 rows.join(", ")
             ),
         }
     }
 
     /// Asks a backend for its session's settings, and whether it has anything else. `custom` are
-    /// names that it may have beside these.
+    /// names that it may have beside these. Each row has a kind, a name and a value.
     pub fn probe(&self, custom: &[Vec<u8>]) -> String {
-        let names = self.values.keys().filter(|name| name.contains(&b'.')).chain(custom);
+        let names = self.custom_names().chain(custom);
         let names: String = names.map(|name| format!(", ({})", literal(name))).collect();
         format!(
-            "SELECT pg_catalog.encode(pg_catalog.convert_to(n, 'UTF8'), 'hex'), pg_catalog.encode(pg_catalog.convert_to(pg_catalog.current_setting(n, true), 'UTF8'), 'hex') \
-             FROM (SELECT name FROM pg_catalog.pg_settings WHERE source = 'session' AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') \
-             UNION ALL VALUES ('role'), ('session_authorization'){names}) s(n) \
-             UNION ALL SELECT '', '' WHERE EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) \
+            "WITH listed AS (SELECT pg_catalog.lower(name) AS n, source FROM pg_catalog.pg_settings) \
+             SELECT kind, pg_catalog.encode(pg_catalog.convert_to(n, 'UTF8'), 'hex'), \
+             CASE kind WHEN 'set' THEN pg_catalog.encode(pg_catalog.convert_to(pg_catalog.current_setting(n, true), 'UTF8'), 'hex') END \
+             FROM (SELECT 'set', n FROM listed WHERE source = 'session' AND n NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') \
+             UNION ALL SELECT CASE WHEN n IN (SELECT n FROM listed) THEN 'listed' ELSE 'set' END, n FROM (VALUES ('role'), ('session_authorization'){names}) v(n)) s(kind, n) \
+             UNION ALL SELECT 'pin', '', '' WHERE EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) \
              OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) \
              OR EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql) \
              OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()) \
@@ -114,37 +143,40 @@ impl Settings {
         )
     }
 
-    /// These are the startup packet's, and `user` the login's. Unless the turn `resets`, what
-    /// looks like a default has been set to that.
+    /// These are the startup packet's, and `user` the login's.
     pub fn read_probe<'a>(
         &self,
         user: &str,
-        resets: bool,
-        rows: impl Iterator<Item = [Option<&'a [u8]>; 2]>,
+        rows: impl Iterator<Item = [Option<&'a [u8]>; 3]>,
     ) -> Probed {
-        let (mut found, mut is_pinned) = (BTreeMap::new(), false);
-        for (name, value) in rows.filter_map(|[name, value]| Some((unhex(name?)?, unhex(value?)?)))
-        {
-            let is_reset = match &name[..] {
-                b"role" => value == b"none",
-                b"session_authorization" => value == user.as_bytes(),
-                // A custom setting that has been reset is empty.
-                _ => name.contains(&b'.') && value.is_empty() && self.values.contains_key(&name),
-            };
-            let is_reset = is_reset && (resets || !self.values.contains_key(&name));
-            is_pinned |= name.is_empty();
-            found.extend(
-                (!name.is_empty() && !is_reset).then(|| (name.to_ascii_lowercase(), value)),
-            );
+        let mut found = BTreeMap::new();
+        let mut listed = Vec::new();
+        let mut is_pinned = false;
+        for [kind, name, value] in rows {
+            match (kind, name.and_then(unhex), value.and_then(unhex)) {
+                (Some(b"pin"), ..) => is_pinned = true,
+                (Some(b"listed"), Some(name), _) => listed.push(name),
+                (_, Some(name), Some(value)) => {
+                    let is_default = match &name[..] {
+                        ROLE => value == b"none",
+                        AUTHORIZATION => value == user.as_bytes(),
+                        _ => false,
+                    };
+                    if !is_default || self.contains(&name) {
+                        found.insert(name, value);
+                    }
+                }
+                _ => {}
+            }
         }
-        let missing: Vec<_> =
-            self.parameters().into_iter().filter(|(name, _)| !found.contains_key(name)).collect();
+        let size: usize = found.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let missing =
+            self.values.get_key_value(APPLICATION).filter(|_| !found.contains_key(APPLICATION));
         Probed {
-            is_pinned: is_pinned
-                || found.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
-                    > MAX_SETTINGS,
-            settings: Self::new(found.into_iter().chain(missing.clone())),
-            missing: (!missing.is_empty()).then(|| Self::new(missing)),
+            is_pinned: is_pinned || size > MAX_SETTINGS,
+            missing: missing.map(|(name, value)| Self::new([(name.clone(), value.clone())])),
+            settings: Self::new(self.parameters().into_iter().chain(found)),
+            listed,
         }
     }
 
@@ -169,9 +201,12 @@ impl Greetings {
         self.0.get(&settings.digest).cloned()
     }
 
-    pub fn insert(&mut self, settings: &Settings, greeting: &Arc<[u8]>) {
-        if self.0.len() >= MAX_GREETINGS {
-            self.0.clear();
+    /// Returns whether the server has greeted these settings otherwise before. All other greetings
+    /// are then out of date too, and are forgotten.
+    pub fn insert(&mut self, settings: &Settings, greeting: &Arc<[u8]>) -> bool {
+        let has_changed = self.0.get(&settings.digest).is_some_and(|known| known != greeting);
+        if has_changed || self.0.len() >= MAX_GREETINGS {
+            self.clear();
         }
         self.0.insert(settings.digest, greeting.clone());
         // Most drivers ask for the encoding that they would get anyway.
@@ -183,10 +218,15 @@ impl Greetings {
                 greeting.clone(),
             );
         }
+        has_changed
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
     }
 }
 
-fn literal(text: &[u8]) -> String {
+pub(super) fn literal(text: &[u8]) -> String {
     let hex: String = text.iter().map(|byte| format!("{byte:02x}")).collect();
     format!("pg_catalog.convert_from(pg_catalog.decode('{hex}', 'hex'), 'UTF8')")
 }

@@ -40,7 +40,9 @@ struct State {
     catalog: Arc<Catalog>,
     /// When that was read, and how long it took. Absent since it has been changed through this node.
     read: Option<(Instant, Duration)>,
-    /// Counts such changes.
+    /// How many sessions are reading it.
+    readers: usize,
+    /// Counts the changes through this node.
     changes: u64,
     is_puzzled: bool,
     last_write: Option<Instant>,
@@ -49,8 +51,13 @@ struct State {
 /// The one miss that others of its key wait for.
 pub(super) struct Flight(Arc<Database>, Digest);
 
-/// The right to replace the catalog.
-pub(super) struct Reading(u64, Instant);
+/// The right to replace the catalog. If it is dropped unused, the next session reads the catalog.
+pub(super) struct Reading<'a> {
+    database: &'a Database,
+    turn: Option<tokio::sync::MutexGuard<'a, Option<Instant>>>,
+    changes: u64,
+    start: Instant,
+}
 
 impl Database {
     pub fn new(budget: &Budget) -> Self {
@@ -64,6 +71,7 @@ impl Database {
             read,
             changes,
             is_puzzled,
+            readers: 0,
             last_write: None,
         };
         Self { state: state.into(), turn: Default::default() }
@@ -76,49 +84,24 @@ impl Database {
         (state.catalog.clone(), state.cache.stamp())
     }
 
-    /// Runs `read` if the catalog is to be read before a statement with `effects`, or for being older than `life`.
-    pub async fn refresh<E>(
-        &self,
-        effects: &Effects,
-        life: Duration,
-        read: impl AsyncFnOnce(Reading) -> Result<(), E>,
-    ) -> Result<(), E> {
+    /// Nothing unless the catalog is to be read before a statement with `effects`, or for being older than `life`.
+    pub async fn start_reading(&self, effects: &Effects, life: Duration) -> Option<Reading<'_>> {
         let mut turn = None;
         if !effects.changes_catalog && self.state.lock().read.is_none() {
             // One reads for all. If changes come faster than that, the rest go on without a catalog.
             let arrival = Instant::now();
-            let Ok(own) = tokio::time::timeout(PATIENCE, self.turn.lock()).await else {
-                return Ok(());
-            };
-            let began = turn.insert(own);
-            if **began > Some(arrival) {
-                return Ok(());
-            }
-            **began = Some(Instant::now());
+            turn = Some(tokio::time::timeout(PATIENCE, self.turn.lock()).await.ok()?);
+            turn.as_ref().filter(|began| ***began <= Some(arrival))?;
         }
-        let reading = {
-            let mut state = self.state.lock();
-            if !state.is_due(effects, life) {
-                return Ok(());
-            }
-            // The others go on with the old one meanwhile.
-            let now = Instant::now();
-            state.read.iter_mut().for_each(|(at, _)| *at = now);
-            Reading(state.changes, now)
-        };
-        read(reading).await
+        let mut state = self.state.lock();
+        state.is_due(effects, life).then(|| {
+            state.readers += 1;
+            Reading { database: self, turn, changes: state.changes, start: Instant::now() }
+        })
     }
 
     pub fn is_due(&self, effects: &Effects) -> bool {
         self.state.lock().is_due(effects, CATALOG_LIFE)
-    }
-
-    pub fn set_catalog(&self, Reading(changes, start): Reading, catalog: Catalog) {
-        let mut state = self.state.lock();
-        if state.changes == changes {
-            (state.catalog, state.read, state.is_puzzled) =
-                (catalog.into(), Some((start, start.elapsed())), false);
-        }
     }
 
     pub fn last_write(&self) -> Option<Instant> {
@@ -170,6 +153,14 @@ impl Database {
         }
     }
 
+    /// Stops trusting a catalog that nobody has been able to read again, as when every backend is pinned.
+    pub fn expire_catalog(&self) {
+        let mut state = self.state.lock();
+        if state.read.take_if(|(at, _)| at.elapsed() > 2 * CATALOG_LIFE).is_some() {
+            state.catalog = Arc::default();
+        }
+    }
+
     /// It goes in slices, since every transaction needs the lock.
     pub async fn sweep(&self) {
         let mut left = self.state.lock().cache.entries();
@@ -194,11 +185,35 @@ impl Database {
 impl State {
     fn is_due(&self, effects: &Effects, life: Duration) -> bool {
         let is_puzzled = self.is_puzzled || effects.is_puzzling;
+        // While one session reads it, the others go on with the old one.
         let is_old = |(at, took): (Instant, Duration)| {
-            at.elapsed()
-                >= if is_puzzled { life.min(SHORTEST_LIFE.max(took * READING_SHARE)) } else { life }
+            self.readers == 0
+                && at.elapsed()
+                    >= if is_puzzled {
+                        life.min(SHORTEST_LIFE.max(took * READING_SHARE))
+                    } else {
+                        life
+                    }
         };
         !effects.changes_catalog && self.read.is_none_or(is_old)
+    }
+}
+
+impl Reading<'_> {
+    pub fn finish(mut self, catalog: Catalog) {
+        self.turn.iter_mut().for_each(|began| **began = Some(self.start));
+        let mut state = self.database.state.lock();
+        if state.changes == self.changes {
+            state.catalog = catalog.into();
+            state.read = Some((self.start, self.start.elapsed()));
+            state.is_puzzled = false;
+        }
+    }
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        self.database.state.lock().readers -= 1;
     }
 }
 

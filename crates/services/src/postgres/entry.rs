@@ -131,7 +131,9 @@ impl Entry {
                 .exchange(cx, self.client.has_room())
                 .map_err(|ending| self.lost(ending))?;
             self.downward().map_err(|why| Failure::malformed(why, Party::Peer))?;
-            if self.exit.has_ended && awaits_replies && self.ending.is_none() {
+            if let Some(failure) = self.ending.as_ref().and_then(|it| self.unavailable(it)) {
+                return Poll::Ready(Err(failure));
+            } else if self.exit.has_ended && awaits_replies && self.ending.is_none() {
                 return Poll::Ready(Ok(()));
             } else if self.exit.has_ended {
                 return Poll::Ready(Err(self.lost(Ending::new(Reason::Reset, Party::Peer))));
@@ -223,7 +225,9 @@ impl Entry {
             let Some(Message { tag, length, .. }) = Message::peek(&self.exit.input)? else {
                 return Ok(());
             };
-            if tag != Note::TAG {
+            if self.ending.as_ref().is_some_and(|ending| self.unavailable(ending).is_some()) {
+                return Ok(());
+            } else if tag != Note::TAG {
                 self.miss.take_if(|miss| std::mem::replace(&mut miss.is_complete, tag == b'Z'));
                 self.client.is_owed &= !matches!(tag, b'Z' | b'G');
                 self.left[1] = length;
@@ -277,13 +281,28 @@ impl Entry {
             {
                 (self.rest, self.miss) = (Some(context), None)
             }
-            Note::Ended(words) => self.ending = Some(Failure::ending_of(words)),
-            Note::Rest { .. } | Note::Assume { .. } | Note::Written(_) => {}
+            Note::Ended(words) => {
+                let ending = Failure::ending_of(words);
+                // The next client is to wait for the exit's answer, so that it can try another host.
+                if Failure::unavailable(&ending).is_some() {
+                    self.guest.user.login.greetings.lock().clear();
+                }
+                self.ending = Some(ending);
+            }
+            Note::Rest { .. } | Note::Assume { .. } | Note::Written(_) | Note::Changed => {}
         }
     }
 
     fn lost(&mut self, ending: Ending) -> Failure {
-        self.ending.take().map_or_else(|| ending.into(), Failure::silent)
+        match self.ending.take() {
+            Some(told) => Failure::silent(told),
+            None => self.unavailable(&ending).unwrap_or_else(|| ending.into()),
+        }
+    }
+
+    /// The failure that sends the client to its next host, if it has not been greeted yet.
+    fn unavailable(&self, ending: &Ending) -> Option<Failure> {
+        Failure::unavailable(ending).filter(|_| self.greeting.is_none())
     }
 
     /// What has not been answered may have written anything.

@@ -4,6 +4,11 @@ use farspan_model::{Ending, Party, Reason, printable};
 use farspan_wire::Malformed;
 use farspan_wire::postgres::{Error, Note};
 
+use super::availability::is_outage;
+
+/// The SQLSTATE that makes a client try its next host.
+pub(super) const CANNOT_CONNECT_NOW: &str = "57P03";
+
 #[derive(Debug)]
 pub(super) struct Failure(pub Box<(Ending, Option<Error>)>);
 
@@ -26,6 +31,26 @@ impl Failure {
             Party::Client => Self::of_client(Reason::BadRequest, why.into()),
             _ => Ending::new(Reason::BadResponse, side).because(why).into(),
         }
+    }
+
+    /// The server's words may quote a value, so the record does without them.
+    pub fn of_settings(error: Error) -> Self {
+        let why = format!("the database has refused its settings ({})", error.code);
+        Self::new(Ending::new(Reason::BadRequest, Party::Client).because(why), error)
+    }
+
+    /// For a client that has not been greeted, if `ending` says that it should try another host.
+    pub fn unavailable(ending: &Ending) -> Option<Self> {
+        let is_barred = matches!(ending.reason, Reason::TlsError | Reason::NotExposed);
+        (is_outage(ending) || is_barred && ending.by != Party::Client).then(|| {
+            let why = format!("the connection to the database has failed: {ending}");
+            Self::new(ending.clone(), Error::fatal(CANNOT_CONNECT_NOW, why))
+        })
+    }
+
+    /// The SQLSTATE that the client is to get.
+    pub fn code(&self) -> Option<&str> {
+        self.0.1.as_ref().map(|error| &*error.code)
     }
 
     pub fn ending(&self) -> &Ending {
@@ -67,7 +92,7 @@ impl From<Ending> for Failure {
                 Error::fatal("53300", format_args!("too many connections: {ending}"))
             }
             (Reason::OutOfMemory, _) => Error::fatal("53200", &ending),
-            (Reason::Shutdown, Party::Node) => Error::fatal("57P03", &ending),
+            (Reason::Shutdown, Party::Node) => Error::fatal(CANNOT_CONNECT_NOW, &ending),
             _ => Error::fatal(
                 "08006",
                 format_args!("the connection to the database has failed: {ending}"),

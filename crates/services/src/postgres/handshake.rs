@@ -8,6 +8,7 @@ use farspan_model::{Ending, Party, Reason, printable};
 use farspan_transport::HANDSHAKE_TIMEOUT;
 use farspan_transport::tls::Terminator;
 use farspan_wire::Malformed;
+use farspan_wire::postgres::request::{Ticket, process_id};
 use farspan_wire::postgres::startup::{Opening, Startup};
 use farspan_wire::postgres::{Error, READY, put};
 use tokio::time::{Instant, timeout_at};
@@ -30,6 +31,7 @@ pub(super) struct Guest {
     pub settings: Arc<Settings>,
     /// The body of its BackendKeyData.
     pub key: Vec<u8>,
+    pub ticket: Ticket,
 }
 
 /// `tls` is for a client that has yet to ask for it. An error leaves no connection to report it on.
@@ -109,14 +111,12 @@ async fn log_in(
     };
     let shown = |name: &[u8]| printable(&String::from_utf8_lossy(name));
     permit.admit()?;
+    service.availability.admit().await?;
     startup.negotiate(&mut client.output);
     let name = startup.take("user").unwrap_or_default();
     let user = service.users.get(&name);
-    let Some(user) = scram::authenticate(client, &name, user.map(|user| &*user.verifier))
-        .await?
-        .then_some(user)
-        .flatten()
-    else {
+    let is_right = scram::authenticate(client, &name, user.map(|user| &*user.verifier)).await?;
+    let Some(user) = user.filter(|user| is_right && service.sign_in(permit, user)) else {
         // What was typed for a name may have been the password, so only the client gets it back.
         let error = Error::fatal(
             "28P01",
@@ -124,7 +124,6 @@ async fn log_in(
         );
         return Err(Failure::new(Ending::new(Reason::Unauthorized, Party::Node), error));
     };
-    permit.record().user = Some(user.name.clone());
     let database = startup.take("database").unwrap_or(name);
     if database != service.plan.database.as_bytes() {
         return refuse(
@@ -146,16 +145,16 @@ async fn log_in(
         );
     }
     let mut key = farspan_transport::random::<36>()[..startup.key_length()].to_vec();
-    // It starts with a process ID, which is positive.
-    key[0] &= 0x7f;
+    let ticket = farspan_transport::random();
+    key[..4].copy_from_slice(&process_id(&ticket).to_be_bytes());
     let settings = Settings::new(startup.into_settings().map_err(Error::from)?);
-    put(&mut client.output, b'R', &[&[0; 4]]);
-    Ok(Guest { user: user.clone(), settings: settings.into(), key })
+    Ok(Guest { user: user.clone(), settings: settings.into(), key, ticket })
 }
 
 impl Guest {
-    /// After it, the client may send its first query.
+    /// Completes the login, after which a client would not try another host.
     pub fn welcome(&self, greeting: &[u8], out: &mut Vec<u8>) {
+        put(out, b'R', &[&[0; 4]]);
         out.extend_from_slice(greeting);
         self.settings.put_application(out);
         put(out, b'K', &[&self.key]);

@@ -1,93 +1,137 @@
 //! The client's side of a login, which the pool plays towards the database.
 
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use base64::prelude::*;
 use bytes::Bytes;
 use farspan_model::{Ending, Party, Reason};
+use farspan_transport::random;
 use farspan_wire::postgres::request::Login;
-use farspan_wire::postgres::scram::MECHANISM;
+use farspan_wire::postgres::scram::{Challenge, MECHANISM};
 use farspan_wire::postgres::{Error, Fields, put};
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::backend::malformed;
-use super::failure::Failure;
+use super::failure::{CANNOT_CONNECT_NOW, Failure};
 use super::link::Link;
+use super::scram::Keys;
 
-pub(super) async fn authenticate(link: &mut Link, login: &Login) -> Result<(), Failure> {
-    let refused = |why: &dyn std::fmt::Display| {
-        Failure::from(Ending::new(Reason::BadResponse, Party::Target).because(format_args!(
-            "cannot log in as {login:?}: {}",
-            farspan_model::printable(&why.to_string())
-        )))
-    };
-    let mut scram = None;
+/// This many take a few seconds, and a login has eleven.
+const MAX_ITERATIONS: u32 = 10_000_000;
+
+/// The SCRAM keys of a pool's last login. A role's salt changes only with its password, so the
+/// pool's other logins need not derive them again.
+#[derive(Default)]
+pub(super) struct KeyCache(Arc<Mutex<Option<Derived>>>);
+
+struct Derived {
+    salt: Vec<u8>,
+    iterations: NonZeroU32,
+    keys: Keys,
+}
+
+pub(super) async fn authenticate(
+    link: &mut Link,
+    login: &Login,
+    cache: &KeyCache,
+) -> Result<(), Failure> {
     loop {
-        let (tag, body) = next_of_login(link, login).await?;
-        let (mut fields, out) = (Fields(&body), &mut link.output);
-        match (tag, fields.int().map_err(malformed)?, scram.take()) {
-            (b'R', 0, None) => return Ok(()),
-            (b'R', 3, None) => put(out, b'p', &[login.password.as_bytes(), &[0]]),
-            (b'R', 5, None) => {
-                let salt = fields.int().map_err(malformed)?.to_be_bytes();
-                put(
-                    out,
-                    b'p',
-                    &[
-                        md5_hash(login.user.as_bytes(), login.password.as_bytes(), salt).as_bytes(),
-                        &[0],
-                    ],
-                );
+        let (kind, data) = next_request(link, login).await?;
+        let password = login.password.as_bytes();
+        match kind {
+            0 => return Ok(()),
+            3 => put(&mut link.output, b'p', &[password, &[0]]),
+            5 => {
+                let salt = Fields(&data).int().map_err(malformed)?.to_be_bytes();
+                let hash = md5_hash(login.user.as_bytes(), password, salt);
+                put(&mut link.output, b'p', &[hash.as_bytes(), &[0]]);
             }
-            (b'R', 10, None) if fields.0.split(|&byte| byte == 0).any(|name| name == MECHANISM) => {
-                let first = scram
-                    .insert(ScramSha256::new(
-                        login.password.as_bytes(),
-                        ChannelBinding::unsupported(),
-                    ))
-                    .message();
-                put(out, b'p', &[MECHANISM, &[0], &(first.len() as u32).to_be_bytes(), first]);
-            }
-            (b'R', 11, Some(mut state)) => {
-                // It hashes for milliseconds.
-                let updated =
-                    spawn_blocking(move || state.update(&body[4..]).map(|()| state)).await;
-                put(
-                    out,
-                    b'p',
-                    &[scram
-                        .insert(
-                            updated
-                                .map_err(|error| refused(&error))?
-                                .map_err(|error| refused(&error))?,
-                        )
-                        .message()],
-                );
-            }
-            (b'R', 12, Some(mut state)) => {
-                state.finish(fields.0).map_err(|error| refused(&error))?
+            10 if data.split(|&byte| byte == 0).any(|name| name == MECHANISM) => {
+                scram(link, login, cache).await?
             }
             _ => {
-                return Err(refused(
-                    &"it asks for something other than SCRAM-SHA-256, MD5 or a password",
-                ));
+                let why = "it asks for something other than SCRAM-SHA-256, MD5 or a password";
+                return Err(refused(login, why));
             }
         }
     }
 }
 
-pub(super) async fn next_of_login(link: &mut Link, login: &Login) -> Result<(u8, Bytes), Failure> {
+/// The next message that is no notice, or else the server's error.
+pub(super) async fn next_of_login(link: &mut Link) -> Result<Result<(u8, Bytes), Error>, Failure> {
     loop {
         match link.message(64 << 10).await? {
             (b'N', _) => {}
-            (b'E', body) => {
-                let error = Error::decode(&body);
-                let why = format!("the database has refused {login:?}: {error}");
-                return Err(Failure::new(
-                    Ending::new(Reason::BadResponse, Party::Target).because(&why),
-                    Error::fatal(&error.code, why),
-                ));
-            }
-            message => return Ok(message),
+            (b'E', body) => return Ok(Err(Error::decode(&body))),
+            message => return Ok(Ok(message)),
         }
     }
+}
+
+/// For an error with which the server has ended a login.
+pub(super) fn rejection(login: &Login, error: &Error) -> Failure {
+    let why = format!("the database has refused {login:?}: {error}");
+    let is_down = error.code == CANNOT_CONNECT_NOW;
+    let reason = if is_down { Reason::ConnectionRefused } else { Reason::BadResponse };
+    Failure::new(Ending::new(reason, Party::Target).because(&why), Error::fatal(&error.code, why))
+}
+
+async fn scram(link: &mut Link, login: &Login, cache: &KeyCache) -> Result<(), Failure> {
+    let nonce = BASE64_STANDARD.encode(random::<18>());
+    let first = format!("n=,r={nonce}");
+    let length = (first.len() as u32 + 3).to_be_bytes();
+    put(&mut link.output, b'p', &[MECHANISM, &[0], &length, b"n,,", first.as_bytes()]);
+    let (11, data) = next_request(link, login).await? else {
+        return Err(refused(login, "it has broken off SCRAM"));
+    };
+    let challenge = Challenge::parse(&data, &nonce).map_err(malformed)?;
+    if challenge.iterations.get() > MAX_ITERATIONS {
+        let why = "it asks for over 10,000,000 iterations of SCRAM; lower `scram_iterations` there, and set the password again";
+        return Err(refused(login, why));
+    }
+    let keys = cache.get(login, &challenge).await?;
+    let last = format!("c=biws,r={}", challenge.nonce);
+    let messages = format!("{first},{},{last}", challenge.bare);
+    put(&mut link.output, b'p', &[last.as_bytes(), b",p=", keys.prove(&messages).as_bytes()]);
+    match next_request(link, login).await? {
+        (12, data) if keys.is_confirmed_by(&data, &messages) => Ok(()),
+        _ => Err(refused(login, "it has not proved that it knows the password")),
+    }
+}
+
+impl KeyCache {
+    /// One derivation runs at a time, and its result is kept even if its login has given up.
+    async fn get(&self, login: &Login, challenge: &Challenge<'_>) -> Result<Keys, Failure> {
+        let mut cached = self.0.clone().lock_owned().await;
+        let iterations = challenge.iterations;
+        if let Some(derived) = &*cached
+            && derived.salt == challenge.salt
+            && derived.iterations == iterations
+        {
+            return Ok(derived.keys.clone());
+        }
+        let salt = challenge.salt.clone();
+        let password = login.password.clone();
+        let derive = move || {
+            let keys = Keys::derive(&password, &salt, iterations);
+            cached.insert(Derived { salt, iterations, keys }).keys.clone()
+        };
+        spawn_blocking(derive).await.map_err(|_| Ending::new(Reason::Shutdown, Party::Node).into())
+    }
+}
+
+/// The kind and the data of the server's next request for authentication.
+async fn next_request(link: &mut Link, login: &Login) -> Result<(u32, Bytes), Failure> {
+    match next_of_login(link).await?.map_err(|error| rejection(login, &error))? {
+        (b'R', body) => Ok((Fields(&body).int().map_err(malformed)?, body.slice(4..))),
+        _ => Err(refused(login, "it has not asked for a password")),
+    }
+}
+
+fn refused(login: &Login, why: &str) -> Failure {
+    let ending = Ending::new(Reason::BadResponse, Party::Target);
+    ending.because(format_args!("cannot log in as {login:?}: {why}")).into()
 }

@@ -1,6 +1,7 @@
 //! `[[postgres]]`. This node has the handshake with each client. Then the client is a [`Session`] of
 //! a pool here, or an [`Entry`] passes its messages to such a session on the node beside the database.
 
+mod availability;
 mod backend;
 mod cancel;
 mod database;
@@ -17,9 +18,9 @@ mod status;
 mod upkeep;
 mod users;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
+use availability::Availability;
 use backend::Access;
 use cancel::{Registration, Whereabouts};
 use database::Database;
@@ -37,8 +38,8 @@ pub use pools::Pools;
 use session::{Seat, Session};
 pub use status::{CacheCounts, CacheStatus, PoolCounts, PoolStatus, PostgresStatus};
 pub use upkeep::consult;
-use users::SharedLogin;
 pub(crate) use users::Users;
+use users::{SharedLogin, User};
 
 use crate::targets::{Choice, Lease, Targets};
 
@@ -46,8 +47,9 @@ pub(crate) struct Postgres {
     pub targets: Arc<Targets>,
     plan: Arc<farspan_config::Postgres>,
     users: Users,
-    /// Users of the service that it replaces, whose sessions are to end.
-    revoked: HashSet<Arc<String>>,
+    /// Those of the latest configuration. The services that replace one another share them.
+    latest_users: Arc<Mutex<Users>>,
+    availability: Availability,
     pools: Arc<Pools>,
     /// For the cache of sessions whose pool is on another node.
     database: Arc<Database>,
@@ -94,7 +96,9 @@ impl Postgres {
         Self {
             targets: targets.into(),
             plan: plan.clone(),
-            revoked: earlier.iter().flat_map(|earlier| earlier.users.revoked_in(&users)).collect(),
+            latest_users: earlier
+                .map_or_else(|| Arc::new(users.clone().into()), |it| it.latest_users.clone()),
+            availability: Availability::new(),
             users,
             pools: pools.clone(),
             database: pools.database(&place, &plan.database, &route),
@@ -127,6 +131,13 @@ impl Postgres {
         self.trouble.lock().clone()
     }
 
+    /// Makes a session that of `user`, unless a reload has withdrawn the user during its login.
+    fn sign_in(&self, permit: &Permit, user: &User) -> bool {
+        // A reload that comes after this finds the session by its record.
+        permit.record().user = Some(user.name.clone());
+        self.latest_users.lock().still_have(user)
+    }
+
     async fn receive(
         self: Arc<Self>,
         permit: &mut Permit,
@@ -138,15 +149,12 @@ impl Postgres {
         let received = handshake::receive(&self, permit, connection, tls.as_ref()).await;
         let (mut link, business) = received.map_err(|ending| end(permit, ending)).ok()?;
         let failure = match business {
-            Ok(Business::Session(guest)) => {
-                let ticket = farspan_transport::random();
-                match self.find_pool(permit, &guest, ticket).await {
-                    Ok((found, target)) => {
-                        return Some(self.seat_client(link, guest, ticket, found, target));
-                    }
-                    Err(failure) => Some(failure),
+            Ok(Business::Session(guest)) => match self.find_pool(permit, &guest).await {
+                Ok((found, target)) => {
+                    return Some(self.seat_client(link, guest, found, target));
                 }
-            }
+                Err(failure) => Failure::unavailable(failure.ending()).or(Some(failure)),
+            },
             Ok(Business::Cancel(key)) => {
                 permit.dismiss();
                 self.pools
@@ -166,12 +174,7 @@ impl Postgres {
     }
 
     /// It tries each exit in turn until a flow to one opens.
-    async fn find_pool(
-        &self,
-        permit: &Permit,
-        guest: &Guest,
-        ticket: Ticket,
-    ) -> Result<(Found, Lease), Failure> {
+    async fn find_pool(&self, permit: &Permit, guest: &Guest) -> Result<(Found, Lease), Failure> {
         let (router, login, mut tried) =
             (&self.targets.way_out.router, &guest.user.login, Vec::new());
         let (id, client) = {
@@ -191,7 +194,7 @@ impl Postgres {
             let request = Consult {
                 id,
                 client,
-                ticket,
+                ticket: guest.ticket,
                 settings: guest.settings.parameters(),
                 ..self.request(login, Purpose::Session)
             };
@@ -211,15 +214,9 @@ impl Postgres {
         }
     }
 
-    fn seat_client(
-        &self,
-        mut link: Link,
-        guest: Guest,
-        ticket: Ticket,
-        found: Found,
-        target: Lease,
-    ) -> Client {
+    fn seat_client(&self, mut link: Link, guest: Guest, found: Found, target: Lease) -> Client {
         let (cancels, key) = (&self.pools.cancels, guest.key.clone());
+        let ticket = guest.ticket;
         link.set_idle_timeout(self.targets.service.common.idle_timeout);
         let (serving, exit) = match found {
             Found::Here(seat, greeting) => {

@@ -17,9 +17,10 @@ use super::cancel::{Cancels, Elders, Whereabouts};
 use super::database::Database;
 use super::failure::Failure;
 use super::link::Link;
-use super::pool::Pool;
+use super::pool::{Needs, Pool};
 use super::session::{Seat, Session};
 use super::status::{CacheStatus, PoolStatus, PostgresStatus};
+use super::upkeep::report_change;
 use crate::Exit;
 
 const MAX_POOLS: usize = 4096;
@@ -121,30 +122,28 @@ impl Pools {
                     .because("a node has at most 4,096 pools"));
             }
             None => {
-                let pool = Arc::new(Pool::new(
+                let pool = Pool::start(
                     key,
                     Server::new(login.clone(), &self.budget)?,
                     self.database(&login.target, &login.database, route),
-                ));
+                );
                 all.insert(key, pool.clone());
                 pool
             }
         };
         pool.wish(by, terms.pool_size);
         Ok(Seat {
-            id: fastrand::u64(..),
             approach: Approach { server: pool.server.clone(), access },
             pool,
             terms,
-            settings,
+            needs: Needs::new(settings),
         })
     }
 
     /// Logs in anew, outside any pool.
     pub(super) async fn check(&self, login: Login, access: Access) -> Result<Arc<[u8]>, Failure> {
-        let backend =
-            Backend::connect(&Approach { server: Server::new(login, &self.budget)?, access })
-                .await?;
+        let approach = Approach { server: Server::new(login, &self.budget)?, access };
+        let backend = Backend::connect(&approach, &Settings::new([])).await?;
         let greeting = Greetings::compose(&backend.mirror.reported);
         backend.close(true).await;
         Ok(greeting)
@@ -186,6 +185,7 @@ impl Pools {
         request: Consult,
     ) -> Option<Box<Session>> {
         let Consult { service, purpose, ticket, login, terms, settings, .. } = request;
+        let mut changes = None;
         let greeted = async {
             login
                 .target
@@ -203,6 +203,7 @@ impl Pools {
                 Settings::new(settings).into(),
             )?;
             Ok::<_, Failure>(if purpose == Purpose::Warm {
+                changes = Some(seat.pool.changes.subscribe());
                 (seat.warm(permit).await?, None)
             } else {
                 (seat.greeting(permit).await?, Some(seat))
@@ -221,6 +222,10 @@ impl Pools {
                         ticket,
                         &self.cancels,
                     ));
+                } else if let Some(changes) = changes {
+                    // This is no flow that a stopping node must wait for.
+                    tokio::spawn(report_change(client, changes));
+                    return None;
                 }
             }
             Err(failure) => {
@@ -241,6 +246,7 @@ async fn tend(all: Weak<Pools>) -> Option<()> {
         all.databases.lock().retain(|_, database| database.strong_count() > 0);
         let databases: Vec<_> = all.databases.lock().values().filter_map(Weak::upgrade).collect();
         for database in databases {
+            database.expire_catalog();
             database.sweep().await;
         }
     }

@@ -1,4 +1,4 @@
-//! The server's side of SCRAM-SHA-256 (RFC 5802 and 7677).
+//! SCRAM-SHA-256 (RFC 5802 and 7677): its keys, and the server's side of the exchange.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -29,6 +29,13 @@ pub(super) struct Verifier {
     server_key: Vec<u8>,
 }
 
+/// What a password comes to, for one salt and count of iterations.
+#[derive(Clone)]
+pub(super) struct Keys {
+    client: Vec<u8>,
+    server: Vec<u8>,
+}
+
 impl Verifier {
     /// Deriving one takes a millisecond, so a reload takes over those that are in use.
     pub fn of(user: &[u8], password: &str) -> Arc<Self> {
@@ -47,20 +54,37 @@ impl Verifier {
     }
 
     fn derive(user: &[u8], password: &str) -> Self {
+        let keys = Keys::derive(password, &salt(user), ITERATIONS);
+        Self { stored_key: hash(&keys.client), server_key: keys.server }
+    }
+}
+
+impl Keys {
+    pub fn derive(password: &str, salt: &[u8], iterations: NonZeroU32) -> Self {
         // As in PostgreSQL, one that SASLprep refuses counts as it is.
-        let (password, mut salted) =
-            (stringprep::saslprep(password).unwrap_or(password.into()), [0; 32]);
+        let password = stringprep::saslprep(password).unwrap_or(password.into());
+        let mut salted = [0; 32];
         pbkdf2::derive(
             pbkdf2::PBKDF2_HMAC_SHA256,
-            ITERATIONS,
-            &salt(user),
+            iterations,
+            salt,
             password.as_bytes(),
             &mut salted,
         );
-        Self {
-            stored_key: hash(&sign(&salted, b"Client Key")),
-            server_key: sign(&salted, b"Server Key"),
-        }
+        Self { client: sign(&salted, b"Client Key"), server: sign(&salted, b"Server Key") }
+    }
+
+    /// The client's proof, for the messages so far.
+    pub fn prove(&self, messages: &str) -> String {
+        BASE64_STANDARD.encode(xor(&sign(&hash(&self.client), messages.as_bytes()), &self.client))
+    }
+
+    /// Whether the server's last message proves that it knows the password too.
+    pub fn is_confirmed_by(&self, last: &[u8], messages: &str) -> bool {
+        let first = last.split(|&byte| byte == b',').next().unwrap_or_default();
+        let signature = first.strip_prefix(b"v=").and_then(|it| BASE64_STANDARD.decode(it).ok());
+        let expected = sign(&self.server, messages.as_bytes());
+        signature.is_some_and(|it| constant_time::verify_slices_are_equal(&it, &expected).is_ok())
     }
 }
 
@@ -80,8 +104,7 @@ pub(super) async fn authenticate(
     let last = challenge(client, 11, own.as_bytes()).await?;
     let last = first.sequel(&last, &nonce).map_err(malformed)?;
     let all = [first.bare, &own, last.bare].join(",");
-    let client_key: Vec<_> =
-        sign(stored_key, all.as_bytes()).iter().zip(last.proof).map(|(a, b)| a ^ b).collect();
+    let client_key = xor(&sign(stored_key, all.as_bytes()), &last.proof);
     let is_right = constant_time::verify_slices_are_equal(&hash(&client_key), stored_key).is_ok();
     if is_right {
         let proof = BASE64_STANDARD.encode(sign(server_key, all.as_bytes()));
@@ -107,6 +130,10 @@ fn salt(user: &[u8]) -> Vec<u8> {
 
 fn sign(key: &[u8], data: &[u8]) -> Vec<u8> {
     hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), data).as_ref().into()
+}
+
+fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
+    left.iter().zip(right).map(|(a, b)| a ^ b).collect()
 }
 
 fn hash(data: &[u8]) -> Vec<u8> {

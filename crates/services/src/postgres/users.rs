@@ -1,6 +1,6 @@
 //! Who may connect, and what each logs in to the database with.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +16,7 @@ use super::scram::Verifier;
 
 const MAX_PASSWORD: usize = 4 << 10;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Users(HashMap<Vec<u8>, Arc<User>>);
 
 pub(super) struct User {
@@ -87,12 +87,17 @@ impl Users {
         all
     }
 
-    /// The names of those that `later` lacks, or has another secret for.
-    pub(super) fn revoked_in(&self, later: &Self) -> impl Iterator<Item = Arc<String>> {
-        self.0
-            .iter()
-            .filter(|(name, user)| later.get(name).is_none_or(|it| it.verifier != user.verifier))
-            .map(|(_, user)| user.name.clone())
+    /// Whether a session of `user` may go on: the user is among these, with the same secret and role.
+    pub(super) fn still_have(&self, user: &User) -> bool {
+        self.get(user.name.as_bytes()).is_some_and(|own| {
+            own.verifier == user.verifier && own.login.login.user == user.login.login.user
+        })
+    }
+
+    /// The names of those whose sessions `later` ends.
+    pub(super) fn revoked_in(&self, later: &Self) -> HashSet<Arc<String>> {
+        let revoked = self.0.values().filter(|user| !later.still_have(user));
+        revoked.map(|user| user.name.clone()).collect()
     }
 }
 

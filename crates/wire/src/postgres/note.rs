@@ -29,6 +29,8 @@ pub enum Note<'a> {
     Ended([&'a [u8]; 3]),
     /// From the entry: it has confirmed a write this long ago, which the exit may not have seen.
     Written(Duration),
+    /// After the greeting of a flow that keeps a pool ready: the database may have stopped or changed its role.
+    Changed,
     /// From the entry, which has answered this Parse itself.
     Assume { shape: Option<u64>, name: &'a [u8], statement: &'a [u8] },
 }
@@ -78,6 +80,7 @@ impl<'a> Note<'a> {
             }
             [8] => Self::Ended([fields.text()?, fields.text()?, fields.0]),
             [9] => Self::Written(Duration::from_micros(number(fields)?)),
+            [10] => Self::Changed,
             _ => return Ok(None),
         }))
     }
@@ -92,6 +95,7 @@ impl<'a> Note<'a> {
                 put(&[&[3], name, &[0], &identity.unwrap_or_default()])
             }
             Self::Forget => put(&[&[4]]),
+            Self::Changed => put(&[&[10]]),
             Self::Written(ago) => put(&[&[9], &(ago.as_micros() as u64).to_be_bytes()]),
             Self::Ended([reason, by, detail]) => put(&[&[8], reason, &[0], by, &[0], detail]),
             Self::Kept { key, reads, age, shape } => put(&[
@@ -122,6 +126,7 @@ mod tests {
             Note::Wrote(Footprint::of(b"users")),
             Note::Statement { name: b"", identity: None },
             Note::Forget,
+            Note::Changed,
             Note::Written(Duration::from_secs(1)),
             Note::Ended([b"reset", b"target", b""]),
             Note::Kept {

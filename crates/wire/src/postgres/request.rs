@@ -16,8 +16,14 @@ pub const MAX_POOL_SIZE: usize = 10_000;
 /// With the rest of a [`Consult`], it must fit one message.
 pub const MAX_CA: usize = 32 << 10;
 
-/// Names one session, for cancelling its query. Only its two nodes know it.
+/// Names one session, for cancelling its query. Only its two nodes know all of it.
 pub type Ticket = [u8; 16];
+
+/// The process ID that the client of a session is told. It is above every ID that Linux gives, so
+/// that it never names another client's backend.
+pub fn process_id(&[a, b, c, d, ..]: &Ticket) -> u32 {
+    u32::from_be_bytes([a & 0x3f | 0x40, b, c, d])
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Consult {

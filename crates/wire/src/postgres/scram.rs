@@ -1,4 +1,6 @@
-//! A client's two messages of SCRAM (RFC 5802 §7), with no channel binding.
+//! The messages of SCRAM (RFC 5802 §7), with no channel binding.
+
+use std::num::NonZeroU32;
 
 use base64::prelude::*;
 
@@ -21,6 +23,30 @@ pub struct Final<'a> {
     /// What the proof covers of it.
     pub bare: &'a str,
     pub proof: [u8; 32],
+}
+
+/// The server's first message.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Challenge<'a> {
+    /// All of it, which the proof covers.
+    pub bare: &'a str,
+    pub nonce: &'a str,
+    pub salt: Vec<u8>,
+    pub iterations: NonZeroU32,
+}
+
+impl<'a> Challenge<'a> {
+    /// Its nonce must go on from the client's `own_nonce`.
+    pub fn parse(data: &'a [u8], own_nonce: &str) -> Result<Self, Malformed> {
+        let bare = str::from_utf8(data).map_err(|_| BAD)?;
+        let mut attributes = bare.split(',');
+        let mut next =
+            |name: &str| attributes.next().and_then(|it| it.strip_prefix(name)).ok_or(BAD);
+        let nonce = next("r=")?;
+        let salt = BASE64_STANDARD.decode(next("s=")?).map_err(|_| BAD)?;
+        let iterations = next("i=")?.parse().map_err(|_| BAD)?;
+        nonce.starts_with(own_nonce).then_some(Self { bare, nonce, salt, iterations }).ok_or(BAD)
+    }
 }
 
 impl<'a> First<'a> {
@@ -52,5 +78,19 @@ impl<'a> First<'a> {
             bare,
             proof: proof.filter(|_| bare.split(',').take(2).eq(&expected)).ok_or(BAD)?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_challenge_must_repeat_the_nonce_and_ask_for_some_iterations() {
+        let challenge = Challenge::parse(b"r=abcd,s=AQI=,i=600000", "ab").unwrap();
+        assert_eq!((challenge.salt, challenge.iterations.get()), (vec![1, 2], 600_000));
+        for data in ["r=xbcd,s=AQI=,i=1", "r=abcd,s=AQI=,i=0", "m=x,r=abcd,s=AQI=,i=1", "r=abcd"] {
+            assert!(Challenge::parse(data.as_bytes(), "ab").is_err(), "{data}");
+        }
     }
 }

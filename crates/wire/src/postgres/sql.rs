@@ -20,6 +20,13 @@ pub enum Token<'a> {
 #[derive(Clone)]
 pub struct Tokens<'a>(pub &'a [u8]);
 
+impl Token<'_> {
+    /// Whether it is `word` in any case, and not quoted.
+    pub fn is_word(&self, word: &str) -> bool {
+        matches!(self, Self::Word(own) if own.eq_ignore_ascii_case(word.as_bytes()))
+    }
+}
+
 impl<'a> Iterator for Tokens<'a> {
     type Item = Token<'a>;
 

@@ -128,6 +128,15 @@ impl Startup {
     }
 }
 
+/// Whether a startup packet may carry `parameter` as a setting. The server gives some names
+/// another meaning there, and a zero byte would start the next parameter.
+pub fn is_setting((name, value): &Parameter) -> bool {
+    !matches!(&name[..], b"" | b"user" | b"database" | b"options" | b"replication")
+        && !name.starts_with(EXTENSION)
+        && !name.contains(&0)
+        && !value.contains(&0)
+}
+
 /// Splits at white space that no backslash precedes.
 fn words(text: &[u8]) -> Vec<Vec<u8>> {
     let (mut all, mut word, mut bytes) = (Vec::new(), Vec::new(), text.iter().copied());

@@ -2,10 +2,10 @@
 
 use bytes::{Buf, BytesMut};
 use farspan_wire::Malformed;
-use farspan_wire::postgres::{Error, Fields, Message, Note};
+use farspan_wire::postgres::{Error, Fields, Message, Note, put};
 
 use super::{Conversation, Describing, Expect, Mode, Notes, Prepared};
-use crate::postgres::mirror::Slot;
+use crate::postgres::mirror::{Slot, slot_name};
 use crate::postgres::{MAX_RESULT, Mirror, Residue, digest};
 
 const UNEXPECTED: Malformed = Malformed("it has sent a message that was not expected");
@@ -39,6 +39,17 @@ impl Conversation {
         }
     }
 
+    /// Passes on a notification or a report of a setting. A notification that the client has sent
+    /// itself gets the process ID that the client knows as its own.
+    pub fn put_unasked(&self, message: Message<'_>, mirror: &Mirror, out: &mut Vec<u8>) {
+        match message.body.strip_prefix(&mirror.process_id.to_be_bytes()) {
+            Some(rest) if message.tag == b'A' => {
+                put(out, b'A', &[&self.process_id.to_be_bytes(), rest])
+            }
+            _ => message.put(out),
+        }
+    }
+
     /// Returns whether the client is to get it.
     fn take(
         &mut self,
@@ -51,7 +62,15 @@ impl Conversation {
             self.capture = None;
         }
         match (tag, self.turn.expected.front()) {
-            (b'N' | b'A' | b'H' | b'c', _) | (b'T' | b'I', Some(Expect::Query(_))) => {}
+            (b'N' | b'H' | b'c', _) | (b'T' | b'I', Some(Expect::Query(_))) => {}
+            (b'A', _) => {
+                self.put_unasked(message, mirror, out);
+                return Ok(false);
+            }
+            (b'C', Some(Expect::Discard)) => return Ok(false),
+            (b'E', Some(Expect::Discard)) if !Error::decode(body).is_fatal => {
+                return Err(Malformed("it has refused DISCARD SEQUENCES"));
+            }
             (b'S', _) => {
                 self.turn.effects.leave(Residue::Possible);
                 mirror.on_parameter(body)?;
@@ -80,7 +99,8 @@ impl Conversation {
         out: &mut Vec<u8>,
     ) -> Result<bool, Malformed> {
         match (tag, self.turn.expected.pop_front().ok_or(UNEXPECTED)?) {
-            (b'1' | b'3', Expect::Own(_)) => return Ok(false),
+            (b'1' | b'3', Expect::Own(_) | Expect::Alias)
+            | (b'Z', Expect::OwnSync | Expect::Discard) => return Ok(false),
             (b'1', Expect::Parse { key: Some(key), .. }) => {
                 self.turn.parsed.extend((self.turn.parsed.len() < 1024).then_some(key))
             }
@@ -102,7 +122,7 @@ impl Conversation {
                     match statement {
                         _ if name.is_empty() => mirror.unnamed = Some(slot),
                         Some(statement) => mirror.insert(statement.key(&salt), slot),
-                        None => mirror.stale.push(id),
+                        None => mirror.stale.push(slot_name(id)),
                     }
                 }
                 self.settle(&name, id, out);
@@ -113,6 +133,9 @@ impl Conversation {
             (b'Z', expect @ (Expect::Sync | Expect::Query(_))) => {
                 matches!(expect, Expect::Query(true)).then(|| self.announce(b"", out));
                 self.turn.is_in_transaction = body != b"I";
+                if !self.turn.is_in_transaction {
+                    self.on_transaction_end();
+                }
                 self.confirm(out);
             }
             _ => return Err(UNEXPECTED),
@@ -123,7 +146,13 @@ impl Conversation {
     fn on_complete(&mut self, command: &[u8], mirror: &mut Mirror, out: &mut Vec<u8>) {
         match command {
             // It is in one again if it has chained the next, which the next ReadyForQuery says.
-            b"COMMIT" | b"ROLLBACK" | b"PREPARE TRANSACTION" => self.turn.is_in_transaction = false,
+            b"COMMIT" | b"ROLLBACK" | b"PREPARE TRANSACTION" => {
+                self.turn.is_in_transaction = false;
+                self.on_transaction_end();
+            }
+            // These may commit.
+            b"CALL" | b"DO" if !self.turn.is_in_transaction => self.on_transaction_end(),
+            b"DISCARD SEQUENCES" => self.sequences.clear(),
             b"DEALLOCATE" => {
                 if let Some(name) = self.turn.deallocating.pop_front() {
                     self.statements.remove(&name);
@@ -131,6 +160,9 @@ impl Conversation {
                 }
             }
             b"DEALLOCATE ALL" | b"DISCARD ALL" => {
+                if command == b"DISCARD ALL" {
+                    self.sequences.clear();
+                }
                 mirror.forget();
                 self.statements.remove_named();
                 (self.notes == Notes::All).then(|| Note::Forget.put(out));
@@ -138,6 +170,10 @@ impl Conversation {
             _ => {}
         }
         self.confirm(out);
+    }
+
+    fn on_transaction_end(&mut self) {
+        self.sequences.unread.add(&self.turn.effects.draws);
     }
 
     /// The next message may tell the client that its writes have been committed.
@@ -161,8 +197,13 @@ impl Conversation {
         if self.mode == Mode::Copying {
             self.mode = Mode::Open;
         }
+        if matches!(turn.expected.front(), Some(Expect::Alias)) && !error.is_fatal {
+            turn.expected.pop_front();
+            return false;
+        }
         if !matches!(turn.expected.front(), None | Some(Expect::Sync | Expect::Query(_))) {
-            let sync = turn.expected.iter().position(|expect| matches!(expect, Expect::Sync));
+            let is_sync = |expect: &Expect| matches!(expect, Expect::Sync | Expect::OwnSync);
+            let sync = turn.expected.iter().position(is_sync);
             if sync.is_none() {
                 (self.mode, turn.is_batch_open) = (Mode::Skipping, true);
             }
@@ -202,7 +243,7 @@ impl Conversation {
             Expect::Close(Some(name), Some(closed)) => self.restore(&name, closed),
             Expect::Own(stale) => mirror.stale.extend(stale),
             Expect::Shape { name, id, purpose: Describing::Parsed { slot, .. } } => {
-                mirror.stale.extend((!name.is_empty()).then_some(slot));
+                mirror.stale.extend((!name.is_empty()).then(|| slot_name(slot)));
                 self.settle(&name, id, out);
             }
             _ => {}

@@ -5,7 +5,9 @@ use farspan_wire::postgres::{
     Command, Digest, Error, Fields, MAX_NAME, Message, Object, put, put_start,
 };
 
-use super::{Conversation, Demand, Describing, Expect, Mode, Prepared};
+use super::{Conversation, Demand, Describing, Expect, Mode, Prepared, statements};
+use crate::postgres::mirror::slot_name;
+use crate::postgres::substitute::Substitution;
 use crate::postgres::{Catalog, Effects, Mirror, Residue, Verdict};
 
 /// Messages that await their replies at once.
@@ -15,11 +17,11 @@ const TURN: u64 = 256;
 /// No statement has this name.
 const NOBODY: &[u8] = b"farspan_none";
 
-struct Forward<'a> {
-    own: &'a mut Conversation,
-    mirror: &'a mut Mirror,
-    catalog: &'a Catalog,
-    out: &'a mut Vec<u8>,
+pub(super) struct Forward<'a> {
+    pub own: &'a mut Conversation,
+    pub mirror: &'a mut Mirror,
+    pub catalog: &'a Catalog,
+    pub out: &'a mut Vec<u8>,
 }
 
 enum Resolved {
@@ -85,6 +87,10 @@ impl Conversation {
         self.upward = (message.length - message.missing(), message.missing());
     }
 
+    fn may_substitute(&self, verdict: &Verdict) -> bool {
+        verdict.asks_process_id || !verdict.effects.recalls.is_empty() && self.sequences.has_moved()
+    }
+
     fn hold(&mut self, out: &mut Vec<u8>) {
         self.turn.is_held = true;
         put(out, b'H', &[]);
@@ -94,11 +100,14 @@ impl Conversation {
 impl Forward<'_> {
     /// A message that must wait stays where it is.
     fn send(&mut self, message: Message<'_>, command: Command<'_>) -> Result<(), Error> {
-        if self.own.turn.expected.len() >= MAX_EXPECTED {
+        let verdict = self.judge(command);
+        let waiting = self.own.turn.expected.len();
+        if waiting >= MAX_EXPECTED || waiting > 0 && self.needs_all_replies(&verdict) {
             self.own.hold(self.out);
             return Ok(());
         }
         let turn = &mut self.own.turn;
+        let was_batch_open = turn.is_batch_open;
         turn.is_batch_open |= command != Command::Flush;
         turn.closing.take_if(|_| turn.expected.is_empty());
         let may_be_skipped = turn.closing.is_some_and(|batch| batch != turn.batch);
@@ -112,9 +121,13 @@ impl Forward<'_> {
             {
                 false
             }
+            Command::Query(text) => {
+                self.query(text, &verdict, was_batch_open);
+                true
+            }
             Command::Parse { name, statement } => self.parse(name, statement)?,
             Command::Bind { name, .. } | Command::Describe(Object::Statement(name)) => {
-                self.refer(name, message, command)
+                self.refer(name, message, command, &verdict)
             }
             Command::Close(Object::Statement(name)) => {
                 // A named one has another name on the backend, and stays there for others.
@@ -138,38 +151,86 @@ impl Forward<'_> {
         Ok(())
     }
 
+    /// The verdict on the statement of `command`, where that decides how it is sent.
+    fn judge(&mut self, command: Command<'_>) -> Verdict {
+        match command {
+            Command::Query(text) => self.own.judge_next(text, self.catalog),
+            Command::Bind { name, .. } => match self.own.statements.get(name) {
+                Some(statement) => statement.verdict(self.catalog).clone(),
+                // Only PREPARE can have made it.
+                None if self.own.is_pinned || self.own.turn.effects.residue > Residue::Local => {
+                    Verdict { effects: Effects::unknown(), ..Verdict::default() }
+                }
+                None => Verdict::default(),
+            },
+            // If this waits for the replies, the turn may end and the sequences be read before it.
+            Command::Parse { statement, .. }
+                if !self.own.turn.is_batch_open
+                    && !self.own.turn.effects.draws.is_empty()
+                    && self.own.sequences.has_moved() =>
+            {
+                self.catalog.judge(statements::text(statement))
+            }
+            _ => Verdict::default(),
+        }
+    }
+
+    /// Whether what is sent for a statement depends on the outcome of all that came before it.
+    fn needs_all_replies(&self, verdict: &Verdict) -> bool {
+        let is_discarding = || matches!(self.own.turn.expected.front(), Some(Expect::Discard));
+        verdict.effects.lists_statements
+            || !verdict.executes.is_empty()
+            || !verdict.effects.recalls.is_empty()
+                && (self.own.sequences.has_moved() || is_discarding())
+    }
+
+    fn query(&mut self, text: &[u8], verdict: &Verdict, is_in_batch: bool) {
+        self.close_stale();
+        let substituted = self.substitute(text, verdict);
+        self.note(verdict, self.mirror.may_misread(text), &[]);
+        self.put_aliases(verdict, !is_in_batch);
+        self.mirror.on_query();
+        put(self.out, b'Q', &[substituted.as_deref().unwrap_or(text), &[0]]);
+        let had_unnamed = self.own.statements.remove(b"").is_some();
+        self.end_batch(Expect::Query(had_unnamed));
+        verdict.is_serial.then(|| self.own.hold(self.out));
+    }
+
     /// For one that names no statement.
     fn pass(&mut self, message: Message<'_>, command: Command<'_>) {
-        let mut must_wait = false;
-        let expect = match command {
-            Command::Query(text) => {
-                let verdict = self.own.judge_next(text, self.catalog);
-                self.note(&verdict, self.mirror.may_misread(text), &[]);
-                must_wait = verdict.is_serial;
-                self.mirror.on_query();
-                Some(Expect::Query(self.own.statements.remove(b"").is_some()))
-            }
+        match command {
             Command::Call => {
                 self.own.turn.effects.add(&Effects::unknown());
-                Some(Expect::Query(false))
+                self.end_batch(Expect::Query(false));
             }
-            Command::Sync => Some(Expect::Sync),
-            Command::Flush => None,
-            Command::Close(_) => Some(Expect::Close(None, None)),
-            _ => {
-                must_wait = command == Command::Execute && self.own.turn.is_serial;
-                Some(Expect::Reply)
-            }
-        };
-        let turn = &mut self.own.turn;
-        if matches!(expect, Some(Expect::Sync | Expect::Query(_))) {
-            (turn.batch, turn.is_batch_open, turn.renewed, self.own.mode) =
-                (turn.batch + 1, false, None, Mode::Open);
-            turn.is_held = turn.is_single || turn.batch.is_multiple_of(TURN);
+            Command::Sync => self.end_batch(Expect::Sync),
+            Command::Flush => {}
+            Command::Close(_) => self.expect(Expect::Close(None, None)),
+            _ => self.expect(Expect::Reply),
         }
-        turn.expected.extend(expect);
         message.put(self.out);
-        must_wait.then(|| self.own.hold(self.out));
+        if command == Command::Execute && self.own.turn.is_serial {
+            self.own.hold(self.out);
+        }
+    }
+
+    fn end_batch(&mut self, expect: Expect) {
+        let turn = &mut self.own.turn;
+        turn.batch += 1;
+        turn.is_batch_open = false;
+        turn.renewed = None;
+        turn.is_held = turn.is_single || turn.batch.is_multiple_of(TURN);
+        turn.expected.push_back(expect);
+        self.own.mode = Mode::Open;
+    }
+
+    /// The text to send in place of `text`, if the backend would answer that wrongly.
+    fn substitute(&self, text: &[u8], verdict: &Verdict) -> Option<Vec<u8>> {
+        let own = &*self.own;
+        if !own.may_substitute(verdict) || self.mirror.may_misread(text) {
+            return None;
+        }
+        Substitution::apply(self.catalog, &own.sequences, own.process_id, &own.turn.effects, text)
     }
 
     fn parse(&mut self, name: &[u8], body: &[u8]) -> Result<bool, Error> {
@@ -180,7 +241,7 @@ impl Forward<'_> {
                 let (slot, shown) = (fastrand::u64(..), String::from_utf8_lossy(name));
                 self.put_parse(name, slot, body);
                 self.expect(Expect::Own(None));
-                self.mirror.stale.push(slot);
+                self.mirror.stale.push(slot_name(slot));
                 self.fail(Error::new(
                     "42P05",
                     format_args!("prepared statement \"{shown}\" already exists"),
@@ -200,30 +261,53 @@ impl Forward<'_> {
     }
 
     /// For a Bind, or a Describe of a statement.
-    fn refer(&mut self, name: &[u8], message: Message<'_>, command: Command<'_>) -> bool {
-        let resolved = self.resolve(name);
-        let statement = self.own.statements.get(name);
-        match (resolved, command) {
+    fn refer(
+        &mut self,
+        name: &[u8],
+        message: Message<'_>,
+        command: Command<'_>,
+        verdict: &Verdict,
+    ) -> bool {
+        self.close_stale();
+        match (self.resolve(name), command) {
             (Resolved::Later, _) => return false,
             (Resolved::Failed, _) => self.own.upward = (message.length, 0),
             (Resolved::Named(own), Command::Bind { portal, rest, .. }) => {
-                let unknown = || Verdict { effects: Effects::unknown(), ..Verdict::default() };
-                let may_be_misread =
-                    statement.as_ref().is_some_and(|it| self.mirror.may_misread(&it.body));
-                let verdict = statement.map_or_else(unknown, |it| it.verdict(self.catalog).clone());
-                self.note(&verdict, may_be_misread, rest);
+                let variant = self.put_variant(name, verdict);
+                let statement = self.own.statements.get(name);
+                let may_be_misread = statement.is_some_and(|it| self.mirror.may_misread(&it.body));
+                self.note(verdict, may_be_misread, rest);
+                self.put_aliases(verdict, false);
                 self.own.turn.is_serial |= verdict.is_serial;
-                put_start(self.out, b'B', &[portal, &[0], &own, &[0], rest], message.missing());
+                let own = if verdict.effects.lists_statements { name } else { &own };
+                let own = variant.as_deref().unwrap_or(own);
+                put_start(self.out, b'B', &[portal, &[0], own, &[0], rest], message.missing());
+                self.mirror.stale.extend(variant);
                 self.own.begin(message);
                 self.expect(Expect::Reply);
             }
             (Resolved::Named(own), _) => {
-                let id = statement.map_or(0, |it| it.id);
+                let id = self.own.statements.get(name).map_or(0, |it| it.id);
                 put(self.out, b'D', &[b"S", &own, &[0]]);
                 self.expect(Expect::Shape { name: name.into(), id, purpose: Describing::Asked });
             }
         }
         true
+    }
+
+    /// Prepares the statement `name` for one use with the client's values in it, if it needs them.
+    /// Returns what that is called on the backend.
+    fn put_variant(&mut self, name: &[u8], verdict: &Verdict) -> Option<Vec<u8>> {
+        if !self.own.may_substitute(verdict) {
+            return None;
+        }
+        let body = self.own.statements.get(name)?.body.clone();
+        let text = statements::text(&body);
+        let substituted = self.substitute(text, verdict)?;
+        let variant = slot_name(fastrand::u64(..));
+        put(self.out, b'P', &[&variant, &[0], &substituted, &body[text.len()..]]);
+        self.expect(Expect::Own(None));
+        Some(variant)
     }
 
     /// Finds the statement `name` on the backend, or has it prepared there.
@@ -232,7 +316,7 @@ impl Forward<'_> {
         let renewed = turn.renewed.take();
         let Some(statement) = self.own.statements.get(name) else {
             // The server then says that there is none, unless PREPARE has made one.
-            name.is_empty().then(|| self.close_own(name, None));
+            name.is_empty().then(|| self.close_own(name));
             return Resolved::Named(name.into());
         };
         let (id, shape) = (statement.id, statement.shape);
@@ -277,18 +361,15 @@ impl Forward<'_> {
             .then(|| Fields(bind).parameters().ok())
             .flatten()
             .unwrap_or_default();
-        for number in &verdict.naming {
-            match values.get(number.wrapping_sub(1)) {
-                Some(Some(name)) if name.is_ascii() && name.len() <= 4 * MAX_NAME => {
-                    effects.set(&name.to_ascii_lowercase())
-                }
-                _ => effects.leave(Residue::Hidden),
-            }
+        for naming in &verdict.naming {
+            let name = values.get(naming.parameter.wrapping_sub(1)).copied().flatten();
+            let name = name.filter(|name| name.is_ascii() && name.len() <= 4 * MAX_NAME);
+            effects.set(name.map(<[u8]>::to_ascii_lowercase).as_deref(), naming.scope);
         }
         for name in &verdict.deallocates {
             // The server is given a statement of that name to remove.
             if self.own.statements.get(name).is_some() {
-                self.close_own(name, None);
+                self.close_own(name);
                 put(self.out, b'P', &[name, &[0; 4]]);
                 self.expect(Expect::Own(None));
             }
@@ -306,9 +387,7 @@ impl Forward<'_> {
     }
 
     fn put_parse(&mut self, name: &[u8], slot: u64, body: &[u8]) {
-        while let Some(stale) = self.mirror.stale.pop() {
-            self.close_own(&server_name(NOBODY, stale), Some(stale));
-        }
+        self.close_stale();
         name.is_empty().then(|| self.mirror.on_query());
         put(self.out, b'P', &[&server_name(name, slot), &[0], body]);
     }
@@ -322,10 +401,17 @@ impl Forward<'_> {
         });
     }
 
-    fn close_own(&mut self, name: &[u8], stale: Option<u64>) {
+    pub(super) fn close_own(&mut self, name: &[u8]) {
         name.is_empty().then(|| self.mirror.on_query());
         put(self.out, b'C', &[b"S", name, &[0]]);
-        self.expect(Expect::Own(stale));
+        self.expect(Expect::Own(None));
+    }
+
+    pub(super) fn close_stale(&mut self) {
+        while let Some(name) = self.mirror.stale.pop() {
+            put(self.out, b'C', &[b"S", &name, &[0]]);
+            self.expect(Expect::Own(Some(name)));
+        }
     }
 
     /// The server too must see an error, to abort the transaction and skip to the next Sync.
@@ -334,11 +420,11 @@ impl Forward<'_> {
         self.expect(Expect::Failure(error.into()));
     }
 
-    fn expect(&mut self, expect: Expect) {
+    pub(super) fn expect(&mut self, expect: Expect) {
         self.own.turn.expected.push_back(expect);
     }
 }
 
 fn server_name(name: &[u8], slot: u64) -> Vec<u8> {
-    if name.is_empty() { Vec::new() } else { format!("farspan_{slot:x}").into() }
+    if name.is_empty() { Vec::new() } else { slot_name(slot) }
 }

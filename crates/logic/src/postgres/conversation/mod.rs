@@ -1,8 +1,9 @@
 //! One client's messages and the replies to them, across the backends that it borrows. Each message
 //! that goes to a backend queues what it expects, so that the pool's own are hidden from the client and
 //! an error takes back all that the server skips. Where the next step depends on a reply that has
-//! yet to come, it flushes and waits. It never adds a Sync, and never waits for one.
+//! yet to come, it flushes and waits. It never adds a Sync to a client's batch, and never waits for one.
 
+mod aliases;
 mod backward;
 mod forward;
 mod statements;
@@ -16,18 +17,20 @@ use farspan_wire::postgres::{
 };
 use statements::{Prepared, Statements};
 
-use super::{Catalog, Effects, Verdict};
+use super::{Catalog, Effects, Mirror, Sequences, Verdict};
 
 pub struct Conversation {
     /// The digest of its settings.
     pub context: Digest,
     /// It keeps its backend between transactions.
     pub is_pinned: bool,
-
+    pub sequences: Sequences,
     /// The backend has told the client that it is about to hang up.
     pub has_had_fatal: bool,
     /// From the latest [`Note::Written`].
     pub written_ago: Option<Duration>,
+    /// The one in the client's BackendKeyData.
+    process_id: u32,
     /// The replies to this turn, while they are fit to keep.
     capture: Option<Vec<u8>>,
     statements: Statements,
@@ -108,7 +111,12 @@ enum Expect {
     /// A client's, with the name if that is a statement's, and what it has closed.
     Close(Option<Box<[u8]>>, Option<Box<Prepared>>),
     /// The pool's own Parse or Close, and the stale statement that it closes.
-    Own(Option<u64>),
+    Own(Option<Vec<u8>>),
+    /// The pool's own Parse under a client's name. Its failure is not shown.
+    Alias,
+    OwnSync,
+    /// The pool's own DISCARD SEQUENCES.
+    Discard,
     /// The description of a statement, which the client sees if it has asked.
     Shape {
         name: Box<[u8]>,
@@ -135,12 +143,14 @@ enum Describing {
 }
 
 impl Conversation {
-    pub fn new(context: Digest, notes: Notes) -> Self {
+    pub fn new(context: Digest, process_id: u32, notes: Notes) -> Self {
         let (capture, has_had_fatal, statements, upward, turn) = Default::default();
         let own_salt = std::array::from_fn(|_| fastrand::u8(..));
         Self {
             context,
             is_pinned: false,
+            sequences: Sequences::default(),
+            process_id,
             written_ago: None,
             previewed: None,
             own_salt,
@@ -288,9 +298,26 @@ impl Conversation {
         std::mem::take(&mut self.turn.written)
     }
 
+    /// Starts a turn. The backend first forgets what its sequences have given to another client.
+    pub fn begin_turn(&mut self, mirror: &mut Mirror, out: &mut Vec<u8>) {
+        if mirror.drawer == self.sequences.mark {
+            return;
+        }
+        self.sequences.on_move();
+        if mirror.drawer.take().is_some() {
+            put(out, b'Q', &[b"DISCARD SEQUENCES\0"]);
+            mirror.on_query();
+            self.turn.expected.push_back(Expect::Discard);
+        }
+    }
+
     /// Ends a turn that is at rest. Returns what it may have done, and the keys of what it has parsed.
-    pub fn end_turn(&mut self) -> (Effects, Vec<Digest>) {
+    pub fn end_turn(&mut self, mirror: &mut Mirror) -> (Effects, Vec<Digest>) {
         let Turn { effects, parsed, .. } = std::mem::take(&mut self.turn);
+        if effects.may_draw() {
+            mirror.drawer = Some(*self.sequences.mark.get_or_insert_with(|| fastrand::u64(..)));
+            self.sequences.unread.add(&effects.draws);
+        }
         (effects, parsed)
     }
 

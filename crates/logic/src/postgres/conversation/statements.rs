@@ -70,6 +70,11 @@ impl Statements {
         self.bytes = self.by_name.values().map(|statement| statement.cost).sum();
     }
 
+    /// Those of the named statements.
+    pub fn names(&self) -> Vec<Vec<u8>> {
+        self.by_name.keys().filter(|name| !name.is_empty()).map(|name| name.to_vec()).collect()
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

@@ -1,18 +1,23 @@
 //! One pass over the tokens of some SQL, which finds what it may do. Every doubt counts against it.
-//! This file has the kinds of statement, the bodies of functions, and calls.
+//! This file has the kinds of statement.
 
+mod body;
+mod calls;
 mod rows;
 
 use farspan_wire::postgres::sql::{Token, Tokens};
 use farspan_wire::postgres::{Footprint, MAX_NAME};
 
-use super::catalog::{Facts, Function, Occasion};
+pub(super) use calls::sequence;
+
+use super::catalog::{Facts, Occasion};
+use super::effects::Scope;
 use super::{Catalog, Effects, Residue, Verdict};
 
-/// Of strings inside the bodies of functions, and of brackets.
-const MAX_NESTING: usize = 3;
+/// Of brackets, and how many tokens are looked ahead.
 const MAX_DEPTH: usize = 1024;
-const MAX_DEALLOCATED: usize = 1024;
+/// In the DEALLOCATEs of one text, and in its EXECUTEs.
+const MAX_STATEMENT_NAMES: usize = 1024;
 
 pub(super) struct Walk<'a> {
     catalog: &'a Catalog,
@@ -28,8 +33,8 @@ struct Name {
 
 impl<'a> Walk<'a> {
     pub fn statements(catalog: &'a Catalog, sql: &'a [u8]) -> Verdict {
-        let (mut walk, mut count) =
-            (Self { catalog, tokens: Tokens(sql), verdict: Verdict::default() }, 0);
+        let mut walk = Self::new(catalog, sql);
+        let mut count = 0;
         while let Some(first) = walk.peek() {
             if first != Token::Mark(b';') {
                 count += 1;
@@ -45,51 +50,8 @@ impl<'a> Walk<'a> {
         Verdict { reads: walk.verdict.reads.filter(|_| is_pure), ..walk.verdict }
     }
 
-    /// That of a function in any language, whose strings may be statements.
-    pub fn body(catalog: &'a Catalog, text: &'a [u8], nesting: usize) -> Effects {
-        let (mut walk, mut before) =
-            (Self { catalog, tokens: Tokens(text), verdict: Verdict::default() }, None::<Name>);
-        let mut is_start = true;
-        while let Some(token) = walk.tokens.next() {
-            let name = Name::of(token);
-            match (token, &name) {
-                (Token::Text(text), _) if nesting < MAX_NESTING => {
-                    walk.verdict.effects.add(&Self::body(catalog, text, nesting + 1))
-                }
-                (Token::Unclear, _) if nesting == 0 => {
-                    walk.verdict.effects.leave(Residue::Possible)
-                }
-                (_, Some(name)) => {
-                    let facts = catalog.facts(name);
-                    match (before.as_deref().unwrap_or_default(), &**name) {
-                        (_, b"set" | b"reset" | b"listen" | b"prepare" | b"load") if is_start => {
-                            walk.command(name)
-                        }
-                        (
-                            b"create" | b"into" | b"local" | b"global" | b"replace",
-                            b"temp" | b"temporary",
-                        )
-                        | (b"with", b"hold")
-                        | (_, b"pg_temp") => walk.verdict.effects.leave(Residue::Possible),
-                        (_, b"create" | b"alter" | b"drop") if is_start => walk.define(name),
-                        (_, b"execute") if is_start => {
-                            walk.verdict.effects.leave(Residue::Possible)
-                        }
-                        (b"into" | b"update" | b"from", _) => walk.add(facts, Occasion::Write),
-                        _ => {}
-                    }
-                    walk.add(facts, Occasion::Mention);
-                    (walk.peek() == Some(Token::Mark(b'('))).then(|| walk.call(name, facts));
-                }
-                _ => {}
-            }
-            is_start = token == Token::Mark(b';')
-                || matches!(name.as_deref(), Some(b"begin" | b"then" | b"else" | b"loop"));
-            before = name;
-        }
-        // A function's parameters are not the client's.
-        (!walk.verdict.naming.is_empty()).then(|| walk.verdict.effects.leave(Residue::Hidden));
-        walk.verdict.effects
+    fn new(catalog: &'a Catalog, text: &'a [u8]) -> Self {
+        Self { catalog, tokens: Tokens(text), verdict: Verdict::default() }
     }
 
     fn peek(&self) -> Option<Token<'a>> {
@@ -106,8 +68,15 @@ impl<'a> Walk<'a> {
         let name = Name::of(first);
         match name.as_deref().unwrap_or(b"select") {
             b"select" | b"with" | b"values" | b"table" => self.verdict.reads = self.query(),
+            b"execute" => {
+                self.tokens.next();
+                self.execute();
+                self.name();
+                self.query();
+                self.command(b"execute");
+            }
             word @ (b"insert" | b"update" | b"delete" | b"merge" | b"copy" | b"explain"
-            | b"declare" | b"call" | b"prepare" | b"execute") => {
+            | b"declare" | b"call" | b"prepare") => {
                 self.query();
                 self.command(word);
             }
@@ -130,8 +99,7 @@ impl<'a> Walk<'a> {
             | b"release" | b"show" | b"fetch" | b"move" | b"lock" | b"notify" | b"vacuum"
             | b"analyze" | b"checkpoint" => {}
             b"copy" => self.verdict.is_serial = true,
-            b"set" => self.set(),
-            b"reset" => effects = Effects { residue: Residue::Possible, resets: true, ..effects },
+            b"set" | b"reset" => self.set(),
             b"listen" | b"unlisten" | b"close" => effects.leave(Residue::Possible),
             b"prepare" | b"execute" => effects = Effects::unknown(),
             b"discard" | b"deallocate" => {
@@ -140,11 +108,11 @@ impl<'a> Walk<'a> {
                 });
                 let is_one = word == b"deallocate"
                     && name.as_deref() != Some(b"all")
-                    && self.verdict.deallocates.len() < MAX_DEALLOCATED;
+                    && self.verdict.deallocates.len() < MAX_STATEMENT_NAMES;
                 self.verdict.deallocates.extend(name.filter(|_| is_one).map(|name| name.to_vec()));
                 self.verdict.is_serial = true;
                 if word == b"discard" {
-                    (effects.residue, effects.resets) = (Residue::Possible, true);
+                    effects.leave(Residue::Possible);
                 }
             }
             b"load" => effects.leave(Residue::Hidden),
@@ -171,82 +139,54 @@ impl<'a> Walk<'a> {
         let is_temporary =
             word == b"create" && matches!(next.as_deref(), Some(b"temp" | b"temporary"));
         self.verdict.effects.add(&Effects { changes_catalog: !is_temporary, ..Effects::unknown() });
+        // The server learns the name of a setting that it stores for a role, a database or a function.
+        let mut rest = Self::new(self.catalog, self.tokens.0);
+        for _ in 0..MAX_DEPTH {
+            match rest.tokens.next() {
+                None | Some(Token::Mark(b';')) => break,
+                Some(token) if token.is_word("set") || token.is_word("reset") => {
+                    if let Some(name) = rest.setting_name().filter(|name| name.contains(&b'.')) {
+                        self.verdict.effects.set(Some(&name), Scope::Session);
+                    }
+                }
+                Some(_) => {}
+            }
+        }
     }
 
-    /// What follows SET.
+    /// What follows SET or RESET.
     fn set(&mut self) {
-        let (mut name, mut part) = (Vec::new(), self.name());
-        if part.as_deref() == Some(b"session") && self.peek() != Some(Token::Mark(b'.')) {
-            part = self.name();
+        let mut name = self.setting_name();
+        let is_local = matches!(name.as_deref(), Some(b"local" | b"transaction" | b"constraints"));
+        if matches!(name.as_deref(), Some(b"local" | b"session")) {
+            name = self.setting_name();
         }
-        while let Some(own) = part.take() {
-            name.extend(own.to_ascii_lowercase());
-            if self.peek() == Some(Token::Mark(b'.')) {
-                name.push(b'.');
-                part = self.tokens.next().and_then(|_| self.name());
-            }
-        }
-        let is_default = |token| matches!(Name::of(token).as_deref(), Some(b"default" | b"local"));
-        self.verdict.effects.resets |= self.tokens.clone().take(2).any(is_default);
-        match &name[..] {
-            b"local" | b"transaction" | b"constraints" => {
-                self.verdict.effects.leave(Residue::Local)
-            }
-            [.., b'.'] => self.verdict.effects.leave(Residue::Hidden),
-            _ => self.verdict.effects.set(&name),
-        }
+        let scope = if is_local { Scope::Transaction } else { Scope::Session };
+        self.verdict.effects.set(name.as_deref(), scope);
     }
 
-    /// The next token opens the arguments.
-    fn call(&mut self, name: &[u8], facts: &Facts) {
-        self.add(facts, Occasion::Call);
-        let effects = &mut self.verdict.effects;
-        match name {
-            b"set_config" => {
-                let (mut depth, mut arguments) = (0usize, self.tokens.clone().take(MAX_DEPTH));
-                let start = [(); 3].map(|()| arguments.next());
-                let mut last = start[2];
-                for token in arguments {
-                    match token {
-                        Token::Mark(b')') if depth == 0 => break,
-                        Token::Mark(b')') => depth -= 1,
-                        Token::Mark(b'(') => depth += 1,
-                        _ => {}
-                    }
-                    last = Some(token)
-                        .filter(|_| last == Some(Token::Mark(b',')) || token == Token::Mark(b','));
-                }
-                match (start, last) {
-                    (_, Some(Token::Word(flag) | Token::Text(flag)))
-                        if flag.eq_ignore_ascii_case(b"true") =>
-                    {
-                        effects.leave(Residue::Local)
-                    }
-                    ([_, Some(Token::Text(name)), Some(Token::Mark(b',') | Token::Cast)], _) => {
-                        effects.set(&name.to_ascii_lowercase())
-                    }
-                    (
-                        [_, Some(Token::Parameter(number)), Some(Token::Mark(b',') | Token::Cast)],
-                        _,
-                    ) => self.verdict.naming.push(number),
-                    _ => effects.leave(Residue::Hidden),
-                }
-            }
-            b"pg_advisory_lock"
-            | b"pg_advisory_lock_shared"
-            | b"pg_try_advisory_lock"
-            | b"pg_try_advisory_lock_shared"
-            | b"pg_advisory_unlock"
-            | b"pg_advisory_unlock_shared"
-            | b"pg_advisory_unlock_all" => effects.leave(Residue::Possible),
-            b"setseed" | b"dblink_connect" | b"dblink_connect_u" => effects.leave(Residue::Hidden),
-            b"nextval" | b"setval" => effects.calls_nextval = true,
-            b"currval" | b"lastval" => effects.reads_sequences = true,
-            _ if facts.function == Some(Function::Writing) => {
-                (effects.writes, effects.is_doubtful) = (Footprint::ALL, true)
-            }
-            _ => {}
+    /// Reads a name with its dots, in lower case. Nothing if it breaks off after a dot, as a string
+    /// does that a function completes.
+    fn setting_name(&mut self) -> Option<Vec<u8>> {
+        let mut name = self.name().map(|part| part.to_ascii_lowercase()).unwrap_or_default();
+        while self.peek() == Some(Token::Mark(b'.')) {
+            self.tokens.next();
+            name.push(b'.');
+            name.extend(self.name()?.to_ascii_lowercase());
         }
+        Some(name)
+    }
+
+    /// Notes the statement that EXECUTE names next.
+    fn execute(&mut self) {
+        let name = self.peek().and_then(Name::of);
+        let has_room = self.verdict.executes.len() < MAX_STATEMENT_NAMES;
+        self.verdict.executes.extend(name.filter(|_| has_room).map(|name| name.to_vec()));
+    }
+
+    fn mention(&mut self, name: &[u8], facts: &Facts) {
+        self.verdict.effects.lists_statements |= name == b"pg_prepared_statements";
+        self.add(facts, Occasion::Mention);
     }
 
     fn add(&mut self, facts: &Facts, occasion: Occasion) {
@@ -283,4 +223,4 @@ pub fn names_a_moment(text: &[u8]) -> bool {
 }
 
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;

@@ -7,7 +7,8 @@ use farspan_wire::postgres::sql::Token;
 
 use super::{MAX_DEPTH, Name, Walk, names_a_moment};
 use crate::postgres::catalog::{Function, Occasion, Relation};
-use crate::postgres::{Effects, Residue};
+use crate::postgres::effects::Scope;
+use crate::postgres::{Effects, Residue, SequenceSet};
 
 const MAX_SUBQUERIES: usize = 256;
 
@@ -28,6 +29,9 @@ struct Place<'a> {
     is_writing: bool,
     is_varying: bool,
     on_write: Effects,
+    /// The statement may fill in the defaults of the tables that it writes.
+    takes_defaults: bool,
+    on_default: Effects,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -76,6 +80,12 @@ impl<'a> Walk<'a> {
                         .is_tainted
                 }
                 (Token::Text(text), _) => {
+                    // The string may be for a function that runs what it is given.
+                    if self.verdict.effects.has_unknown_settings {
+                        for name in Self::body(self.catalog, text, 1).custom_settings {
+                            self.verdict.effects.set(Some(&name), Scope::Session);
+                        }
+                    }
                     // Two strings on two lines are one.
                     place.is_varying |= names_a_moment(text)
                         || matches!(place.before[0], Some(Token::Text(_)))
@@ -95,6 +105,12 @@ impl<'a> Walk<'a> {
             // An update of `pg_settings` is a SET.
             (place.worst == Some(Relation::Opaque)).then(|| effects.leave(Residue::Possible));
             effects.add(&place.on_write);
+            if place.takes_defaults {
+                effects.add(&place.on_default);
+            }
+            if place.has_unknown_table {
+                effects.draws.add(&SequenceSet::ANY);
+            }
         }
         (!place.is_writing && !place.is_varying && place.worst < Some(Relation::Opaque))
             .then_some(place.tables)
@@ -108,16 +124,16 @@ impl<'a> Walk<'a> {
         place.is_varying |= facts.is_tainted || is_foreign;
         place.worst =
             place.worst.max(facts.relation).max(is_foreign.then_some(Relation::Entangled));
+        self.mention(name, facts);
         if facts.relation.is_some() {
             place.tables |= Footprint::of(name);
-            self.add(facts, Occasion::Mention);
             facts.effects(Occasion::Write).inspect(|effects| place.on_write.add(effects));
         }
         if next == Some(Token::Mark(b'.')) {
             self.tokens.next();
             return false;
         }
-        let is_after = |word: &str| matches!(place.before[0], Some(Token::Word(own)) if own.eq_ignore_ascii_case(word.as_bytes()));
+        let is_after = |word: &str| place.before[0].is_some_and(|token| token.is_word(word));
         let (is_after_as, is_after_with) = (is_after("as"), is_after("with"));
         let is_cast = place.before[0] == Some(Token::Cast)
             || is_after_as && matches!(place.clause, Clause::Cast | Clause::CastOfMore);
@@ -125,12 +141,23 @@ impl<'a> Walk<'a> {
             && is_cast
             && (place.clause == Clause::CastOfMore
                 || !matches!(place.before[1], Some(Token::Text(_) | Token::Parameter(_))));
-        let is_alias = is_cast || is_after_as || place.before[0] == Some(Token::Mark(b')'));
+        let is_table = |name: Name| self.catalog.facts(&name).relation.is_some();
+        let is_after_source = || {
+            place.clause == Clause::From
+                && place.expects.is_none()
+                && (is_after("ordinality")
+                    || place.before[0].and_then(Name::of).is_some_and(is_table))
+        };
+        let is_alias = is_cast
+            || is_after_as
+            || next == Some(Token::Mark(b'(')) && is_after_source()
+            || place.before[0] == Some(Token::Mark(b')'));
         let (expected, has_arguments) = (place.expects.take(), next == Some(Token::Mark(b'(')));
         // `(x).f` is another way to write `f(x)`.
         let has_arguments =
             has_arguments || place.before[0] == Some(Token::Mark(b'.')) && facts.function.is_some();
         if matches!(token, Token::Word(_)) {
+            place.takes_defaults |= matches!(&**name, b"insert" | b"copy" | b"default");
             match &**name {
                 b"hold" if is_after_with => self.verdict.effects.leave(Residue::Possible),
                 // These follow EXPLAIN.
@@ -139,6 +166,9 @@ impl<'a> Walk<'a> {
                         && place.outer.is_empty()
                         && place.before[0].is_some() =>
                 {
+                    if **name == *b"execute" {
+                        self.execute();
+                    }
                     self.define(name)
                 }
                 // SELECT INTO makes a table.
@@ -153,6 +183,9 @@ impl<'a> Walk<'a> {
             }
             Some(Expected::Subquery) => {}
             Some(expected) if expected == Expected::Destination || !has_arguments => {
+                if expected == Expected::Destination {
+                    facts.effects(Occasion::Default).inspect(|it| place.on_default.add(it));
+                }
                 place.has_unknown_table |=
                     facts.relation.is_none() && !place.subqueries.iter().any(|own| **own == **name)
             }
@@ -161,7 +194,11 @@ impl<'a> Walk<'a> {
                 place.is_varying |= facts.function != Some(Function::Immutable);
                 self.call(name, facts);
                 if facts.function.is_none() {
-                    self.verdict.effects.add(&Effects { is_puzzling: true, ..Effects::unknown() });
+                    self.verdict.effects.add(&Effects {
+                        is_puzzling: true,
+                        has_unknown_settings: true,
+                        ..Effects::unknown()
+                    });
                 }
             }
             _ => {}

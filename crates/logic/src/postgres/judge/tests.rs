@@ -1,6 +1,7 @@
 use super::*;
+use crate::postgres::SequenceSet;
 
-fn judge(sql: &str) -> Verdict {
+pub fn catalog() -> Catalog {
     let names = [
         ("k", "in and exists values as coalesce cast over using on conflict select filter"),
         ("r", "users orders"),
@@ -9,9 +10,9 @@ fn judge(sql: &str) -> Verdict {
         ("i", "count lower"),
         (
             "s",
-            "now random set_config nextval currval pg_advisory_lock pg_advisory_xact_lock extract",
+            "now random set_config nextval currval lastval pg_get_serial_sequence pg_advisory_lock pg_advisory_xact_lock extract",
         ),
-        ("v", "login outer_login audit bump"),
+        ("v", "login outer_login audit bump run latest"),
         ("t", "date timestamptz"),
         ("x", "regclass @@@ full_name"),
     ];
@@ -21,12 +22,19 @@ fn judge(sql: &str) -> Verdict {
         ["C", "bump", "BEGIN UPDATE users SET n = n + 1; END"],
         ["C", "audit", "BEGIN CREATE TEMP TABLE a (); END"],
         ["W", "audited", "audit()"],
+        ["C", "run", "BEGIN EXECUTE command; END"],
+        ["C", "latest", "SELECT currval(pg_get_serial_sequence('orders', 'id'))"],
+        ["D", "orders", "nextval('public.orders_id_seq'::regclass)"],
     ];
     let rows = names
         .iter()
         .flat_map(|&(kind, all)| all.split(' ').map(move |name| [kind, name, ""]))
         .chain(bodies);
-    Catalog::new(rows.map(|row| row.map(str::as_bytes))).judge(sql.as_bytes())
+    Catalog::new(rows.map(|row| row.map(str::as_bytes)))
+}
+
+fn judge(sql: &str) -> Verdict {
+    catalog().judge(sql.as_bytes())
 }
 
 fn tables(names: &str) -> Footprint {
@@ -50,6 +58,7 @@ fn a_select_of_tables_and_immutable_functions_is_safe() {
             "users",
         ),
         ("SELECT * FROM (VALUES (1), (2)) v(a), ONLY users ORDER BY a, b", "users"),
+        ("SELECT * FROM users u(a), lower('a') WITH ORDINALITY l(b, c)", "users"),
     ] {
         assert_eq!(judge(sql).reads, Some(tables(reads)), "{sql}");
     }
@@ -117,8 +126,11 @@ fn what_a_statement_may_leave_in_the_session_is_found_through_functions_and_trig
     for (sql, residue, custom) in [
         ("UPDATE users SET a = 'SET b = 1'", Residue::None, ""),
         ("SELECT bump(), pg_advisory_xact_lock(1) FROM audited", Residue::None, ""),
-        ("SET LOCAL app.a = 1", Residue::Local, ""),
-        ("SELECT set_config($1, lower($2), true)", Residue::Local, ""),
+        ("SET LOCAL app.a = 1", Residue::Local, "app.a"),
+        ("RESET app.a", Residue::Possible, "app.a"),
+        ("ALTER ROLE b SET app.a = 1", Residue::Possible, "app.a"),
+        ("SELECT run('SET app.a = 1')", Residue::Possible, "app.a"),
+        ("SELECT set_config(lower($1), lower($2), true)", Residue::Local, ""),
         ("select 1; set SESSION App.\"B\" TO 1", Residue::Possible, "app.b"),
         ("SELECT set_config('App.c', $1, false)", Residue::Possible, "app.c"),
         ("SELECT set_config('app.c', $1, $2 AND true)", Residue::Possible, "app.c"),
@@ -146,4 +158,21 @@ fn what_a_statement_may_leave_in_the_session_is_found_through_functions_and_trig
         judge("DEALLOCATE PREPARE A; DEALLOCATE \"B\"; DEALLOCATE ALL").deallocates,
         [b"a", b"B"]
     );
+}
+
+#[test]
+fn a_sequence_is_found_by_its_name_or_through_the_defaults_that_a_statement_fills_in() {
+    let orders = SequenceSet::of(b"orders_id_seq");
+    for (sql, draws) in [
+        ("INSERT INTO public.orders VALUES (1)", orders.clone()),
+        ("UPDATE orders SET id = DEFAULT", orders.clone()),
+        ("UPDATE orders SET id = 1", SequenceSet::default()),
+        ("INSERT INTO users SELECT * FROM orders", SequenceSet::default()),
+        (r#"SELECT nextval('App."S"')"#, SequenceSet::of(b"S")),
+        ("SELECT nextval('s' || $1)", SequenceSet::ANY),
+        ("INSERT INTO newcomer VALUES (1)", SequenceSet::ANY),
+    ] {
+        assert_eq!(judge(sql).effects.draws, draws, "{sql}");
+    }
+    assert_eq!(catalog().recalled, orders);
 }

@@ -3,33 +3,33 @@
 
 mod borrow;
 mod recall;
+mod seat;
+mod settle;
 
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Charge, FarEnd, Permit, give_way};
-use farspan_logic::postgres::{Conversation, Demand, Effects, Notes, Residue, Settings};
+use farspan_logic::postgres::{Conversation, Demand, Effects, Notes};
 use farspan_model::{Ending, Party, Reason};
-use farspan_wire::postgres::request::{Terms, Ticket};
-use farspan_wire::postgres::{Note, READY};
-
+use farspan_wire::postgres::Note;
+use farspan_wire::postgres::request::{Ticket, process_id};
 use recall::Miss;
-use tokio::time::{Sleep, sleep, timeout};
+pub(super) use seat::Seat;
+use tokio::time::timeout;
 
-use super::backend::{Approach, malformed};
+use super::backend::malformed;
 use super::cancel::{Aim, Cancels, Registration};
 use super::failure::Failure;
 use super::link::Link;
-use super::pool::{Lease, Pool};
+use super::pool::Lease;
 
 /// Reads before the thread's other flows get a turn.
 pub(super) const ROUNDS: usize = 16;
 
-/// Long enough for a client's next query to come from far away.
+/// How long a client's last replies may take to leave while its backend is closed.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Session {
@@ -37,10 +37,12 @@ pub(super) struct Session {
     seat: Seat,
     conversation: Conversation,
     notes: Notes,
-    /// Those of its startup packet.
-    startup: Arc<Settings>,
     /// What all of its turns may have left.
     legacy: Effects,
+    /// The names with a dot that it has used, and that have turned out to be an extension's.
+    listed_settings: Vec<Vec<u8>>,
+    /// Its backend has something of its own that cannot be moved, sequences aside.
+    has_fixed_state: bool,
     lease: Option<Lease>,
     aim: Arc<Aim>,
     _ticket: Registration<Ticket, Arc<Aim>>,
@@ -48,19 +50,8 @@ pub(super) struct Session {
     rested: u64,
     /// The exit's results count only if they are from after this.
     floor: Option<Instant>,
-    /// Until then it keeps a backend whose sequences it may ask about.
-    lingering: Option<Pin<Box<Sleep>>>,
     /// For its statements.
     charge: Charge,
-}
-
-/// What a session asks of its pool with.
-pub(super) struct Seat {
-    pub id: u64,
-    pub pool: Arc<Pool>,
-    pub approach: Approach,
-    pub terms: Terms,
-    pub settings: Arc<Settings>,
 }
 
 impl Session {
@@ -73,8 +64,7 @@ impl Session {
     ) -> Box<Self> {
         let aim = Arc::<Aim>::default();
         Box::new(Self {
-            conversation: Conversation::new(seat.settings.digest, notes),
-            startup: seat.settings.clone(),
+            conversation: Conversation::new(seat.needs.settings.digest, process_id(&ticket), notes),
             charge: seat.approach.server.budget.charge(0),
             _ticket: cancels.tickets.enter(ticket, aim.clone()),
             client,
@@ -85,7 +75,8 @@ impl Session {
             aim,
             rested: 0,
             floor: None,
-            lingering: None,
+            listed_settings: Vec::new(),
+            has_fixed_state: false,
         })
     }
 
@@ -100,6 +91,9 @@ impl Session {
             Ok(()) => Ending::new(Reason::Finished, Party::Client),
             Err(failure) => failure.ending().clone(),
         };
+        if ending.by == Party::Target {
+            self.seat.pool.changes.send_replace(());
+        }
         permit.record().ending.get_or_insert(ending);
         // Half of a message must not look like the end of the stream.
         if self.conversation.is_between_replies() {
@@ -126,10 +120,7 @@ impl Session {
             if !self.conversation.is_pinned {
                 let demand = poll_fn(|cx| self.poll_idle(cx)).await;
                 if !matches!(demand, Ok(Demand::Backend)) {
-                    self.release();
                     return demand.map(drop);
-                } else if self.lingering.take().is_some() {
-                    // It has its backend already.
                 } else if self.recall(&mut miss)?
                     || !self.borrow_at_once(permit, miss.as_deref())?
                         && !Box::pin(self.borrow(permit, &mut miss)).await?
@@ -141,49 +132,22 @@ impl Session {
             if poll_fn(|cx| self.poll_turn(cx, &mut serial, &mut miss)).await? == Demand::Leave {
                 return Ok(());
             }
-            let (effects, parsed) = self.conversation.end_turn();
+            let Some(backend) = self.lease.as_mut().and_then(|it| it.backend.as_mut()) else {
+                return Ok(());
+            };
+            let (effects, parsed) = self.conversation.end_turn(&mut backend.mirror);
             self.aim.backend.lock().take();
             self.seat.pool.on_transaction(parsed);
             effects.is_puzzling.then(|| self.seat.pool.database.on_puzzle());
             miss.into_iter().for_each(|miss| self.keep(*miss));
-            if effects.residue >= Residue::Possible {
-                self.legacy.add(&effects);
-                Box::pin(self.take_stock(effects.resets)).await?;
-            }
-            self.settle(&effects);
+            self.settle(&effects).await?;
             self.count(permit);
         }
-    }
-
-    /// Notes on its backend what the turn may have left there, and gives that back unless it is needed.
-    fn settle(&mut self, effects: &Effects) {
-        let (Seat { id, pool, .. }, has_drawn) = (&self.seat, effects.may_draw_from_sequences());
-        if let Some(backend) = self.lease.as_mut().and_then(|lease| lease.backend.as_mut()) {
-            backend.is_doubtful |= effects.is_doubtful;
-            backend.drawer = has_drawn.then_some(*id).or(backend.drawer);
-        }
-        (effects.reads_sequences && !has_drawn)
-            .then(|| pool.recalls_sequences.store(true, Relaxed));
-        if self.conversation.is_pinned {
-            self.rest();
-        } else if has_drawn && pool.recalls_sequences.load(Relaxed) {
-            self.lingering = Some(Box::pin(sleep(LINGER)));
-        } else {
-            self.release();
-        }
-    }
-
-    fn release(&mut self) {
-        self.lingering = None;
-        self.lease.take().into_iter().for_each(|lease| lease.release(self.seat.id));
     }
 
     /// Ready when there is work for a backend, or the client has left.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<Demand, Failure>> {
         self.client.is_owed = false;
-        if self.lingering.as_mut().is_some_and(|timer| timer.as_mut().poll(cx).is_ready()) {
-            self.release();
-        }
         for _ in 0..ROUNDS {
             let Link { input, output, .. } = &mut self.client;
             let demand = self.conversation.idle(input, output)?;
@@ -269,42 +233,6 @@ impl Session {
             }
         }
         give_way(cx)
-    }
-
-    /// Learns the settings that the last turn has left, and whether it has left anything else.
-    async fn take_stock(&mut self, resets: bool) -> Result<(), Failure> {
-        let Some(lease) = &mut self.lease else { return Ok(()) };
-        let Some(backend) = lease.backend.as_deref_mut() else { return Ok(()) };
-        let (probe, mut probed) = (self.startup.probe(&self.legacy.custom_settings), None);
-        backend.settings = None;
-        // A cancel that has come late may hit the first try.
-        for _ in 0..2 {
-            let answer = backend.ask(&probe).await?;
-            self.client.output.extend(&answer.strays);
-            if answer.error.is_none() {
-                probed = Some(self.startup.read_probe(
-                    &self.seat.approach.server.login.user,
-                    resets,
-                    answer.values(),
-                ));
-                break;
-            }
-        }
-        if let Some(missing) = probed.as_ref().and_then(|probed| probed.missing.as_ref()) {
-            // A client reads no further than the ReadyForQuery, which has yet to leave.
-            let (strays, out) =
-                (backend.ask(&missing.sql()).await?.strays, &mut self.client.output);
-            let at = out.strip_suffix(READY).map_or(out.len(), <[u8]>::len);
-            out.splice(at..at, strays);
-        }
-        self.conversation.is_pinned = self.legacy.residue == Residue::Hidden
-            || probed.as_ref().is_none_or(|probed| probed.is_pinned);
-        lease.set_pinned(self.conversation.is_pinned);
-        if let Some(probed) = probed {
-            (self.conversation.context, self.seat.settings) =
-                (probed.settings.digest, probed.settings.into());
-        }
-        Ok(())
     }
 
     /// Tells the entry node that all has been answered, unless it knows.

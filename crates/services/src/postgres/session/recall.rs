@@ -61,8 +61,10 @@ impl Session {
     /// Starts a turn on the backend that it has, and returns the serial of the catalog.
     pub(super) fn begin(&mut self, miss: &mut Option<Box<Miss>>) -> u64 {
         let (catalog, stamp) = self.seat.pool.database.catalog();
-        *self.aim.backend.lock() =
-            self.lease.as_ref().and_then(|lease| Some(lease.backend.as_ref()?.handle.clone()));
+        if let Some(backend) = self.lease.as_mut().and_then(|lease| lease.backend.as_deref_mut()) {
+            *self.aim.backend.lock() = Some(backend.handle.clone());
+            self.conversation.begin_turn(&mut backend.mirror, &mut backend.link.output);
+        }
         if let (Some(miss), Some(ttl), 1..) = (miss, self.seat.terms.ttl, catalog.serial)
             && let Some(reads) = self.conversation.preview(&self.client.input, &catalog).reads
         {

@@ -1,0 +1,107 @@
+//! `currval` and `lastval` give a client its own values, whoever has had its backend since.
+
+use farspan_lab::frontend::*;
+use farspan_lab::sandbox;
+
+use crate::postgres::*;
+
+const SCHEMA: &str =
+    "CREATE TABLE parent (id serial PRIMARY KEY); ALTER SEQUENCE parent_id_seq RESTART 5;
+    CREATE TABLE child (parent bigint, id int GENERATED ALWAYS AS IDENTITY (START 100))";
+const INSERT: &str = "INSERT INTO parent DEFAULT VALUES RETURNING id";
+
+#[test]
+fn currval_in_a_later_transaction_is_the_clients_own_from_the_first_call() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("");
+        let [mut a, mut b] = [(); 2].map(|()| pooled());
+        assert_eq!(a.value(SCHEMA), "");
+        assert_eq!([a.value(INSERT), b.value(INSERT)], ["5", "6"]);
+        a.value("BEGIN");
+        a.value("INSERT INTO child VALUES (currval('parent_id_seq'))");
+        a.value("COMMIT");
+        assert_eq!(b.value("SELECT parent FROM child"), "5");
+    });
+}
+
+#[test]
+fn clients_that_share_one_backend_read_their_sequences_as_on_direct_connections() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 1");
+        let mut clients = [(); 2].map(|()| Twins::connect(&[]));
+        let more = "CREATE VIEW parents AS TABLE parent; CREATE SEQUENCE other START 50;
+            CREATE PROCEDURE adopt(id bigint) LANGUAGE sql AS 'INSERT INTO child VALUES (id)';
+            CREATE FUNCTION draw() RETURNS bigint LANGUAGE sql AS $$ SELECT nextval('parent_id_seq') $$";
+        assert_eq!([clients[0].value(SCHEMA), clients[0].value(more)], ["", ""]);
+        assert_eq!(clients[0].value("SELECT lastval()"), "E ERROR 55000");
+        clients[0].ask(&[parse("s", "SELECT currval($1), lastval()"), sync()]);
+        let reads = [
+            "SELECT pg_catalog.currval('public.parent_id_seq'), lastval(), pg_typeof(lastval())",
+            "SELECT * FROM currval(pg_get_serial_sequence('parent', 'id'))",
+            "SELECT currval('other')",
+            "BEGIN; INSERT INTO child VALUES (currval('parent_id_seq')) RETURNING *; SELECT lastval(); COMMIT",
+            "INSERT INTO parent DEFAULT VALUES; SELECT currval('parent_id_seq'), lastval()",
+            "INSERT INTO parent SELECT 1 WHERE false; SELECT currval('parent_id_seq'), lastval()",
+            "BEGIN; SELECT draw(); ROLLBACK; SELECT currval('parent_id_seq')",
+            "DO $$ BEGIN INSERT INTO child VALUES (currval('parent_id_seq')); END $$; TABLE child",
+            "CALL adopt(lastval()); TABLE child",
+            "SELECT setval('other', 70); SELECT currval('other'), currval('child_id_seq')",
+        ];
+        let draws = [INSERT, "INSERT INTO parents DEFAULT VALUES", "SELECT draw()"];
+        for (read, draw) in reads.into_iter().zip(draws.into_iter().cycle()) {
+            for sql in [draw, read] {
+                clients.iter_mut().for_each(|client| _ = client.value(sql));
+            }
+            let replies = clients[0].ask(&[bind("s", &["parent_id_seq"]), execute(), sync()]);
+            assert!(replies[1].starts_with("D "), "{replies:?}");
+        }
+        clients[0].value("DISCARD SEQUENCES");
+        assert_eq!(clients[0].value("SELECT lastval()"), "E ERROR 55000");
+        let mut newcomer = Twins::connect(&[]);
+        assert_eq!(newcomer.value("BEGIN; SELECT currval('parent_id_seq')"), "E ERROR 55000");
+        assert_eq!([&rig.pool()["connections"], &rig.pool()["pinned"]], [1, 0]);
+    });
+}
+
+#[test]
+fn a_client_is_pinned_to_a_value_that_a_function_a_default_a_view_or_a_trigger_may_read() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 2");
+        let function = "CREATE FUNCTION latest() RETURNS bigint LANGUAGE sql AS $$ SELECT currval('parent_id_seq') $$";
+        let default = "ALTER TABLE child ALTER parent SET DEFAULT currval('parent_id_seq')";
+        let trigger = "CREATE FUNCTION adopt() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN NEW.parent = currval(pg_get_serial_sequence('parent', 'id')); RETURN NEW; END $$;
+            CREATE TRIGGER adopt BEFORE INSERT ON child FOR EACH ROW EXECUTE FUNCTION adopt()";
+        let adopt = "INSERT INTO child DEFAULT VALUES RETURNING parent";
+        for (definition, read) in [
+            (function, "SELECT latest()"),
+            (default, adopt),
+            (trigger, adopt),
+            ("CREATE VIEW latest AS SELECT lastval()", "TABLE latest"),
+        ] {
+            let [mut a, mut b] = [(); 2].map(|()| pooled());
+            let anew = "DROP SCHEMA public CASCADE; CREATE SCHEMA public";
+            assert_eq!(b.value(&format!("{anew}; {SCHEMA}; {definition}")), "");
+            assert_eq!([a.value(INSERT), b.value(INSERT)], ["5", "6"]);
+            rig.await_pool("pinned", 2);
+            assert_eq!([a.value(read), b.value(read)], ["5", "6"], "{definition}");
+            a.value("DISCARD SEQUENCES");
+            rig.await_pool("pinned", 1);
+        }
+    });
+}
+
+#[test]
+fn a_table_that_the_pool_has_not_heard_of_gives_each_client_its_own_value() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 1");
+        let [mut a, mut b] = [(); 2].map(|()| pooled());
+        a.value("SELECT 1");
+        let many =
+            "DO $$ BEGIN FOR n IN 1..150 LOOP EXECUTE 'CREATE SEQUENCE s' || n; END LOOP; END $$";
+        assert_eq!(Frontend::connect(DIRECT, &[]).value(&format!("{many}; {SCHEMA}")), "");
+        assert_eq!([a.value(INSERT), b.value(INSERT)], ["5", "6"]);
+        a.value("BEGIN; INSERT INTO child VALUES (currval('parent_id_seq')); COMMIT");
+        assert_eq!(rig.database.sql_in("app", "SELECT parent FROM child"), "5");
+    });
+}

@@ -1,0 +1,188 @@
+//! A client sees its own settings, statements and process ID, and no trace of another's.
+
+use farspan_lab::frontend::*;
+use farspan_lab::sandbox;
+
+use crate::postgres::*;
+
+const TENANT: &str = "SELECT current_setting('app.tenant', true)";
+
+#[test]
+fn every_way_to_reset_goes_back_to_the_clients_startup_options_at_once() {
+    sandbox::test(|| {
+        let _rig = Pooled::far("pool_size = 1");
+        let options =
+            "-c role=guest -c search_path=a,public -c statement_timeout=9s -c app.tenant=t";
+        let mut limited = Twins::connect(&[("options", options)]);
+        let mut plain = Twins::connect(&[]);
+        plain.value("CREATE FUNCTION leave() RETURNS void LANGUAGE plpgsql AS 'BEGIN RESET ROLE; RESET ALL; END'");
+        let state = "SELECT current_user, current_setting('search_path'), current_setting('statement_timeout'), current_setting('app.tenant', true)";
+        assert_eq!(
+            limited.value(&format!("BEGIN; RESET ROLE; {state}; COMMIT")),
+            "guest,a,public,9s,t"
+        );
+        for reset in [
+            "RESET ROLE",
+            "RESET ALL",
+            "SET search_path TO DEFAULT",
+            "SET LOCAL statement_timeout = DEFAULT",
+            "SELECT set_config('app.tenant', NULL, false)",
+            "SELECT public.leave()",
+            "RESET SESSION AUTHORIZATION",
+        ] {
+            limited.value(
+                "SET ROLE NONE; SET search_path = b; SET statement_timeout = 0; SET app.tenant = u",
+            );
+            plain.value(state);
+            limited.value(&format!("BEGIN; {reset}; {state}; COMMIT"));
+            plain.value(&format!("{reset}; {state}"));
+            limited.value(state);
+        }
+        limited.send(&[query("DISCARD ALL"), query(state)]);
+        limited.read_until("Z");
+        assert_eq!(limited.read_until("Z")[1], "D guest,a,public,9s,t");
+    });
+}
+
+#[test]
+fn a_startup_option_cannot_choose_another_user_or_database() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("");
+        for options in ["-c database=twin", "-c user=admin", "-c replication=database"] {
+            let mut greeting = Frontend::connect(POOLED, &[("options", options)]).greeting;
+            assert_eq!(greeting.pop().unwrap(), "E FATAL 42704", "{options}");
+        }
+    });
+}
+
+#[test]
+fn a_custom_setting_that_only_another_client_has_had_is_absent() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let schema = "CREATE FUNCTION run(s text) RETURNS void LANGUAGE plpgsql AS 'BEGIN EXECUTE s; END';
+            CREATE FUNCTION enter() RETURNS text LANGUAGE sql AS $$ SELECT set_config('app.tenant', 'a', true) $$;
+            CREATE TABLE t (a text DEFAULT set_config('app.tenant', 'a', true))";
+        let mut other = Twins::connect(&[]);
+        assert_eq!(other.value(schema), "");
+        let by_parameter = [
+            parse("", "SELECT set_config($1, 'a', true)"),
+            bind("", &["app.tenant"]),
+            execute(),
+            sync(),
+        ];
+        let by_text = [
+            "BEGIN; SET LOCAL app.tenant = 'a'; COMMIT",
+            "SET app.tenant = 'a'",
+            "RESET app.tenant",
+            "SELECT enter()",
+            "SELECT run('SET app.tenant = a')",
+            "INSERT INTO t DEFAULT VALUES",
+        ];
+        for messages in by_text.map(|sql| vec![query(sql)]).into_iter().chain([by_parameter.into()])
+        {
+            let mut client = Twins::connect(&[]);
+            client.ask(&messages);
+            assert_eq!(other.value(TENANT), "NULL");
+            assert_ne!(client.value(TENANT), "NULL");
+        }
+        let mut client = pooled();
+        client.value("SELECT set_config('app.' || 'tenant', 'a', true)");
+        assert_eq!(other.value(TENANT), "NULL");
+    });
+}
+
+#[test]
+fn clients_that_use_the_same_custom_setting_share_a_backend() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 1");
+        let mut clients = [(); 3].map(|()| pooled());
+        let mut round = || {
+            for (n, client) in clients.iter_mut().enumerate() {
+                let sql = format!("BEGIN; SET LOCAL app.tenant = {n}; {TENANT}; COMMIT");
+                assert_eq!(client.value(&sql), n.to_string());
+            }
+            rig.pool()["connections"].take()
+        };
+        assert_eq!(round(), round());
+    });
+}
+
+#[test]
+fn a_free_backend_goes_to_a_waiting_client_that_it_suits_before_it_is_replaced() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 1");
+        let mut stranger = Frontend::connect(POOLED, &[("options", "-c work_mem=7MB")]);
+        let [mut holder, mut sibling] = [(); 2].map(|()| pooled());
+        holder.value("CREATE SEQUENCE s; COMMIT; BEGIN");
+        for (waiter, count) in [(&mut stranger, 1), (&mut sibling, 2)] {
+            waiter.send(&[query("SELECT nextval('s')")]);
+            rig.await_pool("waiting", count);
+        }
+        holder.value("COMMIT");
+        assert_eq!([sibling, stranger].map(|mut it| it.read_until("Z").remove(1)), ["D 1", "D 2"]);
+    });
+}
+
+#[test]
+fn sql_lists_and_runs_the_clients_own_prepared_statements_and_no_others() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 1");
+        let [mut a, mut b] = [(); 2].map(|()| Twins::connect(&[]));
+        let list = "SELECT name, statement FROM pg_prepared_statements ORDER BY 1";
+        a.value(&format!("CREATE VIEW statements AS {list}"));
+        for sql in [list, "TABLE statements", "BEGIN; TABLE statements; COMMIT"] {
+            a.ask(&[close("s"), parse("s", "SELECT 'private', $1::int"), sync()]);
+            assert_eq!(b.value(sql), "");
+            assert_eq!(a.value(sql), "s,SELECT 'private', $1::int");
+            assert_eq!(b.value("EXECUTE s(1)"), "E ERROR 26000");
+            assert_eq!(a.value("EXECUTE s(1)"), "private,1");
+            b.ask(&[bind("s", &["1"]), execute(), sync()]);
+            a.ask(&[bind("s", &["2"]), execute(), sync()]);
+        }
+        b.ask(&[parse("list", list), bind("list", &[]), execute(), sync()]);
+        a.ask(&[parse("", "EXECUTE s(3)"), bind("", &[]), execute(), sync()]);
+        assert_eq!(rig.pool()["pinned"], 0);
+    });
+}
+
+#[test]
+fn a_client_knows_its_own_notification_by_the_process_id_of_its_key_and_of_pg_backend_pid() {
+    sandbox::test(|| {
+        let _rig = Pooled::far("pool_size = 2");
+        let [mut listener, mut other] = [(); 2].map(|()| pooled());
+        let own = u32::from_be_bytes(listener.key[..4].try_into().unwrap());
+        assert_eq!(
+            listener.ask(&[query("SELECT pg_backend_pid()")])[..2],
+            ["T pg_backend_pid:23".into(), format!("D {own}")]
+        );
+        listener.value("LISTEN news");
+        listener.value("NOTIFY news");
+        other.value("NOTIFY news");
+        listener.read_until("A");
+        assert_eq!(
+            listener.notifiers.iter().map(|&id| id == own).collect::<Vec<_>>(),
+            [true, false]
+        );
+        let itself = "SELECT count(*) FROM pg_stat_activity WHERE pid = pg_backend_pid()";
+        assert_eq!(listener.value(itself), "1");
+    });
+}
+
+#[test]
+fn what_a_default_or_a_trigger_beneath_a_view_or_a_partition_sets_follows_its_client() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let mut other = Twins::connect(&[]);
+        let schema = "CREATE FUNCTION mark() RETURNS text LANGUAGE sql AS $$ SELECT set_config('app.tenant', 'a', false) $$;
+            CREATE FUNCTION fire() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM mark(); RETURN NEW; END';
+            CREATE TABLE marked (a text DEFAULT mark()); CREATE DOMAIN marking AS text CHECK (mark() <> ''); CREATE TABLE typed (a marking);
+            CREATE TABLE whole (a int) PARTITION BY LIST (a); CREATE TABLE part PARTITION OF whole DEFAULT; CREATE VIEW parts AS TABLE part;
+            CREATE TRIGGER t AFTER INSERT ON part FOR EACH ROW EXECUTE FUNCTION fire()";
+        assert_eq!(other.value(schema), "");
+        for table in ["marked", "typed", "whole", "parts"] {
+            let mut client = Twins::connect(&[]);
+            assert_eq!(client.value(&format!("INSERT INTO {table} DEFAULT VALUES")), "");
+            assert_eq!([other.value(TENANT), client.value(TENANT)], ["NULL", "a"], "{table}");
+        }
+    });
+}

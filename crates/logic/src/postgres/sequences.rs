@@ -1,0 +1,199 @@
+//! What sequences have given to one client, which `currval` and `lastval` report. PostgreSQL keeps
+//! those values in the backend and has no way to set them. So the pool reads them after each
+//! transaction that may have drawn one, and a backend forgets them before it serves another client.
+
+use std::collections::BTreeMap;
+
+use farspan_wire::postgres::Error;
+
+use super::settings::literal;
+
+/// A set with more names stands for any sequence.
+const MAX_NAMES: usize = 64;
+/// A client that has the values of more sequences is pinned.
+const MAX_VALUES: usize = 1024;
+/// The SQLSTATE of the notices that answer [`Sequences::probe`].
+const REPORT: &str = "FS001";
+/// A report has this in place of an OID when it is about `lastval`.
+const LAST: u32 = 0;
+
+/// Sequences by their names, in whichever schema.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct SequenceSet {
+    names: Vec<Box<[u8]>>,
+    /// The set may hold any other sequence too.
+    is_open: bool,
+}
+
+#[derive(Default)]
+pub struct Sequences {
+    /// The sequences that finished transactions may have drawn from since the last probe.
+    pub(super) unread: SequenceSet,
+    /// Marks the backend that has the values which are not [moved](Value::is_moved).
+    pub(super) mark: Option<u64>,
+    /// By the sequence's OID.
+    pub(super) current: BTreeMap<u32, (Box<[u8]>, Value)>,
+    pub(super) last: Option<Value>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Value {
+    /// Absent if the client's role may not read it, or the sequence was locked.
+    pub number: Option<i64>,
+    /// The client's backend does not have the value.
+    pub is_moved: bool,
+}
+
+impl SequenceSet {
+    pub const ANY: Self = Self { names: Vec::new(), is_open: true };
+
+    pub fn of(name: &[u8]) -> Self {
+        Self { names: vec![name.into()], is_open: false }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && !self.is_open
+    }
+
+    pub fn may_contain(&self, name: &[u8]) -> bool {
+        self.is_open || self.lists(name)
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.is_open |= other.is_open;
+        for name in &other.names {
+            if self.lists(name) {
+                continue;
+            } else if self.names.len() < MAX_NAMES {
+                self.names.push(name.clone());
+            } else {
+                self.is_open = true;
+            }
+        }
+    }
+
+    fn lists(&self, name: &[u8]) -> bool {
+        self.names.iter().any(|own| **own == *name)
+    }
+}
+
+impl Sequences {
+    /// The statement that reads the values which may be new, if there are any. It is a block of
+    /// PL/pgSQL because `currval` fails for a sequence that has given nothing, and a failed
+    /// statement would go to the server's log. It commits as it goes, since it locks each sequence.
+    pub fn probe(&self) -> Option<String> {
+        if self.unread.is_empty() {
+            return None;
+        }
+        let known = self.current.values().map(|(name, _)| name).filter(|_| self.unread.is_open);
+        let names: Vec<_> = self.unread.names.iter().chain(known).map(|it| literal(it)).collect();
+        let is_named = format!("relname = ANY (ARRAY[{}]::pg_catalog.name[])", names.join(", "));
+        let or_any = if self.unread.is_open { "OR has_drawn" } else { "" };
+        Some(format!(
+            "DO $$DECLARE s record; n int := 0; has_drawn bool := true; BEGIN \
+             PERFORM pg_catalog.set_config('lock_timeout', '100ms', true); \
+             BEGIN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = '{LAST} ' || pg_catalog.lastval() || ' '; \
+             EXCEPTION WHEN object_not_in_prerequisite_state THEN has_drawn := false; \
+             WHEN insufficient_privilege OR lock_not_available THEN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = '{LAST} ? '; END; \
+             FOR s IN SELECT oid, relname, {is_named} AS is_named FROM pg_catalog.pg_class \
+             WHERE relkind = 'S' AND ({is_named} {or_any}) AND NOT pg_catalog.pg_is_other_temp_schema(relnamespace) LOOP \
+             BEGIN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = s.oid || ' ' || pg_catalog.currval(s.oid) || ' ' || s.relname; \
+             EXCEPTION WHEN insufficient_privilege OR lock_not_available THEN \
+             IF s.is_named THEN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = s.oid || ' ? ' || s.relname; END IF; \
+             WHEN object_not_in_prerequisite_state OR internal_error THEN NULL; END; \
+             n := n + 1; \
+             IF n % 64 = 0 THEN COMMIT; PERFORM pg_catalog.set_config('lock_timeout', '100ms', true); END IF; \
+             END LOOP; END$$"
+        ))
+    }
+
+    /// Takes in the notices of a probe that has succeeded.
+    pub fn read_probe(&mut self, notices: &[Error]) {
+        self.unread = SequenceSet::default();
+        for notice in notices.iter().filter(|notice| notice.code == REPORT) {
+            let mut words = notice.message.splitn(3, ' ');
+            let Some(oid) = words.next().and_then(|oid| oid.parse().ok()) else { continue };
+            let number = words.next().and_then(|number| number.parse().ok());
+            let value = Value { number, is_moved: false };
+            let name = words.next().unwrap_or_default().as_bytes();
+            if oid == LAST {
+                self.last = Some(value);
+            } else if let Some((_, earlier)) = self.current.insert(oid, (name.into(), value))
+                && let Some(last) = self.last.as_mut().filter(|last| **last == earlier)
+                && earlier.is_moved
+            {
+                // `setval` changes `lastval` if this sequence was the last, which equal values do not prove.
+                last.number = None;
+            }
+        }
+    }
+
+    /// Whether the client needs its backend for these values. The database's own code may ask for
+    /// those of the sequences in `recalled`, and the pool cannot supply them there.
+    pub fn must_stay(&self, recalled: &SequenceSet) -> bool {
+        let is_recalled =
+            |(name, value): &(Box<[u8]>, Value)| !value.is_moved && recalled.may_contain(name);
+        !self.unread.is_empty()
+            || self.current.len() > MAX_VALUES
+            || self.current.values().any(is_recalled)
+            || recalled.is_open && self.last.is_some_and(|last| !last.is_moved)
+    }
+
+    /// Whether the client's backend has any of the values, or may have.
+    pub fn is_on_backend(&self) -> bool {
+        !self.unread.is_empty() || self.values().any(|value| !value.is_moved)
+    }
+
+    pub(super) fn has_moved(&self) -> bool {
+        self.values().any(|value| value.is_moved)
+    }
+
+    /// The client has a backend that lacks its values.
+    pub(super) fn on_move(&mut self) {
+        if self.mark.take().is_some() {
+            let current = self.current.values_mut().map(|(_, value)| value);
+            current.chain(&mut self.last).for_each(|value| value.is_moved = true);
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.current.clear();
+        self.last = None;
+    }
+
+    fn values(&self) -> impl Iterator<Item = &Value> {
+        self.current.values().map(|(_, value)| value).chain(&self.last)
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    /// The values of a client that has had 5 from the sequence `s`, whose OID is 77.
+    pub fn drawn() -> Sequences {
+        let mut sequences = Sequences { mark: Some(1), ..Sequences::default() };
+        sequences.read_probe(&[Error::new(REPORT, "0 5 "), Error::new(REPORT, "77 5 s")]);
+        sequences
+    }
+
+    #[test]
+    fn a_client_stays_only_for_a_value_that_is_unread_or_that_the_database_recalls() {
+        let mut sequences = drawn();
+        assert!(!sequences.must_stay(&SequenceSet::of(b"other")));
+        assert!(sequences.must_stay(&SequenceSet::of(b"s")));
+        assert!(sequences.must_stay(&SequenceSet::ANY));
+        sequences.on_move();
+        assert!(!sequences.must_stay(&SequenceSet::ANY));
+        sequences.unread = SequenceSet::of(b"other");
+        assert!(sequences.must_stay(&SequenceSet::default()));
+    }
+
+    #[test]
+    fn setval_on_what_may_be_the_last_sequence_makes_lastval_unknown() {
+        let mut sequences = drawn();
+        sequences.on_move();
+        sequences.read_probe(&[Error::new(REPORT, "77 9 s")]);
+        assert_eq!(sequences.last.map(|last| last.number), Some(None));
+    }
+}

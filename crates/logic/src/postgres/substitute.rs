@@ -1,0 +1,329 @@
+//! Puts a client's own values in place of calls that its backend would answer wrongly: `currval`
+//! and `lastval` for what it has drawn on another backend, and `pg_backend_pid`. A call is replaced
+//! only where the result is certain. A backend has no other client's values, so a call that is left
+//! as it is gives the right value or fails.
+
+use std::ops::Range;
+
+use farspan_wire::postgres::sql::{Token, Tokens};
+
+use super::judge::{Walk, sequence};
+use super::sequences::Value;
+use super::{Catalog, Effects, SequenceSet, Sequences};
+
+/// Of one text. Later calls are left as they are.
+const MAX_ADDED: usize = 16 << 20;
+/// The transaction has used a sequence if it holds this lock on it.
+const LOCKS: &str = "SELECT FROM pg_catalog.pg_locks JOIN pg_catalog.pg_sequence ON seqrelid = relation \
+    WHERE pid = pg_catalog.pg_backend_pid() AND mode = 'RowExclusiveLock'";
+
+pub(super) struct Substitution<'a> {
+    catalog: &'a Catalog,
+    sequences: &'a Sequences,
+    process_id: u32,
+    text: &'a [u8],
+    /// What the turn may have done before the statement at hand.
+    earlier: Effects,
+    /// The sequences that may have given newer values, with no lock left to show it.
+    unknown: SequenceSet,
+    edits: Vec<(Range<usize>, Vec<u8>)>,
+    added: usize,
+}
+
+/// A token, and where it ends in the whole text.
+#[derive(Clone, Copy)]
+struct Lexeme<'a> {
+    token: Token<'a>,
+    end: usize,
+}
+
+/// How the calls of one statement may be replaced.
+struct Rules {
+    /// These sequences must be left to the backend.
+    unknown: SequenceSet,
+    /// The transaction may have drawn newer values, which its locks show.
+    checks_locks: bool,
+    /// The statement returns the process ID to the client, and does not look it up in a table.
+    returns_process_id: bool,
+}
+
+impl<'a> Substitution<'a> {
+    /// The text with its calls replaced, or nothing if it has none to replace. `earlier` are the
+    /// effects of the turn so far.
+    pub fn apply(
+        catalog: &'a Catalog,
+        sequences: &'a Sequences,
+        process_id: u32,
+        earlier: &Effects,
+        text: &'a [u8],
+    ) -> Option<Vec<u8>> {
+        let mut own = Self {
+            catalog,
+            sequences,
+            process_id,
+            text,
+            earlier: earlier.clone(),
+            unknown: sequences.unread.clone(),
+            edits: Vec::new(),
+            added: 0,
+        };
+        own.each_statement(0..text.len(), Self::statement);
+        let mut out = Vec::new();
+        let mut copied = 0;
+        for (range, replacement) in &own.edits {
+            out.extend_from_slice(&text[copied..range.start]);
+            out.extend_from_slice(replacement);
+            copied = range.end;
+        }
+        (copied > 0).then(|| [&out, &text[copied..]].concat())
+    }
+
+    fn lexemes(&self, range: Range<usize>) -> impl Iterator<Item = Lexeme<'a>> + use<'a> {
+        let mut tokens = Tokens(&self.text[range.clone()]);
+        std::iter::from_fn(move || {
+            tokens.next().map(|token| Lexeme { token, end: range.end - tokens.0.len() })
+        })
+    }
+
+    fn has_word(&self, range: &Range<usize>, words: &[&str]) -> bool {
+        self.lexemes(range.clone()).any(|it| words.iter().any(|word| it.token.is_word(word)))
+    }
+
+    fn each_statement(&mut self, range: Range<usize>, visit: fn(&mut Self, Range<usize>)) {
+        let ends = self.lexemes(range.clone()).filter(|it| it.token == Token::Mark(b';'));
+        let mut start = range.start;
+        for end in ends.map(|it| it.end).chain([range.end]) {
+            let statement = std::mem::replace(&mut start, end)..end;
+            // The statements inside these are stored, and must stay as they are.
+            if self.has_word(&statement, &["create"])
+                && self.has_word(&statement, &["atomic", "rule"])
+            {
+                return;
+            }
+            visit(self, statement);
+        }
+    }
+
+    fn statement(&mut self, range: Range<usize>) {
+        let Some(Lexeme { token: first, .. }) = self.lexemes(range.clone()).next() else { return };
+        let is_any = |words: &[&str]| words.iter().any(|word| first.is_word(word));
+        let effects = self.catalog.judge(&self.text[range.clone()]).effects;
+        if first == Token::Mark(b'(')
+            || is_any(&["select", "with", "values", "insert", "update", "delete", "merge", "copy"])
+        {
+            let returns_process_id =
+                first.is_word("select") && !self.has_word(&range, &["from", "into"]);
+            let rules = Rules { returns_process_id, ..self.rules(&range, &effects) };
+            self.replace_calls(range, &rules);
+        } else if first.is_word("call") {
+            self.call(range);
+        } else if first.is_word("do") {
+            self.earlier.add(&effects);
+            self.block(range);
+        } else if first.is_word("discard") {
+            self.unknown.add(&SequenceSet::ANY);
+        }
+        self.earlier.add(&effects);
+        if is_any(&["commit", "end", "rollback", "abort", "prepare", "call", "do"]) {
+            self.unknown.add(&self.earlier.draws);
+        }
+    }
+
+    /// A procedure's arguments are evaluated before it runs, and may have no subquery.
+    fn call(&mut self, range: Range<usize>) {
+        let open = self.lexemes(range.clone()).find(|it| it.token == Token::Mark(b'('));
+        let arguments = open.map_or(range.end, |open| open.end - 1)..range.end;
+        let mut unknown = self.catalog.judge(&self.text[arguments.clone()]).effects.draws;
+        unknown.add(&self.unknown);
+        unknown.add(&self.earlier.draws);
+        let rules = Rules { unknown, checks_locks: false, returns_process_id: false };
+        self.replace_calls(arguments, &rules);
+    }
+
+    /// Only a block of PL/pgSQL between dollar signs, which stays in one transaction, is changed.
+    fn block(&mut self, range: Range<usize>) {
+        if self.has_word(&range, &["language"]) && !self.has_word(&range, &["plpgsql"]) {
+            return;
+        }
+        let body = self.lexemes(range).find_map(|Lexeme { token, end }| {
+            let Token::Text(body) = token else { return None };
+            let rest = self.text[..end].strip_suffix(b"$")?;
+            let end = rest.iter().rposition(|&byte| byte == b'$')?;
+            Some(end - body.len()..end)
+        });
+        let leaves = ["commit", "rollback", "call", "discard"];
+        if let Some(body) = body.filter(|body| !self.has_word(body, &leaves)) {
+            self.each_statement(body, |own, range| {
+                if !own.has_word(&range, &["create", "alter", "prepare"]) {
+                    let effects = Walk::body(own.catalog, &own.text[range.clone()], 0);
+                    own.replace_calls(range.clone(), &own.rules(&range, &effects));
+                }
+            });
+        }
+    }
+
+    fn rules(&self, range: &Range<usize>, effects: &Effects) -> Rules {
+        let mut unknown = self.unknown.clone();
+        // The locks are read once for each call, which may be evaluated for many rows.
+        if self.has_word(range, &["select", "update", "delete", "merge", "returning"]) {
+            unknown.add(&effects.draws);
+        }
+        let checks_locks = self.earlier.may_draw() || effects.may_draw();
+        Rules { unknown, checks_locks, returns_process_id: false }
+    }
+
+    fn replace_calls(&mut self, range: Range<usize>, rules: &Rules) {
+        let mut lexemes = self.lexemes(range.clone());
+        let mut before = [None::<Lexeme<'a>>; 2];
+        let mut depth = 0usize;
+        while let Some(lexeme) = lexemes.next().filter(|_| self.added < MAX_ADDED) {
+            match lexeme.token {
+                Token::Mark(b'(') => depth += 1,
+                Token::Mark(b')') => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            if let Some(call) = self.find_call(lexeme, before, range.end)
+                && let Some(replacement) = self.replacement(lexeme, &call, rules, depth)
+            {
+                // The calls among its arguments stay as they are.
+                lexemes = self.lexemes(call.end..range.end);
+                self.added += replacement.len();
+                self.edits.push((call, replacement));
+            }
+            before = [Some(lexeme), before[0]];
+        }
+    }
+
+    /// Where the call is that `name` starts, if that is one of the three functions.
+    fn find_call(
+        &self,
+        name: Lexeme<'a>,
+        before: [Option<Lexeme<'a>>; 2],
+        end: usize,
+    ) -> Option<Range<usize>> {
+        let functions = ["currval", "lastval", "pg_backend_pid"];
+        let function = functions.into_iter().find(|function| name.token.is_word(function))?;
+        let start = match before {
+            [Some(Lexeme { token: Token::Mark(b'.'), .. }), schema] => {
+                schema.filter(|it| it.token.is_word("pg_catalog"))?.end - "pg_catalog".len()
+            }
+            _ => name.end - function.len(),
+        };
+        let mut depth = 0usize;
+        for lexeme in self.lexemes(name.end..end).take(256) {
+            match (lexeme.token, depth) {
+                (Token::Mark(b'('), _) => depth += 1,
+                (_, 0) => return None,
+                (Token::Mark(b')'), 1) => return Some(start..lexeme.end),
+                (Token::Mark(b')'), _) => depth -= 1,
+                _ => {}
+            }
+        }
+        None
+    }
+
+    /// The call stays as the last branch of a CASE, which gives the result's column its name.
+    fn replacement(
+        &self,
+        name: Lexeme<'a>,
+        call: &Range<usize>,
+        rules: &Rules,
+        depth: usize,
+    ) -> Option<Vec<u8>> {
+        let arguments = &self.text[name.end..call.end];
+        let moved = |value: &Value| value.number.filter(|_| value.is_moved);
+        let unless_locked = |which: &str| match rules.checks_locks {
+            true => format!("NOT EXISTS ({LOCKS}{which})"),
+            false => "true".into(),
+        };
+        let mut branches = Vec::new();
+        let mut result_type = "int8";
+        if name.token.is_word("currval") {
+            let named = sequence(self.catalog, &Tokens(arguments));
+            for (oid, (name, value)) in &self.sequences.current {
+                if let Some(number) = moved(value)
+                    && named.may_contain(name)
+                    && !rules.unknown.may_contain(name)
+                {
+                    let is_current = unless_locked(&format!(" AND relation = '{oid}'"));
+                    let rest = format!(
+                        "::pg_catalog.regclass::pg_catalog.oid = '{oid}' AND {is_current} THEN {number} "
+                    );
+                    branches.extend([b"WHEN ", arguments, rest.as_bytes()].concat());
+                }
+            }
+        } else if name.token.is_word("lastval") && rules.unknown.is_empty() {
+            let number = self.sequences.last.as_ref().and_then(moved)?;
+            branches = format!("WHEN {} THEN {number} ", unless_locked("")).into();
+        } else if name.token.is_word("pg_backend_pid") && rules.returns_process_id && depth == 0 {
+            branches = format!("WHEN true THEN {} ", self.process_id).into();
+            result_type = "int4";
+        }
+        let end = format!(" END AS pg_catalog.{result_type})");
+        let call = &self.text[call.clone()];
+        (!branches.is_empty())
+            .then(|| [b" CAST(CASE ", &branches[..], b"ELSE ", call, end.as_bytes()].concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::postgres::judge::tests::catalog;
+    use crate::postgres::sequences::tests::drawn;
+
+    fn apply(sql: &str) -> Option<String> {
+        let mut sequences = drawn();
+        sequences.on_move();
+        Substitution::apply(&catalog(), &sequences, 9, &Effects::default(), sql.as_bytes())
+            .map(|text| String::from_utf8(text).unwrap())
+    }
+
+    #[test]
+    fn a_call_is_replaced_and_looks_at_the_locks_once_the_transaction_may_have_drawn() {
+        for (sql, checks_locks) in [
+            ("SELECT pg_catalog.CURRVAL('public.s')", false),
+            ("BEGIN; SELECT lastval()", false),
+            ("CALL bump(currval($1))", false),
+            ("INSERT INTO newcomer VALUES (currval('s'))", true),
+            ("SELECT nextval('s'); SELECT currval('s')", true),
+            ("DO $a$ BEGIN PERFORM lastval(); END $a$", true),
+        ] {
+            let text = apply(sql).expect(sql);
+            assert!(text.contains("THEN 5 "), "{text}");
+            assert_eq!(text.contains("pg_locks"), checks_locks, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_call_is_left_where_it_is_stored_or_its_value_is_not_certain() {
+        for sql in [
+            "SELECT 'currval(''s'')', own.currval('s'), currval('other'), lastval",
+            "SELECT nextval('s'); COMMIT; SELECT currval('s')",
+            "SELECT currval('s'), nextval('s') FROM users",
+            "DISCARD SEQUENCES; SELECT lastval()",
+            "CREATE TABLE t (a int DEFAULT currval('s'))",
+            "CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1; SELECT lastval(); END",
+            "DO $$ BEGIN CREATE VIEW v AS SELECT lastval(); END $$",
+            "SELECT pg_terminate_backend(pg_backend_pid())",
+            "SELECT 1 FROM pg_locks WHERE pid = pg_backend_pid()",
+        ] {
+            assert_eq!(apply(sql), None, "{sql}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_replacement_keeps_every_token_of_the_text_in_order(
+            sql in r"(SELECT |DO |CALL |lastval\(\)|currval\(|pg_catalog\.|'s'|\$\$|[();']| ){0,24}"
+        ) {
+            let text = apply(&sql).unwrap_or_else(|| sql.clone());
+            let mut rest = text.chars();
+            prop_assert!(sql.chars().all(|own| rest.any(|other| other == own)));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One place in a pool, and the work that makes its backend fit for a client.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use farspan_logic::postgres::{Catalog, Effects, Settings};
+use farspan_model::Party;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tracing::warn;
+
+use super::{Needs, Pool};
+use crate::postgres::backend::{Approach, Backend};
+use crate::postgres::database::Reading;
+use crate::postgres::failure::Failure;
+
+/// The SQLSTATE of a server that has no connection to spare.
+const TOO_MANY_CONNECTIONS: &str = "53300";
+
+pub(in crate::postgres) struct Lease {
+    /// Absent until it is [made ready](Self::make_ready).
+    pub backend: Option<Box<Backend>>,
+    /// What it may yet commit, if it is closed in the middle of a turn.
+    pub unsettled: Option<Box<Effects>>,
+    pool: Arc<Pool>,
+    has_place: bool,
+    is_pinned: bool,
+}
+
+impl Lease {
+    pub(super) fn new(pool: &Arc<Pool>, backend: Option<Box<Backend>>) -> Self {
+        Self { backend, unsettled: None, pool: pool.clone(), has_place: true, is_pinned: false }
+    }
+
+    pub fn is_ready(&self, needs: &Needs) -> bool {
+        self.backend.as_ref().is_some_and(|backend| {
+            backend.settings.as_ref() == Some(&needs.settings) && needs.is_suited_by(backend)
+        })
+    }
+
+    /// Gives it a backend that has the session's settings, and nothing of an earlier client's.
+    pub async fn make_ready(
+        &mut self,
+        approach: &Approach,
+        needs: &Needs,
+    ) -> Result<&mut Backend, Failure> {
+        self.configure(approach, needs, &needs.settings, |it| needs.is_suited_by(it)).await
+    }
+
+    /// Any backend will do for this.
+    pub async fn read_catalog(
+        &mut self,
+        approach: &Approach,
+        needs: &Needs,
+        reading: Reading<'_>,
+    ) -> Result<(), Failure> {
+        let settings = Settings::for_catalog().into();
+        let backend = self.configure(approach, needs, &settings, |_| true).await?;
+        let answer = backend.ask(Catalog::QUERY).await?;
+        let catalog = match &answer.error {
+            None => spawn_blocking(move || {
+                Catalog::new(answer.values().map(|row| row.map(Option::unwrap_or_default)))
+            })
+            .await
+            .unwrap_or_default(),
+            Some(error) => {
+                warn!(
+                    "cannot read the catalog for {:?}, so nothing is cached: {error}",
+                    approach.server.login
+                );
+                Catalog::default()
+            }
+        };
+        reading.finish(catalog);
+        Ok(())
+    }
+
+    /// Proves that its backend answers, and brings what that reports up to date. One that does not is dropped.
+    pub async fn ping(&mut self) {
+        let Some(backend) = &mut self.backend else { return };
+        match backend.ping().await {
+            Ok(answer) if answer.strays.is_empty() => return,
+            Ok(_) => self.pool.state.lock().greetings.clear(),
+            Err(_) => self.backend = None,
+        }
+        self.pool.changes.send_replace(());
+    }
+
+    pub fn set_pinned(&mut self, is_pinned: bool) {
+        if std::mem::replace(&mut self.is_pinned, is_pinned) != is_pinned {
+            let counts = &mut self.pool.state.lock().counts;
+            counts.pinned = if is_pinned { counts.pinned + 1 } else { counts.pinned - 1 };
+        }
+    }
+
+    /// Its backend is at rest, and has nothing of `session`'s that the pool does not know of.
+    pub fn release(mut self, session: u64) {
+        self.backend.iter_mut().for_each(|it| it.last = Some((session, Instant::now())));
+        self.give_back(true);
+    }
+
+    /// The same, for a backend that no session has used.
+    pub fn put_back(mut self) {
+        self.give_back(false);
+    }
+
+    /// Returns once its backend has been closed, as dropping it does in the background.
+    pub async fn close(mut self) {
+        if let Some(closing) = self.start_closing() {
+            let _ = closing.await;
+        }
+    }
+
+    fn give_back(&mut self, was_used: bool) {
+        if self.backend.as_ref().is_some_and(|backend| backend.is_reusable()) {
+            self.has_place = false;
+            self.pool.give_back(self.backend.take(), was_used);
+        }
+    }
+
+    /// Gives it a backend that `suits`, with `settings` in force. One that has been idle may turn
+    /// out to be dead or stuck with something, and then a new one takes its place.
+    async fn configure(
+        &mut self,
+        approach: &Approach,
+        needs: &Needs,
+        settings: &Arc<Settings>,
+        suits: impl Fn(&Backend) -> bool,
+    ) -> Result<&mut Backend, Failure> {
+        loop {
+            let is_new = self.backend.is_none();
+            let mut backend = match self.backend.take() {
+                Some(backend) => backend,
+                None => match self.connect(approach, &needs.startup).await {
+                    Ok(backend) => backend,
+                    Err(failure) => {
+                        self.fall_back(needs, failure)?;
+                        continue;
+                    }
+                },
+            };
+            if !is_new && !suits(&backend) {
+                backend.close(true).await;
+                continue;
+            }
+            match backend.apply(settings).await {
+                Ok(()) => return Ok(self.backend.insert(backend)),
+                Err(failure) => {
+                    backend.close(true).await;
+                    if is_new {
+                        return Err(failure);
+                    }
+                }
+            }
+        }
+    }
+
+    /// If the server has no connection to spare, takes an idle backend that was passed over.
+    fn fall_back(&mut self, needs: &Needs, failure: Failure) -> Result<(), Failure> {
+        if failure.code() == Some(TOO_MANY_CONNECTIONS) {
+            self.backend = self.pool.take_idle(&mut self.pool.state.lock(), needs, false);
+        } else if failure.ending().by != Party::Client {
+            self.pool.changes.send_replace(());
+        }
+        if self.backend.is_some() { Ok(()) } else { Err(failure) }
+    }
+
+    /// The place stays taken meanwhile, so the server never has more backends than the pool's size.
+    fn start_closing(&mut self) -> Option<JoinHandle<()>> {
+        self.set_pinned(false);
+        std::mem::take(&mut self.has_place).then_some(())?;
+        let pool = self.pool.clone();
+        let unsettled = self.unsettled.take();
+        let Some(backend) = self.backend.take() else {
+            pool.give_back(None, false);
+            return None;
+        };
+        Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
+            backend.close(unsettled.is_none()).await;
+            unsettled
+                .inspect(|effects| pool.database.on_write(effects.writes, effects.changes_catalog));
+            pool.give_back(None, false);
+        }))
+    }
+
+    async fn connect(
+        &self,
+        approach: &Approach,
+        startup: &Settings,
+    ) -> Result<Box<Backend>, Failure> {
+        let backend = Backend::connect(approach, startup).await?;
+        let state = &mut *self.pool.state.lock();
+        state.counts.connections += 1;
+        state.address = backend.handle.address;
+        Ok(backend)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.start_closing();
+    }
+}
