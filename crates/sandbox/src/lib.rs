@@ -13,6 +13,7 @@ pub use opener::{
     Opener, RESOLVER_FILES, StateProxy, Wish, ask, has_opener, metadata, open, set_opener,
     set_state_proxy, state_proxy,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 pub use user::{User, as_owner_of};
@@ -64,6 +65,9 @@ impl Sandbox {
         let mut report = Report::default();
         // While every path can still be reached.
         let rules = (!self.is_off).then(|| files::rules(self)).transpose()?;
+        if self.powers.xdp {
+            raise_locked_memory_limit();
+        }
         self.shed_privileges()?;
         if let Some(rules) = rules {
             let (is_enforced, missing) = files::enforce(rules);
@@ -98,6 +102,14 @@ impl Sandbox {
         rustix::thread::set_capabilities(None, sets).context("cannot drop capabilities")?;
         Ok(rustix::thread::set_no_new_privs(true)?)
     }
+}
+
+/// Before Linux 5.11, BPF's maps count against `RLIMIT_MEMLOCK`, which is often 64 KiB. To pass the
+/// hard limit takes `CAP_SYS_RESOURCE`, so this must come before the capabilities are dropped.
+fn raise_locked_memory_limit() {
+    let raise = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
+    // If the limit stays too low, the shield says so.
+    let _ = raise(None).or_else(|_| raise(getrlimit(Resource::Memlock).maximum));
 }
 
 impl Powers {
