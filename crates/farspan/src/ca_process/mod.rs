@@ -55,6 +55,12 @@ pub struct Watch {
     task: AbortHandle,
 }
 
+struct Answer<T> {
+    outcome: Result<T, CaError>,
+    /// The descriptor that came along, or why it was lost.
+    descriptor: Option<io::Result<OwnedFd>>,
+}
+
 impl CaProcess {
     /// `named` are files of the operator's that it opens on request. Fails if the CA's files are unusable.
     pub fn start(plan: &Plan, named: Vec<PathBuf>) -> Result<Arc<Self>> {
@@ -94,13 +100,10 @@ impl CaProcess {
     }
 
     fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, CaError> {
-        self.exchange(message).map_err(anyhow::Error::from)?.0
+        self.exchange(message).map_err(anyhow::Error::from)?.outcome
     }
 
-    fn exchange<T: DeserializeOwned>(
-        &self,
-        message: &impl Serialize,
-    ) -> io::Result<(Result<T, CaError>, Option<io::Result<OwnedFd>>)> {
+    fn exchange<T: DeserializeOwned>(&self, message: &impl Serialize) -> io::Result<Answer<T>> {
         let _turn = self
             .turn
             .try_lock_for(TURN_TIMEOUT)
@@ -113,7 +116,9 @@ impl CaProcess {
         loop {
             match farspan_sys::process::receive(&self.socket, &mut [0]) {
                 Ok((0, _)) => return Err(io::Error::other(ENDED)),
-                Ok((_, descriptor)) => return Ok((read_line(&self.socket)?, descriptor)),
+                Ok((_, descriptor)) => {
+                    return Ok(Answer { outcome: read_line(&self.socket)?, descriptor });
+                }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(ended(error)),
             }
@@ -122,8 +127,8 @@ impl CaProcess {
 
     /// Makes a call about a file, which yields the number of an error or nothing.
     fn file_call(&self, call: &Call) -> io::Result<Option<OwnedFd>> {
-        let (answer, descriptor) = self.exchange::<Option<i32>>(call)?;
-        match answer.map_err(io::Error::other)? {
+        let Answer { outcome, descriptor } = self.exchange::<Option<i32>>(call)?;
+        match outcome.map_err(io::Error::other)? {
             Some(errno) => Err(io::Error::from_raw_os_error(errno)),
             None => descriptor.transpose(),
         }

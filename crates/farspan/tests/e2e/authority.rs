@@ -52,7 +52,7 @@ fn ca_process(node: &Node) -> Vitals {
     Vitals(child.unwrap())
 }
 
-/// Makes identity.json as it is in a mesh that farspan 0.1 has founded.
+/// Takes from identity.json the mark that a roster was written, which older state folders lack.
 fn unmark(node: &Node) {
     let path = node.path("state/identity.json");
     let mut identity: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

@@ -208,7 +208,7 @@ impl Authority {
         Ok(())
     }
 
-    /// A mesh that farspan 0.1 founded has no roster until its first invitation. Any other absence is a loss.
+    /// A founder whose identity lacks the mark may never have had a roster. Any other absence is a loss.
     fn roster(&self) -> Result<Roster> {
         if let Some(roster) = store::read_json(&self.folder.join(ROSTER_FILE))? {
             return Ok(roster);
