@@ -36,6 +36,7 @@ pub const HOP_MARK: &[u8] = &[14, 0];
 
 const FLAG_FIN: u64 = 1;
 const FLAG_ACK_NOW: u64 = 2;
+const FLAG_INCOMPLETE: u64 = 4;
 const FLAG_REFUSED: u64 = 1;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -82,6 +83,8 @@ pub enum Body {
         offset: u64,
         /// The stream ends after this payload. The end takes up one offset, as in TCP.
         fin: bool,
+        /// With `fin`: the source has ended without the proof that TLS has for that.
+        is_incomplete: bool,
         /// The sender is short of memory, and wants credit as soon as this is delivered.
         ack_now: bool,
         payload: Bytes,
@@ -232,9 +235,11 @@ impl Body {
                 let datagrams = open.protocol == Protocol::Udp;
                 out.number(open.kind).number(datagrams.into()).bytes(&open.request)
             }
-            Self::Data { offset, fin, ack_now, .. } => out
-                .number(offset)
-                .number(u64::from(fin) * FLAG_FIN + u64::from(ack_now) * FLAG_ACK_NOW),
+            Self::Data { offset, fin, is_incomplete, ack_now, .. } => out.number(offset).number(
+                u64::from(fin) * FLAG_FIN
+                    + u64::from(ack_now) * FLAG_ACK_NOW
+                    + u64::from(is_incomplete) * FLAG_INCOMPLETE,
+            ),
             Self::Credit { serial, delivered, limit, resend } => {
                 let resend = resend.map_or(0, |offset| offset + 1);
                 out.number(serial).number(delivered).number(limit).number(resend)
@@ -262,7 +267,8 @@ impl Body {
             DATA => {
                 let (offset, flags) = (fields.number()?, fields.number()?);
                 let (fin, ack_now) = (flags & FLAG_FIN != 0, flags & FLAG_ACK_NOW != 0);
-                Self::Data { offset, fin, ack_now, payload: fields.0 }
+                let is_incomplete = flags & FLAG_INCOMPLETE != 0;
+                Self::Data { offset, fin, is_incomplete, ack_now, payload: fields.0 }
             }
             CREDIT => Self::Credit {
                 serial: fields.number()?,

@@ -177,6 +177,14 @@ impl StreamChannel for Channel {
         });
     }
 
+    fn lacks_farewell(&self) -> bool {
+        self.with(|_, flow| flow.lacks_farewell) == Some(true)
+    }
+
+    fn omit_farewell(&self) {
+        self.with(|_, flow| flow.omits_farewell = true);
+    }
+
     fn reclaim(&self) -> Vec<u8> {
         let mut sent = Vec::new();
         self.with(|_, flow| {

@@ -23,6 +23,10 @@ pub(super) struct Flow {
     /// The reset said that the target was never reached.
     pub was_refused: bool,
     pub is_connected: bool,
+    /// The peer's source has ended without proof of its end.
+    pub lacks_farewell: bool,
+    /// This node's source has, and the peer is to hear so with the FIN.
+    pub omits_farewell: bool,
     task: Option<Waker>,
 
     pub sender: Sender,
@@ -65,6 +69,8 @@ impl Flow {
             reset: None,
             was_refused: false,
             is_connected: false,
+            lacks_farewell: false,
+            omits_farewell: false,
             task: None,
             sender: Sender::default(),
             receiver: Receiver::default(),

@@ -77,7 +77,8 @@ impl State {
                 (flow.is_connected, flow.open) = (true, None);
                 flow.wake();
             }
-            Body::Data { offset, fin, ack_now, payload } => {
+            Body::Data { offset, fin, is_incomplete, ack_now, payload } => {
+                flow.lacks_farewell |= fin && is_incomplete;
                 flow.receiver.receive(
                     now,
                     Segment { offset, data: keep(payload), fin },

@@ -112,7 +112,9 @@ impl Schedule {
     pub fn send_segment(&mut self, now: Instant, flow: &mut Flow, lane: Lane) {
         if let Some(Segment { offset, data, fin }) = flow.sender.next_segment() {
             let ack_now = flow.sender.held() >= self.send_allowance(now, flow) / 2;
-            self.outbox.send(lane, flow.id, Body::Data { offset, fin, ack_now, payload: data });
+            let is_incomplete = fin && flow.omits_farewell;
+            let body = Body::Data { offset, fin, is_incomplete, ack_now, payload: data };
+            self.outbox.send(lane, flow.id, body);
         }
     }
 

@@ -31,9 +31,11 @@ fn body() -> impl Strategy<Value = Body> {
             Body::Open(Box::new(Open { kind, protocol, request }))
         }),
         Just(Body::Connected),
-        (number(), any::<[bool; 2]>(), payload()).prop_map(|(offset, [fin, ack_now], payload)| {
-            Body::Data { offset, fin, ack_now, payload }
-        }),
+        (number(), any::<[bool; 3]>(), payload()).prop_map(
+            |(offset, [fin, is_incomplete, ack_now], payload)| {
+                Body::Data { offset, fin, is_incomplete, ack_now, payload }
+            }
+        ),
         (number(), number(), number(), prop::option::of(number())).prop_map(
             |(serial, delivered, limit, resend)| Body::Credit { serial, delivered, limit, resend }
         ),
@@ -127,7 +129,13 @@ fn the_encoding_of_version_one_is_fixed() {
         (flow(Body::Open(Box::new(open))), b"\x02\x05\x02\x01\x01\x01r"),
         (flow(Body::Connected), b"\x03\x01\x02"),
         (
-            flow(Body::Data { offset: 64, fin: true, ack_now: false, payload: "hi".into() }),
+            flow(Body::Data {
+                offset: 64,
+                fin: true,
+                is_incomplete: false,
+                ack_now: false,
+                payload: "hi".into(),
+            }),
             b"\x04\x06\x02\x40\x40\x01hi",
         ),
         (
