@@ -15,6 +15,11 @@ pub struct Seen {
 }
 
 impl Seen {
+    /// The bytes that it takes.
+    pub fn size(&self) -> usize {
+        self.above.capacity()
+    }
+
     /// Returns whether `number` is new.
     pub fn insert(&mut self, number: u64) -> bool {
         let given_up = number.saturating_sub(self.floor + MAX_LEAD);

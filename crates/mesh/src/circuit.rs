@@ -2,8 +2,12 @@
 //! of its own and recovers its own losses. The two ends run TLS through it, exactly as they would
 //! over TCP, so a transit node can neither read what it carries nor pose as either end.
 
+mod successor;
+
+use std::collections::HashSet;
 use std::future::poll_fn;
 use std::io::IoSlice;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -25,6 +29,8 @@ const TRUNK_PATIENCE: Duration = Duration::from_secs(1);
 /// For a circuit to open, beyond its round trips.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// How often a circuit looks whether this node still takes transit. The ends have moved by then.
+const CONSENT_CHECK: Duration = Duration::from_secs(5);
 /// Writes in one direction before the thread's other flows get a turn.
 const TURN: usize = 16;
 
@@ -36,15 +42,21 @@ impl Member {
         Route { via, cost }: Route,
     ) {
         let open = async {
-            let ahead = via.iter().chain([&name]).cloned().collect();
-            let stream = self.pass_on(Relay { behind: Vec::new(), ahead, generation }).await?;
+            let others = via.strip_prefix(std::slice::from_ref(self.mesh.name()));
+            let transit = others.unwrap_or(&via);
+            let ahead = transit.iter().chain([&name]).cloned().collect();
+            let request = Relay { behind: Vec::new(), ahead, generation };
+            let stream = match others {
+                Some(_) => self.hop_to_successor(&request).await?,
+                None => self.pass_on(request).await?,
+            };
             let call = Call {
                 server_name: &server_name(&name),
                 tls: &self.credentials.client,
                 budget: &self.mesh.budget,
             };
             let (carrier, peer) = Framed::connect(StreamIo(stream), call).await?;
-            self.adopt(carrier, &peer, via.clone().into(), true).await
+            self.adopt(carrier, &peer, transit.into(), true).await
         };
         let outcome = timeout(OPEN_TIMEOUT + 6 * Duration::from_micros(cost.into()), open).await;
         let failure = outcome.map_or(Some("it does not answer".into()), |outcome| {
@@ -69,9 +81,9 @@ impl Member {
         self.hop_handlers.add(move |Incoming::<Relay> { entry, mut request, channel, .. }| {
             let (Some(member), stream) = (member.upgrade(), channel.into_stream()) else { return };
             stream.confirm();
+            // The nearest is proved by its trunk. The rest serve only to judge and show the way.
+            request.behind.first_mut().into_iter().for_each(|nearest| *nearest = entry.clone());
             if request.ahead.is_empty() {
-                // The nearest is proved by its trunk. The rest serve only to judge and show the way.
-                request.behind.first_mut().into_iter().for_each(|nearest| *nearest = entry.clone());
                 let (tls, budget) = (member.credentials.server.clone(), member.mesh.budget.clone());
                 let handshake =
                     Box::pin(async move { Framed::accept(StreamIo(stream), &tls, &budget).await });
@@ -79,20 +91,49 @@ impl Member {
                     tokio::spawn(member.accept(handshake, request.behind.into()));
                 }
             } else {
-                tokio::spawn(async move { stream.close(&member.transit(&stream, request).await) });
+                member.spawn_transit(entry, stream, request);
             }
         });
     }
 
-    async fn transit(&self, from: &Stream, mut request: Relay) -> Ending {
+    /// What the circuit holds counts against `neighbour`, so it is closed if that holds the most when
+    /// memory is short. Its ends then open another.
+    fn spawn_transit(self: Arc<Self>, neighbour: NodeName, from: Stream, request: Relay) {
+        let Some(account) = self.mesh.transit_account.get() else { return };
+        let mut permit = account.open_connection((Ipv4Addr::UNSPECIFIED, 0).into());
+        permit.dismiss();
+        permit.record().entry = Some(neighbour.clone());
+        permit.spawn(|permit| async move {
+            from.close(&self.transit(&neighbour, &from, request).await);
+            drop(permit);
+        });
+    }
+
+    /// Carries a circuit that has come from `neighbour`, for as long as this node takes transit.
+    async fn transit(&self, neighbour: &NodeName, from: &Stream, request: Relay) -> Ending {
         let own = self.mesh.name();
-        if !self.mesh.state.lock().settings.is_transit {
-            return Ending::new(Reason::NotExposed, Party::Node)
-                .because(format_args!("{own} is no transit node"));
-        } else if request.behind.contains(own) {
+        let earlier = request.behind.iter().skip(1);
+        let mut crossed = HashSet::new();
+        if !earlier.chain([neighbour, own]).chain(&request.ahead).all(|node| crossed.insert(node)) {
             return Ending::new(Reason::Unreachable, Party::Node).because("the path has a loop");
         }
-        request.behind.insert(0, own.clone());
+        let withdrawal = async {
+            while self.mesh.state.lock().settings.is_transit {
+                sleep(CONSENT_CHECK).await;
+            }
+            Ending::new(Reason::NotExposed, Party::Node)
+                .because(format_args!("{own} is no transit node"))
+        };
+        tokio::select! {
+            biased;
+            ending = withdrawal => ending,
+            ending = self.relay(from, request.clone()) => ending,
+        }
+    }
+
+    /// Joins `from` to the next hop of `request`, until either ends.
+    async fn relay(&self, from: &Stream, mut request: Relay) -> Ending {
+        request.behind.insert(0, self.mesh.name().clone());
         let to = match self.pass_on(request).await {
             Ok(to) => to,
             Err(ending) => return ending,

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use farspan_logic::routing::neighbours;
 use farspan_model::{Advertised, NodeName, Transport};
+use farspan_transport::carrier::Addresses;
+use farspan_wire::trunk::Generation;
 use tracing::warn;
 
 use crate::Member;
@@ -27,6 +29,8 @@ pub(crate) struct Dialling {
     /// Since a trunk last lasted.
     tries: u32,
     is_failing: bool,
+    /// The latest worker of the peer that was found to have a successor.
+    retired: Option<Generation>,
 }
 
 /// The pauses between attempts to reach a node that is not there yet.
@@ -74,6 +78,8 @@ impl Member {
                 .copied()
                 .filter(|&it| have.is_none_or(|have| it < have && it == Transport::Quic))
                 .collect();
+            let newest = peer.bonds.last();
+            let retired = newest.filter(|bond| bond.is_retired()).map(|bond| bond.generation);
             let dialling = &mut peer.dialling;
             dialling.is_failing &= have.is_none();
             // The search for a better transport must not hold up the dial for any.
@@ -88,6 +94,11 @@ impl Member {
             if better.is_empty() && has_lasted {
                 dialling.tries = 0;
             }
+            // An upgrade is no failure, and the successor's flows wait for this node to dial.
+            if retired.is_some() && std::mem::replace(&mut dialling.retired, retired) != retired {
+                dialling.tries = 0;
+                dialling.not_before = None;
+            }
             if is_chosen
                 && !better.is_empty()
                 && dialling.task.is_none()
@@ -95,17 +106,13 @@ impl Member {
                 && let Some(this) = self.this.upgrade()
             {
                 // The invitation's addresses were chosen for this node. The others stand in if those fail.
-                let mut addresses = inviter(name).unwrap_or_default().to_vec();
-                if addresses.is_empty() || dialling.is_failing {
-                    let more: Vec<_> = advertised(name)
-                        .unwrap_or_default()
-                        .iter()
-                        .filter(|it| !addresses.contains(it))
-                        .cloned()
-                        .collect();
-                    addresses.extend(more);
+                let trusted = inviter(name).unwrap_or_default().to_vec();
+                let mut others = Vec::new();
+                if trusted.is_empty() || dialling.is_failing {
+                    let all = advertised(name).unwrap_or_default().iter();
+                    others.extend(all.filter(|it| !trusted.contains(it)).cloned());
                 }
-                let dial = this.dial(name.clone(), addresses, better, have.is_some());
+                let dial = this.dial(name.clone(), trusted, others, better, have.is_some());
                 dialling.task =
                     Some((self.setup.cores.next().spawn(dial).abort_handle(), have.is_some()));
             }
@@ -140,7 +147,8 @@ impl Member {
     async fn dial(
         self: Arc<Self>,
         name: NodeName,
-        addresses: Vec<Advertised>,
+        trusted: Vec<Advertised>,
+        advertised: Vec<Advertised>,
         transports: Vec<Transport>,
         is_spare: bool,
     ) {
@@ -148,7 +156,7 @@ impl Member {
             let (tls, budget) = (&self.credentials.client, &self.mesh.budget);
             let (carrier, peer) = crate::trunk::connect(
                 &self.setup.dialer,
-                (&name, &addresses),
+                (&name, Addresses { trusted: &trusted, advertised: &advertised }),
                 &transports,
                 tls,
                 budget,

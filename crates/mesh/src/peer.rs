@@ -1,6 +1,8 @@
 //! Another node as this one knows it: a bond with each of its workers. There is more than one while
 //! an upgraded node drains, and new flows take the newest.
 
+mod limits;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,6 +28,7 @@ pub(crate) struct Peer {
     /// The workers that a circuit is being opened to. Nothing stands for the one that serves.
     pub opening: Vec<Option<Generation>>,
     pub dialling: Dialling,
+    pub rates: limits::Rates,
 }
 
 /// The session with one worker, and the ways that lead to that.

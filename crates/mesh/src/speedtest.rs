@@ -1,5 +1,6 @@
 //! One flow's rate to another node or from it, measured where the bytes arrive.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -7,9 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use farspan_flow::{FarEnd, StreamIo};
+use farspan_logic::limits::Bucket;
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
 use farspan_transport::CONNECT_TIMEOUT;
 use farspan_wire::requests::Speedtest;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -19,9 +22,31 @@ use crate::{Incoming, Mesh};
 /// The longest that a node serves one test, and how many it serves at once.
 pub const MAX_TIME: Duration = Duration::from_secs(60);
 const MAX_TESTS: usize = 4;
+/// A test needs no grant and fills the link, so a member gets about five minutes of them in an hour.
+const PERIOD: Duration = Duration::from_secs(3600);
+const TIME_SHARES: u32 = 12;
 /// How often the far end of an upload says how much it has got.
 const REPORT: Duration = Duration::from_millis(10);
 const BLOCK: usize = 64 << 10;
+
+/// The time that each member's tests have taken.
+#[derive(Default)]
+struct Quotas(Mutex<HashMap<NodeName, Bucket>>);
+
+impl Quotas {
+    /// Sets aside the time of the longest test, if `member` has any left.
+    fn reserve(&self, now: Instant, member: &NodeName) -> bool {
+        let mut quotas = self.0.lock();
+        quotas.entry(member.clone()).or_default().try_take(now, MAX_TIME * TIME_SHARES, PERIOD)
+    }
+
+    /// Gives back what a test that has lasted for `used` did not need.
+    fn settle(&self, member: &NodeName, used: Duration) {
+        if let Some(quota) = self.0.lock().get_mut(member) {
+            quota.refund(MAX_TIME.saturating_sub(used) * TIME_SHARES);
+        }
+    }
+}
 
 /// Keeps `arrived` up to date, until it is dropped or fails.
 pub async fn run(
@@ -49,18 +74,31 @@ pub async fn run(
 
 pub(crate) fn serve(mesh: &Mesh) {
     let places = Arc::new(Semaphore::new(MAX_TESTS));
-    mesh.serve(move |Incoming { request: Speedtest { is_download }, channel, .. }| {
+    let quotas = Arc::new(Quotas::default());
+    mesh.serve(move |Incoming { entry, request: Speedtest { is_download }, channel, .. }| {
         let Ok(place) = places.clone().try_acquire_owned() else {
             return channel.close(
                 &Ending::new(Reason::FlowLimit, Party::Node)
                     .because("it is busy with other speed tests"),
             );
         };
+        let start = Instant::now();
+        if !quotas.reserve(start, &entry) {
+            return channel.close(&Ending::new(Reason::RateLimit, Party::Node).because(
+                format_args!(
+                    "{entry} has used up its time for speed tests; try again in 15 minutes"
+                ),
+            ));
+        }
         channel.confirm();
-        tokio::spawn(timeout(MAX_TIME + CONNECT_TIMEOUT, async move {
-            let (_place, stream) = (place, channel.into_io());
-            if is_download { pour(stream).await } else { count(stream).await }
-        }));
+        let quotas = quotas.clone();
+        tokio::spawn(async move {
+            let stream = channel.into_io();
+            let test = async { if is_download { pour(stream).await } else { count(stream).await } };
+            let _ = timeout(MAX_TIME + CONNECT_TIMEOUT, test).await;
+            quotas.settle(&entry, start.elapsed());
+            drop(place);
+        });
     });
 }
 
@@ -88,5 +126,28 @@ async fn read(from: &mut (impl AsyncRead + Unpin), block: &mut [u8]) -> io::Resu
     match from.read(block).await? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),
         count => Ok(count as u64),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_that_tests_without_a_break_gets_a_twelfth_of_the_time() {
+        let quotas = Quotas::default();
+        let member = "ams".parse().unwrap();
+        let start = Instant::now();
+        let test = Duration::from_secs(10);
+        let mut served = Duration::ZERO;
+        for round in 0..3600 {
+            if quotas.reserve(start + test * round, &member) {
+                quotas.settle(&member, test);
+                served += test;
+            }
+        }
+        // A twelfth of ten hours, and the five minutes that it began with.
+        assert_eq!(served.as_secs() / 60, 55);
+        assert!(quotas.reserve(start, &"fra".parse().unwrap()));
     }
 }

@@ -26,6 +26,10 @@ const WARM: Duration = Duration::from_secs(300);
 const SPARE: Duration = Duration::from_secs(10);
 /// How long the transit nodes of a circuit that failed are avoided.
 const SHUN: Duration = Duration::from_secs(10);
+/// A flow that waits for a way asks for one again at each tick.
+const AWAITED: Duration = Duration::from_secs(1);
+/// What a way through the successor is taken to cost, in microseconds. It sets the time to open one.
+const BY_SUCCESSOR: Cost = 1_000_000;
 
 /// The trees of one tick, by the nodes and the link that they avoid. Peers behind one hub share theirs.
 type Detours = RefCell<HashMap<(BTreeSet<NodeName>, Option<NodeName>), Tree>>;
@@ -37,6 +41,8 @@ struct View<'a> {
     map: &'a Map,
     links: &'a Links,
     usual: Option<&'a Route>,
+    /// Whether flows need a way, and this worker has a successor that may have one.
+    may_use_successor: bool,
     shunned: &'a [(NodeName, Instant)],
     detours: &'a Detours,
     now: Instant,
@@ -44,10 +50,11 @@ struct View<'a> {
 
 impl Member {
     pub(crate) fn steer(&self, state: &mut State, now: Instant) {
-        let State { peers, board, advertiser, tree, settings, .. } = state;
+        let State { peers, board, advertiser, tree, settings, is_retiring, .. } = state;
         let detours = &Detours::default();
         for (name, peer) in peers {
             peer.sever("it has ended", |bond| bond.is_retired() && now > bond.alive + FORGET);
+            peer.limit_overhead(&self.mesh.budget);
             peer.retire_the_silent(now);
             peer.shunned.retain(|(_, until)| now < *until);
             let dead =
@@ -58,6 +65,10 @@ impl Member {
             let is_wanted = settings.wanted.contains(name)
                 || peer.asked.is_some_and(|asked| now < asked + WARM);
             let has_serving = peer.serving().is_some();
+            let may_use_successor = *is_retiring
+                && self.listen.is_some()
+                && (peer.asked.is_some_and(|asked| now < asked + AWAITED)
+                    || peer.bonds.iter().any(|bond| bond.session.has_flows()));
             let Peer { bonds, shunned, opening, .. } = peer;
             let view = View {
                 own: self.mesh.name(),
@@ -65,12 +76,13 @@ impl Member {
                 map: &board.map,
                 links: advertiser.links(),
                 usual: tree.route(name),
+                may_use_successor,
                 shunned,
                 detours,
                 now,
             };
             let first =
-                (is_wanted && !has_serving).then(|| Some((None, view.best(false)?))).flatten();
+                (is_wanted && !has_serving).then(|| Some((None, view.any_route()?))).flatten();
             let later = bonds.iter_mut().filter_map(|bond| {
                 let is_active = bond.session.has_flows() || is_wanted && !bond.is_retired();
                 let generation = bond.is_retired().then_some(bond.generation);
@@ -113,7 +125,7 @@ impl View<'_> {
             if let Some(way) = ways.iter().min_by_key(|way| self.cost(way)) {
                 self.switch(bond, way.clone());
             }
-            return (is_active && ways.is_empty()).then(|| self.best(false)).flatten();
+            return (is_active && ways.is_empty()).then(|| self.any_route()).flatten();
         };
         bond.alive = self.now;
         bond.ways
@@ -170,6 +182,13 @@ impl View<'_> {
                 way.close("it is not needed");
             }
         }
+    }
+
+    /// The route for a worker that has no way to the peer. One that starts with this node's own name
+    /// leads through its successor.
+    fn any_route(&self) -> Option<Route> {
+        let by_successor = || Route { via: vec![self.own.clone()], cost: BY_SUCCESSOR };
+        self.best(false).or_else(|| self.may_use_successor.then(by_successor))
     }
 
     /// The best route that avoids the shunned nodes, or failing that any. Unless it `has_trunk`, a

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use farspan_flow::Budget;
-use farspan_model::{Advertised, NodeName, Transport};
-use farspan_transport::carrier::{self, Call, Carrier, ClientTls, Closed, Handshake, Path, Peer};
+use farspan_model::{NodeName, Transport};
+use farspan_transport::carrier::{
+    self, Addresses, Call, Carrier, ClientTls, Closed, Handshake, Path, Peer,
+};
 use farspan_transport::{CONNECT_TIMEOUT, Dialer};
 use farspan_wire::enrol;
 use farspan_wire::gossip::MAX_LINKS;
@@ -29,15 +31,15 @@ const MAX_WAYS: usize = 8;
 const MAX_SKEW: u64 = 120;
 
 /// A connection to the node `name`, at whichever of its `addresses` answers first.
-pub(crate) async fn connect(
+pub(crate) async fn connect<'a>(
     dialer: &Dialer,
-    (name, addresses): (&NodeName, &[Advertised]),
+    (name, addresses): (&NodeName, impl Into<Addresses<'a>>),
     transports: &[Transport],
     tls: &ClientTls,
     budget: &Budget,
 ) -> Result<(Carrier, Peer), String> {
     let call = Call { server_name: &server_name(name), tls, budget };
-    carrier::dial(dialer, call, addresses, transports).await.map_err(|closed| match closed {
+    carrier::dial(dialer, call, addresses.into(), transports).await.map_err(|closed| match closed {
         Closed::Refused(_) => format!("it is not node {name} of this mesh ({closed})"),
         _ => closed.to_string(),
     })
@@ -49,6 +51,7 @@ impl Member {
         let admit = async {
             match handshake.await? {
                 (carrier, peer) if peer.alpn == enrol::ALPN => self.enrol(carrier, &peer).await,
+                (carrier, peer) if self.is_own_worker(&peer) => self.serve_predecessor(carrier),
                 (carrier, peer) => self.adopt(carrier, &peer, via, false).await,
             }
         };
@@ -102,6 +105,7 @@ impl Member {
             !self.mesh.state.lock().board.is_revoked(&key),
             "the certificate of {name} has been revoked"
         );
+        ensure!(is_ours || self.admit_connection(&name), "{name} connects too often");
         let (own_clock, is_retiring) =
             (unix_seconds(SystemTime::now()), self.mesh.state.lock().is_retiring);
         carrier.send_first(
@@ -125,7 +129,14 @@ impl Member {
                 Duration::from_secs(skew)
             );
         }
+        // A worker that drains may have come through its own successor, which is no transit node.
+        let via = via.iter().filter(|transit| **transit != name).cloned().collect();
         Ok(Far { name, key, generation, is_retiring, link: peer.link, via, is_ours })
+    }
+
+    fn admit_connection(&self, name: &NodeName) -> bool {
+        let mut state = self.mesh.state.lock();
+        state.peers.entry(name.clone()).or_default().rates.admit_connection(Instant::now())
     }
 
     fn attach(&self, far: Far, path: Path) -> Result<Arc<Way>> {

@@ -14,12 +14,13 @@ use farspan_logic::pulse::Pulse;
 use farspan_logic::routing::{self, Cost, Floor};
 use farspan_model::{NodeName, Transport};
 use farspan_transport::carrier::{Cargo, Loaded, Parcel, Path};
+use farspan_wire::gossip::{Notice, Signed};
 use farspan_wire::trunk::{Frame, Generation, HOP_MARK};
 use parking_lot::Mutex;
 
 use crate::Member;
 use crate::board::Topic;
-use crate::session::Session;
+use crate::session::{Overhead, Session};
 
 /// Gossip gathers for this long, so that a node which keeps changing its notice spreads few of them.
 const GOSSIP_PAUSE: Duration = Duration::from_millis(50);
@@ -123,6 +124,17 @@ impl Way {
         self.overdue(now).is_none()
     }
 
+    /// What the connection and its own session hold. That of a closed one is about to be freed.
+    pub fn overhead(&self) -> Overhead {
+        let state = self.state.lock();
+        if state.closed.is_some() {
+            return Overhead::default();
+        }
+        let mut overhead = self.hop.as_ref().map(|hop| hop.overhead()).unwrap_or_default();
+        overhead.buffers += state.path.buffered;
+        overhead
+    }
+
     pub fn last_used(&self) -> Instant {
         self.state.lock().last_used
     }
@@ -162,6 +174,20 @@ impl Way {
     }
 }
 
+impl Carried<'_> {
+    /// Fails if `frame` is a new notice of the peer's own, and those come faster than any node makes them.
+    fn limit_notices(&self, now: Instant, frame: &Frame) -> Result<(), String> {
+        let Self(way, member) = *self;
+        let Frame::Notice(signed) = frame else { return Ok(()) };
+        let notice = Signed::decode(signed.clone()).and_then(|it| Notice::decode(it.content));
+        let Some(notice) = notice.ok().filter(|it| it.name == way.far.name) else { return Ok(()) };
+        let mut state = member.mesh.state.lock();
+        let is_excess = state.board.map.is_news(&notice.name, notice.serial)
+            && state.peers.get_mut(&notice.name).is_some_and(|peer| !peer.rates.admit_notice(now));
+        if is_excess { Err("it changes its notice too often".into()) } else { Ok(()) }
+    }
+}
+
 impl Cargo for Carried<'_> {
     fn unload(&self, now: Instant, arrivals: &mut Vec<Bytes>) -> Result<(), String> {
         let Self(way, member) = *self;
@@ -181,6 +207,7 @@ impl Cargo for Carried<'_> {
                 Frame::decode(&mut message).map_err(|error| error.to_string())?
             {
                 way.state.lock().closed.clone().map_or(Ok(()), Err)?;
+                self.limit_notices(now, &frame)?;
                 member.hear(way, frame);
             }
         }

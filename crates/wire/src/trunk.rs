@@ -10,7 +10,7 @@ use crate::fields::{Reader, Writer};
 /// Negotiated in the TLS handshake. It changes only if old nodes could not skip what is new.
 pub const ALPN: &[u8] = b"farspan/1";
 /// Sent in [`Frame::Hello`]. It rises with each addition that a peer may want to know of.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 /// The most bytes of a flow in one [`Frame::Data`], and the largest datagram.
 pub const MAX_PAYLOAD: usize = 64 << 10;
 /// The most that a frame with a payload adds to it.

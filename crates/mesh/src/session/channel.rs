@@ -11,6 +11,7 @@ use farspan_sys::udp::Sent;
 use farspan_wire::trunk::Body;
 
 use super::flow::{Flow, Turn};
+use super::limits::Slot;
 use super::outbox::Lane;
 use super::schedule::{Schedule, credit_frame};
 use super::{Session, State};
@@ -27,6 +28,11 @@ pub struct Channel {
 impl Channel {
     pub(super) fn new(session: Arc<Session>, id: u64) -> Self {
         Self { session, id }
+    }
+
+    /// Keeps `slot` until the flow is closed.
+    pub(super) fn occupy(&self, slot: Slot) {
+        self.with(|_, flow| flow.slot = Some(slot));
     }
 
     /// Returns once the peer's worker has a successor.

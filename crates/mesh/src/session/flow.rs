@@ -3,12 +3,13 @@
 
 use std::task::{Context, Poll, Waker};
 
-use farspan_flow::Inbox;
+use farspan_flow::{Attribution, Budget, Inbox};
 use farspan_logic::fragments::Reassembly;
 use farspan_logic::stream::{Receiver, Sender};
 use farspan_model::Ending;
 use farspan_wire::trunk::Open;
 
+use super::limits::Slot;
 use super::outbox::Lane;
 
 pub(super) struct Flow {
@@ -17,6 +18,8 @@ pub(super) struct Flow {
     pub claimed: bool,
     /// For the flow itself, until it is claimed and its service counts it.
     pub charge: Option<farspan_flow::Charge>,
+    /// Of a flow that the peer opened, if its kind has a limit.
+    pub slot: Option<Slot>,
     /// Of a flow that this node opened, until it is connected.
     pub open: Option<Box<Open>>,
     pub reset: Option<Ending>,
@@ -31,6 +34,8 @@ pub(super) struct Flow {
 
     pub sender: Sender,
     pub receiver: Receiver,
+    /// Counts what the receiver holds against the flow's task, though the carrier's has charged it.
+    pub received: Attribution,
     pub turn: Turn,
     /// Its last read emptied its source, so it is no bulk flow and may skip the queue.
     pub sparse: bool,
@@ -65,6 +70,7 @@ impl Flow {
             id,
             claimed: false,
             charge: None,
+            slot: None,
             open: None,
             reset: None,
             was_refused: false,
@@ -74,6 +80,7 @@ impl Flow {
             task: None,
             sender: Sender::default(),
             receiver: Receiver::default(),
+            received: Attribution::default(),
             turn: Turn::Idle,
             sparse: true,
             listed: Listed::default(),
@@ -84,10 +91,17 @@ impl Flow {
         }
     }
 
+    /// Any member can name flows and never open them, so those get only memory that is to spare.
+    pub fn may_hold_data(&self, budget: &Budget) -> bool {
+        self.claimed || budget.usage().is_plentiful()
+    }
+
     /// One task drives both directions of a flow, so one waker serves every wait.
     pub fn wait<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
         if !self.task.as_ref().is_some_and(|task| task.will_wake(cx.waker())) {
             self.task = Some(cx.waker().clone());
+            self.received.attach();
+            self.inbox.attach();
         }
         Poll::Pending
     }

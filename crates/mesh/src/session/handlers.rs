@@ -1,6 +1,7 @@
 //! What takes each kind of flow that a peer opens.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use farspan_flow::FarEnd;
 use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
@@ -9,6 +10,7 @@ use farspan_wire::trunk::Open;
 use parking_lot::RwLock;
 
 use super::Channel;
+use super::limits::RequestLimits;
 
 /// A flow that a peer has opened.
 pub struct Incoming<R> {
@@ -22,7 +24,10 @@ pub struct Incoming<R> {
 type Handler = Box<dyn Fn(&NodeName, Open, Channel) + Send + Sync>;
 
 #[derive(Default)]
-pub(crate) struct Handlers(RwLock<HashMap<u64, Handler>>);
+pub(crate) struct Handlers {
+    by_kind: RwLock<HashMap<u64, Handler>>,
+    limits: RequestLimits,
+}
 
 impl Handlers {
     pub fn add<R: Request>(&self, handler: impl Fn(Incoming<R>) + Send + Sync + 'static) {
@@ -35,14 +40,20 @@ impl Handlers {
                 }
                 Err(error) => refuse(channel, error),
             };
-        self.0.write().insert(R::KIND, Box::new(decoding));
+        self.by_kind.write().insert(R::KIND, Box::new(decoding));
     }
 
-    pub(super) fn dispatch(&self, entry: &NodeName, open: Open, channel: Channel) {
-        match self.0.read().get(&open.kind) {
-            Some(handler) => handler(entry, open, channel),
-            None => refuse(channel, "that node does not take this kind of flow; it may be too old"),
+    pub(super) fn dispatch(&self, now: Instant, entry: &NodeName, open: Open, channel: Channel) {
+        let handlers = self.by_kind.read();
+        let Some(handler) = handlers.get(&open.kind) else {
+            return refuse(channel, "that node does not take this kind of flow; it may be too old");
+        };
+        match self.limits.admit(now, entry, open.kind) {
+            Ok(Some(slot)) => channel.occupy(slot),
+            Ok(None) => {}
+            Err(ending) => return channel.close(&ending),
         }
+        handler(entry, open, channel)
     }
 }
 

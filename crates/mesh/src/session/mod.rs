@@ -8,6 +8,7 @@
 mod channel;
 mod flow;
 mod handlers;
+mod limits;
 mod outbox;
 mod receive;
 mod resume;
@@ -49,6 +50,18 @@ pub(crate) enum Scope {
     EndToEnd,
     /// Of one trunk, for the circuits that cross it.
     Hop,
+    /// The two ends of a connection between workers of one node, for a circuit of the earlier.
+    ToSuccessor,
+    FromPredecessor,
+}
+
+/// The memory that a peer makes this node spend apart from its open flows.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Overhead {
+    /// Frames that it does not take or finish, and flows that it does not open. The budget counts these.
+    pub buffers: usize,
+    /// What is remembered of its earlier flows.
+    pub history: usize,
 }
 
 pub(crate) struct Session {
@@ -67,6 +80,8 @@ struct State {
     /// The open flows that each node began, by the low bit of their numbers.
     counts: [usize; 2],
     max_flows: usize,
+    /// Those of the peer's flows whose OPEN has not arrived.
+    unclaimed: usize,
     /// The peer's numbers, without their low bit.
     seen: Seen,
     schedule: Schedule,
@@ -81,6 +96,9 @@ struct State {
 }
 
 impl Session {
+    /// The carrier that a session is on until it is moved.
+    pub const FIRST_WAY: u64 = 0;
+
     pub fn new(
         own_name: &NodeName,
         peer: NodeName,
@@ -92,18 +110,20 @@ impl Session {
         let (mark, max_flows) = match scope {
             Scope::EndToEnd => (&[][..], MAX_FLOWS),
             Scope::Hop => (HOP_MARK, MAX_CIRCUITS),
+            Scope::ToSuccessor | Scope::FromPredecessor => (HOP_MARK, 1),
         };
         let state = Mutex::new(State {
             flows: HashMap::new(),
             // By name, not by who dialled, so that the numbers hold on any carrier.
-            next_flow: u64::from(*own_name > peer),
+            next_flow: u64::from(*own_name > peer || scope == Scope::FromPredecessor),
             counts: [0; 2],
             max_flows,
+            unclaimed: 0,
             seen: Seen::default(),
             schedule: Schedule::new(budget, path, mark),
             farewells: Farewells::default(),
             unopened: VecDeque::new(),
-            way: 0,
+            way: Self::FIRST_WAY,
             via: None,
             closed: None,
         });
@@ -142,6 +162,15 @@ impl Session {
         self.state.lock().counts != [0; 2]
     }
 
+    pub fn overhead(&self) -> Overhead {
+        let state = self.state.lock();
+        let unopened = state.unopened.capacity() * size_of::<(Instant, u64)>();
+        Overhead {
+            buffers: state.schedule.outbox.backlog() + state.unclaimed * size_of::<Flow>(),
+            history: state.seen.size() + state.farewells.size() + unopened,
+        }
+    }
+
     /// Resets every flow, and opens no more.
     pub fn close(&self, why: &str) {
         self.state.lock().closed = Some(self.lost(why));
@@ -159,7 +188,7 @@ impl Session {
         drop(state);
         if let Some(this) = self.this.upgrade() {
             opened.into_iter().for_each(|(id, open)| {
-                self.handlers.dispatch(&self.peer, open, Channel::new(this.clone(), id))
+                self.handlers.dispatch(now, &self.peer, open, Channel::new(this.clone(), id))
             });
         }
         outcome.inspect_err(|why| self.abandon(why))
@@ -208,6 +237,7 @@ impl State {
     fn remove(&mut self, id: u64) -> Option<Box<Flow>> {
         let mut flow = self.flows.remove(&id)?;
         self.counts[id as usize % 2] -= 1;
+        self.unclaimed -= usize::from(!flow.claimed);
         self.schedule.return_grant(&mut flow);
         Some(flow)
     }

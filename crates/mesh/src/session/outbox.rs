@@ -50,7 +50,7 @@ impl Outbox {
             lanes: Lanes::default(),
             small: Vec::new(),
             datagram_total: 0,
-            charge: budget.charge(0),
+            charge: budget.shared_charge(),
             carrier: None,
         }
     }
@@ -65,6 +65,11 @@ impl Outbox {
     pub fn space(&self, lane: Lane) -> usize {
         let depth = ((self.path.rate * 0.003) as usize).clamp(2 * self.quantum(), 8 * MAX_PAYLOAD);
         depth.saturating_sub(self.queued(lane))
+    }
+
+    /// The bytes of control frames and sparse flows that wait.
+    pub fn backlog(&self) -> usize {
+        self.queued(Lane::Express)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -138,7 +143,7 @@ impl Outbox {
             room -= size as i64;
         }
         self.charge.set(self.queued(Lane::Express) + self.queued(Lane::Datagrams));
-        if self.queued(Lane::Express) > MAX_BACKLOG {
+        if self.backlog() > MAX_BACKLOG {
             return Err("it does not take what it is sent".into());
         }
         Ok(())

@@ -9,6 +9,9 @@ use farspan_wire::trunk::{Body, Frame, Open};
 
 use super::State;
 
+/// The flows that may await their OPEN in one session while memory is not plentiful.
+const MIN_UNCLAIMED: usize = 256;
+
 impl State {
     /// Takes in one message or datagram, and adds the flows that it opens to `opened`.
     pub(super) fn receive(
@@ -38,13 +41,18 @@ impl State {
             self.await_open(now, id);
         }
         let charge = self.schedule.budget.charge(size_of::<super::Flow>());
-        let room = if charge.budget().allowance(0) > 0 {
+        let usage = charge.budget().usage();
+        let may_wait = usage.is_plentiful() || self.unclaimed < MIN_UNCLAIMED;
+        let room = if usage.allowance(0) > 0 && (is_opened || may_wait) {
             Ok(())
         } else {
             Err(Ending::new(Reason::OutOfMemory, Party::Node))
         };
         match room.and_then(|()| self.insert(id)) {
-            Ok(flow) => flow.charge = Some(charge),
+            Ok(flow) => {
+                flow.charge = Some(charge);
+                self.unclaimed += 1;
+            }
             Err(ending) => {
                 self.schedule.outbox.send_control(id, Body::Reset { ending, refused: true })
             }
@@ -70,6 +78,7 @@ impl State {
         match body {
             Body::Open(open) if !flow.claimed => {
                 (flow.claimed, flow.charge) = (true, None);
+                self.unclaimed -= 1;
                 opened.push((id, *open));
             }
             Body::Open(_) => {}
@@ -103,6 +112,7 @@ impl State {
                 self.remove(id);
                 return Ok(());
             }
+            Body::Datagram(_) | Body::Fragment { .. } if !flow.may_hold_data(budget) => {}
             Body::Datagram(datagram) => {
                 flow.inbox.push(keep(datagram), budget);
                 return Ok(());

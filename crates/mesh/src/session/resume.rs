@@ -17,16 +17,31 @@ const FAREWELL_LIFE: Duration = Duration::from_secs(5);
 /// Longer than a peer waits for a way, after which it would have said its OPEN again.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Past this many, a farewell is kept without its words, whose length the peer can choose.
+const MAX_DETAILED: usize = 256;
+/// What the words of one may take, with a target and a service's name in them.
+const DETAIL: usize = 2 << 10;
+
 /// The last frame of each flow that has lately ended here, without which it would linger there.
 #[derive(Default)]
 pub(super) struct Farewells(VecDeque<(Instant, u64, Body)>);
 
 impl Farewells {
-    pub fn push(&mut self, id: u64, body: Body) {
+    pub fn push(&mut self, id: u64, mut body: Body) {
+        if let Body::Reset { ending, .. } = &mut body
+            && self.0.len() >= MAX_DETAILED
+        {
+            ending.detail = None;
+        }
         if self.0.len() == 2 * MAX_FLOWS {
             self.0.pop_front();
         }
         self.0.push_back((Instant::now(), id, body));
+    }
+
+    /// The most bytes that they take.
+    pub fn size(&self) -> usize {
+        self.0.len() * size_of::<(Instant, u64, Body)>() + self.0.len().min(MAX_DETAILED) * DETAIL
     }
 }
 

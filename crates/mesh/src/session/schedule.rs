@@ -53,6 +53,7 @@ impl Schedule {
     pub fn review(&mut self, now: Instant, flow: &mut Flow) {
         let allowance = self.receive_allowance(now, flow);
         flow.receiver.shed(allowance);
+        flow.received.set(flow.receiver.held());
         if flow.receiver.is_starved() || flow.receiver.has_gap() {
             flow.receiver.extend_credit(allowance);
         }
@@ -125,6 +126,9 @@ impl Schedule {
     }
 
     pub fn receive_allowance(&self, now: Instant, flow: &Flow) -> usize {
+        if !flow.may_hold_data(&self.budget) {
+            return 0;
+        }
         self.budget.allowance(flow.receiver.need(now, self.outbox.path.rtt))
     }
 

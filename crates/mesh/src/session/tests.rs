@@ -26,7 +26,15 @@ impl<const KIND: u64> Request for Numbered<KIND> {
 }
 
 fn path() -> Path {
-    Path { rtt: RTT, rate: 1e8, loss: 0.0, max_datagram: 1200, mtu: None, heard: Instant::now() }
+    Path {
+        rtt: RTT,
+        rate: 1e8,
+        loss: 0.0,
+        max_datagram: 1200,
+        mtu: None,
+        heard: Instant::now(),
+        buffered: 0,
+    }
 }
 
 struct Pair {

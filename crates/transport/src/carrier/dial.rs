@@ -1,4 +1,7 @@
 //! Connecting to a node, by the best transport that gets through.
+//!
+//! A member may advertise any address, and its peers can reach places that it cannot. So at an address
+//! that is not public, nothing that the member chose is sent before it has proved to be there.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,6 +19,23 @@ use crate::{CONNECT_TIMEOUT, Dialer, Dialing, Family, quic};
 
 /// What each transport waits for the better one before it.
 const HEAD_START: Duration = Duration::from_secs(1);
+/// What a WebSocket asks for where the advertised path is not sent.
+const FIXED_PATH: &str = "/farspan";
+
+/// Where to look for a node.
+#[derive(Clone, Copy)]
+pub struct Addresses<'a> {
+    /// From this node's operator, as those in a token are.
+    pub trusted: &'a [Advertised],
+    /// From that node's own notice.
+    pub advertised: &'a [Advertised],
+}
+
+impl<'a> From<&'a [Advertised]> for Addresses<'a> {
+    fn from(trusted: &'a [Advertised]) -> Self {
+        Self { trusted, advertised: &[] }
+    }
+}
 
 /// Whom to connect to, and as whom.
 #[derive(Clone, Copy)]
@@ -30,9 +50,10 @@ pub struct Call<'a> {
 pub async fn dial(
     dialer: &Dialer,
     call: Call<'_>,
-    addresses: &[Advertised],
+    Addresses { trusted, advertised }: Addresses<'_>,
     transports: &[Transport],
 ) -> Result<(Carrier, Peer), Closed> {
+    let addresses: Vec<_> = trusted.iter().chain(advertised).collect();
     let suits = |transport, address: &Advertised| {
         address.web.is_none() || transport == Transport::WebSocket
     };
@@ -41,11 +62,11 @@ pub async fn dial(
         .filter(|&&transport| addresses.iter().any(|address| suits(transport, address)));
     let mut attempts = FuturesUnordered::new();
     for (rank, &transport) in (0..).zip(usable) {
-        attempts.extend(addresses.iter().filter(|address| suits(transport, address)).map(
+        attempts.extend(addresses.iter().copied().filter(|address| suits(transport, address)).map(
             |address| async move {
                 sleep(rank * HEAD_START).await;
-                let outcome =
-                    timeout(CONNECT_TIMEOUT, attempt(dialer, call, address, transport)).await;
+                let attempt = attempt(dialer, call, address, trusted.contains(address), transport);
+                let outcome = timeout(CONNECT_TIMEOUT, attempt).await;
                 (transport, address, outcome.unwrap_or(Err(Closed::Silent)))
             },
         ));
@@ -79,6 +100,7 @@ async fn attempt(
     dialer: &Dialer,
     call: Call<'_>,
     to: &Advertised,
+    is_trusted: bool,
     transport: Transport,
 ) -> Result<(Carrier, Peer), Closed> {
     if transport == Transport::Quic {
@@ -91,21 +113,37 @@ async fn attempt(
     let stream: Stream = End::Socket(socket);
     super::framed::allow_clean_close(&stream);
     let stream = StreamIo(stream);
+    let is_guarded = !is_trusted && !dialer.is_public(address.ip());
+    let url = websocket_url(to, is_guarded.then_some(address));
     let (carrier, peer) = match (transport, &to.web) {
         (Transport::Tls, _) => Framed::connect(stream, call).await,
         (_, Some(Web { is_secure: true, .. })) => {
-            let config = crate::tls::client_config(None)
+            let mut config = crate::tls::client_config(None)
                 .map_err(|error| Closed::Other(error.to_string()))?;
+            config.enable_sni = !is_guarded;
             let name =
                 crate::tls::server_name(&to.authority.host).map_err(std::io::Error::other)?;
             let outer = TlsConnector::from(Arc::new(config)).connect(name, stream).await;
             let outer = outer
                 .map_err(|error| Closed::Other(format!("TLS with the proxy failed: {error}")))?;
-            Framed::connect(websocket::connect(outer, to).await?, call).await
+            Framed::connect(websocket::connect(outer, url).await?, call).await
         }
-        _ => Framed::connect(websocket::connect(stream, to).await?, call).await,
+        _ => Framed::connect(websocket::connect(stream, url).await?, call).await,
     }?;
     Ok((carrier, Peer { link: Some((transport, address)), ..peer }))
+}
+
+/// What to ask of `to`. If it was reached at the address `guarded`, the request has a fixed path, and a
+/// host name only if the server's certificate has vouched for that.
+fn websocket_url(to: &Advertised, guarded: Option<SocketAddr>) -> String {
+    match (guarded, &to.web) {
+        (Some(_), Some(Web { is_secure: true, .. })) => {
+            format!("wss://{}{FIXED_PATH}", to.authority)
+        }
+        (Some(address), _) => format!("ws://{address}{FIXED_PATH}"),
+        (None, Some(_)) => to.to_string(),
+        (None, None) => format!("ws://{to}/"),
+    }
 }
 
 async fn by_quic(

@@ -143,6 +143,7 @@ impl Framed {
             max_datagram: MAX_PAYLOAD,
             mtu: None,
             heard,
+            buffered: self.input.capacity() + self.output.capacity(),
         }
     }
 

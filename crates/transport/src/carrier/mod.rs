@@ -17,7 +17,7 @@ use std::task::Context;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-pub use dial::{Call, dial};
+pub use dial::{Addresses, Call, dial};
 use farspan_model::Transport;
 pub use framed::Framed;
 pub use listener::{Handshake, Listener, MeshPort};
@@ -145,6 +145,8 @@ pub struct Path {
     pub mtu: Option<u16>,
     /// When the peer last acknowledged anything.
     pub heard: Instant,
+    /// The bytes of messages that the connection holds, because they have arrived or left only in part.
+    pub buffered: usize,
 }
 
 /// The other end of an established connection.

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use farspan_model::{Advertised, printable};
+use farspan_model::printable;
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_tungstenite::WebSocketStream;
@@ -22,8 +22,7 @@ pub(super) struct WebSocket<S> {
     unread: Bytes,
 }
 
-pub(super) async fn connect<S: Io>(stream: S, to: &Advertised) -> Result<WebSocket<S>, Closed> {
-    let url = if to.web.is_some() { to.to_string() } else { format!("ws://{to}/") };
+pub(super) async fn connect<S: Io>(stream: S, url: String) -> Result<WebSocket<S>, Closed> {
     let (inner, _) = tokio_tungstenite::client_async_with_config(url, stream, Some(config()))
         .await
         .map_err(failure)?;

@@ -281,6 +281,7 @@ impl Connection {
             heard: control.heard,
             max_datagram: max_datagram.unwrap_or(0),
             mtu: Some(mtu),
+            buffered: 0,
         }
     }
 

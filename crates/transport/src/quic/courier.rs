@@ -144,6 +144,7 @@ impl Application for Round<'_> {
             cargo.unload(now, &mut inbound.arrivals)?;
             inbound.grant(quic, budget);
             let room = if outbound.queue.is_empty() { room } else { i64::MIN };
+            let path = Path { buffered: inbound.partial_bytes, ..path };
             loaded = cargo.load(cx, now, path, room, &mut outbound.queue)?;
             outbound.write(quic)?;
         }

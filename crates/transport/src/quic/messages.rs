@@ -16,7 +16,7 @@ pub(super) struct Inbound {
     /// Complete messages, and datagrams. Every turn hands them on.
     pub arrivals: Vec<Bytes>,
     partial: HashMap<StreamId, Vec<u8>>,
-    partial_bytes: usize,
+    pub partial_bytes: usize,
     charge: Charge,
     chunks: Vec<Bytes>,
     /// Absent until the peer is trusted.
@@ -71,8 +71,8 @@ impl Inbound {
             self.partial.insert(id, message);
         }
         self.charge.set(self.partial_bytes);
-        if self.partial_bytes > budget.usage().limit {
-            return Err("its unfinished messages exceed memory_limit".into());
+        if self.partial_bytes > budget.usage().limit / 2 {
+            return Err("its unfinished messages take half of memory_limit".into());
         }
         Ok(())
     }

@@ -9,7 +9,8 @@ use aws_lc_rs::hmac;
 use farspan_model::is_public;
 use noq_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use noq_proto::{
-    ConnectionId, ConnectionIdGenerator, EndpointConfig, MtuDiscoveryConfig, TransportConfig,
+    ConnectionId, ConnectionIdGenerator, EndpointConfig, MtuDiscoveryConfig, NoneTokenStore,
+    TransportConfig,
 };
 
 use super::controller::Control;
@@ -37,7 +38,11 @@ impl ClientTls {
     pub fn new(tls: rustls::ClientConfig) -> io::Result<Self> {
         let plain = Arc::new(tls);
         let tls = QuicClientConfig::try_from(plain.clone()).map_err(io::Error::other)?;
-        Ok(Self { config: noq_proto::ClientConfig::new(Arc::new(tls)), plain })
+        let mut config = noq_proto::ClientConfig::new(Arc::new(tls));
+        // A token is bytes of the server's choice, which the next connection would send in the clear
+        // to whichever address that server has by then (RFC 9000 §21.5.2).
+        config.token_store(Arc::new(NoneTokenStore));
+        Ok(Self { config, plain })
     }
 }
 

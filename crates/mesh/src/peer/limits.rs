@@ -1,0 +1,73 @@
+//! What one member can make this node spend apart from its flows: connections, checks of its
+//! notices, and memory. The limits hold for all of its workers and connections together.
+
+use std::time::{Duration, Instant};
+
+use farspan_flow::Budget;
+use farspan_logic::limits::Bucket;
+
+use super::Peer;
+use crate::session::Overhead;
+
+/// Each new connection costs a handshake, a copy of the map and lines in the log. The burst covers
+/// a few connections for each of the 64 workers that may drain.
+const CONNECTION_BURST: u32 = 256;
+const CONNECTION_INTERVAL: Duration = Duration::from_secs(1);
+/// Each new notice is verified, spread and routed by on every node. A worker makes ten a second at most.
+const NOTICE_BURST: u32 = 100;
+const NOTICE_INTERVAL: Duration = Duration::from_millis(50);
+/// While half of the memory is in use, a member's buffers may take one of this many shares of it.
+const BUFFER_SHARES: usize = 8;
+/// The buffers of a few busy connections.
+const MIN_BUFFERS: usize = 2 << 20;
+/// Four times what one session needs at its highest rate of new flows.
+const MAX_HISTORY: usize = 64 << 20;
+const TOO_MUCH: &str = "it makes this node hold too much memory";
+
+#[derive(Default)]
+pub(crate) struct Rates {
+    connections: Bucket,
+    notices: Bucket,
+}
+
+impl Rates {
+    pub fn admit_connection(&mut self, now: Instant) -> bool {
+        self.connections.try_take(now, CONNECTION_INTERVAL, CONNECTION_INTERVAL * CONNECTION_BURST)
+    }
+
+    pub fn admit_notice(&mut self, now: Instant) -> bool {
+        self.notices.try_take(now, NOTICE_INTERVAL, NOTICE_INTERVAL * NOTICE_BURST)
+    }
+}
+
+impl Peer {
+    /// Closes the peer's largest connections and sessions until its overhead is within the limits.
+    pub fn limit_overhead(&mut self, budget: &Budget) {
+        let usage = budget.usage();
+        if usage.used >= usage.limit / 2 {
+            self.shed((usage.limit / BUFFER_SHARES).max(MIN_BUFFERS), |it| it.buffers);
+        }
+        self.shed(MAX_HISTORY, |it| it.history);
+    }
+
+    fn shed(&mut self, limit: usize, size: fn(Overhead) -> usize) {
+        loop {
+            let ways = self.ways().map(|way| (size(way.overhead()), way));
+            let bonds = self.bonds.iter().map(|it| (size(it.session.overhead()), it.generation));
+            let ways: Vec<_> = ways.collect();
+            let bonds: Vec<_> = bonds.collect();
+            let sizes = ways.iter().map(|it| it.0).chain(bonds.iter().map(|it| it.0));
+            if sizes.sum::<usize>() <= limit {
+                return;
+            }
+            let way = ways.into_iter().max_by_key(|it| it.0);
+            let Some((of_bond, generation)) = bonds.into_iter().max_by_key(|it| it.0) else {
+                return;
+            };
+            match way {
+                Some((of_way, way)) if of_way >= of_bond => way.close(TOO_MUCH),
+                _ => self.sever(TOO_MUCH, |bond| bond.generation == generation),
+            }
+        }
+    }
+}
