@@ -81,6 +81,23 @@ fn a_node_joins_and_trunks_through_nginx_by_websocket_with_tls_or_without() {
 }
 
 #[test]
+fn a_proxy_at_a_private_address_that_only_gossip_names_is_asked_for_the_usual_path() {
+    sandbox::test(|| {
+        let _proxy = nginx_http(
+            81,
+            "listen 127.0.0.1:81; location /farspan { proxy_pass http://127.0.0.1:7444; \
+             proxy_http_version 1.1; proxy_set_header Upgrade $http_upgrade; \
+             proxy_set_header Connection upgrade; }",
+        );
+        let hub = crate::mock_member::hub("", "transit = false");
+        let behind = "[mesh]\nlisten = '127.0.0.1:7444'\nadvertise = 'ws://127.0.0.1:81/farspan'";
+        let mut nodes = [Node::new("behind", behind), Node::new("home", "")];
+        nodes.iter_mut().for_each(|node| node.join(&hub));
+        await_transport(&nodes[1], "behind", "websocket");
+    });
+}
+
+#[test]
 fn a_reload_changes_the_transport_and_garbage_on_tcp_disturbs_nothing() {
     sandbox::test(|| {
         let (rig, origin) = Rig::with_origin(Way::ToHub, TCP);

@@ -1,0 +1,175 @@
+//! A member that has been granted nothing costs a node a bounded amount, whatever it asks.
+
+use farspan_lab::{Node, eventually, sandbox};
+use farspan_model::{Protocol, Reason};
+use farspan_wire::requests::{Relay, Rules, Speedtest};
+use farspan_wire::trunk::Body;
+use parking_lot::Mutex;
+
+use crate::crowd::{Crowd, call, greet, named};
+use crate::mock_member::{Layer, MockMember, MockTrunk, dial, first_data, hub};
+use crate::traffic::{connect, pass};
+
+const FORWARD: &str = "[[forward]]\nname = 'test'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:80'";
+
+/// Keeps a member connected that takes circuits, and answers none.
+fn bystander(name: &str, hub: &Node) -> Crowd {
+    let trunk = Mutex::new(MockMember::join(name, hub).trunk());
+    Crowd::start(1, move || {
+        while trunk.lock().poll()?.is_some() {}
+        Ok(())
+    })
+}
+
+fn open_circuit(trunk: &mut MockTrunk, path: &[&str]) -> u64 {
+    let ahead = path.iter().map(|name| name.parse().unwrap()).collect();
+    trunk.open(Layer::Hop, Protocol::Tcp, &Relay { behind: Vec::new(), ahead, generation: None })
+}
+
+/// Returns once the node has dealt with all that was sent before.
+fn catch_up(trunk: &mut MockTrunk) {
+    trunk.ask(&dial("127.0.0.1:1")).unwrap_err();
+}
+
+#[test]
+fn refusals_of_one_member_are_all_counted_and_leave_few_records() {
+    sandbox::test(|| {
+        let hub = hub("", "expose = '127.0.0.1:22'");
+        let mut trunk = MockMember::join("mock", &hub).trunk();
+        for target in ["127.0.0.1:80", "127.0.0.2:22"].repeat(250) {
+            assert_eq!(trunk.ask(&dial(target)), Err(Reason::NotExposed));
+        }
+        eventually("all to be counted", || {
+            (hub.status()["exit"]["ended"]["not_exposed"] == 500).then_some(())
+        });
+        catch_up(&mut MockMember::join("other", &hub).trunk());
+        let records = eventually("the record of another member", || {
+            Some(hub.records()).filter(|all| all.iter().any(|it| it["path"][0] == "other"))
+        });
+        assert!((100..120).contains(&records.len()), "{}", records.len());
+    });
+}
+
+#[test]
+fn one_member_cannot_take_the_places_that_all_share_by_any_number_of_trunks() {
+    sandbox::test(|| {
+        let hub = hub("", "");
+        let member = MockMember::join("mock", &hub);
+        let mut other = MockMember::join("other", &hub).trunk();
+        let mut trunks = [0, 1, 2, 3].map(|worker| member.connect("hub", 7443, worker).unwrap());
+        let test = Speedtest { is_download: false };
+        assert_eq!(trunks.iter_mut().flat_map(|trunk| trunk.ask(&test)).count(), 2);
+        assert_eq!((0..40).flat_map(|round| trunks[round % 4].ask(&Rules)).count(), 8);
+        assert!(other.ask(&test).and(other.ask(&Rules)).is_ok());
+    });
+}
+
+#[test]
+fn transit_leads_a_member_only_to_other_nodes_and_only_while_it_is_offered() {
+    sandbox::test(|| {
+        let hub = hub("", "transit = true");
+        let far = bystander("far", &hub);
+        let mut trunk = MockMember::join("mock", &hub).trunk();
+        for path in [&["mock"][..], &["far", "mock"], &["far", "hub", "far"]] {
+            let circuit = open_circuit(&mut trunk, path);
+            assert_eq!(trunk.await_reset(Layer::Hop, circuit), Reason::Unreachable, "{path:?}");
+        }
+        let circuit = open_circuit(&mut trunk, &["far"]);
+        catch_up(&mut trunk);
+        hub.edit("transit = true", "transit = false");
+        hub.cli("reload").success();
+        assert_eq!(trunk.await_reset(Layer::Hop, circuit), Reason::NotExposed);
+        far.never_failed();
+    });
+}
+
+#[test]
+fn more_trunks_give_a_member_no_more_circuits() {
+    sandbox::test(|| {
+        let hub = hub("", "");
+        let others = ["far", "near"].map(|name| bystander(name, &hub));
+        let member = MockMember::join("mock", &hub);
+        let mut first = member.trunk();
+        (0..4096).for_each(|_| _ = open_circuit(&mut first, &["far"]));
+        catch_up(&mut first);
+        let mut second = member.trunk();
+        let circuit = open_circuit(&mut second, &["near"]);
+        assert_eq!(second.await_reset(Layer::Hop, circuit), Reason::FlowLimit);
+        others.into_iter().for_each(Crowd::never_failed);
+    });
+}
+
+#[test]
+fn circuits_that_stall_are_closed_before_they_take_the_memory_of_a_transit_node() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let hub = hub("memory_limit = '16MiB'", FORWARD);
+        let old = connect(hub.address("test"));
+        greet(&old).unwrap();
+        let far = bystander("far", &hub);
+        let mut trunk = MockMember::join("mock", &hub).trunk();
+        eventually("a circuit to be closed for its memory", || {
+            for _ in 0..100 {
+                let circuit = open_circuit(&mut trunk, &["far"]);
+                trunk.send(Layer::Hop, circuit, first_data(vec![0; 16 << 10].into()));
+            }
+            std::iter::from_fn(|| trunk.poll().unwrap()).find(|it| {
+                matches!(&it.body, Body::Reset { ending, .. } if ending.reason == Reason::Shutdown)
+            })
+        });
+        eventually("a new flow", || call(hub.address("test")).ok());
+        pass(&old, &old, b"still open");
+        far.never_failed();
+    });
+}
+
+#[test]
+fn data_for_flows_that_are_never_opened_leaves_the_memory_to_others() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let hub = hub("memory_limit = '16MiB'", FORWARD);
+        let mut trunk = MockMember::join("mock", &hub).trunk();
+        for _ in 0..1000 {
+            let flow = trunk.number(Layer::EndToEnd);
+            trunk.send(Layer::EndToEnd, flow, first_data(vec![0; 16 << 10].into()));
+        }
+        catch_up(&mut trunk);
+        assert!(hub.status()["memory"]["used"].as_u64().unwrap() < 6 << 20);
+        assert_eq!(call(hub.address("test")).unwrap(), 'a');
+    });
+}
+
+#[test]
+fn a_member_is_cut_off_when_it_connects_or_changes_its_notice_without_pause() {
+    sandbox::test(|| {
+        let hub = hub("", "");
+        let member = MockMember::join("mock", &hub);
+        let notices: Vec<_> = (1..1000).map(|serial| member.notice(serial, &[], &[])).collect();
+        let mut trunk = member.trunk();
+        let _ = notices.into_iter().try_for_each(|notice| trunk.send_frame(notice));
+        hub.process().says("it changes its notice too often");
+
+        let refusal = (0..600).find_map(|_| member.connect("hub", 7443, 0).err());
+        assert_eq!(refusal.unwrap().to_string(), "mock connects too often");
+        catch_up(&mut MockMember::join("other", &hub).trunk());
+    });
+}
+
+#[test]
+fn a_member_loses_sessions_whose_history_takes_too_much_memory() {
+    sandbox::test(|| {
+        let hub = hub("", "");
+        let member = MockMember::join("mock", &hub);
+        let open = |worker| {
+            let mut trunk = member.connect("hub", 7443, worker).unwrap();
+            // The node must remember which of the numbers below this one it has seen.
+            let flow = trunk.number(Layer::EndToEnd) + (1 << 21);
+            trunk.send(Layer::EndToEnd, flow, Body::Connected);
+            trunk
+        };
+        let mut trunks: Vec<_> = (0..70).map(open).collect();
+        let why =
+            eventually("a trunk to close", || trunks.iter_mut().find_map(|it| it.poll().err()));
+        assert_eq!(why.to_string(), "it makes this node hold too much memory");
+    });
+}

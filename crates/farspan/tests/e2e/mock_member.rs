@@ -1,0 +1,259 @@
+//! A member that speaks the trunk protocol frame by frame, to say what no node would.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use farspan_lab::{Node, PATIENCE};
+use farspan_model::{FlowId, Protocol, Reason};
+use farspan_wire::framed::Record;
+use farspan_wire::gossip::{Notice, Signed};
+use farspan_wire::requests::{Dial, Request};
+use farspan_wire::trunk::{ALPN, Body, Frame, Generation, HOP_MARK, Open, VERSION};
+use rcgen::{KeyPair, SigningKey};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use serde_json::Value;
+
+use crate::rig::HUB;
+use crate::traffic::{address, connect};
+
+pub struct MockMember {
+    name: String,
+    key: KeyPair,
+    certificate: Vec<u8>,
+    ca: Vec<u8>,
+}
+
+/// A trunk by TLS.
+pub struct MockTrunk {
+    tls: StreamOwned<ClientConnection, TcpStream>,
+    input: Vec<u8>,
+    received: u64,
+    arrivals: VecDeque<Arrival>,
+    next_flow: u64,
+    next_hop: u64,
+}
+
+/// A frame about a flow.
+pub struct Arrival {
+    pub layer: Layer,
+    pub flow: u64,
+    pub body: Body,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layer {
+    EndToEnd,
+    /// The trunk's own flows, which carry circuits.
+    Hop,
+}
+
+/// A running node called hub that has founded a mesh. `node` and `rest` follow `[node]` and `[mesh]`.
+pub fn hub(node: &str, rest: &str) -> Node {
+    let mut hub = Node::new("hub", &format!("{node}\n[mesh]\n{HUB}\n{rest}"));
+    hub.cli("mesh init").success();
+    hub.start();
+    hub
+}
+
+pub fn dial(target: &str) -> Dial {
+    Dial {
+        id: FlowId(1),
+        service: "mock".into(),
+        client: address("192.0.2.1:1"),
+        target: target.parse().unwrap(),
+        clearance: None,
+        is_unfragmented: false,
+    }
+}
+
+pub fn first_data(payload: Bytes) -> Body {
+    Body::Data { offset: 0, fin: false, is_incomplete: false, ack_now: false, payload }
+}
+
+impl MockMember {
+    pub fn join(name: &str, hub: &Node) -> Self {
+        let node = Node::new(name, "");
+        node.cli(&format!("mesh join {}", hub.invite(name))).success();
+        let read = |file| fs::read_to_string(node.path(file)).unwrap();
+        let identity: Value = serde_json::from_str(&read("state/identity.json")).unwrap();
+        let der = |field: &str| BASE64_STANDARD.decode(identity[field].as_str().unwrap()).unwrap();
+        Self {
+            name: name.into(),
+            key: KeyPair::from_pem(&read("state/node.key")).unwrap(),
+            certificate: der("certificate"),
+            ca: der("ca"),
+        }
+    }
+
+    /// A trunk to the node that [`hub`] makes.
+    pub fn trunk(&self) -> MockTrunk {
+        self.connect("hub", 7443, 0).unwrap()
+    }
+
+    /// A trunk to `node` at a `port` of loopback, from this member's worker number `worker`.
+    pub fn connect(&self, node: &str, port: u16, worker: u64) -> io::Result<MockTrunk> {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.ca.clone().into()).unwrap();
+        let key = PrivateKeyDer::Pkcs8(self.key.serialize_der().into());
+        let mut config = ClientConfig::builder()
+            .with_root_certificates(roots)
+            .with_client_auth_cert(vec![self.certificate.clone().into()], key)
+            .unwrap();
+        config.alpn_protocols = vec![ALPN.into()];
+        let name = format!("{node}.node.farspan.invalid").try_into().unwrap();
+        let tls = ClientConnection::new(config.into(), name).unwrap();
+        let first_flow = u64::from(*self.name > *node);
+        let mut trunk = MockTrunk {
+            tls: StreamOwned::new(tls, connect(([127, 0, 0, 1], port).into())),
+            input: Vec::new(),
+            received: 0,
+            arrivals: VecDeque::new(),
+            next_flow: first_flow,
+            next_hop: first_flow,
+        };
+        trunk.send_frame(Frame::Hello {
+            version: VERSION,
+            generation: Generation { run: 1, number: worker },
+            clock: SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(),
+            is_retiring: false,
+        })?;
+        while trunk.received == 0 {
+            trunk.read(PATIENCE)?;
+        }
+        Ok(trunk)
+    }
+
+    /// A notice that offers transit.
+    pub fn notice(&self, serial: u64, addresses: &[&str], links: &[&str]) -> Frame {
+        let notice = Notice {
+            name: self.name.parse().unwrap(),
+            serial,
+            generation: Generation { run: 1, number: 0 },
+            is_transit: true,
+            certificate: self.certificate.clone().into(),
+            addresses: addresses.iter().map(|text| text.parse().unwrap()).collect(),
+            links: links.iter().map(|name| (name.parse().unwrap(), 1000)).collect(),
+        };
+        let content = notice.encode();
+        let signature = self.key.sign(&[Notice::CONTEXT, &content].concat()).unwrap().into();
+        Frame::Notice(Signed { content, signature }.encode())
+    }
+}
+
+impl MockTrunk {
+    pub fn send_frame(&mut self, frame: Frame) -> io::Result<()> {
+        self.write(Record::Message(&frame.into_message()))
+    }
+
+    pub fn send(&mut self, layer: Layer, flow: u64, body: Body) {
+        let mut message = if layer == Layer::Hop { HOP_MARK.to_vec() } else { Vec::new() };
+        Frame::Flow { flow, body }.encode(&mut message);
+        self.write(Record::Message(&message)).unwrap();
+    }
+
+    /// The number for a new flow.
+    pub fn number(&mut self, layer: Layer) -> u64 {
+        let next = if layer == Layer::Hop { &mut self.next_hop } else { &mut self.next_flow };
+        *next += 2;
+        *next - 2
+    }
+
+    pub fn open<R: Request>(&mut self, layer: Layer, protocol: Protocol, request: &R) -> u64 {
+        let flow = self.number(layer);
+        let open = Open { kind: R::KIND, protocol, request: request.encode() };
+        self.send(layer, flow, Body::Open(open.into()));
+        flow
+    }
+
+    /// Opens a stream, and returns its number once it is accepted.
+    pub fn ask(&mut self, request: &impl Request) -> Result<u64, Reason> {
+        self.ask_by(Protocol::Tcp, request)
+    }
+
+    pub fn ask_by(&mut self, protocol: Protocol, request: &impl Request) -> Result<u64, Reason> {
+        let flow = self.open(Layer::EndToEnd, protocol, request);
+        self.await_frame(Layer::EndToEnd, flow, |body| match body {
+            Body::Connected => Some(Ok(flow)),
+            Body::Reset { ending, .. } => Some(Err(ending.reason)),
+            _ => None,
+        })
+    }
+
+    pub fn await_reset(&mut self, layer: Layer, flow: u64) -> Reason {
+        self.await_frame(layer, flow, |body| match body {
+            Body::Reset { ending, .. } => Some(ending.reason),
+            _ => None,
+        })
+    }
+
+    /// Skips all frames until `pick` takes one of `flow`.
+    fn await_frame<T>(&mut self, layer: Layer, flow: u64, pick: impl Fn(Body) -> Option<T>) -> T {
+        let start = Instant::now();
+        loop {
+            assert!(start.elapsed() < PATIENCE, "waited in vain for a frame of flow {flow}");
+            let arrival = self.poll().unwrap().filter(|it| it.layer == layer && it.flow == flow);
+            if let Some(picked) = arrival.and_then(|it| pick(it.body)) {
+                return picked;
+            }
+        }
+    }
+
+    /// The next frame about a flow, if one comes in a moment. A trunk that the node has closed fails
+    /// with the node's words.
+    pub fn poll(&mut self) -> io::Result<Option<Arrival>> {
+        if self.arrivals.is_empty() {
+            match self.read(Duration::from_millis(2)) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(self.arrivals.pop_front())
+    }
+
+    fn read(&mut self, patience: Duration) -> io::Result<()> {
+        let mut buffer = [0; 16 << 10];
+        self.tls.sock.set_read_timeout(Some(patience))?;
+        match self.tls.read(&mut buffer)? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            count => self.input.extend(&buffer[..count]),
+        }
+        let before = self.received;
+        let input = std::mem::take(&mut self.input);
+        let mut rest = &input[..];
+        while let Some(record) = Record::decode(&mut rest, usize::MAX).unwrap() {
+            match record {
+                Record::Message(message) => self.take_in(Bytes::copy_from_slice(message)),
+                Record::Close(why) => return Err(io::Error::other(why.escape_ascii().to_string())),
+                Record::Ack(_) => {}
+            }
+        }
+        self.input = rest.to_vec();
+        // HELLO is not acknowledged, and stands for one byte here.
+        if self.received > before.max(1) {
+            self.write(Record::Ack(self.received - 1))?;
+        }
+        Ok(())
+    }
+
+    fn take_in(&mut self, mut message: Bytes) {
+        self.received += if self.received == 0 { 1 } else { message.len() as u64 };
+        let layer = if message.starts_with(HOP_MARK) { Layer::Hop } else { Layer::EndToEnd };
+        while let Some(frame) = Frame::decode(&mut message).unwrap() {
+            if let Frame::Flow { flow, body } = frame {
+                self.arrivals.push_back(Arrival { layer, flow, body });
+            }
+        }
+    }
+
+    fn write(&mut self, record: Record<'_>) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        record.encode(&[], &mut bytes);
+        self.tls.write_all(&bytes)
+    }
+}
