@@ -96,6 +96,11 @@ pub fn unix(path: &Path) -> io::Result<Socket> {
     connect(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, &SockAddr::unix(path)?)
 }
 
+/// How many ports the kernel chooses a source port from.
+pub fn ephemeral_ports() -> usize {
+    Ephemeral::read().range.len()
+}
+
 /// The MTU of this machine's route to `ip`. Nothing is sent.
 pub fn route_mtu(ip: IpAddr) -> io::Result<u32> {
     let socket = udp((ip.to_canonical(), 9).into(), None)?;
