@@ -7,7 +7,9 @@ use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
+use tracing::warn;
 
 use super::{MAX_REQUEST, PATIENCE, Request, receive, send};
 use crate::state_folder;
@@ -62,16 +64,21 @@ pub fn read_reply<T: DeserializeOwned>(line: &str) -> Result<T> {
         .map_err(|why| anyhow!(why))
 }
 
-/// The answers of the workers in `folder` other than `except`. One that gives none has just ended.
+/// The answers of the workers in `folder` other than `except`. One that hangs up has just ended.
+/// One that stays silent is named in the log, since the result then lacks its part.
 pub async fn ask_others<T: DeserializeOwned>(
     folder: &Path,
     except: u32,
     request: &Request,
 ) -> Vec<T> {
-    let answers = state_folder::workers(folder).into_iter().filter(|&pid| pid != except).map(
-        |pid| async move {
-            ask(&mut state_folder::connect_to_worker(folder, pid).await.ok()??, request).await.ok()
-        },
-    );
-    futures_util::future::join_all(answers).await.into_iter().flatten().collect()
+    let ask_one = |pid| async move {
+        let mut worker = state_folder::connect_to_worker(folder, pid).await.ok()??;
+        let answer = ask(&mut worker, request).await;
+        if answer.as_ref().is_err_and(|error| error.is::<Elapsed>()) {
+            warn!("worker {pid} does not answer, so its flows are left out");
+        }
+        answer.ok()
+    };
+    let others = state_folder::workers(folder).into_iter().filter(|&pid| pid != except);
+    futures_util::future::join_all(others.map(ask_one)).await.into_iter().flatten().collect()
 }

@@ -154,3 +154,17 @@ fn sigterm_lets_the_flows_of_an_attached_forward_finish() {
         rig.entry().cli("status").fails(1, &["no node is running"]);
     });
 }
+
+#[test]
+fn a_draining_worker_that_hangs_is_named_and_not_passed_over() {
+    sandbox::test(|| {
+        let (rig, origin) = Rig::with_origin(Way::Local, TCP);
+        let _flow = rig.flow(&origin);
+        let earlier = rig.entry().worker();
+        rig.entry().cli("upgrade").success();
+        earlier.signal(Signal::STOP);
+        let outcome = rig.entry().cli("flows");
+        let warning = format!("worker {} does not answer", earlier.0.as_raw_pid());
+        assert!(outcome.stderr.contains(&warning), "{outcome}");
+    });
+}
