@@ -6,6 +6,7 @@ use bytes::Bytes;
 use farspan_wire::acme::{Validation, parse_http_challenge};
 use farspan_wire::framed::Record;
 use farspan_wire::gossip::{Notice, Revocation, Signed};
+use farspan_wire::probe::{self, Probe};
 use farspan_wire::requests::{Challenge, Claim, Relay, Request, Speedtest, Tail, Visit};
 
 fn request<R: Request>(input: &Bytes) {
@@ -31,9 +32,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert_eq!(Signed::decode(signed.encode()), Ok(signed));
     }
     assert!(parse_http_challenge(&input).is_ok());
+    if let Ok(steps) = probe::decode_steps(input.clone()) {
+        assert!(probe::decode_steps(probe::encode_steps(steps)).is_ok());
+    }
     for check in [
         request::<Challenge>,
         request::<Claim>,
+        request::<Probe>,
         request::<Relay>,
         request::<Speedtest>,
         request::<Tail>,
