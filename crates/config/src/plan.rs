@@ -8,7 +8,8 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use farspan_model::units::Rate;
 use farspan_model::{
-    Advertised, Authority, ClientDetail, NodeName, Offer, Protocol, Rules, ShieldMode, Transport,
+    Advertised, Authority, CaFile, ClientDetail, NodeName, Offer, Protocol, Rules, ShieldMode,
+    Transport,
 };
 use farspan_wire::Token;
 use ipnet::IpNet;
@@ -77,7 +78,7 @@ pub struct Acme {
     pub email: Option<String>,
     /// Never empty.
     pub directories: Vec<Directory>,
-    pub ca: Option<PathBuf>,
+    pub ca: Option<CaFile>,
     pub preferred_chain: Option<String>,
     /// The nodes whose challenges this one answers.
     pub nodes: Vec<NodeName>,
@@ -107,7 +108,7 @@ pub struct ClickHouse {
     pub database: String,
     pub user: Option<String>,
     pub secret: Option<Secret>,
-    pub ca: Option<PathBuf>,
+    pub ca: Option<CaFile>,
 }
 
 #[derive(Debug, Clone)]
@@ -146,7 +147,7 @@ pub struct Etcd {
     /// Of every key. It ends in a slash.
     pub prefix: String,
     pub login: Option<(String, Secret)>,
-    pub ca: Option<PathBuf>,
+    pub ca: Option<CaFile>,
     /// The files of a certificate and its key.
     pub identity: Option<[PathBuf; 2]>,
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_model::{
-    Balance, Berth, ClientRule, Clients, Host, HttpVersion, Limits, NameRule, NodeName, Protocol,
-    Ranged, RelayUrl, Source, Target, TargetPolicy,
+    Balance, Berth, CaFile, ClientRule, Clients, Host, HttpVersion, Limits, NameRule, NodeName,
+    Protocol, Ranged, RelayUrl, Source, Target, TargetPolicy,
 };
 use farspan_wire::{postgres, proxy};
 
@@ -116,7 +116,7 @@ pub struct Relay {
     pub secret: Option<Secret>,
     /// Whichever works when absent.
     pub http: Option<HttpVersion>,
-    pub ca: Option<PathBuf>,
+    pub ca: Option<CaFile>,
 }
 
 /// What means the same on every kind of service.
@@ -167,7 +167,7 @@ pub enum CertificateSource {
 
 #[derive(Debug, Clone, Default)]
 pub struct TargetTls {
-    pub ca: Option<PathBuf>,
+    pub ca: Option<CaFile>,
     /// Each target's own host when absent.
     pub name: Option<Host>,
 }

@@ -48,7 +48,7 @@ pub fn records_settings(plan: &Plan) -> Result<farspan_records::Settings> {
                 .map(|secret| secret.reveal("`secret` of `clickhouse`", str::parse::<String>))
                 .transpose()?;
             let server =
-                ClickHouse::new(url, database, user.as_deref(), secret.as_deref(), ca.as_deref());
+                ClickHouse::new(url, database, user.as_deref(), secret.as_deref(), ca.as_ref());
             server
                 .map_err(|error| ConfigError::new(format!("`clickhouse` in [records]: {error:#}")))
         },

@@ -3,6 +3,7 @@
 
 mod address;
 mod advertised;
+mod ca_file;
 mod claim;
 mod clients;
 mod ending;
@@ -24,6 +25,7 @@ pub mod units;
 
 pub use address::{Authority, Host, parse_listen};
 pub use advertised::{Advertised, Transport, Web};
+pub use ca_file::CaFile;
 pub use claim::{Berth, Offer, Offered, Plot, Ports};
 pub use clients::{ClientRule, Clients, Limits, client_key};
 pub use ending::{DropCause, Ending, Party, Reason};

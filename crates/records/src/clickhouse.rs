@@ -1,11 +1,11 @@
 //! ClickHouse, over its HTTP interface. A batch goes as one Parquet file with a token of its own,
 //! by which the server knows it again, so it can be sent until it is acknowledged.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+use farspan_model::CaFile;
 use farspan_transport::Fetcher;
 use http::{HeaderValue, Request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -33,7 +33,7 @@ impl ClickHouse {
         database: &str,
         user: Option<&str>,
         secret: Option<&str>,
-        ca: Option<&Path>,
+        ca: Option<&CaFile>,
     ) -> Result<Self> {
         let given = [
             ("x-clickhouse-user", user.or(secret.map(|_| "default"))),

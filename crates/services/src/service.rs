@@ -328,7 +328,7 @@ pub fn relays(
 pub(crate) fn originator(plan: &farspan_config::Forward) -> Result<Option<Originator>> {
     plan.target_tls
         .as_ref()
-        .map(|tls| Originator::new(tls.ca.as_deref(), &[]))
+        .map(|tls| Originator::new(tls.ca.as_ref(), &[]))
         .transpose()
         .context("`target_tls`")
 }
@@ -338,6 +338,6 @@ pub(crate) fn hop(Relay { name, url, secret, http, ca }: &Relay) -> Result<Hop> 
         .as_ref()
         .map(|secret| secret.reveal(&format!("`secret` in [relay.{name}]"), str::parse::<String>))
         .transpose()?;
-    Hop::new(name, url, secret.as_deref(), *http, ca.as_deref())
+    Hop::new(name, url, secret.as_deref(), *http, ca.as_ref())
         .with_context(|| format!("relay {name}"))
 }

@@ -1,12 +1,11 @@
 //! One HTTP request of the node's own, on a connection of its own. The caller limits the time.
 
 use std::error::Error;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
-use farspan_model::Authority;
+use farspan_model::{Authority, CaFile};
 use http::header::HOST;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
@@ -27,7 +26,7 @@ impl Fetcher {
     pub const PLAIN: Self = Self(None);
 
     /// Trusts the certificates in the file `ca`, or else the system's.
-    pub fn secure(ca: Option<&Path>) -> Result<Self> {
+    pub fn secure(ca: Option<&CaFile>) -> Result<Self> {
         Ok(Self(Some(Arc::new(crate::tls::client_config(ca)?).into())))
     }
 

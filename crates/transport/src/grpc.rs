@@ -1,11 +1,10 @@
 //! The client's side of gRPC, for the node's own calls. The caller limits the time.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use farspan_model::{Authority, printable};
+use farspan_model::{Authority, CaFile, printable};
 use farspan_wire::grpc::{Messages, frame};
 use h2::client::SendRequest;
 use h2::{RecvStream, SendStream};
@@ -49,7 +48,7 @@ pub struct Refusal {
 
 impl Tls {
     /// Trusts the certificates in the file `ca`, or else the system's, and shows `identity`.
-    pub fn new(ca: Option<&Path>, identity: Option<Certified>) -> Result<Self> {
+    pub fn new(ca: Option<&CaFile>, identity: Option<Certified>) -> Result<Self> {
         let mut config = client_config(ca)?;
         config.alpn_protocols = vec![b"h2".into()];
         if let Some(identity) = identity {

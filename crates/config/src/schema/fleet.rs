@@ -8,12 +8,13 @@ use super::secret;
 use crate::reader::{Result, Value};
 use crate::{Etcd, EtcdMember, Fleet};
 
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 12] = [
     "etcd",
     "prefix",
     "user",
     "secret",
     "ca",
+    "verify",
     "cert",
     "key",
     "allow_files",
@@ -52,7 +53,7 @@ pub(super) fn fleet(value: Value<'_>, file: &Path, folder: &Path) -> Result<Flee
             members,
             prefix: prefix.unwrap_or("/farspan/".into()),
             login: has(["user", "secret"]).then(login).transpose()?,
-            ca: table.optional("ca", |value| value.path(folder))?,
+            ca: super::service::ca_file(&table, folder)?,
             identity: has(["cert", "key"]).then(identity).transpose()?,
         },
         allow_files: table.list("allow_files", |value| value.path(folder))?,

@@ -240,8 +240,8 @@ fn rule(value: Value<'_>, name: &str, keys: &[&str]) -> Result<Rule> {
 }
 
 fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
-    let table =
-        value.table("[acme]", &["email", "directories", "ca", "preferred_chain", "nodes"])?;
+    let table = value
+        .table("[acme]", &["email", "directories", "ca", "verify", "preferred_chain", "nodes"])?;
     let email = |text: &str| match text.split_once('@') {
         Some((user, domain))
             if !user.is_empty() && domain.contains('.') && !text.contains([' ', ',', ':']) =>
@@ -258,7 +258,7 @@ fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
     Ok(Acme {
         email: table.optional("email", |value| value.parse_with(email))?,
         directories: directories.unwrap_or(Acme::default().directories),
-        ca: table.optional("ca", |value| value.path(folder))?,
+        ca: service::ca_file(&table, folder)?,
         preferred_chain: table.optional("preferred_chain", Value::text)?,
         nodes: table.list("nodes", Value::parse)?,
     })

@@ -45,7 +45,8 @@ pub(super) fn records(value: Value<'_>, folder: &Path) -> Result<Records> {
 }
 
 fn clickhouse(value: Value<'_>, folder: &Path) -> Result<ClickHouse> {
-    let table = value.table("`clickhouse`", &["url", "database", "user", "secret", "ca"])?;
+    let table =
+        value.table("`clickhouse`", &["url", "database", "user", "secret", "ca", "verify"])?;
     let url: String = table.require("url", "http://ch.internal:8123")?.parse_with(|url| {
         let rest = ["http://", "https://"]
             .iter()
@@ -81,6 +82,6 @@ fn clickhouse(value: Value<'_>, folder: &Path) -> Result<ClickHouse> {
         database: database.unwrap_or("farspan".into()),
         user: table.optional("user", Value::text)?,
         secret: table.optional("secret", |value| secret(value, folder))?,
-        ca: table.optional("ca", |value| value.path(folder))?,
+        ca: super::service::ca_file(&table, folder)?,
     })
 }

@@ -9,7 +9,7 @@ use crate::reader::{Result, Value};
 use crate::{Relay, Secret};
 
 pub(super) fn relay(name: &str, value: Value<'_>, folder: &Path) -> Result<Relay> {
-    let table = value.table("[relay]", &["url", "secret", "http", "ca"])?;
+    let table = value.table("[relay]", &["url", "secret", "http", "ca", "verify"])?;
     service::check_name(name, "relay").map_err(|error| value.problem(error.problem, error.hint))?;
     let place = table.require("url", "https://relay.example.com")?;
     let mut url: RelayUrl = place.parse()?;
@@ -46,11 +46,5 @@ pub(super) fn relay(name: &str, value: Value<'_>, folder: &Path) -> Result<Relay
             )?;
         }
     }
-    Ok(Relay {
-        name: name.into(),
-        url,
-        secret,
-        http,
-        ca: table.optional("ca", |value| value.path(folder))?,
-    })
+    Ok(Relay { name: name.into(), url, secret, http, ca: service::ca_file(&table, folder)? })
 }

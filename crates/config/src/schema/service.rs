@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_model::units::{parse_bandwidth, parse_rate};
-use farspan_model::{Authority, ClientRule, Clients, Host, Limits, ParseError};
+use farspan_model::{Authority, CaFile, ClientRule, Clients, Host, Limits, ParseError};
 
 use crate::reader::{Result, Table, Value};
 use crate::{CertificateSource, Common, Health, Plan, Ports, Relay, Service, TargetTls, Tls};
@@ -223,13 +223,24 @@ fn acme_names(all: Value<'_>) -> Result<Vec<Arc<str>>> {
     Ok(names)
 }
 
+/// Reads `ca` and `verify`, which every table for a TLS client has.
+pub(super) fn ca_file(table: &Table<'_>, folder: &Path) -> Result<Option<CaFile>> {
+    let Some(path) = table.optional("ca", |value| value.path(folder))? else {
+        let hint = "name the file of a private CA as `ca`; a public CA vouches only for a name";
+        return table.forbid("verify", "needs `ca`", hint).map(|()| None);
+    };
+    let levels = [("full", true), ("ca", false)];
+    let checks_name = table.optional("verify", |value| value.word("a level of trust", &levels))?;
+    Ok(Some(CaFile { path, checks_name: checks_name.unwrap_or(true) }))
+}
+
 pub(super) fn target_tls(value: Value<'_>, folder: &Path) -> Result<Option<TargetTls>> {
     if !value.is_table() {
         return Ok(value.flag()?.then(TargetTls::default));
     }
-    let table = value.table("`target_tls`", &["ca", "name"])?;
+    let table = value.table("`target_tls`", &["ca", "verify", "name"])?;
     Ok(Some(TargetTls {
-        ca: table.optional("ca", |value| value.path(folder))?,
+        ca: ca_file(&table, folder)?,
         name: table.optional("name", Value::parse)?,
     }))
 }

@@ -105,5 +105,5 @@ fn relay(context: &Context, Vpn { relay: given, ca, target, .. }: &Vpn) -> Resul
     if is_url {
         relay.name = relay.url.authority.to_string();
     }
-    Ok(Relay { ca: ca.clone().or(relay.ca), ..relay })
+    Ok(Relay { ca: ca.clone().map(Into::into).or(relay.ca), ..relay })
 }

@@ -202,7 +202,7 @@ fn credentials(
     Etcd { members, login, ca, identity, .. }: &Etcd,
 ) -> Result<(Option<Tls>, Option<Login>)> {
     let identity = identity.as_ref().map(|[cert, key]| Certified::load(cert, key)).transpose()?;
-    let tls = members.iter().any(|it| it.has_tls).then(|| Tls::new(ca.as_deref(), identity));
+    let tls = members.iter().any(|it| it.has_tls).then(|| Tls::new(ca.as_ref(), identity));
     let login = login.as_ref().map(|(name, secret)| {
         secret
             .reveal("`secret` in [fleet]", str::parse)

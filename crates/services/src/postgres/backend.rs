@@ -96,10 +96,9 @@ pub(super) struct Answer {
 
 impl Server {
     pub fn new(login: Login, budget: &Budget) -> Result<Arc<Self>, Ending> {
-        let originator = login
-            .tls
-            .as_ref()
-            .map(|tls| Originator::trusting(Some(&tls.ca[..]).filter(|ca| !ca.is_empty())));
+        let originator = login.tls.as_ref().map(|tls| {
+            Originator::trusting(Some(&tls.ca[..]).filter(|ca| !ca.is_empty()), tls.checks_name)
+        });
         let originator = originator
             .transpose()
             .map_err(|error| Ending::new(Reason::TlsError, Party::Node).because(error))?;

@@ -116,9 +116,10 @@ fn password(secret: &Secret, key: &str, user: &str) -> Result<String> {
 }
 
 fn trust(TargetTls { ca, name }: &TargetTls, target: &Target, has_exit: bool) -> Result<Trust> {
-    let pem = ca.as_deref().map(read_pem).transpose()?;
+    let pem = ca.as_ref().map(|ca| read_pem(&ca.path)).transpose()?;
+    let checks_name = ca.as_ref().is_none_or(|ca| ca.checks_name);
     if pem.is_some() || target.exit().is_none() {
-        Originator::trusting(pem.as_deref())?;
+        Originator::trusting(pem.as_deref(), checks_name)?;
     }
     let ca = pem.unwrap_or_default();
     ensure!(
@@ -132,5 +133,6 @@ fn trust(TargetTls { ca, name }: &TargetTls, target: &Target, has_exit: bool) ->
             .context("it needs a `name`")?
             .clone(),
         ca: ca.into(),
+        checks_name,
     })
 }

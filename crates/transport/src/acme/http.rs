@@ -2,13 +2,13 @@
 //! It keeps the latest reply, since the library tells neither which other chains a CA offers, nor
 //! how long a CA that has refused wants to be left alone.
 
-use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
+use farspan_model::CaFile;
 use hyper::Request;
 use hyper::header::LINK;
 use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
@@ -36,7 +36,7 @@ pub(super) struct Reply {
 }
 
 impl Client {
-    pub fn new(ca: Option<&Path>) -> Result<Self> {
+    pub fn new(ca: Option<&CaFile>) -> Result<Self> {
         Ok(Self { fetcher: Fetcher::secure(ca)?, last: Arc::default() })
     }
 

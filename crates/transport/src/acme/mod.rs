@@ -10,14 +10,14 @@ mod validation;
 mod vault;
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::SystemTime;
 
 use answers::Answers;
 pub use answers::Published;
 use farspan_flow::Stream;
-use farspan_model::Ending;
+use farspan_model::{CaFile, Ending};
 use farspan_wire::acme::Proof;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -52,7 +52,7 @@ pub struct Settings {
     /// In order of preference.
     pub directories: Vec<Directory>,
     /// What to trust for the directories' own TLS, in place of the system's CAs.
-    pub ca: Option<PathBuf>,
+    pub ca: Option<CaFile>,
     /// The common name of the root that the chain should lead to, where the CA offers a choice.
     pub preferred_chain: Option<String>,
     /// Nodes that may be asked as [`Siblings`].

@@ -52,7 +52,7 @@ enum Outcome {
 
 impl Request<'_> {
     pub async fn obtain(self) -> Result<Stored, Failure> {
-        let client = Client::new(self.settings.ca.as_deref())?;
+        let client = Client::new(self.settings.ca.as_ref())?;
         let mut failure = Failure::default();
         let mut earlier = Vec::new();
         let error = loop {

@@ -1,10 +1,10 @@
 //! One relay: where it is, whom it must prove to be, and what it is asked.
 
-use std::path::Path;
-
 use anyhow::{Result, ensure};
 use base64::prelude::*;
-use farspan_model::{Authority, Ending, HttpVersion, Party, Reason, RelayUrl, Scheme, Scope};
+use farspan_model::{
+    Authority, CaFile, Ending, HttpVersion, Party, Reason, RelayUrl, Scheme, Scope,
+};
 use farspan_wire::masque::{self, Extended, IP_TEMPLATE, Kind, TEMPLATE};
 use farspan_wire::socks;
 use http::header::{PROXY_AUTHORIZATION, VIA};
@@ -38,7 +38,7 @@ impl Hop {
         url: &RelayUrl,
         secret: Option<&str>,
         http: Option<HttpVersion>,
-        ca: Option<&Path>,
+        ca: Option<&CaFile>,
     ) -> Result<Self> {
         let alpn: &[&str] = match http {
             Some(HttpVersion::One) => &["http/1.1"],

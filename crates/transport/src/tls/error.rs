@@ -5,8 +5,7 @@ use std::{fmt, io};
 
 use rustls::{AlertDescription, CertificateError, Error, OtherError};
 
-/// The most names of a certificate that an error lists.
-const MAX_NAMES: usize = 5;
+use super::CertificateNames;
 
 /// Why a server's certificate is refused.
 #[derive(Debug)]
@@ -15,7 +14,7 @@ pub(super) enum Untrusted {
     SelfSigned,
     UnknownIssuer(String),
     NotForServers,
-    OtherName { expected: String, names: Vec<String>, has_own_ca: bool },
+    OtherName { expected: String, names: CertificateNames, has_own_ca: bool },
     BadChain(Error),
 }
 
@@ -96,14 +95,7 @@ impl fmt::Display for Untrusted {
             ),
             Self::NotForServers => f.write_str("its certificate is not meant for a server"),
             Self::OtherName { expected, names, has_own_ca } => {
-                write!(f, "its certificate is not valid for name {expected}")?;
-                match names.split_at(names.len().min(MAX_NAMES)) {
-                    ([], _) => f.write_str(", or for any other")?,
-                    (shown, []) => write!(f, ", only for {}", shown.join(", "))?,
-                    (shown, rest) => {
-                        write!(f, ", only for {} and {} more", shown.join(", "), rest.len())?
-                    }
-                }
+                write!(f, "its certificate is not valid for name {expected}, only for {names}")?;
                 if *has_own_ca {
                     f.write_str("; to trust the CA under any name, set `verify = \"ca\"`")?;
                 }

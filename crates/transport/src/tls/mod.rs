@@ -9,7 +9,6 @@ mod roots;
 mod verifier;
 mod x509;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -17,7 +16,7 @@ pub use certificate::{ByName, Certificate, Certified};
 use channel::TlsChannel;
 pub(crate) use error::explain_io;
 use farspan_flow::{Budget, Stream};
-use farspan_model::{Ending, Host, Party, Reason};
+use farspan_model::{CaFile, Ending, Host, Party, Reason};
 pub use names::CertificateNames;
 pub use pem::read as read_pem;
 pub(crate) use pem::read_chain;
@@ -36,7 +35,6 @@ pub struct Terminator(Arc<ServerConfig>);
 /// Speaks TLS to targets, and always verifies them.
 pub struct Originator {
     config: Arc<ClientConfig>,
-    verifier: Verifier,
 }
 
 /// A stream whose handshake is complete.
@@ -83,35 +81,26 @@ impl Terminator {
 
 impl Originator {
     /// Trusts the certificates in the file `ca`, or else the system's.
-    pub fn new(ca: Option<&Path>, alpn: &[&str]) -> Result<Self> {
+    pub fn new(ca: Option<&CaFile>, alpn: &[&str]) -> Result<Self> {
         Self::with(roots::from_file(ca)?, alpn)
     }
 
-    /// The same for certificates that have been read, as PEM.
-    pub fn trusting(ca: Option<&[u8]>) -> Result<Self> {
-        Self::with(roots::from_pem(ca)?, &[])
-    }
-
-    /// Unless it `checks_name`, any certificate that its own CAs have issued will do, as under
-    /// PostgreSQL's `verify-ca`. The system's CAs are never trusted without a name.
-    pub fn checking_name(self, checks_name: bool) -> Self {
-        let verifier = self.verifier.checking_name(checks_name);
-        let mut config = Arc::unwrap_or_clone(self.config);
-        config.dangerous().set_certificate_verifier(Arc::new(verifier.clone()));
-        Self { config: config.into(), verifier }
+    /// The same for certificates that have been read, as PEM. See [`CaFile`] for `checks_name`.
+    pub fn trusting(ca: Option<&[u8]>, checks_name: bool) -> Result<Self> {
+        Self::with(roots::from_pem(ca)?.checking_name(checks_name), &[])
     }
 
     fn with(verifier: Verifier, alpn: &[&str]) -> Result<Self> {
-        let mut config = verifier.clone().into_config()?;
+        let mut config = verifier.into_config()?;
         config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
-        Ok(Self { config: config.into(), verifier })
+        Ok(Self { config: config.into() })
     }
 
     /// The same trust, for a target that must speak HTTP/2.
     pub fn for_http2(&self) -> Self {
         let mut config = (*self.config).clone();
         config.alpn_protocols = vec![b"h2".into()];
-        Self { config: config.into(), verifier: self.verifier.clone() }
+        Self { config: config.into() }
     }
 
     /// The same trust, for HTTP/3.
@@ -136,7 +125,7 @@ impl Originator {
 }
 
 /// Trusts the certificates in the file `ca`, or else the system's.
-pub(crate) fn client_config(ca: Option<&Path>) -> Result<ClientConfig> {
+pub(crate) fn client_config(ca: Option<&CaFile>) -> Result<ClientConfig> {
     roots::from_file(ca)?.into_config()
 }
 

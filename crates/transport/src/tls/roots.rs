@@ -1,10 +1,10 @@
 //! Whom this node trusts when it is the TLS client.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use farspan_model::CaFile;
 use parking_lot::Mutex;
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
@@ -16,11 +16,10 @@ use super::verifier::Verifier;
 const SYSTEM_LIFE: Duration = Duration::from_secs(1);
 
 /// Trusts the certificates in the file `ca`, or else the system's.
-pub(super) fn from_file(ca: Option<&Path>) -> Result<Verifier> {
-    match ca {
-        Some(path) => from_pem(Some(&read(path)?)).with_context(|| path.display().to_string()),
-        None => from_pem(None),
-    }
+pub(super) fn from_file(ca: Option<&CaFile>) -> Result<Verifier> {
+    let Some(CaFile { path, checks_name }) = ca else { return from_pem(None) };
+    let verifier = from_pem(Some(&read(path)?)).with_context(|| path.display().to_string())?;
+    Ok(verifier.checking_name(*checks_name))
 }
 
 /// The same for the contents of such a file.

@@ -19,14 +19,14 @@ use rustls::{
 };
 
 use super::error::Untrusted;
-use super::provider;
 use super::x509::{self, Parsed};
+use super::{CertificateNames, provider};
 
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub(super) struct Verifier {
     roots: Arc<RootCertStore>,
     /// The certificates in `ca`. With the system's CAs there are none.
-    listed: Arc<[CertificateDer<'static>]>,
+    listed: Vec<CertificateDer<'static>>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -41,9 +41,10 @@ struct Chain<'a> {
 impl Verifier {
     pub fn new(roots: Arc<RootCertStore>, listed: Vec<CertificateDer<'static>>) -> Self {
         let algorithms = provider().signature_verification_algorithms;
-        Self { roots, listed: listed.into(), checks_name: true, algorithms }
+        Self { roots, listed, checks_name: true, algorithms }
     }
 
+    /// The system's CAs are never trusted without a name, whatever another node asks for.
     pub fn checking_name(self, checks_name: bool) -> Self {
         Self { checks_name: checks_name || self.listed.is_empty(), ..self }
     }
@@ -114,7 +115,7 @@ impl Verifier {
         };
         is_named.then_some(()).ok_or_else(|| Untrusted::OtherName {
             expected: name.to_str().into(),
-            names: leaf.names(),
+            names: CertificateNames(leaf.names()),
             has_own_ca: !self.listed.is_empty(),
         })
     }

@@ -11,6 +11,9 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::GeneralName;
 use x509_parser::x509::X509Version;
 
+/// The end of the year 9999, in seconds since 1970. A later time cannot be printed.
+const LATEST: i64 = 253_402_300_799;
+
 pub(super) struct Parsed<'a>(X509Certificate<'a>);
 
 impl<'a> Parsed<'a> {
@@ -20,7 +23,8 @@ impl<'a> Parsed<'a> {
 
     pub fn validity(&self) -> RangeInclusive<SystemTime> {
         let time = |time: x509_parser::time::ASN1Time| {
-            SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().max(0).unsigned_abs())
+            SystemTime::UNIX_EPOCH
+                + Duration::from_secs(time.timestamp().clamp(0, LATEST).unsigned_abs())
         };
         time(self.0.validity.not_before)..=time(self.0.validity.not_after)
     }

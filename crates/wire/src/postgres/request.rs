@@ -63,6 +63,8 @@ pub struct Trust {
     pub name: Host,
     /// As PEM. The system's when empty.
     pub ca: Bytes,
+    /// A node that does not know this field checks the name.
+    pub checks_name: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,7 +149,9 @@ impl Login {
                 .text(&self.user)
                 .bytes(self.password.as_bytes())
                 .number(self.tls.is_some().into());
-            self.tls.iter().for_each(|Trust { name, ca }| _ = out.text(name).bytes(ca));
+            if let Some(Trust { name, ca, checks_name }) = &self.tls {
+                out.text(name).bytes(ca).number((*checks_name).into());
+            }
         })
     }
 
@@ -164,7 +168,13 @@ impl Login {
             user: plain(fields)?,
             password: plain(fields)?,
             tls: fields
-                .list(1, |fields| Ok(Trust { name: fields.text()?, ca: fields.bytes()? }))?
+                .list(1, |fields| {
+                    Ok(Trust {
+                        name: fields.text()?,
+                        ca: fields.bytes()?,
+                        checks_name: fields.0.is_empty() || fields.number()? != 0,
+                    })
+                })?
                 .pop(),
         })
     }
@@ -182,7 +192,8 @@ mod tests {
 
     #[test]
     fn a_request_survives_a_round_trip_and_never_shows_its_password() {
-        let tls = Some(Trust { name: "::1".parse().unwrap(), ca: "PEM".into() });
+        let tls =
+            Some(Trust { name: "::1".parse().unwrap(), ca: "PEM".into(), checks_name: false });
         let request = Consult {
             id: FlowId(1),
             service: "app".into(),

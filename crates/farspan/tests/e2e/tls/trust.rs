@@ -7,6 +7,7 @@ use farspan_lab::peers::haproxy;
 use farspan_lab::{Issued, Node, Process, run, sandbox, tool};
 
 use crate::crowd::{call, named};
+use crate::postgres::{Pooled, pooled};
 
 const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
 
@@ -154,5 +155,72 @@ fn pem_that_windows_has_saved_as_utf_16_is_read() {
         }
         let forward = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:443'\nto = '127.0.0.1:80'";
         Node::new("edge", &format!("{forward}\n{}", issued.setting())).cli("check").success();
+    });
+}
+
+#[test]
+fn a_ca_alone_is_trusted_under_any_name_only_where_verify_says_so() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let ca = self_signed("root", NEW_KEY).cert;
+        self_signed("other", NEW_KEY);
+        let keys = &format!("ca = {ca:?}, verify = 'ca'");
+        let _own = server(81, &issue("root", "project:db", "basicConstraints=CA:FALSE"), "");
+        expect_error(dial(81, &format!("ca = {ca:?}")), "set `verify = \"ca\"`");
+        assert_eq!(dial(81, keys), Ok('a'));
+        let _foreign = server(82, &issue("other", "project:db", "basicConstraints=CA:FALSE"), "");
+        expect_error(dial(82, keys), "a CA that is not trusted");
+
+        let public = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:443'\nto = '127.0.0.1:81'\n\
+                      target_tls = { verify = 'ca' }";
+        Node::new("edge", public).cli("check").fails(2, &["needs `ca`"]);
+    });
+}
+
+#[test]
+fn a_database_behind_another_node_is_trusted_by_its_ca_alone_or_by_its_own_certificate() {
+    sandbox::test(|| {
+        let [ca, own] = ["database.ca", "database/server.crt"].map(|it| absolute(it).unwrap());
+        let full = format!("ca = {ca:?}, name = 'other.test'");
+        let rig = Pooled::far(&format!("target_tls = {{ {full} }}"));
+        rig.entry.cli("check --connect").fails(1, &["not valid for name other.test"]);
+        let alone = format!("{full}, verify = 'ca'");
+        let pinned = format!("ca = {own:?}, name = 'other.test'");
+        for (before, keys) in [(&full, &alone), (&alone, &pinned)] {
+            rig.entry.edit(before, keys);
+            rig.entry.cli("reload").success();
+            assert_eq!(
+                pooled().value("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"),
+                "t"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_relay_is_trusted_by_its_ca_alone_or_by_its_own_certificate_on_tcp_and_quic() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let ca = self_signed("root", NEW_KEY).cert;
+        let issued = issue("root", "relay", "");
+        let proxy =
+            "[[proxy]]\nname = 'relay'\nlisten = '127.0.0.1:8443'\nallow_targets = '127.0.0.1:80'";
+        let _relay = Node::running("relay", &format!("{proxy}\n{}", issued.setting()));
+        let through = |keys: &str| {
+            let forward = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:80'\nthrough = 'hop'";
+            Node::running(
+                "edge",
+                &format!("{forward}\n[relay.hop]\nurl = 'https://127.0.0.1:8443'\n{keys}"),
+            )
+        };
+        for http in ["2", "3"] {
+            for trust in [format!("{:?}", issued.cert), format!("{ca:?}\nverify = 'ca'")] {
+                let node = through(&format!("http = '{http}'\nca = {trust}"));
+                assert_eq!(call(node.address("web")).unwrap(), 'a');
+            }
+            let node = through(&format!("http = '{http}'\nca = {ca:?}"));
+            assert!(call(node.address("web")).is_err());
+            node.process().says("its certificate is not valid for name 127.0.0.1, only for relay");
+        }
     });
 }
