@@ -239,6 +239,25 @@ fn a_neighbour_with_a_global_ipv6_address_is_not_public() {
 }
 
 #[test]
+fn the_nodes_own_listeners_need_a_rule_with_their_port() {
+    sandbox::test(|| {
+        let other = Origin::on("127.0.0.1:80");
+        let proxy =
+            Proxy::plain("allow_targets = ['127.0.0.0/8']\n[admin]\nlisten = '127.0.0.1:9090'");
+        check(&proxy, "", &[("127.0.0.1:9090", PROHIBITED), ("localhost:9090", PROHIBITED)]);
+        let flow = [proxy.tunnel(other.address, ""), other.accept()];
+
+        proxy.node.edit("/8'", "/8', '127.0.0.1:9090'");
+        proxy.node.cli("reload").success();
+        let admin = proxy.tunnel("127.0.0.1:9090", "");
+        proxy.node.edit(", '127.0.0.1:9090'", "");
+        proxy.node.cli("reload").success();
+        expect_reset(&admin);
+        chat(&flow);
+    });
+}
+
+#[test]
 fn users_prove_who_they_are_and_have_rules_of_their_own() {
     sandbox::test(|| {
         let users = "users = [{ name = 'ci', secret = 's3cret', allow_targets = ['*.test:80', '127.0.0.1'], limits = { flows = 2 } },\n\

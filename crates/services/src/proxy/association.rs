@@ -15,6 +15,7 @@ use farspan_flow::{
 use farspan_model::{Authority, DropCause, Ending, Host, Party, Protocol, Reason};
 use farspan_sys::listen::{self, Options};
 use farspan_sys::udp::{self, Message, Route, Sent};
+use farspan_transport::own_ports::OwnPort;
 use farspan_wire::socks;
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -39,6 +40,8 @@ pub(super) struct Association {
 
 struct Shared {
     socket: Socket,
+    /// Keeps other users and nodes from sending to the socket through this node.
+    _listed: OwnPort,
     /// That of the client's first datagram.
     route: OnceLock<Route>,
     /// Absent once the association has ended.
@@ -82,6 +85,7 @@ impl Association {
             port: Some(request.port).filter(|&port| port > 0 && !is_behind_nat),
             shared: Arc::new(Shared {
                 socket,
+                _listed: OwnPort::new(Protocol::Udp, (own, port).into()),
                 route: OnceLock::new(),
                 inboxes: Some(HashMap::new()).into(),
             }),

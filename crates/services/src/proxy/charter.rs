@@ -9,7 +9,7 @@ use farspan_model::{
     Authority, Clearance, Ending, Host, Party, Protocol, Reason, Record, Target, TargetPolicy,
 };
 use farspan_transport::relay::Via;
-use farspan_transport::{Dialing, Family};
+use farspan_transport::{Dialing, Family, own_ports};
 
 use super::Desk;
 use super::users::{User, Users};
@@ -126,7 +126,10 @@ impl Charter {
             self.enforced(self.clearance(user, target)),
             record.address.map(|address| address.ip()),
         );
-        self.judge(&clearance, target, dialled).err().or_else(|| {
+        let verdict = self.judge(&clearance, target, dialled).and_then(|()| {
+            dialled.map_or(Ok(()), |ip| self.guard_own_port(record.protocol, target, ip))
+        });
+        verdict.err().or_else(|| {
             // Only an exit or a relay knows where this name is, so whatever is withdrawn may cover it.
             let before =
                 earlier.enforced(earlier.clearance(
@@ -166,7 +169,7 @@ impl Charter {
             {
                 true => Err(Ending::new(Reason::LoopDetected, Party::Client)
                     .because(format_args!("{target} is this proxy"))),
-                false => Ok(()),
+                false => self.guard_own_port(K::PROTOCOL, target, ip),
             }
         };
         let (id, client) = {
@@ -238,6 +241,29 @@ impl Charter {
             }
             (Host::Name(_), None) => Ok(()),
         }
+    }
+
+    /// Fails if `target` at `ip` is one of this node's listeners, which may trust what comes from
+    /// their own machine, unless a rule of the service names the port.
+    fn guard_own_port(
+        &self,
+        protocol: Protocol,
+        target: &Authority,
+        ip: IpAddr,
+    ) -> Result<(), Ending> {
+        if self.way_out.relays.is_some() || !own_ports::contains(protocol, (ip, target.port).into())
+        {
+            return Ok(());
+        }
+        let is_named = self.plan.policy.allow.as_ref().is_some_and(|rules| {
+            let grant = rules.grant_by_ports(None, target, own_ports::cover);
+            grant.covers(ip, |ip| self.way_out.router.dialer.is_public(ip))
+        });
+        is_named.then_some(()).ok_or_else(|| {
+            Ending::new(Reason::AddressProhibited, Party::Node).because(format_args!(
+                "the proxy's own node listens at {target}; a rule with that port in `allow_targets` can open it"
+            ))
+        })
     }
 
     /// A name whose address is not known here is taken to be public.
