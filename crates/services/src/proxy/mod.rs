@@ -205,8 +205,15 @@ impl Desk {
 
     fn adopt(&self, charter: Arc<Charter>) -> usize {
         charter.users.set_quotas();
-        let earlier = self.charter.send_replace(charter.clone());
-        self.account.close_flows(|record| charter.objection(&earlier, record))
+        // An IP tunnel hears of the charter last, or it would end itself before it is counted.
+        let mut earlier = charter.clone();
+        self.charter.send_if_modified(|in_force| {
+            std::mem::swap(in_force, &mut earlier);
+            false
+        });
+        let closed = self.account.close_flows(|record| charter.objection(&earlier, record));
+        self.charter.send_modify(|_| {});
+        closed
     }
 
     fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
