@@ -1,7 +1,7 @@
 //! Refuses a module that no request can reach. A slip in a filter would otherwise switch a login or a
 //! limit off with no word.
 
-use farspan_model::{NameRule, Offered, ParseError, Protocol};
+use farspan_model::{NameRule, Offer, ParseError, Protocol};
 use farspan_wire::location::Prefix;
 
 use crate::reader::{Result, Value};
@@ -93,10 +93,7 @@ fn names_of(service: &Service, site: &Site) -> Vec<NameRule> {
 }
 
 fn offered(site: &Site) -> impl Iterator<Item = &NameRule> {
-    site.accept_publish.iter().filter_map(|offer| match &offer.plots {
-        Offered::Hosts(rule) => Some(rule),
-        _ => None,
-    })
+    site.accept_publish.iter().filter_map(Offer::hosts)
 }
 
 fn unknown_host(host: &NameRule, names: &[NameRule]) -> ParseError {
@@ -111,12 +108,12 @@ fn unknown_host(host: &NameRule, names: &[NameRule]) -> ParseError {
 /// A service that gets the requests for `host`, if `service` gets them on none of its addresses.
 fn taker<'a>(service: &Service, host: &NameRule, all: &'a [Service]) -> Option<&'a Service> {
     let own = service.name_rules();
-    if own.iter().any(|rule| includes(host, rule)) {
+    if own.iter().any(|rule| host.includes(rule)) {
         return None;
     }
     // The most specific rule wins.
     let is_closer = |rule: &NameRule| {
-        includes(rule, host) && !own.iter().any(|it| includes(it, host) && includes(rule, it))
+        rule.includes(host) && !own.iter().any(|it| it.includes(host) && rule.includes(it))
     };
     let mut takers = service.listen.iter().map(|range| {
         all.iter().find(|other| {
@@ -139,11 +136,16 @@ fn hides(earlier: &Module, later: &Module) -> bool {
     else {
         return false;
     };
-    let Filter { path, hosts, methods } = &earlier.filter;
-    lists_all(wide, narrow, PartialEq::eq)
-        && lists_all(hosts, &later.filter.hosts, includes)
-        && lists_all(methods, &later.filter.methods, PartialEq::eq)
-        && is_under(&later.filter.path, path)
+    lists_all(wide, narrow, PartialEq::eq) && earlier.filter.includes(&later.filter)
+}
+
+impl Filter {
+    /// Whether it matches every request that `other` does.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        other.path.is_under(&self.path)
+            && lists_all(&self.hosts, &other.hosts, NameRule::includes)
+            && lists_all(&self.methods, &other.methods, PartialEq::eq)
+    }
 }
 
 /// Whether `wide` has all of `narrow`, where an empty list stands for everything.
@@ -173,31 +175,18 @@ fn missing_destination(site: &Site, module: &Module) -> Option<&'static str> {
             (!path.is_root() && !known.any(meets)).then_some("route")
         }
         ModuleKind::RequestHeaders(_) => {
-            let above = site.routes.iter().filter(|route| is_under(path, &route.path));
-            let below = site.routes.iter().filter(|route| is_under(&route.path, path));
+            let above = site.routes.iter().filter(|route| path.is_under(&route.path));
+            let below = site.routes.iter().filter(|route| route.path.is_under(path));
             // A longer prefix of the same path sorts later.
             let mut routes = below.chain(above.max_by_key(|route| &route.path));
             let has_origin = routes.any(|it| matches!(it.source, RouteSource::Origin { .. }))
-                || rewritten.any(|other| is_under(path, other) || is_under(other, path));
+                || rewritten.any(|other| path.is_under(other) || other.is_under(path));
             (!has_origin).then_some("origin")
         }
         _ => None,
     }
 }
 
-fn is_under(inner: &Prefix, outer: &Prefix) -> bool {
-    inner.join(b"").is_under(outer)
-}
-
-/// Whether `wide` covers every name that `narrow` does.
-fn includes(wide: &NameRule, narrow: &NameRule) -> bool {
-    match (wide, narrow) {
-        (_, NameRule::Exact(name)) => wide.covers(name),
-        (NameRule::Below(_), NameRule::Below(parent)) => wide == narrow || wide.covers(parent),
-        _ => *wide == NameRule::Default,
-    }
-}
-
 fn overlap(one: &NameRule, other: &NameRule) -> bool {
-    includes(one, other) || includes(other, one)
+    one.includes(other) || other.includes(one)
 }

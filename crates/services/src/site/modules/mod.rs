@@ -135,17 +135,6 @@ impl Modules {
         self.logins.remove_secrets(fields, client).await
     }
 
-    pub fn admit(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
-        self.limit(facts)?;
-        self.authenticate(facts)
-    }
-
-    pub fn authenticate(&self, facts: &Facts<'_>) -> Verdict<Option<Arc<String>>> {
-        let identities = futures_util::FutureExt::now_or_never(self.logins.authenticate(facts))
-            .ok_or_else(|| Answer::new(http::StatusCode::SERVICE_UNAVAILABLE))??;
-        Ok(identities.last().map(|it| it.name.clone()))
-    }
-
     pub fn has_auth(&self) -> bool {
         !self.logins.is_empty()
     }
