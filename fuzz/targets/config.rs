@@ -1,13 +1,16 @@
-//! Any text loads or is refused, and no error can steer a terminal.
+//! Any text loads or is refused, as a file or as a secret, and no error can steer a terminal.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let path = "/nowhere/farspan.toml".as_ref();
     farspan_config::revision::Outline::of(text);
+    let secret = farspan_config::Secret::Given(text.into());
     let errors = [
         farspan_config::parse(text, path).err(),
         farspan_config::revision::check(text, path).err(),
+        secret.reveal("it", str::parse::<String>).err(),
+        secret.reveal_for_user("ana", str::to_owned, str::parse).err(),
     ];
     for error in errors.into_iter().flatten() {
         assert!(!error.to_string().contains('\u{1b}'));
