@@ -33,7 +33,8 @@ pub(super) fn refuse(table: &Table<'_>, site: &Site) -> Result<()> {
     let detours = detours(site);
     let modules = table.list("modules", Ok)?;
     for (count, detour) in detours.iter().enumerate() {
-        if let Some(earlier) = detours[..count].iter().find(|it| it.takes_all(detour.filter)) {
+        if let Some(earlier) = detours[..count].iter().find(|it| it.filter.includes(detour.filter))
+        {
             return Err(modules[detour.index].problem(
                 format!("this module can never apply, since {earlier} takes all its requests"),
                 "the first `redirect` or `rewrite` that matches decides, so put this one first",
@@ -43,7 +44,7 @@ pub(super) fn refuse(table: &Table<'_>, site: &Site) -> Result<()> {
     let mut requests = Filter { path: Prefix::default(), hosts: own_hosts, methods: Vec::new() };
     for (route, value) in site.routes.iter().zip(table.list("routes", Ok)?) {
         requests.path = route.path.clone();
-        if let Some(detour) = detours.iter().find(|it| it.takes_all(&requests))
+        if let Some(detour) = detours.iter().find(|it| it.filter.includes(&requests))
             && !detours.iter().any(|it| it.leads_to(route, &site.routes))
         {
             let hint = match detour.rewrite {
@@ -93,14 +94,6 @@ fn detours(site: &Site) -> Vec<Detour<'_>> {
 }
 
 impl Detour<'_> {
-    /// Whether it matches every request that `other` does.
-    fn takes_all(&self, other: &Filter) -> bool {
-        let own = self.filter;
-        other.path.is_under(&own.path)
-            && includes(&own.hosts, &other.hosts, NameRule::includes)
-            && includes(&own.methods, &other.methods, PartialEq::eq)
-    }
-
     /// Whether it rewrites some path to one that `route` is the longest of `routes` for.
     fn leads_to(&self, route: &Route, routes: &[Route]) -> bool {
         let Some(to) = &self.rewrite else { return false };
@@ -120,10 +113,4 @@ impl std::fmt::Display for Detour<'_> {
         let kind = if self.rewrite.is_some() { "rewrite" } else { "redirect" };
         write!(f, "the `{kind}` in module {}", self.index + 1)
     }
-}
-
-/// An empty list stands for everything.
-fn includes<T>(own: &[T], other: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
-    own.is_empty()
-        || !other.is_empty() && other.iter().all(|item| own.iter().any(|it| covers(it, item)))
 }
