@@ -238,10 +238,6 @@ impl Lease {
         });
     }
 
-    pub fn on_failed(&self) {
-        self.on_failure(&Ending::new(farspan_model::Reason::IoError, farspan_model::Party::Target));
-    }
-
     pub fn on_failure(&self, why: &Ending) {
         self.pool.with(self.key, |seat| seat.health.on_failed(Instant::now(), why));
     }

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use farspan_logic::balance::Seat;
 use farspan_logic::health::Observation;
-use farspan_model::{Ending, Protocol};
+use farspan_model::{Ending, Protocol, Reason};
 
-use super::{Place, Targets};
+use super::{Place, Targets, is_against_target};
+use crate::Service;
 
 /// How often the ways to the targets' exits are looked at, which dates the loss of one.
 const EXIT_POLL: Duration = Duration::from_secs(1);
@@ -54,6 +55,20 @@ impl MemberStatus {
             since: date(|it| it.since),
             checked: date(|it| it.latest),
         }
+    }
+}
+
+impl Service {
+    /// Whether the state of a target already tells of `fault`, and will tell when that has gone.
+    pub fn is_told_by_a_target(&self, fault: &Ending) -> bool {
+        let has_targets = self.plan.postgres().is_none() && self.targets().next().is_some();
+        has_targets
+            && match fault.reason {
+                Reason::UnknownNode | Reason::NodeDown | Reason::TrunkLost => true,
+                // An origin that has accepted can still answer late or badly.
+                Reason::BadResponse | Reason::ResponseTimeout => false,
+                _ => is_against_target(fault, true),
+            }
     }
 }
 

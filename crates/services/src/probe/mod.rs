@@ -1,11 +1,14 @@
 //! `farspan probe`: the steps that a TCP flow to a target would take, up to the first that fails.
 
+mod named;
+
 use std::time::{Duration, Instant};
 
 use farspan_flow::End;
 use farspan_model::units::millis;
 use farspan_model::{Authority, Ending, Host, NodeName, Reason, Target};
 use farspan_transport::{CONNECT_TIMEOUT, Dialer, Dialing, Egress};
+pub use named::{answer, by_name};
 use serde::{Deserialize, Serialize};
 
 use crate::Router;
@@ -15,7 +18,7 @@ use crate::route::{Errand, connected, part};
 /// Its JSON form is public.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Step {
-    /// `route`, `expose`, `dns` or `dial`.
+    /// `route`, `expose`, `publish`, `dns`, `dial` or `tls`.
     pub step: String,
     pub ok: bool,
     pub detail: String,
@@ -42,6 +45,12 @@ pub async fn by_mesh(router: &Router, target: &Target) -> Vec<Step> {
     let mut steps = Steps::default();
     steps.ask(router, target, authority, exit).await;
     steps.0
+}
+
+impl From<farspan_wire::probe::Step> for Step {
+    fn from(step: farspan_wire::probe::Step) -> Self {
+        Self { step: step.name, ok: step.ok, detail: step.detail, ms: step.time.map(millis) }
+    }
 }
 
 impl Steps {
