@@ -74,7 +74,6 @@ fn an_http1_client_that_closes_its_side_frees_a_quiet_origin_after_one_period_of
 }
 
 #[test]
-#[ignore = "it waits for over a minute"]
 fn an_idle_connection_outlasts_the_minute_for_which_a_load_balancer_keeps_it() {
     sandbox::test(|| {
         let _app = app(8001, None);
@@ -82,7 +81,7 @@ fn an_idle_connection_outlasts_the_minute_for_which_a_load_balancer_keeps_it() {
         let mut client = connect(site.address);
         let request = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
         assert_eq!(converse(&client, request).status(), 200);
-        client.set_read_timeout(Some(Duration::from_secs(65))).unwrap();
+        client.set_read_timeout(Some(Duration::from_secs(62))).unwrap();
         assert_eq!(client.read(&mut [0]).map_err(|it| it.kind()), Err(ErrorKind::WouldBlock));
         assert_eq!(converse(&client, request).status(), 200);
     });
