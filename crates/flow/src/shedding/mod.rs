@@ -147,7 +147,7 @@ impl Ledger {
             Measure { amount: has_port.into(), priority: priority(flow) }
         });
         // Ports can also be taken by closed connections, and then closing open ones is no help.
-        let is_cause = holdings.len() >= (32_768..61_000).len() / 2;
+        let is_cause = holdings.len() >= farspan_sys::egress::ephemeral_ports() / 2;
         let wanted = if exhausted.is_some() && is_cause { holdings.len() / PORTS_FREED } else { 0 };
         let caps = &self.shedding.for_ports;
         let ending = Ending::new(Reason::OutOfPorts, Party::Node).because(format_args!(
