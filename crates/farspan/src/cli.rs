@@ -386,8 +386,8 @@ pub struct Query {
 
 #[derive(Args)]
 pub struct Probe {
-    /// HOST:PORT, HOST:PORT@NODE or unix:PATH
-    pub target: Target,
+    /// HOST:PORT, HOST:PORT@NODE, unix:PATH, or a service or target as `status` shows it
+    pub target: String,
     #[command(flatten)]
     pub report: Report,
 }

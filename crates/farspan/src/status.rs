@@ -85,7 +85,16 @@ pub struct Service {
 pub struct Target {
     pub target: String,
     pub flows: usize,
+    /// False while `state` is `down`.
     pub up: bool,
+    /// `up` or `down`, as a flow or a check last found it, or else `unknown`.
+    #[serde(default)]
+    pub state: String,
+    /// Why it is down.
+    pub error: Option<String>,
+    /// When it was first and last found in that state, in seconds since 1970.
+    pub since: Option<u64>,
+    pub checked: Option<u64>,
     pub weight: u32,
     pub backup: bool,
     pub connect_ms: Option<f64>,
@@ -173,31 +182,30 @@ impl Service {
         let unusable = held.find_map(|claim| claim.error.clone());
         let (tally, members, certificate) =
             (service.account.tally(), service.members(), service.certificate.as_ref());
-        let fault =
-            members.iter().find_map(|member| member.obstacle.as_ref()).or(tally.fault.as_ref());
-        let down = members
-            .iter()
-            .find(|member| !member.up)
-            .map(|member| format!("{} is down", member.target));
+        let last_fault = tally.fault.as_ref().filter(|fault| !service.is_told_by_a_target(fault));
+        let fault = members.iter().find_map(|member| member.failure.as_ref()).or(last_fault);
         let error = certificate
             .and_then(|it| it.trouble())
             .or_else(|| service.uncovered_name())
             .or(unheld)
             .or(unusable)
             .or(service.obstacle().map(|ending| ending.to_string()))
-            .or(fault.map(ToString::to_string))
-            .or(down);
+            .or(fault.map(ToString::to_string));
         let validity = certificate.and_then(|it| Some(it.current()?.validity.into_inner()));
         let seconds = |time: std::time::SystemTime| {
             time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
         };
-        let target = |MemberStatus { target, flows, up, weight, backup, latency, .. }| Target {
-            target,
-            flows,
-            up,
-            weight,
-            backup,
-            connect_ms: latency.map(millis),
+        let target = |member: MemberStatus| Target {
+            up: member.failure.is_none(),
+            state: member.state().into(),
+            error: member.failure.map(|failure| failure.to_string()),
+            since: member.since.map(seconds),
+            checked: member.checked.map(seconds),
+            target: member.target,
+            flows: member.flows,
+            weight: member.weight,
+            backup: member.backup,
+            connect_ms: member.latency.map(millis),
         };
         Self {
             name: service.plan.name.to_string(),

@@ -1,7 +1,10 @@
 //! `farspan status`, `mesh nodes`, `mesh route` and `farspan probe`: questions to the running node.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
+use farspan_model::Target;
 use farspan_services::postgres::{PoolCounts, PoolStatus};
 use farspan_services::probe::{self, Step};
 use farspan_transport::Dialer;
@@ -11,7 +14,7 @@ use super::Context;
 use crate::cli::{Probe, Report, Route};
 use crate::control::{self, Request};
 use crate::output::{join, plural, print, print_json, print_table, remark};
-use crate::status::{Draining, Status};
+use crate::status::{Draining, Service, Status};
 use farspan_services::publish::{ClaimState, ClaimStatus};
 
 pub async fn status(context: &Context, report: Report) -> Result<()> {
@@ -82,6 +85,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         return Ok(());
     }
     print("")?;
+    let outages: Vec<_> = services.iter().flat_map(outages).collect();
     let rows = services.into_iter().map(|service| {
         let targets = join(
             service
@@ -101,7 +105,23 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
             state,
         ]
     });
-    print_table(["SERVICE", "LISTEN", "PROTOCOL", "TO", "FLOWS", "STATE"], rows)
+    print_table(["SERVICE", "LISTEN", "PROTOCOL", "TO", "FLOWS", "STATE"], rows)?;
+    outages.iter().try_for_each(print)
+}
+
+/// A line for each target that is down.
+fn outages(service: &Service) -> impl Iterator<Item = String> {
+    let date = |seconds| humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(seconds));
+    service.targets.iter().filter_map(move |it| {
+        Some(format!(
+            "{}: {} is down since {}, last tried {}: {}",
+            service.name,
+            it.target,
+            date(it.since?),
+            date(it.checked?),
+            it.error.as_ref()?
+        ))
+    })
 }
 
 pub async fn nodes(context: &Context, report: Report) -> Result<()> {
@@ -150,11 +170,21 @@ pub async fn route(context: &Context, args: &Route) -> Result<()> {
     print(format_args!("{}: a round trip takes {:.1} ms", route.path.join(" → "), route.rtt_ms))
 }
 
-/// Only a target that names a node needs one to be running.
+/// Only a name, or a target that names a node, needs a node to be running.
 pub async fn probe(context: &Context, args: &Probe) -> Result<()> {
-    let steps: Vec<Step> = match args.target.exit() {
-        Some(_) => context.ask(&Request::Probe { target: args.target.to_string() }).await?,
-        None => probe::direct(&Dialer::default(), &args.target).await,
+    // The service of a claimed port, such as `tcp:2222`, looks like a target.
+    let is_claim = matches!(args.target.split_once(':'), Some(("tcp" | "udp" | "both", _)));
+    let steps: Vec<Step> = match args.target.parse::<Target>() {
+        Ok(target) if target.exit().is_none() && !is_claim => {
+            probe::direct(&Dialer::default(), &target).await
+        }
+        parsed => {
+            let asked = context.ask(&Request::Probe { target: args.target.clone() }).await;
+            asked.map_err(|error| match parsed {
+                Ok(_) => error,
+                Err(why) => anyhow!("{error:#}; it is no address either, since {why}"),
+            })?
+        }
     };
     let failed = steps.iter().find(|step| !step.ok);
     if args.report.json {

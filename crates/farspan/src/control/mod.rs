@@ -172,9 +172,7 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
                 &node.ledger.accounts().iter().map(|it| it.close_flows(judge)).sum::<usize>(),
             )?
         }
-        Request::Probe { target } => {
-            to_raw_value(&farspan_services::probe::by_mesh(&node.router, &target.parse()?).await)?
-        }
+        Request::Probe { target } => to_raw_value(&node.probe(&target).await?)?,
         Request::Login { node: exit, request } => {
             let request = farspan_wire::requests::Request::decode(request.into())?;
             to_raw_value(

@@ -2,6 +2,7 @@
 
 mod changes;
 mod claims;
+mod probes;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -187,6 +188,7 @@ impl Node {
             state: state.into(),
         });
 
+        node.answer_probes();
         let mut guard = node.state.lock().await;
         let state = &mut *guard;
         state.from_file = node.compile(state, &plan.services)?;
