@@ -65,7 +65,7 @@ impl Database {
         let state = State {
             cache,
             counts,
-            charge: budget.charge(0),
+            charge: budget.shared_charge(),
             flights,
             catalog,
             read,
