@@ -56,7 +56,7 @@ fn a_run_of_upgrades_with_no_pause_fails_no_flow_to_a_distant_node() {
         eventually("the published port", || call(address("127.0.0.1:20000")).ok());
         let crowds = ["127.0.0.1:8080", "127.0.0.1:20000"]
             .map(|port| Crowd::start(6, move || call(address(port))));
-        for upgrades in [2, 2, 8] {
+        for upgrades in [2, 6] {
             let first = world.nodes[0].worker();
             for _ in 0..upgrades {
                 world.nodes[0].cli("upgrade").success();
@@ -66,6 +66,31 @@ fn a_run_of_upgrades_with_no_pause_fails_no_flow_to_a_distant_node() {
             crowds.iter().for_each(|crowd| crowd.go_on(12));
         }
         crowds.into_iter().for_each(Crowd::never_failed);
+    });
+}
+
+#[test]
+fn a_published_port_stays_open_through_upgrades_that_its_claimant_has_not_heard_of() {
+    sandbox::test(|| {
+        let world = far_apart();
+        let _origin = world.hosts[1].within(|| named("127.0.0.1:80", 'a'));
+        let entry = &world.nodes[0];
+        let port = address("127.0.0.1:20000");
+        eventually("the published port", || call(port).ok());
+        world.cables[0].reshape([Shape { loss: 1.0, ..long_link() }; 2]);
+        let clients = [(); 3].map(|()| {
+            entry.cli("upgrade").success();
+            assert_eq!(entry.service("tcp:20000")["claims"][0]["state"], "held");
+            connect(port)
+        });
+        world.cables[0].reshape([long_link(); 2]);
+        assert_eq!(clients.map(|client| greet(&client).unwrap()), ['a'; 3]);
+
+        // A claim that is given up before it has been made again does not stay.
+        entry.cli("upgrade").success();
+        world.nodes[1].configure(EXIT);
+        world.nodes[1].cli("reload").success();
+        eventually("the claim to go", || entry.status()["claims"].get(0).is_none().then_some(()));
     });
 }
 

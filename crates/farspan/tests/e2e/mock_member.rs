@@ -101,7 +101,9 @@ impl MockMember {
         let mut roots = RootCertStore::empty();
         roots.add(self.ca.clone().into()).unwrap();
         let key = PrivateKeyDer::Pkcs8(self.key.serialize_der().into());
-        let mut config = ClientConfig::builder()
+        let mut config = ClientConfig::builder_with_provider(farspan_transport::tls::provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
             .with_root_certificates(roots)
             .with_client_auth_cert(vec![self.certificate.clone().into()], key)
             .unwrap();
