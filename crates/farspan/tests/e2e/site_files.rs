@@ -223,11 +223,12 @@ fn a_compressed_sibling_is_served_exactly_while_it_has_the_content_of_its_file()
                 b"\x1f\x8b\x08\0\0\0\0\0\0\x03\x01\x03\0\xfc\xffold\xe5\xd4\x5d\x3f\x03\0\0\0",
             ),
         ];
-        let site = Site::plain(&route(""));
+        let keys = route("");
         let made = SystemTime::now() - Duration::from_secs(3600);
         for (_, extension, content) in siblings {
             write_at(&format!("www/a.js.{extension}"), content, made);
         }
+        let site = Site::plain(&keys);
         let second = Duration::from_secs(1);
         for (content, modified, is_current) in [
             ("new", made + 9 * second, false),

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use farspan_sys::file::Disk;
 use parking_lot::RwLock;
 
-/// The largest file that is compared. That takes a few tenths of a second.
+/// The largest file that is compared, which bounds the wait of its first request.
 const MAX_COMPARED: u64 = 64 << 20;
 /// For each route. Past it, all are forgotten.
 const MAX_REMEMBERED: usize = 16_384;
@@ -39,12 +39,14 @@ struct Pair {
     sibling: Version,
 }
 
-/// Differs whenever a file's content may. Unlike the time of modification, no program can set it.
+/// Differs whenever a file's content may.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Version {
     device: u64,
     inode: u64,
     length: u64,
+    modified: (i64, i64),
+    /// Unlike `modified`, no program can set it.
     changed: (i64, i64),
 }
 
@@ -89,8 +91,7 @@ impl Comparisons {
         disk: Disk,
     ) -> io::Result<bool> {
         let pair = Pair { file: Version::of(plain), sibling: Version::of(sibling) };
-        let modified = |it: &Opened| (it.metadata.mtime(), it.metadata.mtime_nsec());
-        let looks_current = modified(sibling) >= modified(plain);
+        let looks_current = pair.sibling.modified >= pair.file.modified;
         if looks_current && pair.sibling.changed >= pair.file.changed {
             return Ok(true);
         } else if pair.file.length > MAX_COMPARED {
@@ -122,6 +123,7 @@ impl Version {
             device: metadata.dev(),
             inode: metadata.ino(),
             length: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
             changed: (metadata.ctime(), metadata.ctime_nsec()),
         }
     }
