@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use farspan_flow::FarEnd;
 use farspan_mesh::{Incoming, Mesh};
@@ -12,9 +12,15 @@ use farspan_wire::requests::Claim;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
 
 use super::allocation::{Allocation, Denial};
 use super::{ClaimStatus, Holding, MAX_CLAIMS, Offers, RELEASE, Reservations, Standing};
+
+/// How long an inherited claim waits for a way to its claimant. An open flow waits as long.
+const ABSENCE: Duration = Duration::from_secs(30);
+/// A claimant that has a way here has claimed again within this time, if it is going to.
+const RECLAIM: Duration = Duration::from_secs(5);
 
 pub struct Host {
     mesh: Arc<Mesh>,
@@ -31,6 +37,8 @@ struct Entry {
     standing: watch::Sender<Standing>,
     /// Its flow has ended with a release, which the next round has to note.
     is_released: bool,
+    /// It was held on the worker before, and stands in until its claimant has found this one.
+    is_inherited: bool,
 }
 
 /// What [`Host::settle`] has decided. Claimants hear of it once the ports are open.
@@ -46,6 +54,28 @@ impl Host {
         let own = host.clone();
         mesh.serve(move |incoming| _ = tokio::spawn(own.clone().attend(incoming)));
         host
+    }
+
+    /// Takes over the claims of `node` that the worker before this one held.
+    pub fn inherit(self: &Arc<Self>, node: NodeName, claims: Vec<Claim>) {
+        let mut entries = self.entries.lock();
+        for claim in claims {
+            if !entries.values().any(|entry| entry.node == node && entry.claim == claim) {
+                let standing = watch::Sender::new(Standing::Waiting(None));
+                let node = node.clone();
+                let entry = Entry { node, claim, standing, is_released: false, is_inherited: true };
+                push(&mut entries, entry);
+            }
+        }
+        self.changed.notify_one();
+        let host = self.clone();
+        tokio::spawn(async move {
+            if host.mesh.route(&node, ABSENCE).await.is_ok() {
+                sleep(RECLAIM).await;
+            }
+            host.entries.lock().retain(|_, entry| !entry.is_inherited || entry.node != node);
+            host.changed.notify_one();
+        });
     }
 
     pub fn has_claims(&self) -> bool {
@@ -109,15 +139,21 @@ impl Host {
         let (standing, mut news) = watch::channel(Standing::Waiting(None));
         let number = {
             let mut entries = self.entries.lock();
+            // The service may have changed meanwhile, so its claim replaces any that is in its way.
+            entries.retain(|_, entry| {
+                let is_replaced = entry.node == node
+                    && entry.claim.plot.overlaps(&claim.plot)
+                    && entry.claim.protocols.iter().any(|it| claim.protocols.contains(it));
+                !entry.is_inherited || !is_replaced
+            });
             if entries.values().filter(|entry| entry.node == node).count() == MAX_CLAIMS {
                 return channel
                     .close(&Ending::new(Reason::FlowLimit, Party::Node).because(format_args!(
                         "a node has at most {MAX_CLAIMS} claims on another"
                     )));
             }
-            let number = entries.last_key_value().map_or(0, |(last, _)| last + 1);
-            entries.insert(number, Entry { node, claim, standing, is_released: false });
-            number
+            let entry = Entry { node, claim, standing, is_released: false, is_inherited: false };
+            push(&mut entries, entry)
         };
         self.changed.notify_one();
         channel.confirm();
@@ -141,6 +177,13 @@ impl Host {
         }
         self.changed.notify_one();
     }
+}
+
+/// Adds `entry` as the latest, and returns its number.
+fn push(entries: &mut BTreeMap<u64, Entry>, entry: Entry) -> u64 {
+    let number = entries.last_key_value().map_or(0, |(last, _)| last + 1);
+    entries.insert(number, entry);
+    number
 }
 
 impl Verdicts {
