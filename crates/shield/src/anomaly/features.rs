@@ -70,15 +70,6 @@ impl Tally {
             text(Field::EndedBy).and_then(Party::from_word).unwrap_or(Party::Node),
         )
         .is_fault();
-        let is_routine = matches!(
-            reason,
-            Reason::Finished
-                | Reason::Reset
-                | Reason::IdleTimeout
-                | Reason::Shutdown
-                | Reason::Closed
-                | Reason::Upgraded
-        );
         let (client, weight) = (
             text(Field::Client).and_then(|ip| ip.parse::<IpAddr>().ok()),
             number(Field::Weight).max(1.0),
@@ -87,10 +78,10 @@ impl Tally {
             text(Field::Protocol) == Some("udp"),
             client.is_some_and(|ip| ip.is_ipv6()),
             text(Field::Sni).is_some(),
-            reason == Reason::Finished,
+            reason.is_delivered(),
             reason == Reason::Reset,
             reason == Reason::IdleTimeout,
-            !is_routine && !is_fault,
+            !reason.is_routine() && !is_fault,
             is_fault,
             number(Field::BytesUp) == 0.0,
             number(Field::BytesDown) == 0.0,
