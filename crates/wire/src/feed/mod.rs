@@ -24,7 +24,8 @@ pub struct Feed {
     lines: usize,
     was_return: bool,
     has_content: bool,
-    /// A header row has named several columns.
+    has_entry: bool,
+    /// A row before the first entry has had several columns, as a header does.
     is_table: bool,
 }
 
@@ -110,33 +111,42 @@ impl Feed {
         };
         if self.line.len() > MAX_LINE {
             emit(line, Err(Problem::TooLong));
-        } else if !line.is_empty() && !ASIDES.iter().any(|aside| line.starts_with(aside)) {
+        } else if !line.chars().all(is_gap) && !ASIDES.iter().any(|aside| line.starts_with(aside)) {
             let is_first = !std::mem::replace(&mut self.has_content, true);
-            if is_first && !line.contains(['.', ':', '<']) {
-                self.is_table = line.contains(SEPARATORS);
-            } else if !matches!(line, "[" | "]") {
-                read_line(line, self.is_table, &mut emit);
+            match first_item(line) {
+                Some((before, first)) => {
+                    self.has_entry = true;
+                    read_line(before, first, self.is_table, &mut emit);
+                }
+                None if is_first && !line.contains(['.', ':', '<']) => {}
+                None => emit(line, Err(Problem::NoAddress)),
             }
+            self.is_table |= !self.has_entry && line.contains(SEPARATORS);
         }
         self.line.clear();
     }
 }
 
-/// The first column that starts with an address counts. So do the entries right after it, if the
-/// line is a plain list of them or they are networks. In a table, a second address is as likely to
-/// be a victim as an attacker, so it is only reported.
-fn read_line(line: &str, is_table: bool, emit: &mut impl FnMut(&str, Result<Entry, Problem>)) {
+/// The first column that starts with an address, and the columns before it.
+fn first_item(line: &str) -> Option<(&str, Item<'_>)> {
     let later_columns = line.match_indices(SEPARATORS).map(|(at, _)| at + 1);
-    let mut columns = [0].into_iter().chain(later_columns);
-    let found = columns.find_map(|at| Some((at, item(line[at..].trim_start_matches(is_margin))?)));
-    let Some((at, first)) = found else { return emit(line, Err(Problem::NoAddress)) };
+    let mut columns = [0].into_iter().chain(later_columns).map(|at| line.split_at(at));
+    columns.find_map(|(before, column)| Some((before, item(column.trim_start_matches(is_margin))?)))
+}
+
+/// The `first` entry of a line counts. So do those right after it, if the line is a plain list of
+/// them or they are networks. In a table, a second address may be a victim's, so it is only reported.
+fn read_line(
+    before: &str,
+    first: Item<'_>,
+    is_table: bool,
+    emit: &mut impl FnMut(&str, Result<Entry, Problem>),
+) {
+    emit(first.text, first.entry);
     // A column that only looks like an address is no reason to block what the next one names.
     if first.entry.is_err() {
-        return emit(line, first.entry);
+        return;
     }
-    emit(first.text, first.entry);
-
-    let before = &line[..at];
     let (mut rest, comment) = split_comment(first.rest);
     let is_list = !is_table && before.chars().all(is_gap) && has_only_entries(rest);
     for next in items(rest) {

@@ -84,6 +84,12 @@ fn an_address_that_does_not_count_is_reported() {
 }
 
 #[test]
+fn a_table_is_known_by_its_header_under_a_title_too() {
+    let text = "Attacks\n,\nsrc.ip,dst.ip\n192.0.2.1,198.51.100.1";
+    assert_eq!(read(text.as_bytes(), 100), "!3 192.0.2.1/32 !4");
+}
+
+#[test]
 fn a_long_line_counts_whole_or_not_at_all() {
     let prefixes: Vec<_> =
         (0..5000).map(|it| format!("10.{}.{}.0/24", it / 256, it % 256)).collect();
