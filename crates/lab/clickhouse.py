@@ -17,6 +17,8 @@ LOSE_REPLY = Path("lose-reply")
 def execute(settings: dict[str, str], body: bytes) -> bytes:
     insert = settings.pop("query", None)
     settings.pop("wait_end_of_query", None)
+    # The engine has one session, where a server keeps a setting to its request.
+    settings.setdefault("insert_deduplication_token", "")
     for name, value in settings.items():
         ENGINE.query(f"SET {name} = '{value}'")
     if insert is None:

@@ -116,3 +116,20 @@ fn sample(block: &Block, mut rows: Vec<usize>, room: usize) -> Vec<(usize, f64)>
     kept.sort_unstable_by_key(|&(row, _)| row);
     kept
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::block::Column;
+
+    #[test]
+    fn a_sample_has_the_huge_flow_and_stands_for_every_other() {
+        let mut block = Block::empty(301);
+        let bytes = (0..301).map(|row| if row == 7 { 1 << 30 } else { 20 });
+        block.set(Field::BytesDown, Column::Numbers(bytes.collect()));
+        block.set(Field::Weight, Column::Numbers(vec![1; 301]));
+        let mut kept = sample(&block, (0..301).collect(), 4);
+        kept.retain(|&it| it != (7, 1.0));
+        assert_eq!(kept.iter().map(|&(_, factor)| factor).collect::<Vec<_>>(), [100.0; 3]);
+    }
+}

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 
 use farspan_lab::load::Load;
-use farspan_lab::{Node, eventually, form_mesh, peers, sandbox};
+use farspan_lab::{Node, eventually, form_mesh, peers, run, sandbox, tool};
 use serde_json::{Value, json};
 
 use crate::rig::HUB;
@@ -120,6 +120,15 @@ fn a_flow_over_a_trunk_counts_once_whether_or_not_its_entry_exports() {
         ] {
             assert_eq!(fleet_counts(&ams, flags), expected, "{flags}");
         }
+
+        // An entry has thinned two flows to one record, and their exit has kept both.
+        let insert = "INSERT INTO farspan.flows (id, ended_at, node, service, path, weight) \
+                      SELECT number, now(), if(number = 0, 'ams', 'exit'), 'thinned', 'ams,exit', \
+                      if(number = 0, 2, 1) FROM numbers(3)";
+        let login = "X-ClickHouse-Key: s3cret";
+        run(tool("curl").args(["-qfsS", "-H", login, "-d", insert, "http://127.0.0.1:8123/"]))
+            .success();
+        assert_eq!(fleet_counts(&ams, "--count --where service=='thinned'"), json!([2]));
     });
 }
 

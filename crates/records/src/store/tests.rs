@@ -8,6 +8,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::columns::{Packing, Table, encode};
 use crate::query::{Answer, Grouping, Measure, Query};
 use crate::{Block, time_of, unix_millis};
 
@@ -172,6 +173,80 @@ fn the_oldest_records_go_first() {
 }
 
 #[test]
+fn an_answer_is_complete_from_the_last_removal_even_if_that_left_no_note() {
+    let (_folder, store) = fresh();
+    let complete_since = || {
+        let since = ask(&store, "", Some(Grouping::default())).complete_since;
+        since.as_str().map(|time| farspan_wire::filter::time(time).unwrap() - DAWN)
+    };
+    for numbers in [0..10, 20..30, 3600..3610] {
+        drop(write(&store, numbers));
+        store.seal().unwrap();
+    }
+    assert_eq!(complete_since(), None);
+    store.remove(&store.read().unwrap().1.segments[0]).unwrap();
+    assert_eq!(complete_since(), Some(20_000));
+    store.keep(BOUNDS, hours_later(25)).unwrap();
+    assert_eq!(complete_since(), Some(29_001));
+}
+
+#[test]
+fn records_that_a_wrong_clock_dated_ahead_are_evicted_in_their_turn() {
+    let (_folder, store) = fresh();
+    for numbers in [1_000_000..1_001_000, 0..1000] {
+        drop(write(&store, numbers));
+        store.seal().unwrap();
+    }
+    let used = store.keep(BOUNDS, hours_later(0)).unwrap().unwrap();
+    store.keep(Bounds { max_disk: used, ..BOUNDS }, hours_later(0)).unwrap();
+    assert_eq!([count(&store, ""), count(&store, "bytes_up < 1000")], [1000, 1000]);
+}
+
+#[test]
+fn both_samples_keep_a_flow_that_is_large_in_any_measure() {
+    let (_folder, store) = fresh();
+    let mut journal = write(&store, 0..3000);
+    let large = [
+        Record { bytes_up: 1 << 30, ..record(1) },
+        Record { bytes_down: 1 << 30, ..record(2) },
+        Record { dropped: 1, ..record(3) },
+        Record { duration: Duration::from_secs(600), ..record(4) },
+        Record { connect: Some(Duration::from_secs(60)), ..record(5) },
+    ];
+    for (id, record) in (0..).zip(large) {
+        journal.append(&Block::of(&[(Record { id: FlowId(id), ..record }.into(), 1)])).unwrap();
+    }
+    drop(journal);
+    store.seal().unwrap();
+    let segment = store.read().unwrap().1.segments[0];
+    for (resolution, most) in [(Resolution::Tenth, 600), (Resolution::Hundredth, 200)] {
+        let table = Table::open_file(&segment.path(&store.folder, resolution)).unwrap();
+        let sample = table.read_all(0).unwrap();
+        let rows = (0..sample.rows).filter(|&row| (0..5).contains(&sample.number(Field::Id, row)));
+        let weights: Vec<_> = rows.map(|row| sample.number(Field::Weight, row)).collect();
+        assert!(weights == [1; 5] && sample.rows < most, "{weights:?} of {}", sample.rows);
+    }
+}
+
+#[test]
+fn the_spool_has_a_limit_and_sets_a_damaged_batch_aside() {
+    let (_folder, store) = fresh();
+    let spool = Spool::of(&store);
+    let parquet = encode(Block::of(&[(record(1).into(), 1)]), Packing::Tight).unwrap();
+    spool.ensure_room(1).unwrap();
+    spool.add(&Batch { parquet: parquet.clone().into(), token: 7 }).unwrap();
+    spool.ensure_room(parquet.len() as u64).unwrap_err();
+    let path = spool.paths().unwrap().remove(0);
+    let batch = Spool::read(&path).unwrap().unwrap();
+    assert!(batch.token == 7 && batch.parquet == parquet);
+
+    let mut damaged = parquet;
+    damaged[10] ^= 1;
+    fs::write(&path, damaged).unwrap();
+    assert!(Spool::read(&path).unwrap().is_none() && spool.paths().unwrap().is_empty());
+}
+
+#[test]
 fn a_damaged_file_is_named_and_the_others_still_count() {
     let (_folder, store) = fresh();
     drop([write(&store, 0..100), write(&store, 100..200)]);
@@ -199,7 +274,9 @@ fn a_damaged_file_is_named_and_the_others_still_count() {
     }
     fs::write(&path, &sound[..500]).unwrap();
     store.keep(BOUNDS, hours_later(2)).unwrap();
-    assert!(count(&store, "") == 100 && path.with_extension("damaged").exists());
+    assert_eq!(count(&store, ""), 100);
+    assert!(ask(&store, "", None).warnings.concat().contains("1-1-100.damaged"));
+    fs::remove_file(path.with_extension("damaged")).unwrap();
 
     drop(write(&store, 1000..4000));
     let path = store.read().unwrap().1.journals.remove(0);
