@@ -38,7 +38,7 @@ pub async fn direct(dialer: &Dialer, target: &Target) -> Vec<Step> {
     steps.0
 }
 
-pub async fn by_mesh(router: &Router, target: &Target) -> Vec<Step> {
+async fn by_mesh(router: &Router, target: &Target) -> Vec<Step> {
     let (Some(exit), Some(authority)) = (router.exit_of(target), target.authority()) else {
         return direct(&router.dialer, target).await;
     };

@@ -16,8 +16,6 @@ const EXIT_POLL: Duration = Duration::from_secs(1);
 pub struct MemberStatus {
     pub target: String,
     pub flows: usize,
-    pub up: bool,
-    pub obstacle: Option<Ending>,
     pub weight: u32,
     pub backup: bool,
     pub latency: Option<Duration>,
@@ -46,8 +44,6 @@ impl MemberStatus {
         Self {
             target: seat.member.place.label.clone(),
             flows: seat.flows,
-            up: seat.health.failure().is_none(),
-            obstacle: seat.health.failure().cloned(),
             weight: seat.member.weight,
             backup: seat.member.backup,
             latency: seat.latency,
