@@ -9,9 +9,6 @@ use farspan_model::ParseError;
 
 use crate::redact;
 
-/// A shorter value would match parts of ordinary words in a message.
-const MIN_QUOTED: usize = 4;
-
 /// A mistake of the user's in the configuration or on the command line. It never shows a secret.
 #[derive(Debug)]
 pub struct ConfigError(String);
@@ -42,12 +39,12 @@ impl Problem {
         let start = text.floor_char_boundary(self.span.start);
         let end = text.ceil_char_boundary(self.span.end);
         let shown = redact::document(text, start);
-        // A problem's own words may quote the value.
-        let value = text[start..end].trim_matches(['"', '\'']).trim();
-        let is_secret = shown[start..end] != text[start..end] && value.len() >= MIN_QUOTED;
-        let hide = |words: &str| match is_secret {
-            true => words.replace(&format!("{value:?}"), "this").replace(value, "this"),
-            false => words.into(),
+        // A problem's own words may quote the value, or a part of it.
+        let secrets = redact::hidden_parts(&text[start..end], &shown[start..end]);
+        let hide = |words: &str| {
+            secrets.iter().fold(words.to_owned(), |words, secret| {
+                words.replace(&secret.escape_debug().to_string(), "***").replace(secret, "***")
+            })
         };
         // Only the lines around it, since the renderer's cost grows with all that it is given.
         let first = text[..start].rmatch_indices('\n').nth(1).map_or(0, |(at, _)| at + 1);

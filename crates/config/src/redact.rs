@@ -15,7 +15,11 @@ const SECRET_KEYS: [&str; 3] = ["join", "send", "pwd"];
 /// Text that contains one of these is a secret under any key: a key in PEM, or a libpq string.
 const SECRET_CONTENTS: [&str; 3] = ["-----BEGIN", "PRIVATE KEY", "password="];
 
-#[derive(Clone)]
+/// A shorter part of a secret would match the ordinary words of a message.
+const MIN_PART: usize = 4;
+/// A message quotes one value, and no secret has more words than this.
+const MAX_PARTS: usize = 256;
+
 struct Token<'a> {
     kind: TokenKind,
     span: Range<usize>,
@@ -52,6 +56,9 @@ pub(crate) fn document(text: &str, mistake: usize) -> String {
             let fields = &rest[..fields_length(rest)];
             hidden.extend(field_values(fields));
             fields
+        } else if name == "users" {
+            hidden.extend(inline_passwords(rest));
+            &[]
         } else if token.kind == Comment {
             let comment = token.text.to_lowercase();
             if SECRET_WORDS.iter().any(|word| comment.contains(word)) {
@@ -79,6 +86,19 @@ pub(crate) fn document(text: &str, mistake: usize) -> String {
 /// `text` without the secrets that can be told by their form alone.
 pub(crate) fn message(text: &str) -> String {
     hide_passwords(&hide_join_tokens(text), false)
+}
+
+/// The words of `text` that `shown` has hidden.
+pub(crate) fn hidden_parts(text: &str, shown: &str) -> Vec<String> {
+    let is_hidden = |(at, c): (usize, char)| shown.as_bytes()[at] == b'*' && !"\"'".contains(c);
+    let hidden: String =
+        text.char_indices().map(|found| if is_hidden(found) { found.1 } else { ' ' }).collect();
+    hidden
+        .split(' ')
+        .filter(|part| part.len() >= MIN_PART)
+        .take(MAX_PARTS)
+        .map(Into::into)
+        .collect()
 }
 
 /// The key that `token` may be meant as, even with a colon or nothing in place of its `=`.
@@ -158,6 +178,16 @@ fn field_values<'a>(fields: &'a [Token<'_>]) -> impl Iterator<Item = Range<usize
     })
 }
 
+/// The passwords in `users = ["name:password"]`, a form that other programs take.
+fn inline_passwords<'a>(rest: &'a [Token<'_>]) -> impl Iterator<Item = Range<usize>> + 'a {
+    let is_in_list = |token: &&Token<'_>| {
+        token.kind.encoding().is_some()
+            || matches!(token.kind, Equals | LeftSquareBracket | Comma | Newline | Comment)
+    };
+    let list = rest.iter().take_while(is_in_list);
+    list.filter_map(|token| Some(token.span.start + token.text.find(':')? + 1..token.span.end))
+}
+
 fn starts_with(tokens: &[Token<'_>], kind: TokenKind) -> bool {
     tokens.first().is_some_and(|token| token.kind == kind)
 }
@@ -173,16 +203,22 @@ fn hide_join_tokens(text: &str) -> String {
     hidden
 }
 
-/// Hides what stands between a user and the last `@` on a line with a URL. In a file, the key
-/// `url` marks one even without its scheme.
+/// Hides what stands between a user and the last `@` on a line with a URL. In a file, the URL may
+/// lack its scheme.
 fn hide_passwords(text: &str, is_file: bool) -> String {
     let hide = |line: &str| {
-        let after_scheme = line.find("://").map(|at| at + 3);
-        let start = after_scheme.or_else(|| (is_file && line.contains("url")).then_some(0))?;
+        let start = line.find("://").map(|at| at + 3).or(is_file.then_some(0))?;
         let start = start + line[start..].find(':')? + 1;
         let end = start + line[start..].rfind('@')?;
-        // The hints spell a URL's form this way.
-        (&line[start..end] != "PASSWORD")
+        // A target has a port before its `@`. The hints spell a URL's form with PASSWORD.
+        let is_port = |before: &str| {
+            let port = before.rsplit(':').next().unwrap_or_default();
+            !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-')
+        };
+        let is_target = !line.contains("://")
+            && !line.contains("url")
+            && line.split('@').rev().skip(1).all(is_port);
+        (!is_target && &line[start..end] != "PASSWORD")
             .then(|| [&line[..start], &"*".repeat(end - start), &line[end..]].concat())
     };
     text.split_inclusive('\n').map(|line| hide(line).unwrap_or_else(|| line.into())).collect()

@@ -211,6 +211,8 @@ fn no_error_shows_a_secret_however_it_is_mistyped() {
         "secret = 'first'\ns3cr3t==",
         "secret = 'first'\n\ns3cr3t=",
         "pw = 's3cr3t'",
+        "through = 'me:s3cr3t@relay:80'",
+        "[[proxy]]\nname = 'p'\nlisten = '[::1]:2'\nusers = [\n'me:s3cr3t',\n]",
         "idle_timeout = 1 # secret = 's3cr3t'",
         "tls = { cert = 'c', key = '''-----BEGIN PRIVATE KEY-----\ns3cr3t\n''' }",
         "[[postgres]]\nname = 'p'\nlisten = '[::1]:2'\nto = 'postgres://me:s3cr3t@db/app'",
@@ -227,6 +229,8 @@ fn an_error_beside_a_secret_still_shows_its_own_line() {
         let error = compile(&format!("[admin]\n{before}\nlisten = 'nowhere'")).unwrap_err();
         assert!(error.to_string().contains("listen = 'nowhere'"), "{error}");
     }
+    let error = compile(&FORWARD.replace("db:81", "db:81@no where")).unwrap_err();
+    assert!(error.to_string().contains("to = \"db:81@no where\""), "{error}");
 }
 
 #[test]

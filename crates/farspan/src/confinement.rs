@@ -1,5 +1,6 @@
 //! What a plan needs of the machine, and so what its sandbox leaves open.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +21,8 @@ pub struct Confinement {
     pub ca: Option<Arc<CaProcess>>,
     /// All of them when absent.
     powers: Option<Powers>,
+    /// Where the state folder is guarded, the operator's paths in there that stay open.
+    within_state: Option<BTreeSet<PathBuf>>,
 }
 
 impl Confinement {
@@ -56,6 +59,7 @@ impl Confinement {
     /// Whether this process has kept what `plan` needs.
     pub fn suits(&self, plan: &Plan) -> bool {
         self.powers.is_none_or(|kept| kept.cover(powers(plan)))
+            && self.within_state.as_ref().is_none_or(|open| within_state(plan).is_subset(open))
     }
 
     /// On the CA's node the state folder is guarded, and the CA's process opens the `named` files.
@@ -71,7 +75,7 @@ impl Confinement {
             state_folder::worker_entries(state_dir).filter(|path| !path.is_symlink()).collect();
         let served = plan.named.folders.iter().filter(|path| is_operators(path, state_dir));
         sandbox.readable.get_or_insert_with(|| vec!["/".into()]).extend(served.cloned());
-        Ok(Self { ca: Some(ca), ..Self::enter(sandbox)? })
+        Ok(Self { ca: Some(ca), within_state: Some(within_state(plan)), ..Self::enter(sandbox)? })
     }
 
     fn enter(sandbox: Sandbox) -> Result<Self> {
@@ -80,6 +84,7 @@ impl Confinement {
         Ok(Self {
             report,
             ca: None,
+            within_state: None,
             powers: (!sandbox.is_off || sandbox.user.is_some()).then_some(sandbox.powers),
         })
     }
@@ -94,6 +99,10 @@ pub fn user(plan: &Plan) -> Result<Option<User>, ConfigError> {
 fn named_files<'a>(plan: &'a Plan, file: Option<&'a Path>) -> impl Iterator<Item = PathBuf> {
     let all = plan.named.files.iter().map(PathBuf::as_path).chain(file);
     all.filter(|path| !is_workers(path, &plan.node.state_dir)).map(Path::to_path_buf)
+}
+
+fn within_state(plan: &Plan) -> BTreeSet<PathBuf> {
+    plan.named.paths().filter(|path| lies_in(path, &plan.node.state_dir)).cloned().collect()
 }
 
 /// Whether a worker could have put a link on the way to `path`.

@@ -129,6 +129,11 @@ pub fn joining_name(plan: &Plan, token: &Token) -> Result<NodeName, ConfigError>
     }
 }
 
+/// The name under which a node that was shut out joins again.
+pub fn rejoining_name(plan: &Plan, old: &Identity, token: &Token) -> Result<NodeName, ConfigError> {
+    if token.names.covers(&old.name) { Ok(old.name.clone()) } else { joining_name(plan, token) }
+}
+
 pub fn host_name() -> NodeName {
     NodeName::from_host_name(&farspan_sys::host::name())
 }

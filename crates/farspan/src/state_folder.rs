@@ -209,8 +209,10 @@ fn ensure_only_state(folder: &Path, user: &User) -> Result<()> {
 /// Root would leave files there that the folder's owner cannot read, and so break that user's node.
 fn ensure_own(folder: &Path) -> Result<()> {
     let owner = fs::metadata(folder)?.uid();
-    if rustix::process::geteuid().is_root() && owner != 0 && fs::read_dir(folder)?.next().is_some()
-    {
+    // Root's own node may have started in another user's empty folder, such as a new volume.
+    let is_roots = folder.join(NODE_LOCK).symlink_metadata().is_ok_and(|lock| lock.uid() == 0);
+    let is_used = fs::read_dir(folder)?.flatten().any(|entry| entry.file_name() != COMMANDS_LOCK);
+    if rustix::process::geteuid().is_root() && owner != 0 && is_used && !is_roots {
         Err(ConfigError::new(format!(
             "the state folder {} belongs to the user with ID {owner}; run this as that user, or name them as `user` in [node]",
             folder.display()

@@ -156,9 +156,21 @@ fn read_state(state_dir: &Path) -> Result<Vec<File>> {
             for entry in fs::read_dir(state_dir.join(&folder))? {
                 let entry = entry?;
                 let name = folder.join(entry.file_name());
-                let kind = entry.file_type()?;
                 if !state_folder::is_backed_up(&name) {
                     continue;
+                }
+                // The operator may link an entry at the top elsewhere. Deeper links could be a worker's.
+                let kind = match folder.as_os_str().is_empty() {
+                    true => fs::metadata(entry.path())
+                        .with_context(|| format!("cannot read {}", entry.path().display()))?
+                        .file_type(),
+                    false => entry.file_type()?,
+                };
+                if kind.is_symlink() {
+                    bail!(
+                        "{} is a link, which a backup does not follow; put the file itself there",
+                        entry.path().display()
+                    );
                 } else if kind.is_dir() {
                     folders.push(name);
                 } else if kind.is_file() {

@@ -19,7 +19,9 @@ use super::Context;
 use super::starter::Setting;
 use crate::cli::{Init, Invite, Invites, Join, Revoke};
 use crate::control::{self, Request};
-use crate::membership::{advertised, guess_addresses, host_name, identity, joining_name, no_mesh};
+use crate::membership::{
+    advertised, guess_addresses, host_name, identity, joining_name, no_mesh, rejoining_name,
+};
 use crate::output::{self, print, print_json, print_table, remark};
 use crate::state_folder;
 
@@ -191,8 +193,7 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
                 return restart_as(plan, &new.name, "a new certificate").await;
             }
             Standing::ShutOut => {
-                let keeps_name = token.names.covers(&old.name);
-                let name = if keeps_name { old.name.clone() } else { joining_name(plan, &token)? };
+                let name = rejoining_name(plan, &old, &token)?;
                 let new =
                     farspan_mesh::rejoin(&old, folder, &token, name, &dialer, &transports).await?;
                 return restart_as(plan, &new.name, "a new key").await;

@@ -46,6 +46,7 @@ pub async fn work(context: &Context) -> Result<()> {
             launch(context, &link, lineage, &fixed).await?.start(context.log.clone()).await?;
         await_trunks(&started.worker.node, &started.worker.state_dir).await;
         link.tell(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
+        tokio::spawn(started.worker.clone().rejoin_if_shut_out());
         let worker = started.worker.clone();
         tokio::spawn(async move { worker.enforce_elsewhere().await });
         started.run().await

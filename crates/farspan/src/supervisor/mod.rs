@@ -237,9 +237,9 @@ impl Supervisor {
                     ))
                     .await?;
                 } else if is_serving {
-                    // It was signalled itself, which stops the node.
+                    // A worker that stops in order waits for the others, so their time is up.
                     self.serving = None;
-                    self.stop(Order::Drain).await;
+                    self.stop(if status.success() { Order::Stop } else { Order::Drain }).await;
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! The life of the process that carries the flows: its signals, its orders, reloads and its end.
 
+mod rejoin;
 mod reload;
 mod stop;
 

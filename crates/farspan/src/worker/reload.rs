@@ -109,7 +109,9 @@ impl Worker {
             bail!("{}", changes.join("; "));
         }
         if !self.confinement.suits(&plan) {
-            self.upgrade().await.context("a first VPN or XDP needs a new worker, since this one has given up the capabilities")?;
+            self.upgrade().await.context(
+                "the change needs a new worker, since this one's sandbox does not allow it",
+            )?;
             return Ok(reloaded(0));
         }
         let (token, records, etcd) =

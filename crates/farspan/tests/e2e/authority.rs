@@ -284,3 +284,20 @@ fn a_node_starts_with_an_empty_or_damaged_cache_of_the_mesh_and_writes_it_anew()
         }
     });
 }
+
+#[test]
+fn a_reload_can_add_files_that_lie_in_the_cas_state_folder() {
+    sandbox::test(|| {
+        let mut ca = Node::new("ca", &format!("[mesh]\n{}\n#", crate::rig::HUB));
+        ca.cli("mesh init").success();
+        ca.start();
+        fs::write(ca.path("state/token"), "s3cret").unwrap();
+        let proxy = "[[proxy]]\nname = 'p'\nlisten = '127.0.0.1:3128'";
+        ca.edit(
+            "#",
+            &format!("{proxy}\nusers = {{ name = 'a', secret = {{ file = 'state/token' }} }}"),
+        );
+        ca.cli("reload").success();
+        assert_eq!(ca.service("p")["state"], "up");
+    });
+}

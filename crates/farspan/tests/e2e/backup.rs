@@ -20,6 +20,8 @@ fn a_node_that_is_restored_from_a_backup_is_the_same_member_and_ca() {
         fs::write(hub.path("state/acme/account.json"), "the account").unwrap();
         hub.cli("shield ban 192.0.2.7").success();
         let token = hub.invite("later");
+        fs::rename(hub.path("state/ca.key"), hub.path("secrets/ca.key")).unwrap();
+        std::os::unix::fs::symlink("../secrets/ca.key", hub.path("state/ca.key")).unwrap();
 
         let backup = std::path::absolute("hub.tar").unwrap();
         hub.cli(&format!("backup {}", backup.display())).success();

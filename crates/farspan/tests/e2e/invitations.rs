@@ -135,3 +135,21 @@ fn a_change_of_key_that_was_interrupted_leaves_a_node_that_runs() {
         home.await_trunk("hub");
     });
 }
+
+#[test]
+fn a_revoked_node_that_is_given_a_new_token_in_its_file_joins_again_by_itself() {
+    sandbox::test(|| {
+        let mut ca = Node::new("ca", &format!("[mesh]\n{}", crate::rig::HUB));
+        ca.cli("mesh init").success();
+        ca.start();
+        let mut edge = Node::new("edge-1", "[mesh]\njoin = { file = 'token' }");
+        for _first_and_second_join in 0..2 {
+            std::fs::write(edge.path("token"), ca.invite("edge-*")).unwrap();
+            edge.start();
+            ca.await_trunk("edge-1");
+            edge.kill();
+            ca.cli("mesh revoke edge-1").success();
+            farspan_lab::eventually("the revocation", || ca.peer("edge-1").is_null().then_some(()));
+        }
+    });
+}

@@ -33,6 +33,19 @@ fn a_file_that_is_found_is_trusted_only_if_it_is_roots_or_the_sudo_callers() {
 }
 
 #[test]
+fn roots_node_starts_again_in_a_folder_that_it_found_empty() {
+    sandbox::test_as(Root::Real, || {
+        let node = Node::new("ams", WEB);
+        fs::create_dir(node.path("state")).unwrap();
+        chown(node.path("state"), Some(NOBODY), None).unwrap();
+        for _first_and_second_start in 0..2 {
+            Process::start(privileged_farspan().arg("run").current_dir(node.path("")))
+                .says("service web forwards");
+        }
+    });
+}
+
+#[test]
 fn only_a_nodes_own_state_goes_to_its_user() {
     sandbox::test_as(Root::Real, || {
         let node = Node::new("ams", &format!("user = 'nobody'\n{WEB}"));

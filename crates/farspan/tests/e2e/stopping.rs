@@ -81,8 +81,10 @@ fn drain_waits_for_the_flows_of_every_worker() {
 fn a_drain_ends_at_its_limit_or_soon_after_sigterm() {
     sandbox::test(|| {
         for (command, signal) in [("drain --for 100ms", None), ("drain", Some(Signal::TERM))] {
-            let (mut rig, origin) = Rig::with_origin(Way::Local, TCP);
+            let node = if signal.is_none() { "drain_timeout = '10m'" } else { "" };
+            let (mut rig, origin) = Rig::with_origin(Way::Local, Setup { node, ..TCP });
             let flow = rig.flow(&origin);
+            rig.entry().cli("upgrade").success();
             let mut drain = rig.entry().background(command);
             drain.says("takes no new connections");
             signal.inspect(|&signal| rig.entry().process().signal(signal));

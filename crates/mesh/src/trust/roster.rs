@@ -42,7 +42,7 @@ struct Invitation {
     expires: u64,
     #[serde(default)]
     is_cancelled: bool,
-    /// The revoked names that a token with a `*` may take, because it was made after their revocation.
+    /// The revoked names that the token may take, because it was made after their revocation.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     readmits: BTreeSet<String>,
 }
@@ -126,10 +126,8 @@ impl Roster {
     ) {
         self.invitations.retain(|_, old| now < old.expires.saturating_add(MEMORY_SECONDS));
         let revoked = self.revoked().map(|revocation| revocation.name);
-        let readmits = revoked
-            .filter(|name| matches!(names, NamePattern::Prefix(_)) && names.covers(name))
-            .map(|name| name.to_string())
-            .collect();
+        let readmits =
+            revoked.filter(|name| names.covers(name)).map(|name| name.to_string()).collect();
         let names = names.to_string();
         let invitation =
             Invitation { names, uses_left: uses, expires, is_cancelled: false, readmits };
@@ -172,7 +170,7 @@ impl Roster {
             Err(format!(
                 "the name {name} is taken, and only a token for exactly that name replaces a node"
             ))
-        } else if is_wildcard && was_revoked && !invitation.readmits.contains(name.as_str()) {
+        } else if was_revoked && !invitation.readmits.contains(name.as_str()) {
             Err(format!("{name} has been revoked since the token was made"))
         } else {
             invitation.uses_left -= 1;
@@ -252,6 +250,18 @@ mod tests {
         assert_eq!(redeem(roster, 99, 1, "home", 1), "admitted");
         assert_eq!(redeem(roster, 99, 1, "home", 1), "admitted");
         assert!(redeem(roster, 99, 1, "home", 2).contains("already been used"));
+    }
+
+    #[test]
+    fn no_token_from_before_a_revocation_brings_the_name_back() {
+        let roster = &mut Roster::default();
+        invite(roster, 1, "home", 1);
+        invite(roster, 2, "home", 1);
+        assert_eq!(redeem(roster, 0, 1, "home", 1), "admitted");
+        assert!(roster.revoke(&"home".parse().unwrap()));
+        assert!(redeem(roster, 0, 2, "home", 2).contains("revoked since the token was made"));
+        invite(roster, 3, "home", 1);
+        assert_eq!(redeem(roster, 0, 3, "home", 2), "admitted");
     }
 
     #[test]
