@@ -44,6 +44,7 @@ pub async fn work(context: &Context) -> Result<()> {
     let serve = async {
         let started =
             launch(context, &link, lineage, &fixed).await?.start(context.log.clone()).await?;
+        started.worker.node.inherit_claims(&started.worker.state_dir).await;
         await_trunks(&started.worker.node, &started.worker.state_dir).await;
         link.tell(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
         tokio::spawn(started.worker.clone().rejoin_if_shut_out());

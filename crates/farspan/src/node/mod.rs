@@ -2,6 +2,7 @@
 
 mod changes;
 mod claims;
+mod inherited_claims;
 mod probes;
 
 use std::net::SocketAddr;
