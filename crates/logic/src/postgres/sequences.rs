@@ -34,6 +34,8 @@ pub struct Sequences {
     /// By the sequence's OID.
     pub(super) current: BTreeMap<u32, (Box<[u8]>, Value)>,
     pub(super) last: Option<Value>,
+    /// The client has called `currval` or `lastval` before, and so may again.
+    pub(super) has_recalled: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -163,16 +163,18 @@ impl Forward<'_> {
                 }
                 None => Verdict::default(),
             },
-            // If this waits for the replies, the turn may end and the sequences be read before it.
-            Command::Parse { statement, .. }
-                if !self.own.turn.is_batch_open
-                    && !self.own.turn.effects.draws.is_empty()
-                    && self.own.sequences.has_moved() =>
-            {
+            Command::Parse { statement, .. } if self.may_read_sequences_first() => {
                 self.catalog.judge(statements::text(statement))
             }
             _ => Verdict::default(),
         }
+    }
+
+    /// Whether waiting for the replies could end the turn, and so have newer values of the client's
+    /// sequences read before the next batch needs the saved ones.
+    fn may_read_sequences_first(&self) -> bool {
+        let turn = &self.own.turn;
+        !turn.is_batch_open && !turn.effects.draws.is_empty() && self.own.sequences.has_moved()
     }
 
     /// Whether what is sent for a statement depends on the outcome of all that came before it.
@@ -180,6 +182,7 @@ impl Forward<'_> {
         let is_discarding = || matches!(self.own.turn.expected.front(), Some(Expect::Discard));
         verdict.effects.lists_statements
             || !verdict.executes.is_empty()
+            || self.own.sequences.has_recalled && self.may_read_sequences_first()
             || !verdict.effects.recalls.is_empty()
                 && (self.own.sequences.has_moved() || is_discarding())
     }
@@ -353,6 +356,7 @@ impl Forward<'_> {
     fn note(&mut self, verdict: &Verdict, may_be_misread: bool, bind: &[u8]) {
         let effects = &mut self.own.turn.effects;
         effects.add(&verdict.effects);
+        self.own.sequences.has_recalled |= !verdict.effects.recalls.is_empty();
         may_be_misread
             .then(|| effects.add(&Effects { changes_catalog: true, ..Effects::unknown() }));
         // DEALLOCATE may remove what has pinned it.
