@@ -67,7 +67,7 @@ pub struct Files {
     pub fallback: Option<PathBuf>,
     pub shows_dotfiles: bool,
     pub is_precompressed: bool,
-    /// The files in the folder that are never served, each as `./NAME`.
+    /// The files that are never served, wherever they are.
     pub secrets: Vec<PathBuf>,
 }
 

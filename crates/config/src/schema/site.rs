@@ -49,7 +49,7 @@ struct RouteScope<'a> {
     /// The addresses that a target must not lead back to.
     own: Vec<Ranged<SocketAddr>>,
     timeout: Duration,
-    /// The files of the site's key and secrets.
+    /// The files of the site's key and secrets, and the node's own.
     secrets: Vec<PathBuf>,
     /// Those of the earlier routes.
     paths: BTreeSet<Prefix>,
@@ -208,7 +208,11 @@ fn secret_files(site: Value<'_>, folder: &Path) -> Vec<PathBuf> {
         Mention::File(path) if ["key", "file"].contains(&value.key()) => Some(path),
         _ => None,
     };
-    mentions(site, folder).into_iter().filter_map(secret).collect()
+    mentions(site, folder)
+        .into_iter()
+        .filter_map(secret)
+        .chain(OWN_FILES.map(|name| folder.join(name)))
+        .collect()
 }
 
 fn files(table: &Table<'_>, root: PathBuf, secrets: &[PathBuf]) -> Result<Arc<Files>> {
@@ -222,8 +226,7 @@ fn files(table: &Table<'_>, root: PathBuf, secrets: &[PathBuf]) -> Result<Arc<Fi
             _ => Err(value
                 .problem("this is not a file inside the folder", "write it like \"index.html\"")),
         };
-    let secrets = secrets.iter().filter_map(|path| path.strip_prefix(&root).ok());
-    let secrets = secrets.chain(OWN_FILES.map(Path::new)).map(|it| Path::new(".").join(it));
+    let secrets = secrets.iter().cloned().chain(OWN_FILES.map(|name| root.join(name)));
     Ok(Arc::new(Files {
         secrets: secrets.collect(),
         root,

@@ -43,14 +43,6 @@ fn capabilities(process: Vitals) -> u64 {
     u64::from_str_radix(&status_line(process, "CapPrm"), 16).unwrap()
 }
 
-/// Lets every user through to the node's folder.
-fn open_up(node: &Node) {
-    node.path("")
-        .ancestors()
-        .take(2)
-        .for_each(|folder| fs::set_permissions(folder, Permissions::from_mode(0o755)).unwrap());
-}
-
 #[test]
 fn a_worker_drops_to_its_user_and_still_gets_roots_keys_and_low_ports() {
     sandbox::test_as(Root::Real, || {
@@ -64,7 +56,7 @@ fn a_worker_drops_to_its_user_and_still_gets_roots_keys_and_low_ports() {
             format!("{}{}\n", WEB.replace("web", "tls").replace(":80", ":443"), issue().setting());
         let node =
             Node::new("ams", &format!("user = 'nobody'\n[mesh]\nlisten = '127.0.0.1:7443'\n{tls}"));
-        open_up(&node);
+        node.open_up();
         fs::set_permissions(node.path("farspan.toml"), Permissions::from_mode(0o600)).unwrap();
         let root =
             |line: &str| run(privileged_farspan().args(line.split(' ')).current_dir(node.path("")));
@@ -120,7 +112,7 @@ fn a_vpn_that_a_reload_adds_gets_a_worker_with_just_the_capability_for_it() {
             campus.issued.setting()
         );
         let node = Node::new("hub", &format!("user = 'nobody'\n{proxy}"));
-        open_up(&node);
+        node.open_up();
         let root =
             |line: &str| run(privileged_farspan().args(line.split(' ')).current_dir(node.path("")));
         let _process = Process::start(privileged_farspan().arg("run").current_dir(node.path("")));
@@ -155,7 +147,7 @@ fn a_site_follows_a_deployment_but_serves_only_what_its_user_may_read() {
             "ams",
             "user = 'nobody'\n[[site]]\nname = 's'\nlisten = '127.0.0.1:80'\nroutes = { files = 'current' }",
         );
-        open_up(&node);
+        node.open_up();
         let deploy = |release: &str| {
             fs::create_dir(node.path(release)).unwrap();
             ["page", "private"]

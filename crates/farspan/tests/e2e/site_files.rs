@@ -284,3 +284,18 @@ fn a_folder_that_is_served_yields_neither_the_state_folder_nor_the_nodes_secrets
         }
     });
 }
+
+#[test]
+fn a_secret_is_not_served_by_another_spelling_of_its_folder() {
+    sandbox::test(|| {
+        let auth = "auth = { users = [{ name = 'a', secret = { file = 'www/../a.secret' } }] }";
+        let keys =
+            format!("routes = [{{ files = 'current' }}]\nmodules = [{{ path = '/x', {auth} }}]");
+        let node = Node::new("ams", &table(&keys));
+        fs::create_dir(node.path("www")).unwrap();
+        ["a.secret", "own"].iter().for_each(|name| fs::write(node.path(name), name).unwrap());
+        std::os::unix::fs::symlink("www/..", node.path("current")).unwrap();
+        let site = Site::start(node);
+        assert_eq!(["/own", "/a.secret"].map(|path| site.get(path).status()), [200, 404]);
+    });
+}

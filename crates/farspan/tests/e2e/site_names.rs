@@ -277,3 +277,21 @@ fn serve_answers_only_to_local_given_and_published_names() {
         assert_eq!(statuses, [200, 403]);
     });
 }
+
+#[test]
+fn serve_refuses_a_strange_name_from_this_machines_own_global_address() {
+    sandbox::test(|| {
+        // This prefix counts as global, and is assigned to nobody.
+        farspan_lab::Host::current().ip("address add 3ffe::1/64 dev lo nodad");
+        let arguments = ["serve", ".", "--listen", "[::]:8080"];
+        let serve = farspan_lab::Process::start(farspan_lab::farspan().args(arguments));
+        serve.says("is a site on");
+        std::fs::write("page", "text").unwrap();
+        let status = |host: &str| {
+            let request = format!("GET /page HTTP/1.1\r\nHost: {host}\r\n\r\n");
+            let client = crate::traffic::connect("[3ffe::1]:8080".parse().unwrap());
+            crate::sites::converse(&client, &request).status()
+        };
+        assert_eq!(["localhost", "other.example"].map(status), [200, 403]);
+    });
+}

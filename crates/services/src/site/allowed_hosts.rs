@@ -4,7 +4,7 @@
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
-use farspan_model::{Ending, NameRule, Party, Reason, is_public};
+use farspan_model::{Ending, NameRule, Party, Reason};
 
 use super::answer::Answer;
 use super::request::Arrival;
@@ -15,11 +15,12 @@ const LOCAL_DOMAINS: [&str; 5] = [".localhost", ".local", ".internal", ".lan", "
 impl Arrival {
     /// Whether its host is local, is in `allowed`, or is a name that this machine is published as.
     /// A client on the internet may use any name, since it needs no trick to reach the site.
+    /// This machine and its IPv6 neighbours are not on the internet, whatever their addresses.
     pub(super) async fn has_allowed_host(&self, allowed: &[NameRule]) -> bool {
         let host = self.summary.host();
         is_local(host)
             || allowed.iter().any(|rule| rule.covers(host))
-            || is_public(self.client.ip())
+            || self.site.dialer.is_public(self.client.ip())
             || self.site.publisher.is_published_as(host).await
     }
 }

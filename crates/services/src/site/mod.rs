@@ -24,6 +24,7 @@ use farspan_config::{HostUse, RouteSource};
 use farspan_flow::Account;
 use farspan_model::NameRoutes;
 use farspan_shield::Sentry;
+use farspan_transport::Dialer;
 use farspan_transport::acme::Acme;
 use farspan_transport::tls::Originator;
 use farspan_wire::location::PrefixMap;
@@ -52,6 +53,7 @@ pub(crate) struct Site {
     counters: Arc<Counters>,
     tenants: Arc<Tenants>,
     publisher: Arc<Publisher>,
+    dialer: Arc<Dialer>,
     acme: Arc<Acme>,
 }
 
@@ -127,6 +129,7 @@ impl Site {
             counters: earlier.map(|it| it.counters.clone()).unwrap_or_default(),
             tenants: workshop.tenants.clone(),
             publisher: workshop.publisher.clone(),
+            dialer: workshop.router.dialer.clone(),
             acme: workshop.acme.clone(),
         }
     }

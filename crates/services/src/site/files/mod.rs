@@ -36,13 +36,29 @@ const PLACEHOLDER_TIMES: i64 = 631_152_000;
 /// A route with `files`.
 pub(super) struct Folder {
     plan: Arc<Files>,
+    /// The plan's secrets that are inside the folder, each as `./NAME`.
+    secrets: Vec<PathBuf>,
     comparisons: Comparisons,
 }
 
 impl Folder {
     pub fn new(plan: &Arc<Files>) -> Self {
-        Self { plan: plan.clone(), comparisons: Comparisons::default() }
+        let roots = spellings(&plan.root);
+        let mut secrets = Vec::new();
+        for secret in plan.secrets.iter().flat_map(|path| spellings(path)) {
+            let inside = roots.iter().filter_map(|root| secret.strip_prefix(root).ok());
+            secrets.extend(inside.map(|name| Path::new(".").join(name)));
+        }
+        secrets.sort();
+        secrets.dedup();
+        Self { plan: plan.clone(), secrets, comparisons: Comparisons::default() }
     }
+}
+
+/// `path` as it is written, with the links and `..` of its folder resolved, and wholly resolved.
+fn spellings(path: &Path) -> Vec<PathBuf> {
+    let in_real_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    [Some(path.into()), in_real_folder(), path.canonicalize().ok()].into_iter().flatten().collect()
 }
 
 /// `path` is the request's, below that of the route.
@@ -108,7 +124,7 @@ fn wanted(visit: &Visit, folder: &Arc<Folder>, path: &str) -> Result<Wanted, Box
         }
         inside.push(OsStr::from_bytes(&name));
     }
-    if folder.plan.secrets.contains(&inside) {
+    if folder.secrets.contains(&inside) {
         return Err(Answer::new(StatusCode::NOT_FOUND));
     }
     let codings = Coding::ALL.map(|it| preconditions::accepts(visit.head.headers(), it.name()));
