@@ -131,7 +131,25 @@ impl Feed {
 fn first_item(line: &str) -> Option<(&str, Item<'_>)> {
     let later_columns = line.match_indices(SEPARATORS).map(|(at, _)| at + 1);
     let mut columns = [0].into_iter().chain(later_columns).map(|at| line.split_at(at));
-    columns.find_map(|(before, column)| Some((before, item(column.trim_start_matches(is_margin))?)))
+    let (before, column, first) = columns.find_map(|(before, column)| {
+        let column = column.trim_start_matches(is_margin);
+        Some((before, column, item(column)?))
+    })?;
+    let is_array = line[..line.len() - column.len()].contains('[') && !first.text.contains(']');
+    Some((before, dashless_range(column, &first).filter(|_| !is_array).unwrap_or(first)))
+}
+
+/// The range that `first` and the next address bound, as in a table with a column for each end.
+/// Where a third address follows, the line is a list, and no two of its entries are a range.
+fn dashless_range<'a>(column: &'a str, first: &Item<'a>) -> Option<Item<'a>> {
+    let second = items(first.rest).next().filter(|second| items(second.rest).next().is_none())?;
+    match (first.entry, second.entry) {
+        (Ok(Entry::Address(from)), Ok(Entry::Address(to))) if are_bounds(from, to) => {
+            let text = &column[..column.len() - second.rest.len()];
+            Some(Item { entry: Ok(Entry::Range(from, to)), text, rest: second.rest })
+        }
+        _ => None,
+    }
 }
 
 /// The `first` entry of a line counts. So do those right after it, if the line is a plain list of
@@ -219,7 +237,6 @@ fn entry(first: IpAddr, text: &str) -> (Result<Entry, Problem>, &str) {
         Some(mask) if first.is_ipv4() && is_mask(mask) => {
             (prefix(first, next).map(Entry::Prefix), rest)
         }
-        Some(last) if are_bounds(first, last) => (Ok(Entry::Range(first, last)), rest),
         _ => (Ok(Entry::Address(first)), text),
     }
 }
