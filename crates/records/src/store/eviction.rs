@@ -9,12 +9,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use farspan_model::Field;
+use tracing::warn;
 
 use super::keeper::SETTLED;
 use super::layout::{self, DRAFTS, EVICTED, JOURNALS, SPOOL, Segment};
 use super::{Bounds, HOUR, Listing, Resolution, Store};
 use crate::columns::Table;
 use crate::unix_millis;
+
+/// A short `retention` is usual where ClickHouse keeps the history, and must not lose records in an
+/// outage. A batch this old is for a server that the node has stopped using.
+const SPOOL_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 impl Store {
     /// Removes what is past `retention` and what does not count, and then the oldest until the rest
@@ -24,9 +29,15 @@ impl Store {
         let listing = Listing::of(&self.folder)?;
         let first_hour = (unix_millis(now) - bounds.retention.as_millis() as i64) / HOUR;
         let mut used = self.sweep_partitions(&listing, first_hour)?;
-        for (folder, life) in
-            [(DRAFTS, SETTLED), (JOURNALS, bounds.retention), (SPOOL, bounds.retention)]
-        {
+        for batch in layout::entries(&self.folder.join(SPOOL))? {
+            if age(&batch, now) > Some(SPOOL_LIFE.max(bounds.retention)) {
+                warn!("removed {}, which ClickHouse has never taken", batch.display());
+                fs::remove_file(batch)?
+            } else {
+                used += size(&batch)
+            }
+        }
+        for (folder, life) in [(DRAFTS, SETTLED), (JOURNALS, bounds.retention)] {
             for path in layout::entries(&self.folder.join(folder))? {
                 if !listing.journals.contains(&path) && age(&path, now) > Some(life) {
                     fs::remove_file(path)?

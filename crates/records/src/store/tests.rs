@@ -229,6 +229,22 @@ fn both_samples_keep_a_flow_that_is_large_in_any_measure() {
 }
 
 #[test]
+fn a_batch_for_clickhouse_outlasts_a_short_retention() {
+    let (_folder, store) = fresh();
+    let spool = Spool::of(&store);
+    let parquet = encode(Block::of(&[(record(1).into(), 1)]), Packing::Tight).unwrap();
+    spool.ensure_room(1).unwrap();
+    spool.add(&Batch { parquet: parquet.into(), token: 7 }).unwrap();
+    let hour = Duration::from_secs(3600);
+    for (hours, left) in [(2, 1), (31 * 24, 0)] {
+        store
+            .evict(Bounds { retention: hour, ..BOUNDS }, SystemTime::now() + hours * hour)
+            .unwrap();
+        assert_eq!(spool.paths().unwrap().len(), left);
+    }
+}
+
+#[test]
 fn the_spool_has_a_limit_and_sets_a_damaged_batch_aside() {
     let (_folder, store) = fresh();
     let spool = Spool::of(&store);
