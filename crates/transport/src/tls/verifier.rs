@@ -2,7 +2,8 @@
 //! the web. The certificates in an operator's `ca` file also vouch for what private CAs and
 //! appliances commonly make, and what OpenSSL accepts:
 //!
-//! - A server may show a listed certificate itself, under any name.
+//! - A server may show a listed certificate itself. Its name is checked only if it has alternative
+//!   names and the file lists others.
 //! - A certificate that a listed one has issued directly may be of version 1, be marked as a CA's,
 //!   or have its name only as the common name.
 
@@ -68,7 +69,13 @@ impl Verifier {
             return Err(Untrusted::Lapsed(lapse));
         }
         if self.listed.contains(chain.der) {
-            return Ok(());
+            // Where one file lists several servers, their names tell them apart.
+            let has_peers = self.listed.len() > 1 && chain.leaf.has_alternative_names();
+            return if self.checks_name && has_peers {
+                self.verify_name(chain, name)
+            } else {
+                Ok(())
+            };
         }
         self.verify_issuer(chain, now)?;
         if self.checks_name { self.verify_name(chain, name) } else { Ok(()) }
@@ -84,7 +91,9 @@ impl Verifier {
             false => Untrusted::UnknownIssuer(leaf.issuer()),
         };
         let is_irregular = leaf.is_version_1() || leaf.is_ca();
-        if is_irregular {
+        if is_irregular && !leaf.may_serve() {
+            return Err(Untrusted::NotForServers);
+        } else if is_irregular {
             return self.has_issued(leaf).then_some(()).ok_or_else(unknown);
         }
         let outcome = ParsedCertificate::try_from(chain.der).and_then(|parsed| {

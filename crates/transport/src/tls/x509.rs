@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use rustls::pki_types::SignatureVerificationAlgorithm;
 use rustls::sign::public_key_to_spki;
 use x509_parser::certificate::X509Certificate;
-use x509_parser::extensions::GeneralName;
+use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::x509::X509Version;
 
 /// The end of the year 9999, in seconds since 1970. A later time cannot be printed.
@@ -67,6 +67,19 @@ impl<'a> Parsed<'a> {
     /// A certificate that states no purpose may be used for any (RFC 5280 §4.2.1.12).
     pub fn is_for_servers(&self) -> bool {
         self.0.extended_key_usage().is_ok_and(|usage| usage.is_none_or(|it| it.value.server_auth))
+    }
+
+    /// Whether the key may be used in a handshake, and every critical extension is one that is
+    /// checked here (RFC 5280 §4.2 and §4.2.1.3).
+    pub fn may_serve(&self) -> bool {
+        use ParsedExtension::{
+            BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAlternativeName,
+        };
+        self.0.extensions().iter().all(|extension| match extension.parsed_extension() {
+            KeyUsage(usage) => usage.digital_signature() || usage.key_encipherment(),
+            BasicConstraints(_) | ExtendedKeyUsage(_) | SubjectAlternativeName(_) => true,
+            _ => !extension.critical,
+        })
     }
 
     pub fn is_self_issued(&self) -> bool {

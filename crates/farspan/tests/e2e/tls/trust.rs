@@ -159,6 +159,24 @@ fn pem_that_windows_has_saved_as_utf_16_is_read() {
 }
 
 #[test]
+fn a_certificate_that_may_only_sign_others_or_names_another_server_is_refused() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:80", 'a');
+        let ca = self_signed("root", NEW_KEY).cert;
+        let of_a_ca = "basicConstraints=CA:TRUE\nkeyUsage=keyCertSign";
+        let _sub_ca = server(81, &issue("root", "sub.test", of_a_ca), "");
+        assert!(dial(81, &format!("ca = {ca:?}, name = 'sub.test'")).is_err());
+
+        let own = issue("root", "a.test", "subjectAltName=DNS:a.test");
+        let _server = server(82, &own, "");
+        let bundle = absolute("bundle.pem").unwrap();
+        fs::write(&bundle, [&ca, &own.cert].map(|it| fs::read(it).unwrap()).concat()).unwrap();
+        assert_eq!(dial(82, &format!("ca = {bundle:?}, name = 'a.test'")), Ok('a'));
+        expect_error(dial(82, &format!("ca = {bundle:?}, name = 'b.test'")), "b.test");
+    });
+}
+
+#[test]
 fn a_ca_alone_is_trusted_under_any_name_only_where_verify_says_so() {
     sandbox::test(|| {
         let _origin = named("127.0.0.1:80", 'a');
