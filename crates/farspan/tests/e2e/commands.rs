@@ -100,6 +100,9 @@ fn status_fails_without_a_node_and_reports_one_that_runs() {
             "bytes_up": 8, "bytes_down": 6, "certificate_starts": null, "certificate_expires": null,
             "targets": [{
                 "target": "127.0.0.1:80", "flows": 1, "up": true, "weight": 1, "backup": false,
+                "state": "up", "error": null,
+                "since": status["services"][0]["targets"][0]["since"].as_u64().unwrap(),
+                "checked": status["services"][0]["targets"][0]["checked"].as_u64().unwrap(),
                 "connect_ms": status["services"][0]["targets"][0]["connect_ms"].as_f64().unwrap(),
             }],
         }]);

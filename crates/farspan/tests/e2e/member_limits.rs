@@ -149,7 +149,7 @@ fn a_member_is_cut_off_when_it_connects_or_changes_its_notice_without_pause() {
         let _ = notices.into_iter().try_for_each(|notice| trunk.send_frame(notice));
         hub.process().says("it changes its notice too often");
 
-        let refusal = (0..600).find_map(|_| member.connect("hub", 7443, 0).err());
+        let refusal = (0..3000).find_map(|_| member.connect("hub", 7443, 0).err());
         assert_eq!(refusal.unwrap().to_string(), "mock connects too often");
         catch_up(&mut MockMember::join("other", &hub).trunk());
     });

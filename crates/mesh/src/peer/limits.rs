@@ -10,9 +10,10 @@ use super::Peer;
 use crate::session::Overhead;
 
 /// Each new connection costs a handshake, a copy of the map and lines in the log. The burst covers
-/// a few connections for each of the 64 workers that may drain.
+/// a few connections for each of the 64 workers that may drain. The rate covers a script that runs
+/// `ssh` through `farspan connect` with no node running, which makes a trunk each time.
 const CONNECTION_BURST: u32 = 256;
-const CONNECTION_INTERVAL: Duration = Duration::from_secs(1);
+const CONNECTION_INTERVAL: Duration = Duration::from_millis(200);
 /// Each new notice is verified, spread and routed by on every node. A worker makes ten a second at most.
 const NOTICE_BURST: u32 = 100;
 const NOTICE_INTERVAL: Duration = Duration::from_millis(50);
