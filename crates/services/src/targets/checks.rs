@@ -36,7 +36,7 @@ impl Targets {
                     checks.push(self.check(&health, key, place));
                 }
                 while checks.next().await.is_some() {}
-                self.pool.announce(false);
+                self.pool.close_stranded_flows();
             };
             tokio::join!(round, sleep(health.interval));
         }
@@ -78,7 +78,7 @@ impl Targets {
             self.account.clear_fault();
         }
         if has_changed {
-            self.pool.announce(true);
+            self.pool.close_stranded_flows();
             match outcome {
                 Ok(()) => info!("service {}: {} is up", self.service.name, place.label),
                 Err(why) => warn!("service {}: {} is down: {why}", self.service.name, place.label),

@@ -153,16 +153,7 @@ impl Introduced for Udp {
         on_reached: OnReached<'_>,
         lease: &Lease,
     ) -> Result<(), Ending> {
-        let outlived = async {
-            lease.outlived().await;
-            let why = format_args!("{} has failed its health checks", lease.place.label);
-            let ending = Ending::new(Reason::Closed, Party::Node).because(why);
-            permit.record().ending.get_or_insert(ending);
-        };
-        tokio::select! {
-            biased;
-            outcome = Self::carry(permit, ends, terms, on_reached) => outcome,
-            () = outlived => Ok(()),
-        }
+        let _watched = lease.close_when_down(permit.owner());
+        Self::carry(permit, ends, terms, on_reached).await
     }
 }

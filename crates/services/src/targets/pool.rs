@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use farspan_flow::Owner;
 use farspan_logic::balance::{self, Balancer, Member, Seat};
-use farspan_model::{Balance, Ending, Host, NodeName, Target, client_key};
+use farspan_model::{Balance, Ending, Host, NodeName, Party, Reason, Target, client_key};
 use farspan_transport::{Dialer, Family};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 /// A name is looked up again when its TTL has run out, within these bounds.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
@@ -21,8 +21,6 @@ const DNS_RETRY: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(crate) struct Pool {
     state: Mutex<State>,
-    /// Whether any member was up after the latest checks.
-    has_healthy: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -32,6 +30,22 @@ struct State {
     own_name: Option<NodeName>,
     /// Sorted. A name with no address yet is one member, whose dial looks it up.
     answers: HashMap<Arc<str>, Vec<IpAddr>>,
+    /// By the key of their member, which may have left the pool.
+    watched: HashMap<u64, WatchedFlows>,
+    last_watch: u64,
+}
+
+/// The flows of one member that are closed when it fails its checks.
+struct WatchedFlows {
+    place: Arc<Place>,
+    is_down: bool,
+    by_id: HashMap<u64, Owner>,
+}
+
+/// Keeps a flow among the [`WatchedFlows`] until it is dropped.
+pub(crate) struct Watch<'a> {
+    lease: &'a Lease,
+    id: u64,
 }
 
 #[derive(Debug)]
@@ -158,15 +172,27 @@ impl Pool {
         self.state.lock().balancer.seats().iter_mut().map(act).collect()
     }
 
-    /// Has the flows that wait in [`Lease::outlived`] look again, if anything that matters to them
-    /// `has_changed` or there is now a healthy member to move to.
-    pub fn announce(&self, has_changed: bool) {
+    /// Closes the watched flows of each member that checks have down, if another is up.
+    pub fn close_stranded_flows(&self) {
         let now = Instant::now();
-        let has_healthy =
-            self.state.lock().balancer.seats().iter().any(|seat| seat.health.is_up(now));
-        self.has_healthy.send_if_modified(|old| {
-            std::mem::replace(old, has_healthy) != has_healthy || has_changed
-        });
+        let mut state = self.state.lock();
+        let State { balancer, watched, .. } = &mut *state;
+        for seat in balancer.seats().iter() {
+            // A member that has left the pool keeps the state that it had.
+            if let Some(flows) = watched.get_mut(&seat.member.key) {
+                flows.is_down = seat.health.fails_checks();
+            }
+        }
+        if !balancer.seats().iter().any(|seat| seat.health.is_up(now)) {
+            return;
+        }
+        let stranded: Vec<_> = watched.extract_if(|_, flows| flows.is_down).collect();
+        drop(state);
+        for (_, WatchedFlows { place, by_id, .. }) in stranded {
+            let ending = Ending::new(Reason::Closed, Party::Node)
+                .because(format_args!("{} has failed its health checks", place.label));
+            by_id.values().for_each(|flow| flow.close(&ending));
+        }
     }
 }
 
@@ -242,20 +268,29 @@ impl Lease {
         self.pool.with(self.key, |seat| seat.health.on_failed(Instant::now(), why));
     }
 
-    /// Returns once checks have its member down, while another is up.
-    pub async fn outlived(&self) {
-        let mut has_healthy = self.pool.has_healthy.subscribe();
-        let mut is_down = false;
-        loop {
-            let has_alternative = *has_healthy.borrow_and_update();
-            // A member that has left the pool keeps the state that it had.
-            is_down =
-                self.pool.with(self.key, |seat| seat.health.fails_checks()).unwrap_or(is_down);
-            if is_down && has_alternative {
-                return;
+    /// Has the checks close `flow` once they have its member down, while another is up. The flow
+    /// itself waits for nothing, so its datagrams cost no more.
+    pub fn close_when_down(&self, flow: Owner) -> Watch<'_> {
+        let state = &mut *self.pool.state.lock();
+        state.last_watch += 1;
+        let flows = state.watched.entry(self.key).or_insert_with(|| WatchedFlows {
+            place: self.place.clone(),
+            is_down: false,
+            by_id: HashMap::new(),
+        });
+        flows.by_id.insert(state.last_watch, flow);
+        Watch { lease: self, id: state.last_watch }
+    }
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        let watched = &mut self.lease.pool.state.lock().watched;
+        if let Some(flows) = watched.get_mut(&self.lease.key) {
+            flows.by_id.remove(&self.id);
+            if flows.by_id.is_empty() {
+                watched.remove(&self.lease.key);
             }
-            // The pool, which has the sender, outlasts this lease.
-            let _ = has_healthy.changed().await;
         }
     }
 }
