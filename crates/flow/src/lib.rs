@@ -8,6 +8,7 @@ mod datagrams;
 pub mod descriptors;
 mod end;
 mod fault;
+mod idle;
 mod inbox;
 mod owner;
 mod permit;

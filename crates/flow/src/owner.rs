@@ -8,6 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32};
 
+use farspan_model::Ending;
+
+use crate::idle::Timestamp;
 use crate::permit::Flow;
 
 /// Memory is counted in units of this many bytes, so that 32 bits hold any flow's.
@@ -19,7 +22,7 @@ tokio::task_local! {
 
 /// A flow or a connection. The default is the node itself.
 #[derive(Clone, Default)]
-pub struct Owner(Option<Arc<Flow>>);
+pub struct Owner(pub(crate) Option<Arc<Flow>>);
 
 /// Says whose some memory is, until this is dropped. It charges nothing to the budget, and is for
 /// data that one task receives on behalf of another.
@@ -38,8 +41,8 @@ pub(crate) struct Flags(AtomicU8);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Flag {
-    /// It is a connection with no open request.
-    Idle = 1,
+    /// It is no flow itself, but a connection that carries some.
+    Connection = 1,
     /// It is a connection whose flows share its socket.
     Multiplexed = 2,
     /// It has no socket of its own towards its client.
@@ -48,8 +51,6 @@ pub(crate) enum Flag {
     HasOpened = 8,
     /// It has been closed to make room, and is about to let go of what it holds.
     Shed = 16,
-    /// It is no flow itself, but a connection that carries some.
-    Connection = 32,
 }
 
 impl Owner {
@@ -59,8 +60,30 @@ impl Owner {
     }
 
     /// Notes whether this connection has no open request, which makes it the first to be closed.
-    pub fn set_idle(&self, is_idle: bool) {
-        self.set(Flag::Idle, is_idle);
+    /// Returns whether its last request has just ended.
+    pub fn set_idle(&self, is_idle: bool) -> bool {
+        self.0.as_ref().is_some_and(|flow| flow.idle_since.set(is_idle))
+    }
+
+    /// The keys of up to `most` idle ones of `connections`, the longest idle first.
+    pub fn longest_idle<'a, K: Ord>(
+        connections: impl IntoIterator<Item = (K, &'a Self)>,
+        most: usize,
+    ) -> Vec<K> {
+        let now = Timestamp::now();
+        let mut idle: Vec<_> = connections
+            .into_iter()
+            .filter_map(|(key, owner)| Some((owner.0.as_ref()?.idle_since.get(now)?, key)))
+            .collect();
+        idle.sort_unstable();
+        idle.into_iter().take(most).map(|(_, key)| key).collect()
+    }
+
+    /// Closes this flow or connection from any thread, unless it has ended.
+    pub fn close(&self, ending: &Ending) {
+        if let Some(flow) = &self.0 {
+            flow.close_if(|_| Some(ending.clone()));
+        }
     }
 
     /// Notes that this connection carries many flows at once, by its own socket or by QUIC.
@@ -129,9 +152,8 @@ impl Flags {
         Self(if shares_socket.unwrap_or(false) { Flag::Socketless as u8 } else { 0 }.into())
     }
 
-    /// Those of a connection that has had no request yet.
     pub fn of_connection() -> Self {
-        Self((Flag::Connection as u8 | Flag::Idle as u8).into())
+        Self((Flag::Connection as u8).into())
     }
 
     pub fn has(&self, flag: Flag) -> bool {

@@ -5,15 +5,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use farspan_model::{DropCause, Ending, FlowId, Party, Protocol, Reason, Record};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::task::AbortHandle;
 
+use crate::idle::{IdleSince, Timestamp};
 use crate::owner::{CURRENT, Flag, Flags, Held};
 use crate::throttle::Throttle;
-use crate::{Account, Budget, End, FarEnd, Quota};
+use crate::{Account, Budget, End, FarEnd, Owner, Quota};
 
 pub struct Permit {
     pub(crate) account: Arc<Account>,
@@ -29,7 +30,8 @@ pub struct Permit {
 /// What other threads can see of an open flow or connection, and close it by.
 pub(crate) struct Flow {
     pub protocol: Protocol,
-    started: Instant,
+    started: Timestamp,
+    pub idle_since: IdleSince,
     /// Changes only under the lock of the account's books.
     is_admitted: AtomicBool,
     pub flags: Flags,
@@ -72,9 +74,15 @@ impl Permit {
             ending: None,
         };
         let state = Mutex::new(State { record, task: None });
+        let started = Timestamp::now();
+        let idle_since = match flags.has(Flag::Connection) {
+            true => IdleSince::of_connection(started),
+            false => IdleSince::of_flow(),
+        };
         let flow = Arc::new(Flow {
             protocol,
-            started: Instant::now(),
+            started,
+            idle_since,
             is_admitted: false.into(),
             flags,
             held: Held::default(),
@@ -93,6 +101,11 @@ impl Permit {
             task.abort();
         }
         state.task = Some(task);
+    }
+
+    /// What another thread can close the flow by.
+    pub fn owner(&self) -> Owner {
+        Owner(Some(self.flow.clone()))
     }
 
     /// Filled in along the way. The client must not change once the flow is admitted.

@@ -35,7 +35,7 @@ pub(super) enum Scope {
 struct Cap {
     /// What the client was left with.
     amount: usize,
-    /// False while closing its idle connections has been enough.
+    /// False while it has lost only handshakes and connections.
     covers_flows: bool,
     /// Absent for all.
     service: Option<Arc<str>>,
@@ -61,6 +61,7 @@ impl Caps {
     }
 
     /// Chooses the holdings to close so that `wanted` is freed, and caps their clients.
+    /// Idle connections must not be among `holdings`, since they are no reason to refuse anyone.
     pub fn impose(
         &self,
         holdings: Vec<Holding<Arc<Flow>>>,

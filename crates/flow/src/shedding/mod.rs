@@ -1,9 +1,11 @@
-//! Making room when memory, descriptors or source ports run short, at the cost of whoever holds the most.
+//! Making room when memory, descriptors or source ports run short, at the cost of idle
+//! connections, and then of whoever holds the most.
 //!
 //! One thread does it, and sleeps while nothing is short. It frees memory and descriptors before
 //! new flows would be refused, so that a client that holds little never notices.
 
 mod caps;
+mod survey;
 
 use std::io;
 use std::net::IpAddr;
@@ -12,9 +14,10 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use caps::{Caps, Scope};
-use farspan_logic::fairness::{Client, Holding, victims};
+use farspan_logic::fairness::{Client, victims};
 use farspan_model::{Ending, Party, Protocol, Reason, Record, Target};
 use parking_lot::Mutex;
+use survey::Measure;
 
 use crate::owner::Flag;
 use crate::permit::Flow;
@@ -28,6 +31,8 @@ const REST: u32 = 3;
 const REVIEW: Duration = Duration::from_millis(100);
 /// When source ports run out, one in this many is freed.
 const PORTS_FREED: usize = 16;
+/// How often a shortage of ports is looked at. A busy node can stay in one for hours.
+const PORTS_REVIEW: Duration = Duration::from_secs(1);
 
 /// The thread. A process has one table of descriptors, so it has one of these.
 pub(crate) static SHEDDER: OnceLock<Thread> = OnceLock::new();
@@ -48,16 +53,12 @@ enum Destination {
     Tcp(Option<Arc<Target>>),
 }
 
-struct Survey {
-    /// Of the flows and connections that can be closed.
-    holdings: Vec<Holding<Arc<Flow>>>,
-    /// What those still hold that an earlier round has closed.
-    releasing: usize,
-}
-
-struct Measure {
-    amount: usize,
-    priority: u64,
+/// Lasts while some client is held back from the ports of `destination`.
+struct PortShortage {
+    destination: Destination,
+    /// It is over when flows hold no more ports than this.
+    over_at: usize,
+    review_at: Instant,
 }
 
 impl Shedding {
@@ -102,16 +103,17 @@ impl Ledger {
         if !usage.is_short() {
             return false;
         }
-        let Survey { holdings, releasing } = self.survey(|flow, _| {
+        let mut survey = self.survey(|flow, _| {
             let bytes = flow.held.bytes();
             Measure { amount: bytes, priority: bytes as u64 }
         });
-        let closable = holdings.iter().map(|holding| holding.amount).sum();
+        let wanted = usage.excess(survey.closable(), survey.releasing);
+        let freed = survey.close_idle(wanted, &self.idle_ending(Reason::OutOfMemory, "memory"));
         let ending = Ending::new(Reason::OutOfMemory, Party::Node).because(format_args!(
             "node {} is close to its memory_limit, and this client held the most",
             self.node
         ));
-        for victim in victims(holdings, usage.excess(closable, releasing), 0) {
+        for victim in victims(survey.holdings, wanted.saturating_sub(freed), 0) {
             victim.holder.shed(&ending);
         }
         true
@@ -127,9 +129,14 @@ impl Ledger {
             self.shedding.for_descriptors.lift();
             return false;
         }
-        let Survey { holdings, releasing } = self.survey(measure_descriptors);
-        let wanted = (2 * reserve).saturating_sub(free + releasing);
-        let victims = self.shedding.for_descriptors.impose(holdings, wanted, Scope::Node);
+        let mut survey = self.survey(measure_descriptors);
+        let coming = free + survey.releasing;
+        // If idle connections alone can end the shortage, they do. It would otherwise last as long as they.
+        let goal = if coming + survey.idle() >= 3 * reserve { 3 * reserve } else { 2 * reserve };
+        let idle_ending = self.idle_ending(Reason::OutOfDescriptors, "descriptors");
+        let freed = survey.close_idle(goal.saturating_sub(coming), &idle_ending);
+        let wanted = (2 * reserve).saturating_sub(coming + freed);
+        let victims = self.shedding.for_descriptors.impose(survey.holdings, wanted, Scope::Node);
         let ending = Ending::new(Reason::OutOfDescriptors, Party::Node).because(format_args!(
             "node {} is close to its limit of {limit} descriptors, and this client held the most",
             self.node
@@ -138,43 +145,51 @@ impl Ledger {
         true
     }
 
-    /// Returns whether some client is held back from the ports of `crowded`, which it keeps up to date.
-    fn shed_ports(&self, crowded: &mut Option<Destination>) -> bool {
+    /// Returns the shortage that remains, given the `earlier` one.
+    fn shed_ports(&self, earlier: Option<PortShortage>) -> Option<PortShortage> {
         let exhausted = self.shedding.lacks_ports.lock().take();
-        let Some(destination) = exhausted.clone().or(crowded.take()) else { return false };
-        let Survey { holdings, releasing } = self.survey(|flow, record| {
+        let (destination, over_at) = match (exhausted, earlier) {
+            (Some(destination), _) => (destination, None),
+            (None, Some(due)) if due.review_at <= Instant::now() => {
+                (due.destination, Some(due.over_at))
+            }
+            (None, earlier) => return earlier,
+        };
+        let survey = self.survey(|flow, record| {
             let has_port = record.address.is_some() && Destination::of(record) == destination;
             Measure { amount: has_port.into(), priority: priority(flow) }
         });
-        // Ports can also be taken by closed connections, and then closing open ones is no help.
-        let is_cause = holdings.len() >= farspan_sys::egress::ephemeral_ports() / 2;
-        let wanted = if exhausted.is_some() && is_cause { holdings.len() / PORTS_FREED } else { 0 };
+        let held = survey.holdings.len();
+        let (is_short, wanted) = match over_at {
+            Some(over_at) => (held > over_at, 0),
+            // Ports can also be taken by closed connections, and then closing open ones is no help.
+            None => (held >= farspan_sys::egress::ephemeral_ports() / 2, held / PORTS_FREED),
+        };
         let caps = &self.shedding.for_ports;
+        if !is_short {
+            caps.lift();
+            return None;
+        }
         let ending = Ending::new(Reason::OutOfPorts, Party::Node).because(format_args!(
             "node {} has run out of source ports, and this client held the most",
             self.node
         ));
-        for victim in caps.impose(holdings, wanted.saturating_sub(releasing), Scope::Service) {
-            victim.holder.shed(&ending);
-        }
-        *crowded = caps.has_any().then_some(destination);
-        crowded.is_some()
+        let victims =
+            caps.impose(survey.holdings, wanted.saturating_sub(survey.releasing), Scope::Service);
+        victims.iter().for_each(|victim| victim.holder.shed(&ending));
+        caps.has_any().then(|| PortShortage {
+            destination,
+            // The shortage ends only well below the level that shedding restores.
+            over_at: over_at.unwrap_or(held + survey.releasing - 2 * wanted),
+            review_at: Instant::now() + PORTS_REVIEW,
+        })
     }
 
-    fn survey(&self, measure: impl Fn(&Flow, &Record) -> Measure) -> Survey {
-        let mut survey = Survey { holdings: Vec::new(), releasing: 0 };
-        for flow in self.accounts().iter().flat_map(|account| account.flows_and_connections()) {
-            let record = flow.record();
-            let Measure { amount, priority } = measure(&flow, &record);
-            let client = client_of(&record);
-            drop(record);
-            if flow.flags.has(Flag::Shed) {
-                survey.releasing += amount;
-            } else if amount > 0 && flow.has_task() {
-                survey.holdings.push(Holding { client, amount, priority, holder: flow });
-            }
-        }
-        survey
+    fn idle_ending(&self, reason: Reason, resource: &str) -> Ending {
+        Ending::new(reason, Party::Node).because(format_args!(
+            "node {} is short of {resource}, and this connection had been idle the longest",
+            self.node
+        ))
     }
 }
 
@@ -188,31 +203,31 @@ impl Destination {
 }
 
 fn run(ledger: &Weak<Ledger>) {
-    let mut crowded = None;
+    let mut port_shortage = None;
     while let Some(ledger) = ledger.upgrade() {
         let start = Instant::now();
         let lacks_memory = ledger.shed_memory();
         let lacks_descriptors = descriptors::are_short() && ledger.shed_descriptors();
-        let lacks_ports = ledger.shed_ports(&mut crowded);
+        port_shortage = ledger.shed_ports(port_shortage);
         drop(ledger);
         thread::sleep(PAUSE.max(REST * start.elapsed()));
-        if lacks_descriptors || lacks_ports {
-            thread::park_timeout(REVIEW);
-        } else if !lacks_memory {
-            thread::park();
+        match &port_shortage {
+            _ if lacks_memory => {}
+            _ if lacks_descriptors => thread::park_timeout(REVIEW),
+            Some(PortShortage { review_at, .. }) => {
+                thread::park_timeout(review_at.saturating_duration_since(Instant::now()));
+            }
+            None => thread::park(),
         }
     }
 }
 
-/// Idle connections go first, the oldest of them first. Then go handshakes and flows, the newest
-/// first, as if they had been refused. A connection with open requests goes last.
+/// Handshakes and flows go first, the newest first, as if they had been refused. A connection with
+/// open requests goes last.
 fn priority(flow: &Flow) -> u64 {
-    const AGES: u64 = 1 << 60;
-    let age = (flow.age().as_micros() as u64).min(AGES - 1);
     match flow.is_connection() {
-        true if flow.flags.has(Flag::Idle) => 2 * AGES + age,
-        true => 0,
-        false => 2 * AGES - 1 - age,
+        true if flow.idle_since.is_busy() => 0,
+        _ => u64::MAX - flow.age().as_micros() as u64,
     }
 }
 

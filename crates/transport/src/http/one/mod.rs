@@ -95,6 +95,8 @@ pub async fn serve(mut stream: Stream, mut ahead: Ahead, host: Host<'_>) -> Resu
             Box::pin(hang_up(&stream)).await;
             return Ok(());
         }
+        // A request has begun, though its head may not be whole yet.
+        owner.set_idle(false);
     }
 }
 

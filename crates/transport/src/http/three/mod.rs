@@ -141,7 +141,8 @@ impl Established {
     /// Serves until the connection closes. An error says what the client did wrong.
     pub async fn serve(self, mut host: Host<'_>) -> Result<(), Ending> {
         let Self { mut connection, mut driver, .. } = self;
-        Owner::current().set_multiplexed(false);
+        let owner = Owner::current();
+        owner.set_multiplexed(false);
         let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
         let closed = poll_fn(|cx| {
             if !driver.session.lock().is_closing && stop.as_mut().poll(cx).is_ready() {
@@ -149,6 +150,7 @@ impl Established {
             }
             let turn = connection.poll_turn(cx, &mut driver);
             driver.take_requests().for_each(|(head, reply)| (host.take)(head, reply));
+            owner.set_idle(driver.session.lock().streams.is_empty());
             turn
         });
         let fault = driver_ended(closed.await, &mut driver);

@@ -58,6 +58,16 @@ impl Batch {
         .await
     }
 
+    /// Sends what has gathered, and returns whether none of it is left.
+    pub fn is_sent(&self, cx: &mut Context<'_>) -> bool {
+        self.0.lock().poll_send(cx).is_ready()
+    }
+
+    /// Has what was sent arrive even if the task is dropped, as that of an idle connection may be.
+    pub fn allow_clean_close(&self) {
+        self.0.lock().io.0.close(&Ending::new(Reason::Finished, Party::Node));
+    }
+
     /// Ends a connection that the library has given up on before it began.
     pub async fn close(mut self) {
         let _ =

@@ -113,6 +113,7 @@ pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Resu
     let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
     // The library counts a stream until all of it has left, which a client can put off for ever.
     let (open, mut last_busy, mut stopped) = (Arc::new(()), Instant::now(), None);
+    let mut has_been_idle = false;
     let outcome = batch.drive(|cx| {
         if Arc::strong_count(&open) > 1 {
             last_busy = Instant::now();
@@ -135,7 +136,11 @@ pub async fn serve(stream: Stream, traffic: Traffic, mut host: Host<'_>) -> Resu
             let _ = stream_window.map(|size| connection.set_initial_window_size(size));
             connection_window.into_iter().for_each(|size| connection.set_target_window_size(size));
             let accepted = connection.poll_accept(cx);
-            owner.set_idle(!connection.has_streams());
+            if owner.set_idle(!connection.has_streams() && batch.is_sent(cx))
+                && !std::mem::replace(&mut has_been_idle, true)
+            {
+                batch.allow_clean_close();
+            }
             let Some((request, mut respond)) = ready!(accepted).transpose()? else {
                 return Poll::Ready(Ok::<_, h2::Error>(()));
             };

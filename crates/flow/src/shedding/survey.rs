@@ -1,0 +1,86 @@
+//! Who holds how much of what is short, at one moment.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use farspan_logic::fairness::Holding;
+use farspan_model::{Ending, Record};
+
+use super::client_of;
+use crate::Ledger;
+use crate::idle::Timestamp;
+use crate::owner::Flag;
+use crate::permit::Flow;
+
+#[derive(Default)]
+pub(super) struct Survey {
+    /// Of the flows and connections that are in use and can be closed.
+    pub holdings: Vec<Holding<Arc<Flow>>>,
+    /// They count against no client.
+    idle: Vec<IdleConnection>,
+    /// What those still hold that an earlier round has closed.
+    pub releasing: usize,
+}
+
+pub(super) struct Measure {
+    pub amount: usize,
+    pub priority: u64,
+}
+
+struct IdleConnection {
+    since: Timestamp,
+    amount: usize,
+    connection: Arc<Flow>,
+}
+
+impl Ledger {
+    pub(super) fn survey(&self, measure: impl Fn(&Flow, &Record) -> Measure) -> Survey {
+        let mut survey = Survey::default();
+        for flow in self.accounts().iter().flat_map(|account| account.flows_and_connections()) {
+            let record = flow.record();
+            let Measure { amount, priority } = measure(&flow, &record);
+            let client = client_of(&record);
+            drop(record);
+            if flow.flags.has(Flag::Shed) {
+                survey.releasing += amount;
+            } else if amount > 0 && flow.has_task() {
+                match flow.idle_since.get(Timestamp::now()) {
+                    Some(since) => {
+                        survey.idle.push(IdleConnection { since, amount, connection: flow })
+                    }
+                    None => {
+                        survey.holdings.push(Holding { client, amount, priority, holder: flow })
+                    }
+                }
+            }
+        }
+        survey
+    }
+}
+
+impl Survey {
+    /// What the idle connections hold.
+    pub fn idle(&self) -> usize {
+        self.idle.iter().map(|idle| idle.amount).sum()
+    }
+
+    pub fn closable(&self) -> usize {
+        self.idle() + self.holdings.iter().map(|holding| holding.amount).sum::<usize>()
+    }
+
+    /// Closes the longest idle connections until `wanted` is freed, and returns how much is.
+    pub fn close_idle(&mut self, wanted: usize, ending: &Ending) -> usize {
+        self.idle.sort_unstable_by_key(|idle| Reverse(idle.since));
+        let mut freed = 0;
+        while freed < wanted
+            && let Some(IdleConnection { amount, connection, .. }) = self.idle.pop()
+        {
+            // A request may have come since the survey.
+            if !connection.idle_since.is_busy() {
+                connection.shed(ending);
+                freed += amount;
+            }
+        }
+        freed
+    }
+}
