@@ -151,6 +151,7 @@ impl Proxy {
     ) {
         let (desk, is_plain) = (self.desk.clone(), self.charter.service.tls.is_none());
         self.desk.account.spawn_connection(visitor.client, async move {
+            seat.attach();
             let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
             let first = if is_plain {
                 timeout(HANDSHAKE_TIMEOUT, ahead.first(&stream)).await.unwrap_or(Err(socks::LATE))
@@ -190,7 +191,7 @@ impl Proxy {
                     Err(ending) => return desk.report(&visitor, Err(ending)),
                 };
             desk.account.clone().spawn_connection(visitor.client, async move {
-                let _seat = seat;
+                seat.attach();
                 let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
                 desk.report(&visitor, connection.serve(desk.host(&mut take)).await);
             });

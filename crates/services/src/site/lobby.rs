@@ -45,7 +45,7 @@ pub(crate) struct Visitor {
     way: WayIn,
     /// Those of that site's certificate, once a request for another site has needed them.
     certificate_names: OnceLock<CertificateNames>,
-    _seat: Seat,
+    seat: Seat,
 }
 
 impl Lobby {
@@ -78,7 +78,7 @@ impl Lobby {
             way: way.clone(),
             binding: OnceLock::new(),
             certificate_names: OnceLock::new(),
-            _seat: seat,
+            seat,
         }))
     }
 
@@ -96,6 +96,7 @@ impl Lobby {
             .and_then(|socket| socket.raw().try_clone().ok());
         let account = visitor.way.service.account.clone();
         account.spawn_connection(visitor.seen.client, async move {
+            visitor.seat.attach();
             let mut take = |head, reply| lobby.take(&visitor, head, reply);
             // In the clear, a client that knows of HTTP/2 starts with its preface (RFC 9113 §3.3).
             let outcome =
@@ -143,6 +144,7 @@ impl Lobby {
                 Err(ending) => return report(&way, &seen, Err(ending)),
             };
             way.service.account.spawn_connection(seen.client, async move {
+                visitor.seat.attach();
                 let mut take = |head, reply| lobby.take(&visitor, head, reply);
                 let outcome = connection.serve(lobby.host(&visitor, &mut take)).await;
                 report(&visitor.way, &visitor.seen, outcome);
