@@ -2,11 +2,13 @@
 //! are served, and the operator gets in.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use farspan_lab::load::Load;
+use farspan_lab::peers::app;
 use farspan_lab::{Host, Node, eventually, sandbox};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::SockRef;
 use tokio::io::AsyncWriteExt;
 
@@ -134,6 +136,7 @@ fn unread_downloads_keep_nobody_out(path: &str, window: u32) {
     shrink_kernel_buffers();
     let _origin = endless("127.0.0.1:81", "HTTP/1.1 200 OK\r\n\r\n");
     let site = site(SMALL);
+    // An idle HTTP/1.1 connection holds no memory, so closing it would be no help.
     let old = connect(site.address);
     assert_eq!(converse(&old, GET).text(), "small");
     let greedy = download_greedily(&site, path, window);
@@ -186,6 +189,10 @@ fn unread_http3_tunnels_keep_nobody_out() {
 /// Waits until shedding has left descriptors for new clients, beside those of the node itself.
 fn await_free_descriptors(node: &Node) {
     await_shedding(node, "out_of_descriptors");
+    await_room(node);
+}
+
+fn await_room(node: &Node) {
     eventually("descriptors to be free", || {
         (node.worker().descriptors().len() <= DESCRIPTORS / 8 * 7).then_some(())
     });
@@ -230,16 +237,77 @@ fn flows_that_fill_the_descriptors_keep_neither_another_client_nor_the_operator_
 fn connections_that_are_no_flows_keep_neither_another_client_nor_the_operator_out() {
     sandbox::test(|| {
         let site = site("");
-        let old = connect(site.address);
-        assert_eq!(converse(&old, GET).text(), "small");
         limit_descriptors(&site.node, Some(DESCRIPTORS as u64));
         let greedy = connect_greedily(site.address, DESCRIPTORS + 100);
         // Some have had a request, and the rest have sent nothing.
         greedy.iter().step_by(2).for_each(|mut it| _ = it.write_all(GET.as_bytes()));
-        await_free_descriptors(&site.node);
+        site.node.record("out_of_descriptors");
+        await_room(&site.node);
         assert_eq!(site.get("/small").text(), "small");
-        assert_eq!(converse(&old, GET).text(), "small");
         assert_operator_gets_in(&site.node);
+    });
+}
+
+/// Opens twice as many connections as there are descriptors. Each has one request, and then stays idle.
+fn fill_with_idle_connections(site: &Site, source: impl Fn(usize) -> String) -> Vec<TcpStream> {
+    limit_descriptors(&site.node, Some(DESCRIPTORS as u64));
+    let visit = |index| {
+        await_room(&site.node);
+        let connection = connect_from(&source(index), site.address).unwrap();
+        assert_eq!(converse(&connection, GET).text(), "small");
+        connection
+    };
+    (0..2 * DESCRIPTORS).map(visit).collect()
+}
+
+#[test]
+fn idle_connections_of_a_crowd_go_before_any_flow_and_the_longest_idle_first() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:82", 'a');
+        let site = site("");
+        let forward = "[[forward]]\nname = 'f'\nlisten = '127.0.0.1:8083'\nto = '127.0.0.1:82'";
+        site.node.edit("[admin]", &format!("{forward}\n[admin]"));
+        site.node.cli("reload").success();
+        let flows = connect_greedily(address("127.0.0.1:8083"), 10);
+        flows.iter().for_each(|flow| assert_eq!(greet(flow).unwrap(), 'a'));
+        let oldest = connect(site.address);
+        let idle = fill_with_idle_connections(&site, |index| {
+            assert_eq!(converse(&oldest, GET).text(), "small");
+            format!("127.{}.{}.1:0", 1 + index / 256, index % 256)
+        });
+        flows.iter().for_each(|flow| pass(flow, flow, b"still open"));
+        assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
+        assert_eq!(converse(&idle[idle.len() - 100], GET).text(), "small");
+    });
+}
+
+#[test]
+fn a_client_that_loses_idle_connections_gets_new_ones() {
+    sandbox::test(|| {
+        let site = site("");
+        let idle = fill_with_idle_connections(&site, |_| format!("{GREEDY}:0"));
+        assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
+        let error = site.node.record("out_of_descriptors")["error"].to_string();
+        assert!(error.contains("idle the longest"), "{error}");
+    });
+}
+
+#[test]
+fn an_idle_http2_connection_that_is_closed_for_room_still_delivers_its_response() {
+    sandbox::test(|| {
+        Host::current().sysctl("ipv4/tcp_rmem", "4096 4096 4096");
+        Host::current().sysctl("ipv4/tcp_wmem", "4096 262144 262144");
+        let site = site("");
+        // It fits the node's socket, and not the client's.
+        fs::write(site.node.path("www/medium"), noise(1, 15_000)).unwrap();
+        let mut slow = connect(site.address);
+        frames::start(&slow, 1 << 30);
+        frames::get(&slow, "/medium", 1).unwrap();
+        site.node.await_ended("shop", "finished", 1);
+        fill_with_idle_connections(&site, |_| format!("{GREEDY}:0"));
+        let mut received = Vec::new();
+        slow.read_to_end(&mut received).unwrap();
+        assert!(received.len() > 15_000);
     });
 }
 
@@ -289,5 +357,46 @@ fn a_client_that_takes_every_source_port_keeps_nobody_out() {
         assert!(open(GREEDY, 3000).is_none());
         assert!(open("127.0.0.1", 3000).is_some());
         pass(&greedy[0], &greedy[0], b"its oldest flow stays");
+    });
+}
+
+#[test]
+fn a_client_that_has_lost_source_ports_gets_more_once_others_have_freed_theirs() {
+    sandbox::test(|| {
+        let _origin = named("127.0.0.1:81", 'a');
+        let rig = Rig::new(Way::Local, TCP, "127.0.0.1:81");
+        Host::current().sysctl("ipv4/ip_local_port_range", "20000 20063");
+        let open = |source: &str, port: u16| {
+            let flow = connect_from(&format!("{source}:{port}"), rig.address).ok()?;
+            greet(&flow).ok().map(|_| flow)
+        };
+        let others: Vec<_> = (2000..2020).filter_map(|port| open("127.0.1.1", port)).collect();
+        let _greedy: Vec<_> = (2000..2100).filter_map(|port| open(GREEDY, port)).collect();
+        await_shedding(rig.entry(), "out_of_ports");
+        assert!(open(GREEDY, 3000).is_none());
+        others.into_iter().for_each(reset);
+        let mut ports = 3001..;
+        eventually("the client to be served", || open(GREEDY, ports.next()?));
+    });
+}
+
+#[test]
+fn idle_connections_that_fill_a_clients_limit_make_room_for_its_new_ones() {
+    sandbox::test(|| {
+        const LIMIT: usize = 4096;
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+        let _app = app(8001, None);
+        let proxy = Proxy::new(false, LOOPBACK, "");
+        let request = "GET http://127.0.0.1:8001/ HTTP/1.1\r\nHost: 127.0.0.1:8001\r\n\r\n";
+        let visit = |_| {
+            let connection = connect(proxy.address);
+            assert_eq!(converse(&connection, request).status(), 200);
+            connection
+        };
+        let idle: Vec<_> = (0..LIMIT + 10).map(visit).collect();
+        assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
+        assert_eq!(converse(&idle[LIMIT / 8], request).status(), 200);
+        assert!(proxy.node.record("client_limit")["error"].to_string().contains("idle"));
     });
 }
