@@ -186,3 +186,75 @@ fn what_a_default_or_a_trigger_beneath_a_view_or_a_partition_sets_follows_its_cl
         }
     });
 }
+
+#[test]
+fn no_indirect_way_to_list_prepared_statements_shows_another_clients() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let [mut a, mut b] = [(); 2].map(|()| Twins::connect(&[]));
+        let list =
+            "SELECT string_agg(statement, chr(10) ORDER BY name) FROM pg_prepared_statements";
+        a.value("CREATE FUNCTION run(s text, OUT r text) LANGUAGE plpgsql AS 'BEGIN EXECUTE s INTO r; END'");
+        b.ask(&[parse("l", list), sync()]);
+        let hidden = "SELECT run('SELECT count(*) FROM pg_prepared' || '_statements WHERE strpos(statement, chr(33)) > 0')";
+        for messages in [
+            vec![query("EXECUTE l")],
+            vec![query(&format!("SELECT query_to_xml('{list}', true, true, '')"))],
+            vec![query(&format!("SELECT run('{list}')"))],
+            vec![parse("r", "SELECT run($1)"), bind("r", &[list]), execute(), sync()],
+            vec![query(hidden)],
+        ] {
+            a.ask(&[close("s"), parse("s", "SELECT 'private!'"), sync()]);
+            assert!(!b.ask(&messages).concat().contains("private"));
+        }
+    });
+}
+
+#[test]
+fn a_custom_setting_that_dynamic_sql_or_execute_names_follows_its_client_alone() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let mut other = Twins::connect(&[]);
+        other.value("CREATE FUNCTION put(n text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SET ' || n || ' = x'; END $$");
+        for messages in [
+            vec![query("DO $$ BEGIN EXECUTE format('SET %s = %L', 'app.tenant', 'x'); END $$")],
+            vec![query("EXECUTE sc('app.tenant', 'x')")],
+            vec![query("SELECT put('app.tenant')")],
+            vec![parse("", "SELECT put($1)"), bind("", &["app.tenant"]), execute(), sync()],
+        ] {
+            let mut client = Twins::connect(&[]);
+            client.ask(&[parse("sc", "SELECT set_config($1, $2, false)"), sync()]);
+            client.ask(&messages);
+            assert_eq!([other.value(TENANT), client.value(TENANT)], ["NULL", "x"]);
+        }
+    });
+}
+
+#[test]
+fn a_dynamic_update_and_an_alias_with_columns_cost_no_login() {
+    sandbox::test(|| {
+        let rig = Pooled::near("pool_size = 1");
+        let mut clients = [(); 2].map(|()| pooled());
+        clients[0].value("CREATE TABLE t (a int); CREATE FUNCTION touch(t text, c text) RETURNS int LANGUAGE plpgsql AS
+            $$ BEGIN EXECUTE 'UPDATE ' || t || ' SET ' || c || ' = 1'; RETURN 1; END $$");
+        for sql in ["SELECT touch('t', 'a')", "WITH a AS (SELECT 1) SELECT * FROM a x(y)"].repeat(2)
+        {
+            clients.iter_mut().for_each(|client| assert_eq!(client.value(sql), "1"));
+        }
+        assert_eq!(rig.pool()["connections"], 1);
+    });
+}
+
+#[test]
+fn a_client_can_cancel_and_end_itself_by_its_process_id() {
+    sandbox::test(|| {
+        let _rig = Pooled::near("pool_size = 1");
+        let mut client = pooled();
+        let id = client.value("SELECT pg_backend_pid()");
+        let cancel = format!("SELECT pg_cancel_backend({id}), pg_sleep(5)");
+        assert_eq!(client.value(&cancel), "E ERROR 57014");
+        let end = parse("", "SELECT pg_terminate_backend($1), pg_sleep(5)");
+        let replies = client.ask(&[end, bind("", &[&id]), execute(), sync()]);
+        assert_eq!(replies.last().unwrap(), "E FATAL 57P01");
+    });
+}

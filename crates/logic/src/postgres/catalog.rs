@@ -15,8 +15,10 @@ const MAX_ROUNDS: usize = 64;
 pub struct Catalog {
     /// Differs between any two that were read.
     pub serial: u64,
-    /// The sequences that functions, defaults, triggers, views and the like may ask `currval` about.
+    /// The sequences that defaults, triggers, views and the like may ask `currval` about.
     pub recalled: SequenceSet,
+    /// The same for functions, which nobody may ever call.
+    pub recalled_by_functions: SequenceSet,
     names: HashMap<Box<[u8]>, Facts>,
 }
 
@@ -122,7 +124,10 @@ impl Catalog {
         let known = self.facts(name).effects(occasion).cloned().unwrap_or_default();
         let mut effects = known.clone();
         effects.add(&Walk::body(self, body, 0));
-        self.recalled.add(&effects.recalls);
+        match occasion {
+            Occasion::Call => self.recalled_by_functions.add(&effects.stored_recalls),
+            _ => self.recalled.add(&effects.stored_recalls),
+        }
         let facts = self.names.get_mut(name).filter(|facts| {
             // That much is known of it anyway.
             if facts.function == Some(Function::Writing) && occasion == Occasion::Call {

@@ -17,10 +17,14 @@ WITH RECURSIVE own AS (
         WHERE p.provolatile = 'v' AND coalesce(a.adrelid, c.conrelid) IS NOT NULL
 ), added AS (
     SELECT * FROM pg_proc WHERE oid >= 16384
+), readable AS (
+    -- One that is declared IMMUTABLE can still call one that is not.
+    SELECT * FROM added WHERE prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
 ), stateful AS (
     -- The functions that may use or change the session's state.
     SELECT oid, proname FROM pg_proc
-    WHERE oid >= 16384 AND provolatile <> 'i'
+    WHERE oid IN (SELECT oid FROM readable) OR oid >= 16384 AND provolatile <> 'i'
+        OR proname ~ '^(query|cursor|table|schema|database)_to_xml(_and_xmlschema)?$' OR proname = 'ts_stat'
         OR proname ~ '^(nextval|setval|currval|lastval|set_config|setseed|pg_prepared_statement|pg_(try_)?advisory_(un)?lock.*)$'
 ), domains(oid, base) AS (
     SELECT oid, oid FROM pg_type WHERE typtype = 'd' AND oid >= 16384
@@ -69,9 +73,12 @@ UNION SELECT 'x', oprname::text, '' FROM pg_operator JOIN added ON added.oid = o
 UNION SELECT 'x', CASE WHEN castcontext = 'i' THEN 'select' ELSE t.typname::text END, '' FROM pg_cast
     JOIN added ON added.oid = castfunc JOIN pg_type t ON t.oid = casttarget WHERE provolatile <> 'i'
 UNION SELECT 'x', 'information_schema', ''
-UNION ALL SELECT 'C', proname::text, CASE WHEN prosrc = '' THEN pg_get_functiondef(added.oid) ELSE prosrc END
-    FROM added JOIN pg_language l ON l.oid = prolang
-    WHERE lanname NOT IN ('c', 'internal') AND provolatile <> 'i'
+UNION ALL SELECT 'C', proname::text, CASE WHEN prosrc = '' THEN pg_get_functiondef(oid) ELSE prosrc END
+    FROM readable
+UNION ALL SELECT 'C', oprname::text, quote_ident(proname) || '()' FROM pg_operator
+    JOIN readable ON readable.oid = oprcode
+UNION ALL SELECT 'M', CASE WHEN castcontext = 'i' THEN 'select' ELSE t.typname::text END, quote_ident(proname) || '()'
+    FROM pg_cast JOIN readable ON readable.oid = castfunc JOIN pg_type t ON t.oid = casttarget
 UNION ALL SELECT 'W', relname::text, quote_ident(proname) || '()' FROM pg_trigger
     JOIN own ON own.oid = tgrelid JOIN added ON added.oid = tgfoid
 UNION ALL SELECT 'C', proname::text, 'SET LOCAL ' || split_part(setting, '=', 1)

@@ -1,11 +1,12 @@
 //! What statements may do beyond their results.
 
-use farspan_wire::postgres::Footprint;
+use farspan_wire::postgres::{Footprint, MAX_NAME};
 
 use super::SequenceSet;
 
 /// Of one client. Past it, the client is pinned.
 const MAX_CUSTOM_SETTINGS: usize = 256;
+const MAX_SETTING_NAME: usize = 4 * MAX_NAME;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Effects {
@@ -23,6 +24,9 @@ pub struct Effects {
     pub draws: SequenceSet,
     /// The sequences that it may call `currval` on. `lastval` counts as any.
     pub recalls: SequenceSet,
+    /// Those among them that stored code may ask about before it has drawn from them itself.
+    pub stored_recalls: SequenceSet,
+    pub dynamic_sql: DynamicSql,
     /// It reads `pg_prepared_statements`.
     pub lists_statements: bool,
     /// It uses a name that the catalog lacks, so that may be out of date.
@@ -42,6 +46,17 @@ pub enum Residue {
     Hidden,
 }
 
+/// Whether it runs strings as SQL.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DynamicSql {
+    #[default]
+    None,
+    /// It completes statements of its own.
+    Partial,
+    /// It may run any statement.
+    Arbitrary,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Verdict {
     pub effects: Effects,
@@ -49,13 +64,20 @@ pub struct Verdict {
     pub reads: Option<Footprint>,
     /// How the messages after it are to be treated depends on its outcome.
     pub is_serial: bool,
-    /// It calls `pg_backend_pid`.
-    pub asks_process_id: bool,
+    /// It asks for its process ID, or signals a process.
+    pub uses_process_id: bool,
     /// The statements that it names in DEALLOCATE.
     pub deallocates: Vec<Vec<u8>>,
-    /// The statements that it names in EXECUTE.
-    pub executes: Vec<Vec<u8>>,
+    pub executes: Vec<Execution>,
     pub naming: Vec<Naming>,
+}
+
+/// SQL's EXECUTE of a prepared statement.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Execution {
+    pub name: Vec<u8>,
+    /// Each is absent unless it is a plain string.
+    pub arguments: Vec<Option<Vec<u8>>>,
 }
 
 /// A parameter whose value is the name of a setting to change.
@@ -70,6 +92,13 @@ pub struct Naming {
 pub enum Scope {
     Transaction,
     Session,
+}
+
+impl Verdict {
+    /// Whether it could read the statements that are prepared on its backend.
+    pub(super) fn may_see_statements(&self) -> bool {
+        self.effects.lists_statements || self.effects.dynamic_sql == DynamicSql::Arbitrary
+    }
 }
 
 impl Effects {
@@ -98,6 +127,8 @@ impl Effects {
         self.is_doubtful |= other.is_doubtful;
         self.draws.add(&other.draws);
         self.recalls.add(&other.recalls);
+        self.stored_recalls.add(&other.stored_recalls);
+        self.dynamic_sql = self.dynamic_sql.max(other.dynamic_sql);
         self.lists_statements |= other.lists_statements;
         self.is_puzzling |= other.is_puzzling;
     }
@@ -116,6 +147,26 @@ impl Effects {
         match name {
             Some(name) => self.note_name(name),
             None => self.has_unknown_settings = true,
+        }
+    }
+
+    /// Notes a change to the setting that a parameter names, if its `value` is known.
+    pub(super) fn set_by_parameter(&mut self, value: Option<&[u8]>, scope: Scope) {
+        let name = value.filter(|name| name.is_ascii() && name.len() <= MAX_SETTING_NAME);
+        self.set(name.map(<[u8]>::to_ascii_lowercase).as_deref(), scope);
+    }
+
+    /// Notes a string that dynamic SQL may use as the name of a custom setting.
+    pub(super) fn may_set(&mut self, text: &[u8]) {
+        let is_word = |part: &[u8]| {
+            part.first().is_some_and(|first| !first.is_ascii_digit())
+                && part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_$".contains(byte))
+        };
+        if text.len() <= MAX_SETTING_NAME
+            && text.contains(&b'.')
+            && text.split(|&byte| byte == b'.').all(is_word)
+        {
+            self.set_by_parameter(Some(text), Scope::Session);
         }
     }
 

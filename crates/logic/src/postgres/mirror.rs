@@ -18,8 +18,9 @@ pub struct Mirror {
     pub is_spoiled: bool,
     /// From its BackendKeyData.
     pub process_id: u32,
-    /// The mark of the client that its sequences may have given values to.
-    pub(super) drawer: Option<u64>,
+    /// The mark of the client that has had it since it last forgot its sequences' values. It is no
+    /// client's if several have. Absent until the first.
+    pub(super) mark: Option<u64>,
     /// Its `id` is that of a client's statement. Absent if it may be anyone's.
     pub(super) unnamed: Option<Slot>,
     /// The names of statements that are to be closed.

@@ -6,12 +6,15 @@ use std::collections::BTreeMap;
 
 use farspan_wire::postgres::Error;
 
+use super::Effects;
 use super::settings::literal;
 
 /// A set with more names stands for any sequence.
 const MAX_NAMES: usize = 64;
 /// A client that has the values of more sequences is pinned.
 const MAX_VALUES: usize = 1024;
+/// In a database with more sequences, a probe stops at the one that has given `lastval`.
+const MAX_SCANNED: usize = 128;
 /// The SQLSTATE of the notices that answer [`Sequences::probe`].
 const REPORT: &str = "FS001";
 /// A report has this in place of an OID when it is about `lastval`.
@@ -29,6 +32,8 @@ pub struct SequenceSet {
 pub struct Sequences {
     /// The sequences that finished transactions may have drawn from since the last probe.
     pub(super) unread: SequenceSet,
+    /// Such a transaction may also have drawn unseen, so no saved value is certain.
+    pub(super) is_outdated: bool,
     /// Marks the backend that has the values which are not [moved](Value::is_moved).
     pub(super) mark: Option<u64>,
     /// By the sequence's OID.
@@ -74,44 +79,77 @@ impl SequenceSet {
         }
     }
 
+    /// Leaves out what `other` cannot hold.
+    pub fn keep_within(&mut self, other: &Self) {
+        self.is_open &= other.is_open;
+        self.names.retain(|name| other.may_contain(name));
+    }
+
+    pub(super) fn has_names(&self) -> bool {
+        !self.names.is_empty()
+    }
+
+    pub(super) fn lists_all(&self, other: &Self) -> bool {
+        !other.is_open && other.names.iter().all(|name| self.lists(name))
+    }
+
     fn lists(&self, name: &[u8]) -> bool {
         self.names.iter().any(|own| **own == *name)
     }
 }
 
 impl Sequences {
-    /// The statement that reads the values which may be new, if there are any. It is a block of
-    /// PL/pgSQL because `currval` fails for a sequence that has given nothing, and a failed
-    /// statement would go to the server's log. It commits as it goes, since it locks each sequence.
-    pub fn probe(&self) -> Option<String> {
-        if self.unread.is_empty() {
-            return None;
-        }
-        let known = self.current.values().map(|(name, _)| name).filter(|_| self.unread.is_open);
-        let names: Vec<_> = self.unread.names.iter().chain(known).map(|it| literal(it)).collect();
-        let is_named = format!("relname = ANY (ARRAY[{}]::pg_catalog.name[])", names.join(", "));
-        let or_any = if self.unread.is_open { "OR has_drawn" } else { "" };
-        Some(format!(
-            "DO $$DECLARE s record; n int := 0; has_drawn bool := true; BEGIN \
+    /// Whether the client may have values that have not been read.
+    pub fn needs_probe(&self) -> bool {
+        self.is_outdated || !self.unread.is_empty()
+    }
+
+    /// The statement that reads the values which may be new. It is a block of PL/pgSQL because
+    /// `currval` fails for a sequence that has given nothing, and a failed statement would go to
+    /// the server's log. It commits as it goes, since it locks each sequence.
+    ///
+    /// The first pass reads those that are named or have a saved value. If any other may have been
+    /// drawn from, the first includes those in `recalled`, and a second reads the rest, the busiest first.
+    pub fn probe(&self, recalled: &SequenceSet) -> String {
+        let recalled = recalled.names.iter().filter(|_| self.unread.is_open);
+        let names: Vec<_> =
+            self.unread.names.iter().chain(recalled).map(|it| literal(it)).collect();
+        let saved: Vec<_> = self.current.keys().map(u32::to_string).collect();
+        let is_named = format!(
+            "(relname = ANY (ARRAY[{}]::pg_catalog.name[]) OR oid = ANY ('{{{}}}'::pg_catalog.oid[]))",
+            names.join(", "),
+            saved.join(",")
+        );
+        let passes = if self.unread.is_open { 2 } else { 1 };
+        format!(
+            "DO $$DECLARE s record; n int := 0; latest int8; drawn int8; has_drawn bool := true; is_large bool := false; BEGIN \
              PERFORM pg_catalog.set_config('lock_timeout', '100ms', true); \
-             BEGIN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = '{LAST} ' || pg_catalog.lastval() || ' '; \
+             BEGIN latest := pg_catalog.lastval(); RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = '{LAST} ' || latest || ' '; \
              EXCEPTION WHEN object_not_in_prerequisite_state THEN has_drawn := false; \
              WHEN insufficient_privilege OR lock_not_available THEN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = '{LAST} ? '; END; \
-             FOR s IN SELECT oid, relname, {is_named} AS is_named FROM pg_catalog.pg_class \
-             WHERE relkind = 'S' AND ({is_named} {or_any}) AND NOT pg_catalog.pg_is_other_temp_schema(relnamespace) LOOP \
-             BEGIN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = s.oid || ' ' || pg_catalog.currval(s.oid) || ' ' || s.relname; \
+             FOR pass IN 1..{passes} LOOP \
+             IF pass = 2 THEN is_large := EXISTS (SELECT FROM pg_catalog.pg_sequence OFFSET {MAX_SCANNED}); \
+             EXIT WHEN NOT has_drawn OR is_large AND latest IS NULL; END IF; \
+             FOR s IN SELECT oid, relname FROM pg_catalog.pg_class \
+             WHERE relkind = 'S' AND CASE pass WHEN 1 THEN {is_named} ELSE NOT {is_named} END \
+             AND NOT pg_catalog.pg_is_other_temp_schema(relnamespace) \
+             ORDER BY CASE WHEN is_large THEN pg_catalog.pg_stat_get_blocks_fetched(oid) END DESC LOOP \
+             BEGIN drawn := pg_catalog.currval(s.oid); latest := NULLIF(latest, drawn); \
+             RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = s.oid || ' ' || drawn || ' ' || s.relname; \
              EXCEPTION WHEN insufficient_privilege OR lock_not_available THEN \
-             IF s.is_named THEN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = s.oid || ' ? ' || s.relname; END IF; \
+             IF pass = 1 THEN RAISE INFO SQLSTATE '{REPORT}' USING MESSAGE = s.oid || ' ? ' || s.relname; END IF; \
              WHEN object_not_in_prerequisite_state OR internal_error THEN NULL; END; \
+             EXIT WHEN is_large AND latest IS NULL; \
              n := n + 1; \
              IF n % 64 = 0 THEN COMMIT; PERFORM pg_catalog.set_config('lock_timeout', '100ms', true); END IF; \
-             END LOOP; END$$"
-        ))
+             END LOOP; END LOOP; END$$"
+        )
     }
 
     /// Takes in the notices of a probe that has succeeded.
     pub fn read_probe(&mut self, notices: &[Error]) {
         self.unread = SequenceSet::default();
+        self.is_outdated = false;
         for notice in notices.iter().filter(|notice| notice.code == REPORT) {
             let mut words = notice.message.splitn(3, ' ');
             let Some(oid) = words.next().and_then(|oid| oid.parse().ok()) else { continue };
@@ -135,7 +173,7 @@ impl Sequences {
     pub fn must_stay(&self, recalled: &SequenceSet) -> bool {
         let is_recalled =
             |(name, value): &(Box<[u8]>, Value)| !value.is_moved && recalled.may_contain(name);
-        !self.unread.is_empty()
+        self.needs_probe()
             || self.current.len() > MAX_VALUES
             || self.current.values().any(is_recalled)
             || recalled.is_open && self.last.is_some_and(|last| !last.is_moved)
@@ -143,11 +181,17 @@ impl Sequences {
 
     /// Whether the client's backend has any of the values, or may have.
     pub fn is_on_backend(&self) -> bool {
-        !self.unread.is_empty() || self.values().any(|value| !value.is_moved)
+        self.needs_probe() || self.values().any(|value| !value.is_moved)
     }
 
     pub(super) fn has_moved(&self) -> bool {
         self.values().any(|value| value.is_moved)
+    }
+
+    /// A transaction has ended, in a turn that has had these `effects`.
+    pub(super) fn on_transaction_end(&mut self, effects: &Effects) {
+        self.unread.add(&effects.draws);
+        self.is_outdated |= effects.may_draw() && self.values().next().is_some();
     }
 
     /// The client has a backend that lacks its values.

@@ -1,13 +1,13 @@
 //! Puts a client's own values in place of calls that its backend would answer wrongly: `currval`
-//! and `lastval` for what it has drawn on another backend, and `pg_backend_pid`. A call is replaced
-//! only where the result is certain. A backend has no other client's values, so a call that is left
-//! as it is gives the right value or fails.
+//! and `lastval` for what it has drawn on another backend, and those that use its process ID.
+//! A call is replaced only where the result is certain. A backend has no other client's values, so
+//! a call that is left as it is gives the right value or fails.
 
 use std::ops::Range;
 
 use farspan_wire::postgres::sql::{Token, Tokens};
 
-use super::judge::{Walk, sequence};
+use super::judge::{Walk, is_create_table_as, sequence};
 use super::sequences::Value;
 use super::{Catalog, Effects, SequenceSet, Sequences};
 
@@ -24,8 +24,8 @@ pub(super) struct Substitution<'a> {
     text: &'a [u8],
     /// What the turn may have done before the statement at hand.
     earlier: Effects,
-    /// The sequences that may have given newer values, with no lock left to show it.
-    unknown: SequenceSet,
+    /// Any sequence may have given a newer value, with no lock left to show it.
+    is_outdated: bool,
     edits: Vec<(Range<usize>, Vec<u8>)>,
     added: usize,
 }
@@ -63,7 +63,7 @@ impl<'a> Substitution<'a> {
             process_id,
             text,
             earlier: earlier.clone(),
-            unknown: sequences.unread.clone(),
+            is_outdated: sequences.needs_probe(),
             edits: Vec::new(),
             added: 0,
         };
@@ -108,25 +108,52 @@ impl<'a> Substitution<'a> {
         let Some(Lexeme { token: first, .. }) = self.lexemes(range.clone()).next() else { return };
         let is_any = |words: &[&str]| words.iter().any(|word| first.is_word(word));
         let effects = self.catalog.judge(&self.text[range.clone()]).effects;
-        if first == Token::Mark(b'(')
-            || is_any(&["select", "with", "values", "insert", "update", "delete", "merge", "copy"])
-        {
+        if self.runs_query(range.clone()) {
             let returns_process_id =
                 first.is_word("select") && !self.has_word(&range, &["from", "into"]);
-            let rules = Rules { returns_process_id, ..self.rules(&range, &effects) };
-            self.replace_calls(range, &rules);
+            self.query(range, &effects, returns_process_id);
         } else if first.is_word("call") {
             self.call(range);
         } else if first.is_word("do") {
             self.earlier.add(&effects);
             self.block(range);
         } else if first.is_word("discard") {
-            self.unknown.add(&SequenceSet::ANY);
+            self.is_outdated = true;
         }
         self.earlier.add(&effects);
         if is_any(&["commit", "end", "rollback", "abort", "prepare", "call", "do"]) {
-            self.unknown.add(&self.earlier.draws);
+            self.is_outdated |= self.earlier.may_draw();
         }
+    }
+
+    /// Whether a statement evaluates its calls at once, and stores none of them.
+    fn runs_query(&self, range: Range<usize>) -> bool {
+        let verbs = ["select", "with", "values", "insert", "update", "delete", "merge", "copy"];
+        let is_verb = |token: Token<'_>| verbs.iter().any(|verb| token.is_word(verb));
+        let mut lexemes = self.lexemes(range.clone());
+        let mut first = lexemes.next();
+        if first.is_some_and(|it| it.token.is_word("explain")) {
+            let others = ["create", "declare", "execute"];
+            first = lexemes
+                .find(|it| is_verb(it.token) || others.iter().any(|word| it.token.is_word(word)))
+                .filter(|it| self.has_word(&(range.start..it.end), &["analyze", "analyse"]));
+        }
+        first.is_some_and(|Lexeme { token, end }| {
+            token == Token::Mark(b'(')
+                || is_verb(token)
+                || token.is_word("create")
+                    && is_create_table_as(&Tokens(&self.text[end..range.end]))
+        })
+    }
+
+    /// What RETURNING evaluates for each row says nothing of the calls before it.
+    fn query(&mut self, range: Range<usize>, effects: &Effects, returns_process_id: bool) {
+        let returning = self.lexemes(range.clone()).find(|it| it.token.is_word("returning"));
+        let middle = returning.map_or(range.end, |it| it.end - "returning".len());
+        let repeats = self.has_word(&range, &["select", "update", "delete", "merge"]);
+        let rules = Rules { returns_process_id, ..self.rules(effects, repeats) };
+        self.replace_calls(range.start..middle, &rules);
+        self.replace_calls(middle..range.end, &self.rules(effects, true));
     }
 
     /// A procedure's arguments are evaluated before it runs, and may have no subquery.
@@ -134,8 +161,9 @@ impl<'a> Substitution<'a> {
         let open = self.lexemes(range.clone()).find(|it| it.token == Token::Mark(b'('));
         let arguments = open.map_or(range.end, |open| open.end - 1)..range.end;
         let mut unknown = self.catalog.judge(&self.text[arguments.clone()]).effects.draws;
-        unknown.add(&self.unknown);
-        unknown.add(&self.earlier.draws);
+        if self.is_outdated || self.earlier.may_draw() {
+            unknown = SequenceSet::ANY;
+        }
         let rules = Rules { unknown, checks_locks: false, returns_process_id: false };
         self.replace_calls(arguments, &rules);
     }
@@ -156,18 +184,19 @@ impl<'a> Substitution<'a> {
             self.each_statement(body, |own, range| {
                 if !own.has_word(&range, &["create", "alter", "prepare"]) {
                     let effects = Walk::body(own.catalog, &own.text[range.clone()], 0);
-                    own.replace_calls(range.clone(), &own.rules(&range, &effects));
+                    own.query(range, &effects, false);
                 }
             });
         }
     }
 
-    fn rules(&self, range: &Range<usize>, effects: &Effects) -> Rules {
-        let mut unknown = self.unknown.clone();
-        // The locks are read once for each call, which may be evaluated for many rows.
-        if self.has_word(range, &["select", "update", "delete", "merge", "returning"]) {
-            unknown.add(&effects.draws);
-        }
+    /// With `repeats`, a call may be evaluated for many rows, while the locks are read only once for it.
+    fn rules(&self, effects: &Effects, repeats: bool) -> Rules {
+        let unknown = match (self.is_outdated, repeats) {
+            (true, _) => SequenceSet::ANY,
+            (false, true) => effects.draws.clone(),
+            (false, false) => SequenceSet::default(),
+        };
         let checks_locks = self.earlier.may_draw() || effects.may_draw();
         Rules { unknown, checks_locks, returns_process_id: false }
     }
@@ -194,14 +223,15 @@ impl<'a> Substitution<'a> {
         }
     }
 
-    /// Where the call is that `name` starts, if that is one of the three functions.
+    /// Where the call is that `name` starts, if that is one of the functions, with its arguments.
     fn find_call(
         &self,
         name: Lexeme<'a>,
         before: [Option<Lexeme<'a>>; 2],
         end: usize,
     ) -> Option<Range<usize>> {
-        let functions = ["currval", "lastval", "pg_backend_pid"];
+        let functions =
+            ["currval", "lastval", "pg_backend_pid", "pg_cancel_backend", "pg_terminate_backend"];
         let function = functions.into_iter().find(|function| name.token.is_word(function))?;
         let start = match before {
             [Some(Lexeme { token: Token::Mark(b'.'), .. }), schema] => {
@@ -209,9 +239,15 @@ impl<'a> Substitution<'a> {
             }
             _ => name.end - function.len(),
         };
+        let takes_nothing = matches!(function, "lastval" | "pg_backend_pid");
         let mut depth = 0usize;
-        for lexeme in self.lexemes(name.end..end).take(256) {
+        for (at, lexeme) in self.lexemes(name.end..end).take(256).enumerate() {
             match (lexeme.token, depth) {
+                // With other arguments, it is a function of the user's own.
+                (Token::Mark(b','), 1) if function == "currval" => return None,
+                (token, 1) if at == 1 && (token == Token::Mark(b')')) != takes_nothing => {
+                    return None;
+                }
                 (Token::Mark(b'('), _) => depth += 1,
                 (_, 0) => return None,
                 (Token::Mark(b')'), 1) => return Some(start..lexeme.end),
@@ -220,6 +256,27 @@ impl<'a> Substitution<'a> {
             }
         }
         None
+    }
+
+    /// Has a signal to the client's own process ID go to its backend. The ID must be a number or a
+    /// parameter. The call's brackets start at `open`.
+    fn signal(&self, open: usize, call: &Range<usize>) -> Option<Vec<u8>> {
+        let mut lexemes = self.lexemes(open..call.end);
+        let start = lexemes.next()?.end;
+        let end = lexemes
+            .next()
+            .filter(|it| matches!(it.token, Token::Number | Token::Parameter(_)))?
+            .end;
+        lexemes.next().filter(|it| matches!(it.token, Token::Mark(b')' | b',') | Token::Cast))?;
+        let id = &self.text[start..end];
+        let own = format!(
+            "::pg_catalog.int4 WHEN {} THEN pg_catalog.pg_backend_pid() ELSE ",
+            self.process_id
+        );
+        let before = &self.text[call.start..start];
+        Some(
+            [before, b"CASE ", id, own.as_bytes(), id, b" END", &self.text[end..call.end]].concat(),
+        )
     }
 
     /// The call stays as the last branch of a CASE, which gives the result's column its name.
@@ -231,6 +288,9 @@ impl<'a> Substitution<'a> {
         depth: usize,
     ) -> Option<Vec<u8>> {
         let arguments = &self.text[name.end..call.end];
+        if name.token.is_word("pg_cancel_backend") || name.token.is_word("pg_terminate_backend") {
+            return self.signal(name.end, call);
+        }
         let moved = |value: &Value| value.number.filter(|_| value.is_moved);
         let unless_locked = |which: &str| match rules.checks_locks {
             true => format!("NOT EXISTS ({LOCKS}{which})"),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Budget, Charge};
-use farspan_logic::postgres::{Cache, Catalog, Effects, Kept, Stamp};
+use farspan_logic::postgres::{Cache, Catalog, Effects, Kept, SequenceSet, Stamp};
 use farspan_wire::postgres::{Digest, Footprint};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -38,7 +38,9 @@ struct State {
     /// Each is dropped when its response has come.
     flights: HashMap<Digest, watch::Sender<()>>,
     catalog: Arc<Catalog>,
-    /// When that was read, and how long it took. Absent since it has been changed through this node.
+    /// The sequences that stored code asks `currval` about, by the last catalog that was read.
+    recalled: Arc<SequenceSet>,
+    /// When the catalog was read, and how long it took. Absent since it has been changed through this node.
     read: Option<(Instant, Duration)>,
     /// How many sessions are reading it.
     readers: usize,
@@ -71,6 +73,7 @@ impl Database {
             read,
             changes,
             is_puzzled,
+            recalled: Arc::default(),
             readers: 0,
             last_write: None,
         };
@@ -106,6 +109,18 @@ impl Database {
 
     pub fn last_write(&self) -> Option<Instant> {
         self.state.lock().last_write
+    }
+
+    pub fn recalled(&self) -> Arc<SequenceSet> {
+        self.state.lock().recalled.clone()
+    }
+
+    /// A client has run stored code that may ask `currval` about `sequences`.
+    pub fn on_recall(&self, sequences: &SequenceSet) {
+        let mut sequences = sequences.clone();
+        let state = &mut *self.state.lock();
+        sequences.keep_within(&state.catalog.recalled_by_functions);
+        Arc::make_mut(&mut state.recalled).add(&sequences);
     }
 
     pub fn on_puzzle(&self) {
@@ -204,6 +219,11 @@ impl Reading<'_> {
         self.turn.iter_mut().for_each(|began| **began = Some(self.start));
         let mut state = self.database.state.lock();
         if state.changes == self.changes {
+            if catalog.serial != 0 {
+                let recalled = Arc::make_mut(&mut state.recalled);
+                recalled.keep_within(&catalog.recalled_by_functions);
+                recalled.add(&catalog.recalled);
+            }
             state.catalog = catalog.into();
             state.read = Some((self.start, self.start.elapsed()));
             state.is_puzzled = false;

@@ -7,23 +7,46 @@ use farspan_wire::postgres::put;
 use super::Expect;
 use super::forward::Forward;
 use crate::postgres::Verdict;
+use crate::postgres::judge::Walk;
+
+/// How many EXECUTEs are followed for one statement, counting those inside the statements that they run.
+const MAX_EXECUTIONS: usize = 2048;
 
 impl Forward<'_> {
-    /// With `may_sync`, the client has no batch open, and a statement that fails to parse is left out.
-    pub(super) fn put_aliases(&mut self, verdict: &Verdict, may_sync: bool) {
-        let names = if verdict.effects.lists_statements {
+    /// Adds to `verdict` what the statements do that it runs by EXECUTE.
+    pub(super) fn follow_executions(&mut self, verdict: &mut Verdict) {
+        for at in 0..MAX_EXECUTIONS {
+            let Some(execution) = verdict.executes.get(at) else { return };
+            let Some(statement) = self.own.statements.get(&execution.name) else { continue };
+            let inner = statement.verdict(self.catalog);
+            verdict.effects.add(&inner.effects);
+            for naming in &inner.naming {
+                let value = execution.arguments.get(naming.parameter.wrapping_sub(1));
+                verdict.effects.set_by_parameter(value.and_then(Option::as_deref), naming.scope);
+            }
+            for value in execution.arguments.iter().flatten() {
+                Walk::argument(self.catalog, value, &mut verdict.effects);
+            }
+            let room = MAX_EXECUTIONS.saturating_sub(verdict.executes.len());
+            verdict.executes.extend(inner.executes.iter().take(room).cloned());
+        }
+    }
+
+    /// `bound` names the statement that a Bind is about to run. With `may_sync`, the client has no
+    /// batch open, and a statement that fails to parse is left out.
+    pub(super) fn put_aliases(&mut self, verdict: &Verdict, bound: &[u8], may_sync: bool) {
+        let mut names: Vec<_> = verdict.executes.iter().map(|it| it.name.clone()).collect();
+        if verdict.may_see_statements() {
             self.mirror.retire_all();
             self.close_stale();
-            self.own.statements.names()
-        } else {
-            verdict.executes.clone()
-        };
+            names.extend((!bound.is_empty()).then(|| bound.to_vec()));
+        }
+        if verdict.effects.lists_statements {
+            names = self.own.statements.names();
+        }
         for name in names {
             let Some(statement) = self.own.statements.get(&name) else { continue };
             let body = statement.body.clone();
-            if verdict.executes.contains(&name) {
-                self.own.turn.effects.add(&statement.verdict(self.catalog).effects);
-            }
             self.close_own(&name);
             put(self.out, b'P', &[&name, &[0], &body]);
             if may_sync {

@@ -173,7 +173,7 @@ impl Conversation {
     }
 
     fn on_transaction_end(&mut self) {
-        self.sequences.unread.add(&self.turn.effects.draws);
+        self.sequences.on_transaction_end(&self.turn.effects);
     }
 
     /// The next message may tell the client that its writes have been committed.

@@ -1,11 +1,11 @@
 //! From the client to its backend.
 
 use bytes::BytesMut;
-use farspan_wire::postgres::{
-    Command, Digest, Error, Fields, MAX_NAME, Message, Object, put, put_start,
-};
+use farspan_wire::postgres::{Command, Digest, Error, Fields, Message, Object, put, put_start};
 
 use super::{Conversation, Demand, Describing, Expect, Mode, Prepared, statements};
+use crate::postgres::effects::DynamicSql;
+use crate::postgres::judge::Walk;
 use crate::postgres::mirror::slot_name;
 use crate::postgres::substitute::Substitution;
 use crate::postgres::{Catalog, Effects, Mirror, Residue, Verdict};
@@ -88,7 +88,7 @@ impl Conversation {
     }
 
     fn may_substitute(&self, verdict: &Verdict) -> bool {
-        verdict.asks_process_id || !verdict.effects.recalls.is_empty() && self.sequences.has_moved()
+        verdict.uses_process_id || !verdict.effects.recalls.is_empty() && self.sequences.has_moved()
     }
 
     fn hold(&mut self, out: &mut Vec<u8>) {
@@ -100,7 +100,8 @@ impl Conversation {
 impl Forward<'_> {
     /// A message that must wait stays where it is.
     fn send(&mut self, message: Message<'_>, command: Command<'_>) -> Result<(), Error> {
-        let verdict = self.judge(command);
+        let mut verdict = self.judge(command);
+        self.follow_executions(&mut verdict);
         let waiting = self.own.turn.expected.len();
         if waiting >= MAX_EXPECTED || waiting > 0 && self.needs_all_replies(&verdict) {
             self.own.hold(self.out);
@@ -155,8 +156,12 @@ impl Forward<'_> {
     fn judge(&mut self, command: Command<'_>) -> Verdict {
         match command {
             Command::Query(text) => self.own.judge_next(text, self.catalog),
-            Command::Bind { name, .. } => match self.own.statements.get(name) {
-                Some(statement) => statement.verdict(self.catalog).clone(),
+            Command::Bind { name, rest, .. } => match self.own.statements.get(name) {
+                Some(statement) => {
+                    let mut verdict = statement.verdict(self.catalog).clone();
+                    judge_parameters(self.catalog, rest, &mut verdict);
+                    verdict
+                }
                 // Only PREPARE can have made it.
                 None if self.own.is_pinned || self.own.turn.effects.residue > Residue::Local => {
                     Verdict { effects: Effects::unknown(), ..Verdict::default() }
@@ -174,13 +179,13 @@ impl Forward<'_> {
     /// sequences read before the next batch needs the saved ones.
     fn may_read_sequences_first(&self) -> bool {
         let turn = &self.own.turn;
-        !turn.is_batch_open && !turn.effects.draws.is_empty() && self.own.sequences.has_moved()
+        !turn.is_batch_open && turn.effects.may_draw() && self.own.sequences.has_moved()
     }
 
     /// Whether what is sent for a statement depends on the outcome of all that came before it.
     fn needs_all_replies(&self, verdict: &Verdict) -> bool {
         let is_discarding = || matches!(self.own.turn.expected.front(), Some(Expect::Discard));
-        verdict.effects.lists_statements
+        verdict.may_see_statements()
             || !verdict.executes.is_empty()
             || self.own.sequences.has_recalled && self.may_read_sequences_first()
             || !verdict.effects.recalls.is_empty()
@@ -190,8 +195,8 @@ impl Forward<'_> {
     fn query(&mut self, text: &[u8], verdict: &Verdict, is_in_batch: bool) {
         self.close_stale();
         let substituted = self.substitute(text, verdict);
-        self.note(verdict, self.mirror.may_misread(text), &[]);
-        self.put_aliases(verdict, !is_in_batch);
+        self.note(verdict, self.mirror.may_misread(text));
+        self.put_aliases(verdict, b"", !is_in_batch);
         self.mirror.on_query();
         put(self.out, b'Q', &[substituted.as_deref().unwrap_or(text), &[0]]);
         let had_unnamed = self.own.statements.remove(b"").is_some();
@@ -279,10 +284,10 @@ impl Forward<'_> {
                 let variant = self.put_variant(name, verdict);
                 let statement = self.own.statements.get(name);
                 let may_be_misread = statement.is_some_and(|it| self.mirror.may_misread(&it.body));
-                self.note(verdict, may_be_misread, rest);
-                self.put_aliases(verdict, false);
+                self.note(verdict, may_be_misread);
+                self.put_aliases(verdict, name, false);
                 self.own.turn.is_serial |= verdict.is_serial;
-                let own = if verdict.effects.lists_statements { name } else { &own };
+                let own = if verdict.may_see_statements() { name } else { &own };
                 let own = variant.as_deref().unwrap_or(own);
                 put_start(self.out, b'B', &[portal, &[0], own, &[0], rest], message.missing());
                 self.mirror.stale.extend(variant);
@@ -352,8 +357,7 @@ impl Forward<'_> {
         }
     }
 
-    /// `bind` is the rest of the Bind that runs the statement, if one does.
-    fn note(&mut self, verdict: &Verdict, may_be_misread: bool, bind: &[u8]) {
+    fn note(&mut self, verdict: &Verdict, may_be_misread: bool) {
         let effects = &mut self.own.turn.effects;
         effects.add(&verdict.effects);
         self.own.sequences.has_recalled |= !verdict.effects.recalls.is_empty();
@@ -361,15 +365,7 @@ impl Forward<'_> {
             .then(|| effects.add(&Effects { changes_catalog: true, ..Effects::unknown() }));
         // DEALLOCATE may remove what has pinned it.
         (self.own.is_pinned && verdict.is_serial).then(|| effects.leave(Residue::Possible));
-        let values = (!verdict.naming.is_empty())
-            .then(|| Fields(bind).parameters().ok())
-            .flatten()
-            .unwrap_or_default();
-        for naming in &verdict.naming {
-            let name = values.get(naming.parameter.wrapping_sub(1)).copied().flatten();
-            let name = name.filter(|name| name.is_ascii() && name.len() <= 4 * MAX_NAME);
-            effects.set(name.map(<[u8]>::to_ascii_lowercase).as_deref(), naming.scope);
-        }
+        verdict.naming.iter().for_each(|naming| effects.set(None, naming.scope));
         for name in &verdict.deallocates {
             // The server is given a statement of that name to remove.
             if self.own.statements.get(name).is_some() {
@@ -426,6 +422,24 @@ impl Forward<'_> {
 
     pub(super) fn expect(&mut self, expect: Expect) {
         self.own.turn.expected.push_back(expect);
+    }
+}
+
+/// Completes the `verdict` on a statement with the rest of the Bind that runs it.
+fn judge_parameters(catalog: &Catalog, bind: &[u8], verdict: &mut Verdict) {
+    let Verdict { effects, naming, .. } = verdict;
+    let is_arbitrary = effects.dynamic_sql == DynamicSql::Arbitrary
+        || effects.dynamic_sql == DynamicSql::Partial && effects.has_unknown_settings;
+    if naming.is_empty() && !is_arbitrary {
+        return;
+    }
+    let values = Fields(bind).parameters().unwrap_or_default();
+    for naming in naming.drain(..) {
+        let value = values.get(naming.parameter.wrapping_sub(1)).copied().flatten();
+        effects.set_by_parameter(value, naming.scope);
+    }
+    for value in values.into_iter().flatten().filter(|_| is_arbitrary) {
+        Walk::argument(catalog, value, effects);
     }
 }
 

@@ -298,13 +298,29 @@ impl Conversation {
         std::mem::take(&mut self.turn.written)
     }
 
-    /// Starts a turn. The backend first forgets what its sequences have given to another client.
-    pub fn begin_turn(&mut self, mirror: &mut Mirror, out: &mut Vec<u8>) {
-        if mirror.drawer == self.sequences.mark {
+    /// Starts a turn with the messages in `input`. A backend that another client has had first
+    /// forgets what its sequences have given, unless the turn is proven not to use them.
+    pub fn begin_turn(
+        &mut self,
+        input: &[u8],
+        catalog: &Catalog,
+        mirror: &mut Mirror,
+        out: &mut Vec<u8>,
+    ) {
+        if mirror.mark.is_some() && mirror.mark == self.sequences.mark {
             return;
         }
         self.sequences.on_move();
-        if mirror.drawer.take().is_some() {
+        let was_used = mirror.mark.replace(fastrand::u64(..)).is_some();
+        if was_used
+            && Batch::find(input).is_some_and(|batch| batch.length == input.len())
+            && self.preview(input, catalog).reads.is_some()
+        {
+            self.turn.is_single = true;
+            return;
+        }
+        self.sequences.mark = mirror.mark;
+        if was_used {
             put(out, b'Q', &[b"DISCARD SEQUENCES\0"]);
             mirror.on_query();
             self.turn.expected.push_back(Expect::Discard);
@@ -312,12 +328,9 @@ impl Conversation {
     }
 
     /// Ends a turn that is at rest. Returns what it may have done, and the keys of what it has parsed.
-    pub fn end_turn(&mut self, mirror: &mut Mirror) -> (Effects, Vec<Digest>) {
+    pub fn end_turn(&mut self) -> (Effects, Vec<Digest>) {
         let Turn { effects, parsed, .. } = std::mem::take(&mut self.turn);
-        if effects.may_draw() {
-            mirror.drawer = Some(*self.sequences.mark.get_or_insert_with(|| fastrand::u64(..)));
-            self.sequences.unread.add(&effects.draws);
-        }
+        self.sequences.on_transaction_end(&effects);
         (effects, parsed)
     }
 

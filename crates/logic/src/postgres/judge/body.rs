@@ -5,33 +5,58 @@ use farspan_wire::postgres::sql::{Token, Tokens};
 
 use super::{Name, Walk};
 use crate::postgres::catalog::Occasion;
+use crate::postgres::effects::{DynamicSql, Scope};
 use crate::postgres::{Catalog, Effects, Residue, SequenceSet};
 
 /// Of strings inside strings.
 const MAX_NESTING: usize = 3;
+/// The words that start a statement.
+const VERBS: &str = "select with insert update delete merge copy call create alter drop \
+    truncate refresh lock analyze explain grant revoke comment notify listen set reset";
+/// Those of the statements in which SET may start a clause.
+const VERBS_WITH_SET: &str = "with insert update merge create alter";
 
 impl<'a> Walk<'a> {
     pub fn body(catalog: &'a Catalog, text: &'a [u8], nesting: usize) -> Effects {
         let mut walk = Self::new(catalog, text);
+        walk.drawn = Some(SequenceSet::default());
         let sets_default = Tokens(text).any(|token| token.is_word("default"));
         let mut before = None::<Name>;
+        let mut previous = None;
         let mut is_start = true;
         let mut is_dynamic = false;
         let mut has_statement = false;
         let mut has_open_set = false;
+        let mut takes_set_clause = false;
+        let mut is_continued = false;
         while let Some(token) = walk.tokens.next() {
             let name = Name::of(token);
             match (token, &name) {
                 (Token::Text(text), _) if nesting < MAX_NESTING => {
-                    has_statement |= is_statement(text);
-                    has_open_set |= Self::new(catalog, text).is_set_without_name();
+                    has_statement |= starts_with(text, VERBS);
+                    has_open_set |= !(takes_set_clause && is_continued)
+                        && Self::new(catalog, text).is_set_without_name();
+                    takes_set_clause |= starts_with(text, VERBS_WITH_SET);
+                    is_continued = !text.trim_ascii_end().ends_with(b";");
                     walk.verdict.effects.add(&Self::body(catalog, text, nesting + 1));
+                }
+                (Token::Operator(operator), _) => {
+                    is_continued |= operator == b"||" && !matches!(previous, Some(Token::Text(_)));
+                    walk.operator(operator);
+                }
+                (Token::Mark(b';'), _) => {
+                    is_continued = false;
+                    walk.drawn = Some(walk.verdict.effects.draws.clone());
                 }
                 (Token::Unclear, _) if nesting == 0 => {
                     walk.verdict.effects.leave(Residue::Possible)
                 }
                 (_, Some(name)) => {
-                    is_dynamic |= token.is_word("execute");
+                    // CREATE TRIGGER and GRANT have the word too.
+                    let is_ddl = |next: Token<'_>| {
+                        ["function", "procedure", "on"].iter().any(|word| next.is_word(word))
+                    };
+                    is_dynamic |= token.is_word("execute") && !walk.peek().is_some_and(is_ddl);
                     let before = before.as_deref().unwrap_or_default();
                     walk.word_of_body(before, name, is_start, sets_default);
                 }
@@ -39,6 +64,7 @@ impl<'a> Walk<'a> {
             }
             is_start = token == Token::Mark(b';')
                 || matches!(name.as_deref(), Some(b"begin" | b"then" | b"else" | b"loop"));
+            previous = Some(token);
             // A table's name may follow these.
             let is_prefix = token == Token::Mark(b'.')
                 || token.is_word("only")
@@ -52,10 +78,39 @@ impl<'a> Walk<'a> {
             effects.draws.add(&SequenceSet::ANY);
             // With no statement of its own, the function runs whatever it is given.
             effects.has_unknown_settings |= !has_statement || has_open_set;
+            let own = if has_statement { DynamicSql::Partial } else { DynamicSql::Arbitrary };
+            effects.dynamic_sql = effects.dynamic_sql.max(own);
+        }
+        if effects.has_unknown_settings && effects.dynamic_sql > DynamicSql::None {
+            for token in Tokens(text) {
+                if let Token::Text(text) = token {
+                    effects.may_set(text);
+                }
+            }
         }
         // A function's parameters are not the client's.
         walk.verdict.naming.iter().for_each(|naming| effects.set(None, naming.scope));
         walk.verdict.effects
+    }
+
+    /// Adds what a string may do to the `effects` of a statement that may run it, or make it a part
+    /// of what it runs.
+    pub fn argument(catalog: &'a Catalog, text: &'a [u8], effects: &mut Effects) {
+        if !effects.has_unknown_settings && effects.dynamic_sql == DynamicSql::None {
+            return;
+        }
+        let own = Self::body(catalog, text, 1);
+        effects.lists_statements |= own.lists_statements;
+        if effects.dynamic_sql == DynamicSql::Arbitrary {
+            effects.draws.add(&own.draws);
+            effects.leave(own.residue.min(Residue::Possible));
+        }
+        if effects.has_unknown_settings || effects.dynamic_sql == DynamicSql::Arbitrary {
+            own.custom_settings.iter().for_each(|name| effects.set(Some(name), Scope::Session));
+        }
+        if effects.has_unknown_settings && effects.dynamic_sql > DynamicSql::None {
+            effects.may_set(text);
+        }
     }
 
     /// Whether a string starts a SET whose name the function fills in.
@@ -76,7 +131,7 @@ impl<'a> Walk<'a> {
             | (_, b"pg_temp") => self.verdict.effects.leave(Residue::Possible),
             (_, b"create" | b"alter" | b"drop") if is_start => self.define(name),
             (_, b"execute") if is_start => self.verdict.effects.leave(Residue::Possible),
-            (b"into" | b"copy" | b"update" | b"from", _) => {
+            (b"into" | b"copy" | b"update" | b"from" | b"truncate", _) => {
                 self.add(facts, Occasion::Write);
                 if matches!(before, b"into" | b"copy") || sets_default {
                     self.add(facts, Occasion::Default);
@@ -91,9 +146,6 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Whether a string starts as SQL does.
-fn is_statement(text: &[u8]) -> bool {
-    const VERBS: &str = "select with insert update delete merge copy call create alter drop \
-        truncate refresh lock analyze explain grant revoke comment notify listen set reset";
-    Tokens(text).next().is_some_and(|first| VERBS.split(' ').any(|verb| first.is_word(verb)))
+fn starts_with(text: &[u8], verbs: &str) -> bool {
+    Tokens(text).next().is_some_and(|first| verbs.split(' ').any(|verb| first.is_word(verb)))
 }

@@ -5,7 +5,7 @@ use farspan_wire::postgres::{Footprint, MAX_NAME};
 
 use super::{MAX_DEPTH, Walk};
 use crate::postgres::catalog::{Facts, Function, Occasion};
-use crate::postgres::effects::{Naming, Scope};
+use crate::postgres::effects::{DynamicSql, Naming, Scope};
 use crate::postgres::{Catalog, Residue, SequenceSet};
 
 impl Walk<'_> {
@@ -24,9 +24,36 @@ impl Walk<'_> {
             | b"pg_advisory_unlock_all" => effects.leave(Residue::Possible),
             b"setseed" | b"dblink_connect" | b"dblink_connect_u" => effects.leave(Residue::Hidden),
             b"nextval" | b"setval" => effects.draws.add(&sequence(self.catalog, &self.tokens)),
-            b"currval" | b"lastval" => effects.recalls.add(&sequence(self.catalog, &self.tokens)),
+            b"currval" | b"lastval" => {
+                let named = sequence(self.catalog, &self.tokens);
+                effects.recalls.add(&named);
+                let is_own = |drawn: &SequenceSet| match name {
+                    b"lastval" => drawn.has_names(),
+                    _ => drawn.lists_all(&named),
+                };
+                if self.drawn.as_ref().is_some_and(|drawn| !is_own(drawn)) {
+                    effects.stored_recalls.add(&named);
+                }
+            }
+            // These run a query that they are given, or read views that they are told of.
+            b"query_to_xml"
+            | b"query_to_xml_and_xmlschema"
+            | b"cursor_to_xml"
+            | b"table_to_xml"
+            | b"table_to_xml_and_xmlschema"
+            | b"schema_to_xml"
+            | b"schema_to_xml_and_xmlschema"
+            | b"database_to_xml"
+            | b"database_to_xml_and_xmlschema"
+            | b"ts_stat" => {
+                effects.draws.add(&SequenceSet::ANY);
+                effects.dynamic_sql = DynamicSql::Arbitrary;
+                effects.is_doubtful = true;
+            }
             b"pg_prepared_statement" => effects.lists_statements = true,
-            b"pg_backend_pid" => self.verdict.asks_process_id = true,
+            b"pg_backend_pid" | b"pg_cancel_backend" | b"pg_terminate_backend" => {
+                self.verdict.uses_process_id = true
+            }
             _ if facts.function == Some(Function::Writing) => {
                 effects.writes = Footprint::ALL;
                 effects.is_doubtful = true;

@@ -11,8 +11,8 @@ use farspan_wire::postgres::{Footprint, MAX_NAME};
 pub(super) use calls::sequence;
 
 use super::catalog::{Facts, Occasion};
-use super::effects::Scope;
-use super::{Catalog, Effects, Residue, Verdict};
+use super::effects::{DynamicSql, Execution, Scope};
+use super::{Catalog, Effects, Residue, SequenceSet, Verdict};
 
 /// Of brackets, and how many tokens are looked ahead.
 const MAX_DEPTH: usize = 1024;
@@ -23,6 +23,8 @@ pub(super) struct Walk<'a> {
     catalog: &'a Catalog,
     tokens: Tokens<'a>,
     verdict: Verdict,
+    /// In a function's source, the sequences that its earlier statements draw from.
+    drawn: Option<SequenceSet>,
 }
 
 /// A word in lower case, or a quoted name as it is.
@@ -51,7 +53,7 @@ impl<'a> Walk<'a> {
     }
 
     fn new(catalog: &'a Catalog, text: &'a [u8]) -> Self {
-        Self { catalog, tokens: Tokens(text), verdict: Verdict::default() }
+        Self { catalog, tokens: Tokens(text), verdict: Verdict::default(), drawn: None }
     }
 
     fn peek(&self) -> Option<Token<'a>> {
@@ -79,6 +81,12 @@ impl<'a> Walk<'a> {
             | b"declare" | b"call" | b"prepare") => {
                 self.query();
                 self.command(word);
+            }
+            b"create" if is_create_table_as(&self.tokens) => {
+                self.tokens.next();
+                self.define_table(b"create");
+                self.tokens.find(|token| token.is_word("as"));
+                self.query();
             }
             word => {
                 self.tokens.next();
@@ -116,7 +124,14 @@ impl<'a> Walk<'a> {
                 }
             }
             b"load" => effects.leave(Residue::Hidden),
-            b"call" | b"truncate" => (effects.writes, effects.is_doubtful) = (Footprint::ALL, true),
+            b"call" => (effects.writes, effects.is_doubtful) = (Footprint::ALL, true),
+            b"truncate" => {
+                effects = Effects { residue: Residue::None, ..Effects::unknown() };
+                let rest = self.tokens.clone().take_while(|&token| token != Token::Mark(b';'));
+                for name in rest.filter_map(Name::of) {
+                    self.add(self.catalog.facts(&name), Occasion::Write);
+                }
+            }
             _ => {
                 self.define(word);
                 let texts = self
@@ -125,8 +140,12 @@ impl<'a> Walk<'a> {
                     .take_while(|&token| token != Token::Mark(b';') && word == b"do");
                 for token in texts {
                     if let Token::Text(text) = token {
-                        effects.add(&Self::body(self.catalog, text, 1));
+                        effects.add(&Self::body(self.catalog, text, 0));
                     }
+                }
+                // The client chooses every part of what a block runs.
+                if effects.dynamic_sql == DynamicSql::Partial {
+                    effects.dynamic_sql = DynamicSql::Arbitrary;
                 }
             }
         }
@@ -154,6 +173,13 @@ impl<'a> Walk<'a> {
         }
     }
 
+    /// For a table that is made from a query, which draws from no sequence that the query does not.
+    fn define_table(&mut self, word: &[u8]) {
+        let draws = self.verdict.effects.draws.clone();
+        self.define(word);
+        self.verdict.effects.draws = draws;
+    }
+
     /// What follows SET or RESET.
     fn set(&mut self) {
         let mut name = self.setting_name();
@@ -179,9 +205,37 @@ impl<'a> Walk<'a> {
 
     /// Notes the statement that EXECUTE names next.
     fn execute(&mut self) {
-        let name = self.peek().and_then(Name::of);
+        let mut rest = self.tokens.clone().take(MAX_DEPTH);
         let has_room = self.verdict.executes.len() < MAX_STATEMENT_NAMES;
-        self.verdict.executes.extend(name.filter(|_| has_room).map(|name| name.to_vec()));
+        let Some(name) = rest.next().and_then(Name::of).filter(|_| has_room) else { return };
+        let mut arguments = Vec::new();
+        let mut depth = 0usize;
+        let mut is_start = false;
+        for token in rest {
+            match (token, depth) {
+                (Token::Mark(b'(' | b'['), _) => depth += 1,
+                (_, 0) | (Token::Mark(b')'), 1) => break,
+                (Token::Mark(b')' | b']'), _) => depth -= 1,
+                _ => {}
+            }
+            let was_start = is_start;
+            is_start = depth == 1 && matches!(token, Token::Mark(b'(' | b','));
+            match (token, arguments.last_mut()) {
+                _ if is_start => arguments.push(None),
+                (Token::Text(text), Some(last)) if was_start => *last = Some(text.to_vec()),
+                (Token::Cast, _) => {}
+                _ if token.is_word("text") => {}
+                (_, Some(last)) => *last = None,
+                _ => {}
+            }
+        }
+        self.verdict.executes.push(Execution { name: name.to_vec(), arguments });
+    }
+
+    fn operator(&mut self, operator: &[u8]) -> &'a Facts {
+        let facts = self.catalog.facts(if operator == b"!=" { b"<>" } else { operator });
+        self.add(facts, Occasion::Call);
+        facts
     }
 
     fn mention(&mut self, name: &[u8], facts: &Facts) {
@@ -210,6 +264,23 @@ impl std::ops::Deref for Name {
     fn deref(&self) -> &[u8] {
         &self.bytes[..self.length]
     }
+}
+
+/// Whether `tokens` start a CREATE TABLE AS, whose query is run once and is not stored.
+pub(super) fn is_create_table_as(tokens: &Tokens<'_>) -> bool {
+    let words = ["create", "global", "local", "temp", "temporary", "unlogged"];
+    let statement = tokens.clone().take(MAX_DEPTH).take_while(|&token| token != Token::Mark(b';'));
+    let mut rest = statement.skip_while(|token| words.iter().any(|word| token.is_word(word)));
+    let mut depth = 0usize;
+    rest.next().is_some_and(|token| token.is_word("table"))
+        && rest.any(|token| {
+            match token {
+                Token::Mark(b'(') => depth += 1,
+                Token::Mark(b')') => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            depth == 0 && token.is_word("as")
+        })
 }
 
 /// Whether `text`, read as a date or a time, could depend on the clock.

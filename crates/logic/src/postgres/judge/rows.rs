@@ -5,9 +5,8 @@
 use farspan_wire::postgres::Footprint;
 use farspan_wire::postgres::sql::Token;
 
-use super::{MAX_DEPTH, Name, Walk, names_a_moment};
+use super::{MAX_DEPTH, Name, Walk, is_create_table_as, names_a_moment};
 use crate::postgres::catalog::{Function, Occasion, Relation};
-use crate::postgres::effects::Scope;
 use crate::postgres::{Effects, Residue, SequenceSet};
 
 const MAX_SUBQUERIES: usize = 256;
@@ -74,18 +73,10 @@ impl<'a> Walk<'a> {
                     if place.clause == Clause::Cast {
                         place.clause = Clause::CastOfMore;
                     }
-                    place.is_varying |= self
-                        .catalog
-                        .facts(if operator == b"!=" { b"<>" } else { operator })
-                        .is_tainted
+                    place.is_varying |= self.operator(operator).is_tainted
                 }
                 (Token::Text(text), _) => {
-                    // The string may be for a function that runs what it is given.
-                    if self.verdict.effects.has_unknown_settings {
-                        for name in Self::body(self.catalog, text, 1).custom_settings {
-                            self.verdict.effects.set(Some(&name), Scope::Session);
-                        }
-                    }
+                    Self::argument(self.catalog, text, &mut self.verdict.effects);
                     // Two strings on two lines are one.
                     place.is_varying |= names_a_moment(text)
                         || matches!(place.before[0], Some(Token::Text(_)))
@@ -141,7 +132,10 @@ impl<'a> Walk<'a> {
             && is_cast
             && (place.clause == Clause::CastOfMore
                 || !matches!(place.before[1], Some(Token::Text(_) | Token::Parameter(_))));
-        let is_table = |name: Name| self.catalog.facts(&name).relation.is_some();
+        let is_table = |name: Name| {
+            self.catalog.facts(&name).relation.is_some()
+                || place.subqueries.iter().any(|own| **own == *name)
+        };
         let is_after_source = || {
             place.clause == Clause::From
                 && place.expects.is_none()
@@ -161,6 +155,9 @@ impl<'a> Walk<'a> {
             match &**name {
                 b"hold" if is_after_with => self.verdict.effects.leave(Residue::Possible),
                 // These follow EXPLAIN.
+                b"create" if place.outer.is_empty() && is_create_table_as(&self.tokens) => {
+                    self.define_table(name)
+                }
                 b"create" | b"execute"
                     if place.clause == Clause::Expression
                         && place.outer.is_empty()
@@ -172,7 +169,7 @@ impl<'a> Walk<'a> {
                     self.define(name)
                 }
                 // SELECT INTO makes a table.
-                b"into" if !place.is_writing => self.define(name),
+                b"into" if !place.is_writing => self.define_table(name),
                 _ if place.keyword(name, expected) => return true,
                 _ => {}
             }
@@ -193,7 +190,9 @@ impl<'a> Walk<'a> {
             _ if facts.function.is_some() || !facts.is_keyword && !is_alias => {
                 place.is_varying |= facts.function != Some(Function::Immutable);
                 self.call(name, facts);
-                if facts.function.is_none() {
+                // These are known even while the catalog is not.
+                let is_known = matches!(&**name, b"currval" | b"lastval");
+                if facts.function.is_none() && !is_known {
                     self.verdict.effects.add(&Effects {
                         is_puzzling: true,
                         has_unknown_settings: true,

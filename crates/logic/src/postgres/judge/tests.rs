@@ -174,5 +174,5 @@ fn a_sequence_is_found_by_its_name_or_through_the_defaults_that_a_statement_fill
     ] {
         assert_eq!(judge(sql).effects.draws, draws, "{sql}");
     }
-    assert_eq!(catalog().recalled, orders);
+    assert_eq!(catalog().recalled_by_functions, orders);
 }

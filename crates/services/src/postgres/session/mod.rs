@@ -132,10 +132,7 @@ impl Session {
             if poll_fn(|cx| self.poll_turn(cx, &mut serial, &mut miss)).await? == Demand::Leave {
                 return Ok(());
             }
-            let Some(backend) = self.lease.as_mut().and_then(|it| it.backend.as_mut()) else {
-                return Ok(());
-            };
-            let (effects, parsed) = self.conversation.end_turn(&mut backend.mirror);
+            let (effects, parsed) = self.conversation.end_turn();
             self.aim.backend.lock().take();
             self.seat.pool.on_transaction(parsed);
             effects.is_puzzling.then(|| self.seat.pool.database.on_puzzle());

@@ -63,7 +63,12 @@ impl Session {
         let (catalog, stamp) = self.seat.pool.database.catalog();
         if let Some(backend) = self.lease.as_mut().and_then(|lease| lease.backend.as_deref_mut()) {
             *self.aim.backend.lock() = Some(backend.handle.clone());
-            self.conversation.begin_turn(&mut backend.mirror, &mut backend.link.output);
+            self.conversation.begin_turn(
+                &self.client.input,
+                &catalog,
+                &mut backend.mirror,
+                &mut backend.link.output,
+            );
         }
         if let (Some(miss), Some(ttl), 1..) = (miss, self.seat.terms.ttl, catalog.serial)
             && let Some(reads) = self.conversation.preview(&self.client.input, &catalog).reads

@@ -21,7 +21,11 @@ impl Session {
             self.legacy.add(effects);
             Box::pin(self.read_settings()).await?;
         }
-        if let Some(probe) = self.conversation.sequences.probe() {
+        if !effects.stored_recalls.is_empty() {
+            self.seat.pool.database.on_recall(&effects.stored_recalls);
+        }
+        if self.conversation.sequences.needs_probe() {
+            let probe = self.conversation.sequences.probe(&self.seat.pool.database.recalled());
             Box::pin(self.read_sequences(probe)).await?;
         }
         let Some(lease) = &mut self.lease else { return Ok(()) };
@@ -40,7 +44,7 @@ impl Session {
         }
         self.conversation.is_pinned = self.has_fixed_state
             || sequences.is_on_backend()
-                && sequences.must_stay(&self.seat.pool.database.catalog().0.recalled);
+                && sequences.must_stay(&self.seat.pool.database.recalled());
         lease.set_pinned(self.conversation.is_pinned);
         if self.conversation.is_pinned {
             self.rest();
@@ -82,6 +86,9 @@ impl Session {
         self.has_fixed_state = self.legacy.residue == Residue::Hidden
             || probed.as_ref().is_none_or(|probed| probed.is_pinned);
         if let Some(probed) = probed {
+            let exists =
+                |name: &Vec<u8>| probed.settings.contains(name) || probed.listed.contains(name);
+            self.legacy.custom_settings.retain(exists);
             backend.learn_names(&probed.settings);
             conversation.context = probed.settings.digest;
             seat.needs.settings = probed.settings.into();
