@@ -258,3 +258,29 @@ fn a_client_can_cancel_and_end_itself_by_its_process_id() {
         assert_eq!(replies.last().unwrap(), "E FATAL 57P01");
     });
 }
+
+#[test]
+fn a_connection_for_each_request_that_first_sets_its_tenant_costs_no_login() {
+    sandbox::test(|| {
+        let rig = Pooled::far("pool_size = 1\ncache = {}");
+        let set = "SET LOCAL app.tenant = a";
+        let by_parameter = parse("", "SELECT set_config($1, 'a', true)");
+        for requests in [
+            vec![vec![query("BEGIN")], vec![query(set)]],
+            vec![vec![query(&format!("BEGIN; {set}"))]],
+            vec![vec![query("BEGIN")], vec![query(set)]],
+            vec![
+                vec![query("begin;")],
+                vec![by_parameter, bind("", &["app.tenant"]), execute(), sync()],
+            ],
+        ] {
+            let mut client = Twins::connect(&[]);
+            requests.iter().for_each(|messages| _ = client.ask(messages));
+            assert_eq!([TENANT, "COMMIT", TENANT].map(|sql| client.value(sql)), ["a", "", ""]);
+        }
+        assert_eq!(rig.pool()["connections"], 1);
+        let mut reader = Twins::connect(&[]);
+        let steps = ["BEGIN", TENANT, "CREATE TABLE t ()", "ROLLBACK", "TABLE t"];
+        assert_eq!(steps.map(|sql| reader.value(sql)), ["", "NULL", "", "", "E ERROR 42P01"]);
+    });
+}

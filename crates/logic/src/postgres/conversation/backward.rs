@@ -67,9 +67,9 @@ impl Conversation {
                 self.put_unasked(message, mirror, out);
                 return Ok(false);
             }
-            (b'C', Some(Expect::Discard)) => return Ok(false),
-            (b'E', Some(Expect::Discard)) if !Error::decode(body).is_fatal => {
-                return Err(Malformed("it has refused DISCARD SEQUENCES"));
+            (b'C', Some(Expect::OwnQuery)) => return Ok(false),
+            (b'E', Some(Expect::OwnQuery)) if !Error::decode(body).is_fatal => {
+                return Err(Malformed("it has refused DISCARD SEQUENCES or BEGIN"));
             }
             (b'S', _) => {
                 self.turn.effects.leave(Residue::Possible);
@@ -100,7 +100,7 @@ impl Conversation {
     ) -> Result<bool, Malformed> {
         match (tag, self.turn.expected.pop_front().ok_or(UNEXPECTED)?) {
             (b'1' | b'3', Expect::Own(_) | Expect::Alias)
-            | (b'Z', Expect::OwnSync | Expect::Discard) => return Ok(false),
+            | (b'Z', Expect::OwnSync | Expect::OwnQuery) => return Ok(false),
             (b'1', Expect::Parse { key: Some(key), .. }) => {
                 self.turn.parsed.extend((self.turn.parsed.len() < 1024).then_some(key))
             }

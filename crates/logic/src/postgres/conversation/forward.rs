@@ -184,7 +184,7 @@ impl Forward<'_> {
 
     /// Whether what is sent for a statement depends on the outcome of all that came before it.
     fn needs_all_replies(&self, verdict: &Verdict) -> bool {
-        let is_discarding = || matches!(self.own.turn.expected.front(), Some(Expect::Discard));
+        let is_discarding = || matches!(self.own.turn.expected.front(), Some(Expect::OwnQuery));
         verdict.may_see_statements()
             || !verdict.executes.is_empty()
             || self.own.sequences.has_recalled && self.may_read_sequences_first()

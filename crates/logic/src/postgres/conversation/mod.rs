@@ -6,6 +6,7 @@
 mod aliases;
 mod backward;
 mod forward;
+mod opening;
 mod statements;
 
 use std::collections::VecDeque;
@@ -115,8 +116,8 @@ enum Expect {
     /// The pool's own Parse under a client's name. Its failure is not shown.
     Alias,
     OwnSync,
-    /// The pool's own DISCARD SEQUENCES.
-    Discard,
+    /// The pool's own DISCARD SEQUENCES, or a BEGIN that has been answered already.
+    OwnQuery,
     /// The description of a statement, which the client sees if it has asked.
     Shape {
         name: Box<[u8]>,
@@ -169,6 +170,7 @@ impl Conversation {
         while let Some((message, command)) = self.next(input, &mut Vec::new())? {
             match (self.mode, command) {
                 (_, Command::Terminate) => return Ok(Demand::Leave),
+                _ if self.turn.is_in_transaction => return Ok(Demand::Backend),
                 (_, Command::Sync) => {
                     self.mode = Mode::Open;
                     out.extend_from_slice(READY);
@@ -260,9 +262,9 @@ impl Conversation {
             && self.is_between_replies()
     }
 
-    /// Whether it is not skipping to a Sync.
+    /// Whether it is neither skipping to a Sync nor in a transaction.
     pub fn is_open(&self) -> bool {
-        self.mode == Mode::Open
+        self.mode == Mode::Open && !self.turn.is_in_transaction
     }
 
     /// Says goodbye to the backend, unless half of a message is on its way there.
@@ -307,23 +309,25 @@ impl Conversation {
         mirror: &mut Mirror,
         out: &mut Vec<u8>,
     ) {
-        if mirror.mark.is_some() && mirror.mark == self.sequences.mark {
-            return;
+        let mut must_discard = false;
+        if mirror.mark.is_none() || mirror.mark != self.sequences.mark {
+            self.sequences.on_move();
+            must_discard = mirror.mark.replace(fastrand::u64(..)).is_some();
+            if must_discard
+                && !self.turn.is_in_transaction
+                && Batch::find(input).is_some_and(|batch| batch.length == input.len())
+                && self.preview(input, catalog).reads.is_some()
+            {
+                self.turn.is_single = true;
+                return;
+            }
+            self.sequences.mark = mirror.mark;
         }
-        self.sequences.on_move();
-        let was_used = mirror.mark.replace(fastrand::u64(..)).is_some();
-        if was_used
-            && Batch::find(input).is_some_and(|batch| batch.length == input.len())
-            && self.preview(input, catalog).reads.is_some()
-        {
-            self.turn.is_single = true;
-            return;
-        }
-        self.sequences.mark = mirror.mark;
-        if was_used {
-            put(out, b'Q', &[b"DISCARD SEQUENCES\0"]);
+        let discard = must_discard.then_some("DISCARD SEQUENCES");
+        for sql in discard.into_iter().chain(self.turn.is_in_transaction.then_some("BEGIN")) {
+            put(out, b'Q', &[sql.as_bytes(), &[0]]);
             mirror.on_query();
-            self.turn.expected.push_back(Expect::Discard);
+            self.turn.expected.push_back(Expect::OwnQuery);
         }
     }
 

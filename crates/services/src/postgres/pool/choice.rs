@@ -22,12 +22,15 @@ pub(in crate::postgres) struct Needs {
     pub settings: Arc<Settings>,
     /// The backend that has the values of the session's sequences points to this.
     pub claim: Option<Arc<()>>,
+    /// The custom settings that its next turn sets before anything can read them.
+    pub upcoming: Vec<Vec<u8>>,
 }
 
 /// Of a backend for a session. The earlier a field, the more it counts.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Merit {
     suits: bool,
+    may_suit: bool,
     is_own: bool,
     is_unclaimed: bool,
     was_last: bool,
@@ -38,15 +41,26 @@ struct Merit {
 
 impl Needs {
     pub fn new(startup: Arc<Settings>) -> Self {
-        Self { session: fastrand::u64(..), settings: startup.clone(), startup, claim: None }
+        Self {
+            session: fastrand::u64(..),
+            settings: startup.clone(),
+            startup,
+            claim: None,
+            upcoming: Vec::new(),
+        }
     }
 
     /// Whether RESET on `backend` goes back to the session's startup parameters, and no other
     /// session's custom settings show there.
     pub fn is_suited_by(&self, backend: &Backend) -> bool {
+        let is_own = |name: &Vec<u8>| self.settings.contains(name) || self.upcoming.contains(name);
+        self.may_be_suited_by(backend) && backend.custom_settings.iter().all(is_own)
+    }
+
+    /// Whether `backend` suits the session once that has set the custom settings that it remembers.
+    pub fn may_be_suited_by(&self, backend: &Backend) -> bool {
         backend.login.digest == self.startup.digest
             && backend.owner.is_none_or(|owner| owner == self.session)
-            && backend.custom_settings.iter().all(|name| self.settings.contains(name))
     }
 
     pub fn has_claimed(&self, backend: &Backend) -> bool {
@@ -60,6 +74,7 @@ impl Needs {
         let digest = backend.settings.as_ref().map(|own| &own.digest);
         Merit {
             suits,
+            may_suit: self.may_be_suited_by(backend),
             is_own: has_claimed || backend.owner == Some(self.session),
             is_unclaimed,
             was_last: backend.last.is_some_and(|(id, _)| id == self.session),

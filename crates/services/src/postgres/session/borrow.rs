@@ -6,6 +6,7 @@ use std::task::Poll;
 
 use bytes::Buf;
 use farspan_flow::Permit;
+use farspan_logic::postgres::{Conversation, Demand};
 use farspan_model::{Ending, Party, Reason};
 use farspan_wire::postgres::{Batch, Error, READY, TERMINATE, put};
 use tokio::time::timeout;
@@ -13,6 +14,7 @@ use tokio::time::timeout;
 use super::recall::Miss;
 use super::{Seat, Session};
 use crate::postgres::failure::Failure;
+use crate::postgres::pool::Lease;
 
 impl Session {
     /// Returns whether it has a backend that needs nothing done. It may have taken one that does.
@@ -65,7 +67,10 @@ impl Session {
             return Ok(false);
         }
         let Self { seat, client, conversation, .. } = self;
-        let effects = conversation.preview(&client.input, &seat.pool.database.catalog().0).effects;
+        let catalog = seat.pool.database.catalog().0;
+        let effects = conversation.preview(&client.input, &catalog).effects;
+        let is_begin = Conversation::is_begin_next(&client.input);
+        seat.needs.upcoming = conversation.upcoming_settings(&client.input, &catalog);
         // What a client in the queue has not waited for is done only if it has left in good order.
         let is_queued = lease.is_none();
         let departure = poll_fn(|cx| {
@@ -78,12 +83,34 @@ impl Session {
         });
         let lease = tokio::select! {
             biased;
-            lease = seat.borrow(permit, lease, &effects) => Some(lease?),
+            lease = seat.borrow(permit, lease, &effects, is_begin) => Some(lease?),
             () = cancelled => None,
             ending = departure, if is_queued => return Err(Failure::from(ending.unwrap_or_else(|ending: Ending| ending))),
         };
         self.lease = lease;
+        if is_begin && self.lease.as_ref().is_some_and(|it| !it.is_ready(&self.seat.needs)) {
+            *miss = None;
+            return self.look_past_begin(permit).await;
+        }
         Ok(self.lease.is_some() || self.refuse())
+    }
+
+    /// Answers a BEGIN, and makes the backend fit for the message after it. Returns false if the
+    /// client leaves instead.
+    async fn look_past_begin(&mut self, permit: &Permit) -> Result<bool, Failure> {
+        self.conversation.postpone_begin(&self.client.input, &mut self.client.output)?;
+        let demand = poll_fn(|cx| self.poll_idle(cx)).await?;
+        let Self { seat, client, conversation, lease, .. } = self;
+        if demand == Demand::Leave {
+            lease.take().into_iter().for_each(Lease::put_back);
+            return Ok(false);
+        }
+        client.is_owed = true;
+        let catalog = seat.pool.database.catalog().0;
+        let effects = conversation.preview(&client.input, &catalog).effects;
+        seat.needs.upcoming = conversation.upcoming_settings(&client.input, &catalog);
+        *lease = Some(seat.borrow(permit, lease.take(), &effects, false).await?);
+        Ok(true)
     }
 
     fn refuse(&mut self) -> bool {

@@ -117,6 +117,7 @@ impl Session {
     async fn serve(&mut self, permit: &Permit) -> Result<(), Failure> {
         loop {
             let mut miss = None;
+            self.seat.needs.upcoming.clear();
             if !self.conversation.is_pinned {
                 let demand = poll_fn(|cx| self.poll_idle(cx)).await;
                 if !matches!(demand, Ok(Demand::Backend)) {

@@ -6,7 +6,7 @@ use farspan_flow::Permit;
 use farspan_logic::postgres::{Effects, Greetings};
 use farspan_wire::postgres::request::Terms;
 
-use crate::postgres::backend::Approach;
+use crate::postgres::backend::{Approach, Backend};
 use crate::postgres::database::CATALOG_LIFE;
 use crate::postgres::failure::Failure;
 use crate::postgres::pool::{Lease, Needs, Pool};
@@ -23,7 +23,7 @@ impl Seat {
     /// The ParameterStatus messages for a new session. Clients choose among servers by them, so
     /// they come from a backend that has just answered, unless every backend is busy.
     pub async fn greeting(&self, permit: &Permit) -> Result<Arc<[u8]>, Failure> {
-        let lease = match self.pool.try_lease(&self.needs) {
+        let mut lease = match self.pool.try_lease(&self.needs) {
             Some(lease) => lease,
             None => match self.pool.greeting(&self.needs.settings) {
                 Some((greeting, address)) => {
@@ -33,7 +33,8 @@ impl Seat {
                 None => self.pool.lease(&self.needs, self.terms.queue_timeout).await?,
             },
         };
-        self.ask_greeting(permit, lease).await
+        lease.ping().await;
+        self.greet_from(permit, lease).await
     }
 
     /// The same, and if a backend is free it does now what the next client would have to wait for.
@@ -52,23 +53,17 @@ impl Seat {
         {
             lease.read_catalog(&self.approach, &self.needs, reading).await?;
         }
-        // A backend that suits some client is not replaced for the sake of none.
-        let is_unsuited = lease.backend.as_ref().is_some_and(|it| !self.needs.is_suited_by(it));
-        match self.pool.greeting(&self.needs.settings).filter(|_| is_unsuited) {
-            Some((greeting, _)) => {
-                lease.put_back();
-                Ok(greeting)
-            }
-            None => self.ask_greeting(permit, lease).await,
-        }
+        self.greet_from(permit, lease).await
     }
 
-    /// `effects` are those of the first statement to come.
+    /// `effects` are those of the first statement to come. If that `is_begin`, a backend that may
+    /// suit the statement after it is returned as it is.
     pub(super) async fn borrow(
         &self,
         permit: &Permit,
         lease: Option<Lease>,
         effects: &Effects,
+        is_begin: bool,
     ) -> Result<Lease, Failure> {
         let Self { pool, approach, terms, needs } = self;
         let mut lease = match lease {
@@ -78,15 +73,25 @@ impl Seat {
         if let Some(reading) = pool.database.start_reading(effects, CATALOG_LIFE).await {
             Box::pin(lease.read_catalog(approach, needs, reading)).await?;
         }
-        if !lease.is_ready(needs) {
+        let is_undecided =
+            |it: &Backend| is_begin && needs.may_be_suited_by(it) && !needs.is_suited_by(it);
+        if !lease.is_ready(needs) && !lease.backend.as_deref().is_some_and(is_undecided) {
             Box::pin(lease.make_ready(approach, needs)).await?;
         }
         approach.approve(permit, lease.backend.as_ref().and_then(|it| it.handle.address))?;
         Ok(lease)
     }
 
-    async fn ask_greeting(&self, permit: &Permit, mut lease: Lease) -> Result<Arc<[u8]>, Failure> {
-        lease.ping().await;
+    /// The backend of `lease` has just answered, if it has one.
+    async fn greet_from(&self, permit: &Permit, mut lease: Lease) -> Result<Arc<[u8]>, Failure> {
+        // A backend that suits some client is not replaced for the sake of a greeting.
+        if lease.backend.as_ref().is_some_and(|it| !self.needs.is_suited_by(it))
+            && let Some((greeting, address)) = self.pool.greeting(&self.needs.settings)
+        {
+            lease.put_back();
+            self.approach.approve(permit, address)?;
+            return Ok(greeting);
+        }
         let backend = lease.make_ready(&self.approach, &self.needs).await?;
         self.approach.approve(permit, backend.handle.address)?;
         let greeting = Greetings::compose(&backend.mirror.reported);
