@@ -72,8 +72,8 @@ impl Node {
 
     /// Has the node's commands, and its next upgrade, use `binary` in place of this build's.
     pub fn install(&self, binary: &Path) {
-        std::os::unix::fs::symlink(binary, self.path("farspan.new")).unwrap();
-        fs::rename(self.path("farspan.new"), self.path("farspan")).unwrap();
+        std::os::unix::fs::symlink(binary, self.path("installed.new")).unwrap();
+        fs::rename(self.path("installed.new"), self.path("installed")).unwrap();
     }
 
     /// Lets every user through to the node's folder.
@@ -220,7 +220,7 @@ impl Node {
     }
 
     fn command(&self, arguments: &str) -> Command {
-        let installed = self.path("farspan");
+        let installed = self.path("installed");
         let mut command = if installed.exists() { unprivileged(&installed) } else { farspan() };
         command.args(arguments.split(' ')).current_dir(&self.folder);
         command

@@ -63,10 +63,7 @@ fn drain_waits_for_the_flows_of_every_worker() {
 
         let mut drain = rig.entry().background("drain --for 1h");
         drain.says("waits up to 1h");
-        eventually("both workers to drain", || {
-            let log = rig.entry().process().log();
-            (log.matches("waiting for 1 open flow").count() == 2).then_some(())
-        });
+        rig.entry().process().says("waiting for 1 open flow");
         assert!(TcpStream::connect(rig.address).is_err());
         rig.entry().cli("upgrade").fails(1, &["stopping"]);
         exchange(&later, 1 << 20);

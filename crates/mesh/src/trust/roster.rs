@@ -305,8 +305,8 @@ mod tests {
         invite(roster, 2, "home", 9);
         assert_eq!(redeem(roster, 0, 2, "home", 3), "admitted");
         assert!(redeem(roster, 0, 1, "home", 4).contains("cancelled"));
-        invite(roster, 3, "home", 1);
         assert!(roster.revoke(&"home".parse().unwrap()));
+        invite(roster, 3, "home", 1);
         assert!(redeem(roster, 0, 2, "home", 4).contains("cancelled"));
         assert_eq!(redeem(roster, 0, 3, "home", 4), "admitted");
     }

@@ -193,7 +193,7 @@ fn an_answer_is_complete_from_the_last_removal_even_if_that_left_no_note() {
 #[test]
 fn records_that_a_wrong_clock_dated_ahead_are_evicted_in_their_turn() {
     let (_folder, store) = fresh();
-    for numbers in [1_000_000..1_001_000, 0..1000] {
+    for numbers in [1_080_000..1_081_000, 0..1000] {
         drop(write(&store, numbers));
         store.seal().unwrap();
     }
