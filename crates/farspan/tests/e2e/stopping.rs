@@ -64,7 +64,8 @@ fn drain_waits_for_the_flows_of_every_worker() {
         let mut drain = rig.entry().background("drain --for 1h");
         drain.says("waits up to 1h");
         rig.entry().process().says("waiting for 1 open flow");
-        assert!(TcpStream::connect(rig.address).is_err());
+        // The earlier worker keeps the socket for a moment, though it accepts nothing.
+        eventually("the port to close", || TcpStream::connect(rig.address).err());
         rig.entry().cli("upgrade").fails(1, &["stopping"]);
         exchange(&later, 1 << 20);
         assert!(drain.is_running());
