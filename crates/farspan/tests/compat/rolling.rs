@@ -1,5 +1,7 @@
 //! A rolling upgrade: old and new nodes side by side, and new workers under an old supervisor.
 
+use farspan_lab::frontend::Frontend;
+use farspan_lab::postgres::{PASSWORD, Postgres};
 use farspan_lab::{Node, build_folder, eventually, form_mesh, sandbox};
 
 use crate::crowd::{Crowd, call, greet, named};
@@ -84,6 +86,32 @@ fn upgrading_either_node_first_fails_no_flow() {
                 node.cli("reload").success();
                 node.cli("drain").success();
                 assert_eq!(node.process_mut().exit_code(), Some(0));
+            }
+        }
+    });
+}
+
+#[test]
+fn postgresql_is_pooled_and_cached_between_an_old_and_a_new_node() {
+    sandbox::test(|| {
+        let database = Postgres::start();
+        database.sql("CREATE TABLE t (id serial); GRANT ALL ON t, t_id_seq TO PUBLIC");
+        let service = format!(
+            "[[postgres]]\nname = 'app'\nlisten = '127.0.0.1:6432'\nto = '127.0.0.1:5432@lon'\ndatabase = 'app'\n\
+             users = {{ name = 'app', secret = '{PASSWORD}' }}\ncache = {{ ttl = '60s' }}"
+        );
+        for new in 0..2 {
+            let mut nodes = [
+                released_node("ams", &format!("{service}\n[mesh]\nlisten = '127.0.0.1:7443'")),
+                released_node("lon", "[mesh]\nexpose = '127.0.0.1:5432'"),
+            ];
+            nodes[new].install(&build_folder().join("farspan"));
+            let [entry, exit] = &mut nodes;
+            form_mesh(entry, exit);
+            for _with_and_without_a_remembered_greeting in 0..2 {
+                let mut client = Frontend::connect(address("127.0.0.1:6432"), &[]);
+                let id = client.value("INSERT INTO t DEFAULT VALUES RETURNING id");
+                assert_eq!([(); 2].map(|()| client.value("SELECT max(id) FROM t")), [&*id; 2]);
             }
         }
     });
