@@ -1,12 +1,17 @@
 //! Out of descriptors or ports, a node refuses new flows with a counted reason, keeps the
 //! old ones, does not spin, and recovers.
 
+use std::fs;
+use std::io::{ErrorKind, Read};
+use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::{Host, Node, eventually};
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
+use crate::crowd::{call, greet, named};
 use crate::rig::{Rig, TCP, UDP, Way};
 use crate::traffic::*;
 
@@ -17,40 +22,71 @@ pub fn limit_descriptors(node: &Node, current: Option<u64>) {
     prlimit(Some(node.worker().0), Resource::Nofile, limit).unwrap();
 }
 
-/// Leaves `node` not one descriptor to spare.
-fn starve(node: &Node) {
-    let is_open = |number| std::fs::read_link(node.worker().entry(&format!("fd/{number}"))).is_ok();
-    // One that is open for a moment, as for a command or a file, would leave a gap.
-    eventually("its descriptors to settle", || {
-        let first_free = || (0..).find(|&number| !is_open(number));
-        let limit = first_free();
-        limit_descriptors(node, limit);
-        sleep(Duration::from_millis(300));
-        (first_free() == limit).then_some(())
-    });
+/// A limit that leaves no descriptor free, since the standard streams never close.
+const STANDARD_STREAMS: u64 = 3;
+
+/// The lowest limit under which the worker can reopen the spare descriptor that it uses to refuse
+/// a connection. The spare is the last one that leads to `/dev/null`.
+fn limit_above_spare(node: &Node) -> u64 {
+    let entries = fs::read_dir(node.worker().entry("fd")).unwrap().flatten();
+    let is_null = |path| fs::read_link(path).is_ok_and(|file| file == Path::new("/dev/null"));
+    let nulls = entries.filter(|entry| is_null(entry.path()));
+    let spare = nulls.map(|entry| entry.file_name().to_str().unwrap().parse::<u64>().unwrap());
+    spare.max().unwrap() + 1
 }
 
-fn relieve(node: &Node) {
+fn lift_limit(node: &Node) {
     limit_descriptors(node, getrlimit(Resource::Nofile).maximum);
 }
 
 fn assert_at_rest(node: &Node) {
-    let before = node.worker().cpu_time();
-    sleep(Duration::from_millis(500));
-    assert!(node.worker().cpu_time() - before < Duration::from_millis(100), "it spins");
+    eventually("the worker to stop using the processor", || {
+        let before = node.worker().cpu_time();
+        sleep(Duration::from_millis(200));
+        (node.worker().cpu_time() - before <= Duration::from_millis(10)).then_some(())
+    });
+}
+
+/// Connects until `count` flows have been reset. A descriptor below the limit may still come free,
+/// as when the node closes a file, so a flow that gets one is returned and must be kept open.
+fn collect_refusals(to: SocketAddr, count: usize) -> Vec<TcpStream> {
+    let connect = || {
+        let mut flow = patient(TcpStream::connect(to)?);
+        flow.read_exact(&mut [0]).map(|()| flow)
+    };
+    let mut admitted = Vec::new();
+    let mut refusals = 0;
+    while refusals < count {
+        match connect() {
+            Ok(flow) => admitted.push(flow),
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => refusals += 1,
+            Err(error) => panic!("{error}"),
+        }
+        assert!(admitted.len() < 4, "the node is not short of descriptors");
+    }
+    admitted
 }
 
 fn out_of_descriptors(way: Way) {
-    let (rig, origin) = Rig::with_origin(way, TCP);
-    let old = rig.flow(&origin);
+    let _origin = named("127.0.0.1:80", 'a');
+    let rig = Rig::new(way, TCP, "127.0.0.1:80");
+    let old = connect(rig.address);
+    greet(&old).unwrap();
+    // The first record opens the journal, which could otherwise take the spare's place for good.
+    call(rig.address).unwrap();
+    rig.entry().record("finished");
+    rig.entry().cli("query --count").success();
+
+    let limits = [limit_above_spare(rig.entry()), STANDARD_STREAMS];
     for (index, node) in rig.nodes.iter().enumerate() {
-        starve(node);
-        (0..20).for_each(|_| expect_refusal(rig.address));
+        limit_descriptors(node, Some(limits[index]));
+        let admitted = collect_refusals(rig.address, 20);
         assert_at_rest(node);
-        chat(&old);
-        relieve(node);
+        pass(&old, &old, b"still open");
+        lift_limit(node);
+        drop(admitted);
         rig.entry().await_ended("test", "out_of_descriptors", 20 * (index + 1));
-        exchange(&rig.flow(&origin), 100);
+        call(rig.address).unwrap();
         eventually("the flow to go", || (rig.exit().status()["flows"] == 1).then_some(()));
     }
 }
@@ -63,12 +99,12 @@ fn out_of_descriptors_for_udp(way: Way) {
         assert_eq!(datagram(&origin).0, b"hello");
     };
     works(&old);
-    starve(rig.exit());
+    limit_descriptors(rig.exit(), Some(STANDARD_STREAMS));
     new.send_to(b"refused", rig.address).unwrap();
     rig.entry().record("out_of_descriptors");
     assert_eq!(rig.exit().record("out_of_descriptors")["dropped"], 1);
     works(&old);
-    relieve(rig.exit());
+    lift_limit(rig.exit());
     works(&new);
 }
 
