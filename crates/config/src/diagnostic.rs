@@ -15,7 +15,7 @@ pub struct ConfigError(String);
 
 /// A mistake at a place in the text.
 #[derive(Debug)]
-pub(crate) struct Problem {
+pub(crate) struct SpannedError {
     pub span: Range<usize>,
     pub error: ParseError,
 }
@@ -34,7 +34,7 @@ impl fmt::Display for ConfigError {
 
 impl std::error::Error for ConfigError {}
 
-impl Problem {
+impl SpannedError {
     pub fn render(&self, text: &str, path: &Path) -> ConfigError {
         let start = text.floor_char_boundary(self.span.start);
         let end = text.ceil_char_boundary(self.span.end);

@@ -1,4 +1,4 @@
-//! The configuration file: where it is, what it may say, and the [`Plan`] that it compiles to.
+//! The configuration file: where it is, what it may say, and the [`Config`] that it compiles to.
 //! Every error points at its place in the file and says what to write there.
 
 mod diagnostic;
@@ -19,9 +19,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub use diagnostic::ConfigError;
-pub use named::{Named, lies_in};
+pub use named::{References, resolves_within};
 pub use plan::*;
-pub use schema::Ports;
+pub use schema::PortMap;
 pub use secret::Secret;
 pub use service::*;
 pub use site::*;
@@ -30,7 +30,7 @@ pub use site::*;
 const MAX_FILE: u64 = 4 << 20;
 
 /// Reads and compiles the file at `path`.
-pub fn load(path: &Path) -> Result<Plan, ConfigError> {
+pub fn load(path: &Path) -> Result<Config, ConfigError> {
     let fail = |why: &dyn std::fmt::Display| {
         ConfigError::new(format!("cannot read {}: {why}", path.display()))
     };
@@ -39,13 +39,13 @@ pub fn load(path: &Path) -> Result<Plan, ConfigError> {
 }
 
 /// Compiles `text` as if it stood at `path`.
-pub fn parse(text: &str, path: &Path) -> Result<Plan, ConfigError> {
+pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
     schema::compile(text, path).map_err(|problem| problem.render(text, path))
 }
 
 /// As [`parse`], for the bytes of a file.
-pub fn parse_bytes(bytes: Vec<u8>, path: &Path) -> Result<Plan, ConfigError> {
+pub fn parse_bytes(bytes: Vec<u8>, path: &Path) -> Result<Config, ConfigError> {
     let unreadable = |why| ConfigError::new(format!("cannot read {}: {why}", path.display()));
     parse(&decode(bytes).map_err(unreadable)?, path)
 }
@@ -53,14 +53,15 @@ pub fn parse_bytes(bytes: Vec<u8>, path: &Path) -> Result<Plan, ConfigError> {
 /// The state folder that the file at `path` names, whatever else is wrong with it. Commands can thus
 /// reach a node whose file has been edited badly.
 pub fn state_dir_in(path: &Path) -> Option<PathBuf> {
-    let (text, path) = (read_text(path).ok()?, std::path::absolute(path).ok()?);
+    let text = read_text(path).ok()?;
+    let path = std::path::absolute(path).ok()?;
     schema::state_dir(&text, path.parent()?)
 }
 
 /// What the file at `path` names, whatever else is wrong with it. It may be for a later version.
-pub fn named_in(path: &Path) -> Named {
+pub fn references_in(path: &Path) -> References {
     let text = read_text(path).unwrap_or_default();
-    Named::in_document(&reader::salvage(&text), path.parent().unwrap_or(Path::new(".")))
+    References::in_document(&reader::parse_lenient(&text), path.parent().unwrap_or(Path::new(".")))
 }
 
 /// `text` as a TOML string.

@@ -9,13 +9,13 @@ use crate::ConfigError;
 pub const SYSTEM_FILE: &str = "/etc/farspan/farspan.toml";
 
 /// The file that the user has asked for, by `-c` or `$FARSPAN_CONFIG`.
-pub fn chosen(flag: Option<&Path>) -> Option<PathBuf> {
-    flag.map(PathBuf::from).or_else(|| variable("FARSPAN_CONFIG"))
+pub fn explicit_file(flag: Option<&Path>) -> Option<PathBuf> {
+    flag.map(PathBuf::from).or_else(|| env_path("FARSPAN_CONFIG"))
 }
 
 /// Where a file is looked for when none is chosen, in order.
 pub fn candidates() -> Vec<PathBuf> {
-    [Some("farspan.toml".into()), users_file(), Some(SYSTEM_FILE.into())]
+    [Some("farspan.toml".into()), user_config_file(), Some(SYSTEM_FILE.into())]
         .into_iter()
         .flatten()
         .collect()
@@ -57,13 +57,13 @@ pub fn is_system_file_hidden() -> bool {
 
 /// Where a starter file goes when none is chosen.
 pub fn default_file() -> PathBuf {
-    users_file().unwrap_or(SYSTEM_FILE.into())
+    user_config_file().unwrap_or(SYSTEM_FILE.into())
 }
 
 /// The state folder for a new file at `path`. A file in an unusual place gets a folder beside it,
 /// so that several nodes can live on one machine.
 pub fn state_dir_for(path: &Path) -> PathBuf {
-    if path == Path::new(SYSTEM_FILE) || Some(path) == users_file().as_deref() {
+    if path == Path::new(SYSTEM_FILE) || Some(path) == user_config_file().as_deref() {
         default_state_dir()
     } else {
         path.with_extension("state")
@@ -71,22 +71,22 @@ pub fn state_dir_for(path: &Path) -> PathBuf {
 }
 
 pub(crate) fn default_state_dir() -> PathBuf {
-    variable("STATE_DIRECTORY")
+    env_path("STATE_DIRECTORY")
         .or_else(|| Some(xdg("XDG_STATE_HOME", ".local/state")?.join("farspan")))
         .unwrap_or("/var/lib/farspan".into())
 }
 
-fn users_file() -> Option<PathBuf> {
+fn user_config_file() -> Option<PathBuf> {
     xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("farspan/farspan.toml"))
 }
 
 /// The folder that the variable `name` has, by the XDG Base Directory Specification.
 pub fn xdg(name: &str, under_home: &str) -> Option<PathBuf> {
-    variable(name)
+    env_path(name)
         .filter(|path| path.is_absolute())
-        .or_else(|| Some(variable("HOME")?.join(under_home)))
+        .or_else(|| Some(env_path("HOME")?.join(under_home)))
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+fn env_path(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

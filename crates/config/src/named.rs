@@ -4,48 +4,48 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-use farspan_model::{Ranged, RelayUrl, Target};
+use farspan_model::{RelayUrl, Target, WithPortRange};
 use toml::de::DeTable;
 
 use crate::reader::Value;
 
 #[derive(Debug, Clone, Default)]
-pub struct Named {
+pub struct References {
     pub files: BTreeSet<PathBuf>,
     /// Those that sites serve.
-    pub folders: BTreeSet<PathBuf>,
+    pub dirs: BTreeSet<PathBuf>,
     /// `allow_files` in `[fleet]`.
     pub trees: BTreeSet<PathBuf>,
-    pub variables: BTreeSet<String>,
+    pub env_vars: BTreeSet<String>,
 }
 
-pub(crate) enum Mention {
+pub(crate) enum Reference {
     File(PathBuf),
-    Folder(PathBuf),
+    Dir(PathBuf),
     Tree(PathBuf),
     Socket(PathBuf),
-    Variable(String),
+    EnvVar(String),
     /// One that is written out.
     Secret,
 }
 
-impl Named {
+impl References {
     pub(crate) fn in_document(document: &DeTable<'_>, folder: &Path) -> Self {
         let mut named = Self::default();
-        for (_, mention) in Value::all_in(document).flat_map(|value| mentions(value, folder)) {
+        for (_, mention) in Value::all_in(document).flat_map(|value| references(value, folder)) {
             match mention {
-                Mention::File(path) => named.files.insert(path),
-                Mention::Folder(path) => named.folders.insert(path),
-                Mention::Tree(path) => named.trees.insert(path),
-                Mention::Variable(name) => named.variables.insert(name),
-                Mention::Socket(_) | Mention::Secret => false,
+                Reference::File(path) => named.files.insert(path),
+                Reference::Dir(path) => named.dirs.insert(path),
+                Reference::Tree(path) => named.trees.insert(path),
+                Reference::EnvVar(name) => named.env_vars.insert(name),
+                Reference::Socket(_) | Reference::Secret => false,
             };
         }
         named
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.files.iter().chain(&self.folders).chain(&self.trees)
+        self.files.iter().chain(&self.dirs).chain(&self.trees)
     }
 
     /// The widest of `trees` that has `path`, and the rest of the way.
@@ -54,20 +54,20 @@ impl Named {
         Some((tree, path.strip_prefix(tree).ok()?))
     }
 
-    pub fn has_folder(&self, path: &Path) -> bool {
-        self.folders.contains(path) || is_within(path, &self.trees)
+    pub fn has_dir(&self, path: &Path) -> bool {
+        self.dirs.contains(path) || is_within(path, &self.trees)
     }
 
     pub fn extend(&mut self, other: Self) {
         self.files.extend(other.files);
-        self.folders.extend(other.folders);
+        self.dirs.extend(other.dirs);
         self.trees.extend(other.trees);
-        self.variables.extend(other.variables);
+        self.env_vars.extend(other.env_vars);
     }
 }
 
 /// Whether `path` is `folder` or beneath it, or passes through it, by the letter or by links.
-pub fn lies_in(path: &Path, folder: &Path) -> bool {
+pub fn resolves_within(path: &Path, folder: &Path) -> bool {
     let is_inside = |real: PathBuf| {
         path.ancestors().any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(&real)))
     };
@@ -81,7 +81,7 @@ pub(crate) fn is_within<'a>(path: &Path, trees: impl IntoIterator<Item = &'a Pat
 }
 
 /// All that is named in `value`, however deep. The parser of TOML limits the depth.
-pub(crate) fn mentions<'a>(value: Value<'a>, folder: &Path) -> Vec<(Value<'a>, Mention)> {
+pub(crate) fn references<'a>(value: Value<'a>, folder: &Path) -> Vec<(Value<'a>, Reference)> {
     let Ok(text) = value.text() else {
         // The keys there are the names of HTTP fields.
         let is_users =
@@ -89,24 +89,27 @@ pub(crate) fn mentions<'a>(value: Value<'a>, folder: &Path) -> Vec<(Value<'a>, M
         return value
             .children()
             .filter(|inner| !is_users(inner))
-            .flat_map(|inner| mentions(inner, folder))
+            .flat_map(|inner| references(inner, folder))
             .collect();
     };
-    mention(value.key(), text.trim(), folder).map(|mention| (value, mention)).into_iter().collect()
+    reference(value.key(), text.trim(), folder)
+        .map(|mention| (value, mention))
+        .into_iter()
+        .collect()
 }
 
-pub(crate) fn mention(key: &str, text: &str, folder: &Path) -> Option<Mention> {
+pub(crate) fn reference(key: &str, text: &str, folder: &Path) -> Option<Reference> {
     Some(match key {
         "ca" | "cert" | "deny_files" | "error_page" | "file" | "key" => {
-            Mention::File(folder.join(text))
+            Reference::File(folder.join(text))
         }
-        "files" => Mention::Folder(folder.join(text)),
-        "allow_files" => Mention::Tree(folder.join(text)),
-        "env" => Mention::Variable(text.into()),
-        "secret" | "target_secret" => Mention::Secret,
-        "url" => text.parse::<RelayUrl>().ok()?.password.map(|_| Mention::Secret)?,
-        "to" | "target" => match text.parse::<Ranged<Target>>().ok()?.first {
-            Target::Unix(path) => Mention::Socket(folder.join(path)),
+        "files" => Reference::Dir(folder.join(text)),
+        "allow_files" => Reference::Tree(folder.join(text)),
+        "env" => Reference::EnvVar(text.into()),
+        "secret" | "target_secret" => Reference::Secret,
+        "url" => text.parse::<RelayUrl>().ok()?.password.map(|_| Reference::Secret)?,
+        "to" | "target" => match text.parse::<WithPortRange<Target>>().ok()?.first {
+            Target::Unix(path) => Reference::Socket(folder.join(path)),
             _ => return None,
         },
         _ => return None,

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use farspan_mesh::proto::token::JoinToken;
 use farspan_model::units::Rate;
 use farspan_model::{
-    Advertised, Authority, CaFile, ClientDetail, NodeName, Offer, Protocol, Rules, ShieldMode,
-    Transport,
+    AdvertisedAddress, Authority, CaFile, ClaimRule, ClientDetail, NodeName, Protocol, ShieldMode,
+    TargetRules, TransportKind,
 };
-use farspan_wire::Token;
 use ipnet::IpNet;
 
-use crate::{ConfigError, Ports, Secret, Service, locate};
+use crate::{ConfigError, PortMap, Secret, ServiceConfig, locate};
 
 /// A byte of each QUIC connection ID names the thread.
 pub const MAX_THREADS: usize = 256;
@@ -27,23 +27,23 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
 #[derive(Debug, Clone, Default)]
-pub struct Plan {
-    pub node: Node,
-    pub admin: Option<Admin>,
-    pub mesh: Mesh,
-    pub acme: Acme,
-    pub records: Records,
-    pub shield: Shield,
-    pub fleet: Option<Fleet>,
-    pub services: Vec<Service>,
-    pub relays: std::collections::HashMap<String, crate::Relay>,
-    pub named: crate::Named,
+pub struct Config {
+    pub node: NodeConfig,
+    pub admin: Option<AdminConfig>,
+    pub mesh: MeshConfig,
+    pub acme: AcmeConfig,
+    pub records: RecordsConfig,
+    pub shield: ShieldConfig,
+    pub fleet: Option<FleetConfig>,
+    pub services: Vec<ServiceConfig>,
+    pub relays: std::collections::HashMap<String, crate::RelayConfig>,
+    pub references: crate::References,
     /// The file has no keys at all, as when it was cut short.
     pub is_empty: bool,
 }
 
 #[derive(Debug, Clone)]
-pub struct Node {
+pub struct NodeConfig {
     /// When absent, the name in the node's certificate, or else the host name.
     pub name: Option<NodeName>,
     pub state_dir: PathBuf,
@@ -55,29 +55,29 @@ pub struct Node {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Mesh {
+pub struct MeshConfig {
     pub listen: Option<SocketAddr>,
-    pub advertise: Vec<Advertised>,
-    pub expose: Rules,
-    pub accept_publish: Vec<Offer>,
+    pub advertise: Vec<AdvertisedAddress>,
+    pub expose: TargetRules,
+    pub accept_publish: Vec<ClaimRule>,
     pub join: Option<Secret>,
     /// Whichever works when absent.
-    pub transport: Option<Transport>,
+    pub transport: Option<TransportKind>,
     /// Whether it listens when absent.
     pub transit: Option<bool>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Admin {
+pub struct AdminConfig {
     pub listen: SocketAddr,
     pub token: Option<Secret>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Acme {
+pub struct AcmeConfig {
     pub email: Option<String>,
     /// Never empty.
-    pub directories: Vec<Directory>,
+    pub directories: Vec<AcmeDirectoryConfig>,
     pub ca: Option<CaFile>,
     pub preferred_chain: Option<String>,
     /// The nodes whose challenges this one answers.
@@ -85,25 +85,25 @@ pub struct Acme {
 }
 
 #[derive(Debug, Clone)]
-pub struct Directory {
+pub struct AcmeDirectoryConfig {
     pub url: String,
     /// The ID and the key of an external account.
-    pub binding: Option<(String, Secret)>,
+    pub external_account: Option<(String, Secret)>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Records {
+pub struct RecordsConfig {
     pub is_stored: bool,
     pub retention: Duration,
     pub max_disk: u64,
     pub clients: ClientDetail,
     /// The nodes that may tail this one's flows; every node when absent.
     pub share_with: Option<Vec<NodeName>>,
-    pub clickhouse: Option<ClickHouse>,
+    pub clickhouse: Option<ClickHouseConfig>,
 }
 
 #[derive(Debug, Clone)]
-pub struct ClickHouse {
+pub struct ClickHouseConfig {
     pub url: String,
     pub database: String,
     pub user: Option<String>,
@@ -112,7 +112,7 @@ pub struct ClickHouse {
 }
 
 #[derive(Debug, Clone)]
-pub struct Shield {
+pub struct ShieldConfig {
     pub mode: ShieldMode,
     pub deny_files: Vec<PathBuf>,
     pub never_block: Vec<IpNet>,
@@ -129,8 +129,8 @@ pub struct Shield {
 }
 
 #[derive(Debug, Clone)]
-pub struct Fleet {
-    pub etcd: Etcd,
+pub struct FleetConfig {
+    pub etcd: EtcdConfig,
     /// What a revision may name. A path stands for all beneath it, and a variable may end in `*`.
     pub allow_files: Vec<PathBuf>,
     pub allow_env: Vec<String>,
@@ -141,15 +141,15 @@ pub struct Fleet {
 }
 
 #[derive(Debug, Clone)]
-pub struct Etcd {
+pub struct EtcdConfig {
     /// Never empty.
     pub members: Vec<EtcdMember>,
     /// Of every key. It ends in a slash.
     pub prefix: String,
-    pub login: Option<(String, Secret)>,
+    pub credentials: Option<(String, Secret)>,
     pub ca: Option<CaFile>,
     /// The files of a certificate and its key.
-    pub identity: Option<[PathBuf; 2]>,
+    pub client_cert: Option<[PathBuf; 2]>,
 }
 
 #[derive(Debug, Clone)]
@@ -158,7 +158,7 @@ pub struct EtcdMember {
     pub has_tls: bool,
 }
 
-impl Default for Shield {
+impl Default for ShieldConfig {
     fn default() -> Self {
         let per_second = |count| Rate { count, period: Duration::from_secs(1) };
         Self {
@@ -176,7 +176,7 @@ impl Default for Shield {
     }
 }
 
-impl Default for Records {
+impl Default for RecordsConfig {
     fn default() -> Self {
         Self {
             is_stored: true,
@@ -189,7 +189,7 @@ impl Default for Records {
     }
 }
 
-impl Default for Node {
+impl Default for NodeConfig {
     fn default() -> Self {
         Self {
             name: None,
@@ -203,32 +203,32 @@ impl Default for Node {
     }
 }
 
-impl Default for Acme {
+impl Default for AcmeConfig {
     fn default() -> Self {
-        let directories = vec![Directory { url: LETS_ENCRYPT.into(), binding: None }];
+        let directories =
+            vec![AcmeDirectoryConfig { url: LETS_ENCRYPT.into(), external_account: None }];
         Self { email: None, directories, ca: None, preferred_chain: None, nodes: Vec::new() }
     }
 }
 
-impl Plan {
+impl Config {
     /// What the node listens on beside its services.
-    pub fn own_ports(&self) -> Ports {
-        let mut ports = Ports::default();
-        let mesh =
-            self.mesh.listen.iter().flat_map(|&address| {
-                Protocol::BOTH.iter().map(move |&it| (address, it, "the mesh"))
-            });
+    pub fn node_ports(&self) -> PortMap {
+        let mut ports = PortMap::default();
+        let mesh = self.mesh.listen.iter().flat_map(|&address| {
+            Protocol::TCP_AND_UDP.iter().map(move |&it| (address, it, "the mesh"))
+        });
         for (address, protocol, owner) in
             mesh.chain(self.admin.iter().map(|admin| (admin.listen, Protocol::Tcp, "[admin]")))
         {
             // The file has been checked for that.
-            let _ = ports.claim_alone(address, protocol, owner);
+            let _ = ports.reserve_exclusive(address, protocol, owner);
         }
         ports
     }
 }
 
-impl Node {
+impl NodeConfig {
     pub fn drain_timeout(&self) -> Duration {
         self.drain_timeout.unwrap_or(DRAIN_TIMEOUT)
     }
@@ -238,16 +238,16 @@ impl Node {
     }
 }
 
-impl Mesh {
-    pub fn transports(&self) -> Vec<Transport> {
-        self.transport.map_or(Transport::ALL.into(), |only| vec![only])
+impl MeshConfig {
+    pub fn transports(&self) -> Vec<TransportKind> {
+        self.transport.map_or(TransportKind::ALL.into(), |only| vec![only])
     }
-    pub fn token(&self) -> Result<Option<Token>, ConfigError> {
+    pub fn token(&self) -> Result<Option<JoinToken>, ConfigError> {
         self.join.as_ref().map(|secret| secret.reveal("`join` in [mesh]", str::parse)).transpose()
     }
 }
 
-impl Admin {
+impl AdminConfig {
     pub fn token(&self) -> Result<Option<String>, ConfigError> {
         self.token
             .as_ref()
@@ -256,9 +256,9 @@ impl Admin {
     }
 }
 
-impl Directory {
-    pub fn binding(&self) -> Result<Option<(String, Vec<u8>)>, ConfigError> {
-        let Some((id, secret)) = &self.binding else { return Ok(None) };
+impl AcmeDirectoryConfig {
+    pub fn external_account(&self) -> Result<Option<(String, Vec<u8>)>, ConfigError> {
+        let Some((id, secret)) = &self.external_account else { return Ok(None) };
         let decode = |text: &str| {
             let text = text.trim_end_matches('=').replace('+', "-").replace('/', "_");
             BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| "it is not base64")

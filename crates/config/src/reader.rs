@@ -11,9 +11,9 @@ use farspan_model::units::parse_duration;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::diagnostic::Problem;
+use crate::diagnostic::SpannedError;
 
-pub(crate) type Result<T> = std::result::Result<T, Problem>;
+pub(crate) type Result<T> = std::result::Result<T, SpannedError>;
 
 /// A table that holds known keys only.
 pub(crate) struct Table<'a> {
@@ -40,7 +40,7 @@ const MISPLACED: [(&str, &str); 3] = [
 const MAX_TABLES: usize = 400_000;
 
 /// As much of `text` as can be read.
-pub(crate) fn salvage(text: &str) -> DeTable<'_> {
+pub(crate) fn parse_lenient(text: &str) -> DeTable<'_> {
     let text = text.trim_start_matches('\u{feff}');
     DeTable::parse_recoverable(if count_tables(text).is_ok() { text } else { "" }).0.into_inner()
 }
@@ -61,7 +61,7 @@ pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
         } else {
             "the file is TOML: each line is key = value, and text goes in quotes"
         };
-        Problem { span, error: ParseError::new(error.message(), hint) }
+        SpannedError { span, error: ParseError::new(error.message(), hint) }
     })
 }
 
@@ -75,7 +75,7 @@ fn count_tables(text: &str) -> Result<()> {
             "a file has at most 400,000 tables and lists",
             "share its services among several nodes",
         );
-        Err(Problem { span: token.span().start()..token.span().end(), error })
+        Err(SpannedError { span: token.span().start()..token.span().end(), error })
     })
 }
 
@@ -90,12 +90,13 @@ impl<'a> Table<'a> {
         let Some(unknown) = unknown.min_by_key(|key| key.span().start) else {
             return Ok(Self { entries, name, span });
         };
-        let (span, typed) = (unknown.span(), unknown.as_ref());
+        let span = unknown.span();
+        let typed = unknown.as_ref();
         let problem = format!("unknown key `{}` in {name}", typed.escape_debug());
         let error = match MISPLACED.iter().find(|(key, _)| *key == typed) {
             Some((_, home)) => ParseError::new(problem, format!("it belongs in {home}")),
             // `nodes` is only for a fleet's revision.
-            None => ParseError::among(
+            None => ParseError::with_suggestion(
                 problem,
                 typed,
                 &Vec::from_iter(
@@ -103,7 +104,7 @@ impl<'a> Table<'a> {
                 ),
             ),
         };
-        Err(Problem { span, error })
+        Err(SpannedError { span, error })
     }
 
     pub fn get(&self, key: &'a str) -> Option<Value<'a>> {
@@ -111,7 +112,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn require(&self, key: &'a str, example: &str) -> Result<Value<'a>> {
-        self.get(key).ok_or_else(|| Problem {
+        self.get(key).ok_or_else(|| SpannedError {
             span: self.span.clone(),
             error: ParseError::new(
                 format!("{} needs `{key}`", self.name),
@@ -129,7 +130,7 @@ impl<'a> Table<'a> {
     }
 
     /// A list that may be left out, but not empty.
-    pub fn items<T>(
+    pub fn nonempty_list<T>(
         &self,
         key: &'a str,
         read: impl FnMut(Value<'a>) -> Result<T>,
@@ -148,7 +149,7 @@ impl<'a> Table<'a> {
 
     /// Fails at `key`, if the table has it.
     pub fn forbid(&self, key: &'a str, why: &str, hint: &str) -> Result<()> {
-        self.get(key).map_or(Ok(()), |value| Err(value.problem(format!("`{key}` {why}"), hint)))
+        self.get(key).map_or(Ok(()), |value| Err(value.error(format!("`{key}` {why}"), hint)))
     }
 }
 
@@ -179,7 +180,7 @@ impl<'a> Value<'a> {
     pub fn table(self, name: &'a str, keys: &[&str]) -> Result<Table<'a>> {
         match self.value.get_ref() {
             DeValue::Table(entries) => Table::new(entries, name, self.value.span(), keys),
-            _ => Err(self.mistyped(
+            _ => Err(self.type_error(
                 "a table",
                 format!("write {name} on a line of its own, with its keys below"),
             )),
@@ -187,21 +188,21 @@ impl<'a> Value<'a> {
     }
 
     /// The entries of a table whose keys are names of the user's choice, as `example` shows.
-    pub fn named<T>(
+    pub fn named_tables<T>(
         self,
         example: &str,
         mut read: impl FnMut(&str, Self) -> Result<T>,
     ) -> Result<Vec<T>> {
         let hint = format!("start each with a line like {example}");
         let DeValue::Table(entries) = self.value.get_ref() else {
-            return Err(self.mistyped("tables", hint));
+            return Err(self.type_error("tables", hint));
         };
         let entry = |(name, value): (&'a Spanned<std::borrow::Cow<'a, str>>, _)| match (Self {
             value,
             ..self
         }) {
             value if value.is_table() => read(name.as_ref(), value),
-            value => Err(value.mistyped("tables", &hint)),
+            value => Err(value.type_error("tables", &hint)),
         };
         entries.iter().map(entry).collect()
     }
@@ -213,7 +214,7 @@ impl<'a> Value<'a> {
         mut read: impl FnMut(&str, Self) -> Result<T>,
     ) -> Result<Vec<T>> {
         let DeValue::Table(entries) = self.value.get_ref() else {
-            return Err(self.mistyped("a table", format!("write it like {example}")));
+            return Err(self.type_error("a table", format!("write it like {example}")));
         };
         entries.iter().map(|(name, value)| read(name.as_ref(), Self { value, ..self })).collect()
     }
@@ -231,10 +232,8 @@ impl<'a> Value<'a> {
     pub fn nonempty_list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         let items = self.list(read)?;
         if items.is_empty() {
-            return Err(self.problem(
-                format!("`{}` is an empty list", self.key),
-                "give it at least one value",
-            ));
+            return Err(self
+                .error(format!("`{}` is an empty list", self.key), "give it at least one value"));
         }
         Ok(items)
     }
@@ -247,26 +246,26 @@ impl<'a> Value<'a> {
         self,
         parse: impl FnOnce(&str) -> std::result::Result<T, ParseError>,
     ) -> Result<T> {
-        let located = |error| Problem { span: self.value.span(), error };
+        let located = |error| SpannedError { span: self.value.span(), error };
         match self.value.get_ref() {
             DeValue::String(text) => parse(text.trim()).map_err(located),
             // The parser knows best what a bare number lacks, such as a unit or an address.
             DeValue::Integer(number) => match parse(number.as_str()) {
-                Ok(_) => Err(self.mistyped("text", "put it in quotes")),
+                Ok(_) => Err(self.type_error("text", "put it in quotes")),
                 Err(error) => Err(located(error)),
             },
-            _ => Err(self.mistyped("text", "write one value, in quotes")),
+            _ => Err(self.type_error("text", "write one value, in quotes")),
         }
     }
 
     /// A string exactly as it was written.
     pub fn text(self) -> Result<String> {
         let text = self.value.get_ref().as_str();
-        text.map(String::from).ok_or_else(|| self.mistyped("text", "write one value, in quotes"))
+        text.map(String::from).ok_or_else(|| self.type_error("text", "write one value, in quotes"))
     }
 
     /// The value of the word that was written, in any case.
-    pub fn word<T: Copy>(self, what: &str, words: &[(&str, T)]) -> Result<T> {
+    pub fn keyword<T: Copy>(self, what: &str, words: &[(&str, T)]) -> Result<T> {
         self.parse_with(|text| {
             let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
             found.map(|&(_, value)| value).ok_or_else(|| {
@@ -283,18 +282,18 @@ impl<'a> Value<'a> {
         self.parse_with(parse_duration)
     }
 
-    pub fn flag(self) -> Result<bool> {
+    pub fn boolean(self) -> Result<bool> {
         self.value
             .get_ref()
             .as_bool()
-            .ok_or_else(|| self.mistyped("true or false", "write it without quotes"))
+            .ok_or_else(|| self.type_error("true or false", "write it without quotes"))
     }
 
     /// A relative one starts at `folder`.
     pub fn path(self, folder: &Path) -> Result<PathBuf> {
         debug_assert!(
             ["state_dir", "allow_sockets"].contains(&self.key)
-                || crate::named::mention(self.key, "", folder).is_some(),
+                || crate::named::reference(self.key, "", folder).is_some(),
             "the sandbox does not know that `{}` names a file",
             self.key
         );
@@ -314,20 +313,20 @@ impl<'a> Value<'a> {
     pub fn count(self, most: usize) -> Result<usize> {
         let hint = format!("write a whole number from 1 to {most}, without quotes");
         let DeValue::Integer(number) = self.value.get_ref() else {
-            return Err(self.mistyped("a number", hint));
+            return Err(self.type_error("a number", hint));
         };
         let number = usize::from_str_radix(number.as_str(), number.radix()).ok();
         number
             .filter(|number| (1..=most).contains(number))
-            .ok_or_else(|| self.problem(format!("`{}` is out of range", self.key), hint))
+            .ok_or_else(|| self.error(format!("`{}` is out of range", self.key), hint))
     }
 
-    pub fn problem(self, problem: impl Into<String>, hint: impl Into<String>) -> Problem {
-        Problem { span: self.value.span(), error: ParseError::new(problem, hint) }
+    pub fn error(self, problem: impl Into<String>, hint: impl Into<String>) -> SpannedError {
+        SpannedError { span: self.value.span(), error: ParseError::new(problem, hint) }
     }
 
-    fn mistyped(self, wanted: &str, hint: impl Into<String>) -> Problem {
-        self.problem(
+    fn type_error(self, wanted: &str, hint: impl Into<String>) -> SpannedError {
+        self.error(
             format!("`{}` takes {wanted}, not this {}", self.key, self.value.get_ref().type_str()),
             hint,
         )

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use farspan_wire::Token as JoinToken;
+use farspan_mesh::proto::token::JoinToken;
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind::{self, *};
 

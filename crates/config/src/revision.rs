@@ -6,17 +6,17 @@ use std::path::{Path, PathBuf};
 
 use farspan_model::{NamePattern, NodeName};
 
-use crate::named::{Mention, is_within, lies_in, mentions};
+use crate::named::{Reference, is_within, references, resolves_within};
 use crate::reader::{Result, Table, Value, document};
-use crate::schema::{self, Context, SERVICE_KEYS};
-use crate::{ConfigError, Fleet, Plan};
+use crate::schema::{ParseContext, SERVICE_KEYS};
+use crate::{Config, ConfigError, FleetConfig, schema};
 
 /// etcd takes 1.5 MiB in a request.
 const MAX_REVISION: usize = 1 << 20;
 
 /// What tells two revisions apart, whatever their layout and comments.
 #[derive(Debug, Default)]
-pub struct Outline {
+pub struct RevisionSummary {
     /// By name. Services for different nodes may share one.
     pub services: BTreeMap<String, Vec<toml::Value>>,
     /// Those that services name in full.
@@ -37,14 +37,17 @@ pub fn load(path: &Path) -> std::result::Result<String, ConfigError> {
 /// Compiles `text` as each node would that it tells apart. Errors call it `label`.
 pub fn check(text: &str, label: &Path) -> std::result::Result<(), ConfigError> {
     let check = || {
-        let (document, folder) = (document(text)?, Path::new("/"));
+        let document = document(text)?;
+        let folder = Path::new("/");
         let root = root(document.get_ref())?;
-        Value::all_in(document.get_ref()).try_for_each(|value| permit(value, folder, |_| None))?;
+        Value::all_in(document.get_ref())
+            .try_for_each(|value| check_references(value, folder, |_| None))?;
         let services = services(&root)?;
         let mut named = HashSet::new();
         let patterns = services.iter().flat_map(|(_, nodes)| nodes);
         let patterns = patterns.filter(|it| named.insert(it.to_string())).map(Some);
-        let (mut views, mut seen) = (patterns.chain([None]), HashSet::new());
+        let mut views = patterns.chain([None]);
+        let mut seen = HashSet::new();
         views.try_for_each(|view| {
             let chosen =
                 select(&services, |pattern| view.is_some_and(|view| includes(pattern, view)));
@@ -53,7 +56,7 @@ pub fn check(text: &str, label: &Path) -> std::result::Result<(), ConfigError> {
                     &root,
                     &services,
                     &chosen,
-                    &mut Context::after(&Plan::default(), folder),
+                    &mut ParseContext::after(&Config::default(), folder),
                 )
                 .map(drop),
                 false => Ok(()),
@@ -63,11 +66,11 @@ pub fn check(text: &str, label: &Path) -> std::result::Result<(), ConfigError> {
     check().map_err(|problem| problem.render(text, label))
 }
 
-impl Outline {
+impl RevisionSummary {
     /// Of a text that has passed [`check`], in this version or another.
     pub fn of(text: &str) -> Self {
-        let (mut outline, table) =
-            (Self::default(), text.parse::<toml::Table>().unwrap_or_default());
+        let mut outline = Self::default();
+        let table = text.parse::<toml::Table>().unwrap_or_default();
         let items = |value: &toml::Value| value.as_array().cloned().unwrap_or(vec![value.clone()]);
         for service in
             table.iter().filter(|(key, _)| *key != "relay").flat_map(|(_, all)| items(all))
@@ -83,7 +86,7 @@ impl Outline {
     }
 }
 
-impl Plan {
+impl Config {
     /// This plan, and the services that the revision `text` has for `node`. Errors call it `label`.
     pub fn with_revision(
         &self,
@@ -93,12 +96,12 @@ impl Plan {
     ) -> std::result::Result<Self, ConfigError> {
         let Some(fleet) = &self.fleet else { return Ok(self.clone()) };
         let merge = || {
-            let (document, folder) =
-                (document(text)?, fleet.file.parent().unwrap_or(Path::new("/")));
+            let document = document(text)?;
+            let folder = fleet.file.parent().unwrap_or(Path::new("/"));
             let root = root(document.get_ref())?;
             let services = services(&root)?;
-            let chosen = select(&services, |pattern| pattern.covers(node));
-            let more = compile(&root, &services, &chosen, &mut Context::after(self, folder))?;
+            let chosen = select(&services, |pattern| pattern.matches(node));
+            let more = compile(&root, &services, &chosen, &mut ParseContext::after(self, folder))?;
             let used: HashSet<_> =
                 more.iter().flat_map(|it| &it.through).map(|relay| &*relay.name).collect();
             let relays = root
@@ -107,9 +110,11 @@ impl Plan {
                 .flat_map(Value::children)
                 .filter(|it| used.contains(it.key()));
             for value in chosen.iter().map(|&index| services[index].0).chain(relays) {
-                permit(value, folder, |mention| fleet.objection(mention, &self.node.state_dir))?;
+                check_references(value, folder, |mention| {
+                    fleet.deny_reason(mention, &self.node.state_dir)
+                })?;
                 if let Some(vpn) = value.child("vpn").filter(|_| !fleet.allow_vpn) {
-                    return Err(vpn.problem(
+                    return Err(vpn.error(
                         "this node takes no VPN from a revision",
                         "put allow_vpn = true in its [fleet]",
                     ));
@@ -124,20 +129,21 @@ impl Plan {
     }
 }
 
-impl Fleet {
-    pub fn allows_variable(&self, name: &str) -> bool {
+impl FleetConfig {
+    pub fn allows_env_var(&self, name: &str) -> bool {
         self.allow_env.iter().any(|rule| {
             rule.strip_suffix('*').map_or(rule == name, |start| name.starts_with(start))
         })
     }
 
     /// What is wrong, and what to do.
-    fn objection(&self, mention: &Mention, state_dir: &Path) -> Option<(String, String)> {
+    fn deny_reason(&self, mention: &Reference, state_dir: &Path) -> Option<(String, String)> {
         let is_private = |path: &PathBuf| {
-            lies_in(path, state_dir) || [state_dir, &self.file].iter().any(|own| lies_in(own, path))
+            resolves_within(path, state_dir)
+                || [state_dir, &self.file].iter().any(|own| resolves_within(own, path))
         };
         let (what, key) = match mention {
-            Mention::File(path) | Mention::Folder(path) | Mention::Socket(path)
+            Reference::File(path) | Reference::Dir(path) | Reference::Socket(path)
                 if is_private(path) =>
             {
                 return Some((
@@ -145,15 +151,15 @@ impl Fleet {
                     "name something apart from them".into(),
                 ));
             }
-            Mention::File(path) | Mention::Folder(path) | Mention::Tree(path)
+            Reference::File(path) | Reference::Dir(path) | Reference::Tree(path)
                 if !is_within(path, &self.allow_files) =>
             {
                 ("path", "allow_files")
             }
-            Mention::Socket(path) if !is_within(path, &self.allow_sockets) => {
+            Reference::Socket(path) if !is_within(path, &self.allow_sockets) => {
                 ("socket", "allow_sockets")
             }
-            Mention::Variable(name) if !self.allows_variable(name) => ("variable", "allow_env"),
+            Reference::EnvVar(name) if !self.allows_env_var(name) => ("variable", "allow_env"),
             _ => return None,
         };
         Some((
@@ -166,7 +172,7 @@ impl Fleet {
 fn root<'a>(entries: &'a toml::de::DeTable<'a>) -> Result<Table<'a>> {
     let own = Value::all_in(entries).find(|value| schema::NODE_KEYS.contains(&value.key()));
     if let Some(value) = own {
-        return Err(value.problem(
+        return Err(value.error(
             format!("a revision holds only services and relays, not [{}]", value.key()),
             "keep that in each node's own file",
         ));
@@ -175,9 +181,9 @@ fn root<'a>(entries: &'a toml::de::DeTable<'a>) -> Result<Table<'a>> {
 }
 
 /// Each with its `nodes`.
-type Services<'a> = Vec<(Value<'a>, Vec<NamePattern>)>;
+type ServiceTables<'a> = Vec<(Value<'a>, Vec<NamePattern>)>;
 
-fn services<'a>(root: &Table<'a>) -> Result<Services<'a>> {
+fn services<'a>(root: &Table<'a>) -> Result<ServiceTables<'a>> {
     let nodes = |service: Value<'a>| {
         service.child("nodes").map_or(Ok(Vec::new()), |all| all.nonempty_list(Value::parse))
     };
@@ -187,7 +193,7 @@ fn services<'a>(root: &Table<'a>) -> Result<Services<'a>> {
         .collect()
 }
 
-fn select(services: &Services<'_>, suits: impl Fn(&NamePattern) -> bool) -> Vec<usize> {
+fn select(services: &ServiceTables<'_>, suits: impl Fn(&NamePattern) -> bool) -> Vec<usize> {
     (0..services.len())
         .filter(|&index| services[index].1.is_empty() || services[index].1.iter().any(&suits))
         .collect()
@@ -195,26 +201,26 @@ fn select(services: &Services<'_>, suits: impl Fn(&NamePattern) -> bool) -> Vec<
 
 fn compile(
     root: &Table<'_>,
-    services: &Services<'_>,
+    services: &ServiceTables<'_>,
     chosen: &[usize],
-    context: &mut Context<'_>,
-) -> Result<Vec<crate::Service>> {
+    context: &mut ParseContext<'_>,
+) -> Result<Vec<crate::ServiceConfig>> {
     context.relays = schema::relays(root, context.folder)?;
     chosen.iter().map(|&index| schema::any_service(services[index].0, context)).collect()
 }
 
-fn permit(
+fn check_references(
     value: Value<'_>,
     folder: &Path,
-    objection: impl Fn(&Mention) -> Option<(String, String)>,
+    objection: impl Fn(&Reference) -> Option<(String, String)>,
 ) -> Result<()> {
-    mentions(value, folder).into_iter().try_for_each(|(value, mention)| {
+    references(value, folder).into_iter().try_for_each(|(value, mention)| {
         match (&mention, objection(&mention)) {
-        (Mention::Secret, _) => Err(value.problem(
+        (Reference::Secret, _) => Err(value.error(
             "a revision holds no secret, since all who can read etcd would have it",
             "write secret = { file = \"path\" } or { env = \"NAME\" }, which each node looks up",
         )),
-        (_, Some((problem, hint))) => Err(value.problem(problem, hint)),
+        (_, Some((problem, hint))) => Err(value.error(problem, hint)),
         (_, None) => Ok(()),
     }
     })
@@ -223,7 +229,7 @@ fn permit(
 /// Whether `wide` covers every name that `narrow` does.
 fn includes(wide: &NamePattern, narrow: &NamePattern) -> bool {
     match (wide, narrow) {
-        (_, NamePattern::Exact(name)) => wide.covers(name),
+        (_, NamePattern::Exact(name)) => wide.matches(name),
         (NamePattern::Prefix(wide), NamePattern::Prefix(narrow)) => narrow.starts_with(wide),
         (NamePattern::Exact(_), NamePattern::Prefix(_)) => false,
     }

@@ -8,7 +8,7 @@ use crate::ConfigError;
 
 /// How the password hashes of crypt(5), htpasswd, the PHC format, LDAP, Django and PostgreSQL start.
 #[rustfmt::skip]
-const HASH_MARKS: [&str; 24] = [
+const HASH_PREFIXES: [&str; 24] = [
     "$2a$", "$2b$", "$2x$", "$2y$", "$argon2", "$1$", "$2$", "$5$", "$6$", "$7$", "$y$", "$gy$",
     "$P$", "$apr1$", "$scrypt$", "$pbkdf2", "pbkdf2_sha", "{SHA}", "{SHA256}", "{SHA512}", "{SSHA",
     "{MD5}", "{CRYPT}", "SCRAM-SHA-256$",
@@ -18,7 +18,7 @@ const MIN_HASH: usize = 24;
 
 #[derive(Clone)]
 pub enum Secret {
-    Given(String),
+    Inline(String),
     File(PathBuf),
     Env(String),
 }
@@ -59,7 +59,7 @@ impl Secret {
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<T, ConfigError> {
         let (source, text) = match self {
-            Self::Given(text) => ("the file itself".into(), Ok(text.clone())),
+            Self::Inline(text) => ("the file itself".into(), Ok(text.clone())),
             Self::File(path) => (format!("the file {}", path.display()), crate::read_text(path)),
             Self::Env(name) => (
                 format!("the variable {name}"),
@@ -94,7 +94,7 @@ fn has_password_hash(text: &str) -> bool {
         // Caddy's JSON has bcrypt hashes in base64.
         let is_encoded_bcrypt = word.len() == 80
             && ["JDJhJD", "JDJiJD", "JDJ5JD"].iter().any(|start| word.starts_with(start));
-        HASH_MARKS.iter().any(is_marked) || is_postgres_md5 || is_encoded_bcrypt
+        HASH_PREFIXES.iter().any(is_marked) || is_postgres_md5 || is_encoded_bcrypt
     })
 }
 
@@ -125,7 +125,7 @@ mod tests {
     /// The hash that the user `ana` gets from `text`, or else nothing for a plain password.
     fn hash(text: &str) -> Result<Option<String>, ConfigError> {
         let hashed = |hash: &str| hash.parse().map(Some);
-        Secret::Given(text.into()).reveal_for_user("ana", |_| None, hashed)
+        Secret::Inline(text.into()).reveal_for_user("ana", |_| None, hashed)
     }
 
     #[test]
@@ -144,7 +144,7 @@ mod tests {
             "SCRAM-SHA-256$4096:c2FsdA==$c3RvcmVk:c2VydmVy",
             "md50123456789abcdef0123456789abcdef",
         ] {
-            let error = Secret::Given(text.into()).reveal("it", str::parse::<String>).unwrap_err();
+            let error = Secret::Inline(text.into()).reveal("it", str::parse::<String>).unwrap_err();
             assert!(error.to_string().contains("password hash"), "{text}");
             assert!(!error.to_string().contains(text));
             assert!(!matches!(hash(text), Ok(None)), "{text}");

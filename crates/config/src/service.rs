@@ -1,4 +1,4 @@
-//! A compiled service: what every kind has, and its [`Role`].
+//! A compiled service: what every kind has, and its [`KindConfig`].
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -6,73 +6,74 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_model::{
-    Balance, Berth, CaFile, ClientRule, Clients, Host, HttpVersion, Limits, NameRule, NodeName,
-    Protocol, Ranged, RelayUrl, Source, Target, TargetPolicy,
+    Balance, CaFile, ClientAcl, ClientRule, Host, HttpVersion, Limits, NameRule, NodeName,
+    Protocol, PublishTarget, RelayUrl, SourceAddress, Target, TargetPolicy, WithPortRange,
 };
-use farspan_wire::{postgres, proxy};
+use farspan_net::proto::proxy_protocol;
+use farspan_postgres::proto::wire;
 
-use crate::{Secret, Site};
+use crate::{Secret, SiteConfig};
 
 /// What the name of the service of a claimed host name starts with.
-pub const CLAIMED_HOST: &str = "http:";
+pub const CLAIMED_HOST_PREFIX: &str = "http:";
 
 const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// RFC 4787 §4.3 asks this much of a NAT, so applications are built to keep alive within it.
 const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone)]
-pub struct Service {
+pub struct ServiceConfig {
     pub name: Arc<str>,
-    pub listen: Vec<Ranged<SocketAddr>>,
+    pub listen: Vec<WithPortRange<SocketAddr>>,
     /// What a `[[publish]]` has in place of `listen`.
-    pub on: Vec<Berth>,
+    pub publish_on: Vec<PublishTarget>,
     /// Whether it stands by for other nodes that hold the same claim.
     pub is_backup: bool,
     /// Those that it listens on.
     pub protocols: &'static [Protocol],
-    pub common: Common,
+    pub common: CommonConfig,
     /// Empty on a service that takes any client, TLS or not.
     pub sni: Vec<NameRule>,
-    pub tls: Option<Tls>,
+    pub tls: Option<TlsConfig>,
     pub mptcp: bool,
-    pub source: Vec<Source>,
-    pub through: Vec<Relay>,
-    pub role: Role,
+    pub source: Vec<SourceAddress>,
+    pub through: Vec<RelayConfig>,
+    pub kind: KindConfig,
 }
 
 #[derive(Debug, Clone)]
-pub enum Role {
-    Forward(Arc<Forward>),
-    Proxy(Arc<Proxy>),
-    Site(Arc<Site>),
-    Postgres(Arc<Postgres>),
+pub enum KindConfig {
+    Forward(Arc<ForwardConfig>),
+    Proxy(Arc<ProxyConfig>),
+    Site(Arc<SiteConfig>),
+    Postgres(Arc<PostgresConfig>),
 }
 
 #[derive(Debug, Clone)]
-pub struct Forward {
+pub struct ForwardConfig {
     /// Never empty.
-    pub to: Vec<Member>,
+    pub to: Vec<TargetConfig>,
     pub balance: Balance,
-    pub health: Option<Health>,
-    pub target_tls: Option<TargetTls>,
-    pub send_proxy_protocol: Option<proxy::Version>,
+    pub health: Option<HealthCheckConfig>,
+    pub target_tls: Option<TargetTlsConfig>,
+    pub send_proxy_protocol: Option<proxy_protocol::ProxyVersion>,
 }
 
 #[derive(Debug)]
-pub struct Proxy {
+pub struct ProxyConfig {
     /// With none, no client is asked who it is.
-    pub users: Vec<User>,
+    pub users: Vec<ProxyUserConfig>,
     pub policy: TargetPolicy,
     /// Rules on names and ports only report.
-    pub is_watching: bool,
+    pub is_watch_mode: bool,
     pub exit: Option<NodeName>,
     /// Where SOCKS5 clients are told to send datagrams, if not to the address that they have called.
     pub advertise: Option<IpAddr>,
-    pub vpn: Option<Arc<Vpn>>,
+    pub vpn: Option<Arc<VpnConfig>>,
 }
 
 #[derive(Debug)]
-pub struct Vpn {
+pub struct VpnConfig {
     /// At most one of each family, that of IPv4 first.
     pub pools: Vec<ipnet::IpNet>,
     pub routes: Vec<ipnet::IpNet>,
@@ -82,17 +83,17 @@ pub struct Vpn {
 }
 
 #[derive(Debug)]
-pub struct Postgres {
+pub struct PostgresConfig {
     /// One database server, by one way or by each of several exits.
-    pub target: Arc<Forward>,
+    pub target: Arc<ForwardConfig>,
     pub database: String,
     /// Never empty.
-    pub users: Vec<PostgresUser>,
-    pub terms: postgres::request::Terms,
+    pub users: Vec<PostgresUserConfig>,
+    pub pool: wire::request::PoolOptions,
 }
 
 #[derive(Debug)]
-pub struct PostgresUser {
+pub struct PostgresUserConfig {
     pub name: Arc<str>,
     pub secret: Secret,
     /// What it logs in to the database with.
@@ -101,16 +102,16 @@ pub struct PostgresUser {
 }
 
 #[derive(Debug)]
-pub struct User {
+pub struct ProxyUserConfig {
     pub name: Arc<str>,
     pub secret: Secret,
-    pub clients: Arc<Clients>,
+    pub clients: Arc<ClientAcl>,
     pub limits: Limits,
     pub policy: Arc<TargetPolicy>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Relay {
+pub struct RelayConfig {
     pub name: String,
     pub url: RelayUrl,
     pub secret: Option<Secret>,
@@ -121,18 +122,18 @@ pub struct Relay {
 
 /// What means the same on every kind of service.
 #[derive(Debug, Clone, Default)]
-pub struct Common {
+pub struct CommonConfig {
     /// The senders that must send a PROXY header.
-    pub proxies: Vec<ClientRule>,
-    pub clients: Arc<Clients>,
+    pub trusted_proxies: Vec<ClientRule>,
+    pub clients: Arc<ClientAcl>,
     pub limits: Limits,
     pub idle_timeout: Option<Duration>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Member {
+pub struct TargetConfig {
     /// It has as many ports as the service's longest `listen`.
-    pub target: Ranged<Target>,
+    pub target: WithPortRange<Target>,
     pub weight: u32,
     pub backup: bool,
     /// It is one of the `exits` of a target `@auto`.
@@ -140,7 +141,7 @@ pub struct Member {
 }
 
 #[derive(Debug, Clone)]
-pub struct Health {
+pub struct HealthCheckConfig {
     pub interval: Duration,
     pub timeout: Duration,
     pub fall: u32,
@@ -150,7 +151,7 @@ pub struct Health {
 }
 
 #[derive(Debug, Clone)]
-pub struct Tls {
+pub struct TlsConfig {
     pub certificate: CertificateSource,
     pub alpn: Vec<String>,
 }
@@ -166,13 +167,13 @@ pub enum CertificateSource {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct TargetTls {
+pub struct TargetTlsConfig {
     pub ca: Option<CaFile>,
     /// Each target's own host when absent.
     pub name: Option<Host>,
 }
 
-impl Common {
+impl CommonConfig {
     pub fn idle_timeout_for(&self, protocol: Protocol) -> Duration {
         self.idle_timeout.unwrap_or(match protocol {
             Protocol::Tcp | Protocol::Ip => TCP_IDLE_TIMEOUT,
@@ -181,16 +182,16 @@ impl Common {
     }
 }
 
-impl Service {
+impl ServiceConfig {
     /// Refuses what shows to be a loop only once the node's `own` name is known.
-    pub fn check_on(&self, own: &NodeName) -> Result<(), crate::ConfigError> {
-        let is_loop = |member: &Member| match &member.target.first {
+    pub fn check_for_node(&self, own: &NodeName) -> Result<(), crate::ConfigError> {
+        let is_loop = |member: &TargetConfig| match &member.target.first {
             Target::Net { authority, exit } if exit.as_ref() == Some(own) => {
-                crate::schema::leads_back(&authority.host, authority.port, &self.listen)
+                crate::schema::is_self_loop(&authority.host, authority.port, &self.listen)
             }
             _ => false,
         };
-        let mistake = if self.on.iter().any(|berth| berth.node == *own) {
+        let mistake = if self.publish_on.iter().any(|publish_target| publish_target.node == *own) {
             "is published on this very node; use a [[forward]]"
         } else if self.targets().any(is_loop) {
             "would connect to itself; give `listen` and `to` different ports or addresses"
@@ -201,12 +202,13 @@ impl Service {
     }
 
     /// One that listens nowhere yet, and has every default.
-    pub(crate) fn new(name: Arc<str>, protocols: &'static [Protocol], role: Role) -> Self {
-        let (listen, on, is_backup, common, sni, tls, mptcp, source, through) = Default::default();
+    pub(crate) fn new(name: Arc<str>, protocols: &'static [Protocol], kind: KindConfig) -> Self {
+        let (listen, publish_on, is_backup, common, sni, tls, mptcp, source, through) =
+            Default::default();
         Self {
             name,
             listen,
-            on,
+            publish_on,
             is_backup,
             protocols,
             common,
@@ -215,7 +217,7 @@ impl Service {
             mptcp,
             source,
             through,
-            role,
+            kind,
         }
     }
 
@@ -223,15 +225,15 @@ impl Service {
     /// a host name listens nowhere, and sites find it by its name.
     pub fn claimed(
         name: Arc<str>,
-        listen: Option<Ranged<SocketAddr>>,
+        listen: Option<WithPortRange<SocketAddr>>,
         protocols: &'static [Protocol],
-        to: Vec<Member>,
+        to: Vec<TargetConfig>,
     ) -> Self {
-        let common = Common {
+        let common = CommonConfig {
             idle_timeout: Some(Duration::from_secs(u32::MAX.into())),
-            ..Common::default()
+            ..CommonConfig::default()
         };
-        let forward = Forward {
+        let forward = ForwardConfig {
             to,
             balance: Balance::LeastFlows,
             health: None,
@@ -241,47 +243,49 @@ impl Service {
         Self {
             listen: listen.into_iter().collect(),
             common,
-            ..Self::new(name, protocols, Role::Forward(forward.into()))
+            ..Self::new(name, protocols, KindConfig::Forward(forward.into()))
         }
     }
 
     /// Those of a forward, of a database or of a site's routes.
-    pub fn targets(&self) -> impl Iterator<Item = &Member> {
-        let own = match &self.role {
-            Role::Forward(forward) => Some(forward),
-            Role::Postgres(postgres) => Some(&postgres.target),
-            Role::Proxy(_) | Role::Site(_) => None,
+    pub fn targets(&self) -> impl Iterator<Item = &TargetConfig> {
+        let own = match &self.kind {
+            KindConfig::Forward(forward) => Some(forward),
+            KindConfig::Postgres(postgres) => Some(&postgres.target),
+            KindConfig::Proxy(_) | KindConfig::Site(_) => None,
         };
         own.into_iter()
-            .chain(self.site().into_iter().flat_map(Site::origins))
+            .chain(self.site().into_iter().flat_map(SiteConfig::origins))
             .flat_map(|forward| &forward.to)
     }
 
-    pub fn postgres(&self) -> Option<&Arc<Postgres>> {
-        if let Role::Postgres(postgres) = &self.role { Some(postgres) } else { None }
+    pub fn postgres(&self) -> Option<&Arc<PostgresConfig>> {
+        if let KindConfig::Postgres(postgres) = &self.kind { Some(postgres) } else { None }
     }
 
-    pub fn vpn(&self) -> Option<&Arc<Vpn>> {
-        if let Role::Proxy(proxy) = &self.role { proxy.vpn.as_ref() } else { None }
+    pub fn vpn(&self) -> Option<&Arc<VpnConfig>> {
+        if let KindConfig::Proxy(proxy) = &self.kind { proxy.vpn.as_ref() } else { None }
     }
 
-    pub fn site(&self) -> Option<&Site> {
-        if let Role::Site(site) = &self.role { Some(site) } else { None }
+    pub fn site(&self) -> Option<&SiteConfig> {
+        if let KindConfig::Site(site) = &self.kind { Some(site) } else { None }
     }
 
     /// The host name that it stands for, if it is the service of such a claim.
     pub fn claimed_host(&self) -> Option<&str> {
-        self.name.strip_prefix(CLAIMED_HOST)
+        self.name.strip_prefix(CLAIMED_HOST_PREFIX)
     }
 
     /// The nodes that it names.
     pub fn exits(&self) -> impl Iterator<Item = &NodeName> {
-        let of_proxy = match &self.role {
-            Role::Forward(_) | Role::Site(_) | Role::Postgres(_) => None,
-            Role::Proxy(proxy) => proxy.exit.as_ref(),
+        let of_proxy = match &self.kind {
+            KindConfig::Forward(_) | KindConfig::Site(_) | KindConfig::Postgres(_) => None,
+            KindConfig::Proxy(proxy) => proxy.exit.as_ref(),
         };
         let of_targets = self.targets().filter_map(|member| member.target.first.exit());
-        of_targets.chain(self.on.iter().map(|berth| &berth.node)).chain(of_proxy)
+        of_targets
+            .chain(self.publish_on.iter().map(|publish_target| &publish_target.node))
+            .chain(of_proxy)
     }
 
     /// The names that lead to it on each of its TCP addresses.

@@ -5,29 +5,29 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use farspan_http::proto::location::PathPrefix;
 use farspan_model::units::Rate;
-use farspan_model::{Clients, HttpVersion, NameRoutes, NameRule, Offer};
-use farspan_wire::location::Prefix;
+use farspan_model::{ClaimRule, ClientAcl, HttpVersion, NameRoutes, NameRule};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 
-use crate::{Forward, Secret};
+use crate::{ForwardConfig, Secret};
 
 /// How long an origin may take to answer, and a client to go on with its body.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
-pub struct Site {
+pub struct SiteConfig {
     /// Those that `routes` are for.
     pub hosts: Vec<NameRule>,
     /// If present, a client from a private address may ask only for these and for local names.
     pub allowed_hosts: Option<Vec<NameRule>>,
-    pub routes: Vec<Route>,
+    pub routes: Vec<RouteConfig>,
     /// In the file's order.
-    pub modules: Vec<Module>,
+    pub modules: Vec<ModuleConfig>,
     pub redirect_from: Vec<SocketAddr>,
-    pub accept_publish: Vec<Offer>,
+    pub accept_publish: Vec<ClaimRule>,
     /// The senders whose word on the client is taken.
-    pub trust_forwarded: Option<Clients>,
+    pub trust_forwarded: Option<ClientAcl>,
     pub timeout: Duration,
 }
 
@@ -41,16 +41,16 @@ pub enum HostUse {
 }
 
 #[derive(Debug)]
-pub struct Route {
-    pub path: Prefix,
-    pub source: RouteSource,
+pub struct RouteConfig {
+    pub path: PathPrefix,
+    pub action: RouteAction,
 }
 
 #[derive(Debug)]
-pub enum RouteSource {
-    Files(Arc<Files>),
+pub enum RouteAction {
+    Files(Arc<FilesConfig>),
     Origin {
-        targets: Arc<Forward>,
+        targets: Arc<ForwardConfig>,
         /// When absent, it is 2 for gRPC and 1.1 for the rest.
         http: Option<HttpVersion>,
         timeout: Duration,
@@ -60,7 +60,7 @@ pub enum RouteSource {
 }
 
 #[derive(Debug)]
-pub struct Files {
+pub struct FilesConfig {
     pub root: PathBuf,
     pub index: Vec<String>,
     /// What is served in place of a page that is missing.
@@ -72,15 +72,15 @@ pub struct Files {
 }
 
 #[derive(Debug, Clone)]
-pub struct Module {
-    pub filter: Filter,
+pub struct ModuleConfig {
+    pub filter: RequestFilter,
     pub kind: ModuleKind,
 }
 
 /// An empty list stands for all.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Filter {
-    pub path: Prefix,
+pub struct RequestFilter {
+    pub path: PathPrefix,
     pub hosts: Vec<NameRule>,
     pub methods: Vec<Method>,
 }
@@ -118,11 +118,11 @@ pub struct HeaderEdits {
     pub add: Vec<(HeaderName, HeaderValue)>,
 }
 
-impl Site {
+impl SiteConfig {
     /// Each rule of `hosts` and `accept_publish`. Where both have the same rule, an exact name is
     /// the routes' and a wildcard is offered.
     pub fn host_rules(&self) -> impl Iterator<Item = (&NameRule, HostUse)> {
-        let offered = self.accept_publish.iter().filter_map(Offer::hosts);
+        let offered = self.accept_publish.iter().filter_map(ClaimRule::hosts);
         let is_exact = |rule: &NameRule| matches!(rule, NameRule::Exact(_));
         let own = self.hosts.iter().filter({
             let offered = offered.clone();
@@ -139,10 +139,10 @@ impl Site {
         uses
     }
 
-    pub fn origins(&self) -> impl Iterator<Item = &Arc<Forward>> {
-        self.routes.iter().filter_map(|route| match &route.source {
-            RouteSource::Origin { targets, .. } => Some(targets),
-            RouteSource::Files(_) => None,
+    pub fn origins(&self) -> impl Iterator<Item = &Arc<ForwardConfig>> {
+        self.routes.iter().filter_map(|route| match &route.action {
+            RouteAction::Origin { targets, .. } => Some(targets),
+            RouteAction::Files(_) => None,
         })
     }
 }

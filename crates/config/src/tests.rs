@@ -13,18 +13,18 @@ const VPN: &str =
     "[[proxy]]\nname = 'p'\nlisten = '[::1]:1'\ntls = { cert = 'c', key = 'k' }\nvpn = { pool = ";
 const RELAY: &str = "[relay.r]\nurl = 'http://a'\n";
 
-fn compile(text: &str) -> Result<Plan, ConfigError> {
+fn compile(text: &str) -> Result<Config, ConfigError> {
     parse(text, Path::new("/etc/x/farspan.toml"))
 }
 
 #[test]
 fn defaults_fill_in_and_paths_start_at_the_files_folder() {
-    let plan = compile(&format!("[node]\nstate_dir = 'state'\n{FORWARD}")).unwrap();
-    assert_eq!(plan.node.state_dir, Path::new("/etc/x/state"));
-    assert_eq!(plan.node.memory_limit, 1 << 30);
-    assert_eq!(plan.mesh.expose, Default::default());
-    assert_eq!(plan.services[0].protocols, [Protocol::Tcp]);
-    assert_eq!(plan.services[0].common.idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
+    let config = compile(&format!("[node]\nstate_dir = 'state'\n{FORWARD}")).unwrap();
+    assert_eq!(config.node.state_dir, Path::new("/etc/x/state"));
+    assert_eq!(config.node.memory_limit, 1 << 30);
+    assert_eq!(config.mesh.expose, Default::default());
+    assert_eq!(config.services[0].protocols, [Protocol::Tcp]);
+    assert_eq!(config.services[0].common.idle_timeout_for(Protocol::Udp), Duration::from_secs(120));
 }
 
 #[test]
@@ -158,7 +158,8 @@ fn a_node_cannot_be_its_own_way_round() {
     let publish = "[[publish]]\nname = 'p'\nto = 'a:1'\non = 'ams:1'".into();
     for text in [FORWARD.replace("db:81", "127.0.0.1:80@ams"), publish] {
         let service = compile(&text).unwrap().services.remove(0);
-        let is_fine = ["ams", "lon"].map(|own| service.check_on(&own.parse().unwrap()).is_ok());
+        let is_fine =
+            ["ams", "lon"].map(|own| service.check_for_node(&own.parse().unwrap()).is_ok());
         assert_eq!(is_fine, [false, true], "{text}");
     }
 }

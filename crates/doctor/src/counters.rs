@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 
-use crate::{Finding, Host, Level};
+use crate::{Finding, HostFiles, Level};
 
-pub(crate) type Counters = HashMap<String, u64>;
+pub(crate) type NetCounters = HashMap<String, u64>;
 
 /// The check, its counters, their effect, and the fix.
 const CHECKS: [(&str, &[&str], &str, &str); 5] = [
@@ -47,7 +47,7 @@ const CHECKS: [(&str, &[&str], &str, &str); 5] = [
 ];
 
 /// By the names that nstat(8) gives them.
-pub(crate) fn read(host: &Host) -> Counters {
+pub(crate) fn read(host: &HostFiles) -> NetCounters {
     let [tcp, udp, ipv6] = ["netstat", "snmp", "snmp6"]
         .map(|name| host.read(&format!("proc/net/{name}")).unwrap_or_default());
     // Two of the files have a line of names and then one of values, each after the name of its group.
@@ -66,13 +66,13 @@ pub(crate) fn read(host: &Host) -> Counters {
         .collect()
 }
 
-pub(crate) fn examine(before: &Counters, after: &Counters) -> [Finding; 5] {
+pub(crate) fn check(before: &NetCounters, after: &NetCounters) -> [Finding; 5] {
     CHECKS.map(|(check, names, effect, fix)| {
         let counts =
             names.iter().filter_map(|&name| Some((name, *before.get(name)?, *after.get(name)?)));
         let (levels, lines): (Vec<_>, Vec<_>) = counts
             .filter(|(.., count)| *count > 0)
-            .map(|(name, earlier, count)| match count.saturating_sub(earlier) {
+            .map(|(name, previous, count)| match count.saturating_sub(previous) {
                 0 => (Level::Note, format!("{name} is {count} since the boot, and still")),
                 more => (Level::Warning, format!("{name} is {count}, and grew by {more} just now")),
             })

@@ -3,16 +3,14 @@
 use farspan_sys::survey;
 
 use crate::Level::{Note, Warning};
-use crate::{Finding, Host};
+use crate::{Finding, HostFiles};
 
 /// It brought the links by which a program stays attached through an upgrade.
 const XDP_LINKS: (u32, u32) = (5, 9);
 
-pub(crate) fn examine(host: &Host) -> [Finding; 4] {
-    let (for_udp, interfaces) = (
-        survey::udp_offloads().unwrap_or_default(),
-        survey::interface_offloads().unwrap_or_default(),
-    );
+pub(crate) fn check(host: &HostFiles) -> [Finding; 4] {
+    let for_udp = survey::udp_offloads().unwrap_or_default();
+    let interfaces = survey::interface_offloads().unwrap_or_default();
     let [gso, gro] = [(0, "gso", "segments"), (1, "gro", "coalesces")].map(|(index, check, verb)| {
         let off: Vec<_> = interfaces.iter().filter(|(_, is_on)| !is_on[index]).map(|(name, _)| farspan_model::printable(name)).collect();
         let effect = "Each packet crosses the network stack by itself, so the same traffic takes several times the CPU.";
@@ -26,7 +24,7 @@ pub(crate) fn examine(host: &Host) -> [Finding; 4] {
         Ok(()) => Finding::ok("mptcp", "the kernel has it"),
         Err(why) => Finding::ok("mptcp", format!("such a socket cannot be made: {why}")).note(
             "Services with `mptcp = true` use plain TCP.",
-            if host.number("net.mptcp.enabled").is_some() {
+            if host.sysctl_int("net.mptcp.enabled").is_some() {
                 "net.mptcp.enabled = 1"
             } else {
                 "Use a kernel with CONFIG_MPTCP, from Linux 5.6 on."

@@ -2,9 +2,9 @@
 //! the owner may have made knowingly, so each is a note.
 
 use crate::Level::Note;
-use crate::{Finding, Host};
+use crate::{Finding, HostFiles};
 
-pub(crate) fn examine(host: &Host) -> [Finding; 5] {
+pub(crate) fn check(host: &HostFiles) -> [Finding; 5] {
     let lockdown = host
         .read("sys/kernel/security/lockdown")
         .and_then(|modes| Some(modes.split_once('[')?.1.split_once(']')?.0.to_owned()));
@@ -12,7 +12,7 @@ pub(crate) fn examine(host: &Host) -> [Finding; 5] {
     let finding = |check, (is_well, evidence): (bool, &str), effect, fix| {
         Finding::ok(check, evidence).at(Note.when(!is_well), effect, fix)
     };
-    let modules = match host.number("kernel.modules_disabled") {
+    let modules = match host.sysctl_int("kernel.modules_disabled") {
         None => (true, "this kernel takes no modules"),
         Some(1..) => (true, "no more modules can be loaded"),
         _ if is_locked
@@ -22,7 +22,7 @@ pub(crate) fn examine(host: &Host) -> [Finding; 5] {
         }
         _ => (false, "unsigned modules can be loaded"),
     };
-    let kexec = match host.number("kernel.kexec_load_disabled") {
+    let kexec = match host.sysctl_int("kernel.kexec_load_disabled") {
         None => (true, "this kernel has no kexec"),
         Some(1..) => (true, "it is disabled"),
         _ if is_locked => (true, "lockdown allows only signed kernels"),
@@ -33,7 +33,7 @@ pub(crate) fn examine(host: &Host) -> [Finding; 5] {
             format!("its mode is {mode}")
         });
     let [pointers, log] = ["kernel.kptr_restrict", "kernel.dmesg_restrict"]
-        .map(|name| host.number(name).unwrap_or(0));
+        .map(|name| host.sysctl_int(name).unwrap_or(0));
     [
         finding(
             "module_signing",
@@ -71,7 +71,7 @@ pub(crate) fn examine(host: &Host) -> [Finding; 5] {
     ]
 }
 
-fn kaslr(host: &Host) -> (bool, &'static str) {
+fn kaslr(host: &HostFiles) -> (bool, &'static str) {
     let config = host
         .sysctl("kernel.osrelease")
         .and_then(|release| host.read(&format!("boot/config-{release}")));
@@ -121,8 +121,8 @@ mod tests {
                 ("proc/cmdline", command),
                 ("kernel.kptr_restrict", pointers),
             ];
-            let (host, _folder) = Host::with((6, 1), &[&common[..], &own].concat());
-            assert_eq!(examine(&host).iter().filter(|it| it.level == Note).count(), notes);
+            let (host, _folder) = HostFiles::with((6, 1), &[&common[..], &own].concat());
+            assert_eq!(check(&host).iter().filter(|it| it.level == Note).count(), notes);
         }
     }
 }

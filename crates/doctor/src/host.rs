@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::PathBuf;
 
-pub(crate) struct Host {
+pub(crate) struct HostFiles {
     root: PathBuf,
     /// The major and minor number.
     pub kernel: (u32, u32),
 }
 
-impl Host {
-    pub fn this() -> Self {
+impl HostFiles {
+    pub fn local() -> Self {
         Self { root: "/".into(), kernel: farspan_sys::host::kernel_version() }
     }
 
@@ -51,7 +51,7 @@ impl Host {
     }
 
     /// As users know it: `name (pid)`.
-    pub fn process(&self, pid: u32) -> String {
+    pub fn process_name(&self, pid: u32) -> String {
         format!(
             "{} ({pid})",
             farspan_model::printable(&self.read(&format!("proc/{pid}/comm")).unwrap_or_default())
@@ -62,11 +62,11 @@ impl Host {
         self.read(&sysctl_path(name))
     }
 
-    pub fn number(&self, name: &str) -> Option<i64> {
-        self.numbers(name).map(|[number]| number)
+    pub fn sysctl_int(&self, name: &str) -> Option<i64> {
+        self.sysctl_ints(name).map(|[number]| number)
     }
 
-    pub fn numbers<const N: usize>(&self, name: &str) -> Option<[i64; N]> {
+    pub fn sysctl_ints<const N: usize>(&self, name: &str) -> Option<[i64; N]> {
         let all: Option<Vec<_>> =
             self.sysctl(name)?.split_whitespace().map(|word| word.parse().ok()).collect();
         all?.try_into().ok()

@@ -13,14 +13,14 @@ mod tasks;
 use std::time::Duration;
 
 use farspan_model::Protocol;
-use host::Host;
-pub use link::{Link, Window};
+use host::HostFiles;
+pub use link::{LinkSpec, TcpWindow};
 use serde::Serialize;
 
 /// Between the two looks that tell what is stuck or growing.
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How many sockets, destinations or tasks a finding names.
-const EXAMPLES: usize = 5;
+const MAX_EXAMPLES: usize = 5;
 
 /// Its JSON form is public.
 #[derive(Debug, Serialize)]
@@ -44,24 +44,24 @@ pub enum Level {
 
 /// Its JSON form is public.
 #[derive(Serialize)]
-pub struct Examination {
-    pub link: Option<Window>,
+pub struct Diagnosis {
+    pub link: Option<TcpWindow>,
     pub findings: Vec<Finding>,
 }
 
 /// It takes about a second. `worker` is the process of a running node.
-pub fn examine(link: Option<Link>, worker: Option<u32>) -> Examination {
-    let host = &Host::this();
+pub fn diagnose(link: Option<LinkSpec>, worker: Option<u32>) -> Diagnosis {
+    let host = &HostFiles::local();
     let look = || (sockets::list(Protocol::Tcp), counters::read(host), tasks::blocked(host));
     let before = look();
     std::thread::sleep(INTERVAL);
     let after = look();
-    let (link, mut findings) = link::examine(host, link);
+    let (link, mut findings) = link::check(host, link);
     match (before.0, after.0) {
-        (Ok(earlier), Ok(tcp)) => {
+        (Ok(previous), Ok(tcp)) => {
             let udp = sockets::list(Protocol::Udp).unwrap_or_default();
-            findings.extend(sockets::examine(host, &earlier, &tcp, &udp));
-            findings.push(ports::examine(host, &tcp, &udp));
+            findings.extend(sockets::check(host, &previous, &tcp, &udp));
+            findings.push(ports::check(host, &tcp, &udp));
         }
         (Err(why), _) | (_, Err(why)) => {
             findings.push(Finding::ok("sockets", format!("sock_diag fails: {why}")).note(
@@ -70,12 +70,12 @@ pub fn examine(link: Option<Link>, worker: Option<u32>) -> Examination {
             ))
         }
     }
-    findings.extend(counters::examine(&before.1, &after.1));
-    findings.extend(limits::examine(host, worker));
-    findings.extend(features::examine(host));
-    findings.push(tasks::examine(host, &before.2, &after.2));
-    findings.extend(hardening::examine(host));
-    Examination { link, findings }
+    findings.extend(counters::check(&before.1, &after.1));
+    findings.extend(limits::check(host, worker));
+    findings.extend(features::check(host));
+    findings.push(tasks::check(host, &before.2, &after.2));
+    findings.extend(hardening::check(host));
+    Diagnosis { link, findings }
 }
 
 impl Finding {
@@ -108,6 +108,7 @@ impl Level {
 
 /// The first few of `lines`, below a `heading`.
 fn examples(heading: String, lines: impl ExactSizeIterator<Item = String>) -> String {
-    let more = (lines.len() > EXAMPLES).then(|| format!("and {} more", lines.len() - EXAMPLES));
-    [heading].into_iter().chain(lines.take(EXAMPLES)).chain(more).collect::<Vec<_>>().join("\n")
+    let more =
+        (lines.len() > MAX_EXAMPLES).then(|| format!("and {} more", lines.len() - MAX_EXAMPLES));
+    [heading].into_iter().chain(lines.take(MAX_EXAMPLES)).chain(more).collect::<Vec<_>>().join("\n")
 }

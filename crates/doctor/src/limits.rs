@@ -1,19 +1,19 @@
 //! Descriptors, and the table of tracked connections.
 
 use crate::Level::Warning;
-use crate::{Finding, Host};
+use crate::{Finding, HostFiles};
 
 /// Two for each of some thirty thousand flows.
-const FEW_DESCRIPTORS: i64 = 65_536;
+const MIN_DESCRIPTORS: i64 = 65_536;
 
-pub(crate) fn examine(host: &Host, worker: Option<u32>) -> impl Iterator<Item = Finding> {
+pub(crate) fn check(host: &HostFiles, worker: Option<u32>) -> impl Iterator<Item = Finding> {
     [descriptors(host, worker), system_descriptors(host), Some(conntrack(host))]
         .into_iter()
         .flatten()
 }
 
 /// A node raises its limit as far as it may, and so has this process.
-fn descriptors(host: &Host, worker: Option<u32>) -> Option<Finding> {
+fn descriptors(host: &HostFiles, worker: Option<u32>) -> Option<Finding> {
     let process = worker.map_or("self".into(), |pid| pid.to_string());
     let limits = host.read(&format!("proc/{process}/limits"))?;
     let limit = limits.split_once("Max open files")?.1.split_whitespace().next()?.parse().ok()?;
@@ -24,38 +24,38 @@ fn descriptors(host: &Host, worker: Option<u32>) -> Option<Finding> {
         _ => format!("the node has {open} open, of {limit}"),
     };
     Some(Finding::ok("descriptors", evidence).at(
-        if is_tight(open, limit) {
+        if is_near_limit(open, limit) {
             Warning
         } else {
-            crate::Level::Note.when(limit < FEW_DESCRIPTORS)
+            crate::Level::Note.when(limit < MIN_DESCRIPTORS)
         },
         format!("A TCP flow takes two, so new flows are refused from about {} on.", limit / 2),
         "LimitNOFILE=1048576 in the unit, or a higher `nofile` in /etc/security/limits.conf",
     ))
 }
 
-fn system_descriptors(host: &Host) -> Option<Finding> {
-    let [open, _, limit] = host.numbers("fs.file-nr")?;
+fn system_descriptors(host: &HostFiles) -> Option<Finding> {
+    let [open, _, limit] = host.sysctl_ints("fs.file-nr")?;
     let evidence = if limit == i64::MAX {
         format!("{open} are open, with no limit")
     } else {
         format!("{open} are open, of {limit}")
     };
     Some(Finding::ok("system_descriptors", evidence).at(
-        Warning.when(is_tight(open, limit)),
+        Warning.when(is_near_limit(open, limit)),
         "At the limit no program but root's can open a file or a socket.",
         format!("fs.file-max = {}", limit.saturating_mul(4)),
     ))
 }
 
-fn conntrack(host: &Host) -> Finding {
+fn conntrack(host: &HostFiles) -> Finding {
     let [Some(count), Some(limit)] =
-        ["count", "max"].map(|name| host.number(&format!("net.netfilter.nf_conntrack_{name}")))
+        ["count", "max"].map(|name| host.sysctl_int(&format!("net.netfilter.nf_conntrack_{name}")))
     else {
         return Finding::ok("conntrack", "connections are not tracked");
     };
     Finding::ok("conntrack", format!("{count} connections are tracked, of {limit}")).at(
-        Warning.when(is_tight(count, limit)),
+        Warning.when(is_near_limit(count, limit)),
         "With the table full, the first packet of each new flow is dropped, that of ssh too.",
         format!(
             "net.netfilter.nf_conntrack_max = {}, or a `notrack` rule for the node's ports",
@@ -64,7 +64,7 @@ fn conntrack(host: &Host) -> Finding {
     )
 }
 
-fn is_tight(used: i64, limit: i64) -> bool {
+fn is_near_limit(used: i64, limit: i64) -> bool {
     limit > 0 && used as f64 >= 0.8 * limit as f64
 }
 
@@ -75,10 +75,8 @@ mod tests {
     #[test]
     fn tables_that_are_nearly_full_are_warned_of() {
         for (used, is_warned) in [(3, false), (9, true)] {
-            let (names, used) = (
-                (0..used).map(|it| format!("proc/7/fd/{it}")).collect::<Vec<_>>(),
-                used.to_string(),
-            );
+            let names = (0..used).map(|it| format!("proc/7/fd/{it}")).collect::<Vec<_>>();
+            let used = used.to_string();
             let system = format!("{used}\t0\t10");
             let mut files = vec![
                 ("proc/7/limits", "Max open files  10  10  files"),
@@ -87,9 +85,9 @@ mod tests {
                 ("net.netfilter.nf_conntrack_max", "10"),
             ];
             files.extend(names.iter().map(|name| (&**name, "")));
-            let (host, _folder) = Host::with((6, 1), &files);
+            let (host, _folder) = HostFiles::with((6, 1), &files);
             assert_eq!(
-                examine(&host, Some(7)).map(|it| it.level == Warning).collect::<Vec<_>>(),
+                check(&host, Some(7)).map(|it| it.level == Warning).collect::<Vec<_>>(),
                 [is_warned; 3]
             );
         }

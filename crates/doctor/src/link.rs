@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use farspan_model::units::show_size;
+use farspan_model::units::format_size;
 use serde::Serialize;
 
 use crate::Level::{Note, Warning};
-use crate::{Finding, Host};
+use crate::{Finding, HostFiles};
 
 /// From here on the kernel measures each socket's overhead, and ignores `tcp_adv_win_scale`.
 const MEASURES_OVERHEAD: (u32, u32) = (6, 6);
@@ -21,17 +21,17 @@ const HEADROOM: u64 = 4;
 /// RFC 7323 §2.3.
 const MAX_WINDOW: u64 = 1 << 30;
 /// Buffers from this size up need the two settings that keep them from filling for nothing.
-const LARGE: i64 = 64 << 20;
+const LARGE_BUFFER: i64 = 64 << 20;
 
 #[derive(Clone, Copy)]
-pub struct Link {
+pub struct LinkSpec {
     pub rtt: Duration,
     pub bytes_per_second: u64,
 }
 
 /// Its JSON form is public.
 #[derive(Debug, Serialize)]
-pub struct Window {
+pub struct TcpWindow {
     /// The bandwidth-delay product.
     pub bdp_bytes: u64,
     /// What today's buffers let a flow have under way, and the rate that comes to.
@@ -41,9 +41,9 @@ pub struct Window {
     pub sysctls: Vec<String>,
 }
 
-pub(crate) fn examine(host: &Host, link: Option<Link>) -> (Option<Window>, Vec<Finding>) {
+pub(crate) fn check(host: &HostFiles, link: Option<LinkSpec>) -> (Option<TcpWindow>, Vec<Finding>) {
     let (Some(receive), Some(send)) =
-        (host.numbers("net.ipv4.tcp_rmem"), host.numbers("net.ipv4.tcp_wmem"))
+        (host.sysctl_ints("net.ipv4.tcp_rmem"), host.sysctl_ints("net.ipv4.tcp_wmem"))
     else {
         let finding = Finding::ok("tcp_window", "net.ipv4.tcp_rmem cannot be read");
         return (
@@ -60,21 +60,21 @@ pub(crate) fn examine(host: &Host, link: Option<Link>) -> (Option<Window>, Vec<F
     let will_grow = window.as_ref().is_some_and(|it| !it.sysctls.is_empty());
     let findings = [
         finding,
-        unsent(host, will_grow || send[2] >= LARGE),
-        shrinking(host, will_grow || receive[2] >= LARGE),
-        udp(host),
+        notsent_lowat(host, will_grow || send[2] >= LARGE_BUFFER),
+        shrink_window(host, will_grow || receive[2] >= LARGE_BUFFER),
+        udp_buffers(host),
         congestion(host, link.is_some()),
     ];
     (window, findings.into())
 }
 
 fn tcp_window(
-    host: &Host,
-    link: Option<Link>,
+    host: &HostFiles,
+    link: Option<LinkSpec>,
     receive: [i64; 3],
     send: [i64; 3],
-) -> (Option<Window>, Finding) {
-    let scale = host.number("net.ipv4.tcp_adv_win_scale").unwrap_or(1).clamp(-31, 31);
+) -> (Option<TcpWindow>, Finding) {
+    let scale = host.sysctl_int("net.ipv4.tcp_adv_win_scale").unwrap_or(1).clamp(-31, 31);
     let (share, why) = match scale {
         _ if host.kernel >= MEASURES_OVERHEAD => {
             (RECEIVED_PAYLOAD, "this kernel ignores tcp_adv_win_scale".into())
@@ -83,20 +83,19 @@ fn tcp_window(
         _ => (1.0 - 2f64.powi(-scale as i32), format!("tcp_adv_win_scale = {scale}")),
     };
     let switches = ["net.ipv4.tcp_moderate_rcvbuf", "net.ipv4.tcp_window_scaling"];
-    let [is_fixed, is_unscaled] = switches.map(|name| host.number(name) == Some(0));
+    let [is_fixed, is_unscaled] = switches.map(|name| host.sysctl_int(name) == Some(0));
     let most = if is_unscaled { u16::MAX.into() } else { MAX_WINDOW };
-    let (inward, outward) = (
-        (receive[if is_fixed { 1 } else { 2 }] as f64 * share) as u64,
-        (send[2] as f64 * SENT_PAYLOAD) as u64,
-    );
-    let (window, size) = (inward.min(outward).min(most), |bytes: u64| show_size(bytes as f64));
+    let inward = (receive[if is_fixed { 1 } else { 2 }] as f64 * share) as u64;
+    let outward = (send[2] as f64 * SENT_PAYLOAD) as u64;
+    let window = inward.min(outward).min(most);
+    let size = |bytes: u64| format_size(bytes as f64);
     let buffers = format!(
         "tcp_rmem allows a window of {} ({why}), and tcp_wmem one of {}",
         size(inward.min(most)),
         size(outward.min(most))
     );
     let megabits = |rtt: Duration| (window as f64 * 8e-5 / rtt.as_secs_f64()).round() / 10.0;
-    let Some(Link { rtt, bytes_per_second }) = link else {
+    let Some(LinkSpec { rtt, bytes_per_second }) = link else {
         let example = megabits(Duration::from_millis(100));
         return (
             None,
@@ -109,7 +108,8 @@ fn tcp_window(
         );
     };
     let bdp = (bytes_per_second as f64 * rtt.as_secs_f64()) as u64;
-    let (wanted, mut sysctls) = (bdp.min(MAX_WINDOW).next_power_of_two(), Vec::new());
+    let wanted = bdp.min(MAX_WINDOW).next_power_of_two();
+    let mut sysctls = Vec::new();
     if window < bdp {
         let buffer = (HEADROOM * wanted).min(i32::MAX as u64) as i64;
         // A quarter of the largest buffer would be too little for some links.
@@ -130,7 +130,8 @@ fn tcp_window(
                 .map(|(name, _)| format!("{name} = 1")),
         );
     }
-    let (rate, ceiling) = (bytes_per_second as f64 * 8e-6, megabits(rtt));
+    let rate = bytes_per_second as f64 * 8e-6;
+    let ceiling = megabits(rtt);
     let evidence = format!(
         "{rate:.0} Mbit/s over {rtt:?} is {} in flight, which needs a window of about {}\n{buffers}",
         size(bdp),
@@ -144,28 +145,33 @@ fn tcp_window(
         ["On both ends, in /etc/sysctl.d:".into()].into_iter().chain(sysctls.clone()).chain(beyond).collect::<Vec<_>>().join("\n"),
     );
     (
-        Some(Window { bdp_bytes: bdp, window_bytes: window, ceiling_mbit_per_s: ceiling, sysctls }),
+        Some(TcpWindow {
+            bdp_bytes: bdp,
+            window_bytes: window,
+            ceiling_mbit_per_s: ceiling,
+            sysctls,
+        }),
         finding,
     )
 }
 
-fn unsent(host: &Host, is_large: bool) -> Finding {
+fn notsent_lowat(host: &HostFiles, is_large: bool) -> Finding {
     let limit = host
-        .number("net.ipv4.tcp_notsent_lowat")
+        .sysctl_int("net.ipv4.tcp_notsent_lowat")
         .filter(|limit| (0..i32::MAX.into()).contains(limit));
     let evidence = limit
         .map_or("no limit on unsent bytes; farspan sets one on its own sockets".into(), |bytes| {
-            format!("unsent bytes stop at {}", show_size(bytes as f64))
+            format!("unsent bytes stop at {}", format_size(bytes as f64))
         });
     Finding::ok("tcp_notsent_lowat", evidence).at(
         Note.when(is_large && limit.is_none()),
         "Other programs can fill a large send buffer with data that only waits, which costs memory and delay.",
-        format!("net.ipv4.tcp_notsent_lowat = {}", farspan_sys::tcp::UNSENT),
+        format!("net.ipv4.tcp_notsent_lowat = {}", farspan_sys::tcp::NOTSENT_LOWAT),
     )
 }
 
-fn shrinking(host: &Host, is_large: bool) -> Finding {
-    let (evidence, fix) = match host.number("net.ipv4.tcp_shrink_window") {
+fn shrink_window(host: &HostFiles, is_large: bool) -> Finding {
+    let (evidence, fix) = match host.sysctl_int("net.ipv4.tcp_shrink_window") {
         Some(1..) => return Finding::ok("tcp_shrink_window", "it is on"),
         Some(_) => ("it is off", "net.ipv4.tcp_shrink_window = 1".into()),
         None => (
@@ -177,10 +183,10 @@ fn shrinking(host: &Host, is_large: bool) -> Finding {
     Finding::ok("tcp_shrink_window", evidence).at(Note.when(is_large), effect, fix)
 }
 
-fn udp(host: &Host) -> Finding {
-    let (names, wanted) =
-        (["net.core.rmem_max", "net.core.wmem_max"], farspan_sys::udp::BUFFER as i64);
-    let [Some(receive), Some(send)] = names.map(|name| host.number(name)) else {
+fn udp_buffers(host: &HostFiles) -> Finding {
+    let names = ["net.core.rmem_max", "net.core.wmem_max"];
+    let wanted = farspan_sys::udp::BUFFER_SIZE as i64;
+    let [Some(receive), Some(send)] = names.map(|name| host.sysctl_int(name)) else {
         return Finding::ok("udp_buffers", "net.core.rmem_max cannot be read")
             .note("UDP's buffers were not examined.", "Run this outside the container too.");
     };
@@ -190,7 +196,7 @@ fn udp(host: &Host) -> Finding {
         .filter(|(_, now)| *now < wanted)
         .map(|(name, _)| format!("{name} = {wanted}"));
     let [shown_receive, shown_send, asked] =
-        [receive, send, wanted].map(|bytes| show_size(bytes as f64));
+        [receive, send, wanted].map(|bytes| format_size(bytes as f64));
     Finding::ok("udp_buffers", format!("rmem_max is {shown_receive} and wmem_max {shown_send}; farspan asks for {asked}")).at(
         Warning.when(receive.min(send) < wanted),
         format!("At 1 Gbit/s a socket holds {:.1} ms, so any longer pause drops packets of trunks, HTTP/3 and UDP flows.", receive.min(send) as f64 * 8e-6),
@@ -198,7 +204,7 @@ fn udp(host: &Host) -> Finding {
     )
 }
 
-fn congestion(host: &Host, is_long: bool) -> Finding {
+fn congestion(host: &HostFiles, is_long: bool) -> Finding {
     let [name, others] =
         ["net.ipv4.tcp_congestion_control", "net.ipv4.tcp_available_congestion_control"]
             .map(|name| host.sysctl(name).unwrap_or_default());
@@ -214,11 +220,11 @@ fn congestion(host: &Host, is_long: bool) -> Finding {
 mod tests {
     use super::*;
 
-    const LONG: Link =
-        Link { rtt: Duration::from_millis(300), bytes_per_second: 3_500_000_000 / 8 };
+    const LONG: LinkSpec =
+        LinkSpec { rtt: Duration::from_millis(300), bytes_per_second: 3_500_000_000 / 8 };
 
-    fn window(kernel: (u32, u32), receive: &str, send: &str, scale: &str) -> Window {
-        let (host, _folder) = Host::with(
+    fn window(kernel: (u32, u32), receive: &str, send: &str, scale: &str) -> TcpWindow {
+        let (host, _folder) = HostFiles::with(
             kernel,
             &[
                 ("net.ipv4.tcp_rmem", receive),
@@ -226,7 +232,7 @@ mod tests {
                 ("net.ipv4.tcp_adv_win_scale", scale),
             ],
         );
-        examine(&host, Some(LONG)).0.unwrap()
+        check(&host, Some(LONG)).0.unwrap()
     }
 
     #[test]

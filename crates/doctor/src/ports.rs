@@ -3,18 +3,18 @@
 
 use std::collections::{HashMap, HashSet};
 
-use farspan_wire::diag::{LISTEN, SocketState};
+use farspan_sys::sock_diag::{LISTEN, SocketInfo};
 
 use crate::Level::Warning;
-use crate::{Finding, Host, examples};
+use crate::{Finding, HostFiles, examples};
 
 const TIME_WAIT: u8 = 6;
 /// From here on `connect` searches ever longer for a free one.
-const CROWDED: f64 = 0.7;
+const WARN_RATIO: f64 = 0.7;
 
-pub(crate) fn examine(host: &Host, tcp: &[SocketState], udp: &[SocketState]) -> Finding {
+pub(crate) fn check(host: &HostFiles, tcp: &[SocketInfo], udp: &[SocketInfo]) -> Finding {
     let [first, last] = host
-        .numbers("net.ipv4.ip_local_port_range")
+        .sysctl_ints("net.ipv4.ip_local_port_range")
         .map_or([32768, 60999], |range| range.map(|port| port as u16));
     let reserved = host.sysctl("net.ipv4.ip_local_reserved_ports").unwrap_or_default();
     let reserved = reserved.split(',').filter_map(|item| {
@@ -37,7 +37,8 @@ pub(crate) fn examine(host: &Host, tcp: &[SocketState], udp: &[SocketState]) -> 
     });
     let mut all: Vec<_> = tcp_uses.chain([(udp_ports.len(), "UDP".into())]).collect();
     all.sort_by(|one, other| other.cmp(one));
-    let crowded = all.partition_point(|(taken, _)| *taken as f64 >= CROWDED * ports.len() as f64);
+    let crowded =
+        all.partition_point(|(taken, _)| *taken as f64 >= WARN_RATIO * ports.len() as f64);
     let lines = all.iter().take(crowded.max(1)).map(|(taken, what)| {
         format!("{taken} ({}%) are taken by {what}", 100 * taken / ports.len().max(1))
     });

@@ -5,24 +5,25 @@ use std::io;
 use std::time::Duration;
 
 use farspan_model::Protocol;
-use farspan_model::units::show_size;
-use farspan_wire::diag::{self, LISTEN, Progress, SocketState};
+use farspan_model::units::format_size;
+use farspan_sys::sock_diag;
+use farspan_sys::sock_diag::{DumpProgress, LISTEN, SocketInfo};
 
 use crate::Level::Warning;
-use crate::{EXAMPLES, Finding, Host, examples};
+use crate::{Finding, HostFiles, MAX_EXAMPLES, examples};
 
 /// The kernel lets a buffer run over by the packet that fills it, which may be 64 KiB and its overhead.
-const LAST_PACKET: u32 = 128 << 10;
+const RCVBUF_SLACK: u32 = 128 << 10;
 /// A little that is unread counts only when it is this old.
-const LONG_UNREAD: Duration = Duration::from_secs(30);
+const STALL_AGE: Duration = Duration::from_secs(30);
 
-pub(crate) fn list(protocol: Protocol) -> io::Result<Vec<SocketState>> {
+pub(crate) fn list(protocol: Protocol) -> io::Result<Vec<SocketInfo>> {
     let mut sockets = Vec::new();
     let mut family = |is_ipv6| {
-        farspan_sys::survey::sockets(protocol, is_ipv6, diag::EXTENSIONS, |datagram| {
-            match diag::decode(datagram, &mut sockets).map_err(io::Error::other)? {
-                Progress::Failed(errno) => Err(io::Error::from_raw_os_error(errno)),
-                progress => Ok(progress == Progress::More),
+        farspan_sys::survey::dump_sockets(protocol, is_ipv6, sock_diag::EXTENSIONS, |datagram| {
+            match sock_diag::decode(datagram, &mut sockets).map_err(io::Error::other)? {
+                DumpProgress::Failed(errno) => Err(io::Error::from_raw_os_error(errno)),
+                progress => Ok(progress == DumpProgress::More),
             }
         })
     };
@@ -32,42 +33,45 @@ pub(crate) fn list(protocol: Protocol) -> io::Result<Vec<SocketState>> {
     Ok(sockets)
 }
 
-pub(crate) fn examine(
-    host: &Host,
-    earlier: &[SocketState],
-    tcp: &[SocketState],
-    udp: &[SocketState],
+pub(crate) fn check(
+    host: &HostFiles,
+    previous: &[SocketInfo],
+    tcp: &[SocketInfo],
+    udp: &[SocketInfo],
 ) -> [Finding; 5] {
-    let most = host.numbers("net.ipv4.tcp_rmem").map_or(i64::MAX, |[_, _, most]| most);
-    let consumed = |it: &SocketState| it.received.wrapping_sub(it.unread.into());
-    let before: HashMap<_, _> =
-        earlier.iter().filter(|it| it.unread > 0).map(|it| (it.cookie, consumed(it))).collect();
-    let is_stalled = |it: &SocketState| {
+    let most = host.sysctl_ints("net.ipv4.tcp_rmem").map_or(i64::MAX, |[_, _, most]| most);
+    let consumed = |it: &SocketInfo| it.received.wrapping_sub(it.recv_queue.into());
+    let before: HashMap<_, _> = previous
+        .iter()
+        .filter(|it| it.recv_queue > 0)
+        .map(|it| (it.cookie, consumed(it)))
+        .collect();
+    let is_stalled = |it: &SocketInfo| {
         before.get(&it.cookie) == Some(&consumed(it))
-            && (it.memory >= it.budget / 2 || it.quiet > LONG_UNREAD)
+            && (it.rmem_alloc >= it.rcvbuf / 2 || it.last_data_recv > STALL_AGE)
     };
     let (listeners, flows): (Vec<_>, Vec<_>) =
         tcp.iter().filter(|it| it.inode != 0).partition(|it| it.state == LISTEN);
     let picks = [
-        pick(&flows, |it| it.memory > it.budget.saturating_add(LAST_PACKET)),
-        pick(&flows, |it| i64::from(it.budget) >= most / 10 * 9),
+        pick(&flows, |it| it.rmem_alloc > it.rcvbuf.saturating_add(RCVBUF_SLACK)),
+        pick(&flows, |it| i64::from(it.rcvbuf) >= most / 10 * 9),
         pick(&flows, is_stalled),
-        pick(&listeners, |it| it.unread > it.backlog / 10 * 9 && it.unread > 0),
-        pick(&udp.iter().collect::<Vec<_>>(), |it| it.drops > 0 && it.memory >= it.budget / 2),
+        pick(&listeners, |it| it.recv_queue > it.backlog / 10 * 9 && it.recv_queue > 0),
+        pick(&udp.iter().collect::<Vec<_>>(), |it| it.drops > 0 && it.rmem_alloc >= it.rcvbuf / 2),
     ];
     let owners = owners(
         host,
-        picks.iter().flat_map(|all| all.iter().take(EXAMPLES)).map(|it| it.inode).collect(),
+        picks.iter().flat_map(|all| all.iter().take(MAX_EXAMPLES)).map(|it| it.inode).collect(),
     );
-    let finding = |check, picked: &[&SocketState], of: usize, what: &str| {
-        let line = |it: &&SocketState| {
+    let finding = |check, picked: &[&SocketInfo], of: usize, what: &str| {
+        let line = |it: &&SocketInfo| {
             let owner =
-                owners.get(&it.inode).map_or("another user".into(), |&pid| host.process(pid));
+                owners.get(&it.inode).map_or("another user".into(), |&pid| host.process_name(pid));
             let [unread, memory, budget] =
-                [it.unread, it.memory, it.budget].map(|bytes| show_size(bytes.into()));
+                [it.recv_queue, it.rmem_alloc, it.rcvbuf].map(|bytes| format_size(bytes.into()));
             match (it.state, it.remote.port()) {
                 (LISTEN, _) => {
-                    format!("{} of {owner}: {} wait, of {}", it.local, it.unread, it.backlog)
+                    format!("{} of {owner}: {} wait, of {}", it.local, it.recv_queue, it.backlog)
                 }
                 (_, 0) => format!(
                     "{} of {owner}: {memory} of {budget} taken, {} dropped",
@@ -144,14 +148,14 @@ pub(crate) fn examine(
 }
 
 /// The fullest first.
-fn pick<'a>(all: &[&'a SocketState], suits: impl Fn(&SocketState) -> bool) -> Vec<&'a SocketState> {
+fn pick<'a>(all: &[&'a SocketInfo], suits: impl Fn(&SocketInfo) -> bool) -> Vec<&'a SocketInfo> {
     let mut picked: Vec<_> = all.iter().copied().filter(|it| suits(it)).collect();
-    picked.sort_by_key(|it| std::cmp::Reverse((it.memory, it.unread)));
+    picked.sort_by_key(|it| std::cmp::Reverse((it.rmem_alloc, it.recv_queue)));
     picked
 }
 
 /// A process that has each of these sockets, as far as this user may see.
-fn owners(host: &Host, inodes: HashSet<u32>) -> HashMap<u32, u32> {
+fn owners(host: &HostFiles, inodes: HashSet<u32>) -> HashMap<u32, u32> {
     let sockets_of = |pid| {
         host.list(&format!("proc/{pid}/fd")).filter_map(move |name| {
             let target = host.path(&format!("proc/{pid}/fd/{name}")).read_link().ok()?;
@@ -171,24 +175,25 @@ mod tests {
 
     #[test]
     fn a_buffer_counts_when_it_is_well_over_its_budget_or_cannot_grow() {
-        let (host, _folder) = Host::with((6, 1), &[("net.ipv4.tcp_rmem", "4096 131072 6291456")]);
+        let (host, _folder) =
+            HostFiles::with((6, 1), &[("net.ipv4.tcp_rmem", "4096 131072 6291456")]);
         let address = ([192, 0, 2, 1], 80).into();
-        let socket = |memory, budget| SocketState {
+        let socket = |rmem_alloc, rcvbuf| SocketInfo {
             state: 1,
             local: address,
             remote: address,
             cookie: 1,
             inode: 1,
-            unread: 1,
+            recv_queue: 1,
             backlog: 0,
-            memory,
-            budget,
+            rmem_alloc,
+            rcvbuf,
             drops: 0,
             received: 1,
-            quiet: Duration::ZERO,
+            last_data_recv: Duration::ZERO,
         };
         let warned = |socket| {
-            examine(&host, &[], &[socket], &[])
+            check(&host, &[], &[socket], &[])
                 .into_iter()
                 .filter(|it| it.level == Warning)
                 .map(|it| it.check)

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Finding, Host, Level, examples};
+use crate::{Finding, HostFiles, Level, examples};
 
 /// By process and thread, with how often each has been switched to.
-pub(crate) type Blocked = BTreeMap<(u32, String), String>;
+pub(crate) type BlockedTasks = BTreeMap<(u32, String), String>;
 
-pub(crate) fn blocked(host: &Host) -> Blocked {
+pub(crate) fn blocked(host: &HostFiles) -> BlockedTasks {
     let tasks = host
         .processes()
         .flat_map(|pid| host.list(&format!("proc/{pid}/task")).map(move |task| (pid, task)));
@@ -24,7 +24,7 @@ pub(crate) fn blocked(host: &Host) -> Blocked {
         .collect()
 }
 
-pub(crate) fn examine(host: &Host, before: &Blocked, after: &Blocked) -> Finding {
+pub(crate) fn check(host: &HostFiles, before: &BlockedTasks, after: &BlockedTasks) -> Finding {
     let stuck: Vec<_> = after
         .iter()
         .filter(|(task, switches)| before.get(task) == Some(switches))
@@ -34,11 +34,11 @@ pub(crate) fn examine(host: &Host, before: &Blocked, after: &Blocked) -> Finding
         let place = host.read(&format!("proc/{pid}/task/{task}/wchan")).filter(|name| name != "0");
         format!(
             "thread {task} of {}, in {}",
-            host.process(*pid),
+            host.process_name(*pid),
             place.unwrap_or("a place that only root sees".into())
         )
     };
-    let ever = host.number("kernel.hung_task_detect_count");
+    let ever = host.sysctl_int("kernel.hung_task_detect_count");
     let history = ever
         .map(|count| format!("; the kernel has reported {count} since the boot"))
         .unwrap_or_default();
@@ -60,7 +60,7 @@ mod tests {
             let [one, two] = switches.map(|count| {
                 format!("Name:\tx\nState:\tD (disk sleep)\nvoluntary_ctxt_switches:\t{count}")
             });
-            Host::with(
+            HostFiles::with(
                 (6, 1),
                 &[
                     ("proc/7/task/7/status", &one),
@@ -71,8 +71,9 @@ mod tests {
                 ],
             )
         };
-        let ((before, _one), (after, _two)) = (look([1, 1]), look([2, 1]));
-        let finding = examine(&after, &blocked(&before), &blocked(&after));
+        let (before, _one) = look([1, 1]);
+        let (after, _two) = look([2, 1]);
+        let finding = check(&after, &blocked(&before), &blocked(&after));
         assert_eq!(
             finding.evidence,
             "blocked for a whole second: 1\nthread 8 of nfs\\u{1b} (7), in rpc_wait"

@@ -13,8 +13,8 @@ const MANIFEST: &str = "farspan-backup.json";
 /// A backup is held in memory. Block lists of millions of prefixes are the largest part of one.
 pub const MAX_SIZE: u64 = 4 << 30;
 
-pub struct File {
-    pub role: Role,
+pub struct BackupFile {
+    pub role: BackupRole,
     pub path: PathBuf,
     pub mode: u32,
     pub content: Vec<u8>,
@@ -23,7 +23,7 @@ pub struct File {
 /// What a file is to the node, which says where its path starts.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum BackupRole {
     /// The configuration file, by its absolute path.
     Configuration,
     /// A file that the configuration names. A relative path starts at the configuration's folder.
@@ -35,23 +35,23 @@ pub enum Role {
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     /// In the order of the archive's other members.
-    files: Vec<Listed>,
+    files: Vec<ManifestEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Listed {
-    role: Role,
+struct ManifestEntry {
+    role: BackupRole,
     path: PathBuf,
     sha256: String,
 }
 
-pub fn pack(files: &[File]) -> Result<Vec<u8>> {
-    let listed = files.iter().map(|file| Listed {
+pub fn pack(files: &[BackupFile]) -> Result<Vec<u8>> {
+    let listed = files.iter().map(|file| ManifestEntry {
         role: file.role,
         path: file.path.clone(),
         sha256: sha256(&file.content),
     });
-    let manifest = farspan_store::to_json(&Manifest { files: listed.collect() })?;
+    let manifest = farspan_state::to_json(&Manifest { files: listed.collect() })?;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let mut archive = tar::Builder::new(Vec::new());
     let mut append = |name: &Path, mode, content: &[u8]| {
@@ -64,11 +64,11 @@ pub fn pack(files: &[File]) -> Result<Vec<u8>> {
     append(Path::new(MANIFEST), 0o600, manifest.as_bytes())?;
     for (index, file) in files.iter().enumerate() {
         let name = match file.role {
-            Role::Configuration => "farspan.toml".into(),
-            Role::Named => Path::new("files")
+            BackupRole::Configuration => "farspan.toml".into(),
+            BackupRole::Named => Path::new("files")
                 .join(index.to_string())
                 .join(file.path.file_name().unwrap_or_default()),
-            Role::State => Path::new("state").join(&file.path),
+            BackupRole::State => Path::new("state").join(&file.path),
         };
         append(&name, file.mode, &file.content)?;
     }
@@ -76,7 +76,7 @@ pub fn pack(files: &[File]) -> Result<Vec<u8>> {
 }
 
 /// Errors call the archive `name`.
-pub fn unpack(bytes: &[u8], name: &Path) -> Result<Vec<File>> {
+pub fn unpack(bytes: &[u8], name: &Path) -> Result<Vec<BackupFile>> {
     ensure!(is_backup(bytes), "{} was not written by `farspan backup`", name.display());
     let damaged = || format!("{} is damaged or cut short", name.display());
     let mut archive = tar::Archive::new(bytes);
@@ -88,10 +88,10 @@ pub fn unpack(bytes: &[u8], name: &Path) -> Result<Vec<File>> {
         (content.len() as u64 == member.size()).then_some((member.header().mode().ok()?, content))
     };
     let (_, manifest) = next().with_context(damaged)?;
-    let manifest: Manifest = farspan_store::from_json(&manifest, name)?;
-    let files = manifest.files.into_iter().map(|Listed { role, path, sha256: expected }| {
+    let manifest: Manifest = farspan_state::from_json(&manifest, name)?;
+    let files = manifest.files.into_iter().map(|ManifestEntry { role, path, sha256: expected }| {
         let (mode, content) = next().filter(|(_, content)| sha256(content) == expected)?;
-        Some(File { role, path, mode: mode & 0o777, content })
+        Some(BackupFile { role, path, mode: mode & 0o777, content })
     });
     files.collect::<Option<_>>().with_context(damaged)
 }
@@ -112,8 +112,8 @@ mod tests {
     #[test]
     fn an_archive_that_is_cut_or_changed_anywhere_never_yields_other_content() {
         let content = |seed: u8| vec![seed; 700];
-        let file = |seed| File {
-            role: Role::State,
+        let file = |seed| BackupFile {
+            role: BackupRole::State,
             path: "a/b".into(),
             mode: 0o600,
             content: content(seed),

@@ -8,8 +8,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use farspan_config::MAX_THREADS;
 use farspan_model::units::{parse_bandwidth, parse_duration};
 use farspan_model::{
-    AddressRule, Advertised, Berth, FlowId, NamePattern, NodeName, Ranged, Reach, Target,
-    parse_device, parse_listen,
+    AddressRule, AdvertisedAddress, FlowId, NamePattern, NodeName, PublishTarget, ScopeTarget,
+    Target, WithPortRange, parse_device, parse_listen,
 };
 use ipnet::IpNet;
 
@@ -43,45 +43,45 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Show three nodes fill a long lossy link, take a detour and survive its loss, all on this machine
-    Demo(Demo),
+    Demo(DemoArgs),
     /// Forward a port, with no configuration file
-    Forward(Forward),
+    Forward(ForwardArgs),
     /// Run a forward proxy for HTTP and SOCKS5 clients, with no configuration file
-    Proxy(Proxy),
+    Proxy(ProxyArgs),
     /// Serve the files in a folder by HTTP, with no configuration file
-    Serve(Serve),
+    Serve(ServeArgs),
     /// Offer a target on a port or a host name of another node, with no configuration file
-    Publish(Publish),
+    Publish(PublishArgs),
     /// Join standard input and output to a TCP target, as for ssh's ProxyCommand
-    Connect(Connect),
+    Connect(ConnectArgs),
     /// Join the network behind a proxy that has a `vpn`, or any CONNECT-IP server
-    Vpn(Vpn),
+    Vpn(VpnArgs),
     /// Run the configuration file
     Run,
     /// Validate the configuration file, and change nothing
-    Check(Check),
+    Check(CheckArgs),
     /// Have the running node read its file again; open flows stay
-    Reload(Report),
+    Reload(OutputArgs),
     /// Have the running node move to the binary that is now on disk; open flows stay
-    Upgrade(Report),
+    Upgrade(OutputArgs),
     /// Take no new connections, and stop once the open flows have ended; SIGTERM waits only seconds
-    Drain(Drain),
+    Drain(DrainArgs),
     /// Save the node's keys, certificates and settings in one file
     Backup { file: PathBuf },
     /// Put back what `backup` has saved; no file that exists is replaced
     Restore { file: PathBuf },
     /// Show the running node's services
-    Status(Report),
+    Status(OutputArgs),
     /// List the open flows, or close one
-    Flows(Flows),
+    Flows(FlowsArgs),
     /// Show flows as they end, on this node or the whole mesh
     #[command(after_help = FILTERS)]
-    Tail(Tail),
+    Tail(TailArgs),
     /// Search or add up the flows that have ended; the node need not be running
     #[command(after_help = FILTERS)]
-    Query(Query),
+    Query(QueryArgs),
     /// Take each step towards a TCP target in turn: route, expose, DNS, dial
-    Probe(Probe),
+    Probe(ProbeArgs),
     /// Connect nodes, so that a target can be HOST:PORT@NODE
     #[command(subcommand)]
     Mesh(MeshCommand),
@@ -92,7 +92,7 @@ pub enum Command {
     #[command(subcommand)]
     Fleet(FleetCommand),
     /// Examine this machine and its node, and say what to mend; changes nothing
-    Doctor(Doctor),
+    Doctor(DoctorArgs),
     /// Have systemd run the node
     #[command(subcommand)]
     Systemd(SystemdCommand),
@@ -109,39 +109,39 @@ pub enum Command {
     Authority,
     /// What a command starts when it needs the mesh and no node is running
     #[command(hide = true)]
-    OnDemand(OnDemand),
+    OnDemand(OnDemandArgs),
 }
 
 #[derive(Subcommand)]
 pub enum MeshCommand {
     /// Found a mesh, with its CA on this node
-    Init(Init),
+    Init(InitArgs),
     /// Print the command with which another node joins
-    Invite(Invite),
+    Invite(InviteArgs),
     /// List the open invitations, or cancel one
-    Invites(Invites),
+    Invites(InvitesArgs),
     /// Join a mesh with a token from `farspan mesh invite`
-    Join(Join),
+    Join(JoinArgs),
     /// Shut a node out of the mesh for good
-    Revoke(Revoke),
+    Revoke(RevokeArgs),
     /// List the other nodes, and the way to each
-    Nodes(Report),
+    Nodes(OutputArgs),
     /// Show the way that flows to a node take, hop by hop
-    Route(Route),
+    Route(RouteArgs),
     /// Measure one flow's rate from a node and to it
-    Speedtest(Speedtest),
+    Speedtest(SpeedtestArgs),
 }
 
 #[derive(Subcommand)]
 pub enum ShieldCommand {
     /// List the rules and the bans, with why each exists and what it has matched
-    Rules(Report),
+    Rules(OutputArgs),
     /// Shut an address or a prefix out of every service, and close its flows
-    Ban(Ban),
+    Ban(BanArgs),
     /// Lift a ban
-    Unban(Unban),
+    Unban(UnbanArgs),
     /// Show the block lists, and read those that have changed
-    Lists(Lists),
+    Lists(ListsArgs),
 }
 
 #[derive(Subcommand)]
@@ -150,31 +150,31 @@ pub enum FleetCommand {
     Push {
         file: PathBuf,
         #[command(flatten)]
-        options: Rollout,
+        options: RolloutArgs,
     },
     /// List the revisions
-    History(Report),
+    History(OutputArgs),
     /// Push the text of an earlier revision
     Rollback {
         revision: u64,
         #[command(flatten)]
-        options: Rollout,
+        options: RolloutArgs,
     },
     /// Print the text of a revision
     Show {
         /// [default: the current one]
         revision: Option<u64>,
         #[command(flatten)]
-        report: Report,
+        report: OutputArgs,
     },
     /// List the nodes, and the revision that each runs
-    Nodes(Report),
+    Nodes(OutputArgs),
 }
 
 #[derive(Subcommand)]
 pub enum SystemdCommand {
     /// Write and enable a unit for the file and the identity that exist, so that the node survives a reboot
-    Install(Install),
+    Install(InstallArgs),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -188,28 +188,28 @@ pub enum LogLevel {
 }
 
 #[derive(Args, Clone, Copy)]
-pub struct Report {
+pub struct OutputArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
 }
 
 #[derive(Args)]
-pub struct Demo {
+pub struct DemoArgs {
     /// How long to send for
     #[arg(long = "for", value_name = "DURATION", default_value = "25s", value_parser = parse_duration)]
     pub duration: Duration,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Forward {
+pub struct ForwardArgs {
     /// The address to listen on, such as 127.0.0.1:8080 or 0.0.0.0:27000-27050
-    pub listen: Ranged<SocketAddr>,
+    pub listen: WithPortRange<SocketAddr>,
     /// HOST:PORT, HOST:PORT@NODE for that node to dial it, or unix:PATH
     #[arg(required = true, value_name = "TARGET")]
-    pub targets: Vec<Ranged<Target>>,
+    pub targets: Vec<WithPortRange<Target>>,
     /// Go through the proxy at this http, https or socks5 URL; give it again to nest another inside
     // Not parsed here, because `clap` would print a password in its error.
     #[arg(long, value_name = "URL")]
@@ -218,22 +218,22 @@ pub struct Forward {
     #[arg(long, value_name = "FILE", requires = "through")]
     pub ca: Option<PathBuf>,
     #[command(flatten)]
-    pub protocols: Protocols,
+    pub protocols: ProtocolArgs,
     #[command(flatten)]
-    pub options: ServiceOptions,
+    pub options: ServiceArgs,
 }
 
 #[derive(Args)]
-pub struct Proxy {
+pub struct ProxyArgs {
     /// The address to listen on. One that is not loopback needs a file, with `users` or `allow`
     #[arg(default_value = "127.0.0.1:3128", value_parser = parse_listen)]
     pub listen: SocketAddr,
     #[command(flatten)]
-    pub options: ServiceOptions,
+    pub options: ServiceArgs,
 }
 
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeArgs {
     #[arg(value_name = "DIR")]
     pub folder: PathBuf,
     /// The address to listen on
@@ -243,30 +243,30 @@ pub struct Serve {
     #[arg(long = "host", value_name = "NAME")]
     pub hosts: Vec<farspan_model::NameRule>,
     #[command(flatten)]
-    pub options: ServiceOptions,
+    pub options: ServiceArgs,
 }
 
 #[derive(Args)]
-pub struct Publish {
+pub struct PublishArgs {
     /// HOST:PORT or unix:PATH
-    pub target: Ranged<Target>,
+    pub target: WithPortRange<Target>,
     /// The node and its port or host name, such as ams:20022 or ams:app.example.com; give it again for more
     #[arg(long, required = true, value_name = "NODE:PORT|NODE:HOST")]
-    pub on: Vec<Berth>,
+    pub on: Vec<PublishTarget>,
     #[command(flatten)]
-    pub protocols: Protocols,
+    pub protocols: ProtocolArgs,
     #[command(flatten)]
-    pub options: ServiceOptions,
+    pub options: ServiceArgs,
 }
 
 #[derive(Args)]
-pub struct Connect {
+pub struct ConnectArgs {
     /// HOST:PORT, HOST:PORT@NODE or unix:PATH
     pub target: Target,
 }
 
 #[derive(Args)]
-pub struct Vpn {
+pub struct VpnArgs {
     /// An https URL, or the name of a [relay] in the configuration file
     // Not parsed here, because `clap` would print a password in its error.
     pub relay: String,
@@ -278,38 +278,38 @@ pub struct Vpn {
     pub ca: Option<PathBuf>,
     /// Ask only for the routes within this prefix, or to this host
     #[arg(long, value_name = "PREFIX|HOST", default_value = "*")]
-    pub target: Reach,
+    pub target: ScopeTarget,
     /// Take packets from the kernel one at a time, which is slower
     #[arg(long)]
     pub no_offload: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Revoke {
+pub struct RevokeArgs {
     pub name: NodeName,
 }
 
 #[derive(Args)]
-pub struct Route {
+pub struct RouteArgs {
     pub node: NodeName,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Speedtest {
+pub struct SpeedtestArgs {
     pub node: NodeName,
     /// How long to send for in each direction, up to a minute
     #[arg(long = "for", value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
     pub duration: Duration,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Protocols {
+pub struct ProtocolArgs {
     /// Forward UDP, not TCP
     #[arg(long, conflicts_with = "both")]
     pub udp: bool,
@@ -319,7 +319,7 @@ pub struct Protocols {
 }
 
 #[derive(Args)]
-pub struct ServiceOptions {
+pub struct ServiceArgs {
     /// Threads to carry flows on [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS as i64))]
     pub threads: Option<u16>,
@@ -329,7 +329,7 @@ pub struct ServiceOptions {
 }
 
 #[derive(Args)]
-pub struct Check {
+pub struct CheckArgs {
     /// Look at the file alone, not at this machine's keys, certificates and secrets
     #[arg(long, conflicts_with = "connect")]
     pub syntax_only: bool,
@@ -337,18 +337,18 @@ pub struct Check {
     #[arg(long)]
     pub connect: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Drain {
+pub struct DrainArgs {
     /// How long to wait before the flows that are left are reset [default: `drain_timeout`, or 10m]
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
     pub limit: Option<Duration>,
 }
 
 #[derive(Args, Clone, Copy, Default)]
-pub struct OnDemand {
+pub struct OnDemandArgs {
     #[arg(long)]
     pub threads: Option<u16>,
     /// Leave out the file's services
@@ -357,53 +357,53 @@ pub struct OnDemand {
 }
 
 #[derive(Args)]
-pub struct Flows {
+pub struct FlowsArgs {
     /// Reset the flow with this ID
     #[arg(long, value_name = "ID")]
     pub close: Option<FlowId>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Tail {
+pub struct TailArgs {
     #[command(flatten)]
-    pub watch: crate::tail::Watch,
+    pub watch: crate::tail::TailParams,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Query {
+pub struct QueryArgs {
     #[command(flatten)]
-    pub question: crate::question::Question,
+    pub question: crate::question::QueryParams,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Probe {
+pub struct ProbeArgs {
     /// HOST:PORT, HOST:PORT@NODE, unix:PATH, or a service or target as `status` shows it
     pub target: String,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Init {
+pub struct InitArgs {
     /// This node's name [default: the host name]
     #[arg(long)]
     pub name: Option<NodeName>,
     /// Where other nodes reach this one
     #[arg(long, value_name = "HOST:PORT")]
-    pub advertise: Option<Advertised>,
+    pub advertise: Option<AdvertisedAddress>,
 }
 
 #[derive(Args)]
-pub struct Invite {
+pub struct InviteArgs {
     /// The new node's name; ending it in * admits any name that starts so
     pub name: NamePattern,
     /// How many nodes may join with the token
@@ -413,27 +413,27 @@ pub struct Invite {
     #[arg(long = "for", value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
     pub life: Duration,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Invites {
+pub struct InvitesArgs {
     /// End this invitation, so that its token admits no more nodes
     #[arg(long, value_name = "ID")]
     pub cancel: Option<String>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Join {
+pub struct JoinArgs {
     /// The token, or - to read it from standard input
     // Not parsed here, because `clap` would print a damaged token in its error.
     pub token: String,
 }
 
 #[derive(Args)]
-pub struct Ban {
+pub struct BanArgs {
     /// Such as 192.0.2.7, 192.0.2.0/24 or 2001:db8::/48
     #[arg(value_name = "CIDR", value_parser = farspan_shield::parse_ban)]
     pub prefix: IpNet,
@@ -441,29 +441,29 @@ pub struct Ban {
     #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
     pub life: Duration,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Unban {
+pub struct UnbanArgs {
     /// As it was banned
     #[arg(value_name = "CIDR", value_parser = AddressRule::parse_prefix)]
     pub prefix: IpNet,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Lists {
+pub struct ListsArgs {
     /// Take files that have shrunk sharply or are empty as they are
     #[arg(long)]
     pub accept: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Rollout {
+pub struct RolloutArgs {
     /// Try it on these nodes, and withdraw it if one refuses it or is not ready after --hold
     #[arg(long, value_name = "NODE,..", value_delimiter = ',')]
     pub first: Vec<NodeName>,
@@ -480,11 +480,11 @@ pub struct Rollout {
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Doctor {
+pub struct DoctorArgs {
     /// The round trip of a link that TCP is to fill, such as 300ms
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "rate")]
     pub rtt: Option<Duration>,
@@ -492,11 +492,11 @@ pub struct Doctor {
     #[arg(long, value_name = "RATE", value_parser = parse_bandwidth, requires = "rtt")]
     pub rate: Option<u64>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: OutputArgs,
 }
 
 #[derive(Args)]
-pub struct Install {
+pub struct InstallArgs {
     /// For this user's own systemd, which needs no root
     #[arg(long)]
     pub user: bool,

@@ -8,7 +8,7 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 
 /// A file beside `path` that has all of `content` on disk, for the caller to move there.
-pub fn draft(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+pub fn write_temp(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     let path = std::path::absolute(path)?;
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
     file.write_all(content)?;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::ValueEnum;
 use farspan_model::Record;
-use farspan_records::{Log, Writer};
+use farspan_records::{Log, LogGuard};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -19,7 +19,7 @@ pub struct FlowLog {
     level: LogLevel,
 }
 
-pub fn start(level: LogLevel) -> Result<(FlowLog, Writer)> {
+pub fn start(level: LogLevel) -> Result<(FlowLog, LogGuard)> {
     let (log, writer) = Log::new(std::io::stderr());
     let filter = match level {
         LogLevel::Off => LevelFilter::OFF,

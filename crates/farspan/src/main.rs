@@ -30,7 +30,7 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result};
 use clap::Parser;
 use cli::{Cli, Command, LogLevel, MeshCommand, SystemdCommand};
-use commands::Context;
+use commands::CommandContext;
 use farspan_config::ConfigError;
 
 /// Tokio aligns tasks and sockets to 128 bytes, which costs glibc's allocator a gap beside each.
@@ -41,7 +41,7 @@ fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     let _ = writeln!(std::io::stderr(), "error: {error:#}");
     // As for bad usage, which `clap` reports.
-    if error.is::<ConfigError>() || error.is::<farspan_wire::filter::FilterError>() {
+    if error.is::<ConfigError>() || error.is::<farspan_records::proto::filter::FilterError>() {
         ExitCode::from(2)
     } else {
         ExitCode::FAILURE
@@ -58,8 +58,8 @@ fn run(cli: Cli) -> Result<()> {
         Command::Authority
         | Command::Demo(_)
         | Command::Completions { .. }
-        | Command::Man { .. } => Context::without_file(log),
-        _ => Context::new(cli.config.as_deref(), log)?,
+        | Command::Man { .. } => CommandContext::without_file(log),
+        _ => CommandContext::new(cli.config.as_deref(), log)?,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
@@ -90,7 +90,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Man { folder } => commands::manual::pages(&folder),
             Command::Run => commands::run::run(&context).await,
             Command::Authority => ca_process::serve(),
-            Command::Worker => commands::run::work(&context).await,
+            Command::Worker => commands::run::run_worker(&context).await,
             Command::Reload(report) => commands::change::reload(&context, report).await,
             Command::Upgrade(report) => commands::change::upgrade(&context, report).await,
             Command::OnDemand(options) => commands::on_demand::serve(&context, options).await,

@@ -4,8 +4,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farspan_fleet::Standing;
-use farspan_model::{DropCause, Reason};
+use farspan_fleet::FleetStatus;
+use farspan_model::{CloseCode, DropCause};
 use farspan_services::Exit;
 use farspan_services::postgres::{CacheCounts, PoolCounts, PostgresStatus};
 use prometheus_client::metrics::counter::Counter;
@@ -22,12 +22,13 @@ const MAX_WITH_ZEROS: usize = 100;
 
 type Labels = Vec<(&'static str, String)>;
 /// The values of a metric's labels, and its own.
-type Sample<'a, const N: usize, V> = ([&'a str; N], V);
+type MetricSample<'a, const N: usize, V> = ([&'a str; N], V);
 
-struct Page(Registry);
+struct MetricsPage(Registry);
 
 pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
-    let (status, nodes) = (worker.status().await, worker.node.mesh().nodes());
+    let status = worker.status().await;
+    let nodes = worker.node.mesh().nodes();
     let accounts = || {
         status.services.iter().map(|it| (&*it.name, &it.counts)).chain([(Exit::NAME, &status.exit)])
     };
@@ -36,7 +37,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
             service.targets.iter().map(|it| ([&*service.name, &*it.target], it))
         })
     };
-    let mut page = Page(Registry::with_prefix("farspan"));
+    let mut page = MetricsPage(Registry::with_prefix("farspan"));
 
     page.gauge(
         "build_info",
@@ -52,7 +53,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
     );
     let shows_zeros = status.services.len() <= MAX_WITH_ZEROS;
     let ended = accounts().flat_map(|(name, it)| {
-        Reason::ALL
+        CloseCode::ALL
             .iter()
             .map(move |why| ([name, why.word()], it.ended.get(why.word()).copied().unwrap_or(0)))
     });
@@ -183,7 +184,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
     shield(&mut page, &status.shield);
     sites(&mut page, &status.services);
     postgres(&mut page, &status.postgres);
-    let fleet = |value: fn(&Standing) -> f64| status.fleet.iter().map(move |it| ([], value(it)));
+    let fleet = |value: fn(&FleetStatus) -> f64| status.fleet.iter().map(move |it| ([], value(it)));
     page.gauge(
         "fleet_revision",
         "The revision that this node runs",
@@ -222,7 +223,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
     prometheus_client::encoding::text::encode(&mut text, &page.0).map(|()| text)
 }
 
-fn sites(page: &mut Page, services: &[crate::status::Service]) {
+fn sites(page: &mut MetricsPage, services: &[crate::status::ServiceStatus]) {
     let sites = || services.iter().filter_map(|it| Some((&*it.name, it.http.as_ref()?)));
     let responses = sites().flat_map(|(name, it)| {
         it.responses.iter().map(move |(class, count)| ([name, &**class], *count))
@@ -253,7 +254,7 @@ fn sites(page: &mut Page, services: &[crate::status::Service]) {
     });
 }
 
-fn postgres(page: &mut Page, PostgresStatus { pools, caches }: &PostgresStatus) {
+fn postgres(page: &mut MetricsPage, PostgresStatus { pools, caches }: &PostgresStatus) {
     const POOL: [&str; 4] = ["pool", "target", "database", "user"];
     const CACHE: [&str; 2] = ["target", "database"];
     let pools = |of: fn(&PoolCounts) -> u64| {
@@ -296,8 +297,10 @@ fn postgres(page: &mut Page, PostgresStatus { pools, caches }: &PostgresStatus) 
     );
 }
 
-fn shield(page: &mut Page, report: &farspan_shield::Report) {
-    let (lists, services, xdp) = (&report.lists, &report.services, &report.xdp);
+fn shield(page: &mut MetricsPage, report: &farspan_shield::ShieldStatus) {
+    let lists = &report.lists;
+    let services = &report.services;
+    let xdp = &report.xdp;
     page.gauge(
         "shield_list_prefixes",
         "The prefixes of a block list that are in force",
@@ -357,13 +360,13 @@ fn shield(page: &mut Page, report: &farspan_shield::Report) {
     );
 }
 
-impl Page {
+impl MetricsPage {
     fn gauge<'a, const N: usize>(
         &mut self,
         name: &str,
         help: &str,
         keys: [&'static str; N],
-        samples: impl IntoIterator<Item = Sample<'a, N, f64>>,
+        samples: impl IntoIterator<Item = MetricSample<'a, N, f64>>,
     ) {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         for (values, value) in samples {
@@ -381,7 +384,7 @@ impl Page {
         name: &str,
         help: &str,
         keys: [&'static str; N],
-        samples: impl IntoIterator<Item = Sample<'a, N, u64>>,
+        samples: impl IntoIterator<Item = MetricSample<'a, N, u64>>,
     ) {
         let family = Family::<Labels, Counter>::default();
         for (values, value) in samples {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Result;
-pub use farspan_model::units::show_size as size;
+pub use farspan_model::units::format_size;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -28,7 +28,7 @@ pub fn json_line(value: &impl Serialize) -> Result<String> {
     Ok(if line.contains(char::is_control) { line.chars().map(escape).collect() } else { line })
 }
 
-pub fn remark(text: impl Display) {
+pub fn eprint(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 

@@ -5,23 +5,23 @@ use std::time::{Duration, SystemTime};
 use clap::{Parser, value_parser};
 use farspan_model::units::parse_duration;
 use farspan_model::{Field, ParseError};
-use farspan_records::query::{Grouping, MAX_ROWS, Measure, Query};
+use farspan_records::proto::filter;
+use farspan_records::query::{Aggregate, GroupBy, MAX_ROWS, RecordQuery};
 use farspan_records::unix_millis;
-use farspan_wire::filter;
 
-const ROWS: u32 = 100;
-const BUCKETS: u32 = 10_000;
+const DEFAULT_ROWS: u32 = 100;
+const DEFAULT_BUCKETS: u32 = 10_000;
 /// "Now" ends this many milliseconds late, since other nodes' clocks may be a little ahead. Records
 /// that a wrong clock has dated later still must not count in every answer until then.
 const CLOCK_SKEW: i64 = 600_000;
 
 #[derive(Parser)]
-pub struct Question {
+pub struct QueryParams {
     /// Flows that ended since this long ago, or since this time in UTC
-    #[arg(long, value_name = "WHEN", default_value = "1h", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", default_value = "1h", value_parser = parse_time)]
     since: i64,
     /// And before this [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", value_parser = parse_time)]
     until: Option<i64>,
     /// Only flows that pass this filter
     #[arg(long = "where", value_name = "EXPR")]
@@ -33,10 +33,10 @@ pub struct Question {
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     every: Option<Duration>,
     /// Add up this field
-    #[arg(long, value_name = "FIELD", value_parser = Measure::parse_field)]
+    #[arg(long, value_name = "FIELD", value_parser = Aggregate::parse_field)]
     sum: Option<Field>,
     /// Take the mean of this field
-    #[arg(long, value_name = "FIELD", value_parser = Measure::parse_field, conflicts_with = "sum")]
+    #[arg(long, value_name = "FIELD", value_parser = Aggregate::parse_field, conflicts_with = "sum")]
     mean: Option<Field>,
     /// Count the flows, and do not list them
     #[arg(long)]
@@ -55,10 +55,10 @@ pub struct Question {
     pub fleet: bool,
 }
 
-impl Question {
-    pub fn compile(&self) -> anyhow::Result<Query> {
-        let (mut by, measure) =
-            (Vec::new(), self.sum.map(Measure::Sum).or(self.mean.map(Measure::Mean)));
+impl QueryParams {
+    pub fn compile(&self) -> anyhow::Result<RecordQuery> {
+        let mut by = Vec::new();
+        let aggregate = self.sum.map(Aggregate::Sum).or(self.mean.map(Aggregate::Mean));
         for field in &self.by {
             if !by.contains(field) {
                 by.push(*field);
@@ -69,22 +69,26 @@ impl Question {
                 "--until is not after --since, which is 1h unless given; give an earlier --since",
             ))?;
         }
-        let every = self.every.map(|every| (every.as_millis() as i64).max(1));
-        Ok(Query {
+        let interval = self.every.map(|every| (every.as_millis() as i64).max(1));
+        Ok(RecordQuery {
             period: self.since..self.until.unwrap_or(unix_millis(SystemTime::now()) + CLOCK_SKEW),
             filter: self.filter.as_deref().unwrap_or_default().parse()?,
-            grouping: (self.count || !by.is_empty() || every.is_some() || measure.is_some())
-                .then_some(Grouping { by, every, measure }),
-            limit: self.limit.unwrap_or(if every.is_some() { BUCKETS } else { ROWS }) as usize,
-            patience: (!self.exact).then_some(self.within),
+            grouping: (self.count || !by.is_empty() || interval.is_some() || aggregate.is_some())
+                .then_some(GroupBy { by, interval, aggregate }),
+            limit: self.limit.unwrap_or(if interval.is_some() {
+                DEFAULT_BUCKETS
+            } else {
+                DEFAULT_ROWS
+            }) as usize,
+            time_budget: (!self.exact).then_some(self.within),
         })
     }
 }
 
-fn moment(text: &str) -> Result<i64, ParseError> {
+fn parse_time(text: &str) -> Result<i64, ParseError> {
     let ago = parse_duration(text)
         .map(|ago| (unix_millis(SystemTime::now()) - ago.as_millis() as i64).max(0));
-    ago.or_else(|_| filter::time(text)).map_err(|_| {
+    ago.or_else(|_| filter::parse_time(text)).map_err(|_| {
         ParseError::new(
             format!("{text:?} is neither a duration nor a time"),
             "write it like 90m, 7d, 2026-01-31 or 2026-01-31T09:30:00Z",

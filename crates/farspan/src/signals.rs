@@ -10,7 +10,7 @@ pub struct Signals {
     was_terminated: bool,
 }
 
-pub enum Asked {
+pub enum SignalAction {
     Drain,
     Stop,
     Reload,
@@ -29,12 +29,12 @@ impl Signals {
         })
     }
 
-    pub async fn next(&mut self) -> Asked {
+    pub async fn next(&mut self) -> SignalAction {
         tokio::select! {
-            _ = self.terminate.recv() => if std::mem::replace(&mut self.was_terminated, true) { Asked::Stop } else { Asked::Drain },
-            _ = self.interrupt.recv() => Asked::Stop,
-            Some(()) = async { self.hang_up.as_mut()?.recv().await } => Asked::Reload,
-            _ = self.upgrade.recv() => Asked::Upgrade,
+            _ = self.terminate.recv() => if std::mem::replace(&mut self.was_terminated, true) { SignalAction::Stop } else { SignalAction::Drain },
+            _ = self.interrupt.recv() => SignalAction::Stop,
+            Some(()) = async { self.hang_up.as_mut()?.recv().await } => SignalAction::Reload,
+            _ = self.upgrade.recv() => SignalAction::Upgrade,
         }
     }
 }

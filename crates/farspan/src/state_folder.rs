@@ -10,15 +10,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use farspan_config::{ConfigError, Plan};
-use farspan_sandbox::User;
+use farspan_config::{Config, ConfigError};
+use farspan_sandbox::SystemUser;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::umask;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use crate::control::{self, Request};
+use crate::control;
+use crate::control::ControlRequest;
 use crate::status::Status;
 
 const NODE_LOCK: &str = "node.lock";
@@ -28,8 +29,8 @@ const WORKERS_LOCK: &str = "workers.lock";
 const COMMANDS_LOCK: &str = "commands.lock";
 const CONTROL: &str = "control.sock";
 /// The only folders in which a worker on the CA's node may write.
-pub const WORKER_FOLDERS: [&str; 4] = ["acme", "flows", "shield", "vpn"];
-const CONTROL_DRAFT: &str = "control.new";
+pub const WORKER_DIRS: [&str; 4] = ["acme", "flows", "shield", "vpn"];
+const CONTROL_TEMP: &str = "control.new";
 /// The file system makes this at the top of a volume.
 const LOST_AND_FOUND: &str = "lost+found";
 /// The flow store, which is too large for a backup.
@@ -55,7 +56,7 @@ const EXIT_DELAY: Duration = Duration::from_secs(10);
 const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// Held until it is dropped or the process dies.
-pub struct StateFolder {
+pub struct StateDir {
     path: PathBuf,
     _lock: File,
 }
@@ -67,27 +68,25 @@ pub struct ControlSocket {
     _lock: File,
 }
 
-impl StateFolder {
+impl StateDir {
     /// That of `plan`, which is from `file`. It goes to the plan's user. If a node is stopping
     /// there, this waits for it.
-    pub async fn hold(file: Option<&Path>, plan: &Plan) -> Result<Self> {
-        let (path, user) = (
-            &*plan.node.state_dir,
-            crate::confinement::user(plan)?.filter(|user| !user.is_current()),
-        );
+    pub async fn lock(file: Option<&Path>, config: &Config) -> Result<Self> {
+        let path = &*config.node.state_dir;
+        let user = crate::confinement::user(config)?.filter(|user| !user.is_current());
         let unusable =
             || format!("cannot use the state folder {}; set `state_dir` in [node]", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unusable)?;
         if let Some(file) =
-            file.filter(|file| user.is_some() && farspan_config::lies_in(file, path))
+            file.filter(|file| user.is_some() && farspan_config::resolves_within(file, path))
         {
             Err(ConfigError::new(format!(
                 "{} is in the state folder, which goes to `user`, who could then change it; give `state_dir` a folder of its own",
                 file.display()
             )))?;
         }
-        if plan.node.user.is_none() {
-            ensure_own(path)?;
+        if config.node.user.is_none() {
+            check_owner(path)?;
         }
         user.as_ref().map(|user| ensure_only_state(path, user)).transpose()?;
         let lock = open_lock(path, NODE_LOCK).with_context(unusable)?;
@@ -108,7 +107,7 @@ impl StateFolder {
         let folder = Self { path: path.into(), _lock: lock };
         folder.clear();
         if let Some(user) = user {
-            user.give(path, is_state).with_context(|| {
+            user.chown_tree(path, is_state).with_context(|| {
                 format!(
                     "cannot give the state folder {} to {}; start as root",
                     path.display(),
@@ -120,8 +119,8 @@ impl StateFolder {
     }
 
     /// Has commands go to the worker `pid` from now on.
-    pub fn point_to(&self, pid: u32) -> Result<()> {
-        let draft = self.path.join(CONTROL_DRAFT);
+    pub fn set_serving_worker(&self, pid: u32) -> Result<()> {
+        let draft = self.path.join(CONTROL_TEMP);
         let _ = fs::remove_file(&draft);
         let linked = symlink(socket_name(pid), &draft)
             .and_then(|()| fs::rename(&draft, self.path.join(CONTROL)));
@@ -129,13 +128,13 @@ impl StateFolder {
     }
 
     /// Removes the socket of a worker that has ended.
-    pub fn forget(&self, pid: u32) {
+    pub fn remove_socket(&self, pid: u32) {
         let _ = fs::remove_file(self.path.join(socket_name(pid)));
     }
 
     fn clear(&self) {
         let _ = fs::remove_file(self.path.join(CONTROL));
-        workers(&self.path).into_iter().for_each(|pid| self.forget(pid));
+        workers(&self.path).into_iter().for_each(|pid| self.remove_socket(pid));
     }
 }
 
@@ -166,7 +165,7 @@ async fn await_lock(lock: &File, folder: &Path) -> io::Result<bool> {
 
 async fn is_stopping(folder: &Path) -> Option<bool> {
     let mut node = connect(folder).await.ok()??;
-    Some(control::ask::<Status>(&mut node, &Request::Status).await.ok()?.stopping)
+    Some(control::call::<Status>(&mut node, &ControlRequest::Status).await.ok()?.stopping)
 }
 
 /// Whether a node, or one of its commands, makes an entry of this name in its folder.
@@ -182,14 +181,14 @@ pub fn is_backed_up(path: &Path) -> bool {
 /// Whether `name` is that of a lock, a socket, or a file that is still being written.
 fn is_transient(name: &OsStr) -> bool {
     let name = name.to_str().unwrap_or_default();
-    [NODE_LOCK, WORKERS_LOCK, COMMANDS_LOCK, "trust.lock", CONTROL, CONTROL_DRAFT].contains(&name)
+    [NODE_LOCK, WORKERS_LOCK, COMMANDS_LOCK, "trust.lock", CONTROL, CONTROL_TEMP].contains(&name)
         || name == "node.key.new"
         || name.starts_with(".tmp")
         || worker_of(name).is_some()
 }
 
 /// A folder that is to change its owner must hold nothing but a node's state.
-fn ensure_only_state(folder: &Path, user: &User) -> Result<()> {
+fn ensure_only_state(folder: &Path, user: &SystemUser) -> Result<()> {
     if user.owns(folder)? {
         return Ok(());
     }
@@ -207,7 +206,7 @@ fn ensure_only_state(folder: &Path, user: &User) -> Result<()> {
 }
 
 /// Root would leave files there that the folder's owner cannot read, and so break that user's node.
-fn ensure_own(folder: &Path) -> Result<()> {
+fn check_owner(folder: &Path) -> Result<()> {
     let owner = fs::metadata(folder)?.uid();
     // Root's own node may have started in another user's empty folder, such as a new volume.
     let is_roots = folder.join(NODE_LOCK).symlink_metadata().is_ok_and(|lock| lock.uid() == 0);
@@ -221,7 +220,7 @@ fn ensure_own(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-impl Drop for StateFolder {
+impl Drop for StateDir {
     fn drop(&mut self) {
         self.clear();
     }
@@ -262,11 +261,11 @@ pub async fn connect_to_worker(path: &Path, pid: u32) -> Result<Option<UnixStrea
 
 /// What a worker on the CA's node may write to in the folder at `path`.
 pub fn worker_entries(path: &Path) -> impl Iterator<Item = PathBuf> {
-    WORKER_FOLDERS.iter().chain(&[WORKERS_LOCK]).map(|name| path.join(name))
+    WORKER_DIRS.iter().chain(&[WORKERS_LOCK]).map(|name| path.join(name))
 }
 
 /// Whether a node has the folder, even if it has no worker just now.
-pub fn is_held(path: &Path) -> bool {
+pub fn is_locked(path: &Path) -> bool {
     path.join(CONTROL).is_symlink()
         && File::open(path.join(NODE_LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_err())
 }
@@ -334,7 +333,8 @@ fn open_lock(folder: &Path, name: &str) -> io::Result<File> {
 /// A path to the socket that fits the 108 bytes of a socket address, however deep the folder is.
 /// It holds while the file is open.
 fn short_path(folder: &Path, name: &str) -> io::Result<(File, PathBuf)> {
-    let (open, direct) = (File::open(folder)?, folder.join(name));
+    let open = File::open(folder)?;
+    let direct = folder.join(name);
     let path = if direct.as_os_str().len() < 108 {
         direct
     } else {

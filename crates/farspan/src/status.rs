@@ -5,12 +5,11 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 use std::time::UNIX_EPOCH;
 
-use farspan_flow::{Account, Ledger, Tally};
+use farspan_flow::{FlowRegistry, FlowStats, ServiceState};
 use farspan_model::units::millis;
-use farspan_model::{Protocol, Ranged};
-use farspan_services::Services;
+use farspan_model::{Protocol, WithPortRange};
 use farspan_services::publish::{ClaimState, ClaimStatus};
-use farspan_services::{MemberStatus, SiteCounts, VpnStatus};
+use farspan_services::{MemberStatus, ServiceSet, SiteCounts, VpnStatus};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -23,42 +22,42 @@ pub struct Status {
     pub stopping: bool,
     /// Of every service, those that a reload has removed included, and of the exit.
     pub flows: u64,
-    pub memory: Memory,
-    pub services: Vec<Service>,
+    pub memory: MemoryStatus,
+    pub services: Vec<ServiceStatus>,
     /// The flows that this node dials for others.
-    pub exit: Counts,
+    pub exit: FlowCounts,
     /// Earlier workers that still carry flows.
-    pub draining: Vec<Draining>,
+    pub draining: Vec<DrainingWorker>,
     /// Those of other nodes on this one, held or not.
     #[serde(default)]
     pub claims: Vec<ClaimStatus>,
     #[serde(default)]
-    pub records: farspan_records::Status,
+    pub records: farspan_records::RecorderStatus,
     #[serde(default)]
-    pub shield: farspan_shield::Report,
+    pub shield: farspan_shield::ShieldStatus,
     #[serde(default)]
     pub postgres: farspan_services::postgres::PostgresStatus,
     #[serde(default)]
-    pub fleet: Option<farspan_fleet::Standing>,
+    pub fleet: Option<farspan_fleet::FleetStatus>,
     #[serde(default)]
-    pub sandbox: farspan_sandbox::Report,
+    pub sandbox: farspan_sandbox::SandboxReport,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Memory {
+pub struct MemoryStatus {
     pub used: usize,
     pub limit: usize,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Draining {
+pub struct DrainingWorker {
     pub pid: u32,
     pub version: String,
     pub flows: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Service {
+pub struct ServiceStatus {
     pub name: String,
     pub kind: String,
     pub listen: Vec<String>,
@@ -66,7 +65,7 @@ pub struct Service {
     /// `up`, `degraded` while there is an error, or `stopping`.
     pub state: String,
     pub error: Option<String>,
-    pub targets: Vec<Target>,
+    pub targets: Vec<TargetStatus>,
     /// Those that it makes, or those of other nodes on its ports.
     pub claims: Vec<ClaimStatus>,
     /// Both in seconds since 1970.
@@ -78,11 +77,11 @@ pub struct Service {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vpn: Option<VpnStatus>,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: FlowCounts,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Target {
+pub struct TargetStatus {
     pub target: String,
     pub flows: usize,
     /// False while `state` is `down`.
@@ -101,7 +100,7 @@ pub struct Target {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Counts {
+pub struct FlowCounts {
     pub flows: u64,
     pub bytes_up: u64,
     pub bytes_down: u64,
@@ -115,32 +114,33 @@ pub struct Counts {
 
 impl Status {
     pub fn of(
-        ledger: &Ledger,
-        services: &Services,
-        exit: &Account,
+        registry: &FlowRegistry,
+        services: &ServiceSet,
+        exit: &ServiceState,
         claims: Vec<ClaimStatus>,
     ) -> Self {
-        services.audit();
-        let (usage, accounts) = (ledger.budget.usage(), ledger.accounts());
+        services.collect_drops();
+        let usage = registry.budget.usage();
+        let accounts = registry.services();
         let open = accounts
             .iter()
-            .flat_map(|account| Protocol::ALL.iter().map(|&it| account.open_flows(it) as u64));
+            .flat_map(|account| Protocol::ALL.iter().map(|&it| account.flow_count(it) as u64));
         let mut by_plot = HashMap::<_, Vec<_>>::new();
         claims.iter().for_each(|claim| by_plot.entry(&*claim.ports).or_default().push(claim));
         Self {
-            node: ledger.node.to_string(),
+            node: registry.node.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             stopping: false,
             flows: open.sum(),
-            memory: Memory { used: usage.used, limit: usage.limit },
+            memory: MemoryStatus { used: usage.used, limit: usage.limit },
             services: services
-                .each()
+                .iter()
                 .map(|(service, listen)| {
-                    Service::of(service, listen, services.publisher.status(service), &by_plot)
+                    ServiceStatus::of(service, listen, services.publisher.status(service), &by_plot)
                 })
                 .collect(),
-            exit: Counts::of(&exit.tally()),
+            exit: FlowCounts::of(&exit.stats()),
             draining: Vec::new(),
             records: Default::default(),
             shield: Default::default(),
@@ -157,45 +157,46 @@ impl Status {
     }
 }
 
-impl Service {
+impl ServiceStatus {
     fn of(
-        service: &farspan_services::Service,
-        listen: &[Ranged<SocketAddr>],
+        service: &farspan_services::RunningService,
+        listen: &[WithPortRange<SocketAddr>],
         mut claims: Vec<ClaimStatus>,
         of_others: &HashMap<&str, Vec<&ClaimStatus>>,
     ) -> Self {
         let unheld = claims.iter().find_map(|claim| {
             Some(format!("{}:{}: {}", claim.node, claim.ports, claim.error.as_ref()?))
         });
-        let kind = match service.plan.name.split_once(':') {
+        let kind = match service.config.name.split_once(':') {
             Some((_, ports)) => {
                 claims.extend(of_others.get(ports).into_iter().flatten().copied().cloned());
                 "claim"
             }
-            None if matches!(service.plan.role, farspan_config::Role::Proxy(_)) => "proxy",
-            None if service.plan.site().is_some() => "site",
-            None if service.plan.postgres().is_some() => "postgres",
-            None if service.plan.on.is_empty() => "forward",
+            None if matches!(service.config.kind, farspan_config::KindConfig::Proxy(_)) => "proxy",
+            None if service.config.site().is_some() => "site",
+            None if service.config.postgres().is_some() => "postgres",
+            None if service.config.publish_on.is_empty() => "forward",
             None => "publish",
         };
         let mut held = claims.iter().filter(|claim| claim.state == ClaimState::Held);
         let unusable = held.find_map(|claim| claim.error.clone());
-        let (tally, members, certificate) =
-            (service.account.tally(), service.members(), service.certificate.as_ref());
-        let last_fault = tally.fault.as_ref().filter(|fault| !service.is_told_by_a_target(fault));
+        let tally = service.state.stats();
+        let members = service.members();
+        let certificate = service.certificate.as_ref();
+        let last_fault = tally.fault.as_ref().filter(|fault| !service.is_target_fault(fault));
         let fault = members.iter().find_map(|member| member.failure.as_ref()).or(last_fault);
         let error = certificate
-            .and_then(|it| it.trouble())
+            .and_then(|it| it.error())
             .or_else(|| service.uncovered_name())
             .or(unheld)
             .or(unusable)
-            .or(service.obstacle().map(|ending| ending.to_string()))
+            .or(service.egress_error().map(|close_reason| close_reason.to_string()))
             .or(fault.map(ToString::to_string));
         let validity = certificate.and_then(|it| Some(it.current()?.validity.into_inner()));
         let seconds = |time: std::time::SystemTime| {
             time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
         };
-        let target = |member: MemberStatus| Target {
+        let target = |member: MemberStatus| TargetStatus {
             up: member.failure.is_none(),
             state: member.state().into(),
             error: member.failure.map(|failure| failure.to_string()),
@@ -208,14 +209,14 @@ impl Service {
             connect_ms: member.latency.map(millis),
         };
         Self {
-            name: service.plan.name.to_string(),
+            name: service.config.name.to_string(),
             kind: kind.into(),
             listen: listen
                 .iter()
                 .map(ToString::to_string)
-                .chain(service.plan.on.iter().map(ToString::to_string))
+                .chain(service.config.publish_on.iter().map(ToString::to_string))
                 .collect(),
-            protocols: service.plan.protocols.iter().map(ToString::to_string).collect(),
+            protocols: service.config.protocols.iter().map(ToString::to_string).collect(),
             state: if error.is_some() { "degraded" } else { "up" }.into(),
             error,
             targets: members.into_iter().map(target).collect(),
@@ -224,26 +225,26 @@ impl Service {
             certificate_expires: validity.map(|(_, end)| seconds(end)),
             http: service.site_counts(),
             vpn: service.vpn_status(),
-            counts: Counts::of(&tally),
+            counts: FlowCounts::of(&tally),
         }
     }
 }
 
-impl Counts {
-    fn of(tally: &Tally) -> Self {
+impl FlowCounts {
+    fn of(tally: &FlowStats) -> Self {
         let [bytes_up, bytes_down] = tally.bytes;
         Self {
             flows: tally.open,
             bytes_up,
             bytes_down,
-            ended: occurred(&tally.ended),
-            dropped: occurred(&tally.dropped),
+            ended: nonzero(&tally.ended),
+            dropped: nonzero(&tally.dropped),
             would_refuse: tally.would_refuse,
         }
     }
 }
 
-fn occurred(counts: &[(impl Display, u64)]) -> BTreeMap<String, u64> {
+fn nonzero(counts: &[(impl Display, u64)]) -> BTreeMap<String, u64> {
     counts
         .iter()
         .filter(|(_, count)| *count > 0)

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, value_parser};
-use farspan_flow::FarEnd;
-use farspan_mesh::{Incoming, Mesh};
-use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
+use farspan_flow::Channel;
+use farspan_mesh::proto::requests::TailRequest;
+use farspan_mesh::{IncomingFlow, Mesh};
+use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
+use farspan_net::CONNECT_TIMEOUT;
 use farspan_records::tail::{DEFAULT_RATE, MAX_RATE, MIN_RATE};
-use farspan_transport::CONNECT_TIMEOUT;
-use farspan_wire::requests::Tail;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,18 +20,18 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::node::Phase;
+use crate::node::NodePhase;
 use crate::worker::Worker;
 
 const MAX_LINE: u64 = 16 << 10;
 /// Between two looks for new nodes, for a node that has failed, and at the consent.
-const PAUSE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Past this, each node's own sampling takes over.
-const WAITING_LINES: usize = 64;
+const QUEUE_CAPACITY: usize = 64;
 
 /// The flags of `farspan tail`, and the parameters of `/api/tail`.
 #[derive(Parser, Clone, Serialize, Deserialize)]
-pub struct Watch {
+pub struct TailParams {
     /// Only flows that pass this filter
     #[arg(long = "where", value_name = "EXPR", default_value = "", hide_default_value = true)]
     pub filter: String,
@@ -44,21 +44,23 @@ pub struct Watch {
 }
 
 /// It runs until the receiver is dropped. Other nodes are left to a successor, once there is one.
-pub fn follow(worker: &Arc<Worker>, watch: &Watch) -> Result<mpsc::Receiver<String>> {
-    let (filter, is_all) = (watch.filter.parse()?, watch.node.as_deref() == Some("all"));
+pub fn follow(worker: &Arc<Worker>, watch: &TailParams) -> Result<mpsc::Receiver<String>> {
+    let filter = watch.filter.parse()?;
+    let is_all = watch.node.as_deref() == Some("all");
     let only: Option<NodeName> =
         watch.node.as_ref().filter(|_| !is_all).map(|name| name.parse()).transpose()?;
     let only = only.filter(|name| name != worker.node.mesh().name());
     if let Some(unknown) = only
         .as_ref()
-        .and_then(|name| worker.node.unknown(name))
-        .filter(|_| worker.node.mesh().is_informed())
+        .and_then(|name| worker.node.unknown_node_error(name))
+        .filter(|_| worker.node.mesh().is_synced())
     {
         bail!(unknown);
     }
-    let own = only.is_none().then(|| worker.recorder.follow(filter, watch.rate)).transpose()?;
-    let ((lines, receiver), node) = (mpsc::channel(WAITING_LINES), worker.node.clone());
-    let request = Tail { filter: watch.filter.clone(), rate: watch.rate.into() };
+    let own = only.is_none().then(|| worker.recorder.subscribe(filter, watch.rate)).transpose()?;
+    let (lines, receiver) = mpsc::channel(QUEUE_CAPACITY);
+    let node = worker.node.clone();
+    let request = TailRequest { filter: watch.filter.clone(), rate: watch.rate.into() };
     tokio::spawn(async move {
         let own = async {
             let Some(mut own) = own else { return };
@@ -67,8 +69,9 @@ pub fn follow(worker: &Arc<Worker>, watch: &Watch) -> Result<mpsc::Receiver<Stri
             {}
         };
         let others = async {
-            let (mut known, mut tasks) = (HashSet::new(), JoinSet::new());
-            while (is_all || only.is_some()) && *node.phase.borrow() != Phase::Retired {
+            let mut known = HashSet::new();
+            let mut tasks = JoinSet::new();
+            while (is_all || only.is_some()) && *node.phase.borrow() != NodePhase::Retired {
                 let all = node
                     .mesh()
                     .nodes()
@@ -76,14 +79,14 @@ pub fn follow(worker: &Arc<Worker>, watch: &Watch) -> Result<mpsc::Receiver<Stri
                     .filter(|_| is_all)
                     .filter_map(|it| it.name.parse().ok());
                 for name in all.chain(only.clone()).filter(|name| known.insert(name.clone())) {
-                    tasks.spawn(read_for_ever(
+                    tasks.spawn(read_loop(
                         node.router.mesh.clone(),
                         name,
                         request.clone(),
                         lines.clone(),
                     ));
                 }
-                sleep(PAUSE).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
         tokio::select! { _ = async { tokio::join!(own, others) } => {}, () = lines.closed() => {} }
@@ -92,23 +95,23 @@ pub fn follow(worker: &Arc<Worker>, watch: &Watch) -> Result<mpsc::Receiver<Stri
 }
 
 /// Lets the nodes in `share_with` read this one's tail.
-pub fn share(worker: &Arc<Worker>) {
+pub fn serve_peers(worker: &Arc<Worker>) {
     let own: Weak<Worker> = Arc::downgrade(worker);
-    worker.node.mesh().serve(move |Incoming { entry, request: Tail { filter, rate }, channel, .. }| {
+    worker.node.mesh().serve(move |IncomingFlow { entry, request: TailRequest { filter, rate }, channel, .. }| {
         let Some(worker) = own.upgrade() else { return };
-        let follow = || worker.recorder.follow(filter.parse()?, rate.min(MAX_RATE.into()) as u32);
-        let refusal = |reason, why: anyhow::Error| Ending::new(reason, Party::Node).because(why);
-        let mut lines = match consent(&worker, &entry).map_err(|why| refusal(Reason::Denied, why)).and_then(|()| follow().map_err(|why| refusal(Reason::FlowLimit, why))) {
+        let follow = || worker.recorder.subscribe(filter.parse()?, rate.min(MAX_RATE.into()) as u32);
+        let refusal = |reason, why: anyhow::Error| CloseReason::new(reason, Party::Node).with_detail(why);
+        let mut lines = match authorize(&worker, &entry).map_err(|why| refusal(CloseCode::Denied, why)).and_then(|()| follow().map_err(|why| refusal(CloseCode::FlowLimit, why))) {
             Ok(lines) => lines,
-            Err(ending) => return channel.close(&ending),
+            Err(close_reason) => return channel.close(&close_reason),
         };
-        channel.confirm();
+        channel.confirm_connected();
         tokio::spawn(async move {
             let (mut reader, mut writer) = tokio::io::split(channel.into_io());
             let write = async {
                 loop {
-                    let line = timeout(PAUSE, lines.recv()).await.ok().flatten();
-                    consent(&worker, &entry)?;
+                    let line = timeout(POLL_INTERVAL, lines.recv()).await.ok().flatten();
+                    authorize(&worker, &entry)?;
                     writer.write_all(line.map(|line| line + "\n").unwrap_or_default().as_bytes()).await?;
                 }
             };
@@ -117,7 +120,7 @@ pub fn share(worker: &Arc<Worker>) {
     });
 }
 
-fn consent(worker: &Worker, reader: &NodeName) -> Result<()> {
+fn authorize(worker: &Worker, reader: &NodeName) -> Result<()> {
     let own = worker.node.mesh().name();
     ensure!(
         worker.share_with.lock().as_ref().is_none_or(|names| names.contains(reader)),
@@ -126,26 +129,24 @@ fn consent(worker: &Worker, reader: &NodeName) -> Result<()> {
     Ok(())
 }
 
-async fn read_for_ever(
+async fn read_loop(
     mesh: Arc<Mesh>,
     name: NodeName,
-    request: Tail,
+    request: TailRequest,
     lines: mpsc::Sender<String>,
 ) {
     let mut told = None;
     loop {
         let Err(error) = read(&mesh, &name, &request, &lines, &mut told).await else { continue };
-        let ending = error
+        let close_reason = error
             .downcast_ref::<std::io::Error>()
-            .and_then(|error| error.get_ref()?.downcast_ref::<Ending>());
-        let (words, is_refusal) = (
-            format!("no records from {name}: {error}"),
-            ending.is_some_and(|it| it.reason == Reason::Denied),
-        );
+            .and_then(|error| error.get_ref()?.downcast_ref::<CloseReason>());
+        let words = format!("no records from {name}: {error}");
+        let is_refusal = close_reason.is_some_and(|it| it.code == CloseCode::Denied);
         if told.replace(words.clone()).as_ref() != Some(&words) {
             let _ = lines.send(json!({ "notice": words, "refused": is_refusal }).to_string()).await;
         }
-        sleep(PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -153,12 +154,13 @@ async fn read_for_ever(
 async fn read(
     mesh: &Mesh,
     name: &NodeName,
-    request: &Tail,
+    request: &TailRequest,
     lines: &mpsc::Sender<String>,
     told: &mut Option<String>,
 ) -> Result<()> {
     let channel = mesh.open(name, Protocol::Tcp, request, CONNECT_TIMEOUT).await?;
-    let (retirement, mut stream) = (channel.retirement(), BufReader::new(channel.into_io()));
+    let retirement = channel.peer_draining();
+    let mut stream = BufReader::new(channel.into_io());
     let pass_on = async {
         loop {
             let mut line = String::new();

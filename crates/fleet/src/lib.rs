@@ -6,6 +6,6 @@ mod follower;
 mod registry;
 mod rollout;
 
-pub use follower::{Follower, Runner, Standing, last_good};
-pub use registry::{Entry, Heads, Registry, Report, Revision};
-pub use rollout::{NodeOutcome, Outcome, Rollout, survey};
+pub use follower::{FleetStatus, Follower, RevisionRunner, last_good};
+pub use registry::{FleetStore, Heads, NodeReport, Revision, RevisionInfo};
+pub use rollout::{NodeOutcome, Rollout, RolloutOutcome, node_outcomes};

@@ -4,28 +4,28 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use farspan_config::Etcd;
+use farspan_config::EtcdConfig;
 use farspan_model::NodeName;
-use farspan_store::{from_json, to_json};
+use farspan_state::{from_json, to_json};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::etcd::messages::{Compare, KeyValue, Operation, Range};
-use crate::etcd::{Client, Watcher};
+use crate::etcd::messages::{Compare, KeyRange, KeyValue, RequestOp};
+use crate::etcd::{EtcdClient, EtcdWatcher};
 
 /// Revisions, counted back from each one that is released. At 1 MiB each they take a tenth of etcd's quota.
-const KEPT: u64 = 200;
+const MAX_REVISIONS: u64 = 200;
 /// How long a node that has gone stays listed.
-const REPORT_LIFE: Duration = Duration::from_secs(24 * 3600);
+const REPORT_TTL: Duration = Duration::from_secs(24 * 3600);
 /// How long a trial outlasts its push.
-pub(crate) const TRIAL_LIFE: Duration = Duration::from_secs(15);
+pub(crate) const CANARY_TTL: Duration = Duration::from_secs(15);
 /// Questions that share a round trip.
-const AT_ONCE: usize = 256;
+const BATCH_SIZE: usize = 256;
 const RELEASED: &str = "heads/released";
-const TRIAL: &str = "heads/trial";
+const CANARY: &str = "heads/trial";
 
-pub struct Registry(Client);
+pub struct FleetStore(EtcdClient);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revision {
@@ -35,7 +35,7 @@ pub struct Revision {
 
 /// What is known of a revision beside its text.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct RevisionInfo {
     pub revision: u64,
     pub time: String,
     pub author: String,
@@ -51,14 +51,14 @@ pub struct Entry {
 pub struct Heads {
     pub released: Option<u64>,
     /// A revision, and the only nodes that are to run it.
-    pub trial: Option<(u64, Vec<String>)>,
+    pub canary: Option<(u64, Vec<String>)>,
     /// When each was last written, and when both were read, by etcd's own count.
-    written: [i64; 2],
-    read: i64,
+    mod_revisions: [i64; 2],
+    read_revision: i64,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Head {
+struct RevisionHead {
     revision: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     nodes: Vec<String>,
@@ -66,7 +66,7 @@ struct Head {
 
 /// What a node says of itself.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct NodeReport {
     pub farspan: String,
     /// Random, and new with each worker, so that a crash shows.
     pub worker: u32,
@@ -78,7 +78,7 @@ pub struct Report {
     pub ready: bool,
 }
 
-impl Entry {
+impl RevisionInfo {
     pub fn new(revision: u64, author: String, services: usize, rollback_of: Option<u64>) -> Self {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         Self {
@@ -97,29 +97,31 @@ impl Entry {
     }
 }
 
-impl Registry {
+impl FleetStore {
     /// It connects when it is first used.
-    pub fn new(settings: &Etcd) -> Result<Self> {
-        Client::new(settings).map(Self).context("[fleet]")
+    pub fn new(settings: &EtcdConfig) -> Result<Self> {
+        EtcdClient::new(settings).map(Self).context("[fleet]")
     }
 
     pub async fn heads(&mut self) -> Result<Heads> {
-        let reply = self.0.range(Range::folder(&self.key("heads"))).await?;
-        let mut heads = Heads { read: reply.header.revision, ..Heads::default() };
-        for found in &reply.found {
+        let reply = self.0.range(KeyRange::prefix(&self.key("heads"))).await?;
+        let mut heads = Heads { read_revision: reply.header.revision, ..Heads::default() };
+        for found in &reply.kvs {
             if found.key == self.key(RELEASED) {
-                (heads.released, heads.written[0]) =
-                    (Some(decode::<Head>(found)?.revision), found.mod_revision);
-            } else if found.key == self.key(TRIAL) {
-                let Head { revision, nodes } = decode(found)?;
-                (heads.trial, heads.written[1]) = (Some((revision, nodes)), found.mod_revision);
+                (heads.released, heads.mod_revisions[0]) =
+                    (Some(decode::<RevisionHead>(found)?.revision), found.mod_revision);
+            } else if found.key == self.key(CANARY) {
+                let RevisionHead { revision, nodes } = decode(found)?;
+                (heads.canary, heads.mod_revisions[1]) =
+                    (Some((revision, nodes)), found.mod_revision);
             }
         }
         Ok(heads)
     }
 
     pub async fn revision(&mut self, number: u64) -> Result<Revision> {
-        let found = self.0.range(Range::key(self.numbered("texts", number))).await?.found.pop();
+        let found =
+            self.0.range(KeyRange::key(self.revision_key("texts", number))).await?.kvs.pop();
         let found = found.with_context(|| {
             format!(
                 "etcd has no revision {number}; `farspan fleet history` lists those that it has"
@@ -133,11 +135,11 @@ impl Registry {
     }
 
     /// The oldest first.
-    pub async fn history(&mut self) -> Result<Vec<Entry>> {
+    pub async fn history(&mut self) -> Result<Vec<RevisionInfo>> {
         self.0
-            .range(Range::folder(&self.key("revisions")))
+            .range(KeyRange::prefix(&self.key("revisions")))
             .await?
-            .found
+            .kvs
             .iter()
             .map(decode)
             .collect()
@@ -147,21 +149,24 @@ impl Registry {
     pub async fn add(
         &mut self,
         heads: &Heads,
-        entry: &Entry,
+        entry: &RevisionInfo,
         text: &str,
         first: &[NodeName],
     ) -> Result<()> {
-        let (number, key) = (entry.revision, self.numbered("revisions", entry.revision));
-        let mut writes = vec![Operation::put(self.numbered("texts", number), text.into(), 0)];
+        let number = entry.revision;
+        let key = self.revision_key("revisions", entry.revision);
+        let mut writes = vec![RequestOp::put(self.revision_key("texts", number), text.into(), 0)];
         if first.is_empty() {
             writes.extend(self.release_writes(entry)?);
         } else {
-            self.0.grant(entry.lease(), TRIAL_LIFE).await?;
-            let head =
-                Head { revision: number, nodes: first.iter().map(NodeName::to_string).collect() };
+            self.0.grant(entry.lease(), CANARY_TTL).await?;
+            let head = RevisionHead {
+                revision: number,
+                nodes: first.iter().map(NodeName::to_string).collect(),
+            };
             writes.extend([
-                Operation::put(key.clone(), to_json(entry)?, 0),
-                Operation::put(self.key(TRIAL), to_json(&head)?, entry.lease()),
+                RequestOp::put(key.clone(), to_json(entry)?, 0),
+                RequestOp::put(self.key(CANARY), to_json(&head)?, entry.lease()),
             ]);
         }
         let only_if = self.unchanged(heads).chain([Compare::unchanged(key, 0)]).collect();
@@ -170,15 +175,15 @@ impl Registry {
                 "revision {number} may or may not have been written; see `farspan fleet history`"
             )
         };
-        let is_written = self.0.transact(only_if, writes).await.map_err(|error| {
-            match crate::etcd::code(&error) {
+        let is_written = self.0.txn(only_if, writes).await.map_err(|error| {
+            match crate::etcd::grpc_code(&error) {
                 Some(crate::etcd::PERMISSION_DENIED) => {
                     error.context("nothing was written: the login in [fleet] may not push")
                 }
                 _ => error.context(unsure()),
             }
         })?;
-        if !is_written && self.own(entry).await.with_context(unsure)?.is_none() {
+        if !is_written && self.find_own(entry).await.with_context(unsure)?.is_none() {
             bail!(
                 "another push came first, so this one has changed nothing; push again to see what differs now"
             );
@@ -187,83 +192,84 @@ impl Registry {
     }
 
     /// Returns whether the trial of `entry` is still on.
-    pub(crate) async fn prolong_trial(&mut self, entry: &Entry) -> Result<bool> {
-        self.0.renew(entry.lease()).await
+    pub(crate) async fn renew_canary(&mut self, entry: &RevisionInfo) -> Result<bool> {
+        self.0.keep_alive(entry.lease()).await
     }
 
     /// Ends the trial of `entry`, and with `release` gives it to every node.
-    pub(crate) async fn end_trial(&mut self, entry: &Entry, release: bool) -> Result<()> {
+    pub(crate) async fn end_canary(&mut self, entry: &RevisionInfo, release: bool) -> Result<()> {
         let heads = self.heads().await?;
-        if heads.trial.as_ref().is_some_and(|(number, _)| *number == entry.revision) {
+        if heads.canary.as_ref().is_some_and(|(number, _)| *number == entry.revision) {
             let mut writes = if release { self.release_writes(entry)? } else { Vec::new() };
-            writes.push(Operation::delete(Range::key(self.key(TRIAL))));
-            self.0.transact(self.unchanged(&heads).collect(), writes).await?;
+            writes.push(RequestOp::delete(KeyRange::key(self.key(CANARY))));
+            self.0.txn(self.unchanged(&heads).collect(), writes).await?;
         }
         ensure!(
-            !release || self.own(entry).await?.is_some_and(|it| it.is_released),
+            !release || self.find_own(entry).await?.is_some_and(|it| it.is_released),
             "the trial has lapsed, since etcd was out of reach; its nodes have gone back, so push again"
         );
         Ok(())
     }
 
     /// By the names of their nodes, each with its lease. One that cannot be read says so.
-    pub(crate) async fn reports(&mut self) -> Result<Vec<(String, Report, i64)>> {
-        let folder = Range::folder(&self.key("nodes"));
+    pub(crate) async fn reports(&mut self) -> Result<Vec<(String, NodeReport, i64)>> {
+        let folder = KeyRange::prefix(&self.key("nodes"));
         let read = |found: &KeyValue| {
-            let report = decode(found)
-                .unwrap_or_else(|why| Report { error: Some(why.to_string()), ..Report::default() });
+            let report = decode(found).unwrap_or_else(|why| NodeReport {
+                error: Some(why.to_string()),
+                ..NodeReport::default()
+            });
             (found.key.strip_prefix(&folder.key).unwrap_or_default().into(), report, found.lease)
         };
-        Ok(self.0.range(folder.clone()).await?.found.iter().map(read).collect())
+        Ok(self.0.range(folder.clone()).await?.kvs.iter().map(read).collect())
     }
 
     /// How long ago the nodes of reports were last heard.
-    pub(crate) async fn silences(&mut self, leases: Vec<i64>) -> Result<Vec<Duration>> {
+    pub(crate) async fn heartbeat_ages(&mut self, leases: Vec<i64>) -> Result<Vec<Duration>> {
         let mut silences = Vec::new();
-        for leases in leases.chunks(AT_ONCE) {
-            silences.extend(
-                self.0.times_left(leases).await?.map(|left| REPORT_LIFE.saturating_sub(left)),
-            );
+        for leases in leases.chunks(BATCH_SIZE) {
+            silences.extend(self.0.ttls(leases).await?.map(|left| REPORT_TTL.saturating_sub(left)));
         }
         Ok(silences)
     }
 
     /// Says that `node` is alive, and returns whether etcd can still have its report.
-    pub(crate) async fn beat(&mut self, node: &NodeName) -> Result<bool> {
-        let is_known = self.0.renew(self.lease_of(node)).await?;
+    pub(crate) async fn heartbeat(&mut self, node: &NodeName) -> Result<bool> {
+        let is_known = self.0.keep_alive(self.node_lease(node)).await?;
         if !is_known {
-            self.0.grant(self.lease_of(node), REPORT_LIFE).await?;
+            self.0.grant(self.node_lease(node), REPORT_TTL).await?;
         }
         Ok(is_known)
     }
 
     /// After a [`Self::beat`].
-    pub(crate) async fn report(&mut self, node: &NodeName, report: &Report) -> Result<()> {
-        let put = Operation::put(
+    pub(crate) async fn report(&mut self, node: &NodeName, report: &NodeReport) -> Result<()> {
+        let put = RequestOp::put(
             self.key(&format!("nodes/{node}")),
             to_json(report)?,
-            self.lease_of(node),
+            self.node_lease(node),
         );
-        self.0.transact(Vec::new(), vec![put]).await.map(drop)
+        self.0.txn(Vec::new(), vec![put]).await.map(drop)
     }
 
-    pub(crate) async fn watch(&self, heads: &Heads) -> Result<Watcher> {
-        self.0.watch(Range::folder(&self.key("heads")), heads.read).await
+    pub(crate) async fn watch(&self, heads: &Heads) -> Result<EtcdWatcher> {
+        self.0.watch(KeyRange::prefix(&self.key("heads")), heads.read_revision).await
     }
 
-    fn release_writes(&self, entry: &Entry) -> Result<Vec<Operation>> {
-        let (number, entry) = (entry.revision, Entry { is_released: true, ..entry.clone() });
+    fn release_writes(&self, entry: &RevisionInfo) -> Result<Vec<RequestOp>> {
+        let number = entry.revision;
+        let entry = RevisionInfo { is_released: true, ..entry.clone() };
         let forget = |folder| {
-            Operation::delete(Range {
-                key: self.numbered(folder, 0),
-                end: self.numbered(folder, (number + 1).saturating_sub(KEPT)),
+            RequestOp::delete(KeyRange {
+                key: self.revision_key(folder, 0),
+                end: self.revision_key(folder, (number + 1).saturating_sub(MAX_REVISIONS)),
             })
         };
         Ok(vec![
-            Operation::put(self.numbered("revisions", number), to_json(&entry)?, 0),
-            Operation::put(
+            RequestOp::put(self.revision_key("revisions", number), to_json(&entry)?, 0),
+            RequestOp::put(
                 self.key(RELEASED),
-                to_json(&Head { revision: number, nodes: Vec::new() })?,
+                to_json(&RevisionHead { revision: number, nodes: Vec::new() })?,
                 0,
             ),
             forget("revisions"),
@@ -272,25 +278,25 @@ impl Registry {
     }
 
     /// `entry` as it is stored, unless another push has its number.
-    async fn own(&mut self, entry: &Entry) -> Result<Option<Entry>> {
+    async fn find_own(&mut self, entry: &RevisionInfo) -> Result<Option<RevisionInfo>> {
         let found =
-            self.0.range(Range::key(self.numbered("revisions", entry.revision))).await?.found;
+            self.0.range(KeyRange::key(self.revision_key("revisions", entry.revision))).await?.kvs;
         Ok(found
             .first()
-            .map(decode::<Entry>)
+            .map(decode::<RevisionInfo>)
             .transpose()?
             .filter(|stored| stored.nonce == entry.nonce))
     }
 
     fn unchanged(&self, heads: &Heads) -> impl Iterator<Item = Compare> {
-        [RELEASED, TRIAL]
+        [RELEASED, CANARY]
             .into_iter()
-            .zip(heads.written)
+            .zip(heads.mod_revisions)
             .map(|(name, written)| Compare::unchanged(self.key(name), written))
     }
 
     /// Always the same, so a node that restarts leaves no lease behind.
-    fn lease_of(&self, node: &NodeName) -> i64 {
+    fn node_lease(&self, node: &NodeName) -> i64 {
         let hash = Sha256::digest(self.key(node.as_str()));
         hash[..7].iter().fold(1, |id, &byte| id << 8 | i64::from(byte))
     }
@@ -299,7 +305,7 @@ impl Registry {
         format!("{}{name}", self.0.settings.prefix)
     }
 
-    fn numbered(&self, folder: &str, number: u64) -> String {
+    fn revision_key(&self, folder: &str, number: u64) -> String {
         self.key(&format!("{folder}/{number:010}"))
     }
 }

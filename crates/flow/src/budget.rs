@@ -1,17 +1,17 @@
 //! The node's one memory budget. A buffer is charged for exactly as long as it exists, whichever
-//! queue or library holds it. [`Usage`] has the rules for who may take more.
+//! queue or library holds it. [`MemoryUsage`] has the rules for who may take more.
 //!
-//! A charge also counts against the [`Owner`] whose task makes it, which shows who holds the most.
+//! A charge also counts against the [`FlowHandle`] whose task makes it, which shows who holds the most.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use farspan_logic::memory::{PIECE_OVERHEAD, Usage};
 
+use crate::proto::memory::{CHUNK_OVERHEAD, MemoryUsage};
 use crate::shedding::SHEDDER;
-use crate::{Attribution, Owner};
+use crate::{Attribution, FlowHandle};
 
 /// Enough for four of a trunk's largest messages, so that credits and resets still flow when memory is short.
 const MIN_WINDOW: usize = 260 << 10;
@@ -36,7 +36,7 @@ pub struct Charge {
     follows_task: bool,
 }
 
-struct Held {
+struct ChargedBuffer {
     data: Vec<u8>,
     _charge: Charge,
 }
@@ -46,18 +46,18 @@ impl Budget {
         Self(Arc::new(Shared { used: AtomicUsize::new(0), limit }))
     }
 
-    pub fn usage(&self) -> Usage {
-        Usage { used: self.0.used.load(Relaxed), limit: self.0.limit }
+    pub fn usage(&self) -> MemoryUsage {
+        MemoryUsage { used: self.0.used.load(Relaxed), limit: self.0.limit }
     }
 
-    /// See [`Usage::allowance`].
+    /// See [`MemoryUsage::allowance`].
     pub fn allowance(&self, need: usize) -> usize {
         self.usage().allowance(need)
     }
 
     /// What one connection's peer may have under way: a quarter of the free memory.
     pub fn window(&self) -> usize {
-        let Usage { used, limit } = self.usage();
+        let MemoryUsage { used, limit } = self.usage();
         (limit.saturating_sub(used) / 4).clamp(MIN_WINDOW, MAX_WINDOW)
     }
 
@@ -74,20 +74,20 @@ impl Budget {
     }
 
     /// Charges for `data` until the last slice of it is dropped.
-    pub fn hold(&self, data: Vec<u8>) -> Bytes {
-        self.hold_for(Owner::current(), data)
+    pub fn track(&self, data: Vec<u8>) -> Bytes {
+        self.track_for(FlowHandle::current(), data)
     }
 
     /// The same for data that stays when the running task ends, and goes only with `owner`.
-    pub fn hold_for(&self, owner: Owner, mut data: Vec<u8>) -> Bytes {
+    pub fn track_for(&self, owner: FlowHandle, mut data: Vec<u8>) -> Bytes {
         if data.len() < data.capacity() / 2 {
             // Shrinking in place would leave a hole too large for the allocator to reuse well.
             data = data.clone();
         }
         let mut charge = self.shared_charge();
-        charge.attribution = Attribution::to(owner);
-        charge.set(data.capacity() + PIECE_OVERHEAD);
-        Bytes::from_owner(Held { data, _charge: charge })
+        charge.attribution = Attribution::new(owner);
+        charge.set(data.capacity() + CHUNK_OVERHEAD);
+        Bytes::from_owner(ChargedBuffer { data, _charge: charge })
     }
 }
 
@@ -109,7 +109,7 @@ impl Charge {
         // Wrapping makes one addition serve for both directions.
         let change = bytes.wrapping_sub(old);
         let before = used.fetch_add(change, Relaxed);
-        let is_short = |used| Usage { used, limit: *limit }.is_short();
+        let is_short = |used| MemoryUsage { used, limit: *limit }.is_high_pressure();
         if is_short(before.wrapping_add(change)) && !is_short(before) {
             SHEDDER.get().inspect(|shedder| shedder.unpark());
         }
@@ -122,7 +122,7 @@ impl Drop for Charge {
     }
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ChargedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.data
     }
@@ -135,8 +135,8 @@ mod tests {
     #[test]
     fn a_buffer_is_charged_until_its_last_slice_goes() {
         let budget = Budget::new(1 << 20);
-        let slice = budget.hold(vec![0; 1000]).slice(..1);
-        assert_eq!(budget.usage().used, 1000 + PIECE_OVERHEAD);
+        let slice = budget.track(vec![0; 1000]).slice(..1);
+        assert_eq!(budget.usage().used, 1000 + CHUNK_OVERHEAD);
         drop(slice);
         assert_eq!(budget.usage().used, 0);
     }

@@ -4,14 +4,15 @@ use std::io;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use farspan_model::{Ending, Party};
-use farspan_sys::udp::{self, Sent};
+use farspan_model::{CloseReason, Party};
+use farspan_sys::udp;
+use farspan_sys::udp::SendOutcome;
 
-use crate::{Datagrams, End, FarEnd, ending_for, poll_batch};
+use crate::{Channel, Datagrams, End, close_reason_for, poll_batch};
 
 impl Datagrams {
     /// Never waits.
-    pub fn send(&self, datagrams: &[&[u8]]) -> Sent {
+    pub fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         match self {
             End::Socket(socket) => udp::send(socket.raw(), None, datagrams),
             End::Boxed(channel) => channel.send(datagrams),
@@ -19,7 +20,7 @@ impl Datagrams {
     }
 
     /// Sends each of `datagrams` with `header` before it, which does not count among the bytes.
-    pub fn send_after(&self, header: &[u8], datagrams: &[&[u8]]) -> Sent {
+    pub fn send_after(&self, header: &[u8], datagrams: &[&[u8]]) -> SendOutcome {
         with_header(header, datagrams, |batch| self.send(batch))
     }
 
@@ -39,16 +40,18 @@ impl Datagrams {
     }
 
     /// Waits for datagrams, or for this end, which faces `side`, to fail.
-    pub async fn receive(&self, side: Party) -> Result<Vec<Bytes>, Ending> {
+    pub async fn receive(&self, side: Party) -> Result<Vec<Bytes>, CloseReason> {
         let mut received = Vec::new();
         let receive = std::future::poll_fn(|cx| match self.poll_receive(cx, &mut received) {
-            Poll::Ready(outcome) => Poll::Ready(outcome.map_err(|error| ending_for(&error, side))),
+            Poll::Ready(outcome) => {
+                Poll::Ready(outcome.map_err(|error| close_reason_for(&error, side)))
+            }
             Poll::Pending => self.poll_reset(cx).map(Err),
         });
         tokio::select! {
             biased;
             outcome = receive => outcome?,
-            Some(error) = async { Some(self.carrier()?.failed().await) } => return Err(ending_for(&error, side)),
+            Some(error) = async { Some(self.socket()?.failed().await) } => return Err(close_reason_for(&error, side)),
         }
         Ok(received)
     }
@@ -58,12 +61,12 @@ impl Datagrams {
 pub fn with_header(
     header: &[u8],
     datagrams: &[&[u8]],
-    send: impl FnOnce(&[&[u8]]) -> Sent,
-) -> Sent {
+    send: impl FnOnce(&[&[u8]]) -> SendOutcome,
+) -> SendOutcome {
     if header.is_empty() {
         return send(datagrams);
     }
     let headed: Vec<_> = datagrams.iter().map(|datagram| [header, datagram].concat()).collect();
     let sent = send(&headed.iter().map(Vec::as_slice).collect::<Vec<_>>());
-    Sent { bytes: sent.bytes - sent.datagrams * header.len(), ..sent }
+    SendOutcome { bytes: sent.bytes - sent.datagrams * header.len(), ..sent }
 }

@@ -11,16 +11,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use farspan_sys::{Errno, descriptors};
 
-use crate::owner::{CURRENT, Flag};
+use crate::owner::{CURRENT, FlowFlag};
 use crate::shedding::SHEDDER;
 
 /// Numbers below this were far from the limit when that was last read. `prlimit` can change it.
 static UNCHECKED_BELOW: AtomicUsize = AtomicUsize::new(0);
-static IS_SHORT: AtomicBool = AtomicBool::new(false);
+static IS_LOW: AtomicBool = AtomicBool::new(false);
 
 /// Fails as the kernel would with a full table, if a client must not keep the new `descriptor`.
 pub fn admit(descriptor: impl AsFd) -> io::Result<()> {
-    let _ = CURRENT.try_with(|flow| flow.flags.set(Flag::HasOpened, true));
+    let _ = CURRENT.try_with(|flow| flow.flags.set(FlowFlag::HasDescriptor, true));
     let number = descriptor.as_fd().as_raw_fd() as usize;
     if number < UNCHECKED_BELOW.load(Relaxed) {
         return Ok(());
@@ -30,14 +30,14 @@ pub fn admit(descriptor: impl AsFd) -> io::Result<()> {
     let watermark = ceiling.saturating_sub(reserve(limit));
     UNCHECKED_BELOW.store(watermark.min(number + 1), Relaxed);
     if number >= watermark {
-        note_shortage();
+        report_shortage();
     }
     if number < ceiling { Ok(()) } else { Err(Errno::MFILE.into()) }
 }
 
 /// Whether descriptors should not be spent on what only saves time, such as pipes and idle connections.
-pub fn are_short() -> bool {
-    IS_SHORT.load(Relaxed)
+pub fn are_low() -> bool {
+    IS_LOW.load(Relaxed)
 }
 
 /// The same as [`admit`] in the task of a flow. Any other task works for the node itself.
@@ -50,9 +50,9 @@ pub(crate) fn reserve(limit: usize) -> usize {
     (limit / 16).clamp(16, 512)
 }
 
-pub(crate) fn note_shortage() {
+pub(crate) fn report_shortage() {
     if let Some(shedder) = SHEDDER.get() {
-        IS_SHORT.store(true, Relaxed);
+        IS_LOW.store(true, Relaxed);
         shedder.unpark();
     }
 }
@@ -60,9 +60,9 @@ pub(crate) fn note_shortage() {
 /// Counts the free descriptors, up to `enough`. With that many, the shortage is over.
 pub(crate) fn count_free(limit: usize, enough: usize) -> usize {
     // It is cleared first, so that a shortage which begins during the count is not missed.
-    IS_SHORT.store(false, Relaxed);
+    IS_LOW.store(false, Relaxed);
     UNCHECKED_BELOW.store(0, Relaxed);
     let free = descriptors::count_free(limit, enough).unwrap_or(enough);
-    IS_SHORT.fetch_or(free < enough, Relaxed);
+    IS_LOW.fetch_or(free < enough, Relaxed);
     free
 }

@@ -1,7 +1,7 @@
 //! The ends of a flow. An end is a raw socket, which lets the pump splice and batch, or a boxed
 //! channel such as a flow on a trunk.
 //!
-//! An end that is dropped without [`FarEnd::close`] is reset, never finished.
+//! An end that is dropped without [`Channel::close`] is reset, never finished.
 
 use std::fs::File;
 use std::io::IoSlice;
@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use farspan_model::{DropCause, Ending, NodeName, Reason};
+use farspan_model::{CloseCode, CloseReason, DropCause, NodeName};
 use farspan_sys::tcp;
-use farspan_sys::udp::Sent;
+use farspan_sys::udp::SendOutcome;
 use http::HeaderMap;
 
 use crate::Socket;
@@ -28,20 +28,20 @@ pub type Datagrams = End<dyn DatagramChannel>;
 pub type DropReport<'a> = &'a mut dyn FnMut(DropCause, u64);
 
 /// Bytes of a file that are in memory.
-pub struct Extent<'a> {
+pub struct FileRange<'a> {
     pub file: &'a File,
     pub offset: u64,
     pub length: usize,
 }
 
 /// What every boxed end can do.
-pub trait FarEnd: Send + Sync {
+pub trait Channel: Send + Sync {
     /// Ready once the far side has given the flow up. It is polled whenever the flow's task runs,
     /// after all else, so it is also where an end writes out what it holds.
-    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending>;
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason>;
 
     /// Tells the far side how the flow ended here.
-    fn close(&self, ending: &Ending);
+    fn close(&self, close_reason: &CloseReason);
 
     /// Whether the target has accepted. An end may take data before that.
     fn is_connected(&self) -> bool {
@@ -54,7 +54,7 @@ pub trait FarEnd: Send + Sync {
     }
 
     /// Tells the node that the flow came from that its target has accepted.
-    fn confirm(&self) {}
+    fn confirm_connected(&self) {}
 
     /// The transit nodes that the flow now crosses to get here, the nearest first.
     fn via(&self) -> Option<Arc<[NodeName]>> {
@@ -62,7 +62,7 @@ pub trait FarEnd: Send + Sync {
     }
 
     /// The socket beneath, if the flow must end when that fails.
-    fn carrier(&self) -> Option<&Socket> {
+    fn socket(&self) -> Option<&Socket> {
         None
     }
 
@@ -72,10 +72,10 @@ pub trait FarEnd: Send + Sync {
 }
 
 /// A byte stream whose buffers belong to the channel.
-pub trait StreamChannel: FarEnd {
+pub trait StreamChannel: Channel {
     /// How many bytes may be sent now, above zero. The caller must follow with [`Self::send`], so
     /// it asks only when it has something to read.
-    fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize>;
+    fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize>;
 
     /// Uses up the room. Less than the room, or nothing, means that the source has run dry.
     fn send(&self, data: Vec<u8>);
@@ -91,7 +91,7 @@ pub trait StreamChannel: FarEnd {
 
     /// Sends as much of `pieces` as there is room for.
     fn poll_write(&self, cx: &mut Context<'_>, pieces: &[IoSlice<'_>]) -> Poll<usize> {
-        self.poll_room(cx).map(|room| {
+        self.poll_capacity(cx).map(|room| {
             let count = room.min(pieces.iter().map(|piece| piece.len()).sum());
             self.send_copy(pieces, count);
             count
@@ -99,17 +99,17 @@ pub trait StreamChannel: FarEnd {
     }
 
     /// Whether [`Self::poll_send_extent`] is of use.
-    fn takes_extents(&self) -> bool {
+    fn supports_sendfile(&self) -> bool {
         false
     }
 
     /// Has the kernel send some of `extent`, with no copy.
-    fn poll_send_extent(&self, _: &mut Context<'_>, _extent: Extent<'_>) -> Poll<usize> {
+    fn poll_sendfile(&self, _: &mut Context<'_>, _extent: FileRange<'_>) -> Poll<usize> {
         Poll::Pending
     }
 
     /// Where the next bytes are, if they can be sent from there and then [consumed](Self::consume).
-    fn extent(&self) -> Option<Extent<'_>> {
+    fn file_range(&self) -> Option<FileRange<'_>> {
         None
     }
 
@@ -131,46 +131,46 @@ pub trait StreamChannel: FarEnd {
     fn consume(&self, count: usize);
 
     /// Notes that the end of the stream was handed on.
-    fn consume_end(&self);
+    fn consume_eof(&self);
 
     /// Whether the stream ended without the proof that its protocol has for that, as TLS has.
-    fn lacks_farewell(&self) -> bool {
+    fn is_incomplete_close(&self) -> bool {
         false
     }
 
     /// Has [`Self::poll_finish`] leave that proof out, so as not to vouch for such an end.
-    fn omit_farewell(&self) {}
+    fn omit_close_notify(&self) {}
 
     /// All that was sent to an end that [was refused](FarEnd::was_refused).
-    fn reclaim(&self) -> Vec<u8> {
+    fn take_sent_data(&self) -> Vec<u8> {
         Vec::new()
     }
 }
 
 /// Datagrams, each of which goes whole or is dropped.
-pub trait DatagramChannel: FarEnd {
+pub trait DatagramChannel: Channel {
     /// Appends at least one received datagram to `out`.
     fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()>;
 
     /// Never waits.
-    fn send(&self, datagrams: &[&[u8]]) -> Sent;
+    fn send(&self, datagrams: &[&[u8]]) -> SendOutcome;
 }
 
-impl<C: FarEnd + ?Sized> FarEnd for End<C> {
+impl<C: Channel + ?Sized> Channel for End<C> {
     /// A socket's failure shows when it is read or written, and to whoever watches the carrier.
-    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         self.channel().map_or(Poll::Pending, |channel| channel.poll_reset(cx))
     }
 
     /// A socket's peer learns of it when the socket is dropped.
-    fn close(&self, ending: &Ending) {
+    fn close(&self, close_reason: &CloseReason) {
         match self {
             // It fails only for a descriptor that is not a socket.
-            Self::Socket(socket) if ending.reason == Reason::Finished => {
-                _ = tcp::allow_clean_close(socket.raw())
+            Self::Socket(socket) if close_reason.code == CloseCode::Finished => {
+                _ = tcp::disable_reset_on_close(socket.raw())
             }
             Self::Socket(_) => {}
-            Self::Boxed(channel) => channel.close(ending),
+            Self::Boxed(channel) => channel.close(close_reason),
         }
     }
 
@@ -182,30 +182,30 @@ impl<C: FarEnd + ?Sized> FarEnd for End<C> {
         self.channel().is_some_and(C::was_refused)
     }
 
-    fn confirm(&self) {
-        self.channel().inspect(|channel| channel.confirm());
+    fn confirm_connected(&self) {
+        self.channel().inspect(|channel| channel.confirm_connected());
     }
 
     fn via(&self) -> Option<Arc<[NodeName]>> {
         self.channel()?.via()
     }
 
-    fn carrier(&self) -> Option<&Socket> {
+    fn socket(&self) -> Option<&Socket> {
         match self {
             Self::Socket(socket) => Some(socket),
-            Self::Boxed(channel) => channel.carrier(),
+            Self::Boxed(channel) => channel.socket(),
         }
     }
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
         match self {
-            Self::Socket(socket) => report(DropCause::QueueFull, socket.take_overflowed()),
+            Self::Socket(socket) => report(DropCause::QueueFull, socket.take_drops()),
             Self::Boxed(channel) => channel.report_drops(is_last, report),
         }
     }
 }
 
-impl<C: FarEnd + ?Sized> End<C> {
+impl<C: Channel + ?Sized> End<C> {
     pub fn channel(&self) -> Option<&C> {
         match self {
             Self::Socket(_) => None,

@@ -31,11 +31,11 @@ impl Timestamp {
 }
 
 impl IdleSince {
-    pub fn of_flow() -> Self {
+    pub fn for_flow() -> Self {
         Self(BUSY.into())
     }
 
-    pub fn of_connection(started: Timestamp) -> Self {
+    pub fn for_connection(started: Timestamp) -> Self {
         Self((started.0 + GRACE.as_nanos() as u64).into())
     }
 

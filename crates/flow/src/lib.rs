@@ -12,6 +12,7 @@ mod idle;
 mod inbox;
 mod owner;
 mod permit;
+pub mod proto;
 mod pump;
 mod quota;
 mod shedding;
@@ -19,15 +20,17 @@ mod socket;
 mod stream;
 mod throttle;
 
-pub use account::{Account, Hold, Ledger, Tally};
+pub use account::{DrainGuard, FlowRegistry, FlowStats, ServiceState};
 pub use budget::{Budget, Charge};
 pub use datagrams::with_header;
-pub use end::{DatagramChannel, Datagrams, DropReport, End, Extent, FarEnd, Stream, StreamChannel};
-pub use fault::ending_for;
-pub use inbox::Inbox;
-pub use owner::{Attribution, Owner};
+pub use end::{
+    Channel, DatagramChannel, Datagrams, DropReport, End, FileRange, Stream, StreamChannel,
+};
+pub use fault::close_reason_for;
+pub use inbox::DatagramQueue;
+pub use owner::{Attribution, FlowHandle};
 pub use permit::Permit;
-pub use pump::{OnReached, Terms, carry_datagrams, carry_stream, give_way};
-pub use quota::Quota;
+pub use pump::{OnConnected, PumpOptions, poll_yield, pump_datagrams, pump_stream};
+pub use quota::UserQuota;
 pub use socket::{Socket, poll_batch};
 pub use stream::StreamIo;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32};
 
-use farspan_model::Ending;
+use farspan_model::CloseReason;
 
 use crate::idle::Timestamp;
 use crate::permit::Flow;
@@ -22,25 +22,25 @@ tokio::task_local! {
 
 /// A flow or a connection. The default is the node itself.
 #[derive(Clone, Default)]
-pub struct Owner(pub(crate) Option<Arc<Flow>>);
+pub struct FlowHandle(pub(crate) Option<Arc<Flow>>);
 
 /// Says whose some memory is, until this is dropped. It charges nothing to the budget, and is for
 /// data that one task receives on behalf of another.
 #[derive(Debug, Default)]
 pub struct Attribution {
-    owner: Owner,
+    owner: FlowHandle,
     bytes: usize,
 }
 
 /// The memory that is attributed to one flow or connection.
 #[derive(Default)]
-pub(crate) struct Held(AtomicU32);
+pub(crate) struct MemoryCounter(AtomicU32);
 
 #[derive(Default)]
-pub(crate) struct Flags(AtomicU8);
+pub(crate) struct FlowFlags(AtomicU8);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Flag {
+pub(crate) enum FlowFlag {
     /// It is no flow itself, but a connection that carries some.
     Connection = 1,
     /// It is a connection whose flows share its socket.
@@ -48,12 +48,12 @@ pub(crate) enum Flag {
     /// It has no socket of its own towards its client.
     Socketless = 4,
     /// It has opened a socket or a file.
-    HasOpened = 8,
+    HasDescriptor = 8,
     /// It has been closed to make room, and is about to let go of what it holds.
     Shed = 16,
 }
 
-impl Owner {
+impl FlowHandle {
     /// The flow or connection whose task is running, or else the node.
     pub fn current() -> Self {
         Self(CURRENT.try_with(Arc::clone).ok())
@@ -80,33 +80,33 @@ impl Owner {
     }
 
     /// Closes this flow or connection from any thread, unless it has ended.
-    pub fn close(&self, ending: &Ending) {
+    pub fn close(&self, close_reason: &CloseReason) {
         if let Some(flow) = &self.0 {
-            flow.close_if(|_| Some(ending.clone()));
+            flow.close_if(|_| Some(close_reason.clone()));
         }
     }
 
     /// Notes that this connection carries many flows at once, by its own socket or by QUIC.
     pub fn set_multiplexed(&self, has_socket: bool) {
-        self.set(Flag::Multiplexed, true);
-        self.set(Flag::Socketless, !has_socket);
+        self.set(FlowFlag::Multiplexed, true);
+        self.set(FlowFlag::Socketless, !has_socket);
     }
 
-    fn set(&self, flag: Flag, value: bool) {
+    fn set(&self, flag: FlowFlag, value: bool) {
         if let Some(flow) = &self.0 {
             flow.flags.set(flag, value);
         }
     }
 }
 
-impl fmt::Debug for Owner {
+impl fmt::Debug for FlowHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.0.is_some() { "a flow" } else { "the node" })
     }
 }
 
 impl Attribution {
-    pub fn to(owner: Owner) -> Self {
+    pub fn new(owner: FlowHandle) -> Self {
         Self { owner, bytes: 0 }
     }
 
@@ -119,7 +119,7 @@ impl Attribution {
         self.bytes = bytes;
         if let Some(flow) = self.owner.0.as_ref().filter(|_| old != new) {
             // Wrapping makes one addition serve for both directions.
-            flow.held.0.fetch_add(new.wrapping_sub(old), Relaxed);
+            flow.memory.0.fetch_add(new.wrapping_sub(old), Relaxed);
         }
     }
 
@@ -127,7 +127,7 @@ impl Attribution {
     pub fn attach(&mut self) {
         if CURRENT.try_with(Arc::as_ptr).ok() != self.owner.0.as_ref().map(Arc::as_ptr) {
             let bytes = self.bytes;
-            *self = Self::to(Owner::current());
+            *self = Self::new(FlowHandle::current());
             self.set(bytes);
         }
     }
@@ -139,28 +139,28 @@ impl Drop for Attribution {
     }
 }
 
-impl Held {
+impl MemoryCounter {
     pub fn bytes(&self) -> usize {
         self.0.load(Relaxed) as usize * UNIT
     }
 }
 
-impl Flags {
+impl FlowFlags {
     /// Those of a flow that the running task opens.
     pub fn inherited() -> Self {
-        let shares_socket = CURRENT.try_with(|parent| parent.flags.has(Flag::Multiplexed));
-        Self(if shares_socket.unwrap_or(false) { Flag::Socketless as u8 } else { 0 }.into())
+        let shares_socket = CURRENT.try_with(|parent| parent.flags.has(FlowFlag::Multiplexed));
+        Self(if shares_socket.unwrap_or(false) { FlowFlag::Socketless as u8 } else { 0 }.into())
     }
 
-    pub fn of_connection() -> Self {
-        Self((Flag::Connection as u8).into())
+    pub fn for_connection() -> Self {
+        Self((FlowFlag::Connection as u8).into())
     }
 
-    pub fn has(&self, flag: Flag) -> bool {
+    pub fn has(&self, flag: FlowFlag) -> bool {
         self.0.load(Relaxed) & flag as u8 != 0
     }
 
-    pub fn set(&self, flag: Flag, value: bool) {
+    pub fn set(&self, flag: FlowFlag, value: bool) {
         if self.has(flag) != value {
             match value {
                 true => self.0.fetch_or(flag as u8, Relaxed),

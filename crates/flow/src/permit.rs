@@ -7,24 +7,24 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use farspan_model::{DropCause, Ending, FlowId, Party, Protocol, Reason, Record};
+use farspan_model::{CloseCode, CloseReason, DropCause, FlowId, Party, Protocol, Record};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::task::AbortHandle;
 
 use crate::idle::{IdleSince, Timestamp};
-use crate::owner::{CURRENT, Flag, Flags, Held};
+use crate::owner::{CURRENT, FlowFlag, FlowFlags, MemoryCounter};
 use crate::throttle::Throttle;
-use crate::{Account, Budget, End, FarEnd, Owner, Quota};
+use crate::{Budget, Channel, End, FlowHandle, ServiceState, UserQuota};
 
 pub struct Permit {
-    pub(crate) account: Arc<Account>,
+    pub(crate) state: Arc<ServiceState>,
     flow: Arc<Flow>,
     /// Where the flow is among the account's open ones.
     slot: u32,
-    is_dismissed: bool,
+    is_discarded: bool,
     omits_record: AtomicBool,
     /// That of its user.
-    quota: Option<Arc<Quota>>,
+    quota: Option<Arc<UserQuota>>,
 }
 
 /// What other threads can see of an open flow or connection, and close it by.
@@ -34,8 +34,8 @@ pub(crate) struct Flow {
     pub idle_since: IdleSince,
     /// Changes only under the lock of the account's books.
     is_admitted: AtomicBool,
-    pub flags: Flags,
-    pub held: Held,
+    pub flags: FlowFlags,
+    pub memory: MemoryCounter,
     state: Mutex<State>,
 }
 
@@ -46,16 +46,16 @@ struct State {
 
 impl Permit {
     pub(crate) fn new(
-        account: Arc<Account>,
+        account: Arc<ServiceState>,
         protocol: Protocol,
         client: SocketAddr,
-        flags: Flags,
+        flags: FlowFlags,
     ) -> Self {
         let record = Record {
             id: FlowId(fastrand::u64(..)),
             start: SystemTime::now(),
             duration: Duration::ZERO,
-            node: account.ledger.node.clone(),
+            node: account.registry.node.clone(),
             service: account.name.clone(),
             protocol,
             client: SocketAddr::new(client.ip().to_canonical(), client.port()),
@@ -71,13 +71,13 @@ impl Permit {
             bytes_down: 0,
             dropped: 0,
             connect: None,
-            ending: None,
+            close_reason: None,
         };
         let state = Mutex::new(State { record, task: None });
         let started = Timestamp::now();
-        let idle_since = match flags.has(Flag::Connection) {
-            true => IdleSince::of_connection(started),
-            false => IdleSince::of_flow(),
+        let idle_since = match flags.has(FlowFlag::Connection) {
+            true => IdleSince::for_connection(started),
+            false => IdleSince::for_flow(),
         };
         let flow = Arc::new(Flow {
             protocol,
@@ -85,11 +85,18 @@ impl Permit {
             idle_since,
             is_admitted: false.into(),
             flags,
-            held: Held::default(),
+            memory: MemoryCounter::default(),
             state,
         });
-        let slot = account.books.lock().insert(&flow);
-        Self { account, flow, slot, is_dismissed: false, omits_record: false.into(), quota: None }
+        let slot = account.table.lock().insert(&flow);
+        Self {
+            state: account,
+            flow,
+            slot,
+            is_discarded: false,
+            omits_record: false.into(),
+            quota: None,
+        }
     }
 
     /// Runs the flow as a task on this thread. Closing the flow drops that task.
@@ -97,15 +104,15 @@ impl Permit {
         let flow = self.flow.clone();
         let task = tokio::spawn(CURRENT.scope(flow.clone(), task(self))).abort_handle();
         let mut state = flow.state.lock();
-        if state.record.ending.is_some() {
+        if state.record.close_reason.is_some() {
             task.abort();
         }
         state.task = Some(task);
     }
 
     /// What another thread can close the flow by.
-    pub fn owner(&self) -> Owner {
-        Owner(Some(self.flow.clone()))
+    pub fn owner(&self) -> FlowHandle {
+        FlowHandle(Some(self.flow.clone()))
     }
 
     /// Filled in along the way. The client must not change once the flow is admitted.
@@ -114,36 +121,36 @@ impl Permit {
     }
 
     /// Hands a flow that is not admitted yet to the service that its handshake has named.
-    pub fn transfer(&mut self, account: &Arc<Account>) {
-        if !Arc::ptr_eq(&self.account, account) {
+    pub fn transfer(&mut self, account: &Arc<ServiceState>) {
+        if !Arc::ptr_eq(&self.state, account) {
             self.record().service = account.name.clone();
-            let slot = account.books.lock().insert(&self.flow);
-            self.account.books.lock().remove(self.slot, &self.flow);
-            (self.account, self.slot) = (account.clone(), slot);
+            let slot = account.table.lock().insert(&self.flow);
+            self.state.table.lock().remove(self.slot, &self.flow);
+            (self.state, self.slot) = (account.clone(), slot);
         }
     }
 
     /// Decides whether the node and the service take the flow on, unless that has been decided.
-    pub fn admit(&self) -> Result<(), Ending> {
-        self.enter(true)
+    pub fn admit(&self) -> Result<(), CloseReason> {
+        self.try_admit(true)
     }
 
     /// For a flow that an earlier worker admitted, which is no new one to its client's rate.
-    pub fn readmit(&self) -> Result<(), Ending> {
-        self.enter(false)
+    pub fn readmit(&self) -> Result<(), CloseReason> {
+        self.try_admit(false)
     }
 
     /// Decides whether the flow's user may have it, too.
-    pub fn admit_for(&mut self, quota: &Arc<Quota>) -> Result<(), Ending> {
+    pub fn admit_user(&mut self, quota: &Arc<UserQuota>) -> Result<(), CloseReason> {
         let client = self.record().client;
-        quota.admission.lock().enter(client.ip(), true)?;
+        quota.admission.lock().acquire(client.ip(), true)?;
         self.quota = Some(quota.clone());
         Ok(())
     }
 
     /// For a connection that has turned out to be no flow itself, but to carry some. It leaves no record.
-    pub fn dismiss(&mut self) {
-        self.is_dismissed = true;
+    pub fn discard(&mut self) {
+        self.is_discarded = true;
     }
 
     /// Has the flow counted when it ends, but leave no record.
@@ -154,35 +161,37 @@ impl Permit {
     /// The service's and the user's, for the direction that leads from the client or the target.
     pub(crate) fn throttles(&self, way: usize) -> impl Iterator<Item = &Throttle> {
         let of_user = self.quota.as_ref().map(|quota| &quota.throttles[way]);
-        [&self.account.throttles[way]]
+        [&self.state.throttles[way]]
             .into_iter()
             .chain(of_user)
-            .filter(|throttle| throttle.is_on())
+            .filter(|throttle| throttle.is_enabled())
     }
 
-    fn enter(&self, is_new: bool) -> Result<(), Ending> {
-        let (node, client) = (&self.account.ledger.node, self.record().client);
-        let has_share = self.account.ledger.shedding.check_flow(&self.flow);
-        let mut books = self.account.books.lock();
+    fn try_admit(&self, is_new: bool) -> Result<(), CloseReason> {
+        let node = &self.state.registry.node;
+        let client = self.record().client;
+        let has_share = self.state.registry.shedder.check_flow(&self.flow);
+        let mut books = self.state.table.lock();
         if self.flow.is_admitted() {
             return Ok(());
         }
         has_share?;
-        if books.is_closed {
-            return Err(Ending::new(Reason::Shutdown, Party::Node)
-                .because(format_args!("node {node} is stopping")));
+        if books.is_draining {
+            return Err(CloseReason::new(CloseCode::Shutdown, Party::Node)
+                .with_detail(format_args!("node {node} is stopping")));
         }
         if !self.budget().usage().admits_flows() {
-            return Err(Ending::new(Reason::OutOfMemory, Party::Node)
-                .because(format_args!("the flows of node {node} are close to its memory_limit")));
+            return Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node).with_detail(
+                format_args!("the flows of node {node} are close to its memory_limit"),
+            ));
         }
-        books.admission.enter(client.ip(), is_new)?;
+        books.admission.acquire(client.ip(), is_new)?;
         self.flow.is_admitted.store(true, Relaxed);
         Ok(())
     }
 
     pub fn budget(&self) -> &Budget {
-        self.account.budget()
+        self.state.budget()
     }
 
     pub fn age(&self) -> Duration {
@@ -190,40 +199,40 @@ impl Permit {
     }
 
     /// Notes how the flow ended, unless it was closed first, and tells its `ends`.
-    pub fn close<C: FarEnd + ?Sized>(&self, ends: &[&End<C>], ending: Ending) {
-        let mut ending = self.record().ending.get_or_insert(ending).clone();
+    pub fn close<C: Channel + ?Sized>(&self, ends: &[&End<C>], close_reason: CloseReason) {
+        let mut close_reason = self.record().close_reason.get_or_insert(close_reason).clone();
         // A reset would discard what is still on its way. The ends have been told not to vouch.
-        if ending.reason == Reason::IncompleteClose {
-            ending = Ending::new(Reason::Finished, ending.by);
+        if close_reason.code == CloseCode::IncompleteClose {
+            close_reason = CloseReason::new(CloseCode::Finished, close_reason.by);
         }
-        ends.iter().for_each(|end| self.release(end, &ending));
+        ends.iter().for_each(|end| self.close_end(end, &close_reason));
     }
 
     /// Ends a flow whose ends, if it has any, need no telling.
-    pub fn end(self, ending: Ending) {
-        self.record().ending.get_or_insert(ending);
+    pub fn end(self, close_reason: CloseReason) {
+        self.record().close_reason.get_or_insert(close_reason);
     }
 
     /// Notes the transit nodes on the way to `end`, if it has any.
-    pub(crate) fn note_path<C: FarEnd + ?Sized>(&self, end: &End<C>) {
+    pub(crate) fn record_path<C: Channel + ?Sized>(&self, end: &End<C>) {
         if let Some(via) = end.via() {
             self.record().via = Some(via.to_vec().into());
         }
     }
 
     /// Counts what `end` has dropped, and closes it.
-    pub(crate) fn release<C: FarEnd + ?Sized>(&self, end: &End<C>, ending: &Ending) {
+    pub(crate) fn close_end<C: Channel + ?Sized>(&self, end: &End<C>, close_reason: &CloseReason) {
         if self.flow.protocol != Protocol::Tcp {
             end.report_drops(true, &mut |cause, count| self.count_drops(cause, count));
         }
-        self.note_path(end);
-        end.close(ending);
+        self.record_path(end);
+        end.close(close_reason);
     }
 
     pub(crate) fn count_drops(&self, cause: DropCause, count: u64) {
         if count > 0 {
             self.record().dropped += count;
-            self.account.count_drops(cause, count);
+            self.state.count_drops(cause, count);
         }
     }
 }
@@ -233,27 +242,32 @@ impl Drop for Permit {
         let mut record = self.flow.snapshot();
         // A connection leaves a record only if it fails.
         let is_dismissed =
-            self.is_dismissed || self.flow.is_connection() && record.ending.is_none();
-        let ending = record.ending.take().unwrap_or(Ending::new(Reason::Shutdown, Party::Node));
-        let mut books = self.account.books.lock();
+            self.is_discarded || self.flow.is_connection() && record.close_reason.is_none();
+        let close_reason = record
+            .close_reason
+            .take()
+            .unwrap_or(CloseReason::new(CloseCode::Shutdown, Party::Node));
+        let mut books = self.state.table.lock();
         books.remove(self.slot, &self.flow);
         if self.flow.is_admitted() {
-            books.admission.leave(record.client.ip());
+            books.admission.release(record.client.ip());
         }
         if let Some(quota) = &self.quota {
-            quota.admission.lock().leave(record.client.ip());
+            quota.admission.lock().release(record.client.ip());
         }
         if is_dismissed {
             return;
         }
-        books.settle(&record, &ending);
+        books.count_closed(&record, &close_reason);
         drop(books);
-        let has_dialled = self.flow.is_admitted() && !self.flow.flags.has(Flag::Shed);
-        if (ending.reason, ending.by) == (Reason::OutOfPorts, Party::Node) && has_dialled {
-            self.account.ledger.shedding.note_lack_of_ports(&record);
+        let has_dialled = self.flow.is_admitted() && !self.flow.flags.has(FlowFlag::Shed);
+        if (close_reason.code, close_reason.by) == (CloseCode::OutOfPorts, Party::Node)
+            && has_dialled
+        {
+            self.state.registry.shedder.on_ports_exhausted(&record);
         }
         if !*self.omits_record.get_mut() {
-            (self.account.ledger.recorder)(Record { ending: Some(ending), ..record });
+            (self.state.registry.recorder)(Record { close_reason: Some(close_reason), ..record });
         }
     }
 }
@@ -272,7 +286,7 @@ impl Flow {
     }
 
     pub fn is_connection(&self) -> bool {
-        self.flags.has(Flag::Connection)
+        self.flags.has(FlowFlag::Connection)
     }
 
     pub fn age(&self) -> Duration {
@@ -284,18 +298,20 @@ impl Flow {
     }
 
     /// Drops its task to make room, even if it is only delivering its last words.
-    pub fn shed(&self, ending: &Ending) {
-        self.flags.set(Flag::Shed, true);
+    pub fn shed(&self, close_reason: &CloseReason) {
+        self.flags.set(FlowFlag::Shed, true);
         let State { record, task } = &mut *self.state.lock();
-        record.ending.get_or_insert_with(|| ending.clone());
+        record.close_reason.get_or_insert_with(|| close_reason.clone());
         task.iter().for_each(AbortHandle::abort);
     }
 
     /// Returns whether `judge` gave an ending to a flow that had none.
-    pub fn close_if(&self, judge: impl FnOnce(&Record) -> Option<Ending>) -> bool {
+    pub fn close_if(&self, judge: impl FnOnce(&Record) -> Option<CloseReason>) -> bool {
         let State { record, task } = &mut *self.state.lock();
-        let Some(ending) = judge(record).filter(|_| record.ending.is_none()) else { return false };
-        record.ending = Some(ending);
+        let Some(close_reason) = judge(record).filter(|_| record.close_reason.is_none()) else {
+            return false;
+        };
+        record.close_reason = Some(close_reason);
         task.iter().for_each(AbortHandle::abort);
         true
     }

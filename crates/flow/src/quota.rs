@@ -2,23 +2,23 @@
 
 use std::sync::Arc;
 
-use farspan_model::{Clients, Limits};
+use farspan_model::{ClientAcl, Limits};
 use parking_lot::Mutex;
 
 use crate::admission::Admission;
 use crate::throttle::Throttle;
 
 #[derive(Default)]
-pub struct Quota {
+pub struct UserQuota {
     pub(crate) admission: Mutex<Admission>,
     /// Up and down.
     pub(crate) throttles: [Throttle; 2],
 }
 
-impl Quota {
-    pub fn set_rules(&self, clients: Arc<Clients>, limits: Limits) {
+impl UserQuota {
+    pub fn set_rules(&self, clients: Arc<ClientAcl>, limits: Limits) {
         self.throttles.iter().for_each(|throttle| throttle.set_rate(limits.bandwidth));
         let mut admission = self.admission.lock();
-        (admission.clients, admission.limits) = (clients, limits);
+        (admission.acl, admission.limits) = (clients, limits);
     }
 }

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
-use farspan_sys::Errno;
-use farspan_sys::udp::{self, Batch};
+use farspan_sys::udp::RecvBatch;
+use farspan_sys::{Errno, udp};
 use tokio::io::Interest;
 use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 
@@ -17,16 +17,16 @@ use crate::descriptors;
 
 #[derive(Debug)]
 pub struct Socket {
-    watched: AsyncFd<socket2::Socket>,
+    fd: AsyncFd<socket2::Socket>,
     is_stream: bool,
     /// The kernel's count of drops, when it was last taken.
-    overflowed: AtomicU32,
+    last_drops: AtomicU32,
 }
 
 /// The state of a wait for a socket's failure, while there has to be one.
-pub(crate) type Watch<'a> = Option<Pin<Box<dyn Future<Output = io::Error> + Send + 'a>>>;
+pub(crate) type ErrorWatch<'a> = Option<Pin<Box<dyn Future<Output = io::Error> + Send + 'a>>>;
 
-pub type Ready<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
+pub type ReadyGuard<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 
 impl Socket {
     /// For a socket that is both read and written.
@@ -34,9 +34,9 @@ impl Socket {
         descriptors::admit_if_owned(&socket)?;
         let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
         Ok(Self {
-            watched: farspan_sys::watch(socket, interest)?,
+            fd: farspan_sys::register(socket, interest)?,
             is_stream: true,
-            overflowed: 0.into(),
+            last_drops: 0.into(),
         })
     }
 
@@ -45,34 +45,34 @@ impl Socket {
     pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
         descriptors::admit_if_owned(&socket)?;
         Ok(Self {
-            watched: farspan_sys::watch(socket, Interest::READABLE)?,
+            fd: farspan_sys::register(socket, Interest::READABLE)?,
             is_stream: false,
-            overflowed: 0.into(),
+            last_drops: 0.into(),
         })
     }
 
     pub fn raw(&self) -> &socket2::Socket {
-        self.watched.get_ref()
+        self.fd.get_ref()
     }
 
     /// The datagrams that have found the socket full since the last call.
-    pub fn take_overflowed(&self) -> u64 {
-        let total = udp::overflowed(self.raw());
-        total.wrapping_sub(self.overflowed.swap(total, Relaxed)).into()
+    pub fn take_drops(&self) -> u64 {
+        let total = udp::drop_count(self.raw());
+        total.wrapping_sub(self.last_drops.swap(total, Relaxed)).into()
     }
 
-    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
-        self.watched.poll_read_ready(cx)
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<ReadyGuard<'_>>> {
+        self.fd.poll_read_ready(cx)
     }
 
-    pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Ready<'_>>> {
-        self.watched.poll_write_ready(cx)
+    pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<ReadyGuard<'_>>> {
+        self.fd.poll_write_ready(cx)
     }
 
     /// Notes that a read did not fill its buffer, so that no call is spent on finding the socket
     /// empty. A read also stops short of TCP urgent data, so a socket that has had any is exempt.
-    pub(crate) fn on_short_read(&self, mut readable: Ready<'_>) {
-        if self.watched.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
+    pub(crate) fn on_short_read(&self, mut readable: ReadyGuard<'_>) {
+        if self.fd.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
             readable.clear_ready();
         }
     }
@@ -94,7 +94,7 @@ impl Socket {
     pub(crate) fn poll_failure<'a>(
         &'a self,
         cx: &mut Context<'_>,
-        watch: &mut Watch<'a>,
+        watch: &mut ErrorWatch<'a>,
     ) -> Poll<io::Error> {
         // A reset also makes a stream readable, so one that is not needs no watch of its own.
         if self.is_stream && self.poll_readable(cx).is_pending() {
@@ -107,9 +107,9 @@ impl Socket {
     /// Waits for a reset or an ICMP error, which comes whether or not anyone is reading.
     pub async fn failed(&self) -> io::Error {
         loop {
-            match self.watched.ready(Interest::ERROR).await {
+            match self.fd.ready(Interest::ERROR).await {
                 Ok(mut ready) => match self.raw().take_error() {
-                    Ok(Some(error)) if is_mtu_notice(&error) => {}
+                    Ok(Some(error)) if is_mtu_error(&error) => {}
                     Ok(Some(error)) | Err(error) => return error,
                     Ok(None) => ready.clear_ready(),
                 },
@@ -124,9 +124,9 @@ impl Socket {
 pub fn poll_batch<T>(
     socket: &Socket,
     cx: &mut Context<'_>,
-    take: impl FnOnce(&Batch) -> T,
+    take: impl FnOnce(&RecvBatch) -> T,
 ) -> Poll<io::Result<T>> {
-    thread_local!(static BATCH: RefCell<Batch> = RefCell::default());
+    thread_local!(static BATCH: RefCell<RecvBatch> = RefCell::default());
     BATCH.with_borrow_mut(|batch| {
         loop {
             let mut readable = ready!(socket.poll_readable(cx))?;
@@ -137,7 +137,7 @@ pub fn poll_batch<T>(
                     }
                     return Poll::Ready(Ok(take(batch)));
                 }
-                Ok(Err(error)) if !is_mtu_notice(&error) => return Poll::Ready(Err(error)),
+                Ok(Err(error)) if !is_mtu_error(&error) => return Poll::Ready(Err(error)),
                 Ok(Err(_)) | Err(_) => {}
             }
         }
@@ -145,6 +145,6 @@ pub fn poll_batch<T>(
 }
 
 /// A router asked for smaller packets, and the kernel has taken note.
-fn is_mtu_notice(error: &io::Error) -> bool {
+fn is_mtu_error(error: &io::Error) -> bool {
     Errno::from_io_error(error) == Some(Errno::MSGSIZE)
 }

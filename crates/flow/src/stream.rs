@@ -8,11 +8,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use farspan_model::{Ending, Party};
+use farspan_model::{CloseReason, Party};
 use farspan_sys::tcp;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::{End, FarEnd, Stream, ending_for};
+use crate::{Channel, End, Stream, close_reason_for};
 
 const CHUNK: usize = 64 << 10;
 
@@ -30,13 +30,15 @@ impl Stream {
                 }
             },
             End::Boxed(channel) => {
-                let (mut chunks, mut rest, mut count) = (Vec::new(), buffer, 0);
+                let mut chunks = Vec::new();
+                let mut rest = buffer;
+                let mut count = 0;
                 ready!(channel.poll_peek(cx, &mut chunks));
                 for chunk in &chunks {
                     count += io::Write::write(&mut rest, chunk)?;
                 }
                 if chunks.is_empty() {
-                    channel.consume_end()
+                    channel.consume_eof()
                 } else {
                     channel.consume(count)
                 }
@@ -65,7 +67,7 @@ impl Stream {
         let mut chunk = chunks.into_iter().next().unwrap_or_default();
         chunk.truncate(most);
         if chunk.is_empty() {
-            channel.consume_end()
+            channel.consume_eof()
         } else {
             channel.consume(chunk.len())
         }
@@ -96,9 +98,11 @@ impl Stream {
         &self,
         side: Party,
         mut step: impl FnMut(&mut Context<'_>) -> Poll<io::Result<T>>,
-    ) -> Result<T, Ending> {
+    ) -> Result<T, CloseReason> {
         poll_fn(|cx| match step(cx) {
-            Poll::Ready(outcome) => Poll::Ready(outcome.map_err(|error| ending_for(&error, side))),
+            Poll::Ready(outcome) => {
+                Poll::Ready(outcome.map_err(|error| close_reason_for(&error, side)))
+            }
             Poll::Pending => self.poll_reset(cx).map(Err),
         })
         .await
@@ -107,8 +111,8 @@ impl Stream {
     /// Waits for `work`, or for this end to be reset.
     pub async fn unless_reset<T>(
         &self,
-        work: impl Future<Output = Result<T, Ending>>,
-    ) -> Result<T, Ending> {
+        work: impl Future<Output = Result<T, CloseReason>>,
+    ) -> Result<T, CloseReason> {
         let mut work = std::pin::pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
             Poll::Pending => self.poll_reset(cx).map(Err),
@@ -117,7 +121,7 @@ impl Stream {
         .await
     }
 
-    pub async fn write_all(&self, side: Party, mut data: &[u8]) -> Result<(), Ending> {
+    pub async fn write_all(&self, side: Party, mut data: &[u8]) -> Result<(), CloseReason> {
         while !data.is_empty() {
             data =
                 &data[self.attend(side, |cx| self.poll_write(cx, &[IoSlice::new(data)])).await?..];
@@ -130,12 +134,12 @@ impl Stream {
 pub struct StreamIo(pub Stream);
 
 impl StreamIo {
-    /// A reset is an error whose inner one is the [`Ending`].
+    /// A reset is an error whose inner one is the [`CloseReason`].
     fn or_reset<T>(&self, cx: &mut Context<'_>, step: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if step.is_ready() {
             step
         } else {
-            self.0.poll_reset(cx).map(|ending| Err(io::Error::other(ending)))
+            self.0.poll_reset(cx).map(|close_reason| Err(io::Error::other(close_reason)))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The link emulator: a TUN device on each of two hosts, and a [`Link`] each way between them.
+//! The link emulator: a TUN device on each of two hosts, and a [`LinkModel`] each way between them.
 //!
 //! The devices offload segmentation and coalescing as a network card does, which lets two cores
 //! carry a gigabit beside the programs under test. Between them everything is cut to the MTU, so
@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use farspan_logic::link::{Counts, Link, Shape};
+use farspan_quic::proto::link_model::{LinkCounters, LinkModel, Shape};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tun_rs::{DeviceBuilder, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
@@ -38,7 +38,7 @@ pub struct Cable {
 
 struct Shared {
     /// From the first host, and from the second.
-    links: Mutex<[Link<Vec<u8>>; 2]>,
+    links: Mutex<[LinkModel<Vec<u8>>; 2]>,
     blocks_udp: AtomicBool,
     unplugged: AtomicBool,
 }
@@ -57,7 +57,7 @@ impl Cable {
             device.set_nonblocking(true).unwrap();
             device
         });
-        let links = Mutex::new([1, 2].map(|seed| Link::new(shape, seed)));
+        let links = Mutex::new([1, 2].map(|seed| LinkModel::new(shape, seed)));
         let shared = Arc::new(Shared { links, blocks_udp: false.into(), unplugged: false.into() });
         let names = [0, 1]
             .map(|end| (hosts[end].clone(), hosts[end].within(|| devices[end].name().unwrap())));
@@ -74,7 +74,7 @@ impl Cable {
             .lock()
             .iter_mut()
             .zip(shapes)
-            .for_each(|(link, shape)| link.shape = shape);
+            .for_each(|(link, shape)| link.params = shape);
     }
 
     /// As a firewall that passes TCP alone.
@@ -92,7 +92,7 @@ impl Cable {
     }
 
     /// Of the packets from the first host, and from the second.
-    pub fn counts(&self) -> [Counts; 2] {
+    pub fn counts(&self) -> [LinkCounters; 2] {
         self.shared.links.lock().each_ref().map(|link| link.counts)
     }
 }
@@ -114,7 +114,7 @@ impl Shared {
                 busy |= buffers.take_in(&devices[from], link, self.blocks_udp.load(Relaxed));
                 while buffers.hand_out(link, &devices[1 - from]) {}
             }
-            let next = links.iter().filter_map(Link::next_arrival).min();
+            let next = links.iter().filter_map(LinkModel::next_arrival).min();
             drop(links);
             if busy {
                 thread::sleep(TICK);
@@ -149,7 +149,12 @@ impl Buffers {
     }
 
     /// Returns whether the device had anything.
-    fn take_in(&mut self, device: &SyncDevice, link: &mut Link<Vec<u8>>, blocks_udp: bool) -> bool {
+    fn take_in(
+        &mut self,
+        device: &SyncDevice,
+        link: &mut LinkModel<Vec<u8>>,
+        blocks_udp: bool,
+    ) -> bool {
         let (mut sizes, mut any) = ([0; BATCH], false);
         while let Ok(count) =
             device.recv_multiple(&mut self.frame, &mut self.segments, &mut sizes, 0)
@@ -167,7 +172,7 @@ impl Buffers {
     }
 
     /// Returns whether more may be due.
-    fn hand_out(&mut self, link: &mut Link<Vec<u8>>, device: &SyncDevice) -> bool {
+    fn hand_out(&mut self, link: &mut LinkModel<Vec<u8>>, device: &SyncDevice) -> bool {
         let now = Instant::now();
         let mut count = 0;
         for (buffer, packet) in

@@ -21,11 +21,10 @@ mod world;
 
 use std::time::{Duration, Instant, SystemTime};
 
-use farspan_model::{Ending, FlowId, Party, Protocol, Reason, Record};
-
 pub use cable::Cable;
 pub use certificates::{Ca, Issued};
-pub use farspan_logic::link::Shape;
+use farspan_model::{CloseCode, CloseReason, FlowId, Party, Protocol, Record};
+pub use farspan_quic::proto::link_model::Shape;
 pub use host::{Host, on_core};
 pub use node::{Node, farspan, form_mesh, privileged_farspan};
 pub use process::{Outcome, Process, build_folder, run, tool, tools_folder};
@@ -73,6 +72,6 @@ pub fn finished_flow(service: &str) -> Record {
         dropped: 0,
         connect: None,
         would_refuse: false,
-        ending: Some(Ending::new(Reason::Finished, Party::Client)),
+        close_reason: Some(CloseReason::new(CloseCode::Finished, Party::Client)),
     }
 }

@@ -10,9 +10,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Socket, poll_batch};
-use farspan_sys::egress;
-use farspan_sys::listen::Options;
-use farspan_sys::udp::{self, Batch, Message};
+use farspan_sys::listen::ListenOptions;
+use farspan_sys::udp::{RecvBatch, RecvMessage};
+use farspan_sys::{egress, udp};
 use parking_lot::Mutex;
 use rustix::net::{RecvFlags, recv};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
@@ -83,7 +83,7 @@ impl Load {
             }
             Ok(())
         });
-        let socket = farspan_sys::listen::udp(address, Options::ONE).unwrap().remove(0);
+        let socket = farspan_sys::listen::udp(address, ListenOptions::ONE).unwrap().remove(0);
         self.spawn(
             async move { bounce(&Socket::reader(socket).unwrap(), &Meter::default()).await },
         );
@@ -268,11 +268,11 @@ pub async fn exchange(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
 /// Sends every datagram back where it came from, and counts it.
 async fn bounce(socket: &Socket, meter: &Meter) {
     let is_connected = socket.raw().peer_addr().is_ok();
-    let send_back = |batch: &Batch| {
+    let send_back = |batch: &RecvBatch| {
         let messages: Vec<_> = batch.messages().collect();
-        for run in messages.chunk_by(|a, b| a.route == b.route) {
-            let datagrams: Vec<_> = run.iter().flat_map(Message::datagrams).collect();
-            let route = (!is_connected).then_some(run[0].route);
+        for run in messages.chunk_by(|a, b| a.addresses == b.addresses) {
+            let datagrams: Vec<_> = run.iter().flat_map(RecvMessage::datagrams).collect();
+            let route = (!is_connected).then_some(run[0].addresses);
             meter.add(udp::send(socket.raw(), route, &datagrams).datagrams);
         }
     };

@@ -7,23 +7,24 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use farspan_flow::Budget;
-use farspan_model::{NodeName, Transport};
-use farspan_transport::carrier::{Carrier, Peer};
-use farspan_transport::{CONNECT_TIMEOUT, Dialer};
-use farspan_wire::Token;
-use farspan_wire::enrol::{Inquiry, Reply, Request};
+use farspan_model::{NodeName, TransportKind};
+use farspan_net::{CONNECT_TIMEOUT, Dialer};
+use farspan_quic::PeerInfo;
 use rcgen::KeyPair;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::Member;
+use crate::MeshMember;
+use crate::proto::enrol::{EnrolReply, JoinRequest, MembershipRequest};
+use crate::proto::token::JoinToken;
+use crate::transport::Transport;
 use crate::trunk::connect;
 use crate::trust::{
-    CaError, Identity, Inviter, RemoteAuthority, Subject, invitation_id, node_key, tls,
+    CaError, CertSubject, Inviter, NodeIdentity, RemoteCa, invitation_id, node_key, tls,
 };
 
 /// Enough for the one small reply.
-const MEMORY: usize = 1 << 20;
+const JOIN_BUDGET: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JoinError {
@@ -31,29 +32,29 @@ pub enum JoinError {
     #[error("{0}")]
     Unreachable(String),
     #[error(transparent)]
-    Final(#[from] anyhow::Error),
+    Fatal(#[from] anyhow::Error),
 }
 
 /// Enrols the node whose state is in `folder` as `name`, and stores its identity there.
 pub async fn join(
     folder: &Path,
-    token: &Token,
+    token: &JoinToken,
     name: NodeName,
     dialer: &Dialer,
-    transports: &[Transport],
-) -> Result<Identity, JoinError> {
+    transports: &[TransportKind],
+) -> Result<NodeIdentity, JoinError> {
     join_with(node_key(folder)?, folder, token, name, dialer, transports).await
 }
 
 /// As [`join`], with a new key, for a node that is shut out. It keeps its `old` identity if that fails.
 pub async fn rejoin(
-    old: &Identity,
+    old: &NodeIdentity,
     folder: &Path,
-    token: &Token,
+    token: &JoinToken,
     name: NodeName,
     dialer: &Dialer,
-    transports: &[Transport],
-) -> Result<Identity, JoinError> {
+    transports: &[TransportKind],
+) -> Result<NodeIdentity, JoinError> {
     let identity =
         join_with(old.next_key(folder)?, folder, token, name, dialer, transports).await?;
     identity.commit_key(folder)?;
@@ -62,14 +63,15 @@ pub async fn rejoin(
 
 /// Asks the inviter of `token` whether `identity` is still a member's. The token is not used up.
 pub async fn is_member(
-    identity: &Identity,
-    token: &Token,
+    identity: &NodeIdentity,
+    token: &JoinToken,
     dialer: &Dialer,
-    transports: &[Transport],
+    transports: &[TransportKind],
 ) -> Result<bool, JoinError> {
-    let inquiry = Inquiry { name: identity.name.clone(), public_key: public_key(&identity.key)? };
+    let inquiry =
+        MembershipRequest { name: identity.name.clone(), public_key: public_key(&identity.key)? };
     match exchange(inquiry.encode(), token, dialer, transports).await? {
-        (Reply::Standing { is_member }, _) => Ok(is_member),
+        (EnrolReply::Membership { is_member }, _) => Ok(is_member),
         _ => Err(anyhow!("the inviter answered another question"))?,
     }
 }
@@ -77,23 +79,26 @@ pub async fn is_member(
 async fn join_with(
     key: KeyPair,
     folder: &Path,
-    token: &Token,
+    token: &JoinToken,
     name: NodeName,
     dialer: &Dialer,
-    transports: &[Transport],
-) -> Result<Identity, JoinError> {
-    let request =
-        Request { secret: token.secret.clone(), name: name.clone(), public_key: public_key(&key)? };
+    transports: &[TransportKind],
+) -> Result<NodeIdentity, JoinError> {
+    let request = JoinRequest {
+        secret: token.secret.clone(),
+        name: name.clone(),
+        public_key: public_key(&key)?,
+    };
     let (reply, peer) = exchange(request.encode(), token, dialer, transports).await?;
     let certificate = match reply {
-        Reply::Granted(certificate) => certificate.to_vec().into(),
-        Reply::Refused(why) => {
+        EnrolReply::Granted(certificate) => certificate.to_vec().into(),
+        EnrolReply::Refused(why) => {
             let inviter = &token.inviter;
             Err(anyhow!(
                 "{inviter} refused: {why}; `farspan mesh invite {name}` on {inviter} makes a new token"
             ))?
         }
-        Reply::Standing { .. } => Err(anyhow!("the inviter answered another question"))?,
+        EnrolReply::Membership { .. } => Err(anyhow!("the inviter answered another question"))?,
     };
     let ca = tls::find_ca(&peer.chain, token.ca_fingerprint)
         .context("the inviter showed no CA")?
@@ -103,9 +108,9 @@ async fn join_with(
         addresses: token.addresses.clone(),
         invitation: Some(invitation_id(&token.secret)),
     };
-    let identity = Identity { name, key, certificate, ca, inviter: Some(inviter) };
-    if Subject::of(&identity.certificate).is_none_or(|it| it.name != identity.name)
-        || identity.certified().is_err()
+    let identity = NodeIdentity { name, key, certificate, ca, inviter: Some(inviter) };
+    if CertSubject::parse(&identity.certificate).is_none_or(|it| it.name != identity.name)
+        || identity.certified_key().is_err()
     {
         Err(anyhow!("the inviter sent a certificate that is not for this node"))?;
     }
@@ -116,74 +121,82 @@ async fn join_with(
 /// Sends `message` to the inviter of `token`, and returns its reply.
 async fn exchange(
     message: Bytes,
-    token: &Token,
+    token: &JoinToken,
     dialer: &Dialer,
-    transports: &[Transport],
-) -> Result<(Reply, Peer), JoinError> {
+    transports: &[TransportKind],
+) -> Result<(EnrolReply, PeerInfo), JoinError> {
     let unreachable = |why: String| {
         JoinError::Unreachable(format!("cannot join through {}: {why}", token.inviter))
     };
-    let tls = tls::joiner(token.ca_fingerprint)?;
+    let tls = tls::join_client(token.ca_fingerprint)?;
     let inviter = (&token.inviter, &token.addresses[..]);
-    let (mut connection, peer) = connect(dialer, inviter, transports, &tls, &Budget::new(MEMORY))
-        .await
-        .map_err(unreachable)?;
+    let (mut connection, peer) =
+        connect(dialer, inviter, transports, &tls, &Budget::new(JOIN_BUDGET))
+            .await
+            .map_err(unreachable)?;
     connection.send_first(message);
     let reply = timeout(CONNECT_TIMEOUT, connection.receive_first())
         .await
         .map_err(|_| unreachable("it did not reply".into()))?
         .map_err(|why| unreachable(why.to_string()))?;
-    Ok((Reply::decode(reply).context("cannot read the inviter's reply")?, peer))
+    Ok((EnrolReply::decode(reply).context("cannot read the inviter's reply")?, peer))
 }
 
 fn public_key(key: &KeyPair) -> Result<[u8; 32]> {
     key.public_key_raw().try_into().context("node.key is not an Ed25519 key")
 }
 
-impl Member {
+impl MeshMember {
     /// Answers a joiner. The caller limits the time.
-    pub(crate) async fn enrol(&self, mut carrier: Carrier, peer: &Peer) -> Result<()> {
-        let (Some(_), Some((_, address))) = (&self.setup.authority, peer.link) else {
-            carrier.close("it does not hold the mesh's CA").await;
+    pub(crate) async fn serve_enrolment(
+        &self,
+        mut transport: Transport,
+        peer: &PeerInfo,
+    ) -> Result<()> {
+        let (Some(_), Some((_, address))) = (&self.setup.ca, peer.remote) else {
+            transport.close("it does not hold the mesh's CA").await;
             return Ok(());
         };
-        let message = carrier.receive_first().await?;
-        let answer = match (Request::decode(message.clone()), Inquiry::decode(message)) {
-            (Ok(request), _) => {
-                self.with_authority(move |this, authority| this.admit(authority, &request, address))
+        let message = transport.receive_first().await?;
+        let answer =
+            match (JoinRequest::decode(message.clone()), MembershipRequest::decode(message)) {
+                (Ok(request), _) => {
+                    self.with_ca(move |this, authority| {
+                        this.handle_join(authority, &request, address)
+                    })
                     .await?
-            }
-            (_, Ok(inquiry)) => {
-                self.with_authority(move |this, authority| this.standing(authority, &inquiry))
-                    .await?
-            }
-            (Err(malformed), _) => {
-                carrier.close(&malformed.to_string()).await;
-                return Err(malformed.into());
-            }
-        };
+                }
+                (_, Ok(inquiry)) => {
+                    self.with_ca(move |this, authority| this.check_membership(authority, &inquiry))
+                        .await?
+                }
+                (Err(malformed), _) => {
+                    transport.close(&malformed.to_string()).await;
+                    return Err(malformed.into());
+                }
+            };
         match answer {
             Ok(reply) => {
-                carrier.send_first(reply.encode());
-                carrier.closed().await;
+                transport.send_first(reply.encode());
+                transport.closed().await;
             }
             // A refusal would be final, and a node that joins unattended should try again.
             Err(error) => {
                 warn!("cannot answer a join from {address}: {error}");
-                carrier.close(&error.public_reason).await;
+                transport.close(&error.public_reason).await;
             }
         }
         Ok(())
     }
 
-    fn admit(
+    fn handle_join(
         &self,
-        authority: &dyn RemoteAuthority,
-        request: &Request,
+        authority: &dyn RemoteCa,
+        request: &JoinRequest,
         address: SocketAddr,
-    ) -> Result<Reply, CaError> {
-        let reply = authority.answer(request)?;
-        if let Reply::Refused(why) = &reply {
+    ) -> Result<EnrolReply, CaError> {
+        let reply = authority.enrol(request)?;
+        if let EnrolReply::Refused(why) = &reply {
             warn!("refused a join from {address}: {why}");
         } else {
             self.read_roster()?;
@@ -192,14 +205,14 @@ impl Member {
         Ok(reply)
     }
 
-    fn standing(
+    fn check_membership(
         &self,
-        authority: &dyn RemoteAuthority,
-        inquiry: &Inquiry,
-    ) -> Result<Reply, CaError> {
+        authority: &dyn RemoteCa,
+        inquiry: &MembershipRequest,
+    ) -> Result<EnrolReply, CaError> {
         let is_listed = authority.key_of(&inquiry.name)? == Some(inquiry.public_key);
         // The mesh remembers a revocation that a restored roster lacks.
-        let is_revoked = self.mesh.state.lock().board.is_revoked(&inquiry.public_key);
-        Ok(Reply::Standing { is_member: is_listed && !is_revoked })
+        let is_revoked = self.mesh.state.lock().lsdb.is_revoked(&inquiry.public_key);
+        Ok(EnrolReply::Membership { is_member: is_listed && !is_revoked })
     }
 }

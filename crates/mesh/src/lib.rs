@@ -3,24 +3,26 @@
 //! Flows belong to a session between two workers, which outlives any one way. A way is a trunk, or a
 //! circuit through transit nodes.
 
-mod board;
 mod circuit;
 mod enrol;
+mod link_state;
 mod member;
 mod neighbours;
+mod path;
+mod path_selection;
 mod peer;
+pub mod proto;
 mod renew;
 mod roll;
 mod session;
 pub mod speedtest;
-mod steer;
+pub mod transport;
 mod trunk;
 pub mod trust;
-mod way;
 
-pub use board::stored_names;
 pub use enrol::{JoinError, is_member, join, rejoin};
-pub use member::{Member, Setup};
+pub use link_state::stored_names;
+pub use member::{MemberSetup, MeshMember};
 pub use neighbours::backoff;
-pub use roll::{Mesh, NodeStatus, RouteStatus, Settings};
-pub use session::{Channel, Incoming};
+pub use roll::{Mesh, MeshSettings, NodeStatus, RouteStatus};
+pub use session::{IncomingFlow, MeshChannel};

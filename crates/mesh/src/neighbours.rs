@@ -5,29 +5,28 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_logic::routing::neighbours;
-use farspan_model::{Advertised, NodeName, Transport};
-use farspan_transport::carrier::Addresses;
-use farspan_wire::trunk::Generation;
+use farspan_model::{AdvertisedAddress, Generation, NodeName, TransportKind};
 use tracing::warn;
 
-use crate::Member;
-use crate::peer::Peer;
+use crate::MeshMember;
+use crate::peer::MeshPeer;
+use crate::proto::routing::select_neighbours;
 use crate::roll::State;
+use crate::transport::DialAddresses;
 
 /// The pause before dialling again doubles between these, and is drawn from its upper half.
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// A trunk that is of no use is closed after this, which lets both ends move off it first.
-const SPARE_LIFE: Duration = Duration::from_secs(5);
+const UNUSED_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Dialling {
+pub(crate) struct DialState {
     /// The dial that is under way. It may be for a better transport alone.
     task: Option<(tokio::task::AbortHandle, bool)>,
     not_before: Option<Instant>,
     /// Since a trunk last lasted.
-    tries: u32,
+    attempts: u32,
     is_failing: bool,
     /// The latest worker of the peer that was found to have a successor.
     retired: Option<Generation>,
@@ -35,16 +34,16 @@ pub(crate) struct Dialling {
 
 /// The pauses between attempts to reach a node that is not there yet.
 pub fn backoff() -> impl Iterator<Item = Duration> {
-    (0..).map(pause)
+    (0..).map(backoff_delay)
 }
 
-fn pause(tries: u32) -> Duration {
-    (FIRST_PAUSE * (1 << tries.min(8))).min(LONGEST_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0)
+fn backoff_delay(tries: u32) -> Duration {
+    (MIN_BACKOFF * (1 << tries.min(8))).min(MAX_BACKOFF).mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
-impl Member {
-    pub(crate) fn tend_trunks(&self, state: &mut State, now: Instant) {
-        let State { peers, board, settings, .. } = state;
+impl MeshMember {
+    pub(crate) fn maintain_trunks(&self, state: &mut State, now: Instant) {
+        let State { peers, lsdb, settings, .. } = state;
         let inviter = |name: &NodeName| {
             self.inviter
                 .as_ref()
@@ -52,35 +51,37 @@ impl Member {
                 .map(|it| &it.addresses[..])
         };
         let advertised = |name: &NodeName| {
-            board.notices.get(name).map(|it| &it.addresses[..]).filter(|all| !all.is_empty())
+            lsdb.advertisements.get(name).map(|it| &it.addresses[..]).filter(|all| !all.is_empty())
         };
         let listeners =
             peers.iter().filter(|(name, _)| inviter(name).or(advertised(name)).is_some());
         let wanted =
             listeners.clone().map(|(name, _)| name).filter(|name| settings.wanted.contains(name));
-        let chosen = neighbours(
+        let chosen = select_neighbours(
             self.mesh.name(),
-            listeners.map(|(name, peer)| (name, peer.dialling.is_failing)),
+            listeners.map(|(name, peer)| (name, peer.dial.is_failing)),
         );
         let chosen: BTreeSet<_> = chosen.into_iter().chain(wanted).cloned().collect();
 
         for (name, peer) in peers {
             let is_chosen = chosen.contains(name);
-            self.prune(peer, is_chosen, &settings.transports, now);
-            let trunk = peer.serving().and_then(|bond| bond.trunk(self.mesh.name(), now));
-            let (have, has_lasted) = (
-                trunk.and_then(|it| it.transport()),
-                trunk.is_some_and(|it| now > it.since + LONGEST_PAUSE),
-            );
+            self.prune_trunks(peer, is_chosen, &settings.transports, now);
+            let trunk = peer
+                .active()
+                .and_then(|peer_session| peer_session.best_trunk(self.mesh.name(), now));
+            let have = trunk.and_then(|it| it.transport());
+            let has_lasted = trunk.is_some_and(|it| now > it.created + MAX_BACKOFF);
             let better: Vec<_> = settings
                 .transports
                 .iter()
                 .copied()
-                .filter(|&it| have.is_none_or(|have| it < have && it == Transport::Quic))
+                .filter(|&it| have.is_none_or(|have| it < have && it == TransportKind::Quic))
                 .collect();
-            let newest = peer.bonds.last();
-            let retired = newest.filter(|bond| bond.is_retired()).map(|bond| bond.generation);
-            let dialling = &mut peer.dialling;
+            let newest = peer.sessions.last();
+            let retired = newest
+                .filter(|peer_session| peer_session.is_draining())
+                .map(|peer_session| peer_session.generation);
+            let dialling = &mut peer.dial;
             dialling.is_failing &= have.is_none();
             // The search for a better transport must not hold up the dial for any.
             if let Some((task, _)) = dialling
@@ -88,15 +89,15 @@ impl Member {
                 .take_if(|(task, is_spare)| task.is_finished() || *is_spare && have.is_none())
             {
                 task.abort();
-                dialling.not_before = Some(now + pause(dialling.tries));
-                dialling.tries = dialling.tries.saturating_add(1);
+                dialling.not_before = Some(now + backoff_delay(dialling.attempts));
+                dialling.attempts = dialling.attempts.saturating_add(1);
             }
             if better.is_empty() && has_lasted {
-                dialling.tries = 0;
+                dialling.attempts = 0;
             }
             // An upgrade is no failure, and the successor's flows wait for this node to dial.
             if retired.is_some() && std::mem::replace(&mut dialling.retired, retired) != retired {
-                dialling.tries = 0;
+                dialling.attempts = 0;
                 dialling.not_before = None;
             }
             if is_chosen
@@ -114,25 +115,35 @@ impl Member {
                 }
                 let dial = this.dial(name.clone(), trusted, others, better, have.is_some());
                 dialling.task =
-                    Some((self.setup.cores.next().spawn(dial).abort_handle(), have.is_some()));
+                    Some((self.setup.runtimes.next().spawn(dial).abort_handle(), have.is_some()));
             }
         }
     }
 
     /// Closes the trunks that this node made and has no more use for.
-    fn prune(&self, peer: &Peer, is_chosen: bool, transports: &[Transport], now: Instant) {
-        for bond in &peer.bonds {
-            let best = bond.trunk(self.mesh.name(), now);
-            for trunk in bond.ways.iter().filter(|way| way.far.is_ours && way.hop.is_some()) {
+    fn prune_trunks(
+        &self,
+        peer: &MeshPeer,
+        is_chosen: bool,
+        transports: &[TransportKind],
+        now: Instant,
+    ) {
+        for peer_session in &peer.sessions {
+            let best = peer_session.best_trunk(self.mesh.name(), now);
+            for trunk in peer_session
+                .paths
+                .iter()
+                .filter(|path| path.info.is_outbound && path.hop_session.is_some())
+            {
                 let is_busy = || {
-                    bond.session.has_flows()
-                        || trunk.hop.as_ref().is_some_and(|hop| hop.has_flows())
+                    peer_session.session.has_flows()
+                        || trunk.hop_session.as_ref().is_some_and(|hop| hop.has_flows())
                 };
-                let is_outdone =
-                    best.is_some_and(|best| best.id != trunk.id && now > best.since + SPARE_LIFE);
-                if is_outdone && trunk.overdue(now).is_none_or(|overdue| overdue > SPARE_LIFE) {
+                let is_outdone = best
+                    .is_some_and(|best| best.id != trunk.id && now > best.created + UNUSED_TIMEOUT);
+                if is_outdone && trunk.overdue(now).is_none_or(|overdue| overdue > UNUSED_TIMEOUT) {
                     trunk.close("a better trunk has replaced it");
-                } else if !is_chosen && now > trunk.since + SPARE_LIFE && !is_busy() {
+                } else if !is_chosen && now > trunk.created + UNUSED_TIMEOUT && !is_busy() {
                     trunk.close("it is not needed");
                 } else if trunk
                     .transport()
@@ -147,32 +158,35 @@ impl Member {
     async fn dial(
         self: Arc<Self>,
         name: NodeName,
-        trusted: Vec<Advertised>,
-        advertised: Vec<Advertised>,
-        transports: Vec<Transport>,
+        trusted: Vec<AdvertisedAddress>,
+        advertised: Vec<AdvertisedAddress>,
+        transports: Vec<TransportKind>,
         is_spare: bool,
     ) {
         let dial = async {
-            let (tls, budget) = (&self.credentials.client, &self.mesh.budget);
-            let (carrier, peer) = crate::trunk::connect(
+            let tls = &self.credentials.client;
+            let budget = &self.mesh.budget;
+            let (transport, peer) = crate::trunk::connect(
                 &self.setup.dialer,
-                (&name, Addresses { trusted: &trusted, advertised: &advertised }),
+                (&name, DialAddresses { trusted: &trusted, advertised: &advertised }),
                 &transports,
                 tls,
                 budget,
             )
             .await?;
-            self.adopt(carrier, &peer, [].into(), true).await.map_err(|error| error.to_string())
+            self.establish_path(transport, &peer, [].into(), true)
+                .await
+                .map_err(|error| error.to_string())
         };
         let Err(why) = dial.await else { return };
         let is_down = self.mesh.state.lock().peers.get_mut(&name).is_some_and(|peer| {
-            peer.dialling.is_failing = !is_spare
-                && peer
-                    .serving()
-                    .is_none_or(|bond| bond.trunk(self.mesh.name(), Instant::now()).is_none());
-            peer.dialling.is_failing
+            peer.dial.is_failing = !is_spare
+                && peer.active().is_none_or(|peer_session| {
+                    peer_session.best_trunk(self.mesh.name(), Instant::now()).is_none()
+                });
+            peer.dial.is_failing
         });
-        if is_down && self.mesh.note_failure(&name, &why) {
+        if is_down && self.mesh.record_failure(&name, &why) {
             warn!("no trunk to {name}, still trying: {why}");
         }
     }

@@ -7,41 +7,45 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use farspan_flow::{FarEnd, StreamIo};
-use farspan_logic::limits::Bucket;
-use farspan_model::{Ending, NodeName, Party, Protocol, Reason};
-use farspan_transport::CONNECT_TIMEOUT;
-use farspan_wire::requests::Speedtest;
+use farspan_flow::proto::rate_limit::TokenBucket;
+use farspan_flow::{Channel, StreamIo};
+use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
+use farspan_net::CONNECT_TIMEOUT;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::{Incoming, Mesh};
+use crate::proto::requests::SpeedtestRequest;
+use crate::{IncomingFlow, Mesh};
 
 /// The longest that a node serves one test, and how many it serves at once.
 pub const MAX_TIME: Duration = Duration::from_secs(60);
 const MAX_TESTS: usize = 4;
 /// A test needs no grant and fills the link, so a member gets about five minutes of them in an hour.
-const PERIOD: Duration = Duration::from_secs(3600);
+const QUOTA_PERIOD: Duration = Duration::from_secs(3600);
 const TIME_SHARES: u32 = 12;
 /// How often the far end of an upload says how much it has got.
-const REPORT: Duration = Duration::from_millis(10);
+const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 const BLOCK: usize = 64 << 10;
 
 /// The time that each member's tests have taken.
 #[derive(Default)]
-struct Quotas(Mutex<HashMap<NodeName, Bucket>>);
+struct SpeedtestQuotas(Mutex<HashMap<NodeName, TokenBucket>>);
 
-impl Quotas {
+impl SpeedtestQuotas {
     /// Sets aside the time of the longest test, if `member` has any left.
     fn reserve(&self, now: Instant, member: &NodeName) -> bool {
         let mut quotas = self.0.lock();
-        quotas.entry(member.clone()).or_default().try_take(now, MAX_TIME * TIME_SHARES, PERIOD)
+        quotas.entry(member.clone()).or_default().try_take(
+            now,
+            MAX_TIME * TIME_SHARES,
+            QUOTA_PERIOD,
+        )
     }
 
     /// Gives back what a test that has lasted for `used` did not need.
-    fn settle(&self, member: &NodeName, used: Duration) {
+    fn refund(&self, member: &NodeName, used: Duration) {
         if let Some(quota) = self.0.lock().get_mut(member) {
             quota.refund(MAX_TIME.saturating_sub(used) * TIME_SHARES);
         }
@@ -55,7 +59,8 @@ pub async fn run(
     is_download: bool,
     arrived: &AtomicU64,
 ) -> io::Result<()> {
-    let opened = mesh.open(node, Protocol::Tcp, &Speedtest { is_download }, CONNECT_TIMEOUT).await;
+    let opened =
+        mesh.open(node, Protocol::Tcp, &SpeedtestRequest { is_download }, CONNECT_TIMEOUT).await;
     let (mut reader, writer) = tokio::io::split(opened.map_err(io::Error::other)?.into_io());
     let count = async {
         let mut block = vec![0; BLOCK];
@@ -68,41 +73,51 @@ pub async fn run(
     };
     tokio::select! {
         failure = count => failure,
-        failure = pour(writer), if !is_download => failure,
+        failure = send_zeros(writer), if !is_download => failure,
     }
 }
 
 pub(crate) fn serve(mesh: &Mesh) {
     let places = Arc::new(Semaphore::new(MAX_TESTS));
-    let quotas = Arc::new(Quotas::default());
-    mesh.serve(move |Incoming { entry, request: Speedtest { is_download }, channel, .. }| {
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            return channel.close(
-                &Ending::new(Reason::FlowLimit, Party::Node)
-                    .because("it is busy with other speed tests"),
-            );
-        };
-        let start = Instant::now();
-        if !quotas.reserve(start, &entry) {
-            return channel.close(&Ending::new(Reason::RateLimit, Party::Node).because(
-                format_args!(
-                    "{entry} has used up its time for speed tests; try again in 15 minutes"
-                ),
-            ));
-        }
-        channel.confirm();
-        let quotas = quotas.clone();
-        tokio::spawn(async move {
-            let stream = channel.into_io();
-            let test = async { if is_download { pour(stream).await } else { count(stream).await } };
-            let _ = timeout(MAX_TIME + CONNECT_TIMEOUT, test).await;
-            quotas.settle(&entry, start.elapsed());
-            drop(place);
-        });
-    });
+    let quotas = Arc::new(SpeedtestQuotas::default());
+    mesh.serve(
+        move |IncomingFlow {
+                  entry, request: SpeedtestRequest { is_download }, channel, ..
+              }| {
+            let Ok(place) = places.clone().try_acquire_owned() else {
+                return channel.close(
+                    &CloseReason::new(CloseCode::FlowLimit, Party::Node)
+                        .with_detail("it is busy with other speed tests"),
+                );
+            };
+            let start = Instant::now();
+            if !quotas.reserve(start, &entry) {
+                return channel.close(
+                    &CloseReason::new(CloseCode::RateLimit, Party::Node).with_detail(format_args!(
+                        "{entry} has used up its time for speed tests; try again in 15 minutes"
+                    )),
+                );
+            }
+            channel.confirm_connected();
+            let quotas = quotas.clone();
+            tokio::spawn(async move {
+                let stream = channel.into_io();
+                let test = async {
+                    if is_download {
+                        send_zeros(stream).await
+                    } else {
+                        count_received(stream).await
+                    }
+                };
+                let _ = timeout(MAX_TIME + CONNECT_TIMEOUT, test).await;
+                quotas.refund(&entry, start.elapsed());
+                drop(place);
+            });
+        },
+    );
 }
 
-async fn pour(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn send_zeros(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     let block = vec![0; BLOCK];
     loop {
         to.write_all(&block).await?;
@@ -110,11 +125,13 @@ async fn pour(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     }
 }
 
-async fn count(mut stream: StreamIo) -> io::Result<()> {
-    let (mut block, mut total, mut reported) = (vec![0; BLOCK], 0, Instant::now());
+async fn count_received(mut stream: StreamIo) -> io::Result<()> {
+    let mut block = vec![0; BLOCK];
+    let mut total = 0;
+    let mut reported = Instant::now();
     loop {
         total += read(&mut stream, &mut block).await?;
-        if reported.elapsed() >= REPORT {
+        if reported.elapsed() >= REPORT_INTERVAL {
             stream.write_u64(total).await?;
             reported = Instant::now();
         }
@@ -135,14 +152,14 @@ mod tests {
 
     #[test]
     fn a_member_that_tests_without_a_break_gets_a_twelfth_of_the_time() {
-        let quotas = Quotas::default();
+        let quotas = SpeedtestQuotas::default();
         let member = "ams".parse().unwrap();
         let start = Instant::now();
         let test = Duration::from_secs(10);
         let mut served = Duration::ZERO;
         for round in 0..3600 {
             if quotas.reserve(start + test * round, &member) {
-                quotas.settle(&member, test);
+                quotas.refund(&member, test);
                 served += test;
             }
         }

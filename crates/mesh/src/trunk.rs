@@ -6,53 +6,55 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use farspan_flow::Budget;
-use farspan_model::{NodeName, Transport};
-use farspan_transport::carrier::{
-    self, Addresses, Call, Carrier, ClientTls, Closed, Handshake, Path, Peer,
-};
-use farspan_transport::{CONNECT_TIMEOUT, Dialer};
-use farspan_wire::enrol;
-use farspan_wire::gossip::MAX_LINKS;
-use farspan_wire::trunk::{Frame, VERSION};
+use farspan_model::{NodeName, TransportKind};
+use farspan_net::{CONNECT_TIMEOUT, Dialer};
+use farspan_quic::{ClientTls, Disconnect, PathStats, PeerInfo};
 use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
-use crate::Member;
-use crate::peer::Bond;
-use crate::session::{Handlers, Scope, Session};
-use crate::trust::{Subject, server_name, unix_seconds};
-use crate::way::{Carried, Far, Way};
+use crate::path::{Path, PathInfo, PathMux};
+use crate::peer::PeerSession;
+use crate::proto::enrol;
+use crate::proto::frame::{TrunkFrame, VERSION};
+use crate::proto::gossip::MAX_LINKS;
+use crate::session::{FlowHandlers, Session, SessionScope};
+use crate::transport::{DialAddresses, DialParams, PendingTransport, Transport};
+use crate::trust::{CertSubject, server_name, unix_seconds};
+use crate::{MeshMember, transport};
 
 /// The workers of one peer that may have a bond at once: twice what a supervisor lets drain.
 const MAX_GENERATIONS: usize = 128;
 /// To one worker. Past it, the oldest that is not in use goes.
-const MAX_WAYS: usize = 8;
+const MAX_PATHS: usize = 8;
 /// A difference between two nodes' clocks, in seconds, that is worth a warning.
 const MAX_SKEW: u64 = 120;
 
 /// A connection to the node `name`, at whichever of its `addresses` answers first.
 pub(crate) async fn connect<'a>(
     dialer: &Dialer,
-    (name, addresses): (&NodeName, impl Into<Addresses<'a>>),
-    transports: &[Transport],
+    (name, addresses): (&NodeName, impl Into<DialAddresses<'a>>),
+    transports: &[TransportKind],
     tls: &ClientTls,
     budget: &Budget,
-) -> Result<(Carrier, Peer), String> {
-    let call = Call { server_name: &server_name(name), tls, budget };
-    carrier::dial(dialer, call, addresses.into(), transports).await.map_err(|closed| match closed {
-        Closed::Refused(_) => format!("it is not node {name} of this mesh ({closed})"),
+) -> Result<(Transport, PeerInfo), String> {
+    let call = DialParams { server_name: &server_name(name), tls, budget };
+    transport::dial(dialer, call, addresses.into(), transports).await.map_err(|closed| match closed
+    {
+        Disconnect::Refused(_) => format!("it is not node {name} of this mesh ({closed})"),
         _ => closed.to_string(),
     })
 }
 
-impl Member {
+impl MeshMember {
     /// Takes a connection to the mesh port, or a circuit that has come by `via`.
-    pub(crate) async fn accept(self: Arc<Self>, handshake: Handshake, via: Arc<[NodeName]>) {
+    pub(crate) async fn accept(self: Arc<Self>, handshake: PendingTransport, via: Arc<[NodeName]>) {
         let admit = async {
             match handshake.await? {
-                (carrier, peer) if peer.alpn == enrol::ALPN => self.enrol(carrier, &peer).await,
-                (carrier, peer) if self.is_own_worker(&peer) => self.serve_predecessor(carrier),
-                (carrier, peer) => self.adopt(carrier, &peer, via, false).await,
+                (transport, peer) if peer.alpn == enrol::ALPN => {
+                    self.serve_enrolment(transport, &peer).await
+                }
+                (transport, peer) if self.is_own_worker(&peer) => self.serve_predecessor(transport),
+                (transport, peer) => self.establish_path(transport, &peer, via, false).await,
             }
         };
         // Strangers decide how often this fails, so it is not worth a warning.
@@ -62,24 +64,25 @@ impl Member {
     }
 
     /// Greets the peer, and carries the way in a task of its own on this core.
-    pub(crate) async fn adopt(
+    pub(crate) async fn establish_path(
         &self,
-        mut carrier: Carrier,
-        peer: &Peer,
+        mut transport: Transport,
+        peer: &PeerInfo,
         via: Arc<[NodeName]>,
         is_ours: bool,
     ) -> Result<()> {
-        let way = async {
-            let far = timeout(CONNECT_TIMEOUT, self.greet(&mut carrier, peer, via, is_ours))
-                .await
-                .context("it sent no greeting")??;
-            self.attach(far, carrier.path().context("it has hung up")?)
+        let path = async {
+            let far =
+                timeout(CONNECT_TIMEOUT, self.exchange_hello(&mut transport, peer, via, is_ours))
+                    .await
+                    .context("it sent no greeting")??;
+            self.add_path(far, transport.stats().context("it has hung up")?)
         };
-        match (way.await, self.this.upgrade()) {
-            (Ok(way), Some(this)) => _ = tokio::spawn(this.carry(way, carrier)),
+        match (path.await, self.this.upgrade()) {
+            (Ok(path), Some(this)) => _ = tokio::spawn(this.run_path(path, transport)),
             (Ok(_), None) => {}
             (Err(error), _) => {
-                carrier.close(&error.to_string()).await;
+                transport.close(&error.to_string()).await;
                 return Err(error);
             }
         }
@@ -88,37 +91,37 @@ impl Member {
 
     /// The peer's greeting also shows that it has accepted our certificate, which TLS 1.3 does not
     /// tell a client.
-    async fn greet(
+    async fn exchange_hello(
         &self,
-        carrier: &mut Carrier,
-        peer: &Peer,
+        transport: &mut Transport,
+        peer: &PeerInfo,
         via: Arc<[NodeName]>,
-        is_ours: bool,
-    ) -> Result<Far> {
-        let Subject { name, key, .. } = peer
+        is_outbound: bool,
+    ) -> Result<PathInfo> {
+        let CertSubject { name, key, .. } = peer
             .chain
             .first()
-            .and_then(|own| Subject::of(own))
+            .and_then(|own| CertSubject::parse(own))
             .context("a trunk needs a node's certificate")?;
         ensure!(name != *self.mesh.name(), "both nodes are called {name}");
         ensure!(
-            !self.mesh.state.lock().board.is_revoked(&key),
+            !self.mesh.state.lock().lsdb.is_revoked(&key),
             "the certificate of {name} has been revoked"
         );
-        ensure!(is_ours || self.admit_connection(&name), "{name} connects too often");
-        let (own_clock, is_retiring) =
-            (unix_seconds(SystemTime::now()), self.mesh.state.lock().is_retiring);
-        carrier.send_first(
-            Frame::Hello {
+        ensure!(is_outbound || self.admit_connection(&name), "{name} connects too often");
+        let own_clock = unix_seconds(SystemTime::now());
+        let is_draining = self.mesh.state.lock().is_draining;
+        transport.send_first(
+            TrunkFrame::Hello {
                 version: VERSION,
                 generation: self.mesh.generation,
                 clock: own_clock,
-                is_retiring,
+                is_draining,
             }
             .into_message(),
         );
-        let Some(Frame::Hello { generation, clock, is_retiring, .. }) =
-            Frame::decode(&mut carrier.receive_first().await?)?
+        let Some(TrunkFrame::Hello { generation, clock, is_draining, .. }) =
+            TrunkFrame::decode(&mut transport.receive_first().await?)?
         else {
             bail!("the first message was no greeting");
         };
@@ -131,7 +134,7 @@ impl Member {
         }
         // A worker that drains may have come through its own successor, which is no transit node.
         let via = via.iter().filter(|transit| **transit != name).cloned().collect();
-        Ok(Far { name, key, generation, is_retiring, link: peer.link, via, is_ours })
+        Ok(PathInfo { name, key, generation, is_draining, remote: peer.remote, via, is_outbound })
     }
 
     fn admit_connection(&self, name: &NodeName) -> bool {
@@ -139,22 +142,24 @@ impl Member {
         state.peers.entry(name.clone()).or_default().rates.admit_connection(Instant::now())
     }
 
-    fn attach(&self, far: Far, path: Path) -> Result<Arc<Way>> {
-        let (mesh, state) = (&self.mesh, &mut *self.mesh.state.lock());
-        let (name, generation) = (far.name.clone(), far.generation);
+    fn add_path(&self, far: PathInfo, path: PathStats) -> Result<Arc<Path>> {
+        let mesh = &self.mesh;
+        let state = &mut *self.mesh.state.lock();
+        let name = far.name.clone();
+        let generation = far.generation;
         ensure!(!state.is_leaving, "it has stopped");
-        ensure!(!state.board.is_revoked(&far.key), "the certificate of {name} has been revoked");
+        ensure!(!state.lsdb.is_revoked(&far.key), "the certificate of {name} has been revoked");
         let neighbours = state
             .peers
             .iter()
             .filter(|(other, peer)| **other != name && peer.trunks().next().is_some());
         ensure!(
-            far.link.is_none() || neighbours.count() < MAX_LINKS,
+            far.remote.is_none() || neighbours.count() < MAX_LINKS,
             "{} has its limit of {MAX_LINKS} neighbours",
             mesh.name()
         );
 
-        let session = |scope, handlers: &Arc<Handlers>| {
+        let session = |scope, handlers: &Arc<FlowHandlers>| {
             Session::new(
                 mesh.name(),
                 name.clone(),
@@ -165,78 +170,94 @@ impl Member {
             )
         };
         let peer = state.peers.entry(name.clone()).or_default();
-        peer.sever("it has restarted", |bond| bond.generation.run != generation.run);
+        peer.close_sessions("it has restarted", |peer_session| {
+            peer_session.generation.run != generation.run
+        });
         if let Some(oldest) = peer
-            .bonds
+            .sessions
             .first()
-            .filter(|_| peer.bonds.len() == MAX_GENERATIONS)
-            .map(|bond| bond.generation)
+            .filter(|_| peer.sessions.len() == MAX_GENERATIONS)
+            .map(|peer_session| peer_session.generation)
         {
-            peer.sever("it has too many workers", |bond| bond.generation == oldest);
+            peer.close_sessions("it has too many workers", |peer_session| {
+                peer_session.generation == oldest
+            });
         }
         let at = peer
-            .bonds
-            .binary_search_by_key(&generation.number, |bond| bond.generation.number)
+            .sessions
+            .binary_search_by_key(&generation.number, |peer_session| peer_session.generation.number)
             .unwrap_or_else(|at| {
-                peer.bonds
-                    .insert(at, Bond::new(generation, session(Scope::EndToEnd, &mesh.handlers)));
+                peer.sessions.insert(
+                    at,
+                    PeerSession::new(generation, session(SessionScope::EndToEnd, &mesh.handlers)),
+                );
                 at
             });
-        if far.is_retiring {
-            peer.bonds[at].session.is_retired.send_replace(true);
+        if far.is_draining {
+            peer.sessions[at].session.is_draining.send_replace(true);
         }
         peer.last_error = None;
 
-        let bond = &mut peer.bonds[at];
-        if bond.ways.len() == MAX_WAYS {
-            let is_in_use =
-                bond.current.as_ref().is_some_and(|current| current.id == bond.ways[0].id);
-            bond.ways
+        let peer_session = &mut peer.sessions[at];
+        if peer_session.paths.len() == MAX_PATHS {
+            let is_in_use = peer_session
+                .current
+                .as_ref()
+                .is_some_and(|current| current.id == peer_session.paths[0].id);
+            peer_session
+                .paths
                 .remove(is_in_use.into())
                 .close("there are too many ways between the two nodes");
         }
-        state.last_way += 1;
-        let hop = far.link.map(|_| session(Scope::Hop, &self.hop_handlers));
-        let way = Arc::new(Way::new(state.last_way, far, path, bond.session.clone(), hop));
-        bond.ways.push(way.clone());
-        if bond.current.as_ref().is_none_or(|current| !current.works(Instant::now())) {
-            bond.switch(way.clone());
+        state.last_path_id += 1;
+        let hop = far.remote.map(|_| session(SessionScope::Hop, &self.hop_handlers));
+        let way =
+            Arc::new(Path::new(state.last_path_id, far, path, peer_session.session.clone(), hop));
+        peer_session.paths.push(way.clone());
+        if peer_session.current.as_ref().is_none_or(|current| !current.is_alive(Instant::now())) {
+            peer_session.switch_path(way.clone());
         }
-        if state.is_retiring {
-            way.announce(Frame::Retiring);
+        if state.is_draining {
+            way.announce(TrunkFrame::Draining);
         }
-        if let Some((transport, address)) = way.far.link {
+        if let Some((transport, address)) = way.info.remote {
             info!("trunk to {name} is up, by {transport} with {address}");
-            way.gossip(state.board.all());
+            way.gossip(state.lsdb.all());
         }
-        mesh.stir.notify_one();
+        mesh.wakeup.notify_one();
         Ok(way)
     }
 
-    async fn carry(self: Arc<Self>, way: Arc<Way>, mut carrier: Carrier) {
-        let why = carrier.carry(&Carried(&way, &self)).await.to_string();
-        way.close(&*why);
-        way.hop.iter().for_each(|hop| hop.close(&why));
-        self.detach(&way, &why);
-        carrier.close(&why).await;
+    async fn run_path(self: Arc<Self>, path: Arc<Path>, mut transport: Transport) {
+        let why = transport.run(&PathMux(&path, &self)).await.to_string();
+        path.close(&*why);
+        path.hop_session.iter().for_each(|hop| hop.close(&why));
+        self.remove_path(&path, &why);
+        transport.close(&why).await;
     }
 
-    fn detach(&self, way: &Way, why: &str) {
-        let (name, mut state) = (&way.far.name, self.mesh.state.lock());
+    fn remove_path(&self, path: &Path, why: &str) {
+        let name = &path.info.name;
+        let mut state = self.mesh.state.lock();
         let is_leaving = state.is_leaving;
         let Some(peer) = state.peers.get_mut(name) else { return };
-        for bond in &mut peer.bonds {
-            bond.ways.retain(|other| other.id != way.id);
-            bond.current.take_if(|current| current.id == way.id);
+        for peer_session in &mut peer.sessions {
+            peer_session.paths.retain(|other| other.id != path.id);
+            peer_session.current.take_if(|current| current.id == path.id);
         }
-        let is_loss =
-            peer.serving().is_none_or(|bond| bond.ways.iter().all(|way| way.hop.is_none()));
-        if is_loss && !*way.session.is_retired.borrow() && way.hop.is_some() && !is_leaving {
+        let is_loss = peer.active().is_none_or(|peer_session| {
+            peer_session.paths.iter().all(|path| path.hop_session.is_none())
+        });
+        if is_loss
+            && !*path.session.is_draining.borrow()
+            && path.hop_session.is_some()
+            && !is_leaving
+        {
             warn!("trunk to {name} is down: {why}");
         }
-        if peer.serving().is_none_or(|bond| bond.ways.is_empty()) {
+        if peer.active().is_none_or(|peer_session| peer_session.paths.is_empty()) {
             peer.last_error = Some(why.into());
         }
-        self.mesh.stir.notify_one();
+        self.mesh.wakeup.notify_one();
     }
 }

@@ -29,7 +29,7 @@ impl FromStr for Authority {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (host, port) = host_and_port(text)?;
+        let (host, port) = parse_host_port(text)?;
         if port == 0 {
             return Err(ParseError::new("port 0 cannot be dialled", "use a port from 1 to 65535"));
         }
@@ -78,7 +78,7 @@ impl FromStr for Host {
         }
         match text.parse::<IpAddr>() {
             Ok(ip) => Ok(Self::Ip(ip.to_canonical())),
-            Err(_) => dns_name(text).map(Self::Name),
+            Err(_) => parse_dns_name(text).map(Self::Name),
         }
     }
 }
@@ -99,7 +99,7 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, ParseError> {
             "listen on an address, such as 127.0.0.1:8080",
         ));
     }
-    match host_and_port(text)? {
+    match parse_host_port(text)? {
         (Host::Ip(ip), port) => Ok(SocketAddr::new(ip, port)),
         (Host::Name(name), port) if &*name == "localhost" => Ok(([127, 0, 0, 1], port).into()),
         (Host::Name(name), port) => Err(ParseError::new(
@@ -109,7 +109,7 @@ pub fn parse_listen(text: &str) -> Result<SocketAddr, ParseError> {
     }
 }
 
-fn host_and_port(text: &str) -> Result<(Host, u16), ParseError> {
+fn parse_host_port(text: &str) -> Result<(Host, u16), ParseError> {
     if text.contains("://") {
         return Err(ParseError::new(
             format!("{text:?} is a URL"),
@@ -143,7 +143,7 @@ pub(crate) fn parse_port(text: &str) -> Result<u16, ParseError> {
     })
 }
 
-pub(crate) fn dns_name(text: &str) -> Result<Arc<str>, ParseError> {
+pub(crate) fn parse_dns_name(text: &str) -> Result<Arc<str>, ParseError> {
     let name = text.strip_suffix('.').unwrap_or(text);
     let is_label = |label: &str| {
         (1..=MAX_LABEL).contains(&label.len())

@@ -10,7 +10,7 @@ const MAX_PATH: usize = 200;
 
 words! {
     /// In order of preference.
-    Transport {
+    TransportKind {
         Quic = "quic",
         Tls = "tls",
         WebSocket = "websocket",
@@ -19,24 +19,24 @@ words! {
 
 /// `HOST:PORT` for the mesh port itself, or the URL of an HTTP proxy in front of it.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Advertised {
+pub struct AdvertisedAddress {
     pub authority: Authority,
-    pub web: Option<Web>,
+    pub websocket: Option<WebSocketPath>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Web {
+pub struct WebSocketPath {
     pub is_secure: bool,
     pub path: String,
 }
 
-impl<T: Into<Authority>> From<T> for Advertised {
+impl<T: Into<Authority>> From<T> for AdvertisedAddress {
     fn from(authority: T) -> Self {
-        Self { authority: authority.into(), web: None }
+        Self { authority: authority.into(), websocket: None }
     }
 }
 
-impl FromStr for Advertised {
+impl FromStr for AdvertisedAddress {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
@@ -59,7 +59,7 @@ impl FromStr for Advertised {
                     Ok(host) => Authority { host, port: if is_secure { 443 } else { 80 } },
                     Err(_) => host.parse()?,
                 };
-                Self { authority, web: Some(Web { is_secure, path: path.into() }) }
+                Self { authority, websocket: Some(WebSocketPath { is_secure, path: path.into() }) }
             }
         };
         match advertised.authority.host {
@@ -72,11 +72,11 @@ impl FromStr for Advertised {
     }
 }
 
-impl fmt::Display for Advertised {
+impl fmt::Display for AdvertisedAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.web {
+        match &self.websocket {
             None => self.authority.fmt(f),
-            Some(Web { is_secure, path }) => {
+            Some(WebSocketPath { is_secure, path }) => {
                 write!(f, "ws{}://{}{path}", if *is_secure { "s" } else { "" }, self.authority)
             }
         }
@@ -95,12 +95,12 @@ mod tests {
             ("ws://a:81/", "ws://a:81/"),
             ("a:1", "a:1"),
         ] {
-            assert_eq!(text.parse::<Advertised>().unwrap().to_string(), full);
+            assert_eq!(text.parse::<AdvertisedAddress>().unwrap().to_string(), full);
         }
         for text in
             ["https://a.test", "ws://a/b c", "ws://a/\r\nX: y", "ws://0.0.0.0", "ws://", "a"]
         {
-            assert!(text.parse::<Advertised>().is_err(), "{text}");
+            assert!(text.parse::<AdvertisedAddress>().is_err(), "{text}");
         }
     }
 }

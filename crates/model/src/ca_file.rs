@@ -7,11 +7,11 @@ use std::path::PathBuf;
 pub struct CaFile {
     pub path: PathBuf,
     /// Without it, any certificate that these CAs have issued will do, as under PostgreSQL's `verify-ca`.
-    pub checks_name: bool,
+    pub verify_name: bool,
 }
 
 impl From<PathBuf> for CaFile {
     fn from(path: PathBuf) -> Self {
-        Self { path, checks_name: true }
+        Self { path, verify_name: true }
     }
 }

@@ -5,62 +5,62 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::address::dns_name;
+use crate::address::parse_dns_name;
 use crate::{NameRule, NodeName, ParseError};
 
 /// One port or a range of them, none of which is 0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ports {
+pub struct PortRange {
     pub first: u16,
     pub last: u16,
 }
 
 /// What a claim is for.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Plot {
-    Ports(Ports),
+pub enum ClaimResource {
+    Ports(PortRange),
     /// Under one of the node's sites.
     Host(Arc<str>),
 }
 
 /// What plots must lie within.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Offered {
-    Ports(Ports),
+pub enum ClaimScope {
+    Ports(PortRange),
     Hosts(NameRule),
 }
 
 /// `NODE:PORTS` or `NODE:HOST`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Berth {
+pub struct PublishTarget {
     pub node: NodeName,
-    pub plot: Plot,
+    pub resource: ClaimResource,
 }
 
 /// One rule of `accept_publish`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Offer {
-    pub plots: Offered,
+pub struct ClaimRule {
+    pub scope: ClaimScope,
     /// Any member when absent.
     pub nodes: Option<Vec<NodeName>>,
 }
 
-impl Ports {
+impl PortRange {
     pub fn range(self) -> RangeInclusive<u16> {
         self.first..=self.last
     }
 
-    fn overlap(self, other: Self) -> bool {
+    fn overlaps(self, other: Self) -> bool {
         self.first <= other.last && other.first <= self.last
     }
 
-    fn include(self, other: Self) -> bool {
+    fn contains(self, other: Self) -> bool {
         self.first <= other.first && other.last <= self.last
     }
 }
 
-impl Plot {
-    pub fn ports(&self) -> Option<Ports> {
+impl ClaimResource {
+    pub fn ports(&self) -> Option<PortRange> {
         if let Self::Ports(ports) = self { Some(*ports) } else { None }
     }
 
@@ -70,20 +70,20 @@ impl Plot {
 
     pub fn overlaps(&self, other: &Self) -> bool {
         self == other
-            || self.ports().zip(other.ports()).is_some_and(|(own, other)| own.overlap(other))
+            || self.ports().zip(other.ports()).is_some_and(|(own, other)| own.overlaps(other))
     }
 }
 
-impl Offer {
+impl ClaimRule {
     /// The rule for host names, unless it offers ports.
     pub fn hosts(&self) -> Option<&NameRule> {
-        if let Offered::Hosts(rule) = &self.plots { Some(rule) } else { None }
+        if let ClaimScope::Hosts(rule) = &self.scope { Some(rule) } else { None }
     }
 
-    pub fn admits(&self, node: &NodeName, plot: &Plot) -> bool {
-        let is_within = match (&self.plots, plot) {
-            (Offered::Ports(all), Plot::Ports(ports)) => all.include(*ports),
-            (Offered::Hosts(rule), Plot::Host(host)) => rule.covers(host),
+    pub fn allows(&self, node: &NodeName, resource: &ClaimResource) -> bool {
+        let is_within = match (&self.scope, resource) {
+            (ClaimScope::Ports(all), ClaimResource::Ports(ports)) => all.contains(*ports),
+            (ClaimScope::Hosts(rule), ClaimResource::Host(host)) => rule.matches(host),
             _ => false,
         };
         is_within && self.nodes.as_ref().is_none_or(|nodes| nodes.contains(node))
@@ -91,42 +91,42 @@ impl Offer {
 
     /// Whether it keeps some of `plot` from `node`, although `wider` offers that. A rule for any
     /// member does not give away what a narrower rule sets aside for the nodes that it lists.
-    pub fn overrides(&self, wider: &Self, node: &NodeName, plot: &Plot) -> bool {
-        let is_inside = match (&self.plots, &wider.plots, plot) {
-            (Offered::Ports(own), Offered::Ports(all), Plot::Ports(ports)) => {
-                all.include(*own) && own.overlap(*ports)
+    pub fn overrides(&self, wider: &Self, node: &NodeName, resource: &ClaimResource) -> bool {
+        let is_inside = match (&self.scope, &wider.scope, resource) {
+            (ClaimScope::Ports(own), ClaimScope::Ports(all), ClaimResource::Ports(ports)) => {
+                all.contains(*own) && own.overlaps(*ports)
             }
-            (Offered::Hosts(own), Offered::Hosts(all), Plot::Host(host)) => {
-                all.includes(own) && own.covers(host)
+            (ClaimScope::Hosts(own), ClaimScope::Hosts(all), ClaimResource::Host(host)) => {
+                all.includes(own) && own.matches(host)
             }
             _ => false,
         };
         let lists_others = self.nodes.as_ref().is_some_and(|nodes| !nodes.contains(node));
-        is_inside && self.plots != wider.plots && wider.nodes.is_none() && lists_others
+        is_inside && self.scope != wider.scope && wider.nodes.is_none() && lists_others
     }
 
     /// Only nodes that are named together may hold the same plot at once.
-    pub fn lets_share<'a>(
+    pub fn allows_sharing<'a>(
         &self,
         mut nodes: impl Iterator<Item = &'a NodeName>,
-        plot: &Plot,
+        resource: &ClaimResource,
     ) -> bool {
-        self.nodes.is_some() && nodes.all(|node| self.admits(node, plot))
+        self.nodes.is_some() && nodes.all(|node| self.allows(node, resource))
     }
 }
 
-impl FromStr for Plot {
+impl FromStr for ClaimResource {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         match text.trim_end_matches('.').contains('.') {
-            true => dns_name(text).map(Self::Host),
+            true => parse_dns_name(text).map(Self::Host),
             false => text.parse().map(Self::Ports),
         }
     }
 }
 
-impl fmt::Display for Plot {
+impl fmt::Display for ClaimResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ports(ports) => ports.fmt(f),
@@ -135,7 +135,7 @@ impl fmt::Display for Plot {
     }
 }
 
-impl FromStr for Ports {
+impl FromStr for PortRange {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
@@ -146,30 +146,30 @@ impl FromStr for Ports {
     }
 }
 
-impl FromStr for Berth {
+impl FromStr for PublishTarget {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (node, plot) = text.split_once(':').ok_or_else(|| {
+        let (node, resource) = text.split_once(':').ok_or_else(|| {
             ParseError::new(
                 format!("{text:?} is not a node with a port or a host name"),
                 "write it like ams:20022, ams:27000-27050 or ams:app.example.com",
             )
         })?;
-        Ok(Self { node: node.parse()?, plot: plot.parse()? })
+        Ok(Self { node: node.parse()?, resource: resource.parse()? })
     }
 }
 
-impl fmt::Display for Ports {
+impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { first, last } = self;
         if first == last { first.fmt(f) } else { write!(f, "{first}-{last}") }
     }
 }
 
-impl fmt::Display for Berth {
+impl fmt::Display for PublishTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.node, self.plot)
+        write!(f, "{}:{}", self.node, self.resource)
     }
 }
 
@@ -179,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_host_needs_a_dot_that_its_spelling_keeps() {
-        assert_eq!("ams:a.test.".parse::<Berth>().unwrap().to_string(), "ams:a.test");
-        assert!("ams:a.".parse::<Berth>().is_err());
+        assert_eq!("ams:a.test.".parse::<PublishTarget>().unwrap().to_string(), "ams:a.test");
+        assert!("ams:a.".parse::<PublishTarget>().is_err());
     }
 }

@@ -12,11 +12,11 @@ use crate::{AddressRule, ParseError, is_public};
 /// Among the rules that cover an address, the longest prefix wins, and `deny` wins a tie.
 /// `public` counts as longer than `/0` and shorter than any other prefix.
 #[derive(Debug, Clone, Default)]
-pub struct Clients {
+pub struct ClientAcl {
     prefixes: JointPrefixMap<IpNet, bool>,
     public: Option<bool>,
     /// Whether an address that no rule covers is denied.
-    is_closed: bool,
+    default_deny: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,28 +36,28 @@ pub struct Limits {
     pub bandwidth: Option<u64>,
 }
 
-impl Clients {
+impl ClientAcl {
     /// With nothing in `allow`, whoever is not denied is allowed.
     pub fn new(allow: &[ClientRule], deny: &[ClientRule]) -> Self {
-        let mut clients = Self { is_closed: !allow.is_empty(), ..Self::default() };
+        let mut clients = Self { default_deny: !allow.is_empty(), ..Self::default() };
         for (rules, verdict) in [(allow, true), (deny, false)] {
             for rule in rules {
                 match *rule {
                     ClientRule::Prefix(prefix) => _ = clients.prefixes.insert(prefix, verdict),
                     ClientRule::Public => clients.public = Some(verdict),
-                    ClientRule::Everyone => clients.is_closed = !verdict,
+                    ClientRule::Everyone => clients.default_deny = !verdict,
                 }
             }
         }
         clients
     }
 
-    pub fn admits(&self, ip: IpAddr) -> bool {
+    pub fn allows(&self, ip: IpAddr) -> bool {
         let ip = ip.to_canonical();
         match (self.prefixes.get_lpm(&ip.into()), self.public.filter(|_| is_public(ip))) {
             (Some((prefix, _)), Some(verdict)) if prefix.prefix_len() == 0 => verdict,
             (Some((_, &verdict)), _) | (None, Some(verdict)) => verdict,
-            (None, None) => !self.is_closed,
+            (None, None) => !self.default_deny,
         }
     }
 }
@@ -106,7 +106,7 @@ mod tests {
         ] {
             let [allowed, denied]: [Vec<ClientRule>; 2] = [allow, deny]
                 .map(|rules| rules.split_whitespace().map(|rule| rule.parse().unwrap()).collect());
-            let verdict = Clients::new(&allowed, &denied).admits(ip.parse().unwrap());
+            let verdict = ClientAcl::new(&allowed, &denied).allows(ip.parse().unwrap());
             assert_eq!(verdict, admitted, "allow {allow}, deny {deny}: {ip}");
         }
     }

@@ -5,27 +5,27 @@ use std::fmt;
 
 /// The end of a flow.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Ending {
-    pub reason: Reason,
+pub struct CloseReason {
+    pub code: CloseCode,
     pub by: Party,
     /// What failed, for the operator, when the reason alone does not say.
     pub detail: Option<Box<str>>,
 }
 
-impl Ending {
-    pub const fn new(reason: Reason, by: Party) -> Self {
-        Self { reason, by, detail: None }
+impl CloseReason {
+    pub const fn new(code: CloseCode, by: Party) -> Self {
+        Self { code, by, detail: None }
     }
 
-    pub fn because(self, detail: impl fmt::Display) -> Self {
+    pub fn with_detail(self, detail: impl fmt::Display) -> Self {
         Self { detail: Some(detail.to_string().into()), ..self }
     }
 
     /// Whether an operator would want to look into it. What any stranger can bring about is not.
     pub fn is_fault(&self) -> bool {
-        use Reason::*;
+        use CloseCode::*;
         let is_policy = matches!(
-            self.reason,
+            self.code,
             Denied
                 | Blocked
                 | ClientLimit
@@ -35,17 +35,17 @@ impl Ending {
                 | TargetDenied
                 | AddressProhibited
         );
-        !self.reason.is_routine() && !is_policy && self.by != Party::Client
+        !self.code.is_normal() && !is_policy && self.by != Party::Client
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for CloseReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.detail.as_deref().unwrap_or(self.reason.word()))
+        f.write_str(self.detail.as_deref().unwrap_or(self.code.word()))
     }
 }
 
-impl std::error::Error for Ending {}
+impl std::error::Error for CloseReason {}
 
 /// Defines an enum whose variants each have a fixed public word.
 macro_rules! words {
@@ -81,7 +81,7 @@ pub(crate) use words;
 
 words! {
     /// Why a flow ended. `docs/flows.md` explains each.
-    Reason {
+    CloseCode {
         Finished = "finished",
         IncompleteClose = "incomplete_close",
         Reset = "reset",
@@ -154,10 +154,10 @@ words! {
     }
 }
 
-impl Reason {
+impl CloseCode {
     /// Whether a flow that was served may end so when nothing is wrong.
-    pub fn is_routine(self) -> bool {
-        use Reason::*;
+    pub fn is_normal(self) -> bool {
+        use CloseCode::*;
         matches!(
             self,
             Finished | IncompleteClose | Reset | IdleTimeout | Shutdown | Closed | Upgraded

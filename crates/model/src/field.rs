@@ -1,7 +1,7 @@
 //! The fields of a stored record: what filters name, queries group by, and Parquet files have as columns.
 
 use crate::ending::words;
-use crate::{ParseError, Party, Protocol, Reason};
+use crate::{CloseCode, ParseError, Party, Protocol};
 
 words! {
     Field {
@@ -89,10 +89,10 @@ impl Field {
     }
 
     /// Every value that it can have, if there are only so many.
-    pub fn words(self) -> Option<Vec<&'static str>> {
+    pub fn allowed_values(self) -> Option<Vec<&'static str>> {
         match self {
             Self::Protocol => Some(Protocol::ALL.iter().map(|it| it.word()).collect()),
-            Self::End => Some(Reason::ALL.iter().map(|it| it.word()).collect()),
+            Self::End => Some(CloseCode::ALL.iter().map(|it| it.word()).collect()),
             Self::EndedBy => Some(Party::ALL.iter().map(|it| it.word()).collect()),
             _ => None,
         }
@@ -105,7 +105,7 @@ impl std::str::FromStr for Field {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let words: Vec<_> = Self::ALL.iter().map(|field| field.word()).collect();
         Self::from_word(text.trim()).ok_or_else(|| {
-            ParseError::among(format!("a record has no field {text:?}"), text, &words)
+            ParseError::with_suggestion(format!("a record has no field {text:?}"), text, &words)
         })
     }
 }

@@ -6,8 +6,10 @@ mod advertised;
 mod ca_file;
 mod claim;
 mod clients;
+pub mod codec;
 mod ending;
 mod field;
+mod generation;
 mod name;
 mod networks;
 mod policy;
@@ -24,25 +26,28 @@ mod tunnel;
 pub mod units;
 
 pub use address::{Authority, Host, parse_listen};
-pub use advertised::{Advertised, Transport, Web};
+pub use advertised::{AdvertisedAddress, TransportKind, WebSocketPath};
 pub use ca_file::CaFile;
-pub use claim::{Berth, Offer, Offered, Plot, Ports};
-pub use clients::{ClientRule, Clients, Limits, client_key};
-pub use ending::{DropCause, Ending, Party, Reason};
+pub use claim::{ClaimResource, ClaimRule, ClaimScope, PortRange, PublishTarget};
+pub use clients::{ClientAcl, ClientRule, Limits, client_key};
+pub use ending::{CloseCode, CloseReason, DropCause, Party};
 pub use field::{ClientDetail, Field, FieldKind};
+pub use generation::Generation;
 pub use name::{NamePattern, NodeName};
-pub use networks::Networks;
-pub use policy::{Clearance, TargetPolicy};
-pub use ports::{Ranged, Source};
-pub use public::{embedded, is_public};
+pub use networks::IpNetSet;
+pub use policy::{DialPolicy, TargetPolicy};
+pub use ports::{SourceAddress, WithPortRange};
+pub use public::{embedded_ipv4, is_public};
 pub use record::{FlowId, Protocol, Record};
 pub use relay::{HttpVersion, RelayUrl, Scheme};
-pub use request::HttpRequest;
-pub use rule::{AddressRule, Grant, Rule, Rules, Trust};
+pub use request::RequestSummary;
+pub use rule::{AddressMatch, AddressRule, NameTrust, TargetRule, TargetRules};
 pub use server_name::{NameRoutes, NameRule};
-pub use signature::{Ja4, Lead, ShieldMode, Sighting, Signature, Stage};
+pub use signature::{Ja4, PayloadPrefix, Sample, ShieldMode, Signature, Stage};
 pub use target::{Balance, Target};
-pub use tunnel::{MAX_DEVICE, Reach, Routes, Scope, Span, overlap, parse_device};
+pub use tunnel::{
+    IpRange, IpRoutes, MAX_DEVICE_NAME, ScopeTarget, TunnelScope, overlap, parse_device,
+};
 
 /// Why some text is not the value it should be, in words for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -60,7 +65,7 @@ impl ParseError {
     }
 
     /// For `typed`, which should have been one of `words`.
-    pub fn among(problem: impl Into<String>, typed: &str, words: &[&str]) -> Self {
+    pub fn with_suggestion(problem: impl Into<String>, typed: &str, words: &[&str]) -> Self {
         let typed = typed.to_lowercase();
         let distances = words.iter().map(|word| (strsim::damerau_levenshtein(word, &typed), word));
         let nearest = distances.min().filter(|&(distance, word)| {
@@ -105,11 +110,11 @@ serialize_as_display!(
     FlowId,
     HttpVersion,
     Ja4,
-    Lead,
+    PayloadPrefix,
     NodeName,
     Party,
     Protocol,
-    Reason,
+    CloseCode,
     ShieldMode,
     Stage,
     Target
@@ -129,7 +134,7 @@ macro_rules! deserialize_with {
 }
 deserialize_with!(
     Ja4: Ja4::new,
-    Lead: Lead::parse,
+    PayloadPrefix: PayloadPrefix::parse,
     NodeName: |text| text.parse().ok(),
     ShieldMode: ShieldMode::from_word,
     Stage: Stage::from_word

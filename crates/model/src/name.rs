@@ -37,7 +37,7 @@ impl FromStr for NodeName {
                 "use a node's own name",
             ));
         }
-        if !is_name_start(&name) || name.is_empty() || name.ends_with('-') {
+        if !is_valid_prefix(&name) || name.is_empty() || name.ends_with('-') {
             return Err(invalid(text));
         }
         Ok(Self(name.into()))
@@ -58,7 +58,7 @@ pub enum NamePattern {
 }
 
 impl NamePattern {
-    pub fn covers(&self, name: &NodeName) -> bool {
+    pub fn matches(&self, name: &NodeName) -> bool {
         match self {
             Self::Exact(exact) => exact == name,
             Self::Prefix(prefix) => name.as_str().starts_with(prefix),
@@ -71,7 +71,9 @@ impl FromStr for NamePattern {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         match text.strip_suffix('*') {
-            Some(prefix) if is_name_start(prefix) => Ok(Self::Prefix(prefix.to_ascii_lowercase())),
+            Some(prefix) if is_valid_prefix(prefix) => {
+                Ok(Self::Prefix(prefix.to_ascii_lowercase()))
+            }
             Some(_) => Err(invalid(text)),
             None => text.parse().map(Self::Exact),
         }
@@ -87,7 +89,7 @@ impl fmt::Display for NamePattern {
     }
 }
 
-fn is_name_start(text: &str) -> bool {
+fn is_valid_prefix(text: &str) -> bool {
     text.len() <= MAX_LENGTH
         && !text.starts_with('-')
         && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
@@ -121,7 +123,7 @@ mod tests {
     #[test]
     fn a_star_covers_every_name_with_that_start() {
         let covers = |pattern: &str, name: &str| {
-            pattern.parse::<NamePattern>().unwrap().covers(&name.parse().unwrap())
+            pattern.parse::<NamePattern>().unwrap().matches(&name.parse().unwrap())
         };
         assert!(covers("edge-*", "edge-7") && covers("*", "home") && covers("Home", "home"));
         assert!(!covers("edge-*", "home") && !covers("home", "home2"));

@@ -6,9 +6,9 @@ use ipnet::IpNet;
 
 /// Each part is in order, is not empty, and has no prefix inside another.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Networks(Vec<Arc<[IpNet]>>);
+pub struct IpNetSet(Vec<Arc<[IpNet]>>);
 
-impl Networks {
+impl IpNetSet {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -17,7 +17,7 @@ impl Networks {
         self.0.iter().flat_map(|part| part.iter().copied())
     }
 
-    pub fn join(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: &Self) {
         self.0.extend_from_slice(&other.0);
     }
 
@@ -30,7 +30,7 @@ impl Networks {
     }
 }
 
-impl FromIterator<IpNet> for Networks {
+impl FromIterator<IpNet> for IpNetSet {
     fn from_iter<T: IntoIterator<Item = IpNet>>(prefixes: T) -> Self {
         let mut part: Vec<_> = prefixes.into_iter().map(|it| it.trunc()).collect();
         part.sort_unstable_by_key(|it| (it.addr(), it.prefix_len()));
@@ -64,8 +64,8 @@ mod tests {
             parts in prop::collection::vec(prop::collection::vec(prefix(), 0..8), 0..3),
             inner in prefix(),
         ) {
-            let mut set = Networks::default();
-            parts.iter().for_each(|part| set.join(&part.iter().copied().collect()));
+            let mut set = IpNetSet::default();
+            parts.iter().for_each(|part| set.merge(&part.iter().copied().collect()));
             prop_assert_eq!(set.contains(inner), parts.concat().iter().any(|it| it.contains(&inner)));
             prop_assert_eq!(set.is_empty(), parts.concat().is_empty());
         }

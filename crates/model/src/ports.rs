@@ -10,20 +10,20 @@ use crate::{Host, ParseError, Target, parse_listen};
 
 /// `first`, and the same with each of the next `more` ports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Ranged<T> {
+pub struct WithPortRange<T> {
     pub first: T,
-    pub more: u16,
+    pub extra_ports: u16,
 }
 
 /// An address to connect from.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Source {
+pub struct SourceAddress {
     pub ip: IpAddr,
     /// The kernel's ephemeral ports when absent.
     pub ports: Option<RangeInclusive<u16>>,
 }
 
-impl<T> Ranged<T> {
+impl<T> WithPortRange<T> {
     fn parse(text: &str, one: fn(&str) -> Result<T, ParseError>) -> Result<Self, ParseError> {
         let (address, node) = text.split_at(text.find('@').unwrap_or(text.len()));
         match address.rsplit_once(':') {
@@ -37,26 +37,29 @@ impl<T> Ranged<T> {
                         "start at 1 or above",
                     ));
                 }
-                Ok(Self { first: one(&format!("{host}:{first}{node}"))?, more: last - first })
+                Ok(Self {
+                    first: one(&format!("{host}:{first}{node}"))?,
+                    extra_ports: last - first,
+                })
             }
-            _ => Ok(Self { first: one(text)?, more: 0 }),
+            _ => Ok(Self { first: one(text)?, extra_ports: 0 }),
         }
     }
 
     fn write_end(&self, f: &mut fmt::Formatter<'_>, first: u16) -> fmt::Result {
-        if self.more > 0 { write!(f, "-{}", first + self.more) } else { Ok(()) }
+        if self.extra_ports > 0 { write!(f, "-{}", first + self.extra_ports) } else { Ok(()) }
     }
 }
 
-impl Ranged<SocketAddr> {
+impl WithPortRange<SocketAddr> {
     /// Each address, and how far it is from the first.
-    pub fn each(self) -> impl Iterator<Item = (SocketAddr, u16)> {
-        (0..=self.more)
+    pub fn iter(self) -> impl Iterator<Item = (SocketAddr, u16)> {
+        (0..=self.extra_ports)
             .map(move |offset| ((self.first.ip(), self.first.port() + offset).into(), offset))
     }
 }
 
-impl FromStr for Ranged<SocketAddr> {
+impl FromStr for WithPortRange<SocketAddr> {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
@@ -64,7 +67,7 @@ impl FromStr for Ranged<SocketAddr> {
     }
 }
 
-impl FromStr for Ranged<Target> {
+impl FromStr for WithPortRange<Target> {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
@@ -72,14 +75,14 @@ impl FromStr for Ranged<Target> {
     }
 }
 
-impl fmt::Display for Ranged<SocketAddr> {
+impl fmt::Display for WithPortRange<SocketAddr> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.first.fmt(f)?;
         self.write_end(f, self.first.port())
     }
 }
 
-impl fmt::Display for Ranged<Target> {
+impl fmt::Display for WithPortRange<Target> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Target::Net { authority, exit } = &self.first else { return self.first.fmt(f) };
         authority.fmt(f)?;
@@ -88,15 +91,16 @@ impl fmt::Display for Ranged<Target> {
     }
 }
 
-impl FromStr for Source {
+impl FromStr for SourceAddress {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let source = match (text.parse(), text.parse::<Ranged<SocketAddr>>()) {
+        let source = match (text.parse(), text.parse::<WithPortRange<SocketAddr>>()) {
             (Ok(Host::Ip(ip)), _) => Some(Self { ip, ports: None }),
-            (_, Ok(Ranged { first, more })) if first.port() > 0 => {
-                Some(Self { ip: first.ip(), ports: Some(first.port()..=first.port() + more) })
-            }
+            (_, Ok(WithPortRange { first, extra_ports })) if first.port() > 0 => Some(Self {
+                ip: first.ip(),
+                ports: Some(first.port()..=first.port() + extra_ports),
+            }),
             _ => None,
         };
         source.filter(|source| !source.ip.is_unspecified()).ok_or_else(|| {
@@ -110,7 +114,8 @@ impl FromStr for Source {
 
 pub(crate) fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, ParseError> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let (first, last) = (parse_port(first)?, parse_port(last)?);
+    let first = parse_port(first)?;
+    let last = parse_port(last)?;
     if first > last {
         return Err(ParseError::new(
             format!("the port range {text:?} runs backwards"),
@@ -127,21 +132,21 @@ mod tests {
     #[test]
     fn a_range_is_shown_as_it_was_written() {
         for text in ["a-b:1-65535@home-1", "[::1]:5-6", "a-b:80", "unix:/run/a:1-2"] {
-            assert_eq!(text.parse::<Ranged<Target>>().unwrap().to_string(), text);
+            assert_eq!(text.parse::<WithPortRange<Target>>().unwrap().to_string(), text);
         }
-        let listen: Ranged<SocketAddr> = "[::]:65534-65535".parse().unwrap();
+        let listen: WithPortRange<SocketAddr> = "[::]:65534-65535".parse().unwrap();
         let ports: Vec<_> =
-            listen.each().map(|(address, offset)| (address.port(), offset)).collect();
+            listen.iter().map(|(address, offset)| (address.port(), offset)).collect();
         assert_eq!(ports, [(65534, 0), (65535, 1)]);
     }
 
     #[test]
     fn a_source_is_one_address_with_ports_or_without() {
-        assert_eq!("::1".parse::<Source>().unwrap().ports, None);
-        assert_eq!("[::1]:5-9".parse::<Source>().unwrap().ports, Some(5..=9));
+        assert_eq!("::1".parse::<SourceAddress>().unwrap().ports, None);
+        assert_eq!("[::1]:5-9".parse::<SourceAddress>().unwrap().ports, Some(5..=9));
         for text in ["0.0.0.0", "host", "10.0.0.0/8", "10.0.0.1:0", "10.0.0.1:0-9", "10.0.0.1:9-5"]
         {
-            assert!(text.parse::<Source>().is_err(), "{text}");
+            assert!(text.parse::<SourceAddress>().is_err(), "{text}");
         }
     }
 }

@@ -35,7 +35,7 @@ fn is_public_v4(ip: Ipv4Addr) -> bool {
 }
 
 fn is_public_v6(ip: Ipv6Addr) -> bool {
-    let mut inner = embedded(ip.into()).peekable();
+    let mut inner = embedded_ipv4(ip.into()).peekable();
     match ip.segments() {
         _ if inner.peek().is_some() => inner.all(is_public),
         // Protocol assignments and documentation.
@@ -45,7 +45,7 @@ fn is_public_v6(ip: Ipv6Addr) -> bool {
 }
 
 /// The IPv4 addresses that packets to an IPv6 one would be passed on to.
-pub fn embedded(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
+pub fn embedded_ipv4(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
     let v4 =
         |high: u16, low: u16| Some(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into());
     let segments = match ip {

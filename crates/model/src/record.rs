@@ -10,7 +10,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::ending::words;
 use crate::units::millis;
-use crate::{ClientDetail, Ending, HttpRequest, NodeName, ParseError, Target};
+use crate::{ClientDetail, CloseReason, NodeName, ParseError, RequestSummary, Target};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
@@ -25,7 +25,7 @@ pub struct Record {
     pub user: Option<Arc<String>>,
     pub sni: Option<Arc<String>>,
     /// On a site, where each request is a flow.
-    pub request: Option<Arc<HttpRequest>>,
+    pub request: Option<Arc<RequestSummary>>,
     /// Absent when the flow was refused before one was chosen.
     pub target: Option<Arc<Target>>,
     /// The target's address, once this node has connected to it. An IP tunnel has its client's own here.
@@ -43,7 +43,7 @@ pub struct Record {
     /// Rules that only watch would have refused it.
     pub would_refuse: bool,
     /// Absent while the flow is open.
-    pub ending: Option<Ending>,
+    pub close_reason: Option<CloseReason>,
 }
 
 /// Names a flow in the records of every node that carried it.
@@ -60,17 +60,17 @@ words! {
 
 impl Protocol {
     /// Those that have ports.
-    pub const BOTH: &[Self] = &[Self::Tcp, Self::Udp];
+    pub const TCP_AND_UDP: &[Self] = &[Self::Tcp, Self::Udp];
 }
 
 impl Record {
     /// Whether an operator would want to look into it.
     pub fn is_notable(&self) -> bool {
-        self.would_refuse || self.ending.as_ref().is_some_and(Ending::is_fault)
+        self.would_refuse || self.close_reason.as_ref().is_some_and(CloseReason::is_fault)
     }
 
     /// Keeps a /24 or a /48 of the client's address, or nothing. What is left out becomes zero.
-    pub fn blur_client(&mut self, detail: ClientDetail) {
+    pub fn anonymize_client(&mut self, detail: ClientDetail) {
         let ip = match (detail, self.client.ip()) {
             (ClientDetail::Full, _) => return,
             (ClientDetail::Prefix, IpAddr::V4(ip)) => {
@@ -115,10 +115,10 @@ impl Serialize for Record {
         out.serialize_field("user", &self.user)?;
         out.serialize_field("sni", &self.sni)?;
         let request = self.request.as_deref();
-        out.serialize_field("method", &request.map(HttpRequest::method))?;
-        out.serialize_field("host", &request.map(HttpRequest::host))?;
-        out.serialize_field("url_path", &request.map(HttpRequest::path))?;
-        out.serialize_field("status", &request.and_then(HttpRequest::status))?;
+        out.serialize_field("method", &request.map(RequestSummary::method))?;
+        out.serialize_field("host", &request.map(RequestSummary::host))?;
+        out.serialize_field("url_path", &request.map(RequestSummary::path))?;
+        out.serialize_field("status", &request.and_then(RequestSummary::status))?;
         out.serialize_field("weight", &1)?;
         out.serialize_field("target", &self.target)?;
         out.serialize_field("address", &self.address)?;
@@ -128,10 +128,10 @@ impl Serialize for Record {
         out.serialize_field("dropped", &self.dropped)?;
         out.serialize_field("connect_ms", &self.connect.map(millis))?;
         out.serialize_field("would_refuse", &self.would_refuse)?;
-        let ending = self.ending.as_ref();
-        out.serialize_field("end", &ending.map(|it| it.reason))?;
-        out.serialize_field("ended_by", &ending.map(|it| it.by))?;
-        out.serialize_field("error", &ending.and_then(|it| it.detail.as_ref()))?;
+        let close_reason = self.close_reason.as_ref();
+        out.serialize_field("end", &close_reason.map(|it| it.code))?;
+        out.serialize_field("ended_by", &close_reason.map(|it| it.by))?;
+        out.serialize_field("error", &close_reason.and_then(|it| it.detail.as_ref()))?;
         out.end()
     }
 }
@@ -157,7 +157,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{Party, Reason};
+    use crate::{CloseCode, Party};
 
     #[test]
     fn the_json_form_has_the_published_fields() {
@@ -181,7 +181,9 @@ mod tests {
             bytes_down: 2,
             dropped: 0,
             connect: None,
-            ending: Some(Ending::new(Reason::NotExposed, Party::Peer).because("no rule")),
+            close_reason: Some(
+                CloseReason::new(CloseCode::NotExposed, Party::Peer).with_detail("no rule"),
+            ),
         };
         let expected = json!({
             "id": "00000000000000ab", "start": "1970-01-01T00:00:01.500Z", "duration_ms": 2.5,

@@ -11,7 +11,7 @@ const MAX_METHOD: usize = 32;
 const MAX_PATH: usize = 512;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct HttpRequest {
+pub struct RequestSummary {
     /// The method, the host and the path, which end at `ends`.
     text: Box<str>,
     ends: [usize; 2],
@@ -19,12 +19,10 @@ pub struct HttpRequest {
     status: AtomicU16,
 }
 
-impl HttpRequest {
+impl RequestSummary {
     pub fn new(method: &str, host: &str, path: &str) -> Self {
-        let (method, path) = (
-            &method[..method.floor_char_boundary(MAX_METHOD)],
-            &path[..path.floor_char_boundary(MAX_PATH)],
-        );
+        let method = &method[..method.floor_char_boundary(MAX_METHOD)];
+        let path = &path[..path.floor_char_boundary(MAX_PATH)];
         Self {
             text: [method, host, path].concat().into(),
             ends: [method.len(), method.len() + host.len()],
@@ -48,15 +46,15 @@ impl HttpRequest {
         Some(self.status.load(Relaxed)).filter(|&status| status > 0)
     }
 
-    pub fn answer(&self, status: u16) {
+    pub fn set_status(&self, status: u16) {
         self.status.store(status, Relaxed);
     }
 }
 
-impl PartialEq for HttpRequest {
+impl PartialEq for RequestSummary {
     fn eq(&self, other: &Self) -> bool {
         (&self.text, self.ends, self.status()) == (&other.text, other.ends, other.status())
     }
 }
 
-impl Eq for HttpRequest {}
+impl Eq for RequestSummary {}

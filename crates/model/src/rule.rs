@@ -1,5 +1,5 @@
 //! Address rules, and the lists that are made of them. A target is judged in two steps: by how it
-//! is named, which yields a [`Grant`], and then by each address that it resolves to.
+//! is named, which yields a [`AddressMatch`], and then by each address that it resolves to.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -9,20 +9,20 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::address::dns_name;
+use crate::address::parse_dns_name;
 use crate::ports::parse_ports;
-use crate::{Authority, Host, Networks, NodeName, ParseError};
+use crate::{Authority, Host, IpNetSet, NodeName, ParseError};
 
 /// A list of rules. An empty one matches nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Rules {
-    by_name: HashMap<Arc<str>, Vec<(Condition, Grant)>>,
-    by_address: Vec<(Condition, Grant)>,
+pub struct TargetRules {
+    by_name: HashMap<Arc<str>, Vec<(RuleCondition, AddressMatch)>>,
+    by_address: Vec<(RuleCondition, AddressMatch)>,
 }
 
 /// When a rule counts. Rules that agree in this are merged, so that a flow pays for them once.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-struct Condition {
+struct RuleCondition {
     /// With every host in the place of an address.
     target: AddressRule,
     nodes: Option<Vec<NodeName>>,
@@ -30,7 +30,7 @@ struct Condition {
 
 /// Which names of a list may resolve to any address. The others must resolve to a public one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Trust {
+pub enum NameTrust {
     #[default]
     NoName,
     ExactNames,
@@ -38,7 +38,7 @@ pub enum Trust {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Rule {
+pub struct TargetRule {
     pub target: AddressRule,
     /// The entry nodes that may use the rule; every node when absent.
     pub nodes: Option<Vec<NodeName>>,
@@ -49,65 +49,71 @@ pub struct Rule {
 /// `HOST[:PORTS]`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct AddressRule {
-    hosts: Hosts,
+    hosts: HostPattern,
     ports: RangeInclusive<u16>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-enum Hosts {
+enum HostPattern {
     Any,
     Prefix(IpNet),
     Public,
     Name(Arc<str>),
     /// Every name below this one.
-    Below(Arc<str>),
+    Wildcard(Arc<str>),
 }
 
 /// The addresses of one target that a list matches.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Grant {
+pub struct AddressMatch {
     pub any: bool,
     pub public: bool,
-    pub prefixes: Networks,
+    pub prefixes: IpNetSet,
     /// A rule has the target's name.
     pub named: bool,
 }
 
-impl Rules {
-    pub fn new(rules: impl IntoIterator<Item = Rule>, trust: Trust) -> Self {
-        let (mut merged, mut places) = (Vec::new(), HashMap::new());
-        for Rule { mut target, nodes, within } in rules {
+impl TargetRules {
+    pub fn new(rules: impl IntoIterator<Item = TargetRule>, trust: NameTrust) -> Self {
+        let mut merged = Vec::new();
+        let mut places = HashMap::new();
+        for TargetRule { mut target, nodes, within } in rules {
             let hosts = target.hosts.clone();
-            if !target.is_for_names() {
-                target.hosts = Hosts::Any;
+            if !target.is_name_rule() {
+                target.hosts = HostPattern::Any;
             }
             let place =
-                *places.entry(Condition { target, nodes }).or_insert_with_key(|condition| {
-                    let grant =
-                        Grant { named: condition.target.is_for_names(), ..Grant::default() };
+                *places.entry(RuleCondition { target, nodes }).or_insert_with_key(|condition| {
+                    let grant = AddressMatch {
+                        named: condition.target.is_name_rule(),
+                        ..AddressMatch::default()
+                    };
                     merged.push((condition.clone(), grant, Vec::new()));
                     merged.len() - 1
                 });
             let (_, grant, prefixes) = &mut merged[place];
             match (hosts, within, trust) {
-                (Hosts::Prefix(prefix), ..) => prefixes.push(prefix),
-                (Hosts::Public, ..) => grant.public = true,
+                (HostPattern::Prefix(prefix), ..) => prefixes.push(prefix),
+                (HostPattern::Public, ..) => grant.public = true,
                 (_, Some(within), _) => prefixes.extend(within),
-                (Hosts::Any, ..)
-                | (Hosts::Name(_), _, Trust::ExactNames)
-                | (.., Trust::EveryName) => grant.any = true,
-                (Hosts::Name(_) | Hosts::Below(_), ..) => grant.public = true,
+                (HostPattern::Any, ..)
+                | (HostPattern::Name(_), _, NameTrust::ExactNames)
+                | (.., NameTrust::EveryName) => grant.any = true,
+                (HostPattern::Name(_) | HostPattern::Wildcard(_), ..) => grant.public = true,
             }
         }
         let mut list = Self::default();
         for (condition, grant, prefixes) in merged {
             let shelf = match &condition.target.hosts {
-                Hosts::Name(name) | Hosts::Below(name) => {
+                HostPattern::Name(name) | HostPattern::Wildcard(name) => {
                     list.by_name.entry(name.clone()).or_default()
                 }
                 _ => &mut list.by_address,
             };
-            shelf.push((condition, Grant { prefixes: prefixes.into_iter().collect(), ..grant }));
+            shelf.push((
+                condition,
+                AddressMatch { prefixes: prefixes.into_iter().collect(), ..grant },
+            ));
         }
         list
     }
@@ -117,38 +123,43 @@ impl Rules {
     }
 
     /// The most prefixes that a grant could have.
-    pub fn prefixes(&self) -> usize {
+    pub fn prefix_count(&self) -> usize {
         let all = self.by_name.values().flatten().chain(&self.by_address);
         all.map(|(_, grant)| grant.prefixes.iter().count()).sum()
     }
 
     /// What the rules match of `target`, for a flow from the node `entry`.
-    pub fn grant(&self, entry: Option<&NodeName>, target: &Authority) -> Grant {
-        self.grant_on(entry, &target.host, Some(target.port))
+    pub fn lookup(&self, entry: Option<&NodeName>, target: &Authority) -> AddressMatch {
+        self.lookup_host(entry, &target.host, Some(target.port))
     }
 
     /// The same on one port, or with none on any. Only a rule for every port has port 0.
-    pub fn grant_on(&self, entry: Option<&NodeName>, host: &Host, port: Option<u16>) -> Grant {
-        self.grant_where(entry, host, |rule| port.is_none_or(|port| rule.has_port(port)))
+    pub fn lookup_host(
+        &self,
+        entry: Option<&NodeName>,
+        host: &Host,
+        port: Option<u16>,
+    ) -> AddressMatch {
+        self.lookup_where(entry, host, |rule| port.is_none_or(|port| rule.has_port(port)))
     }
 
     /// As [`Self::grant`], from only those rules whose range of ports `counts`.
-    pub fn grant_by_ports(
+    pub fn lookup_by_ports(
         &self,
         entry: Option<&NodeName>,
         target: &Authority,
         counts: impl Fn(&RangeInclusive<u16>) -> bool,
-    ) -> Grant {
+    ) -> AddressMatch {
         let suits = |rule: &AddressRule| rule.has_port(target.port) && counts(&rule.ports);
-        self.grant_where(entry, &target.host, suits)
+        self.lookup_where(entry, &target.host, suits)
     }
 
-    fn grant_where(
+    fn lookup_where(
         &self,
         entry: Option<&NodeName>,
         host: &Host,
         suits: impl Fn(&AddressRule) -> bool,
-    ) -> Grant {
+    ) -> AddressMatch {
         let name = match host {
             Host::Name(name) => &**name,
             Host::Ip(_) => "",
@@ -156,58 +167,60 @@ impl Rules {
         let suffixes =
             [name].into_iter().chain(name.match_indices('.').map(|(dot, _)| &name[dot + 1..]));
         let named = suffixes.filter_map(|suffix| self.by_name.get(suffix)).flatten();
-        let mut grant = Grant::default();
-        let named = named.filter(|(condition, _)| condition.target.hosts.names(name));
-        for (Condition { target, nodes }, more) in named.chain(&self.by_address) {
+        let mut grant = AddressMatch::default();
+        let named = named.filter(|(condition, _)| condition.target.hosts.matches_name(name));
+        for (RuleCondition { target, nodes }, more) in named.chain(&self.by_address) {
             if suits(target)
                 && nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)))
             {
-                grant.join(more);
+                grant.merge(more);
             }
         }
         grant
     }
 }
 
-impl From<AddressRule> for Rule {
+impl From<AddressRule> for TargetRule {
     fn from(target: AddressRule) -> Self {
         Self { target, nodes: None, within: None }
     }
 }
 
-impl Grant {
+impl AddressMatch {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
-    pub(crate) fn join(&mut self, other: &Self) {
+    pub(crate) fn merge(&mut self, other: &Self) {
         self.any |= other.any;
         self.public |= other.public;
         self.named |= other.named;
-        self.prefixes.join(&other.prefixes);
+        self.prefixes.merge(&other.prefixes);
     }
 
     /// Only the caller knows the node's own addresses, which do not count as public, so it
     /// supplies that judgement.
-    pub fn covers(&self, ip: IpAddr, is_public: impl FnOnce(IpAddr) -> bool) -> bool {
+    pub fn contains(&self, ip: IpAddr, is_public: impl FnOnce(IpAddr) -> bool) -> bool {
         let ip = ip.to_canonical();
         self.any || self.prefixes.contains(ip.into()) || self.public && is_public(ip)
     }
 
     /// Whether a rule covers the target's name. If none does, whoever asks must not learn whether
     /// that name exists here.
-    pub fn covers_name(&self) -> bool {
+    pub fn matches_name(&self) -> bool {
         self.named || self.public
     }
 }
 
 impl AddressRule {
-    pub const PUBLIC: Self = Self { hosts: Hosts::Public, ports: 0..=u16::MAX };
+    pub const PUBLIC: Self = Self { hosts: HostPattern::Public, ports: 0..=u16::MAX };
 
     /// Parses a rule of a deny list, where the host may be `*`.
-    pub fn parse_denial(text: &str) -> Result<Self, ParseError> {
+    pub fn parse_deny(text: &str) -> Result<Self, ParseError> {
         match text.strip_prefix('*').filter(|ports| ports.is_empty() || ports.starts_with(':')) {
-            Some(ports) => Ok(Self { hosts: Hosts::Any, ..format!("public{ports}").parse()? }),
+            Some(ports) => {
+                Ok(Self { hosts: HostPattern::Any, ..format!("public{ports}").parse()? })
+            }
             None => text.parse(),
         }
     }
@@ -216,8 +229,8 @@ impl AddressRule {
         self.ports.contains(&port) && (port > 0 || *self.ports.end() == u16::MAX)
     }
 
-    pub fn is_for_names(&self) -> bool {
-        matches!(self.hosts, Hosts::Name(_) | Hosts::Below(_))
+    pub fn is_name_rule(&self) -> bool {
+        matches!(self.hosts, HostPattern::Name(_) | HostPattern::Wildcard(_))
     }
 
     /// Parses an address or a CIDR prefix.
@@ -269,11 +282,11 @@ impl FromStr for AddressRule {
     }
 }
 
-impl Hosts {
-    fn names(&self, name: &str) -> bool {
+impl HostPattern {
+    fn matches_name(&self, name: &str) -> bool {
         match self {
             Self::Name(rule) => **rule == *name,
-            Self::Below(parent) => {
+            Self::Wildcard(parent) => {
                 name.strip_suffix(&**parent).is_some_and(|labels| labels.ends_with('.'))
             }
             _ => false,
@@ -281,7 +294,7 @@ impl Hosts {
     }
 }
 
-impl FromStr for Hosts {
+impl FromStr for HostPattern {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
@@ -293,7 +306,7 @@ impl FromStr for Hosts {
         } else if text.eq_ignore_ascii_case("public") {
             Ok(Self::Public)
         } else if let Some(parent) = text.strip_prefix("*.") {
-            dns_name(parent).map(Self::Below)
+            parse_dns_name(parent).map(Self::Wildcard)
         } else if text.contains('/') {
             AddressRule::parse_prefix(text).map(Self::Prefix)
         } else {
@@ -310,14 +323,14 @@ mod tests {
     use super::*;
     use crate::is_public;
 
-    fn rule(text: &str) -> Rule {
+    fn rule(text: &str) -> TargetRule {
         text.parse::<AddressRule>().unwrap().into()
     }
 
-    fn allows(rule: &Rule, target: &str, resolved: &str) -> bool {
-        Rules::new([rule.clone()], Trust::ExactNames)
-            .grant(Some(&"ams".parse().unwrap()), &target.parse().unwrap())
-            .covers(resolved.parse().unwrap(), is_public)
+    fn allows(rule: &TargetRule, target: &str, resolved: &str) -> bool {
+        TargetRules::new([rule.clone()], NameTrust::ExactNames)
+            .lookup(Some(&"ams".parse().unwrap()), &target.parse().unwrap())
+            .contains(resolved.parse().unwrap(), is_public)
     }
 
     #[test]
@@ -353,7 +366,7 @@ mod tests {
     #[test]
     fn within_pins_a_name_to_a_network() {
         let within = Some(vec!["10.1.0.0/16".parse().unwrap()]);
-        let rule = Rule { within, ..rule("git.corp:443") };
+        let rule = TargetRule { within, ..rule("git.corp:443") };
         assert!(allows(&rule, "git.corp:443", "10.1.0.9"));
         assert!(!allows(&rule, "git.corp:443", "10.2.0.9"));
         assert!(!allows(&rule, "other.corp:443", "10.1.0.9"));
@@ -361,7 +374,8 @@ mod tests {
 
     #[test]
     fn nodes_limits_a_rule_to_those_entries() {
-        let only = |node: &str| Rule { nodes: Some(vec![node.parse().unwrap()]), ..rule("::1") };
+        let only =
+            |node: &str| TargetRule { nodes: Some(vec![node.parse().unwrap()]), ..rule("::1") };
         assert!(allows(&only("ams"), "[::1]:1", "::1"));
         assert!(!allows(&only("fra"), "[::1]:1", "::1"));
     }

@@ -6,13 +6,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::ParseError;
-use crate::address::dns_name;
+use crate::address::parse_dns_name;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum NameRule {
     Exact(Arc<str>),
     /// Every name below this one, at any depth.
-    Below(Arc<str>),
+    Wildcard(Arc<str>),
     /// Any name that no other rule has, and none at all.
     Default,
 }
@@ -21,13 +21,13 @@ pub enum NameRule {
 #[derive(Debug, Clone)]
 pub struct NameRoutes<T> {
     exact: HashMap<Arc<str>, T>,
-    below: HashMap<Arc<str>, T>,
+    wildcard: HashMap<Arc<str>, T>,
     default: Option<T>,
 }
 
 impl<T> Default for NameRoutes<T> {
     fn default() -> Self {
-        Self { exact: HashMap::new(), below: HashMap::new(), default: None }
+        Self { exact: HashMap::new(), wildcard: HashMap::new(), default: None }
     }
 }
 
@@ -36,7 +36,7 @@ impl<T> NameRoutes<T> {
     pub fn insert(&mut self, rule: &NameRule, value: T) -> Option<T> {
         match rule {
             NameRule::Exact(name) => self.exact.insert(name.clone(), value),
-            NameRule::Below(name) => self.below.insert(name.clone(), value),
+            NameRule::Wildcard(name) => self.wildcard.insert(name.clone(), value),
             NameRule::Default => self.default.replace(value),
         }
     }
@@ -47,7 +47,7 @@ impl<T> NameRoutes<T> {
         };
         NameRoutes {
             exact: each(&self.exact),
-            below: each(&self.below),
+            wildcard: each(&self.wildcard),
             default: self.default.as_ref().and_then(&change),
         }
     }
@@ -56,7 +56,7 @@ impl<T> NameRoutes<T> {
     pub fn get(&self, name: Option<&str>) -> Option<&T> {
         let by_name = name.and_then(|name| {
             let mut parents = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
-            self.exact.get(name).or_else(|| parents.find_map(|parent| self.below.get(parent)))
+            self.exact.get(name).or_else(|| parents.find_map(|parent| self.wildcard.get(parent)))
         });
         by_name.or(self.default.as_ref())
     }
@@ -64,10 +64,10 @@ impl<T> NameRoutes<T> {
 
 impl NameRule {
     /// `name` is in lower case.
-    pub fn covers(&self, name: &str) -> bool {
+    pub fn matches(&self, name: &str) -> bool {
         match self {
             Self::Exact(own) => **own == *name,
-            Self::Below(parent) => {
+            Self::Wildcard(parent) => {
                 name.strip_suffix(&**parent).is_some_and(|rest| rest.ends_with('.'))
             }
             Self::Default => true,
@@ -78,8 +78,8 @@ impl NameRule {
     pub fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             _ if self == other => true,
-            (_, Self::Exact(name)) | (Self::Below(_) | Self::Default, Self::Below(name)) => {
-                self.covers(name)
+            (_, Self::Exact(name)) | (Self::Wildcard(_) | Self::Default, Self::Wildcard(name)) => {
+                self.matches(name)
             }
             _ => false,
         }
@@ -92,8 +92,8 @@ impl FromStr for NameRule {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let rule = match text.strip_prefix("*.") {
             _ if text == "*" => Ok(Self::Default),
-            Some(parent) => dns_name(parent).map(Self::Below),
-            None => dns_name(text).map(Self::Exact),
+            Some(parent) => parse_dns_name(parent).map(Self::Wildcard),
+            None => parse_dns_name(text).map(Self::Exact),
         };
         rule.map_err(|_| {
             let hint = "write it like app.example.com or *.example.com, in ASCII";
@@ -106,7 +106,7 @@ impl fmt::Display for NameRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exact(name) => f.write_str(name),
-            Self::Below(name) => write!(f, "*.{name}"),
+            Self::Wildcard(name) => write!(f, "*.{name}"),
             Self::Default => f.write_str("*"),
         }
     }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::ending::words;
-use crate::{HttpRequest, printable};
+use crate::{RequestSummary, printable};
 
 words! {
     /// What becomes of the rules that the shield derives.
@@ -34,7 +34,7 @@ words! {
 
 /// One arrival. What its stage does not show is zero or absent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct Sample {
     pub client: SocketAddr,
     /// The one that it has called.
     pub port: u16,
@@ -42,10 +42,10 @@ pub struct Sighting {
     /// Its JA4 is of the kind that browsers have.
     pub is_browser: bool,
     pub sni: Option<Arc<String>>,
-    pub request: Option<Arc<HttpRequest>>,
+    pub request: Option<Arc<RequestSummary>>,
     pub size: u16,
     /// Padded with zeros.
-    pub lead: [u8; Lead::LENGTH],
+    pub lead: [u8; PayloadPrefix::LENGTH],
     /// `never_block` covers it.
     pub is_exempt: bool,
 }
@@ -68,7 +68,7 @@ pub struct Signature {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub lead: Option<Lead>,
+    pub lead: Option<PayloadPrefix>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<Box<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,7 +83,7 @@ pub struct Ja4([u8; 36]);
 
 /// Some of the first bytes of a datagram. It reads like `17 00 ?? 2a`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Lead {
+pub struct PayloadPrefix {
     /// Zero outside the mask.
     bytes: u128,
     mask: u128,
@@ -106,7 +106,7 @@ impl Stage {
     }
 }
 
-impl Sighting {
+impl Sample {
     pub fn new(client: SocketAddr, port: u16) -> Self {
         Self {
             client: SocketAddr::new(client.ip().to_canonical(), client.port()),
@@ -122,7 +122,7 @@ impl Sighting {
     }
 
     pub fn with_datagram(mut self, datagram: &[u8]) -> Self {
-        let length = datagram.len().min(Lead::LENGTH);
+        let length = datagram.len().min(PayloadPrefix::LENGTH);
         self.lead[..length].copy_from_slice(&datagram[..length]);
         self.size = datagram.len() as u16;
         self
@@ -130,17 +130,17 @@ impl Sighting {
 }
 
 impl Signature {
-    pub fn of_client(prefix: IpNet) -> Self {
+    pub fn from_prefix(prefix: IpNet) -> Self {
         Self { client: Some(prefix), ..Self::default() }
     }
 
     /// Its prefix, if it has no other condition.
-    pub fn bare_prefix(&self) -> Option<IpNet> {
-        self.client.filter(|&prefix| *self == Self::of_client(prefix))
+    pub fn as_prefix(&self) -> Option<IpNet> {
+        self.client.filter(|&prefix| *self == Self::from_prefix(prefix))
     }
 
-    pub fn matches(&self, seen: &Sighting) -> bool {
-        let has = |wanted: &Option<Box<str>>, part: fn(&HttpRequest) -> &str| {
+    pub fn matches(&self, seen: &Sample) -> bool {
+        let has = |wanted: &Option<Box<str>>, part: fn(&RequestSummary) -> &str| {
             wanted.is_none() || wanted.as_deref() == seen.request.as_deref().map(part)
         };
         self.size.is_none_or(|size| size == seen.size)
@@ -150,9 +150,9 @@ impl Signature {
             && self.port.is_none_or(|port| port == seen.port)
             && (self.ja4.is_none() || self.ja4 == seen.ja4)
             && (self.sni.is_none() || self.sni == seen.sni)
-            && has(&self.method, HttpRequest::method)
-            && has(&self.host, HttpRequest::host)
-            && has(&self.url_path, HttpRequest::path)
+            && has(&self.method, RequestSummary::method)
+            && has(&self.host, RequestSummary::host)
+            && has(&self.url_path, RequestSummary::path)
     }
 }
 
@@ -187,7 +187,7 @@ impl fmt::Display for Ja4 {
     }
 }
 
-impl Lead {
+impl PayloadPrefix {
     pub const LENGTH: usize = 16;
 
     /// Those of `bytes` whose places are `kept`, if any are.
@@ -201,12 +201,13 @@ impl Lead {
     }
 
     /// How many bytes it fixes.
-    pub fn weight(self) -> usize {
+    pub fn fixed_bytes(self) -> usize {
         self.mask.count_ones() as usize / 8
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        let (mut bytes, mut kept) = ([0; Self::LENGTH], [false; Self::LENGTH]);
+        let mut bytes = [0; Self::LENGTH];
+        let mut kept = [false; Self::LENGTH];
         for (at, pair) in text.split(' ').enumerate().filter(|(_, pair)| *pair != "??") {
             (*bytes.get_mut(at)?, kept[at]) = (u8::from_str_radix(pair, 16).ok()?, true);
         }
@@ -214,7 +215,7 @@ impl Lead {
     }
 }
 
-impl fmt::Display for Lead {
+impl fmt::Display for PayloadPrefix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let length = Self::LENGTH - self.mask.trailing_zeros() as usize / 8;
         let pairs = self.bytes.to_be_bytes().into_iter().zip(self.mask.to_be_bytes()).take(length);
@@ -234,7 +235,7 @@ mod tests {
         let form = json!({ "size": 5, "lead": "17 ?? 2a" });
         let signature: Signature = from_value(form.clone()).unwrap();
         assert_eq!(to_value(&signature).unwrap(), form);
-        let seen = |data| Sighting::new(([192, 0, 2, 1], 1).into(), 1).with_datagram(data);
+        let seen = |data| Sample::new(([192, 0, 2, 1], 1).into(), 1).with_datagram(data);
         assert!(signature.matches(&seen(b"\x17x\x2a..")));
         assert!(
             !signature.matches(&seen(b"\x17x\x2b..")) && !signature.matches(&seen(b"\x17x\x2a"))

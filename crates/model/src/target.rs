@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::ending::words;
-use crate::{Authority, NodeName, ParseError, Scope};
+use crate::{Authority, NodeName, ParseError, TunnelScope};
 
 /// `host:port`, `host:port@NODE` or `unix:PATH`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -23,7 +23,7 @@ pub enum Target {
         node: NodeName,
     },
     /// That of an IP tunnel. No text parses to it either.
-    Network(Box<Scope>),
+    Network(Box<TunnelScope>),
 }
 
 words! {
@@ -53,7 +53,7 @@ impl Target {
     }
 
     /// The target that is `offset` ports further on.
-    pub fn shifted(&self, offset: u16) -> Self {
+    pub fn with_port_offset(&self, offset: u16) -> Self {
         let mut target = self.clone();
         if let Self::Net { authority, .. } = &mut target {
             authority.port = authority.port.saturating_add(offset);

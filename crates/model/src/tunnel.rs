@@ -9,18 +9,18 @@ use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use crate::{AddressRule, Host, ParseError};
 
 /// The longest name of a network interface.
-pub const MAX_DEVICE: usize = 15;
+pub const MAX_DEVICE_NAME: usize = 15;
 
 /// What a client has limited its tunnel to.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Scope {
-    pub reach: Reach,
+pub struct TunnelScope {
+    pub target: ScopeTarget,
     /// Zero is every protocol.
     pub protocol: u8,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub enum Reach {
+pub enum ScopeTarget {
     #[default]
     Any,
     Prefix(IpNet),
@@ -29,29 +29,30 @@ pub enum Reach {
 
 /// Ranges in the order of their family, protocol and addresses, with no overlap within a protocol.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Routes(Vec<Span>);
+pub struct IpRoutes(Vec<IpRange>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Span {
+pub struct IpRange {
     pub first: IpAddr,
     pub last: IpAddr,
     /// Zero is every protocol.
     pub protocol: u8,
 }
 
-impl Routes {
+impl IpRoutes {
     /// Nothing if `spans` are not in order.
-    pub fn new(spans: Vec<Span>) -> Option<Self> {
-        let is_sound = |it: &Span| it.first <= it.last && it.first.is_ipv4() == it.last.is_ipv4();
+    pub fn new(spans: Vec<IpRange>) -> Option<Self> {
+        let is_sound =
+            |it: &IpRange| it.first <= it.last && it.first.is_ipv4() == it.last.is_ipv4();
         let is_sorted =
-            spans.is_sorted_by(|a, b| key(a.last, a.protocol) < key(b.first, b.protocol));
+            spans.is_sorted_by(|a, b| sort_key(a.last, a.protocol) < sort_key(b.first, b.protocol));
         (spans.iter().all(is_sound) && is_sorted).then_some(Self(spans))
     }
 
-    pub fn of(prefixes: impl IntoIterator<Item = IpNet>, protocol: u8) -> Self {
+    pub fn from_prefixes(prefixes: impl IntoIterator<Item = IpNet>, protocol: u8) -> Self {
         let mut spans: Vec<_> = prefixes
             .into_iter()
-            .map(|it| Span { first: it.network(), last: it.broadcast(), protocol })
+            .map(|it| IpRange { first: it.network(), last: it.broadcast(), protocol })
             .collect();
         spans.sort_by_key(|it| it.first);
         spans.dedup_by(|next, kept| {
@@ -64,12 +65,12 @@ impl Routes {
         Self(spans)
     }
 
-    pub fn spans(&self) -> &[Span] {
+    pub fn ranges(&self) -> &[IpRange] {
         &self.0
     }
 
-    pub fn within(self, prefix: IpNet) -> Self {
-        let clamp = |it: Span| Span {
+    pub fn intersect(self, prefix: IpNet) -> Self {
+        let clamp = |it: IpRange| IpRange {
             first: it.first.max(prefix.network()),
             last: it.last.min(prefix.broadcast()),
             ..it
@@ -78,10 +79,14 @@ impl Routes {
     }
 
     /// With no `protocol`, as for ICMP, any will do.
-    pub fn covers(&self, ip: IpAddr, protocol: Option<u8>) -> bool {
+    pub fn contains(&self, ip: IpAddr, protocol: Option<u8>) -> bool {
         let has = |protocol| {
-            let at = self.0.partition_point(|it| key(it.last, it.protocol) < key(ip, protocol));
-            self.0.get(at).is_some_and(|it| key(it.first, it.protocol) <= key(ip, protocol))
+            let at = self
+                .0
+                .partition_point(|it| sort_key(it.last, it.protocol) < sort_key(ip, protocol));
+            self.0
+                .get(at)
+                .is_some_and(|it| sort_key(it.first, it.protocol) <= sort_key(ip, protocol))
         };
         has(0) || protocol.map_or_else(|| (1..=u8::MAX).any(has), has)
     }
@@ -107,7 +112,7 @@ impl Routes {
 
     /// As a routing table takes them. None is a /0, so that each is preferred to a default route.
     pub fn prefixes(&self, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
-        let subnets = |span: &Span| match (span.first, span.last) {
+        let subnets = |span: &IpRange| match (span.first, span.last) {
             (IpAddr::V4(first), IpAddr::V4(last)) => {
                 Some(IpSubnets::V4(Ipv4Subnets::new(first, last, 1)))
             }
@@ -116,7 +121,11 @@ impl Routes {
             }
             _ => None,
         };
-        self.0.iter().filter_map(subnets).flatten().flat_map(move |prefix| without(prefix, except))
+        self.0
+            .iter()
+            .filter_map(subnets)
+            .flatten()
+            .flat_map(move |prefix| exclude_address(prefix, except))
     }
 }
 
@@ -128,7 +137,7 @@ pub fn overlap(a: IpNet, b: IpNet) -> Option<IpNet> {
 pub fn parse_device(name: &str) -> Result<String, ParseError> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     match is_plain
-        && name.len() <= MAX_DEVICE
+        && name.len() <= MAX_DEVICE_NAME
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
     {
         true => Ok(name.into()),
@@ -139,19 +148,19 @@ pub fn parse_device(name: &str) -> Result<String, ParseError> {
     }
 }
 
-fn key(ip: IpAddr, protocol: u8) -> (bool, u8, IpAddr) {
+fn sort_key(ip: IpAddr, protocol: u8) -> (bool, u8, IpAddr) {
     (ip.is_ipv6(), protocol, ip)
 }
 
-fn without(prefix: IpNet, except: Option<IpAddr>) -> Vec<IpNet> {
+fn exclude_address(prefix: IpNet, except: Option<IpAddr>) -> Vec<IpNet> {
     if !except.is_some_and(|ip| prefix.contains(&ip)) {
         return vec![prefix];
     }
     let halves = prefix.subnets(prefix.prefix_len() + 1).into_iter().flatten();
-    halves.flat_map(|half| without(half, except)).collect()
+    halves.flat_map(|half| exclude_address(half, except)).collect()
 }
 
-impl std::str::FromStr for Reach {
+impl std::str::FromStr for ScopeTarget {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -166,7 +175,7 @@ impl std::str::FromStr for Reach {
     }
 }
 
-impl fmt::Display for Reach {
+impl fmt::Display for ScopeTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Any => f.write_str("*"),
@@ -176,11 +185,11 @@ impl fmt::Display for Reach {
     }
 }
 
-impl fmt::Display for Scope {
+impl fmt::Display for TunnelScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.protocol {
-            0 => self.reach.fmt(f),
-            protocol => write!(f, "{} protocol {protocol}", self.reach),
+            0 => self.target.fmt(f),
+            protocol => write!(f, "{} protocol {protocol}", self.target),
         }
     }
 }
@@ -198,11 +207,11 @@ mod tests {
 
     #[test]
     fn everything_becomes_halves_with_a_hole() {
-        let all = Routes::of(["::/0", "0.0.0.0/0"].map(|it| it.parse().unwrap()), 0);
+        let all = IpRoutes::from_prefixes(["::/0", "0.0.0.0/0"].map(|it| it.parse().unwrap()), 0);
         let prefixes: Vec<_> = all.prefixes(Some(ip(1))).map(|it| it.to_string()).collect();
         assert_eq!(prefixes.len(), 32 + 2);
         let some = "fd00::/8".parse().unwrap();
-        assert_eq!(all.within(some), Routes::of([some], 0));
+        assert_eq!(all.intersect(some), IpRoutes::from_prefixes([some], 0));
         assert_eq!(
             [&prefixes[0], &prefixes[31], &prefixes[32]],
             ["0.0.0.0/1", "255.255.255.128/25", "::/1"]
@@ -212,7 +221,8 @@ mod tests {
     #[test]
     fn a_full_tunnel_has_most_of_one_family() {
         let is_full = |prefixes: &str| {
-            Routes::of(prefixes.split(' ').map(|it| it.parse().unwrap()), 0).is_full_tunnel()
+            IpRoutes::from_prefixes(prefixes.split(' ').map(|it| it.parse().unwrap()), 0)
+                .is_full_tunnel()
         };
         for full in [
             "0.0.0.0/0",
@@ -233,12 +243,12 @@ mod tests {
         #[test]
         fn routes_agree_with_a_scan(given in prop::collection::vec((any::<u8>(), 24..=32u8), 0..12), hole: u8) {
             let given: Vec<_> = given.iter().map(|&(last, length)| IpNet::new_assert(ip(last), length).trunc()).collect();
-            let routes = Routes::of(given.clone(), 6);
-            prop_assert!(Routes::new(routes.spans().into()).is_some());
+            let routes = IpRoutes::from_prefixes(given.clone(), 6);
+            prop_assert!(IpRoutes::new(routes.ranges().into()).is_some());
             let table: Vec<_> = routes.prefixes(Some(ip(hole))).collect();
             for last in 0..=255 {
                 let has = |prefixes: &[IpNet]| prefixes.iter().any(|it| it.contains(&ip(last)));
-                let verdicts = [None, Some(6), Some(17)].map(|protocol| routes.covers(ip(last), protocol));
+                let verdicts = [None, Some(6), Some(17)].map(|protocol| routes.contains(ip(last), protocol));
                 prop_assert_eq!(verdicts, [has(&given), has(&given), false]);
                 prop_assert_eq!(has(&table), has(&given) && last != hole);
             }

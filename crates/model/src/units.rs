@@ -75,7 +75,7 @@ pub fn parse_rate(text: &str) -> Result<Rate, ParseError> {
     })
 }
 
-pub fn show_size(bytes: f64) -> String {
+pub fn format_size(bytes: f64) -> String {
     let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]
         .map(|(name, bits)| (name, bytes / 2f64.powi(bits)));
     units

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use farspan_model::{Field, FieldKind, FlowId, Record};
-use farspan_wire::filter::{Filter, Test};
 use hashbrown::HashMap;
 use serde_json::{Map, Value};
 
-use crate::{time_of, unix_millis};
+use crate::proto::filter::{Predicate, RecordFilter};
+use crate::{from_unix_millis, unix_millis};
 
 /// Stands for null among numbers.
 pub(crate) const NULL: i64 = i64::MIN;
 
 #[derive(Clone)]
-pub struct Block {
+pub struct RecordBatch {
     pub(crate) rows: usize,
     /// By field. One that was not read, or that its file lacks, is all null.
     columns: Vec<Option<Column>>,
@@ -40,9 +40,9 @@ pub enum Cell {
     Text(Bytes),
 }
 
-impl Block {
+impl RecordBatch {
     /// Of ended flows, each with its weight.
-    pub fn of(records: &[(Arc<Record>, u64)]) -> Self {
+    pub fn from_records(records: &[(Arc<Record>, u64)]) -> Self {
         let all = || records.iter().map(|(record, _)| &**record);
         let numbers = |get: fn(&Record) -> Option<u64>| {
             Column::Numbers(all().map(|it| get(it).map_or(NULL, |number| number as i64)).collect())
@@ -52,32 +52,34 @@ impl Block {
             Field::Start => numbers(|it| Some(unix_millis(it.start) as u64)),
             Field::EndedAt => numbers(|it| Some(unix_millis(it.start + it.duration) as u64)),
             Field::DurationMs => numbers(|it| Some(it.duration.as_micros() as u64)),
-            Field::Node => texts(all().map(|it| Some(&it.node))),
-            Field::Service => texts(all().map(|it| Some(&it.service))),
-            Field::Protocol => texts(all().map(|it| Some(it.protocol))),
-            Field::Client => {
-                texts(all().map(|it| Some(it.client.ip()).filter(|ip| !ip.is_unspecified())))
-            }
+            Field::Node => dictionary_encode(all().map(|it| Some(&it.node))),
+            Field::Service => dictionary_encode(all().map(|it| Some(&it.service))),
+            Field::Protocol => dictionary_encode(all().map(|it| Some(it.protocol))),
+            Field::Client => dictionary_encode(
+                all().map(|it| Some(it.client.ip()).filter(|ip| !ip.is_unspecified())),
+            ),
             Field::ClientPort => {
                 numbers(|it| Some(it.client.port().into()).filter(|&port| port > 0))
             }
-            Field::User => texts(all().map(|it| it.user.as_ref())),
-            Field::Sni => texts(all().map(|it| it.sni.as_ref())),
-            Field::Method => texts(all().map(|it| Some(it.request.as_ref()?.method()))),
-            Field::Host => texts(all().map(|it| Some(it.request.as_ref()?.host()))),
-            Field::UrlPath => texts(all().map(|it| Some(it.request.as_ref()?.path()))),
+            Field::User => dictionary_encode(all().map(|it| it.user.as_ref())),
+            Field::Sni => dictionary_encode(all().map(|it| it.sni.as_ref())),
+            Field::Method => dictionary_encode(all().map(|it| Some(it.request.as_ref()?.method()))),
+            Field::Host => dictionary_encode(all().map(|it| Some(it.request.as_ref()?.host()))),
+            Field::UrlPath => dictionary_encode(all().map(|it| Some(it.request.as_ref()?.path()))),
             Field::Status => numbers(|it| it.request.as_ref()?.status().map(u64::from)),
-            Field::Target => texts(all().map(|it| it.target.as_ref())),
-            Field::Address => texts(all().map(|it| it.address)),
-            Field::Path => texts(all().map(|it| Some(Path(it.path())))),
+            Field::Target => dictionary_encode(all().map(|it| it.target.as_ref())),
+            Field::Address => dictionary_encode(all().map(|it| it.address)),
+            Field::Path => dictionary_encode(all().map(|it| Some(NodePath(it.path())))),
             Field::BytesUp => numbers(|it| Some(it.bytes_up)),
             Field::BytesDown => numbers(|it| Some(it.bytes_down)),
             Field::Dropped => numbers(|it| Some(it.dropped)),
             Field::ConnectMs => numbers(|it| Some(it.connect?.as_micros() as u64)),
             Field::WouldRefuse => numbers(|it| Some(it.would_refuse.into())),
-            Field::End => texts(all().map(|it| Some(it.ending.as_ref()?.reason))),
-            Field::EndedBy => texts(all().map(|it| Some(it.ending.as_ref()?.by))),
-            Field::Error => texts(all().map(|it| it.ending.as_ref()?.detail.as_ref())),
+            Field::End => dictionary_encode(all().map(|it| Some(it.close_reason.as_ref()?.code))),
+            Field::EndedBy => dictionary_encode(all().map(|it| Some(it.close_reason.as_ref()?.by))),
+            Field::Error => {
+                dictionary_encode(all().map(|it| it.close_reason.as_ref()?.detail.as_ref()))
+            }
             Field::Weight => {
                 Column::Numbers(records.iter().map(|&(_, weight)| weight as i64).collect())
             }
@@ -122,14 +124,15 @@ impl Block {
         Field::ALL.iter().map(cell).collect()
     }
 
-    pub(crate) fn pick(&self, rows: &[usize]) -> Self {
+    pub(crate) fn take_rows(&self, rows: &[usize]) -> Self {
         let pick = |column: &Column| match column {
             Column::Numbers(numbers) => {
                 Column::Numbers(rows.iter().map(|&row| numbers[row]).collect())
             }
             Column::Texts { words, codes } => {
                 // Copies, so that a small sample does not keep the memory of a whole row group.
-                let (mut kept, mut renumbered) = (vec![Bytes::new()], vec![0; words.len()]);
+                let mut kept = vec![Bytes::new()];
+                let mut renumbered = vec![0; words.len()];
                 let mut renumber = |code: usize| {
                     if code > 0 && renumbered[code] == 0 {
                         renumbered[code] = kept.len() as u32;
@@ -148,42 +151,44 @@ impl Block {
     }
 
     /// The rows that pass `filter`.
-    pub(crate) fn select(&self, filter: &Filter) -> Vec<usize> {
-        self.judge(filter)
+    pub(crate) fn select(&self, filter: &RecordFilter) -> Vec<usize> {
+        self.evaluate(filter)
             .into_iter()
             .enumerate()
             .filter_map(|(row, passes)| passes.then_some(row))
             .collect()
     }
 
-    fn judge(&self, filter: &Filter) -> Vec<bool> {
+    fn evaluate(&self, filter: &RecordFilter) -> Vec<bool> {
         match filter {
-            Filter::All(parts) | Filter::Any(parts) => {
-                let is_all = matches!(filter, Filter::All(_));
+            RecordFilter::And(parts) | RecordFilter::Or(parts) => {
+                let is_all = matches!(filter, RecordFilter::And(_));
                 parts.iter().fold(vec![is_all; self.rows], |mut verdicts, part| {
                     verdicts
                         .iter_mut()
-                        .zip(self.judge(part))
+                        .zip(self.evaluate(part))
                         .for_each(|(all, one)| *all = if is_all { *all & one } else { *all | one });
                     verdicts
                 })
             }
-            Filter::Not(inner) => self.judge(inner).into_iter().map(|passes| !passes).collect(),
-            Filter::Test(field, test) => match (self.column(*field), test) {
-                (Some(Column::Numbers(numbers)), Test::Between(range)) => {
+            RecordFilter::Not(inner) => {
+                self.evaluate(inner).into_iter().map(|passes| !passes).collect()
+            }
+            RecordFilter::Field(field, test) => match (self.column(*field), test) {
+                (Some(Column::Numbers(numbers)), Predicate::Between(range)) => {
                     numbers.iter().map(|number| range.contains(number)).collect()
                 }
                 (Some(Column::Numbers(numbers)), _) => {
                     numbers.iter().map(|&number| number == NULL).collect()
                 }
                 (Some(Column::Texts { words, codes }), _) => {
-                    let verdicts: Vec<_> = [*test == Test::Null]
+                    let verdicts: Vec<_> = [*test == Predicate::Null]
                         .into_iter()
-                        .chain(words[1..].iter().map(|word| passes(test, word)))
+                        .chain(words[1..].iter().map(|word| matches_text(test, word)))
                         .collect();
                     codes.iter().map(|&code| verdicts[code as usize]).collect()
                 }
-                (None, _) => vec![*test == Test::Null; self.rows],
+                (None, _) => vec![*test == Predicate::Null; self.rows],
             },
         }
     }
@@ -199,7 +204,7 @@ impl Cell {
             (Self::Text(text), _) => String::from_utf8_lossy(text).into(),
             (&Self::Number(id), FieldKind::Id) => FlowId(id as u64).to_string().into(),
             (&Self::Number(time), FieldKind::Time) => {
-                humantime::format_rfc3339_millis(time_of(time)).to_string().into()
+                humantime::format_rfc3339_millis(from_unix_millis(time)).to_string().into()
             }
             (&Self::Number(micros), FieldKind::Duration) => (micros as f64 / 1e3).into(),
             (&Self::Number(flag), FieldKind::Flag) => (flag != 0).into(),
@@ -224,22 +229,26 @@ pub(crate) fn to_json(row: &[Cell]) -> Map<String, Value> {
     record
 }
 
-fn passes(test: &Test, word: &[u8]) -> bool {
+fn matches_text(test: &Predicate, word: &[u8]) -> bool {
     let text = || str::from_utf8(word).unwrap_or_default();
     match test {
-        Test::Is(wanted) => wanted.as_bytes() == word,
-        Test::Contains(part) => text().contains(part),
-        Test::Within(prefix) => text()
+        Predicate::Equals(wanted) => wanted.as_bytes() == word,
+        Predicate::Contains(part) => text().contains(part),
+        Predicate::InPrefix(prefix) => text()
             .parse::<IpAddr>()
             .or_else(|_| text().parse().map(|it: SocketAddr| it.ip()))
             .is_ok_and(|ip| prefix.contains(&ip)),
-        Test::Null | Test::Between(_) => false,
+        Predicate::Null | Predicate::Between(_) => false,
     }
 }
 
 /// Each distinct value is written out once.
-fn texts<T: Display + Hash + Eq + Clone>(values: impl Iterator<Item = Option<T>>) -> Column {
-    let (mut words, mut known, mut last) = (vec![Bytes::new()], HashMap::new(), (None, 0));
+fn dictionary_encode<T: Display + Hash + Eq + Clone>(
+    values: impl Iterator<Item = Option<T>>,
+) -> Column {
+    let mut words = vec![Bytes::new()];
+    let mut known = HashMap::new();
+    let mut last = (None, 0);
     let codes = values.map(|value| {
         if value != last.0 {
             let code = value.clone().map_or(0, |value| {
@@ -257,9 +266,9 @@ fn texts<T: Display + Hash + Eq + Clone>(values: impl Iterator<Item = Option<T>>
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Path<'a>(Vec<&'a farspan_model::NodeName>);
+struct NodePath<'a>(Vec<&'a farspan_model::NodeName>);
 
-impl Display for Path<'_> {
+impl Display for NodePath<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0.iter().map(|node| node.as_str()).collect::<Vec<_>>().join(","))
     }

@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+use farspan_http::fetch::FetchClient;
 use farspan_model::CaFile;
-use farspan_transport::Fetcher;
 use http::{HeaderValue, Request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::timeout;
 
-use crate::query::{Answer, Query, sql};
-use crate::store::Batch;
+use crate::query::{QueryResult, RecordQuery, sql};
+use crate::store::ExportBatch;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-const MAX_REPLY: usize = 256 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_RESPONSE: usize = 256 << 20;
 
 #[derive(Clone)]
 pub struct ClickHouse {
     url: String,
     database: String,
     /// The user and the password.
-    login: Vec<(&'static str, HeaderValue)>,
-    fetcher: Fetcher,
+    auth_headers: Vec<(&'static str, HeaderValue)>,
+    client: FetchClient,
 }
 
 impl ClickHouse {
@@ -43,35 +43,38 @@ impl ClickHouse {
         let login = given
             .filter_map(|(name, value)| Some(value?.parse().ok().map(|value| (name, value))))
             .collect::<Option<_>>();
-        let fetcher = if url.starts_with("https:") { Fetcher::secure(ca)? } else { Fetcher::PLAIN };
+        let client =
+            if url.starts_with("https:") { FetchClient::https(ca)? } else { FetchClient::PLAIN };
         Ok(Self {
             url: url.trim_end_matches('/').into(),
             database: database.into(),
-            login: login.context("its user or secret has a control character")?,
-            fetcher,
+            auth_headers: login.context("its user or secret has a control character")?,
+            client,
         })
     }
 
     /// Logs in, with a statement that needs no grant.
-    pub async fn prove(&self) -> Result<()> {
+    pub async fn ping(&self) -> Result<()> {
         let reply = self.post("", "SELECT 1 FORMAT TabSeparated".into()).await?;
-        ensure!(reply == "1\n", self.stranger());
+        ensure!(reply == "1\n", self.bad_response());
         Ok(())
     }
 
     /// From the records of every node that exports there.
-    pub async fn answer(&self, query: &Query) -> Result<Answer> {
+    pub async fn query(&self, query: &RecordQuery) -> Result<QueryResult> {
         let select = sql::select(query, &self.table()) + " FORMAT JSONCompactEachRow";
         let reply = self
             .post("output_format_json_quote_64bit_integers=0&wait_end_of_query=1", select.into())
             .await?;
         let rows =
             serde_json::Deserializer::from_slice(&reply).into_iter().collect::<Result<_, _>>();
-        rows.ok().and_then(|rows| sql::answer(query, rows)).with_context(|| self.stranger())
+        rows.ok()
+            .and_then(|rows| sql::parse_result(query, rows))
+            .with_context(|| self.bad_response())
     }
 
     /// The schema is made only when it is missing, so a user who may only insert is enough after that.
-    pub(crate) async fn insert(&self, Batch { parquet, token }: &Batch) -> Result<()> {
+    pub(crate) async fn insert(&self, ExportBatch { parquet, token }: &ExportBatch) -> Result<()> {
         let statement = format!("INSERT INTO {} FORMAT Parquet", self.table());
         let settings = format!(
             "insert_deduplication_token={token:032x}&async_insert=0&query={}",
@@ -101,20 +104,21 @@ impl ClickHouse {
         format!("`{}`.flows", self.database)
     }
 
-    fn stranger(&self) -> String {
+    fn bad_response(&self) -> String {
         format!("{} did not answer as ClickHouse does", self.url)
     }
 
     async fn post(&self, settings: &str, body: Bytes) -> Result<Bytes> {
         let post = async {
-            let request = self.login.iter().fold(
+            let request = self.auth_headers.iter().fold(
                 Request::post(format!("{}/?{settings}", self.url)),
                 |request, (name, value)| request.header(*name, value),
             );
-            let reply = timeout(PATIENCE, self.fetcher.fetch(request.body(body)?, MAX_REPLY))
-                .await
-                .ok()
-                .context("no answer within a minute")??;
+            let reply =
+                timeout(REQUEST_TIMEOUT, self.client.fetch(request.body(body)?, MAX_RESPONSE))
+                    .await
+                    .ok()
+                    .context("no answer within a minute")??;
             if !reply.status().is_success() {
                 let words = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(1000)]);
                 bail!("{}: {}", reply.status(), farspan_model::printable(words.trim()));

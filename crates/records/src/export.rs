@@ -13,32 +13,32 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
-use crate::ClickHouse;
-use crate::columns::{self, Packing};
-use crate::queue::Queue;
-use crate::store::{Batch, Bounds, Spool};
+use crate::columns::ParquetCodec;
+use crate::queue::RecordQueue;
+use crate::store::{ExportBatch, Spool, StoreLimits};
+use crate::{ClickHouse, columns};
 
 /// ClickHouse wants few large inserts.
-const GATHER: Duration = Duration::from_secs(5);
-const LOOK: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const BATCH_INTERVAL: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(15);
 /// Some eight million records.
 const MAX_SPOOL: u64 = 256 << 20;
 
 pub(crate) struct Exporter {
-    pub queue: Queue,
+    pub queue: RecordQueue,
     server: Mutex<Option<ClickHouse>>,
     /// A command that keeps no state has none.
     spool: Option<Spool>,
     max_spool: AtomicU64,
     /// What the spool could not take: one batch, and at the end a second. It is locked while the disk works.
-    in_memory: Mutex<Vec<Batch>>,
+    in_memory: Mutex<Vec<ExportBatch>>,
 }
 
 impl Exporter {
     pub fn new(capacity: usize, spool: Option<Spool>) -> Arc<Self> {
         Arc::new(Self {
-            queue: Queue::new(capacity),
+            queue: RecordQueue::new(capacity),
             server: None.into(),
             spool,
             max_spool: MAX_SPOOL.into(),
@@ -47,7 +47,7 @@ impl Exporter {
     }
 
     /// The spool counts towards the store's `bounds`, and takes at most an eighth of them.
-    pub fn configure(&self, server: Option<ClickHouse>, bounds: Option<Bounds>) {
+    pub fn configure(&self, server: Option<ClickHouse>, bounds: Option<StoreLimits>) {
         self.queue.set_open(server.is_some());
         *self.server.lock() = server;
         let share = bounds.map_or(MAX_SPOOL, |bounds| bounds.max_disk / 8);
@@ -60,15 +60,15 @@ impl Exporter {
 
     /// It may be cancelled at any point, and loses nothing.
     pub async fn run(self: Arc<Self>) {
-        let mut pause = LOOK;
+        let mut pause = POLL_INTERVAL;
         loop {
-            let due = Instant::now() + GATHER;
-            while pause == LOOK && Instant::now() < due && !self.queue.is_half_full() {
-                sleep(LOOK).await;
+            let due = Instant::now() + BATCH_INTERVAL;
+            while pause == POLL_INTERVAL && Instant::now() < due && !self.queue.is_half_full() {
+                sleep(POLL_INTERVAL).await;
             }
             let outcome = self.export().await.context("still trying to export records");
-            let is_done = self.queue.trouble.note(outcome);
-            pause = if is_done { LOOK } else { (2 * pause).min(LONGEST_PAUSE) };
+            let is_done = self.queue.last_error.update(outcome);
+            pause = if is_done { POLL_INTERVAL } else { (2 * pause).min(MAX_BACKOFF) };
             sleep(pause).await;
         }
     }
@@ -102,7 +102,7 @@ impl Exporter {
             let paths = self.blocking(paths).await?.unwrap_or_default();
             for (sent, path) in paths.into_iter().enumerate() {
                 // New records must not be thinned while a long backlog is sent.
-                if sent > 0 && (started.elapsed() > GATHER || self.queue.is_half_full()) {
+                if sent > 0 && (started.elapsed() > BATCH_INTERVAL || self.queue.is_half_full()) {
                     continue 'round;
                 }
                 let file = path.clone();
@@ -123,13 +123,13 @@ impl Exporter {
         if (is_last || in_memory.is_empty())
             && let Some(block) = self.queue.take()
         {
-            let parquet = columns::encode(block, Packing::Tight)?.into();
-            in_memory.push(Batch { parquet, token: fastrand::u128(..) });
+            let parquet = columns::encode(block, ParquetCodec::Zstd)?.into();
+            in_memory.push(ExportBatch { parquet, token: fastrand::u128(..) });
         }
         let Some(spool) = &self.spool else { return Ok(()) };
-        let add = |batch: &Batch| {
+        let add = |batch: &ExportBatch| {
             if !is_last {
-                spool.ensure_room(self.max_spool.load(Relaxed))?;
+                spool.check_capacity(self.max_spool.load(Relaxed))?;
             }
             spool.add(batch)
         };
@@ -139,7 +139,7 @@ impl Exporter {
         Ok(())
     }
 
-    fn unspooled(&self) -> Vec<Batch> {
+    fn unspooled(&self) -> Vec<ExportBatch> {
         self.in_memory.lock().clone()
     }
 

@@ -15,19 +15,19 @@ use parking_lot::{Condvar, Mutex};
 /// dropped, and a line says how many.
 const CAPACITY: usize = 65_536;
 /// Entries gather for this long, so that a busy node makes few writes and wakes the thread seldom.
-const GATHER: Duration = Duration::from_millis(20);
+const BATCH_DELAY: Duration = Duration::from_millis(20);
 /// How long an exiting process waits for a log that nobody reads.
-const PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub struct Log(Arc<Shared>);
 
 /// Writes out the rest of the log when it is dropped.
-pub struct Writer(Log);
+pub struct LogGuard(Log);
 
 #[derive(Default)]
 struct Shared {
-    queue: Mutex<Queue>,
+    queue: Mutex<LogQueue>,
     changed: Condvar,
     dropped: AtomicU64,
     /// Until the thread has it.
@@ -36,7 +36,7 @@ struct Shared {
 }
 
 #[derive(Default)]
-struct Queue {
+struct LogQueue {
     entries: Vec<Entry>,
     dropped: u64,
     closing: bool,
@@ -49,10 +49,10 @@ enum Entry {
 
 impl Log {
     /// The thread starts with the first entry, so the process can enter its sandbox before.
-    pub fn new(out: impl Write + Send + 'static) -> (Self, Writer) {
+    pub fn new(out: impl Write + Send + 'static) -> (Self, LogGuard) {
         let log = Self::default();
         *log.0.out.lock() = Some(Box::new(out));
-        (log.clone(), Writer(log))
+        (log.clone(), LogGuard(log))
     }
 
     pub fn record(&self, record: Arc<Record>) {
@@ -76,7 +76,8 @@ impl Log {
             self.0.changed.notify_one();
             drop(queue);
             self.0.thread.get_or_init(|| {
-                let (shared, out) = (self.0.clone(), self.0.out.lock().take());
+                let shared = self.0.clone();
+                let out = self.0.out.lock().take();
                 thread::Builder::new()
                     .name("log".into())
                     .spawn(move || out.into_iter().for_each(|out| shared.write_to(out)))
@@ -104,9 +105,9 @@ impl Shared {
         loop {
             let mut queue = self.queue.lock();
             self.changed.wait_while(&mut queue, |queue| queue.entries.is_empty() && !queue.closing);
-            self.changed.wait_while_for(&mut queue, |queue| !queue.closing, GATHER);
-            let emptied = Queue { closing: queue.closing, ..Queue::default() };
-            let Queue { entries, dropped, closing } = std::mem::replace(&mut *queue, emptied);
+            self.changed.wait_while_for(&mut queue, |queue| !queue.closing, BATCH_DELAY);
+            let emptied = LogQueue { closing: queue.closing, ..LogQueue::default() };
+            let LogQueue { entries, dropped, closing } = std::mem::replace(&mut *queue, emptied);
             drop(queue);
             // There is nowhere to report that the log itself cannot be written.
             let _ = write_batch(&mut out, entries, dropped);
@@ -143,13 +144,13 @@ fn write_batch(out: &mut impl Write, entries: Vec<Entry>, dropped: u64) -> io::R
     out.flush()
 }
 
-impl Drop for Writer {
+impl Drop for LogGuard {
     fn drop(&mut self) {
         let Self(Log(shared)) = self;
         let Some(Ok(thread)) = shared.thread.get() else { return };
         shared.queue.lock().closing = true;
         shared.changed.notify_one();
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + FLUSH_TIMEOUT;
         while !thread.is_finished() && std::time::Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
@@ -168,7 +169,9 @@ mod tests {
         let (mut log, _writer) = Log::new(pipe);
         let total = 4 * CAPACITY;
         (0..total).for_each(|_| log.write_all(b"a line of some length\n").unwrap());
-        let (mut lines, mut written, mut dropped) = (BufReader::new(reader).lines(), 0, 0);
+        let mut lines = BufReader::new(reader).lines();
+        let mut written = 0;
+        let mut dropped = 0;
         while written + dropped < total {
             match lines.next().unwrap().unwrap().split_once("slowly; ") {
                 Some((_, rest)) => {

@@ -6,39 +6,40 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use farspan_logic::sampling::Thinner;
 use farspan_model::Record;
 use parking_lot::{Condvar, Mutex};
 
-use crate::Block;
-use crate::query::Measure;
+use crate::RecordBatch;
+use crate::proto::sampling::SamplingBuffer;
+use crate::query::Aggregate;
 
-type Waiting = Thinner<Arc<str>, Arc<Record>, { Measure::FIELDS.len() }>;
+type RecordBuffer = SamplingBuffer<Arc<str>, Arc<Record>, { Aggregate::FIELDS.len() }>;
 
-pub(crate) struct Queue {
+pub(crate) struct RecordQueue {
     capacity: usize,
     is_open: AtomicBool,
-    waiting: Mutex<Waiting>,
+    buffer: Mutex<RecordBuffer>,
     half_full: Condvar,
-    thinned: AtomicU64,
+    sampled_out: AtomicU64,
     /// What keeps its consumer from working.
-    pub trouble: Trouble,
+    pub last_error: LastError,
 }
 
 #[derive(Default)]
-pub(crate) struct Trouble(Mutex<Option<String>>);
+pub(crate) struct LastError(Mutex<Option<String>>);
 
-impl Queue {
+impl RecordQueue {
     /// It takes nothing until it is opened.
     pub fn new(capacity: usize) -> Self {
-        let (is_open, half_full, thinned, trouble) = Default::default();
+        let (is_open, half_full, sampled_out, last_error) = Default::default();
         Self {
             capacity,
             is_open,
-            waiting: Waiting::new(capacity, |record| sizes(record), fastrand::Rng::new()).into(),
+            buffer: RecordBuffer::new(capacity, |record| measures(record), fastrand::Rng::new())
+                .into(),
             half_full,
-            thinned,
-            trouble,
+            sampled_out,
+            last_error,
         }
     }
 
@@ -52,8 +53,8 @@ impl Queue {
 
     pub fn push(&self, record: &Arc<Record>) {
         if self.is_open() {
-            let mut waiting = self.waiting.lock();
-            self.thinned
+            let mut waiting = self.buffer.lock();
+            self.sampled_out
                 .fetch_add(waiting.push(record.service.clone(), record.clone()) as u64, Relaxed);
             if waiting.len() == self.capacity / 2 {
                 self.half_full.notify_one();
@@ -62,34 +63,34 @@ impl Queue {
     }
 
     pub fn is_half_full(&self) -> bool {
-        self.waiting.lock().len() >= self.capacity / 2
+        self.buffer.lock().len() >= self.capacity / 2
     }
 
     /// Blocks for `time`, or until it is half full.
-    pub fn gather(&self, time: Duration) {
+    pub fn wait_for_batch(&self, time: Duration) {
         self.half_full.wait_while_for(
-            &mut self.waiting.lock(),
+            &mut self.buffer.lock(),
             |waiting| waiting.len() < self.capacity / 2,
             time,
         );
     }
 
     /// All that waits, in the order in which the flows ended.
-    pub fn take(&self) -> Option<Block> {
-        let taken = self.waiting.lock().take();
+    pub fn take(&self) -> Option<RecordBatch> {
+        let taken = self.buffer.lock().take();
         let mut records: Vec<_> = taken.collect();
         records.sort_by_key(|(record, _)| record.start + record.duration);
-        (!records.is_empty()).then(|| Block::of(&records))
+        (!records.is_empty()).then(|| RecordBatch::from_records(&records))
     }
 
     /// The records that were left out so far, and that others stand for.
-    pub fn thinned(&self) -> u64 {
-        self.thinned.load(Relaxed)
+    pub fn sampled_out(&self) -> u64 {
+        self.sampled_out.load(Relaxed)
     }
 }
 
-/// The values of [`Measure::FIELDS`]. Their units do not matter.
-fn sizes(record: &Record) -> [f64; Measure::FIELDS.len()] {
+/// The values of [`Aggregate::FIELDS`]. Their units do not matter.
+fn measures(record: &Record) -> [f64; Aggregate::FIELDS.len()] {
     [
         record.bytes_up as f64,
         record.bytes_down as f64,
@@ -99,9 +100,9 @@ fn sizes(record: &Record) -> [f64; Measure::FIELDS.len()] {
     ]
 }
 
-impl Trouble {
+impl LastError {
     /// Logs an error unless it is no news, and returns whether there was none.
-    pub fn note(&self, outcome: anyhow::Result<()>) -> bool {
+    pub fn update(&self, outcome: anyhow::Result<()>) -> bool {
         let now = outcome.err().map(|error| farspan_model::printable(&format!("{error:#}")));
         if std::mem::replace(&mut *self.0.lock(), now.clone()) != now {
             now.iter().for_each(|why| tracing::warn!("{why}"));

@@ -15,7 +15,7 @@ use crate::{RESOLVER_FILES, Sandbox, TUN};
 const VERSION: ABI = ABI::V6;
 
 /// Settings of the kernel, the count of cores, and where distributions keep the public CAs.
-const SYSTEM: [&str; 18] = [
+const SYSTEM_PATHS: [&str; 18] = [
     "/dev/null",
     "/dev/urandom",
     "/proc",
@@ -40,22 +40,23 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
     let chosen_cas = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os);
     let readable: Vec<PathBuf> = match &sandbox.readable {
         Some(own) => {
-            let system = SYSTEM.into_iter().chain(RESOLVER_FILES).map(PathBuf::from);
+            let system = SYSTEM_PATHS.into_iter().chain(RESOLVER_FILES).map(PathBuf::from);
             let chosen =
                 chosen_cas.flat_map(|list| std::env::split_paths(&list).collect::<Vec<_>>());
             system.chain(chosen).chain(own.iter().cloned()).collect()
         }
         None => vec!["/".into()],
     };
-    let Readable { whole, listable } = match &sandbox.guarded {
-        Some(guarded) => Readable::around(readable, guarded)
+    let ReadablePaths { recursive, listable } = match &sandbox.protected_dir {
+        Some(guarded) => ReadablePaths::excluding(readable, guarded)
             .with_context(|| format!("cannot keep {} out of the sandbox", guarded.display()))?,
-        None => Readable { whole: readable, listable: Vec::new() },
+        None => ReadablePaths { recursive: readable, listable: Vec::new() },
     };
-    let (read, all) = (AccessFs::ReadFile | AccessFs::ReadDir, AccessFs::from_all(VERSION));
+    let read = AccessFs::ReadFile | AccessFs::ReadDir;
+    let all = AccessFs::from_all(VERSION);
     let write =
         all & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev);
-    let device = sandbox.powers.vpn.then_some(Path::new(TUN));
+    let device = sandbox.privileges.vpn.then_some(Path::new(TUN));
     let build = || {
         Ruleset::default()
             // The first version forbids every move between folders, which the flow store needs.
@@ -65,10 +66,10 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
             .handle_access(all)?
             .scope(Scope::from_all(VERSION))?
             .create()?
-            .add_rules(path_beneath_rules(whole, read))?
+            .add_rules(path_beneath_rules(recursive, read))?
             .add_rules(path_beneath_rules(listable, AccessFs::ReadDir))?
             .add_rules(path_beneath_rules(
-                &sandbox.guarded,
+                &sandbox.protected_dir,
                 AccessFs::ReadDir | AccessFs::MakeSock,
             ))?
             .add_rules(path_beneath_rules(&sandbox.writable, write))?
@@ -83,14 +84,14 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
 /// Landlock only grants, and a rule covers all that is beneath it. A folder that contains the guarded
 /// one is therefore granted entry by entry.
 #[derive(Default)]
-struct Readable {
-    whole: Vec<PathBuf>,
+struct ReadablePaths {
+    recursive: Vec<PathBuf>,
     /// The folders on the way to the guarded one.
     listable: Vec<PathBuf>,
 }
 
-impl Readable {
-    fn around(paths: Vec<PathBuf>, guarded: &Path) -> std::io::Result<Self> {
+impl ReadablePaths {
+    fn excluding(paths: Vec<PathBuf>, guarded: &Path) -> std::io::Result<Self> {
         let guarded = guarded.canonicalize()?;
         let mut readable = Self::default();
         for path in paths.iter().filter_map(|path| path.canonicalize().ok()) {
@@ -102,7 +103,7 @@ impl Readable {
     /// `path` has no link in it.
     fn add(&mut self, path: PathBuf, guarded: &Path) {
         if !guarded.starts_with(&path) {
-            self.whole.push(path);
+            self.recursive.push(path);
         } else if path != guarded {
             for entry in path.read_dir().into_iter().flatten().flatten() {
                 // A rule would follow the link, perhaps to the guarded folder.

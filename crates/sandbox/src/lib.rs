@@ -10,13 +10,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 pub use opener::{
-    Opener, RESOLVER_FILES, StateProxy, Wish, ask, has_opener, metadata, open, set_opener,
-    set_state_proxy, state_proxy,
+    FileOpener, OpenRequest, RESOLVER_FILES, StateProxy, has_opener, metadata, open,
+    open_via_broker, set_opener, set_state_proxy, state_proxy,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
-pub use user::{User, as_owner_of};
+pub use user::{SystemUser, as_owner_of};
 
 pub const TUN: &str = "/dev/net/tun";
 
@@ -24,22 +24,22 @@ pub const TUN: &str = "/dev/net/tun";
 #[derive(Default)]
 pub struct Sandbox {
     /// It stays who it is when absent.
-    pub user: Option<User>,
-    pub powers: Powers,
+    pub user: Option<SystemUser>,
+    pub privileges: Privileges,
     /// Files and folders, beside what every node needs of the system. Anything when absent.
     pub readable: Option<Vec<PathBuf>>,
     /// Files and folders that exist.
     pub writable: Vec<PathBuf>,
     /// A folder in which it may only list names and bind sockets, even if a readable folder contains it.
     /// Entries of it that are themselves readable or writable stay so.
-    pub guarded: Option<PathBuf>,
+    pub protected_dir: Option<PathBuf>,
     /// Only a change of user takes place.
-    pub is_off: bool,
+    pub is_disabled: bool,
 }
 
 /// The jobs that need a capability.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Powers {
+pub struct Privileges {
     pub bind: bool,
     pub vpn: bool,
     pub xdp: bool,
@@ -47,7 +47,7 @@ pub struct Powers {
 
 /// What is in force. Its JSON form is public.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct SandboxReport {
     pub uid: u32,
     pub capabilities: Vec<String>,
     pub landlock: bool,
@@ -59,19 +59,19 @@ pub struct Report {
 impl Sandbox {
     /// The process must have one thread, since most of this binds only the caller and the threads
     /// that it starts. It goes without whatever the kernel lacks.
-    pub fn enter(&self) -> Result<Report> {
+    pub fn enter(&self) -> Result<SandboxReport> {
         let threads = std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count);
         ensure!(threads == 1, "cannot enter the sandbox with {threads} threads");
-        let mut report = Report::default();
+        let mut report = SandboxReport::default();
         // While every path can still be reached.
-        let rules = (!self.is_off).then(|| files::rules(self)).transpose()?;
-        if self.powers.xdp {
+        let rules = (!self.is_disabled).then(|| files::rules(self)).transpose()?;
+        if self.privileges.xdp {
             raise_locked_memory_limit();
         }
-        self.shed_privileges()?;
+        self.drop_privileges()?;
         if let Some(rules) = rules {
             let (is_enforced, missing) = files::enforce(rules);
-            let refusal = syscalls::restrict(self.powers).err();
+            let refusal = syscalls::restrict(self.privileges).err();
             (report.landlock, report.seccomp) = (is_enforced, refusal.is_none());
             report.missing.extend(missing);
             report.missing.extend(
@@ -84,13 +84,13 @@ impl Sandbox {
         Ok(report)
     }
 
-    fn shed_privileges(&self) -> Result<()> {
+    fn drop_privileges(&self) -> Result<()> {
         match &self.user {
-            Some(user) => user.assume()?,
-            None if self.is_off => return Ok(()),
+            Some(user) => user.switch_to()?,
+            None if self.is_disabled => return Ok(()),
             None => {}
         }
-        let mut wanted = self.powers.capabilities();
+        let mut wanted = self.privileges.capabilities();
         // Root is expected to reach other users' Unix sockets and state folders.
         wanted.set(CapabilitySet::DAC_OVERRIDE, rustix::process::geteuid().is_root());
         let kept = rustix::thread::capabilities(None)?.permitted & wanted;
@@ -112,8 +112,8 @@ fn raise_locked_memory_limit() {
     let _ = raise(None).or_else(|_| raise(getrlimit(Resource::Memlock).maximum));
 }
 
-impl Powers {
-    pub fn cover(self, other: Self) -> bool {
+impl Privileges {
+    pub fn includes(self, other: Self) -> bool {
         self.bind >= other.bind && self.vpn >= other.vpn && self.xdp >= other.xdp
     }
 

@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 pub const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 /// One for the process, as its sandbox is.
-static OPENER: OnceLock<Arc<dyn Opener>> = OnceLock::new();
+static OPENER: OnceLock<Arc<dyn FileOpener>> = OnceLock::new();
 static STATE_PROXY: OnceLock<Arc<dyn StateProxy>> = OnceLock::new();
 
 /// It passes between a supervisor and a worker of a later version.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Wish {
+pub enum OpenRequest {
     File(OsString),
     /// What a site serves from its folder.
     Beneath {
@@ -28,9 +28,9 @@ pub enum Wish {
     Tun,
 }
 
-pub trait Opener: Send + Sync {
+pub trait FileOpener: Send + Sync {
     /// It blocks.
-    fn open(&self, wish: Wish) -> io::Result<File>;
+    fn open(&self, wish: OpenRequest) -> io::Result<File>;
 }
 
 /// Reaches the files of a [guarded](crate::Sandbox::guarded) folder that are this process's business.
@@ -54,7 +54,7 @@ pub fn state_proxy(failure: io::Error) -> io::Result<&'static dyn StateProxy> {
     }
 }
 
-pub fn set_opener(opener: Arc<dyn Opener>) {
+pub fn set_opener(opener: Arc<dyn FileOpener>) {
     OPENER.get_or_init(|| opener);
 }
 
@@ -65,16 +65,17 @@ pub fn has_opener() -> bool {
 /// Opens a file that the configuration names, or one of the state folder, to read it.
 pub fn open(path: &Path) -> io::Result<File> {
     File::open(path)
-        .or_else(|error| ask(error, Wish::File(path.into())))
+        .or_else(|error| open_via_broker(error, OpenRequest::File(path.into())))
         .or_else(|error| state_proxy(error)?.open(path))
 }
 
 pub fn metadata(path: &Path) -> io::Result<Metadata> {
-    path.metadata().or_else(|error| ask(error, Wish::File(path.into()))?.metadata())
+    path.metadata()
+        .or_else(|error| open_via_broker(error, OpenRequest::File(path.into()))?.metadata())
 }
 
 /// Tries again through the opener, if `failure` was for lack of permission.
-pub fn ask(failure: io::Error, wish: Wish) -> io::Result<File> {
+pub fn open_via_broker(failure: io::Error, wish: OpenRequest) -> io::Result<File> {
     match OPENER.get() {
         Some(opener) if failure.kind() == ErrorKind::PermissionDenied => opener.open(wish),
         _ => Err(failure),

@@ -9,7 +9,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-use crate::Powers;
+use crate::Privileges;
 
 #[rustfmt::skip]
 const ALLOWED: &[c_long] = &[
@@ -46,7 +46,7 @@ const ALLOWED: &[c_long] = &[
 /// The same jobs, as each architecture has them.
 #[cfg(target_arch = "x86_64")]
 #[rustfmt::skip]
-const OWN: &[c_long] = &[
+const ARCH_ALLOWED: &[c_long] = &[
     SYS_open, SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_mkdir, SYS_rmdir, SYS_unlink,
     SYS_rename, SYS_renameat, SYS_symlink, SYS_poll, SYS_epoll_wait, SYS_sendfile,
 ];
@@ -54,7 +54,7 @@ const OWN: &[c_long] = &[
 #[cfg(not(target_arch = "x86_64"))]
 const OWN: &[c_long] = &[38, 71];
 
-pub(crate) fn restrict(powers: Powers) -> Result<(), seccompiler::Error> {
+pub(crate) fn restrict(powers: Privileges) -> Result<(), seccompiler::Error> {
     let is = |index, comparison, value: u64| {
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)
     };
@@ -71,7 +71,7 @@ pub(crate) fn restrict(powers: Powers) -> Result<(), seccompiler::Error> {
     let is_thread = is(0, MaskedEq((namespaces | CLONE_THREAD) as u64), CLONE_THREAD as u64)?;
     // These two type into the terminal that it was started from.
     let is_harmless = vec![is(1, Ne, TIOCSTI as _)?, is(1, Ne, TIOCLINUX as _)?];
-    let plain = ALLOWED.iter().chain(OWN).chain(powers.xdp.then_some(&SYS_bpf));
+    let plain = ALLOWED.iter().chain(ARCH_ALLOWED).chain(powers.xdp.then_some(&SYS_bpf));
     let mut rules: BTreeMap<_, _> = plain.map(|&call| (call as _, Vec::new())).collect();
     rules.extend([
         (SYS_clone as _, vec![SeccompRule::new(vec![is_thread])?]),

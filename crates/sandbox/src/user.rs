@@ -16,7 +16,7 @@ use rustix::io::Errno;
 const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, Clone)]
-pub struct User {
+pub struct SystemUser {
     /// The number, if the machine has no name for it.
     pub name: String,
     pub home: Option<PathBuf>,
@@ -25,7 +25,7 @@ pub struct User {
     groups: Vec<Gid>,
 }
 
-impl User {
+impl SystemUser {
     /// By its name or its number. A number needs no account.
     pub fn find(name: &str) -> Result<Self> {
         let uid = name.parse().ok().filter(|&uid| uid != u32::MAX).map(Uid::from_raw);
@@ -34,7 +34,7 @@ impl User {
             let uid = uid.with_context(|| {
                 format!("this machine has no user {name}; `useradd --system {name}` makes one")
             })?;
-            return Ok(Self::numbered(uid.as_raw(), uid.as_raw()));
+            return Ok(Self::from_ids(uid.as_raw(), uid.as_raw()));
         };
         let groups = unistd::getgrouplist(&CString::new(&*name)?, gid)?;
         Ok(Self { name, home: Some(dir), uid, gid, groups })
@@ -53,7 +53,8 @@ impl User {
         let groups: Vec<_> =
             self.groups.iter().map(|gid| rustix::fs::Gid::from_raw(gid.as_raw())).collect();
         rustix::thread::set_thread_groups(&groups)?;
-        let (gid, uid) = (unistd::setfsgid(self.gid), unistd::setfsuid(self.uid));
+        let gid = unistd::setfsgid(self.gid);
+        let uid = unistd::setfsuid(self.uid);
         // Only a second call tells whether the first has worked.
         let outcome = (unistd::setfsuid(self.uid) == self.uid).then(work);
         unistd::setfsuid(uid);
@@ -68,16 +69,16 @@ impl User {
 
     /// Gives it the folder at `path`, and the entries there that `is_chosen` with all that is inside
     /// them. It follows no link.
-    pub fn give(&self, path: &Path, is_chosen: fn(&OsStr) -> bool) -> io::Result<()> {
+    pub fn chown_tree(&self, path: &Path, is_chosen: fn(&OsStr) -> bool) -> io::Result<()> {
         if self.is_current() {
             return Ok(());
         }
         let folder = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(self.give_entry(folder.as_fd(), c".", 0, is_chosen)?)
+        Ok(self.chown_entry(folder.as_fd(), c".", 0, is_chosen)?)
     }
 
     /// For good. The capabilities stay permitted, for the caller to choose from.
-    pub(crate) fn assume(&self) -> Result<()> {
+    pub(crate) fn switch_to(&self) -> Result<()> {
         if self.is_current() {
             return Ok(());
         }
@@ -91,7 +92,7 @@ impl User {
         change().with_context(|| format!("cannot become the user {}; start as root", self.name))
     }
 
-    fn numbered(uid: u32, gid: u32) -> Self {
+    fn from_ids(uid: u32, gid: u32) -> Self {
         Self {
             name: uid.to_string(),
             home: None,
@@ -101,7 +102,7 @@ impl User {
         }
     }
 
-    fn give_entry(
+    fn chown_entry(
         &self,
         parent: BorrowedFd<'_>,
         name: &CStr,
@@ -118,10 +119,8 @@ impl User {
         let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
         // A file's other name may be anywhere.
         if stat.st_uid != self.uid.as_raw() && (is_folder || stat.st_nlink == 1) {
-            let (uid, gid) = (
-                rustix::fs::Uid::from_raw(self.uid.as_raw()),
-                rustix::fs::Gid::from_raw(self.gid.as_raw()),
-            );
+            let uid = rustix::fs::Uid::from_raw(self.uid.as_raw());
+            let gid = rustix::fs::Gid::from_raw(self.gid.as_raw());
             rustix::fs::chownat(&entry, c"", Some(uid), Some(gid), AtFlags::EMPTY_PATH)?;
         }
         if is_folder && depth < MAX_DEPTH {
@@ -134,7 +133,7 @@ impl User {
                 match inner?.file_name() {
                     name if [c".", c".."].contains(&name) => {}
                     name if !is_chosen(OsStr::from_bytes(name.to_bytes())) => {}
-                    name => self.give_entry(entry.as_fd(), name, depth + 1, |_| true)?,
+                    name => self.chown_entry(entry.as_fd(), name, depth + 1, |_| true)?,
                 }
             }
         }
@@ -149,7 +148,9 @@ pub fn as_owner_of<T>(folder: &Path, work: impl Fn() -> io::Result<T>) -> io::Re
         .effective
         .contains(rustix::thread::CapabilitySet::SETUID);
     match folder.metadata() {
-        Ok(folder) if may_change => User::numbered(folder.uid(), folder.gid()).impersonate(work)?,
+        Ok(folder) if may_change => {
+            SystemUser::from_ids(folder.uid(), folder.gid()).impersonate(work)?
+        }
         _ => work(),
     }
 }

@@ -46,7 +46,7 @@ fn cannot_touch_a_guarded_file(folder: &Path) {
     // With no `readable`, every folder above the guarded one would be granted.
     let sandbox = Sandbox {
         writable: vec![at("state/own")],
-        guarded: Some(at("state")),
+        protected_dir: Some(at("state")),
         ..Sandbox::default()
     };
     assert!(sandbox.enter().unwrap().landlock);

@@ -2,44 +2,48 @@
 
 use std::sync::Arc;
 
-use farspan_flow::{End, Ledger, Socket, Terms, carry_stream};
-use farspan_model::{Ending, Party, Protocol, Reason, Target};
-use farspan_transport::Dialing;
+use farspan_flow::{End, FlowRegistry, PumpOptions, Socket, pump_stream};
+use farspan_model::{CloseCode, CloseReason, Party, Protocol, Target};
+use farspan_net::DialOptions;
 use tokio::sync::oneshot;
 
 use crate::Router;
 use crate::kind::Tcp;
-use crate::route::Errand;
+use crate::route::FlowInfo;
 
 /// Its account's name, which no service can have.
 const NAME: &str = "@connect";
 
 /// Carries `client` to `target` as a task on this thread, and returns how that ended.
 pub async fn carry(
-    ledger: &Arc<Ledger>,
+    registry: &Arc<FlowRegistry>,
     router: Arc<Router>,
     client: Socket,
     target: Target,
-) -> Ending {
-    let (permit, target) = (
-        ledger.account(&NAME.into()).open(Protocol::Tcp, Errand::own(NAME).client),
-        Arc::new(target),
-    );
+) -> CloseReason {
+    let permit =
+        registry.service_state(&NAME.into()).open(Protocol::Tcp, FlowInfo::internal(NAME).client);
+    let target = Arc::new(target);
     let (report, outcome) = oneshot::channel();
     permit.record().target = Some(target.clone());
     permit.spawn(|permit| async move {
-        let (client, id) = (End::Socket(client), permit.record().id);
+        let client = End::Socket(client);
+        let id = permit.record().id;
         let flow = async {
             permit.admit()?;
             let (end, _) = router
-                .reach::<Tcp>(Errand { id, ..Errand::own(NAME) }, &target, Dialing::default())
+                .connect::<Tcp>(
+                    FlowInfo { id, ..FlowInfo::internal(NAME) },
+                    &target,
+                    DialOptions::default(),
+                )
                 .await?;
-            carry_stream(&permit, [&client, &end], &mut Terms::default(), &|| {}).await
+            pump_stream(&permit, [&client, &end], &mut PumpOptions::default(), &|| {}).await
         };
-        if let Err(ending) = flow.await {
-            permit.close(&[&client], ending);
+        if let Err(close_reason) = flow.await {
+            permit.close(&[&client], close_reason);
         }
-        let _ = report.send(permit.record().ending.clone());
+        let _ = report.send(permit.record().close_reason.clone());
     });
-    outcome.await.ok().flatten().unwrap_or(Ending::new(Reason::Closed, Party::Node))
+    outcome.await.ok().flatten().unwrap_or(CloseReason::new(CloseCode::Closed, Party::Node))
 }

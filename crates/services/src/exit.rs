@@ -10,67 +10,71 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use farspan_flow::{Account, End, FarEnd, Ledger, Permit, Socket, Terms};
-use farspan_logic::limits::Bucket;
-use farspan_mesh::{Channel, Incoming};
+use farspan_flow::proto::rate_limit::TokenBucket;
+use farspan_flow::{Channel, End, FlowRegistry, Permit, PumpOptions, ServiceState, Socket};
+use farspan_mesh::proto::requests::{DialRequest, DialTimeRequest};
+use farspan_mesh::{IncomingFlow, MeshChannel};
 use farspan_model::{
-    Authority, Clearance, Ending, FlowId, Grant, Host, NodeName, Party, Protocol, Reason, Record,
-    Rules, Target,
+    AddressMatch, Authority, CloseCode, CloseReason, DialPolicy, FlowId, Host, NodeName, Party,
+    Protocol, Record, Target, TargetRules,
 };
-use farspan_transport::own_ports::{self, OwnPort};
-use farspan_transport::{Dialer, Dialing};
-use farspan_wire::requests::{Dial, Measure};
+use farspan_net::own_ports::PortRegistration;
+use farspan_net::{DialOptions, Dialer, own_ports};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::sleep;
 
-use crate::kind::{EndOf, Kind, Tcp, Udp};
-use crate::route::part;
+use crate::kind::{EndOf, FlowKind, Tcp, Udp};
+use crate::route::close_gracefully;
 
 /// A member needs no grant to be refused, so only this many of its refusals in a row get a record,
 /// and then one in each interval. All of them are counted.
 const REFUSAL_BURST: u32 = 100;
 const REFUSAL_INTERVAL: Duration = Duration::from_secs(10);
 /// A flow that set out before its entry heard of the successor has arrived, or been reset, by then.
-const LAST_ARRIVAL: Duration = Duration::from_secs(35);
+const RETIRE_GRACE: Duration = Duration::from_secs(35);
 /// A sweep looks at every open flow, so a run of new listeners shares one.
-const SWEEP_PAUSE: Duration = Duration::from_millis(200);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Exit {
-    pub account: Arc<Account>,
+    pub state: Arc<ServiceState>,
     name: NodeName,
-    expose: RwLock<Rules>,
+    expose: RwLock<TargetRules>,
     dialer: Arc<Dialer>,
     /// The records that each member's refusals have taken.
-    refusals: Mutex<HashMap<NodeName, Bucket>>,
+    refusals: Mutex<HashMap<NodeName, TokenBucket>>,
     /// The listeners that this worker has left to its successor.
-    handed_over: OnceLock<Vec<OwnPort>>,
+    handed_over: OnceLock<Vec<PortRegistration>>,
 }
 
 impl Exit {
     /// Its account's name, which no service can have.
     pub const NAME: &str = "@exit";
 
-    pub fn new(ledger: &Arc<Ledger>, expose: Rules, dialer: Arc<Dialer>) -> Arc<Self> {
+    pub fn new(
+        registry: &Arc<FlowRegistry>,
+        expose: TargetRules,
+        dialer: Arc<Dialer>,
+    ) -> Arc<Self> {
         let exit = Arc::new(Self {
-            account: ledger.account(&Self::NAME.into()),
-            name: ledger.node.clone(),
+            state: registry.service_state(&Self::NAME.into()),
+            name: registry.node.clone(),
             expose: expose.into(),
             dialer,
             refusals: Mutex::default(),
             handed_over: OnceLock::new(),
         });
-        tokio::spawn(guard_new_listeners(Arc::downgrade(&exit)));
+        tokio::spawn(watch_new_listeners(Arc::downgrade(&exit)));
         exit
     }
 
     /// Prepares for a successor to take over the listeners, which stay guarded. This worker does not
     /// learn of the ones that come later, so it soon takes no more flows.
     pub fn retire(&self) {
-        self.handed_over.get_or_init(own_ports::keep_all);
-        let account = self.account.clone();
+        self.handed_over.get_or_init(own_ports::register_all);
+        let account = self.state.clone();
         tokio::spawn(async move {
-            sleep(LAST_ARRIVAL).await;
-            account.close();
+            sleep(RETIRE_GRACE).await;
+            account.stop_admitting();
         });
     }
 
@@ -82,7 +86,7 @@ impl Exit {
         (id, service, client): (FlowId, &str, SocketAddr),
         target: &Authority,
     ) -> Permit {
-        let permit = self.account.open(protocol, client);
+        let permit = self.state.open(protocol, client);
         let mut record = permit.record();
         (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
         record.target = Some(Arc::new(Target::Net {
@@ -94,13 +98,13 @@ impl Exit {
     }
 
     /// Takes a flow that a peer has opened.
-    pub fn receive(
+    pub fn accept(
         self: &Arc<Self>,
-        Incoming { entry, protocol, request, channel }: Incoming<Dial>,
+        IncomingFlow { entry, protocol, request, channel }: IncomingFlow<DialRequest>,
     ) {
-        let Dial { id, service, client, target, .. } = &request;
-        let (exit, permit) =
-            (self.clone(), self.open(&entry, protocol, (*id, service, *client), target));
+        let DialRequest { id, service, client, target, .. } = &request;
+        let exit = self.clone();
+        let permit = self.open(&entry, protocol, (*id, service, *client), target);
         match protocol {
             Protocol::Tcp => {
                 permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, request.into()))
@@ -114,16 +118,20 @@ impl Exit {
     /// Tells a peer how long this node takes to reach a target.
     pub fn measure(
         self: &Arc<Self>,
-        Incoming { entry, request: Measure(target), channel, .. }: Incoming<Measure>,
+        IncomingFlow { entry, request: DialTimeRequest(target), channel, .. }: IncomingFlow<
+            DialTimeRequest,
+        >,
     ) {
-        let (exit, asker, start) = (self.clone(), channel.into_stream(), Instant::now());
+        let exit = self.clone();
+        let asker = channel.into_stream();
+        let start = Instant::now();
         tokio::spawn(async move {
             let reply = async {
                 let (socket, _) = exit
-                    .reach::<Tcp>(&entry, &target, &Clearance::default(), Dialing::default())
+                    .connect::<Tcp>(&entry, &target, &DialPolicy::default(), DialOptions::default())
                     .await?;
                 let micros = start.elapsed().as_micros() as u64;
-                part(End::Socket(socket));
+                close_gracefully(End::Socket(socket));
                 asker.write_all(Party::Peer, &micros.to_be_bytes()).await?;
                 asker.attend(Party::Peer, |cx| asker.poll_finish(cx)).await
             };
@@ -132,56 +140,57 @@ impl Exit {
                     .unless_reset(reply)
                     .await
                     .err()
-                    .unwrap_or(Ending::new(Reason::Finished, Party::Node)),
+                    .unwrap_or(CloseReason::new(CloseCode::Finished, Party::Node)),
             );
         });
     }
 
     /// Replaces the rules, closes the flows that they forbid, and returns how many that was.
-    pub fn set_expose(&self, expose: Rules) -> usize {
+    pub fn set_expose(&self, expose: TargetRules) -> usize {
         *self.expose.write() = expose;
-        self.account.close_flows(|record| self.objection(record))
+        self.state.close_flows(|record| self.deny_reason(record))
     }
 
-    async fn serve<K: Kind>(
+    async fn serve<K: FlowKind>(
         self: Arc<Self>,
         permit: Permit,
-        channel: Channel,
+        channel: MeshChannel,
         entry: NodeName,
-        request: Box<Dial>,
+        request: Box<DialRequest>,
     ) {
         // Polling the channel once counts the data that arrives during the dial against this flow.
         let _ = poll_fn(|cx| Poll::Ready(channel.poll_reset(cx))).await;
         match Box::pin(self.dial::<K>(&permit, &entry, *request)).await {
             Ok(target) => {
-                let client = K::on_trunk(channel);
+                let client = K::from_mesh(channel);
                 // The entry node keeps the idle timer, and resets the flow when it runs out.
-                if let Err(ending) =
-                    K::carry(&permit, [&client, &target], &mut Terms::default(), &|| {}).await
+                if let Err(close_reason) =
+                    K::carry(&permit, [&client, &target], &mut PumpOptions::default(), &|| {}).await
                 {
-                    permit.close(&[&client], ending);
+                    permit.close(&[&client], close_reason);
                 }
             }
-            Err(ending) => permit.close(&[&K::on_trunk(channel)], ending),
+            Err(close_reason) => permit.close(&[&K::from_mesh(channel)], close_reason),
         }
     }
 
-    async fn dial<K: Kind>(
+    async fn dial<K: FlowKind>(
         &self,
         permit: &Permit,
         entry: &NodeName,
-        Dial { ref target, clearance, is_unfragmented, .. }: Dial,
-    ) -> Result<EndOf<K>, Ending> {
+        DialRequest { ref target, policy, dont_fragment, .. }: DialRequest,
+    ) -> Result<EndOf<K>, CloseReason> {
         self.admit(permit, entry, target)?;
-        let dialing = Dialing { is_unfragmented, ..Dialing::default() };
-        let reached = self.reach::<K>(entry, target, &clearance.unwrap_or_default(), dialing).await;
-        let (socket, address) = reached.inspect_err(|ending| {
-            if ending.reason == Reason::NotExposed {
-                self.note_refusal(permit, entry);
+        let dial_options = DialOptions { dont_fragment, ..DialOptions::default() };
+        let reached =
+            self.connect::<K>(entry, target, &policy.unwrap_or_default(), dial_options).await;
+        let (socket, address) = reached.inspect_err(|close_reason| {
+            if close_reason.code == CloseCode::NotExposed {
+                self.record_refusal(permit, entry);
             }
         })?;
         // A reload may have come during the dial.
-        self.approve(permit, Some(address)).map(|()| End::Socket(socket))
+        self.check_address(permit, Some(address)).map(|()| End::Socket(socket))
     }
 
     /// Decides all that can be before any address is known.
@@ -190,12 +199,12 @@ impl Exit {
         permit: &Permit,
         entry: &NodeName,
         target: &Authority,
-    ) -> Result<(), Ending> {
-        self.grant(entry, target).inspect_err(|_| self.note_refusal(permit, entry))?;
+    ) -> Result<(), CloseReason> {
+        self.grant(entry, target).inspect_err(|_| self.record_refusal(permit, entry))?;
         permit.admit()
     }
 
-    fn note_refusal(&self, permit: &Permit, entry: &NodeName) {
+    fn record_refusal(&self, permit: &Permit, entry: &NodeName) {
         let mut refusals = self.refusals.lock();
         let records = refusals.entry(entry.clone()).or_default();
         if !records.try_take(Instant::now(), REFUSAL_INTERVAL, REFUSAL_INTERVAL * REFUSAL_BURST) {
@@ -204,103 +213,108 @@ impl Exit {
     }
 
     /// Notes the address that a flow has reached, and judges it.
-    pub(crate) fn approve(
+    pub(crate) fn check_address(
         &self,
         permit: &Permit,
         address: Option<SocketAddr>,
-    ) -> Result<(), Ending> {
+    ) -> Result<(), CloseReason> {
         let mut record = permit.record();
         record.address = address;
-        self.objection(&record).map_or(Ok(()), Err)
+        self.deny_reason(&record).map_or(Ok(()), Err)
     }
 
-    pub(crate) async fn reach<K: Kind>(
+    pub(crate) async fn connect<K: FlowKind>(
         &self,
         entry: &NodeName,
         target: &Authority,
-        clearance: &Clearance,
-        dialing: Dialing<'_>,
-    ) -> Result<(Socket, SocketAddr), Ending> {
-        let (grant, refusal) =
-            (self.grant(entry, target)?, || not_exposed(&self.name, entry, target));
+        dial_policy: &DialPolicy,
+        dial_options: DialOptions<'_>,
+    ) -> Result<(Socket, SocketAddr), CloseReason> {
+        let grant = self.grant(entry, target)?;
+        let refusal = || not_exposed(&self.name, entry, target);
         let is_public = |ip| self.dialer.is_public(ip);
         // A proxy's own refusal comes first, unless it would tell of a name that `expose` hides.
-        let policy =
-            |ip| match (grant.covers(ip, is_public), clearance.judge(target, ip, is_public)) {
-                (false, verdict)
-                    if verdict.is_ok() || !grant.covers_name() && target.host != Host::Ip(ip) =>
-                {
-                    Err(refusal())
-                }
-                (_, verdict) => {
-                    verdict.and_then(|()| self.guard_own_port(entry, K::PROTOCOL, target, ip))
-                }
-            };
-        let dialled = K::dial(&self.dialer, target, Dialing { policy: &policy, ..dialing }).await;
-        dialled.map_err(|ending| match ending.reason {
-            Reason::DnsError | Reason::DnsTimeout if !grant.covers_name() => refusal(),
-            _ => clearance.disguise(target, ending),
+        let policy = |ip| match (
+            grant.contains(ip, is_public),
+            dial_policy.check_address(target, ip, is_public),
+        ) {
+            (false, verdict)
+                if verdict.is_ok() || !grant.matches_name() && target.host != Host::Ip(ip) =>
+            {
+                Err(refusal())
+            }
+            (_, verdict) => {
+                verdict.and_then(|()| self.check_own_port(entry, K::PROTOCOL, target, ip))
+            }
+        };
+        let dialled =
+            K::dial(&self.dialer, target, DialOptions { policy: &policy, ..dial_options }).await;
+        dialled.map_err(|close_reason| match close_reason.code {
+            CloseCode::DnsError | CloseCode::DnsTimeout if !grant.matches_name() => refusal(),
+            _ => dial_policy.mask_dns_error(target, close_reason),
         })
     }
 
-    fn grant(&self, entry: &NodeName, target: &Authority) -> Result<Grant, Ending> {
-        Some(self.expose.read().grant(Some(entry), target))
+    fn grant(&self, entry: &NodeName, target: &Authority) -> Result<AddressMatch, CloseReason> {
+        Some(self.expose.read().lookup(Some(entry), target))
             .filter(|grant| !grant.is_empty())
             .ok_or_else(|| not_exposed(&self.name, entry, target))
     }
 
     /// Fails if `target` at `ip` is one of this node's listeners, and no rule names its port. A range
     /// names its ports only if the node listens on all of them.
-    fn guard_own_port(
+    fn check_own_port(
         &self,
         entry: &NodeName,
         protocol: Protocol,
         target: &Authority,
         ip: IpAddr,
-    ) -> Result<(), Ending> {
+    ) -> Result<(), CloseReason> {
         if !own_ports::contains(protocol, (ip, target.port).into()) {
             return Ok(());
         }
-        let grant = self.expose.read().grant_by_ports(Some(entry), target, own_ports::cover);
-        if grant.covers(ip, |ip| self.dialer.is_public(ip)) {
+        let grant =
+            self.expose.read().lookup_by_ports(Some(entry), target, own_ports::contains_all);
+        if grant.contains(ip, |ip| self.dialer.is_public(ip)) {
             return Ok(());
         }
         let node = &self.name;
-        Err(Ending::new(Reason::NotExposed, Party::Node).because(format_args!(
+        Err(CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(format_args!(
             "{node} does not expose {target} to {entry}, since {node} itself listens there; \
              add it with its port to `expose` in [mesh] on {node}"
         )))
     }
 
     /// Why the rules forbid a flow that has reached its target, if they do.
-    fn objection(&self, record: &Record) -> Option<Ending> {
-        let (entry, target, ip) =
-            (record.entry.as_ref()?, record.target.as_ref()?.authority()?, record.address?.ip());
-        let grant = self.expose.read().grant(Some(entry), target);
-        if !grant.covers(ip, |ip| self.dialer.is_public(ip)) {
+    fn deny_reason(&self, record: &Record) -> Option<CloseReason> {
+        let entry = record.entry.as_ref()?;
+        let target = record.target.as_ref()?.authority()?;
+        let ip = record.address?.ip();
+        let grant = self.expose.read().lookup(Some(entry), target);
+        if !grant.contains(ip, |ip| self.dialer.is_public(ip)) {
             return Some(not_exposed(&record.node, entry, target));
         }
         // Whatever is not TCP leaves this node as UDP.
         let protocol = if record.protocol == Protocol::Tcp { Protocol::Tcp } else { Protocol::Udp };
-        self.guard_own_port(entry, protocol, target, ip).err()
+        self.check_own_port(entry, protocol, target, ip).err()
     }
 }
 
 /// A UDP flow can be opened to a port before the node listens there, and would then reach the listener.
-async fn guard_new_listeners(exit: Weak<Exit>) {
-    let mut additions = own_ports::additions();
+async fn watch_new_listeners(exit: Weak<Exit>) {
+    let mut additions = own_ports::subscribe();
     while additions.changed().await.is_ok()
         && let Some(exit) = exit.upgrade()
     {
-        exit.account.close_flows(|record| {
-            (record.protocol != Protocol::Tcp).then(|| exit.objection(record)).flatten()
+        exit.state.close_flows(|record| {
+            (record.protocol != Protocol::Tcp).then(|| exit.deny_reason(record)).flatten()
         });
-        sleep(SWEEP_PAUSE).await;
+        sleep(SWEEP_INTERVAL).await;
     }
 }
 
-fn not_exposed(node: &NodeName, entry: &NodeName, target: &Authority) -> Ending {
-    Ending::new(Reason::NotExposed, Party::Node).because(format_args!(
+fn not_exposed(node: &NodeName, entry: &NodeName, target: &Authority) -> CloseReason {
+    CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(format_args!(
         "{node} does not expose {target} to {entry}; add it to `expose` in [mesh] on {node}"
     ))
 }

@@ -5,19 +5,20 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use farspan_flow::{End, FarEnd, Permit, Terms};
-use farspan_model::{Ending, Reason, Target};
-use farspan_wire::proxy::{self, Ends};
+use farspan_flow::{Channel, End, Permit, PumpOptions};
+use farspan_model::{CloseCode, CloseReason, Target};
+use farspan_net::proto::proxy_protocol;
+use farspan_net::proto::proxy_protocol::ProxyAddresses;
 
-use crate::handover::{Heirloom, Leg};
-use crate::kind::{EndOf, Kind};
-use crate::route::Errand;
-use crate::targets::{Choice, Introduced, Lease, Targets, is_against_target};
+use crate::handover::{HandoverSlot, UdpUpstream};
+use crate::kind::{EndOf, FlowKind};
+use crate::route::FlowInfo;
+use crate::targets::{Selection, TargetHandshake, TargetLease, Targets, is_target_failure};
 
-pub(crate) struct Guest<K: Kind> {
-    pub terms: Terms,
+pub(crate) struct ForwardFlow<K: FlowKind> {
+    pub options: PumpOptions,
     /// Before `client`, whose drop lets the same caller begin another flow.
-    pub heirloom: Option<Box<Heirloom>>,
+    pub handover: Option<Box<HandoverSlot>>,
     client: EndOf<K>,
     targets: Arc<Targets>,
     /// How far its port is from the first of its range.
@@ -26,18 +27,27 @@ pub(crate) struct Guest<K: Kind> {
     tried: Box<[u64]>,
 }
 
-impl<K: Introduced> Guest<K> {
+impl<K: TargetHandshake> ForwardFlow<K> {
     /// `ends` are what a PROXY header would say.
-    pub fn new(targets: &Arc<Targets>, offset: u16, client: EndOf<K>, ends: Option<Ends>) -> Self {
-        let plan = &targets.plan;
-        let header =
-            plan.send_proxy_protocol.map(|version| proxy::encode(version, K::PROTOCOL, ends));
+    pub fn new(
+        targets: &Arc<Targets>,
+        offset: u16,
+        client: EndOf<K>,
+        ends: Option<ProxyAddresses>,
+    ) -> Self {
+        let config = &targets.config;
+        let header = config
+            .send_proxy_protocol
+            .map(|version| proxy_protocol::encode(version, K::PROTOCOL, ends));
         let idle_timeout = Some(targets.service.common.idle_timeout_for(K::PROTOCOL));
-        let terms =
-            Terms { idle_timeout, header: header.unwrap_or_default().into(), ..Terms::default() };
+        let options = PumpOptions {
+            idle_timeout,
+            header: header.unwrap_or_default().into(),
+            ..PumpOptions::default()
+        };
         Self {
-            terms,
-            heirloom: None,
+            options,
+            handover: None,
             client,
             targets: targets.clone(),
             offset,
@@ -45,26 +55,26 @@ impl<K: Introduced> Guest<K> {
         }
     }
 
-    pub async fn relay(&mut self, permit: &Permit) {
+    pub async fn run(&mut self, permit: &Permit) {
         // Boxed, so that an open flow does not carry the state of a dial.
-        while let Some(reached) = &Box::pin(self.reach(permit)).await {
-            let on_reached = || reached.0.on_reached();
+        while let Some(reached) = &Box::pin(self.connect(permit)).await {
+            let on_reached = || reached.0.on_connected();
             let outcome = K::carry_leased(
                 permit,
                 [&self.client, &reached.1],
-                &mut self.terms,
+                &mut self.options,
                 &on_reached,
                 &reached.0,
             )
             .await;
-            if !self.is_to_go_on(permit, &reached.0, outcome) {
+            if !self.should_retry(permit, &reached.0, outcome) {
                 return;
             }
         }
     }
 
     /// An end at the first target that can be reached. If there is none, the flow has been closed.
-    async fn reach(&mut self, permit: &Permit) -> Option<(Lease, EndOf<K>)> {
+    async fn connect(&mut self, permit: &Permit) -> Option<(TargetLease, EndOf<K>)> {
         if let Some(resumed) = self.resume(permit) {
             return Some(resumed);
         }
@@ -75,34 +85,38 @@ impl<K: Introduced> Guest<K> {
             let record = permit.record();
             (record.id, record.client)
         };
-        let errand =
-            Errand { id, client, server: self.server(), ..Errand::own(&targets.service.name) };
+        let flow_info = FlowInfo {
+            id,
+            client,
+            server: self.server_addr(),
+            ..FlowInfo::internal(&targets.service.name)
+        };
         loop {
-            let Choice { lease, has_fallback, patience } =
+            let Selection { lease, has_fallback, timeout } =
                 match targets.choose(permit, client.ip(), &self.tried) {
                     Ok(choice) => choice,
-                    Err(ending) => {
-                        permit.close(&[&self.client], ending);
+                    Err(close_reason) => {
+                        permit.close(&[&self.client], close_reason);
                         return None;
                     }
                 };
-            self.terms.has_fallback = has_fallback;
+            self.options.has_fallback = has_fallback;
             let target = match self.offset {
-                0 => lease.place.target.clone(),
-                offset => lease.place.target.shifted(offset).into(),
+                0 => lease.endpoint.target.clone(),
+                offset => lease.endpoint.target.with_port_offset(offset).into(),
             };
             permit.record().target = Some(target.clone());
 
             match targets
-                .connect::<K>(errand, &lease.place, &target, &self.terms.header, patience)
+                .connect::<K>(flow_info, &lease.endpoint, &target, &self.options.header, timeout)
                 .await
             {
                 Ok((end, address)) => {
-                    self.note(permit, &lease, &end, address);
+                    self.record_target(permit, &lease, &end, address);
                     return Some((lease, end));
                 }
-                Err(ending) => {
-                    if !self.is_to_go_on(permit, &lease, Err(ending)) {
+                Err(close_reason) => {
+                    if !self.should_retry(permit, &lease, Err(close_reason)) {
                         return None;
                     }
                 }
@@ -111,12 +125,12 @@ impl<K: Introduced> Guest<K> {
     }
 
     /// The address that the client has called, if a node that has claimed it needs to know.
-    fn server(&self) -> Option<SocketAddr> {
-        let plan = &self.targets.plan;
-        let Target::Published { .. } = plan.to.first()?.target.first else { return None };
-        let ip = match &self.heirloom {
+    fn server_addr(&self) -> Option<SocketAddr> {
+        let config = &self.targets.config;
+        let Target::Published { .. } = config.to.first()?.target.first else { return None };
+        let ip = match &self.handover {
             Some(heirloom) => heirloom.local_ip()?,
-            None => self.client.carrier()?.raw().local_addr().ok()?.as_socket()?.ip(),
+            None => self.client.socket()?.raw().local_addr().ok()?.as_socket()?.ip(),
         };
         Some(
             (ip.to_canonical(), self.targets.service.listen.first()?.first.port() + self.offset)
@@ -125,29 +139,35 @@ impl<K: Introduced> Guest<K> {
     }
 
     /// Carries on from where an earlier worker had this flow, if one did and its port can be had.
-    fn resume(&mut self, permit: &Permit) -> Option<(Lease, EndOf<K>)> {
-        let Leg { target, member, source, address } = self
-            .heirloom
+    fn resume(&mut self, permit: &Permit) -> Option<(TargetLease, EndOf<K>)> {
+        let UdpUpstream { target, member, source, address } = self
+            .handover
             .as_mut()?
             .inherited
             .take()
-            .filter(|_| self.targets.way_out.relays.is_none())?;
-        let end = End::Socket(self.targets.way_out.egress.udp_twin(source, address).ok()?);
+            .filter(|_| self.targets.connector.relays.is_none())?;
+        let end = End::Socket(self.targets.connector.egress.udp_takeover(source, address).ok()?);
         let lease = self.targets.pool.resume(member, target.parse().ok()?);
-        permit.record().target = Some(lease.place.target.clone());
-        self.note(permit, &lease, &end, Some(address));
+        permit.record().target = Some(lease.endpoint.target.clone());
+        self.record_target(permit, &lease, &end, Some(address));
         Some((lease, end))
     }
 
-    fn note(&self, permit: &Permit, lease: &Lease, end: &EndOf<K>, address: Option<SocketAddr>) {
+    fn record_target(
+        &self,
+        permit: &Permit,
+        lease: &TargetLease,
+        end: &EndOf<K>,
+        address: Option<SocketAddr>,
+    ) {
         let mut record = permit.record();
         record.address = address;
         if let (Some(heirloom), Some(target), Some(address)) =
-            (&self.heirloom, &record.target, address)
+            (&self.handover, &record.target, address)
             && let Some(source) =
-                end.carrier().and_then(|socket| socket.raw().local_addr().ok()?.as_socket())
+                end.socket().and_then(|socket| socket.raw().local_addr().ok()?.as_socket())
         {
-            heirloom.bequeath(Leg {
+            heirloom.store(UdpUpstream {
                 target: target.to_string(),
                 member: lease.key,
                 source,
@@ -157,21 +177,30 @@ impl<K: Introduced> Guest<K> {
     }
 
     /// Tells the pool how a try went, and closes the flow unless another is to follow.
-    fn is_to_go_on(&mut self, permit: &Permit, lease: &Lease, outcome: Result<(), Ending>) -> bool {
-        let ending = outcome.as_ref().err().cloned().or_else(|| permit.record().ending.clone());
+    fn should_retry(
+        &mut self,
+        permit: &Permit,
+        lease: &TargetLease,
+        outcome: Result<(), CloseReason>,
+    ) -> bool {
+        let close_reason =
+            outcome.as_ref().err().cloned().or_else(|| permit.record().close_reason.clone());
         // Few ports of a range may be in use, and a scanner tries them all.
-        let ending =
-            ending.filter(|ending| self.offset == 0 || ending.reason != Reason::ConnectionRefused);
-        if let Some(ending) = ending.filter(|ending| is_against_target(ending, outcome.is_err())) {
-            lease.on_failure(&ending);
+        let close_reason = close_reason.filter(|close_reason| {
+            self.offset == 0 || close_reason.code != CloseCode::ConnectionRefused
+        });
+        if let Some(close_reason) =
+            close_reason.filter(|close_reason| is_target_failure(close_reason, outcome.is_err()))
+        {
+            lease.on_failure(&close_reason);
         }
         match outcome {
             Ok(()) => return false,
-            Err(_) if self.terms.has_fallback => {
+            Err(_) if self.options.has_fallback => {
                 self.tried = [&self.tried[..], &[lease.key]].concat().into()
             }
-            Err(ending) => permit.close(&[&self.client], ending),
+            Err(close_reason) => permit.close(&[&self.client], close_reason),
         }
-        self.terms.has_fallback
+        self.options.has_fallback
     }
 }

@@ -5,27 +5,27 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use farspan_sys::udp::Route;
-use farspan_transport::Caller;
-use farspan_wire::proxy::Ends;
+use farspan_net::UdpFlowKey;
+use farspan_net::proto::proxy_protocol::ProxyAddresses;
+use farspan_sys::udp::UdpAddresses;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 /// One flow. It passes from a worker to one of a later version.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Tie {
+pub struct UdpHandover {
     pub(crate) listen: SocketAddr,
     /// Which of that address's sockets the kernel gives its datagrams to.
     pub(crate) socket: usize,
     remote: SocketAddr,
     local: Option<IpAddr>,
     claim: Option<[SocketAddr; 2]>,
-    pub(crate) leg: Leg,
+    pub(crate) leg: UdpUpstream,
 }
 
 /// A flow's way to its target.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Leg {
+pub(crate) struct UdpUpstream {
     pub target: String,
     /// Its key in the pool.
     pub member: u64,
@@ -35,48 +35,48 @@ pub(crate) struct Leg {
 
 /// The legs of one socket's flows.
 #[derive(Clone, Default)]
-pub(crate) struct Legs(Arc<Mutex<HashMap<Caller, Leg>>>);
+pub(crate) struct UdpUpstreams(Arc<Mutex<HashMap<UdpFlowKey, UdpUpstream>>>);
 
 /// What a flow has inherited, and where it leaves the same for as long as it lives.
-pub(crate) struct Heirloom {
-    pub inherited: Option<Leg>,
-    legs: Legs,
-    caller: Caller,
+pub(crate) struct HandoverSlot {
+    pub inherited: Option<UdpUpstream>,
+    upstreams: UdpUpstreams,
+    flow_key: UdpFlowKey,
 }
 
-impl Tie {
-    pub(crate) fn caller(&self) -> Caller {
-        let claim = self.claim.map(|[client, server]| Ends { client, server });
-        Caller { route: Route { remote: self.remote, local: self.local }, claim }
+impl UdpHandover {
+    pub(crate) fn flow_key(&self) -> UdpFlowKey {
+        let proxied = self.claim.map(|[client, server]| ProxyAddresses { client, server });
+        UdpFlowKey { addresses: UdpAddresses { remote: self.remote, local: self.local }, proxied }
     }
 }
 
-impl Legs {
-    pub fn heirloom(&self, caller: Caller, inherited: Option<Leg>) -> Heirloom {
-        Heirloom { inherited, legs: self.clone(), caller }
+impl UdpUpstreams {
+    pub fn slot(&self, flow_key: UdpFlowKey, inherited: Option<UdpUpstream>) -> HandoverSlot {
+        HandoverSlot { inherited, upstreams: self.clone(), flow_key }
     }
 
-    pub fn ties(&self, listen: SocketAddr, socket: usize) -> Vec<Tie> {
-        let tie = |(caller, leg): (&Caller, &Leg)| {
-            let (Route { remote, local }, claim) =
-                (caller.route, caller.claim.map(|it| [it.client, it.server]));
-            Tie { listen, socket, remote, local, claim, leg: leg.clone() }
+    pub fn handovers(&self, listen: SocketAddr, socket: usize) -> Vec<UdpHandover> {
+        let tie = |(caller, leg): (&UdpFlowKey, &UdpUpstream)| {
+            let UdpAddresses { remote, local } = caller.addresses;
+            let claim = caller.proxied.map(|it| [it.client, it.server]);
+            UdpHandover { listen, socket, remote, local, claim, leg: leg.clone() }
         };
         self.0.lock().iter().map(tie).collect()
     }
 }
 
-impl Heirloom {
+impl HandoverSlot {
     pub fn local_ip(&self) -> Option<IpAddr> {
-        self.caller.route.local
+        self.flow_key.addresses.local
     }
-    pub fn bequeath(&self, leg: Leg) {
-        self.legs.0.lock().insert(self.caller, leg);
+    pub fn store(&self, leg: UdpUpstream) {
+        self.upstreams.0.lock().insert(self.flow_key, leg);
     }
 }
 
-impl Drop for Heirloom {
+impl Drop for HandoverSlot {
     fn drop(&mut self) {
-        self.legs.0.lock().remove(&self.caller);
+        self.upstreams.0.lock().remove(&self.flow_key);
     }
 }

@@ -3,113 +3,113 @@
 use std::net::SocketAddr;
 
 use farspan_flow::{
-    DatagramChannel, End, FarEnd, OnReached, Permit, Socket, StreamChannel, Terms, carry_datagrams,
-    carry_stream,
+    Channel, DatagramChannel, End, OnConnected, Permit, PumpOptions, Socket, StreamChannel,
+    pump_datagrams, pump_stream,
 };
-use farspan_mesh::Channel;
-use farspan_model::{Authority, Ending, Protocol};
-use farspan_transport::relay::{Relays, Via};
-use farspan_transport::{Dialer, Dialing};
+use farspan_mesh::MeshChannel;
+use farspan_model::{Authority, CloseReason, Protocol};
+use farspan_net::{DialOptions, Dialer};
+use farspan_relay::{RelayChain, Via};
 
 /// What differs between a byte stream and datagrams, so that the rest is written once.
-pub(crate) trait Kind: 'static {
-    type Channel: FarEnd + ?Sized;
+pub(crate) trait FlowKind: 'static {
+    type Channel: Channel + ?Sized;
     const PROTOCOL: Protocol;
 
-    fn through(
-        relays: &Relays,
+    fn dial_via_relays(
+        relays: &RelayChain,
         target: &Authority,
         via: Via<'_>,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send;
+        dial_options: DialOptions<'_>,
+    ) -> impl Future<Output = Result<EndOf<Self>, CloseReason>> + Send;
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send;
+        dial_options: DialOptions<'_>,
+    ) -> impl Future<Output = Result<(Socket, SocketAddr), CloseReason>> + Send;
 
-    fn on_trunk(channel: Channel) -> EndOf<Self>;
+    fn from_mesh(channel: MeshChannel) -> EndOf<Self>;
 
     fn carry(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut Terms,
-        on_reached: OnReached<'_>,
-    ) -> impl Future<Output = Result<(), Ending>> + Send;
+        terms: &mut PumpOptions,
+        on_reached: OnConnected<'_>,
+    ) -> impl Future<Output = Result<(), CloseReason>> + Send;
 }
 
-pub(crate) type EndOf<K> = End<<K as Kind>::Channel>;
+pub(crate) type EndOf<K> = End<<K as FlowKind>::Channel>;
 
 pub(crate) enum Tcp {}
 pub(crate) enum Udp {}
 
-impl Kind for Tcp {
+impl FlowKind for Tcp {
     type Channel = dyn StreamChannel;
     const PROTOCOL: Protocol = Protocol::Tcp;
 
-    fn through(
-        relays: &Relays,
+    fn dial_via_relays(
+        relays: &RelayChain,
         target: &Authority,
         via: Via<'_>,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send {
-        relays.tcp(target, via, dialing)
+        dial_options: DialOptions<'_>,
+    ) -> impl Future<Output = Result<EndOf<Self>, CloseReason>> + Send {
+        relays.tcp(target, via, dial_options)
     }
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send {
-        dialer.tcp(target, dialing)
+        dial_options: DialOptions<'_>,
+    ) -> impl Future<Output = Result<(Socket, SocketAddr), CloseReason>> + Send {
+        dialer.tcp(target, dial_options)
     }
 
-    fn on_trunk(channel: Channel) -> EndOf<Self> {
+    fn from_mesh(channel: MeshChannel) -> EndOf<Self> {
         End::Boxed(Box::new(channel))
     }
 
     fn carry(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut Terms,
-        on_reached: OnReached<'_>,
-    ) -> impl Future<Output = Result<(), Ending>> + Send {
-        carry_stream(permit, ends, terms, on_reached)
+        terms: &mut PumpOptions,
+        on_reached: OnConnected<'_>,
+    ) -> impl Future<Output = Result<(), CloseReason>> + Send {
+        pump_stream(permit, ends, terms, on_reached)
     }
 }
 
-impl Kind for Udp {
+impl FlowKind for Udp {
     type Channel = dyn DatagramChannel;
     const PROTOCOL: Protocol = Protocol::Udp;
 
-    fn through(
-        relays: &Relays,
+    fn dial_via_relays(
+        relays: &RelayChain,
         target: &Authority,
         via: Via<'_>,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<EndOf<Self>, Ending>> + Send {
-        relays.udp(target, via, dialing)
+        dial_options: DialOptions<'_>,
+    ) -> impl Future<Output = Result<EndOf<Self>, CloseReason>> + Send {
+        relays.udp(target, via, dial_options)
     }
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        dialing: Dialing<'_>,
-    ) -> impl Future<Output = Result<(Socket, SocketAddr), Ending>> + Send {
-        dialer.udp(target, dialing)
+        dial_options: DialOptions<'_>,
+    ) -> impl Future<Output = Result<(Socket, SocketAddr), CloseReason>> + Send {
+        dialer.udp(target, dial_options)
     }
 
-    fn on_trunk(channel: Channel) -> EndOf<Self> {
+    fn from_mesh(channel: MeshChannel) -> EndOf<Self> {
         End::Boxed(Box::new(channel))
     }
 
     fn carry(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut Terms,
-        on_reached: OnReached<'_>,
-    ) -> impl Future<Output = Result<(), Ending>> + Send {
-        carry_datagrams(permit, ends, terms, on_reached)
+        terms: &mut PumpOptions,
+        on_reached: OnConnected<'_>,
+    ) -> impl Future<Output = Result<(), CloseReason>> + Send {
+        pump_datagrams(permit, ends, terms, on_reached)
     }
 }

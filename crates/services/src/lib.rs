@@ -4,13 +4,13 @@
 
 pub mod connect;
 mod crowd;
-mod door;
 mod exit;
 mod forward;
 mod handover;
 mod kind;
+mod listener;
+mod listener_config;
 mod login;
-mod port;
 pub mod postgres;
 pub mod probe;
 mod proxy;
@@ -25,10 +25,10 @@ mod validation;
 pub mod vpn;
 
 pub use exit::Exit;
-pub use handover::Tie;
-pub use proxy::vpn::{Advice, VpnStatus};
+pub use handover::UdpHandover;
+pub use proxy::vpn::{VpnAdvice, VpnStatus};
 pub use route::Router;
-pub use service::{Materials, Service, relays};
-pub use set::{Prepared, Services};
+pub use service::{RunningService, ServiceResources, relays};
+pub use set::{PreparedServices, ServiceSet};
 pub use site::SiteCounts;
 pub use targets::MemberStatus;

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use farspan_flow::{End, FarEnd, Stream};
+use farspan_flow::{Channel, End, Stream};
 use farspan_mesh::Mesh;
-use farspan_model::{Clearance, Ending, FlowId, NodeName, Party, Reason, Target};
-use farspan_transport::relay::{Relays, Via};
-use farspan_transport::{Dialer, Dialing, Egress};
-use farspan_wire::requests::{Dial, Visit};
+use farspan_mesh::proto::requests::{DialRequest, PublishedFlowRequest};
+use farspan_model::{CloseCode, CloseReason, DialPolicy, FlowId, NodeName, Party, Target};
+use farspan_net::{DialOptions, Dialer, Egress};
+use farspan_relay::{RelayChain, Via};
 
-use crate::kind::{EndOf, Kind};
+use crate::kind::{EndOf, FlowKind};
 
 pub struct Router {
     pub dialer: Arc<Dialer>,
@@ -21,55 +21,59 @@ pub struct Router {
 
 /// A service's way out: by the router, or through its relays.
 #[derive(Clone)]
-pub(crate) struct WayOut {
+pub(crate) struct Connector {
     pub router: Arc<Router>,
     pub egress: Arc<Egress>,
-    pub relays: Option<Arc<Relays>>,
+    pub relays: Option<Arc<RelayChain>>,
 }
 
 /// What an exit or a relay is told of a flow.
 #[derive(Clone, Copy)]
-pub(crate) struct Errand<'a> {
+pub(crate) struct FlowInfo<'a> {
     pub id: FlowId,
     pub service: &'a str,
     pub client: SocketAddr,
     pub server: Option<SocketAddr>,
     /// The claimed name that the client has asked for.
     pub host: Option<&'a str>,
-    pub clearance: Option<&'a Clearance>,
+    pub policy: Option<&'a DialPolicy>,
     pub via: Via<'a>,
 }
 
-impl<'a> Errand<'a> {
+impl<'a> FlowInfo<'a> {
     /// For a check or a probe, which has no client.
-    pub fn own(service: &'a str) -> Self {
+    pub fn internal(service: &'a str) -> Self {
         Self {
             id: FlowId(fastrand::u64(..)),
             service,
             client: ([0, 0, 0, 0], 0).into(),
             server: None,
             host: None,
-            clearance: None,
+            policy: None,
             via: &[],
         }
     }
 }
 
-impl WayOut {
+impl Connector {
     /// As [`Router::reach`], from the service's own sources.
-    pub async fn reach<K: Kind>(
+    pub async fn connect<K: FlowKind>(
         &self,
-        errand: Errand<'_>,
+        flow_info: FlowInfo<'_>,
         target: &Target,
-        dialing: Dialing<'_>,
-    ) -> Result<(EndOf<K>, Option<SocketAddr>), Ending> {
+        dial_options: DialOptions<'_>,
+    ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
         match (&self.relays, target.authority()) {
             (Some(relays), Some(target)) => {
-                Ok((K::through(relays, target, errand.via, dialing).await?, None))
+                Ok((K::dial_via_relays(relays, target, flow_info.via, dial_options).await?, None))
             }
             _ => {
                 self.router
-                    .reach::<K>(errand, target, Dialing { egress: &self.egress, ..dialing })
+                    .connect::<K>(
+                        flow_info,
+                        target,
+                        DialOptions { egress: &self.egress, ..dial_options },
+                    )
                     .await
             }
         }
@@ -78,46 +82,47 @@ impl WayOut {
 
 impl Router {
     /// An end, and the address that this node has dialled for it, if any.
-    pub(crate) async fn reach<K: Kind>(
+    pub(crate) async fn connect<K: FlowKind>(
         &self,
-        errand: Errand<'_>,
+        flow_info: FlowInfo<'_>,
         target: &Target,
-        dialing: Dialing<'_>,
-    ) -> Result<(EndOf<K>, Option<SocketAddr>), Ending> {
+        dial_options: DialOptions<'_>,
+    ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
         match (target, self.exit_of(target)) {
-            (Target::Network(_), _) => Err(Ending::new(Reason::Unsupported, Party::Node)),
+            (Target::Network(_), _) => Err(CloseReason::new(CloseCode::Unsupported, Party::Node)),
             (Target::Unix(path), _) => {
-                Ok((End::Socket(Egress::unix(path, dialing.timeout).await?), None))
+                Ok((End::Socket(Egress::unix(path, dial_options.timeout).await?), None))
             }
             (Target::Net { authority, .. }, None) => {
-                let (socket, address) = K::dial(&self.dialer, authority, dialing).await?;
+                let (socket, address) = K::dial(&self.dialer, authority, dial_options).await?;
                 Ok((End::Socket(socket), Some(address)))
             }
             (Target::Net { authority, .. }, Some(exit)) => {
-                let Errand { id, service, client, .. } = errand;
-                let request = Dial {
+                let FlowInfo { id, service, client, .. } = flow_info;
+                let request = DialRequest {
                     id,
                     service: service.into(),
                     client,
                     target: authority.clone(),
-                    clearance: errand.clearance.cloned(),
-                    is_unfragmented: dialing.is_unfragmented,
+                    policy: flow_info.policy.cloned(),
+                    dont_fragment: dial_options.dont_fragment,
                 };
-                let channel = self.mesh.open(exit, K::PROTOCOL, &request, dialing.timeout);
-                Ok((K::on_trunk(channel.await?), None))
+                let channel = self.mesh.open(exit, K::PROTOCOL, &request, dial_options.timeout);
+                Ok((K::from_mesh(channel.await?), None))
             }
             (Target::Published { service, node }, _) => {
-                let server = errand.server.ok_or(Ending::new(Reason::Reset, Party::Client))?;
-                let request = Visit {
-                    id: errand.id,
+                let server =
+                    flow_info.server.ok_or(CloseReason::new(CloseCode::Reset, Party::Client))?;
+                let request = PublishedFlowRequest {
+                    id: flow_info.id,
                     service: service.to_string(),
-                    client: errand.client,
+                    client: flow_info.client,
                     server,
-                    host: errand.host.map(Into::into),
+                    host: flow_info.host.map(Into::into),
                 };
                 Ok((
-                    K::on_trunk(
-                        self.mesh.open(node, K::PROTOCOL, &request, dialing.timeout).await?,
+                    K::from_mesh(
+                        self.mesh.open(node, K::PROTOCOL, &request, dial_options.timeout).await?,
                     ),
                     None,
                 ))
@@ -126,8 +131,8 @@ impl Router {
     }
 
     /// What would keep a flow from setting out for `target` now.
-    pub fn obstacle(&self, target: &Target) -> Option<Ending> {
-        self.mesh.obstacle(self.exit_of(target)?)
+    pub fn unreachable_reason(&self, target: &Target) -> Option<CloseReason> {
+        self.mesh.unreachable_reason(self.exit_of(target)?)
     }
 
     /// The other node that dials `target`, if it is not this one.
@@ -137,7 +142,7 @@ impl Router {
 }
 
 /// Waits until the target has accepted, which an end on a trunk learns a round trip later.
-pub(crate) async fn connected(end: &impl FarEnd) -> Result<(), Ending> {
+pub(crate) async fn wait_connected(end: &impl Channel) -> Result<(), CloseReason> {
     poll_fn(|cx| {
         // In this order, a confirmation that comes between the two still wakes the task.
         let reset = end.poll_reset(cx);
@@ -147,7 +152,7 @@ pub(crate) async fn connected(end: &impl FarEnd) -> Result<(), Ending> {
 }
 
 /// Closes the end of a check or a probe in good order, which spares the target's log a complaint.
-pub(crate) fn part(end: Stream) {
+pub(crate) fn close_gracefully(end: Stream) {
     let _ = end.poll_finish(&mut Context::from_waker(Waker::noop()));
-    end.close(&Ending::new(Reason::Finished, Party::Client));
+    end.close(&CloseReason::new(CloseCode::Finished, Party::Client));
 }

@@ -1,177 +1,188 @@
-//! What every kind of service has. A [`Service`] never changes. A reload makes a new one, which
+//! What every kind of service has. A [`RunningService`] never changes. A reload makes a new one, which
 //! takes over the account of its namesake, and whatever its role keeps.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use farspan_config::{CertificateSource, Relay};
-use farspan_flow::{Account, Ledger, Permit};
-use farspan_model::{Ending, NodeName, Party, Reason};
-use farspan_shield::{Sentry, Shield};
-use farspan_transport::acme::{Acme, Names};
-use farspan_transport::relay::{Hop, Relays};
-use farspan_transport::tls::{Certificate, Certified, Originator, Terminator};
-use farspan_transport::{Dialer, Egress};
-use farspan_wire::postgres::request::Consult;
+use farspan_acme::{AcmeManager, DomainSet};
+use farspan_config::{CertificateSource, RelayConfig};
+use farspan_flow::{FlowRegistry, Permit, ServiceState};
+use farspan_model::{CloseCode, CloseReason, NodeName, Party};
+use farspan_net::tls::{CertChain, CertResolver, TlsOriginator, TlsTerminator};
+use farspan_net::{Dialer, Egress};
+use farspan_postgres::proto::wire::request::PoolRequest;
+use farspan_relay::{RelayChain, RelayHop};
+use farspan_shield::{Shield, ShieldHandle};
 use tokio::task::JoinSet;
 use tracing::warn;
 
 use crate::Router;
-use crate::login::withdrawn;
-use crate::postgres::{Pools, Postgres, Users};
-use crate::proxy::vpn::{Grounds, VpnStatus};
-use crate::proxy::{Keyring, Proxy};
+use crate::login::login_revoked;
+use crate::postgres::{PoolUsers, PostgresPools, PostgresService};
+use crate::proxy::vpn::{GatewayContext, VpnStatus};
+use crate::proxy::{Proxy, UserStore};
 use crate::publish::Publisher;
-use crate::route::WayOut;
-use crate::site::{Site, SiteCounts, SiteMaterials, Tenants};
+use crate::route::Connector;
+use crate::site::{ClaimedHosts, Site, SiteCounts, SiteResources};
 use crate::targets::{MemberStatus, Targets};
 
-pub struct Service {
-    pub plan: Arc<farspan_config::Service>,
-    pub account: Arc<Account>,
-    pub(crate) sentry: Arc<Sentry>,
-    pub certificate: Option<Arc<Certificate>>,
-    pub(crate) terminator: Option<Terminator>,
-    pub(crate) role: Role,
-    way_out: WayOut,
+pub struct RunningService {
+    pub config: Arc<farspan_config::ServiceConfig>,
+    pub state: Arc<ServiceState>,
+    pub(crate) shield: Arc<ShieldHandle>,
+    pub certificate: Option<Arc<CertResolver>>,
+    pub(crate) terminator: Option<TlsTerminator>,
+    pub(crate) kind: ServiceKind,
+    connector: Connector,
 }
 
-pub(crate) enum Role {
+pub(crate) enum ServiceKind {
     Forward(Arc<Targets>),
     Proxy(Box<Proxy>),
     Site(Arc<Site>),
-    Postgres(Arc<Postgres>),
+    Postgres(Arc<PostgresService>),
 }
 
 /// What a plan names on this machine. Loading it changes nothing.
-pub struct Materials {
-    pub certified: Option<Certified>,
-    originator: Option<Originator>,
-    keyring: Keyring,
-    users: Users,
-    site: SiteMaterials,
-    hops: Vec<Hop>,
+pub struct ServiceResources {
+    pub certified: Option<CertChain>,
+    originator: Option<TlsOriginator>,
+    keyring: UserStore,
+    users: PoolUsers,
+    site: SiteResources,
+    hops: Vec<RelayHop>,
 }
 
 /// What a node makes its services with.
-pub(crate) struct Workshop<'a> {
-    pub ledger: &'a Arc<Ledger>,
+pub(crate) struct NodeContext<'a> {
+    pub registry: &'a Arc<FlowRegistry>,
     pub router: &'a Arc<Router>,
     pub shield: &'a Shield,
-    pub acme: &'a Arc<Acme>,
-    pub tenants: &'a Arc<Tenants>,
+    pub acme: &'a Arc<AcmeManager>,
+    pub claimed_hosts: &'a Arc<ClaimedHosts>,
     pub publisher: &'a Arc<Publisher>,
-    pub pools: &'a Arc<Pools>,
-    pub grounds: Grounds<'a>,
+    pub pools: &'a Arc<PostgresPools>,
+    pub gateway: GatewayContext<'a>,
 }
 
-impl Materials {
-    pub fn load(plan: &farspan_config::Service) -> Result<Self> {
+impl ServiceResources {
+    pub fn load(config: &farspan_config::ServiceConfig) -> Result<Self> {
         let load = || {
-            plan.source
+            config
+                .source
                 .iter()
                 .try_for_each(|source| farspan_sys::egress::check_source(source.ip))?;
-            let certified = match plan.tls.as_ref().map(|tls| &tls.certificate) {
-                Some(CertificateSource::Files { cert, key }) => Some(Certified::load(cert, key)?),
+            let certified = match config.tls.as_ref().map(|tls| &tls.certificate) {
+                Some(CertificateSource::Files { cert, key }) => Some(CertChain::load(cert, key)?),
                 _ => None,
             };
-            let (originator, keyring) = match &plan.role {
-                farspan_config::Role::Forward(forward) => {
-                    (originator(forward)?, Keyring::default())
+            let (originator, keyring) = match &config.kind {
+                farspan_config::KindConfig::Forward(forward) => {
+                    (originator(forward)?, UserStore::default())
                 }
-                farspan_config::Role::Site(_) | farspan_config::Role::Postgres(_) => {
+                farspan_config::KindConfig::Site(_) | farspan_config::KindConfig::Postgres(_) => {
                     Default::default()
                 }
-                farspan_config::Role::Proxy(proxy) => (None, Keyring::load(&proxy.users)?),
+                farspan_config::KindConfig::Proxy(proxy) => (None, UserStore::load(&proxy.users)?),
             };
             anyhow::Ok(Self {
                 certified,
                 originator,
                 keyring,
-                users: plan.postgres().map(|it| Users::load(it)).transpose()?.unwrap_or_default(),
-                site: plan.site().map(SiteMaterials::load).transpose()?.unwrap_or_default(),
-                hops: plan.through.iter().map(hop).collect::<Result<_>>()?,
+                users: config
+                    .postgres()
+                    .map(|it| PoolUsers::load(it))
+                    .transpose()?
+                    .unwrap_or_default(),
+                site: config.site().map(SiteResources::load).transpose()?.unwrap_or_default(),
+                hops: config.through.iter().map(relay_hop).collect::<Result<_>>()?,
             })
         };
-        load().with_context(|| format!("service {}", plan.name))
+        load().with_context(|| format!("service {}", config.name))
     }
 }
 
-impl Service {
+impl RunningService {
     /// A service that takes no flows yet. `earlier` is the one that it is to replace.
     pub(crate) fn new(
-        plan: farspan_config::Service,
-        materials: Materials,
-        workshop: &Workshop<'_>,
-        earlier: Option<&Self>,
+        config: farspan_config::ServiceConfig,
+        materials: ServiceResources,
+        workshop: &NodeContext<'_>,
+        previous: Option<&Self>,
     ) -> Result<Self> {
-        let (plan, mut certificate, mut terminator) = (Arc::new(plan), None, None);
-        if let Some(tls) = &plan.tls {
+        let config = Arc::new(config);
+        let mut certificate = None;
+        let mut terminator = None;
+        if let Some(tls) = &config.tls {
             let certificate = certificate.insert(match &tls.certificate {
-                CertificateSource::Files { .. } => Certificate::new(materials.certified),
+                CertificateSource::Files { .. } => CertResolver::new(materials.certified),
                 CertificateSource::Acme(names) => workshop.acme.certificate(names),
             });
-            terminator = Some(match plan.role {
-                farspan_config::Role::Forward(_) => {
-                    Terminator::new(certificate.clone(), &tls.alpn)?
+            terminator = Some(match config.kind {
+                farspan_config::KindConfig::Forward(_) => {
+                    TlsTerminator::new(certificate.clone(), &tls.alpn)?
                 }
-                farspan_config::Role::Postgres(_) => {
-                    Terminator::new(certificate.clone(), &["postgresql"])?
+                farspan_config::KindConfig::Postgres(_) => {
+                    TlsTerminator::new(certificate.clone(), &["postgresql"])?
                 }
-                farspan_config::Role::Proxy(_) | farspan_config::Role::Site(_) => {
-                    Terminator::new(certificate.clone(), &["h2", "http/1.1"])?
+                farspan_config::KindConfig::Proxy(_) | farspan_config::KindConfig::Site(_) => {
+                    TlsTerminator::new(certificate.clone(), &["h2", "http/1.1"])?
                 }
             });
         }
-        let (account, router) = (workshop.ledger.account(&plan.name), workshop.router.clone());
-        let sentry = workshop.shield.sentry(&plan.name);
-        let egress = Arc::new(Egress::new(plan.source.clone(), plan.mptcp));
+        let state = workshop.registry.service_state(&config.name);
+        let router = workshop.router.clone();
+        let shield = workshop.shield.handle(&config.name);
+        let egress = Arc::new(Egress::new(config.source.clone(), config.mptcp));
         let relays = (!materials.hops.is_empty()).then(|| {
-            Relays::new(materials.hops, router.dialer.clone(), egress.clone(), account.clone())
+            RelayChain::new(materials.hops, router.dialer.clone(), egress.clone(), state.clone())
         });
-        let way_out = WayOut { router, egress, relays: relays.map(Arc::new) };
-        let role = match &plan.role {
-            farspan_config::Role::Forward(own) => {
-                let earlier = earlier.and_then(Self::forward).map(|it| &**it);
-                Role::Forward(
-                    Targets::new(&plan, own, &account, &way_out, materials.originator, earlier)
+        let connector = Connector { router, egress, relays: relays.map(Arc::new) };
+        let kind = match &config.kind {
+            farspan_config::KindConfig::Forward(own) => {
+                let previous = previous.and_then(Self::forward).map(|it| &**it);
+                ServiceKind::Forward(
+                    Targets::new(&config, own, &state, &connector, materials.originator, previous)
                         .into(),
                 )
             }
-            farspan_config::Role::Proxy(own) => Role::Proxy(
+            farspan_config::KindConfig::Proxy(own) => ServiceKind::Proxy(
                 Proxy::new(
-                    &plan,
+                    &config,
                     own,
-                    (&account, &sentry),
-                    &way_out,
+                    (&state, &shield),
+                    &connector,
                     materials.keyring,
-                    &workshop.grounds,
-                    earlier.and_then(Self::proxy),
+                    &workshop.gateway,
+                    previous.and_then(Self::proxy),
                 )
-                .with_context(|| format!("service {}", plan.name))?
+                .with_context(|| format!("service {}", config.name))?
                 .into(),
             ),
-            farspan_config::Role::Postgres(own) => {
-                let earlier = earlier.and_then(Self::postgres).map(|it| &**it);
+            farspan_config::KindConfig::Postgres(own) => {
+                let previous = previous.and_then(Self::postgres).map(|it| &**it);
                 let targets = Targets::new(
-                    &plan,
+                    &config,
                     &own.target,
-                    &account,
-                    &way_out,
+                    &state,
+                    &connector,
                     None,
-                    earlier.map(|it| &*it.targets),
+                    previous.map(|it| &*it.targets),
                 );
-                Role::Postgres(
-                    Postgres::new(own, targets, materials.users, workshop.pools, earlier).into(),
+                ServiceKind::Postgres(
+                    PostgresService::new(own, targets, materials.users, workshop.pools, previous)
+                        .into(),
                 )
             }
-            farspan_config::Role::Site(own) => {
-                let (earlier, parts) =
-                    (earlier.and_then(Self::site).map(|it| &**it), (&account, &sentry, &way_out));
-                Role::Site(Site::new(&plan, own, parts, materials.site, workshop, earlier).into())
+            farspan_config::KindConfig::Site(own) => {
+                let previous = previous.and_then(Self::site).map(|it| &**it);
+                let parts = (&state, &shield, &connector);
+                ServiceKind::Site(
+                    Site::new(&config, own, parts, materials.site, workshop, previous).into(),
+                )
             }
         };
-        Ok(Self { plan, account, sentry, certificate, terminator, role, way_out })
+        Ok(Self { config, state, shield, certificate, terminator, kind, connector })
     }
 
     pub fn members(&self) -> Vec<MemberStatus> {
@@ -187,67 +198,69 @@ impl Service {
     }
 
     /// What keeps all of its flows from leaving, if that is known.
-    pub fn obstacle(&self) -> Option<Ending> {
-        let WayOut { router, relays, .. } = &self.way_out;
+    pub fn egress_error(&self) -> Option<CloseReason> {
+        let Connector { router, relays, .. } = &self.connector;
         let of_exit = self
             .proxy()
-            .and(self.plan.exits().find(|&exit| exit != router.mesh.name()))
-            .and_then(|exit| router.mesh.obstacle(exit));
+            .and(self.config.exits().find(|&exit| exit != router.mesh.name()))
+            .and_then(|exit| router.mesh.unreachable_reason(exit));
         of_exit
-            .or_else(|| relays.as_ref()?.trouble())
-            .or_else(|| self.postgres()?.trouble())
-            .or_else(|| self.proxy()?.gateway()?.trouble())
+            .or_else(|| relays.as_ref()?.last_error())
+            .or_else(|| self.postgres()?.last_error())
+            .or_else(|| self.proxy()?.gateway()?.last_error())
     }
 
     /// What is wrong with its logins to a database, if it has any. `ask` tries one on another node.
-    pub async fn prove(
+    pub async fn check_logins(
         &self,
-        ask: impl AsyncFn(&NodeName, Consult) -> Result<(), String>,
+        ask: impl AsyncFn(&NodeName, PoolRequest) -> Result<(), String>,
     ) -> Vec<String> {
         match self.postgres() {
-            Some(postgres) => postgres.prove(ask).await,
+            Some(postgres) => postgres.check_logins(ask).await,
             None => Vec::new(),
         }
     }
 
     /// For a worker that drains: closes the flows that `plan`, a namesake's, forbids. Returns how many.
-    pub fn enforce(&self, plan: &farspan_config::Service) -> Result<usize> {
-        match (&self.role, &plan.role) {
-            (Role::Proxy(proxy), farspan_config::Role::Proxy(own)) => {
-                Ok(proxy.enforce(own, Keyring::load(&own.users)?))
+    pub fn enforce(&self, config: &farspan_config::ServiceConfig) -> Result<usize> {
+        match (&self.kind, &config.kind) {
+            (ServiceKind::Proxy(proxy), farspan_config::KindConfig::Proxy(own)) => {
+                Ok(proxy.enforce_rules(own, UserStore::load(&own.users)?))
             }
-            (Role::Postgres(postgres), farspan_config::Role::Postgres(own)) => {
-                Ok(postgres.enforce(&Users::load(own)?))
+            (ServiceKind::Postgres(postgres), farspan_config::KindConfig::Postgres(own)) => {
+                Ok(postgres.revoke_sessions(&PoolUsers::load(own)?))
             }
-            (Role::Site(site), farspan_config::Role::Site(own)) => site.enforce(own),
-            _ => Ok(self.withdraw_users()),
+            (ServiceKind::Site(site), farspan_config::KindConfig::Site(own)) => {
+                site.enforce_auth(own)
+            }
+            _ => Ok(self.close_user_flows()),
         }
     }
 
     /// For a proxy or a site that the file has lost: closes its users' flows, and returns how many.
-    pub fn withdraw_users(&self) -> usize {
-        match self.role {
-            Role::Proxy(_) | Role::Site(_) => {
-                self.account.close_flows(|record| record.user.is_some().then(withdrawn))
+    pub fn close_user_flows(&self) -> usize {
+        match self.kind {
+            ServiceKind::Proxy(_) | ServiceKind::Site(_) => {
+                self.state.close_flows(|record| record.user.is_some().then(login_revoked))
             }
-            Role::Forward(_) | Role::Postgres(_) => 0,
+            ServiceKind::Forward(_) | ServiceKind::Postgres(_) => 0,
         }
     }
 
     pub(crate) fn forward(&self) -> Option<&Arc<Targets>> {
-        if let Role::Forward(forward) = &self.role { Some(forward) } else { None }
+        if let ServiceKind::Forward(forward) = &self.kind { Some(forward) } else { None }
     }
 
     pub(crate) fn proxy(&self) -> Option<&Proxy> {
-        if let Role::Proxy(proxy) = &self.role { Some(proxy) } else { None }
+        if let ServiceKind::Proxy(proxy) = &self.kind { Some(proxy) } else { None }
     }
 
     pub(crate) fn site(&self) -> Option<&Arc<Site>> {
-        if let Role::Site(site) = &self.role { Some(site) } else { None }
+        if let ServiceKind::Site(site) = &self.kind { Some(site) } else { None }
     }
 
-    fn postgres(&self) -> Option<&Arc<Postgres>> {
-        if let Role::Postgres(postgres) = &self.role { Some(postgres) } else { None }
+    fn postgres(&self) -> Option<&Arc<PostgresService>> {
+        if let ServiceKind::Postgres(postgres) = &self.kind { Some(postgres) } else { None }
     }
 
     pub(crate) fn targets(&self) -> impl Iterator<Item = &Arc<Targets>> {
@@ -258,23 +271,23 @@ impl Service {
     }
 
     /// Judges a new connection. HTTP and PostgreSQL leave `limits` until they can tell the client why.
-    pub(crate) fn admit(&self, permit: &Permit) -> Result<(), Ending> {
+    pub(crate) fn admit(&self, permit: &Permit) -> Result<(), CloseReason> {
         let client = permit.record().client.ip();
-        let trusted = self.plan.site().and_then(|site| site.trust_forwarded.as_ref());
-        match self.role {
+        let trusted = self.config.site().and_then(|site| site.trust_forwarded.as_ref());
+        match self.kind {
             // Each request is judged by the client that it names.
-            _ if trusted.is_some_and(|trusted| trusted.admits(client)) => Ok(()),
-            Role::Forward(_) => permit.admit(),
-            Role::Proxy(_) | Role::Site(_) | Role::Postgres(_) => self
-                .account
-                .admits(client)
+            _ if trusted.is_some_and(|trusted| trusted.allows(client)) => Ok(()),
+            ServiceKind::Forward(_) => permit.admit(),
+            ServiceKind::Proxy(_) | ServiceKind::Site(_) | ServiceKind::Postgres(_) => self
+                .state
+                .allows(client)
                 .then_some(())
-                .ok_or(Ending::new(Reason::Denied, Party::Node)),
+                .ok_or(CloseReason::new(CloseCode::Denied, Party::Node)),
         }
     }
 
-    pub(crate) fn acme_names(&self) -> Option<&Names> {
-        match &self.plan.tls.as_ref()?.certificate {
+    pub(crate) fn acme_names(&self) -> Option<&DomainSet> {
+        match &self.config.tls.as_ref()?.certificate {
             CertificateSource::Acme(names) => Some(names),
             CertificateSource::Files { .. } => None,
         }
@@ -282,34 +295,34 @@ impl Service {
 
     /// Puts the plan in force, and adds to `upkeep` what must run meanwhile. Returns how many open
     /// flows it forbade.
-    pub(crate) fn start(&self, upkeep: &mut JoinSet<()>, core: &tokio::runtime::Handle) -> usize {
-        let plan = &self.plan;
+    pub(crate) fn start(&self, tasks: &mut JoinSet<()>, core: &tokio::runtime::Handle) -> usize {
+        let config = &self.config;
         if let (Some(CertificateSource::Files { cert, key }), Some(certificate)) =
-            (plan.tls.as_ref().map(|tls| &tls.certificate), &self.certificate)
+            (config.tls.as_ref().map(|tls| &tls.certificate), &self.certificate)
         {
-            certificate.trouble().inspect(|trouble| warn!("service {}: {trouble}", plan.name));
-            upkeep.spawn(certificate.clone().follow(cert.clone(), key.clone()));
+            certificate.error().inspect(|trouble| warn!("service {}: {trouble}", config.name));
+            tasks.spawn(certificate.clone().watch_files(cert.clone(), key.clone()));
         }
-        if let Some(relays) = &self.way_out.relays {
-            upkeep.spawn_on(relays.clone().keep_warm(), core);
+        if let Some(relays) = &self.connector.relays {
+            tasks.spawn_on(relays.clone().keep_warm(), core);
         }
-        let closed = self.account.set_rules(plan.common.clients.clone(), plan.common.limits);
-        match &self.role {
-            Role::Forward(targets) => targets.start(upkeep),
-            Role::Site(site) => {
-                site.start(upkeep);
-                return closed + site.start_logins();
+        let closed = self.state.set_rules(config.common.clients.clone(), config.common.limits);
+        match &self.kind {
+            ServiceKind::Forward(targets) => targets.start(tasks),
+            ServiceKind::Site(site) => {
+                site.start(tasks);
+                return closed + site.activate_auth();
             }
-            Role::Postgres(postgres) => return closed + postgres.start(upkeep, core),
-            Role::Proxy(proxy) => return closed + proxy.start(),
+            ServiceKind::Postgres(postgres) => return closed + postgres.start(tasks, core),
+            ServiceKind::Proxy(proxy) => return closed + proxy.start(),
         }
         closed
     }
 
     /// Has the connections that carry many flows close once those have ended, but for those that
     /// `successor` goes on with.
-    pub(crate) fn retire(&self, successor: Option<&Self>, reason: Reason) {
-        self.way_out.relays.iter().for_each(|relays| relays.retire());
+    pub(crate) fn retire(&self, successor: Option<&Self>, reason: CloseCode) {
+        self.connector.relays.iter().for_each(|relays| relays.retire());
         self.site().inspect(|site| site.retire());
         self.proxy().inspect(|proxy| proxy.retire(successor.and_then(Self::proxy), reason));
     }
@@ -317,27 +330,35 @@ impl Service {
 
 /// The relays of `plan`, for a command that runs no node.
 pub fn relays(
-    plan: &farspan_config::Service,
+    config: &farspan_config::ServiceConfig,
     dialer: &Arc<Dialer>,
-    account: Arc<Account>,
-) -> Result<Relays> {
-    let egress = Egress::new(plan.source.clone(), plan.mptcp);
-    Ok(Relays::new(Materials::load(plan)?.hops, dialer.clone(), egress.into(), account))
+    account: Arc<ServiceState>,
+) -> Result<RelayChain> {
+    let egress = Egress::new(config.source.clone(), config.mptcp);
+    Ok(RelayChain::new(
+        ServiceResources::load(config)?.hops,
+        dialer.clone(),
+        egress.into(),
+        account,
+    ))
 }
 
-pub(crate) fn originator(plan: &farspan_config::Forward) -> Result<Option<Originator>> {
-    plan.target_tls
+pub(crate) fn originator(config: &farspan_config::ForwardConfig) -> Result<Option<TlsOriginator>> {
+    config
+        .target_tls
         .as_ref()
-        .map(|tls| Originator::new(tls.ca.as_ref(), &[]))
+        .map(|tls| TlsOriginator::new(tls.ca.as_ref(), &[]))
         .transpose()
         .context("`target_tls`")
 }
 
-pub(crate) fn hop(Relay { name, url, secret, http, ca }: &Relay) -> Result<Hop> {
+pub(crate) fn relay_hop(
+    RelayConfig { name, url, secret, http, ca }: &RelayConfig,
+) -> Result<RelayHop> {
     let secret = secret
         .as_ref()
         .map(|secret| secret.reveal(&format!("`secret` in [relay.{name}]"), str::parse::<String>))
         .transpose()?;
-    Hop::new(name, url, secret.as_deref(), *http, ca.as_ref())
+    RelayHop::new(name, url, secret.as_deref(), *http, ca.as_ref())
         .with_context(|| format!("relay {name}"))
 }

@@ -1,5 +1,5 @@
-//! The services that a node runs, changed all at once or not at all. [`Services::build`] and
-//! [`Services::prepare`] do whatever can fail, and [`Services::commit`] nothing that can.
+//! The services that a node runs, changed all at once or not at all. [`ServiceSet::build`] and
+//! [`ServiceSet::prepare`] do whatever can fail, and [`ServiceSet::commit`] nothing that can.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -10,96 +10,100 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farspan_flow::Ledger;
-use farspan_model::{Ending, Party, Protocol, Ranged, Reason};
+use farspan_acme::{AcmeManager, AcmeSettings};
+use farspan_flow::FlowRegistry;
+use farspan_model::{CloseCode, CloseReason, Party, Protocol, WithPortRange};
+use farspan_net::{Binder, ListenKey, Runtimes};
+use farspan_quic::WorkerChain;
 use farspan_shield::Shield;
-use farspan_transport::acme::{Acme, Settings};
-use farspan_transport::carrier::Lineage;
-use farspan_transport::{Binder, Cores, Spot};
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
-use crate::Exit;
-use crate::Router;
-use crate::Tie;
-use crate::door::{Door, WayIn};
-use crate::port::{Port, Premises, Unopened};
-use crate::postgres::Pools;
-use crate::proxy::vpn::Grounds;
+use crate::listener::{BoundListener, Listener, ListenerContext};
+use crate::listener_config::{Binding, ListenerConfig};
+use crate::postgres::PostgresPools;
+use crate::proxy::vpn::GatewayContext;
 use crate::publish::Publisher;
-use crate::service::{Materials, Service, Workshop};
-use crate::siblings::Siblings;
-use crate::site::Tenants;
-use crate::validation::{HTTP_PORT, Validations};
+use crate::service::{NodeContext, RunningService, ServiceResources};
+use crate::siblings::AcmePeers;
+use crate::site::ClaimedHosts;
+use crate::validation::{AcmeValidations, HTTP_PORT};
+use crate::{Exit, Router, UdpHandover};
 
 /// A longer range has one socket for each port, dealt out among the threads, to save descriptors.
-const SHORT_RANGE: u16 = 16;
+const MAX_SHARDED_RANGE: u16 = 16;
 /// How long a worker that has been replaced keeps its sockets: for replies that are under way, and
 /// for attached commands and claims to move to its successor.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub struct Services {
-    pub acme: Arc<Acme>,
+pub struct ServiceSet {
+    pub acme: Arc<AcmeManager>,
     pub publisher: Arc<Publisher>,
-    pub pools: Arc<Pools>,
-    siblings: Arc<Siblings>,
-    validations: Arc<Validations>,
-    tenants: Arc<Tenants>,
-    premises: Premises,
-    ledger: Arc<Ledger>,
+    pub pools: Arc<PostgresPools>,
+    acme_peers: Arc<AcmePeers>,
+    validations: Arc<AcmeValidations>,
+    claimed_hosts: Arc<ClaimedHosts>,
+    context: ListenerContext,
+    registry: Arc<FlowRegistry>,
     shield: Arc<Shield>,
     router: Arc<Router>,
     state_dir: PathBuf,
-    ports: HashMap<Spot, Port>,
-    running: Vec<Running>,
+    listeners: HashMap<ListenKey, Listener>,
+    running: Vec<ServiceEntry>,
     /// From an earlier worker, until the first commit.
     is_taking_over: bool,
 }
 
-pub struct Prepared {
-    services: Vec<Running>,
-    doors: HashMap<Spot, Door>,
-    new_ports: HashMap<Spot, Unopened>,
+pub struct PreparedServices {
+    services: Vec<ServiceEntry>,
+    configs: HashMap<ListenKey, ListenerConfig>,
+    new_listeners: HashMap<ListenKey, BoundListener>,
 }
 
-struct Running {
-    service: Arc<Service>,
+struct ServiceEntry {
+    service: Arc<RunningService>,
     /// With the ports that the kernel chose.
-    addresses: Vec<Ranged<SocketAddr>>,
-    upkeep: JoinSet<()>,
+    addresses: Vec<WithPortRange<SocketAddr>>,
+    tasks: JoinSet<()>,
 }
 
-impl Services {
+impl ServiceSet {
     pub fn new(
         state_dir: &Path,
         (router, exit): (&Arc<Router>, &Arc<Exit>),
-        ledger: &Arc<Ledger>,
+        registry: &Arc<FlowRegistry>,
         shield: &Arc<Shield>,
         binder: Arc<dyn Binder>,
-        cores: Cores,
-        lineage: Arc<Lineage>,
+        runtimes: Runtimes,
+        workers: Arc<WorkerChain>,
     ) -> Self {
-        let siblings = Arc::new(Siblings::new(router.clone()));
-        let asked = siblings.clone();
-        let acme = Arc::new(Acme::new(
+        let acme_peers = Arc::new(AcmePeers::new(router.clone()));
+        let asked = acme_peers.clone();
+        let acme = Arc::new(AcmeManager::new(
             state_dir,
-            Box::new(move |name| Box::pin(asked.clone().ask(name.into()))),
+            Box::new(move |name| Box::pin(asked.clone().query(name.into()))),
         ));
-        siblings.serve(Arc::downgrade(&acme));
+        acme_peers.serve(Arc::downgrade(&acme));
         Self {
-            validations: Validations::start(&acme, &siblings, shield, &binder, &ledger.budget),
+            validations: AcmeValidations::start(
+                &acme,
+                &acme_peers,
+                shield,
+                &binder,
+                &registry.budget,
+            ),
             acme,
             publisher: Publisher::new(&router.mesh),
-            pools: Pools::start(&router.mesh, exit),
-            siblings,
-            tenants: Arc::default(),
-            is_taking_over: !lineage.elders.is_empty(),
-            premises: Premises { binder, cores, lineage },
-            ledger: ledger.clone(),
+            pools: PostgresPools::start(&router.mesh, exit),
+            acme_peers,
+            claimed_hosts: Arc::default(),
+            is_taking_over: !workers.predecessors.is_empty(),
+            context: ListenerContext { binder, runtimes, workers },
+            registry: registry.clone(),
             shield: shield.clone(),
             router: router.clone(),
             state_dir: state_dir.into(),
-            ports: HashMap::new(),
+            listeners: HashMap::new(),
             running: Vec::new(),
         }
     }
@@ -107,28 +111,28 @@ impl Services {
     /// Services that take no flows yet. Each takes over from a running one of its name.
     pub fn build(
         &self,
-        plans: Vec<(farspan_config::Service, Materials)>,
-    ) -> Result<Vec<Arc<Service>>> {
-        let earlier: HashMap<_, _> =
-            self.running.iter().map(|it| (&it.service.plan.name, &*it.service)).collect();
+        plans: Vec<(farspan_config::ServiceConfig, ServiceResources)>,
+    ) -> Result<Vec<Arc<RunningService>>> {
+        let previous: HashMap<_, _> =
+            self.running.iter().map(|it| (&it.service.config.name, &*it.service)).collect();
 
-        let workshop = Workshop {
-            ledger: &self.ledger,
+        let workshop = NodeContext {
+            registry: &self.registry,
             router: &self.router,
             shield: &self.shield,
             acme: &self.acme,
-            tenants: &self.tenants,
+            claimed_hosts: &self.claimed_hosts,
             publisher: &self.publisher,
             pools: &self.pools,
-            grounds: Grounds {
+            gateway: GatewayContext {
                 state_dir: &self.state_dir,
-                cores: &self.premises.cores,
-                has_elders: self.is_taking_over,
+                runtimes: &self.context.runtimes,
+                has_old_workers: self.is_taking_over,
             },
         };
-        let build = |(plan, materials): (farspan_config::Service, _)| {
-            let earlier = earlier.get(&plan.name).copied();
-            Service::new(plan, materials, &workshop, earlier).map(Arc::new)
+        let build = |(config, materials): (farspan_config::ServiceConfig, _)| {
+            let previous = previous.get(&config.name).copied();
+            RunningService::new(config, materials, &workshop, previous).map(Arc::new)
         };
         plans.into_iter().map(build).collect()
     }
@@ -136,117 +140,134 @@ impl Services {
     /// Binds what `services` listen on and the running services do not.
     pub fn prepare<'a>(
         &self,
-        services: impl Iterator<Item = &'a Arc<Service>>,
-    ) -> Result<Prepared> {
-        let mut prepared =
-            Prepared { services: Vec::new(), doors: HashMap::new(), new_ports: HashMap::new() };
+        services: impl Iterator<Item = &'a Arc<RunningService>>,
+    ) -> Result<PreparedServices> {
+        let mut prepared = PreparedServices {
+            services: Vec::new(),
+            configs: HashMap::new(),
+            new_listeners: HashMap::new(),
+        };
         for service in services {
-            let ranges = service.plan.listen.iter().enumerate();
+            let ranges = service.config.listen.iter().enumerate();
             let listen = || {
                 let mut addresses = ranges
                     .map(|(index, &range)| {
-                        self.listen(&mut prepared, WayIn::to(service), index, range)
+                        self.listen(&mut prepared, Binding::new(service), index, range)
                     })
                     .collect::<Result<Vec<_>>>()?;
-                let way = WayIn {
+                let binding = Binding {
                     redirect_to: addresses.first().map(|own| own.first.port()),
-                    ..WayIn::to(service)
+                    ..Binding::new(service)
                 };
-                for &first in service.plan.site().iter().flat_map(|site| &site.redirect_from) {
+                for &first in service.config.site().iter().flat_map(|site| &site.redirect_from) {
                     addresses.push(self.listen(
                         &mut prepared,
-                        way.clone(),
+                        binding.clone(),
                         addresses.len(),
-                        Ranged { first, more: 0 },
+                        WithPortRange { first, extra_ports: 0 },
                     )?);
                 }
                 anyhow::Ok(addresses)
             };
             let addresses = listen();
-            let addresses = addresses.with_context(|| format!("service {}", service.plan.name))?;
-            prepared.services.push(Running {
+            let addresses =
+                addresses.with_context(|| format!("service {}", service.config.name))?;
+            prepared.services.push(ServiceEntry {
                 service: service.clone(),
                 addresses,
-                upkeep: JoinSet::new(),
+                tasks: JoinSet::new(),
             });
         }
-        Door::share_names(&mut prepared.doors);
-        prepared.doors.iter_mut().try_for_each(|(spot, door)| self.complete(spot, door))?;
+        ListenerConfig::share_tcp_routes(&mut prepared.configs);
+        prepared.configs.iter_mut().try_for_each(|(listen_key, listener_config)| {
+            self.prepare_quic(listen_key, listener_config)
+        })?;
         Ok(prepared)
     }
 
     /// Makes the change, takes over the UDP flows in `ties`, and returns how many open flows the
     /// new rules forbade.
-    pub async fn commit(&mut self, prepared: Prepared, acme: Settings, ties: Vec<Tie>) -> usize {
-        let Prepared { mut services, doors, mut new_ports } = prepared;
-        let mut earlier: HashMap<_, _> =
-            self.running.drain(..).map(|it| (it.service.plan.name.clone(), it)).collect();
+    pub async fn commit(
+        &mut self,
+        prepared: PreparedServices,
+        acme: AcmeSettings,
+        ties: Vec<UdpHandover>,
+    ) -> usize {
+        let PreparedServices { mut services, configs, mut new_listeners } = prepared;
+        let mut previous: HashMap<_, _> =
+            self.running.drain(..).map(|it| (it.service.config.name.clone(), it)).collect();
         let mut closed = 0;
-        for Running { service, upkeep, .. } in &mut services {
-            match earlier.remove(&service.plan.name) {
-                Some(same) if Arc::ptr_eq(&same.service, service) => *upkeep = same.upkeep,
+        for ServiceEntry { service, tasks, .. } in &mut services {
+            match previous.remove(&service.config.name) {
+                Some(same) if Arc::ptr_eq(&same.service, service) => *tasks = same.tasks,
                 replaced => {
-                    if let Some(Running { service: replaced, .. }) = replaced {
-                        replaced.retire(Some(service), Reason::Shutdown);
-                        if discriminant(&replaced.role) != discriminant(&service.role) {
-                            closed += replaced.withdraw_users();
+                    if let Some(ServiceEntry { service: replaced, .. }) = replaced {
+                        replaced.retire(Some(service), CloseCode::Shutdown);
+                        if discriminant(&replaced.kind) != discriminant(&service.kind) {
+                            closed += replaced.close_user_flows();
                         }
                     }
-                    closed += service.start(upkeep, self.premises.cores.next());
+                    closed += service.start(tasks, self.context.runtimes.next());
                 }
             }
         }
-        for removed in earlier.values() {
-            closed += removed.service.withdraw_users();
-            removed.service.retire(None, Reason::Shutdown);
+        for removed in previous.values() {
+            closed += removed.service.close_user_flows();
+            removed.service.retire(None, CloseCode::Shutdown);
         }
         (self.running, self.is_taking_over) = (services, false);
-        self.tenants.set(self.running.iter().map(|it| &*it.service));
+        self.claimed_hosts.set(self.running.iter().map(|it| &*it.service));
 
         let mut ties_by_port: HashMap<_, Vec<_>> = HashMap::new();
         ties.into_iter().for_each(|tie| ties_by_port.entry(tie.listen).or_default().push(tie));
-        let unwanted: Vec<_> = self.ports.extract_if(|spot, _| !doors.contains_key(spot)).collect();
-        for (spot, door) in doors {
-            if let Some(port) = self.ports.get(&spot) {
-                port.set_door(door);
-            } else if let Some(port) = new_ports.remove(&spot) {
+        let unwanted: Vec<_> =
+            self.listeners.extract_if(|listen_key, _| !configs.contains_key(listen_key)).collect();
+        for (listen_key, listener_config) in configs {
+            if let Some(port) = self.listeners.get(&listen_key) {
+                port.set_config(listener_config);
+            } else if let Some(port) = new_listeners.remove(&listen_key) {
                 let ties = ties_by_port.get(&port.address()).map_or(&[][..], Vec::as_slice);
-                self.ports.insert(spot, port.open(door, ties));
+                self.listeners.insert(listen_key, port.start(listener_config, ties));
             }
         }
-        let entrance = |(spot, port): (&Spot, &Port)| {
-            port.entrance(if spot.udp { Protocol::Udp } else { Protocol::Tcp })
+        let entrance = |(listen_key, port): (&ListenKey, &Listener)| {
+            port.protected_port(if listen_key.udp { Protocol::Udp } else { Protocol::Tcp })
         };
-        self.publisher.tend(self.running.iter().map(|it| &it.service), &self.acme);
-        *self.siblings.listed.lock() = acme.nodes.clone();
+        self.publisher.reconcile(self.running.iter().map(|it| &it.service), &self.acme);
+        *self.acme_peers.nodes.lock() = acme.nodes.clone();
         // The ports are open by now, for the CA to call.
         let by_acme = self.running.iter().filter_map(|it| {
             Some((it.service.acme_names()?.clone(), it.service.certificate.clone()?))
         });
-        let redirecting = self
-            .running
-            .iter()
-            .filter(|it| it.service.plan.site().is_some_and(|site| !site.redirect_from.is_empty()));
+        let redirecting = self.running.iter().filter(|it| {
+            it.service.config.site().is_some_and(|site| !site.redirect_from.is_empty())
+        });
         let has_http_port = redirecting.clone().next().is_some()
-            || self.ports.keys().any(|spot| !spot.udp && spot.address.port() == HTTP_PORT);
-        self.validations.set_ports(self.ports.iter().filter_map(entrance).collect(), has_http_port);
-        self.acme.tend(
+            || self
+                .listeners
+                .keys()
+                .any(|listen_key| !listen_key.udp && listen_key.address.port() == HTTP_PORT);
+        self.validations
+            .set_ports(self.listeners.iter().filter_map(entrance).collect(), has_http_port);
+        self.acme.reconcile(
             acme,
             by_acme.collect(),
             redirecting.filter_map(|it| it.service.acme_names().cloned()).collect(),
         );
-        close(unwanted, Reason::Shutdown).await;
+        close_listeners(unwanted, CloseCode::Shutdown).await;
         closed
     }
 
     /// Each service, and where it listens.
-    pub fn each(&self) -> impl Iterator<Item = (&Arc<Service>, &[Ranged<SocketAddr>])> {
+    pub fn iter(
+        &self,
+    ) -> impl Iterator<Item = (&Arc<RunningService>, &[WithPortRange<SocketAddr>])> {
         self.running.iter().map(|running| (&running.service, &running.addresses[..]))
     }
 
     /// Brings the services' counts up to date with the kernel's.
-    pub fn audit(&self) {
-        self.ports.values().for_each(Port::audit);
+    pub fn collect_drops(&self) {
+        self.listeners.values().for_each(Listener::collect_drops);
     }
 
     /// Has each order that has failed tried again soon.
@@ -255,103 +276,129 @@ impl Services {
     }
 
     /// Closes the open flows that the shield would now stop.
-    pub fn sweep(&self) {
-        for Running { service, .. } in &self.running {
-            service.account.close_flows(|record| {
+    pub fn close_blocked(&self) {
+        for ServiceEntry { service, .. } in &self.running {
+            service.state.close_flows(|record| {
                 service
-                    .sentry
-                    .objection(record.protocol, record.client.ip(), record.start)
-                    .map(Ending::from)
+                    .shield
+                    .recheck_flow(record.protocol, record.client.ip(), record.start)
+                    .map(CloseReason::from)
             });
         }
-        self.ports.values().for_each(Port::sweep);
+        self.listeners.values().for_each(Listener::close_blocked);
     }
 
     /// The UDP flows that a successor can take over.
-    pub fn ties(&self) -> Vec<Tie> {
-        self.ports.values().flat_map(Port::ties).collect()
+    pub fn udp_handovers(&self) -> Vec<UdpHandover> {
+        self.listeners.values().flat_map(Listener::udp_handovers).collect()
     }
 
     /// Closes the TCP listeners. UDP flows have no end to wait for, and are served on.
     pub async fn stop_accepting(&mut self) {
         self.publisher.withdraw();
-        self.ports.values().for_each(Port::dismiss_visitors);
+        self.listeners.values().for_each(Listener::drain_clients);
         self.running.iter().filter_map(|it| it.service.proxy()).for_each(|proxy| proxy.stop());
-        close(self.ports.extract_if(|spot, _| !spot.udp).collect(), Reason::Shutdown).await;
+        close_listeners(
+            self.listeners.extract_if(|listen_key, _| !listen_key.udp).collect(),
+            CloseCode::Shutdown,
+        )
+        .await;
     }
 
     /// Ends those UDP flows and the IP tunnels, and has the connections to relays close.
     pub async fn stop_serving(&mut self) {
-        self.wind_down(Reason::Shutdown);
-        close(self.ports.extract_if(|spot, _| !spot.quic).collect(), Reason::Shutdown).await;
+        self.retire_services(CloseCode::Shutdown);
+        close_listeners(
+            self.listeners.extract_if(|listen_key, _| !listen_key.quic).collect(),
+            CloseCode::Shutdown,
+        )
+        .await;
     }
 
     /// Leaves every port to a successor at once. Awaiting what it returns lets go of them.
     pub async fn retire(&mut self, settling: Duration) -> impl Future<Output = ()> + use<> {
-        join_all(self.ports.values_mut().map(Port::stop)).await;
-        self.wind_down(Reason::Upgraded);
-        self.acme.tend(Settings::default(), HashMap::new(), HashSet::new());
-        let (ports, publisher) = (self.ports.drain().collect(), self.publisher.clone());
+        join_all(self.listeners.values_mut().map(Listener::stop)).await;
+        self.retire_services(CloseCode::Upgraded);
+        self.acme.reconcile(AcmeSettings::default(), HashMap::new(), HashSet::new());
+        let ports = self.listeners.drain().collect();
+        let publisher = self.publisher.clone();
         async move {
             tokio::time::sleep(LINGER + 2 * settling).await;
             publisher.withdraw();
-            close(ports, Reason::Upgraded).await;
+            close_listeners(ports, CloseCode::Upgraded).await;
         }
     }
 
-    fn wind_down(&mut self, reason: Reason) {
-        self.tenants.retire();
-        for Running { service, upkeep, .. } in &mut self.running {
-            upkeep.abort_all();
+    fn retire_services(&mut self, reason: CloseCode) {
+        self.claimed_hosts.retire();
+        for ServiceEntry { service, tasks, .. } in &mut self.running {
+            tasks.abort_all();
             service.retire(None, reason);
         }
     }
 
-    fn complete(&self, spot: &Spot, door: &mut Door) -> Result<()> {
+    fn prepare_quic(
+        &self,
+        listen_key: &ListenKey,
+        listener_config: &mut ListenerConfig,
+    ) -> Result<()> {
         let secret = || {
-            anyhow::Ok(farspan_store::ensure_key(&self.state_dir.join("quic.key"))?.serialize_der())
+            anyhow::Ok(farspan_state::ensure_key(&self.state_dir.join("quic.key"))?.serialize_der())
         };
-        if spot.quic { door.prepare_http3(&secret()?) } else { Ok(()) }
+        if listen_key.quic { listener_config.prepare_http3(&secret()?) } else { Ok(()) }
     }
 
     /// Sets up doors for the service's address number `index`.
     fn listen(
         &self,
-        prepared: &mut Prepared,
-        way: WayIn,
+        prepared: &mut PreparedServices,
+        binding: Binding,
         index: usize,
-        mut range: Ranged<SocketAddr>,
-    ) -> Result<Ranged<SocketAddr>> {
-        let threads = if range.more < SHORT_RANGE { self.premises.cores.count() } else { 1 };
-        let service = &way.service;
-        for &protocol in way.redirect_to.map_or(service.plan.protocols, |_| &[Protocol::Tcp]) {
-            for (address, offset) in range.each() {
-                let spot =
-                    Spot::new(protocol, address, format_args!("{} {index}", service.plan.name));
-                let spot = Spot {
-                    mptcp: service.plan.mptcp && !spot.udp,
-                    quic: service.forward().is_none() && spot.udp,
-                    ..spot
+        mut range: WithPortRange<SocketAddr>,
+    ) -> Result<WithPortRange<SocketAddr>> {
+        let threads =
+            if range.extra_ports < MAX_SHARDED_RANGE { self.context.runtimes.count() } else { 1 };
+        let service = &binding.service;
+        for &protocol in binding.redirect_to.map_or(service.config.protocols, |_| &[Protocol::Tcp])
+        {
+            for (address, offset) in range.iter() {
+                let listen_key = ListenKey::new(
+                    protocol,
+                    address,
+                    format_args!("{} {index}", service.config.name),
+                );
+                let listen_key = ListenKey {
+                    mptcp: service.config.mptcp && !listen_key.udp,
+                    quic: service.forward().is_none() && listen_key.udp,
+                    ..listen_key
                 };
-                let way = WayIn { offset, ..way.clone() };
-                let address = match (self.ports.get(&spot), prepared.new_ports.entry(spot.clone()))
-                {
+                let binding = Binding { offset, ..binding.clone() };
+                let address = match (
+                    self.listeners.get(&listen_key),
+                    prepared.new_listeners.entry(listen_key.clone()),
+                ) {
                     (Some(port), _) => port.address(),
                     (None, Entry::Occupied(port)) => port.get().address(),
                     (None, Entry::Vacant(place)) => {
-                        let mut door = Door::new(address, way.clone(), self.acme.clone());
-                        self.complete(&spot, &mut door)?;
+                        let mut listener_config =
+                            ListenerConfig::new(address, binding.clone(), self.acme.clone());
+                        self.prepare_quic(&listen_key, &mut listener_config)?;
                         place
-                            .insert(Unopened::bind(&self.premises, &spot, threads, door)?)
+                            .insert(BoundListener::bind(
+                                &self.context,
+                                &listen_key,
+                                threads,
+                                listener_config,
+                            )?)
                             .address()
                     }
                 };
                 // If the kernel chose the port, the other protocol takes the same one.
                 range.first.set_port(address.port() - offset);
-                match prepared.doors.entry(spot) {
-                    Entry::Occupied(door) => door.into_mut().add(way),
+                match prepared.configs.entry(listen_key) {
+                    Entry::Occupied(listener_config) => listener_config.into_mut().add(binding),
                     Entry::Vacant(place) => {
-                        _ = place.insert(Door::new(address, way, self.acme.clone()))
+                        _ = place.insert(ListenerConfig::new(address, binding, self.acme.clone()))
                     }
                 }
             }
@@ -360,7 +407,7 @@ impl Services {
     }
 }
 
-async fn close(ports: Vec<(Spot, Port)>, reason: Reason) {
-    let ending = Ending::new(reason, Party::Node);
-    join_all(ports.into_iter().map(|(_, port)| port.close(&ending))).await;
+async fn close_listeners(ports: Vec<(ListenKey, Listener)>, reason: CloseCode) {
+    let close_reason = CloseReason::new(reason, Party::Node);
+    join_all(ports.into_iter().map(|(_, port)| port.close(&close_reason))).await;
 }

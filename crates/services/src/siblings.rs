@@ -5,12 +5,12 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use farspan_flow::{FarEnd, StreamIo};
-use farspan_mesh::Incoming;
+use farspan_acme::proto::{AcmeValidationRequest, ChallengeResponse};
+use farspan_acme::{AcmeManager, ChallengeDigest};
+use farspan_flow::{Channel, StreamIo};
+use farspan_mesh::IncomingFlow;
+use farspan_mesh::proto::requests::AcmeChallengeRequest;
 use farspan_model::{NodeName, Protocol};
-use farspan_transport::acme::{Acme, Digest};
-use farspan_wire::acme::{Proof, Validation};
-use farspan_wire::requests::Challenge;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
@@ -22,72 +22,72 @@ use tokio::time::timeout;
 use crate::Router;
 
 /// Within the time that a handshake may take.
-const PATIENCE: Duration = Duration::from_secs(4);
+const PEER_TIMEOUT: Duration = Duration::from_secs(4);
 /// Any stranger can make this node ask. Past this many at once, it does not.
-const MAX_QUESTIONS: usize = 64;
+const MAX_QUERIES: usize = 64;
 /// The validations of other nodes that this one takes part in at once. Each node has one at a time.
 const MAX_ANNOUNCED: usize = 256;
 
-pub(crate) struct Siblings {
-    pub listed: Mutex<Vec<NodeName>>,
+pub(crate) struct AcmePeers {
+    pub nodes: Mutex<Vec<NodeName>>,
     router: Arc<Router>,
-    places: Semaphore,
+    query_slots: Semaphore,
 }
 
-impl Siblings {
+impl AcmePeers {
     pub fn new(router: Arc<Router>) -> Self {
-        Self { listed: Mutex::default(), router, places: Semaphore::new(MAX_QUESTIONS) }
+        Self { nodes: Mutex::default(), router, query_slots: Semaphore::new(MAX_QUERIES) }
     }
 
     /// The answers are no secret: anyone who calls the port is shown them.
-    pub fn serve(&self, acme: Weak<Acme>) {
-        self.router.mesh.serve(move |Incoming { request: Challenge(name), channel, .. }| {
-            let digest = acme.upgrade().and_then(|acme| acme.own_challenge(&name));
-            channel.confirm();
-            let mut stream = channel.into_io();
-            tokio::spawn(timeout(PATIENCE, async move {
-                stream.write_all(digest.as_ref().map_or(&[], |digest| digest)).await?;
-                stream.shutdown().await
-            }));
-        });
+    pub fn serve(&self, acme: Weak<AcmeManager>) {
+        self.router.mesh.serve(
+            move |IncomingFlow { request: AcmeChallengeRequest(name), channel, .. }| {
+                let digest = acme.upgrade().and_then(|acme| acme.local_challenge(&name));
+                channel.confirm_connected();
+                let mut stream = channel.into_io();
+                tokio::spawn(timeout(PEER_TIMEOUT, async move {
+                    stream.write_all(digest.as_ref().map_or(&[], |digest| digest)).await?;
+                    stream.shutdown().await
+                }));
+            },
+        );
     }
 
-    pub async fn ask(self: Arc<Self>, name: String) -> Option<Digest> {
-        let (_place, mesh) = (self.places.try_acquire().ok()?, &self.router.mesh);
+    pub async fn query(self: Arc<Self>, name: String) -> Option<ChallengeDigest> {
+        let _place = self.query_slots.try_acquire().ok()?;
+        let mesh = &self.router.mesh;
         let ask = async |node: NodeName| {
-            let (mut digest, request) = ([0; 32], Challenge(name.clone()));
+            let mut digest = [0; 32];
+            let request = AcmeChallengeRequest(name.clone());
             let mut stream =
-                mesh.open(&node, Protocol::Tcp, &request, PATIENCE).await.ok()?.into_io();
+                mesh.open(&node, Protocol::Tcp, &request, PEER_TIMEOUT).await.ok()?.into_io();
             stream.read_exact(&mut digest).await.ok().map(|_| digest)
         };
         let search = async {
-            let mut answers: FuturesUnordered<_> = self.others().into_iter().map(&ask).collect();
+            let mut answers: FuturesUnordered<_> = self.peers().into_iter().map(&ask).collect();
             loop {
                 if let Some(digest) = answers.next().await? {
                     return Some(digest);
                 }
             }
         };
-        timeout(PATIENCE, search).await.ok()?
+        timeout(PEER_TIMEOUT, search).await.ok()?
     }
 
     /// Tells the other nodes that a CA may call them about `proofs`, until the result is dropped.
     /// One that does not answer in time is left out.
-    pub async fn announce(&self, proofs: Vec<Proof>) -> Vec<StreamIo> {
-        let request = &Validation(proofs);
+    pub async fn announce(&self, proofs: Vec<ChallengeResponse>) -> Vec<StreamIo> {
+        let request = &AcmeValidationRequest(proofs);
         let tell = |node| {
-            timeout(PATIENCE, async move {
-                let channel = self.router.mesh.open(&node, Protocol::Tcp, request, PATIENCE).await;
+            timeout(PEER_TIMEOUT, async move {
+                let channel =
+                    self.router.mesh.open(&node, Protocol::Tcp, request, PEER_TIMEOUT).await;
                 let mut stream = channel.ok()?.into_io();
                 stream.read_u8().await.ok().map(|_| stream)
             })
         };
-        join_all(self.others().into_iter().map(tell))
-            .await
-            .into_iter()
-            .flatten()
-            .flatten()
-            .collect()
+        join_all(self.peers().into_iter().map(tell)).await.into_iter().flatten().flatten().collect()
     }
 
     /// Has `prepare` take what a listed node announces. Its result is kept until that node's
@@ -95,19 +95,21 @@ impl Siblings {
     pub fn on_announcement<T: Send + 'static>(
         self: &Arc<Self>,
         longest: Duration,
-        prepare: impl Fn(Vec<Proof>) -> Option<T> + Send + Sync + 'static,
+        prepare: impl Fn(Vec<ChallengeResponse>) -> Option<T> + Send + Sync + 'static,
     ) {
         let siblings = Arc::downgrade(self);
         let places = Arc::new(Semaphore::new(MAX_ANNOUNCED));
         self.router.mesh.serve(
-            move |Incoming { entry, request: Validation(proofs), channel, .. }| {
+            move |IncomingFlow {
+                      entry, request: AcmeValidationRequest(proofs), channel, ..
+                  }| {
                 let is_listed =
-                    siblings.upgrade().is_some_and(|it| it.listed.lock().contains(&entry));
+                    siblings.upgrade().is_some_and(|it| it.nodes.lock().contains(&entry));
                 let place = places.clone().try_acquire_owned().ok().filter(|_| is_listed);
                 let Some(held) = place.and_then(|place| Some((place, prepare(proofs)?))) else {
                     return;
                 };
-                channel.confirm();
+                channel.confirm_connected();
                 let mut stream = channel.into_io();
                 tokio::spawn(timeout(longest, async move {
                     let _held = held;
@@ -118,8 +120,8 @@ impl Siblings {
         );
     }
 
-    fn others(&self) -> Vec<NodeName> {
-        let mut nodes = self.listed.lock().clone();
+    fn peers(&self) -> Vec<NodeName> {
+        let mut nodes = self.nodes.lock().clone();
         nodes.retain(|node| node != self.router.mesh.name());
         nodes
     }

@@ -7,15 +7,15 @@ use farspan_model::{AddressRule, ParseError, Signature};
 use ipnet::IpNet;
 use tracing::info;
 
-use crate::Shield;
-use crate::book::{self, MAX_BANS, Rule};
+use crate::book::{MAX_BANS, ShieldRule};
+use crate::{Shield, book};
 
 /// For IPv4 and IPv6.
-const WIDEST: [u8; 2] = [8, 16];
+const MIN_PREFIX_LEN: [u8; 2] = [8, 16];
 
 pub fn parse_ban(text: &str) -> Result<IpNet, ParseError> {
     let prefix = AddressRule::parse_prefix(text)?;
-    is_narrow(prefix).then_some(prefix).ok_or_else(|| {
+    is_bannable(prefix).then_some(prefix).ok_or_else(|| {
         ParseError::new(
             format!("{prefix} is too wide to ban"),
             "the widest are /8 and, for IPv6, /16; a service's `allow` can shut out more",
@@ -23,33 +23,34 @@ pub fn parse_ban(text: &str) -> Result<IpNet, ParseError> {
     })
 }
 
-pub(crate) fn is_narrow(prefix: IpNet) -> bool {
-    prefix.prefix_len() >= WIDEST[usize::from(prefix.addr().is_ipv6())]
+pub(crate) fn is_bannable(prefix: IpNet) -> bool {
+    prefix.prefix_len() >= MIN_PREFIX_LEN[usize::from(prefix.addr().is_ipv6())]
 }
 
 impl Shield {
     /// It replaces this node's earlier ban of the same prefix.
-    pub async fn ban(&self, prefix: IpNet, life: Duration) -> Result<Rule> {
-        if let Some(exempt) = self.plan().never_block.iter().find(|exempt| exempt.contains(&prefix))
+    pub async fn ban(&self, prefix: IpNet, life: Duration) -> Result<ShieldRule> {
+        if let Some(exempt) =
+            self.config().never_block.iter().find(|exempt| exempt.contains(&prefix))
         {
             anyhow::bail!(
                 "`never_block` in [shield] has {exempt}, so a ban of {prefix} would do nothing"
             );
         }
         let created = book::now();
-        let ban = Rule {
+        let ban = ShieldRule {
             id: fastrand::u32(..),
             node: self.node.clone(),
             service: None,
             stage: None,
-            signature: Signature::of_client(prefix),
+            signature: Signature::from_prefix(prefix),
             why: format!("banned by command on {}", self.node),
             enforced: true,
             matched: 0,
             created,
             expires: created + life,
         };
-        self.change_bans(|bans| {
+        self.update_bans(|bans| {
             bans.retain(|it| it.node != ban.node || it.signature != ban.signature);
             ensure!(
                 bans.iter().filter(|it| it.node == ban.node).count() < MAX_BANS,
@@ -65,9 +66,9 @@ impl Shield {
 
     /// Lifts the bans of exactly `prefix`, and returns them. Another node's comes back when that
     /// node next tells of its bans.
-    pub async fn unban(&self, prefix: IpNet) -> Result<Vec<Rule>> {
+    pub async fn unban(&self, prefix: IpNet) -> Result<Vec<ShieldRule>> {
         let mut lifted = Vec::new();
-        self.change_bans(|bans| {
+        self.update_bans(|bans| {
             lifted.extend(bans.extract_if(.., |ban| ban.signature.client == Some(prefix)));
             ensure!(!lifted.is_empty(), "there is no ban of exactly {prefix}; `farspan shield rules` lists them, and `never_block` overrides lists and rules");
             Ok(())

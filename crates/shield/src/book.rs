@@ -11,7 +11,7 @@ use farspan_model::{NodeName, ShieldMode, Signature, Stage};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use crate::guard::Guard;
+use crate::guard::RuleSnapshot;
 
 /// Of each node.
 pub(crate) const MAX_BANS: usize = 10_000;
@@ -20,17 +20,17 @@ pub(crate) const MAX_RULES: usize = 1024;
 pub(crate) const MAX_RULES_PER_SERVICE: usize = 128;
 const MAX_ACTIVE: usize = 256;
 /// A rule lives on while it matches this part of the floor for overload.
-const ONGOING: f64 = 0.1;
+const RENEW_FRACTION: f64 = 0.1;
 /// An entry's times are shown as they were made, unless the clock has since jumped by more than this.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
 
 /// The node that made a rule or a ban, and its ID.
-pub(crate) type Key = (NodeName, u32);
+pub(crate) type RuleKey = (NodeName, u32);
 
 /// A rule, or with no service and no stage a ban. Its JSON form is public, and is also what is
 /// stored and what nodes tell each other.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
+pub struct ShieldRule {
     #[serde(with = "id")]
     pub id: u32,
     /// Where it was made.
@@ -49,36 +49,36 @@ pub struct Rule {
 }
 
 #[derive(Clone)]
-pub(crate) struct Entry {
-    pub rule: Arc<Rule>,
+pub(crate) struct RuleEntry {
+    pub rule: Arc<ShieldRule>,
     pub matched: Arc<AtomicU64>,
-    pub standing: Standing,
+    pub state: RuleState,
     /// When it was last seen to, and its matches then.
-    last_look: (Instant, u64),
+    last_check: (Instant, u64),
     deadline: Instant,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum RuleState {
     Enforced,
     Watched,
     /// Another node's, until the detector has held it against this node's peacetime.
-    Unvetted,
+    Unverified,
     /// Another node's, which would match ordinary clients here.
-    Common,
+    MatchesBaseline,
 }
 
 #[derive(Default)]
-pub(crate) struct Book {
-    pub entries: BTreeMap<Key, Entry>,
+pub(crate) struct RuleTable {
+    pub entries: BTreeMap<RuleKey, RuleEntry>,
 }
 
-impl Rule {
+impl ShieldRule {
     pub fn is_ban(&self) -> bool {
         self.service.is_none()
     }
 
-    pub(crate) fn key(&self) -> Key {
+    pub(crate) fn key(&self) -> RuleKey {
         (self.node.clone(), self.id)
     }
 
@@ -89,20 +89,20 @@ impl Rule {
     }
 }
 
-impl Entry {
-    pub fn new(rule: Rule, standing: Standing) -> Self {
+impl RuleEntry {
+    pub fn new(rule: ShieldRule, state: RuleState) -> Self {
         Self {
             matched: Arc::new(rule.matched.into()),
-            standing,
-            last_look: (Instant::now(), rule.matched),
+            state,
+            last_check: (Instant::now(), rule.matched),
             deadline: rule.deadline(),
             rule: rule.into(),
         }
     }
 
     /// The rule with its count, and with its times by the clock as it is set now.
-    pub fn current(&self) -> Rule {
-        let mut rule = Rule { matched: self.matched.load(Relaxed), ..(*self.rule).clone() };
+    pub fn current(&self) -> ShieldRule {
+        let mut rule = ShieldRule { matched: self.matched.load(Relaxed), ..(*self.rule).clone() };
         let expires = now() + self.deadline.saturating_duration_since(Instant::now());
         let jump = expires.duration_since(rule.expires).unwrap_or_else(|back| back.duration());
         if jump > CLOCK_TOLERANCE {
@@ -113,33 +113,33 @@ impl Entry {
     }
 
     /// As it stands on this node.
-    pub fn shown(&self) -> Rule {
-        let remark = match self.standing {
-            Standing::Enforced | Standing::Watched => "",
-            Standing::Unvetted => "; not applied here, for want of such a service",
-            Standing::Common => "; not applied here, where it is common in peacetime",
+    pub fn for_report(&self) -> ShieldRule {
+        let remark = match self.state {
+            RuleState::Enforced | RuleState::Watched => "",
+            RuleState::Unverified => "; not applied here, for want of such a service",
+            RuleState::MatchesBaseline => "; not applied here, where it is common in peacetime",
         };
-        let (why, enforced) =
-            (format!("{}{remark}", self.rule.why), self.standing == Standing::Enforced);
-        Rule { why, enforced, ..self.current() }
+        let why = format!("{}{remark}", self.rule.why);
+        let enforced = self.state == RuleState::Enforced;
+        ShieldRule { why, enforced, ..self.current() }
     }
 }
 
-impl Book {
-    pub fn insert(&mut self, entry: Entry) {
+impl RuleTable {
+    pub fn insert(&mut self, entry: RuleEntry) {
         self.entries.insert(entry.rule.key(), entry);
     }
 
     /// Those of every node, in the order of their keys.
-    pub fn bans(&self) -> impl Iterator<Item = &Rule> {
+    pub fn bans(&self) -> impl Iterator<Item = &ShieldRule> {
         self.entries.values().map(|entry| &*entry.rule).filter(|rule| rule.is_ban())
     }
 
-    pub fn of<'a>(
+    pub fn by_node<'a>(
         &'a self,
         node: &NodeName,
         are_bans: bool,
-    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
+    ) -> impl Iterator<Item = &'a RuleEntry> + use<'a> {
         let all = self.entries.range((node.clone(), 0)..=(node.clone(), u32::MAX));
         all.map(|(_, entry)| entry).filter(move |entry| entry.rule.is_ban() == are_bans)
     }
@@ -147,44 +147,53 @@ impl Book {
     /// Puts `rules` in the place of the entries that are `outdated`. One that stays keeps its count and its standing.
     pub fn replace(
         &mut self,
-        outdated: impl Fn(&Rule) -> bool,
-        rules: impl IntoIterator<Item = Rule>,
+        outdated: impl Fn(&ShieldRule) -> bool,
+        rules: impl IntoIterator<Item = ShieldRule>,
     ) {
-        let mut earlier: BTreeMap<_, _> =
+        let mut previous: BTreeMap<_, _> =
             self.entries.extract_if(.., |_, entry| outdated(&entry.rule)).collect();
         for rule in rules {
-            let same = |old: &Entry| {
+            let same = |old: &RuleEntry| {
                 (&old.rule.service, old.rule.stage, &old.rule.signature)
                     == (&rule.service, rule.stage, &rule.signature)
             };
-            let entry = match earlier.remove(&rule.key()).filter(same) {
+            let entry = match previous.remove(&rule.key()).filter(same) {
                 Some(entry) if entry.rule.expires == rule.expires => {
-                    Entry { rule: rule.into(), ..entry }
+                    RuleEntry { rule: rule.into(), ..entry }
                 }
-                Some(entry) => Entry { deadline: rule.deadline(), rule: rule.into(), ..entry },
+                Some(entry) => RuleEntry { deadline: rule.deadline(), rule: rule.into(), ..entry },
                 None if rule.is_ban() => {
-                    Entry::new(Rule { matched: 0, ..rule }, Standing::Enforced)
+                    RuleEntry::new(ShieldRule { matched: 0, ..rule }, RuleState::Enforced)
                 }
-                None => Entry::new(Rule { matched: 0, ..rule }, Standing::Unvetted),
+                None => RuleEntry::new(ShieldRule { matched: 0, ..rule }, RuleState::Unverified),
             };
             self.insert(entry);
         }
     }
 
     /// Renews `own` rules whose floods go on, and drops what has expired. Returns whether anything has changed.
-    pub fn age(&mut self, own: &NodeName, plan: &farspan_config::Shield, now: Instant) -> bool {
-        let (before, mut is_renewed) = (self.entries.len(), false);
+    pub fn renew_and_expire(
+        &mut self,
+        own: &NodeName,
+        config: &farspan_config::ShieldConfig,
+        now: Instant,
+    ) -> bool {
+        let before = self.entries.len();
+        let mut is_renewed = false;
         self.entries.retain(|(node, id), entry| {
-            let (matched, rule) = (entry.matched.load(Relaxed), &mut entry.rule);
-            let (then, earlier) = std::mem::replace(&mut entry.last_look, (now, matched));
+            let matched = entry.matched.load(Relaxed);
+            let rule = &mut entry.rule;
+            let (then, previous) = std::mem::replace(&mut entry.last_check, (now, matched));
             let seconds = now.duration_since(then).as_secs_f64();
             let is_ongoing = rule.stage.is_some_and(|stage| {
-                (matched - earlier) as f64 > ONGOING * floor(plan, stage) * seconds
+                (matched - previous) as f64
+                    > RENEW_FRACTION * overload_threshold(config, stage) * seconds
             });
             // Not at every look, since other nodes are told each time.
-            if node == own && is_ongoing && entry.deadline < now + plan.rule_timeout.mul_f64(0.9) {
-                Arc::make_mut(rule).expires = self::now() + plan.rule_timeout;
-                entry.deadline = now + plan.rule_timeout;
+            if node == own && is_ongoing && entry.deadline < now + config.rule_timeout.mul_f64(0.9)
+            {
+                Arc::make_mut(rule).expires = self::now() + config.rule_timeout;
+                entry.deadline = now + config.rule_timeout;
                 is_renewed = true;
             }
             if entry.deadline <= now {
@@ -200,36 +209,43 @@ impl Book {
     }
 
     /// Brings each entry in line with `plan`, and enters them all in `guard`.
-    pub fn post(&mut self, own: &NodeName, plan: &farspan_config::Shield, guard: &mut Guard) {
+    pub fn fill_snapshot(
+        &mut self,
+        own: &NodeName,
+        config: &farspan_config::ShieldConfig,
+        guard: &mut RuleSnapshot,
+    ) {
         self.entries.retain(|(node, _), entry| {
-            (node == own || plan.accept_from.as_ref().is_none_or(|nodes| nodes.contains(node)))
-                && (entry.rule.is_ban() || plan.mode != ShieldMode::Off)
+            (node == own || config.accept_from.as_ref().is_none_or(|nodes| nodes.contains(node)))
+                && (entry.rule.is_ban() || config.mode != ShieldMode::Off)
         });
         for ((node, _), entry) in &mut self.entries {
             let Some(service) = entry.rule.service.clone() else {
                 entry.rule.signature.client.map(|prefix| guard.bans.insert(prefix, entry.clone()));
                 continue;
             };
-            if entry.standing <= Standing::Watched {
+            if entry.state <= RuleState::Watched {
                 let is_enforced =
-                    plan.mode == ShieldMode::Enforce && (node == own || entry.rule.enforced);
-                entry.standing = if is_enforced { Standing::Enforced } else { Standing::Watched };
+                    config.mode == ShieldMode::Enforce && (node == own || entry.rule.enforced);
+                entry.state = if is_enforced { RuleState::Enforced } else { RuleState::Watched };
             }
             guard.rules.entry(service).or_default().push(entry.clone());
         }
         for rules in guard.rules.values_mut() {
-            rules.sort_by_key(|entry| (entry.standing, entry.rule.node != *own));
+            rules.sort_by_key(|entry| (entry.state, entry.rule.node != *own));
             rules.truncate(MAX_ACTIVE);
         }
     }
 }
 
 /// The arrivals a second below which nothing is overload.
-pub(crate) fn floor(plan: &farspan_config::Shield, stage: Stage) -> f64 {
+pub(crate) fn overload_threshold(config: &farspan_config::ShieldConfig, stage: Stage) -> f64 {
     match stage {
-        Stage::Hello | Stage::Connection | Stage::FirstDatagram => plan.overload_flows.per_second(),
-        Stage::Datagram => plan.overload_datagrams.per_second(),
-        Stage::Request => plan.overload_requests.per_second(),
+        Stage::Hello | Stage::Connection | Stage::FirstDatagram => {
+            config.overload_flows.per_second()
+        }
+        Stage::Datagram => config.overload_datagrams.per_second(),
+        Stage::Request => config.overload_requests.per_second(),
     }
 }
 
@@ -240,7 +256,8 @@ pub(crate) fn now() -> SystemTime {
 }
 
 mod id {
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
 
     pub fn serialize<S: Serializer>(id: &u32, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&format_args!("{id:08x}"))
@@ -254,7 +271,8 @@ mod id {
 pub(crate) mod time {
     use std::time::SystemTime;
 
-    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
 
     pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
         serializer

@@ -6,42 +6,42 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use farspan_logic::flood::{Conditions, Detector, Finding, Peacetime};
 use farspan_model::{ShieldMode, Signature, Stage};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use crate::book::{self, Entry, MAX_RULES, MAX_RULES_PER_SERVICE, Rule, Standing};
-use crate::{Sentry, Shield};
+use crate::book::{MAX_RULES, MAX_RULES_PER_SERVICE, RuleEntry, RuleState, ShieldRule};
+use crate::proto::flood::{Baseline, Detection, DetectorInput, FloodDetector};
+use crate::{Shield, ShieldHandle, book};
 
 const TICK: Duration = Duration::from_millis(250);
 
 /// What the detector keeps for one service.
-pub(crate) struct Lookout {
+pub(crate) struct ServiceDetector {
     /// By stage. Others only ever try this lock.
-    pub detectors: Mutex<Vec<Detector>>,
+    pub stages: Mutex<Vec<FloodDetector>>,
     pub is_overloaded: AtomicBool,
     pub rules_made: AtomicU64,
 }
 
-impl Lookout {
+impl ServiceDetector {
     /// `known` is from an earlier worker.
-    pub fn new(mut known: Vec<(Stage, Peacetime)>) -> Self {
+    pub fn new(mut known: Vec<(Stage, Baseline)>) -> Self {
         let detector = |&stage| {
             let peacetime = known.extract_if(.., |it| it.0 == stage).next().map(|it| it.1);
-            Detector::new(stage, peacetime.unwrap_or_default(), fastrand::u64(..))
+            FloodDetector::new(stage, peacetime.unwrap_or_default(), fastrand::u64(..))
         };
         Self {
-            detectors: Mutex::new(Stage::ALL.iter().map(detector).collect()),
+            stages: Mutex::new(Stage::ALL.iter().map(detector).collect()),
             is_overloaded: false.into(),
             rules_made: 0.into(),
         }
     }
 
-    pub fn peacetimes(&self) -> Vec<(Stage, Peacetime)> {
-        let Some(detectors) = self.detectors.try_lock_for(TICK) else { return Vec::new() };
-        let all = Stage::ALL.iter().zip(&*detectors).filter(|(_, it)| it.peacetime.is_known());
-        all.map(|(&stage, it)| (stage, it.peacetime.clone())).collect()
+    pub fn baselines(&self) -> Vec<(Stage, Baseline)> {
+        let Some(detectors) = self.stages.try_lock_for(TICK) else { return Vec::new() };
+        let all = Stage::ALL.iter().zip(&*detectors).filter(|(_, it)| it.baseline.is_known());
+        all.map(|(&stage, it)| (stage, it.baseline.clone())).collect()
     }
 }
 
@@ -51,30 +51,37 @@ pub(crate) fn run(shield: &Weak<Shield>) {
     loop {
         std::thread::sleep(TICK);
         let Some(shield) = shield.upgrade().filter(|it| !it.is_retired()) else { return };
-        let (then, plan) = (std::mem::replace(&mut last, Instant::now()), shield.plan());
-        for sentry in shield.sentries() {
-            match plan.mode {
-                ShieldMode::Off => sentry.lookout.is_overloaded.store(false, Relaxed),
-                _ => look(&shield, &plan, &sentry, last - then),
+        let then = std::mem::replace(&mut last, Instant::now());
+        let config = shield.config();
+        for sentry in shield.handles() {
+            match config.mode {
+                ShieldMode::Off => sentry.detector.is_overloaded.store(false, Relaxed),
+                _ => check_service(&shield, &config, &sentry, last - then),
             }
         }
     }
 }
 
-fn look(shield: &Shield, plan: &farspan_config::Shield, sentry: &Sentry, length: Duration) {
-    let entries = shield.guard.load().rules_of(&sentry.service).to_vec();
+fn check_service(
+    shield: &Shield,
+    config: &farspan_config::ShieldConfig,
+    sentry: &ShieldHandle,
+    length: Duration,
+) {
+    let entries = shield.snapshot.load().rules_of(&sentry.service).to_vec();
     let own = entries.iter().map(|entry| &entry.rule).filter(|rule| rule.node == shield.node);
     let own: Vec<_> = own.filter_map(|rule| Some((rule.stage?, rule.signature.clone()))).collect();
-    let (mut detectors, mut found) = (sentry.lookout.detectors.lock(), Vec::new());
+    let mut detectors = sentry.detector.stages.lock();
+    let mut found = Vec::new();
     let ticks = sentry.reservoirs.each_ref().map(|reservoir| reservoir.take(length));
     let is_in_use = ticks.iter().any(|tick| tick.count > 0)
-        && detectors.iter().any(|it| it.peacetime.is_in_use());
-    let is_strained = sentry.is_strained.swap(false, Relaxed);
+        && detectors.iter().any(|it| it.baseline.is_in_use());
+    let is_shedding = sentry.is_shedding.swap(false, Relaxed);
     for ((&stage, detector), tick) in Stage::ALL.iter().zip(&mut *detectors).zip(ticks) {
         let rules: Vec<_> = own.iter().filter(|it| it.0 == stage).map(|it| it.1.clone()).collect();
-        let conditions = Conditions {
-            floor: book::floor(plan, stage),
-            is_strained,
+        let conditions = DetectorInput {
+            min_rate: book::overload_threshold(config, stage),
+            is_shedding,
             is_in_use,
             is_under_attack: !own.is_empty(),
             rules: &rules,
@@ -83,18 +90,20 @@ fn look(shield: &Shield, plan: &farspan_config::Shield, sentry: &Sentry, length:
             detector.observe(tick, &conditions).into_iter().map(|finding| (stage, finding)),
         );
     }
-    sentry.lookout.is_overloaded.store(detectors.iter().any(Detector::is_overloaded), Relaxed);
-    let vet = |entry: &Entry| {
-        let is_rare =
-            detectors[entry.rule.stage? as usize].peacetime.is_rare(&entry.rule.signature);
+    sentry
+        .detector
+        .is_overloaded
+        .store(detectors.iter().any(FloodDetector::is_overloaded), Relaxed);
+    let vet = |entry: &RuleEntry| {
+        let is_rare = detectors[entry.rule.stage? as usize].baseline.is_rare(&entry.rule.signature);
         Some((
             (entry.rule.node.clone(), entry.rule.id),
-            if is_rare { Standing::Watched } else { Standing::Common },
+            if is_rare { RuleState::Watched } else { RuleState::MatchesBaseline },
         ))
     };
     let verdicts: Vec<_> = entries
         .iter()
-        .filter(|entry| entry.standing == Standing::Unvetted)
+        .filter(|entry| entry.state == RuleState::Unverified)
         .filter_map(vet)
         .collect();
     drop(detectors);
@@ -104,19 +113,20 @@ fn look(shield: &Shield, plan: &farspan_config::Shield, sentry: &Sentry, length:
         .cloned()
         .chain(found.iter().map(|(stage, it)| (*stage, it.signature.clone())))
         .collect();
-    found.retain(|(stage, finding)| !is_needless(*stage, &finding.signature, &all));
+    found.retain(|(stage, finding)| !is_redundant(*stage, &finding.signature, &all));
     found.truncate(MAX_RULES_PER_SERVICE.saturating_sub(own.len()));
     if found.is_empty() && verdicts.is_empty() {
         return;
     }
     shield.edit(|book| {
         for (key, standing) in verdicts {
-            book.entries.entry(key).and_modify(|entry| entry.standing = standing);
+            book.entries.entry(key).and_modify(|entry| entry.state = standing);
         }
-        for (stage, finding) in
-            found.into_iter().take(MAX_RULES.saturating_sub(book.of(&shield.node, false).count()))
+        for (stage, finding) in found
+            .into_iter()
+            .take(MAX_RULES.saturating_sub(book.by_node(&shield.node, false).count()))
         {
-            let rule = rule(shield, plan, &sentry.service, stage, finding);
+            let rule = make_rule(shield, config, &sentry.service, stage, finding);
             let verb = if rule.enforced { "stops" } else { "would stop" };
             warn!(
                 "service {}: rule {:08x} {verb} {} with {}: {}",
@@ -126,15 +136,15 @@ fn look(shield: &Shield, plan: &farspan_config::Shield, sentry: &Sentry, length:
                 rule.signature,
                 rule.why
             );
-            sentry.lookout.rules_made.fetch_add(1, Relaxed);
-            book.insert(Entry::new(rule, Standing::Watched));
+            sentry.detector.rules_made.fetch_add(1, Relaxed);
+            book.insert(RuleEntry::new(rule, RuleState::Watched));
         }
     });
 }
 
 /// A flood of TLS shows at two stages. A rule for its few prefixes is the cheaper, and one for its
 /// fingerprint is narrower than any for whole networks.
-fn is_needless(stage: Stage, signature: &Signature, all: &[(Stage, Signature)]) -> bool {
+fn is_redundant(stage: Stage, signature: &Signature, all: &[(Stage, Signature)]) -> bool {
     let Some(prefix) = signature.client else { return false };
     let is_wide =
         |prefix: ipnet::IpNet| prefix.prefix_len() < if prefix.addr().is_ipv4() { 24 } else { 48 };
@@ -145,30 +155,30 @@ fn is_needless(stage: Stage, signature: &Signature, all: &[(Stage, Signature)]) 
         || stage != Stage::Connection && by_address.any(|other| other.contains(&prefix))
 }
 
-fn rule(
+fn make_rule(
     shield: &Shield,
-    plan: &farspan_config::Shield,
+    config: &farspan_config::ShieldConfig,
     service: &Arc<str>,
     stage: Stage,
-    finding: Finding,
-) -> Rule {
-    let (Finding { signature, rate, usual_rate, share, usual_share }, created) =
-        (finding, book::now());
-    Rule {
+    finding: Detection,
+) -> ShieldRule {
+    let Detection { signature, rate, baseline_rate, share, baseline_share } = finding;
+    let created = book::now();
+    ShieldRule {
         id: fastrand::u32(..),
         node: shield.node.clone(),
         service: Some(service.clone()),
         stage: Some(stage),
         signature,
         why: format!(
-            "{rate:.0} {} a second, where {usual_rate:.1} are usual; it matched {:.0}% of them, and {:.1}% in peacetime",
+            "{rate:.0} {} a second, where {baseline_rate:.1} are usual; it matched {:.0}% of them, and {:.1}% in peacetime",
             stage.plural(),
             100.0 * share,
-            100.0 * usual_share
+            100.0 * baseline_share
         ),
-        enforced: plan.mode == ShieldMode::Enforce,
+        enforced: config.mode == ShieldMode::Enforce,
         matched: 0,
         created,
-        expires: created + plan.rule_timeout,
+        expires: created + config.rule_timeout,
     }
 }

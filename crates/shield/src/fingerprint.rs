@@ -2,7 +2,7 @@
 
 use aws_lc_rs::digest::{SHA256, digest};
 use farspan_model::Ja4;
-use farspan_wire::hello::Hello;
+use farspan_net::proto::client_hello::ClientHelloInfo;
 
 const SERVER_NAME: u16 = 0;
 const STATUS_REQUEST: u16 = 5;
@@ -11,7 +11,7 @@ const CERTIFICATE_TIMESTAMP: u16 = 18;
 const COMPRESS_CERTIFICATE: u16 = 27;
 const DELEGATED_CREDENTIAL: u16 = 34;
 
-pub(crate) fn ja4(hello: &Hello) -> Option<Ja4> {
+pub(crate) fn ja4(hello: &ClientHelloInfo) -> Option<Ja4> {
     let version = match hello.version {
         0x304 => *b"13",
         0x303 => *b"12",
@@ -28,7 +28,8 @@ pub(crate) fn ja4(hello: &Hello) -> Option<Ja4> {
         Some((&first, &last)) => [hex(first)[0], hex(last)[1]],
         None => *b"00",
     };
-    let (mut ciphers, mut extensions) = (hello.ciphers.clone(), hello.extensions.clone());
+    let mut ciphers = hello.ciphers.clone();
+    let mut extensions = hello.extensions.clone();
     let counts = [&ciphers, &extensions]
         .map(|all| all.len().min(99) as u8)
         .map(|count| [b'0' + count / 10, b'0' + count % 10]);
@@ -53,7 +54,7 @@ pub(crate) fn ja4(hello: &Hello) -> Option<Ja4> {
 
 /// Each release of a browser may have a new JA4, but all ask for things that libraries do not.
 /// Only what goes into the JA4 counts here, so that no other client can pose as a harmless twin.
-pub(crate) fn is_browser(hello: &Hello) -> bool {
+pub(crate) fn is_browser(hello: &ClientHelloInfo) -> bool {
     let has = |codes: &[u16]| codes.iter().all(|code| hello.extensions.contains(code));
     // Chromium and Safari, and then Firefox.
     has(&[STATUS_REQUEST, CERTIFICATE_TIMESTAMP, COMPRESS_CERTIFICATE])
@@ -83,7 +84,7 @@ mod tests {
 
     #[test]
     fn the_examples_of_the_specification_come_out() {
-        let mut hello = Hello {
+        let mut hello = ClientHelloInfo {
             server_name: Some("a.test".into()),
             alpn: b"h2".into(),
             version: 0x304,
@@ -102,7 +103,7 @@ mod tests {
         (hello.signature_algorithms, hello.alpn) = (Vec::new(), vec![0x30, 0xab]);
         assert_eq!(ja4(&hello).unwrap().to_string(), "t13d15163b_8daaf6152771_6d807ffa2a79");
         assert_eq!(
-            ja4(&Hello::default()).unwrap().to_string(),
+            ja4(&ClientHelloInfo::default()).unwrap().to_string(),
             "t00i000000_000000000000_000000000000"
         );
     }

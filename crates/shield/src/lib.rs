@@ -1,4 +1,4 @@
-//! Keeps listed, banned and flooding clients out. The threads that carry flows see only a [`Sentry`],
+//! Keeps listed, banned and flooding clients out. The threads that carry flows see only a [`ShieldHandle`],
 //! which reads an immutable snapshot and leaves samples. Lists, detection, scores, the mesh and XDP
 //! all work elsewhere, and a flow waits for none of them.
 
@@ -9,18 +9,19 @@ mod book;
 mod detector;
 mod fingerprint;
 mod guard;
+mod handle;
 mod lists;
+pub mod proto;
 mod report;
-mod sentry;
 mod share;
 mod shield;
 mod xdp;
 
 pub use bans::parse_ban;
-pub use book::Rule;
-pub use guard::Cause;
+pub use book::ShieldRule;
+pub use guard::BlockReason;
+pub use handle::ShieldHandle;
 pub use lists::ListStatus;
-pub use report::{Anomaly, Report};
-pub use sentry::Sentry;
-pub use shield::{Legacy, Prepared, Setup, Shield};
-pub use xdp::{Entrance, Locker};
+pub use report::{Anomaly, ShieldStatus};
+pub use shield::{PreparedShield, Shield, ShieldContext, ShieldHandover};
+pub use xdp::{ProtectedPort, XdpLinkStore};

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use crate::book::Standing;
+use crate::book::RuleState;
 use crate::xdp::XdpStatus;
-use crate::{ListStatus, Rule, Shield};
+use crate::{ListStatus, Shield, ShieldRule};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct ShieldStatus {
     pub mode: String,
     pub lists: Vec<ListStatus>,
     /// The connections and datagrams that the lists have stopped in user space.
@@ -18,14 +18,14 @@ pub struct Report {
     pub bans: usize,
     /// Why the latest changes of the bans are not stored. They are in force until a restart.
     pub bans_error: Option<String>,
-    pub services: Vec<ServiceReport>,
+    pub services: Vec<ServiceShieldStatus>,
     pub xdp: XdpStatus,
     /// Why the bans and rules of a node in `accept_from` are not being heard, by its name.
     pub unheard: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ServiceReport {
+pub struct ServiceShieldStatus {
     pub name: String,
     /// It has had far more arrivals than usual for some seconds, which no rule explains.
     pub overloaded: bool,
@@ -43,48 +43,49 @@ pub struct Anomaly {
     pub threshold: f64,
     pub alert: bool,
     /// During an alert, the furthest first.
-    pub moved: Vec<Move>,
+    pub moved: Vec<FeatureShift>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Move {
+pub struct FeatureShift {
     pub feature: String,
     pub usual: f64,
     pub now: f64,
 }
 
 impl Shield {
-    pub fn report(&self) -> Report {
-        let (guard, anomalies) = (self.guard.load_full(), self.anomalies.load_full());
-        let service = |sentry: std::sync::Arc<crate::Sentry>| {
+    pub fn status(&self) -> ShieldStatus {
+        let guard = self.snapshot.load_full();
+        let anomalies = self.anomalies.load_full();
+        let service = |shield: std::sync::Arc<crate::ShieldHandle>| {
             let count = |standing| {
-                guard.rules_of(&sentry.service).iter().filter(|it| it.standing == standing).count()
+                guard.rules_of(&shield.service).iter().filter(|it| it.state == standing).count()
             };
-            ServiceReport {
-                name: sentry.service.to_string(),
-                overloaded: sentry.lookout.is_overloaded.load(Relaxed),
-                enforced_rules: count(Standing::Enforced),
-                watched_rules: count(Standing::Watched),
-                rules_made: sentry.lookout.rules_made.load(Relaxed),
-                anomaly: anomalies.get(&*sentry.service).cloned(),
+            ServiceShieldStatus {
+                name: shield.service.to_string(),
+                overloaded: shield.detector.is_overloaded.load(Relaxed),
+                enforced_rules: count(RuleState::Enforced),
+                watched_rules: count(RuleState::Watched),
+                rules_made: shield.detector.rules_made.load(Relaxed),
+                anomaly: anomalies.get(&*shield.service).cloned(),
             }
         };
-        Report {
-            mode: self.plan().mode.to_string(),
+        ShieldStatus {
+            mode: self.config().mode.to_string(),
             lists: self.settings.load().lists.status(),
-            listed: guard.listed.load(Relaxed),
+            listed: guard.list_hits.load(Relaxed),
             bans: guard.bans.len(),
             bans_error: self.unsaved_bans.lock().as_ref().map(|it| it.error.clone()),
-            services: self.sentries().into_iter().map(service).collect(),
+            services: self.handles().into_iter().map(service).collect(),
             xdp: self.xdp_status.lock().clone(),
-            unheard: self.unheard.lock().clone(),
+            unheard: self.peer_errors.lock().clone(),
         }
     }
 
     /// Rules and then bans, each with the newest first.
-    pub fn rules(&self) -> Vec<Rule> {
+    pub fn rules(&self) -> Vec<ShieldRule> {
         let mut rules: Vec<_> =
-            self.book.lock().entries.values().map(|entry| entry.shown()).collect();
+            self.table.lock().entries.values().map(|entry| entry.for_report()).collect();
         rules.sort_by_key(|rule| (rule.is_ban(), std::cmp::Reverse(rule.created)));
         rules
     }
@@ -92,11 +93,10 @@ impl Shield {
 
 impl Anomaly {
     /// The features that have moved, in words.
-    pub fn moves(&self) -> String {
-        let moves = self
-            .moved
-            .iter()
-            .map(|Move { feature, usual, now }| format!("{feature} from {usual:.2} to {now:.2}"));
+    pub fn describe_shifts(&self) -> String {
+        let moves = self.moved.iter().map(|FeatureShift { feature, usual, now }| {
+            format!("{feature} from {usual:.2} to {now:.2}")
+        });
         moves.collect::<Vec<_>>().join(", ")
     }
 }

@@ -7,12 +7,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use farspan_flow::FarEnd;
-use farspan_logic::flood::is_anchored;
-use farspan_mesh::{Channel, Incoming, Mesh};
-use farspan_model::{Ending, NodeName, Party, Protocol, Reason, printable};
-use farspan_transport::CONNECT_TIMEOUT;
-use farspan_wire::requests::Rules;
+use farspan_flow::Channel;
+use farspan_mesh::proto::requests::ShieldRulesRequest;
+use farspan_mesh::{IncomingFlow, Mesh, MeshChannel};
+use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, printable};
+use farspan_net::CONNECT_TIMEOUT;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -24,20 +23,21 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use crate::book::{self, MAX_BANS, MAX_RULES};
-use crate::shield::PAUSE;
-use crate::{Rule, Shield, bans};
+use crate::proto::flood::is_specific;
+use crate::shield::POLL_INTERVAL;
+use crate::{Shield, ShieldRule, bans};
 
 /// Twice what the most bans take.
 const MAX_LINE: u64 = 8 << 20;
-const MAX_LISTENERS: usize = 4096;
-const MAX_WHY: usize = 300;
+const MAX_SUBSCRIBERS: usize = 4096;
+const MAX_REASON_LEN: usize = 300;
 /// Another node's rule counts for no longer than this unless it is told again.
-const MAX_RULE_LIFE: Duration = Duration::from_secs(24 * 3600);
-const MAX_BAN_LIFE: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+const MAX_RULE_TTL: Duration = Duration::from_secs(24 * 3600);
+const MAX_BAN_TTL: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 /// One line. Its times are by the teller's clock, which reads `now`.
 #[derive(Serialize, Deserialize)]
-struct News<T> {
+struct RuleUpdate<T> {
     #[serde(with = "book::time")]
     now: SystemTime,
     /// `bans` or `rules`. Others are skipped.
@@ -48,75 +48,83 @@ struct News<T> {
 /// The last that each node has told, until it is entered in the book. That costs as much for one
 /// node as for all, and in a flood they all speak at once.
 #[derive(Default)]
-struct Inbox {
-    bans: Mutex<HashMap<NodeName, Vec<Rule>>>,
-    rules: Mutex<HashMap<NodeName, Vec<Rule>>>,
-    filled: Notify,
+struct PendingUpdates {
+    bans: Mutex<HashMap<NodeName, Vec<ShieldRule>>>,
+    rules: Mutex<HashMap<NodeName, Vec<ShieldRule>>>,
+    ready: Notify,
 }
 
 pub(crate) fn start(shield: &Arc<Shield>, mesh: Arc<Mesh>) {
-    let (own, runtime, places) =
-        (Arc::downgrade(shield), Handle::current(), Arc::new(Semaphore::new(MAX_LISTENERS)));
-    mesh.serve(move |Incoming { request: Rules, channel, .. }| {
+    let own = Arc::downgrade(shield);
+    let runtime = Handle::current();
+    let places = Arc::new(Semaphore::new(MAX_SUBSCRIBERS));
+    mesh.serve(move |IncomingFlow { request: ShieldRulesRequest, channel, .. }| {
         match (own.upgrade(), places.clone().try_acquire_owned()) {
             (Some(shield), Ok(place)) => {
-                _ = runtime.spawn(async move { (tell(&shield, channel).await, place) })
+                _ = runtime.spawn(async move { (publish(&shield, channel).await, place) })
             }
-            _ => channel.close(&Ending::new(Reason::FlowLimit, Party::Node)),
+            _ => channel.close(&CloseReason::new(CloseCode::FlowLimit, Party::Node)),
         }
     });
-    tokio::spawn(listen_to_all(shield.clone(), mesh));
+    tokio::spawn(manage_subscriptions(shield.clone(), mesh));
 }
 
-async fn tell(shield: &Shield, channel: Channel) -> Result<()> {
-    channel.confirm();
+async fn publish(shield: &Shield, channel: MeshChannel) -> Result<()> {
+    channel.confirm_connected();
     let (mut reader, mut writer) = tokio::io::split(channel.into_io());
     let write = async {
-        let (mut changes, mut told) = (shield.changes(), [None, None]);
+        let mut changes = shield.changes();
+        let mut told = [None, None];
         loop {
             for (kind, told) in ["bans", "rules"].into_iter().zip(&mut told) {
                 let own = || {
-                    shield.book.lock().of(&shield.node, kind == "bans").cloned().collect::<Vec<_>>()
+                    shield
+                        .table
+                        .lock()
+                        .by_node(&shield.node, kind == "bans")
+                        .cloned()
+                        .collect::<Vec<_>>()
                 };
                 let entries = own();
                 let gist = entries
                     .iter()
-                    .map(|it| (it.rule.id, it.rule.expires, it.standing))
+                    .map(|it| (it.rule.id, it.rule.expires, it.state))
                     .collect::<Vec<_>>();
                 if told.replace(gist) != *told {
-                    let news = News {
+                    let news = RuleUpdate {
                         now: book::now(),
                         kind: kind.into(),
-                        all: entries.iter().map(|it| it.shown()).collect(),
+                        all: entries.iter().map(|it| it.for_report()).collect(),
                     };
                     writer.write_all((serde_json::to_string(&news)? + "\n").as_bytes()).await?;
                 }
             }
             // A script that bans in a loop must not have all its bans told each time.
-            sleep(PAUSE / 5).await;
+            sleep(POLL_INTERVAL / 5).await;
             changes.changed().await?;
         }
     };
     tokio::select! { failure = write => failure, _ = reader.read_u8() => Ok(()) }
 }
 
-async fn listen_to_all(shield: Arc<Shield>, mesh: Arc<Mesh>) {
-    let (mut tasks, mut heard) = (JoinSet::new(), HashMap::<NodeName, AbortHandle>::new());
-    let inbox = Arc::new(Inbox::default());
-    tasks.spawn(enter_for_ever(shield.clone(), inbox.clone()));
+async fn manage_subscriptions(shield: Arc<Shield>, mesh: Arc<Mesh>) {
+    let mut tasks = JoinSet::new();
+    let mut heard = HashMap::<NodeName, AbortHandle>::new();
+    let inbox = Arc::new(PendingUpdates::default());
+    tasks.spawn(apply_loop(shield.clone(), inbox.clone()));
     while !shield.is_retired() {
         let everyone =
             || mesh.nodes().into_iter().filter_map(|node| node.name.parse().ok()).collect();
         let wanted = HashSet::<NodeName>::from_iter(
-            shield.plan().accept_from.clone().unwrap_or_else(everyone),
+            shield.config().accept_from.clone().unwrap_or_else(everyone),
         );
         for (name, task) in heard.extract_if(|name, _| !wanted.contains(name)) {
             task.abort();
-            shield.unheard.lock().remove(name.as_str());
+            shield.peer_errors.lock().remove(name.as_str());
         }
         for name in wanted.into_iter().filter(|name| *name != shield.node) {
             heard.entry(name).or_insert_with_key(|name| {
-                tasks.spawn(listen_for_ever(
+                tasks.spawn(subscribe_loop(
                     shield.clone(),
                     mesh.clone(),
                     name.clone(),
@@ -125,26 +133,26 @@ async fn listen_to_all(shield: Arc<Shield>, mesh: Arc<Mesh>) {
             });
         }
         while tasks.try_join_next().is_some() {}
-        sleep(PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn enter_for_ever(shield: Arc<Shield>, inbox: Arc<Inbox>) {
+async fn apply_loop(shield: Arc<Shield>, inbox: Arc<PendingUpdates>) {
     loop {
-        inbox.filled.notified().await;
+        inbox.ready.notified().await;
         let start = Instant::now();
         let [bans, rules] = [&inbox.bans, &inbox.rules].map(|it| std::mem::take(&mut *it.lock()));
         if !rules.is_empty() {
-            let outdated = |old: &Rule| !old.is_ban() && rules.contains_key(&old.node);
+            let outdated = |old: &ShieldRule| !old.is_ban() && rules.contains_key(&old.node);
             shield.edit(|book| book.replace(outdated, rules.values().flatten().cloned()));
         }
-        let swap = |all: &mut Vec<Rule>| {
+        let swap = |all: &mut Vec<ShieldRule>| {
             all.retain(|ban| !bans.contains_key(&ban.node));
             all.extend(bans.values().flatten().cloned());
             Ok(())
         };
         if !bans.is_empty()
-            && let Err(why) = shield.change_bans(swap).await
+            && let Err(why) = shield.update_bans(swap).await
         {
             warn!("cannot take the bans of other nodes: {why:#}");
         }
@@ -153,51 +161,64 @@ async fn enter_for_ever(shield: Arc<Shield>, inbox: Arc<Inbox>) {
     }
 }
 
-async fn listen_for_ever(shield: Arc<Shield>, mesh: Arc<Mesh>, name: NodeName, inbox: Arc<Inbox>) {
+async fn subscribe_loop(
+    shield: Arc<Shield>,
+    mesh: Arc<Mesh>,
+    name: NodeName,
+    inbox: Arc<PendingUpdates>,
+) {
     loop {
-        if let Err(why) = listen(&shield, &mesh, &name, &inbox).await {
-            shield.unheard.lock().insert(name.to_string(), printable(&format!("{why:#}")));
+        if let Err(why) = subscribe(&shield, &mesh, &name, &inbox).await {
+            shield.peer_errors.lock().insert(name.to_string(), printable(&format!("{why:#}")));
         }
-        sleep(PAUSE).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
 /// It ends without an error when that node has a new worker.
-async fn listen(shield: &Shield, mesh: &Mesh, name: &NodeName, inbox: &Inbox) -> Result<()> {
-    let channel = mesh.open(name, Protocol::Tcp, &Rules, CONNECT_TIMEOUT).await?;
-    let (mut retirement, mut stream) =
-        (std::pin::pin!(channel.retirement()), BufReader::new(channel.into_io()));
+async fn subscribe(
+    shield: &Shield,
+    mesh: &Mesh,
+    name: &NodeName,
+    inbox: &PendingUpdates,
+) -> Result<()> {
+    let channel = mesh.open(name, Protocol::Tcp, &ShieldRulesRequest, CONNECT_TIMEOUT).await?;
+    let mut retirement = std::pin::pin!(channel.peer_draining());
+    let mut stream = BufReader::new(channel.into_io());
     loop {
-        let (mut line, mut rest) = (String::new(), (&mut stream).take(MAX_LINE));
+        let mut line = String::new();
+        let mut rest = (&mut stream).take(MAX_LINE);
         tokio::select! { biased; () = &mut retirement => return Ok(()), read = rest.read_line(&mut line) => read? };
-        let News::<Value> { now, kind, all } = serde_json::from_str(&line)
+        let RuleUpdate::<Value> { now, kind, all } = serde_json::from_str(&line)
             .context("it has hung up, or says what this node cannot read")?;
-        shield.unheard.lock().remove(name.as_str());
-        let rules =
-            all.into_iter().filter_map(|rule| adopt(serde_json::from_value(rule).ok()?, name, now));
+        shield.peer_errors.lock().remove(name.as_str());
+        let rules = all
+            .into_iter()
+            .filter_map(|rule| import_rule(serde_json::from_value(rule).ok()?, name, now));
         let (shelf, theirs) = match &*kind {
-            "bans" => (&inbox.bans, rules.filter(Rule::is_ban).take(MAX_BANS).collect()),
+            "bans" => (&inbox.bans, rules.filter(ShieldRule::is_ban).take(MAX_BANS).collect()),
             "rules" => (&inbox.rules, rules.filter(|it| !it.is_ban()).take(MAX_RULES).collect()),
             _ => continue,
         };
         shelf.lock().insert(name.clone(), theirs);
-        inbox.filled.notify_one();
+        inbox.ready.notify_one();
     }
 }
 
 /// `rule` by this node's clock, unless it is wider than any that a node makes.
-fn adopt(rule: Rule, from: &NodeName, their_now: SystemTime) -> Option<Rule> {
+fn import_rule(rule: ShieldRule, from: &NodeName, their_now: SystemTime) -> Option<ShieldRule> {
     let (is_fit, longest) = match (&rule.service, rule.stage) {
-        (None, None) => (rule.signature.bare_prefix().is_some_and(bans::is_narrow), MAX_BAN_LIFE),
+        (None, None) => (rule.signature.as_prefix().is_some_and(bans::is_bannable), MAX_BAN_TTL),
         (Some(service), Some(stage)) => {
-            (is_anchored(stage, &rule.signature) && **service == printable(service), MAX_RULE_LIFE)
+            (is_specific(stage, &rule.signature) && **service == printable(service), MAX_RULE_TTL)
         }
         _ => return None,
     };
-    let (now, why) = (book::now(), printable(&rule.why).chars().take(MAX_WHY).collect());
+    let now = book::now();
+    let why = printable(&rule.why).chars().take(MAX_REASON_LEN).collect();
     let created = now.checked_sub(their_now.duration_since(rule.created).unwrap_or_default())?;
     let expires = now + rule.expires.duration_since(their_now).ok()?.min(longest);
-    is_fit.then(|| Rule { node: from.clone(), why, created, expires, ..rule })
+    is_fit.then(|| ShieldRule { node: from.clone(), why, created, expires, ..rule })
 }
 
 #[cfg(test)]
@@ -214,7 +235,7 @@ mod tests {
                 "id": "1", "node": "other", "service": stage.map(|_| "web"), "stage": stage, "signature": signature, "why": "\u{1b}[2J",
                 "enforced": true, "matched": 0, "created": "2001-01-01T00:00:00Z", "expires": "2001-01-01T00:01:00Z",
             });
-            adopt(serde_json::from_value(rule).unwrap(), &"ams".parse().unwrap(), their_now)
+            import_rule(serde_json::from_value(rule).unwrap(), &"ams".parse().unwrap(), their_now)
         };
         let ban = told(None, json!({ "client": "192.0.2.0/24" })).unwrap();
         assert!(ban.node.as_str() == "ams" && !ban.why.contains('\u{1b}'));

@@ -1,5 +1,5 @@
 //! A node's shield: what it is made of, how its settings change, and the tasks that keep it current.
-//! Every change ends in [`Shield::edit`], which swaps in a new [`Guard`].
+//! Every change ends in [`Shield::edit`], which swaps in a new [`RuleSnapshot`].
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -10,10 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use farspan_config::ConfigError;
-use farspan_logic::flood::Peacetime;
-use farspan_logic::prefixes::PrefixSet;
 use farspan_mesh::Mesh;
-use farspan_model::{NodeName, Reason, Record, ShieldMode, Stage};
+use farspan_model::{CloseCode, NodeName, Record, ShieldMode, Stage};
 use farspan_records::Recorder;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
@@ -22,108 +20,110 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::ban_file::{BanFile, Unsaved};
-use crate::book::{Book, Entry, Standing};
-use crate::detector::{self, Lookout};
-use crate::guard::Guard;
-use crate::lists::Lists;
-use crate::xdp::{self, Entrance, Locker, XdpStatus};
-use crate::{Anomaly, ListStatus, Rule, Sentry, anomaly, share};
+use crate::ban_file::{BanFile, UnsavedBans};
+use crate::book::{RuleEntry, RuleState, RuleTable};
+use crate::detector::ServiceDetector;
+use crate::guard::RuleSnapshot;
+use crate::lists::BlockLists;
+use crate::proto::flood::Baseline;
+use crate::proto::prefixes::PrefixSet;
+use crate::xdp::{ProtectedPort, XdpLinkStore, XdpStatus};
+use crate::{Anomaly, ListStatus, ShieldHandle, ShieldRule, anomaly, detector, share, xdp};
 
 /// Between two looks at the files, and at what has expired.
-pub(crate) const PAUSE: Duration = Duration::from_millis(500);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Shield {
     pub(crate) node: NodeName,
-    pub(crate) guard: Arc<ArcSwap<Guard>>,
+    pub(crate) snapshot: Arc<ArcSwap<RuleSnapshot>>,
     pub(crate) settings: ArcSwap<Settings>,
-    pub(crate) book: Mutex<Book>,
+    pub(crate) table: Mutex<RuleTable>,
     pub(crate) ban_file: tokio::sync::Mutex<BanFile>,
-    pub(crate) unsaved_bans: Mutex<Option<Unsaved>>,
-    pub(crate) entrances: ArcSwap<Vec<Entrance>>,
+    pub(crate) unsaved_bans: Mutex<Option<UnsavedBans>>,
+    pub(crate) ports: ArcSwap<Vec<ProtectedPort>>,
     pub(crate) anomalies: ArcSwap<HashMap<String, Anomaly>>,
     pub(crate) xdp_status: Mutex<XdpStatus>,
-    pub(crate) unheard: Mutex<BTreeMap<String, String>>,
+    pub(crate) peer_errors: Mutex<BTreeMap<String, String>>,
     /// Marked at each edit. It holds whether this worker has a successor.
     pub(crate) changed: watch::Sender<bool>,
     tightened: Notify,
-    sentries: RwLock<BTreeMap<Arc<str>, Weak<Sentry>>>,
-    inherited: Mutex<Peacetimes>,
+    handles: RwLock<BTreeMap<Arc<str>, Weak<ShieldHandle>>>,
+    inherited_baselines: Mutex<Baselines>,
     /// Guards that a flow's thread may still be reading, and must not be left to free.
-    retired: Mutex<Vec<Arc<Guard>>>,
+    old_snapshots: Mutex<Vec<Arc<RuleSnapshot>>>,
     /// Held from loading lists to putting them in force.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    reload_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// By service.
-type Peacetimes = HashMap<Arc<str>, Vec<(Stage, Peacetime)>>;
+type Baselines = HashMap<Arc<str>, Vec<(Stage, Baseline)>>;
 
 #[derive(Default)]
 pub(crate) struct Settings {
-    pub plan: Arc<farspan_config::Shield>,
-    pub lists: Lists,
+    pub config: Arc<farspan_config::ShieldConfig>,
+    pub lists: BlockLists,
     never_block: Arc<PrefixSet>,
 }
 
 /// Settings whose lists are loaded. Dropping it changes nothing.
-pub struct Prepared(Settings, OwnedMutexGuard<()>);
+pub struct PreparedShield(Settings, OwnedMutexGuard<()>);
 
 /// What a shield works with once its node serves.
-pub struct Setup {
+pub struct ShieldContext {
     pub mesh: Arc<Mesh>,
     pub recorder: Arc<Recorder>,
-    pub locker: Option<Arc<dyn Locker>>,
+    pub link_store: Option<Arc<dyn XdpLinkStore>>,
     /// The state folder, if this node holds it.
-    pub folder: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
 }
 
 /// What a worker hands to its successor, which may be of a later version.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Legacy {
-    rules: Vec<Rule>,
-    peacetimes: Peacetimes,
-    unsaved_bans: Option<Unsaved>,
+pub struct ShieldHandover {
+    rules: Vec<ShieldRule>,
+    peacetimes: Baselines,
+    unsaved_bans: Option<UnsavedBans>,
 }
 
 impl Shield {
     /// One that stops nobody and watches nothing.
-    pub fn idle(node: NodeName) -> Arc<Self> {
+    pub fn disabled(node: NodeName) -> Arc<Self> {
         Arc::new(Self {
             node,
-            guard: Arc::default(),
+            snapshot: Arc::default(),
             settings: ArcSwap::default(),
-            book: Mutex::default(),
-            ban_file: BanFile::at(None).into(),
+            table: Mutex::default(),
+            ban_file: BanFile::new(None).into(),
             unsaved_bans: Mutex::default(),
-            entrances: ArcSwap::default(),
+            ports: ArcSwap::default(),
             anomalies: ArcSwap::default(),
             xdp_status: Mutex::default(),
-            unheard: Mutex::default(),
+            peer_errors: Mutex::default(),
             changed: watch::Sender::new(false),
             tightened: Notify::new(),
-            sentries: RwLock::default(),
-            inherited: Mutex::default(),
-            retired: Mutex::default(),
-            turn: Arc::default(),
+            handles: RwLock::default(),
+            inherited_baselines: Mutex::default(),
+            old_snapshots: Mutex::default(),
+            reload_lock: Arc::default(),
         })
     }
 
     /// One with its lists and bans in force. `folder` is the state folder, if this node holds it.
     pub async fn load(
         node: NodeName,
-        plan: &farspan_config::Shield,
+        config: &farspan_config::ShieldConfig,
         folder: Option<&PathBuf>,
-        legacy: Legacy,
+        legacy: ShieldHandover,
     ) -> Result<Arc<Self>> {
         let (shield, within) =
-            (Self::idle(node), |name| folder.map(|folder| folder.join("shield").join(name)));
-        shield
-            .settings
-            .store(Settings { lists: Lists::new(within("lists")), ..Settings::default() }.into());
-        *shield.inherited.lock() = legacy.peacetimes;
-        shield.commit(shield.prepare(plan).await?);
-        let mut file = BanFile::at(within("bans.json"));
+            (Self::disabled(node), |name| folder.map(|folder| folder.join("shield").join(name)));
+        shield.settings.store(
+            Settings { lists: BlockLists::new(within("lists")), ..Settings::default() }.into(),
+        );
+        *shield.inherited_baselines.lock() = legacy.peacetimes;
+        shield.commit(shield.prepare(config).await?);
+        let mut file = BanFile::new(within("bans.json"));
         shield.read_bans(&mut file).await?;
         *shield.ban_file.lock().await = file;
         if let Some(unsaved) = legacy.unsaved_bans {
@@ -131,16 +131,16 @@ impl Shield {
                 unsaved.apply(bans);
                 Ok(())
             };
-            shield.change_bans(apply).await?;
+            shield.update_bans(apply).await?;
         }
-        let standing = |rule: &Rule| {
-            if rule.node == shield.node { Standing::Watched } else { Standing::Unvetted }
+        let standing = |rule: &ShieldRule| {
+            if rule.node == shield.node { RuleState::Watched } else { RuleState::Unverified }
         };
         shield.edit(|book| {
             legacy
                 .rules
                 .into_iter()
-                .for_each(|rule| book.insert(Entry::new(rule.clone(), standing(&rule))))
+                .for_each(|rule| book.insert(RuleEntry::new(rule.clone(), standing(&rule))))
         });
         Ok(shield)
     }
@@ -148,44 +148,48 @@ impl Shield {
     /// Reads what [`Self::load`] would, and writes nothing. Returns what an operator should know.
     pub async fn check(
         node: NodeName,
-        plan: &farspan_config::Shield,
+        config: &farspan_config::ShieldConfig,
         folder: &Path,
     ) -> Result<Vec<String>> {
-        let lists = Lists::reading(folder.join("shield/lists")).load(&plan.deny_files, false);
+        let lists =
+            BlockLists::read_only(folder.join("shield/lists")).load(&config.deny_files, false);
         let lists = lists.map_err(|why| ConfigError::new(why.to_string()))?;
-        Self::idle(node).read_bans(&mut BanFile::at(Some(folder.join("shield/bans.json")))).await?;
+        Self::disabled(node)
+            .read_bans(&mut BanFile::new(Some(folder.join("shield/bans.json"))))
+            .await?;
         let stale = |list: &ListStatus| {
             Some(format!("the block list {} stays as it was: {}", list.file, list.error.as_ref()?))
         };
         let of_files = lists
             .status()
             .into_iter()
-            .flat_map(|list| list.complaints().chain(stale(&list)).collect::<Vec<_>>());
-        Ok(of_files.chain(lists.neighbours(&plan.never_block)).collect())
+            .flat_map(|list| list.messages().chain(stale(&list)).collect::<Vec<_>>());
+        Ok(of_files.chain(lists.private_range_warning(&config.never_block)).collect())
     }
 
     /// Starts its threads, and its tasks on this runtime. It returns with XDP attached, or with why not in the log.
     pub async fn start(
         self: &Arc<Self>,
-        Setup { mesh, recorder, locker, folder }: Setup,
+        ShieldContext { mesh, recorder, link_store, state_dir }: ShieldContext,
     ) -> Result<()> {
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
-        let (one, other) = (Arc::downgrade(self), Arc::downgrade(self));
+        let one = Arc::downgrade(self);
+        let other = Arc::downgrade(self);
         thread("detector").spawn(move || detector::run(&one))?;
-        let attacks = folder.map(|folder| folder.join("shield/attacks.json"));
+        let attacks = state_dir.map(|folder| folder.join("shield/attacks.json"));
         thread("anomaly").spawn(move || anomaly::run(&other, &recorder, attacks))?;
-        tokio::spawn(self.clone().follow_lists());
-        tokio::spawn(self.clone().age_for_ever());
+        tokio::spawn(self.clone().watch_lists());
+        tokio::spawn(self.clone().expiry_loop());
         share::start(self, mesh);
-        xdp::start(self, locker).await;
+        xdp::start(self, link_store).await;
         Ok(())
     }
 
-    pub async fn prepare(&self, plan: &farspan_config::Shield) -> Result<Prepared> {
-        self.load_lists(Some(plan.clone().into()), false).await
+    pub async fn prepare(&self, config: &farspan_config::ShieldConfig) -> Result<PreparedShield> {
+        self.load_lists(Some(config.clone().into()), false).await
     }
 
-    pub fn commit(&self, Prepared(settings, _turn): Prepared) {
+    pub fn commit(&self, PreparedShield(settings, _turn): PreparedShield) {
         self.settings.store(settings.into());
         self.edit(|_| {});
     }
@@ -197,32 +201,34 @@ impl Shield {
     }
 
     /// The sentry of the service called `name`, which is made if there is none.
-    pub fn sentry(&self, name: &Arc<str>) -> Arc<Sentry> {
-        let mut sentries = self.sentries.write();
+    pub fn handle(&self, name: &Arc<str>) -> Arc<ShieldHandle> {
+        let mut sentries = self.handles.write();
         sentries.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let lookout = Lookout::new(self.inherited.lock().remove(name).unwrap_or_default());
-            let sentry = Arc::new(Sentry::new(name.clone(), self.guard.clone(), lookout));
-            sentries.insert(name.clone(), Arc::downgrade(&sentry));
-            sentry
+            let lookout = ServiceDetector::new(
+                self.inherited_baselines.lock().remove(name).unwrap_or_default(),
+            );
+            let shield = Arc::new(ShieldHandle::new(name.clone(), self.snapshot.clone(), lookout));
+            sentries.insert(name.clone(), Arc::downgrade(&shield));
+            shield
         })
     }
 
     /// Names the ports that XDP may drop packets for.
-    pub fn set_entrances(&self, entrances: Vec<Entrance>) {
-        self.sentries.write().retain(|_, sentry| sentry.strong_count() > 0);
-        self.entrances.store(entrances.into());
+    pub fn set_ports(&self, entrances: Vec<ProtectedPort>) {
+        self.handles.write().retain(|_, shield| shield.strong_count() > 0);
+        self.ports.store(entrances.into());
         self.changed.send_modify(|_| {});
     }
 
     /// Takes note of a flow that has ended. It never waits.
-    pub fn note(&self, record: &Record) {
-        use Reason::*;
+    pub fn on_flow_closed(&self, record: &Record) {
+        use CloseCode::*;
         if let Some(FlowLimit | OutOfDescriptors | OutOfPorts | OutOfMemory) =
-            record.ending.as_ref().map(|it| it.reason)
-            && let Some(sentry) =
-                self.sentries.try_read().and_then(|all| all.get(&record.service)?.upgrade())
+            record.close_reason.as_ref().map(|it| it.code)
+            && let Some(shield) =
+                self.handles.try_read().and_then(|all| all.get(&record.service)?.upgrade())
         {
-            sentry.is_strained.store(true, Relaxed);
+            shield.is_shedding.store(true, Relaxed);
         }
     }
 
@@ -236,22 +242,22 @@ impl Shield {
     }
 
     /// It may block for a moment.
-    pub fn legacy(&self) -> Legacy {
+    pub fn handover(&self) -> ShieldHandover {
         let rules = self
-            .book
+            .table
             .lock()
             .entries
             .values()
             .filter(|it| !it.rule.is_ban())
-            .map(Entry::current)
+            .map(RuleEntry::current)
             .collect();
-        Legacy {
+        ShieldHandover {
             rules,
             unsaved_bans: self.unsaved_bans.lock().clone(),
             peacetimes: self
-                .sentries()
+                .handles()
                 .iter()
-                .map(|it| (it.service.clone(), it.lookout.peacetimes()))
+                .map(|it| (it.service.clone(), it.detector.baselines()))
                 .collect(),
         }
     }
@@ -265,30 +271,30 @@ impl Shield {
         *self.changed.borrow()
     }
 
-    pub(crate) fn plan(&self) -> Arc<farspan_config::Shield> {
-        self.settings.load().plan.clone()
+    pub(crate) fn config(&self) -> Arc<farspan_config::ShieldConfig> {
+        self.settings.load().config.clone()
     }
 
-    pub(crate) fn sentries(&self) -> Vec<Arc<Sentry>> {
-        self.sentries.read().values().filter_map(Weak::upgrade).collect()
+    pub(crate) fn handles(&self) -> Vec<Arc<ShieldHandle>> {
+        self.handles.read().values().filter_map(Weak::upgrade).collect()
     }
 
-    pub(crate) fn edit(&self, change: impl FnOnce(&mut Book)) {
-        let mut book = self.book.lock();
+    pub(crate) fn edit(&self, change: impl FnOnce(&mut RuleTable)) {
+        let mut book = self.table.lock();
         change(&mut book);
         let settings = self.settings.load();
-        let mut guard = Guard {
+        let mut guard = RuleSnapshot {
             node: Some(self.node.clone()),
-            is_sampling: settings.plan.mode != ShieldMode::Off,
+            is_sampling: settings.config.mode != ShieldMode::Off,
             never_block: settings.never_block.clone(),
             lists: settings.lists.set.clone(),
-            listed: self.guard.load().listed.clone(),
-            ..Guard::default()
+            list_hits: self.snapshot.load().list_hits.clone(),
+            ..RuleSnapshot::default()
         };
-        book.post(&self.node, &settings.plan, &mut guard);
-        let (is_stricter, earlier) =
-            (guard.is_stricter_than(&self.guard.load()), self.guard.swap(guard.into()));
-        self.retired.lock().push(earlier);
+        book.fill_snapshot(&self.node, &settings.config, &mut guard);
+        let is_stricter = guard.is_stricter_than(&self.snapshot.load());
+        let previous = self.snapshot.swap(guard.into());
+        self.old_snapshots.lock().push(previous);
         if is_stricter {
             self.tightened.notify_one();
         }
@@ -297,24 +303,27 @@ impl Shield {
 
     async fn load_lists(
         &self,
-        plan: Option<Arc<farspan_config::Shield>>,
+        config: Option<Arc<farspan_config::ShieldConfig>>,
         accept: bool,
-    ) -> Result<Prepared> {
-        let turn = self.turn.clone().lock_owned().await;
-        let (earlier, plan) = (self.settings.load_full(), plan.unwrap_or_else(|| self.plan()));
+    ) -> Result<PreparedShield> {
+        let turn = self.reload_lock.clone().lock_owned().await;
+        let previous = self.settings.load_full();
+        let config = config.unwrap_or_else(|| self.config());
         let load = move || {
-            let lists = earlier
+            let lists = previous
                 .lists
-                .load(&plan.deny_files, accept)
+                .load(&config.deny_files, accept)
                 .map_err(|why| ConfigError::new(why.to_string()))?;
-            if !Arc::ptr_eq(&lists.set, &earlier.lists.set) {
-                lists.neighbours(&plan.never_block).inspect(|warning| warn!("{warning}"));
+            if !Arc::ptr_eq(&lists.set, &previous.lists.set) {
+                lists
+                    .private_range_warning(&config.never_block)
+                    .inspect(|warning| warn!("{warning}"));
             }
-            Ok(Prepared(
+            Ok(PreparedShield(
                 Settings {
                     lists,
-                    never_block: Arc::new(plan.never_block.iter().copied().collect()),
-                    plan,
+                    never_block: Arc::new(config.never_block.iter().copied().collect()),
+                    config,
                 },
                 turn,
             ))
@@ -323,21 +332,22 @@ impl Shield {
     }
 
     /// A file is read once it has stood still from one look to the next, so as not to catch it half written.
-    async fn follow_lists(self: Arc<Self>) -> Result<()> {
-        let (mut seen, mut tidied) = (None, None);
+    async fn watch_lists(self: Arc<Self>) -> Result<()> {
+        let mut seen = None;
+        let mut tidied = None;
         loop {
-            sleep(PAUSE).await;
-            let (turn, settings) =
-                (self.turn.clone().lock_owned().await, self.settings.load_full());
+            sleep(POLL_INTERVAL).await;
+            let turn = self.reload_lock.clone().lock_owned().await;
+            let settings = self.settings.load_full();
             let is_untidy =
-                tidied.replace(settings.plan.deny_files.clone()) != tidied && !self.is_retired();
-            if settings.plan.deny_files.is_empty() && !is_untidy {
+                tidied.replace(settings.config.deny_files.clone()) != tidied && !self.is_retired();
+            if settings.config.deny_files.is_empty() && !is_untidy {
                 continue;
             }
             let look = move || {
-                is_untidy.then(|| settings.lists.tidy());
+                is_untidy.then(|| settings.lists.prune_cache());
                 drop(turn);
-                settings.lists.changes()
+                settings.lists.changed_stamps()
             };
             let changes = spawn_blocking(look).await?;
             if std::mem::replace(&mut seen, changes) == seen && seen.is_some() {
@@ -346,17 +356,18 @@ impl Shield {
         }
     }
 
-    async fn age_for_ever(self: Arc<Self>) {
+    async fn expiry_loop(self: Arc<Self>) {
         loop {
-            sleep(PAUSE).await;
-            if let Err(why) = self.follow_bans().await {
+            sleep(POLL_INTERVAL).await;
+            if let Err(why) = self.sync_bans().await {
                 warn!("{why:#}");
             }
-            let is_changed = self.book.lock().age(&self.node, &self.plan(), Instant::now());
+            let is_changed =
+                self.table.lock().renew_and_expire(&self.node, &self.config(), Instant::now());
             if is_changed {
                 self.edit(|_| {});
             }
-            self.retired.lock().retain(|guard| Arc::strong_count(guard) > 1);
+            self.old_snapshots.lock().retain(|guard| Arc::strong_count(guard) > 1);
         }
     }
 }

@@ -11,7 +11,7 @@ const ATTACH_XDP: u32 = 37;
 const XDP_GENERIC: u32 = 1 << 1;
 
 #[repr(C)]
-struct Batch {
+struct BatchAttr {
     cursors: [u64; 2],
     keys: u64,
     values: u64,
@@ -48,7 +48,7 @@ pub fn fill_array<const N: usize>(
         return Err(io::ErrorKind::InvalidInput.into());
     }
     let keys: Vec<u32> = (0..u32::try_from(values.len()).map_err(io::Error::other)?).collect();
-    let mut batch = Batch {
+    let mut batch = BatchAttr {
         cursors: [0; 2],
         keys: keys.as_ptr() as u64,
         values: values.as_ptr() as u64,

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
-use farspan_sandbox::{Wish, has_opener};
+use farspan_sandbox::{OpenRequest, has_opener};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
@@ -15,41 +15,41 @@ const PROBE_STEP: u64 = 128 << 10;
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Disk {
-    Avoid,
-    Await,
+pub enum IoMode {
+    NonBlocking,
+    Blocking,
 }
 
 /// A folder that no path opened through it can leave, by `..` or by a symbolic link.
-pub struct Root<'a> {
+pub struct RootDir<'a> {
     path: &'a Path,
-    folder: OwnedFd,
-    disk: Disk,
+    dir: OwnedFd,
+    mode: IoMode,
 }
 
-impl<'a> Root<'a> {
-    pub fn open(path: &'a Path, disk: Disk) -> io::Result<Self> {
-        open(CWD, path, OFlags::PATH | OFlags::DIRECTORY, ResolveFlags::empty(), disk)
-            .map(|folder| Self { path, folder, disk })
+impl<'a> RootDir<'a> {
+    pub fn open(path: &'a Path, mode: IoMode) -> io::Result<Self> {
+        open(CWD, path, OFlags::PATH | OFlags::DIRECTORY, ResolveFlags::empty(), mode)
+            .map(|dir| Self { path, dir, mode })
     }
 
     /// It does not wait for the other end of a pipe.
-    pub fn file(&self, path: &Path) -> io::Result<File> {
+    pub fn open_file(&self, path: &Path) -> io::Result<File> {
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
         match open(
-            &self.folder,
+            &self.dir,
             path,
             OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY,
             within,
-            self.disk,
+            self.mode,
         ) {
             // The folder may be newer than the sandbox.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && has_opener() => {
-                match self.disk {
-                    Disk::Avoid => Err(io::ErrorKind::WouldBlock.into()),
-                    Disk::Await => farspan_sandbox::ask(
+                match self.mode {
+                    IoMode::NonBlocking => Err(io::ErrorKind::WouldBlock.into()),
+                    IoMode::Blocking => farspan_sandbox::open_via_broker(
                         error,
-                        Wish::Beneath { root: self.path.into(), path: path.into() },
+                        OpenRequest::Beneath { root: self.path.into(), path: path.into() },
                     ),
                 }
             }
@@ -59,7 +59,7 @@ impl<'a> Root<'a> {
 }
 
 /// Up to `length` bytes from `offset`. Nothing means the end of the file.
-pub fn read(file: &File, offset: u64, length: usize, disk: Disk) -> io::Result<Vec<u8>> {
+pub fn read(file: &File, offset: u64, length: usize, disk: IoMode) -> io::Result<Vec<u8>> {
     let mut data = Vec::with_capacity(length);
     let count = read_into(file, offset, &mut data.spare_capacity_mut()[..length], disk)?;
     // SAFETY: the kernel initialised `count` bytes at the start of the spare capacity.
@@ -69,17 +69,22 @@ pub fn read(file: &File, offset: u64, length: usize, disk: Disk) -> io::Result<V
 
 /// Whether these bytes are in memory, as far as a few of them show. `cachestat` and `mincore` would
 /// be exact, but answer only to whoever may write the file.
-pub fn is_warm(file: &File, offset: u64, length: u64) -> bool {
+pub fn is_cached(file: &File, offset: u64, length: u64) -> bool {
     let mut probes = (offset..offset + length)
         .step_by(PROBE_STEP as usize)
         .chain([(offset + length).saturating_sub(1)]);
     probes.all(|at| {
-        read_into(file, at, &mut [std::mem::MaybeUninit::uninit()], Disk::Avoid)
+        read_into(file, at, &mut [std::mem::MaybeUninit::uninit()], IoMode::NonBlocking)
             .is_ok_and(|count| count == 1)
     })
 }
 
-pub fn send(socket: impl AsFd, file: &File, mut offset: u64, length: usize) -> io::Result<usize> {
+pub fn sendfile(
+    socket: impl AsFd,
+    file: &File,
+    mut offset: u64,
+    length: usize,
+) -> io::Result<usize> {
     Ok(rustix::fs::sendfile(socket, file, Some(&mut offset), length)?)
 }
 
@@ -87,24 +92,25 @@ fn read_into(
     file: &File,
     offset: u64,
     space: &mut [std::mem::MaybeUninit<u8>],
-    disk: Disk,
+    disk: IoMode,
 ) -> io::Result<usize> {
     let buffer = libc::iovec { iov_base: space.as_mut_ptr().cast(), iov_len: space.len() };
-    let flags = if disk == Disk::Avoid { libc::RWF_NOWAIT } else { 0 };
+    let flags = if disk == IoMode::NonBlocking { libc::RWF_NOWAIT } else { 0 };
     // SAFETY: the one buffer describes `space`, which the kernel only writes.
     let count = unsafe { libc::preadv2(file.as_raw_fd(), &buffer, 1, offset as _, flags) };
     match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
         // Its file system cannot tell, which for one in memory makes no difference.
         Err(error)
-            if disk == Disk::Avoid && Errno::from_io_error(&error) == Some(Errno::OPNOTSUPP) =>
+            if disk == IoMode::NonBlocking
+                && Errno::from_io_error(&error) == Some(Errno::OPNOTSUPP) =>
         {
             match rustix::fs::fstatfs(file)?.f_type as u32 {
-                TMPFS_MAGIC => read_into(file, offset, space, Disk::Await),
+                TMPFS_MAGIC => read_into(file, offset, space, IoMode::Blocking),
                 _ => Err(io::ErrorKind::WouldBlock.into()),
             }
         }
         // Linux 5.9 and 5.10 can say this before the end (readv(2), BUGS). Only a read that may wait tells.
-        Ok(0) if disk == Disk::Avoid => Err(io::ErrorKind::WouldBlock.into()),
+        Ok(0) if disk == IoMode::NonBlocking => Err(io::ErrorKind::WouldBlock.into()),
         outcome => outcome,
     }
 }
@@ -114,12 +120,12 @@ fn open(
     path: &Path,
     flags: OFlags,
     mut resolve: ResolveFlags,
-    disk: Disk,
+    disk: IoMode,
 ) -> io::Result<OwnedFd> {
-    resolve.set(ResolveFlags::CACHED, disk == Disk::Avoid);
+    resolve.set(ResolveFlags::CACHED, disk == IoMode::NonBlocking);
     match openat2(from, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve) {
         // Before Linux 5.12.
-        Err(Errno::INVAL) if disk == Disk::Avoid => Err(io::ErrorKind::WouldBlock.into()),
+        Err(Errno::INVAL) if disk == IoMode::NonBlocking => Err(io::ErrorKind::WouldBlock.into()),
         outcome => Ok(outcome?),
     }
 }

@@ -14,7 +14,7 @@ const RTM_F_FIB_MATCH: u32 = 0x2000;
 /// The size of an `rtmsg`.
 const ROUTE_HEADER: usize = 12;
 
-pub fn name() -> String {
+pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
@@ -67,7 +67,8 @@ pub fn direct_route(ip: Ipv6Addr) -> io::Result<Option<u8>> {
     let request =
         [&header[..], &RTM_F_FIB_MATCH.to_ne_bytes(), &attribute(libc::RTA_DST, &ip.octets())];
     let reply =
-        match Netlink::open(libc::NETLINK_ROUTE)?.ask(libc::RTM_GETROUTE, 0, &request.concat()) {
+        match Netlink::open(libc::NETLINK_ROUTE)?.request(libc::RTM_GETROUTE, 0, &request.concat())
+        {
             Ok(reply) => reply,
             Err(error) => {
                 // No route, the three kinds of route that refuse, and a kernel without IPv6.

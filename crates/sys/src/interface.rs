@@ -33,7 +33,7 @@ impl Interface {
             // An `ifinfomsg`.
             let header = [0, self.index, flags, flags].map(u32::to_ne_bytes).concat();
             self.netlink
-                .ask(libc::RTM_SETLINK, libc::NLM_F_ACK, &[header, attribute].concat())
+                .request(libc::RTM_SETLINK, libc::NLM_F_ACK, &[header, attribute].concat())
                 .map(drop)
         };
         let mode = attribute(
@@ -52,7 +52,7 @@ impl Interface {
 
     /// Adds `address` and a route to its prefix, or removes them. Either may be so already.
     pub fn set_address(&self, address: IpNet, is_wanted: bool) -> io::Result<()> {
-        let (family, octets) = parts(address.addr());
+        let (family, octets) = family_and_octets(address.addr());
         // An `ifaddrmsg`.
         let header =
             [family, address.prefix_len(), libc::IFA_F_NODAD as u8, libc::RT_SCOPE_UNIVERSE];
@@ -67,7 +67,7 @@ impl Interface {
 
     /// The same for a route. It goes before another interface's to the same prefix, which stays.
     pub fn set_route(&self, prefix: IpNet, is_wanted: bool) -> io::Result<()> {
-        let (family, octets) = parts(prefix.addr());
+        let (family, octets) = family_and_octets(prefix.addr());
         // The best metric: to IPv6, zero means 1,024.
         let metric = u32::from(prefix.addr().is_ipv6());
         // An `rtmsg`.
@@ -99,7 +99,7 @@ impl Interface {
             true => (add, libc::NLM_F_CREATE, &[Errno::EXIST][..]),
             false => (remove, 0, &[Errno::SRCH, Errno::ADDRNOTAVAIL][..]),
         };
-        match self.netlink.ask(kind, libc::NLM_F_ACK | flags, body) {
+        match self.netlink.request(kind, libc::NLM_F_ACK | flags, body) {
             Err(error)
                 if !Errno::from_io_error(&error).is_some_and(|it| done_already.contains(&it)) =>
             {
@@ -110,7 +110,7 @@ impl Interface {
     }
 }
 
-fn parts(ip: IpAddr) -> (u8, Vec<u8>) {
+fn family_and_octets(ip: IpAddr) -> (u8, Vec<u8>) {
     match ip {
         IpAddr::V4(ip) => (libc::AF_INET as u8, ip.octets().into()),
         IpAddr::V6(ip) => (libc::AF_INET6 as u8, ip.octets().into()),

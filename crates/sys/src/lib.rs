@@ -13,6 +13,7 @@ pub mod listen;
 mod netlink;
 mod pipe;
 pub mod process;
+pub mod sock_diag;
 pub mod survey;
 pub mod tcp;
 pub mod tun;
@@ -29,7 +30,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 fn set_option<T>(socket: &Socket, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    let pointer = std::ptr::from_ref(value).cast();
+    let length = size_of::<T>() as libc::socklen_t;
     // SAFETY: the pointer and length describe `value`, which the kernel only reads.
     match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) } {
         0 => Ok(()),
@@ -38,7 +40,7 @@ fn set_option<T>(socket: &Socket, level: i32, name: i32, value: &T) -> io::Resul
 }
 
 /// Registers `socket` with the current thread's runtime.
-pub fn watch(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
+pub fn register(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
     // SAFETY: a `Socket` owns its descriptor, and keeps it open and unchanged until it is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }

@@ -11,20 +11,20 @@ use crate::{set_option, tcp, udp};
 const BACKLOG: i32 = 65_535;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Options {
+pub struct ListenOptions {
     pub count: usize,
     pub mptcp: bool,
     /// This node has sockets on an address that overlaps, which these are to take over from.
-    pub beside_own: bool,
+    pub overlaps_own: bool,
 }
 
-impl Options {
-    pub const ONE: Self = Self { count: 1, mptcp: false, beside_own: false };
+impl ListenOptions {
+    pub const ONE: Self = Self { count: 1, mptcp: false, overlaps_own: false };
 }
 
 /// TCP listeners on one address. Accepted sockets inherit [`tcp::prepare`].
-pub fn tcp(address: SocketAddr, options: Options) -> io::Result<Vec<Socket>> {
-    let sockets = group(address, options, || {
+pub fn tcp(address: SocketAddr, options: ListenOptions) -> io::Result<Vec<Socket>> {
+    let sockets = bind_group(address, options, || {
         let socket = tcp::socket(address, options.mptcp)?;
         socket.set_reuse_address(true).map(|()| socket)
     })?;
@@ -33,10 +33,10 @@ pub fn tcp(address: SocketAddr, options: Options) -> io::Result<Vec<Socket>> {
 }
 
 /// UDP sockets on one address.
-pub fn udp(address: SocketAddr, options: Options) -> io::Result<Vec<Socket>> {
-    group(address, options, || {
+pub fn udp(address: SocketAddr, options: ListenOptions) -> io::Result<Vec<Socket>> {
+    bind_group(address, options, || {
         let socket = udp::socket(address)?;
-        udp::report_local_address(&socket, address).map(|()| socket)
+        udp::enable_pktinfo(&socket, address).map(|()| socket)
     })
 }
 
@@ -49,10 +49,10 @@ pub fn lacks_ipv6(address: SocketAddr, error: &io::Error) -> bool {
 pub fn adopt(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     if socket.r#type()? == Type::STREAM {
-        return tcp::prepare(socket);
+        return tcp::configure(socket);
     }
-    udp::prepare(socket)?;
-    udp::report_local_address(socket, address)
+    udp::configure(socket)?;
+    udp::enable_pktinfo(socket, address)
 }
 
 /// Makes the kernel deliver each QUIC packet to the socket of the group whose index is the first
@@ -85,9 +85,9 @@ pub fn steer_by_address(member: &Socket) {
     let _ = set_option(member, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, &0);
 }
 
-fn group(
+fn bind_group(
     mut address: SocketAddr,
-    options: Options,
+    options: ListenOptions,
     new: impl Fn() -> io::Result<Socket>,
 ) -> io::Result<Vec<Socket>> {
     let mut sockets = Vec::with_capacity(options.count);
@@ -99,7 +99,7 @@ fn group(
         }
         // The first socket binds without sharing, so that a port which another process of this
         // user holds is reported as in use, and is not silently split with it.
-        socket.set_reuse_port(index > 0 || options.beside_own)?;
+        socket.set_reuse_port(index > 0 || options.overlaps_own)?;
         socket.bind(&address.into())?;
         socket.set_reuse_port(true)?;
         address = socket.local_addr()?.as_socket().unwrap_or(address);
@@ -114,7 +114,7 @@ mod tests {
 
     use super::*;
 
-    const THREE: Options = Options { count: 3, ..Options::ONE };
+    const THREE: ListenOptions = ListenOptions { count: 3, ..ListenOptions::ONE };
 
     fn address(group: &[Socket]) -> SocketAddr {
         group[0].local_addr().unwrap().as_socket().unwrap()

@@ -7,14 +7,14 @@ use socket2::{Socket, Type};
 /// From linux/sock_diag.h.
 pub(crate) const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// An `nlmsghdr`.
-const HEADER: usize = 16;
+const HEADER_LEN: usize = 16;
 /// The start of a reply. An error goes on to quote the request, which is of no use.
-const REPLY: usize = 512;
+const REPLY_LEN: usize = 512;
 
 pub(crate) struct Netlink(Socket);
 
 /// Without its header, and padded with zeros.
-pub(crate) type Reply = [u8; REPLY - HEADER];
+pub(crate) type NetlinkReply = [u8; REPLY_LEN - HEADER_LEN];
 
 impl Netlink {
     pub fn open(protocol: i32) -> io::Result<Self> {
@@ -23,11 +23,11 @@ impl Netlink {
     }
 
     /// Unless `flags` ask for an acknowledgement, the request must have a reply.
-    pub fn ask(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<Reply> {
+    pub fn request(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<NetlinkReply> {
         self.send(kind, flags, body)?;
-        let mut reply = [0; REPLY];
+        let mut reply = [0; REPLY_LEN];
         let _length = (&self.0).read(&mut reply)?;
-        let body: Reply = std::array::from_fn(|at| reply[HEADER + at]);
+        let body: NetlinkReply = std::array::from_fn(|at| reply[HEADER_LEN + at]);
         match i32::from_ne_bytes([body[0], body[1], body[2], body[3]]) {
             error @ ..0 if reply[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes() => {
                 Err(io::Error::from_raw_os_error(-error))
@@ -55,7 +55,8 @@ impl Netlink {
     }
 
     fn send(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<()> {
-        let (length, flags) = ((HEADER + body.len()) as u32, (libc::NLM_F_REQUEST | flags) as u16);
+        let length = (HEADER_LEN + body.len()) as u32;
+        let flags = (libc::NLM_F_REQUEST | flags) as u16;
         self.0
             .send(
                 &[

@@ -9,7 +9,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice
 pub struct Pipe {
     read: OwnedFd,
     write: OwnedFd,
-    held: usize,
+    buffered: usize,
 }
 
 impl Pipe {
@@ -21,7 +21,7 @@ impl Pipe {
     pub fn new() -> io::Result<Self> {
         let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         fcntl_setpipe_size(&write, Self::CAPACITY)?;
-        Ok(Self { read, write, held: 0 })
+        Ok(Self { read, write, buffered: 0 })
     }
 
     /// The later of its two descriptors.
@@ -30,21 +30,21 @@ impl Pipe {
     }
 
     /// The bytes now in the pipe.
-    pub fn held(&self) -> usize {
-        self.held
+    pub fn buffered(&self) -> usize {
+        self.buffered
     }
 
     /// Moves up to `limit` bytes from `socket` into the pipe.
     pub fn fill(&mut self, socket: impl AsFd, limit: usize) -> io::Result<usize> {
         let moved = splice(socket, None, &self.write, None, limit, SpliceFlags::NONBLOCK)?;
-        self.held += moved;
+        self.buffered += moved;
         Ok(moved)
     }
 
     /// Moves as much as `socket` takes out of the pipe.
     pub fn drain(&mut self, socket: impl AsFd) -> io::Result<usize> {
-        let moved = splice(&self.read, None, socket, None, self.held, SpliceFlags::NONBLOCK)?;
-        self.held -= moved;
+        let moved = splice(&self.read, None, socket, None, self.buffered, SpliceFlags::NONBLOCK)?;
+        self.buffered -= moved;
         Ok(moved)
     }
 }

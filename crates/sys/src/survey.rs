@@ -16,7 +16,7 @@ const ETHTOOL_GGRO: u32 = 0x2b;
 
 /// Hands `take` each datagram that lists the sockets of one family in this network namespace, for as
 /// long as it asks for more.
-pub fn sockets(
+pub fn dump_sockets(
     protocol: Protocol,
     is_ipv6: bool,
     extensions: u8,
@@ -42,7 +42,8 @@ pub fn interface_offloads() -> io::Result<std::collections::BTreeMap<String, [bo
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     let is_on = |name: &str, command: u32| {
         // An `ethtool_value`.
-        let (mut value, mut request) = ([command, 0], crate::tun::request_for(name));
+        let mut value = [command, 0];
+        let mut request = crate::tun::ifreq_for(name);
         request.ifr_ifru.ifru_data = value.as_mut_ptr().cast();
         // SAFETY: these commands read one `ifreq` and write one `ethtool_value`, which outlive the call.
         unsafe {

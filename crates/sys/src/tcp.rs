@@ -12,7 +12,7 @@ use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
 /// The most that waits in a socket beyond what is in flight. It keeps a slow reader's data out of
 /// the kernel's memory, and leaves the receive buffer to autotuning.
-pub const UNSENT: u32 = 128 << 10;
+pub const NOTSENT_LOWAT: u32 = 128 << 10;
 
 /// A socket of the family of `address`. It is plain TCP where the kernel has no MPTCP.
 pub(crate) fn socket(address: SocketAddr, mptcp: bool) -> io::Result<Socket> {
@@ -20,20 +20,20 @@ pub(crate) fn socket(address: SocketAddr, mptcp: bool) -> io::Result<Socket> {
         |protocol| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), protocol);
     let multipath = mptcp.then(|| new(Some(Protocol::MPTCP)).ok()).flatten();
     let socket = multipath.map_or_else(|| new(None), Ok)?;
-    prepare(&socket).map(|()| socket)
+    configure(&socket).map(|()| socket)
 }
 
-pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
+pub(crate) fn configure(socket: &Socket) -> io::Result<()> {
     // These two only tune, and MPTCP refuses one or both on some kernels.
     let _ = socket.set_tcp_nodelay(true);
-    let _ = socket.set_tcp_notsent_lowat(UNSENT);
-    forbid_clean_close(socket)
+    let _ = socket.set_tcp_notsent_lowat(NOTSENT_LOWAT);
+    enable_reset_on_close(socket)
 }
 
 /// Lets more wait while `is_wide`. That is for pages of a file, which take no memory of their own,
-/// and spares a wake-up for each [`UNSENT`] of them.
-pub fn widen(socket: &Socket, is_wide: bool) {
-    let _ = socket.set_tcp_notsent_lowat(if is_wide { 16 * UNSENT } else { UNSENT });
+/// and spares a wake-up for each [`NOTSENT_LOWAT`] of them.
+pub fn set_large_lowat(socket: &Socket, is_wide: bool) {
+    let _ = socket.set_tcp_notsent_lowat(if is_wide { 16 * NOTSENT_LOWAT } else { NOTSENT_LOWAT });
 }
 
 /// Has a connection fail within two minutes of its peer vanishing, even while it is silent.
@@ -46,12 +46,12 @@ pub fn keep_alive(socket: &Socket) {
     let _ = socket.set_tcp_keepalive(&probes);
 }
 
-pub fn forbid_clean_close(socket: &Socket) -> io::Result<()> {
+pub fn enable_reset_on_close(socket: &Socket) -> io::Result<()> {
     socket.set_linger(Some(Duration::ZERO))
 }
 
 /// Lets the kernel deliver what is still queued after the socket is closed.
-pub fn allow_clean_close(socket: &Socket) -> io::Result<()> {
+pub fn disable_reset_on_close(socket: &Socket) -> io::Result<()> {
     socket.set_linger(None)
 }
 
@@ -101,17 +101,17 @@ pub fn write_more(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
 
 /// What the kernel has measured on a connection.
 #[derive(Debug, Clone, Copy)]
-pub struct Statistics {
+pub struct TcpInfo {
     pub rtt: Duration,
     pub segments: u32,
     pub retransmitted: u32,
 }
 
-pub fn statistics(socket: &Socket) -> io::Result<Statistics> {
+pub fn info(socket: &Socket) -> io::Result<TcpInfo> {
     // `struct tcp_info` up to `tcpi_segs_out`, which not every C library declares.
     let mut words = [0u32; 35];
-    let (fd, mut length) =
-        (std::os::fd::AsRawFd::as_raw_fd(socket), size_of_val(&words) as libc::socklen_t);
+    let fd = std::os::fd::AsRawFd::as_raw_fd(socket);
+    let mut length = size_of_val(&words) as libc::socklen_t;
     // SAFETY: the pointer and the length describe `words`, for which any bytes are valid.
     match unsafe {
         libc::getsockopt(
@@ -122,7 +122,7 @@ pub fn statistics(socket: &Socket) -> io::Result<Statistics> {
             &mut length,
         )
     } {
-        0 => Ok(Statistics {
+        0 => Ok(TcpInfo {
             rtt: Duration::from_micros(words[17].into()),
             segments: words[34],
             retransmitted: words[25],

@@ -6,9 +6,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 
-use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TUN, IFF_TUN_EXCL, IFF_VNET_HDR};
-
 pub use farspan_sandbox::TUN as PATH;
+use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TUN, IFF_TUN_EXCL, IFF_VNET_HDR};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Offloads {
@@ -22,9 +21,10 @@ pub enum Offloads {
 /// A queue, and the name of its device, in which the kernel has replaced any `%d`. If it
 /// `must_be_new`, `EBUSY` means that the name is taken.
 pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
-    let queue =
-        unattached().or_else(|error| farspan_sandbox::ask(error, farspan_sandbox::Wish::Tun))?;
-    let mut request = request_for(name);
+    let queue = open_unattached().or_else(|error| {
+        farspan_sandbox::open_via_broker(error, farspan_sandbox::OpenRequest::Tun)
+    })?;
+    let mut request = ifreq_for(name);
     let flags = IFF_TUN
         | IFF_NO_PI
         | IFF_VNET_HDR
@@ -47,7 +47,7 @@ pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
 }
 
 /// An `ifreq` for the interface called `name`.
-pub(crate) fn request_for(name: &str) -> libc::ifreq {
+pub(crate) fn ifreq_for(name: &str) -> libc::ifreq {
     // SAFETY: a request is integers and raw pointers, for which zero is valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name[..libc::IFNAMSIZ - 1]
@@ -58,7 +58,7 @@ pub(crate) fn request_for(name: &str) -> libc::ifreq {
 }
 
 /// A queue that has no device yet.
-pub fn unattached() -> io::Result<File> {
+pub fn open_unattached() -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(PATH)
 }
 
@@ -79,7 +79,7 @@ pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
 }
 
 /// Registers `queue` with the current thread's runtime.
-pub fn watch(queue: File) -> io::Result<tokio::io::unix::AsyncFd<File>> {
+pub fn register(queue: File) -> io::Result<tokio::io::unix::AsyncFd<File>> {
     // SAFETY: a `File` owns its descriptor, and keeps it open and unchanged until it is dropped.
     Ok(unsafe {
         tokio::io::unix::AsyncFd::register_with_interest(queue, tokio::io::Interest::READABLE)

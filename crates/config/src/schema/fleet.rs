@@ -6,7 +6,7 @@ use farspan_model::{Authority, Host, ParseError};
 
 use super::secret;
 use crate::reader::{Result, Value};
-use crate::{Etcd, EtcdMember, Fleet};
+use crate::{EtcdConfig, EtcdMember, FleetConfig};
 
 const KEYS: [&str; 12] = [
     "etcd",
@@ -24,7 +24,7 @@ const KEYS: [&str; 12] = [
 ];
 const PORT: u16 = 2379;
 
-pub(super) fn fleet(value: Value<'_>, file: &Path, folder: &Path) -> Result<Fleet> {
+pub(super) fn fleet(value: Value<'_>, file: &Path, folder: &Path) -> Result<FleetConfig> {
     let table = value.table("[fleet]", &KEYS)?;
     let members = table
         .require("etcd", "https://etcd1.internal:2379")?
@@ -48,18 +48,18 @@ pub(super) fn fleet(value: Value<'_>, file: &Path, folder: &Path) -> Result<Flee
         ])
     };
     let prefix = table.optional("prefix", |value| value.parse_with(prefix))?;
-    Ok(Fleet {
-        etcd: Etcd {
+    Ok(FleetConfig {
+        etcd: EtcdConfig {
             members,
             prefix: prefix.unwrap_or("/farspan/".into()),
-            login: has(["user", "secret"]).then(login).transpose()?,
+            credentials: has(["user", "secret"]).then(login).transpose()?,
             ca: super::service::ca_file(&table, folder)?,
-            identity: has(["cert", "key"]).then(identity).transpose()?,
+            client_cert: has(["cert", "key"]).then(identity).transpose()?,
         },
         allow_files: table.list("allow_files", |value| value.path(folder))?,
         allow_env: table.list("allow_env", |value| value.parse_with(|name| Ok(name.into())))?,
         allow_sockets: table.list("allow_sockets", |value| value.path(folder))?,
-        allow_vpn: table.optional("allow_vpn", Value::flag)?.unwrap_or(false),
+        allow_vpn: table.optional("allow_vpn", Value::boolean)?.unwrap_or(false),
         file: file.into(),
     })
 }

@@ -5,64 +5,75 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 
-use farspan_model::{Balance, Berth, Host, NodeName, Protocol, Ranged, Scheme, Target};
-use farspan_wire::proxy::Version;
+use farspan_model::{
+    Balance, Host, NodeName, Protocol, PublishTarget, Scheme, Target, WithPortRange,
+};
+use farspan_net::proto::proxy_protocol::ProxyVersion;
 
 use super::ports::covers;
-use super::service::{self, COMMON_KEYS, Context, LISTENER_KEYS};
+use super::service;
+use super::service::{COMMON_KEYS, LISTENER_KEYS, ParseContext};
 use crate::reader::{Result, Table, Value};
-use crate::{Forward, Member, Role, Service};
+use crate::{ForwardConfig, KindConfig, ServiceConfig, TargetConfig};
 
 const KEYS: [&str; 7] =
     ["protocol", "to", "exits", "balance", "health", "target_tls", "send_proxy_protocol"];
 const PROTOCOLS: [(&str, &[Protocol]); 3] =
-    [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::BOTH)];
-const VERSIONS: [(&str, Version); 2] = [("v1", Version::V1), ("v2", Version::V2)];
+    [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::TCP_AND_UDP)];
+const VERSIONS: [(&str, ProxyVersion); 2] = [("v1", ProxyVersion::V1), ("v2", ProxyVersion::V2)];
 const MAX_WEIGHT: usize = 1_000_000;
 /// Choosing a target looks at each.
 const MAX_TARGETS: usize = 4096;
 /// What one node may claim on another.
-const MAX_BERTHS: usize = 1024;
+const MAX_PUBLISH_TARGETS: usize = 1024;
 /// `sun_path`, less its closing zero.
 const MAX_UNIX_PATH: usize = 107;
 
-pub(super) fn forward(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+pub(super) fn forward(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<ServiceConfig> {
     let table = value.table("[[forward]]", &[&KEYS[..], &LISTENER_KEYS, &COMMON_KEYS].concat())?;
     let name = service::name(table.require("name", "web")?, &mut context.names)?;
     let listen = table.require("listen", "127.0.0.1:8080")?.nonempty_list(Value::parse)?;
     compile(&table, context, name, listen, Vec::new())
 }
 
-pub(super) fn publish(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+pub(super) fn publish(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<ServiceConfig> {
     let table =
         value.table("[[publish]]", &[&KEYS[..], &["on", "backup"], &COMMON_KEYS].concat())?;
     let name = service::name(table.require("name", "ssh")?, &mut context.names)?;
-    let mut earlier: Vec<Berth> = Vec::new();
+    let mut previous: Vec<PublishTarget> = Vec::new();
     table.require("on", "ams:20022")?.nonempty_list(|value| {
-        let berth: Berth = value.parse()?;
-        if earlier.len() == MAX_BERTHS {
-            return Err(value
-                .problem(format!("`on` has at most {MAX_BERTHS} entries"), "use ranges of ports"));
-        } else if earlier.iter().any(|it| it.node == berth.node && it.plot.overlaps(&berth.plot)) {
-            return Err(value.problem("this overlaps an earlier entry of `on`", "list each once"));
+        let publish_target: PublishTarget = value.parse()?;
+        if previous.len() == MAX_PUBLISH_TARGETS {
+            return Err(value.error(
+                format!("`on` has at most {MAX_PUBLISH_TARGETS} entries"),
+                "use ranges of ports",
+            ));
+        } else if previous.iter().any(|it| {
+            it.node == publish_target.node && it.resource.overlaps(&publish_target.resource)
+        }) {
+            return Err(value.error("this overlaps an earlier entry of `on`", "list each once"));
         }
-        earlier.push(berth);
+        previous.push(publish_target);
         Ok(())
     })?;
-    compile(&table, context, name, Vec::new(), earlier)
+    compile(&table, context, name, Vec::new(), previous)
 }
 
 fn compile(
     table: &Table<'_>,
-    context: &mut Context<'_>,
+    context: &mut ParseContext<'_>,
     name: Arc<str>,
-    listen: Vec<Ranged<SocketAddr>>,
-    on: Vec<Berth>,
-) -> Result<Service> {
+    listen: Vec<WithPortRange<SocketAddr>>,
+    publish_on: Vec<PublishTarget>,
+) -> Result<ServiceConfig> {
     let lengths: Vec<_> = listen
         .iter()
-        .map(|range| range.more)
-        .chain(on.iter().map(|it| it.plot.ports().map_or(0, |ports| ports.last - ports.first)))
+        .map(|range| range.extra_ports)
+        .chain(
+            publish_on
+                .iter()
+                .map(|it| it.resource.ports().map_or(0, |ports| ports.last - ports.first)),
+        )
         .collect();
     let forward = targets(
         table,
@@ -71,17 +82,17 @@ fn compile(
         &lengths,
     )?;
     let protocols = table
-        .optional("protocol", |value| value.word("a protocol", &PROTOCOLS))?
+        .optional("protocol", |value| value.keyword("a protocol", &PROTOCOLS))?
         .unwrap_or(&[Protocol::Tcp]);
-    let is_backup = table.optional("backup", Value::flag)?.unwrap_or(false);
-    let service = service::complete(
+    let is_backup = table.optional("backup", Value::boolean)?.unwrap_or(false);
+    let service = service::read_common(
         table,
         context,
-        Service {
+        ServiceConfig {
             listen,
-            on,
+            publish_on,
             is_backup,
-            ..Service::new(name, protocols, Role::Forward(forward.clone()))
+            ..ServiceConfig::new(name, protocols, KindConfig::Forward(forward.clone()))
         },
     )?;
     check_combination(table, &service, &forward).map(|()| service)
@@ -91,21 +102,21 @@ fn compile(
 pub(super) fn targets(
     table: &Table<'_>,
     folder: &Path,
-    own: &[Ranged<SocketAddr>],
+    own: &[WithPortRange<SocketAddr>],
     lengths: &[u16],
-) -> Result<Arc<Forward>> {
+) -> Result<Arc<ForwardConfig>> {
     let modes: Vec<_> = Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect();
-    let forward = Forward {
+    let forward = ForwardConfig {
         to: members(table, folder, own, lengths)?,
         balance: table
-            .optional("balance", |value| value.word("a way to balance", &modes))?
+            .optional("balance", |value| value.keyword("a way to balance", &modes))?
             .unwrap_or(Balance::LeastFlows),
         health: table.optional("health", service::health)?,
         target_tls: table
             .optional("target_tls", |value| service::target_tls(value, folder))?
             .flatten(),
         send_proxy_protocol: table
-            .optional("send_proxy_protocol", |value| value.word("a version", &VERSIONS))?,
+            .optional("send_proxy_protocol", |value| value.keyword("a version", &VERSIONS))?,
     };
     if !forward.to.iter().any(|member| member.is_auto) {
         table.forbid(
@@ -127,9 +138,9 @@ pub(super) fn targets(
 }
 
 /// Refuses a `through` or a `source` that could have no effect on the targets of `service`.
-pub(super) fn check_way_out(table: &Table<'_>, service: &Service) -> Result<()> {
+pub(super) fn check_egress(table: &Table<'_>, service: &ServiceConfig) -> Result<()> {
     let is_dialled =
-        |member: &Member| matches!(member.target.first, Target::Net { exit: None, .. });
+        |member: &TargetConfig| matches!(member.target.first, Target::Net { exit: None, .. });
     if service.targets().next().is_none() {
         table.forbid("through", "is for targets, and this service has none", "remove it")?;
     } else if !service.targets().all(is_dialled) {
@@ -162,24 +173,27 @@ pub(super) fn check_way_out(table: &Table<'_>, service: &Service) -> Result<()> 
     Ok(())
 }
 
-fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) -> Result<()> {
+fn check_combination(
+    table: &Table<'_>,
+    service: &ServiceConfig,
+    forward: &ForwardConfig,
+) -> Result<()> {
     let targets = || forward.to.iter().map(|member| &member.target.first);
     let has_unix = targets().any(|target| target.authority().is_none());
     let has_udp = service.protocols.contains(&Protocol::Udp);
     let is_by_socks = service.through.last().is_some_and(|it| it.url.scheme == Scheme::Socks5);
     let apart = "give UDP a service of its own";
-    let has_host = service.on.iter().any(|berth| berth.plot.host().is_some());
-    let (of_site, ports_alone) = (
-        "is not for a host name, whose site speaks plain HTTP to this service",
-        "remove it, or claim a port",
-    );
-    check_way_out(table, service)?;
+    let has_host =
+        service.publish_on.iter().any(|publish_target| publish_target.resource.host().is_some());
+    let of_site = "is not for a host name, whose site speaks plain HTTP to this service";
+    let ports_alone = "remove it, or claim a port";
+    check_egress(table, service)?;
     let conflicts = [
         (has_host && has_udp, "protocol", of_site, ports_alone),
         (has_host, "tls", of_site, ports_alone),
         (has_host, "accept_proxy_protocol", of_site, ports_alone),
         (
-            has_udp && !service.on.is_empty(),
+            has_udp && !service.publish_on.is_empty(),
             "accept_proxy_protocol",
             "is for TCP alone in [[publish]]",
             apart,
@@ -197,7 +211,7 @@ fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) ->
         (has_udp && forward.target_tls.is_some(), "target_tls", "is for TCP alone", apart),
         (has_udp && has_unix, "to", "has a Unix socket, which is for TCP alone", apart),
         (
-            has_udp && forward.send_proxy_protocol == Some(Version::V1),
+            has_udp && forward.send_proxy_protocol == Some(ProxyVersion::V1),
             "send_proxy_protocol",
             "cannot be v1 for UDP",
             "write \"v2\"",
@@ -219,10 +233,11 @@ fn check_combination(table: &Table<'_>, service: &Service, forward: &Forward) ->
 fn members(
     table: &Table<'_>,
     folder: &Path,
-    listen: &[Ranged<SocketAddr>],
+    listen: &[WithPortRange<SocketAddr>],
     lengths: &[u16],
-) -> Result<Vec<Member>> {
-    let (exits, mut seen) = (table.items("exits", Value::parse::<NodeName>)?, HashSet::new());
+) -> Result<Vec<TargetConfig>> {
+    let exits = table.nonempty_list("exits", Value::parse::<NodeName>)?;
+    let mut seen = HashSet::new();
     let all = table.require("to", "10.0.0.7:80")?.nonempty_list(|value| {
         let (target, weight, backup) = match value.is_table() {
             false => (value, None, None),
@@ -231,7 +246,7 @@ fn members(
                 (
                     table.require("target", "10.0.0.7:80")?,
                     table.optional("weight", |value| value.count(MAX_WEIGHT))?,
-                    table.optional("backup", Value::flag)?,
+                    table.optional("backup", Value::boolean)?,
                 )
             }
         };
@@ -247,18 +262,19 @@ fn members(
             }
             _ => Ok((vec![text.parse()?], false)),
         })?;
-        let member = |mut target: Ranged<Target>| {
-            fit(&mut target, folder, listen, lengths)
-                .map_err(|(problem, hint)| value.problem(problem, hint))?;
+        let member = |mut target: WithPortRange<Target>| {
+            normalize_target(&mut target, folder, listen, lengths)
+                .map_err(|(problem, hint)| value.error(problem, hint))?;
             if !seen.insert(target.first.clone()) {
                 return Err(
-                    value.problem("this target is listed twice", "list it once, with a `weight`")
+                    value.error("this target is listed twice", "list it once, with a `weight`")
                 );
             } else if seen.len() > MAX_TARGETS {
-                return Err(value
-                    .problem(format!("a service has at most {MAX_TARGETS} targets"), "split it"));
+                return Err(
+                    value.error(format!("a service has at most {MAX_TARGETS} targets"), "split it")
+                );
             }
-            Ok(Member {
+            Ok(TargetConfig {
                 target,
                 weight: weight.unwrap_or(1) as u32,
                 backup: backup.unwrap_or(false),
@@ -271,10 +287,10 @@ fn members(
 }
 
 /// Gives `target` a port for each one listened on, or its path in full.
-fn fit(
-    target: &mut Ranged<Target>,
+fn normalize_target(
+    target: &mut WithPortRange<Target>,
     folder: &Path,
-    listen: &[Ranged<SocketAddr>],
+    listen: &[WithPortRange<SocketAddr>],
     lengths: &[u16],
 ) -> std::result::Result<(), (&'static str, &'static str)> {
     let more = lengths.iter().copied().max().unwrap_or(0);
@@ -290,7 +306,7 @@ fn fit(
             }
         }
         Target::Net { .. }
-            if target.more > 0 && lengths.iter().any(|&more| more != target.more) =>
+            if target.extra_ports > 0 && lengths.iter().any(|&more| more != target.extra_ports) =>
         {
             return Err((
                 "this range is not as long as the one that it is reached by",
@@ -304,19 +320,19 @@ fn fit(
             ));
         }
         Target::Net { authority, exit } => {
-            if exit.is_none() && leads_back(&authority.host, authority.port, listen) {
+            if exit.is_none() && is_self_loop(&authority.host, authority.port, listen) {
                 return Err((
                     "this forward would connect to itself",
                     "give `listen` and `to` different ports or addresses",
                 ));
             }
-            target.more = more;
+            target.extra_ports = more;
         }
     }
     Ok(())
 }
 
-pub(crate) fn leads_back(host: &Host, port: u16, listen: &[Ranged<SocketAddr>]) -> bool {
+pub(crate) fn is_self_loop(host: &Host, port: u16, listen: &[WithPortRange<SocketAddr>]) -> bool {
     let ip = match host {
         Host::Ip(ip) => *ip,
         Host::Name(name) if &**name == "localhost" => [127, 0, 0, 1].into(),
@@ -326,7 +342,7 @@ pub(crate) fn leads_back(host: &Host, port: u16, listen: &[Ranged<SocketAddr>]) 
         |own: IpAddr| own == ip || (ip.is_loopback() || ip.is_unspecified()) && covers(own, ip);
     listen.iter().any(|own| {
         own.first.port() != 0
-            && own.first.port().abs_diff(port) <= own.more
+            && own.first.port().abs_diff(port) <= own.extra_ports
             && is_ours(own.first.ip())
     })
 }

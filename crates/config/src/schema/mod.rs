@@ -17,19 +17,22 @@ mod vpn;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use farspan_mesh::proto::gossip::MAX_ADDRESSES;
+use farspan_mesh::proto::token::JoinToken;
 use farspan_model::units::parse_size;
 use farspan_model::{
-    AddressRule, NodeName, Offer, Offered, ParseError, Protocol, Rule, Rules, Transport, Trust,
-    parse_listen,
+    AddressRule, ClaimRule, ClaimScope, NameTrust, NodeName, ParseError, Protocol, TargetRule,
+    TargetRules, TransportKind, parse_listen,
 };
-use farspan_wire::Token;
-use farspan_wire::gossip::MAX_ADDRESSES;
-pub(crate) use forward::leads_back;
-pub use ports::Ports;
-pub(crate) use service::Context;
+pub(crate) use forward::is_self_loop;
+pub use ports::PortMap;
+pub(crate) use service::ParseContext;
 
 use crate::reader::{Result, Table, Value, document};
-use crate::{Acme, Admin, Directory, MAX_THREADS, Mesh, Named, Node, Plan, Relay, Secret, Service};
+use crate::{
+    AcmeConfig, AcmeDirectoryConfig, AdminConfig, Config, MAX_THREADS, MeshConfig, NodeConfig,
+    References, RelayConfig, Secret, ServiceConfig,
+};
 
 /// Below this, the fixed buffers of a trunk would not fit.
 const MIN_MEMORY: u64 = 8 << 20;
@@ -39,24 +42,28 @@ pub(crate) const NODE_KEYS: [&str; 7] =
     ["node", "admin", "mesh", "acme", "records", "shield", "fleet"];
 pub(crate) const SERVICE_KEYS: [&str; 5] = ["forward", "publish", "proxy", "site", "postgres"];
 
-pub(crate) fn compile(text: &str, file: &Path) -> Result<Plan> {
-    let (document, folder) = (document(text)?, file.parent().unwrap_or(Path::new(".")));
+pub(crate) fn compile(text: &str, file: &Path) -> Result<Config> {
+    let document = document(text)?;
+    let folder = file.parent().unwrap_or(Path::new("."));
     let root = Table::new(
         document.get_ref(),
         "the file",
         0..0,
         &[&NODE_KEYS[..], &["relay"], &SERVICE_KEYS].concat(),
     )?;
-    let context =
-        &mut Context { relays: relays(&root, folder)?, ..Context::after(&Plan::default(), folder) };
-    let own_service = |value: Value<'_>, context: &mut Context<'_>| match value.child("nodes") {
-        Some(nodes) => Err(nodes.problem(
+    let context = &mut ParseContext {
+        relays: relays(&root, folder)?,
+        ..ParseContext::after(&Config::default(), folder)
+    };
+    let own_service = |value: Value<'_>, context: &mut ParseContext<'_>| match value.child("nodes")
+    {
+        Some(nodes) => Err(nodes.error(
             "`nodes` is for the services of a fleet's revision",
             "remove it; `farspan fleet push` takes those",
         )),
         None => any_service(value, context),
     };
-    let plan = Plan {
+    let config = Config {
         node: root.optional("node", |value| node(value, folder))?.unwrap_or_default(),
         admin: root.optional("admin", |value| admin(value, folder, &mut context.ports))?,
         mesh: root
@@ -73,15 +80,15 @@ pub(crate) fn compile(text: &str, file: &Path) -> Result<Plan> {
             .map(|value| own_service(value, context))
             .collect::<Result<_>>()?,
         relays: std::mem::take(&mut context.relays),
-        named: Named::in_document(document.get_ref(), folder),
+        references: References::in_document(document.get_ref(), folder),
         is_empty: document.get_ref().is_empty(),
     };
-    module::check_shared_ports(&service_tables(&root)?, &plan.services).map(|()| plan)
+    module::check_shared_ports(&service_tables(&root)?, &config.services).map(|()| config)
 }
 
-pub(crate) fn relays(root: &Table<'_>, folder: &Path) -> Result<HashMap<String, Relay>> {
+pub(crate) fn relays(root: &Table<'_>, folder: &Path) -> Result<HashMap<String, RelayConfig>> {
     let relays = root.optional("relay", |all| {
-        all.named("[relay.NAME]", |name, value| relay::relay(name, value, folder))
+        all.named_tables("[relay.NAME]", |name, value| relay::relay(name, value, folder))
     })?;
     Ok(relays.into_iter().flatten().map(|relay| (relay.name.clone(), relay)).collect())
 }
@@ -91,7 +98,10 @@ pub(crate) fn service_tables<'a>(root: &Table<'a>) -> Result<Vec<Value<'a>>> {
 }
 
 /// One of [`service_tables`].
-pub(crate) fn any_service(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+pub(crate) fn any_service(
+    value: Value<'_>,
+    context: &mut ParseContext<'_>,
+) -> Result<ServiceConfig> {
     match value.key() {
         "publish" => forward::publish(value, context),
         "proxy" => proxy::proxy(value, context),
@@ -102,18 +112,18 @@ pub(crate) fn any_service(value: Value<'_>, context: &mut Context<'_>) -> Result
 }
 
 pub(crate) fn state_dir(text: &str, folder: &Path) -> Option<PathBuf> {
-    let document = crate::reader::salvage(text);
+    let document = crate::reader::parse_lenient(text);
     let node = document.get("node")?.get_ref();
     Some(folder.join(node.get("state_dir")?.get_ref().as_str()?.trim()))
 }
 
-fn node(value: Value<'_>, folder: &Path) -> Result<Node> {
+fn node(value: Value<'_>, folder: &Path) -> Result<NodeConfig> {
     let table = value.table(
         "[node]",
         &["name", "state_dir", "threads", "drain_timeout", "memory_limit", "user", "sandbox"],
     )?;
-    let default = Node::default();
-    Ok(Node {
+    let default = NodeConfig::default();
+    Ok(NodeConfig {
         name: table.optional("name", Value::parse)?,
         state_dir: table
             .optional("state_dir", |value| value.path(folder))?
@@ -124,7 +134,7 @@ fn node(value: Value<'_>, folder: &Path) -> Result<Node> {
         drain_timeout: table.optional("drain_timeout", Value::duration)?,
         memory_limit: table.optional("memory_limit", memory_limit)?.unwrap_or(default.memory_limit),
         user: table.optional("user", |value| value.parse_with(user))?,
-        has_sandbox: table.optional("sandbox", Value::flag)?.unwrap_or(default.has_sandbox),
+        has_sandbox: table.optional("sandbox", Value::boolean)?.unwrap_or(default.has_sandbox),
     })
 }
 
@@ -142,36 +152,37 @@ fn user(name: &str) -> std::result::Result<String, ParseError> {
 
 fn memory_limit(value: Value<'_>) -> Result<usize> {
     match value.parse_with(parse_size)? {
-        ..MIN_MEMORY => Err(value.problem("`memory_limit` is too small", "8MiB is the least")),
+        ..MIN_MEMORY => Err(value.error("`memory_limit` is too small", "8MiB is the least")),
         bytes => Ok(usize::try_from(bytes).unwrap_or(usize::MAX)),
     }
 }
 
-fn admin(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Admin> {
+fn admin(value: Value<'_>, folder: &Path, ports: &mut PortMap) -> Result<AdminConfig> {
     let table = value.table("[admin]", &["listen", "token"])?;
     let listen = table.require("listen", "127.0.0.1:9180")?;
-    let address = listen
-        .parse_with(|text| ports.claim_alone(parse_listen(text)?, Protocol::Tcp, "[admin]"))?;
+    let address = listen.parse_with(|text| {
+        ports.reserve_exclusive(parse_listen(text)?, Protocol::Tcp, "[admin]")
+    })?;
     let token = table.optional("token", |value| secret(value, folder))?;
     if token.is_none() && !address.ip().is_loopback() {
-        return Err(listen.problem(
+        return Err(listen.error(
             "off loopback, [admin] needs a `token`",
             "add token = { file = \"admin.token\" }",
         ));
     }
-    Ok(Admin { listen: address, token })
+    Ok(AdminConfig { listen: address, token })
 }
 
-fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
+fn mesh(value: Value<'_>, folder: &Path, ports: &mut PortMap) -> Result<MeshConfig> {
     let table = value.table(
         "[mesh]",
         &["listen", "advertise", "expose", "accept_publish", "join", "transport", "transit"],
     )?;
     let claim = |text: &str| {
-        let address = ports.claim_alone(parse_listen(text)?, Protocol::Udp, "the mesh")?;
-        ports.claim_alone(address, Protocol::Tcp, "the mesh")
+        let address = ports.reserve_exclusive(parse_listen(text)?, Protocol::Udp, "the mesh")?;
+        ports.reserve_exclusive(address, Protocol::Tcp, "the mesh")
     };
-    let transports = Transport::ALL.iter().map(|&it| (it.word(), Some(it)));
+    let transports = TransportKind::ALL.iter().map(|&it| (it.word(), Some(it)));
     let transports: Vec<_> = [("auto", None)].into_iter().chain(transports).collect();
     let advertise = table.list("advertise", Value::parse)?;
     if advertise.len() > MAX_ADDRESSES {
@@ -188,58 +199,58 @@ fn mesh(value: Value<'_>, folder: &Path, ports: &mut Ports) -> Result<Mesh> {
             "add listen = \"[::]:7443\", or remove `advertise`",
         )?;
     }
-    table.get("join").filter(|join| !join.is_table()).map(Value::parse::<Token>).transpose()?;
-    Ok(Mesh {
+    table.get("join").filter(|join| !join.is_table()).map(Value::parse::<JoinToken>).transpose()?;
+    Ok(MeshConfig {
         listen: table.optional("listen", |value| value.parse_with(claim))?,
         advertise,
         accept_publish: table.list("accept_publish", offer)?,
         transport: table
-            .optional("transport", |value| value.word("a transport", &transports))?
+            .optional("transport", |value| value.keyword("a transport", &transports))?
             .flatten(),
-        transit: table.optional("transit", Value::flag)?,
-        expose: Rules::new(
+        transit: table.optional("transit", Value::boolean)?,
+        expose: TargetRules::new(
             table.list("expose", |value| {
                 rule(value, "an `expose` rule", &["target", "nodes", "within"])
             })?,
-            Trust::ExactNames,
+            NameTrust::ExactNames,
         ),
         join: table.optional("join", |value| secret(value, folder))?,
     })
 }
 
-fn offer(value: Value<'_>) -> Result<Offer> {
+fn offer(value: Value<'_>) -> Result<ClaimRule> {
     if !value.is_table() {
-        return Ok(Offer { plots: Offered::Ports(value.parse()?), nodes: None });
+        return Ok(ClaimRule { scope: ClaimScope::Ports(value.parse()?), nodes: None });
     }
     let table = value.table("an `accept_publish` rule", &["ports", "nodes"])?;
-    Ok(Offer {
-        plots: Offered::Ports(table.require("ports", "20000-20999")?.parse()?),
+    Ok(ClaimRule {
+        scope: ClaimScope::Ports(table.require("ports", "20000-20999")?.parse()?),
         nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
     })
 }
 
 /// A rule that opens a target. `keys` are those that its table form may have.
-fn rule(value: Value<'_>, name: &str, keys: &[&str]) -> Result<Rule> {
+fn rule(value: Value<'_>, name: &str, keys: &[&str]) -> Result<TargetRule> {
     if !value.is_table() {
-        return value.parse::<AddressRule>().map(Rule::from);
+        return value.parse::<AddressRule>().map(TargetRule::from);
     }
     let table = value.table(name, keys)?;
     let target: AddressRule = table.require("target", "127.0.0.1:22")?.parse()?;
-    let within = table.optional("within", |all| match target.is_for_names() {
+    let within = table.optional("within", |all| match target.is_name_rule() {
         true => all.nonempty_list(|value| value.parse_with(AddressRule::parse_prefix)),
-        false => Err(all.problem(
+        false => Err(all.error(
             "`within` is for rules that name a host",
             "remove it; the target already says where",
         )),
     })?;
-    Ok(Rule {
+    Ok(TargetRule {
         target,
         nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
         within,
     })
 }
 
-fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
+fn acme(value: Value<'_>, folder: &Path) -> Result<AcmeConfig> {
     let table = value
         .table("[acme]", &["email", "directories", "ca", "verify", "preferred_chain", "nodes"])?;
     let email = |text: &str| match text.split_once('@') {
@@ -255,16 +266,16 @@ fn acme(value: Value<'_>, folder: &Path) -> Result<Acme> {
     };
     let directories =
         table.optional("directories", |all| all.nonempty_list(|value| directory(value, folder)))?;
-    Ok(Acme {
+    Ok(AcmeConfig {
         email: table.optional("email", |value| value.parse_with(email))?,
-        directories: directories.unwrap_or(Acme::default().directories),
+        directories: directories.unwrap_or(AcmeConfig::default().directories),
         ca: service::ca_file(&table, folder)?,
         preferred_chain: table.optional("preferred_chain", Value::text)?,
         nodes: table.list("nodes", Value::parse)?,
     })
 }
 
-fn directory(value: Value<'_>, folder: &Path) -> Result<Directory> {
+fn directory(value: Value<'_>, folder: &Path) -> Result<AcmeDirectoryConfig> {
     let url = |text: &str| match text.strip_prefix("https://") {
         Some(rest) if !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic()) => {
             Ok(text.into())
@@ -275,12 +286,12 @@ fn directory(value: Value<'_>, folder: &Path) -> Result<Directory> {
         )),
     };
     if !value.is_table() {
-        return Ok(Directory { url: value.parse_with(url)?, binding: None });
+        return Ok(AcmeDirectoryConfig { url: value.parse_with(url)?, external_account: None });
     }
     let table = value.table("a directory with an external account", &["url", "key_id", "hmac"])?;
-    Ok(Directory {
+    Ok(AcmeDirectoryConfig {
         url: table.require("url", "https://acme.example.com/directory")?.parse_with(url)?,
-        binding: Some((
+        external_account: Some((
             table.require("key_id", "ID")?.text()?,
             secret(table.require("hmac", "KEY")?, folder)?,
         )),
@@ -295,13 +306,13 @@ fn nodes<'a>(table: &Table<'a>, key: &'a str) -> Result<Option<Vec<NodeName>>> {
 
 fn secret(value: Value<'_>, folder: &Path) -> Result<Secret> {
     if !value.is_table() {
-        return value.text().map(Secret::Given);
+        return value.text().map(Secret::Inline);
     }
     let table = value.table("a secret", &["file", "env"])?;
     match (table.get("file"), table.get("env")) {
         (Some(file), None) => file.path(folder).map(Secret::File),
         (None, Some(name)) => name.parse_with(|name| Ok(Secret::Env(name.into()))),
-        _ => Err(value.problem(
+        _ => Err(value.error(
             "a secret needs exactly one source",
             "write { file = \"path\" } or { env = \"NAME\" }",
         )),

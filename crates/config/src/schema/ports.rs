@@ -6,58 +6,58 @@ use std::sync::Arc;
 
 use farspan_model::{ClientRule, NameRule, ParseError, Protocol};
 
-use crate::Service;
+use crate::ServiceConfig;
 
 /// Pairs of a port and a server name. A whole range of ports for both protocols fits several times.
-const MAX_CLAIMS: usize = 1_000_000;
+const MAX_ENTRIES: usize = 1_000_000;
 
 #[derive(Clone, Default)]
-pub struct Ports {
-    listeners: HashMap<(u16, Protocol), BTreeMap<IpAddr, Listener>>,
-    claims: usize,
+pub struct PortMap {
+    listeners: HashMap<(u16, Protocol), BTreeMap<IpAddr, PortUse>>,
+    entries: usize,
 }
 
 #[derive(Clone)]
-struct Listener {
+struct PortUse {
     ip: IpAddr,
     owner: Arc<str>,
     /// Who has each name. Empty if the listener cannot be shared.
     names: HashMap<NameRule, Arc<str>>,
     /// It is plain HTTP, so the names are those of requests and not of a ClientHello.
-    is_by_host: bool,
+    routes_by_host: bool,
     /// What comes before the ClientHello, and so must be alike for all.
-    terms: Arc<(Vec<ClientRule>, bool)>,
+    options: Arc<(Vec<ClientRule>, bool)>,
 }
 
-impl Ports {
-    pub(crate) fn claim_alone(
+impl PortMap {
+    pub(crate) fn reserve_exclusive(
         &mut self,
         address: SocketAddr,
         protocol: Protocol,
         owner: &str,
     ) -> Result<SocketAddr, ParseError> {
-        let listener = Listener {
+        let listener = PortUse {
             ip: address.ip(),
             owner: owner.into(),
             names: HashMap::new(),
-            is_by_host: false,
-            terms: Arc::default(),
+            routes_by_host: false,
+            options: Arc::default(),
         };
         self.add(address.port(), protocol, listener).map(|()| address)
     }
 
-    pub fn claim(&mut self, service: &Service) -> Result<(), ParseError> {
+    pub fn reserve(&mut self, service: &ServiceConfig) -> Result<(), ParseError> {
         let owner: Arc<str> = format!("service {}", service.name).into();
-        let terms = Arc::new((service.common.proxies.clone(), service.mptcp));
+        let terms = Arc::new((service.common.trusted_proxies.clone(), service.mptcp));
         let site = service.site();
-        let own = service.listen.iter().flat_map(|range| range.each()).map(|(address, _)| {
+        let own = service.listen.iter().flat_map(|range| range.iter()).map(|(address, _)| {
             (address, service.protocols, site.is_some() && service.tls.is_none())
         });
         let redirects = site
             .iter()
             .flat_map(|site| &site.redirect_from)
             .map(|&address| (address, &[Protocol::Tcp][..], true));
-        for (address, protocols, is_by_host) in own.chain(redirects) {
+        for (address, protocols, routes_by_host) in own.chain(redirects) {
             for &protocol in protocols {
                 let rules = service
                     .name_rules()
@@ -69,12 +69,12 @@ impl Ports {
                 self.add(
                     address.port(),
                     protocol,
-                    Listener {
+                    PortUse {
                         ip: address.ip(),
                         owner: owner.clone(),
                         names,
-                        is_by_host,
-                        terms: terms.clone(),
+                        routes_by_host,
+                        options: terms.clone(),
                     },
                 )?;
             }
@@ -92,7 +92,11 @@ impl Ports {
         let mut keys =
             ports.flat_map(|port| protocols.iter().map(move |&protocol| (port, protocol)));
         keys.try_for_each(|key| {
-            match self.listeners.get(&key).and_then(|others| others.get(&rival(others, ip)?)) {
+            match self
+                .listeners
+                .get(&key)
+                .and_then(|others| others.get(&find_conflict(others, ip)?))
+            {
                 Some(other) => Err(ParseError::new(
                     format!("{} listens on port {} ({})", other.owner, key.0, key.1),
                     "choose another",
@@ -102,9 +106,9 @@ impl Ports {
         })
     }
 
-    fn add(&mut self, port: u16, protocol: Protocol, new: Listener) -> Result<(), ParseError> {
-        self.claims += new.names.len().max(1);
-        if self.claims > MAX_CLAIMS {
+    fn add(&mut self, port: u16, protocol: Protocol, new: PortUse) -> Result<(), ParseError> {
+        self.entries += new.names.len().max(1);
+        if self.entries > MAX_ENTRIES {
             return Err(ParseError::new(
                 "the file has over a million ports and names",
                 "narrow the ranges",
@@ -113,7 +117,7 @@ impl Ports {
             return Ok(());
         }
         let others = self.listeners.entry((port, protocol)).or_default();
-        let Some(other) = rival(others, new.ip).and_then(|ip| others.get_mut(&ip)) else {
+        let Some(other) = find_conflict(others, new.ip).and_then(|ip| others.get_mut(&ip)) else {
             others.insert(new.ip, new);
             return Ok(());
         };
@@ -124,7 +128,7 @@ impl Ports {
         if other.ip != new.ip
             || other.names.is_empty()
             || new.names.is_empty()
-            || other.is_by_host != new.is_by_host
+            || other.routes_by_host != new.routes_by_host
         {
             return Err(taken(
                 &other.owner,
@@ -144,7 +148,7 @@ impl Ports {
                 },
             ));
         }
-        if other.terms != new.terms {
+        if other.options != new.options {
             return Err(taken(
                 &other.owner,
                 "to share it, give both the same `accept_proxy_protocol` and `mptcp`".into(),
@@ -156,7 +160,7 @@ impl Ports {
 }
 
 /// The address among `others` that takes some of what one on `ip` would.
-fn rival(others: &BTreeMap<IpAddr, Listener>, ip: IpAddr) -> Option<IpAddr> {
+fn find_conflict(others: &BTreeMap<IpAddr, PortUse>, ip: IpAddr) -> Option<IpAddr> {
     let wider = [ip, Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
     let mut narrower = others.keys().copied().take_while(|_| ip.is_unspecified());
     wider

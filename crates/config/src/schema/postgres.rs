@@ -5,14 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farspan_model::{Host, Protocol, Ranged, Target, parse_listen};
-use farspan_wire::postgres::MAX_NAME;
-use farspan_wire::postgres::request::{MAX_POOL_SIZE, Terms};
+use farspan_model::{Host, Protocol, Target, WithPortRange, parse_listen};
+use farspan_postgres::proto::wire::MAX_NAME;
+use farspan_postgres::proto::wire::request::{MAX_POOL_SIZE, PoolOptions};
 
-use super::service::{self, COMMON_KEYS, Context};
-use super::{forward, proxy, secret};
+use super::service::{COMMON_KEYS, ParseContext};
+use super::{forward, proxy, secret, service};
 use crate::reader::{Result, Table, Value};
-use crate::{Forward, Postgres, PostgresUser, Role, Service, TargetTls};
+use crate::{
+    ForwardConfig, KindConfig, PostgresConfig, PostgresUserConfig, ServiceConfig, TargetTlsConfig,
+};
 
 const KEYS: [&str; 12] = [
     "listen",
@@ -34,18 +36,18 @@ const MAX_USERS: usize = 10_000;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 const TTL: Duration = Duration::from_secs(60);
 
-pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
-    let (table, folder) =
-        (value.table("[[postgres]]", &[&KEYS[..], &COMMON_KEYS].concat())?, context.folder);
+pub(super) fn postgres(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<ServiceConfig> {
+    let table = value.table("[[postgres]]", &[&KEYS[..], &COMMON_KEYS].concat())?;
+    let folder = context.folder;
     let name = service::name(table.require("name", "app")?, &mut context.names)?;
-    let listen = table
-        .require("listen", "127.0.0.1:6432")?
-        .nonempty_list(|value| Ok(Ranged { first: value.parse_with(parse_listen)?, more: 0 }))?;
+    let listen = table.require("listen", "127.0.0.1:6432")?.nonempty_list(|value| {
+        Ok(WithPortRange { first: value.parse_with(parse_listen)?, extra_ports: 0 })
+    })?;
     let own = if table.get("through").is_some() { &[][..] } else { &listen };
-    let (target, mut names) =
-        (target(&table, forward::targets(&table, folder, own, &[0])?)?, HashSet::new());
+    let target = target(&table, forward::targets(&table, folder, own, &[0])?)?;
+    let mut names = HashSet::new();
     let no_users = || {
-        value.problem(
+        value.error(
             "[[postgres]] needs `users`",
             "add users = [{ name = \"app\", secret = { file = \"app.password\" } }]",
         )
@@ -53,7 +55,7 @@ pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Se
     let users = table.get("users").ok_or_else(no_users)?;
     if users.children().count() > MAX_USERS {
         return Err(
-            users.problem("a service has at most 10,000 users", "let applications share a login")
+            users.error("a service has at most 10,000 users", "let applications share a login")
         );
     }
     let own =
@@ -63,11 +65,11 @@ pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Se
             table.forbid(key, "is taken by no user, since each has its own", "remove it")?;
         }
     }
-    let postgres = Postgres {
+    let postgres = PostgresConfig {
         target,
         database: identifier(table.require("database", "app")?)?,
         users: users.nonempty_list(|value| user(value, &table, folder, &mut names))?,
-        terms: Terms {
+        pool: PoolOptions {
             pool_size: table
                 .optional("pool_size", |value| value.count(MAX_POOL_SIZE))?
                 .unwrap_or(POOL_SIZE),
@@ -82,10 +84,13 @@ pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Se
             })?,
         },
     };
-    let service = service::complete(
+    let service = service::read_common(
         &table,
         context,
-        Service { listen, ..Service::new(name, &[Protocol::Tcp], Role::Postgres(postgres.into())) },
+        ServiceConfig {
+            listen,
+            ..ServiceConfig::new(name, &[Protocol::Tcp], KindConfig::Postgres(postgres.into()))
+        },
     )?;
     if service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
         table.forbid("tls", "takes no `alpn` in [[postgres]]", "it offers \"postgresql\"")?;
@@ -97,11 +102,11 @@ pub(super) fn postgres(value: Value<'_>, context: &mut Context<'_>) -> Result<Se
             "a slow client would hold its backend for longer; remove it",
         )?;
     }
-    forward::check_way_out(&table, &service).map(|()| service)
+    forward::check_egress(&table, &service).map(|()| service)
 }
 
 /// TLS is the default, except where nothing crosses a network.
-fn target(table: &Table<'_>, mut forward: Arc<Forward>) -> Result<Arc<Forward>> {
+fn target(table: &Table<'_>, mut forward: Arc<ForwardConfig>) -> Result<Arc<ForwardConfig>> {
     let first = &forward.to[0].target.first;
     let is_same = |other: &Target| {
         other == first || other.authority().is_some() && other.authority() == first.authority()
@@ -125,7 +130,7 @@ fn target(table: &Table<'_>, mut forward: Arc<Forward>) -> Result<Arc<Forward>> 
         Host::Name(name) => &**name == "localhost",
     });
     if table.get("target_tls").is_none() && !is_near {
-        Arc::make_mut(&mut forward).target_tls = Some(TargetTls::default());
+        Arc::make_mut(&mut forward).target_tls = Some(TargetTlsConfig::default());
     }
     Ok(forward)
 }
@@ -136,15 +141,13 @@ fn user<'a>(
     service: &Table<'a>,
     folder: &Path,
     taken: &mut HashSet<Arc<str>>,
-) -> Result<PostgresUser> {
+) -> Result<PostgresUserConfig> {
     let table = value.table("a user", &["name", "secret", "target_user", "target_secret"])?;
-    let (name, own) = (
-        table.require("name", "app")?,
-        secret(table.require("secret", "a long random text")?, folder)?,
-    );
+    let name = table.require("name", "app")?;
+    let own = secret(table.require("secret", "a long random text")?, folder)?;
     let inherited =
         |key| table.get(key).or(service.get(key).filter(|_| table.get("target_user").is_none()));
-    Ok(PostgresUser {
+    Ok(PostgresUserConfig {
         target_user: identifier(inherited("target_user").unwrap_or(name))?,
         target_secret: inherited("target_secret")
             .map_or(Ok(own.clone()), |value| secret(value, folder))?,
@@ -158,7 +161,7 @@ fn identifier(value: Value<'_>) -> Result<String> {
         name if (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control) => {
             Ok(name)
         }
-        _ => Err(value.problem(
+        _ => Err(value.error(
             "this is no name that PostgreSQL can have",
             "use 1 to 63 bytes, with no control character",
         )),

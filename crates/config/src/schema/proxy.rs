@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use farspan_mesh::proto::requests::MAX_PREFIXES;
 use farspan_model::{
-    AddressRule, Host, ParseError, Protocol, Ranged, Rule, Rules, TargetPolicy, Trust, parse_listen,
+    AddressRule, Host, NameTrust, ParseError, Protocol, TargetPolicy, TargetRule, TargetRules,
+    WithPortRange, parse_listen,
 };
-use farspan_wire::requests::MAX_PREFIXES;
 
-use super::service::{self, COMMON_KEYS, Context, LISTENER_KEYS};
-use super::{rule, secret};
+use super::service::{COMMON_KEYS, LISTENER_KEYS, ParseContext};
+use super::{rule, secret, service};
 use crate::reader::{Result, Table, Value};
-use crate::{Proxy, Role, Service, User};
+use crate::{KindConfig, ProxyConfig, ProxyUserConfig, ServiceConfig};
 
 const KEYS: [&str; 7] =
     ["users", "mode", "allow_targets", "deny_targets", "exit", "advertise", "vpn"];
@@ -21,23 +22,27 @@ const USER_KEYS: [&str; 7] =
 /// What SOCKS5 can carry.
 const MAX_USER: usize = 255;
 
-pub(super) fn proxy(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
+pub(super) fn proxy(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<ServiceConfig> {
     let table = value.table("[[proxy]]", &[&KEYS[..], &LISTENER_KEYS, &COMMON_KEYS].concat())?;
     let name = service::name(table.require("name", "egress")?, &mut context.names)?;
     let mut names = HashSet::new();
-    let mut policy = policy(&table, Trust::NoName)?;
-    policy.allow.get_or_insert_with(|| Rules::new([AddressRule::PUBLIC.into()], Trust::NoName));
-    let proxy = Arc::new(Proxy {
-        users: table.items("users", |value| user(value, context.folder, &mut names))?,
+    let mut policy = policy(&table, NameTrust::NoName)?;
+    policy
+        .allow
+        .get_or_insert_with(|| TargetRules::new([AddressRule::PUBLIC.into()], NameTrust::NoName));
+    let proxy = Arc::new(ProxyConfig {
+        users: table.nonempty_list("users", |value| user(value, context.folder, &mut names))?,
         vpn: table.optional("vpn", |value| super::vpn::vpn(value, &name, &policy, context))?,
         policy,
-        is_watching: table
-            .optional("mode", |value| value.word("a mode", &[("enforce", false), ("watch", true)]))?
+        is_watch_mode: table
+            .optional("mode", |value| {
+                value.keyword("a mode", &[("enforce", false), ("watch", true)])
+            })?
             .unwrap_or(false),
         exit: table.optional("exit", Value::parse)?,
         advertise: table.optional("advertise", |value| match value.parse() {
             Ok(Host::Ip(ip)) if !ip.is_unspecified() => Ok(ip),
-            _ => Err(value.problem(
+            _ => Err(value.error(
                 "this is not an IP address",
                 "write the one that clients reach this machine at, like 192.0.2.10",
             )),
@@ -45,21 +50,29 @@ pub(super) fn proxy(value: Value<'_>, context: &mut Context<'_>) -> Result<Servi
     });
     let is_guarded = !proxy.users.is_empty() || table.get("allow").is_some();
     let listen = table.require("listen", "127.0.0.1:3128")?.nonempty_list(|value| match value.parse_with(parse_listen)? {
-        first if is_guarded || first.ip().to_canonical().is_loopback() => Ok(Ranged { first, more: 0 }),
-        _ => Err(value.problem("off loopback, a proxy needs `users` or `allow`, or else anyone could use it", "in a configuration file, add users = [{ name = \"me\", secret = { file = \"me.secret\" } }] or allow = \"10.0.0.0/8\"")),
+        first if is_guarded || first.ip().to_canonical().is_loopback() => Ok(WithPortRange { first, extra_ports: 0 }),
+        _ => Err(value.error("off loopback, a proxy needs `users` or `allow`, or else anyone could use it", "in a configuration file, add users = [{ name = \"me\", secret = { file = \"me.secret\" } }] or allow = \"10.0.0.0/8\"")),
     })?;
-    let protocols = if table.get("tls").is_some() { Protocol::BOTH } else { &[Protocol::Tcp] };
-    let service = service::complete(
+    let protocols =
+        if table.get("tls").is_some() { Protocol::TCP_AND_UDP } else { &[Protocol::Tcp] };
+    let service = service::read_common(
         &table,
         context,
-        Service { listen, ..Service::new(name, protocols, Role::Proxy(proxy.clone())) },
+        ServiceConfig {
+            listen,
+            ..ServiceConfig::new(name, protocols, KindConfig::Proxy(proxy.clone()))
+        },
     )?;
     check_combination(&table, &service, &proxy).map(|()| service)
 }
 
-fn check_combination(table: &Table<'_>, service: &Service, proxy: &Proxy) -> Result<()> {
+fn check_combination(
+    table: &Table<'_>,
+    service: &ServiceConfig,
+    proxy: &ProxyConfig,
+) -> Result<()> {
     let prefixes = |policy: &TargetPolicy| {
-        policy.deny.prefixes() + policy.allow.as_ref().map_or(0, Rules::prefixes)
+        policy.deny.prefix_count() + policy.allow.as_ref().map_or(0, TargetRules::prefix_count)
     };
     let prefixes = prefixes(&proxy.policy)
         + proxy.users.iter().map(|user| prefixes(&user.policy)).max().unwrap_or(0);
@@ -126,31 +139,31 @@ fn check_combination(table: &Table<'_>, service: &Service, proxy: &Proxy) -> Res
         .try_for_each(|(_, key, why, hint)| table.forbid(key, why, hint))
 }
 
-fn user(value: Value<'_>, folder: &Path, taken: &mut HashSet<Arc<str>>) -> Result<User> {
+fn user(value: Value<'_>, folder: &Path, taken: &mut HashSet<Arc<str>>) -> Result<ProxyUserConfig> {
     let table = value.table("a user", &USER_KEYS)?;
     let name = user_name(table.require("name", "ci")?, taken)?;
-    let (common, secret) =
-        (service::common(&table)?, secret(table.require("secret", "a long random text")?, folder)?);
+    let common = service::common(&table)?;
+    let secret = secret(table.require("secret", "a long random text")?, folder)?;
     // The service's own rules decide which names may be private.
-    Ok(User {
+    Ok(ProxyUserConfig {
         name,
         secret,
         clients: common.clients,
         limits: common.limits,
-        policy: policy(&table, Trust::EveryName)?.into(),
+        policy: policy(&table, NameTrust::EveryName)?.into(),
     })
 }
 
-fn policy(table: &Table<'_>, trust: Trust) -> Result<TargetPolicy> {
+fn policy(table: &Table<'_>, trust: NameTrust) -> Result<TargetPolicy> {
     let allow = table.optional("allow_targets", |all| {
         all.nonempty_list(|value| rule(value, "an `allow_targets` rule", &["target", "within"]))
     })?;
     let deny = table.list("deny_targets", |value| {
-        value.parse_with(AddressRule::parse_denial).map(Rule::from)
+        value.parse_with(AddressRule::parse_deny).map(TargetRule::from)
     })?;
     Ok(TargetPolicy {
-        allow: allow.map(|rules| Rules::new(rules, trust)),
-        deny: Rules::new(deny, Trust::EveryName),
+        allow: allow.map(|rules| TargetRules::new(rules, trust)),
+        deny: TargetRules::new(deny, NameTrust::EveryName),
     })
 }
 

@@ -7,44 +7,42 @@ use farspan_model::{Authority, ClientDetail, Host, ParseError};
 
 use super::{nodes, secret};
 use crate::reader::{Result, Value};
-use crate::{ClickHouse, Records};
+use crate::{ClickHouseConfig, RecordsConfig};
 
 /// Below this, a few journals would not fit.
 const MIN_DISK: u64 = 1 << 20;
 
-pub(super) fn records(value: Value<'_>, folder: &Path) -> Result<Records> {
+pub(super) fn records(value: Value<'_>, folder: &Path) -> Result<RecordsConfig> {
     let table = value.table(
         "[records]",
         &["store", "retention", "max_disk", "clients", "share_with", "clickhouse"],
     )?;
-    let (default, details) = (
-        Records::default(),
-        ClientDetail::ALL.iter().map(|&it| (it.word(), it)).collect::<Vec<_>>(),
-    );
-    let is_stored = table.optional("store", Value::flag)?.unwrap_or(default.is_stored);
+    let default = RecordsConfig::default();
+    let details = ClientDetail::ALL.iter().map(|&it| (it.word(), it)).collect::<Vec<_>>();
+    let is_stored = table.optional("store", Value::boolean)?.unwrap_or(default.is_stored);
     ["retention", "max_disk"]
         .into_iter()
         .filter(|_| !is_stored)
         .try_for_each(|key| table.forbid(key, "is for the store, which is off", "remove it"))?;
     let max_disk = table.optional("max_disk", |value| match value.parse_with(parse_size)? {
         ..MIN_DISK => Err(value
-            .problem("`max_disk` is too small", "1MiB is the least; store = false keeps nothing")),
+            .error("`max_disk` is too small", "1MiB is the least; store = false keeps nothing")),
         bytes => Ok(bytes),
     })?;
 
-    Ok(Records {
+    Ok(RecordsConfig {
         is_stored,
         retention: table.optional("retention", Value::duration)?.unwrap_or(default.retention),
         max_disk: max_disk.unwrap_or(default.max_disk),
         clients: table
-            .optional("clients", |value| value.word("a level of detail", &details))?
+            .optional("clients", |value| value.keyword("a level of detail", &details))?
             .unwrap_or(default.clients),
         share_with: nodes(&table, "share_with")?,
         clickhouse: table.optional("clickhouse", |value| clickhouse(value, folder))?,
     })
 }
 
-fn clickhouse(value: Value<'_>, folder: &Path) -> Result<ClickHouse> {
+fn clickhouse(value: Value<'_>, folder: &Path) -> Result<ClickHouseConfig> {
     let table =
         value.table("`clickhouse`", &["url", "database", "user", "secret", "ca", "verify"])?;
     let url: String = table.require("url", "http://ch.internal:8123")?.parse_with(|url| {
@@ -72,12 +70,12 @@ fn clickhouse(value: Value<'_>, folder: &Path) -> Result<ClickHouse> {
         {
             Ok(name)
         }
-        _ => Err(value.problem(
+        _ => Err(value.error(
             "this is not a database's name",
             "use up to 64 letters, digits, hyphens and underscores",
         )),
     })?;
-    Ok(ClickHouse {
+    Ok(ClickHouseConfig {
         url,
         database: database.unwrap_or("farspan".into()),
         user: table.optional("user", Value::text)?,

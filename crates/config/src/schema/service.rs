@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_model::units::{parse_bandwidth, parse_rate};
-use farspan_model::{Authority, CaFile, ClientRule, Clients, Host, Limits, ParseError};
+use farspan_model::{Authority, CaFile, ClientAcl, ClientRule, Host, Limits, ParseError};
 
 use crate::reader::{Result, Table, Value};
-use crate::{CertificateSource, Common, Health, Plan, Ports, Relay, Service, TargetTls, Tls};
+use crate::{
+    CertificateSource, CommonConfig, Config, HealthCheckConfig, PortMap, RelayConfig,
+    ServiceConfig, TargetTlsConfig, TlsConfig,
+};
 
 pub(super) const COMMON_KEYS: [&str; 10] = [
     "name",
@@ -29,75 +32,75 @@ const MAX_HOPS: usize = 4;
 
 const MAX_NAME: usize = 64;
 const MAX_FLOWS: usize = 100_000_000;
-const MAX_STREAK: usize = 100;
+const MAX_RISE_FALL: usize = 100;
 /// What Let's Encrypt puts in one certificate.
 const MAX_ACME_NAMES: usize = 100;
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a service is read against: the rest of the file.
-pub(crate) struct Context<'a> {
+pub(crate) struct ParseContext<'a> {
     pub folder: &'a Path,
-    pub relays: HashMap<String, Relay>,
+    pub relays: HashMap<String, RelayConfig>,
     /// Of the earlier services.
     pub names: HashSet<Arc<str>>,
-    pub ports: Ports,
+    pub ports: PortMap,
     /// Those of the earlier proxies.
-    pub vpns: Vec<Arc<crate::Vpn>>,
+    pub vpns: Vec<Arc<crate::VpnConfig>>,
 }
 
-impl<'a> Context<'a> {
+impl<'a> ParseContext<'a> {
     /// For services that are to run beside those of `plan`.
-    pub fn after(plan: &Plan, folder: &'a Path) -> Self {
-        let mut ports = plan.own_ports();
+    pub fn after(config: &Config, folder: &'a Path) -> Self {
+        let mut ports = config.node_ports();
         // They have been checked against each other.
-        plan.services.iter().for_each(|service| _ = ports.claim(service));
-        let names = plan.services.iter().map(|service| service.name.clone()).collect();
+        config.services.iter().for_each(|service| _ = ports.reserve(service));
+        let names = config.services.iter().map(|service| service.name.clone()).collect();
         Self {
             folder,
             relays: HashMap::new(),
             names,
             ports,
-            vpns: plan.services.iter().filter_map(Service::vpn).cloned().collect(),
+            vpns: config.services.iter().filter_map(ServiceConfig::vpn).cloned().collect(),
         }
     }
 }
 
 /// Reads the keys that `service` has in common with other kinds, and claims its ports.
-pub(super) fn complete(
+pub(super) fn read_common(
     table: &Table<'_>,
-    context: &mut Context<'_>,
-    service: Service,
-) -> Result<Service> {
+    context: &mut ParseContext<'_>,
+    service: ServiceConfig,
+) -> Result<ServiceConfig> {
     let relay = |value: Value<'_>| {
         let unknown = || {
-            value.problem(
+            value.error(
                 "no relay has this name",
                 "describe it in a table of its own, as in [relay.NAME]",
             )
         };
         match context.relays.get(&value.text()?).ok_or_else(unknown)? {
             relay if relay.url.ip_template().is_none() => Ok(relay.clone()),
-            _ => Err(value.problem(
+            _ => Err(value.error(
                 "the path of this relay's URL lacks {target_host} and {target_port}",
                 "leave the path out; any other is only for `farspan vpn`",
             )),
         }
     };
-    let service = Service {
+    let service = ServiceConfig {
         common: common(table)?,
-        sni: [table.items("sni", Value::parse)?, service.sni].concat(),
+        sni: [table.nonempty_list("sni", Value::parse)?, service.sni].concat(),
         tls: table.optional("tls", |value| tls(value, context.folder))?,
-        mptcp: table.optional("mptcp", Value::flag)?.unwrap_or(false),
+        mptcp: table.optional("mptcp", Value::boolean)?.unwrap_or(false),
         source: table.list("source", Value::parse)?,
-        through: table.items("through", relay)?,
+        through: table.nonempty_list("through", relay)?,
         ..service
     };
     if service.through.len() > MAX_HOPS {
         table.forbid("through", &format!("has at most {MAX_HOPS} relays"), "shorten it")?;
     }
     if let Some(Authority { host, port }) = service.through.first().map(|it| &it.url.authority)
-        && super::forward::leads_back(host, *port, &service.listen)
+        && super::forward::is_self_loop(host, *port, &service.listen)
     {
         table.forbid(
             "through",
@@ -106,7 +109,7 @@ pub(super) fn complete(
         )?;
     }
     table.optional("listen", |listen| {
-        context.ports.claim(&service).map_err(|error| listen.problem(error.problem, error.hint))
+        context.ports.reserve(&service).map_err(|error| listen.error(error.problem, error.hint))
     })?;
     Ok(service)
 }
@@ -135,18 +138,19 @@ pub(super) fn check_name(name: &str, of: &str) -> std::result::Result<(), ParseE
     }
 }
 
-pub(super) fn common(table: &Table<'_>) -> Result<Common> {
+pub(super) fn common(table: &Table<'_>) -> Result<CommonConfig> {
     let some_clients = |value: Value<'_>| match value.parse()? {
         ClientRule::Everyone => {
-            Err(value.problem("\"*\" is for `deny` alone", "name addresses or prefixes"))
+            Err(value.error("\"*\" is for `deny` alone", "name addresses or prefixes"))
         }
         rule => Ok(rule),
     };
     // An empty `allow` could mean nobody or everybody.
-    let (allow, deny) = (table.items("allow", some_clients)?, table.list("deny", Value::parse)?);
-    Ok(Common {
-        proxies: table.list("accept_proxy_protocol", some_clients)?,
-        clients: Clients::new(&allow, &deny).into(),
+    let allow = table.nonempty_list("allow", some_clients)?;
+    let deny = table.list("deny", Value::parse)?;
+    Ok(CommonConfig {
+        trusted_proxies: table.list("accept_proxy_protocol", some_clients)?,
+        clients: ClientAcl::new(&allow, &deny).into(),
         limits: table.optional("limits", limits)?.unwrap_or_default(),
         idle_timeout: table.optional("idle_timeout", Value::duration)?,
     })
@@ -164,12 +168,12 @@ fn limits(value: Value<'_>) -> Result<Limits> {
     })
 }
 
-pub(super) fn health(value: Value<'_>) -> Result<Health> {
+pub(super) fn health(value: Value<'_>) -> Result<HealthCheckConfig> {
     let table =
         value.table("`health`", &["interval", "timeout", "fall", "rise", "send", "expect"])?;
     let streak =
-        |key| Ok(table.optional(key, |value| value.count(MAX_STREAK))?.unwrap_or(2) as u32);
-    Ok(Health {
+        |key| Ok(table.optional(key, |value| value.count(MAX_RISE_FALL))?.unwrap_or(2) as u32);
+    Ok(HealthCheckConfig {
         interval: table.optional("interval", Value::duration)?.unwrap_or(CHECK_INTERVAL),
         timeout: table.optional("timeout", Value::duration)?.unwrap_or(CHECK_TIMEOUT),
         fall: streak("fall")?,
@@ -179,7 +183,7 @@ pub(super) fn health(value: Value<'_>) -> Result<Health> {
     })
 }
 
-fn tls(value: Value<'_>, folder: &Path) -> Result<Tls> {
+fn tls(value: Value<'_>, folder: &Path) -> Result<TlsConfig> {
     let table = value.table("`tls`", &["cert", "key", "acme", "alpn"])?;
     let certificate = match table.get("acme") {
         Some(names) => {
@@ -196,18 +200,16 @@ fn tls(value: Value<'_>, folder: &Path) -> Result<Tls> {
     };
     let alpn = table.list("alpn", |value| match value.text()? {
         name if (1..=255).contains(&name.len()) => Ok(name),
-        _ => Err(value.problem(
-            "a protocol's name has 1 to 255 bytes",
-            "write it like \"h2\" or \"http/1.1\"",
-        )),
+        _ => Err(value
+            .error("a protocol's name has 1 to 255 bytes", "write it like \"h2\" or \"http/1.1\"")),
     })?;
-    Ok(Tls { certificate, alpn })
+    Ok(TlsConfig { certificate, alpn })
 }
 
 fn acme_names(all: Value<'_>) -> Result<Vec<Arc<str>>> {
     let mut names = all.nonempty_list(|value| match value.parse() {
         Ok(Host::Name(name)) => Ok(name),
-        _ => Err(value.problem(
+        _ => Err(value.error(
             "this is not a name that ACME can prove here",
             "list each host name in full; a wildcard or an address needs `cert` and `key`",
         )),
@@ -215,7 +217,7 @@ fn acme_names(all: Value<'_>) -> Result<Vec<Arc<str>>> {
     names.sort();
     names.dedup();
     if names.len() > MAX_ACME_NAMES {
-        return Err(all.problem(
+        return Err(all.error(
             format!("a certificate has at most {MAX_ACME_NAMES} names"),
             "split the service by `sni`",
         ));
@@ -230,16 +232,17 @@ pub(super) fn ca_file(table: &Table<'_>, folder: &Path) -> Result<Option<CaFile>
         return table.forbid("verify", "needs `ca`", hint).map(|()| None);
     };
     let levels = [("full", true), ("ca", false)];
-    let checks_name = table.optional("verify", |value| value.word("a level of trust", &levels))?;
-    Ok(Some(CaFile { path, checks_name: checks_name.unwrap_or(true) }))
+    let checks_name =
+        table.optional("verify", |value| value.keyword("a level of trust", &levels))?;
+    Ok(Some(CaFile { path, verify_name: checks_name.unwrap_or(true) }))
 }
 
-pub(super) fn target_tls(value: Value<'_>, folder: &Path) -> Result<Option<TargetTls>> {
+pub(super) fn target_tls(value: Value<'_>, folder: &Path) -> Result<Option<TargetTlsConfig>> {
     if !value.is_table() {
-        return Ok(value.flag()?.then(TargetTls::default));
+        return Ok(value.boolean()?.then(TargetTlsConfig::default));
     }
     let table = value.table("`target_tls`", &["ca", "verify", "name"])?;
-    Ok(Some(TargetTls {
+    Ok(Some(TargetTlsConfig {
         ca: ca_file(&table, folder)?,
         name: table.optional("name", Value::parse)?,
     }))

@@ -6,10 +6,10 @@ use farspan_model::units::parse_rate;
 use farspan_model::{AddressRule, ParseError, ShieldMode};
 
 use super::nodes;
-use crate::Shield;
+use crate::ShieldConfig;
 use crate::reader::{Result, Value};
 
-pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<Shield> {
+pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<ShieldConfig> {
     let table = value.table(
         "[shield]",
         &[
@@ -23,8 +23,8 @@ pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<Shield> {
             "syns_per_client",
         ],
     )?;
-    let (default, modes) =
-        (Shield::default(), ShieldMode::ALL.iter().map(|&it| (it.word(), it)).collect::<Vec<_>>());
+    let default = ShieldConfig::default();
+    let modes = ShieldMode::ALL.iter().map(|&it| (it.word(), it)).collect::<Vec<_>>();
     let rate = |value: Value<'_>| value.parse_with(parse_rate);
     let overload = table.optional("overload", |value| {
         value.table("`overload`", &["flows", "datagrams", "requests"])
@@ -38,8 +38,10 @@ pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<Shield> {
             "name an interface in `xdp`, or use `limits` on a service",
         )?;
     }
-    Ok(Shield {
-        mode: table.optional("mode", |value| value.word("a mode", &modes))?.unwrap_or(default.mode),
+    Ok(ShieldConfig {
+        mode: table
+            .optional("mode", |value| value.keyword("a mode", &modes))?
+            .unwrap_or(default.mode),
         deny_files: distinct(table.list("deny_files", |value| list_file(value, folder))?),
         never_block: table
             .list("never_block", |value| value.parse_with(AddressRule::parse_prefix))?,
@@ -59,7 +61,7 @@ pub(super) fn shield(value: Value<'_>, folder: &Path) -> Result<Shield> {
 
 fn list_file(value: Value<'_>, folder: &Path) -> Result<std::path::PathBuf> {
     match value.text()?.contains("://") {
-        true => Err(value.problem(
+        true => Err(value.error(
             "`deny_files` takes files, not URLs",
             "have a timer download it; the node notices when the file changes",
         )),

@@ -8,17 +8,19 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use farspan_http::proto::location::PathPrefix;
 use farspan_model::{
-    ClientRule, Clients, HttpVersion, NameRule, Offer, Offered, ParseError, Protocol, Ranged,
-    parse_listen,
+    ClaimRule, ClaimScope, ClientAcl, ClientRule, HttpVersion, NameRule, ParseError, Protocol,
+    WithPortRange, parse_listen,
 };
-use farspan_wire::location::Prefix;
 
-use super::service::{self, COMMON_KEYS, Context};
-use super::{forward, module};
-use crate::named::{Mention, mentions};
+use super::service::{COMMON_KEYS, ParseContext};
+use super::{forward, module, service};
+use crate::named::{Reference, references};
 use crate::reader::{Result, Table, Value};
-use crate::{Files, RESPONSE_TIMEOUT, Role, Route, RouteSource, Service, Site};
+use crate::{
+    FilesConfig, KindConfig, RESPONSE_TIMEOUT, RouteAction, RouteConfig, ServiceConfig, SiteConfig,
+};
 
 const KEYS: [&str; 11] = [
     "listen",
@@ -41,47 +43,46 @@ const VERSIONS: [(&str, Option<HttpVersion>); 3] =
 /// Of each. A request is tried against all.
 const MAX_ROUTES: usize = 4096;
 /// A node's own files, which may hold secrets. A folder that is served can have them at its top.
-const OWN_FILES: [&str; 2] = ["farspan.toml", "farspan.env"];
+const CONFIG_FILES: [&str; 2] = ["farspan.toml", "farspan.env"];
 
 /// What a route is read against: the rest of its site.
 struct RouteScope<'a> {
     folder: &'a Path,
     /// The addresses that a target must not lead back to.
-    own: Vec<Ranged<SocketAddr>>,
+    listen: Vec<WithPortRange<SocketAddr>>,
     timeout: Duration,
     /// The files of the site's key and secrets, and the node's own.
     secrets: Vec<PathBuf>,
     /// Those of the earlier routes.
-    paths: BTreeSet<Prefix>,
+    paths: BTreeSet<PathPrefix>,
 }
 
-pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Service> {
-    let (table, folder) =
-        (value.table("[[site]]", &[&KEYS[..], &COMMON_KEYS].concat())?, context.folder);
+pub(super) fn site(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<ServiceConfig> {
+    let table = value.table("[[site]]", &[&KEYS[..], &COMMON_KEYS].concat())?;
+    let folder = context.folder;
     let name = service::name(table.require("name", "shop")?, &mut context.names)?;
-    let listen = table
-        .require("listen", "0.0.0.0:443")?
-        .nonempty_list(|value| Ok(Ranged { first: value.parse_with(parse_listen)?, more: 0 }))?;
-    let (timeout, accept_publish) = (
-        table.optional("timeout", Value::duration)?.unwrap_or(RESPONSE_TIMEOUT),
-        table.list("accept_publish", offer)?,
-    );
+    let listen = table.require("listen", "0.0.0.0:443")?.nonempty_list(|value| {
+        Ok(WithPortRange { first: value.parse_with(parse_listen)?, extra_ports: 0 })
+    })?;
+    let timeout = table.optional("timeout", Value::duration)?.unwrap_or(RESPONSE_TIMEOUT);
+    let accept_publish = table.list("accept_publish", offer)?;
     if accept_publish.is_empty() && table.get("modules").is_none() && table.get("routes").is_none()
     {
-        return Err(value.problem(
+        return Err(value.error(
             "[[site]] needs `routes`",
             "add, for example, routes = [{ path = \"/\", to = \"127.0.0.1:8080\" }]",
         ));
     }
-    let redirect_from = table.items("redirect_from", |value| value.parse_with(parse_listen))?;
-    let redirecting = redirect_from.iter().map(|&first| Ranged { first, more: 0 });
+    let redirect_from =
+        table.nonempty_list("redirect_from", |value| value.parse_with(parse_listen))?;
+    let redirecting = redirect_from.iter().map(|&first| WithPortRange { first, extra_ports: 0 });
     let own: Vec<_> = match table.get("through") {
         Some(_) => Vec::new(),
         None => listen.iter().copied().chain(redirecting).collect(),
     };
     let secrets = secret_files(value, folder);
-    let mut scope = RouteScope { folder, own, timeout, secrets, paths: BTreeSet::new() };
-    let routes = table.items("routes", |value| route(value, &mut scope))?;
+    let mut scope = RouteScope { folder, listen: own, timeout, secrets, paths: BTreeSet::new() };
+    let routes = table.nonempty_list("routes", |value| route(value, &mut scope))?;
 
     let modules = table.list("modules", |value| module::module(value, folder))?;
     for (key, _) in [("routes", routes.len()), ("modules", modules.len())]
@@ -94,7 +95,7 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
             "split the site by `hosts`",
         )?;
     }
-    let mut hosts = table.items("hosts", Value::parse)?;
+    let mut hosts = table.nonempty_list("hosts", Value::parse)?;
     hosts.extend(
         (hosts.is_empty() && (accept_publish.is_empty() || !routes.is_empty()))
             .then_some(NameRule::Default),
@@ -106,51 +107,55 @@ pub(super) fn site(value: Value<'_>, context: &mut Context<'_>) -> Result<Servic
             "remove it; the site answers only to the names in `hosts` and `accept_publish`",
         )?;
     }
-    let offered = accept_publish.iter().filter_map(Offer::hosts);
+    let offered = accept_publish.iter().filter_map(ClaimRule::hosts);
     let sni = hosts.iter().chain(offered).cloned().collect();
-    let trusted = table.items("trust_forwarded", |value| match value.parse()? {
+    let trusted = table.nonempty_list("trust_forwarded", |value| match value.parse()? {
         rule @ ClientRule::Prefix(_) => Ok(rule),
-        _ => Err(value.problem(
+        _ => Err(value.error(
             "this would let anyone choose its address",
             "name the addresses or prefixes of your own proxies",
         )),
     })?;
-    let site = Site {
+    let site = SiteConfig {
         hosts,
         allowed_hosts: table.optional("allowed_hosts", |all| all.list(Value::parse))?,
         routes,
         modules,
         redirect_from,
         accept_publish,
-        trust_forwarded: (!trusted.is_empty()).then(|| Clients::new(&trusted, &[])),
+        trust_forwarded: (!trusted.is_empty()).then(|| ClientAcl::new(&trusted, &[])),
         timeout,
     };
-    unreachable::refuse(&table, &site)?;
+    unreachable::check(&table, &site)?;
     let is_secure = table.get("tls").is_some();
     ["redirect_from", "http3"]
         .into_iter()
         .filter(|_| !is_secure)
         .try_for_each(|key| table.forbid(key, "is for a site with `tls`", "remove it"))?;
-    let protocols = if table.optional("http3", Value::flag)?.unwrap_or(is_secure) {
-        Protocol::BOTH
+    let protocols = if table.optional("http3", Value::boolean)?.unwrap_or(is_secure) {
+        Protocol::TCP_AND_UDP
     } else {
         &[Protocol::Tcp]
     };
-    let service = service::complete(
+    let service = service::read_common(
         &table,
         context,
-        Service { listen, sni, ..Service::new(name, protocols, Role::Site(site.into())) },
+        ServiceConfig {
+            listen,
+            sni,
+            ..ServiceConfig::new(name, protocols, KindConfig::Site(site.into()))
+        },
     )?;
     if service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
         table.forbid("tls", "has `alpn`, which a site chooses itself", "remove that")?;
     }
-    module::check_reach(value, &service)?;
-    forward::check_way_out(&table, &service).map(|()| service)
+    module::check_reachable(value, &service)?;
+    forward::check_egress(&table, &service).map(|()| service)
 }
 
-pub(super) fn path(value: Value<'_>) -> Result<Prefix> {
+pub(super) fn path(value: Value<'_>) -> Result<PathPrefix> {
     value.parse_with(|text| {
-        let prefix = Prefix::new(text).ok().filter(|_| !text.contains(['?', '#', '*', ';']));
+        let prefix = PathPrefix::new(text).ok().filter(|_| !text.contains(['?', '#', '*', ';']));
         prefix.ok_or_else(|| {
             ParseError::new(
                 format!("{text:?} is not a path"),
@@ -160,17 +165,17 @@ pub(super) fn path(value: Value<'_>) -> Result<Prefix> {
     })
 }
 
-fn route(value: Value<'_>, scope: &mut RouteScope<'_>) -> Result<Route> {
+fn route(value: Value<'_>, scope: &mut RouteScope<'_>) -> Result<RouteConfig> {
     let folder = scope.folder;
     let table = value.table("a route", &[&["path"][..], &ORIGIN_KEYS, &FILES_KEYS].concat())?;
     let path = table.optional("path", path)?.unwrap_or_default();
     if !scope.paths.insert(path.clone()) {
-        return Err(value.problem(
+        return Err(value.error(
             "another route has this path",
             "give one route several targets, or each host a site of its own",
         ));
     }
-    let source = match table.get("files") {
+    let action = match table.get("files") {
         Some(root) => {
             table.forbid(
                 "strip",
@@ -180,72 +185,72 @@ fn route(value: Value<'_>, scope: &mut RouteScope<'_>) -> Result<Route> {
             ORIGIN_KEYS.into_iter().try_for_each(|key| {
                 table.forbid(key, "cannot stand beside `files`", "a route has files or targets")
             })?;
-            RouteSource::Files(files(&table, root.path(folder)?, &scope.secrets)?)
+            RouteAction::Files(files(&table, root.path(folder)?, &scope.secrets)?)
         }
         None => {
             FILES_KEYS.into_iter().try_for_each(|key| {
                 table.forbid(key, "is for a route with `files`", "remove it")
             })?;
-            let strips_path = table.optional("strip", Value::flag)?.unwrap_or(false);
+            let strips_path = table.optional("strip", Value::boolean)?.unwrap_or(false);
             if strips_path && path.is_root() {
                 table.forbid("strip", "has nothing to take off the path \"/\"", "remove it")?;
             }
-            RouteSource::Origin {
+            RouteAction::Origin {
                 strips_path,
-                targets: forward::targets(&table, folder, &scope.own, &[0])?,
+                targets: forward::targets(&table, folder, &scope.listen, &[0])?,
                 http: table
-                    .optional("http", |value| value.word("a version of HTTP", &VERSIONS))?
+                    .optional("http", |value| value.keyword("a version of HTTP", &VERSIONS))?
                     .flatten(),
                 timeout: table.optional("timeout", Value::duration)?.unwrap_or(scope.timeout),
             }
         }
     };
-    Ok(Route { path, source })
+    Ok(RouteConfig { path, action })
 }
 
 fn secret_files(site: Value<'_>, folder: &Path) -> Vec<PathBuf> {
     let secret = |(value, mention): (Value<'_>, _)| match mention {
-        Mention::File(path) if ["key", "file"].contains(&value.key()) => Some(path),
+        Reference::File(path) if ["key", "file"].contains(&value.key()) => Some(path),
         _ => None,
     };
-    mentions(site, folder)
+    references(site, folder)
         .into_iter()
         .filter_map(secret)
-        .chain(OWN_FILES.map(|name| folder.join(name)))
+        .chain(CONFIG_FILES.map(|name| folder.join(name)))
         .collect()
 }
 
-fn files(table: &Table<'_>, root: PathBuf, secrets: &[PathBuf]) -> Result<Arc<Files>> {
-    let inside =
-        |value: Value<'_>| match value.text()?.trim_start_matches('/') {
-            name if !name.is_empty()
-                && Path::new(name).components().all(|it| matches!(it, Component::Normal(_))) =>
-            {
-                Ok(name.to_owned())
-            }
-            _ => Err(value
-                .problem("this is not a file inside the folder", "write it like \"index.html\"")),
-        };
-    let secrets = secrets.iter().cloned().chain(OWN_FILES.map(|name| root.join(name)));
-    Ok(Arc::new(Files {
+fn files(table: &Table<'_>, root: PathBuf, secrets: &[PathBuf]) -> Result<Arc<FilesConfig>> {
+    let inside = |value: Value<'_>| match value.text()?.trim_start_matches('/') {
+        name if !name.is_empty()
+            && Path::new(name).components().all(|it| matches!(it, Component::Normal(_))) =>
+        {
+            Ok(name.to_owned())
+        }
+        _ => {
+            Err(value.error("this is not a file inside the folder", "write it like \"index.html\""))
+        }
+    };
+    let secrets = secrets.iter().cloned().chain(CONFIG_FILES.map(|name| root.join(name)));
+    Ok(Arc::new(FilesConfig {
         secrets: secrets.collect(),
         root,
         index: table
             .optional("index", |all| all.list(inside))?
             .unwrap_or(vec!["index.html".into()]),
         fallback: table.optional("fallback", inside)?.map(PathBuf::from),
-        shows_dotfiles: table.optional("dotfiles", Value::flag)?.unwrap_or(false),
-        is_precompressed: table.optional("precompressed", Value::flag)?.unwrap_or(true),
+        shows_dotfiles: table.optional("dotfiles", Value::boolean)?.unwrap_or(false),
+        is_precompressed: table.optional("precompressed", Value::boolean)?.unwrap_or(true),
     }))
 }
 
-fn offer(value: Value<'_>) -> Result<Offer> {
+fn offer(value: Value<'_>) -> Result<ClaimRule> {
     if !value.is_table() {
-        return Ok(Offer { plots: Offered::Hosts(value.parse()?), nodes: None });
+        return Ok(ClaimRule { scope: ClaimScope::Hosts(value.parse()?), nodes: None });
     }
     let table = value.table("an `accept_publish` rule", &["hosts", "nodes"])?;
-    Ok(Offer {
-        plots: Offered::Hosts(table.require("hosts", "*.apps.example.com")?.parse()?),
+    Ok(ClaimRule {
+        scope: ClaimScope::Hosts(table.require("hosts", "*.apps.example.com")?.parse()?),
         nodes: table.optional("nodes", |all| all.nonempty_list(Value::parse))?,
     })
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use farspan_model::{
-    AddressRule, Clearance, Host, MAX_DEVICE, TargetPolicy, overlap, parse_device,
+    AddressRule, DialPolicy, Host, MAX_DEVICE_NAME, TargetPolicy, overlap, parse_device,
 };
-use farspan_wire::ip::is_local;
+use farspan_vpn::proto::ip::is_local;
 use ipnet::IpNet;
 
-use super::service::Context;
-use crate::Vpn;
+use super::service::ParseContext;
+use crate::VpnConfig;
 use crate::reader::{Result, Value};
 
 /// They must fit one capsule.
@@ -19,10 +19,11 @@ pub(super) fn vpn(
     value: Value<'_>,
     service: &str,
     policy: &TargetPolicy,
-    context: &mut Context<'_>,
-) -> Result<Arc<Vpn>> {
+    context: &mut ParseContext<'_>,
+) -> Result<Arc<VpnConfig>> {
     let table = value.table("`vpn`", &["pool", "routes", "client_to_client", "dev", "offload"])?;
-    let (mut pools, earlier) = (Vec::<IpNet>::new(), context.vpns.iter().flat_map(|it| &it.pools));
+    let mut pools = Vec::<IpNet>::new();
+    let previous = context.vpns.iter().flat_map(|it| &it.pools);
     table.require("pool", "100.96.0.0/24")?.nonempty_list(|value| {
         let pool = value.parse_with(AddressRule::parse_prefix)?;
 
@@ -38,7 +39,7 @@ pub(super) fn vpn(
                 "there is a pool of this family already",
                 "give one for IPv4 and one for IPv6, each as large as it needs to be",
             ),
-            _ if earlier.clone().any(|&it| overlap(it, pool).is_some()) => {
+            _ if previous.clone().any(|&it| overlap(it, pool).is_some()) => {
                 ("another proxy's pool overlaps this one", "give each its own addresses")
             }
             _ => {
@@ -46,7 +47,7 @@ pub(super) fn vpn(
                 return Ok(());
             }
         };
-        Err(value.problem(problem, hint))
+        Err(value.error(problem, hint))
     })?;
     pools.sort();
     let has_pool =
@@ -54,7 +55,7 @@ pub(super) fn vpn(
     let routes = table.optional("routes", |all| {
         all.list(|value| match value.parse_with(AddressRule::parse_prefix)? {
             route if has_pool(&route) => Ok(route),
-            _ => Err(value.problem(
+            _ => Err(value.error(
                 "no pool is of this route's family, so no client could use it",
                 "add one to `pool`, like 100.96.0.0/24 or fd00:96::/64",
             )),
@@ -62,24 +63,25 @@ pub(super) fn vpn(
     })?;
     let routes = routes.unwrap_or_else(|| allowed(policy).into_iter().filter(has_pool).collect());
     if routes.len() > MAX_ROUTES {
-        return Err(value
-            .problem("a VPN has at most 1,000 routes", "list fewer and wider ones in `routes`"));
+        return Err(
+            value.error("a VPN has at most 1,000 routes", "list fewer and wider ones in `routes`")
+        );
     }
     let device = table.optional("dev", |value| value.parse_with(parse_device))?.unwrap_or(
         format!("fs-{}", service.replace(|c: char| !c.is_ascii(), "_"))
             .chars()
-            .take(MAX_DEVICE)
+            .take(MAX_DEVICE_NAME)
             .collect(),
     );
     if context.vpns.iter().any(|it| it.device == device) {
-        return Err(value.problem(
+        return Err(value.error(
             format!("another proxy's device is called {device}"),
             "name one of them with `dev`",
         ));
     }
-    let vpn = Arc::new(Vpn {
-        client_to_client: table.optional("client_to_client", Value::flag)?.unwrap_or(false),
-        has_offloads: table.optional("offload", Value::flag)?.unwrap_or(true),
+    let vpn = Arc::new(VpnConfig {
+        client_to_client: table.optional("client_to_client", Value::boolean)?.unwrap_or(false),
+        has_offloads: table.optional("offload", Value::boolean)?.unwrap_or(true),
         pools,
         routes,
         device,
@@ -90,9 +92,9 @@ pub(super) fn vpn(
 
 /// All that the rules on addresses may open.
 fn allowed(policy: &TargetPolicy) -> Vec<IpNet> {
-    let clearance = Clearance::on([policy], &Host::Ip([0; 4].into()), None);
+    let dial_policy = DialPolicy::for_host([policy], &Host::Ip([0; 4].into()), None);
     let everything = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
-    clearance
+    dial_policy
         .allowed
         .into_iter()
         .flat_map(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use clap::Parser;
-use farspan_wire::filter::FilterError;
+use farspan_records::proto::filter::FilterError;
 use futures_util::stream::unfold;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
@@ -16,20 +16,21 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{Reply, reply};
-use crate::node::Phase;
-use crate::question::Question;
-use crate::tail::{self, Watch};
+use super::{AdminResponse, reply};
+use crate::node::NodePhase;
+use crate::question::QueryParams;
+use crate::tail;
+use crate::tail::TailParams;
 use crate::worker::Worker;
 
 /// Queries beyond these wait their turn.
-static TURNS: Semaphore = Semaphore::const_new(4);
+static QUERY_SLOTS: Semaphore = Semaphore::const_new(4);
 /// What a query may take unless it says otherwise, so that a page of them fills in about a second.
-const WITHIN: &str = "--within=400ms";
+const DEFAULT_WITHIN: &str = "--within=400ms";
 /// A blank line this often shows a quiet tail to be alive.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
-pub(super) async fn answer(worker: &Arc<Worker>, uri: &Uri) -> Reply {
+pub(super) async fn handle(worker: &Arc<Worker>, uri: &Uri) -> AdminResponse {
     let mesh = worker.node.mesh();
     let outcome = match uri.path() {
         "/api/status" => success(&worker.status().await),
@@ -38,10 +39,10 @@ pub(super) async fn answer(worker: &Arc<Worker>, uri: &Uri) -> Reply {
         }
         "/api/shield" => {
             let shield = &worker.node.shield;
-            success(&json!({ "status": shield.report(), "rules": shield.rules() }))
+            success(&json!({ "status": shield.status(), "rules": shield.rules() }))
         }
         "/api/query" => query(worker, flags(uri)).await,
-        "/api/tail" => parse(flags(uri)).and_then(|watch| follow(worker, &watch)),
+        "/api/tail" => parse(flags(uri)).and_then(|watch| stream_tail(worker, &watch)),
         _ => Ok(failure(
             StatusCode::NOT_FOUND,
             "there are /, /metrics, /ready, /live, and under /api status, mesh, shield, query and tail",
@@ -56,21 +57,22 @@ pub(super) async fn answer(worker: &Arc<Worker>, uri: &Uri) -> Reply {
     })
 }
 
-pub(super) fn failure(status: StatusCode, why: &str) -> Reply {
+pub(super) fn failure(status: StatusCode, why: &str) -> AdminResponse {
     json_reply(status, json!({ "error": why }).to_string())
 }
 
-async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Reply> {
+async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<AdminResponse> {
     if !flags
         .iter()
         .any(|flag| ["--within", "--exact", "--fleet"].iter().any(|own| flag.starts_with(own)))
     {
-        flags.push(WITHIN.into());
+        flags.push(DEFAULT_WITHIN.into());
     }
-    let question: Question = parse(flags)?;
-    let (query, turn) = (question.compile()?, TURNS.acquire().await?);
+    let question: QueryParams = parse(flags)?;
+    let query = question.compile()?;
+    let turn = QUERY_SLOTS.acquire().await?;
     let answer = match (question.fleet, worker.recorder.clickhouse(), worker.recorder.store()) {
-        (true, Some(clickhouse), _) => clickhouse.answer(&query).await,
+        (true, Some(clickhouse), _) => clickhouse.query(&query).await,
         (true, None, _) => {
             return Ok(failure(StatusCode::CONFLICT, "[records] names no `clickhouse`"));
         }
@@ -80,7 +82,7 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Reply> {
         (false, _, Some(store)) => {
             let unwritten = worker.recorder.flush().await;
             // The turn lasts as long as the work, even if the client goes.
-            let answer = tokio::task::spawn_blocking(move || (store.answer(&query), turn).0);
+            let answer = tokio::task::spawn_blocking(move || (store.query(&query), turn).0);
             answer.await?.map(|mut answer| {
                 answer.warnings.extend(unwritten);
                 answer
@@ -94,12 +96,12 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Reply> {
 }
 
 /// It ends when this worker has a successor, which the client should then ask.
-fn follow(worker: &Arc<Worker>, watch: &Watch) -> Result<Reply> {
+fn stream_tail(worker: &Arc<Worker>, watch: &TailParams) -> Result<AdminResponse> {
     let lines = unfold(
         (tail::follow(worker, watch)?, worker.node.phase.subscribe()),
         async |(mut lines, phase)| {
             let line = timeout(HEARTBEAT, lines.recv()).await.unwrap_or(Some(String::new()));
-            let line = line.filter(|_| *phase.borrow() != Phase::Retired)?;
+            let line = line.filter(|_| *phase.borrow() != NodePhase::Retired)?;
             Some((Ok(Frame::data(Bytes::from(line + "\n"))), (lines, phase)))
         },
     );
@@ -132,12 +134,12 @@ fn parse<T: Parser>(flags: Vec<String>) -> Result<T> {
     })
 }
 
-fn success(value: &impl serde::Serialize) -> Result<Reply> {
+fn success(value: &impl serde::Serialize) -> Result<AdminResponse> {
     serde_json::to_string(value)
         .map(|body| json_reply(StatusCode::OK, body))
         .context("cannot write the answer")
 }
 
-fn json_reply(status: StatusCode, body: String) -> Reply {
+fn json_reply(status: StatusCode, body: String) -> AdminResponse {
     reply(status, "application/json", body + "\n")
 }

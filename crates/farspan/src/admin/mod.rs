@@ -15,8 +15,8 @@ use std::time::Duration;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
-use farspan_transport::Bound;
-use farspan_wire::credentials::Credentials;
+use farspan_http::proto::credentials::Credentials;
+use farspan_net::BoundSockets;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -33,29 +33,33 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use crate::metrics;
-use crate::node::Phase;
+use crate::node::NodePhase;
 use crate::worker::Worker;
 
-type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
+type AdminResponse = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 const TEXT: &str = "text/plain; charset=utf-8";
-const ON_EVERY_REPLY: [(&str, &str); 4] = [
+const DEFAULT_HEADERS: [(&str, &str); 4] = [
     ("content-security-policy", "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"),
     ("x-content-type-options", "nosniff"),
     ("cross-origin-resource-policy", "same-origin"),
     ("cache-control", "no-store"),
 ];
 /// For a stranger's request and its reply. A connection carries no more than one.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 16 << 10;
 /// Past this, a new client takes the place of the oldest stranger, so that idle ones cannot keep a monitor out.
 const MAX_CLIENTS: usize = 256;
 
 /// Serves until the worker has a successor.
-pub fn start(mut bound: Bound, worker: Arc<Worker>) -> std::io::Result<impl Future<Output = ()>> {
+pub fn start(
+    mut bound: BoundSockets,
+    worker: Arc<Worker>,
+) -> std::io::Result<impl Future<Output = ()>> {
     let listener = TcpListener::from_std(bound.sockets.remove(0).into())?;
     Ok(async move {
-        let (mut phase, mut clients) = (worker.node.phase.subscribe(), JoinSet::new());
+        let mut phase = worker.node.phase.subscribe();
+        let mut clients = JoinSet::new();
         let mut oldest_first = VecDeque::<(AbortHandle, Arc<AtomicBool>)>::new();
         let accept = async {
             loop {
@@ -75,26 +79,26 @@ pub fn start(mut bound: Bound, worker: Arc<Worker>) -> std::io::Result<impl Futu
                 }
                 let is_trusted = Arc::<AtomicBool>::default();
                 oldest_first.push_back((
-                    clients.spawn(converse(stream, worker.clone(), is_trusted.clone())),
+                    clients.spawn(serve_connection(stream, worker.clone(), is_trusted.clone())),
                     is_trusted,
                 ));
             }
         };
         tokio::select! {
             _ = accept => {}
-            _ = phase.wait_for(|&phase| phase == Phase::Retired) => {}
+            _ = phase.wait_for(|&phase| phase == NodePhase::Retired) => {}
         }
         drop((listener, bound));
         clients.detach_all();
     })
 }
 
-async fn converse(stream: TcpStream, worker: Arc<Worker>, is_trusted: Arc<AtomicBool>) {
-    let _ = farspan_sys::tcp::allow_clean_close(&socket2::SockRef::from(&stream));
+async fn serve_connection(stream: TcpStream, worker: Arc<Worker>, is_trusted: Arc<AtomicBool>) {
+    let _ = farspan_sys::tcp::disable_reset_on_close(&socket2::SockRef::from(&stream));
     let service =
         service_fn(async |request| {
-            let mut reply = answer(&worker, request, &is_trusted).await;
-            reply.headers_mut().extend(ON_EVERY_REPLY.map(|(name, value)| {
+            let mut reply = handle(&worker, request, &is_trusted).await;
+            reply.headers_mut().extend(DEFAULT_HEADERS.map(|(name, value)| {
                 (HeaderName::from_static(name), HeaderValue::from_static(value))
             }));
             Ok::<_, Infallible>(reply)
@@ -104,7 +108,7 @@ async fn converse(stream: TcpStream, worker: Arc<Worker>, is_trusted: Arc<Atomic
         .max_buf_size(MAX_HEAD)
         .serve_connection(TokioIo::new(stream), service);
     let serve = async {
-        if timeout(PATIENCE, std::pin::Pin::new(&mut connection)).await.is_err()
+        if timeout(REQUEST_TIMEOUT, std::pin::Pin::new(&mut connection)).await.is_err()
             && is_trusted.load(Relaxed)
         {
             let _ = connection.await;
@@ -122,13 +126,13 @@ async fn converse(stream: TcpStream, worker: Arc<Worker>, is_trusted: Arc<Atomic
     }
 }
 
-async fn answer(
+async fn handle(
     worker: &Arc<Worker>,
     request: Request<Incoming>,
     is_trusted: &AtomicBool,
-) -> Reply {
+) -> AdminResponse {
     let path = request.uri().path();
-    let with = |mut reply: Reply, name, value| {
+    let with = |mut reply: AdminResponse, name, value| {
         reply.headers_mut().insert::<HeaderName>(name, HeaderValue::from_static(value));
         reply
     };
@@ -137,11 +141,11 @@ async fn answer(
             with(reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, ""), ALLOW, "GET, HEAD")
         }
         ("/live", _) => reply(StatusCode::OK, TEXT, "live\n"),
-        ("/ready", _) => match worker.node.unreadiness().await {
+        ("/ready", _) => match worker.node.not_ready_reason().await {
             Some(why) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n")),
             None => reply(StatusCode::OK, TEXT, "ready\n"),
         },
-        _ if is_from_another_site(worker, &request) => api::failure(
+        _ if is_cross_site(worker, &request) => api::failure(
             StatusCode::FORBIDDEN,
             "without a `token`, [admin] answers only to localhost, and never to another site's page",
         ),
@@ -157,12 +161,12 @@ async fn answer(
         },
         _ => {
             is_trusted.store(true, Relaxed);
-            api::answer(worker, request.uri()).await
+            api::handle(worker, request.uri()).await
         }
     }
 }
 
-fn reply(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Reply {
+fn reply(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> AdminResponse {
     let mut reply = Response::new(Full::new(body.into()).boxed_unsync());
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -170,7 +174,7 @@ fn reply(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Repl
 }
 
 /// Any web page can have a browser call loopback, or point its own name there. With a token it learns nothing by that.
-fn is_from_another_site(worker: &Worker, request: &Request<Incoming>) -> bool {
+fn is_cross_site(worker: &Worker, request: &Request<Incoming>) -> bool {
     let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
     let is_local = |host: Authority| {
         host.host().eq_ignore_ascii_case("localhost")

@@ -5,25 +5,25 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use farspan_mesh::trust::Authority;
+use farspan_mesh::trust::MeshCa;
 use farspan_sys::Errno;
 use rustix::fs::OFlags;
 
 /// The worker's only file at the top of the state folder that is not JSON.
 const QUIC_KEY: &str = "quic.key";
 
-pub struct Files {
+pub struct CaFiles {
     pub state_dir: PathBuf,
     /// The operator's files, which the worker may read.
-    pub named: Vec<PathBuf>,
+    pub referenced: Vec<PathBuf>,
 }
 
-impl Files {
+impl CaFiles {
     pub fn open(&self, path: &Path) -> io::Result<File> {
-        let is_identity = |name| Authority::READ_ONLY_FILES.contains(&name);
-        let flags = if self.is_named(path) && !self.is_private(path) {
+        let is_identity = |name| MeshCa::READ_ONLY_FILES.contains(&name);
+        let flags = if self.is_referenced(path) && !self.is_private(path) {
             OFlags::NONBLOCK
-        } else if self.name_of(path).is_some_and(|name| is_workers(name) || is_identity(name)) {
+        } else if self.name_of(path).is_some_and(|name| is_worker_file(name) || is_identity(name)) {
             OFlags::NONBLOCK | OFlags::NOFOLLOW
         } else {
             return Err(Errno::ACCESS.into());
@@ -32,22 +32,22 @@ impl Files {
     }
 
     pub fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
-        let name = self.name_of(path).filter(|name| is_workers(name)).ok_or(Errno::ACCESS)?;
+        let name = self.name_of(path).filter(|name| is_worker_file(name)).ok_or(Errno::ACCESS)?;
         let path = self.state_dir.join(name);
-        if self.is_named(&path) {
+        if self.is_referenced(&path) {
             return Err(Errno::ACCESS.into());
         }
-        farspan_store::replace(&path, text)
+        farspan_state::replace(&path, text)
     }
 
-    fn is_named(&self, path: &Path) -> bool {
-        self.named.iter().any(|named| named == path)
+    fn is_referenced(&self, path: &Path) -> bool {
+        self.referenced.iter().any(|named| named == path)
     }
 
     /// Whether `path` leads to one of the CA's own files.
     fn is_private(&self, path: &Path) -> bool {
         let Ok(real) = path.canonicalize() else { return false };
-        Authority::PRIVATE_FILES
+        MeshCa::PRIVATE_FILES
             .iter()
             .any(|name| self.state_dir.join(name).canonicalize().is_ok_and(|own| own == real))
     }
@@ -59,11 +59,11 @@ impl Files {
 }
 
 /// Lower case only, since a file system may ignore case. Locks and temporary files never match.
-fn is_workers(name: &str) -> bool {
+fn is_worker_file(name: &str) -> bool {
     let is_plain = |stem: &str| stem.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'-' | b'_'));
     (name == QUIC_KEY || name.strip_suffix(".json").is_some_and(is_plain))
-        && !Authority::PRIVATE_FILES.contains(&name)
-        && !Authority::READ_ONLY_FILES.contains(&name)
+        && !MeshCa::PRIVATE_FILES.contains(&name)
+        && !MeshCa::READ_ONLY_FILES.contains(&name)
 }
 
 #[cfg(test)]
@@ -91,8 +91,8 @@ mod tests {
             fs::write(at(name), "before").unwrap();
         }
         std::os::unix::fs::symlink("ca.key", at("link.json")).unwrap();
-        let named = ["farspan.toml", "users.json", "ca.key", "link.json"].map(at).into();
-        let files = Files { state_dir: folder.path().into(), named };
+        let referenced = ["farspan.toml", "users.json", "ca.key", "link.json"].map(at).into();
+        let files = CaFiles { state_dir: folder.path().into(), referenced };
 
         for name in ["mesh.json", "fleet.json", "quic.key"] {
             files.replace(&at(name), "after").unwrap();

@@ -20,13 +20,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use farspan_config::Plan;
-use farspan_mesh::trust::{CaError, Listing, RemoteAuthority};
+use farspan_config::Config;
+use farspan_mesh::proto::enrol::{EnrolReply, JoinRequest};
+use farspan_mesh::trust::{CaError, RemoteCa, RosterSnapshot};
 use farspan_model::NodeName;
 use farspan_sandbox::StateProxy;
-use farspan_wire::enrol::{Reply, Request};
 use parking_lot::Mutex;
-use protocol::{Call, Setup, read_line, write_line};
+use protocol::{CaCall, CaInit, read_line, write_line};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use server::serve;
@@ -37,7 +37,7 @@ use tracing::error;
 use crate::worker::Worker;
 
 /// How long a call waits for the one before it.
-const TURN_TIMEOUT: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a worker that is ending waits for the process to end.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 const ENDED: &str = "the CA's process has ended";
@@ -45,17 +45,17 @@ const ENDED: &str = "the CA's process has ended";
 pub struct CaProcess {
     socket: UnixStream,
     /// Held through each call.
-    turn: Mutex<()>,
+    call_lock: Mutex<()>,
     child: Mutex<Child>,
 }
 
 /// While it lives, a worker whose CA's process has ended asks for a successor. Dropping it ends that process.
-pub struct Watch {
+pub struct CaMonitor {
     process: Arc<CaProcess>,
     task: AbortHandle,
 }
 
-struct Answer<T> {
+struct CaResponse<T> {
     outcome: Result<T, CaError>,
     /// The descriptor that came along, or why it was lost.
     descriptor: Option<io::Result<OwnedFd>>,
@@ -63,7 +63,7 @@ struct Answer<T> {
 
 impl CaProcess {
     /// `named` are files of the operator's that it opens on request. Fails if the CA's files are unusable.
-    pub fn start(plan: &Plan, named: Vec<PathBuf>) -> Result<Arc<Self>> {
+    pub fn start(config: &Config, named: Vec<PathBuf>) -> Result<Arc<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
         // This path leads to the running binary even after an installer has replaced its file.
         let child = Command::new("/proc/self/exe")
@@ -75,17 +75,17 @@ impl CaProcess {
             .process_group(0)
             .spawn()
             .context("cannot start the CA's process")?;
-        let process = Self { socket, turn: Mutex::new(()), child: child.into() };
-        process.ask::<()>(&Setup {
-            state_dir: plan.node.state_dir.clone().into(),
-            user: plan.node.user.clone(),
-            has_sandbox: plan.node.has_sandbox,
+        let process = Self { socket, call_lock: Mutex::new(()), child: child.into() };
+        process.call::<()>(&CaInit {
+            state_dir: config.node.state_dir.clone().into(),
+            user: config.node.user.clone(),
+            has_sandbox: config.node.has_sandbox,
             named: named.into_iter().map(Into::into).collect(),
         })?;
         Ok(process.into())
     }
 
-    pub fn watch(self: Arc<Self>, worker: Arc<Worker>) -> Result<Watch> {
+    pub fn watch(self: Arc<Self>, worker: Arc<Worker>) -> Result<CaMonitor> {
         let output = self.child.lock().stdout.take().context("it is watched already")?;
         let mut output = tokio::process::ChildStdout::from_std(output)?;
         let task = tokio::spawn(async move {
@@ -96,17 +96,17 @@ impl CaProcess {
                 error!("no node can join until `farspan upgrade` or a restart succeeds: {why:#}");
             }
         });
-        Ok(Watch { process: self, task: task.abort_handle() })
+        Ok(CaMonitor { process: self, task: task.abort_handle() })
     }
 
-    fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, CaError> {
+    fn call<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T, CaError> {
         self.exchange(message).map_err(anyhow::Error::from)?.outcome
     }
 
-    fn exchange<T: DeserializeOwned>(&self, message: &impl Serialize) -> io::Result<Answer<T>> {
+    fn exchange<T: DeserializeOwned>(&self, message: &impl Serialize) -> io::Result<CaResponse<T>> {
         let _turn = self
-            .turn
-            .try_lock_for(TURN_TIMEOUT)
+            .call_lock
+            .try_lock_for(LOCK_TIMEOUT)
             .ok_or_else(|| io::Error::other("the CA's process does not answer"))?;
         let ended = |error: io::Error| match error.kind() {
             io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => io::Error::other(ENDED),
@@ -117,7 +117,7 @@ impl CaProcess {
             match farspan_sys::process::receive(&self.socket, &mut [0]) {
                 Ok((0, _)) => return Err(io::Error::other(ENDED)),
                 Ok((_, descriptor)) => {
-                    return Ok(Answer { outcome: read_line(&self.socket)?, descriptor });
+                    return Ok(CaResponse { outcome: read_line(&self.socket)?, descriptor });
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(ended(error)),
@@ -126,8 +126,8 @@ impl CaProcess {
     }
 
     /// Makes a call about a file, which yields the number of an error or nothing.
-    fn file_call(&self, call: &Call) -> io::Result<Option<OwnedFd>> {
-        let Answer { outcome, descriptor } = self.exchange::<Option<i32>>(call)?;
+    fn file_call(&self, call: &CaCall) -> io::Result<Option<OwnedFd>> {
+        let CaResponse { outcome, descriptor } = self.exchange::<Option<i32>>(call)?;
         match outcome.map_err(io::Error::other)? {
             Some(errno) => Err(io::Error::from_raw_os_error(errno)),
             None => descriptor.transpose(),
@@ -135,23 +135,23 @@ impl CaProcess {
     }
 }
 
-impl RemoteAuthority for CaProcess {
-    fn answer(&self, request: &Request) -> Result<Reply, CaError> {
-        let reply: Vec<u8> = self.ask(&Call::Answer { request: request.encode().into() })?;
-        Ok(Reply::decode(reply.into()).map_err(|malformed| anyhow!(malformed))?)
+impl RemoteCa for CaProcess {
+    fn enrol(&self, request: &JoinRequest) -> Result<EnrolReply, CaError> {
+        let reply: Vec<u8> = self.call(&CaCall::Answer { request: request.encode().into() })?;
+        Ok(EnrolReply::decode(reply.into()).map_err(|malformed| anyhow!(malformed))?)
     }
 
     fn renew(&self, name: &NodeName) -> Result<Vec<u8>, CaError> {
-        self.ask(&Call::Renew { name: name.to_string() })
+        self.call(&CaCall::Renew { name: name.to_string() })
     }
 
     fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>, CaError> {
-        self.ask(&Call::KeyOf { name: name.to_string() })
+        self.call(&CaCall::KeyOf { name: name.to_string() })
     }
 
-    fn listing(&self) -> Result<Listing, CaError> {
-        let protocol::Listing { members, revocations } = self.ask(&Call::Listing)?;
-        Ok(Listing {
+    fn snapshot(&self) -> Result<RosterSnapshot, CaError> {
+        let protocol::CaListing { members, revocations } = self.call(&CaCall::Listing)?;
+        Ok(RosterSnapshot {
             members: members.iter().filter_map(|name| name.parse().ok()).collect(),
             revocations: revocations.into_iter().map(Into::into).collect(),
         })
@@ -160,16 +160,16 @@ impl RemoteAuthority for CaProcess {
 
 impl StateProxy for CaProcess {
     fn open(&self, path: &Path) -> io::Result<File> {
-        let descriptor = self.file_call(&Call::Open { path: path.into() })?;
+        let descriptor = self.file_call(&CaCall::Open { path: path.into() })?;
         descriptor.map(File::from).ok_or(io::ErrorKind::InvalidData.into())
     }
 
     fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
-        self.file_call(&Call::Replace { path: path.into(), text: text.into() }).map(drop)
+        self.file_call(&CaCall::Replace { path: path.into(), text: text.into() }).map(drop)
     }
 }
 
-impl Drop for Watch {
+impl Drop for CaMonitor {
     /// In a container the supervisor is process 1, and would keep an orphan as a zombie.
     fn drop(&mut self) {
         self.task.abort();

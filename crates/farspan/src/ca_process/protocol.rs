@@ -1,6 +1,6 @@
 //! What a worker and the CA's process say to each other. Both are the same binary.
 //!
-//! The worker sends a [`Setup`] and then one [`Call`] at a time, each as a line of JSON. Each answer
+//! The worker sends a [`CaInit`] and then one [`CaCall`] at a time, each as a line of JSON. Each answer
 //! is one byte, which may carry a descriptor, and a line of JSON.
 
 use std::ffi::OsString;
@@ -15,7 +15,7 @@ const MAX_LINE: u64 = 64 << 20;
 
 /// The worker sends it before it has read anything from the network, so it is trusted.
 #[derive(Serialize, Deserialize)]
-pub struct Setup {
+pub struct CaInit {
     pub state_dir: OsString,
     pub user: Option<String>,
     pub has_sandbox: bool,
@@ -26,7 +26,7 @@ pub struct Setup {
 /// The first four are the methods of `RemoteAuthority`, and the others those of `StateProxy`.
 /// Requests and replies are as they go on the wire.
 #[derive(Serialize, Deserialize)]
-pub enum Call {
+pub enum CaCall {
     Answer {
         request: Vec<u8>,
     },
@@ -49,7 +49,7 @@ pub enum Call {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Listing {
+pub struct CaListing {
     pub members: Vec<String>,
     pub revocations: Vec<Vec<u8>>,
 }

@@ -5,31 +5,33 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use farspan_config::{ConfigError, Plan, quote};
-use farspan_model::{ParseError, Ranged, RelayUrl, Scheme, Target};
+use farspan_config::{Config, ConfigError, quote};
+use farspan_model::{ParseError, RelayUrl, Scheme, Target, WithPortRange};
 use serde::de::IgnoredAny;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tracing::{info, warn};
 
-use super::Context;
-use super::on_demand::Lease;
-use crate::cli::{Forward, OnDemand, Protocols, Proxy, Publish, Serve, ServiceOptions};
-use crate::confinement::Confinement;
-use crate::control::{self, Request};
+use super::CommandContext;
+use super::on_demand::NodeLease;
+use crate::cli::{
+    ForwardArgs, OnDemandArgs, ProtocolArgs, ProxyArgs, PublishArgs, ServeArgs, ServiceArgs,
+};
+use crate::confinement::SandboxState;
+use crate::control::ControlRequest;
 use crate::membership::Membership;
 use crate::output::{join, print};
-use crate::signals::{Asked, Signals};
-use crate::state_folder;
-use crate::worker::Launch;
+use crate::signals::{SignalAction, Signals};
+use crate::worker::WorkerBuilder;
+use crate::{control, state_folder};
 
 /// A supervisor replaces a crashed worker well within this many pauses.
 const REATTACH_TRIES: usize = 20;
-const REATTACH_PAUSE: Duration = Duration::from_millis(100);
+const REATTACH_DELAY: Duration = Duration::from_millis(100);
 
 pub async fn forward(
-    context: &Context,
-    Forward { listen, targets, through, ca, protocols, options }: &Forward,
+    context: &CommandContext,
+    ForwardArgs { listen, targets, through, ca, protocols, options }: &ForwardArgs,
 ) -> Result<()> {
     let mut config = service_for(
         "forward",
@@ -51,16 +53,22 @@ pub async fn forward(
 }
 
 pub async fn publish(
-    context: &Context,
-    Publish { target, on, protocols, options }: &Publish,
+    context: &CommandContext,
+    PublishArgs { target, on, protocols, options }: &PublishArgs,
 ) -> Result<()> {
-    let berths = format!("on = [{}]", join(on.iter().map(|berth| quote(&berth.to_string()))));
+    let berths = format!(
+        "on = [{}]",
+        join(on.iter().map(|publish_target| quote(&publish_target.to_string())))
+    );
     let config = service_for(
         "publish",
         &format!(
             "{}-{}",
             on[0].node,
-            on[0].plot.ports().map_or(on[0].plot.to_string(), |ports| ports.first.to_string())
+            on[0]
+                .resource
+                .ports()
+                .map_or(on[0].resource.to_string(), |ports| ports.first.to_string())
         ),
         &berths,
         std::slice::from_ref(target),
@@ -69,7 +77,10 @@ pub async fn publish(
     run(context, config, options).await
 }
 
-pub async fn proxy(context: &Context, Proxy { listen, options }: &Proxy) -> Result<()> {
+pub async fn proxy(
+    context: &CommandContext,
+    ProxyArgs { listen, options }: &ProxyArgs,
+) -> Result<()> {
     run(
         context,
         format!("[[proxy]]\nname = \"proxy-{}\"\nlisten = \"{listen}\"", listen.port()),
@@ -79,8 +90,8 @@ pub async fn proxy(context: &Context, Proxy { listen, options }: &Proxy) -> Resu
 }
 
 pub async fn serve(
-    context: &Context,
-    Serve { folder, listen, hosts, options }: &Serve,
+    context: &CommandContext,
+    ServeArgs { folder, listen, hosts, options }: &ServeArgs,
 ) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     let files =
@@ -93,7 +104,7 @@ pub async fn serve(
     run(context, site, options).await
 }
 
-async fn run(context: &Context, service: String, options: &ServiceOptions) -> Result<()> {
+async fn run(context: &CommandContext, service: String, options: &ServiceArgs) -> Result<()> {
     let config = options
         .threads
         .map(|threads| format!("[node]\nthreads = {threads}\n\n"))
@@ -103,13 +114,14 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
     if options.print_config {
         return print(config);
     } else if own.services[0].exits().next().is_none() {
-        if let Ok(Plan { node, .. }) = context.plan() {
+        if let Ok(Config { node, .. }) = context.config() {
             (own.node.has_sandbox, own.node.user) =
                 (node.has_sandbox, node.user.filter(|_| rustix::process::geteuid().is_root()));
         }
         let state_dir = context.state_dir();
-        let confinement = Confinement::of_command(&own)?;
-        let launch = Launch { confinement, ..Launch::bare(Membership::alone(&own), own) };
+        let sandbox = SandboxState::for_command(&own)?;
+        let launch =
+            WorkerBuilder { sandbox, ..WorkerBuilder::new(Membership::standalone(&own), own) };
         let started = launch.start(context.log.clone()).await?;
         if let Ok(state_dir) = state_dir {
             started.worker.node.allow_names_published_by(state_dir).await;
@@ -117,12 +129,12 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
         return started.run().await;
     }
     let plan = own.services.remove(0);
-    let can_run = |file: &Plan| {
+    let can_run = |file: &Config| {
         let services = file.services.iter().chain([&plan]).cloned().collect();
-        Membership::of(&Plan { services, ..file.clone() }).map(drop)
+        Membership::of(&Config { services, ..file.clone() }).map(drop)
     };
-    let on_demand = OnDemand { threads: options.threads, mesh_only: false };
-    let lease = Lease::take(context, on_demand, can_run).await?;
+    let on_demand = OnDemandArgs { threads: options.threads, mesh_only: false };
+    let lease = NodeLease::acquire(context, on_demand, can_run).await?;
     if options.threads.is_some() && !lease.has_started_node() {
         warn!("--threads has no effect, because the running node carries the flows");
     }
@@ -134,19 +146,19 @@ async fn run(context: &Context, service: String, options: &ServiceOptions) -> Re
 /// Stays attached through upgrades, until a signal comes or the node stops. The command that has
 /// started the node shows its log, and passes on a request to reload.
 async fn attach(
-    context: &Context,
-    plan: &farspan_config::Service,
+    context: &CommandContext,
+    plan: &farspan_config::ServiceConfig,
     config: String,
     has_started_node: bool,
 ) -> Result<()> {
     let state_dir = context.state_dir()?;
     let mut signals = Signals::watch(has_started_node && context.file.is_some())?;
-    let mut node = context.node().await?;
-    let request = Request::Attach { config, awaits_nodes: has_started_node };
+    let mut node = context.connect().await?;
+    let request = ControlRequest::Attach { config, awaits_nodes: has_started_node };
     let stay = async {
-        let mut earlier = Vec::new();
+        let mut previous = Vec::new();
         loop {
-            let addresses: Vec<String> = control::ask(&mut node, &request).await?;
+            let addresses: Vec<String> = control::call(&mut node, &request).await?;
             if !has_started_node {
                 info!(
                     "the running node forwards from {} to {} until Ctrl-C; its log has the flows",
@@ -154,15 +166,15 @@ async fn attach(
                     join(plan.targets().map(|member| &member.target))
                 );
             }
-            if !plan.on.is_empty() && addresses != earlier {
+            if !plan.publish_on.is_empty() && addresses != previous {
                 if !has_started_node {
                     warn_if_degraded(&state_dir, &addresses).await;
                 }
                 addresses.iter().try_for_each(print)?;
             }
-            earlier = addresses;
-            control::hang_up(&mut node).await;
-            node = successor(&state_dir).await.context("the node has stopped")?;
+            previous = addresses;
+            control::wait_closed(&mut node).await;
+            node = reconnect(&state_dir).await.context("the node has stopped")?;
         }
     };
     let asked = tokio::select! {
@@ -170,15 +182,15 @@ async fn attach(
         asked = next_stop(context, &mut signals) => asked,
     };
     let order = match asked {
-        Asked::Drain => b'\n',
+        SignalAction::Drain => b'\n',
         // SIGTERM may be part of a restart, so only Ctrl-C gives up what has been claimed.
-        _ if !plan.on.is_empty() => control::RELEASE,
+        _ if !plan.publish_on.is_empty() => control::RELEASE,
         _ => return Ok(()),
     };
     // The node hangs up when it has done that.
     if node.write_u8(order).await.is_ok() {
         tokio::select! {
-            () = control::hang_up(&mut node) => {}
+            () = control::wait_closed(&mut node) => {}
             _ = next_stop(context, &mut signals) => {}
         }
     }
@@ -196,22 +208,22 @@ async fn warn_if_degraded(state_dir: &Path, addresses: &[String]) {
     }
 }
 
-async fn next_stop(context: &Context, signals: &mut Signals) -> Asked {
+async fn next_stop(context: &CommandContext, signals: &mut Signals) -> SignalAction {
     loop {
         match signals.next().await {
             // The node logs the outcome.
-            Asked::Reload => _ = context.ask::<IgnoredAny>(&Request::Reload).await,
-            Asked::Upgrade => {}
+            SignalAction::Reload => _ = context.call::<IgnoredAny>(&ControlRequest::Reload).await,
+            SignalAction::Upgrade => {}
             stop => return stop,
         }
     }
 }
 
-async fn successor(state_dir: &Path) -> Option<UnixStream> {
+async fn reconnect(state_dir: &Path) -> Option<UnixStream> {
     for _ in 0..REATTACH_TRIES {
         match state_folder::connect(state_dir).await {
             Ok(Some(node)) => return Some(node),
-            _ => tokio::time::sleep(REATTACH_PAUSE).await,
+            _ => tokio::time::sleep(REATTACH_DELAY).await,
         }
     }
     None
@@ -222,8 +234,8 @@ fn service_for(
     table: &str,
     tag: &str,
     place: &str,
-    targets: &[Ranged<Target>],
-    protocols: &Protocols,
+    targets: &[WithPortRange<Target>],
+    protocols: &ProtocolArgs,
 ) -> Result<String> {
     let protocol = match (protocols.udp, protocols.both) {
         (true, _) => "udp",

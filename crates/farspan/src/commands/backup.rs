@@ -7,43 +7,43 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::Plan;
+use farspan_config::Config;
 use farspan_sandbox::as_owner_of;
 
-use super::Context;
-use crate::archive::{self, File, MAX_SIZE, Role};
+use super::CommandContext;
+use crate::archive::{BackupFile, BackupRole, MAX_SIZE};
 use crate::membership::Membership;
-use crate::output::{join, plural, print, remark};
+use crate::output::{eprint, join, plural, print};
 use crate::worker::merge_last_good;
-use crate::{files, state_folder};
+use crate::{archive, files, state_folder};
 
 /// The file that tells one node's state from another's.
 const NODE_KEY: &str = "node.key";
 
-pub fn save(context: &Context, destination: &Path) -> Result<()> {
-    let (file, plan) = context.required_plan()?;
+pub fn save(context: &CommandContext, destination: &Path) -> Result<()> {
+    let (file, config) = context.required_config()?;
     let file = std::path::absolute(file)?;
-    let plan = merge_last_good(&plan, &Membership::of(&plan)?.name)?;
+    let config = merge_last_good(&config, &Membership::of(&config)?.name)?;
     ensure_replaceable(destination)?;
 
-    let mut saved = vec![read(Role::Configuration, &file, &file)?];
+    let mut saved = vec![read(BackupRole::Configuration, &file, &file)?];
     let folder = file.parent().unwrap_or(&file);
-    for path in &plan.named.files {
+    for path in &config.references.files {
         if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? {
-            saved.push(read(Role::Named, path, path.strip_prefix(folder).unwrap_or(path))?);
+            saved.push(read(BackupRole::Named, path, path.strip_prefix(folder).unwrap_or(path))?);
         } else {
-            remark(format_args!("Left out {}, which does not exist.", path.display()));
+            eprint(format_args!("Left out {}, which does not exist.", path.display()));
         }
     }
-    saved.extend(read_state(&plan.node.state_dir)?);
+    saved.extend(read_state(&config.node.state_dir)?);
 
     let archive = archive::pack(&saved)?;
     ensure!(archive.len() as u64 <= MAX_SIZE, "the node's files come to more than 4 GiB");
-    files::draft(destination, &archive, 0o600)
+    files::write_temp(destination, &archive, 0o600)
         .and_then(|draft| Ok(draft.persist(destination)?))
         .with_context(|| format!("cannot write {}", destination.display()))?;
-    if !plan.named.variables.is_empty() {
-        remark(format_args!("Left out the variables {}.", join(&plan.named.variables)));
+    if !config.references.env_vars.is_empty() {
+        eprint(format_args!("Left out the variables {}.", join(&config.references.env_vars)));
     }
     print(format_args!(
         "saved {} file{} in {}; it has the node's keys, so keep it secret",
@@ -53,26 +53,27 @@ pub fn save(context: &Context, destination: &Path) -> Result<()> {
     ))
 }
 
-pub fn restore(context: &Context, source: &Path) -> Result<()> {
-    let saved = archive::unpack(&read(Role::Named, source, source)?.content, source)?;
-    let configuration = saved.iter().find(|it| it.role == Role::Configuration);
+pub fn restore(context: &CommandContext, source: &Path) -> Result<()> {
+    let saved = archive::unpack(&read(BackupRole::Named, source, source)?.content, source)?;
+    let configuration = saved.iter().find(|it| it.role == BackupRole::Configuration);
     let configuration = configuration.context("the backup has no configuration file")?;
     let file = std::path::absolute(context.file.as_ref().unwrap_or(&configuration.path))?;
-    let plan = farspan_config::parse_bytes(configuration.content.clone(), &file)?;
+    let config = farspan_config::parse_bytes(configuration.content.clone(), &file)?;
     // A file that exists stays, so it says where the state belongs.
     let state_dir = match file.exists() {
-        true => farspan_config::state_dir_in(&file).unwrap_or(Plan::default().node.state_dir),
-        false => plan.node.state_dir.clone(),
+        true => farspan_config::state_dir_in(&file).unwrap_or(Config::default().node.state_dir),
+        false => config.node.state_dir.clone(),
     };
     ensure!(
-        !state_folder::is_held(&state_dir),
+        !state_folder::is_locked(&state_dir),
         "a node is running with the state folder {}; stop it first",
         state_dir.display()
     );
 
-    let places = saved.iter().map(|it| place(it, &file, &plan, &state_dir));
+    let places = saved.iter().map(|it| restore_path(it, &file, &config, &state_dir));
     let places = places.collect::<Result<Vec<_>>>()?;
-    let key = saved.iter().find(|it| it.role == Role::State && it.path == Path::new(NODE_KEY));
+    let key =
+        saved.iter().find(|it| it.role == BackupRole::State && it.path == Path::new(NODE_KEY));
     if let Ok(own) = fs::read(state_dir.join(NODE_KEY))
         && key.is_none_or(|key| key.content != own)
     {
@@ -82,18 +83,18 @@ pub fn restore(context: &Context, source: &Path) -> Result<()> {
         );
     }
 
-    let _lock = farspan_store::lock(&state_dir)?;
+    let _lock = farspan_state::lock(&state_dir)?;
     let mut restored = 0;
     let mut differing = Vec::new();
     for (saved, path) in saved.iter().zip(&places) {
         let outcome = match saved.role {
-            Role::State => as_owner_of(&state_dir, || add(path, saved, 0o700)),
+            BackupRole::State => as_owner_of(&state_dir, || add(path, saved, 0o700)),
             _ => add(path, saved, 0o755),
         };
         match outcome.with_context(|| format!("cannot write {}", path.display()))? {
-            Outcome::Added => restored += 1,
-            Outcome::Same => {}
-            Outcome::Differs => differing.push(path.display()),
+            RestoreOutcome::Added => restored += 1,
+            RestoreOutcome::Same => {}
+            RestoreOutcome::Differs => differing.push(path.display()),
         }
     }
     print(format_args!(
@@ -110,7 +111,7 @@ pub fn restore(context: &Context, source: &Path) -> Result<()> {
     Ok(())
 }
 
-enum Outcome {
+enum RestoreOutcome {
     Added,
     Same,
     Differs,
@@ -131,7 +132,7 @@ fn ensure_replaceable(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn read(role: Role, path: &Path, name: &Path) -> Result<File> {
+fn read(role: BackupRole, path: &Path, name: &Path) -> Result<BackupFile> {
     let read = || {
         let file = fs::File::open(path)?;
         let mode = file.metadata()?.mode() & 0o777;
@@ -139,13 +140,13 @@ fn read(role: Role, path: &Path, name: &Path) -> Result<File> {
         if file.take(MAX_SIZE + 1).read_to_end(&mut content)? as u64 > MAX_SIZE {
             return Err(io::Error::other("it is larger than 4 GiB"));
         }
-        Ok(File { role, path: name.into(), mode, content })
+        Ok(BackupFile { role, path: name.into(), mode, content })
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Root reads as the folder's owner, so a link that the node has put there leads nowhere new.
-fn read_state(state_dir: &Path) -> Result<Vec<File>> {
+fn read_state(state_dir: &Path) -> Result<Vec<BackupFile>> {
     if !state_dir.try_exists().with_context(|| format!("cannot read {}", state_dir.display()))? {
         return Ok(Vec::new());
     }
@@ -174,27 +175,33 @@ fn read_state(state_dir: &Path) -> Result<Vec<File>> {
                 } else if kind.is_dir() {
                     folders.push(name);
                 } else if kind.is_file() {
-                    files.push(read(Role::State, &entry.path(), &name)?);
+                    files.push(read(BackupRole::State, &entry.path(), &name)?);
                 }
             }
         }
         Ok(files)
     };
     // The keys and the roster must be of one moment.
-    let _lock = farspan_store::lock(state_dir)?;
+    let _lock = farspan_state::lock(state_dir)?;
     as_owner_of(state_dir, || Ok(read_all()))?
 }
 
 /// Where `saved` belongs. A backup can write nothing that its own configuration does not name.
-fn place(saved: &File, file: &Path, plan: &Plan, state_dir: &Path) -> Result<PathBuf> {
+fn restore_path(
+    saved: &BackupFile,
+    file: &Path,
+    config: &Config,
+    state_dir: &Path,
+) -> Result<PathBuf> {
     let (path, is_allowed) = match saved.role {
-        Role::Configuration => (file.into(), true),
-        Role::Named => {
+        BackupRole::Configuration => (file.into(), true),
+        BackupRole::Named => {
             let path = file.parent().unwrap_or(file).join(&saved.path);
-            let is_named = plan.named.files.contains(&path) || plan.named.tree_of(&path).is_some();
+            let is_named = config.references.files.contains(&path)
+                || config.references.tree_of(&path).is_some();
             (path, is_named)
         }
-        Role::State => {
+        BackupRole::State => {
             let is_inside = saved.path.components().all(|it| matches!(it, Component::Normal(_)));
             (state_dir.join(&saved.path), is_inside)
         }
@@ -208,14 +215,14 @@ fn place(saved: &File, file: &Path, plan: &Plan, state_dir: &Path) -> Result<Pat
     Ok(path)
 }
 
-fn add(path: &Path, saved: &File, folder_mode: u32) -> io::Result<Outcome> {
+fn add(path: &Path, saved: &BackupFile, folder_mode: u32) -> io::Result<RestoreOutcome> {
     match fs::read(path) {
-        Ok(content) if content == saved.content => return Ok(Outcome::Same),
-        Ok(_) => return Ok(Outcome::Differs),
+        Ok(content) if content == saved.content => return Ok(RestoreOutcome::Same),
+        Ok(_) => return Ok(RestoreOutcome::Differs),
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         Err(error) => return Err(error),
     }
     DirBuilder::new().recursive(true).mode(folder_mode).create(path.parent().unwrap_or(path))?;
-    files::draft(path, &saved.content, saved.mode)?.persist_noclobber(path)?;
-    Ok(Outcome::Added)
+    files::write_temp(path, &saved.content, saved.mode)?.persist_noclobber(path)?;
+    Ok(RestoreOutcome::Added)
 }

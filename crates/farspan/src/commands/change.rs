@@ -6,23 +6,23 @@ use anyhow::{Result, anyhow};
 use farspan_config::ConfigError;
 use serde::de::DeserializeOwned;
 
-use super::Context;
-use crate::cli::{Drain, Report};
-use crate::control::Request;
-use crate::output::{print, print_json, remark};
+use super::CommandContext;
+use crate::cli::{DrainArgs, OutputArgs};
+use crate::control::ControlRequest;
+use crate::output::{eprint, print, print_json};
 use crate::state_folder;
 use crate::supervisor::Upgraded;
 use crate::worker::Reloaded;
 
 const STOP_POLL: Duration = Duration::from_millis(50);
 
-pub async fn reload(context: &Context, report: Report) -> Result<()> {
-    let reloaded: Reloaded = change(context, Request::Reload).await?;
+pub async fn reload(context: &CommandContext, report: OutputArgs) -> Result<()> {
+    let reloaded: Reloaded = change(context, ControlRequest::Reload).await?;
     if report.json { print_json(&reloaded) } else { print(reloaded) }
 }
 
-pub async fn upgrade(context: &Context, report: Report) -> Result<()> {
-    let upgraded: Upgraded = change(context, Request::Upgrade).await?;
+pub async fn upgrade(context: &CommandContext, report: OutputArgs) -> Result<()> {
+    let upgraded: Upgraded = change(context, ControlRequest::Upgrade).await?;
     let Upgraded { pid, version } = &upgraded;
     if report.json {
         print_json(&upgraded)
@@ -32,27 +32,31 @@ pub async fn upgrade(context: &Context, report: Report) -> Result<()> {
 }
 
 /// Returns once the node has stopped. Ending the command does not end the drain.
-pub async fn drain(context: &Context, Drain { limit }: &Drain) -> Result<()> {
+pub async fn drain(context: &CommandContext, DrainArgs { limit }: &DrainArgs) -> Result<()> {
     let folder = context.state_dir()?;
     let node = state_folder::serving_worker(&folder);
-    let limit: Duration = change(context, Request::Drain { limit: *limit }).await?;
-    remark(format_args!(
+    let limit: Duration = change(context, ControlRequest::Drain { limit: *limit }).await?;
+    eprint(format_args!(
         "The node takes no new connections, and waits up to {} for its open flows.",
         humantime::format_duration(limit)
     ));
     // A service manager may start the next node at once.
-    while state_folder::is_held(&folder) && state_folder::serving_worker(&folder) == node {
+    while state_folder::is_locked(&folder) && state_folder::serving_worker(&folder) == node {
         tokio::time::sleep(STOP_POLL).await;
     }
     print("the node has stopped")
 }
 
-async fn change<T: DeserializeOwned>(context: &Context, request: Request) -> Result<T> {
+async fn change<T: DeserializeOwned>(
+    context: &CommandContext,
+    request: ControlRequest,
+) -> Result<T> {
     // An empty file does not say where its node is, and the default place may be another node's.
-    if let (Some(file), Ok(true)) = (&context.file, context.plan().map(|plan| plan.is_empty)) {
+    if let (Some(file), Ok(true)) = (&context.file, context.config().map(|config| config.is_empty))
+    {
         return Err(anyhow!("{} is empty, so nothing has changed", file.display()));
     }
-    context.ask(&request).await.map_err(|error| match error.downcast::<ConfigError>() {
+    context.call(&request).await.map_err(|error| match error.downcast::<ConfigError>() {
         Ok(error) => anyhow!("nothing has changed: {error}"),
         Err(error) => error,
     })

@@ -3,69 +3,71 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use farspan_config::{CertificateSource, ConfigError, Plan, Tls};
-use farspan_fleet::Registry;
-use farspan_flow::{Budget, Ledger};
-use farspan_mesh::trust::Authority;
+use farspan_config::{CertificateSource, Config, ConfigError, TlsConfig};
+use farspan_fleet::FleetStore;
+use farspan_flow::{Budget, FlowRegistry};
+use farspan_mesh::proto::requests::MeshRequest as _;
+use farspan_mesh::trust::MeshCa;
 use farspan_model::{NodeName, Protocol, Target};
-use farspan_services::Advice;
+use farspan_net::{DialOptions, Dialer, Egress};
+use farspan_postgres::proto::wire::request::PoolRequest;
+use farspan_services::VpnAdvice;
 use farspan_shield::Shield;
-use farspan_transport::{Dialer, Dialing, Egress};
-use farspan_wire::postgres::request::Consult;
-use farspan_wire::requests::Request as _;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use super::Context;
-use crate::cli::{Check, OnDemand};
-use crate::control::Request;
-use crate::membership::{Membership, Standing};
+use super::CommandContext;
+use crate::cli::{CheckArgs, OnDemandArgs};
+use crate::control::ControlRequest;
+use crate::membership::{Membership, MembershipState};
 use crate::node::Node;
-use crate::output::{join, plural, print, print_json, remark};
-use crate::wiring::{acme_settings, admin_token, fleet_settings, materials, records_settings};
+use crate::output::{eprint, join, plural, print, print_json};
+use crate::wiring::{acme_settings, admin_token, fleet_settings, load_resources, records_settings};
 use crate::worker::merge_last_good;
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
 
-pub async fn run(context: &Context, args: &Check) -> Result<()> {
-    let (file, mut plan) = context.required_plan()?;
-    let (mut warnings, mut notes, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
+    let (file, mut config) = context.required_config()?;
+    let mut warnings = Vec::new();
+    let mut notes = Vec::new();
+    let mut errors = Vec::new();
     if !args.syntax_only {
-        let membership = Membership::to_run(file, &plan)?;
-        plan = merge_last_good(&plan, &membership.name)?;
-        check_materials(&plan)?;
-        warnings = unknown_nodes(&plan, &membership)?;
-        for service in &plan.services {
-            let Advice { warnings: own, notes: more } = Advice::on(service);
+        let membership = Membership::for_run(file, &config)?;
+        config = merge_last_good(&config, &membership.name)?;
+        check_resources(&config)?;
+        warnings = unknown_nodes(&config, &membership)?;
+        for service in &config.services {
+            let VpnAdvice { warnings: own, notes: more } = VpnAdvice::for_service(service);
             warnings.extend(own);
             notes.extend(more);
         }
         warnings.extend(
-            Shield::check(membership.name.clone(), &plan.shield, &plan.node.state_dir).await?,
+            Shield::check(membership.name.clone(), &config.shield, &config.node.state_dir).await?,
         );
         if args.connect {
-            errors = dead_targets(&plan, &membership.name).await?;
-            if let Some(fleet) = &plan.fleet {
+            errors = unreachable_targets(&config, &membership.name).await?;
+            if let Some(fleet) = &config.fleet {
                 errors.extend(
-                    Registry::new(&fleet.etcd)?.heads().await.err().map(|why| format!("{why:#}")),
+                    FleetStore::new(&fleet.etcd)?.heads().await.err().map(|why| format!("{why:#}")),
                 );
             }
-            if let Some(clickhouse) = records_settings(&plan)?.clickhouse {
-                errors.extend(clickhouse.prove().await.err().map(|why| format!("{why:#}")));
+            if let Some(clickhouse) = records_settings(&config)?.clickhouse {
+                errors.extend(clickhouse.ping().await.err().map(|why| format!("{why:#}")));
             }
-            errors.extend(failed_logins(context, &plan, membership.name).await?);
+            errors.extend(failed_logins(context, &config, membership.name).await?);
         }
     }
-    let services = plan.services.len();
+    let services = config.services.len();
     if args.report.json {
         let file = file.to_string_lossy();
         print_json(
             &json!({ "file": file, "services": services, "warnings": warnings, "notes": notes, "errors": errors }),
         )?;
     } else {
-        warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
-        notes.iter().for_each(|note| remark(format_args!("note: {note}")));
+        warnings.iter().for_each(|warning| eprint(format_args!("warning: {warning}")));
+        notes.iter().for_each(|note| eprint(format_args!("note: {note}")));
         print(format_args!(
             "{} is valid, with {services} service{}",
             file.display(),
@@ -77,17 +79,17 @@ pub async fn run(context: &Context, args: &Check) -> Result<()> {
 }
 
 /// Only a warning, since a node may be named before it has joined.
-fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
+fn unknown_nodes(config: &Config, membership: &Membership) -> Result<Vec<String>> {
     let mut known = vec![membership.name.clone()];
-    match &membership.standing {
-        Standing::Alone => {}
-        Standing::Joining(token) => known.push(token.inviter.clone()),
-        Standing::Member(identity) => {
+    match &membership.state {
+        MembershipState::Standalone => {}
+        MembershipState::Joining(token) => known.push(token.inviter.clone()),
+        MembershipState::Member(identity) => {
             // It is only a cache, which a node starts without.
-            known.extend(farspan_mesh::stored_names(&plan.node.state_dir).unwrap_or_default());
+            known.extend(farspan_mesh::stored_names(&config.node.state_dir).unwrap_or_default());
             known.extend(identity.inviter.iter().map(|inviter| inviter.name.clone()));
             known.extend(
-                Authority::load(&plan.node.state_dir, identity)?
+                MeshCa::load(&config.node.state_dir, identity)?
                     .map(|ca| ca.members())
                     .transpose()?
                     .unwrap_or_default(),
@@ -96,7 +98,7 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
     }
     known.sort();
     known.dedup();
-    let exits = plan
+    let exits = config
         .services
         .iter()
         .flat_map(|service| service.exits().map(move |exit| (&service.name, exit)));
@@ -111,18 +113,18 @@ fn unknown_nodes(plan: &Plan, membership: &Membership) -> Result<Vec<String>> {
         .collect())
 }
 
-async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
-    let (dialer, ledger) = (
-        &Arc::new(Dialer::default()),
-        Ledger::new(own_name.clone(), Budget::new(plan.node.memory_limit), drop),
-    );
-    let relays = plan.services.iter().map(|service| {
+async fn unreachable_targets(config: &Config, own_name: &NodeName) -> Result<Vec<String>> {
+    let dialer = &Arc::new(Dialer::default());
+    let registry = FlowRegistry::new(own_name.clone(), Budget::new(config.node.memory_limit), drop);
+    let relays = config.services.iter().map(|service| {
         (!service.through.is_empty())
-            .then(|| farspan_services::relays(service, dialer, ledger.account(&service.name)))
+            .then(|| {
+                farspan_services::relays(service, dialer, registry.service_state(&service.name))
+            })
             .transpose()
     });
     let relays = relays.collect::<Result<Vec<_>>>()?;
-    let targets = plan
+    let targets = config
         .services
         .iter()
         .zip(&relays)
@@ -133,74 +135,83 @@ async fn dead_targets(plan: &Plan, own_name: &NodeName) -> Result<Vec<String>> {
     let local = targets.filter(|(.., target)| target.exit().is_none_or(|exit| exit == own_name));
     let dials = stream::iter(local).map(async |(service, relays, target)| {
         let egress = &Egress::new(service.source.clone(), service.mptcp);
-        let dialing = Dialing { egress, ..Dialing::default() };
+        let dial_options = DialOptions { egress, ..DialOptions::default() };
         let failure = match (target, relays, service.protocols.contains(&Protocol::Tcp)) {
             (Target::Published { .. } | Target::Network(_), ..) => None,
-            (Target::Unix(path), ..) => Egress::unix(path, dialing.timeout).await.err(),
+            (Target::Unix(path), ..) => Egress::unix(path, dial_options.timeout).await.err(),
             (Target::Net { authority, .. }, None, true) => {
-                dialer.tcp(authority, dialing).await.err()
+                dialer.tcp(authority, dial_options).await.err()
             }
             (Target::Net { authority, .. }, None, false) => {
-                dialer.udp(authority, dialing).await.err()
+                dialer.udp(authority, dial_options).await.err()
             }
             (Target::Net { authority, .. }, Some(relays), true) => {
-                relays.tcp(authority, &[], dialing).await.err()
+                relays.tcp(authority, &[], dial_options).await.err()
             }
             (Target::Net { authority, .. }, Some(relays), false) => {
-                relays.udp(authority, &[], dialing).await.err()
+                relays.udp(authority, &[], dial_options).await.err()
             }
         };
-        failure.map(|ending| format!("service {}: {ending}", service.name))
+        failure.map(|close_reason| format!("service {}: {close_reason}", service.name))
     });
     Ok(dials.buffered(PARALLEL_DIALS).filter_map(std::future::ready).collect().await)
 }
 
 /// A database on another node is tried through the mesh.
-async fn failed_logins(context: &Context, plan: &Plan, name: NodeName) -> Result<Vec<String>> {
-    let services: Vec<_> = plan.services.iter().filter(|it| it.postgres().is_some()).collect();
+async fn failed_logins(
+    context: &CommandContext,
+    config: &Config,
+    name: NodeName,
+) -> Result<Vec<String>> {
+    let services: Vec<_> = config.services.iter().filter(|it| it.postgres().is_some()).collect();
     if services.is_empty() {
         return Ok(Vec::new());
     }
     let needs_mesh = services.iter().flat_map(|it| it.exits()).any(|exit| *exit != name);
-    let mut bare = Plan::default();
+    let mut bare = Config::default();
     bare.node.threads = 1;
-    let (node, _) = Node::bare(&bare, Membership { name, standing: Standing::Alone }).await?;
-    let ask = async |exit: &NodeName, request: Consult| {
+    let (node, _) =
+        Node::start_minimal(&bare, Membership { name, state: MembershipState::Standalone }).await?;
+    let ask = async |exit: &NodeName, request: PoolRequest| {
         context
-            .ask(&Request::Login { node: exit.to_string(), request: request.encode().into() })
+            .call(&ControlRequest::Login {
+                node: exit.to_string(),
+                request: request.encode().into(),
+            })
             .await
             .map_err(|error| format!("{error:#}"))
     };
     let prove = async {
         let mut errors = Vec::new();
-        for plan in services {
-            for service in node.rehearse(plan).await? {
+        for config in services {
+            for service in node.dry_run(config).await? {
                 errors.extend(
                     service
-                        .prove(&ask)
+                        .check_logins(&ask)
                         .await
                         .into_iter()
-                        .map(|why| format!("service {}: {why}", plan.name)),
+                        .map(|why| format!("service {}: {why}", config.name)),
                 );
             }
         }
         Ok(errors)
     };
-    let quiet = OnDemand { threads: Some(1), mesh_only: true };
+    let quiet = OnDemandArgs { threads: Some(1), mesh_only: true };
     if needs_mesh { context.with_node(quiet, prove).await } else { prove.await }
 }
 
 /// Loads all that the file names on this machine. An expired certificate, which a node would still
 /// start with, is an error here.
-pub(super) fn check_materials(plan: &Plan) -> Result<()> {
-    crate::confinement::user(plan)?;
-    fleet_settings(plan)?;
-    admin_token(plan)?;
-    records_settings(plan)?;
-    acme_settings(plan)?;
-    for service in &plan.services {
-        if let Some(lapse) = materials(service)?.certified.and_then(|certified| certified.lapse())
-            && let Some(Tls { certificate: CertificateSource::Files { cert, .. }, .. }) =
+pub(super) fn check_resources(config: &Config) -> Result<()> {
+    crate::confinement::user(config)?;
+    fleet_settings(config)?;
+    admin_token(config)?;
+    records_settings(config)?;
+    acme_settings(config)?;
+    for service in &config.services {
+        if let Some(lapse) =
+            load_resources(service)?.certified.and_then(|certified| certified.validity_error())
+            && let Some(TlsConfig { certificate: CertificateSource::Files { cert, .. }, .. }) =
                 &service.tls
         {
             Err(ConfigError::new(format!(

@@ -5,35 +5,41 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context as _, Result};
-use farspan_config::Plan;
+use farspan_config::Config;
 
-use super::Context;
-use crate::cli::{Connect, OnDemand};
-use crate::control::{self, Request};
+use super::CommandContext;
+use crate::cli::{ConnectArgs, OnDemandArgs};
+use crate::control;
+use crate::control::ControlRequest;
 use crate::node::Node;
 
-pub async fn run(context: &Context, Connect { target }: &Connect) -> Result<()> {
+pub async fn run(context: &CommandContext, ConnectArgs { target }: &ConnectArgs) -> Result<()> {
     if target.exit().is_none() {
-        let mut plan = Plan::default();
-        plan.node.threads = 1;
-        let (node, _) = Node::bare(&plan, crate::membership::Membership::alone(&plan)).await?;
+        let mut config = Config::default();
+        config.node.threads = 1;
+        let (node, _) =
+            Node::start_minimal(&config, crate::membership::Membership::standalone(&config))
+                .await?;
         let (own, theirs) = UnixStream::pair()?;
-        return converse(own, node.connect(theirs, target.clone())).await;
+        return pipe_stdio(own, node.connect(theirs, target.clone())).await;
     }
     let through_node = async {
-        let mut node = context.node().await?;
-        let own =
-            control::ask_for_socket(&mut node, &Request::Connect { target: target.to_string() })
-                .await?;
-        converse(own, control::outcome(&mut node)).await
+        let mut node = context.connect().await?;
+        let own = control::call_for_socket(
+            &mut node,
+            &ControlRequest::Connect { target: target.to_string() },
+        )
+        .await?;
+        pipe_stdio(own, control::final_reply(&mut node)).await
     };
-    context.with_node(OnDemand { threads: Some(1), mesh_only: false }, through_node).await
+    context.with_node(OnDemandArgs { threads: Some(1), mesh_only: false }, through_node).await
 }
 
 /// Threads do the copying, since standard input may be a file or a terminal, which cannot be polled.
-async fn converse(socket: UnixStream, outcome: impl Future<Output = Result<()>>) -> Result<()> {
+async fn pipe_stdio(socket: UnixStream, outcome: impl Future<Output = Result<()>>) -> Result<()> {
     socket.set_nonblocking(false)?;
-    let (to, from) = (socket.try_clone()?, socket);
+    let to = socket.try_clone()?;
+    let from = socket;
     std::thread::spawn(move || copy(io::stdin(), &to).and_then(|()| to.shutdown(Shutdown::Write)));
     let (report, printed) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || {

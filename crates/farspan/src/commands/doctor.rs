@@ -3,34 +3,34 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use farspan_config::Plan;
+use farspan_config::Config;
 use farspan_doctor::Level::{Note, Warning};
-use farspan_doctor::{Finding, Link};
+use farspan_doctor::{Finding, LinkSpec};
 use farspan_mesh::NodeStatus;
 use farspan_model::printable;
 
-use super::Context;
-use crate::cli::Doctor;
-use crate::control::Request;
+use super::CommandContext;
+use crate::cli::DoctorArgs;
+use crate::control::ControlRequest;
 use crate::membership::identity;
 use crate::output::{join, plural, print, print_json};
 use crate::status::Status;
-use crate::wiring::materials;
+use crate::wiring::load_resources;
 
 /// Let's Encrypt's certificates are renewed well before, and a person has time to act.
 /// A short-lived one is warned of in the last quarter of its life.
-const SOON: Duration = Duration::from_secs(14 * 24 * 3600);
+const EXPIRY_WARNING: Duration = Duration::from_secs(14 * 24 * 3600);
 /// What is left of 1,400 bytes after IPv6 and UDP. A tunnel or two on the way leave more.
-const NARROW: u16 = 1352;
+const LOW_MTU: u16 = 1352;
 
-pub async fn run(context: &Context, args: &Doctor) -> Result<()> {
-    let status = context.ask::<Status>(&Request::Status).await;
+pub async fn run(context: &CommandContext, args: &DoctorArgs) -> Result<()> {
+    let status = context.call::<Status>(&ControlRequest::Status).await;
     let link =
-        args.rtt.zip(args.rate).map(|(rtt, bytes_per_second)| Link { rtt, bytes_per_second });
-    let mut examination = farspan_doctor::examine(link, status.as_ref().ok().map(|it| it.pid));
+        args.rtt.zip(args.rate).map(|(rtt, bytes_per_second)| LinkSpec { rtt, bytes_per_second });
+    let mut examination = farspan_doctor::diagnose(link, status.as_ref().ok().map(|it| it.pid));
     let findings = &mut examination.findings;
-    match context.plan() {
-        Ok(plan) => findings.extend(certificates(&plan, status.as_ref().ok())),
+    match context.config() {
+        Ok(config) => findings.extend(certificates(&config, status.as_ref().ok())),
         Err(why) => findings.push(Finding::ok("configuration", why.to_string()).warn(
             "The node can neither start nor reload.",
             "Mend the file; `farspan check` validates it.",
@@ -39,8 +39,9 @@ pub async fn run(context: &Context, args: &Doctor) -> Result<()> {
     match &status {
         Ok(status) => {
             findings.push(sandbox(&status.sandbox));
-            findings
-                .extend(context.ask::<Vec<NodeStatus>>(&Request::Nodes).await?.iter().map(trunk));
+            findings.extend(
+                context.call::<Vec<NodeStatus>>(&ControlRequest::Nodes).await?.iter().map(trunk),
+            );
         }
         Err(why) => findings.push(
             Finding::ok("node", format!("{why:#}").lines().next().unwrap_or_default()).note(
@@ -79,10 +80,10 @@ fn show(Finding { check, level, evidence, effect, fix }: &Finding) -> Result<()>
 }
 
 /// Those that the running node has, or else those in the files.
-fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
+fn certificates(config: &Config, status: Option<&Status>) -> Vec<Finding> {
     let finding = |of: String, [start, end]: [SystemTime; 2], effect: &str, fix: &str| {
-        let (date, left) =
-            (humantime::format_rfc3339_seconds(end), end.duration_since(SystemTime::now()));
+        let date = humantime::format_rfc3339_seconds(end);
+        let left = end.duration_since(SystemTime::now());
         let evidence = match &left {
             Ok(left) => {
                 format!("that of {of} expires in {} days, on {date}", left.as_secs() / 86_400)
@@ -92,7 +93,7 @@ fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
         Finding::ok("certificate", evidence).at(
             Warning.when(
                 left.unwrap_or_default()
-                    <= SOON.min(end.duration_since(start).unwrap_or_default() / 4),
+                    <= EXPIRY_WARNING.min(end.duration_since(start).unwrap_or_default() / 4),
             ),
             effect,
             fix,
@@ -107,18 +108,18 @@ fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
                 Some((&*it.name, times.map(|it| SystemTime::UNIX_EPOCH + Duration::from_secs(it))))
             })
             .collect(),
-        None => plan
+        None => config
             .services
             .iter()
             .filter_map(|it| {
-                Some((&*it.name, materials(it).ok()?.certified?.validity.into_inner().into()))
+                Some((&*it.name, load_resources(it).ok()?.certified?.validity.into_inner().into()))
             })
             .collect(),
     };
     let of_services = of_services.into_iter().map(|(name, validity)| {
  finding(format!("service {name}"), validity, "Clients refuse it from then on.", "Replace its files, which the node notices. For ACME, `farspan status` says why renewal fails.")
     });
-    let own = identity(plan).ok().flatten().and_then(|it| it.validity()).map(|validity| {
+    let own = identity(config).ok().flatten().and_then(|it| it.validity()).map(|validity| {
         finding(
             "this node in its mesh".into(),
             validity,
@@ -129,7 +130,7 @@ fn certificates(plan: &Plan, status: Option<&Status>) -> Vec<Finding> {
     of_services.chain(own).collect()
 }
 
-fn sandbox(report: &farspan_sandbox::Report) -> Finding {
+fn sandbox(report: &farspan_sandbox::SandboxReport) -> Finding {
     let layers = [(report.landlock, "Landlock"), (report.seccomp, "seccomp")]
         .into_iter()
         .filter(|it| it.0)
@@ -141,10 +142,8 @@ fn sandbox(report: &farspan_sandbox::Report) -> Finding {
         or(join(&report.capabilities), "no capability"),
         or(join(layers), "no sandbox")
     );
-    let (finding, effect) = (
-        Finding::ok("sandbox", evidence),
-        "Whoever took over the worker could do more to this machine than need be.",
-    );
+    let finding = Finding::ok("sandbox", evidence);
+    let effect = "Whoever took over the worker could do more to this machine than need be.";
     match &report.missing[..] {
         [_, ..] => finding.at(
             if report.landlock && report.seccomp { Note } else { Warning },
@@ -167,7 +166,8 @@ fn trunk(
             "See that it runs, and that one of the two, or a transit node, has its `listen` port in [mesh] open for UDP and TCP.",
         );
     }
-    let (loss, transport) = (loss.unwrap_or(0.0), transport.as_deref().unwrap_or("a trunk"));
+    let loss = loss.unwrap_or(0.0);
+    let transport = transport.as_deref().unwrap_or("a trunk");
     let size = mtu
         .map(|bytes| format!("; the path takes UDP payloads of {bytes} bytes"))
         .unwrap_or_default();
@@ -183,7 +183,7 @@ fn trunk(
             "Open the `listen` port in [mesh] for UDP, and leave `transport` at auto.",
         ),
         Some(bytes) => Finding::ok("trunk", evidence).at(
-            Note.when(*bytes < NARROW),
+            Note.when(*bytes < LOW_MTU),
             "Each byte costs more packets, and more datagrams are sent in pieces.",
             "`tracepath` shows which hop is narrow. A trunk that is only seconds old may still be probing.",
         ),

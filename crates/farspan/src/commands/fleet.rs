@@ -4,20 +4,22 @@ use std::collections::BTreeSet;
 use std::io::IsTerminal;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::ConfigError;
-use farspan_config::revision::{self, Outline};
-use farspan_fleet::{Entry, NodeOutcome, Outcome, Registry, Rollout, survey};
+use farspan_config::revision::RevisionSummary;
+use farspan_config::{ConfigError, revision};
+use farspan_fleet::{
+    FleetStore, NodeOutcome, RevisionInfo, Rollout, RolloutOutcome, node_outcomes,
+};
 use farspan_model::printable;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Context;
-use crate::cli::{FleetCommand, Report, Rollout as Options};
-use crate::output::{join, plural, print, print_json, print_table, remark};
+use super::CommandContext;
+use crate::cli::{FleetCommand, OutputArgs, RolloutArgs as Options};
+use crate::output::{eprint, join, plural, print, print_json, print_table};
 
 /// Its JSON form is public.
 #[derive(Default, Serialize)]
-struct Pushed {
+struct PushReport {
     revision: Option<u64>,
     /// `released`, `withdrawn`, `unchanged` or `dry_run`.
     state: &'static str,
@@ -28,7 +30,7 @@ struct Pushed {
     nodes: Vec<NodeOutcome>,
 }
 
-pub async fn run(context: &Context, command: FleetCommand) -> Result<()> {
+pub async fn run(context: &CommandContext, command: FleetCommand) -> Result<()> {
     match command {
         FleetCommand::Push { file, options } => {
             let text = revision::load(&file)?;
@@ -48,46 +50,49 @@ pub async fn run(context: &Context, command: FleetCommand) -> Result<()> {
     }
 }
 
-fn registry(context: &Context) -> Result<Registry> {
-    let (file, plan) = context.required_plan()?;
+fn registry(context: &CommandContext) -> Result<FleetStore> {
+    let (file, config) = context.required_config()?;
     let lacking = || {
         ConfigError::new(format!(
             "{} has no [fleet]; add one, with etcd = [\"https://HOST:2379\"]",
             file.display()
         ))
     };
-    Registry::new(&crate::wiring::fleet_settings(&plan)?.ok_or_else(lacking)?)
+    FleetStore::new(&crate::wiring::fleet_settings(&config)?.ok_or_else(lacking)?)
 }
 
 async fn push(
-    registry: &mut Registry,
+    registry: &mut FleetStore,
     text: &str,
     rollback_of: Option<u64>,
     options: &Options,
 ) -> Result<()> {
-    let (heads, is_json) = (registry.heads().await?, options.report.json);
-    if let Some((number, nodes)) = &heads.trial {
+    let heads = registry.heads().await?;
+    let is_json = options.report.json;
+    if let Some((number, nodes)) = &heads.canary {
         bail!(
             "revision {number} is on trial on {}; wait for that push to end",
             printable(&join(nodes))
         );
     }
-    let earlier = match heads.released {
+    let previous = match heads.released {
         Some(number) => Some(registry.revision(number).await?.text),
         None => None,
     };
-    let (was, is) = (Outline::of(earlier.as_deref().unwrap_or_default()), Outline::of(text));
-    let mut pushed = Pushed {
+    let was = RevisionSummary::of(previous.as_deref().unwrap_or_default());
+    let is = RevisionSummary::of(text);
+    let mut pushed = PushReport {
         revision: heads.released,
-        ..difference((&was, earlier.as_deref().unwrap_or_default()), (&is, text))
+        ..difference((&was, previous.as_deref().unwrap_or_default()), (&is, text))
     };
     if !is_json && !pushed.diff.is_empty() {
         print(pushed.summary())?;
     }
-    let (is_new, first) =
-        (earlier.as_deref() != Some(text), BTreeSet::from_iter(options.first.iter().cloned()));
+    let is_new = previous.as_deref() != Some(text);
+    let first = BTreeSet::from_iter(options.first.iter().cloned());
     if is_new && !options.force {
-        let (gone, all) = (pushed.removed.len(), was.services.len());
+        let gone = pushed.removed.len();
+        let all = was.services.len();
         ensure!(
             !is.services.is_empty(),
             "this revision has no service; if that is meant, add --force"
@@ -97,7 +102,7 @@ async fn push(
             "this revision removes {gone} of {all} services; if that is meant, add --force"
         );
     }
-    let mut rollout = Rollout { registry, patience: options.wait };
+    let mut rollout = Rollout { registry, timeout: options.wait };
     pushed.state = if options.dry_run {
         "dry_run"
     } else if is_new {
@@ -113,15 +118,16 @@ async fn push(
             .last()
             .map(|entry| entry.revision)
             .max(heads.released);
-        let entry = Entry::new(last.unwrap_or(0) + 1, author(), is.services.len(), rollback_of);
+        let entry =
+            RevisionInfo::new(last.unwrap_or(0) + 1, author(), is.services.len(), rollback_of);
         rollout.registry.add(&heads, &entry, text, &options.first).await?;
         pushed.revision = Some(entry.revision);
         if !first.is_empty() {
-            remark(format_args!("Trying revision {} on {}.", entry.revision, join(&first)));
-            if let Some(nodes) = rollout.judge(&entry, &first, options.hold).await? {
+            eprint(format_args!("Trying revision {} on {}.", entry.revision, join(&first)));
+            if let Some(nodes) = rollout.run_canary(&entry, &first, options.hold).await? {
                 (pushed.state, pushed.nodes) = ("withdrawn", nodes);
                 rollout
-                    .settle(heads.released, &BTreeSet::new(), |node| {
+                    .wait_for_nodes(heads.released, &BTreeSet::new(), |node| {
                         first.iter().any(|it| it.as_str() == node)
                     })
                     .await?;
@@ -129,29 +135,29 @@ async fn push(
         }
     }
     if ["released", "unchanged"].contains(&pushed.state) {
-        pushed.nodes = rollout.settle(pushed.revision, &is.nodes, |_| true).await?;
+        pushed.nodes = rollout.wait_for_nodes(pushed.revision, &is.nodes, |_| true).await?;
     }
-    pushed.conclude(is_json)
+    pushed.print_result(is_json)
 }
 
-impl Pushed {
+impl PushReport {
     fn summary(&self) -> String {
         let kinds = [("adds", &self.added), ("changes", &self.changed), ("removes", &self.removed)];
         let kinds = kinds
             .iter()
             .filter(|(_, names)| !names.is_empty())
             .map(|(verb, names)| format!("It {verb} {}.\n", join(*names)));
-        shown(&kinds.fold(self.diff.clone() + "\n", |text, line| text + &line))
+        sanitize(&kinds.fold(self.diff.clone() + "\n", |text, line| text + &line))
     }
 
-    fn conclude(&self, is_json: bool) -> Result<()> {
+    fn print_result(&self, is_json: bool) -> Result<()> {
         let number = self.revision.unwrap_or(0);
         if is_json { print_json(self) } else { print_nodes(&self.nodes) }?;
         let count = |outcome| self.nodes.iter().filter(|it| it.outcome == outcome).count();
-        let (applied, failed) =
-            (count(Outcome::Applied), count(Outcome::Refused) + count(Outcome::Pending));
+        let applied = count(RolloutOutcome::Applied);
+        let failed = count(RolloutOutcome::Refused) + count(RolloutOutcome::Pending);
         match self.state {
-            "dry_run" => remark("This was a dry run, so nothing has changed."),
+            "dry_run" => eprint("This was a dry run, so nothing has changed."),
             "withdrawn" => bail!(
                 "revision {number} has failed its trial and is withdrawn; no other node has seen it"
             ),
@@ -159,8 +165,8 @@ impl Pushed {
                 "revision {number} is released, but {failed} node{} not taken it; mend it and push again, or roll back",
                 if failed == 1 { " has" } else { "s have" }
             ),
-            "unchanged" => remark(format_args!("That is revision {number} already.")),
-            _ => remark(format_args!(
+            "unchanged" => eprint(format_args!("That is revision {number} already.")),
+            _ => eprint(format_args!(
                 "Revision {number} is released, and runs on {applied} node{}.",
                 plural(applied as u64)
             )),
@@ -169,8 +175,11 @@ impl Pushed {
     }
 }
 
-fn difference((was, earlier): (&Outline, &str), (is, text): (&Outline, &str)) -> Pushed {
-    let only = |one: &Outline, other: &Outline| {
+fn difference(
+    (was, previous): (&RevisionSummary, &str),
+    (is, text): (&RevisionSummary, &str),
+) -> PushReport {
+    let only = |one: &RevisionSummary, other: &RevisionSummary| {
         one.services.keys().filter(|name| !other.services.contains_key(*name)).cloned().collect()
     };
     let changed = is
@@ -179,30 +188,31 @@ fn difference((was, earlier): (&Outline, &str), (is, text): (&Outline, &str)) ->
         .filter(|(name, new)| was.services.get(*name).is_some_and(|old| old != *new));
     let lines = similar::TextDiff::configure()
         .timeout(std::time::Duration::from_secs(2))
-        .diff_lines(earlier, text);
-    Pushed {
+        .diff_lines(previous, text);
+    PushReport {
         added: only(is, was),
         removed: only(was, is),
         changed: changed.map(|(name, _)| name.clone()).collect(),
         diff: lines.unified_diff().missing_newline_hint(false).to_string(),
-        ..Pushed::default()
+        ..PushReport::default()
     }
 }
 
-async fn history(registry: &mut Registry, report: Report) -> Result<()> {
-    let (heads, entries) = (registry.heads().await?, registry.history().await?);
-    let state = |entry: &Entry| match Some(entry.revision) {
+async fn history(registry: &mut FleetStore, report: OutputArgs) -> Result<()> {
+    let heads = registry.heads().await?;
+    let entries = registry.history().await?;
+    let state = |entry: &RevisionInfo| match Some(entry.revision) {
         number if number == heads.released => "current",
-        number if number == heads.trial.as_ref().map(|(number, _)| *number) => "trial",
+        number if number == heads.canary.as_ref().map(|(number, _)| *number) => "trial",
         _ if entry.is_released => "replaced",
         _ => "withdrawn",
     };
     let entries = entries.iter().rev();
     if report.json {
-        let row = |it: &Entry| json!({ "revision": it.revision, "time": it.time, "author": it.author, "services": it.services, "state": state(it), "rollback_of": it.rollback_of });
+        let row = |it: &RevisionInfo| json!({ "revision": it.revision, "time": it.time, "author": it.author, "services": it.services, "state": state(it), "rollback_of": it.rollback_of });
         return print_json(&entries.map(row).collect::<Vec<_>>());
     }
-    let row = |it: &Entry| {
+    let row = |it: &RevisionInfo| {
         let note =
             it.rollback_of.map(|number| format!(", a rollback to {number}")).unwrap_or_default();
         [
@@ -216,24 +226,24 @@ async fn history(registry: &mut Registry, report: Report) -> Result<()> {
     print_table(["REVISION", "TIME", "AUTHOR", "SERVICES", "STATE"], entries.map(row))
 }
 
-async fn nodes(registry: &mut Registry, report: Report) -> Result<()> {
+async fn nodes(registry: &mut FleetStore, report: OutputArgs) -> Result<()> {
     let heads = registry.heads().await?;
     let wanted = |node: &str| {
         heads
-            .trial
+            .canary
             .iter()
             .find(|(_, nodes)| nodes.iter().any(|it| it == node))
             .map(|(number, _)| *number)
             .or(heads.released)
     };
-    let nodes = survey(registry, wanted, &BTreeSet::new(), |_| true).await?;
+    let nodes = node_outcomes(registry, wanted, &BTreeSet::new(), |_| true).await?;
     if nodes.is_empty() {
-        remark("No node has reported. One does so once it runs with this [fleet].");
+        eprint("No node has reported. One does so once it runs with this [fleet].");
     }
     if report.json { print_json(&nodes) } else { print_nodes(&nodes) }
 }
 
-async fn show(registry: &mut Registry, number: Option<u64>, report: Report) -> Result<()> {
+async fn show(registry: &mut FleetStore, number: Option<u64>, report: OutputArgs) -> Result<()> {
     let number = number
         .or(registry.heads().await?.released)
         .context("no revision is released yet; `farspan fleet push FILE` makes one")?;
@@ -241,7 +251,7 @@ async fn show(registry: &mut Registry, number: Option<u64>, report: Report) -> R
     if report.json {
         return print_json(&json!({ "revision": number, "text": text }));
     }
-    let text = if std::io::stdout().is_terminal() { shown(&text) } else { text };
+    let text = if std::io::stdout().is_terminal() { sanitize(&text) } else { text };
     print(text.strip_suffix('\n').unwrap_or(&text))
 }
 
@@ -251,7 +261,7 @@ fn print_nodes(nodes: &[NodeOutcome]) -> Result<()> {
     }
     let row = |it: &NodeOutcome| {
         let ready = match it.outcome {
-            Outcome::Silent | Outcome::Unknown => "-",
+            RolloutOutcome::Silent | RolloutOutcome::Unknown => "-",
             _ if it.ready => "yes",
             _ => "no",
         };
@@ -266,11 +276,11 @@ fn print_nodes(nodes: &[NodeOutcome]) -> Result<()> {
     print_table(["NODE", "OUTCOME", "RUNS", "READY", "VERSION"], nodes.iter().map(row))?;
     let mut errors =
         nodes.iter().filter_map(|it| Some(format!("\n{}: {}", it.node, it.error.as_ref()?)));
-    errors.try_for_each(|error| print(shown(&error)))
+    errors.try_for_each(|error| print(sanitize(&error)))
 }
 
 /// Lines from etcd, safe for a terminal.
-fn shown(text: &str) -> String {
+fn sanitize(text: &str) -> String {
     text.lines().map(|line| printable(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
 }
 
@@ -279,6 +289,6 @@ fn author() -> String {
     format!(
         "{}@{}",
         user.unwrap_or_else(|| rustix::process::getuid().as_raw().to_string()),
-        farspan_sys::host::name()
+        farspan_sys::host::hostname()
     )
 }

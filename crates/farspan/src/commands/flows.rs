@@ -5,19 +5,19 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::Context;
-use crate::cli::Flows;
-use crate::control::{Request, ask_others};
-use crate::output::{print, print_json, print_table, remark, size};
+use super::CommandContext;
+use crate::cli::FlowsArgs;
+use crate::control::{ControlRequest, call_others};
+use crate::output::{eprint, format_size, print, print_json, print_table};
 use crate::status::Status;
 
-pub async fn run(context: &Context, args: &Flows) -> Result<()> {
-    let (serving, folder) =
-        (context.ask::<Status>(&Request::Status).await?.pid, context.state_dir()?);
+pub async fn run(context: &CommandContext, args: &FlowsArgs) -> Result<()> {
+    let serving = context.call::<Status>(&ControlRequest::Status).await?.pid;
+    let folder = context.state_dir()?;
     if let Some(id) = args.close {
-        let request = Request::Close { id: id.0 };
-        let closed = context.ask::<usize>(&request).await?
-            + ask_others::<usize>(&folder, serving, &request).await.iter().sum::<usize>();
+        let request = ControlRequest::Close { id: id.0 };
+        let closed = context.call::<usize>(&request).await?
+            + call_others::<usize>(&folder, serving, &request).await.iter().sum::<usize>();
         ensure!(closed > 0, "no open flow has the ID {id}; `farspan flows` lists them");
         return if args.report.json {
             print_json(&json!({ "closed": id }))
@@ -25,16 +25,19 @@ pub async fn run(context: &Context, args: &Flows) -> Result<()> {
             print(format_args!("closed flow {id}"))
         };
     }
-    let mut flows: Vec<Value> = context.ask(&Request::Flows).await?;
+    let mut flows: Vec<Value> = context.call(&ControlRequest::Flows).await?;
     flows.extend(
-        ask_others::<Vec<Value>>(&folder, serving, &Request::Flows).await.into_iter().flatten(),
+        call_others::<Vec<Value>>(&folder, serving, &ControlRequest::Flows)
+            .await
+            .into_iter()
+            .flatten(),
     );
     flows.sort_by(|one, other| one["start"].as_str().cmp(&other["start"].as_str()));
     if args.report.json {
         return flows.iter().try_for_each(print_json);
     }
     if flows.is_empty() {
-        remark("No flow is open.");
+        eprint("No flow is open.");
         return Ok(());
     }
     let rows = flows.iter().map(|flow| {
@@ -42,8 +45,8 @@ pub async fn run(context: &Context, args: &Flows) -> Result<()> {
             ["id", "service", "protocol", "client", "target"]
                 .map(|field| flow[field].as_str().unwrap_or("-").into());
         let age = Duration::from_secs(flow["duration_ms"].as_f64().unwrap_or(0.0) as u64 / 1000);
-        let [up, down] =
-            ["bytes_up", "bytes_down"].map(|field| size(flow[field].as_f64().unwrap_or(0.0)));
+        let [up, down] = ["bytes_up", "bytes_down"]
+            .map(|field| format_size(flow[field].as_f64().unwrap_or(0.0)));
         [
             id,
             service,

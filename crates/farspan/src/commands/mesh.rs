@@ -6,65 +6,66 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::{ConfigError, Plan};
-use farspan_mesh::JoinError;
-use farspan_mesh::trust::{self, Identity, OpenInvitation, invitation_id};
+use farspan_config::{Config, ConfigError};
+use farspan_mesh::proto::token::JoinToken;
+use farspan_mesh::trust::{NodeIdentity, OpenInvitation, invitation_id};
+use farspan_mesh::{JoinError, trust};
 use farspan_model::{Authority, Host, NodeName};
-use farspan_transport::Dialer;
-use farspan_wire::Token;
+use farspan_net::Dialer;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::Context;
-use super::starter::Setting;
-use crate::cli::{Init, Invite, Invites, Join, Revoke};
-use crate::control::{self, Request};
+use super::CommandContext;
+use super::starter::ConfigFile;
+use crate::cli::{InitArgs, InviteArgs, InvitesArgs, JoinArgs, RevokeArgs};
+use crate::control::ControlRequest;
 use crate::membership::{
-    advertised, guess_addresses, host_name, identity, joining_name, no_mesh, rejoining_name,
+    advertised, guess_addresses, host_name, identity, joining_name, no_mesh_message, rejoining_name,
 };
-use crate::output::{self, print, print_json, print_table, remark};
-use crate::state_folder;
+use crate::output::{eprint, print, print_json, print_table};
+use crate::{control, output, state_folder};
 
 const DEFAULT_PORT: u16 = 7443;
 const MAX_TOKEN: u64 = 64 << 10;
 /// The last time that RFC 3339 can spell, in seconds since 1970.
 const END_OF_9999: u64 = 253_402_300_799;
 
-pub fn init(context: &Context, args: Init) -> Result<()> {
-    let mut setting = Setting::find(context)?;
-    let (file, plan) = (setting.file.display(), &mut setting.plan);
-    if let (Some(flag), Some(configured)) = (&args.name, &plan.node.name)
+pub fn init(context: &CommandContext, args: InitArgs) -> Result<()> {
+    let mut setting = ConfigFile::find(context)?;
+    let file = setting.file.display();
+    let config = &mut setting.config;
+    if let (Some(flag), Some(configured)) = (&args.name, &config.node.name)
         && flag != configured
     {
         Err(ConfigError::new(format!(
             "--name is {flag}, but {file} calls this node {configured}; drop one of them"
         )))?;
     }
-    plan.node.name = plan.node.name.take().or(args.name);
+    config.node.name = config.node.name.take().or(args.name);
     if setting.is_new {
         let any: IpAddr = match args.advertise.as_ref().map(|address| &address.authority) {
             Some(Authority { host: Host::Ip(IpAddr::V6(_)), .. }) => Ipv6Addr::UNSPECIFIED.into(),
             _ => Ipv4Addr::UNSPECIFIED.into(),
         };
-        plan.mesh.listen = Some(
+        config.mesh.listen = Some(
             (
                 any,
                 args.advertise
                     .as_ref()
-                    .filter(|address| address.web.is_none())
+                    .filter(|address| address.websocket.is_none())
                     .map_or(DEFAULT_PORT, |address| address.authority.port),
             )
                 .into(),
         );
-        plan.mesh.advertise.extend(args.advertise);
+        config.mesh.advertise.extend(args.advertise);
     } else if let Some(address) =
-        args.advertise.filter(|address| !advertised(&plan.mesh).contains(address))
+        args.advertise.filter(|address| !advertised(&config.mesh).contains(address))
     {
         Err(ConfigError::new(format!(
             "{file} exists, so --advertise cannot take effect; put advertise = \"{address}\" in its [mesh] section, beside a `listen` such as \"0.0.0.0:7443\""
         )))?;
     }
-    let name = match identity(plan)? {
+    let name = match identity(config)? {
         Some(identity) if identity.inviter.is_some() => {
             bail!(
                 "{} has joined a mesh already; to found another, use another `state_dir`",
@@ -72,47 +73,47 @@ pub fn init(context: &Context, args: Init) -> Result<()> {
             )
         }
         Some(identity) => {
-            remark(format_args!(
+            eprint(format_args!(
                 "{} has founded a mesh already; its keys stay as they are.",
                 identity.name
             ));
             identity.name
         }
         None => {
-            let name = plan.node.name.clone().unwrap_or_else(host_name);
-            trust::Authority::found(&plan.node.state_dir, name.clone())?;
-            remark(format_args!(
+            let name = config.node.name.clone().unwrap_or_else(host_name);
+            trust::MeshCa::init(&config.node.state_dir, name.clone())?;
+            eprint(format_args!(
                 "Founded a mesh as {name}. Its keys are in {}.",
-                plan.node.state_dir.display()
+                config.node.state_dir.display()
             ));
-            if state_folder::is_held(&plan.node.state_dir) {
-                remark("Restart the running node, whose worker can read the CA's key until then.");
+            if state_folder::is_locked(&config.node.state_dir) {
+                eprint("Restart the running node, whose worker can read the CA's key until then.");
             }
             name
         }
     };
-    if plan.mesh.listen.is_none() {
-        remark(format_args!(
+    if config.mesh.listen.is_none() {
+        eprint(format_args!(
             "For others to join, put listen = \"0.0.0.0:{DEFAULT_PORT}\" in the [mesh] section of {file}."
         ));
     }
     setting.write_if_new(&name)?;
-    remark("Next: `farspan mesh invite NAME` for each other node, and `farspan run`.");
+    eprint("Next: `farspan mesh invite NAME` for each other node, and `farspan run`.");
     Ok(())
 }
 
-pub fn invite(context: &Context, args: Invite) -> Result<()> {
-    let plan = context.plan()?;
-    let authority = authority(&plan, "invite")?;
-    let listen = plan.mesh.listen.ok_or_else(|| {
+pub fn invite(context: &CommandContext, args: InviteArgs) -> Result<()> {
+    let config = context.config()?;
+    let authority = authority(&config, "invite")?;
+    let listen = config.mesh.listen.ok_or_else(|| {
         ConfigError::new(format!(
             "no node could reach this one; put listen = \"0.0.0.0:{DEFAULT_PORT}\" in [mesh]"
         ))
     })?;
-    let mut addresses = advertised(&plan.mesh);
+    let mut addresses = advertised(&config.mesh);
     if addresses.is_empty() {
         addresses = guess_addresses(listen)?;
-        remark(format_args!(
+        eprint(format_args!(
             "The token points to {}. If that is wrong, set `advertise` in [mesh].",
             output::join(&addresses)
         ));
@@ -120,20 +121,20 @@ pub fn invite(context: &Context, args: Invite) -> Result<()> {
     let expires = SystemTime::now() + args.life;
     let token = authority.invite(args.name, args.uses, expires, addresses)?;
     let id = invitation_id(&token.secret);
-    let token = token.reveal();
+    let token = token.expose_secret();
     let expires = humantime::format_rfc3339_seconds(expires).to_string();
     if args.report.json {
         return print_json(&json!({ "id": id, "token": token, "expires": expires }));
     }
-    remark(format_args!("Run this on the new node before {expires}, while this one is running:"));
+    eprint(format_args!("Run this on the new node before {expires}, while this one is running:"));
     print(format_args!("farspan mesh join {token}"))
 }
 
-pub fn invites(context: &Context, args: &Invites) -> Result<()> {
-    let authority = authority(&context.plan()?, "list and cancel invitations")?;
+pub fn invites(context: &CommandContext, args: &InvitesArgs) -> Result<()> {
+    let authority = authority(&context.config()?, "list and cancel invitations")?;
     if let Some(id) = &args.cancel {
         authority.cancel(id)?;
-        remark(format_args!("Cancelled {id}. The nodes that have joined by it stay in the mesh."));
+        eprint(format_args!("Cancelled {id}. The nodes that have joined by it stay in the mesh."));
     }
     let open = authority.invitations()?;
     if args.report.json {
@@ -144,7 +145,7 @@ pub fn invites(context: &Context, args: &Invites) -> Result<()> {
         return Ok(());
     }
     if open.is_empty() {
-        remark("No invitation is open.");
+        eprint("No invitation is open.");
         return Ok(());
     }
     let row = |it: &OpenInvitation| {
@@ -159,7 +160,7 @@ fn expiry(invitation: &OpenInvitation) -> String {
     humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + seconds).to_string()
 }
 
-pub async fn join(context: &Context, args: &Join) -> Result<()> {
+pub async fn join(context: &CommandContext, args: &JoinArgs) -> Result<()> {
     let mut text = args.token.clone();
     if text == "-" {
         text.clear();
@@ -168,40 +169,40 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
             .read_to_string(&mut text)
             .context("cannot read the token")?;
     }
-    let token = text.parse::<Token>().map_err(|error| ConfigError::new(error.to_string()))?;
-    let setting = Setting::find(context)?;
-    let plan = &setting.plan;
-    let folder = &plan.node.state_dir;
+    let token = text.parse::<JoinToken>().map_err(|error| ConfigError::new(error.to_string()))?;
+    let setting = ConfigFile::find(context)?;
+    let config = &setting.config;
+    let folder = &config.node.state_dir;
     let dialer = Dialer::default();
-    let transports = plan.mesh.transports();
-    let name = match identity(plan)? {
+    let transports = config.mesh.transports();
+    let name = match identity(config)? {
         None => {
-            let name = joining_name(plan, &token)?;
+            let name = joining_name(config, &token)?;
             farspan_mesh::join(folder, &token, name.clone(), &dialer, &transports).await?;
-            remark(format_args!(
+            eprint(format_args!(
                 "Joined the mesh of {} as {name}. The keys are in {}.",
                 token.inviter,
                 folder.display()
             ));
             name
         }
-        Some(old) => match standing(plan, &old, &token, &dialer).await? {
-            Standing::Member => old.name,
-            Standing::Expired => {
+        Some(old) => match identity_state(config, &old, &token, &dialer).await? {
+            IdentityState::Member => old.name,
+            IdentityState::Expired => {
                 let new =
                     farspan_mesh::join(folder, &token, old.name, &dialer, &transports).await?;
-                return restart_as(plan, &new.name, "a new certificate").await;
+                return restart_as(config, &new.name, "a new certificate").await;
             }
-            Standing::ShutOut => {
-                let name = rejoining_name(plan, &old, &token)?;
+            IdentityState::Revoked => {
+                let name = rejoining_name(config, &old, &token)?;
                 let new =
                     farspan_mesh::rejoin(&old, folder, &token, name, &dialer, &transports).await?;
-                return restart_as(plan, &new.name, "a new key").await;
+                return restart_as(config, &new.name, "a new key").await;
             }
         },
     };
     setting.write_if_new(&name)?;
-    remark(format_args!(
+    eprint(format_args!(
         "Next: in {}, list under `expose` what others may reach; then `farspan run`.",
         setting.file.display()
     ));
@@ -209,80 +210,82 @@ pub async fn join(context: &Context, args: &Join) -> Result<()> {
 }
 
 /// What the CA makes of the identity that a joiner has already.
-enum Standing {
+enum IdentityState {
     Member,
     /// The key is the member's, but the certificate was not renewed in time.
     Expired,
     /// The key was revoked or replaced, or the CA does not know it.
-    ShutOut,
+    Revoked,
 }
 
 /// Fails if `token` is not for this node. It tells the operator when there is nothing to do.
-async fn standing(
-    plan: &Plan,
-    identity: &Identity,
-    token: &Token,
+async fn identity_state(
+    config: &Config,
+    identity: &NodeIdentity,
+    token: &JoinToken,
     dialer: &Dialer,
-) -> Result<Standing> {
+) -> Result<IdentityState> {
     let name = &identity.name;
-    let folder = plan.node.state_dir.display();
+    let folder = config.node.state_dir.display();
     let elsewhere = format!("to join as another node, use another `state_dir` than {folder}");
     ensure!(
         identity.ca_fingerprint() == token.ca_fingerprint,
         "{name} belongs to another mesh; {elsewhere}"
     );
     let is_member = match identity.inviter {
-        Some(_) => farspan_mesh::is_member(identity, token, dialer, &plan.mesh.transports()).await,
+        Some(_) => {
+            farspan_mesh::is_member(identity, token, dialer, &config.mesh.transports()).await
+        }
         None => Ok(true),
     };
     if matches!(is_member, Ok(false)) {
-        return Ok(Standing::ShutOut);
+        return Ok(IdentityState::Revoked);
     }
-    ensure!(token.names.covers(name), "this node is already in the mesh as {name}; {elsewhere}");
+    ensure!(token.names.matches(name), "this node is already in the mesh as {name}; {elsewhere}");
     let has_expired = identity.inviter.is_some()
         && identity.validity().is_some_and(|[_, end]| end < SystemTime::now());
     if has_expired {
-        return Ok(Standing::Expired);
+        return Ok(IdentityState::Expired);
     }
     let joined_by = identity.inviter.as_ref().and_then(|inviter| inviter.invitation.as_ref());
     let may_be_repeat = joined_by.is_none_or(|id| *id == invitation_id(&token.secret));
     match is_member {
-        Ok(_) => remark(format_args!("{name} is in this mesh already; its keys stay as they are.")),
+        Ok(_) => eprint(format_args!("{name} is in this mesh already; its keys stay as they are.")),
         // Repeating a join works while the CA's node is down.
-        Err(JoinError::Unreachable(why)) if may_be_repeat => remark(format_args!(
+        Err(JoinError::Unreachable(why)) if may_be_repeat => eprint(format_args!(
             "{name} has joined this mesh already; its keys stay as they are. \
              If it has been revoked since, run this again later ({why})."
         )),
         Err(error) => return Err(error.into()),
     }
-    Ok(Standing::Member)
+    Ok(IdentityState::Member)
 }
 
 /// Has a node that is running take up the identity that was just stored.
-async fn restart_as(plan: &Plan, name: &NodeName, news: &str) -> Result<()> {
-    remark(format_args!("Joined the mesh again as {name}, with {news}."));
-    if let Some(mut node) = state_folder::connect(&plan.node.state_dir).await? {
-        control::ask::<IgnoredAny>(&mut node, &Request::Upgrade)
+async fn restart_as(config: &Config, name: &NodeName, news: &str) -> Result<()> {
+    eprint(format_args!("Joined the mesh again as {name}, with {news}."));
+    if let Some(mut node) = state_folder::connect(&config.node.state_dir).await? {
+        control::call::<IgnoredAny>(&mut node, &ControlRequest::Upgrade)
             .await
             .context("the running node still has the old identity, so restart it")?;
-        remark("The running node has taken it up.");
+        eprint("The running node has taken it up.");
     }
     Ok(())
 }
 
-pub async fn revoke(context: &Context, Revoke { name }: &Revoke) -> Result<()> {
-    let plan = context.plan()?;
-    let authority = authority(&plan, "revoke")?;
+pub async fn revoke(context: &CommandContext, RevokeArgs { name }: &RevokeArgs) -> Result<()> {
+    let config = context.config()?;
+    let authority = authority(&config, "revoke")?;
     let its_token = authority.invitations()?.into_iter().find(|it| {
         it.names != name.as_str() && it.joined.iter().any(|member| member == name.as_str())
     });
     authority.revoke(name)?;
-    let told = control::ask_others::<()>(&plan.node.state_dir, 0, &Request::Roster).await;
+    let told = control::call_others::<()>(&config.node.state_dir, 0, &ControlRequest::Roster).await;
     let when =
         if told.is_empty() { "once this node runs" } else { "now, or when they next connect" };
-    remark(format_args!("Revoked {name}. The other nodes learn of it {when}."));
+    eprint(format_args!("Revoked {name}. The other nodes learn of it {when}."));
     if let Some(OpenInvitation { id, names, .. }) = its_token {
-        remark(format_args!(
+        eprint(format_args!(
             "The token that it joined by still admits other names of {names}. \
              If that machine is not trusted, run `farspan mesh invites --cancel {id}`."
         ));
@@ -290,9 +293,9 @@ pub async fn revoke(context: &Context, Revoke { name }: &Revoke) -> Result<()> {
     Ok(())
 }
 
-fn authority(plan: &Plan, verb: &str) -> Result<trust::Authority> {
-    let identity = identity(plan)?.with_context(|| no_mesh(plan))?;
-    trust::Authority::load(&plan.node.state_dir, &identity)?.with_context(|| {
+fn authority(config: &Config, verb: &str) -> Result<trust::MeshCa> {
+    let identity = identity(config)?.with_context(|| no_mesh_message(config))?;
+    trust::MeshCa::load(&config.node.state_dir, &identity)?.with_context(|| {
         match &identity.inviter {
             Some(inviter) => format!(
                 "only {}, which holds the mesh's CA, can {verb}; run this there",
@@ -300,7 +303,7 @@ fn authority(plan: &Plan, verb: &str) -> Result<trust::Authority> {
             ),
             None => format!(
                 "ca.key is missing from {}; restore it from a backup",
-                plan.node.state_dir.display()
+                config.node.state_dir.display()
             ),
         }
     })

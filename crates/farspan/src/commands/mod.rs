@@ -24,38 +24,38 @@ pub mod vpn;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
-use farspan_config::{ConfigError, Plan, locate};
-use on_demand::Lease;
+use farspan_config::{Config, ConfigError, locate};
+use on_demand::NodeLease;
 use serde::de::DeserializeOwned;
 
-use crate::cli::OnDemand;
-use crate::control::{self, Request};
+use crate::cli::OnDemandArgs;
+use crate::control::ControlRequest;
 use crate::logging::FlowLog;
-use crate::membership::{identity, no_mesh};
+use crate::membership::{identity, no_mesh_message};
 use crate::output::join;
-use crate::state_folder;
+use crate::{control, state_folder};
 
-pub struct Context {
+pub struct CommandContext {
     /// The file that the user chose, or the first of the usual ones that exists.
     file: Option<PathBuf>,
-    is_chosen: bool,
+    is_explicit: bool,
     log: FlowLog,
 }
 
-impl Context {
+impl CommandContext {
     pub fn new(flag: Option<&Path>, log: FlowLog) -> Result<Self, ConfigError> {
-        Ok(match locate::chosen(flag) {
-            Some(file) => Self { file: Some(file), is_chosen: true, log },
+        Ok(match locate::explicit_file(flag) {
+            Some(file) => Self { file: Some(file), is_explicit: true, log },
             None => {
                 let file = locate::find(rustix::process::geteuid().as_raw())?;
-                Self { file, is_chosen: false, log }
+                Self { file, is_explicit: false, log }
             }
         })
     }
 
     /// For commands that read no file.
     pub fn without_file(log: FlowLog) -> Self {
-        Self { file: None, is_chosen: false, log }
+        Self { file: None, is_explicit: false, log }
     }
 
     pub fn log(&self) -> FlowLog {
@@ -63,7 +63,7 @@ impl Context {
     }
 
     /// For commands that have nothing to do without a file.
-    fn required_plan(&self) -> Result<(&Path, Plan), ConfigError> {
+    fn required_config(&self) -> Result<(&Path, Config), ConfigError> {
         let Some(file) = &self.file else {
             let places = join(locate::candidates().iter().map(|path| path.display()));
             return Err(ConfigError::new(format!(
@@ -76,25 +76,25 @@ impl Context {
 
     /// Where the running node is, even if its file has been edited badly since it started.
     fn state_dir(&self) -> Result<PathBuf, ConfigError> {
-        match (self.plan(), &self.file) {
-            (Ok(plan), _) => Ok(plan.node.state_dir),
+        match (self.config(), &self.file) {
+            (Ok(config), _) => Ok(config.node.state_dir),
             (Err(_), Some(file)) if file.is_file() => {
-                Ok(farspan_config::state_dir_in(file).unwrap_or(Plan::default().node.state_dir))
+                Ok(farspan_config::state_dir_in(file).unwrap_or(Config::default().node.state_dir))
             }
             (Err(error), _) => Err(error),
         }
     }
 
     /// The running node's answer to `request`.
-    async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        control::ask(&mut self.node().await?, request).await
+    async fn call<T: DeserializeOwned>(&self, request: &ControlRequest) -> Result<T> {
+        control::call(&mut self.connect().await?, request).await
     }
 
-    async fn node(&self) -> Result<tokio::net::UnixStream> {
+    async fn connect(&self) -> Result<tokio::net::UnixStream> {
         let folder = self.state_dir()?;
         let node = state_folder::connect(&folder).await?;
         if node.is_none() {
-            self.plan()?;
+            self.config()?;
         }
         node.with_context(|| {
             format!(
@@ -112,18 +112,19 @@ impl Context {
     /// Runs `work`, which needs a node in the mesh. If none is running, one starts for it.
     async fn with_node<T>(
         &self,
-        options: OnDemand,
+        options: OnDemandArgs,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let has_mesh = |plan: &Plan| identity(plan)?.map(drop).with_context(|| no_mesh(plan));
-        let lease = Lease::take(self, options, has_mesh).await?;
+        let has_mesh =
+            |config: &Config| identity(config)?.map(drop).with_context(|| no_mesh_message(config));
+        let lease = NodeLease::acquire(self, options, has_mesh).await?;
         let outcome = work.await;
         lease.release().await;
         outcome
     }
 
     /// With no file, every default applies.
-    fn plan(&self) -> Result<Plan, ConfigError> {
-        self.file.as_deref().map_or_else(|| Ok(Plan::default()), farspan_config::load)
+    fn config(&self) -> Result<Config, ConfigError> {
+        self.file.as_deref().map_or_else(|| Ok(Config::default()), farspan_config::load)
     }
 }

@@ -7,43 +7,44 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use farspan_config::Plan;
+use farspan_config::Config;
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::Context;
-use crate::cli::OnDemand;
-use crate::confinement::Confinement;
+use super::CommandContext;
+use crate::cli::OnDemandArgs;
+use crate::confinement::SandboxState;
 use crate::membership::Membership;
-use crate::output::{print_json, remark};
-use crate::state_folder::{self, ControlSocket, StateFolder};
-use crate::supervisor::{Event, failure, own_path};
-use crate::worker::Launch;
+use crate::output::{eprint, print_json};
+use crate::state_folder;
+use crate::state_folder::{ControlSocket, StateDir};
+use crate::supervisor::{WorkerEvent, executable_path, failure};
+use crate::worker::WorkerBuilder;
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
 /// For a node to start or to stop, and for another command to start it.
-const PATIENCE: Duration = Duration::from_secs(30);
+const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Keeps a node that was started on demand running.
-pub(super) struct Lease {
+pub(super) struct NodeLease {
     lock: File,
     /// The node, if this command has started it, and the task that passes on its log.
     node: Option<(Child, JoinHandle<()>)>,
 }
 
-impl Lease {
+impl NodeLease {
     /// Starts a node unless one is running. `can_run` first says whether the file allows that.
-    pub async fn take(
-        context: &Context,
-        options: OnDemand,
-        can_run: impl FnOnce(&Plan) -> Result<()>,
+    pub async fn acquire(
+        context: &CommandContext,
+        options: OnDemandArgs,
+        can_run: impl FnOnce(&Config) -> Result<()>,
     ) -> Result<Self> {
         let folder = context.state_dir()?;
         if state_folder::connect(&folder).await?.is_none() {
-            can_run(&context.plan()?)?;
+            can_run(&context.config()?)?;
         }
         let lock = state_folder::commands_lock(&folder)?;
         // Commands take turns to look for a node and start it.
@@ -57,7 +58,7 @@ impl Lease {
                 None => start(context, options).await.map(Some),
             }
         };
-        let node = timeout(PATIENCE, take).await.context("a node did not start in time")??;
+        let node = timeout(NODE_TIMEOUT, take).await.context("a node did not start in time")??;
         Ok(Self { lock, node })
     }
 
@@ -73,12 +74,12 @@ impl Lease {
         if let Some(pid) = node.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
             let _ = rustix::process::kill_process(pid, Signal::INT);
         }
-        let _ = timeout(PATIENCE, async { (node.wait().await, log.await) }).await;
+        let _ = timeout(NODE_TIMEOUT, async { (node.wait().await, log.await) }).await;
     }
 }
 
-async fn start(context: &Context, options: OnDemand) -> Result<(Child, JoinHandle<()>)> {
-    let mut command = Command::new(own_path()?);
+async fn start(context: &CommandContext, options: OnDemandArgs) -> Result<(Child, JoinHandle<()>)> {
+    let mut command = Command::new(executable_path()?);
     command.arg("on-demand").args(context.log.flag());
     command.args(options.threads.map(|threads| format!("--threads={threads}")));
     command.args(options.mesh_only.then_some("--mesh-only"));
@@ -92,41 +93,41 @@ async fn start(context: &Context, options: OnDemand) -> Result<(Child, JoinHandl
     let mut lines = BufReader::new(node.stderr.take().context("no pipe")?).lines();
     let log = tokio::spawn(async move {
         while let Ok(Some(line)) = lines.next_line().await {
-            remark(line);
+            eprint(line);
         }
     });
     let event = events.next_line().await?.and_then(|line| serde_json::from_str(&line).ok());
-    if let Some(Event::Ready { .. }) = event {
+    if let Some(WorkerEvent::Ready { .. }) = event {
         return Ok((node, log));
     }
     let status = node.wait().await?;
     let _ = log.await;
     match event {
-        Some(Event::Failed { why, is_configuration }) => Err(failure(why, is_configuration)),
+        Some(WorkerEvent::Failed { why, is_configuration }) => Err(failure(why, is_configuration)),
         _ => bail!("the node ended before it was ready ({status})"),
     }
 }
 
 /// Runs the node. It tells the command on standard output whether it has started.
-pub async fn serve(context: &Context, options: OnDemand) -> Result<()> {
+pub async fn serve(context: &CommandContext, options: OnDemandArgs) -> Result<()> {
     // Ctrl-C and a closed terminal are meant for the command alone.
     rustix::process::setsid()?;
     let start = async {
-        let mut plan = context.plan()?;
+        let mut config = context.config()?;
         if options.mesh_only {
-            plan = Plan { services: Vec::new(), admin: None, fleet: None, ..plan };
+            config = Config { services: Vec::new(), admin: None, fleet: None, ..config };
         }
-        let membership = Membership::of(&plan)?;
-        let lock = state_folder::commands_lock(&plan.node.state_dir)?;
-        let folder = StateFolder::hold(context.file.as_deref(), &plan).await?;
+        let membership = Membership::of(&config)?;
+        let lock = state_folder::commands_lock(&config.node.state_dir)?;
+        let folder = StateDir::lock(context.file.as_deref(), &config).await?;
         // On the CA's node, the sandbox allows no link at the top of the folder.
-        folder.point_to(std::process::id())?;
-        let launch = Launch {
-            confinement: Confinement::of_node(&plan, context.file.as_deref())?,
-            control: Some(ControlSocket::listen(&plan.node.state_dir)?),
+        folder.set_serving_worker(std::process::id())?;
+        let launch = WorkerBuilder {
+            sandbox: SandboxState::for_node(&config, context.file.as_deref())?,
+            control: Some(ControlSocket::listen(&config.node.state_dir)?),
             threads: options.threads.map(usize::from),
             file: context.file.clone(),
-            ..Launch::bare(membership, plan)
+            ..WorkerBuilder::new(membership, config)
         };
         let started = launch.start(context.log.clone()).await?;
         // The folder is dropped first, so a command that waits for the lock finds it free.
@@ -134,9 +135,9 @@ pub async fn serve(context: &Context, options: OnDemand) -> Result<()> {
     };
     let (lock, _folder, started) = match start.await {
         Ok(running) => running,
-        Err(error) => return print_json(&Event::failed(&error)),
+        Err(error) => return print_json(&WorkerEvent::failed(&error)),
     };
-    print_json(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() })?;
+    print_json(&WorkerEvent::Ready { version: env!("CARGO_PKG_VERSION").into() })?;
     let unused = async {
         while lock.try_lock().is_err() {
             sleep(LOCK_POLL).await;

@@ -2,82 +2,88 @@
 
 use anyhow::{Context as _, Result};
 use farspan_model::{Field, printable};
-use farspan_records::query::{Answer, Grouping, Measure};
-use farspan_records::store::Store;
+use farspan_records::query::{Aggregate, GroupBy, QueryResult};
+use farspan_records::store::FlowStore;
 use serde_json::{Map, Value};
 
-use super::Context;
-use crate::cli::Query;
-use crate::control::{self, Request};
-use crate::output::{print, print_json, print_rows, remark, size, text};
+use super::CommandContext;
+use crate::cli::QueryArgs;
+use crate::control;
+use crate::control::ControlRequest;
+use crate::output::{eprint, format_size, print, print_json, print_rows, text};
 use crate::wiring::records_settings;
 
-pub async fn run(context: &Context, Query { question, csv, report }: &Query) -> Result<()> {
+pub async fn run(
+    context: &CommandContext,
+    QueryArgs { question, csv, report }: &QueryArgs,
+) -> Result<()> {
     let query = question.compile()?;
     let answer = if question.fleet {
-        let clickhouse = records_settings(&context.plan()?)?.clickhouse;
+        let clickhouse = records_settings(&context.config()?)?.clickhouse;
         let missing = || {
             farspan_config::ConfigError::new(
                 "--fleet asks ClickHouse; add clickhouse = { url = \"http://ch.internal:8123\" } to [records]",
             )
         };
-        clickhouse.with_context(missing)?.answer(&query).await?
+        clickhouse.with_context(missing)?.query(&query).await?
     } else {
         let folder = context.state_dir()?;
-        let unwritten = control::ask_others::<Option<String>>(&folder, 0, &Request::Flush).await;
-        let store = Store::within(&folder);
+        let unwritten =
+            control::call_others::<Option<String>>(&folder, 0, &ControlRequest::Flush).await;
+        let store = FlowStore::new(&folder);
         if !store.exists() {
-            remark(format_args!(
+            eprint(format_args!(
                 "{} has no flow store; `farspan run` keeps one.",
                 folder.display()
             ));
         }
-        let mut answer = store.answer(&query)?;
+        let mut answer = store.query(&query)?;
         answer.warnings.extend(unwritten.into_iter().flatten());
         answer
     };
     answer
         .warnings
         .iter()
-        .for_each(|warning| remark(format_args!("warning: {}", printable(warning))));
+        .for_each(|warning| eprint(format_args!("warning: {}", printable(warning))));
     match (report.json, csv) {
         (true, _) => print_json(&answer)?,
         (_, true) => print_csv(&answer, query.grouping.as_ref())?,
         _ if answer.rows.is_empty() => {
-            remark("No flow that ended in that time matches; --since looks further back.")
+            eprint("No flow that ended in that time matches; --since looks further back.")
         }
         _ => print_table(&answer, query.grouping.as_ref())?,
     }
     if let Some(time) = answer.complete_since.as_str() {
-        remark(format_args!(
+        eprint(format_args!(
             "The store has every record only since {time}; `retention` or `max_disk` has removed earlier ones."
         ));
     }
     if answer.resolution < 1.0 {
-        remark(format_args!(
+        eprint(format_args!(
             "Estimated from {}% of the records, with 95% intervals; --exact reads all.",
             100.0 * answer.resolution
         ));
     } else if let Some(time) = answer.searched_since.as_str() {
-        remark(format_args!("The search ran out of time at {time}; --exact goes on to the end."));
+        eprint(format_args!("The search ran out of time at {time}; --exact goes on to the end."));
     }
     Ok(())
 }
 
 /// The columns that name a group, and those that hold its intervals.
-fn columns(grouping: &Grouping) -> [Vec<&'static str>; 2] {
+fn columns(grouping: &GroupBy) -> [Vec<&'static str>; 2] {
     let keys = grouping
-        .every
+        .interval
         .map(|_| "time")
         .into_iter()
         .chain(grouping.by.iter().map(|field| field.word()));
-    let measure =
-        grouping.measure.map(|measure| if let Measure::Sum(_) = measure { "sum" } else { "mean" });
+    let measure = grouping
+        .aggregate
+        .map(|measure| if let Aggregate::Sum(_) = measure { "sum" } else { "mean" });
     [keys.collect(), ["count"].into_iter().chain(measure).collect()]
 }
 
 /// Those of requests stand only in a table that has one.
-fn listed(answer: &Answer) -> Vec<&'static str> {
+fn default_columns(answer: &QueryResult) -> Vec<&'static str> {
     let has_request = answer.rows.iter().any(|row| row.get("method").is_some_and(Value::is_string));
     let request = ["method", "host", "url_path", "status"].into_iter().filter(|_| has_request);
     ["ended_at", "service", "client", "user"]
@@ -87,11 +93,11 @@ fn listed(answer: &Answer) -> Vec<&'static str> {
         .collect()
 }
 
-fn print_table(answer: &Answer, grouping: Option<&Grouping>) -> Result<()> {
-    let [keys, totals] = grouping.map_or_else(|| [listed(answer), Vec::new()], columns);
-    let measured = grouping.and_then(|it| it.measure).map(Measure::field);
+fn print_table(answer: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
+    let [keys, totals] = grouping.map_or_else(|| [default_columns(answer), Vec::new()], columns);
+    let measured = grouping.and_then(|it| it.aggregate).map(Aggregate::field);
     let shown = |name: &str, value: &Value| match (value.as_f64(), name.starts_with("bytes_")) {
-        (Some(bytes), true) => size(bytes),
+        (Some(bytes), true) => format_size(bytes),
         _ => text(value),
     };
     let row = |row: &Map<_, Value>| {
@@ -120,7 +126,7 @@ fn print_table(answer: &Answer, grouping: Option<&Grouping>) -> Result<()> {
     )
 }
 
-fn print_csv(answer: &Answer, grouping: Option<&Grouping>) -> Result<()> {
+fn print_csv(answer: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
     let all =
         Field::ALL.iter().filter(|&&field| field != Field::ClientPort).map(|field| field.word());
     let [keys, totals] = grouping.map_or([all.collect(), Vec::new()], columns);

@@ -5,22 +5,28 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
 use farspan_model::Target;
+use farspan_net::Dialer;
 use farspan_services::postgres::{PoolCounts, PoolStatus};
-use farspan_services::probe::{self, Step};
-use farspan_transport::Dialer;
+use farspan_services::probe;
+use farspan_services::probe::StepReport;
+use farspan_services::publish::{ClaimState, ClaimStatus};
 use serde_json::json;
 
-use super::Context;
-use crate::cli::{Probe, Report, Route};
-use crate::control::{self, Request};
-use crate::output::{join, plural, print, print_json, print_table, remark};
-use crate::status::{Draining, Service, Status};
-use farspan_services::publish::{ClaimState, ClaimStatus};
+use super::CommandContext;
+use crate::cli::{OutputArgs, ProbeArgs, RouteArgs};
+use crate::control;
+use crate::control::ControlRequest;
+use crate::output::{eprint, join, plural, print, print_json, print_table};
+use crate::status::{DrainingWorker, ServiceStatus, Status};
 
-pub async fn status(context: &Context, report: Report) -> Result<()> {
-    let mut status: Status = context.ask(&Request::Status).await?;
-    status.draining =
-        control::ask_others::<Draining>(&context.state_dir()?, status.pid, &Request::Status).await;
+pub async fn status(context: &CommandContext, report: OutputArgs) -> Result<()> {
+    let mut status: Status = context.call(&ControlRequest::Status).await?;
+    status.draining = control::call_others::<DrainingWorker>(
+        &context.state_dir()?,
+        status.pid,
+        &ControlRequest::Status,
+    )
+    .await;
     if report.json {
         return print_json(&status);
     }
@@ -51,7 +57,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
         exit.flows
     ))?;
     sandbox.missing.iter().try_for_each(|what| print(format_args!("sandbox: without {what}")))?;
-    if let Some(farspan_fleet::Standing { revision, error, etcd_error, .. }) = fleet {
+    if let Some(farspan_fleet::FleetStatus { revision, error, etcd_error, .. }) = fleet {
         let running =
             revision.map_or("no revision yet".into(), |number| format!("revision {number}"));
         [running]
@@ -61,7 +67,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
             .try_for_each(|line| print(format_args!("fleet: {line}")))?;
     }
     records.error.iter().try_for_each(|error| print(format_args!("records: {error}")))?;
-    super::shield::news(&shield)
+    super::shield::status_lines(&shield)
         .iter()
         .try_for_each(|line| print(format_args!("shield: {line}")))?;
     for PoolStatus { target, database, user, counts, .. } in postgres.pools {
@@ -70,7 +76,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
             "pool of {user} in {database} at {target}: {busy} of {size} busy, {pinned} pinned, {waiting} waiting"
         ))?;
     }
-    for Draining { pid, version, flows } in draining {
+    for DrainingWorker { pid, version, flows } in draining {
         print(format_args!(
             "draining: {flows} flow{} in farspan {version}, pid {pid}",
             plural(flows)
@@ -110,7 +116,7 @@ pub async fn status(context: &Context, report: Report) -> Result<()> {
 }
 
 /// A line for each target that is down.
-fn outages(service: &Service) -> impl Iterator<Item = String> {
+fn outages(service: &ServiceStatus) -> impl Iterator<Item = String> {
     let date = |seconds| humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(seconds));
     service.targets.iter().filter_map(move |it| {
         Some(format!(
@@ -124,13 +130,13 @@ fn outages(service: &Service) -> impl Iterator<Item = String> {
     })
 }
 
-pub async fn nodes(context: &Context, report: Report) -> Result<()> {
-    let nodes: Vec<NodeStatus> = context.ask(&Request::Nodes).await?;
+pub async fn nodes(context: &CommandContext, report: OutputArgs) -> Result<()> {
+    let nodes: Vec<NodeStatus> = context.call(&ControlRequest::Nodes).await?;
     if report.json {
         return print_json(&nodes);
     }
     if nodes.is_empty() {
-        remark("This node knows no other. `farspan mesh invite NAME` lets one join.");
+        eprint("This node knows no other. `farspan mesh invite NAME` lets one join.");
         return Ok(());
     }
     let rows = nodes.into_iter().map(|node| {
@@ -153,9 +159,9 @@ pub async fn nodes(context: &Context, report: Report) -> Result<()> {
     print_table(["NODE", "STATE", "TRANSPORT", "RTT", "LOSS", "VIA", "LAST ERROR"], rows)
 }
 
-pub async fn route(context: &Context, args: &Route) -> Result<()> {
+pub async fn route(context: &CommandContext, args: &RouteArgs) -> Result<()> {
     let route: farspan_mesh::RouteStatus =
-        context.ask(&Request::Route { node: args.node.to_string() }).await?;
+        context.call(&ControlRequest::Route { node: args.node.to_string() }).await?;
     if args.report.json {
         return print_json(&route);
     }
@@ -171,15 +177,15 @@ pub async fn route(context: &Context, args: &Route) -> Result<()> {
 }
 
 /// Only a name, or a target that names a node, needs a node to be running.
-pub async fn probe(context: &Context, args: &Probe) -> Result<()> {
+pub async fn probe(context: &CommandContext, args: &ProbeArgs) -> Result<()> {
     // The service of a claimed port, such as `tcp:2222`, looks like a target.
     let is_claim = matches!(args.target.split_once(':'), Some(("tcp" | "udp" | "both", _)));
-    let steps: Vec<Step> = match args.target.parse::<Target>() {
+    let steps: Vec<StepReport> = match args.target.parse::<Target>() {
         Ok(target) if target.exit().is_none() && !is_claim => {
             probe::direct(&Dialer::default(), &target).await
         }
         parsed => {
-            let asked = context.ask(&Request::Probe { target: args.target.clone() }).await;
+            let asked = context.call(&ControlRequest::Probe { target: args.target.clone() }).await;
             asked.map_err(|error| match parsed {
                 Ok(_) => error,
                 Err(why) => anyhow!("{error:#}; it is no address either, since {why}"),
@@ -190,13 +196,13 @@ pub async fn probe(context: &Context, args: &Probe) -> Result<()> {
     if args.report.json {
         print_json(&json!({ "target": args.target, "ok": failed.is_none(), "steps": steps }))?;
     } else {
-        let rows = steps.iter().map(|Step { step, ok, detail, ms }| {
+        let rows = steps.iter().map(|StepReport { step, ok, detail, ms }| {
             let time = ms.map_or("-".into(), |ms| format!("{ms:.1} ms"));
             [step.clone(), if *ok { "ok" } else { "FAILED" }.into(), time, detail.clone()]
         });
         print_table(["STEP", "RESULT", "TIME", "DETAIL"], rows)?;
     }
-    failed.map_or(Ok(()), |Step { step, detail, .. }| {
+    failed.map_or(Ok(()), |StepReport { step, detail, .. }| {
         Err(anyhow!("the {step} step failed: {detail}"))
     })
 }

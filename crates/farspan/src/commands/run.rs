@@ -8,52 +8,55 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_config::ConfigError;
 use farspan_mesh::NodeStatus;
-use farspan_shield::Legacy;
-use farspan_transport::carrier::Lineage;
+use farspan_quic::WorkerChain;
+use farspan_shield::ShieldHandover;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::Context;
-use crate::confinement::Confinement;
-use crate::control::{self, Request};
+use super::CommandContext;
+use crate::confinement::SandboxState;
+use crate::control::ControlRequest;
 use crate::membership::Membership;
-use crate::node::{Inheritance, Node};
-use crate::settings::{self, Settings};
+use crate::node::{HandoverState, Node};
+use crate::settings::FixedSettings;
 use crate::state_folder::{self, ControlSocket};
 use crate::status::Status;
-use crate::supervisor::{Event, Link, supervise};
-use crate::worker::Launch;
+use crate::supervisor::{SupervisorClient, WorkerEvent, supervise};
+use crate::worker::WorkerBuilder;
+use crate::{control, settings};
 
 /// Several round trips of the longest link.
-const TRUNK_PATIENCE: Duration = Duration::from_secs(3);
+const TRUNK_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn run(context: &Context) -> Result<()> {
-    let (file, plan) = context.required_plan()?;
-    Membership::to_run(file, &plan)?;
+pub async fn run(context: &CommandContext) -> Result<()> {
+    let (file, config) = context.required_config()?;
+    Membership::for_run(file, &config)?;
     let file = std::path::absolute(file)?;
     info!("farspan {} starts with {}", env!("CARGO_PKG_VERSION"), file.display());
     let [flag, level] = context.log.flag();
     // Every later version must take these.
     let arguments = vec!["worker".into(), flag, level, "-c".into(), file.clone().into()];
-    supervise(&file, &plan, arguments).await
+    supervise(&file, &config, arguments).await
 }
 
 /// The supervisor reports a failure, to its log or to whoever asked for the upgrade.
-pub async fn work(context: &Context) -> Result<()> {
-    let (link, lineage, fixed) = Link::open()?;
+pub async fn run_worker(context: &CommandContext) -> Result<()> {
+    let (link, workers, fixed) = SupervisorClient::open()?;
     let serve = async {
-        let started =
-            launch(context, &link, lineage, &fixed).await?.start(context.log.clone()).await?;
+        let started = prepare_worker(context, &link, workers, &fixed)
+            .await?
+            .start(context.log.clone())
+            .await?;
         started.worker.node.inherit_claims(&started.worker.state_dir).await;
         await_trunks(&started.worker.node, &started.worker.state_dir).await;
-        link.tell(&Event::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
-        tokio::spawn(started.worker.clone().rejoin_if_shut_out());
+        link.send(&WorkerEvent::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
+        tokio::spawn(started.worker.clone().rejoin_if_revoked());
         let worker = started.worker.clone();
-        tokio::spawn(async move { worker.enforce_elsewhere().await });
+        tokio::spawn(async move { worker.enforce_on_draining().await });
         started.run().await
     };
     if let Err(error) = serve.await {
-        link.tell(&Event::failed(&error)).await;
+        link.send(&WorkerEvent::failed(&error)).await;
     }
     Ok(())
 }
@@ -69,73 +72,81 @@ async fn await_trunks(node: &Node, state_dir: &Path) {
             .collect()
     };
     let wait = async {
-        let mut earlier = state_folder::connect(state_dir).await.ok()??;
-        let wanted = neighbours(control::ask(&mut earlier, &Request::Nodes).await.ok()?);
+        let mut previous = state_folder::connect(state_dir).await.ok()??;
+        let wanted = neighbours(control::call(&mut previous, &ControlRequest::Nodes).await.ok()?);
         while !wanted.is_subset(&neighbours(node.mesh().nodes())) {
             sleep(Duration::from_millis(10)).await;
         }
         Some(())
     };
     if node.mesh_address.is_none() {
-        let _ = timeout(TRUNK_PATIENCE, wait).await;
+        let _ = timeout(TRUNK_TIMEOUT, wait).await;
     }
 }
 
-async fn launch(
-    context: &Context,
-    link: &Arc<Link>,
-    lineage: Lineage,
-    fixed: &Settings,
-) -> Result<Launch> {
-    let (file, plan) = context.required_plan()?;
-    let is_successor = !lineage.elders.is_empty();
-    if plan.is_empty && is_successor {
+async fn prepare_worker(
+    context: &CommandContext,
+    link: &Arc<SupervisorClient>,
+    workers: WorkerChain,
+    fixed: &FixedSettings,
+) -> Result<WorkerBuilder> {
+    let (file, config) = context.required_config()?;
+    let is_successor = !workers.predecessors.is_empty();
+    if config.is_empty && is_successor {
         Err(ConfigError::new(format!("{} is empty", file.display())))?;
     }
-    if let Some(change) = settings::difference(fixed, &settings::until_restart(&plan), "a restart")
+    if let Some(change) =
+        settings::difference(fixed, &settings::until_restart(&config), "a restart")
     {
         Err(ConfigError::new(change))?;
     }
-    let confinement = Confinement::of_worker(&plan, file)?;
-    link.after_confinement()?;
+    let sandbox = SandboxState::for_worker(&config, file)?;
+    link.after_sandbox()?;
     // An upgrade must lose no service. Any other start does without the revision if need be.
     let mut revision = None;
-    if let (Some(fleet), Some(mut earlier)) =
-        (&plan.fleet, state_folder::connect(&plan.node.state_dir).await?)
+    if let (Some(fleet), Some(mut previous)) =
+        (&config.fleet, state_folder::connect(&config.node.state_dir).await?)
     {
-        let status = control::ask::<Status>(&mut earlier, &Request::Status).await;
+        let status = control::call::<Status>(&mut previous, &ControlRequest::Status).await;
         if status.is_ok_and(|it| it.fleet.is_some_and(|it| it.revision.is_some())) {
-            revision = farspan_fleet::last_good(&plan.node.state_dir, &fleet.etcd)?;
+            revision = farspan_fleet::last_good(&config.node.state_dir, &fleet.etcd)?;
         }
     }
-    let (membership, mut ties, mut shield) =
-        (Membership::to_run(file, &plan)?, Vec::new(), Legacy::default());
-    if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {
-        match control::ask(&mut earlier, &Request::Ties).await {
-            Ok(listed) => ties = listed,
+    let membership = Membership::for_run(file, &config)?;
+    let mut udp_flows = Vec::new();
+    let mut shield = ShieldHandover::default();
+    if let Some(mut previous) = state_folder::connect(&config.node.state_dir).await? {
+        match control::call(&mut previous, &ControlRequest::Ties).await {
+            Ok(listed) => udp_flows = listed,
             Err(why) => {
                 warn!("UDP flows start afresh, since the earlier worker did not list them: {why:#}")
             }
         }
     }
-    if let Some(mut earlier) = state_folder::connect(&plan.node.state_dir).await? {
-        match control::ask(&mut earlier, &Request::Legacy).await {
+    if let Some(mut previous) = state_folder::connect(&config.node.state_dir).await? {
+        match control::call(&mut previous, &ControlRequest::Legacy).await {
             Ok(legacy) => shield = legacy,
             Err(why) => warn!(
                 "the shield learns peacetime afresh, since the earlier worker did not hand it over: {why:#}"
             ),
         }
     }
-    Ok(Launch {
-        control: Some(ControlSocket::listen(&plan.node.state_dir)?),
-        plan,
+    Ok(WorkerBuilder {
+        control: Some(ControlSocket::listen(&config.node.state_dir)?),
+        config,
         membership,
         file: Some(file.into()),
         threads: None,
         has_store: true,
         revision,
-        confinement,
-        inheritance: Inheritance { binder: link.clone(), lineage, ties, shield, authority: None },
+        sandbox,
+        handover: HandoverState {
+            binder: link.clone(),
+            workers,
+            udp_flows,
+            shield,
+            authority: None,
+        },
         supervisor: Some(link.clone()),
     })
 }

@@ -4,25 +4,26 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use farspan_model::printable;
-use farspan_shield::{ListStatus, Report, Rule};
+use farspan_shield::{ListStatus, ShieldRule, ShieldStatus};
 use serde::de::IgnoredAny;
 
-use super::Context;
+use super::CommandContext;
 use crate::cli::ShieldCommand;
-use crate::control::{self, Request};
-use crate::output::{plural, print, print_json, print_table, remark};
+use crate::control;
+use crate::control::ControlRequest;
+use crate::output::{eprint, plural, print, print_json, print_table};
 use crate::status::Status;
 
-pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
+pub async fn run(context: &CommandContext, command: ShieldCommand) -> Result<()> {
     match command {
         ShieldCommand::Rules(report) => {
-            let rules: Vec<Rule> = context.ask(&Request::Rules).await?;
+            let rules: Vec<ShieldRule> = context.call(&ControlRequest::Rules).await?;
             if report.json { print_json(&rules) } else { print_rules(&rules) }
         }
         ShieldCommand::Ban(args) => {
-            let request = Request::Ban { prefix: args.prefix, life: args.life };
-            let ban: Rule = context.ask(&request).await?;
-            complete(context, &request).await?;
+            let request = ControlRequest::Ban { prefix: args.prefix, life: args.life };
+            let ban: ShieldRule = context.call(&request).await?;
+            propagate(context, &request).await?;
             match args.report.json {
                 true => print_json(&ban),
                 false => print(format_args!(
@@ -34,11 +35,11 @@ pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
         }
         ShieldCommand::Unban(args) => {
             let prefix = args.prefix;
-            let request = Request::Unban { prefix };
-            let lifted: Vec<Rule> = context.ask(&request).await?;
-            let own = complete(context, &request).await?.node;
-            for Rule { node, .. } in lifted.iter().filter(|ban| ban.node.as_str() != own) {
-                remark(format_args!(
+            let request = ControlRequest::Unban { prefix };
+            let lifted: Vec<ShieldRule> = context.call(&request).await?;
+            let own = propagate(context, &request).await?.node;
+            for ShieldRule { node, .. } in lifted.iter().filter(|ban| ban.node.as_str() != own) {
+                eprint(format_args!(
                     "warning: that ban is from {node}, and comes back unless it is lifted there too"
                 ));
             }
@@ -50,7 +51,7 @@ pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
         }
         ShieldCommand::Lists(args) => {
             let lists: Vec<ListStatus> =
-                context.ask(&Request::Lists { accept: args.accept }).await?;
+                context.call(&ControlRequest::Lists { accept: args.accept }).await?;
             if args.report.json { print_json(&lists) } else { print_lists(&lists) }
         }
     }
@@ -58,11 +59,11 @@ pub async fn run(context: &Context, command: ShieldCommand) -> Result<()> {
 
 /// Follows up a change of the bans. Workers that drain learn of one from the file, so if it could
 /// not be stored they are told directly.
-async fn complete(context: &Context, change: &Request) -> Result<Status> {
-    let status: Status = context.ask(&Request::Status).await?;
+async fn propagate(context: &CommandContext, change: &ControlRequest) -> Result<Status> {
+    let status: Status = context.call(&ControlRequest::Status).await?;
     if let Some(why) = &status.shield.bans_error {
-        control::ask_others::<IgnoredAny>(&context.state_dir()?, status.pid, change).await;
-        remark(format_args!("warning: {}", unsaved(why)));
+        control::call_others::<IgnoredAny>(&context.state_dir()?, status.pid, change).await;
+        eprint(format_args!("warning: {}", unsaved(why)));
     }
     Ok(status)
 }
@@ -74,7 +75,9 @@ fn unsaved(why: &str) -> String {
 }
 
 /// What an operator should know of, a line each.
-pub fn news(Report { lists, bans_error, services, xdp, unheard, .. }: &Report) -> Vec<String> {
+pub fn status_lines(
+    ShieldStatus { lists, bans_error, services, xdp, unheard, .. }: &ShieldStatus,
+) -> Vec<String> {
     let mut lines = Vec::from_iter(bans_error.as_deref().map(unsaved));
     lines.extend(lists.iter().filter_map(|it| {
         Some(format!("the block list {} stays as it was: {}", it.file, it.error.as_ref()?))
@@ -86,8 +89,8 @@ pub fn news(Report { lists, bans_error, services, xdp, unheard, .. }: &Report) -
     );
     lines.extend(unheard.iter().map(|(node, why)| format!("no bans or rules from {node}: {why}")));
     for service in services {
-        let (name, rules) =
-            (&service.name, (service.enforced_rules + service.watched_rules) as u64);
+        let name = &service.name;
+        let rules = (service.enforced_rules + service.watched_rules) as u64;
         lines.extend((rules > 0).then(|| {
             format!("service {name} has {rules} rule{}; see `farspan shield rules`", plural(rules))
         }));
@@ -96,15 +99,15 @@ pub fn news(Report { lists, bans_error, services, xdp, unheard, .. }: &Report) -
                 .anomaly
                 .iter()
                 .filter(|it| it.alert)
-                .map(|it| format!("service {name} is unusual: {}", it.moves())),
+                .map(|it| format!("service {name} is unusual: {}", it.describe_shifts())),
         );
     }
     lines
 }
 
-fn print_rules(rules: &[Rule]) -> Result<()> {
+fn print_rules(rules: &[ShieldRule]) -> Result<()> {
     if rules.is_empty() {
-        remark("There is no rule and no ban.");
+        eprint("There is no rule and no ban.");
         return Ok(());
     }
     let rows = rules.iter().map(|rule| {
@@ -130,13 +133,13 @@ fn print_rules(rules: &[Rule]) -> Result<()> {
 
 fn print_lists(lists: &[ListStatus]) -> Result<()> {
     if lists.is_empty() {
-        remark("There is no block list. `deny_files` in [shield] names them.");
+        eprint("There is no block list. `deny_files` in [shield] names them.");
         return Ok(());
     }
     lists
         .iter()
-        .flat_map(ListStatus::complaints)
-        .for_each(|complaint| remark(format_args!("warning: {complaint}")));
+        .flat_map(ListStatus::messages)
+        .for_each(|complaint| eprint(format_args!("warning: {complaint}")));
     let rows = lists.iter().map(|ListStatus { file, prefixes, bad_lines, error, .. }| {
         let state =
             error.as_ref().map_or("current".into(), |why| format!("stays as it was: {why}"));

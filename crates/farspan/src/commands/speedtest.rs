@@ -5,30 +5,34 @@ use farspan_mesh::speedtest::MAX_TIME;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::Context;
-use crate::cli::Speedtest;
-use crate::control::{self, Progress, Request};
-use crate::output::{print, print_json, remark};
+use super::CommandContext;
+use crate::cli::SpeedtestArgs;
+use crate::control;
+use crate::control::{ControlRequest, SpeedtestProgress};
+use crate::output::{eprint, print, print_json};
 
 pub async fn run(
-    context: &Context,
-    Speedtest { node, duration, report }: &Speedtest,
+    context: &CommandContext,
+    SpeedtestArgs { node, duration, report }: &SpeedtestArgs,
 ) -> Result<()> {
     ensure!(*duration <= MAX_TIME, farspan_config::ConfigError::new("--for is at most a minute"));
     let mut rates = [0.0; 2];
     for (rate, (way, is_download)) in rates.iter_mut().zip([("down", true), ("up", false)]) {
-        let mut stream = context.node().await?;
-        control::send(&mut stream, &Request::Speedtest { node: node.to_string(), is_download })
-            .await?;
-        let (mut lines, mut all) =
-            (BufReader::new(stream).lines(), vec![Progress { seconds: 0.0, bytes: 0 }]);
-        let between = |from: &Progress, to: &Progress| {
+        let mut stream = context.connect().await?;
+        control::send(
+            &mut stream,
+            &ControlRequest::Speedtest { node: node.to_string(), is_download },
+        )
+        .await?;
+        let mut lines = BufReader::new(stream).lines();
+        let mut all = vec![SpeedtestProgress { seconds: 0.0, bytes: 0 }];
+        let between = |from: &SpeedtestProgress, to: &SpeedtestProgress| {
             to.bytes.saturating_sub(from.bytes) as f64 * 8e-6 / (to.seconds - from.seconds)
         };
         while let Some(last) = all.last().filter(|last| last.seconds < duration.as_secs_f64()) {
             let line = lines.next_line().await?.unwrap_or_default();
-            let next: Progress = control::read_reply(&line)?;
-            remark(format_args!(
+            let next: SpeedtestProgress = control::read_reply(&line)?;
+            eprint(format_args!(
                 "{way:>4} {:>5.1} s  {:>7.1} Mbit/s",
                 next.seconds,
                 between(last, &next)

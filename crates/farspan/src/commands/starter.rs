@@ -1,33 +1,32 @@
 //! The configuration file that `mesh init` and `mesh join` write when there is none.
 
-use std::fs;
-use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context as _, Result};
-use farspan_config::{Plan, locate, quote};
+use farspan_config::{Config, locate, quote};
 use farspan_model::NodeName;
 
-use super::Context;
-use crate::output::{join, remark};
+use super::CommandContext;
+use crate::output::{eprint, join};
 
 /// The file that a mesh command works with, which may not exist yet.
-pub(super) struct Setting {
+pub(super) struct ConfigFile {
     pub file: PathBuf,
     pub is_new: bool,
-    pub plan: Plan,
+    pub config: Config,
 }
 
-impl Setting {
-    pub fn find(context: &Context) -> Result<Self> {
+impl ConfigFile {
+    pub fn find(context: &CommandContext) -> Result<Self> {
         let file = std::path::absolute(context.file.clone().unwrap_or_else(locate::default_file))?;
         if file.exists() {
-            return Ok(Self { plan: farspan_config::load(&file)?, file, is_new: false });
+            return Ok(Self { config: farspan_config::load(&file)?, file, is_new: false });
         }
-        let mut plan = Plan::default();
-        plan.node.state_dir = std::path::absolute(locate::state_dir_for(&file))?;
-        Ok(Self { file, is_new: true, plan })
+        let mut config = Config::default();
+        config.node.state_dir = std::path::absolute(locate::state_dir_for(&file))?;
+        Ok(Self { file, is_new: true, config })
     }
 
     /// Writes the plan's state folder and mesh addresses, unless there is a file.
@@ -37,20 +36,21 @@ impl Setting {
         }
         let write = || {
             fs::create_dir_all(self.file.parent().unwrap_or(Path::new("/")))?;
-            let draft = crate::files::draft(&self.file, text(&self.plan, name).as_bytes(), 0o644)?;
+            let draft =
+                crate::files::write_temp(&self.file, text(&self.config, name).as_bytes(), 0o644)?;
             io::Result::Ok(draft.persist_noclobber(&self.file)?)
         };
         write().with_context(|| {
             format!("cannot write {}; choose another place with -c", self.file.display())
         })?;
-        remark(format_args!("Wrote {}.", self.file.display()));
+        eprint(format_args!("Wrote {}.", self.file.display()));
         Ok(())
     }
 }
 
-fn text(plan: &Plan, name: &NodeName) -> String {
-    let state_dir = quote(&plan.node.state_dir.to_string_lossy());
-    let listen = plan.mesh.listen.map(|listen| reachability(listen, plan)).unwrap_or_default();
+fn text(config: &Config, name: &NodeName) -> String {
+    let state_dir = quote(&config.node.state_dir.to_string_lossy());
+    let listen = config.mesh.listen.map(|listen| listen_lines(listen, config)).unwrap_or_default();
     format!(
         r#"# `farspan check` validates this file, and `farspan run` runs it.
 
@@ -72,8 +72,8 @@ state_dir = {state_dir}
     )
 }
 
-fn reachability(listen: SocketAddr, plan: &Plan) -> String {
-    let advertise = match &plan.mesh.advertise[..] {
+fn listen_lines(listen: SocketAddr, config: &Config) -> String {
+    let advertise = match &config.mesh.advertise[..] {
         [] => format!("# advertise = [\"node.example.com:{}\"]", listen.port()),
         all => {
             format!("advertise = [{}]", join(all.iter().map(|address| quote(&address.to_string()))))

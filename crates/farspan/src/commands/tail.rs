@@ -6,28 +6,30 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use farspan_model::printable;
-use farspan_wire::filter::Filter;
+use farspan_records::proto::filter::RecordFilter;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::Context;
-use crate::cli::Tail;
-use crate::control::{self, Request};
-use crate::output::{remark, size, text};
-use crate::state_folder;
-use crate::tail::Watch;
+use super::CommandContext;
+use crate::cli::TailArgs;
+use crate::control::ControlRequest;
+use crate::output::{eprint, format_size, text};
+use crate::tail::TailParams;
+use crate::{control, state_folder};
 
 /// Between two looks for a new worker.
-const LOOK: Duration = Duration::from_millis(50);
+const WORKERS_POLL: Duration = Duration::from_millis(50);
 
-pub async fn run(context: &Context, Tail { watch, report }: &Tail) -> Result<()> {
-    watch.filter.parse::<Filter>()?;
-    let ((_, folder), (sender, mut replies)) =
-        ((context.node().await?, context.state_dir()?), mpsc::channel(64));
-    let (mut known, mut look, mut is_announced) =
-        (HashSet::new(), tokio::time::interval(LOOK), false);
+pub async fn run(context: &CommandContext, TailArgs { watch, report }: &TailArgs) -> Result<()> {
+    watch.filter.parse::<RecordFilter>()?;
+    let _ = context.connect().await?;
+    let folder = context.state_dir()?;
+    let (sender, mut replies) = mpsc::channel(64);
+    let mut known = HashSet::new();
+    let mut look = tokio::time::interval(WORKERS_POLL);
+    let mut is_announced = false;
     loop {
         let reply: Value = tokio::select! {
             biased;
@@ -39,14 +41,14 @@ pub async fn run(context: &Context, Tail { watch, report }: &Tail) -> Result<()>
                         tokio::spawn(listen(stream, watch.clone(), sender.clone()));
                     }
                 }
-                ensure!(sender.strong_count() > 1 || !replies.is_empty() || state_folder::is_held(&folder), "the node has stopped");
+                ensure!(sender.strong_count() > 1 || !replies.is_empty() || state_folder::is_locked(&folder), "the node has stopped");
                 continue;
             }
         }?;
         let line = match &reply["notice"] {
             _ if reply.is_null() => {
                 if !std::mem::replace(&mut is_announced, true) {
-                    remark("Waiting for flows to end; Ctrl-C stops.");
+                    eprint("Waiting for flows to end; Ctrl-C stops.");
                 }
                 continue;
             }
@@ -56,7 +58,7 @@ pub async fn run(context: &Context, Tail { watch, report }: &Tail) -> Result<()>
                 bail!(printable(notice))
             }
             Value::String(notice) => {
-                remark(printable(notice));
+                eprint(printable(notice));
                 continue;
             }
             _ if report.json => crate::output::json_line(&reply)?,
@@ -72,10 +74,10 @@ pub async fn run(context: &Context, Tail { watch, report }: &Tail) -> Result<()>
 /// The first reply is null, once the worker is watching.
 async fn listen(
     mut stream: UnixStream,
-    watch: Watch,
+    watch: TailParams,
     replies: mpsc::Sender<Result<Value>>,
 ) -> Result<()> {
-    control::send(&mut stream, &Request::Tail(watch)).await?;
+    control::send(&mut stream, &ControlRequest::Tail(watch)).await?;
     let mut lines = BufReader::new(stream).lines();
     while let Some(line) = lines.next_line().await?
         && replies.send(control::read_reply(&line)).await.is_ok()
@@ -92,8 +94,8 @@ fn describe(record: &Value) -> String {
     let mut line = format!(
         "{}  {node} {service} {protocol}  {client} → {target}  ↑{} ↓{} {duration:.0}ms  {end}",
         time.get(11..).unwrap_or(&time),
-        size(up),
-        size(down)
+        format_size(up),
+        format_size(down)
     );
     if record["method"].is_string() {
         let [method, host, path, status] =

@@ -11,24 +11,27 @@ use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{MAX_REQUEST, PATIENCE, Request, receive, send};
+use super::{ControlRequest, MAX_REQUEST, TIMEOUT, receive, send};
 use crate::state_folder;
 
 /// For the requests that have waits of their own.
-const LONG_PATIENCE: Duration = Duration::from_secs(60);
+const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REPLY: u64 = 1 << 30;
 
 /// Sends `request`, and returns the worker's answer.
-pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request) -> Result<T> {
+pub async fn call<T: DeserializeOwned>(
+    stream: &mut UnixStream,
+    request: &ControlRequest,
+) -> Result<T> {
     let patience = match request {
-        Request::Probe { .. }
-        | Request::Route { .. }
-        | Request::Login { .. }
-        | Request::Attach { .. }
-        | Request::Lists { .. }
-        | Request::Reload
-        | Request::Upgrade => LONG_PATIENCE,
-        _ => PATIENCE,
+        ControlRequest::Probe { .. }
+        | ControlRequest::Route { .. }
+        | ControlRequest::Login { .. }
+        | ControlRequest::Attach { .. }
+        | ControlRequest::Lists { .. }
+        | ControlRequest::Reload
+        | ControlRequest::Upgrade => LONG_TIMEOUT,
+        _ => TIMEOUT,
     };
     send(stream, request).await?;
     let reply = receive::<Result<T, String>>(stream, MAX_REPLY, patience).await;
@@ -36,22 +39,22 @@ pub async fn ask<T: DeserializeOwned>(stream: &mut UnixStream, request: &Request
 }
 
 /// Sends `request`, and returns the socket that comes before the [`outcome`].
-pub async fn ask_for_socket(
+pub async fn call_for_socket(
     stream: &mut UnixStream,
-    request: &Request,
+    request: &ControlRequest,
 ) -> Result<std::os::unix::net::UnixStream> {
     send(stream, request).await?;
     let receive = stream.async_io(tokio::io::Interest::READABLE, || {
         farspan_sys::process::receive(&*stream, &mut [0])
     });
-    let (_, socket) = timeout(PATIENCE, receive).await.context("the node gave no answer")??;
+    let (_, socket) = timeout(TIMEOUT, receive).await.context("the node gave no answer")??;
     Ok(socket
         .context("the running node could not take the flow; `farspan upgrade` may help")??
         .into())
 }
 
 /// Waits for the last answer, however long that takes.
-pub async fn outcome(stream: &mut UnixStream) -> Result<()> {
+pub async fn final_reply(stream: &mut UnixStream) -> Result<()> {
     let mut line = String::new();
     stream.take(MAX_REQUEST).read_to_string(&mut line).await?;
     read_reply(&line)
@@ -66,14 +69,14 @@ pub fn read_reply<T: DeserializeOwned>(line: &str) -> Result<T> {
 
 /// The answers of the workers in `folder` other than `except`. One that hangs up has just ended.
 /// One that stays silent is named in the log, since the result then lacks its part.
-pub async fn ask_others<T: DeserializeOwned>(
+pub async fn call_others<T: DeserializeOwned>(
     folder: &Path,
     except: u32,
-    request: &Request,
+    request: &ControlRequest,
 ) -> Vec<T> {
     let ask_one = |pid| async move {
         let mut worker = state_folder::connect_to_worker(folder, pid).await.ok()??;
-        let answer = ask(&mut worker, request).await;
+        let answer = call(&mut worker, request).await;
         if answer.as_ref().is_err_and(|error| error.is::<Elapsed>()) {
             warn!("worker {pid} does not answer, so its flows are left out");
         }

@@ -7,23 +7,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail};
-use farspan_model::{Ending, Party, Reason};
+use farspan_model::{CloseCode, CloseReason, Party};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::{hang_up, send};
-use crate::node::{Node, Phase};
+use super::{send, wait_closed};
+use crate::node::{Node, NodePhase};
 use crate::worker::Worker;
 
-const PROGRESS: Duration = Duration::from_millis(500);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 /// What an attached command sends to release its claims. Any other byte asks for a drain.
 pub const RELEASE: u8 = b'-';
 
 /// What has arrived since a speed test began.
 #[derive(Serialize, Deserialize)]
-pub struct Progress {
+pub struct SpeedtestProgress {
     pub seconds: f64,
     pub bytes: u64,
 }
@@ -43,8 +43,8 @@ pub(super) async fn attach(
     // A worker that has only just started may not have heard of a node yet.
     if let Some(unknown) = plan
         .exits()
-        .find_map(|exit| node.unknown(exit))
-        .filter(|_| !awaits_nodes && node.mesh().is_informed())
+        .find_map(|exit| node.unknown_node_error(exit))
+        .filter(|_| !awaits_nodes && node.mesh().is_synced())
     {
         bail!(unknown);
     }
@@ -56,7 +56,7 @@ pub(super) async fn attach(
         }
         Ok(tokio::select! {
             order = stream.read_u8() => order.ok(),
-            _ = phase.wait_for(|&phase| phase == Phase::Retired) => None,
+            _ = phase.wait_for(|&phase| phase == NodePhase::Retired) => None,
         })
     };
     let order = stay.await;
@@ -70,10 +70,10 @@ pub(super) async fn attach(
             let limit = worker.settings.lock().stop_timeout();
             tokio::select! {
                 _ = timeout(limit, Node::drain_service(&service)) => {}
-                () = hang_up(stream) => {}
+                () = wait_closed(stream) => {}
             }
         }
-        service.account.close_flows(|_| Some(Ending::new(Reason::Shutdown, Party::Node)));
+        service.state.close_flows(|_| Some(CloseReason::new(CloseCode::Shutdown, Party::Node)));
     }
     order.map(drop)
 }
@@ -92,13 +92,14 @@ pub(super) async fn speedtest(
     is_download: bool,
 ) -> Error {
     let test = async {
-        let (name, arrived) = (name.parse()?, AtomicU64::new(0));
-        node.mesh().route(&name, farspan_transport::CONNECT_TIMEOUT).await?;
+        let name = name.parse()?;
+        let arrived = AtomicU64::new(0);
+        node.mesh().route(&name, farspan_net::CONNECT_TIMEOUT).await?;
         let start = Instant::now();
         let report = async {
             loop {
-                tokio::time::sleep(PROGRESS).await;
-                let progress = Progress {
+                tokio::time::sleep(PROGRESS_INTERVAL).await;
+                let progress = SpeedtestProgress {
                     seconds: start.elapsed().as_secs_f64(),
                     bytes: arrived.load(Relaxed),
                 };
@@ -122,7 +123,7 @@ pub(super) async fn tail(
     let mut next = Some("null".into());
     while let Some(line) = next {
         stream.write_all(format!("{{\"Ok\":{line}}}\n").as_bytes()).await?;
-        next = tokio::select! { line = lines.recv() => line, () = hang_up(stream) => None };
+        next = tokio::select! { line = lines.recv() => line, () = wait_closed(stream) => None };
     }
     Ok(())
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use client::{ask, ask_for_socket, ask_others, outcome, read_reply};
-use farspan_model::{Ending, FlowId, Party, Reason, Record};
+pub use client::{call, call_for_socket, call_others, final_reply, read_reply};
+use farspan_model::{CloseCode, CloseReason, FlowId, Party, Record};
 use ipnet::IpNet;
-pub use lasting::{Progress, RELEASE};
+pub use lasting::{RELEASE, SpeedtestProgress};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -25,13 +25,13 @@ use crate::state_folder::ControlSocket;
 use crate::worker::Worker;
 
 const MAX_REQUEST: u64 = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Commands at once, attached ones included. More wait in the socket's backlog.
 const MAX_CLIENTS: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
-pub enum Request {
+pub enum ControlRequest {
     Status,
     Nodes,
     Flows,
@@ -55,13 +55,13 @@ pub enum Request {
     Connect {
         target: String,
     },
-    /// Yields a [`Progress`] twice a second, until the command hangs up.
+    /// Yields a [`SpeedtestProgress`] twice a second, until the command hangs up.
     Speedtest {
         node: String,
         is_download: bool,
     },
     /// Yields null, and then each line of the tail.
-    Tail(crate::tail::Watch),
+    Tail(crate::tail::TailParams),
     /// A query is about to read the journal. Yields null, or a warning that the journal lacks records.
     Flush,
     Reload,
@@ -112,7 +112,7 @@ pub async fn serve(socket: ControlSocket, worker: Arc<Worker>) {
                 }
             }
             accepted = socket.listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => _ = clients.spawn(converse(stream, worker.clone())),
+                Ok((stream, _)) => _ = clients.spawn(serve_connection(stream, worker.clone())),
                 // Out of descriptors, most likely.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             },
@@ -121,64 +121,65 @@ pub async fn serve(socket: ControlSocket, worker: Arc<Worker>) {
 }
 
 /// Waits until the other end hangs up.
-pub async fn hang_up(stream: &mut UnixStream) {
+pub async fn wait_closed(stream: &mut UnixStream) {
     let _ = stream.read(&mut [0]).await;
 }
 
-async fn converse(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
+async fn serve_connection(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
     ensure!(
         farspan_sys::host::is_own_user_or_root(stream.peer_cred()?.uid()),
         "it came from another user"
     );
-    let request = receive(&mut stream, MAX_REQUEST, PATIENCE).await;
+    let request = receive(&mut stream, MAX_REQUEST, TIMEOUT).await;
     let reply = match request
         .context("the running node does not know this command; `farspan upgrade` may help")
     {
-        Ok(Request::Attach { config, awaits_nodes }) => {
+        Ok(ControlRequest::Attach { config, awaits_nodes }) => {
             match lasting::attach(&mut stream, &worker, &config, awaits_nodes).await {
                 Ok(()) => return Ok(()),
                 Err(error) => Err(error),
             }
         }
-        Ok(Request::Connect { target }) => lasting::connect(&stream, &worker.node, &target)
+        Ok(ControlRequest::Connect { target }) => lasting::connect(&stream, &worker.node, &target)
             .await
             .and_then(|()| Ok(to_raw_value(&())?)),
-        Ok(Request::Speedtest { node, is_download }) => {
+        Ok(ControlRequest::Speedtest { node, is_download }) => {
             Err(lasting::speedtest(&mut stream, &worker.node, &node, is_download).await)
         }
-        Ok(Request::Tail(watch)) => match crate::tail::follow(&worker, &watch) {
+        Ok(ControlRequest::Tail(watch)) => match crate::tail::follow(&worker, &watch) {
             Ok(lines) => return lasting::tail(&mut stream, lines).await,
             Err(error) => Err(error),
         },
-        Ok(request) => answer(&worker, request).await,
+        Ok(request) => handle(&worker, request).await,
         Err(error) => Err(error),
     };
     send(&mut stream, &reply.map_err(|error| format!("{error:#}"))).await
 }
 
-async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
+async fn handle(worker: &Worker, request: ControlRequest) -> Result<Box<RawValue>> {
     let node = &worker.node;
     Ok(match request {
-        Request::Status => to_raw_value(&worker.status().await)?,
-        Request::Nodes => to_raw_value(&node.mesh().nodes())?,
-        Request::Flows => to_raw_value(
-            &node.ledger.accounts().iter().flat_map(|it| it.flows()).collect::<Vec<_>>(),
+        ControlRequest::Status => to_raw_value(&worker.status().await)?,
+        ControlRequest::Nodes => to_raw_value(&node.mesh().nodes())?,
+        ControlRequest::Flows => to_raw_value(
+            &node.registry.services().iter().flat_map(|it| it.flows()).collect::<Vec<_>>(),
         )?,
-        Request::Close { id } => {
+        ControlRequest::Close { id } => {
             let judge = |record: &Record| {
-                (record.id == FlowId(id)).then_some(Ending::new(Reason::Closed, Party::Node))
+                (record.id == FlowId(id))
+                    .then_some(CloseReason::new(CloseCode::Closed, Party::Node))
             };
             to_raw_value(
-                &node.ledger.accounts().iter().map(|it| it.close_flows(judge)).sum::<usize>(),
+                &node.registry.services().iter().map(|it| it.close_flows(judge)).sum::<usize>(),
             )?
         }
-        Request::Probe { target } => to_raw_value(&node.probe(&target).await?)?,
-        Request::Login { node: exit, request } => {
-            let request = farspan_wire::requests::Request::decode(request.into())?;
+        ControlRequest::Probe { target } => to_raw_value(&node.probe(&target).await?)?,
+        ControlRequest::Login { node: exit, request } => {
+            let request = farspan_mesh::proto::requests::MeshRequest::decode(request.into())?;
             to_raw_value(
-                &farspan_services::postgres::consult(
+                &farspan_services::postgres::fetch_server_params(
                     node.mesh(),
-                    &node.ledger.budget,
+                    &node.registry.budget,
                     &exit.parse()?,
                     &request,
                 )
@@ -186,28 +187,32 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
                 .map(drop)?,
             )?
         }
-        Request::Reload => to_raw_value(&worker.reload().await?)?,
-        Request::Upgrade => to_raw_value(&worker.upgrade().await?)?,
-        Request::Drain { limit } => to_raw_value(&worker.drain(limit).await)?,
-        Request::Enforce => to_raw_value(&worker.enforce().await?)?,
-        Request::Flush => to_raw_value(&worker.recorder.flush().await)?,
-        Request::Cancel { token } => to_raw_value(&node.pools.cancel(&token).await)?,
-        Request::Ties => to_raw_value(&node.ties().await)?,
-        Request::Legacy => to_raw_value(&node.shield.legacy())?,
-        Request::Rules => to_raw_value(&node.shield.rules())?,
-        Request::Ban { prefix, life } => to_raw_value(&node.shield.ban(prefix, life).await?)?,
-        Request::Unban { prefix } => to_raw_value(&node.shield.unban(prefix).await?)?,
-        Request::Lists { accept } => to_raw_value(&node.shield.refresh_lists(accept).await?)?,
-        Request::Route { node: name } => to_raw_value(
-            &node.mesh().route(&name.parse()?, farspan_transport::CONNECT_TIMEOUT).await?,
-        )?,
-        Request::Roster => to_raw_value(
+        ControlRequest::Reload => to_raw_value(&worker.reload().await?)?,
+        ControlRequest::Upgrade => to_raw_value(&worker.upgrade().await?)?,
+        ControlRequest::Drain { limit } => to_raw_value(&worker.drain(limit).await)?,
+        ControlRequest::Enforce => to_raw_value(&worker.enforce().await?)?,
+        ControlRequest::Flush => to_raw_value(&worker.recorder.flush().await)?,
+        ControlRequest::Cancel { token } => to_raw_value(&node.pools.cancel(&token).await)?,
+        ControlRequest::Ties => to_raw_value(&node.udp_handovers().await)?,
+        ControlRequest::Legacy => to_raw_value(&node.shield.handover())?,
+        ControlRequest::Rules => to_raw_value(&node.shield.rules())?,
+        ControlRequest::Ban { prefix, life } => {
+            to_raw_value(&node.shield.ban(prefix, life).await?)?
+        }
+        ControlRequest::Unban { prefix } => to_raw_value(&node.shield.unban(prefix).await?)?,
+        ControlRequest::Lists { accept } => {
+            to_raw_value(&node.shield.refresh_lists(accept).await?)?
+        }
+        ControlRequest::Route { node: name } => {
+            to_raw_value(&node.mesh().route(&name.parse()?, farspan_net::CONNECT_TIMEOUT).await?)?
+        }
+        ControlRequest::Roster => to_raw_value(
             &node.member.get().map(|member| member.read_roster()).transpose().map(drop)?,
         )?,
-        Request::Attach { .. }
-        | Request::Tail(_)
-        | Request::Connect { .. }
-        | Request::Speedtest { .. } => {
+        ControlRequest::Attach { .. }
+        | ControlRequest::Tail(_)
+        | ControlRequest::Connect { .. }
+        | ControlRequest::Speedtest { .. } => {
             bail!("that takes the whole connection")
         }
     })
@@ -215,7 +220,7 @@ async fn answer(worker: &Worker, request: Request) -> Result<Box<RawValue>> {
 
 pub async fn send(stream: &mut UnixStream, message: &impl Serialize) -> Result<()> {
     let line = serde_json::to_string(message)? + "\n";
-    Ok(timeout(PATIENCE, stream.write_all(line.as_bytes())).await??)
+    Ok(timeout(TIMEOUT, stream.write_all(line.as_bytes())).await??)
 }
 
 async fn receive<T: DeserializeOwned>(

@@ -6,9 +6,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Socket, poll_batch};
-use farspan_logic::link::{Link, Shape};
-use farspan_sys::listen::Options;
-use farspan_sys::udp::{self, Route};
+use farspan_quic::proto::link_model::{LinkModel, Shape};
+use farspan_sys::listen::ListenOptions;
+use farspan_sys::udp;
+use farspan_sys::udp::UdpAddresses;
 use tokio::runtime::Handle;
 
 /// The IPv4 and UDP headers, which take up the link too.
@@ -17,14 +18,16 @@ const HEADERS: usize = 28;
 /// Returns the address at which `server` can be reached through the link.
 pub(super) fn start(core: &Handle, server: SocketAddr, shape: Shape) -> io::Result<SocketAddr> {
     let _on_core = core.enter();
-    let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), Options::ONE)?.remove(0);
+    let socket =
+        farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), ListenOptions::ONE)?.remove(0);
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
     core.spawn(relay(Socket::reader(socket)?, server, shape));
     Ok(address)
 }
 
 async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
-    let (mut to_server, mut to_client) = (Link::new(shape, 1), Link::new(shape, 2));
+    let mut to_server = LinkModel::new(shape, 1);
+    let mut to_client = LinkModel::new(shape, 2);
     // There is one client at a time: whoever spoke last.
     let mut client = server;
     let mut tick = tokio::time::interval(Duration::from_millis(1));
@@ -33,7 +36,7 @@ async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
             poll_batch(&socket, cx, |batch| {
                 let now = Instant::now();
                 for message in batch.messages() {
-                    let from = message.route.remote;
+                    let from = message.addresses.remote;
                     let link = if from == server { &mut to_client } else { &mut to_server };
                     client = if from == server { client } else { from };
                     message
@@ -51,7 +54,7 @@ async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
             let now = Instant::now();
             let packets: Vec<_> = std::iter::from_fn(|| link.receive(now)).collect();
             let packets: Vec<_> = packets.iter().map(Vec::as_slice).collect();
-            udp::send(socket.raw(), Some(Route { remote, local: None }), &packets);
+            udp::send(socket.raw(), Some(UdpAddresses { remote, local: None }), &packets);
         }
     }
 }

@@ -9,39 +9,40 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use farspan_config::Plan;
-use farspan_logic::link::Shape;
-use farspan_mesh::trust::Authority;
+use farspan_config::Config;
+use farspan_mesh::trust::MeshCa;
 use farspan_model::units::millis;
-use farspan_transport::Cores;
+use farspan_net::Runtimes;
+use farspan_quic::proto::link_model::Shape;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
-use traffic::Meter;
+use traffic::DemoStats;
 
-use crate::cli::Demo;
-use crate::confinement::Confinement;
+use crate::cli::DemoArgs;
+use crate::confinement::SandboxState;
 use crate::logging::FlowLog;
 use crate::membership::Membership;
 use crate::node::Node;
-use crate::output::{print, print_json, remark};
-use crate::worker::Launch;
+use crate::output::{eprint, print, print_json};
+use crate::worker::WorkerBuilder;
 
 const RTT: Duration = Duration::from_millis(282);
 const MEGABITS: f64 = 1000.0;
 const DETOUR_RTT: Duration = Duration::from_millis(60);
 const LOSS: f64 = 0.01;
 /// Joining and the trunk's handshake take about six round trips.
-const SET_UP: Duration = Duration::from_secs(30);
+const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 const ADMIN_PORT: u16 = 9180;
 const BAR_WIDTH: usize = 30;
 
-pub async fn run(args: &Demo, log: FlowLog) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (folder, helper) = (tempfile::tempdir()?, Cores::start(1)?);
+pub async fn run(args: &DemoArgs, log: FlowLog) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let folder = tempfile::tempdir()?;
+    let helper = Runtimes::start(1)?;
     let mut nodes = Vec::new();
-    remark(format_args!(
+    eprint(format_args!(
         "client → node near ══ {MEGABITS} Mbit/s, {} ms round trip, {}% loss each way ══ node far → origin\n\n\
          Everything runs on this machine. Founding a mesh, and joining it across the link…",
         RTT.as_millis(),
@@ -53,22 +54,22 @@ pub async fn run(args: &Demo, log: FlowLog) -> Result<()> {
         _ = interrupt.recv() => Ok(()),
     };
     helper.stop();
-    nodes.iter().for_each(|node| node.halt());
+    nodes.iter().for_each(|node| node.abort());
     outcome
 }
 
 /// `helper` runs the link, the origin and the client.
 async fn show(
-    args: &Demo,
+    args: &DemoArgs,
     log: FlowLog,
     folder: &Path,
-    helper: &Cores,
+    helper: &Runtimes,
     nodes: &mut Vec<Arc<Node>>,
 ) -> Result<()> {
     let (source, echo) = traffic::start_origin(helper.next())?;
     let port = std::net::TcpListener::bind(("127.0.0.1", ADMIN_PORT)).map_or(0, |_| ADMIN_PORT);
     // The others find it through their invitations, and it dials nobody, since the links carry UDP alone.
-    let near = plan(
+    let near = node_config(
         folder,
         "near",
         &format!(
@@ -79,24 +80,24 @@ async fn show(
              [admin]\nlisten = '127.0.0.1:{port}'"
         ),
     )?;
-    let identity = Authority::found(&near.node.state_dir, "near".parse()?)?;
-    let confinement = Confinement::of_demo(&near)?;
-    let started = Launch {
+    let identity = MeshCa::init(&near.node.state_dir, "near".parse()?)?;
+    let sandbox = SandboxState::for_demo(&near)?;
+    let started = WorkerBuilder {
         has_store: true,
-        confinement,
-        ..Launch::bare(Membership::of(&near)?, near.clone())
+        sandbox,
+        ..WorkerBuilder::new(Membership::of(&near)?, near.clone())
     }
     .start(log)
     .await?;
     let near_node = started.worker.node.clone();
     nodes.push(near_node.clone());
     started.worker.admin_address.inspect(|address| {
-        remark(format_args!(
+        eprint(format_args!(
             "The dashboard is at http://{address}/ for as long as this runs; try --for 10m."
         ))
     });
     let services = near_node.status().await.services;
-    let authority = Authority::load(&near.node.state_dir, &identity)?.context("near has no CA")?;
+    let authority = MeshCa::load(&near.node.state_dir, &identity)?.context("near has no CA")?;
     let invite = |name: &str, shape| {
         let doorway = link::start(
             helper.next(),
@@ -108,32 +109,31 @@ async fn show(
                 .invite(
                     name.parse()?,
                     1,
-                    SystemTime::now() + SET_UP + args.duration,
+                    SystemTime::now() + SETUP_TIMEOUT + args.duration,
                     vec![doorway.into()],
                 )?
-                .reveal(),
+                .expose_secret(),
         )
     };
     let token = invite("far", Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) })?;
-    let far = plan(
+    let far = node_config(
         folder,
         "far",
         &format!("[mesh]\ntransport = 'quic'\nexpose = ['{source}', '{echo}']\njoin = '{token}'"),
     )?;
-    let far_node = timeout(SET_UP, async {
+    let far_node = timeout(SETUP_TIMEOUT, async {
         let far_node = start(&far, nodes).await?;
-        near_node.mesh().route(far_node.mesh().name(), SET_UP).await?;
+        near_node.mesh().route(far_node.mesh().name(), SETUP_TIMEOUT).await?;
         anyhow::Ok(far_node)
     });
     let far_node = far_node.await.context("the nodes did not find each other")??;
 
     // It must advertise its link before it starts, so its port is chosen here.
-    let (port, short) = (
-        std::net::UdpSocket::bind("127.0.0.1:0")?.local_addr()?,
-        Shape::new(DETOUR_RTT / 2, MEGABITS),
-    );
-    let (doorway, token) = (link::start(helper.next(), port, short)?, invite("mid", short)?);
-    let mid = plan(
+    let port = std::net::UdpSocket::bind("127.0.0.1:0")?.local_addr()?;
+    let short = Shape::new(DETOUR_RTT / 2, MEGABITS);
+    let doorway = link::start(helper.next(), port, short)?;
+    let token = invite("mid", short)?;
+    let mid = node_config(
         folder,
         "mid",
         &format!(
@@ -142,18 +142,18 @@ async fn show(
     )?;
     let story = async {
         sleep(args.duration.mul_f64(0.3)).await;
-        remark(format_args!(
+        eprint(format_args!(
             "      Node mid joins, {} ms from each of the two.",
             DETOUR_RTT.as_millis() / 2
         ));
         let mid = start(&mid, nodes).await?;
         sleep(args.duration.mul_f64(0.45)).await;
-        remark("      Node mid dies without a word.");
-        mid.halt();
+        eprint("      Node mid dies without a word.");
+        mid.abort();
         std::future::pending().await
     };
 
-    let meter = Arc::new(Meter::default());
+    let meter = Arc::new(DemoStats::default());
     let client = helper.next().spawn(traffic::client(
         services[0].listen[0].parse()?,
         services[1].listen[0].parse()?,
@@ -166,13 +166,13 @@ async fn show(
     }
 }
 
-fn plan(folder: &Path, name: &str, rest: &str) -> Result<Plan> {
+fn node_config(folder: &Path, name: &str, rest: &str) -> Result<Config> {
     let text = format!("[node]\nname = '{name}'\nstate_dir = '{name}'\nthreads = 1\n{rest}");
     Ok(farspan_config::parse(&text, &folder.join("farspan.toml"))?)
 }
 
-async fn start(plan: &Plan, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {
-    let (node, joining) = Node::bare(plan, Membership::of(plan)?).await?;
+async fn start(config: &Config, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {
+    let (node, joining) = Node::start_minimal(config, Membership::of(config)?).await?;
     nodes.push(node.clone());
     if let Some(joining) = joining {
         node.join(joining).await?;
@@ -181,8 +181,8 @@ async fn start(plan: &Plan, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {
 }
 
 /// Prints a line each second.
-async fn report(args: &Demo, meter: &Meter, sender: &Node) -> Result<()> {
-    remark("The trunk is up. One TCP download, and beside it a small echo on a second flow:\n");
+async fn report(args: &DemoArgs, meter: &DemoStats, sender: &Node) -> Result<()> {
+    eprint("The trunk is up. One TCP download, and beside it a small echo on a second flow:\n");
     if !args.report.json {
         print(format_args!(
             "{:>4}  {:>13}  {:BAR_WIDTH$}  {:>7}  {:>5}  path",
@@ -190,10 +190,12 @@ async fn report(args: &Demo, meter: &Meter, sender: &Node) -> Result<()> {
         ))?;
     }
     let start = Instant::now();
-    let (mut since, mut before) = (start, 0);
+    let mut since = start;
+    let mut before = 0;
     for second in 1..=args.duration.as_secs_f64().ceil() as u64 {
         tokio::time::sleep_until((start + Duration::from_secs(second)).into()).await;
-        let (now, (total, echo)) = (Instant::now(), meter.read());
+        let now = Instant::now();
+        let (total, echo) = meter.read();
         let rate = (total - before) as f64 * 8e-6 / (now - since).as_secs_f64();
         let near = sender.mesh().nodes().into_iter().find(|node| node.name == "near");
         let (loss, path) =
@@ -214,6 +216,6 @@ async fn report(args: &Demo, meter: &Meter, sender: &Node) -> Result<()> {
         }
     }
     ensure!(before > 0, "no data arrived");
-    remark(format_args!("\n{} MB arrived, and every byte was checked.", before / 1_000_000));
+    eprint(format_args!("\n{} MB arrived, and every byte was checked.", before / 1_000_000));
     Ok(())
 }

@@ -17,9 +17,9 @@ const BLOCK: usize = 262_139;
 
 /// The bytes downloaded so far, and the time that the latest echo took.
 #[derive(Default)]
-pub(super) struct Meter(Mutex<(u64, Option<Duration>)>);
+pub(super) struct DemoStats(Mutex<(u64, Option<Duration>)>);
 
-impl Meter {
+impl DemoStats {
     pub fn read(&self) -> (u64, Option<Duration>) {
         *self.0.lock()
     }
@@ -43,18 +43,20 @@ pub(super) async fn client(
     source: SocketAddr,
     echo: SocketAddr,
     web: SocketAddr,
-    meter: Arc<Meter>,
+    meter: Arc<DemoStats>,
 ) -> Result<()> {
     tokio::select! {
             failure = download(source, &meter) => failure.context("the download failed"),
-            () = visitors(web) => Ok(()),
+            () = short_flows(web) => Ok(()),
     failure = ping(echo, &meter) => failure.context("the echo failed"),
         }
 }
 
-async fn download(address: SocketAddr, meter: &Meter) -> Result<()> {
+async fn download(address: SocketAddr, meter: &DemoStats) -> Result<()> {
     let mut stream = TcpStream::connect(address).await?;
-    let (expected, mut buffer, mut position) = (block(), vec![0; BLOCK], 0);
+    let expected = block();
+    let mut buffer = vec![0; BLOCK];
+    let mut position = 0;
     loop {
         let count = stream.read(&mut buffer[position..]).await?;
         let piece = position..position + count;
@@ -67,7 +69,7 @@ async fn download(address: SocketAddr, meter: &Meter) -> Result<()> {
     }
 }
 
-async fn ping(address: SocketAddr, meter: &Meter) -> Result<()> {
+async fn ping(address: SocketAddr, meter: &DemoStats) -> Result<()> {
     let mut stream = TcpStream::connect(address).await?;
     loop {
         let start = Instant::now();
@@ -78,17 +80,18 @@ async fn ping(address: SocketAddr, meter: &Meter) -> Result<()> {
 }
 
 /// Short flows from many addresses, for the dashboard to have something to show.
-async fn visitors(address: SocketAddr) {
+async fn short_flows(address: SocketAddr) {
     loop {
-        tokio::spawn(visit(address));
+        tokio::spawn(short_flow(address));
         tokio::time::sleep(Duration::from_millis(fastrand::u64(..250))).await;
     }
 }
 
-async fn visit(address: SocketAddr) -> io::Result<()> {
+async fn short_flow(address: SocketAddr) -> io::Result<()> {
     // A few regulars, and many who seldom come.
     let host = fastrand::u8(2..if fastrand::bool() { 9 } else { 80 });
-    let (socket, mut request) = (TcpSocket::new_v4()?, vec![0; 100 << fastrand::u8(..9)]);
+    let socket = TcpSocket::new_v4()?;
+    let mut request = vec![0; 100 << fastrand::u8(..9)];
     socket.bind(([127, 0, 0, host], 0).into())?;
     let mut stream = socket.connect(address).await?;
     stream.write_all(&request).await?;
@@ -102,7 +105,8 @@ fn serve<F: Future<Output = ()> + Send + 'static>(
     let _on_core = core.enter();
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     listener.set_nonblocking(true)?;
-    let (address, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
+    let address = listener.local_addr()?;
+    let listener = TcpListener::from_std(listener)?;
     core.spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             tokio::spawn(serve(client));

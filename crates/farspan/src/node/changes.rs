@@ -5,94 +5,103 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use farspan_config::{ConfigError, Plan, Role};
+use farspan_config::{Config, ConfigError, KindConfig};
 use farspan_services::publish::ClaimState;
-use farspan_services::{Advice, Service};
+use farspan_services::{RunningService, VpnAdvice};
 use tracing::{info, warn};
 
 use super::{Node, State};
 use crate::membership::{advertised, guess_addresses};
 use crate::output::join;
-use crate::wiring::{acme_settings, materials};
+use crate::wiring::{acme_settings, load_resources};
 
 impl Node {
     /// Runs the services and rules of `plan` in place of the file's earlier ones, or changes nothing.
     /// Returns how many open flows the new rules forbade.
-    pub async fn apply(&self, plan: &Plan) -> Result<usize> {
+    pub async fn apply(&self, config: &Config) -> Result<usize> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
-        ports_of(
-            plan,
-            state.attached.iter().chain(&state.claimed).map(|it| &*it.plan).chain(&plan.services),
+        check_ports(
+            config,
+            state
+                .attached
+                .iter()
+                .chain(&state.claimed)
+                .map(|it| &*it.config)
+                .chain(&config.services),
         )?;
-        if let Some(twin) = plan
+        if let Some(twin) = config
             .services
             .iter()
-            .find(|new| state.attached.iter().any(|it| it.plan.name == new.name))
+            .find(|new| state.attached.iter().any(|it| it.config.name == new.name))
         {
             bail!("a service of a running command is called {}; stop it first", twin.name);
         }
-        let (acme, services) = (acme_settings(plan)?, self.compile(state, &plan.services)?);
+        let acme = acme_settings(config)?;
+        let services = self.build_services(state, &config.services)?;
         let prepared =
             state.services.prepare(services.iter().chain(&state.attached).chain(&state.claimed))?;
-        let earlier = std::mem::replace(&mut state.from_file, services);
-        (state.acme, state.plan) = (acme, plan.clone());
+        let previous = std::mem::replace(&mut state.from_file, services);
+        (state.acme, state.config) = (acme, config.clone());
         self.configure_mesh(state);
-        self.host.changed.notify_one();
-        self.router.dialer.forget();
+        self.claim_server.changed.notify_one();
+        self.router.dialer.clear_cache();
         let closed = state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         state.services.retry_certificates();
-        let earlier: HashMap<_, _> =
-            earlier.iter().map(|it| (&it.plan.name, &it.plan.listen)).collect();
-        let moved = plan.services.iter().filter(|it| earlier.get(&it.name) != Some(&&it.listen));
+        let previous: HashMap<_, _> =
+            previous.iter().map(|it| (&it.config.name, &it.config.listen)).collect();
+        let moved = config.services.iter().filter(|it| previous.get(&it.name) != Some(&&it.listen));
         let moved: HashSet<_> = moved.map(|it| &it.name).collect();
-        self.announce(state, |it| moved.contains(&it.plan.name));
-        advise(plan);
-        Ok(closed + self.exit.set_expose(plan.mesh.expose.clone()))
+        self.log_services(state, |it| moved.contains(&it.config.name));
+        log_advice(config);
+        Ok(closed + self.exit.set_expose(config.mesh.expose.clone()))
     }
 
     /// For a worker that drains: closes the flows that `plan` forbids, and returns how many.
-    pub async fn enforce(&self, plan: &Plan) -> Result<usize> {
+    pub async fn enforce(&self, config: &Config) -> Result<usize> {
         let closed =
-            plan.services.iter().map(|farspan_config::Service { name, common, .. }| {
-                self.ledger.account(name).set_rules(common.clients.clone(), common.limits)
+            config.services.iter().map(|farspan_config::ServiceConfig { name, common, .. }| {
+                self.registry.service_state(name).set_rules(common.clients.clone(), common.limits)
             });
-        let mut closed = closed.sum::<usize>() + self.exit.set_expose(plan.mesh.expose.clone());
-        let plans: HashMap<_, _> = plan.services.iter().map(|it| (&it.name, it)).collect();
+        let mut closed = closed.sum::<usize>() + self.exit.set_expose(config.mesh.expose.clone());
+        let plans: HashMap<_, _> = config.services.iter().map(|it| (&it.name, it)).collect();
         for service in &self.state.lock().await.from_file {
-            closed += match plans.get(&service.plan.name) {
-                Some(plan) => service.enforce(plan)?,
-                None => service.withdraw_users(),
+            closed += match plans.get(&service.config.name) {
+                Some(config) => service.enforce(config)?,
+                None => service.close_user_flows(),
             };
         }
         Ok(closed)
     }
 
     /// Adds a service, under another name if its own is taken.
-    pub async fn attach(&self, mut plan: farspan_config::Service) -> Result<Arc<Service>> {
+    pub async fn attach(
+        &self,
+        mut config: farspan_config::ServiceConfig,
+    ) -> Result<Arc<RunningService>> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
         let others = || state.all();
-        let names = [plan.name.clone()]
+        let names = [config.name.clone()]
             .into_iter()
-            .chain((2..).map(|number| format!("{}-{number}", plan.name).into()));
-        plan.name = names
+            .chain((2..).map(|number| format!("{}-{number}", config.name).into()));
+        config.name = names
             .into_iter()
-            .find(|name| others().all(|it| it.plan.name != *name))
+            .find(|name| others().all(|it| it.config.name != *name))
             .unwrap_or_default();
-        ports_of(&state.plan, others().map(|it| &*it.plan).chain([&plan]))?;
-        let service = self.compile(state, &[plan])?.remove(0);
+        check_ports(&state.config, others().map(|it| &*it.config).chain([&config]))?;
+        let service = self.build_services(state, &[config])?.remove(0);
         let prepared = state.services.prepare(others().chain([&service]))?;
         state.attached.push(service.clone());
         self.configure_mesh(state);
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
-        self.announce(state, |it| it.plan.name == service.plan.name);
+        self.log_services(state, |it| it.config.name == service.config.name);
         Ok(service)
     }
 
     /// Where clients reach `service`. For claims it waits for the answers, and fails at a refusal.
-    pub async fn addresses(&self, service: &Arc<Service>) -> Result<Vec<String>> {
-        let deadline = Instant::now() + 2 * farspan_transport::CONNECT_TIMEOUT;
+    pub async fn addresses(&self, service: &Arc<RunningService>) -> Result<Vec<String>> {
+        let deadline = Instant::now() + 2 * farspan_net::CONNECT_TIMEOUT;
         loop {
             let state = self.state.lock().await;
             let claims = state.services.publisher.status(service);
@@ -109,7 +118,7 @@ impl Node {
                 None => {
                     let listen = state
                         .services
-                        .each()
+                        .iter()
                         .filter(|(it, _)| Arc::ptr_eq(it, service))
                         .flat_map(|(_, all)| all);
                     return Ok(listen
@@ -123,14 +132,15 @@ impl Node {
     }
 
     pub(super) fn configure_mesh(&self, state: &State) {
-        let mesh = farspan_config::Mesh { listen: self.mesh_address, ..state.plan.mesh.clone() };
+        let mesh =
+            farspan_config::MeshConfig { listen: self.mesh_address, ..state.config.mesh.clone() };
         let mut addresses = advertised(&mesh);
         if let (Some(listen), true) = (mesh.listen, addresses.is_empty()) {
             addresses = guess_addresses(listen).unwrap_or_default();
         }
-        let wanted = state.own().flat_map(|service| service.plan.exits()).cloned().collect();
+        let wanted = state.local().flat_map(|service| service.config.exits()).cloned().collect();
         let is_transit = mesh.transit.unwrap_or(mesh.listen.is_some());
-        self.mesh().configure(farspan_mesh::Settings {
+        self.mesh().configure(farspan_mesh::MeshSettings {
             addresses,
             transports: mesh.transports(),
             is_transit,
@@ -139,56 +149,58 @@ impl Node {
     }
 
     /// Removes what [`Self::attach`] added. Its TCP flows stay open.
-    pub async fn detach(&self, service: &Arc<Service>) -> Result<()> {
+    pub async fn detach(&self, service: &Arc<RunningService>) -> Result<()> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
         state.attached.retain(|other| !Arc::ptr_eq(other, service));
         let prepared = state.services.prepare(state.all())?;
         self.configure_mesh(state);
-        self.host.changed.notify_one();
+        self.claim_server.changed.notify_one();
         state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         Ok(())
     }
 
-    pub(super) fn compile(
+    pub(super) fn build_services(
         &self,
         state: &State,
-        plans: &[farspan_config::Service],
-    ) -> Result<Vec<Arc<Service>>> {
-        let plans = plans.iter().map(|plan| Ok((plan.clone(), materials(plan)?)));
+        plans: &[farspan_config::ServiceConfig],
+    ) -> Result<Vec<Arc<RunningService>>> {
+        let plans = plans.iter().map(|config| Ok((config.clone(), load_resources(config)?)));
         state.services.build(plans.collect::<Result<_>>()?)
     }
 
-    pub(super) fn announce(&self, state: &State, is_new: impl Fn(&Service) -> bool) {
+    pub(super) fn log_services(&self, state: &State, is_new: impl Fn(&RunningService) -> bool) {
         for (service, addresses) in
-            state.services.each().filter(|(service, listen)| !listen.is_empty() && is_new(service))
+            state.services.iter().filter(|(service, listen)| !listen.is_empty() && is_new(service))
         {
-            let (plan, addresses) = (&service.plan, join(addresses));
-            let (name, targets) = (&plan.name, join(plan.targets().map(|member| &member.target)));
-            match (&plan.role, &plan.tls) {
-                (Role::Forward(_), _) => info!(
+            let config = &service.config;
+            let addresses = join(addresses);
+            let name = &config.name;
+            let targets = join(config.targets().map(|member| &member.target));
+            match (&config.kind, &config.tls) {
+                (KindConfig::Forward(_), _) => info!(
                     "service {name} forwards {} from {addresses} to {targets}",
-                    join(plan.protocols)
+                    join(config.protocols)
                 ),
-                (Role::Postgres(own), _) => info!(
+                (KindConfig::Postgres(own), _) => info!(
                     "service {name} pools the database {} at {targets}, on {addresses}",
                     own.database
                 ),
-                (Role::Site(_), Some(_)) => {
+                (KindConfig::Site(_), Some(_)) => {
                     info!("service {name} is a site on {addresses}, with TLS")
                 }
-                (Role::Site(_), None) => info!("service {name} is a site on {addresses}"),
-                (Role::Proxy(_), Some(_)) => info!(
+                (KindConfig::Site(_), None) => info!("service {name} is a site on {addresses}"),
+                (KindConfig::Proxy(_), Some(_)) => info!(
                     "service {name} is a proxy on {addresses}, for HTTP/1.1, 2 and 3 with TLS"
                 ),
-                (Role::Proxy(_), None) => {
+                (KindConfig::Proxy(_), None) => {
                     info!("service {name} is a proxy on {addresses}, for HTTP/1.1 and SOCKS5")
                 }
             }
-            for unknown in plan
+            for unknown in config
                 .exits()
-                .filter_map(|exit| self.unknown(exit))
-                .filter(|_| self.mesh().is_informed())
+                .filter_map(|exit| self.unknown_node_error(exit))
+                .filter(|_| self.mesh().is_synced())
             {
                 warn!("{unknown}; flows to it fail until it joins");
             }
@@ -196,21 +208,21 @@ impl Node {
     }
 }
 
-pub(super) fn advise(plan: &Plan) {
-    for Advice { warnings, notes } in plan.services.iter().map(Advice::on) {
+pub(super) fn log_advice(config: &Config) {
+    for VpnAdvice { warnings, notes } in config.services.iter().map(VpnAdvice::for_service) {
         warnings.iter().for_each(|warning| warn!("{warning}"));
         notes.iter().for_each(|note| info!("{note}"));
     }
 }
 
 /// Fails unless `services` can all listen on the node of `plan`.
-pub(super) fn ports_of<'a>(
-    plan: &Plan,
-    mut services: impl Iterator<Item = &'a farspan_config::Service>,
-) -> Result<farspan_config::Ports, ConfigError> {
-    let mut ports = plan.own_ports();
+pub(super) fn check_ports<'a>(
+    config: &Config,
+    mut services: impl Iterator<Item = &'a farspan_config::ServiceConfig>,
+) -> Result<farspan_config::PortMap, ConfigError> {
+    let mut ports = config.node_ports();
     services
-        .try_for_each(|service| ports.claim(service))
+        .try_for_each(|service| ports.reserve(service))
         .map_err(|error| ConfigError::new(error.to_string()))?;
     Ok(ports)
 }

@@ -9,35 +9,35 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use farspan_model::Ranged;
-use farspan_services::Service;
-use farspan_services::publish::{ClaimStatus, Holding, Offers, Reservations};
+use farspan_model::WithPortRange;
+use farspan_services::RunningService;
+use farspan_services::publish::{ClaimStatus, GrantedClaim, Offers, Reservations};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::Node;
-use super::changes::ports_of;
-use crate::control::{self, Request};
-use crate::state_folder;
+use super::changes::check_ports;
+use crate::control::ControlRequest;
 use crate::status::Status;
+use crate::{control, state_folder};
 
 /// Claims that come together are settled together.
-const GATHER: Duration = Duration::from_millis(10);
+const DEBOUNCE: Duration = Duration::from_millis(10);
 /// How often claims are settled anew, since another program's port or a certificate may have changed.
-const RETRY: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a command that is ending waits for its release to arrive.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Node {
     /// Has the claims of `service` stay reserved for this node when it is detached.
-    pub async fn keep_claims_reserved(&self, service: &Service) {
+    pub async fn keep_claims_reserved(&self, service: &RunningService) {
         self.state.lock().await.services.publisher.keep_reserved(service);
     }
 
     /// Releases the claims of `service`, and waits for that to arrive, since this node may stop next.
-    pub async fn release_claims(&self, service: &Service) {
+    pub async fn release_claims(&self, service: &RunningService) {
         let released = self.state.lock().await.services.publisher.release(service);
-        if timeout(RELEASE_PATIENCE, released).await.is_err() {
+        if timeout(RELEASE_TIMEOUT, released).await.is_err() {
             warn!("a node could not be told of the release, so it keeps the reservation");
         }
     }
@@ -45,41 +45,47 @@ impl Node {
     /// Has sites with `allowed_hosts` answer to the names that the node in `state_dir` publishes.
     pub async fn allow_names_published_by(&self, state_dir: PathBuf) {
         let source = move || Box::pin(claims_of_node_in(state_dir.clone())) as _;
-        self.state.lock().await.services.publisher.elsewhere.set_source(Box::new(source));
+        self.state.lock().await.services.publisher.external_names.set_source(Box::new(source));
     }
 
-    pub(super) async fn host_for_ever(self: Arc<Self>) {
+    pub(super) async fn claims_loop(self: Arc<Self>) {
         // They are read at the first claim, by when an earlier worker has stopped changing them.
         let mut reservations = None;
         loop {
             let next_expiry = |all: &Reservations| all.next_expiry(SystemTime::now());
             let expiry = reservations.as_ref().and_then(next_expiry).filter(|it| !it.is_zero());
-            let _ = timeout(expiry.unwrap_or(RETRY).min(RETRY), self.host.changed.notified()).await;
-            sleep(GATHER).await;
-            if let Err(error) = self.settle_claims(&mut reservations).await {
+            let _ = timeout(
+                expiry.unwrap_or(RETRY_INTERVAL).min(RETRY_INTERVAL),
+                self.claim_server.changed.notified(),
+            )
+            .await;
+            sleep(DEBOUNCE).await;
+            if let Err(error) = self.reconcile_claims(&mut reservations).await {
                 warn!("cannot open the ports that other nodes claim: {error:#}");
             }
         }
     }
 
-    async fn settle_claims(&self, reservations: &mut Option<Reservations>) -> Result<()> {
+    async fn reconcile_claims(&self, reservations: &mut Option<Reservations>) -> Result<()> {
         let state = &mut *self.state.lock().await;
-        if self.ensure_serving().is_err() || state.claimed.is_empty() && !self.host.has_claims() {
+        if self.ensure_serving().is_err()
+            || state.claimed.is_empty() && !self.claim_server.has_claims()
+        {
             return Ok(());
         }
         let reservations =
-            reservations.get_or_insert_with(|| Reservations::load(&state.plan.node.state_dir));
-        let earlier: HashMap<_, _> =
-            state.claimed.iter().map(|it| (it.plan.name.clone(), it.clone())).collect();
+            reservations.get_or_insert_with(|| Reservations::load(&state.config.node.state_dir));
+        let previous: HashMap<_, _> =
+            state.claimed.iter().map(|it| (it.config.name.clone(), it.clone())).collect();
         let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
         let any: IpAddr =
             if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-        let plan_of = |holding: &Holding| {
-            let listen = holding.plot.ports().map(|ports| Ranged {
+        let plan_of = |holding: &GrantedClaim| {
+            let listen = holding.resource.ports().map(|ports| WithPortRange {
                 first: (any, ports.first).into(),
-                more: ports.last - ports.first,
+                extra_ports: ports.last - ports.first,
             });
-            farspan_config::Service::claimed(
+            farspan_config::ServiceConfig::claimed(
                 holding.name(),
                 listen,
                 holding.protocols,
@@ -87,49 +93,51 @@ impl Node {
             )
         };
         let (holdings, verdicts) = {
-            let ports = LazyCell::new(|| ports_of(&state.plan, state.own().map(|it| &*it.plan)));
+            let ports =
+                LazyCell::new(|| check_ports(&state.config, state.local().map(|it| &*it.config)));
             // Each is bound on its own first, so that a port in use or a lack of descriptors refuses one claim.
             let mut trials = Vec::new();
-            let mut try_out = |holding: &Holding| {
-                if let Some(claimed) = holding.plot.ports()
-                    && !earlier.contains_key(&holding.name())
+            let mut try_out = |holding: &GrantedClaim| {
+                if let Some(claimed) = holding.resource.ports()
+                    && !previous.contains_key(&holding.name())
                 {
                     let ports = ports.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
                     ports.ensure_free(any, claimed.range(), holding.protocols)?;
-                    let service = self.compile(state, &[plan_of(holding)])?;
+                    let service = self.build_services(state, &[plan_of(holding)])?;
                     trials.push(state.services.prepare(service.iter())?);
                 }
                 anyhow::Ok(())
             };
-            let services = state.services.each().map(|(service, listen)| (&**service, listen));
-            let offers = Offers::new(self.mesh().name(), &state.plan.mesh.accept_publish, services);
-            self.host.settle(&offers, reservations, SystemTime::now(), |holding| {
+            let services = state.services.iter().map(|(service, listen)| (&**service, listen));
+            let offers =
+                Offers::new(self.mesh().name(), &state.config.mesh.accept_publish, services);
+            self.claim_server.allocate(&offers, reservations, SystemTime::now(), |holding| {
                 try_out(holding).map_err(|error| error.root_cause().to_string())
             })
         };
-        let service = |holding: &Holding| match earlier
+        let service = |holding: &GrantedClaim| match previous
             .get(&holding.name())
-            .filter(|it| it.plan.targets().eq(&holding.members()))
+            .filter(|it| it.config.targets().eq(&holding.members()))
         {
             Some(same) => Ok(same.clone()),
-            None => self.compile(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),
+            None => self.build_services(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),
         };
         let claimed = holdings.iter().map(service).collect::<Result<Vec<_>>>()?;
         // Most rounds change nothing.
         if !claimed.iter().map(Arc::as_ptr).eq(state.claimed.iter().map(Arc::as_ptr)) {
-            let prepared = state.services.prepare(state.own().chain(&claimed))?;
+            let prepared = state.services.prepare(state.local().chain(&claimed))?;
             state.claimed = claimed;
             state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
         }
         let new: HashSet<_> = state
             .claimed
             .iter()
-            .map(|it| &it.plan.name)
-            .filter(|&name| !earlier.contains_key(name))
+            .map(|it| &it.config.name)
+            .filter(|&name| !previous.contains_key(name))
             .collect();
-        self.announce(state, |it| new.contains(&it.plan.name));
+        self.log_services(state, |it| new.contains(&it.config.name));
         reservations.save().await;
-        verdicts.announce();
+        verdicts.send();
         Ok(())
     }
 }
@@ -140,7 +148,7 @@ pub async fn claims_of_node_in(state_dir: PathBuf) -> Vec<ClaimStatus> {
         let Some(mut node) = state_folder::connect(&state_dir).await? else {
             return Ok(Vec::new());
         };
-        let status: Status = control::ask(&mut node, &Request::Status).await?;
+        let status: Status = control::call(&mut node, &ControlRequest::Status).await?;
         let published = status.services.into_iter().filter(|service| service.kind == "publish");
         anyhow::Ok(published.flat_map(|service| service.claims).collect())
     };

@@ -6,19 +6,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use farspan_mesh::proto::requests::ClaimRequest;
 use farspan_model::{NodeName, Protocol};
 use farspan_services::publish::{ClaimState, ClaimStatus};
-use farspan_wire::requests::Claim;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Node;
-use crate::control::{self, Request};
-use crate::state_folder;
-use crate::status::{Service, Status};
+use crate::control::ControlRequest;
+use crate::status::{ServiceStatus, Status};
+use crate::{control, state_folder};
 
 /// For the earlier worker to list the claims, and for this one to open them.
-const PATIENCE: Duration = Duration::from_secs(5);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(5);
 
 impl Node {
@@ -26,15 +26,16 @@ impl Node {
     pub async fn inherit_claims(&self, state_dir: &Path) {
         let inherit = async {
             for (node, claims) in held_claims(state_dir).await? {
-                self.host.inherit(node, claims);
+                self.claim_server.inherit(node, claims);
             }
-            while self.host.status().iter().any(|claim| claim.state == ClaimState::Waiting) {
+            while self.claim_server.status().iter().any(|claim| claim.state == ClaimState::Waiting)
+            {
                 sleep(POLL).await;
             }
             anyhow::Ok(())
         };
         if self.member.get().is_some()
-            && let Ok(Err(error)) = timeout(PATIENCE, inherit).await
+            && let Ok(Err(error)) = timeout(HANDOVER_TIMEOUT, inherit).await
         {
             warn!(
                 "claims wait for their claimants, since the earlier worker did not list them: {error:#}"
@@ -43,12 +44,12 @@ impl Node {
     }
 }
 
-async fn held_claims(state_dir: &Path) -> Result<HashMap<NodeName, Vec<Claim>>> {
+async fn held_claims(state_dir: &Path) -> Result<HashMap<NodeName, Vec<ClaimRequest>>> {
     let mut held = HashMap::<_, Vec<_>>::new();
-    let Some(mut earlier) = state_folder::connect(state_dir).await? else { return Ok(held) };
-    let status: Status = control::ask(&mut earlier, &Request::Status).await?;
+    let Some(mut previous) = state_folder::connect(state_dir).await? else { return Ok(held) };
+    let status: Status = control::call(&mut previous, &ControlRequest::Status).await?;
     for service in status.services.iter().filter(|service| service.kind == "claim") {
-        for (node, claim) in service.claims.iter().filter_map(|it| claim_behind(service, it)) {
+        for (node, claim) in service.claims.iter().filter_map(|it| claim_from_status(service, it)) {
             held.entry(node).or_default().push(claim);
         }
     }
@@ -56,7 +57,10 @@ async fn held_claims(state_dir: &Path) -> Result<HashMap<NodeName, Vec<Claim>>> 
 }
 
 /// The claim that `status` reports, if `service` serves it. A service lists every claim on its ports.
-fn claim_behind(service: &Service, status: &ClaimStatus) -> Option<(NodeName, Claim)> {
+fn claim_from_status(
+    service: &ServiceStatus,
+    status: &ClaimStatus,
+) -> Option<(NodeName, ClaimRequest)> {
     let target = format!("{}@{}", status.service, status.node);
     if status.state != ClaimState::Held || !service.targets.iter().any(|it| it.target == target) {
         return None;
@@ -64,11 +68,11 @@ fn claim_behind(service: &Service, status: &ClaimStatus) -> Option<(NodeName, Cl
     let protocols: &[Protocol] = match &service.protocols[..] {
         [only] if only == Protocol::Tcp.word() => &[Protocol::Tcp],
         [_] => &[Protocol::Udp],
-        _ => Protocol::BOTH,
+        _ => Protocol::TCP_AND_UDP,
     };
-    let claim = Claim {
+    let claim = ClaimRequest {
         service: status.service.clone(),
-        plot: status.ports.parse().ok()?,
+        resource: status.ports.parse().ok()?,
         protocols,
         backup: status.backup,
     };

@@ -12,53 +12,51 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 pub use claims::claims_of_node_in;
-use farspan_config::Plan;
-use farspan_flow::{Budget, Ledger};
-use farspan_mesh::trust::{Identity, RemoteAuthority};
-use farspan_mesh::{JoinError, Member, Mesh, Setup, backoff};
-use farspan_model::{Ending, NodeName, Protocol, Reason, Record, Target};
-use farspan_services::Service;
-use farspan_services::postgres::Pools;
-use farspan_services::publish::Host;
-use farspan_services::{Exit, Router, Services, Tie};
-use farspan_shield::{Legacy, Shield};
-use farspan_transport::acme;
-use farspan_transport::carrier::{Lineage, Listener, MeshPort};
-use farspan_transport::{Binder, Cores, Depot, Dialer};
-use farspan_wire::Token;
-
+use farspan_config::Config;
+use farspan_flow::{Budget, FlowRegistry};
+use farspan_mesh::proto::token::JoinToken;
+use farspan_mesh::transport::{MeshSockets, TrunkListener};
+use farspan_mesh::trust::{NodeIdentity, RemoteCa};
+use farspan_mesh::{JoinError, MemberSetup, Mesh, MeshMember, backoff};
+use farspan_model::{CloseCode, CloseReason, NodeName, Protocol, Record, Target};
+use farspan_net::{Binder, Dialer, Runtimes, SocketStore};
+use farspan_quic::WorkerChain;
+use farspan_services::postgres::PostgresPools;
+use farspan_services::publish::ClaimServer;
+use farspan_services::{Exit, Router, RunningService, ServiceSet, UdpHandover};
+use farspan_shield::{Shield, ShieldHandover};
 use tokio::sync::{Mutex, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::membership::{Membership, Standing};
+use crate::membership::{Membership, MembershipState};
 use crate::output::plural;
 use crate::status::Status;
 
 /// How often a draining node looks whether its last flow has ended.
 const DRAIN_POLL: Duration = Duration::from_millis(50);
 /// A sweep looks at every open flow, so a run of changes to the shield shares one.
-const SWEEP_PAUSE: Duration = Duration::from_millis(200);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Node {
-    pub ledger: Arc<Ledger>,
+    pub registry: Arc<FlowRegistry>,
     pub router: Arc<Router>,
     pub shield: Arc<Shield>,
-    pub pools: Arc<Pools>,
-    pub phase: watch::Sender<Phase>,
+    pub pools: Arc<PostgresPools>,
+    pub phase: watch::Sender<NodePhase>,
     pub mesh_address: Option<SocketAddr>,
     /// Once it has an identity.
-    pub member: OnceLock<Arc<Member>>,
-    authority: Option<Arc<dyn RemoteAuthority>>,
-    cores: Cores,
+    pub member: OnceLock<Arc<MeshMember>>,
+    authority: Option<Arc<dyn RemoteCa>>,
+    runtimes: Runtimes,
     exit: Arc<Exit>,
-    host: Arc<Host>,
+    claim_server: Arc<ClaimServer>,
     /// Held through each change, so that changes take turns.
     state: Mutex<State>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum NodePhase {
     Serving,
     /// It is stopping.
     Draining,
@@ -67,52 +65,52 @@ pub enum Phase {
 }
 
 struct State {
-    services: Services,
-    from_file: Vec<Arc<Service>>,
+    services: ServiceSet,
+    from_file: Vec<Arc<RunningService>>,
     /// By `farspan forward` and `farspan publish`.
-    attached: Vec<Arc<Service>>,
+    attached: Vec<Arc<RunningService>>,
     /// For other nodes.
-    claimed: Vec<Arc<Service>>,
+    claimed: Vec<Arc<RunningService>>,
     /// The file that is in force.
-    plan: Plan,
-    acme: acme::Settings,
-    mesh_listener: Option<Listener>,
+    config: Config,
+    acme: farspan_acme::AcmeSettings,
+    mesh_listener: Option<TrunkListener>,
 }
 
 /// What a node takes over from a supervisor and from the worker before it.
-pub struct Inheritance {
+pub struct HandoverState {
     pub binder: Arc<dyn Binder>,
-    pub lineage: Lineage,
-    pub ties: Vec<Tie>,
-    pub shield: Legacy,
+    pub workers: WorkerChain,
+    pub udp_flows: Vec<UdpHandover>,
+    pub shield: ShieldHandover,
     /// Present on the CA's node.
-    pub authority: Option<Arc<dyn RemoteAuthority>>,
+    pub authority: Option<Arc<dyn RemoteCa>>,
 }
 
 /// The part of starting that has to wait for another node.
-pub struct Joining {
-    token: Token,
-    folder: PathBuf,
-    port: Option<MeshPort>,
+pub struct PendingJoin {
+    token: JoinToken,
+    state_dir: PathBuf,
+    port: Option<MeshSockets>,
 }
 
 impl State {
-    fn own(&self) -> impl Iterator<Item = &Arc<Service>> {
+    fn local(&self) -> impl Iterator<Item = &Arc<RunningService>> {
         self.from_file.iter().chain(&self.attached)
     }
 
-    fn all(&self) -> impl Iterator<Item = &Arc<Service>> {
-        self.own().chain(&self.claimed)
+    fn all(&self) -> impl Iterator<Item = &Arc<RunningService>> {
+        self.local().chain(&self.claimed)
     }
 }
 
-impl Inheritance {
+impl HandoverState {
     pub fn none() -> Self {
         Self {
-            binder: Arc::new(parking_lot::Mutex::new(Depot::default())),
-            lineage: Lineage::first(),
-            ties: Vec::new(),
-            shield: Legacy::default(),
+            binder: Arc::new(parking_lot::Mutex::new(SocketStore::default())),
+            workers: WorkerChain::first(),
+            udp_flows: Vec::new(),
+            shield: ShieldHandover::default(),
             authority: None,
         }
     }
@@ -120,62 +118,69 @@ impl Inheritance {
 
 impl Node {
     /// One that keeps no records and has no shield, for a command's own flows.
-    pub async fn bare(plan: &Plan, membership: Membership) -> Result<(Arc<Self>, Option<Joining>)> {
-        let shield = Shield::idle(membership.name.clone());
-        Self::start(plan, membership, Inheritance::none(), shield, drop).await
+    pub async fn start_minimal(
+        config: &Config,
+        membership: Membership,
+    ) -> Result<(Arc<Self>, Option<PendingJoin>)> {
+        let shield = Shield::disabled(membership.name.clone());
+        Self::start(config, membership, HandoverState::none(), shield, drop).await
     }
 
     /// Takes no flow unless all of `plan` can run.
     pub async fn start(
-        plan: &Plan,
-        Membership { name, standing }: Membership,
-        Inheritance { binder, lineage, ties, authority, .. }: Inheritance,
+        config: &Config,
+        Membership { name, state: standing }: Membership,
+        HandoverState { binder, workers, udp_flows, authority, .. }: HandoverState,
         shield: Arc<Shield>,
         recorder: impl Fn(Record) + Send + Sync + 'static,
-    ) -> Result<(Arc<Self>, Option<Joining>)> {
-        let cores = Cores::start(plan.node.threads).context("cannot start threads")?;
-        let (budget, dialer) = (Budget::new(plan.node.memory_limit), Arc::new(Dialer::default()));
-        let lineage = lineage.start(&cores)?;
-        let ledger = Ledger::new(name.clone(), budget.clone(), recorder);
-        ledger.start_shedding().context("cannot start threads")?;
-        let exit = Exit::new(&ledger, plan.mesh.expose.clone(), dialer.clone());
-        let (mesh, own_exit) = (Mesh::new(name, lineage.generation, budget), exit.clone());
-        mesh.transit_account.get_or_init(|| exit.account.clone());
-        mesh.serve(move |incoming| own_exit.receive(incoming));
+    ) -> Result<(Arc<Self>, Option<PendingJoin>)> {
+        let runtimes = Runtimes::start(config.node.threads).context("cannot start threads")?;
+        let budget = Budget::new(config.node.memory_limit);
+        let dialer = Arc::new(Dialer::default());
+        let workers = workers.start(&runtimes)?;
+        let registry = FlowRegistry::new(name.clone(), budget.clone(), recorder);
+        registry.start_shedding().context("cannot start threads")?;
+        let exit = Exit::new(&registry, config.mesh.expose.clone(), dialer.clone());
+        let mesh = Mesh::new(name, workers.generation, budget);
+        let own_exit = exit.clone();
+        mesh.transit_state.get_or_init(|| exit.state.clone());
+        mesh.serve(move |incoming| own_exit.accept(incoming));
         let own_exit = exit.clone();
         mesh.serve(move |incoming| own_exit.measure(incoming));
-        let (host, router) = (Host::new(&mesh), Arc::new(Router { dialer, mesh }));
-        let port = plan
+        let claim_server = ClaimServer::new(&mesh);
+        let router = Arc::new(Router { dialer, mesh });
+        let port = config
             .mesh
             .listen
-            .map(|address| MeshPort::bind(&binder, address, cores.count(), lineage.clone()))
+            .map(|address| MeshSockets::bind(&binder, address, runtimes.count(), workers.clone()))
             .transpose()
             .context("[mesh]")?;
-        let mesh_address = port.as_ref().map(MeshPort::address);
+        let mesh_address = port.as_ref().map(MeshSockets::address);
 
-        let services = Services::new(
-            &plan.node.state_dir,
+        let services = ServiceSet::new(
+            &config.node.state_dir,
             (&router, &exit),
-            &ledger,
+            &registry,
             &shield,
             binder,
-            cores.clone(),
-            lineage,
+            runtimes.clone(),
+            workers,
         );
-        let (pools, (from_file, attached, claimed, mesh_listener)) =
-            (services.pools.clone(), Default::default());
+        let pools = services.pools.clone();
+        let (from_file, attached, claimed, mesh_listener) = Default::default();
         let state = State {
             services,
             from_file,
             attached,
             claimed,
-            plan: plan.clone(),
-            acme: crate::wiring::acme_settings(plan)?,
+            config: config.clone(),
+            acme: crate::wiring::acme_settings(config)?,
             mesh_listener,
         };
-        let (phase, member) = (watch::Sender::new(Phase::Serving), OnceLock::new());
+        let phase = watch::Sender::new(NodePhase::Serving);
+        let member = OnceLock::new();
         let node = Arc::new(Self {
-            ledger,
+            registry,
             router,
             shield,
             pools,
@@ -183,44 +188,46 @@ impl Node {
             mesh_address,
             member,
             authority,
-            cores,
+            runtimes,
             exit,
-            host,
+            claim_server,
             state: state.into(),
         });
 
-        node.answer_probes();
+        node.serve_probes();
         let mut guard = node.state.lock().await;
         let state = &mut *guard;
-        state.from_file = node.compile(state, &plan.services)?;
+        state.from_file = node.build_services(state, &config.services)?;
         let prepared = state.services.prepare(state.all())?;
         node.configure_mesh(state);
-        let (folder, mut joining) = (plan.node.state_dir.clone(), None);
+        let state_dir = config.node.state_dir.clone();
+        let mut joining = None;
         match standing {
-            Standing::Alone => {}
-            Standing::Member(identity) => {
-                state.mesh_listener = node.take_part(*identity, folder, port)?
+            MembershipState::Standalone => {}
+            MembershipState::Member(identity) => {
+                state.mesh_listener = node.start_mesh(*identity, state_dir, port)?
             }
-            Standing::Joining(token) => {
-                node.mesh().expect(token.inviter.clone());
-                joining = Some(Joining { token, folder, port });
+            MembershipState::Joining(token) => {
+                node.mesh().add_peer(token.inviter.clone());
+                joining = Some(PendingJoin { token, state_dir, port });
             }
         }
-        state.services.commit(prepared, state.acme.clone(), ties).await;
-        node.announce(state, |_| true);
-        changes::advise(plan);
+        state.services.commit(prepared, state.acme.clone(), udp_flows).await;
+        node.log_services(state, |_| true);
+        changes::log_advice(config);
         drop(guard);
-        tokio::spawn(node.clone().host_for_ever());
-        tokio::spawn(node.clone().sweep_for_ever());
+        tokio::spawn(node.clone().claims_loop());
+        tokio::spawn(node.clone().close_blocked_loop());
         Ok((node, joining))
     }
 
     /// Tries for as long as the inviter cannot be reached.
-    pub async fn join(&self, Joining { token, folder, port }: Joining) -> Result<()> {
-        let (Router { dialer, mesh }, mut pauses) = (&*self.router, backoff());
+    pub async fn join(&self, PendingJoin { token, state_dir, port }: PendingJoin) -> Result<()> {
+        let Router { dialer, mesh } = &*self.router;
+        let mut pauses = backoff();
         let identity = loop {
             match farspan_mesh::join(
-                &folder,
+                &state_dir,
                 &token,
                 mesh.name().clone(),
                 dialer,
@@ -228,7 +235,7 @@ impl Node {
             )
             .await
             {
-                Err(JoinError::Unreachable(why)) if mesh.note_failure(&token.inviter, &why) => {
+                Err(JoinError::Unreachable(why)) if mesh.record_failure(&token.inviter, &why) => {
                     warn!("{why}; still trying")
                 }
                 Err(JoinError::Unreachable(_)) => {}
@@ -237,7 +244,7 @@ impl Node {
             sleep(pauses.next().unwrap_or_default()).await;
         };
         info!("joined the mesh through {}, as {}", token.inviter, identity.name);
-        self.state.lock().await.mesh_listener = self.take_part(identity, folder, port)?;
+        self.state.lock().await.mesh_listener = self.start_mesh(identity, state_dir, port)?;
         Ok(())
     }
 
@@ -246,26 +253,29 @@ impl Node {
     }
 
     /// Says so if `name` is neither this node nor one that it knows of.
-    pub fn unknown(&self, name: &NodeName) -> Option<Ending> {
-        self.mesh()
-            .obstacle(name)
-            .filter(|ending| ending.reason == Reason::UnknownNode && name != self.mesh().name())
+    pub fn unknown_node_error(&self, name: &NodeName) -> Option<CloseReason> {
+        self.mesh().unreachable_reason(name).filter(|close_reason| {
+            close_reason.code == CloseCode::UnknownNode && name != self.mesh().name()
+        })
     }
 
     pub async fn status(&self) -> Status {
         Status::of(
-            &self.ledger,
+            &self.registry,
             &self.state.lock().await.services,
-            &self.exit.account,
-            self.host.status(),
+            &self.exit.state,
+            self.claim_server.status(),
         )
     }
 
     /// A service that takes no flows.
-    pub async fn rehearse(&self, plan: &farspan_config::Service) -> Result<Vec<Arc<Service>>> {
-        self.compile(
+    pub async fn dry_run(
+        &self,
+        config: &farspan_config::ServiceConfig,
+    ) -> Result<Vec<Arc<RunningService>>> {
+        self.build_services(
             &*self.state.lock().await,
-            &[farspan_config::Service { tls: None, ..plan.clone() }],
+            &[farspan_config::ServiceConfig { tls: None, ..config.clone() }],
         )
     }
 
@@ -277,35 +287,40 @@ impl Node {
     ) -> Result<()> {
         client.set_nonblocking(true)?;
         let client = farspan_flow::Socket::stream(std::os::fd::OwnedFd::from(client).into())?;
-        let ending =
-            farspan_services::connect::carry(&self.ledger, self.router.clone(), client, target)
+        let close_reason =
+            farspan_services::connect::carry(&self.registry, self.router.clone(), client, target)
                 .await;
-        ensure!(ending.reason.is_delivered(), "the flow was cut: {ending}");
+        ensure!(close_reason.code.is_delivered(), "the flow was cut: {close_reason}");
         Ok(())
     }
 
     /// Why clients should go elsewhere, if they should.
-    pub async fn unreadiness(&self) -> Option<&'static str> {
-        if *self.phase.borrow() == Phase::Draining {
+    pub async fn not_ready_reason(&self) -> Option<&'static str> {
+        if *self.phase.borrow() == NodePhase::Draining {
             return Some("draining");
         }
-        self.is_stranded().await.then_some("a service has no way to its nodes")
+        self.has_unreachable_service().await.then_some("a service has no way to its nodes")
     }
 
     /// Whether some service has a way to none of its targets, or to none of the nodes that it is published on.
-    async fn is_stranded(&self) -> bool {
-        self.state.lock().await.own().any(|service| {
-            let (to, on) = (service.plan.targets().collect::<Vec<_>>(), &service.plan.on);
-            service.plan.exits().next().is_some() && service.obstacle().is_some()
+    async fn has_unreachable_service(&self) -> bool {
+        self.state.lock().await.local().any(|service| {
+            let to = service.config.targets().collect::<Vec<_>>();
+            let on = &service.config.publish_on;
+            service.config.exits().next().is_some() && service.egress_error().is_some()
                 || !to.is_empty()
-                    && to.iter().all(|member| self.router.obstacle(&member.target.first).is_some())
+                    && to.iter().all(|member| {
+                        self.router.unreachable_reason(&member.target.first).is_some()
+                    })
                 || !on.is_empty()
-                    && on.iter().all(|berth| self.mesh().obstacle(&berth.node).is_some())
+                    && on.iter().all(|publish_target| {
+                        self.mesh().unreachable_reason(&publish_target.node).is_some()
+                    })
         })
     }
 
-    pub async fn ties(&self) -> Vec<Tie> {
-        self.state.lock().await.services.ties()
+    pub async fn udp_handovers(&self) -> Vec<UdpHandover> {
+        self.state.lock().await.services.udp_handovers()
     }
 
     /// Takes no new TCP flows, and returns when the open ones have ended. UDP flows have no end to
@@ -313,25 +328,25 @@ impl Node {
     pub async fn drain(&self) {
         let mut state = self.state.lock().await;
         self.phase.send_if_modified(|phase| {
-            *phase == Phase::Serving && std::mem::replace(phase, Phase::Draining) != *phase
+            *phase == NodePhase::Serving && std::mem::replace(phase, NodePhase::Draining) != *phase
         });
         state.services.stop_accepting().await;
-        self.exit.account.close();
+        self.exit.state.stop_admitting();
         drop(state);
-        if let count @ 1.. = self.open_streams() {
+        if let count @ 1.. = self.open_tcp_flows() {
             info!(
                 "waiting for {count} open flow{} to end; another SIGTERM, or SIGINT, stops at once",
                 plural(count as u64)
             );
         }
-        self.settle().await;
+        self.wait_for_flows().await;
         self.state.lock().await.services.stop_serving().await;
-        self.outlast_holds().await;
+        self.wait_for_connections().await;
     }
 
     /// Returns when `service` has no open TCP flow.
-    pub async fn drain_service(service: &Service) {
-        while service.account.open_flows(Protocol::Tcp) > 0 {
+    pub async fn drain_service(service: &RunningService) {
+        while service.state.flow_count(Protocol::Tcp) > 0 {
             sleep(DRAIN_POLL).await;
         }
     }
@@ -340,81 +355,81 @@ impl Node {
     pub async fn retire(&self) {
         let mut state = self.state.lock().await;
         self.exit.retire();
-        let let_go = state.services.retire(self.mesh().settling_time()).await;
+        let let_go = state.services.retire(self.mesh().linger_time()).await;
         state.mesh_listener = None;
-        self.mesh().retire();
+        self.mesh().start_drain();
         self.shield.retire();
-        self.phase.send_replace(Phase::Retired);
+        self.phase.send_replace(NodePhase::Retired);
         drop(state);
         let_go.await;
-        self.settle().await;
-        self.outlast_holds().await;
+        self.wait_for_flows().await;
+        self.wait_for_connections().await;
     }
 
     /// Resets every flow, tells every peer, and returns when the last record is out.
     pub async fn stop(&self) {
         self.mesh().leave().await;
-        self.halt();
+        self.abort();
     }
 
     /// As [`Self::stop`], but the peers must find out for themselves.
-    pub fn halt(&self) {
-        self.cores.stop();
+    pub fn abort(&self) {
+        self.runtimes.stop();
     }
 
     pub fn ensure_serving(&self) -> Result<()> {
-        ensure!(*self.phase.borrow() == Phase::Serving, "this worker is stopping");
+        ensure!(*self.phase.borrow() == NodePhase::Serving, "this worker is stopping");
         Ok(())
     }
 
-    async fn sweep_for_ever(self: Arc<Self>) {
+    async fn close_blocked_loop(self: Arc<Self>) {
         loop {
             self.shield.tightened().await;
-            self.state.lock().await.services.sweep();
-            sleep(SWEEP_PAUSE).await;
+            self.state.lock().await.services.close_blocked();
+            sleep(SWEEP_INTERVAL).await;
         }
     }
 
     /// Waits until no TCP flow is open, and none can still be on its way over a trunk.
-    async fn settle(&self) {
+    async fn wait_for_flows(&self) {
         loop {
-            while self.open_streams() > 0 {
+            while self.open_tcp_flows() > 0 {
                 sleep(DRAIN_POLL).await;
             }
-            sleep(self.mesh().settling_time()).await;
-            if self.open_streams() == 0 {
+            sleep(self.mesh().linger_time()).await;
+            if self.open_tcp_flows() == 0 {
                 return;
             }
         }
     }
 
     /// Waits for the connections of proxies and to relays, which close when their last flow has ended.
-    async fn outlast_holds(&self) {
-        while self.ledger.accounts().iter().any(|account| account.is_held()) {
+    async fn wait_for_connections(&self) {
+        while self.registry.services().iter().any(|account| account.has_drain_guards()) {
             sleep(DRAIN_POLL).await;
         }
     }
 
-    fn open_streams(&self) -> usize {
-        self.ledger.accounts().iter().map(|account| account.open_flows(Protocol::Tcp)).sum()
+    fn open_tcp_flows(&self) -> usize {
+        self.registry.services().iter().map(|account| account.flow_count(Protocol::Tcp)).sum()
     }
 
-    fn take_part(
+    fn start_mesh(
         &self,
-        identity: Identity,
-        folder: PathBuf,
-        port: Option<MeshPort>,
-    ) -> Result<Option<Listener>> {
-        let setup = Setup {
-            folder,
-            cores: self.cores.clone(),
+        identity: NodeIdentity,
+        state_dir: PathBuf,
+        port: Option<MeshSockets>,
+    ) -> Result<Option<TrunkListener>> {
+        let setup = MemberSetup {
+            state_dir,
+            runtimes: self.runtimes.clone(),
             dialer: self.router.dialer.clone(),
-            authority: self.authority.clone(),
+            ca: self.authority.clone(),
         };
-        let (member, listener) = Member::start(&self.router.mesh, identity, setup, port)?;
+        let (member, listener) = MeshMember::start(&self.router.mesh, identity, setup, port)?;
         self.member.get_or_init(|| member);
         self.mesh_address
-            .inspect(|address| info!("node {} takes trunks on {address}", self.ledger.node));
+            .inspect(|address| info!("node {} takes trunks on {address}", self.registry.node));
         Ok(listener)
     }
 }

@@ -3,28 +3,28 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_services::Service;
-use farspan_services::probe::{self, Step};
+use farspan_services::probe::StepReport;
+use farspan_services::{RunningService, probe};
 use tokio::runtime::Handle;
 
 use super::Node;
 
 impl Node {
-    pub async fn probe(&self, name: &str) -> Result<Vec<Step>> {
+    pub async fn probe(&self, name: &str) -> Result<Vec<StepReport>> {
         probe::by_name(&self.router, &self.services().await, name).await
     }
 
-    pub(super) fn answer_probes(self: &Arc<Self>) {
+    pub(super) fn serve_probes(self: &Arc<Self>) {
         let weak = Arc::downgrade(self);
         let runtime = Handle::current();
         self.mesh().serve(move |incoming| {
             if let Some(node) = weak.upgrade() {
-                runtime.spawn(async move { probe::answer(&node.services().await, incoming).await });
+                runtime.spawn(async move { probe::serve(&node.services().await, incoming).await });
             }
         });
     }
 
-    async fn services(&self) -> Vec<Arc<Service>> {
+    async fn services(&self) -> Vec<Arc<RunningService>> {
         self.state.lock().await.all().cloned().collect()
     }
 }

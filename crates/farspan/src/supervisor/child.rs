@@ -7,8 +7,8 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use farspan_net::SocketStore;
 use farspan_sys::Errno;
-use farspan_transport::Depot;
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -17,70 +17,73 @@ use tokio::process::Command;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::porter::Porter;
-use super::protocol::{Errand, Event, Order, Welcome, collect, post};
+use super::file_broker::FileBroker;
+use super::protocol::{
+    SupervisorRequest, WorkerCommand, WorkerEvent, WorkerInit, recv_with_fds, send_with_fds,
+};
 
 /// Packets that wait for a draining worker. The kernel lowers it to `net.core.wmem_max`.
-const INLET_BUFFER: usize = 4 << 20;
+const PACKET_BUFFER: usize = 4 << 20;
 /// For the last words of a worker that has exited, should something else hold its lines open.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const EXIT_READ_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Dropping it kills the worker.
-pub(super) struct Child {
+pub(super) struct WorkerProcess {
     pub pid: u32,
     pub generation: u64,
     /// Where later workers pass its QUIC packets.
-    pub inlet: Arc<UnixDatagram>,
-    orders: OwnedWriteHalf,
-    _lifeline: oneshot::Sender<()>,
+    pub packet_socket: Arc<UnixDatagram>,
+    commands: OwnedWriteHalf,
+    _kill_on_drop: oneshot::Sender<()>,
 }
 
 /// What outlasts each worker.
-pub(super) struct Holdings {
-    pub depot: Depot,
+pub(super) struct FdStore {
+    pub sockets: SocketStore,
     /// Names, and a descriptor for each: the links that keep XDP attached.
-    pub kept: (Vec<String>, Vec<OwnedFd>),
+    pub named_fds: (Vec<String>, Vec<OwnedFd>),
 }
 
-pub(super) enum News {
-    Said(Event),
+pub(super) enum ProcessEvent {
+    Message(WorkerEvent),
     Exited(io::Result<ExitStatus>),
 }
 
-impl Child {
+impl WorkerProcess {
     /// `elders` are the inlets of the generations in `welcome`.
     pub fn spawn(
         mut command: Command,
-        welcome: Welcome,
+        welcome: WorkerInit,
         elders: Vec<Arc<UnixDatagram>>,
-        holdings: Arc<Mutex<Holdings>>,
-        porter: Porter,
-        news: mpsc::Sender<(u32, News)>,
+        holdings: Arc<Mutex<FdStore>>,
+        porter: FileBroker,
+        news: mpsc::Sender<(u32, ProcessEvent)>,
     ) -> io::Result<Self> {
         let (desk, their_desk) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
-        let ((lines, their_lines), (inlet, their_inlet)) =
-            (UnixStream::pair()?, UnixDatagram::pair()?);
+        let (lines, their_lines) = UnixStream::pair()?;
+        let (inlet, their_inlet) = UnixDatagram::pair()?;
         lines.set_nonblocking(true)?;
         [&inlet, &their_inlet].into_iter().try_for_each(|end| end.set_nonblocking(true))?;
-        SockRef::from(&inlet).set_send_buffer_size(INLET_BUFFER)?;
+        SockRef::from(&inlet).set_send_buffer_size(PACKET_BUFFER)?;
         let process = command
             .stdin(OwnedFd::from(their_desk))
             .stdout(OwnedFd::from(their_lines))
             .kill_on_drop(true)
             .spawn()?;
-        let (pid, generation) = (process.id().unwrap_or(0), welcome.generation);
+        let pid = process.id().unwrap_or(0);
+        let generation = welcome.generation;
         let inlets = [their_inlet.into()].into_iter().chain(elders).collect();
         std::thread::Builder::new()
             .name("desk".into())
-            .spawn(move || serve_desk(&desk, pid, &welcome, inlets, &holdings, porter))?;
-        let ((events, orders), (lifeline, cut)) =
-            (tokio::net::UnixStream::from_std(lines)?.into_split(), oneshot::channel());
+            .spawn(move || serve_requests(&desk, pid, &welcome, inlets, &holdings, porter))?;
+        let (events, commands) = tokio::net::UnixStream::from_std(lines)?.into_split();
+        let (lifeline, cut) = oneshot::channel();
         tokio::spawn(watch(process, pid, events, cut, news));
-        Ok(Self { pid, generation, inlet: inlet.into(), orders, _lifeline: lifeline })
+        Ok(Self { pid, generation, packet_socket: inlet.into(), commands, _kill_on_drop: lifeline })
     }
 
-    pub async fn order(&mut self, order: &Order) {
-        super::send_line(&mut self.orders, order).await;
+    pub async fn send(&mut self, order: &WorkerCommand) {
+        super::send_line(&mut self.commands, order).await;
     }
 }
 
@@ -90,13 +93,13 @@ async fn watch(
     pid: u32,
     events: OwnedReadHalf,
     cut: oneshot::Receiver<()>,
-    news: mpsc::Sender<(u32, News)>,
+    news: mpsc::Sender<(u32, ProcessEvent)>,
 ) {
     let mut listen = std::pin::pin!(async {
         let mut lines = BufReader::new(events).lines();
         while let Ok(Some(line)) = lines.next_line().await {
             if let Ok(event) = serde_json::from_str(&line) {
-                let _ = news.send((pid, News::Said(event))).await;
+                let _ = news.send((pid, ProcessEvent::Message(event))).await;
             }
         }
     });
@@ -112,64 +115,65 @@ async fn watch(
     let status = tokio::select! {
         () = &mut listen => end.await,
         status = &mut end => {
-            let _ = timeout(LAST_WORDS, listen).await;
+            let _ = timeout(EXIT_READ_TIMEOUT, listen).await;
             status
         }
     };
-    let _ = news.send((pid, News::Exited(status))).await;
+    let _ = news.send((pid, ProcessEvent::Exited(status))).await;
 }
 
 /// Runs errands until the worker has gone.
-fn serve_desk(
+fn serve_requests(
     desk: &Socket,
     pid: u32,
-    welcome: &Welcome,
+    welcome: &WorkerInit,
     mut inlets: Vec<Arc<UnixDatagram>>,
-    holdings: &Mutex<Holdings>,
-    mut porter: Porter,
+    holdings: &Mutex<FdStore>,
+    mut porter: FileBroker,
 ) {
-    porter.read_file();
+    porter.load_references();
     let reply = |outcome: Result<&[Socket], String>| {
-        post(desk, &outcome.as_ref().map(drop), outcome.as_ref().unwrap_or(&&[][..]))
+        send_with_fds(desk, &outcome.as_ref().map(drop), outcome.as_ref().unwrap_or(&&[][..]))
     };
     loop {
-        let sent = match collect(desk) {
+        let sent = match recv_with_fds(desk) {
             // The inlet must close with its worker, for the others to learn of that.
-            Ok((Errand::Hello, _)) => {
-                post(desk, &Ok::<_, String>(welcome), &std::mem::take(&mut inlets))
+            Ok((SupervisorRequest::Hello, _)) => {
+                send_with_fds(desk, &Ok::<_, String>(welcome), &std::mem::take(&mut inlets))
             }
-            Ok((Errand::Bind { spot, count }, _)) => {
+            Ok((SupervisorRequest::Bind { spot: listen_key, count }, _)) => {
                 // The lock is not held while sending, which a stopped worker could make last.
-                let copies = holdings.lock().depot.bind(pid, &spot, count).and_then(|all| {
-                    all.iter().map(Socket::try_clone).collect::<io::Result<Vec<_>>>()
-                });
+                let copies =
+                    holdings.lock().sockets.bind(pid, &listen_key, count).and_then(|all| {
+                        all.iter().map(Socket::try_clone).collect::<io::Result<Vec<_>>>()
+                    });
                 reply(copies.as_deref().map_err(ToString::to_string))
             }
-            Ok((Errand::Release { spot }, _)) => {
-                holdings.lock().depot.release(pid, &spot);
+            Ok((SupervisorRequest::Release { spot: listen_key }, _)) => {
+                holdings.lock().sockets.release(pid, &listen_key);
                 reply(Ok(&[]))
             }
-            Ok((Errand::Keep { names }, descriptors)) => {
-                holdings.lock().kept = (names, descriptors);
+            Ok((SupervisorRequest::Keep { names }, descriptors)) => {
+                holdings.lock().named_fds = (names, descriptors);
                 reply(Ok(&[]))
             }
-            Ok((Errand::Kept, _)) => {
+            Ok((SupervisorRequest::Kept, _)) => {
                 let copy = |(names, all): &(Vec<String>, Vec<OwnedFd>)| {
                     (
                         names.clone(),
                         all.iter().map(OwnedFd::try_clone).collect::<io::Result<Vec<_>>>(),
                     )
                 };
-                let (names, copies) = copy(&holdings.lock().kept);
-                post(desk, &Ok::<_, String>(names), &copies.unwrap_or_default())
+                let (names, copies) = copy(&holdings.lock().named_fds);
+                send_with_fds(desk, &Ok::<_, String>(names), &copies.unwrap_or_default())
             }
-            Ok((Errand::Open { wish }, _)) => {
+            Ok((SupervisorRequest::Open { wish }, _)) => {
                 let file = porter.open(&wish);
                 let errno = file
                     .as_ref()
                     .err()
                     .map(|error| error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()));
-                post(desk, &Ok::<_, String>(errno), file.ok().as_slice())
+                send_with_fds(desk, &Ok::<_, String>(errno), file.ok().as_slice())
             }
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 reply(Err("the supervisor is too old for this; restart the node".into()))

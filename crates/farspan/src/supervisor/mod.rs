@@ -3,8 +3,8 @@
 //! is ready; the one before then drains.
 
 mod child;
+mod file_broker;
 mod link;
-mod porter;
 mod protocol;
 
 use std::ffi::OsString;
@@ -13,14 +13,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use child::{Child, Holdings, News};
-use farspan_config::Plan;
-use farspan_transport::Depot;
-pub use link::Link;
+use child::{FdStore, ProcessEvent, WorkerProcess};
+use farspan_config::Config;
+use farspan_net::SocketStore;
+use file_broker::FileBroker;
+pub use link::SupervisorClient;
 use parking_lot::Mutex;
-use porter::Porter;
-use protocol::Welcome;
-pub use protocol::{Event, Order, Upgraded, failure};
+use protocol::WorkerInit;
+pub use protocol::{Upgraded, WorkerCommand, WorkerEvent, failure};
 use sd_notify::NotifyState;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::OwnedWriteHalf;
@@ -29,68 +29,73 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{error, info, warn};
 
-use crate::settings::{self, Settings};
-use crate::signals::{Asked, Signals};
-use crate::state_folder::StateFolder;
+use crate::settings;
+use crate::settings::FixedSettings;
+use crate::signals::{SignalAction, Signals};
+use crate::state_folder::StateDir;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long workers that were told to stop have, before they are killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A worker that crashes sooner than this is not replaced at once.
-const RESTART_PAUSE: Duration = Duration::from_secs(1);
+const RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_DRAINING: usize = 64;
 const BUSY: &str = "an upgrade is already under way";
 
 struct Supervisor {
     program: PathBuf,
     arguments: Vec<OsString>,
-    folder: StateFolder,
-    holdings: Arc<Mutex<Holdings>>,
-    porter: Porter,
-    fixed: Settings,
-    run: u64,
+    state_dir: StateDir,
+    fd_store: Arc<Mutex<FdStore>>,
+    file_broker: FileBroker,
+    fixed: FixedSettings,
+    run_id: u64,
     /// Of the latest worker that was started. Peers may have met even one that failed.
     generation: u64,
-    serving: Option<(Child, Instant)>,
-    starting: Option<Starting>,
-    draining: Vec<Child>,
+    serving: Option<(WorkerProcess, Instant)>,
+    starting: Option<StartingWorker>,
+    draining: Vec<WorkerProcess>,
     /// A worker that crashed. Its sockets are kept for its replacement.
     crashed: Option<u32>,
     is_stopping: bool,
-    news: mpsc::Sender<(u32, News)>,
+    events: mpsc::Sender<(u32, ProcessEvent)>,
 }
 
-struct Starting {
-    child: Child,
+struct StartingWorker {
+    child: WorkerProcess,
     deadline: Instant,
     /// Whether the serving worker waits for the outcome.
-    was_asked: bool,
+    was_requested: bool,
     /// Whether there has been a reload since it may have read the file.
     is_stale: bool,
 }
 
 /// Runs workers with `arguments` until the last has ended.
-pub async fn supervise(file: &Path, plan: &Plan, arguments: Vec<OsString>) -> Result<()> {
-    let depot = Depot::activated().context("cannot use the sockets from systemd")?;
+pub async fn supervise(file: &Path, config: &Config, arguments: Vec<OsString>) -> Result<()> {
+    let sockets = SocketStore::activated().context("cannot use the sockets from systemd")?;
     // Signals keep their usual effect while this waits for a node that is stopping.
-    let folder = StateFolder::hold(Some(file), plan).await?;
+    let state_dir = StateDir::lock(Some(file), config).await?;
     let mut signals = Signals::watch(true)?;
-    let (news, mut inbox) = mpsc::channel(64);
+    let (events, mut inbox) = mpsc::channel(64);
     let mut supervisor = Supervisor {
-        program: own_path()?,
+        program: executable_path()?,
         arguments,
-        folder,
-        porter: Porter::new(file, &plan.node.state_dir, crate::confinement::user(plan)?),
-        holdings: Mutex::new(Holdings { depot, kept: Default::default() }).into(),
-        fixed: settings::until_restart(plan),
-        run: fastrand::u64(..),
+        state_dir,
+        file_broker: FileBroker::new(
+            file,
+            &config.node.state_dir,
+            crate::confinement::user(config)?,
+        ),
+        fd_store: Mutex::new(FdStore { sockets, named_fds: Default::default() }).into(),
+        fixed: settings::until_restart(config),
+        run_id: fastrand::u64(..),
         generation: 0,
         serving: None,
         starting: None,
         draining: Vec::new(),
         crashed: None,
         is_stopping: false,
-        news,
+        events,
     };
     supervisor.start_worker(false)?;
     let mut kill_at = None;
@@ -105,18 +110,18 @@ pub async fn supervise(file: &Path, plan: &Plan, arguments: Vec<OsString>) -> Re
         tokio::select! {
             biased;
             asked = signals.next() => match asked {
-                Asked::Reload => supervisor.reload().await,
-                Asked::Upgrade => supervisor.upgrade(false).await,
-                Asked::Drain => supervisor.stop(Order::Drain).await,
-                Asked::Stop => {
+                SignalAction::Reload => supervisor.reload().await,
+                SignalAction::Upgrade => supervisor.upgrade(false).await,
+                SignalAction::Drain => supervisor.stop(WorkerCommand::Drain).await,
+                SignalAction::Stop => {
                     kill_at = kill_at.or(Some(Instant::now() + STOP_TIMEOUT));
-                    supervisor.stop(Order::Stop).await;
+                    supervisor.stop(WorkerCommand::Stop).await;
                 }
             },
-            Some((pid, news)) = inbox.recv() => supervisor.hear(pid, news).await?,
+            Some((pid, news)) = inbox.recv() => supervisor.handle_event(pid, news).await?,
             () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
                 ensure!(deadline != kill_at, "a worker did not stop, and was killed");
-                supervisor.give_up(anyhow!("it was not ready within {START_TIMEOUT:?}")).await?;
+                supervisor.abort_start(anyhow!("it was not ready within {START_TIMEOUT:?}")).await?;
             }
         }
     }
@@ -124,39 +129,37 @@ pub async fn supervise(file: &Path, plan: &Plan, arguments: Vec<OsString>) -> Re
 }
 
 impl Supervisor {
-    fn children(&mut self) -> impl Iterator<Item = &mut Child> {
-        let (serving, starting) = (
-            self.serving.iter_mut().map(|(child, _)| child),
-            self.starting.iter_mut().map(|it| &mut it.child),
-        );
+    fn children(&mut self) -> impl Iterator<Item = &mut WorkerProcess> {
+        let serving = self.serving.iter_mut().map(|(child, _)| child);
+        let starting = self.starting.iter_mut().map(|it| &mut it.child);
         serving.chain(starting).chain(&mut self.draining)
     }
 
-    fn start_worker(&mut self, was_asked: bool) -> Result<()> {
+    fn start_worker(&mut self, was_requested: bool) -> Result<()> {
         let (elders, inlets) =
-            self.children().map(|child| (child.generation, child.inlet.clone())).unzip();
+            self.children().map(|child| (child.generation, child.packet_socket.clone())).unzip();
         self.generation += 1;
-        let welcome = Welcome {
-            run: self.run,
+        let welcome = WorkerInit {
+            run: self.run_id,
             generation: self.generation,
             elders,
             fixed: self.fixed.clone(),
         };
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).env_remove("NOTIFY_SOCKET");
-        let child = Child::spawn(
+        let child = WorkerProcess::spawn(
             command,
             welcome,
             inlets,
-            self.holdings.clone(),
-            self.porter.clone(),
-            self.news.clone(),
+            self.fd_store.clone(),
+            self.file_broker.clone(),
+            self.events.clone(),
         );
         let child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
-        self.starting = Some(Starting {
+        self.starting = Some(StartingWorker {
             child,
             deadline: Instant::now() + START_TIMEOUT,
-            was_asked,
+            was_requested,
             is_stale: false,
         });
         Ok(())
@@ -168,7 +171,7 @@ impl Supervisor {
             notify(
                 [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now().ok()),
             );
-            child.order(&Order::Reload).await;
+            child.send(&WorkerCommand::Reload).await;
         }
     }
 
@@ -189,49 +192,55 @@ impl Supervisor {
         }
     }
 
-    async fn stop(&mut self, order: Order) {
+    async fn stop(&mut self, order: WorkerCommand) {
         if !std::mem::replace(&mut self.is_stopping, true) {
             notify([NotifyState::Stopping]);
         }
         for child in self.children() {
-            child.order(&order).await;
+            child.send(&order).await;
         }
     }
 
-    async fn hear(&mut self, pid: u32, news: News) -> Result<()> {
+    async fn handle_event(&mut self, pid: u32, news: ProcessEvent) -> Result<()> {
         let is_starting = self.starting.as_ref().is_some_and(|starting| starting.child.pid == pid);
         let is_serving = self.serving.as_ref().is_some_and(|(child, _)| child.pid == pid);
         match news {
-            News::Said(Event::Ready { version }) if is_starting => self.promote(version).await?,
-            News::Said(Event::Failed { why, is_configuration }) if is_starting => {
-                self.give_up(failure(why, is_configuration)).await?;
+            ProcessEvent::Message(WorkerEvent::Ready { version }) if is_starting => {
+                self.promote(version).await?
             }
-            News::Said(Event::Failed { why, .. }) if is_serving => return Err(anyhow!(why)),
-            News::Said(Event::WantsUpgrade) if is_serving => self.upgrade(true).await,
-            News::Said(Event::Draining) if is_serving => {
+            ProcessEvent::Message(WorkerEvent::Failed { why, is_configuration }) if is_starting => {
+                self.abort_start(failure(why, is_configuration)).await?;
+            }
+            ProcessEvent::Message(WorkerEvent::Failed { why, .. }) if is_serving => {
+                return Err(anyhow!(why));
+            }
+            ProcessEvent::Message(WorkerEvent::WantsUpgrade) if is_serving => {
+                self.upgrade(true).await
+            }
+            ProcessEvent::Message(WorkerEvent::Draining) if is_serving => {
                 // Not STOPPING=1, from which systemd would count its own, shorter, timeout.
                 notify([NotifyState::Status("draining")]);
                 self.is_stopping = true;
-                if let Some(Starting { was_asked, .. }) = self.starting.take() {
-                    self.refuse_upgrade(anyhow!("the node is stopping"), was_asked).await;
+                if let Some(StartingWorker { was_requested, .. }) = self.starting.take() {
+                    self.refuse_upgrade(anyhow!("the node is stopping"), was_requested).await;
                 }
             }
-            News::Said(Event::Reloaded) if !self.is_stopping => {
+            ProcessEvent::Message(WorkerEvent::Reloaded) if !self.is_stopping => {
                 self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
                 notify([NotifyState::Ready])
             }
-            News::Said(_) => {}
-            News::Exited(status) => {
+            ProcessEvent::Message(_) => {}
+            ProcessEvent::Exited(status) => {
                 let status = status?;
-                self.folder.forget(pid);
+                self.state_dir.remove_socket(pid);
                 self.draining.retain(|child| child.pid != pid);
                 if is_serving && !status.success() && !self.is_stopping {
                     error!("worker {pid} has ended ({status}); starting another");
                     return self.replace_crashed(pid).await;
                 }
-                self.holdings.lock().depot.release_all(pid);
+                self.fd_store.lock().sockets.release_all(pid);
                 if is_starting {
-                    self.give_up(anyhow!(
+                    self.abort_start(anyhow!(
                         "{} ended before it was ready ({status})",
                         self.program.display()
                     ))
@@ -239,7 +248,12 @@ impl Supervisor {
                 } else if is_serving {
                     // A worker that stops in order waits for the others, so their time is up.
                     self.serving = None;
-                    self.stop(if status.success() { Order::Stop } else { Order::Drain }).await;
+                    self.stop(if status.success() {
+                        WorkerCommand::Stop
+                    } else {
+                        WorkerCommand::Drain
+                    })
+                    .await;
                 }
             }
         }
@@ -251,30 +265,33 @@ impl Supervisor {
         let Some(pid) = self.starting.as_ref().map(|starting| starting.child.pid) else {
             return Ok(());
         };
-        if let Err(why) = self.folder.point_to(pid) {
-            return self.give_up(why).await;
+        if let Err(why) = self.state_dir.set_serving_worker(pid) {
+            return self.abort_start(why).await;
         }
-        let Some(Starting { mut child, was_asked, is_stale, .. }) = self.starting.take() else {
+        let Some(StartingWorker { mut child, was_requested, is_stale, .. }) = self.starting.take()
+        else {
             return Ok(());
         };
         if is_stale {
-            child.order(&Order::Reload).await;
+            child.send(&WorkerCommand::Reload).await;
         }
 
-        if let Some((mut earlier, _)) = self.serving.replace((child, Instant::now())) {
+        if let Some((mut previous, _)) = self.serving.replace((child, Instant::now())) {
             info!(
                 "upgraded to farspan {version}: worker {pid} serves, and worker {} drains",
-                earlier.pid
+                previous.pid
             );
-            earlier.order(&Order::Retire).await;
-            if was_asked {
-                earlier.order(&Order::Upgraded { outcome: Ok(Upgraded { pid, version }) }).await;
+            previous.send(&WorkerCommand::Retire).await;
+            if was_requested {
+                previous
+                    .send(&WorkerCommand::Upgraded { outcome: Ok(Upgraded { pid, version }) })
+                    .await;
             }
-            self.draining.push(earlier);
+            self.draining.push(previous);
         }
-        let depot = &mut self.holdings.lock().depot;
+        let depot = &mut self.fd_store.lock().sockets;
         self.crashed.take().inspect(|&crashed| depot.release_all(crashed));
-        depot.unclaimed().for_each(|address| {
+        depot.unused_activated().for_each(|address| {
             warn!("systemd passed a socket on {address}, where no service listens")
         });
         notify([NotifyState::Ready]);
@@ -282,15 +299,15 @@ impl Supervisor {
     }
 
     /// Kills the starting worker. If it was the first, that is the end of the node.
-    async fn give_up(&mut self, why: anyhow::Error) -> Result<()> {
-        let was_asked = self.starting.take().is_some_and(|starting| starting.was_asked);
+    async fn abort_start(&mut self, why: anyhow::Error) -> Result<()> {
+        let was_asked = self.starting.take().is_some_and(|starting| starting.was_requested);
         match self.serving {
             Some(_) => self.refuse_upgrade(why, was_asked).await,
             None if self.is_stopping => {}
             // Clients wait in the backlog, and earlier workers drain on, until the file is mended.
             None if self.crashed.is_some() => {
                 error!("cannot replace the worker, still trying: {why:#}");
-                sleep_until(Instant::now() + RESTART_PAUSE).await;
+                sleep_until(Instant::now() + RESTART_DELAY).await;
                 self.start_worker(false)?;
             }
             None => return Err(why),
@@ -302,21 +319,21 @@ impl Supervisor {
         let why = format!("did not upgrade, and the running worker carries on: {why:#}");
         error!("{why}");
         if let Some((child, _)) = self.serving.as_mut().filter(|_| was_asked) {
-            child.order(&Order::Upgraded { outcome: Err(why) }).await;
+            child.send(&WorkerCommand::Upgraded { outcome: Err(why) }).await;
         }
     }
 
     async fn replace_crashed(&mut self, pid: u32) -> Result<()> {
         self.crashed = Some(pid);
         if let Some((_, since)) = self.serving.take() {
-            sleep_until(since + RESTART_PAUSE).await;
+            sleep_until(since + RESTART_DELAY).await;
         }
         if self.starting.is_some() {
             return Ok(());
         }
         if self.draining.is_empty() {
             // Peers then drop the dead worker's trunks at once.
-            self.run = fastrand::u64(..);
+            self.run_id = fastrand::u64(..);
         }
         self.start_worker(false)
     }
@@ -324,7 +341,7 @@ impl Supervisor {
 
 /// Where the binary is to be found from now on: by the path that it was run by, whose links an
 /// installer may point elsewhere.
-pub fn own_path() -> Result<PathBuf> {
+pub fn executable_path() -> Result<PathBuf> {
     let real = std::env::current_exe().context("cannot find this program's file")?;
     let given = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let search = std::env::var_os("PATH").unwrap_or_default();

@@ -11,33 +11,31 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
-use farspan_config::{Etcd, Plan};
-use farspan_fleet::{Follower, Revision, Standing};
-use farspan_model::NodeName;
-use farspan_model::Protocol;
+use farspan_config::{Config, EtcdConfig};
+use farspan_fleet::{FleetStatus, Follower, Revision};
+use farspan_model::{NodeName, Protocol};
+use farspan_net::{BoundSockets, ListenKey};
 use farspan_records::Recorder;
-use farspan_records::store::Store;
-use farspan_shield::{Setup, Shield};
-use farspan_transport::{Bound, Spot};
+use farspan_records::store::FlowStore;
+use farspan_shield::{Shield, ShieldContext};
 use parking_lot::Mutex;
-use reload::{Follows, Sources, merge};
+use reload::{ConfigSources, FleetRunner, merge};
 pub use reload::{Reloaded, merge_last_good};
-use stop::Deadline;
+use stop::StopDeadline;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{error, info};
 
-use crate::confinement::Confinement;
-use crate::control;
+use crate::confinement::SandboxState;
 use crate::logging::FlowLog;
 use crate::membership::Membership;
-use crate::node::{Inheritance, Joining, Node, Phase};
-use crate::signals::{Asked, Signals};
+use crate::node::{HandoverState, Node, NodePhase, PendingJoin};
+use crate::signals::{SignalAction, Signals};
 use crate::state_folder::ControlSocket;
 use crate::status::Status;
-use crate::supervisor::{Link, Order, Upgraded};
+use crate::supervisor::{SupervisorClient, Upgraded, WorkerCommand};
 use crate::wiring::{admin_token, fleet_settings, records_settings};
-use crate::{admin, settings};
+use crate::{admin, control, settings};
 
 pub struct Worker {
     pub node: Arc<Node>,
@@ -49,129 +47,136 @@ pub struct Worker {
     pub reloads_applied: AtomicU64,
     pub reloads_refused: AtomicU64,
     /// Held through each change of them.
-    sources: tokio::sync::Mutex<Sources>,
-    etcd: watch::Sender<Option<Etcd>>,
-    fleet: watch::Sender<Standing>,
-    confinement: Confinement,
+    sources: tokio::sync::Mutex<ConfigSources>,
+    etcd: watch::Sender<Option<EtcdConfig>>,
+    fleet: watch::Sender<FleetStatus>,
+    sandbox: SandboxState,
     /// What `reload` reads.
     file: Option<PathBuf>,
     pub state_dir: PathBuf,
     /// What it was started with, and a reload cannot change.
-    fixed: [settings::Settings; 2],
+    fixed: [settings::FixedSettings; 2],
     /// `[node]`, as it is in force.
-    pub settings: Mutex<farspan_config::Node>,
-    deadline: Deadline,
-    supervisor: Option<Arc<Link>>,
+    pub settings: Mutex<farspan_config::NodeConfig>,
+    deadline: StopDeadline,
+    supervisor: Option<Arc<SupervisorClient>>,
 }
 
 /// What to run, and under what.
-pub struct Launch {
-    pub plan: Plan,
+pub struct WorkerBuilder {
+    pub config: Config,
     /// One that it must start with. Otherwise it tries the last good one once it runs.
     pub revision: Option<Revision>,
-    pub confinement: Confinement,
+    pub sandbox: SandboxState,
     pub membership: Membership,
     pub file: Option<PathBuf>,
     /// `forward --threads`, which overrides the plan's.
     pub threads: Option<usize>,
     /// Without it, no command can reach the worker.
     pub control: Option<ControlSocket>,
-    pub inheritance: Inheritance,
+    pub handover: HandoverState,
     pub has_store: bool,
-    pub supervisor: Option<Arc<Link>>,
+    pub supervisor: Option<Arc<SupervisorClient>>,
 }
 
 /// A worker that serves, and has yet to heed its signals and orders.
-pub struct Started {
+pub struct StartedWorker {
     pub worker: Arc<Worker>,
-    joining: Option<Joining>,
+    joining: Option<PendingJoin>,
     servers: JoinSet<()>,
     signals: Signals,
 }
 
-impl Launch {
+impl WorkerBuilder {
     /// With no file, supervisor, control socket or store.
-    pub fn bare(membership: Membership, plan: Plan) -> Self {
+    pub fn new(membership: Membership, config: Config) -> Self {
         Self {
-            plan,
+            config,
             membership,
             revision: None,
-            confinement: Confinement::default(),
+            sandbox: SandboxState::default(),
             file: None,
             threads: None,
             control: None,
-            inheritance: Inheritance::none(),
+            handover: HandoverState::none(),
             has_store: false,
             supervisor: None,
         }
     }
     /// Takes no flow unless everything could be loaded and bound.
-    pub async fn start(self, log: FlowLog) -> Result<Started> {
+    pub async fn start(self, log: FlowLog) -> Result<StartedWorker> {
         let Self {
-            plan: own,
+            config: own,
             revision,
-            confinement,
+            sandbox,
             membership,
             file,
             threads,
             control,
-            mut inheritance,
+            mut handover,
             has_store,
             supervisor,
         } = self;
-        let mut plan = merge(&own, revision.as_ref(), &membership.name)?;
-        let etcd = watch::Sender::new(fleet_settings(&plan)?);
+        let mut config = merge(&own, revision.as_ref(), &membership.name)?;
+        let etcd = watch::Sender::new(fleet_settings(&config)?);
         let signals = Signals::watch(file.is_some())?;
-        let fixed = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
-        plan.node.threads = threads.unwrap_or(plan.node.threads);
-        let admin_token = watch::Sender::new(admin_token(&plan)?);
-        let spot =
-            plan.admin.as_ref().map(|admin| Spot::new(Protocol::Tcp, admin.listen, "[admin]"));
-        let admin = spot
-            .map(|spot| Bound::new(&inheritance.binder, spot, 1))
+        let fixed =
+            [settings::until_restart(&config), settings::until_upgrade(&config, &membership)];
+        config.node.threads = threads.unwrap_or(config.node.threads);
+        let admin_token = watch::Sender::new(admin_token(&config)?);
+        let listen_key = config
+            .admin
+            .as_ref()
+            .map(|admin| ListenKey::new(Protocol::Tcp, admin.listen, "[admin]"));
+        let admin = listen_key
+            .map(|listen_key| BoundSockets::new(&handover.binder, listen_key, 1))
             .transpose()
             .context("[admin]")?;
-        let recorder = Recorder::start(has_store.then(|| Store::within(&plan.node.state_dir)))?;
-        recorder.configure(records_settings(&plan)?);
-        let (folder, legacy) = (
-            control.is_some().then(|| plan.node.state_dir.clone()),
-            std::mem::take(&mut inheritance.shield),
-        );
+        let recorder = Recorder::start(has_store.then(|| FlowStore::new(&config.node.state_dir)))?;
+        recorder.configure(records_settings(&config)?);
+        let state_dir = control.is_some().then(|| config.node.state_dir.clone());
+        let legacy = std::mem::take(&mut handover.shield);
         let shield =
-            Shield::load(membership.name.clone(), &plan.shield, folder.as_ref(), legacy).await?;
+            Shield::load(membership.name.clone(), &config.shield, state_dir.as_ref(), legacy)
+                .await?;
         let record = {
-            let (recorder, log, shield) = (recorder.clone(), log.clone(), shield.clone());
+            let recorder = recorder.clone();
+            let log = log.clone();
+            let shield = shield.clone();
             move |record| {
-                shield.note(&record);
+                shield.on_flow_closed(&record);
                 log.record(recorder.record(record));
             }
         };
-        inheritance.authority = confinement.ca.clone().map(|ca| ca as _);
-        let (node, joining) = Node::start(&plan, membership, inheritance, shield, record).await?;
-        let (mesh, locker) = (node.router.mesh.clone(), supervisor.clone().map(|link| link as _));
-        node.shield.start(Setup { mesh, recorder: recorder.clone(), locker, folder }).await?;
+        handover.authority = sandbox.ca.clone().map(|ca| ca as _);
+        let (node, joining) = Node::start(&config, membership, handover, shield, record).await?;
+        let mesh = node.router.mesh.clone();
+        let link_store = supervisor.clone().map(|link| link as _);
+        node.shield
+            .start(ShieldContext { mesh, recorder: recorder.clone(), link_store, state_dir })
+            .await?;
         let (reloads_applied, reloads_refused) = Default::default();
         let worker = Arc::new(Worker {
             node,
             log,
             recorder,
-            share_with: plan.records.share_with.into(),
+            share_with: config.records.share_with.into(),
             admin_address: admin.as_ref().map(|bound| bound.address),
             admin_token,
-            sources: Sources { file: own, revision: revision.clone() }.into(),
+            sources: ConfigSources { file: own, revision: revision.clone() }.into(),
             etcd,
             fleet: watch::Sender::default(),
-            confinement,
+            sandbox,
             reloads_applied,
             reloads_refused,
             file,
-            state_dir: plan.node.state_dir.clone(),
+            state_dir: config.node.state_dir.clone(),
             fixed,
-            settings: plan.node.into(),
-            deadline: Deadline::default(),
+            settings: config.node.into(),
+            deadline: StopDeadline::default(),
             supervisor,
         });
-        crate::tail::share(&worker);
+        crate::tail::serve_peers(&worker);
         let mut servers = JoinSet::new();
         if let Some(bound) = admin {
             info!("the dashboard is at http://{}/", bound.address);
@@ -181,10 +186,11 @@ impl Launch {
             servers.spawn(follow_fleet(&worker, revision).await);
             servers.spawn(control::serve(socket, worker.clone()));
             let folder: Arc<Path> = worker.state_dir.as_path().into();
-            worker.node.pools.set_elders(Box::new(move |token| {
-                let (folder, request) = (folder.clone(), control::Request::Cancel { token });
+            worker.node.pools.set_cancel_fallback(Box::new(move |token| {
+                let folder = folder.clone();
+                let request = control::ControlRequest::Cancel { token };
                 Box::pin(async move {
-                    control::ask_others::<Option<_>>(&folder, std::process::id(), &request)
+                    control::call_others::<Option<_>>(&folder, std::process::id(), &request)
                         .await
                         .into_iter()
                         .flatten()
@@ -192,7 +198,7 @@ impl Launch {
                 })
             }));
         }
-        Ok(Started { worker, joining, servers, signals })
+        Ok(StartedWorker { worker, joining, servers, signals })
     }
 }
 
@@ -201,10 +207,11 @@ async fn follow_fleet(
     worker: &Arc<Worker>,
     running: Option<Revision>,
 ) -> impl Future<Output = ()> + use<> {
-    let (name, etcd, mut phase) =
-        (worker.node.ledger.node.clone(), worker.etcd.subscribe(), worker.node.phase.subscribe());
+    let name = worker.node.registry.node.clone();
+    let etcd = worker.etcd.subscribe();
+    let mut phase = worker.node.phase.subscribe();
     let mut follower = Follower::new(
-        Follows(worker.clone()),
+        FleetRunner(worker.clone()),
         name,
         &worker.state_dir,
         running,
@@ -217,13 +224,13 @@ async fn follow_fleet(
     async move {
         tokio::select! {
             biased;
-            _ = phase.wait_for(|&phase| phase != Phase::Serving) => {}
+            _ = phase.wait_for(|&phase| phase != NodePhase::Serving) => {}
             () = follower.run(etcd) => {}
         }
     }
 }
 
-impl Started {
+impl StartedWorker {
     /// Serves until it is stopped or has drained.
     pub async fn run(self) -> Result<()> {
         self.run_until(pending()).await
@@ -233,7 +240,7 @@ impl Started {
     pub async fn run_until(self, end: impl Future<Output = ()>) -> Result<()> {
         let mut end = std::pin::pin!(end);
         let Self { worker, joining, mut servers, mut signals } = self;
-        let _ca = worker.confinement.ca.clone().map(|ca| ca.watch(worker.clone())).transpose()?;
+        let _ca = worker.sandbox.ca.clone().map(|ca| ca.watch(worker.clone())).transpose()?;
         let mut joined = std::pin::pin!(async {
             if let Some(joining) = joining {
                 worker.node.join(joining).await?;
@@ -242,19 +249,19 @@ impl Started {
         });
         // The first of these to finish ends the worker.
         let mut endings = JoinSet::new();
-        endings.spawn(worker.clone().drain_when_asked());
+        endings.spawn(worker.clone().drain_on_request());
         let outcome = loop {
             let order = tokio::select! {
                 failure = &mut joined => break failure,
                 () = &mut end => break Ok(()),
                 Some(_) = endings.join_next() => break Ok(()),
                 Some(_) = servers.join_next() => continue,
-                Some(order) = async { Some(worker.supervisor.as_ref()?.next_order().await) } => order,
+                Some(order) = async { Some(worker.supervisor.as_ref()?.next_command().await) } => order,
                 asked = signals.next() => match asked {
-                    Asked::Drain => Order::Drain,
-                    Asked::Stop => Order::Stop,
-                    Asked::Reload => Order::Reload,
-                    Asked::Upgrade => {
+                    SignalAction::Drain => WorkerCommand::Drain,
+                    SignalAction::Stop => WorkerCommand::Stop,
+                    SignalAction::Reload => WorkerCommand::Reload,
+                    SignalAction::Upgrade => {
                         let own = worker.clone();
                         servers.spawn(async move { _ = own.upgrade().await.inspect_err(|why| error!("{why:#}")) });
                         continue;
@@ -263,18 +270,18 @@ impl Started {
             };
             let own = worker.clone();
             match order {
-                Order::Stop => break Ok(()),
-                Order::Drain => worker.stop_within(worker.settings.lock().stop_timeout()),
-                Order::Retire => _ = endings.spawn(own.retire()),
-                Order::Reload => _ = servers.spawn(async move { _ = own.reload().await }),
-                Order::Upgraded { outcome } => {
+                WorkerCommand::Stop => break Ok(()),
+                WorkerCommand::Drain => worker.stop_within(worker.settings.lock().stop_timeout()),
+                WorkerCommand::Retire => _ = endings.spawn(own.retire()),
+                WorkerCommand::Reload => _ = servers.spawn(async move { _ = own.reload().await }),
+                WorkerCommand::Upgraded { outcome } => {
                     _ = worker.supervisor.as_ref().map(|link| link.on_upgraded(outcome))
                 }
             }
         };
         worker.node.stop().await;
         worker.recorder.close().await;
-        if *worker.node.phase.borrow() == Phase::Retired {
+        if *worker.node.phase.borrow() == NodePhase::Retired {
             info!("worker {} has drained", std::process::id())
         } else {
             info!("stopped")
@@ -288,9 +295,9 @@ impl Worker {
         let fleet = self.etcd.borrow().is_some().then(|| self.fleet.borrow().clone());
         let mut status = Status {
             fleet,
-            sandbox: self.confinement.report.clone(),
+            sandbox: self.sandbox.report.clone(),
             records: self.recorder.status(),
-            shield: self.node.shield.report(),
+            shield: self.node.shield.status(),
             ..self.node.status().await
         };
         if self.deadline.is_set() {
@@ -307,7 +314,7 @@ impl Worker {
             .context("only a node that `farspan run` started can be upgraded")?;
         self.node.ensure_serving()?;
         let upgraded = supervisor.upgrade().await?;
-        let _ = self.node.phase.subscribe().wait_for(|&phase| phase == Phase::Retired).await;
+        let _ = self.node.phase.subscribe().wait_for(|&phase| phase == NodePhase::Retired).await;
         Ok(upgraded)
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use farspan_config::Plan;
+use farspan_config::Config;
 use farspan_mesh::JoinError;
-use farspan_mesh::trust::{Identity, invitation_id};
-use farspan_wire::Token;
+use farspan_mesh::proto::token::JoinToken;
+use farspan_mesh::trust::{NodeIdentity, invitation_id};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -16,33 +16,33 @@ use super::Worker;
 use crate::membership::{identity, rejoining_name};
 
 /// While the CA's node cannot be reached, the pause between tries doubles from the first to the last.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LAST_PAUSE: Duration = Duration::from_secs(3600);
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
 impl Worker {
     /// Does nothing for a node that is still a member, or still has the token that it joined by.
-    pub async fn rejoin_if_shut_out(self: Arc<Self>) {
-        let plan = self.sources.lock().await.file.clone();
-        let Some((old, token)) = new_token(&plan) else { return };
-        let mut pause = FIRST_PAUSE;
+    pub async fn rejoin_if_revoked(self: Arc<Self>) {
+        let config = self.sources.lock().await.file.clone();
+        let Some((old, token)) = new_token(&config) else { return };
+        let mut pause = MIN_BACKOFF;
         while self.node.ensure_serving().is_ok() {
-            match self.rejoin(&plan, &old, &token).await {
+            match self.rejoin(&config, &old, &token).await {
                 Ok(()) => return,
                 Err(why) if matches!(why.downcast_ref(), Some(JoinError::Unreachable(_))) => {}
                 Err(why) => return warn!("cannot join the mesh again: {why:#}"),
             }
             sleep(pause).await;
-            pause = LAST_PAUSE.min(2 * pause);
+            pause = MAX_BACKOFF.min(2 * pause);
         }
     }
 
-    async fn rejoin(&self, plan: &Plan, old: &Identity, token: &Token) -> Result<()> {
+    async fn rejoin(&self, config: &Config, old: &NodeIdentity, token: &JoinToken) -> Result<()> {
         let dialer = &self.node.router.dialer;
-        let transports = plan.mesh.transports();
+        let transports = config.mesh.transports();
         if farspan_mesh::is_member(old, token, dialer, &transports).await? {
             return Ok(());
         }
-        let name = rejoining_name(plan, old, token)?;
+        let name = rejoining_name(config, old, token)?;
         let new =
             farspan_mesh::rejoin(old, &self.state_dir, token, name, dialer, &transports).await?;
         info!("joined the mesh again as {}, with a new key", new.name);
@@ -51,10 +51,10 @@ impl Worker {
 }
 
 /// The node's identity, and a token for its mesh that it has not joined by.
-fn new_token(plan: &Plan) -> Option<(Identity, Token)> {
+fn new_token(config: &Config) -> Option<(NodeIdentity, JoinToken)> {
     // The token's file or variable may have been removed since the node joined.
-    let token = plan.mesh.token().ok()??;
-    let old = identity(plan).ok()??;
+    let token = config.mesh.token().ok()??;
+    let old = identity(config).ok()??;
     let joined_by = old.inviter.as_ref()?.invitation.as_ref();
     let is_new = joined_by != Some(&invitation_id(&token.secret));
     (is_new && old.ca_fingerprint() == token.ca_fingerprint).then_some((old, token))

@@ -6,27 +6,27 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
-use farspan_config::Plan;
-use farspan_fleet::{Revision, Runner};
+use farspan_config::Config;
+use farspan_fleet::{Revision, RevisionRunner};
 use farspan_model::NodeName;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
 use super::Worker;
-use crate::control::{self, Request};
+use crate::control::ControlRequest;
 use crate::membership::Membership;
 use crate::output::plural;
-use crate::settings;
-use crate::supervisor::Event;
+use crate::supervisor::WorkerEvent;
 use crate::wiring::{admin_token, fleet_settings, records_settings};
+use crate::{control, settings};
 
-pub(super) struct Sources {
-    pub file: Plan,
+pub(super) struct ConfigSources {
+    pub file: Config,
     pub revision: Option<Revision>,
 }
 
 /// The worker, as the fleet's follower sees it.
-pub(super) struct Follows(pub Arc<Worker>);
+pub(super) struct FleetRunner(pub Arc<Worker>);
 
 /// The outcome of a reload. Its JSON form is public.
 #[derive(Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl Worker {
         if outcome.is_ok() { &self.reloads_applied } else { &self.reloads_refused }
             .fetch_add(1, Relaxed);
         if let Some(supervisor) = &self.supervisor {
-            supervisor.tell(&Event::Reloaded).await;
+            supervisor.send(&WorkerEvent::Reloaded).await;
         }
         outcome
     }
@@ -63,41 +63,42 @@ impl Worker {
             )
         };
         let own = self.load().inspect_err(unread)?.1;
-        let plan = merge_last_good(&own, &self.node.ledger.node).unwrap_or(own);
-        self.share_with.lock().clone_from(&plan.records.share_with);
-        match records_settings(&plan) {
+        let config = merge_last_good(&own, &self.node.registry.node).unwrap_or(own);
+        self.share_with.lock().clone_from(&config.records.share_with);
+        match records_settings(&config) {
             Ok(settings) => self.recorder.configure(settings),
             Err(why) => {
                 error!("worker {} keeps its settings for records: {why:#}", std::process::id())
             }
         }
-        match self.node.shield.prepare(&plan.shield).await {
+        match self.node.shield.prepare(&config.shield).await {
             Ok(shield) => self.node.shield.commit(shield),
             Err(why) => {
                 error!("worker {} keeps its settings for the shield: {why:#}", std::process::id())
             }
         }
-        self.node.enforce(&plan).await.inspect_err(unread)
+        self.node.enforce(&config).await.inspect_err(unread)
     }
 
     /// Has the workers that drain do so.
-    pub async fn enforce_elsewhere(&self) -> usize {
-        control::ask_others::<usize>(&self.state_dir, std::process::id(), &Request::Enforce)
+    pub async fn enforce_on_draining(&self) -> usize {
+        control::call_others::<usize>(&self.state_dir, std::process::id(), &ControlRequest::Enforce)
             .await
             .iter()
             .sum()
     }
 
     async fn try_reload(&self) -> Result<Reloaded> {
-        let (mut sources, (file, own)) = (self.sources.lock().await, self.load()?);
-        let plan = merge(&own, sources.revision.as_ref(), &self.node.ledger.node)?;
+        let mut sources = self.sources.lock().await;
+        let (file, own) = self.load()?;
+        let config = merge(&own, sources.revision.as_ref(), &self.node.registry.node)?;
         let reloaded = |closed| Reloaded {
             file: file.display().to_string(),
-            services: plan.services.len(),
+            services: config.services.len(),
             closed,
         };
-        let membership = Membership::to_run(file, &plan)?;
-        let now = [settings::until_restart(&plan), settings::until_upgrade(&plan, &membership)];
+        let membership = Membership::for_run(file, &config)?;
+        let now = [settings::until_restart(&config), settings::until_upgrade(&config, &membership)];
         let remedies = ["a restart", "`farspan upgrade` or a restart"];
         let changes = self
             .fixed
@@ -108,54 +109,55 @@ impl Worker {
         if let changes @ [_, ..] = &changes.collect::<Vec<_>>()[..] {
             bail!("{}", changes.join("; "));
         }
-        if !self.confinement.suits(&plan) {
+        if !self.sandbox.allows(&config) {
             self.upgrade().await.context(
                 "the change needs a new worker, since this one's sandbox does not allow it",
             )?;
             return Ok(reloaded(0));
         }
-        let (token, records, etcd) =
-            (admin_token(&plan)?, records_settings(&plan)?, fleet_settings(&plan)?);
-        let shield = self.node.shield.prepare(&plan.shield).await?;
-        let closed = self.node.apply(&plan).await?;
+        let token = admin_token(&config)?;
+        let records = records_settings(&config)?;
+        let etcd = fleet_settings(&config)?;
+        let shield = self.node.shield.prepare(&config.shield).await?;
+        let closed = self.node.apply(&config).await?;
         self.node.shield.commit(shield);
         self.recorder.configure(records);
-        self.share_with.lock().clone_from(&plan.records.share_with);
+        self.share_with.lock().clone_from(&config.records.share_with);
         self.admin_token.send_if_modified(|old| std::mem::replace(old, token) != *old);
-        self.settings.lock().clone_from(&plan.node);
+        self.settings.lock().clone_from(&config.node);
         self.etcd.send_replace(etcd);
         sources.file = own;
         drop(sources);
-        Ok(reloaded(closed + self.enforce_elsewhere().await))
+        Ok(reloaded(closed + self.enforce_on_draining().await))
     }
 
-    fn load(&self) -> Result<(&PathBuf, Plan)> {
+    fn load(&self) -> Result<(&PathBuf, Config)> {
         let file = self.file.as_ref().context("this node was started with no file")?;
-        let plan = farspan_config::load(file)?;
-        ensure!(!plan.is_empty, "{} is empty", file.display());
-        Ok((file, plan))
+        let config = farspan_config::load(file)?;
+        ensure!(!config.is_empty, "{} is empty", file.display());
+        Ok((file, config))
     }
 }
 
-impl Runner for Follows {
-    async fn adopt(&self, revision: Option<&Revision>) -> Result<()> {
+impl RevisionRunner for FleetRunner {
+    async fn apply(&self, revision: Option<&Revision>) -> Result<()> {
         let Self(worker) = self;
         let mut sources = worker.sources.lock().await;
-        let plan = merge(&sources.file, revision, &worker.node.ledger.node)?;
-        if plan.fleet.is_some() {
-            Membership::of(&plan)?;
-            worker.node.apply(&plan).await?;
+        let config = merge(&sources.file, revision, &worker.node.registry.node)?;
+        if config.fleet.is_some() {
+            Membership::of(&config)?;
+            worker.node.apply(&config).await?;
         }
         sources.revision = revision.cloned();
         Ok(())
     }
 
     async fn on_stored(&self) {
-        self.0.enforce_elsewhere().await;
+        self.0.enforce_on_draining().await;
     }
 
     async fn is_ready(&self) -> bool {
-        self.0.node.unreadiness().await.is_none()
+        self.0.node.not_ready_reason().await.is_none()
     }
 }
 
@@ -170,13 +172,13 @@ impl std::fmt::Display for Reloaded {
     }
 }
 
-pub fn merge(file: &Plan, revision: Option<&Revision>, node: &NodeName) -> Result<Plan> {
+pub fn merge(file: &Config, revision: Option<&Revision>, node: &NodeName) -> Result<Config> {
     let Some(Revision { number, text }) = revision else { return Ok(file.clone()) };
     Ok(file.with_revision(text, &format!("revision {number}"), node)?)
 }
 
 /// With the revision that is on disk.
-pub fn merge_last_good(file: &Plan, node: &NodeName) -> Result<Plan> {
+pub fn merge_last_good(file: &Config, node: &NodeName) -> Result<Config> {
     let revision = file
         .fleet
         .as_ref()

@@ -8,18 +8,18 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Worker;
-use crate::node::Phase;
+use crate::node::NodePhase;
 use crate::state_folder;
-use crate::supervisor::Event;
+use crate::supervisor::WorkerEvent;
 
 /// How often a worker that has drained looks whether the others have too.
-const OTHERS_POLL: Duration = Duration::from_millis(20);
+const WORKERS_POLL: Duration = Duration::from_millis(20);
 
 /// When the node is to have stopped, once it has been told to.
 #[derive(Default)]
-pub(super) struct Deadline(watch::Sender<Option<Instant>>);
+pub(super) struct StopDeadline(watch::Sender<Option<Instant>>);
 
-impl Deadline {
+impl StopDeadline {
     pub fn is_set(&self) -> bool {
         self.0.borrow().is_some()
     }
@@ -41,7 +41,7 @@ impl Worker {
     pub async fn drain(&self, limit: Option<Duration>) -> Duration {
         let limit = limit.unwrap_or(self.settings.lock().drain_timeout());
         if let Some(supervisor) = &self.supervisor {
-            supervisor.tell(&Event::Draining).await;
+            supervisor.send(&WorkerEvent::Draining).await;
         }
         self.stop_within(limit);
         limit
@@ -53,14 +53,14 @@ impl Worker {
     }
 
     /// Returns when the worker has been told to stop, and has nothing left to wait for.
-    pub(super) async fn drain_when_asked(self: Arc<Self>) {
+    pub(super) async fn drain_on_request(self: Arc<Self>) {
         let _ = self.deadline.0.subscribe().wait_for(Option::is_some).await;
         let drain = async {
-            let is_serving = *self.node.phase.borrow() == Phase::Serving;
+            let is_serving = *self.node.phase.borrow() == NodePhase::Serving;
             self.node.drain().await;
             // Commands reach the node through the worker that served last, so that one ends last.
             while is_serving && self.has_other_workers() {
-                sleep(OTHERS_POLL).await;
+                sleep(WORKERS_POLL).await;
             }
         };
         tokio::select! {

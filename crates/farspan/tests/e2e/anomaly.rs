@@ -8,8 +8,8 @@ use farspan_lab::crowd::Crowd;
 use farspan_lab::load::Load;
 use farspan_lab::{Node, eventually, sandbox};
 use farspan_model::Record;
-use farspan_records::store::{Journal, Store};
-use farspan_records::{Block, unix_millis};
+use farspan_records::store::{FlowStore, Journal};
+use farspan_records::{RecordBatch, unix_millis};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -45,7 +45,7 @@ fn a_crowd_raises_no_alert_and_a_changed_mix_one_that_names_what_moved_and_block
         let mut node = Node::new("ams", &format!("{ENFORCE}\n{}", forward(&load, "")));
         // A fifth of the history is the same attack, which is too much to pass for outliers.
         let (mut random, now, mut attacks) = (Rng::with_seed(1), SystemTime::now(), Vec::new());
-        let mut journal = Journal::open(&Store::within(&node.path("state"))).unwrap();
+        let mut journal = Journal::open(&FlowStore::new(&node.path("state"))).unwrap();
         for age in 3..3 + BUCKETS {
             let (start, is_attack) = (now - age * BUCKET, age % 5 == 0);
             attacks.extend(is_attack.then_some(unix_millis(start) / BUCKET.as_millis() as i64));
@@ -54,7 +54,9 @@ fn a_crowd_raises_no_alert_and_a_changed_mix_one_that_names_what_moved_and_block
                 ..record(&mut random, start, is_attack)
             };
             journal
-                .append(&Block::of(&(0..300).map(|_| (Arc::new(one()), 1)).collect::<Vec<_>>()))
+                .append(&RecordBatch::from_records(
+                    &(0..300).map(|_| (Arc::new(one()), 1)).collect::<Vec<_>>(),
+                ))
                 .unwrap();
         }
         drop(journal);

@@ -1,9 +1,9 @@
 //! A member that has been granted nothing costs a node a bounded amount, whatever it asks.
 
 use farspan_lab::{Node, eventually, sandbox};
-use farspan_model::{Protocol, Reason};
-use farspan_wire::requests::{Relay, Rules, Speedtest};
-use farspan_wire::trunk::Body;
+use farspan_mesh::proto::frame::FlowFrame;
+use farspan_mesh::proto::requests::{CircuitRequest, ShieldRulesRequest, SpeedtestRequest};
+use farspan_model::{CloseCode, Protocol};
 use parking_lot::Mutex;
 
 use crate::crowd::{Crowd, call, greet, named};
@@ -22,8 +22,12 @@ fn bystander(name: &str, hub: &Node) -> Crowd {
 }
 
 fn open_circuit(trunk: &mut MockTrunk, path: &[&str]) -> u64 {
-    let ahead = path.iter().map(|name| name.parse().unwrap()).collect();
-    trunk.open(Layer::Hop, Protocol::Tcp, &Relay { behind: Vec::new(), ahead, generation: None })
+    let remaining = path.iter().map(|name| name.parse().unwrap()).collect();
+    trunk.open(
+        Layer::Hop,
+        Protocol::Tcp,
+        &CircuitRequest { traversed: Vec::new(), remaining, generation: None },
+    )
 }
 
 /// Returns once the node has dealt with all that was sent before.
@@ -37,7 +41,7 @@ fn refusals_of_one_member_are_all_counted_and_leave_few_records() {
         let hub = hub("", "expose = '127.0.0.1:22'");
         let mut trunk = MockMember::join("mock", &hub).trunk();
         for target in ["127.0.0.1:80", "127.0.0.2:22"].repeat(250) {
-            assert_eq!(trunk.ask(&dial(target)), Err(Reason::NotExposed));
+            assert_eq!(trunk.ask(&dial(target)), Err(CloseCode::NotExposed));
         }
         eventually("all to be counted", || {
             (hub.status()["exit"]["ended"]["not_exposed"] == 500).then_some(())
@@ -57,10 +61,10 @@ fn one_member_cannot_take_the_places_that_all_share_by_any_number_of_trunks() {
         let member = MockMember::join("mock", &hub);
         let mut other = MockMember::join("other", &hub).trunk();
         let mut trunks = [0, 1, 2, 3].map(|worker| member.connect("hub", 7443, worker).unwrap());
-        let test = Speedtest { is_download: false };
+        let test = SpeedtestRequest { is_download: false };
         assert_eq!(trunks.iter_mut().flat_map(|trunk| trunk.ask(&test)).count(), 2);
-        assert_eq!((0..40).flat_map(|round| trunks[round % 4].ask(&Rules)).count(), 8);
-        assert!(other.ask(&test).and(other.ask(&Rules)).is_ok());
+        assert_eq!((0..40).flat_map(|round| trunks[round % 4].ask(&ShieldRulesRequest)).count(), 8);
+        assert!(other.ask(&test).and(other.ask(&ShieldRulesRequest)).is_ok());
     });
 }
 
@@ -72,13 +76,13 @@ fn transit_leads_a_member_only_to_other_nodes_and_only_while_it_is_offered() {
         let mut trunk = MockMember::join("mock", &hub).trunk();
         for path in [&["mock"][..], &["far", "mock"], &["far", "hub", "far"]] {
             let circuit = open_circuit(&mut trunk, path);
-            assert_eq!(trunk.await_reset(Layer::Hop, circuit), Reason::Unreachable, "{path:?}");
+            assert_eq!(trunk.await_reset(Layer::Hop, circuit), CloseCode::Unreachable, "{path:?}");
         }
         let circuit = open_circuit(&mut trunk, &["far"]);
         catch_up(&mut trunk);
         hub.edit("transit = true", "transit = false");
         hub.cli("reload").success();
-        assert_eq!(trunk.await_reset(Layer::Hop, circuit), Reason::NotExposed);
+        assert_eq!(trunk.await_reset(Layer::Hop, circuit), CloseCode::NotExposed);
         far.never_failed();
     });
 }
@@ -94,7 +98,7 @@ fn more_trunks_give_a_member_no_more_circuits() {
         catch_up(&mut first);
         let mut second = member.trunk();
         let circuit = open_circuit(&mut second, &["near"]);
-        assert_eq!(second.await_reset(Layer::Hop, circuit), Reason::FlowLimit);
+        assert_eq!(second.await_reset(Layer::Hop, circuit), CloseCode::FlowLimit);
         others.into_iter().for_each(Crowd::never_failed);
     });
 }
@@ -114,7 +118,7 @@ fn circuits_that_stall_are_closed_before_they_take_the_memory_of_a_transit_node(
                 trunk.send(Layer::Hop, circuit, first_data(vec![0; 16 << 10].into()));
             }
             std::iter::from_fn(|| trunk.poll().unwrap()).find(|it| {
-                matches!(&it.body, Body::Reset { ending, .. } if ending.reason == Reason::Shutdown)
+                matches!(&it.body, FlowFrame::Reset { close_reason, .. } if close_reason.code == CloseCode::Shutdown)
             })
         });
         eventually("a new flow", || call(hub.address("test")).ok());
@@ -164,7 +168,7 @@ fn a_member_loses_sessions_whose_history_takes_too_much_memory() {
             let mut trunk = member.connect("hub", 7443, worker).unwrap();
             // The node must remember which of the numbers below this one it has seen.
             let flow = trunk.number(Layer::EndToEnd) + (1 << 21);
-            trunk.send(Layer::EndToEnd, flow, Body::Connected);
+            trunk.send(Layer::EndToEnd, flow, FlowFrame::Connected);
             trunk
         };
         let mut trunks: Vec<_> = (0..70).map(open).collect();

@@ -7,9 +7,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farspan_lab::{Host, Node, eventually, sandbox};
-use farspan_model::{Clearance, FlowId, Grant, Protocol, Reason};
-use farspan_wire::requests::{Dial, Measure, Relay, Request, Tail, Visit};
-use farspan_wire::trunk::Body;
+use farspan_mesh::proto::frame::FlowFrame;
+use farspan_mesh::proto::requests::{
+    CircuitRequest, DialRequest, DialTimeRequest, MeshRequest, PublishedFlowRequest, TailRequest,
+};
+use farspan_model::{AddressMatch, CloseCode, DialPolicy, FlowId, Protocol};
 use parking_lot::Mutex;
 
 use crate::crowd::{Crowd, greet, named};
@@ -21,7 +23,7 @@ const LISTENERS: &str = "[admin]\nlisten = '127.0.0.1:9180'\n\
     [[forward]]\nname = 'any'\nlisten = '[::]:8080'\nprotocol = 'both'\nto = '127.0.0.1:80'\n\
     [[forward]]\nname = 'range'\nlisten = '127.0.0.1:8100-8101'\nto = '127.0.0.1:80-81'\n\
     [[proxy]]\nname = 'proxy'\nlisten = '127.0.0.1:3128'";
-const REFUSED: Result<u64, Reason> = Err(Reason::NotExposed);
+const REFUSED: Result<u64, CloseCode> = Err(CloseCode::NotExposed);
 
 #[test]
 fn a_rule_for_every_port_leads_to_none_of_the_nodes_own_listeners_by_any_address() {
@@ -41,7 +43,7 @@ fn a_rule_for_every_port_leads_to_none_of_the_nodes_own_listeners_by_any_address
             127.9.9.9:8080 [::1]:8080 [::]:8080 198.18.0.1:8080 198.18.1.77:8080 [2001:db8::1]:8080";
         for target in own.split_whitespace() {
             assert_eq!(trunk.ask(&dial(target)), REFUSED, "{target}");
-            assert_eq!(trunk.ask(&Measure(target.parse().unwrap())), REFUSED, "{target}");
+            assert_eq!(trunk.ask(&DialTimeRequest(target.parse().unwrap())), REFUSED, "{target}");
         }
         for target in ["127.0.0.1:8080", "127.0.0.1:7443"] {
             assert_eq!(trunk.ask_by(Protocol::Udp, &dial(target)), REFUSED, "{target}");
@@ -118,23 +120,23 @@ fn no_request_of_a_member_gets_what_the_node_grants_only_to_others() {
             "expose = { target = '127.0.0.1:80', nodes = 'fra' }\n[records]\nshare_with = 'fra'\n\
              [[publish]]\nname = 'app'\non = 'fra:20000'\nto = '127.0.0.1:80'",
         );
-        let any = Grant { any: true, named: true, ..Grant::default() };
-        let clearance = Some(Clearance { allowed: vec![any], denied: Grant::default() });
-        let visit = Visit {
+        let any = AddressMatch { any: true, named: true, ..AddressMatch::default() };
+        let policy = Some(DialPolicy { allowed: vec![any], denied: AddressMatch::default() });
+        let visit = PublishedFlowRequest {
             id: FlowId(1),
             service: "app".into(),
             client: address("192.0.2.1:1"),
             server: address("192.0.2.2:20000"),
             host: None,
         };
-        let tail = Tail { filter: String::new(), rate: 1 };
-        let cleared = Dial { clearance, ..dial("127.0.0.1:80") };
+        let tail = TailRequest { filter: String::new(), rate: 1 };
+        let cleared = DialRequest { policy, ..dial("127.0.0.1:80") };
 
         let mut trunk = MockMember::join("mock", &hub).trunk();
         assert_eq!(trunk.ask(&cleared), REFUSED);
-        assert_eq!(trunk.ask(&Measure("127.0.0.1:80".parse().unwrap())), REFUSED);
+        assert_eq!(trunk.ask(&DialTimeRequest("127.0.0.1:80".parse().unwrap())), REFUSED);
         assert_eq!(trunk.ask(&visit), REFUSED);
-        assert_eq!(trunk.ask(&tail), Err(Reason::Denied));
+        assert_eq!(trunk.ask(&tail), Err(CloseCode::Denied));
         origin.listener.set_nonblocking(true).unwrap();
         assert!(origin.listener.accept().is_err());
 
@@ -167,7 +169,7 @@ fn an_exit_gets_no_way_back_into_the_entry_and_cannot_touch_the_flows_of_another
         // The entry has given its first flow to each exit the same number.
         trunk.send(Layer::EndToEnd, 0, first_data("forged".into()));
         expect(&client, "forged");
-        let lie = Body::Credit { serial: 9, delivered: 1 << 30, limit: 0, resend: None };
+        let lie = FlowFrame::Credit { serial: 9, delivered: 1 << 30, limit: 0, resend: None };
         trunk.send(Layer::EndToEnd, 0, lie);
         expect_reset(&client);
         pass(&bystander, &bystander, b"untouched");
@@ -192,12 +194,13 @@ impl Transit {
                 let next =
                     *self.onward.entry((from, flow)).or_insert_with(|| to.number(Layer::Hop));
                 self.onward.insert((1 - from, next), flow);
-                if let Body::Open(open) = &mut body {
-                    let request = Relay::decode(open.request.clone()).unwrap();
-                    let behind = vec!["mock".parse().unwrap()];
-                    open.request = Relay { behind, ahead: Vec::new(), ..request }.encode();
+                if let FlowFrame::Open(open) = &mut body {
+                    let request = CircuitRequest::decode(open.request.clone()).unwrap();
+                    let traversed = vec!["mock".parse().unwrap()];
+                    open.request =
+                        CircuitRequest { traversed, remaining: Vec::new(), ..request }.encode();
                 }
-                if let Body::Data { payload, .. } = &mut body {
+                if let FlowFrame::Data { payload, .. } = &mut body {
                     let mut data = payload.to_vec();
                     self.seen.extend(&data);
                     if data.len() > 500 && must_change.swap(false, Relaxed) {

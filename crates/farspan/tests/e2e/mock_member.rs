@@ -9,11 +9,11 @@ use std::time::{Duration, Instant, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use farspan_lab::{Node, PATIENCE};
-use farspan_model::{FlowId, Protocol, Reason};
-use farspan_wire::framed::Record;
-use farspan_wire::gossip::{Notice, Signed};
-use farspan_wire::requests::{Dial, Request};
-use farspan_wire::trunk::{ALPN, Body, Frame, Generation, HOP_MARK, Open, VERSION};
+use farspan_mesh::proto::frame::{ALPN, FlowFrame, HOP_PREFIX, OpenFrame, TrunkFrame, VERSION};
+use farspan_mesh::proto::gossip::{Advertisement, Signed};
+use farspan_mesh::proto::record::FramedRecord;
+use farspan_mesh::proto::requests::{DialRequest, MeshRequest};
+use farspan_model::{CloseCode, FlowId, Generation, Protocol};
 use rcgen::{KeyPair, SigningKey};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -43,7 +43,7 @@ pub struct MockTrunk {
 pub struct Arrival {
     pub layer: Layer,
     pub flow: u64,
-    pub body: Body,
+    pub body: FlowFrame,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,19 +61,19 @@ pub fn hub(node: &str, rest: &str) -> Node {
     hub
 }
 
-pub fn dial(target: &str) -> Dial {
-    Dial {
+pub fn dial(target: &str) -> DialRequest {
+    DialRequest {
         id: FlowId(1),
         service: "mock".into(),
         client: address("192.0.2.1:1"),
         target: target.parse().unwrap(),
-        clearance: None,
-        is_unfragmented: false,
+        policy: None,
+        dont_fragment: false,
     }
 }
 
-pub fn first_data(payload: Bytes) -> Body {
-    Body::Data { offset: 0, fin: false, is_incomplete: false, ack_now: false, payload }
+pub fn first_data(payload: Bytes) -> FlowFrame {
+    FlowFrame::Data { offset: 0, fin: false, is_incomplete: false, ack_now: false, payload }
 }
 
 impl MockMember {
@@ -101,7 +101,7 @@ impl MockMember {
         let mut roots = RootCertStore::empty();
         roots.add(self.ca.clone().into()).unwrap();
         let key = PrivateKeyDer::Pkcs8(self.key.serialize_der().into());
-        let mut config = ClientConfig::builder_with_provider(farspan_transport::tls::provider())
+        let mut config = ClientConfig::builder_with_provider(farspan_net::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
@@ -119,11 +119,11 @@ impl MockMember {
             next_flow: first_flow,
             next_hop: first_flow,
         };
-        trunk.send_frame(Frame::Hello {
+        trunk.send_frame(TrunkFrame::Hello {
             version: VERSION,
             generation: Generation { run: 1, number: worker },
             clock: SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(),
-            is_retiring: false,
+            is_draining: false,
         })?;
         while trunk.received == 0 {
             trunk.read(PATIENCE)?;
@@ -132,8 +132,8 @@ impl MockMember {
     }
 
     /// A notice that offers transit.
-    pub fn notice(&self, serial: u64, addresses: &[&str], links: &[&str]) -> Frame {
-        let notice = Notice {
+    pub fn notice(&self, serial: u64, addresses: &[&str], links: &[&str]) -> TrunkFrame {
+        let notice = Advertisement {
             name: self.name.parse().unwrap(),
             serial,
             generation: Generation { run: 1, number: 0 },
@@ -143,20 +143,20 @@ impl MockMember {
             links: links.iter().map(|name| (name.parse().unwrap(), 1000)).collect(),
         };
         let content = notice.encode();
-        let signature = self.key.sign(&[Notice::CONTEXT, &content].concat()).unwrap().into();
-        Frame::Notice(Signed { content, signature }.encode())
+        let signature = self.key.sign(&[Advertisement::CONTEXT, &content].concat()).unwrap().into();
+        TrunkFrame::Advertisement(Signed { content, signature }.encode())
     }
 }
 
 impl MockTrunk {
-    pub fn send_frame(&mut self, frame: Frame) -> io::Result<()> {
-        self.write(Record::Message(&frame.into_message()))
+    pub fn send_frame(&mut self, frame: TrunkFrame) -> io::Result<()> {
+        self.write(FramedRecord::Message(&frame.into_message()))
     }
 
-    pub fn send(&mut self, layer: Layer, flow: u64, body: Body) {
-        let mut message = if layer == Layer::Hop { HOP_MARK.to_vec() } else { Vec::new() };
-        Frame::Flow { flow, body }.encode(&mut message);
-        self.write(Record::Message(&message)).unwrap();
+    pub fn send(&mut self, layer: Layer, flow: u64, body: FlowFrame) {
+        let mut message = if layer == Layer::Hop { HOP_PREFIX.to_vec() } else { Vec::new() };
+        TrunkFrame::Flow { flow, body }.encode(&mut message);
+        self.write(FramedRecord::Message(&message)).unwrap();
     }
 
     /// The number for a new flow.
@@ -166,36 +166,45 @@ impl MockTrunk {
         *next - 2
     }
 
-    pub fn open<R: Request>(&mut self, layer: Layer, protocol: Protocol, request: &R) -> u64 {
+    pub fn open<R: MeshRequest>(&mut self, layer: Layer, protocol: Protocol, request: &R) -> u64 {
         let flow = self.number(layer);
-        let open = Open { kind: R::KIND, protocol, request: request.encode() };
-        self.send(layer, flow, Body::Open(open.into()));
+        let open = OpenFrame { kind: R::KIND, protocol, request: request.encode() };
+        self.send(layer, flow, FlowFrame::Open(open.into()));
         flow
     }
 
     /// Opens a stream, and returns its number once it is accepted.
-    pub fn ask(&mut self, request: &impl Request) -> Result<u64, Reason> {
+    pub fn ask(&mut self, request: &impl MeshRequest) -> Result<u64, CloseCode> {
         self.ask_by(Protocol::Tcp, request)
     }
 
-    pub fn ask_by(&mut self, protocol: Protocol, request: &impl Request) -> Result<u64, Reason> {
+    pub fn ask_by(
+        &mut self,
+        protocol: Protocol,
+        request: &impl MeshRequest,
+    ) -> Result<u64, CloseCode> {
         let flow = self.open(Layer::EndToEnd, protocol, request);
         self.await_frame(Layer::EndToEnd, flow, |body| match body {
-            Body::Connected => Some(Ok(flow)),
-            Body::Reset { ending, .. } => Some(Err(ending.reason)),
+            FlowFrame::Connected => Some(Ok(flow)),
+            FlowFrame::Reset { close_reason, .. } => Some(Err(close_reason.code)),
             _ => None,
         })
     }
 
-    pub fn await_reset(&mut self, layer: Layer, flow: u64) -> Reason {
+    pub fn await_reset(&mut self, layer: Layer, flow: u64) -> CloseCode {
         self.await_frame(layer, flow, |body| match body {
-            Body::Reset { ending, .. } => Some(ending.reason),
+            FlowFrame::Reset { close_reason, .. } => Some(close_reason.code),
             _ => None,
         })
     }
 
     /// Skips all frames until `pick` takes one of `flow`.
-    fn await_frame<T>(&mut self, layer: Layer, flow: u64, pick: impl Fn(Body) -> Option<T>) -> T {
+    fn await_frame<T>(
+        &mut self,
+        layer: Layer,
+        flow: u64,
+        pick: impl Fn(FlowFrame) -> Option<T>,
+    ) -> T {
         let start = Instant::now();
         loop {
             assert!(start.elapsed() < PATIENCE, "waited in vain for a frame of flow {flow}");
@@ -228,32 +237,34 @@ impl MockTrunk {
         let before = self.received;
         let input = std::mem::take(&mut self.input);
         let mut rest = &input[..];
-        while let Some(record) = Record::decode(&mut rest, usize::MAX).unwrap() {
+        while let Some(record) = FramedRecord::decode(&mut rest, usize::MAX).unwrap() {
             match record {
-                Record::Message(message) => self.take_in(Bytes::copy_from_slice(message)),
-                Record::Close(why) => return Err(io::Error::other(why.escape_ascii().to_string())),
-                Record::Ack(_) => {}
+                FramedRecord::Message(message) => self.take_in(Bytes::copy_from_slice(message)),
+                FramedRecord::Close(why) => {
+                    return Err(io::Error::other(why.escape_ascii().to_string()));
+                }
+                FramedRecord::Ack(_) => {}
             }
         }
         self.input = rest.to_vec();
         // HELLO is not acknowledged, and stands for one byte here.
         if self.received > before.max(1) {
-            self.write(Record::Ack(self.received - 1))?;
+            self.write(FramedRecord::Ack(self.received - 1))?;
         }
         Ok(())
     }
 
     fn take_in(&mut self, mut message: Bytes) {
         self.received += if self.received == 0 { 1 } else { message.len() as u64 };
-        let layer = if message.starts_with(HOP_MARK) { Layer::Hop } else { Layer::EndToEnd };
-        while let Some(frame) = Frame::decode(&mut message).unwrap() {
-            if let Frame::Flow { flow, body } = frame {
+        let layer = if message.starts_with(HOP_PREFIX) { Layer::Hop } else { Layer::EndToEnd };
+        while let Some(frame) = TrunkFrame::decode(&mut message).unwrap() {
+            if let TrunkFrame::Flow { flow, body } = frame {
                 self.arrivals.push_back(Arrival { layer, flow, body });
             }
         }
     }
 
-    fn write(&mut self, record: Record<'_>) -> io::Result<()> {
+    fn write(&mut self, record: FramedRecord<'_>) -> io::Result<()> {
         let mut bytes = Vec::new();
         record.encode(&[], &mut bytes);
         self.tls.write_all(&bytes)

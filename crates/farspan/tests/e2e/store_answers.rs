@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 
 use farspan_lab::load::Load;
 use farspan_lab::{Node, eventually, finished_flow, peers, run, sandbox};
-use farspan_model::{FlowId, HttpRequest, Record};
-use farspan_records::Block;
-use farspan_records::store::{Journal, Store};
+use farspan_model::{FlowId, Record, RequestSummary};
+use farspan_records::RecordBatch;
+use farspan_records::store::{FlowStore, Journal};
 use fastrand::Rng;
 use serde_json::Value;
 
@@ -21,13 +21,13 @@ fn node(keys: &str, load: &Load) -> Node {
     node
 }
 
-fn block(records: impl Iterator<Item = Record>) -> Block {
-    Block::of(&records.map(|record| (Arc::new(record), 1)).collect::<Vec<_>>())
+fn block(records: impl Iterator<Item = Record>) -> RecordBatch {
+    RecordBatch::from_records(&records.map(|record| (Arc::new(record), 1)).collect::<Vec<_>>())
 }
 
 /// Leaves a journal for the node to seal.
-fn write_journal<'a>(node: &Node, blocks: impl IntoIterator<Item = &'a Block>) {
-    let mut journal = Journal::open(&Store::within(&node.path("state"))).unwrap();
+fn write_journal<'a>(node: &Node, blocks: impl IntoIterator<Item = &'a RecordBatch>) {
+    let mut journal = Journal::open(&FlowStore::new(&node.path("state"))).unwrap();
     blocks.into_iter().for_each(|block| journal.append(block).unwrap());
 }
 
@@ -35,8 +35,8 @@ fn write_journal<'a>(node: &Node, blocks: impl IntoIterator<Item = &'a Block>) {
 fn varied(random: &mut Rng, end: SystemTime) -> Record {
     let mut size = |most: u32| random.u64(..) >> (64 - random.u32(1..most));
     let [micros, bytes_up, bytes_down, dropped, connect] = [40, 40, 40, 10, 20].map(&mut size);
-    let request = Arc::new(HttpRequest::new("GET", "a.test", "/"));
-    request.answer(random.u16(200..600));
+    let request = Arc::new(RequestSummary::new("GET", "a.test", "/"));
+    request.set_status(random.u16(200..600));
     Record {
         id: FlowId(random.u64(..)),
         start: end - Duration::from_micros(micros),
@@ -101,7 +101,7 @@ fn after_an_eviction_a_query_says_from_when_it_has_every_record() {
         for minutes in (1..=6).rev() {
             let end = now - Duration::from_secs(300 * minutes);
             write_journal(&node, [&block((0..8000).map(|_| varied(&mut random, end)))]);
-            Store::within(&node.path("state")).seal().unwrap();
+            FlowStore::new(&node.path("state")).seal().unwrap();
         }
         assert_eq!(node.cli("query --exact --count").stderr, "");
         node.start();

@@ -3,7 +3,7 @@
 use prost::Message;
 
 #[derive(Message)]
-pub struct Header {
+pub struct ResponseHeader {
     #[prost(int64, tag = 3)]
     pub revision: i64,
 }
@@ -22,7 +22,7 @@ pub struct KeyValue {
 
 /// A `RangeRequest` or a `DeleteRangeRequest`. With no `end` it is one key.
 #[derive(Clone, Message)]
-pub struct Range {
+pub struct KeyRange {
     #[prost(string, tag = 1)]
     pub key: String,
     #[prost(string, tag = 2)]
@@ -30,16 +30,16 @@ pub struct Range {
 }
 
 #[derive(Message)]
-pub struct RangeReply {
+pub struct RangeResponse {
     #[prost(message, required, tag = 1)]
-    pub header: Header,
+    pub header: ResponseHeader,
     /// In the order of their keys.
     #[prost(message, repeated, tag = 2)]
-    pub found: Vec<KeyValue>,
+    pub kvs: Vec<KeyValue>,
 }
 
 #[derive(Message)]
-pub struct Put {
+pub struct PutRequest {
     #[prost(string, tag = 1)]
     pub key: String,
     #[prost(string, tag = 2)]
@@ -50,11 +50,11 @@ pub struct Put {
 
 /// Exactly one of the two.
 #[derive(Message)]
-pub struct Operation {
+pub struct RequestOp {
     #[prost(message, optional, tag = 2)]
-    pub put: Option<Put>,
+    pub put: Option<PutRequest>,
     #[prost(message, optional, tag = 3)]
-    pub delete: Option<Range>,
+    pub delete: Option<KeyRange>,
 }
 
 #[derive(Message)]
@@ -68,27 +68,27 @@ pub struct Compare {
 }
 
 #[derive(Message)]
-pub struct Transaction {
+pub struct TxnRequest {
     #[prost(message, repeated, tag = 1)]
-    pub only_if: Vec<Compare>,
+    pub compare: Vec<Compare>,
     #[prost(message, repeated, tag = 2)]
-    pub then: Vec<Operation>,
+    pub success: Vec<RequestOp>,
 }
 
 #[derive(Message)]
-pub struct TransactionReply {
+pub struct TxnResponse {
     #[prost(bool, tag = 2)]
     pub succeeded: bool,
 }
 
 #[derive(Message)]
-pub struct Watch {
+pub struct WatchRequest {
     #[prost(message, required, tag = 1)]
-    pub create: CreateWatch,
+    pub create: WatchCreateRequest,
 }
 
 #[derive(Message)]
-pub struct CreateWatch {
+pub struct WatchCreateRequest {
     #[prost(string, tag = 1)]
     pub key: String,
     #[prost(string, tag = 2)]
@@ -98,7 +98,7 @@ pub struct CreateWatch {
 }
 
 #[derive(Message)]
-pub struct WatchReply {
+pub struct WatchResponse {
     #[prost(bool, tag = 4)]
     pub canceled: bool,
     #[prost(int64, tag = 5)]
@@ -110,30 +110,30 @@ pub struct WatchReply {
 }
 
 #[derive(Message)]
-pub struct Grant {
+pub struct LeaseGrantRequest {
     #[prost(int64, tag = 1)]
-    pub seconds: i64,
+    pub ttl: i64,
     #[prost(int64, tag = 2)]
     pub id: i64,
 }
 
 /// What renews a lease, revokes it or asks about it.
 #[derive(Message)]
-pub struct Lease {
+pub struct LeaseIdRequest {
     #[prost(int64, tag = 1)]
     pub id: i64,
 }
 
 #[derive(Message)]
-pub struct LeaseReply {
+pub struct LeaseTtlResponse {
     /// Not positive if there is no such lease.
     #[prost(int64, tag = 3)]
-    pub seconds_left: i64,
+    pub ttl: i64,
 }
 
 #[derive(Message)]
 #[prost(skip_debug)]
-pub struct Login {
+pub struct AuthenticateRequest {
     #[prost(string, tag = 1)]
     pub name: String,
     #[prost(string, tag = 2)]
@@ -142,18 +142,18 @@ pub struct Login {
 
 #[derive(Message)]
 #[prost(skip_debug)]
-pub struct LoginReply {
+pub struct AuthenticateResponse {
     #[prost(string, tag = 2)]
     pub token: String,
 }
 
-impl Range {
+impl KeyRange {
     pub fn key(key: String) -> Self {
         Self { key, end: String::new() }
     }
 
     /// Every key that starts with `folder` and a slash, after which `0` comes next.
-    pub fn folder(folder: &str) -> Self {
+    pub fn prefix(folder: &str) -> Self {
         Self { key: format!("{folder}/"), end: format!("{folder}0") }
     }
 }
@@ -166,12 +166,12 @@ impl Compare {
     }
 }
 
-impl Operation {
+impl RequestOp {
     pub fn put(key: String, value: String, lease: i64) -> Self {
-        Self { put: Some(Put { key, value, lease }), delete: None }
+        Self { put: Some(PutRequest { key, value, lease }), delete: None }
     }
 
-    pub fn delete(range: Range) -> Self {
+    pub fn delete(range: KeyRange) -> Self {
         Self { put: None, delete: Some(range) }
     }
 }

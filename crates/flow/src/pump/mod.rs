@@ -2,7 +2,7 @@
 //! This file has what both kinds share: failures, the idle timer and the closing of the books.
 //!
 //! A pump returns an error if the target turned out to have refused the flow. The client's end is
-//! then untouched, and [`Terms::early`] has what another target should be sent first.
+//! then untouched, and [`PumpOptions::early`] has what another target should be sent first.
 
 mod datagrams;
 mod local;
@@ -14,21 +14,21 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use datagrams::carry_datagrams;
-use farspan_model::{Ending, Party, Reason};
-pub use stream::carry_stream;
+pub use datagrams::pump_datagrams;
+use farspan_model::{CloseCode, CloseReason, Party};
+pub use stream::pump_stream;
 use tokio::time::{Instant, sleep};
 
-use crate::{End, FarEnd, Permit, ending_for};
+use crate::{Channel, End, Permit, close_reason_for};
 
 /// Index 0 is the client and the direction that leads from it; index 1 the target.
 const PARTIES: [Party; 2] = [Party::Client, Party::Target];
 
 #[derive(Default)]
-pub struct Terms {
+pub struct PumpOptions {
     pub idle_timeout: Option<Duration>,
     /// What was read from the client ahead of the pump: bytes of a stream, or one datagram.
-    pub early: Option<Bytes>,
+    pub early_data: Option<Bytes>,
     /// It precedes each datagram to the target. On a stream it has been written already.
     pub header: Box<[u8]>,
     /// Whether there is another target to try, for which a first datagram is worth keeping.
@@ -38,19 +38,19 @@ pub struct Terms {
 }
 
 /// Called once, when the target has shown that it is alive.
-pub type OnReached<'a> = &'a (dyn Fn() + Sync);
+pub type OnConnected<'a> = &'a (dyn Fn() + Sync);
 
 /// Completes the record and tells the ends, also when the flow's task is dropped in the middle.
-struct Books<'a, C: FarEnd + ?Sized> {
+struct PumpGuard<'a, C: Channel + ?Sized> {
     permit: &'a Permit,
     /// The client's and the target's.
     ends: [&'a End<C>; 2],
-    is_settled: bool,
+    is_finished: bool,
 }
 
-impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
-    fn open(permit: &'a Permit, client: &'a End<C>, target: &'a End<C>) -> Self {
-        Self { permit, ends: [client, target], is_settled: false }
+impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
+    fn new(permit: &'a Permit, client: &'a End<C>, target: &'a End<C>) -> Self {
+        Self { permit, ends: [client, target], is_finished: false }
     }
 
     /// Runs `pump` until it, a failure of either end or idleness ends the flow. `pump` is told
@@ -59,35 +59,36 @@ impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
         clippy::manual_async_fn,
         reason = "an async fn stores its arguments twice, in every flow"
     )]
-    fn supervise(
+    fn run(
         &self,
         idle_timeout: Option<Duration>,
-        mut pump: impl FnMut(&mut Context<'_>, bool, &mut bool) -> Poll<Ending>,
-    ) -> impl Future<Output = Ending> {
+        mut pump: impl FnMut(&mut Context<'_>, bool, &mut bool) -> Poll<CloseReason>,
+    ) -> impl Future<Output = CloseReason> {
         async move {
-            let (mut watches, mut is_connected) = ([None, None], false);
+            let mut watches = [None, None];
+            let mut is_connected = false;
             let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
             let mut last_active = Instant::now();
             poll_fn(|cx| {
                 if !is_connected && self.ends[1].is_connected() {
                     is_connected = true;
                     self.permit.record().connect = Some(self.permit.age());
-                    self.ends[0].confirm();
-                    self.ends.iter().for_each(|end| self.permit.note_path(end));
+                    self.ends[0].confirm_connected();
+                    self.ends.iter().for_each(|end| self.permit.record_path(end));
                 }
                 let mut active = false;
                 // The pump goes first, so that what came before a reset is delivered before it.
-                if let Poll::Ready(ending) = pump(cx, is_connected, &mut active) {
-                    return Poll::Ready(ending);
+                if let Poll::Ready(close_reason) = pump(cx, is_connected, &mut active) {
+                    return Poll::Ready(close_reason);
                 }
                 for ((end, side), watch) in self.ends.into_iter().zip(PARTIES).zip(&mut watches) {
-                    if let Poll::Ready(ending) = end.poll_reset(cx) {
-                        return Poll::Ready(ending);
+                    if let Poll::Ready(close_reason) = end.poll_reset(cx) {
+                        return Poll::Ready(close_reason);
                     }
                     if let Some(Poll::Ready(error)) =
-                        end.carrier().map(|socket| socket.poll_failure(cx, watch))
+                        end.socket().map(|socket| socket.poll_failure(cx, watch))
                     {
-                        return Poll::Ready(ending_for(&error, side));
+                        return Poll::Ready(close_reason_for(&error, side));
                     }
                 }
                 let Some(timeout) = idle_timeout else { return Poll::Pending };
@@ -97,7 +98,7 @@ impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
                 // The timer is moved only when it fires, which costs far less than moving it every time.
                 while timer.as_mut().poll(cx).is_ready() {
                     if last_active.elapsed() >= timeout {
-                        return Poll::Ready(Ending::new(Reason::IdleTimeout, Party::Node));
+                        return Poll::Ready(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
                     }
                     timer.as_mut().reset(last_active + timeout);
                 }
@@ -107,27 +108,27 @@ impl<'a, C: FarEnd + ?Sized> Books<'a, C> {
         }
     }
 
-    fn settle(&mut self, ending: Ending, was_refused: bool) -> Result<(), Ending> {
-        self.is_settled = true;
+    fn finish(&mut self, close_reason: CloseReason, was_refused: bool) -> Result<(), CloseReason> {
+        self.is_finished = true;
         if was_refused {
-            self.permit.release(self.ends[1], &ending);
-            return Err(ending);
+            self.permit.close_end(self.ends[1], &close_reason);
+            return Err(close_reason);
         }
-        self.permit.close(&self.ends, ending);
+        self.permit.close(&self.ends, close_reason);
         Ok(())
     }
 }
 
-impl<C: FarEnd + ?Sized> Drop for Books<'_, C> {
+impl<C: Channel + ?Sized> Drop for PumpGuard<'_, C> {
     fn drop(&mut self) {
-        if !self.is_settled {
-            self.permit.close(&self.ends, Ending::new(Reason::Shutdown, Party::Node));
+        if !self.is_finished {
+            self.permit.close(&self.ends, CloseReason::new(CloseCode::Shutdown, Party::Node));
         }
     }
 }
 
 /// Lets the thread's other tasks run, and the runtime look for new events, before this one goes on.
-pub fn give_way<T>(cx: &mut Context<'_>) -> Poll<T> {
+pub fn poll_yield<T>(cx: &mut Context<'_>) -> Poll<T> {
     let _ = pin!(tokio::task::yield_now()).poll(cx);
     Poll::Pending
 }

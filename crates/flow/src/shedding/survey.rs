@@ -3,26 +3,26 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use farspan_logic::fairness::Holding;
-use farspan_model::{Ending, Record};
+use farspan_model::{CloseReason, Record};
 
 use super::client_of;
-use crate::Ledger;
+use crate::FlowRegistry;
 use crate::idle::Timestamp;
-use crate::owner::Flag;
+use crate::owner::FlowFlag;
 use crate::permit::Flow;
+use crate::proto::fairness::Consumer;
 
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct UsageSnapshot {
     /// Of the flows and connections that are in use and can be closed.
-    pub holdings: Vec<Holding<Arc<Flow>>>,
+    pub active: Vec<Consumer<Arc<Flow>>>,
     /// They count against no client.
     idle: Vec<IdleConnection>,
     /// What those still hold that an earlier round has closed.
     pub releasing: usize,
 }
 
-pub(super) struct Measure {
+pub(super) struct FlowUsage {
     pub amount: usize,
     pub priority: u64,
 }
@@ -33,24 +33,25 @@ struct IdleConnection {
     connection: Arc<Flow>,
 }
 
-impl Ledger {
-    pub(super) fn survey(&self, measure: impl Fn(&Flow, &Record) -> Measure) -> Survey {
-        let mut survey = Survey::default();
-        for flow in self.accounts().iter().flat_map(|account| account.flows_and_connections()) {
+impl FlowRegistry {
+    pub(super) fn usage_snapshot(
+        &self,
+        measure: impl Fn(&Flow, &Record) -> FlowUsage,
+    ) -> UsageSnapshot {
+        let mut survey = UsageSnapshot::default();
+        for flow in self.services().iter().flat_map(|account| account.flows_and_connections()) {
             let record = flow.record();
-            let Measure { amount, priority } = measure(&flow, &record);
+            let FlowUsage { amount, priority } = measure(&flow, &record);
             let client = client_of(&record);
             drop(record);
-            if flow.flags.has(Flag::Shed) {
+            if flow.flags.has(FlowFlag::Shed) {
                 survey.releasing += amount;
             } else if amount > 0 && flow.has_task() {
                 match flow.idle_since.get(Timestamp::now()) {
                     Some(since) => {
                         survey.idle.push(IdleConnection { since, amount, connection: flow })
                     }
-                    None => {
-                        survey.holdings.push(Holding { client, amount, priority, holder: flow })
-                    }
+                    None => survey.active.push(Consumer { client, amount, priority, owner: flow }),
                 }
             }
         }
@@ -58,18 +59,18 @@ impl Ledger {
     }
 }
 
-impl Survey {
+impl UsageSnapshot {
     /// What the idle connections hold.
     pub fn idle(&self) -> usize {
         self.idle.iter().map(|idle| idle.amount).sum()
     }
 
     pub fn closable(&self) -> usize {
-        self.idle() + self.holdings.iter().map(|holding| holding.amount).sum::<usize>()
+        self.idle() + self.active.iter().map(|holding| holding.amount).sum::<usize>()
     }
 
     /// Closes the longest idle connections until `wanted` is freed, and returns how much is.
-    pub fn close_idle(&mut self, wanted: usize, ending: &Ending) -> usize {
+    pub fn close_idle(&mut self, wanted: usize, close_reason: &CloseReason) -> usize {
         self.idle.sort_unstable_by_key(|idle| Reverse(idle.since));
         let mut freed = 0;
         while freed < wanted
@@ -77,7 +78,7 @@ impl Survey {
         {
             // A request may have come since the survey.
             if !connection.idle_since.is_busy() {
-                connection.shed(ending);
+                connection.shed(close_reason);
                 freed += amount;
             }
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use farspan_lab::load::{Load, Meter};
 use farspan_lab::on_core;
-use farspan_sys::listen::Options;
+use farspan_sys::listen::ListenOptions;
 use noq::rustls::RootCertStore;
 use noq::rustls::pki_types::PrivatePkcs8KeyDer;
 use noq::{
@@ -57,8 +57,9 @@ pub fn rate(mtu: u16, time: Duration) -> f64 {
 
 /// With socket buffers as large as a trunk's.
 fn endpoint(server: Option<ServerConfig>) -> Endpoint {
-    let socket =
-        farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), Options::ONE).unwrap().remove(0);
+    let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), ListenOptions::ONE)
+        .unwrap()
+        .remove(0);
     let mut config = EndpointConfig::default();
     config.max_udp_payload_size(9000).unwrap();
     Endpoint::new(config, server, socket.into(), Arc::new(TokioRuntime)).unwrap()

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::time::Instant;
 
 use farspan_lab::{Host, on_core};
-use farspan_model::Source;
+use farspan_model::SourceAddress;
 use socket2::{Domain, Socket, Type};
 
 use crate::Target::AtMost;
@@ -16,7 +16,7 @@ const SAMPLES: usize = 200;
 const SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 9);
 
 pub fn connect_time() -> Vec<Finding> {
-    let source = Source { ip: SOURCE.into(), ports: None };
+    let source = SourceAddress { ip: SOURCE.into(), ports: None };
     let ours = measure(&|to| farspan_sys::egress::tcp(to, Some(&source), false).unwrap());
     let plain = |binds| {
         measure(&|to| {

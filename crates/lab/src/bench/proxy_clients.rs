@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use farspan_http::proto::h3::Side;
+use farspan_http::proto::masque::{ExtendedConnect, MasqueKind, UDP_TEMPLATE};
+use farspan_http::proto::{h3, masque};
 use farspan_lab::load::Meter;
-use farspan_wire::http3::{self, Side};
-use farspan_wire::masque::{self, Extended, Kind, TEMPLATE};
-
 use http::Request;
 use noq::crypto::rustls::QuicClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -91,17 +91,17 @@ pub async fn echo_by_http3(origin: SocketAddr, tunnels: u64, window: usize, mete
     let endpoint = noq::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
     let connection = endpoint.connect_with(config, ADDRESS, "bench.test").unwrap().await.unwrap();
     let (mut control, mut streams) = (connection.open_uni().await.unwrap(), Vec::new());
-    control.write_all(&http3::preface(Side::Client)).await.unwrap();
+    control.write_all(&h3::preface(Side::Client)).await.unwrap();
     for _ in 0..tunnels {
         let request = Request::connect(format!(
             "https://bench.test{}",
-            masque::path(TEMPLATE, &origin.into())
+            masque::udp_path(UDP_TEMPLATE, &origin.into())
         ))
         .header("capsule-protocol", "?1");
         let (mut sender, mut receiver) = connection.open_bi().await.unwrap();
         sender
-            .write_all(&http3::encode_request(
-                &request.extension(Extended::from(Kind::Udp)).body(()).unwrap(),
+            .write_all(&h3::encode_request(
+                &request.extension(ExtendedConnect::from(MasqueKind::Udp)).body(()).unwrap(),
             ))
             .await
             .unwrap();
@@ -111,7 +111,7 @@ pub async fn echo_by_http3(origin: SocketAddr, tunnels: u64, window: usize, mete
     loop {
         for stream in (0..tunnels).flat_map(|index| std::iter::repeat_n(4 * index, window)) {
             let mut datagram = Vec::with_capacity(1209);
-            http3::encode_datagram(stream, &[0; 1200], &mut datagram);
+            h3::encode_datagram(stream, &[0; 1200], &mut datagram);
             connection.send_datagram(datagram.into()).unwrap();
         }
         // Losses would narrow the windows for good, so they are refilled if nothing moves.

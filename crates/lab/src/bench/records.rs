@@ -7,13 +7,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use farspan_lab::load::Load;
 use farspan_lab::{Node, farspan, peers, run, tool};
-use farspan_model::{Ending, FlowId, NodeName, Party, Protocol, Reason, Record, Target};
-use farspan_records::Block;
-use farspan_records::store::{Bounds, Journal, Store};
+use farspan_model::{CloseCode, CloseReason, FlowId, NodeName, Party, Protocol, Record, Target};
+use farspan_records::RecordBatch;
+use farspan_records::store::{FlowStore, Journal, StoreLimits};
 use fastrand::Rng;
 
 use crate::Target::AtMost;
-
 use crate::relays::{ADDRESS, cpu_per_connection};
 use crate::{Finding, figure, percentile};
 
@@ -169,7 +168,7 @@ fn fill(state: &Path, count: u64) -> u64 {
     std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700)
         .create(state)
         .unwrap();
-    let (store, now, cast) = (Store::within(state), SystemTime::now(), Cast::new());
+    let (store, now, cast) = (FlowStore::new(state), SystemTime::now(), Cast::new());
     let end_of = |number: u64| now - DAY + DAY.mul_f64(number as f64 / count as f64);
     let write = |journal: u64| {
         let (mut rng, mut file) = (Rng::with_seed(journal), Journal::open(&store).unwrap());
@@ -178,7 +177,7 @@ fn fill(state: &Path, count: u64) -> u64 {
         {
             let records = (first..first + BLOCK)
                 .map(|number| (cast.record(&mut rng, end_of(number)).into(), 1));
-            file.append(&Block::of(&records.collect::<Vec<_>>())).unwrap();
+            file.append(&RecordBatch::from_records(&records.collect::<Vec<_>>())).unwrap();
         }
         drop(file);
         store.seal().unwrap();
@@ -190,7 +189,10 @@ fn fill(state: &Path, count: u64) -> u64 {
             });
         }
     });
-    store.keep(Bounds { retention: 2 * DAY, max_disk: 100 << 30 }, now + DAY / 12).unwrap().unwrap()
+    store
+        .compact(StoreLimits { retention: 2 * DAY, max_disk: 100 << 30 }, now + DAY / 12)
+        .unwrap()
+        .unwrap()
 }
 
 /// Who and what the records are about. Of each, a few are common and most are rare.
@@ -230,9 +232,9 @@ impl Cast {
         let ((service, targets), host) = (&self.services[service], rng.usize(..3));
         let (duration, is_served) = (Duration::from_micros(micros), rng.u8(..20) > 0);
         let reason = if is_served {
-            Reason::Finished
+            CloseCode::Finished
         } else {
-            [Reason::Denied, Reason::IdleTimeout][rng.usize(..2)]
+            [CloseCode::Denied, CloseCode::IdleTimeout][rng.usize(..2)]
         };
         Record {
             id: FlowId(rng.u64(..)),
@@ -254,7 +256,7 @@ impl Cast {
             dropped: 0,
             connect: is_served.then(|| Duration::from_micros(connect)),
             would_refuse: false,
-            ending: Some(Ending::new(
+            close_reason: Some(CloseReason::new(
                 reason,
                 if rng.bool() { Party::Client } else { Party::Target },
             )),

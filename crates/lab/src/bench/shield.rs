@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use aya::maps::LpmTrie;
 use aya::maps::lpm_trie::Key;
 use aya::programs::{TestRun, TestRunOptions, Xdp};
-
 use farspan_lab::{Host, Node, on_core, privileged_farspan};
-use farspan_logic::prefixes::PrefixSet;
+use farspan_shield::proto::prefixes::PrefixSet;
 use fastrand::Rng;
 use ipnet::{IpNet, Ipv4Net};
 use rustix::time::{ClockId, clock_gettime};

@@ -5,39 +5,39 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_flow::{DatagramChannel, DropReport, End, FarEnd, Stream, StreamChannel, StreamIo};
-use farspan_model::{DropCause, Ending, NodeName, Party, Reason};
-use farspan_sys::udp::Sent;
-use farspan_wire::trunk::Body;
+use farspan_flow::{Channel, DatagramChannel, DropReport, End, Stream, StreamChannel, StreamIo};
+use farspan_model::{CloseCode, CloseReason, DropCause, NodeName, Party};
+use farspan_sys::udp::SendOutcome;
 
-use super::flow::{Flow, Turn};
-use super::limits::Slot;
-use super::outbox::Lane;
-use super::schedule::{Schedule, credit_frame};
+use super::flow::{SendGrant, SessionFlow};
+use super::limits::RequestSlot;
+use super::outbox::TrafficClass;
+use super::schedule::{FlowScheduler, credit_frame};
 use super::{Session, State};
+use crate::proto::frame::FlowFrame;
 
 /// What one write to a socket is offered.
-const PEEK_PIECES: usize = 64;
+const PEEK_CHUNKS: usize = 64;
 const PEEK_BYTES: usize = 256 << 10;
 
-pub struct Channel {
+pub struct MeshChannel {
     session: Arc<Session>,
     id: u64,
 }
 
-impl Channel {
+impl MeshChannel {
     pub(super) fn new(session: Arc<Session>, id: u64) -> Self {
         Self { session, id }
     }
 
     /// Keeps `slot` until the flow is closed.
-    pub(super) fn occupy(&self, slot: Slot) {
-        self.with(|_, flow| flow.slot = Some(slot));
+    pub(super) fn hold_slot(&self, slot: RequestSlot) {
+        self.with_flow(|_, flow| flow.slot = Some(slot));
     }
 
     /// Returns once the peer's worker has a successor.
-    pub fn retirement(&self) -> impl Future<Output = ()> + use<> {
-        let mut is_retired = self.session.is_retired.subscribe();
+    pub fn peer_draining(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_retired = self.session.is_draining.subscribe();
         async move { _ = is_retired.wait_for(|&is_retired| is_retired).await }
     }
 
@@ -50,51 +50,58 @@ impl Channel {
     }
 
     /// Does nothing once the flow is closed.
-    fn with<T>(&self, act: impl FnOnce(&mut Schedule, &mut Flow) -> T) -> Option<T> {
-        let State { flows, schedule, .. } = &mut *self.session.state.lock();
-        flows.get_mut(&self.id).map(|flow| act(schedule, flow))
+    fn with_flow<T>(
+        &self,
+        act: impl FnOnce(&mut FlowScheduler, &mut SessionFlow) -> T,
+    ) -> Option<T> {
+        let State { flows, scheduler, .. } = &mut *self.session.state.lock();
+        flows.get_mut(&self.id).map(|flow| act(scheduler, flow))
     }
 
     fn poll<T>(
         &self,
         cx: &Context<'_>,
-        check: impl FnOnce(&mut Schedule, &mut Flow) -> Option<T>,
+        check: impl FnOnce(&mut FlowScheduler, &mut SessionFlow) -> Option<T>,
     ) -> Poll<T> {
-        self.with(|schedule, flow| check(schedule, flow).map_or_else(|| flow.wait(cx), Poll::Ready))
-            .unwrap_or(Poll::Pending)
+        self.with_flow(|schedule, flow| {
+            check(schedule, flow).map_or_else(|| flow.wait(cx), Poll::Ready)
+        })
+        .unwrap_or(Poll::Pending)
     }
 }
 
-impl FarEnd for Channel {
-    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Ending> {
+impl Channel for MeshChannel {
+    fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         self.poll(cx, |_, flow| flow.reset.clone())
     }
 
-    fn close(&self, ending: &Ending) {
+    fn close(&self, close_reason: &CloseReason) {
         let mut state = self.session.state.lock();
         let Some(mut flow) = state.remove(self.id).filter(|flow| flow.reset.is_none()) else {
             return;
         };
-        let (lane, farewell) = if ending.reason == Reason::Finished && flow.receiver.is_finished() {
+        let (lane, farewell) = if close_reason.code == CloseCode::Finished
+            && flow.receiver.is_finished()
+        {
             // The peer is still waiting to hear that its end of the stream was handed on.
-            (Lane::Express, credit_frame(flow.receiver.full_credit()))
+            (TrafficClass::Express, credit_frame(flow.receiver.full_credit()))
         } else {
             let refused =
-                !flow.is_connected && !state.is_ours(self.id) && !flow.receiver.has_delivered();
+                !flow.is_connected && !state.is_local(self.id) && !flow.receiver.has_delivered();
             // It follows the flow's last data, which may say why the flow was reset.
             (
-                if flow.sparse { Lane::Express } else { Lane::Bulk },
-                Body::Reset { ending: ending.clone(), refused },
+                if flow.sparse { TrafficClass::Express } else { TrafficClass::Bulk },
+                FlowFrame::Reset { close_reason: close_reason.clone(), refused },
             )
         };
-        state.schedule.outbox.send(lane, self.id, farewell.clone());
-        state.farewells.push(self.id, farewell);
+        state.scheduler.queue.send(lane, self.id, farewell.clone());
+        state.close_frames.push(self.id, farewell);
     }
 
-    fn confirm(&self) {
-        self.with(|schedule, flow| {
+    fn confirm_connected(&self) {
+        self.with_flow(|schedule, flow| {
             if !std::mem::replace(&mut flow.is_connected, true) {
-                schedule.outbox.send_control(flow.id, Body::Connected);
+                schedule.queue.send_control(flow.id, FlowFrame::Connected);
             }
         });
     }
@@ -104,38 +111,38 @@ impl FarEnd for Channel {
     }
 
     fn is_connected(&self) -> bool {
-        self.with(|_, flow| flow.is_connected) == Some(true)
+        self.with_flow(|_, flow| flow.is_connected) == Some(true)
     }
 
     fn was_refused(&self) -> bool {
-        self.with(|_, flow| flow.was_refused) == Some(true)
+        self.with_flow(|_, flow| flow.was_refused) == Some(true)
     }
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
-        self.with(|_, flow| {
+        self.with_flow(|_, flow| {
             flow.inbox.report_drops(is_last, report);
             report(DropCause::Incomplete, flow.fragments.take_incomplete(is_last));
         });
     }
 }
 
-impl StreamChannel for Channel {
-    fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
+impl StreamChannel for MeshChannel {
+    fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
         self.poll(cx, |schedule, flow| {
-            if flow.turn == Turn::Idle && flow.reset.is_none() {
-                schedule.request_room(Instant::now(), flow);
+            if flow.grant == SendGrant::Idle && flow.reset.is_none() {
+                schedule.request_capacity(Instant::now(), flow);
             }
-            if let Turn::Granted(_, bytes) = flow.turn { Some(bytes) } else { None }
+            if let SendGrant::Granted(_, bytes) = flow.grant { Some(bytes) } else { None }
         })
     }
 
     fn send(&self, data: Vec<u8>) {
         let now = Instant::now();
-        self.with(|schedule, flow| {
+        self.with_flow(|schedule, flow| {
             let Some((lane, granted)) = schedule.return_grant(flow) else { return };
             flow.sparse = data.len() < granted;
             if !data.is_empty() {
-                flow.sender.write(schedule.budget.hold(data));
+                flow.sender.write(schedule.budget.track(data));
                 schedule.send_segment(now, flow, lane);
             }
         });
@@ -146,8 +153,8 @@ impl StreamChannel for Channel {
             if !flow.sender.is_finished() {
                 let now = Instant::now();
                 flow.sender.finish();
-                schedule.send_segment(now, flow, Lane::Express);
-                schedule.review(now, flow);
+                schedule.send_segment(now, flow, TrafficClass::Express);
+                schedule.reschedule(now, flow);
             }
             flow.sender.is_acknowledged().then_some(())
         })
@@ -156,7 +163,7 @@ impl StreamChannel for Channel {
     fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
         self.poll(cx, |_, flow| {
             let mut bytes = 0;
-            for chunk in flow.receiver.ready().take(PEEK_PIECES) {
+            for chunk in flow.receiver.ready().take(PEEK_CHUNKS) {
                 out.push(chunk.clone());
                 bytes += chunk.len();
                 if bytes >= PEEK_BYTES {
@@ -169,48 +176,48 @@ impl StreamChannel for Channel {
 
     fn consume(&self, count: usize) {
         let now = Instant::now();
-        self.with(|schedule, flow| {
-            flow.receiver.consume(now, count, schedule.outbox.path.rtt);
+        self.with_flow(|schedule, flow| {
+            flow.receiver.consume(now, count, schedule.queue.stats.rtt);
             flow.receiver.extend_credit(schedule.receive_allowance(now, flow));
-            schedule.review(now, flow);
+            schedule.reschedule(now, flow);
         });
     }
 
-    fn consume_end(&self) {
-        self.with(|schedule, flow| {
+    fn consume_eof(&self) {
+        self.with_flow(|schedule, flow| {
             flow.receiver.consume_end();
-            schedule.review(Instant::now(), flow);
+            schedule.reschedule(Instant::now(), flow);
         });
     }
 
-    fn lacks_farewell(&self) -> bool {
-        self.with(|_, flow| flow.lacks_farewell) == Some(true)
+    fn is_incomplete_close(&self) -> bool {
+        self.with_flow(|_, flow| flow.peer_truncated) == Some(true)
     }
 
-    fn omit_farewell(&self) {
-        self.with(|_, flow| flow.omits_farewell = true);
+    fn omit_close_notify(&self) {
+        self.with_flow(|_, flow| flow.local_truncated = true);
     }
 
-    fn reclaim(&self) -> Vec<u8> {
+    fn take_sent_data(&self) -> Vec<u8> {
         let mut sent = Vec::new();
-        self.with(|_, flow| {
+        self.with_flow(|_, flow| {
             flow.sender.unacknowledged().for_each(|chunk| sent.extend_from_slice(chunk))
         });
         sent
     }
 }
 
-impl DatagramChannel for Channel {
+impl DatagramChannel for MeshChannel {
     fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.with(|_, flow| flow.inbox.poll_take(cx, out)).unwrap_or(Poll::Pending)
+        self.with_flow(|_, flow| flow.inbox.poll_take(cx, out)).unwrap_or(Poll::Pending)
     }
 
-    fn send(&self, datagrams: &[&[u8]]) -> Sent {
-        let mut sent = Sent::default();
-        self.with(|schedule, flow| {
+    fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
+        let mut sent = SendOutcome::default();
+        self.with_flow(|schedule, flow| {
             let has_memory = schedule.budget.allowance(0) > 0;
             for datagram in datagrams {
-                if has_memory && schedule.outbox.send_datagram(flow, datagram) {
+                if has_memory && schedule.queue.send_datagram(flow, datagram) {
                     sent.datagrams += 1;
                     sent.bytes += datagram.len();
                 }
@@ -220,8 +227,8 @@ impl DatagramChannel for Channel {
     }
 }
 
-impl Drop for Channel {
+impl Drop for MeshChannel {
     fn drop(&mut self) {
-        self.close(&Ending::new(Reason::Shutdown, Party::Node));
+        self.close(&CloseReason::new(CloseCode::Shutdown, Party::Node));
     }
 }

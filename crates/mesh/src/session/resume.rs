@@ -6,13 +6,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_model::{Ending, NodeName, Party, Reason};
-use farspan_wire::trunk::Body;
+use farspan_model::{CloseCode, CloseReason, NodeName, Party};
 
 use super::{MAX_FLOWS, Session, State};
+use crate::proto::frame::FlowFrame;
 
 /// A frame has surely arrived if its carrier still works this long after taking it.
-const FAREWELL_LIFE: Duration = Duration::from_secs(5);
+const CLOSE_FRAME_TTL: Duration = Duration::from_secs(5);
 
 /// Longer than a peer waits for a way, after which it would have said its OPEN again.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -20,18 +20,18 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Past this many, a farewell is kept without its words, whose length the peer can choose.
 const MAX_DETAILED: usize = 256;
 /// What the words of one may take, with a target and a service's name in them.
-const DETAIL: usize = 2 << 10;
+const DETAIL_SIZE: usize = 2 << 10;
 
 /// The last frame of each flow that has lately ended here, without which it would linger there.
 #[derive(Default)]
-pub(super) struct Farewells(VecDeque<(Instant, u64, Body)>);
+pub(super) struct CloseFrames(VecDeque<(Instant, u64, FlowFrame)>);
 
-impl Farewells {
-    pub fn push(&mut self, id: u64, mut body: Body) {
-        if let Body::Reset { ending, .. } = &mut body
+impl CloseFrames {
+    pub fn push(&mut self, id: u64, mut body: FlowFrame) {
+        if let FlowFrame::Reset { close_reason, .. } = &mut body
             && self.0.len() >= MAX_DETAILED
         {
-            ending.detail = None;
+            close_reason.detail = None;
         }
         if self.0.len() == 2 * MAX_FLOWS {
             self.0.pop_front();
@@ -41,30 +41,32 @@ impl Farewells {
 
     /// The most bytes that they take.
     pub fn size(&self) -> usize {
-        self.0.len() * size_of::<(Instant, u64, Body)>() + self.0.len().min(MAX_DETAILED) * DETAIL
+        self.0.len() * size_of::<(Instant, u64, FlowFrame)>()
+            + self.0.len().min(MAX_DETAILED) * DETAIL_SIZE
     }
 }
 
 impl Session {
     /// From now on only the carrier `way` may load. The caller wakes it.
-    pub fn move_to(&self, way: u64, via: &Arc<[NodeName]>) {
-        let (now, state) = (Instant::now(), &mut *self.state.lock());
-        (state.way, state.via) = (way, (!via.is_empty()).then(|| via.clone()));
-        let State { flows, schedule, farewells, next_flow, .. } = state;
+    pub fn migrate(&self, path: u64, via: &Arc<[NodeName]>) {
+        let now = Instant::now();
+        let state = &mut *self.state.lock();
+        (state.path_id, state.via) = (path, (!via.is_empty()).then(|| via.clone()));
+        let State { flows, scheduler, close_frames, next_flow, .. } = state;
         for flow in flows.values_mut().filter(|flow| flow.reset.is_none()) {
             if let Some(open) = &flow.open {
-                schedule.outbox.send_control(flow.id, Body::Open(open.clone()));
+                scheduler.queue.send_control(flow.id, FlowFrame::Open(open.clone()));
             } else if flow.is_connected && flow.id % 2 != *next_flow % 2 {
-                schedule.outbox.send_control(flow.id, Body::Connected);
+                scheduler.queue.send_control(flow.id, FlowFrame::Connected);
             }
-            schedule
-                .outbox
+            scheduler
+                .queue
                 .send_control(flow.id, super::schedule::credit_frame(flow.receiver.full_credit()));
             flow.sender.rewind();
-            schedule.review(now, flow);
+            scheduler.reschedule(now, flow);
         }
-        for (sent, id, body) in &mut farewells.0 {
-            schedule.outbox.send_control(*id, body.clone());
+        for (sent, id, body) in &mut close_frames.0 {
+            scheduler.queue.send_control(*id, body.clone());
             *sent = now;
         }
     }
@@ -72,26 +74,30 @@ impl Session {
     /// Notes that its carrier works.
     pub fn on_alive(&self, now: Instant) {
         let state = &mut *self.state.lock();
-        let farewells = &mut state.farewells.0;
-        farewells.drain(..farewells.partition_point(|(sent, ..)| *sent + FAREWELL_LIFE < now));
+        let farewells = &mut state.close_frames.0;
+        farewells.drain(..farewells.partition_point(|(sent, ..)| *sent + CLOSE_FRAME_TTL < now));
         farewells.shrink_to(2 * farewells.len());
         while let Some(&(_, id)) =
-            state.unopened.front().filter(|(since, _)| *since + OPEN_TIMEOUT < now)
+            state.awaiting_open.front().filter(|(since, _)| *since + OPEN_TIMEOUT < now)
         {
-            state.unopened.pop_front();
-            if state.flows.get(&id).is_some_and(|flow| !flow.claimed) {
+            state.awaiting_open.pop_front();
+            if state.flows.get(&id).is_some_and(|flow| !flow.is_opened) {
                 state.remove(id);
-                let ending = Ending::new(Reason::TrunkLost, Party::Node)
-                    .because("that node knows no such flow");
-                state.schedule.outbox.send_control(id, Body::Reset { ending, refused: false });
+                let close_reason = CloseReason::new(CloseCode::TrunkLost, Party::Node)
+                    .with_detail("that node knows no such flow");
+                state
+                    .scheduler
+                    .queue
+                    .send_control(id, FlowFrame::Reset { close_reason, refused: false });
             }
         }
     }
 
     /// Resets every flow. The peer learns of it if a carrier comes back.
-    pub fn abandon(&self, why: &str) {
-        let (ending, state) = (self.lost(why), &mut *self.state.lock());
-        let told = Ending::new(ending.reason, Party::Node);
+    pub fn reset_flows(&self, why: &str) {
+        let close_reason = self.path_lost(why);
+        let state = &mut *self.state.lock();
+        let told = CloseReason::new(close_reason.code, Party::Node);
         for id in state
             .flows
             .values()
@@ -100,21 +106,22 @@ impl Session {
             .collect::<Vec<_>>()
         {
             match state.flows.get_mut(&id) {
-                Some(flow) if flow.claimed => flow.on_reset(ending.clone()),
+                Some(flow) if flow.is_opened => flow.on_reset(close_reason.clone()),
                 _ => _ = state.remove(id),
             }
-            let reset = Body::Reset { ending: told.clone(), refused: false };
-            state.schedule.outbox.send_control(id, reset.clone());
-            state.farewells.push(id, reset);
+            let reset = FlowFrame::Reset { close_reason: told.clone(), refused: false };
+            state.scheduler.queue.send_control(id, reset.clone());
+            state.close_frames.push(id, reset);
         }
     }
 }
 
 impl State {
     pub(super) fn await_open(&mut self, now: Instant, id: u64) {
-        if self.unopened.len() >= 2 * MAX_FLOWS {
-            self.unopened.retain(|(_, id)| self.flows.get(id).is_some_and(|flow| !flow.claimed));
+        if self.awaiting_open.len() >= 2 * MAX_FLOWS {
+            self.awaiting_open
+                .retain(|(_, id)| self.flows.get(id).is_some_and(|flow| !flow.is_opened));
         }
-        self.unopened.push_back((now, id));
+        self.awaiting_open.push_back((now, id));
     }
 }

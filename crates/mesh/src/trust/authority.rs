@@ -6,11 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use farspan_model::{Advertised, NamePattern, NodeName};
-use farspan_wire::Token;
-use farspan_wire::enrol::{Reply, Request, Secret};
-use farspan_wire::gossip::Revocation;
-use farspan_wire::trunk::Frame;
+use farspan_model::{AdvertisedAddress, NamePattern, NodeName};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SignatureAlgorithm,
@@ -18,8 +14,12 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 
 use super::roster::Roster;
-use super::{Identity, OpenInvitation, identity, node_key, server_name, store, unix_seconds};
-use crate::board::{Stored, stored_names};
+use super::{NodeIdentity, OpenInvitation, identity, node_key, server_name, unix_seconds};
+use crate::link_state::{StoredLsdb, stored_names};
+use crate::proto::enrol::{EnrolReply, JoinRequest, JoinSecret};
+use crate::proto::frame::TrunkFrame;
+use crate::proto::gossip::Revocation;
+use crate::proto::token::JoinToken;
 
 const KEY_FILE: &str = "ca.key";
 const ROSTER_FILE: &str = "roster.json";
@@ -28,7 +28,7 @@ const CA_DAYS: u32 = 30 * 365;
 /// A node renews after a third of this, so it and the CA's node can be apart for the rest.
 const NODE_DAYS: u32 = 3 * 365;
 
-pub struct Authority {
+pub struct MeshCa {
     folder: PathBuf,
     name: NodeName,
     node_key: Vec<u8>,
@@ -36,40 +36,40 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
 }
 
-impl Authority {
+impl MeshCa {
     /// The files of the state folder that the process which faces the network may not read.
     pub const PRIVATE_FILES: [&str; 2] = [KEY_FILE, ROSTER_FILE];
     /// Those that it may read but not change, since they say which name and key are the CA's node's.
     pub const READ_ONLY_FILES: [&str; 2] = [identity::FILE, identity::KEY_FILE];
 
     /// Founds a mesh in the state `folder`, with this node as its first member.
-    pub fn found(folder: &Path, name: NodeName) -> Result<Identity> {
+    pub fn init(folder: &Path, name: NodeName) -> Result<NodeIdentity> {
         let key = node_key(folder)?;
-        let _lock = store::lock(folder)?;
+        let _lock = farspan_state::lock(folder)?;
         if !folder.join(ROSTER_FILE).exists() {
             ensure!(!folder.join(KEY_FILE).exists(), missing_roster(folder));
-            store::write_json(&folder.join(ROSTER_FILE), &Roster::default())?;
+            farspan_state::write_json(&folder.join(ROSTER_FILE), &Roster::default())?;
         }
-        let ca_key = store::ensure_key(&folder.join(KEY_FILE))?;
+        let ca_key = farspan_state::ensure_key(&folder.join(KEY_FILE))?;
         let ca = ca_params().self_signed(&ca_key)?.der().clone();
-        let certificate = certify(&Issuer::new(ca_params(), ca_key), &name, &key)?;
-        let identity = Identity { name, key, certificate, ca, inviter: None };
+        let certificate = issue_certificate(&Issuer::new(ca_params(), ca_key), &name, &key)?;
+        let identity = NodeIdentity { name, key, certificate, ca, inviter: None };
         identity.save(folder)?;
         Ok(identity)
     }
 
     /// Whether the node with this state `folder` holds the CA. The CA's key is not read.
-    pub fn is_in(folder: &Path) -> Result<bool> {
+    pub fn exists_in(folder: &Path) -> Result<bool> {
         Ok(folder.join(KEY_FILE).exists()
-            && Identity::load(folder)?.is_some_and(|identity| identity.inviter.is_none()))
+            && NodeIdentity::load(folder)?.is_some_and(|identity| identity.inviter.is_none()))
     }
 
     /// The CA, if this is the node that holds it.
-    pub fn load(folder: &Path, identity: &Identity) -> Result<Option<Self>> {
+    pub fn load(folder: &Path, identity: &NodeIdentity) -> Result<Option<Self>> {
         if identity.inviter.is_some() {
             return Ok(None);
         }
-        Ok(store::read_key(&folder.join(KEY_FILE))?.map(|key| Self {
+        Ok(farspan_state::read_key(&folder.join(KEY_FILE))?.map(|key| Self {
             folder: folder.into(),
             name: identity.name.clone(),
             node_key: identity.key.public_key_raw().into(),
@@ -84,13 +84,13 @@ impl Authority {
         names: NamePattern,
         uses: u32,
         expires: SystemTime,
-        addresses: Vec<Advertised>,
-    ) -> Result<Token> {
+        addresses: Vec<AdvertisedAddress>,
+    ) -> Result<JoinToken> {
         ensure!(
             names != NamePattern::Exact(self.name.clone()),
             "{names} is this node's own name; invite another"
         );
-        let secret = Secret(farspan_transport::random());
+        let secret = JoinSecret(farspan_net::random());
         self.edit(|roster| {
             roster.invite(
                 unix_seconds(SystemTime::now()),
@@ -100,7 +100,7 @@ impl Authority {
                 unix_seconds(expires),
             )
         })?;
-        Ok(Token {
+        Ok(JoinToken {
             ca_fingerprint: self.fingerprint,
             secret,
             inviter: self.name.clone(),
@@ -137,19 +137,23 @@ impl Authority {
     }
 
     /// Answers a joiner. A use of the token is on disk before the certificate exists. It blocks.
-    pub fn answer(&self, request: &Request) -> Result<Reply> {
+    pub fn enrol(&self, request: &JoinRequest) -> Result<EnrolReply> {
         if request.public_key[..] == self.node_key {
-            return Ok(Reply::Refused("that key is the inviting node's own".into()));
+            return Ok(EnrolReply::Refused("that key is the inviting node's own".into()));
         } else if request.name == self.name {
-            return Ok(Reply::Refused(format!("{} is the inviting node's own name", self.name)));
+            return Ok(EnrolReply::Refused(format!(
+                "{} is the inviting node's own name",
+                self.name
+            )));
         }
         if let Err(why) =
             self.edit(|roster| roster.redeem(unix_seconds(SystemTime::now()), request))?
         {
-            return Ok(Reply::Refused(why));
+            return Ok(EnrolReply::Refused(why));
         }
-        let certificate = certify(&self.issuer, &request.name, &Ed25519(&request.public_key))?;
-        Ok(Reply::Granted(certificate.to_vec().into()))
+        let certificate =
+            issue_certificate(&self.issuer, &request.name, &Ed25519PublicKey(&request.public_key))?;
+        Ok(EnrolReply::Granted(certificate.to_vec().into()))
     }
 
     /// A fresh certificate for the key that `name` is known by, which is of use only to that key's
@@ -157,12 +161,12 @@ impl Authority {
     pub fn renew(&self, name: &NodeName) -> Result<Vec<u8>> {
         if *name != self.name {
             let key = self.key_of(name)?.with_context(|| format!("{name} is no member"))?;
-            return Ok(certify(&self.issuer, name, &Ed25519(&key))?.to_vec());
+            return Ok(issue_certificate(&self.issuer, name, &Ed25519PublicKey(&key))?.to_vec());
         }
-        let _lock = store::lock(&self.folder)?;
+        let _lock = farspan_state::lock(&self.folder)?;
         self.store_roster(&self.roster()?)?;
         let mut identity = self.identity()?;
-        identity.certificate = certify(&self.issuer, name, &identity.key)?;
+        identity.certificate = issue_certificate(&self.issuer, name, &identity.key)?;
         identity.save(&self.folder)?;
         Ok(identity.certificate.to_vec())
     }
@@ -190,19 +194,19 @@ impl Authority {
     }
 
     fn edit<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> Result<T> {
-        let _lock = store::lock(&self.folder)?;
+        let _lock = farspan_state::lock(&self.folder)?;
         let mut roster = self.roster()?;
         let before = roster.clone();
         let outcome = change(&mut roster);
-        if roster != before || !Identity::has_roster(&self.folder)? {
+        if roster != before || !NodeIdentity::has_roster(&self.folder)? {
             self.store_roster(&roster)?;
         }
         Ok(outcome)
     }
 
     fn store_roster(&self, roster: &Roster) -> Result<()> {
-        store::write_json(&self.folder.join(ROSTER_FILE), roster)?;
-        if !Identity::has_roster(&self.folder)? {
+        farspan_state::write_json(&self.folder.join(ROSTER_FILE), roster)?;
+        if !NodeIdentity::has_roster(&self.folder)? {
             self.identity()?.save(&self.folder)?;
         }
         Ok(())
@@ -210,22 +214,22 @@ impl Authority {
 
     /// A founder whose identity lacks the mark may never have had a roster. Any other absence is a loss.
     fn roster(&self) -> Result<Roster> {
-        if let Some(roster) = store::read_json(&self.folder.join(ROSTER_FILE))? {
+        if let Some(roster) = farspan_state::read_json(&self.folder.join(ROSTER_FILE))? {
             return Ok(roster);
         }
-        let was_written = Identity::has_roster(&self.folder)? || self.has_heard_of_others();
+        let was_written = NodeIdentity::has_roster(&self.folder)? || self.knows_other_nodes();
         ensure!(!was_written, missing_roster(&self.folder));
         Ok(Roster::default())
     }
 
-    fn has_heard_of_others(&self) -> bool {
-        let is_revocation = |frame| matches!(frame, Frame::Revocation(_));
+    fn knows_other_nodes(&self) -> bool {
+        let is_revocation = |frame| matches!(frame, TrunkFrame::Revocation(_));
         stored_names(&self.folder).is_ok_and(|names| names.iter().any(|name| *name != self.name))
-            || Stored::load(&self.folder).is_ok_and(|stored| stored.frames().any(is_revocation))
+            || StoredLsdb::load(&self.folder).is_ok_and(|stored| stored.frames().any(is_revocation))
     }
 
-    fn identity(&self) -> Result<Identity> {
-        Identity::load(&self.folder)?.with_context(|| {
+    fn identity(&self) -> Result<NodeIdentity> {
+        NodeIdentity::load(&self.folder)?.with_context(|| {
             format!(
                 "{} is missing; restore it from a backup",
                 self.folder.join(identity::FILE).display()
@@ -243,9 +247,9 @@ fn missing_roster(folder: &Path) -> String {
     )
 }
 
-struct Ed25519<'a>(&'a [u8; 32]);
+struct Ed25519PublicKey<'a>(&'a [u8; 32]);
 
-impl PublicKeyData for Ed25519<'_> {
+impl PublicKeyData for Ed25519PublicKey<'_> {
     fn der_bytes(&self) -> &[u8] {
         self.0
     }
@@ -267,7 +271,7 @@ fn ca_params() -> CertificateParams {
     params
 }
 
-fn certify(
+fn issue_certificate(
     issuer: &Issuer<'_, KeyPair>,
     name: &NodeName,
     key: &impl PublicKeyData,

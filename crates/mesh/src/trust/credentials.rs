@@ -6,36 +6,36 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
 use bytes::Bytes;
-use farspan_transport::carrier::{ClientTls, ServerTls};
-use farspan_wire::gossip::{Notice, Revocation, Signed};
+use farspan_quic::{ClientTls, ServerTls};
 use parking_lot::Mutex;
 use rcgen::{KeyPair, SigningKey};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 
-use super::identity::key_in;
-use super::tls::{self, Own};
-use super::{Identity, Subject};
+use super::identity::public_key_of;
+use super::tls::NodeCertResolver;
+use super::{CertSubject, NodeIdentity, tls};
+use crate::proto::gossip::{Advertisement, Revocation, Signed};
 
-pub(crate) struct Credentials {
+pub(crate) struct NodeCredentials {
     pub client: ClientTls,
     pub server: ServerTls,
-    identity: Mutex<Identity>,
-    own: Arc<Own>,
+    identity: Mutex<NodeIdentity>,
+    resolver: Arc<NodeCertResolver>,
     verifier: Arc<dyn ClientCertVerifier>,
     ca_key: [u8; 32],
 }
 
-impl Credentials {
-    pub fn new(identity: Identity) -> Result<Self> {
-        let own = Arc::new(Own(Arc::new(identity.certified()?).into()));
+impl NodeCredentials {
+    pub fn new(identity: NodeIdentity) -> Result<Self> {
+        let resolver = Arc::new(NodeCertResolver(Arc::new(identity.certified_key()?).into()));
         Ok(Self {
-            client: tls::client(&identity, own.clone())?,
-            server: tls::server(&identity, own.clone())?,
+            client: tls::client(&identity, resolver.clone())?,
+            server: tls::server(&identity, resolver.clone())?,
             verifier: tls::verifier(&identity)?,
-            ca_key: key_in(&identity.ca).context("the CA's certificate is damaged")?,
+            ca_key: public_key_of(&identity.ca).context("the CA's certificate is damaged")?,
             identity: identity.into(),
-            own,
+            resolver,
         })
     }
 
@@ -43,32 +43,37 @@ impl Credentials {
         self.identity.lock().certificate.to_vec().into()
     }
 
-    pub fn sign(&self, notice: &Notice) -> Result<Bytes> {
-        sign(&self.identity.lock().key, Notice::CONTEXT, notice.encode())
+    pub fn sign(&self, notice: &Advertisement) -> Result<Bytes> {
+        sign(&self.identity.lock().key, Advertisement::CONTEXT, notice.encode())
     }
 
     /// The key that signed `notice`, if that is the member's which it names.
-    pub fn signer(&self, notice: &Notice, signed: &Signed) -> Option<[u8; 32]> {
-        let Subject { name, key, .. } = self.member(&notice.certificate)?;
-        (name == notice.name && is_signed_by(&key, Notice::CONTEXT, signed)).then_some(key)
+    pub fn verify_advertisement(
+        &self,
+        notice: &Advertisement,
+        signed: &Signed,
+    ) -> Option<[u8; 32]> {
+        let CertSubject { name, key, .. } = self.verify_certificate(&notice.certificate)?;
+        (name == notice.name && is_signed_by(&key, Advertisement::CONTEXT, signed)).then_some(key)
     }
 
-    pub fn is_the_cas(&self, revocation: &Signed) -> bool {
+    pub fn verify_revocation(&self, revocation: &Signed) -> bool {
         is_signed_by(&self.ca_key, Revocation::CONTEXT, revocation)
     }
 
     /// Shows a renewed certificate from now on.
-    pub fn replace(&self, certificate: &[u8]) -> Result<()> {
+    pub fn set_certificate(&self, certificate: &[u8]) -> Result<()> {
         let subject = self
-            .member(certificate)
+            .verify_certificate(certificate)
             .context("the new certificate is not valid here; is this node's clock right?")?;
         let mut identity = self.identity.lock();
         ensure!(
-            subject.name == identity.name && key_in(&identity.certificate) == Some(subject.key),
+            subject.name == identity.name
+                && public_key_of(&identity.certificate) == Some(subject.key),
             "the new certificate is not this node's"
         );
         identity.certificate = certificate.to_vec().into();
-        *self.own.0.lock() = identity.certified()?.into();
+        *self.resolver.0.lock() = identity.certified_key()?.into();
         Ok(())
     }
 
@@ -76,11 +81,11 @@ impl Credentials {
         self.identity.lock().save(folder)
     }
 
-    fn member(&self, certificate: &[u8]) -> Option<Subject> {
+    fn verify_certificate(&self, certificate: &[u8]) -> Option<CertSubject> {
         self.verifier
             .verify_client_cert(&CertificateDer::from(certificate), &[], UnixTime::now())
             .ok()?;
-        Subject::of(certificate)
+        CertSubject::parse(certificate)
     }
 }
 

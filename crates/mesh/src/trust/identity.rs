@@ -6,14 +6,14 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use farspan_model::{Advertised, NodeName};
+use farspan_model::{AdvertisedAddress, NodeName};
 use rcgen::KeyPair;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 use x509_parser::extensions::GeneralName;
 
-use super::{sha256, store};
+use super::sha256;
 
 pub(super) const FILE: &str = "identity.json";
 pub(super) const KEY_FILE: &str = "node.key";
@@ -22,7 +22,7 @@ const NEXT_KEY_FILE: &str = "node.key.new";
 /// A node's certificate names it under this domain, which RFC 2606 keeps out of the DNS.
 const DOMAIN: &str = ".node.farspan.invalid";
 
-pub struct Identity {
+pub struct NodeIdentity {
     pub name: NodeName,
     pub(crate) key: KeyPair,
     pub(crate) certificate: CertificateDer<'static>,
@@ -35,13 +35,13 @@ pub struct Identity {
 #[derive(Debug, Clone)]
 pub struct Inviter {
     pub name: NodeName,
-    pub addresses: Vec<Advertised>,
+    pub addresses: Vec<AdvertisedAddress>,
     /// The ID of the invitation that this node joined by, if that was stored.
     pub invitation: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredIdentity {
     name: String,
     certificate: String,
     ca: String,
@@ -58,23 +58,27 @@ struct StoredInviter {
     invitation: Option<String>,
 }
 
-impl Identity {
+impl NodeIdentity {
     /// The identity in the state `folder`, if the node has one.
     pub fn load(folder: &Path) -> Result<Option<Self>> {
-        let (path, key_path) = (folder.join(FILE), folder.join(KEY_FILE));
-        let Some(stored) = store::read_json::<Stored>(&path)? else { return Ok(None) };
-        let key = store::read_key(&key_path)?.with_context(|| {
+        let path = folder.join(FILE);
+        let key_path = folder.join(KEY_FILE);
+        let Some(stored) = farspan_state::read_json::<StoredIdentity>(&path)? else {
+            return Ok(None);
+        };
+        let key = farspan_state::read_key(&key_path)?.with_context(|| {
             format!("{} is missing; restore it from a backup", key_path.display())
         })?;
-        let mut identity = stored.decode(key).with_context(|| store::damaged(&path))?;
+        let mut identity =
+            stored.decode(key).with_context(|| farspan_state::corrupt_message(&path))?;
         // A change of key was interrupted after the new certificate had been stored.
-        if identity.certified().is_err()
-            && let Some(next) = store::read_key(&folder.join(NEXT_KEY_FILE))?
+        if identity.certified_key().is_err()
+            && let Some(next) = farspan_state::read_key(&folder.join(NEXT_KEY_FILE))?
         {
             identity.key = next;
         }
         ensure!(
-            identity.certified().is_ok(),
+            identity.certified_key().is_ok(),
             "the certificate in {} is not for the key in {}; restore both from one backup",
             path.display(),
             key_path.display()
@@ -84,20 +88,21 @@ impl Identity {
 
     /// Whether the identity in `folder` was saved beside a roster.
     pub(super) fn has_roster(folder: &Path) -> Result<bool> {
-        Ok(store::read_json::<Stored>(&folder.join(FILE))?.is_some_and(|stored| stored.has_roster))
+        Ok(farspan_state::read_json::<StoredIdentity>(&folder.join(FILE))?
+            .is_some_and(|stored| stored.has_roster))
     }
 
     /// A key for this node to join with again. It is stored, so an interrupted join can be repeated.
     pub(crate) fn next_key(&self, folder: &Path) -> Result<KeyPair> {
-        let _lock = store::lock(folder)?;
+        let _lock = farspan_state::lock(folder)?;
         self.commit_key(folder)?;
-        store::ensure_key(&folder.join(NEXT_KEY_FILE))
+        farspan_state::ensure_key(&folder.join(NEXT_KEY_FILE))
     }
 
     /// Puts the next key in the place of the old one, if the next is this identity's.
     pub(crate) fn commit_key(&self, folder: &Path) -> Result<()> {
         let path = folder.join(NEXT_KEY_FILE);
-        if store::read_key(&path)?
+        if farspan_state::read_key(&path)?
             .is_some_and(|next| next.public_key_raw() == self.key.public_key_raw())
         {
             std::fs::rename(&path, folder.join(KEY_FILE))
@@ -108,34 +113,34 @@ impl Identity {
 
     /// On the CA's node, the roster must have been written first.
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let stored = Stored {
+        let stored = StoredIdentity {
             name: self.name.to_string(),
             certificate: BASE64_STANDARD.encode(&self.certificate),
             ca: BASE64_STANDARD.encode(&self.ca),
             inviter: self.inviter.as_ref().map(|inviter| StoredInviter {
                 name: inviter.name.to_string(),
-                addresses: inviter.addresses.iter().map(Advertised::to_string).collect(),
+                addresses: inviter.addresses.iter().map(AdvertisedAddress::to_string).collect(),
                 invitation: inviter.invitation.clone(),
             }),
             has_roster: self.inviter.is_none(),
         };
-        store::write_json(&folder.join(FILE), &stored)
+        farspan_state::write_json(&folder.join(FILE), &stored)
     }
 
     /// Fails unless the certificate is for the key. A joiner has only the CA's fingerprint, so the CA's
     /// certificate goes along.
-    pub(crate) fn certified(&self) -> Result<CertifiedKey> {
+    pub(crate) fn certified_key(&self) -> Result<CertifiedKey> {
         let key = rustls::pki_types::PrivatePkcs8KeyDer::from(self.key.serialize_der());
         Ok(CertifiedKey::from_der(
             vec![self.certificate.clone(), self.ca.clone()],
             key.into(),
-            &super::tls::provider(),
+            &farspan_net::tls::provider(),
         )?)
     }
 
     /// When its certificate is valid.
     pub fn validity(&self) -> Option<[SystemTime; 2]> {
-        Some(Subject::of(&self.certificate)?.validity)
+        Some(CertSubject::parse(&self.certificate)?.validity)
     }
 
     /// Names the mesh: SHA-256 of its CA's certificate.
@@ -144,14 +149,14 @@ impl Identity {
     }
 }
 
-impl Stored {
-    fn decode(self, key: KeyPair) -> Result<Identity> {
+impl StoredIdentity {
+    fn decode(self, key: KeyPair) -> Result<NodeIdentity> {
         let inviter = self.inviter.map(|StoredInviter { name, addresses, invitation }| {
             let addresses =
                 addresses.iter().map(|address| address.parse()).collect::<Result<_, _>>()?;
             anyhow::Ok(Inviter { name: name.parse()?, addresses, invitation })
         });
-        Ok(Identity {
+        Ok(NodeIdentity {
             name: self.name.parse()?,
             key,
             certificate: BASE64_STANDARD.decode(self.certificate)?.into(),
@@ -163,8 +168,8 @@ impl Stored {
 
 /// This node's key. It is stored before it is certified, so an interrupted join can be repeated.
 pub(crate) fn node_key(folder: &Path) -> Result<KeyPair> {
-    let _lock = store::lock(folder)?;
-    store::ensure_key(&folder.join(KEY_FILE))
+    let _lock = farspan_state::lock(folder)?;
+    farspan_state::ensure_key(&folder.join(KEY_FILE))
 }
 
 /// The DNS name that stands for `node` in its certificate.
@@ -173,14 +178,14 @@ pub(crate) fn server_name(node: &NodeName) -> String {
 }
 
 /// What a certificate says. Nothing here verifies it.
-pub(crate) struct Subject {
+pub(crate) struct CertSubject {
     pub name: NodeName,
     pub key: [u8; 32],
     pub validity: [SystemTime; 2],
 }
 
-impl Subject {
-    pub fn of(certificate: &[u8]) -> Option<Self> {
+impl CertSubject {
+    pub fn parse(certificate: &[u8]) -> Option<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
         let name =
             parsed.subject_alternative_name().ok()??.value.general_names.iter().find_map(|name| {
@@ -191,11 +196,11 @@ impl Subject {
             });
         let validity = [parsed.validity.not_before, parsed.validity.not_after]
             .map(|time| time.to_datetime().into());
-        Some(Self { name: name?, key: key_in(certificate)?, validity })
+        Some(Self { name: name?, key: public_key_of(certificate)?, validity })
     }
 }
 
-pub(crate) fn key_in(certificate: &[u8]) -> Option<[u8; 32]> {
+pub(crate) fn public_key_of(certificate: &[u8]) -> Option<[u8; 32]> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
     parsed.public_key().subject_public_key.data.as_ref().try_into().ok()
 }

@@ -12,13 +12,12 @@ pub(crate) mod tls;
 
 use std::time::SystemTime;
 
-pub use authority::Authority;
-pub(crate) use credentials::Credentials;
+pub use authority::MeshCa;
+pub(crate) use credentials::NodeCredentials;
 use credentials::sign;
-use farspan_store as store;
-pub use identity::{Identity, Inviter};
-pub(crate) use identity::{Subject, node_key, server_name};
-pub use remote::{CaError, Listing, RemoteAuthority};
+pub(crate) use identity::{CertSubject, node_key, server_name};
+pub use identity::{Inviter, NodeIdentity};
+pub use remote::{CaError, RemoteCa, RosterSnapshot};
 pub use roster::{OpenInvitation, invitation_id};
 
 fn sha256(data: &[u8]) -> [u8; 32] {

@@ -5,24 +5,25 @@ use std::io::{self, ErrorKind};
 
 use bytes::Bytes;
 use farspan_model::NodeName;
-use farspan_wire::enrol::{Reply, Request};
 use serde::{Deserialize, Serialize};
 
+use crate::proto::enrol::{EnrolReply, JoinRequest};
+
 /// An [`Authority`](super::Authority) in another process. Each call blocks.
-pub trait RemoteAuthority: Send + Sync {
+pub trait RemoteCa: Send + Sync {
     /// Admits a joiner, if its token allows that.
-    fn answer(&self, request: &Request) -> Result<Reply, CaError>;
+    fn enrol(&self, request: &JoinRequest) -> Result<EnrolReply, CaError>;
 
     /// A fresh certificate, in DER, for the key that the CA knows `name` by.
     fn renew(&self, name: &NodeName) -> Result<Vec<u8>, CaError>;
 
     fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>, CaError>;
 
-    fn listing(&self) -> Result<Listing, CaError>;
+    fn snapshot(&self) -> Result<RosterSnapshot, CaError>;
 }
 
 /// The public part of the roster.
-pub struct Listing {
+pub struct RosterSnapshot {
     pub members: Vec<NodeName>,
     /// Each is signed by the CA.
     pub revocations: Vec<Bytes>,

@@ -6,21 +6,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use farspan_model::{NamePattern, NodeName};
-use farspan_wire::enrol::{Request, Secret};
-use farspan_wire::gossip::Revocation;
 use serde::{Deserialize, Serialize};
 
 use super::sha256;
+use crate::proto::enrol::{JoinRequest, JoinSecret};
+use crate::proto::gossip::Revocation;
 
 /// How long an expired invitation is remembered, to say so to whoever brings it.
-const MEMORY_SECONDS: u64 = 30 * 24 * 3600;
+const RETENTION_SECONDS: u64 = 30 * 24 * 3600;
 /// The bytes of a secret's hash that make an invitation's ID.
 const ID_LENGTH: usize = 6;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Roster {
     /// By name.
-    members: BTreeMap<String, Member>,
+    members: BTreeMap<String, RosterEntry>,
     /// By the hash of the secret.
     invitations: BTreeMap<String, Invitation>,
     /// The name that each revoked key had.
@@ -29,7 +29,7 @@ pub(super) struct Roster {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Member {
+struct RosterEntry {
     public_key: String,
     invitation: String,
 }
@@ -60,7 +60,7 @@ pub struct OpenInvitation {
 }
 
 /// What names an invitation in public. The secret cannot be had from it.
-pub fn invitation_id(secret: &Secret) -> String {
+pub fn invitation_id(secret: &JoinSecret) -> String {
     id_of(&hash(secret))
 }
 
@@ -111,7 +111,7 @@ impl Roster {
     /// Returns whether `name` is or was a member.
     pub fn revoke(&mut self, name: &NodeName) -> bool {
         if let Some(member) = self.members.remove(name.as_str()) {
-            self.retire(name, member, None);
+            self.revoke_key(name, member, None);
         }
         self.is_revoked(name)
     }
@@ -119,15 +119,15 @@ impl Roster {
     pub fn invite(
         &mut self,
         now: u64,
-        secret: &Secret,
+        secret: &JoinSecret,
         names: &NamePattern,
         uses: u32,
         expires: u64,
     ) {
-        self.invitations.retain(|_, old| now < old.expires.saturating_add(MEMORY_SECONDS));
+        self.invitations.retain(|_, old| now < old.expires.saturating_add(RETENTION_SECONDS));
         let revoked = self.revoked().map(|revocation| revocation.name);
         let readmits =
-            revoked.filter(|name| names.covers(name)).map(|name| name.to_string()).collect();
+            revoked.filter(|name| names.matches(name)).map(|name| name.to_string()).collect();
         let names = names.to_string();
         let invitation =
             Invitation { names, uses_left: uses, expires, is_cancelled: false, readmits };
@@ -135,10 +135,12 @@ impl Roster {
     }
 
     /// Admits the joiner, or says why not in words for its operator.
-    pub fn redeem(&mut self, now: u64, request: &Request) -> Result<(), String> {
-        let Request { secret, name, public_key } = request;
-        let member =
-            Member { public_key: BASE64_STANDARD.encode(public_key), invitation: hash(secret) };
+    pub fn redeem(&mut self, now: u64, request: &JoinRequest) -> Result<(), String> {
+        let JoinRequest { secret, name, public_key } = request;
+        let member = RosterEntry {
+            public_key: BASE64_STANDARD.encode(public_key),
+            invitation: hash(secret),
+        };
         let was_revoked = self.is_revoked(name);
         let invitation =
             self.invitations.get_mut(&member.invitation).ok_or("the token is not known")?;
@@ -164,7 +166,7 @@ impl Roster {
             Ok(())
         } else if invitation.uses_left == 0 {
             Err("the token has already been used".into())
-        } else if !names.covers(name) {
+        } else if !names.matches(name) {
             Err(format!("the token is for {names}, not for {name}"))
         } else if is_wildcard && replaces {
             Err(format!(
@@ -177,7 +179,7 @@ impl Roster {
             if existing.is_none() || replaces {
                 let used = member.invitation.clone();
                 if let Some(replaced) = self.members.insert(name.to_string(), member) {
-                    self.retire(name, replaced, Some(&used));
+                    self.revoke_key(name, replaced, Some(&used));
                 }
             }
             Ok(())
@@ -191,7 +193,7 @@ impl Roster {
     }
 
     /// Revokes the key that `name` had as `member`. The invitation `keep` is its successor's, and stays open.
-    fn retire(&mut self, name: &NodeName, member: Member, keep: Option<&str>) {
+    fn revoke_key(&mut self, name: &NodeName, member: RosterEntry, keep: Option<&str>) {
         self.revoked.insert(member.public_key, name.to_string());
         for (hash, invitation) in &mut self.invitations {
             invitation.readmits.remove(name.as_str());
@@ -219,7 +221,7 @@ fn decode_key(key: &str) -> Option<[u8; 32]> {
     BASE64_STANDARD.decode(key).ok()?.try_into().ok()
 }
 
-fn hash(secret: &Secret) -> String {
+fn hash(secret: &JoinSecret) -> String {
     BASE64_STANDARD.encode(sha256(&secret.0))
 }
 
@@ -228,12 +230,12 @@ mod tests {
     use super::*;
 
     fn invite(roster: &mut Roster, secret: u8, names: &str, uses: u32) {
-        roster.invite(0, &Secret([secret; 16]), &names.parse().unwrap(), uses, 100);
+        roster.invite(0, &JoinSecret([secret; 16]), &names.parse().unwrap(), uses, 100);
     }
 
     fn redeem(roster: &mut Roster, now: u64, secret: u8, name: &str, key: u8) -> String {
-        let request = Request {
-            secret: Secret([secret; 16]),
+        let request = JoinRequest {
+            secret: JoinSecret([secret; 16]),
             name: name.parse().unwrap(),
             public_key: [key; 32],
         };
@@ -317,9 +319,9 @@ mod tests {
             r#"{{"version": 1, "members": {{}}, "revoked": {{"{}": "edge-1"}},
                 "invitations": {{"{}": {{"names": "edge-*", "uses_left": 5, "expires": 100}}}}}}"#,
             BASE64_STANDARD.encode([1; 32]),
-            hash(&Secret([1; 16]))
+            hash(&JoinSecret([1; 16]))
         );
-        let roster = &mut farspan_store::from_json(text.as_bytes(), "roster".as_ref()).unwrap();
+        let roster = &mut farspan_state::from_json(text.as_bytes(), "roster".as_ref()).unwrap();
         assert!(redeem(roster, 0, 1, "edge-1", 2).contains("revoked since"));
         assert_eq!(redeem(roster, 0, 1, "edge-2", 2), "admitted");
         assert_eq!(roster.open_invitations(99)[0].joined, ["edge-2"]);

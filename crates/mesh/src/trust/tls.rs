@@ -3,37 +3,37 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_transport::carrier::{ClientTls, ServerTls};
-pub(super) use farspan_transport::tls::provider;
-use farspan_wire::{enrol, trunk};
+pub(super) use farspan_net::tls::provider;
+use farspan_quic::{ClientTls, ServerTls};
 use parking_lot::Mutex;
-use rustls::client::ResolvesClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::{
+    ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name,
+};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{ClientHello, ResolvesServerCert};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
     ServerConfig, SignatureScheme, WantsVerifier,
 };
 
-use super::{Identity, sha256};
+use super::{NodeIdentity, sha256};
+use crate::proto::{enrol, frame};
 
 /// The node's own certificate, which is replaced when it has been renewed.
 #[derive(Debug)]
-pub(super) struct Own(pub Mutex<Arc<CertifiedKey>>);
+pub(super) struct NodeCertResolver(pub Mutex<Arc<CertifiedKey>>);
 
-impl ResolvesServerCert for Own {
+impl ResolvesServerCert for NodeCertResolver {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.0.lock().clone())
     }
 }
 
-impl ResolvesClientCert for Own {
+impl ResolvesClientCert for NodeCertResolver {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         Some(self.0.lock().clone())
     }
@@ -45,29 +45,29 @@ impl ResolvesClientCert for Own {
 
 /// Passes members, who show a certificate, and joiners, who have none yet. The caller must tell
 /// the two apart.
-pub(super) fn verifier(identity: &Identity) -> Result<Arc<dyn ClientCertVerifier>> {
+pub(super) fn verifier(identity: &NodeIdentity) -> Result<Arc<dyn ClientCertVerifier>> {
     let verifier =
         WebPkiClientVerifier::builder_with_provider(roots(&identity.ca)?.into(), provider());
     Ok(verifier.allow_unauthenticated().build()?)
 }
 
-pub(super) fn server(identity: &Identity, own: Arc<Own>) -> Result<ServerTls> {
+pub(super) fn server(identity: &NodeIdentity, own: Arc<NodeCertResolver>) -> Result<ServerTls> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(verifier(identity)?)
         .with_cert_resolver(own);
-    config.alpn_protocols = vec![trunk::ALPN.into(), enrol::ALPN.into()];
+    config.alpn_protocols = vec![frame::ALPN.into(), enrol::ALPN.into()];
     // Every connection checks a certificate afresh.
     config.send_tls13_tickets = 0;
     Ok(ServerTls::new(config, identity.key.serialized_der())?)
 }
 
-pub(super) fn client(identity: &Identity, own: Arc<Own>) -> Result<ClientTls> {
-    finish(pinned_to(identity.ca_fingerprint())?.with_client_cert_resolver(own), trunk::ALPN)
+pub(super) fn client(identity: &NodeIdentity, own: Arc<NodeCertResolver>) -> Result<ClientTls> {
+    finish_client(pinned_to(identity.ca_fingerprint())?.with_client_cert_resolver(own), frame::ALPN)
 }
 
-pub(crate) fn joiner(ca_fingerprint: [u8; 32]) -> Result<ClientTls> {
-    finish(pinned_to(ca_fingerprint)?.with_no_client_auth(), enrol::ALPN)
+pub(crate) fn join_client(ca_fingerprint: [u8; 32]) -> Result<ClientTls> {
+    finish_client(pinned_to(ca_fingerprint)?.with_no_client_auth(), enrol::ALPN)
 }
 
 /// The certificate in `chain` that has this fingerprint.
@@ -84,11 +84,11 @@ fn pinned_to(
     let builder: ConfigBuilder<_, WantsVerifier> = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?;
     let verifier =
-        PinnedCa { fingerprint, algorithms: provider().signature_verification_algorithms };
+        PinnedCaVerifier { fingerprint, algorithms: provider().signature_verification_algorithms };
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
-fn finish(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
+fn finish_client(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
     config.alpn_protocols = vec![alpn.into()];
     config.resumption = Resumption::disabled();
     // Anyone on the path can read the first packet, and has no need of a node's name.
@@ -103,12 +103,12 @@ fn roots(ca: &CertificateDer<'_>) -> Result<RootCertStore, Error> {
 
 /// The usual checks of a server's certificate, against the CA in its chain that has a known hash.
 #[derive(Debug)]
-struct PinnedCa {
+struct PinnedCaVerifier {
     fingerprint: [u8; 32],
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for PinnedCa {
+impl ServerCertVerifier for PinnedCaVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

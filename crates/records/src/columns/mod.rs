@@ -5,8 +5,8 @@
 mod read;
 mod write;
 
-pub(crate) use read::{Newer, Source, Table};
-pub(crate) use write::{Packing, TableWriter, encode};
+pub(crate) use read::{ParquetReader, ParquetSource, UnsupportedVersion};
+pub(crate) use write::{ParquetCodec, ParquetWriter, encode};
 
 /// A later format must go on reading this one. A column that a file lacks reads as null.
 const VERSION: u32 = 1;
@@ -18,7 +18,7 @@ const MINOR_VERSION_KEY: &str = "farspan.minor_version";
 /// CRC32c in eight hex digits, by row group and then by column.
 const CHECKSUMS_KEY: &str = "farspan.crc32c";
 /// Large enough to compress well, and small enough to prune by and to hold in memory.
-pub(crate) const GROUP_ROWS: usize = 128 << 10;
+pub(crate) const ROW_GROUP_SIZE: usize = 128 << 10;
 
 /// From the last bytes of a file, which count as part of it.
 fn footer_length(&[a, b, c, d, ..]: &[u8; 8]) -> usize {

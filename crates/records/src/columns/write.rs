@@ -14,48 +14,48 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
 use super::{
-    CHECKSUMS_KEY, GROUP_ROWS, MINOR_VERSION, MINOR_VERSION_KEY, VERSION, VERSION_KEY,
+    CHECKSUMS_KEY, MINOR_VERSION, MINOR_VERSION_KEY, ROW_GROUP_SIZE, VERSION, VERSION_KEY,
     footer_length,
 };
-use crate::Block;
+use crate::RecordBatch;
 use crate::block::NULL;
 
-pub(crate) struct TableWriter<W> {
+pub(crate) struct ParquetWriter<W> {
     /// Its buffer is emptied into `out` after each row group.
     writer: SerializedFileWriter<Vec<u8>>,
     out: W,
     written: u64,
-    waiting: Vec<Block>,
+    pending: Vec<RecordBatch>,
     checksums: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Packing {
+pub(crate) enum ParquetCodec {
     /// For what is soon written again.
-    Loose,
-    Tight,
+    Uncompressed,
+    Zstd,
 }
 
 /// A whole file, in memory.
-pub(crate) fn encode(block: Block, packing: Packing) -> Result<Vec<u8>> {
-    let mut writer = TableWriter::new(Vec::new(), packing)?;
+pub(crate) fn encode(block: RecordBatch, packing: ParquetCodec) -> Result<Vec<u8>> {
+    let mut writer = ParquetWriter::new(Vec::new(), packing)?;
     writer.push(block)?;
     writer.finish()
 }
 
-impl<W: Write> TableWriter<W> {
-    pub fn new(out: W, packing: Packing) -> Result<Self> {
-        let columns: String = Field::ALL.iter().map(|&field| declaration(field)).collect();
+impl<W: Write> ParquetWriter<W> {
+    pub fn new(out: W, packing: ParquetCodec) -> Result<Self> {
+        let columns: String = Field::ALL.iter().map(|&field| column_schema(field)).collect();
         let schema = parse_message_type(&format!("message flow {{ {columns} }}"))?;
         let mut properties = WriterProperties::builder()
-            .set_compression(if packing == Packing::Tight {
+            .set_compression(if packing == ParquetCodec::Zstd {
                 Compression::ZSTD(ZstdLevel::try_new(3)?)
             } else {
                 Compression::UNCOMPRESSED
             })
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_offset_index_disabled(true)
-            .set_data_page_row_count_limit(GROUP_ROWS)
+            .set_data_page_row_count_limit(ROW_GROUP_SIZE)
             // A text column then always has a dictionary, which is how it is read.
             .set_dictionary_page_size_limit(1 << 30);
         for field in Field::ALL
@@ -78,14 +78,14 @@ impl<W: Write> TableWriter<W> {
         }
         let writer =
             SerializedFileWriter::new(Vec::new(), Arc::new(schema), properties.build().into())?;
-        Ok(Self { writer, out, written: 0, waiting: Vec::new(), checksums: String::new() })
+        Ok(Self { writer, out, written: 0, pending: Vec::new(), checksums: String::new() })
     }
 
-    pub fn push(&mut self, block: Block) -> Result<()> {
-        if self.waiting.iter().map(|it| it.rows).sum::<usize>() + block.rows > GROUP_ROWS {
+    pub fn push(&mut self, block: RecordBatch) -> Result<()> {
+        if self.pending.iter().map(|it| it.rows).sum::<usize>() + block.rows > ROW_GROUP_SIZE {
             self.write_group()?;
         }
-        self.waiting.extend(Some(block).filter(|block| block.rows > 0));
+        self.pending.extend(Some(block).filter(|block| block.rows > 0));
         Ok(())
     }
 
@@ -107,11 +107,12 @@ impl<W: Write> TableWriter<W> {
 
     /// Ends the row group, if it has any rows.
     pub fn write_group(&mut self) -> Result<()> {
-        let blocks = std::mem::take(&mut self.waiting);
+        let blocks = std::mem::take(&mut self.pending);
         if blocks.is_empty() {
             return Ok(());
         }
-        let (mut group, mut fields) = (self.writer.next_row_group()?, Field::ALL.iter());
+        let mut group = self.writer.next_row_group()?;
+        let mut fields = Field::ALL.iter();
         while let (Some(mut column), Some(&field)) = (group.next_column()?, fields.next()) {
             for block in &blocks {
                 write_column(column.untyped(), block, field)?;
@@ -132,7 +133,7 @@ impl<W: Write> TableWriter<W> {
     }
 }
 
-fn declaration(field: Field) -> String {
+fn column_schema(field: Field) -> String {
     let (physical, logical) = match field.kind() {
         FieldKind::Text => ("BYTE_ARRAY", "(STRING)"),
         FieldKind::Id => ("INT64", "(INTEGER(64,false))"),
@@ -144,17 +145,16 @@ fn declaration(field: Field) -> String {
     format!("OPTIONAL {physical} {field} {logical};")
 }
 
-fn write_column(writer: &mut ColumnWriter<'_>, block: &Block, field: Field) -> Result<()> {
-    let (texts, numbers) = (
-        (0..block.rows).map(|row| block.text(field, row)),
-        (0..block.rows).map(|row| block.number(field, row)),
-    );
+fn write_column(writer: &mut ColumnWriter<'_>, block: &RecordBatch, field: Field) -> Result<()> {
+    let texts = (0..block.rows).map(|row| block.text(field, row));
+    let numbers = (0..block.rows).map(|row| block.number(field, row));
     let levels: Vec<i16> = texts
         .clone()
         .zip(numbers.clone())
         .map(|(text, number)| (text.is_some() || number != NULL).into())
         .collect();
-    let (levels, numbers) = (Some(&levels[..]), numbers.filter(|&number| number != NULL));
+    let levels = Some(&levels[..]);
+    let numbers = numbers.filter(|&number| number != NULL);
     match writer {
         ColumnWriter::ByteArrayColumnWriter(writer) => writer.write_batch(
             &texts.flatten().cloned().map(ByteArray::from).collect::<Vec<_>>(),

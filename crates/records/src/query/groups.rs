@@ -10,23 +10,23 @@ use farspan_model::{Field, FieldKind};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use parking_lot::Mutex;
 
-use super::{Grouping, Totals};
+use super::{GroupBy, Totals};
 use crate::block::{Column, NULL};
-use crate::{Block, Cell};
+use crate::{Cell, RecordBatch};
 
 /// They take about 80 bytes each, and their keys.
 pub(super) const MAX_GROUPS: usize = 4_000_000;
 const SHARDS: usize = 64;
 
-pub(super) struct Groups<'a> {
-    grouping: &'a Grouping,
+pub(super) struct GroupTable<'a> {
+    group_by: &'a GroupBy,
     hasher: DefaultHashBuilder,
-    shards: Vec<Mutex<Shard>>,
+    shards: Vec<Mutex<GroupShard>>,
     count: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Shard {
+struct GroupShard {
     table: HashTable<u32>,
     /// Each group's cells, encoded, and where each ends.
     keys: Vec<u8>,
@@ -34,10 +34,10 @@ struct Shard {
     totals: Vec<Totals>,
 }
 
-impl<'a> Groups<'a> {
-    pub fn new(grouping: &'a Grouping) -> Self {
+impl<'a> GroupTable<'a> {
+    pub fn new(group_by: &'a GroupBy) -> Self {
         Self {
-            grouping,
+            group_by,
             hasher: DefaultHashBuilder::default(),
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             count: 0.into(),
@@ -48,38 +48,37 @@ impl<'a> Groups<'a> {
     pub fn fields(&self) -> Vec<Field> {
         self.keys()
             .map(|(field, _)| field)
-            .chain(self.grouping.measure.map(|it| it.field()))
+            .chain(self.group_by.aggregate.map(|it| it.field()))
             .chain([Field::Weight])
             .collect()
     }
 
-    pub fn is_overfull(&self) -> bool {
+    pub fn is_over_limit(&self) -> bool {
         self.count.load(Relaxed) > MAX_GROUPS
     }
 
-    pub fn add(&self, block: &Block, rows: &[usize]) {
+    pub fn add(&self, block: &RecordBatch, rows: &[usize]) {
         let (codes, count) = self
             .keys()
             .map(|(field, step)| codes(block, rows, field, step))
-            .reduce(combine)
+            .reduce(combine_codes)
             .unwrap_or((vec![0; rows.len()], 1));
-        let (mut local, measured) = (
-            vec![(usize::MAX, Totals::default()); count],
-            self.grouping.measure.map(|it| it.field()),
-        );
+        let mut local = vec![(usize::MAX, Totals::default()); count];
+        let measured = self.group_by.aggregate.map(|it| it.field());
         for (&row, code) in rows.iter().zip(codes) {
-            let ((example, totals), weight) =
-                (&mut local[code as usize], block.number(Field::Weight, row).max(1) as f64);
+            let (example, totals) = &mut local[code as usize];
+            let weight = block.number(Field::Weight, row).max(1) as f64;
             *example = row;
             totals.count.add(1.0, weight);
             if let Some(value) =
                 measured.map(|field| block.number(field, row)).filter(|&value| value != NULL)
             {
                 totals.sum.add(value as f64, weight);
-                totals.measured.add(1.0, weight);
+                totals.non_null.add(1.0, weight);
             }
         }
-        let (mut keys, mut by_shard) = (Vec::new(), vec![Vec::new(); SHARDS]);
+        let mut keys = Vec::new();
+        let mut by_shard = vec![Vec::new(); SHARDS];
         for (row, totals) in local.iter().filter(|(row, _)| *row != usize::MAX) {
             let start = keys.len();
             self.encode(block, *row, &mut keys);
@@ -103,17 +102,15 @@ impl<'a> Groups<'a> {
 
     /// The `limit` largest groups; or with buckets of time, the latest, in their order.
     pub fn finish(self, limit: usize) -> Vec<(Vec<Cell>, Totals)> {
-        let (shards, has_time) = (
-            self.shards.iter().map(Mutex::lock).collect::<Vec<_>>(),
-            self.grouping.every.is_some(),
-        );
+        let shards = self.shards.iter().map(Mutex::lock).collect::<Vec<_>>();
+        let has_time = self.group_by.interval.is_some();
         let time = |key: &'_ [u8]| {
             if has_time { key.first_chunk().map_or(0, |&time| i64::from_le_bytes(time)) } else { 0 }
         };
         let order = |(one, ours): &(&[u8], &Totals), (other, theirs): &(&[u8], &Totals)| {
             time(other)
                 .cmp(&time(one))
-                .then_with(|| self.grouping.rank(theirs).total_cmp(&self.grouping.rank(ours)))
+                .then_with(|| self.group_by.rank(theirs).total_cmp(&self.group_by.rank(ours)))
                 .then_with(|| one.cmp(other))
         };
         let mut best = Vec::new();
@@ -123,7 +120,7 @@ impl<'a> Groups<'a> {
                     .totals
                     .iter()
                     .enumerate()
-                    .map(|(index, totals)| (key(&shard.keys, &shard.ends, index), totals)),
+                    .map(|(index, totals)| (key_at(&shard.keys, &shard.ends, index), totals)),
             );
             if best.len() > limit {
                 best.select_nth_unstable_by(limit, order);
@@ -136,21 +133,21 @@ impl<'a> Groups<'a> {
 
     /// Each field that tells groups apart, and the step that its numbers are rounded down to.
     fn keys(&self) -> impl Iterator<Item = (Field, i64)> {
-        self.grouping
-            .every
+        self.group_by
+            .interval
             .map(|every| (Field::EndedAt, every))
             .into_iter()
-            .chain(self.grouping.by.iter().map(|&field| (field, 1)))
+            .chain(self.group_by.by.iter().map(|&field| (field, 1)))
     }
 
-    fn encode(&self, block: &Block, row: usize, out: &mut Vec<u8>) {
+    fn encode(&self, block: &RecordBatch, row: usize, out: &mut Vec<u8>) {
         for (field, step) in self.keys() {
             match (field.kind(), block.text(field, row)) {
                 (FieldKind::Text, text) => {
                     out.extend(text.map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
                     out.extend_from_slice(text.map_or(&[], |text| text));
                 }
-                _ => out.extend(round(block.number(field, row), step).to_le_bytes()),
+                _ => out.extend(round_down(block.number(field, row), step).to_le_bytes()),
             }
         }
     }
@@ -167,7 +164,7 @@ impl<'a> Groups<'a> {
     }
 }
 
-impl Shard {
+impl GroupShard {
     /// Returns whether the group is new.
     fn add(
         &mut self,
@@ -177,15 +174,17 @@ impl Shard {
         more: &Totals,
     ) -> bool {
         let Self { table, keys, ends, totals } = self;
-        if let Some(&index) = table.find(hash, |&index| key(keys, ends, index as usize) == wanted) {
-            let Totals { count, sum, measured } = &mut totals[index as usize];
-            [(count, more.count), (sum, more.sum), (measured, more.measured)]
+        if let Some(&index) =
+            table.find(hash, |&index| key_at(keys, ends, index as usize) == wanted)
+        {
+            let Totals { count, sum, non_null } = &mut totals[index as usize];
+            [(count, more.count), (sum, more.sum), (non_null, more.non_null)]
                 .into_iter()
                 .for_each(|(all, more)| all.merge(more));
             return false;
         }
         table.insert_unique(hash, totals.len() as u32, |&index| {
-            hasher.hash_one(key(keys, ends, index as usize))
+            hasher.hash_one(key_at(keys, ends, index as usize))
         });
         keys.extend_from_slice(wanted);
         ends.push(keys.len());
@@ -194,25 +193,27 @@ impl Shard {
     }
 }
 
-fn key<'a>(keys: &'a [u8], ends: &[usize], index: usize) -> &'a [u8] {
+fn key_at<'a>(keys: &'a [u8], ends: &[usize], index: usize) -> &'a [u8] {
     &keys[index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]]
 }
 
 /// A small number for each of `rows` that is the same where their values are, and one above the highest.
-fn codes(block: &Block, rows: &[usize], field: Field, step: i64) -> (Vec<u32>, usize) {
+fn codes(block: &RecordBatch, rows: &[usize], field: Field, step: i64) -> (Vec<u32>, usize) {
     match block.column(field) {
         Some(Column::Texts { words, codes }) => {
             (rows.iter().map(|&row| codes[row]).collect(), words.len())
         }
-        _ => number(rows.iter().map(|&row| round(block.number(field, row), step))),
+        _ => assign_codes(rows.iter().map(|&row| round_down(block.number(field, row), step))),
     }
 }
 
-fn combine((one, _): (Vec<u32>, usize), (other, _): (Vec<u32>, usize)) -> (Vec<u32>, usize) {
-    number(one.into_iter().zip(other).map(|(one, other)| i64::from(one) << 32 | i64::from(other)))
+fn combine_codes((one, _): (Vec<u32>, usize), (other, _): (Vec<u32>, usize)) -> (Vec<u32>, usize) {
+    assign_codes(
+        one.into_iter().zip(other).map(|(one, other)| i64::from(one) << 32 | i64::from(other)),
+    )
 }
 
-fn number(values: impl Iterator<Item = i64>) -> (Vec<u32>, usize) {
+fn assign_codes(values: impl Iterator<Item = i64>) -> (Vec<u32>, usize) {
     let mut known = HashMap::new();
     let codes = values.map(|value| {
         let next = known.len() as u32;
@@ -221,6 +222,6 @@ fn number(values: impl Iterator<Item = i64>) -> (Vec<u32>, usize) {
     (codes.collect(), known.len())
 }
 
-fn round(number: i64, step: i64) -> i64 {
+fn round_down(number: i64, step: i64) -> i64 {
     if step == 1 || number == NULL { number } else { number - number % step }
 }

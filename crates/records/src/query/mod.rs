@@ -6,46 +6,46 @@ pub(crate) mod sql;
 
 use std::time::Duration;
 
-use farspan_logic::sampling::{Estimate, Total, Z_95};
 use farspan_model::{Field, FieldKind, ParseError};
-use farspan_wire::filter::{Filter, Test};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::Cell;
+use crate::proto::filter::{Predicate, RecordFilter};
+use crate::proto::sampling::{Estimate, WeightedSum, Z_95};
 
 /// Of an answer.
 pub const MAX_ROWS: usize = 100_000;
 
 #[derive(Debug, Clone)]
-pub struct Query {
+pub struct RecordQuery {
     /// When the flows ended, in milliseconds since 1970.
     pub period: std::ops::Range<i64>,
-    pub filter: Filter,
+    pub filter: RecordFilter,
     /// The newest records themselves when absent.
-    pub grouping: Option<Grouping>,
+    pub grouping: Option<GroupBy>,
     pub limit: usize,
     /// What it may take. When absent, the answer is from every record.
-    pub patience: Option<Duration>,
+    pub time_budget: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Grouping {
+pub struct GroupBy {
     pub by: Vec<Field>,
     /// The length of a bucket of time, in milliseconds.
-    pub every: Option<i64>,
-    pub measure: Option<Measure>,
+    pub interval: Option<i64>,
+    pub aggregate: Option<Aggregate>,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Measure {
+pub enum Aggregate {
     Sum(Field),
     Mean(Field),
 }
 
 /// Its JSON form is public.
 #[derive(Debug, Serialize)]
-pub struct Answer {
+pub struct QueryResult {
     pub rows: Vec<Map<String, Value>>,
     /// The share of the stored records that it is from.
     pub resolution: f64,
@@ -60,17 +60,20 @@ pub struct Answer {
 /// Of one group.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Totals {
-    pub count: Total,
-    pub sum: Total,
+    pub count: WeightedSum,
+    pub sum: WeightedSum,
     /// The count of the flows that have the measured field.
-    pub measured: Total,
+    pub non_null: WeightedSum,
 }
 
-impl Query {
+impl RecordQuery {
     /// The filter, with the period.
-    pub(crate) fn condition(&self) -> Filter {
-        Filter::All(vec![
-            Filter::Test(Field::EndedAt, Test::Between(self.period.start..=self.period.end - 1)),
+    pub(crate) fn condition(&self) -> RecordFilter {
+        RecordFilter::And(vec![
+            RecordFilter::Field(
+                Field::EndedAt,
+                Predicate::Between(self.period.start..=self.period.end - 1),
+            ),
             self.filter.clone(),
         ])
     }
@@ -78,20 +81,20 @@ impl Query {
 
 impl Totals {
     /// Where a sample of this share has no match. The count may yet be 3 ÷ share, and a sum anything.
-    pub fn unseen(share: f64) -> Self {
+    pub fn no_matches(share: f64) -> Self {
         if share == 1.0 {
             return Self::default();
         }
-        let count = Total { sum: 0.0, variance: (3.0 / share / Z_95).powi(2) };
-        Self { count, sum: Total { sum: 0.0, variance: f64::INFINITY }, measured: count }
+        let count = WeightedSum { sum: 0.0, variance: (3.0 / share / Z_95).powi(2) };
+        Self { count, sum: WeightedSum { sum: 0.0, variance: f64::INFINITY }, non_null: count }
     }
 }
 
-impl Grouping {
+impl GroupBy {
     /// The row of a group whose cells are its bucket, if there are buckets, and then those of `by`.
     pub(crate) fn row(&self, cells: &[Cell], totals: Totals) -> Map<String, Value> {
         let names = self
-            .every
+            .interval
             .map(|_| ("time", Field::EndedAt))
             .into_iter()
             .chain(self.by.iter().map(|&field| (field.word(), field)));
@@ -99,14 +102,17 @@ impl Grouping {
             .zip(cells)
             .map(|((name, field), cell)| (name.into(), cell.to_json(field)))
             .collect();
-        row.insert("count".into(), interval(totals.count.estimate(), 1.0, 1.0));
-        row.extend(self.measure.map(|measure| {
+        row.insert("count".into(), estimate_to_json(totals.count.estimate(), 1.0, 1.0));
+        row.extend(self.aggregate.map(|measure| {
             let unit = if measure.field().kind() == FieldKind::Duration { 1e3 } else { 1.0 };
             match measure {
-                Measure::Sum(_) => ("sum".into(), interval(totals.sum.estimate(), unit, 1.0)),
-                Measure::Mean(_) => {
-                    ("mean".into(), interval(totals.sum.mean(totals.measured), unit, 1e3 / unit))
+                Aggregate::Sum(_) => {
+                    ("sum".into(), estimate_to_json(totals.sum.estimate(), unit, 1.0))
                 }
+                Aggregate::Mean(_) => (
+                    "mean".into(),
+                    estimate_to_json(totals.sum.mean(totals.non_null), unit, 1e3 / unit),
+                ),
             }
         }));
         row
@@ -114,15 +120,15 @@ impl Grouping {
 
     /// What groups are ordered by, the largest first.
     pub(crate) fn rank(&self, totals: &Totals) -> f64 {
-        match self.measure {
+        match self.aggregate {
             None => totals.count.sum,
-            Some(Measure::Sum(_)) => totals.sum.sum,
-            Some(Measure::Mean(_)) => totals.sum.sum / totals.measured.sum.max(1.0),
+            Some(Aggregate::Sum(_)) => totals.sum.sum,
+            Some(Aggregate::Mean(_)) => totals.sum.sum / totals.non_null.sum.max(1.0),
         }
     }
 }
 
-impl Measure {
+impl Aggregate {
     /// The fields that can be added up.
     pub(crate) const FIELDS: [Field; 5] =
         [Field::BytesUp, Field::BytesDown, Field::Dropped, Field::DurationMs, Field::ConnectMs];
@@ -144,7 +150,7 @@ impl Measure {
     }
 }
 
-impl Answer {
+impl QueryResult {
     pub(crate) fn exact(rows: Vec<Map<String, Value>>) -> Self {
         Self {
             rows,
@@ -158,14 +164,15 @@ impl Answer {
 
 /// A record as a row, which counts for as many flows as it stands for.
 pub(crate) fn record_row(cells: &[Cell]) -> Map<String, Value> {
-    let (mut row, mut count) = (crate::block::to_json(cells), Total::default());
+    let mut row = crate::block::to_json(cells);
+    let mut count = WeightedSum::default();
     count.add(1.0, row.get(Field::Weight.word()).and_then(Value::as_f64).unwrap_or(1.0));
-    row.insert("count".into(), interval(count.estimate(), 1.0, 1.0));
+    row.insert("count".into(), estimate_to_json(count.estimate(), 1.0, 1.0));
     row
 }
 
 /// Rounded to `1 / parts`, and then given in `unit`. A bound that is not a number is null.
-fn interval(Estimate { estimate, lower, upper }: Estimate, unit: f64, parts: f64) -> Value {
+fn estimate_to_json(Estimate { estimate, lower, upper }: Estimate, unit: f64, parts: f64) -> Value {
     let number = |value: f64| match (value * parts).round() / (unit * parts) {
         value if value.fract() == 0.0 => json!(value as u64),
         value => json!(value),

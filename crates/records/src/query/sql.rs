@@ -2,18 +2,18 @@
 
 use std::net::IpAddr;
 
-use farspan_logic::sampling::Total;
 use farspan_model::{Field, FieldKind};
-use farspan_wire::filter::{Filter, Test};
 use serde_json::Value;
 
-use super::{Answer, Grouping, Measure, Query, Totals, record_row};
+use super::{Aggregate, GroupBy, QueryResult, RecordQuery, Totals, record_row};
 use crate::Cell;
+use crate::proto::filter::{Predicate, RecordFilter};
+use crate::proto::sampling::WeightedSum;
 use crate::store::HOUR;
 
 pub(crate) fn create_table(table: &str) -> String {
     let columns: Vec<_> =
-        Field::ALL.iter().map(|&field| format!("`{field}` {}", declaration(field))).collect();
+        Field::ALL.iter().map(|&field| format!("`{field}` {}", column_type(field))).collect();
     format!(
         "CREATE TABLE IF NOT EXISTS {table} ({}) ENGINE = MergeTree PARTITION BY toDate(ended_at) ORDER BY (service, ended_at) \
          SETTINGS non_replicated_deduplication_window = 10000",
@@ -21,24 +21,25 @@ pub(crate) fn create_table(table: &str) -> String {
     )
 }
 
-pub(crate) fn select(query: &Query, table: &str) -> String {
+pub(crate) fn select(query: &RecordQuery, table: &str) -> String {
     let limit = query.limit;
     let mut condition = condition(&query.condition());
-    if !wants_every_node(query) {
+    if !is_per_node(query) {
         condition += &format!(" AND NOT {}", is_duplicate(query, table));
     }
     let Some(grouping) = &query.grouping else {
-        let cells: Vec<_> = Field::ALL.iter().map(|&field| cell(field)).collect();
+        let cells: Vec<_> = Field::ALL.iter().map(|&field| column_expr(field)).collect();
         return format!(
             "SELECT {} FROM {table} WHERE {condition} ORDER BY ended_at DESC LIMIT {limit}",
             cells.join(", ")
         );
     };
-    let time =
-        grouping.every.map(|every| format!("intDiv({}, {every}) * {every}", cell(Field::EndedAt)));
+    let time = grouping
+        .interval
+        .map(|every| format!("intDiv({}, {every}) * {every}", column_expr(Field::EndedAt)));
     let keys: Vec<_> =
-        time.iter().cloned().chain(grouping.by.iter().map(|&field| cell(field))).collect();
-    let value = grouping.measure.map_or("0".into(), |measure| cell(measure.field()));
+        time.iter().cloned().chain(grouping.by.iter().map(|&field| column_expr(field))).collect();
+    let value = grouping.aggregate.map_or("0".into(), |measure| column_expr(measure.field()));
     let [count, sum, measured] =
         ["1".into(), format!("toFloat64(ifNull({value}, 0))"), format!("isNotNull({value})")].map(
             |x: String| {
@@ -48,10 +49,10 @@ pub(crate) fn select(query: &Query, table: &str) -> String {
                 ]
             },
         );
-    let rank = match grouping.measure {
+    let rank = match grouping.aggregate {
         None => count[0].clone(),
-        Some(Measure::Sum(_)) => sum[0].clone(),
-        Some(Measure::Mean(_)) => format!("{} / greatest({}, 1)", sum[0], measured[0]),
+        Some(Aggregate::Sum(_)) => sum[0].clone(),
+        Some(Aggregate::Mean(_)) => format!("{} / greatest({}, 1)", sum[0], measured[0]),
     };
     let order: Vec<_> = time.into_iter().chain([rank]).map(|key| key + " DESC").collect();
     let groups =
@@ -64,24 +65,24 @@ pub(crate) fn select(query: &Query, table: &str) -> String {
 }
 
 /// Whether the question is about each node's own record of a flow: totals by node, or a list by ID.
-fn wants_every_node(query: &Query) -> bool {
+fn is_per_node(query: &RecordQuery) -> bool {
     if let Some(grouping) = &query.grouping {
         return grouping.by.contains(&Field::Node);
     }
     let mut tested = Vec::new();
-    query.filter.fields(&mut tested);
+    query.filter.collect_fields(&mut tested);
     tested.contains(&Field::Id)
 }
 
 /// Holds for an exit's record if a record of the flow's entry passes the filter too, and stands for
 /// it. An entry that exports nothing thus leaves the flow to its exit.
-fn is_duplicate(query: &Query, table: &str) -> String {
+fn is_duplicate(query: &RecordQuery, table: &str) -> String {
     const ENTRY: &str = "splitByChar(',', path)[1]";
     const EXIT: &str = "splitByChar(',', path)[-1]";
     const MINUTE: &str = "toStartOfMinute(ended_at)";
     // The two records end at different times, by different clocks.
     let period = query.period.start.saturating_sub(HOUR)..query.period.end.saturating_add(HOUR);
-    let passes = condition(&Query { period, ..query.clone() }.condition());
+    let passes = condition(&RecordQuery { period, ..query.clone() }.condition());
     let of_entries = format!("FROM {table} WHERE {passes} AND node != {EXIT}");
     // Where an entry has thinned its records, their weights also stand for the flows that it left out.
     format!(
@@ -92,30 +93,30 @@ fn is_duplicate(query: &Query, table: &str) -> String {
 }
 
 /// From the rows that [`select`] yields. Nothing if they are not those.
-pub(crate) fn answer(query: &Query, rows: Vec<Vec<Value>>) -> Option<Answer> {
-    let cells = |values: &[Value]| values.iter().map(read_cell).collect::<Option<Vec<_>>>();
-    let Some(grouping @ Grouping { every, .. }) = &query.grouping else {
+pub(crate) fn parse_result(query: &RecordQuery, rows: Vec<Vec<Value>>) -> Option<QueryResult> {
+    let cells = |values: &[Value]| values.iter().map(parse_cell).collect::<Option<Vec<_>>>();
+    let Some(grouping @ GroupBy { interval, .. }) = &query.grouping else {
         return rows
             .iter()
             .map(|row| Some(record_row(&cells(row)?)))
             .collect::<Option<_>>()
-            .map(Answer::exact);
+            .map(QueryResult::exact);
     };
     let group = |row: &Vec<Value>| {
         let (keys, totals) = row.split_last_chunk::<6>()?;
         let total = |at: usize| {
-            Some(Total { sum: totals[at].as_f64()?, variance: totals[at + 1].as_f64()? })
+            Some(WeightedSum { sum: totals[at].as_f64()?, variance: totals[at + 1].as_f64()? })
         };
-        Some((cells(keys)?, Totals { count: total(0)?, sum: total(2)?, measured: total(4)? }))
+        Some((cells(keys)?, Totals { count: total(0)?, sum: total(2)?, non_null: total(4)? }))
     };
     let mut groups: Vec<_> = rows.iter().map(group).collect::<Option<_>>()?;
-    groups.sort_by_key(|(cells, _)| every.and(cells.first().cloned()));
-    Some(Answer::exact(
+    groups.sort_by_key(|(cells, _)| interval.and(cells.first().cloned()));
+    Some(QueryResult::exact(
         groups.into_iter().map(|(cells, totals)| grouping.row(&cells, totals)).collect(),
     ))
 }
 
-fn declaration(field: Field) -> &'static str {
+fn column_type(field: Field) -> &'static str {
     match (field, field.kind()) {
         (
             Field::Node
@@ -138,7 +139,7 @@ fn declaration(field: Field) -> &'static str {
 }
 
 /// A field as the store keeps it: text, or a whole number.
-fn cell(field: Field) -> String {
+fn column_expr(field: Field) -> String {
     match field.kind() {
         FieldKind::Text => format!("`{field}`"),
         FieldKind::Time => format!("toUnixTimestamp64Milli(`{field}`)"),
@@ -147,7 +148,7 @@ fn cell(field: Field) -> String {
     }
 }
 
-fn read_cell(value: &Value) -> Option<Cell> {
+fn parse_cell(value: &Value) -> Option<Cell> {
     match value {
         Value::Null => Some(Cell::Null),
         Value::String(text) => Some(Cell::Text(text.clone().into())),
@@ -155,8 +156,8 @@ fn read_cell(value: &Value) -> Option<Cell> {
     }
 }
 
-fn condition(filter: &Filter) -> String {
-    let join = |parts: &[Filter], word: &str, start: &str| {
+fn condition(filter: &RecordFilter) -> String {
+    let join = |parts: &[RecordFilter], word: &str, start: &str| {
         format!(
             "({})",
             [start.into()]
@@ -167,32 +168,32 @@ fn condition(filter: &Filter) -> String {
         )
     };
     let (field, test) = match filter {
-        Filter::All(parts) => return join(parts, " AND ", "1"),
-        Filter::Any(parts) => return join(parts, " OR ", "0"),
-        Filter::Not(inner) => return format!("(NOT {})", condition(inner)),
-        Filter::Test(field, test) => (*field, test),
+        RecordFilter::And(parts) => return join(parts, " AND ", "1"),
+        RecordFilter::Or(parts) => return join(parts, " OR ", "0"),
+        RecordFilter::Not(inner) => return format!("(NOT {})", condition(inner)),
+        RecordFilter::Field(field, test) => (*field, test),
     };
     let literal = |text: &str| {
         format!("unhex('{}')", text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
     };
     let holds = match test {
-        Test::Null => format!("isNull(`{field}`)"),
+        Predicate::Null => format!("isNull(`{field}`)"),
         // Bare, so that it prunes by the table's key. Its times end with the year 2299.
-        Test::Between(range) if field.kind() == FieldKind::Time => {
+        Predicate::Between(range) if field.kind() == FieldKind::Time => {
             let [first, last] =
                 [range.start(), range.end()].map(|&time| time.clamp(0, 10_413_791_999_000));
             return format!(
                 "(`{field}` BETWEEN fromUnixTimestamp64Milli(toInt64({first})) AND fromUnixTimestamp64Milli(toInt64({last})))"
             );
         }
-        Test::Between(range) => {
-            format!("{} BETWEEN {} AND {}", cell(field), range.start(), range.end())
+        Predicate::Between(range) => {
+            format!("{} BETWEEN {} AND {}", column_expr(field), range.start(), range.end())
         }
-        Test::Is(word) => format!("`{field}` = {}", literal(word)),
-        Test::Contains(part) => format!("position(`{field}`, {}) > 0", literal(part)),
-        Test::Within(prefix) => {
+        Predicate::Equals(word) => format!("`{field}` = {}", literal(word)),
+        Predicate::Contains(part) => format!("position(`{field}`, {}) > 0", literal(part)),
+        Predicate::InPrefix(prefix) => {
             let ip = if field == Field::Client {
-                cell(field)
+                column_expr(field)
             } else {
                 format!(r"replaceRegexpAll(`{field}`, '^\\[|\\]?:[0-9]+$', '')")
             };

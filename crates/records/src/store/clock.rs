@@ -9,15 +9,15 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info};
 
-use super::{HOUR, Store};
-use crate::{time_of, unix_millis};
+use super::{FlowStore, HOUR};
+use crate::{from_unix_millis, unix_millis};
 
 /// In milliseconds. Records expire by the hour, so a shorter jump is followed at once.
-const TOLERANCE: i64 = HOUR;
+const JUMP_TOLERANCE: i64 = HOUR;
 /// How long a node must run after a jump before it follows it, in milliseconds.
-const PROBATION: i64 = 24 * HOUR;
+const JUMP_HOLD_DOWN: i64 = 24 * HOUR;
 /// Between two writes of the file. A restart takes what is not written for a jump within the tolerance.
-const SAVE_EVERY: Duration = Duration::from_secs(600);
+const SAVE_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct RetentionClock {
     file: PathBuf,
@@ -30,12 +30,12 @@ pub(crate) struct RetentionClock {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct State {
     time: i64,
-    jump: Option<Jump>,
+    jump: Option<ClockJump>,
 }
 
 /// A later time that the machine's clock has shown.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-struct Jump {
+struct ClockJump {
     time: i64,
     /// How long the node has run since, in milliseconds.
     age: i64,
@@ -43,12 +43,12 @@ struct Jump {
 
 impl RetentionClock {
     /// Without a readable file, the clock starts at the end of the hour that was last stored.
-    pub fn open(store: &Store) -> Result<Self> {
-        let file = store.room("")?.join("clock.json");
-        let state = match farspan_store::read_json(&file) {
+    pub fn open(store: &FlowStore) -> Result<Self> {
+        let file = store.ensure_dir("")?.join("clock.json");
+        let state = match farspan_state::read_json(&file) {
             Ok(Some(state)) => state,
             _ => {
-                let segments = store.read()?.1.segments;
+                let segments = store.lock_shared()?.1.segments;
                 let newest = segments.iter().max_by_key(|segment| segment.last);
                 let time = newest.map_or(unix_millis(SystemTime::now()), |it| (it.hour + 1) * HOUR);
                 State { time, jump: None }
@@ -66,14 +66,14 @@ impl RetentionClock {
                 "the clock has jumped forward or the node was stopped, so records may outlast `retention` for a day"
             );
         }
-        if self.last_saved.is_none_or(|time| time.elapsed() >= SAVE_EVERY) {
-            match farspan_store::write_json(&self.file, &self.state) {
+        if self.last_saved.is_none_or(|time| time.elapsed() >= SAVE_INTERVAL) {
+            match farspan_state::write_json(&self.file, &self.state) {
                 Ok(()) => self.last_saved = Some(Instant::now()),
                 // An old file only delays removal, and a full disk must not.
                 Err(error) => debug!("{error:#}"),
             }
         }
-        time_of(self.state.time)
+        from_unix_millis(self.state.time)
     }
 }
 
@@ -81,19 +81,19 @@ impl State {
     /// Moves on by `elapsed`, at whose end the machine's clock shows `shown`.
     fn advance(&mut self, elapsed: i64, shown: i64) {
         self.time = self.time.saturating_add(elapsed);
-        if shown <= self.time.saturating_add(TOLERANCE) {
+        if shown <= self.time.saturating_add(JUMP_TOLERANCE) {
             *self = Self { time: shown, jump: None };
             return;
         }
         let jump = self
             .jump
-            .map(|Jump { time, age }| Jump {
+            .map(|ClockJump { time, age }| ClockJump {
                 time: time.saturating_add(elapsed),
                 age: age.saturating_add(elapsed),
             })
-            .filter(|jump| jump.time <= shown + TOLERANCE)
-            .unwrap_or(Jump { time: shown, age: 0 });
-        if jump.age < PROBATION {
+            .filter(|jump| jump.time <= shown + JUMP_TOLERANCE)
+            .unwrap_or(ClockJump { time: shown, age: 0 });
+        if jump.age < JUMP_HOLD_DOWN {
             self.jump = Some(jump);
         } else {
             *self = Self { time: jump.time.min(shown), jump: None };

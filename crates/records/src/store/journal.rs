@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use bytes::{Buf, Bytes};
 
-use super::layout::JOURNALS;
-use super::{Bounds, Store};
-use crate::Block;
-use crate::columns::{self, GROUP_ROWS, Packing};
+use super::layout::JOURNAL_DIR;
+use super::{FlowStore, StoreLimits};
+use crate::columns::{ParquetCodec, ROW_GROUP_SIZE};
+use crate::{RecordBatch, columns};
 
 /// How long a record may stay in a journal, where other programs cannot read it.
-const LIFE: Duration = Duration::from_secs(60);
+const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// Between two syncs. A loss of power costs the records of this time, and of one more write.
-const SYNC_EVERY: Duration = Duration::from_secs(1);
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Dropping it closes it.
 pub struct Journal {
@@ -31,8 +31,8 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn open(store: &Store) -> Result<Self> {
-        let folder = store.room(JOURNALS)?;
+    pub fn open(store: &FlowStore) -> Result<Self> {
+        let folder = store.ensure_dir(JOURNAL_DIR)?;
         // It gets its name only once it is locked.
         let draft = tempfile::NamedTempFile::new_in(&folder)?;
         draft.as_file().lock()?;
@@ -43,8 +43,8 @@ impl Journal {
     }
 
     /// Adds all of `block`, or none of it.
-    pub fn append(&mut self, block: &Block) -> Result<()> {
-        let table = columns::encode(block.clone(), Packing::Loose)?;
+    pub fn append(&mut self, block: &RecordBatch) -> Result<()> {
+        let table = columns::encode(block.clone(), ParquetCodec::Uncompressed)?;
         let frame = [
             &(table.len() as u32).to_le_bytes()[..],
             &crc32c::crc32c(&table).to_le_bytes(),
@@ -69,21 +69,23 @@ impl Journal {
     }
 
     pub fn is_sync_due(&self) -> bool {
-        self.last_sync.elapsed() >= SYNC_EVERY
+        self.last_sync.elapsed() >= SYNC_INTERVAL
     }
 
     /// Whether it should be closed, and sealed.
-    pub fn is_due(&self, bounds: Bounds) -> bool {
-        self.rows >= GROUP_ROWS
+    pub fn should_rotate(&self, bounds: StoreLimits) -> bool {
+        self.rows >= ROW_GROUP_SIZE
             || self.length >= bounds.max_disk / 16
-            || self.opened.elapsed() >= LIFE
+            || self.opened.elapsed() >= MAX_AGE
     }
 }
 
 /// The whole frames of a journal, and whether any was damaged. One that is cut short at the end is
 /// being written, or was when its writer died.
-pub(crate) fn frames(mut file: &File) -> Result<(Vec<Bytes>, bool)> {
-    let (mut all, mut frames, mut is_damaged) = (Vec::new(), Vec::new(), false);
+pub(crate) fn read_frames(mut file: &File) -> Result<(Vec<Bytes>, bool)> {
+    let mut all = Vec::new();
+    let mut frames = Vec::new();
+    let mut is_damaged = false;
     file.read_to_end(&mut all).context("cannot read it")?;
     let mut rest = Bytes::from(all);
     while let (Ok(length), Ok(checksum)) = (rest.try_get_u32_le(), rest.try_get_u32_le()) {

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 
 use tracing::warn;
 
-use crate::{time_of, unix_millis};
+use crate::{from_unix_millis, unix_millis};
 
 /// In milliseconds.
 pub(crate) const HOUR: i64 = 3_600_000;
-pub(super) const JOURNALS: &str = "journal";
-pub(super) const DRAFTS: &str = "drafts";
-pub(super) const SPOOL: &str = "spool";
+pub(super) const JOURNAL_DIR: &str = "journal";
+pub(super) const TEMP_DIR: &str = "drafts";
+pub(super) const SPOOL_DIR: &str = "spool";
 /// Starts the name of an empty file. A time follows, before which records have been removed.
-pub(super) const EVICTED: &str = "evicted-until-";
-const DAMAGED: &str = "damaged";
+pub(super) const EVICTED_PREFIX: &str = "evicted-until-";
+const DAMAGED_EXTENSION: &str = "damaged";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Resolution {
@@ -28,7 +28,7 @@ pub enum Resolution {
 
 /// The records that ended in one hour and came with a range of commits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Segment {
+pub(crate) struct StoreSegment {
     /// Since 1970.
     pub hour: i64,
     pub first: u64,
@@ -36,12 +36,12 @@ pub(crate) struct Segment {
     pub rows: u64,
 }
 
-pub(crate) struct Listing {
-    pub folder: PathBuf,
+pub(crate) struct StoreListing {
+    pub dir: PathBuf,
     /// The oldest first.
-    pub segments: Vec<Segment>,
+    pub segments: Vec<StoreSegment>,
     /// What a crash has left, and does not count.
-    pub void: Vec<Segment>,
+    pub obsolete: Vec<StoreSegment>,
     pub journals: Vec<PathBuf>,
     /// The files that have been set aside, each with the time in which its flows may have ended.
     pub damaged: Vec<(PathBuf, Range<i64>)>,
@@ -53,20 +53,21 @@ impl Resolution {
     pub const ALL: [Self; 3] = [Self::Full, Self::Tenth, Self::Hundredth];
 
     /// The share of the records that it has.
-    pub fn share(self) -> f64 {
+    pub fn fraction(self) -> f64 {
         [1.0, 0.1, 0.01][self as usize]
     }
 
-    pub(super) fn folder(self) -> &'static str {
+    pub(super) fn dir_name(self) -> &'static str {
         ["full", "10pct", "1pct"][self as usize]
     }
 }
 
-impl Segment {
+impl StoreSegment {
     /// Within the store.
     pub fn partition(&self, resolution: Resolution) -> PathBuf {
-        let hour = humantime::format_rfc3339_seconds(time_of(self.hour * HOUR)).to_string();
-        [resolution.folder(), &format!("hour={}", &hour[..13])].iter().collect()
+        let hour =
+            humantime::format_rfc3339_seconds(from_unix_millis(self.hour * HOUR)).to_string();
+        [resolution.dir_name(), &format!("hour={}", &hour[..13])].iter().collect()
     }
 
     pub fn path(&self, store: &Path, resolution: Resolution) -> PathBuf {
@@ -86,11 +87,11 @@ impl Segment {
     }
 }
 
-impl Listing {
-    pub fn of(folder: &Path) -> io::Result<Self> {
-        let mut journals = entries(&folder.join(JOURNALS))?;
+impl StoreListing {
+    pub fn read(folder: &Path) -> io::Result<Self> {
+        let mut journals = list_dir(&folder.join(JOURNAL_DIR))?;
         let mut damaged: Vec<_> = journals
-            .extract_if(.., |path| is_set_aside(path))
+            .extract_if(.., |path| is_quarantined(path))
             .filter_map(|path| {
                 let written = unix_millis(fs::metadata(&path).ok()?.modified().ok()?);
                 Some((path, written - HOUR..written + 1))
@@ -98,12 +99,12 @@ impl Listing {
             .collect();
         journals
             .retain(|path| path.extension().is_some_and(|it| it == "journal" || it == "sealing"));
-        let sealing: Vec<u64> = journals.iter().filter_map(|path| commit_of(path)).collect();
+        let sealing: Vec<u64> = journals.iter().filter_map(|path| parse_commit(path)).collect();
         let mut all = Vec::new();
         for (hour, partition) in partitions(folder, Resolution::Full)? {
-            for path in entries(&partition)? {
-                all.extend(Segment::parse(hour, &path));
-                if is_set_aside(&path) {
+            for path in list_dir(&partition)? {
+                all.extend(StoreSegment::parse(hour, &path));
+                if is_quarantined(&path) {
                     damaged.push((path, hour * HOUR..(hour + 1) * HOUR));
                 }
             }
@@ -116,13 +117,16 @@ impl Listing {
             .max()
             .unwrap_or(0);
         let mut listing = Self {
-            folder: folder.into(),
+            dir: folder.into(),
             segments: Vec::new(),
-            void: Vec::new(),
+            obsolete: Vec::new(),
             journals,
             damaged,
             last_commit,
-            evicted_until: entries(folder)?.iter().filter_map(|path| eviction_of(path)).max(),
+            evicted_until: list_dir(folder)?
+                .iter()
+                .filter_map(|path| parse_eviction_marker(path))
+                .max(),
         };
         for segment in all {
             let is_merged = listing
@@ -130,7 +134,7 @@ impl Listing {
                 .last()
                 .is_some_and(|wider| wider.hour == segment.hour && wider.last >= segment.last);
             if is_merged || sealing.contains(&segment.last) {
-                listing.void.push(segment)
+                listing.obsolete.push(segment)
             } else {
                 listing.segments.push(segment)
             }
@@ -140,22 +144,22 @@ impl Listing {
 }
 
 /// Of a journal that was being sealed.
-fn commit_of(journal: &Path) -> Option<u64> {
+fn parse_commit(journal: &Path) -> Option<u64> {
     journal.file_name()?.to_str()?.strip_suffix(".sealing")?.parse().ok()
 }
 
-fn eviction_of(note: &Path) -> Option<i64> {
-    note.file_name()?.to_str()?.strip_prefix(EVICTED)?.parse().ok()
+fn parse_eviction_marker(note: &Path) -> Option<i64> {
+    note.file_name()?.to_str()?.strip_prefix(EVICTED_PREFIX)?.parse().ok()
 }
 
-pub(super) fn set_aside(path: &Path, why: &str) -> io::Result<()> {
-    let aside = path.with_extension(DAMAGED);
+pub(super) fn quarantine(path: &Path, why: &str) -> io::Result<()> {
+    let aside = path.with_extension(DAMAGED_EXTENSION);
     warn!("a file of the flow store is damaged, and is now {}: {why}", aside.display());
     fs::rename(path, aside)
 }
 
-fn is_set_aside(path: &Path) -> bool {
-    path.extension().is_some_and(|it| it == DAMAGED)
+fn is_quarantined(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == DAMAGED_EXTENSION)
 }
 
 pub(super) fn remove_if_present(path: &Path) -> io::Result<()> {
@@ -168,20 +172,20 @@ pub(super) fn remove_if_present(path: &Path) -> io::Result<()> {
 /// Each hour's folder.
 pub(super) fn partitions(store: &Path, resolution: Resolution) -> io::Result<Vec<(i64, PathBuf)>> {
     let hour = |path: &Path| {
-        farspan_wire::filter::time(&format!(
+        crate::proto::filter::parse_time(&format!(
             "{}:00",
             path.file_name()?.to_str()?.strip_prefix("hour=")?
         ))
         .ok()
     };
-    Ok(entries(&store.join(resolution.folder()))?
+    Ok(list_dir(&store.join(resolution.dir_name()))?
         .into_iter()
         .filter_map(|path| Some((hour(&path)? / HOUR, path)))
         .collect())
 }
 
 /// A folder that is missing is empty.
-pub(super) fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+pub(super) fn list_dir(folder: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(folder) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(Vec::new())

@@ -12,10 +12,10 @@
 //! whoever renames or removes files has it alone.
 
 mod clock;
+mod compactor;
 mod draft;
 mod eviction;
 mod journal;
-mod keeper;
 mod layout;
 mod migration;
 mod spool;
@@ -30,55 +30,55 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 pub(crate) use clock::RetentionClock;
 pub use journal::Journal;
-pub(crate) use journal::frames;
+pub(crate) use journal::read_frames;
 pub use layout::Resolution;
-pub(crate) use layout::{HOUR, Listing, Segment};
+pub(crate) use layout::{HOUR, StoreListing, StoreSegment};
 pub(crate) use migration::Migration;
-pub(crate) use spool::{Batch, Spool};
+pub(crate) use spool::{ExportBatch, Spool};
 
 /// How long the keeper waits for queries to end before it holds up new ones, and then again before it gives up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub struct Store {
-    folder: PathBuf,
+pub struct FlowStore {
+    dir: PathBuf,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Bounds {
+pub struct StoreLimits {
     pub retention: Duration,
     pub max_disk: u64,
 }
 
-impl Store {
+impl FlowStore {
     /// Nothing is read or made yet.
-    pub fn within(state_dir: &Path) -> Self {
-        Self { folder: state_dir.join("flows") }
+    pub fn new(state_dir: &Path) -> Self {
+        Self { dir: state_dir.join("flows") }
     }
 
     pub fn exists(&self) -> bool {
-        !self.folder.try_exists().is_ok_and(|exists| !exists)
+        !self.dir.try_exists().is_ok_and(|exists| !exists)
     }
 
     /// No file comes or goes while the lock is held.
-    pub(crate) fn read(&self) -> Result<(File, Listing)> {
+    pub(crate) fn lock_shared(&self) -> Result<(File, StoreListing)> {
         let read = || {
-            let lock = File::open(&self.folder)?;
+            let lock = File::open(&self.dir)?;
             // It queues behind a keeper that has waited long.
-            self.gate().map(|gate| gate.lock_shared()).transpose()?;
+            self.turnstile().map(|gate| gate.lock_shared()).transpose()?;
             lock.lock_shared()?;
-            anyhow::Ok((lock, Listing::of(&self.folder)?))
+            anyhow::Ok((lock, StoreListing::read(&self.dir)?))
         };
-        read().with_context(|| format!("cannot read the flow store in {}", self.folder.display()))
+        read().with_context(|| format!("cannot read the flow store in {}", self.dir.display()))
     }
 
     /// It fails if a reader stays, since a suspended one would otherwise hold up all later queries.
-    fn lock_alone(&self) -> Result<File> {
-        let lock = File::open(&self.folder)?;
-        if !lock_patiently(&lock) {
-            let gate = self.gate();
+    fn lock_exclusive(&self) -> Result<File> {
+        let lock = File::open(&self.dir)?;
+        if !lock_with_timeout(&lock) {
+            let gate = self.turnstile();
             ensure!(
-                gate.iter().all(lock_patiently) && lock_patiently(&lock),
+                gate.iter().all(lock_with_timeout) && lock_with_timeout(&lock),
                 "a long query or another program holds the lock on the flow store"
             );
         }
@@ -86,28 +86,28 @@ impl Store {
     }
 
     /// The right to merge, rewrite and evict, unless another worker has it.
-    fn take_turn(&self) -> Result<Option<File>> {
-        let turn = File::open(self.room(layout::DRAFTS)?)?;
+    fn try_lock_compaction(&self) -> Result<Option<File>> {
+        let turn = File::open(self.ensure_dir(layout::TEMP_DIR)?)?;
         Ok(turn.try_lock().is_ok().then_some(turn))
     }
 
     /// The kernel lets new readers pass one who waits for a lock, so queries that overlap would keep
     /// the keeper out for ever. They must first pass this second lock.
-    fn gate(&self) -> Option<File> {
-        File::open(self.folder.join(layout::JOURNALS)).ok()
+    fn turnstile(&self) -> Option<File> {
+        File::open(self.dir.join(layout::JOURNAL_DIR)).ok()
     }
 
     /// A folder inside the store, which is made if it is missing.
-    fn room(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        let folder = self.folder.join(path);
+    fn ensure_dir(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let folder = self.dir.join(path);
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         Ok(folder)
     }
 }
 
-/// Returns whether it has got an exclusive lock within [`PATIENCE`].
-fn lock_patiently(file: &File) -> bool {
-    let deadline = Instant::now() + PATIENCE;
+/// Returns whether it has got an exclusive lock within [`LOCK_TIMEOUT`].
+fn lock_with_timeout(file: &File) -> bool {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     while file.try_lock().is_err() {
         if Instant::now() >= deadline {
             return false;

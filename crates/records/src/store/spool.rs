@@ -10,41 +10,41 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use tempfile::NamedTempFile;
 
-use super::Store;
-use super::eviction::size;
-use super::layout::{self, DRAFTS, SPOOL};
-use crate::columns::{Newer, Source, Table};
+use super::eviction::file_size;
+use super::layout::{SPOOL_DIR, TEMP_DIR};
+use super::{FlowStore, layout};
+use crate::columns::{ParquetReader, ParquetSource, UnsupportedVersion};
 use crate::unix_millis;
 
 /// An outage adds one every 15 s, so they last for nearly two days.
 const MAX_BATCHES: usize = 10_000;
 
-pub(crate) struct Spool(Store);
+pub(crate) struct Spool(FlowStore);
 
 #[derive(Clone)]
-pub(crate) struct Batch {
+pub(crate) struct ExportBatch {
     pub parquet: Bytes,
     pub token: u128,
 }
 
 impl Spool {
-    pub fn of(store: &Store) -> Self {
+    pub fn new(store: &FlowStore) -> Self {
         Self(store.clone())
     }
 
     /// Fails if the spool already has `MAX_BATCHES` or `max_bytes`.
-    pub fn ensure_room(&self, max_bytes: u64) -> Result<()> {
+    pub fn check_capacity(&self, max_bytes: u64) -> Result<()> {
         let paths = self.paths()?;
-        let bytes: u64 = paths.iter().map(|path| size(path)).sum();
+        let bytes: u64 = paths.iter().map(|path| file_size(path)).sum();
         ensure!(paths.len() < MAX_BATCHES && bytes < max_bytes, "the spool is full");
         Ok(())
     }
 
-    pub fn add(&self, batch: &Batch) -> Result<()> {
-        let mut draft = NamedTempFile::new_in(self.0.room(DRAFTS)?)?;
+    pub fn add(&self, batch: &ExportBatch) -> Result<()> {
+        let mut draft = NamedTempFile::new_in(self.0.ensure_dir(TEMP_DIR)?)?;
         draft.write_all(&batch.parquet)?;
         draft.as_file().sync_data()?;
-        let folder = self.0.room(SPOOL)?;
+        let folder = self.0.ensure_dir(SPOOL_DIR)?;
         let name = format!("{:015}-{:032x}.parquet", unix_millis(SystemTime::now()), batch.token);
         draft.persist(folder.join(name))?;
         Ok(File::open(folder)?.sync_all()?)
@@ -52,24 +52,28 @@ impl Spool {
 
     /// The files of the batches, the oldest first.
     pub fn paths(&self) -> io::Result<Vec<PathBuf>> {
-        let mut paths = layout::entries(&self.0.folder.join(SPOOL))?;
-        paths.retain(|path| token_of(path).is_some());
+        let mut paths = layout::list_dir(&self.0.dir.join(SPOOL_DIR))?;
+        paths.retain(|path| parse_token(path).is_some());
         paths.sort();
         Ok(paths)
     }
 
     /// Nothing if another worker has sent the batch. A damaged one is set aside, since ClickHouse
     /// would refuse it for ever.
-    pub fn read(path: &Path) -> Result<Option<Batch>> {
+    pub fn read(path: &Path) -> Result<Option<ExportBatch>> {
         let parquet = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => Bytes::from(read.with_context(|| format!("cannot read {}", path.display()))?),
         };
-        match Table::open(Source::Memory(parquet.clone())).and_then(|table| table.verify()) {
-            Ok(()) => Ok(token_of(path).map(|token| Batch { parquet, token })),
-            Err(error) if error.is::<Newer>() => Err(error.context(path.display().to_string())),
+        match ParquetReader::open(ParquetSource::Memory(parquet.clone()))
+            .and_then(|table| table.verify())
+        {
+            Ok(()) => Ok(parse_token(path).map(|token| ExportBatch { parquet, token })),
+            Err(error) if error.is::<UnsupportedVersion>() => {
+                Err(error.context(path.display().to_string()))
+            }
             Err(error) => {
-                layout::set_aside(path, &format!("{error:#}"))?;
+                layout::quarantine(path, &format!("{error:#}"))?;
                 Ok(None)
             }
         }
@@ -80,7 +84,7 @@ impl Spool {
     }
 }
 
-fn token_of(path: &Path) -> Option<u128> {
+fn parse_token(path: &Path) -> Option<u128> {
     let (_, token) = path.file_name()?.to_str()?.strip_suffix(".parquet")?.split_once('-')?;
     u128::from_str_radix(token, 16).ok()
 }

@@ -8,11 +8,12 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::columns::{Packing, Table, encode};
-use crate::query::{Answer, Grouping, Measure, Query};
-use crate::{Block, time_of, unix_millis};
+use crate::columns::{ParquetCodec, ParquetReader, encode};
+use crate::query::{Aggregate, GroupBy, QueryResult, RecordQuery};
+use crate::{RecordBatch, from_unix_millis, unix_millis};
 
-const BOUNDS: Bounds = Bounds { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
+const BOUNDS: StoreLimits =
+    StoreLimits { retention: Duration::from_secs(86_400), max_disk: 1 << 30 };
 /// The start of an hour.
 const DAWN: i64 = 500_000 * HOUR;
 
@@ -20,7 +21,7 @@ fn record(number: u64) -> Record {
     let mut rng = fastrand::Rng::with_seed(number);
     Record {
         id: FlowId(rng.u64(..)),
-        start: time_of(DAWN + 1000 * number as i64),
+        start: from_unix_millis(DAWN + 1000 * number as i64),
         duration: Duration::from_micros(rng.u64(..1000)),
         node: "ams".parse().unwrap(),
         service: ["web", "ssh", "dns"][rng.usize(..3)].into(),
@@ -38,42 +39,42 @@ fn record(number: u64) -> Record {
         dropped: 0,
         connect: rng.bool().then(|| Duration::from_micros(rng.u64(..5000))),
         would_refuse: rng.bool(),
-        ending: Some(Ending::new(Reason::Finished, Party::Client)),
+        close_reason: Some(CloseReason::new(CloseCode::Finished, Party::Client)),
     }
 }
 
-fn write(store: &Store, numbers: std::ops::Range<u64>) -> Journal {
-    let (mut journal, records) = (
-        Journal::open(store).unwrap(),
-        numbers.map(|number| (Arc::new(record(number)), 1)).collect::<Vec<_>>(),
-    );
-    records.chunks(1000).for_each(|records| journal.append(&Block::of(records)).unwrap());
+fn write(store: &FlowStore, numbers: std::ops::Range<u64>) -> Journal {
+    let mut journal = Journal::open(store).unwrap();
+    let records = numbers.map(|number| (Arc::new(record(number)), 1)).collect::<Vec<_>>();
+    records
+        .chunks(1000)
+        .for_each(|records| journal.append(&RecordBatch::from_records(records)).unwrap());
     journal
 }
 
-fn ask(store: &Store, filter: &str, grouping: Option<Grouping>) -> Answer {
+fn ask(store: &FlowStore, filter: &str, grouping: Option<GroupBy>) -> QueryResult {
     store
-        .answer(&Query {
+        .query(&RecordQuery {
             period: 0..i64::MAX,
             filter: filter.parse().unwrap(),
             grouping,
             limit: 20,
-            patience: None,
+            time_budget: None,
         })
         .unwrap()
 }
 
-fn count(store: &Store, filter: &str) -> Value {
-    ask(store, filter, Some(Grouping::default())).rows[0]["count"]["estimate"].clone()
+fn count(store: &FlowStore, filter: &str) -> Value {
+    ask(store, filter, Some(GroupBy::default())).rows[0]["count"]["estimate"].clone()
 }
 
 fn hours_later(hours: i64) -> SystemTime {
-    time_of(DAWN + hours * HOUR)
+    from_unix_millis(DAWN + hours * HOUR)
 }
 
-fn fresh() -> (tempfile::TempDir, Store) {
+fn fresh() -> (tempfile::TempDir, FlowStore) {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::within(folder.path());
+    let store = FlowStore::new(folder.path());
     (folder, store)
 }
 
@@ -81,8 +82,8 @@ fn fresh() -> (tempfile::TempDir, Store) {
 fn a_record_comes_back_as_it_was_from_the_journal_a_segment_and_a_merged_one() {
     let (_folder, store) = fresh();
     let check = || {
-        let (mut row, mut expected) =
-            (ask(&store, "bytes_up == 7", None).rows.remove(0), json!(record(7)));
+        let mut row = ask(&store, "bytes_up == 7", None).rows.remove(0);
+        let mut expected = json!(record(7));
         expected["ended_at"] = row["start"].clone();
         assert_eq!(row.remove("count").unwrap()["upper"], 1);
         assert_eq!(Value::from(row), expected);
@@ -91,11 +92,11 @@ fn a_record_comes_back_as_it_was_from_the_journal_a_segment_and_a_merged_one() {
     check();
     store.seal().unwrap();
     check();
-    store.keep(BOUNDS, hours_later(2)).unwrap();
+    store.compact(BOUNDS, hours_later(2)).unwrap();
     check();
     assert_eq!(
         store
-            .read()
+            .lock_shared()
             .unwrap()
             .1
             .segments
@@ -112,25 +113,25 @@ fn a_crash_at_any_step_leaves_each_record_counted_once() {
     let files = || {
         Resolution::ALL
             .iter()
-            .flat_map(|&it| layout::partitions(&store.folder, it).unwrap())
-            .flat_map(|(_, it)| layout::entries(&it).unwrap())
+            .flat_map(|&it| layout::partitions(&store.dir, it).unwrap())
+            .flat_map(|(_, it)| layout::list_dir(&it).unwrap())
     };
     drop(write(&store, 0..10));
     store.seal().unwrap();
     drop(write(&store, 10..5000));
-    let journal = fs::read(&store.read().unwrap().1.journals[0]).unwrap();
+    let journal = fs::read(&store.lock_shared().unwrap().1.journals[0]).unwrap();
     store.seal().unwrap();
     // It died while it wrote a frame, and whoever sealed the journal died just before removing it.
-    fs::write(store.folder.join("journal/2.sealing"), [&journal[..], &journal[..100]].concat())
+    fs::write(store.dir.join("journal/2.sealing"), [&journal[..], &journal[..100]].concat())
         .unwrap();
     assert_eq!(count(&store, ""), 5000);
     store.seal().unwrap();
     let before: Vec<_> = files().map(|path| (fs::read(&path).unwrap(), path)).collect();
-    store.keep(BOUNDS, hours_later(3)).unwrap();
+    store.compact(BOUNDS, hours_later(3)).unwrap();
     // A merge died before it had removed its inputs.
     before.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
     assert_eq!(count(&store, ""), 5000);
-    store.keep(BOUNDS, hours_later(3)).unwrap();
+    store.compact(BOUNDS, hours_later(3)).unwrap();
     assert_eq!((count(&store, ""), files().count()), (json!(5000), 2 * 3));
 }
 
@@ -138,24 +139,24 @@ fn a_crash_at_any_step_leaves_each_record_counted_once() {
 fn an_open_journal_is_read_but_left_to_its_writer() {
     let (_folder, store) = fresh();
     let _open = write(&store, 0..10);
-    store.keep(BOUNDS, hours_later(0)).unwrap();
-    assert!(count(&store, "") == 10 && store.read().unwrap().1.segments.is_empty());
+    store.compact(BOUNDS, hours_later(0)).unwrap();
+    assert!(count(&store, "") == 10 && store.lock_shared().unwrap().1.segments.is_empty());
 }
 
 #[test]
 fn queries_that_overlap_do_not_keep_the_keeper_out() {
     let (_folder, store) = fresh();
     drop(write(&store, 0..100));
-    let mut held = store.read().unwrap();
+    let mut held = store.lock_shared().unwrap();
     std::thread::scope(|scope| {
         let keeper = scope.spawn(|| store.seal().unwrap());
         while !keeper.is_finished() {
-            let next = scope.spawn(|| store.read().unwrap());
+            let next = scope.spawn(|| store.lock_shared().unwrap());
             std::thread::sleep(Duration::from_millis(50));
             drop(held);
             held = next.join().unwrap();
         }
-        assert_eq!(store.read().unwrap().1.segments.len(), 1);
+        assert_eq!(store.lock_shared().unwrap().1.segments.len(), 1);
     });
 }
 
@@ -164,11 +165,14 @@ fn the_oldest_records_go_first() {
     let (_folder, store) = fresh();
     drop(write(&store, 0..4 * 3600));
     let used = store
-        .keep(Bounds { retention: Duration::from_secs(3 * 3600), ..BOUNDS }, hours_later(4))
+        .compact(StoreLimits { retention: Duration::from_secs(3 * 3600), ..BOUNDS }, hours_later(4))
         .unwrap()
         .unwrap();
     assert_eq!([count(&store, ""), count(&store, "bytes_up < 3600")], [3 * 3600, 0]);
-    assert!(store.keep(Bounds { max_disk: used, ..BOUNDS }, hours_later(4)).unwrap() < Some(used));
+    assert!(
+        store.compact(StoreLimits { max_disk: used, ..BOUNDS }, hours_later(4)).unwrap()
+            < Some(used)
+    );
     assert_eq!([count(&store, ""), count(&store, "bytes_up < 7200")], [2 * 3600, 0]);
 }
 
@@ -176,17 +180,17 @@ fn the_oldest_records_go_first() {
 fn an_answer_is_complete_from_the_last_removal_even_if_that_left_no_note() {
     let (_folder, store) = fresh();
     let complete_since = || {
-        let since = ask(&store, "", Some(Grouping::default())).complete_since;
-        since.as_str().map(|time| farspan_wire::filter::time(time).unwrap() - DAWN)
+        let since = ask(&store, "", Some(GroupBy::default())).complete_since;
+        since.as_str().map(|time| crate::proto::filter::parse_time(time).unwrap() - DAWN)
     };
     for numbers in [0..10, 20..30, 3600..3610] {
         drop(write(&store, numbers));
         store.seal().unwrap();
     }
     assert_eq!(complete_since(), None);
-    store.remove(&store.read().unwrap().1.segments[0]).unwrap();
+    store.remove_segment(&store.lock_shared().unwrap().1.segments[0]).unwrap();
     assert_eq!(complete_since(), Some(20_000));
-    store.keep(BOUNDS, hours_later(25)).unwrap();
+    store.compact(BOUNDS, hours_later(25)).unwrap();
     assert_eq!(complete_since(), Some(29_001));
 }
 
@@ -197,8 +201,8 @@ fn records_that_a_wrong_clock_dated_ahead_are_evicted_in_their_turn() {
         drop(write(&store, numbers));
         store.seal().unwrap();
     }
-    let used = store.keep(BOUNDS, hours_later(0)).unwrap().unwrap();
-    store.keep(Bounds { max_disk: used, ..BOUNDS }, hours_later(0)).unwrap();
+    let used = store.compact(BOUNDS, hours_later(0)).unwrap().unwrap();
+    store.compact(StoreLimits { max_disk: used, ..BOUNDS }, hours_later(0)).unwrap();
     assert_eq!([count(&store, ""), count(&store, "bytes_up < 1000")], [1000, 1000]);
 }
 
@@ -214,13 +218,15 @@ fn both_samples_keep_a_flow_that_is_large_in_any_measure() {
         Record { connect: Some(Duration::from_secs(60)), ..record(5) },
     ];
     for (id, record) in (0..).zip(large) {
-        journal.append(&Block::of(&[(Record { id: FlowId(id), ..record }.into(), 1)])).unwrap();
+        journal
+            .append(&RecordBatch::from_records(&[(Record { id: FlowId(id), ..record }.into(), 1)]))
+            .unwrap();
     }
     drop(journal);
     store.seal().unwrap();
-    let segment = store.read().unwrap().1.segments[0];
+    let segment = store.lock_shared().unwrap().1.segments[0];
     for (resolution, most) in [(Resolution::Tenth, 600), (Resolution::Hundredth, 200)] {
-        let table = Table::open_file(&segment.path(&store.folder, resolution)).unwrap();
+        let table = ParquetReader::open_file(&segment.path(&store.dir, resolution)).unwrap();
         let sample = table.read_all(0).unwrap();
         let rows = (0..sample.rows).filter(|&row| (0..5).contains(&sample.number(Field::Id, row)));
         let weights: Vec<_> = rows.map(|row| sample.number(Field::Weight, row)).collect();
@@ -231,14 +237,15 @@ fn both_samples_keep_a_flow_that_is_large_in_any_measure() {
 #[test]
 fn a_batch_for_clickhouse_outlasts_a_short_retention() {
     let (_folder, store) = fresh();
-    let spool = Spool::of(&store);
-    let parquet = encode(Block::of(&[(record(1).into(), 1)]), Packing::Tight).unwrap();
-    spool.ensure_room(1).unwrap();
-    spool.add(&Batch { parquet: parquet.into(), token: 7 }).unwrap();
+    let spool = Spool::new(&store);
+    let parquet =
+        encode(RecordBatch::from_records(&[(record(1).into(), 1)]), ParquetCodec::Zstd).unwrap();
+    spool.check_capacity(1).unwrap();
+    spool.add(&ExportBatch { parquet: parquet.into(), token: 7 }).unwrap();
     let hour = Duration::from_secs(3600);
     for (hours, left) in [(2, 1), (31 * 24, 0)] {
         store
-            .evict(Bounds { retention: hour, ..BOUNDS }, SystemTime::now() + hours * hour)
+            .evict(StoreLimits { retention: hour, ..BOUNDS }, SystemTime::now() + hours * hour)
             .unwrap();
         assert_eq!(spool.paths().unwrap().len(), left);
     }
@@ -247,11 +254,12 @@ fn a_batch_for_clickhouse_outlasts_a_short_retention() {
 #[test]
 fn the_spool_has_a_limit_and_sets_a_damaged_batch_aside() {
     let (_folder, store) = fresh();
-    let spool = Spool::of(&store);
-    let parquet = encode(Block::of(&[(record(1).into(), 1)]), Packing::Tight).unwrap();
-    spool.ensure_room(1).unwrap();
-    spool.add(&Batch { parquet: parquet.clone().into(), token: 7 }).unwrap();
-    spool.ensure_room(parquet.len() as u64).unwrap_err();
+    let spool = Spool::new(&store);
+    let parquet =
+        encode(RecordBatch::from_records(&[(record(1).into(), 1)]), ParquetCodec::Zstd).unwrap();
+    spool.check_capacity(1).unwrap();
+    spool.add(&ExportBatch { parquet: parquet.clone().into(), token: 7 }).unwrap();
+    spool.check_capacity(parquet.len() as u64).unwrap_err();
     let path = spool.paths().unwrap().remove(0);
     let batch = Spool::read(&path).unwrap().unwrap();
     assert!(batch.token == 7 && batch.parquet == parquet);
@@ -267,19 +275,20 @@ fn a_damaged_file_is_named_and_the_others_still_count() {
     let (_folder, store) = fresh();
     drop([write(&store, 0..100), write(&store, 100..200)]);
     store.seal().unwrap();
-    let path = store.read().unwrap().1.segments[0].path(&store.folder, Resolution::Full);
-    let (sound, truth) = (fs::read(&path).unwrap(), ask(&store, "", None).rows);
+    let path = store.lock_shared().unwrap().1.segments[0].path(&store.dir, Resolution::Full);
+    let sound = fs::read(&path).unwrap();
+    let truth = ask(&store, "", None).rows;
     for at in (0..sound.len()).step_by(7) {
         let mut bytes = sound.clone();
         bytes[at] ^= 0x55;
         fs::write(&path, bytes).unwrap();
         let all = store
-            .answer(&Query {
+            .query(&RecordQuery {
                 period: 0..i64::MAX,
                 filter: Default::default(),
                 grouping: None,
                 limit: 200,
-                patience: None,
+                time_budget: None,
             })
             .unwrap();
         assert!(
@@ -289,13 +298,13 @@ fn a_damaged_file_is_named_and_the_others_still_count() {
         );
     }
     fs::write(&path, &sound[..500]).unwrap();
-    store.keep(BOUNDS, hours_later(2)).unwrap();
+    store.compact(BOUNDS, hours_later(2)).unwrap();
     assert_eq!(count(&store, ""), 100);
     assert!(ask(&store, "", None).warnings.concat().contains("1-1-100.damaged"));
     fs::remove_file(path.with_extension("damaged")).unwrap();
 
     drop(write(&store, 1000..4000));
-    let path = store.read().unwrap().1.journals.remove(0);
+    let path = store.lock_shared().unwrap().1.journals.remove(0);
     let mut bytes = fs::read(&path).unwrap();
     bytes[100] ^= 1;
     fs::write(path, bytes).unwrap();
@@ -308,21 +317,20 @@ fn a_damaged_file_is_named_and_the_others_still_count() {
 fn a_query_that_has_no_time_estimates_and_says_so() {
     let (_folder, store) = fresh();
     let records: Vec<_> = (0..600).map(|number| (Arc::new(record(number)), 1)).collect();
-    let (mut journal, block) = (
-        Journal::open(&store).unwrap(),
-        Block::of(&records).pick(&(0..60_000).map(|row| row % 600).collect::<Vec<_>>()),
-    );
+    let mut journal = Journal::open(&store).unwrap();
+    let block = RecordBatch::from_records(&records)
+        .take_rows(&(0..60_000).map(|row| row % 600).collect::<Vec<_>>());
     (0..10).for_each(|_| journal.append(&block).unwrap());
     drop(journal);
     store.seal().unwrap();
-    let query = |grouping, patience| Query {
+    let query = |grouping, patience| RecordQuery {
         period: 0..unix_millis(hours_later(1)),
         filter: Default::default(),
         grouping,
         limit: 1,
-        patience: Some(patience),
+        time_budget: Some(patience),
     };
-    let rough = store.answer(&query(Some(Grouping::default()), Duration::ZERO)).unwrap();
+    let rough = store.query(&query(Some(GroupBy::default()), Duration::ZERO)).unwrap();
     let [lower, estimate, upper] =
         ["lower", "estimate", "upper"].map(|key| rough.rows[0]["count"][key].as_u64().unwrap());
     assert!(
@@ -332,18 +340,18 @@ fn a_query_that_has_no_time_estimates_and_says_so() {
         "{rough:?}"
     );
     assert_eq!(
-        store.answer(&query(Some(Grouping::default()), Duration::from_secs(3600))).unwrap().rows[0]
-            ["count"]["lower"],
+        store.query(&query(Some(GroupBy::default()), Duration::from_secs(3600))).unwrap().rows[0]["count"]
+            ["lower"],
         600_000
     );
     let count = |filter: &str| {
         let filter = filter.parse().unwrap();
-        let query = Query { filter, ..query(Some(Grouping::default()), Duration::ZERO) };
-        store.answer(&query).unwrap().rows[0]["count"].clone()
+        let query = RecordQuery { filter, ..query(Some(GroupBy::default()), Duration::ZERO) };
+        store.query(&query).unwrap().rows[0]["count"].clone()
     };
     assert_eq!(count("user == 'rare'"), json!({ "estimate": 0, "lower": 0, "upper": 30 }));
     assert_eq!(count("weight == 1")["lower"], 600_000);
-    assert!(store.answer(&query(None, Duration::ZERO)).unwrap().searched_since.is_string());
+    assert!(store.query(&query(None, Duration::ZERO)).unwrap().searched_since.is_string());
 }
 
 proptest! {
@@ -369,10 +377,10 @@ proptest! {
 
         let mut sums = std::collections::BTreeMap::new();
         matches.iter().for_each(|it| *sums.entry((it.bytes_up / 3600, it.service.to_string(), it.user.is_some())).or_insert(0) += it.bytes_down);
-        let grouping = Grouping { by: vec![Field::Service, Field::User], every: Some(HOUR), measure: Some(Measure::Sum(Field::BytesDown)) };
+        let grouping = GroupBy { by: vec![Field::Service, Field::User], interval: Some(HOUR), aggregate: Some(Aggregate::Sum(Field::BytesDown)) };
         let rows = ask(&store, &text, Some(grouping)).rows;
         prop_assert!(rows.is_sorted_by_key(|row| row["time"].as_str()));
-        let hour = |row: &serde_json::Map<_, Value>| ((farspan_wire::filter::time(row["time"].as_str().unwrap()).unwrap() - DAWN) / HOUR) as u64;
+        let hour = |row: &serde_json::Map<_, Value>| ((crate::proto::filter::parse_time(row["time"].as_str().unwrap()).unwrap() - DAWN) / HOUR) as u64;
         let answered = rows.iter().map(|row| ((hour(row), row["service"].as_str().unwrap().into(), row["user"].is_string()), row["sum"]["estimate"].as_u64().unwrap()));
         prop_assert_eq!(answered.collect::<std::collections::BTreeMap<_, _>>(), sums);
     }

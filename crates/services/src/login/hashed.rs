@@ -8,32 +8,32 @@ use std::net::IpAddr;
 use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
-use farspan_model::{Ending, Party, Reason};
+use farspan_model::{CloseCode, CloseReason, Party};
 use parking_lot::Mutex;
 
 use super::password_hash::{InvalidHash, PasswordHash};
 use super::queue::HashQueue;
-use super::{Basic, Login, LoginAttempt};
+use super::{BasicCredentials, LoginAttempt, SecretTag};
 
 /// The verdicts that are kept beside the first right one. The oldest makes room.
-const MAX_VERDICTS: usize = 64;
+const MAX_CACHE_ENTRIES: usize = 64;
 
 pub(super) struct HashedSecret {
-    pub tag: Login,
+    pub tag: SecretTag,
     user: Box<str>,
     hash: PasswordHash,
     /// The first login that was right. It is read with no lock, and no guess can evict it.
-    accepted: OnceLock<Login>,
+    accepted: OnceLock<SecretTag>,
     /// A client repeats a wrong login too, such as one that is meant for an origin.
-    verdicts: Mutex<VecDeque<(Login, bool)>>,
+    cache: Mutex<VecDeque<(SecretTag, bool)>>,
 }
 
 impl HashedSecret {
     /// Every keyring with this user and hash gets the same one, so its verdicts outlast a reload.
     pub fn shared(user: &str, hash: &str) -> Result<Arc<Self>, InvalidHash> {
-        static IN_USE: LazyLock<Mutex<HashMap<Login, Weak<HashedSecret>>>> =
+        static IN_USE: LazyLock<Mutex<HashMap<SecretTag, Weak<HashedSecret>>>> =
             LazyLock::new(Mutex::default);
-        let tag = Login::hash(user, hash);
+        let tag = SecretTag::hash(user, hash);
         let mut in_use = IN_USE.lock();
         if let Some(secret) = in_use.get(&tag).and_then(Weak::upgrade) {
             return Ok(secret);
@@ -43,7 +43,7 @@ impl HashedSecret {
             user: user.into(),
             hash: hash.parse()?,
             accepted: OnceLock::new(),
-            verdicts: Mutex::default(),
+            cache: Mutex::default(),
         });
         if in_use.len() == in_use.capacity() {
             in_use.retain(|_, secret| secret.strong_count() > 0);
@@ -57,8 +57,8 @@ impl HashedSecret {
         self: &Arc<Self>,
         login: &LoginAttempt,
         client: IpAddr,
-    ) -> Result<bool, Ending> {
-        match (&login.basic, self.verdict(login.tag)) {
+    ) -> Result<bool, CloseReason> {
+        match (&login.basic, self.cached(login.tag)) {
             (None, _) => Ok(false),
             (_, Some(verdict)) => Ok(verdict),
             // Boxed, so that other requests do not carry room for the wait.
@@ -68,12 +68,12 @@ impl HashedSecret {
 
     async fn compute(
         self: &Arc<Self>,
-        tag: Login,
-        basic: &Basic,
+        tag: SecretTag,
+        basic: &BasicCredentials,
         client: IpAddr,
-    ) -> Result<bool, Ending> {
+    ) -> Result<bool, CloseReason> {
         // A browser sends one login on many requests at once, and only the first needs a hash.
-        let turn = match HashQueue::global().wait(client, || self.verdict(tag)).await? {
+        let turn = match HashQueue::global().acquire(client, || self.cached(tag)).await? {
             ControlFlow::Break(verdict) => return Ok(verdict),
             ControlFlow::Continue(turn) => turn,
         };
@@ -82,27 +82,29 @@ impl HashedSecret {
         // The thread holds the turn, since a hash runs on after its client has left.
         let verdict = tokio::task::spawn_blocking(move || {
             let verdict =
-                secret.hash.matches(&basic.password) && basic.user == secret.user.as_bytes();
-            secret.remember(tag, verdict);
+                secret.hash.verify(&basic.password) && basic.user == secret.user.as_bytes();
+            secret.cache_result(tag, verdict);
             drop(turn);
             verdict
         });
-        verdict.await.map_err(|error| Ending::new(Reason::IoError, Party::Node).because(error))
+        verdict
+            .await
+            .map_err(|error| CloseReason::new(CloseCode::IoError, Party::Node).with_detail(error))
     }
 
-    fn verdict(&self, tag: Login) -> Option<bool> {
+    fn cached(&self, tag: SecretTag) -> Option<bool> {
         if self.accepted.get() == Some(&tag) {
             return Some(true);
         }
-        self.verdicts.lock().iter().find(|(known, _)| *known == tag).map(|&(_, verdict)| verdict)
+        self.cache.lock().iter().find(|(known, _)| *known == tag).map(|&(_, verdict)| verdict)
     }
 
-    fn remember(&self, tag: Login, verdict: bool) {
+    fn cache_result(&self, tag: SecretTag, verdict: bool) {
         if verdict && self.accepted.set(tag).is_ok() {
             return;
         }
-        let mut verdicts = self.verdicts.lock();
-        verdicts.truncate(MAX_VERDICTS - 1);
+        let mut verdicts = self.cache.lock();
+        verdicts.truncate(MAX_CACHE_ENTRIES - 1);
         verdicts.push_front((tag, verdict));
     }
 }

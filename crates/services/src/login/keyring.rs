@@ -6,29 +6,29 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use farspan_config::Secret;
-use farspan_model::Ending;
+use farspan_model::CloseReason;
 
 use super::hashed::HashedSecret;
-use super::{Login, LoginAttempt};
+use super::{LoginAttempt, SecretTag};
 
 #[derive(Default)]
-pub(crate) struct Keyring {
-    by_name: HashMap<Box<[u8]>, User>,
+pub(crate) struct UserStore {
+    by_name: HashMap<Box<[u8]>, UserEntry>,
     /// The passwords and tokens of the users with plain secrets. Nobody has a token that several share.
-    plain: HashMap<Login, Option<Identity>>,
+    plain: HashMap<SecretTag, Option<UserIdentity>>,
     /// What a wrong login is checked against when its name has no hash, so that it takes as long.
-    decoy: Option<Arc<HashedSecret>>,
+    dummy_hash: Option<Arc<HashedSecret>>,
 }
 
 /// A user with one particular secret. It is equal across reloads until the secret changes.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Identity {
+pub(crate) struct UserIdentity {
     pub name: Arc<String>,
-    secret: Login,
+    secret: SecretTag,
 }
 
-struct User {
-    identity: Identity,
+struct UserEntry {
+    identity: UserIdentity,
     hashed: Option<Arc<HashedSecret>>,
 }
 
@@ -37,9 +37,9 @@ enum StoredSecret {
     Hashed(Arc<HashedSecret>),
 }
 
-impl Keyring {
+impl UserStore {
     /// Reads the secrets of a proxy's users.
-    pub fn load(users: &[farspan_config::User]) -> Result<Self> {
+    pub fn load(users: &[farspan_config::ProxyUserConfig]) -> Result<Self> {
         Self::new(users.iter().map(|user| (&*user.name, &user.secret)))
     }
 
@@ -58,27 +58,27 @@ impl Keyring {
     }
 
     /// The user called `name`, with the secret that it has here.
-    pub fn get(&self, name: &str) -> Option<&Identity> {
+    pub fn get(&self, name: &str) -> Option<&UserIdentity> {
         self.by_name.get(name.as_bytes()).map(|user| &user.identity)
     }
 
-    pub fn contains(&self, identity: &Identity) -> bool {
+    pub fn contains(&self, identity: &UserIdentity) -> bool {
         self.get(&identity.name) == Some(identity)
     }
 
     /// The user that `login` proves, if any. It fails if a hash could not be checked in time.
-    pub async fn identify(
+    pub async fn authenticate(
         &self,
         login: &LoginAttempt,
         client: IpAddr,
-    ) -> Result<Option<&Identity>, Ending> {
+    ) -> Result<Option<&UserIdentity>, CloseReason> {
         if let Some(identity) = self.plain.get(&login.tag) {
             return Ok(identity.as_ref());
         }
         if let Some((identity, secret)) = self.hashed_user(login) {
             return Ok(secret.verify(login, client).await?.then_some(identity));
         }
-        if let Some(decoy) = &self.decoy {
+        if let Some(decoy) = &self.dummy_hash {
             decoy.verify(login, client).await?;
         }
         Ok(None)
@@ -89,34 +89,34 @@ impl Keyring {
         &self,
         login: &LoginAttempt,
         client: IpAddr,
-    ) -> Result<bool, Ending> {
+    ) -> Result<bool, CloseReason> {
         match self.hashed_user(login) {
             Some((_, secret)) => secret.verify(login, client).await,
             None => Ok(self.plain.contains_key(&login.tag)),
         }
     }
 
-    fn hashed_user(&self, login: &LoginAttempt) -> Option<(&Identity, &Arc<HashedSecret>)> {
+    fn hashed_user(&self, login: &LoginAttempt) -> Option<(&UserIdentity, &Arc<HashedSecret>)> {
         let user = self.by_name.get(&login.basic.as_ref()?.user[..])?;
         Some((&user.identity, user.hashed.as_ref()?))
     }
 
     fn add(&mut self, name: &str, secret: StoredSecret) {
-        let identity = |secret| Identity { name: Arc::new(name.into()), secret };
+        let identity = |secret| UserIdentity { name: Arc::new(name.into()), secret };
         let user = match secret {
             StoredSecret::Plain(secret) => {
-                let identity = identity(Login::password(name.as_bytes(), secret.as_bytes()));
-                for tag in [identity.secret, Login::token(&secret)] {
+                let identity = identity(SecretTag::password(name.as_bytes(), secret.as_bytes()));
+                for tag in [identity.secret, SecretTag::token(&secret)] {
                     self.plain
                         .entry(tag)
                         .and_modify(|shared| *shared = None)
                         .or_insert(Some(identity.clone()));
                 }
-                User { identity, hashed: None }
+                UserEntry { identity, hashed: None }
             }
             StoredSecret::Hashed(secret) => {
-                self.decoy.get_or_insert_with(|| secret.clone());
-                User { identity: identity(secret.tag), hashed: Some(secret) }
+                self.dummy_hash.get_or_insert_with(|| secret.clone());
+                UserEntry { identity: identity(secret.tag), hashed: Some(secret) }
             }
         };
         self.by_name.insert(name.as_bytes().into(), user);

@@ -12,45 +12,48 @@ mod queue;
 use std::sync::LazyLock;
 
 use aws_lc_rs::hmac;
-use farspan_model::{Ending, Party, Reason};
-use farspan_transport::random;
-use farspan_wire::credentials::Credentials;
+use farspan_http::proto::credentials::Credentials;
+use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_net::random;
 use http::HeaderValue;
-pub(crate) use keyring::{Identity, Keyring};
+pub(crate) use keyring::{UserIdentity, UserStore};
 
 /// What a client has offered. It has no `Debug`, so that it cannot reach a log.
 #[derive(Clone)]
 pub(crate) struct LoginAttempt {
-    tag: Login,
+    tag: SecretTag,
     /// Absent for a Bearer token.
-    basic: Option<Basic>,
+    basic: Option<BasicCredentials>,
 }
 
 #[derive(Clone)]
-struct Basic {
+struct BasicCredentials {
     user: Vec<u8>,
     password: Vec<u8>,
 }
 
 /// A secret, as its HMAC under a key that only this process has.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Login([u8; 32]);
+pub(crate) struct SecretTag([u8; 32]);
 
 impl LoginAttempt {
     pub fn basic(user: Vec<u8>, password: Vec<u8>) -> Self {
-        Self { tag: Login::password(&user, &password), basic: Some(Basic { user, password }) }
+        Self {
+            tag: SecretTag::password(&user, &password),
+            basic: Some(BasicCredentials { user, password }),
+        }
     }
 
     /// From `Authorization` or `Proxy-Authorization`.
     pub fn from_header(value: &HeaderValue) -> Option<Self> {
         Some(match Credentials::parse(value)? {
             Credentials::Basic { user, password } => Self::basic(user, password),
-            Credentials::Bearer(token) => Self { tag: Login::token(token), basic: None },
+            Credentials::Bearer(token) => Self { tag: SecretTag::token(token), basic: None },
         })
     }
 }
 
-impl Login {
+impl SecretTag {
     pub fn password(user: &[u8], password: &[u8]) -> Self {
         Self::of(&[b"Basic", &user.len().to_be_bytes(), user, password])
     }
@@ -74,6 +77,7 @@ impl Login {
 }
 
 /// How a flow ends when a reload has taken its login away.
-pub(crate) fn withdrawn() -> Ending {
-    Ending::new(Reason::Unauthorized, Party::Node).because("its user or secret has been withdrawn")
+pub(crate) fn login_revoked() -> CloseReason {
+    CloseReason::new(CloseCode::Unauthorized, Party::Node)
+        .with_detail("its user or secret has been withdrawn")
 }

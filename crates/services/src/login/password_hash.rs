@@ -29,7 +29,7 @@ pub(super) enum InvalidHash {
 
 impl PasswordHash {
     /// It takes long. bcrypt looks at the first 72 bytes alone, as the tools that make it do.
-    pub fn matches(&self, password: &[u8]) -> bool {
+    pub fn verify(&self, password: &[u8]) -> bool {
         match self {
             Self::Bcrypt(hash) => bcrypt::verify(password, hash).unwrap_or(false),
             Self::Argon2(hash) => Argon2::default().verify_password(password, &**hash).is_ok(),
@@ -109,7 +109,7 @@ mod tests {
             "$argon2i$m=64,t=2,p=2$c2FsdHNhbHRzYWx0$zIdyyCUuKvMw3vRLxWP7VaQewYsqHink6uWgUhugAkg",
         ] {
             let parsed: PasswordHash = hash.parse().unwrap();
-            let verdicts = ["s3cret", "s3cre", "", hash].map(|it| parsed.matches(it.as_bytes()));
+            let verdicts = ["s3cret", "s3cre", "", hash].map(|it| parsed.verify(it.as_bytes()));
             assert_eq!(verdicts, [true, false, false, false], "{hash}");
         }
     }

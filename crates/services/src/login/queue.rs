@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
-use farspan_model::{Ending, Party, Reason};
+use farspan_model::{CloseCode, CloseReason, Party};
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -30,7 +30,7 @@ pub(super) struct HashQueue {
 }
 
 /// The right to compute one hash, until this is dropped.
-pub(super) struct Turn(Vec<OwnedSemaphorePermit>);
+pub(super) struct HashPermit(Vec<OwnedSemaphorePermit>);
 
 impl HashQueue {
     pub fn global() -> &'static Self {
@@ -46,19 +46,19 @@ impl HashQueue {
     }
 
     /// Waits for a turn, unless `known` has the result by the time that the login moves up.
-    pub async fn wait<T>(
+    pub async fn acquire<T>(
         &self,
         client: IpAddr,
         known: impl Fn() -> Option<T>,
-    ) -> Result<ControlFlow<T, Turn>, Ending> {
+    ) -> Result<ControlFlow<T, HashPermit>, CloseReason> {
         let own = self.queue_of(prefix(client, 32, 64));
         if Arc::strong_count(&own) > MAX_WAITING {
-            return Err(Ending::new(Reason::ClientLimit, Party::Node)
-                .because("the client has too many passwords waiting to be checked"));
+            return Err(CloseReason::new(CloseCode::ClientLimit, Party::Node)
+                .with_detail("the client has too many passwords waiting to be checked"));
         }
         let queues = [own, self.queue_of(prefix(client, 24, 48)), self.node.clone()];
         let advance = async {
-            let mut turn = Turn(Vec::new());
+            let mut turn = HashPermit(Vec::new());
             for queue in queues {
                 // No queue is ever closed.
                 turn.0.extend(queue.acquire_owned().await);
@@ -69,8 +69,8 @@ impl HashQueue {
             ControlFlow::Continue(turn)
         };
         timeout(MAX_WAIT, advance).await.map_err(|_| {
-            Ending::new(Reason::QueueTimeout, Party::Client)
-                .because("too many passwords are waiting to be checked")
+            CloseReason::new(CloseCode::QueueTimeout, Party::Client)
+                .with_detail("too many passwords are waiting to be checked")
         })
     }
 
@@ -100,9 +100,9 @@ mod tests {
 
     use super::*;
 
-    async fn turn(queue: &HashQueue, client: &str) -> Result<Turn, Reason> {
-        let outcome = queue.wait(client.parse().unwrap(), || None::<()>).await;
-        outcome.map(|it| it.continue_value().unwrap()).map_err(|ending| ending.reason)
+    async fn turn(queue: &HashQueue, client: &str) -> Result<HashPermit, CloseCode> {
+        let outcome = queue.acquire(client.parse().unwrap(), || None::<()>).await;
+        outcome.map(|it| it.continue_value().unwrap()).map_err(|close_reason| close_reason.code)
     }
 
     /// The clients in the order in which they get their turns, when all ask in the given order.
@@ -141,7 +141,7 @@ mod tests {
         let mut waiting: Vec<_> =
             (1..MAX_WAITING).map(|_| Box::pin(turn(&queue, "10.0.0.1"))).collect();
         assert!(waiting.iter_mut().all(|login| login.now_or_never().is_none()));
-        assert_eq!(turn(&queue, "10.0.0.1").await.err(), Some(Reason::ClientLimit));
+        assert_eq!(turn(&queue, "10.0.0.1").await.err(), Some(CloseCode::ClientLimit));
         assert!(turn(&queue, "10.0.0.2").now_or_never().is_none());
         waiting.pop();
         assert!(turn(&queue, "10.0.0.1").now_or_never().is_none());
@@ -151,7 +151,7 @@ mod tests {
     async fn a_login_whose_result_has_become_known_takes_no_turn() {
         let queue = HashQueue::new(1);
         let _running = turn(&queue, "10.0.0.1").await.unwrap();
-        let outcome = queue.wait("10.9.0.1".parse().unwrap(), || Some(true)).await;
+        let outcome = queue.acquire("10.9.0.1".parse().unwrap(), || Some(true)).await;
         assert_eq!(outcome.unwrap().break_value(), Some(true));
     }
 }

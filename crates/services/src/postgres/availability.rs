@@ -4,19 +4,19 @@
 
 use std::time::{Duration, Instant};
 
-use farspan_model::{Ending, Party, Reason};
-use farspan_wire::postgres::Error;
+use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_postgres::proto::wire::Error;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::failure::{CANNOT_CONNECT_NOW, Failure};
+use super::failure::{CANNOT_CONNECT_NOW, SessionError};
 
 /// How long a client waits for a check of a database that is not known to be up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const CHECK_WAIT: Duration = Duration::from_secs(3);
 
 pub(super) struct Availability {
     /// A client waits for the next check.
-    pub demand: Notify,
+    pub check_now: Notify,
     state: watch::Sender<State>,
 }
 
@@ -26,7 +26,7 @@ enum State {
     /// A pool has seen a change, and no check has ended since.
     Unknown,
     Down {
-        why: Ending,
+        why: CloseReason,
         /// When the check began.
         at: Instant,
     },
@@ -34,7 +34,7 @@ enum State {
 
 impl Availability {
     pub fn new() -> Self {
-        Self { demand: Notify::new(), state: watch::Sender::new(State::Up) }
+        Self { check_now: Notify::new(), state: watch::Sender::new(State::Up) }
     }
 
     pub fn set_up(&self) {
@@ -45,12 +45,12 @@ impl Availability {
         self.state.send_replace(State::Unknown);
     }
 
-    pub fn set_down(&self, why: Ending, at: Instant) {
+    pub fn set_down(&self, why: CloseReason, at: Instant) {
         self.state.send_replace(State::Down { why, at });
     }
 
     /// Fails if the database cannot be reached. It is checked anew first, since it may be back.
-    pub async fn admit(&self) -> Result<(), Failure> {
+    pub async fn admit(&self) -> Result<(), SessionError> {
         if matches!(*self.state.borrow(), State::Up) {
             return Ok(());
         }
@@ -60,30 +60,33 @@ impl Availability {
             State::Unknown => false,
             State::Down { at, .. } => *at >= arrival,
         };
-        self.demand.notify_one();
+        self.check_now.notify_one();
         let mut states = self.state.subscribe();
-        let _ = timeout(PATIENCE, states.wait_for(is_settled)).await;
+        let _ = timeout(CHECK_WAIT, states.wait_for(is_settled)).await;
         let State::Down { why, .. } = self.state.borrow().clone() else { return Ok(()) };
         // The client has not logged in, so it learns no detail.
-        Err(Failure::new(why, Error::fatal(CANNOT_CONNECT_NOW, "the database cannot be reached")))
+        Err(SessionError::new(
+            why,
+            Error::fatal(CANNOT_CONNECT_NOW, "the database cannot be reached"),
+        ))
     }
 }
 
 /// Whether `ending` says that the database or the way to it is down, which holds for every login.
-pub(super) fn is_outage(ending: &Ending) -> bool {
-    ending.by != Party::Client
+pub(super) fn is_outage(close_reason: &CloseReason) -> bool {
+    close_reason.by != Party::Client
         && matches!(
-            ending.reason,
-            Reason::ConnectionRefused
-                | Reason::ConnectionTimeout
-                | Reason::Unreachable
-                | Reason::DnsError
-                | Reason::DnsTimeout
-                | Reason::HandshakeTimeout
-                | Reason::Reset
-                | Reason::RelayError
-                | Reason::UnknownNode
-                | Reason::NodeDown
-                | Reason::TrunkLost
+            close_reason.code,
+            CloseCode::ConnectionRefused
+                | CloseCode::ConnectionTimeout
+                | CloseCode::Unreachable
+                | CloseCode::DnsError
+                | CloseCode::DnsTimeout
+                | CloseCode::HandshakeTimeout
+                | CloseCode::Reset
+                | CloseCode::RelayError
+                | CloseCode::UnknownNode
+                | CloseCode::NodeDown
+                | CloseCode::TrunkLost
         )
 }

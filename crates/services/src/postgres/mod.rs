@@ -1,5 +1,5 @@
-//! `[[postgres]]`. This node has the handshake with each client. Then the client is a [`Session`] of
-//! a pool here, or an [`Entry`] passes its messages to such a session on the node beside the database.
+//! `[[postgres]]`. This node has the handshake with each client. Then the client is a [`PooledSession`] of
+//! a pool here, or an [`RemoteSession`] passes its messages to such a session on the node beside the database.
 
 mod availability;
 mod backend;
@@ -21,145 +21,149 @@ mod users;
 use std::sync::Arc;
 
 use availability::Availability;
-use backend::Access;
-use cancel::{Registration, Whereabouts};
+use backend::DialVia;
+use cancel::{CancelGuard, SessionLocation};
 use database::Database;
-use entry::Entry;
-use failure::Failure;
-use farspan_flow::{FarEnd, Permit, Stream};
-use farspan_logic::postgres::{Notes, Settings, digest};
-use farspan_model::{Ending, FlowId, NodeName, Party, Protocol};
-use farspan_transport::tls::Terminator;
-use farspan_wire::postgres::request::{Consult, Purpose, Ticket};
-use handshake::{Business, Guest};
-use link::Link;
+use entry::RemoteSession;
+use failure::SessionError;
+use farspan_flow::{Channel, Permit, Stream};
+use farspan_model::{CloseReason, FlowId, NodeName, Party, Protocol};
+use farspan_net::tls::TlsTerminator;
+use farspan_postgres::proto::wire::request::{CancelTicket, PoolRequest, PoolRequestKind};
+use farspan_postgres::proto::{PoolMessageLevel, SessionSettings, digest};
+use handshake::{AuthenticatedClient, HandshakeResult};
+use link::PgConnection;
 use parking_lot::Mutex;
-pub use pools::Pools;
-use session::{Seat, Session};
+pub use pools::PostgresPools;
+use session::{PoolHandle, PooledSession};
 pub use status::{CacheCounts, CacheStatus, PoolCounts, PoolStatus, PostgresStatus};
-pub use upkeep::consult;
-pub(crate) use users::Users;
-use users::{SharedLogin, User};
+pub use upkeep::fetch_server_params;
+pub(crate) use users::PoolUsers;
+use users::{PoolUser, SharedLogin};
 
-use crate::targets::{Choice, Lease, Targets};
+use crate::targets::{Selection, TargetLease, Targets};
 
-pub(crate) struct Postgres {
+pub(crate) struct PostgresService {
     pub targets: Arc<Targets>,
-    plan: Arc<farspan_config::Postgres>,
-    users: Users,
+    config: Arc<farspan_config::PostgresConfig>,
+    users: PoolUsers,
     /// Those of the latest configuration. The services that replace one another share them.
-    latest_users: Arc<Mutex<Users>>,
+    latest_users: Arc<Mutex<PoolUsers>>,
     availability: Availability,
-    pools: Arc<Pools>,
+    pools: Arc<PostgresPools>,
     /// For the cache of sessions whose pool is on another node.
     database: Arc<Database>,
     /// Why the pool could not be made ready, the last time that was tried.
-    trouble: Mutex<Option<Ending>>,
+    last_error: Mutex<Option<CloseReason>>,
 }
 
 /// A client that has been greeted, or is about to be.
-struct Client {
-    serving: Serving,
-    _target: Lease,
-    _key: Registration<Vec<u8>, Whereabouts>,
+struct PostgresClient {
+    session: SessionKind,
+    _target: TargetLease,
+    _key: CancelGuard<Vec<u8>, SessionLocation>,
 }
 
-enum Serving {
-    Here(Box<Session>),
-    There(Box<Entry>),
+enum SessionKind {
+    Local(Box<PooledSession>),
+    Remote(Box<RemoteSession>),
 }
 
 /// Where a new session's pool is.
-enum Found {
-    Here(Seat, Arc<[u8]>),
-    There(Link, NodeName),
+enum PoolLocation {
+    Local(PoolHandle, Arc<[u8]>),
+    Remote(PgConnection, NodeName),
 }
 
-impl Postgres {
+impl PostgresService {
     pub fn new(
-        plan: &Arc<farspan_config::Postgres>,
+        config: &Arc<farspan_config::PostgresConfig>,
         targets: Targets,
-        users: Users,
-        pools: &Arc<Pools>,
-        earlier: Option<&Self>,
+        users: PoolUsers,
+        pools: &Arc<PostgresPools>,
+        previous: Option<&Self>,
     ) -> Self {
-        let route = own_route(&targets.service).to_owned();
+        let route = route_key(&targets.service).to_owned();
         // Sessions that are pooled here must reach the same cache as those that are not.
-        let is_here = plan
+        let is_here = config
             .target
             .to
             .iter()
-            .any(|it| targets.way_out.router.exit_of(&it.target.first).is_none());
-        let first = plan.target.to[0].target.first.clone();
+            .any(|it| targets.connector.router.exit_of(&it.target.first).is_none());
+        let first = config.target.to[0].target.first.clone();
         let place =
             users.logins().first().filter(|_| is_here).map_or(first, |it| it.login.target.clone());
         Self {
             targets: targets.into(),
-            plan: plan.clone(),
-            latest_users: earlier
+            config: config.clone(),
+            latest_users: previous
                 .map_or_else(|| Arc::new(users.clone().into()), |it| it.latest_users.clone()),
             availability: Availability::new(),
             users,
             pools: pools.clone(),
-            database: pools.database(&place, &plan.database, &route),
-            trouble: None.into(),
+            database: pools.database(&place, &config.database, &route),
+            last_error: None.into(),
         }
     }
 
     /// Serves a connection as a task on this thread. `tls` is for a client that has yet to ask for it.
-    pub fn attend(
+    pub fn serve(
         self: &Arc<Self>,
         permit: Permit,
         connection: (Stream, Vec<u8>),
-        tls: Option<Terminator>,
+        tls: Option<TlsTerminator>,
     ) {
-        let (service, connection) = (self.clone(), Box::new(connection));
+        let service = self.clone();
+        let connection = Box::new(connection);
         permit.spawn(|mut permit| async move {
             // Boxed, so that an idle client does not carry the state of its handshake.
-            let Some(mut client) = Box::pin(service.receive(&mut permit, *connection, tls)).await
+            let Some(mut client) = Box::pin(service.accept(&mut permit, *connection, tls)).await
             else {
                 return;
             };
-            match &mut client.serving {
-                Serving::Here(session) => session.run(&permit).await,
-                Serving::There(entry) => entry.run(&permit).await,
+            match &mut client.session {
+                SessionKind::Local(session) => session.run(&permit).await,
+                SessionKind::Remote(entry) => entry.run(&permit).await,
             }
         });
     }
 
-    pub fn trouble(&self) -> Option<Ending> {
-        self.trouble.lock().clone()
+    pub fn last_error(&self) -> Option<CloseReason> {
+        self.last_error.lock().clone()
     }
 
     /// Makes a session that of `user`, unless a reload has withdrawn the user during its login.
-    fn sign_in(&self, permit: &Permit, user: &User) -> bool {
+    fn bind_user(&self, permit: &Permit, user: &PoolUser) -> bool {
         // A reload that comes after this finds the session by its record.
         permit.record().user = Some(user.name.clone());
-        self.latest_users.lock().still_have(user)
+        self.latest_users.lock().is_current(user)
     }
 
-    async fn receive(
+    async fn accept(
         self: Arc<Self>,
         permit: &mut Permit,
         connection: (Stream, Vec<u8>),
-        tls: Option<Terminator>,
-    ) -> Option<Client> {
-        let end = |permit: &Permit, ending| _ = permit.record().ending.get_or_insert(ending);
-        connection.0.carrier().inspect(|socket| farspan_sys::tcp::keep_alive(socket.raw()));
-        let received = handshake::receive(&self, permit, connection, tls.as_ref()).await;
-        let (mut link, business) = received.map_err(|ending| end(permit, ending)).ok()?;
+        tls: Option<TlsTerminator>,
+    ) -> Option<PostgresClient> {
+        let end = |permit: &Permit, close_reason| {
+            _ = permit.record().close_reason.get_or_insert(close_reason)
+        };
+        connection.0.socket().inspect(|socket| farspan_sys::tcp::keep_alive(socket.raw()));
+        let received = handshake::accept(&self, permit, connection, tls.as_ref()).await;
+        let (mut link, business) =
+            received.map_err(|close_reason| end(permit, close_reason)).ok()?;
         let failure = match business {
-            Ok(Business::Session(guest)) => match self.find_pool(permit, &guest).await {
+            Ok(HandshakeResult::Session(guest)) => match self.find_pool(permit, &guest).await {
                 Ok((found, target)) => {
-                    return Some(self.seat_client(link, guest, found, target));
+                    return Some(self.start_session(link, guest, found, target));
                 }
-                Err(failure) => Failure::unavailable(failure.ending()).or(Some(failure)),
+                Err(failure) => SessionError::unavailable(failure.close_reason()).or(Some(failure)),
             },
-            Ok(Business::Cancel(key)) => {
-                permit.dismiss();
+            Ok(HandshakeResult::Cancel(key)) => {
+                permit.discard();
                 self.pools
                     .cancels
-                    .cancel(key, &self.targets.way_out.router.mesh, &self.pools.budget)
+                    .cancel(key, &self.targets.connector.router.mesh, &self.pools.budget)
                     .await;
                 None
             }
@@ -167,108 +171,138 @@ impl Postgres {
         };
         if let Some(failure) = failure {
             failure.put(false, &mut link.output);
-            end(permit, failure.ending().clone());
+            end(permit, failure.close_reason().clone());
         }
-        link.hang_up().await;
+        link.close().await;
         None
     }
 
     /// It tries each exit in turn until a flow to one opens.
-    async fn find_pool(&self, permit: &Permit, guest: &Guest) -> Result<(Found, Lease), Failure> {
-        let (router, login, mut tried) =
-            (&self.targets.way_out.router, &guest.user.login, Vec::new());
+    async fn find_pool(
+        &self,
+        permit: &Permit,
+        guest: &AuthenticatedClient,
+    ) -> Result<(PoolLocation, TargetLease), SessionError> {
+        let router = &self.targets.connector.router;
+        let login = &guest.user.login;
+        let mut tried = Vec::new();
         let (id, client) = {
             let record = permit.record();
             (record.id, record.client)
         };
         loop {
-            let Choice { lease, has_fallback, patience } =
+            let Selection { lease, has_fallback, timeout } =
                 self.targets.choose(permit, client.ip(), &tried)?;
-            permit.record().target = Some(lease.place.target.clone());
-            let Some(exit) = router.exit_of(&lease.place.target).cloned() else {
-                let seat = self.seat(login, guest.settings.clone())?;
-                let greeting = seat.greeting(permit).await?;
+            permit.record().target = Some(lease.endpoint.target.clone());
+            let Some(exit) = router.exit_of(&lease.endpoint.target).cloned() else {
+                let seat = self.attach(login, guest.settings.clone())?;
+                let greeting = seat.server_params(permit).await?;
                 permit.record().connect = Some(permit.age());
-                return Ok((Found::Here(seat, greeting), lease));
+                return Ok((PoolLocation::Local(seat, greeting), lease));
             };
-            let request = Consult {
+            let request = PoolRequest {
                 id,
                 client,
                 ticket: guest.ticket,
                 settings: guest.settings.parameters(),
-                ..self.request(login, Purpose::Session)
+                ..self.pool_request(login, PoolRequestKind::Session)
             };
-            match router.mesh.open(&exit, Protocol::Tcp, &request, patience).await {
+            match router.mesh.open(&exit, Protocol::Tcp, &request, timeout).await {
                 Ok(flow) => {
                     return Ok((
-                        Found::There(
-                            Link::new(flow.into_stream(), Party::Peer, permit.budget()),
+                        PoolLocation::Remote(
+                            PgConnection::new(flow.into_stream(), Party::Peer, permit.budget()),
                             exit,
                         ),
                         lease,
                     ));
                 }
                 Err(_) if has_fallback => tried.push(lease.key),
-                Err(ending) => return Err(ending.into()),
+                Err(close_reason) => return Err(close_reason.into()),
             }
         }
     }
 
-    fn seat_client(&self, mut link: Link, guest: Guest, found: Found, target: Lease) -> Client {
-        let (cancels, key) = (&self.pools.cancels, guest.key.clone());
+    fn start_session(
+        &self,
+        mut link: PgConnection,
+        guest: AuthenticatedClient,
+        found: PoolLocation,
+        target: TargetLease,
+    ) -> PostgresClient {
+        let cancels = &self.pools.cancels;
+        let key = guest.cancel_key.clone();
         let ticket = guest.ticket;
         link.set_idle_timeout(self.targets.service.common.idle_timeout);
-        let (serving, exit) = match found {
-            Found::Here(seat, greeting) => {
-                guest.welcome(&greeting, &mut link.output);
-                (Serving::Here(Session::new(link, seat, Notes::None, ticket, cancels)), None)
+        let (session, exit) = match found {
+            PoolLocation::Local(seat, greeting) => {
+                guest.complete_login(&greeting, &mut link.output);
+                (
+                    SessionKind::Local(PooledSession::new(
+                        link,
+                        seat,
+                        PoolMessageLevel::None,
+                        ticket,
+                        cancels,
+                    )),
+                    None,
+                )
             }
-            Found::There(flow, exit) => (
-                Serving::There(Entry::new(
+            PoolLocation::Remote(flow, exit) => (
+                SessionKind::Remote(RemoteSession::new(
                     link,
                     flow,
                     guest,
                     self.database.clone(),
-                    self.plan.terms.ttl,
-                    self.plan.target.to.len() > 1,
+                    self.config.pool.ttl,
+                    self.config.target.to.len() > 1,
                 )),
                 Some(exit),
             ),
         };
-        Client { serving, _target: target, _key: cancels.keys.enter(key, (ticket, exit)) }
+        PostgresClient {
+            session,
+            _target: target,
+            _key: cancels.keys.register(key, (ticket, exit)),
+        }
     }
 
     /// In a pool on this node.
-    fn seat(&self, login: &SharedLogin, settings: Arc<Settings>) -> Result<Seat, Ending> {
-        let Targets { service, way_out, .. } = &*self.targets;
-        let route = own_route(service);
+    fn attach(
+        &self,
+        login: &SharedLogin,
+        settings: Arc<SessionSettings>,
+    ) -> Result<PoolHandle, CloseReason> {
+        let Targets { service, connector, .. } = &*self.targets;
+        let route = route_key(service);
         let key =
             if route.is_empty() { login.key } else { digest(&[&login.key, route.as_bytes()]) };
-        self.pools.seat(
+        self.pools.attach(
             (key, &login.login, route),
-            Access::Own(way_out.clone()),
-            (service.name.to_string(), self.plan.terms),
+            DialVia::Local(connector.clone()),
+            (service.name.to_string(), self.config.pool),
             settings,
         )
     }
 
     /// One for no client.
-    fn request(&self, login: &SharedLogin, purpose: Purpose) -> Consult {
-        let (service, client) = (self.targets.service.name.to_string(), ([0; 4], 0).into());
-        Consult {
+    fn pool_request(&self, login: &SharedLogin, kind: PoolRequestKind) -> PoolRequest {
+        let service = self.targets.service.name.to_string();
+        let client = ([0; 4], 0).into();
+        PoolRequest {
             id: FlowId(0),
             service,
             client,
-            purpose,
-            ticket: Ticket::default(),
+            kind,
+            ticket: CancelTicket::default(),
             login: login.login.clone(),
-            terms: self.plan.terms,
+            options: self.config.pool,
             settings: Vec::new(),
         }
     }
 }
 
 /// Empty, unless the service's way out may lead to another server than others reach at that address.
-fn own_route(service: &farspan_config::Service) -> &str {
+fn route_key(service: &farspan_config::ServiceConfig) -> &str {
     if service.through.is_empty() && service.source.is_empty() { "" } else { &service.name }
 }

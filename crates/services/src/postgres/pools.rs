@@ -4,65 +4,68 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use farspan_flow::{Budget, FarEnd, Permit};
-use farspan_logic::postgres::{Greetings, Notes, Settings, digest};
-use farspan_mesh::{Incoming, Mesh};
-use farspan_model::{Ending, NodeName, Party, Protocol, Reason, Target, printable};
-use farspan_wire::postgres::request::{Cancel, Consult, Login, Purpose, Terms};
-use farspan_wire::postgres::{Digest, Note};
+use farspan_flow::{Budget, Channel, Permit};
+use farspan_mesh::{IncomingFlow, Mesh};
+use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, Target, printable};
+use farspan_postgres::proto::wire::request::{
+    BackendLogin, CancelRequest, PoolOptions, PoolRequest, PoolRequestKind,
+};
+use farspan_postgres::proto::wire::{Digest, PoolMessage};
+use farspan_postgres::proto::{PoolMessageLevel, ServerParamsCache, SessionSettings, digest};
 use parking_lot::Mutex;
 
-use super::backend::{Access, Approach, Backend, Server};
-use super::cancel::{Cancels, Elders, Whereabouts};
+use super::backend::{Backend, BackendConnector, BackendServer, DialVia};
+use super::cancel::{CancelFallback, CancelRegistry, SessionLocation};
 use super::database::Database;
-use super::failure::Failure;
-use super::link::Link;
-use super::pool::{Needs, Pool};
-use super::session::{Seat, Session};
+use super::failure::SessionError;
+use super::link::PgConnection;
+use super::pool::{BackendPool, Requirements};
+use super::session::{PoolHandle, PooledSession};
 use super::status::{CacheStatus, PoolStatus, PostgresStatus};
 use super::upkeep::report_change;
 use crate::Exit;
 
 const MAX_POOLS: usize = 4096;
-const TENDING: Duration = Duration::from_secs(5);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A target, the name of a database there, and the way to it.
-type Place = (Target, String, String);
+type DatabaseKey = (Target, String, String);
 
-pub struct Pools {
-    pub(super) cancels: Cancels,
+pub struct PostgresPools {
+    pub(super) cancels: CancelRegistry,
     pub(super) budget: Budget,
-    pools: Mutex<HashMap<Digest, Arc<Pool>>>,
-    databases: Mutex<HashMap<Place, Weak<Database>>>,
+    pools: Mutex<HashMap<Digest, Arc<BackendPool>>>,
+    databases: Mutex<HashMap<DatabaseKey, Weak<Database>>>,
 }
 
-impl Pools {
+impl PostgresPools {
     /// They serve the nodes that `exit` exposes their databases to.
     pub fn start(mesh: &Arc<Mesh>, exit: &Arc<Exit>) -> Arc<Self> {
         let (cancels, pools, databases) = Default::default();
-        let all =
-            Arc::new(Self { cancels, budget: exit.account.budget().clone(), pools, databases });
-        let (own, exit) = (all.clone(), exit.clone());
-        mesh.serve(move |incoming| own.clone().receive(&exit, incoming));
-        let (own, weak) = (all.clone(), Arc::downgrade(mesh));
-        mesh.serve(move |Incoming { request: Cancel(ticket), channel, .. }| {
+        let all = Arc::new(Self { cancels, budget: exit.state.budget().clone(), pools, databases });
+        let own = all.clone();
+        let exit = exit.clone();
+        mesh.serve(move |incoming| own.clone().on_request(&exit, incoming));
+        let own = all.clone();
+        let weak = Arc::downgrade(mesh);
+        mesh.serve(move |IncomingFlow { request: CancelRequest(ticket), channel, .. }| {
             let (own, Some(mesh)) = (own.clone(), weak.upgrade()) else { return };
             tokio::spawn(async move {
                 own.cancels.cancel(ticket.into(), &mesh, &own.budget).await;
-                Link::new(channel.into_stream(), Party::Client, &own.budget).hang_up().await;
+                PgConnection::new(channel.into_stream(), Party::Client, &own.budget).close().await;
             });
         });
-        tokio::spawn(tend(Arc::downgrade(&all)));
+        tokio::spawn(maintain(Arc::downgrade(&all)));
         all
     }
 
-    pub fn set_elders(&self, elders: Elders) {
-        let _ = self.cancels.elders.set(elders);
+    pub fn set_cancel_fallback(&self, elders: CancelFallback) {
+        let _ = self.cancels.fallback.set(elders);
     }
 
     /// For a token that a successor does not know.
-    pub async fn cancel(&self, token: &[u8]) -> Option<Whereabouts> {
-        self.cancels.cancel_here(token).await
+    pub async fn cancel(&self, token: &[u8]) -> Option<SessionLocation> {
+        self.cancels.cancel_local(token).await
     }
 
     pub fn status(&self) -> PostgresStatus {
@@ -70,18 +73,18 @@ impl Pools {
         let plain =
             |text: &dyn std::fmt::Display| printable(&text.to_string()).replace(['\\', '"'], "_");
         let mut pools: Vec<_> = self.pools.lock().values().cloned().collect();
-        pools.sort_by_key(|pool| pool.number);
-        let pool = |pool: Arc<Pool>| {
-            let Login { target, database, user, .. } = &pool.server.login;
+        pools.sort_by_key(|pool| pool.id);
+        let pool = |pool: Arc<BackendPool>| {
+            let BackendLogin { target, database, user, .. } = &pool.server.login;
             PoolStatus {
-                id: pool.number.to_string(),
+                id: pool.id.to_string(),
                 target: plain(target),
                 database: plain(database),
                 user: plain(user),
                 counts: pool.counts(),
             }
         };
-        let cache = |((target, database, route), own): (&Place, &Weak<Database>)| {
+        let cache = |((target, database, route), own): (&DatabaseKey, &Weak<Database>)| {
             let counts = Some(own.upgrade()?.counts()).filter(|counts| counts.misses > 0)?;
             let by = if route.is_empty() { "" } else { " by " };
             Some(CacheStatus {
@@ -107,52 +110,56 @@ impl Pools {
     }
 
     /// `by` names the service that asks.
-    pub(super) fn seat(
+    pub(super) fn attach(
         &self,
-        (key, login, route): (Digest, &Login, &str),
-        access: Access,
-        (by, terms): (String, Terms),
-        settings: Arc<Settings>,
-    ) -> Result<Seat, Ending> {
+        (key, login, route): (Digest, &BackendLogin, &str),
+        via: DialVia,
+        (by, options): (String, PoolOptions),
+        settings: Arc<SessionSettings>,
+    ) -> Result<PoolHandle, CloseReason> {
         let mut all = self.pools.lock();
         let pool = match all.get(&key) {
             Some(pool) => pool.clone(),
             None if all.len() >= MAX_POOLS => {
-                return Err(Ending::new(Reason::FlowLimit, Party::Node)
-                    .because("a node has at most 4,096 pools"));
+                return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node)
+                    .with_detail("a node has at most 4,096 pools"));
             }
             None => {
-                let pool = Pool::start(
+                let pool = BackendPool::start(
                     key,
-                    Server::new(login.clone(), &self.budget)?,
+                    BackendServer::new(login.clone(), &self.budget)?,
                     self.database(&login.target, &login.database, route),
                 );
                 all.insert(key, pool.clone());
                 pool
             }
         };
-        pool.wish(by, terms.pool_size);
-        Ok(Seat {
-            approach: Approach { server: pool.server.clone(), access },
+        pool.request_size(by, options.pool_size);
+        Ok(PoolHandle {
+            connector: BackendConnector { server: pool.server.clone(), via },
             pool,
-            terms,
-            needs: Needs::new(settings),
+            options,
+            needs: Requirements::new(settings),
         })
     }
 
     /// Logs in anew, outside any pool.
-    pub(super) async fn check(&self, login: Login, access: Access) -> Result<Arc<[u8]>, Failure> {
-        let approach = Approach { server: Server::new(login, &self.budget)?, access };
-        let backend = Backend::connect(&approach, &Settings::new([])).await?;
-        let greeting = Greetings::compose(&backend.mirror.reported);
+    pub(super) async fn check_login(
+        &self,
+        login: BackendLogin,
+        via: DialVia,
+    ) -> Result<Arc<[u8]>, SessionError> {
+        let approach = BackendConnector { server: BackendServer::new(login, &self.budget)?, via };
+        let backend = Backend::connect(&approach, &SessionSettings::new([])).await?;
+        let greeting = ServerParamsCache::encode(&backend.state.reported);
         backend.close(true).await;
         Ok(greeting)
     }
 
-    fn receive(
+    fn on_request(
         self: Arc<Self>,
         exit: &Arc<Exit>,
-        Incoming { entry, request, channel, .. }: Incoming<Consult>,
+        IncomingFlow { entry, request, channel, .. }: IncomingFlow<PoolRequest>,
     ) {
         let Some(target) = request.login.target.authority() else { return };
         let (exit, mut permit) = (
@@ -164,12 +171,12 @@ impl Pools {
                 target,
             ),
         );
-        let client = Link::new(channel.into_stream(), Party::Client, &self.budget);
-        (request.purpose != Purpose::Session).then(|| permit.dismiss());
+        let client = PgConnection::new(channel.into_stream(), Party::Client, &self.budget);
+        (request.kind != PoolRequestKind::Session).then(|| permit.discard());
         let request = Box::new(request);
         permit.spawn(|permit| async move {
             if let Some(mut session) =
-                Box::pin(self.greet(&permit, client, (exit, entry), *request)).await
+                Box::pin(self.start_session(&permit, client, (exit, entry), *request)).await
             {
                 session.run(&permit).await;
             }
@@ -177,14 +184,14 @@ impl Pools {
     }
 
     /// Nothing if that is all that the entry wants, or it has failed.
-    async fn greet(
+    async fn start_session(
         &self,
         permit: &Permit,
-        mut client: Link,
+        mut client: PgConnection,
         (exit, entry): (Arc<Exit>, NodeName),
-        request: Consult,
-    ) -> Option<Box<Session>> {
-        let Consult { service, purpose, ticket, login, terms, settings, .. } = request;
+        request: PoolRequest,
+    ) -> Option<Box<PooledSession>> {
+        let PoolRequest { service, kind, ticket, login, options, settings, .. } = request;
         let mut changes = None;
         let greeted = async {
             login
@@ -192,33 +199,34 @@ impl Pools {
                 .authority()
                 .map(|target| exit.admit(permit, &entry, target))
                 .transpose()?;
-            let (by, access) = (format!("{service}@{entry}"), Access::Lent(exit, entry));
-            if purpose == Purpose::Check {
-                return Ok((self.check(login, access).await?, None));
+            let by = format!("{service}@{entry}");
+            let access = DialVia::Exit(exit, entry);
+            if kind == PoolRequestKind::Check {
+                return Ok((self.check_login(login, access).await?, None));
             }
-            let seat = self.seat(
+            let seat = self.attach(
                 (digest(&[&login.encode()]), &login, ""),
                 access,
-                (by, terms),
-                Settings::new(settings).into(),
+                (by, options),
+                SessionSettings::new(settings).into(),
             )?;
-            Ok::<_, Failure>(if purpose == Purpose::Warm {
+            Ok::<_, SessionError>(if kind == PoolRequestKind::Warm {
                 changes = Some(seat.pool.changes.subscribe());
                 (seat.warm(permit).await?, None)
             } else {
-                (seat.greeting(permit).await?, Some(seat))
+                (seat.server_params(permit).await?, Some(seat))
             })
         };
         match greeted.await {
             Ok((greeting, seat)) => {
-                client.stream.confirm();
-                Note::Greeting(&greeting).put(&mut client.output);
+                client.stream.confirm_connected();
+                PoolMessage::ServerParams(&greeting).put(&mut client.output);
                 if let Some(seat) = seat {
                     permit.record().connect = Some(permit.age());
-                    return Some(Session::new(
+                    return Some(PooledSession::new(
                         client,
                         seat,
-                        terms.ttl.map_or(Notes::Writes, |_| Notes::All),
+                        options.ttl.map_or(PoolMessageLevel::Writes, |_| PoolMessageLevel::All),
                         ticket,
                         &self.cancels,
                     ));
@@ -230,19 +238,19 @@ impl Pools {
             }
             Err(failure) => {
                 failure.put(true, &mut client.output);
-                permit.record().ending.get_or_insert(failure.ending().clone());
+                permit.record().close_reason.get_or_insert(failure.close_reason().clone());
             }
         }
-        client.hang_up().await;
+        client.close().await;
         None
     }
 }
 
-async fn tend(all: Weak<Pools>) -> Option<()> {
+async fn maintain(all: Weak<PostgresPools>) -> Option<()> {
     loop {
-        tokio::time::sleep(TENDING).await;
+        tokio::time::sleep(MAINTENANCE_INTERVAL).await;
         let all = all.upgrade()?;
-        all.pools.lock().retain(|_, pool| pool.tend() || Arc::strong_count(pool) > 1);
+        all.pools.lock().retain(|_, pool| pool.close_idle() || Arc::strong_count(pool) > 1);
         all.databases.lock().retain(|_, database| database.strong_count() > 0);
         let databases: Vec<_> = all.databases.lock().values().filter_map(Weak::upgrade).collect();
         for database in databases {

@@ -7,45 +7,45 @@ use std::sync::{Arc, LazyLock, Weak};
 use aws_lc_rs::{constant_time, digest, hmac, pbkdf2};
 use base64::prelude::*;
 use farspan_model::Party;
-use farspan_transport::random;
-use farspan_wire::postgres::put;
-use farspan_wire::postgres::scram::{First, MECHANISM};
+use farspan_net::random;
+use farspan_postgres::proto::wire::put;
+use farspan_postgres::proto::wire::scram::{ClientFirst, MECHANISM};
 use parking_lot::Mutex;
 
-use super::failure::Failure;
-use super::link::Link;
-use crate::login::Login;
+use super::failure::SessionError;
+use super::link::PgConnection;
+use crate::login::SecretTag;
 
 /// PostgreSQL's own.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 const MAX_MESSAGE: usize = 2 << 10;
 
 /// Every name has its salt from this, whether or not it is a user's.
-static SALTS: LazyLock<[u8; 32]> = LazyLock::new(random);
+static SALT_KEY: LazyLock<[u8; 32]> = LazyLock::new(random);
 
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Verifier {
+pub(super) struct ScramVerifier {
     stored_key: Vec<u8>,
     server_key: Vec<u8>,
 }
 
 /// What a password comes to, for one salt and count of iterations.
 #[derive(Clone)]
-pub(super) struct Keys {
+pub(super) struct ScramKeys {
     client: Vec<u8>,
     server: Vec<u8>,
 }
 
-impl Verifier {
+impl ScramVerifier {
     /// Deriving one takes a millisecond, so a reload takes over those that are in use.
-    pub fn of(user: &[u8], password: &str) -> Arc<Self> {
-        static IN_USE: LazyLock<Mutex<HashMap<Login, Weak<Verifier>>>> =
+    pub fn cached(user: &[u8], password: &str) -> Arc<Self> {
+        static IN_USE: LazyLock<Mutex<HashMap<SecretTag, Weak<ScramVerifier>>>> =
             LazyLock::new(Mutex::default);
         let mut all = IN_USE.lock();
         if all.len() == all.capacity() {
             all.retain(|_, verifier| verifier.strong_count() > 0);
         }
-        let known = all.entry(Login::password(user, password.as_bytes())).or_default();
+        let known = all.entry(SecretTag::password(user, password.as_bytes())).or_default();
         known.upgrade().unwrap_or_else(|| {
             let new = Arc::new(Self::derive(user, password));
             *known = Arc::downgrade(&new);
@@ -54,12 +54,12 @@ impl Verifier {
     }
 
     fn derive(user: &[u8], password: &str) -> Self {
-        let keys = Keys::derive(password, &salt(user), ITERATIONS);
+        let keys = ScramKeys::derive(password, &salt(user), ITERATIONS);
         Self { stored_key: hash(&keys.client), server_key: keys.server }
     }
 }
 
-impl Keys {
+impl ScramKeys {
     pub fn derive(password: &str, salt: &[u8], iterations: NonZeroU32) -> Self {
         // As in PostgreSQL, one that SASLprep refuses counts as it is.
         let password = stringprep::saslprep(password).unwrap_or(password.into());
@@ -75,12 +75,12 @@ impl Keys {
     }
 
     /// The client's proof, for the messages so far.
-    pub fn prove(&self, messages: &str) -> String {
+    pub fn client_proof(&self, messages: &str) -> String {
         BASE64_STANDARD.encode(xor(&sign(&hash(&self.client), messages.as_bytes()), &self.client))
     }
 
     /// Whether the server's last message proves that it knows the password too.
-    pub fn is_confirmed_by(&self, last: &[u8], messages: &str) -> bool {
+    pub fn verify_server(&self, last: &[u8], messages: &str) -> bool {
         let first = last.split(|&byte| byte == b',').next().unwrap_or_default();
         let signature = first.strip_prefix(b"v=").and_then(|it| BASE64_STANDARD.decode(it).ok());
         let expected = sign(&self.server, messages.as_bytes());
@@ -90,19 +90,19 @@ impl Keys {
 
 /// Returns whether the client knows the password. With no `verifier`, it does the same work and says the same.
 pub(super) async fn authenticate(
-    client: &mut Link,
+    client: &mut PgConnection,
     user: &[u8],
-    verifier: Option<&Verifier>,
-) -> Result<bool, Failure> {
-    let nobody = Verifier { stored_key: random::<32>().into(), server_key: Vec::new() };
-    let (Verifier { stored_key, server_key }, malformed) =
-        (verifier.unwrap_or(&nobody), |why| Failure::malformed(why, Party::Client));
+    verifier: Option<&ScramVerifier>,
+) -> Result<bool, SessionError> {
+    let nobody = ScramVerifier { stored_key: random::<32>().into(), server_key: Vec::new() };
+    let ScramVerifier { stored_key, server_key } = verifier.unwrap_or(&nobody);
+    let malformed = |why| SessionError::malformed(why, Party::Client);
     let first = challenge(client, 10, &[MECHANISM, &[0, 0]].concat()).await?;
-    let first = First::parse(&first).map_err(malformed)?;
+    let first = ClientFirst::parse(&first).map_err(malformed)?;
     let nonce = format!("{}{}", first.nonce, BASE64_STANDARD.encode(random::<18>()));
     let own = format!("r={nonce},s={},i={ITERATIONS}", BASE64_STANDARD.encode(salt(user)));
     let last = challenge(client, 11, own.as_bytes()).await?;
-    let last = first.sequel(&last, &nonce).map_err(malformed)?;
+    let last = first.parse_final(&last, &nonce).map_err(malformed)?;
     let all = [first.bare, &own, last.bare].join(",");
     let client_key = xor(&sign(stored_key, all.as_bytes()), &last.proof);
     let is_right = constant_time::verify_slices_are_equal(&hash(&client_key), stored_key).is_ok();
@@ -113,19 +113,23 @@ pub(super) async fn authenticate(
     Ok(is_right)
 }
 
-async fn challenge(client: &mut Link, kind: u32, data: &[u8]) -> Result<bytes::Bytes, Failure> {
+async fn challenge(
+    client: &mut PgConnection,
+    kind: u32,
+    data: &[u8],
+) -> Result<bytes::Bytes, SessionError> {
     put(&mut client.output, b'R', &[&kind.to_be_bytes(), data]);
-    match client.message(MAX_MESSAGE).await? {
+    match client.read_message(MAX_MESSAGE).await? {
         (b'p', body) => Ok(body),
-        _ => Err(Failure::malformed(
-            farspan_wire::Malformed("it has not answered the request for a password"),
+        _ => Err(SessionError::malformed(
+            farspan_model::codec::Malformed("it has not answered the request for a password"),
             Party::Client,
         )),
     }
 }
 
 fn salt(user: &[u8]) -> Vec<u8> {
-    sign(&*SALTS, user)[..16].into()
+    sign(&*SALT_KEY, user)[..16].into()
 }
 
 fn sign(key: &[u8], data: &[u8]) -> Vec<u8> {

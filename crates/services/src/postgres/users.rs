@@ -4,58 +4,62 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use farspan_config::{PostgresUser, Secret, TargetTls};
-use farspan_logic::postgres::{Greetings, Settings, digest};
+use farspan_config::{PostgresUserConfig, Secret, TargetTlsConfig};
 use farspan_model::Target;
-use farspan_transport::tls::{Originator, read_pem};
-use farspan_wire::postgres::Digest;
-use farspan_wire::postgres::request::{Login, MAX_CA, Trust};
+use farspan_net::tls::{TlsOriginator, read_pem};
+use farspan_postgres::proto::wire::Digest;
+use farspan_postgres::proto::wire::request::{BackendLogin, BackendTls, MAX_CA};
+use farspan_postgres::proto::{ServerParamsCache, SessionSettings, digest};
 use parking_lot::Mutex;
 
-use super::scram::Verifier;
+use super::scram::ScramVerifier;
 
 const MAX_PASSWORD: usize = 4 << 10;
 
 #[derive(Clone, Default)]
-pub(crate) struct Users(HashMap<Vec<u8>, Arc<User>>);
+pub(crate) struct PoolUsers(HashMap<Vec<u8>, Arc<PoolUser>>);
 
-pub(super) struct User {
+pub(super) struct PoolUser {
     pub name: Arc<String>,
-    pub verifier: Arc<Verifier>,
+    pub verifier: Arc<ScramVerifier>,
     pub login: Arc<SharedLogin>,
 }
 
 /// It is shared by the users that have it.
 pub(super) struct SharedLogin {
-    pub login: Login,
+    pub login: BackendLogin,
     /// Of its pool.
     pub key: Digest,
     /// What its exit has said.
-    pub greetings: Mutex<Greetings>,
+    pub server_params: Mutex<ServerParamsCache>,
 }
 
-impl Users {
+impl PoolUsers {
     /// Reads their secrets, and the database's CA.
-    pub fn load(plan: &farspan_config::Postgres) -> Result<Self> {
-        let first = &plan.target.to[0].target.first;
+    pub fn load(config: &farspan_config::PostgresConfig) -> Result<Self> {
+        let first = &config.target.to[0].target.first;
         let target = first
             .authority()
             .map_or(first.clone(), |it| Target::Net { authority: it.clone(), exit: None });
-        let tls = plan
+        let tls = config
             .target
             .target_tls
             .as_ref()
             .map(|tls| {
-                trust(tls, first, plan.target.to.iter().any(|it| it.target.first.exit().is_some()))
+                backend_tls(
+                    tls,
+                    first,
+                    config.target.to.iter().any(|it| it.target.first.exit().is_some()),
+                )
             })
             .transpose()
             .context("`target_tls`")?;
         let mut logins = HashMap::new();
-        let user = |PostgresUser { name, secret, target_user, target_secret }: &PostgresUser| {
-            let verifier = Verifier::of(name.as_bytes(), &password(secret, "secret", name)?);
-            let login = Login {
+        let user = |PostgresUserConfig { name, secret, target_user, target_secret }: &PostgresUserConfig| {
+            let verifier = ScramVerifier::cached(name.as_bytes(), &password(secret, "secret", name)?);
+            let login = BackendLogin {
                 target: target.clone(),
-                database: plan.database.clone(),
+                database: config.database.clone(),
                 user: target_user.clone(),
                 password: password(target_secret, "target_secret", name)?,
                 tls: tls.clone(),
@@ -64,18 +68,18 @@ impl Users {
             let login = logins
                 .entry(key)
                 .or_insert_with(|| {
-                    Arc::new(SharedLogin { login, key, greetings: Mutex::default() })
+                    Arc::new(SharedLogin { login, key, server_params: Mutex::default() })
                 })
                 .clone();
             Ok((
                 name.as_bytes().into(),
-                User { name: name.to_string().into(), verifier, login }.into(),
+                PoolUser { name: name.to_string().into(), verifier, login }.into(),
             ))
         };
-        plan.users.iter().map(user).collect::<Result<_>>().map(Self)
+        config.users.iter().map(user).collect::<Result<_>>().map(Self)
     }
 
-    pub(super) fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
+    pub(super) fn get(&self, name: &[u8]) -> Option<&Arc<PoolUser>> {
         self.0.get(name)
     }
 
@@ -88,7 +92,7 @@ impl Users {
     }
 
     /// Whether a session of `user` may go on: the user is among these, with the same secret and role.
-    pub(super) fn still_have(&self, user: &User) -> bool {
+    pub(super) fn is_current(&self, user: &PoolUser) -> bool {
         self.get(user.name.as_bytes()).is_some_and(|own| {
             own.verifier == user.verifier && own.login.login.user == user.login.login.user
         })
@@ -96,14 +100,14 @@ impl Users {
 
     /// The names of those whose sessions `later` ends.
     pub(super) fn revoked_in(&self, later: &Self) -> HashSet<Arc<String>> {
-        let revoked = self.0.values().filter(|user| !later.still_have(user));
+        let revoked = self.0.values().filter(|user| !later.is_current(user));
         revoked.map(|user| user.name.clone()).collect()
     }
 }
 
 impl SharedLogin {
-    pub fn remember(&self, settings: &Settings, greeting: &Arc<[u8]>) {
-        self.greetings.lock().insert(settings, greeting);
+    pub fn cache_params(&self, settings: &SessionSettings, greeting: &Arc<[u8]>) {
+        self.server_params.lock().insert(settings, greeting);
     }
 }
 
@@ -115,24 +119,28 @@ fn password(secret: &Secret, key: &str, user: &str) -> Result<String> {
     Ok(secret.reveal(&format!("`{key}` of user {user}"), check)?)
 }
 
-fn trust(TargetTls { ca, name }: &TargetTls, target: &Target, has_exit: bool) -> Result<Trust> {
+fn backend_tls(
+    TargetTlsConfig { ca, name }: &TargetTlsConfig,
+    target: &Target,
+    has_exit: bool,
+) -> Result<BackendTls> {
     let pem = ca.as_ref().map(|ca| read_pem(&ca.path)).transpose()?;
-    let checks_name = ca.as_ref().is_none_or(|ca| ca.checks_name);
+    let verify_name = ca.as_ref().is_none_or(|ca| ca.verify_name);
     if pem.is_some() || target.exit().is_none() {
-        Originator::trusting(pem.as_deref(), checks_name)?;
+        TlsOriginator::from_pem(pem.as_deref(), verify_name)?;
     }
     let ca = pem.unwrap_or_default();
     ensure!(
         ca.len() <= MAX_CA || !has_exit,
         "`ca` goes to the exit node with each session, and may have at most 32 KiB; keep only the CA that has signed the database's certificate"
     );
-    Ok(Trust {
+    Ok(BackendTls {
         name: name
             .as_ref()
             .or(target.authority().map(|it| &it.host))
             .context("it needs a `name`")?
             .clone(),
         ca: ca.into(),
-        checks_name,
+        verify_name,
     })
 }

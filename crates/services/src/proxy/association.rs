@@ -9,29 +9,30 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use farspan_flow::{
-    DatagramChannel, DropReport, End, FarEnd, Inbox, Permit, Socket, Stream, carry_datagrams,
-    ending_for, poll_batch, with_header,
+    Channel, DatagramChannel, DatagramQueue, DropReport, End, Permit, Socket, Stream,
+    close_reason_for, poll_batch, pump_datagrams, with_header,
 };
-use farspan_model::{Authority, DropCause, Ending, Host, Party, Protocol, Reason};
-use farspan_sys::listen::{self, Options};
-use farspan_sys::udp::{self, Message, Route, Sent};
-use farspan_transport::own_ports::OwnPort;
-use farspan_wire::socks;
+use farspan_model::{Authority, CloseCode, CloseReason, DropCause, Host, Party, Protocol};
+use farspan_net::own_ports::PortRegistration;
+use farspan_net::proto::socks;
+use farspan_sys::listen::ListenOptions;
+use farspan_sys::udp::{RecvMessage, SendOutcome, UdpAddresses};
+use farspan_sys::{listen, udp};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::charter::Wish;
-use super::{Desk, Visitor};
+use super::charter::ProxyRequest;
+use super::{ProxyClient, ProxyState};
 use crate::kind::Udp;
 use crate::login::LoginAttempt;
 
 /// The targets that one association talks to at once. A torrent client's fit.
 const MAX_TARGETS: usize = 4096;
 
-pub(super) struct Association {
+pub(super) struct SocksAssociation {
     pub advertised: SocketAddr,
-    desk: Arc<Desk>,
-    visitor: Visitor,
+    proxy: Arc<ProxyState>,
+    client: ProxyClient,
     login: Option<LoginAttempt>,
     /// The one that the client has said it will send from.
     port: Option<u16>,
@@ -41,63 +42,64 @@ pub(super) struct Association {
 struct Shared {
     socket: Socket,
     /// Keeps other users and nodes from sending to the socket through this node.
-    _listed: OwnPort,
+    _own_port: PortRegistration,
     /// That of the client's first datagram.
-    route: OnceLock<Route>,
+    route: OnceLock<UdpAddresses>,
     /// Absent once the association has ended.
-    inboxes: Mutex<Option<HashMap<Authority, Inbox>>>,
+    inboxes: Mutex<Option<HashMap<Authority, DatagramQueue>>>,
 }
 
 /// The client's end of one flow.
-struct Lane {
+struct AssociationFlow {
     shared: Arc<Shared>,
     target: Authority,
     header: Vec<u8>,
 }
 
-impl Association {
+impl SocksAssociation {
     pub async fn open(
-        desk: Arc<Desk>,
-        visitor: Visitor,
+        proxy: Arc<ProxyState>,
+        client: ProxyClient,
         permit: &mut Permit,
         login: Option<LoginAttempt>,
-        request: &socks::Message,
-    ) -> Result<Self, Ending> {
-        let (charter, own) = (desk.charter(), visitor.server.ip().to_canonical());
+        request: &socks::SocksMessage,
+    ) -> Result<Self, CloseReason> {
+        let charter = proxy.rules();
+        let own = client.server.ip().to_canonical();
         charter.admit(permit, login.as_ref()).await?;
         let bind = || {
-            let socket = listen::udp((own, 0).into(), Options::ONE)?.remove(0);
+            let socket = listen::udp((own, 0).into(), ListenOptions::ONE)?.remove(0);
             Ok((
                 socket.local_addr()?.as_socket().map_or(0, |address| address.port()),
                 Socket::reader(socket)?,
             ))
         };
-        let (port, socket) = bind().map_err(|error| ending_for(&error, Party::Node))?;
-        desk.confirm(permit, &charter)?;
+        let (port, socket) = bind().map_err(|error| close_reason_for(&error, Party::Node))?;
+        proxy.confirm(permit, &charter)?;
         // A client that names another address is behind NAT, and does not know its port either.
         let is_behind_nat = match request.host {
-            Some(Host::Ip(ip)) => !ip.is_unspecified() && ip != visitor.client.ip(),
+            Some(Host::Ip(ip)) => !ip.is_unspecified() && ip != client.client.ip(),
             Some(Host::Name(_)) => true,
             None => false,
         };
         Ok(Self {
-            advertised: (charter.plan.advertise.unwrap_or(own), port).into(),
+            advertised: (charter.config.advertise.unwrap_or(own), port).into(),
             port: Some(request.port).filter(|&port| port > 0 && !is_behind_nat),
             shared: Arc::new(Shared {
                 socket,
-                _listed: OwnPort::new(Protocol::Udp, (own, port).into()),
+                _own_port: PortRegistration::new(Protocol::Udp, (own, port).into()),
                 route: OnceLock::new(),
                 inboxes: Some(HashMap::new()).into(),
             }),
-            desk,
-            visitor,
+            proxy,
+            client,
             login,
         })
     }
 
     /// Returns how it has ended.
-    pub async fn run(&self, control: &Stream) -> Ending {
-        let idle_timeout = self.desk.charter().service.common.idle_timeout_for(Protocol::Tcp);
+    pub async fn run(&self, control: &Stream) -> CloseReason {
+        let idle_timeout = self.proxy.rules().service.common.idle_timeout_for(Protocol::Tcp);
         loop {
             let batch = poll_fn(|cx| {
                 poll_batch(&self.shared.socket, cx, |batch| {
@@ -106,13 +108,13 @@ impl Association {
             });
             tokio::select! {
                 said = control.attend(Party::Client, |cx| control.poll_chunk(cx)) => match said {
-                    Ok(said) if said.is_empty() => return Ending::new(Reason::Finished, Party::Client),
+                    Ok(said) if said.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
                     Ok(_) => {}
-                    Err(ending) => return ending,
+                    Err(close_reason) => return close_reason,
                 },
                 outcome = timeout(idle_timeout, batch) => {
                     if outcome.is_err() && self.shared.inboxes.lock().iter().all(HashMap::is_empty) {
-                        return Ending::new(Reason::IdleTimeout, Party::Node);
+                        return CloseReason::new(CloseCode::IdleTimeout, Party::Node);
                     }
                 }
             }
@@ -120,11 +122,12 @@ impl Association {
         }
     }
 
-    fn deliver(&self, message: Message<'_>) {
-        let (account, sender) = (&self.desk.account, message.route.remote);
-        let is_client = sender.ip().to_canonical() == self.visitor.client.ip()
+    fn deliver(&self, message: RecvMessage<'_>) {
+        let account = &self.proxy.service_state;
+        let sender = message.addresses.remote;
+        let is_client = sender.ip().to_canonical() == self.client.client.ip()
             && self.port.is_none_or(|port| port == sender.port());
-        if !is_client || *self.shared.route.get_or_init(|| message.route) != message.route {
+        if !is_client || *self.shared.route.get_or_init(|| message.addresses) != message.addresses {
             return account.count_drops(DropCause::Spoofed, message.datagrams().count() as u64);
         }
         for datagram in message.datagrams() {
@@ -141,46 +144,44 @@ impl Association {
             }
             open.entry(target.clone())
                 .or_default()
-                .push(account.budget().hold(payload.into()), account.budget());
+                .push(account.budget().track(payload.into()), account.budget());
             drop(inboxes);
             if is_new {
-                self.start(target, sender);
+                self.spawn_flow(target, sender);
             }
         }
     }
 
-    fn start(&self, target: Authority, sender: SocketAddr) {
-        let lane = Lane {
+    fn spawn_flow(&self, target: Authority, sender: SocketAddr) {
+        let lane = AssociationFlow {
             shared: self.shared.clone(),
             header: socks::datagram_header(&target),
             target: target.clone(),
         };
-        let (desk, login, server, client) = (
-            self.desk.clone(),
-            self.login.clone(),
-            self.visitor.server,
-            End::Boxed(Box::new(lane) as Box<dyn DatagramChannel>),
-        );
-        self.desk.account.open(Protocol::Udp, sender).spawn(|mut permit| async move {
+        let desk = self.proxy.clone();
+        let login = self.login.clone();
+        let server = self.client.server;
+        let client = End::Boxed(Box::new(lane) as Box<dyn DatagramChannel>);
+        self.proxy.service_state.open(Protocol::Udp, sender).spawn(|mut permit| async move {
             let flow = async {
-                let wish = Wish {
+                let wish = ProxyRequest {
                     login: login.as_ref(),
                     target: Ok(target),
                     via: std::slice::from_ref(&desk.pseudonym),
                     server,
-                    is_unfragmented: false,
+                    dont_fragment: false,
                 };
-                let (target, mut terms) = Box::pin(desk.grant::<Udp>(&mut permit, wish)).await?;
-                carry_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
+                let (target, mut terms) = Box::pin(desk.connect::<Udp>(&mut permit, wish)).await?;
+                pump_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
             };
-            if let Err(ending) = flow.await {
-                permit.close(&[&client], ending);
+            if let Err(close_reason) = flow.await {
+                permit.close(&[&client], close_reason);
             }
         });
     }
 }
 
-impl Drop for Association {
+impl Drop for SocksAssociation {
     fn drop(&mut self) {
         self.shared
             .inboxes
@@ -192,38 +193,38 @@ impl Drop for Association {
     }
 }
 
-impl Lane {
-    fn with<T>(&self, act: impl FnOnce(&mut Inbox) -> T) -> Option<T> {
+impl AssociationFlow {
+    fn with<T>(&self, act: impl FnOnce(&mut DatagramQueue) -> T) -> Option<T> {
         self.shared.inboxes.lock().as_mut()?.get_mut(&self.target).map(act)
     }
 }
 
-impl DatagramChannel for Lane {
+impl DatagramChannel for AssociationFlow {
     fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
         self.with(|inbox| inbox.poll_take(cx, out)).unwrap_or(Poll::Pending)
     }
 
-    fn send(&self, datagrams: &[&[u8]]) -> Sent {
+    fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         with_header(&self.header, datagrams, |batch| {
             udp::send(self.shared.socket.raw(), self.shared.route.get().copied(), batch)
         })
     }
 }
 
-impl FarEnd for Lane {
-    fn poll_reset(&self, _: &mut Context<'_>) -> Poll<Ending> {
+impl Channel for AssociationFlow {
+    fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
         self.with(|_| Poll::Pending)
-            .unwrap_or(Poll::Ready(Ending::new(Reason::Finished, Party::Client)))
+            .unwrap_or(Poll::Ready(CloseReason::new(CloseCode::Finished, Party::Client)))
     }
 
-    fn close(&self, _: &Ending) {}
+    fn close(&self, _: &CloseReason) {}
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
         self.with(|inbox| inbox.report_drops(is_last, report));
     }
 }
 
-impl Drop for Lane {
+impl Drop for AssociationFlow {
     fn drop(&mut self) {
         self.shared.inboxes.lock().iter_mut().for_each(|open| _ = open.remove(&self.target));
     }

@@ -1,5 +1,5 @@
 //! `[[proxy]]`: each request names its own target. A connection outlives reloads, so each of its
-//! requests is judged by the [`Charter`] that is in force then.
+//! requests is judged by the [`ProxyRules`] that is in force then.
 
 mod association;
 mod charter;
@@ -11,46 +11,44 @@ pub(crate) mod vpn;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use charter::Charter;
-use farspan_flow::{Account, Permit};
-use farspan_model::{Ending, Party, Protocol, Reason, Sighting, Stage};
-use farspan_shield::Sentry;
-
-use farspan_transport::http::{Host, one, three, two};
-use farspan_transport::tls::Secured;
-use farspan_transport::{Ahead, HANDSHAKE_TIMEOUT};
+use charter::ProxyRules;
+use farspan_flow::{Permit, ServiceState};
+use farspan_http::{ServeContext, http1, http2, http3};
+use farspan_model::{CloseCode, CloseReason, Party, Protocol, Sample, Stage};
+use farspan_net::tls::SecuredStream;
+use farspan_net::{HANDSHAKE_TIMEOUT, ReadAhead};
+use farspan_shield::ShieldHandle;
 use http::HeaderValue;
-
 use tokio::sync::watch;
 use tokio::time::timeout;
-use vpn::{Gateway, Grounds};
+use vpn::{GatewayContext, VpnGateway};
 
-use crate::crowd::{Crowd, Seat};
-pub(crate) use crate::login::Keyring;
-use crate::route::WayOut;
+use crate::crowd::{ClientLimiter, ConnectionGuard};
+pub(crate) use crate::login::UserStore;
+use crate::route::Connector;
 
 /// Of one client, apart from the tunnels that have an HTTP/1.1 or SOCKS5 connection to themselves.
 const MAX_CONNECTIONS: usize = 4096;
 
 pub(crate) struct Proxy {
-    desk: Arc<Desk>,
-    charter: Arc<Charter>,
+    state: Arc<ProxyState>,
+    rules: Arc<ProxyRules>,
 }
 
 /// What lasts through reloads.
-struct Desk {
-    account: Arc<Account>,
-    sentry: Arc<Sentry>,
-    charter: watch::Sender<Arc<Charter>>,
+struct ProxyState {
+    service_state: Arc<ServiceState>,
+    shield: Arc<ShieldHandle>,
+    rules: watch::Sender<Arc<ProxyRules>>,
     is_stopping: watch::Sender<bool>,
-    connections: Crowd,
+    connections: ClientLimiter,
     /// What it adds to `Via`, and knows a loop by. It tells nothing about the node.
     pseudonym: HeaderValue,
 }
 
 /// Whom a connection is from.
 #[derive(Clone)]
-pub(crate) struct Visitor {
+pub(crate) struct ProxyClient {
     pub client: SocketAddr,
     /// The address that it has called.
     pub server: SocketAddr,
@@ -59,74 +57,81 @@ pub(crate) struct Visitor {
 
 impl Proxy {
     pub fn new(
-        service: &Arc<farspan_config::Service>,
-        plan: &Arc<farspan_config::Proxy>,
-        (account, sentry): (&Arc<Account>, &Arc<Sentry>),
-        way_out: &WayOut,
-        keyring: Keyring,
-        grounds: &Grounds<'_>,
-        earlier: Option<&Self>,
+        service: &Arc<farspan_config::ServiceConfig>,
+        config: &Arc<farspan_config::ProxyConfig>,
+        (account, shield): (&Arc<ServiceState>, &Arc<ShieldHandle>),
+        connector: &Connector,
+        keyring: UserStore,
+        grounds: &GatewayContext<'_>,
+        previous: Option<&Self>,
     ) -> anyhow::Result<Self> {
-        let gateway = plan
+        let gateway = config
             .vpn
             .as_ref()
-            .map(|vpn| Gateway::for_plan(vpn, account, grounds, earlier.and_then(Self::gateway)))
+            .map(|vpn| {
+                VpnGateway::for_config(vpn, account, grounds, previous.and_then(Self::gateway))
+            })
             .transpose()?;
-        let charter = Arc::new(Charter::new(
+        let rules = Arc::new(ProxyRules::new(
             service,
-            plan,
-            way_out,
+            config,
+            connector,
             keyring,
             gateway,
-            earlier.map(|it| &*it.charter),
+            previous.map(|it| &*it.rules),
         ));
-        let desk = earlier.map(|it| it.desk.clone()).unwrap_or_else(|| {
+        let state = previous.map(|it| it.state.clone()).unwrap_or_else(|| {
             let pseudonym = format!("1.1 farspan-{:08x}", fastrand::u32(..))
                 .parse()
                 .unwrap_or(HeaderValue::from_static("1.1 farspan"));
-            Arc::new(Desk {
-                account: account.clone(),
-                sentry: sentry.clone(),
-                charter: watch::Sender::new(charter.clone()),
+            Arc::new(ProxyState {
+                service_state: account.clone(),
+                shield: shield.clone(),
+                rules: watch::Sender::new(rules.clone()),
                 is_stopping: watch::Sender::new(false),
-                connections: Crowd::default(),
+                connections: ClientLimiter::default(),
                 pseudonym,
             })
         });
-        Ok(Self { desk, charter })
+        Ok(Self { state, rules })
     }
 
-    pub fn gateway(&self) -> Option<&Arc<Gateway>> {
-        self.charter.gateway.as_ref()
+    pub fn gateway(&self) -> Option<&Arc<VpnGateway>> {
+        self.rules.gateway.as_ref()
     }
 
     /// Puts its charter in force, and returns how many open flows that forbids.
     pub fn start(&self) -> usize {
-        if let Some((gateway, plan)) = self.gateway().zip(self.charter.plan.vpn.as_ref()) {
-            gateway.start(plan);
+        if let Some((gateway, config)) = self.gateway().zip(self.rules.config.vpn.as_ref()) {
+            gateway.start(config);
         }
-        self.desk.adopt(self.charter.clone())
+        self.state.swap_rules(self.rules.clone())
     }
 
     /// The same with the rules and users of another plan.
-    pub fn enforce(&self, plan: &Arc<farspan_config::Proxy>, keyring: Keyring) -> usize {
-        let own = &self.charter;
-        self.desk
-            .adopt(Charter::new(&own.service, plan, &own.way_out, keyring, None, Some(own)).into())
+    pub fn enforce_rules(
+        &self,
+        config: &Arc<farspan_config::ProxyConfig>,
+        keyring: UserStore,
+    ) -> usize {
+        let own = &self.rules;
+        self.state.swap_rules(
+            ProxyRules::new(&own.service, config, &own.connector, keyring, None, Some(own)).into(),
+        )
     }
 
     /// Tells clients to take their next requests elsewhere.
     pub fn stop(&self) {
-        self.desk.is_stopping.send_replace(true);
+        self.state.is_stopping.send_replace(true);
     }
 
     /// Ends what `successor` does not go on with.
-    pub fn retire(&self, successor: Option<&Self>, reason: Reason) {
-        let is_kept = |own: &&Arc<Gateway>| {
+    pub fn retire(&self, successor: Option<&Self>, reason: CloseCode) {
+        let is_kept = |own: &&Arc<VpnGateway>| {
             successor.and_then(Self::gateway).is_some_and(|it| Arc::ptr_eq(it, own))
         };
         if let Some(gateway) = self.gateway().filter(|own| !is_kept(own)) {
-            gateway.close(&Ending::new(reason, Party::Node));
+            gateway.close(&CloseReason::new(reason, Party::Node));
         }
         if successor.is_none() {
             self.stop();
@@ -134,107 +139,128 @@ impl Proxy {
     }
 
     pub fn is_stopping(&self) -> bool {
-        *self.desk.is_stopping.borrow()
+        *self.state.is_stopping.borrow()
     }
 
-    pub fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
-        self.desk.seat(client)
+    pub fn admit(&self, client: IpAddr) -> Result<ConnectionGuard, CloseReason> {
+        self.state.admit(client)
     }
 
     /// Serves a TCP connection, as a task on this thread.
-    pub fn attend(
+    pub fn serve_tcp(
         &self,
-        Secured { stream, is_http2 }: Secured,
-        mut ahead: Ahead,
-        visitor: Visitor,
-        seat: Seat,
+        SecuredStream { stream, is_http2 }: SecuredStream,
+        mut read_ahead: ReadAhead,
+        visitor: ProxyClient,
+        seat: ConnectionGuard,
     ) {
-        let (desk, is_plain) = (self.desk.clone(), self.charter.service.tls.is_none());
-        self.desk.account.spawn_connection(visitor.client, async move {
+        let desk = self.state.clone();
+        let is_plain = self.rules.service.tls.is_none();
+        self.state.service_state.spawn_connection(visitor.client, async move {
             seat.attach();
-            let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
+            let mut take = |head, reply| requests::spawn(&desk, &visitor, head, reply);
             let first = if is_plain {
-                timeout(HANDSHAKE_TIMEOUT, ahead.first(&stream)).await.unwrap_or(Err(socks::LATE))
+                timeout(HANDSHAKE_TIMEOUT, read_ahead.peek_byte(&stream))
+                    .await
+                    .unwrap_or(Err(socks::TIMED_OUT))
             } else {
                 Ok(0)
             };
             let outcome = match first {
-                Err(ending) => Err(ending),
-                Ok(farspan_wire::socks::VERSION) => {
-                    return socks::take(desk, visitor, stream, ahead, seat);
+                Err(close_reason) => Err(close_reason),
+                Ok(farspan_net::proto::socks::VERSION) => {
+                    return socks::spawn(desk, visitor, stream, read_ahead, seat);
                 }
                 Ok(_) if is_http2 => {
-                    drop(ahead);
-                    Box::pin(two::serve(stream, two::Traffic::Tunnels, desk.host(&mut take))).await
+                    drop(read_ahead);
+                    Box::pin(http2::serve(
+                        stream,
+                        http2::ConnectionMode::Tunnels,
+                        desk.serve_context(&mut take),
+                    ))
+                    .await
                 }
-                Ok(_) => one::serve(stream, ahead, desk.host(&mut take)).await,
+                Ok(_) => http1::serve(stream, read_ahead, desk.serve_context(&mut take)).await,
             };
-            desk.report(&visitor, outcome);
+            desk.record_failure(&visitor, outcome);
         });
     }
 
-    pub fn attend_quic(&self, incoming: three::Incoming) {
-        let (desk, server) = (self.desk.clone(), incoming.server);
+    pub fn serve_quic(&self, incoming: http3::Http3Incoming) {
+        let desk = self.state.clone();
+        let server = incoming.server;
         tokio::spawn(async move {
-            let Some(connection) = incoming.establish().await else { return };
-            let visitor = Visitor {
+            let Some(connection) = incoming.handshake().await else { return };
+            let visitor = ProxyClient {
                 client: connection.client,
                 server,
                 sni: connection.sni.clone().map(Arc::new),
             };
             // Only now is its address proven.
             let verdict =
-                desk.sentry.judge(Stage::Connection, Sighting::new(visitor.client, server.port()));
-            let seat =
-                match verdict.map_err(Ending::from).and_then(|()| desk.seat(visitor.client.ip())) {
-                    Ok(seat) => seat,
-                    Err(ending) => return desk.report(&visitor, Err(ending)),
-                };
-            desk.account.clone().spawn_connection(visitor.client, async move {
+                desk.shield.check(Stage::Connection, Sample::new(visitor.client, server.port()));
+            let seat = match verdict
+                .map_err(CloseReason::from)
+                .and_then(|()| desk.admit(visitor.client.ip()))
+            {
+                Ok(seat) => seat,
+                Err(close_reason) => return desk.record_failure(&visitor, Err(close_reason)),
+            };
+            desk.service_state.clone().spawn_connection(visitor.client, async move {
                 seat.attach();
-                let mut take = |head, reply| requests::take(&desk, &visitor, head, reply);
-                desk.report(&visitor, connection.serve(desk.host(&mut take)).await);
+                let mut take = |head, reply| requests::spawn(&desk, &visitor, head, reply);
+                desk.record_failure(
+                    &visitor,
+                    connection.serve(desk.serve_context(&mut take)).await,
+                );
             });
         });
     }
 }
 
-impl Desk {
-    fn charter(&self) -> Arc<Charter> {
-        self.charter.borrow().clone()
+impl ProxyState {
+    fn rules(&self) -> Arc<ProxyRules> {
+        self.rules.borrow().clone()
     }
 
-    fn adopt(&self, charter: Arc<Charter>) -> usize {
+    fn swap_rules(&self, charter: Arc<ProxyRules>) -> usize {
         charter.users.set_quotas();
         // An IP tunnel hears of the charter last, or it would end itself before it is counted.
-        let mut earlier = charter.clone();
-        self.charter.send_if_modified(|in_force| {
-            std::mem::swap(in_force, &mut earlier);
+        let mut previous = charter.clone();
+        self.rules.send_if_modified(|in_force| {
+            std::mem::swap(in_force, &mut previous);
             false
         });
-        let closed = self.account.close_flows(|record| charter.objection(&earlier, record));
-        self.charter.send_modify(|_| {});
+        let closed = self.service_state.close_flows(|record| charter.recheck(&previous, record));
+        self.rules.send_modify(|_| {});
         closed
     }
 
-    fn seat(&self, client: IpAddr) -> Result<Seat, Ending> {
-        self.connections.seat(client, MAX_CONNECTIONS, &self.account)
+    fn admit(&self, client: IpAddr) -> Result<ConnectionGuard, CloseReason> {
+        self.connections.admit(client, MAX_CONNECTIONS, &self.service_state)
     }
 
-    fn host<'a>(&'a self, take: &'a mut farspan_transport::http::Take<'a>) -> Host<'a> {
-        Host { take, budget: self.account.budget(), is_stopping: self.is_stopping.subscribe() }
+    fn serve_context<'a>(
+        &'a self,
+        on_request: &'a mut farspan_http::OnRequest<'a>,
+    ) -> ServeContext<'a> {
+        ServeContext {
+            on_request,
+            budget: self.service_state.budget(),
+            is_stopping: self.is_stopping.subscribe(),
+        }
     }
 
-    fn open(&self, protocol: Protocol, visitor: &Visitor) -> Permit {
-        let permit = self.account.open(protocol, visitor.client);
+    fn open_flow(&self, protocol: Protocol, visitor: &ProxyClient) -> Permit {
+        let permit = self.service_state.open(protocol, visitor.client);
         permit.record().sni.clone_from(&visitor.sni);
         permit
     }
 
     /// A connection leaves a record of its own only if it fails.
-    fn report(&self, visitor: &Visitor, outcome: Result<(), Ending>) {
-        if let Err(ending) = outcome {
-            self.open(Protocol::Tcp, visitor).end(ending);
+    fn record_failure(&self, visitor: &ProxyClient, outcome: Result<(), CloseReason>) {
+        if let Err(close_reason) = outcome {
+            self.open_flow(Protocol::Tcp, visitor).end(close_reason);
         }
     }
 }

@@ -3,48 +3,58 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use farspan_flow::{Permit, Stream, Terms, carry_stream};
-use farspan_model::{Ending, Party, Protocol, Reason};
-use farspan_transport::http::one::hang_up;
-use farspan_transport::{Ahead, HANDSHAKE_TIMEOUT};
-use farspan_wire::refusal;
-use farspan_wire::socks::{self, Code, Message};
+use farspan_flow::{Permit, PumpOptions, Stream, pump_stream};
+use farspan_http::http1::lingering_close;
+use farspan_http::proto::proxy_status;
+use farspan_model::{CloseCode, CloseReason, Party, Protocol};
+use farspan_net::proto::socks;
+use farspan_net::proto::socks::{ReplyCode, SocksMessage};
+use farspan_net::{HANDSHAKE_TIMEOUT, ReadAhead};
 use tokio::time::timeout;
 
-use super::association::Association;
-use super::charter::Wish;
+use super::association::SocksAssociation;
+use super::charter::ProxyRequest;
 use super::users::login_required;
-use super::{Desk, Seat, Visitor};
+use super::{ConnectionGuard, ProxyClient, ProxyState};
 use crate::kind::Tcp;
 use crate::login::LoginAttempt;
 
-pub(super) const LATE: Ending = Ending::new(Reason::HandshakeTimeout, Party::Client);
+pub(super) const TIMED_OUT: CloseReason =
+    CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
 
 /// How a flow has failed, and what the client is to be told.
-struct Refusal(Ending, Vec<u8>);
+struct SocksError(CloseReason, Vec<u8>);
 
-enum Granted {
-    Stream(Stream, Terms),
-    Datagrams(Box<Association>),
+enum Negotiated {
+    Stream(Stream, PumpOptions),
+    Datagrams(Box<SocksAssociation>),
 }
 
 /// Runs the flow as a task on this thread.
-pub(super) fn take(desk: Arc<Desk>, visitor: Visitor, client: Stream, ahead: Ahead, seat: Seat) {
-    desk.open(Protocol::Tcp, &visitor).spawn(|mut permit| async move {
-        match Box::pin(negotiate(desk, visitor, &mut permit, &client, ahead)).await {
-            Ok(Granted::Stream(ref target, ref mut terms)) => {
+pub(super) fn spawn(
+    desk: Arc<ProxyState>,
+    visitor: ProxyClient,
+    client: Stream,
+    read_ahead: ReadAhead,
+    seat: ConnectionGuard,
+) {
+    desk.open_flow(Protocol::Tcp, &visitor).spawn(|mut permit| async move {
+        match Box::pin(negotiate(desk, visitor, &mut permit, &client, read_ahead)).await {
+            Ok(Negotiated::Stream(ref target, ref mut terms)) => {
                 drop(seat);
-                if let Err(ending) = carry_stream(&permit, [&client, target], terms, &|| {}).await {
-                    permit.close(&[&client], ending);
+                if let Err(close_reason) =
+                    pump_stream(&permit, [&client, target], terms, &|| {}).await
+                {
+                    permit.close(&[&client], close_reason);
                 }
             }
-            Ok(Granted::Datagrams(association)) => {
+            Ok(Negotiated::Datagrams(association)) => {
                 permit.close(&[&client], Box::pin(association.run(&client)).await)
             }
-            Err(Refusal(ending, words)) => {
-                permit.end(ending);
+            Err(SocksError(close_reason, words)) => {
+                permit.end(close_reason);
                 if client.write_all(Party::Client, &words).await.is_ok() {
-                    Box::pin(hang_up(&client)).await;
+                    Box::pin(lingering_close(&client)).await;
                 }
             }
         }
@@ -52,95 +62,100 @@ pub(super) fn take(desk: Arc<Desk>, visitor: Visitor, client: Stream, ahead: Ahe
 }
 
 async fn negotiate(
-    desk: Arc<Desk>,
-    visitor: Visitor,
+    desk: Arc<ProxyState>,
+    visitor: ProxyClient,
     permit: &mut Permit,
     client: &Stream,
-    mut ahead: Ahead,
-) -> Result<Granted, Refusal> {
-    let (login, request) = timeout(HANDSHAKE_TIMEOUT, listen(&desk, permit, client, &mut ahead))
-        .await
-        .map_err(|_| LATE)??;
-    let refuse =
-        |ending: Ending| Refusal(ending.clone(), reply(refusal::socks_code(ending.reason), None));
+    mut read_ahead: ReadAhead,
+) -> Result<Negotiated, SocksError> {
+    let (login, request) =
+        timeout(HANDSHAKE_TIMEOUT, read_request(&desk, permit, client, &mut read_ahead))
+            .await
+            .map_err(|_| TIMED_OUT)??;
+    let refuse = |close_reason: CloseReason| {
+        SocksError(close_reason.clone(), reply(proxy_status::socks_code(close_reason.code), None))
+    };
     if request.code == socks::UDP_ASSOCIATE {
         let association =
-            Association::open(desk, visitor, permit, login, &request).await.map_err(refuse)?;
+            SocksAssociation::open(desk, visitor, permit, login, &request).await.map_err(refuse)?;
         client
-            .write_all(Party::Client, &reply(Code::GRANTED, Some(association.advertised)))
+            .write_all(Party::Client, &reply(ReplyCode::SUCCEEDED, Some(association.advertised)))
             .await?;
-        return Ok(Granted::Datagrams(association.into()));
+        return Ok(Negotiated::Datagrams(association.into()));
     }
     let target = match request.code {
         socks::CONNECT => request.target().ok_or_else(|| {
-            Ending::new(Reason::BadRequest, Party::Client)
-                .because("it named no valid host and port")
+            CloseReason::new(CloseCode::BadRequest, Party::Client)
+                .with_detail("it named no valid host and port")
         }),
-        _ => Err(Ending::new(Reason::Unsupported, Party::Client)
-            .because("of SOCKS5's commands, there are CONNECT and UDP ASSOCIATE")),
+        _ => Err(CloseReason::new(CloseCode::Unsupported, Party::Client)
+            .with_detail("of SOCKS5's commands, there are CONNECT and UDP ASSOCIATE")),
     };
-    let wish = Wish {
+    let wish = ProxyRequest {
         login: login.as_ref(),
         target,
         via: std::slice::from_ref(&desk.pseudonym),
         server: visitor.server,
-        is_unfragmented: false,
+        dont_fragment: false,
     };
-    let (target, terms) = desk.grant::<Tcp>(permit, wish).await.map_err(refuse)?;
-    client.write_all(Party::Client, &reply(Code::GRANTED, None)).await?;
-    Ok(Granted::Stream(target, Terms { early: ahead.into_rest(), ..terms }))
+    let (target, terms) = desk.connect::<Tcp>(permit, wish).await.map_err(refuse)?;
+    client.write_all(Party::Client, &reply(ReplyCode::SUCCEEDED, None)).await?;
+    Ok(Negotiated::Stream(target, PumpOptions { early_data: read_ahead.into_remaining(), ..terms }))
 }
 
 /// All that the client says before it is answered.
-async fn listen(
-    desk: &Desk,
+async fn read_request(
+    desk: &ProxyState,
     permit: &Permit,
     client: &Stream,
-    ahead: &mut Ahead,
-) -> Result<(Option<LoginAttempt>, Message), Refusal> {
-    let (methods, charter, mut login) =
-        (ahead.take(client, socks::parse_greeting).await?, desk.charter(), None);
-    if charter.users.is_empty() && methods.contains(&socks::NO_PASSWORD) {
-        client.write_all(Party::Client, &[socks::VERSION, socks::NO_PASSWORD]).await?;
+    read_ahead: &mut ReadAhead,
+) -> Result<(Option<LoginAttempt>, SocksMessage), SocksError> {
+    let methods = read_ahead.take(client, socks::parse_methods).await?;
+    let charter = desk.rules();
+    let mut login = None;
+    if charter.users.is_empty() && methods.contains(&socks::NO_AUTH) {
+        client.write_all(Party::Client, &[socks::VERSION, socks::NO_AUTH]).await?;
     } else if methods.contains(&socks::PASSWORD) {
         client.write_all(Party::Client, &[socks::VERSION, socks::PASSWORD]).await?;
-        let [user, password] = ahead.take(client, socks::parse_login).await?;
+        let [user, password] = read_ahead.take(client, socks::parse_login).await?;
         login = Some(LoginAttempt::basic(user, password));
         // A client that is past its limits must not learn whether it has guessed right.
         if permit.admit().is_ok() {
             let ip = permit.record().client.ip();
             charter
                 .users
-                .identify(login.as_ref(), ip)
+                .authenticate(login.as_ref(), ip)
                 .await
-                .map_err(|ending| Refusal(ending, vec![socks::LOGIN, 1]))?;
+                .map_err(|close_reason| SocksError(close_reason, vec![socks::AUTH_VERSION, 1]))?;
         }
-        client.write_all(Party::Client, &[socks::LOGIN, 0]).await?;
+        client.write_all(Party::Client, &[socks::AUTH_VERSION, 0]).await?;
     } else {
-        let ending = match charter.users.is_empty() {
-            true => Ending::new(Reason::Unsupported, Party::Client),
+        let close_reason = match charter.users.is_empty() {
+            true => CloseReason::new(CloseCode::Unsupported, Party::Client),
             false => login_required(),
         };
-        return Err(Refusal(ending, vec![socks::VERSION, socks::NO_METHOD]));
+        return Err(SocksError(close_reason, vec![socks::VERSION, socks::NO_ACCEPTABLE_METHOD]));
     }
-    match ahead.take(client, Message::parse).await {
-        Err(ending) if ending.detail.as_deref() == Some(socks::UNKNOWN_ADDRESS_TYPE.0) => {
-            Err(Refusal(ending, reply(Code::UNKNOWN_ADDRESS_TYPE, None)))
+    match read_ahead.take(client, SocksMessage::parse).await {
+        Err(close_reason)
+            if close_reason.detail.as_deref() == Some(socks::UNKNOWN_ADDRESS_TYPE.0) =>
+        {
+            Err(SocksError(close_reason, reply(ReplyCode::UNKNOWN_ADDRESS_TYPE, None)))
         }
         request => Ok((login, request?)),
     }
 }
 
-fn reply(Code(code): Code, address: Option<SocketAddr>) -> Vec<u8> {
+fn reply(ReplyCode(code): ReplyCode, address: Option<SocketAddr>) -> Vec<u8> {
     address
-        .map_or(Message { code, host: None, port: 0 }, |address| {
-            Message::new(code, &address.into())
+        .map_or(SocksMessage { code, host: None, port: 0 }, |address| {
+            SocksMessage::new(code, &address.into())
         })
         .encode()
 }
 
-impl From<Ending> for Refusal {
-    fn from(ending: Ending) -> Self {
-        Self(ending, Vec::new())
+impl From<CloseReason> for SocksError {
+    fn from(close_reason: CloseReason) -> Self {
+        Self(close_reason, Vec::new())
     }
 }

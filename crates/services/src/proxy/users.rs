@@ -4,40 +4,44 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use farspan_flow::Quota;
-use farspan_model::{Clients, Ending, Limits, Party, Reason, TargetPolicy};
+use farspan_flow::UserQuota;
+use farspan_model::{ClientAcl, CloseCode, CloseReason, Limits, Party, TargetPolicy};
 
-use crate::login::{Keyring, LoginAttempt};
+use crate::login::{LoginAttempt, UserStore};
 
-pub(super) struct Users {
-    by_name: HashMap<Arc<str>, User>,
-    keyring: Keyring,
+pub(super) struct ProxyUsers {
+    by_name: HashMap<Arc<str>, ProxyUser>,
+    keyring: UserStore,
 }
 
-pub(super) struct User {
+pub(super) struct ProxyUser {
     pub name: Arc<String>,
-    pub clients: Arc<Clients>,
+    pub clients: Arc<ClientAcl>,
     pub policy: Arc<TargetPolicy>,
     limits: Limits,
     /// It lasts through reloads.
-    pub quota: Arc<Quota>,
+    pub quota: Arc<UserQuota>,
 }
 
-impl Users {
+impl ProxyUsers {
     /// `keyring` has the secrets of `plans`.
-    pub fn new(plans: &[farspan_config::User], keyring: Keyring, earlier: Option<&Self>) -> Self {
-        let user = |plan: &farspan_config::User| User {
-            name: plan.name.to_string().into(),
-            clients: plan.clients.clone(),
-            policy: plan.policy.clone(),
-            limits: plan.limits,
-            quota: earlier
-                .and_then(|it| it.get(&plan.name))
+    pub fn new(
+        plans: &[farspan_config::ProxyUserConfig],
+        keyring: UserStore,
+        previous: Option<&Self>,
+    ) -> Self {
+        let user = |config: &farspan_config::ProxyUserConfig| ProxyUser {
+            name: config.name.to_string().into(),
+            clients: config.clients.clone(),
+            policy: config.policy.clone(),
+            limits: config.limits,
+            quota: previous
+                .and_then(|it| it.get(&config.name))
                 .map(|it| it.quota.clone())
                 .unwrap_or_default(),
         };
         Self {
-            by_name: plans.iter().map(|plan| (plan.name.clone(), user(plan))).collect(),
+            by_name: plans.iter().map(|config| (config.name.clone(), user(config))).collect(),
             keyring,
         }
     }
@@ -52,32 +56,33 @@ impl Users {
         self.by_name.is_empty()
     }
 
-    pub fn get(&self, name: &str) -> Option<&User> {
+    pub fn get(&self, name: &str) -> Option<&ProxyUser> {
         self.by_name.get(name)
     }
 
     /// The user called `name`, if its secret is the same as in `earlier`.
-    pub fn unchanged_since(&self, earlier: &Self, name: &str) -> Option<&User> {
-        self.get(name).filter(|_| self.keyring.get(name) == earlier.keyring.get(name))
+    pub fn unchanged_since(&self, previous: &Self, name: &str) -> Option<&ProxyUser> {
+        self.get(name).filter(|_| self.keyring.get(name) == previous.keyring.get(name))
     }
 
     /// Nobody in particular, if the proxy has no users.
-    pub async fn identify(
+    pub async fn authenticate(
         &self,
         login: Option<&LoginAttempt>,
         client: IpAddr,
-    ) -> Result<Option<&User>, Ending> {
+    ) -> Result<Option<&ProxyUser>, CloseReason> {
         if self.is_empty() {
             return Ok(None);
         }
-        let identity = self.keyring.identify(login.ok_or_else(login_required)?, client).await?;
+        let identity = self.keyring.authenticate(login.ok_or_else(login_required)?, client).await?;
         identity.and_then(|it| self.get(&it.name)).map(Some).ok_or_else(|| {
-            Ending::new(Reason::Unauthorized, Party::Node)
-                .because("the user or the secret is wrong")
+            CloseReason::new(CloseCode::Unauthorized, Party::Node)
+                .with_detail("the user or the secret is wrong")
         })
     }
 }
 
-pub(super) fn login_required() -> Ending {
-    Ending::new(Reason::Unauthorized, Party::Node).because("this proxy needs a user and a secret")
+pub(super) fn login_required() -> CloseReason {
+    CloseReason::new(CloseCode::Unauthorized, Party::Node)
+        .with_detail("this proxy needs a user and a secret")
 }

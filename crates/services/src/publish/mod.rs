@@ -1,5 +1,5 @@
 //! Ports and host names on one node that lead to a service on another. The [`Publisher`] behind NAT
-//! keeps a flow open for each claim, and the [`Host`] listens for as long as that flow lasts. What a
+//! keeps a flow open for each claim, and the [`ClaimServer`] listens for as long as that flow lasts. What a
 //! node has held stays among the [`Reservations`] for it until it releases that.
 
 mod allocation;
@@ -9,10 +9,10 @@ mod offers;
 mod publisher;
 mod reservations;
 
-pub use allocation::Holding;
+pub use allocation::GrantedClaim;
+use farspan_mesh::proto::requests::ClaimRequest;
 use farspan_model::{NodeName, printable};
-use farspan_wire::requests::Claim;
-pub use host::Host;
+pub use host::ClaimServer;
 pub use names::PublishedNames;
 pub use offers::Offers;
 pub(crate) use offers::name_rules;
@@ -54,7 +54,7 @@ pub enum ClaimState {
 
 /// What the node that has the ports says of a claim.
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Standing {
+enum ClaimReply {
     /// With the reason, if one is known.
     Waiting(Option<String>),
     Held {
@@ -64,7 +64,7 @@ enum Standing {
     Refused(String),
 }
 
-impl Standing {
+impl ClaimReply {
     /// The line that carries it, which `docs/trunk-protocol.md` describes.
     fn to_line(&self) -> Option<String> {
         match self {
@@ -88,16 +88,16 @@ impl Standing {
 }
 
 impl ClaimStatus {
-    fn new(node: &NodeName, claim: &Claim, standing: Standing) -> Self {
+    fn new(node: &NodeName, claim: &ClaimRequest, standing: ClaimReply) -> Self {
         let (state, address, error) = match standing {
-            Standing::Waiting(why) => (ClaimState::Waiting, None, why),
-            Standing::Held { address, error } => (ClaimState::Held, Some(address), error),
-            Standing::Refused(why) => (ClaimState::Refused, None, Some(why)),
+            ClaimReply::Waiting(why) => (ClaimState::Waiting, None, why),
+            ClaimReply::Held { address, error } => (ClaimState::Held, Some(address), error),
+            ClaimReply::Refused(why) => (ClaimState::Refused, None, Some(why)),
         };
         Self {
             node: node.to_string(),
             service: claim.service.clone(),
-            ports: claim.plot.to_string(),
+            ports: claim.resource.to_string(),
             backup: claim.backup,
             state,
             address,

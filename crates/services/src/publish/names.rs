@@ -12,26 +12,26 @@ use tokio::time::{Instant, sleep_until};
 use super::ClaimStatus;
 
 /// How long an answer vouches for a name.
-const LIFETIME: Duration = Duration::from_secs(5);
+const CACHE_TTL: Duration = Duration::from_secs(5);
 /// Any web page can send unknown names, so those that come within this time share one question.
-const PAUSE: Duration = Duration::from_millis(200);
+const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Yields the claims of another process's node.
-type Source = Box<dyn Fn() -> BoxFuture<'static, Vec<ClaimStatus>> + Send + Sync>;
+type ClaimSource = Box<dyn Fn() -> BoxFuture<'static, Vec<ClaimStatus>> + Send + Sync>;
 
 #[derive(Default)]
 pub struct PublishedNames {
-    source: OnceLock<Source>,
-    latest: Mutex<Option<Answer>>,
+    source: OnceLock<ClaimSource>,
+    latest: Mutex<Option<CachedNames>>,
 }
 
-struct Answer {
-    asked: Instant,
+struct CachedNames {
+    fetched_at: Instant,
     hosts: HashSet<String>,
 }
 
 impl PublishedNames {
-    pub fn set_source(&self, source: Source) {
+    pub fn set_source(&self, source: ClaimSource) {
         self.source.get_or_init(|| source);
     }
 
@@ -41,15 +41,15 @@ impl PublishedNames {
         let Some(source) = self.source.get() else { return false };
         let called = Instant::now();
         let mut latest = self.latest.lock().await;
-        if let Some(Answer { asked, hosts }) = &*latest {
+        if let Some(CachedNames { fetched_at, hosts }) = &*latest {
             let is_known = hosts.contains(host);
-            if *asked >= called || is_known && asked.elapsed() < LIFETIME {
+            if *fetched_at >= called || is_known && fetched_at.elapsed() < CACHE_TTL {
                 return is_known;
             }
-            sleep_until(*asked + PAUSE).await;
+            sleep_until(*fetched_at + MIN_QUERY_INTERVAL).await;
         }
-        let asked = Instant::now();
+        let fetched_at = Instant::now();
         let hosts = source().await.iter().filter_map(ClaimStatus::host).map(String::from).collect();
-        latest.insert(Answer { asked, hosts }).hosts.contains(host)
+        latest.insert(CachedNames { fetched_at, hosts }).hosts.contains(host)
     }
 }

@@ -4,24 +4,24 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use farspan_config::{CertificateSource, HostUse, Tls};
-use farspan_model::{NameRoutes, NameRule, NodeName, Offer, Plot, Ranged};
+use farspan_config::{CertificateSource, HostUse, TlsConfig};
+use farspan_model::{ClaimResource, ClaimRule, NameRoutes, NameRule, NodeName, WithPortRange};
 
-use crate::Service;
+use crate::RunningService;
 
 pub struct Offers<'a> {
     /// This node.
-    own: &'a NodeName,
-    ports: &'a [Offer],
+    node: &'a NodeName,
+    ports: &'a [ClaimRule],
     /// Those of every site.
-    hosts: Vec<&'a Offer>,
+    hosts: Vec<&'a ClaimRule>,
     /// The services that have each rule. Ports are ignored, as a browser's cookies ignore them.
     names: NameRoutes<Vec<NameUse<'a>>>,
 }
 
 /// One service's use of a rule for names.
 struct NameUse<'a> {
-    service: &'a Service,
+    service: &'a RunningService,
     /// The first that it listens on.
     port: Option<u16>,
     is_offered: bool,
@@ -30,46 +30,51 @@ struct NameUse<'a> {
 impl<'a> Offers<'a> {
     /// `ports` are the rules in `[mesh]`, and `services` those that run, with their addresses.
     pub fn new(
-        own: &'a NodeName,
-        ports: &'a [Offer],
-        services: impl Iterator<Item = (&'a Service, &'a [Ranged<SocketAddr>])>,
+        node: &'a NodeName,
+        ports: &'a [ClaimRule],
+        services: impl Iterator<Item = (&'a RunningService, &'a [WithPortRange<SocketAddr>])>,
     ) -> Self {
         let mut by_rule: HashMap<_, Vec<_>> = HashMap::new();
         let mut hosts = Vec::new();
         for (service, listen) in services {
             let port = listen.first().map(|range| range.first.port());
-            hosts.extend(service.plan.site().iter().flat_map(|site| &site.accept_publish));
-            for (rule, is_offered) in name_rules(&service.plan) {
+            hosts.extend(service.config.site().iter().flat_map(|site| &site.accept_publish));
+            for (rule, is_offered) in name_rules(&service.config) {
                 by_rule.entry(rule).or_default().push(NameUse { service, port, is_offered });
             }
         }
         let mut names = NameRoutes::default();
         by_rule.into_iter().for_each(|(rule, uses)| _ = names.insert(&rule, uses));
-        Self { own, ports, hosts, names }
+        Self { node, ports, hosts, names }
     }
 
     /// The rules that let `node` claim `plot`, or why there is none.
-    pub(super) fn admitting(&self, node: &NodeName, plot: &Plot) -> Result<Vec<&'a Offer>, String> {
-        let own = self.own;
-        let (rules, table): (Vec<_>, _) = match plot.host() {
+    pub(super) fn matching_rules(
+        &self,
+        node: &NodeName,
+        resource: &ClaimResource,
+    ) -> Result<Vec<&'a ClaimRule>, String> {
+        let own = self.node;
+        let (rules, table): (Vec<_>, _) = match resource.host() {
             None => (self.ports.iter().collect(), "[mesh]"),
             Some(host) => {
-                let sites = self.sites(host).filter_map(|it| it.service.plan.site());
+                let sites = self.sites(host).filter_map(|it| it.service.config.site());
                 (sites.flat_map(|site| &site.accept_publish).collect(), "a [[site]]")
             }
         };
-        if let Some(host) = plot.host()
-            && self.hosts.iter().any(|offer| offer.admits(node, plot))
+        if let Some(host) = resource.host()
+            && self.hosts.iter().any(|offer| offer.allows(node, resource))
         {
             self.ensure_unused(host)?;
         }
-        let is_admitting = |offer: &&Offer| {
-            offer.admits(node, plot) && !rules.iter().any(|it| it.overrides(offer, node, plot))
+        let is_admitting = |offer: &&ClaimRule| {
+            offer.allows(node, resource)
+                && !rules.iter().any(|it| it.overrides(offer, node, resource))
         };
         let admitting: Vec<_> = rules.iter().copied().filter(is_admitting).collect();
         if admitting.is_empty() {
             return Err(format!(
-                "{own} does not offer {plot} to {node}; add it to `accept_publish` in {table} on {own}"
+                "{own} does not offer {resource} to {node}; add it to `accept_publish` in {table} on {own}"
             ));
         }
         Ok(admitting)
@@ -77,7 +82,7 @@ impl<'a> Offers<'a> {
 
     /// Where the first site that offers `host` serves it.
     pub(super) fn url(&self, host: &str) -> String {
-        match self.sites(host).find_map(|it| Some((it.service.plan.tls.is_some(), it.port?))) {
+        match self.sites(host).find_map(|it| Some((it.service.config.tls.is_some(), it.port?))) {
             Some((true, 443)) | None => format!("https://{host}"),
             Some((true, port)) => format!("https://{host}:{port}"),
             Some((false, 80)) => format!("http://{host}"),
@@ -89,7 +94,7 @@ impl<'a> Offers<'a> {
     pub(super) fn certificate_error(&self, host: &str) -> Option<String> {
         self.sites(host).find_map(|it| {
             let error = it.service.certificate_error_for(host)?;
-            Some(format!("site {} on {}: {error}", it.service.plan.name, self.own))
+            Some(format!("site {} on {}: {error}", it.service.config.name, self.node))
         })
     }
 
@@ -107,30 +112,31 @@ impl<'a> Offers<'a> {
     fn ensure_unused(&self, host: &str) -> Result<(), String> {
         let is_offered = self.sites(host).next().is_some();
         let exact = NameRule::Exact(host.into());
-        let mut own = self.uses(host).iter().filter(|it| !it.is_offered).map(|it| &it.service.plan);
+        let mut own =
+            self.uses(host).iter().filter(|it| !it.is_offered).map(|it| &it.service.config);
         match own
-            .find(|plan| !is_offered || plan.site().is_some_and(|it| it.hosts.contains(&exact)))
+            .find(|config| !is_offered || config.site().is_some_and(|it| it.hosts.contains(&exact)))
         {
-            Some(plan) if plan.site().is_some() => {
-                Err(format!("{host} is a host of the site {}", plan.name))
+            Some(config) if config.site().is_some() => {
+                Err(format!("{host} is a host of the site {}", config.name))
             }
-            Some(plan) => Err(format!("{host} is a server name of the service {}", plan.name)),
+            Some(config) => Err(format!("{host} is a server name of the service {}", config.name)),
             None => Ok(()),
         }
     }
 }
 
 /// The names that `plan` says it has, each with whether it offers them to other nodes.
-pub(crate) fn name_rules(plan: &farspan_config::Service) -> Vec<(NameRule, bool)> {
-    match (plan.site(), &plan.tls) {
+pub(crate) fn name_rules(config: &farspan_config::ServiceConfig) -> Vec<(NameRule, bool)> {
+    match (config.site(), &config.tls) {
         (Some(site), _) => {
             site.host_rules().map(|(rule, to)| (rule.clone(), to == HostUse::Offered)).collect()
         }
-        (None, Some(Tls { certificate: CertificateSource::Acme(names), .. }))
-            if plan.sni.is_empty() =>
+        (None, Some(TlsConfig { certificate: CertificateSource::Acme(names), .. }))
+            if config.sni.is_empty() =>
         {
             names.iter().map(|name| (NameRule::Exact(name.clone()), false)).collect()
         }
-        (None, _) => plan.sni.iter().map(|rule| (rule.clone(), false)).collect(),
+        (None, _) => config.sni.iter().map(|rule| (rule.clone(), false)).collect(),
     }
 }

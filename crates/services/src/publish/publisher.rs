@@ -5,13 +5,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farspan_flow::{End, FarEnd, StreamIo};
-use farspan_mesh::{Incoming, Mesh, backoff};
-use farspan_model::{Ending, NodeName, Party, Plot, Ports, Protocol, Reason, printable};
-use farspan_transport::CONNECT_TIMEOUT;
-use farspan_transport::acme::Acme;
-use farspan_wire::proxy::Ends;
-use farspan_wire::requests::{Claim, Visit};
+use farspan_acme::AcmeManager;
+use farspan_flow::{Channel, End, StreamIo};
+use farspan_mesh::proto::requests::{ClaimRequest, PublishedFlowRequest};
+use farspan_mesh::{IncomingFlow, Mesh, backoff};
+use farspan_model::{
+    ClaimResource, CloseCode, CloseReason, NodeName, Party, PortRange, Protocol, printable,
+};
+use farspan_net::CONNECT_TIMEOUT;
+use farspan_net::proto::proxy_protocol::ProxyAddresses;
 use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,29 +22,29 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{ClaimStatus, PublishedNames, RELEASE, Standing};
-use crate::Service;
-use crate::door::{Door, WayIn};
+use super::{ClaimReply, ClaimStatus, PublishedNames, RELEASE};
+use crate::RunningService;
+use crate::listener_config::{Binding, ListenerConfig};
 
 const MAX_LINE: u64 = 2048;
 /// After an upgrade of the host, a claim that it had refused lets the holder claim first.
-const DEFERENCE: Duration = Duration::from_secs(5);
+const REFUSED_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// How long a release waits for a way to the host.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Publisher {
     mesh: Arc<Mesh>,
-    doors: RwLock<HashMap<Arc<str>, Entrance>>,
+    services: RwLock<HashMap<Arc<str>, PublishedService>>,
     /// They outlive reloads, so that their ports never close.
-    claims: Mutex<HashMap<(NodeName, Claim), Kept>>,
+    claims: Mutex<HashMap<(NodeName, ClaimRequest), ClaimTask>>,
     /// What a node in another process publishes, if this one is in no mesh.
-    pub elsewhere: PublishedNames,
+    pub external_names: PublishedNames,
 }
 
-type Entrance = (Arc<Service>, Arc<Door>);
+type PublishedService = (Arc<RunningService>, Arc<ListenerConfig>);
 
-struct Kept {
-    standing: watch::Receiver<Standing>,
+struct ClaimTask {
+    state: watch::Receiver<ClaimReply>,
     is_released: watch::Sender<bool>,
     /// Its service will be back, so removing that does not release it.
     stays_reserved: bool,
@@ -53,35 +55,39 @@ impl Publisher {
     pub(crate) fn new(mesh: &Arc<Mesh>) -> Arc<Self> {
         let publisher = Arc::new(Self {
             mesh: mesh.clone(),
-            doors: RwLock::default(),
+            services: RwLock::default(),
             claims: Mutex::default(),
-            elsewhere: PublishedNames::default(),
+            external_names: PublishedNames::default(),
         });
         let own = publisher.clone();
-        mesh.serve(move |incoming| own.receive(incoming));
+        mesh.serve(move |incoming| own.accept(incoming));
         publisher
     }
 
     /// Publishes exactly `services` from now on.
-    pub(crate) fn tend<'a>(
+    pub(crate) fn reconcile<'a>(
         &self,
-        services: impl Iterator<Item = &'a Arc<Service>> + Clone,
-        acme: &Arc<Acme>,
+        services: impl Iterator<Item = &'a Arc<RunningService>> + Clone,
+        acme: &Arc<AcmeManager>,
     ) {
-        let door = |own: &Arc<Service>| {
-            let door = Door::new(([0; 4], 0).into(), WayIn::to(own), acme.clone());
-            (own.plan.name.clone(), (own.clone(), door.into()))
+        let listener_config = |own: &Arc<RunningService>| {
+            let listener_config =
+                ListenerConfig::new(([0; 4], 0).into(), Binding::new(own), acme.clone());
+            (own.config.name.clone(), (own.clone(), listener_config.into()))
         };
-        *self.doors.write() =
-            services.clone().filter(|own| !own.plan.on.is_empty()).map(door).collect();
+        *self.services.write() = services
+            .clone()
+            .filter(|own| !own.config.publish_on.is_empty())
+            .map(listener_config)
+            .collect();
         let mut claims = self.claims.lock();
-        let mut earlier = std::mem::take(&mut *claims);
+        let mut previous = std::mem::take(&mut *claims);
         for key in services.flat_map(|own| claims_of(own)) {
             claims.entry(key.clone()).or_insert_with(|| {
-                earlier.remove(&key).unwrap_or_else(|| Kept::start(self.mesh.clone(), key))
+                previous.remove(&key).unwrap_or_else(|| ClaimTask::start(self.mesh.clone(), key))
             });
         }
-        for removed in earlier.into_values().filter(|kept| !kept.stays_reserved) {
+        for removed in previous.into_values().filter(|kept| !kept.stays_reserved) {
             tokio::spawn(removed.release());
         }
     }
@@ -92,7 +98,7 @@ impl Publisher {
     }
 
     /// Has the claims of `own` stay reserved for this node when that service is removed.
-    pub fn keep_reserved(&self, own: &Service) {
+    pub fn keep_reserved(&self, own: &RunningService) {
         let mut claims = self.claims.lock();
         for key in claims_of(own) {
             claims.entry(key).and_modify(|kept| kept.stays_reserved = true);
@@ -100,79 +106,87 @@ impl Publisher {
     }
 
     /// Releases the claims of `own`. What it returns is ready once their hosts have heard of that.
-    pub fn release(&self, own: &Service) -> impl Future<Output = ()> + use<> {
+    pub fn release(&self, own: &RunningService) -> impl Future<Output = ()> + use<> {
         let mut claims = self.claims.lock();
-        let all = join_all(claims_of(own).filter_map(|key| claims.remove(&key)).map(Kept::release));
+        let all =
+            join_all(claims_of(own).filter_map(|key| claims.remove(&key)).map(ClaimTask::release));
         async move { _ = all.await }
     }
 
     /// Whether clients reach something that the node on this machine publishes by the name `host`.
     pub(crate) async fn is_published_as(&self, host: &str) -> bool {
         let is_own = self.claims.lock().iter().any(|((node, claim), kept)| {
-            ClaimStatus::new(node, claim, kept.standing.borrow().clone()).host() == Some(host)
+            ClaimStatus::new(node, claim, kept.state.borrow().clone()).host() == Some(host)
         });
-        is_own || self.elsewhere.contains(host).await
+        is_own || self.external_names.contains(host).await
     }
 
-    pub fn status(&self, own: &Service) -> Vec<ClaimStatus> {
+    pub fn status(&self, own: &RunningService) -> Vec<ClaimStatus> {
         let claims = self.claims.lock();
         claims_of(own)
             .filter_map(|key| {
-                Some(ClaimStatus::new(&key.0, &key.1, claims.get(&key)?.standing.borrow().clone()))
+                Some(ClaimStatus::new(&key.0, &key.1, claims.get(&key)?.state.borrow().clone()))
             })
             .collect()
     }
 
-    fn receive(&self, Incoming { entry, protocol, request, channel }: Incoming<Visit>) {
-        let Visit { id, service, client, server, host } = request;
-        let plot = host
-            .map_or(Plot::Ports(Ports { first: server.port(), last: server.port() }), Plot::Host);
-        let found = self.doors.read().get(&*service).and_then(|(own, door)| {
-            let berth = own
-                .plan
-                .on
-                .iter()
-                .find(|berth| berth.node == entry && berth.plot.overlaps(&plot))?;
-            own.plan.protocols.contains(&protocol).then(|| {
-                (door.clone(), berth.plot.ports().map_or(0, |ports| server.port() - ports.first))
+    fn accept(
+        &self,
+        IncomingFlow { entry, protocol, request, channel }: IncomingFlow<PublishedFlowRequest>,
+    ) {
+        let PublishedFlowRequest { id, service, client, server, host } = request;
+        let resource = host.map_or(
+            ClaimResource::Ports(PortRange { first: server.port(), last: server.port() }),
+            ClaimResource::Host,
+        );
+        let found = self.services.read().get(&*service).and_then(|(own, listener_config)| {
+            let publish_target = own.config.publish_on.iter().find(|publish_target| {
+                publish_target.node == entry && publish_target.resource.overlaps(&resource)
+            })?;
+            own.config.protocols.contains(&protocol).then(|| {
+                (
+                    listener_config.clone(),
+                    publish_target.resource.ports().map_or(0, |ports| server.port() - ports.first),
+                )
             })
         });
-        let Some((door, offset)) = found else {
+        let Some((listener_config, offset)) = found else {
             let why = format_args!(
                 "{} does not publish {service} on {entry}:{}",
                 self.mesh.name(),
-                printable(&plot.to_string())
+                printable(&resource.to_string())
             );
-            return channel.close(&Ending::new(Reason::NotExposed, Party::Node).because(why));
+            return channel
+                .close(&CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(why));
         };
-        let permit = door.account().open(protocol, client);
+        let permit = listener_config.state().open(protocol, client);
         let mut record = permit.record();
         (record.id, record.entry) = (id, Some(entry));
         drop(record);
         match protocol {
-            Protocol::Tcp => door.receive_published(
+            Protocol::Tcp => listener_config.accept_published_tcp(
                 permit,
                 channel.into_stream(),
-                Ends { client, server },
+                ProxyAddresses { client, server },
                 offset,
             ),
-            Protocol::Udp | Protocol::Ip => door.receive_published_datagrams(
+            Protocol::Udp | Protocol::Ip => listener_config.accept_published_udp(
                 permit,
                 End::Boxed(Box::new(channel)),
-                Ends { client, server },
+                ProxyAddresses { client, server },
                 offset,
             ),
         }
     }
 }
 
-impl Kept {
-    fn start(mesh: Arc<Mesh>, key: (NodeName, Claim)) -> Self {
-        let (report, standing) = watch::channel(Standing::Waiting(None));
+impl ClaimTask {
+    fn start(mesh: Arc<Mesh>, key: (NodeName, ClaimRequest)) -> Self {
+        let (report, state) = watch::channel(ClaimReply::Waiting(None));
         let is_released = watch::Sender::new(false);
         let mut task = JoinSet::new();
-        task.spawn(keep(mesh, key, report, is_released.subscribe()));
-        Self { standing, is_released, stays_reserved: false, task }
+        task.spawn(maintain_claim(mesh, key, report, is_released.subscribe()));
+        Self { state, is_released, stays_reserved: false, task }
     }
 
     async fn release(mut self) {
@@ -181,23 +195,23 @@ impl Kept {
     }
 }
 
-fn claims_of(own: &Service) -> impl Iterator<Item = (NodeName, Claim)> {
-    let plan = &own.plan;
-    plan.on.iter().map(|berth| {
+fn claims_of(own: &RunningService) -> impl Iterator<Item = (NodeName, ClaimRequest)> {
+    let config = &own.config;
+    config.publish_on.iter().map(|publish_target| {
         (
-            berth.node.clone(),
-            Claim {
-                service: plan.name.to_string(),
-                plot: berth.plot.clone(),
-                protocols: plan.protocols,
-                backup: plan.is_backup,
+            publish_target.node.clone(),
+            ClaimRequest {
+                service: config.name.to_string(),
+                resource: publish_target.resource.clone(),
+                protocols: config.protocols,
+                backup: config.is_backup,
             },
         )
     })
 }
 
 /// Why the flow of a claim has ended.
-enum Outcome {
+enum ClaimOutcome {
     Released,
     /// The host's worker has a successor.
     Retired,
@@ -205,13 +219,13 @@ enum Outcome {
 }
 
 /// Returns once the host has heard of the claim's release.
-async fn keep(
+async fn maintain_claim(
     mesh: Arc<Mesh>,
-    (node, claim): (NodeName, Claim),
-    standing: watch::Sender<Standing>,
+    (node, claim): (NodeName, ClaimRequest),
+    standing: watch::Sender<ClaimReply>,
     mut is_released: watch::Receiver<bool>,
 ) {
-    let report = |new: Standing| {
+    let report = |new: ClaimReply| {
         if standing.send_replace(new.clone()) != new {
             log(&node, &claim, &new);
         }
@@ -226,19 +240,19 @@ async fn keep(
                 };
                 tokio::select! {
                     biased;
-                    () = channel.retirement() => Outcome::Retired,
-                    outcome = hold(channel.into_io(), &mut is_released, on_news) => outcome,
+                    () = channel.peer_draining() => ClaimOutcome::Retired,
+                    outcome = hold_claim(channel.into_io(), &mut is_released, on_news) => outcome,
                 }
             }
-            Err(ending) => Outcome::Failed(ending.to_string()),
+            Err(close_reason) => ClaimOutcome::Failed(close_reason.to_string()),
         };
-        let was_refused = matches!(*standing.borrow(), Standing::Refused(_));
+        let was_refused = matches!(*standing.borrow(), ClaimReply::Refused(_));
         match outcome {
-            Outcome::Released => return,
-            Outcome::Retired if was_refused => sleep(DEFERENCE).await,
-            Outcome::Retired => {}
-            Outcome::Failed(why) => {
-                report(Standing::Waiting(Some(why)));
+            ClaimOutcome::Released => return,
+            ClaimOutcome::Retired if was_refused => sleep(REFUSED_RETRY_DELAY).await,
+            ClaimOutcome::Retired => {}
+            ClaimOutcome::Failed(why) => {
+                report(ClaimReply::Waiting(Some(why)));
                 sleep(pauses.next().unwrap_or_default()).await;
             }
         }
@@ -246,50 +260,57 @@ async fn keep(
 }
 
 /// Reports what the host says on `stream`, until either side ends the claim.
-async fn hold(
+async fn hold_claim(
     stream: StreamIo,
     is_released: &mut watch::Receiver<bool>,
-    report: impl FnMut(Standing),
-) -> Outcome {
+    report: impl FnMut(ClaimReply),
+) -> ClaimOutcome {
     let mut stream = BufReader::with_capacity(MAX_LINE as usize, stream);
     tokio::select! {
         biased;
         () = async { _ = is_released.wait_for(|&is_released| is_released).await } => {}
-        why = listen(&mut stream, report) => return Outcome::Failed(why),
+        why = read_replies(&mut stream, report) => return ClaimOutcome::Failed(why),
     }
     if let Err(error) = stream.write_all(&[RELEASE]).await {
-        return Outcome::Failed(error.to_string());
+        return ClaimOutcome::Failed(error.to_string());
     }
     // The host ends the flow once it has read that.
-    listen(&mut stream, drop).await;
-    Outcome::Released
+    read_replies(&mut stream, drop).await;
+    ClaimOutcome::Released
 }
 
 /// Reports what the host says, and returns why it has stopped.
-async fn listen(stream: &mut BufReader<StreamIo>, mut report: impl FnMut(Standing)) -> String {
+async fn read_replies(
+    stream: &mut BufReader<StreamIo>,
+    mut report: impl FnMut(ClaimReply),
+) -> String {
     loop {
         let mut line = String::new();
         if let Err(error) = stream.take(MAX_LINE).read_line(&mut line).await {
             return error.to_string();
         }
-        match Standing::from_line(&line) {
+        match ClaimReply::from_line(&line) {
             Some(standing) => report(standing),
             None => return "it has dropped the claim".into(),
         }
     }
 }
 
-fn log(node: &NodeName, Claim { service, plot, .. }: &Claim, standing: &Standing) {
+fn log(
+    node: &NodeName,
+    ClaimRequest { service, resource, .. }: &ClaimRequest,
+    standing: &ClaimReply,
+) {
     match standing {
-        Standing::Held { address, error: None } => {
+        ClaimReply::Held { address, error: None } => {
             info!("service {service} is published at {address}")
         }
-        Standing::Held { address, error: Some(error) } => {
+        ClaimReply::Held { address, error: Some(error) } => {
             warn!("service {service} is published at {address}, but degraded: {error}")
         }
-        Standing::Waiting(Some(why)) | Standing::Refused(why) => {
-            warn!("service {service} is not published on {node}:{plot}, still trying: {why}")
+        ClaimReply::Waiting(Some(why)) | ClaimReply::Refused(why) => {
+            warn!("service {service} is not published on {node}:{resource}, still trying: {why}")
         }
-        Standing::Waiting(None) => {}
+        ClaimReply::Waiting(None) => {}
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use farspan_model::{NodeName, Plot, Protocol};
+use farspan_model::{ClaimResource, NodeName, Protocol};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
@@ -25,7 +25,7 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 pub struct Reservations {
     path: PathBuf,
     expiries: HashMap<Reservation, SystemTime>,
-    is_unsaved: bool,
+    is_dirty: bool,
     /// Whether the last attempt to save has failed, and the log says so.
     has_warned: bool,
 }
@@ -33,12 +33,12 @@ pub struct Reservations {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct Reservation {
     pub node: NodeName,
-    pub plot: Plot,
+    pub resource: ClaimResource,
     pub protocols: &'static [Protocol],
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct ReservationsFile {
     claims: Vec<StoredReservation>,
 }
 
@@ -66,18 +66,19 @@ impl Reservations {
 
     /// Writes what has changed. After a failure it holds in memory, and the next call tries again.
     pub async fn save(&mut self) {
-        if !self.is_unsaved {
+        if !self.is_dirty {
             return;
         }
-        let stored = Stored { claims: self.expiries.iter().map(StoredReservation::new).collect() };
+        let stored =
+            ReservationsFile { claims: self.expiries.iter().map(StoredReservation::new).collect() };
         let path = self.path.clone();
         let written =
-            tokio::task::spawn_blocking(move || farspan_store::write_json(&path, &stored));
+            tokio::task::spawn_blocking(move || farspan_state::write_json(&path, &stored));
         let error = written.await.unwrap_or_else(|error| Err(error.into())).err();
         if let Some(error) = error.as_ref().filter(|_| !self.has_warned) {
             warn!("a restart would forget whose the published ports and names are: {error:#}");
         }
-        self.is_unsaved = error.is_some();
+        self.is_dirty = error.is_some();
         self.has_warned = error.is_some();
     }
 
@@ -92,15 +93,17 @@ impl Reservations {
     }
 
     /// Those of other nodes that overlap `wanted`, or whose host name is above or below its own.
-    pub(super) fn rivals(&self, wanted: &Reservation) -> impl Iterator<Item = &Reservation> {
+    pub(super) fn conflicts(&self, wanted: &Reservation) -> impl Iterator<Item = &Reservation> {
         self.expiries.keys().filter(move |other| {
             other.node != wanted.node
-                && (other.overlaps(wanted) || other.is_below(wanted) || wanted.is_below(other))
+                && (other.overlaps(wanted)
+                    || other.is_subdomain_of(wanted)
+                    || wanted.is_subdomain_of(other))
         })
     }
 
     /// When `reservation` expires, unless it has been released.
-    pub(super) fn lasts_until(
+    pub(super) fn expires_at(
         &self,
         reservation: &Reservation,
         now: SystemTime,
@@ -113,32 +116,32 @@ impl Reservations {
         match self.expiries.get(reservation) {
             Some(&expiry) if expiry + RENEWAL_INTERVAL > now + LIFETIME => return,
             Some(_) => {}
-            None => self.make_room_for(&reservation.node),
+            None => self.evict_oldest(&reservation.node),
         }
         self.expiries.insert(reservation.clone(), now + LIFETIME);
-        self.is_unsaved = true;
+        self.is_dirty = true;
     }
 
     /// Gives up all that the node has of the plot, by any protocol.
-    pub(super) fn release(&mut self, node: &NodeName, plot: &Plot, now: SystemTime) {
+    pub(super) fn release(&mut self, node: &NodeName, resource: &ClaimResource, now: SystemTime) {
         for (reservation, expiry) in &mut self.expiries {
-            if reservation.node == *node && reservation.plot.overlaps(plot) {
+            if reservation.node == *node && reservation.resource.overlaps(resource) {
                 *expiry = (now + RELEASE_DELAY).min(*expiry);
-                self.is_unsaved = true;
+                self.is_dirty = true;
             }
         }
     }
 
     pub(super) fn remove(&mut self, reservation: &Reservation) {
-        self.is_unsaved |= self.expiries.remove(reservation).is_some();
+        self.is_dirty |= self.expiries.remove(reservation).is_some();
     }
 
     pub(super) fn expire(&mut self, now: SystemTime) {
-        self.is_unsaved |= self.expiries.extract_if(|_, expiry| *expiry <= now).count() > 0;
+        self.is_dirty |= self.expiries.extract_if(|_, expiry| *expiry <= now).count() > 0;
     }
 
     /// A node that has too many loses the one that it has not used for longest.
-    fn make_room_for(&mut self, node: &NodeName) {
+    fn evict_oldest(&mut self, node: &NodeName) {
         let own = || self.expiries.iter().filter(|(it, _)| it.node == *node);
         if own().count() >= 2 * MAX_CLAIMS
             && let Some(oldest) = own().min_by_key(|(_, expiry)| **expiry).map(|it| it.0.clone())
@@ -150,13 +153,13 @@ impl Reservations {
 
 impl Reservation {
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.plot.overlaps(&other.plot)
+        self.resource.overlaps(&other.resource)
             && self.protocols.iter().any(|protocol| other.protocols.contains(protocol))
     }
 
     /// Whether its host name is a subdomain of that of `other`, and so gets that one's cookies.
-    pub fn is_below(&self, other: &Self) -> bool {
-        let hosts = self.plot.host().zip(other.plot.host());
+    pub fn is_subdomain_of(&self, other: &Self) -> bool {
+        let hosts = self.resource.host().zip(other.resource.host());
         hosts
             .and_then(|(own, other)| own.strip_suffix(&**other))
             .is_some_and(|it| it.ends_with('.'))
@@ -167,7 +170,7 @@ impl StoredReservation {
     fn new((reservation, expiry): (&Reservation, &SystemTime)) -> Self {
         Self {
             node: reservation.node.to_string(),
-            on: reservation.plot.to_string(),
+            on: reservation.resource.to_string(),
             tcp: reservation.protocols.contains(&Protocol::Tcp),
             udp: reservation.protocols.contains(&Protocol::Udp),
             expires: expiry.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
@@ -176,31 +179,31 @@ impl StoredReservation {
 
     fn parse(&self) -> Option<(Reservation, SystemTime)> {
         let protocols = match (self.tcp, self.udp) {
-            (true, true) => Protocol::BOTH,
+            (true, true) => Protocol::TCP_AND_UDP,
             (true, false) => &[Protocol::Tcp],
             (false, true) => &[Protocol::Udp],
             (false, false) => return None,
         };
         let node = self.node.parse().ok()?;
-        let plot = self.on.parse().ok()?;
+        let resource = self.on.parse().ok()?;
         let expiry = UNIX_EPOCH.checked_add(Duration::from_secs(self.expires))?;
-        Some((Reservation { node, plot, protocols }, expiry.min(SystemTime::now() + LIFETIME)))
+        Some((Reservation { node, resource, protocols }, expiry.min(SystemTime::now() + LIFETIME)))
     }
 }
 
 fn read(path: &Path) -> Result<HashMap<Reservation, SystemTime>> {
-    let stored: Option<Stored> = farspan_store::read_json(path)?;
+    let stored: Option<ReservationsFile> = farspan_state::read_json(path)?;
     let all = stored.iter().flat_map(|stored| &stored.claims).map(StoredReservation::parse);
-    all.collect::<Option<_>>().with_context(|| farspan_store::damaged(path))
+    all.collect::<Option<_>>().with_context(|| farspan_state::corrupt_message(path))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn tcp(node: &str, plot: &str) -> Reservation {
+    fn tcp(node: &str, resource: &str) -> Reservation {
         let node = node.parse().unwrap();
-        Reservation { node, plot: plot.parse().unwrap(), protocols: &[Protocol::Tcp] }
+        Reservation { node, resource: resource.parse().unwrap(), protocols: &[Protocol::Tcp] }
     }
 
     #[test]
@@ -208,7 +211,7 @@ mod tests {
         let mut all = Reservations::default();
         let [used, unused, released] = ["1", "2", "3-5"].map(|ports| tcp("a", ports));
         [&used, &unused, &released].iter().for_each(|it| all.renew(it, UNIX_EPOCH));
-        all.release(&"b".parse().unwrap(), &unused.plot, UNIX_EPOCH);
+        all.release(&"b".parse().unwrap(), &unused.resource, UNIX_EPOCH);
         all.release(&released.node, &"4".parse().unwrap(), UNIX_EPOCH);
         assert_eq!(all.next_expiry(UNIX_EPOCH), Some(RELEASE_DELAY));
 

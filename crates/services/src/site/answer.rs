@@ -5,20 +5,21 @@ use std::cell::RefCell;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use farspan_model::{Ending, Party, Reason};
-use farspan_transport::http::Last;
-use farspan_wire::refusal::{self, PROXY_STATUS};
+use farspan_http::CloseConnection;
+use farspan_http::proto::proxy_status;
+use farspan_http::proto::proxy_status::PROXY_STATUS;
+use farspan_model::{CloseCode, CloseReason, Party};
 use http::header::{CONTENT_TYPE, HeaderName, LOCATION};
 use http::{HeaderValue, Response, StatusCode};
 
 /// Boxed, so that the request which is served does not carry room for one.
-pub(super) struct Answer {
+pub(super) struct LocalReply {
     pub head: Response<()>,
     pub body: Bytes,
-    pub ending: Ending,
+    pub close_reason: CloseReason,
 }
 
-impl Answer {
+impl LocalReply {
     /// Its body is the status in words.
     pub fn new(status: StatusCode) -> Box<Self> {
         let mut head = Response::new(());
@@ -31,59 +32,63 @@ impl Answer {
                 format!("{status}\n").into()
             }
         };
-        Box::new(Self { head, body, ending: Ending::new(Reason::Finished, Party::Node) })
+        Box::new(Self {
+            head,
+            body,
+            close_reason: CloseReason::new(CloseCode::Finished, Party::Node),
+        })
     }
 
     pub fn redirect(status: StatusCode, to: &str) -> Box<Self> {
         to.parse().map_or_else(
             |_| Self::new(StatusCode::BAD_REQUEST),
-            |to| Self::new(status).with(LOCATION, to),
+            |to| Self::new(status).with_header(LOCATION, to),
         )
     }
 
     pub fn bad_request(why: &str) -> Box<Self> {
-        Ending::new(Reason::BadRequest, Party::Client).because(why).into()
+        CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(why).into()
     }
 
-    pub fn with(mut self: Box<Self>, name: HeaderName, value: HeaderValue) -> Box<Self> {
+    pub fn with_header(mut self: Box<Self>, name: HeaderName, value: HeaderValue) -> Box<Self> {
         self.head.headers_mut().append(name, value);
         self
     }
 }
 
-impl From<Ending> for Box<Answer> {
-    fn from(ending: Ending) -> Self {
-        let (status, error) = match (ending.reason, ending.by) {
-            (Reason::RateLimit | Reason::ClientLimit, _) => {
+impl From<CloseReason> for Box<LocalReply> {
+    fn from(close_reason: CloseReason) -> Self {
+        let (status, error) = match (close_reason.code, close_reason.by) {
+            (CloseCode::RateLimit | CloseCode::ClientLimit, _) => {
                 (StatusCode::TOO_MANY_REQUESTS, "http_request_denied")
             }
-            (Reason::Unauthorized, Party::Node) => {
+            (CloseCode::Unauthorized, Party::Node) => {
                 (StatusCode::UNAUTHORIZED, "http_request_denied")
             }
-            (Reason::IdleTimeout, Party::Client) => {
+            (CloseCode::IdleTimeout, Party::Client) => {
                 (StatusCode::REQUEST_TIMEOUT, "http_request_error")
             }
             // To a visitor, these are all an origin that cannot be reached.
             (
-                Reason::NotExposed
-                | Reason::TargetDenied
-                | Reason::Unauthorized
-                | Reason::UnknownNode
-                | Reason::NodeDown
-                | Reason::TrunkLost
-                | Reason::RelayError,
+                CloseCode::NotExposed
+                | CloseCode::TargetDenied
+                | CloseCode::Unauthorized
+                | CloseCode::UnknownNode
+                | CloseCode::NodeDown
+                | CloseCode::TrunkLost
+                | CloseCode::RelayError,
                 _,
             ) => (StatusCode::BAD_GATEWAY, "destination_unavailable"),
-            (reason, _) => refusal::status(reason),
+            (reason, _) => proxy_status::status(reason),
         };
-        let mut answer = Answer::new(status);
+        let mut answer = LocalReply::new(status);
         answer
             .head
             .headers_mut()
             .extend(format!("farspan; error={error}").parse().map(|value| (PROXY_STATUS, value)));
-        matches!(ending.reason, Reason::BadRequest | Reason::Blocked | Reason::Denied)
-            .then(|| answer.head.extensions_mut().insert(Last));
-        answer.ending = ending;
+        matches!(close_reason.code, CloseCode::BadRequest | CloseCode::Blocked | CloseCode::Denied)
+            .then(|| answer.head.extensions_mut().insert(CloseConnection));
+        answer.close_reason = close_reason;
         answer
     }
 }

@@ -3,38 +3,42 @@
 
 use std::collections::{HashMap, HashSet};
 
-use farspan_model::{NameRoutes, NameRule, NodeName, Offer};
-use farspan_wire::cookie::restrict_domain;
+use farspan_model::{ClaimRule, NameRoutes, NameRule, NodeName};
 use http::header::{Entry, SET_COOKIE};
 use http::{HeaderMap, HeaderValue};
 
 use crate::publish::name_rules;
+use crate::site::proto::cookie::restrict_domain;
 
 /// Who owns the names in each domain.
 #[derive(Default)]
 pub(super) struct DomainOwners<'a> {
     /// For each domain, the nodes that every name in it is held by or offered to.
     common: HashMap<Box<str>, Vec<&'a NodeName>>,
-    held: HashSet<&'a str>,
+    claimed: HashSet<&'a str>,
     /// Whether the most specific wildcard among the offers is for any member.
     is_open: NameRoutes<bool>,
 }
 
 impl<'a> DomainOwners<'a> {
     /// `plans` are all that the node runs.
-    pub fn new(plans: impl Iterator<Item = &'a farspan_config::Service>) -> Self {
+    pub fn new(plans: impl Iterator<Item = &'a farspan_config::ServiceConfig>) -> Self {
         let mut owners = Self::default();
-        for plan in plans {
-            if let Some(host) = plan.claimed_host() {
-                owners.held.insert(host);
-                owners.restrict(domains(host), &Vec::from_iter(plan.exits()));
+        for config in plans {
+            if let Some(host) = config.claimed_host() {
+                owners.claimed.insert(host);
+                owners.restrict(domains(host), &Vec::from_iter(config.exits()));
             }
-            for (rule, _) in name_rules(plan).iter().filter(|(_, is_offered)| !is_offered) {
-                if let NameRule::Exact(name) | NameRule::Below(name) = rule {
+            for (rule, _) in name_rules(config).iter().filter(|(_, is_offered)| !is_offered) {
+                if let NameRule::Exact(name) | NameRule::Wildcard(name) = rule {
                     owners.restrict(domains(name), &[]);
                 }
             }
-            plan.site().iter().flat_map(|site| &site.accept_publish).for_each(|it| owners.add(it));
+            config
+                .site()
+                .iter()
+                .flat_map(|site| &site.accept_publish)
+                .for_each(|it| owners.add(it));
         }
         owners
     }
@@ -45,18 +49,18 @@ impl<'a> DomainOwners<'a> {
         let is_allowed = |domain: &&str| {
             let is_open = self.is_open.get(Some(&format!("*.{domain}"))) == Some(&true);
             self.common.get(*domain).is_some_and(|nodes| !nodes.is_empty())
-                && (!is_open || self.held.contains(domain))
+                && (!is_open || self.claimed.contains(domain))
         };
         domains(host).filter(is_allowed).map(Into::into).collect()
     }
 
-    fn add(&mut self, offer: &'a Offer) {
+    fn add(&mut self, offer: &'a ClaimRule) {
         let nodes = Vec::from_iter(offer.nodes.iter().flatten());
         let is_open = offer.nodes.is_none();
         let Some(rule) = offer.hosts() else { return };
         match rule {
-            NameRule::Below(parent) if !is_open => self.restrict(domains(parent), &nodes),
-            NameRule::Exact(name) | NameRule::Below(name) => {
+            NameRule::Wildcard(parent) if !is_open => self.restrict(domains(parent), &nodes),
+            NameRule::Exact(name) | NameRule::Wildcard(name) => {
                 self.restrict(domains(name).skip(1), &nodes)
             }
             NameRule::Default => {}

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use farspan_sys::tcp::Statistics;
+use farspan_sys::tcp::TcpInfo;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
@@ -13,17 +13,17 @@ use serde::{Deserialize, Serialize};
 const SHARDS: usize = 32;
 
 /// Something for each thread, which is made when that thread first needs it.
-pub(super) struct PerThread<T>([OnceLock<Box<Apart<T>>>; SHARDS]);
+pub(super) struct PerThread<T>([OnceLock<Box<CachePadded<T>>>; SHARDS]);
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[derive(Default)]
-pub(super) struct Counters(PerThread<[AtomicU64; Counter::Responses as usize + 5]>);
+pub(super) struct SiteCounters(PerThread<[AtomicU64; SiteCounter::Responses as usize + 5]>);
 
 #[derive(Clone, Copy)]
-pub(super) enum Counter {
+pub(super) enum SiteCounter {
     Retries,
     OriginConnections,
     ColdReads,
@@ -51,13 +51,13 @@ pub struct SiteCounts {
 }
 
 impl<T: Default> PerThread<T> {
-    pub fn own(&self) -> &T {
+    pub fn local(&self) -> &T {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static INDEX: usize = NEXT.fetch_add(1, Relaxed) % SHARDS);
         &self.0[INDEX.with(|index| *index)].get_or_init(Box::default).0
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &T> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.0.iter().filter_map(|shard| Some(&shard.get()?.0))
     }
 }
@@ -68,36 +68,39 @@ impl<T> Default for PerThread<T> {
     }
 }
 
-impl Counters {
-    pub fn add(&self, counter: Counter, count: u64) {
-        self.0.own()[counter as usize].fetch_add(count, Relaxed);
+impl SiteCounters {
+    pub fn add(&self, counter: SiteCounter, count: u64) {
+        self.0.local()[counter as usize].fetch_add(count, Relaxed);
     }
 
     pub fn count_response(&self, status: StatusCode) {
-        self.0.own()[Counter::Responses as usize + usize::from(status.as_u16() / 100).min(5) - 1]
+        self.0.local()
+            [SiteCounter::Responses as usize + usize::from(status.as_u16() / 100).min(5) - 1]
             .fetch_add(1, Relaxed);
     }
 
-    pub fn count_connection(&self, Statistics { rtt, segments, retransmitted }: Statistics) {
-        self.add(Counter::SampledConnections, 1);
-        self.add(Counter::SampledRtt, rtt.as_micros() as u64);
-        self.add(Counter::SampledSegments, segments.into());
-        self.add(Counter::SampledRetransmitted, retransmitted.into());
+    pub fn count_connection(&self, TcpInfo { rtt, segments, retransmitted }: TcpInfo) {
+        self.add(SiteCounter::SampledConnections, 1);
+        self.add(SiteCounter::SampledRtt, rtt.as_micros() as u64);
+        self.add(SiteCounter::SampledSegments, segments.into());
+        self.add(SiteCounter::SampledRetransmitted, retransmitted.into());
     }
 
     pub fn sum(&self) -> SiteCounts {
-        let sum = |index: usize| self.0.all().map(|own| own[index].load(Relaxed)).sum();
+        let sum = |index: usize| self.0.iter().map(|own| own[index].load(Relaxed)).sum();
         SiteCounts {
             responses: (0..5)
-                .map(|class| (format!("{}xx", class + 1), sum(Counter::Responses as usize + class)))
+                .map(|class| {
+                    (format!("{}xx", class + 1), sum(SiteCounter::Responses as usize + class))
+                })
                 .collect(),
-            retries: sum(Counter::Retries as usize),
-            origin_connections: sum(Counter::OriginConnections as usize),
-            cold_reads: sum(Counter::ColdReads as usize),
-            sampled_connections: sum(Counter::SampledConnections as usize),
-            sampled_rtt_us: sum(Counter::SampledRtt as usize),
-            sampled_segments: sum(Counter::SampledSegments as usize),
-            sampled_retransmitted: sum(Counter::SampledRetransmitted as usize),
+            retries: sum(SiteCounter::Retries as usize),
+            origin_connections: sum(SiteCounter::OriginConnections as usize),
+            cold_reads: sum(SiteCounter::ColdReads as usize),
+            sampled_connections: sum(SiteCounter::SampledConnections as usize),
+            sampled_rtt_us: sum(SiteCounter::SampledRtt as usize),
+            sampled_segments: sum(SiteCounter::SampledSegments as usize),
+            sampled_retransmitted: sum(SiteCounter::SampledRetransmitted as usize),
         }
     }
 }

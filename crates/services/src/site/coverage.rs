@@ -2,17 +2,17 @@
 //! since its other names work and a new certificate may be on its way.
 
 use farspan_model::NameRule;
-use farspan_transport::tls::CertificateNames;
+use farspan_net::tls::CertificateNames;
 
-use crate::Service;
+use crate::RunningService;
 
-impl Service {
+impl RunningService {
     /// Says which of its names the certificate does not cover, among those in `hosts` or `sni` and
     /// those that other nodes hold under it.
     pub fn uncovered_name(&self) -> Option<String> {
         let certificate = self.certificate.as_ref()?;
-        let mut rules = self.plan.site().map_or(&self.plan.sni, |site| &site.hosts).clone();
-        rules.extend(self.site().iter().flat_map(|site| site.held_hosts()).map(NameRule::Exact));
+        let mut rules = self.config.site().map_or(&self.config.sni, |site| &site.hosts).clone();
+        rules.extend(self.site().iter().flat_map(|site| site.claimed_names()).map(NameRule::Exact));
         rules.retain(|rule| *rule != NameRule::Default);
         if rules.is_empty() {
             return None;
@@ -22,11 +22,11 @@ impl Service {
 
     /// Why clients would refuse its certificate for `host`, if they would.
     pub(crate) fn certificate_error_for(&self, host: &str) -> Option<String> {
-        let Some(current) = self.certificate.as_ref()?.shown_for(Some(host)) else {
+        let Some(current) = self.certificate.as_ref()?.select(Some(host)) else {
             return Some("it has no certificate yet".into());
         };
         first_uncovered(&current.names(), &[NameRule::Exact(host.into())])
-            .or_else(|| current.lapse().map(|lapse| format!("its certificate {lapse}")))
+            .or_else(|| current.validity_error().map(|lapse| format!("its certificate {lapse}")))
     }
 }
 

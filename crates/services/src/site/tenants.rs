@@ -6,55 +6,55 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_config::HostUse;
-use farspan_model::Plot;
+use farspan_model::ClaimResource;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::Site;
 use super::cookies::DomainOwners;
 use super::origin::Origin;
-use crate::Service;
+use crate::RunningService;
 
 /// Claims move to a new worker within this time, and requests for them wait.
-const MOVING: Duration = Duration::from_secs(5);
+const CLAIM_HANDOVER_TIME: Duration = Duration::from_secs(5);
 
-pub(crate) struct Tenants {
-    by_host: watch::Sender<HashMap<Arc<str>, Arc<Tenant>>>,
-    since: Instant,
+pub(crate) struct ClaimedHosts {
+    by_host: watch::Sender<HashMap<Arc<str>, Arc<ClaimedHost>>>,
+    started_at: Instant,
 }
 
 /// The nodes that hold one name.
-pub(super) struct Tenant {
+pub(super) struct ClaimedHost {
     pub origin: Arc<Origin>,
     /// What its cookies may have as their `Domain`.
     pub cookie_domains: Vec<Box<str>>,
 }
 
-impl Default for Tenants {
+impl Default for ClaimedHosts {
     fn default() -> Self {
-        Self { by_host: watch::Sender::default(), since: Instant::now() }
+        Self { by_host: watch::Sender::default(), started_at: Instant::now() }
     }
 }
 
-impl Tenants {
+impl ClaimedHosts {
     /// `services` are all that the node runs.
-    pub fn set<'a>(&self, services: impl Iterator<Item = &'a Service> + Clone) {
-        let owners = LazyCell::new(|| DomainOwners::new(services.clone().map(|it| &*it.plan)));
-        let claimed = services.clone().filter_map(|it| it.plan.claimed_host().zip(it.forward()));
+    pub fn set<'a>(&self, services: impl Iterator<Item = &'a RunningService> + Clone) {
+        let owners = LazyCell::new(|| DomainOwners::new(services.clone().map(|it| &*it.config)));
+        let claimed = services.clone().filter_map(|it| it.config.claimed_host().zip(it.forward()));
         self.by_host.send_modify(|by_host| {
-            let mut earlier = std::mem::take(by_host);
+            let mut previous = std::mem::take(by_host);
             for (host, targets) in claimed {
-                let same = earlier
+                let same = previous
                     .get(host)
                     .map(|tenant| tenant.origin.clone())
                     .filter(|origin| Arc::ptr_eq(&origin.targets, targets))
-                    .inspect(|_| _ = earlier.remove(host));
+                    .inspect(|_| _ = previous.remove(host));
                 let origin =
                     same.unwrap_or_else(|| Origin::new(targets.clone(), None, None).into());
                 let cookie_domains = owners.allowed_for(host);
-                by_host.insert(host.into(), Tenant { origin, cookie_domains }.into());
+                by_host.insert(host.into(), ClaimedHost { origin, cookie_domains }.into());
             }
-            earlier.values().for_each(|tenant| tenant.origin.retire());
+            previous.values().for_each(|tenant| tenant.origin.retire());
         });
     }
 
@@ -65,23 +65,27 @@ impl Tenants {
 
 impl Site {
     /// The names under this site's offers that have a holder, in order.
-    pub(super) fn held_hosts(&self) -> Vec<Arc<str>> {
+    pub(super) fn claimed_names(&self) -> Vec<Arc<str>> {
         let is_offered = |host: &&Arc<str>| self.hosts.get(Some(host)) == Some(&HostUse::Offered);
-        let by_host = self.tenants.by_host.borrow();
+        let by_host = self.claimed_hosts.by_host.borrow();
         let mut hosts: Vec<_> = by_host.keys().filter(is_offered).cloned().collect();
         hosts.sort();
         hosts
     }
 
     /// The nodes that hold `host`, if this site's own offers admit them.
-    pub(super) async fn tenant(&self, host: &str) -> Option<Arc<Tenant>> {
-        let mut changes = self.tenants.by_host.subscribe();
+    pub(super) async fn claimed_host(&self, host: &str) -> Option<Arc<ClaimedHost>> {
+        let mut changes = self.claimed_hosts.by_host.subscribe();
         let claimed = changes.wait_for(|all| all.contains_key(host));
-        let tenant =
-            timeout_at(self.tenants.since + MOVING, claimed).await.ok()?.ok()?.get(host)?.clone();
-        let plot = Plot::Host(host.into());
+        let tenant = timeout_at(self.claimed_hosts.started_at + CLAIM_HANDOVER_TIME, claimed)
+            .await
+            .ok()?
+            .ok()?
+            .get(host)?
+            .clone();
+        let resource = ClaimResource::Host(host.into());
         let is_admitted =
-            |node| self.plan.accept_publish.iter().any(|offer| offer.admits(node, &plot));
+            |node| self.config.accept_publish.iter().any(|offer| offer.allows(node, &resource));
         let is_welcome = tenant.origin.targets.service.exits().all(is_admitted);
         is_welcome.then_some(tenant)
     }

@@ -4,81 +4,85 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use farspan_config::Health;
-use farspan_logic::health::Streaks;
-use farspan_model::{Ending, Party, Protocol, Reason};
-use farspan_wire::proxy;
+use farspan_config::HealthCheckConfig;
+use farspan_model::{CloseCode, CloseReason, Party, Protocol};
+use farspan_net::proto::health::HealthThresholds;
+use farspan_net::proto::proxy_protocol;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::Targets;
-use super::pool::Place;
+use super::pool::TargetEndpoint;
 use crate::kind::{Tcp, Udp};
-use crate::route::{Errand, connected, part};
+use crate::route::{FlowInfo, close_gracefully, wait_connected};
 
 /// Checks of one service at once.
-const PARALLEL: usize = 256;
+const MAX_CONCURRENT_CHECKS: usize = 256;
 /// How far into a reply `expect` is looked for.
 const MAX_REPLY: usize = 16 << 10;
 const UNEXPECTED: &str = "got a reply without what `expect` names";
 
 impl Targets {
-    pub(super) async fn check_for_ever(self: Arc<Self>, health: Health) {
+    pub(super) async fn health_check_loop(self: Arc<Self>, health: HealthCheckConfig) {
         loop {
             let round = async {
                 let mut checks = FuturesUnordered::new();
-                for (key, place) in self.pool.places() {
-                    if checks.len() == PARALLEL {
+                for (key, place) in self.pool.endpoints() {
+                    if checks.len() == MAX_CONCURRENT_CHECKS {
                         checks.next().await;
                     }
                     checks.push(self.check(&health, key, place));
                 }
                 while checks.next().await.is_some() {}
-                self.pool.close_stranded_flows();
+                self.pool.close_unhealthy_flows();
             };
             tokio::join!(round, sleep(health.interval));
         }
     }
 
-    async fn check(&self, health: &Health, key: u64, place: Arc<Place>) {
-        let (start, is_udp) = (Instant::now(), self.service.protocols == [Protocol::Udp]);
+    async fn check(&self, health: &HealthCheckConfig, key: u64, place: Arc<TargetEndpoint>) {
+        let start = Instant::now();
+        let is_udp = self.service.protocols == [Protocol::Udp];
         let header = self
-            .plan
+            .config
             .send_proxy_protocol
-            .map(|version| proxy::encode(version, Protocol::Tcp, None));
+            .map(|version| proxy_protocol::encode(version, Protocol::Tcp, None));
         let header = header.unwrap_or_default();
         let outcome = match is_udp {
-            true => timeout(health.timeout, self.ask_by_udp(health, &place, &header)).await,
-            false => timeout(health.timeout, self.ask_by_tcp(health, &place, &header)).await,
+            true => timeout(health.timeout, self.check_udp(health, &place, &header)).await,
+            false => timeout(health.timeout, self.check_tcp(health, &place, &header)).await,
         };
         let latency = matches!(outcome, Ok(Ok(()))).then(|| start.elapsed());
         let outcome = outcome.unwrap_or_else(|_| match is_udp && health.expect.is_none() {
             // Many UDP servers ignore what they cannot read. A dead one is told by its ICMP error.
-            true => self.way_out.router.obstacle(&place.target).map_or(Ok(()), Err),
+            true => self.connector.router.unreachable_reason(&place.target).map_or(Ok(()), Err),
             false => Err(failure(&place, &format!("had no answer within {:?}", health.timeout))),
         });
         // That this node is short of something says nothing of the target.
         if outcome.as_ref().is_err_and(|it| {
-            matches!(it.reason, Reason::OutOfDescriptors | Reason::OutOfPorts | Reason::OutOfMemory)
+            matches!(
+                it.code,
+                CloseCode::OutOfDescriptors | CloseCode::OutOfPorts | CloseCode::OutOfMemory
+            )
         }) {
             return;
         }
         let now = Instant::now();
-        let streaks = Streaks { fall: health.fall, rise: health.rise };
-        let noted = self.pool.with(key, |seat| {
-            latency.inspect(|&latency| seat.on_timed(now, latency));
+        let streaks = HealthThresholds { fall: health.fall, rise: health.rise };
+        let noted = self.pool.with_member(key, |seat| {
+            latency.inspect(|&latency| seat.record_latency(now, latency));
             let had_failed = seat.health.failure().is_some();
             let has_changed = seat.health.on_check(now, outcome.as_ref().err(), streaks);
             (has_changed, had_failed && seat.health.failure().is_none())
         });
         let (has_changed, has_recovered) = noted.unwrap_or_default();
         if has_recovered {
-            self.account.clear_fault();
+            self.state.clear_fault();
         }
         if has_changed {
-            self.pool.close_stranded_flows();
+            self.pool.close_unhealthy_flows();
             match outcome {
                 Ok(()) => info!("service {}: {} is up", self.service.name, place.label),
                 Err(why) => warn!("service {}: {} is down: {why}", self.service.name, place.label),
@@ -86,15 +90,15 @@ impl Targets {
         }
     }
 
-    async fn ask_by_tcp(
+    async fn check_tcp(
         &self,
-        health: &Health,
-        place: &Place,
+        health: &HealthCheckConfig,
+        place: &TargetEndpoint,
         header: &[u8],
-    ) -> Result<(), Ending> {
+    ) -> Result<(), CloseReason> {
         let (end, _) = self
             .connect::<Tcp>(
-                Errand::own(&self.service.name),
+                FlowInfo::internal(&self.service.name),
                 place,
                 &place.target,
                 header,
@@ -102,27 +106,28 @@ impl Targets {
             )
             .await?;
         end.write_all(Party::Target, health.send.as_bytes()).await?;
-        connected(&end).await?;
-        let (mut reply, mut length) = (vec![0; health.expect.as_ref().map_or(0, |_| MAX_REPLY)], 0);
+        wait_connected(&end).await?;
+        let mut reply = vec![0; health.expect.as_ref().map_or(0, |_| MAX_REPLY)];
+        let mut length = 0;
         while !is_expected(health, &reply[..length]) {
             match end.attend(Party::Target, |cx| end.poll_read(cx, &mut reply[length..])).await? {
                 count if count > 0 && length + count < MAX_REPLY => length += count,
                 _ => return Err(failure(place, UNEXPECTED)),
             }
         }
-        part(end);
+        close_gracefully(end);
         Ok(())
     }
 
-    async fn ask_by_udp(
+    async fn check_udp(
         &self,
-        health: &Health,
-        place: &Place,
+        health: &HealthCheckConfig,
+        place: &TargetEndpoint,
         header: &[u8],
-    ) -> Result<(), Ending> {
+    ) -> Result<(), CloseReason> {
         let (end, _) = self
             .connect::<Udp>(
-                Errand::own(&self.service.name),
+                FlowInfo::internal(&self.service.name),
                 place,
                 &place.target,
                 header,
@@ -138,12 +143,12 @@ impl Targets {
     }
 }
 
-fn is_expected(health: &Health, reply: &[u8]) -> bool {
+fn is_expected(health: &HealthCheckConfig, reply: &[u8]) -> bool {
     let expected = health.expect.as_deref().unwrap_or_default().as_bytes();
     expected.is_empty() || reply.windows(expected.len()).any(|part| part == expected)
 }
 
-fn failure(place: &Place, what: &str) -> Ending {
-    Ending::new(Reason::Unreachable, Party::Target)
-        .because(format_args!("the check of {} {what}", place.label))
+fn failure(place: &TargetEndpoint, what: &str) -> CloseReason {
+    CloseReason::new(CloseCode::Unreachable, Party::Target)
+        .with_detail(format_args!("the check of {} {what}", place.label))
 }

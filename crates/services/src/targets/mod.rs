@@ -10,109 +10,119 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use dial::{Introduced, handshake};
-use farspan_flow::{Account, Permit};
-use farspan_model::{Ending, Host, Party, Reason, Target};
-use farspan_transport::CONNECT_TIMEOUT;
-use farspan_transport::tls::Originator;
-use pool::Pool;
-pub(crate) use pool::{Lease, Place};
+pub(crate) use dial::{TargetHandshake, timed_handshake};
+use farspan_flow::{Permit, ServiceState};
+use farspan_model::{CloseCode, CloseReason, Host, Party, Target};
+use farspan_net::CONNECT_TIMEOUT;
+use farspan_net::tls::TlsOriginator;
+use pool::TargetPool;
+pub(crate) use pool::{TargetEndpoint, TargetLease};
 pub use status::MemberStatus;
 use tokio::task::JoinSet;
 
-use crate::route::WayOut;
+use crate::route::Connector;
 
 /// For a dial that has an alternative. It covers a lost SYN and its first repeat on any path.
-const HASTY_TIMEOUT: Duration = Duration::from_secs(3);
+const FAILOVER_TIMEOUT: Duration = Duration::from_secs(3);
 /// A flow tries at most this many targets, and starts on none after this long.
 const MAX_TRIES: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Targets {
-    pub service: Arc<farspan_config::Service>,
-    pub plan: Arc<farspan_config::Forward>,
-    pub account: Arc<Account>,
-    originator: Option<Originator>,
-    pub way_out: WayOut,
-    pub pool: Arc<Pool>,
+    pub service: Arc<farspan_config::ServiceConfig>,
+    pub config: Arc<farspan_config::ForwardConfig>,
+    pub state: Arc<ServiceState>,
+    originator: Option<TlsOriginator>,
+    pub connector: Connector,
+    pub pool: Arc<TargetPool>,
 }
 
-pub(crate) struct Choice {
-    pub lease: Lease,
+pub(crate) struct Selection {
+    pub lease: TargetLease,
     /// Another may be tried if this one fails.
     pub has_fallback: bool,
     /// For the dial.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Targets {
     /// It takes over the pool of `earlier`.
     pub fn new(
-        service: &Arc<farspan_config::Service>,
-        plan: &Arc<farspan_config::Forward>,
-        account: &Arc<Account>,
-        way_out: &WayOut,
-        originator: Option<Originator>,
-        earlier: Option<&Self>,
+        service: &Arc<farspan_config::ServiceConfig>,
+        config: &Arc<farspan_config::ForwardConfig>,
+        account: &Arc<ServiceState>,
+        connector: &Connector,
+        originator: Option<TlsOriginator>,
+        previous: Option<&Self>,
     ) -> Self {
-        let pool = earlier.map(|earlier| earlier.pool.clone()).unwrap_or_default();
+        let pool = previous.map(|previous| previous.pool.clone()).unwrap_or_default();
         Self {
             service: service.clone(),
-            plan: plan.clone(),
-            account: account.clone(),
+            config: config.clone(),
+            state: account.clone(),
             originator,
-            way_out: way_out.clone(),
+            connector: connector.clone(),
             pool,
         }
     }
 
     /// The next for a flow from `client`, which those with the keys in `tried` have failed.
-    pub fn choose(&self, permit: &Permit, client: IpAddr, tried: &[u64]) -> Result<Choice, Ending> {
-        let is_cut_off = |target: &Target| self.way_out.router.obstacle(target).is_some();
+    pub fn choose(
+        &self,
+        permit: &Permit,
+        client: IpAddr,
+        tried: &[u64],
+    ) -> Result<Selection, CloseReason> {
+        let is_cut_off =
+            |target: &Target| self.connector.router.unreachable_reason(target).is_some();
         let none = || {
-            Ending::new(Reason::Unreachable, Party::Node)
-                .because("its pool has shrunk to targets that failed")
+            CloseReason::new(CloseCode::Unreachable, Party::Node)
+                .with_detail("its pool has shrunk to targets that failed")
         };
         let (lease, has_more) =
-            self.pool.lease(self.plan.balance, client, tried, is_cut_off).ok_or_else(none)?;
-        let has_fallback = has_more && tried.len() + 1 < MAX_TRIES && permit.age() < PATIENCE;
-        Ok(Choice {
+            self.pool.lease(self.config.balance, client, tried, is_cut_off).ok_or_else(none)?;
+        let has_fallback = has_more && tried.len() + 1 < MAX_TRIES && permit.age() < RETRY_TIMEOUT;
+        Ok(Selection {
             lease,
             has_fallback,
-            patience: if has_fallback { HASTY_TIMEOUT } else { CONNECT_TIMEOUT },
+            timeout: if has_fallback { FAILOVER_TIMEOUT } else { CONNECT_TIMEOUT },
         })
     }
 
-    pub fn start(self: &Arc<Self>, upkeep: &mut JoinSet<()>) {
-        let (plan, WayOut { router, relays, .. }) = (&self.plan, &self.way_out);
-        let targets = plan.to.iter().map(|member| &member.target.first);
+    pub fn start(self: &Arc<Self>, tasks: &mut JoinSet<()>) {
+        let config = &self.config;
+        let Connector { router, relays, .. } = &self.connector;
+        let targets = config.to.iter().map(|member| &member.target.first);
         let local = targets.filter(|target| relays.is_none() && router.exit_of(target).is_none());
         let names = local.filter_map(|target| match &target.authority()?.host {
             Host::Name(name) => Some(name.clone()),
             Host::Ip(_) => None,
         });
-        for name in self.pool.configure(plan, router.mesh.name(), names.collect()) {
-            upkeep.spawn(self.pool.clone().follow(name, router.dialer.clone()));
+        for name in self.pool.configure(config, router.mesh.name(), names.collect()) {
+            tasks.spawn(self.pool.clone().resolve_loop(name, router.dialer.clone()));
         }
-        if plan.to.iter().any(|member| member.is_auto) {
-            upkeep.spawn(self.clone().time_exits_for_ever());
+        if config.to.iter().any(|member| member.is_auto) {
+            tasks.spawn(self.clone().measure_exits_loop());
         }
-        if plan.to.iter().any(|member| router.exit_of(&member.target.first).is_some()) {
-            upkeep.spawn(self.clone().follow_exits_for_ever());
+        if config.to.iter().any(|member| router.exit_of(&member.target.first).is_some()) {
+            tasks.spawn(self.clone().watch_exits_loop());
         }
-        if let Some(health) = &plan.health {
-            upkeep.spawn(self.clone().check_for_ever(health.clone()));
+        if let Some(health) = &config.health {
+            tasks.spawn(self.clone().health_check_loop(health.clone()));
         }
     }
 }
 
 /// Whether `ending` counts against a target's health. `was_refused` if it never accepted the flow.
-pub(crate) fn is_against_target(ending: &Ending, was_refused: bool) -> bool {
-    match (ending.reason, ending.by) {
-        (Reason::ConnectionRefused | Reason::Unreachable, Party::Target)
-        | (Reason::DnsError | Reason::DnsTimeout, _) => true,
+pub(crate) fn is_target_failure(close_reason: &CloseReason, was_refused: bool) -> bool {
+    match (close_reason.code, close_reason.by) {
+        (CloseCode::ConnectionRefused | CloseCode::Unreachable, Party::Target)
+        | (CloseCode::DnsError | CloseCode::DnsTimeout, _) => true,
         // A node that has published its service has judged the client.
-        (Reason::Denied | Reason::Blocked | Reason::ClientLimit | Reason::RateLimit, _) => false,
+        (
+            CloseCode::Denied | CloseCode::Blocked | CloseCode::ClientLimit | CloseCode::RateLimit,
+            _,
+        ) => false,
         (_, Party::Target | Party::Peer) => was_refused,
         (_, Party::Client | Party::Node) => false,
     }

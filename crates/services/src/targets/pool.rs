@@ -6,30 +6,31 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_flow::Owner;
-use farspan_logic::balance::{self, Balancer, Member, Seat};
-use farspan_model::{Balance, Ending, Host, NodeName, Party, Reason, Target, client_key};
-use farspan_transport::{Dialer, Family};
+use farspan_flow::FlowHandle;
+use farspan_model::{Balance, CloseCode, CloseReason, Host, NodeName, Party, Target, client_key};
+use farspan_net::proto::balance;
+use farspan_net::proto::balance::{Balancer, MemberState, PoolMember};
+use farspan_net::{Dialer, Family};
 use parking_lot::Mutex;
 
 /// A name is looked up again when its TTL has run out, within these bounds.
-const SHORTEST_TTL: Duration = Duration::from_secs(1);
-const LONGEST_TTL: Duration = Duration::from_secs(300);
+const MIN_TTL: Duration = Duration::from_secs(1);
+const MAX_TTL: Duration = Duration::from_secs(300);
 /// After an error, or an answer with no address.
 const DNS_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Pool {
+pub(crate) struct TargetPool {
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    balancer: Balancer<Arc<Place>>,
-    configured: Vec<farspan_config::Member>,
+    balancer: Balancer<Arc<TargetEndpoint>>,
+    configured: Vec<farspan_config::TargetConfig>,
     own_name: Option<NodeName>,
     /// Sorted. A name with no address yet is one member, whose dial looks it up.
-    answers: HashMap<Arc<str>, Vec<IpAddr>>,
+    resolved: HashMap<Arc<str>, Vec<IpAddr>>,
     /// By the key of their member, which may have left the pool.
     watched: HashMap<u64, WatchedFlows>,
     last_watch: u64,
@@ -37,19 +38,19 @@ struct State {
 
 /// The flows of one member that are closed when it fails its checks.
 struct WatchedFlows {
-    place: Arc<Place>,
+    endpoint: Arc<TargetEndpoint>,
     is_down: bool,
-    by_id: HashMap<u64, Owner>,
+    by_id: HashMap<u64, FlowHandle>,
 }
 
 /// Keeps a flow among the [`WatchedFlows`] until it is dropped.
-pub(crate) struct Watch<'a> {
-    lease: &'a Lease,
+pub(crate) struct WatchGuard<'a> {
+    lease: &'a TargetLease,
     id: u64,
 }
 
 #[derive(Debug)]
-pub(crate) struct Place {
+pub(crate) struct TargetEndpoint {
     pub target: Arc<Target>,
     /// Of the target's name, if it has one and it has been looked up.
     pub addresses: Vec<IpAddr>,
@@ -61,54 +62,52 @@ pub(crate) struct Place {
 }
 
 /// Counts as one flow of its member while it exists.
-pub(crate) struct Lease {
-    pool: Arc<Pool>,
+pub(crate) struct TargetLease {
+    pool: Arc<TargetPool>,
     pub key: u64,
-    pub place: Arc<Place>,
+    pub endpoint: Arc<TargetEndpoint>,
     since: Instant,
 }
 
-impl Pool {
+impl TargetPool {
     /// Takes the plan's targets, and returns `names`, which the caller must have followed.
     pub fn configure(
         &self,
-        plan: &farspan_config::Forward,
+        config: &farspan_config::ForwardConfig,
         own_name: &NodeName,
         names: HashSet<Arc<str>>,
     ) -> HashSet<Arc<str>> {
         let mut state = self.state.lock();
-        (state.configured, state.own_name) = (plan.to.clone(), Some(own_name.clone()));
-        state.answers.retain(|name, _| names.contains(name));
+        (state.configured, state.own_name) = (config.to.clone(), Some(own_name.clone()));
+        state.resolved.retain(|name, _| names.contains(name));
         state.rebuild();
-        if plan.health.is_none() {
-            state.balancer.seats().iter_mut().for_each(|seat| seat.health.forget_checks());
+        if config.health.is_none() {
+            state.balancer.members().iter_mut().for_each(|seat| seat.health.reset_checks());
         }
         names
     }
 
     /// Keeps up with the addresses of `name` for ever. While the resolver fails, the last ones stand.
-    pub async fn follow(self: Arc<Self>, name: Arc<str>, dialer: Arc<Dialer>) {
+    pub async fn resolve_loop(self: Arc<Self>, name: Arc<str>, dialer: Arc<Dialer>) {
         loop {
             let mut pause = DNS_RETRY;
             if let Ok(mut answer) = dialer.resolve(&name).await {
                 if answer.is_partial {
                     // The family that did not answer keeps what it had.
-                    let (is_v4, earlier) = (
-                        answer.addresses[0].is_ipv4(),
-                        self.state.lock().answers.get(&name).cloned(),
-                    );
+                    let is_v4 = answer.addresses[0].is_ipv4();
+                    let previous = self.state.lock().resolved.get(&name).cloned();
                     answer
                         .addresses
-                        .extend(earlier.into_iter().flatten().filter(|ip| ip.is_ipv4() != is_v4));
+                        .extend(previous.into_iter().flatten().filter(|ip| ip.is_ipv4() != is_v4));
                     answer.expires = None;
                 }
                 answer.addresses.sort();
                 answer.addresses.dedup();
                 let left =
                     answer.expires.map(|expires| expires.saturating_duration_since(Instant::now()));
-                pause = left.map_or(pause, |left| left.clamp(SHORTEST_TTL, LONGEST_TTL));
+                pause = left.map_or(pause, |left| left.clamp(MIN_TTL, MAX_TTL));
                 let mut state = self.state.lock();
-                if state.answers.insert(name.clone(), answer.addresses.clone())
+                if state.resolved.insert(name.clone(), answer.addresses.clone())
                     != Some(answer.addresses)
                 {
                     state.rebuild();
@@ -125,73 +124,86 @@ impl Pool {
         client: IpAddr,
         tried: &[u64],
         is_cut_off: impl Fn(&Target) -> bool,
-    ) -> Option<(Lease, bool)> {
+    ) -> Option<(TargetLease, bool)> {
         let client = match client_key(client) {
-            IpAddr::V4(ip) => balance::key(&ip.octets()),
-            IpAddr::V6(ip) => balance::key(&ip.octets()),
+            IpAddr::V4(ip) => balance::stable_hash(&ip.octets()),
+            IpAddr::V6(ip) => balance::stable_hash(&ip.octets()),
         };
-        let (now, balancer) = (Instant::now(), &mut self.state.lock().balancer);
-        let has_more = balancer.seats().len() > tried.len() + 1;
+        let now = Instant::now();
+        let balancer = &mut self.state.lock().balancer;
+        let has_more = balancer.members().len() > tried.len() + 1;
         let member =
             balancer.choose(now, mode, client, tried, |place| is_cut_off(&place.target))?;
         Some((
-            Lease { pool: self.clone(), key: member.key, place: member.place.clone(), since: now },
+            TargetLease {
+                pool: self.clone(),
+                key: member.key,
+                endpoint: member.endpoint.clone(),
+                since: now,
+            },
             has_more,
         ))
     }
 
     /// For a flow whose target was chosen by an earlier worker, and may have left the pool since.
-    pub fn resume(self: &Arc<Self>, key: u64, target: Target) -> Lease {
-        self.with(key, |seat| seat.flows += 1);
-        let place = Place {
+    pub fn resume(self: &Arc<Self>, key: u64, target: Target) -> TargetLease {
+        self.with_member(key, |seat| seat.flows += 1);
+        let place = TargetEndpoint {
             label: target.to_string(),
             target: target.into(),
             addresses: Vec::new(),
             family: None,
             is_auto: false,
         };
-        Lease { pool: self.clone(), key, place: place.into(), since: Instant::now() }
+        TargetLease { pool: self.clone(), key, endpoint: place.into(), since: Instant::now() }
     }
 
-    pub fn places(&self) -> Vec<(u64, Arc<Place>)> {
+    pub fn endpoints(&self) -> Vec<(u64, Arc<TargetEndpoint>)> {
         self.state
             .lock()
             .balancer
-            .seats()
+            .members()
             .iter()
-            .map(|seat| (seat.member.key, seat.member.place.clone()))
+            .map(|seat| (seat.member.key, seat.member.endpoint.clone()))
             .collect()
     }
 
     /// Does nothing if the member has left the pool.
-    pub fn with<T>(&self, key: u64, act: impl FnOnce(&mut Seat<Arc<Place>>) -> T) -> Option<T> {
-        self.state.lock().balancer.seat(key).map(act)
+    pub fn with_member<T>(
+        &self,
+        key: u64,
+        act: impl FnOnce(&mut MemberState<Arc<TargetEndpoint>>) -> T,
+    ) -> Option<T> {
+        self.state.lock().balancer.member(key).map(act)
     }
 
-    pub fn each<T>(&self, act: impl FnMut(&mut Seat<Arc<Place>>) -> T) -> Vec<T> {
-        self.state.lock().balancer.seats().iter_mut().map(act).collect()
+    pub fn map_members<T>(
+        &self,
+        act: impl FnMut(&mut MemberState<Arc<TargetEndpoint>>) -> T,
+    ) -> Vec<T> {
+        self.state.lock().balancer.members().iter_mut().map(act).collect()
     }
 
     /// Closes the watched flows of each member that checks have down, if another is up.
-    pub fn close_stranded_flows(&self) {
+    pub fn close_unhealthy_flows(&self) {
         let now = Instant::now();
         let mut state = self.state.lock();
         let State { balancer, watched, .. } = &mut *state;
-        for seat in balancer.seats().iter() {
+        for seat in balancer.members().iter() {
             // A member that has left the pool keeps the state that it had.
             if let Some(flows) = watched.get_mut(&seat.member.key) {
                 flows.is_down = seat.health.fails_checks();
             }
         }
-        if !balancer.seats().iter().any(|seat| seat.health.is_up(now)) {
+        if !balancer.members().iter().any(|seat| seat.health.is_up(now)) {
             return;
         }
         let stranded: Vec<_> = watched.extract_if(|_, flows| flows.is_down).collect();
         drop(state);
-        for (_, WatchedFlows { place, by_id, .. }) in stranded {
-            let ending = Ending::new(Reason::Closed, Party::Node)
-                .because(format_args!("{} has failed its health checks", place.label));
-            by_id.values().for_each(|flow| flow.close(&ending));
+        for (_, WatchedFlows { endpoint, by_id, .. }) in stranded {
+            let close_reason = CloseReason::new(CloseCode::Closed, Party::Node)
+                .with_detail(format_args!("{} has failed its health checks", endpoint.label));
+            by_id.values().for_each(|flow| flow.close(&close_reason));
         }
     }
 }
@@ -203,37 +215,37 @@ impl State {
                 member.target.first.exit().is_none_or(|exit| Some(exit) == self.own_name.as_ref());
             let addresses = match member.target.first.authority().map(|authority| &authority.host) {
                 Some(Host::Name(name)) if is_local => {
-                    self.answers.get(name).map_or(&[][..], Vec::as_slice)
+                    self.resolved.get(name).map_or(&[][..], Vec::as_slice)
                 }
                 _ => &[],
             };
-            let seat = |place: Place| Member {
-                key: balance::key(place.label.as_bytes()),
+            let seat = |place: TargetEndpoint| PoolMember {
+                key: balance::stable_hash(place.label.as_bytes()),
                 weight: member.weight,
                 backup: member.backup,
-                place: place.into(),
+                endpoint: place.into(),
             };
-            places(member, addresses).into_iter().map(seat)
+            endpoints(member, addresses).into_iter().map(seat)
         });
         self.balancer.set_members(members);
         self.balancer
-            .seats()
+            .members()
             .iter_mut()
-            .filter(|seat| !seat.member.place.is_auto)
-            .for_each(|seat| seat.rank = 0);
+            .filter(|seat| !seat.member.endpoint.is_auto)
+            .for_each(|seat| seat.priority = 0);
     }
 }
 
 /// `addresses` are sorted, so IPv4 comes first.
-fn places(
-    &farspan_config::Member { ref target, is_auto, .. }: &farspan_config::Member,
+fn endpoints(
+    &farspan_config::TargetConfig { ref target, is_auto, .. }: &farspan_config::TargetConfig,
     addresses: &[IpAddr],
-) -> Vec<Place> {
+) -> Vec<TargetEndpoint> {
     let shared = Arc::new(target.first.clone());
     let (v4, v6) = addresses.split_at(addresses.partition_point(IpAddr::is_ipv4));
     let (many, few) = if v4.len() >= v6.len() { (v4, v6) } else { (v6, v4) };
     if many.is_empty() {
-        return vec![Place {
+        return vec![TargetEndpoint {
             target: shared,
             addresses: Vec::new(),
             family: None,
@@ -241,7 +253,7 @@ fn places(
             is_auto,
         }];
     }
-    let place = |(index, &ip): (usize, &IpAddr)| Place {
+    let place = |(index, &ip): (usize, &IpAddr)| TargetEndpoint {
         target: shared.clone(),
         addresses: [ip].into_iter().chain(few.iter().copied().cycle().nth(index)).collect(),
         family: (many.len() > few.len()).then_some(if ip.is_ipv4() {
@@ -255,35 +267,35 @@ fn places(
     many.iter().enumerate().map(place).collect()
 }
 
-impl Lease {
-    pub fn on_reached(&self) {
+impl TargetLease {
+    pub fn on_connected(&self) {
         let now = Instant::now();
-        self.pool.with(self.key, |seat| {
-            seat.health.on_reached(now);
-            seat.on_timed(now, now - self.since);
+        self.pool.with_member(self.key, |seat| {
+            seat.health.on_connected(now);
+            seat.record_latency(now, now - self.since);
         });
     }
 
-    pub fn on_failure(&self, why: &Ending) {
-        self.pool.with(self.key, |seat| seat.health.on_failed(Instant::now(), why));
+    pub fn on_failure(&self, why: &CloseReason) {
+        self.pool.with_member(self.key, |seat| seat.health.on_failed(Instant::now(), why));
     }
 
     /// Has the checks close `flow` once they have its member down, while another is up. The flow
     /// itself waits for nothing, so its datagrams cost no more.
-    pub fn close_when_down(&self, flow: Owner) -> Watch<'_> {
+    pub fn close_when_down(&self, flow: FlowHandle) -> WatchGuard<'_> {
         let state = &mut *self.pool.state.lock();
         state.last_watch += 1;
         let flows = state.watched.entry(self.key).or_insert_with(|| WatchedFlows {
-            place: self.place.clone(),
+            endpoint: self.endpoint.clone(),
             is_down: false,
             by_id: HashMap::new(),
         });
         flows.by_id.insert(state.last_watch, flow);
-        Watch { lease: self, id: state.last_watch }
+        WatchGuard { lease: self, id: state.last_watch }
     }
 }
 
-impl Drop for Watch<'_> {
+impl Drop for WatchGuard<'_> {
     fn drop(&mut self) {
         let watched = &mut self.lease.pool.state.lock().watched;
         if let Some(flows) = watched.get_mut(&self.lease.key) {
@@ -295,9 +307,9 @@ impl Drop for Watch<'_> {
     }
 }
 
-impl Drop for Lease {
+impl Drop for TargetLease {
     fn drop(&mut self) {
         // The member may have left the pool and come back with a fresh count.
-        self.pool.with(self.key, |seat| seat.flows = seat.flows.saturating_sub(1));
+        self.pool.with_member(self.key, |seat| seat.flows = seat.flows.saturating_sub(1));
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use farspan_logic::balance::Seat;
-use farspan_logic::health::Observation;
-use farspan_model::{Ending, Protocol, Reason};
+use farspan_model::{CloseCode, CloseReason, Protocol};
+use farspan_net::proto::balance::MemberState;
+use farspan_net::proto::health::HealthObservation;
 
-use super::{Place, Targets, is_against_target};
-use crate::Service;
+use super::{TargetEndpoint, Targets, is_target_failure};
+use crate::RunningService;
 
 /// How often the ways to the targets' exits are looked at, which dates the loss of one.
 const EXIT_POLL: Duration = Duration::from_secs(1);
@@ -20,7 +20,7 @@ pub struct MemberStatus {
     pub backup: bool,
     pub latency: Option<Duration>,
     /// Why it is down, if it is.
-    pub failure: Option<Ending>,
+    pub failure: Option<CloseReason>,
     /// When it was first found in its state. Absent while that is unknown.
     pub since: Option<SystemTime>,
     /// When a flow or a check last confirmed that state.
@@ -36,13 +36,13 @@ impl MemberStatus {
         }
     }
 
-    fn of(seat: &Seat<Arc<Place>>) -> Self {
+    fn of(seat: &MemberState<Arc<TargetEndpoint>>) -> Self {
         let observation = seat.health.observation();
-        let date = |time: fn(&Observation) -> Instant| {
+        let date = |time: fn(&HealthObservation) -> Instant| {
             SystemTime::now().checked_sub(time(observation?).elapsed())
         };
         Self {
-            target: seat.member.place.label.clone(),
+            target: seat.member.endpoint.label.clone(),
             flows: seat.flows,
             weight: seat.member.weight,
             backup: seat.member.backup,
@@ -54,40 +54,40 @@ impl MemberStatus {
     }
 }
 
-impl Service {
+impl RunningService {
     /// Whether the state of a target already tells of `fault`, and will tell when that has gone.
-    pub fn is_told_by_a_target(&self, fault: &Ending) -> bool {
-        let has_targets = self.plan.postgres().is_none() && self.targets().next().is_some();
+    pub fn is_target_fault(&self, fault: &CloseReason) -> bool {
+        let has_targets = self.config.postgres().is_none() && self.targets().next().is_some();
         has_targets
-            && match fault.reason {
-                Reason::UnknownNode | Reason::NodeDown | Reason::TrunkLost => true,
+            && match fault.code {
+                CloseCode::UnknownNode | CloseCode::NodeDown | CloseCode::TrunkLost => true,
                 // An origin that has accepted can still answer late or badly.
-                Reason::BadResponse | Reason::ResponseTimeout => false,
-                _ => is_against_target(fault, true),
+                CloseCode::BadResponse | CloseCode::ResponseTimeout => false,
+                _ => is_target_failure(fault, true),
             }
     }
 }
 
 impl Targets {
     pub fn members(&self) -> Vec<MemberStatus> {
-        self.review();
-        self.pool.each(|seat| MemberStatus::of(seat))
+        self.refresh_health();
+        self.pool.map_members(|seat| MemberStatus::of(seat))
     }
 
-    pub(super) async fn follow_exits_for_ever(self: Arc<Self>) {
+    pub(super) async fn watch_exits_loop(self: Arc<Self>) {
         loop {
             tokio::time::sleep(EXIT_POLL).await;
-            self.review();
+            self.refresh_health();
         }
     }
 
     /// Notes what has changed without a flow or a check.
-    fn review(&self) {
+    fn refresh_health(&self) {
         let now = Instant::now();
         let may_be_silent = self.service.protocols.contains(&Protocol::Udp);
-        self.pool.each(|seat| {
-            let obstacle = self.way_out.router.obstacle(&seat.member.place.target);
-            seat.health.review(now, obstacle.as_ref(), may_be_silent);
+        self.pool.map_members(|seat| {
+            let obstacle = self.connector.router.unreachable_reason(&seat.member.endpoint.target);
+            seat.health.refresh(now, obstacle.as_ref(), may_be_silent);
         });
     }
 }

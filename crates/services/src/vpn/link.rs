@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use farspan_model::{HttpVersion, Reach, Routes};
+use farspan_model::{HttpVersion, IpRoutes, ScopeTarget};
 use farspan_sys::host::source_for;
-use farspan_transport::tun::{Device, Sieve};
+use farspan_vpn::tun::{PacketFilter, TunDevice};
 use ipnet::IpNet;
 use serde::Serialize;
 
@@ -24,27 +24,27 @@ const MAX_ADDRESSES: usize = 64;
 /// Only a route to the whole IPv6 internet covers this address, which is nobody's.
 const IPV6_INTERNET: Ipv6Addr = Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 1);
 
-pub(super) struct Link {
-    device: Arc<Device>,
+pub(super) struct VpnInterface {
+    device: Arc<TunDevice>,
     addresses: Vec<IpNet>,
     /// What the tunnel is asked for.
-    reach: Reach,
+    reach: ScopeTarget,
     /// What the tunnel carries.
-    routes: Routes,
+    routes: IpRoutes,
     /// What must not leave by another way: the routes, or everything under a full tunnel.
-    captured: Routes,
-    spared: Option<IpAddr>,
+    captured: IpRoutes,
+    excluded: Option<IpAddr>,
     /// The relay has taken all addresses back. They stay on the device, since its routes need them.
     is_withdrawn: bool,
     /// When a tunnel last got its addresses.
-    pub assigned: Option<Instant>,
-    report: Box<dyn Fn(&Report) + Send>,
-    reported: Option<Report>,
+    pub assigned_at: Option<Instant>,
+    report: Box<dyn Fn(&VpnReport) + Send>,
+    last_report: Option<VpnReport>,
 }
 
 /// Its JSON form is public.
 #[derive(PartialEq, Eq, Serialize)]
-pub struct Report {
+pub struct VpnReport {
     pub dev: String,
     pub http: HttpVersion,
     pub addresses: Vec<IpNet>,
@@ -55,37 +55,45 @@ pub struct Report {
     pub except: Option<IpAddr>,
 }
 
-impl Link {
-    pub fn new(device: Arc<Device>, reach: Reach, report: Box<dyn Fn(&Report) + Send>) -> Self {
+impl VpnInterface {
+    pub fn new(
+        device: Arc<TunDevice>,
+        reach: ScopeTarget,
+        report: Box<dyn Fn(&VpnReport) + Send>,
+    ) -> Self {
         Self {
             device,
             addresses: Vec::new(),
             reach,
-            routes: Routes::default(),
-            captured: Routes::default(),
-            spared: None,
+            routes: IpRoutes::default(),
+            captured: IpRoutes::default(),
+            excluded: None,
             is_withdrawn: false,
-            assigned: None,
+            assigned_at: None,
             report,
-            reported: None,
+            last_report: None,
         }
     }
 
     pub fn covers(&self, ip: IpAddr) -> bool {
-        self.captured.covers(ip, None)
+        self.captured.contains(ip, None)
     }
 
     pub fn addresses(&self) -> &[IpNet] {
         if self.is_withdrawn { &[] } else { &self.addresses }
     }
 
-    pub fn sieve(&self) -> Sieve {
-        Sieve { addresses: self.addresses().into(), routes: self.routes.clone(), policy: None }
+    pub fn filter(&self) -> PacketFilter {
+        PacketFilter {
+            addresses: self.addresses().into(),
+            routes: self.routes.clone(),
+            policy: None,
+        }
     }
 
     /// Keeps what is sent to the `relay` out of the tunnel.
-    pub fn spare(&mut self, relay: Option<IpAddr>) -> Result<()> {
-        if std::mem::replace(&mut self.spared, relay) == relay { Ok(()) } else { self.apply() }
+    pub fn exclude(&mut self, relay: Option<IpAddr>) -> Result<()> {
+        if std::mem::replace(&mut self.excluded, relay) == relay { Ok(()) } else { self.apply() }
     }
 
     pub fn assign(&mut self, addresses: BTreeSet<IpNet>) -> Result<()> {
@@ -101,7 +109,7 @@ impl Link {
         if self.is_withdrawn {
             return Ok(());
         }
-        self.assigned = Some(Instant::now());
+        self.assigned_at = Some(Instant::now());
         if std::mem::replace(&mut self.addresses, usable) == self.addresses {
             Ok(())
         } else {
@@ -109,15 +117,15 @@ impl Link {
         }
     }
 
-    pub fn advertise(&mut self, routes: Routes) -> Result<()> {
+    pub fn set_routes(&mut self, routes: IpRoutes) -> Result<()> {
         let routes = match self.reach {
-            Reach::Prefix(prefix) => routes.within(prefix),
-            Reach::Any | Reach::Name(_) => routes,
+            ScopeTarget::Prefix(prefix) => routes.intersect(prefix),
+            ScopeTarget::Any | ScopeTarget::Name(_) => routes,
         };
         if routes == self.routes {
             return Ok(());
         }
-        self.captured = match self.reach == Reach::Any && routes.is_full_tunnel() {
+        self.captured = match self.reach == ScopeTarget::Any && routes.is_full_tunnel() {
             true => with_other_family(&routes),
             false => routes.clone(),
         };
@@ -134,25 +142,25 @@ impl Link {
         let routes = IpNet::aggregate(&routes.collect());
         let mut blocked = IpNet::aggregate(&self.prefixes(&self.captured, None).collect());
         blocked.retain(|prefix| routes.binary_search(prefix).is_err());
-        let report = Report {
+        let report = VpnReport {
             dev: self.device.name().into(),
             http,
             addresses: self.addresses.clone(),
             routes,
             blocked,
-            except: self.spared.filter(|&ip| self.covers(ip)),
+            except: self.excluded.filter(|&ip| self.covers(ip)),
         };
-        if self.reported.as_ref() != Some(&report) {
-            (self.report)(self.reported.insert(report));
+        if self.last_report.as_ref() != Some(&report) {
+            (self.report)(self.last_report.insert(report));
         }
     }
 
     fn apply(&self) -> Result<()> {
         // Later on, an exit would take the other routes with it.
-        if self.reported.is_none() {
+        if self.last_report.is_none() {
             self.ensure_ipv6_is_captured()?;
         }
-        let routes: Vec<_> = self.prefixes(&self.captured, self.spared).collect();
+        let routes: Vec<_> = self.prefixes(&self.captured, self.excluded).collect();
         ensure!(routes.len() <= MAX_ROUTES, "the relay's routes take over {MAX_ROUTES} prefixes");
         // Any address of a prefix may be the source, and its first host is.
         let host =
@@ -176,7 +184,7 @@ impl Link {
     }
 
     /// Those that the device can take, which is none before it has an address. It stops one past the limit.
-    fn prefixes(&self, routes: &Routes, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
+    fn prefixes(&self, routes: &IpRoutes, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
         let is_up = !self.addresses.is_empty();
         let has_ipv6 = self.device.has_ipv6();
         let fits = move |route: &IpNet| is_up && (route.addr().is_ipv4() || has_ipv6);
@@ -186,8 +194,9 @@ impl Link {
 
 /// `routes`, and all of each family in which they are no full tunnel. What they leave out of a full
 /// one, such as the private networks, is left out on purpose.
-fn with_other_family(routes: &Routes) -> Routes {
+fn with_other_family(routes: &IpRoutes) -> IpRoutes {
     let families = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
-    let others = families.into_iter().filter(|&all| !routes.clone().within(all).is_full_tunnel());
-    Routes::of(routes.prefixes(None).chain(others), 0)
+    let others =
+        families.into_iter().filter(|&all| !routes.clone().intersect(all).is_full_tunnel());
+    IpRoutes::from_prefixes(routes.prefixes(None).chain(others), 0)
 }

@@ -12,70 +12,71 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::*;
-use farspan_config::Relay;
-use farspan_flow::Account;
+use farspan_config::RelayConfig;
+use farspan_flow::ServiceState;
 use farspan_mesh::backoff;
-use farspan_model::{Ending, Host, Party, Reason, Scope, is_public};
+use farspan_model::{CloseCode, CloseReason, Host, Party, TunnelScope, is_public};
+use farspan_net::{Dialer, Egress};
+use farspan_relay::RelayChain;
 use farspan_sys::host::source_for;
-use farspan_transport::relay::Relays;
-use farspan_transport::tun::{Device, Outlet};
-use farspan_transport::{Dialer, Egress};
-use link::Link;
-pub use link::Report;
+use farspan_vpn::tun::{TunDevice, TunEndpoint};
+use link::VpnInterface;
+pub use link::VpnReport;
 use parking_lot::Mutex;
-use session::{Session, Verdict};
+use session::{TunnelExit, VpnSession};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 /// How often it looks whether this machine has moved to another network.
-const WATCH: Duration = Duration::from_millis(250);
+const NETWORK_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// For a resolver that may be behind the tunnel that is down.
-const LOOKUP: Duration = Duration::from_secs(2);
+const DNS_TIMEOUT: Duration = Duration::from_secs(2);
 /// Of the relay, that are tried in one round.
 const MAX_ADDRESSES: usize = 4;
 /// After a tunnel that has lasted this long, the next is opened at once.
-const LASTING: Duration = Duration::from_secs(2);
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(2);
 
-pub struct Options {
-    pub relay: Relay,
-    pub scope: Scope,
+pub struct VpnOptions {
+    pub relay: RelayConfig,
+    pub scope: TunnelScope,
     /// The kernel replaces a `%d` in it.
     pub device: String,
     pub has_offloads: bool,
 }
 
-pub struct Client {
-    options: Options,
-    account: Arc<Account>,
+pub struct VpnClient {
+    options: VpnOptions,
+    state: Arc<ServiceState>,
     dialer: Arc<Dialer>,
-    device: Arc<Device>,
-    link: Mutex<Link>,
+    device: Arc<TunDevice>,
+    interface: Mutex<VpnInterface>,
     /// Where the relay last showed its certificate.
-    proven: Mutex<Option<IpAddr>>,
+    verified_address: Mutex<Option<IpAddr>>,
     /// That of the open tunnel.
-    outlet: Arc<Mutex<Option<Outlet>>>,
+    endpoint: Arc<Mutex<Option<TunEndpoint>>>,
 }
 
-impl Client {
+impl VpnClient {
     /// Makes the device. `report` is called whenever what is on it, or the way to the relay, has changed.
     pub fn new(
-        options: Options,
-        account: Arc<Account>,
-        report: Box<dyn Fn(&Report) + Send>,
+        options: VpnOptions,
+        state: Arc<ServiceState>,
+        report: Box<dyn Fn(&VpnReport) + Send>,
     ) -> Result<Self> {
-        crate::service::hop(&options.relay)?;
+        crate::service::relay_hop(&options.relay)?;
         // One connection is one thread's work, so more queues would gain nothing.
-        let device = Device::open(&options.device, 1, true)?;
+        let device = TunDevice::open(&options.device, 1, true)?;
         device.set_offloads(options.has_offloads);
-        let link = Link::new(device.clone(), options.scope.reach.clone(), report).into();
-        let (dialer, proven, outlet) = Default::default();
-        Ok(Self { options, account, dialer, device, link, proven, outlet })
+        let interface =
+            VpnInterface::new(device.clone(), options.scope.target.clone(), report).into();
+        let (dialer, verified_address, endpoint) = Default::default();
+        Ok(Self { options, state, dialer, device, interface, verified_address, endpoint })
     }
 
     /// Fails if the first tunnel does, or the device. Any later tunnel is tried again for ever.
     pub async fn run(&self) -> Result<Infallible> {
-        let outlet = self.outlet.clone();
-        let read = self.device.read(0, self.account.clone(), move |bundle| {
+        let outlet = self.endpoint.clone();
+        let read = self.device.read(0, self.state.clone(), move |bundle| {
             outlet.lock().iter().for_each(|it| it.deliver(bundle))
         });
         // Tasks of their own take turns with the connection's.
@@ -88,94 +89,98 @@ impl Client {
     }
 
     async fn reconnect(&self) -> Result<Infallible> {
-        let (mut pauses, mut last_failure) = (backoff(), None);
+        let mut pauses = backoff();
+        let mut last_failure = None;
         loop {
             let began = Instant::now();
             let failure = self.connect().await?;
-            let Some(assigned) = self.link.lock().assigned else { return Err(failure.into()) };
+            let Some(assigned) = self.interface.lock().assigned_at else {
+                return Err(failure.into());
+            };
             let was_up = assigned >= began;
             if last_failure.replace(failure.clone()).as_ref() != Some(&failure) || was_up {
                 warn!("the tunnel is down, and will be opened again: {failure}");
             }
-            if was_up && began.elapsed() > LASTING {
+            if was_up && began.elapsed() > BACKOFF_RESET_AFTER {
                 pauses = backoff();
             } else {
-                let relay = *self.proven.lock();
-                let _ = timeout(pauses.next().unwrap_or_default(), move_from(relay)).await;
+                let relay = *self.verified_address.lock();
+                let _ = timeout(pauses.next().unwrap_or_default(), network_change(relay)).await;
             }
         }
     }
 
     /// Carries packets for as long as one way to the relay works, and returns why none does. The name
     /// is looked up only if the proven address fails, since the resolver may be behind the tunnel.
-    async fn connect(&self) -> Result<Ending> {
-        let (proven, mut failure) = (*self.proven.lock(), None);
-        if let Some(ending) = self.try_each(proven, &mut failure).await? {
-            return Ok(ending);
+    async fn connect(&self) -> Result<CloseReason> {
+        let proven = *self.verified_address.lock();
+        let mut failure = None;
+        if let Some(close_reason) = self.try_each(proven, &mut failure).await? {
+            return Ok(close_reason);
         }
-        let others = self.locate(proven).await.unwrap_or_else(|why| {
+        let others = self.resolve_relay(proven).await.unwrap_or_else(|why| {
             failure.get_or_insert(why);
             Vec::new()
         });
-        let ending = self.try_each(others, &mut failure).await?;
-        self.link.lock().spare(*self.proven.lock())?;
-        Ok(ending.or(failure).unwrap_or(Ending::new(Reason::DnsError, Party::Node)))
+        let close_reason = self.try_each(others, &mut failure).await?;
+        self.interface.lock().exclude(*self.verified_address.lock())?;
+        Ok(close_reason.or(failure).unwrap_or(CloseReason::new(CloseCode::DnsError, Party::Node)))
     }
 
     /// How the tunnels to the first address that gave one have ended. Otherwise it notes the first `failure`.
     async fn try_each(
         &self,
         addresses: impl IntoIterator<Item = IpAddr>,
-        failure: &mut Option<Ending>,
-    ) -> Result<Option<Ending>> {
+        failure: &mut Option<CloseReason>,
+    ) -> Result<Option<CloseReason>> {
         for address in addresses {
-            self.link.lock().spare(Some(address))?;
+            self.interface.lock().exclude(Some(address))?;
             tokio::select! {
             outcome = self.attempt(address) => match outcome {
-            Ok(ending) => return ending.map(Some),
+            Ok(close_reason) => return close_reason.map(Some),
             Err(why) => _ = failure.get_or_insert(why), },
-            ending = move_from(Some(address)) => return Ok(Some(ending)),
+            close_reason = network_change(Some(address)) => return Ok(Some(close_reason)),
             }
         }
         Ok(None)
     }
 
     /// The outer error says why no tunnel was opened.
-    async fn attempt(&self, address: IpAddr) -> Result<Result<Ending>, Ending> {
-        let unread =
-            |error| Ending::new(Reason::IoError, Party::Node).because(format_args!("{error:#}"));
-        let (hop, egress) = (
-            crate::service::hop(&self.options.relay).map_err(unread)?,
-            Egress::new(Vec::new(), false),
-        );
+    async fn attempt(&self, address: IpAddr) -> Result<Result<CloseReason>, CloseReason> {
+        let unread = |error| {
+            CloseReason::new(CloseCode::IoError, Party::Node).with_detail(format_args!("{error:#}"))
+        };
+        let hop = crate::service::relay_hop(&self.options.relay).map_err(unread)?;
+        let egress = Egress::new(Vec::new(), false);
         let relays = Arc::new(
-            Relays::new(vec![hop], self.dialer.clone(), egress.into(), self.account.clone())
-                .at(address),
+            RelayChain::new(vec![hop], self.dialer.clone(), egress.into(), self.state.clone())
+                .with_address(address),
         );
         loop {
-            let tunnel = relays.ip(&self.options.scope, &self.identity()).await?;
-            *self.proven.lock() = Some(address);
-            match Session::new(self, &relays, tunnel).run().await {
-                Ok(Verdict::Outdone) => {}
-                Ok(Verdict::Ended(ending)) => return Ok(Ok(ending)),
+            let tunnel = relays.ip(&self.options.scope, &self.device_id()).await?;
+            *self.verified_address.lock() = Some(address);
+            match VpnSession::new(self, &relays, tunnel).run().await {
+                Ok(TunnelExit::Http3Available) => {}
+                Ok(TunnelExit::Closed(close_reason)) => return Ok(Ok(close_reason)),
                 Err(failure) => return Ok(Err(failure)),
             }
         }
     }
 
     /// The relay's other addresses, with those that this machine has a route to first.
-    async fn locate(&self, proven: Option<IpAddr>) -> Result<Vec<IpAddr>, Ending> {
-        self.dialer.forget();
+    async fn resolve_relay(&self, proven: Option<IpAddr>) -> Result<Vec<IpAddr>, CloseReason> {
+        self.dialer.clear_cache();
         let mut addresses = match &self.options.relay.url.authority.host {
             Host::Ip(ip) => vec![*ip],
             Host::Name(name) if proven.is_none() => self.dialer.addresses(name).await?,
             Host::Name(name) => {
-                timeout(LOOKUP, self.dialer.addresses(name)).await.unwrap_or(Ok(Vec::new()))?
+                timeout(DNS_TIMEOUT, self.dialer.addresses(name)).await.unwrap_or(Ok(Vec::new()))?
             }
         };
         // A false answer must not take one of the private network's hosts out of the tunnel.
-        let is_bait =
-            |ip| proven.is_some_and(is_public) && !is_public(ip) && self.link.lock().covers(ip);
+        let is_bait = |ip| {
+            proven.is_some_and(is_public) && !is_public(ip) && self.interface.lock().covers(ip)
+        };
         addresses.retain(|&ip| Some(ip) != proven && !is_bait(ip));
         addresses.sort_by_cached_key(|&ip| (source_for(ip).is_none(), ip.is_ipv6()));
         addresses.truncate(MAX_ADDRESSES);
@@ -183,14 +188,12 @@ impl Client {
     }
 
     /// The same after a restart. It differs from one machine, device or relay to the next, and tells nothing of them.
-    fn identity(&self) -> String {
+    fn device_id(&self) -> String {
         let machine = ["/etc/machine-id", "/proc/sys/kernel/random/boot_id"]
             .iter()
             .find_map(|path| std::fs::read_to_string(path).ok().filter(|it| it.len() >= 32));
-        let (host, namespace) = (
-            farspan_sys::host::name(),
-            std::fs::read_link("/proc/self/ns/net").unwrap_or_default(),
-        );
+        let host = farspan_sys::host::hostname();
+        let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
         let text = format!(
             "{} {host} {} {} {}",
             machine.unwrap_or_default(),
@@ -203,10 +206,11 @@ impl Client {
 }
 
 /// Returns once this machine reaches the `relay` from another address, or from none.
-async fn move_from(relay: Option<IpAddr>) -> Ending {
+async fn network_change(relay: Option<IpAddr>) -> CloseReason {
     let source = relay.and_then(source_for);
     while relay.and_then(source_for) == source {
-        sleep(WATCH).await;
+        sleep(NETWORK_POLL_INTERVAL).await;
     }
-    Ending::new(Reason::Unreachable, Party::Client).because("this machine's address has changed")
+    CloseReason::new(CloseCode::Unreachable, Party::Client)
+        .with_detail("this machine's address has changed")
 }

@@ -8,86 +8,89 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use farspan_flow::{Permit, Terms};
-use farspan_model::{Ending, HttpVersion, Party, Protocol, Reason, Record, Target};
-use farspan_transport::CONNECT_TIMEOUT;
-use farspan_transport::http::Capsules;
-use farspan_transport::relay::Relays;
-use farspan_transport::tun::Outlet;
-use farspan_wire::ip::notice::{Address, Notice};
+use farspan_flow::{Permit, PumpOptions};
+use farspan_http::MasqueTunnel;
+use farspan_http::proto::connect_ip::{AssignedAddress, IpCapsule};
+use farspan_model::{CloseCode, CloseReason, HttpVersion, Party, Protocol, Record, Target};
+use farspan_net::CONNECT_TIMEOUT;
+use farspan_relay::RelayChain;
+use farspan_vpn::tun::TunEndpoint;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::Client;
+use super::VpnClient;
 
 const TICK: Duration = Duration::from_millis(500);
-const SETTLING: Duration = Duration::from_millis(20);
+const REPORT_DEBOUNCE: Duration = Duration::from_millis(20);
 /// The silence after which the relay is asked, while packets leave and while none do. The second
 /// also keeps a NAT's mapping alive.
-const BUSY_SILENCE: Duration = Duration::from_secs(2);
-const IDLE_SILENCE: Duration = Duration::from_secs(25);
+const BUSY_PROBE_AFTER: Duration = Duration::from_secs(2);
+const IDLE_PROBE_AFTER: Duration = Duration::from_secs(25);
 /// For the answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Session<'a> {
-    client: &'a Client,
-    relays: &'a Arc<Relays>,
+pub(super) struct VpnSession<'a> {
+    client: &'a VpnClient,
+    relays: &'a Arc<RelayChain>,
     http: HttpVersion,
-    outlet: Outlet,
+    endpoint: TunEndpoint,
     permit: Permit,
-    talk: Mutex<Talk>,
-    noticed: Notify,
+    control: Mutex<ControlState>,
+    control_received: Notify,
 }
 
-pub(super) enum Verdict {
-    Ended(Ending),
+pub(super) enum TunnelExit {
+    Closed(CloseReason),
     /// HTTP/3 has become possible.
-    Outdone,
+    Http3Available,
 }
 
 #[derive(Default)]
-struct Talk {
+struct ControlState {
     last_request: u64,
-    notices: u64,
+    received: u64,
     has_addresses: bool,
     /// Some relays answer no request, and are not judged by that.
-    answers: bool,
+    answers_requests: bool,
     /// Of this machine, which another tunnel would not mend.
     failure: Option<anyhow::Error>,
 }
 
-impl<'a> Session<'a> {
-    pub fn new(client: &'a Client, relays: &'a Arc<Relays>, tunnel: Capsules) -> Self {
-        let outlet =
-            Outlet::new(client.device.clone(), tunnel, Party::Client, client.account.budget());
-        let permit =
-            client.account.open(Protocol::Ip, SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)));
+impl<'a> VpnSession<'a> {
+    pub fn new(client: &'a VpnClient, relays: &'a Arc<RelayChain>, tunnel: MasqueTunnel) -> Self {
+        let endpoint =
+            TunEndpoint::new(client.device.clone(), tunnel, Party::Client, client.state.budget());
+        let permit = client.state.open(Protocol::Ip, SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)));
         permit.record().target = Some(Target::Network(client.options.scope.clone().into()).into());
-        *client.outlet.lock() = Some(outlet.clone());
+        *client.endpoint.lock() = Some(endpoint.clone());
         Self {
             client,
             relays,
             http: relays.version().unwrap_or(HttpVersion::One),
-            outlet,
+            endpoint,
             permit,
-            talk: Mutex::default(),
-            noticed: Notify::new(),
+            control: Mutex::default(),
+            control_received: Notify::new(),
         }
     }
 
-    pub async fn run(self) -> Result<Verdict> {
-        self.request([true, false].map(|is_ipv4| Address::blank(0, is_ipv4).prefix));
-        self.outlet.set_sieve(self.client.link.lock().sieve());
+    pub async fn run(self) -> Result<TunnelExit> {
+        self.request_addresses(
+            [true, false].map(|is_ipv4| AssignedAddress::unspecified(0, is_ipv4).prefix),
+        );
+        self.endpoint.set_filter(self.client.interface.lock().filter());
         let hear = |notice| {
-            if let Err(failure) = self.hear(notice) {
-                self.talk.lock().failure = Some(failure);
-                self.outlet.end(Ending::new(Reason::IoError, Party::Node));
+            if let Err(failure) = self.on_control(notice) {
+                self.control.lock().failure = Some(failure);
+                self.endpoint.abort(CloseReason::new(CloseCode::IoError, Party::Node));
             }
         };
         let watch = async {
-            self.outlet
-                .end(Ending::new(Reason::RelayError, Party::Peer).because(self.watch().await));
+            self.endpoint.abort(
+                CloseReason::new(CloseCode::RelayError, Party::Peer)
+                    .with_detail(self.monitor_liveness().await),
+            );
             pending().await
         };
         let outdone = async {
@@ -101,69 +104,78 @@ impl<'a> Session<'a> {
         };
         tokio::select! {
             biased;
-            () = self.outlet.carry(&self.permit, Terms::default(), hear) => {}
+            () = self.endpoint.run(&self.permit, PumpOptions::default(), hear) => {}
             () = watch => {} _ = self.report() => {}
-            () = outdone => return Ok(Verdict::Outdone),
+            () = outdone => return Ok(TunnelExit::Http3Available),
         }
-        let ending = self
+        let close_reason = self
             .permit
             .record()
-            .ending
+            .close_reason
             .clone()
-            .unwrap_or(Ending::new(Reason::Finished, Party::Target));
-        let ending = if ending.detail.is_some() {
-            ending
+            .unwrap_or(CloseReason::new(CloseCode::Finished, Party::Target));
+        let close_reason = if close_reason.detail.is_some() {
+            close_reason
         } else {
-            ending.because("the relay has closed it")
+            close_reason.with_detail("the relay has closed it")
         };
-        self.talk.lock().failure.take().map_or(Ok(Verdict::Ended(ending)), Err)
+        self.control.lock().failure.take().map_or(Ok(TunnelExit::Closed(close_reason)), Err)
     }
 
-    fn hear(&self, notice: Notice) -> Result<()> {
-        let (mut link, mut talk) = (self.client.link.lock(), self.talk.lock());
-        talk.notices += 1;
-        self.noticed.notify_one();
+    fn on_control(&self, notice: IpCapsule) -> Result<()> {
+        let mut link = self.client.interface.lock();
+        let mut talk = self.control.lock();
+        talk.received += 1;
+        self.control_received.notify_one();
         match notice {
-            Notice::Request(requests) => self.outlet.tell(&Notice::assign(&[], &requests)),
-            Notice::Advertise(routes) => link.advertise(routes)?,
-            Notice::Assign(all) => {
-                link.assign(all.iter().filter(|it| !it.is_blank()).map(|it| it.prefix).collect())?;
-                talk.answers |= all.iter().any(|it| it.request != 0);
+            IpCapsule::AddressRequest(requests) => {
+                self.endpoint.send_control(&IpCapsule::assign(&[], &requests))
+            }
+            IpCapsule::RouteAdvertisement(routes) => link.set_routes(routes)?,
+            IpCapsule::AddressAssign(all) => {
+                link.assign(
+                    all.iter().filter(|it| !it.is_unspecified()).map(|it| it.prefix).collect(),
+                )?;
+                talk.answers_requests |= all.iter().any(|it| it.request_id != 0);
                 talk.has_addresses = !link.addresses().is_empty();
             }
         }
-        self.outlet.set_sieve(link.sieve());
+        self.endpoint.set_filter(link.filter());
         Ok(())
     }
 
-    fn request(&self, prefixes: impl IntoIterator<Item = ipnet::IpNet>) {
-        let last = &mut self.talk.lock().last_request;
+    fn request_addresses(&self, prefixes: impl IntoIterator<Item = ipnet::IpNet>) {
+        let last = &mut self.control.lock().last_request;
         let requests = prefixes.into_iter().map(|prefix| {
             *last += 1;
-            Address { request: *last, prefix }
+            AssignedAddress { request_id: *last, prefix }
         });
-        self.outlet.tell(&Notice::Request(requests.collect()));
+        self.endpoint.send_control(&IpCapsule::AddressRequest(requests.collect()));
     }
 
     /// Tells of a change once no notice has followed it for a moment.
     async fn report(&self) -> Infallible {
         loop {
-            self.noticed.notified().await;
-            while timeout(SETTLING, self.noticed.notified()).await.is_ok() {}
-            if self.talk.lock().has_addresses {
-                self.client.link.lock().report(self.http);
+            self.control_received.notified().await;
+            while timeout(REPORT_DEBOUNCE, self.control_received.notified()).await.is_ok() {}
+            if self.control.lock().has_addresses {
+                self.client.interface.lock().report(self.http);
             }
         }
     }
 
     /// Returns why the relay counts as failed.
-    async fn watch(&self) -> &'static str {
-        let (mut heard, mut served, mut asked) = (Instant::now(), Instant::now(), None::<Instant>);
-        let (mut received, mut sent) = ((0, 0), 0);
+    async fn monitor_liveness(&self) -> &'static str {
+        let mut heard = Instant::now();
+        let mut served = Instant::now();
+        let mut asked = None::<Instant>;
+        let mut received = (0, 0);
+        let mut sent = 0;
         loop {
             sleep(TICK).await;
             let Record { bytes_up, bytes_down, .. } = *self.permit.record();
-            let Talk { notices, has_addresses, answers, .. } = *self.talk.lock();
+            let ControlState { received: notices, has_addresses, answers_requests, .. } =
+                *self.control.lock();
             if received != (bytes_down, notices) {
                 (received, sent, heard, asked) =
                     ((bytes_down, notices), bytes_up, Instant::now(), None);
@@ -171,22 +183,26 @@ impl<'a> Session<'a> {
             if has_addresses {
                 served = Instant::now();
             }
-            let silence = if bytes_up > sent { BUSY_SILENCE } else { IDLE_SILENCE };
+            let silence = if bytes_up > sent { BUSY_PROBE_AFTER } else { IDLE_PROBE_AFTER };
             if served.elapsed() > CONNECT_TIMEOUT {
                 return "the relay has assigned no address that this machine can use; its pool may be full";
-            } else if asked.is_some_and(|at| at.elapsed() > PATIENCE) {
+            } else if asked.is_some_and(|at| at.elapsed() > PROBE_TIMEOUT) {
                 return "the relay has stopped answering";
-            } else if asked.is_none() && answers && has_addresses && heard.elapsed() > silence {
-                let held = self.client.link.lock().addresses().to_vec();
-                self.request(held);
+            } else if asked.is_none()
+                && answers_requests
+                && has_addresses
+                && heard.elapsed() > silence
+            {
+                let held = self.client.interface.lock().addresses().to_vec();
+                self.request_addresses(held);
                 asked = Some(Instant::now());
             }
         }
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for VpnSession<'_> {
     fn drop(&mut self) {
-        *self.client.outlet.lock() = None;
+        *self.client.endpoint.lock() = None;
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use farspan_logic::anomaly::Bucket;
-use farspan_model::{Ending, Field, Party, Reason};
-use farspan_records::Block;
+use farspan_model::{CloseCode, CloseReason, Field, Party};
+use farspan_records::RecordBatch;
+
+use crate::proto::anomaly::FeatureVector;
 
 /// Fewer tell too little.
 const MIN_RECORDS: f64 = 30.0;
@@ -29,7 +30,7 @@ pub(super) const FEATURES: [(&str, f64); 14] = [
     ("log10_duration_ms", 0.25),
     ("same_network_share", 0.02),
 ];
-pub(super) const COUNT: usize = FEATURES.len();
+pub(super) const FEATURE_COUNT: usize = FEATURES.len();
 
 pub(super) const FIELDS: &[Field] = &[
     Field::EndedAt,
@@ -46,8 +47,8 @@ pub(super) const FIELDS: &[Field] = &[
 ];
 
 #[derive(Default)]
-pub(super) struct Tally {
-    sums: [f64; COUNT],
+pub(super) struct FeatureSums {
+    sums: [f64; FEATURE_COUNT],
     weight: f64,
     /// The sum of the squares of the weights.
     squares: f64,
@@ -56,32 +57,30 @@ pub(super) struct Tally {
     pairs: f64,
 }
 
-impl Tally {
+impl FeatureSums {
     /// What the shield has blocked is left out, as lists stop strangers all day long.
-    pub fn add(&mut self, block: &Block, row: usize) {
+    pub fn add(&mut self, block: &RecordBatch, row: usize) {
         let text = |field| block.text(field, row).and_then(|text| str::from_utf8(text).ok());
         let number = |field| block.number(field, row).max(0) as f64;
-        let reason = text(Field::End).and_then(Reason::from_word).unwrap_or(Reason::IoError);
-        if reason == Reason::Blocked {
+        let reason = text(Field::End).and_then(CloseCode::from_word).unwrap_or(CloseCode::IoError);
+        if reason == CloseCode::Blocked {
             return;
         }
-        let is_fault = Ending::new(
+        let is_fault = CloseReason::new(
             reason,
             text(Field::EndedBy).and_then(Party::from_word).unwrap_or(Party::Node),
         )
         .is_fault();
-        let (client, weight) = (
-            text(Field::Client).and_then(|ip| ip.parse::<IpAddr>().ok()),
-            number(Field::Weight).max(1.0),
-        );
+        let client = text(Field::Client).and_then(|ip| ip.parse::<IpAddr>().ok());
+        let weight = number(Field::Weight).max(1.0);
         let shares = [
             text(Field::Protocol) == Some("udp"),
             client.is_some_and(|ip| ip.is_ipv6()),
             text(Field::Sni).is_some(),
             reason.is_delivered(),
-            reason == Reason::Reset,
-            reason == Reason::IdleTimeout,
-            !reason.is_routine() && !is_fault,
+            reason == CloseCode::Reset,
+            reason == CloseCode::IdleTimeout,
+            !reason.is_normal() && !is_fault,
             is_fault,
             number(Field::BytesUp) == 0.0,
             number(Field::BytesDown) == 0.0,
@@ -98,21 +97,21 @@ impl Tally {
             .map(network)
             .filter(|it| self.networks.len() < MAX_NETWORKS || self.networks.contains_key(it))
         {
-            let earlier = self.networks.entry(network).or_default();
-            self.pairs += *earlier * weight;
-            *earlier += weight;
+            let previous = self.networks.entry(network).or_default();
+            self.pairs += *previous * weight;
+            *previous += weight;
         }
     }
 
     /// Nothing if it has too few records.
-    pub fn bucket(&self) -> Option<Bucket<COUNT>> {
+    pub fn bucket(&self) -> Option<FeatureVector<FEATURE_COUNT>> {
         // As many even records as these weighted ones are worth (Kish).
         let records =
             Some(self.weight.powi(2) / self.squares).filter(|&records| records >= MIN_RECORDS)?;
         let mut features = self.sums.map(|sum| sum / self.weight);
         // The chance that two flows are from one network. Unlike a count of networks, it does not grow with the sample.
-        features[COUNT - 1] = 2.0 * self.pairs / (self.weight.powi(2) - self.squares);
-        Some(Bucket { features, records })
+        features[FEATURE_COUNT - 1] = 2.0 * self.pairs / (self.weight.powi(2) - self.squares);
+        Some(FeatureVector { features, records })
     }
 }
 

@@ -11,15 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use farspan_logic::anomaly::{Bucket, Model};
 use farspan_model::Field;
-use farspan_records::store::Store;
+use farspan_records::store::FlowStore;
 use farspan_records::{Recorder, unix_millis};
-use features::{COUNT, FEATURES, FIELDS, Tally};
+use features::{FEATURE_COUNT, FEATURES, FIELDS, FeatureSums};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 
-use crate::report::Move;
+use crate::proto::anomaly::{AnomalyModel, FeatureVector};
+use crate::report::FeatureShift;
 use crate::{Anomaly, Shield};
 
 /// In milliseconds.
@@ -30,54 +30,53 @@ const WEEK: i64 = 7 * 24 * HOUR;
 /// Of an hour. Beyond them, the store's samples are read.
 const MAX_ROWS: u64 = 200_000;
 /// Between two scores. It is longer where scoring would otherwise take over a hundredth of a core.
-const PAUSE: Range<Duration> = Duration::from_secs(5)..Duration::from_secs(60);
+const SCORE_INTERVAL: Range<Duration> = Duration::from_secs(5)..Duration::from_secs(60);
 /// An alert ends at this part of the threshold, so that it does not flicker.
-const CALM: f64 = 0.8;
+const HYSTERESIS: f64 = 0.8;
 
 #[derive(Default)]
 struct Scorer {
     services: HashMap<String, History>,
     /// The first bucket that has not been read.
     next: i64,
-    attacks: Attacks,
+    attacks: AttackLog,
 }
 
 #[derive(Default)]
 struct History {
-    buckets: BTreeMap<i64, Bucket<COUNT>>,
-    model: Option<Model<COUNT>>,
+    buckets: BTreeMap<i64, FeatureVector<FEATURE_COUNT>>,
+    model: Option<AnomalyModel<FEATURE_COUNT>>,
 }
 
 /// By service, the buckets since 1970 in which a rule was matching.
 #[derive(Default, Clone, PartialEq, Serialize, Deserialize)]
-struct Attacks {
+struct AttackLog {
     buckets: BTreeMap<String, BTreeSet<i64>>,
 }
 
 /// It returns once the shield has gone or has a successor. `file` keeps the times of attacks.
 pub(crate) fn run(shield: &Weak<Shield>, recorder: &Recorder, file: Option<PathBuf>) {
     let stored = file.as_ref().and_then(|file| {
-        farspan_store::read_json(file).inspect_err(|why| warn!("{why:#}")).ok()?
+        farspan_state::read_json(file).inspect_err(|why| warn!("{why:#}")).ok()?
     });
-    let (mut scorer, mut pause) = (
-        Scorer { attacks: stored.unwrap_or_default(), ..Scorer::default() },
-        Duration::from_secs(1),
-    );
+    let mut scorer = Scorer { attacks: stored.unwrap_or_default(), ..Scorer::default() };
+    let mut pause = Duration::from_secs(1);
     loop {
         std::thread::sleep(pause);
         let Some(shield) = shield.upgrade().filter(|it| !it.is_retired()) else { return };
-        let (now, before) = (unix_millis(SystemTime::now()), scorer.attacks.clone());
-        scorer.attacks.note(&shield, now / BUCKET);
+        let now = unix_millis(SystemTime::now());
+        let before = scorer.attacks.clone();
+        scorer.attacks.update(&shield, now / BUCKET);
         if let Some(Err(why)) = file
             .as_ref()
             .filter(|_| before != scorer.attacks)
-            .map(|file| farspan_store::write_json(file, &scorer.attacks))
+            .map(|file| farspan_state::write_json(file, &scorer.attacks))
         {
             warn!("{why:#}");
         }
         let mut started = Instant::now();
         let scores = recorder.store().map(|store| {
-            let names = shield.sentries().iter().map(|sentry| sentry.service.to_string()).collect();
+            let names = shield.handles().iter().map(|sentry| sentry.service.to_string()).collect();
             scorer.train(&store, &names, now)?;
             started = Instant::now();
             scorer.score(&store, &shield.anomalies.load(), now)
@@ -89,13 +88,13 @@ pub(crate) fn run(shield: &Weak<Shield>, recorder: &Recorder, file: Option<PathB
                 .unwrap_or_default()
                 .into(),
         );
-        pause = (100 * started.elapsed()).clamp(PAUSE.start, PAUSE.end);
+        pause = (100 * started.elapsed()).clamp(SCORE_INTERVAL.start, SCORE_INTERVAL.end);
     }
 }
 
 impl Scorer {
     /// Reads the buckets that have become complete. The one before the current is left, as it is being scored.
-    fn train(&mut self, store: &Store, names: &HashSet<String>, now: i64) -> Result<()> {
+    fn train(&mut self, store: &FlowStore, names: &HashSet<String>, now: i64) -> Result<()> {
         let end = now / BUCKET - 1;
         // The clock has gone back, so what was read may have been the wrong week.
         if self.next > end {
@@ -110,7 +109,7 @@ impl Scorer {
         while self.next < end {
             let until = end.min((self.next / HOUR + 1) * HOUR);
             for ((name, index), tally) in
-                tally(store, self.next * BUCKET..until * BUCKET, BUCKET, |name| {
+                sum_features(store, self.next * BUCKET..until * BUCKET, BUCKET, |name| {
                     names.contains(name)
                 })?
             {
@@ -127,7 +126,7 @@ impl Scorer {
             buckets.retain(|index, _| {
                 *index >= end - WEEK && attacks.is_none_or(|attacks| !attacks.contains(index))
             });
-            *model = Model::train(
+            *model = AnomalyModel::train(
                 &buckets.values().copied().collect::<Vec<_>>(),
                 FEATURES.map(|(_, noise)| noise),
             );
@@ -138,21 +137,23 @@ impl Scorer {
 
     fn score(
         &self,
-        store: &Store,
-        earlier: &HashMap<String, Anomaly>,
+        store: &FlowStore,
+        previous: &HashMap<String, Anomaly>,
         now: i64,
     ) -> Result<HashMap<String, Anomaly>> {
         if self.services.values().all(|history| history.model.is_none()) {
             return Ok(HashMap::new());
         }
         let model = |name: &str| self.services.get(name)?.model.as_ref();
-        let judge = |((name, _), tally): ((String, _), Tally)| {
-            let (model, bucket, was_alert) =
-                (model(&name)?, tally.bucket()?, earlier.get(&name).is_some_and(|it| it.alert));
-            let (score, threshold) = (model.score(&bucket), model.threshold);
-            let alert = score > threshold * if was_alert { CALM } else { 1.0 };
-            let moved = model.moved(&bucket).into_iter().filter(|_| alert);
-            let moved = moved.map(|at| Move {
+        let judge = |((name, _), tally): ((String, _), FeatureSums)| {
+            let model = model(&name)?;
+            let bucket = tally.bucket()?;
+            let was_alert = previous.get(&name).is_some_and(|it| it.alert);
+            let score = model.score(&bucket);
+            let threshold = model.threshold;
+            let alert = score > threshold * if was_alert { HYSTERESIS } else { 1.0 };
+            let moved = model.shifted_features(&bucket).into_iter().filter(|_| alert);
+            let moved = moved.map(|at| FeatureShift {
                 feature: FEATURES[at].0.into(),
                 usual: model.mean[at],
                 now: bucket.features[at],
@@ -161,27 +162,27 @@ impl Scorer {
             match (was_alert, alert) {
                 (false, true) => warn!(
                     "service {name} is unusual, with a score of {score:.1} over {threshold:.1}: {}",
-                    anomaly.moves()
+                    anomaly.describe_shifts()
                 ),
                 (true, false) => info!("service {name} is as usual again"),
                 _ => {}
             }
             Some((name, anomaly))
         };
-        Ok(tally(store, now - BUCKET..now + BUCKET, i64::MAX, |name| model(name).is_some())?
+        Ok(sum_features(store, now - BUCKET..now + BUCKET, i64::MAX, |name| model(name).is_some())?
             .into_iter()
             .filter_map(judge)
             .collect())
     }
 }
 
-impl Attacks {
-    fn note(&mut self, shield: &Shield, current: i64) {
-        for (service, entries) in &shield.guard.load_full().rules {
+impl AttackLog {
+    fn update(&mut self, shield: &Shield, current: i64) {
+        for (service, entries) in &shield.snapshot.load_full().rules {
             if let Some(since) = entries
                 .iter()
                 .filter(|it| it.matched.load(Relaxed) > 0)
-                .map(|it| it.rule.created - PAUSE.start)
+                .map(|it| it.rule.created - SCORE_INTERVAL.start)
                 .min()
             {
                 self.buckets
@@ -191,7 +192,7 @@ impl Attacks {
             }
         }
         // A running service's buckets go by their number, which no jump of the clock changes.
-        let sentries = shield.sentries();
+        let sentries = shield.handles();
         self.buckets.retain(|service, buckets| {
             while buckets.len() as i64 > WEEK {
                 buckets.pop_first();
@@ -203,14 +204,14 @@ impl Attacks {
 }
 
 /// By service and by stretch of `step` milliseconds.
-fn tally(
-    store: &Store,
+fn sum_features(
+    store: &FlowStore,
     period: Range<i64>,
     step: i64,
     is_wanted: impl Fn(&str) -> bool,
-) -> Result<Vec<((String, i64), Tally)>> {
-    let mut tallies = HashMap::<_, Tally>::new();
-    store.visit(period, FIELDS, MAX_ROWS, |block, rows| {
+) -> Result<Vec<((String, i64), FeatureSums)>> {
+    let mut tallies = HashMap::<_, FeatureSums>::new();
+    store.for_each_batch(period, FIELDS, MAX_ROWS, |block, rows| {
         for &row in rows {
             if let Some(name) = block
                 .text(Field::Service, row)

@@ -14,75 +14,75 @@ use aya::util::KernelVersion;
 use farspan_model::Protocol;
 use farspan_sys::Errno;
 use farspan_sys::bpf::{attach_xdp, replace_program};
-use program::Program;
+use program::XdpProgram;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::Shield;
-use crate::shield::PAUSE;
+use crate::shield::POLL_INTERVAL;
 
 /// What ties the program to each interface, by its name.
-type Links = BTreeMap<String, OwnedFd>;
+type XdpLinks = BTreeMap<String, OwnedFd>;
 
 /// A port of a service.
-pub struct Entrance {
+pub struct ProtectedPort {
     pub address: SocketAddr,
     pub protocol: Protocol,
     pub service: Arc<str>,
 }
 
 /// Holds descriptors for a node's workers, one after another. Both calls block.
-pub trait Locker: Send + Sync {
-    fn kept(&self) -> Links;
+pub trait XdpLinkStore: Send + Sync {
+    fn load(&self) -> XdpLinks;
 
     /// In place of all that it had.
-    fn keep(&self, descriptors: &Links);
+    fn store(&self, descriptors: &XdpLinks);
 }
 
 /// Its JSON form is public.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct XdpStatus {
-    pub interfaces: Vec<Interface>,
+    pub interfaces: Vec<XdpInterface>,
     /// Packets, by `list`, `rule` (bans too) and `syn_limit`.
     pub dropped: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Interface {
+pub struct XdpInterface {
     pub name: String,
     pub attached: bool,
     pub error: Option<String>,
 }
 
-struct Keeper {
+struct XdpManager {
     shield: Arc<Shield>,
-    locker: Option<Arc<dyn Locker>>,
-    links: Links,
+    link_store: Option<Arc<dyn XdpLinkStore>>,
+    links: XdpLinks,
     /// A failure to load is tried again only after a change.
-    program: Option<Result<Program, String>>,
+    program: Option<Result<XdpProgram, String>>,
     status: XdpStatus,
 }
 
 /// Returns after the first try.
-pub(crate) async fn start(shield: &Arc<Shield>, locker: Option<Arc<dyn Locker>>) {
-    let (links, mut changes) =
-        (locker.as_ref().map(|it| it.kept()).unwrap_or_default(), shield.changes());
-    let keeper = Keeper {
+pub(crate) async fn start(shield: &Arc<Shield>, link_store: Option<Arc<dyn XdpLinkStore>>) {
+    let links = link_store.as_ref().map(|it| it.load()).unwrap_or_default();
+    let mut changes = shield.changes();
+    let keeper = XdpManager {
         shield: shield.clone(),
-        locker,
+        link_store,
         links,
         program: None,
         status: XdpStatus::default(),
     };
-    let step = async |mut keeper: Keeper, is_changed| match keeper.links.is_empty()
+    let step = async |mut keeper: XdpManager, is_changed| match keeper.links.is_empty()
         && keeper.program.is_none()
-        && keeper.shield.plan().xdp.is_empty()
+        && keeper.shield.config().xdp.is_empty()
     {
         true => Some(keeper),
         false => spawn_blocking(move || {
-            keeper.tend(is_changed);
+            keeper.reconcile(is_changed);
             keeper
         })
         .await
@@ -91,7 +91,7 @@ pub(crate) async fn start(shield: &Arc<Shield>, locker: Option<Arc<dyn Locker>>)
     let mut keeper = step(keeper, true).await;
     tokio::spawn(async move {
         while let Some(own) = keeper {
-            let is_changed = timeout(PAUSE, changes.changed()).await.is_ok();
+            let is_changed = timeout(POLL_INTERVAL, changes.changed()).await.is_ok();
             if own.shield.is_retired() {
                 return;
             }
@@ -100,24 +100,26 @@ pub(crate) async fn start(shield: &Arc<Shield>, locker: Option<Arc<dyn Locker>>)
     });
 }
 
-impl Keeper {
+impl XdpManager {
     /// Each round puts this worker's program on every link again. That costs nothing if it is
     /// there, and mends what a successor that failed has left.
-    fn tend(&mut self, is_changed: bool) {
-        let plan = self.shield.plan();
+    fn reconcile(&mut self, is_changed: bool) {
+        let config = self.shield.config();
         self.program = match self.program.take() {
-            _ if plan.xdp.is_empty() => None,
+            _ if config.xdp.is_empty() => None,
             Some(Err(why)) if !is_changed => Some(Err(why)),
-            earlier => {
-                Some(self.update(earlier.and_then(Result::ok), &plan, is_changed).map_err(explain))
-            }
+            previous => Some(
+                self.update(previous.and_then(Result::ok), &config, is_changed)
+                    .map_err(describe_error),
+            ),
         };
-        let (mut earlier, mut is_news) = (std::mem::take(&mut self.links), false);
+        let mut previous = std::mem::take(&mut self.links);
+        let mut is_news = false;
         let mut interfaces = Vec::new();
-        for (name, program) in plan.xdp.iter().zip(self.program.iter().cycle()) {
-            let mut attach = |program: &Program| {
-                let program = program.descriptor()?;
-                if let Some(link) = earlier.remove(name) {
+        for (name, program) in config.xdp.iter().zip(self.program.iter().cycle()) {
+            let mut attach = |program: &XdpProgram| {
+                let program = program.fd()?;
+                if let Some(link) = previous.remove(name) {
                     if replace_program(link.as_fd(), program).is_ok() {
                         return Ok(link);
                     }
@@ -130,14 +132,14 @@ impl Keeper {
             let link = program
                 .as_ref()
                 .map_err(String::clone)
-                .and_then(|program| attach(program).map_err(explain));
+                .and_then(|program| attach(program).map_err(describe_error));
             let error = link.map(|link| self.links.insert(name.clone(), link)).err();
-            interfaces.push(Interface { name: name.clone(), attached: error.is_none(), error });
+            interfaces.push(XdpInterface { name: name.clone(), attached: error.is_none(), error });
         }
-        if let Some(locker) = self.locker.as_ref().filter(|_| is_news || !earlier.is_empty()) {
-            locker.keep(&self.links);
+        if let Some(locker) = self.link_store.as_ref().filter(|_| is_news || !previous.is_empty()) {
+            locker.store(&self.links);
         }
-        for Interface { name, error, .. } in
+        for XdpInterface { name, error, .. } in
             interfaces.iter().filter(|it| !self.status.interfaces.contains(it))
         {
             match error {
@@ -151,25 +153,25 @@ impl Keeper {
 
     fn update(
         &mut self,
-        mut earlier: Option<Program>,
-        plan: &farspan_config::Shield,
+        mut previous: Option<XdpProgram>,
+        config: &farspan_config::ShieldConfig,
         is_changed: bool,
-    ) -> Result<Program> {
-        let fresh = earlier.as_mut().map_or(Ok([0; 3]), Program::harvest)?;
+    ) -> Result<XdpProgram> {
+        let fresh = previous.as_mut().map_or(Ok([0; 3]), XdpProgram::collect_drops)?;
         for (cause, count) in ["list", "rule", "syn_limit"].into_iter().zip(fresh) {
             *self.status.dropped.entry(cause.into()).or_default() += count;
         }
-        let guard = self.shield.guard.load_full();
-        let kept = earlier.filter(|it| {
-            Arc::ptr_eq(&it.lists, &guard.lists) && it.syn_limit == plan.syns_per_client
+        let guard = self.shield.snapshot.load_full();
+        let kept = previous.filter(|it| {
+            Arc::ptr_eq(&it.lists, &guard.lists) && it.syn_limit == config.syns_per_client
         });
         let is_due = is_changed || kept.is_none();
         let mut program =
-            kept.map_or_else(|| Program::load(guard.lists.clone(), plan.syns_per_client), Ok)?;
+            kept.map_or_else(|| XdpProgram::load(guard.lists.clone(), config.syns_per_client), Ok)?;
         if is_due {
-            program.set_rules(&guard, &plan.never_block, &self.shield.entrances.load())?;
+            program.set_rules(&guard, &config.never_block, &self.shield.ports.load())?;
         }
-        program.set_own_addresses(farspan_sys::host::addresses()?).map(|()| program)
+        program.set_local_addresses(farspan_sys::host::addresses()?).map(|()| program)
     }
 }
 
@@ -178,7 +180,7 @@ fn counts_as_locked_memory() -> bool {
     KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(5, 11, 0))
 }
 
-fn explain(error: anyhow::Error) -> String {
+fn describe_error(error: anyhow::Error) -> String {
     let errno =
         error.chain().find_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
     let why = match errno {

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use rustix::io::Errno;
 
-use crate::netlink::{Netlink, Reply, SOCK_DIAG_BY_FAMILY};
+use crate::netlink::{Netlink, NetlinkReply, SOCK_DIAG_BY_FAMILY};
 
 /// Where the cookie is in an `inet_diag_msg`.
 const COOKIE: usize = 4 + 40;
@@ -49,17 +49,17 @@ pub(super) fn udp_receiver(local: SocketAddr, remote: SocketAddr) -> io::Result<
         &[0; 4],
         &[0xff; 8],
     ];
-    let reply = ask(&request.concat())?;
+    let reply = query(&request.concat())?;
     let word =
         |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
     Ok(u64::from(word(COOKIE + 4)) << 32 | u64::from(word(COOKIE)))
 }
 
-fn ask(request: &[u8]) -> io::Result<Reply> {
+fn query(request: &[u8]) -> io::Result<NetlinkReply> {
     thread_local!(static NETLINK: RefCell<Option<Netlink>> = const { RefCell::new(None) });
     NETLINK.with_borrow_mut(|kept| {
         let netlink = kept.take().map_or_else(|| Netlink::open(libc::NETLINK_SOCK_DIAG), Ok)?;
-        kept.insert(netlink).ask(SOCK_DIAG_BY_FAMILY, 0, request)
+        kept.insert(netlink).request(SOCK_DIAG_BY_FAMILY, 0, request)
     })
 }
 

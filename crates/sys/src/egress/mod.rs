@@ -11,8 +11,8 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use farspan_model::Source;
-use ports::Ephemeral;
+use farspan_model::SourceAddress;
+use ports::EphemeralPorts;
 pub use route::is_local;
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -27,7 +27,7 @@ const WINDOW_TRIES: usize = 4;
 /// How `connect` is kept from scanning the ports of one parity to their end before it looks at the
 /// others, which makes it slow once half of them are in use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Search {
+enum PortSearch {
     /// From Linux 6.8, a socket with a range of its own has it scanned in one pass.
     OwnRange,
     /// From 6.3, a small range at least keeps the scan short.
@@ -35,17 +35,17 @@ enum Search {
     Plain,
 }
 
-static SEARCH: LazyLock<Search> = LazyLock::new(|| match host::kernel_version() {
-    version if version >= (6, 8) => Search::OwnRange,
-    version if version >= (6, 3) => Search::Windows,
-    _ => Search::Plain,
+static PORT_SEARCH: LazyLock<PortSearch> = LazyLock::new(|| match host::kernel_version() {
+    version if version >= (6, 8) => PortSearch::OwnRange,
+    version if version >= (6, 3) => PortSearch::Windows,
+    _ => PortSearch::Plain,
 });
 
 /// Starts to connect. The socket turns writable when the attempt has ended, either way.
 /// `EADDRNOTAVAIL` means that no port is left for this destination.
-pub fn tcp(address: SocketAddr, source: Option<&Source>, mptcp: bool) -> io::Result<Socket> {
+pub fn tcp(address: SocketAddr, source: Option<&SourceAddress>, mptcp: bool) -> io::Result<Socket> {
     match source {
-        Some(Source { ip, ports: Some(ports) }) => {
+        Some(SourceAddress { ip, ports: Some(ports) }) => {
             first_free(ports::shuffled(ports.clone()), |port| {
                 let socket = tcp::socket(address, mptcp)?;
                 socket.set_reuse_address(true)?;
@@ -53,22 +53,22 @@ pub fn tcp(address: SocketAddr, source: Option<&Source>, mptcp: bool) -> io::Res
                 connect(socket, &address.into())
             })
         }
-        _ => tcp_from_any_port(address, source.map(|source| source.ip), mptcp, *SEARCH),
+        _ => tcp_from_any_port(address, source.map(|source| source.ip), mptcp, *PORT_SEARCH),
     }
 }
 
 /// A socket that talks to `address` alone. From a chosen `source` it shares its port with sockets
 /// to other destinations. `EADDRNOTAVAIL` or `EAGAIN` means that no port is left.
-pub fn udp(address: SocketAddr, source: Option<&Source>) -> io::Result<Socket> {
+pub fn udp(address: SocketAddr, source: Option<&SourceAddress>) -> io::Result<Socket> {
     let socket = match source {
-        Some(Source { ip, ports }) if diag::is_available() => {
-            let ephemeral = Ephemeral::read();
+        Some(SourceAddress { ip, ports }) if diag::is_available() => {
+            let ephemeral = EphemeralPorts::read();
             let candidates = ports::shuffled(ports.clone().unwrap_or(ephemeral.range.clone()));
             let candidates =
                 candidates.filter(|&port| ports.is_some() || !ephemeral.is_reserved(port));
             first_free(candidates, |port| udp_on_shared_port((*ip, port).into(), address))?
         }
-        Some(Source { ip, ports }) => {
+        Some(SourceAddress { ip, ports }) => {
             first_free(ports::shuffled(ports.clone().unwrap_or(0..=0)), |port| {
                 let socket = udp::socket(address)?;
                 bind(&socket, *ip, port)?;
@@ -83,7 +83,11 @@ pub fn udp(address: SocketAddr, source: Option<&Source>) -> io::Result<Socket> {
 
 /// A second socket between the same two addresses as one that [`udp`] made, perhaps in another
 /// process. It takes over from that one, and the target sees no change.
-pub fn udp_twin(local: SocketAddr, address: SocketAddr, shares_port: bool) -> io::Result<Socket> {
+pub fn udp_takeover(
+    local: SocketAddr,
+    address: SocketAddr,
+    shares_port: bool,
+) -> io::Result<Socket> {
     let socket = udp::socket(address)?;
     socket.set_reuse_port(true)?;
     socket.set_reuse_address(shares_port)?;
@@ -98,7 +102,7 @@ pub fn unix(path: &Path) -> io::Result<Socket> {
 
 /// How many ports the kernel chooses a source port from.
 pub fn ephemeral_ports() -> usize {
-    Ephemeral::read().range.len()
+    EphemeralPorts::read().range.len()
 }
 
 /// The MTU of this machine's route to `ip`. Nothing is sent.
@@ -119,7 +123,7 @@ fn tcp_from_any_port(
     address: SocketAddr,
     source: Option<IpAddr>,
     mptcp: bool,
-    search: Search,
+    search: PortSearch,
 ) -> io::Result<Socket> {
     let attempt = |range: Option<RangeInclusive<u16>>| {
         let socket = tcp::socket(address, mptcp)?;
@@ -137,12 +141,12 @@ fn tcp_from_any_port(
     };
     match search {
         // The kernel narrows it to `ip_local_port_range`.
-        Search::OwnRange => attempt(Some(1..=u16::MAX)),
-        Search::Windows => {
-            let ephemeral = Ephemeral::read();
+        PortSearch::OwnRange => attempt(Some(1..=u16::MAX)),
+        PortSearch::Windows => {
+            let ephemeral = EphemeralPorts::read();
             first_free((0..WINDOW_TRIES).map(|_| Some(ephemeral.window())).chain([None]), attempt)
         }
-        Search::Plain => attempt(None),
+        PortSearch::Plain => attempt(None),
     }
 }
 
@@ -204,13 +208,14 @@ mod tests {
 
     #[test]
     fn every_search_connects_from_the_source_and_an_ephemeral_port() {
-        let (listener, source) = (TcpListener::bind("127.0.0.1:0").unwrap(), [127, 0, 0, 9].into());
-        for search in [Search::OwnRange, Search::Windows, Search::Plain] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let source = [127, 0, 0, 9].into();
+        for search in [PortSearch::OwnRange, PortSearch::Windows, PortSearch::Plain] {
             let _socket =
                 tcp_from_any_port(listener.local_addr().unwrap(), Some(source), false, search)
                     .unwrap();
             let (_, seen) = listener.accept().unwrap();
-            assert!(seen.ip() == source && Ephemeral::read().range.contains(&seen.port()));
+            assert!(seen.ip() == source && EphemeralPorts::read().range.contains(&seen.port()));
         }
     }
 
@@ -219,8 +224,9 @@ mod tests {
         let targets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
         let [one, other] = targets.each_ref().map(|target| target.local_addr().unwrap());
         let ip = [127, 0, 0, 9].into();
-        let first = udp(one, Some(&Source { ip, ports: None })).unwrap();
-        let same_port = Source { ip, ports: Some(local(&first).port()..=local(&first).port()) };
+        let first = udp(one, Some(&SourceAddress { ip, ports: None })).unwrap();
+        let same_port =
+            SourceAddress { ip, ports: Some(local(&first).port()..=local(&first).port()) };
         assert_eq!(local(&udp(other, Some(&same_port)).unwrap()), local(&first));
         assert_eq!(udp(one, Some(&same_port)).unwrap_err().kind(), io::ErrorKind::AddrNotAvailable);
     }

@@ -10,20 +10,20 @@ use std::time::{Duration, Instant};
 const MAX_TRIES: usize = 512;
 const WINDOW: u16 = 750;
 /// How long the sysctls are believed before they are read again.
-const LIFE: Duration = Duration::from_secs(1);
+const CACHE_TTL: Duration = Duration::from_secs(1);
 
 /// `net.ipv4.ip_local_port_range` and `ip_local_reserved_ports`, which cover IPv6 too.
-pub(super) struct Ephemeral {
+pub(super) struct EphemeralPorts {
     pub range: RangeInclusive<u16>,
     reserved: Vec<RangeInclusive<u16>>,
     read_at: Instant,
 }
 
-impl Ephemeral {
+impl EphemeralPorts {
     pub fn read() -> Rc<Self> {
-        thread_local!(static CACHED: RefCell<Option<Rc<Ephemeral>>> = const { RefCell::new(None) });
+        thread_local!(static CACHED: RefCell<Option<Rc<EphemeralPorts>>> = const { RefCell::new(None) });
         CACHED.with_borrow_mut(|cached| {
-            cached.take_if(|cached| cached.read_at.elapsed() > LIFE);
+            cached.take_if(|cached| cached.read_at.elapsed() > CACHE_TTL);
             let fresh = || Self {
                 range: sysctl("ip_local_port_range").pop().unwrap_or(32_768..=60_999),
                 reserved: sysctl("ip_local_reserved_ports"),
@@ -49,8 +49,10 @@ impl Ephemeral {
 pub(super) fn shuffled(range: RangeInclusive<u16>) -> impl Iterator<Item = u16> {
     // Any prime above the length is a stride that visits every port.
     const PRIMES: [usize; 6] = [65_537, 70_001, 81_929, 90_001, 104_729, 131_071];
-    let (low, length) = (usize::from(*range.start()), range.len());
-    let (start, stride) = (fastrand::usize(..length), PRIMES[fastrand::usize(..PRIMES.len())]);
+    let low = usize::from(*range.start());
+    let length = range.len();
+    let start = fastrand::usize(..length);
+    let stride = PRIMES[fastrand::usize(..PRIMES.len())];
     (0..length.min(MAX_TRIES)).map(move |step| (low + (start + step * stride) % length) as u16)
 }
 

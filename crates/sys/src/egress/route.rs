@@ -21,7 +21,7 @@ pub fn is_local(ip: IpAddr) -> io::Result<bool> {
     // An `rtmsg` that gives only the family and the length of the destination.
     let mut request = vec![family as u8, 8 * octets.len() as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     request.extend(attribute(libc::RTA_DST, &octets));
-    match Netlink::open(libc::NETLINK_ROUTE)?.ask(libc::RTM_GETROUTE, 0, &request) {
+    match Netlink::open(libc::NETLINK_ROUTE)?.request(libc::RTM_GETROUTE, 0, &request) {
         Ok(route) => Ok(route[ROUTE_TYPE] != libc::RTN_UNICAST),
         Err(error) => match Errno::from_io_error(&error) {
             Some(Errno::NETUNREACH | Errno::HOSTUNREACH) => Ok(false),

@@ -10,12 +10,12 @@ const HEADER: usize = WORD + 8;
 /// Room for one segment size and one `in6_pktinfo`.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
-pub(super) struct Control {
+pub(super) struct CmsgBuffer {
     pub bytes: [u8; 64],
     pub length: usize,
 }
 
-impl Control {
+impl CmsgBuffer {
     pub const EMPTY: Self = Self { bytes: [0; 64], length: 0 };
 
     pub fn for_sending(segment: Option<u16>, source: Option<IpAddr>) -> Self {
@@ -41,13 +41,13 @@ impl Control {
     }
 
     /// The size of the coalesced datagrams, if they were.
-    pub fn segment(&self) -> Option<usize> {
+    pub fn segment_size(&self) -> Option<usize> {
         let size = i32::from_ne_bytes(*self.find(libc::SOL_UDP, libc::UDP_GRO)?.first_chunk()?);
         usize::try_from(size).ok()
     }
 
     /// The address to answer from.
-    pub fn local(&self) -> Option<IpAddr> {
+    pub fn local_ip(&self) -> Option<IpAddr> {
         if let Some(info) = self.find(libc::SOL_IP, libc::IP_PKTINFO) {
             return Some((*info.get(4..)?.first_chunk::<4>()?).into());
         }

@@ -12,19 +12,19 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
-pub use receive::{Batch, Message};
-pub use send::{MAX_SEGMENTS, Sent, send};
+pub use receive::{RecvBatch, RecvMessage};
+pub use send::{MAX_SEGMENTS, SendOutcome, send};
 use socket2::{Domain, Socket, Type};
 
 use crate::set_option;
 
 /// Holds a burst of 30 ms at 1 Gbit/s. The kernel lowers it to `net.core.rmem_max` or `wmem_max`,
 /// and uses memory only for what is queued.
-pub const BUFFER: usize = 4 << 20;
+pub const BUFFER_SIZE: usize = 4 << 20;
 
 /// The two ends of a datagram on a socket that is not connected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Route {
+pub struct UdpAddresses {
     pub remote: SocketAddr,
     /// The address that the remote end contacted, when the socket has more than one.
     pub local: Option<IpAddr>,
@@ -33,11 +33,11 @@ pub struct Route {
 /// A socket of the family of `address`, neither bound nor connected.
 pub(crate) fn socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    prepare(&socket).map(|()| socket)
+    configure(&socket).map(|()| socket)
 }
 
 /// Sets the Don't Fragment bit and leaves path MTU discovery to the caller (RFC 9000 §14).
-pub fn forbid_fragments(socket: &Socket) -> io::Result<()> {
+pub fn set_dont_fragment(socket: &Socket) -> io::Result<()> {
     if socket.domain()? == Domain::IPV6 {
         set_option(socket, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_PROBE)?;
         set_option(socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, &1)?;
@@ -51,9 +51,10 @@ pub fn scope_id(zone: &str) -> io::Result<u32> {
 }
 
 /// The messages that the kernel has dropped because `socket` was full.
-pub fn overflowed(socket: &Socket) -> u32 {
+pub fn drop_count(socket: &Socket) -> u32 {
     let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let (pointer, mut length) = (info.as_mut_ptr().cast(), size_of_val(&info) as libc::socklen_t);
+    let pointer = info.as_mut_ptr().cast();
+    let mut length = size_of_val(&info) as libc::socklen_t;
     // SAFETY: the pointer and length describe `info`, and any bytes make valid integers.
     unsafe {
         libc::getsockopt(
@@ -68,7 +69,7 @@ pub fn overflowed(socket: &Socket) -> u32 {
 }
 
 /// Has a socket on a wildcard `address` say where each datagram was sent to.
-pub(crate) fn report_local_address(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+pub(crate) fn enable_pktinfo(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     match address {
         _ if !address.ip().is_unspecified() => Ok(()),
         SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_PKTINFO, &1),
@@ -77,9 +78,9 @@ pub(crate) fn report_local_address(socket: &Socket, address: SocketAddr) -> io::
     }
 }
 
-pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
-    socket.set_recv_buffer_size(BUFFER)?;
-    socket.set_send_buffer_size(BUFFER)?;
+pub(crate) fn configure(socket: &Socket) -> io::Result<()> {
+    socket.set_recv_buffer_size(BUFFER_SIZE)?;
+    socket.set_send_buffer_size(BUFFER_SIZE)?;
     // Before Linux 5.0 this fails, and datagrams then arrive one to a message.
     let _ = set_option(socket, libc::SOL_UDP, libc::UDP_GRO, &1);
     Ok(())
@@ -90,14 +91,17 @@ mod tests {
     use super::*;
     use crate::{egress, listen};
 
-    fn receive(socket: &Socket, count: usize) -> Vec<(Route, Vec<u8>)> {
+    fn receive(socket: &Socket, count: usize) -> Vec<(UdpAddresses, Vec<u8>)> {
         socket.set_nonblocking(false).unwrap();
         socket.set_read_timeout(Some(std::time::Duration::from_secs(10))).unwrap();
-        let (mut batch, mut all) = (Batch::default(), Vec::new());
+        let mut batch = RecvBatch::default();
+        let mut all = Vec::new();
         while all.len() < count {
             batch.receive(socket).unwrap();
             for message in batch.messages() {
-                all.extend(message.datagrams().map(|datagram| (message.route, datagram.to_vec())));
+                all.extend(
+                    message.datagrams().map(|datagram| (message.addresses, datagram.to_vec())),
+                );
             }
         }
         all
@@ -105,8 +109,9 @@ mod tests {
 
     #[test]
     fn a_mixed_batch_keeps_its_sizes_and_order() {
-        let server =
-            listen::udp("127.0.0.1:0".parse().unwrap(), listen::Options::ONE).unwrap().remove(0);
+        let server = listen::udp("127.0.0.1:0".parse().unwrap(), listen::ListenOptions::ONE)
+            .unwrap()
+            .remove(0);
         let client = egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap();
         let mut sizes = vec![0, 0, 5, 5, 3, 5, 9, 0, 1200, 1200, 65_507, 1];
         sizes.extend([100; 150]);
@@ -120,8 +125,9 @@ mod tests {
 
     #[test]
     fn an_oversized_datagram_is_skipped_and_its_neighbours_go() {
-        let server =
-            listen::udp("127.0.0.1:0".parse().unwrap(), listen::Options::ONE).unwrap().remove(0);
+        let server = listen::udp("127.0.0.1:0".parse().unwrap(), listen::ListenOptions::ONE)
+            .unwrap()
+            .remove(0);
         let client = egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap();
         let sent = send(&client, None, &[b"a", &[0; 65_508], b"bc"]);
         assert_eq!((sent.datagrams, sent.bytes, sent.oversized), (2, 3, 1));

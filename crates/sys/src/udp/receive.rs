@@ -6,8 +6,8 @@ use std::{io, mem, ptr};
 
 use socket2::Socket;
 
-use super::Route;
-use super::control::Control;
+use super::UdpAddresses;
+use super::control::CmsgBuffer;
 
 const SLOTS: usize = 32;
 /// Above the largest datagram and the largest coalesced message. The odd cache line keeps the
@@ -16,37 +16,37 @@ const SLOT_SIZE: usize = (64 << 10) + 64;
 
 /// Buffers for one call, meant to be shared by every socket of a thread. Pages that no datagram
 /// has reached take no memory.
-pub struct Batch {
+pub struct RecvBatch {
     data: Box<[u8]>,
     addresses: [libc::sockaddr_in6; SLOTS],
-    controls: [Control; SLOTS],
+    controls: [CmsgBuffer; SLOTS],
     lengths: [usize; SLOTS],
     count: usize,
 }
 
 /// One or more datagrams from one sender.
 #[derive(Debug, Clone, Copy)]
-pub struct Message<'a> {
-    pub route: Route,
+pub struct RecvMessage<'a> {
+    pub addresses: UdpAddresses,
     pub data: &'a [u8],
     /// The size of each datagram but the last, which may be shorter. Never zero.
-    pub segment: usize,
+    pub segment_size: usize,
 }
 
-impl Default for Batch {
+impl Default for RecvBatch {
     fn default() -> Self {
         Self {
             data: vec![0; SLOTS * SLOT_SIZE].into(),
             // SAFETY: a socket address is plain integers, for which zero is valid.
             addresses: unsafe { mem::zeroed() },
-            controls: [Control::EMPTY; SLOTS],
+            controls: [CmsgBuffer::EMPTY; SLOTS],
             lengths: [0; SLOTS],
             count: 0,
         }
     }
 }
 
-impl Batch {
+impl RecvBatch {
     /// Replaces the batch with what `socket` has queued.
     pub fn receive(&mut self, socket: &Socket) -> io::Result<()> {
         self.count = 0;
@@ -66,7 +66,8 @@ impl Batch {
             header.msg_controllen = control.bytes.len() as _;
             header.msg_control = control.bytes.as_mut_ptr().cast();
         }
-        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_WAITFORONE);
+        let fd = socket.as_raw_fd();
+        let flags = libc::MSG_WAITFORONE;
         // SAFETY: each header points at buffers of the lengths that it states, which outlive the
         // call and which nothing else uses during it.
         let count = unsafe {
@@ -85,22 +86,26 @@ impl Batch {
         self.count == SLOTS
     }
 
-    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
+    pub fn messages(&self) -> impl Iterator<Item = RecvMessage<'_>> {
         (0..self.count).map(|slot| {
-            let (control, length) = (&self.controls[slot], self.lengths[slot]);
-            Message {
-                route: Route { remote: decode(&self.addresses[slot]), local: control.local() },
+            let control = &self.controls[slot];
+            let length = self.lengths[slot];
+            RecvMessage {
+                addresses: UdpAddresses {
+                    remote: decode(&self.addresses[slot]),
+                    local: control.local_ip(),
+                },
                 data: &self.data[slot * SLOT_SIZE..][..length],
-                segment: control.segment().unwrap_or(length).max(1),
+                segment_size: control.segment_size().unwrap_or(length).max(1),
             }
         })
     }
 }
 
-impl<'a> Message<'a> {
+impl<'a> RecvMessage<'a> {
     pub fn datagrams(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let empty_datagram = self.data.is_empty().then_some(self.data);
-        self.data.chunks(self.segment).chain(empty_datagram)
+        self.data.chunks(self.segment_size).chain(empty_datagram)
     }
 }
 

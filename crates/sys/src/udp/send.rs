@@ -8,8 +8,8 @@ use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 use socket2::{SockAddr, Socket};
 
-use super::Route;
-use super::control::Control;
+use super::UdpAddresses;
+use super::control::CmsgBuffer;
 
 /// The kernel's `UDP_MAX_SEGMENTS`, on the oldest versions that segment.
 pub const MAX_SEGMENTS: usize = 64;
@@ -17,13 +17,13 @@ pub const MAX_SEGMENTS: usize = 64;
 const MAX_MESSAGE: usize = 65_507;
 /// A segment must fit the path unfragmented. This fits a jumbo frame, and a narrower path
 /// costs one call that fails.
-const MAX_SEGMENT: usize = 8972;
+const MAX_SEGMENT_SIZE: usize = 8972;
 /// Messages in one system call.
 const MESSAGES: usize = 16;
 
 /// What became of a batch. Datagrams that are not counted here were dropped whole.
 #[derive(Debug, Default)]
-pub struct Sent {
+pub struct SendOutcome {
     pub datagrams: usize,
     pub bytes: usize,
     /// Of those that were dropped, the ones too large for the path.
@@ -33,8 +33,8 @@ pub struct Sent {
 }
 
 /// Sends `datagrams` in order, along `route` or else to the socket's peer. Never blocks.
-pub fn send(socket: &Socket, route: Option<Route>, mut datagrams: &[&[u8]]) -> Sent {
-    let mut sent = Sent::default();
+pub fn send(socket: &Socket, route: Option<UdpAddresses>, mut datagrams: &[&[u8]]) -> SendOutcome {
+    let mut sent = SendOutcome::default();
     let mut segmenting = true;
     while !datagrams.is_empty() {
         match send_messages(socket, route, datagrams, segmenting) {
@@ -52,7 +52,7 @@ pub fn send(socket: &Socket, route: Option<Route>, mut datagrams: &[&[u8]]) -> S
                     sent.oversized += 1;
                     datagrams = &datagrams[1..];
                 }
-                _ => return Sent { error: Some(error), ..sent },
+                _ => return SendOutcome { error: Some(error), ..sent },
             },
         }
     }
@@ -62,14 +62,14 @@ pub fn send(socket: &Socket, route: Option<Route>, mut datagrams: &[&[u8]]) -> S
 /// Makes one system call, and returns how many datagrams it took.
 fn send_messages(
     socket: &Socket,
-    route: Option<Route>,
+    route: Option<UdpAddresses>,
     datagrams: &[&[u8]],
     segmenting: bool,
 ) -> io::Result<usize> {
     // The plain calls have no header for the kernel to copy and check.
     match (datagrams, route) {
         ([lone], None) => return Ok(net::send(socket, lone, SendFlags::empty()).map(|_| 1)?),
-        ([lone], Some(Route { remote, local: None })) => {
+        ([lone], Some(UdpAddresses { remote, local: None })) => {
             return Ok(net::sendto(socket, lone, SendFlags::empty(), &remote).map(|_| 1)?);
         }
         _ => {}
@@ -79,15 +79,16 @@ fn send_messages(
     let datagrams = &datagrams[..datagrams.len().min(MAX_SEGMENTS)];
     let mut buffers = [IoSlice::new(&[]); MAX_SEGMENTS];
     buffers.iter_mut().zip(datagrams).for_each(|(buffer, data)| *buffer = IoSlice::new(data));
-    let mut controls = [Control::EMPTY; MESSAGES];
+    let mut controls = [CmsgBuffer::EMPTY; MESSAGES];
     // SAFETY: a header is integers and raw pointers, for which zero is valid.
     let mut headers: [libc::mmsghdr; MESSAGES] = unsafe { mem::zeroed() };
-    let (mut ends, mut messages) = ([0; MESSAGES + 1], 0);
+    let mut ends = [0; MESSAGES + 1];
+    let mut messages = 0;
     for (header, control) in headers.iter_mut().zip(&mut controls) {
         let start = ends[messages];
         let Some(first) = datagrams.get(start) else { break };
         let count = if segmenting { run_length(&datagrams[start..]) } else { 1 };
-        *control = Control::for_sending((count > 1).then_some(first.len() as u16), source);
+        *control = CmsgBuffer::for_sending((count > 1).then_some(first.len() as u16), source);
         let header = &mut header.msg_hdr;
         header.msg_iov = buffers[start..].as_ptr().cast_mut().cast();
         header.msg_iovlen = count as _;
@@ -110,7 +111,7 @@ fn send_messages(
 /// How many datagrams at the front can share a message: all of one size, bar a shorter last one.
 fn run_length(datagrams: &[&[u8]]) -> usize {
     let size = datagrams[0].len();
-    if size == 0 || size > MAX_SEGMENT {
+    if size == 0 || size > MAX_SEGMENT_SIZE {
         return 1;
     }
     let candidates = &datagrams[..datagrams.len().min(MAX_MESSAGE / size)];

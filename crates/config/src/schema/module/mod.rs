@@ -6,17 +6,17 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use farspan_http::proto::h1::CONNECTION_HEADERS;
+use farspan_http::proto::location;
 use farspan_model::ParseError;
 use farspan_model::units::parse_rate;
-use farspan_wire::http1::OF_THE_CONNECTION;
-use farspan_wire::location;
 use http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
-pub(super) use reach::{check_reach, check_shared_ports};
+pub(super) use reach::{check_reachable, check_shared_ports};
 
 use super::proxy::user_name;
 use super::{secret, site};
 use crate::reader::{Result, Table, Value};
-use crate::{Filter, HeaderEdits, Module, ModuleKind};
+use crate::{HeaderEdits, ModuleConfig, ModuleKind, RequestFilter};
 
 const FILTER_KEYS: [&str; 3] = ["path", "hosts", "methods"];
 const KINDS: [&str; 7] = [
@@ -31,12 +31,12 @@ const KINDS: [&str; 7] = [
 const REDIRECTS: [u16; 5] = [301, 302, 303, 307, 308];
 const COMMON_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
-pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<Module> {
+pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<ModuleConfig> {
     let table = value.table("a module", &[&FILTER_KEYS[..], &KINDS, &["status"]].concat())?;
     let kinds: Vec<_> =
         KINDS.into_iter().filter_map(|kind| Some((kind, table.get(kind)?))).collect();
     let [(kind, own)] = kinds[..] else {
-        return Err(value.problem(
+        return Err(value.error(
             "a module does exactly one thing",
             format!("give it one of {}", KINDS.join(", ")),
         ));
@@ -61,7 +61,7 @@ pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<Module> {
         "request_headers" => ModuleKind::RequestHeaders(edits(own, "`request_headers`")?),
         "response_headers" => ModuleKind::ResponseHeaders(edits(own, "`response_headers`")?),
         _ => ModuleKind::ErrorPage {
-            statuses: table.items("status", |value| {
+            statuses: table.nonempty_list("status", |value| {
                 status(value, |code| code >= 400, "one from 400 to 599")
             })?,
             file: own.path(folder)?,
@@ -77,16 +77,16 @@ pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<Module> {
             "remove the module",
         )?;
     }
-    Ok(Module { filter, kind })
+    Ok(ModuleConfig { filter, kind })
 }
 
-fn filter(table: &Table<'_>) -> Result<Filter> {
-    let mut methods = table.items("methods", |value| value.parse_with(method))?;
+fn filter(table: &Table<'_>) -> Result<RequestFilter> {
+    let mut methods = table.nonempty_list("methods", |value| value.parse_with(method))?;
     // It would otherwise show what a GET may not.
     methods.extend(methods.contains(&Method::GET).then_some(Method::HEAD));
-    Ok(Filter {
+    Ok(RequestFilter {
         path: table.optional("path", site::path)?.unwrap_or_default(),
-        hosts: table.items("hosts", Value::parse)?,
+        hosts: table.nonempty_list("hosts", Value::parse)?,
         methods,
     })
 }
@@ -112,16 +112,15 @@ fn method(text: &str) -> std::result::Result<Method, ParseError> {
 
 fn status(value: Value<'_>, is_fit: fn(u16) -> bool, fit: &str) -> Result<StatusCode> {
     let code = Some(value.count(599)? as u16).filter(|&code| is_fit(code));
-    code.and_then(|code| code.try_into().ok()).ok_or_else(|| {
-        value.problem("this status does not suit the module", format!("write {fit}"))
-    })
+    code.and_then(|code| code.try_into().ok())
+        .ok_or_else(|| value.error("this status does not suit the module", format!("write {fit}")))
 }
 
 fn destination(text: &str) -> std::result::Result<String, ParseError> {
     let is_url = ["http://", "https://"].iter().any(|scheme| text.starts_with(scheme));
     match text.is_ascii()
         && text.parse::<Uri>().is_ok()
-        && (is_url || location::Path::new(text).is_ok() && !text.starts_with("//"))
+        && (is_url || location::RequestPath::new(text).is_ok() && !text.starts_with("//"))
     {
         true => Ok(text.into()),
         false => Err(ParseError::new(
@@ -132,8 +131,9 @@ fn destination(text: &str) -> std::result::Result<String, ParseError> {
 }
 
 fn auth(value: Value<'_>, folder: &Path) -> Result<ModuleKind> {
-    let (table, mut names) = (value.table("`auth`", &["users", "realm"])?, HashSet::new());
-    let users = table.items("users", |value| {
+    let table = value.table("`auth`", &["users", "realm"])?;
+    let mut names = HashSet::new();
+    let users = table.nonempty_list("users", |value| {
         let table = value.table("a user", &["name", "secret"])?;
         Ok((
             user_name(table.require("name", "ops")?, &mut names)?,
@@ -141,7 +141,7 @@ fn auth(value: Value<'_>, folder: &Path) -> Result<ModuleKind> {
         ))
     })?;
     if users.is_empty() {
-        return Err(value.problem(
+        return Err(value.error(
             "`auth` needs `users`",
             "add users = [{ name = \"ops\", secret = { file = \"ops.secret\" } }]",
         ));
@@ -153,7 +153,7 @@ fn auth(value: Value<'_>, folder: &Path) -> Result<ModuleKind> {
         .filter(|_| !realm.contains(['"', '\\']));
     Ok(ModuleKind::Auth {
         challenge: challenge.ok_or_else(|| {
-            value.problem(
+            value.error(
                 "the `realm` is not plain text",
                 "leave out quotes, backslashes and line breaks",
             )
@@ -165,12 +165,12 @@ fn auth(value: Value<'_>, folder: &Path) -> Result<ModuleKind> {
 fn edits(value: Value<'_>, name: &str) -> Result<Arc<HeaderEdits>> {
     let table = value.table(name, &["remove", "set", "add"])?;
     let field = |name: &str, value: Value<'_>| {
-        let name = header(name).map_err(|error| value.problem(error.problem, error.hint))?;
+        let name = header(name).map_err(|error| value.error(error.problem, error.hint))?;
         let text = HeaderValue::from_bytes(value.text()?.trim().as_bytes());
         Ok((
             name,
             text.map_err(|_| {
-                value.problem(
+                value.error(
                     "a header cannot have this value",
                     "leave out line breaks and other control characters",
                 )
@@ -192,7 +192,7 @@ fn edits(value: Value<'_>, name: &str) -> Result<Arc<HeaderEdits>> {
 fn header(name: &str) -> std::result::Result<HeaderName, ParseError> {
     match name.parse::<HeaderName>() {
         Ok(name)
-            if OF_THE_CONNECTION.contains(&name.as_str())
+            if CONNECTION_HEADERS.contains(&name.as_str())
                 || ["content-length", "te"].contains(&name.as_str()) =>
         {
             Err(ParseError::new(

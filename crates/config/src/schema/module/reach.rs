@@ -1,31 +1,34 @@
 //! Refuses a module that no request can reach. A slip in a filter would otherwise switch a login or a
 //! limit off with no word.
 
-use farspan_model::{NameRule, Offer, ParseError, Protocol};
-use farspan_wire::location::Prefix;
+use farspan_http::proto::location::PathPrefix;
+use farspan_model::{ClaimRule, NameRule, ParseError, Protocol};
 
 use crate::reader::{Result, Value};
-use crate::{CertificateSource, Filter, Module, ModuleKind, RouteSource, Service, Site};
+use crate::{
+    CertificateSource, ModuleConfig, ModuleKind, RequestFilter, RouteAction, ServiceConfig,
+    SiteConfig,
+};
 
 /// Checks the modules of `service`, which was read from `value`, against the rest of that site.
-pub(in crate::schema) fn check_reach(value: Value<'_>, service: &Service) -> Result<()> {
+pub(in crate::schema) fn check_reachable(value: Value<'_>, service: &ServiceConfig) -> Result<()> {
     let Some(site) = service.site() else { return Ok(()) };
     let names = names_of(service, site);
     for (index, (value, module)) in modules(value, site)?.enumerate() {
         for (value, host) in hosts(value, module)? {
             if !names.iter().any(|name| overlap(name, host)) {
                 let error = unknown_host(host, &names);
-                return Err(value.problem(error.problem, error.hint));
+                return Err(value.error(error.problem, error.hint));
             }
         }
-        if site.modules[..index].iter().any(|earlier| hides(earlier, module)) {
-            return Err(value.problem(
+        if site.modules[..index].iter().any(|previous| shadows(previous, module)) {
+            return Err(value.error(
                 "this module can never apply, since an earlier one decides for all that it matches",
                 "put the narrower module first",
             ));
         }
         if let Some(destination) = missing_destination(site, module) {
-            return Err(value.child("path").unwrap_or(value).problem(
+            return Err(value.child("path").unwrap_or(value).error(
                 format!("this module can never apply, since its path leads to no {destination}"),
                 "check `path` against the site's `routes`",
             ));
@@ -38,14 +41,14 @@ pub(in crate::schema) fn check_reach(value: Value<'_>, service: &Service) -> Res
 /// `services` were read from `values`.
 pub(in crate::schema) fn check_shared_ports(
     values: &[Value<'_>],
-    services: &[Service],
+    services: &[ServiceConfig],
 ) -> Result<()> {
     for (&value, service) in values.iter().zip(services) {
         let Some(site) = service.site() else { continue };
         for (value, module) in modules(value, site)? {
             for (value, host) in hosts(value, module)? {
-                if let Some(other) = taker(service, host, services) {
-                    return Err(value.problem(
+                if let Some(other) = shadowing_service(service, host, services) {
+                    return Err(value.error(
                         format!(
                             "requests for {host} go to service {}, never to this site",
                             other.name
@@ -62,15 +65,15 @@ pub(in crate::schema) fn check_shared_ports(
 /// Each module, with its place in the site's table.
 fn modules<'a>(
     value: Value<'a>,
-    site: &'a Site,
-) -> Result<impl Iterator<Item = (Value<'a>, &'a Module)>> {
+    site: &'a SiteConfig,
+) -> Result<impl Iterator<Item = (Value<'a>, &'a ModuleConfig)>> {
     Ok(items(value, "modules")?.into_iter().zip(&site.modules))
 }
 
 /// Each host of a filter, with its place in the module's table.
 fn hosts<'a>(
     value: Value<'a>,
-    module: &'a Module,
+    module: &'a ModuleConfig,
 ) -> Result<impl Iterator<Item = (Value<'a>, &'a NameRule)>> {
     Ok(items(value, "hosts")?.into_iter().zip(&module.filter.hosts))
 }
@@ -80,7 +83,7 @@ fn items<'a>(table: Value<'a>, key: &str) -> Result<Vec<Value<'a>>> {
 }
 
 /// The hosts that clients can ask a site for. A certificate by ACME narrows the wildcards among them.
-fn names_of(service: &Service, site: &Site) -> Vec<NameRule> {
+fn names_of(service: &ServiceConfig, site: &SiteConfig) -> Vec<NameRule> {
     let all: Vec<_> = site.hosts.iter().chain(offered(site)).cloned().collect();
     let Some(CertificateSource::Acme(certified)) = service.tls.as_ref().map(|it| &it.certificate)
     else {
@@ -92,8 +95,8 @@ fn names_of(service: &Service, site: &Site) -> Vec<NameRule> {
     served.chain(exact.chain(offered(site)).cloned()).collect()
 }
 
-fn offered(site: &Site) -> impl Iterator<Item = &NameRule> {
-    site.accept_publish.iter().filter_map(Offer::hosts)
+fn offered(site: &SiteConfig) -> impl Iterator<Item = &NameRule> {
+    site.accept_publish.iter().filter_map(ClaimRule::hosts)
 }
 
 fn unknown_host(host: &NameRule, names: &[NameRule]) -> ParseError {
@@ -102,11 +105,15 @@ fn unknown_host(host: &NameRule, names: &[NameRule]) -> ParseError {
     names.dedup();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     let problem = format!("{host} is not among the site's hosts, so the module would not apply");
-    ParseError::among(problem, &host.to_string(), &names)
+    ParseError::with_suggestion(problem, &host.to_string(), &names)
 }
 
 /// A service that gets the requests for `host`, if `service` gets them on none of its addresses.
-fn taker<'a>(service: &Service, host: &NameRule, all: &'a [Service]) -> Option<&'a Service> {
+fn shadowing_service<'a>(
+    service: &ServiceConfig,
+    host: &NameRule,
+    all: &'a [ServiceConfig],
+) -> Option<&'a ServiceConfig> {
     let own = service.name_rules();
     if own.iter().any(|rule| host.includes(rule)) {
         return None;
@@ -128,35 +135,35 @@ fn taker<'a>(service: &Service, host: &NameRule, all: &'a [Service]) -> Option<&
 }
 
 /// Whether both are error pages, and `earlier` is for every error that `later` is for.
-fn hides(earlier: &Module, later: &Module) -> bool {
+fn shadows(previous: &ModuleConfig, later: &ModuleConfig) -> bool {
     let (
         ModuleKind::ErrorPage { statuses: wide, .. },
         ModuleKind::ErrorPage { statuses: narrow, .. },
-    ) = (&earlier.kind, &later.kind)
+    ) = (&previous.kind, &later.kind)
     else {
         return false;
     };
-    lists_all(wide, narrow, PartialEq::eq) && earlier.filter.includes(&later.filter)
+    is_superset(wide, narrow, PartialEq::eq) && previous.filter.includes(&later.filter)
 }
 
-impl Filter {
+impl RequestFilter {
     /// Whether it matches every request that `other` does.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         other.path.is_under(&self.path)
-            && lists_all(&self.hosts, &other.hosts, NameRule::includes)
-            && lists_all(&self.methods, &other.methods, PartialEq::eq)
+            && is_superset(&self.hosts, &other.hosts, NameRule::includes)
+            && is_superset(&self.methods, &other.methods, PartialEq::eq)
     }
 }
 
 /// Whether `wide` has all of `narrow`, where an empty list stands for everything.
-fn lists_all<T>(wide: &[T], narrow: &[T], includes: impl Fn(&T, &T) -> bool) -> bool {
+fn is_superset<T>(wide: &[T], narrow: &[T], includes: impl Fn(&T, &T) -> bool) -> bool {
     wide.is_empty()
         || !narrow.is_empty() && narrow.iter().all(|it| wide.iter().any(|own| includes(own, it)))
 }
 
 /// What the module acts in front of, if no request under its path can get to one.
-fn missing_destination(site: &Site, module: &Module) -> Option<&'static str> {
-    let Filter { path, hosts, .. } = &module.filter;
+fn missing_destination(site: &SiteConfig, module: &ModuleConfig) -> Option<&'static str> {
+    let RequestFilter { path, hosts, .. } = &module.filter;
     let is_for_tenants =
         offered(site).any(|offer| hosts.is_empty() || hosts.iter().any(|it| overlap(offer, it)));
     if is_for_tenants {
@@ -167,9 +174,9 @@ fn missing_destination(site: &Site, module: &Module) -> Option<&'static str> {
     let mut rewritten = rewritten.map(|it| &it.filter.path);
     match module.kind {
         ModuleKind::Auth { .. } | ModuleKind::RateLimit(_) => {
-            let meets = |other: &Prefix| {
-                path.join(b"").is_under_in_any_case(other)
-                    || other.join(b"").is_under_in_any_case(path)
+            let meets = |other: &PathPrefix| {
+                path.join(b"").is_under_ignore_case(other)
+                    || other.join(b"").is_under_ignore_case(path)
             };
             let mut known = site.routes.iter().map(|route| &route.path).chain(rewritten);
             (!path.is_root() && !known.any(meets)).then_some("route")
@@ -179,7 +186,7 @@ fn missing_destination(site: &Site, module: &Module) -> Option<&'static str> {
             let below = site.routes.iter().filter(|route| route.path.is_under(path));
             // A longer prefix of the same path sorts later.
             let mut routes = below.chain(above.max_by_key(|route| &route.path));
-            let has_origin = routes.any(|it| matches!(it.source, RouteSource::Origin { .. }))
+            let has_origin = routes.any(|it| matches!(it.action, RouteAction::Origin { .. }))
                 || rewritten.any(|other| path.is_under(other) || other.is_under(path));
             (!has_origin).then_some("origin")
         }

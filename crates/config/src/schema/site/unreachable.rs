@@ -1,23 +1,23 @@
 //! Refuses the parts of a site that its other parts keep every request from.
 
+use farspan_http::proto::location::PathPrefix;
 use farspan_model::NameRule;
-use farspan_wire::location::Prefix;
 
 use crate::reader::{Result, Table};
-use crate::{Filter, HostUse, ModuleKind, Route, Site};
+use crate::{HostUse, ModuleKind, RequestFilter, RouteConfig, SiteConfig};
 
 /// A `redirect` or a `rewrite`. Of those that match a request, the first decides.
-struct Detour<'a> {
+struct RewriteRule<'a> {
     /// Its place in `modules`.
     index: usize,
-    filter: &'a Filter,
+    filter: &'a RequestFilter,
     /// The path that a rewrite puts in the place of the filter's.
-    rewrite: Option<Prefix>,
+    rewrite: Option<PathPrefix>,
 }
 
 /// `site` has been read from `table`.
-pub(super) fn refuse(table: &Table<'_>, site: &Site) -> Result<()> {
-    refuse_offers(table, site)?;
+pub(super) fn check(table: &Table<'_>, site: &SiteConfig) -> Result<()> {
+    check_offers(table, site)?;
     let own_hosts: Vec<_> = site
         .host_rules()
         .filter(|(_, host_use)| *host_use == HostUse::Routes)
@@ -30,18 +30,19 @@ pub(super) fn refuse(table: &Table<'_>, site: &Site) -> Result<()> {
             "give the routes names of their own in `hosts`, or remove them",
         )?;
     }
-    let detours = detours(site);
+    let detours = rewrite_rules(site);
     let modules = table.list("modules", Ok)?;
     for (count, detour) in detours.iter().enumerate() {
-        if let Some(earlier) = detours[..count].iter().find(|it| it.filter.includes(detour.filter))
+        if let Some(previous) = detours[..count].iter().find(|it| it.filter.includes(detour.filter))
         {
-            return Err(modules[detour.index].problem(
-                format!("this module can never apply, since {earlier} takes all its requests"),
+            return Err(modules[detour.index].error(
+                format!("this module can never apply, since {previous} takes all its requests"),
                 "the first `redirect` or `rewrite` that matches decides, so put this one first",
             ));
         }
     }
-    let mut requests = Filter { path: Prefix::default(), hosts: own_hosts, methods: Vec::new() };
+    let mut requests =
+        RequestFilter { path: PathPrefix::default(), hosts: own_hosts, methods: Vec::new() };
     for (route, value) in site.routes.iter().zip(table.list("routes", Ok)?) {
         requests.path = route.path.clone();
         if let Some(detour) = detours.iter().find(|it| it.filter.includes(&requests))
@@ -55,22 +56,22 @@ pub(super) fn refuse(table: &Table<'_>, site: &Site) -> Result<()> {
                 None => "remove the route, or narrow the module's `path`, `hosts` or `methods`",
             };
             let problem = format!("no request can reach this route, since {detour} takes them all");
-            return Err(value.problem(problem, hint));
+            return Err(value.error(problem, hint));
         }
     }
     Ok(())
 }
 
-fn refuse_offers(table: &Table<'_>, site: &Site) -> Result<()> {
+fn check_offers(table: &Table<'_>, site: &SiteConfig) -> Result<()> {
     for (offer, value) in site.accept_publish.iter().zip(table.list("accept_publish", Ok)?) {
         let Some(rule @ NameRule::Exact(host)) = offer.hosts() else { continue };
         if site.hosts.contains(rule) {
-            return Err(value.problem(
+            return Err(value.error(
                 format!("no node can claim {host}, since it is in `hosts`"),
                 "remove it from one of the two",
             ));
         } else if !host.contains('.') {
-            return Err(value.problem(
+            return Err(value.error(
                 format!("no node can claim {host}, since a published name has a dot"),
                 "write it like app.example.com or *.apps.example.com",
             ));
@@ -79,27 +80,28 @@ fn refuse_offers(table: &Table<'_>, site: &Site) -> Result<()> {
     Ok(())
 }
 
-fn detours(site: &Site) -> Vec<Detour<'_>> {
+fn rewrite_rules(site: &SiteConfig) -> Vec<RewriteRule<'_>> {
     let modules = site.modules.iter().enumerate();
     modules
         .filter_map(|(index, module)| {
             let rewrite = match &module.kind {
                 ModuleKind::Redirect { .. } => None,
-                ModuleKind::Rewrite { to } => Some(Prefix::new(to).ok()?),
+                ModuleKind::Rewrite { to } => Some(PathPrefix::new(to).ok()?),
                 _ => return None,
             };
-            Some(Detour { index, filter: &module.filter, rewrite })
+            Some(RewriteRule { index, filter: &module.filter, rewrite })
         })
         .collect()
 }
 
-impl Detour<'_> {
+impl RewriteRule<'_> {
     /// Whether it rewrites some path to one that `route` is the longest of `routes` for.
-    fn leads_to(&self, route: &Route, routes: &[Route]) -> bool {
+    fn leads_to(&self, route: &RouteConfig, routes: &[RouteConfig]) -> bool {
         let Some(to) = &self.rewrite else { return false };
         let from = &self.filter.path;
         if to.is_under(&route.path) {
-            let is_longer = |other: &Route| other.path > route.path && to.is_under(&other.path);
+            let is_longer =
+                |other: &RouteConfig| other.path > route.path && to.is_under(&other.path);
             return !routes.iter().any(is_longer);
         }
         // A rewrite of /api to / does turn /api/api into /api, but nobody means that.
@@ -108,7 +110,7 @@ impl Detour<'_> {
     }
 }
 
-impl std::fmt::Display for Detour<'_> {
+impl std::fmt::Display for RewriteRule<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let kind = if self.rewrite.is_some() { "rewrite" } else { "redirect" };
         write!(f, "the `{kind}` in module {}", self.index + 1)

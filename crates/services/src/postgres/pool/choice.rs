@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use farspan_logic::postgres::Settings;
+use farspan_postgres::proto::SessionSettings;
 
 use super::{State, Waiter};
 use crate::postgres::backend::Backend;
@@ -11,98 +11,102 @@ use crate::postgres::backend::Backend;
 /// How many of the latest idle backends are looked at first, and how many of the first waiters.
 const WINDOW: usize = 32;
 /// How many later clients may be served before one that no idle backend suits.
-const MAX_OVERTAKEN: usize = 64;
+const MAX_SKIPPED: usize = 64;
 
 /// What a session asks of a backend.
 #[derive(Clone)]
-pub(in crate::postgres) struct Needs {
+pub(in crate::postgres) struct Requirements {
     pub session: u64,
     /// Those of its startup packet.
-    pub startup: Arc<Settings>,
-    pub settings: Arc<Settings>,
+    pub startup: Arc<SessionSettings>,
+    pub settings: Arc<SessionSettings>,
     /// The backend that has the values of the session's sequences points to this.
-    pub claim: Option<Arc<()>>,
+    pub affinity: Option<Arc<()>>,
     /// The custom settings that its next turn sets before anything can read them.
     pub upcoming: Vec<Vec<u8>>,
 }
 
 /// Of a backend for a session. The earlier a field, the more it counts.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Merit {
-    suits: bool,
-    may_suit: bool,
+struct BackendRank {
+    matches: bool,
+    may_match: bool,
     is_own: bool,
-    is_unclaimed: bool,
+    is_unreserved: bool,
     was_last: bool,
     has_settings: bool,
     /// The latest is best to use, and the oldest is best to replace or to take from another session.
     order: isize,
 }
 
-impl Needs {
-    pub fn new(startup: Arc<Settings>) -> Self {
+impl Requirements {
+    pub fn new(startup: Arc<SessionSettings>) -> Self {
         Self {
             session: fastrand::u64(..),
             settings: startup.clone(),
             startup,
-            claim: None,
+            affinity: None,
             upcoming: Vec::new(),
         }
     }
 
     /// Whether RESET on `backend` goes back to the session's startup parameters, and no other
     /// session's custom settings show there.
-    pub fn is_suited_by(&self, backend: &Backend) -> bool {
+    pub fn matches(&self, backend: &Backend) -> bool {
         let is_own = |name: &Vec<u8>| self.settings.contains(name) || self.upcoming.contains(name);
-        self.may_be_suited_by(backend) && backend.custom_settings.iter().all(is_own)
+        self.may_match(backend) && backend.custom_settings.iter().all(is_own)
     }
 
     /// Whether `backend` suits the session once that has set the custom settings that it remembers.
-    pub fn may_be_suited_by(&self, backend: &Backend) -> bool {
+    pub fn may_match(&self, backend: &Backend) -> bool {
         backend.login.digest == self.startup.digest
             && backend.owner.is_none_or(|owner| owner == self.session)
     }
 
-    pub fn has_claimed(&self, backend: &Backend) -> bool {
-        self.claim.as_ref().is_some_and(|claim| Arc::as_ptr(claim) == backend.claim.as_ptr())
+    pub fn has_affinity(&self, backend: &Backend) -> bool {
+        self.affinity.as_ref().is_some_and(|claim| Arc::as_ptr(claim) == backend.affinity.as_ptr())
     }
 
-    fn merit(&self, backend: &Backend, at: usize) -> Merit {
-        let suits = self.is_suited_by(backend);
-        let has_claimed = self.has_claimed(backend);
-        let is_unclaimed = has_claimed || backend.claim.strong_count() == 0;
+    fn rank(&self, backend: &Backend, at: usize) -> BackendRank {
+        let matches = self.matches(backend);
+        let has_claimed = self.has_affinity(backend);
+        let is_unreserved = has_claimed || backend.affinity.strong_count() == 0;
         let digest = backend.settings.as_ref().map(|own| &own.digest);
-        Merit {
-            suits,
-            may_suit: self.may_be_suited_by(backend),
+        BackendRank {
+            matches,
+            may_match: self.may_match(backend),
             is_own: has_claimed || backend.owner == Some(self.session),
-            is_unclaimed,
-            was_last: backend.last.is_some_and(|(id, _)| id == self.session),
+            is_unreserved,
+            was_last: backend.last_used.is_some_and(|(id, _)| id == self.session),
             has_settings: digest == Some(&self.settings.digest),
-            order: if suits && is_unclaimed { at as isize } else { -(at as isize) },
+            order: if matches && is_unreserved { at as isize } else { -(at as isize) },
         }
     }
 }
 
 /// The place in `idle` of the best backend. With `has_room`, only one that costs nobody anything.
-pub(super) fn backend(idle: &[Box<Backend>], needs: &Needs, has_room: bool) -> Option<usize> {
-    let best = |start| (start..idle.len()).map(|at| (needs.merit(&idle[at], at), at)).max();
-    let is_free = |(merit, _): &(Merit, usize)| merit.suits && merit.is_unclaimed;
-    let start = if needs.claim.is_some() { 0 } else { idle.len().saturating_sub(WINDOW) };
+pub(super) fn pick_backend(
+    idle: &[Box<Backend>],
+    needs: &Requirements,
+    has_room: bool,
+) -> Option<usize> {
+    let best = |start| (start..idle.len()).map(|at| (needs.rank(&idle[at], at), at)).max();
+    let is_free = |(merit, _): &(BackendRank, usize)| merit.matches && merit.is_unreserved;
+    let start = if needs.affinity.is_some() { 0 } else { idle.len().saturating_sub(WINDOW) };
     let choice = best(start).filter(is_free).or_else(|| best(0));
     choice.filter(|choice| is_free(choice) || !has_room).map(|(_, at)| at)
 }
 
 /// Takes the waiter that is to have the next lease. That is the first, unless a backend would have to
 /// be replaced for it, and suits a later one.
-pub(super) fn waiter(state: &mut State) -> Option<Waiter> {
+pub(super) fn pick_waiter(state: &mut State) -> Option<Waiter> {
     let State { waiters, idle, counts, .. } = state;
     let is_full = counts.busy + idle.len() as u64 >= counts.size;
     let is_suited =
-        |waiter: &Waiter| idle.iter().rev().take(WINDOW).any(|it| waiter.needs.is_suited_by(it));
-    let may_overtake = is_full && waiters.front()?.overtaken < MAX_OVERTAKEN;
+        |waiter: &Waiter| idle.iter().rev().take(WINDOW).any(|it| waiter.needs.matches(it));
+    let may_overtake = is_full && waiters.front()?.skipped < MAX_SKIPPED;
     let window = if may_overtake { WINDOW } else { 0 };
     let at = waiters.iter().take(window).position(is_suited).unwrap_or(0);
-    waiters.iter_mut().take(at).for_each(|waiter| waiter.overtaken += 1);
+    waiters.iter_mut().take(at).for_each(|waiter| waiter.skipped += 1);
     waiters.remove(at)
 }

@@ -3,59 +3,65 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use farspan_logic::postgres::{Catalog, Effects, Settings};
 use farspan_model::Party;
+use farspan_postgres::proto::{Catalog, Effects, SessionSettings};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::{Needs, Pool};
-use crate::postgres::backend::{Approach, Backend};
-use crate::postgres::database::Reading;
-use crate::postgres::failure::Failure;
+use super::{BackendPool, Requirements};
+use crate::postgres::backend::{Backend, BackendConnector};
+use crate::postgres::database::CatalogRefresh;
+use crate::postgres::failure::SessionError;
 
 /// The SQLSTATE of a server that has no connection to spare.
 const TOO_MANY_CONNECTIONS: &str = "53300";
 
-pub(in crate::postgres) struct Lease {
+pub(in crate::postgres) struct BackendLease {
     /// Absent until it is [made ready](Self::make_ready).
     pub backend: Option<Box<Backend>>,
     /// What it may yet commit, if it is closed in the middle of a turn.
-    pub unsettled: Option<Box<Effects>>,
-    pool: Arc<Pool>,
-    has_place: bool,
+    pub pending_effects: Option<Box<Effects>>,
+    pool: Arc<BackendPool>,
+    holds_slot: bool,
     is_pinned: bool,
 }
 
-impl Lease {
-    pub(super) fn new(pool: &Arc<Pool>, backend: Option<Box<Backend>>) -> Self {
-        Self { backend, unsettled: None, pool: pool.clone(), has_place: true, is_pinned: false }
+impl BackendLease {
+    pub(super) fn new(pool: &Arc<BackendPool>, backend: Option<Box<Backend>>) -> Self {
+        Self {
+            backend,
+            pending_effects: None,
+            pool: pool.clone(),
+            holds_slot: true,
+            is_pinned: false,
+        }
     }
 
-    pub fn is_ready(&self, needs: &Needs) -> bool {
+    pub fn is_ready(&self, needs: &Requirements) -> bool {
         self.backend.as_ref().is_some_and(|backend| {
-            backend.settings.as_ref() == Some(&needs.settings) && needs.is_suited_by(backend)
+            backend.settings.as_ref() == Some(&needs.settings) && needs.matches(backend)
         })
     }
 
     /// Gives it a backend that has the session's settings, and nothing of an earlier client's.
-    pub async fn make_ready(
+    pub async fn prepare(
         &mut self,
-        approach: &Approach,
-        needs: &Needs,
-    ) -> Result<&mut Backend, Failure> {
-        self.configure(approach, needs, &needs.settings, |it| needs.is_suited_by(it)).await
+        approach: &BackendConnector,
+        needs: &Requirements,
+    ) -> Result<&mut Backend, SessionError> {
+        self.configure(approach, needs, &needs.settings, |it| needs.matches(it)).await
     }
 
     /// Any backend will do for this.
     pub async fn read_catalog(
         &mut self,
-        approach: &Approach,
-        needs: &Needs,
-        reading: Reading<'_>,
-    ) -> Result<(), Failure> {
-        let settings = Settings::for_catalog().into();
+        approach: &BackendConnector,
+        needs: &Requirements,
+        reading: CatalogRefresh<'_>,
+    ) -> Result<(), SessionError> {
+        let settings = SessionSettings::for_catalog().into();
         let backend = self.configure(approach, needs, &settings, |_| true).await?;
-        let answer = backend.ask(Catalog::QUERY).await?;
+        let answer = backend.query(Catalog::QUERY).await?;
         let catalog = match &answer.error {
             None => spawn_blocking(move || {
                 Catalog::new(answer.values().map(|row| row.map(Option::unwrap_or_default)))
@@ -78,8 +84,8 @@ impl Lease {
     pub async fn ping(&mut self) {
         let Some(backend) = &mut self.backend else { return };
         match backend.ping().await {
-            Ok(answer) if answer.strays.is_empty() => return,
-            Ok(_) => self.pool.state.lock().greetings.clear(),
+            Ok(answer) if answer.async_messages.is_empty() => return,
+            Ok(_) => self.pool.state.lock().server_params.clear(),
             Err(_) => self.backend = None,
         }
         self.pool.changes.send_replace(());
@@ -94,13 +100,13 @@ impl Lease {
 
     /// Its backend is at rest, and has nothing of `session`'s that the pool does not know of.
     pub fn release(mut self, session: u64) {
-        self.backend.iter_mut().for_each(|it| it.last = Some((session, Instant::now())));
-        self.give_back(true);
+        self.backend.iter_mut().for_each(|it| it.last_used = Some((session, Instant::now())));
+        self.return_to_pool(true);
     }
 
     /// The same, for a backend that no session has used.
-    pub fn put_back(mut self) {
-        self.give_back(false);
+    pub fn release_unused(mut self) {
+        self.return_to_pool(false);
     }
 
     /// Returns once its backend has been closed, as dropping it does in the background.
@@ -110,10 +116,10 @@ impl Lease {
         }
     }
 
-    fn give_back(&mut self, was_used: bool) {
+    fn return_to_pool(&mut self, was_used: bool) {
         if self.backend.as_ref().is_some_and(|backend| backend.is_reusable()) {
-            self.has_place = false;
-            self.pool.give_back(self.backend.take(), was_used);
+            self.holds_slot = false;
+            self.pool.release(self.backend.take(), was_used);
         }
     }
 
@@ -121,11 +127,11 @@ impl Lease {
     /// out to be dead or stuck with something, and then a new one takes its place.
     async fn configure(
         &mut self,
-        approach: &Approach,
-        needs: &Needs,
-        settings: &Arc<Settings>,
+        approach: &BackendConnector,
+        needs: &Requirements,
+        settings: &Arc<SessionSettings>,
         suits: impl Fn(&Backend) -> bool,
-    ) -> Result<&mut Backend, Failure> {
+    ) -> Result<&mut Backend, SessionError> {
         loop {
             let is_new = self.backend.is_none();
             let mut backend = match self.backend.take() {
@@ -155,10 +161,14 @@ impl Lease {
     }
 
     /// If the server has no connection to spare, takes an idle backend that was passed over.
-    fn fall_back(&mut self, needs: &Needs, failure: Failure) -> Result<(), Failure> {
+    fn fall_back(
+        &mut self,
+        needs: &Requirements,
+        failure: SessionError,
+    ) -> Result<(), SessionError> {
         if failure.code() == Some(TOO_MANY_CONNECTIONS) {
             self.backend = self.pool.take_idle(&mut self.pool.state.lock(), needs, false);
-        } else if failure.ending().by != Party::Client {
+        } else if failure.close_reason().by != Party::Client {
             self.pool.changes.send_replace(());
         }
         if self.backend.is_some() { Ok(()) } else { Err(failure) }
@@ -167,26 +177,26 @@ impl Lease {
     /// The place stays taken meanwhile, so the server never has more backends than the pool's size.
     fn start_closing(&mut self) -> Option<JoinHandle<()>> {
         self.set_pinned(false);
-        std::mem::take(&mut self.has_place).then_some(())?;
+        std::mem::take(&mut self.holds_slot).then_some(())?;
         let pool = self.pool.clone();
-        let unsettled = self.unsettled.take();
+        let unsettled = self.pending_effects.take();
         let Some(backend) = self.backend.take() else {
-            pool.give_back(None, false);
+            pool.release(None, false);
             return None;
         };
         Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
             backend.close(unsettled.is_none()).await;
             unsettled
                 .inspect(|effects| pool.database.on_write(effects.writes, effects.changes_catalog));
-            pool.give_back(None, false);
+            pool.release(None, false);
         }))
     }
 
     async fn connect(
         &self,
-        approach: &Approach,
-        startup: &Settings,
-    ) -> Result<Box<Backend>, Failure> {
+        approach: &BackendConnector,
+        startup: &SessionSettings,
+    ) -> Result<Box<Backend>, SessionError> {
         let backend = Backend::connect(approach, startup).await?;
         let state = &mut *self.pool.state.lock();
         state.counts.connections += 1;
@@ -195,7 +205,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for BackendLease {
     fn drop(&mut self) {
         self.start_closing();
     }

@@ -1,5 +1,5 @@
-//! The backends of one login. A [`Lease`] is the right to one. A backend comes back only by
-//! [`Lease::release`]; on any other way out it is closed.
+//! The backends of one login. A [`BackendLease`] is the right to one. A backend comes back only by
+//! [`BackendLease::release`]; on any other way out it is closed.
 
 mod choice;
 mod lease;
@@ -13,29 +13,29 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-pub(super) use choice::Needs;
-use farspan_logic::postgres::{Greetings, Settings};
-use farspan_model::{Ending, Party, Reason};
-use farspan_wire::postgres::{Digest, Error};
-pub(super) use lease::Lease;
+pub(super) use choice::Requirements;
+use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_postgres::proto::wire::{Digest, Error};
+use farspan_postgres::proto::{ServerParamsCache, SessionSettings};
+pub(super) use lease::BackendLease;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
-use super::backend::{Backend, Server};
+use super::backend::{Backend, BackendServer};
 use super::database::Database;
-use super::failure::Failure;
+use super::failure::SessionError;
 use super::status::PoolCounts;
 
 /// An idle backend is closed after this long, unless it is the last. So is a pool that nobody has asked for.
-const IDLE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PARSED: usize = 1 << 14;
 
-pub(super) struct Pool {
+pub(super) struct BackendPool {
     /// Reports go by this, since its key derives from a password.
-    pub number: u64,
+    pub id: u64,
     pub key: Digest,
-    pub server: Arc<Server>,
+    pub server: Arc<BackendServer>,
     pub database: Arc<Database>,
     /// Fires when the database may have stopped, or has begun to greet clients otherwise.
     pub changes: watch::Sender<()>,
@@ -53,8 +53,8 @@ struct State {
     waiters: VecDeque<Waiter>,
     next_waiter: u64,
     /// What each service that shares it wants for a size, and when it last said so. The largest counts.
-    wishes: HashMap<String, (usize, Instant)>,
-    greetings: Greetings,
+    requested_sizes: HashMap<String, (usize, Instant)>,
+    server_params: ServerParamsCache,
     /// That of the latest backend.
     address: Option<SocketAddr>,
     /// Statements that the server has found nothing wrong with.
@@ -63,25 +63,25 @@ struct State {
 }
 
 struct Waiter {
-    number: u64,
-    needs: Needs,
+    id: u64,
+    needs: Requirements,
     /// How many later ones have been served before it.
-    overtaken: usize,
-    grant: oneshot::Sender<Lease>,
+    skipped: usize,
+    grant: oneshot::Sender<BackendLease>,
 }
 
 /// Counts a client's wait, and takes it out of the queue if it gives up.
-struct Wait<'a> {
-    pool: &'a Pool,
-    number: u64,
+struct WaitGuard<'a> {
+    pool: &'a BackendPool,
+    id: u64,
     start: Instant,
 }
 
-impl Pool {
-    pub fn start(key: Digest, server: Arc<Server>, database: Arc<Database>) -> Arc<Self> {
+impl BackendPool {
+    pub fn start(key: Digest, server: Arc<BackendServer>, database: Arc<Database>) -> Arc<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(1);
         Arc::new_cyclic(|pool| Self {
-            number: COUNT.fetch_add(1, Relaxed),
+            id: COUNT.fetch_add(1, Relaxed),
             key,
             server,
             database,
@@ -91,32 +91,32 @@ impl Pool {
         })
     }
 
-    pub fn wish(self: &Arc<Self>, by: String, size: usize) {
+    pub fn request_size(self: &Arc<Self>, by: String, size: usize) {
         let mut state = self.state.lock();
-        state.wishes.insert(by, (size, Instant::now()));
+        state.requested_sizes.insert(by, (size, Instant::now()));
         state.resize();
         self.serve_waiters(state);
     }
 
     /// Nothing if the pool is full, or others wait.
-    pub fn try_lease(self: &Arc<Self>, needs: &Needs) -> Option<Lease> {
+    pub fn try_lease(self: &Arc<Self>, needs: &Requirements) -> Option<BackendLease> {
         let state = &mut *self.state.lock();
-        (state.has_place() && state.waiters.is_empty()).then(|| self.lease_with(state, needs))
+        (state.can_lease() && state.waiters.is_empty()).then(|| self.lease_with(state, needs))
     }
 
     pub async fn lease(
         self: &Arc<Self>,
-        needs: &Needs,
+        needs: &Requirements,
         patience: Duration,
-    ) -> Result<Lease, Failure> {
+    ) -> Result<BackendLease, SessionError> {
         let (grant, granted) = oneshot::channel();
         let wait = {
             let mut state = self.state.lock();
-            let number = state.next_waiter;
+            let id = state.next_waiter;
             state.next_waiter += 1;
-            state.waiters.push_back(Waiter { number, needs: needs.clone(), overtaken: 0, grant });
+            state.waiters.push_back(Waiter { id, needs: needs.clone(), skipped: 0, grant });
             self.serve_waiters(state);
-            Wait { pool: self, number, start: Instant::now() }
+            WaitGuard { pool: self, id, start: Instant::now() }
         };
         let outcome = timeout(patience, granted).await;
         drop(wait);
@@ -129,20 +129,23 @@ impl Pool {
             "no backend came free within {patience:?}; the pool has {}, and {} are pinned",
             counts.size, counts.pinned
         );
-        Err(Failure::new(
-            Ending::new(Reason::QueueTimeout, Party::Node).because(&why),
+        Err(SessionError::new(
+            CloseReason::new(CloseCode::QueueTimeout, Party::Node).with_detail(&why),
             Error::fatal("53300", why),
         ))
     }
 
     /// With the address of the backend that it is from.
-    pub fn greeting(&self, settings: &Settings) -> Option<(Arc<[u8]>, Option<SocketAddr>)> {
+    pub fn server_params(
+        &self,
+        settings: &SessionSettings,
+    ) -> Option<(Arc<[u8]>, Option<SocketAddr>)> {
         let state = self.state.lock();
-        state.greetings.get(settings).map(|greeting| (greeting, state.address))
+        state.server_params.get(settings).map(|greeting| (greeting, state.address))
     }
 
-    pub fn remember(&self, settings: &Settings, greeting: &Arc<[u8]>) {
-        if self.state.lock().greetings.insert(settings, greeting) {
+    pub fn cache_params(&self, settings: &SessionSettings, greeting: &Arc<[u8]>) {
+        if self.state.lock().server_params.insert(settings, greeting) {
             self.changes.send_replace(());
         }
     }
@@ -161,18 +164,18 @@ impl Pool {
     }
 
     /// Closes the idle backends that it has no use for. Returns whether any service still wants it.
-    pub fn tend(&self) -> bool {
+    pub fn close_idle(&self) -> bool {
         let state = &mut *self.state.lock();
-        let is_wanted = state.wishes.values().any(|(_, at)| at.elapsed() < IDLE);
+        let is_wanted = state.requested_sizes.values().any(|(_, at)| at.elapsed() < IDLE_TIMEOUT);
         if is_wanted {
-            state.wishes.retain(|_, (_, at)| at.elapsed() < IDLE);
+            state.requested_sizes.retain(|_, (_, at)| at.elapsed() < IDLE_TIMEOUT);
             state.resize();
         }
         let most = state.counts.size.saturating_sub(state.counts.busy) as usize;
         let mut left = state.idle.len();
         let is_spare = |backend: &mut Box<Backend>| {
-            let is_old =
-                backend.last.is_some_and(|(_, at)| at.elapsed() > IDLE) && (left > 1 || !is_wanted);
+            let is_old = backend.last_used.is_some_and(|(_, at)| at.elapsed() > IDLE_TIMEOUT)
+                && (left > 1 || !is_wanted);
             let is_spare = is_old || left > most;
             left -= usize::from(is_spare);
             is_spare
@@ -193,22 +196,28 @@ impl Pool {
         }
     }
 
-    fn lease_with(self: &Arc<Self>, state: &mut State, needs: &Needs) -> Lease {
+    fn lease_with(self: &Arc<Self>, state: &mut State, needs: &Requirements) -> BackendLease {
         state.counts.busy += 1;
-        let has_room = state.has_room();
-        Lease::new(self, self.take_idle(state, needs, has_room))
+        let has_room = state.can_connect();
+        BackendLease::new(self, self.take_idle(state, needs, has_room))
     }
 
     /// With `has_room`, nothing if a new backend would serve better than the idle ones.
-    fn take_idle(&self, state: &mut State, needs: &Needs, has_room: bool) -> Option<Box<Backend>> {
+    fn take_idle(
+        &self,
+        state: &mut State,
+        needs: &Requirements,
+        has_room: bool,
+    ) -> Option<Box<Backend>> {
         loop {
-            let mut backend = state.idle.remove(choice::backend(&state.idle, needs, has_room)?);
-            if backend.last.is_some_and(|(id, _)| id != needs.session)
-                && std::mem::take(&mut backend.is_doubtful)
+            let mut backend =
+                state.idle.remove(choice::pick_backend(&state.idle, needs, has_room)?);
+            if backend.last_used.is_some_and(|(id, _)| id != needs.session)
+                && std::mem::take(&mut backend.is_uncertain)
             {
                 backend.settings = None;
             }
-            if backend.is_sound(Waker::noop()) {
+            if backend.is_alive(Waker::noop()) {
                 return Some(backend);
             }
             self.changes.send_replace(());
@@ -216,15 +225,15 @@ impl Pool {
     }
 
     fn serve_waiters<'a>(self: &'a Arc<Self>, mut state: MutexGuard<'a, State>) {
-        while state.has_place()
-            && let Some(waiter) = choice::waiter(&mut state)
+        while state.can_lease()
+            && let Some(waiter) = choice::pick_waiter(&mut state)
         {
             let lease = self.lease_with(&mut state, &waiter.needs);
-            let is_last = !state.has_place() || state.waiters.is_empty();
+            let is_last = !state.can_lease() || state.waiters.is_empty();
             // A lease that nobody takes needs the lock to come back.
             drop(state);
             if let Err(lease) = waiter.grant.send(lease) {
-                lease.put_back();
+                lease.release_unused();
             }
             if is_last {
                 return;
@@ -234,11 +243,11 @@ impl Pool {
     }
 
     /// Ends a lease. A backend that no client has used goes among the oldest.
-    fn give_back(self: &Arc<Self>, backend: Option<Box<Backend>>, was_used: bool) {
+    fn release(self: &Arc<Self>, backend: Option<Box<Backend>>, was_used: bool) {
         let mut state = self.state.lock();
         if let Some(mut backend) = backend {
             // A waiter is about to look at the backend itself.
-            if !state.waiters.is_empty() || backend.is_sound(&self.monitor) {
+            if !state.waiters.is_empty() || backend.is_alive(&self.monitor) {
                 let place = if was_used { state.idle.len() } else { 0 };
                 state.idle.insert(place, backend);
             } else {
@@ -251,25 +260,26 @@ impl Pool {
 }
 
 impl State {
-    fn has_place(&self) -> bool {
+    fn can_lease(&self) -> bool {
         self.counts.busy < self.counts.size
     }
 
     /// Whether each lease could have a backend without taking an idle one.
-    fn has_room(&self) -> bool {
+    fn can_connect(&self) -> bool {
         self.counts.busy + self.idle.len() as u64 <= self.counts.size
     }
 
     fn resize(&mut self) {
-        self.counts.size = self.wishes.values().map(|wish| wish.0 as u64).max().unwrap_or(0);
+        self.counts.size =
+            self.requested_sizes.values().map(|wish| wish.0 as u64).max().unwrap_or(0);
     }
 }
 
-impl Drop for Wait<'_> {
+impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
         let waited = self.start.elapsed();
         let state = &mut *self.pool.state.lock();
-        if let Ok(at) = state.waiters.binary_search_by_key(&self.number, |waiter| waiter.number) {
+        if let Ok(at) = state.waiters.binary_search_by_key(&self.id, |waiter| waiter.id) {
             state.waiters.remove(at);
         }
         state.counts.waits += 1;

@@ -6,20 +6,20 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use farspan_logic::postgres::Greetings;
+use farspan_postgres::proto::ServerParamsCache;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::{Lease, Pool};
+use super::{BackendLease, BackendPool};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Readable(Notify);
+struct MonitorWaker(Notify);
 
 /// The task ends with the pool. Idle backends are to be polled with the waker that this returns.
-pub(super) fn start(pool: Weak<Pool>) -> Waker {
-    let readable = Arc::<Readable>::default();
+pub(super) fn start(pool: Weak<BackendPool>) -> Waker {
+    let readable = Arc::<MonitorWaker>::default();
     let waker = readable.clone().into();
     tokio::spawn(async move {
         loop {
@@ -34,10 +34,10 @@ pub(super) fn start(pool: Weak<Pool>) -> Waker {
     waker
 }
 
-impl Pool {
+impl BackendPool {
     fn drop_dead_backends(&self) {
         let idle = &mut self.state.lock().idle;
-        if idle.extract_if(.., |backend| !backend.is_sound(&self.monitor)).count() > 0 {
+        if idle.extract_if(.., |backend| !backend.is_alive(&self.monitor)).count() > 0 {
             self.changes.send_replace(());
         }
     }
@@ -46,25 +46,25 @@ impl Pool {
     async fn ping(self: &Arc<Self>) {
         let mut lease = {
             let state = &mut *self.state.lock();
-            if state.idle.is_empty() || !state.has_place() {
+            if state.idle.is_empty() || !state.can_lease() {
                 return;
             }
             state.counts.busy += 1;
-            Lease::new(self, Some(state.idle.remove(0)))
+            BackendLease::new(self, Some(state.idle.remove(0)))
         };
         lease.ping().await;
         // The backend may have reported a change to a client before.
         if let Some(backend) = &lease.backend
             && let Some(settings) = &backend.settings
-            && self.greeting(settings).is_some()
+            && self.server_params(settings).is_some()
         {
-            self.remember(settings, &Greetings::compose(&backend.mirror.reported));
+            self.cache_params(settings, &ServerParamsCache::encode(&backend.state.reported));
         }
-        lease.put_back();
+        lease.release_unused();
     }
 }
 
-impl Wake for Readable {
+impl Wake for MonitorWaker {
     fn wake(self: Arc<Self>) {
         self.0.notify_one();
     }

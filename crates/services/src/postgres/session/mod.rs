@@ -11,95 +11,99 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use farspan_flow::{Charge, FarEnd, Permit, give_way};
-use farspan_logic::postgres::{Conversation, Demand, Effects, Notes};
-use farspan_model::{Ending, Party, Reason};
-use farspan_wire::postgres::Note;
-use farspan_wire::postgres::request::{Ticket, process_id};
-use recall::Miss;
-pub(super) use seat::Seat;
+use farspan_flow::{Channel, Charge, Permit, poll_yield};
+use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_postgres::proto::wire::PoolMessage;
+use farspan_postgres::proto::wire::request::{CancelTicket, process_id};
+use farspan_postgres::proto::{Effects, NextStep, PoolMessageLevel, ProtocolState};
+use recall::CacheMiss;
+pub(super) use seat::PoolHandle;
 use tokio::time::timeout;
 
 use super::backend::malformed;
-use super::cancel::{Aim, Cancels, Registration};
-use super::failure::Failure;
-use super::link::Link;
-use super::pool::Lease;
+use super::cancel::{CancelGuard, CancelRegistry, CancelTarget};
+use super::failure::SessionError;
+use super::link::PgConnection;
+use super::pool::BackendLease;
 
 /// Reads before the thread's other flows get a turn.
-pub(super) const ROUNDS: usize = 16;
+pub(super) const MAX_READS: usize = 16;
 
 /// How long a client's last replies may take to leave while its backend is closed.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub(super) struct Session {
-    pub client: Link,
-    seat: Seat,
-    conversation: Conversation,
-    notes: Notes,
+pub(super) struct PooledSession {
+    pub client: PgConnection,
+    handle: PoolHandle,
+    protocol: ProtocolState,
+    pool_messages: PoolMessageLevel,
     /// What all of its turns may have left.
-    legacy: Effects,
+    effects: Effects,
     /// The names with a dot that it has used, and that have turned out to be an extension's.
-    listed_settings: Vec<Vec<u8>>,
+    extension_settings: Vec<Vec<u8>>,
     /// Its backend has something of its own that cannot be moved, sequences aside.
     has_fixed_state: bool,
-    lease: Option<Lease>,
-    aim: Arc<Aim>,
-    _ticket: Registration<Ticket, Arc<Aim>>,
-    /// How much of the entry's bytes the last [`Note::Rest`] was about.
-    rested: u64,
+    lease: Option<BackendLease>,
+    cancel_target: Arc<CancelTarget>,
+    _ticket: CancelGuard<CancelTicket, Arc<CancelTarget>>,
+    /// How much of the entry's bytes the last [`PoolMessage::Rest`] was about.
+    idle_offset: u64,
     /// The exit's results count only if they are from after this.
-    floor: Option<Instant>,
+    cache_not_before: Option<Instant>,
     /// For its statements.
     charge: Charge,
 }
 
-impl Session {
+impl PooledSession {
     pub fn new(
-        client: Link,
-        seat: Seat,
-        notes: Notes,
-        ticket: Ticket,
-        cancels: &Cancels,
+        client: PgConnection,
+        handle: PoolHandle,
+        pool_messages: PoolMessageLevel,
+        ticket: CancelTicket,
+        cancels: &CancelRegistry,
     ) -> Box<Self> {
-        let aim = Arc::<Aim>::default();
+        let cancel_target = Arc::<CancelTarget>::default();
         Box::new(Self {
-            conversation: Conversation::new(seat.needs.settings.digest, process_id(&ticket), notes),
-            charge: seat.approach.server.budget.charge(0),
-            _ticket: cancels.tickets.enter(ticket, aim.clone()),
+            protocol: ProtocolState::new(
+                handle.needs.settings.digest,
+                process_id(&ticket),
+                pool_messages,
+            ),
+            charge: handle.connector.server.budget.charge(0),
+            _ticket: cancels.tickets.register(ticket, cancel_target.clone()),
             client,
-            seat,
-            notes,
-            legacy: Effects::default(),
+            handle,
+            pool_messages,
+            effects: Effects::default(),
             lease: None,
-            aim,
-            rested: 0,
-            floor: None,
-            listed_settings: Vec::new(),
+            cancel_target,
+            idle_offset: 0,
+            cache_not_before: None,
+            extension_settings: Vec::new(),
             has_fixed_state: false,
         })
     }
 
     /// Serves the client, which has been greeted, and completes its record.
     pub async fn run(&mut self, permit: &Permit) {
-        let watch = Watch(self, permit);
+        let watch = CloseGuard(self, permit);
         let outcome = watch.0.serve(permit).await;
         drop(watch);
-        let lease = self.abandon();
-        self.count(permit);
-        let ending = match &outcome {
-            Ok(()) => Ending::new(Reason::Finished, Party::Client),
-            Err(failure) => failure.ending().clone(),
+        let lease = self.abort();
+        self.record_bytes(permit);
+        let close_reason = match &outcome {
+            Ok(()) => CloseReason::new(CloseCode::Finished, Party::Client),
+            Err(failure) => failure.close_reason().clone(),
         };
-        if ending.by == Party::Target {
-            self.seat.pool.changes.send_replace(());
+        if close_reason.by == Party::Target {
+            self.handle.pool.changes.send_replace(());
         }
-        permit.record().ending.get_or_insert(ending);
+        permit.record().close_reason.get_or_insert(close_reason);
         // Half of a message must not look like the end of the stream.
-        if self.conversation.is_between_replies() {
-            outcome
-                .err()
-                .inspect(|failure| failure.put(self.notes > Notes::None, &mut self.client.output));
+        if self.protocol.is_between_replies() {
+            outcome.err().inspect(|failure| {
+                failure.put(self.pool_messages > PoolMessageLevel::None, &mut self.client.output)
+            });
             Box::pin(async {
                 // The end of the flow tells an entry node that nothing more can be committed.
                 let closed = async {
@@ -108,67 +112,75 @@ impl Session {
                     }
                 };
                 let _ = tokio::join!(timeout(LINGER, self.client.drain()), closed);
-                self.client.hang_up().await;
+                self.client.close().await;
             })
             .await;
         }
     }
 
-    async fn serve(&mut self, permit: &Permit) -> Result<(), Failure> {
+    async fn serve(&mut self, permit: &Permit) -> Result<(), SessionError> {
         loop {
             let mut miss = None;
-            self.seat.needs.upcoming.clear();
-            if !self.conversation.is_pinned {
+            self.handle.needs.upcoming.clear();
+            if !self.protocol.is_pinned {
                 let demand = poll_fn(|cx| self.poll_idle(cx)).await;
-                if !matches!(demand, Ok(Demand::Backend)) {
+                if !matches!(demand, Ok(NextStep::Backend)) {
                     return demand.map(drop);
-                } else if self.recall(&mut miss)?
-                    || !self.borrow_at_once(permit, miss.as_deref())?
-                        && !Box::pin(self.borrow(permit, &mut miss)).await?
+                } else if self.serve_cached(&mut miss)?
+                    || !self.try_acquire(permit, miss.as_deref())?
+                        && !Box::pin(self.acquire(permit, &mut miss)).await?
                 {
                     continue;
                 }
             }
-            let mut serial = self.begin(&mut miss);
-            if poll_fn(|cx| self.poll_turn(cx, &mut serial, &mut miss)).await? == Demand::Leave {
+            let mut serial = self.begin_turn(&mut miss);
+            if poll_fn(|cx| self.poll_turn(cx, &mut serial, &mut miss)).await?
+                == NextStep::Terminate
+            {
                 return Ok(());
             }
-            let (effects, parsed) = self.conversation.end_turn();
-            self.aim.backend.lock().take();
-            self.seat.pool.on_transaction(parsed);
-            effects.is_puzzling.then(|| self.seat.pool.database.on_puzzle());
-            miss.into_iter().for_each(|miss| self.keep(*miss));
-            self.settle(&effects).await?;
-            self.count(permit);
+            let (effects, parsed) = self.protocol.end_turn();
+            self.cancel_target.backend.lock().take();
+            self.handle.pool.on_transaction(parsed);
+            effects.has_unknown_name.then(|| self.handle.pool.database.on_unknown_name());
+            miss.into_iter().for_each(|miss| self.store_result(*miss));
+            self.end_turn(&effects).await?;
+            self.record_bytes(permit);
         }
     }
 
     /// Ready when there is work for a backend, or the client has left.
-    fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<Demand, Failure>> {
-        self.client.is_owed = false;
-        for _ in 0..ROUNDS {
-            let Link { input, output, .. } = &mut self.client;
-            let demand = self.conversation.idle(input, output)?;
-            if demand == Demand::Input && !output.is_empty() {
-                self.rest();
+    fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<NextStep, SessionError>> {
+        self.client.awaits_reply = false;
+        for _ in 0..MAX_READS {
+            let PgConnection { input, output, .. } = &mut self.client;
+            let demand = self.protocol.answer_idle(input, output)?;
+            if demand == NextStep::Input && !output.is_empty() {
+                self.report_idle();
             }
             let flushed = self.client.flush(cx);
             match demand {
-                Demand::Leave => return Poll::Ready(Ok(demand)),
+                NextStep::Terminate => return Poll::Ready(Ok(demand)),
                 _ if !self.client.has_room() => {
-                    return flushed
-                        .map_or_else(|ending| Poll::Ready(Err(ending.into())), |()| Poll::Pending);
+                    return flushed.map_or_else(
+                        |close_reason| Poll::Ready(Err(close_reason.into())),
+                        |()| Poll::Pending,
+                    );
                 }
-                Demand::Backend => return Poll::Ready(Ok(demand)),
-                Demand::Input if self.client.has_ended => return Poll::Ready(Ok(Demand::Leave)),
-                Demand::Input if self.client.fill(cx)? => {}
-                Demand::Input => {
-                    return flushed
-                        .map_or_else(|ending| Poll::Ready(Err(ending.into())), |()| Poll::Pending);
+                NextStep::Backend => return Poll::Ready(Ok(demand)),
+                NextStep::Input if self.client.is_eof => {
+                    return Poll::Ready(Ok(NextStep::Terminate));
+                }
+                NextStep::Input if self.client.fill(cx)? => {}
+                NextStep::Input => {
+                    return flushed.map_or_else(
+                        |close_reason| Poll::Ready(Err(close_reason.into())),
+                        |()| Poll::Pending,
+                    );
                 }
             }
         }
-        give_way(cx)
+        poll_yield(cx)
     }
 
     /// Ready when the backend is at rest, or the client has left.
@@ -176,111 +188,122 @@ impl Session {
         &mut self,
         cx: &mut Context<'_>,
         serial: &mut u64,
-        miss: &mut Option<Box<Miss>>,
-    ) -> Poll<Result<Demand, Failure>> {
-        let Self { client, conversation, seat, lease, charge, .. } = self;
+        miss: &mut Option<Box<CacheMiss>>,
+    ) -> Poll<Result<NextStep, SessionError>> {
+        let Self { client, protocol, handle, lease, charge, .. } = self;
         let Some(backend) = lease.as_mut().and_then(|lease| lease.backend.as_deref_mut()) else {
-            return Poll::Ready(Ok(Demand::Leave));
+            return Poll::Ready(Ok(NextStep::Terminate));
         };
-        let catalog = &seat.pool.database.catalog().0;
-        (std::mem::replace(serial, catalog.serial) != *serial)
-            .then(|| conversation.on_new_catalog());
-        for _ in 0..ROUNDS {
-            let demand = conversation.forward(
+        let catalog = &handle.pool.database.catalog().0;
+        (std::mem::replace(serial, catalog.version) != *serial).then(|| protocol.on_new_catalog());
+        for _ in 0..MAX_READS {
+            let demand = protocol.on_client_data(
                 &mut client.input,
-                &mut backend.mirror,
+                &mut backend.state,
                 catalog,
-                &mut backend.link.output,
+                &mut backend.conn.output,
             )?;
-            if demand == Demand::Leave || demand == Demand::Input && client.has_ended {
-                return Poll::Ready(Ok(Demand::Leave));
+            if demand == NextStep::Terminate || demand == NextStep::Input && client.is_eof {
+                return Poll::Ready(Ok(NextStep::Terminate));
             }
-            charge.set(conversation.held());
-            client.is_owed = conversation.is_owed();
+            charge.set(protocol.memory());
+            client.awaits_reply = protocol.awaits_reply();
             let flushed = client.flush(cx);
             // Nobody is to wait for a response that will not be kept, or for a slow reader.
             miss.iter_mut()
-                .filter(|_| !conversation.is_capturing() || !client.has_room())
-                .for_each(|miss| miss.flight = None);
+                .filter(|_| !protocol.is_capturing() || !client.has_room())
+                .for_each(|miss| miss.lock = None);
             let has_replied = backend
-                .link
-                .exchange(cx, client.has_room())
-                .map_err(|ending| lost(conversation, ending))?;
+                .conn
+                .flush_and_fill(cx, client.has_room())
+                .map_err(|close_reason| backend_lost(protocol, close_reason))?;
             if has_replied {
-                conversation
-                    .backward(&mut backend.link.input, &mut backend.mirror, &mut client.output)
+                protocol
+                    .on_backend_data(
+                        &mut backend.conn.input,
+                        &mut backend.state,
+                        &mut client.output,
+                    )
                     .map_err(malformed)?;
-                seat.pool
+                handle
+                    .pool
                     .database
-                    .on_write(conversation.take_written(), conversation.effects().changes_catalog);
+                    .on_write(protocol.take_written(), protocol.effects().changes_catalog);
             }
-            if backend.link.has_ended {
-                return Poll::Ready(Err(lost(
-                    conversation,
-                    Ending::new(Reason::Reset, Party::Target)
-                        .because("the database has ended the session"),
+            if backend.conn.is_eof {
+                return Poll::Ready(Err(backend_lost(
+                    protocol,
+                    CloseReason::new(CloseCode::Reset, Party::Target)
+                        .with_detail("the database has ended the session"),
                 )));
-            } else if conversation.is_at_rest() && backend.link.input.is_empty() {
-                return Poll::Ready(Ok(Demand::Backend));
+            } else if protocol.is_idle() && backend.conn.input.is_empty() {
+                return Poll::Ready(Ok(NextStep::Backend));
             }
             let may_read =
-                backend.link.has_room() && (demand == Demand::Input || client.is_hungry());
+                backend.conn.has_room() && (demand == NextStep::Input || client.wants_input());
             if !(may_read && client.fill(cx)? || has_replied) {
-                return flushed
-                    .map_or_else(|ending| Poll::Ready(Err(ending.into())), |()| Poll::Pending);
+                return flushed.map_or_else(
+                    |close_reason| Poll::Ready(Err(close_reason.into())),
+                    |()| Poll::Pending,
+                );
             }
         }
-        give_way(cx)
+        poll_yield(cx)
     }
 
     /// Tells the entry node that all has been answered, unless it knows.
-    fn rest(&mut self) {
+    fn report_idle(&mut self) {
         let consumed = self.client.received - self.client.input.len() as u64;
-        if self.notes > Notes::None
-            && self.conversation.is_open()
-            && std::mem::replace(&mut self.rested, consumed) != consumed
+        if self.pool_messages > PoolMessageLevel::None
+            && self.protocol.is_ready()
+            && std::mem::replace(&mut self.idle_offset, consumed) != consumed
         {
-            let context = Some(self.conversation.context).filter(|_| !self.conversation.is_pinned);
-            Note::Rest { consumed, context }.put(&mut self.client.output);
+            let context = Some(self.protocol.settings_digest).filter(|_| !self.protocol.is_pinned);
+            PoolMessage::Idle { consumed, context }.put(&mut self.client.output);
         }
     }
 
-    fn count(&self, permit: &Permit) {
+    fn record_bytes(&self, permit: &Permit) {
         let mut record = permit.record();
         (record.bytes_up, record.bytes_down) =
             (self.client.received, self.client.sent + self.client.output.len() as u64);
     }
 
     /// What it returns is to be closed, which rolls back whatever is open on its backend.
-    fn abandon(&mut self) -> Option<Lease> {
-        self.aim.backend.lock().take();
-        let (mut lease, effects) = (self.lease.take()?, self.conversation.effects());
-        self.seat.pool.database.on_write(effects.writes, effects.changes_catalog);
-        lease.unsettled = Some(effects.clone().into());
+    fn abort(&mut self) -> Option<BackendLease> {
+        self.cancel_target.backend.lock().take();
+        let mut lease = self.lease.take()?;
+        let effects = self.protocol.effects();
+        self.handle.pool.database.on_write(effects.writes, effects.changes_catalog);
+        lease.pending_effects = Some(effects.clone().into());
         lease
             .backend
             .iter_mut()
-            .for_each(|backend| self.conversation.leave(&mut backend.link.output));
+            .for_each(|backend| self.protocol.terminate(&mut backend.conn.output));
         Some(lease)
     }
 }
 
 /// Tells the entry node why, if the flow is closed from outside, which drops its task.
-struct Watch<'a>(&'a mut Session, &'a Permit);
+struct CloseGuard<'a>(&'a mut PooledSession, &'a Permit);
 
-impl Drop for Watch<'_> {
+impl Drop for CloseGuard<'_> {
     fn drop(&mut self) {
-        let ending = self.1.record().ending.clone();
-        ending.inspect(|ending| self.0.client.stream.close(ending));
+        let close_reason = self.1.record().close_reason.clone();
+        close_reason.inspect(|close_reason| self.0.client.stream.close(close_reason));
     }
 }
 
-impl Drop for Session {
+impl Drop for PooledSession {
     fn drop(&mut self) {
-        self.abandon();
+        self.abort();
     }
 }
 
-fn lost(conversation: &Conversation, ending: Ending) -> Failure {
-    if conversation.has_had_fatal { Failure::silent(ending) } else { ending.into() }
+fn backend_lost(conversation: &ProtocolState, close_reason: CloseReason) -> SessionError {
+    if conversation.has_had_fatal {
+        SessionError::silent(close_reason)
+    } else {
+        close_reason.into()
+    }
 }

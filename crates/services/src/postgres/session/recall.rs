@@ -3,102 +3,119 @@
 use std::time::Instant;
 
 use bytes::Buf;
-use farspan_logic::postgres::{Kept, Notes, key, names_a_moment};
-use farspan_wire::postgres::{Batch, Digest, Note};
+use farspan_postgres::proto::wire::{Digest, PoolMessage, QueryBatch};
+use farspan_postgres::proto::{CachedResult, PoolMessageLevel, cache_key, is_relative_time};
 use tokio::sync::watch;
 
-use super::Session;
-use crate::postgres::database::Flight;
-use crate::postgres::failure::Failure;
+use super::PooledSession;
+use crate::postgres::database::CacheLock;
+use crate::postgres::failure::SessionError;
 
 /// A request that was not found.
-pub(super) struct Miss {
+pub(super) struct CacheMiss {
     /// Another session is fetching the same.
     pub leader: Option<watch::Receiver<()>>,
-    pub flight: Option<Flight>,
+    pub lock: Option<CacheLock>,
     key: Digest,
     name: Vec<u8>,
     /// Once it is known to be safe. It lacks its response.
-    kept: Option<Kept>,
+    result: Option<CachedResult>,
 }
 
-impl Session {
+impl PooledSession {
     /// Returns whether it has answered the next request from memory.
-    pub(super) fn recall(&mut self, miss: &mut Option<Box<Miss>>) -> Result<bool, Failure> {
-        let Self { client, conversation, seat, notes, floor, .. } = self;
-        *floor = (*floor)
-            .max(conversation.written_ago.take().and_then(|ago| Instant::now().checked_sub(ago)));
+    pub(super) fn serve_cached(
+        &mut self,
+        miss: &mut Option<Box<CacheMiss>>,
+    ) -> Result<bool, SessionError> {
+        let Self { client, protocol, handle, pool_messages, cache_not_before, .. } = self;
+        *cache_not_before = (*cache_not_before)
+            .max(protocol.written_ago.take().and_then(|ago| Instant::now().checked_sub(ago)));
         let Some((ttl, batch)) =
-            seat.terms.ttl.and_then(|ttl| Some((ttl, Batch::find(&client.input)?)))
+            handle.options.ttl.and_then(|ttl| Some((ttl, QueryBatch::peek(&client.input)?)))
         else {
             return Ok(false);
         };
-        let identity = batch.query.is_none().then(|| conversation.identity(batch.name).0).flatten();
-        let Some(key) = key(&seat.pool.key, &conversation.context, &batch, identity) else {
+        let identity = batch.query.is_none().then(|| protocol.identity(batch.name).0).flatten();
+        let Some(key) = cache_key(&handle.pool.key, &protocol.settings_digest, &batch, identity)
+        else {
             return Ok(false);
         };
-        let (database, length) = (&seat.pool.database, batch.length);
-        if let Some(kept) = database.get(&key, floor.map_or(ttl, |floor| ttl.min(floor.elapsed())))
+        let database = &handle.pool.database;
+        let length = batch.length;
+        if let Some(kept) =
+            database.get(&key, cache_not_before.map_or(ttl, |floor| ttl.min(floor.elapsed())))
         {
-            conversation.assume(&batch, kept.shape, &mut client.output)?;
+            protocol.apply_batch(&batch, kept.shape, &mut client.output)?;
             client.output.extend_from_slice(&kept.response);
             client.input.advance(length);
-            put_note(key, &kept, *notes, &mut client.output);
+            put_cacheable(key, &kept, *pool_messages, &mut client.output);
             return Ok(true);
-        } else if !batch.parameters.iter().flatten().flatten().any(|value| names_a_moment(value)) {
+        } else if !batch.parameters.iter().flatten().flatten().any(|value| is_relative_time(value))
+        {
             let catalog = database.catalog().0;
-            let is_safe = catalog.serial != 0
-                && conversation.preview(&client.input, &catalog).reads.is_some();
-            let (flight, leader) = match is_safe.then(|| database.fetch(key)) {
+            let is_safe = catalog.version != 0
+                && protocol.analyze_next(&client.input, &catalog).reads.is_some();
+            let (lock, leader) = match is_safe.then(|| database.lock_key(key)) {
                 Some(Err(leader)) => (None, Some(leader)),
                 flight => (flight.and_then(Result::ok), None),
             };
-            *miss = Some(Miss { leader, flight, key, name: batch.name.into(), kept: None }.into());
+            *miss =
+                Some(CacheMiss { leader, lock, key, name: batch.name.into(), result: None }.into());
         }
         Ok(false)
     }
 
     /// Starts a turn on the backend that it has, and returns the serial of the catalog.
-    pub(super) fn begin(&mut self, miss: &mut Option<Box<Miss>>) -> u64 {
-        let (catalog, stamp) = self.seat.pool.database.catalog();
+    pub(super) fn begin_turn(&mut self, miss: &mut Option<Box<CacheMiss>>) -> u64 {
+        let (catalog, epoch) = self.handle.pool.database.catalog();
         if let Some(backend) = self.lease.as_mut().and_then(|lease| lease.backend.as_deref_mut()) {
-            *self.aim.backend.lock() = Some(backend.handle.clone());
-            self.conversation.begin_turn(
+            *self.cancel_target.backend.lock() = Some(backend.handle.clone());
+            self.protocol.begin_turn(
                 &self.client.input,
                 &catalog,
-                &mut backend.mirror,
-                &mut backend.link.output,
+                &mut backend.state,
+                &mut backend.conn.output,
             );
         }
-        if let (Some(miss), Some(ttl), 1..) = (miss, self.seat.terms.ttl, catalog.serial)
-            && let Some(reads) = self.conversation.preview(&self.client.input, &catalog).reads
+        if let (Some(miss), Some(ttl), 1..) = (miss, self.handle.options.ttl, catalog.version)
+            && let Some(reads) = self.protocol.analyze_next(&self.client.input, &catalog).reads
         {
-            miss.kept = Some(Kept {
+            miss.result = Some(CachedResult {
                 response: Default::default(),
                 reads,
                 shape: None,
-                stamp,
-                born: Instant::now(),
+                epoch,
+                created: Instant::now(),
                 ttl,
             });
-            self.conversation.capture();
+            self.protocol.capture();
         }
-        catalog.serial
+        catalog.version
     }
 
-    pub(super) fn keep(&mut self, Miss { key, name, kept, flight: _flight, .. }: Miss) {
-        if let (Some(kept), Some(response)) = (kept, self.conversation.take_capture()) {
-            let kept = Kept {
+    pub(super) fn store_result(
+        &mut self,
+        CacheMiss { key, name, result, lock: _flight, .. }: CacheMiss,
+    ) {
+        if let (Some(kept), Some(response)) = (result, self.protocol.take_capture()) {
+            let kept = CachedResult {
                 response: response.into_boxed_slice().into(),
-                shape: self.conversation.identity(&name).1,
+                shape: self.protocol.identity(&name).1,
                 ..kept
             };
-            put_note(key, &kept, self.notes, &mut self.client.output);
-            self.seat.pool.database.keep(key, kept);
+            put_cacheable(key, &kept, self.pool_messages, &mut self.client.output);
+            self.handle.pool.database.insert(key, kept);
         }
     }
 }
 
-fn put_note(key: Digest, &Kept { reads, shape, born, .. }: &Kept, notes: Notes, out: &mut Vec<u8>) {
-    (notes == Notes::All).then(|| Note::Kept { key, reads, age: born.elapsed(), shape }.put(out));
+fn put_cacheable(
+    key: Digest,
+    &CachedResult { reads, shape, created, .. }: &CachedResult,
+    notes: PoolMessageLevel,
+    out: &mut Vec<u8>,
+) {
+    (notes == PoolMessageLevel::All)
+        .then(|| PoolMessage::Cacheable { key, reads, age: created.elapsed(), shape }.put(out));
 }

@@ -3,99 +3,102 @@
 use std::sync::Arc;
 
 use farspan_flow::Permit;
-use farspan_logic::postgres::{Effects, Greetings};
-use farspan_wire::postgres::request::Terms;
+use farspan_postgres::proto::wire::request::PoolOptions;
+use farspan_postgres::proto::{Effects, ServerParamsCache};
 
-use crate::postgres::backend::{Approach, Backend};
-use crate::postgres::database::CATALOG_LIFE;
-use crate::postgres::failure::Failure;
-use crate::postgres::pool::{Lease, Needs, Pool};
+use crate::postgres::backend::{Backend, BackendConnector};
+use crate::postgres::database::CATALOG_TTL;
+use crate::postgres::failure::SessionError;
+use crate::postgres::pool::{BackendLease, BackendPool, Requirements};
 
 /// What a session asks of its pool with.
-pub(in crate::postgres) struct Seat {
-    pub pool: Arc<Pool>,
-    pub approach: Approach,
-    pub terms: Terms,
-    pub needs: Needs,
+pub(in crate::postgres) struct PoolHandle {
+    pub pool: Arc<BackendPool>,
+    pub connector: BackendConnector,
+    pub options: PoolOptions,
+    pub needs: Requirements,
 }
 
-impl Seat {
+impl PoolHandle {
     /// The ParameterStatus messages for a new session. Clients choose among servers by them, so
     /// they come from a backend that has just answered, unless every backend is busy.
-    pub async fn greeting(&self, permit: &Permit) -> Result<Arc<[u8]>, Failure> {
+    pub async fn server_params(&self, permit: &Permit) -> Result<Arc<[u8]>, SessionError> {
         let mut lease = match self.pool.try_lease(&self.needs) {
             Some(lease) => lease,
-            None => match self.pool.greeting(&self.needs.settings) {
+            None => match self.pool.server_params(&self.needs.settings) {
                 Some((greeting, address)) => {
-                    self.approach.approve(permit, address)?;
+                    self.connector.authorize(permit, address)?;
                     return Ok(greeting);
                 }
-                None => self.pool.lease(&self.needs, self.terms.queue_timeout).await?,
+                None => self.pool.lease(&self.needs, self.options.queue_timeout).await?,
             },
         };
         lease.ping().await;
-        self.greet_from(permit, lease).await
+        self.params_from(permit, lease).await
     }
 
     /// The same, and if a backend is free it does now what the next client would have to wait for.
-    pub async fn warm(&self, permit: &Permit) -> Result<Arc<[u8]>, Failure> {
+    pub async fn warm(&self, permit: &Permit) -> Result<Arc<[u8]>, SessionError> {
         let Some(mut lease) = self.pool.try_lease(&self.needs) else {
-            return self.greeting(permit).await;
+            return self.server_params(permit).await;
         };
         lease.ping().await;
         // The login comes first, so that one which fails holds up nobody's reading of the catalog.
         if lease.backend.is_none() {
-            lease.make_ready(&self.approach, &self.needs).await?;
+            lease.prepare(&self.connector, &self.needs).await?;
         }
         let no_statement = Effects::default();
         if let Some(reading) =
-            self.pool.database.start_reading(&no_statement, CATALOG_LIFE / 2).await
+            self.pool.database.start_refresh(&no_statement, CATALOG_TTL / 2).await
         {
-            lease.read_catalog(&self.approach, &self.needs, reading).await?;
+            lease.read_catalog(&self.connector, &self.needs, reading).await?;
         }
-        self.greet_from(permit, lease).await
+        self.params_from(permit, lease).await
     }
 
     /// `effects` are those of the first statement to come. If that `is_begin`, a backend that may
     /// suit the statement after it is returned as it is.
-    pub(super) async fn borrow(
+    pub(super) async fn acquire(
         &self,
         permit: &Permit,
-        lease: Option<Lease>,
+        lease: Option<BackendLease>,
         effects: &Effects,
         is_begin: bool,
-    ) -> Result<Lease, Failure> {
-        let Self { pool, approach, terms, needs } = self;
+    ) -> Result<BackendLease, SessionError> {
+        let Self { pool, connector, options, needs } = self;
         let mut lease = match lease {
             Some(lease) => lease,
-            None => pool.lease(needs, terms.queue_timeout).await?,
+            None => pool.lease(needs, options.queue_timeout).await?,
         };
-        if let Some(reading) = pool.database.start_reading(effects, CATALOG_LIFE).await {
-            Box::pin(lease.read_catalog(approach, needs, reading)).await?;
+        if let Some(reading) = pool.database.start_refresh(effects, CATALOG_TTL).await {
+            Box::pin(lease.read_catalog(connector, needs, reading)).await?;
         }
-        let is_undecided =
-            |it: &Backend| is_begin && needs.may_be_suited_by(it) && !needs.is_suited_by(it);
+        let is_undecided = |it: &Backend| is_begin && needs.may_match(it) && !needs.matches(it);
         if !lease.is_ready(needs) && !lease.backend.as_deref().is_some_and(is_undecided) {
-            Box::pin(lease.make_ready(approach, needs)).await?;
+            Box::pin(lease.prepare(connector, needs)).await?;
         }
-        approach.approve(permit, lease.backend.as_ref().and_then(|it| it.handle.address))?;
+        connector.authorize(permit, lease.backend.as_ref().and_then(|it| it.handle.address))?;
         Ok(lease)
     }
 
     /// The backend of `lease` has just answered, if it has one.
-    async fn greet_from(&self, permit: &Permit, mut lease: Lease) -> Result<Arc<[u8]>, Failure> {
+    async fn params_from(
+        &self,
+        permit: &Permit,
+        mut lease: BackendLease,
+    ) -> Result<Arc<[u8]>, SessionError> {
         // A backend that suits some client is not replaced for the sake of a greeting.
-        if lease.backend.as_ref().is_some_and(|it| !self.needs.is_suited_by(it))
-            && let Some((greeting, address)) = self.pool.greeting(&self.needs.settings)
+        if lease.backend.as_ref().is_some_and(|it| !self.needs.matches(it))
+            && let Some((greeting, address)) = self.pool.server_params(&self.needs.settings)
         {
-            lease.put_back();
-            self.approach.approve(permit, address)?;
+            lease.release_unused();
+            self.connector.authorize(permit, address)?;
             return Ok(greeting);
         }
-        let backend = lease.make_ready(&self.approach, &self.needs).await?;
-        self.approach.approve(permit, backend.handle.address)?;
-        let greeting = Greetings::compose(&backend.mirror.reported);
-        self.pool.remember(&self.needs.settings, &greeting);
+        let backend = lease.prepare(&self.connector, &self.needs).await?;
+        self.connector.authorize(permit, backend.handle.address)?;
+        let greeting = ServerParamsCache::encode(&backend.state.reported);
+        self.pool.cache_params(&self.needs.settings, &greeting);
         lease.release(self.needs.session);
         Ok(greeting)
     }

@@ -1,38 +1,38 @@
 //! What a VPN needs of its host and of its rules. farspan changes neither forwarding nor the firewall.
 
-use farspan_config::{Proxy, Role, Service};
-use farspan_model::{Clearance, Host, is_public, overlap};
+use farspan_config::{KindConfig, ProxyConfig, ServiceConfig};
+use farspan_model::{DialPolicy, Host, is_public, overlap};
 use ipnet::IpNet;
 
 #[derive(Default)]
-pub struct Advice {
+pub struct VpnAdvice {
     /// What is known to stop packets.
     pub warnings: Vec<String>,
     /// What cannot be checked from here.
     pub notes: Vec<String>,
 }
 
-impl Advice {
-    pub fn on(service: &Service) -> Self {
-        let Role::Proxy(plan) = &service.role else { return Self::default() };
-        let (Self { warnings, notes }, named) =
-            (Self::on_proxy(plan), |text| format!("service {}: {text}", service.name));
+impl VpnAdvice {
+    pub fn for_service(service: &ServiceConfig) -> Self {
+        let KindConfig::Proxy(config) = &service.kind else { return Self::default() };
+        let Self { warnings, notes } = Self::for_proxy(config);
+        let named = |text| format!("service {}: {text}", service.name);
         Self {
             warnings: warnings.into_iter().map(named).collect(),
             notes: notes.into_iter().map(named).collect(),
         }
     }
 
-    fn on_proxy(plan: &Proxy) -> Self {
+    fn for_proxy(config: &ProxyConfig) -> Self {
         let mut advice = Self::default();
-        let Some(vpn) = &plan.vpn else { return advice };
-        let clearance = Clearance::on([&plan.policy], &Host::Ip([0; 4].into()), None);
+        let Some(vpn) = &config.vpn else { return advice };
+        let dial_policy = DialPolicy::for_host([&config.policy], &Host::Ip([0; 4].into()), None);
         for route in &vpn.routes {
             let may_be_public = route.prefix_len() < 7
                 || is_public(route.network())
                 || is_public(route.broadcast());
-            let is_open = clearance.allowed.iter().all(|grant| {
-                (grant.public || plan.is_watching) && may_be_public
+            let is_open = dial_policy.allowed.iter().all(|grant| {
+                (grant.public || config.is_watch_mode) && may_be_public
                     || grant.prefixes.iter().any(|it| overlap(it, *route).is_some())
             });
             if !is_open {
@@ -50,7 +50,8 @@ impl Advice {
                     && !pool.contains(route)
                     && !own.iter().any(|&ip| *route == ip.into())
             };
-            let (leaves, dev) = (vpn.routes.iter().any(is_beyond), &vpn.device);
+            let leaves = vpn.routes.iter().any(is_beyond);
+            let dev = &vpn.device;
             let is_forwarding = std::fs::read(format!("/proc/sys/{}", switch.replace('.', "/")))
                 .is_ok_and(|it| !it.starts_with(b"0"));
             if (leaves || vpn.client_to_client) && !is_forwarding {

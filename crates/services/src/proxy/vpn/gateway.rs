@@ -10,14 +10,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::*;
-use farspan_config::Vpn;
-use farspan_flow::{Account, Budget};
-use farspan_logic::leases::{Lease, Leases};
-use farspan_model::{DropCause, Ending, Party, Reason};
-use farspan_transport::Cores;
-use farspan_transport::http::Capsules;
-use farspan_transport::tun::{Device, Outlet};
-use farspan_wire::ip::segment::Bundle;
+use farspan_config::VpnConfig;
+use farspan_flow::{Budget, ServiceState};
+use farspan_http::MasqueTunnel;
+use farspan_model::{CloseCode, CloseReason, DropCause, Party};
+use farspan_net::Runtimes;
+use farspan_vpn::proto::ip::segment::GsoPacket;
+use farspan_vpn::proto::leases::{AddressLease, LeaseTable};
+use farspan_vpn::tun::{TunDevice, TunEndpoint};
 use http::HeaderValue;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
@@ -25,53 +25,53 @@ use tokio::sync::Notify;
 use tokio::task::{JoinSet, spawn_blocking};
 use tracing::{error, warn};
 
-use super::pool::Pool;
+use super::pool::AddressPool;
 
 /// Between two writes of the leases.
-const SAVE_PAUSE: Duration = Duration::from_millis(100);
+const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A tunnel that has been told to end is gone within one pause, unless its thread is busy.
-const DISPLACE_PAUSE: Duration = Duration::from_millis(2);
-const DISPLACE_TRIES: usize = 100;
+const EVICT_INTERVAL: Duration = Duration::from_millis(2);
+const EVICT_ATTEMPTS: usize = 100;
 
 /// What a node gives a gateway.
-pub(crate) struct Grounds<'a> {
+pub(crate) struct GatewayContext<'a> {
     pub state_dir: &'a Path,
-    pub cores: &'a Cores,
+    pub runtimes: &'a Runtimes,
     /// An earlier worker may have the device.
-    pub has_elders: bool,
+    pub has_old_workers: bool,
 }
 
-pub(crate) struct Gateway {
-    account: Arc<Account>,
-    cores: Cores,
+pub(crate) struct VpnGateway {
+    state: Arc<ServiceState>,
+    runtimes: Runtimes,
     file: PathBuf,
-    table: RwLock<Table>,
-    leases: Mutex<Leases>,
+    table: RwLock<TunnelTable>,
+    leases: Mutex<LeaseTable>,
     unsaved: Notify,
-    trouble: Mutex<Option<Ending>>,
+    last_error: Mutex<Option<CloseReason>>,
 }
 
-struct Table {
-    plan: Arc<Vpn>,
+struct TunnelTable {
+    config: Arc<VpnConfig>,
     /// Until it is closed.
-    device: Result<Arc<Device>, Ending>,
+    device: Result<Arc<TunDevice>, CloseReason>,
     tasks: JoinSet<()>,
     /// By their places.
-    outlets: HashMap<usize, Outlet>,
+    endpoints: HashMap<usize, TunEndpoint>,
 }
 
 /// Whom a lease is for.
-pub(super) struct Holder {
+pub(super) struct LeaseOwner {
     user: Arc<str>,
     device: Option<Arc<str>>,
 }
 
 /// One tunnel's hold on its place.
-pub(super) struct Tenancy {
-    gateway: Arc<Gateway>,
-    pub place: usize,
-    outlet: Option<Outlet>,
+pub(super) struct LeaseGuard {
+    gateway: Arc<VpnGateway>,
+    pub index: usize,
+    endpoint: Option<TunEndpoint>,
 }
 
 /// Its JSON form is public.
@@ -84,165 +84,170 @@ pub struct VpnStatus {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Stored {
-    leases: Vec<Lease>,
+struct StoredLeases {
+    leases: Vec<AddressLease>,
 }
 
-impl Gateway {
+impl VpnGateway {
     /// `earlier` itself if it has the same device. A new one carries nothing until it is started.
-    pub fn for_plan(
-        plan: &Arc<Vpn>,
-        account: &Arc<Account>,
-        grounds: &Grounds<'_>,
-        earlier: Option<&Arc<Self>>,
+    pub fn for_config(
+        config: &Arc<VpnConfig>,
+        account: &Arc<ServiceState>,
+        grounds: &GatewayContext<'_>,
+        previous: Option<&Arc<Self>>,
     ) -> Result<Arc<Self>> {
-        let held = earlier
+        let held = previous
             .and_then(|it| it.table.read().device.clone().ok())
-            .filter(|it| it.name() == plan.device);
+            .filter(|it| it.name() == config.device);
         let device = held.clone().map_or_else(
-            || Device::open(&plan.device, grounds.cores.count(), !grounds.has_elders),
+            || TunDevice::open(&config.device, grounds.runtimes.count(), !grounds.has_old_workers),
             Ok,
         )?;
         ensure!(
-            device.has_ipv6() || plan.pools.iter().all(|it| it.addr().is_ipv4()),
+            device.has_ipv6() || config.pools.iter().all(|it| it.addr().is_ipv4()),
             "its `pool` has IPv6, which is off on this host; remove that prefix, or run `sysctl -w net.ipv6.conf.all.disable_ipv6=0`"
         );
-        if let Some(same) = held.and(earlier) {
+        if let Some(same) = held.and(previous) {
             return Ok(same.clone());
         }
         let file = grounds.state_dir.join(format!("vpn/{}.json", account.name));
-        let Stored { leases } = farspan_store::read_json(&file)?.unwrap_or_default();
+        let StoredLeases { leases } = farspan_state::read_json(&file)?.unwrap_or_default();
         // An earlier worker's device must stay as it is, until this one is sure to take over.
-        if !grounds.has_elders {
-            configure(&device, plan)?;
+        if !grounds.has_old_workers {
+            configure(&device, config)?;
         }
-        let table = Table {
-            plan: plan.clone(),
+        let table = TunnelTable {
+            config: config.clone(),
             device: Ok(device),
             tasks: JoinSet::new(),
-            outlets: HashMap::new(),
+            endpoints: HashMap::new(),
         };
         Ok(Arc::new(Self {
-            account: account.clone(),
-            cores: grounds.cores.clone(),
+            state: account.clone(),
+            runtimes: grounds.runtimes.clone(),
             file,
             table: table.into(),
-            leases: Leases::restore(leases).into(),
+            leases: LeaseTable::restore(leases).into(),
             unsaved: Notify::new(),
-            trouble: None.into(),
+            last_error: None.into(),
         }))
     }
 
-    pub fn start(self: &Arc<Self>, plan: &Arc<Vpn>) {
-        let Table { plan: own, device: Ok(device), tasks, .. } = &mut *self.table.write() else {
+    pub fn start(self: &Arc<Self>, config: &Arc<VpnConfig>) {
+        let TunnelTable { config: own, device: Ok(device), tasks, .. } = &mut *self.table.write()
+        else {
             return;
         };
-        *self.trouble.lock() = configure(device, plan).err().map(|error| self.fault(&error));
-        *own = plan.clone();
+        *self.last_error.lock() =
+            configure(device, config).err().map(|error| self.log_error(&error));
+        *own = config.clone();
         if !tasks.is_empty() {
             return;
         }
-        for (queue, core) in self.cores.each().take(device.queues()).enumerate() {
-            let (reader, watcher) = (self.clone(), self.clone());
-            let read =
-                device.read(queue, self.account.clone(), move |bundle| reader.deliver(bundle));
+        for (queue, core) in self.runtimes.iter().take(device.queues()).enumerate() {
+            let reader = self.clone();
+            let watcher = self.clone();
+            let read = device.read(queue, self.state.clone(), move |bundle| reader.deliver(bundle));
             tasks.spawn_on(async move { watcher.fail(&read.await) }, core);
         }
         tasks.spawn(self.clone().save());
     }
 
     /// Ends every tunnel, and lets go of the device.
-    pub fn close(&self, ending: &Ending) {
+    pub fn close(&self, close_reason: &CloseReason) {
         let mut table = self.table.write();
-        table.outlets.drain().for_each(|(_, outlet)| outlet.end(ending.clone()));
-        (table.device, table.tasks) = (Err(ending.clone()), JoinSet::new());
+        table.endpoints.drain().for_each(|(_, outlet)| outlet.abort(close_reason.clone()));
+        (table.device, table.tasks) = (Err(close_reason.clone()), JoinSet::new());
     }
 
-    pub fn trouble(&self) -> Option<Ending> {
-        self.trouble.lock().clone()
+    pub fn last_error(&self) -> Option<CloseReason> {
+        self.last_error.lock().clone()
     }
 
     pub fn status(&self) -> VpnStatus {
-        let Table { plan, outlets, .. } = &*self.table.read();
+        let TunnelTable { config, endpoints, .. } = &*self.table.read();
         VpnStatus {
-            dev: plan.device.clone(),
-            tunnels: outlets.len(),
-            capacity: Pool(&plan.pools).capacity(),
+            dev: config.device.clone(),
+            tunnels: endpoints.len(),
+            capacity: AddressPool(&config.pools).capacity(),
         }
     }
 
     /// Ends the tunnel that this machine has left behind, which would count against its limits.
-    pub(super) async fn displace(&self, Holder { user, device }: &Holder) {
-        for _ in 0..DISPLACE_TRIES {
+    pub(super) async fn evict(&self, LeaseOwner { user, device }: &LeaseOwner) {
+        for _ in 0..EVICT_ATTEMPTS {
             let Some(place) =
                 device.as_ref().and_then(|device| self.leases.lock().held_by(user, device))
             else {
                 return;
             };
-            self.table.read().outlets.get(&place).inspect(|earlier| earlier.end(displaced()));
-            tokio::time::sleep(DISPLACE_PAUSE).await;
+            self.table.read().endpoints.get(&place).inspect(|previous| previous.abort(evicted()));
+            tokio::time::sleep(EVICT_INTERVAL).await;
         }
     }
 
     pub(super) fn lease(
         self: &Arc<Self>,
-        Holder { user, device }: &Holder,
-    ) -> Result<Tenancy, Ending> {
-        let Table { plan, device: own, .. } = &*self.table.read();
-        own.as_ref().map_err(Ending::clone)?;
-        let capacity = Pool(&plan.pools).capacity();
-        let taken = self.leases.lock().take(user, device.as_ref(), capacity).ok_or_else(|| {
-            Ending::new(Reason::OutOfAddresses, Party::Node).because(format_args!(
+        LeaseOwner { user, device }: &LeaseOwner,
+    ) -> Result<LeaseGuard, CloseReason> {
+        let TunnelTable { config, device: own, .. } = &*self.table.read();
+        own.as_ref().map_err(CloseReason::clone)?;
+        let capacity = AddressPool(&config.pools).capacity();
+        let taken = self.leases.lock().allocate(user, device.as_ref(), capacity).ok_or_else(|| {
+            CloseReason::new(CloseCode::OutOfAddresses, Party::Node).with_detail(format_args!(
                 "all {capacity} addresses of the VPN's pool are in use; widen `pool` in the proxy's `vpn`, or end a tunnel with `farspan flows --close`"))
         })?;
         if taken.is_new {
             self.unsaved.notify_one();
         }
-        Ok(Tenancy { gateway: self.clone(), place: taken.place, outlet: None })
+        Ok(LeaseGuard { gateway: self.clone(), index: taken.index, endpoint: None })
     }
 
     /// No ICMP tells that a client is away, since it may be only between two tunnels.
-    fn deliver(&self, bundle: Bundle<'_>) {
-        let Table { plan, outlets, .. } = &*self.table.read();
-        match Pool(&plan.pools)
-            .place(bundle.packet.destination)
-            .and_then(|place| outlets.get(&place))
+    fn deliver(&self, bundle: GsoPacket<'_>) {
+        let TunnelTable { config, endpoints, .. } = &*self.table.read();
+        match AddressPool(&config.pools)
+            .index_of(bundle.packet.destination)
+            .and_then(|place| endpoints.get(&place))
         {
             Some(outlet) => outlet.deliver(bundle),
 
-            None => self.account.count_drops(DropCause::NoRoute, bundle.count() as u64),
+            None => self.state.count_drops(DropCause::NoRoute, bundle.count() as u64),
         }
     }
 
     async fn save(self: Arc<Self>) {
         loop {
             self.unsaved.notified().await;
-            let (file, leases) = (self.file.clone(), self.leases.lock().all().to_vec());
+            let file = self.file.clone();
+            let leases = self.leases.lock().all().to_vec();
             if let Ok(Err(error)) =
-                spawn_blocking(move || farspan_store::write_json(&file, &Stored { leases })).await
+                spawn_blocking(move || farspan_state::write_json(&file, &StoredLeases { leases }))
+                    .await
             {
                 warn!(
                     "service {}: its clients may get other addresses after a restart: {error:#}",
-                    self.account.name
+                    self.state.name
                 );
             }
-            tokio::time::sleep(SAVE_PAUSE).await;
+            tokio::time::sleep(SAVE_INTERVAL).await;
         }
     }
 
     fn fail(&self, error: &anyhow::Error) {
-        let ending = self.fault(&anyhow::anyhow!("{error}; `farspan reload` makes it again"));
-        self.close(&ending);
-        *self.trouble.lock() = Some(ending);
+        let close_reason =
+            self.log_error(&anyhow::anyhow!("{error}; `farspan reload` makes it again"));
+        self.close(&close_reason);
+        *self.last_error.lock() = Some(close_reason);
     }
 
-    fn fault(&self, error: &anyhow::Error) -> Ending {
-        error!("service {}: {error:#}", self.account.name);
-        Ending::new(Reason::IoError, Party::Node).because(format_args!("{error:#}"))
+    fn log_error(&self, error: &anyhow::Error) -> CloseReason {
+        error!("service {}: {error:#}", self.state.name);
+        CloseReason::new(CloseCode::IoError, Party::Node).with_detail(format_args!("{error:#}"))
     }
 }
 
-impl Holder {
+impl LeaseOwner {
     pub fn new(user: Option<&str>, device: Option<&HeaderValue>, client: IpAddr) -> Self {
         // A hash, so that the file is no means to claim an address.
         let device: Option<Arc<str>> = device.map(|it| {
@@ -254,37 +259,42 @@ impl Holder {
     }
 }
 
-impl Tenancy {
+impl LeaseGuard {
     /// Has the place's packets go to `tunnel`, and ends the one that has had them.
-    pub fn attach(&mut self, tunnel: Capsules, budget: &Budget) -> Result<Outlet, Ending> {
+    pub fn attach(
+        &mut self,
+        tunnel: MasqueTunnel,
+        budget: &Budget,
+    ) -> Result<TunEndpoint, CloseReason> {
         let mut table = self.gateway.table.write();
-        let outlet = Outlet::new(table.device.clone()?, tunnel, Party::Target, budget);
-        if let Some(earlier) = table.outlets.insert(self.place, outlet.clone()) {
-            earlier.end(displaced());
+        let outlet = TunEndpoint::new(table.device.clone()?, tunnel, Party::Target, budget);
+        if let Some(previous) = table.endpoints.insert(self.index, outlet.clone()) {
+            previous.abort(evicted());
         }
-        Ok(self.outlet.insert(outlet).clone())
+        Ok(self.endpoint.insert(outlet).clone())
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        let outlets = &mut self.gateway.table.write().outlets;
+        let outlets = &mut self.gateway.table.write().endpoints;
         if outlets
-            .get(&self.place)
-            .zip(self.outlet.as_ref())
-            .is_some_and(|(held, own)| held.is(own))
+            .get(&self.index)
+            .zip(self.endpoint.as_ref())
+            .is_some_and(|(held, own)| held.ptr_eq(own))
         {
-            outlets.remove(&self.place);
+            outlets.remove(&self.index);
         }
-        self.gateway.leases.lock().release(self.place);
+        self.gateway.leases.lock().release(self.index);
     }
 }
 
-fn displaced() -> Ending {
-    Ending::new(Reason::Closed, Party::Client).because("its machine has opened another tunnel")
+fn evicted() -> CloseReason {
+    CloseReason::new(CloseCode::Closed, Party::Client)
+        .with_detail("its machine has opened another tunnel")
 }
 
-fn configure(device: &Device, plan: &Vpn) -> Result<()> {
-    device.set_offloads(plan.has_offloads);
-    device.configure(&Pool(&plan.pools).gateways(), BTreeSet::new())
+fn configure(device: &TunDevice, config: &VpnConfig) -> Result<()> {
+    device.set_offloads(config.has_offloads);
+    device.configure(&AddressPool(&config.pools).gateways(), BTreeSet::new())
 }

@@ -11,116 +11,125 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use advice::Advice;
+pub use advice::VpnAdvice;
 use farspan_flow::Permit;
-use farspan_model::{Ending, Party, Protocol, Reach, Reason, Routes, Scope, Target, overlap};
-use farspan_transport::http::Capsules;
-use farspan_transport::tun::Sieve;
-use farspan_wire::ip::notice::Notice;
+use farspan_http::MasqueTunnel;
+use farspan_http::proto::connect_ip::IpCapsule;
+use farspan_model::{
+    CloseCode, CloseReason, IpRoutes, Party, Protocol, ScopeTarget, Target, TunnelScope, overlap,
+};
+use farspan_vpn::tun::PacketFilter;
 pub use gateway::VpnStatus;
-pub(crate) use gateway::{Gateway, Grounds};
-use gateway::{Holder, Tenancy};
+pub(crate) use gateway::{GatewayContext, VpnGateway};
+use gateway::{LeaseGuard, LeaseOwner};
 use http::HeaderValue;
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use policy::Judge;
-use pool::Pool;
+use policy::PacketAuthorizer;
+use pool::AddressPool;
 
-use super::Desk;
-use super::charter::Charter;
+use super::ProxyState;
+use super::charter::ProxyRules;
 use crate::login::LoginAttempt;
 
 /// What a client asks for.
-pub(super) struct Wish<'a> {
+pub(super) struct IpTunnelRequest<'a> {
     pub login: Option<&'a LoginAttempt>,
     /// An error is told only to a client that may use the proxy.
-    pub scope: Result<Scope, Ending>,
+    pub scope: Result<TunnelScope, CloseReason>,
     pub device: Option<&'a HeaderValue>,
 }
 
 /// A request that has been granted.
-pub(super) struct Tunnel {
-    tenancy: Tenancy,
-    bounds: Bounds,
+pub(super) struct IpTunnel {
+    lease: LeaseGuard,
+    limits: TunnelLimits,
     /// What it was granted by.
-    charter: Arc<Charter>,
+    rules: Arc<ProxyRules>,
 }
 
 /// What a tunnel is limited to, whatever the rules.
 #[derive(Clone)]
-struct Bounds {
-    scope: Scope,
+struct TunnelLimits {
+    scope: TunnelScope,
     /// The scope's addresses. A name is looked up once.
-    reach: Vec<IpNet>,
+    prefixes: Vec<IpNet>,
     user: Option<Arc<String>>,
     would_refuse: Arc<AtomicBool>,
 }
 
-impl Desk {
-    pub async fn grant_tunnel(
+impl ProxyState {
+    pub async fn open_ip_tunnel(
         &self,
         permit: &mut Permit,
-        wish: Wish<'_>,
-    ) -> Result<Tunnel, Ending> {
-        let (charter, client) = (self.charter_for(permit)?, permit.record().client.ip());
+        wish: IpTunnelRequest<'_>,
+    ) -> Result<IpTunnel, CloseReason> {
+        let rules = self.rules_for(permit)?;
+        let client = permit.record().client.ip();
         permit.record().target =
             wish.scope.clone().ok().map(|it| Target::Network(it.into()).into());
-        let user = charter.users.identify(wish.login, client).await;
+        let user = rules.users.authenticate(wish.login, client).await;
         let holder =
-            user.map(|user| Holder::new(user.map(|it| it.name.as_str()), wish.device, client));
-        if let (Ok(holder), Some(gateway)) = (&holder, &charter.gateway) {
-            gateway.displace(holder).await;
+            user.map(|user| LeaseOwner::new(user.map(|it| it.name.as_str()), wish.device, client));
+        if let (Ok(holder), Some(gateway)) = (&holder, &rules.gateway) {
+            gateway.evict(holder).await;
         }
         // A client that is past its limits must not learn whether it has guessed right.
         permit.admit()?;
         let holder = holder?;
-        let user = charter.admit(permit, wish.login).await?.map(|user| user.name.clone());
-        let (scope, gateway) = (wish.scope?, charter.gateway.as_ref().ok_or_else(no_vpn)?);
-        let mut bounds = Bounds { scope, reach: Vec::new(), user, would_refuse: Arc::default() };
-        bounds.reach = match &bounds.scope.reach {
-            Reach::Any => vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())],
-            Reach::Prefix(prefix) => vec![*prefix],
-            Reach::Name(name) => Judge::new(&charter, &bounds)?.resolve(name).await?,
+        let user = rules.admit(permit, wish.login).await?.map(|user| user.name.clone());
+        let scope = wish.scope?;
+        let gateway = rules.gateway.as_ref().ok_or_else(no_vpn)?;
+        let mut limits =
+            TunnelLimits { scope, prefixes: Vec::new(), user, would_refuse: Arc::default() };
+        limits.prefixes = match &limits.scope.target {
+            ScopeTarget::Any => vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())],
+            ScopeTarget::Prefix(prefix) => vec![*prefix],
+            ScopeTarget::Name(name) => {
+                PacketAuthorizer::new(&rules, &limits)?.resolve(name).await?
+            }
         };
-        if bounds.scope.reach != Reach::Any && bounds.routes(&charter)?.spans().is_empty() {
-            return Err(denial(&bounds.scope.reach));
+        if limits.scope.target != ScopeTarget::Any && limits.routes(&rules)?.ranges().is_empty() {
+            return Err(target_denied(&limits.scope.target));
         }
-        let tenancy = gateway.lease(&holder)?;
+        let lease = gateway.lease(&holder)?;
         permit.record().connect = Some(permit.age());
-        Ok(Tunnel { tenancy, bounds, charter })
+        Ok(IpTunnel { lease, limits, rules })
     }
 }
 
-impl Tunnel {
+impl IpTunnel {
     /// Returns when the tunnel has ended. A reload changes its addresses, routes and rules in place.
-    pub async fn carry(mut self, desk: &Desk, permit: &Permit, capsules: Capsules) {
-        let (outlet, mut reloads) = match self.tenancy.attach(capsules, permit.budget()) {
-            Ok(outlet) => (outlet, desk.charter.subscribe()),
-            Err(ending) => {
-                permit.record().ending.get_or_insert(ending);
+    pub async fn run(mut self, desk: &ProxyState, permit: &Permit, capsules: MasqueTunnel) {
+        let (outlet, mut reloads) = match self.lease.attach(capsules, permit.budget()) {
+            Ok(outlet) => (outlet, desk.rules.subscribe()),
+            Err(close_reason) => {
+                permit.record().close_reason.get_or_insert(close_reason);
                 return;
             }
         };
-        let (addresses, terms) = (Mutex::new(Vec::new()), self.charter.terms(Protocol::Ip));
-        let would_refuse = self.bounds.would_refuse.clone();
+        let addresses = Mutex::new(Vec::new());
+        let terms = self.rules.pump_options(Protocol::Ip);
+        let would_refuse = self.limits.would_refuse.clone();
         let follow = async {
             let mut routes = None;
             loop {
                 let charter = reloads.borrow_and_update().clone();
-                match self.adopt(charter, permit) {
+                match self.apply_rules(charter, permit) {
                     Ok(sieve) => {
                         // Routes first, so that a client with an address has all it needs.
                         if routes.replace(sieve.routes.clone()).as_ref() != Some(&sieve.routes) {
-                            outlet.tell(&Notice::Advertise(sieve.routes.clone()));
+                            outlet
+                                .send_control(&IpCapsule::RouteAdvertisement(sieve.routes.clone()));
                         }
                         if std::mem::replace(&mut *addresses.lock(), sieve.addresses.clone())
                             != sieve.addresses
                         {
-                            outlet.tell(&Notice::assign(&sieve.addresses, &[]));
+                            outlet.send_control(&IpCapsule::assign(&sieve.addresses, &[]));
                         }
-                        outlet.set_sieve(sieve);
+                        outlet.set_filter(sieve);
                     }
-                    Err(ending) => outlet.end(ending),
+                    Err(close_reason) => outlet.abort(close_reason),
                 }
                 // The desk outlives its requests.
                 let _ = reloads.changed().await;
@@ -128,8 +137,8 @@ impl Tunnel {
         };
         // Addresses and routes that a client offers are of no use here.
         let hear = |notice| {
-            if let Notice::Request(requests) = notice {
-                outlet.tell(&Notice::assign(&addresses.lock(), &requests));
+            if let IpCapsule::AddressRequest(requests) = notice {
+                outlet.send_control(&IpCapsule::assign(&addresses.lock(), &requests));
             }
         };
         let note = std::future::poll_fn(|_| {
@@ -138,22 +147,28 @@ impl Tunnel {
             }
             std::task::Poll::Pending
         });
-        tokio::select! { biased; () = follow => {}, () = outlet.carry(permit, terms, hear) => {}, () = note => {} }
+        tokio::select! { biased; () = follow => {}, () = outlet.run(permit, terms, hear) => {}, () = note => {} }
     }
 
-    fn adopt(&mut self, charter: Arc<Charter>, permit: &Permit) -> Result<Sieve, Ending> {
-        charter.objection(&self.charter, &permit.record()).map_or(Ok(()), Err)?;
-        let pool = Pool(&charter.plan.vpn.as_ref().ok_or_else(no_vpn)?.pools);
-        let shrunk =
-            || Ending::new(Reason::OutOfAddresses, Party::Node).because("the pool has shrunk");
-        let mut addresses = pool.addresses(self.tenancy.place).ok_or_else(shrunk)?;
+    fn apply_rules(
+        &mut self,
+        charter: Arc<ProxyRules>,
+        permit: &Permit,
+    ) -> Result<PacketFilter, CloseReason> {
+        charter.recheck(&self.rules, &permit.record()).map_or(Ok(()), Err)?;
+        let pool = AddressPool(&charter.config.vpn.as_ref().ok_or_else(no_vpn)?.pools);
+        let shrunk = || {
+            CloseReason::new(CloseCode::OutOfAddresses, Party::Node)
+                .with_detail("the pool has shrunk")
+        };
+        let mut addresses = pool.addresses(self.lease.index).ok_or_else(shrunk)?;
         addresses
-            .retain(|ip| self.bounds.reach.iter().any(|it| it.addr().is_ipv4() == ip.is_ipv4()));
+            .retain(|ip| self.limits.prefixes.iter().any(|it| it.addr().is_ipv4() == ip.is_ipv4()));
         permit.record().address = addresses.first().map(|&ip| SocketAddr::new(ip, 0));
-        let (routes, mut judge) =
-            (self.bounds.routes(&charter)?, Judge::new(&charter, &self.bounds)?);
-        self.charter = charter;
-        Ok(Sieve {
+        let routes = self.limits.routes(&charter)?;
+        let mut judge = PacketAuthorizer::new(&charter, &self.limits)?;
+        self.rules = charter;
+        Ok(PacketFilter {
             addresses: addresses.into_iter().map(IpNet::from).collect(),
             routes,
             policy: Some(Box::new(move |packet| judge.allows(packet))),
@@ -161,21 +176,21 @@ impl Tunnel {
     }
 }
 
-impl Bounds {
-    fn routes(&self, charter: &Charter) -> Result<Routes, Ending> {
-        let vpn = charter.plan.vpn.as_ref().ok_or_else(no_vpn)?;
+impl TunnelLimits {
+    fn routes(&self, charter: &ProxyRules) -> Result<IpRoutes, CloseReason> {
+        let vpn = charter.config.vpn.as_ref().ok_or_else(no_vpn)?;
         let offered = vpn.routes.iter().chain(vpn.pools.iter().filter(|_| vpn.client_to_client));
-        let within =
-            offered.flat_map(|&route| self.reach.iter().filter_map(move |&it| overlap(route, it)));
-        Ok(Routes::of(within, self.scope.protocol))
+        let within = offered
+            .flat_map(|&route| self.prefixes.iter().filter_map(move |&it| overlap(route, it)));
+        Ok(IpRoutes::from_prefixes(within, self.scope.protocol))
     }
 }
 
-fn no_vpn() -> Ending {
-    Ending::new(Reason::Unsupported, Party::Client).because("this proxy has no `vpn`")
+fn no_vpn() -> CloseReason {
+    CloseReason::new(CloseCode::Unsupported, Party::Client).with_detail("this proxy has no `vpn`")
 }
 
-fn denial(reach: &Reach) -> Ending {
-    Ending::new(Reason::TargetDenied, Party::Node)
-        .because(format_args!("the proxy's routes and rules do not allow {reach}"))
+fn target_denied(reach: &ScopeTarget) -> CloseReason {
+    CloseReason::new(CloseCode::TargetDenied, Party::Node)
+        .with_detail(format_args!("the proxy's routes and rules do not allow {reach}"))
 }

@@ -9,27 +9,28 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use farspan_flow::{Budget, Extent, FarEnd, StreamChannel};
-use farspan_model::{Ending, Party, Reason};
-use farspan_sys::file::{self, Disk};
+use farspan_flow::{Budget, Channel, FileRange, StreamChannel};
+use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_sys::file;
+use farspan_sys::file::IoMode;
 use parking_lot::Mutex;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::site::counts::{Counter, Counters};
+use crate::site::counts::{SiteCounter, SiteCounters};
 
 /// What TLS encrypts in one turn, which stays in the core's own cache on its way.
-const READ: usize = 128 << 10;
+const READ_SIZE: usize = 128 << 10;
 /// Enough to be worth a thread and a seek.
-const COLD_READ: usize = 1 << 20;
+const COLD_READ_SIZE: usize = 1 << 20;
 /// Below this, the body goes out in one write with its head.
-const SMALL: u64 = 16 << 10;
+const MIN_SENDFILE: u64 = 16 << 10;
 /// What is found to be in memory at once.
-const WINDOW: u64 = 1 << 20;
+const CACHE_PROBE_SIZE: u64 = 1 << 20;
 
-pub(super) struct Body {
+pub(super) struct FileBody {
     file: Arc<File>,
     budget: Budget,
-    counters: Arc<Counters>,
+    counters: Arc<SiteCounters>,
     state: Mutex<State>,
 }
 
@@ -38,15 +39,20 @@ struct State {
     /// What has yet to be handed on.
     range: Range<u64>,
     /// Up to here, it has been found in memory.
-    warm: u64,
+    cached_until: u64,
     /// The start of that, if it has been read.
-    read: Bytes,
-    reading: Option<JoinHandle<io::Result<Vec<u8>>>>,
-    fault: Option<Ending>,
+    buffer: Bytes,
+    pending_read: Option<JoinHandle<io::Result<Vec<u8>>>>,
+    error: Option<CloseReason>,
 }
 
-impl Body {
-    pub fn new(file: File, range: Range<u64>, budget: &Budget, counters: &Arc<Counters>) -> Self {
+impl FileBody {
+    pub fn new(
+        file: File,
+        range: Range<u64>,
+        budget: &Budget,
+        counters: &Arc<SiteCounters>,
+    ) -> Self {
         Self {
             file: file.into(),
             budget: budget.clone(),
@@ -58,43 +64,45 @@ impl Body {
     fn poll_read(
         &self,
         cx: &mut Context<'_>,
-        State { range, reading, .. }: &mut State,
+        State { range, pending_read, .. }: &mut State,
     ) -> Poll<io::Result<Vec<u8>>> {
-        let (start, most) = (range.start, |most: usize| {
+        let start = range.start;
+        let most = |most: usize| {
             (range.end - range.start).min(self.budget.allowance(0).clamp(4 << 10, most) as u64)
                 as usize
-        });
-        let task = match reading {
+        };
+        let task = match pending_read {
             Some(task) => task,
-            None => match file::read(&self.file, start, most(READ), Disk::Avoid) {
+            None => match file::read(&self.file, start, most(READ_SIZE), IoMode::NonBlocking) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.counters.add(Counter::ColdReads, 1);
-                    let (file, length) = (self.file.clone(), most(COLD_READ));
-                    reading.insert(spawn_blocking(move || {
-                        file::read(&file, start, length, Disk::Await)
+                    self.counters.add(SiteCounter::ColdReads, 1);
+                    let file = self.file.clone();
+                    let length = most(COLD_READ_SIZE);
+                    pending_read.insert(spawn_blocking(move || {
+                        file::read(&file, start, length, IoMode::Blocking)
                     }))
                 }
                 outcome => return Poll::Ready(outcome),
             },
         };
         let outcome = ready!(Pin::new(task).poll(cx));
-        *reading = None;
+        *pending_read = None;
         Poll::Ready(outcome?)
     }
 }
 
-impl FarEnd for Body {
-    fn poll_reset(&self, _: &mut Context<'_>) -> Poll<Ending> {
-        self.state.lock().fault.clone().map_or(Poll::Pending, Poll::Ready)
+impl Channel for FileBody {
+    fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
+        self.state.lock().error.clone().map_or(Poll::Pending, Poll::Ready)
     }
 
-    fn close(&self, _: &Ending) {}
+    fn close(&self, _: &CloseReason) {}
 }
 
 /// The body of a request for a file is of no use, and is dropped.
-impl StreamChannel for Body {
-    fn poll_room(&self, _: &mut Context<'_>) -> Poll<usize> {
-        Poll::Ready(READ)
+impl StreamChannel for FileBody {
+    fn poll_capacity(&self, _: &mut Context<'_>) -> Poll<usize> {
+        Poll::Ready(READ_SIZE)
     }
 
     fn send(&self, _: Vec<u8>) {}
@@ -103,18 +111,22 @@ impl StreamChannel for Body {
         Poll::Ready(())
     }
 
-    fn extent(&self) -> Option<Extent<'_>> {
-        let State { range, warm, read, reading, .. } = &mut *self.state.lock();
-        let (offset, length) = (range.start, (range.end - range.start).min(WINDOW));
-        if !read.is_empty() || reading.is_some() {
+    fn file_range(&self) -> Option<FileRange<'_>> {
+        let State { range, cached_until, buffer, pending_read, .. } = &mut *self.state.lock();
+        let offset = range.start;
+        let length = (range.end - range.start).min(CACHE_PROBE_SIZE);
+        if !buffer.is_empty() || pending_read.is_some() {
             return None;
-        } else if *warm <= offset && length >= SMALL && file::is_warm(&self.file, offset, length) {
-            *warm = offset + length;
+        } else if *cached_until <= offset
+            && length >= MIN_SENDFILE
+            && file::is_cached(&self.file, offset, length)
+        {
+            *cached_until = offset + length;
         }
-        (*warm > offset).then(|| Extent {
+        (*cached_until > offset).then(|| FileRange {
             file: &self.file,
             offset,
-            length: (*warm - offset) as usize,
+            length: (*cached_until - offset) as usize,
         })
     }
 
@@ -122,27 +134,28 @@ impl StreamChannel for Body {
         let state = &mut *self.state.lock();
         if state.range.is_empty() {
             return Poll::Ready(());
-        } else if state.read.is_empty() && state.fault.is_none() {
-            let fault = Ending::new(Reason::IoError, Party::Node);
+        } else if state.buffer.is_empty() && state.error.is_none() {
+            let fault = CloseReason::new(CloseCode::IoError, Party::Node);
             match ready!(self.poll_read(cx, state)) {
                 Ok(data) if data.is_empty() => {
-                    state.fault = Some(fault.because("the file has shrunk"))
+                    state.error = Some(fault.with_detail("the file has shrunk"))
                 }
-                Ok(data) => state.read = self.budget.hold(data),
+                Ok(data) => state.buffer = self.budget.track(data),
                 Err(error) => {
-                    state.fault = Some(fault.because(format_args!("cannot read the file: {error}")))
+                    state.error =
+                        Some(fault.with_detail(format_args!("cannot read the file: {error}")))
                 }
             }
         }
-        out.extend(state.fault.is_none().then(|| state.read.clone()));
-        if state.fault.is_some() { Poll::Pending } else { Poll::Ready(()) }
+        out.extend(state.error.is_none().then(|| state.buffer.clone()));
+        if state.error.is_some() { Poll::Pending } else { Poll::Ready(()) }
     }
 
     fn consume(&self, count: usize) {
-        let State { range, read, .. } = &mut *self.state.lock();
+        let State { range, buffer, .. } = &mut *self.state.lock();
         range.start += count as u64;
-        *read = read.slice(count.min(read.len())..);
+        *buffer = buffer.slice(count.min(buffer.len())..);
     }
 
-    fn consume_end(&self) {}
+    fn consume_eof(&self) {}
 }

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use farspan_sys::Errno;
-use farspan_sys::file::{Disk, Root};
+use farspan_sys::file::{IoMode, RootDir};
 
-use super::precompressed::{Coding, Opened};
-use super::{Folder, media_type};
+use super::precompressed::{ContentCoding, OpenedFile};
+use super::{StaticDir, media_type};
 
 /// Every state folder has one of these, and no other folder does.
 const STATE_MARKERS: [&str; 2] = ["workers.lock", "trust.lock"];
@@ -20,50 +20,52 @@ const STATE_MARKERS: [&str; 2] = ["workers.lock", "trust.lock"];
 const STATE_SUBFOLDERS: [&str; 2] = ["flows", "shield"];
 
 /// What a request asks of a folder.
-pub(super) struct Wanted {
-    pub folder: Arc<Folder>,
+pub(super) struct FileLookup {
+    pub dir: Arc<StaticDir>,
     pub path: PathBuf,
-    pub is_folder: bool,
-    /// Whether the client takes each of [`Coding::ALL`].
-    pub codings: [bool; Coding::ALL.len()],
+    pub is_dir: bool,
+    /// Whether the client takes each of [`ContentCoding::ALL`].
+    pub codings: [bool; ContentCoding::ALL.len()],
 }
 
-pub(super) struct Found {
+pub(super) struct FoundFile {
     path: PathBuf,
-    pub opened: Opened,
+    pub opened: OpenedFile,
     pub media_type: &'static str,
     /// Whether there may be other codings of it, and the one that this is.
     pub varies: bool,
-    pub coding: Option<&'static str>,
+    pub encoding: Option<&'static str>,
 }
 
-impl Found {
+impl FoundFile {
     /// Its path in the folder, or that of the file which it is a compressed sibling of.
-    pub fn plain_name(&self) -> &[u8] {
+    pub fn uncompressed_name(&self) -> &[u8] {
         let name = self.path.strip_prefix(".").unwrap_or(&self.path).as_os_str().as_bytes();
-        let plain = |coding: &Coding| name.strip_suffix(coding.extension().as_bytes());
-        Coding::ALL.iter().find_map(plain).unwrap_or(name)
+        let plain = |coding: &ContentCoding| name.strip_suffix(coding.extension().as_bytes());
+        ContentCoding::ALL.iter().find_map(plain).unwrap_or(name)
     }
 }
 
-impl Wanted {
+impl FileLookup {
     /// A folder that was asked for without its slash is an error of that kind.
-    pub fn find(&self, disk: Disk) -> io::Result<Found> {
-        let files = &self.folder.plan;
+    pub fn find(&self, disk: IoMode) -> io::Result<FoundFile> {
+        let files = &self.dir.config;
         // For each request, since a deployment may swap the folder or a link to it.
-        let root = Root::open(&files.root, disk)?;
-        let index = files.index.iter().filter(|_| self.is_folder).map(|name| self.path.join(name));
+        let root = RootDir::open(&files.root, disk)?;
+        let index = files.index.iter().filter(|_| self.is_dir).map(|name| self.path.join(name));
         // A script or a picture that is missing must not be answered with a page.
         let fallback =
-            files.fallback.clone().filter(|_| self.is_folder || self.path.extension().is_none());
+            files.fallback.clone().filter(|_| self.is_dir || self.path.extension().is_none());
         for path in
-            (!self.is_folder).then(|| self.path.clone()).into_iter().chain(index).chain(fallback)
+            (!self.is_dir).then(|| self.path.clone()).into_iter().chain(index).chain(fallback)
         {
             match open(&root, &path)? {
                 Some(opened) if opened.metadata.is_dir() && path == self.path => {
                     return Err(ErrorKind::IsADirectory.into());
                 }
-                Some(opened) if opened.metadata.is_file() && !is_state(&root, &path, &opened)? => {
+                Some(opened)
+                    if opened.metadata.is_file() && !is_state_file(&root, &path, &opened)? =>
+                {
                     return self.choose_coding(&root, path, opened, disk);
                 }
                 _ => {}
@@ -74,26 +76,28 @@ impl Wanted {
 
     fn choose_coding(
         &self,
-        root: &Root<'_>,
+        root: &RootDir<'_>,
         path: PathBuf,
-        opened: Opened,
-        disk: Disk,
-    ) -> io::Result<Found> {
+        opened: OpenedFile,
+        disk: IoMode,
+    ) -> io::Result<FoundFile> {
         let media_type = media_type(&path);
         let is_packed =
             ["video/", "audio/", "image/"].iter().any(|kind| media_type.starts_with(kind))
                 && media_type != "image/svg+xml";
-        let varies = self.folder.plan.is_precompressed && !is_packed;
-        let found = Found { path, opened, media_type, varies, coding: None };
-        for (coding, _) in Coding::ALL.into_iter().zip(self.codings).filter(|it| it.1 && varies) {
+        let varies = self.dir.config.is_precompressed && !is_packed;
+        let found = FoundFile { path, opened, media_type, varies, encoding: None };
+        for (coding, _) in
+            ContentCoding::ALL.into_iter().zip(self.codings).filter(|it| it.1 && varies)
+        {
             let name = OsString::from_iter([found.path.as_os_str(), coding.extension().as_ref()]);
             let sibling = match open(root, name.as_ref()) {
                 Ok(Some(sibling)) if sibling.metadata.is_file() => sibling,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(error),
                 _ => continue,
             };
-            if self.folder.comparisons.is_current(&found.opened, &sibling, coding, disk)? {
-                return Ok(Found { opened: sibling, coding: Some(coding.name()), ..found });
+            if self.dir.precompressed.is_current(&found.opened, &sibling, coding, disk)? {
+                return Ok(FoundFile { opened: sibling, encoding: Some(coding.name()), ..found });
             }
         }
         Ok(found)
@@ -102,7 +106,7 @@ impl Wanted {
 
 /// Whether the file at `path` is in the state folder of any node. Each file there is private to its
 /// owner or is in one of [`STATE_SUBFOLDERS`], so other files cost no further lookup.
-fn is_state(root: &Root<'_>, path: &Path, opened: &Opened) -> io::Result<bool> {
+fn is_state_file(root: &RootDir<'_>, path: &Path, opened: &OpenedFile) -> io::Result<bool> {
     let is_private = opened.metadata.mode() & 0o044 == 0;
     if !is_private && !path.iter().any(|name| STATE_SUBFOLDERS.iter().any(|it| name == *it)) {
         return Ok(false);
@@ -117,15 +121,16 @@ fn is_state(root: &Root<'_>, path: &Path, opened: &Opened) -> io::Result<bool> {
     Ok(false)
 }
 
-fn open(root: &Root<'_>, path: &Path) -> io::Result<Option<Opened>> {
-    match root.file(path).and_then(|file| Ok(Opened { metadata: file.metadata()?, file })) {
-        Err(error) if is_absent(&error) => Ok(None),
+fn open(root: &RootDir<'_>, path: &Path) -> io::Result<Option<OpenedFile>> {
+    match root.open_file(path).and_then(|file| Ok(OpenedFile { metadata: file.metadata()?, file }))
+    {
+        Err(error) if is_not_found(&error) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
 
 /// A link that leads out of the folder counts as that too.
-pub(super) fn is_absent(error: &io::Error) -> bool {
+pub(super) fn is_not_found(error: &io::Error) -> bool {
     error.kind() == ErrorKind::NotFound
         || matches!(
             Errno::from_io_error(error),

@@ -7,50 +7,50 @@ use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 
-use farspan_sys::file::Disk;
+use farspan_sys::file::IoMode;
 use parking_lot::RwLock;
 
 /// The largest file that is compared, which bounds the wait of its first request.
 const MAX_COMPARED: u64 = 64 << 20;
 /// For each route. Past it, all are forgotten.
-const MAX_REMEMBERED: usize = 16_384;
+const MAX_CACHE_ENTRIES: usize = 16_384;
 const CHUNK: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
-pub(super) enum Coding {
+pub(super) enum ContentCoding {
     Brotli,
     Zstd,
     Gzip,
 }
 
 /// A file that has been opened.
-pub(super) struct Opened {
+pub(super) struct OpenedFile {
     pub file: File,
     pub metadata: Metadata,
 }
 
 /// What comparing files with their siblings has shown.
 #[derive(Default)]
-pub(super) struct Comparisons(RwLock<HashMap<Pair, bool>>);
+pub(super) struct PrecompressedCache(RwLock<HashMap<VersionPair, bool>>);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Pair {
-    file: Version,
-    sibling: Version,
+struct VersionPair {
+    file: FileVersion,
+    sibling: FileVersion,
 }
 
 /// Differs whenever a file's content may.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Version {
+struct FileVersion {
     device: u64,
     inode: u64,
     length: u64,
-    modified: (i64, i64),
+    mtime: (i64, i64),
     /// Unlike `modified`, no program can set it.
-    changed: (i64, i64),
+    ctime: (i64, i64),
 }
 
-impl Coding {
+impl ContentCoding {
     /// In order of preference.
     pub const ALL: [Self; 3] = [Self::Brotli, Self::Zstd, Self::Gzip];
 
@@ -80,57 +80,57 @@ impl Coding {
     }
 }
 
-impl Comparisons {
+impl PrecompressedCache {
     /// Whether `sibling` may stand in for `plain`. It fails with `WouldBlock` if it would have to
     /// read them and may not.
     pub fn is_current(
         &self,
-        plain: &Opened,
-        sibling: &Opened,
-        coding: Coding,
-        disk: Disk,
+        plain: &OpenedFile,
+        sibling: &OpenedFile,
+        coding: ContentCoding,
+        disk: IoMode,
     ) -> io::Result<bool> {
-        let pair = Pair { file: Version::of(plain), sibling: Version::of(sibling) };
-        let looks_current = pair.sibling.modified >= pair.file.modified;
-        if looks_current && pair.sibling.changed >= pair.file.changed {
+        let pair = VersionPair { file: FileVersion::of(plain), sibling: FileVersion::of(sibling) };
+        let looks_current = pair.sibling.mtime >= pair.file.mtime;
+        if looks_current && pair.sibling.ctime >= pair.file.ctime {
             return Ok(true);
         } else if pair.file.length > MAX_COMPARED {
             return Ok(looks_current);
         } else if let Some(&is_same) = self.0.read().get(&pair) {
             return Ok(is_same);
-        } else if disk == Disk::Avoid {
+        } else if disk == IoMode::NonBlocking {
             return Err(ErrorKind::WouldBlock.into());
         }
         // Requests that come meanwhile get the file itself.
-        self.remember(pair, false);
+        self.insert(pair, false);
         let is_same = has_same_content(&plain.file, &sibling.file, coding).unwrap_or(looks_current);
-        self.remember(pair, is_same);
+        self.insert(pair, is_same);
         Ok(is_same)
     }
 
-    fn remember(&self, pair: Pair, is_same: bool) {
+    fn insert(&self, pair: VersionPair, is_same: bool) {
         let mut all = self.0.write();
-        if all.len() >= MAX_REMEMBERED {
+        if all.len() >= MAX_CACHE_ENTRIES {
             all.clear();
         }
         all.insert(pair, is_same);
     }
 }
 
-impl Version {
-    fn of(Opened { metadata, .. }: &Opened) -> Self {
+impl FileVersion {
+    fn of(OpenedFile { metadata, .. }: &OpenedFile) -> Self {
         Self {
             device: metadata.dev(),
             inode: metadata.ino(),
             length: metadata.len(),
-            modified: (metadata.mtime(), metadata.mtime_nsec()),
-            changed: (metadata.ctime(), metadata.ctime_nsec()),
+            mtime: (metadata.mtime(), metadata.mtime_nsec()),
+            ctime: (metadata.ctime(), metadata.ctime_nsec()),
         }
     }
 }
 
 /// It stops at the first difference, so it decodes little more than the length of `plain`.
-fn has_same_content(plain: &File, sibling: &File, coding: Coding) -> io::Result<bool> {
+fn has_same_content(plain: &File, sibling: &File, coding: ContentCoding) -> io::Result<bool> {
     let mut plain = BufReader::with_capacity(CHUNK, plain);
     let mut decoded = BufReader::with_capacity(CHUNK, coding.decoder(sibling)?);
     loop {

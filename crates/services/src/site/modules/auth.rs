@@ -6,35 +6,35 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_config::{Filter, ModuleKind};
-use farspan_model::{Ending, Party, Reason};
-use farspan_wire::location::Path;
+use farspan_config::{ModuleKind, RequestFilter};
+use farspan_http::proto::location::RequestPath;
+use farspan_model::{CloseCode, CloseReason, Party};
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue};
 
-use super::{Answer, Facts, Verdict};
-use crate::login::{Identity, Keyring, LoginAttempt};
+use super::{LocalReply, ModuleResult, RequestInfo};
+use crate::login::{LoginAttempt, UserIdentity, UserStore};
 
 /// All the `auth` modules of a site, in the file's order.
 #[derive(Default)]
-pub(super) struct Logins(Vec<Auth>);
+pub(super) struct AuthModules(Vec<AuthModule>);
 
-struct Auth {
-    filter: Filter,
+struct AuthModule {
+    filter: RequestFilter,
     challenge: HeaderValue,
-    users: Keyring,
+    users: UserStore,
 }
 
-impl Logins {
+impl AuthModules {
     /// Reads the secrets of the `auth` modules among `plans`.
-    pub fn load(plans: &[farspan_config::Module]) -> Result<Arc<Self>> {
+    pub fn load(plans: &[farspan_config::ModuleConfig]) -> Result<Arc<Self>> {
         let mut all = Vec::new();
-        for plan in plans {
-            if let ModuleKind::Auth { challenge, users } = &plan.kind {
-                all.push(Auth {
-                    filter: plan.filter.clone(),
+        for config in plans {
+            if let ModuleKind::Auth { challenge, users } = &config.kind {
+                all.push(AuthModule {
+                    filter: config.filter.clone(),
                     challenge: challenge.clone(),
-                    users: Keyring::new(users.iter().map(|(name, secret)| (&**name, secret)))?,
+                    users: UserStore::new(users.iter().map(|(name, secret)| (&**name, secret)))?,
                 });
             }
         }
@@ -46,46 +46,46 @@ impl Logins {
     }
 
     /// The user that the request has proved to each module that applies to it.
-    pub async fn authenticate(&self, facts: &Facts<'_>) -> Verdict<Vec<Identity>> {
+    pub async fn authenticate(&self, facts: &RequestInfo<'_>) -> ModuleResult<Vec<UserIdentity>> {
         let mut identities = Vec::new();
         for auth in self.0.iter().filter(|auth| auth.applies_to(facts)) {
             let login = facts.head.headers().get(AUTHORIZATION).and_then(LoginAttempt::from_header);
             let identity = match &login {
-                Some(login) => auth.users.identify(login, facts.client).await?,
+                Some(login) => auth.users.authenticate(login, facts.client).await?,
                 None => None,
             };
-            identities.push(identity.ok_or_else(|| auth.refusal())?.clone());
+            identities.push(identity.ok_or_else(|| auth.unauthorized())?.clone());
         }
         Ok(identities)
     }
 
     /// Whether a request that has proved `identities` earlier would still be let in.
-    pub fn still_admit(&self, facts: &Facts<'_>, identities: &[Identity]) -> bool {
+    pub fn still_authorize(&self, facts: &RequestInfo<'_>, identities: &[UserIdentity]) -> bool {
         let is_known = |identity| self.0.iter().any(|auth| auth.users.contains(identity));
-        let is_satisfied = |auth: &Auth| identities.iter().any(|it| auth.users.contains(it));
+        let is_satisfied = |auth: &AuthModule| identities.iter().any(|it| auth.users.contains(it));
         identities.iter().all(is_known)
             && self.0.iter().filter(|auth| auth.applies_to(facts)).all(is_satisfied)
     }
 
-    pub fn apply_to(&self, facts: &Facts<'_>) -> bool {
+    pub fn apply_to(&self, facts: &RequestInfo<'_>) -> bool {
         self.0.iter().any(|auth| auth.applies_to(facts))
     }
 
     /// Whether some module has a filter that none of `earlier` has.
-    pub fn have_new_filter(&self, earlier: &Self) -> bool {
-        self.0.iter().any(|auth| earlier.0.iter().all(|it| it.filter != auth.filter))
+    pub fn have_new_filter(&self, previous: &Self) -> bool {
+        self.0.iter().any(|auth| previous.0.iter().all(|it| it.filter != auth.filter))
     }
 
     /// Removes each `Authorization` that has a secret of any module, whatever that module's filter.
     /// A browser sends a password to paths that have never asked for it (RFC 7617 §2.2).
-    pub async fn remove_secrets(&self, headers: &mut HeaderMap, client: IpAddr) -> Verdict {
+    pub async fn strip_credentials(&self, headers: &mut HeaderMap, client: IpAddr) -> ModuleResult {
         if self.is_empty() || !headers.contains_key(AUTHORIZATION) {
             return Ok(());
         }
         let mut foreign = Vec::new();
         let values: Vec<_> = headers.get_all(AUTHORIZATION).iter().cloned().collect();
         for value in &values {
-            if !self.have_secret_in(value, client).await? {
+            if !self.owns_credentials(value, client).await? {
                 foreign.push(value.clone());
             }
         }
@@ -96,7 +96,11 @@ impl Logins {
         Ok(())
     }
 
-    async fn have_secret_in(&self, value: &HeaderValue, client: IpAddr) -> Result<bool, Ending> {
+    async fn owns_credentials(
+        &self,
+        value: &HeaderValue,
+        client: IpAddr,
+    ) -> Result<bool, CloseReason> {
         let Some(login) = LoginAttempt::from_header(value) else { return Ok(false) };
         for auth in &self.0 {
             if auth.users.has_secret_of(&login, client).await? {
@@ -107,16 +111,17 @@ impl Logins {
     }
 }
 
-impl Auth {
+impl AuthModule {
     /// A change of case must not lead around a login.
-    fn applies_to(&self, facts: &Facts<'_>) -> bool {
-        facts.pass(&self.filter, Path::is_under_in_any_case)
+    fn applies_to(&self, facts: &RequestInfo<'_>) -> bool {
+        facts.matches(&self.filter, RequestPath::is_under_ignore_case)
     }
 
-    fn refusal(&self) -> Box<Answer> {
-        let refusal: Box<Answer> = Ending::new(Reason::Unauthorized, Party::Node).into();
+    fn unauthorized(&self) -> Box<LocalReply> {
+        let refusal: Box<LocalReply> =
+            CloseReason::new(CloseCode::Unauthorized, Party::Node).into();
         refusal
-            .with(WWW_AUTHENTICATE, self.challenge.clone())
-            .with(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+            .with_header(WWW_AUTHENTICATE, self.challenge.clone())
+            .with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
     }
 }

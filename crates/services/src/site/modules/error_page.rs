@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::{HeaderValue, StatusCode};
 
 use super::Module;
-use super::inputs::Status;
+use super::inputs::ResponseStatus;
 use crate::site::files::media_type;
 
 const MAX_PAGE: u64 = 1 << 20;
@@ -16,11 +16,11 @@ const MAX_PAGE: u64 = 1 << 20;
 pub(super) struct ErrorPage {
     /// Every error when empty.
     statuses: Vec<StatusCode>,
-    page: Page,
+    page: ErrorBody,
 }
 
 #[derive(Clone)]
-pub(in crate::site) struct Page {
+pub(in crate::site) struct ErrorBody {
     pub media_type: HeaderValue,
     pub body: Bytes,
 }
@@ -38,7 +38,7 @@ impl ErrorPage {
         );
         Ok(Self {
             statuses: statuses.into(),
-            page: Page {
+            page: ErrorBody {
                 media_type: HeaderValue::from_static(media_type(path)),
                 body: body.into(),
             },
@@ -47,10 +47,10 @@ impl ErrorPage {
 }
 
 impl Module for ErrorPage {
-    type Input<'a> = Status;
-    type Output = Option<Page>;
+    type Input<'a> = ResponseStatus;
+    type Output = Option<ErrorBody>;
 
-    fn run(&self, Status(status): Status) -> Option<Page> {
+    fn run(&self, ResponseStatus(status): ResponseStatus) -> Option<ErrorBody> {
         let status = status.filter(|status| status.as_u16() >= 400)?;
         (self.statuses.is_empty() || self.statuses.contains(&status)).then(|| self.page.clone())
     }

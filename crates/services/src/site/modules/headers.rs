@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use farspan_config::HeaderEdits;
-use farspan_wire::forwarded;
 use http::HeaderMap;
 
 use super::Module;
+use crate::site::proto::forwarded;
 
-pub(super) struct Headers(pub Arc<HeaderEdits>);
+pub(super) struct HeadersModule(pub Arc<HeaderEdits>);
 
-impl Module for Headers {
+impl Module for HeadersModule {
     type Input<'a> = ();
     type Output = Arc<HeaderEdits>;
 

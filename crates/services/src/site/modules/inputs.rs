@@ -3,47 +3,47 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use farspan_config::Filter;
-use farspan_wire::location::{Path, Prefix};
+use farspan_config::RequestFilter;
+use farspan_http::proto::location::{PathPrefix, RequestPath};
 use http::{Request, StatusCode};
 
 /// All that is known of a request. No module gets this whole.
-pub(in crate::site) struct Facts<'a> {
+pub(in crate::site) struct RequestInfo<'a> {
     pub client: IpAddr,
     pub host: &'a str,
     /// As it was asked for, unless that is not valid, and as it has been rewritten.
-    pub paths: &'a [Option<Path>],
+    pub paths: &'a [Option<RequestPath>],
     pub head: &'a Request<()>,
     pub status: Option<StatusCode>,
 }
 
-pub(super) trait Input<'a> {
-    fn of(facts: &Facts<'a>) -> Self;
+pub(super) trait FromRequest<'a> {
+    fn extract(facts: &RequestInfo<'a>) -> Self;
 }
 
-pub(super) struct Client(pub IpAddr);
+pub(super) struct ClientIp(pub IpAddr);
 pub(super) struct Now(pub Instant);
 /// Absent before there is a response.
-pub(super) struct Status(pub Option<StatusCode>);
+pub(super) struct ResponseStatus(pub Option<StatusCode>);
 
 /// As it was asked for.
-pub(super) struct Url<'a> {
-    pub path: Option<&'a Path>,
+pub(super) struct RequestUrl<'a> {
+    pub path: Option<&'a RequestPath>,
     pub query: Option<&'a str>,
 }
 
-impl Facts<'_> {
+impl RequestInfo<'_> {
     /// Either path counts, so that a rewrite leads neither around a module nor away from one.
-    pub(super) fn pass(
+    pub(super) fn matches(
         &self,
-        Filter { path, hosts, methods }: &Filter,
-        is_under: impl Fn(&Path, &Prefix) -> bool,
+        RequestFilter { path, hosts, methods }: &RequestFilter,
+        is_under: impl Fn(&RequestPath, &PathPrefix) -> bool,
     ) -> bool {
         // Some origins turn a method into capitals.
         let is_method =
             |method: &http::Method| method.as_str().eq_ignore_ascii_case(self.method().as_str());
         (path.is_root() || self.paths.iter().flatten().any(|own| is_under(own, path)))
-            && (hosts.is_empty() || hosts.iter().any(|rule| rule.covers(self.host)))
+            && (hosts.is_empty() || hosts.iter().any(|rule| rule.matches(self.host)))
             && (methods.is_empty() || methods.iter().any(is_method))
     }
 
@@ -57,36 +57,36 @@ impl Facts<'_> {
     }
 }
 
-impl Input<'_> for () {
-    fn of(_: &Facts<'_>) {}
+impl FromRequest<'_> for () {
+    fn extract(_: &RequestInfo<'_>) {}
 }
 
-impl<'a, A: Input<'a>, B: Input<'a>> Input<'a> for (A, B) {
-    fn of(facts: &Facts<'a>) -> Self {
-        (A::of(facts), B::of(facts))
+impl<'a, A: FromRequest<'a>, B: FromRequest<'a>> FromRequest<'a> for (A, B) {
+    fn extract(facts: &RequestInfo<'a>) -> Self {
+        (A::extract(facts), B::extract(facts))
     }
 }
 
-impl Input<'_> for Client {
-    fn of(facts: &Facts<'_>) -> Self {
+impl FromRequest<'_> for ClientIp {
+    fn extract(facts: &RequestInfo<'_>) -> Self {
         Self(facts.client)
     }
 }
 
-impl Input<'_> for Now {
-    fn of(_: &Facts<'_>) -> Self {
+impl FromRequest<'_> for Now {
+    fn extract(_: &RequestInfo<'_>) -> Self {
         Self(Instant::now())
     }
 }
 
-impl Input<'_> for Status {
-    fn of(facts: &Facts<'_>) -> Self {
+impl FromRequest<'_> for ResponseStatus {
+    fn extract(facts: &RequestInfo<'_>) -> Self {
         Self(facts.status)
     }
 }
 
-impl<'a> Input<'a> for Url<'a> {
-    fn of(facts: &Facts<'a>) -> Self {
+impl<'a> FromRequest<'a> for RequestUrl<'a> {
+    fn extract(facts: &RequestInfo<'a>) -> Self {
         Self { path: facts.paths.first().and_then(Option::as_ref), query: facts.head.uri().query() }
     }
 }

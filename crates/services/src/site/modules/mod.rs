@@ -15,165 +15,169 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use auth::Logins;
-pub(super) use detour::Detour;
+use auth::AuthModules;
+pub(super) use detour::Reroute;
 use detour::{Redirect, Rewrite};
-use error_page::{ErrorPage, Page};
-use farspan_config::{Filter, HeaderEdits, ModuleKind};
+use error_page::{ErrorBody, ErrorPage};
+use farspan_config::{HeaderEdits, ModuleKind, RequestFilter};
 use farspan_flow::Permit;
-use farspan_wire::location::Path;
-use headers::Headers;
+use farspan_http::proto::location::RequestPath;
+use headers::HeadersModule;
 use http::HeaderMap;
-pub(super) use inputs::Facts;
-use inputs::Input;
+use inputs::FromRequest;
+pub(super) use inputs::RequestInfo;
 use rate_limit::RateLimit;
-pub(super) use sessions::Session;
-use sessions::Sessions;
+pub(super) use sessions::AuthGuard;
+use sessions::AuthRegistry;
 
-use super::answer::Answer;
+use super::answer::LocalReply;
 
 trait Module: Send + Sync + 'static {
-    type Input<'a>: Input<'a>;
+    type Input<'a>: FromRequest<'a>;
     type Output;
 
     fn run(&self, input: Self::Input<'_>) -> Self::Output;
 }
 
 /// Lets a request pass, or answers it.
-type Verdict<T = ()> = Result<T, Box<Answer>>;
+type ModuleResult<T = ()> = Result<T, Box<LocalReply>>;
 
 /// The phases, in their order.
 #[derive(Default)]
 pub(super) struct Modules {
     /// The first that applies decides.
-    detour: Phase<Detour>,
+    reroute: ModulePhase<Reroute>,
     /// Each must let the request pass. These come first, so that they also bound guesses at a secret.
-    limit: Phase<Verdict>,
-    logins: Arc<Logins>,
-    request: Phase<Arc<HeaderEdits>>,
+    limit: ModulePhase<ModuleResult>,
+    auth: Arc<AuthModules>,
+    request: ModulePhase<Arc<HeaderEdits>>,
     /// The first that has a page decides.
-    error: Phase<Option<Page>>,
-    response: Phase<Arc<HeaderEdits>>,
+    error: ModulePhase<Option<ErrorBody>>,
+    response: ModulePhase<Arc<HeaderEdits>>,
     /// For a reload to carry over.
-    limits: Vec<(Filter, RateLimit)>,
-    sessions: Arc<Sessions>,
+    limits: Vec<(RequestFilter, RateLimit)>,
+    auth_registry: Arc<AuthRegistry>,
 }
 
-struct Phase<O>(Vec<(Filter, Step<O>)>);
+struct ModulePhase<O>(Vec<(RequestFilter, ModuleFn<O>)>);
 
-type Step<O> = Box<dyn Fn(&Facts<'_>) -> O + Send + Sync>;
+type ModuleFn<O> = Box<dyn Fn(&RequestInfo<'_>) -> O + Send + Sync>;
 
 impl Modules {
     /// Reads the secrets and the pages that they name.
-    pub fn load(plans: &[farspan_config::Module]) -> Result<Self> {
-        let mut all = Self { logins: Logins::load(plans)?, ..Self::default() };
-        for farspan_config::Module { filter, kind } in plans {
+    pub fn load(plans: &[farspan_config::ModuleConfig]) -> Result<Self> {
+        let mut all = Self { auth: AuthModules::load(plans)?, ..Self::default() };
+        for farspan_config::ModuleConfig { filter, kind } in plans {
             match kind {
-                ModuleKind::Redirect { to, status } => all.detour.add(
+                ModuleKind::Redirect { to, status } => all.reroute.add(
                     filter,
                     Redirect { from: filter.path.clone(), to: to.clone(), status: *status },
                 ),
                 ModuleKind::Rewrite { to } => {
-                    all.detour.add(filter, Rewrite { from: filter.path.clone(), to: to.clone() })
+                    all.reroute.add(filter, Rewrite { from: filter.path.clone(), to: to.clone() })
                 }
                 ModuleKind::RateLimit(rate) => {
                     all.limits.push((filter.clone(), RateLimit::new(*rate)))
                 }
                 ModuleKind::Auth { .. } => {}
                 ModuleKind::RequestHeaders(edits) => {
-                    all.request.add(filter, Headers(edits.clone()))
+                    all.request.add(filter, HeadersModule(edits.clone()))
                 }
                 ModuleKind::ResponseHeaders(edits) => {
-                    all.response.add(filter, Headers(edits.clone()))
+                    all.response.add(filter, HeadersModule(edits.clone()))
                 }
                 ModuleKind::ErrorPage { statuses, file } => {
                     all.error.add(filter, ErrorPage::load(statuses, file)?)
                 }
             }
         }
-        all.inherit(&Self { sessions: Sessions::new(all.logins.clone()), ..Self::default() });
+        all.inherit(&Self {
+            auth_registry: AuthRegistry::new(all.auth.clone()),
+            ..Self::default()
+        });
         Ok(all)
     }
 
     /// Each rate limit that has not changed goes on counting where it was, and open requests stay known.
-    pub fn inherit(&mut self, earlier: &Self) {
-        self.sessions = earlier.sessions.clone();
-        let mut earlier = earlier.limits.clone();
-        self.limit = Phase::default();
+    pub fn inherit(&mut self, previous: &Self) {
+        self.auth_registry = previous.auth_registry.clone();
+        let mut previous = previous.limits.clone();
+        self.limit = ModulePhase::default();
         for (filter, limit) in &mut self.limits {
-            let same = earlier.iter().position(|it| it.0 == *filter && it.1.rate == limit.rate);
-            same.into_iter().for_each(|at| *limit = earlier.remove(at).1);
+            let same = previous.iter().position(|it| it.0 == *filter && it.1.rate == limit.rate);
+            same.into_iter().for_each(|at| *limit = previous.remove(at).1);
             self.limit.add(filter, limit.clone());
         }
     }
 
-    pub fn detour(&self, facts: &Facts<'_>) -> Option<Detour> {
-        self.detour.run(facts).next()
+    pub fn reroute(&self, facts: &RequestInfo<'_>) -> Option<Reroute> {
+        self.reroute.run(facts).next()
     }
 
-    pub fn limit(&self, facts: &Facts<'_>) -> Verdict {
-        self.limit.guard(facts).collect()
+    pub fn limit(&self, facts: &RequestInfo<'_>) -> ModuleResult {
+        self.limit.run_ignore_case(facts).collect()
     }
 
     /// Returns the user, if a module has asked for one, and notes it in the record. While `session`
     /// lasts, a reload that withdraws the login ends the flow.
-    pub async fn log_in(
+    pub async fn authenticate(
         &self,
-        facts: &Facts<'_>,
+        facts: &RequestInfo<'_>,
         permit: &Permit,
-        session: &Session,
-    ) -> Verdict<Option<Arc<String>>> {
-        let identities = self.logins.authenticate(facts).await?;
+        session: &AuthGuard,
+    ) -> ModuleResult<Option<Arc<String>>> {
+        let identities = self.auth.authenticate(facts).await?;
         let Some(user) = identities.last().map(|it| it.name.clone()) else { return Ok(None) };
         permit.record().user = Some(user.clone());
-        self.sessions.enter(session, permit, facts, &self.logins, identities)?;
+        self.auth_registry.register(session, permit, facts, &self.auth, identities)?;
         Ok(Some(user))
     }
 
     /// Takes the site's own secrets out of a request that is bound for an origin.
-    pub async fn remove_secrets(&self, fields: &mut HeaderMap, client: IpAddr) -> Verdict {
-        self.logins.remove_secrets(fields, client).await
+    pub async fn strip_credentials(&self, fields: &mut HeaderMap, client: IpAddr) -> ModuleResult {
+        self.auth.strip_credentials(fields, client).await
     }
 
     pub fn has_auth(&self) -> bool {
-        !self.logins.is_empty()
+        !self.auth.is_empty()
     }
 
-    pub fn edit_request(&self, facts: &Facts<'_>, fields: &mut HeaderMap) {
+    pub fn edit_request(&self, facts: &RequestInfo<'_>, fields: &mut HeaderMap) {
         self.request.run(facts).for_each(|edits| headers::apply(&edits, fields));
     }
 
-    pub fn error_page(&self, facts: &Facts<'_>) -> Option<Page> {
+    pub fn error_page(&self, facts: &RequestInfo<'_>) -> Option<ErrorBody> {
         self.error.run(facts).flatten().next()
     }
 
-    pub fn edit_response(&self, facts: &Facts<'_>, fields: &mut HeaderMap) {
+    pub fn edit_response(&self, facts: &RequestInfo<'_>, fields: &mut HeaderMap) {
         self.response.run(facts).for_each(|edits| headers::apply(&edits, fields));
     }
 }
 
-impl<O> Phase<O> {
-    fn add<M: Module<Output = O>>(&mut self, filter: &Filter, module: M) {
-        self.0.push((filter.clone(), Box::new(move |facts| module.run(Input::of(facts)))));
+impl<O> ModulePhase<O> {
+    fn add<M: Module<Output = O>>(&mut self, filter: &RequestFilter, module: M) {
+        self.0
+            .push((filter.clone(), Box::new(move |facts| module.run(FromRequest::extract(facts)))));
     }
 
-    fn run(&self, facts: &Facts<'_>) -> impl Iterator<Item = O> {
+    fn run(&self, facts: &RequestInfo<'_>) -> impl Iterator<Item = O> {
         self.0
             .iter()
-            .filter(|(filter, _)| facts.pass(filter, Path::is_under))
+            .filter(|(filter, _)| facts.matches(filter, RequestPath::is_under))
             .map(|(_, step)| step(facts))
     }
 
     /// For modules that keep requests out, which a change of case must not lead around.
-    fn guard(&self, facts: &Facts<'_>) -> impl Iterator<Item = O> {
+    fn run_ignore_case(&self, facts: &RequestInfo<'_>) -> impl Iterator<Item = O> {
         self.0
             .iter()
-            .filter(|(filter, _)| facts.pass(filter, Path::is_under_in_any_case))
+            .filter(|(filter, _)| facts.matches(filter, RequestPath::is_under_ignore_case))
             .map(|(_, step)| step(facts))
     }
 }
 
-impl<O> Default for Phase<O> {
+impl<O> Default for ModulePhase<O> {
     fn default() -> Self {
         Self(Vec::new())
     }

@@ -1,0 +1,145 @@
+//! The parts of ACME (RFC 8555) that are read from the network outside its library: a CA's request
+//! for an HTTP-01 token, `Retry-After`, and what nodes that share a name tell each other.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use farspan_http::proto::{h1, location};
+use farspan_mesh::proto::requests::MeshRequest;
+use farspan_model::codec::{Malformed, Parsed, WireReader, encoded};
+use http::HeaderMap;
+use http::header::{DATE, RETRY_AFTER};
+
+/// A certificate has no more names.
+const MAX_RESPONSES: usize = 100;
+/// RFC 8555 §8.3.
+const HTTP_CHALLENGE: &[u8] = b"GET /.well-known/acme-challenge/";
+
+/// What proves one name to a CA. It is no secret, since whoever asks for it is shown it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ChallengeResponse {
+    pub name: String,
+    /// The token, a dot, and the thumbprint of the account's key (RFC 8555 §8.1).
+    pub key_authorization: String,
+    /// The challenge is HTTP-01, and not TLS-ALPN-01.
+    pub is_http: bool,
+}
+
+/// Tells a node that a CA may call it about these names, for as long as the flow stays open.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct AcmeValidationRequest(pub Vec<ChallengeResponse>);
+
+/// A request for the answer to an HTTP-01 challenge.
+#[derive(Debug, PartialEq, Eq)]
+pub struct HttpChallenge {
+    pub host: String,
+    pub token: String,
+}
+
+impl ChallengeResponse {
+    pub fn token(&self) -> &str {
+        self.key_authorization.split('.').next().unwrap_or_default()
+    }
+}
+
+impl MeshRequest for AcmeValidationRequest {
+    const KIND: u64 = 16;
+
+    fn encode(&self) -> Bytes {
+        encoded(|out| {
+            out.varint(self.0.len() as u64);
+            for ChallengeResponse { name, key_authorization, is_http } in &self.0 {
+                out.text(name).text(key_authorization).varint((*is_http).into());
+            }
+        })
+    }
+
+    fn decode(request: Bytes) -> Result<Self, Malformed> {
+        let proofs = WireReader(request).list(MAX_RESPONSES, |fields| {
+            Ok(ChallengeResponse {
+                name: fields.text()?,
+                key_authorization: fields.text()?,
+                is_http: fields.varint()? & 1 != 0,
+            })
+        });
+        proofs.map(Self)
+    }
+}
+
+/// Reads the start of a connection. It decides at the first byte that no such request has, and
+/// never fails, so that anything else is left to the service.
+pub fn parse_http_challenge(input: &[u8]) -> Result<Parsed<Option<HttpChallenge>>, Malformed> {
+    if input.iter().zip(HTTP_CHALLENGE).any(|(byte, expected)| byte != expected) {
+        return Ok(Parsed::Complete(None));
+    }
+    Ok(match h1::parse_request(input) {
+        Ok(Parsed::Incomplete(length)) => Parsed::Incomplete(length),
+        Ok(Parsed::Complete((head, _))) => {
+            let token = head.uri().path().rsplit('/').next().unwrap_or_default().into();
+            let host = location::host(&head).ok();
+            Parsed::Complete(host.map(|(host, _)| HttpChallenge { host: host.to_string(), token }))
+        }
+        Err(_) => Parsed::Complete(None),
+    })
+}
+
+/// How long a response asks its client to wait (RFC 9110 §10.2.3). A date is measured by the
+/// server's own clock, if the response shows that.
+pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
+    let date = |name| httpdate::parse_http_date(text(name)?).ok();
+    match text(RETRY_AFTER)?.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const REQUEST: &[u8] =
+        b"GET /.well-known/acme-challenge/t0-ken HTTP/1.1\r\nHost: A.test:80\r\n\r\n";
+
+    #[test]
+    fn a_challenge_is_read_once_it_is_whole_and_other_input_is_passed_over_at_once() {
+        for length in 0..REQUEST.len() {
+            assert!(matches!(parse_http_challenge(&REQUEST[..length]), Ok(Parsed::Incomplete(_))));
+        }
+        let Ok(Parsed::Complete(found)) = parse_http_challenge(REQUEST) else { panic!() };
+        assert_eq!(found, Some(HttpChallenge { host: "a.test".into(), token: "t0-ken".into() }));
+        for other in [&b"P"[..], b"GET /i", b"\x16", b"GET /.well-known/acme-challenge/\0\r\n\r\n"]
+        {
+            assert!(matches!(parse_http_challenge(other), Ok(Parsed::Complete(None))));
+        }
+    }
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_by_the_servers_clock() {
+        let wait = |fields: &[(_, &str)]| {
+            let fields = fields.iter().cloned().map(|(name, value)| (name, value.parse().unwrap()));
+            retry_after(&fields.collect(), SystemTime::UNIX_EPOCH).map(|wait| wait.as_secs())
+        };
+        let later = (RETRY_AFTER, "Thu, 01 Jan 1970 01:00:00 GMT");
+        assert_eq!(wait(&[(RETRY_AFTER, "120")]), Some(120));
+        assert_eq!(wait(&[later.clone(), (DATE, "Thu, 01 Jan 1970 00:59:00 GMT")]), Some(60));
+        assert_eq!(wait(&[later]), Some(3600));
+        assert_eq!(wait(&[(RETRY_AFTER, "soon")]), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_validation_survives_the_wire(
+            proofs in prop::collection::vec(("[a-z.]{1,30}", "[a-z.]{0,90}", any::<bool>()), 0..=MAX_RESPONSES)
+        ) {
+            let proof = |(name, key_authorization, is_http)| ChallengeResponse { name, key_authorization, is_http };
+            let validation = AcmeValidationRequest(proofs.into_iter().map(proof).collect());
+            prop_assert_eq!(AcmeValidationRequest::decode(validation.encode()), Ok(validation));
+        }
+    }
+}

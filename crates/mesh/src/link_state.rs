@@ -1,0 +1,243 @@
+//! What this node has heard of the mesh: the newest notice of each member, and every revocation.
+//! Only what is rightly signed gets on the board. It is stored, so that a node which starts while
+//! the CA's node is down still knows whom to dial and whom to refuse.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use farspan_model::{AdvertisedAddress, Generation, NodeName};
+use serde::{Deserialize, Serialize};
+
+use crate::proto::frame::TrunkFrame;
+use crate::proto::gossip::{Advertisement, Revocation, Signed};
+use crate::proto::routing::{LinkState, Topology};
+use crate::trust::NodeCredentials;
+
+const FILE: &str = "mesh.json";
+
+#[derive(Default)]
+pub(crate) struct LinkStateDb {
+    pub topology: Topology,
+    /// Rises whenever the map changes.
+    pub version: u64,
+    pub advertisements: BTreeMap<NodeName, LsdbEntry>,
+    revoked: BTreeMap<[u8; 32], Bytes>,
+    pub is_dirty: bool,
+    /// How many frames have needed their signatures checked.
+    pub signature_checks: u64,
+}
+
+pub(crate) struct LsdbEntry {
+    pub addresses: Vec<AdvertisedAddress>,
+    pub serial: u64,
+    pub generation: Generation,
+    key: [u8; 32],
+    signed: Bytes,
+}
+
+/// Later news on a topic replaces what still waits to be sent.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum GossipKey {
+    Revocation([u8; 32], NodeName),
+    Advertisement(NodeName),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct StoredLsdb {
+    /// The frames of the trunk protocol, in base64.
+    frames: Vec<String>,
+}
+
+/// The members that the node with this state folder knew when it last ran.
+pub fn stored_names(folder: &Path) -> Result<Vec<NodeName>> {
+    let name = |frame| match frame {
+        TrunkFrame::Advertisement(signed) => {
+            Some(Signed::decode(signed).and_then(|it| Advertisement::decode(it.content)).ok()?.name)
+        }
+        _ => None,
+    };
+    Ok(StoredLsdb::load(folder)?.frames().filter_map(name).collect())
+}
+
+impl LinkStateDb {
+    /// Returns the topic of `frame` if it is news, and true.
+    pub fn insert(
+        &mut self,
+        credentials: &NodeCredentials,
+        frame: &TrunkFrame,
+    ) -> Option<GossipKey> {
+        match frame {
+            TrunkFrame::Advertisement(signed) => self.insert_advertisement(credentials, signed),
+            TrunkFrame::Revocation(signed) => self.insert_revocation(credentials, signed),
+            _ => None,
+        }
+    }
+
+    pub fn is_revoked(&self, key: &[u8; 32]) -> bool {
+        self.revoked.contains_key(key)
+    }
+
+    /// Everything, for a new neighbour.
+    pub fn all(&self) -> impl Iterator<Item = (GossipKey, TrunkFrame)> {
+        let revocations = self.revoked.iter().filter_map(|(key, signed)| {
+            let name = Signed::decode(signed.clone())
+                .and_then(|it| Revocation::decode(it.content))
+                .ok()?
+                .name;
+            Some((GossipKey::Revocation(*key, name), TrunkFrame::Revocation(signed.clone())))
+        });
+        revocations.chain(self.advertisements.iter().map(|(name, it)| {
+            (GossipKey::Advertisement(name.clone()), TrunkFrame::Advertisement(it.signed.clone()))
+        }))
+    }
+
+    /// What to store, if members or their addresses have changed. Links are not worth a write.
+    pub fn take_dirty(&mut self) -> Option<StoredLsdb> {
+        let frames =
+            || self.all().map(|(_, frame)| BASE64_STANDARD.encode(frame.into_message())).collect();
+        let stored = self.is_dirty.then(|| StoredLsdb { frames: frames() });
+        self.is_dirty = false;
+        stored
+    }
+
+    fn insert_advertisement(
+        &mut self,
+        credentials: &NodeCredentials,
+        raw: &Bytes,
+    ) -> Option<GossipKey> {
+        let signed = Signed::decode(raw.clone()).ok()?;
+        let notice = Advertisement::decode(signed.content.clone())
+            .ok()
+            .filter(|it| self.topology.is_newer(&it.name, it.serial))?;
+        self.signature_checks += 1;
+        let key = credentials
+            .verify_advertisement(&notice, &signed)
+            .filter(|key| !self.is_revoked(key))?;
+        let Advertisement { name, serial, generation, is_transit, addresses, links, .. } = notice;
+        self.is_dirty |= self
+            .advertisements
+            .get(&name)
+            .is_none_or(|old| old.addresses != addresses || old.generation != generation);
+        self.topology.insert(
+            name.clone(),
+            LinkState { serial, is_transit, links: links.into_iter().collect() },
+        );
+        self.advertisements.insert(
+            name.clone(),
+            LsdbEntry { addresses, serial, generation, key, signed: raw.to_vec().into() },
+        );
+        self.version += 1;
+        Some(GossipKey::Advertisement(name))
+    }
+
+    fn insert_revocation(
+        &mut self,
+        credentials: &NodeCredentials,
+        raw: &Bytes,
+    ) -> Option<GossipKey> {
+        let signed = Signed::decode(raw.clone()).ok()?;
+        let Revocation { name, key } = Revocation::decode(signed.content.clone()).ok()?;
+        self.signature_checks += u64::from(!self.is_revoked(&key));
+        if self.is_revoked(&key) || !credentials.verify_revocation(&signed) {
+            return None;
+        }
+        if self.advertisements.get(&name).is_some_and(|notice| notice.key == key) {
+            self.advertisements.remove(&name);
+            self.topology.remove(&name);
+        }
+        self.revoked.insert(key, raw.to_vec().into());
+        (self.version, self.is_dirty) = (self.version + 1, true);
+        Some(GossipKey::Revocation(key, name))
+    }
+}
+
+impl StoredLsdb {
+    pub fn load(folder: &Path) -> Result<Self> {
+        Ok(farspan_state::read_json(&folder.join(FILE))?.unwrap_or_default())
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        farspan_state::write_json(&folder.join(FILE), self)
+    }
+
+    pub fn frames(&self) -> impl Iterator<Item = TrunkFrame> {
+        self.frames.iter().filter_map(|text| {
+            TrunkFrame::decode(&mut BASE64_STANDARD.decode(text).ok()?.into()).ok()?
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use rcgen::PublicKeyData;
+
+    use super::*;
+    use crate::proto::enrol::{EnrolReply, JoinRequest};
+    use crate::trust::{MeshCa, NodeIdentity, node_key};
+
+    /// The CA, and the credentials of `ams` and `fra`.
+    fn mesh(folder: &Path) -> (MeshCa, [NodeCredentials; 2]) {
+        let founder = MeshCa::init(folder, "hub".parse().unwrap()).unwrap();
+        let authority = MeshCa::load(folder, &founder).unwrap().unwrap();
+        let expires = SystemTime::now() + Duration::from_secs(600);
+        let secret = authority.invite("*".parse().unwrap(), 2, expires, Vec::new()).unwrap().secret;
+        let members = ["ams", "fra"].map(|name| {
+            let key = node_key(&folder.join(name)).unwrap();
+            let name = name.parse::<NodeName>().unwrap();
+            let request = JoinRequest {
+                secret: secret.clone(),
+                name: name.clone(),
+                public_key: key.der_bytes().try_into().unwrap(),
+            };
+            let EnrolReply::Granted(certificate) = authority.enrol(&request).unwrap() else {
+                panic!()
+            };
+            let certificate = certificate.to_vec().into();
+            let ca = founder.ca.clone();
+            NodeCredentials::new(NodeIdentity { name, key, certificate, ca, inviter: None })
+                .unwrap()
+        });
+        (authority, members)
+    }
+
+    fn of_ams(serial: u64, certificate: &NodeCredentials, signer: &NodeCredentials) -> TrunkFrame {
+        let notice = Advertisement {
+            name: "ams".parse().unwrap(),
+            serial,
+            generation: Generation { run: 1, number: 1 },
+            is_transit: true,
+            certificate: certificate.certificate(),
+            addresses: Vec::new(),
+            links: Vec::new(),
+        };
+        TrunkFrame::Advertisement(signer.sign(&notice).unwrap())
+    }
+
+    #[test]
+    fn nobody_speaks_for_another_or_for_the_ca_and_nothing_old_comes_back() {
+        let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [(authority, [ams, fra]), (other_ca, [stranger, _])] =
+            folders.each_ref().map(|it| mesh(it.path()));
+        let mut lsdb = LinkStateDb::default();
+        let mut pins = |frame| lsdb.insert(&fra, &frame).is_some();
+        for [certificate, signer] in [[&ams, &fra], [&fra, &fra], [&stranger, &stranger]] {
+            assert!(!pins(of_ams(9, certificate, signer)));
+        }
+        assert_eq!(
+            [2, 2, 1, 3].map(|serial| pins(of_ams(serial, &ams, &ams))),
+            [true, false, false, true]
+        );
+
+        let revoked = [other_ca, authority].map(|ca| {
+            ca.revoke(&"ams".parse().unwrap()).unwrap();
+            pins(TrunkFrame::Revocation(ca.revocations().unwrap().remove(0)))
+        });
+        assert_eq!(revoked, [false, true]);
+        assert!(!pins(of_ams(4, &ams, &ams)) && lsdb.advertisements.is_empty());
+    }
+}

@@ -1,0 +1,153 @@
+//! Putting large datagrams together again. One that misses a piece is dropped whole.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+/// Pieces are sent back to back, so few datagrams of one flow are ever incomplete at once.
+const MAX_PARTIAL: usize = 8;
+/// Far longer than any reordering. Lost pieces are never sent again.
+const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_DATAGRAM: usize = u16::MAX as usize;
+
+/// The incomplete datagrams of one flow. `P` is a piece, which may carry a charge for its memory.
+#[derive(Debug)]
+pub struct Reassembler<P = Bytes> {
+    partial: VecDeque<PartialDatagram<P>>,
+    dropped: u64,
+}
+
+#[derive(Debug)]
+struct PartialDatagram<P> {
+    datagram: u64,
+    started: Instant,
+    fragments: Vec<Option<P>>,
+    missing: usize,
+    bytes: usize,
+}
+
+impl<P> Default for Reassembler<P> {
+    fn default() -> Self {
+        Self { partial: VecDeque::new(), dropped: 0 }
+    }
+}
+
+impl<P: AsRef<[u8]>> Reassembler<P> {
+    /// Adds piece `index` of `count`, and returns the datagram if that completes it.
+    pub fn insert(
+        &mut self,
+        now: Instant,
+        datagram: u64,
+        index: u8,
+        count: u8,
+        piece: P,
+    ) -> Option<Vec<u8>> {
+        let position = self.partial.iter().position(|partial| partial.datagram == datagram);
+        let position = position.unwrap_or_else(|| {
+            if self.partial.len() == MAX_PARTIAL {
+                self.discard(0);
+            }
+            let fragments = (0..count).map(|_| None).collect();
+            self.partial.push_back(PartialDatagram {
+                datagram,
+                started: now,
+                fragments,
+                missing: count.into(),
+                bytes: 0,
+            });
+            self.partial.len() - 1
+        });
+        let partial = &mut self.partial[position];
+        let slot = partial.fragments.get_mut(usize::from(index)).filter(|slot| slot.is_none())?;
+        partial.bytes += slot.insert(piece).as_ref().len();
+        partial.missing -= 1;
+        if partial.bytes > MAX_DATAGRAM {
+            self.discard(position);
+            return None;
+        }
+        if partial.missing > 0 {
+            return None;
+        }
+        let mut whole = Vec::with_capacity(partial.bytes);
+        partial
+            .fragments
+            .iter()
+            .flatten()
+            .for_each(|piece| whole.extend_from_slice(piece.as_ref()));
+        self.partial.remove(position);
+        Some(whole)
+    }
+
+    /// Gives up on datagrams that have waited too long.
+    pub fn expire(&mut self, now: Instant) {
+        while self.partial.front().is_some_and(|oldest| now > oldest.started + REASSEMBLY_TIMEOUT) {
+            self.discard(0);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.partial.is_empty()
+    }
+
+    /// The datagrams given up on since the last call. `is_last` gives up on the rest too.
+    pub fn take_incomplete(&mut self, is_last: bool) -> u64 {
+        while is_last && !self.is_empty() {
+            self.discard(0);
+        }
+        std::mem::take(&mut self.dropped)
+    }
+
+    fn discard(&mut self, position: usize) {
+        self.partial.remove(position);
+        self.dropped += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shuffled_pieces_yield_exactly_the_datagrams_that_lost_none() {
+        for seed in 0..200 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut reassembly = Reassembler::default();
+            let mut pieces = Vec::new();
+            let mut expected = Vec::new();
+            for datagram in 0..MAX_PARTIAL as u64 {
+                let data: Vec<u8> = (0..rng.usize(21..500)).map(|_| rng.u8(..)).collect();
+                let count = data.len().div_ceil(20) as u8;
+                let lost = rng.bool().then(|| rng.u8(..count));
+                let kept =
+                    (0..count).zip(data.chunks(20)).filter(|(index, _)| Some(*index) != lost);
+                pieces.extend(kept.map(|(index, piece)| (datagram, index, count, piece.to_vec())));
+                expected.extend(lost.is_none().then_some(data));
+            }
+            rng.shuffle(&mut pieces);
+            let mut whole: Vec<_> = pieces
+                .into_iter()
+                .filter_map(|(datagram, index, count, piece)| {
+                    reassembly.insert(Instant::now(), datagram, index, count, piece)
+                })
+                .collect();
+            whole.sort();
+            expected.sort();
+            assert_eq!(whole, expected);
+            assert_eq!(reassembly.take_incomplete(true) as usize, MAX_PARTIAL - expected.len());
+        }
+    }
+
+    #[test]
+    fn what_is_held_is_bounded_in_number_size_and_time() {
+        let now = Instant::now();
+        let mut reassembly = Reassembler::default();
+        (0..100).for_each(|datagram| _ = reassembly.insert(now, datagram, 0, 2, vec![0; 40_000]));
+        assert_eq!(reassembly.partial.len(), MAX_PARTIAL);
+        assert_eq!(reassembly.insert(now, 99, 1, 2, vec![0; 40_000]), None);
+        assert_eq!(reassembly.insert(now, 98, 2, 2, vec![0]), None);
+        reassembly.expire(now + 2 * REASSEMBLY_TIMEOUT);
+        assert!(reassembly.is_empty());
+        assert_eq!(reassembly.take_incomplete(false), 100);
+    }
+}

@@ -1,0 +1,164 @@
+//! The sending half. Invariant: `acked <= next <= end`, and `chunks` holds exactly the bytes from
+//! `acked` that are not yet delivered.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+use farspan_flow::proto::memory::CHUNK_OVERHEAD;
+
+use super::meter::RttRateMeter;
+use super::{INITIAL_CREDIT, ProtocolViolation, StreamCredit, StreamSegment};
+
+/// A moving stream may hold this many times what it needs, so that it can gather speed. That counts
+/// only when memory is short. With three, flows that then stall leave none for the rest.
+const HEADROOM: u64 = 2;
+/// Near enough on most paths.
+const PACKET: f64 = 1400.0;
+const MAX_RETRANSMITS: f64 = 4.0;
+
+#[derive(Debug)]
+pub struct SendBuffer {
+    chunks: VecDeque<SendChunk>,
+    acked: u64,
+    next: u64,
+    /// The bytes written so far.
+    length: u64,
+    finished: bool,
+    limit: u64,
+    serial: u64,
+    acked_rate: RttRateMeter,
+}
+
+#[derive(Debug)]
+struct SendChunk {
+    offset: u64,
+    data: Bytes,
+}
+
+impl Default for SendBuffer {
+    fn default() -> Self {
+        let chunks = VecDeque::new();
+        Self {
+            chunks,
+            acked: 0,
+            next: 0,
+            length: 0,
+            finished: false,
+            limit: INITIAL_CREDIT,
+            serial: 0,
+            acked_rate: RttRateMeter::default(),
+        }
+    }
+}
+
+impl SendBuffer {
+    /// How many new bytes the credit and a memory `allowance` permit.
+    pub fn capacity(&self, allowance: usize) -> usize {
+        let credit = usize::try_from(self.limit.saturating_sub(self.length)).unwrap_or(usize::MAX);
+        credit.min(allowance.saturating_sub(self.buffered()))
+    }
+
+    pub fn buffered(&self) -> usize {
+        self.length.saturating_sub(self.acked) as usize + self.chunks.len() * CHUNK_OVERHEAD
+    }
+
+    /// The memory that keeps up the far reader's present rate. What a sender has taken it cannot
+    /// shed, so it must not take much for a reader that may be about to stop.
+    pub fn memory_demand(&self, now: Instant, stay: Duration) -> usize {
+        (HEADROOM * self.acked_rate.sustained(now, stay)) as usize
+    }
+
+    /// How long a byte stays here: a round trip, and one more for each time that the unluckiest
+    /// packet before it is lost. Among N packets that is about log N / log (1 / `loss`) times.
+    pub fn hold_time(&self, rtt: Duration, loss: f64) -> Duration {
+        if loss <= 0.0 {
+            return rtt;
+        }
+        let packets = (self.buffered() as f64 / PACKET).max(1.0);
+        rtt.mul_f64(1.0 + packets.log(loss.min(0.5).recip()).min(MAX_RETRANSMITS))
+    }
+
+    pub fn write(&mut self, data: Bytes) {
+        if !data.is_empty() {
+            let offset = self.length;
+            self.length += data.len() as u64;
+            self.chunks.push_back(SendChunk { offset, data });
+        }
+    }
+
+    /// The bytes that the far end has not handed on.
+    pub fn unacknowledged(&self) -> impl Iterator<Item = &Bytes> {
+        self.chunks.iter().map(|chunk| &chunk.data)
+    }
+
+    /// Sends again whatever is not acknowledged, since the carrier may have lost it.
+    pub fn rewind(&mut self) {
+        self.next = self.acked;
+    }
+
+    pub fn finish(&mut self) {
+        self.finished = true;
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    /// Whether the far end has handed on every byte and the end of the stream.
+    pub fn is_acknowledged(&self) -> bool {
+        self.acked > self.length
+    }
+
+    /// Whether [`Self::next_segment`] has anything.
+    pub fn has_segment(&self) -> bool {
+        self.next < self.length.min(self.limit) || self.finished && self.next == self.length
+    }
+
+    /// The next piece to send, for the first time or again.
+    pub fn next_segment(&mut self) -> Option<StreamSegment> {
+        if !self.has_segment() {
+            return None;
+        }
+        let offset = self.next;
+        let mut data = Bytes::new();
+        if offset < self.length {
+            let chunk =
+                &self.chunks[self.chunks.partition_point(|chunk| chunk.offset <= offset) - 1];
+            let stop = (self.limit - chunk.offset).min(chunk.data.len() as u64);
+            data = chunk.data.slice((offset - chunk.offset) as usize..stop as usize);
+        }
+        self.next += data.len() as u64;
+        let fin = self.finished && self.next == self.length;
+        self.next += u64::from(fin);
+        Some(StreamSegment { offset, data, fin })
+    }
+
+    pub fn on_credit(
+        &mut self,
+        now: Instant,
+        credit: StreamCredit,
+        stay: Duration,
+    ) -> Result<(), ProtocolViolation> {
+        if credit.delivered > self.length + u64::from(self.finished) {
+            return Err(ProtocolViolation("it acknowledged bytes that were never sent"));
+        }
+        if credit.serial > self.serial {
+            (self.serial, self.limit) = (credit.serial, credit.limit);
+        }
+        self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), stay);
+        self.acked = self.acked.max(credit.delivered);
+        self.next = self.next.min(credit.resend.unwrap_or(u64::MAX)).max(self.acked);
+        while let Some(chunk) = self.chunks.front_mut() {
+            let done = (self.acked - chunk.offset) as usize;
+            if done < chunk.data.len() {
+                chunk.data.advance(done);
+                chunk.offset = self.acked;
+                return Ok(());
+            }
+            self.chunks.pop_front();
+        }
+        self.chunks.shrink_to(4);
+        Ok(())
+    }
+}

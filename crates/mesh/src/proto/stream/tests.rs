@@ -1,0 +1,219 @@
+use std::time::{Duration, Instant};
+
+use farspan_flow::proto::memory::CHUNK_OVERHEAD;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const RTT: Duration = Duration::from_millis(100);
+const PLENTY: usize = 1 << 30;
+
+/// Both halves, and a carrier that reorders and repeats at will.
+struct Pair {
+    now: Instant,
+    sender: SendBuffer,
+    receiver: ReceiveBuffer,
+    segments: Vec<StreamSegment>,
+    credits: Vec<StreamCredit>,
+    read: Vec<u8>,
+}
+
+impl Pair {
+    fn new() -> Self {
+        let now = Instant::now();
+        let sender = SendBuffer::default();
+        Self {
+            now,
+            sender,
+            receiver: ReceiveBuffer::default(),
+            segments: vec![],
+            credits: vec![],
+            read: vec![],
+        }
+    }
+
+    fn read(&mut self, limit: usize, allowance: usize) {
+        let before = self.read.len();
+        for data in self.receiver.ready() {
+            let wanted = limit - (self.read.len() - before);
+            self.read.extend_from_slice(&data[..data.len().min(wanted)]);
+        }
+        if self.read.len() > before {
+            self.receiver.consume(self.now, self.read.len() - before, RTT);
+        }
+        if self.read.len() > before || self.receiver.is_starved() {
+            self.receiver.extend_credit(allowance);
+        }
+        self.receiver.consume_end();
+    }
+
+    /// One orderly round trip, in which the reader takes up to `limit`.
+    fn round_trip(&mut self, limit: usize, allowance: usize) {
+        self.now += RTT;
+        self.segments.extend(std::iter::from_fn(|| self.sender.next_segment()));
+        for segment in self.segments.drain(..) {
+            self.receiver.receive(self.now, segment, false).unwrap();
+            self.receiver.shed(allowance);
+        }
+        self.read(limit, allowance);
+        self.credits.extend(self.receiver.next_credit());
+        self.credits
+            .drain(..)
+            .for_each(|credit| self.sender.on_credit(self.now, credit, RTT).unwrap());
+    }
+
+    fn fill(&mut self) -> usize {
+        let room = self.sender.capacity(PLENTY);
+        self.sender.write(vec![0; room].into());
+        room
+    }
+}
+
+fn pick<T: Clone>(rng: &mut fastrand::Rng, pool: &mut Vec<T>) -> Option<T> {
+    let index = rng.choice(0..pool.len())?;
+    Some(if rng.u8(..8) == 0 { pool[index].clone() } else { pool.swap_remove(index) })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, ..Default::default() })]
+
+    #[test]
+    fn a_stream_arrives_whole_through_reordering_repeats_and_shedding(seed: u64) {
+        let (mut rng, mut pair, mut written): (_, _, Vec<u8>) = (fastrand::Rng::with_seed(seed), Pair::new(), vec![]);
+        for _ in 0..600 {
+            let allowance = rng.choice([0, 300, 2000, PLENTY]).unwrap();
+            match rng.u8(..6) {
+                0 => {
+                    let data: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(..)).collect();
+                    written.extend(&data);
+                    pair.sender.write(data.into());
+                }
+                1 => pair.segments.extend(pair.sender.next_segment()),
+                2 => if let Some(segment) = pick(&mut rng, &mut pair.segments) {
+                    pair.receiver.receive(pair.now, segment, rng.bool()).unwrap();
+                    pair.receiver.shed(allowance);
+                    prop_assert!(pair.receiver.buffered() <= allowance.max(400 + CHUNK_OVERHEAD));
+                },
+                3 => pair.read(rng.usize(..900), allowance),
+                4 => pair.credits.extend(pair.receiver.next_credit()),
+                _ => if let Some(credit) = pick(&mut rng, &mut pair.credits) {
+                    pair.sender.on_credit(pair.now, credit, RTT).unwrap();
+                },
+            }
+        }
+        pair.sender.finish();
+        (0..300).for_each(|_| pair.round_trip(usize::MAX, 2000));
+        prop_assert!(pair.sender.is_acknowledged());
+        prop_assert_eq!((pair.sender.buffered(), pair.receiver.buffered()), (0, 0));
+        prop_assert_eq!(pair.read, written);
+    }
+}
+
+#[test]
+fn ten_megabytes_take_two_flights() {
+    let mut pair = Pair::new();
+    let first = pair.fill();
+    pair.round_trip(usize::MAX, PLENTY);
+    assert!(first + pair.fill() >= 10_000_000);
+}
+
+#[test]
+fn credit_shrinks_to_a_slow_readers_rate() {
+    let mut pair = Pair::new();
+    for _ in 0..100 {
+        pair.fill();
+        pair.round_trip(100_000, PLENTY);
+    }
+    assert!((300_000..=500_000).contains(&pair.sender.buffered()), "{}", pair.sender.buffered());
+}
+
+#[test]
+fn an_idle_stream_keeps_its_credit() {
+    let mut pair = Pair::new();
+    for _ in 0..100 {
+        pair.sender.write("ping".into());
+        pair.round_trip(usize::MAX, PLENTY);
+    }
+    assert_eq!(pair.sender.capacity(PLENTY) as u64, INITIAL_CREDIT);
+}
+
+#[test]
+fn both_halves_notice_a_stalled_reader() {
+    let mut pair = Pair::new();
+    let needs = |pair: &Pair| {
+        [pair.sender.memory_demand(pair.now, RTT), pair.receiver.memory_demand(pair.now, RTT)]
+    };
+    pair.fill();
+    pair.round_trip(1_000_000, PLENTY);
+    assert_eq!(needs(&pair), [0, usize::MAX], "one burst is no rate");
+    pair.round_trip(1_000_000, PLENTY);
+    assert_eq!(needs(&pair)[0], 2_000_000);
+    pair.now += 10 * RTT;
+    assert_eq!(needs(&pair), [200_000, 0]);
+}
+
+#[test]
+fn credit_grows_while_the_reader_waits_for_a_lost_segment() {
+    let mut pair = Pair::new();
+    pair.sender.write("lost".into());
+    pair.sender.next_segment();
+    let first = pair.fill();
+    let segment = pair.sender.next_segment().unwrap();
+    pair.receiver.receive(pair.now, segment, false).unwrap();
+    pair.receiver.extend_credit(PLENTY);
+    assert_eq!(pair.receiver.urgency(), CreditUrgency::Now);
+    pair.round_trip(usize::MAX, PLENTY);
+    assert!(pair.read.is_empty() && pair.fill() >= 2 * first);
+}
+
+#[test]
+fn a_stream_resumes_after_its_carrier_lost_data() {
+    let mut pair = Pair::new();
+    pair.sender.write("kept ".into());
+    pair.round_trip(usize::MAX, PLENTY);
+    pair.sender.write("lost".into());
+    pair.sender.finish();
+    assert!(pair.sender.next_segment().unwrap().fin);
+    pair.sender
+        .on_credit(
+            pair.now,
+            StreamCredit { resend: Some(5), serial: 0, delivered: 0, limit: 0 },
+            RTT,
+        )
+        .unwrap();
+    pair.round_trip(usize::MAX, PLENTY);
+    assert_eq!(pair.read, b"kept lost");
+    assert!(pair.sender.is_acknowledged());
+}
+
+#[test]
+fn impossible_claims_are_violations() {
+    let Pair { now, mut sender, mut receiver, .. } = Pair::new();
+    assert!(
+        sender
+            .on_credit(now, StreamCredit { serial: 1, delivered: 1, limit: 9, resend: None }, RTT)
+            .is_err()
+    );
+    let mut receive = |offset, fin| {
+        receiver.receive(now, StreamSegment { offset, data: "ab".into(), fin }, false)
+    };
+    assert!(receive(4, false).is_ok());
+    assert!(receive(0, true).is_err());
+    assert!(receive(4, true).is_ok());
+    assert!(receive(5, false).is_err());
+}
+
+#[test]
+fn a_sender_counts_on_holding_its_data_for_longer_the_more_of_it_may_be_lost() {
+    let round_trips = |bytes: usize, loss| {
+        let mut sender = SendBuffer::default();
+        sender.write(vec![0; bytes].into());
+        sender.hold_time(RTT, loss).div_duration_f64(RTT).round()
+    };
+    assert_eq!(
+        [0.0, 0.01, 0.05, 1.0].map(|loss| round_trips(14_000_000, loss)),
+        [1.0, 3.0, 4.0, 5.0]
+    );
+    assert_eq!(round_trips(1000, 0.05), 1.0);
+}

@@ -1,0 +1,294 @@
+//! Messages as records inside TLS, on any byte stream. It takes more from its cargo only once the
+//! last has been written, and only within its [`InflightWindow`]'s window, so little queues beneath it.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use farspan_flow::{Budget, Channel, Charge, Stream, poll_yield};
+use farspan_model::printable;
+use farspan_net::handshake_limit::HandshakeSlot;
+use farspan_quic::{Disconnect, MAX_MESSAGE, PathStats, PeerInfo, SendStatus, ServerTls};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Sleep, sleep, timeout};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+use super::{DialParams, IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing, Transport};
+use crate::proto::frame::MAX_PAYLOAD;
+use crate::proto::record::FramedRecord;
+use crate::proto::send_window::InflightWindow;
+
+/// The most that one turn reads, and loads.
+const BYTES_PER_POLL: usize = 128 << 10;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Io for T {}
+
+pub struct FramedTransport {
+    io: Box<dyn Io>,
+    /// Records that have been read, the last perhaps in part.
+    input: Vec<u8>,
+    output: Vec<u8>,
+    /// How much of `output` the stream has taken.
+    written: usize,
+    charge: Charge,
+    /// The bytes of all messages that have arrived, and how many of those the peer knows of.
+    received: u64,
+    acked: u64,
+    last_read: Instant,
+    window: InflightWindow,
+    timer: Pin<Box<Sleep>>,
+    pub(super) slot: Option<HandshakeSlot>,
+}
+
+impl FramedTransport {
+    pub async fn connect(
+        io: impl Io,
+        call: DialParams<'_>,
+    ) -> Result<(Transport, PeerInfo), Disconnect> {
+        let start = Instant::now();
+        let name = call.server_name.to_owned().try_into().map_err(io::Error::other)?;
+        let tls = TlsConnector::from(call.tls.tcp.clone()).connect(name, io).await?;
+        Ok(Self::established(tls.into(), start, call.budget))
+    }
+
+    pub async fn accept(
+        io: impl Io,
+        tls: &ServerTls,
+        budget: &Budget,
+    ) -> Result<(Transport, PeerInfo), Disconnect> {
+        let start = Instant::now();
+        Ok(Self::established(
+            TlsAcceptor::from(tls.tcp.clone()).accept(io).await?.into(),
+            start,
+            budget,
+        ))
+    }
+
+    fn established(
+        tls: TlsStream<impl Io>,
+        start: Instant,
+        budget: &Budget,
+    ) -> (Transport, PeerInfo) {
+        let now = Instant::now();
+        let state = tls.get_ref().1;
+        let alpn = state.alpn_protocol().unwrap_or_default().into();
+        let peer = PeerInfo {
+            remote: None,
+            alpn,
+            chain: state.peer_certificates().unwrap_or_default().into(),
+        };
+        let framed = Self {
+            io: Box::new(tls),
+            input: Vec::new(),
+            output: Vec::new(),
+            written: 0,
+            charge: budget.charge(0),
+            received: 0,
+            acked: 0,
+            last_read: now,
+            window: InflightWindow::new(now, now - start),
+            timer: Box::pin(sleep(Duration::ZERO)),
+            slot: None,
+        };
+        (Transport::Framed(framed.into()), peer)
+    }
+
+    pub(super) fn send_first(&mut self, message: &[u8]) {
+        FramedRecord::Message(message).encode(&[], &mut self.output);
+    }
+
+    pub(super) async fn receive_first(&mut self) -> Result<Bytes, Disconnect> {
+        poll_fn(|cx| {
+            let _ = self.poll_flush(cx)?;
+            loop {
+                let mut rest = &self.input[..];
+                let first = match decode(&mut rest, MAX_FIRST_MESSAGE)? {
+                    Some(FramedRecord::Message(first)) => Some(Bytes::copy_from_slice(first)),
+                    Some(_) => {
+                        return Poll::Ready(Err(Disconnect::Other(
+                            "it has spoken out of turn".into(),
+                        )));
+                    }
+                    None => None,
+                };
+                let used = self.input.len() - rest.len();
+                self.input.drain(..used);
+                match first {
+                    Some(first) => return Poll::Ready(Ok(first)),
+                    None => ready!(self.poll_fill(cx))?,
+                }
+            }
+        })
+        .await
+    }
+
+    pub(super) async fn closed(&mut self) -> Disconnect {
+        self.receive_first()
+            .await
+            .err()
+            .unwrap_or(Disconnect::Other("it has said more than it may".into()))
+    }
+
+    pub(super) async fn run(&mut self, multiplexer: &dyn Multiplexer) -> Disconnect {
+        if let Some(pass) = self.slot.take() {
+            pass.release();
+        }
+        let Err(closed) = poll_fn(|cx| self.poll_drive(cx, multiplexer)).await;
+        closed
+    }
+
+    pub(super) fn stats(&self) -> PathStats {
+        let InflightWindow { rtt, last_ack, .. } = self.window;
+        PathStats {
+            rtt,
+            rate: self.window.rate(),
+            loss: 0.0,
+            max_datagram: MAX_PAYLOAD,
+            mtu: None,
+            last_ack,
+            buffered: self.input.capacity() + self.output.capacity(),
+        }
+    }
+
+    pub(super) async fn close(mut self, why: &str) {
+        FramedRecord::Close(&why.as_bytes()[..why.floor_char_boundary(1024)])
+            .encode(&[], &mut self.output);
+        let _ = timeout(CLOSE_TIMEOUT, async {
+            poll_fn(|cx| self.poll_flush(cx)).await?;
+            self.io.shutdown().await?;
+            // Closing with anything unread would reset the stream, and could overtake the words.
+            tokio::io::copy(&mut self.io, &mut tokio::io::sink()).await
+        })
+        .await;
+    }
+
+    fn poll_drive(
+        &mut self,
+        cx: &mut Context<'_>,
+        multiplexer: &dyn Multiplexer,
+    ) -> Poll<Result<std::convert::Infallible, Disconnect>> {
+        let mut filled = Poll::Ready(Ok(()));
+        while self.input.len() < BYTES_PER_POLL && matches!(filled, Poll::Ready(Ok(()))) {
+            filled = self.poll_fill(cx);
+        }
+        let now = Instant::now();
+        self.receive(now, multiplexer)?;
+        let has_more = filled?.is_ready();
+        let loaded = self.transmit(cx, now, multiplexer)?;
+        let is_flushed = self.poll_flush(cx)?.is_ready();
+        self.charge.set(self.input.capacity() + self.output.capacity());
+
+        if has_more
+            || is_flushed
+                && (self.acked < self.received || loaded.blocked && self.window.capacity() > 0)
+        {
+            return poll_yield(cx);
+        } else if now >= self.last_read + IDLE_TIMEOUT {
+            return Poll::Ready(Err(Disconnect::TimedOut));
+        }
+        let deadline =
+            loaded.wake_at.unwrap_or(now + IDLE_TIMEOUT).min(self.last_read + IDLE_TIMEOUT).into();
+        if self.timer.is_elapsed() || deadline < self.timer.deadline() {
+            self.timer.as_mut().reset(deadline);
+        }
+        ready!(self.timer.as_mut().poll(cx));
+        poll_yield(cx)
+    }
+
+    fn receive(&mut self, now: Instant, multiplexer: &dyn Multiplexer) -> Result<(), Disconnect> {
+        let mut rest = &self.input[..];
+        let mut arrivals = Vec::new();
+        let outcome = loop {
+            match decode(&mut rest, MAX_MESSAGE) {
+                Ok(Some(FramedRecord::Message(message))) => {
+                    self.received += message.len() as u64;
+                    arrivals.push(self.charge.budget().track(message.to_vec()));
+                }
+                Ok(Some(FramedRecord::Ack(total))) => self.window.on_ack(now, total),
+                other => break other.map(drop),
+            }
+        };
+        self.input = rest.to_vec();
+        multiplexer.receive(now, &mut arrivals).map_err(Disconnect::Other).and(outcome)
+    }
+
+    fn transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        now: Instant,
+        multiplexer: &dyn Multiplexer,
+    ) -> Result<SendStatus, Disconnect> {
+        let is_flushed = self.poll_flush(cx)?.is_ready();
+        if is_flushed && std::mem::replace(&mut self.acked, self.received) != self.received {
+            FramedRecord::Ack(self.received).encode(&[], &mut self.output);
+        }
+        let room =
+            if is_flushed { self.window.capacity().min(BYTES_PER_POLL as i64) } else { i64::MIN };
+        let mut parcels = VecDeque::new();
+        let loaded = multiplexer
+            .transmit(cx, now, self.stats(), room, &mut parcels)
+            .map_err(Disconnect::Other)?;
+        if let bytes @ 1.. = parcels.iter().map(Outgoing::size).sum() {
+            self.window.on_sent(now, bytes);
+            self.output.reserve(bytes + parcels.len() * crate::proto::record::HEADER);
+        }
+        for outgoing in parcels {
+            match outgoing {
+                Outgoing::Message([head, rest]) => {
+                    FramedRecord::Message(&head).encode(&rest, &mut self.output)
+                }
+                Outgoing::Datagram(datagram) => {
+                    FramedRecord::Message(&datagram).encode(&[], &mut self.output)
+                }
+            }
+        }
+        Ok(loaded)
+    }
+
+    /// Reads once.
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Disconnect>> {
+        thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; BYTES_PER_POLL].into()));
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut buffer = ReadBuf::new(scratch);
+            ready!(Pin::new(&mut self.io).poll_read(cx, &mut buffer))?;
+            if buffer.filled().is_empty() {
+                return Poll::Ready(Err(Disconnect::Other("it has hung up".into())));
+            }
+            self.input.extend_from_slice(buffer.filled());
+            self.last_read = Instant::now();
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while self.written < self.output.len() {
+            self.written +=
+                ready!(Pin::new(&mut self.io).poll_write(cx, &self.output[self.written..]))?;
+        }
+        (self.output, self.written) = (Vec::new(), 0);
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+}
+
+/// The next record, unless it closes the connection.
+fn decode<'a>(input: &mut &'a [u8], most: usize) -> Result<Option<FramedRecord<'a>>, Disconnect> {
+    match FramedRecord::decode(input, most).map_err(|error| Disconnect::Other(error.to_string()))? {
+        Some(FramedRecord::Close(why)) => {
+            Err(Disconnect::Other(printable(&String::from_utf8_lossy(why))))
+        }
+        record => Ok(record),
+    }
+}
+
+/// A cut trunk cannot pass for a complete one, and a reset would eat a TLS alert.
+pub(super) fn allow_clean_close(stream: &Stream) {
+    stream.socket().inspect(|socket| _ = farspan_sys::tcp::disable_reset_on_close(socket.raw()));
+}

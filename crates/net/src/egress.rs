@@ -1,0 +1,153 @@
+//! Connecting to one address, from a service's pool of source addresses.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use farspan_flow::{Socket, close_reason_for};
+use farspan_model::{CloseCode, CloseReason, Party, Protocol, SourceAddress};
+use farspan_sys::{Errno, egress};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+/// A Unix listener whose backlog is full cannot be waited on, only asked again.
+const UNIX_RETRY: Duration = Duration::from_millis(5);
+
+/// Finding that a source has no port left takes hundreds of system calls, so it is believed for this long.
+const EXHAUSTED_TTL: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub struct Egress {
+    sources: Vec<SourceAddress>,
+    mptcp: bool,
+    next_source: AtomicUsize,
+    /// When each source was last found full, by its protocol, its index and the destination.
+    exhausted: Mutex<BTreeMap<(Protocol, usize, SocketAddr), Instant>>,
+}
+
+impl Egress {
+    /// With no `sources`, the kernel chooses.
+    pub const fn new(sources: Vec<SourceAddress>, mptcp: bool) -> Self {
+        Self {
+            sources,
+            mptcp,
+            next_source: AtomicUsize::new(0),
+            exhausted: Mutex::new(BTreeMap::new()),
+        }
+    }
+
+    pub(crate) async fn tcp(&self, address: SocketAddr) -> Result<Socket, CloseReason> {
+        let socket = self.open(Protocol::Tcp, address, |source| {
+            egress::tcp(address, source, self.mptcp).and_then(Socket::stream)
+        })?;
+        // A failed attempt shows as a hang-up, so success needs no system call to confirm it.
+        let hung_up =
+            poll_fn(|cx| socket.poll_writable(cx).map_ok(|it| it.ready().is_write_closed())).await;
+        match hung_up.and_then(|hung_up| if hung_up { socket.raw().take_error() } else { Ok(None) })
+        {
+            Ok(Some(error)) | Err(error) => Err(connect_error(address, &error)),
+            Ok(None) => Ok(socket),
+        }
+    }
+
+    pub(crate) fn udp(
+        &self,
+        address: SocketAddr,
+        is_unfragmented: bool,
+    ) -> Result<Socket, CloseReason> {
+        self.open(Protocol::Udp, address, |source| {
+            let socket = egress::udp(address, source)?;
+            if is_unfragmented {
+                farspan_sys::udp::set_dont_fragment(&socket)?;
+            }
+            Socket::reader(socket)
+        })
+    }
+
+    /// Takes over from another worker's socket between these two addresses.
+    pub fn udp_takeover(
+        &self,
+        local: SocketAddr,
+        address: SocketAddr,
+    ) -> Result<Socket, CloseReason> {
+        let socket = egress::udp_takeover(local, address, !self.sources.is_empty());
+        socket.and_then(Socket::reader).map_err(|error| connect_error(address, &error))
+    }
+
+    pub async fn unix(path: &Path, timeout: Duration) -> Result<Socket, CloseReason> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let error = match egress::unix(path).and_then(Socket::stream) {
+                Ok(socket) => return Ok(socket),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => error,
+                Err(_) if Instant::now() >= deadline => Errno::TIMEDOUT.into(),
+                Err(_) => {
+                    sleep(UNIX_RETRY).await;
+                    continue;
+                }
+            };
+            return Err(connect_error(format_args!("unix:{}", path.display()), &error));
+        }
+    }
+
+    /// Uses the sources in turn, and passes over one that has no port left.
+    fn open(
+        &self,
+        protocol: Protocol,
+        address: SocketAddr,
+        open: impl Fn(Option<&SourceAddress>) -> io::Result<Socket>,
+    ) -> Result<Socket, CloseReason> {
+        if self.sources.is_empty() {
+            // `connect` also says this where the machine has no address to send from.
+            let is_spent =
+                |error: &io::Error| Errno::from_io_error(error) == Some(Errno::ADDRNOTAVAIL);
+            return open(None).map_err(|error| {
+                match is_spent(&error) && egress::udp(address, None).is_err_and(|it| is_spent(&it))
+                {
+                    true => connect_error(address, &Errno::NETUNREACH.into()),
+                    false => connect_error(address, &error),
+                }
+            });
+        }
+        let usable = self
+            .sources
+            .iter()
+            .enumerate()
+            .filter(|(_, source)| source.ip.is_ipv4() == address.is_ipv4());
+        let count = usable.clone().count();
+        let mut refusal = None;
+        for (index, source) in
+            usable.cycle().skip(self.next_source.fetch_add(1, Relaxed) % count.max(1)).take(count)
+        {
+            let key = (protocol, index, address);
+            if self.exhausted.lock().get(&key).is_some_and(|found| found.elapsed() < EXHAUSTED_TTL)
+            {
+                refusal = Some(connect_error(address, &Errno::ADDRNOTAVAIL.into()));
+                continue;
+            }
+            match open(Some(source)).map_err(|error| connect_error(address, &error)) {
+                Err(close_reason) if close_reason.code == CloseCode::OutOfPorts => {
+                    let mut full = self.exhausted.lock();
+                    full.retain(|_, found| found.elapsed() < EXHAUSTED_TTL);
+                    full.insert(key, Instant::now());
+                    refusal = Some(close_reason)
+                }
+                outcome => return outcome,
+            }
+        }
+        Err(refusal.unwrap_or_else(|| {
+            CloseReason::new(CloseCode::Unreachable, Party::Node)
+                .with_detail(format_args!("`source` has no address of the family of {address}"))
+        }))
+    }
+}
+
+fn connect_error(target: impl std::fmt::Display, error: &io::Error) -> CloseReason {
+    close_reason_for(error, Party::Target)
+        .with_detail(format_args!("cannot connect to {target}: {error}"))
+}

@@ -1,0 +1,267 @@
+//! Choosing a target for each flow. Healthy targets come first, then healthy backups, then the
+//! rest, since a target that looks down is still a better bet than refusing the flow.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use farspan_model::Balance;
+
+use crate::proto::health::TargetHealth;
+
+/// `fastest` gives a flow to a target that has not been timed for this long, to see if it has changed.
+const LATENCY_TTL: Duration = Duration::from_secs(10);
+/// Targets within a quarter and this much of the fastest share its flows, since that is noise.
+const LATENCY_TOLERANCE: Duration = Duration::from_millis(1);
+
+#[derive(Debug)]
+pub struct Balancer<T> {
+    members: Vec<MemberState<T>>,
+    /// Where each key's seat is.
+    index: HashMap<u64, usize>,
+    /// The `turn` of the seat that was chosen last.
+    virtual_time: f64,
+}
+
+#[derive(Debug)]
+pub struct PoolMember<T> {
+    /// Names the member across changes of the pool, and places it for `client-hash`. See [`key`].
+    pub key: u64,
+    pub weight: u32,
+    pub backup: bool,
+    pub endpoint: T,
+}
+
+#[derive(Debug)]
+pub struct MemberState<T> {
+    pub member: PoolMember<T>,
+    pub health: TargetHealth,
+    pub flows: usize,
+    /// Among members that are otherwise alike, only those of the lowest get flows.
+    pub priority: usize,
+    pub latency: Option<Duration>,
+    measured_at: Option<Instant>,
+    /// Advances by 1 / weight with each flow, and the lowest goes next (stride scheduling).
+    pass: f64,
+}
+
+/// A hash that is the same on every node and in every version, so that they agree on `client-hash`:
+/// FNV-1a, spread by the finaliser of SplitMix64.
+pub fn stable_hash(bytes: &[u8]) -> u64 {
+    mix(bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    }))
+}
+
+fn mix(mut bits: u64) -> u64 {
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}
+
+impl<T> Default for Balancer<T> {
+    fn default() -> Self {
+        Self { members: Vec::new(), index: HashMap::new(), virtual_time: 0.0 }
+    }
+}
+
+impl<T> Balancer<T> {
+    /// Replaces the members. Those that stay keep their flows, health and timing.
+    pub fn set_members(&mut self, members: impl IntoIterator<Item = PoolMember<T>>) {
+        let mut old: HashMap<_, _> =
+            self.members.drain(..).map(|seat| (seat.member.key, seat)).collect();
+        self.members.extend(members.into_iter().map(|member| match old.remove(&member.key) {
+            Some(seat) => MemberState { member, ..seat },
+            None => MemberState {
+                member,
+                health: TargetHealth::default(),
+                flows: 0,
+                priority: 0,
+                latency: None,
+                measured_at: None,
+                pass: 0.0,
+            },
+        }));
+        self.index =
+            self.members.iter().enumerate().map(|(at, seat)| (seat.member.key, at)).collect();
+    }
+
+    pub fn members(&mut self) -> &mut [MemberState<T>] {
+        &mut self.members
+    }
+
+    pub fn member(&mut self, key: u64) -> Option<&mut MemberState<T>> {
+        self.members.get_mut(*self.index.get(&key)?)
+    }
+
+    /// The member for a flow from `client` that has `tried` some already, counted as one more flow
+    /// of it. `is_cut_off` names those that the caller knows to be out of reach.
+    pub fn choose(
+        &mut self,
+        now: Instant,
+        mode: Balance,
+        client: u64,
+        tried: &[u64],
+        is_cut_off: impl Fn(&T) -> bool,
+    ) -> Option<&PoolMember<T>> {
+        let tier = |seat: &MemberState<T>, is_cut_off: bool| {
+            (is_cut_off || !seat.health.is_up(now), seat.member.backup, seat.priority)
+        };
+        let untried = || {
+            self.members.iter().enumerate().filter(|(_, seat)| !tried.contains(&seat.member.key))
+        };
+        let is_stale =
+            |seat: &MemberState<T>| seat.measured_at.is_none_or(|timed| now >= timed + LATENCY_TTL);
+        let latency = |seat: &MemberState<T>| seat.latency.unwrap_or(Duration::MAX);
+        let fast_enough = match mode {
+            Balance::Fastest => {
+                let by_latency =
+                    |seat: &MemberState<T>, is_cut_off| (tier(seat, is_cut_off), latency(seat));
+                let ((_, best), _) = lowest(untried(), by_latency, &is_cut_off)?;
+                best.saturating_add(best / 4 + LATENCY_TOLERANCE)
+            }
+            _ => Duration::MAX,
+        };
+        let rank = |seat: &MemberState<T>, is_cut_off| {
+            let weight = f64::from(seat.member.weight);
+            let load = seat.flows as f64 / weight;
+            let (is_slow, score) = match mode {
+                Balance::LeastFlows => (false, load),
+                Balance::RoundRobin => (false, 0.0),
+                // Weighted rendezvous hashing: a client moves only to a new member or from a lost one.
+                Balance::ClientHash => {
+                    let uniform = (mix(client ^ seat.member.key) as f64 + 1.0) / 2f64.powi(64);
+                    (false, -uniform.ln() / weight)
+                }
+                Balance::Fastest if is_stale(seat) => (false, -1.0),
+                Balance::Fastest => (latency(seat) > fast_enough, load),
+            };
+            (tier(seat, is_cut_off), is_slow, score, seat.pass.max(self.virtual_time))
+        };
+        let (_, at) = lowest(untried(), rank, &is_cut_off)?;
+
+        let seat = &mut self.members[at];
+        // Time spent out of the running earns no run of flows.
+        self.virtual_time = seat.pass.max(self.virtual_time);
+        seat.pass = self.virtual_time + 1.0 / f64::from(seat.member.weight);
+        if is_stale(seat) {
+            seat.measured_at = Some(now);
+        }
+        seat.flows += 1;
+        seat.health.on_chosen(now);
+        Some(&seat.member)
+    }
+}
+
+/// The first of the seats with the lowest `rank`. `is_cut_off` takes a lock, so it is asked only of
+/// a seat that would otherwise lead.
+fn lowest<'a, T: 'a, R: PartialOrd>(
+    seats: impl Iterator<Item = (usize, &'a MemberState<T>)>,
+    rank: impl Fn(&MemberState<T>, bool) -> R,
+    is_cut_off: impl Fn(&T) -> bool,
+) -> Option<(R, usize)> {
+    seats.fold(None, |best, (at, seat)| {
+        let leads = |rank: &R| best.as_ref().is_none_or(|(best, _)| rank < best);
+        let hoped = Some(rank(seat, false)).filter(leads);
+        let real =
+            hoped.map(|it| if is_cut_off(&seat.member.endpoint) { rank(seat, true) } else { it });
+        real.filter(leads).map(|rank| (rank, at)).or(best)
+    })
+}
+
+impl<T> MemberState<T> {
+    /// The target took `latency` to accept or answer.
+    pub fn record_latency(&mut self, now: Instant, latency: Duration) {
+        self.latency = Some(self.latency.map_or(latency, |old| (old + latency) / 2));
+        self.measured_at = Some(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farspan_model::{CloseCode, CloseReason, Party};
+
+    use super::*;
+
+    /// Each member is a letter, its weight, and a `!` for a backup.
+    fn members(spec: &str) -> impl Iterator<Item = PoolMember<char>> {
+        spec.split(' ').map(|member| PoolMember {
+            key: stable_hash(&member.as_bytes()[..1]),
+            weight: member[1..2].parse().unwrap(),
+            backup: member.ends_with('!'),
+            endpoint: member.chars().next().unwrap(),
+        })
+    }
+
+    fn pool(spec: &str) -> Balancer<char> {
+        let mut balancer = Balancer::default();
+        balancer.set_members(members(spec));
+        balancer
+    }
+
+    fn run(pool: &mut Balancer<char>, now: Instant, mode: Balance, flows: u32) -> String {
+        let mut choose = |client: u32| {
+            pool.choose(now, mode, stable_hash(&client.to_be_bytes()), &[], |_| false)
+                .unwrap()
+                .endpoint
+        };
+        (0..flows).map(&mut choose).collect()
+    }
+
+    #[test]
+    fn every_mode_follows_the_weights_and_spares_the_backup() {
+        for &mode in Balance::ALL {
+            let chosen = run(&mut pool("a3 b1 c9!"), Instant::now(), mode, 8000);
+            assert!((5850..6150).contains(&chosen.matches('a').count()), "{mode}");
+            assert!(!chosen.contains('c'), "{mode}");
+        }
+    }
+
+    #[test]
+    fn least_flows_fills_the_emptiest_and_round_robin_does_not_care() {
+        for (mode, expected) in [(Balance::LeastFlows, "bbba"), (Balance::RoundRobin, "abab")] {
+            let mut pool = pool("a1 b1");
+            pool.members()[0].flows = 3;
+            assert_eq!(run(&mut pool, Instant::now(), mode, 4), expected);
+        }
+    }
+
+    #[test]
+    fn client_hash_moves_only_the_clients_that_it_must() {
+        let mut pool = pool("a1 b1 c1");
+        let before = run(&mut pool, Instant::now(), Balance::ClientHash, 4000);
+        pool.set_members(members("d1 c1 b1 a1"));
+        let after = run(&mut pool, Instant::now(), Balance::ClientHash, 4000);
+        assert!(before.chars().zip(after.chars()).all(|(old, new)| old == new || new == 'd'));
+        assert!((900..1100).contains(&after.matches('d').count()));
+        assert_eq!(stable_hash(b"a"), mix(0xaf63_dc4c_8601_ec8c), "FNV-1a's published value");
+    }
+
+    #[test]
+    fn fastest_keeps_to_the_quick_ones_and_retimes_the_rest_now_and_then() {
+        let now = Instant::now();
+        let mut pool = pool("a1 b1 c1");
+        for (seat, millis) in pool.members().iter_mut().zip([50, 10, 11]) {
+            seat.record_latency(now, Duration::from_millis(millis));
+        }
+        assert_eq!(run(&mut pool, now, Balance::Fastest, 6), "bcbcbc");
+        assert_eq!(run(&mut pool, now + LATENCY_TTL, Balance::Fastest, 50).matches('a').count(), 1);
+    }
+
+    #[test]
+    fn a_flow_tries_the_healthy_then_the_backups_then_the_rest() {
+        for &mode in Balance::ALL {
+            let now = Instant::now();
+            let mut pool = pool("a1! b1 c1! d1");
+            let mut tried = Vec::new();
+            pool.members()[1]
+                .health
+                .on_failed(now, &CloseReason::new(CloseCode::Reset, Party::Target));
+            let order = std::iter::from_fn(|| {
+                let member = pool.choose(now, mode, 0, &tried, |&place| place == 'a')?;
+                tried.push(member.key);
+                Some(member.endpoint)
+            });
+            assert_eq!(order.collect::<String>(), "dcba");
+        }
+    }
+}

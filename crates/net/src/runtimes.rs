@@ -1,0 +1,74 @@
+//! The threads that carry flows. Each has its own runtime, epoll set and listening sockets, and a
+//! flow stays on the thread where it began, so the data path shares almost nothing.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+thread_local!(static INDEX: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+#[derive(Clone)]
+pub struct Runtimes(Arc<Shared>);
+
+struct Shared {
+    handles: Vec<Handle>,
+    next: AtomicUsize,
+    /// A thread runs until its sender is dropped.
+    threads: Mutex<Vec<(oneshot::Sender<()>, JoinHandle<()>)>>,
+}
+
+impl Runtimes {
+    pub fn start(count: usize) -> io::Result<Self> {
+        let mut handles = Vec::new();
+        let mut threads = Vec::new();
+        for index in 0..count {
+            let runtime = Builder::new_current_thread().enable_all().build()?;
+            handles.push(runtime.handle().clone());
+            let (keep_running, stopped) = oneshot::channel();
+            let run = move || {
+                INDEX.set(index);
+                let _ = runtime.block_on(stopped);
+            };
+            threads.push((
+                keep_running,
+                thread::Builder::new().name(format!("core-{index}")).spawn(run)?,
+            ));
+        }
+        Ok(Self(Arc::new(Shared { handles, next: AtomicUsize::new(0), threads: threads.into() })))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.handles.len()
+    }
+
+    /// That of the core that this runs on. Any other thread counts as the first.
+    pub fn current_index() -> usize {
+        INDEX.get()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Handle> {
+        self.0.handles.iter()
+    }
+
+    /// The cores round and round, starting one further on at each call.
+    pub fn cycle(&self) -> impl Iterator<Item = &Handle> {
+        self.0.handles.iter().cycle().skip(self.0.next.fetch_add(1, Relaxed) % self.count())
+    }
+
+    /// Each core in turn.
+    pub fn next(&self) -> &Handle {
+        &self.0.handles[self.0.next.fetch_add(1, Relaxed) % self.count()]
+    }
+
+    /// Drops every task, which resets its flow and emits its record, and waits for that.
+    pub fn stop(&self) {
+        let threads: Vec<_> = self.0.threads.lock().drain(..).map(|(_, thread)| thread).collect();
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}

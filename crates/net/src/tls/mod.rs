@@ -1,0 +1,150 @@
+//! TLS over any stream end: terminating a client's, and speaking it to a target.
+
+mod certificate;
+mod channel;
+mod error;
+mod names;
+mod pem;
+mod roots;
+mod verifier;
+mod x509;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+pub use certificate::{CertChain, CertResolver, SniResolver};
+use channel::TlsChannel;
+pub use error::describe_io;
+use farspan_flow::{Budget, Stream};
+use farspan_model::{CaFile, CloseCode, CloseReason, Host, Party};
+pub use names::CertificateNames;
+pub use pem::{read as read_pem, read_chain};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::ServerName;
+use rustls::server::ResolvesServerCert;
+use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
+use verifier::ServerVerifier;
+
+/// Speaks TLS 1.2 and 1.3 to clients.
+#[derive(Clone)]
+pub struct TlsTerminator(Arc<ServerConfig>);
+
+/// Speaks TLS to targets, and always verifies them.
+pub struct TlsOriginator {
+    config: Arc<ClientConfig>,
+}
+
+/// A stream whose handshake is complete.
+pub struct SecuredStream {
+    pub stream: Stream,
+    /// The two ends have agreed on it by ALPN.
+    pub is_http2: bool,
+}
+
+impl TlsTerminator {
+    /// With no `alpn`, a client's offer is ignored.
+    pub fn new(
+        certificate: Arc<dyn ResolvesServerCert>,
+        alpn: &[impl AsRef<[u8]>],
+    ) -> Result<Self> {
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(certificate);
+        config.alpn_protocols = alpn.iter().map(|name| name.as_ref().into()).collect();
+        config.ticketer = aws_lc_rs::Ticketer::new()?;
+        Ok(Self(config.into()))
+    }
+
+    /// The same certificate, for HTTP/3.
+    pub fn for_http3(&self) -> ServerConfig {
+        let mut config = (*self.0).clone();
+        config.alpn_protocols = vec![b"h3".into()];
+        config
+    }
+
+    /// Completes the handshake that `client` began with `early`. The caller limits the time.
+    pub async fn accept(
+        &self,
+        client: Stream,
+        early: &[u8],
+        budget: &Budget,
+    ) -> Result<SecuredStream, CloseReason> {
+        let tls = ServerConnection::new(self.0.clone())
+            .map_err(|error| tls_error(Party::Node, &error))?;
+        TlsChannel::handshake(tls.into(), client, Party::Client, early, budget).await
+    }
+}
+
+impl TlsOriginator {
+    /// Trusts the certificates in the file `ca`, or else the system's.
+    pub fn new(ca: Option<&CaFile>, alpn: &[&str]) -> Result<Self> {
+        Self::with_verifier(roots::from_file(ca)?, alpn)
+    }
+
+    /// The same for certificates that have been read, as PEM. See [`CaFile`] for `checks_name`.
+    pub fn from_pem(ca: Option<&[u8]>, checks_name: bool) -> Result<Self> {
+        Self::with_verifier(roots::from_pem(ca)?.with_name_check(checks_name), &[])
+    }
+
+    fn with_verifier(verifier: ServerVerifier, alpn: &[&str]) -> Result<Self> {
+        let mut config = verifier.into_config()?;
+        config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
+        Ok(Self { config: config.into() })
+    }
+
+    /// The same trust, for a target that must speak HTTP/2.
+    pub fn for_http2(&self) -> Self {
+        let mut config = (*self.config).clone();
+        config.alpn_protocols = vec![b"h2".into()];
+        Self { config: config.into() }
+    }
+
+    /// The same trust, for HTTP/3.
+    pub fn for_http3(&self) -> ClientConfig {
+        let mut config = (*self.config).clone();
+        config.alpn_protocols = vec![b"h3".into()];
+        config
+    }
+
+    /// The target must prove to be `host`. The caller limits the time.
+    pub async fn connect(
+        &self,
+        target: Stream,
+        host: &Host,
+        budget: &Budget,
+    ) -> Result<SecuredStream, CloseReason> {
+        let name = server_name(host).map_err(|error| tls_error(Party::Node, &error))?;
+        let tls = ClientConnection::new(self.config.clone(), name)
+            .map_err(|error| tls_error(Party::Node, &error))?;
+        TlsChannel::handshake(tls.into(), target, Party::Target, &[], budget).await
+    }
+}
+
+/// Trusts the certificates in the file `ca`, or else the system's.
+pub fn client_config(ca: Option<&CaFile>) -> Result<ClientConfig> {
+    roots::from_file(ca)?.into_config()
+}
+
+pub fn server_name(
+    host: &Host,
+) -> Result<ServerName<'static>, rustls::pki_types::InvalidDnsNameError> {
+    match host {
+        Host::Ip(ip) => Ok((*ip).into()),
+        Host::Name(name) => name.to_string().try_into(),
+    }
+}
+
+pub fn provider() -> Arc<CryptoProvider> {
+    let mut provider = aws_lc_rs::default_provider();
+    // AES-128-GCM first: it is the fastest, and no weaker than the keys that authenticate it.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| *suite != aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256);
+    provider.into()
+}
+
+fn tls_error(by: Party, error: &dyn std::fmt::Display) -> CloseReason {
+    CloseReason::new(CloseCode::TlsError, by)
+        .with_detail(farspan_model::printable(&format!("TLS failed: {error}")))
+}

@@ -1,0 +1,3 @@
+//! Connection pooling and caching for PostgreSQL.
+
+pub mod proto;

@@ -1,0 +1,144 @@
+//! Calls of functions, and the server's own functions that use the session's state.
+
+use super::{Analyzer, MAX_DEPTH};
+use crate::proto::catalog::{NameInfo, NameUsage, Volatility};
+use crate::proto::effects::{DynamicSql, SettingParam, SettingScope};
+use crate::proto::wire::sql::{Lexer, SqlToken};
+use crate::proto::wire::{MAX_NAME, TableSet};
+use crate::proto::{Catalog, SequenceSet, SessionEffect};
+
+impl Analyzer<'_> {
+    /// The next token opens the arguments.
+    pub(super) fn call(&mut self, name: &[u8], facts: &NameInfo) {
+        self.add_effects(facts, NameUsage::Call);
+        let effects = &mut self.analysis.effects;
+        match name {
+            b"set_config" => self.set_config(),
+            b"pg_advisory_lock"
+            | b"pg_advisory_lock_shared"
+            | b"pg_try_advisory_lock"
+            | b"pg_try_advisory_lock_shared"
+            | b"pg_advisory_unlock"
+            | b"pg_advisory_unlock_shared"
+            | b"pg_advisory_unlock_all" => effects.mark_session(SessionEffect::Possible),
+            b"setseed" | b"dblink_connect" | b"dblink_connect_u" => {
+                effects.mark_session(SessionEffect::Hidden)
+            }
+            b"nextval" | b"setval" => {
+                effects.nextvals.add(&sequence_argument(self.catalog, &self.tokens))
+            }
+            b"currval" | b"lastval" => {
+                let named = sequence_argument(self.catalog, &self.tokens);
+                effects.currvals.add(&named);
+                let is_own = |drawn: &SequenceSet| match name {
+                    b"lastval" => drawn.has_names(),
+                    _ => drawn.contains_all(&named),
+                };
+                if self.nextvals.as_ref().is_some_and(|drawn| !is_own(drawn)) {
+                    effects.stored_currvals.add(&named);
+                }
+            }
+            // These run a query that they are given, or read views that they are told of.
+            b"query_to_xml"
+            | b"query_to_xml_and_xmlschema"
+            | b"cursor_to_xml"
+            | b"table_to_xml"
+            | b"table_to_xml_and_xmlschema"
+            | b"schema_to_xml"
+            | b"schema_to_xml_and_xmlschema"
+            | b"database_to_xml"
+            | b"database_to_xml_and_xmlschema"
+            | b"ts_stat" => {
+                effects.nextvals.add(&SequenceSet::ANY);
+                effects.dynamic_sql = DynamicSql::Arbitrary;
+                effects.is_uncertain = true;
+            }
+            b"pg_prepared_statement" => effects.lists_statements = true,
+            b"pg_backend_pid" | b"pg_cancel_backend" | b"pg_terminate_backend" => {
+                self.analysis.uses_process_id = true
+            }
+            _ if facts.function == Some(Volatility::Volatile) => {
+                effects.writes = TableSet::ALL;
+                effects.is_uncertain = true;
+            }
+            _ => {}
+        }
+    }
+
+    fn set_config(&mut self) {
+        let mut arguments = self.tokens.clone().take(MAX_DEPTH);
+        let start = [(); 3].map(|()| arguments.next());
+        let mut depth = usize::from(start[2] == Some(SqlToken::Punct(b'(')));
+        let mut last = start[2];
+        for token in arguments {
+            match token {
+                SqlToken::Punct(b')') if depth == 0 => break,
+                SqlToken::Punct(b')') => depth -= 1,
+                SqlToken::Punct(b'(') => depth += 1,
+                _ => {}
+            }
+            last = Some(token)
+                .filter(|_| last == Some(SqlToken::Punct(b',')) || token == SqlToken::Punct(b','));
+        }
+        let scope = match last {
+            Some(SqlToken::Word(flag) | SqlToken::Text(flag))
+                if flag.eq_ignore_ascii_case(b"true") =>
+            {
+                SettingScope::Transaction
+            }
+            _ => SettingScope::Session,
+        };
+        match start {
+            [_, Some(SqlToken::Text(name)), Some(SqlToken::Punct(b',') | SqlToken::Cast)] => {
+                self.analysis.effects.set(Some(&name.to_ascii_lowercase()), scope)
+            }
+            [
+                _,
+                Some(SqlToken::Parameter(parameter)),
+                Some(SqlToken::Punct(b',') | SqlToken::Cast),
+            ] => self.analysis.setting_params.push(SettingParam { parameter, scope }),
+            _ => self.analysis.effects.set(None, scope),
+        }
+    }
+}
+
+/// What the first argument of a call may name. `arguments` start at the opening bracket.
+pub(in crate::proto) fn sequence_argument(catalog: &Catalog, arguments: &Lexer<'_>) -> SequenceSet {
+    let mut depth = 0usize;
+    let mut literal = None;
+    let mut is_table = false;
+    for token in arguments.clone().take(MAX_DEPTH) {
+        match token {
+            SqlToken::Punct(b')' | b',') if depth <= 1 => break,
+            SqlToken::Punct(b'(') => depth += 1,
+            SqlToken::Punct(b')') => depth -= 1,
+            SqlToken::Punct(b'.' | b',') | SqlToken::Cast => {}
+            SqlToken::Text(text) if literal.is_none() => literal = Some(text),
+            SqlToken::Text(_) if is_table => {}
+            _ if token.is_word("pg_get_serial_sequence") => is_table = true,
+            _ if ["pg_catalog", "regclass", "text"].iter().any(|word| token.is_word(word)) => {}
+            _ => return SequenceSet::ANY,
+        }
+    }
+    match literal.and_then(relation_name) {
+        Some(name) if is_table => catalog
+            .lookup(&name)
+            .effects(NameUsage::Default)
+            .map(|effects| effects.nextvals.clone())
+            .filter(|draws| !draws.is_empty())
+            .unwrap_or(SequenceSet::ANY),
+        Some(name) => SequenceSet::of(&name),
+        None => SequenceSet::ANY,
+    }
+}
+
+/// The last part of a name as `regclass` reads it, if it is plain enough to be sure of.
+fn relation_name(text: &[u8]) -> Option<Vec<u8>> {
+    let name = match text.rsplit(|&byte| byte == b'.').next()?.trim_ascii() {
+        [b'"', quoted @ .., b'"'] => quoted.to_vec(),
+        [b'0'..=b'9', ..] => return None,
+        bare => bare.to_ascii_lowercase(),
+    };
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-$ ".contains(byte);
+    ((1..=MAX_NAME).contains(&name.len()) && name.iter().all(is_plain)).then_some(name)
+}

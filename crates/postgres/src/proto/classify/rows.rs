@@ -1,0 +1,289 @@
+//! Statements that read or write rows. A word is judged by what the catalog has of that name, wherever
+//! it stands. The grammar is followed only far enough to tell where a name must be a table's, so that
+//! an unknown one is noticed.
+
+use super::{Analyzer, Identifier, MAX_DEPTH, is_create_table_as, is_relative_time};
+use crate::proto::catalog::{NameUsage, RelationKind, Volatility};
+use crate::proto::wire::TableSet;
+use crate::proto::wire::sql::SqlToken;
+use crate::proto::{Effects, SequenceSet, SessionEffect};
+
+const MAX_CTES: usize = 256;
+
+/// Where one statement stands.
+#[derive(Default)]
+struct QueryState<'a> {
+    /// The last two tokens, the latest first. A qualified name counts as its last part.
+    before: [Option<SqlToken<'a>>; 2],
+    clause: Clause,
+    /// Those of the open brackets.
+    outer: Vec<Clause>,
+    expects: Option<ExpectedName>,
+    /// Those of WITH.
+    ctes: Vec<Vec<u8>>,
+    tables: TableSet,
+    worst_relation: Option<RelationKind>,
+    has_unknown_table: bool,
+    is_writing: bool,
+    is_mutable: bool,
+    on_write: Effects,
+    /// The statement may fill in the defaults of the tables that it writes.
+    uses_defaults: bool,
+    on_default: Effects,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Clause {
+    #[default]
+    Expression,
+    Cast,
+    /// Its operand has an operator.
+    CastExpression,
+    With,
+    Query,
+    From,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ExpectedName {
+    /// Or a function.
+    Source,
+    Destination,
+    Cte,
+}
+
+impl<'a> Analyzer<'a> {
+    /// Reads a statement that works on rows. Returns what it reads, if it does nothing else.
+    pub(super) fn query(&mut self) -> Option<TableSet> {
+        let mut place = QueryState::default();
+        loop {
+            let rest = self.tokens.clone();
+            let Some(token) = self
+                .tokens
+                .next()
+                .filter(|token| !matches!(token, SqlToken::Punct(b';') | SqlToken::Unterminated))
+            else {
+                self.tokens = rest;
+                break;
+            };
+            match (token, Identifier::of(token)) {
+                (_, Some(name)) if !self.word(&mut place, token, &name) => continue,
+                (SqlToken::Operator(operator), _) => {
+                    if place.clause == Clause::Cast {
+                        place.clause = Clause::CastExpression;
+                    }
+                    place.is_mutable |= self.operator(operator).is_impure
+                }
+                (SqlToken::Text(text), _) => {
+                    Self::argument(self.catalog, text, &mut self.analysis.effects);
+                    // Two strings on two lines are one.
+                    place.is_mutable |= is_relative_time(text)
+                        || matches!(place.before[0], Some(SqlToken::Text(_)))
+                        || text.contains(&b'\\')
+                }
+                (SqlToken::Punct(mark), _) => place.punct(mark),
+                _ => {}
+            }
+            place.before = [Some(token), place.before[0]];
+        }
+        let effects = &mut self.analysis.effects;
+        effects.has_unknown_name |= place.has_unknown_table;
+        if place.is_writing {
+            let is_plain =
+                place.worst_relation <= Some(RelationKind::Plain) && !place.has_unknown_table;
+            effects.writes |= if is_plain { place.tables } else { TableSet::ALL };
+            effects.is_uncertain |= !is_plain;
+            // An update of `pg_settings` is a SET.
+            (place.worst_relation == Some(RelationKind::Opaque))
+                .then(|| effects.mark_session(SessionEffect::Possible));
+            effects.merge(&place.on_write);
+            if place.uses_defaults {
+                effects.merge(&place.on_default);
+            }
+            if place.has_unknown_table {
+                effects.nextvals.add(&SequenceSet::ANY);
+            }
+        }
+        (!place.is_writing
+            && !place.is_mutable
+            && place.worst_relation < Some(RelationKind::Opaque))
+        .then_some(place.tables)
+    }
+
+    /// Returns false for the first parts of a qualified name.
+    fn word(&mut self, place: &mut QueryState<'a>, token: SqlToken<'a>, name: &Identifier) -> bool {
+        let facts = self.catalog.lookup(name);
+        let next = self.peek();
+        // The catalog's names are in UTF-8 and unescaped, which the client's need not be.
+        let is_foreign = name.iter().any(|&byte| !byte.is_ascii() || byte == b'"' || byte == b'\\');
+        place.is_mutable |= facts.is_impure || is_foreign;
+        place.worst_relation = place
+            .worst_relation
+            .max(facts.relation)
+            .max(is_foreign.then_some(RelationKind::Cascading));
+        self.reference(name, facts);
+        if facts.relation.is_some() {
+            place.tables |= TableSet::of(name);
+            facts.effects(NameUsage::Write).inspect(|effects| place.on_write.merge(effects));
+        }
+        if next == Some(SqlToken::Punct(b'.')) {
+            self.tokens.next();
+            return false;
+        }
+        let is_after = |word: &str| place.before[0].is_some_and(|token| token.is_word(word));
+        let is_after_as = is_after("as");
+        let is_after_with = is_after("with");
+        let is_cast = place.before[0] == Some(SqlToken::Cast)
+            || is_after_as && matches!(place.clause, Clause::Cast | Clause::CastExpression);
+        place.is_mutable |= facts.is_temporal
+            && is_cast
+            && (place.clause == Clause::CastExpression
+                || !matches!(place.before[1], Some(SqlToken::Text(_) | SqlToken::Parameter(_))));
+        let is_table = |name: Identifier| {
+            self.catalog.lookup(&name).relation.is_some()
+                || place.ctes.iter().any(|own| **own == *name)
+        };
+        let is_after_source = || {
+            place.clause == Clause::From
+                && place.expects.is_none()
+                && (is_after("ordinality")
+                    || place.before[0].and_then(Identifier::of).is_some_and(is_table))
+        };
+        let is_alias = is_cast
+            || is_after_as
+            || next == Some(SqlToken::Punct(b'(')) && is_after_source()
+            || place.before[0] == Some(SqlToken::Punct(b')'));
+        let expected = place.expects.take();
+        let has_arguments = next == Some(SqlToken::Punct(b'('));
+        // `(x).f` is another way to write `f(x)`.
+        let has_arguments = has_arguments
+            || place.before[0] == Some(SqlToken::Punct(b'.')) && facts.function.is_some();
+        if matches!(token, SqlToken::Word(_)) {
+            place.uses_defaults |= matches!(&**name, b"insert" | b"copy" | b"default");
+            match &**name {
+                b"hold" if is_after_with => {
+                    self.analysis.effects.mark_session(SessionEffect::Possible)
+                }
+                // These follow EXPLAIN.
+                b"create" if place.outer.is_empty() && is_create_table_as(&self.tokens) => {
+                    self.create_table_as(name)
+                }
+                b"create" | b"execute"
+                    if place.clause == Clause::Expression
+                        && place.outer.is_empty()
+                        && place.before[0].is_some() =>
+                {
+                    if **name == *b"execute" {
+                        self.execute();
+                    }
+                    self.ddl(name)
+                }
+                // SELECT INTO makes a table.
+                b"into" if !place.is_writing => self.create_table_as(name),
+                _ if place.keyword(name, expected) => return true,
+                _ => {}
+            }
+        }
+        match expected {
+            Some(ExpectedName::Cte) if place.ctes.len() < MAX_CTES => {
+                place.ctes.push(name.to_vec())
+            }
+            Some(ExpectedName::Cte) => {}
+            Some(expected) if expected == ExpectedName::Destination || !has_arguments => {
+                if expected == ExpectedName::Destination {
+                    facts.effects(NameUsage::Default).inspect(|it| place.on_default.merge(it));
+                }
+                place.has_unknown_table |=
+                    facts.relation.is_none() && !place.ctes.iter().any(|own| **own == **name)
+            }
+            _ if !has_arguments => {}
+            _ if facts.function.is_some() || !facts.is_keyword && !is_alias => {
+                place.is_mutable |= facts.function != Some(Volatility::Immutable);
+                self.call(name, facts);
+                // These are known even while the catalog is not.
+                let is_known = matches!(&**name, b"currval" | b"lastval");
+                if facts.function.is_none() && !is_known {
+                    self.analysis.effects.merge(&Effects {
+                        has_unknown_name: true,
+                        has_unknown_settings: true,
+                        ..Effects::unknown()
+                    });
+                }
+            }
+            _ => {}
+        }
+        true
+    }
+}
+
+impl QueryState<'_> {
+    fn punct(&mut self, mark: u8) {
+        match (mark, self.clause) {
+            (b'(' | b'[', _) if self.outer.len() == MAX_DEPTH => {
+                (self.is_mutable, self.worst_relation) = (true, Some(RelationKind::Opaque))
+            }
+            (b'(' | b'[', clause) => {
+                self.outer.push(clause);
+                self.clause = match self.before[0] {
+                    _ if self.expects.is_some() => Clause::From,
+                    Some(SqlToken::Word(word)) if word.eq_ignore_ascii_case(b"cast") => {
+                        Clause::Cast
+                    }
+                    _ => Clause::Expression,
+                };
+            }
+            (b')' | b']', _) => {
+                (self.clause, self.expects) = (self.outer.pop().unwrap_or_default(), None)
+            }
+            (b',', Clause::From) => self.expects = Some(ExpectedName::Source),
+            (b',', Clause::With) => self.expects = Some(ExpectedName::Cte),
+            _ => {}
+        }
+    }
+
+    /// Returns whether `word` has its part in the grammar here, and so is no name.
+    fn keyword(&mut self, word: &[u8], expected: Option<ExpectedName>) -> bool {
+        let before = self.before[0].and_then(Identifier::of);
+        let before = before.as_deref().unwrap_or_default();
+        let is_first = matches!(self.before[0], None | Some(SqlToken::Punct(b'(')));
+        (self.clause, self.expects) = match (word, self.clause) {
+            (b"only" | b"lateral" | b"recursive", clause) => (clause, expected),
+            (b"with", _) if is_first => (Clause::With, Some(ExpectedName::Cte)),
+            (b"from", Clause::Query | Clause::From) if before != b"distinct" => {
+                (Clause::From, Some(ExpectedName::Source))
+            }
+            (b"join" | b"table", _) => (Clause::From, Some(ExpectedName::Source)),
+            (b"update", _) if matches!(before, b"for" | b"key" | b"do" | b"then") => {
+                (Clause::Query, None)
+            }
+            (b"into", _) => (Clause::Query, Some(ExpectedName::Destination)),
+            (b"insert" | b"delete" | b"merge" | b"update", _) | (b"copy", Clause::Expression)
+                if word != b"copy" || is_first =>
+            {
+                self.is_writing = true;
+                (
+                    if word == b"copy" { Clause::Expression } else { Clause::Query },
+                    matches!(word, b"update" | b"copy").then_some(ExpectedName::Destination),
+                )
+            }
+            (b"select" | b"values", _)
+            | (
+                b"where" | b"group" | b"having" | b"window" | b"order" | b"limit" | b"offset"
+                | b"fetch" | b"set",
+                Clause::From,
+            ) => (Clause::Query, None),
+            (
+                b"for" | b"returning" | b"tablesample" | b"uescape" | b"user" | b"session_user"
+                | b"system_user" | b"localtime" | b"localtimestamp" | b"current_date"
+                | b"current_time" | b"current_timestamp" | b"current_user" | b"current_role"
+                | b"current_schema" | b"current_catalog" | b"ctid" | b"xmin" | b"xmax",
+                clause,
+            ) => {
+                self.is_mutable = true;
+                (if clause == Clause::From { Clause::Query } else { clause }, None)
+            }
+            _ => return false,
+        };
+        true
+    }
+}

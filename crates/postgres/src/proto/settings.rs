@@ -1,0 +1,235 @@
+//! A session's settings: the SQL that puts them on a backend and reads them back, and what a new
+//! client is told of them. Names and values travel as hex, so no quoting and no encoding can change them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::digest;
+use crate::proto::wire::startup::Parameter;
+use crate::proto::wire::{Digest, Message, put_parameter};
+
+/// It affects no result, so it does not tell settings apart.
+const APPLICATION: &[u8] = b"application_name";
+const ENCODING: &[u8] = b"client_encoding";
+/// In this order and after all others, some of which only the login's own role may set.
+const IDENTITIES: [&[u8]; 2] = [AUTHORIZATION, ROLE];
+const AUTHORIZATION: &[u8] = b"session_authorization";
+const ROLE: &[u8] = b"role";
+/// More is not moved between backends.
+const MAX_SETTINGS: usize = 64 << 10;
+const MAX_GREETINGS: usize = 256;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SessionSettings {
+    pub digest: Digest,
+    /// By their names in lower case.
+    values: BTreeMap<Vec<u8>, Vec<u8>>,
+}
+
+/// What a backend has answered to [`SessionSettings::probe`].
+pub struct ProbeResult {
+    /// It has something that cannot be moved to another.
+    pub is_pinned: bool,
+    pub settings: SessionSettings,
+    /// The `application_name` of the startup packet, if RESET has emptied it.
+    pub missing: Option<SessionSettings>,
+    /// The names with a dot that belong to an extension, and so are no custom settings.
+    pub extension_settings: Vec<Vec<u8>>,
+}
+
+/// The ParameterStatus messages that start a session, for each of the settings that were seen.
+#[derive(Default)]
+pub struct ServerParamsCache(HashMap<Digest, Arc<[u8]>>);
+
+impl SessionSettings {
+    /// It takes a backend back to what it started with, but for its statements and its sequences' values.
+    pub const RESET: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; SELECT pg_catalog.pg_advisory_unlock_all();";
+
+    /// Of two with one name, the later counts.
+    pub fn new(all: impl IntoIterator<Item = Parameter>) -> Self {
+        let mut values: BTreeMap<_, _> =
+            all.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
+        // The server too ignores all but letters and digits here, and drivers differ in just that.
+        let is_utf8 = |value: &&mut Vec<u8>| {
+            value
+                .to_ascii_lowercase()
+                .iter()
+                .filter(|byte| byte.is_ascii_alphanumeric())
+                .eq(b"utf8")
+        };
+        values
+            .get_mut(ENCODING)
+            .filter(is_utf8)
+            .into_iter()
+            .for_each(|value| *value = b"UTF8".into());
+        let pieces = values
+            .iter()
+            .filter(|(name, _)| *name != APPLICATION)
+            .flat_map(|(name, value)| [&name[..], value]);
+        Self { digest: digest(&pieces.collect::<Vec<_>>()), values }
+    }
+
+    /// Those under which the catalog is read.
+    pub fn for_catalog() -> Self {
+        let all = [
+            ("client_encoding", "UTF8"),
+            ("search_path", "pg_catalog"),
+            ("jit", "off"),
+            ("standard_conforming_strings", "on"),
+            ("quote_all_identifiers", "off"),
+            ("role", "none"),
+            ("statement_timeout", "20s"),
+        ];
+        Self::new(all.map(|(name, value)| (name.into(), value.into())))
+    }
+
+    pub fn parameters(&self) -> Vec<Parameter> {
+        self.values.clone().into_iter().collect()
+    }
+
+    /// The settings that a backend logs in with for a client that has these at its startup, so that
+    /// RESET goes back to them. The digest is the same.
+    pub fn for_login(&self) -> Self {
+        let mut login = self.clone();
+        login.values.remove(APPLICATION);
+        login
+    }
+
+    pub fn contains(&self, name: &[u8]) -> bool {
+        self.values.contains_key(name)
+    }
+
+    /// The names with a dot, which the server takes without knowing them.
+    pub fn custom_names(&self) -> impl Iterator<Item = &Vec<u8>> {
+        self.values.keys().filter(|name| name.contains(&b'.'))
+    }
+
+    /// Puts them in force on a backend that has just the settings of its `login`.
+    pub fn sql(&self, login: &Self) -> String {
+        let ordinary = self.values.iter().filter(|&(name, value)| {
+            !IDENTITIES.contains(&&name[..]) && login.values.get(name) != Some(value)
+        });
+        let all =
+            ordinary.chain(IDENTITIES.iter().filter_map(|&name| self.values.get_key_value(name)));
+        let rows: Vec<_> =
+            all.map(|(name, value)| format!("({}, {})", literal(name), literal(value))).collect();
+        let own_role = if self.contains(ROLE) { "SET ROLE NONE; " } else { "" };
+        match rows.is_empty() {
+            true => String::new(),
+            false => format!(
+                "{own_role}SELECT pg_catalog.set_config(n, v, false) IS NULL FROM (VALUES {}) s(n, v)",
+                rows.join(", ")
+            ),
+        }
+    }
+
+    /// Asks a backend for its session's settings, and whether it has anything else. `custom` are
+    /// names that it may have beside these. Each row has a kind, a name and a value.
+    pub fn probe(&self, custom: &[Vec<u8>]) -> String {
+        let names = self.custom_names().chain(custom);
+        let names: String = names.map(|name| format!(", ({})", literal(name))).collect();
+        format!(
+            "WITH listed AS (SELECT pg_catalog.lower(name) AS n, source FROM pg_catalog.pg_settings) \
+             SELECT kind, pg_catalog.encode(pg_catalog.convert_to(n, 'UTF8'), 'hex'), \
+             CASE kind WHEN 'set' THEN pg_catalog.encode(pg_catalog.convert_to(pg_catalog.current_setting(n, true), 'UTF8'), 'hex') END \
+             FROM (SELECT 'set', n FROM listed WHERE source = 'session' AND n NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') \
+             UNION ALL SELECT CASE WHEN n IN (SELECT n FROM listed) THEN 'listed' ELSE 'set' END, n FROM (VALUES ('role'), ('session_authorization'){names}) v(n)) s(kind, n) \
+             UNION ALL SELECT 'pin', '', '' WHERE EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) \
+             OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) \
+             OR EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql) \
+             OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_catalog.pg_backend_pid()) \
+             OR EXISTS (SELECT FROM pg_catalog.pg_depend WHERE refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass AND refobjid = pg_catalog.pg_my_temp_schema())"
+        )
+    }
+
+    /// These are the startup packet's, and `user` the login's.
+    pub fn read_probe<'a>(
+        &self,
+        user: &str,
+        rows: impl Iterator<Item = [Option<&'a [u8]>; 3]>,
+    ) -> ProbeResult {
+        let mut found = BTreeMap::new();
+        let mut extension_settings = Vec::new();
+        let mut is_pinned = false;
+        for [kind, name, value] in rows {
+            match (kind, name.and_then(unhex), value.and_then(unhex)) {
+                (Some(b"pin"), ..) => is_pinned = true,
+                (Some(b"listed"), Some(name), _) => extension_settings.push(name),
+                (_, Some(name), Some(value)) => {
+                    let is_default = match &name[..] {
+                        ROLE => value == b"none",
+                        AUTHORIZATION => value == user.as_bytes(),
+                        _ => false,
+                    };
+                    if !is_default || self.contains(&name) {
+                        found.insert(name, value);
+                    }
+                }
+                _ => {}
+            }
+        }
+        let size: usize = found.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let missing =
+            self.values.get_key_value(APPLICATION).filter(|_| !found.contains_key(APPLICATION));
+        ProbeResult {
+            is_pinned: is_pinned || size > MAX_SETTINGS,
+            missing: missing.map(|(name, value)| Self::new([(name.clone(), value.clone())])),
+            settings: Self::new(self.parameters().into_iter().chain(found)),
+            extension_settings,
+        }
+    }
+
+    /// Completes one of the [`ServerParamsCache`].
+    pub fn put_application(&self, out: &mut Vec<u8>) {
+        put_parameter(out, APPLICATION, self.values.get(APPLICATION).map_or(&[], Vec::as_slice));
+    }
+}
+
+impl ServerParamsCache {
+    /// From what a backend has reported.
+    pub fn encode(reported: &BTreeMap<Vec<u8>, Vec<u8>>) -> Arc<[u8]> {
+        let mut out = Vec::new();
+        reported
+            .iter()
+            .filter(|(name, _)| *name != APPLICATION)
+            .for_each(|(name, value)| put_parameter(&mut out, name, value));
+        out.into()
+    }
+
+    pub fn get(&self, settings: &SessionSettings) -> Option<Arc<[u8]>> {
+        self.0.get(&settings.digest).cloned()
+    }
+
+    /// Returns whether the server has greeted these settings otherwise before. All other greetings
+    /// are then out of date too, and are forgotten.
+    pub fn insert(&mut self, settings: &SessionSettings, greeting: &Arc<[u8]>) -> bool {
+        let has_changed = self.0.get(&settings.digest).is_some_and(|known| known != greeting);
+        if has_changed || self.0.len() >= MAX_GREETINGS {
+            self.clear();
+        }
+        self.0.insert(settings.digest, greeting.clone());
+        // Most drivers ask for the encoding that they would get anyway.
+        if settings.values.is_empty()
+            && Message::iter(greeting).any(|message| message.body == b"client_encoding\0UTF8\0")
+        {
+            self.0.insert(
+                SessionSettings::new([(ENCODING.into(), b"UTF8".into())]).digest,
+                greeting.clone(),
+            );
+        }
+        has_changed
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+pub(super) fn literal(text: &[u8]) -> String {
+    let hex: String = text.iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("pg_catalog.convert_from(pg_catalog.decode('{hex}', 'hex'), 'UTF8')")
+}
+
+fn unhex(hex: &[u8]) -> Option<Vec<u8>> {
+    hex.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
+}

@@ -1,0 +1,70 @@
+//! ErrorResponse.
+
+use std::fmt;
+
+use farspan_model::codec::Malformed;
+use farspan_model::printable;
+
+use super::{FieldReader, put};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Error {
+    /// The SQLSTATE.
+    pub code: String,
+    pub message: String,
+    /// The session ends with it.
+    pub is_fatal: bool,
+    /// The server's function that raises it, which some drivers go by.
+    pub routine: Option<&'static str>,
+}
+
+impl Error {
+    pub fn new(code: &str, message: impl fmt::Display) -> Self {
+        Self {
+            code: code.into(),
+            message: printable(&message.to_string()),
+            is_fatal: false,
+            routine: None,
+        }
+    }
+
+    pub fn fatal(code: &str, message: impl fmt::Display) -> Self {
+        Self { is_fatal: true, ..Self::new(code, message) }
+    }
+
+    pub fn decode(body: &[u8]) -> Self {
+        let field = |kind| {
+            let mut fields = FieldReader(body);
+            let found = std::iter::from_fn(|| fields.cstr().ok())
+                .find_map(|field| field.strip_prefix(&[kind]));
+            String::from_utf8_lossy(found.unwrap_or_default())
+        };
+        Self {
+            is_fatal: matches!(&*field(b'V'), "FATAL" | "PANIC"),
+            ..Self::new(&printable(&field(b'C')), field(b'M'))
+        }
+    }
+
+    pub fn put(&self, out: &mut Vec<u8>) {
+        let severity = if self.is_fatal { "FATAL" } else { "ERROR" };
+        let routine = self.routine.map(|name| format!("R{name}\0")).unwrap_or_default();
+        put(
+            out,
+            b'E',
+            &[format!("S{severity}\0V{severity}\0C{}\0M{}\0{routine}\0", self.code, self.message)
+                .as_bytes()],
+        );
+    }
+}
+
+impl From<Malformed> for Error {
+    fn from(Malformed(why): Malformed) -> Self {
+        Self::fatal("08P01", why)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.message, self.code)
+    }
+}

@@ -1,0 +1,311 @@
+//! PostgreSQL's protocol, version 3. This file has the framing, and the few messages that a pool
+//! must read or write itself. All others pass as they are, and large ones are never gathered.
+
+mod batch;
+mod error;
+mod note;
+pub mod request;
+pub mod scram;
+pub mod sql;
+pub mod startup;
+
+pub use batch::QueryBatch;
+pub use error::Error;
+use farspan_model::codec::Malformed;
+pub use note::{PoolMessage, TableSet};
+
+/// Of a message that is gathered: a statement's text, or an error or a notice that quotes one.
+pub const MAX_BUFFERED: usize = 64 << 20;
+/// These two are the server's own.
+const MAX_STREAMED: usize = 1 << 30;
+const MAX_SMALL: usize = 10_000;
+/// The server cuts a longer name off.
+pub const MAX_NAME: usize = 63;
+const HEADER: usize = 5;
+
+/// ReadyForQuery, outside a transaction.
+pub const READY: &[u8] = b"Z\0\0\0\x05I";
+pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
+
+const TRUNCATED: Malformed = Malformed("a message ends inside a field");
+
+/// SHA-256.
+pub type Digest = [u8; 32];
+
+/// The message at the start of some input.
+#[derive(Debug, Clone, Copy)]
+pub struct Message<'a> {
+    pub tag: u8,
+    /// With its header.
+    pub length: usize,
+    /// As much as has come.
+    pub body: &'a [u8],
+}
+
+/// What a client says.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FrontendMessage<'a> {
+    Query(&'a [u8]),
+    /// `statement` is its text, a zero and the types of its parameters.
+    Parse {
+        name: &'a [u8],
+        statement: &'a [u8],
+    },
+    /// `rest` is as much as has come.
+    Bind {
+        portal: &'a [u8],
+        name: &'a [u8],
+        rest: &'a [u8],
+    },
+    Describe(ObjectName<'a>),
+    Close(ObjectName<'a>),
+    Execute,
+    Sync,
+    Flush,
+    CopyData,
+    /// Done, or failed.
+    CopyEnd,
+    FunctionCall,
+    Terminate,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ObjectName<'a> {
+    Statement(&'a [u8]),
+    Portal(&'a [u8]),
+}
+
+/// Reads a body from its start.
+pub struct FieldReader<'a>(pub &'a [u8]);
+
+impl<'a> Message<'a> {
+    /// Nothing until its header has come.
+    pub fn peek(input: &'a [u8]) -> Result<Option<Self>, Malformed> {
+        let Some((&[tag, length @ ..], rest)) = input.split_first_chunk::<HEADER>() else {
+            return Ok(None);
+        };
+        match u32::from_be_bytes(length) as usize {
+            length @ 4..MAX_STREAMED => Ok(Some(Self {
+                tag,
+                length: length + 1,
+                body: &rest[..rest.len().min(length - 4)],
+            })),
+            _ => Err(Malformed("a message has a length that is not valid")),
+        }
+    }
+
+    /// The same, if a client may send it.
+    pub fn from_client(input: &'a [u8]) -> Result<Option<Self>, Malformed> {
+        let Some(message) = Self::peek(input)? else { return Ok(None) };
+        let (most, why) = match message.tag {
+            b'B' | b'd' | b'F' => return Ok(Some(message)),
+            b'Q' | b'P' => (MAX_BUFFERED, "a statement is longer than 64 MiB"),
+            b'C' | b'D' | b'E' | b'H' | b'S' | b'X' | b'c' | b'f' => {
+                (MAX_SMALL, "a message is too long for its type")
+            }
+            _ => (0, "a message has a type that is not known"),
+        };
+        if message.length <= most { Ok(Some(message)) } else { Err(Malformed(why)) }
+    }
+
+    /// Nothing until all of it has come.
+    pub fn peek_complete(input: &'a [u8]) -> Result<Option<Self>, Malformed> {
+        match Self::peek(input)? {
+            Some(message) if message.length > MAX_BUFFERED => {
+                Err(Malformed("a message is longer than 64 MiB"))
+            }
+            message => Ok(message.filter(Self::is_complete)),
+        }
+    }
+
+    /// The whole ones that `input` starts with.
+    pub fn iter(mut input: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            Self::peek_complete(input).ok()?.inspect(|message| input = &input[message.length..])
+        })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.missing() == 0
+    }
+
+    pub fn missing(&self) -> usize {
+        self.length - HEADER - self.body.len()
+    }
+
+    /// What a client's message means. Nothing until enough of it has come to tell.
+    pub fn command(&self) -> Result<Option<FrontendMessage<'a>>, Malformed> {
+        let mut fields = FieldReader(self.body);
+        let command = match self.tag {
+            b'd' => return Ok(Some(FrontendMessage::CopyData)),
+            b'F' => return Ok(Some(FrontendMessage::FunctionCall)),
+            b'B' => {
+                return match (fields.cstr(), fields.name()) {
+                    (Ok(portal), Ok(name)) => {
+                        Ok(Some(FrontendMessage::Bind { portal, name, rest: fields.0 }))
+                    }
+                    _ if self.is_complete() || self.body.len() > MAX_SMALL => Err(TRUNCATED),
+                    _ => Ok(None),
+                };
+            }
+            _ if !self.is_complete() => return Ok(None),
+            b'Q' => FrontendMessage::Query(fields.cstr()?),
+            b'P' => {
+                let name = fields.name()?;
+                let statement = fields.0;
+                let _ = fields.cstr()?;
+                let count = fields.int16()?;
+                fields.take(4 * count)?;
+                FrontendMessage::Parse { name, statement }
+            }
+            b'D' => FrontendMessage::Describe(fields.object()?),
+            b'C' => FrontendMessage::Close(fields.object()?),
+            b'E' => fields.cstr().and_then(|_| fields.int32()).map(|_| FrontendMessage::Execute)?,
+            b'f' => fields.cstr().map(|_| FrontendMessage::CopyEnd)?,
+            b'c' => FrontendMessage::CopyEnd,
+            b'S' => FrontendMessage::Sync,
+            b'H' => FrontendMessage::Flush,
+            _ => FrontendMessage::Terminate,
+        };
+        if fields.0.is_empty() {
+            Ok(Some(command))
+        } else {
+            Err(Malformed("a message goes on past its last field"))
+        }
+    }
+
+    /// Its header, and what has come of its body.
+    pub fn put(&self, out: &mut Vec<u8>) {
+        put_partial(out, self.tag, &[self.body], self.missing());
+    }
+}
+
+impl<'a> FieldReader<'a> {
+    pub fn take(&mut self, count: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..count).ok_or(TRUNCATED)
+    }
+
+    /// Without its closing zero.
+    pub fn cstr(&mut self) -> Result<&'a [u8], Malformed> {
+        let text = std::ffi::CStr::from_bytes_until_nul(self.0).map_err(|_| TRUNCATED)?.to_bytes();
+        self.take(text.len() + 1).map(|_| text)
+    }
+
+    pub fn int32(&mut self) -> Result<u32, Malformed> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    fn int16(&mut self) -> Result<usize, Malformed> {
+        self.array().map(|bytes| u16::from_be_bytes(bytes).into())
+    }
+
+    /// A count, and that many values of a row or of a Bind. A null is absent.
+    pub fn values(&mut self) -> Result<Vec<Option<&'a [u8]>>, Malformed> {
+        let count = self.int16()?;
+        let value = |_| match self.int32()? {
+            u32::MAX => Ok(None),
+            length => self.take(length as usize).map(Some),
+        };
+        (0..count).map(value).collect()
+    }
+
+    /// The values in the rest of a Bind.
+    pub fn parameters(&mut self) -> Result<Vec<Option<&'a [u8]>>, Malformed> {
+        self.int16().and_then(|formats| self.take(2 * formats)).and_then(|_| self.values())
+    }
+
+    /// What a RowDescription says of its columns that may not change under a prepared statement.
+    pub fn columns(&mut self) -> Result<Vec<u8>, Malformed> {
+        let mut all = Vec::new();
+        for _ in 0..self.int16()? {
+            // The table and its column come before the type, and the format after it.
+            all.extend([self.cstr()?, &[0], &self.take(18)?[6..16]].concat());
+        }
+        Ok(all)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        self.take(N)?.try_into().map_err(|_| TRUNCATED)
+    }
+
+    fn name(&mut self) -> Result<&'a [u8], Malformed> {
+        self.cstr().map(|name| &name[..name.len().min(MAX_NAME)])
+    }
+
+    fn object(&mut self) -> Result<ObjectName<'a>, Malformed> {
+        match self.array()? {
+            [b'S'] => self.name().map(ObjectName::Statement),
+            [b'P'] => self.name().map(ObjectName::Portal),
+            _ => Err(Malformed("a message names neither a statement nor a portal")),
+        }
+    }
+}
+
+/// Appends a message whose body is `pieces`.
+pub fn put(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]]) {
+    put_partial(out, tag, pieces, 0);
+}
+
+/// The same, with `more` bytes to follow.
+pub fn put_partial(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]], more: usize) {
+    let length = 4 + pieces.iter().map(|piece| piece.len()).sum::<usize>();
+    out.reserve(length + 1);
+    out.push(tag);
+    out.extend_from_slice(&((length + more) as u32).to_be_bytes());
+    pieces.iter().for_each(|piece| out.extend_from_slice(piece));
+}
+
+/// ParameterStatus.
+pub fn put_parameter(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    put(out, b'S', &[name, &[0], value, &[0]]);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn command(input: &[u8]) -> Result<Option<FrontendMessage<'_>>, Malformed> {
+        Message::from_client(input)?.map_or(Ok(None), |message| message.command())
+    }
+
+    #[test]
+    fn a_bind_is_understood_before_its_values_have_come_and_a_parse_is_not() {
+        assert_eq!(
+            command(b"B\0\x10\0\0p\0s\0\0"),
+            Ok(Some(FrontendMessage::Bind { portal: b"p", name: b"s", rest: &[0] }))
+        );
+        assert_eq!(command(b"P\0\x10\0\0s\0SELECT 1\0\0\0"), Ok(None));
+    }
+
+    #[test]
+    fn a_wrong_type_length_or_field_is_refused() {
+        for input in [
+            &b"!\0\0\0\x04"[..],
+            b"S\0\0\0\x03",
+            b"Q\x05\0\0\0",
+            b"S\0\0\0\x05x",
+            b"Q\0\0\0\x05x",
+            b"D\0\0\0\x06X\0",
+            b"P\0\0\0\x08\0\0\0\x01",
+        ] {
+            assert!(command(input).is_err(), "{input:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_message_that_is_cut_anywhere_is_passed_on_as_it_came(body: Vec<u8>, tag: u8, cut: usize) {
+            let mut whole = Vec::new();
+            let mut copy = Vec::new();
+            put(&mut whole, tag, &[&body]);
+            let start = &whole[..HEADER + cut % (body.len() + 1)];
+            let message = Message::peek(start).unwrap().unwrap();
+            message.put(&mut copy);
+            prop_assert_eq!((&copy[..], message.missing()), (start, whole.len() - start.len()));
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Feeds QUIC's packet events to our congestion controller.
+//!
+//! The connection paces by asking its cargo for no more than [`CongestionController::room`]. The library is
+//! therefore given no rate to keep, and a window just above that room, which binds only when
+//! retransmissions pile up.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use noq_proto::RttEstimator;
+use noq_proto::congestion::{Controller, ControllerFactory, ControllerMetrics};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::MAX_MESSAGE;
+use crate::proto::congestion::{AckEvent, CongestionController};
+
+/// Lets the last message of a turn go whole, with the packet headers of the turn, and urgent
+/// messages after it.
+const SLACK: i64 = MAX_MESSAGE as i64 + (24 << 10);
+/// High enough that the library's own pacer never delays a packet.
+const UNPACED: u64 = 1 << 40;
+/// The packets over which the reported loss is averaged.
+const LOSS_WINDOW_PACKETS: f64 = 5000.0;
+/// On a trunk that is nearly idle, the time over which it is.
+const LOSS_WINDOW: Duration = Duration::from_secs(60);
+/// One loss among fewer packets than this counts as one among this many.
+const MIN_LOSS_SAMPLE: f64 = 50.0;
+
+/// One connection's controller, shared between it and the library.
+#[derive(Debug, Clone)]
+pub struct SharedController(Arc<Mutex<State>>);
+
+#[derive(Debug)]
+pub struct State {
+    pub congestion: CongestionController,
+    /// The library has packets that the window held back.
+    pub cwnd_limited: bool,
+    /// What the acknowledgement that is being read has covered so far.
+    ack: Option<AckEvent>,
+    pub last_ack: Instant,
+    lost_packets: u64,
+    recent_packets: f64,
+    recent_lost: f64,
+}
+
+impl SharedController {
+    pub fn new(now: Instant) -> Self {
+        Self(Arc::new(Mutex::new(State::new(now))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+}
+
+impl State {
+    fn new(now: Instant) -> Self {
+        let congestion = CongestionController::new(now);
+        Self {
+            congestion,
+            cwnd_limited: false,
+            ack: None,
+            last_ack: now,
+            lost_packets: 0,
+            recent_packets: 0.0,
+            recent_lost: 0.0,
+        }
+    }
+
+    pub fn loss(&self) -> f64 {
+        self.recent_lost / self.recent_packets.max(MIN_LOSS_SAMPLE)
+    }
+
+    fn update_loss(&mut self, packets: u64, lost: u64, elapsed: Duration) {
+        let kept = (LOSS_WINDOW_PACKETS / self.recent_packets).min(1.0)
+            / (1.0 + elapsed.div_duration_f64(LOSS_WINDOW));
+        self.recent_packets = self.recent_packets * kept + packets as f64;
+        self.recent_lost = self.recent_lost * kept + lost as f64;
+    }
+}
+
+impl ControllerFactory for SharedController {
+    /// Called again when the peer moves to another network, where nothing learnt still holds.
+    fn build(self: Arc<Self>, now: Instant, _mtu: u16) -> Box<dyn Controller> {
+        *self.lock() = State::new(now);
+        self.clone_box()
+    }
+}
+
+impl Controller for SharedController {
+    fn on_packet_sent(&mut self, now: Instant, bytes: u16, _number: u64) {
+        self.lock().congestion.on_sent(now, bytes.into());
+    }
+
+    fn on_cwnd_limited(&mut self) {
+        self.lock().cwnd_limited = true;
+    }
+
+    fn on_ack(&mut self, _: Instant, sent: Instant, bytes: u64, _: u64, _: bool, _: &RttEstimator) {
+        let mut state = self.lock();
+        let ack = state.ack.get_or_insert(AckEvent { packets: 0, bytes: 0, newest_sent: sent });
+        *ack = AckEvent {
+            packets: ack.packets + 1,
+            bytes: ack.bytes + bytes,
+            newest_sent: ack.newest_sent.max(sent),
+        };
+    }
+
+    fn on_end_acks(&mut self, now: Instant, in_flight: u64, _: bool, _: Option<u64>) {
+        let mut state = self.lock();
+        if let Some(ack) = state.ack.take() {
+            state.congestion.on_ack(now, ack);
+            let elapsed =
+                now.saturating_duration_since(std::mem::replace(&mut state.last_ack, now));
+            state.update_loss(ack.packets, 0, elapsed);
+        }
+        state.congestion.set_in_flight(in_flight);
+    }
+
+    fn on_packet_lost(&mut self, _bytes: u16, _number: u64, _: Instant) {
+        self.lock().lost_packets += 1;
+    }
+
+    fn on_congestion_event(
+        &mut self,
+        now: Instant,
+        sent: Instant,
+        persistent: bool,
+        _: bool,
+        bytes: u64,
+        _: u64,
+    ) {
+        let mut state = self.lock();
+        let packets = std::mem::take(&mut state.lost_packets);
+        state.update_loss(packets, packets, Duration::ZERO);
+        state.congestion.on_lost(now, packets, bytes, sent);
+        if persistent {
+            state.congestion.on_persistent_congestion(now);
+            // An outage that is over says nothing of the path's loss.
+            (state.recent_packets, state.recent_lost) = (0.0, 0.0);
+        }
+    }
+
+    fn on_mtu_update(&mut self, _mtu: u16) {}
+
+    fn window(&self) -> u64 {
+        let congestion = &self.lock().congestion;
+        congestion
+            .in_flight()
+            .saturating_add_signed(congestion.capacity() + SLACK)
+            .max(SLACK as u64)
+    }
+
+    fn metrics(&self) -> ControllerMetrics {
+        let mut metrics = ControllerMetrics::default();
+        // The library reads this for every packet, and looks at the window only if it has no rate.
+        (metrics.congestion_window, metrics.pacing_rate) = (SLACK as u64, Some(UNPACED));
+        metrics
+    }
+
+    fn clone_box(&self) -> Box<dyn Controller> {
+        Box::new(self.clone())
+    }
+
+    fn initial_window(&self) -> u64 {
+        SLACK as u64
+    }
+
+    fn into_any(self: Box<Self>) -> Box<dyn Any> {
+        self
+    }
+}

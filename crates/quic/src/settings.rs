@@ -1,0 +1,124 @@
+//! QUIC's parameters, and the TLS configurations in the form that it takes.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::hmac;
+use farspan_model::is_public;
+use noq_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use noq_proto::{
+    ConnectionId, ConnectionIdGenerator, EndpointConfig, MtuDiscoveryConfig, NoneTokenStore,
+    TransportConfig,
+};
+
+use super::controller::SharedController;
+
+const CID_LENGTH: usize = 10;
+/// The headers of IPv6 and UDP.
+const HEADERS: u32 = 48;
+const ETHERNET_MTU: u32 = 1500;
+const JUMBO_MTU: u32 = 9000;
+
+#[derive(Clone)]
+pub struct ClientTls {
+    pub quic: noq_proto::ClientConfig,
+    pub tcp: Arc<rustls::ClientConfig>,
+}
+
+#[derive(Clone)]
+pub struct ServerTls {
+    pub quic: noq_proto::ServerConfig,
+    pub tcp: Arc<rustls::ServerConfig>,
+    reset_key: Arc<hmac::Key>,
+}
+
+impl ClientTls {
+    pub fn new(tls: rustls::ClientConfig) -> io::Result<Self> {
+        let tcp = Arc::new(tls);
+        let tls = QuicClientConfig::try_from(tcp.clone()).map_err(io::Error::other)?;
+        let mut quic = noq_proto::ClientConfig::new(Arc::new(tls));
+        // A token is bytes of the server's choice, which the next connection would send in the clear
+        // to whichever address that server has by then (RFC 9000 §21.5.2).
+        quic.token_store(Arc::new(NoneTokenStore));
+        Ok(Self { quic, tcp })
+    }
+}
+
+impl ServerTls {
+    /// `secret` must be the same after a restart. The node can then tell its peers at once that
+    /// their connections are gone (RFC 9000 §10.3).
+    pub fn new(tls: rustls::ServerConfig, secret: &[u8]) -> io::Result<Self> {
+        let tcp = Arc::new(tls);
+        let tls = QuicServerConfig::try_from(tcp.clone()).map_err(io::Error::other)?;
+        let derived =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"farspan stateless reset");
+        let reset_key = Arc::new(hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref()));
+        Ok(Self { quic: noq_proto::ServerConfig::with_crypto(Arc::new(tls)), tcp, reset_key })
+    }
+
+    /// For the socket that is number `index` of the `count` on a listening port.
+    pub fn endpoint_config(&self, index: usize, count: usize, tag: [u8; 2]) -> EndpointConfig {
+        let mut config = endpoint_config(EndpointConfig::new(self.reset_key.clone()));
+        config.cid_generator(Arc::new(move || Box::new(CidGenerator { index, count, tag })));
+        config
+    }
+}
+
+/// Lets peers send jumbo packets.
+pub fn endpoint_config(mut config: EndpointConfig) -> EndpointConfig {
+    let _ = config.max_udp_payload_size((JUMBO_MTU - HEADERS) as u16);
+    config
+}
+
+/// QUIC costs by the packet, so on a private network with jumbo frames it searches up to their size.
+/// Towards the internet that would fail, and put off finding the size that works.
+pub fn mtu_discovery(peer: IpAddr) -> MtuDiscoveryConfig {
+    let own = (!is_public(peer)).then(|| farspan_sys::egress::route_mtu(peer).ok()).flatten();
+    let mut config = MtuDiscoveryConfig::default();
+    config
+        .upper_bound((own.unwrap_or(ETHERNET_MTU).clamp(ETHERNET_MTU, JUMBO_MTU) - HEADERS) as u16);
+    config
+}
+
+/// Adds what every connection has to an application's own `config`.
+pub fn transport_config(
+    mut config: TransportConfig,
+    control: &SharedController,
+) -> Arc<TransportConfig> {
+    config
+        .congestion_controller_factory(Arc::new(control.clone()))
+        // What is being sent is already charged to the memory budget.
+        .send_window(u64::MAX)
+        // Every turn empties it, and a turn follows each read of the socket, which brings at most this.
+        .datagram_receive_buffer_size(Some(4 << 20))
+        // Mild reordering is common on long paths, and should not be paid for twice.
+        .packet_threshold(10);
+    Arc::new(config)
+}
+
+/// Connection IDs whose first byte steers packets to this socket of the group, and whose next two
+/// name this worker.
+struct CidGenerator {
+    index: usize,
+    count: usize,
+    tag: [u8; 2],
+}
+
+impl ConnectionIdGenerator for CidGenerator {
+    fn generate_cid(&mut self) -> ConnectionId {
+        let mut id = farspan_net::random::<CID_LENGTH>();
+        id[0] = (usize::from(id[0]) % (256 / self.count).max(1) * self.count + self.index) as u8;
+        id[1..3].copy_from_slice(&self.tag);
+        ConnectionId::new(&id)
+    }
+
+    fn cid_len(&self) -> usize {
+        CID_LENGTH
+    }
+
+    fn cid_lifetime(&self) -> Option<Duration> {
+        None
+    }
+}

@@ -1,0 +1,84 @@
+//! What a value means for the field that it is compared with.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use farspan_model::units::{parse_duration, parse_size};
+use farspan_model::{AddressRule, Field, FieldKind, FlowId, ParseError};
+
+use super::Predicate;
+use super::tokens::FilterToken;
+
+/// `!=` yields the test for `==`.
+pub(super) fn parse_predicate(
+    field: Field,
+    operator: &str,
+    FilterToken { text, is_quoted, .. }: &FilterToken,
+) -> Result<Predicate, ParseError> {
+    let number = match (field.kind(), text.as_str()) {
+        (_, "null") if !is_quoted && matches!(operator, "==" | "=" | "!=" | "in") => {
+            return Ok(Predicate::Null);
+        }
+        (FieldKind::Text, _) => return text_predicate(field, operator, text),
+        (FieldKind::Id, _) => text.parse::<FlowId>()?.0 as i64,
+        (FieldKind::Time, _) => parse_time(text)?,
+        (FieldKind::Flag, "true" | "false") => (text == "true").into(),
+        (FieldKind::Flag, _) => {
+            return Err(ParseError::new(
+                format!("{text:?} is neither true nor false"),
+                "write one of the two",
+            ));
+        }
+        (FieldKind::Duration, _) => match text.parse::<f64>() {
+            Ok(milliseconds) if milliseconds >= 0.0 => (milliseconds * 1e3).round() as i64,
+            _ => parse_duration(text)?.as_micros() as i64,
+        },
+        (FieldKind::Count, _) => {
+            text.parse::<u64>().or_else(|_| parse_size(text))?.min(i64::MAX as u64) as i64
+        }
+    };
+    Ok(Predicate::Between(match operator {
+        "<" => 0..=number - 1,
+        "<=" => 0..=number,
+        ">" => number.saturating_add(1)..=i64::MAX,
+        ">=" => number..=i64::MAX,
+        _ => number..=number,
+    }))
+}
+
+/// Parses a date, or a date and a time in UTC, to milliseconds since 1970.
+pub fn parse_time(text: &str) -> Result<i64, ParseError> {
+    let parse =
+        |rest| humantime::parse_rfc3339_weak(&format!("{}{rest}", text.trim_end_matches('Z'))).ok();
+    let time: Option<SystemTime> = ["", ":00", "T00:00:00"].into_iter().find_map(parse);
+    let since = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    since.map(|since| since.as_millis() as i64).ok_or_else(|| {
+        ParseError::new(
+            format!("{text:?} is not a time"),
+            "write it in UTC, like 2026-01-31T09:30:00Z or 2026-01-31",
+        )
+    })
+}
+
+fn text_predicate(field: Field, operator: &str, text: &str) -> Result<Predicate, ParseError> {
+    match (field, field.allowed_values()) {
+        _ if operator == "contains" => Ok(Predicate::Contains(text.into())),
+        (Field::Client, _) => {
+            AddressRule::parse_prefix(text).map(Predicate::InPrefix).map_err(|error| {
+                match text.parse::<std::net::SocketAddr>() {
+                    Ok(_) => ParseError::new(
+                        "`client` is the address alone",
+                        "its port is `client_port`",
+                    ),
+                    Err(_) => error,
+                }
+            })
+        }
+        (Field::Address, _) if text.parse::<std::net::SocketAddr>().is_err() => {
+            AddressRule::parse_prefix(text).map(Predicate::InPrefix)
+        }
+        (_, Some(words)) if !words.contains(&text) => {
+            Err(ParseError::with_suggestion(format!("`{field}` is never {text:?}"), text, &words))
+        }
+        _ => Ok(Predicate::Equals(text.into())),
+    }
+}

@@ -1,0 +1,4 @@
+//! IP packets and address leases, with no I/O and no clock.
+
+pub mod ip;
+pub mod leases;
