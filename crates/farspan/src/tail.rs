@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, value_parser};
-use farspan_flow::Channel;
+use farspan_flow::{Channel, EarlyData};
 use farspan_mesh::proto::requests::TailRequest;
 use farspan_mesh::{IncomingFlow, Mesh};
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};

@@ -4,6 +4,8 @@
 mod account;
 mod admission;
 mod budget;
+mod capability;
+mod channel;
 mod datagrams;
 pub mod descriptors;
 mod end;
@@ -22,10 +24,10 @@ mod throttle;
 
 pub use account::{DrainGuard, FlowRegistry, FlowStats, ServiceState};
 pub use budget::{Budget, Charge};
+pub use capability::{CloseNotify, EarlyData, FileRange, FileSource, Sendfile, Trailers, Transit};
+pub use channel::{Channel, DatagramChannel, DropReport, StreamChannel, StreamRead, StreamWrite};
 pub use datagrams::with_header;
-pub use end::{
-    Channel, DatagramChannel, Datagrams, DropReport, End, FileRange, Stream, StreamChannel,
-};
+pub use end::{Datagrams, End, Stream};
 pub use fault::close_reason_for;
 pub use inbox::DatagramQueue;
 pub use owner::{Attribution, FlowHandle};

@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use farspan_flow::{Budget, Channel, End, Permit, PumpOptions, Stream, pump_stream};
+use farspan_flow::{Budget, Channel, EarlyData, End, Permit, PumpOptions, Stream, pump_stream};
 use farspan_model::{CloseCode, CloseReason, Party};
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderValue, Method, Request, Response, StatusCode};

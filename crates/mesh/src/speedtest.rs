@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use farspan_flow::proto::rate_limit::TokenBucket;
-use farspan_flow::{Channel, StreamIo};
+use farspan_flow::{Channel, EarlyData, StreamIo};
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
 use farspan_net::CONNECT_TIMEOUT;
 use parking_lot::Mutex;

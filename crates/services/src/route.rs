@@ -142,7 +142,7 @@ impl Router {
 }
 
 /// Waits until the target has accepted, which an end on a trunk learns a round trip later.
-pub(crate) async fn wait_connected(end: &impl Channel) -> Result<(), CloseReason> {
+pub(crate) async fn wait_connected<C: Channel + ?Sized>(end: &End<C>) -> Result<(), CloseReason> {
     poll_fn(|cx| {
         // In this order, a confirmation that comes between the two still wakes the task.
         let reset = end.poll_reset(cx);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use farspan_acme::proto::{AcmeValidationRequest, ChallengeResponse};
 use farspan_acme::{AcmeManager, ChallengeDigest};
-use farspan_flow::{Channel, StreamIo};
+use farspan_flow::{EarlyData, StreamIo};
 use farspan_mesh::IncomingFlow;
 use farspan_mesh::proto::requests::AcmeChallengeRequest;
 use farspan_model::{NodeName, Protocol};

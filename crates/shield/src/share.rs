@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use farspan_flow::Channel;
+use farspan_flow::{Channel, EarlyData};
 use farspan_mesh::proto::requests::ShieldRulesRequest;
 use farspan_mesh::{IncomingFlow, Mesh, MeshChannel};
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, printable};

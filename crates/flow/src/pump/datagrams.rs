@@ -8,7 +8,7 @@ use farspan_model::{CloseCode, CloseReason, DropCause, Party, Protocol};
 use farspan_sys::udp::MAX_SEGMENTS;
 
 use super::{OnConnected, PARTIES, PumpGuard, PumpOptions, poll_yield};
-use crate::{Channel, Datagrams, End, Permit, close_reason_for, poll_batch};
+use crate::{Channel, Datagrams, EarlyData, End, Permit, close_reason_for, poll_batch};
 
 /// Batches in one direction before the thread's other flows get a turn.
 const BATCHES_PER_POLL: usize = 2;
@@ -58,8 +58,8 @@ pub async fn pump_datagrams(
     let close_reason = close_reason.await;
     let is_unreachable = close_reason.by == Party::Target
         && matches!(close_reason.code, CloseCode::ConnectionRefused | CloseCode::Unreachable);
-    let was_refused =
-        target.was_refused() || is_unreachable && !pump.has_reply && permit.age() < REFUSAL_WINDOW;
+    let was_refused = target.as_early_data().is_some_and(EarlyData::was_refused)
+        || is_unreachable && !pump.has_reply && permit.age() < REFUSAL_WINDOW;
     books.finish(close_reason, was_refused)
 }
 

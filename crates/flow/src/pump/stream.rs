@@ -11,7 +11,9 @@ use farspan_sys::tcp;
 use super::local::SocketCopier;
 use super::{OnConnected, PARTIES, PumpGuard, PumpOptions, poll_yield};
 use crate::throttle::ThrottleShares;
-use crate::{End, FileRange, Permit, Socket, Stream, StreamChannel, close_reason_for};
+use crate::{
+    Channel, EarlyData, End, FileRange, Permit, Socket, Stream, StreamChannel, close_reason_for,
+};
 
 /// Bytes in one direction before the thread's other flows get a turn.
 const BYTES_PER_POLL: u64 = 1 << 20;
@@ -51,8 +53,8 @@ pub async fn pump_stream(
     });
     let close_reason = close_reason.await;
     drop(pump);
-    let refused = target.channel().filter(|channel| channel.was_refused());
-    if let Some(sent) = refused.map(StreamChannel::take_sent_data) {
+    let refused = target.as_early_data().filter(|channel| channel.was_refused());
+    if let Some(sent) = refused.map(EarlyData::take_sent_data) {
         let again = [
             sent.get(terms.header.len()..).unwrap_or_default(),
             terms.early_data.as_deref().unwrap_or_default(),
@@ -150,12 +152,12 @@ impl StreamPump<'_> {
         if self.directions[way].state == State::Open {
             ready!(self.poll_data(cx, way))?;
             self.directions[way].state = State::Flushing;
-            let [from, to] = [way, 1 - way].map(|way| self.guard.ends[way].channel());
-            if from.is_some_and(StreamChannel::is_incomplete_close) {
+            let [from, to] = [way, 1 - way].map(|way| self.guard.ends[way]);
+            if from.is_incomplete_close() {
                 self.incomplete_close.get_or_insert(PARTIES[way]);
-                to.inspect(|to| to.omit_close_notify());
+                to.omit_close_notify();
             }
-            if let (Some(from), Some(to)) = (from, to) {
+            if let (Some(from), Some(to)) = (from.as_trailers(), to.as_trailers()) {
                 from.take_trailers().into_iter().for_each(|trailers| to.set_trailers(trailers));
             }
         }
@@ -251,8 +253,9 @@ fn channel_to_end(
     to: &Stream,
     mut most: usize,
 ) -> Poll<Result<CopyStep, CopyError>> {
-    if let Some(to) = to.channel().filter(|to| to.supports_sendfile())
-        && let Some(extent) = from.file_range()
+    if let Some(from_file) = from.as_file_source()
+        && let Some(to) = to.channel().and_then(StreamChannel::as_sendfile)
+        && let Some(extent) = from_file.file_range()
     {
         let count =
             ready!(to.poll_sendfile(cx, FileRange { length: extent.length.min(most), ..extent }));

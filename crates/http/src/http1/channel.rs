@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use farspan_flow::{
-    Budget, Channel, End, FileRange, Socket, Stream, StreamChannel, close_reason_for,
+    Budget, Channel, CloseNotify, EarlyData, End, FileRange, Sendfile, Socket, Stream,
+    StreamChannel, StreamRead, StreamWrite, Trailers, Transit, close_reason_for,
 };
 use farspan_model::codec::Malformed;
-use farspan_model::{CloseCode, CloseReason, NodeName, Party};
+use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_sys::{file, tcp};
 use http::header::{CONNECTION, HeaderName, UPGRADE};
 use http::{HeaderMap, Method, Request, Response, Version};
@@ -351,21 +352,48 @@ impl Channel for Http1Stream {
         }
     }
 
-    fn was_refused(&self) -> bool {
-        self.0.state.lock().incoming.is_none()
-    }
-
-    fn via(&self) -> Option<Arc<[NodeName]>> {
-        self.0.stream.via()
-    }
-
     /// An origin that has answered in full may close as it likes.
     fn socket(&self) -> Option<&Socket> {
         self.0.stream.socket().filter(|_| !self.0.state.lock().is_client())
     }
+
+    fn as_early_data(&self) -> Option<&dyn EarlyData> {
+        Some(self)
+    }
+
+    fn as_transit(&self) -> Option<&dyn Transit> {
+        self.0.stream.as_transit()
+    }
 }
 
-impl StreamChannel for Http1Stream {
+impl StreamRead for Http1Stream {
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        let state = &mut *self.0.state.lock();
+        while state.decoded.is_empty() {
+            state.error = match &mut state.incoming {
+                // Whoever waits for the head polls this again.
+                None => return Poll::Pending,
+                _ if state.error.is_some() => return Poll::Pending,
+                Some(body) if body.is_complete() => return Poll::Ready(()),
+                Some(_) if state.input.is_empty() => ready!(self.0.poll_fill(cx, state)).err(),
+                Some(body) => body
+                    .next(&mut state.input)
+                    .map(|piece| state.decoded = piece)
+                    .err()
+                    .map(|error| self.0.malformed(error)),
+            };
+        }
+        out.push(state.decoded.clone());
+        Poll::Ready(())
+    }
+
+    fn consume(&self, count: usize) {
+        let decoded = &mut self.0.state.lock().decoded;
+        *decoded = decoded.slice(count..);
+    }
+}
+
+impl StreamWrite for Http1Stream {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
         let state = &mut *self.0.state.lock();
         if state.unsent.len() > MAX_BUFFERED_WRITE || state.error.is_some() {
@@ -404,11 +432,47 @@ impl StreamChannel for Http1Stream {
         Poll::Ready(count)
     }
 
-    fn supports_sendfile(&self) -> bool {
-        matches!(*self.0.stream, End::Socket(_))
-            && matches!(self.0.state.lock().outgoing, Some(BodyFraming::Length(1..)))
+    fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let state = &mut *self.0.state.lock();
+        if !std::mem::replace(&mut state.is_finished, true) {
+            state.encode(&[]);
+        }
+        if state.is_client() && state.is_complete() {
+            return Poll::Ready(());
+        }
+        ready!(self.0.poll_flush(cx, state));
+        if state.role == Role::Tunnel
+            && let Err(error) = ready!(self.0.stream.poll_finish(cx))
+        {
+            state.error.get_or_insert(close_reason_for(&error, self.0.side));
+        }
+        if state.error.is_some() { Poll::Pending } else { Poll::Ready(()) }
+    }
+}
+
+impl StreamChannel for Http1Stream {
+    fn as_sendfile(&self) -> Option<&dyn Sendfile> {
+        let can_sendfile = matches!(*self.0.stream, End::Socket(_))
+            && matches!(self.0.state.lock().outgoing, Some(BodyFraming::Length(1..)));
+        can_sendfile.then_some(self)
     }
 
+    fn as_trailers(&self) -> Option<&dyn Trailers> {
+        Some(self)
+    }
+
+    fn as_close_notify(&self) -> Option<&dyn CloseNotify> {
+        Some(self)
+    }
+}
+
+impl EarlyData for Http1Stream {
+    fn was_refused(&self) -> bool {
+        self.0.state.lock().incoming.is_none()
+    }
+}
+
+impl Sendfile for Http1Stream {
     fn poll_sendfile(
         &self,
         cx: &mut Context<'_>,
@@ -431,63 +495,9 @@ impl StreamChannel for Http1Stream {
             })
         })
     }
+}
 
-    fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let state = &mut *self.0.state.lock();
-        if !std::mem::replace(&mut state.is_finished, true) {
-            state.encode(&[]);
-        }
-        if state.is_client() && state.is_complete() {
-            return Poll::Ready(());
-        }
-        ready!(self.0.poll_flush(cx, state));
-        if state.role == Role::Tunnel
-            && let Err(error) = ready!(self.0.stream.poll_finish(cx))
-        {
-            state.error.get_or_insert(close_reason_for(&error, self.0.side));
-        }
-        if state.error.is_some() { Poll::Pending } else { Poll::Ready(()) }
-    }
-
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        let state = &mut *self.0.state.lock();
-        while state.decoded.is_empty() {
-            state.error = match &mut state.incoming {
-                // Whoever waits for the head polls this again.
-                None => return Poll::Pending,
-                _ if state.error.is_some() => return Poll::Pending,
-                Some(body) if body.is_complete() => return Poll::Ready(()),
-                Some(_) if state.input.is_empty() => ready!(self.0.poll_fill(cx, state)).err(),
-                Some(body) => body
-                    .next(&mut state.input)
-                    .map(|piece| state.decoded = piece)
-                    .err()
-                    .map(|error| self.0.malformed(error)),
-            };
-        }
-        out.push(state.decoded.clone());
-        Poll::Ready(())
-    }
-
-    fn consume(&self, count: usize) {
-        let decoded = &mut self.0.state.lock().decoded;
-        *decoded = decoded.slice(count..);
-    }
-
-    fn consume_eof(&self) {}
-
-    /// RFC 9112 §9.8.
-    fn is_incomplete_close(&self) -> bool {
-        self.0.state.lock().is_close_delimited
-            && self.0.stream.channel().is_some_and(StreamChannel::is_incomplete_close)
-    }
-
-    fn omit_close_notify(&self) {
-        if self.0.state.lock().outgoing == Some(BodyFraming::UntilClose) {
-            self.0.stream.channel().inspect(|stream| stream.omit_close_notify());
-        }
-    }
-
+impl Trailers for Http1Stream {
     /// Those of a request are dropped, since an origin might take them for its head.
     fn take_trailers(&self) -> Option<HeaderMap> {
         let state = self.0.state.lock();
@@ -498,6 +508,19 @@ impl StreamChannel for Http1Stream {
 
     fn set_trailers(&self, trailers: HeaderMap) {
         self.0.state.lock().trailers = Some(trailers.into());
+    }
+}
+
+impl CloseNotify for Http1Stream {
+    /// RFC 9112 §9.8.
+    fn is_incomplete_close(&self) -> bool {
+        self.0.state.lock().is_close_delimited && self.0.stream.is_incomplete_close()
+    }
+
+    fn omit_close_notify(&self) {
+        if self.0.state.lock().outgoing == Some(BodyFraming::UntilClose) {
+            self.0.stream.omit_close_notify();
+        }
     }
 }
 

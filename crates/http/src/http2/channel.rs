@@ -8,7 +8,10 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
-use farspan_flow::{Budget, Channel, Charge, FlowHandle, StreamChannel};
+use farspan_flow::{
+    Budget, Channel, Charge, EarlyData, FlowHandle, StreamChannel, StreamRead, StreamWrite,
+    Trailers,
+};
 use farspan_model::{CloseCode, CloseReason, Party, printable};
 use h2::client::ResponseFuture;
 use h2::server::SendResponse;
@@ -282,10 +285,6 @@ impl Channel for Http2Stream {
         state.reset_state.poll_reset()
     }
 
-    fn was_refused(&self) -> bool {
-        matches!(self.0.lock().receiver, RecvState::Head(_))
-    }
-
     /// The library resets an unfinished stream that is dropped.
     fn close(&self, close_reason: &CloseReason) {
         let mut state = self.0.lock();
@@ -313,9 +312,45 @@ impl Channel for Http2Stream {
             }
         }
     }
+
+    fn as_early_data(&self) -> Option<&dyn EarlyData> {
+        Some(self)
+    }
 }
 
-impl StreamChannel for Http2Stream {
+impl StreamRead for Http2Stream {
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        let mut state = self.0.lock();
+        if state.received.is_empty() {
+            state.poll_events(cx);
+            state.flush_small();
+        }
+        out.extend(state.received.iter().take(MAX_PEEK_CHUNKS).cloned());
+        if state.buffered > 0 || state.has_ended { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    fn consume(&self, mut count: usize) {
+        let state = &mut *self.0.lock();
+        if let RecvState::Body(body) = &mut state.receiver {
+            let _ = body.flow_control().release_capacity(count);
+        }
+        state.buffered -= count;
+        state.charge.set(state.buffered);
+        while let Some(first) = state.received.front_mut() {
+            if count < first.len() {
+                return first.advance(count);
+            }
+            count -= first.len();
+            state.received.pop_front();
+        }
+    }
+
+    fn consume_eof(&self) {
+        self.0.lock().reset_state.is_end_consumed = true;
+    }
+}
+
+impl StreamWrite for Http2Stream {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
         let state = &mut *self.0.lock();
         if let (None, SendState::Body(sender)) =
@@ -359,33 +394,21 @@ impl StreamChannel for Http2Stream {
         }
         state.reset_state.poll_finish()
     }
+}
 
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        let mut state = self.0.lock();
-        if state.received.is_empty() {
-            state.poll_events(cx);
-            state.flush_small();
-        }
-        out.extend(state.received.iter().take(MAX_PEEK_CHUNKS).cloned());
-        if state.buffered > 0 || state.has_ended { Poll::Ready(()) } else { Poll::Pending }
+impl StreamChannel for Http2Stream {
+    fn as_trailers(&self) -> Option<&dyn Trailers> {
+        Some(self)
     }
+}
 
-    fn consume(&self, mut count: usize) {
-        let state = &mut *self.0.lock();
-        if let RecvState::Body(body) = &mut state.receiver {
-            let _ = body.flow_control().release_capacity(count);
-        }
-        state.buffered -= count;
-        state.charge.set(state.buffered);
-        while let Some(first) = state.received.front_mut() {
-            if count < first.len() {
-                return first.advance(count);
-            }
-            count -= first.len();
-            state.received.pop_front();
-        }
+impl EarlyData for Http2Stream {
+    fn was_refused(&self) -> bool {
+        matches!(self.0.lock().receiver, RecvState::Head(_))
     }
+}
 
+impl Trailers for Http2Stream {
     fn take_trailers(&self) -> Option<HeaderMap> {
         let state = &mut *self.0.lock();
         state.trailers.take_if(|_| state.side == Party::Target)
@@ -393,9 +416,5 @@ impl StreamChannel for Http2Stream {
 
     fn set_trailers(&self, trailers: HeaderMap) {
         self.0.lock().trailers = Some(trailers);
-    }
-
-    fn consume_eof(&self) {
-        self.0.lock().reset_state.is_end_consumed = true;
     }
 }

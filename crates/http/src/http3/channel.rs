@@ -7,7 +7,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_flow::proto::memory::CHUNK_OVERHEAD;
-use farspan_flow::{Channel, DatagramQueue, DropReport, StreamChannel};
+use farspan_flow::{
+    Channel, DatagramQueue, DropReport, StreamChannel, StreamRead, StreamWrite, Trailers,
+};
 use farspan_model::{CloseCode, CloseReason};
 use farspan_sys::udp::SendOutcome;
 use http::{HeaderMap, Response};
@@ -203,7 +205,33 @@ impl Channel for Http3Stream {
     }
 }
 
-impl StreamChannel for Http3Stream {
+impl StreamRead for Http3Stream {
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        self.handle.poll(cx, |RequestStream { recv, .. }| {
+            out.extend(recv.body.iter().take(MAX_PEEK_CHUNKS).cloned());
+            if recv.body.is_empty() && !recv.has_ended { Poll::Pending } else { Poll::Ready(()) }
+        })
+    }
+
+    fn consume(&self, count: usize) {
+        let Http3Handle { session, id } = &self.handle;
+        let mut state = session.lock();
+        if state
+            .streams
+            .get_mut(id)
+            .is_some_and(|stream| stream.recv.consume(count, &session.budget))
+        {
+            state.changed.push(*id);
+            state.wake();
+        }
+    }
+
+    fn consume_eof(&self) {
+        self.handle.with(|stream| stream.reset_state.is_end_consumed = true);
+    }
+}
+
+impl StreamWrite for Http3Stream {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
         let room = send_buffer_limit(&self.handle.session.budget);
         self.handle.poll(cx, |stream| {
@@ -233,33 +261,21 @@ impl StreamChannel for Http3Stream {
         }
         outcome
     }
+}
 
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.handle.poll(cx, |RequestStream { recv, .. }| {
-            out.extend(recv.body.iter().take(MAX_PEEK_CHUNKS).cloned());
-            if recv.body.is_empty() && !recv.has_ended { Poll::Pending } else { Poll::Ready(()) }
-        })
+impl StreamChannel for Http3Stream {
+    fn as_trailers(&self) -> Option<&dyn Trailers> {
+        Some(self)
     }
+}
 
-    fn consume(&self, count: usize) {
-        let Http3Handle { session, id } = &self.handle;
-        let mut state = session.lock();
-        if state
-            .streams
-            .get_mut(id)
-            .is_some_and(|stream| stream.recv.consume(count, &session.budget))
-        {
-            state.changed.push(*id);
-            state.wake();
-        }
+impl Trailers for Http3Stream {
+    fn take_trailers(&self) -> Option<HeaderMap> {
+        None
     }
 
     fn set_trailers(&self, trailers: HeaderMap) {
         self.handle.session.lock().push(self.handle.id, [h3::encode_trailers(&trailers)]);
-    }
-
-    fn consume_eof(&self) {
-        self.handle.with(|stream| stream.reset_state.is_end_consumed = true);
     }
 }
 

@@ -5,7 +5,10 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use farspan_flow::{Channel, DatagramChannel, DropReport, End, Stream, StreamChannel, StreamIo};
+use farspan_flow::{
+    Channel, CloseNotify, DatagramChannel, DropReport, EarlyData, End, Stream, StreamChannel,
+    StreamIo, StreamRead, StreamWrite, Transit,
+};
 use farspan_model::{CloseCode, CloseReason, DropCause, NodeName, Party};
 use farspan_sys::udp::SendOutcome;
 
@@ -98,35 +101,55 @@ impl Channel for MeshChannel {
         state.close_frames.push(self.id, farewell);
     }
 
-    fn confirm_connected(&self) {
-        self.with_flow(|schedule, flow| {
-            if !std::mem::replace(&mut flow.is_connected, true) {
-                schedule.queue.send_control(flow.id, FlowFrame::Connected);
-            }
-        });
-    }
-
-    fn via(&self) -> Option<Arc<[NodeName]>> {
-        self.session.state.lock().via.clone()
-    }
-
-    fn is_connected(&self) -> bool {
-        self.with_flow(|_, flow| flow.is_connected) == Some(true)
-    }
-
-    fn was_refused(&self) -> bool {
-        self.with_flow(|_, flow| flow.was_refused) == Some(true)
-    }
-
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
         self.with_flow(|_, flow| {
             flow.inbox.report_drops(is_last, report);
             report(DropCause::Incomplete, flow.fragments.take_incomplete(is_last));
         });
     }
+
+    fn as_early_data(&self) -> Option<&dyn EarlyData> {
+        Some(self)
+    }
+
+    fn as_transit(&self) -> Option<&dyn Transit> {
+        Some(self)
+    }
 }
 
-impl StreamChannel for MeshChannel {
+impl StreamRead for MeshChannel {
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        self.poll(cx, |_, flow| {
+            let mut bytes = 0;
+            for chunk in flow.receiver.ready().take(PEEK_CHUNKS) {
+                out.push(chunk.clone());
+                bytes += chunk.len();
+                if bytes >= PEEK_BYTES {
+                    break;
+                }
+            }
+            (!out.is_empty() || flow.receiver.is_at_end()).then_some(())
+        })
+    }
+
+    fn consume(&self, count: usize) {
+        let now = Instant::now();
+        self.with_flow(|schedule, flow| {
+            flow.receiver.consume(now, count, schedule.queue.stats.rtt);
+            flow.receiver.extend_credit(schedule.receive_allowance(now, flow));
+            schedule.reschedule(now, flow);
+        });
+    }
+
+    fn consume_eof(&self) {
+        self.with_flow(|schedule, flow| {
+            flow.receiver.consume_end();
+            schedule.reschedule(Instant::now(), flow);
+        });
+    }
+}
+
+impl StreamWrite for MeshChannel {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
         self.poll(cx, |schedule, flow| {
             if flow.grant == SendGrant::Idle && flow.reset.is_none() {
@@ -159,43 +182,29 @@ impl StreamChannel for MeshChannel {
             flow.sender.is_acknowledged().then_some(())
         })
     }
+}
 
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.poll(cx, |_, flow| {
-            let mut bytes = 0;
-            for chunk in flow.receiver.ready().take(PEEK_CHUNKS) {
-                out.push(chunk.clone());
-                bytes += chunk.len();
-                if bytes >= PEEK_BYTES {
-                    break;
-                }
+impl StreamChannel for MeshChannel {
+    fn as_close_notify(&self) -> Option<&dyn CloseNotify> {
+        Some(self)
+    }
+}
+
+impl EarlyData for MeshChannel {
+    fn is_connected(&self) -> bool {
+        self.with_flow(|_, flow| flow.is_connected) == Some(true)
+    }
+
+    fn confirm_connected(&self) {
+        self.with_flow(|schedule, flow| {
+            if !std::mem::replace(&mut flow.is_connected, true) {
+                schedule.queue.send_control(flow.id, FlowFrame::Connected);
             }
-            (!out.is_empty() || flow.receiver.is_at_end()).then_some(())
-        })
-    }
-
-    fn consume(&self, count: usize) {
-        let now = Instant::now();
-        self.with_flow(|schedule, flow| {
-            flow.receiver.consume(now, count, schedule.queue.stats.rtt);
-            flow.receiver.extend_credit(schedule.receive_allowance(now, flow));
-            schedule.reschedule(now, flow);
         });
     }
 
-    fn consume_eof(&self) {
-        self.with_flow(|schedule, flow| {
-            flow.receiver.consume_end();
-            schedule.reschedule(Instant::now(), flow);
-        });
-    }
-
-    fn is_incomplete_close(&self) -> bool {
-        self.with_flow(|_, flow| flow.peer_truncated) == Some(true)
-    }
-
-    fn omit_close_notify(&self) {
-        self.with_flow(|_, flow| flow.local_truncated = true);
+    fn was_refused(&self) -> bool {
+        self.with_flow(|_, flow| flow.was_refused) == Some(true)
     }
 
     fn take_sent_data(&self) -> Vec<u8> {
@@ -204,6 +213,22 @@ impl StreamChannel for MeshChannel {
             flow.sender.unacknowledged().for_each(|chunk| sent.extend_from_slice(chunk))
         });
         sent
+    }
+}
+
+impl Transit for MeshChannel {
+    fn via(&self) -> Option<Arc<[NodeName]>> {
+        self.session.state.lock().via.clone()
+    }
+}
+
+impl CloseNotify for MeshChannel {
+    fn is_incomplete_close(&self) -> bool {
+        self.with_flow(|_, flow| flow.peer_truncated) == Some(true)
+    }
+
+    fn omit_close_notify(&self) {
+        self.with_flow(|_, flow| flow.local_truncated = true);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use farspan_flow::{Channel, DatagramChannel, StreamChannel};
+use farspan_flow::{Channel, DatagramChannel, EarlyData, StreamRead, StreamWrite};
 
 use super::*;
 use crate::proto::frame::TrunkFrame;
@@ -124,7 +124,7 @@ fn write(channel: &MeshChannel, rest: &mut &[u8]) -> bool {
     while !rest.is_empty()
         && let Poll::Ready(room) = channel.poll_capacity(&mut cx())
     {
-        StreamChannel::send(channel, rest.split_off(..room.min(rest.len())).unwrap().to_vec());
+        StreamWrite::send(channel, rest.split_off(..room.min(rest.len())).unwrap().to_vec());
     }
     rest.is_empty() && channel.poll_finish(&mut cx()).is_ready()
 }

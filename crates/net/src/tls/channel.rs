@@ -7,12 +7,14 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, BufRead, IoSlice, Write};
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
-use farspan_flow::{Budget, Channel, Charge, End, Socket, Stream, StreamChannel, close_reason_for};
-use farspan_model::{CloseCode, CloseReason, NodeName, Party};
+use farspan_flow::{
+    Budget, Channel, Charge, CloseNotify, EarlyData, End, Socket, Stream, StreamChannel,
+    StreamRead, StreamWrite, Transit, close_reason_for,
+};
+use farspan_model::{CloseCode, CloseReason, Party};
 use parking_lot::Mutex;
 use rustls::Connection;
 
@@ -227,20 +229,46 @@ impl Channel for TlsChannel {
         self.inner.close(close_reason);
     }
 
-    fn confirm_connected(&self) {
-        self.inner.confirm_connected();
-    }
-
-    fn via(&self) -> Option<Arc<[NodeName]>> {
-        self.inner.via()
-    }
-
     fn socket(&self) -> Option<&Socket> {
         self.inner.socket()
     }
+
+    fn as_early_data(&self) -> Option<&dyn EarlyData> {
+        self.inner.as_early_data()
+    }
+
+    fn as_transit(&self) -> Option<&dyn Transit> {
+        self.inner.as_transit()
+    }
 }
 
-impl StreamChannel for TlsChannel {
+impl StreamRead for TlsChannel {
+    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        let state = &mut *self.state.lock();
+        while state.plaintext.is_empty() {
+            if state.error.is_some()
+                || state.unsent > MAX_UNSENT && self.poll_flush(cx, state).is_pending()
+            {
+                return Poll::Pending;
+            } else if state.is_eof {
+                return Poll::Ready(());
+            }
+            ready!(self.poll_fill(cx, state));
+        }
+        out.push(state.plaintext.clone());
+        Poll::Ready(())
+    }
+
+    fn consume(&self, count: usize) {
+        let plaintext = &mut self.state.lock().plaintext;
+        plaintext.advance(count);
+        if plaintext.is_empty() {
+            *plaintext = Bytes::new();
+        }
+    }
+}
+
+impl StreamWrite for TlsChannel {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
         let state = &mut *self.state.lock();
         ready!(self.poll_flush(cx, state));
@@ -284,40 +312,22 @@ impl StreamChannel for TlsChannel {
         }
         if state.error.is_some() { Poll::Pending } else { Poll::Ready(()) }
     }
+}
 
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        let state = &mut *self.state.lock();
-        while state.plaintext.is_empty() {
-            if state.error.is_some()
-                || state.unsent > MAX_UNSENT && self.poll_flush(cx, state).is_pending()
-            {
-                return Poll::Pending;
-            } else if state.is_eof {
-                return Poll::Ready(());
-            }
-            ready!(self.poll_fill(cx, state));
-        }
-        out.push(state.plaintext.clone());
-        Poll::Ready(())
+impl StreamChannel for TlsChannel {
+    fn as_close_notify(&self) -> Option<&dyn CloseNotify> {
+        Some(self)
     }
+}
 
-    fn consume(&self, count: usize) {
-        let plaintext = &mut self.state.lock().plaintext;
-        plaintext.advance(count);
-        if plaintext.is_empty() {
-            *plaintext = Bytes::new();
-        }
-    }
-
-    fn consume_eof(&self) {}
-
+impl CloseNotify for TlsChannel {
     fn is_incomplete_close(&self) -> bool {
         self.state.lock().lacks_close_notify
     }
 
     fn omit_close_notify(&self) {
         self.state.lock().omits_close_notify = true;
-        self.inner.channel().inspect(|inner| inner.omit_close_notify());
+        self.inner.omit_close_notify();
     }
 }
 

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
-use farspan_flow::{Channel, Permit, poll_yield};
+use farspan_flow::{Permit, poll_yield};
 use farspan_model::codec::Malformed;
 use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_postgres::proto::wire::{Digest, Error, Message, PoolMessage, QueryBatch, TableSet};

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use farspan_flow::{Budget, Channel, Permit};
+use farspan_flow::{Budget, Permit};
 use farspan_mesh::{IncomingFlow, Mesh};
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, Target, printable};
 use farspan_postgres::proto::wire::request::{

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use farspan_flow::Channel;
+use farspan_flow::{Channel, EarlyData};
 use farspan_mesh::proto::requests::ClaimRequest;
 use farspan_mesh::{IncomingFlow, Mesh};
 use farspan_model::{ClaimResource, CloseCode, CloseReason, NodeName, Party};

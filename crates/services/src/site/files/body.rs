@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use farspan_flow::{Budget, Channel, FileRange, StreamChannel};
+use farspan_flow::{
+    Budget, Channel, FileRange, FileSource, StreamChannel, StreamRead, StreamWrite,
+};
 use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_sys::file;
 use farspan_sys::file::IoMode;
@@ -99,37 +101,7 @@ impl Channel for FileBody {
     fn close(&self, _: &CloseReason) {}
 }
 
-/// The body of a request for a file is of no use, and is dropped.
-impl StreamChannel for FileBody {
-    fn poll_capacity(&self, _: &mut Context<'_>) -> Poll<usize> {
-        Poll::Ready(READ_SIZE)
-    }
-
-    fn send(&self, _: Vec<u8>) {}
-
-    fn poll_finish(&self, _: &mut Context<'_>) -> Poll<()> {
-        Poll::Ready(())
-    }
-
-    fn file_range(&self) -> Option<FileRange<'_>> {
-        let State { range, cached_until, buffer, pending_read, .. } = &mut *self.state.lock();
-        let offset = range.start;
-        let length = (range.end - range.start).min(CACHE_PROBE_SIZE);
-        if !buffer.is_empty() || pending_read.is_some() {
-            return None;
-        } else if *cached_until <= offset
-            && length >= MIN_SENDFILE
-            && file::is_cached(&self.file, offset, length)
-        {
-            *cached_until = offset + length;
-        }
-        (*cached_until > offset).then(|| FileRange {
-            file: &self.file,
-            offset,
-            length: (*cached_until - offset) as usize,
-        })
-    }
-
+impl StreamRead for FileBody {
     fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
         let state = &mut *self.state.lock();
         if state.range.is_empty() {
@@ -156,6 +128,44 @@ impl StreamChannel for FileBody {
         range.start += count as u64;
         *buffer = buffer.slice(count.min(buffer.len())..);
     }
+}
 
-    fn consume_eof(&self) {}
+/// The body of a request for a file is of no use, and is dropped.
+impl StreamWrite for FileBody {
+    fn poll_capacity(&self, _: &mut Context<'_>) -> Poll<usize> {
+        Poll::Ready(READ_SIZE)
+    }
+
+    fn send(&self, _: Vec<u8>) {}
+
+    fn poll_finish(&self, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+}
+
+impl StreamChannel for FileBody {
+    fn as_file_source(&self) -> Option<&dyn FileSource> {
+        Some(self)
+    }
+}
+
+impl FileSource for FileBody {
+    fn file_range(&self) -> Option<FileRange<'_>> {
+        let State { range, cached_until, buffer, pending_read, .. } = &mut *self.state.lock();
+        let offset = range.start;
+        let length = (range.end - range.start).min(CACHE_PROBE_SIZE);
+        if !buffer.is_empty() || pending_read.is_some() {
+            return None;
+        } else if *cached_until <= offset
+            && length >= MIN_SENDFILE
+            && file::is_cached(&self.file, offset, length)
+        {
+            *cached_until = offset + length;
+        }
+        (*cached_until > offset).then(|| FileRange {
+            file: &self.file,
+            offset,
+            length: (*cached_until - offset) as usize,
+        })
+    }
 }
