@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::ending::words;
+use crate::words::words;
 use crate::{Authority, Host, ParseError};
 
 const MAX_PATH: usize = 200;

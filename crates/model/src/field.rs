@@ -1,6 +1,6 @@
 //! The fields of a stored record: what filters name, queries group by, and Parquet files have as columns.
 
-use crate::ending::words;
+use crate::words::words;
 use crate::{CloseCode, ParseError, Party, Protocol};
 
 words! {

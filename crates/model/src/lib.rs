@@ -1,20 +1,20 @@
 //! The words that every other crate shares: addresses, targets, rules, units, endings and
 //! the flow record. Text is parsed here once; past this crate only typed values travel.
 
+mod acl;
 mod address;
 mod advertised;
 mod ca_file;
 mod claim;
-mod clients;
+mod close_reason;
 pub mod codec;
-mod ending;
 mod field;
 mod generation;
-mod name;
-mod networks;
+mod ip_net_set;
+mod node_name;
 mod policy;
 mod ports;
-mod public;
+mod public_address;
 mod record;
 mod relay;
 mod request;
@@ -24,20 +24,21 @@ mod signature;
 mod target;
 mod tunnel;
 pub mod units;
+mod words;
 
+pub use acl::{ClientAcl, ClientRule, Limits, client_key};
 pub use address::{Authority, Host, parse_listen};
 pub use advertised::{AdvertisedAddress, TransportKind, WebSocketPath};
 pub use ca_file::CaFile;
 pub use claim::{ClaimResource, ClaimRule, ClaimScope, PortRange, PublishTarget};
-pub use clients::{ClientAcl, ClientRule, Limits, client_key};
-pub use ending::{CloseCode, CloseReason, DropCause, Party};
+pub use close_reason::{CloseCode, CloseReason, DropCause, Party};
 pub use field::{ClientDetail, Field, FieldKind};
 pub use generation::Generation;
-pub use name::{NamePattern, NodeName};
-pub use networks::IpNetSet;
+pub use ip_net_set::IpNetSet;
+pub use node_name::{NamePattern, NodeName};
 pub use policy::{DialPolicy, TargetPolicy};
 pub use ports::{SourceAddress, WithPortRange};
-pub use public::{embedded_ipv4, is_public};
+pub use public_address::{embedded_ipv4, is_public};
 pub use record::{FlowId, Protocol, Record};
 pub use relay::{HttpVersion, RelayUrl, Scheme};
 pub use request::RequestSummary;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::public::embedded_ipv4;
+use crate::public_address::embedded_ipv4;
 use crate::{AddressMatch, Authority, CloseCode, CloseReason, Host, Party, TargetRules};
 
 /// `allow_targets` and `deny_targets`. Deny wins.

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use crate::ending::words;
 use crate::units::millis;
+use crate::words::words;
 use crate::{ClientDetail, CloseReason, NodeName, ParseError, RequestSummary, Target};
 
 #[derive(Debug, Clone, PartialEq, Eq)]

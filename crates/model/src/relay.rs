@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use crate::ending::words;
+use crate::words::words;
 use crate::{Authority, Host, ParseError};
 
 const UDP_VARIABLES: [&str; 2] = ["{target_host}", "{target_port}"];

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::ending::words;
+use crate::words::words;
 use crate::{RequestSummary, printable};
 
 words! {

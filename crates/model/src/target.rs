@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::ending::words;
+use crate::words::words;
 use crate::{Authority, NodeName, ParseError, TunnelScope};
 
 /// `host:port`, `host:port@NODE` or `unix:PATH`.
