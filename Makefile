@@ -1,11 +1,11 @@
 # Programs that the tests and benchmarks drive, by their Debian package names.
-LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream squid nghttp2-proxy nghttp2-client \
-	iperf3 iputils-ping
+LAB_TOOLS = iproute2 util-linux mount haproxy nginx libnginx-mod-stream iperf3 iputils-ping
 TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsmasq-base \
-	nftables openssl pebble chromium dante-server git postgresql python3 python3-pip python3-socks \
-	etcd-server etcd-client prometheus systemd binutils man-db libfaketime strace
+	nftables openssl pebble postgresql python3 python3-pip etcd-server etcd-client systemd binutils \
+	man-db libfaketime strace
+INTEROP_TOOLS = $(TEST_TOOLS) squid nghttp2-proxy chromium dante-server git python3-socks prometheus
 BENCH_TOOLS = $(LAB_TOOLS) wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
-	pgbouncer postgresql
+	pgbouncer postgresql squid nghttp2-proxy nghttp2-client
 
 PYTHON_FILES = crates/lab/*.py crates/lab/drivers/*.py
 
@@ -18,16 +18,23 @@ TARGET = $(or $(CARGO_TARGET_DIR),target)
 
 PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 
-.PHONY: test lint lint-rust lint-others test-tools test-build compat deb soak bench chart fuzz
+.PHONY: test interop lint lint-rust lint-others test-tools test-build compat deb soak bench chart fuzz
 
-# One half waits mostly for the network, so the two run side by side.
+# Fetching the tools mostly waits for the network, so it runs beside the build. The tests mostly
+# wait too, so several run on each core.
 test:
 	$(MAKE) --jobs 2 test-tools test-build
-	cargo test --locked --workspace -- --test-threads $$((2 * $$(nproc)))
+	cargo test --locked --workspace -- --test-threads $$((5 * $$(nproc)))
+
+# farspan with a browser, Prometheus, database drivers and other programs that are slow to run.
+interop:
+	scripts/tools $(INTEROP_TOOLS) bzip2
+	scripts/peers curl masque pgx js drivers
+	cargo test --locked --workspace --test interop -- --test-threads $$((2 * $$(nproc)))
 
 test-tools: lint-others
 	scripts/tools $(TEST_TOOLS)
-	scripts/peers curl databases grpc drivers
+	scripts/peers curl databases grpc
 
 test-build: lint-rust
 	MAKEFLAGS= cargo test --locked --workspace --no-run
@@ -38,7 +45,7 @@ lint-rust:
 	@cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 \
 		|| rustup component add rustfmt clippy
 	cargo fmt --all --check
-	MAKEFLAGS= cargo clippy --locked --workspace --all-targets --test compat -- --deny warnings
+	MAKEFLAGS= cargo clippy --locked --workspace --all-targets --test compat --test interop -- --deny warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	MAKEFLAGS= cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
 

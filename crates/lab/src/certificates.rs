@@ -9,7 +9,7 @@ use rcgen::{
 
 pub struct Ca {
     issuer: CertifiedIssuer<'static, KeyPair>,
-    /// Its own certificate.
+    /// The CA's own certificate.
     pub file: PathBuf,
 }
 
@@ -20,8 +20,8 @@ pub struct Issued {
 }
 
 impl Ca {
-    /// Its files go into the current folder.
-    pub fn found(name: &str) -> Self {
+    /// Creates a CA, whose files go into the current folder.
+    pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
@@ -29,13 +29,14 @@ impl Ca {
         Self { file: save(&format!("{name}.ca"), &issuer.pem()), issuer }
     }
 
-    /// A certificate for the host name or address `name`. It replaces the files of the last one.
+    /// Issues a certificate for the host name or address `name`, in place of any earlier one.
     pub fn issue(&self, name: &str) -> Issued {
         self.issue_until(name, 2200)
     }
 
     pub fn issue_until(&self, name: &str, year: i32) -> Issued {
-        let (mut params, key) = (CertificateParams::new([name.into()]).unwrap(), new_key());
+        let mut params = CertificateParams::new([name.into()]).unwrap();
+        let key = new_key();
         params.not_after = date_time_ymd(year, 1, 1);
         let cert = params.signed_by(&key, &self.issuer).unwrap().pem();
         Issued {

@@ -1,30 +1,36 @@
-//! A real etcd of three members, each on a host of its own behind the current one. Clients need a
+//! A real etcd cluster. Each member is on a host of its own behind the current one. Clients need a
 //! certificate and a login: `ops` may do anything, and `node` only what a node must.
 
-use crate::{Ca, Host, Issued, Outcome, Process, eventually, run, tool};
+use crate::{Ca, Host, Issued, Output, Process, eventually, run, tool};
 
 pub const PASSWORD: &str = "etcd-s3cret";
 
 pub struct Etcd {
-    members: [(Host, Option<Process>); 3],
+    members: Vec<Member>,
     ca: Ca,
     client: Issued,
 }
 
+struct Member {
+    host: Host,
+    process: Option<Process>,
+}
+
 impl Etcd {
-    pub fn start() -> Self {
-        let (router, ca) = (Host::current(), Ca::found("etcd"));
+    pub fn start(size: usize) -> Self {
+        let router = Host::current();
+        let ca = Ca::new("etcd");
         router.sysctl("ipv4/ip_forward", "1");
-        let members = [0, 1, 2].map(|index| {
-            let host = router.neighbour(
+        let members = (0..size).map(|index| {
+            let host = router.add_neighbour(
                 [&format!("etcd{index}"), "eth0"],
                 [&format!("10.9.{index}."), &format!("fd09:{index}::")],
             );
             host.ip(&format!("route add default via 10.9.{index}.1"));
-            (host, None)
+            Member { host, process: None }
         });
-        let mut etcd = Self { members, client: ca.issue("client"), ca };
-        (0..3).for_each(|index| etcd.resume(index));
+        let mut etcd = Self { members: members.collect(), client: ca.issue("client"), ca };
+        (0..size).for_each(|index| etcd.resume(index));
         eventually("etcd to have a leader", || {
             (etcd.control("get /").code == Some(0)).then_some(())
         });
@@ -43,14 +49,14 @@ impl Etcd {
             .map(String::as_str)
             .chain(roles)
             .for_each(|line| _ = etcd.control(line).success());
-        (0..3).for_each(|index| etcd.await_member(index));
+        (0..size).for_each(|index| etcd.await_member(index));
         etcd
     }
 
     /// A `[fleet]` for `user` and these members.
     pub fn table(&self, user: &str, members: &[usize]) -> String {
-        let (urls, Issued { cert, key }) =
-            (members.iter().map(|&index| url(index)).collect::<Vec<_>>(), &self.client);
+        let urls = members.iter().map(|&index| url(index)).collect::<Vec<_>>();
+        let Issued { cert, key } = &self.client;
         format!(
             "[fleet]\netcd = {urls:?}\nuser = '{user}'\nsecret = '{PASSWORD}'\nca = {:?}\ncert = {cert:?}\nkey = {key:?}\n",
             self.ca.file
@@ -71,15 +77,16 @@ impl Etcd {
     }
 
     pub fn kill(&mut self, index: usize) {
-        self.members[index].1 = None;
+        self.members[index].process = None;
     }
 
     pub fn resume(&mut self, index: usize) {
         let peer = |index| format!("http://10.9.{index}.2:2380");
-        let (cluster, issued) = (
-            [0, 1, 2].map(|index| format!("m{index}={}", peer(index))).join(","),
-            self.ca.issue(&format!("10.9.{index}.2")),
-        );
+        let cluster = (0..self.members.len())
+            .map(|index| format!("m{index}={}", peer(index)))
+            .collect::<Vec<_>>()
+            .join(",");
+        let issued = self.ca.issue(&format!("10.9.{index}.2"));
         let arguments = format!(
             "--name m{index} --initial-cluster {cluster} --listen-peer-urls {0} --initial-advertise-peer-urls {0} \
              --listen-client-urls {1} --advertise-client-urls {1} --bcrypt-cost 4 --client-cert-auth",
@@ -94,25 +101,25 @@ impl Etcd {
             .arg("--key-file")
             .arg(issued.key);
         command.arg("--trusted-ca-file").arg(&self.ca.file);
-        let (host, process) = &mut self.members[index];
+        let Member { host, process } = &mut self.members[index];
         *process = Some(host.within(|| Process::start(&mut command)));
     }
 
     /// Cuts a member off from the other two, or heals that. Clients still reach it.
     pub fn isolate(&self, index: usize, is_cut: bool) {
-        for other in (0..3).filter(|&other| other != index) {
-            self.members[index].0.ip(&format!(
+        for other in (0..self.members.len()).filter(|&other| other != index) {
+            self.members[index].host.ip(&format!(
                 "route {} blackhole 10.9.{other}.2",
                 if is_cut { "add" } else { "del" }
             ));
         }
     }
 
-    fn control(&self, line: &str) -> Outcome {
+    fn control(&self, line: &str) -> Output {
         self.control_at(0, line)
     }
 
-    fn control_at(&self, index: usize, line: &str) -> Outcome {
+    fn control_at(&self, index: usize, line: &str) -> Output {
         let mut command = tool("etcdctl");
         command
             .args([

@@ -1,11 +1,12 @@
-//! A client of PostgreSQL that sends exactly the messages that it is told to, and shows each reply as a line.
+//! A client of PostgreSQL that sends exactly the messages that it is told to, and shows each reply
+//! as a line.
 
 use std::io::{BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::postgres::PASSWORD;
 
 pub struct Frontend {
@@ -19,35 +20,36 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    /// As `app`, to the database `app`. `parameters` add to those or replace them, or are a `password` or a `minor` version.
+    /// Logs in as `app` to the database `app`. `parameters` add to the startup parameters or
+    /// replace them. `password` and `minor` set the password and the protocol's minor version.
     pub fn connect(address: SocketAddr, parameters: &[(&str, &str)]) -> Self {
         Self::connect_slowly(address, parameters, || ())
     }
 
-    /// The same, and it runs `meanwhile` when the server has asked for the password.
+    /// As [`Self::connect`], but runs `meanwhile` when the server has asked for the password.
     pub fn connect_slowly(
         address: SocketAddr,
         parameters: &[(&str, &str)],
         meanwhile: impl Fn(),
     ) -> Self {
         let stream = TcpStream::connect(address).unwrap();
-        stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(PATIENCE))).unwrap();
+        stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(TIMEOUT))).unwrap();
         let mut own = Self {
             stream: BufReader::with_capacity(1024, stream),
             greeting: Vec::new(),
             key: Vec::new(),
             notifiers: Vec::new(),
         };
-        let given = |name| parameters.iter().find(|it| it.0 == name).map(|it| it.1);
+        let given = |name| parameters.iter().find(|pair| pair.0 == name).map(|pair| pair.1);
         let pairs = [("user", "app"), ("database", "app")]
             .iter()
             .chain(parameters)
-            .filter(|it| !["password", "minor"].contains(&it.0));
+            .filter(|pair| !["password", "minor"].contains(&pair.0));
         let pairs: String = pairs.map(|(name, value)| format!("{name}\0{value}\0")).collect();
         own.send(&[&message(
             0,
             &[
-                &[0, 3, 0, given("minor").map_or(0, |it| it.parse().unwrap())],
+                &[0, 3, 0, given("minor").map_or(0, |minor| minor.parse().unwrap())],
                 pairs.as_bytes(),
                 &[0],
             ],
@@ -117,7 +119,7 @@ impl Frontend {
         Self::values(&self.ask(&[query(sql)]))
     }
 
-    /// The same, of replies.
+    /// The rows or the error in `lines`, as [`Self::value`] returns them.
     pub fn values(lines: &[String]) -> String {
         let values = lines
             .iter()
@@ -158,9 +160,9 @@ pub fn parse(name: &str, sql: &str) -> Vec<u8> {
     message(b'P', &[name.as_bytes(), &[0], sql.as_bytes(), &[0; 3]])
 }
 
-/// To the unnamed portal, as text.
+/// Binds the statement `name` to the unnamed portal, with `values` as text.
 pub fn bind(name: &str, values: &[&str]) -> Vec<u8> {
-    let sized = |it: &&str| [&(it.len() as u32).to_be_bytes(), it.as_bytes()].concat();
+    let sized = |value: &&str| [&(value.len() as u32).to_be_bytes(), value.as_bytes()].concat();
     let all = values.iter().map(sized).collect::<Vec<_>>().concat();
     message(
         b'B',
@@ -188,7 +190,7 @@ pub fn flush() -> Vec<u8> {
     message(b'H', &[])
 }
 
-/// It leaves out what differs between two databases.
+/// Formats a message as one line, without the fields that differ between two databases.
 fn show(tag: u8, body: &[u8]) -> String {
     let text = |bytes: &[u8]| {
         String::from_utf8_lossy(bytes)
@@ -202,7 +204,8 @@ fn show(tag: u8, body: &[u8]) -> String {
             .find_map(|field| field.strip_prefix(&[kind]))
             .map_or(String::new(), text)
     };
-    let (mut rest, mut items) = (body.get(2..).unwrap_or_default(), Vec::new());
+    let mut rest = body.get(2..).unwrap_or_default();
+    let mut items = Vec::new();
     while matches!(tag, b'D' | b'T') && !rest.is_empty() {
         items.push(match tag {
             b'D' => {

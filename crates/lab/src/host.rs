@@ -8,14 +8,14 @@ use std::sync::Arc;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{Outcome, run, tool};
+use crate::{Output, run, tool};
 
 #[derive(Clone)]
 pub struct Host(Arc<File>);
 
 impl Host {
     /// A new host, which has only loopback.
-    pub fn boot() -> Self {
+    pub fn create() -> Self {
         let host = Self::current().within(|| {
             unshare(CloneFlags::CLONE_NEWNET).expect("hosts are made inside a sandbox");
             Self::current()
@@ -43,15 +43,15 @@ impl Host {
     }
 
     /// Runs a program with its arguments, which spaces part.
-    pub fn run(&self, line: &str) -> Outcome {
+    pub fn run(&self, line: &str) -> Output {
         let mut words = line.split(' ');
         self.within(|| run(tool(words.next().unwrap()).args(words)))
     }
 
     /// A new host at the far end of a veth pair. Their addresses are `v4` and `v6` with a 1 here
     /// and a 2 there, in a /24 and a /64.
-    pub fn neighbour(&self, [near, far]: [&str; 2], [v4, v6]: [&str; 2]) -> Self {
-        let other = Self::boot();
+    pub fn add_neighbour(&self, [near, far]: [&str; 2], [v4, v6]: [&str; 2]) -> Self {
+        let other = Self::create();
         let place = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
         self.ip(&format!("link add {near} type veth peer name {far} netns {place}"));
         for (host, device, own) in [(self, near, 1), (&other, far, 2)] {
@@ -65,8 +65,8 @@ impl Host {
 
     /// A neighbour of this host's `edge0`, which has 192.0.2.1 and 2001:db8:ffff::1. It may send
     /// from any address in 198.18.0.0/15 and 2001:db8::/33.
-    pub fn face_outside(&self) -> Self {
-        let outside = self.neighbour(["edge0", "out0"], ["192.0.2.", "2001:db8:ffff::"]);
+    pub fn add_external_peer(&self) -> Self {
+        let outside = self.add_neighbour(["edge0", "out0"], ["192.0.2.", "2001:db8:ffff::"]);
         outside.sysctl("ipv6/ip_nonlocal_bind", "1");
         for (prefix, gateway) in
             [("198.18.0.0/15", "192.0.2.2"), ("2001:db8::/33", "2001:db8:ffff::2")]

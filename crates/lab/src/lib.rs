@@ -1,38 +1,39 @@
 //! A network on one machine, for the end-to-end tests and the benchmarks. Everything runs in a
 //! [`sandbox`] that has no route out and that takes its processes with it when it ends.
 //!
-//! Nothing here returns an error. Whatever goes wrong panics, with what it knows.
+//! Nothing here returns an error. A failure panics with a description.
 
-mod cable;
 mod certificates;
-pub mod crowd;
 pub mod etcd;
 pub mod frontend;
 mod host;
+mod link;
 pub mod load;
+mod network;
 mod node;
+pub mod open_loop;
 pub mod peers;
 pub mod postgres;
 mod process;
+mod process_handle;
 pub mod sandbox;
-mod vitals;
 pub mod vpn;
-mod world;
 
 use std::time::{Duration, Instant, SystemTime};
 
-pub use cable::Cable;
 pub use certificates::{Ca, Issued};
+pub use farspan_lab_macros::{test, test_as_root};
 use farspan_model::{CloseCode, CloseReason, FlowId, Party, Protocol, Record};
 pub use farspan_quic::proto::link_model::Shape;
 pub use host::{Host, on_core};
+pub use link::EmulatedLink;
+pub use network::{LISTENS, Network};
 pub use node::{Node, farspan, form_mesh, privileged_farspan};
-pub use process::{Outcome, Process, build_folder, run, tool, tools_folder};
-pub use vitals::Vitals;
-pub use world::{LISTENS, World};
+pub use process::{Output, Process, build_folder, run, tool, tools_folder};
+pub use process_handle::ProcessHandle;
 
 /// How long anything may take before it counts as stuck. A loaded machine stays far below it.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const TIMEOUT: Duration = Duration::from_secs(40);
 
 /// Polls `check` until it yields something.
 #[track_caller]
@@ -42,12 +43,18 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+        assert!(start.elapsed() < TIMEOUT, "waited in vain for {what}");
         // Most checks run a command, so a long wait would otherwise take a whole core.
         std::thread::sleep(
             (start.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_millis(200)),
         );
     }
+}
+
+/// Polls until `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually(what, || condition().then_some(()));
 }
 
 /// The record of a flow that has just finished and carried nothing, to make others from.

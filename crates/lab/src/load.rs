@@ -25,7 +25,7 @@ const SMALL: usize = 64;
 const DATAGRAM: usize = 1200;
 static BLOCK: [u8; 256 << 10] = [0; 256 << 10];
 
-pub struct Load {
+pub struct LoadGenerator {
     runtime: Handle,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
@@ -50,16 +50,18 @@ impl Meter {
 
     /// Watches for `time`, and returns the count for each second.
     pub fn rate(&self, time: Duration) -> f64 {
-        let (before, start) = (self.total(), Instant::now());
+        let before = self.total();
+        let start = Instant::now();
         thread::sleep(time);
         (self.total() - before) as f64 / start.elapsed().as_secs_f64()
     }
 }
 
-impl Load {
+impl LoadGenerator {
     pub fn start() -> Self {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let (handle, (keep_running, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        let handle = runtime.handle().clone();
+        let (keep_running, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("load".into());
         let thread = thread.spawn(move || _ = runtime.block_on(stopped)).unwrap();
         Self { runtime: handle, running: Some((keep_running, thread)) }
@@ -91,7 +93,7 @@ impl Load {
     }
 
     /// An origin that sends back one read, and closes.
-    pub fn curt_origin(&self) -> SocketAddr {
+    pub fn one_shot_origin(&self) -> SocketAddr {
         self.origin(async |mut client: TcpStream| {
             let mut buffer = [0; SMALL];
             let count = client.read(&mut buffer).await?;
@@ -116,7 +118,8 @@ impl Load {
 
     /// Counts the bytes that `flows` read from a source.
     pub fn downloads(&self, address: SocketAddr, flows: usize, pause: &Pause) -> Meter {
-        let (pause, buffer) = (pause.clone(), Arc::new(Mutex::new(vec![0; 64 << 10])));
+        let pause = pause.clone();
+        let buffer = Arc::new(Mutex::new(vec![0; 64 << 10]));
         self.clients(flows, async move |meter: Meter| {
             let stream = connect(address).await;
             loop {
@@ -198,7 +201,7 @@ impl Load {
             for _ in 0..flows {
                 let start = Instant::now();
                 let mut stream = connect(address).await;
-                timeout(crate::PATIENCE, exchange(&mut stream)).await.unwrap();
+                timeout(crate::TIMEOUT, exchange(&mut stream)).await.unwrap();
                 streams.push((stream, start.elapsed()));
             }
             streams
@@ -235,7 +238,7 @@ impl Load {
     }
 }
 
-impl Drop for Load {
+impl Drop for LoadGenerator {
     fn drop(&mut self) {
         if let Some((keep_running, thread)) = self.running.take() {
             drop(keep_running);

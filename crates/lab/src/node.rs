@@ -1,17 +1,19 @@
 //! A farspan node as its operator sees it: a file, a state folder, commands and a log.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::process::Pid;
-use serde_json::Value;
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::process::build_folder;
-use crate::{Host, Outcome, Process, Vitals, eventually, run, tool};
+use crate::{Host, Output, Process, ProcessHandle, TIMEOUT, eventually, run, tool};
 
 /// The binary of this build, run as an ordinary user with no capability.
 pub fn farspan() -> Command {
@@ -24,7 +26,7 @@ fn unprivileged(binary: &Path) -> Command {
     command
 }
 
-/// The same with all that the sandbox may do.
+/// The binary of this build, run with every capability that the sandbox has.
 pub fn privileged_farspan() -> Command {
     Command::new(build_folder().join("farspan"))
 }
@@ -39,7 +41,8 @@ pub struct Node {
 impl Node {
     /// A node on the current host that is not running yet; see [`Self::configure`].
     pub fn new(name: &str, config: &str) -> Self {
-        let (host, folder) = (Host::current(), TempDir::new().unwrap());
+        let host = Host::current();
+        let folder = TempDir::new().unwrap();
         let node = Self { name: name.into(), process: None, host, folder };
         node.configure(config);
         node
@@ -77,14 +80,14 @@ impl Node {
     }
 
     /// Lets every user through to the node's folder.
-    pub fn open_up(&self) {
+    pub fn make_world_readable(&self) {
         for folder in self.folder.path().ancestors().take(2) {
             fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).unwrap();
         }
     }
 
     /// Runs `farspan` with these arguments to its end.
-    pub fn cli(&self, arguments: &str) -> Outcome {
+    pub fn cli(&self, arguments: &str) -> Output {
         self.host.within(|| run(&mut self.command(arguments)))
     }
 
@@ -104,11 +107,36 @@ impl Node {
         self.process = Some(self.host.within(|| Process::start(command.current_dir(&self.folder))));
         eventually("the node to be ready", || {
             assert!(self.process_mut().is_running(), "{} has exited", self.name);
-            (self.cli("status").code == Some(0)).then_some(())
+            self.control(&json!({ "command": "status" })).map(drop)
         });
     }
 
-    /// Ends it with SIGKILL, and waits until its workers have let go of their ports.
+    /// Reloads the file, which must succeed.
+    #[track_caller]
+    pub fn reload(&self) {
+        self.cli("reload").success();
+    }
+
+    /// Replaces the worker, which must succeed.
+    #[track_caller]
+    pub fn upgrade(&self) {
+        self.cli("upgrade").success();
+    }
+
+    /// Stops the node with SIGTERM, and checks that it exits cleanly.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.process().signal(Signal::TERM);
+        assert_eq!(self.process_mut().exit_code(), Some(0));
+    }
+
+    /// Sets the soft limit on the worker's descriptors.
+    pub fn limit_descriptors(&self, current: Option<u64>) {
+        let limit = Rlimit { current, ..getrlimit(Resource::Nofile) };
+        prlimit(Some(self.worker().0), Resource::Nofile, limit).unwrap();
+    }
+
+    /// Ends the node with SIGKILL, and waits until its workers have released their ports.
     pub fn kill(&mut self) {
         if self.process.take().is_some()
             && let Ok(lock) = fs::File::open(self.path("state/workers.lock"))
@@ -117,11 +145,12 @@ impl Node {
         }
     }
 
-    /// The worker that serves. It is found without its help, so it may be stopped or starved.
-    pub fn worker(&self) -> Vitals {
+    /// The worker that serves. This sends the worker no request, so it works when that is stopped
+    /// or overloaded.
+    pub fn worker(&self) -> ProcessHandle {
         let socket = fs::read_link(self.path("state/control.sock")).unwrap();
         let pid = socket.to_str().unwrap().trim_matches(|c: char| !c.is_ascii_digit());
-        Vitals(Pid::from_raw(pid.parse().unwrap()).unwrap())
+        ProcessHandle(Pid::from_raw(pid.parse().unwrap()).unwrap())
     }
 
     /// The supervisor, whose log is also its workers'.
@@ -139,16 +168,16 @@ impl Node {
 
     /// The status of the service called `name`.
     pub fn service(&self, name: &str) -> Value {
-        let services = self.status()["services"].take();
-        services.as_array().unwrap().iter().find(|service| service["name"] == name).unwrap().clone()
+        find_service(&self.status(), name).clone()
     }
 
     /// Where the service called `name` listens.
     pub fn address(&self, name: &str) -> SocketAddr {
-        self.service(name)["listen"][0].as_str().unwrap().parse().unwrap()
+        let status = eventually("the status", || self.control(&json!({ "command": "status" })));
+        find_service(&status, name)["listen"][0].as_str().unwrap().parse().unwrap()
     }
 
-    /// The flow records that it has logged so far.
+    /// The flow records that the node has logged so far.
     pub fn records(&self) -> Vec<Value> {
         let log = self.process().log();
         let records = log.lines().filter_map(|line| line.split_once(" flow {"));
@@ -163,11 +192,20 @@ impl Node {
         })
     }
 
+    /// Waits for the first record that `matches`.
+    #[track_caller]
+    pub fn find_record(&self, matches: impl Fn(&Value) -> bool) -> Value {
+        eventually(&format!("a record of {}", self.name), || {
+            self.records().into_iter().find(&matches)
+        })
+    }
+
     /// Waits until `count` flows of `service` have ended for `reason`.
     #[track_caller]
     pub fn await_ended(&self, service: &str, reason: &str, count: usize) {
         eventually(&format!("{count} flows to end as {reason}"), || {
-            (self.service(service)["ended"][reason] == count).then_some(())
+            let status = self.control(&json!({ "command": "status" }))?;
+            (find_service(&status, service)["ended"][reason] == count).then_some(())
         });
     }
 
@@ -183,11 +221,8 @@ impl Node {
     #[track_caller]
     pub fn await_path(&self, path: &[&str]) {
         eventually(&format!("the path {path:?}"), || {
-            let route: Value = serde_json::from_str(
-                &self.cli(&format!("mesh route {} --json", path.last()?)).stdout,
-            )
-            .ok()?;
-            (route["path"] == serde_json::json!(path)).then_some(())
+            let route = self.control(&json!({ "command": "route", "node": path.last() }))?;
+            (route["path"] == json!(path)).then_some(())
         });
     }
 
@@ -211,12 +246,27 @@ impl Node {
         self.await_trunk(&hub.name);
     }
 
-    /// Waits until there is a way to `peer`.
+    /// Waits until there is a path to `peer`.
     #[track_caller]
     pub fn await_trunk(&self, peer: &str) {
         eventually(&format!("a trunk from {} to {peer}", self.name), || {
-            (self.peer(peer)["up"] == true).then_some(())
+            let nodes = self.control(&json!({ "command": "nodes" }))?;
+            nodes
+                .as_array()?
+                .iter()
+                .find(|node| node["name"] == peer && node["up"] == true)
+                .map(drop)
         });
+    }
+
+    /// Sends `request` to the control socket, and returns the reply unless that is an error. The
+    /// waits poll this way because a command costs a process each time.
+    fn control(&self, request: &Value) -> Option<Value> {
+        let mut socket = UnixStream::connect(self.path("state/control.sock")).ok()?;
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        socket.write_all(format!("{request}\n").as_bytes()).ok()?;
+        let reply = BufReader::new(socket).lines().next()?.ok()?;
+        serde_json::from_str::<Value>(&reply).ok()?.get_mut("Ok").map(Value::take)
     }
 
     fn command(&self, arguments: &str) -> Command {
@@ -240,4 +290,10 @@ pub fn form_mesh(hub: &mut Node, spoke: &mut Node) {
     hub.cli("mesh init").success();
     hub.start();
     spoke.join(hub);
+}
+
+#[track_caller]
+fn find_service<'a>(status: &'a Value, name: &str) -> &'a Value {
+    let services = status["services"].as_array().unwrap();
+    services.iter().find(|service| service["name"] == name).unwrap()
 }

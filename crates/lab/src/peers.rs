@@ -20,12 +20,12 @@ pub fn nginx(port: u16, server: &str) -> Process {
     nginx_with(port, &format!("stream {{ server {{ {server} }} }}"))
 }
 
-/// The same in `http`.
+/// Runs nginx with the lines of one `server` in `http`, and waits for `port`.
 pub fn nginx_http(port: u16, server: &str) -> Process {
     nginx_site(port, "", server)
 }
 
-/// With more lines for `http` itself.
+/// As [`nginx_http`], with more lines for the `http` block itself.
 pub fn nginx_site(port: u16, http: &str, server: &str) -> Process {
     let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path .;"))
@@ -71,10 +71,10 @@ pub fn sshd(listen: &str) -> Process {
          StrictModes no\nPidFile none\n"
     );
     fs::write("sshd_config", config).unwrap();
-    // As an ordinary user it needs no second account. It insists on being run by its full path.
+    // As an ordinary user sshd needs no second account. It must be run by its full path.
     let start = "exec \"$(command -v sshd)\" -D -e -f sshd_config";
     let sshd = Process::start(as_user("sh").args(["-c", start]));
-    sshd.says("Server listening");
+    sshd.await_log("Server listening");
     sshd
 }
 
@@ -103,7 +103,7 @@ pub fn squid(port: u16, more: &str) -> Process {
          logfile_daemon /bin/true\n{more}\n"
     );
     fs::write("squid.conf", config).unwrap();
-    // It names its shared memory after this, and that is the machine's.
+    // Squid's shared memory has a fixed name, so each sandbox needs a /dev/shm of its own.
     let _ =
         rustix::mount::mount("none", "/dev/shm", "tmpfs", rustix::mount::MountFlags::empty(), None);
     listening(Process::start(as_user("squid").args(["-N", "-f", "squid.conf"])), port)
@@ -146,7 +146,7 @@ pub fn masque(arguments: &str) -> std::process::Command {
 /// Runs the web application of that peer on loopback; see `app.go`.
 pub fn app(port: u16, issued: Option<&crate::Issued>) -> Process {
     let tls = issued
-        .map(|it| format!(" -cert {} -key {}", it.cert.display(), it.key.display()))
+        .map(|issued| format!(" -cert {} -key {}", issued.cert.display(), issued.key.display()))
         .unwrap_or_default();
     listening(Process::start(&mut masque(&format!("app -listen 127.0.0.1:{port}{tls}"))), port)
 }
@@ -178,7 +178,8 @@ pub fn installed(path: &str) -> std::path::PathBuf {
         .unwrap_or(format!("/{path}").into())
 }
 
-/// For a program that would give up root for an account that the sandbox lacks.
+/// Runs `program` as an ordinary user. As root, it would switch to an account that the sandbox
+/// lacks.
 pub(crate) fn as_user(program: &str) -> std::process::Command {
     let mut command = tool("unshare");
     command.args(["--map-user=1000", "--map-group=1000", program]);
@@ -197,7 +198,7 @@ pub fn postgres_folder() -> std::path::PathBuf {
         .unwrap()
 }
 
-/// Headless, with a profile in the current folder, and taking any certificate.
+/// Headless Chromium, which keeps its profile in the current folder and accepts any certificate.
 pub fn chromium() -> std::process::Command {
     let mut chromium = tool(installed("usr/lib/chromium/chromium").to_str().unwrap());
     chromium.args([

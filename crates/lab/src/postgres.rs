@@ -1,7 +1,8 @@
 //! A real PostgreSQL, on the current host. Its superuser is `admin`, with no password on its Unix
 //! socket. The role `app` owns the databases `app` and `twin`, and logs in by SCRAM.
 
-use std::fs;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -9,9 +10,20 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::peers::{as_user, listening, postgres_folder};
-use crate::{Ca, Host, Process, eventually, run, tool};
+use crate::{Ca, Host, Process, build_folder, eventually, run, tool};
 
 pub const PASSWORD: &str = "s3cret";
+
+/// The statements that follow `initdb`, one on each line. Dropping the template databases makes the
+/// folder quicker to copy.
+const SETUP: &str = "CREATE ROLE guest
+CREATE ROLE app LOGIN PASSWORD 's3cret' IN ROLE guest
+CREATE DATABASE app OWNER app
+CREATE DATABASE twin OWNER app
+UPDATE pg_database SET datistemplate = false
+DROP DATABASE template0
+DROP DATABASE template1
+";
 
 pub struct Postgres {
     process: Process,
@@ -21,19 +33,16 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// It listens on port 5432, and offers TLS as 127.0.0.1 by the CA in `database.ca`.
+    /// Starts a server on port 5432, which offers TLS as 127.0.0.1 by the CA in `database.ca`.
     pub fn start() -> Self {
         Self::start_at("database", 5432)
     }
 
-    /// Its folder and its CA go by `name`.
+    /// Starts a server on `port`, whose folder and CA are called `name`.
     pub fn start_at(name: &str, port: u16) -> Self {
         let folder = std::path::absolute(name).unwrap();
-        run(server("initdb")
-            .args(["--no-sync", "--no-locale", "-E", "UTF8", "-U", "admin", "-D"])
-            .arg(&folder))
-        .success();
-        let issued = Ca::found(name).issue("127.0.0.1");
+        run(tool("cp").arg("-a").arg(template()).arg(&folder)).success();
+        let issued = Ca::new(name).issue("127.0.0.1");
         for (from, to) in [(issued.cert, "server.crt"), (issued.key, "server.key")] {
             fs::copy(from, folder.join(to)).unwrap();
             fs::set_permissions(folder.join(to), fs::Permissions::from_mode(0o600)).unwrap();
@@ -48,17 +57,10 @@ impl Postgres {
             folder.display()
         );
         fs::write(folder.join("postgresql.auto.conf"), settings).unwrap();
-        let own = Self { process: launch(&folder), folder, port, host: Host::current() };
-        own.sql(&format!(
-            "CREATE ROLE guest; CREATE ROLE app LOGIN PASSWORD '{PASSWORD}' IN ROLE guest"
-        ));
-        for name in ["app", "twin"] {
-            own.sql(&format!("CREATE DATABASE {name} OWNER app"));
-        }
-        own
+        Self { process: launch(&folder), folder, port, host: Host::current() }
     }
 
-    /// As after a crash.
+    /// Stops the server at once, as a crash does.
     pub fn stop(&mut self) {
         self.process.signal(Signal::QUIT);
         self.process.exit_code();
@@ -84,7 +86,7 @@ impl Postgres {
         self.folder.join(format!(".s.PGSQL.{}", self.port))
     }
 
-    /// As the superuser.
+    /// Runs `sql` as the superuser.
     pub fn sql(&self, sql: &str) -> String {
         self.sql_in("postgres", sql)
     }
@@ -112,7 +114,7 @@ pub fn client(program: &str) -> Command {
     command
 }
 
-/// In transaction mode on `port`, in front of the database at `address`.
+/// Runs PgBouncer in transaction mode on `port`, in front of the database at `address`.
 pub fn pgbouncer(port: u16, address: &str, pool_size: usize) -> Process {
     fs::write("pgbouncer.users", format!("\"app\" \"{PASSWORD}\"\n")).unwrap();
     let file = format!("pgbouncer-{port}.ini");
@@ -122,6 +124,32 @@ pub fn pgbouncer(port: u16, address: &str, pool_size: usize) -> Process {
     );
     fs::write(&file, config).unwrap();
     listening(Process::start(as_user("pgbouncer").arg(file)), port)
+}
+
+/// The data folder that each server starts from. Making one takes a second of processor time, so
+/// the first caller keeps it in the build folder.
+fn template() -> PathBuf {
+    let mut key = DefaultHasher::new();
+    (postgres_folder(), SETUP).hash(&mut key);
+    let template = build_folder().join(format!("postgres-{:x}", key.finish()));
+    let lock = File::create(template.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    if !template.exists() {
+        let draft = tempfile::tempdir_in(build_folder()).unwrap();
+        let folder = draft.path().join("data");
+        let flags = "--no-sync --no-locale --wal-segsize=1 -E UTF8 -U admin -D";
+        run(server("initdb").args(flags.split(' ')).arg(&folder)).success();
+        let script = draft.path().join("setup.sql");
+        fs::write(&script, SETUP).unwrap();
+        let mut backend = server("postgres");
+        backend
+            .args(["--single", "-F", "-c", "exit_on_error=on", "-D"])
+            .arg(&folder)
+            .arg("postgres");
+        run(backend.stdin(File::open(script).unwrap())).success();
+        fs::rename(folder, &template).unwrap();
+    }
+    template
 }
 
 fn server(program: &str) -> Command {

@@ -7,7 +7,7 @@ use std::{env, fmt, fs};
 use rustix::process::{Pid, Signal};
 use tempfile::NamedTempFile;
 
-use crate::{Vitals, eventually};
+use crate::{ProcessHandle, eventually};
 
 /// Where `scripts/tools` unpacks programs.
 pub fn tools_folder() -> PathBuf {
@@ -37,26 +37,26 @@ pub fn tool(program: &str) -> Command {
     command
 }
 
-/// What a program that has ended left behind.
+/// The exit code and the output of a program that has ended.
 #[derive(Debug)]
-pub struct Outcome {
+pub struct Output {
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
 /// Runs `command` to its end.
-pub fn run(command: &mut Command) -> Outcome {
+pub fn run(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    Outcome {
+    Output {
         code: output.status.code(),
         stdout: text(&output.stdout),
         stderr: text(&output.stderr),
     }
 }
 
-impl Outcome {
+impl Output {
     /// The standard output of a program that succeeded.
     #[track_caller]
     pub fn success(self) -> String {
@@ -77,7 +77,7 @@ impl Outcome {
     }
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "exit code {:?}\n{}\n{}", self.code, self.stdout, self.stderr)
     }
@@ -86,7 +86,7 @@ impl fmt::Display for Outcome {
 /// A program in the background. Dropping it kills it, and during a panic also shows its log.
 pub struct Process {
     child: Child,
-    /// Its standard output and standard error.
+    /// The program's standard output and standard error.
     log: NamedTempFile,
 }
 
@@ -95,7 +95,7 @@ impl Process {
         Self::spawn(command, None)
     }
 
-    /// Its log then has only its standard error.
+    /// Starts a program whose standard output goes to `output`, so its log has only standard error.
     pub fn with_output(command: &mut Command, output: Stdio) -> Self {
         Self::spawn(command, Some(output))
     }
@@ -113,25 +113,25 @@ impl Process {
 
     /// Waits for `words` in the log, and returns the rest of their line.
     #[track_caller]
-    pub fn says(&self, words: &str) -> String {
+    pub fn await_log(&self, words: &str) -> String {
         eventually(&format!("{words:?} in the log"), || {
             Some(self.log().split_once(words)?.1.split_once('\n')?.0.into())
         })
     }
 
-    pub fn vitals(&self) -> Vitals {
-        Vitals(Pid::from_child(&self.child))
+    pub fn handle(&self) -> ProcessHandle {
+        ProcessHandle(Pid::from_child(&self.child))
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.vitals().signal(signal);
+        self.handle().signal(signal);
     }
 
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// Waits for it to end.
+    /// Waits for the program to end.
     #[track_caller]
     pub fn exit_code(&mut self) -> Option<i32> {
         eventually("a program to end", || self.child.try_wait().unwrap()).code()

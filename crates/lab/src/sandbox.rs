@@ -5,6 +5,8 @@ use std::io::Write;
 use std::process::Command;
 use std::{env, fs, thread};
 
+use rustix::mount::MountFlags;
+
 use crate::{run, tool};
 
 const MARK: &str = "FARSPAN_LAB_SANDBOX";
@@ -12,9 +14,9 @@ const MARK: &str = "FARSPAN_LAB_SANDBOX";
 /// Whose root the sandbox has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Root {
-    /// That of a user namespace, which anyone can have.
+    /// The root of a user namespace, which anyone can have.
     Own,
-    /// The machine's, as loading BPF needs.
+    /// The machine's root, which loading BPF needs.
     Real,
 }
 
@@ -24,14 +26,11 @@ impl Root {
     }
 }
 
-/// Runs the calling test, which is `body`, in a sandbox of its own.
-pub fn test(body: impl FnOnce()) {
-    test_as(Root::Own, body);
-}
-
+/// Runs the calling test, which is `body`, in a sandbox of its own. [`crate::test`] calls this.
 /// Without that root the test is left out, except in CI, where it fails.
-pub fn test_as(root: Root, body: impl FnOnce()) {
-    if settle_in() {
+pub fn test(root: Root, body: impl FnOnce()) {
+    if init() {
+        keep_scratch_in_memory();
         return body();
     }
     let name = thread::current().name().expect("the harness names a test's thread").to_owned();
@@ -42,16 +41,16 @@ pub fn test_as(root: Root, body: impl FnOnce()) {
         return;
     }
     let scratch = tempfile::tempdir().unwrap();
-    let outcome = run(again(root, scratch.path()).args(["--exact", &name, "--nocapture"]));
-    assert!(outcome.stdout.contains(" 1 passed;"), "{outcome}");
+    let output = run(reexec(root, scratch.path()).args(["--exact", &name, "--nocapture"]));
+    assert!(output.stdout.contains(" 1 passed;"), "{output}");
     // The harness shows it only with `--nocapture`.
-    eprint!("{}", outcome.stderr);
+    eprint!("{}", output.stderr);
 }
 
 /// Runs this program in a sandbox with `argument`, and returns whether it has succeeded.
 pub fn enter(root: Root, argument: &str) -> bool {
     let scratch = tempfile::tempdir().unwrap();
-    again(root, scratch.path()).arg(argument).status().unwrap().success()
+    reexec(root, scratch.path()).arg(argument).status().unwrap().success()
 }
 
 /// Makes the file at `path` read as `text`, within the sandbox.
@@ -62,9 +61,18 @@ pub fn overlay(path: &str, text: &str) {
     rustix::mount::mount_bind(&file, path).unwrap();
 }
 
-fn again(root: Root, scratch: &std::path::Path) -> Command {
-    let mut command = tool("unshare");
+/// Mounts a tmpfs on the working folder, so that no test waits for another's `fsync`.
+fn keep_scratch_in_memory() {
+    let scratch = env::temp_dir();
+    rustix::mount::mount("none", &scratch, "tmpfs", MountFlags::empty(), c"mode=0700").unwrap();
+    env::set_current_dir(scratch).unwrap();
+}
+
+fn reexec(root: Root, scratch: &std::path::Path) -> Command {
+    let mut command = tool("env");
+    // A shell ignores these signals in a background job, and its children would inherit that.
     command
+        .args(["--default-signal=INT,QUIT", "unshare"])
         .args((root == Root::Own).then_some("--map-root-user"))
         .args(["--net", "--mount-proc", "--pid", "--fork", "--kill-child"])
         .arg(env::current_exe().unwrap())
@@ -81,7 +89,7 @@ fn again(root: Root, scratch: &std::path::Path) -> Command {
 }
 
 /// Returns whether this is a sandbox.
-pub fn settle_in() -> bool {
+pub fn init() -> bool {
     let inside = env::var_os(MARK).is_some();
     if inside {
         farspan_sys::host::raise_descriptor_limit().unwrap();

@@ -2,20 +2,13 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "all of this is tests")]
 
-#[allow(dead_code, reason = "it is shared with the end-to-end tests")]
-#[path = "../e2e/crowd.rs"]
-mod crowd;
-#[path = "../e2e/released.rs"]
-mod released;
 mod rolling;
 mod stored;
-#[allow(dead_code, reason = "it is shared with the end-to-end tests")]
-#[path = "../e2e/traffic.rs"]
-mod traffic;
+#[allow(dead_code, unused_imports, reason = "the end-to-end tests use the rest")]
+#[path = "../e2e/support/mod.rs"]
+mod support;
 
 use std::path::PathBuf;
-
-use farspan_lab::Node;
 
 /// A path in the release's folder, which has its binary and its `source`.
 fn release(path: &str) -> PathBuf {

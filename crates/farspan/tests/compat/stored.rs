@@ -3,19 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use farspan_lab::peers::listening;
-use farspan_lab::{
-    Ca, Node, Process, build_folder, eventually, farspan, form_mesh, run, sandbox, tool,
-};
+use peers::listening;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::crowd::{ask, calls, named};
-use crate::released::{EVERY_RECORD, assert_kept, bans, opens_whole, served_certificate};
-use crate::traffic::*;
+use crate::support::*;
 use crate::{release, released_node};
 
-/// Whatever can be set to last does so for ten years, since the folder may be kept as a fixture.
+/// Everything that expires lasts ten years, since the folder may be kept as a fixture.
 const HUB: &str = "
 [mesh]
 listen = '127.0.0.1:7443'
@@ -42,71 +37,67 @@ routes = { to = '127.0.0.1:9' }";
 const REVISION: &str =
     "[[forward]]\nname = 'shared'\nlisten = '127.0.0.1:8081'\nto = '127.0.0.1:80'";
 
-#[test]
+#[lab::test]
 fn every_configuration_in_the_releases_manual_is_valid() {
-    sandbox::test(|| {
-        let source = release("source");
-        let pages = fs::read_dir(source.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-        let pages = pages.filter(|path| path.extension().is_some_and(|it| it == "md"));
-        let mut examples = vec![fs::read_to_string(source.join("packaging/farspan.toml")).unwrap()];
-        for page in pages.chain([source.join("README.md")]) {
-            let text = fs::read_to_string(page).unwrap();
-            let blocks = text.split("```toml\n").skip(1).filter_map(|it| it.split("```").next());
-            examples.extend(blocks.filter(|it| !it.starts_with("# A revision")).map(String::from));
-        }
-        assert!(examples.len() > 30);
-        for example in examples {
-            fs::write("farspan.toml", example).unwrap();
-            run(farspan().args(["check", "--syntax-only"])).success();
-        }
-    });
+    let source = release("source");
+    let pages = fs::read_dir(source.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
+    let mut examples = vec![fs::read_to_string(source.join("packaging/farspan.toml")).unwrap()];
+    for page in pages.chain([source.join("README.md")]) {
+        let text = fs::read_to_string(page).unwrap();
+        let blocks = text.split("```toml\n").skip(1).filter_map(|block| block.split("```").next());
+        examples
+            .extend(blocks.filter(|block| !block.starts_with("# A revision")).map(String::from));
+    }
+    assert!(examples.len() > 30);
+    for example in examples {
+        fs::write("farspan.toml", example).unwrap();
+        run(farspan().args(["check", "--syntax-only"])).success();
+    }
 }
 
 /// With `FARSPAN_FIXTURE` set, the hub's folder is also kept at that path.
-#[test]
+#[lab::test]
 fn all_that_the_release_has_stored_opens_whole() {
-    sandbox::test(|| {
-        let servers = [pebble(), etcd()];
-        let mut hub = released_node("hub", HUB);
-        fs::copy("pebble.ca", hub.path("pebble.ca")).unwrap();
-        fs::write(hub.path("list.txt"), "198.51.100.0/24\n2001:db8::/32\n").unwrap();
-        let [mut member, mut revoked] =
-            ["edge-1", "gone"].map(|name| released_node(name, "[mesh]"));
-        form_mesh(&mut hub, &mut member);
-        revoked.join(&hub);
-        hub.cli("mesh revoke gone").success();
-        member.kill();
-        revoked.kill();
-        use_everything(&mut hub);
-        let history = hub.cli("fleet history --json").json();
-        hub.kill();
+    let servers = [pebble(), etcd()];
+    let mut hub = released_node("hub", HUB);
+    fs::copy("pebble.ca", hub.path("pebble.ca")).unwrap();
+    fs::write(hub.path("list.txt"), "198.51.100.0/24\n2001:db8::/32\n").unwrap();
+    let [mut member, mut revoked] = ["edge-1", "gone"].map(|name| released_node(name, "[mesh]"));
+    form_mesh(&mut hub, &mut member);
+    revoked.join(&hub);
+    hub.cli("mesh revoke gone").success();
+    member.kill();
+    revoked.kill();
+    use_everything(&mut hub);
+    let history = hub.cli("fleet history --json").json();
+    hub.kill();
 
-        hub.install(&build_folder().join("farspan"));
-        assert_kept(&history, &hub.cli("fleet history --json").json());
-        assert_eq!(hub.cli("fleet show --json").json()["text"], REVISION);
-        drop(servers);
+    hub.install(&build_folder().join("farspan"));
+    assert_kept(&history, &hub.cli("fleet history --json").json());
+    assert_eq!(hub.cli("fleet show --json").json()["text"], REVISION);
+    drop(servers);
 
-        let folder = std::env::var("FARSPAN_FIXTURE").unwrap_or("written".into());
-        copy_files(&hub, Path::new(&folder));
-        let hub = opens_whole(Path::new(&folder));
-        for node in [&mut member, &mut revoked] {
-            node.install(&build_folder().join("farspan"));
-            node.start();
-        }
-        hub.await_trunk("edge-1");
-        revoked.process().says("revoked");
-    });
+    let folder = std::env::var("FARSPAN_FIXTURE").unwrap_or("written".into());
+    copy_files(&hub, Path::new(&folder));
+    let hub = assert_opens_whole(Path::new(&folder));
+    for node in [&mut member, &mut revoked] {
+        node.install(&build_folder().join("farspan"));
+        node.start();
+    }
+    hub.await_trunk("edge-1");
+    revoked.process().await_log("revoked");
 }
 
 /// Leaves sealed files and a journal in the store, and writes `expected.json`.
 fn use_everything(hub: &mut Node) {
-    let origin = named("127.0.0.1:80", 'a');
+    let origin = named_origin("127.0.0.1:80", 'a');
     let web = address("127.0.0.1:8080");
     let certificate =
         eventually("a certificate", || Some(served_certificate()).filter(|pem| !pem.is_empty()));
-    calls(web, 20);
-    ask(&udp("127.0.0.1:0"), web);
-    refused(connect_from("127.0.0.7:0", web));
+    origins_of_new_flows(web, 20);
+    origin_of_datagram(&udp("127.0.0.1:0"), web);
+    expect_refused(connect_from("127.0.0.7:0", web));
     run(tool("curl").args([
         "-qsk",
         "--resolve",
@@ -117,11 +108,10 @@ fn use_everything(hub: &mut Node) {
     fs::write(hub.path("revision.toml"), REVISION).unwrap();
     let revision = hub.cli("fleet push revision.toml --json").json()["revision"].take();
     hub.cli("shield ban 192.0.2.0/24 --for 3650d").success();
-    hub.process().signal(Signal::TERM);
-    assert_eq!(hub.process_mut().exit_code(), Some(0));
+    hub.stop();
 
     hub.start();
-    calls(web, 5);
+    origins_of_new_flows(web, 5);
     drop(origin);
     hub.await_ended("web", "finished", 5);
     let expected = json!({
@@ -140,7 +130,7 @@ fn use_everything(hub: &mut Node) {
     fs::write(hub.path("expected.json"), expected.to_string() + "\n").unwrap();
 }
 
-/// All of the node's folder but for its sockets, its links and the empty files that it locks.
+/// Copies the node's folder without its sockets, its links and its empty lock files.
 fn copy_files(node: &Node, to: &Path) {
     fs::create_dir_all(to).unwrap();
     let script = "find . -type f ! -empty -exec cp --parents -t \"$0\" {} +";
@@ -150,7 +140,7 @@ fn copy_files(node: &Node, to: &Path) {
 
 fn pebble() -> Process {
     sandbox::overlay("/etc/hosts", "127.0.0.1 a.test\n");
-    let own = Ca::found("pebble").issue("127.0.0.1");
+    let own = Ca::new("pebble").issue("127.0.0.1");
     let config = json!({ "pebble": {
         "listenAddress": "127.0.0.1:14000", "certificate": own.cert, "privateKey": own.key,
         "httpPort": 8000, "tlsPort": 8443, "certificateValidityPeriod": 20 * 365 * 86400,

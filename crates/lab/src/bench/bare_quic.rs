@@ -1,11 +1,11 @@
-//! The yardstick of the loopback row: one `noq` stream from memory to nowhere, a core for each end.
+//! The baseline of the loopback row: one `noq` stream that is discarded, with a core for each end.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use farspan_lab::load::{Load, Meter};
+use farspan_lab::load::{LoadGenerator, Meter};
 use farspan_lab::on_core;
 use farspan_sys::listen::ListenOptions;
 use noq::rustls::RootCertStore;
@@ -15,10 +15,10 @@ use noq::{
     TransportConfig,
 };
 
-/// It hands the kernel ten packets at once, and they must fit in 64 KiB.
+/// `noq` hands the kernel ten packets at once, and they must fit in 64 KiB.
 const LARGEST_PACKET: u16 = 6500;
 
-/// In Mbit/s.
+/// Measures the stream's rate, in Mbit/s.
 pub fn rate(mtu: u16, time: Duration) -> f64 {
     let issued = rcgen::generate_simple_self_signed(["bench".into()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(issued.signing_key.serialize_der());
@@ -35,9 +35,10 @@ pub fn rate(mtu: u16, time: Duration) -> f64 {
     server.transport_config(transport.clone());
     client.transport_config(transport);
 
-    let [sender, receiver] = [0, 1].map(|core| on_core(core, Load::start));
+    let [sender, receiver] = [0, 1].map(|core| on_core(core, LoadGenerator::start));
     let listener = receiver.run(async { endpoint(Some(server)) });
-    let (address, meter) = (listener.local_addr().unwrap(), Meter::default());
+    let address = listener.local_addr().unwrap();
+    let meter = Meter::default();
     let counted = meter.clone();
     receiver.spawn(async move {
         let connection = listener.accept().await.unwrap().await.unwrap();
@@ -55,7 +56,7 @@ pub fn rate(mtu: u16, time: Duration) -> f64 {
     meter.rate(time) * 8e-6
 }
 
-/// With socket buffers as large as a trunk's.
+/// An endpoint with socket buffers as large as a trunk's.
 fn endpoint(server: Option<ServerConfig>) -> Endpoint {
     let socket = farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), ListenOptions::ONE)
         .unwrap()

@@ -7,10 +7,11 @@ const WIDTH: usize = 960;
 const PAR: f64 = 630.0;
 const DOUBLING: f64 = 50.0;
 
-/// As SVG.
+/// Draws the chart as SVG.
 pub fn draw(page: &str) -> String {
     let bars: Vec<_> = page.lines().filter_map(bar).collect();
-    let (bottom, height) = (TOP + bars.len() * LINE, TOP + bars.len() * LINE + 10);
+    let bottom = TOP + bars.len() * LINE;
+    let height = TOP + bars.len() * LINE + 10;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {height}' font-family='sans-serif' font-size='12'>\n\
          <rect width='{WIDTH}' height='{height}' fill='white'/>\n\
@@ -23,9 +24,12 @@ pub fn draw(page: &str) -> String {
         );
     }
     for (index, (label, ratio, target)) in bars.into_iter().enumerate() {
-        let (y, end, tick) = (TOP + index * LINE, place(ratio), place(target));
+        let y = TOP + index * LINE;
+        let end = place(ratio);
+        let tick = place(target);
         let colour = if ratio >= target { "#2b6cb0" } else { "#dd6b20" };
-        let (after, label) = (end.max(tick).max(PAR) + 6.0, label.replace('`', ""));
+        let after = end.max(tick).max(PAR) + 6.0;
+        let label = label.replace('`', "");
         svg += &format!(
             "<g transform='translate(0 {y})'><text x='10' y='11'>{label}</text>\
              <path d='M{PAR} 7H{end}' stroke='{colour}' stroke-width='12'/>\

@@ -23,7 +23,7 @@ mod vpn;
 use farspan_lab::Host;
 use farspan_lab::sandbox::{self, Root};
 
-type Row = fn() -> Vec<Finding>;
+type Row = fn() -> Vec<Measurement>;
 
 const ROWS: &[(&str, Row)] = &[
     ("long-link", trunk::long_link),
@@ -64,11 +64,11 @@ const ROWS: &[(&str, Row)] = &[
     ("slow-readers", trunk::slow_readers),
 ];
 
-/// They load BPF programs.
+/// The rows that load BPF programs.
 const NEED_ROOT: &[&str] = &["prefixes", "xdp"];
 
 /// One line of the table.
-struct Finding {
+struct Measurement {
     what: String,
     value: f64,
     unit: &'static str,
@@ -83,7 +83,7 @@ enum Target {
     AtMost(f64),
 }
 
-impl Finding {
+impl Measurement {
     fn new(what: impl Into<String>, value: f64, unit: &'static str, target: Target) -> Self {
         Self { what: what.into(), value, unit, target, detail: String::new() }
     }
@@ -98,7 +98,8 @@ impl Finding {
             Target::AtLeast(bound) => ('≥', bound, value >= bound),
             Target::AtMost(bound) => ('≤', bound, value <= bound),
         };
-        let (value, verdict) = (figure(value), if met { "met" } else { "MISSED" });
+        let value = figure(value);
+        let verdict = if met { "met" } else { "MISSED" };
         println!(
             "| {row} | {what} | {value}{unit} | {sign} {bound}{unit} | {verdict} | {detail} |"
         );
@@ -116,9 +117,9 @@ fn main() {
         std::process::exit(2);
     }
     let rows = ROWS.iter().filter(|row| wanted.is_empty() || wanted.contains(&row.0.into()));
-    if sandbox::settle_in() {
+    if sandbox::init() {
         return rows.for_each(|(name, row)| {
-            Host::boot().within(row).into_iter().for_each(|it| it.print(name))
+            Host::create().within(row).into_iter().for_each(|measurement| measurement.print(name))
         });
     }
     println!("| Row | Measure | Result | Target | | Beside it |\n|---|---|---|---|---|---|");

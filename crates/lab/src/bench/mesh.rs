@@ -6,13 +6,13 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use farspan_lab::load::Load;
+use farspan_lab::load::LoadGenerator;
 use farspan_lab::peers::{listening, ssh, sshd};
-use farspan_lab::{Host, LISTENS, Process, Shape, World, run, tool};
+use farspan_lab::{Host, LISTENS, Network, Process, Shape, run, tool};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{Server, mean};
-use crate::{Finding, figure, medians, percentile};
+use crate::{Measurement, figure, medians, percentile};
 
 const ENTRANCE: &str = "127.0.0.1:8080";
 const EXIT: &str = "[mesh]\nexpose = '127.0.0.1'";
@@ -24,25 +24,27 @@ fn entry() -> String {
 }
 
 /// Two nodes across the long link, and the origin's port as it is reached without them.
-fn long_link(loss: f64) -> (World, SocketAddr) {
+fn long_link(loss: f64) -> (Network, SocketAddr) {
     let shape = Shape { loss, ..Shape::new(Duration::from_millis(282), 1000.0) };
-    let world = World::new(&[("entry", &entry()), ("exit", EXIT)], &[([0, 1], shape)]);
-    let direct = (world.cables[0].addresses[1], 5201).into();
-    (world, direct)
+    let network = Network::new(&[("entry", &entry()), ("exit", EXIT)], &[([0, 1], shape)]);
+    let direct = (network.links[0].addresses[1], 5201).into();
+    (network, direct)
 }
 
-pub fn download() -> Vec<Finding> {
-    let finding = |loss: f64| {
-        let (world, direct) = long_link(loss);
-        let listener = world.hosts[1].within(|| TcpListener::bind("0.0.0.0:5201").unwrap());
+pub fn download() -> Vec<Measurement> {
+    let measurement = |loss: f64| {
+        let (network, direct) = long_link(loss);
+        let listener = network.hosts[1].within(|| TcpListener::bind("0.0.0.0:5201").unwrap());
         let seconds = |address: SocketAddr, megabytes| {
             thread::scope(|scope| {
                 scope.spawn(|| {
-                    let (mut client, block) = (listener.accept().unwrap().0, vec![0; 1_000_000]);
+                    let mut client = listener.accept().unwrap().0;
+                    let block = vec![0; 1_000_000];
                     client.read_exact(&mut [0]).unwrap();
                     (0..megabytes).for_each(|_| client.write_all(&block).unwrap());
                 });
-                let (start, mut stream) = (Instant::now(), TcpStream::connect(address).unwrap());
+                let start = Instant::now();
+                let mut stream = TcpStream::connect(address).unwrap();
                 stream.write_all(b"?").unwrap();
                 assert_eq!(
                     std::io::copy(&mut stream, &mut std::io::sink()).unwrap(),
@@ -54,7 +56,7 @@ pub fn download() -> Vec<Finding> {
         seconds(ENTRANCE.parse().unwrap(), 500);
         let [ours, direct] =
             medians(3, [&|| seconds(ENTRANCE.parse().unwrap(), 10), &|| seconds(direct, 10)]);
-        Finding::new(
+        Measurement::new(
             format!("10 MB on a new flow, {}% loss", loss * 100.0),
             direct / ours,
             "× direct",
@@ -62,56 +64,66 @@ pub fn download() -> Vec<Finding> {
         )
         .beside(format!("s: farspan {}, direct TCP {}", figure(ours), figure(direct)))
     };
-    [0.0, 0.01].map(|loss| Host::boot().within(|| finding(loss))).into()
+    [0.0, 0.01].map(|loss| Host::create().within(|| measurement(loss))).into()
 }
 
-pub fn failover() -> Vec<Finding> {
+pub fn failover() -> Vec<Measurement> {
     let link = |rtt| Shape::new(Duration::from_millis(rtt), 200.0);
     let nodes = [("entry", &*entry()), ("mid", LISTENS), ("exit", EXIT)];
-    let mut world =
-        World::new(&nodes, &[([0, 2], link(200)), ([0, 1], link(20)), ([1, 2], link(20))]);
+    let mut network =
+        Network::new(&nodes, &[([0, 2], link(200)), ([0, 1], link(20)), ([1, 2], link(20))]);
     let start = Instant::now();
-    world.nodes[0].await_path(&["entry", "mid", "exit"]);
-    world.nodes[2].await_path(&["exit", "mid", "entry"]);
+    network.nodes[0].await_path(&["entry", "mid", "exit"]);
+    network.nodes[2].await_path(&["exit", "mid", "entry"]);
     let detour = start.elapsed().as_secs_f64();
 
-    let origins = world.hosts[2].within(Load::start);
-    world.nodes[0].edit(
+    let origins = network.hosts[2].within(LoadGenerator::start);
+    network.nodes[0].edit(
         "[[forward]]",
         &format!(
             "[[forward]]\nname = 'echo'\nlisten = '127.0.0.1:0'\nto = '{}@exit'\n[[forward]]",
             origins.echo_origin()
         ),
     );
-    world.nodes[0].cli("reload").success();
-    let clients = Load::start();
+    network.nodes[0].reload();
+    let clients = LoadGenerator::start();
     let echoes = clients
-        .open(world.nodes[0].address("echo"), 11)
+        .open(network.nodes[0].address("echo"), 11)
         .iter()
         .map(|(_, time)| time.as_secs_f64() * 1e3)
         .collect();
 
-    let listener = world.hosts[2].within(|| TcpListener::bind("127.0.0.1:5201").unwrap());
-    let (mut client, mut data) = (TcpStream::connect(ENTRANCE).unwrap(), vec![0; 200_000_000]);
+    let listener = network.hosts[2].within(|| TcpListener::bind("127.0.0.1:5201").unwrap());
+    let mut client = TcpStream::connect(ENTRANCE).unwrap();
+    let mut data = vec![0; 200_000_000];
     fastrand::Rng::with_seed(1).fill(&mut data);
-    let (mut stall, mut arrived, mut rate) = (Duration::ZERO, 0, 0.0);
+    let mut stall = Duration::ZERO;
+    let mut arrived = 0;
+    let mut rate = 0.0;
     thread::scope(|scope| {
         scope.spawn(|| listener.accept().unwrap().0.write_all(&data).unwrap());
-        let (mut buffer, start, mut last) = (vec![0; 1 << 20], Instant::now(), Instant::now());
+        let mut buffer = vec![0; 1 << 20];
+        let start = Instant::now();
+        let mut last = Instant::now();
         while let count @ 1.. = client.read(&mut buffer).unwrap() {
             assert!(buffer[..count] == data[arrived..][..count]);
             (stall, last, arrived) = (stall.max(last.elapsed()), Instant::now(), arrived + count);
             if rate == 0.0 && arrived > data.len() / 2 {
                 rate = arrived as f64 * 8e-6 / start.elapsed().as_secs_f64();
-                world.nodes[1].kill();
+                network.nodes[1].kill();
             }
         }
     });
     assert_eq!(arrived, data.len());
     vec![
-        Finding::new("until both ends take the detour", detour, " s", AtMost(10.0)),
-        Finding::new("a new flow's first echo by it", percentile(echoes, 50), " ms", AtMost(45.0)),
-        Finding::new(
+        Measurement::new("until both ends take the detour", detour, " s", AtMost(10.0)),
+        Measurement::new(
+            "a new flow's first echo by it",
+            percentile(echoes, 50),
+            " ms",
+            AtMost(45.0),
+        ),
+        Measurement::new(
             "stall when the transit node is killed",
             stall.as_secs_f64(),
             " s",
@@ -121,9 +133,10 @@ pub fn failover() -> Vec<Finding> {
     ]
 }
 
-pub fn tunnels() -> Vec<Finding> {
-    let (world, direct) = long_link(0.01);
-    let (far, ip) = (&world.hosts[1], direct.ip());
+pub fn tunnels() -> Vec<Measurement> {
+    let (network, direct) = long_link(0.01);
+    let far = &network.hosts[1];
+    let ip = direct.ip();
     let rate = |port| {
         mean(
             &far.within(|| Server::listen(5201))
@@ -147,7 +160,7 @@ pub fn tunnels() -> Vec<Finding> {
     let _ssh = listening(Process::start(ssh().args(forward)), 8081);
     let by_ssh = rate(8081);
 
-    let near = world.cables[0].addresses[0];
+    let near = network.links[0].addresses[0];
     let config = format!(
         "[server]\nbind_addr = '{near}:2333'\n[server.services.bench]\ntoken = 't'\nbind_addr = '127.0.0.1:8082'\n\
          [client]\nremote_addr = '{near}:2333'\n[client.services.bench]\ntoken = 't'\nlocal_addr = '127.0.0.1:5201'"
@@ -188,7 +201,7 @@ pub fn tunnels() -> Vec<Finding> {
     };
     let copies = [copy(ENTRANCE, 1000), copy(&direct.to_string(), 60)];
     vec![
-        Finding::new(
+        Measurement::new(
             "one flow down the long link",
             ours / by_ssh.max(by_rathole),
             "×",
@@ -200,7 +213,7 @@ pub fn tunnels() -> Vec<Finding> {
             figure(by_rathole),
             figure(by_ssh)
         )),
-        Finding::new(
+        Measurement::new(
             "an rsync:// copy, start to end",
             copies[0] / copies[1],
             "× direct",

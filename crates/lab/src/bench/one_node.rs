@@ -5,12 +5,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::thread::sleep;
 use std::time::Duration;
 
-use farspan_lab::load::{Load, Meter};
+use farspan_lab::load::{LoadGenerator, Meter};
 use farspan_lab::{Host, on_core};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::relays::{ADDRESS, Relay, haproxy, nginx, ours};
-use crate::{Finding, cubic_on_loopback, figure, iperf, medians};
+use crate::{Measurement, cubic_on_loopback, figure, iperf, medians};
 
 pub const ROUNDS: usize = 7;
 pub const WARM_UP: Duration = Duration::from_millis(300);
@@ -18,7 +18,7 @@ pub const TIME: Duration = Duration::from_secs(1);
 
 pub type Start<'a> = &'a dyn Fn(SocketAddr) -> Relay;
 
-pub fn bulk() -> Vec<Finding> {
+pub fn bulk() -> Vec<Measurement> {
     let measure = |relay: Start<'_>| {
         let origin = SocketAddr::from((Ipv4Addr::LOCALHOST, 5201));
         let _relay = relay(origin);
@@ -32,21 +32,22 @@ pub fn bulk() -> Vec<Finding> {
     })]
 }
 
-pub fn round_trips() -> Vec<Finding> {
+pub fn round_trips() -> Vec<Measurement> {
     let measure = |relay: Start<'_>| thousands(relay, |load| load.round_trips(ADDRESS, 64));
-    let (haproxy, nginx) = (|to| haproxy("", "", "", to), |to| nginx("", "", to));
+    let haproxy = |to| haproxy("", "", "", to);
+    let nginx = |to| nginx("", "", to);
     vec![race("64 bytes on 64 flows", "k/s", &measure, &haproxy, &nginx)]
 }
 
-pub fn connections() -> Vec<Finding> {
+pub fn connections() -> Vec<Measurement> {
     let measure = |relay: Start<'_>| thousands(relay, |load| load.connections(ADDRESS, 32));
     let haproxy = |to| haproxy("", "", "option tcp-smart-accept\n option tcp-smart-connect", to);
     let nginx = |to| nginx("backlog=4096", "", to);
     vec![race("connect, echo and close", "k/s", &measure, &haproxy, &nginx)]
 }
 
-pub fn udp() -> Vec<Finding> {
-    let finding = |window| {
+pub fn udp() -> Vec<Measurement> {
+    let measurement = |window| {
         let measure = |relay: Start<'_>| {
             fresh(|| thousands(relay, |load| load.datagram_echoes(ADDRESS, 8, window)))
         };
@@ -57,31 +58,31 @@ pub fn udp() -> Vec<Finding> {
             }],
         );
         let what = format!("1,200 bytes on 8 flows, {window} under way on each");
-        Finding::new(what, ours / nginx, "×", AtLeast(1.3)).beside(format!(
+        Measurement::new(what, ours / nginx, "×", AtLeast(1.3)).beside(format!(
             "k/s: farspan {}, nginx {}",
             figure(ours),
             figure(nginx)
         ))
     };
-    vec![finding(1), finding(8)]
+    vec![measurement(1), measurement(8)]
 }
 
-pub fn idle() -> Vec<Finding> {
+pub fn idle() -> Vec<Measurement> {
     const FLOWS: usize = 9000;
     let measure = |relay: Start<'_>| {
         fresh(|| {
-            let load = Load::start();
+            let load = LoadGenerator::start();
             let relay = relay(load.echo_origin());
             let _first = load.open(ADDRESS, 10);
-            let before = relay.vitals().memory();
+            let before = relay.handle().memory();
             let _flows = load.open(ADDRESS, FLOWS);
-            (relay.vitals().memory() - before) as f64 / FLOWS as f64 / 1024.0
+            (relay.handle().memory() - before) as f64 / FLOWS as f64 / 1024.0
         })
     };
     let haproxy = figure(measure(&|to| haproxy("", "", "", to)));
     let nginx = figure(measure(&|to| nginx("", "proxy_buffer_size 1k;", to)));
     vec![
-        Finding::new(
+        Measurement::new(
             "memory for each of 9,000 flows",
             measure(&|to| ours("", to)),
             " KiB",
@@ -97,20 +98,20 @@ fn race(
     measure: &dyn Fn(Start<'_>) -> f64,
     haproxy: Start<'_>,
     nginx: Start<'_>,
-) -> Finding {
+) -> Measurement {
     let measure = |relay| fresh(|| measure(relay));
     let farspan = |to| ours("", to);
     let figures =
         medians(ROUNDS, [&|| measure(&farspan), &|| measure(haproxy), &|| measure(nginx)]);
     let ratio = figures[0] / figures[1].max(figures[2]);
     let [ours, haproxy, nginx] = figures.map(figure);
-    Finding::new(what, ratio, "×", AtLeast(1.0))
+    Measurement::new(what, ratio, "×", AtLeast(1.0))
         .beside(format!("{unit}: farspan {ours}, HAProxy {haproxy}, nginx {nginx}"))
 }
 
 /// The thousands a second that `clients` count through `relay`.
-pub fn thousands(relay: Start<'_>, clients: impl Fn(&Load) -> Meter) -> f64 {
-    let load = on_core(1, Load::start);
+pub fn thousands(relay: Start<'_>, clients: impl Fn(&LoadGenerator) -> Meter) -> f64 {
+    let load = on_core(1, LoadGenerator::start);
     let _relay = relay(load.echo_origin());
     let meter = clients(&load);
     sleep(WARM_UP);
@@ -120,7 +121,7 @@ pub fn thousands(relay: Start<'_>, clients: impl Fn(&Load) -> Meter) -> f64 {
 }
 
 pub fn fresh(measure: impl FnOnce() -> f64) -> f64 {
-    Host::boot().within(|| {
+    Host::create().within(|| {
         cubic_on_loopback();
         measure()
     })

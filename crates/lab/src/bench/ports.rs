@@ -8,14 +8,14 @@ use farspan_model::SourceAddress;
 use socket2::{Domain, Socket, Type};
 
 use crate::Target::AtMost;
-use crate::{Finding, figure, percentile};
+use crate::{Measurement, figure, percentile};
 
-/// Nine tenths of them fit the descriptors of one process.
+/// The size of the port range. Nine tenths of it must fit the descriptors of one process.
 const PORTS: usize = 20_000;
 const SAMPLES: usize = 200;
 const SOURCE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 9);
 
-pub fn connect_time() -> Vec<Finding> {
+pub fn connect_time() -> Vec<Measurement> {
     let source = SourceAddress { ip: SOURCE.into(), ports: None };
     let ours = measure(&|to| farspan_sys::egress::tcp(to, Some(&source), false).unwrap());
     let plain = |binds| {
@@ -30,7 +30,7 @@ pub fn connect_time() -> Vec<Finding> {
     let [shown, bound, unbound] =
         [ours, plain(true), plain(false)].map(|times| times.map(figure).join(" → "));
     vec![
-        Finding::new(
+        Measurement::new(
             "`connect` with 90% of the ports in use",
             ours[1] / ours[0],
             "× at 10%",
@@ -42,7 +42,7 @@ pub fn connect_time() -> Vec<Finding> {
 
 /// The median microseconds with a tenth of the ports in use, and with nine tenths.
 fn measure(connect: &dyn Fn(SocketAddr) -> Socket) -> [f64; 2] {
-    let host = Host::boot();
+    let host = Host::create();
     host.sysctl("ipv4/ip_local_port_range", &format!("30000 {}", 30_000 + PORTS - 1));
     let listener = host.within(|| TcpListener::bind("127.0.0.1:80").unwrap());
     let to = listener.local_addr().unwrap();
@@ -57,6 +57,9 @@ fn measure(connect: &dyn Fn(SocketAddr) -> Socket) -> [f64; 2] {
     let all: Vec<_> =
         host.within(|| on_core(0, || (0..PORTS / 10 * 9 + SAMPLES).map(one).collect()));
     [1, 9].map(|tenths| {
-        percentile(all[PORTS / 10 * tenths..][..SAMPLES].iter().map(|it| it.0).collect(), 50)
+        percentile(
+            all[PORTS / 10 * tenths..][..SAMPLES].iter().map(|sample| sample.0).collect(),
+            50,
+        )
     })
 }

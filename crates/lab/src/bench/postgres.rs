@@ -7,30 +7,30 @@ use std::time::{Duration, Instant};
 
 use farspan_lab::frontend::Frontend;
 use farspan_lab::postgres::{PASSWORD, Postgres, client, pgbouncer};
-use farspan_lab::{LISTENS, Node, Shape, World, on_core, run};
+use farspan_lab::{LISTENS, Network, Node, Shape, on_core, run};
 
 use crate::Target::{AtLeast, AtMost};
-use crate::{Finding, figure, medians, percentile};
+use crate::{Measurement, figure, medians, percentile};
 
 const RTT: Duration = Duration::from_millis(125);
 const POOL_SIZE: usize = 20;
 const IDLE_CLIENTS: usize = 5000;
 
 /// The database and an exit are on the far host.
-pub fn distant() -> Vec<Finding> {
+pub fn distant() -> Vec<Measurement> {
     let services =
         [service("cached", 6434, "@lon", "cache = {}"), service("plain", 6432, "@lon", "")]
             .concat();
     let nodes =
         [("ams", &*format!("{services}{LISTENS}")), ("lon", "[mesh]\nexpose = '127.0.0.1:5432'")];
-    let world = World::new(&nodes, &[([0, 1], Shape::new(RTT, 1000.0))]);
-    let (far, _database) =
-        (world.cables[0].addresses[1].to_string(), world.hosts[1].within(database));
+    let network = Network::new(&nodes, &[([0, 1], Shape::new(RTT, 1000.0))]);
+    let far = network.links[0].addresses[1].to_string();
+    let _database = network.hosts[1].within(database);
     let _peers = [
-        world.hosts[1].within(|| pgbouncer(6435, "127.0.0.1", POOL_SIZE)),
+        network.hosts[1].within(|| pgbouncer(6435, "127.0.0.1", POOL_SIZE)),
         pgbouncer(6433, &far, POOL_SIZE),
     ];
-    world.nodes[0].cli("reload").success();
+    network.nodes[0].reload();
     sleep(Duration::from_secs(2));
 
     fs::write(
@@ -40,7 +40,7 @@ pub fn distant() -> Vec<Finding> {
     .unwrap();
     let time = |host: &str, port| 1e3 / pgbench(host, port, "-C -t5 -f errand.sql");
     let [ours, direct] = medians(3, [&|| time("127.0.0.1", 6432), &|| time(&far, 5432)]);
-    let errand = Finding::new(
+    let errand = Measurement::new(
         "connect, INSERT and SELECT, beyond two round trips",
         ours - 2e3 * RTT.as_secs_f64(),
         " ms",
@@ -55,7 +55,7 @@ pub fn distant() -> Vec<Finding> {
     };
     let times: Vec<_> = (0..1000).map(read).collect();
     let cached =
-        Finding::new("a cached SELECT, p99", percentile(times.clone(), 99), " ms", AtMost(1.0));
+        Measurement::new("a cached SELECT, p99", percentile(times.clone(), 99), " ms", AtMost(1.0));
 
     let rate = |host: &str, port| pgbench(host, port, "-C -S -c4 -j4 -T4");
     let [own, near, beside] = medians(
@@ -63,7 +63,7 @@ pub fn distant() -> Vec<Finding> {
         [&|| rate("127.0.0.1", 6432), &|| rate("127.0.0.1", 6433), &|| rate(&far, 6435)],
     );
     let against = |place, peer: f64, least| {
-        Finding::new(
+        Measurement::new(
             format!("a connection for each SELECT, against PgBouncer beside the {place}"),
             own / peer,
             "×",
@@ -79,8 +79,9 @@ pub fn distant() -> Vec<Finding> {
     ]
 }
 
-/// The database and the load share the second core and are the bottleneck, so the pooler's own cost is shown too.
-pub fn local_pool() -> Vec<Finding> {
+/// The database and the load share the second core and are the bottleneck, so the pooler's own cost
+/// is shown too.
+pub fn local_pool() -> Vec<Measurement> {
     let _database = on_core(1, database);
     let (node, peer) = on_core(0, || {
         (
@@ -88,42 +89,42 @@ pub fn local_pool() -> Vec<Finding> {
             pgbouncer(6433, "127.0.0.1", POOL_SIZE),
         )
     });
-    let measure = |(port, vitals): &(u16, farspan_lab::Vitals)| {
-        let (before, rate) =
-            (vitals.cpu_time(), on_core(1, || pgbench("127.0.0.1", *port, "-S -c50 -T3")));
-        [rate / 1e3, 3e-3 * rate / (vitals.cpu_time() - before).as_secs_f64()]
+    let measure = |(port, handle): &(u16, farspan_lab::ProcessHandle)| {
+        let before = handle.cpu_time();
+        let rate = on_core(1, || pgbench("127.0.0.1", *port, "-S -c50 -T3"));
+        [rate / 1e3, 3e-3 * rate / (handle.cpu_time() - before).as_secs_f64()]
     };
-    let contenders = [(6432, node.worker()), (6433, peer.vitals())];
+    let contenders = [(6432, node.worker()), (6433, peer.handle())];
     let rounds: Vec<_> = (0..7).map(|_| contenders.each_ref().map(measure)).collect();
     let race = |at: usize, what: &str, unit| {
         let [ours, theirs] =
             [0, 1].map(|who| percentile(rounds.iter().map(|round| round[who][at]).collect(), 50));
-        Finding::new(what, ours / theirs, "×", AtLeast(1.0)).beside(format!(
+        Measurement::new(what, ours / theirs, "×", AtLeast(1.0)).beside(format!(
             "{unit}: farspan {}, PgBouncer {}",
             figure(ours),
             figure(theirs)
         ))
     };
-    let mut findings = vec![
+    let mut measurements = vec![
         race(0, "`pgbench -S`, 50 clients", "k/s"),
         race(1, "the same for each CPU second of the pooler", "thousand"),
     ];
 
-    let memory = |(port, vitals): &(u16, farspan_lab::Vitals)| {
+    let memory = |(port, handle): &(u16, farspan_lab::ProcessHandle)| {
         let connect = |_| {
             let mut client = Frontend::connect(local(*port), &[]);
             assert_eq!(client.value("SELECT 1"), "1");
             client
         };
         let _clients: Vec<_> = (0..IDLE_CLIENTS).map(connect).collect();
-        vitals.memory() as f64 / 1e6
+        handle.memory() as f64 / 1e6
     };
     let [ours, theirs] = contenders.each_ref().map(memory);
-    findings.push(
-        Finding::new("the worker's memory with 5,000 idle clients", ours, " MB", AtMost(50.0))
+    measurements.push(
+        Measurement::new("the worker's memory with 5,000 idle clients", ours, " MB", AtMost(50.0))
             .beside(format!("MB: PgBouncer {}", figure(theirs))),
     );
-    findings
+    measurements
 }
 
 fn service(name: &str, port: u16, exit: &str, keys: &str) -> String {

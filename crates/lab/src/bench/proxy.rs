@@ -2,24 +2,24 @@
 
 use std::time::Duration;
 
-use farspan_lab::load::{Load, Meter, drain, exchange};
+use farspan_lab::load::{LoadGenerator, Meter, drain, exchange};
 use farspan_lab::peers::{self, masque};
-use farspan_lab::{Ca, Cable, Host, Issued, Node, Process, Shape, on_core};
+use farspan_lab::{Ca, EmulatedLink, Host, Issued, Node, Process, Shape, on_core};
 
 use crate::Target::AtLeast;
 use crate::one_node::{ROUNDS, TIME, WARM_UP, fresh};
 use crate::proxy_clients::{Http2, download_by_http2, echo_by_http3, tunnel_by_http1};
 use crate::relays::ADDRESS;
-use crate::{Finding, figure, medians};
+use crate::{Measurement, figure, medians};
 
 /// Whatever has been started, which runs until this is dropped.
 type Running = (Option<Node>, Vec<Process>);
-type Clients<'a> = &'a dyn Fn(&Load) -> Meter;
+type Clients<'a> = &'a dyn Fn(&LoadGenerator) -> Meter;
 
 const THOUSANDS: (&str, f64) = ("k/s", 1e-3);
 const GIGABITS: (&str, f64) = ("Gbit/s", 8e-9);
 
-pub fn http1() -> Vec<Finding> {
+pub fn http1() -> Vec<Measurement> {
     let race = |what, unit, clients: Clients<'_>| {
         race(
             (what, unit, 2.0),
@@ -28,7 +28,7 @@ pub fn http1() -> Vec<Finding> {
             ("Squid", &|| (None, vec![squid(ADDRESS.port())])),
         )
     };
-    let tunnels = |load: &Load| {
+    let tunnels = |load: &LoadGenerator| {
         let origin = load.echo_origin();
         load.clients(32, async move |meter: Meter| {
             loop {
@@ -37,7 +37,7 @@ pub fn http1() -> Vec<Finding> {
             }
         })
     };
-    let bulk = |load: &Load| {
+    let bulk = |load: &LoadGenerator| {
         let origin = load.source_origin();
         load.clients(1, async move |meter| _ = drain(tunnel_by_http1(origin).await, meter).await)
     };
@@ -47,8 +47,8 @@ pub fn http1() -> Vec<Finding> {
     ]
 }
 
-pub fn http2() -> Vec<Finding> {
-    let issued = Ca::found("bench").issue("bench.test");
+pub fn http2() -> Vec<Measurement> {
+    let issued = Ca::new("bench").issue("bench.test");
     let tuning = [
         "--frontend-http2-window-size=16M",
         "--frontend-http2-connection-window-size=64M",
@@ -61,8 +61,9 @@ pub fn http2() -> Vec<Finding> {
     let race = |what, unit, clients: Clients<'_>| {
         race((what, unit, 1.5), clients, &|| ours(&issued.setting()), ("nghttpx with Squid", &peer))
     };
-    let tunnels = |load: &Load| {
-        let (origin, client) = (load.curt_origin(), load.run(Http2::connect()));
+    let tunnels = |load: &LoadGenerator| {
+        let origin = load.one_shot_origin();
+        let client = load.run(Http2::connect());
         load.clients(32, async move |meter: Meter| {
             loop {
                 client.echo(origin).await;
@@ -70,7 +71,7 @@ pub fn http2() -> Vec<Finding> {
             }
         })
     };
-    let bulk = |load: &Load| {
+    let bulk = |load: &LoadGenerator| {
         let origin = load.source_origin();
         load.clients(1, async move |meter| download_by_http2(origin, meter).await)
     };
@@ -80,10 +81,10 @@ pub fn http2() -> Vec<Finding> {
     ]
 }
 
-pub fn udp() -> Vec<Finding> {
-    let issued = Ca::found("bench").issue("bench.test");
-    let finding = |what, tunnels, window| {
-        let clients = |load: &Load| {
+pub fn udp() -> Vec<Measurement> {
+    let issued = Ca::new("bench").issue("bench.test");
+    let measurement = |what, tunnels, window| {
+        let clients = |load: &LoadGenerator| {
             let origin = load.echo_origin();
             load.clients(1, async move |meter| echo_by_http3(origin, tunnels, window, meter).await)
         };
@@ -95,27 +96,31 @@ pub fn udp() -> Vec<Finding> {
         )
     };
     vec![
-        finding("HTTP/3: 1,200-byte echoes on 64 tunnels, 1 under way on each", 64, 1),
-        finding("HTTP/3: 1,200-byte echoes on 8 tunnels, 8 under way on each", 8, 8),
+        measurement("HTTP/3: 1,200-byte echoes on 64 tunnels, 1 under way on each", 64, 1),
+        measurement("HTTP/3: 1,200-byte echoes on 8 tunnels, 8 under way on each", 8, 8),
     ]
 }
 
-/// The kernel's buffers are raised on both hosts, so that no window but ours can hold a tunnel back.
-pub fn long_link() -> Vec<Finding> {
+/// The kernel's buffers are raised on both hosts, so that no window but ours can hold a tunnel
+/// back.
+pub fn long_link() -> Vec<Measurement> {
     let measure = |version: &str| {
-        let hosts = [Host::boot(), Host::boot()];
-        let cable = Cable::lay(hosts.each_ref(), Shape::new(Duration::from_millis(121), 1000.0));
+        let hosts = [Host::create(), Host::create()];
+        let link =
+            EmulatedLink::new(hosts.each_ref(), Shape::new(Duration::from_millis(121), 1000.0));
         hosts.iter().for_each(|host| {
             ["ipv4/tcp_rmem", "ipv4/tcp_wmem"]
                 .iter()
                 .for_each(|name| host.sysctl(name, "4096 131072 134217728"))
         });
-        let (ca, address) = (Ca::found("bench"), cable.addresses[1]);
+        let ca = Ca::new("bench");
+        let address = link.addresses[1];
         let tls = ca.issue(&address.to_string()).setting();
         let proxy = format!(
             "[[proxy]]\nname = 'bench'\nlisten = '{address}:4443'\nallow = '198.18.0.0/15'\nallow_targets = '127.0.0.1'\n{tls}"
         );
-        let (_proxy, far) = hosts[1].within(|| (Node::running("far", &proxy), Load::start()));
+        let (_proxy, far) =
+            hosts[1].within(|| (Node::running("far", &proxy), LoadGenerator::start()));
         let relay = format!(
             "[relay.far]\nurl = 'https://{address}:4443'\nca = {:?}\nhttp = '{version}'",
             ca.file
@@ -124,7 +129,8 @@ pub fn long_link() -> Vec<Finding> {
             "[[forward]]\nname = 'bench'\nlisten = '{ADDRESS}'\nto = '{}'\nthrough = 'far'\n{relay}",
             far.source_origin()
         );
-        let (_entry, near) = hosts[0].within(|| (Node::running("near", &forward), Load::start()));
+        let (_entry, near) =
+            hosts[0].within(|| (Node::running("near", &forward), LoadGenerator::start()));
         let meter = near.downloads(ADDRESS, 1, &Default::default());
         std::thread::sleep(Duration::from_secs(5));
         let rate = meter.rate(Duration::from_secs(5)) * 8e-6;
@@ -132,8 +138,8 @@ pub fn long_link() -> Vec<Finding> {
         rate
     };
     let [one, two, three] = ["1.1", "2", "3"].map(measure);
-    let finding = |version, rate: f64| {
-        Finding::new(
+    let measurement = |version, rate: f64| {
+        Measurement::new(
             format!("HTTP/{version}: one tunnel over 121 ms at 1 Gbit/s"),
             rate / one,
             "×",
@@ -145,7 +151,7 @@ pub fn long_link() -> Vec<Finding> {
             figure(one)
         ))
     };
-    vec![finding(2, two), finding(3, three)]
+    vec![measurement(2, two), measurement(3, three)]
 }
 
 fn race(
@@ -153,10 +159,11 @@ fn race(
     clients: Clients<'_>,
     ours: &dyn Fn() -> Running,
     (name, peer): (&str, &dyn Fn() -> Running),
-) -> Finding {
+) -> Measurement {
     let measure = |proxy: &dyn Fn() -> Running| {
         fresh(|| {
-            let (_proxy, load) = (on_core(0, proxy), on_core(1, Load::start));
+            let _proxy = on_core(0, proxy);
+            let load = on_core(1, LoadGenerator::start);
             let meter = clients(&load);
             std::thread::sleep(WARM_UP);
             let rate = meter.rate(TIME) * scale;
@@ -165,14 +172,14 @@ fn race(
         })
     };
     let [ours, peer] = medians(ROUNDS, [&|| measure(ours), &|| measure(peer)]);
-    Finding::new(what, ours / peer, "×", AtLeast(bound)).beside(format!(
+    Measurement::new(what, ours / peer, "×", AtLeast(bound)).beside(format!(
         "{unit}: farspan {}, {name} {}",
         figure(ours),
         figure(peer)
     ))
 }
 
-/// With no tuning, and logging every flow as it does by default.
+/// Starts farspan with no tuning. It logs every flow, as it does by default.
 fn ours(tls: &str) -> Running {
     let config = format!(
         "threads = 1\n[[proxy]]\nname = 'bench'\nlisten = '{ADDRESS}'\nallow_targets = '127.0.0.1'\n{tls}"
@@ -191,6 +198,6 @@ fn quic_go(issued: &Issued) -> Running {
         issued.key.display()
     ));
     let proxy = Process::start(command.env("GOMAXPROCS", "1").env("GOGC", "800"));
-    proxy.says("listening");
+    proxy.await_log("listening");
     (None, vec![proxy])
 }

@@ -22,7 +22,8 @@ use crate::tls;
 pub struct Http2(h2::client::SendRequest<Bytes>);
 
 pub async fn tunnel_by_http1(origin: SocketAddr) -> TcpStream {
-    let (mut stream, mut head) = (TcpStream::connect(ADDRESS).await.unwrap(), [0; 512]);
+    let mut stream = TcpStream::connect(ADDRESS).await.unwrap();
+    let mut head = [0; 512];
     stream
         .write_all(format!("CONNECT {origin} HTTP/1.1\r\nHost: {origin}\r\n\r\n").as_bytes())
         .await
@@ -56,13 +57,14 @@ impl Http2 {
     }
 }
 
-/// Opens a tunnel with the largest windows, and counts the bytes of its TLS records without decrypting them.
+/// Opens a tunnel with the largest windows, and counts the bytes of its TLS records without
+/// decrypting them.
 pub async fn download_by_http2(origin: SocketAddr, meter: Meter) {
     let frame = |kind: u8, flags: u8, stream: u8, body: &[u8]| {
         [&[0, 0, body.len() as u8, kind, flags, 0, 0, 0, stream], body].concat()
     };
-    let (mut stream, origin) =
-        (tls::connect(&Arc::new(tls::client_config(&["h2"])).into()).await, origin.to_string());
+    let mut stream = tls::connect(&Arc::new(tls::client_config(&["h2"])).into()).await;
+    let origin = origin.to_string();
     let request = [
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
         // INITIAL_WINDOW_SIZE and MAX_FRAME_SIZE, then WINDOW_UPDATE and HEADERS.
@@ -81,16 +83,15 @@ pub async fn download_by_http2(origin: SocketAddr, meter: Meter) {
 
 /// Counts echoes of 1,200 bytes, with `window` under way on each of `tunnels`.
 pub async fn echo_by_http3(origin: SocketAddr, tunnels: u64, window: usize, meter: Meter) {
-    let (mut transport, tls) = (
-        noq::TransportConfig::default(),
-        QuicClientConfig::try_from(tls::client_config(&["h3"])).unwrap(),
-    );
+    let mut transport = noq::TransportConfig::default();
+    let tls = QuicClientConfig::try_from(tls::client_config(&["h3"])).unwrap();
     transport.initial_mtu(1350);
     let mut config = noq::ClientConfig::new(Arc::new(tls));
     config.transport_config(transport.into());
     let endpoint = noq::Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
     let connection = endpoint.connect_with(config, ADDRESS, "bench.test").unwrap().await.unwrap();
-    let (mut control, mut streams) = (connection.open_uni().await.unwrap(), Vec::new());
+    let mut control = connection.open_uni().await.unwrap();
+    let mut streams = Vec::new();
     control.write_all(&h3::preface(Side::Client)).await.unwrap();
     for _ in 0..tunnels {
         let request = Request::connect(format!(
@@ -121,7 +122,8 @@ pub async fn echo_by_http3(origin: SocketAddr, tunnels: u64, window: usize, mete
                 meter.add(1);
             }
         };
-        let (mut bounce, mut seen) = (std::pin::pin!(bounce), u64::MAX);
+        let mut bounce = std::pin::pin!(bounce);
+        let mut seen = u64::MAX;
         while std::mem::replace(&mut seen, meter.total()) != seen {
             let _ = timeout(Duration::from_millis(100), &mut bounce).await;
         }

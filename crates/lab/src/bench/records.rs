@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use farspan_lab::load::Load;
+use farspan_lab::load::LoadGenerator;
 use farspan_lab::{Node, farspan, peers, run, tool};
 use farspan_model::{CloseCode, CloseReason, FlowId, NodeName, Party, Protocol, Record, Target};
 use farspan_records::RecordBatch;
@@ -14,24 +14,24 @@ use fastrand::Rng;
 
 use crate::Target::AtMost;
 use crate::relays::{ADDRESS, cpu_per_connection};
-use crate::{Finding, figure, percentile};
+use crate::{Measurement, figure, percentile};
 
 const FORWARD: &str = "[[forward]]\nname = 'bench'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:1'";
 const DAY: Duration = Duration::from_secs(86_400);
 const BLOCK: u64 = 10_000;
 const BLOCKS_IN_A_JOURNAL: u64 = 10;
 
-pub fn recording() -> Vec<Finding> {
-    // For long enough to seal a journal.
+pub fn recording() -> Vec<Measurement> {
+    // The load runs for long enough to seal a journal.
     let [on, off] = cpu_per_connection(["", "[records]\nstore = false"], Duration::from_secs(70));
-    let cost = Finding::new(
+    let cost = Measurement::new(
         "new connections lost to the store",
         100.0 * (1.0 - off / on),
         "%",
         AtMost(5.0),
     );
 
-    let load = Load::start();
+    let load = LoadGenerator::start();
     let node = Node::running(
         "bench",
         &format!(
@@ -40,18 +40,19 @@ pub fn recording() -> Vec<Finding> {
         ),
     );
     let tail = node.background("tail --json");
-    tail.says("Waiting");
+    tail.await_log("Waiting");
     let lag = |turn: u64| {
         std::thread::sleep(Duration::from_millis(37 * turn));
         let flow = std::net::TcpStream::connect(ADDRESS).unwrap();
-        let (client, start) = (format!("\"{}\"", flow.local_addr().unwrap()), Instant::now());
+        let client = format!("\"{}\"", flow.local_addr().unwrap());
+        let start = Instant::now();
         drop(flow);
-        tail.says(&client);
+        tail.await_log(&client);
         start.elapsed().as_secs_f64() * 1000.0
     };
     vec![
         cost.beside(format!("µs of CPU for each: {} with it, {} without", figure(on), figure(off))),
-        Finding::new(
+        Measurement::new(
             "lag of the tail, worst of 20",
             percentile((0..20).map(lag).collect(), 100),
             " ms",
@@ -60,12 +61,13 @@ pub fn recording() -> Vec<Finding> {
     ]
 }
 
-pub fn query() -> Vec<Finding> {
+pub fn query() -> Vec<Measurement> {
     const RECORDS: u64 = 10_000_000;
     let node = Node::new("ams", "");
     let stored = fill(&node.path("state"), RECORDS) as f64;
-    let (config, files) = (node.path("farspan.toml"), node.path("state/flows/full/*/*.parquet"));
-    let size = Finding::new(
+    let config = node.path("farspan.toml");
+    let files = node.path("state/flows/full/*/*.parquet");
+    let size = Measurement::new(
         "disk for each record, samples included",
         stored / RECORDS as f64,
         " B",
@@ -93,7 +95,7 @@ pub fn query() -> Vec<Finding> {
             "select {field}, sum(weight), sum(bytes_down * weight) s from '{}' group by 1 order by s desc limit 10",
             files.display()
         );
-        // Ours is timed with its start, DuckDB without Python's.
+        // farspan's time includes its start, and DuckDB's leaves out Python's.
         let script = format!(
             "import duckdb, resource, subprocess, sys, time\n\
              a = time.time(); ours = subprocess.check_output(sys.argv[1:], text=True)\n\
@@ -107,13 +109,13 @@ pub fn query() -> Vec<Finding> {
             percentile(
                 rounds
                     .iter()
-                    .map(|it| it.split_whitespace().nth(at).unwrap().parse().unwrap())
+                    .map(|round| round.split_whitespace().nth(at).unwrap().parse().unwrap())
                     .collect(),
                 50,
             )
         });
         [
-            Finding::new(
+            Measurement::new(
                 format!("time for the exact top 10 of 10 million by `{field}`"),
                 time / their_time,
                 "×",
@@ -124,14 +126,14 @@ pub fn query() -> Vec<Finding> {
                 figure(1e3 * time),
                 figure(1e3 * their_time)
             )),
-            Finding::new("its memory", memory, " MiB", AtMost(190.0))
+            Measurement::new("its memory", memory, " MiB", AtMost(190.0))
                 .beside(format!("MiB: DuckDB in Python {}", figure(their_memory))),
         ]
     };
     [size].into_iter().chain(top("client")).chain(top("sni")).collect()
 }
 
-pub fn dashboard() -> Vec<Finding> {
+pub fn dashboard() -> Vec<Measurement> {
     let mut node = Node::new(
         "ams",
         &format!("{FORWARD}\n[admin]\nlisten = '127.0.0.1:9180'\n[records]\nmax_disk = '100GiB'"),
@@ -154,7 +156,7 @@ pub fn dashboard() -> Vec<Finding> {
     };
     let times = questions
         .map(|question| percentile(vec![time(question), time(question), time(question)], 100));
-    let slowest = Finding::new(
+    let slowest = Measurement::new(
         "slowest of its queries over 100 million",
         percentile(times.into(), 100),
         " ms",
@@ -168,15 +170,18 @@ fn fill(state: &Path, count: u64) -> u64 {
     std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700)
         .create(state)
         .unwrap();
-    let (store, now, cast) = (FlowStore::new(state), SystemTime::now(), Cast::new());
+    let store = FlowStore::new(state);
+    let now = SystemTime::now();
+    let population = Population::new();
     let end_of = |number: u64| now - DAY + DAY.mul_f64(number as f64 / count as f64);
     let write = |journal: u64| {
-        let (mut rng, mut file) = (Rng::with_seed(journal), Journal::open(&store).unwrap());
+        let mut rng = Rng::with_seed(journal);
+        let mut file = Journal::open(&store).unwrap();
         for first in
             (0..BLOCKS_IN_A_JOURNAL).map(|block| (journal * BLOCKS_IN_A_JOURNAL + block) * BLOCK)
         {
             let records = (first..first + BLOCK)
-                .map(|number| (cast.record(&mut rng, end_of(number)).into(), 1));
+                .map(|number| (population.record(&mut rng, end_of(number)).into(), 1));
             file.append(&RecordBatch::from_records(&records.collect::<Vec<_>>())).unwrap();
         }
         drop(file);
@@ -195,15 +200,15 @@ fn fill(state: &Path, count: u64) -> u64 {
         .unwrap()
 }
 
-/// Who and what the records are about. Of each, a few are common and most are rare.
-struct Cast {
+/// The clients, services and targets in the records. Of each, a few are common and most are rare.
+struct Population {
     node: NodeName,
     services: Vec<(Arc<str>, [Arc<Target>; 3])>,
     names: Vec<Arc<String>>,
     users: Vec<Arc<String>>,
 }
 
-impl Cast {
+impl Population {
     fn new() -> Self {
         let service = |n| {
             let target = |host| Arc::new(format!("10.0.{n}.{host}:443").parse().unwrap());
@@ -229,8 +234,10 @@ impl Cast {
         } else {
             Ipv4Addr::from(bits as u32).into()
         };
-        let ((service, targets), host) = (&self.services[service], rng.usize(..3));
-        let (duration, is_served) = (Duration::from_micros(micros), rng.u8(..20) > 0);
+        let (service, targets) = &self.services[service];
+        let host = rng.usize(..3);
+        let duration = Duration::from_micros(micros);
+        let is_served = rng.u8(..20) > 0;
         let reason = if is_served {
             CloseCode::Finished
         } else {

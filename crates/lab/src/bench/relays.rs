@@ -3,12 +3,12 @@
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
-use farspan_lab::load::Load;
-use farspan_lab::{Node, Process, Vitals, on_core, peers};
+use farspan_lab::load::LoadGenerator;
+use farspan_lab::{Node, Process, ProcessHandle, on_core, peers};
 
 pub const ADDRESS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 8000));
 
-/// All of them are checked and counted, and none is reached.
+/// Limits that are all checked and counted, and never reached.
 const LIMITS: &str = "allow = '127.0.0.0/8'\ndeny = '127.0.0.9'\nlimits = { flows = 100000, \
     flows_per_client = 100000, new_flows_per_client = '1000000/s', bandwidth = '1000Gbit/s' }";
 
@@ -18,15 +18,16 @@ pub enum Relay {
 }
 
 impl Relay {
-    pub fn vitals(&self) -> Vitals {
+    pub fn handle(&self) -> ProcessHandle {
         match self {
             Self::Ours(node) => node.worker(),
-            Self::Peer(process) => process.vitals(),
+            Self::Peer(process) => process.handle(),
         }
     }
 }
 
-/// With no tuning, with metrics and limits on, and logging every flow as it does by default.
+/// Starts farspan with no tuning, and with metrics and limits on. It logs every flow, as it does by
+/// default.
 pub fn ours(forward: &str, origin: SocketAddr) -> Relay {
     let config = format!(
         "threads = 1\n[admin]\nlisten = '127.0.0.1:9180'\n\
@@ -35,21 +36,23 @@ pub fn ours(forward: &str, origin: SocketAddr) -> Relay {
     Relay::Ours(on_core(0, || Node::running("bench", &config)))
 }
 
-/// In microseconds, with each of these keys. Both run at once, so that drift falls on them alike.
+/// The microseconds of CPU for a connection, with each of these keys. Both nodes run at once, so
+/// that drift affects them alike.
 pub fn cpu_per_connection(keys: [&str; 2], time: Duration) -> [f64; 2] {
     let measure = |keys| {
         crate::one_node::fresh(|| {
-            let load = on_core(1, Load::start);
+            let load = on_core(1, LoadGenerator::start);
             let relay = ours(keys, load.echo_origin());
-            let (meter, before) = (load.connections(ADDRESS, 32), relay.vitals().cpu_time());
+            let meter = load.connections(ADDRESS, 32);
+            let before = relay.handle().cpu_time();
             let flows = meter.rate(time) * time.as_secs_f64();
-            let spent = relay.vitals().cpu_time() - before;
+            let spent = relay.handle().cpu_time() - before;
             drop(load);
             1e6 * spent.as_secs_f64() / flows
         })
     };
     std::thread::scope(|scope| {
-        keys.map(|keys| scope.spawn(move || measure(keys))).map(|it| it.join().unwrap())
+        keys.map(|keys| scope.spawn(move || measure(keys))).map(|thread| thread.join().unwrap())
     })
 }
 

@@ -1,5 +1,6 @@
-//! Sites on one thread, against nginx and HAProxy. The load and the origin share the second core and
-//! can be the bottleneck, so the ratios are of requests for each second of the server's own CPU.
+//! Sites on one thread, against nginx and HAProxy. The load and the origin share the second core
+//! and can be the bottleneck, so the ratios are of requests for each second of the server's own
+//! CPU.
 
 use std::fs;
 
@@ -9,7 +10,7 @@ use farspan_lab::{Ca, Issued, Node, farspan, on_core, run, tool};
 use crate::Target::{AtLeast, AtMost};
 use crate::one_node::fresh;
 use crate::relays::{ADDRESS, Relay};
-use crate::{Finding, figure, medians};
+use crate::{Measurement, figure, medians};
 
 const ROUNDS: usize = 5;
 const SECONDS: &str = "3";
@@ -19,8 +20,8 @@ const FOR_EVER: &str = "keepalive_requests 1000000000;";
 /// Runs the load for that many seconds, and returns how many requests were served.
 type Load<'a> = &'a (dyn Fn(&str) -> f64 + Sync);
 
-pub fn proxied() -> Vec<Finding> {
-    let issued = Ca::found("bench").issue("127.0.0.1");
+pub fn proxied() -> Vec<Measurement> {
+    let issued = Ca::new("bench").issue("127.0.0.1");
     let race = |what, tls: Option<&Issued>, load: Load<'_>| {
         let nginx = || {
             let upstream = format!(
@@ -37,7 +38,7 @@ pub fn proxied() -> Vec<Finding> {
         };
         let haproxy = || {
             let bind = tls
-                .map(|it| format!("ssl crt {} alpn h2", it.bundle().display()))
+                .map(|issued| format!("ssl crt {} alpn h2", issued.bundle().display()))
                 .unwrap_or_default();
             let section = format!(
                 "mode http\n bind {ADDRESS} {bind}\n option forwardfor\n http-reuse always\n server origin 127.0.0.1:8001"
@@ -53,7 +54,7 @@ pub fn proxied() -> Vec<Finding> {
             ],
         );
         let [a, b, c] = [ours, nginx, haproxy].map(figure);
-        Finding::new(what, ours / nginx.max(haproxy), "×", AtLeast(1.0))
+        Measurement::new(what, ours / nginx.max(haproxy), "×", AtLeast(1.0))
             .beside(format!("thousand for each CPU second: farspan {a}, nginx {b}, HAProxy {c}"))
     };
     vec![
@@ -62,9 +63,9 @@ pub fn proxied() -> Vec<Finding> {
     ]
 }
 
-pub fn files() -> Vec<Finding> {
-    let (issued, root) =
-        (Ca::found("bench").issue("127.0.0.1"), std::path::absolute("www").unwrap());
+pub fn files() -> Vec<Measurement> {
+    let issued = Ca::new("bench").issue("127.0.0.1");
+    let root = std::path::absolute("www").unwrap();
     fs::create_dir_all(&root).unwrap();
     fs::write(root.join("film.mp4"), vec![7; 64 << 20]).unwrap();
     let race = |what, tls: Option<&Issued>, settings: &str, least| {
@@ -89,7 +90,7 @@ pub fn files() -> Vec<Finding> {
         let [ours, nginx] =
             medians(ROUNDS, [&|| rate(&ours, &load, SECONDS), &|| rate(&nginx, &load, SECONDS)]);
         let [a, b] = [ours, nginx].map(|thousands| figure(thousands * 8.0 * 1.048_576));
-        Finding::new(what, ours / nginx, "×", AtLeast(least))
+        Measurement::new(what, ours / nginx, "×", AtLeast(least))
             .beside(format!("Gbit for each CPU second: farspan {a}, nginx {b}"))
     };
     vec![
@@ -104,7 +105,7 @@ pub fn files() -> Vec<Finding> {
 }
 
 /// Both run at once, so that drift falls on them alike.
-pub fn modules() -> Vec<Finding> {
+pub fn modules() -> Vec<Measurement> {
     let kinds = [
         "redirect = '/'",
         "rate_limit = '1/s'",
@@ -121,9 +122,9 @@ pub fn modules() -> Vec<Finding> {
     let [with, without] = std::thread::scope(|scope| {
         [&*all, ""]
             .map(|modules| scope.spawn(move || measure(modules)))
-            .map(|it| it.join().unwrap())
+            .map(|thread| thread.join().unwrap())
     });
-    let cost = Finding::new(
+    let cost = Measurement::new(
         "requests lost to twenty that do not apply",
         100.0 * (1.0 - with / without),
         "%",
@@ -136,7 +137,7 @@ pub fn modules() -> Vec<Finding> {
     ))]
 }
 
-/// In thousands for each CPU second.
+/// The requests served, in thousands for each CPU second.
 fn rate(server: &dyn Fn() -> Relay, load: Load<'_>, seconds: &str) -> f64 {
     fresh(|| {
         let _origin = on_core(1, || {
@@ -147,14 +148,15 @@ fn rate(server: &dyn Fn() -> Relay, load: Load<'_>, seconds: &str) -> f64 {
             )
         });
         let server = on_core(0, server);
-        let (before, requests) = (server.vitals().cpu_time(), on_core(1, || load(seconds)));
-        // What is still to be done for its records counts too.
+        let before = server.handle().cpu_time();
+        let requests = on_core(1, || load(seconds));
+        // The work that remains for the flow records counts too.
         std::thread::sleep(std::time::Duration::from_millis(600));
-        requests / (server.vitals().cpu_time() - before).as_secs_f64() / 1e3
+        requests / (server.handle().cpu_time() - before).as_secs_f64() / 1e3
     })
 }
 
-/// Like the peers it writes no line for each request, but it does store each one's record.
+/// Starts farspan. Like the peers it logs no line for each request, but it does store each record.
 fn ours(tls: Option<&Issued>, keys: &str) -> Relay {
     let tls = tls.map(Issued::setting).unwrap_or_default();
     let mut node = Node::new(
@@ -166,11 +168,11 @@ fn ours(tls: Option<&Issued>, keys: &str) -> Relay {
 }
 
 fn nginx(tls: Option<&Issued>, http: &str, server: &str) -> Relay {
-    let tls = tls.map(|it| {
+    let tls = tls.map(|issued| {
         format!(
             "ssl http2; ssl_protocols TLSv1.3; ssl_certificate {}; ssl_certificate_key {}",
-            it.cert.display(),
-            it.key.display()
+            issued.cert.display(),
+            issued.key.display()
         )
     });
     Relay::Peer(nginx_site(

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::thread::sleep;
 
-use farspan_lab::load::{Load, Meter, drain, exchange};
+use farspan_lab::load::{LoadGenerator, Meter, drain, exchange};
 use farspan_lab::{Ca, on_core};
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -19,10 +19,10 @@ use tokio_rustls::client::TlsStream;
 use crate::Target::AtLeast;
 use crate::one_node::{ROUNDS, Start, TIME, WARM_UP, fresh, thousands};
 use crate::relays::{ADDRESS, haproxy, ours};
-use crate::{Finding, figure, medians};
+use crate::{Measurement, figure, medians};
 
-pub fn termination() -> Vec<Finding> {
-    let issued = Ca::found("bench").issue("bench.test");
+pub fn termination() -> Vec<Measurement> {
+    let issued = Ca::new("bench").issue("bench.test");
     let bind = format!("ssl crt {} no-tls-tickets", issued.bundle().display());
     let race = |what, unit, global, proxy, measure: &dyn Fn(Start<'_>) -> f64| {
         let [ours, haproxy] = medians(
@@ -31,7 +31,7 @@ pub fn termination() -> Vec<Finding> {
                 fresh(|| measure(&|to| haproxy(global, &bind, proxy, to)))
             }],
         );
-        Finding::new(what, ours / haproxy, "×", AtLeast(1.0)).beside(format!(
+        Measurement::new(what, ours / haproxy, "×", AtLeast(1.0)).beside(format!(
             "{unit}: farspan {}, HAProxy {}",
             figure(ours),
             figure(haproxy)
@@ -66,7 +66,7 @@ fn handshakes(relay: Start<'_>) -> f64 {
 
 /// The client counts the records' bytes, and does not decrypt them.
 fn download(relay: Start<'_>) -> f64 {
-    let load = on_core(1, Load::start);
+    let load = on_core(1, LoadGenerator::start);
     let _relay = relay(load.source_origin());
     let meter = load.clients(1, async |meter| {
         _ = drain(connect(&connector()).await.into_inner().0, meter).await
@@ -75,10 +75,12 @@ fn download(relay: Start<'_>) -> f64 {
 }
 
 fn upload(relay: Start<'_>) -> f64 {
-    let (load, meter) = (on_core(1, Load::start), Meter::default());
+    let load = on_core(1, LoadGenerator::start);
+    let meter = Meter::default();
     let _relay = relay(load.sink_origin(&meter));
     load.spawn(async {
-        let (mut stream, block) = (connect(&connector()).await, vec![0; 256 << 10]);
+        let mut stream = connect(&connector()).await;
+        let block = vec![0; 256 << 10];
         stream.get_mut().1.set_buffer_limit(Some(block.len()));
         while stream.write_all(&block).await.is_ok() {}
     });
@@ -105,7 +107,7 @@ pub fn client_config(alpn: &[&str]) -> ClientConfig {
     let mut config = builder
         .unwrap()
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Credulous))
+        .with_custom_certificate_verifier(Arc::new(NoVerifier))
         .with_no_client_auth();
     config.resumption = Resumption::disabled();
     config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
@@ -118,11 +120,12 @@ pub async fn connect(connector: &TlsConnector) -> TlsStream<TcpStream> {
     connector.connect("bench.test".try_into().unwrap(), stream).await.unwrap()
 }
 
-/// Checking a signature costs more than making one.
+/// Accepts any certificate, since checking a signature would cost the client more than the server
+/// spends.
 #[derive(Debug)]
-struct Credulous;
+struct NoVerifier;
 
-impl ServerCertVerifier for Credulous {
+impl ServerCertVerifier for NoVerifier {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -4,72 +4,76 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use farspan_lab::peers::masque;
-use farspan_lab::vpn::Campus;
-use farspan_lab::{Cable, Host, Process, Shape};
+use farspan_lab::vpn::VpnTestbed;
+use farspan_lab::{EmulatedLink, Host, Process, Shape};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{self, mean};
-use crate::{Finding, figure, medians, percentile};
+use crate::{Measurement, figure, medians, percentile};
 
 const SECONDS: usize = 4;
 const ROUNDS: usize = 3;
 /// The gateway's address in the tunnel.
 const INSIDE: &str = "100.96.0.1";
 
-pub fn tunnel() -> Vec<Finding> {
-    let campus = &Campus::build();
-    let mut findings = Vec::new();
+pub fn tunnel() -> Vec<Measurement> {
+    let testbed = &VpnTestbed::build();
+    let mut measurements = Vec::new();
     for (way, options) in [("up", &["-C", "cubic"][..]), ("down", &["-C", "cubic", "-R"])] {
         let rate = |_tunnel: &dyn std::any::Any| {
-            let (server, address) =
-                (iperf::Server::listen(5201), SocketAddr::new(INSIDE.parse().unwrap(), 5201));
-            mean(&campus.laptop.within(|| server.connect(address, SECONDS, options)).rates()[1..])
+            let server = iperf::Server::listen(5201);
+            let address = SocketAddr::new(INSIDE.parse().unwrap(), 5201);
+            mean(&testbed.laptop.within(|| server.connect(address, SECONDS, options)).rates()[1..])
                 / 1e3
         };
         let [ours, plain, two, theirs] = medians(
             ROUNDS,
             [
-                &|| rate(&farspan(campus, "3", true)),
-                &|| rate(&farspan(campus, "3", false)),
-                &|| rate(&farspan(campus, "2", true)),
-                &|| rate(&wireguard(campus)),
+                &|| rate(&farspan(testbed, "3", true)),
+                &|| rate(&farspan(testbed, "3", false)),
+                &|| rate(&farspan(testbed, "2", true)),
+                &|| rate(&wireguard(testbed)),
             ],
         );
         let [a, b, c, d] = [ours, plain, two, theirs].map(figure);
-        findings.extend([
-            Finding::new(
+        measurements.extend([
+            Measurement::new(
                 format!("one TCP flow {way}, against wireguard-go"),
                 ours / theirs,
                 "×",
                 AtLeast(1.0),
             )
             .beside(format!("Gbit/s: farspan {a}, by HTTP/2 {c}, wireguard-go {d}")),
-            Finding::new("the same against no offloads", ours / plain, "×", AtLeast(3.0))
+            Measurement::new("the same against no offloads", ours / plain, "×", AtLeast(3.0))
                 .beside(format!("Gbit/s: {b} without")),
         ]);
     }
     let [ours, theirs, direct] = medians(
         ROUNDS,
         [
-            &|| (farspan(campus, "3", true), ping(&campus.laptop, INSIDE)).1,
-            &|| (wireguard(campus), ping(&campus.laptop, INSIDE)).1,
-            &|| ping(&campus.laptop, "192.0.2.1"),
+            &|| (farspan(testbed, "3", true), ping(&testbed.laptop, INSIDE)).1,
+            &|| (wireguard(testbed), ping(&testbed.laptop, INSIDE)).1,
+            &|| ping(&testbed.laptop, "192.0.2.1"),
         ],
     );
-    findings.push(
-        Finding::new("delay added to a ping, p50", ours - direct, " ms", AtMost(0.2))
+    measurements.push(
+        Measurement::new("delay added to a ping, p50", ours - direct, " ms", AtMost(0.2))
             .beside(format!("ms: farspan {ours:.3}, wireguard-go {theirs:.3}, direct {direct:.3}")),
     );
-    findings
+    measurements
 }
 
 /// TCP inside meets the tunnel's own congestion control and queue.
-pub fn distant() -> Vec<Finding> {
-    let (campus, laptop) = (Campus::build(), Host::boot());
-    let cable =
-        Cable::lay([&laptop, &campus.gateway], Shape::new(Duration::from_millis(40), 100.0));
-    laptop.ip(&format!("route add default via {}", cable.addresses[1]));
-    let (campus, laptop) = (&Campus { laptop: laptop.clone(), ..campus }, &laptop);
+pub fn distant() -> Vec<Measurement> {
+    let testbed = VpnTestbed::build();
+    let laptop = Host::create();
+    let link = EmulatedLink::new(
+        [&laptop, &testbed.gateway],
+        Shape::new(Duration::from_millis(40), 100.0),
+    );
+    laptop.ip(&format!("route add default via {}", link.addresses[1]));
+    let testbed = &VpnTestbed { laptop: laptop.clone(), ..testbed };
+    let laptop = &laptop;
     let measure = |to: &str| {
         let server = iperf::Server::listen(5201);
         let transfer = laptop.within(|| {
@@ -79,10 +83,11 @@ pub fn distant() -> Vec<Finding> {
         (ping(laptop, to), mean(&transfer.rates()[3..]))
     };
     let (direct_delay, direct) = measure("192.0.2.1");
-    let finding = |http| {
-        let (_tunnel, (delay, rate)) = (farspan(campus, http, true), measure(INSIDE));
+    let measurement = |http| {
+        let _tunnel = farspan(testbed, http, true);
+        let (delay, rate) = measure(INSIDE);
         let [a, b, c, d] = [rate, direct, delay, direct_delay].map(figure);
-        Finding::new(
+        Measurement::new(
             format!("HTTP/{http}: one TCP flow down 40 ms at 100 Mbit/s"),
             rate / direct,
             "× direct",
@@ -90,20 +95,20 @@ pub fn distant() -> Vec<Finding> {
         )
         .beside(format!("Mbit/s: {a}, direct {b}; a ping beside it takes {c} ms, direct {d}"))
     };
-    ["3", "2"].map(finding).into()
+    ["3", "2"].map(measurement).into()
 }
 
-fn farspan(campus: &Campus, http: &str, offload: bool) -> impl std::any::Any {
-    let node = campus.serve(&format!(
+fn farspan(testbed: &VpnTestbed, http: &str, offload: bool) -> impl std::any::Any {
+    let node = testbed.serve(&format!(
         "allow_targets = '{INSIDE}'\nvpn = {{ pool = '100.96.0.0/24', offload = {offload} }}"
     ));
     (
-        campus.join(&campus.laptop, "ana", http, if offload { "" } else { "--no-offload" }),
+        testbed.join(&testbed.laptop, "ana", http, if offload { "" } else { "--no-offload" }),
         Stopped(node),
     )
 }
 
-/// Its device must have gone before the next is made.
+/// Stops a client when dropped, since its device must be gone before the next is made.
 struct Stopped(farspan_lab::Node);
 
 impl Drop for Stopped {
@@ -112,12 +117,12 @@ impl Drop for Stopped {
     }
 }
 
-fn wireguard(campus: &Campus) -> [Process; 2] {
-    [(&campus.gateway, 1, 2), (&campus.laptop, 2, 1)].map(|(host, own, other)| {
+fn wireguard(testbed: &VpnTestbed) -> [Process; 2] {
+    [(&testbed.gateway, 1, 2), (&testbed.laptop, 2, 1)].map(|(host, own, other)| {
         let arguments =
             format!("wireguard -listen 192.0.2.{own}:51820 -peer 192.0.2.{other}:51820");
         let daemon = host.within(|| Process::start(&mut masque(&arguments)));
-        daemon.says("up");
+        daemon.await_log("up");
         host.ip(&format!("address add 100.96.0.{own}/24 dev peer0"));
         host.ip("link set peer0 up");
         daemon
