@@ -9,7 +9,7 @@ use crate::proto::masque::MasqueKind;
 use crate::proto::tlv::{TlvAction, TlvDecoder};
 
 const DATAGRAM: u64 = 0;
-/// RFC 9298 §5.
+/// The largest UDP payload (RFC 9298 §5).
 pub const MAX_PAYLOAD: usize = 65_527;
 
 /// Skips unknown capsules, and discards oversized datagrams without buffering them.
@@ -17,7 +17,7 @@ pub const MAX_PAYLOAD: usize = 65_527;
 pub struct CapsuleDecoder {
     tlv: TlvDecoder,
     kind: MasqueKind,
-    /// Datagrams that were discarded for their size.
+    /// The number of datagrams that were discarded for their size.
     pub oversized: u64,
 }
 
@@ -32,20 +32,18 @@ impl CapsuleDecoder {
         Self { tlv: TlvDecoder::default(), kind, oversized: 0 }
     }
 
-    /// Nothing means that `input` is used up.
+    /// Returns `None` once `input` is used up.
     pub fn next(&mut self, input: &mut Bytes) -> Result<Option<Capsule>, Malformed> {
         loop {
             let capsule = self.tlv.next(input, |kind, length| {
-                let is_notice = self.kind == MasqueKind::Ip && IpCapsule::is_kind(kind);
+                let is_control = self.kind == MasqueKind::Ip && IpCapsule::is_kind(kind);
                 let fits = length <= MAX_PAYLOAD as u64 + 8;
                 self.oversized += u64::from(kind == DATAGRAM && !fits);
-                match (kind == DATAGRAM || is_notice) && fits {
-                    true => Ok(TlvAction::Buffer),
-                    false if is_notice => {
-                        Err(Malformed("a list of addresses or routes is over 64 KiB"))
-                    }
-                    false => Ok(TlvAction::Skip),
+                if is_control && !fits {
+                    return Err(Malformed("a list of addresses or routes is over 64 KiB"));
                 }
+                let is_wanted = is_control || kind == DATAGRAM && fits;
+                Ok(if is_wanted { TlvAction::Buffer } else { TlvAction::Skip })
             });
             match capsule? {
                 Some((DATAGRAM, value)) => {
@@ -54,7 +52,7 @@ impl CapsuleDecoder {
                     }
                 }
                 Some((kind, value)) => {
-                    return IpCapsule::decode(kind, value).map(|it| Some(Capsule::Control(it)));
+                    return Ok(Some(Capsule::Control(IpCapsule::decode(kind, value)?)));
                 }
                 None => return Ok(None),
             }
@@ -67,11 +65,12 @@ impl CapsuleDecoder {
     }
 }
 
+/// Appends a DATAGRAM capsule with context ID 0.
 pub fn encode(payload: &[u8], out: &mut Vec<u8>) {
     WireWriter(out).varint(DATAGRAM).varint(payload.len() as u64 + 1).varint(0).array(payload);
 }
 
-/// The payload of an HTTP datagram, unless its context is unknown.
+/// Returns the payload of an HTTP datagram, unless its context ID is unknown.
 pub fn payload(datagram: Bytes) -> Option<Bytes> {
     let mut fields = WireReader(datagram);
     (fields.varint() == Ok(0)).then_some(fields.0)
@@ -102,8 +101,8 @@ mod tests {
                 let mut piece = Bytes::copy_from_slice(piece);
                 decoded.extend(std::iter::from_fn(|| decoder.next(&mut piece).unwrap()));
             }
-            prop_assert!(decoded.into_iter().eq(payloads.into_iter().map(|it| Capsule::Datagram(it.into())))
-                && decoder.oversized == 1 && decoder.at_boundary());
+            prop_assert!(decoded.into_iter().eq(payloads.into_iter().map(|payload| Capsule::Datagram(payload.into()))));
+            prop_assert!(decoder.oversized == 1 && decoder.at_boundary());
         }
     }
 }

@@ -21,13 +21,13 @@ pub enum IpCapsule {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AssignedAddress {
-    /// Zero in an assignment that answers no request.
+    /// The ID is 0 in an assignment that answers no request.
     pub request_id: u64,
     pub prefix: IpNet,
 }
 
 impl AssignedAddress {
-    /// In a request it asks for any of its family, and in an assignment it refuses.
+    /// In a request, this asks for any address of the family. In an assignment, it is a refusal.
     pub fn unspecified(request_id: u64, is_ipv4: bool) -> Self {
         let ip: IpAddr =
             if is_ipv4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
@@ -40,31 +40,26 @@ impl AssignedAddress {
 }
 
 impl IpCapsule {
-    /// Assigns all of `held`, with an answer to each of `requests`.
-    pub fn assign(held: &[IpNet], requests: &[AssignedAddress]) -> Self {
-        let answer = |asked: &AssignedAddress| {
-            let is_ipv4 = asked.prefix.addr().is_ipv4();
-            let suits = |it: &&IpNet| {
-                it.addr().is_ipv4() == is_ipv4
-                    && (asked.is_unspecified() || asked.prefix.contains(*it))
-            };
-            held.iter()
-                .find(suits)
-                .map_or(AssignedAddress::unspecified(asked.request_id, is_ipv4), |&prefix| {
-                    AssignedAddress { prefix, ..*asked }
-                })
+    /// Builds an ADDRESS_ASSIGN that lists all of `assigned`, and answers each of `requests`.
+    pub fn assign(assigned: &[IpNet], requests: &[AssignedAddress]) -> Self {
+        let answer = |request: &AssignedAddress| {
+            let is_ipv4 = request.prefix.addr().is_ipv4();
+            let granted = assigned.iter().find(|&prefix| {
+                prefix.addr().is_ipv4() == is_ipv4
+                    && (request.is_unspecified() || request.prefix.contains(prefix))
+            });
+            match granted {
+                Some(&prefix) => AssignedAddress { prefix, ..*request },
+                None => AssignedAddress::unspecified(request.request_id, is_ipv4),
+            }
         };
-        let answers: Vec<_> = requests.iter().map(answer).collect();
-        let unasked = held.iter().filter(|&&prefix| answers.iter().all(|it| it.prefix != prefix));
-        Self::AddressAssign(
-            [
-                &answers[..],
-                &unasked
-                    .map(|&prefix| AssignedAddress { request_id: 0, prefix })
-                    .collect::<Vec<_>>(),
-            ]
-            .concat(),
-        )
+        let mut addresses: Vec<_> = requests.iter().map(answer).collect();
+        for &prefix in assigned {
+            if addresses[..requests.len()].iter().all(|answer| answer.prefix != prefix) {
+                addresses.push(AssignedAddress { request_id: 0, prefix });
+            }
+        }
+        Self::AddressAssign(addresses)
     }
 
     pub(crate) fn is_kind(kind: u64) -> bool {
@@ -73,37 +68,37 @@ impl IpCapsule {
 
     /// Appends the whole capsule.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let addresses = |out: &mut WireWriter<'_>, all: &[AssignedAddress]| {
-            for AssignedAddress { request_id, prefix } in all {
-                put_ips(out.varint(*request_id), &[prefix.addr()]).array(&[prefix.prefix_len()]);
-            }
+        let kind = match self {
+            Self::AddressAssign(_) => ADDRESS_ASSIGN,
+            Self::AddressRequest(_) => ADDRESS_REQUEST,
+            Self::RouteAdvertisement(_) => ROUTE_ADVERTISEMENT,
         };
-        match self {
-            Self::AddressAssign(all) => {
-                WireWriter(out).frame(ADDRESS_ASSIGN, 0, |out| addresses(out, all))
-            }
-            Self::AddressRequest(all) => {
-                WireWriter(out).frame(ADDRESS_REQUEST, 0, |out| addresses(out, all))
+        WireWriter(out).frame(kind, 0, |out| match self {
+            Self::AddressAssign(addresses) | Self::AddressRequest(addresses) => {
+                for AssignedAddress { request_id, prefix } in addresses {
+                    put_ips(out.varint(*request_id), &[prefix.addr()]);
+                    out.array(&[prefix.prefix_len()]);
+                }
             }
             Self::RouteAdvertisement(routes) => {
-                WireWriter(out).frame(ROUTE_ADVERTISEMENT, 0, |out| {
-                    for span in routes.ranges() {
-                        put_ips(out, &[span.first, span.last]).array(&[span.protocol]);
-                    }
-                })
+                for range in routes.ranges() {
+                    put_ips(out, &[range.first, range.last]);
+                    out.array(&[range.protocol]);
+                }
             }
-        }
+        });
     }
 
     pub(crate) fn decode(kind: u64, value: Bytes) -> Result<Self, Malformed> {
         match kind {
             ADDRESS_ASSIGN => read_all(value, read_address).map(Self::AddressAssign),
-            ADDRESS_REQUEST => match read_all(value, read_address)? {
-                all if all.is_empty() || all.iter().any(|it| it.request_id == 0) => {
-                    Err(Malformed("a request lacks an address or its ID"))
+            ADDRESS_REQUEST => {
+                let requests = read_all(value, read_address)?;
+                if requests.is_empty() || requests.iter().any(|request| request.request_id == 0) {
+                    return Err(Malformed("a request lacks an address or its ID"));
                 }
-                all => Ok(Self::AddressRequest(all)),
-            },
+                Ok(Self::AddressRequest(requests))
+            }
             _ => IpRoutes::new(read_all(value, read_range)?)
                 .map(Self::RouteAdvertisement)
                 .ok_or(Malformed("routes are out of order, or overlap")),
@@ -124,11 +119,10 @@ fn read_address(fields: &mut WireReader) -> Result<AssignedAddress, Malformed> {
     let [version] = fields.array()?;
     let ip = read_ip(fields, version)?;
     let [length] = fields.array()?;
-    let prefix = IpNet::new(ip, length).ok().filter(|it| *it == it.trunc());
-    Ok(AssignedAddress {
-        request_id,
-        prefix: prefix.ok_or(Malformed("an address does not suit its prefix length"))?,
-    })
+    match IpNet::new(ip, length) {
+        Ok(prefix) if prefix == prefix.trunc() => Ok(AssignedAddress { request_id, prefix }),
+        _ => Err(Malformed("an address does not suit its prefix length")),
+    }
 }
 
 fn read_range(fields: &mut WireReader) -> Result<IpRange, Malformed> {
@@ -147,10 +141,65 @@ fn read_ip(fields: &mut WireReader, version: u8) -> Result<IpAddr, Malformed> {
     }
 }
 
-/// Their version, and then each.
-fn put_ips<'a, 'b>(out: &'a mut WireWriter<'b>, ips: &[IpAddr]) -> &'a mut WireWriter<'b> {
-    ips.iter().fold(out.array(&[if ips[0].is_ipv4() { 4 } else { 6 }]), |out, ip| match ip {
-        IpAddr::V4(ip) => out.array(&ip.octets()),
-        IpAddr::V6(ip) => out.array(&ip.octets()),
-    })
+/// Writes the IP version, which `ips` share, and then each address.
+fn put_ips(out: &mut WireWriter<'_>, ips: &[IpAddr]) {
+    out.array(&[if ips[0].is_ipv4() { 4 } else { 6 }]);
+    for ip in ips {
+        match ip {
+            IpAddr::V4(ip) => out.array(&ip.octets()),
+            IpAddr::V6(ip) => out.array(&ip.octets()),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::capsule::{Capsule, CapsuleDecoder};
+    use crate::proto::masque::MasqueKind;
+
+    fn decode(capsule: &[u8]) -> Result<Option<Capsule>, Malformed> {
+        CapsuleDecoder::new(MasqueKind::Ip).next(&mut Bytes::copy_from_slice(capsule))
+    }
+
+    #[test]
+    fn every_request_is_answered_and_no_assigned_address_is_left_out() {
+        let net = |text: &str| text.parse().unwrap();
+        let address = |request_id, text| AssignedAddress { request_id, prefix: net(text) };
+        let requests = [address(7, "0.0.0.0/24"), address(8, "fd00::9/128")];
+        let assignment = IpCapsule::assign(&["10.0.0.2/32", "fd00::2/128"].map(net), &requests);
+        let expected = [address(7, "10.0.0.2/32"), address(8, "::/128"), address(0, "fd00::2/128")];
+        assert_eq!(assignment, IpCapsule::AddressAssign(expected.into()));
+        let routes = IpRoutes::from_prefixes(["fd00::/8", "10.0.0.0/8"].map(net), 6);
+        for capsule in [
+            assignment,
+            IpCapsule::AddressAssign(Vec::new()),
+            IpCapsule::AddressRequest(vec![AssignedAddress::unspecified(1, true)]),
+            IpCapsule::RouteAdvertisement(routes),
+        ] {
+            let mut bytes = Vec::new();
+            capsule.encode(&mut bytes);
+            assert_eq!(decode(&bytes), Ok(Some(Capsule::Control(capsule))));
+        }
+    }
+
+    #[test]
+    fn malformed_capsules_are_errors() {
+        let range = |first, last| [4, 10, 0, 0, first, 10, 0, 0, last, 0];
+        let routes = |all: &[[u8; 10]]| [&[3, 10 * all.len() as u8][..], &all.concat()].concat();
+        assert!(decode(&routes(&[range(1, 2), range(3, 3)])).is_ok());
+        for capsule in [
+            routes(&[range(2, 1)]),
+            routes(&[range(1, 2), range(2, 3)]),
+            vec![2, 0],
+            vec![2, 7, 0, 4, 0, 0, 0, 0, 32],
+            vec![1, 7, 0, 5, 0, 0, 0, 0, 32],
+            vec![1, 7, 0, 4, 0, 0, 0, 1, 24],
+            vec![1, 7, 0, 4, 0, 0, 0, 0, 33],
+            vec![1, 2, 0, 4],
+            vec![3, 0x80, 2, 0, 0],
+        ] {
+            assert!(decode(&capsule).is_err(), "{capsule:?}");
+        }
+    }
 }

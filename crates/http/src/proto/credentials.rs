@@ -1,9 +1,9 @@
-//! What a client offers in `Authorization` or `Proxy-Authorization` (RFC 7617 and RFC 6750).
+//! The Basic and Bearer credentials in `Authorization` or `Proxy-Authorization` (RFC 7617, RFC 6750).
 
 use base64::prelude::*;
 use http::HeaderValue;
 
-/// It has no `Debug`, so that it cannot reach a log.
+/// This type has no `Debug`, so that a secret cannot reach a log.
 pub enum Credentials<'a> {
     Basic { user: Vec<u8>, password: Vec<u8> },
     Bearer(&'a str),
@@ -20,5 +20,24 @@ impl<'a> Credentials<'a> {
         let pair = BASE64_STANDARD_NO_PAD.decode(rest.trim().trim_end_matches('=')).ok()?;
         let colon = pair.iter().position(|&byte| byte == b':')?;
         Some(Self::Basic { user: pair[..colon].into(), password: pair[colon + 1..].into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_may_hold_colons_and_any_bytes() {
+        for text in ["Basic bWU6Ov8=", "bAsIc  bWU6Ov8"] {
+            let value = HeaderValue::from_static(text);
+            let Some(Credentials::Basic { user, password }) = Credentials::parse(&value) else {
+                panic!("{text}")
+            };
+            assert_eq!((&user[..], &password[..]), (&b"me"[..], &b":\xff"[..]));
+        }
+        for text in ["Basic bWU=", "Basic *", "Digest bWU6", "Bearer"] {
+            assert!(Credentials::parse(&HeaderValue::from_static(text)).is_none(), "{text}");
+        }
     }
 }

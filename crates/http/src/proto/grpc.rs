@@ -1,10 +1,10 @@
-//! gRPC's messages in a body: a byte that tells of compression, a length, and that many bytes.
+//! gRPC's length-prefixed messages: a compression flag, a 32-bit length, and that many bytes.
 
 use bytes::{Buf, Bytes, BytesMut};
 use farspan_model::codec::Malformed;
 
-const HEADER: usize = 5;
-/// The reports of tens of thousands of nodes.
+const PREFIX_LEN: usize = 5;
+/// One reply from etcd may hold the reports of tens of thousands of nodes.
 pub const MAX_MESSAGE: usize = 64 << 20;
 
 #[derive(Default)]
@@ -19,18 +19,18 @@ impl GrpcDecoder {
         self.0.extend_from_slice(bytes);
     }
 
-    /// No compression is offered, so none is taken.
+    /// Returns the next complete message. The client offers no compression, so it accepts none.
     pub fn pop(&mut self) -> Result<Option<Bytes>, Malformed> {
-        let Some(&[compression, ref length @ ..]) = self.0.first_chunk::<HEADER>() else {
+        let Some(&[compression, ref length @ ..]) = self.0.first_chunk::<PREFIX_LEN>() else {
             return Ok(None);
         };
         match u32::from_be_bytes(*length) as usize {
             length if compression != 0 || length > MAX_MESSAGE => {
                 Err(Malformed("it is compressed, or over 64 MiB"))
             }
-            length if self.0.len() < HEADER + length => Ok(None),
+            length if self.0.len() < PREFIX_LEN + length => Ok(None),
             length => {
-                self.0.advance(HEADER);
+                self.0.advance(PREFIX_LEN);
                 Ok(Some(self.0.split_to(length).freeze()))
             }
         }

@@ -1,17 +1,21 @@
-//! The host and the path of a request, in the one form that routes, modules, files and the origin
+//! A request's host and path, in the one normal form that routes, modules, files and the origin
 //! all get (RFC 3986 §6.2.2).
 //!
-//! Origins differ in what else they take for a separator, so a path is judged as the most lenient
-//! would read it: decoded, split at `%2F` and `\` too, and with empty segments and `;parameters`
-//! left out. A dot segment that shows only in that reading is refused.
+//! Origins differ in what they take for a separator, so a path is matched as the most lenient one
+//! would read it: decoded, also split at `%2F` and `\`, and without empty segments and
+//! `;parameters`. That is its match form. A dot segment that shows only there is refused.
 
 use std::borrow::{Borrow, Cow};
 use std::collections::{BTreeSet, HashMap};
+use std::net::Ipv6Addr;
 
 use farspan_model::codec::Malformed;
 use http::header::HOST;
-use http::{Request, Version};
+use http::uri::Authority;
+use http::{HeaderValue, Request, Version};
 use percent_encoding::percent_decode_str;
+
+use super::parse_decimal;
 
 const BAD_PATH: Malformed =
     Malformed("its path has a bad escape, a control character or a hidden dot segment");
@@ -20,99 +24,97 @@ const BAD_HOST: Malformed = Malformed("it does not name exactly one valid host")
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestPath {
     normalized: String,
-    /// Unless that is the same.
+    /// `None` if the match form equals `normalized`.
     match_form: Option<Vec<u8>>,
 }
 
-/// Whole segments at the start of a path.
+/// Whole segments at the start of a path, in match form.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PathPrefix(Box<[u8]>);
 
-/// Finds the longest prefix that a path is under, in one lookup for each length that they have.
+/// Finds the longest prefix of a path, with one lookup for each distinct length of prefix.
 #[derive(Debug)]
 pub struct PrefixMap<T> {
     entries: HashMap<PathPrefix, T>,
-    /// The longest first.
+    /// The lengths of the prefixes, longest first.
     lengths: Vec<usize>,
 }
 
-/// The host in lower case, and the port if one is named. An HTTP/1.0 request may have no host.
+/// Returns the host in lower case, and the port if there is one. Only HTTP/1.0 may omit the host.
 pub fn host(request: &Request<()>) -> Result<(Cow<'_, str>, Option<u16>), Malformed> {
-    let mut fields =
-        request.headers().get_all(HOST).iter().map(|value| value.to_str().map_err(|_| BAD_HOST));
-    let authority =
-        match (request.uri().authority().map(|it| it.as_str()), fields.next().transpose()?) {
-            _ if fields.next().is_some() => return Err(BAD_HOST),
-            // HTTP/1.1 has a full URL override the field, and later versions forbid them to differ.
-            (Some(own), Some(field))
-                if request.version() >= Version::HTTP_2 && !own.eq_ignore_ascii_case(field) =>
-            {
-                return Err(BAD_HOST);
-            }
-            (Some(authority), _) | (None, Some(authority)) => authority,
-            (None, None) if request.version() == Version::HTTP_10 => return Ok(("".into(), None)),
-            (None, None) => return Err(BAD_HOST),
-        };
+    let mut fields = request.headers().get_all(HOST).iter();
+    let field = fields.next().map(HeaderValue::to_str).transpose().map_err(|_| BAD_HOST)?;
+    let authority = match (request.uri().authority().map(Authority::as_str), field) {
+        _ if fields.next().is_some() => return Err(BAD_HOST),
+        // In HTTP/1.1 an absolute URL overrides the field. Later versions forbid them to differ.
+        (Some(authority), Some(field))
+            if request.version() >= Version::HTTP_2 && !authority.eq_ignore_ascii_case(field) =>
+        {
+            return Err(BAD_HOST);
+        }
+        (Some(authority), _) | (None, Some(authority)) => authority,
+        (None, None) if request.version() == Version::HTTP_10 => return Ok(("".into(), None)),
+        (None, None) => return Err(BAD_HOST),
+    };
     let (host, port) = match authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')) {
         Some((host, "")) => (host, None),
-        Some((host, port)) => {
-            (host, Some(port.parse().ok().filter(|_| !port.starts_with('+')).ok_or(BAD_HOST)?))
-        }
+        Some((host, port)) => (host, Some(parse_decimal(port).ok_or(BAD_HOST)?)),
         None => (authority, None),
     };
     let host = host.strip_suffix('.').unwrap_or(host);
-    let is_name = || {
-        host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
-            && !host.ends_with('.')
-    };
-    let is_v6 = || {
-        host.strip_prefix('[')
-            .and_then(|it| it.strip_suffix(']'))
-            .is_some_and(|it| it.parse::<std::net::Ipv6Addr>().is_ok())
-    };
-    match (1..=253).contains(&host.len()) && (is_name() || is_v6()) {
-        true if host.bytes().any(|byte| byte.is_ascii_uppercase()) => {
-            Ok((host.to_ascii_lowercase().into(), port))
-        }
-        true => Ok((host.into(), port)),
-        false => Err(BAD_HOST),
+    if !is_valid_host(host) {
+        return Err(BAD_HOST);
     }
+    let has_uppercase = host.bytes().any(|byte| byte.is_ascii_uppercase());
+    Ok((if has_uppercase { host.to_ascii_lowercase().into() } else { host.into() }, port))
+}
+
+fn is_valid_host(host: &str) -> bool {
+    if let Some(literal) = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        return literal.parse::<Ipv6Addr>().is_ok();
+    }
+    (1..=253).contains(&host.len())
+        && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+        && !host.ends_with('.')
 }
 
 impl RequestPath {
-    /// `raw` has no query.
+    /// Normalizes `raw`, which must not include the query.
     pub fn new(raw: &str) -> Result<Self, Malformed> {
         let rest =
             raw.strip_prefix('/').ok_or(Malformed("its path does not start with a slash"))?;
-        let is_plain = |pair: &[u8]| matches!(*pair, [before, byte] if if matches!(byte, b'/' | b'.') { before != b'/' } else { is_unreserved(byte) });
+        let is_plain = |pair: &[u8]| match pair[1] {
+            b'/' | b'.' => pair[0] != b'/',
+            byte => is_unreserved(byte),
+        };
         if raw.as_bytes().windows(2).all(is_plain) {
             return Ok(Self { normalized: raw.into(), match_form: None });
         }
         let mut normalized = String::with_capacity(raw.len());
-        let mut is_folder = false;
+        let mut needs_trailing_slash = false;
         for segment in rest.split('/') {
             let start = normalized.len();
             normalized.push('/');
             push_normalized(segment, &mut normalized)?;
-            is_folder = true;
+            needs_trailing_slash = true;
             match &normalized[start..] {
                 "/.." => normalized.truncate(normalized[..start].rfind('/').unwrap_or(0)),
                 "/." => normalized.truncate(start),
                 // Two slashes at the start would read as a host in a redirect.
                 "/" if start == 0 => normalized.clear(),
-                _ => is_folder = false,
+                _ => needs_trailing_slash = false,
             }
         }
-        normalized.extend(is_folder.then_some('/'));
-        let mut judged = Vec::with_capacity(normalized.len());
+        normalized.extend(needs_trailing_slash.then_some('/'));
+        let mut match_form = Vec::with_capacity(normalized.len());
         for (name, _) in segments(&normalized) {
             if matches!(&name[..], b"." | b"..") {
                 return Err(BAD_PATH);
             }
-            judged.push(b'/');
-            judged.extend(name);
+            match_form.push(b'/');
+            match_form.extend(name);
         }
-        Ok(Self { normalized, match_form: Some(judged) })
+        Ok(Self { normalized, match_form: Some(match_form) })
     }
 
     pub fn as_str(&self) -> &str {
@@ -123,27 +125,24 @@ impl RequestPath {
         self.leading_segments(prefix.0.len()).is_some_and(|start| *start == *prefix.0)
     }
 
-    /// As Express and IIS would have it.
+    /// Matches as Express and IIS do.
     pub fn is_under_ignore_case(&self, prefix: &PathPrefix) -> bool {
         self.leading_segments(prefix.0.len())
             .is_some_and(|start| start.eq_ignore_ascii_case(&prefix.0))
     }
 
-    /// Its first `length` bytes, if they are whole segments.
+    /// Returns the first `length` bytes of the match form, if they are whole segments.
     fn leading_segments(&self, length: usize) -> Option<&[u8]> {
-        let (start, rest) = self
-            .match_form
-            .as_deref()
-            .unwrap_or(self.normalized.as_bytes())
-            .split_at_checked(length)?;
+        let match_form = self.match_form.as_deref().unwrap_or(self.normalized.as_bytes());
+        let (start, rest) = match_form.split_at_checked(length)?;
         matches!(rest, [] | [b'/', ..]).then_some(start)
     }
 
-    /// What follows `prefix`, which it must be under. That is empty, or starts with one slash.
+    /// Removes `prefix`, which the path must be under. The rest is empty, or starts with one slash.
     pub fn strip_prefix(&self, PathPrefix(prefix): &PathPrefix) -> String {
         let depth = prefix.iter().filter(|&&byte| byte == b'/').count();
-        let rest = &self.normalized
-            [segments(&self.normalized).take(depth).last().map_or(0, |(_, end)| end)..];
+        let end = segments(&self.normalized).take(depth).last().map_or(0, |(_, end)| end);
+        let rest = &self.normalized[end..];
         let bare = ["%2F", "%5C"]
             .iter()
             .find_map(|escape| rest.strip_prefix(escape))
@@ -154,7 +153,7 @@ impl RequestPath {
 }
 
 impl PathPrefix {
-    /// The path of a file that is `inside` a folder which is served here. It is only to be judged.
+    /// Returns the path of a file `inside` a folder served at this prefix. It has only a match form.
     pub fn join(&self, inside: &[u8]) -> RequestPath {
         RequestPath {
             normalized: String::new(),
@@ -163,18 +162,16 @@ impl PathPrefix {
     }
 
     pub fn new(text: &str) -> Result<Self, Malformed> {
-        Ok(Self(
-            segments(&RequestPath::new(text)?.normalized)
-                .flat_map(|(name, _)| [b'/'].into_iter().chain(name))
-                .collect(),
-        ))
+        let path = RequestPath::new(text)?;
+        let names = segments(&path.normalized).map(|(name, _)| name);
+        Ok(Self(names.flat_map(|name| [b'/'].into_iter().chain(name)).collect()))
     }
 
     pub fn is_root(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Whether every path under it is under `other` too.
+    /// Whether every path under this prefix is under `other` too.
     pub fn is_under(&self, other: &Self) -> bool {
         self.0.strip_prefix(&*other.0).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
     }
@@ -206,7 +203,7 @@ impl<T> FromIterator<(PathPrefix, T)> for PrefixMap<T> {
     }
 }
 
-/// The decoded name of each segment that has one, and where in `normal` the segment ends.
+/// Yields the decoded name of each segment that has one, and where in `normal` the segment ends.
 fn segments(normal: &str) -> impl Iterator<Item = (Vec<u8>, usize)> {
     let pieces =
         normal.split('/').flat_map(|piece| piece.split("%2F")).flat_map(|piece| piece.split("%5C"));
@@ -267,13 +264,9 @@ mod tests {
             );
             assert_eq!((path.as_str(), &*path.strip_prefix(&admin)), (normal, below));
         }
-        assert!(
-            ["/administrator", "/", "/x/admin", "/%2561dmin"].iter().all(|raw| !RequestPath::new(
-                raw
-            )
-            .unwrap()
-            .is_under(&admin))
-        );
+        for raw in ["/administrator", "/", "/x/admin", "/%2561dmin"] {
+            assert!(!RequestPath::new(raw).unwrap().is_under(&admin), "{raw}");
+        }
         for raw in [
             "",
             "*",
@@ -322,7 +315,7 @@ mod tests {
             if let Ok(path) = RequestPath::new(&raw) {
                 prop_assert_eq!(&RequestPath::new(path.as_str()).unwrap().normalized, &path.normalized);
                 let decoded = percent_decode_str(path.as_str()).decode_utf8_lossy();
-                prop_assert!(!decoded.split(['/', '\\']).any(|it| it == "." || it == "..") && !path.normalized.starts_with("//"));
+                prop_assert!(!decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..") && !path.normalized.starts_with("//"));
             }
         }
     }

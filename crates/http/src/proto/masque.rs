@@ -1,24 +1,26 @@
 //! How CONNECT-UDP names its target (RFC 9298 §2), and CONNECT-IP its scope (RFC 9484 §4.6).
 
-use farspan_model::{Authority, Host, ScopeTarget, TunnelScope};
+use farspan_model::{Authority, Host, TunnelScope};
 use percent_encoding::percent_decode_str;
 
-/// IPv6's hop-by-hop options, routing header, fragment header and destination options.
-pub const EXTENSIONS: [u8; 4] = [0, 43, 44, 60];
+use super::parse_decimal;
+
+/// Hop-by-Hop Options, Routing, Fragment and Destination Options. A scope cannot name them.
+pub const IPV6_EXTENSION_HEADERS: [u8; 4] = [0, 43, 44, 60];
 
 pub const UDP_TEMPLATE: &str = "/.well-known/masque/udp/{target_host}/{target_port}/";
 pub const IP_TEMPLATE: &str = "/.well-known/masque/ip/{target}/{ipproto}/";
-/// Ours: by this header a client claims the addresses of its own earlier tunnel.
+/// farspan's own header, by which a client claims the addresses of its earlier tunnel.
 pub const DEVICE_HEADER: &str = "farspan-device";
 
-/// What the datagrams of a tunnel are.
+/// Whether a tunnel's datagrams are UDP payloads or IP packets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum MasqueKind {
     Udp,
     Ip,
 }
 
-/// Marks a CONNECT request as an extended one: the `:protocol`, or in HTTP/1.1 the `Upgrade`.
+/// The request extension of an extended CONNECT. It holds `:protocol`, or in HTTP/1.1 `Upgrade`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ExtendedConnect(pub Box<str>);
 
@@ -52,11 +54,11 @@ pub fn udp_path(template: &str, target: &Authority) -> String {
     template.replace("{target_host}", &host).replace("{target_port}", &target.port.to_string())
 }
 
-/// The target in a path that follows [`UDP_TEMPLATE`].
+/// Returns the target of a path that matches [`UDP_TEMPLATE`].
 pub fn parse_udp_path(path: &str) -> Option<Authority> {
     let rest = path.strip_prefix("/.well-known/masque/udp/")?;
     let (host, port) = rest.strip_suffix('/').unwrap_or(rest).split_once('/')?;
-    let port = port.parse().ok().filter(|&number| number > 0 && !port.starts_with('+'))?;
+    let port = parse_decimal(port).filter(|&port| port > 0)?;
     Some(Authority { host: percent_decode_str(host).decode_utf8().ok()?.parse().ok()?, port })
 }
 
@@ -68,19 +70,16 @@ pub fn ip_path(template: &str, scope: &TunnelScope) -> String {
     template.replace("{target}", &target).replace("{ipproto}", &protocol)
 }
 
-/// The scope in a path that follows [`IP_TEMPLATE`].
+/// Returns the scope of a path that matches [`IP_TEMPLATE`].
 pub fn parse_ip_path(path: &str) -> Option<TunnelScope> {
     let rest = path.strip_prefix("/.well-known/masque/ip/")?;
     let (target, protocol) = rest.strip_suffix('/').unwrap_or(rest).split_once('/')?;
-    let [target, protocol] =
-        [target, protocol].map(|text| percent_decode_str(text).decode_utf8_lossy());
-    let protocol = match &*protocol {
+    let target = percent_decode_str(target).decode_utf8_lossy().parse().ok()?;
+    let protocol = match &*percent_decode_str(protocol).decode_utf8_lossy() {
         "*" => 0,
-        number => {
-            number.parse().ok().filter(|it| !EXTENSIONS.contains(it) && !number.starts_with('+'))?
-        }
+        text => parse_decimal(text).filter(|number| !IPV6_EXTENSION_HEADERS.contains(number))?,
     };
-    Some(TunnelScope { target: target.parse::<ScopeTarget>().ok()?, protocol })
+    Some(TunnelScope { target, protocol })
 }
 
 #[cfg(test)]
@@ -89,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_scope_survives_its_path() {
-        let of = |rest| parse_ip_path(&format!("/.well-known/masque/ip/{rest}"));
+        let parse = |rest| parse_ip_path(&format!("/.well-known/masque/ip/{rest}"));
         for (rest, shown) in [
             ("%2A/%2a/", "*"),
             ("*/*", "*"),
@@ -97,11 +96,9 @@ mod tests {
             ("10.0.0.1/*/", "10.0.0.1/32"),
             ("A.test/6/", "a.test protocol 6"),
         ] {
-            let own = of(rest).unwrap();
-            assert_eq!(
-                (own.to_string(), parse_ip_path(&ip_path(IP_TEMPLATE, &own))),
-                (shown.into(), Some(own))
-            );
+            let scope = parse(rest).unwrap();
+            assert_eq!(scope.to_string(), shown);
+            assert_eq!(parse_ip_path(&ip_path(IP_TEMPLATE, &scope)), Some(scope));
         }
         for rest in [
             "*/",
@@ -114,7 +111,7 @@ mod tests {
             "10.0.0.0%2F33/*/",
             "10.0.0.0/8/*/",
         ] {
-            assert_eq!(of(rest), None, "{rest}");
+            assert_eq!(parse(rest), None, "{rest}");
         }
         assert_eq!(
             ip_path("/vpn{?target,ipproto}", &TunnelScope::default()),

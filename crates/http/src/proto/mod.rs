@@ -9,7 +9,12 @@ pub mod h3;
 pub mod location;
 pub mod masque;
 pub mod proxy_status;
-pub mod tlv;
+mod tlv;
 
-/// The most that the head of an HTTP message may take, in any version.
+/// The size limit of a message's head, in every version of HTTP.
 pub const MAX_HEAD: usize = 32 << 10;
+
+/// Parses an unsigned number. Unlike `str::parse`, HTTP's grammar has no leading `+`.
+fn parse_decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.parse().ok().filter(|_| !text.starts_with('+'))
+}

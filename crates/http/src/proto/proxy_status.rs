@@ -1,4 +1,5 @@
-//! The one table from the reason of a refusal to what a proxy's client is told, and back.
+//! The one table from a close code to what a proxy tells its client, in HTTP (RFC 9209) or SOCKS5,
+//! and from a relay's refusal back to a close code.
 
 use farspan_model::{CloseCode, CloseReason, Party, printable};
 use farspan_net::proto::socks::ReplyCode;
@@ -6,13 +7,19 @@ use http::header::{HeaderName, PROXY_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
 
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
-/// The most of an error's words that goes into a header, or is taken from one.
+/// The longest `details` that is written to the header, or quoted from it.
 const MAX_DETAILS: usize = 300;
 
-/// The status, the error type of RFC 9209 §2.3, and the reply of RFC 1928 §6.
-fn codes_for(reason: CloseCode) -> (u16, &'static str, ReplyCode) {
+struct ErrorCodes {
+    status: u16,
+    /// The error type of RFC 9209 §2.3.
+    error: &'static str,
+    socks: ReplyCode,
+}
+
+fn codes_for(code: CloseCode) -> ErrorCodes {
     use CloseCode::*;
-    match reason {
+    let (status, error, socks) = match code {
         BadRequest | BadHandshake | UnknownSni => (400, "http_request_error", ReplyCode::FAILURE),
         Denied | Blocked | TargetDenied | NotExposed => {
             (403, "http_request_denied", ReplyCode::NOT_ALLOWED)
@@ -38,10 +45,11 @@ fn codes_for(reason: CloseCode) -> (u16, &'static str, ReplyCode) {
         }
         IdleTimeout | ResponseTimeout => (504, "http_response_timeout", ReplyCode::TTL_EXPIRED),
         IoError => (500, "proxy_internal_error", ReplyCode::FAILURE),
-    }
+    };
+    ErrorCodes { status, error, socks }
 }
 
-/// What a relay can say of its target. The rest of its refusals are of the relay itself.
+/// A relay's refusal with one of these codes is the target's fault. Any other is the relay's.
 const TARGET_ERRORS: [CloseCode; 6] = [
     CloseCode::ConnectionRefused,
     CloseCode::Unreachable,
@@ -51,31 +59,29 @@ const TARGET_ERRORS: [CloseCode; 6] = [
     CloseCode::LoopDetected,
 ];
 
-/// The status and the error type, for a client that is to be told no more.
-pub fn status(reason: CloseCode) -> (StatusCode, &'static str) {
-    let (status, error, _) = codes_for(reason);
+/// Returns the status and the error type, for a client that must not learn the details.
+pub fn status(code: CloseCode) -> (StatusCode, &'static str) {
+    let ErrorCodes { status, error, .. } = codes_for(code);
     (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), error)
 }
 
-pub fn socks_code(reason: CloseCode) -> ReplyCode {
-    codes_for(reason).2
+pub fn socks_code(code: CloseCode) -> ReplyCode {
+    codes_for(code).socks
 }
 
-/// The response that tells a client of `ending`. Its body says the same in words.
+/// Builds the response that refuses a request. Its body repeats the reason as text.
 pub fn response(close_reason: &CloseReason) -> Response<String> {
     let (status, error) = status(close_reason.code);
-    let words = printable(&close_reason.to_string());
+    let text = printable(&close_reason.to_string());
     let quotable =
         |c: char| if matches!(c, ' '..='~') && !matches!(c, '"' | '\\') { c } else { '?' };
-    let details: String = words.chars().take(MAX_DETAILS).map(quotable).collect();
-    let mut response = Response::new(words + "\n");
+    let details: String = text.chars().take(MAX_DETAILS).map(quotable).collect();
+    let mut response = Response::new(text + "\n");
     *response.status_mut() = status;
     let headers = response.headers_mut();
-    headers.extend(
-        format!("farspan; error={error}; details=\"{details}\"")
-            .parse()
-            .map(|value| (PROXY_STATUS, value)),
-    );
+    if let Ok(value) = format!("farspan; error={error}; details=\"{details}\"").parse() {
+        headers.insert(PROXY_STATUS, value);
+    }
     if close_reason.code == CloseCode::Unauthorized {
         for challenge in ["Basic realm=\"farspan\", charset=\"UTF-8\"", "Bearer realm=\"farspan\""]
         {
@@ -85,7 +91,7 @@ pub fn response(close_reason: &CloseReason) -> Response<String> {
     response
 }
 
-/// What an HTTP relay's refusal means.
+/// Interprets an HTTP relay's refusal.
 pub fn from_response(response: &Response<()>) -> CloseReason {
     let header = response
         .headers()
@@ -98,24 +104,26 @@ pub fn from_response(response: &Response<()>) -> CloseReason {
         StatusCode::PROXY_AUTHENTICATION_REQUIRED => "; check its user and `secret`",
         _ => "",
     };
-    let said = printable(&header[..header.len().min(MAX_DETAILS)]);
-    let said = if said.is_empty() { said } else { format!(" ({said})") };
-    find_reason(|row| Some(row.1) == error)
-        .with_detail(format_args!("it answered {}{said}{hint}", response.status()))
+    let quote = printable(&header[..header.len().min(MAX_DETAILS)]);
+    let quote = if quote.is_empty() { quote } else { format!(" ({quote})") };
+    find_reason(|codes| Some(codes.error) == error)
+        .with_detail(format_args!("it answered {}{quote}{hint}", response.status()))
 }
 
 pub fn from_socks_code(code: ReplyCode) -> CloseReason {
     let close_reason = match code {
         ReplyCode::HOST_UNREACHABLE => CloseReason::new(CloseCode::Unreachable, Party::Target),
-        ReplyCode::REFUSED | ReplyCode::NETWORK_UNREACHABLE => find_reason(|row| row.2 == code),
-        _ => find_reason(|_| false),
+        ReplyCode::REFUSED | ReplyCode::NETWORK_UNREACHABLE => {
+            find_reason(|codes| codes.socks == code)
+        }
+        _ => CloseReason::new(CloseCode::RelayError, Party::Peer),
     };
     close_reason.with_detail(format_args!("it answered: {code}"))
 }
 
-fn find_reason(matches: impl Fn((u16, &str, ReplyCode)) -> bool) -> CloseReason {
-    match TARGET_ERRORS.into_iter().find(|&reason| matches(codes_for(reason))) {
-        Some(reason) => CloseReason::new(reason, Party::Target),
+fn find_reason(matches: impl Fn(ErrorCodes) -> bool) -> CloseReason {
+    match TARGET_ERRORS.into_iter().find(|&code| matches(codes_for(code))) {
+        Some(code) => CloseReason::new(code, Party::Target),
         None => CloseReason::new(CloseCode::RelayError, Party::Peer),
     }
 }
@@ -125,7 +133,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_refusal_has_a_proxy_status_whatever_its_words() {
+    fn every_refusal_has_a_proxy_status_whatever_its_detail() {
         for &reason in CloseCode::ALL {
             let refusal =
                 response(&CloseReason::new(reason, Party::Node).with_detail("a\"; error=x\r\né"));

@@ -1,5 +1,5 @@
-//! A stream of type, length and value, as HTTP/3 frames and capsules are. It may be cut anywhere,
-//! and only the values that the caller wants whole are buffered.
+//! An incremental decoder of type, length and value, the format of HTTP/3 frames and of capsules.
+//! The input may be cut anywhere, and only the values that the caller wants whole are buffered.
 
 use bytes::{Buf, Bytes};
 
@@ -16,17 +16,17 @@ enum State {
     Length(u64),
     Value {
         kind: u64,
-        left: u64,
-        treatment: TlvAction,
-        gathered: Vec<u8>,
+        remaining: u64,
+        action: TlvAction,
+        buffer: Vec<u8>,
     },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TlvAction {
-    /// Yield each piece as it comes.
+    /// Yield each piece of the value as it arrives.
     Stream,
-    /// Yield it whole. The caller has limited its length.
+    /// Yield the value whole. The caller must have limited its length.
     Buffer,
     Skip,
 }
@@ -39,36 +39,37 @@ pub(crate) struct VarIntDecoder {
 }
 
 impl TlvDecoder {
-    /// The next value or piece of one, with its type. Nothing means that `input` is used up.
+    /// Returns the next value, or piece of one, with its type, or `None` once `input` is used up.
+    /// `on_header` gets each type and length, and decides what becomes of the value.
     pub fn next<E>(
         &mut self,
         input: &mut Bytes,
-        mut treat: impl FnMut(u64, u64) -> Result<TlvAction, E>,
+        mut on_header: impl FnMut(u64, u64) -> Result<TlvAction, E>,
     ) -> Result<Option<(u64, Bytes)>, E> {
         loop {
-            let State::Value { kind, left, treatment, gathered } = &mut self.state else {
+            let State::Value { kind, remaining, action, buffer } = &mut self.state else {
                 let Some(number) = self.varint.read(input) else { return Ok(None) };
                 self.state = match self.state {
                     State::Length(kind) => State::Value {
                         kind,
-                        left: number,
-                        treatment: treat(kind, number)?,
-                        gathered: Vec::new(),
+                        remaining: number,
+                        action: on_header(kind, number)?,
+                        buffer: Vec::new(),
                     },
                     _ => State::Length(number),
                 };
                 continue;
             };
-            let piece = input.split_to((*left).min(input.len() as u64) as usize);
-            *left -= piece.len() as u64;
+            let piece = input.split_to((*remaining).min(input.len() as u64) as usize);
+            *remaining -= piece.len() as u64;
             let kind = *kind;
-            let is_last = *left == 0;
-            let value = match treatment {
+            let is_last = *remaining == 0;
+            let value = match action {
                 TlvAction::Stream => Some(piece).filter(|piece| !piece.is_empty()),
-                TlvAction::Buffer if is_last && gathered.is_empty() => Some(piece),
+                TlvAction::Buffer if is_last && buffer.is_empty() => Some(piece),
                 TlvAction::Buffer => {
-                    gathered.extend_from_slice(&piece);
-                    is_last.then(|| std::mem::take(gathered).into())
+                    buffer.extend_from_slice(&piece);
+                    is_last.then(|| std::mem::take(buffer).into())
                 }
                 TlvAction::Skip => None,
             };

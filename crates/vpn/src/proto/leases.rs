@@ -1,5 +1,5 @@
-//! Who has which place in a VPN's pool. A place stays its user's after the tunnel has ended, until
-//! the pool has no other left.
+//! Which user and device holds each index of a VPN's address pool. An index stays its user's after
+//! the tunnel has ended, until the pool has no other left.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,21 +8,22 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default)]
 pub struct LeaseTable {
-    /// By their places.
-    all: Vec<AddressLease>,
+    /// A lease's position is its index in the pool.
+    leases: Vec<AddressLease>,
     by_user: HashMap<Arc<str>, Vec<usize>>,
-    /// Counts takings and releases.
+    /// A logical clock, which ticks with each allocation and release.
     clock: u64,
 }
 
-/// Its JSON form is stored.
+/// The JSON form of a lease is stored in the state folder.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddressLease {
-    pub user: Arc<str>,
-    /// What tells one user's machines apart, if the client has said.
-    pub device: Option<Arc<str>>,
+    user: Arc<str>,
+    /// Tells one user's machines apart, if the client has sent it.
+    device: Option<Arc<str>>,
+    /// The table's clock when the lease was last allocated or released.
     used: u64,
-    /// Two only while one replaces the other.
+    /// The open tunnels. There are two only while one replaces the other.
     #[serde(skip)]
     tunnels: usize,
 }
@@ -30,85 +31,79 @@ pub struct AddressLease {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Allocated {
     pub index: usize,
-    /// It was not this device's before.
+    /// The index has changed hands, so the table must be saved.
     pub is_new: bool,
 }
 
 impl LeaseTable {
-    pub fn restore(all: Vec<AddressLease>) -> Self {
+    pub fn restore(leases: Vec<AddressLease>) -> Self {
         let mut by_user: HashMap<_, Vec<_>> = HashMap::new();
-        all.iter()
-            .enumerate()
-            .for_each(|(place, it)| by_user.entry(it.user.clone()).or_default().push(place));
-        Self { clock: all.iter().map(|it| it.used).max().unwrap_or(0), all, by_user }
+        for (index, lease) in leases.iter().enumerate() {
+            by_user.entry(lease.user.clone()).or_default().push(index);
+        }
+        Self { clock: leases.iter().map(|lease| lease.used).max().unwrap_or(0), leases, by_user }
     }
 
     pub fn all(&self) -> &[AddressLease] {
-        &self.all
+        &self.leases
     }
 
-    /// The place that an open tunnel of this device has.
+    /// The index that an open tunnel of this device holds.
     pub fn held_by(&self, user: &str, device: &Arc<str>) -> Option<usize> {
-        let is_held = |place: &usize| {
-            self.all[*place].tunnels > 0 && self.all[*place].device.as_ref() == Some(device)
-        };
-        self.by_user.get(user)?.iter().copied().find(is_held)
+        self.by_user.get(user)?.iter().copied().find(|&index| {
+            self.leases[index].tunnels > 0 && self.leases[index].device.as_ref() == Some(device)
+        })
     }
 
-    /// A place below `capacity`: the device's own, even if its earlier tunnel still has that; one
-    /// that the user has left; one that nobody has had; or the one that has been free the longest.
     pub fn allocate(
         &mut self,
         user: &Arc<str>,
         device: Option<&Arc<str>>,
         capacity: usize,
     ) -> Option<Allocated> {
-        let own = || {
-            self.by_user.get(user).into_iter().flatten().copied().filter(|&place| place < capacity)
-        };
-        let is_free = |place: &usize| self.all[*place].tunnels == 0;
-        let used = |place: &usize| self.all[*place].used;
-        let index = own()
-            .find(|&place| device.is_some() && self.all[place].device.as_ref() == device)
-            .or_else(|| own().filter(is_free).max_by_key(used))
-            .or(Some(self.all.len()).filter(|&place| place < capacity))
-            .or_else(|| (0..capacity).filter(is_free).min_by_key(used))?;
+        let index = self.choose(user, device, capacity)?;
         self.clock = self.clock.saturating_add(1);
-        let lease = AddressLease {
-            user: user.clone(),
-            device: device.cloned(),
-            used: self.clock,
-            tunnels: 1,
-        };
-        let previous = match self.all.get_mut(index) {
-            Some(held) => {
-                Some(std::mem::replace(held, AddressLease { tunnels: held.tunnels + 1, ..lease }))
-            }
-            None => {
-                self.all.push(lease);
-                None
-            }
-        };
-        if previous.as_ref().is_none_or(|it| it.user != *user) {
-            previous.iter().for_each(|it| self.remove_from_user(&it.user, index));
+        let previous = self.leases.get(index).cloned();
+        let tunnels = previous.as_ref().map_or(0, |lease| lease.tunnels) + 1;
+        let lease =
+            AddressLease { user: user.clone(), device: device.cloned(), used: self.clock, tunnels };
+        match self.leases.get_mut(index) {
+            Some(slot) => *slot = lease,
+            None => self.leases.push(lease),
+        }
+        let is_new_user = previous.as_ref().is_none_or(|lease| lease.user != *user);
+        if is_new_user {
+            previous.iter().for_each(|lease| self.remove_from_user(&lease.user, index));
             self.by_user.entry(user.clone()).or_default().push(index);
         }
-        Some(Allocated {
-            index,
-            is_new: previous.is_none_or(|it| (&it.user, it.device.as_ref()) != (user, device)),
-        })
+        let is_new_device = previous.is_some_and(|lease| lease.device.as_ref() != device);
+        Some(Allocated { index, is_new: is_new_user || is_new_device })
     }
 
-    pub fn release(&mut self, place: usize) {
+    pub fn release(&mut self, index: usize) {
         self.clock = self.clock.saturating_add(1);
-        let lease = &mut self.all[place];
-        (lease.tunnels, lease.used) = (lease.tunnels - 1, self.clock);
+        self.leases[index].tunnels -= 1;
+        self.leases[index].used = self.clock;
     }
 
-    fn remove_from_user(&mut self, user: &str, place: usize) {
-        if let Some(places) = self.by_user.get_mut(user) {
-            places.retain(|&it| it != place);
-            if places.is_empty() {
+    /// In order of preference: the device's own index, even if its earlier tunnel still holds that;
+    /// the one that the user released last; an unused one; the one that has been free the longest.
+    fn choose(&self, user: &str, device: Option<&Arc<str>>, capacity: usize) -> Option<usize> {
+        let fits = |index: &usize| *index < capacity;
+        let is_free = |index: &usize| self.leases[*index].tunnels == 0;
+        let last_used = |index: &usize| self.leases[*index].used;
+        let of_user = || self.by_user.get(user).into_iter().flatten().copied().filter(fits);
+        of_user()
+            .find(|&index| device.is_some() && self.leases[index].device.as_ref() == device)
+            .or_else(|| of_user().filter(is_free).max_by_key(last_used))
+            .or(Some(self.leases.len()).filter(fits))
+            .or_else(|| (0..capacity).filter(is_free).min_by_key(last_used))
+    }
+
+    fn remove_from_user(&mut self, user: &str, index: usize) {
+        if let Some(indices) = self.by_user.get_mut(user) {
+            indices.retain(|&other| other != index);
+            if indices.is_empty() {
                 self.by_user.remove(user);
             }
         }
@@ -122,26 +117,31 @@ mod tests {
 
     use super::*;
 
-    fn take(leases: &mut LeaseTable, user: &str, device: Option<&str>) -> Option<usize> {
-        leases.allocate(&user.into(), device.map(Arc::from).as_ref(), 3).map(|it| it.index)
+    fn allocate(leases: &mut LeaseTable, user: &str, device: Option<&str>) -> Option<usize> {
+        leases
+            .allocate(&user.into(), device.map(Arc::from).as_ref(), 3)
+            .map(|allocated| allocated.index)
     }
 
     #[test]
-    fn a_place_is_kept_until_the_pool_has_no_other() {
+    fn an_index_is_kept_until_the_pool_has_no_other() {
         let leases = &mut LeaseTable::default();
         assert_eq!(
             [("a", None), ("a", None), ("b", Some("x")), ("c", Some("x"))]
-                .map(|(user, device)| take(leases, user, device)),
+                .map(|(user, device)| allocate(leases, user, device)),
             [Some(0), Some(1), Some(2), None]
         );
-        assert_eq!(take(leases, "b", Some("x")), Some(2));
-        [2, 1, 0].into_iter().for_each(|place| leases.release(place));
-        assert_eq!(["c", "a", "b"].map(|user| take(leases, user, None)), [Some(1), Some(0), None]);
+        assert_eq!(allocate(leases, "b", Some("x")), Some(2));
+        [2, 1, 0].into_iter().for_each(|index| leases.release(index));
+        assert_eq!(
+            ["c", "a", "b"].map(|user| allocate(leases, user, None)),
+            [Some(1), Some(0), None]
+        );
         let leases = &mut LeaseTable::restore(
-            leases.all().iter().map(|it| AddressLease { tunnels: 0, ..it.clone() }).collect(),
+            leases.all().iter().map(|lease| AddressLease { tunnels: 0, ..lease.clone() }).collect(),
         );
         assert_eq!(
-            ["b", "c", "a"].map(|user| take(leases, user, Some("y"))),
+            ["b", "c", "a"].map(|user| allocate(leases, user, Some("y"))),
             [Some(2), Some(1), Some(0)]
         );
     }
@@ -150,21 +150,21 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn only_one_device_ever_holds_a_place(steps in prop::collection::vec(("[a-d]", prop::option::of("[xy]"), prop::option::of(0..4usize)), 0..60)) {
+        fn only_one_device_ever_holds_an_index(steps in prop::collection::vec(("[a-d]", prop::option::of("[xy]"), prop::option::of(0..4usize)), 0..60)) {
             let mut leases = LeaseTable::default();
             let mut open = Vec::<(usize, String, Option<String>)>::new();
-            for (user, device, close_reason) in steps {
-                if let Some(index) = close_reason.filter(|&index| index < open.len()) {
-                    leases.release(open.remove(index).0);
+            for (user, device, to_close) in steps {
+                if let Some(at) = to_close.filter(|&at| at < open.len()) {
+                    leases.release(open.remove(at).0);
                 }
-                match take(&mut leases, &user, device.as_deref()) {
-                    Some(place) => {
-                        prop_assert!(open.iter().all(|it| it.0 != place || device.is_some() && (&it.1, &it.2) == (&user, &device)));
-                        open.push((place, user, device));
+                match allocate(&mut leases, &user, device.as_deref()) {
+                    Some(index) => {
+                        prop_assert!(open.iter().all(|held| held.0 != index || device.is_some() && (&held.1, &held.2) == (&user, &device)));
+                        open.push((index, user, device));
                     }
-                    None => prop_assert!((0..3).all(|place| open.iter().any(|it| it.0 == place))),
+                    None => prop_assert!((0..3).all(|index| open.iter().any(|held| held.0 == index))),
                 }
-                prop_assert_eq!(leases.by_user.values().map(Vec::len).sum::<usize>(), leases.all.len());
+                prop_assert_eq!(leases.by_user.values().map(Vec::len).sum::<usize>(), leases.all().len());
             }
         }
     }

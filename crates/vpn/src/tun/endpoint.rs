@@ -130,7 +130,9 @@ impl TunEndpoint {
         let (cause, complaint) = match verdict {
             Err(cause) => (cause, icmp_error_for(cause)),
             Ok(()) if packet.ttl() <= 1 => (DropCause::TtlExpired, IcmpError::TimeExceeded),
-            Ok(()) if bundle.stride() > fit => (DropCause::TooLarge, IcmpError::PacketTooBig(fit)),
+            Ok(()) if bundle.stride() > fit => {
+                (DropCause::TooLarge, IcmpError::PacketTooBig { mtu: fit })
+            }
             Ok(()) => {
                 return state.inbox.push_segments(
                     budget.track(bundle.segment()),

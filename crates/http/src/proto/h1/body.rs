@@ -6,7 +6,7 @@ use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, Method, Request, Response, StatusCode, Version};
 
 use super::tokens;
-use crate::proto::MAX_HEAD;
+use crate::proto::{MAX_HEAD, parse_decimal};
 
 const BAD_CHUNK: Malformed = Malformed("its chunked body is not valid");
 
@@ -21,7 +21,7 @@ pub enum BodyFraming {
 #[derive(Debug)]
 pub struct BodyDecoder {
     state: State,
-    /// The bytes of framing since the last of data.
+    /// The bytes of chunk framing since the last data. They are limited to [`MAX_HEAD`].
     overhead: usize,
     trailers: Vec<u8>,
 }
@@ -45,25 +45,23 @@ impl BodyFraming {
         Ok(Self::from_headers(request.headers(), request.version())?.unwrap_or(Self::Length(0)))
     }
 
-    pub fn of_response(response: &Response<()>, to: &Method) -> Result<Self, Malformed> {
-        Ok(if Self::has_no_body(response.status(), to) {
+    pub fn of_response(response: &Response<()>, method: &Method) -> Result<Self, Malformed> {
+        Ok(if Self::has_no_body(response.status(), method) {
             Self::Length(0)
         } else {
             Self::from_headers(response.headers(), response.version())?.unwrap_or(Self::UntilClose)
         })
     }
 
-    pub fn has_no_body(status: StatusCode, to: &Method) -> bool {
-        to == Method::HEAD
+    pub fn has_no_body(status: StatusCode, method: &Method) -> bool {
+        method == Method::HEAD
             || status.is_informational()
             || [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED].contains(&status)
     }
 
-    /// The one length that `headers` give, if any.
+    /// Returns the `Content-Length`. Repeated values must all be equal.
     pub fn content_length(headers: &HeaderMap) -> Result<Option<u64>, Malformed> {
-        let number = |digits: &[u8]| {
-            str::from_utf8(digits).ok().filter(|text| !text.starts_with('+'))?.parse().ok()
-        };
+        let number = |digits: &[u8]| parse_decimal(str::from_utf8(digits).ok()?);
         let mut lengths = tokens(headers, CONTENT_LENGTH).map(number);
         match lengths.next() {
             None if !headers.contains_key(CONTENT_LENGTH) => Ok(None),
@@ -88,7 +86,7 @@ impl BodyFraming {
         }
     }
 
-    /// Appends `data` as part of the body. Empty `data` ends it.
+    /// Appends `data` as part of the body. Empty `data` ends the body.
     pub fn encode(&mut self, data: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
         match self {
             Self::Length(left) => {
@@ -98,9 +96,11 @@ impl BodyFraming {
                 *left = rest.ok_or(Malformed("its body is not as long as its Content-Length"))?;
                 out.extend_from_slice(data);
             }
-            Self::Chunked => [format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"]
-                .iter()
-                .for_each(|it| out.extend_from_slice(it)),
+            Self::Chunked => {
+                for piece in [format!("{:x}\r\n", data.len()).as_bytes(), data, b"\r\n"] {
+                    out.extend_from_slice(piece);
+                }
+            }
             Self::UntilClose => out.extend_from_slice(data),
         }
         Ok(())
@@ -117,7 +117,7 @@ impl BodyDecoder {
         Self { state, overhead: 0, trailers: Vec::new() }
     }
 
-    /// Those of a complete body, if it has any that are valid.
+    /// Returns the trailers of a complete body, if there are any and they are valid.
     pub fn trailers(&self) -> Option<HeaderMap> {
         if self.trailers.len() <= 2 {
             return None;
@@ -135,7 +135,7 @@ impl BodyDecoder {
         self.state == State::Length(0)
     }
 
-    /// Whether only the end of the connection can end it.
+    /// Whether only the end of the connection can end the body.
     pub fn is_until_close(&self) -> bool {
         self.state == State::UntilClose
     }
@@ -149,14 +149,15 @@ impl BodyDecoder {
         Ok(())
     }
 
-    /// The next piece. It is empty if `input` is used up, or the body is complete.
+    /// Returns the next piece of data. It is empty if `input` is used up, or the body is complete.
     pub fn next(&mut self, input: &mut Bytes) -> Result<Bytes, Malformed> {
         while !input.is_empty() && !self.is_complete() {
             match &mut self.state {
                 State::UntilClose => return Ok(std::mem::take(input)),
                 State::Length(left) | State::Chunk(left) => {
                     let piece = input.split_to((*left).min(input.len() as u64) as usize);
-                    (*left, self.overhead) = (*left - piece.len() as u64, 0);
+                    *left -= piece.len() as u64;
+                    self.overhead = 0;
                     if self.state == State::Chunk(0) {
                         self.state = State::ChunkCr;
                     }
@@ -209,7 +210,7 @@ mod tests {
 
     use super::*;
 
-    /// The body, and what follows it.
+    /// Returns the body, and the bytes after it.
     fn decode(stream: &[u8], cut: usize) -> Result<[Vec<u8>; 2], Malformed> {
         let mut body = BodyDecoder::new(BodyFraming::Chunked);
         let mut data = Vec::new();
@@ -230,7 +231,7 @@ mod tests {
         #[test]
         fn chunks_come_whole_wherever_they_are_cut(pieces in prop::collection::vec("[a0\r\n]{1,40}", 0..5), cut in 1..50usize) {
             let mut stream = Vec::new();
-            pieces.iter().chain([&String::new()]).for_each(|it| BodyFraming::Chunked.encode(it.as_bytes(), &mut stream).unwrap());
+            pieces.iter().chain([&String::new()]).for_each(|piece| BodyFraming::Chunked.encode(piece.as_bytes(), &mut stream).unwrap());
             stream.extend(b"next");
             prop_assert_eq!(decode(&stream, cut), Ok([pieces.concat().into(), b"next".into()]));
         }

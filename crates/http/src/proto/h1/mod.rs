@@ -1,22 +1,24 @@
-//! HTTP/1.1 messages (RFC 9112). Whatever two parsers might frame differently is refused.
+//! The heads of HTTP/1.1 messages (RFC 9112). A message that two parsers might frame differently
+//! is refused, which rules out request smuggling.
 
 mod body;
 
 pub use body::{BodyDecoder, BodyFraming};
 use farspan_model::codec::{Malformed, Parsed};
 use http::header::{CONNECTION, COOKIE, HeaderName};
+use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use httparse::{EMPTY_HEADER, Header, Status};
 
 use crate::proto::MAX_HEAD;
 
 const MAX_FIELDS: usize = 128;
-/// Room for most heads, and a small body.
+/// Most heads fit in this, together with a small body.
 const HEAD_CAPACITY: usize = 1024;
 pub const TOO_LARGE: Malformed = Malformed("its head is over 32 KiB, or has over 128 fields");
 const INVALID: Malformed = Malformed("it is not valid HTTP/1.1");
 
-/// The head of a request, and its length.
+/// Returns the head of a request, and its length in bytes.
 pub fn parse_request(input: &[u8]) -> Result<Parsed<(Request<()>, usize)>, Malformed> {
     let mut fields = [EMPTY_HEADER; MAX_FIELDS];
     let mut parsed = httparse::Request::new(&mut fields);
@@ -26,20 +28,17 @@ pub fn parse_request(input: &[u8]) -> Result<Parsed<(Request<()>, usize)>, Malfo
     let mut request = Request::new(());
     *request.method_mut() =
         Method::from_bytes(parsed.method.unwrap_or_default().as_bytes()).map_err(|_| INVALID)?;
-    *request.uri_mut() = parsed
-        .path
-        .unwrap_or_default()
-        .parse()
-        .map_err(|_| Malformed("its target is not valid"))?;
-    (*request.version_mut(), *request.headers_mut()) =
-        (version(parsed.version), headers(parsed.headers)?);
+    let target = parsed.path.unwrap_or_default();
+    *request.uri_mut() = target.parse().map_err(|_| Malformed("its target is not valid"))?;
+    *request.version_mut() = version(parsed.version);
+    *request.headers_mut() = headers(parsed.headers)?;
     Ok(Parsed::Complete((request, length)))
 }
 
 pub fn parse_response(input: &[u8]) -> Result<Parsed<(Response<()>, usize)>, Malformed> {
     let mut fields = [EMPTY_HEADER; MAX_FIELDS];
     let mut parsed = httparse::Response::new(&mut fields);
-    // A proxy must take those spaces out (RFC 9112 §5.1).
+    // A proxy must remove spaces before the colon, and not refuse them (RFC 9112 §5.1).
     let status = httparse::ParserConfig::default()
         .allow_spaces_after_header_name_in_responses(true)
         .parse_response(&mut parsed, input);
@@ -49,22 +48,18 @@ pub fn parse_response(input: &[u8]) -> Result<Parsed<(Response<()>, usize)>, Mal
     let mut response = Response::new(());
     *response.status_mut() =
         StatusCode::from_u16(parsed.code.unwrap_or_default()).map_err(|_| INVALID)?;
-    (*response.version_mut(), *response.headers_mut()) =
-        (version(parsed.version), headers(parsed.headers)?);
+    *response.version_mut() = version(parsed.version);
+    *response.headers_mut() = headers(parsed.headers)?;
     Ok(Parsed::Complete((response, length)))
 }
 
 pub fn encode_request(request: &Request<()>, out: &mut Vec<u8>) {
     let uri = request.uri();
     let target =
-        uri.path_and_query().map(|it| it.as_str()).or(uri.authority().map(|it| it.as_str()));
+        uri.path_and_query().map(PathAndQuery::as_str).or(uri.authority().map(Authority::as_str));
+    let target = target.filter(|target| !target.is_empty()).unwrap_or("/");
     out.reserve(HEAD_CAPACITY);
-    for piece in [
-        request.method().as_str(),
-        " ",
-        target.filter(|it| !it.is_empty()).unwrap_or("/"),
-        " HTTP/1.1\r\n",
-    ] {
+    for piece in [request.method().as_str(), " ", target, " HTTP/1.1\r\n"] {
         out.extend_from_slice(piece.as_bytes());
     }
     encode_fields(request.headers(), out);
@@ -72,16 +67,15 @@ pub fn encode_request(request: &Request<()>, out: &mut Vec<u8>) {
 
 pub fn encode_response(response: &Response<()>, out: &mut Vec<u8>) {
     let status = response.status();
+    let reason = status.canonical_reason().unwrap_or_default();
     out.reserve(HEAD_CAPACITY);
-    for piece in
-        ["HTTP/1.1 ", status.as_str(), " ", status.canonical_reason().unwrap_or_default(), "\r\n"]
-    {
+    for piece in ["HTTP/1.1 ", status.as_str(), " ", reason, "\r\n"] {
         out.extend_from_slice(piece.as_bytes());
     }
     encode_fields(response.headers(), out);
 }
 
-/// The items of every field called `name` that holds a list.
+/// Yields the items of the comma-separated lists in every field called `name`.
 pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let items = headers
         .get_all(name)
@@ -98,21 +92,21 @@ pub fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
 pub const CONNECTION_HEADERS: [&str; 5] =
     ["connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"];
 
-/// Removes what must not pass to the next hop.
+/// Removes the fields that must not pass to the next hop.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let listed: Vec<_> = tokens(headers, CONNECTION).collect();
-    let is_of_hop = |name: &&HeaderName| {
+    let is_hop_by_hop = |name: &&HeaderName| {
         let name = name.as_str();
-        // Whatever `Connection` says, the length is how the next hop finds the end of the message.
+        // The next hop frames and routes the message by these two, whatever `Connection` says.
         let is_listed = || {
-            listed.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()))
+            listed.iter().any(|token| token.eq_ignore_ascii_case(name.as_bytes()))
                 && !matches!(name, "content-length" | "host")
         };
         CONNECTION_HEADERS.contains(&name)
             || matches!(name, "te" | "trailer" | "proxy-authorization" | "proxy-authenticate")
             || is_listed()
     };
-    for name in headers.keys().filter(is_of_hop).cloned().collect::<Vec<_>>() {
+    for name in headers.keys().filter(is_hop_by_hop).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
 }
@@ -140,7 +134,7 @@ fn version(minor: Option<u8>) -> Version {
 }
 
 fn headers(fields: &[Header<'_>]) -> Result<HeaderMap, Malformed> {
-    // With room for what a site adds.
+    // The spare capacity is for the fields that a site adds.
     let mut headers = HeaderMap::with_capacity(fields.len() + 5);
     for Header { name, value } in fields {
         let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| INVALID)?;
@@ -149,7 +143,7 @@ fn headers(fields: &[Header<'_>]) -> Result<HeaderMap, Malformed> {
     Ok(headers)
 }
 
-/// Names go out capitalised, since some old programs know no other spelling.
+/// Field names are capitalised, since some old programs know no other spelling.
 pub fn encode_fields(headers: &HeaderMap, out: &mut Vec<u8>) {
     for (name, value) in headers {
         let start = out.len();

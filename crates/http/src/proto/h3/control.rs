@@ -1,4 +1,5 @@
-//! The unidirectional streams: the control stream, and QPACK's two, which have nothing to say.
+//! The unidirectional streams: the control stream, and QPACK's encoder and decoder streams, which
+//! are only validated, since there is no dynamic table.
 
 use std::collections::HashSet;
 
@@ -15,22 +16,22 @@ const DECODER: u64 = 3;
 const MAX_FIELD_SECTION_SIZE: u64 = 6;
 const ENABLE_CONNECT_PROTOCOL: u64 = 8;
 const H3_DATAGRAM: u64 = 0x33;
-const MAX_FRAME: u64 = 4 << 10;
+const MAX_CONTROL_FRAME: u64 = 4 << 10;
 
-/// What all of the peer's unidirectional streams have said so far.
+/// Reads all of the peer's unidirectional streams.
 #[derive(Debug)]
 pub struct ControlReader {
-    /// This end's.
-    side: Side,
+    local_side: Side,
+    /// Whether the peer has opened a stream of each type.
     opened: [bool; 4],
     frames: TlvDecoder,
     has_settings: bool,
     goaway: u64,
-    /// An integer on the decoder stream goes on in its next byte.
+    /// An integer on the decoder stream continues in the next byte.
     is_inside_integer: bool,
 }
 
-/// One of those streams.
+/// The type of one unidirectional stream, once its first bytes have arrived.
 #[derive(Debug, Default)]
 pub struct UniStream {
     varint: VarIntDecoder,
@@ -40,7 +41,7 @@ pub struct UniStream {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ControlEvent {
     Settings(Settings),
-    /// No more requests are to be made.
+    /// The peer takes no more requests.
     GoAway,
     Priority {
         stream: u64,
@@ -54,7 +55,7 @@ pub struct Settings {
     pub has_extended_connect: bool,
 }
 
-/// The start of this end's control stream.
+/// Returns the start of the local control stream: its type, and the SETTINGS frame.
 pub fn preface(side: Side) -> Bytes {
     encoded(|out| {
         out.varint(CONTROL).frame(SETTINGS, 0, |out| {
@@ -69,7 +70,7 @@ pub fn preface(side: Side) -> Bytes {
     })
 }
 
-/// Says that requests from `stream` on will not be served.
+/// Returns a GOAWAY frame, which says that requests from `stream` on will not be served.
 pub fn goaway(stream: u64) -> Bytes {
     encoded(|out| out.frame(GOAWAY, 0, |out| _ = out.varint(stream)))
 }
@@ -88,9 +89,9 @@ impl UniStream {
 }
 
 impl ControlReader {
-    pub fn new(side: Side) -> Self {
+    pub fn new(local_side: Side) -> Self {
         Self {
-            side,
+            local_side,
             opened: [false; 4],
             frames: TlvDecoder::default(),
             has_settings: false,
@@ -99,7 +100,7 @@ impl ControlReader {
         }
     }
 
-    /// Takes the next bytes of `stream`. Those of an unknown type of stream are discarded.
+    /// Takes the next bytes of `stream`. A stream of an unknown type is discarded.
     pub fn read(
         &mut self,
         stream: &mut UniStream,
@@ -116,14 +117,14 @@ impl ControlReader {
                     out.extend(self.parse_frame(kind, WireReader(body))?);
                 }
             }
-            // All that it may say is to set the capacity to zero.
+            // The only valid instruction sets the capacity of the dynamic table to zero.
             Some(ENCODER) if input.iter().any(|&byte| byte != 0x20) => {
                 return Err(Http3Error::connection(
                     Http3Code::QPACK_ENCODER_STREAM_ERROR,
                     "it used a dynamic table, and has none",
                 ));
             }
-            // All that it may say is that it has cancelled a stream.
+            // The only valid instruction is Stream Cancellation.
             Some(DECODER) => {
                 for byte in input {
                     self.is_inside_integer = match byte {
@@ -145,7 +146,7 @@ impl ControlReader {
 
     fn open(&mut self, kind: u64) -> Result<(), Http3Error> {
         match kind {
-            PUSH if self.side == Side::Client => Err(Http3Error::NO_PUSH),
+            PUSH if self.local_side == Side::Client => Err(Http3Error::NO_PUSH),
             ..=DECODER
                 if kind == PUSH || std::mem::replace(&mut self.opened[kind as usize], true) =>
             {
@@ -169,13 +170,15 @@ impl ControlReader {
                     ));
                 }
                 GOAWAY | CANCEL_PUSH => true,
-                MAX_PUSH_ID | PRIORITY_UPDATE | PUSH_PRIORITY_UPDATE => self.side == Side::Server,
+                MAX_PUSH_ID | PRIORITY_UPDATE | PUSH_PRIORITY_UPDATE => {
+                    self.local_side == Side::Server
+                }
                 _ if is_known_frame(kind) => false,
                 _ => return Ok(TlvAction::Skip),
             };
             match length {
                 _ if !is_expected => Err(Http3Error::UNEXPECTED),
-                ..=MAX_FRAME => Ok(TlvAction::Buffer),
+                ..=MAX_CONTROL_FRAME => Ok(TlvAction::Buffer),
                 _ => Err(Http3Error::connection(
                     Http3Code::EXCESSIVE_LOAD,
                     "a control frame is over 4 KiB",
@@ -198,7 +201,7 @@ impl ControlReader {
                 Ok(Some(ControlEvent::Priority { stream: id, urgency: urgency(&body.0) }))
             }
             GOAWAY | MAX_PUSH_ID | CANCEL_PUSH if !body.0.is_empty() => Err(Http3Error::BAD_FRAME),
-            GOAWAY if id <= self.goaway && (id % 4 == 0 || self.side == Side::Server) => {
+            GOAWAY if id <= self.goaway && (id % 4 == 0 || self.local_side == Side::Server) => {
                 self.goaway = id;
                 Ok(Some(ControlEvent::GoAway))
             }
@@ -216,9 +219,8 @@ fn parse_settings(mut body: WireReader) -> Result<Settings, Http3Error> {
     let mut settings = Settings::default();
     let mut seen = HashSet::new();
     while !body.0.is_empty() {
-        let (Ok(id), Ok(value)) = (body.varint(), body.varint()) else {
-            return Err(Http3Error::BAD_FRAME);
-        };
+        let id = body.varint().map_err(|_| Http3Error::BAD_FRAME)?;
+        let value = body.varint().map_err(|_| Http3Error::BAD_FRAME)?;
         let is_new = seen.insert(id);
         match (id, value) {
             (H3_DATAGRAM, 0 | 1) if is_new => settings.has_datagrams = value == 1,
@@ -245,23 +247,15 @@ mod tests {
     fn a_control_stream_may_come_a_byte_at_a_time() {
         let mut control = ControlReader::new(Side::Client);
         let mut stream = UniStream::default();
-        let mut notices = Vec::new();
+        let mut events = Vec::new();
         for byte in [preface(Side::Server), Bytes::from_static(b"\x21\x02hi"), goaway(400)].concat()
         {
-            control.read(&mut stream, vec![byte].into(), &mut notices).unwrap();
+            control.read(&mut stream, vec![byte].into(), &mut events).unwrap();
         }
+        let settings = Settings { has_datagrams: true, has_extended_connect: true };
+        assert_eq!(events, [ControlEvent::Settings(settings), ControlEvent::GoAway]);
         assert_eq!(
-            notices,
-            [
-                ControlEvent::Settings(Settings {
-                    has_datagrams: true,
-                    has_extended_connect: true
-                }),
-                ControlEvent::GoAway
-            ]
-        );
-        assert_eq!(
-            control.read(&mut stream, goaway(404), &mut notices).unwrap_err().code,
+            control.read(&mut stream, goaway(404), &mut events).unwrap_err().code,
             Http3Code::ID_ERROR
         );
         assert_eq!(stream.on_eof().unwrap_err().code, Http3Code::CLOSED_CRITICAL_STREAM);

@@ -1,18 +1,19 @@
-//! Between a field section and the head of a request or a response (RFC 9114 §4.2 to §4.4).
+//! Converts between a field section and the head of a message (RFC 9114 §4.2 to §4.4).
 
 use bytes::Bytes;
 use farspan_model::codec::encoded;
 use http::header::{HOST, HeaderName, TE};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
 
-use super::{HEADERS, Http3Code, Http3Error, qpack};
+use super::qpack::{self, Field};
+use super::{HEADERS, Http3Code, Http3Error};
 use crate::proto::h1::CONNECTION_HEADERS;
 use crate::proto::masque::ExtendedConnect;
 
 /// RFC 9218 §4.1.
 const DEFAULT_URGENCY: u8 = 3;
 
-/// A whole HEADERS frame, for a CONNECT.
+/// Returns the HEADERS frame of a CONNECT request.
 pub fn encode_request(request: &Request<()>) -> Bytes {
     let uri = request.uri();
     let mut pseudo = vec![(":method", request.method().as_str())];
@@ -32,7 +33,7 @@ pub fn encode_trailers(trailers: &HeaderMap) -> Bytes {
     headers_frame(&[], trailers)
 }
 
-/// The urgency in the value of a `Priority` field, from 0, the highest, to 7.
+/// Returns the urgency in the value of a `Priority` field, from 0, the highest, to 7.
 pub fn urgency(value: &[u8]) -> u8 {
     let mut urgencies =
         value.split(|&byte| byte == b',').filter_map(|member| match *member.trim_ascii() {
@@ -59,16 +60,18 @@ pub(super) fn decode_request(section: Bytes) -> Result<Request<()>, Http3Error> 
         (true, Some(_), Some(scheme), authority, Some(path))
         | (false, None, Some(scheme), authority, Some(path)) => {
             let authority = authority.or(host).filter(|_| !path.is_empty());
-            authority.and_then(|it| {
-                Uri::builder().scheme(&*scheme).authority(it).path_and_query(&*path).build().ok()
+            authority.and_then(|authority| {
+                let uri = Uri::builder().scheme(&*scheme).authority(authority);
+                uri.path_and_query(&*path).build().ok()
             })
         }
         _ => None,
     };
     let mut request = Request::new(());
     *request.uri_mut() = uri.ok_or(malformed("its pseudo-headers do not suit its method"))?;
-    (*request.method_mut(), *request.version_mut(), *request.headers_mut()) =
-        (method, Version::HTTP_3, headers);
+    *request.method_mut() = method;
+    *request.version_mut() = Version::HTTP_3;
+    *request.headers_mut() = headers;
     if let Some(protocol) = protocol {
         request.extensions_mut().insert(ExtendedConnect(String::from_utf8_lossy(&protocol).into()));
     }
@@ -79,20 +82,21 @@ pub(super) fn decode_response(section: Bytes) -> Result<Response<()>, Http3Error
     let ([status], headers) = decode_fields(section, [":status"])?;
     let mut response = Response::new(());
     *response.status_mut() = status
-        .and_then(|it| StatusCode::from_bytes(&it).ok())
+        .and_then(|status| StatusCode::from_bytes(&status).ok())
         .ok_or(malformed("it has no valid status"))?;
-    (*response.version_mut(), *response.headers_mut()) = (Version::HTTP_3, headers);
+    *response.version_mut() = Version::HTTP_3;
+    *response.headers_mut() = headers;
     Ok(response)
 }
 
-/// The values of the pseudo-headers in `names`, and the other fields.
+/// Returns the values of the pseudo-headers in `names`, and the other fields.
 pub(super) fn decode_fields<const N: usize>(
     section: Bytes,
     names: [&str; N],
 ) -> Result<([Option<Bytes>; N], HeaderMap), Http3Error> {
     let mut pseudo = [const { None }; N];
     let mut headers = HeaderMap::new();
-    for [name, value] in qpack::decode(section)? {
+    for Field { name, value } in qpack::decode(section)? {
         if let Some(index) = names.iter().position(|known| known.as_bytes() == name) {
             if !headers.is_empty() || pseudo[index].replace(value).is_some() {
                 return Err(malformed("a pseudo-header is repeated or late"));

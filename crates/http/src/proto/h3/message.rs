@@ -14,15 +14,15 @@ const WRONG_LENGTH: Http3Error = malformed("its body is not as long as its conte
 /// Reads a request on a server, and the response to a CONNECT on a client.
 #[derive(Debug)]
 pub struct MessageReader {
-    side: Side,
+    local_side: Side,
     frames: TlvDecoder,
-    phase: MessagePhase,
-    /// Of a body whose length was given.
+    phase: Phase,
+    /// The bytes of the body that are still to come, if the head gave a `content-length`.
     remaining: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum MessagePhase {
+enum Phase {
     Head,
     Body,
     Tunnel,
@@ -37,47 +37,46 @@ pub enum MessagePart {
 }
 
 impl MessageReader {
-    /// `side` is this end's.
-    pub fn new(side: Side) -> Self {
-        Self { side, frames: TlvDecoder::default(), phase: MessagePhase::Head, remaining: None }
+    pub fn new(local_side: Side) -> Self {
+        Self { local_side, frames: TlvDecoder::default(), phase: Phase::Head, remaining: None }
     }
 
-    /// Nothing means that `input` is used up. Interim responses and trailers are passed over.
+    /// Returns `None` once `input` is used up. Interim responses and trailers are skipped.
     pub fn next(&mut self, input: &mut Bytes) -> Result<Option<MessagePart>, Http3Error> {
         loop {
             let frame = self.frames.next(input, |kind, length| match (kind, self.phase) {
-                (DATA, MessagePhase::Body | MessagePhase::Tunnel) => Ok(TlvAction::Stream),
-                (HEADERS, MessagePhase::Head | MessagePhase::Body) if length > MAX_HEAD as u64 => {
+                (DATA, Phase::Body | Phase::Tunnel) => Ok(TlvAction::Stream),
+                (HEADERS, Phase::Head | Phase::Body) if length > MAX_HEAD as u64 => {
                     Err(Http3Error::HEAD_TOO_LARGE)
                 }
-                (HEADERS, MessagePhase::Head | MessagePhase::Body) => Ok(TlvAction::Buffer),
-                (PUSH_PROMISE, _) if self.side == Side::Client => Err(Http3Error::NO_PUSH),
+                (HEADERS, Phase::Head | Phase::Body) => Ok(TlvAction::Buffer),
+                (PUSH_PROMISE, _) if self.local_side == Side::Client => Err(Http3Error::NO_PUSH),
                 _ if is_known_frame(kind) => Err(Http3Error::UNEXPECTED),
                 _ => Ok(TlvAction::Skip),
             });
             match frame? {
                 None => return Ok(None),
                 Some((DATA, data)) => {
-                    self.remaining = self
-                        .remaining
-                        .map(|left| left.checked_sub(data.len() as u64).ok_or(WRONG_LENGTH))
-                        .transpose()?;
+                    if let Some(remaining) = &mut self.remaining {
+                        *remaining =
+                            remaining.checked_sub(data.len() as u64).ok_or(WRONG_LENGTH)?;
+                    }
                     return Ok(Some(MessagePart::Data(data)));
                 }
-                Some((_, trailers)) if self.phase == MessagePhase::Body => {
-                    self.phase =
-                        head::decode_fields(trailers, []).map(|_| MessagePhase::AfterTrailers)?
+                Some((_, trailers)) if self.phase == Phase::Body => {
+                    head::decode_fields(trailers, [])?;
+                    self.phase = Phase::AfterTrailers;
                 }
-                Some((_, section)) if self.side == Side::Server => {
+                Some((_, section)) if self.local_side == Side::Server => {
                     return self.request(section).map(Some);
                 }
                 Some((_, section)) => {
                     let response = head::decode_response(section)?;
                     if !response.status().is_informational() {
                         self.phase = if response.status().is_success() {
-                            MessagePhase::Tunnel
+                            Phase::Tunnel
                         } else {
-                            MessagePhase::Body
+                            Phase::Body
                         };
                         return Ok(Some(MessagePart::Response(response.into())));
                     }
@@ -90,7 +89,7 @@ impl MessageReader {
     pub fn on_eof(&self) -> Result<(), Http3Error> {
         match (self.phase, self.remaining) {
             _ if !self.frames.at_boundary() => Err(Http3Error::BAD_FRAME),
-            (MessagePhase::Head, _) => {
+            (Phase::Head, _) => {
                 Err(Http3Error::stream(Http3Code::REQUEST_INCOMPLETE, "it ended before its head"))
             }
             (_, Some(1..)) => Err(WRONG_LENGTH),
@@ -100,13 +99,13 @@ impl MessageReader {
 
     fn request(&mut self, section: Bytes) -> Result<MessagePart, Http3Error> {
         let request = head::decode_request(section)?;
-        (self.phase, self.remaining) = match *request.method() {
-            Method::CONNECT => (MessagePhase::Tunnel, None),
-            _ => (
-                MessagePhase::Body,
-                BodyFraming::content_length(request.headers()).map_err(|_| WRONG_LENGTH)?,
-            ),
-        };
+        if request.method() == Method::CONNECT {
+            self.phase = Phase::Tunnel;
+        } else {
+            self.remaining =
+                BodyFraming::content_length(request.headers()).map_err(|_| WRONG_LENGTH)?;
+            self.phase = Phase::Body;
+        }
         Ok(MessagePart::Request(request.into()))
     }
 }
@@ -133,14 +132,10 @@ mod tests {
                 let mut piece = Bytes::copy_from_slice(piece);
                 while let Some(item) = reader.next(&mut piece).unwrap() {
                     match item {
-                        MessagePart::Request(it) => seen.extend(
-                            format!(
-                                "{} {} ",
-                                it.uri(),
-                                urgency(it.headers()["priority"].as_bytes())
-                            )
-                            .bytes(),
-                        ),
+                        MessagePart::Request(request) => {
+                            let urgency = urgency(request.headers()["priority"].as_bytes());
+                            seen.extend(format!("{} {urgency} ", request.uri()).bytes());
+                        }
                         MessagePart::Data(data) => seen.extend(data),
                         MessagePart::Response(_) => panic!(),
                     }

@@ -1,5 +1,5 @@
 //! HTTP/3 (RFC 9114) with extended CONNECT (RFC 9220), datagrams (RFC 9297) and priorities
-//! (RFC 9218). It never pushes.
+//! (RFC 9218). Server push is neither sent nor accepted.
 
 mod control;
 mod head;
@@ -29,7 +29,7 @@ pub enum Side {
     Server,
 }
 
-/// What a stream is reset or a connection closed with.
+/// The error code that resets a stream or closes a connection (RFC 9114 §8.1).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Http3Code(pub u64);
 
@@ -55,12 +55,12 @@ impl Http3Code {
     pub const QPACK_DECODER_STREAM_ERROR: Self = Self(0x202);
 }
 
-/// What the peer did wrong.
+/// A protocol violation by the peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Http3Error {
     pub code: Http3Code,
     pub reason: &'static str,
-    /// It ends the connection, and not just its stream.
+    /// Whether this is a connection error, as opposed to a stream error.
     pub is_fatal: bool,
 }
 
@@ -83,7 +83,7 @@ impl Http3Error {
     }
 }
 
-/// What precedes `length` bytes of a body.
+/// Returns the header of a DATA frame of `length` bytes.
 pub fn data_header(length: usize) -> Bytes {
     encoded(|out| _ = out.varint(DATA).varint(length as u64))
 }
@@ -93,12 +93,12 @@ pub fn encode_datagram(stream: u64, payload: &[u8], out: &mut Vec<u8>) {
     WireWriter(out).varint(stream / 4).varint(0).array(payload);
 }
 
-/// What [`encode_datagram`] adds.
+/// The bytes that [`encode_datagram`] adds to a payload.
 pub fn datagram_overhead(stream: u64) -> usize {
     farspan_model::codec::varint_len(stream / 4) + 1
 }
 
-/// The stream that a QUIC datagram is for, and the HTTP datagram in it.
+/// Returns the ID of the stream that a QUIC datagram belongs to, and the HTTP datagram in it.
 pub fn decode_datagram(datagram: Bytes) -> Result<(u64, Bytes), Http3Error> {
     let mut fields = WireReader(datagram);
     match fields.varint() {
@@ -107,7 +107,7 @@ pub fn decode_datagram(datagram: Bytes) -> Result<(u64, Bytes), Http3Error> {
     }
 }
 
-/// Whether a frame is of a type that HTTP/3 has, or has reserved because HTTP/2 has it.
+/// Whether HTTP/3 defines this frame type, or reserves it because HTTP/2 uses it.
 fn is_known_frame(kind: u64) -> bool {
     matches!(kind, 0..=9 | MAX_PUSH_ID | PRIORITY_UPDATE | PUSH_PRIORITY_UPDATE)
 }

@@ -1,7 +1,9 @@
 //! The Internet checksum. It is the same in either byte order, and can be summed in wider words
-//! and folded once (RFC 1071 §2), which lets the compiler use vectors.
+//! and folded once (RFC 1071 §2), which lets the compiler vectorise the loop.
 
-/// The sums of pieces add up if each starts at an even offset.
+use super::header::{put, v4};
+
+/// The sums of several slices can be added if each starts at an even offset of the packet.
 pub fn sum(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks();
     let mut last = [0; 4];
@@ -17,12 +19,17 @@ pub fn fold(mut sum: u64) -> [u8; 2] {
     (sum as u16).to_ne_bytes()
 }
 
-/// What goes into the field.
+/// Returns the value of the checksum field.
 pub fn finish(sum: u64) -> [u8; 2] {
     fold(sum).map(|byte| !byte)
 }
 
-/// For a sum that includes the field.
+/// Checks a sum that includes the checksum field.
 pub fn is_valid(sum: u64) -> bool {
     fold(sum) == [0xff; 2]
+}
+
+pub fn update_v4_header(header: &mut [u8]) {
+    put(header, v4::CHECKSUM, [0; 2]);
+    put(header, v4::CHECKSUM, finish(sum(header)));
 }

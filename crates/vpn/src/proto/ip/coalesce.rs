@@ -1,129 +1,115 @@
-//! The way back: neighbours of one TCP or UDP flow go to a TUN device as one packet, which crosses
-//! the kernel's stack once. Only the headers are copied, and no packet overtakes another.
+//! Coalescing (GRO): consecutive packets of one TCP or UDP flow go to a TUN device as one packet,
+//! which crosses the kernel's stack once. Only the headers are copied, and the order is kept.
 
 use std::io::IoSlice;
+use std::ops::Range;
 
-use super::segment::{PSH, VirtioNetHeader};
-use super::{
-    DONT_FRAGMENT, IpPacket, TCP, UDP, V4_HEADER, V6_HEADER, checksum, read_array, read_u16,
-};
+use super::header::{read_array, read_u16, tcp, udp, v4, v6};
+use super::segment::VirtioNetHeader;
+use super::{IpPacket, TCP, UDP};
 
 /// The kernel's `UDP_MAX_SEGMENTS`.
 const MAX_SEGMENTS: usize = 64;
-/// IPv6, and TCP with all its options.
-const MAX_HEADERS: usize = V6_HEADER + 60;
-const ACK: u8 = 0x10;
+/// An IPv6 header and a TCP header with all its options.
+const MAX_HEADER_LEN: usize = v6::HEADER_LEN + 60;
 
-/// What a device takes merged.
+/// The protocols for which a device accepts coalesced packets.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct GroSupport {
     pub tcp: bool,
     pub udp: bool,
 }
 
-/// Calls `write` with the pieces of each frame, and the packets that it stands for.
+/// Calls `write` with the slices of each frame for the device, and the packets that the frame holds.
 pub fn coalesce(
     mut packets: &[IpPacket<'_>],
-    merging: GroSupport,
+    gro: GroSupport,
     mut write: impl FnMut(&[IoSlice<'_>], &[IpPacket<'_>]),
 ) {
     while let Some(first) = packets.first() {
-        let headers = mergeable(first, merging);
-        let run = packets;
-        let run = &run[..headers.map_or(1, |headers| run_length(run, headers))];
-        packets = &packets[run.len()..];
-        let (Some(headers), [_, .., last]) = (headers, run) else {
+        let header_len = coalescible_header_len(first, gro);
+        let (run, rest) = packets.split_at(header_len.map_or(1, |len| run_len(packets, len, gro)));
+        packets = rest;
+        let (Some(header_len), [_, .., last]) = (header_len, run) else {
             write(&[&VirtioNetHeader::default().0, first.bytes].map(IoSlice::new), run);
             continue;
         };
-        let mut merged = [0; MAX_HEADERS];
-        let merged = &mut merged[..headers];
-        let offload = VirtioNetHeader::for_gso(first, headers);
-        merged.copy_from_slice(&first.bytes[..headers]);
+        let payloads = run.iter().map(|packet| &packet.bytes[header_len..]);
+        let headers = &mut [0; MAX_HEADER_LEN][..header_len];
+        headers.copy_from_slice(&first.bytes[..header_len]);
         if first.protocol == TCP {
-            merged[first.l4_offset + 13] = tcp_flags(last);
+            headers[first.l4_offset + tcp::FLAGS] = last.l4()[tcp::FLAGS];
         }
-        first.set_length(
-            merged,
-            headers + run.iter().map(|it| it.bytes.len() - headers).sum::<usize>(),
-        );
-        let mut pieces = [IoSlice::new(&[]); 2 + MAX_SEGMENTS];
-        let all =
-            [&offload.0[..], merged].into_iter().chain(run.iter().map(|it| &it.bytes[headers..]));
-        pieces.iter_mut().zip(all).for_each(|(slot, piece)| *slot = IoSlice::new(piece));
-        write(&pieces[..2 + run.len()], run);
+        first.set_length(headers, header_len + payloads.clone().map(<[u8]>::len).sum::<usize>());
+        let virtio = VirtioNetHeader::for_gso(first, header_len);
+        let parts = [&virtio.0[..], headers].into_iter().chain(payloads);
+        let mut slices = [IoSlice::new(&[]); 2 + MAX_SEGMENTS];
+        slices.iter_mut().zip(parts).for_each(|(slice, part)| *slice = IoSlice::new(part));
+        write(&slices[..2 + run.len()], run);
     }
 }
 
-/// Where its payload starts, if it has one and could be part of a run.
-fn mergeable(packet: &IpPacket<'_>, merging: GroSupport) -> Option<usize> {
-    let headers = packet.payload_start().filter(|&headers| headers < packet.bytes.len())?;
-    let is_plain = match packet.protocol {
-        TCP => merging.tcp && tcp_flags(packet) & !PSH == ACK,
-        UDP => {
-            merging.udp
-                && read_u16(packet.bytes, packet.l4_offset + 6) != 0
-                && usize::from(read_u16(packet.bytes, packet.l4_offset + 4))
-                    == packet.bytes.len() - packet.l4_offset
+/// Returns the length of the packet's headers, if the packet could be part of a run.
+fn coalescible_header_len(packet: &IpPacket<'_>, gro: GroSupport) -> Option<usize> {
+    let header_len = packet.payload_offset()?;
+    let l4 = packet.l4();
+    let is_plain_data = match packet.protocol {
+        TCP => gro.tcp && l4[tcp::FLAGS] & !tcp::PSH == tcp::ACK,
+        _ => {
+            let has_checksum = read_u16(l4, udp::CHECKSUM) != 0;
+            gro.udp && has_checksum && usize::from(read_u16(l4, udp::LENGTH)) == l4.len()
         }
-        _ => false,
     };
-    (is_plain && packet.l4_offset == if packet.is_v4() { V4_HEADER } else { V6_HEADER })
-        .then_some(headers)
+    let bare_ip_header_len = if packet.is_v4() { v4::HEADER_LEN } else { v6::HEADER_LEN };
+    (is_plain_data && packet.l4_offset == bare_ip_header_len).then_some(header_len)
 }
 
-fn run_length(packets: &[IpPacket<'_>], headers: usize) -> usize {
+/// Counts the packets at the start of `packets` that can go as one.
+fn run_len(packets: &[IpPacket<'_>], header_len: usize, gro: GroSupport) -> usize {
     let first = &packets[0];
-    let mut total = packets[0].bytes.len();
+    let mut total = first.bytes.len();
     let mut count = 1;
     while let Some(next) = packets.get(count).filter(|_| count < MAX_SEGMENTS)
-        && mergeable(next, GroSupport { tcp: true, udp: true }) == Some(headers)
+        && coalescible_header_len(next, gro) == Some(header_len)
         && packets[count - 1].bytes.len() == first.bytes.len()
         && next.bytes.len() <= first.bytes.len()
-        && total + next.bytes.len() - headers <= u16::MAX.into()
-        && follows(&packets[count - 1], next, headers)
-        // The kernel takes a merged packet's checksum on trust.
-        && (count > 1 || has_valid_checksum(first))
-        && has_valid_checksum(next)
+        && total + next.bytes.len() - header_len <= u16::MAX.into()
+        && is_next_segment(&packets[count - 1], next, header_len)
+        // The kernel does not verify the checksum of a coalesced packet.
+        && (count > 1 || first.has_valid_l4_checksum())
+        && next.has_valid_l4_checksum()
     {
-        (total, count) = (total + next.bytes.len() - headers, count + 1);
+        total += next.bytes.len() - header_len;
+        count += 1;
     }
     count
 }
 
-/// Whether segmenting would make `next` after `last`.
-fn follows(last: &IpPacket<'_>, next: &IpPacket<'_>, headers: usize) -> bool {
-    let a = last.bytes;
-    let b = next.bytes;
-    let start = last.l4_offset;
-    let same = |from: usize, to: usize| a[from..to] == b[from..to];
-    let has_same_ip = match last.is_v4() {
-        // The ID of a packet that is never fragmented means nothing (RFC 6864 §4.1).
-        true => {
-            same(0, 2)
-                && same(6, 10)
-                && same(12, start)
-                && (read_u16(a, 6) & DONT_FRAGMENT != 0
-                    || read_u16(a, 4).wrapping_add(1) == read_u16(b, 4))
-        }
-        false => same(0, 4) && same(6, start),
+/// Whether segmentation would produce `next` right after `last`.
+fn is_next_segment(last: &IpPacket<'_>, next: &IpPacket<'_>, header_len: usize) -> bool {
+    let l4 = last.l4_offset;
+    let same = |range: Range<usize>| last.bytes[range.clone()] == next.bytes[range];
+    let same_l4 = |range: Range<usize>| same(l4 + range.start..l4 + range.end);
+    let id = |packet: &IpPacket<'_>| read_u16(packet.bytes, v4::ID);
+    let sequence =
+        |packet: &IpPacket<'_>| u32::from_be_bytes(read_array(packet.l4(), tcp::SEQUENCE));
+    let has_same_ip_header = if last.is_v4() {
+        same(0..v4::TOTAL_LENGTH)
+            && same(v4::FLAGS..v4::CHECKSUM)
+            && same(v4::SOURCE..l4)
+            // The ID of a packet that is never fragmented means nothing (RFC 6864 §4.1).
+            && (!last.may_be_fragmented() || id(last).wrapping_add(1) == id(next))
+    } else {
+        same(0..v6::PAYLOAD_LENGTH) && same(v6::NEXT_HEADER..l4)
     };
-    let sequence = |bytes| u32::from_be_bytes(read_array(bytes, start + 4));
-    has_same_ip
-        && same(start, start + 4)
+    let ports = 0..4;
+    has_same_ip_header
+        && same_l4(ports)
         && (last.protocol == UDP
-            || tcp_flags(last) == ACK
-                && sequence(a).wrapping_add((a.len() - headers) as u32) == sequence(b)
-                && same(start + 8, start + 13)
-                && same(start + 14, start + 16)
-                && same(start + 18, headers))
-}
-
-fn tcp_flags(tcp: &IpPacket<'_>) -> u8 {
-    tcp.bytes[tcp.l4_offset + 13]
-}
-
-pub(super) fn has_valid_checksum(packet: &IpPacket<'_>) -> bool {
-    let covered = &packet.bytes[packet.l4_offset..];
-    checksum::is_valid(packet.pseudo_header_sum(covered.len()) + checksum::sum(covered))
+            || last.l4()[tcp::FLAGS] == tcp::ACK
+                && sequence(last).wrapping_add((last.bytes.len() - header_len) as u32)
+                    == sequence(next)
+                && same_l4(tcp::ACKNOWLEDGMENT..tcp::FLAGS)
+                && same_l4(tcp::WINDOW..tcp::CHECKSUM)
+                && same(l4 + tcp::URGENT_POINTER..header_len))
 }
