@@ -4,7 +4,6 @@
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use farspan_config::{Config, ConfigError};
 use farspan_sandbox::SystemUser;
-use rustix::fs::{Mode, OFlags};
-use rustix::process::umask;
+use farspan_sys::file::{O_NOFOLLOW, descriptor_path};
+use farspan_sys::process::{is_root, with_umask};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep};
 use tracing::info;
@@ -211,7 +210,7 @@ fn check_owner(folder: &Path) -> Result<()> {
     // Root's own node may have started in another user's empty folder, such as a new volume.
     let is_roots = folder.join(NODE_LOCK).symlink_metadata().is_ok_and(|lock| lock.uid() == 0);
     let is_used = fs::read_dir(folder)?.flatten().any(|entry| entry.file_name() != COMMANDS_LOCK);
-    if rustix::process::geteuid().is_root() && owner != 0 && is_used && !is_roots {
+    if is_root() && owner != 0 && is_used && !is_roots {
         Err(ConfigError::new(format!(
             "the state folder {} belongs to the user with ID {owner}; run this as that user, or name them as `user` in [node]",
             folder.display()
@@ -233,9 +232,7 @@ impl ControlSocket {
             lock.lock_shared()?;
             let (_folder, socket) = short_path(folder, name)?;
             // The sandbox has no `chmod`, since Landlock cannot limit that.
-            let mask = umask(Mode::from_raw_mode(0o177));
-            let listener = UnixListener::bind(&socket);
-            umask(mask);
+            let listener = with_umask(0o177, || UnixListener::bind(&socket));
             io::Result::Ok(Self { listener: listener?, path: folder.join(name), _lock: lock })
         });
         listen(&name)
@@ -320,13 +317,12 @@ fn socket_name(pid: u32) -> String {
 }
 
 fn open_lock(folder: &Path, name: &str) -> io::Result<File> {
-    let no_link = OFlags::NOFOLLOW.bits() as _;
     File::options()
         .create(true)
         .read(true)
         .append(true)
         .mode(0o600)
-        .custom_flags(no_link)
+        .custom_flags(O_NOFOLLOW)
         .open(folder.join(name))
 }
 
@@ -335,10 +331,7 @@ fn open_lock(folder: &Path, name: &str) -> io::Result<File> {
 fn short_path(folder: &Path, name: &str) -> io::Result<(File, PathBuf)> {
     let open = File::open(folder)?;
     let direct = folder.join(name);
-    let path = if direct.as_os_str().len() < 108 {
-        direct
-    } else {
-        format!("/proc/self/fd/{}/{name}", open.as_raw_fd()).into()
-    };
+    let path =
+        if direct.as_os_str().len() < 108 { direct } else { descriptor_path(&open).join(name) };
     Ok((open, path))
 }

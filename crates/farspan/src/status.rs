@@ -232,11 +232,10 @@ impl ServiceStatus {
 
 impl FlowCounts {
     fn of(tally: &FlowStats) -> Self {
-        let [bytes_up, bytes_down] = tally.bytes;
         Self {
             flows: tally.open,
-            bytes_up,
-            bytes_down,
+            bytes_up: tally.bytes_up,
+            bytes_down: tally.bytes_down,
             ended: nonzero(&tally.ended),
             dropped: nonzero(&tally.dropped),
             would_refuse: tally.would_refuse,

@@ -66,7 +66,8 @@ pub struct FlowStats {
     pub ended: Vec<(CloseCode, u64)>,
     pub dropped: Vec<(DropCause, u64)>,
     /// Up and down, with what open flows have carried so far.
-    pub bytes: [u64; 2],
+    pub bytes_up: u64,
+    pub bytes_down: u64,
     /// Flows that rules which only watch would have refused.
     pub would_refuse: u64,
     /// The latest fault, unless a flow that reached its target has ended since.
@@ -236,13 +237,15 @@ impl ServiceState {
             open: open.len() as u64,
             ended: CloseCode::ALL.iter().copied().zip(books.ended).collect(),
             dropped: DropCause::ALL.iter().copied().zip(dropped).collect(),
-            bytes: books.bytes,
+            bytes_up: books.bytes[0],
+            bytes_down: books.bytes[1],
             would_refuse: books.would_refuse,
             fault: books.last_fault.clone(),
         };
         drop(books);
         for record in open.iter().map(|flow| flow.record()) {
-            tally.bytes = [tally.bytes[0] + record.bytes_up, tally.bytes[1] + record.bytes_down];
+            tally.bytes_up += record.bytes_up;
+            tally.bytes_down += record.bytes_down;
         }
         tally
     }

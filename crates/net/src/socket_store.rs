@@ -85,7 +85,7 @@ impl SocketStore {
     /// A depot that has the sockets of systemd's socket activation, if there are any.
     pub fn activated() -> io::Result<Self> {
         let mut depot = Self::default();
-        for socket in farspan_sys::process::activated_sockets()? {
+        for socket in farspan_sys::systemd::activated_sockets()? {
             if let Some(address) = local_address(&socket) {
                 listen::adopt(&socket, address)?;
                 depot.activated.push((address, socket));

@@ -1,17 +1,17 @@
 //! What a process gives up before it reads a stranger's first byte: its user, its capabilities,
 //! the file system and most system calls. None of it can be had back.
 
+mod broker;
 mod files;
-mod opener;
 mod syscalls;
 mod user;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-pub use opener::{
-    FileOpener, OpenRequest, RESOLVER_FILES, StateProxy, has_opener, metadata, open,
-    open_via_broker, set_opener, set_state_proxy, state_proxy,
+pub use broker::{
+    BrokerClient, OpenRequest, RESOLVER_FILES, StateProxy, has_broker, metadata, open,
+    open_via_broker, set_broker, set_state_proxy, state_proxy,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use farspan_mesh::trust::MeshCa;
 use farspan_sys::Errno;
-use rustix::fs::OFlags;
+use farspan_sys::file::{O_NOFOLLOW, O_NONBLOCK};
 
 /// The worker's only file at the top of the state folder that is not JSON.
 const QUIC_KEY: &str = "quic.key";
@@ -22,13 +22,13 @@ impl CaFiles {
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let is_identity = |name| MeshCa::READ_ONLY_FILES.contains(&name);
         let flags = if self.is_referenced(path) && !self.is_private(path) {
-            OFlags::NONBLOCK
+            O_NONBLOCK
         } else if self.name_of(path).is_some_and(|name| is_worker_file(name) || is_identity(name)) {
-            OFlags::NONBLOCK | OFlags::NOFOLLOW
+            O_NONBLOCK | O_NOFOLLOW
         } else {
             return Err(Errno::ACCESS.into());
         };
-        File::options().read(true).custom_flags(flags.bits() as _).open(path)
+        File::options().read(true).custom_flags(flags).open(path)
     }
 
     pub fn replace(&self, path: &Path, text: &str) -> io::Result<()> {

@@ -25,6 +25,7 @@ use farspan_mesh::proto::enrol::{EnrolReply, JoinRequest};
 use farspan_mesh::trust::{CaError, RemoteCa, RosterSnapshot};
 use farspan_model::NodeName;
 use farspan_sandbox::StateProxy;
+use farspan_sys::process::{OWN_EXECUTABLE, Received};
 use parking_lot::Mutex;
 use protocol::{CaCall, CaInit, read_line, write_line};
 use serde::Serialize;
@@ -65,8 +66,7 @@ impl CaProcess {
     /// `named` are files of the operator's that it opens on request. Fails if the CA's files are unusable.
     pub fn start(config: &Config, named: Vec<PathBuf>) -> Result<Arc<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
-        // This path leads to the running binary even after an installer has replaced its file.
-        let child = Command::new("/proc/self/exe")
+        let child = Command::new(OWN_EXECUTABLE)
             .arg0("farspan")
             .arg("authority")
             .stdin(OwnedFd::from(theirs))
@@ -115,8 +115,8 @@ impl CaProcess {
         write_line(&self.socket, message).map_err(ended)?;
         loop {
             match farspan_sys::process::receive(&self.socket, &mut [0]) {
-                Ok((0, _)) => return Err(io::Error::other(ENDED)),
-                Ok((_, descriptor)) => {
+                Ok(Received { length: 0, .. }) => return Err(io::Error::other(ENDED)),
+                Ok(Received { descriptor, .. }) => {
                     return Ok(CaResponse { outcome: read_line(&self.socket)?, descriptor });
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -13,7 +13,6 @@ use farspan_mesh::proto::enrol::JoinRequest;
 use farspan_mesh::trust::{CaError, MeshCa, NodeIdentity};
 use farspan_sandbox::{Sandbox, SystemUser};
 use farspan_sys::Errno;
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -49,7 +48,7 @@ impl CaServer {
         for kind in [SignalKind::terminate(), SignalKind::hangup(), SignalKind::user_defined2()] {
             drop(signal(kind)?);
         }
-        rustix::thread::set_name(c"farspan-ca")?;
+        farspan_sys::process::set_thread_name(c"farspan-ca")?;
         let state_dir = PathBuf::from(setup.state_dir);
         let sandbox = Sandbox {
             user: setup.user.as_deref().map(SystemUser::find).transpose()?,
@@ -59,7 +58,7 @@ impl CaServer {
         };
         sandbox.enter()?;
         // Other processes of the same user cannot read this one's memory.
-        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        farspan_sys::process::set_undumpable()?;
 
         let identity = NodeIdentity::load(&state_dir)?.context("identity.json has gone")?;
         let authority = MeshCa::load(&state_dir, &identity)?.context("ca.key has gone")?;

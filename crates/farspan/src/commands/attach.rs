@@ -116,7 +116,7 @@ async fn run(context: &CommandContext, service: String, options: &ServiceArgs) -
     } else if own.services[0].exits().next().is_none() {
         if let Ok(Config { node, .. }) = context.config() {
             (own.node.has_sandbox, own.node.user) =
-                (node.has_sandbox, node.user.filter(|_| rustix::process::geteuid().is_root()));
+                (node.has_sandbox, node.user.filter(|_| farspan_sys::process::is_root()));
         }
         let state_dir = context.state_dir();
         let sandbox = SandboxState::for_command(&own)?;

@@ -288,7 +288,7 @@ fn author() -> String {
     let user = ["SUDO_USER", "USER"].into_iter().find_map(|name| std::env::var(name).ok());
     format!(
         "{}@{}",
-        user.unwrap_or_else(|| rustix::process::getuid().as_raw().to_string()),
+        user.unwrap_or_else(|| farspan_sys::process::real_uid().to_string()),
         farspan_sys::host::hostname()
     )
 }

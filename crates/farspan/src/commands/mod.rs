@@ -47,7 +47,7 @@ impl CommandContext {
         Ok(match locate::explicit_file(flag) {
             Some(file) => Self { file: Some(file), is_explicit: true, log },
             None => {
-                let file = locate::find(rustix::process::geteuid().as_raw())?;
+                let file = locate::find(farspan_sys::process::effective_uid())?;
                 Self { file, is_explicit: false, log }
             }
         })

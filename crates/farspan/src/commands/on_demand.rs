@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use farspan_config::Config;
-use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
@@ -71,8 +70,8 @@ impl NodeLease {
         let Some((mut node, log)) = self.node.filter(|_| self.lock.try_lock().is_ok()) else {
             return;
         };
-        if let Some(pid) = node.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
-            let _ = rustix::process::kill_process(pid, Signal::INT);
+        if let Some(pid) = node.id() {
+            let _ = farspan_sys::process::interrupt(pid);
         }
         let _ = timeout(NODE_TIMEOUT, async { (node.wait().await, log.await) }).await;
     }
@@ -111,7 +110,7 @@ async fn start(context: &CommandContext, options: OnDemandArgs) -> Result<(Child
 /// Runs the node. It tells the command on standard output whether it has started.
 pub async fn serve(context: &CommandContext, options: OnDemandArgs) -> Result<()> {
     // Ctrl-C and a closed terminal are meant for the command alone.
-    rustix::process::setsid()?;
+    farspan_sys::process::start_session()?;
     let start = async {
         let mut config = context.config()?;
         if options.mesh_only {

@@ -211,7 +211,7 @@ fn enable(is_users: bool, is_running: bool) -> Result<()> {
         eprint(format_args!(
             "It starts at the next boot. A node is running now: if you have started it by hand, stop it, and run `{scope} start farspan`."
         ));
-    } else if !sd_notify::booted().unwrap_or(false) {
+    } else if !farspan_sys::systemd::is_booted() {
         eprint("It starts when systemd next boots this machine.");
     } else {
         run(&format!("{scope} start {NAME}"))?;

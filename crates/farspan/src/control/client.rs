@@ -47,8 +47,9 @@ pub async fn call_for_socket(
     let receive = stream.async_io(tokio::io::Interest::READABLE, || {
         farspan_sys::process::receive(&*stream, &mut [0])
     });
-    let (_, socket) = timeout(TIMEOUT, receive).await.context("the node gave no answer")??;
-    Ok(socket
+    let received = timeout(TIMEOUT, receive).await.context("the node gave no answer")??;
+    Ok(received
+        .descriptor
         .context("the running node could not take the flow; `farspan upgrade` may help")??
         .into())
 }

@@ -127,7 +127,7 @@ pub async fn wait_closed(stream: &mut UnixStream) {
 
 async fn serve_connection(mut stream: UnixStream, worker: Arc<Worker>) -> Result<()> {
     ensure!(
-        farspan_sys::host::is_own_user_or_root(stream.peer_cred()?.uid()),
+        farspan_sys::process::is_own_user_or_root(stream.peer_cred()?.uid()),
         "it came from another user"
     );
     let request = receive(&mut stream, MAX_REQUEST, TIMEOUT).await;

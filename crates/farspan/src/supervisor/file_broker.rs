@@ -2,15 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use farspan_config::{References, resolves_within};
 use farspan_sandbox::{OpenRequest, RESOLVER_FILES, SystemUser};
 use farspan_sys::Errno;
-use farspan_sys::file::{IoMode, RootDir};
-use rustix::fs::OFlags;
+use farspan_sys::file::{IoMode, O_NOCTTY, O_NONBLOCK, RootDir, descriptor_path};
 
 #[derive(Clone)]
 pub(super) struct FileBroker {
@@ -61,12 +59,7 @@ impl FileBroker {
 
     /// Others may write in a tree of the fleet's, so a link that leaves it gets no privilege.
     fn open_file(&self, path: &Path) -> io::Result<File> {
-        let open = || {
-            File::options()
-                .read(true)
-                .custom_flags((OFlags::NONBLOCK | OFlags::NOCTTY).bits() as _)
-                .open(path)
-        };
+        let open = || File::options().read(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path);
         match self
             .references
             .tree_of(path)
@@ -81,7 +74,7 @@ impl FileBroker {
 
     /// A folder that the worker may read can contain the state folder, and so the CA's key.
     fn ensure_outside_state(&self, file: File) -> io::Result<File> {
-        let real = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        let real = std::fs::read_link(descriptor_path(&file))?;
         let is_inside = self.state_dir.canonicalize().is_ok_and(|state| real.starts_with(state));
         if is_inside { Err(Errno::ACCESS.into()) } else { Ok(file) }
     }

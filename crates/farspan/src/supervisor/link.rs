@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use farspan_model::Generation;
 use farspan_net::{Binder, ListenKey};
 use farspan_quic::WorkerChain;
-use farspan_sandbox::{FileOpener, OpenRequest};
+use farspan_sandbox::{BrokerClient, OpenRequest};
 use farspan_shield::XdpLinkStore;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
@@ -65,7 +65,7 @@ impl SupervisorClient {
 
     /// A change of user undoes the tie to the supervisor's life. The next errand fails if it has ended meanwhile.
     pub fn after_sandbox(self: &Arc<Self>) -> io::Result<()> {
-        farspan_sandbox::set_opener(self.clone());
+        farspan_sandbox::set_broker(self.clone());
         farspan_sys::process::die_with_parent()
     }
 
@@ -125,7 +125,7 @@ impl Binder for SupervisorClient {
     }
 }
 
-impl FileOpener for SupervisorClient {
+impl BrokerClient for SupervisorClient {
     fn open(&self, wish: OpenRequest) -> io::Result<File> {
         let (errno, mut files) =
             self.call::<Option<i32>>(&SupervisorRequest::Open { wish }, &[])?;

@@ -16,12 +16,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use child::{FdStore, ProcessEvent, WorkerProcess};
 use farspan_config::Config;
 use farspan_net::SocketStore;
+use farspan_sys::systemd::{Notification, notify};
 use file_broker::FileBroker;
 pub use link::SupervisorClient;
 use parking_lot::Mutex;
 use protocol::WorkerInit;
 pub use protocol::{Upgraded, WorkerCommand, WorkerEvent, failure};
-use sd_notify::NotifyState;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::process::Command;
@@ -168,9 +168,7 @@ impl Supervisor {
     async fn reload(&mut self) {
         self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
         if let Some((child, _)) = self.serving.as_mut().filter(|_| !self.is_stopping) {
-            notify(
-                [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now().ok()),
-            );
+            notify(Notification::Reloading);
             child.send(&WorkerCommand::Reload).await;
         }
     }
@@ -194,7 +192,7 @@ impl Supervisor {
 
     async fn stop(&mut self, order: WorkerCommand) {
         if !std::mem::replace(&mut self.is_stopping, true) {
-            notify([NotifyState::Stopping]);
+            notify(Notification::Stopping);
         }
         for child in self.children() {
             child.send(&order).await;
@@ -219,7 +217,7 @@ impl Supervisor {
             }
             ProcessEvent::Message(WorkerEvent::Draining) if is_serving => {
                 // Not STOPPING=1, from which systemd would count its own, shorter, timeout.
-                notify([NotifyState::Status("draining")]);
+                notify(Notification::Status("draining"));
                 self.is_stopping = true;
                 if let Some(StartingWorker { was_requested, .. }) = self.starting.take() {
                     self.refuse_upgrade(anyhow!("the node is stopping"), was_requested).await;
@@ -227,7 +225,7 @@ impl Supervisor {
             }
             ProcessEvent::Message(WorkerEvent::Reloaded) if !self.is_stopping => {
                 self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
-                notify([NotifyState::Ready])
+                notify(Notification::Ready)
             }
             ProcessEvent::Message(_) => {}
             ProcessEvent::Exited(status) => {
@@ -294,7 +292,7 @@ impl Supervisor {
         depot.unused_activated().for_each(|address| {
             warn!("systemd passed a socket on {address}, where no service listens")
         });
-        notify([NotifyState::Ready]);
+        notify(Notification::Ready);
         Ok(())
     }
 
@@ -352,11 +350,6 @@ pub fn executable_path() -> Result<PathBuf> {
     let found =
         candidates.into_iter().find(|path| path.canonicalize().is_ok_and(|path| path == real));
     Ok(std::path::absolute(found.unwrap_or(real))?)
-}
-
-/// Tells systemd, if it is listening.
-fn notify<'a>(states: impl IntoIterator<Item = NotifyState<'a>>) {
-    let _ = sd_notify::notify(&states.into_iter().collect::<Vec<_>>());
 }
 
 /// If the other side does not take it, it has gone or is stopped, which is noticed in other ways.

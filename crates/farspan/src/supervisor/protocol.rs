@@ -125,12 +125,14 @@ pub(super) fn send_with_fds(
 /// Blocks. It takes the whole parcel even if it must fail, so that the next one is read rightly.
 pub(super) fn recv_with_fds<T: DeserializeOwned>(desk: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut buffer = vec![0; MAX_PACKET];
-    let length = match receive(&desk, &mut buffer)?.0 {
+    let length = match receive(&desk, &mut buffer)?.length {
         0 => return Err(io::ErrorKind::BrokenPipe.into()),
         length => length,
     };
     let outgoing: FdMessage<serde_json::Value> = serde_json::from_slice(&buffer[..length])?;
-    let next = |_| receive(&desk, &mut buffer)?.1.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()));
+    let next = |_| {
+        receive(&desk, &mut buffer)?.descriptor.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()))
+    };
     let descriptors: Vec<_> = (0..outgoing.descriptors).map(next).collect();
     Ok((
         serde_json::from_value(outgoing.content)?,

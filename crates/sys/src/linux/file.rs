@@ -4,9 +4,10 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use farspan_sandbox::{OpenRequest, has_opener};
+use farspan_sandbox::{OpenRequest, has_broker};
+pub use libc::{O_NOCTTY, O_NOFOLLOW, O_NONBLOCK};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
@@ -44,7 +45,7 @@ impl<'a> RootDir<'a> {
             self.mode,
         ) {
             // The folder may be newer than the sandbox.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && has_opener() => {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && has_broker() => {
                 match self.mode {
                     IoMode::NonBlocking => Err(io::ErrorKind::WouldBlock.into()),
                     IoMode::Blocking => farspan_sandbox::open_via_broker(
@@ -56,6 +57,11 @@ impl<'a> RootDir<'a> {
             outcome => outcome.map(File::from),
         }
     }
+}
+
+/// Returns a short path that is a symbolic link to an open file or folder.
+pub fn descriptor_path(descriptor: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }
 
 /// Up to `length` bytes from `offset`. Nothing means the end of the file.

@@ -26,8 +26,22 @@ pub fn kernel_version() -> (u32, u32) {
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
-pub fn is_own_user_or_root(user: u32) -> bool {
-    user == 0 || user == rustix::process::geteuid().as_raw()
+/// Returns the machine's ID, or else one that lasts until the next boot, as its file has it.
+pub fn machine_id() -> Option<String> {
+    ["/etc/machine-id", "/proc/sys/kernel/random/boot_id"]
+        .iter()
+        .find_map(|path| std::fs::read_to_string(path).ok().filter(|id| id.len() >= 32))
+}
+
+/// Returns a name for this process's network namespace, such as `net:[4026531840]`.
+pub fn network_namespace() -> io::Result<String> {
+    Ok(std::fs::read_link("/proc/self/ns/net")?.display().to_string())
+}
+
+/// Whether a sysctl such as `net.ipv4.ip_forward` can be read and is not zero.
+pub fn is_sysctl_on(name: &str) -> bool {
+    std::fs::read(format!("/proc/sys/{}", name.replace('.', "/")))
+        .is_ok_and(|value| !value.starts_with(b"0"))
 }
 
 /// Every address on this machine's interfaces.

@@ -12,6 +12,7 @@ mod pipe;
 pub mod process;
 pub mod sock_diag;
 pub mod survey;
+pub mod systemd;
 pub mod tcp;
 pub mod tun;
 pub mod udp;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 /// One for the process, as its sandbox is.
-static OPENER: OnceLock<Arc<dyn FileOpener>> = OnceLock::new();
+static OPENER: OnceLock<Arc<dyn BrokerClient>> = OnceLock::new();
 static STATE_PROXY: OnceLock<Arc<dyn StateProxy>> = OnceLock::new();
 
 /// It passes between a supervisor and a worker of a later version.
@@ -28,7 +28,7 @@ pub enum OpenRequest {
     Tun,
 }
 
-pub trait FileOpener: Send + Sync {
+pub trait BrokerClient: Send + Sync {
     /// It blocks.
     fn open(&self, wish: OpenRequest) -> io::Result<File>;
 }
@@ -54,11 +54,11 @@ pub fn state_proxy(failure: io::Error) -> io::Result<&'static dyn StateProxy> {
     }
 }
 
-pub fn set_opener(opener: Arc<dyn FileOpener>) {
+pub fn set_broker(opener: Arc<dyn BrokerClient>) {
     OPENER.get_or_init(|| opener);
 }
 
-pub fn has_opener() -> bool {
+pub fn has_broker() -> bool {
     OPENER.get().is_some()
 }
 
