@@ -1,5 +1,5 @@
-//! A CONNECT-UDP or CONNECT-IP tunnel as a datagram end. Payloads go as QUIC datagrams where both
-//! ends have those, and otherwise as capsules, many to a write. Either kind may come.
+//! A CONNECT-UDP or CONNECT-IP tunnel as a datagram channel. Payloads are sent as QUIC datagrams if
+//! both peers support those, and otherwise as capsules, many in one write. Both kinds are received.
 
 use std::io::IoSlice;
 use std::sync::Arc;
@@ -21,20 +21,21 @@ use crate::proto::capsule::{Capsule, CapsuleDecoder, MAX_PAYLOAD};
 use crate::proto::connect_ip::IpCapsule;
 use crate::proto::masque::MasqueKind;
 
-/// Capsules that may wait for the stream. Past it, or past the flow's share of memory, datagrams are dropped and counted.
+/// The bytes of capsules that may wait for the stream. Beyond this, or beyond the flow's share of
+/// memory, datagrams are dropped and counted.
 const MAX_UNSENT: usize = 1 << 20;
-/// TCP inside a tunnel fills any queue, and all else there then waits behind it.
-const MAX_IP_WAIT: Duration = Duration::from_millis(100);
+/// TCP inside an IP tunnel fills any queue, and would delay the tunnel's other flows without limit.
+const MAX_IP_QUEUE_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct MasqueTunnel(Arc<Inner>);
 
-/// What becomes of datagrams that cannot leave as they are.
+/// What to do with a datagram that cannot be sent at once as a QUIC datagram.
 #[derive(Clone, Copy)]
 pub(super) struct DatagramPolicy {
-    /// Up to this size, one that fits no QUIC datagram goes as a capsule. A larger one is dropped.
+    /// A payload that fits no QUIC datagram goes as a capsule up to this size, and is dropped above.
     pub max_fallback_size: usize,
-    /// New ones are dropped while the oldest has waited longer.
+    /// New datagrams are dropped while the oldest one queued has waited longer than this.
     pub max_queue_delay: Duration,
 }
 
@@ -47,15 +48,15 @@ struct Inner {
 
 struct State {
     decoder: CapsuleDecoder,
-    /// Read, and not yet decoded.
+    /// Bytes that have been read and not yet decoded.
     input: Bytes,
-    /// Nothing more is decoded until it has been taken.
+    /// Decoding pauses until this capsule has been taken.
     control: Option<IpCapsule>,
     unsent: Vec<u8>,
     queue_delay: QueueDelay,
     charge: Charge,
     close_reason: Option<CloseReason>,
-    /// Whoever receives. It is also who writes out what a sender could not.
+    /// The receiving task, which also flushes what a sender could not write.
     waker: Waker,
 }
 
@@ -68,26 +69,26 @@ impl MasqueTunnel {
         budget: &Budget,
     ) -> Self {
         let policy = match kind {
-            // The path MTU discovery of what runs inside needs the drops (RFC 9298 §6.1), but QUIC
-            // cannot start without its first packet.
+            // The inner protocol's MTU discovery relies on the drops (RFC 9298 §6.1), but an inner
+            // QUIC connection cannot start unless its Initial packet gets through.
             MasqueKind::Udp => DatagramPolicy {
                 max_fallback_size: http3::INITIAL_MTU.into(),
                 max_queue_delay: Duration::MAX,
             },
-            // The sender has answered with ICMP where it could.
-            MasqueKind::Ip => {
-                DatagramPolicy { max_fallback_size: MAX_PAYLOAD, max_queue_delay: MAX_IP_WAIT }
-            }
+            // The TUN endpoint has already sent Packet Too Big wherever it could.
+            MasqueKind::Ip => DatagramPolicy {
+                max_fallback_size: MAX_PAYLOAD,
+                max_queue_delay: MAX_IP_QUEUE_DELAY,
+            },
         };
-        let (control, unsent, queue_delay, close_reason) = Default::default();
         let state = State {
             decoder: CapsuleDecoder::new(kind),
             input: early.unwrap_or_default(),
-            control,
-            unsent,
-            queue_delay,
+            control: None,
+            unsent: Vec::new(),
+            queue_delay: QueueDelay::default(),
             charge: budget.charge(0),
-            close_reason,
+            close_reason: None,
             waker: Waker::noop().clone(),
         };
         Self(Inner { tunnel, side, policy, state: state.into() }.into())
@@ -102,40 +103,36 @@ impl MasqueTunnel {
         self.0.tunnel.datagrams.as_ref()?.max_payload()
     }
 
-    /// What receiving has stopped at. The caller must then receive again.
+    /// Takes the control capsule at which decoding has paused. The caller must then receive again.
     pub fn take_control(&self) -> Option<IpCapsule> {
         self.0.state.lock().control.take()
     }
 
-    /// A notice is never dropped, so a peer that asks without reading is cut off.
-    pub fn send_control(&self, notice: &IpCapsule) {
+    /// A control capsule is never dropped, so a peer that asks without reading is disconnected.
+    pub fn send_control(&self, capsule: &IpCapsule) {
         let state = &mut *self.0.state.lock();
         let before = state.unsent.len();
-        notice.encode(&mut state.unsent);
+        capsule.encode(&mut state.unsent);
         state.queue_delay.on_enqueue(Instant::now(), before, state.unsent.len());
         if before > 2 * MAX_UNSENT {
-            state.close_reason.get_or_insert(
-                CloseReason::new(CloseCode::BadRequest, self.0.side)
-                    .with_detail("it does not read its answers"),
-            );
+            state.close_reason.get_or_insert(self.0.protocol_error("it does not read its answers"));
         }
         state.waker.wake_by_ref();
     }
 }
 
 impl Inner {
+    fn protocol_error(&self, detail: impl std::fmt::Display) -> CloseReason {
+        CloseReason::new(CloseCode::BadRequest, self.side).with_detail(detail)
+    }
+
     fn read(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
         self.tunnel.stream.poll_chunk(cx).map(|chunk| match chunk {
             Ok(chunk) if !chunk.is_empty() => state.input = chunk,
             Ok(_) if state.decoder.at_boundary() => {
                 state.close_reason = Some(CloseReason::new(CloseCode::Finished, self.side))
             }
-            Ok(_) => {
-                state.close_reason = Some(
-                    CloseReason::new(CloseCode::BadRequest, self.side)
-                        .with_detail("it ended inside a capsule"),
-                )
-            }
+            Ok(_) => state.close_reason = Some(self.protocol_error("it ended inside a capsule")),
             Err(error) => state.close_reason = Some(close_reason_for(&error, self.side)),
         })
     }
@@ -151,9 +148,10 @@ impl Inner {
             });
             rest.advance(written.unwrap_or(rest.len()));
         }
-        match state.unsent.len() - rest.len() {
-            all if all == state.unsent.len() => state.unsent = Vec::new(),
-            some => _ = state.unsent.drain(..some),
+        match rest.len() {
+            // An idle tunnel holds no buffer.
+            0 => state.unsent = Vec::new(),
+            remaining => _ = state.unsent.drain(..state.unsent.len() - remaining),
         }
         state.charge.set(state.unsent.capacity());
         state.close_reason.clone().map_or_else(|| stream.poll_reset(cx), Poll::Ready)
@@ -165,35 +163,30 @@ impl DatagramChannel for MasqueTunnel {
         let state = &mut *self.0.state.lock();
         let before = out.len();
         let _ = self.0.tunnel.datagrams.as_ref().map(|native| native.poll_datagrams(cx, out));
-        let native = out.len();
+        let with_native = out.len();
         while state.close_reason.is_none() && state.control.is_none() {
             match state.decoder.next(&mut state.input) {
                 Ok(Some(Capsule::Datagram(payload))) => out.push(payload),
-                Ok(Some(Capsule::Control(notice))) => state.control = Some(notice),
-                Ok(None) if out.len() > native => break,
+                Ok(Some(Capsule::Control(capsule))) => state.control = Some(capsule),
+                Ok(None) if out.len() > with_native => break,
                 Ok(None) => {
                     if self.0.read(cx, state).is_pending() {
                         break;
                     }
                 }
-                Err(error) => {
-                    state.close_reason = Some(
-                        CloseReason::new(CloseCode::BadRequest, self.0.side).with_detail(error),
-                    )
-                }
+                Err(error) => state.close_reason = Some(self.0.protocol_error(error)),
             }
         }
-
         if out.len() > before { Poll::Ready(()) } else { Poll::Pending }
     }
 
     fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         let mut sent = SendOutcome::default();
-        let mut declined = Vec::new();
+        let mut as_capsules = Vec::new();
         let datagrams = match &self.0.tunnel.datagrams {
             Some(native) => {
-                native.send_datagrams(datagrams, self.0.policy, &mut sent, &mut declined);
-                &declined
+                native.send_datagrams(datagrams, self.0.policy, &mut sent, &mut as_capsules);
+                &as_capsules
             }
             None => datagrams,
         };
@@ -210,7 +203,8 @@ impl DatagramChannel for MasqueTunnel {
                 sent.oversized += 1;
             } else if is_timely && state.unsent.len() <= room {
                 capsule::encode(datagram, &mut state.unsent);
-                (sent.datagrams, sent.bytes) = (sent.datagrams + 1, sent.bytes + datagram.len());
+                sent.datagrams += 1;
+                sent.bytes += datagram.len();
             }
         }
         state.queue_delay.on_enqueue(now, before, state.unsent.len());
@@ -229,22 +223,17 @@ impl Channel for MasqueTunnel {
         self.0.flush(cx, state)
     }
 
-    /// A tunnel that was merely idle, or whose end is stopping, ends in good order.
+    /// A tunnel that was only idle, or whose node is stopping, ends with a FIN and not a reset.
     fn close(&self, close_reason: &CloseReason) {
-        let is_orderly = matches!(
-            close_reason.code,
-            CloseCode::Finished
-                | CloseCode::IdleTimeout
-                | CloseCode::Upgraded
-                | CloseCode::Shutdown
-        ) && self.0.state.lock().unsent.is_empty()
-            && self.0.tunnel.stream.poll_finish(&mut Context::from_waker(Waker::noop())).is_ready();
-        match is_orderly {
-            true => {
-                self.0.tunnel.stream.close(&CloseReason::new(CloseCode::Finished, close_reason.by))
-            }
-            false if close_reason.code == CloseCode::Finished => {}
-            false => self.0.tunnel.stream.close(close_reason),
+        use CloseCode::{Finished, IdleTimeout, Shutdown, Upgraded};
+        let stream = &self.0.tunnel.stream;
+        if matches!(close_reason.code, Finished | IdleTimeout | Upgraded | Shutdown)
+            && self.0.state.lock().unsent.is_empty()
+            && stream.poll_finish(&mut Context::from_waker(Waker::noop())).is_ready()
+        {
+            stream.close(&CloseReason::new(Finished, close_reason.by));
+        } else if close_reason.code != Finished {
+            stream.close(close_reason);
         }
     }
 

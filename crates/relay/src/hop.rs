@@ -1,4 +1,4 @@
-//! One relay: where it is, whom it must prove to be, and what it is asked.
+//! One relay of a chain: its address, TLS settings and credentials, and the requests sent to it.
 
 use anyhow::{Result, ensure};
 use base64::prelude::*;
@@ -18,7 +18,7 @@ use super::Via;
 pub struct RelayHop {
     pub(super) name: String,
     pub(super) url: RelayUrl,
-    /// Whichever works when absent.
+    /// `None` means the best version that works.
     pub(super) http: Option<HttpVersion>,
     pub(super) tls: Option<(TlsOriginator, ClientTls)>,
     authorization: Option<HeaderValue>,
@@ -33,7 +33,7 @@ pub(super) enum TunnelTarget<'a> {
 }
 
 impl RelayHop {
-    /// With a user in `url`, `secret` is a password, and otherwise a token.
+    /// `secret` is a password if `url` names a user, and otherwise a bearer token.
     pub fn new(
         name: &str,
         url: &RelayUrl,
@@ -82,47 +82,46 @@ impl RelayHop {
 
     pub(super) fn request(
         &self,
-        purpose: TunnelTarget<'_>,
+        target: TunnelTarget<'_>,
         via: Via<'_>,
     ) -> Result<Request<()>, CloseReason> {
-        let extended = |kind: MasqueKind, path: String| {
+        let extended_connect = |kind: MasqueKind, path: String| {
             let request = Request::connect(format!("https://{}{path}", self.url.authority));
             request.header("capsule-protocol", "?1").extension(ExtendedConnect::from(kind))
         };
-        let mut request = match purpose {
+        let mut request = match target {
             TunnelTarget::Tcp(target) => Request::connect(target.to_string()),
-            TunnelTarget::Udp(target) => extended(
+            TunnelTarget::Udp(target) => extended_connect(
                 MasqueKind::Udp,
                 masque::udp_path(self.url.udp_template().unwrap_or(UDP_TEMPLATE), target),
             ),
-            TunnelTarget::Ip { scope, device } => extended(
+            TunnelTarget::Ip { scope, device } => extended_connect(
                 MasqueKind::Ip,
                 masque::ip_path(self.url.ip_template().unwrap_or(IP_TEMPLATE), scope),
             )
             .header(masque::DEVICE_HEADER, device),
         };
-        for (name, value) in via
-            .iter()
-            .map(|value| (VIA, value))
-            .chain(self.authorization.iter().map(|value| (PROXY_AUTHORIZATION, value)))
-        {
-            request = request.header(name, value);
+        for value in via {
+            request = request.header(VIA, value);
+        }
+        if let Some(value) = &self.authorization {
+            request = request.header(PROXY_AUTHORIZATION, value);
         }
         request.body(()).map_err(|error| self.relay_error(error))
     }
 
-    /// The relay itself has failed, whatever the target would have done.
-    pub(super) fn relay_error(&self, why: impl std::fmt::Display) -> CloseReason {
+    /// A failure of the relay itself, for which the target is not to blame.
+    pub(super) fn relay_error(&self, detail: impl std::fmt::Display) -> CloseReason {
         CloseReason::new(CloseCode::RelayError, Party::Peer)
-            .with_detail(format_args!("relay {}: {why}", self.name))
+            .with_detail(format_args!("relay {}: {detail}", self.name))
     }
 
     pub(super) fn refusal_error(
         &self,
-        purpose: TunnelTarget<'_>,
+        target: TunnelTarget<'_>,
         close_reason: CloseReason,
     ) -> CloseReason {
-        let why = match purpose {
+        let detail = match target {
             TunnelTarget::Tcp(target) | TunnelTarget::Udp(target) => {
                 format!("relay {} did not connect to {target}: {close_reason}", self.name)
             }
@@ -130,6 +129,6 @@ impl RelayHop {
                 format!("relay {} opened no tunnel: {close_reason}", self.name)
             }
         };
-        close_reason.with_detail(why)
+        close_reason.with_detail(detail)
     }
 }

@@ -1,4 +1,4 @@
-//! Going through a SOCKS5 relay. Each flow has a connection of its own.
+//! The SOCKS5 client. Each flow has its own connection to the relay.
 
 use std::task::{Context, Poll, ready};
 
@@ -17,12 +17,19 @@ use parking_lot::Mutex;
 
 use super::RelayChain;
 
-/// It lasts as long as its TCP connection.
+/// A UDP association, which lasts as long as its control connection (RFC 1928 §6).
 struct SocksUdpClient {
     control: Stream,
     end: Datagrams,
     header: Vec<u8>,
     failure: Mutex<Option<CloseReason>>,
+}
+
+/// A connection on which the relay has granted a request.
+struct SocksGrant {
+    stream: Stream,
+    read_ahead: ReadAhead,
+    reply: SocksMessage,
 }
 
 impl RelayChain {
@@ -31,8 +38,9 @@ impl RelayChain {
         index: usize,
         target: &Authority,
     ) -> Result<Stream, CloseReason> {
-        let (stream, read_ahead, _) =
-            self.socks_request(index, SocksMessage::new(socks::CONNECT, target), target).await?;
+        let request = SocksMessage::new(socks::CONNECT, target);
+        let SocksGrant { stream, read_ahead, .. } =
+            self.socks_request(index, request, target).await?;
         Ok(http1::with_read_ahead(stream, read_ahead, self.state.budget()))
     }
 
@@ -42,26 +50,20 @@ impl RelayChain {
         target: &Authority,
     ) -> Result<Datagrams, CloseReason> {
         let hop = &self.hops[index].0;
-        let (control, _, reply) = self
-            .socks_request(
-                index,
-                SocksMessage { code: socks::UDP_ASSOCIATE, host: None, port: 0 },
-                target,
-            )
-            .await?;
+        let request = SocksMessage { code: socks::UDP_ASSOCIATE, host: None, port: 0 };
+        let SocksGrant { stream: control, reply, .. } =
+            self.socks_request(index, request, target).await?;
         let host = reply.host.filter(|host| !matches!(host, Host::Ip(ip) if ip.is_unspecified()));
-        let place = Authority {
+        let relay_address = Authority {
             host: host.unwrap_or_else(|| hop.url.authority.host.clone()),
             port: reply.port,
         };
-        let (end, _) =
-            self.datagrams(index, &place, &[]).await.map_err(|why| hop.relay_error(why))?;
-        Ok(End::Boxed(Box::new(SocksUdpClient {
-            control,
-            end,
-            header: socks::datagram_header(target),
-            failure: None.into(),
-        })))
+        let (end, _) = self
+            .datagrams(index, &relay_address, &[])
+            .await
+            .map_err(|error| hop.relay_error(error))?;
+        let header = socks::datagram_header(target);
+        Ok(End::Boxed(Box::new(SocksUdpClient { control, end, header, failure: None.into() })))
     }
 
     async fn socks_request(
@@ -69,10 +71,10 @@ impl RelayChain {
         index: usize,
         request: SocksMessage,
         target: &Authority,
-    ) -> Result<(Stream, ReadAhead, SocksMessage), CloseReason> {
+    ) -> Result<SocksGrant, CloseReason> {
         let hop = &self.hops[index].0;
         let mut read_ahead = ReadAhead::new(Party::Peer, self.state.budget());
-        let converse = async {
+        let handshake = async {
             let (stream, _) = self.stream(index, &hop.url.authority, &[]).await?;
             let methods: &[u8] = if hop.socks_login.is_some() {
                 &[2, socks::NO_AUTH, socks::PASSWORD]
@@ -80,26 +82,24 @@ impl RelayChain {
                 &[1, socks::NO_AUTH]
             };
             stream.write_all(Party::Peer, &[&[socks::VERSION], methods].concat()).await?;
-            let is_welcome = match (
-                read_ahead.take(&stream, socks::parse_auth_reply).await?,
-                &hop.socks_login,
-            ) {
+            let method = read_ahead.take(&stream, socks::parse_auth_reply).await?;
+            let is_authenticated = match (method, &hop.socks_login) {
                 (socks::PASSWORD, Some(login)) => {
                     stream.write_all(Party::Peer, login).await?;
                     read_ahead.take(&stream, socks::parse_auth_reply).await? == 0
                 }
-                (method, _) => method == socks::NO_AUTH,
+                _ => method == socks::NO_AUTH,
             };
-            if !is_welcome {
+            if !is_authenticated {
                 return Err(CloseReason::new(CloseCode::RelayError, Party::Peer)
                     .with_detail("it has refused the login; check its user and `secret`"));
             }
             stream.write_all(Party::Peer, &request.encode()).await?;
             Ok((read_ahead.take(&stream, SocksMessage::parse).await?, stream))
         };
-        let (reply, stream) = converse.await.map_err(|why| hop.relay_error(why))?;
+        let (reply, stream) = handshake.await.map_err(|error| hop.relay_error(error))?;
         match ReplyCode(reply.code) {
-            ReplyCode::SUCCEEDED => Ok((stream, read_ahead, reply)),
+            ReplyCode::SUCCEEDED => Ok(SocksGrant { stream, read_ahead, reply }),
             code => Err(hop.refusal_error(
                 super::TunnelTarget::Tcp(target),
                 proxy_status::from_socks_code(code),
@@ -131,7 +131,7 @@ impl DatagramChannel for SocksUdpClient {
 
 impl Channel for SocksUdpClient {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason> {
-        // The relay has nothing more to say on it, other than to close it.
+        // The relay sends nothing more on the control connection, so any event ends the association.
         if self.control.poll_chunk(cx).is_ready() || self.control.poll_reset(cx).is_ready() {
             return Poll::Ready(CloseReason::new(CloseCode::Finished, Party::Peer));
         }

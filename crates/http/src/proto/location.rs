@@ -41,7 +41,7 @@ pub struct PrefixMap<T> {
 }
 
 /// Returns the host in lower case, and the port if there is one. Only HTTP/1.0 may omit the host.
-pub fn host(request: &Request<()>) -> Result<(Cow<'_, str>, Option<u16>), Malformed> {
+pub fn host<B>(request: &Request<B>) -> Result<(Cow<'_, str>, Option<u16>), Malformed> {
     let mut fields = request.headers().get_all(HOST).iter();
     let field = fields.next().map(HeaderValue::to_str).transpose().map_err(|_| BAD_HOST)?;
     let authority = match (request.uri().authority().map(Authority::as_str), field) {

@@ -92,7 +92,7 @@ pub fn response(close_reason: &CloseReason) -> Response<String> {
 }
 
 /// Interprets an HTTP relay's refusal.
-pub fn from_response(response: &Response<()>) -> CloseReason {
+pub fn from_response<B>(response: &Response<B>) -> CloseReason {
     let header = response
         .headers()
         .get(PROXY_STATUS)

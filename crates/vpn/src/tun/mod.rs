@@ -1,8 +1,7 @@
-//! IP tunnels end at a TUN device. A task reads each of its queues and hands every packet to the
-//! [`TunEndpoint`] of its tunnel, which is a datagram end like any other, so the pump carries it.
+//! The TUN device. A task reads each of its queues, and hands every packet to the [`TunEndpoint`]
+//! of its tunnel. That is a datagram channel like any other, so the pump carries it.
 
 mod endpoint;
-mod filter;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -17,24 +16,26 @@ use farspan_model::DropCause;
 use farspan_net::Runtimes;
 use farspan_sys::tun::{self, Offloads};
 use farspan_sys::{Errno, Interface};
-pub use filter::{PacketFilter, PacketPolicy};
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::io::Interest;
 
+pub use crate::proto::filter::PacketFilter;
 use crate::proto::ip::coalesce::GroSupport;
 use crate::proto::ip::segment::{GsoPacket, VirtioNetHeader};
 
-/// With QUIC's headers and UDP's it fits IPv6 over PPPoE.
-const MTU: usize = 1400;
-/// The kernel allows 256, and two workers have theirs during an upgrade.
+/// A packet of this size, inside QUIC, UDP and IPv6, still fits a PPPoE link.
+const MTU: u32 = 1400;
+/// The kernel allows 256 queues, and several workers hold theirs at once during an upgrade.
 const MAX_QUEUES: usize = 64;
-/// The largest payload, behind an IPv6 header.
+/// The largest read is an IPv6 header with 64 KiB of payload.
 const MAX_FRAME: usize = VirtioNetHeader::SIZE + 40 + (64 << 10);
-/// What is read of one queue before the thread's other tasks get a turn, with 1 KiB added for each read.
+/// A reader yields to the thread's other tasks after this many bytes.
 const READ_BUDGET: usize = 128 << 10;
+/// Each read counts as this many bytes more, so that small packets use the budget up too.
+const READ_COST: usize = 1 << 10;
 
-/// It lasts until this and its readers have been dropped, or the process has died.
+/// The kernel removes the device once this value and its readers are dropped, or the process dies.
 pub struct TunDevice {
     interface: Interface,
     queues: Vec<File>,
@@ -43,7 +44,7 @@ pub struct TunDevice {
 }
 
 impl TunDevice {
-    /// Unless it `must_be_new`, it may be the one that an earlier worker has made.
+    /// Creates the device or, unless `must_be_new`, attaches to the one of an earlier worker.
     pub fn open(name: &str, queues: usize, must_be_new: bool) -> Result<Arc<Self>> {
         let open = || {
             let (first, name) = tun::open(name, must_be_new)?;
@@ -51,8 +52,13 @@ impl TunDevice {
                 .map(|_| tun::open(&name, false).map(|(queue, _)| queue));
             let queues = [Ok(first)].into_iter().chain(more).collect::<io::Result<_>>()?;
             let interface = Interface::find(name)?;
-            let (gro, routes) = Default::default();
-            interface.bring_up(MTU as u32).map(|()| Self { interface, queues, gro, routes }.into())
+            interface.bring_up(MTU)?;
+            Ok(Arc::new(Self {
+                interface,
+                queues,
+                gro: Mutex::default(),
+                routes: Mutex::default(),
+            }))
         };
         open().map_err(explain_error).context("cannot make a TUN device")
     }
@@ -69,7 +75,7 @@ impl TunDevice {
         self.queues.len()
     }
 
-    /// Takes as many as the kernel has.
+    /// Turns on as many offloads as the kernel supports, or turns all off.
     pub fn set_offloads(&self, is_on: bool) {
         let wanted: &[_] =
             if is_on { &[Offloads::TcpAndUdp, Offloads::Tcp] } else { &[Offloads::None] };
@@ -82,88 +88,93 @@ impl TunDevice {
             GroSupport { tcp: taken != Offloads::None, udp: taken == Offloads::TcpAndUdp };
     }
 
-    /// Leaves it with these and no others. The new ones come first, so that nothing slips past the tunnel meanwhile.
+    /// Replaces the device's addresses and routes. New ones are added before old ones are removed,
+    /// so that no packet leaves outside the tunnel meanwhile.
     pub fn configure(&self, addresses: &[IpNet], routes: BTreeSet<IpNet>) -> Result<()> {
-        let interface = &self.interface;
-        let mut installed = self.routes.lock();
         let failed = |what: &str, prefix: IpNet, error| {
             anyhow!("cannot set the {what} {prefix} on {}: {}", self.name(), explain_error(error))
         };
-        let stale = farspan_sys::host::networks(Some(self.name()))?
-            .into_iter()
-            .filter(|it| !addresses.contains(it));
-        // IPv6 knows an address by its bits alone, so one whose length changes must go first.
-        let (before, after): (Vec<_>, Vec<_>) =
-            stale.map(|it| (it, false)).partition(|(old, _)| {
-                old.addr().is_ipv6() && addresses.iter().any(|new| new.addr() == old.addr())
-            });
-        for (address, is_wanted) in
-            before.into_iter().chain(addresses.iter().map(|&it| (it, true))).chain(after)
-        {
-            interface
-                .set_address(address, is_wanted)
-                .map_err(|error| failed("address", address, error))?;
+        let set_addresses = |addresses: &[IpNet], is_wanted| {
+            addresses.iter().try_for_each(|&address| {
+                let outcome = self.interface.set_address(address, is_wanted);
+                outcome.map_err(|error| failed("address", address, error))
+            })
+        };
+        let mut installed = self.routes.lock();
+        let mut stale = farspan_sys::host::networks(Some(self.name()))?;
+        stale.retain(|old| !addresses.contains(old));
+        // IPv6 identifies an address without its prefix length, so a resized one must go first.
+        let (resized, stale): (Vec<_>, Vec<_>) = stale.into_iter().partition(|old| {
+            old.addr().is_ipv6() && addresses.iter().any(|new| new.addr() == old.addr())
+        });
+        set_addresses(&resized, false)?;
+        set_addresses(addresses, true)?;
+        set_addresses(&stale, false)?;
+        for &route in &routes {
+            self.interface.set_route(route, true).map_err(|error| failed("route", route, error))?;
+            installed.insert(route);
         }
-        let stale: Vec<_> = installed.difference(&routes).map(|&it| (it, false)).collect();
-        for (route, is_wanted) in routes.into_iter().map(|it| (it, true)).chain(stale) {
-            interface.set_route(route, is_wanted).map_err(|error| failed("route", route, error))?;
-            let _ = if is_wanted { installed.insert(route) } else { installed.remove(&route) };
+        for route in &*installed - &routes {
+            self.interface
+                .set_route(route, false)
+                .map_err(|error| failed("route", route, error))?;
+            installed.remove(&route);
         }
         Ok(())
     }
 
-    /// Hands `take` all that comes on one queue, until the device fails.
+    /// Passes each packet of one queue to `on_packet`, until the device fails.
     pub fn read<F: FnMut(GsoPacket<'_>)>(
         &self,
         queue: usize,
-        account: Arc<ServiceState>,
-        take: F,
+        state: Arc<ServiceState>,
+        on_packet: F,
     ) -> impl Future<Output = anyhow::Error> + use<F> {
         let queue = self.queues[queue].try_clone();
         let name = self.name().to_owned();
         async move {
-            let Err(error) = async { read(queue?, &account, take).await }.await;
+            let Err(error) = async { read_queue(queue?, &state, on_packet).await }.await;
             anyhow!("the device {name} has gone: {error}")
         }
     }
 
-    /// To this core's queue, which is where the kernel then sends the replies. It never blocks.
-    fn write(&self, pieces: &[io::IoSlice<'_>]) -> io::Result<usize> {
-        (&self.queues[Runtimes::current_index() % self.queues.len()]).write_vectored(pieces)
+    /// Writes to this thread's queue, so the kernel sends the flow's replies there. It never blocks.
+    fn write(&self, slices: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        (&self.queues[Runtimes::current_index() % self.queues.len()]).write_vectored(slices)
     }
 }
 
-async fn read(
+async fn read_queue(
     queue: File,
-    account: &ServiceState,
-    mut take: impl FnMut(GsoPacket<'_>),
+    state: &ServiceState,
+    mut on_packet: impl FnMut(GsoPacket<'_>),
 ) -> io::Result<Infallible> {
     let queue = tun::register(queue)?;
     let mut frame = vec![0; MAX_FRAME];
     loop {
         // A device that has been deleted shows only as an error.
         let mut ready = queue.ready(Interest::READABLE | Interest::ERROR).await?;
-        let mut left = READ_BUDGET;
-        while left > 0
-            && let Ok(length) = ready.try_io(|it| it.get_ref().read(&mut frame))
+        let mut budget = READ_BUDGET;
+        while budget > 0
+            && let Ok(length) = ready.try_io(|queue| queue.get_ref().read(&mut frame))
         {
             let frame = &frame[..length?];
-            left = left.saturating_sub(frame.len() + (1 << 10));
+            budget = budget.saturating_sub(frame.len() + READ_COST);
             match GsoPacket::parse(frame) {
-                // The host's own chatter on a new link.
-                Ok(bundle) if bundle.packet.is_local() => {}
-                Ok(bundle) => take(bundle),
-                Err(_) => account.count_drops(DropCause::BadHeader, 1),
+                // The host sends multicast and link-local packets on any new link.
+                Ok(gso) if gso.packet.is_local() => {}
+                Ok(gso) => on_packet(gso),
+                Err(_) => state.count_drops(DropCause::BadHeader, 1),
             }
         }
-        if left == 0 {
+        if budget == 0 {
             tokio::task::yield_now().await;
         }
     }
 }
 
 fn explain_error(error: io::Error) -> anyhow::Error {
-    let advice = match Errno::from_io_error(&error) {
+    let remedy = match Errno::from_io_error(&error) {
         Some(Errno::PERM) => "that takes CAP_NET_ADMIN; use sudo, AmbientCapabilities=CAP_NET_ADMIN in a systemd unit, or --cap-add NET_ADMIN for a container".into(),
         Some(Errno::NOENT | Errno::NODEV) => format!(
             "there is no {0}; run `sudo modprobe tun`, or give a container --device {0}",
@@ -178,5 +189,5 @@ fn explain_error(error: io::Error) -> anyhow::Error {
         }
         _ => return error.into(),
     };
-    anyhow!(advice)
+    anyhow!(remedy)
 }

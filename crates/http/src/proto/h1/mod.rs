@@ -53,7 +53,7 @@ pub fn parse_response(input: &[u8]) -> Result<Parsed<(Response<()>, usize)>, Mal
     Ok(Parsed::Complete((response, length)))
 }
 
-pub fn encode_request(request: &Request<()>, out: &mut Vec<u8>) {
+pub fn encode_request<B>(request: &Request<B>, out: &mut Vec<u8>) {
     let uri = request.uri();
     let target =
         uri.path_and_query().map(PathAndQuery::as_str).or(uri.authority().map(Authority::as_str));
@@ -65,7 +65,7 @@ pub fn encode_request(request: &Request<()>, out: &mut Vec<u8>) {
     encode_fields(request.headers(), out);
 }
 
-pub fn encode_response(response: &Response<()>, out: &mut Vec<u8>) {
+pub fn encode_response<B>(response: &Response<B>, out: &mut Vec<u8>) {
     let status = response.status();
     let reason = status.canonical_reason().unwrap_or_default();
     out.reserve(HEAD_CAPACITY);

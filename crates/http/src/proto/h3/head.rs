@@ -14,7 +14,7 @@ use crate::proto::masque::ExtendedConnect;
 const DEFAULT_URGENCY: u8 = 3;
 
 /// Returns the HEADERS frame of a CONNECT request.
-pub fn encode_request(request: &Request<()>) -> Bytes {
+pub fn encode_request<B>(request: &Request<B>) -> Bytes {
     let uri = request.uri();
     let mut pseudo = vec![(":method", request.method().as_str())];
     pseudo.extend(uri.authority().map(|authority| (":authority", authority.as_str())));
@@ -25,7 +25,7 @@ pub fn encode_request(request: &Request<()>) -> Bytes {
     headers_frame(&pseudo, request.headers())
 }
 
-pub fn encode_response(response: &Response<()>) -> Bytes {
+pub fn encode_response<B>(response: &Response<B>) -> Bytes {
     headers_frame(&[(":status", response.status().as_str())], response.headers())
 }
 
