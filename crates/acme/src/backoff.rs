@@ -1,24 +1,25 @@
-//! When one CA may be asked again for one set of names. This is stored, so a restart forgets no
-//! failure. Time is an input.
+//! When one CA may be asked again for one set of names. The backoff is stored, so a restart forgets
+//! no failure. Time is an input.
 
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-/// Each failure multiplies the pause by [`MULTIPLIER`], which keeps within the five failed validations
-/// an hour that Let's Encrypt allows.
+/// Each failure multiplies the pause by [`MULTIPLIER`], which stays within the five failed
+/// validations an hour that Let's Encrypt allows.
 const INITIAL_DELAY: Duration = Duration::from_secs(15);
 const MULTIPLIER: u32 = 4;
-/// For a CA that is down or cannot be reached, which counts against no limit.
+/// The longest pause for a CA that is down or unreachable, which counts against no rate limit.
 const MAX_DELAY: Duration = Duration::from_secs(3600);
-/// For a name that the CA has refused. Let's Encrypt suspends one that keeps failing more than once a day.
+/// The longest pause after the CA has refused a name. Let's Encrypt suspends a name that keeps
+/// failing more than once a day.
 const MAX_DELAY_AFTER_REFUSAL: Duration = Duration::from_secs(24 * 3600);
 /// The longest window among the limits of Let's Encrypt.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
-/// Reloads and restarts cut one pause short in this time.
+/// Reloads and restarts cut a pause short at most once in this interval.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(900);
 
-/// An order that has brought no certificate.
+/// An order that has produced no certificate.
 #[derive(Default)]
 pub(super) struct OrderFailure {
     pub reason: String,
@@ -29,7 +30,7 @@ pub(super) struct OrderFailure {
     pub retry_after: Option<Duration>,
 }
 
-/// The circumstances of an attempt.
+/// The time and the configuration of one attempt to order.
 #[derive(Clone, Copy)]
 pub(super) struct AttemptContext<'a> {
     pub now: SystemTime,
@@ -41,7 +42,7 @@ pub(super) struct AttemptContext<'a> {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct OrderBackoff {
     pub reason: String,
-    /// The names that the CA refused when it last got as far as judging them.
+    /// The names that the CA refused when it last got as far as checking them.
     pub refused: Vec<String>,
     settings: String,
     failures: u32,
@@ -53,33 +54,35 @@ pub(super) struct OrderBackoff {
 }
 
 impl OrderBackoff {
-    /// Notes a `failure` at `now` of the attempt that began on `occasion`. The pause is lengthened
-    /// by `jitter`, from 0 to 1, so that nodes which have spoilt each other's order do not meet again.
+    /// Records that `attempt` has failed at `now`. `jitter`, from 0 to 1, lengthens the pause, so
+    /// that nodes whose orders have collided do not collide again.
     pub fn after_failure(
         previous: Option<&Self>,
         failure: OrderFailure,
-        occasion: AttemptContext<'_>,
+        attempt: AttemptContext<'_>,
         now: SystemTime,
         jitter: f64,
     ) -> Self {
-        let longest = if failure.refused.is_empty() { MAX_DELAY } else { MAX_DELAY_AFTER_REFUSAL };
+        let max_delay =
+            if failure.refused.is_empty() { MAX_DELAY } else { MAX_DELAY_AFTER_REFUSAL };
         let refused = match previous {
             Some(previous) if failure.refused.is_empty() => previous.refused.clone(),
             _ => failure.refused,
         };
-        let previous = previous.filter(|previous| previous.settings == occasion.settings);
-        let failures =
-            previous.map_or(0, |it| it.failures).saturating_add(failure.validations.max(1));
+        let previous = previous.filter(|previous| previous.settings == attempt.settings);
+        let failures = previous
+            .map_or(0, |previous| previous.failures)
+            .saturating_add(failure.validations.max(1));
         let pause =
-            INITIAL_DELAY.saturating_mul(MULTIPLIER.saturating_pow(failures - 1)).min(longest);
+            INITIAL_DELAY.saturating_mul(MULTIPLIER.saturating_pow(failures - 1)).min(max_delay);
         let cut_short_at = previous.and_then(|previous| {
-            let elapsed = occasion.now.duration_since(previous.failed_at).unwrap_or_default();
-            if elapsed < previous.pause { Some(occasion.now) } else { previous.cut_short_at }
+            let elapsed = attempt.now.duration_since(previous.failed_at).unwrap_or_default();
+            if elapsed < previous.pause { Some(attempt.now) } else { previous.cut_short_at }
         });
         Self {
             reason: failure.reason,
             refused,
-            settings: occasion.settings.into(),
+            settings: attempt.settings.into(),
             failures,
             failed_at: now,
             pause: pause.mul_f64(1.0 + jitter / 2.0),
@@ -89,21 +92,21 @@ impl OrderBackoff {
     }
 
     /// New settings and a reload shorten this node's own pause, but never the CA's.
-    pub fn next_attempt(&self, occasion: AttemptContext<'_>) -> SystemTime {
-        let is_clock_set_back = self.failed_at > occasion.now + MAX_DELAY;
+    pub fn next_attempt(&self, attempt: AttemptContext<'_>) -> SystemTime {
+        let is_clock_set_back = self.failed_at > attempt.now + MAX_DELAY;
         if is_clock_set_back {
-            return occasion.now;
+            return attempt.now;
         }
         let after = |pause: Duration| self.failed_at + pause.min(MAX_RETRY_AFTER);
-        let own = if self.settings != occasion.settings {
+        let local = if self.settings != attempt.settings {
             self.failed_at
-        } else if occasion.reloaded_at > self.failed_at {
+        } else if attempt.reloaded_at > self.failed_at {
             let allowed = self.cut_short_at.and_then(|at| at.checked_add(RELOAD_INTERVAL));
             after(self.pause).min(allowed.unwrap_or(self.failed_at))
         } else {
             after(self.pause)
         };
-        own.max(after(self.retry_after))
+        local.max(after(self.retry_after))
     }
 }
 
@@ -117,7 +120,7 @@ mod tests {
         SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
     }
 
-    fn occasion(now: u64, reloaded_at: u64) -> AttemptContext<'static> {
+    fn attempt(now: u64, reloaded_at: u64) -> AttemptContext<'static> {
         AttemptContext { now: at(now), reloaded_at: at(reloaded_at), settings: "same" }
     }
 
@@ -129,13 +132,14 @@ mod tests {
     fn attempts(period: u64, reloads: bool, failure: fn() -> OrderFailure) -> Vec<u64> {
         let mut backoff: Option<OrderBackoff> = None;
         let tries = |&now: &u64| {
-            let occasion = occasion(now, if reloads { now } else { 0 });
-            let is_due = backoff.as_ref().is_none_or(|it| it.next_attempt(occasion) <= at(now));
+            let attempt = attempt(now, if reloads { now } else { 0 });
+            let is_due =
+                backoff.as_ref().is_none_or(|backoff| backoff.next_attempt(attempt) <= at(now));
             if is_due {
                 backoff = Some(OrderBackoff::after_failure(
                     backoff.as_ref(),
                     failure(),
-                    occasion,
+                    attempt,
                     at(now),
                     0.0,
                 ));
@@ -147,41 +151,41 @@ mod tests {
 
     #[test]
     fn a_refused_name_is_tried_five_times_in_the_first_hour_and_daily_in_the_end() {
-        let all = attempts(10 * DAY, false, refusal);
-        assert_eq!(all.iter().filter(|&&time| time < 3600).count(), 5);
-        assert_eq!(all.iter().filter(|&&time| time >= 2 * DAY).count(), 8);
+        let times = attempts(10 * DAY, false, refusal);
+        assert_eq!(times.iter().filter(|&&time| time < 3600).count(), 5);
+        assert_eq!(times.iter().filter(|&&time| time >= 2 * DAY).count(), 8);
     }
 
     #[test]
     fn a_ca_that_is_down_is_tried_hourly() {
-        let all = attempts(2 * DAY, false, OrderFailure::default);
-        assert_eq!(all.iter().filter(|&&time| time >= DAY).count(), 24);
+        let times = attempts(2 * DAY, false, OrderFailure::default);
+        assert_eq!(times.iter().filter(|&&time| time >= DAY).count(), 24);
     }
 
     #[test]
     fn constant_reloads_bring_four_tries_an_hour() {
-        let all = attempts(3 * 3600, true, refusal);
-        assert_eq!(all.iter().filter(|&&time| time >= 2 * 3600).count(), 4);
+        let times = attempts(3 * 3600, true, refusal);
+        assert_eq!(times.iter().filter(|&&time| time >= 2 * 3600).count(), 4);
     }
 
     #[test]
     fn only_the_nodes_own_pause_gives_way_to_new_settings_or_a_reload() {
         let limited = OrderFailure { retry_after: Some(Duration::from_secs(5000)), ..refusal() };
-        let limited = OrderBackoff::after_failure(None, limited, occasion(0, 0), at(0), 0.0);
-        let refused = OrderBackoff::after_failure(None, refusal(), occasion(0, 0), at(0), 0.0);
-        for occasion in [occasion(1, 1), AttemptContext { settings: "other", ..occasion(1, 0) }] {
-            assert_eq!(limited.next_attempt(occasion), at(5000));
-            assert_eq!(refused.next_attempt(occasion), at(0));
+        let limited = OrderBackoff::after_failure(None, limited, attempt(0, 0), at(0), 0.0);
+        let refused = OrderBackoff::after_failure(None, refusal(), attempt(0, 0), at(0), 0.0);
+        for attempt in [attempt(1, 1), AttemptContext { settings: "other", ..attempt(1, 0) }] {
+            assert_eq!(limited.next_attempt(attempt), at(5000));
+            assert_eq!(refused.next_attempt(attempt), at(0));
         }
     }
 
     #[test]
     fn refused_names_are_remembered_through_an_outage_of_the_ca() {
-        let first = OrderBackoff::after_failure(None, refusal(), occasion(0, 0), at(0), 0.0);
+        let first = OrderBackoff::after_failure(None, refusal(), attempt(0, 0), at(0), 0.0);
         let next = OrderBackoff::after_failure(
             Some(&first),
             OrderFailure::default(),
-            occasion(20, 0),
+            attempt(20, 0),
             at(20),
             0.0,
         );
@@ -191,7 +195,7 @@ mod tests {
     #[test]
     fn a_clock_that_was_far_ahead_leaves_no_pause() {
         let backoff =
-            OrderBackoff::after_failure(None, refusal(), occasion(0, 0), at(1000 * DAY), 0.0);
-        assert_eq!(backoff.next_attempt(occasion(5, 0)), at(5));
+            OrderBackoff::after_failure(None, refusal(), attempt(0, 0), at(1000 * DAY), 0.0);
+        assert_eq!(backoff.next_attempt(attempt(5, 0)), at(5));
     }
 }

@@ -1,8 +1,11 @@
 //! Certificates by ACME (RFC 8555), with the TLS-ALPN-01 challenge (RFC 8737) or HTTP-01.
-//! Each set of names has one task, which outlives reloads.
+//!
+//! [`AcmeManager`] runs one `renewal` task for each set of names, which outlives reloads. The task
+//! places an `order` when `backoff` allows, proves the names by `validation`, and saves the result
+//! in `storage`. Meanwhile, listeners answer the CA from `challenges`.
 
-mod answers;
 mod backoff;
+mod challenges;
 mod client;
 mod order;
 pub mod proto;
@@ -15,8 +18,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::SystemTime;
 
-pub use answers::ChallengeGuard;
-use answers::ChallengeStore;
+pub use challenges::ChallengeGuard;
+use challenges::ChallengeStore;
 use farspan_flow::Stream;
 use farspan_model::{CaFile, CloseReason};
 use farspan_net::ReadAhead;
@@ -29,20 +32,20 @@ use storage::AcmeStore;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-/// Sorted.
+/// The names of one certificate, sorted.
 pub type DomainSet = Arc<[Arc<str>]>;
-/// What a challenge's answer must show.
+/// The SHA-256 digest of a key authorization, which a TLS-ALPN-01 certificate carries.
 pub type ChallengeDigest = [u8; 32];
-/// Finds the answer to a challenge about a name, if another node that it points at has one under way.
+/// Asks the other nodes that serve a name whether one of them has a pending challenge for it.
 pub type PeerChallengeLookup =
     Box<dyn Fn(&str) -> BoxFuture<'static, Option<ChallengeDigest>> + Send + Sync>;
-/// Makes sure that a CA can get at these proofs, before it is asked to look.
+/// Makes challenge responses reachable by a CA, before the CA is asked to validate them.
 pub type ChallengeHook =
     Box<dyn Fn(Vec<ChallengeResponse>) -> BoxFuture<'static, ChallengeSetup> + Send + Sync>;
 
 /// What [`ChallengeHook`] has set up for one validation.
 pub struct ChallengeSetup {
-    /// It is dropped when the validation is over.
+    /// The guard is dropped when the validation ends.
     pub guard: Box<dyn Send>,
     /// What could not be set up, which may explain a failure.
     pub error: Option<String>,
@@ -57,7 +60,7 @@ pub struct AcmeSettings {
     pub ca: Option<CaFile>,
     /// The common name of the root that the chain should lead to, where the CA offers a choice.
     pub preferred_chain: Option<String>,
-    /// Nodes that may be asked as [`PeerChallengeLookup`].
+    /// The nodes that a [`PeerChallengeLookup`] may ask.
     pub nodes: Vec<farspan_model::NodeName>,
 }
 
@@ -73,20 +76,22 @@ pub struct AcmeManager {
     policy: watch::Sender<RenewalPolicy>,
     certificates: Mutex<HashMap<DomainSet, Weak<CertResolver>>>,
     renewals: Mutex<HashMap<DomainSet, JoinSet<()>>>,
-    /// Each name in `tended`.
+    /// Every name in `renewals`.
     names: Mutex<HashSet<Arc<str>>>,
 }
 
+/// The state that the manager shares with its renewal tasks.
 struct Shared {
     store: AcmeStore,
     challenges: Arc<ChallengeStore>,
     peer_lookup: PeerChallengeLookup,
     challenge_hook: OnceLock<ChallengeHook>,
-    /// One order runs at a time, so two neither answer for one name nor each make an account.
+    /// Only one order runs at a time, so two cannot answer for the same name or each create an
+    /// account.
     order_lock: tokio::sync::Mutex<()>,
 }
 
-/// What the operator has asked for. Each task looks at its certificate again when this changes.
+/// The configuration of renewals. Each task checks its certificate again when this changes.
 #[derive(Clone)]
 struct RenewalPolicy {
     settings: Arc<AcmeSettings>,
@@ -97,7 +102,7 @@ struct RenewalPolicy {
 }
 
 impl AcmeManager {
-    /// It keeps accounts and certificates under `state_dir`.
+    /// Creates a manager that stores accounts and certificates under `state_dir`.
     pub fn new(state_dir: &Path, peer_lookup: PeerChallengeLookup) -> Self {
         let shared = Shared {
             store: AcmeStore::new(state_dir.join("acme")),
@@ -120,43 +125,43 @@ impl AcmeManager {
         }
     }
 
-    /// Has `prepare` run before each validation. Only the first call counts.
-    pub fn set_challenge_hook(&self, prepare: ChallengeHook) {
-        let _ = self.shared.challenge_hook.set(prepare);
+    /// Sets the hook that runs before each validation. Only the first call counts.
+    pub fn set_challenge_hook(&self, hook: ChallengeHook) {
+        let _ = self.shared.challenge_hook.set(hook);
     }
 
-    /// The certificate for `names`, which has only some of them, or none, until one has been issued.
+    /// Returns the certificate for `names`. Until one is issued, it covers some of them or none.
     pub fn certificate(&self, names: &DomainSet) -> Arc<CertResolver> {
-        let mut known = self.certificates.lock();
-        if let Some(certificate) = known.get(names).and_then(Weak::upgrade) {
+        let mut certificates = self.certificates.lock();
+        if let Some(certificate) = certificates.get(names).and_then(Weak::upgrade) {
             return certificate;
         }
         let settings = self.policy.borrow().settings.clone();
         let certificate = CertResolver::new(self.shared.store.select(names, &settings));
-        known.insert(names.clone(), Arc::downgrade(&certificate));
+        certificates.insert(names.clone(), Arc::downgrade(&certificate));
         certificate
     }
 
-    /// Obtains and renews exactly the certificates in `wanted`, from now on. Those in `by_http`
-    /// try HTTP-01 first.
+    /// Obtains and renews exactly the certificates in `wanted`. Those in `prefer_http` try HTTP-01
+    /// first.
     pub fn reconcile(
         &self,
         settings: AcmeSettings,
         wanted: HashMap<DomainSet, Arc<CertResolver>>,
-        by_http: HashSet<DomainSet>,
+        prefer_http: HashSet<DomainSet>,
     ) {
         self.certificates.lock().retain(|_, certificate| certificate.strong_count() > 0);
         *self.names.lock() = wanted.keys().flat_map(|names| names.iter().cloned()).collect();
-        let mut tended = self.renewals.lock();
-        tended.retain(|names, _| wanted.contains_key(names));
+        let mut renewals = self.renewals.lock();
+        renewals.retain(|names, _| wanted.contains_key(names));
         self.policy.send_if_modified(|policy| {
-            let is_new = *policy.settings != settings || *policy.prefer_http != by_http;
+            let is_new = *policy.settings != settings || *policy.prefer_http != prefer_http;
             policy.settings = settings.into();
-            policy.prefer_http = by_http.into();
+            policy.prefer_http = prefer_http.into();
             is_new
         });
         for (names, certificate) in wanted {
-            tended.entry(names.clone()).or_insert_with(|| {
+            renewals.entry(names.clone()).or_insert_with(|| {
                 let renewal = Renewal { shared: self.shared.clone(), names, certificate };
                 let mut task = JoinSet::new();
                 task.spawn(renewal.run(self.policy.subscribe()));
@@ -165,28 +170,28 @@ impl AcmeManager {
         }
     }
 
-    /// Has each order that has failed tried again soon, unless its CA has asked for a pause.
+    /// Retries each failed order soon, unless its CA has sent `Retry-After`.
     pub fn retry(&self) {
         self.policy.send_modify(|policy| policy.reloaded_at = SystemTime::now());
     }
 
-    /// Whether a CA may be about to call. This takes no lock.
+    /// Whether any challenge is pending. Every new connection asks, so this takes no lock.
     pub fn is_validating(&self) -> bool {
         !self.shared.challenges.is_empty()
     }
 
-    /// What answers a CA that asks about `name` by TLS-ALPN-01.
+    /// Returns the acceptor for a TLS-ALPN-01 challenge about `name`, if one is pending.
     pub async fn tls_alpn_acceptor(&self, name: &str) -> Option<TlsTerminator> {
         let is_ours = self.names.lock().contains(name);
         let digest = match self.local_challenge(name) {
             None if is_ours => (self.shared.peer_lookup)(name).await,
-            own => own,
+            local => local,
         };
-        answers::tls_alpn_acceptor(name, &digest?).ok()
+        challenges::tls_alpn_acceptor(name, &digest?).ok()
     }
 
-    /// Answers `client` if it begins with a request for an HTTP-01 token that is under way, and
-    /// returns whether it did. Otherwise all that was read stays in `ahead`.
+    /// Answers `client` if it requests a pending HTTP-01 token, and returns whether it did.
+    /// Otherwise all that was read stays in `read_ahead`.
     pub async fn serve_http01(
         &self,
         client: &Stream,
@@ -195,28 +200,37 @@ impl AcmeManager {
         self.shared.challenges.serve_http01(client, read_ahead).await
     }
 
-    /// What answers a CA that asks for an HTTP-01 `token` of this node's own.
+    /// Returns the response to an HTTP-01 `token` of this node's own order.
     pub fn key_authorization(&self, token: &str) -> Option<String> {
-        let proof =
-            self.shared.challenges.find_local(|proof| proof.is_http && proof.token() == token);
-        proof.map(|proof| proof.key_authorization)
+        let response = self
+            .shared
+            .challenges
+            .find_local(|response| response.is_http && response.token() == token);
+        response.map(|response| response.key_authorization)
     }
 
     pub fn local_challenge(&self, name: &str) -> Option<ChallengeDigest> {
-        self.shared.challenges.find_local(|proof| proof.name == name).as_ref().map(answers::digest)
+        self.shared
+            .challenges
+            .find_local(|response| response.name == name)
+            .as_ref()
+            .map(challenges::digest)
     }
 
-    /// Shows those of another node's `proofs` that are for this node's own names, if any are.
-    pub fn publish_for_peer(&self, mut proofs: Vec<ChallengeResponse>) -> Option<ChallengeGuard> {
+    /// Publishes those of a peer's `responses` that are for this node's names, if there are any.
+    pub fn publish_for_peer(
+        &self,
+        mut responses: Vec<ChallengeResponse>,
+    ) -> Option<ChallengeGuard> {
         let names = self.names.lock();
-        proofs.retain(|proof| names.contains(&*proof.name));
-        (!proofs.is_empty())
-            .then(|| self.shared.challenges.publish(proofs, answers::OrderOwner::Peer))
+        responses.retain(|response| names.contains(&*response.name));
+        (!responses.is_empty())
+            .then(|| self.shared.challenges.publish(responses, challenges::OrderOwner::Peer))
     }
 }
 
 impl AcmeSettings {
     fn has_directory(&self, directory: &str) -> bool {
-        self.directories.iter().any(|it| it.url == directory)
+        self.directories.iter().any(|listed| listed.url == directory)
     }
 }

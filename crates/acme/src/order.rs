@@ -1,5 +1,5 @@
-//! Asks one CA for one certificate, from the account to the chain. A failure says which names, if
-//! any, are to blame.
+//! One order from one CA, from the account to the chain. A failure names the identifiers that
+//! caused it, if any did.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,12 +20,13 @@ use super::storage::StoredCert;
 use super::validation::{FailedAuthorization, OrderValidation};
 use super::{AcmeDirectory, AcmeSettings, DomainSet, Shared};
 
-/// From the CA's directory to the certificate.
+/// The limit for a whole order, from the directory request to the certificate.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(180);
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(90));
-/// One for each kind of challenge.
+/// An attempt places at most one order for each type of challenge.
 const MAX_ORDERS: u32 = 2;
-/// The most orders that are placed only to learn which name a CA rejects. One among 100 takes 14.
+/// The most orders that are placed only to learn which name a CA rejects. Finding one name among
+/// 100 takes 14.
 const MAX_PROBES: usize = 32;
 const MAX_ALTERNATES: usize = 8;
 
@@ -57,21 +58,23 @@ impl CertOrder<'_> {
         let mut previous = Vec::new();
         let error = loop {
             let order = timeout(ORDER_TIMEOUT, self.order(&client, &previous)).await;
-            let refusals = match order.context("the CA took too long").flatten() {
+            let failed = match order.context("the CA took too long").flatten() {
                 Ok(OrderOutcome::Issued(stored)) => return Ok(stored),
-                Ok(OrderOutcome::Invalid(refusals)) => refusals,
+                Ok(OrderOutcome::Invalid(failed)) => failed,
                 Err(error) => break Some(error),
             };
             failure.validations += 1;
-            failure.refused = refusals.iter().map(|it| it.name.clone()).collect();
-            let has_alternative = refusals.iter().any(|it| it.has_alternative);
-            previous.extend(refusals);
+            failure.refused =
+                failed.iter().map(|authorization| authorization.name.clone()).collect();
+            let has_alternative = failed.iter().any(|authorization| authorization.has_alternative);
+            previous.extend(failed);
             if !has_alternative || failure.validations == MAX_ORDERS {
                 break None;
             }
         };
-        previous.retain(|it| failure.refused.contains(&it.name));
-        let mut reasons: Vec<_> = previous.into_iter().map(|it| it.reason).collect();
+        previous.retain(|authorization| failure.refused.contains(&authorization.name));
+        let mut reasons: Vec<_> =
+            previous.into_iter().map(|authorization| authorization.reason).collect();
         if let Some(error) = error {
             reasons.push(format!("{error:#}"));
             failure.retry_after = client.last_response().retry_after;
@@ -90,15 +93,17 @@ impl CertOrder<'_> {
         let (account, mut order) = self.new_order(client, self.names).await?;
         // `email` may have changed, but that is no reason to go without a certificate.
         let _ = account.update_contacts(Option::as_slice(&self.contact().as_deref())).await;
-        let refusals = OrderValidation { request: self, client, previous }.run(&mut order).await?;
-        if !refusals.is_empty() {
-            return Ok(OrderOutcome::Invalid(refusals));
+        let failed = OrderValidation { order: self, client, previous }.run(&mut order).await?;
+        if !failed.is_empty() {
+            return Ok(OrderOutcome::Invalid(failed));
         }
         let status = order.poll_ready(&POLLING).await?;
         ensure!(status == OrderStatus::Ready, "the CA has given up the order, with no reason");
 
         let key = new_key()?;
-        order.finalize_csr(params(self.names.iter())?.serialize_request(&key)?.der()).await?;
+        order
+            .finalize_csr(certificate_params(self.names.iter())?.serialize_request(&key)?.der())
+            .await?;
         let mut chain = order.poll_certificate(&POLLING).await?;
         if let Some(root) = &self.settings.preferred_chain
             && !has_root(&chain, root)
@@ -115,7 +120,8 @@ impl CertOrder<'_> {
         client: &AcmeHttpClient,
         names: &[Arc<str>],
     ) -> Result<(Account, Order)> {
-        let identifiers: Vec<_> = names.iter().map(|it| Identifier::Dns(it.to_string())).collect();
+        let identifiers: Vec<_> =
+            names.iter().map(|name| Identifier::Dns(name.to_string())).collect();
         let wanted = NewOrder::new(&identifiers);
         let path = self.shared.store.path("account", &self.directory.url);
         let builder = || Account::builder_with_http(Box::new(client.clone()));
@@ -146,12 +152,13 @@ impl CertOrder<'_> {
         self.settings.email.as_ref().map(|email| format!("mailto:{email}"))
     }
 
-    /// The names that are the cause of `problem`. A CA need not list them (RFC 8555 §6.7.1).
+    /// Returns the names that caused `problem`. A CA need not list them (RFC 8555 §6.7.1).
     async fn rejected_names(self, problem: &Problem, client: &AcmeHttpClient) -> Vec<String> {
-        let listed = problem.subproblems.iter().filter_map(|it| match &it.identifier {
-            Some(Identifier::Dns(name)) => Some(name.clone()),
-            _ => None,
-        });
+        let listed =
+            problem.subproblems.iter().filter_map(|subproblem| match &subproblem.identifier {
+                Some(Identifier::Dns(name)) => Some(name.clone()),
+                _ => None,
+            });
         let listed: Vec<_> = listed.collect();
         if !listed.is_empty() || !is_type(problem, "rejectedIdentifier") {
             return listed;
@@ -159,7 +166,7 @@ impl CertOrder<'_> {
         timeout(ORDER_TIMEOUT, self.find_rejected(client)).await.unwrap_or_default()
     }
 
-    /// Halves each group of names that the CA rejects, until single names are left.
+    /// Bisects each group of names that the CA rejects, until single names are left.
     async fn find_rejected(self, client: &AcmeHttpClient) -> Vec<String> {
         let mut rejected = Vec::new();
         let mut groups = vec![&self.names[..]];
@@ -172,7 +179,7 @@ impl CertOrder<'_> {
                     probes += 1;
                     let Err(error) = self.new_order(client, half).await else { continue };
                     match error.downcast_ref() {
-                        Some(Error::Api(it)) if is_type(it, "rejectedIdentifier") => {
+                        Some(Error::Api(problem)) if is_type(problem, "rejectedIdentifier") => {
                             groups.push(half)
                         }
                         _ => return rejected,
@@ -190,12 +197,12 @@ impl From<anyhow::Error> for OrderFailure {
     }
 }
 
-/// RFC 8555 §6.7.
+/// Whether `problem` has the error type `name` (RFC 8555 §6.7).
 fn is_type(problem: &Problem, name: &str) -> bool {
     problem.r#type.as_deref().and_then(|urn| urn.rsplit(':').next()) == Some(name)
 }
 
-/// Of the other chains that the CA's last reply has offered, one that leads to `root`.
+/// Returns a chain that leads to `root`, among the alternates in the CA's last response.
 async fn alternate_chain(client: &AcmeHttpClient, account: &Account, root: &str) -> Option<String> {
     for url in client.last_response().alternates.into_iter().take(MAX_ALTERNATES) {
         // The library signs a request for any URL as an order's, and then cannot read the reply.
@@ -222,7 +229,9 @@ pub(super) fn new_key() -> Result<KeyPair> {
     Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
-pub(super) fn params(names: impl Iterator<Item: ToString>) -> Result<CertificateParams> {
+pub(super) fn certificate_params(
+    names: impl Iterator<Item: ToString>,
+) -> Result<CertificateParams> {
     let mut params =
         CertificateParams::new(names.map(|name| name.to_string()).collect::<Vec<_>>())?;
     params.distinguished_name = DistinguishedName::new();

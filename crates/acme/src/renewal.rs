@@ -1,5 +1,6 @@
-//! Keeps one service's names supplied with certificates. It wants one for them all. While a CA
-//! refuses some, it keeps one for the rest as well, which is renewed on its own schedule.
+//! The task that keeps one service's names supplied with certificates. It orders one certificate
+//! for all of them. While a CA refuses some, it also keeps a certificate for the rest, which is
+//! renewed on its own schedule.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -22,10 +23,10 @@ pub(super) struct Renewal {
     pub certificate: Arc<CertResolver>,
 }
 
-/// Why no CA has given a certificate for a set of names.
+/// The reason why no CA has issued a certificate for a set of names.
 struct RenewalError {
     reason: String,
-    /// The fewest names without which a CA may agree.
+    /// The smallest set of names without which a CA may accept the order.
     refused: Vec<String>,
     next_attempt: SystemTime,
 }
@@ -45,21 +46,21 @@ impl Renewal {
     /// Places the orders that are due, and returns when to look again.
     async fn renew_due(&self, policy: &RenewalPolicy) -> SystemTime {
         self.install_best(policy);
-        let _turn = self.shared.order_lock.lock().await;
+        let _order_guard = self.shared.order_lock.lock().await;
         let mut names = self.names.clone();
         let mut next = SystemTime::now() + MAX_SLEEP;
-        let mut troubles = Vec::new();
+        let mut messages = Vec::new();
         loop {
-            let setback = match self.renew(&names, policy).await {
+            let error = match self.renew(&names, policy).await {
                 Ok(due) => {
                     next = next.min(due);
                     break;
                 }
-                Err(setback) => setback,
+                Err(error) => error,
             };
-            next = next.min(setback.next_attempt);
-            troubles.push(setback.describe(&names));
-            let is_refused = |name: &str| setback.refused.iter().any(|it| it == name);
+            next = next.min(error.next_attempt);
+            messages.push(error.describe(&names));
+            let is_refused = |name: &str| error.refused.iter().any(|refused| refused == name);
             let rest: DomainSet = names.iter().filter(|name| !is_refused(name)).cloned().collect();
             if rest.is_empty() || rest == names {
                 break;
@@ -67,40 +68,40 @@ impl Renewal {
             names = rest;
         }
         self.install_best(policy);
-        match troubles.is_empty() {
+        match messages.is_empty() {
             true => self.certificate.clear_error(),
-            false => self.certificate.report_error(troubles.join("; ")),
+            false => self.certificate.report_error(messages.join("; ")),
         }
         next
     }
 
-    /// Makes sure of a fresh certificate for exactly `names`, and returns when that is due. It tries
-    /// each CA in turn, but for those whose pause has not ended.
+    /// Ensures a fresh certificate for exactly `names`, and returns when it is due for renewal.
+    /// Tries each CA in turn, skipping those that are in backoff.
     async fn renew(
         &self,
         names: &DomainSet,
         policy: &RenewalPolicy,
     ) -> Result<SystemTime, RenewalError> {
-        let vault = &self.shared.store;
-        if let Some(due) = vault.fresh_until(names, &policy.settings) {
+        let store = &self.shared.store;
+        if let Some(due) = store.fresh_until(names, &policy.settings) {
             return Ok(due);
         }
-        let mut backoffs = vault.backoffs(names);
-        let mut setbacks: Vec<RenewalError> = Vec::new();
+        let mut backoffs = store.backoffs(names);
+        let mut errors: Vec<RenewalError> = Vec::new();
         for directory in &policy.settings.directories {
-            let request = self.request(names, directory, policy);
-            let settings = settings_digest(&request);
-            let occasion = AttemptContext {
+            let order = self.new_order(names, directory, policy);
+            let settings = settings_digest(&order);
+            let attempt = AttemptContext {
                 now: SystemTime::now(),
                 reloaded_at: policy.reloaded_at,
                 settings: &settings,
             };
             let backoff = match backoffs.directories.get(&directory.url) {
-                Some(backoff) if backoff.next_attempt(occasion) > occasion.now => backoff.clone(),
-                previous => match self.obtain(request, policy).await {
+                Some(backoff) if backoff.next_attempt(attempt) > attempt.now => backoff.clone(),
+                previous => match self.obtain(order, policy).await {
                     Ok(due) => {
-                        for setback in setbacks {
-                            warn!("fell back to the next CA after {}", setback.reason);
+                        for error in errors {
+                            warn!("fell back to the next CA after {}", error.reason);
                         }
                         return Ok(due);
                     }
@@ -109,41 +110,41 @@ impl Renewal {
                         let backoff = OrderBackoff::after_failure(
                             previous,
                             failure,
-                            occasion,
+                            attempt,
                             now,
                             fastrand::f64(),
                         );
                         backoffs.directories.insert(directory.url.clone(), backoff.clone());
-                        vault.save_backoffs(names, &backoffs);
+                        store.save_backoffs(names, &backoffs);
                         backoff
                     }
                 },
             };
-            setbacks.push(RenewalError {
-                next_attempt: backoff.next_attempt(occasion),
+            errors.push(RenewalError {
+                next_attempt: backoff.next_attempt(attempt),
                 reason: farspan_model::printable(&format!("{}: {}", directory.url, backoff.reason)),
                 refused: backoff.refused,
             });
         }
-        Err(RenewalError::merge(setbacks))
+        Err(RenewalError::merge(errors))
     }
 
     async fn obtain(
         &self,
-        request: CertOrder<'_>,
+        order: CertOrder<'_>,
         policy: &RenewalPolicy,
     ) -> Result<SystemTime, OrderFailure> {
-        let stored = request.obtain().await?;
-        let due = self.shared.store.save(request.names, &stored)?;
+        let stored = order.obtain().await?;
+        let due = self.shared.store.save(order.names, &stored)?;
         self.install_best(policy);
-        if *request.names == self.names {
+        if *order.names == self.names {
             self.certificate.clear_error();
         }
-        info!("got a certificate for {} from {}", request.names.join(", "), stored.directory);
+        info!("got a certificate for {} from {}", order.names.join(", "), stored.directory);
         Ok(due)
     }
 
-    fn request<'a>(
+    fn new_order<'a>(
         &'a self,
         names: &'a DomainSet,
         directory: &'a AcmeDirectory,
@@ -161,10 +162,11 @@ impl Renewal {
 }
 
 impl RenewalError {
-    fn merge(all: Vec<Self>) -> Self {
-        let reasons: Vec<_> = all.iter().map(|it| it.reason.as_str()).collect();
-        let refusals = all.iter().map(|it| &it.refused).filter(|refused| !refused.is_empty());
-        let next_attempt = all.iter().map(|it| it.next_attempt).min();
+    fn merge(errors: Vec<Self>) -> Self {
+        let reasons: Vec<_> = errors.iter().map(|error| error.reason.as_str()).collect();
+        let refusals =
+            errors.iter().map(|error| &error.refused).filter(|refused| !refused.is_empty());
+        let next_attempt = errors.iter().map(|error| error.next_attempt).min();
         Self {
             reason: reasons.join("; "),
             refused: refusals.min_by_key(|refused| refused.len()).cloned().unwrap_or_default(),
@@ -182,7 +184,7 @@ impl RenewalError {
     }
 }
 
-/// It changes with any setting that may turn a failure into a success.
+/// A digest that changes with any setting that may turn a failure into a success.
 fn settings_digest(CertOrder { directory, settings, .. }: &CertOrder<'_>) -> String {
     let relevant = (&directory.external_account, &settings.email, &settings.ca, &settings.nodes);
     short_digest(&format!("{relevant:?}"))

@@ -1,4 +1,4 @@
-//! The folder with accounts, certificates and failures. Each certificate and failure is kept under
+//! The folder of accounts, certificates and backoffs. Each certificate and backoff is stored under
 //! its exact set of names. Both are also kept in memory, so a full disk causes no further order.
 
 use std::collections::{BTreeMap, HashMap};
@@ -19,7 +19,7 @@ const MIN_RENEW_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(super) struct AcmeStore {
     dir: PathBuf,
-    /// By the path of each one's file. The folder is read when this is first needed.
+    /// The certificates by the paths of their files. The folder is read on first use.
     certificates: Mutex<Option<HashMap<PathBuf, IssuedCert>>>,
     backoffs: Mutex<HashMap<DomainSet, Backoffs>>,
 }
@@ -33,7 +33,7 @@ pub(super) struct StoredCert {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Backoffs {
-    /// By the URL of each.
+    /// The backoff of each CA, by the URL of its directory.
     pub directories: BTreeMap<String, OrderBackoff>,
 }
 
@@ -48,8 +48,8 @@ impl AcmeStore {
         Self { dir, certificates: Mutex::default(), backoffs: Mutex::default() }
     }
 
-    /// When the certificate for exactly `names` is due, unless it is due already. One from a CA
-    /// that is not listed, such as a staging one, always is.
+    /// Returns when the certificate for exactly `names` is due, unless it is due already. A
+    /// certificate from a CA that is not configured, such as a staging CA, is always due.
     pub fn fresh_until(&self, names: &DomainSet, settings: &AcmeSettings) -> Option<SystemTime> {
         let certificates = self.certificates();
         let issued = certificates.get(&self.path_for("certificate", names))?;
@@ -57,8 +57,8 @@ impl AcmeStore {
             .filter(|&due| due > SystemTime::now() && settings.has_directory(&issued.directory))
     }
 
-    /// The chains to serve `names` with. Where no fresh certificate has them all, each name gets the
-    /// best that has it, so a name that the CA refuses takes TLS from no other.
+    /// Selects the chains to serve `names` with. If no fresh certificate covers them all, each name
+    /// gets the best that covers it, so one refused name does not cost the others their TLS.
     pub fn select(&self, names: &DomainSet, settings: &AcmeSettings) -> Vec<CertChain> {
         let is_fresh = self.fresh_until(names, settings).is_some();
         let certificates = self.certificates();
@@ -67,22 +67,23 @@ impl AcmeStore {
         if let Some(exact) = exact.filter(|exact| is_fresh && exact.validity_error().is_none()) {
             return vec![exact.clone()];
         }
-        let rank =
-            |it: &&IssuedCert| (settings.has_directory(&it.directory), *it.chain.validity.end());
+        let rank = |issued: &&IssuedCert| {
+            (settings.has_directory(&issued.directory), *issued.chain.validity.end())
+        };
         let best = |name: &str| {
-            let covering = certificates.values().filter(|it| it.chain.covers(name));
-            covering.filter(|it| it.chain.validity_error().is_none()).max_by_key(rank)
+            let covering = certificates.values().filter(|issued| issued.chain.covers(name));
+            covering.filter(|issued| issued.chain.validity_error().is_none()).max_by_key(rank)
         };
         let mut chosen: Vec<_> = names.iter().filter_map(|name| best(name)).collect();
-        chosen.sort_by_key(|it| (std::cmp::Reverse(rank(it)), std::ptr::from_ref(*it)));
-        chosen.dedup_by_key(|it| std::ptr::from_ref(*it));
+        chosen.sort_by_key(|issued| (std::cmp::Reverse(rank(issued)), std::ptr::from_ref(*issued)));
+        chosen.dedup_by_key(|issued| std::ptr::from_ref(*issued));
         match chosen.is_empty() {
             true => Vec::from_iter(exact.cloned()),
-            false => chosen.into_iter().map(|it| it.chain.clone()).collect(),
+            false => chosen.into_iter().map(|issued| issued.chain.clone()).collect(),
         }
     }
 
-    /// Keeps a new certificate, forgets the failures before it, and returns when it is due.
+    /// Stores a new certificate, clears its backoffs, and returns when it is due.
     pub fn save(&self, names: &DomainSet, stored: &StoredCert) -> Result<SystemTime> {
         let mut issued = IssuedCert::new(stored)?;
         if issued.renew_at <= SystemTime::now() {
@@ -95,7 +96,7 @@ impl AcmeStore {
         }
         self.certificates().insert(path, issued);
         self.backoffs.lock().insert(names.clone(), Backoffs::default());
-        // Usually there is none.
+        // The file usually does not exist.
         let _ = std::fs::remove_file(self.path_for("backoff", names));
         Ok(renew_at)
     }
@@ -131,7 +132,7 @@ impl AcmeStore {
     fn read_all(&self) -> HashMap<PathBuf, IssuedCert> {
         let files = std::fs::read_dir(&self.dir).into_iter().flatten().flatten();
         let files =
-            files.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"certificate-"));
+            files.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"certificate-"));
         let entries = files.filter_map(|file| {
             let issued = read(&file.path()).inspect_err(|error| warn!("{error:#}; it is not used"));
             Some((file.path(), issued.ok()??))
@@ -141,7 +142,7 @@ impl AcmeStore {
 }
 
 impl IssuedCert {
-    /// It is renewed when a third of its life is left.
+    /// A certificate is due for renewal when a third of its lifetime is left.
     fn new(StoredCert { directory, chain, key }: &StoredCert) -> Result<Self> {
         let certified = CertChain::from_pem(chain.as_bytes(), key.as_bytes())?;
         let end = *certified.validity.end();

@@ -1,5 +1,5 @@
-//! Proves the names of one order to a CA, each by a challenge that the CA offers for it, and hears
-//! the verdict on every name, so that one which fails can be left out of the next order.
+//! Validation of one order's names, each by a challenge that the CA offers for it. The result of
+//! every authorization is collected, so that a name which fails can be left out of the next order.
 
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use instant_acme::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::answers::OrderOwner;
+use super::challenges::OrderOwner;
 use super::client::AcmeHttpClient;
 use super::order::CertOrder;
 use crate::proto::ChallengeResponse;
 
-/// For the verdicts on all names of an order.
+/// The limit for all authorizations of an order together.
 const VALIDATION_TIMEOUT: Duration = Duration::from_secs(90);
 const FIRST_POLL: Duration = Duration::from_millis(250);
 const MAX_POLL: Duration = Duration::from_secs(5);
@@ -29,60 +29,62 @@ pub(super) struct FailedAuthorization {
 }
 
 pub(super) struct OrderValidation<'a> {
-    pub request: CertOrder<'a>,
+    pub order: CertOrder<'a>,
     pub client: &'a AcmeHttpClient,
-    /// From the order before this one. Their challenges are avoided.
+    /// The failures of the previous order, whose challenge types are avoided.
     pub previous: &'a [FailedAuthorization],
 }
 
 impl OrderValidation<'_> {
     /// Returns the names that have failed.
     pub async fn run(&self, order: &mut Order) -> Result<Vec<FailedAuthorization>> {
-        let shared = self.request.shared;
-        // A node shows one answer for a name, so this one waits while another has an order under way.
-        for name in self.request.names.iter() {
+        let shared = self.order.shared;
+        // A node serves one response for a name, so this node waits while a peer has an order in
+        // progress.
+        for name in self.order.names.iter() {
             while (shared.peer_lookup)(name).await.is_some() {
                 sleep(Duration::from_millis(fastrand::u64(500..3000))).await;
             }
         }
-        let proofs = self.responses(order).await?;
-        let _published = shared.challenges.publish(proofs.clone(), OrderOwner::Local);
-        let preparation = match shared.challenge_hook.get().filter(|_| !proofs.is_empty()) {
-            Some(prepare) => Some(prepare(proofs).await),
+        let responses = self.responses(order).await?;
+        let _published = shared.challenges.publish(responses.clone(), OrderOwner::Local);
+        let setup = match shared.challenge_hook.get().filter(|_| !responses.is_empty()) {
+            Some(hook) => Some(hook(responses).await),
             None => None,
         };
         self.set_ready(order).await?;
-        let mut refusals = self.collect_failures(order).await?;
-        if let Some(trouble) = preparation.and_then(|it| it.error)
-            && let Some(last) = refusals.last_mut()
+        let mut failed = self.collect_failures(order).await?;
+        if let Some(error) = setup.and_then(|setup| setup.error)
+            && let Some(last) = failed.last_mut()
         {
-            last.reason += &format!(" ({trouble})");
+            last.reason += &format!(" ({error})");
         }
-        Ok(refusals)
+        Ok(failed)
     }
 
     async fn responses(&self, order: &mut Order) -> Result<Vec<ChallengeResponse>> {
-        let mut proofs = Vec::new();
+        let mut responses = Vec::new();
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
             if let Some(kind) = self.pending_challenge(&authorization)
                 && let Some(challenge) = authorization.challenge(kind)
             {
-                proofs.push(ChallengeResponse {
+                responses.push(ChallengeResponse {
                     name: challenge.identifier().to_string(),
                     key_authorization: challenge.key_authorization().as_str().into(),
                     is_http: challenge.r#type == ChallengeType::Http01,
                 });
             }
         }
-        Ok(proofs)
+        Ok(responses)
     }
 
-    /// Asks the CA to look at each proof.
+    /// Tells the CA that each challenge is ready to be validated.
     async fn set_ready(&self, order: &mut Order) -> Result<()> {
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
-            // Some CAs validate before they reply. An error in that reply is a verdict on one name.
+            // Some CAs validate before they respond. An error in a successful response concerns one
+            // name only.
             if let Some(kind) = self.pending_challenge(&authorization)
                 && let Some(mut challenge) = authorization.challenge(kind)
                 && let Err(error) = challenge.set_ready().await
@@ -96,7 +98,7 @@ impl OrderValidation<'_> {
 
     async fn collect_failures(&self, order: &mut Order) -> Result<Vec<FailedAuthorization>> {
         let deadline = Instant::now() + VALIDATION_TIMEOUT;
-        let mut refusals = Vec::new();
+        let mut failed = Vec::new();
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
             let challenges = self.challenges(&authorization);
@@ -104,13 +106,13 @@ impl OrderValidation<'_> {
                 self.poll_authorization(&mut authorization, deadline).await?;
             }
             if authorization.status != AuthorizationStatus::Valid {
-                refusals.push(FailedAuthorization::new(&authorization, &challenges));
+                failed.push(FailedAuthorization::new(&authorization, &challenges));
             }
         }
-        Ok(refusals)
+        Ok(failed)
     }
 
-    /// Leaves the authorization pending if there is no verdict by `deadline`.
+    /// Polls until the authorization is decided. It stays pending if `deadline` comes first.
     async fn poll_authorization(
         &self,
         authorization: &mut AuthorizationHandle<'_>,
@@ -134,20 +136,24 @@ impl OrderValidation<'_> {
         self.challenges(authorization).into_iter().next().filter(|_| is_pending)
     }
 
-    /// Those that the CA offers and this node would answer, the best first.
+    /// The challenge types that the CA offers and this node would answer, the best first.
     fn challenges(&self, authorization: &AuthorizationState) -> Vec<ChallengeType> {
         let offered = [ChallengeType::TlsAlpn01, ChallengeType::Http01].into_iter();
         let mut offered: Vec<_> = offered
-            .filter(|kind| authorization.challenges.iter().any(|it| it.r#type == *kind))
+            .filter(|kind| {
+                authorization.challenges.iter().any(|challenge| challenge.r#type == *kind)
+            })
             .collect();
-        if self.request.prefers_http {
+        if self.order.prefers_http {
             offered.reverse();
         } else {
             offered.truncate(1);
         }
         let name = authorization.identifier().to_string();
         offered.sort_by_key(|kind| {
-            self.previous.iter().any(|it| it.name == name && it.challenge.as_ref() == Some(kind))
+            self.previous
+                .iter()
+                .any(|failed| failed.name == name && failed.challenge.as_ref() == Some(kind))
         });
         offered
     }
@@ -158,13 +164,15 @@ impl FailedAuthorization {
     fn new(authorization: &AuthorizationState, challenges: &[ChallengeType]) -> Self {
         let name = authorization.identifier().to_string();
         let challenge = challenges.first().cloned();
-        let problem = authorization.challenges.iter().find_map(|it| it.error.as_ref());
-        let said = problem.and_then(|it| it.detail.as_deref().or(it.r#type.as_deref()));
+        let problem =
+            authorization.challenges.iter().find_map(|challenge| challenge.error.as_ref());
+        let detail =
+            problem.and_then(|problem| problem.detail.as_deref().or(problem.r#type.as_deref()));
         let reason = match &challenge {
             Some(kind) => format!(
                 "the CA could not validate {name}, for which it must reach this node on port {}: {}",
                 if *kind == ChallengeType::Http01 { 80 } else { 443 },
-                said.unwrap_or("it gave no reason"),
+                detail.unwrap_or("it gave no reason"),
             ),
             None => format!("the CA offers neither TLS-ALPN-01 nor HTTP-01 for {name}"),
         };

@@ -1,6 +1,6 @@
-//! A node's side. It runs the revision that the heads name for it, or else the last released one
-//! that it could run, which it keeps on disk. It reads the heads afresh after every change and every
-//! break, so no event can be missed.
+//! A node's side of a fleet. The node runs the revision that the heads name for it, or else the
+//! last released revision that it could run, which it keeps on disk. It reads the heads again after
+//! every change and every disconnection, so it cannot miss an event.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,35 +13,35 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, error, info, warn};
 
-use crate::registry::{CANARY_TTL, FleetStore, NodeReport, Revision};
+use crate::store::{CANARY_TTL, FleetStore, NodeReport, Revision};
 
 const FILE: &str = "fleet.json";
-/// How often it looks whether its report has changed.
+/// How often the node checks whether its report has changed.
 const TICK: Duration = Duration::from_secs(1);
-/// How often it tells etcd that it is alive, which also shows that etcd is.
+/// How often the node renews its lease, which also shows that etcd is reachable.
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(4);
-/// What kept a revision out may pass, as a port that was in use.
+/// A refused revision is retried this often, since the cause may pass, as with a port in use.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
-/// In characters. The rest is in the node's log.
+/// The most characters of an error in a report. The rest is in the node's log.
 const MAX_ERROR: usize = 2000;
 
-/// The node.
+/// The node, as the follower drives it.
 pub trait RevisionRunner {
     /// Runs `revision` in place of the last one, or changes nothing.
     fn apply(&self, revision: Option<&Revision>) -> impl Future<Output = Result<()>> + Send;
 
-    /// The revision that it runs is on disk now.
+    /// Is called once the running revision has been stored on disk.
     fn on_stored(&self) -> impl Future<Output = ()> + Send;
 
     fn is_ready(&self) -> impl Future<Output = bool> + Send;
 }
 
-/// Its JSON form is public.
+/// The fleet's part of a node's status. Its JSON form is public.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct FleetStatus {
-    /// The one that it runs.
+    /// The revision that the node runs.
     pub revision: Option<u64>,
-    /// Why that is not the one that it should.
+    /// Why that is not the revision that it should run.
     pub error: Option<String>,
     pub connected: bool,
     pub etcd_error: Option<String>,
@@ -51,20 +51,20 @@ pub struct Follower<R> {
     runner: R,
     node: NodeName,
     state_dir: PathBuf,
-    /// Of the fleet that it follows, if any.
+    /// The key prefix of the fleet. It is empty if the node follows none.
     prefix: String,
     /// See [`NodeReport::worker`].
     worker: u32,
     running: Option<Revision>,
     stored: Option<Revision>,
-    /// While it is to run a revision on trial: when etcd last said so.
+    /// When etcd last confirmed that this node is a canary, if it is one.
     canary_seen: Option<Instant>,
-    /// When it last tried to run the right one.
+    /// When the node last tried to run the wanted revision.
     last_attempt: Instant,
     status: watch::Sender<FleetStatus>,
 }
 
-/// What is on disk.
+/// The contents of `fleet.json`.
 #[derive(Serialize, Deserialize)]
 struct StoredRevision {
     prefix: String,
@@ -72,14 +72,15 @@ struct StoredRevision {
     revision: Revision,
 }
 
-/// One from under another prefix is another fleet's.
+/// Reads the last good revision from disk. One with another prefix is another fleet's, and is
+/// ignored.
 pub fn last_good(state_dir: &Path, etcd: &EtcdConfig) -> Result<Option<Revision>> {
     let stored = farspan_state::read_json::<StoredRevision>(&state_dir.join(FILE))?;
-    Ok(stored.filter(|it| it.prefix == etcd.prefix).map(|it| it.revision))
+    Ok(stored.filter(|stored| stored.prefix == etcd.prefix).map(|stored| stored.revision))
 }
 
 impl<R: RevisionRunner> Follower<R> {
-    /// For a node that is `running` a revision already, or none.
+    /// `running` is the revision that the node runs already, if any.
     pub fn new(
         runner: R,
         node: NodeName,
@@ -87,15 +88,12 @@ impl<R: RevisionRunner> Follower<R> {
         running: Option<Revision>,
         status: watch::Sender<FleetStatus>,
     ) -> Self {
-        let state_dir = state_dir.into();
-        let prefix = String::new();
-        let worker = fastrand::u32(..);
         Self {
             runner,
             node,
-            state_dir,
-            prefix,
-            worker,
+            state_dir: state_dir.into(),
+            prefix: String::new(),
+            worker: fastrand::u32(..),
             running,
             stored: None,
             canary_seen: None,
@@ -104,7 +102,8 @@ impl<R: RevisionRunner> Follower<R> {
         }
     }
 
-    /// Has the node run its last good revision. If it cannot, it serves its own file and waits for a better one.
+    /// Runs the last good revision. If that fails, the node serves its own file and waits for a
+    /// better one.
     pub async fn restore(&mut self, etcd: &EtcdConfig) {
         self.stored = last_good(&self.state_dir, etcd)
             .inspect_err(|why| warn!("waiting for etcd, since {why:#}"))
@@ -117,7 +116,8 @@ impl<R: RevisionRunner> Follower<R> {
     pub async fn run(mut self, mut settings: watch::Receiver<Option<EtcdConfig>>) {
         while settings.has_changed().is_ok() {
             let Some(etcd) = settings.borrow_and_update().clone() else {
-                (self.prefix, self.stored) = Default::default();
+                self.prefix.clear();
+                self.stored = None;
                 self.converge(None, false).await;
                 let _ = settings.changed().await;
                 continue;
@@ -127,8 +127,8 @@ impl<R: RevisionRunner> Follower<R> {
             }
             if let Err(why) = self.follow(&etcd, &settings).await {
                 self.set_etcd_error(Some(format!("{why:#}")));
-                // The trial may be what has cut this node off.
-                let has_lapsed = self.canary_seen.is_some_and(|heard| heard.elapsed() > CANARY_TTL);
+                // The canary revision may be what has cut this node off.
+                let has_lapsed = self.canary_seen.is_some_and(|seen| seen.elapsed() > CANARY_TTL);
                 if has_lapsed
                     || self.running.is_none() && self.last_attempt.elapsed() > RETRY_INTERVAL
                 {
@@ -139,41 +139,41 @@ impl<R: RevisionRunner> Follower<R> {
         }
     }
 
-    /// Until `settings` change, or no member serves.
+    /// Follows one etcd cluster, until `settings` change or no member serves.
     async fn follow(
         &mut self,
         etcd: &EtcdConfig,
         settings: &watch::Receiver<Option<EtcdConfig>>,
     ) -> Result<()> {
         let is_current = || settings.has_changed().is_ok_and(|has_changed| !has_changed);
-        let mut registry = FleetStore::new(etcd)?;
+        let mut store = FleetStore::new(etcd)?;
         let mut reported = None;
         while is_current() {
-            let heads = registry.heads().await?;
-            let trial =
-                heads.canary.as_ref().filter(|(_, nodes)| nodes.contains(&self.node.to_string()));
-            let wanted = match trial.map(|(number, _)| *number).or(heads.released) {
-                Some(number) => Some(registry.revision(number).await?),
+            let heads = store.heads().await?;
+            let canary =
+                heads.canary.as_ref().filter(|canary| canary.1.contains(&self.node.to_string()));
+            let wanted = match canary.map(|canary| canary.0).or(heads.released) {
+                Some(number) => Some(store.revision(number).await?),
                 None => None,
             };
-            self.converge(wanted.as_ref(), trial.is_some()).await;
-            let mut watcher = registry.watch(&heads).await;
-            let mut next_beat = Instant::now();
+            self.converge(wanted.as_ref(), canary.is_some()).await;
+            let mut watcher = store.watch(&heads).await;
+            let mut next_heartbeat = Instant::now();
             while is_current() {
-                if Instant::now() >= next_beat {
-                    let is_known = registry.heartbeat(&self.node).await?;
-                    self.canary_seen = trial.map(|_| Instant::now());
-                    (reported, next_beat) =
-                        (reported.filter(|_| is_known), Instant::now() + HEARTBEAT_INTERVAL);
+                if Instant::now() >= next_heartbeat {
+                    let is_known = store.heartbeat(&self.node).await?;
+                    self.canary_seen = canary.map(|_| Instant::now());
+                    reported = reported.filter(|_| is_known);
+                    next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
                 }
                 if self.status.borrow().error.is_some()
                     && self.last_attempt.elapsed() > RETRY_INTERVAL
                 {
-                    self.converge(wanted.as_ref(), trial.is_some()).await;
+                    self.converge(wanted.as_ref(), canary.is_some()).await;
                 }
                 let report = self.report(wanted.as_ref()).await;
                 if reported.as_ref() != Some(&report) {
-                    registry.report(&self.node, &report).await?;
+                    store.report(&self.node, &report).await?;
                     reported = Some(report);
                 }
                 self.set_etcd_error(None);
@@ -195,7 +195,7 @@ impl<R: RevisionRunner> Follower<R> {
     }
 
     /// Runs `wanted`, or failing that the stored revision.
-    async fn converge(&mut self, wanted: Option<&Revision>, is_trial: bool) {
+    async fn converge(&mut self, wanted: Option<&Revision>, is_canary: bool) {
         let mut outcome = Ok(());
         if wanted.is_some() {
             outcome = self.apply(wanted).await;
@@ -203,7 +203,7 @@ impl<R: RevisionRunner> Follower<R> {
         if wanted.is_none() || outcome.is_err() {
             outcome = outcome.and(self.apply(self.stored.clone().as_ref()).await);
         } else if let Some(revision) =
-            wanted.filter(|_| !is_trial && self.stored != self.running).cloned()
+            wanted.filter(|_| !is_canary && self.stored != self.running).cloned()
         {
             outcome = farspan_state::write_json(
                 &self.state_dir.join(FILE),
@@ -214,19 +214,25 @@ impl<R: RevisionRunner> Follower<R> {
                 self.runner.on_stored().await;
             }
         }
-        let revision = self.running.as_ref().map(|it| it.number);
+        let revision = self.running.as_ref().map(|revision| revision.number);
         let error = outcome.err().map(|why| format!("{why:#}"));
-        (self.last_attempt, self.canary_seen) = (Instant::now(), is_trial.then(Instant::now));
-        self.status.send_modify(|standing| {
-            error.iter().filter(|_| standing.error != error).for_each(|why| error!("{why}"));
-            (standing.revision, standing.error) = (revision, error);
+        self.last_attempt = Instant::now();
+        self.canary_seen = is_canary.then(Instant::now);
+        self.status.send_modify(|status| {
+            if let Some(why) = &error
+                && status.error != error
+            {
+                error!("{why}");
+            }
+            status.revision = revision;
+            status.error = error;
         });
     }
 
     async fn apply(&mut self, revision: Option<&Revision>) -> Result<()> {
         if self.running.as_ref() != revision {
-            let name =
-                revision.map_or("no revision".into(), |it| format!("revision {}", it.number));
+            let name = revision
+                .map_or("no revision".into(), |revision| format!("revision {}", revision.number));
             self.runner.apply(revision).await.with_context(|| format!("refused {name}"))?;
             info!("now running {name} of the fleet");
             self.running = revision.cloned();
@@ -240,22 +246,23 @@ impl<R: RevisionRunner> Follower<R> {
             farspan: env!("CARGO_PKG_VERSION").into(),
             revision,
             worker: self.worker,
-            wanted: wanted.map(|it| it.number),
+            wanted: wanted.map(|revision| revision.number),
             error: error.map(|error| error.chars().take(MAX_ERROR).collect()),
             ready: self.runner.is_ready().await,
         }
     }
 
     fn set_etcd_error(&self, failure: Option<String>) {
-        self.status.send_modify(|standing| {
-            match (&failure, &standing.etcd_error) {
+        self.status.send_modify(|status| {
+            match (&failure, &status.etcd_error) {
                 (Some(why), None) => {
                     warn!("{why}; the node keeps its services, and is still trying")
                 }
-                (None, _) if !standing.connected => info!("following the fleet in etcd"),
+                (None, _) if !status.connected => info!("following the fleet in etcd"),
                 _ => {}
             }
-            (standing.connected, standing.etcd_error) = (failure.is_none(), failure);
+            status.connected = failure.is_none();
+            status.etcd_error = failure;
         });
     }
 }

@@ -1,11 +1,12 @@
-//! A fleet: revisions of services in etcd, the nodes that follow them, and the push that adds one.
-//! A node never needs etcd to serve. `docs/fleet.md` lists the keys.
+//! A fleet: revisions of services in etcd. `store` has the keys, which `docs/fleet.md` lists. On
+//! each node, a `follower` runs the revision that the heads name. `rollout` is the side of the
+//! command that pushes a revision. A node never needs etcd to serve.
 
 mod etcd;
 mod follower;
-mod registry;
 mod rollout;
+mod store;
 
 pub use follower::{FleetStatus, Follower, RevisionRunner, last_good};
-pub use registry::{FleetStore, Heads, NodeReport, Revision, RevisionInfo};
 pub use rollout::{NodeOutcome, Rollout, RolloutOutcome, node_outcomes};
+pub use store::{FleetStore, Heads, NodeReport, Revision, RevisionInfo};

@@ -33,7 +33,7 @@ pub struct KeyRange {
 pub struct RangeResponse {
     #[prost(message, required, tag = 1)]
     pub header: ResponseHeader,
-    /// In the order of their keys.
+    /// The pairs are in the order of their keys.
     #[prost(message, repeated, tag = 2)]
     pub kvs: Vec<KeyValue>,
 }
@@ -48,7 +48,7 @@ pub struct PutRequest {
     pub lease: i64,
 }
 
-/// Exactly one of the two.
+/// One operation of a transaction. Exactly one field is set.
 #[derive(Message)]
 pub struct RequestOp {
     #[prost(message, optional, tag = 2)]
@@ -117,7 +117,7 @@ pub struct LeaseGrantRequest {
     pub id: i64,
 }
 
-/// What renews a lease, revokes it or asks about it.
+/// A `LeaseKeepAliveRequest` or a `LeaseTimeToLiveRequest`.
 #[derive(Message)]
 pub struct LeaseIdRequest {
     #[prost(int64, tag = 1)]
@@ -126,7 +126,7 @@ pub struct LeaseIdRequest {
 
 #[derive(Message)]
 pub struct LeaseTtlResponse {
-    /// Not positive if there is no such lease.
+    /// The TTL is not positive if there is no such lease.
     #[prost(int64, tag = 3)]
     pub ttl: i64,
 }
@@ -152,14 +152,14 @@ impl KeyRange {
         Self { key, end: String::new() }
     }
 
-    /// Every key that starts with `folder` and a slash, after which `0` comes next.
+    /// Every key that starts with `folder` and a slash. In ASCII, `0` follows the slash.
     pub fn prefix(folder: &str) -> Self {
         Self { key: format!("{folder}/"), end: format!("{folder}0") }
     }
 }
 
 impl Compare {
-    /// That of a key which does not exist is 0.
+    /// Holds if `key` was last written at `mod_revision`, which is 0 for a key that does not exist.
     pub fn unchanged(key: String, mod_revision: i64) -> Self {
         const MOD: i32 = 2;
         Self { target: MOD, key, mod_revision: Some(mod_revision) }

@@ -1,4 +1,4 @@
-//! The proofs that a CA may ask for at this moment, and how each kind is shown to it.
+//! The pending challenges, and how a CA's HTTP-01 and TLS-ALPN-01 requests are answered.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 use rcgen::CustomExtension;
 
 use super::ChallengeDigest;
-use super::order::{new_key, params};
+use super::order::{certificate_params, new_key};
 use crate::proto::{ChallengeResponse, HttpChallenge, parse_http_challenge};
 
 #[derive(Default)]
 pub(super) struct ChallengeStore {
-    /// One for each validation that is under way.
+    /// Each validation in progress has one group.
     groups: Mutex<Vec<Arc<ChallengeGroup>>>,
-    /// Whether there is a group. Each new connection asks.
+    /// Whether `groups` is not empty. Every new connection reads this.
     has_any: AtomicBool,
 }
 
@@ -30,14 +30,14 @@ struct ChallengeGroup {
     owner: OrderOwner,
 }
 
-/// The node whose order it is.
+/// The node that has placed the order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum OrderOwner {
     Local,
     Peer,
 }
 
-/// Proofs are shown until this is dropped.
+/// Keeps challenge responses published until it is dropped.
 pub struct ChallengeGuard {
     store: Arc<ChallengeStore>,
     group: Arc<ChallengeGroup>,
@@ -64,7 +64,7 @@ impl ChallengeStore {
         &self,
         matches: impl Fn(&ChallengeResponse) -> bool,
     ) -> Option<ChallengeResponse> {
-        self.find(|proof, owner| owner == OrderOwner::Local && matches(proof))
+        self.find(|response, owner| owner == OrderOwner::Local && matches(response))
     }
 
     pub async fn serve_http01(
@@ -73,10 +73,12 @@ impl ChallengeStore {
         read_ahead: &mut ReadAhead,
     ) -> Result<bool, CloseReason> {
         let challenge = read_ahead.read(client, parse_http_challenge).await?;
-        let proof = challenge.and_then(|HttpChallenge { host, token }| {
-            self.find(|proof, _| proof.is_http && proof.name == host && proof.token() == token)
+        let response = challenge.and_then(|HttpChallenge { host, token }| {
+            self.find(|response, _| {
+                response.is_http && response.name == host && response.token() == token
+            })
         });
-        let Some(ChallengeResponse { key_authorization, .. }) = proof else { return Ok(false) };
+        let Some(ChallengeResponse { key_authorization, .. }) = response else { return Ok(false) };
         let response = format!(
             "HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nContent-Length: {}\r\n\
              Connection: close\r\n\r\n{key_authorization}",
@@ -92,9 +94,9 @@ impl ChallengeStore {
         matches: impl Fn(&ChallengeResponse, OrderOwner) -> bool,
     ) -> Option<ChallengeResponse> {
         let groups = self.groups.lock();
-        let mut found = groups
-            .iter()
-            .filter_map(|it| it.responses.iter().find(|proof| matches(proof, it.owner)));
+        let mut found = groups.iter().filter_map(|group| {
+            group.responses.iter().find(|response| matches(response, group.owner))
+        });
         found.next().cloned()
     }
 }
@@ -113,14 +115,14 @@ impl Drop for ChallengeGuard {
     }
 }
 
-/// RFC 8737 §3.
-pub(super) fn digest(proof: &ChallengeResponse) -> ChallengeDigest {
-    super::storage::sha256(&proof.key_authorization)
+/// The value of the `acmeIdentifier` extension (RFC 8737 §3).
+pub(super) fn digest(response: &ChallengeResponse) -> ChallengeDigest {
+    super::storage::sha256(&response.key_authorization)
 }
 
-/// Shows `digest` in a certificate for `name`, as TLS-ALPN-01 asks.
+/// Builds an acceptor whose self-signed certificate for `name` carries `digest`.
 pub(super) fn tls_alpn_acceptor(name: &str, digest: &ChallengeDigest) -> Result<TlsTerminator> {
-    let mut params = params([name].iter())?;
+    let mut params = certificate_params([name].iter())?;
     params.custom_extensions.push(CustomExtension::new_acme_identifier(digest));
     let key = new_key()?;
     let chain = params.self_signed(&key)?.pem();

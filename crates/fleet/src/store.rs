@@ -1,5 +1,5 @@
 //! The fleet's keys in etcd. A revision's text never changes, and two heads say which nodes run
-//! which. Every write of a head compares both, so of two pushes one loses.
+//! which revision. Every write of a head compares both, so one of two concurrent pushes loses.
 
 use std::time::{Duration, SystemTime};
 
@@ -14,18 +14,21 @@ use sha2::{Digest, Sha256};
 use crate::etcd::messages::{Compare, KeyRange, KeyValue, RequestOp};
 use crate::etcd::{EtcdClient, EtcdWatcher};
 
-/// Revisions, counted back from each one that is released. At 1 MiB each they take a tenth of etcd's quota.
+/// How many revisions are kept, counted back from each release. At 1 MiB each they take a tenth of
+/// etcd's quota.
 const MAX_REVISIONS: u64 = 200;
 /// How long a node that has gone stays listed.
 const REPORT_TTL: Duration = Duration::from_secs(24 * 3600);
-/// How long a trial outlasts its push.
+/// How long a canary outlives the command that pushed it.
 pub(crate) const CANARY_TTL: Duration = Duration::from_secs(15);
-/// Questions that share a round trip.
+/// How many requests share a round trip.
 const BATCH_SIZE: usize = 256;
 const RELEASED: &str = "heads/released";
 const CANARY: &str = "heads/trial";
 
-pub struct FleetStore(EtcdClient);
+pub struct FleetStore {
+    etcd: EtcdClient,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revision {
@@ -33,30 +36,39 @@ pub struct Revision {
     pub text: String,
 }
 
-/// What is known of a revision beside its text.
+/// The metadata of a revision. Its JSON form is stored.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RevisionInfo {
     pub revision: u64,
     pub time: String,
     pub author: String,
     pub services: usize,
-    /// The revision whose text it brings back.
+    /// The revision whose text this one restores.
     pub rollback_of: Option<u64>,
     pub is_released: bool,
-    /// Tells a push whether a write that lost its answer was its own.
+    /// Lets a push recognize its own write when the response was lost.
     nonce: u32,
 }
 
+/// The two keys that say which nodes run which revision.
 #[derive(Debug, Default)]
 pub struct Heads {
     pub released: Option<u64>,
-    /// A revision, and the only nodes that are to run it.
     pub canary: Option<(u64, Vec<String>)>,
-    /// When each was last written, and when both were read, by etcd's own count.
-    mod_revisions: [i64; 2],
+    /// etcd's own revisions: the last write of each head, and the read of both.
+    released_mod_revision: i64,
+    canary_mod_revision: i64,
     read_revision: i64,
 }
 
+/// A node's report as etcd holds it.
+pub(crate) struct StoredReport {
+    pub node: String,
+    pub report: NodeReport,
+    pub lease: i64,
+}
+
+/// The stored form of either head.
 #[derive(Serialize, Deserialize)]
 struct RevisionHead {
     revision: u64,
@@ -64,15 +76,15 @@ struct RevisionHead {
     nodes: Vec<String>,
 }
 
-/// What a node says of itself.
+/// What a node reports about itself. Its JSON form is stored.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeReport {
     pub farspan: String,
-    /// Random, and new with each worker, so that a crash shows.
+    /// A random number that changes with each worker, so that a crash shows.
     pub worker: u32,
-    /// The one that it runs.
+    /// The revision that the node runs.
     pub revision: Option<u64>,
-    /// The one that it was last to run, and why it does not.
+    /// The revision that the node was last told to run.
     pub wanted: Option<u64>,
     pub error: Option<String>,
     pub ready: bool,
@@ -98,75 +110,66 @@ impl RevisionInfo {
 }
 
 impl FleetStore {
-    /// It connects when it is first used.
+    /// The store connects when it is first used.
     pub fn new(settings: &EtcdConfig) -> Result<Self> {
-        EtcdClient::new(settings).map(Self).context("[fleet]")
+        Ok(Self { etcd: EtcdClient::new(settings).context("[fleet]")? })
     }
 
     pub async fn heads(&mut self) -> Result<Heads> {
-        let reply = self.0.range(KeyRange::prefix(&self.key("heads"))).await?;
+        let reply = self.etcd.range(KeyRange::prefix(&self.key("heads"))).await?;
         let mut heads = Heads { read_revision: reply.header.revision, ..Heads::default() };
         for found in &reply.kvs {
             if found.key == self.key(RELEASED) {
-                (heads.released, heads.mod_revisions[0]) =
-                    (Some(decode::<RevisionHead>(found)?.revision), found.mod_revision);
+                heads.released = Some(decode::<RevisionHead>(found)?.revision);
+                heads.released_mod_revision = found.mod_revision;
             } else if found.key == self.key(CANARY) {
                 let RevisionHead { revision, nodes } = decode(found)?;
-                (heads.canary, heads.mod_revisions[1]) =
-                    (Some((revision, nodes)), found.mod_revision);
+                heads.canary = Some((revision, nodes));
+                heads.canary_mod_revision = found.mod_revision;
             }
         }
         Ok(heads)
     }
 
     pub async fn revision(&mut self, number: u64) -> Result<Revision> {
-        let found =
-            self.0.range(KeyRange::key(self.revision_key("texts", number))).await?.kvs.pop();
-        let found = found.with_context(|| {
+        let found = self.get(self.revision_key("texts", number)).await?.with_context(|| {
             format!(
                 "etcd has no revision {number}; `farspan fleet history` lists those that it has"
             )
         })?;
-        Ok(Revision {
-            number,
-            text: String::from_utf8(found.value)
-                .with_context(|| format!("{} is not text", found.key))?,
-        })
+        let text =
+            String::from_utf8(found.value).with_context(|| format!("{} is not text", found.key))?;
+        Ok(Revision { number, text })
     }
 
-    /// The oldest first.
+    /// Lists the revisions, the oldest first.
     pub async fn history(&mut self) -> Result<Vec<RevisionInfo>> {
-        self.0
-            .range(KeyRange::prefix(&self.key("revisions")))
-            .await?
-            .kvs
-            .iter()
-            .map(decode)
-            .collect()
+        let reply = self.etcd.range(KeyRange::prefix(&self.key("revisions"))).await?;
+        reply.kvs.iter().map(decode).collect()
     }
 
-    /// Adds a revision, if `heads` still stand. With no `first` nodes to try it, that releases it.
+    /// Adds a revision, if `heads` are unchanged. With no `canaries`, it is released at once.
     pub async fn add(
         &mut self,
         heads: &Heads,
-        entry: &RevisionInfo,
+        info: &RevisionInfo,
         text: &str,
-        first: &[NodeName],
+        canaries: &[NodeName],
     ) -> Result<()> {
-        let number = entry.revision;
-        let key = self.revision_key("revisions", entry.revision);
+        let number = info.revision;
+        let key = self.revision_key("revisions", info.revision);
         let mut writes = vec![RequestOp::put(self.revision_key("texts", number), text.into(), 0)];
-        if first.is_empty() {
-            writes.extend(self.release_writes(entry)?);
+        if canaries.is_empty() {
+            writes.extend(self.release_writes(info)?);
         } else {
-            self.0.grant(entry.lease(), CANARY_TTL).await?;
+            self.etcd.grant(info.lease(), CANARY_TTL).await?;
             let head = RevisionHead {
                 revision: number,
-                nodes: first.iter().map(NodeName::to_string).collect(),
+                nodes: canaries.iter().map(NodeName::to_string).collect(),
             };
             writes.extend([
-                RequestOp::put(key.clone(), to_json(entry)?, 0),
-                RequestOp::put(self.key(CANARY), to_json(&head)?, entry.lease()),
+                RequestOp::put(key.clone(), to_json(info)?, 0),
+                RequestOp::put(self.key(CANARY), to_json(&head)?, info.lease()),
             ]);
         }
         let only_if = self.unchanged(heads).chain([Compare::unchanged(key, 0)]).collect();
@@ -175,7 +178,7 @@ impl FleetStore {
                 "revision {number} may or may not have been written; see `farspan fleet history`"
             )
         };
-        let is_written = self.0.txn(only_if, writes).await.map_err(|error| {
+        let is_written = self.etcd.txn(only_if, writes).await.map_err(|error| {
             match crate::etcd::grpc_code(&error) {
                 Some(crate::etcd::PERMISSION_DENIED) => {
                     error.context("nothing was written: the login in [fleet] may not push")
@@ -183,7 +186,7 @@ impl FleetStore {
                 _ => error.context(unsure()),
             }
         })?;
-        if !is_written && self.find_own(entry).await.with_context(unsure)?.is_none() {
+        if !is_written && self.find_own(info).await.with_context(unsure)?.is_none() {
             bail!(
                 "another push came first, so this one has changed nothing; push again to see what differs now"
             );
@@ -191,74 +194,75 @@ impl FleetStore {
         Ok(())
     }
 
-    /// Returns whether the trial of `entry` is still on.
-    pub(crate) async fn renew_canary(&mut self, entry: &RevisionInfo) -> Result<bool> {
-        self.0.keep_alive(entry.lease()).await
+    /// Renews the canary's lease, and returns whether that still exists.
+    pub(crate) async fn renew_canary(&mut self, info: &RevisionInfo) -> Result<bool> {
+        self.etcd.keep_alive(info.lease()).await
     }
 
-    /// Ends the trial of `entry`, and with `release` gives it to every node.
-    pub(crate) async fn end_canary(&mut self, entry: &RevisionInfo, release: bool) -> Result<()> {
+    /// Ends the canary of `info`. With `release`, its revision goes to every node.
+    pub(crate) async fn end_canary(&mut self, info: &RevisionInfo, release: bool) -> Result<()> {
         let heads = self.heads().await?;
-        if heads.canary.as_ref().is_some_and(|(number, _)| *number == entry.revision) {
-            let mut writes = if release { self.release_writes(entry)? } else { Vec::new() };
+        if heads.canary.as_ref().is_some_and(|canary| canary.0 == info.revision) {
+            let mut writes = if release { self.release_writes(info)? } else { Vec::new() };
             writes.push(RequestOp::delete(KeyRange::key(self.key(CANARY))));
-            self.0.txn(self.unchanged(&heads).collect(), writes).await?;
+            self.etcd.txn(self.unchanged(&heads).collect(), writes).await?;
         }
         ensure!(
-            !release || self.find_own(entry).await?.is_some_and(|it| it.is_released),
+            !release || self.find_own(info).await?.is_some_and(|stored| stored.is_released),
             "the trial has lapsed, since etcd was out of reach; its nodes have gone back, so push again"
         );
         Ok(())
     }
 
-    /// By the names of their nodes, each with its lease. One that cannot be read says so.
-    pub(crate) async fn reports(&mut self) -> Result<Vec<(String, NodeReport, i64)>> {
+    /// Reads every node's report. One that cannot be decoded has that as its error.
+    pub(crate) async fn reports(&mut self) -> Result<Vec<StoredReport>> {
         let folder = KeyRange::prefix(&self.key("nodes"));
         let read = |found: &KeyValue| {
-            let report = decode(found).unwrap_or_else(|why| NodeReport {
-                error: Some(why.to_string()),
+            let report = decode(found).unwrap_or_else(|error| NodeReport {
+                error: Some(error.to_string()),
                 ..NodeReport::default()
             });
-            (found.key.strip_prefix(&folder.key).unwrap_or_default().into(), report, found.lease)
+            let node = found.key.strip_prefix(&folder.key).unwrap_or_default().into();
+            StoredReport { node, report, lease: found.lease }
         };
-        Ok(self.0.range(folder.clone()).await?.kvs.iter().map(read).collect())
+        Ok(self.etcd.range(folder.clone()).await?.kvs.iter().map(read).collect())
     }
 
-    /// How long ago the nodes of reports were last heard.
+    /// Returns how long ago each of `leases` was last renewed.
     pub(crate) async fn heartbeat_ages(&mut self, leases: Vec<i64>) -> Result<Vec<Duration>> {
-        let mut silences = Vec::new();
+        let mut ages = Vec::new();
         for leases in leases.chunks(BATCH_SIZE) {
-            silences.extend(self.0.ttls(leases).await?.map(|left| REPORT_TTL.saturating_sub(left)));
+            ages.extend(self.etcd.ttls(leases).await?.map(|left| REPORT_TTL.saturating_sub(left)));
         }
-        Ok(silences)
+        Ok(ages)
     }
 
-    /// Says that `node` is alive, and returns whether etcd can still have its report.
+    /// Renews the lease of `node`. Returns false if it had expired, and the node's report with it.
     pub(crate) async fn heartbeat(&mut self, node: &NodeName) -> Result<bool> {
-        let is_known = self.0.keep_alive(self.node_lease(node)).await?;
+        let is_known = self.etcd.keep_alive(self.node_lease(node)).await?;
         if !is_known {
-            self.0.grant(self.node_lease(node), REPORT_TTL).await?;
+            self.etcd.grant(self.node_lease(node), REPORT_TTL).await?;
         }
         Ok(is_known)
     }
 
-    /// After a [`Self::beat`].
+    /// Stores a report under the node's lease, which [`Self::heartbeat`] must have granted.
     pub(crate) async fn report(&mut self, node: &NodeName, report: &NodeReport) -> Result<()> {
         let put = RequestOp::put(
             self.key(&format!("nodes/{node}")),
             to_json(report)?,
             self.node_lease(node),
         );
-        self.0.txn(Vec::new(), vec![put]).await.map(drop)
+        self.etcd.txn(Vec::new(), vec![put]).await.map(drop)
     }
 
     pub(crate) async fn watch(&self, heads: &Heads) -> Result<EtcdWatcher> {
-        self.0.watch(KeyRange::prefix(&self.key("heads")), heads.read_revision).await
+        self.etcd.watch(KeyRange::prefix(&self.key("heads")), heads.read_revision).await
     }
 
-    fn release_writes(&self, entry: &RevisionInfo) -> Result<Vec<RequestOp>> {
-        let number = entry.revision;
-        let entry = RevisionInfo { is_released: true, ..entry.clone() };
+    fn release_writes(&self, info: &RevisionInfo) -> Result<Vec<RequestOp>> {
+        let number = info.revision;
+        let info = RevisionInfo { is_released: true, ..info.clone() };
         let forget = |folder| {
             RequestOp::delete(KeyRange {
                 key: self.revision_key(folder, 0),
@@ -266,7 +270,7 @@ impl FleetStore {
             })
         };
         Ok(vec![
-            RequestOp::put(self.revision_key("revisions", number), to_json(&entry)?, 0),
+            RequestOp::put(self.revision_key("revisions", number), to_json(&info)?, 0),
             RequestOp::put(
                 self.key(RELEASED),
                 to_json(&RevisionHead { revision: number, nodes: Vec::new() })?,
@@ -277,32 +281,31 @@ impl FleetStore {
         ])
     }
 
-    /// `entry` as it is stored, unless another push has its number.
-    async fn find_own(&mut self, entry: &RevisionInfo) -> Result<Option<RevisionInfo>> {
-        let found =
-            self.0.range(KeyRange::key(self.revision_key("revisions", entry.revision))).await?.kvs;
-        Ok(found
-            .first()
-            .map(decode::<RevisionInfo>)
-            .transpose()?
-            .filter(|stored| stored.nonce == entry.nonce))
+    /// Reads `info` back as it is stored, unless another push has taken its number.
+    async fn find_own(&mut self, info: &RevisionInfo) -> Result<Option<RevisionInfo>> {
+        let found = self.get(self.revision_key("revisions", info.revision)).await?;
+        let stored = found.as_ref().map(decode::<RevisionInfo>).transpose()?;
+        Ok(stored.filter(|stored| stored.nonce == info.nonce))
+    }
+
+    async fn get(&mut self, key: String) -> Result<Option<KeyValue>> {
+        Ok(self.etcd.range(KeyRange::key(key)).await?.kvs.pop())
     }
 
     fn unchanged(&self, heads: &Heads) -> impl Iterator<Item = Compare> {
-        [RELEASED, CANARY]
-            .into_iter()
-            .zip(heads.mod_revisions)
-            .map(|(name, written)| Compare::unchanged(self.key(name), written))
+        let released = Compare::unchanged(self.key(RELEASED), heads.released_mod_revision);
+        let canary = Compare::unchanged(self.key(CANARY), heads.canary_mod_revision);
+        [released, canary].into_iter()
     }
 
-    /// Always the same, so a node that restarts leaves no lease behind.
+    /// A node's lease ID is always the same, so a restart leaves no lease behind.
     fn node_lease(&self, node: &NodeName) -> i64 {
         let hash = Sha256::digest(self.key(node.as_str()));
         hash[..7].iter().fold(1, |id, &byte| id << 8 | i64::from(byte))
     }
 
     fn key(&self, name: &str) -> String {
-        format!("{}{name}", self.0.settings.prefix)
+        format!("{}{name}", self.etcd.settings.prefix)
     }
 
     fn revision_key(&self, folder: &str, number: u64) -> String {
@@ -311,8 +314,6 @@ impl FleetStore {
 }
 
 fn decode<T: DeserializeOwned>(found: &KeyValue) -> Result<T> {
-    from_json(
-        &found.value,
-        format!("the key {} in etcd", farspan_model::printable(&found.key)).as_ref(),
-    )
+    let source = format!("the key {} in etcd", farspan_model::printable(&found.key));
+    from_json(&found.value, source.as_ref())
 }
