@@ -96,9 +96,6 @@ pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
 
     const REQUEST: &[u8] =
@@ -130,16 +127,14 @@ mod tests {
         assert_eq!(wait(&[(RETRY_AFTER, "soon")]), None);
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-        #[test]
-        fn a_validation_survives_the_wire(
-            proofs in prop::collection::vec(("[a-z.]{1,30}", "[a-z.]{0,90}", any::<bool>()), 0..=MAX_RESPONSES)
-        ) {
-            let proof = |(name, key_authorization, is_http)| ChallengeResponse { name, key_authorization, is_http };
-            let validation = AcmeValidationRequest(proofs.into_iter().map(proof).collect());
-            prop_assert_eq!(AcmeValidationRequest::decode(validation.encode()), Ok(validation));
-        }
+    #[test]
+    fn a_validation_request_keeps_its_bytes_and_its_bound() {
+        let response =
+            ChallengeResponse { name: "h".into(), key_authorization: "t.k".into(), is_http: true };
+        let request = |count| AcmeValidationRequest(vec![response.clone(); count]);
+        assert_eq!(AcmeValidationRequest::KIND, 16);
+        assert_eq!(request(1).encode(), "\x01\x01h\x03t.k\x01");
+        assert_eq!(AcmeValidationRequest::decode(request(100).encode()), Ok(request(100)));
+        assert!(AcmeValidationRequest::decode(request(101).encode()).is_err());
     }
 }

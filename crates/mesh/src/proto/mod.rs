@@ -14,3 +14,5 @@ pub mod send_window;
 pub mod stream;
 pub mod token;
 pub mod used_ids;
+#[cfg(test)]
+mod wire_tests;

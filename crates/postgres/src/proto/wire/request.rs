@@ -190,7 +190,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_request_survives_a_round_trip_and_never_shows_its_password() {
+    fn a_request_keeps_its_bytes_and_never_shows_its_password() {
         let tls =
             Some(BackendTls { name: "::1".parse().unwrap(), ca: "PEM".into(), verify_name: false });
         let request = PoolRequest {
@@ -214,6 +214,12 @@ mod tests {
             settings: vec![("a".into(), "b".into())],
         };
         assert!(!format!("{request:?}").contains("s3cret"));
+        let login = b"\x1d\x07db:5432\x01a\x01b\x06s3cret\x01\x03::1\x03PEM\0";
+        let head = b"\0\0\0\0\0\0\0\x01\x03app\x07[::1]:1\x02";
+        let tail = b"\x14\x80\0\x75\x30\0\x01\x01a\x01b";
+        assert_eq!(request.encode(), [&head[..], &[3; 16], login, tail].concat());
+        assert_eq!(CancelRequest([3; 16]).encode(), [3; 16][..]);
+        assert_eq!([PoolRequest::KIND, CancelRequest::KIND], [11, 12]);
         assert_eq!(
             PoolRequest::decode([&request.encode()[..], b"later"].concat().into()),
             Ok(request)
