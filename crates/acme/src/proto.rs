@@ -3,10 +3,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
 use farspan_http::proto::{h1, location};
-use farspan_mesh::proto::requests::MeshRequest;
-use farspan_model::codec::{Malformed, Parsed, WireReader, encoded};
+use farspan_mesh::proto::requests::{MeshRequest, kind};
+use farspan_model::codec::{Flag, Inline, List, Malformed, Parsed, Text};
+use farspan_model::message;
 use http::HeaderMap;
 use http::header::{DATE, RETRY_AFTER};
 
@@ -15,19 +15,23 @@ const MAX_RESPONSES: usize = 100;
 /// RFC 8555 §8.3.
 const HTTP_CHALLENGE: &[u8] = b"GET /.well-known/acme-challenge/";
 
-/// What proves one name to a CA. It is no secret, since whoever asks for it is shown it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ChallengeResponse {
-    pub name: String,
-    /// The token, a dot, and the thumbprint of the account's key (RFC 8555 §8.1).
-    pub key_authorization: String,
-    /// The challenge is HTTP-01, and not TLS-ALPN-01.
-    pub is_http: bool,
-}
+message! {
+    /// The proof of one name to a CA. It is no secret, since anyone who asks is shown it.
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct ChallengeResponse {
+        name: String as Text,
+        /// The token, a dot, and the thumbprint of the account's key (RFC 8555 §8.1).
+        key_authorization: String as Text,
+        /// Whether the challenge is HTTP-01, and not TLS-ALPN-01.
+        is_http: bool as Flag,
+    }
 
-/// Tells a node that a CA may call it about these names, for as long as the flow stays open.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct AcmeValidationRequest(pub Vec<ChallengeResponse>);
+    /// Tells a node that a CA may call it about these names, for as long as the flow stays open.
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct AcmeValidationRequest(
+        responses: Vec<ChallengeResponse> as List<Inline, MAX_RESPONSES>
+    ): MeshRequest = kind::ACME_VALIDATION;
+}
 
 /// A request for the answer to an HTTP-01 challenge.
 #[derive(Debug, PartialEq, Eq)]
@@ -39,30 +43,6 @@ pub struct HttpChallenge {
 impl ChallengeResponse {
     pub fn token(&self) -> &str {
         self.key_authorization.split('.').next().unwrap_or_default()
-    }
-}
-
-impl MeshRequest for AcmeValidationRequest {
-    const KIND: u64 = 16;
-
-    fn encode(&self) -> Bytes {
-        encoded(|out| {
-            out.varint(self.0.len() as u64);
-            for ChallengeResponse { name, key_authorization, is_http } in &self.0 {
-                out.text(name).text(key_authorization).varint((*is_http).into());
-            }
-        })
-    }
-
-    fn decode(request: Bytes) -> Result<Self, Malformed> {
-        let proofs = WireReader(request).list(MAX_RESPONSES, |fields| {
-            Ok(ChallengeResponse {
-                name: fields.text()?,
-                key_authorization: fields.text()?,
-                is_http: fields.varint()? & 1 != 0,
-            })
-        });
-        proofs.map(Self)
     }
 }
 
@@ -96,6 +76,8 @@ pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
 
 #[cfg(test)]
 mod tests {
+    use farspan_model::codec::Message;
+
     use super::*;
 
     const REQUEST: &[u8] =

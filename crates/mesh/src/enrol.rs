@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use bytes::Bytes;
 use farspan_flow::Budget;
+use farspan_model::codec::Message;
 use farspan_model::{NodeName, TransportKind};
 use farspan_net::{CONNECT_TIMEOUT, Dialer};
 use farspan_quic::PeerInfo;
@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::MeshMember;
-use crate::proto::enrol::{EnrolReply, JoinRequest, MembershipRequest};
+use crate::proto::enrol::{EnrolReply, EnrolRequest, JoinRequest};
 use crate::proto::token::JoinToken;
 use crate::transport::Transport;
 use crate::trunk::connect;
@@ -68,9 +68,11 @@ pub async fn is_member(
     dialer: &Dialer,
     transports: &[TransportKind],
 ) -> Result<bool, JoinError> {
-    let inquiry =
-        MembershipRequest { name: identity.name.clone(), public_key: public_key(&identity.key)? };
-    match exchange(inquiry.encode(), token, dialer, transports).await? {
+    let request = EnrolRequest::Membership {
+        name: identity.name.clone(),
+        public_key: public_key(&identity.key)?,
+    };
+    match exchange(request, token, dialer, transports).await? {
         (EnrolReply::Membership { is_member }, _) => Ok(is_member),
         _ => Err(anyhow!("the inviter answered another question"))?,
     }
@@ -89,7 +91,7 @@ async fn join_with(
         name: name.clone(),
         public_key: public_key(&key)?,
     };
-    let (reply, peer) = exchange(request.encode(), token, dialer, transports).await?;
+    let (reply, peer) = exchange(EnrolRequest::Join(request), token, dialer, transports).await?;
     let certificate = match reply {
         EnrolReply::Granted(certificate) => certificate.to_vec().into(),
         EnrolReply::Refused(why) => {
@@ -118,9 +120,9 @@ async fn join_with(
     Ok(identity)
 }
 
-/// Sends `message` to the inviter of `token`, and returns its reply.
+/// Sends `request` to the inviter of `token`, and returns its reply.
 async fn exchange(
-    message: Bytes,
+    request: EnrolRequest,
     token: &JoinToken,
     dialer: &Dialer,
     transports: &[TransportKind],
@@ -134,7 +136,7 @@ async fn exchange(
         connect(dialer, inviter, transports, &tls, &Budget::new(JOIN_BUDGET))
             .await
             .map_err(unreachable)?;
-    connection.send_first(message);
+    connection.send_first(request.encode());
     let reply = timeout(CONNECT_TIMEOUT, connection.receive_first())
         .await
         .map_err(|_| unreachable("it did not reply".into()))?
@@ -157,24 +159,18 @@ impl MeshMember {
             transport.close("it does not hold the mesh's CA").await;
             return Ok(());
         };
-        let message = transport.receive_first().await?;
-        let answer =
-            match (JoinRequest::decode(message.clone()), MembershipRequest::decode(message)) {
-                (Ok(request), _) => {
-                    self.with_ca(move |this, authority| {
-                        this.handle_join(authority, &request, address)
-                    })
-                    .await?
-                }
-                (_, Ok(inquiry)) => {
-                    self.with_ca(move |this, authority| this.check_membership(authority, &inquiry))
-                        .await?
-                }
-                (Err(malformed), _) => {
-                    transport.close(&malformed.to_string()).await;
-                    return Err(malformed.into());
-                }
-            };
+        let answer = match EnrolRequest::decode(transport.receive_first().await?) {
+            Ok(EnrolRequest::Join(request)) => {
+                self.with_ca(move |this, ca| this.handle_join(ca, &request, address)).await?
+            }
+            Ok(EnrolRequest::Membership { name, public_key }) => {
+                self.with_ca(move |this, ca| this.check_membership(ca, &name, public_key)).await?
+            }
+            Err(malformed) => {
+                transport.close(&malformed.to_string()).await;
+                return Err(malformed.into());
+            }
+        };
         match answer {
             Ok(reply) => {
                 transport.send_first(reply.encode());
@@ -208,11 +204,12 @@ impl MeshMember {
     fn check_membership(
         &self,
         authority: &dyn RemoteCa,
-        inquiry: &MembershipRequest,
+        name: &NodeName,
+        public_key: [u8; 32],
     ) -> Result<EnrolReply, CaError> {
-        let is_listed = authority.key_of(&inquiry.name)? == Some(inquiry.public_key);
+        let is_listed = authority.key_of(name)? == Some(public_key);
         // The mesh remembers a revocation that a restored roster lacks.
-        let is_revoked = self.mesh.state.lock().lsdb.is_revoked(&inquiry.public_key);
+        let is_revoked = self.mesh.state.lock().lsdb.is_revoked(&public_key);
         Ok(EnrolReply::Membership { is_member: is_listed && !is_revoked })
     }
 }

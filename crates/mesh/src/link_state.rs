@@ -8,10 +8,11 @@ use std::path::Path;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use farspan_model::codec::Message;
 use farspan_model::{AdvertisedAddress, Generation, NodeName};
 use serde::{Deserialize, Serialize};
 
-use crate::proto::frame::TrunkFrame;
+use crate::proto::frame::ControlFrame;
 use crate::proto::gossip::{Advertisement, Revocation, Signed};
 use crate::proto::routing::{LinkState, Topology};
 use crate::trust::NodeCredentials;
@@ -54,8 +55,8 @@ pub(crate) struct StoredLsdb {
 /// The members that the node with this state folder knew when it last ran.
 pub fn stored_names(folder: &Path) -> Result<Vec<NodeName>> {
     let name = |frame| match frame {
-        TrunkFrame::Advertisement(signed) => {
-            Some(Signed::decode(signed).and_then(|it| Advertisement::decode(it.content)).ok()?.name)
+        ControlFrame::Advertisement(signed) => {
+            Some(Signed::peek::<Advertisement>(&signed).ok()?.name)
         }
         _ => None,
     };
@@ -67,11 +68,11 @@ impl LinkStateDb {
     pub fn insert(
         &mut self,
         credentials: &NodeCredentials,
-        frame: &TrunkFrame,
+        frame: &ControlFrame,
     ) -> Option<GossipKey> {
         match frame {
-            TrunkFrame::Advertisement(signed) => self.insert_advertisement(credentials, signed),
-            TrunkFrame::Revocation(signed) => self.insert_revocation(credentials, signed),
+            ControlFrame::Advertisement(signed) => self.insert_advertisement(credentials, signed),
+            ControlFrame::Revocation(signed) => self.insert_revocation(credentials, signed),
             _ => None,
         }
     }
@@ -81,23 +82,20 @@ impl LinkStateDb {
     }
 
     /// Everything, for a new neighbour.
-    pub fn all(&self) -> impl Iterator<Item = (GossipKey, TrunkFrame)> {
+    pub fn all(&self) -> impl Iterator<Item = (GossipKey, ControlFrame)> {
         let revocations = self.revoked.iter().filter_map(|(key, signed)| {
-            let name = Signed::decode(signed.clone())
-                .and_then(|it| Revocation::decode(it.content))
-                .ok()?
-                .name;
-            Some((GossipKey::Revocation(*key, name), TrunkFrame::Revocation(signed.clone())))
+            let name = Signed::peek::<Revocation>(signed).ok()?.name;
+            Some((GossipKey::Revocation(*key, name), ControlFrame::Revocation(signed.clone())))
         });
         revocations.chain(self.advertisements.iter().map(|(name, it)| {
-            (GossipKey::Advertisement(name.clone()), TrunkFrame::Advertisement(it.signed.clone()))
+            (GossipKey::Advertisement(name.clone()), ControlFrame::Advertisement(it.signed.clone()))
         }))
     }
 
     /// What to store, if members or their addresses have changed. Links are not worth a write.
     pub fn take_dirty(&mut self) -> Option<StoredLsdb> {
         let frames =
-            || self.all().map(|(_, frame)| BASE64_STANDARD.encode(frame.into_message())).collect();
+            || self.all().map(|(_, frame)| BASE64_STANDARD.encode(frame.encode())).collect();
         let stored = self.is_dirty.then(|| StoredLsdb { frames: frames() });
         self.is_dirty = false;
         stored
@@ -163,10 +161,10 @@ impl StoredLsdb {
         farspan_state::write_json(&folder.join(FILE), self)
     }
 
-    pub fn frames(&self) -> impl Iterator<Item = TrunkFrame> {
-        self.frames.iter().filter_map(|text| {
-            TrunkFrame::decode(&mut BASE64_STANDARD.decode(text).ok()?.into()).ok()?
-        })
+    pub fn frames(&self) -> impl Iterator<Item = ControlFrame> {
+        self.frames
+            .iter()
+            .filter_map(|text| ControlFrame::decode(BASE64_STANDARD.decode(text).ok()?.into()).ok())
     }
 }
 
@@ -205,7 +203,11 @@ mod tests {
         (authority, members)
     }
 
-    fn of_ams(serial: u64, certificate: &NodeCredentials, signer: &NodeCredentials) -> TrunkFrame {
+    fn of_ams(
+        serial: u64,
+        certificate: &NodeCredentials,
+        signer: &NodeCredentials,
+    ) -> ControlFrame {
         let notice = Advertisement {
             name: "ams".parse().unwrap(),
             serial,
@@ -215,7 +217,7 @@ mod tests {
             addresses: Vec::new(),
             links: Vec::new(),
         };
-        TrunkFrame::Advertisement(signer.sign(&notice).unwrap())
+        ControlFrame::Advertisement(signer.sign(&notice).unwrap())
     }
 
     #[test]
@@ -235,7 +237,7 @@ mod tests {
 
         let revoked = [other_ca, authority].map(|ca| {
             ca.revoke(&"ams".parse().unwrap()).unwrap();
-            pins(TrunkFrame::Revocation(ca.revocations().unwrap().remove(0)))
+            pins(ControlFrame::Revocation(ca.revocations().unwrap().remove(0)))
         });
         assert_eq!(revoked, [false, true]);
         assert!(!pins(of_ams(4, &ams, &ams)) && lsdb.advertisements.is_empty());

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 use crate::Mesh;
 use crate::link_state::{GossipKey, StoredLsdb};
 use crate::path::Path;
-use crate::proto::frame::TrunkFrame;
+use crate::proto::frame::ControlFrame;
 use crate::proto::gossip::Advertisement;
 use crate::proto::requests::MAX_TRANSIT;
 use crate::proto::routing::LinkCosts;
@@ -110,7 +110,7 @@ impl MeshMember {
         let RosterSnapshot { members, revocations } = authority.snapshot()?;
         let state = &mut *self.mesh.state.lock();
         for signed in revocations {
-            self.handle_gossip(state, None, TrunkFrame::Revocation(signed));
+            self.handle_gossip(state, None, ControlFrame::Revocation(signed));
         }
         members.into_iter().for_each(|name| _ = state.peers.entry(name).or_default());
         state.is_synced = true;
@@ -134,26 +134,26 @@ impl MeshMember {
     }
 
     /// Takes a frame that is about `way` or the mesh, and not about a flow.
-    pub(crate) fn handle_control(&self, path: &Path, frame: TrunkFrame) {
+    pub(crate) fn handle_control(&self, path: &Path, frame: ControlFrame) {
         match frame {
-            TrunkFrame::Draining => _ = path.session.is_draining.send_replace(true),
-            TrunkFrame::Leaving => {
+            ControlFrame::Draining => _ = path.session.is_draining.send_replace(true),
+            ControlFrame::Leaving => {
                 if let Some(peer) = self.mesh.state.lock().peers.get_mut(&path.info.name) {
                     peer.close_sessions("it has stopped", |peer_session| {
                         peer_session.generation == path.info.generation
                     });
                 }
             }
-            TrunkFrame::Advertisement(_) | TrunkFrame::Revocation(_) => {
+            ControlFrame::Advertisement(_) | ControlFrame::Revocation(_) => {
                 return self.handle_gossip(&mut self.mesh.state.lock(), Some(path), frame);
             }
-            TrunkFrame::Ping | TrunkFrame::Hello { .. } | TrunkFrame::Flow { .. } => return,
+            ControlFrame::Ping | ControlFrame::Hello { .. } => return,
         }
         self.mesh.wakeup.notify_one();
     }
 
     /// If `frame` is true and news, acts on it and passes it on.
-    fn handle_gossip(&self, state: &mut State, from: Option<&Path>, frame: TrunkFrame) {
+    fn handle_gossip(&self, state: &mut State, from: Option<&Path>, frame: ControlFrame) {
         let checked = state.lsdb.signature_checks;
         let Some(topic) = state.lsdb.insert(&self.credentials, &frame) else {
             return from
@@ -162,7 +162,9 @@ impl MeshMember {
         };
         // It must not keep the message that it came in alive.
         let frame = match frame {
-            TrunkFrame::Advertisement(signed) => TrunkFrame::Advertisement(signed.to_vec().into()),
+            ControlFrame::Advertisement(signed) => {
+                ControlFrame::Advertisement(signed.to_vec().into())
+            }
             other => other,
         };
         let others = state.paths().filter(|path| {
@@ -252,7 +254,7 @@ impl MeshMember {
             links: state.advertiser.links().clone().into_iter().collect(),
         };
         match self.credentials.sign(&notice) {
-            Ok(signed) => self.handle_gossip(state, None, TrunkFrame::Advertisement(signed)),
+            Ok(signed) => self.handle_gossip(state, None, ControlFrame::Advertisement(signed)),
             Err(error) => warn!("cannot sign this node's notice: {error:#}"),
         }
     }
@@ -281,7 +283,8 @@ impl MeshMember {
         loop {
             let folder = self.setup.state_dir.clone();
             if let Ok(Ok(stored)) = spawn_blocking(move || StoredLsdb::load(&folder)).await {
-                for frame in stored.frames().filter(|it| matches!(it, TrunkFrame::Revocation(_))) {
+                for frame in stored.frames().filter(|it| matches!(it, ControlFrame::Revocation(_)))
+                {
                     self.handle_gossip(&mut self.mesh.state.lock(), None, frame);
                 }
             }

@@ -10,13 +10,14 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use farspan_model::codec::Message;
 use farspan_model::{Generation, NodeName, TransportKind};
 use farspan_quic::{PathStats, SendStatus};
 use parking_lot::Mutex;
 
 use crate::MeshMember;
 use crate::link_state::GossipKey;
-use crate::proto::frame::{HOP_PREFIX, TrunkFrame};
+use crate::proto::frame::{ControlFrame, HOP_PREFIX, TrunkFrame};
 use crate::proto::gossip::{Advertisement, Signed};
 use crate::proto::liveness::Liveness;
 use crate::proto::routing;
@@ -59,8 +60,8 @@ struct State {
     keepalive: Liveness,
     min_rtt: MinRttFilter,
     /// Frames that are said once in a worker's life.
-    announcements: Vec<TrunkFrame>,
-    gossip: BTreeMap<GossipKey, TrunkFrame>,
+    announcements: Vec<ControlFrame>,
+    gossip: BTreeMap<GossipKey, ControlFrame>,
     next_gossip: Instant,
     /// When the peer last sent the session anything by it.
     last_used: Instant,
@@ -147,11 +148,11 @@ impl Path {
         self.update(|_| {});
     }
 
-    pub fn announce(&self, frame: TrunkFrame) {
+    pub fn announce(&self, frame: ControlFrame) {
         self.update(|state| state.announcements.push(frame));
     }
 
-    pub fn gossip(&self, news: impl IntoIterator<Item = (GossipKey, TrunkFrame)>) {
+    pub fn gossip(&self, news: impl IntoIterator<Item = (GossipKey, ControlFrame)>) {
         self.update(|state| state.gossip.extend(news));
     }
 
@@ -178,11 +179,10 @@ impl Path {
 
 impl PathMux<'_> {
     /// Fails if `frame` is a new notice of the peer's own, and those come faster than any node makes them.
-    fn limit_advertisements(&self, now: Instant, frame: &TrunkFrame) -> Result<(), String> {
+    fn limit_advertisements(&self, now: Instant, frame: &ControlFrame) -> Result<(), String> {
         let Self(path, member) = *self;
-        let TrunkFrame::Advertisement(signed) = frame else { return Ok(()) };
-        let notice =
-            Signed::decode(signed.clone()).and_then(|it| Advertisement::decode(it.content));
+        let ControlFrame::Advertisement(signed) = frame else { return Ok(()) };
+        let notice = Signed::peek::<Advertisement>(signed);
         let Some(notice) = notice.ok().filter(|it| it.name == path.info.name) else {
             return Ok(());
         };
@@ -215,8 +215,10 @@ impl Multiplexer for PathMux<'_> {
                 TrunkFrame::decode(&mut message).map_err(|error| error.to_string())?
             {
                 path.state.lock().closed.clone().map_or(Ok(()), Err)?;
-                self.limit_advertisements(now, &frame)?;
-                member.handle_control(path, frame);
+                if let TrunkFrame::Control(frame) = frame {
+                    self.limit_advertisements(now, &frame)?;
+                    member.handle_control(path, frame);
+                }
             }
         }
         Ok(())
@@ -263,7 +265,7 @@ impl Multiplexer for PathMux<'_> {
         }
         // A carrier that takes nothing at all must not be left with a pile of pings.
         if state.keepalive.take_ping(now) && room > i64::MIN {
-            out.push_back(Outgoing::Datagram(TrunkFrame::Ping.into_message()));
+            out.push_back(Outgoing::Datagram(ControlFrame::Ping.encode()));
         }
         Ok(SendStatus {
             wake_at: loaded.wake_at.into_iter().chain([state.keepalive.next_ping()]).min(),
@@ -279,7 +281,7 @@ impl State {
         room: &mut i64,
         out: &mut VecDeque<Outgoing>,
     ) -> SendStatus {
-        let outgoing = |frame: TrunkFrame| Outgoing::Message([frame.into_message(), Bytes::new()]);
+        let outgoing = |frame: ControlFrame| Outgoing::Message([frame.encode(), Bytes::new()]);
         out.extend(self.announcements.drain(..).map(outgoing));
         let is_due = now >= self.next_gossip;
         while is_due

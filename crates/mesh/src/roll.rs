@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use crate::link_state::LinkStateDb;
 use crate::path::Path;
 use crate::peer::MeshPeer;
-use crate::proto::frame::TrunkFrame;
+use crate::proto::frame::ControlFrame;
 use crate::proto::requests::MeshRequest;
 use crate::proto::routing::{Advertiser, RouteTable};
 use crate::session::{FlowHandlers, IncomingFlow, MeshChannel};
@@ -227,7 +227,7 @@ impl Mesh {
     pub fn start_drain(&self) {
         let mut state = self.state.lock();
         state.is_draining = true;
-        state.paths().for_each(|path| path.announce(TrunkFrame::Draining));
+        state.paths().for_each(|path| path.announce(ControlFrame::Draining));
     }
 
     /// Tells every peer that this worker is stopping, so that none waits for its flows to resume.
@@ -243,7 +243,7 @@ impl Mesh {
                     .filter(|path| path.hop_session.is_some() == of_trunks)
                     .cloned()
                     .collect();
-                ways.iter().for_each(|path| path.announce(TrunkFrame::Leaving));
+                ways.iter().for_each(|path| path.announce(ControlFrame::Leaving));
                 while ways.iter().any(|path| path.is_alive(Instant::now())) {
                     sleep(Duration::from_millis(2)).await;
                 }

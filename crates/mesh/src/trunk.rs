@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use farspan_flow::Budget;
+use farspan_model::codec::Message;
 use farspan_model::{NodeName, TransportKind};
 use farspan_net::{CONNECT_TIMEOUT, Dialer};
 use farspan_quic::{ClientTls, Disconnect, PathStats, PeerInfo};
@@ -15,7 +16,7 @@ use tracing::{debug, info, warn};
 use crate::path::{Path, PathInfo, PathMux};
 use crate::peer::PeerSession;
 use crate::proto::enrol;
-use crate::proto::frame::{TrunkFrame, VERSION};
+use crate::proto::frame::{ControlFrame, TrunkFrame, VERSION};
 use crate::proto::gossip::MAX_LINKS;
 use crate::session::{FlowHandlers, Session, SessionScope};
 use crate::transport::{DialAddresses, DialParams, PendingTransport, Transport};
@@ -111,17 +112,13 @@ impl MeshMember {
         ensure!(is_outbound || self.admit_connection(&name), "{name} connects too often");
         let own_clock = unix_seconds(SystemTime::now());
         let is_draining = self.mesh.state.lock().is_draining;
-        transport.send_first(
-            TrunkFrame::Hello {
-                version: VERSION,
-                generation: self.mesh.generation,
-                clock: own_clock,
-                is_draining,
-            }
-            .into_message(),
-        );
-        let Some(TrunkFrame::Hello { generation, clock, is_draining, .. }) =
-            TrunkFrame::decode(&mut transport.receive_first().await?)?
+        let generation = self.mesh.generation;
+        let hello =
+            ControlFrame::Hello { version: VERSION, generation, clock: own_clock, is_draining };
+        transport.send_first(hello.encode());
+        let Some(TrunkFrame::Control(ControlFrame::Hello {
+            generation, clock, is_draining, ..
+        })) = TrunkFrame::decode(&mut transport.receive_first().await?)?
         else {
             bail!("the first message was no greeting");
         };
@@ -218,7 +215,7 @@ impl MeshMember {
             peer_session.switch_path(way.clone());
         }
         if state.is_draining {
-            way.announce(TrunkFrame::Draining);
+            way.announce(ControlFrame::Draining);
         }
         if let Some((transport, address)) = way.info.remote {
             info!("trunk to {name} is up, by {transport} with {address}");

@@ -1,11 +1,17 @@
-//! The building blocks of every format here: numbers, length-prefixed fields and frames.
+//! The building blocks of the binary formats: integers, length-prefixed fields and frames. Control
+//! messages between nodes are declared on top of them with [`message!`](crate::message).
+
+mod format;
+mod message;
 
 use std::fmt::Display;
 use std::str::FromStr;
 
 use bytes::{Buf, BufMut, Bytes};
+pub use format::{Fixed, Flag, Format, Inline, List, Optional, Prefixed, Printable, Text, Varint};
+pub use message::Message;
 
-/// The longest text field. Names and targets are far shorter; an error message is cut to it.
+/// The longest text field. Names and targets are far shorter, and an error message is cut to it.
 const MAX_TEXT: usize = 1024;
 
 /// Input that no version of the protocol would send.
@@ -13,11 +19,13 @@ const MAX_TEXT: usize = 1024;
 #[error("malformed message: {0}")]
 pub struct Malformed(pub &'static str);
 
-/// What a parser makes of the start of a stream.
+pub type Decoded<T> = Result<T, Malformed>;
+
+/// The result of parsing the start of a stream.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Parsed<T> {
     Complete(T),
-    /// Nothing can be said before there are this many bytes in all.
+    /// The parser needs at least this many bytes in all.
     Incomplete(usize),
 }
 
@@ -26,45 +34,55 @@ const TRUNCATED: Malformed = Malformed("it ends inside a field");
 pub struct WireReader(pub Bytes);
 
 impl WireReader {
-    /// A variable-length integer below 2^62 (RFC 9000 §16).
-    pub fn varint(&mut self) -> Result<u64, Malformed> {
+    /// Reads a variable-length integer below 2^62 (RFC 9000 §16).
+    pub fn varint(&mut self) -> Decoded<u64> {
         let length = 1 << (self.0.first().ok_or(TRUNCATED)? >> 6);
         let value = self.0.try_get_uint(length).map_err(|_| TRUNCATED)?;
         Ok(value & ((1 << (8 * length - 2)) - 1))
     }
 
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+    /// Reads the lowest `N` bits of a variable-length integer.
+    pub fn flags<const N: usize>(&mut self) -> Decoded<[bool; N]> {
+        let bits = self.varint()?;
+        Ok(std::array::from_fn(|bit| bits >> bit & 1 != 0))
+    }
+
+    pub fn field<F: Format<T>, T>(&mut self) -> Decoded<T> {
+        F::read(self)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Decoded<[u8; N]> {
         let mut array = [0; N];
         self.0.try_copy_to_slice(&mut array).map_err(|_| TRUNCATED)?;
         Ok(array)
     }
 
-    pub fn bytes(&mut self) -> Result<Bytes, Malformed> {
+    pub fn bytes(&mut self) -> Decoded<Bytes> {
         let length = usize::try_from(self.varint()?).ok().filter(|&length| length <= self.0.len());
         Ok(self.0.split_to(length.ok_or(TRUNCATED)?))
     }
 
-    /// A text field, parsed.
-    pub fn text<T: FromStr>(&mut self) -> Result<T, Malformed> {
+    /// Reads and parses a text field.
+    pub fn text<T: FromStr>(&mut self) -> Decoded<T> {
         let bytes = self.bytes()?;
         let text = str::from_utf8(&bytes).ok().filter(|text| text.len() <= MAX_TEXT);
         text.and_then(|text| text.parse().ok()).ok_or(Malformed("a text field is not valid"))
     }
 
-    /// A count of at most `most`, and that many items.
+    /// Reads a count of at most `max`, and that many items.
     pub fn list<T>(
         &mut self,
-        most: usize,
-        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
-    ) -> Result<Vec<T>, Malformed> {
+        max: usize,
+        mut item: impl FnMut(&mut Self) -> Decoded<T>,
+    ) -> Decoded<Vec<T>> {
         match self.varint()? {
-            count if count > most as u64 => Err(Malformed("a list is too long")),
+            count if count > max as u64 => Err(Malformed("a list is too long")),
             count => (0..count).map(|_| item(self)).collect(),
         }
     }
 
-    /// The type and body of the next frame.
-    pub fn frame(&mut self) -> Result<(u64, Self), Malformed> {
+    /// Reads the type and the body of the next frame.
+    pub fn frame(&mut self) -> Decoded<(u64, Self)> {
         Ok((self.varint()?, Self(self.bytes()?)))
     }
 }
@@ -92,8 +110,22 @@ impl WireWriter<'_> {
         self.bytes(&text.as_bytes()[..text.floor_char_boundary(MAX_TEXT)])
     }
 
-    pub fn texts(&mut self, items: &[impl Display]) -> &mut Self {
-        items.iter().fold(self.varint(items.len() as u64), |out, item| out.text(item))
+    pub fn flags<const N: usize>(&mut self, flags: [bool; N]) -> &mut Self {
+        self.varint(flags.iter().rfold(0, |bits, &flag| bits << 1 | u64::from(flag)))
+    }
+
+    pub fn field<F: Format<T>, T>(&mut self, value: &T) {
+        F::write(value, self);
+    }
+
+    pub fn list<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        write: impl Fn(T, &mut Self),
+    ) {
+        let items = items.into_iter();
+        self.varint(items.len() as u64);
+        items.for_each(|item| write(item, self));
     }
 
     /// Writes a frame whose body is `fields` and then `payload` more bytes, which the caller adds.
@@ -108,7 +140,7 @@ impl WireWriter<'_> {
     }
 }
 
-/// What `fields` writes.
+/// Returns the bytes that `fields` writes.
 pub fn encoded(fields: impl FnOnce(&mut WireWriter<'_>)) -> Bytes {
     let mut out = Vec::new();
     fields(&mut WireWriter(&mut out));

@@ -24,6 +24,7 @@ use farspan_config::Config;
 use farspan_mesh::proto::enrol::{EnrolReply, JoinRequest};
 use farspan_mesh::trust::{CaError, RemoteCa, RosterSnapshot};
 use farspan_model::NodeName;
+use farspan_model::codec::Message as _;
 use farspan_sandbox::StateProxy;
 use farspan_sys::process::{OWN_EXECUTABLE, Received};
 use parking_lot::Mutex;

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use farspan_mesh::proto::enrol::JoinRequest;
 use farspan_mesh::trust::{CaError, MeshCa, NodeIdentity};
+use farspan_model::codec::Message as _;
 use farspan_sandbox::{Sandbox, SystemUser};
 use farspan_sys::Errno;
 use serde_json::{Value, json};

@@ -175,7 +175,7 @@ async fn handle(worker: &Worker, request: ControlRequest) -> Result<Box<RawValue
         }
         ControlRequest::Probe { target } => to_raw_value(&node.probe(&target).await?)?,
         ControlRequest::Login { node: exit, request } => {
-            let request = farspan_mesh::proto::requests::MeshRequest::decode(request.into())?;
+            let request = farspan_model::codec::Message::decode(request.into())?;
             to_raw_value(
                 &farspan_services::postgres::fetch_server_params(
                     node.mesh(),

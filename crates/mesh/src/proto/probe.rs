@@ -1,38 +1,43 @@
-//! Asking a node to probe a service that it publishes on the asker, and the steps that it reports.
+//! The request to probe a service that a node publishes, and the steps in the reply.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use farspan_model::codec::{Malformed, WireReader, encoded};
-use farspan_model::printable;
+use farspan_model::codec::{Decoded, Flag, Format, Inline, Printable, Text, WireReader, encoded};
+use farspan_model::{formats, message};
 
-use crate::proto::requests::MeshRequest;
+use super::requests::{MeshRequest, kind};
 
 /// The most steps in one reply.
-pub const MAX_STEPS: usize = 256;
+const MAX_STEPS: usize = 256;
 
-/// The name of the service, or one of its targets. The reply is [`encode_steps`].
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ProbeRequest(pub String);
+message! {
+    /// Names the service or one of its targets. The reply comes from [`encode_steps`].
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct ProbeRequest(name: String as Text): MeshRequest = kind::PROBE;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ProbeStep {
-    pub name: String,
-    pub ok: bool,
-    pub detail: String,
-    /// Absent for a step that was not timed on its own.
-    pub time: Option<Duration>,
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct ProbeStep {
+        name: String as Printable,
+        ok: bool as Flag,
+        detail: String as Printable,
+        /// This is absent for a step that was not timed on its own.
+        time: Option<Duration> as Microseconds,
+    }
 }
 
-impl MeshRequest for ProbeRequest {
-    const KIND: u64 = 19;
+/// A time in microseconds, where zero stands for none.
+struct Microseconds;
 
-    fn encode(&self) -> Bytes {
-        encoded(|out| _ = out.text(&self.0))
-    }
-
-    fn decode(request: Bytes) -> Result<Self, Malformed> {
-        WireReader(request).text().map(Self)
+formats! {
+    Option<Duration> as Microseconds {
+        write(time, out) => {
+            out.varint(time.map_or(0, |time| time.as_micros().clamp(1, u32::MAX.into()) as u64))
+        },
+        read(input) => {
+            let micros = input.varint()?;
+            Ok((micros > 0).then(|| Duration::from_micros(micros)))
+        },
     }
 }
 
@@ -40,24 +45,11 @@ impl MeshRequest for ProbeRequest {
 pub fn encode_steps(mut steps: Vec<ProbeStep>) -> Bytes {
     steps.sort_by_key(|step| step.ok);
     steps.truncate(MAX_STEPS);
-    encoded(|out| {
-        out.varint(steps.len() as u64);
-        for ProbeStep { name, ok, detail, time } in &steps {
-            let micros = time.map_or(0, |time| time.as_micros().clamp(1, u32::MAX.into()) as u64);
-            out.text(name).varint((*ok).into()).text(detail).varint(micros);
-        }
-    })
+    encoded(|out| out.list(&steps, Inline::write))
 }
 
-pub fn decode_steps(reply: Bytes) -> Result<Vec<ProbeStep>, Malformed> {
-    WireReader(reply).list(MAX_STEPS, |fields| {
-        Ok(ProbeStep {
-            name: printable(&fields.text::<String>()?),
-            ok: fields.varint()? & 1 != 0,
-            detail: printable(&fields.text::<String>()?),
-            time: Some(fields.varint()?).filter(|&micros| micros > 0).map(Duration::from_micros),
-        })
-    })
+pub fn decode_steps(reply: Bytes) -> Decoded<Vec<ProbeStep>> {
+    WireReader(reply).list(MAX_STEPS, Inline::read)
 }
 
 #[cfg(test)]

@@ -4,43 +4,32 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use farspan_model::codec::{Malformed, WireReader, WireWriter};
-use farspan_model::{AdvertisedAddress, NamePattern, NodeName, ParseError};
+use farspan_model::codec::{Fixed, Inline, List, Message, Text};
+use farspan_model::{AdvertisedAddress, NamePattern, NodeName, ParseError, message};
 
-use crate::proto::enrol::JoinSecret;
+use super::enrol::JoinSecret;
+use super::gossip::MAX_ADDRESSES;
 
-/// It has no `Display`, so that it cannot slip into a log; see [`JoinToken::reveal`].
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct JoinToken {
-    /// SHA-256 of the CA's certificate.
-    pub ca_fingerprint: [u8; 32],
-    pub secret: JoinSecret,
-    /// The node that holds the CA. No other member is shown the secret.
-    pub inviter: NodeName,
-    pub names: NamePattern,
-    pub addresses: Vec<AdvertisedAddress>,
+message! {
+    /// A token has no `Display`, so that it cannot reach a log by accident.
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct JoinToken {
+        /// The SHA-256 of the CA's certificate.
+        ca_fingerprint: [u8; 32] as Fixed,
+        secret: JoinSecret as Inline,
+        /// The node that holds the CA. No other member is shown the secret.
+        inviter: NodeName as Text,
+        names: NamePattern as Text,
+        addresses: Vec<AdvertisedAddress> as List<Text, MAX_ADDRESSES>,
+    }
 }
 
 impl JoinToken {
-    /// Starts every token, so that scanners and our own diagnostics can recognise one.
+    /// Every token starts with this, so that secret scanners and diagnostics can recognise one.
     pub const PREFIX: &str = "farspan1_";
 
     pub fn expose_secret(&self) -> String {
-        let mut bytes = Vec::new();
-        let mut out = WireWriter(&mut bytes);
-        out.array(&self.ca_fingerprint).array(&self.secret.0).text(&self.inviter).text(&self.names);
-        out.texts(&self.addresses);
-        format!("{}{}", Self::PREFIX, BASE64_URL_SAFE_NO_PAD.encode(bytes))
-    }
-
-    fn decode(mut fields: WireReader) -> Result<Self, Malformed> {
-        Ok(Self {
-            ca_fingerprint: fields.array()?,
-            secret: JoinSecret(fields.array()?),
-            inviter: fields.text()?,
-            names: fields.text()?,
-            addresses: fields.list(crate::proto::gossip::MAX_ADDRESSES, WireReader::text)?,
-        })
+        format!("{}{}", Self::PREFIX, BASE64_URL_SAFE_NO_PAD.encode(self.encode()))
     }
 }
 
@@ -49,9 +38,9 @@ impl FromStr for JoinToken {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let hint = "copy the whole token that `farspan mesh invite` printed";
-        // Mail and chat programs wrap long lines, and some editors start a file with a mark.
+        // Mail and chat programs wrap long lines, and some editors write a byte order mark.
         let text = text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
-        // `invite` prints it as part of a command.
+        // `invite` prints the token as part of a command.
         let text = text.strip_prefix("farspanmeshjoin").unwrap_or(&text);
         let Some(encoded) = text.strip_prefix(Self::PREFIX) else {
             let problem = format!("this is not a join token, which starts with {}", Self::PREFIX);
@@ -59,7 +48,7 @@ impl FromStr for JoinToken {
         };
         let bytes = BASE64_URL_SAFE_NO_PAD.decode(encoded).ok();
         bytes
-            .and_then(|bytes| Self::decode(WireReader(bytes.into())).ok())
+            .and_then(|bytes| Self::decode(bytes.into()).ok())
             .filter(|token| !token.addresses.is_empty())
             .ok_or_else(|| ParseError::new("the join token is damaged or cut short", hint))
     }

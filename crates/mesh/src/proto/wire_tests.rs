@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use farspan_model::codec::Message;
 use farspan_model::{AddressMatch, DialPolicy, FlowId, Generation, NodeName, Protocol};
 
 use super::enrol::*;
@@ -135,9 +136,10 @@ fn gossip_keeps_its_bytes_and_an_unknown_kind_of_address_is_skipped() {
 #[test]
 fn enrolment_keeps_its_bytes() {
     let join = JoinRequest { secret: JoinSecret([7; 16]), name: name("a"), public_key: [9; 32] };
-    assert_bytes!(JoinRequest, join.clone(), b"\x01\x32", &[7; 16], b"\x01a", &[9; 32]);
-    let membership = MembershipRequest { name: name("a"), public_key: [9; 32] };
-    assert_bytes!(MembershipRequest, membership.clone(), b"\x04\x22\x01a", &[9; 32]);
+    let join = EnrolRequest::Join(join);
+    assert_bytes!(EnrolRequest, join.clone(), b"\x01\x32", &[7; 16], b"\x01a", &[9; 32]);
+    let membership = EnrolRequest::Membership { name: name("a"), public_key: [9; 32] };
+    assert_bytes!(EnrolRequest, membership.clone(), b"\x04\x22\x01a", &[9; 32]);
     assert_bytes!(EnrolReply, EnrolReply::Granted("der".into()), b"\x02\x04\x03der");
     assert_bytes!(EnrolReply, EnrolReply::Refused("no".into()), b"\x03\x03\x02no");
     assert_bytes!(EnrolReply, EnrolReply::Membership { is_member: true }, b"\x05\x01\x01");

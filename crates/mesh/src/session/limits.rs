@@ -3,16 +3,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use farspan_flow::proto::rate_limit::TokenBucket;
 use farspan_model::{CloseCode, CloseReason, NodeName, Party};
 use parking_lot::Mutex;
 
-use crate::proto::requests::{
-    CircuitRequest, ClaimRequest, DialRequest, DialTimeRequest, MeshRequest, PublishedFlowRequest,
-    RenewRequest, ShieldRulesRequest, SpeedtestRequest, TailRequest,
-};
+use crate::proto::requests::kind::{RequestLimit, limit_of};
 
 #[derive(Default)]
 pub(super) struct RequestLimits(Mutex<HashMap<(NodeName, u64), RequestUsage>>);
@@ -27,13 +24,6 @@ struct RequestUsage {
     /// Each [`RequestSlot`] holds a copy.
     open: Arc<()>,
     rate: TokenBucket,
-}
-
-struct RequestLimit {
-    open: usize,
-    /// A member that has been quiet may make this many at once, and then one in each `interval`.
-    burst: u32,
-    interval: Duration,
 }
 
 impl RequestLimits {
@@ -60,36 +50,18 @@ impl RequestLimits {
     }
 }
 
-fn limit_of(kind: u64) -> Option<RequestLimit> {
-    let (open, burst, millis) = match kind {
-        // These carry clients' flows. Each needs a grant, and is admitted and shed like any flow.
-        DialRequest::KIND | PublishedFlowRequest::KIND | crate::proto::requests::POSTGRES_POOL => {
-            return None;
-        }
-        // A trunk between two transit nodes carries the circuits of all the nodes behind them.
-        CircuitRequest::KIND => (4096, 4096, 2),
-        // Twice what a member may hold, since two of its workers overlap in an upgrade.
-        ClaimRequest::KIND => (2048, 8192, 10),
-        DialTimeRequest::KIND => (4096, 4096, 2),
-        // Each of these takes one of a few places that all members share, or is dear to answer.
-        SpeedtestRequest::KIND => (2, 64, 1000),
-        RenewRequest::KIND => (2, 16, 10_000),
-        TailRequest::KIND | ShieldRulesRequest::KIND => (8, 64, 100),
-        _ => (256, 1024, 1),
-    };
-    Some(RequestLimit { open, burst, interval: Duration::from_millis(millis) })
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::proto::requests::kind;
 
     #[test]
     fn one_member_is_held_to_a_count_and_a_rate_and_takes_nothing_from_another() {
         let limits = RequestLimits::default();
         let now = Instant::now();
-        let admit =
-            |now, member: &str| limits.admit(now, &member.parse().unwrap(), RenewRequest::KIND);
+        let admit = |now, member: &str| limits.admit(now, &member.parse().unwrap(), kind::RENEW);
         let refusal = |now| admit(now, "ams").err().map(|close_reason| close_reason.code);
 
         let held = [admit(now, "ams").unwrap(), admit(now, "ams").unwrap()];

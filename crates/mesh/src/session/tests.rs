@@ -4,6 +4,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use farspan_flow::{Channel, DatagramChannel, EarlyData, StreamRead, StreamWrite};
+use farspan_model::codec::{Decoded, Message, WireReader, WireWriter};
 
 use super::*;
 use crate::proto::frame::TrunkFrame;
@@ -15,13 +16,15 @@ struct Numbered<const KIND: u64>(u8);
 
 impl<const KIND: u64> MeshRequest for Numbered<KIND> {
     const KIND: u64 = KIND;
+}
 
-    fn encode(&self) -> Bytes {
-        vec![self.0].into()
+impl<const KIND: u64> Message for Numbered<KIND> {
+    fn write(&self, out: &mut WireWriter<'_>) {
+        out.array(&[self.0]);
     }
 
-    fn decode(request: Bytes) -> Result<Self, farspan_model::codec::Malformed> {
-        Ok(Self(request[0]))
+    fn read(input: &mut WireReader) -> Decoded<Self> {
+        input.array().map(|[number]| Self(number))
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use farspan_model::codec::Message;
 use farspan_model::{AdvertisedAddress, NamePattern, NodeName};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -17,7 +18,7 @@ use super::roster::Roster;
 use super::{NodeIdentity, OpenInvitation, identity, node_key, server_name, unix_seconds};
 use crate::link_state::{StoredLsdb, stored_names};
 use crate::proto::enrol::{EnrolReply, JoinRequest, JoinSecret};
-use crate::proto::frame::TrunkFrame;
+use crate::proto::frame::ControlFrame;
 use crate::proto::gossip::Revocation;
 use crate::proto::token::JoinToken;
 
@@ -223,7 +224,7 @@ impl MeshCa {
     }
 
     fn knows_other_nodes(&self) -> bool {
-        let is_revocation = |frame| matches!(frame, TrunkFrame::Revocation(_));
+        let is_revocation = |frame| matches!(frame, ControlFrame::Revocation(_));
         stored_names(&self.folder).is_ok_and(|names| names.iter().any(|name| *name != self.name))
             || StoredLsdb::load(&self.folder).is_ok_and(|stored| stored.frames().any(is_revocation))
     }

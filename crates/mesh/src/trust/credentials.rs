@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
 use bytes::Bytes;
+use farspan_model::codec::Message;
 use farspan_quic::{ClientTls, ServerTls};
 use parking_lot::Mutex;
 use rcgen::{KeyPair, SigningKey};

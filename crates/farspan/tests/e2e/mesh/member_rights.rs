@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farspan_mesh::proto::frame::FlowFrame;
 use farspan_mesh::proto::requests::{
-    CircuitRequest, DialRequest, DialTimeRequest, MeshRequest, PublishedFlowRequest, TailRequest,
+    CircuitRequest, DialRequest, DialTimeRequest, PublishedFlowRequest, TailRequest,
 };
+use farspan_model::codec::Message as _;
 use farspan_model::{AddressMatch, CloseCode, DialPolicy, FlowId, Protocol};
 use parking_lot::Mutex;
 

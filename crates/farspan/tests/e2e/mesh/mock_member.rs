@@ -8,10 +8,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use farspan_mesh::proto::frame::{ALPN, FlowFrame, HOP_PREFIX, OpenFrame, TrunkFrame, VERSION};
+use farspan_mesh::proto::frame::{
+    ALPN, ControlFrame, FlowFrame, HOP_PREFIX, OpenFrame, TrunkFrame, VERSION,
+};
 use farspan_mesh::proto::gossip::{Advertisement, Signed};
 use farspan_mesh::proto::record::FramedRecord;
 use farspan_mesh::proto::requests::{DialRequest, MeshRequest};
+use farspan_model::codec::Message as _;
 use farspan_model::{CloseCode, FlowId, Generation, Protocol};
 use rcgen::{KeyPair, SigningKey};
 use rustls::pki_types::PrivateKeyDer;
@@ -109,7 +112,7 @@ impl MockMember {
             next_flow: first_flow,
             next_hop: first_flow,
         };
-        trunk.send_frame(TrunkFrame::Hello {
+        trunk.send_frame(ControlFrame::Hello {
             version: VERSION,
             generation: Generation { run: 1, number: worker },
             clock: SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(),
@@ -122,7 +125,7 @@ impl MockMember {
     }
 
     /// An advertisement that offers transit.
-    pub fn notice(&self, serial: u64, addresses: &[&str], links: &[&str]) -> TrunkFrame {
+    pub fn notice(&self, serial: u64, addresses: &[&str], links: &[&str]) -> ControlFrame {
         let notice = Advertisement {
             name: self.name.parse().unwrap(),
             serial,
@@ -134,13 +137,13 @@ impl MockMember {
         };
         let content = notice.encode();
         let signature = self.key.sign(&[Advertisement::CONTEXT, &content].concat()).unwrap().into();
-        TrunkFrame::Advertisement(Signed { content, signature }.encode())
+        ControlFrame::Advertisement(Signed { content, signature }.encode())
     }
 }
 
 impl MockTrunk {
-    pub fn send_frame(&mut self, frame: TrunkFrame) -> io::Result<()> {
-        self.write(FramedRecord::Message(&frame.into_message()))
+    pub fn send_frame(&mut self, frame: ControlFrame) -> io::Result<()> {
+        self.write(FramedRecord::Message(&frame.encode()))
     }
 
     pub fn send(&mut self, layer: Layer, flow: u64, body: FlowFrame) {

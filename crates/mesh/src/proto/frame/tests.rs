@@ -1,10 +1,9 @@
-use farspan_model::FlowId;
+use farspan_model::codec::Malformed;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::proto::requests::{DialRequest, MeshRequest};
 
 fn decode_all(input: impl Into<Bytes>) -> Result<Vec<TrunkFrame>, Malformed> {
     let mut input = input.into();
@@ -59,12 +58,21 @@ fn body() -> impl Strategy<Value = FlowFrame> {
     ]
 }
 
+fn control() -> impl Strategy<Value = ControlFrame> {
+    prop_oneof![
+        (number(), any::<u64>(), number()).prop_map(|(version, run, number)| {
+            let generation = Generation { run, number };
+            ControlFrame::Hello { version, generation, clock: number, is_draining: run > number }
+        }),
+        select(vec![ControlFrame::Draining, ControlFrame::Leaving, ControlFrame::Ping]),
+        payload().prop_map(ControlFrame::Advertisement),
+        payload().prop_map(ControlFrame::Revocation),
+    ]
+}
+
 fn frame() -> impl Strategy<Value = TrunkFrame> {
     prop_oneof![
-        1 => (number(), any::<u64>(), number()).prop_map(|(version, run, number)| {
-            TrunkFrame::Hello { version, generation: Generation { run, number }, clock: number, is_draining: run > number }
-        }),
-        1 => select(vec![TrunkFrame::Draining, TrunkFrame::Leaving, TrunkFrame::Ping, TrunkFrame::Advertisement("n".into()), TrunkFrame::Revocation("r".into())]),
+        2 => control().prop_map(TrunkFrame::Control),
         7 => (number(), body()).prop_map(|(flow, body)| TrunkFrame::Flow { flow, body }),
     ]
 }
@@ -97,54 +105,27 @@ proptest! {
 #[test]
 fn the_encoding_of_version_one_is_fixed() {
     let flow = |body| TrunkFrame::Flow { flow: 2, body };
-    let grant = farspan_model::AddressMatch {
-        named: true,
-        prefixes: ["10.0.0.0/8".parse().unwrap()].into_iter().collect(),
-        ..Default::default()
+    let control = TrunkFrame::Control;
+    let generation = Generation { run: 7, number: 3 };
+    let open = OpenFrame { kind: 1, protocol: Protocol::Udp, request: "r".into() };
+    let data = |fin, ack_now, is_incomplete| {
+        flow(FlowFrame::Data { offset: 64, fin, ack_now, is_incomplete, payload: "hi".into() })
     };
-    let dial = DialRequest {
-        policy: Some(farspan_model::DialPolicy {
-            allowed: vec![grant],
-            denied: Default::default(),
-        }),
-        dont_fragment: true,
-        id: FlowId(9),
-        service: "s".into(),
-        client: "10.0.0.1:1".parse().unwrap(),
-        target: "db:2".parse().unwrap(),
-    };
-    let request =
-        b"\0\0\0\0\0\0\0\x09\x01s\x0a10.0.0.1:1\x04db:2\x01\x02\0\0\x04\x01\x0a10.0.0.0/8";
-    assert_eq!(dial.encode(), &request[..]);
-    assert_eq!(DialRequest::decode(dial.encode()), Ok(dial));
-    let open = OpenFrame { kind: DialRequest::KIND, protocol: Protocol::Udp, request: "r".into() };
     for (frame, encoded) in [
         (
-            TrunkFrame::Hello {
-                version: 1,
-                generation: Generation { run: 7, number: 3 },
-                clock: 5,
-                is_draining: true,
-            },
+            control(ControlFrame::Hello { version: 1, generation, clock: 5, is_draining: true }),
             &b"\x01\x0c\x01\0\0\0\0\0\0\0\x07\x03\x05\x01"[..],
         ),
-        (TrunkFrame::Draining, b"\x09\0"),
-        (TrunkFrame::Leaving, b"\x0a\0"),
-        (TrunkFrame::Ping, b"\x0b\0"),
-        (TrunkFrame::Advertisement("n".into()), b"\x0c\x02\x01n"),
-        (TrunkFrame::Revocation("r".into()), b"\x0d\x02\x01r"),
+        (control(ControlFrame::Draining), b"\x09\0"),
+        (control(ControlFrame::Leaving), b"\x0a\0"),
+        (control(ControlFrame::Ping), b"\x0b\0"),
+        (control(ControlFrame::Advertisement("n".into())), b"\x0c\x02\x01n"),
+        (control(ControlFrame::Revocation("r".into())), b"\x0d\x02\x01r"),
         (flow(FlowFrame::Open(Box::new(open))), b"\x02\x05\x02\x01\x01\x01r"),
         (flow(FlowFrame::Connected), b"\x03\x01\x02"),
-        (
-            flow(FlowFrame::Data {
-                offset: 64,
-                fin: true,
-                is_incomplete: false,
-                ack_now: false,
-                payload: "hi".into(),
-            }),
-            b"\x04\x06\x02\x40\x40\x01hi",
-        ),
+        (data(true, false, false), b"\x04\x06\x02\x40\x40\x01hi"),
+        (data(false, true, false), b"\x04\x06\x02\x40\x40\x02hi"),
+        (data(true, false, true), b"\x04\x06\x02\x40\x40\x05hi"),
         (
             flow(FlowFrame::Credit { serial: 1, delivered: 3, limit: 9, resend: Some(4) }),
             b"\x05\x05\x02\x01\x03\x09\x05",

@@ -4,9 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use farspan_mesh::proto::requests::{MeshRequest, decode_flow_id, decode_service_name};
-use farspan_model::codec::{Malformed, WireReader, encoded};
-use farspan_model::{FlowId, Host, Target};
+use farspan_mesh::proto::requests::{MeshRequest, ServiceName, kind};
+use farspan_model::codec::{Fixed, Inline, List, Malformed, Message, Optional, Prefixed, Text};
+use farspan_model::{FlowId, Host, Target, formats, message};
 
 use super::MAX_SMALL;
 use super::startup::Parameter;
@@ -24,16 +24,49 @@ pub fn process_id(&[a, b, c, d, ..]: &CancelTicket) -> u32 {
     u32::from_be_bytes([a & 0x3f | 0x40, b, c, d])
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct PoolRequest {
-    pub id: FlowId,
-    pub service: String,
-    pub client: std::net::SocketAddr,
-    pub kind: PoolRequestKind,
-    pub ticket: CancelTicket,
-    pub login: BackendLogin,
-    pub options: PoolOptions,
-    pub settings: Vec<Parameter>,
+message! {
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct PoolRequest: MeshRequest = kind::POSTGRES_POOL {
+        id: FlowId as Fixed,
+        service: String as ServiceName,
+        client: std::net::SocketAddr as Text,
+        kind: PoolRequestKind as Discriminant,
+        ticket: CancelTicket as Fixed,
+        login: BackendLogin as Prefixed,
+        options: PoolOptions as Inline,
+        settings: Vec<Parameter> as List<(Prefixed, Prefixed), MAX_SMALL>,
+    }
+
+    /// Everything that tells one pool from another.
+    #[derive(Clone, PartialEq, Eq)]
+    pub struct BackendLogin {
+        target: Target as NetworkTarget,
+        database: String as NulFree,
+        user: String as NulFree,
+        password: String as Password,
+        tls: Option<BackendTls> as Optional<Inline>,
+    }
+
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct BackendTls {
+        name: Host as Text,
+        /// The trusted CAs as PEM, or nothing for those of the system.
+        ca: Bytes as Prefixed,
+        /// A node that does not know this field checks the name.
+        verify_name: bool as TrueIfAbsent,
+    }
+
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub struct PoolOptions {
+        pool_size: usize as PoolSize,
+        queue_timeout: Duration as Milliseconds,
+        /// This is absent if the cache is off.
+        ttl: Option<Duration> as Milliseconds,
+    }
+
+    /// Cancels the query of a session. The flow ends when the database has been told.
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct CancelRequest(ticket: CancelTicket as Fixed): MeshRequest = kind::POSTGRES_CANCEL;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,136 +79,74 @@ pub enum PoolRequestKind {
     Check,
 }
 
-/// All that tells one pool from another.
-#[derive(Clone, PartialEq, Eq)]
-pub struct BackendLogin {
-    /// It names no exit.
-    pub target: Target,
-    pub database: String,
-    pub user: String,
-    pub password: String,
-    pub tls: Option<BackendTls>,
-}
+struct Discriminant;
+/// A host and a port with no exit, since no node may name a Unix socket of another.
+struct NetworkTarget;
+/// Text without a zero byte, which would end it early in a startup packet.
+struct NulFree;
+/// [`NulFree`] text that is never cut to the length of a text field.
+struct Password;
+/// An optional trailing field.
+struct TrueIfAbsent;
+struct PoolSize;
+/// A time in milliseconds, where zero stands for none.
+struct Milliseconds;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct BackendTls {
-    pub name: Host,
-    /// As PEM. The system's when empty.
-    pub ca: Bytes,
-    /// A node that does not know this field checks the name.
-    pub verify_name: bool,
-}
+const MAX_MILLISECONDS: u64 = 1 << 50;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct PoolOptions {
-    pub pool_size: usize,
-    pub queue_timeout: Duration,
-    /// Absent if the cache is off.
-    pub ttl: Option<Duration>,
-}
-
-/// Cancels the query of a session. The flow ends when the database has been told.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct CancelRequest(pub CancelTicket);
-
-impl MeshRequest for PoolRequest {
-    const KIND: u64 = farspan_mesh::proto::requests::POSTGRES_POOL;
-
-    fn encode(&self) -> Bytes {
-        let Self { id, service, client, kind, ticket, login, options, settings } = self;
-        let millis = |time: Duration| time.as_millis().clamp(1, 1 << 50) as u64;
-        encoded(|out| {
-            out.array(&id.0.to_be_bytes())
-                .text(service)
-                .text(client)
-                .varint(*kind as u64)
-                .array(ticket)
-                .bytes(&login.encode());
-            out.varint(options.pool_size as u64)
-                .varint(millis(options.queue_timeout))
-                .varint(options.ttl.map_or(0, millis));
-            settings.iter().fold(out.varint(settings.len() as u64), |out, (name, value)| {
-                out.bytes(name).bytes(value)
-            });
-        })
+formats! {
+    PoolRequestKind as Discriminant {
+        write(&kind, out) => out.varint(kind as u64),
+        read(input) => match input.varint()? {
+            0 => Ok(PoolRequestKind::Session),
+            1 => Ok(PoolRequestKind::Warm),
+            2 => Ok(PoolRequestKind::Check),
+            _ => Err(Malformed("its purpose is not known")),
+        },
     }
-
-    fn decode(request: Bytes) -> Result<Self, Malformed> {
-        let fields = &mut WireReader(request);
-        let time = |fields: &mut WireReader| {
-            fields.varint().map(|millis| Duration::from_millis(millis.min(1 << 50)))
-        };
-        Ok(Self {
-            id: decode_flow_id(fields)?,
-            service: decode_service_name(fields)?,
-            client: fields.text()?,
-            kind: match fields.varint()? {
-                0 => PoolRequestKind::Session,
-                1 => PoolRequestKind::Warm,
-                2 => PoolRequestKind::Check,
-                _ => return Err(Malformed("its purpose is not known")),
-            },
-            ticket: fields.array()?,
-            login: BackendLogin::decode(&mut WireReader(fields.bytes()?))?,
-            options: PoolOptions {
-                pool_size: fields.varint()?.clamp(1, MAX_POOL_SIZE as u64) as usize,
-                queue_timeout: time(fields)?,
-                ttl: Some(time(fields)?).filter(|ttl| !ttl.is_zero()),
-            },
-            settings: fields
-                .list(MAX_SMALL, |fields| Ok((fields.bytes()?.into(), fields.bytes()?.into())))?,
-        })
+    BackendLogin as Prefixed {
+        write(login, out) => out.bytes(&login.encode()),
+        read(input) => BackendLogin::decode(input.bytes()?),
     }
-}
-
-impl MeshRequest for CancelRequest {
-    const KIND: u64 = 12;
-
-    fn encode(&self) -> Bytes {
-        self.0.to_vec().into()
+    Target as NetworkTarget {
+        write(target, out) => out.text(target),
+        read(input) => Ok(Target::Net { authority: input.text()?, exit: None }),
     }
-
-    fn decode(request: Bytes) -> Result<Self, Malformed> {
-        WireReader(request).array().map(Self)
+    String as NulFree {
+        write(text, out) => out.text(text),
+        read(input) => input.field::<Password, _>(),
+    }
+    String as Password {
+        write(text, out) => out.bytes(text.as_bytes()),
+        read(input) => {
+            let text = String::from_utf8(input.bytes()?.into()).ok();
+            text.filter(|text| !text.contains('\0')).ok_or(Malformed("a text field is not valid"))
+        },
+    }
+    bool as TrueIfAbsent {
+        write(&value, out) => out.varint(value.into()),
+        read(input) => Ok(input.0.is_empty() || input.varint()? != 0),
+    }
+    usize as PoolSize {
+        write(&size, out) => out.varint(size as u64),
+        read(input) => Ok(input.varint()?.clamp(1, MAX_POOL_SIZE as u64) as usize),
+    }
+    Duration as Milliseconds {
+        write(time, out) => out.varint(time.as_millis().clamp(1, MAX_MILLISECONDS.into()) as u64),
+        read(input) => Ok(Duration::from_millis(input.varint()?.min(MAX_MILLISECONDS))),
+    }
+    Option<Duration> as Milliseconds {
+        write(time, out) => match time {
+            Some(time) => Self::write(time, out),
+            None => _ = out.varint(0),
+        },
+        read(input) => Ok(Some(input.field::<Self, Duration>()?).filter(|time| !time.is_zero())),
     }
 }
 
 impl BackendLogin {
     pub fn encode(&self) -> Bytes {
-        encoded(|out| {
-            out.text(&self.target)
-                .text(&self.database)
-                .text(&self.user)
-                .bytes(self.password.as_bytes())
-                .varint(self.tls.is_some().into());
-            if let Some(BackendTls { name, ca, verify_name }) = &self.tls {
-                out.text(name).bytes(ca).varint((*verify_name).into());
-            }
-        })
-    }
-
-    fn decode(fields: &mut WireReader) -> Result<Self, Malformed> {
-        let plain = |fields: &mut WireReader| {
-            let text =
-                String::from_utf8(fields.bytes()?.into()).ok().filter(|text| !text.contains('\0'));
-            text.ok_or(Malformed("a text field is not valid"))
-        };
-        Ok(Self {
-            // No node may name a Unix socket of another.
-            target: Target::Net { authority: fields.text()?, exit: None },
-            database: plain(fields)?,
-            user: plain(fields)?,
-            password: plain(fields)?,
-            tls: fields
-                .list(1, |fields| {
-                    Ok(BackendTls {
-                        name: fields.text()?,
-                        ca: fields.bytes()?,
-                        verify_name: fields.0.is_empty() || fields.varint()? != 0,
-                    })
-                })?
-                .pop(),
-        })
+        Message::encode(self)
     }
 }
 
