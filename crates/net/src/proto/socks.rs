@@ -87,6 +87,11 @@ pub fn encode_login(user: &str, password: &str) -> Option<Vec<u8>> {
     )
 }
 
+/// Whether `input` starts with a message of an unknown address type, which has its own reply code.
+pub fn has_unknown_address_type(input: &[u8]) -> bool {
+    matches!(*input, [VERSION, _, _, kind, ..] if !matches!(kind, IPV4 | DOMAIN_NAME | IPV6))
+}
+
 impl SocksMessage {
     pub fn new(code: u8, authority: &Authority) -> Self {
         Self { code, host: Some(authority.host.clone()), port: authority.port }
