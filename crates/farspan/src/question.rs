@@ -4,10 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use clap::{Parser, value_parser};
 use farspan_model::units::parse_duration;
-use farspan_model::{Field, ParseError};
+use farspan_model::{Field, ParseError, unix_millis};
 use farspan_records::proto::filter;
-use farspan_records::query::{Aggregate, GroupBy, MAX_ROWS, RecordQuery};
-use farspan_records::unix_millis;
+use farspan_records::proto::query::{Aggregate, GroupBy, MAX_ROWS, RecordQuery};
 
 const DEFAULT_ROWS: u32 = 100;
 const DEFAULT_BUCKETS: u32 = 10_000;

@@ -59,26 +59,10 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 
 /// The record of a flow that has just finished and carried nothing, to make others from.
 pub fn finished_flow(service: &str) -> Record {
+    let node = "ams".parse().unwrap();
+    let client = ([192, 0, 2, 1], 1).into();
     Record {
-        id: FlowId(1),
-        start: SystemTime::now(),
-        duration: Duration::ZERO,
-        node: "ams".parse().unwrap(),
-        service: service.into(),
-        protocol: Protocol::Tcp,
-        client: ([192, 0, 2, 1], 1).into(),
-        user: None,
-        sni: None,
-        target: None,
-        address: None,
-        entry: None,
-        request: None,
-        via: None,
-        bytes_up: 0,
-        bytes_down: 0,
-        dropped: 0,
-        connect: None,
-        would_refuse: false,
         close_reason: Some(CloseReason::new(CloseCode::Finished, Party::Client)),
+        ..Record::new(FlowId(1), SystemTime::now(), node, service.into(), Protocol::Tcp, client)
     }
 }

@@ -32,14 +32,16 @@ pub use advertised::{AdvertisedAddress, TransportKind, WebSocketPath};
 pub use ca_file::CaFile;
 pub use claim::{ClaimResource, ClaimRule, ClaimScope, PortRange, PublishTarget};
 pub use close_reason::{CloseCode, CloseReason, DropCause, Party};
-pub use field::{ClientDetail, Field, FieldKind};
+pub use field::{
+    ClientDetail, FieldKind, FieldText, FieldVisitor, Presence, from_unix_millis, unix_millis,
+};
 pub use generation::Generation;
 pub use ip_net_set::IpNetSet;
 pub use node_name::{NamePattern, NodeName};
 pub use policy::{DialPolicy, TargetPolicy};
 pub use ports::{SourceAddress, WithPortRange};
 pub use public_address::{embedded_ipv4, is_public};
-pub use record::{FlowId, Protocol, Record};
+pub use record::{Field, FlowId, Protocol, Record};
 pub use relay::{HttpVersion, RelayUrl, Scheme};
 pub use request::RequestSummary;
 pub use rule::{AddressMatch, AddressRule, NameTrust, TargetRule, TargetRules};

@@ -1,4 +1,5 @@
-//! The flow record: what is known of a flow. Its JSON form is public.
+//! The flow record, and the one table of its public fields. The JSON form, filters, queries, Parquet
+//! files and ClickHouse's schema all follow from that table.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -6,9 +7,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use serde::ser::{Serialize, SerializeStruct, Serializer};
+use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use crate::units::millis;
+use crate::field::{FieldKind, FieldText, FieldVisitor, Presence, fields, unix_millis};
 use crate::words::words;
 use crate::{ClientDetail, CloseReason, NodeName, ParseError, RequestSummary, Target};
 
@@ -21,32 +22,63 @@ pub struct Record {
     pub service: Arc<str>,
     pub protocol: Protocol,
     pub client: SocketAddr,
-    /// These are thin pointers, since every idle flow holds its record.
+    /// The optional values are thin pointers, since every idle flow holds its record.
     pub user: Option<Arc<String>>,
     pub sni: Option<Arc<String>>,
-    /// On a site, where each request is a flow.
+    /// Only a site sets this. Each of its requests is a flow.
     pub request: Option<Arc<RequestSummary>>,
-    /// Absent when the flow was refused before one was chosen.
+    /// `None` if the flow was refused before a target was chosen.
     pub target: Option<Arc<Target>>,
-    /// The target's address, once this node has connected to it. An IP tunnel has its client's own here.
+    /// The target's address, once this node has connected. For an IP tunnel it is the client's.
     pub address: Option<SocketAddr>,
     /// The node that the flow entered at, when that is not this one.
     pub entry: Option<NodeName>,
-    /// The transit nodes that it crossed last, in order from this node.
+    /// The transit nodes that the flow crossed last, in order from this node.
     pub via: Option<Arc<Vec<NodeName>>>,
     pub bytes_up: u64,
     pub bytes_down: u64,
-    /// Datagrams that found no room, in either direction.
+    /// The datagrams that were dropped because a queue was full, in either direction.
     pub dropped: u64,
     /// How long the target took to accept, if it did.
     pub connect: Option<Duration>,
-    /// Rules that only watch would have refused it.
+    /// Rules in watch mode would have refused the flow.
     pub would_refuse: bool,
-    /// Absent while the flow is open.
+    /// `None` while the flow is open.
     pub close_reason: Option<CloseReason>,
 }
 
-/// Names a flow in the records of every node that carried it.
+// The order of the rows is the order of the stored columns, so a new field goes at the end.
+fields! {
+    Id: "id", Required, Id, |record| Some(record.id.0 as i64);
+    Start: "start", Required, Time, |record| Some(unix_millis(record.start));
+    EndedAt: "ended_at", Required, Time, |record| Some(unix_millis(record.start + record.duration));
+    DurationMs: "duration_ms", Required, Duration, |record| Some(record.duration.as_micros() as i64);
+    Node: "node", Required, Text, |record| Some(&record.node);
+    Service: "service", Required, Text, |record| Some(&record.service);
+    Protocol: "protocol", Required, Text, |record| Some(record.protocol);
+    Client: "client", Optional, Text, |record| Some(record.client.ip()).filter(|ip| !ip.is_unspecified());
+    ClientPort: "client_port", Optional, Count, |record| Some(record.client.port().into()).filter(|&port| port > 0);
+    User: "user", Optional, Text, |record| record.user.as_ref();
+    Sni: "sni", Optional, Text, |record| record.sni.as_ref();
+    Method: "method", Optional, Text, |record| Some(record.request.as_ref()?.method());
+    Host: "host", Optional, Text, |record| Some(record.request.as_ref()?.host());
+    UrlPath: "url_path", Optional, Text, |record| Some(record.request.as_ref()?.path());
+    Status: "status", Optional, Count, |record| Some(record.request.as_ref()?.status()?.into());
+    Target: "target", Optional, Text, |record| record.target.as_ref();
+    Address: "address", Optional, Text, |record| record.address;
+    Path: "path", Required, Text, |record| Some(NodePath(record.path()));
+    BytesUp: "bytes_up", Required, Count, |record| Some(record.bytes_up as i64);
+    BytesDown: "bytes_down", Required, Count, |record| Some(record.bytes_down as i64);
+    Dropped: "dropped", Required, Count, |record| Some(record.dropped as i64);
+    ConnectMs: "connect_ms", Optional, Duration, |record| Some(record.connect?.as_micros() as i64);
+    WouldRefuse: "would_refuse", Required, Flag, |record| Some(record.would_refuse.into());
+    End: "end", Required, Text, |record| Some(record.close_reason.as_ref()?.code);
+    EndedBy: "ended_by", Required, Text, |record| Some(record.close_reason.as_ref()?.by);
+    Error: "error", Optional, Text, |record| record.close_reason.as_ref()?.detail.as_ref();
+    Weight: "weight", Required, Count, |_| Some(1);
+}
+
+/// Identifies a flow in the records of every node that carried it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct FlowId(pub u64);
 
@@ -59,17 +91,50 @@ words! {
 }
 
 impl Protocol {
-    /// Those that have ports.
+    /// The protocols that have ports.
     pub const TCP_AND_UDP: &[Self] = &[Self::Tcp, Self::Udp];
 }
 
 impl Record {
-    /// Whether an operator would want to look into it.
+    /// Returns the record of a flow that has just opened.
+    pub fn new(
+        id: FlowId,
+        start: SystemTime,
+        node: NodeName,
+        service: Arc<str>,
+        protocol: Protocol,
+        client: SocketAddr,
+    ) -> Self {
+        Self {
+            id,
+            start,
+            duration: Duration::ZERO,
+            node,
+            service,
+            protocol,
+            client,
+            user: None,
+            sni: None,
+            request: None,
+            target: None,
+            address: None,
+            entry: None,
+            via: None,
+            bytes_up: 0,
+            bytes_down: 0,
+            dropped: 0,
+            connect: None,
+            would_refuse: false,
+            close_reason: None,
+        }
+    }
+
+    /// Whether an operator would want to look into this flow.
     pub fn is_notable(&self) -> bool {
         self.would_refuse || self.close_reason.as_ref().is_some_and(CloseReason::is_fault)
     }
 
-    /// Keeps a /24 or a /48 of the client's address, or nothing. What is left out becomes zero.
+    /// Keeps a /24 or a /48 of the client's address, or none of it. The other bits become zero.
     pub fn anonymize_client(&mut self, detail: ClientDetail) {
         let ip = match (detail, self.client.ip()) {
             (ClientDetail::Full, _) => return,
@@ -84,7 +149,7 @@ impl Record {
         self.client = SocketAddr::new(ip, 0);
     }
 
-    /// The nodes that the flow crossed, from entry to exit.
+    /// Returns the nodes that the flow crossed, from entry to exit.
     pub fn path(&self) -> Vec<&NodeName> {
         let exit = self.target.as_ref().and_then(|target| target.exit());
         let exit = exit.filter(|&exit| *exit != self.node);
@@ -101,38 +166,52 @@ impl Record {
     }
 }
 
+/// The form in the log and in the list of open flows. It has no `ended_at`, its `client` includes
+/// the port, and its `weight` follows `status`.
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let start = humantime::format_rfc3339_millis(self.start.max(SystemTime::UNIX_EPOCH));
-        let mut out = serializer.serialize_struct("Record", 25)?;
-        out.serialize_field("id", &self.id)?;
-        out.serialize_field("start", &format_args!("{start}"))?;
-        out.serialize_field("duration_ms", &millis(self.duration))?;
-        out.serialize_field("node", &self.node)?;
-        out.serialize_field("service", &self.service)?;
-        out.serialize_field("protocol", &self.protocol)?;
-        out.serialize_field("client", &self.client)?;
-        out.serialize_field("user", &self.user)?;
-        out.serialize_field("sni", &self.sni)?;
-        let request = self.request.as_deref();
-        out.serialize_field("method", &request.map(RequestSummary::method))?;
-        out.serialize_field("host", &request.map(RequestSummary::host))?;
-        out.serialize_field("url_path", &request.map(RequestSummary::path))?;
-        out.serialize_field("status", &request.and_then(RequestSummary::status))?;
-        out.serialize_field("weight", &1)?;
-        out.serialize_field("target", &self.target)?;
-        out.serialize_field("address", &self.address)?;
-        out.serialize_field("path", &self.path())?;
-        out.serialize_field("bytes_up", &self.bytes_up)?;
-        out.serialize_field("bytes_down", &self.bytes_down)?;
-        out.serialize_field("dropped", &self.dropped)?;
-        out.serialize_field("connect_ms", &self.connect.map(millis))?;
-        out.serialize_field("would_refuse", &self.would_refuse)?;
-        let close_reason = self.close_reason.as_ref();
-        out.serialize_field("end", &close_reason.map(|it| it.code))?;
-        out.serialize_field("ended_by", &close_reason.map(|it| it.by))?;
-        out.serialize_field("error", &close_reason.and_then(|it| it.detail.as_ref()))?;
-        out.end()
+        let mut map = serializer.serialize_map(None)?;
+        for &field in Field::ALL {
+            let mut write =
+                |field: Field| field.visit(JsonEntry { record: self, field, map: &mut map });
+            match field {
+                Field::EndedAt | Field::ClientPort | Field::Weight => {}
+                Field::Client => map.serialize_entry(field.word(), &self.client)?,
+                Field::Status => write(field).and_then(|()| write(Field::Weight))?,
+                _ => write(field)?,
+            }
+        }
+        map.end()
+    }
+}
+
+/// Serializes one field of a record.
+struct JsonEntry<'a, M> {
+    record: &'a Record,
+    field: Field,
+    map: &'a mut M,
+}
+
+impl<'a, M: SerializeMap> FieldVisitor<'a> for JsonEntry<'a, M> {
+    type Output = Result<(), M::Error>;
+
+    fn number(self, read: impl Fn(&'a Record) -> Option<i64>) -> Self::Output {
+        let value = read(self.record).map(|number| self.field.kind().format(number));
+        self.map.serialize_entry(self.field.word(), &value)
+    }
+
+    fn text<T: FieldText>(self, read: impl Fn(&'a Record) -> Option<T>) -> Self::Output {
+        self.map.serialize_entry(self.field.word(), &read(self.record))
+    }
+}
+
+/// A flow's path, which is an array in JSON and is stored with commas between the names.
+#[derive(Clone, PartialEq, Eq, Hash, serde::Serialize)]
+struct NodePath<'a>(Vec<&'a NodeName>);
+
+impl fmt::Display for NodePath<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(|node| node.as_str()).collect::<Vec<_>>().join(","))
     }
 }
 
@@ -154,44 +233,55 @@ impl fmt::Display for FlowId {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
     use crate::{CloseCode, Party};
 
+    fn open_flow(client: &str) -> Record {
+        let start = SystemTime::UNIX_EPOCH + Duration::from_millis(1500);
+        Record::new(
+            FlowId(0xab),
+            start,
+            "ams".parse().unwrap(),
+            "ssh".into(),
+            Protocol::Tcp,
+            client.parse().unwrap(),
+        )
+    }
+
     #[test]
-    fn the_json_form_has_the_published_fields() {
+    fn the_json_form_has_the_published_fields_in_their_order() {
         let record = Record {
-            id: FlowId(0xab),
-            start: SystemTime::UNIX_EPOCH + Duration::from_millis(1500),
             duration: Duration::from_micros(2500),
-            node: "ams".parse().unwrap(),
-            service: "ssh".into(),
-            protocol: Protocol::Tcp,
-            client: "192.0.2.1:4000".parse().unwrap(),
             target: Some(Arc::new("127.0.0.1:22@home".parse().unwrap())),
-            user: None,
-            would_refuse: false,
-            sni: None,
-            address: None,
-            entry: None,
-            request: None,
             via: Some(vec!["fra".parse().unwrap()].into()),
             bytes_up: 1,
             bytes_down: 2,
-            dropped: 0,
-            connect: None,
             close_reason: Some(
                 CloseReason::new(CloseCode::NotExposed, Party::Peer).with_detail("no rule"),
             ),
+            ..open_flow("192.0.2.1:4000")
         };
-        let expected = json!({
-            "id": "00000000000000ab", "start": "1970-01-01T00:00:01.500Z", "duration_ms": 2.5,
-            "node": "ams", "service": "ssh", "protocol": "tcp", "client": "192.0.2.1:4000",
-            "user": null, "sni": null, "method": null, "host": null, "url_path": null, "status": null, "weight": 1, "target": "127.0.0.1:22@home",
-            "address": null, "path": ["ams", "fra", "home"], "bytes_up": 1, "bytes_down": 2, "dropped": 0, "would_refuse": false,
-            "connect_ms": null, "end": "not_exposed", "ended_by": "peer", "error": "no rule",
-        });
-        assert_eq!(serde_json::to_value(record).unwrap(), expected);
+        let expected = concat!(
+            r#"{"id":"00000000000000ab","start":"1970-01-01T00:00:01.500Z","duration_ms":2.5,"#,
+            r#""node":"ams","service":"ssh","protocol":"tcp","client":"192.0.2.1:4000","#,
+            r#""user":null,"sni":null,"method":null,"host":null,"url_path":null,"status":null,"#,
+            r#""weight":1,"target":"127.0.0.1:22@home","address":null,"path":["ams","fra","home"],"#,
+            r#""bytes_up":1,"bytes_down":2,"dropped":0,"connect_ms":null,"would_refuse":false,"#,
+            r#""end":"not_exposed","ended_by":"peer","error":"no rule"}"#,
+        );
+        assert_eq!(serde_json::to_string(&record).unwrap(), expected);
+    }
+
+    #[test]
+    fn anonymizing_keeps_only_a_prefix_of_the_client_or_nothing() {
+        for (client, detail, expected) in [
+            ("192.0.2.1:4000", ClientDetail::Prefix, "192.0.2.0:0"),
+            ("[2001:db8:1:2::3]:4000", ClientDetail::Prefix, "[2001:db8:1::]:0"),
+            ("[2001:db8::1]:4000", ClientDetail::None, "0.0.0.0:0"),
+        ] {
+            let mut record = open_flow(client);
+            record.anonymize_client(detail);
+            assert_eq!(record.client.to_string(), expected);
+        }
     }
 }

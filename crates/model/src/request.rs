@@ -1,21 +1,23 @@
-//! What a record and the shield keep of an HTTP request. It has no query and no header, since those
-//! may hold secrets.
+//! The part of an HTTP request that a record and the shield keep. It has no query string and no
+//! header, since those may hold secrets.
 
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-/// Of a method and of a path. The rest is cut off.
+/// A method and a path are truncated to these lengths in bytes.
 const MAX_METHOD: usize = 32;
 const MAX_PATH: usize = 512;
 
+/// The serialized form is part of the state that a worker hands to its successor.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RequestSummary {
-    /// The method, the host and the path, which end at `ends`.
+    /// The method, the host and the path in one allocation.
     text: Box<str>,
+    /// The offsets in `text` at which the method and the host end.
     ends: [usize; 2],
-    /// Zero until it is answered.
+    /// Zero until the response has started.
     status: AtomicU16,
 }
 

@@ -1,5 +1,5 @@
-//! What the shield sees of a client, and the patterns that it stops floods by. The JSON form of a
-//! [`Signature`] is public.
+//! The samples that the shield takes of traffic, and the signatures that its rules match them with.
+//! The JSON form of a [`Signature`] is public.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use crate::words::words;
 use crate::{RequestSummary, printable};
 
 words! {
-    /// What becomes of the rules that the shield derives.
+    /// Whether the shield derives rules against floods, and whether it enforces them.
     ShieldMode {
         Off = "off",
         Watch = "watch",
@@ -21,8 +21,8 @@ words! {
 }
 
 words! {
-    /// The moments at which a client is judged. Each has a peacetime of its own, since what is rare
-    /// among all datagrams may yet open every flow.
+    /// The points at which the shield checks a client. Each has its own baseline, since a pattern that
+    /// is rare among all datagrams may still open every flow.
     Stage {
         Hello = "hello",
         Connection = "connection",
@@ -32,26 +32,26 @@ words! {
     }
 }
 
-/// One arrival. What its stage does not show is zero or absent.
+/// One arrival at a [`Stage`]. The fields that do not apply to the stage are zero or `None`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sample {
     pub client: SocketAddr,
-    /// The one that it has called.
+    /// The destination port.
     pub port: u16,
     pub ja4: Option<Ja4>,
-    /// Its JA4 is of the kind that browsers have.
+    /// The ClientHello has the extensions that browsers send.
     pub is_browser: bool,
     pub sni: Option<Arc<String>>,
     pub request: Option<Arc<RequestSummary>>,
     pub size: u16,
-    /// Padded with zeros.
+    /// The first bytes of a datagram, padded with zeros.
     pub lead: [u8; PayloadPrefix::LENGTH],
-    /// `never_block` covers it.
+    /// `never_block` covers the client.
     pub is_exempt: bool,
 }
 
-/// Matches the sightings that meet all of its conditions. One with a condition that this version
-/// does not know cannot be read, since it would match too much without it.
+/// Matches the samples that meet all of its conditions. A signature with an unknown condition fails
+/// to deserialize, since it would match too much without that condition.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Signature {
@@ -81,16 +81,16 @@ pub struct Signature {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Ja4([u8; 36]);
 
-/// Some of the first bytes of a datagram. It reads like `17 00 ?? 2a`.
+/// A masked pattern for the first bytes of a datagram, which is written like `17 00 ?? 2a`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PayloadPrefix {
-    /// Zero outside the mask.
+    /// The bits outside the mask are zero.
     bytes: u128,
     mask: u128,
 }
 
 impl Stage {
-    /// Whether anyone can send it under another's address.
+    /// Whether the source address at this stage can be spoofed.
     pub fn is_spoofable(self) -> bool {
         matches!(self, Self::FirstDatagram | Self::Datagram)
     }
@@ -134,22 +134,22 @@ impl Signature {
         Self { client: Some(prefix), ..Self::default() }
     }
 
-    /// Its prefix, if it has no other condition.
+    /// Returns the client prefix, if that is the only condition.
     pub fn as_prefix(&self) -> Option<IpNet> {
         self.client.filter(|&prefix| *self == Self::from_prefix(prefix))
     }
 
-    pub fn matches(&self, seen: &Sample) -> bool {
+    pub fn matches(&self, sample: &Sample) -> bool {
         let has = |wanted: &Option<Box<str>>, part: fn(&RequestSummary) -> &str| {
-            wanted.is_none() || wanted.as_deref() == seen.request.as_deref().map(part)
+            wanted.is_none() || wanted.as_deref() == sample.request.as_deref().map(part)
         };
-        self.size.is_none_or(|size| size == seen.size)
-            && self.lead.is_none_or(|lead| lead.matches(seen.lead))
-            && self.client.is_none_or(|prefix| prefix.contains(&seen.client.ip()))
-            && self.client_port.is_none_or(|port| port == seen.client.port())
-            && self.port.is_none_or(|port| port == seen.port)
-            && (self.ja4.is_none() || self.ja4 == seen.ja4)
-            && (self.sni.is_none() || self.sni == seen.sni)
+        self.size.is_none_or(|size| size == sample.size)
+            && self.lead.is_none_or(|lead| lead.matches(sample.lead))
+            && self.client.is_none_or(|prefix| prefix.contains(&sample.client.ip()))
+            && self.client_port.is_none_or(|port| port == sample.client.port())
+            && self.port.is_none_or(|port| port == sample.port)
+            && (self.ja4.is_none() || self.ja4 == sample.ja4)
+            && (self.sni.is_none() || self.sni == sample.sni)
             && has(&self.method, RequestSummary::method)
             && has(&self.host, RequestSummary::host)
             && has(&self.url_path, RequestSummary::path)
@@ -190,7 +190,7 @@ impl fmt::Display for Ja4 {
 impl PayloadPrefix {
     pub const LENGTH: usize = 16;
 
-    /// Those of `bytes` whose places are `kept`, if any are.
+    /// Fixes the bytes at the positions for which `kept` holds. Returns `None` if there are none.
     pub fn new(bytes: [u8; Self::LENGTH], kept: impl Fn(usize) -> bool) -> Option<Self> {
         let mask = u128::from_be_bytes(std::array::from_fn(|at| if kept(at) { 0xff } else { 0 }));
         (mask != 0).then(|| Self { bytes: u128::from_be_bytes(bytes) & mask, mask })
@@ -200,7 +200,7 @@ impl PayloadPrefix {
         u128::from_be_bytes(bytes) & self.mask == self.bytes
     }
 
-    /// How many bytes it fixes.
+    /// Returns how many bytes the pattern fixes.
     pub fn fixed_bytes(self) -> usize {
         self.mask.count_ones() as usize / 8
     }
@@ -209,7 +209,8 @@ impl PayloadPrefix {
         let mut bytes = [0; Self::LENGTH];
         let mut kept = [false; Self::LENGTH];
         for (at, pair) in text.split(' ').enumerate().filter(|(_, pair)| *pair != "??") {
-            (*bytes.get_mut(at)?, kept[at]) = (u8::from_str_radix(pair, 16).ok()?, true);
+            *bytes.get_mut(at)? = u8::from_str_radix(pair, 16).ok()?;
+            kept[at] = true;
         }
         Self::new(bytes, |at| kept[at])
     }
@@ -235,10 +236,11 @@ mod tests {
         let form = json!({ "size": 5, "lead": "17 ?? 2a" });
         let signature: Signature = from_value(form.clone()).unwrap();
         assert_eq!(to_value(&signature).unwrap(), form);
-        let seen = |data| Sample::new(([192, 0, 2, 1], 1).into(), 1).with_datagram(data);
-        assert!(signature.matches(&seen(b"\x17x\x2a..")));
+        let sample = |data| Sample::new(([192, 0, 2, 1], 1).into(), 1).with_datagram(data);
+        assert!(signature.matches(&sample(b"\x17x\x2a..")));
         assert!(
-            !signature.matches(&seen(b"\x17x\x2b..")) && !signature.matches(&seen(b"\x17x\x2a"))
+            !signature.matches(&sample(b"\x17x\x2b.."))
+                && !signature.matches(&sample(b"\x17x\x2a"))
         );
         for bad in [json!({ "size": 5, "ttl": 3 }), json!({ "lead": "00 ".repeat(17).trim() })] {
             assert!(from_value::<Signature>(bad).is_err());

@@ -11,7 +11,7 @@ use http::{HeaderValue, Request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::timeout;
 
-use crate::query::{QueryResult, RecordQuery, sql};
+use crate::proto::query::{QueryResult, RecordQuery, sql};
 use crate::store::ExportBatch;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);

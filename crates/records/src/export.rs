@@ -1,6 +1,6 @@
-//! The export to ClickHouse. A batch is written to the spool before it is sent, and removed once it
-//! is acknowledged, so it outlasts its worker. A batch that the spool cannot take waits in memory,
-//! and meanwhile the queue thins what follows.
+//! The export to ClickHouse. A batch is written to the spool before it is sent and removed once it
+//! is acknowledged, so it survives its worker. A batch that the spool cannot take waits in memory,
+//! and meanwhile the queue samples new records.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -13,25 +13,26 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
-use crate::columns::ParquetCodec;
+use crate::parquet_file::ParquetCodec;
 use crate::queue::RecordQueue;
 use crate::store::{ExportBatch, Spool, StoreLimits};
-use crate::{ClickHouse, columns};
+use crate::{ClickHouse, parquet_file};
 
-/// ClickHouse wants few large inserts.
+/// ClickHouse works best with few large inserts.
 const BATCH_INTERVAL: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
-/// Some eight million records.
+/// The spool holds about eight million records at this size.
 const MAX_SPOOL: u64 = 256 << 20;
 
 pub(crate) struct Exporter {
     pub queue: RecordQueue,
     server: Mutex<Option<ClickHouse>>,
-    /// A command that keeps no state has none.
+    /// A command without a state directory has no spool.
     spool: Option<Spool>,
     max_spool: AtomicU64,
-    /// What the spool could not take: one batch, and at the end a second. It is locked while the disk works.
+    /// The batches that the spool could not take: at most one, and a second at shutdown. The lock is
+    /// held during disk writes.
     in_memory: Mutex<Vec<ExportBatch>>,
 }
 
@@ -46,11 +47,11 @@ impl Exporter {
         })
     }
 
-    /// The spool counts towards the store's `bounds`, and takes at most an eighth of them.
-    pub fn configure(&self, server: Option<ClickHouse>, bounds: Option<StoreLimits>) {
+    /// The spool counts towards the store's `limits`, and takes at most an eighth of `max_disk`.
+    pub fn configure(&self, server: Option<ClickHouse>, limits: Option<StoreLimits>) {
         self.queue.set_open(server.is_some());
         *self.server.lock() = server;
-        let share = bounds.map_or(MAX_SPOOL, |bounds| bounds.max_disk / 8);
+        let share = limits.map_or(MAX_SPOOL, |limits| limits.max_disk / 8);
         self.max_spool.store(share.min(MAX_SPOOL), Relaxed);
     }
 
@@ -58,28 +59,28 @@ impl Exporter {
         self.server.lock().clone()
     }
 
-    /// It may be cancelled at any point, and loses nothing.
+    /// Exports for ever. Cancelling the task at any point loses no record.
     pub async fn run(self: Arc<Self>) {
-        let mut pause = POLL_INTERVAL;
+        let mut delay = POLL_INTERVAL;
         loop {
             let due = Instant::now() + BATCH_INTERVAL;
-            while pause == POLL_INTERVAL && Instant::now() < due && !self.queue.is_half_full() {
+            while delay == POLL_INTERVAL && Instant::now() < due && !self.queue.is_half_full() {
                 sleep(POLL_INTERVAL).await;
             }
-            let outcome = self.export().await.context("still trying to export records");
-            let is_done = self.queue.last_error.update(outcome);
-            pause = if is_done { POLL_INTERVAL } else { (2 * pause).min(MAX_BACKOFF) };
-            sleep(pause).await;
+            let result = self.export().await.context("still trying to export records");
+            let is_done = self.queue.last_error.update(result);
+            delay = if is_done { POLL_INTERVAL } else { (2 * delay).min(MAX_BACKOFF) };
+            sleep(delay).await;
         }
     }
 
-    /// Puts the last records in the spool, and then tries for `patience` to send what is left.
-    pub async fn close(self: &Arc<Self>, patience: Duration) {
+    /// Spools the last records, and then tries to send the backlog within `time_limit`.
+    pub async fn close(self: &Arc<Self>, time_limit: Duration) {
         if self.server().is_none() {
             return;
         }
-        let staged = self.blocking(|own| own.stage(true)).await;
-        if let Ok(Ok(())) = timeout(patience, self.export()).await {
+        let staged = self.blocking(|exporter| exporter.stage(true)).await;
+        if let Ok(Ok(())) = timeout(time_limit, self.export()).await {
             return;
         }
         match staged {
@@ -90,18 +91,22 @@ impl Exporter {
         }
     }
 
-    /// Sends all that waits.
+    /// Sends the queue and the whole spool.
     async fn export(self: &Arc<Self>) -> Result<()> {
         'round: while let Some(server) = self.server() {
             let started = Instant::now();
-            for batch in self.blocking(|own| own.stage(false).map(|()| own.unspooled())).await? {
+            for batch in self
+                .blocking(|exporter| exporter.stage(false).map(|()| exporter.unspooled()))
+                .await?
+            {
                 server.insert(&batch).await?;
-                self.in_memory.lock().retain(|it| it.token != batch.token);
+                self.in_memory.lock().retain(|waiting| waiting.token != batch.token);
             }
-            let paths = |own: &Self| Ok(own.spool.as_ref().map(Spool::paths).transpose()?);
+            let paths =
+                |exporter: &Self| Ok(exporter.spool.as_ref().map(Spool::paths).transpose()?);
             let paths = self.blocking(paths).await?.unwrap_or_default();
             for (sent, path) in paths.into_iter().enumerate() {
-                // New records must not be thinned while a long backlog is sent.
+                // The queue must not overflow while a long backlog is sent.
                 if sent > 0 && (started.elapsed() > BATCH_INTERVAL || self.queue.is_half_full()) {
                     continue 'round;
                 }
@@ -116,14 +121,14 @@ impl Exporter {
         Ok(())
     }
 
-    /// Makes a batch of the queue, and moves the batches in memory to the spool if it takes them.
-    /// The last ones may exceed its limits. It blocks.
+    /// Encodes the queue as a batch, and moves the batches in memory to the spool if it has room.
+    /// The last batches before shutdown may exceed its limits. This call blocks.
     fn stage(&self, is_last: bool) -> Result<()> {
         let mut in_memory = self.in_memory.lock();
         if (is_last || in_memory.is_empty())
-            && let Some(block) = self.queue.take()
+            && let Some(batch) = self.queue.take()
         {
-            let parquet = columns::encode(block, ParquetCodec::Zstd)?.into();
+            let parquet = parquet_file::encode(batch, ParquetCodec::Zstd)?.into();
             in_memory.push(ExportBatch { parquet, token: fastrand::u128(..) });
         }
         let Some(spool) = &self.spool else { return Ok(()) };
@@ -134,7 +139,7 @@ impl Exporter {
             spool.add(batch)
         };
         in_memory.retain(|batch| {
-            add(batch).inspect_err(|why| debug!("a batch waits in memory: {why:#}")).is_err()
+            add(batch).inspect_err(|error| debug!("a batch waits in memory: {error:#}")).is_err()
         });
         Ok(())
     }
@@ -147,7 +152,7 @@ impl Exporter {
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let own = self.clone();
-        spawn_blocking(move || work(&own)).await?
+        let exporter = self.clone();
+        spawn_blocking(move || work(&exporter)).await?
     }
 }

@@ -1,5 +1,5 @@
-//! Where flow records and log lines go: one queue, which a thread of its own writes out.
-//! A slow or blocked log therefore never delays a flow.
+//! The log. Flow records and log lines share one queue, which a dedicated thread writes out, so a
+//! slow or blocked log never delays a flow.
 
 use std::io::{self, Write};
 use std::sync::atomic::AtomicU64;
@@ -11,18 +11,18 @@ use std::time::{Duration, SystemTime};
 use farspan_model::Record;
 use parking_lot::{Condvar, Mutex};
 
-/// Entries that may wait: over half a second at 100,000 flows a second. Past it, new ones are
-/// dropped, and a line says how many.
+/// The queue holds over half a second of records at 100,000 flows a second. When it is full, new
+/// entries are dropped, and a later line says how many.
 const CAPACITY: usize = 65_536;
 /// Entries gather for this long, so that a busy node makes few writes and wakes the thread seldom.
 const BATCH_DELAY: Duration = Duration::from_millis(20);
-/// How long an exiting process waits for a log that nobody reads.
+/// The longest that an exiting process waits for a log that nobody reads.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub struct Log(Arc<Shared>);
 
-/// Writes out the rest of the log when it is dropped.
+/// Flushes the log when it is dropped.
 pub struct LogGuard(Log);
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ struct Shared {
     queue: Mutex<LogQueue>,
     changed: Condvar,
     dropped: AtomicU64,
-    /// Until the thread has it.
+    /// The thread takes the output when it starts.
     out: Mutex<Option<Box<dyn Write + Send>>>,
     thread: OnceLock<io::Result<JoinHandle<()>>>,
 }
@@ -48,7 +48,7 @@ enum Entry {
 }
 
 impl Log {
-    /// The thread starts with the first entry, so the process can enter its sandbox before.
+    /// The thread starts with the first entry, so the process can enter its sandbox before that.
     pub fn new(out: impl Write + Send + 'static) -> (Self, LogGuard) {
         let log = Self::default();
         *log.0.out.lock() = Some(Box::new(out));
@@ -59,7 +59,7 @@ impl Log {
         self.push(Entry::Flow(record));
     }
 
-    /// The entries that have been dropped so far.
+    /// Returns how many entries have been dropped so far.
     pub fn dropped(&self) -> u64 {
         self.0.dropped.load(Relaxed)
     }
@@ -86,7 +86,7 @@ impl Log {
     }
 }
 
-/// Each write is one whole line.
+/// Each call of `write` must pass one whole line.
 impl Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.push(Entry::Text(line.into()));
@@ -100,7 +100,7 @@ impl Write for Log {
 
 impl Shared {
     fn write_to(&self, out: impl Write) {
-        // A pipe keeps a write of this size in one piece, so the lines of two workers do not mix.
+        // A write of up to `PIPE_BUF` bytes is atomic, so the lines of two workers do not interleave.
         let mut out = io::BufWriter::with_capacity(4096, out);
         loop {
             let mut queue = self.queue.lock();
@@ -136,10 +136,9 @@ fn write_batch(out: &mut impl Write, entries: Vec<Entry>, dropped: u64) -> io::R
     }
     if dropped > 0 {
         let now = time(SystemTime::now());
-        out.write_all(
-            format!("{now}  WARN the log is read too slowly; {dropped} entries were dropped\n")
-                .as_bytes(),
-        )?;
+        let line =
+            format!("{now}  WARN the log is read too slowly; {dropped} entries were dropped\n");
+        out.write_all(line.as_bytes())?;
     }
     out.flush()
 }
@@ -164,7 +163,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_blocked_log_blocks_nobody_and_owns_up_to_what_it_lost() {
+    fn a_blocked_log_drops_entries_and_reports_how_many() {
         let (reader, pipe) = io::pipe().unwrap();
         let (mut log, _writer) = Log::new(pipe);
         let total = 4 * CAPACITY;

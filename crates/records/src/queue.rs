@@ -1,17 +1,18 @@
-//! The records that wait for one consumer. When it falls behind they are thinned, fairly among
-//! services and sparing large flows, and carry weights.
+//! The records that wait for one consumer. When the consumer falls behind, the queue samples them,
+//! fairly among services and in favour of large flows, and `sampled_out` counts the rest.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use farspan_model::Record;
+use farspan_model::{Field, Record};
 use parking_lot::{Condvar, Mutex};
 
 use crate::RecordBatch;
+use crate::proto::batch::Column;
+use crate::proto::query::Aggregate;
 use crate::proto::sampling::SamplingBuffer;
-use crate::query::Aggregate;
 
 type RecordBuffer = SamplingBuffer<Arc<str>, Arc<Record>, { Aggregate::FIELDS.len() }>;
 
@@ -21,7 +22,7 @@ pub(crate) struct RecordQueue {
     buffer: Mutex<RecordBuffer>,
     half_full: Condvar,
     sampled_out: AtomicU64,
-    /// What keeps its consumer from working.
+    /// The error that currently keeps the consumer from working.
     pub last_error: LastError,
 }
 
@@ -29,17 +30,16 @@ pub(crate) struct RecordQueue {
 pub(crate) struct LastError(Mutex<Option<String>>);
 
 impl RecordQueue {
-    /// It takes nothing until it is opened.
+    /// The queue discards records until it is opened.
     pub fn new(capacity: usize) -> Self {
-        let (is_open, half_full, sampled_out, last_error) = Default::default();
+        let buffer = RecordBuffer::new(capacity, |record| measures(record), fastrand::Rng::new());
         Self {
             capacity,
-            is_open,
-            buffer: RecordBuffer::new(capacity, |record| measures(record), fastrand::Rng::new())
-                .into(),
-            half_full,
-            sampled_out,
-            last_error,
+            is_open: false.into(),
+            buffer: buffer.into(),
+            half_full: Condvar::new(),
+            sampled_out: 0.into(),
+            last_error: LastError::default(),
         }
     }
 
@@ -53,10 +53,10 @@ impl RecordQueue {
 
     pub fn push(&self, record: &Arc<Record>) {
         if self.is_open() {
-            let mut waiting = self.buffer.lock();
-            self.sampled_out
-                .fetch_add(waiting.push(record.service.clone(), record.clone()) as u64, Relaxed);
-            if waiting.len() == self.capacity / 2 {
+            let mut buffer = self.buffer.lock();
+            let dropped = buffer.push(record.service.clone(), record.clone());
+            self.sampled_out.fetch_add(dropped as u64, Relaxed);
+            if buffer.len() == self.capacity / 2 {
                 self.half_full.notify_one();
             }
         }
@@ -66,30 +66,34 @@ impl RecordQueue {
         self.buffer.lock().len() >= self.capacity / 2
     }
 
-    /// Blocks for `time`, or until it is half full.
-    pub fn wait_for_batch(&self, time: Duration) {
+    /// Blocks until the queue is half full, for at most `timeout`.
+    pub fn wait_for_batch(&self, timeout: Duration) {
         self.half_full.wait_while_for(
             &mut self.buffer.lock(),
-            |waiting| waiting.len() < self.capacity / 2,
-            time,
+            |buffer| buffer.len() < self.capacity / 2,
+            timeout,
         );
     }
 
-    /// All that waits, in the order in which the flows ended.
+    /// Empties the queue into a batch, in the order in which the flows ended.
     pub fn take(&self) -> Option<RecordBatch> {
         let taken = self.buffer.lock().take();
-        let mut records: Vec<_> = taken.collect();
-        records.sort_by_key(|(record, _)| record.start + record.duration);
-        (!records.is_empty()).then(|| RecordBatch::from_records(&records))
+        let mut sample: Vec<_> = taken.collect();
+        sample.sort_by_key(|kept| kept.item.start + kept.item.duration);
+        let records: Vec<_> = sample.iter().map(|kept| &*kept.item).collect();
+        let weights = sample.iter().map(|kept| kept.weight as i64).collect();
+        let mut batch = (!records.is_empty()).then(|| RecordBatch::from_records(&records))?;
+        batch.set(Field::Weight, Column::Numbers(weights));
+        Some(batch)
     }
 
-    /// The records that were left out so far, and that others stand for.
+    /// Returns how many records sampling has dropped so far. The weights of others make up for them.
     pub fn sampled_out(&self) -> u64 {
         self.sampled_out.load(Relaxed)
     }
 }
 
-/// The values of [`Aggregate::FIELDS`]. Their units do not matter.
+/// Returns the values of [`Aggregate::FIELDS`], in any unit.
 fn measures(record: &Record) -> [f64; Aggregate::FIELDS.len()] {
     [
         record.bytes_up as f64,
@@ -101,13 +105,13 @@ fn measures(record: &Record) -> [f64; Aggregate::FIELDS.len()] {
 }
 
 impl LastError {
-    /// Logs an error unless it is no news, and returns whether there was none.
-    pub fn update(&self, outcome: anyhow::Result<()>) -> bool {
-        let now = outcome.err().map(|error| farspan_model::printable(&format!("{error:#}")));
-        if std::mem::replace(&mut *self.0.lock(), now.clone()) != now {
-            now.iter().for_each(|why| tracing::warn!("{why}"));
+    /// Logs an error unless it repeats the previous one. Returns whether `result` is `Ok`.
+    pub fn update(&self, result: anyhow::Result<()>) -> bool {
+        let current = result.err().map(|error| farspan_model::printable(&format!("{error:#}")));
+        if std::mem::replace(&mut *self.0.lock(), current.clone()) != current {
+            current.iter().for_each(|error| tracing::warn!("{error}"));
         }
-        now.is_none()
+        current.is_none()
     }
 
     pub fn get(&self) -> Option<String> {

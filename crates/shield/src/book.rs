@@ -252,7 +252,7 @@ pub(crate) fn overload_threshold(config: &farspan_config::ShieldConfig, stage: S
 /// To the millisecond, so that it is the same once it has been stored.
 pub(crate) fn now() -> SystemTime {
     SystemTime::UNIX_EPOCH
-        + Duration::from_millis(farspan_records::unix_millis(SystemTime::now()) as u64)
+        + Duration::from_millis(farspan_model::unix_millis(SystemTime::now()) as u64)
 }
 
 mod id {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result};
 use farspan_model::{Field, printable};
-use farspan_records::query::{Aggregate, GroupBy, QueryResult};
+use farspan_records::proto::query::{Aggregate, GroupBy, QueryResult};
 use farspan_records::store::FlowStore;
 use serde_json::{Map, Value};
 

@@ -180,8 +180,8 @@ fn fill(state: &Path, count: u64) -> u64 {
         for first in
             (0..BLOCKS_IN_A_JOURNAL).map(|block| (journal * BLOCKS_IN_A_JOURNAL + block) * BLOCK)
         {
-            let records = (first..first + BLOCK)
-                .map(|number| (population.record(&mut rng, end_of(number)).into(), 1));
+            let records =
+                (first..first + BLOCK).map(|number| population.record(&mut rng, end_of(number)));
             file.append(&RecordBatch::from_records(&records.collect::<Vec<_>>())).unwrap();
         }
         drop(file);
@@ -243,30 +243,23 @@ impl Population {
         } else {
             [CloseCode::Denied, CloseCode::IdleTimeout][rng.usize(..2)]
         };
+        let id = FlowId(rng.u64(..));
+        let protocol = if rng.u8(..8) == 0 { Protocol::Udp } else { Protocol::Tcp };
+        let client = (client, rng.u16(32_768..61_000)).into();
         Record {
-            id: FlowId(rng.u64(..)),
-            start: end - duration,
             duration,
-            node: self.node.clone(),
-            service: service.clone(),
-            protocol: if rng.u8(..8) == 0 { Protocol::Udp } else { Protocol::Tcp },
-            client: (client, rng.u16(32_768..61_000)).into(),
             user: (rng.u8(..5) == 0).then(|| self.users[user].clone()),
             sni: (rng.u8(..5) > 1).then(|| self.names[name].clone()),
             target: Some(targets[host].clone()),
             address: targets[host].to_string().parse().ok(),
-            entry: None,
-            request: None,
-            via: None,
             bytes_up: up,
             bytes_down: down,
-            dropped: 0,
             connect: is_served.then(|| Duration::from_micros(connect)),
-            would_refuse: false,
             close_reason: Some(CloseReason::new(
                 reason,
                 if rng.bool() { Party::Client } else { Party::Target },
             )),
+            ..Record::new(id, end - duration, self.node.clone(), service.clone(), protocol, client)
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Parquet's hybrid of run-length coding and bit packing, in which a page has its nulls and its
-//! dictionary indices. Reading those as they are lets a query work on each distinct text once.
+//! Parquet's hybrid of run-length encoding and bit packing, which holds a page's definition levels
+//! and dictionary indices. The `parquet` crate exposes its decoder only together with Arrow.
 
-/// Appends `count` values of `width` bits each. Nothing if `input` does not have them.
+/// Appends `count` values of `width` bits each. Returns `None` if `input` is too short or invalid.
 pub fn decode(mut input: &[u8], width: u8, count: usize, out: &mut Vec<u32>) -> Option<()> {
     let width = Some(usize::from(width)).filter(|&width| width <= 32)?;
     let end = out.len() + count;
@@ -16,18 +16,18 @@ pub fn decode(mut input: &[u8], width: u8, count: usize, out: &mut Vec<u32>) -> 
         let packed = input.split_off(..(header / 2).checked_mul(width)?)?;
         let mask = (1u64 << width) - 1;
         out.extend((0..left.min(header / 2 * 8)).map(|index| {
-            let at = index * width / 8;
+            let offset = index * width / 8;
             let shift = index * width % 8;
-            let word = packed[at..]
+            let word = packed[offset..]
                 .first_chunk()
-                .map_or_else(|| little_endian(&packed[at..]), |&word| u64::from_le_bytes(word));
+                .map_or_else(|| little_endian(&packed[offset..]), |&word| u64::from_le_bytes(word));
             (word >> shift & mask) as u32
         }));
     }
     Some(())
 }
 
-/// ULEB128, of up to 28 bits.
+/// Reads a ULEB128 number of up to 28 bits.
 fn read_uleb128(input: &mut &[u8]) -> Option<usize> {
     let mut value = 0;
     for shift in [0, 7, 14, 21] {

@@ -1,22 +1,22 @@
-//! The time by which the store lets records expire. Removal cannot be undone, so this clock follows
-//! the machine's forward only once the machine has kept to its new time for a day. Until then it
-//! counts the time that passes. A long stop looks the same as a jump, and delays removal likewise.
+//! The clock by which records expire. Deletion cannot be undone, so this clock follows a forward
+//! jump of the system clock only after the new time has held for a day. Until then it advances by
+//! the time that passes. A long shutdown looks like a jump, and delays deletion in the same way.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use farspan_model::{from_unix_millis, unix_millis};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info};
 
 use super::{FlowStore, HOUR};
-use crate::{from_unix_millis, unix_millis};
 
-/// In milliseconds. Records expire by the hour, so a shorter jump is followed at once.
+/// Records expire by the hour, so a jump of up to this many milliseconds is followed at once.
 const JUMP_TOLERANCE: i64 = HOUR;
-/// How long a node must run after a jump before it follows it, in milliseconds.
+/// A node must run for this many milliseconds after a jump before the clock follows it.
 const JUMP_HOLD_DOWN: i64 = 24 * HOUR;
-/// Between two writes of the file. A restart takes what is not written for a jump within the tolerance.
+/// After a restart, the time since the last save looks like a jump that is within the tolerance.
 const SAVE_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct RetentionClock {
@@ -26,31 +26,32 @@ pub(crate) struct RetentionClock {
     last_saved: Option<Instant>,
 }
 
-/// Its times are milliseconds since 1970.
+/// The contents of `clock.json`. Times are milliseconds since 1970.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct State {
     time: i64,
     jump: Option<ClockJump>,
 }
 
-/// A later time that the machine's clock has shown.
+/// A later time that the system clock has shown.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct ClockJump {
     time: i64,
-    /// How long the node has run since, in milliseconds.
+    /// How long the node has run since the jump, in milliseconds.
     age: i64,
 }
 
 impl RetentionClock {
-    /// Without a readable file, the clock starts at the end of the hour that was last stored.
+    /// Without a readable file, the clock starts at the end of the hour that was stored last.
     pub fn open(store: &FlowStore) -> Result<Self> {
         let file = store.ensure_dir("")?.join("clock.json");
         let state = match farspan_state::read_json(&file) {
             Ok(Some(state)) => state,
             _ => {
-                let segments = store.lock_shared()?.1.segments;
+                let segments = store.list()?.segments;
                 let newest = segments.iter().max_by_key(|segment| segment.last);
-                let time = newest.map_or(unix_millis(SystemTime::now()), |it| (it.hour + 1) * HOUR);
+                let time = newest
+                    .map_or(unix_millis(SystemTime::now()), |segment| (segment.hour + 1) * HOUR);
                 State { time, jump: None }
             }
         };
@@ -69,7 +70,7 @@ impl RetentionClock {
         if self.last_saved.is_none_or(|time| time.elapsed() >= SAVE_INTERVAL) {
             match farspan_state::write_json(&self.file, &self.state) {
                 Ok(()) => self.last_saved = Some(Instant::now()),
-                // An old file only delays removal, and a full disk must not.
+                // A stale file only delays deletion, and a full disk must not prevent it.
                 Err(error) => debug!("{error:#}"),
             }
         }
@@ -78,11 +79,11 @@ impl RetentionClock {
 }
 
 impl State {
-    /// Moves on by `elapsed`, at whose end the machine's clock shows `shown`.
-    fn advance(&mut self, elapsed: i64, shown: i64) {
+    /// Advances by `elapsed`, after which the system clock reads `system_time`.
+    fn advance(&mut self, elapsed: i64, system_time: i64) {
         self.time = self.time.saturating_add(elapsed);
-        if shown <= self.time.saturating_add(JUMP_TOLERANCE) {
-            *self = Self { time: shown, jump: None };
+        if system_time <= self.time.saturating_add(JUMP_TOLERANCE) {
+            *self = Self { time: system_time, jump: None };
             return;
         }
         let jump = self
@@ -91,12 +92,12 @@ impl State {
                 time: time.saturating_add(elapsed),
                 age: age.saturating_add(elapsed),
             })
-            .filter(|jump| jump.time <= shown + JUMP_TOLERANCE)
-            .unwrap_or(ClockJump { time: shown, age: 0 });
+            .filter(|jump| jump.time <= system_time + JUMP_TOLERANCE)
+            .unwrap_or(ClockJump { time: system_time, age: 0 });
         if jump.age < JUMP_HOLD_DOWN {
             self.jump = Some(jump);
         } else {
-            *self = Self { time: jump.time.min(shown), jump: None };
+            *self = Self { time: jump.time.min(system_time), jump: None };
         }
     }
 }
@@ -107,7 +108,7 @@ mod tests {
 
     const YEAR: i64 = 365 * 24;
 
-    /// The clock's time in hours, after the machine's has shown each of `readings` an hour apart.
+    /// Returns the clock's time in hours, after hourly `readings` of the system clock.
     fn follow(readings: impl IntoIterator<Item = i64>) -> i64 {
         let mut state = State { time: 0, jump: None };
         readings.into_iter().for_each(|hours| state.advance(HOUR, hours * HOUR));

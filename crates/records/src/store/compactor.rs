@@ -1,5 +1,5 @@
-//! Sealing and merging. Any worker may do each; the files are written first, and the
-//! store is locked only to rename them.
+//! Seals journals into segments, and merges small segments. Any worker may do either. The new files
+//! are written first, and the store is locked only to rename them.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,90 +9,81 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use farspan_model::Field;
+use farspan_model::{Field, unix_millis};
 use tempfile::NamedTempFile;
 
-use super::draft::SegmentWriter;
-use super::layout::{JOURNAL_DIR, StoreSegment, quarantine, remove_if_present};
-use super::{FlowStore, HOUR, Resolution, StoreLimits, StoreListing, read_frames};
-use crate::columns::{ParquetReader, ParquetSource, UnsupportedVersion};
-use crate::unix_millis;
+use super::layout::{JOURNAL_DIR, Segment, quarantine, remove_if_present};
+use super::segment_writer::SegmentWriter;
+use super::{FlowStore, HOUR, JournalFrames, Resolution, StoreLimits, StoreListing};
+use crate::RecordBatch;
+use crate::parquet_file::{ParquetReader, ParquetSource, UnsupportedVersion};
 
-/// A merge yields at most this many rows, which takes some seconds.
+/// A merge of this many rows takes a few seconds.
 const MAX_ROWS: u64 = 4 << 20;
-/// What a row is taken to need, to keep a segment to a small part of `max_disk`.
+/// The assumed size of a row, which keeps a merged segment to a small part of `max_disk`.
 const ROW_BYTES: u64 = 40;
-/// While an hour lasts, its segments are merged in runs of this many.
+/// The segments of the current hour are merged only in runs of at least this many.
 const MIN_MERGE_SEGMENTS: usize = 12;
-/// After this, few more records come for an hour that has ended. A draft so old has been abandoned.
+/// Few records arrive this long after their hour, and a temporary file this old is abandoned.
 pub(super) const GRACE_PERIOD: Duration = Duration::from_secs(300);
 
 impl FlowStore {
     /// Seals every journal that has no writer.
     pub fn seal(&self) -> Result<()> {
-        let journals = self.lock_shared()?.1.journals;
+        let journals = self.list()?.journals;
         let seal = |path: &PathBuf| {
             self.seal_one(path).with_context(|| format!("cannot seal {}", path.display()))
         };
         journals.iter().map(seal).fold(Ok(()), Result::and)
     }
 
-    /// Evicts, seals and merges, as at `now`. Returns the bytes that the store then takes, unless
-    /// another worker is at it.
-    pub fn compact(&self, bounds: StoreLimits, now: SystemTime) -> Result<Option<u64>> {
-        let Some(_turn) = self.try_lock_compaction()? else { return Ok(None) };
-        // Evicting comes first as well, since it may make the room that the rest needs.
+    /// Evicts, seals and merges as of `now`. Returns the store's size in bytes, or `None` if another
+    /// worker is compacting.
+    pub fn compact(&self, limits: StoreLimits, now: SystemTime) -> Result<Option<u64>> {
+        let Some(_compaction_lock) = self.try_lock_compaction()? else { return Ok(None) };
+        // Eviction also runs first, since it may free the space that the other steps need.
         let evict = || {
-            self.evict(bounds, now).with_context(|| format!("cannot tidy {}", self.dir.display()))
+            self.evict(limits, now).with_context(|| format!("cannot tidy {}", self.dir.display()))
         };
         evict()?;
-        // What fails does not hold up the rest.
-        let mut outcome = self.seal();
-        let segments = self.lock_shared()?.1.segments;
+        // A step that fails does not stop the later ones.
+        let mut result = self.seal();
+        let segments = self.list()?.segments;
         for hour in segments.chunk_by(|one, next| one.hour == next.hour) {
             let is_over = (hour[0].hour + 1) * HOUR < unix_millis(now - GRACE_PERIOD);
-            for run in merge_runs(hour, is_over, MAX_ROWS.min(bounds.max_disk / 16 / ROW_BYTES)) {
-                outcome = outcome.and(
-                    self.merge(run)
-                        .with_context(|| format!("cannot merge files in {}", self.dir.display())),
+            for run in merge_runs(hour, is_over, MAX_ROWS.min(limits.max_disk / 16 / ROW_BYTES)) {
+                let merged = self.merge(run);
+                result = result.and(
+                    merged.with_context(|| format!("cannot merge files in {}", self.dir.display())),
                 );
             }
         }
-        outcome.and(evict()).map(Some)
+        result.and(evict()).map(Some)
     }
 
     fn seal_one(&self, path: &Path) -> Result<()> {
         let Ok(file) = File::open(path) else { return Ok(()) };
-        // Whoever had the lock before may have sealed it.
+        // The previous holder of the lock may have sealed the journal.
         if file.try_lock().is_err() || !path.exists() {
             return Ok(());
         }
-        let (frames, is_damaged) = read_frames(&file)?;
-        let mut drafts = BTreeMap::new();
+        let JournalFrames { frames, is_damaged } = JournalFrames::read(&file)?;
+        let mut writers = BTreeMap::new();
         for frame in frames {
-            let table = ParquetReader::open(ParquetSource::Memory(frame))?;
-            for block in (0..table.row_groups()).map(|group| table.read_all(group)) {
-                let block = block?;
-                let mut by_hour = BTreeMap::<_, Vec<_>>::new();
-                (0..block.rows).for_each(|row| {
-                    by_hour.entry(block.number(Field::EndedAt, row) / HOUR).or_default().push(row)
-                });
-                let mut whole = Some(block);
-                for (hour, rows) in by_hour {
-                    let part = whole
-                        .take_if(|block| block.rows == rows.len())
-                        .or_else(|| whole.as_ref().map(|block| block.take_rows(&rows)));
-                    let draft = match drafts.entry(hour) {
-                        Entry::Occupied(draft) => draft.into_mut(),
-                        Entry::Vacant(place) => place.insert(SegmentWriter::new(self)?),
+            let reader = ParquetReader::open(ParquetSource::Memory(frame))?;
+            for group in 0..reader.row_groups() {
+                for (hour, batch) in split_by_hour(reader.read_all(group)?) {
+                    let writer = match writers.entry(hour) {
+                        Entry::Occupied(entry) => entry.into_mut(),
+                        Entry::Vacant(entry) => entry.insert(SegmentWriter::new(self)?),
                     };
-                    part.into_iter().try_for_each(|part| draft.push(part))?;
+                    writer.push(batch)?;
                 }
             }
         }
-        let drafts = drafts
+        let finished = writers
             .into_iter()
-            .map(|(hour, draft)| Ok((hour, draft.rows, draft.finish()?)))
+            .map(|(hour, writer)| Ok((hour, writer.rows, writer.finish()?)))
             .collect::<Result<Vec<_>>>()?;
         let _lock = self.lock_exclusive()?;
         let listing = StoreListing::read(&self.dir)?;
@@ -102,8 +93,8 @@ impl FlowStore {
         let sealing = journals.join(format!("{commit}.sealing"));
         fs::rename(path, &sealing)?;
         File::open(&journals)?.sync_all()?;
-        drafts.into_iter().try_for_each(|(hour, rows, files)| {
-            self.commit_segment(StoreSegment { hour, first: commit, last: commit, rows }, files)
+        finished.into_iter().try_for_each(|(hour, rows, files)| {
+            self.commit_segment(Segment { hour, first: commit, last: commit, rows }, files)
         })?;
         match is_damaged {
             true => quarantine(&sealing, "its other records have been kept")?,
@@ -112,23 +103,23 @@ impl FlowStore {
         Ok(File::open(journals)?.sync_all()?)
     }
 
-    fn merge(&self, run: &[StoreSegment]) -> Result<()> {
-        let mut draft = SegmentWriter::new(self)?;
+    fn merge(&self, run: &[Segment]) -> Result<()> {
+        let mut writer = SegmentWriter::new(self)?;
         for segment in run {
             let path = segment.path(&self.dir, Resolution::Full);
-            let table = match ParquetReader::open_file(&path) {
-                Ok(table) => table,
+            let reader = match ParquetReader::open_file(&path) {
+                Ok(reader) => reader,
                 Err(error) => return self.quarantine_if_corrupt(&path, error),
             };
-            for group in 0..table.row_groups() {
-                match table.read_all(group) {
-                    Ok(block) => draft.push(block)?,
+            for group in 0..reader.row_groups() {
+                match reader.read_all(group) {
+                    Ok(batch) => writer.push(batch)?,
                     Err(error) => return self.quarantine_if_corrupt(&path, error),
                 }
             }
         }
-        let merged = StoreSegment { last: run[run.len() - 1].last, rows: draft.rows, ..run[0] };
-        let files = draft.finish()?;
+        let merged = Segment { last: run[run.len() - 1].last, rows: writer.rows, ..run[0] };
+        let files = writer.finish()?;
         let _lock = self.lock_exclusive()?;
         self.commit_segment(merged, files)?;
         run.iter().try_for_each(|segment| self.remove_segment(segment))
@@ -142,20 +133,17 @@ impl FlowStore {
         Ok(quarantine(path, &format!("{error:#}"))?)
     }
 
-    pub(super) fn commit_segment(
-        &self,
-        segment: StoreSegment,
-        files: Vec<NamedTempFile>,
-    ) -> Result<()> {
+    /// Moves a segment's files into place. The file of full resolution goes last, since it commits them.
+    pub(super) fn commit_segment(&self, segment: Segment, files: Vec<NamedTempFile>) -> Result<()> {
         for (file, resolution) in files.into_iter().zip(Resolution::ALL).rev() {
             let partition = self.ensure_dir(segment.partition(resolution))?;
             file.persist(segment.path(&self.dir, resolution))?;
-            partition.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+            partition.ancestors().take(2).try_for_each(|dir| File::open(dir)?.sync_all())?;
         }
         Ok(())
     }
 
-    pub(super) fn remove_segment(&self, segment: &StoreSegment) -> Result<()> {
+    pub(super) fn remove_segment(&self, segment: &Segment) -> Result<()> {
         for resolution in Resolution::ALL {
             remove_if_present(&segment.path(&self.dir, resolution))?;
         }
@@ -163,20 +151,36 @@ impl FlowStore {
     }
 }
 
-/// The runs of one hour's `segments` that are to be merged, each of at most `most` rows. While the
-/// hour lasts, only segments that have not been merged yet take part, so a row is written three times.
-fn merge_runs(segments: &[StoreSegment], is_over: bool, most: u64) -> Vec<&[StoreSegment]> {
+/// Splits `batch` by the hour in which its flows ended.
+fn split_by_hour(batch: RecordBatch) -> BTreeMap<i64, RecordBatch> {
+    let mut hours = BTreeMap::<_, Vec<_>>::new();
+    for row in 0..batch.rows {
+        hours.entry(batch.number(Field::EndedAt, row) / HOUR).or_default().push(row);
+    }
+    match hours.keys().next() {
+        Some(&hour) if hours.len() == 1 => [(hour, batch)].into(),
+        _ => hours.into_iter().map(|(hour, rows)| (hour, batch.take_rows(&rows))).collect(),
+    }
+}
+
+/// Returns the runs of one hour's `segments` to merge, each of at most `max_rows`. Until the hour is
+/// over, only segments that were never merged take part, so a row is written at most three times.
+fn merge_runs(segments: &[Segment], is_over: bool, max_rows: u64) -> Vec<&[Segment]> {
     let mut runs = Vec::new();
     let mut rest = segments;
     while !rest.is_empty() {
         let mut rows = 0;
-        let fits = |segment: &&StoreSegment| {
+        let fits = |segment: &&Segment| {
             rows += segment.rows;
-            rows <= most && segment.rows <= most / 4 && (is_over || segment.first == segment.last)
+            rows <= max_rows
+                && segment.rows <= max_rows / 4
+                && (is_over || segment.first == segment.last)
         };
-        let run;
-        (run, rest) = rest.split_at(rest.iter().take_while(fits).count().max(1));
-        runs.extend((run.len() >= if is_over { 2 } else { MIN_MERGE_SEGMENTS }).then_some(run));
+        let (run, after) = rest.split_at(rest.iter().take_while(fits).count().max(1));
+        if run.len() >= if is_over { 2 } else { MIN_MERGE_SEGMENTS } {
+            runs.push(run);
+        }
+        rest = after;
     }
     runs
 }

@@ -1,5 +1,5 @@
-//! Removing what is past `retention` or `max_disk`. The store notes how far it has removed records,
-//! so that a query can say from when its answer is complete.
+//! Deletes the records that exceed `retention` or `max_disk`. A marker file says how far deletion
+//! has gone, so that a query can report from when its result is complete.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -8,38 +8,37 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use farspan_model::Field;
+use farspan_model::{Field, unix_millis};
 use tracing::warn;
 
 use super::compactor::GRACE_PERIOD;
-use super::layout::{EVICTED_PREFIX, JOURNAL_DIR, SPOOL_DIR, StoreSegment, TEMP_DIR};
+use super::layout::{EVICTED_PREFIX, JOURNAL_DIR, SPOOL_DIR, Segment, TEMP_DIR};
 use super::{FlowStore, HOUR, Resolution, StoreLimits, StoreListing, layout};
-use crate::columns::ParquetReader;
-use crate::unix_millis;
+use crate::parquet_file::ParquetReader;
 
-/// A short `retention` is usual where ClickHouse keeps the history, and must not lose records in an
-/// outage. A batch this old is for a server that the node has stopped using.
+/// A short `retention` is common where ClickHouse keeps the history, and must not lose records in an
+/// outage. A batch of this age is meant for a server that the node has stopped using.
 const SPOOL_MAX_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 impl FlowStore {
-    /// Removes what is past `retention` and what does not count, and then the oldest until the rest
-    /// fits. Returns the bytes that are left.
-    pub(super) fn evict(&self, bounds: StoreLimits, now: SystemTime) -> Result<u64> {
+    /// Deletes expired and obsolete files, and then the oldest segments until the rest fit. Returns
+    /// the bytes that remain.
+    pub(super) fn evict(&self, limits: StoreLimits, now: SystemTime) -> Result<u64> {
         let _lock = self.lock_exclusive()?;
         let listing = StoreListing::read(&self.dir)?;
-        let first_hour = (unix_millis(now) - bounds.retention.as_millis() as i64) / HOUR;
+        let first_hour = (unix_millis(now) - limits.retention.as_millis() as i64) / HOUR;
         let mut used = self.sweep_partitions(&listing, first_hour)?;
         for batch in layout::list_dir(&self.dir.join(SPOOL_DIR))? {
-            if file_age(&batch, now) > Some(SPOOL_MAX_AGE.max(bounds.retention)) {
+            if file_age(&batch, now) > Some(SPOOL_MAX_AGE.max(limits.retention)) {
                 warn!("removed {}, which ClickHouse has never taken", batch.display());
                 fs::remove_file(batch)?
             } else {
                 used += file_size(&batch)
             }
         }
-        for (folder, life) in [(TEMP_DIR, GRACE_PERIOD), (JOURNAL_DIR, bounds.retention)] {
-            for path in layout::list_dir(&self.dir.join(folder))? {
-                if !listing.journals.contains(&path) && file_age(&path, now) > Some(life) {
+        for (dir, max_age) in [(TEMP_DIR, GRACE_PERIOD), (JOURNAL_DIR, limits.retention)] {
+            for path in layout::list_dir(&self.dir.join(dir))? {
+                if !listing.journals.contains(&path) && file_age(&path, now) > Some(max_age) {
                     fs::remove_file(path)?
                 } else {
                     used += file_size(&path)
@@ -47,17 +46,20 @@ impl FlowStore {
             }
         }
 
-        let segment_size = |segment: &StoreSegment| {
-            Resolution::ALL.iter().map(|&it| file_size(&segment.path(&self.dir, it))).sum::<u64>()
+        let segment_size = |segment: &Segment| {
+            Resolution::ALL
+                .iter()
+                .map(|&resolution| file_size(&segment.path(&self.dir, resolution)))
+                .sum::<u64>()
         };
-        let (mut evicted, mut kept): (Vec<StoreSegment>, Vec<StoreSegment>) =
+        let (mut evicted, mut kept): (Vec<Segment>, Vec<Segment>) =
             listing.segments.iter().partition(|segment| segment.hour < first_hour);
         used += kept.iter().map(segment_size).sum::<u64>();
-        // Commits tell the true order, whatever the clock showed when the records were made.
+        // Commit numbers give the true order, even if the clock was wrong when the records were made.
         kept.sort_by_key(|segment| (segment.last, segment.hour));
         for segment in kept {
-            // What is left free is for the journals and a merge, until the next time.
-            if used <= bounds.max_disk / 8 * 7 {
+            // The last eighth is left for the journals and a merge, until the next eviction.
+            if used <= limits.max_disk / 8 * 7 {
                 break;
             }
             used = used.saturating_sub(segment_size(&segment));
@@ -65,40 +67,46 @@ impl FlowStore {
         }
 
         if let Some(until) = evicted.iter().map(|segment| listing.time_range(segment).end).max() {
-            // The note comes first, in case of a crash. A full disk may take it only afterwards.
-            let noted = self.mark_evicted(&listing, until);
+            // The marker comes first, in case of a crash. A full disk may accept it only afterwards.
+            let marked = self.mark_evicted(&listing, until);
             evicted.iter().try_for_each(|segment| self.remove_segment(segment))?;
-            noted.or_else(|_| self.mark_evicted(&listing, until))?;
+            marked.or_else(|_| self.mark_evicted(&listing, until))?;
         }
         Ok(used)
     }
 
-    /// Removes the files in the hours' folders that belong to no segment, but for damaged ones that
-    /// have yet to expire. Returns the bytes of those that stay.
+    /// Deletes the files in the partitions that belong to no segment, except damaged ones that have
+    /// not expired. Returns the bytes of those that remain.
     fn sweep_partitions(&self, listing: &StoreListing, first_hour: i64) -> io::Result<u64> {
-        let files = |segment: &StoreSegment| Resolution::ALL.map(|it| segment.path(&self.dir, it));
-        let of_segments: HashSet<_> = listing.segments.iter().flat_map(files).collect();
+        let files = |segment: &Segment| {
+            Resolution::ALL.map(|resolution| segment.path(&self.dir, resolution))
+        };
+        let live_files: HashSet<_> = listing.segments.iter().flat_map(files).collect();
         let mut used = 0;
         for resolution in Resolution::ALL {
-            for (hour, partition) in layout::partitions(&self.dir, resolution)? {
+            for layout::Partition { hour, path: partition } in
+                layout::partitions(&self.dir, resolution)?
+            {
                 for path in layout::list_dir(&partition)? {
-                    if of_segments.contains(&path) {
+                    if live_files.contains(&path) {
                         continue;
                     }
-                    if hour < first_hour || path.extension().is_some_and(|it| it == "parquet") {
+                    if hour < first_hour
+                        || path.extension().is_some_and(|extension| extension == "parquet")
+                    {
                         fs::remove_file(path)?
                     } else {
                         used += file_size(&path)
                     }
                 }
-                // This fails unless the folder is empty.
+                // This fails unless the directory is empty.
                 let _ = fs::remove_dir(partition);
             }
         }
         Ok(used)
     }
 
-    /// The time is in the name of an empty file, which needs no free block.
+    /// The time is stored in the name of an empty file, which needs no free disk block.
     fn mark_evicted(&self, listing: &StoreListing, until: i64) -> io::Result<()> {
         let path = |until: i64| self.dir.join(format!("{EVICTED_PREFIX}{until}"));
         match listing.evicted_until {
@@ -110,29 +118,31 @@ impl FlowStore {
 }
 
 impl StoreListing {
-    /// The time from which no record has been removed, if any has.
+    /// Returns the time from which the store has every record, or `None` if none was deleted.
     pub(crate) fn complete_since(&self) -> Option<i64> {
         let oldest = self.segments.first();
         match self.evicted_until {
-            // Records that a wrong clock has dated far ahead must not put the time there for good.
-            Some(until) => Some(until.min(oldest.map_or(until, |it| (it.hour + 1) * HOUR))),
-            // Format 1.0 has no note, but the lack of the first commit shows a removal.
-            None if self.segments.iter().chain(&self.obsolete).all(|it| it.first > 1) => {
+            // Records that a wrong clock dated far ahead must not keep this time in the future.
+            Some(until) => {
+                Some(until.min(oldest.map_or(until, |segment| (segment.hour + 1) * HOUR)))
+            }
+            // Format 1.0 has no marker, but a missing first commit shows a deletion.
+            None if self.segments.iter().chain(&self.obsolete).all(|segment| segment.first > 1) => {
                 oldest.map(|segment| self.time_range(segment).start)
             }
             None => None,
         }
     }
 
-    /// When the flows of `segment` ended. That is its whole hour if its file does not tell.
-    fn time_range(&self, segment: &StoreSegment) -> std::ops::Range<i64> {
+    /// Returns when the flows of `segment` ended, or its whole hour if the file cannot be read.
+    fn time_range(&self, segment: &Segment) -> std::ops::Range<i64> {
         let read = || {
-            let table =
+            let reader =
                 ParquetReader::open_file(&segment.path(&self.dir, Resolution::Full)).ok()?;
-            let spans =
-                (0..table.row_groups()).filter_map(|group| table.min_max(group, Field::EndedAt));
-            let times: Vec<_> = spans.flatten().collect();
-            Some(*times.iter().min()?..times.iter().max()?.saturating_add(1))
+            (0..reader.row_groups())
+                .filter_map(|group| reader.min_max(group, Field::EndedAt))
+                .map(|times| *times.start()..times.end().saturating_add(1))
+                .reduce(|all, times| all.start.min(times.start)..all.end.max(times.end))
         };
         read().unwrap_or(segment.hour * HOUR..(segment.hour + 1) * HOUR)
     }
@@ -143,5 +153,5 @@ fn file_age(path: &Path, now: SystemTime) -> Option<Duration> {
 }
 
 pub(super) fn file_size(path: &Path) -> u64 {
-    fs::metadata(path).map_or(0, |it| it.len())
+    fs::metadata(path).map_or(0, |metadata| metadata.len())
 }

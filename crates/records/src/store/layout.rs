@@ -1,4 +1,4 @@
-//! The names of the store's files, and which of them count.
+//! The names of the store's files, and which of those files are live.
 
 use std::cmp::Reverse;
 use std::fs;
@@ -6,16 +6,17 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use farspan_model::{from_unix_millis, unix_millis};
 use tracing::warn;
 
-use crate::{from_unix_millis, unix_millis};
+use crate::proto::filter::parse_time;
 
-/// In milliseconds.
+/// An hour in milliseconds.
 pub(crate) const HOUR: i64 = 3_600_000;
 pub(super) const JOURNAL_DIR: &str = "journal";
 pub(super) const TEMP_DIR: &str = "drafts";
 pub(super) const SPOOL_DIR: &str = "spool";
-/// Starts the name of an empty file. A time follows, before which records have been removed.
+/// The eviction marker is an empty file. Its name ends in the time up to which records were deleted.
 pub(super) const EVICTED_PREFIX: &str = "evicted-until-";
 const DAMAGED_EXTENSION: &str = "damaged";
 
@@ -26,25 +27,37 @@ pub enum Resolution {
     Hundredth,
 }
 
-/// The records that ended in one hour and came with a range of commits.
+/// The records that ended in one hour, and were sealed by the commits from `first` to `last`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct StoreSegment {
-    /// Since 1970.
+pub(crate) struct Segment {
+    /// Hours since 1970.
     pub hour: i64,
     pub first: u64,
     pub last: u64,
     pub rows: u64,
 }
 
+/// The directory of one hour at one resolution.
+pub(super) struct Partition {
+    pub hour: i64,
+    pub path: PathBuf,
+}
+
+/// A file that has been quarantined.
+pub(crate) struct DamagedFile {
+    pub path: PathBuf,
+    /// The time in which its flows may have ended.
+    pub period: Range<i64>,
+}
+
 pub(crate) struct StoreListing {
     pub dir: PathBuf,
-    /// The oldest first.
-    pub segments: Vec<StoreSegment>,
-    /// What a crash has left, and does not count.
-    pub obsolete: Vec<StoreSegment>,
+    /// The live segments, oldest first.
+    pub segments: Vec<Segment>,
+    /// Segments that a crash has left behind, whose records are also elsewhere.
+    pub obsolete: Vec<Segment>,
     pub journals: Vec<PathBuf>,
-    /// The files that have been set aside, each with the time in which its flows may have ended.
-    pub damaged: Vec<(PathBuf, Range<i64>)>,
+    pub damaged: Vec<DamagedFile>,
     pub last_commit: u64,
     pub evicted_until: Option<i64>,
 }
@@ -52,7 +65,7 @@ pub(crate) struct StoreListing {
 impl Resolution {
     pub const ALL: [Self; 3] = [Self::Full, Self::Tenth, Self::Hundredth];
 
-    /// The share of the records that it has.
+    /// Returns the share of the records that this resolution keeps.
     pub fn fraction(self) -> f64 {
         [1.0, 0.1, 0.01][self as usize]
     }
@@ -62,8 +75,8 @@ impl Resolution {
     }
 }
 
-impl StoreSegment {
-    /// Within the store.
+impl Segment {
+    /// Returns the segment's directory, relative to the store.
     pub fn partition(&self, resolution: Resolution) -> PathBuf {
         let hour =
             humantime::format_rfc3339_seconds(from_unix_millis(self.hour * HOUR)).to_string();
@@ -88,24 +101,25 @@ impl StoreSegment {
 }
 
 impl StoreListing {
-    pub fn read(folder: &Path) -> io::Result<Self> {
-        let mut journals = list_dir(&folder.join(JOURNAL_DIR))?;
+    pub fn read(dir: &Path) -> io::Result<Self> {
+        let mut journals = list_dir(&dir.join(JOURNAL_DIR))?;
         let mut damaged: Vec<_> = journals
             .extract_if(.., |path| is_quarantined(path))
             .filter_map(|path| {
                 let written = unix_millis(fs::metadata(&path).ok()?.modified().ok()?);
-                Some((path, written - HOUR..written + 1))
+                Some(DamagedFile { path, period: written - HOUR..written + 1 })
             })
             .collect();
-        journals
-            .retain(|path| path.extension().is_some_and(|it| it == "journal" || it == "sealing"));
+        journals.retain(|path| {
+            path.extension().is_some_and(|kind| kind == "journal" || kind == "sealing")
+        });
         let sealing: Vec<u64> = journals.iter().filter_map(|path| parse_commit(path)).collect();
         let mut all = Vec::new();
-        for (hour, partition) in partitions(folder, Resolution::Full)? {
+        for Partition { hour, path: partition } in partitions(dir, Resolution::Full)? {
             for path in list_dir(&partition)? {
-                all.extend(StoreSegment::parse(hour, &path));
+                all.extend(Segment::parse(hour, &path));
                 if is_quarantined(&path) {
-                    damaged.push((path, hour * HOUR..(hour + 1) * HOUR));
+                    damaged.push(DamagedFile { path, period: hour * HOUR..(hour + 1) * HOUR });
                 }
             }
         }
@@ -117,13 +131,13 @@ impl StoreListing {
             .max()
             .unwrap_or(0);
         let mut listing = Self {
-            dir: folder.into(),
+            dir: dir.into(),
             segments: Vec::new(),
             obsolete: Vec::new(),
             journals,
             damaged,
             last_commit,
-            evicted_until: list_dir(folder)?
+            evicted_until: list_dir(dir)?
                 .iter()
                 .filter_map(|path| parse_eviction_marker(path))
                 .max(),
@@ -143,50 +157,43 @@ impl StoreListing {
     }
 }
 
-/// Of a journal that was being sealed.
+/// Returns the commit number of a journal that was being sealed.
 fn parse_commit(journal: &Path) -> Option<u64> {
     journal.file_name()?.to_str()?.strip_suffix(".sealing")?.parse().ok()
 }
 
-fn parse_eviction_marker(note: &Path) -> Option<i64> {
-    note.file_name()?.to_str()?.strip_prefix(EVICTED_PREFIX)?.parse().ok()
+fn parse_eviction_marker(marker: &Path) -> Option<i64> {
+    marker.file_name()?.to_str()?.strip_prefix(EVICTED_PREFIX)?.parse().ok()
 }
 
-pub(super) fn quarantine(path: &Path, why: &str) -> io::Result<()> {
-    let aside = path.with_extension(DAMAGED_EXTENSION);
-    warn!("a file of the flow store is damaged, and is now {}: {why}", aside.display());
-    fs::rename(path, aside)
+pub(super) fn quarantine(path: &Path, reason: &str) -> io::Result<()> {
+    let renamed = path.with_extension(DAMAGED_EXTENSION);
+    warn!("a file of the flow store is damaged, and is now {}: {reason}", renamed.display());
+    fs::rename(path, renamed)
 }
 
 fn is_quarantined(path: &Path) -> bool {
-    path.extension().is_some_and(|it| it == DAMAGED_EXTENSION)
+    path.extension().is_some_and(|extension| extension == DAMAGED_EXTENSION)
 }
 
 pub(super) fn remove_if_present(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
+        result => result,
     }
 }
 
-/// Each hour's folder.
-pub(super) fn partitions(store: &Path, resolution: Resolution) -> io::Result<Vec<(i64, PathBuf)>> {
-    let hour = |path: &Path| {
-        crate::proto::filter::parse_time(&format!(
-            "{}:00",
-            path.file_name()?.to_str()?.strip_prefix("hour=")?
-        ))
-        .ok()
+pub(super) fn partitions(store: &Path, resolution: Resolution) -> io::Result<Vec<Partition>> {
+    let parse = |path: PathBuf| {
+        let hour = path.file_name()?.to_str()?.strip_prefix("hour=")?;
+        Some(Partition { hour: parse_time(&format!("{hour}:00")).ok()? / HOUR, path })
     };
-    Ok(list_dir(&store.join(resolution.dir_name()))?
-        .into_iter()
-        .filter_map(|path| Some((hour(&path)? / HOUR, path)))
-        .collect())
+    Ok(list_dir(&store.join(resolution.dir_name()))?.into_iter().filter_map(parse).collect())
 }
 
-/// A folder that is missing is empty.
-pub(super) fn list_dir(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
+/// A missing directory counts as empty.
+pub(super) fn list_dir(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(dir) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(Vec::new())
         }

@@ -1,26 +1,28 @@
-//! The flow store. `docs/records.md` has its layout.
+//! The flow store. `docs/records.md` describes its layout.
 //!
-//! Each worker appends to a journal of its own. A closed journal is sealed into a segment for each
-//! hour that it covers, and an hour's small segments are merged. No index is kept, since the names
-//! tell all:
+//! Each worker appends to its own journal. A closed journal is sealed into one segment for each hour
+//! that it covers, and an hour's small segments are merged. There is no index, since the file names
+//! say which files are live:
 //!
 //! - A segment exists once its file of full resolution does. Its samples are put in place first.
-//! - One whose range of commits lies inside another's has been merged into that, and does not count.
-//! - While `N.sealing` exists, that journal counts, and the segments of commit N do not.
+//! - A segment whose range of commits lies inside another's has been merged, and is obsolete.
+//! - While `N.sealing` exists, that journal is live, and the segments of commit N are obsolete.
 //!
-//! So a crash at any point leaves each record counted once. Readers share a lock on the folder, and
-//! whoever renames or removes files has it alone.
+//! A crash at any point therefore leaves each record counted once. Readers take a shared lock on the
+//! directory, and renaming or deleting files takes an exclusive one.
 
 mod clock;
 mod compactor;
-mod draft;
 mod eviction;
 mod journal;
 mod layout;
 mod migration;
+mod scan;
+mod segment_writer;
 mod spool;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -28,15 +30,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-pub(crate) use clock::RetentionClock;
 pub use journal::Journal;
-pub(crate) use journal::read_frames;
+use journal::JournalFrames;
+pub(crate) use layout::HOUR;
 pub use layout::Resolution;
-pub(crate) use layout::{HOUR, StoreListing, StoreSegment};
-pub(crate) use migration::Migration;
+use layout::{Segment, StoreListing};
 pub(crate) use spool::{ExportBatch, Spool};
+pub(crate) use writer::StoreWriter;
 
-/// How long the keeper waits for queries to end before it holds up new ones, and then again before it gives up.
+/// The compactor waits this long for queries to end. It then blocks new ones, and waits as long again.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -51,7 +53,7 @@ pub struct StoreLimits {
 }
 
 impl FlowStore {
-    /// Nothing is read or made yet.
+    /// This does not touch the disk.
     pub fn new(state_dir: &Path) -> Self {
         Self { dir: state_dir.join("flows") }
     }
@@ -60,52 +62,56 @@ impl FlowStore {
         !self.dir.try_exists().is_ok_and(|exists| !exists)
     }
 
-    /// No file comes or goes while the lock is held.
-    pub(crate) fn lock_shared(&self) -> Result<(File, StoreListing)> {
+    fn list(&self) -> Result<StoreListing> {
+        self.lock_shared().map(|(_lock, listing)| listing)
+    }
+
+    /// Returns the lock and the store's files, which do not change while the lock is held.
+    fn lock_shared(&self) -> Result<(File, StoreListing)> {
         let read = || {
             let lock = File::open(&self.dir)?;
-            // It queues behind a keeper that has waited long.
-            self.turnstile().map(|gate| gate.lock_shared()).transpose()?;
+            // A reader queues behind a compactor that has already waited for long.
+            self.turnstile().map(|turnstile| turnstile.lock_shared()).transpose()?;
             lock.lock_shared()?;
             anyhow::Ok((lock, StoreListing::read(&self.dir)?))
         };
         read().with_context(|| format!("cannot read the flow store in {}", self.dir.display()))
     }
 
-    /// It fails if a reader stays, since a suspended one would otherwise hold up all later queries.
+    /// Fails if a reader keeps its lock, since a suspended one would otherwise block all later queries.
     fn lock_exclusive(&self) -> Result<File> {
         let lock = File::open(&self.dir)?;
         if !lock_with_timeout(&lock) {
-            let gate = self.turnstile();
+            let turnstile = self.turnstile();
             ensure!(
-                gate.iter().all(lock_with_timeout) && lock_with_timeout(&lock),
+                turnstile.iter().all(lock_with_timeout) && lock_with_timeout(&lock),
                 "a long query or another program holds the lock on the flow store"
             );
         }
         Ok(lock)
     }
 
-    /// The right to merge, rewrite and evict, unless another worker has it.
+    /// Returns the lock for merging, migrating and evicting, unless another worker holds it.
     fn try_lock_compaction(&self) -> Result<Option<File>> {
-        let turn = File::open(self.ensure_dir(layout::TEMP_DIR)?)?;
-        Ok(turn.try_lock().is_ok().then_some(turn))
+        let lock = File::open(self.ensure_dir(layout::TEMP_DIR)?)?;
+        Ok(lock.try_lock().is_ok().then_some(lock))
     }
 
-    /// The kernel lets new readers pass one who waits for a lock, so queries that overlap would keep
-    /// the keeper out for ever. They must first pass this second lock.
+    /// `flock` lets new readers overtake a waiting writer, so overlapping queries could starve the
+    /// compactor. Readers must pass this second lock first.
     fn turnstile(&self) -> Option<File> {
         File::open(self.dir.join(layout::JOURNAL_DIR)).ok()
     }
 
-    /// A folder inside the store, which is made if it is missing.
+    /// Returns the full path of a directory inside the store, and creates it if it is missing.
     fn ensure_dir(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        let folder = self.dir.join(path);
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        Ok(folder)
+        let dir = self.dir.join(path);
+        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+        Ok(dir)
     }
 }
 
-/// Returns whether it has got an exclusive lock within [`LOCK_TIMEOUT`].
+/// Returns whether an exclusive lock was taken within [`LOCK_TIMEOUT`].
 fn lock_with_timeout(file: &File) -> bool {
     let deadline = Instant::now() + LOCK_TIMEOUT;
     while file.try_lock().is_err() {

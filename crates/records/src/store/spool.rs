@@ -1,5 +1,5 @@
-//! The batches that ClickHouse has yet to acknowledge. Each is a Parquet file that is named by its
-//! time and its token, so any worker can send it, and ClickHouse drops a repeat.
+//! The batches that ClickHouse has not acknowledged yet. Each is a Parquet file whose name has its
+//! time and its deduplication token, so any worker can send it, and ClickHouse drops a repeat.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -8,15 +8,15 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use farspan_model::unix_millis;
 use tempfile::NamedTempFile;
 
 use super::eviction::file_size;
 use super::layout::{SPOOL_DIR, TEMP_DIR};
 use super::{FlowStore, layout};
-use crate::columns::{ParquetReader, ParquetSource, UnsupportedVersion};
-use crate::unix_millis;
+use crate::parquet_file::{ParquetReader, ParquetSource, UnsupportedVersion};
 
-/// An outage adds one every 15 s, so they last for nearly two days.
+/// An outage adds a batch every 15 seconds, so this lasts for nearly two days.
 const MAX_BATCHES: usize = 10_000;
 
 pub(crate) struct Spool(FlowStore);
@@ -41,16 +41,16 @@ impl Spool {
     }
 
     pub fn add(&self, batch: &ExportBatch) -> Result<()> {
-        let mut draft = NamedTempFile::new_in(self.0.ensure_dir(TEMP_DIR)?)?;
-        draft.write_all(&batch.parquet)?;
-        draft.as_file().sync_data()?;
-        let folder = self.0.ensure_dir(SPOOL_DIR)?;
+        let mut temp = NamedTempFile::new_in(self.0.ensure_dir(TEMP_DIR)?)?;
+        temp.write_all(&batch.parquet)?;
+        temp.as_file().sync_data()?;
+        let dir = self.0.ensure_dir(SPOOL_DIR)?;
         let name = format!("{:015}-{:032x}.parquet", unix_millis(SystemTime::now()), batch.token);
-        draft.persist(folder.join(name))?;
-        Ok(File::open(folder)?.sync_all()?)
+        temp.persist(dir.join(name))?;
+        Ok(File::open(dir)?.sync_all()?)
     }
 
-    /// The files of the batches, the oldest first.
+    /// Returns the files of the batches, oldest first.
     pub fn paths(&self) -> io::Result<Vec<PathBuf>> {
         let mut paths = layout::list_dir(&self.0.dir.join(SPOOL_DIR))?;
         paths.retain(|path| parse_token(path).is_some());
@@ -58,15 +58,15 @@ impl Spool {
         Ok(paths)
     }
 
-    /// Nothing if another worker has sent the batch. A damaged one is set aside, since ClickHouse
-    /// would refuse it for ever.
+    /// Returns `None` if another worker has sent the batch, or if it is damaged. A damaged batch is
+    /// quarantined, since ClickHouse would refuse it for ever.
     pub fn read(path: &Path) -> Result<Option<ExportBatch>> {
         let parquet = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => Bytes::from(read.with_context(|| format!("cannot read {}", path.display()))?),
         };
         match ParquetReader::open(ParquetSource::Memory(parquet.clone()))
-            .and_then(|table| table.verify())
+            .and_then(|reader| reader.verify())
         {
             Ok(()) => Ok(parse_token(path).map(|token| ExportBatch { parquet, token })),
             Err(error) if error.is::<UnsupportedVersion>() => {

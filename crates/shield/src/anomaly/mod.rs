@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use farspan_model::Field;
+use farspan_model::{Field, unix_millis};
+use farspan_records::Recorder;
 use farspan_records::store::FlowStore;
-use farspan_records::{Recorder, unix_millis};
 use features::{FEATURE_COUNT, FEATURES, FIELDS, FeatureSums};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};

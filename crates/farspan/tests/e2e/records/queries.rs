@@ -20,7 +20,7 @@ fn node(keys: &str, load: &LoadGenerator) -> Node {
 }
 
 fn block(records: impl Iterator<Item = Record>) -> RecordBatch {
-    RecordBatch::from_records(&records.map(|record| (Arc::new(record), 1)).collect::<Vec<_>>())
+    RecordBatch::from_records(&records.collect::<Vec<_>>())
 }
 
 /// Leaves a journal for the node to seal.

@@ -1,12 +1,11 @@
 //! The anomaly score, trained on a store that has six hours of made-up records.
 
 use std::fs;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use farspan_model::Record;
+use farspan_model::{Record, unix_millis};
+use farspan_records::RecordBatch;
 use farspan_records::store::{FlowStore, Journal};
-use farspan_records::{RecordBatch, unix_millis};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -53,9 +52,7 @@ fn a_crowd_raises_no_alert_and_a_changed_mix_one_that_names_what_moved_and_block
             ..record(&mut random, start, is_attack)
         };
         journal
-            .append(&RecordBatch::from_records(
-                &(0..300).map(|_| (Arc::new(one()), 1)).collect::<Vec<_>>(),
-            ))
+            .append(&RecordBatch::from_records(&(0..300).map(|_| one()).collect::<Vec<_>>()))
             .unwrap();
     }
     drop(journal);

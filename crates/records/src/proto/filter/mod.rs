@@ -1,7 +1,7 @@
-//! The expressions that choose records, as in `service == "game" and bytes_down > 1MiB`.
-//! A test of a field that is null fails, so its negation holds.
+//! The filter language, as in `service == "game" and bytes_down > 1MiB`, and its recursive-descent
+//! parser. A comparison with a null field is false, so its negation is true.
 
-mod tokens;
+mod lexer;
 mod values;
 
 use std::fmt;
@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 use farspan_model::{Field, FieldKind, ParseError, printable};
 use ipnet::IpNet;
-use tokens::{FilterLexer, FilterToken};
+use lexer::{Lexer, Token};
 pub use values::parse_time;
 
 pub const MAX_LENGTH: usize = 8 << 10;
@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum RecordFilter {
-    /// With nothing in it, every record passes.
+    /// An empty list matches every record.
     And(Vec<RecordFilter>),
     Or(Vec<RecordFilter>),
     Not(Box<RecordFilter>),
@@ -34,34 +34,44 @@ pub enum Predicate {
     InPrefix(IpNet),
 }
 
-/// It shows as the text, a caret and a hint.
+/// A syntax error, which displays as the filter, a caret under the mistake and a hint.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FilterError {
     pub text: String,
-    /// In characters, from 1.
+    /// The position in characters, counted from 1.
     pub column: usize,
     pub error: ParseError,
 }
 
-/// What is wrong, and at which byte.
-type SyntaxError = (usize, ParseError);
+/// A [`FilterError`] without the filter's text.
+struct SyntaxError {
+    /// The position in bytes.
+    offset: usize,
+    error: ParseError,
+}
+
+impl SyntaxError {
+    fn new(offset: usize, problem: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { offset, error: ParseError::new(problem, hint) }
+    }
+}
 
 impl FromStr for RecordFilter {
     type Err = FilterError;
 
     fn from_str(text: &str) -> Result<Self, FilterError> {
         let parse = || {
-            let tokens = &mut FilterLexer::tokenize(text)?;
-            let filter = if tokens.is_at_end() { Self::default() } else { parse_or(tokens, 0)? };
-            if tokens.is_at_end() {
+            let lexer = &mut Lexer::tokenize(text)?;
+            let filter = if lexer.is_at_end() { Self::default() } else { parse_or(lexer, 0)? };
+            if lexer.is_at_end() {
                 Ok(filter)
             } else {
-                Err(tokens.unexpected("`and`, `or` or the end"))
+                Err(lexer.unexpected("`and`, `or` or the end"))
             }
         };
-        parse().map_err(|(at, error): SyntaxError| FilterError {
+        parse().map_err(|SyntaxError { offset, error }| FilterError {
             text: text.into(),
-            column: text[..at].chars().count() + 1,
+            column: text[..offset].chars().count() + 1,
             error,
         })
     }
@@ -74,7 +84,7 @@ impl Default for RecordFilter {
 }
 
 impl RecordFilter {
-    /// Adds the fields that it reads to `out`.
+    /// Appends the fields that the filter reads to `out`.
     pub fn collect_fields(&self, out: &mut Vec<Field>) {
         match self {
             Self::And(parts) | Self::Or(parts) => {
@@ -90,42 +100,43 @@ impl RecordFilter {
     }
 }
 
-fn parse_or(tokens: &mut FilterLexer, depth: usize) -> Result<RecordFilter, SyntaxError> {
-    parse_separated(tokens, &["or", "||"], RecordFilter::Or, |tokens| {
-        parse_separated(tokens, &["and", "&&"], RecordFilter::And, |tokens| {
-            parse_term(tokens, depth)
-        })
+fn parse_or(lexer: &mut Lexer, depth: usize) -> Result<RecordFilter, SyntaxError> {
+    parse_separated(lexer, &["or", "||"], RecordFilter::Or, |lexer| {
+        parse_separated(lexer, &["and", "&&"], RecordFilter::And, |lexer| parse_term(lexer, depth))
     })
 }
 
 fn parse_separated(
-    tokens: &mut FilterLexer,
+    lexer: &mut Lexer,
     separators: &[&str],
     join: fn(Vec<RecordFilter>) -> RecordFilter,
-    mut part: impl FnMut(&mut FilterLexer) -> Result<RecordFilter, SyntaxError>,
+    mut part: impl FnMut(&mut Lexer) -> Result<RecordFilter, SyntaxError>,
 ) -> Result<RecordFilter, SyntaxError> {
-    let mut parts = vec![part(tokens)?];
-    while tokens.accept(separators).is_some() {
-        parts.push(part(tokens)?);
+    let mut parts = vec![part(lexer)?];
+    while lexer.accept(separators).is_some() {
+        parts.push(part(lexer)?);
     }
     Ok(if parts.len() == 1 { parts.remove(0) } else { join(parts) })
 }
 
-fn parse_term(tokens: &mut FilterLexer, depth: usize) -> Result<RecordFilter, SyntaxError> {
+fn parse_term(lexer: &mut Lexer, depth: usize) -> Result<RecordFilter, SyntaxError> {
     if depth > MAX_DEPTH {
-        return Err((
-            tokens.offset(),
-            ParseError::new("it is nested too deeply", format!("{MAX_DEPTH} levels are the most")),
-        ));
-    } else if tokens.accept(&["not", "!"]).is_some() {
-        return Ok(parse_term(tokens, depth + 1)?.negated_if(true));
-    } else if tokens.accept(&["("]).is_some() {
-        let inner = parse_or(tokens, depth + 1)?;
-        return tokens.expect(&[")"], "a closing bracket").map(|_| inner);
+        let hint = format!("{MAX_DEPTH} levels are the most");
+        return Err(SyntaxError::new(lexer.offset(), "it is nested too deeply", hint));
+    } else if lexer.accept(&["not", "!"]).is_some() {
+        return Ok(parse_term(lexer, depth + 1)?.negated_if(true));
+    } else if lexer.accept(&["("]).is_some() {
+        let inner = parse_or(lexer, depth + 1)?;
+        return lexer.expect(&[")"], "a closing bracket").map(|_| inner);
     }
-    let name = tokens.value("a field, such as `service`")?;
-    let field: Field = name.text.parse().map_err(|error| (name.offset, error))?;
-    let is_negated = tokens.accept(&["not"]).is_some();
+    parse_comparison(lexer)
+}
+
+fn parse_comparison(lexer: &mut Lexer) -> Result<RecordFilter, SyntaxError> {
+    let name = lexer.value("a field, such as `service`")?;
+    let field: Field =
+        name.text.parse().map_err(|error| SyntaxError { offset: name.offset, error })?;
+    let is_negated = lexer.accept(&["not"]).is_some();
     let operators: &[&str] = match (field.kind(), is_negated) {
         (FieldKind::Text, true) => &["in", "contains"],
         (_, true) => &["in"],
@@ -133,26 +144,23 @@ fn parse_term(tokens: &mut FilterLexer, depth: usize) -> Result<RecordFilter, Sy
         (FieldKind::Id | FieldKind::Flag, false) => &["==", "=", "!=", "in"],
         (_, false) => &["==", "=", "!=", "<", "<=", ">", ">=", "in"],
     };
-    let listed: Vec<_> = operators.iter().copied().filter(|&it| it != "=").collect();
+    let listed: Vec<_> = operators.iter().copied().filter(|&operator| operator != "=").collect();
     let operator =
-        tokens.expect(operators, &format!("one of {} after `{field}`", listed.join(" ")))?;
-    let test = |tokens: &mut FilterLexer| {
-        let value: FilterToken = tokens.value("a value")?;
+        lexer.expect(operators, &format!("one of {} after `{field}`", listed.join(" ")))?;
+    let predicate = |lexer: &mut Lexer| {
+        let value: Token = lexer.value("a value")?;
         values::parse_predicate(field, operator, &value)
-            .map(|test| RecordFilter::Field(field, test))
-            .map_err(|error| (value.offset, error))
+            .map(|predicate| RecordFilter::Field(field, predicate))
+            .map_err(|error| SyntaxError { offset: value.offset, error })
     };
-    let filter = match (operator == "in").then(|| tokens.accept(&["[", "("])).flatten() {
+    let filter = match (operator == "in").then(|| lexer.accept(&["[", "("])).flatten() {
         Some(bracket) => {
-            let list = parse_separated(tokens, &[","], RecordFilter::Or, test)?;
-            tokens
-                .expect(
-                    if bracket == "[" { &["]"] } else { &[")"] },
-                    "a comma or a closing bracket",
-                )
-                .map(|_| list)?
+            let list = parse_separated(lexer, &[","], RecordFilter::Or, predicate)?;
+            let closing = if bracket == "[" { "]" } else { ")" };
+            lexer.expect(&[closing], "a comma or a closing bracket")?;
+            list
         }
-        None => test(tokens)?,
+        None => predicate(lexer)?,
     };
     Ok(filter.negated_if(is_negated || operator == "!="))
 }
@@ -183,17 +191,17 @@ mod tests {
 
     #[test]
     fn and_binds_tighter_than_or_and_values_take_their_units() {
-        let test = RecordFilter::Field;
+        let predicate = RecordFilter::Field;
         let text = r#"sni == "a\"\u00e9" or client in 10.0.0.0/8 AND not (bytes_down>1KiB) && connect_ms <= 1.5"#;
         let all = vec![
-            test(Field::Client, Predicate::InPrefix("10.0.0.0/8".parse().unwrap())),
-            test(Field::BytesDown, Predicate::Between(1025..=i64::MAX)).negated_if(true),
-            test(Field::ConnectMs, Predicate::Between(0..=1500)),
+            predicate(Field::Client, Predicate::InPrefix("10.0.0.0/8".parse().unwrap())),
+            predicate(Field::BytesDown, Predicate::Between(1025..=i64::MAX)).negated_if(true),
+            predicate(Field::ConnectMs, Predicate::Between(0..=1500)),
         ];
         assert_eq!(
             text.parse(),
             Ok(RecordFilter::Or(vec![
-                test(Field::Sni, Predicate::Equals("a\"é".into())),
+                predicate(Field::Sni, Predicate::Equals("a\"é".into())),
                 RecordFilter::And(all)
             ]))
         );
@@ -227,8 +235,8 @@ mod tests {
 
         #[test]
         fn no_error_can_steer_a_terminal(text in r#"(sni|id|start|not|in|==|<|[ ()\[\],"'\\\x1b\x9bé1]){0,9}"#) {
-            let said = text.parse::<RecordFilter>().err().map(|error| error.to_string()).unwrap_or_default();
-            prop_assert!(!said.replace('\n', "").contains(char::is_control));
+            let message = text.parse::<RecordFilter>().err().map(|error| error.to_string()).unwrap_or_default();
+            prop_assert!(!message.replace('\n', "").contains(char::is_control));
         }
     }
 }

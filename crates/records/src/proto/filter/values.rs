@@ -1,18 +1,18 @@
-//! What a value means for the field that it is compared with.
+//! Parses a value according to the kind of the field that it is compared with.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::net::SocketAddr;
 
 use farspan_model::units::{parse_duration, parse_size};
-use farspan_model::{AddressRule, Field, FieldKind, FlowId, ParseError};
+use farspan_model::{AddressRule, Field, FieldKind, FlowId, ParseError, unix_millis};
 
 use super::Predicate;
-use super::tokens::FilterToken;
+use super::lexer::Token;
 
-/// `!=` yields the test for `==`.
+/// For `!=` this returns the predicate of `==`, which the caller negates.
 pub(super) fn parse_predicate(
     field: Field,
     operator: &str,
-    FilterToken { text, is_quoted, .. }: &FilterToken,
+    Token { text, is_quoted, .. }: &Token,
 ) -> Result<Predicate, ParseError> {
     let number = match (field.kind(), text.as_str()) {
         (_, "null") if !is_quoted && matches!(operator, "==" | "=" | "!=" | "in") => {
@@ -49,9 +49,7 @@ pub(super) fn parse_predicate(
 pub fn parse_time(text: &str) -> Result<i64, ParseError> {
     let parse =
         |rest| humantime::parse_rfc3339_weak(&format!("{}{rest}", text.trim_end_matches('Z'))).ok();
-    let time: Option<SystemTime> = ["", ":00", "T00:00:00"].into_iter().find_map(parse);
-    let since = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    since.map(|since| since.as_millis() as i64).ok_or_else(|| {
+    ["", ":00", "T00:00:00"].into_iter().find_map(parse).map(unix_millis).ok_or_else(|| {
         ParseError::new(
             format!("{text:?} is not a time"),
             "write it in UTC, like 2026-01-31T09:30:00Z or 2026-01-31",
@@ -62,22 +60,14 @@ pub fn parse_time(text: &str) -> Result<i64, ParseError> {
 fn text_predicate(field: Field, operator: &str, text: &str) -> Result<Predicate, ParseError> {
     match (field, field.allowed_values()) {
         _ if operator == "contains" => Ok(Predicate::Contains(text.into())),
-        (Field::Client, _) => {
-            AddressRule::parse_prefix(text).map(Predicate::InPrefix).map_err(|error| {
-                match text.parse::<std::net::SocketAddr>() {
-                    Ok(_) => ParseError::new(
-                        "`client` is the address alone",
-                        "its port is `client_port`",
-                    ),
-                    Err(_) => error,
-                }
-            })
+        (Field::Client, _) if text.parse::<SocketAddr>().is_ok() => {
+            Err(ParseError::new("`client` is the address alone", "its port is `client_port`"))
         }
-        (Field::Address, _) if text.parse::<std::net::SocketAddr>().is_err() => {
+        (Field::Client | Field::Address, _) if text.parse::<SocketAddr>().is_err() => {
             AddressRule::parse_prefix(text).map(Predicate::InPrefix)
         }
-        (_, Some(words)) if !words.contains(&text) => {
-            Err(ParseError::with_suggestion(format!("`{field}` is never {text:?}"), text, &words))
+        (_, Some(allowed)) if !allowed.contains(&text) => {
+            Err(ParseError::with_suggestion(format!("`{field}` is never {text:?}"), text, &allowed))
         }
         _ => Ok(Predicate::Equals(text.into())),
     }

@@ -1,7 +1,6 @@
-//! Questions about ended flows, and their answers. The store and ClickHouse answer the same ones.
+//! Queries over ended flows, and their results. The store and ClickHouse answer the same queries.
 
-mod groups;
-mod scan;
+pub(crate) mod groups;
 pub(crate) mod sql;
 
 use std::time::Duration;
@@ -14,7 +13,7 @@ use crate::Cell;
 use crate::proto::filter::{Predicate, RecordFilter};
 use crate::proto::sampling::{Estimate, WeightedSum, Z_95};
 
-/// Of an answer.
+/// The most rows that a result may have.
 pub const MAX_ROWS: usize = 100_000;
 
 #[derive(Debug, Clone)]
@@ -22,17 +21,17 @@ pub struct RecordQuery {
     /// When the flows ended, in milliseconds since 1970.
     pub period: std::ops::Range<i64>,
     pub filter: RecordFilter,
-    /// The newest records themselves when absent.
+    /// `None` asks for the newest records themselves.
     pub grouping: Option<GroupBy>,
     pub limit: usize,
-    /// What it may take. When absent, the answer is from every record.
+    /// The store may use a sample to stay within this time. `None` asks for an exact result.
     pub time_budget: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct GroupBy {
     pub by: Vec<Field>,
-    /// The length of a bucket of time, in milliseconds.
+    /// The length of a time bucket, in milliseconds.
     pub interval: Option<i64>,
     pub aggregate: Option<Aggregate>,
 }
@@ -47,40 +46,41 @@ pub enum Aggregate {
 #[derive(Debug, Serialize)]
 pub struct QueryResult {
     pub rows: Vec<Map<String, Value>>,
-    /// The share of the stored records that it is from.
+    /// The share of the stored records that the result is based on.
     pub resolution: f64,
-    /// How far back a search came, if its time ran out.
+    /// How far back a search got, if it ran out of time.
     pub searched_since: Value,
-    /// From when the store still has every record, if it has removed some that the answer needs.
+    /// The time from which the store has every record, if some that the query needs were deleted.
     pub complete_since: Value,
-    /// Of records that could not be read.
+    /// A warning for each file that could not be read.
     pub warnings: Vec<String>,
 }
 
-/// Of one group.
+pub(crate) struct Group {
+    /// The time bucket, if there are buckets, and then the value of each field of [`GroupBy::by`].
+    pub cells: Vec<Cell>,
+    pub totals: Totals,
+}
+
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Totals {
     pub count: WeightedSum,
     pub sum: WeightedSum,
-    /// The count of the flows that have the measured field.
+    /// The count of the flows in which the aggregated field is not null.
     pub non_null: WeightedSum,
 }
 
 impl RecordQuery {
-    /// The filter, with the period.
-    pub(crate) fn condition(&self) -> RecordFilter {
-        RecordFilter::And(vec![
-            RecordFilter::Field(
-                Field::EndedAt,
-                Predicate::Between(self.period.start..=self.period.end - 1),
-            ),
-            self.filter.clone(),
-        ])
+    /// Returns the period and the filter, both of which a record must match.
+    pub(crate) fn conditions(&self) -> Vec<RecordFilter> {
+        let period = Predicate::Between(self.period.start..=self.period.end - 1);
+        vec![RecordFilter::Field(Field::EndedAt, period), self.filter.clone()]
     }
 }
 
 impl Totals {
-    /// Where a sample of this share has no match. The count may yet be 3 ÷ share, and a sum anything.
+    /// Returns the totals for a sample of this `share` that has no match. By the rule of three the
+    /// true count may still be `3 / share`, and a sum may be anything.
     pub fn no_matches(share: f64) -> Self {
         if share == 1.0 {
             return Self::default();
@@ -88,11 +88,16 @@ impl Totals {
         let count = WeightedSum { sum: 0.0, variance: (3.0 / share / Z_95).powi(2) };
         Self { count, sum: WeightedSum { sum: 0.0, variance: f64::INFINITY }, non_null: count }
     }
+
+    fn merge(&mut self, other: &Self) {
+        self.count.merge(other.count);
+        self.sum.merge(other.sum);
+        self.non_null.merge(other.non_null);
+    }
 }
 
 impl GroupBy {
-    /// The row of a group whose cells are its bucket, if there are buckets, and then those of `by`.
-    pub(crate) fn row(&self, cells: &[Cell], totals: Totals) -> Map<String, Value> {
+    pub(crate) fn row(&self, Group { cells, totals }: Group) -> Map<String, Value> {
         let names = self
             .interval
             .map(|_| ("time", Field::EndedAt))
@@ -103,9 +108,9 @@ impl GroupBy {
             .map(|((name, field), cell)| (name.into(), cell.to_json(field)))
             .collect();
         row.insert("count".into(), estimate_to_json(totals.count.estimate(), 1.0, 1.0));
-        row.extend(self.aggregate.map(|measure| {
-            let unit = if measure.field().kind() == FieldKind::Duration { 1e3 } else { 1.0 };
-            match measure {
+        row.extend(self.aggregate.map(|aggregate| {
+            let unit = if aggregate.field().kind() == FieldKind::Duration { 1e3 } else { 1.0 };
+            match aggregate {
                 Aggregate::Sum(_) => {
                     ("sum".into(), estimate_to_json(totals.sum.estimate(), unit, 1.0))
                 }
@@ -118,7 +123,7 @@ impl GroupBy {
         row
     }
 
-    /// What groups are ordered by, the largest first.
+    /// Returns the value by which groups are ordered, largest first.
     pub(crate) fn rank(&self, totals: &Totals) -> f64 {
         match self.aggregate {
             None => totals.count.sum,
@@ -133,7 +138,7 @@ impl Aggregate {
     pub(crate) const FIELDS: [Field; 5] =
         [Field::BytesUp, Field::BytesDown, Field::Dropped, Field::DurationMs, Field::ConnectMs];
 
-    /// A field that can be added up.
+    /// Parses the name of a field that can be added up.
     pub fn parse_field(text: &str) -> Result<Field, ParseError> {
         match text.parse()? {
             field if Self::FIELDS.contains(&field) => Ok(field),
@@ -162,16 +167,16 @@ impl QueryResult {
     }
 }
 
-/// A record as a row, which counts for as many flows as it stands for.
+/// Returns a record as a result row, whose `count` is the number of flows that it stands for.
 pub(crate) fn record_row(cells: &[Cell]) -> Map<String, Value> {
-    let mut row = crate::block::to_json(cells);
+    let mut row = super::batch::to_json(cells);
     let mut count = WeightedSum::default();
     count.add(1.0, row.get(Field::Weight.word()).and_then(Value::as_f64).unwrap_or(1.0));
     row.insert("count".into(), estimate_to_json(count.estimate(), 1.0, 1.0));
     row
 }
 
-/// Rounded to `1 / parts`, and then given in `unit`. A bound that is not a number is null.
+/// Rounds to a multiple of `1 / parts`, and divides by `unit`. A bound that is not finite is null.
 fn estimate_to_json(Estimate { estimate, lower, upper }: Estimate, unit: f64, parts: f64) -> Value {
     let number = |value: f64| match (value * parts).round() / (unit * parts) {
         value if value.fract() == 0.0 => json!(value as u64),

@@ -1,6 +1,7 @@
-//! Reading Parquet, a column of a row group at a time. Damage is an error, and never a wrong value.
+//! Reads Parquet files one column chunk at a time. Corruption yields an error, never a wrong value.
 
 use std::fs::File;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -22,7 +23,7 @@ use super::{
     CHECKSUMS_KEY, MINOR_VERSION_KEY, ROW_GROUP_SIZE, VERSION, VERSION_KEY, footer_length,
 };
 use crate::RecordBatch;
-use crate::block::{Column, NULL};
+use crate::proto::batch::{Column, NULL};
 use crate::proto::filter::{Predicate, RecordFilter};
 use crate::proto::rle_hybrid;
 
@@ -31,7 +32,7 @@ pub(crate) struct ParquetReader {
     metadata: ParquetMetaData,
     checksums: String,
     is_outdated: bool,
-    /// The index of each field's column.
+    /// The index in the file of each field's column.
     column_indices: Vec<Option<usize>>,
 }
 
@@ -40,8 +41,12 @@ pub(crate) enum ParquetSource {
     Memory(Bytes),
 }
 
-/// One column chunk, at its offset in the file.
-struct ColumnChunk(u64, Bytes);
+/// A column chunk whose checksum has been verified.
+struct ColumnChunk {
+    /// Its position in the file.
+    offset: u64,
+    bytes: Bytes,
+}
 
 impl ParquetReader {
     pub fn open(source: ParquetSource) -> Result<Self> {
@@ -54,7 +59,7 @@ impl ParquetReader {
         let value =
             |key| file.key_value_metadata()?.iter().find(|entry| entry.key == key)?.value.clone();
         let version: u32 = value(VERSION_KEY)
-            .and_then(|it| it.parse().ok())
+            .and_then(|text| text.parse().ok())
             .context("farspan did not write it")?;
         ensure!(version <= VERSION, UnsupportedVersion(version));
         ensure!(
@@ -64,14 +69,14 @@ impl ParquetReader {
                 .all(|group| (0..=2 * ROW_GROUP_SIZE as i64).contains(&group.num_rows())),
             "a row group has an impossible size"
         );
-        let place = |field: &Field| {
+        let column_index = |field: &Field| {
             file.schema_descr().columns().iter().position(|column| column.name() == field.word())
         };
         Ok(Self {
             source,
             checksums: value(CHECKSUMS_KEY).unwrap_or_default(),
             is_outdated: value(MINOR_VERSION_KEY).is_none(),
-            column_indices: Field::ALL.iter().map(place).collect(),
+            column_indices: Field::ALL.iter().map(column_index).collect(),
             metadata,
         })
     }
@@ -80,16 +85,16 @@ impl ParquetReader {
         Self::open(ParquetSource::File(File::open(path).context("cannot open it")?))
     }
 
-    /// Whether it has format 1.0.
+    /// Whether the file has format 1.0.
     pub fn is_outdated(&self) -> bool {
         self.is_outdated
     }
 
-    /// Checks every checksum, and decodes nothing.
+    /// Verifies every checksum without decoding any column.
     pub fn verify(&self) -> Result<()> {
         for (group, metadata) in self.metadata.row_groups().iter().enumerate() {
-            for place in 0..metadata.num_columns() {
-                catch_panic(|| self.read_chunk(group, place))?;
+            for index in 0..metadata.num_columns() {
+                catch_panic(|| self.read_chunk(group, index))?;
             }
         }
         Ok(())
@@ -103,64 +108,67 @@ impl ParquetReader {
         self.metadata.row_group(group).num_rows() as usize
     }
 
-    /// The least and the greatest number of a field in a row group.
-    pub fn min_max(&self, group: usize, field: Field) -> Option<[i64; 2]> {
+    /// Returns the range of a numeric field in a row group, from the statistics.
+    pub fn min_max(&self, group: usize, field: Field) -> Option<RangeInclusive<i64>> {
         match self.chunk(group, field)?.statistics()? {
-            // Those of an ID are of unsigned numbers.
-            Statistics::Int64(it) if field != Field::Id => Some([*it.min_opt()?, *it.max_opt()?]),
+            // The statistics of an ID are unsigned, so they do not bound its stored form.
+            Statistics::Int64(stats) if field != Field::Id => {
+                Some(*stats.min_opt()?..=*stats.max_opt()?)
+            }
             _ => None,
         }
     }
 
-    /// What `filter` makes of every row of a group, if the statistics tell.
+    /// Returns the result of `filter` if the statistics show that it is the same for every row.
     pub fn evaluate_stats(&self, group: usize, filter: &RecordFilter) -> Option<bool> {
-        let (field, test) = match filter {
+        let (field, predicate) = match filter {
             RecordFilter::And(parts) | RecordFilter::Or(parts) => {
                 let decisive = matches!(filter, RecordFilter::Or(_));
-                let verdicts =
+                let results =
                     parts.iter().map(|part| self.evaluate_stats(group, part)).collect::<Vec<_>>();
-                return if verdicts.contains(&Some(decisive)) {
+                return if results.contains(&Some(decisive)) {
                     Some(decisive)
                 } else {
-                    (!verdicts.contains(&None)).then_some(!decisive)
+                    (!results.contains(&None)).then_some(!decisive)
                 };
             }
             RecordFilter::Not(inner) => {
                 return self.evaluate_stats(group, inner).map(|passes| !passes);
             }
-            RecordFilter::Field(field, test) => (*field, test),
+            RecordFilter::Field(field, predicate) => (*field, predicate),
         };
         let statistics = self.chunk(group, field)?.statistics()?;
         let nulls = statistics.null_count_opt()? as usize;
-        match test {
-            _ if nulls == self.rows(group) => Some(*test == Predicate::Null),
+        match predicate {
+            _ if nulls == self.rows(group) => Some(*predicate == Predicate::Null),
             Predicate::Null => (nulls == 0).then_some(false),
-            Predicate::Between(range) => match self.min_max(group, field)? {
-                [least, most] if most < *range.start() || least > *range.end() => Some(false),
-                span => (nulls == 0 && span.iter().all(|end| range.contains(end))).then_some(true),
-            },
-            Predicate::Equals(word) => (word.as_bytes() < statistics.min_bytes_opt()?
-                || word.as_bytes() > statistics.max_bytes_opt()?)
-            .then_some(false),
+            Predicate::Between(range) => {
+                let (min, max) = self.min_max(group, field)?.into_inner();
+                if max < *range.start() || min > *range.end() {
+                    return Some(false);
+                }
+                (nulls == 0 && range.contains(&min) && range.contains(&max)).then_some(true)
+            }
+            Predicate::Equals(text) => {
+                let bounds = statistics.min_bytes_opt()?..=statistics.max_bytes_opt()?;
+                (!bounds.contains(&text.as_bytes())).then_some(false)
+            }
             Predicate::Contains(_) | Predicate::InPrefix(_) => None,
         }
     }
 
     pub fn read_all(&self, group: usize) -> Result<RecordBatch> {
-        let mut block = RecordBatch::empty(self.rows(group));
-        self.read(group, Field::ALL, &mut block).map(|()| block)
+        let mut batch = RecordBatch::empty(self.rows(group));
+        self.read(group, Field::ALL, &mut batch).map(|()| batch)
     }
 
-    /// Adds those of `fields` that `block` lacks.
-    pub fn read(&self, group: usize, fields: &[Field], block: &mut RecordBatch) -> Result<()> {
+    /// Reads those of `fields` that `batch` does not have yet.
+    pub fn read(&self, group: usize, fields: &[Field], batch: &mut RecordBatch) -> Result<()> {
         for &field in fields {
-            if let (None, Some(place)) = (block.column(field), self.column_indices[field as usize])
+            if let (None, Some(index)) = (batch.column(field), self.column_indices[field as usize])
             {
-                block.set(
-                    field,
-                    catch_panic(|| self.read_column(group, place, field))
-                        .with_context(|| format!("in its column {field}"))?,
-                );
+                let column = catch_panic(|| self.read_column(group, index, field));
+                batch.set(field, column.with_context(|| format!("in its column {field}"))?);
             }
         }
         Ok(())
@@ -170,26 +178,24 @@ impl ParquetReader {
         self.metadata.row_group(group).columns().get(self.column_indices[field as usize]?)
     }
 
-    fn read_chunk(
-        &self,
-        group: usize,
-        place: usize,
-    ) -> Result<(&ColumnChunkMetaData, ColumnChunk)> {
+    fn read_chunk(&self, group: usize, index: usize) -> Result<ColumnChunk> {
         let columns = self.metadata.row_group(group).columns();
-        let chunk = columns.get(place).context("it is missing")?;
-        let (start, length) = chunk.byte_range();
-        let at = 8 * (group * columns.len() + place);
-        let bytes = self.source.read(start, length)?;
+        let chunk = columns.get(index).context("it is missing")?;
+        let (offset, length) = chunk.byte_range();
+        let bytes = self.source.read(offset, length)?;
+        let position = 8 * (group * columns.len() + index);
+        let checksum = format!("{:08x}", crc32c::crc32c(&bytes));
         ensure!(
-            self.checksums.get(at..at + 8) == Some(&format!("{:08x}", crc32c::crc32c(&bytes))),
+            self.checksums.get(position..position + 8) == Some(&checksum),
             "the checksum is wrong"
         );
-        Ok((chunk, ColumnChunk(start, bytes)))
+        Ok(ColumnChunk { offset, bytes })
     }
 
-    fn read_column(&self, group: usize, place: usize, field: Field) -> Result<Column> {
+    fn read_column(&self, group: usize, index: usize, field: Field) -> Result<Column> {
         let rows = self.rows(group);
-        let (chunk, bytes) = self.read_chunk(group, place)?;
+        let bytes = self.read_chunk(group, index)?;
+        let chunk = self.metadata.row_group(group).column(index);
         let pages = SerializedPageReader::new(Arc::new(bytes), chunk, rows, None)?;
         if field.kind() == FieldKind::Text {
             return read_text_column(pages, rows);
@@ -236,65 +242,62 @@ impl ParquetSource {
     }
 }
 
-/// A file that only a later version can read. It is not damaged.
-#[derive(Debug)]
-pub(crate) struct UnsupportedVersion(pub u32);
+/// The file is intact, but only a later version of farspan can read it.
+#[derive(Debug, thiserror::Error)]
+#[error("it has format {0}, and this farspan reads up to {VERSION}; upgrade farspan")]
+pub(crate) struct UnsupportedVersion(u32);
 
-impl std::fmt::Display for UnsupportedVersion {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "it has format {}, and this farspan reads up to {VERSION}; upgrade farspan",
-            self.0
-        )
-    }
-}
-
+/// Keeps the dictionary and its indices apart, so that a query tests each distinct text once.
 fn read_text_column(mut pages: impl PageReader, rows: usize) -> Result<Column> {
-    let mut words = vec![Bytes::new()];
+    let mut dictionary = vec![Bytes::new()];
     let mut codes = Vec::with_capacity(rows);
     let mut levels = Vec::with_capacity(rows);
     while let Some(page) = pages.get_next_page()? {
         let read = match page {
-            Page::DictionaryPage { mut buf, num_values, .. } => (0..num_values)
-                .try_for_each(|_| take_length_prefixed(&mut buf).map(|word| words.push(word))),
-            Page::DataPage { mut buf, num_values, encoding: Encoding::RLE_DICTIONARY, .. }
+            Page::DictionaryPage { mut buf, num_values, .. } => {
+                (0..num_values).try_for_each(|_| {
+                    take_length_prefixed(&mut buf).map(|entry| dictionary.push(entry))
+                })
+            }
+            Page::DataPage { buf, num_values, encoding: Encoding::RLE_DICTIONARY, .. }
                 if levels.len() + num_values as usize <= rows =>
             {
-                let before = levels.len();
-                take_length_prefixed(&mut buf)
-                    .and_then(|nulls| {
-                        rle_hybrid::decode(&nulls, 1, num_values as usize, &mut levels)
-                    })
-                    .and_then(|()| {
-                        rle_hybrid::decode(
-                            buf.get(1..)?,
-                            buf[0],
-                            levels[before..].iter().filter(|&&level| level != 0).count(),
-                            &mut codes,
-                        )
-                    })
+                read_data_page(buf, num_values as usize, &mut levels, &mut codes)
             }
             _ => None,
         };
         read.context("a page is not valid")?;
     }
+    // Code 0 is reserved for null.
     codes.iter_mut().for_each(|code| *code = code.saturating_add(1));
     ensure!(
         levels.len() == rows
-            && codes.iter().max().is_none_or(|&code| (code as usize) < words.len()),
+            && codes.iter().max().is_none_or(|&code| (code as usize) < dictionary.len()),
         "its pages do not fit together"
     );
-    Ok(Column::Texts { words, codes: insert_nulls(codes, &levels, 0) })
+    Ok(Column::Text { dictionary, codes: insert_nulls(codes, &levels, 0) })
 }
 
-/// Takes bytes whose length comes first.
+/// Appends a page's definition levels, and the dictionary index of each value that is not null.
+fn read_data_page(
+    mut page: Bytes,
+    rows: usize,
+    levels: &mut Vec<u32>,
+    codes: &mut Vec<u32>,
+) -> Option<()> {
+    let first = levels.len();
+    rle_hybrid::decode(&take_length_prefixed(&mut page)?, 1, rows, levels)?;
+    let non_null = levels[first..].iter().filter(|&&level| level != 0).count();
+    let (&bit_width, indices) = page.split_first()?;
+    rle_hybrid::decode(indices, bit_width, non_null, codes)
+}
+
 fn take_length_prefixed(input: &mut Bytes) -> Option<Bytes> {
     let length = input.try_get_u32_le().ok().filter(|&length| length as usize <= input.len())?;
     Some(input.split_to(length as usize))
 }
 
-/// Puts `null` among `values` wherever a level is zero.
+/// Inserts `null` among `values` wherever the definition level is zero.
 fn insert_nulls<T: Copy, L: Default + PartialEq>(values: Vec<T>, levels: &[L], null: T) -> Vec<T> {
     if values.len() == levels.len() {
         return values;
@@ -306,7 +309,7 @@ fn insert_nulls<T: Copy, L: Default + PartialEq>(values: Vec<T>, levels: &[L], n
         .collect()
 }
 
-/// The library asserts some of what it reads from a footer.
+/// The `parquet` crate panics on some invalid footers.
 fn catch_panic<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(read))
         .unwrap_or_else(|_| Err(anyhow!("its metadata is not valid")))
@@ -314,7 +317,7 @@ fn catch_panic<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
 
 impl Length for ColumnChunk {
     fn len(&self) -> u64 {
-        self.0 + self.1.len() as u64
+        self.offset + self.bytes.len() as u64
     }
 }
 
@@ -322,10 +325,10 @@ impl ChunkReader for ColumnChunk {
     type T = <Bytes as ChunkReader>::T;
 
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
-        self.1.get_read(start.saturating_sub(self.0))
+        self.bytes.get_read(start.saturating_sub(self.offset))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
-        self.1.get_bytes(start.saturating_sub(self.0), length)
+        self.bytes.get_bytes(start.saturating_sub(self.offset), length)
     }
 }

@@ -1,11 +1,12 @@
-//! The table and the queries in ClickHouse's SQL. Users' text only ever stands there in hex.
+//! Translates the schema and queries to ClickHouse's SQL. Text from users is always written in hex,
+//! so it cannot inject SQL.
 
 use std::net::IpAddr;
 
-use farspan_model::{Field, FieldKind};
+use farspan_model::{Field, FieldKind, Presence};
 use serde_json::Value;
 
-use super::{Aggregate, GroupBy, QueryResult, RecordQuery, Totals, record_row};
+use super::{Aggregate, Group, GroupBy, QueryResult, RecordQuery, Totals, record_row};
 use crate::Cell;
 use crate::proto::filter::{Predicate, RecordFilter};
 use crate::proto::sampling::WeightedSum;
@@ -23,7 +24,7 @@ pub(crate) fn create_table(table: &str) -> String {
 
 pub(crate) fn select(query: &RecordQuery, table: &str) -> String {
     let limit = query.limit;
-    let mut condition = condition(&query.condition());
+    let mut condition = join(&query.conditions(), " AND ", "1");
     if !is_per_node(query) {
         condition += &format!(" AND NOT {}", is_duplicate(query, table));
     }
@@ -34,57 +35,55 @@ pub(crate) fn select(query: &RecordQuery, table: &str) -> String {
             cells.join(", ")
         );
     };
-    let time = grouping
-        .interval
-        .map(|every| format!("intDiv({}, {every}) * {every}", column_expr(Field::EndedAt)));
+    let time = grouping.interval.map(|interval| {
+        format!("intDiv({}, {interval}) * {interval}", column_expr(Field::EndedAt))
+    });
     let keys: Vec<_> =
         time.iter().cloned().chain(grouping.by.iter().map(|&field| column_expr(field))).collect();
-    let value = grouping.aggregate.map_or("0".into(), |measure| column_expr(measure.field()));
-    let [count, sum, measured] =
-        ["1".into(), format!("toFloat64(ifNull({value}, 0))"), format!("isNotNull({value})")].map(
-            |x: String| {
-                [
-                    format!("sum({x} * toFloat64(weight))"),
-                    format!("sum({x} * {x} * toFloat64(weight) * (weight - 1))"),
-                ]
-            },
-        );
+    let value = grouping.aggregate.map_or("0".into(), |aggregate| column_expr(aggregate.field()));
+    let count = "1";
+    let sum = format!("toFloat64(ifNull({value}, 0))");
+    let non_null = format!("isNotNull({value})");
+    let total = |term: &str| format!("sum({term} * toFloat64(weight))");
+    let variance = |term: &str| format!("sum({term} * {term} * toFloat64(weight) * (weight - 1))");
     let rank = match grouping.aggregate {
-        None => count[0].clone(),
-        Some(Aggregate::Sum(_)) => sum[0].clone(),
-        Some(Aggregate::Mean(_)) => format!("{} / greatest({}, 1)", sum[0], measured[0]),
+        None => total(count),
+        Some(Aggregate::Sum(_)) => total(&sum),
+        Some(Aggregate::Mean(_)) => format!("{} / greatest({}, 1)", total(&sum), total(&non_null)),
     };
     let order: Vec<_> = time.into_iter().chain([rank]).map(|key| key + " DESC").collect();
     let groups =
         if keys.is_empty() { String::new() } else { format!("GROUP BY {}", keys.join(", ")) };
-    let columns = [keys, [count, sum, measured].concat()].concat().join(", ");
+    let totals =
+        [count, &sum, &non_null].into_iter().flat_map(|term| [total(term), variance(term)]);
+    let columns = keys.into_iter().chain(totals).collect::<Vec<_>>().join(", ");
     format!(
         "SELECT {columns} FROM {table} WHERE {condition} {groups} ORDER BY {} LIMIT {limit}",
         order.join(", ")
     )
 }
 
-/// Whether the question is about each node's own record of a flow: totals by node, or a list by ID.
+/// Whether the query wants each node's own record of a flow: totals by node, or a search by ID.
 fn is_per_node(query: &RecordQuery) -> bool {
     if let Some(grouping) = &query.grouping {
         return grouping.by.contains(&Field::Node);
     }
-    let mut tested = Vec::new();
-    query.filter.collect_fields(&mut tested);
-    tested.contains(&Field::Id)
+    let mut fields = Vec::new();
+    query.filter.collect_fields(&mut fields);
+    fields.contains(&Field::Id)
 }
 
-/// Holds for an exit's record if a record of the flow's entry passes the filter too, and stands for
-/// it. An entry that exports nothing thus leaves the flow to its exit.
+/// Returns a condition that holds for an exit node's record if the entry node's record of the same
+/// flow also matches. A flow is thus counted once, even if its entry node exports nothing.
 fn is_duplicate(query: &RecordQuery, table: &str) -> String {
     const ENTRY: &str = "splitByChar(',', path)[1]";
     const EXIT: &str = "splitByChar(',', path)[-1]";
     const MINUTE: &str = "toStartOfMinute(ended_at)";
     // The two records end at different times, by different clocks.
     let period = query.period.start.saturating_sub(HOUR)..query.period.end.saturating_add(HOUR);
-    let passes = condition(&RecordQuery { period, ..query.clone() }.condition());
+    let passes = join(&RecordQuery { period, ..query.clone() }.conditions(), " AND ", "1");
     let of_entries = format!("FROM {table} WHERE {passes} AND node != {EXIT}");
-    // Where an entry has thinned its records, their weights also stand for the flows that it left out.
+    // Where an entry node has sampled, its weights already count the flows that it left out.
     format!(
         "(node != {ENTRY} AND (\
          cityHash64(id, {ENTRY}) GLOBAL IN (SELECT cityHash64(id, node) {of_entries}) OR \
@@ -92,7 +91,7 @@ fn is_duplicate(query: &RecordQuery, table: &str) -> String {
     )
 }
 
-/// From the rows that [`select`] yields. Nothing if they are not those.
+/// Parses the rows that the statement of [`select`] returns, or returns `None` if they do not fit.
 pub(crate) fn parse_result(query: &RecordQuery, rows: Vec<Vec<Value>>) -> Option<QueryResult> {
     let cells = |values: &[Value]| values.iter().map(parse_cell).collect::<Option<Vec<_>>>();
     let Some(grouping @ GroupBy { interval, .. }) = &query.grouping else {
@@ -107,38 +106,32 @@ pub(crate) fn parse_result(query: &RecordQuery, rows: Vec<Vec<Value>>) -> Option
         let total = |at: usize| {
             Some(WeightedSum { sum: totals[at].as_f64()?, variance: totals[at + 1].as_f64()? })
         };
-        Some((cells(keys)?, Totals { count: total(0)?, sum: total(2)?, non_null: total(4)? }))
+        let totals = Totals { count: total(0)?, sum: total(2)?, non_null: total(4)? };
+        Some(Group { cells: cells(keys)?, totals })
     };
     let mut groups: Vec<_> = rows.iter().map(group).collect::<Option<_>>()?;
-    groups.sort_by_key(|(cells, _)| interval.and(cells.first().cloned()));
-    Some(QueryResult::exact(
-        groups.into_iter().map(|(cells, totals)| grouping.row(&cells, totals)).collect(),
-    ))
+    groups.sort_by_key(|group| interval.and(group.cells.first().cloned()));
+    Some(QueryResult::exact(groups.into_iter().map(|group| grouping.row(group)).collect()))
 }
 
 fn column_type(field: Field) -> &'static str {
-    match (field, field.kind()) {
-        (
-            Field::Node
-            | Field::Service
-            | Field::Protocol
-            | Field::Path
-            | Field::End
-            | Field::EndedBy,
-            _,
-        ) => "LowCardinality(String)",
-        (Field::ClientPort | Field::Status, _) => "Nullable(UInt16)",
-        (Field::ConnectMs, _) => "Nullable(Decimal(18, 3))",
-        (_, FieldKind::Text) => "Nullable(String) CODEC(ZSTD)",
-        (_, FieldKind::Id) => "UInt64",
-        (_, FieldKind::Time) => "DateTime64(3, 'UTC') CODEC(Delta, ZSTD)",
-        (_, FieldKind::Duration) => "Decimal(18, 3) CODEC(ZSTD)",
-        (_, FieldKind::Count) => "UInt64 CODEC(T64, ZSTD)",
-        (_, FieldKind::Flag) => "Bool",
+    match (field.presence(), field.kind()) {
+        _ if matches!(field, Field::ClientPort | Field::Status) => "Nullable(UInt16)",
+        (Presence::Required, FieldKind::Text) => "LowCardinality(String)",
+        (Presence::Required, FieldKind::Id) => "UInt64",
+        (Presence::Required, FieldKind::Time) => "DateTime64(3, 'UTC') CODEC(Delta, ZSTD)",
+        (Presence::Required, FieldKind::Duration) => "Decimal(18, 3) CODEC(ZSTD)",
+        (Presence::Required, FieldKind::Count) => "UInt64 CODEC(T64, ZSTD)",
+        (Presence::Required, FieldKind::Flag) => "Bool",
+        (Presence::Optional, FieldKind::Text) => "Nullable(String) CODEC(ZSTD)",
+        (Presence::Optional, FieldKind::Id | FieldKind::Count) => "Nullable(UInt64)",
+        (Presence::Optional, FieldKind::Time) => "Nullable(DateTime64(3, 'UTC'))",
+        (Presence::Optional, FieldKind::Duration) => "Nullable(Decimal(18, 3))",
+        (Presence::Optional, FieldKind::Flag) => "Nullable(Bool)",
     }
 }
 
-/// A field as the store keeps it: text, or a whole number.
+/// Returns an expression for a field in its stored form, which is text or an integer.
 fn column_expr(field: Field) -> String {
     match field.kind() {
         FieldKind::Text => format!("`{field}`"),
@@ -156,29 +149,25 @@ fn parse_cell(value: &Value) -> Option<Cell> {
     }
 }
 
+/// `identity` is the value of an empty list.
+fn join(parts: &[RecordFilter], operator: &str, identity: &str) -> String {
+    let terms: String = parts.iter().map(|part| format!("{operator}{}", condition(part))).collect();
+    format!("({identity}{terms})")
+}
+
 fn condition(filter: &RecordFilter) -> String {
-    let join = |parts: &[RecordFilter], word: &str, start: &str| {
-        format!(
-            "({})",
-            [start.into()]
-                .into_iter()
-                .chain(parts.iter().map(condition))
-                .collect::<Vec<String>>()
-                .join(word)
-        )
-    };
-    let (field, test) = match filter {
+    let (field, predicate) = match filter {
         RecordFilter::And(parts) => return join(parts, " AND ", "1"),
         RecordFilter::Or(parts) => return join(parts, " OR ", "0"),
         RecordFilter::Not(inner) => return format!("(NOT {})", condition(inner)),
-        RecordFilter::Field(field, test) => (*field, test),
+        RecordFilter::Field(field, predicate) => (*field, predicate),
     };
     let literal = |text: &str| {
         format!("unhex('{}')", text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
     };
-    let holds = match test {
+    let holds = match predicate {
         Predicate::Null => format!("isNull(`{field}`)"),
-        // Bare, so that it prunes by the table's key. Its times end with the year 2299.
+        // The column stands alone, so that ClickHouse prunes by its key. `DateTime64` ends in 2299.
         Predicate::Between(range) if field.kind() == FieldKind::Time => {
             let [first, last] =
                 [range.start(), range.end()].map(|&time| time.clamp(0, 10_413_791_999_000));
@@ -189,7 +178,7 @@ fn condition(filter: &RecordFilter) -> String {
         Predicate::Between(range) => {
             format!("{} BETWEEN {} AND {}", column_expr(field), range.start(), range.end())
         }
-        Predicate::Equals(word) => format!("`{field}` = {}", literal(word)),
+        Predicate::Equals(text) => format!("`{field}` = {}", literal(text)),
         Predicate::Contains(part) => format!("position(`{field}`, {}) > 0", literal(part)),
         Predicate::InPrefix(prefix) => {
             let ip = if field == Field::Client {
@@ -208,4 +197,32 @@ fn condition(filter: &RecordFilter) -> String {
         }
     };
     format!("ifNull({holds}, 0)")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn text_from_a_filter_reaches_the_statement_only_as_hex() {
+        let sql = condition(&r#"sni == "a'--" or not user contains "'""#.parse().unwrap());
+        assert_eq!(
+            sql,
+            "(0 OR ifNull(`sni` = unhex('61272d2d'), 0) OR (NOT ifNull(position(`user`, unhex('27')) > 0, 0)))"
+        );
+    }
+
+    #[test]
+    fn totals_are_parsed_into_estimates_and_short_rows_are_refused() {
+        let grouping = Some(GroupBy { by: vec![Field::Service], ..GroupBy::default() });
+        let filter = RecordFilter::default();
+        let query = RecordQuery { period: 0..1, filter, grouping, limit: 1, time_budget: None };
+        let parse = |rows| parse_result(&query, serde_json::from_value(rows).unwrap());
+        let result = parse(json!([["web", 100, 25, 0, 0, 0, 0]])).unwrap();
+        let count = json!({ "estimate": 100, "lower": 90, "upper": 110 });
+        assert_eq!(json!(result.rows), json!([{ "service": "web", "count": count }]));
+        assert!(parse(json!([["web", 100]])).is_none());
+    }
 }

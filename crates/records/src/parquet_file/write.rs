@@ -1,4 +1,4 @@
-//! Writing Parquet, a row group at a time.
+//! Writes Parquet files one row group at a time.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use super::{
     footer_length,
 };
 use crate::RecordBatch;
-use crate::block::NULL;
+use crate::proto::batch::NULL;
 
 pub(crate) struct ParquetWriter<W> {
-    /// Its buffer is emptied into `out` after each row group.
+    /// Its buffer is checksummed and moved to `out` after each row group.
     writer: SerializedFileWriter<Vec<u8>>,
     out: W,
     written: u64,
@@ -31,47 +31,35 @@ pub(crate) struct ParquetWriter<W> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ParquetCodec {
-    /// For what is soon written again.
+    /// For the journal, which is soon rewritten.
     Uncompressed,
     Zstd,
 }
 
-/// A whole file, in memory.
-pub(crate) fn encode(block: RecordBatch, packing: ParquetCodec) -> Result<Vec<u8>> {
-    let mut writer = ParquetWriter::new(Vec::new(), packing)?;
-    writer.push(block)?;
+/// Returns a whole Parquet file that holds `batch`.
+pub(crate) fn encode(batch: RecordBatch, codec: ParquetCodec) -> Result<Vec<u8>> {
+    let mut writer = ParquetWriter::new(Vec::new(), codec)?;
+    writer.push(batch)?;
     writer.finish()
 }
 
 impl<W: Write> ParquetWriter<W> {
-    pub fn new(out: W, packing: ParquetCodec) -> Result<Self> {
+    pub fn new(out: W, codec: ParquetCodec) -> Result<Self> {
         let columns: String = Field::ALL.iter().map(|&field| column_schema(field)).collect();
         let schema = parse_message_type(&format!("message flow {{ {columns} }}"))?;
+        let compression = match codec {
+            ParquetCodec::Uncompressed => Compression::UNCOMPRESSED,
+            ParquetCodec::Zstd => Compression::ZSTD(ZstdLevel::try_new(3)?),
+        };
         let mut properties = WriterProperties::builder()
-            .set_compression(if packing == ParquetCodec::Zstd {
-                Compression::ZSTD(ZstdLevel::try_new(3)?)
-            } else {
-                Compression::UNCOMPRESSED
-            })
+            .set_compression(compression)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_offset_index_disabled(true)
             .set_data_page_row_count_limit(ROW_GROUP_SIZE)
-            // A text column then always has a dictionary, which is how it is read.
+            // The reader requires a dictionary for every text column, so none may overflow.
             .set_dictionary_page_size_limit(1 << 30);
-        for field in Field::ALL
-            .iter()
-            .filter(|field| !matches!(field.kind(), FieldKind::Text | FieldKind::Flag))
-        {
-            // BYTE_STREAM_SPLIT would be smaller, but DuckDB 1 reads it only for floats.
-            let encoding = match field {
-                Field::Status => continue,
-                Field::Start
-                | Field::EndedAt
-                | Field::ClientPort
-                | Field::Weight
-                | Field::Dropped => Encoding::DELTA_BINARY_PACKED,
-                _ => Encoding::PLAIN,
-            };
+        for &field in Field::ALL {
+            let Some(encoding) = integer_encoding(field) else { continue };
             properties = properties
                 .set_column_dictionary_enabled(field.word().into(), false)
                 .set_column_encoding(field.word().into(), encoding);
@@ -81,11 +69,12 @@ impl<W: Write> ParquetWriter<W> {
         Ok(Self { writer, out, written: 0, pending: Vec::new(), checksums: String::new() })
     }
 
-    pub fn push(&mut self, block: RecordBatch) -> Result<()> {
-        if self.pending.iter().map(|it| it.rows).sum::<usize>() + block.rows > ROW_GROUP_SIZE {
+    pub fn push(&mut self, batch: RecordBatch) -> Result<()> {
+        if self.pending.iter().map(|batch| batch.rows).sum::<usize>() + batch.rows > ROW_GROUP_SIZE
+        {
             self.write_group()?;
         }
-        self.pending.extend(Some(block).filter(|block| block.rows > 0));
+        self.pending.extend(Some(batch).filter(|batch| batch.rows > 0));
         Ok(())
     }
 
@@ -105,17 +94,17 @@ impl<W: Write> ParquetWriter<W> {
         Ok(self.out)
     }
 
-    /// Ends the row group, if it has any rows.
+    /// Writes the pending batches as a row group, if there are any.
     pub fn write_group(&mut self) -> Result<()> {
-        let blocks = std::mem::take(&mut self.pending);
-        if blocks.is_empty() {
+        let batches = std::mem::take(&mut self.pending);
+        if batches.is_empty() {
             return Ok(());
         }
         let mut group = self.writer.next_row_group()?;
         let mut fields = Field::ALL.iter();
         while let (Some(mut column), Some(&field)) = (group.next_column()?, fields.next()) {
-            for block in &blocks {
-                write_column(column.untyped(), block, field)?;
+            for batch in &batches {
+                write_column(column.untyped(), batch, field)?;
             }
             column.close()?;
         }
@@ -123,13 +112,23 @@ impl<W: Write> ParquetWriter<W> {
         self.writer.flush()?;
         let bytes = std::mem::take(self.writer.inner_mut());
         for (start, length) in metadata.columns().iter().map(|column| column.byte_range()) {
-            self.checksums += &format!(
-                "{:08x}",
-                crc32c::crc32c(&bytes[(start - self.written) as usize..][..length as usize])
-            );
+            let chunk = &bytes[(start - self.written) as usize..][..length as usize];
+            self.checksums += &format!("{:08x}", crc32c::crc32c(chunk));
         }
         self.written += bytes.len() as u64;
         Ok(self.out.write_all(&bytes)?)
+    }
+}
+
+/// Returns `None` for a field that is best left to the default, which is a dictionary.
+/// `BYTE_STREAM_SPLIT` would be smaller than `PLAIN`, but DuckDB 1 reads it only for floats.
+fn integer_encoding(field: Field) -> Option<Encoding> {
+    match (field, field.kind()) {
+        (Field::Status, _) | (_, FieldKind::Text | FieldKind::Flag) => None,
+        (Field::ClientPort | Field::Weight | Field::Dropped, _) | (_, FieldKind::Time) => {
+            Some(Encoding::DELTA_BINARY_PACKED)
+        }
+        _ => Some(Encoding::PLAIN),
     }
 }
 
@@ -145,9 +144,9 @@ fn column_schema(field: Field) -> String {
     format!("OPTIONAL {physical} {field} {logical};")
 }
 
-fn write_column(writer: &mut ColumnWriter<'_>, block: &RecordBatch, field: Field) -> Result<()> {
-    let texts = (0..block.rows).map(|row| block.text(field, row));
-    let numbers = (0..block.rows).map(|row| block.number(field, row));
+fn write_column(writer: &mut ColumnWriter<'_>, batch: &RecordBatch, field: Field) -> Result<()> {
+    let texts = (0..batch.rows).map(|row| batch.text(field, row));
+    let numbers = (0..batch.rows).map(|row| batch.number(field, row));
     let levels: Vec<i16> = texts
         .clone()
         .zip(numbers.clone())

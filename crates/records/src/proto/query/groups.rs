@@ -1,5 +1,5 @@
-//! Totals by group. A thread first adds up a block by its dictionary codes, and only then looks up
-//! each distinct group in the table that all threads share.
+//! Hash aggregation. A thread first totals a batch by its dictionary codes, and only then looks up
+//! each distinct group in the sharded table that all threads share.
 
 use std::hash::BuildHasher;
 use std::sync::atomic::AtomicUsize;
@@ -10,15 +10,15 @@ use farspan_model::{Field, FieldKind};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use parking_lot::Mutex;
 
-use super::{GroupBy, Totals};
-use crate::block::{Column, NULL};
+use super::{Group, GroupBy, Totals};
+use crate::proto::batch::{Column, NULL};
 use crate::{Cell, RecordBatch};
 
-/// They take about 80 bytes each, and their keys.
-pub(super) const MAX_GROUPS: usize = 4_000_000;
+/// A group takes about 80 bytes besides its key.
+pub(crate) const MAX_GROUPS: usize = 4_000_000;
 const SHARDS: usize = 64;
 
-pub(super) struct GroupTable<'a> {
+pub(crate) struct GroupTable<'a> {
     group_by: &'a GroupBy,
     hasher: DefaultHashBuilder,
     shards: Vec<Mutex<GroupShard>>,
@@ -28,10 +28,17 @@ pub(super) struct GroupTable<'a> {
 #[derive(Default)]
 struct GroupShard {
     table: HashTable<u32>,
-    /// Each group's cells, encoded, and where each ends.
+    /// The encoded keys of all groups, one after another, and the offset at which each ends.
     keys: Vec<u8>,
     ends: Vec<usize>,
     totals: Vec<Totals>,
+}
+
+/// A small code for each selected row, which is equal where the rows' values are equal.
+struct RowCodes {
+    codes: Vec<u32>,
+    /// Every code is below this.
+    count: usize,
 }
 
 impl<'a> GroupTable<'a> {
@@ -44,11 +51,11 @@ impl<'a> GroupTable<'a> {
         }
     }
 
-    /// Those that [`Self::add`] reads.
+    /// Returns the fields that [`Self::add`] reads.
     pub fn fields(&self) -> Vec<Field> {
         self.keys()
             .map(|(field, _)| field)
-            .chain(self.group_by.aggregate.map(|it| it.field()))
+            .chain(self.group_by.aggregate.map(|aggregate| aggregate.field()))
             .chain([Field::Weight])
             .collect()
     }
@@ -57,21 +64,21 @@ impl<'a> GroupTable<'a> {
         self.count.load(Relaxed) > MAX_GROUPS
     }
 
-    pub fn add(&self, block: &RecordBatch, rows: &[usize]) {
-        let (codes, count) = self
+    pub fn add(&self, batch: &RecordBatch, rows: &[usize]) {
+        let RowCodes { codes, count } = self
             .keys()
-            .map(|(field, step)| codes(block, rows, field, step))
-            .reduce(combine_codes)
-            .unwrap_or((vec![0; rows.len()], 1));
+            .map(|(field, step)| RowCodes::of_column(batch, rows, field, step))
+            .reduce(RowCodes::combine)
+            .unwrap_or(RowCodes { codes: vec![0; rows.len()], count: 1 });
         let mut local = vec![(usize::MAX, Totals::default()); count];
-        let measured = self.group_by.aggregate.map(|it| it.field());
+        let measured = self.group_by.aggregate.map(|aggregate| aggregate.field());
         for (&row, code) in rows.iter().zip(codes) {
             let (example, totals) = &mut local[code as usize];
-            let weight = block.number(Field::Weight, row).max(1) as f64;
+            let weight = batch.number(Field::Weight, row).max(1) as f64;
             *example = row;
             totals.count.add(1.0, weight);
             if let Some(value) =
-                measured.map(|field| block.number(field, row)).filter(|&value| value != NULL)
+                measured.map(|field| batch.number(field, row)).filter(|&value| value != NULL)
             {
                 totals.sum.add(value as f64, weight);
                 totals.non_null.add(1.0, weight);
@@ -81,11 +88,12 @@ impl<'a> GroupTable<'a> {
         let mut by_shard = vec![Vec::new(); SHARDS];
         for (row, totals) in local.iter().filter(|(row, _)| *row != usize::MAX) {
             let start = keys.len();
-            self.encode(block, *row, &mut keys);
+            self.encode(batch, *row, &mut keys);
             let hash = self.hasher.hash_one(&keys[start..]);
-            // The table takes the top bits and the bottom ones.
+            // The hash table uses the top and the bottom bits, so the shard comes from the middle.
             by_shard[(hash >> 40) as usize % SHARDS].push((hash, start..keys.len(), totals));
         }
+        // Each thread starts at a random shard, so that threads seldom wait for each other.
         for (shard, groups) in
             self.shards.iter().zip(&by_shard).cycle().skip(fastrand::usize(..SHARDS)).take(SHARDS)
         {
@@ -100,8 +108,8 @@ impl<'a> GroupTable<'a> {
         }
     }
 
-    /// The `limit` largest groups; or with buckets of time, the latest, in their order.
-    pub fn finish(self, limit: usize) -> Vec<(Vec<Cell>, Totals)> {
+    /// Returns the `limit` largest groups. With time buckets, it returns the latest, in time order.
+    pub fn finish(self, limit: usize) -> Vec<Group> {
         let shards = self.shards.iter().map(Mutex::lock).collect::<Vec<_>>();
         let has_time = self.group_by.interval.is_some();
         let time = |key: &'_ [u8]| {
@@ -115,39 +123,34 @@ impl<'a> GroupTable<'a> {
         };
         let mut best = Vec::new();
         for shard in &shards {
-            best.extend(
-                shard
-                    .totals
-                    .iter()
-                    .enumerate()
-                    .map(|(index, totals)| (key_at(&shard.keys, &shard.ends, index), totals)),
-            );
+            let key = |index| key_at(&shard.keys, &shard.ends, index);
+            best.extend((0..shard.totals.len()).map(key).zip(&shard.totals));
             if best.len() > limit {
                 best.select_nth_unstable_by(limit, order);
                 best.truncate(limit);
             }
         }
         best.sort_by(|one, other| time(one.0).cmp(&time(other.0)).then_with(|| order(one, other)));
-        best.into_iter().map(|(key, totals)| (self.decode(key), *totals)).collect()
+        best.into_iter().map(|(key, &totals)| Group { cells: self.decode(key), totals }).collect()
     }
 
-    /// Each field that tells groups apart, and the step that its numbers are rounded down to.
+    /// Returns each field of the group key, with the step that its numbers are rounded down to.
     fn keys(&self) -> impl Iterator<Item = (Field, i64)> {
         self.group_by
             .interval
-            .map(|every| (Field::EndedAt, every))
+            .map(|interval| (Field::EndedAt, interval))
             .into_iter()
             .chain(self.group_by.by.iter().map(|&field| (field, 1)))
     }
 
-    fn encode(&self, block: &RecordBatch, row: usize, out: &mut Vec<u8>) {
+    fn encode(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) {
         for (field, step) in self.keys() {
-            match (field.kind(), block.text(field, row)) {
+            match (field.kind(), batch.text(field, row)) {
                 (FieldKind::Text, text) => {
                     out.extend(text.map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
                     out.extend_from_slice(text.map_or(&[], |text| text));
                 }
-                _ => out.extend(round_down(block.number(field, row), step).to_le_bytes()),
+                _ => out.extend(round_down(batch.number(field, row), step).to_le_bytes()),
             }
         }
     }
@@ -177,10 +180,7 @@ impl GroupShard {
         if let Some(&index) =
             table.find(hash, |&index| key_at(keys, ends, index as usize) == wanted)
         {
-            let Totals { count, sum, non_null } = &mut totals[index as usize];
-            [(count, more.count), (sum, more.sum), (non_null, more.non_null)]
-                .into_iter()
-                .for_each(|(all, more)| all.merge(more));
+            totals[index as usize].merge(more);
             return false;
         }
         table.insert_unique(hash, totals.len() as u32, |&index| {
@@ -197,29 +197,30 @@ fn key_at<'a>(keys: &'a [u8], ends: &[usize], index: usize) -> &'a [u8] {
     &keys[index.checked_sub(1).map_or(0, |before| ends[before])..ends[index]]
 }
 
-/// A small number for each of `rows` that is the same where their values are, and one above the highest.
-fn codes(block: &RecordBatch, rows: &[usize], field: Field, step: i64) -> (Vec<u32>, usize) {
-    match block.column(field) {
-        Some(Column::Texts { words, codes }) => {
-            (rows.iter().map(|&row| codes[row]).collect(), words.len())
+impl RowCodes {
+    fn of_column(batch: &RecordBatch, rows: &[usize], field: Field, step: i64) -> Self {
+        match batch.column(field) {
+            Some(Column::Text { dictionary, codes }) => Self {
+                codes: rows.iter().map(|&row| codes[row]).collect(),
+                count: dictionary.len(),
+            },
+            _ => Self::assign(rows.iter().map(|&row| round_down(batch.number(field, row), step))),
         }
-        _ => assign_codes(rows.iter().map(|&row| round_down(block.number(field, row), step))),
     }
-}
 
-fn combine_codes((one, _): (Vec<u32>, usize), (other, _): (Vec<u32>, usize)) -> (Vec<u32>, usize) {
-    assign_codes(
-        one.into_iter().zip(other).map(|(one, other)| i64::from(one) << 32 | i64::from(other)),
-    )
-}
+    fn combine(self, other: Self) -> Self {
+        let pairs = self.codes.into_iter().zip(other.codes);
+        Self::assign(pairs.map(|(high, low)| i64::from(high) << 32 | i64::from(low)))
+    }
 
-fn assign_codes(values: impl Iterator<Item = i64>) -> (Vec<u32>, usize) {
-    let mut known = HashMap::new();
-    let codes = values.map(|value| {
-        let next = known.len() as u32;
-        *known.entry(value).or_insert(next)
-    });
-    (codes.collect(), known.len())
+    fn assign(values: impl Iterator<Item = i64>) -> Self {
+        let mut known = HashMap::new();
+        let codes = values.map(|value| {
+            let next = known.len() as u32;
+            *known.entry(value).or_insert(next)
+        });
+        Self { codes: codes.collect(), count: known.len() }
+    }
 }
 
 fn round_down(number: i64, step: i64) -> i64 {
