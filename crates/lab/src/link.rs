@@ -63,7 +63,7 @@ impl EmulatedLink {
         let names = [0, 1]
             .map(|end| (hosts[end].clone(), hosts[end].within(|| devices[end].name().unwrap())));
         let worker = shared.clone();
-        let thread = thread::Builder::new().name("cable".into());
+        let thread = thread::Builder::new().name("link".into());
         let thread = thread.spawn(move || worker.run(&devices)).unwrap();
         Self { addresses, devices: names, shared, thread: Some(thread) }
     }

@@ -90,7 +90,7 @@ impl OpenLoop {
 
     /// As [`Self::served`], for the first `count` clients from the time `since`.
     pub fn served_since(&self, since: SystemTime, count: usize) -> f64 {
-        eventually("a crowd to come", || {
+        eventually("the clients to arrive", || {
             let attempts = self.attempts.lock();
             let outcomes = attempts
                 .iter()

@@ -53,7 +53,7 @@ impl Postgres {
         )
         .unwrap();
         let settings = format!(
-            "port = {port}\nlisten_addresses = '*'\nunix_socket_directories = '{}'\nssl = on\nfsync = off\nautovacuum = off\nshared_buffers = 64MB\n",
+            "port = {port}\nlisten_addresses = '*'\nunix_socket_directories = '{}'\nssl = on\nfsync = off\nautovacuum = off\nshared_buffers = 64MB\nmin_wal_size = 80MB\nmax_wal_size = 1GB\n",
             folder.display()
         );
         fs::write(folder.join("postgresql.auto.conf"), settings).unwrap();

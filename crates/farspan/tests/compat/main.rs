@@ -10,6 +10,8 @@ mod support;
 
 use std::path::PathBuf;
 
+use farspan_lab::Node;
+
 /// A path in the release's folder, which has its binary and its `source`.
 fn release(path: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("FARSPAN_RELEASE").expect("run this by `make compat`"))

@@ -3,7 +3,6 @@
 use farspan_lab::frontend::Frontend;
 use farspan_lab::postgres::{PASSWORD, Postgres};
 
-use crate::clients::{ClosedLoop, call, greet, named};
 use crate::released_node;
 use crate::support::*;
 
@@ -63,18 +62,18 @@ fn upgrading_either_node_first_fails_no_flow() {
         every_entrance_carries_tcp_and_udp();
         let open = ENTRANCES.map(|at| connect(address(at)));
         open.iter().for_each(|flow| assert_eq!(origin_of(flow).unwrap(), 'a'));
-        let clients =
+        let loops =
             ENTRANCES.map(|at| ClosedLoop::start(1, move || origin_of_new_flow(address(at))));
 
         for node in order.map(|index| &nodes[index]) {
             node.install(&build_folder().join("farspan"));
             node.upgrade();
             assert_eq!(node.status()["stopping"], false, "the new worker serves");
-            clients.iter().for_each(|clients| clients.await_rounds(200));
+            loops.iter().for_each(|clients| clients.await_rounds(200));
             open.iter().for_each(|flow| assert_delivers(flow, flow, &random_bytes(1, 1 << 20)));
             every_entrance_carries_tcp_and_udp();
         }
-        clients.into_iter().for_each(ClosedLoop::assert_no_failures);
+        loops.into_iter().for_each(ClosedLoop::assert_no_failures);
         drop(open);
 
         // The supervisors are still the release's.

@@ -4,7 +4,6 @@ use std::fs;
 use std::path::Path;
 
 use peers::listening;
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;

@@ -89,8 +89,7 @@ fn chromium_loads_a_page_and_holds_a_websocket_through_a_node_behind_nat() {
     let site = format!(
         "[[site]]\nname = 'shop'\nlisten = '127.0.0.1:8443'\n{tls}\naccept_publish = [{{ hosts = '*.apps.test', nodes = 'home' }}]"
     );
-    let [mut ams, mut home] =
-        start_pair(["ams", "home"], &format!("[mesh]\n{HUB}\n{site}"), "[mesh]");
+    let [ams, home] = start_pair(["ams", "home"], &format!("[mesh]\n{HUB}\n{site}"), "[mesh]");
     let app = app(8001, None);
     let publish = home.background("publish 127.0.0.1:8001 --on ams:app.apps.test");
     publish.await_log("https://app.apps.test:8443");

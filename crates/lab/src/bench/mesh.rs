@@ -68,10 +68,10 @@ pub fn download() -> Vec<Measurement> {
 }
 
 pub fn failover() -> Vec<Measurement> {
-    let link = |rtt| Shape::new(Duration::from_millis(rtt), 200.0);
+    let shape = |rtt| Shape::new(Duration::from_millis(rtt), 200.0);
     let nodes = [("entry", &*entry()), ("mid", LISTENS), ("exit", EXIT)];
     let mut network =
-        Network::new(&nodes, &[([0, 2], link(200)), ([0, 1], link(20)), ([1, 2], link(20))]);
+        Network::new(&nodes, &[([0, 2], shape(200)), ([0, 1], shape(20)), ([1, 2], shape(20))]);
     let start = Instant::now();
     network.nodes[0].await_path(&["entry", "mid", "exit"]);
     network.nodes[2].await_path(&["exit", "mid", "entry"]);

@@ -180,14 +180,14 @@ fn checks_move_flows_to_the_backup_and_back(topology: Topology) {
 
     // The target still accepts connections, so only its reply shows that it is unhealthy.
     drop(main);
-    let ill = Origin::on("127.0.0.1:81");
-    (0..2).for_each(|_| _ = ill.accept().write_all(&[b'?'; 20_000]));
+    let unhealthy = Origin::on("127.0.0.1:81");
+    (0..2).for_each(|_| _ = unhealthy.accept().write_all(&[b'?'; 20_000]));
     testbed.entry().process().await_log("is down");
     await_states(testbed.entry(), "-+");
     assert_eq!(port(), [0, 1]);
     assert_eq!(testbed.entry().service("test")["state"], "degraded");
 
-    drop((ill, backup));
+    drop((unhealthy, backup));
     let _main = named_origin("127.0.0.1:81", 'a');
     await_states(testbed.entry(), "+-");
     assert_eq!(port(), [1, 0]);

@@ -50,15 +50,15 @@ fn checks_give_a_routes_target_its_reason_and_clear_the_error_with_no_client() {
     assert_eq!(site.get("/").status(), 502);
     assert_contains(&await_state(&site.node, "shop", "down")["targets"][0]["error"], "refused");
 
-    let ill = Origin::on("127.0.0.1:8001");
+    let unhealthy = Origin::on("127.0.0.1:8001");
     eventually("the reason to change", || {
-        let check = ill.accept();
+        let check = unhealthy.accept();
         read_head(&check);
         drop(check);
         let target = site.node.service("shop")["targets"][0].take();
         target["error"].as_str()?.contains("`expect`").then_some(())
     });
-    drop(ill);
+    drop(unhealthy);
     let _app = app(8001, None);
     let service = await_state(&site.node, "shop", "up");
     assert_eq!([&service["state"], &service["error"]], [&json!("up"), &Value::Null]);

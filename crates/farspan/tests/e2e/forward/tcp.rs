@@ -66,9 +66,9 @@ fn a_reset_arrives_as_a_reset(topology: Topology) {
     for (first, party) in [(0, "client"), (1, "target")] {
         let mut flow = testbed.flow(&origin);
         flow.rotate_left(first);
-        let [quitter, other] = flow;
-        assert_delivers(&quitter, &other, &random_bytes(1, 1 << 20));
-        reset(quitter);
+        let [resetter, other] = flow;
+        assert_delivers(&resetter, &other, &random_bytes(1, 1 << 20));
+        reset(resetter);
         expect_reset(&other);
         for node in &testbed.nodes {
             let record = eventually("the record", || node.records().get(first).cloned());

@@ -130,18 +130,18 @@ fn identical_misses_are_merged_and_a_write_voids_a_fill_that_is_in_flight() {
     let gate = "CREATE FUNCTION gate(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN n; END'";
     testbed.database.sql_in("app", gate);
     client.value("COMMENT ON TABLE a IS 'so that the catalog is read again'");
-    let mut keeper = Frontend::connect(DIRECT, &[]);
+    let mut lock_holder = Frontend::connect(DIRECT, &[]);
     let slow = "SELECT gate(n) FROM a";
     client.value(READ);
     for (write, readers, expected) in [("UPDATE a SET n = 2", 1, "D 1"), ("SELECT", 6, "D 2")] {
-        keeper.value("SELECT pg_advisory_lock(1)");
+        lock_holder.value("SELECT pg_advisory_lock(1)");
         let mut readers: Vec<_> = (0..readers).map(|_| pool_client()).collect();
         readers.iter_mut().for_each(|reader| reader.send(&[query(slow)]));
         wait_until("a waiting read", || {
             testbed.database.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1"
         });
         client.value(write);
-        keeper.value("SELECT pg_advisory_unlock(1)");
+        lock_holder.value("SELECT pg_advisory_unlock(1)");
         assert!(readers.iter_mut().all(|reader| reader.read_until("Z")[1] == expected));
     }
     assert_eq!(count(testbed.exit.as_ref().unwrap(), "hits"), 5);
@@ -210,15 +210,15 @@ fn a_write_counts_though_its_client_has_left_or_a_trigger_has_come_since_its_tra
 fn a_reading_of_the_catalog_that_is_stuck_holds_up_only_its_own_session() {
     let (testbed, mut client) = start("cache = {}");
     testbed.database.sql("CREATE ROLE keeper SUPERUSER LOGIN PASSWORD 'k'");
-    let mut keeper = Frontend::connect(DIRECT, &[("user", "keeper"), ("password", "k")]);
+    let mut lock_holder = Frontend::connect(DIRECT, &[("user", "keeper"), ("password", "k")]);
     client.value("COMMENT ON TABLE a IS 'so that the catalog is read again'");
-    assert_eq!(keeper.value("BEGIN; LOCK pg_foreign_table"), "");
+    assert_eq!(lock_holder.value("BEGIN; LOCK pg_foreign_table"), "");
     client.send(&[query(READ)]);
     wait_until("a waiting read", || {
         testbed.database.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1"
     });
     assert_eq!(pool_client().value("SELECT n FROM b"), "1");
-    keeper.value("COMMIT");
+    lock_holder.value("COMMIT");
     assert_eq!(client.read_until("Z")[1], "D 1");
 }
 

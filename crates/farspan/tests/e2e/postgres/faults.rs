@@ -38,15 +38,15 @@ fn a_restart_of_the_database_fails_what_was_under_way_and_the_pool_recovers() {
 fn a_lost_exit_confirms_nothing_and_repeats_nothing() {
     let mut testbed = PostgresTestbed::remote("cache = {}");
     let mut writer = pool_client();
-    let mut keeper = Frontend::connect(DIRECT, &[]);
+    let mut lock_holder = Frontend::connect(DIRECT, &[]);
     writer.value("CREATE TABLE t (a int)");
     assert_eq!(writer.value("SELECT count(*) FROM t"), "0");
-    keeper.value("BEGIN; LOCK t");
+    lock_holder.value("BEGIN; LOCK t");
     writer.send(&[query("INSERT INTO t VALUES (1)")]);
     testbed.await_running("INSERT INTO t VALUES (1)");
     let exit = testbed.exit.as_mut().unwrap();
     exit.kill();
-    keeper.value("COMMIT");
+    lock_holder.value("COMMIT");
     exit.start();
     assert_eq!(writer.read_until("ZC"), ["E FATAL 08006"]);
     assert_eq!(pool_client().value("SELECT count(*) FROM t"), "1");

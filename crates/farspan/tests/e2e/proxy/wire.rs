@@ -265,21 +265,21 @@ fn a_crowd_of_quic_handshakes_must_prove_its_addresses() {
             .collect()
     };
     assert_eq!(count("-count 1"), [1, 0]);
-    let crowd = std::thread::scope(|scope| {
+    let counts = std::thread::scope(|scope| {
         // The worker is stopped so that all the handshakes are queued when it next reads.
-        let crowd = proxy.node.worker().while_stopped(|| {
-            let crowd = scope.spawn(|| count("-count 30"));
+        let clients = proxy.node.worker().while_stopped(|| {
+            let clients = scope.spawn(|| count("-count 30"));
             wait_until("their sockets", || {
                 std::fs::read_to_string("/proc/net/udp").unwrap().lines().count()
                     + std::fs::read_to_string("/proc/net/udp6").unwrap().lines().count()
                     > 32
             });
             std::thread::sleep(Duration::from_millis(500));
-            crowd
+            clients
         });
-        crowd.join().unwrap()
+        clients.join().unwrap()
     });
-    assert!(crowd[0] == 30 && crowd[1] > 0, "{crowd:?}");
+    assert!(counts[0] == 30 && counts[1] > 0, "{counts:?}");
 }
 
 #[lab::test]

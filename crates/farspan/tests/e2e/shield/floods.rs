@@ -179,13 +179,13 @@ fn a_rule_reaches_the_nodes_that_opt_in_unless_it_is_common_there() {
     let mut syd = node("syd", "accept_from = 'all'");
     form_mesh(&mut ams, &mut fra);
     [&mut lon, &mut syd].into_iter().for_each(|node| node.join(&ams));
-    let crowd = |node: &Node, rate, next_request: fn(&mut Rng) -> ClientRequest| {
+    let start_clients = |node: &Node, rate, next_request: fn(&mut Rng) -> ClientRequest| {
         OpenLoop::tcp(&load, node.address("web"), rate, next_request)
     };
-    let _locals = crowd(&syd, BASELINE_RATE, from_one_prefix);
-    let ordinary = crowd(&ams, BASELINE_RATE, ordinary_client);
+    let _locals = start_clients(&syd, BASELINE_RATE, from_one_prefix);
+    let ordinary = start_clients(&ams, BASELINE_RATE, ordinary_client);
     assert_eq!(ordinary.served(100), 1.0);
-    let _flood = crowd(&ams, FLOOD_RATE / 2, from_one_prefix);
+    let _flood = start_clients(&ams, FLOOD_RATE / 2, from_one_prefix);
 
     let rule = eventually("the rule to be enforced", || {
         rules(&fra).pop().filter(|rule| rule["enforced"] == true)

@@ -72,12 +72,12 @@ fn every_prefix_of_a_line_is_blocked() {
 fn a_changed_file_takes_effect_by_itself_and_closes_flows() {
     let load = LoadGenerator::start();
     let (node, address) = start(&load, "127.1.0.1", "");
-    let [doomed, spared] =
+    let [listed, spared] =
         ["127.2.0.1:0", "127.3.0.1:0"].map(|from| connect_from(from, address).unwrap());
-    assert_delivers(&doomed, &doomed, b"hello");
+    assert_delivers(&listed, &listed, b"hello");
     fs::write(node.path("new"), "127.2.0.0/16").unwrap();
     fs::rename(node.path("new"), node.path("list.txt")).unwrap();
-    expect_reset(&doomed);
+    expect_reset(&listed);
     assert_delivers(&spared, &spared, b"hello");
     echo_flows("127.1.0.1", address, 1, 10);
 }

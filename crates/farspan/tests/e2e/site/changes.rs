@@ -120,7 +120,7 @@ fn the_shield_makes_a_rule_of_requests_for_a_page_that_does_not_exist() {
     let site = Site::plain(&format!(
         "routes = [{{ path = '/app', to = '127.0.0.1:8001' }}]\n{ENFORCE}\noverload = {{ requests = '200/s' }}"
     ));
-    let crowd = |rate, line: &'static str| {
+    let start_clients = |rate, line: &'static str| {
         OpenLoop::tcp(&load, site.address, rate, move |random| {
             ClientRequest::new(
                 random_address(random),
@@ -128,9 +128,9 @@ fn the_shield_makes_a_rule_of_requests_for_a_page_that_does_not_exist() {
             )
         })
     };
-    let ordinary = crowd(BASELINE_RATE, "GET /app");
+    let ordinary = start_clients(BASELINE_RATE, "GET /app");
     ordinary.served(100);
-    let _flood = crowd(10 * BASELINE_RATE, "POST /xmlrpc.php");
+    let _flood = start_clients(10 * BASELINE_RATE, "POST /xmlrpc.php");
     assert_eq!(
         await_rule(&site.node)["signature"],
         json!({ "method": "POST", "host": "a", "url_path": "/xmlrpc.php" })

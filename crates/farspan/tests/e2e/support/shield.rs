@@ -65,11 +65,11 @@ impl ShieldTestbed {
     }
 
     /// Returns once the shield has seen the overload for some time, and has made no rule.
-    pub fn assert_spares(&self, crowd: &OpenLoop) {
+    pub fn assert_spares(&self, clients: &OpenLoop) {
         wait_until("overload", || {
             self.node.status()["shield"]["services"][0]["overloaded"] == true
         });
-        assert_eq!((crowd.served(500), rules(&self.node)), (1.0, Vec::new()));
+        assert_eq!((clients.served(500), rules(&self.node)), (1.0, Vec::new()));
     }
 }
 
