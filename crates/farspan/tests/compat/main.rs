@@ -1,6 +1,6 @@
 //! This build beside a release, which `make compat` builds and names in `FARSPAN_RELEASE`.
 
-#![allow(clippy::unwrap_used, clippy::panic, reason = "all of this is tests")]
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "all of this is tests")]
 
 mod rolling;
 mod stored;
