@@ -1,4 +1,4 @@
-//! A service's `allow`, `deny` and `limits`, and the counts that they are judged by.
+//! The `allow`, `deny` and `limits` of a service or a user, and the counts that they apply to.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -12,32 +12,42 @@ use crate::proto::rate_limit::ClientRateLimiter;
 
 #[derive(Default)]
 pub(crate) struct Admission {
-    pub acl: Arc<ClientAcl>,
-    pub limits: Limits,
+    acl: Arc<ClientAcl>,
+    limits: Limits,
     flows: usize,
-    /// Only clients with open flows are here, so those bound it.
+    /// Only clients with open flows have an entry, so the number of flows bounds this map.
     flows_by_client: HashMap<IpAddr, usize>,
     rate_limiter: ClientRateLimiter,
 }
 
 impl Admission {
-    /// Counts a flow from `ip` until it [leaves](Self::leave), or says why not.
+    pub fn set_rules(&mut self, acl: Arc<ClientAcl>, limits: Limits) {
+        self.acl = acl;
+        self.limits = limits;
+    }
+
+    pub fn allows(&self, ip: IpAddr) -> bool {
+        self.acl.allows(ip)
+    }
+
+    /// Counts a flow from `ip` until it is [released](Self::release), or returns why it is refused.
+    /// Only a new flow counts against its client's rate.
     pub fn acquire(&mut self, ip: IpAddr, is_new: bool) -> Result<(), CloseReason> {
         let client = client_key(ip);
         let limits = self.limits;
-        let refusal = |reason| CloseReason::new(reason, Party::Node);
+        let refusal = |code| CloseReason::new(code, Party::Node);
         if !self.acl.allows(ip) {
             return Err(refusal(CloseCode::Denied));
         }
         if limits
             .flows_per_client
-            .is_some_and(|most| self.flows_by_client.get(&client) >= Some(&most))
+            .is_some_and(|limit| self.flows_by_client.get(&client) >= Some(&limit))
         {
             return Err(refusal(CloseCode::ClientLimit));
         }
-        if let Some(most) = limits.flows.filter(|&most| self.flows >= most) {
+        if let Some(limit) = limits.flows.filter(|&limit| self.flows >= limit) {
             return Err(refusal(CloseCode::FlowLimit)
-                .with_detail(format_args!("its limit of {most} flows is reached")));
+                .with_detail(format_args!("its limit of {limit} flows is reached")));
         }
         if limits
             .new_flows_per_client
@@ -57,5 +67,38 @@ impl Admission {
             Entry::Occupied(entry) => _ = entry.remove(),
             Entry::Vacant(_) => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_is_limited_across_its_ipv6_prefix_until_it_releases_a_flow() {
+        let mut admission = Admission::default();
+        admission
+            .set_rules(Arc::default(), Limits { flows_per_client: Some(1), ..Limits::default() });
+        let ip = |text: &str| text.parse().unwrap();
+        admission.acquire(ip("2001:db8::1"), true).unwrap();
+        assert_eq!(
+            admission.acquire(ip("2001:db8::2"), true).unwrap_err().code,
+            CloseCode::ClientLimit
+        );
+        admission.acquire(ip("2001:db8:0:1::1"), true).unwrap();
+        admission.release(ip("2001:db8::1"));
+        admission.acquire(ip("2001:db8::2"), true).unwrap();
+    }
+
+    #[test]
+    fn a_readmitted_flow_does_not_count_against_the_rate() {
+        let mut admission = Admission::default();
+        let rate = farspan_model::units::parse_rate("1/d").ok();
+        admission
+            .set_rules(Arc::default(), Limits { new_flows_per_client: rate, ..Limits::default() });
+        let results = [false, true, true, false].map(|is_new| {
+            admission.acquire([192, 0, 2, 1].into(), is_new).err().map(|refusal| refusal.code)
+        });
+        assert_eq!(results, [None, None, Some(CloseCode::RateLimit), None]);
     }
 }

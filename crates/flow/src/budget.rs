@@ -1,7 +1,7 @@
 //! The node's one memory budget. A buffer is charged for exactly as long as it exists, whichever
 //! queue or library holds it. [`MemoryUsage`] has the rules for who may take more.
 //!
-//! A charge also counts against the [`FlowHandle`] whose task makes it, which shows who holds the most.
+//! A charge also counts against the flow whose task makes it, which shows who holds the most.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 
 use crate::proto::memory::{CHUNK_OVERHEAD, MemoryUsage};
-use crate::shedding::SHEDDER;
+use crate::shedding::wake_shedder;
 use crate::{Attribution, FlowHandle};
 
-/// Enough for four of a trunk's largest messages, so that credits and resets still flow when memory is short.
+/// The smallest window holds four of a trunk's largest messages, so that credit and resets still
+/// get through when memory is short.
 const MIN_WINDOW: usize = 260 << 10;
 const MAX_WINDOW: usize = 512 << 20;
 
@@ -26,13 +27,13 @@ struct Shared {
     limit: usize,
 }
 
-/// Bytes counted against the budget until this is dropped.
+/// Bytes that count against the budget until this is dropped.
 #[derive(Debug)]
 pub struct Charge {
     budget: Budget,
     attribution: Attribution,
-    /// Whether it goes to the running task's owner each time that it rises from nothing. A
-    /// connection that serves one flow after another is then always charged to the right one.
+    /// Whether the charge moves to the running flow each time that it rises from zero. A connection
+    /// that serves one flow after another then always charges the right one.
     follows_task: bool,
 }
 
@@ -55,7 +56,7 @@ impl Budget {
         self.usage().allowance(need)
     }
 
-    /// What one connection's peer may have under way: a quarter of the free memory.
+    /// Returns how much one connection's peer may have in flight: a quarter of the free memory.
     pub fn window(&self) -> usize {
         let MemoryUsage { used, limit } = self.usage();
         (limit.saturating_sub(used) / 4).clamp(MIN_WINDOW, MAX_WINDOW)
@@ -68,7 +69,7 @@ impl Budget {
         charge
     }
 
-    /// An empty charge for what many flows share. It counts against none of them.
+    /// Returns an empty charge for memory that many flows share. It counts against none of them.
     pub fn shared_charge(&self) -> Charge {
         Charge { budget: self.clone(), attribution: Attribution::default(), follows_task: false }
     }
@@ -78,7 +79,7 @@ impl Budget {
         self.track_for(FlowHandle::current(), data)
     }
 
-    /// The same for data that stays when the running task ends, and goes only with `owner`.
+    /// Like [`Self::track`], for data that outlives the running task and is freed with `owner`.
     pub fn track_for(&self, owner: FlowHandle, mut data: Vec<u8>) -> Bytes {
         if data.len() < data.capacity() / 2 {
             // Shrinking in place would leave a hole too large for the allocator to reuse well.
@@ -106,12 +107,12 @@ impl Charge {
         }
         self.attribution.set(bytes);
         let Shared { used, limit } = &*self.budget.0;
-        // Wrapping makes one addition serve for both directions.
+        // With wrapping, one addition serves for both a rise and a fall.
         let change = bytes.wrapping_sub(old);
         let before = used.fetch_add(change, Relaxed);
         let is_short = |used| MemoryUsage { used, limit: *limit }.is_high_pressure();
         if is_short(before.wrapping_add(change)) && !is_short(before) {
-            SHEDDER.get().inspect(|shedder| shedder.unpark());
+            wake_shedder();
         }
     }
 }
@@ -133,7 +134,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_buffer_is_charged_until_its_last_slice_goes() {
+    fn a_buffer_is_charged_until_its_last_slice_is_dropped() {
         let budget = Budget::new(1 << 20);
         let slice = budget.track(vec![0; 1000]).slice(..1);
         assert_eq!(budget.usage().used, 1000 + CHUNK_OVERHEAD);

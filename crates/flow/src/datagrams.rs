@@ -1,4 +1,4 @@
-//! Sending and receiving on a datagram end, for whatever is not the pump.
+//! Sending and receiving on either kind of datagram end.
 
 use std::io;
 use std::task::{Context, Poll};
@@ -11,7 +11,7 @@ use farspan_sys::udp::SendOutcome;
 use crate::{Channel, Datagrams, End, close_reason_for, poll_batch};
 
 impl Datagrams {
-    /// Never waits.
+    /// Sends the datagrams that there is room for, and drops the rest. This never waits.
     pub fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         match self {
             End::Socket(socket) => udp::send(socket.raw(), None, datagrams),
@@ -19,23 +19,27 @@ impl Datagrams {
         }
     }
 
-    /// Sends each of `datagrams` with `header` before it, which does not count among the bytes.
+    /// Sends each datagram with `header` before it. The result does not count the header's bytes.
     pub fn send_after(&self, header: &[u8], datagrams: &[&[u8]]) -> SendOutcome {
         with_header(header, datagrams, |batch| self.send(batch))
     }
 
-    /// Appends at least one received datagram to `out`.
-    pub fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<io::Result<()>> {
+    /// Appends at least one received datagram to `datagrams`.
+    pub fn poll_receive(
+        &self,
+        cx: &mut Context<'_>,
+        datagrams: &mut Vec<Bytes>,
+    ) -> Poll<io::Result<()>> {
         match self {
             End::Socket(socket) => poll_batch(socket, cx, |batch| {
-                out.extend(
+                datagrams.extend(
                     batch
                         .messages()
                         .flat_map(|message| message.datagrams())
                         .map(Bytes::copy_from_slice),
                 );
             }),
-            End::Boxed(channel) => channel.poll_receive(cx, out).map(Ok),
+            End::Boxed(channel) => channel.poll_receive(cx, datagrams).map(Ok),
         }
     }
 
@@ -43,21 +47,22 @@ impl Datagrams {
     pub async fn receive(&self, side: Party) -> Result<Vec<Bytes>, CloseReason> {
         let mut received = Vec::new();
         let receive = std::future::poll_fn(|cx| match self.poll_receive(cx, &mut received) {
-            Poll::Ready(outcome) => {
-                Poll::Ready(outcome.map_err(|error| close_reason_for(&error, side)))
+            Poll::Ready(result) => {
+                Poll::Ready(result.map_err(|error| close_reason_for(&error, side)))
             }
             Poll::Pending => self.poll_reset(cx).map(Err),
         });
         tokio::select! {
             biased;
-            outcome = receive => outcome?,
+            result = receive => result?,
             Some(error) = async { Some(self.socket()?.failed().await) } => return Err(close_reason_for(&error, side)),
         }
         Ok(received)
     }
 }
 
-/// Has `send` send each of `datagrams` with `header` before it, which does not count among the bytes.
+/// Passes `send` each datagram with `header` before it. The result does not count the header's
+/// bytes.
 pub fn with_header(
     header: &[u8],
     datagrams: &[&[u8]],
@@ -66,7 +71,7 @@ pub fn with_header(
     if header.is_empty() {
         return send(datagrams);
     }
-    let headed: Vec<_> = datagrams.iter().map(|datagram| [header, datagram].concat()).collect();
-    let sent = send(&headed.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    let framed: Vec<_> = datagrams.iter().map(|datagram| [header, datagram].concat()).collect();
+    let sent = send(&framed.iter().map(Vec::as_slice).collect::<Vec<_>>());
     SendOutcome { bytes: sent.bytes - sent.datagrams * header.len(), ..sent }
 }

@@ -1,52 +1,42 @@
-//! Every flow holds one [`Permit`]. Dropping it, however that comes about, frees the flow's place
-//! in the limits, counts it, and emits its one record.
+//! Every flow holds one [`Permit`]. Dropping the permit, for whatever reason, releases the flow's
+//! place in the limits, counts the flow, and emits its one record.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
 use farspan_model::{CloseCode, CloseReason, DropCause, FlowId, Party, Protocol, Record};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tokio::task::AbortHandle;
+use parking_lot::MappedMutexGuard;
 
-use crate::idle::{IdleSince, Timestamp};
-use crate::owner::{CURRENT, FlowFlag, FlowFlags, MemoryCounter};
-use crate::throttle::Throttle;
+use crate::direction::Direction;
+use crate::flow::{CURRENT, Flow, FlowFlag, FlowFlags};
+use crate::throttle::{Pacer, Throttle};
 use crate::{Budget, Channel, End, FlowHandle, ServiceState, UserQuota};
 
 pub struct Permit {
-    pub(crate) state: Arc<ServiceState>,
+    service: Arc<ServiceState>,
     flow: Arc<Flow>,
-    /// Where the flow is among the account's open ones.
+    /// The flow's place in the service's flow table.
     slot: u32,
     is_discarded: bool,
     omits_record: AtomicBool,
-    /// That of its user.
     quota: Option<Arc<UserQuota>>,
 }
 
-/// What other threads can see of an open flow or connection, and close it by.
-pub(crate) struct Flow {
-    pub protocol: Protocol,
-    started: Timestamp,
-    pub idle_since: IdleSince,
-    /// Changes only under the lock of the account's books.
-    is_admitted: AtomicBool,
-    pub flags: FlowFlags,
-    pub memory: MemoryCounter,
-    state: Mutex<State>,
-}
-
-struct State {
-    record: Record,
-    task: Option<AbortHandle>,
+/// Throttles and counts the bytes that a flow's client sends, when no pump reads them.
+pub struct UploadMeter {
+    service: Arc<ServiceState>,
+    quota: Option<Arc<UserQuota>>,
+    flow: Arc<Flow>,
+    pacer: Pacer,
 }
 
 impl Permit {
     pub(crate) fn new(
-        account: Arc<ServiceState>,
+        service: Arc<ServiceState>,
         protocol: Protocol,
         client: SocketAddr,
         flags: FlowFlags,
@@ -55,8 +45,8 @@ impl Permit {
             id: FlowId(fastrand::u64(..)),
             start: SystemTime::now(),
             duration: Duration::ZERO,
-            node: account.registry.node.clone(),
-            service: account.name.clone(),
+            node: service.registry.node.clone(),
+            service: service.name.clone(),
             protocol,
             client: SocketAddr::new(client.ip().to_canonical(), client.port()),
             user: None,
@@ -73,74 +63,67 @@ impl Permit {
             connect: None,
             close_reason: None,
         };
-        let state = Mutex::new(State { record, task: None });
-        let started = Timestamp::now();
-        let idle_since = match flags.has(FlowFlag::Connection) {
-            true => IdleSince::for_connection(started),
-            false => IdleSince::for_flow(),
-        };
-        let flow = Arc::new(Flow {
-            protocol,
-            started,
-            idle_since,
-            is_admitted: false.into(),
-            flags,
-            memory: MemoryCounter::default(),
-            state,
-        });
-        let slot = account.table.lock().insert(&flow);
-        Self {
-            state: account,
-            flow,
-            slot,
-            is_discarded: false,
-            omits_record: false.into(),
-            quota: None,
-        }
+        let flow = Arc::new(Flow::new(record, flags));
+        let slot = service.table.lock().insert(&flow);
+        Self { service, flow, slot, is_discarded: false, omits_record: false.into(), quota: None }
     }
 
-    /// Runs the flow as a task on this thread. Closing the flow drops that task.
+    /// Runs the flow as a new task on this thread. Closing the flow aborts that task.
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(self, task: impl FnOnce(Self) -> F) {
         let flow = self.flow.clone();
-        let task = tokio::spawn(CURRENT.scope(flow.clone(), task(self))).abort_handle();
-        let mut state = flow.state.lock();
-        if state.record.close_reason.is_some() {
-            task.abort();
-        }
-        state.task = Some(task);
+        flow.flags.set(FlowFlag::Inline, false);
+        let task = tokio::spawn(CURRENT.scope(flow.clone(), task(self)));
+        flow.set_task(Some(task.abort_handle()));
     }
 
-    /// What another thread can close the flow by.
+    /// Runs the flow inside the task of the calling connection, which awaits the result. Closing
+    /// the flow aborts that task, until the permit is dropped or [spawns](Self::spawn) its own.
+    pub fn run<F: Future, T: FnOnce(Self) -> F>(
+        self,
+        task: T,
+    ) -> impl Future<Output = F::Output> + use<F, T> {
+        let flow = self.flow.clone();
+        flow.flags.set(FlowFlag::Inline, true);
+        let connection_task = CURRENT.try_with(|connection| {
+            connection.flags.set(FlowFlag::HasInlineFlow, true);
+            connection.task()
+        });
+        flow.set_task(connection_task.ok().flatten());
+        CURRENT.scope(flow, task(self))
+    }
+
+    /// Returns a handle by which any thread can close the flow.
     pub fn owner(&self) -> FlowHandle {
         FlowHandle(Some(self.flow.clone()))
     }
 
-    /// Filled in along the way. The client must not change once the flow is admitted.
+    /// Locks the flow's record. Its `client` must not change once the flow is admitted.
     pub fn record(&self) -> MappedMutexGuard<'_, Record> {
         self.flow.record()
     }
 
-    /// Hands a flow that is not admitted yet to the service that its handshake has named.
-    pub fn transfer(&mut self, account: &Arc<ServiceState>) {
-        if !Arc::ptr_eq(&self.state, account) {
-            self.record().service = account.name.clone();
-            let slot = account.table.lock().insert(&self.flow);
-            self.state.table.lock().remove(self.slot, &self.flow);
-            (self.state, self.slot) = (account.clone(), slot);
+    /// Moves a flow that is not admitted yet to the service that its handshake has named.
+    pub fn transfer(&mut self, service: &Arc<ServiceState>) {
+        if !Arc::ptr_eq(&self.service, service) {
+            self.record().service = service.name.clone();
+            let slot = service.table.lock().insert(&self.flow);
+            self.service.table.lock().remove(self.slot, &self.flow);
+            self.service = service.clone();
+            self.slot = slot;
         }
     }
 
-    /// Decides whether the node and the service take the flow on, unless that has been decided.
+    /// Checks the flow against the limits of the node and the service, unless it is admitted already.
     pub fn admit(&self) -> Result<(), CloseReason> {
         self.try_admit(true)
     }
 
-    /// For a flow that an earlier worker admitted, which is no new one to its client's rate.
+    /// Admits a flow that an earlier worker has admitted, without counting it in its client's rate.
     pub fn readmit(&self) -> Result<(), CloseReason> {
         self.try_admit(false)
     }
 
-    /// Decides whether the flow's user may have it, too.
+    /// Checks the flow against the limits of its user.
     pub fn admit_user(&mut self, quota: &Arc<UserQuota>) -> Result<(), CloseReason> {
         let client = self.record().client;
         quota.admission.lock().acquire(client.ip(), true)?;
@@ -148,35 +131,42 @@ impl Permit {
         Ok(())
     }
 
-    /// For a connection that has turned out to be no flow itself, but to carry some. It leaves no record.
+    /// Neither counts nor records the flow, which has turned out to be a connection that carries flows.
     pub fn discard(&mut self) {
         self.is_discarded = true;
     }
 
-    /// Has the flow counted when it ends, but leave no record.
+    /// Counts the flow when it ends, but emits no record.
     pub fn omit_record(&self) {
         self.omits_record.store(true, Relaxed);
     }
 
-    /// The service's and the user's, for the direction that leads from the client or the target.
-    pub(crate) fn throttles(&self, way: usize) -> impl Iterator<Item = &Throttle> {
-        let of_user = self.quota.as_ref().map(|quota| &quota.throttles[way]);
-        [&self.state.throttles[way]]
-            .into_iter()
-            .chain(of_user)
-            .filter(|throttle| throttle.is_enabled())
+    pub fn upload_meter(&self) -> UploadMeter {
+        UploadMeter {
+            service: self.service.clone(),
+            quota: self.quota.clone(),
+            flow: self.flow.clone(),
+            pacer: Pacer::default(),
+        }
+    }
+
+    pub(crate) fn throttles(
+        &self,
+        direction: Direction,
+    ) -> impl Iterator<Item = &Arc<Throttle>> + Clone {
+        enabled_throttles(&self.service, self.quota.as_deref(), direction)
     }
 
     fn try_admit(&self, is_new: bool) -> Result<(), CloseReason> {
-        let node = &self.state.registry.node;
+        let node = &self.service.registry.node;
         let client = self.record().client;
-        let has_share = self.state.registry.shedder.check_flow(&self.flow);
-        let mut books = self.state.table.lock();
+        let within_caps = self.service.registry.shedder.check_flow(&self.flow);
+        let mut table = self.service.table.lock();
         if self.flow.is_admitted() {
             return Ok(());
         }
-        has_share?;
-        if books.is_draining {
+        within_caps?;
+        if table.is_draining {
             return Err(CloseReason::new(CloseCode::Shutdown, Party::Node)
                 .with_detail(format_args!("node {node} is stopping")));
         }
@@ -185,42 +175,42 @@ impl Permit {
                 format_args!("the flows of node {node} are close to its memory_limit"),
             ));
         }
-        books.admission.acquire(client.ip(), is_new)?;
-        self.flow.is_admitted.store(true, Relaxed);
+        table.admission.acquire(client.ip(), is_new)?;
+        self.flow.set_admitted();
         Ok(())
     }
 
     pub fn budget(&self) -> &Budget {
-        self.state.budget()
+        self.service.budget()
     }
 
     pub fn age(&self) -> Duration {
         self.flow.age()
     }
 
-    /// Notes how the flow ended, unless it was closed first, and tells its `ends`.
+    /// Records how the flow ended, unless it has a close reason already, and closes `ends`.
     pub fn close<C: Channel + ?Sized>(&self, ends: &[&End<C>], close_reason: CloseReason) {
         let mut close_reason = self.record().close_reason.get_or_insert(close_reason).clone();
-        // A reset would discard what is still on its way. The ends have been told not to vouch.
+        // A reset would discard data in flight, and the ends have already omitted `close_notify`.
         if close_reason.code == CloseCode::IncompleteClose {
             close_reason = CloseReason::new(CloseCode::Finished, close_reason.by);
         }
         ends.iter().for_each(|end| self.close_end(end, &close_reason));
     }
 
-    /// Ends a flow whose ends, if it has any, need no telling.
+    /// Ends a flow that has no ends to close.
     pub fn end(self, close_reason: CloseReason) {
         self.record().close_reason.get_or_insert(close_reason);
     }
 
-    /// Notes the transit nodes on the way to `end`, if it has any.
-    pub(crate) fn record_path<C: Channel + ?Sized>(&self, end: &End<C>) {
+    /// Records the transit nodes on the path to `end`, if there are any.
+    pub fn record_path<C: Channel + ?Sized>(&self, end: &End<C>) {
         if let Some(via) = end.via() {
             self.record().via = Some(via.to_vec().into());
         }
     }
 
-    /// Counts what `end` has dropped, and closes it.
+    /// Counts the datagrams that `end` has dropped, and closes it.
     pub(crate) fn close_end<C: Channel + ?Sized>(&self, end: &End<C>, close_reason: &CloseReason) {
         if self.flow.protocol != Protocol::Tcp {
             end.report_drops(true, &mut |cause, count| self.count_drops(cause, count));
@@ -232,96 +222,134 @@ impl Permit {
     pub(crate) fn count_drops(&self, cause: DropCause, count: u64) {
         if count > 0 {
             self.record().dropped += count;
-            self.state.count_drops(cause, count);
+            self.service.count_drops(cause, count);
         }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        if self.flow.flags.has(FlowFlag::Inline) {
+            // A late close must not abort the connection's next request.
+            self.flow.set_task(None);
+        }
         let mut record = self.flow.snapshot();
-        // A connection leaves a record only if it fails.
-        let is_dismissed =
+        // A connection counts only if it has failed.
+        let is_uncounted =
             self.is_discarded || self.flow.is_connection() && record.close_reason.is_none();
         let close_reason = record
             .close_reason
             .take()
             .unwrap_or(CloseReason::new(CloseCode::Shutdown, Party::Node));
-        let mut books = self.state.table.lock();
-        books.remove(self.slot, &self.flow);
+        let mut table = self.service.table.lock();
+        table.remove(self.slot, &self.flow);
         if self.flow.is_admitted() {
-            books.admission.release(record.client.ip());
+            table.admission.release(record.client.ip());
         }
         if let Some(quota) = &self.quota {
             quota.admission.lock().release(record.client.ip());
         }
-        if is_dismissed {
+        if is_uncounted {
             return;
         }
-        books.count_closed(&record, &close_reason);
-        drop(books);
+        table.count_closed(&record, &close_reason);
+        drop(table);
+        let registry = &self.service.registry;
         let has_dialled = self.flow.is_admitted() && !self.flow.flags.has(FlowFlag::Shed);
-        if (close_reason.code, close_reason.by) == (CloseCode::OutOfPorts, Party::Node)
-            && has_dialled
+        if has_dialled
+            && close_reason.code == CloseCode::OutOfPorts
+            && close_reason.by == Party::Node
         {
-            self.state.registry.shedder.on_ports_exhausted(&record);
+            registry.shedder.on_ports_exhausted(&record);
         }
         if !*self.omits_record.get_mut() {
-            (self.state.registry.recorder)(Record { close_reason: Some(close_reason), ..record });
+            (registry.recorder)(Record { close_reason: Some(close_reason), ..record });
         }
     }
 }
 
-impl Flow {
-    pub fn record(&self) -> MappedMutexGuard<'_, Record> {
-        MutexGuard::map(self.state.lock(), |state| &mut state.record)
+impl UploadMeter {
+    /// Returns how many bytes the bandwidth limits allow now, which is at least one.
+    pub fn poll_acquire(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+        self.pacer.refresh(enabled_throttles(&self.service, self.quota.as_deref(), Direction::Up));
+        self.pacer.poll_acquire(cx)
     }
 
-    pub fn snapshot(&self) -> Record {
-        Record { duration: self.started.elapsed(), ..self.record().clone() }
+    /// Counts bytes that were read from the client.
+    pub fn consume(&mut self, count: usize) {
+        self.pacer.consume(count);
+        self.flow.record().bytes_up += count as u64;
     }
+}
 
-    pub fn is_admitted(&self) -> bool {
-        self.is_admitted.load(Relaxed)
-    }
-
-    pub fn is_connection(&self) -> bool {
-        self.flags.has(FlowFlag::Connection)
-    }
-
-    pub fn age(&self) -> Duration {
-        self.started.elapsed()
-    }
-
-    pub fn has_task(&self) -> bool {
-        self.state.lock().task.is_some()
-    }
-
-    /// Drops its task to make room, even if it is only delivering its last words.
-    pub fn shed(&self, close_reason: &CloseReason) {
-        self.flags.set(FlowFlag::Shed, true);
-        let State { record, task } = &mut *self.state.lock();
-        record.close_reason.get_or_insert_with(|| close_reason.clone());
-        task.iter().for_each(AbortHandle::abort);
-    }
-
-    /// Returns whether `judge` gave an ending to a flow that had none.
-    pub fn close_if(&self, judge: impl FnOnce(&Record) -> Option<CloseReason>) -> bool {
-        let State { record, task } = &mut *self.state.lock();
-        let Some(close_reason) = judge(record).filter(|_| record.close_reason.is_none()) else {
-            return false;
-        };
-        record.close_reason = Some(close_reason);
-        task.iter().for_each(AbortHandle::abort);
-        true
-    }
+/// Returns the service's throttle and the user's, if they have a `bandwidth`.
+fn enabled_throttles<'a>(
+    service: &'a ServiceState,
+    quota: Option<&'a UserQuota>,
+    direction: Direction,
+) -> impl Iterator<Item = &'a Arc<Throttle>> + Clone {
+    std::iter::once(&service.throttles[direction])
+        .chain(quota.map(|quota| &quota.throttles[direction]))
+        .filter(|throttle| throttle.is_enabled())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::future::pending;
+
+    use farspan_model::Limits;
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::testing::{TestService, block_on, client};
+
+    const CLOSED: CloseReason = CloseReason::new(CloseCode::Closed, Party::Node);
+
     #[test]
-    fn what_other_threads_see_of_a_flow_stays_small() {
-        // With the two counts of its `Arc`, it then fits the allocator's class of 320.
-        assert!(size_of::<super::Flow>() <= 304, "it takes {} bytes", size_of::<super::Flow>());
+    fn a_dropped_permit_frees_its_place_and_leaves_one_record() {
+        let service = TestService::new();
+        service.state.set_rules(Arc::default(), Limits { flows: Some(1), ..Limits::default() });
+        let first = service.open(1);
+        let second = service.open(2);
+        first.admit().unwrap();
+        assert_eq!(second.admit().unwrap_err().code, CloseCode::FlowLimit);
+        drop(first);
+        second.admit().unwrap();
+        let clients: Vec<_> = service.records.try_iter().map(|record| record.client).collect();
+        assert_eq!(clients, [client(1)]);
+    }
+
+    #[test]
+    fn a_connection_leaves_a_record_only_if_it_fails() {
+        let service = TestService::new();
+        drop(service.state.open_connection(client(1)));
+        service.state.open_connection(client(2)).end(CLOSED);
+        let clients: Vec<_> = service.records.try_iter().map(|record| record.client).collect();
+        assert_eq!(clients, [client(2)]);
+    }
+
+    #[test]
+    fn closing_an_inline_flow_aborts_its_connection_only_while_it_runs() {
+        let service = TestService::new();
+        let first = service.open(1);
+        let second = service.open(1);
+        let first_handle = first.owner();
+        let second_handle = second.owner();
+        let (started, has_started) = oneshot::channel();
+        let (alive, has_ended) = oneshot::channel::<()>();
+        block_on(async {
+            service.state.spawn_connection(client(1), async move {
+                let _alive = alive;
+                first.run(async |permit| drop(permit)).await;
+                first_handle.close(&CLOSED);
+                tokio::task::yield_now().await;
+                started.send(()).unwrap();
+                second.run(async |_permit| pending::<()>().await).await;
+            });
+            has_started.await.unwrap();
+            second_handle.close(&CLOSED);
+            has_ended.await.unwrap_err();
+        });
+        assert_eq!(service.records.try_iter().last().unwrap().close_reason, Some(CLOSED));
     }
 }

@@ -1,4 +1,4 @@
-//! The `allow` and `limits` of one user, which hold beside those of the service.
+//! The `allow` and `limits` of one user, which apply in addition to those of the service.
 
 use std::sync::Arc;
 
@@ -6,19 +6,17 @@ use farspan_model::{ClientAcl, Limits};
 use parking_lot::Mutex;
 
 use crate::admission::Admission;
-use crate::throttle::Throttle;
+use crate::throttle::Throttles;
 
 #[derive(Default)]
 pub struct UserQuota {
     pub(crate) admission: Mutex<Admission>,
-    /// Up and down.
-    pub(crate) throttles: [Throttle; 2],
+    pub(crate) throttles: Throttles,
 }
 
 impl UserQuota {
-    pub fn set_rules(&self, clients: Arc<ClientAcl>, limits: Limits) {
-        self.throttles.iter().for_each(|throttle| throttle.set_rate(limits.bandwidth));
-        let mut admission = self.admission.lock();
-        (admission.acl, admission.limits) = (clients, limits);
+    pub fn set_rules(&self, acl: Arc<ClientAcl>, limits: Limits) {
+        self.throttles.set_rate(limits.bandwidth);
+        self.admission.lock().set_rules(acl, limits);
     }
 }

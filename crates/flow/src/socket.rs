@@ -1,5 +1,5 @@
-//! A socket that the runtime watches. Unlike Tokio's own types it leaves readiness to the caller,
-//! who knows when a short read or batch has emptied the socket and can save a system call.
+//! A socket that is registered with the runtime. Unlike Tokio's own types, it leaves readiness to
+//! the caller, who knows when a short read has emptied the socket and can save a system call.
 
 use std::cell::RefCell;
 use std::io;
@@ -19,43 +19,38 @@ use crate::descriptors;
 pub struct Socket {
     fd: AsyncFd<socket2::Socket>,
     is_stream: bool,
-    /// The kernel's count of drops, when it was last taken.
+    /// The kernel's count of drops at the last call of [`Self::take_drops`].
     last_drops: AtomicU32,
 }
 
-/// The state of a wait for a socket's failure, while there has to be one.
+/// The future that waits for a socket's failure, while one is needed.
 pub(crate) type ErrorWatch<'a> = Option<Pin<Box<dyn Future<Output = io::Error> + Send + 'a>>>;
 
 pub type ReadyGuard<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 
 impl Socket {
-    /// For a socket that is both read and written.
+    /// Registers a stream socket, for both reading and writing.
     pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
-        descriptors::admit_if_owned(&socket)?;
-        let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
-        Ok(Self {
-            fd: farspan_sys::register(socket, interest)?,
-            is_stream: true,
-            last_drops: 0.into(),
-        })
+        Self::new(socket, Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY)
     }
 
-    /// For a socket that is never waited on to write. A UDP socket that is watched for room wakes
+    /// Registers a socket for reading only. A UDP socket that is also registered for writing wakes
     /// its thread after every datagram that it sends.
     pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
+        Self::new(socket, Interest::READABLE)
+    }
+
+    fn new(socket: socket2::Socket, interest: Interest) -> io::Result<Self> {
         descriptors::admit_if_owned(&socket)?;
-        Ok(Self {
-            fd: farspan_sys::register(socket, Interest::READABLE)?,
-            is_stream: false,
-            last_drops: 0.into(),
-        })
+        let fd = farspan_sys::register(socket, interest)?;
+        Ok(Self { fd, is_stream: interest.is_writable(), last_drops: 0.into() })
     }
 
     pub fn raw(&self) -> &socket2::Socket {
         self.fd.get_ref()
     }
 
-    /// The datagrams that have found the socket full since the last call.
+    /// Returns how many datagrams the kernel has dropped at the full socket since the last call.
     pub fn take_drops(&self) -> u64 {
         let total = udp::drop_count(self.raw());
         total.wrapping_sub(self.last_drops.swap(total, Relaxed)).into()
@@ -69,15 +64,15 @@ impl Socket {
         self.fd.poll_write_ready(cx)
     }
 
-    /// Notes that a read did not fill its buffer, so that no call is spent on finding the socket
-    /// empty. A read also stops short of TCP urgent data, so a socket that has had any is exempt.
+    /// Notes that a read did not fill its buffer, so no system call is spent on finding the socket
+    /// empty. A read also stops short at TCP urgent data, so a socket that has had any is exempt.
     pub(crate) fn on_short_read(&self, mut readable: ReadyGuard<'_>) {
         if self.fd.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
             readable.clear_ready();
         }
     }
 
-    /// Tries `write` whenever there may be room, until it does not block.
+    /// Calls `write` whenever the socket is writable, until the call does not block.
     pub fn poll_write(
         &self,
         cx: &mut Context<'_>,
@@ -90,13 +85,13 @@ impl Socket {
         }
     }
 
-    /// [`Self::failed`], at no cost in memory for a stream that has nothing to read.
+    /// Polls [`Self::failed`], and allocates nothing for a stream that has nothing to read.
     pub(crate) fn poll_failure<'a>(
         &'a self,
         cx: &mut Context<'_>,
         watch: &mut ErrorWatch<'a>,
     ) -> Poll<io::Error> {
-        // A reset also makes a stream readable, so one that is not needs no watch of its own.
+        // A reset also makes a stream readable, so an unreadable stream needs no separate watch.
         if self.is_stream && self.poll_readable(cx).is_pending() {
             *watch = None;
             return Poll::Pending;
@@ -119,12 +114,12 @@ impl Socket {
     }
 }
 
-/// Reads one batch of datagrams from `socket` into the thread's buffers, and lends it to `take`,
-/// which must not read another.
+/// Reads one batch of datagrams from `socket` into the thread's buffers, and lends it to `handle`,
+/// which must not read another batch.
 pub fn poll_batch<T>(
     socket: &Socket,
     cx: &mut Context<'_>,
-    take: impl FnOnce(&RecvBatch) -> T,
+    handle: impl FnOnce(&RecvBatch) -> T,
 ) -> Poll<io::Result<T>> {
     thread_local!(static BATCH: RefCell<RecvBatch> = RefCell::default());
     BATCH.with_borrow_mut(|batch| {
@@ -135,7 +130,7 @@ pub fn poll_batch<T>(
                     if !batch.is_full() {
                         readable.clear_ready();
                     }
-                    return Poll::Ready(Ok(take(batch)));
+                    return Poll::Ready(Ok(handle(batch)));
                 }
                 Ok(Err(error)) if !is_mtu_error(&error) => return Poll::Ready(Err(error)),
                 Ok(Err(_)) | Err(_) => {}
@@ -144,7 +139,7 @@ pub fn poll_batch<T>(
     })
 }
 
-/// A router asked for smaller packets, and the kernel has taken note.
+/// Whether `error` only says that the path MTU has shrunk, which the kernel has already noted.
 fn is_mtu_error(error: &io::Error) -> bool {
     Errno::from_io_error(error) == Some(Errno::MSGSIZE)
 }

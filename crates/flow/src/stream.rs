@@ -14,19 +14,19 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{Channel, End, Stream, close_reason_for};
 
-const CHUNK: usize = 64 << 10;
+const MAX_CHUNK: usize = 64 << 10;
 
 impl Stream {
-    /// Zero means the end of the stream.
+    /// Reads into `buffer`, and returns zero at the end of the stream.
     pub fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         match self {
             End::Socket(socket) => loop {
                 let mut readable = ready!(socket.poll_readable(cx))?;
-                if let Ok(outcome) = readable.try_io(|_| tcp::read(socket.raw(), buffer)) {
-                    if matches!(outcome, Ok(count @ 1..) if count < buffer.len()) {
+                if let Ok(result) = readable.try_io(|_| tcp::read(socket.raw(), buffer)) {
+                    if matches!(result, Ok(count @ 1..) if count < buffer.len()) {
                         socket.on_short_read(readable);
                     }
-                    return Poll::Ready(outcome);
+                    return Poll::Ready(result);
                 }
             },
             End::Boxed(channel) => {
@@ -47,25 +47,25 @@ impl Stream {
         }
     }
 
-    /// Takes the next bytes, up to 64 KiB of them. Nothing means the end.
+    /// Takes up to 64 KiB of the next bytes. The chunk is empty at the end of the stream.
     pub fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
-        self.poll_chunk_up_to(cx, CHUNK)
+        self.poll_chunk_up_to(cx, MAX_CHUNK)
     }
 
-    /// The same for no more than `most` bytes, which is above zero.
-    pub fn poll_chunk_up_to(&self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<Bytes>> {
-        let most = most.min(CHUNK);
-        thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK].into()));
+    /// Like [`Self::poll_chunk`], for at most `limit` bytes, which must not be zero.
+    pub fn poll_chunk_up_to(&self, cx: &mut Context<'_>, limit: usize) -> Poll<io::Result<Bytes>> {
+        let limit = limit.min(MAX_CHUNK);
+        thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; MAX_CHUNK].into()));
         let End::Boxed(channel) = self else {
             return SCRATCH.with_borrow_mut(|scratch| {
-                self.poll_read(cx, &mut scratch[..most])
+                self.poll_read(cx, &mut scratch[..limit])
                     .map_ok(|count| Bytes::copy_from_slice(&scratch[..count]))
             });
         };
         let mut chunks = Vec::new();
         ready!(channel.poll_peek(cx, &mut chunks));
         let mut chunk = chunks.into_iter().next().unwrap_or_default();
-        chunk.truncate(most);
+        chunk.truncate(limit);
         if chunk.is_empty() {
             channel.consume_eof()
         } else {
@@ -85,7 +85,7 @@ impl Stream {
         }
     }
 
-    /// Ends the direction that leads to this end.
+    /// Ends the outgoing stream.
     pub fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         match self {
             End::Socket(socket) => Poll::Ready(socket.raw().shutdown(Shutdown::Write)),
@@ -93,15 +93,15 @@ impl Stream {
         }
     }
 
-    /// Waits for `step`, or for this end, which faces `side`, to fail.
+    /// Polls `step` until it is ready or this end is reset. Errors are blamed on `side`.
     pub async fn attend<T>(
         &self,
         side: Party,
         mut step: impl FnMut(&mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Result<T, CloseReason> {
         poll_fn(|cx| match step(cx) {
-            Poll::Ready(outcome) => {
-                Poll::Ready(outcome.map_err(|error| close_reason_for(&error, side)))
+            Poll::Ready(result) => {
+                Poll::Ready(result.map_err(|error| close_reason_for(&error, side)))
             }
             Poll::Pending => self.poll_reset(cx).map(Err),
         })
@@ -116,25 +116,33 @@ impl Stream {
         let mut work = std::pin::pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
             Poll::Pending => self.poll_reset(cx).map(Err),
-            outcome => outcome,
+            result => result,
         })
         .await
     }
 
+    pub async fn read_chunk(&self, side: Party) -> Result<Bytes, CloseReason> {
+        self.attend(side, |cx| self.poll_chunk(cx)).await
+    }
+
+    pub async fn finish(&self, side: Party) -> Result<(), CloseReason> {
+        self.attend(side, |cx| self.poll_finish(cx)).await
+    }
+
     pub async fn write_all(&self, side: Party, mut data: &[u8]) -> Result<(), CloseReason> {
         while !data.is_empty() {
-            data =
-                &data[self.attend(side, |cx| self.poll_write(cx, &[IoSlice::new(data)])).await?..];
+            let count = self.attend(side, |cx| self.poll_write(cx, &[IoSlice::new(data)])).await?;
+            data = &data[count..];
         }
         Ok(())
     }
 }
 
-/// A stream end for code that takes Tokio's traits. One task must do both the reading and the writing.
+/// Adapts a stream end to Tokio's I/O traits. One task must do both the reading and the writing.
 pub struct StreamIo(pub Stream);
 
 impl StreamIo {
-    /// A reset is an error whose inner one is the [`CloseReason`].
+    /// Turns a pending `step` into an error that wraps the [`CloseReason`], if the end was reset.
     fn or_reset<T>(&self, cx: &mut Context<'_>, step: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if step.is_ready() {
             step
@@ -177,7 +185,7 @@ impl AsyncWrite for StreamIo {
         true
     }
 
-    /// What the end cannot write out now goes with the next call that has to wait.
+    /// Whatever the end cannot write now is written by the next call that has to wait.
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let _ = self.0.poll_reset(cx);
         Poll::Ready(Ok(()))

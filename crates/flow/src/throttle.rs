@@ -1,8 +1,8 @@
-//! `bandwidth`: one direction of all the flows of a service or a user. Streams take turns and wait.
-//! Datagrams cannot wait, and are dropped.
+//! The `bandwidth` limit of a service or a user, which all of its flows share. Streams reserve a
+//! quantum of bytes each in turn, and wait for it. Datagrams cannot wait, so they are dropped.
 
 use std::pin::Pin;
-use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::{Context, Poll, ready};
@@ -11,82 +11,60 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::time::{Sleep, sleep_until};
 
+use crate::direction::PerDirection;
 use crate::proto::rate_limit::TokenBucket;
 
-/// What may go at once after a quiet spell.
+/// After a quiet period, this much time's worth of bytes may go at once.
 const BURST: Duration = Duration::from_millis(50);
-/// Every waiting stream should have had a turn within this.
+/// Every waiting stream should get a quantum within this time.
 const ROUND: Duration = Duration::from_millis(25);
 const MIN_QUANTUM: u32 = 512;
 
+pub(crate) type Throttles = PerDirection<Arc<Throttle>>;
+
+/// The limit for one direction.
 #[derive(Default)]
 pub(crate) struct Throttle {
-    /// In bytes a second. Zero is no limit.
+    /// The rate in bytes a second, or zero for no limit.
     rate: AtomicU64,
     bucket: Mutex<TokenBucket>,
-    waiting: AtomicUsize,
+    waiting_streams: AtomicUsize,
 }
 
-/// One stream's turn. The first is small and each is twice the last, so idle flows sit on little.
-struct ThrottleShare<'a> {
-    throttle: &'a Throttle,
+/// Paces one direction of one stream. Every idle flow holds two pacers and few flows are throttled,
+/// so this is one pointer, to a list with a share for each throttle.
+#[derive(Default)]
+pub(crate) struct Pacer(Option<Box<Share>>);
+
+/// One stream's reservation at one throttle. The first quantum is small and each is twice the one
+/// before, so an idle stream holds on to little.
+struct Share {
+    throttle: Arc<Throttle>,
     quantum: u32,
     remaining: u32,
-    /// Until the turn has come.
+    /// The wait until the quantum may be spent.
     timer: Option<Pin<Box<Sleep>>>,
+    next: Pacer,
 }
 
-/// One stream's turns at the service's throttle and the user's.
-/// Few have both, and every idle flow holds two of these.
-pub(crate) struct ThrottleShares<'a>(ThrottleShare<'a>, Option<Box<ThrottleShare<'a>>>);
-
-impl<'a> ThrottleShares<'a> {
-    /// Makes `turns` those at the `throttles` that are now on.
-    pub fn refresh<I: Iterator<Item = &'a Throttle>>(
-        turns: &mut Option<Box<Self>>,
-        throttles: impl Fn() -> I,
-    ) {
-        let current = turns
-            .iter()
-            .flat_map(|turns| [&turns.0].into_iter().chain(turns.1.as_deref()))
-            .map(|turn| ptr::from_ref(turn.throttle));
-        if !current.eq(throttles().map(ptr::from_ref)) {
-            let mut new = throttles().map(|throttle| ThrottleShare {
-                throttle,
-                quantum: 0,
-                remaining: 0,
-                timer: None,
-            });
-            *turns = new.next().map(|first| Box::new(Self(first, new.next().map(Box::new))));
-        }
-    }
-
-    /// How many bytes may move now, above zero.
-    pub fn poll_acquire(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
-        let [one, other] = [Some(&mut self.0), self.1.as_deref_mut()]
-            .map(|turn| turn.map_or(Poll::Ready(u32::MAX), |turn| turn.poll_acquire(cx)));
-        Poll::Ready(ready!(one).min(ready!(other)) as usize)
-    }
-
-    pub fn consume(&mut self, bytes: usize) {
-        for turn in [&mut self.0].into_iter().chain(self.1.as_deref_mut()) {
-            turn.remaining = turn.remaining.saturating_sub(bytes as u32);
+impl Throttles {
+    pub fn set_rate(&self, rate: Option<u64>) {
+        let rate = rate.unwrap_or(0);
+        for throttle in [&self.up, &self.down] {
+            if throttle.rate.swap(rate, Relaxed) != rate {
+                *throttle.bucket.lock() = TokenBucket::default();
+            }
         }
     }
 }
 
 impl Throttle {
-    pub fn set_rate(&self, rate: Option<u64>) {
-        if self.rate.swap(rate.unwrap_or(0), Relaxed) != rate.unwrap_or(0) {
-            *self.bucket.lock() = TokenBucket::default();
-        }
-    }
-
     pub fn is_enabled(&self) -> bool {
         self.rate.load(Relaxed) > 0
     }
 
-    /// Whether a datagram may pass. It may run a round ahead of the streams, which book that far.
+    /// Whether a datagram may pass. Streams reserve up to a round ahead, so datagrams get a larger
+    /// burst, without which streams would starve them.
     pub fn try_consume(&self, bytes: usize) -> bool {
         !self.is_enabled()
             || self.bucket.lock().try_take(Instant::now(), self.cost(bytes), BURST + 2 * ROUND)
@@ -98,38 +76,103 @@ impl Throttle {
     }
 }
 
-impl ThrottleShare<'_> {
-    fn poll_acquire(&mut self, cx: &mut Context<'_>) -> Poll<u32> {
-        let Throttle { rate, bucket, waiting } = self.throttle;
-        if self.remaining == 0 {
-            let share = rate.load(Relaxed) as f64 * ROUND.as_secs_f64()
-                / (waiting.load(Relaxed) + 1) as f64;
-            self.quantum = self.quantum.saturating_mul(2).min(share as u32).max(MIN_QUANTUM);
-            self.remaining = self.quantum;
-            let now = Instant::now();
-            let due = bucket.lock().reserve(now, self.throttle.cost(self.quantum as usize), BURST);
-            if due > now {
-                waiting.fetch_add(1, Relaxed);
-                self.timer = Some(Box::pin(sleep_until(due.into())));
-            }
+impl Pacer {
+    /// Starts afresh if `throttles` are not the ones in use, as happens after a reload.
+    pub fn refresh<'a>(&mut self, throttles: impl Iterator<Item = &'a Arc<Throttle>> + Clone) {
+        let shares = std::iter::successors(self.0.as_deref(), |share| share.next.0.as_deref());
+        let in_use = shares.map(|share| Arc::as_ptr(&share.throttle));
+        if !in_use.eq(throttles.clone().map(Arc::as_ptr)) {
+            *self = Self::new(throttles);
         }
-        if let Some(timer) = &mut self.timer {
-            ready!(timer.as_mut().poll(cx));
-            self.stop_waiting();
-        }
-        Poll::Ready(self.remaining)
     }
 
-    fn stop_waiting(&mut self) {
-        if self.timer.take().is_some() {
-            self.throttle.waiting.fetch_sub(1, Relaxed);
+    fn new<'a>(mut throttles: impl Iterator<Item = &'a Arc<Throttle>>) -> Self {
+        Self(throttles.next().cloned().map(|throttle| {
+            let next = Self::new(throttles);
+            Box::new(Share { throttle, quantum: 0, remaining: 0, timer: None, next })
+        }))
+    }
+
+    /// Returns how many bytes may move now, which is at least one.
+    #[inline]
+    pub fn poll_acquire(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+        self.0.as_mut().map_or(Poll::Ready(usize::MAX), |share| share.poll_acquire(cx))
+    }
+
+    pub fn consume(&mut self, bytes: usize) {
+        let mut pacer = self;
+        while let Some(share) = &mut pacer.0 {
+            share.remaining = share.remaining.saturating_sub(bytes as u32);
+            pacer = &mut share.next;
         }
     }
 }
 
-impl Drop for ThrottleShare<'_> {
+impl Share {
+    fn poll_acquire(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+        if self.remaining == 0 {
+            self.reserve();
+        }
+        // The next share reserves before this one waits, so that the two waits overlap.
+        let next = self.next.poll_acquire(cx);
+        if let Some(timer) = &mut self.timer {
+            ready!(timer.as_mut().poll(cx));
+            self.stop_waiting();
+        }
+        next.map(|allowed| allowed.min(self.remaining as usize))
+    }
+
+    fn reserve(&mut self) {
+        let Throttle { rate, bucket, waiting_streams } = &*self.throttle;
+        let bytes_per_round = rate.load(Relaxed) as f64 * ROUND.as_secs_f64();
+        let fair_share = bytes_per_round / (waiting_streams.load(Relaxed) + 1) as f64;
+        self.quantum = self.quantum.saturating_mul(2).min(fair_share as u32).max(MIN_QUANTUM);
+        self.remaining = self.quantum;
+        let now = Instant::now();
+        let due = bucket.lock().reserve(now, self.throttle.cost(self.quantum as usize), BURST);
+        if due > now {
+            waiting_streams.fetch_add(1, Relaxed);
+            self.timer = Some(Box::pin(sleep_until(due.into())));
+        }
+    }
+
+    fn stop_waiting(&mut self) {
+        if self.timer.take().is_some() {
+            self.throttle.waiting_streams.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for Share {
     fn drop(&mut self) {
         self.stop_waiting();
         self.throttle.bucket.lock().refund(self.throttle.cost(self.remaining as usize));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[test]
+    fn quanta_double_up_to_the_share_of_the_slower_throttle() {
+        let service = Throttles::default();
+        let user = Throttles::default();
+        service.set_rate(Some(1 << 30));
+        // A round is then 3,000 bytes, and all four quanta fit the burst.
+        user.set_rate(Some(120_000));
+        let mut pacer = Pacer::default();
+        let mut cx = Context::from_waker(Waker::noop());
+        let quanta = [(); 4].map(|()| {
+            pacer.refresh([&service.up, &user.up].into_iter());
+            let Poll::Ready(quantum) = pacer.poll_acquire(&mut cx) else { panic!("throttled") };
+            pacer.consume(quantum);
+            quantum
+        });
+        assert_eq!(quanta, [512, 1024, 2048, 3000]);
+        pacer.refresh([].into_iter());
+        assert_eq!(pacer.poll_acquire(&mut cx), Poll::Ready(usize::MAX));
     }
 }

@@ -1,4 +1,4 @@
-//! Whose flows to close when a node is short of something that all of them share.
+//! Chooses whose flows to close when a node is short of a resource that all of them share.
 //!
 //! The rule is max-min fairness at three levels: the entry node that holds the most, then its
 //! network that holds the most, then the client in that network that holds the most. A member
@@ -11,25 +11,25 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use farspan_model::{NodeName, client_key};
 
-/// Whom a flow or a connection is from.
+/// The client that a flow or a connection comes from.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct ClientKey {
-    /// The node that it has come in by, unless that is this one.
+    /// The node at which the flow entered the mesh, unless that is this node.
     entry: Option<NodeName>,
     address: IpAddr,
 }
 
-/// What one flow or connection holds.
+/// One flow or connection, and the amount of the resource that it holds.
 #[derive(Debug)]
 pub struct Consumer<T> {
     pub client: ClientKey,
     pub amount: usize,
-    /// Of one client's holdings, the one with the highest priority goes first.
+    /// Among one client's consumers, the one with the highest priority is closed first.
     pub priority: u64,
     pub owner: T,
 }
 
-/// The holdings of one entry node, network or client.
+/// The consumers of one entry node, network or client.
 struct UsageGroup<T> {
     total: usize,
     children: UsageChildren<T>,
@@ -37,7 +37,7 @@ struct UsageGroup<T> {
 
 enum UsageChildren<T> {
     Groups(BinaryHeap<UsageGroup<T>>),
-    /// The last has the highest priority.
+    /// These are sorted, with the highest priority last.
     Consumers(Vec<Consumer<T>>),
 }
 
@@ -46,7 +46,7 @@ impl ClientKey {
         Self { entry, address: client_key(address) }
     }
 
-    /// The /24 or the /48, which is the smallest block that is routed across the internet.
+    /// Returns the /24 or the /48, which is the smallest block that is routed across the internet.
     fn network(&self) -> IpAddr {
         match self.address {
             IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits() >> 8 << 8).into(),
@@ -55,21 +55,21 @@ impl ClientKey {
     }
 }
 
-/// The holdings to take so that `wanted` is freed, or as much of that as can be.
-/// A network that holds no more than `floor` loses nothing.
+/// Returns the consumers to close so that `wanted` is freed, or as much of it as possible. A
+/// network that holds no more than `floor` loses nothing.
 pub fn select_victims<T>(
-    holdings: Vec<Consumer<T>>,
+    consumers: Vec<Consumer<T>>,
     wanted: usize,
     floor: usize,
 ) -> Vec<Consumer<T>> {
     if wanted == 0 {
         return Vec::new();
     }
-    let of_network =
-        |holdings| UsageGroup::split(holdings, |client| client.address, UsageGroup::for_client);
-    let of_entry = |holdings| UsageGroup::split(holdings, ClientKey::network, of_network);
+    let by_address =
+        |consumers| UsageGroup::split(consumers, |client| client.address, UsageGroup::for_client);
+    let by_network = |consumers| UsageGroup::split(consumers, ClientKey::network, by_address);
     let UsageChildren::Groups(mut entries) =
-        UsageGroup::split(holdings, |client| client.entry.clone(), of_entry).children
+        UsageGroup::split(consumers, |client| client.entry.clone(), by_network).children
     else {
         return Vec::new();
     };
@@ -90,20 +90,20 @@ pub fn select_victims<T>(
 }
 
 impl<T> UsageGroup<T> {
-    fn for_client(mut holdings: Vec<Consumer<T>>) -> Self {
-        holdings.sort_unstable_by_key(|holding| holding.priority);
-        let total = holdings.iter().map(|holding| holding.amount).sum();
-        Self { total, children: UsageChildren::Consumers(holdings) }
+    fn for_client(mut consumers: Vec<Consumer<T>>) -> Self {
+        consumers.sort_unstable_by_key(|consumer| consumer.priority);
+        let total = consumers.iter().map(|consumer| consumer.amount).sum();
+        Self { total, children: UsageChildren::Consumers(consumers) }
     }
 
     fn split<K: Hash + Eq>(
-        holdings: Vec<Consumer<T>>,
+        consumers: Vec<Consumer<T>>,
         key: impl Fn(&ClientKey) -> K,
         group: impl Fn(Vec<Consumer<T>>) -> Self,
     ) -> Self {
         let mut parts = HashMap::<K, Vec<_>>::new();
-        for holding in holdings {
-            parts.entry(key(&holding.client)).or_default().push(holding);
+        for consumer in consumers {
+            parts.entry(key(&consumer.client)).or_default().push(consumer);
         }
         let groups: BinaryHeap<_> = parts.into_values().map(group).collect();
         let total = groups.iter().map(|group| group.total).sum();
@@ -117,21 +117,21 @@ impl<T> UsageGroup<T> {
         }
     }
 
-    /// The priority of the holding that would go next. It decides between groups of one size.
+    /// Returns the priority of the next consumer to close, which breaks ties between groups.
     fn priority(&self) -> Option<u64> {
         match &self.children {
             UsageChildren::Groups(groups) => groups.peek()?.priority(),
-            UsageChildren::Consumers(holdings) => Some(holdings.last()?.priority),
+            UsageChildren::Consumers(consumers) => Some(consumers.last()?.priority),
         }
     }
 
     fn pop(&mut self) -> Option<Consumer<T>> {
-        let holding = match &mut self.children {
+        let consumer = match &mut self.children {
             UsageChildren::Groups(groups) => groups.peek_mut()?.pop()?,
-            UsageChildren::Consumers(holdings) => holdings.pop()?,
+            UsageChildren::Consumers(consumers) => consumers.pop()?,
         };
-        self.total -= holding.amount;
-        Some(holding)
+        self.total -= consumer.amount;
+        Some(consumer)
     }
 }
 
@@ -164,13 +164,17 @@ mod tests {
 
     /// Each flow is an entry node or "", an address and an amount. Later ones go first.
     fn closed(flows: &[(&str, String, usize)], wanted: usize, floor: usize) -> Vec<usize> {
-        let holdings = flows.iter().enumerate().map(|(index, (entry, address, amount))| Consumer {
-            client: ClientKey::new(entry.parse().ok(), address.parse().unwrap()),
-            amount: *amount,
-            priority: index as u64,
-            owner: index,
-        });
-        select_victims(holdings.collect(), wanted, floor).into_iter().map(|it| it.owner).collect()
+        let consumers =
+            flows.iter().enumerate().map(|(index, (entry, address, amount))| Consumer {
+                client: ClientKey::new(entry.parse().ok(), address.parse().unwrap()),
+                amount: *amount,
+                priority: index as u64,
+                owner: index,
+            });
+        select_victims(consumers.collect(), wanted, floor)
+            .into_iter()
+            .map(|victim| victim.owner)
+            .collect()
     }
 
     #[test]

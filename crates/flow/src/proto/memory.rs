@@ -9,17 +9,17 @@
 //! | first | any flow, so that a new one starts fast |
 //! | second | a flow whose reader's rate shows a need for it |
 //! | third | any flow, up to its small guarantee |
-//! | last | packets under way, which arrive whether or not there is room |
+//! | last | packets in flight, which arrive whether or not there is room |
 //!
 //! Stalled flows keep what they have, so enough of them would use up the guarantees. Halfway
-//! through those, the node closes flows of [whoever holds the most](crate::fairness).
+//! through those, the node closes flows of [whoever holds the most](super::fairness).
 
-/// What each direction of a flow may hold even when the pool is spent.
+/// Each direction of a flow may hold this much even when the pool is used up.
 pub const GUARANTEE: usize = 32 << 10;
-/// The guarantee is at most one of this many shares of what is left for guarantees. It thus dwindles
-/// as stalled flows pile up, and the flows that still move slow down.
+/// The guarantee is at most this fraction of the memory that is left for guarantees. It therefore
+/// shrinks as stalled flows pile up, and the flows that still move slow down.
 const SHARES: usize = 256;
-/// What keeping one more piece of data costs beyond its bytes.
+/// The cost of keeping one more chunk of data, beyond its bytes.
 pub const CHUNK_OVERHEAD: usize = 128;
 
 #[derive(Debug, Clone, Copy)]
@@ -29,7 +29,8 @@ pub struct MemoryUsage {
 }
 
 impl MemoryUsage {
-    /// The most that one direction of a flow may hold now, if it has shown that `need`.
+    /// Returns the most that one direction of a flow may hold now, given the `need` that it has
+    /// shown.
     pub fn allowance(self, need: usize) -> usize {
         let left = |quarters: usize| (self.limit / 4 * quarters).saturating_sub(self.used);
         left(1).max(left(2).min(need)).max(GUARANTEE.min(left(3) / SHARES))
@@ -45,15 +46,15 @@ impl MemoryUsage {
         self.used >= self.limit / 8 * 5
     }
 
-    /// What to free by closing flows, of the `closable` that they hold, while `releasing` is
-    /// about to be freed anyway. It restores all the guarantees.
+    /// Returns how much to free by closing flows, so that all guarantees are restored. Flows hold
+    /// `closable` in all, and `releasing` is about to be freed anyway.
     pub fn excess(self, closable: usize, releasing: usize) -> usize {
-        let coming = Self { used: self.used.saturating_sub(releasing), ..self };
+        let expected = Self { used: self.used.saturating_sub(releasing), ..self };
         // Flows that hold so little are not the cause, and closing them would not help.
-        if !coming.is_high_pressure() || closable < self.limit / 8 {
+        if !expected.is_high_pressure() || closable < self.limit / 8 {
             return 0;
         }
-        (coming.used - self.limit / 2).min(closable / 2)
+        (expected.used - self.limit / 2).min(closable / 2)
     }
 
     /// New flows are refused only when closing others has not kept any guarantee free.

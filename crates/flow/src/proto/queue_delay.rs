@@ -1,36 +1,43 @@
-//! How long the head of a queue has waited, from the queue's size alone. A bound in bytes that
-//! suits a fast link would hold seconds' worth of a slow one.
+//! Measures how long the head of a queue has waited, from the queue's size alone. A limit in bytes
+//! cannot replace this, because one that suits a fast link holds seconds of data on a slow one.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// Arrivals within this share a mark.
+/// Arrivals within this time of each other share a mark.
 const GRANULARITY: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Default)]
 pub struct QueueDelay {
-    /// When bytes came, and how many had come by then in all.
-    marks: VecDeque<(Instant, usize)>,
+    marks: VecDeque<Mark>,
+    /// The number of bytes that have ever been enqueued.
+    total: usize,
+}
+
+/// An arrival of bytes, and the total that had been enqueued by then.
+#[derive(Debug)]
+struct Mark {
+    at: Instant,
     total: usize,
 }
 
 impl QueueDelay {
-    /// The queue has grown from one size to another.
+    /// Notes that the queue has grown from one size to another.
     pub fn on_enqueue(&mut self, now: Instant, from: usize, to: usize) {
         self.head_delay(now, from);
         self.total += to - from;
         match self.marks.back_mut() {
-            Some((at, total)) if now < *at + GRANULARITY => *total = self.total,
-            _ if to > from => self.marks.push_back((now, self.total)),
+            Some(mark) if now < mark.at + GRANULARITY => mark.total = self.total,
+            _ if to > from => self.marks.push_back(Mark { at: now, total: self.total }),
             _ => {}
         }
     }
 
-    /// `backlog` is what is still in the queue.
+    /// Returns how long the oldest byte has waited, given the `backlog` that is still queued.
     pub fn head_delay(&mut self, now: Instant, backlog: usize) -> Duration {
-        let gone = self.marks.partition_point(|(_, total)| total + backlog <= self.total);
-        self.marks.drain(..gone);
-        self.marks.front().map_or(Duration::ZERO, |&(at, _)| now - at)
+        let dequeued = self.marks.partition_point(|mark| mark.total + backlog <= self.total);
+        self.marks.drain(..dequeued);
+        self.marks.front().map_or(Duration::ZERO, |mark| now - mark.at)
     }
 }
 

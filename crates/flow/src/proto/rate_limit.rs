@@ -1,4 +1,4 @@
-//! Rates, of bytes and of each client's new flows.
+//! Rate limits, for bandwidth and for each client's new flows.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use farspan_model::units::Rate;
 
-/// A token bucket kept as one instant: when all that was taken will have been earned (GCRA).
+/// A token bucket that is stored as one instant: the time by which all that was taken will have
+/// been earned. This is the generic cell rate algorithm (GCRA).
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TokenBucket {
     paid_until: Option<Instant>,
@@ -35,8 +36,9 @@ impl TokenBucket {
     }
 }
 
-/// Each client's rate of new flows. The table has two halves, and the older is forgotten when the
-/// newer is a period old or full. A client that keeps calling moves on, and is never forgotten.
+/// Limits each client's rate of new flows. The table has two generations, and the older is dropped
+/// when the newer is full or a period old. An active client moves to the newer, so it is never
+/// forgotten.
 #[derive(Debug, Default)]
 pub struct ClientRateLimiter {
     current: HashMap<IpAddr, TokenBucket>,
@@ -45,10 +47,10 @@ pub struct ClientRateLimiter {
 }
 
 impl ClientRateLimiter {
-    /// Clients in each half.
+    /// The most clients in each generation.
     const CAPACITY: usize = 100_000;
 
-    /// A client that has been quiet may use a whole period's count at once.
+    /// Whether `client` may open a flow. After a quiet period, it may use the whole count at once.
     pub fn admit(&mut self, now: Instant, client: IpAddr, rate: Rate) -> bool {
         if self.current.len() >= Self::CAPACITY
             || self.rotated_at.is_none_or(|at| now >= at + rate.period)
@@ -85,16 +87,16 @@ mod tests {
     #[test]
     fn a_client_gets_a_burst_and_then_its_rate_whatever_others_do() {
         let start = Instant::now();
-        let mut arrivals = ClientRateLimiter::default();
+        let mut limiter = ClientRateLimiter::default();
         let mut admitted = 0;
         for step in 0..10_000 {
             let now = start + step * MS;
-            admitted += u32::from(arrivals.admit(now, [10, 0, 0, 1].into(), RATE));
+            admitted += u32::from(limiter.admit(now, [10, 0, 0, 1].into(), RATE));
             for other in 0..150 {
-                assert!(arrivals.admit(now, (step * 150 + other).to_be_bytes().into(), RATE));
+                assert!(limiter.admit(now, (step * 150 + other).to_be_bytes().into(), RATE));
             }
             assert!(
-                arrivals.current.len().max(arrivals.previous.len()) <= ClientRateLimiter::CAPACITY
+                limiter.current.len().max(limiter.previous.len()) <= ClientRateLimiter::CAPACITY
             );
         }
         assert_eq!(admitted, 20 + 199);

@@ -1,4 +1,4 @@
-//! The datagram pump. It never waits for room: what the next hop cannot take is dropped and counted.
+//! The datagram pump. It never waits for room: it drops and counts what the next hop cannot take.
 
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -7,50 +7,47 @@ use bytes::Bytes;
 use farspan_model::{CloseCode, CloseReason, DropCause, Party, Protocol};
 use farspan_sys::udp::MAX_SEGMENTS;
 
-use super::{OnConnected, PARTIES, PumpGuard, PumpOptions, poll_yield};
-use crate::{Channel, Datagrams, EarlyData, End, Permit, close_reason_for, poll_batch};
+use super::{OnConnected, PumpGuard, PumpOptions, poll_yield};
+use crate::direction::Direction;
+use crate::{
+    Channel, DatagramChannel, Datagrams, EarlyData, End, Permit, close_reason_for, poll_batch,
+};
 
-/// Batches in one direction before the thread's other flows get a turn.
+/// One direction moves this many batches before it yields to the thread's other flows.
 const BATCHES_PER_POLL: usize = 2;
-/// Within this, an ICMP error that comes before any reply counts as the target's refusal.
+/// An ICMP error that comes within this time, and before any reply, is the target's refusal.
 const REFUSAL_WINDOW: Duration = Duration::from_secs(10);
-/// Batches between two looks at what the ends have dropped.
+/// The pump asks the ends what they have dropped once in this many batches.
 const DROP_CHECK_BATCHES: u32 = 256;
 
 /// Carries datagrams both ways until an end fails or the flow is idle.
 pub async fn pump_datagrams(
     permit: &Permit,
     [client, target]: [&Datagrams; 2],
-    terms: &mut PumpOptions,
+    options: &mut PumpOptions,
     on_connected: OnConnected<'_>,
 ) -> Result<(), CloseReason> {
-    let mut books = PumpGuard::new(permit, client, target);
-    // Its packets are judged one by one, and a refusal should show at once.
-    let is_ip = permit.record().protocol == Protocol::Ip;
-    let idle_timeout = terms.idle_timeout;
-    let mut again = terms.early_data.clone();
-    let mut pump = DatagramPump {
-        permit,
-        ends: [client, target],
-        terms,
-        on_connected,
-        batches: 0,
-        has_reply: false,
-    };
-    let close_reason = books.run(idle_timeout, |cx, _, active| {
+    let mut guard = PumpGuard::new(permit, client, target);
+    let is_ip_tunnel = permit.record().protocol == Protocol::Ip;
+    let idle_timeout = options.idle_timeout;
+    let mut early_data = options.early_data.clone();
+    let mut pump =
+        DatagramPump { guard: &guard, options, on_connected, batches: 0, has_reply: false };
+    let close_reason = guard.run(idle_timeout, |cx, status| {
         let before = pump.batches;
-        if let Some(Err(close_reason)) =
-            again.take().map(|first| pump.send(0, [&*first].into_iter()))
+        if let Some(first) = early_data.take()
+            && let Err(close_reason) = pump.send(Direction::Up, std::iter::once(&*first))
         {
             return Poll::Ready(close_reason);
         }
-        for way in [0, 1] {
-            if let Poll::Ready(close_reason) = pump.poll(cx, way) {
+        for direction in Direction::BOTH {
+            if let Poll::Ready(close_reason) = pump.poll(cx, direction) {
                 return Poll::Ready(close_reason);
             }
         }
-        *active = pump.batches != before;
-        if is_ip {
+        status.is_active = pump.batches != before;
+        // A tunnel filters each packet, and the counters should show a refused one at once.
+        if is_ip_tunnel {
             pump.collect_drops();
         }
         Poll::Pending
@@ -60,89 +57,92 @@ pub async fn pump_datagrams(
         && matches!(close_reason.code, CloseCode::ConnectionRefused | CloseCode::Unreachable);
     let was_refused = target.as_early_data().is_some_and(EarlyData::was_refused)
         || is_unreachable && !pump.has_reply && permit.age() < REFUSAL_WINDOW;
-    books.finish(close_reason, was_refused)
+    guard.finish(close_reason, was_refused)
 }
 
-/// A `way` is 0 from the client and 1 from the target.
 struct DatagramPump<'a> {
-    permit: &'a Permit,
-    ends: [&'a Datagrams; 2],
-    terms: &'a mut PumpOptions,
+    guard: &'a PumpGuard<'a, dyn DatagramChannel>,
+    options: &'a mut PumpOptions,
     on_connected: OnConnected<'a>,
     batches: u32,
     has_reply: bool,
 }
 
 impl DatagramPump<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>, way: usize) -> Poll<CloseReason> {
+    fn poll(&mut self, cx: &mut Context<'_>, direction: Direction) -> Poll<CloseReason> {
         for _ in 0..BATCHES_PER_POLL {
-            let outcome = match self.ends[way] {
+            let result = match self.guard.source(direction) {
                 End::Socket(socket) => ready!(poll_batch(socket, cx, |batch| {
-                    self.send(way, batch.messages().flat_map(|message| message.datagrams()))
+                    self.send(direction, batch.messages().flat_map(|message| message.datagrams()))
                 }))
-                .unwrap_or_else(|error| Err(close_reason_for(&error, PARTIES[way]))),
+                .unwrap_or_else(|error| Err(close_reason_for(&error, direction.sender()))),
                 End::Boxed(channel) => {
                     let mut received: Vec<Bytes> = Vec::new();
                     ready!(channel.poll_receive(cx, &mut received));
-                    if way == 0 && self.batches == 0 && self.terms.has_fallback {
-                        self.terms.early_data = received.first().cloned();
+                    if direction == Direction::Up && self.batches == 0 && self.options.has_fallback
+                    {
+                        self.options.early_data = received.first().cloned();
                     }
-                    self.send(way, received.iter().map(|datagram| &**datagram))
+                    self.send(direction, received.iter().map(|datagram| &**datagram))
                 }
             };
-            if let Err(close_reason) = outcome {
+            if let Err(close_reason) = result {
                 return Poll::Ready(close_reason);
             }
         }
         poll_yield(cx)
     }
 
+    /// Sends the datagrams that the bandwidth limits allow.
     fn send<'d>(
         &mut self,
-        way: usize,
+        direction: Direction,
         datagrams: impl Iterator<Item = &'d [u8]>,
     ) -> Result<(), CloseReason> {
-        self.on_batch(way);
-        let permit = self.permit;
+        self.on_batch(direction);
+        let permit = self.guard.permit;
         let mut datagrams = datagrams.filter(|datagram| {
-            let passes = permit.throttles(way).all(|throttle| throttle.try_consume(datagram.len()));
-            permit.count_drops(DropCause::Bandwidth, u64::from(!passes));
-            passes
+            let is_allowed =
+                permit.throttles(direction).all(|throttle| throttle.try_consume(datagram.len()));
+            permit.count_drops(DropCause::Bandwidth, u64::from(!is_allowed));
+            is_allowed
         });
         let mut batch = [&[][..]; MAX_SEGMENTS];
         loop {
-            let count = batch
-                .iter_mut()
-                .zip(&mut datagrams)
-                .map(|(slot, datagram)| *slot = datagram)
-                .count();
+            let mut count = 0;
+            for (slot, datagram) in batch.iter_mut().zip(&mut datagrams) {
+                *slot = datagram;
+                count += 1;
+            }
             if count == 0 {
                 return Ok(());
             }
-            if let Err(close_reason) = self.send_batch(way, &batch[..count]) {
+            if let Err(close_reason) = self.send_batch(direction, &batch[..count]) {
                 permit.count_drops(DropCause::FlowEnded, datagrams.count() as u64);
                 return Err(close_reason);
             }
         }
     }
 
-    fn send_batch(&self, way: usize, batch: &[&[u8]]) -> Result<(), CloseReason> {
-        let header = if way == 0 { &*self.terms.header } else { &[] };
-        let sent = self.ends[1 - way].send_after(header, batch);
-        let mut record = self.permit.record();
-        let bytes = if way == 0 { &mut record.bytes_up } else { &mut record.bytes_down };
-        *bytes += sent.bytes as u64;
-        drop(record);
+    fn send_batch(&self, direction: Direction, batch: &[&[u8]]) -> Result<(), CloseReason> {
+        let permit = self.guard.permit;
+        let header = if direction == Direction::Up { &*self.options.header } else { &[] };
+        let sent = self.guard.sink(direction).send_after(header, batch);
+        match direction {
+            Direction::Up => permit.record().bytes_up += sent.bytes as u64,
+            Direction::Down => permit.record().bytes_down += sent.bytes as u64,
+        }
         let cause = if sent.error.is_some() { DropCause::FlowEnded } else { DropCause::QueueFull };
-        self.permit.count_drops(cause, (batch.len() - sent.datagrams - sent.oversized) as u64);
-        self.permit.count_drops(DropCause::TooLarge, sent.oversized as u64);
-        sent.error.map_or(Ok(()), |error| Err(close_reason_for(&error, PARTIES[1 - way])))
+        permit.count_drops(cause, (batch.len() - sent.datagrams - sent.oversized) as u64);
+        permit.count_drops(DropCause::TooLarge, sent.oversized as u64);
+        sent.error.map_or(Ok(()), |error| Err(close_reason_for(&error, direction.receiver())))
     }
 
-    fn on_batch(&mut self, way: usize) {
+    fn on_batch(&mut self, direction: Direction) {
         self.batches = self.batches.wrapping_add(1);
-        if way == 1 && !std::mem::replace(&mut self.has_reply, true) {
-            self.terms.early_data = None;
+        if direction == Direction::Down && !self.has_reply {
+            self.has_reply = true;
+            self.options.early_data = None;
             (self.on_connected)();
         }
         if self.batches.is_multiple_of(DROP_CHECK_BATCHES) {
@@ -151,8 +151,9 @@ impl DatagramPump<'_> {
     }
 
     fn collect_drops(&self) {
-        for end in self.ends {
-            end.report_drops(false, &mut |cause, count| self.permit.count_drops(cause, count));
+        let PumpGuard { permit, client, target, .. } = self.guard;
+        for end in [client, target] {
+            end.report_drops(false, &mut |cause, count| permit.count_drops(cause, count));
         }
     }
 }

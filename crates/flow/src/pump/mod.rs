@@ -1,11 +1,11 @@
-//! Pumps move a flow's data between its ends until it is over, and note how it ended.
-//! This file has what both kinds share: failures, the idle timer and the closing of the books.
+//! A pump moves a flow's data between its two ends until the flow is over, and records how it ended.
+//! This file has what the stream and datagram pumps share: failures, the idle timer and closing.
 //!
-//! A pump returns an error if the target turned out to have refused the flow. The client's end is
-//! then untouched, and [`PumpOptions::early`] has what another target should be sent first.
+//! A pump returns an error if the target turns out to have refused the flow. The client's end is
+//! then still open, and [`PumpOptions::early_data`] holds what the next target must be sent first.
 
 mod datagrams;
-mod local;
+mod socket_copy;
 mod stream;
 
 use std::future::poll_fn;
@@ -19,42 +19,63 @@ use farspan_model::{CloseCode, CloseReason, Party};
 pub use stream::pump_stream;
 use tokio::time::{Instant, sleep};
 
+use crate::direction::{Direction, PerDirection};
 use crate::{Channel, End, Permit, close_reason_for};
-
-/// Index 0 is the client and the direction that leads from it; index 1 the target.
-const PARTIES: [Party; 2] = [Party::Client, Party::Target];
 
 #[derive(Default)]
 pub struct PumpOptions {
     pub idle_timeout: Option<Duration>,
-    /// What was read from the client ahead of the pump: bytes of a stream, or one datagram.
+    /// What was read from the client before the pump started: bytes of a stream, or one datagram.
     pub early_data: Option<Bytes>,
-    /// It precedes each datagram to the target. On a stream it has been written already.
+    /// A header that precedes each datagram to the target. On a stream, the caller has written it.
     pub header: Box<[u8]>,
-    /// Whether there is another target to try, for which a first datagram is worth keeping.
+    /// Whether another target can be tried, which makes the first datagram worth keeping.
     pub has_fallback: bool,
-    /// The target sends a response, after which the rest of the request is of no use.
+    /// Whether the flow ends when the target has finished, as an HTTP exchange does.
     pub ends_with_target: bool,
+    /// Whether the pump never reads the client, because something else does through an
+    /// [`UploadMeter`](crate::UploadMeter). What the meter counts keeps the flow from being idle.
+    pub is_download_only: bool,
 }
 
-/// Called once, when the target has shown that it is alive.
+/// A callback that runs once, when the target has shown that it is alive.
 pub type OnConnected<'a> = &'a (dyn Fn() + Sync);
 
-/// Completes the record and tells the ends, also when the flow's task is dropped in the middle.
+/// Completes the record and closes the ends, even if the flow's task is aborted.
 struct PumpGuard<'a, C: Channel + ?Sized> {
     permit: &'a Permit,
-    /// The client's and the target's.
-    ends: [&'a End<C>; 2],
+    client: &'a End<C>,
+    target: &'a End<C>,
+    /// Whether a connect time that the record already has is kept.
+    keeps_connect_time: bool,
     is_finished: bool,
+}
+
+/// What the shared loop and a pump tell each other in one poll.
+struct PumpStatus {
+    /// Whether the target has accepted the flow.
+    is_connected: bool,
+    /// The pump sets this when it has moved data.
+    is_active: bool,
 }
 
 impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
     fn new(permit: &'a Permit, client: &'a End<C>, target: &'a End<C>) -> Self {
-        Self { permit, ends: [client, target], is_finished: false }
+        Self { permit, client, target, keeps_connect_time: false, is_finished: false }
     }
 
-    /// Runs `pump` until it, a failure of either end or idleness ends the flow. `pump` is told
-    /// whether the target has accepted, and sets its flag whenever it has moved something.
+    fn source(&self, direction: Direction) -> &'a End<C> {
+        match direction {
+            Direction::Up => self.client,
+            Direction::Down => self.target,
+        }
+    }
+
+    fn sink(&self, direction: Direction) -> &'a End<C> {
+        self.source(direction.reverse())
+    }
+
+    /// Polls `pump` until it ends the flow, either end fails, or the flow has been idle too long.
     #[expect(
         clippy::manual_async_fn,
         reason = "an async fn stores its arguments twice, in every flow"
@@ -62,40 +83,40 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
     fn run(
         &self,
         idle_timeout: Option<Duration>,
-        mut pump: impl FnMut(&mut Context<'_>, bool, &mut bool) -> Poll<CloseReason>,
+        mut pump: impl FnMut(&mut Context<'_>, &mut PumpStatus) -> Poll<CloseReason>,
     ) -> impl Future<Output = CloseReason> {
         async move {
-            let mut watches = [None, None];
+            let mut error_watches = PerDirection::default();
             let mut is_connected = false;
             let mut timer = pin!(sleep(idle_timeout.unwrap_or(Duration::MAX)));
             let mut last_active = Instant::now();
             poll_fn(|cx| {
-                if !is_connected && self.ends[1].is_connected() {
+                if !is_connected && self.target.is_connected() {
                     is_connected = true;
-                    self.permit.record().connect = Some(self.permit.age());
-                    self.ends[0].confirm_connected();
-                    self.ends.iter().for_each(|end| self.permit.record_path(end));
+                    self.on_connected();
                 }
-                let mut active = false;
-                // The pump goes first, so that what came before a reset is delivered before it.
-                if let Poll::Ready(close_reason) = pump(cx, is_connected, &mut active) {
+                let mut status = PumpStatus { is_connected, is_active: false };
+                // The pump goes first, so that data which preceded a reset is delivered.
+                if let Poll::Ready(close_reason) = pump(cx, &mut status) {
                     return Poll::Ready(close_reason);
                 }
-                for ((end, side), watch) in self.ends.into_iter().zip(PARTIES).zip(&mut watches) {
+                for direction in Direction::BOTH {
+                    let end = self.source(direction);
                     if let Poll::Ready(close_reason) = end.poll_reset(cx) {
                         return Poll::Ready(close_reason);
                     }
-                    if let Some(Poll::Ready(error)) =
-                        end.socket().map(|socket| socket.poll_failure(cx, watch))
+                    if let Some(socket) = end.socket()
+                        && let Poll::Ready(error) =
+                            socket.poll_failure(cx, &mut error_watches[direction])
                     {
-                        return Poll::Ready(close_reason_for(&error, side));
+                        return Poll::Ready(close_reason_for(&error, direction.sender()));
                     }
                 }
                 let Some(timeout) = idle_timeout else { return Poll::Pending };
-                if active {
+                if status.is_active {
                     last_active = Instant::now();
                 }
-                // The timer is moved only when it fires, which costs far less than moving it every time.
+                // Resetting the timer only when it fires is far cheaper than on every read.
                 while timer.as_mut().poll(cx).is_ready() {
                     if last_active.elapsed() >= timeout {
                         return Poll::Ready(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
@@ -108,13 +129,24 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
         }
     }
 
+    fn on_connected(&self) {
+        let mut record = self.permit.record();
+        if !self.keeps_connect_time || record.connect.is_none() {
+            record.connect = Some(self.permit.age());
+        }
+        drop(record);
+        self.client.confirm_connected();
+        self.permit.record_path(self.client);
+        self.permit.record_path(self.target);
+    }
+
     fn finish(&mut self, close_reason: CloseReason, was_refused: bool) -> Result<(), CloseReason> {
         self.is_finished = true;
         if was_refused {
-            self.permit.close_end(self.ends[1], &close_reason);
+            self.permit.close_end(self.target, &close_reason);
             return Err(close_reason);
         }
-        self.permit.close(&self.ends, close_reason);
+        self.permit.close(&[self.client, self.target], close_reason);
         Ok(())
     }
 }
@@ -122,12 +154,13 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
 impl<C: Channel + ?Sized> Drop for PumpGuard<'_, C> {
     fn drop(&mut self) {
         if !self.is_finished {
-            self.permit.close(&self.ends, CloseReason::new(CloseCode::Shutdown, Party::Node));
+            let shutdown = CloseReason::new(CloseCode::Shutdown, Party::Node);
+            self.permit.close(&[self.client, self.target], shutdown);
         }
     }
 }
 
-/// Lets the thread's other tasks run, and the runtime look for new events, before this one goes on.
+/// Lets the thread's other tasks run, and the runtime poll for events, before this task continues.
 pub fn poll_yield<T>(cx: &mut Context<'_>) -> Poll<T> {
     let _ = pin!(tokio::task::yield_now()).poll(cx);
     Poll::Pending

@@ -1,5 +1,5 @@
-//! The byte-stream pump. Each direction is open, flushing or finished, on its own. A failure ends
-//! both, and resets both ends.
+//! The byte-stream pump. Each direction finishes on its own, so a half-close passes through. A
+//! failure in either direction ends the flow and resets both ends.
 
 use std::io::{self, IoSlice};
 use std::task::{Context, Poll, ready};
@@ -8,134 +8,149 @@ use bytes::{Buf, Bytes};
 use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_sys::tcp;
 
-use super::local::SocketCopier;
-use super::{OnConnected, PARTIES, PumpGuard, PumpOptions, poll_yield};
-use crate::throttle::ThrottleShares;
+use super::socket_copy::SocketCopier;
+use super::{OnConnected, PumpGuard, PumpOptions, poll_yield};
+use crate::direction::{Direction, PerDirection};
+use crate::throttle::Pacer;
 use crate::{
-    Channel, EarlyData, End, FileRange, Permit, Socket, Stream, StreamChannel, close_reason_for,
+    Channel, End, FileRange, Permit, Socket, Stream, StreamChannel, Trailers, close_reason_for,
 };
 
-/// Bytes in one direction before the thread's other flows get a turn.
+/// One direction moves this many bytes before it yields to the thread's other flows.
 const BYTES_PER_POLL: u64 = 1 << 20;
 
 /// Carries bytes both ways until both directions have finished, an end fails, or the flow is idle.
 pub async fn pump_stream(
     permit: &Permit,
     [client, target]: [&Stream; 2],
-    terms: &mut PumpOptions,
-    on_reached: OnConnected<'_>,
+    options: &mut PumpOptions,
+    on_connected: OnConnected<'_>,
 ) -> Result<(), CloseReason> {
-    let mut books = PumpGuard::new(permit, client, target);
-    let idle_timeout = terms.idle_timeout;
-    let mut on_reached = Some(on_reached);
-    let mut pump = StreamPump {
-        guard: &books,
-        early_data: &mut terms.early_data,
-        directions: Default::default(),
-        first_to_finish: terms.ends_with_target.then_some(Party::Target),
-        incomplete_close: None,
-        ends_with_target: terms.ends_with_target,
-    };
-    let close_reason = books.run(idle_timeout, |cx, is_connected, active| {
-        if let Some(report) = on_reached.take_if(|_| is_connected) {
-            report();
+    let mut guard = PumpGuard::new(permit, client, target);
+    guard.keeps_connect_time = options.ends_with_target;
+    let idle_timeout = options.idle_timeout;
+    let mut on_connected = Some(on_connected);
+    let mut pump = StreamPump::new(&guard, options);
+    let close_reason = guard.run(idle_timeout, |cx, status| {
+        if let Some(on_connected) = on_connected.take_if(|_| status.is_connected) {
+            on_connected();
         }
         let before = pump.progress();
-        let outcome = pump.poll(cx);
-        *active = pump.progress() != before;
-        if *active {
-            // What goes again to a second target has been counted.
-            let mut record = pump.guard.permit.record();
-            let [up, down] = &pump.directions;
-            (record.bytes_up, record.bytes_down) = (record.bytes_up.max(up.bytes), down.bytes);
+        let result = pump.poll(cx);
+        status.is_active = pump.progress() != before;
+        if status.is_active {
+            pump.record_bytes();
         }
-        outcome
+        result
     });
     let close_reason = close_reason.await;
     drop(pump);
     let refused = target.as_early_data().filter(|channel| channel.was_refused());
-    if let Some(sent) = refused.map(EarlyData::take_sent_data) {
-        let again = [
-            sent.get(terms.header.len()..).unwrap_or_default(),
-            terms.early_data.as_deref().unwrap_or_default(),
-        ];
-        terms.early_data = Some(permit.budget().track(again.concat()));
+    if let Some(refused) = refused {
+        let sent = refused.take_sent_data();
+        let sent = sent.get(options.header.len()..).unwrap_or_default();
+        let unsent = options.early_data.as_deref().unwrap_or_default();
+        options.early_data = Some(permit.budget().track([sent, unsent].concat()));
     }
-    books.finish(close_reason, refused.is_some())
+    guard.finish(close_reason, refused.is_some())
 }
 
-/// A `way` is 0 from the client and 1 from the target.
 struct StreamPump<'a> {
     guard: &'a PumpGuard<'a, dyn StreamChannel>,
-    early_data: &'a mut Option<Bytes>,
-    directions: [HalfStream<'a>; 2],
+    options: &'a mut PumpOptions,
+    halves: PerDirection<HalfStream>,
     first_to_finish: Option<Party>,
-    /// The first side whose stream has ended without the proof that its protocol has for that.
+    /// The first party whose stream has ended without `close_notify`.
     incomplete_close: Option<Party>,
-    ends_with_target: bool,
 }
 
+/// One direction of the flow.
 #[derive(Default)]
-struct HalfStream<'a> {
+struct HalfStream {
+    progress: Progress,
+    copier: SocketCopier,
+    pacer: Pacer,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Progress {
     state: State,
     bytes: u64,
-    copier: SocketCopier,
-    /// While the service or the user has a `bandwidth`.
-    throttles: Option<Box<ThrottleShares<'a>>>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
     #[default]
     Open,
-    /// The source has ended, and the sink has yet to confirm that it has handed on everything.
+    /// The source has ended, and the sink has yet to confirm that it has delivered everything.
     Flushing,
     Finished,
 }
 
-/// The socket of one direction that failed.
+/// Which socket of one direction has failed, and how.
 pub(super) enum CopyError {
     Source(io::Error),
     Sink(io::Error),
 }
 
-/// What one step of a direction came to.
+/// The result of one read and write.
 pub(super) enum CopyStep {
     Copied(usize),
     Eof,
 }
 
-impl StreamPump<'_> {
-    fn progress(&self) -> [(State, u64); 2] {
-        self.directions.each_ref().map(|direction| (direction.state, direction.bytes))
+impl<'a> StreamPump<'a> {
+    fn new(guard: &'a PumpGuard<'a, dyn StreamChannel>, options: &'a mut PumpOptions) -> Self {
+        let mut halves = PerDirection::<HalfStream>::default();
+        if options.is_download_only {
+            halves.up.progress.state = State::Finished;
+        }
+        let ends_with_target = options.ends_with_target || options.is_download_only;
+        let first_to_finish = ends_with_target.then_some(Party::Target);
+        Self { guard, options, halves, first_to_finish, incomplete_close: None }
+    }
+
+    fn progress(&self) -> PerDirection<Progress> {
+        PerDirection { up: self.halves.up.progress, down: self.halves.down.progress }
+    }
+
+    fn record_bytes(&self) {
+        let mut record = self.guard.permit.record();
+        // Bytes that are sent again to a second target have been counted already.
+        record.bytes_up = record.bytes_up.max(self.halves.up.progress.bytes);
+        record.bytes_down = self.halves.down.progress.bytes;
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
-        for (way, other) in [(0, 1), (1, 0)] {
-            let is_last = self.directions[other].state == State::Finished
-                || way == 1 && self.ends_with_target;
-            let outcome = self.poll_direction(cx, way, is_last);
-            if self.directions[way].state != State::Open {
-                self.first_to_finish.get_or_insert(PARTIES[way]);
+        if self.options.is_download_only {
+            self.halves.up.progress.bytes = self.guard.permit.record().bytes_up;
+        }
+        for direction in Direction::BOTH {
+            let is_last = self.halves[direction.reverse()].progress.state == State::Finished
+                || direction == Direction::Down && self.options.ends_with_target;
+            let result = self.poll_direction(cx, direction, is_last);
+            if self.halves[direction].progress.state != State::Open {
+                self.first_to_finish.get_or_insert(direction.sender());
             }
-            match outcome {
+            match result {
                 Poll::Ready(Ok(())) if is_last => {
+                    let first = self.first_to_finish.unwrap_or(direction.sender());
                     return Poll::Ready(match self.incomplete_close {
-                        Some(side) => CloseReason::new(CloseCode::IncompleteClose, side),
-                        None => CloseReason::new(
-                            CloseCode::Finished,
-                            self.first_to_finish.unwrap_or(PARTIES[way]),
-                        ),
+                        Some(party) => CloseReason::new(CloseCode::IncompleteClose, party),
+                        None => CloseReason::new(CloseCode::Finished, first),
                     });
                 }
                 Poll::Ready(Err(CopyError::Source(error))) => {
-                    return Poll::Ready(close_reason_for(&error, PARTIES[way]));
+                    return Poll::Ready(close_reason_for(&error, direction.sender()));
                 }
                 Poll::Ready(Err(CopyError::Sink(error))) => {
-                    // The sink may have said why before it reset. The failed write has used up the
-                    // socket's error, so a read now ends as if cleanly: that must not be passed on.
-                    let _ = self.poll_data(cx, other);
-                    return Poll::Ready(close_reason_for(&error, PARTIES[other]));
+                    // The sink may have sent its reason before it reset, so that is delivered. The
+                    // failed write has consumed the socket's error, so this read ends as if
+                    // cleanly, and that end must not be passed on.
+                    if !self.options.is_download_only {
+                        let _ = self.poll_data(cx, direction.reverse());
+                    }
+                    return Poll::Ready(close_reason_for(&error, direction.receiver()));
                 }
                 Poll::Ready(Ok(())) | Poll::Pending => {}
             }
@@ -143,62 +158,70 @@ impl StreamPump<'_> {
         Poll::Pending
     }
 
+    /// Returns ready once `direction` has finished. If it `is_last`, the flow then ends.
     fn poll_direction(
         &mut self,
         cx: &mut Context<'_>,
-        way: usize,
+        direction: Direction,
         is_last: bool,
     ) -> Poll<Result<(), CopyError>> {
-        if self.directions[way].state == State::Open {
-            ready!(self.poll_data(cx, way))?;
-            self.directions[way].state = State::Flushing;
-            let [from, to] = [way, 1 - way].map(|way| self.guard.ends[way]);
-            if from.is_incomplete_close() {
-                self.incomplete_close.get_or_insert(PARTIES[way]);
-                to.omit_close_notify();
+        let source = self.guard.source(direction);
+        let sink = self.guard.sink(direction);
+        if self.halves[direction].progress.state == State::Open {
+            ready!(self.poll_data(cx, direction))?;
+            self.halves[direction].progress.state = State::Flushing;
+            if source.is_incomplete_close() {
+                self.incomplete_close.get_or_insert(direction.sender());
+                sink.omit_close_notify();
             }
-            if let (Some(from), Some(to)) = (from.as_trailers(), to.as_trailers()) {
-                from.take_trailers().into_iter().for_each(|trailers| to.set_trailers(trailers));
+            if let Some(sink) = sink.as_trailers()
+                && let Some(trailers) = source.as_trailers().and_then(Trailers::take_trailers)
+            {
+                sink.set_trailers(trailers);
             }
         }
-        if self.directions[way].state == State::Flushing {
-            match self.guard.ends[1 - way] {
-                // Closing the socket is about to send the FIN.
+        if self.halves[direction].progress.state == State::Flushing {
+            match sink {
+                // Closing the socket is about to send the FIN, so this saves a system call.
                 End::Socket(_) if is_last => {}
-                to => ready!(to.poll_finish(cx)).map_err(CopyError::Sink)?,
+                _ => ready!(sink.poll_finish(cx)).map_err(CopyError::Sink)?,
             }
-            if let End::Boxed(channel) = self.guard.ends[way] {
+            if let End::Boxed(channel) = source {
                 channel.consume_eof();
             }
-            self.directions[way].state = State::Finished;
+            self.halves[direction].progress.state = State::Finished;
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Ready when the source has ended, and all of its data is with the sink.
-    fn poll_data(&mut self, cx: &mut Context<'_>, way: usize) -> Poll<Result<(), CopyError>> {
-        let PumpGuard { permit, ends, .. } = self.guard;
-        let direction = &mut self.directions[way];
-        ThrottleShares::refresh(&mut direction.throttles, || permit.throttles(way));
-        let turn_ends = direction.bytes + BYTES_PER_POLL;
-        while direction.bytes < turn_ends {
-            let most = match &mut direction.throttles {
-                Some(turns) => ready!(turns.poll_acquire(cx)),
-                None => usize::MAX,
-            };
-            let step = match (ends[way], ends[1 - way]) {
-                (_, to) if way == 0 && self.early_data.is_some() => {
-                    write_early_data(cx, self.early_data, to, most)
+    /// Returns ready once the source has ended and the sink has taken all of its data.
+    fn poll_data(
+        &mut self,
+        cx: &mut Context<'_>,
+        direction: Direction,
+    ) -> Poll<Result<(), CopyError>> {
+        let permit = self.guard.permit;
+        let early_data = &mut self.options.early_data;
+        let half = &mut self.halves[direction];
+        half.pacer.refresh(permit.throttles(direction));
+        let yield_at = half.progress.bytes + BYTES_PER_POLL;
+        while half.progress.bytes < yield_at {
+            let limit = ready!(half.pacer.poll_acquire(cx));
+            let step = match (self.guard.source(direction), self.guard.sink(direction)) {
+                (_, sink) if direction == Direction::Up && early_data.is_some() => {
+                    write_early_data(cx, early_data, sink, limit)
                 }
-                (End::Socket(from), End::Socket(to)) => {
-                    direction.copier.poll_step(cx, [from, to], most, permit.budget())
+                (End::Socket(source), End::Socket(sink)) => {
+                    half.copier.poll_step(cx, source, sink, limit, permit.budget())
                 }
-                (End::Socket(from), End::Boxed(to)) => socket_to_channel(cx, from, &**to, most),
-                (End::Boxed(from), to) => channel_to_end(cx, &**from, to, most),
+                (End::Socket(source), End::Boxed(sink)) => {
+                    socket_to_channel(cx, source, &**sink, limit)
+                }
+                (End::Boxed(source), sink) => channel_to_end(cx, &**source, sink, limit),
             };
             let CopyStep::Copied(count) = ready!(step)? else { return Poll::Ready(Ok(())) };
-            direction.bytes += count as u64;
-            direction.throttles.iter_mut().for_each(|turns| turns.consume(count));
+            half.progress.bytes += count as u64;
+            half.pacer.consume(count);
         }
         poll_yield(cx)
     }
@@ -206,38 +229,38 @@ impl StreamPump<'_> {
 
 fn write_early_data(
     cx: &mut Context<'_>,
-    early: &mut Option<Bytes>,
-    to: &Stream,
-    most: usize,
+    early_data: &mut Option<Bytes>,
+    sink: &Stream,
+    limit: usize,
 ) -> Poll<Result<CopyStep, CopyError>> {
     let mut count = 0;
-    if let Some(data) = early.as_mut().filter(|data| !data.is_empty()) {
-        count = ready!(to.poll_write(cx, &[IoSlice::new(&data[..data.len().min(most)])]))
-            .map_err(CopyError::Sink)?;
+    if let Some(data) = early_data.as_mut().filter(|data| !data.is_empty()) {
+        let slice = IoSlice::new(&data[..data.len().min(limit)]);
+        count = ready!(sink.poll_write(cx, &[slice])).map_err(CopyError::Sink)?;
         data.advance(count);
     }
-    early.take_if(|data| data.is_empty());
+    early_data.take_if(|data| data.is_empty());
     Poll::Ready(Ok(CopyStep::Copied(count)))
 }
 
-/// Reads only once the channel can send, and only that much, so the rest waits in the kernel and
-/// TCP slows the source.
+/// Reads only as much as the channel has capacity for. The rest waits in the kernel, where TCP's
+/// flow control slows the sender.
 fn socket_to_channel(
     cx: &mut Context<'_>,
-    from: &Socket,
-    to: &dyn StreamChannel,
-    most: usize,
+    source: &Socket,
+    sink: &dyn StreamChannel,
+    limit: usize,
 ) -> Poll<Result<CopyStep, CopyError>> {
-    let mut readable = ready!(from.poll_readable(cx)).map_err(CopyError::Source)?;
-    let room = ready!(to.poll_capacity(cx)).min(most);
+    let mut readable = ready!(source.poll_readable(cx)).map_err(CopyError::Source)?;
+    let capacity = ready!(sink.poll_capacity(cx)).min(limit);
     let mut data = Vec::new();
-    let outcome = readable.try_io(|_| tcp::read_into(from.raw(), &mut data, room));
-    to.send(data);
-    Poll::Ready(match outcome {
+    let result = readable.try_io(|_| tcp::read_into(source.raw(), &mut data, capacity));
+    sink.send(data);
+    Poll::Ready(match result {
         Ok(Ok(0)) => Ok(CopyStep::Eof),
         Ok(Ok(count)) => {
-            if count < room {
-                from.on_short_read(readable);
+            if count < capacity {
+                source.on_short_read(readable);
             }
             Ok(CopyStep::Copied(count))
         }
@@ -246,37 +269,117 @@ fn socket_to_channel(
     })
 }
 
-/// Holds no reference to the channel's data while it waits, so the channel is free to shed it.
+/// This holds no reference to the channel's data while it waits, so the channel can free that data
+/// when memory is short.
 fn channel_to_end(
     cx: &mut Context<'_>,
-    from: &dyn StreamChannel,
-    to: &Stream,
-    mut most: usize,
+    source: &dyn StreamChannel,
+    sink: &Stream,
+    mut limit: usize,
 ) -> Poll<Result<CopyStep, CopyError>> {
-    if let Some(from_file) = from.as_file_source()
-        && let Some(to) = to.channel().and_then(StreamChannel::as_sendfile)
-        && let Some(extent) = from_file.file_range()
+    if let Some(file) = source.as_file_source()
+        && let Some(sink) = sink.channel().and_then(StreamChannel::as_sendfile)
+        && let Some(range) = file.file_range()
     {
-        let count =
-            ready!(to.poll_sendfile(cx, FileRange { length: extent.length.min(most), ..extent }));
-        from.consume(count);
+        let range = FileRange { length: range.length.min(limit), ..range };
+        let count = ready!(sink.poll_sendfile(cx, range));
+        source.consume(count);
         return Poll::Ready(Ok(CopyStep::Copied(count)));
     }
     let mut chunks: Vec<Bytes> = Vec::new();
-    ready!(from.poll_peek(cx, &mut chunks));
+    ready!(source.poll_peek(cx, &mut chunks));
     if chunks.is_empty() {
         return Poll::Ready(Ok(CopyStep::Eof));
     }
     let mut slices = chunks.iter().map(|chunk| {
-        let length = chunk.len().min(most);
-        most -= length;
+        let length = chunk.len().min(limit);
+        limit -= length;
         IoSlice::new(&chunk[..length])
     });
     let written = match chunks.len() {
-        1 => to.poll_write(cx, slices.next().as_slice()),
-        _ => to.poll_write(cx, &slices.collect::<Vec<_>>()),
+        1 => sink.poll_write(cx, slices.next().as_slice()),
+        _ => sink.poll_write(cx, &slices.collect::<Vec<_>>()),
     };
     let count = ready!(written).map_err(CopyError::Sink)?;
-    from.consume(count);
+    source.consume(count);
     Poll::Ready(Ok(CopyStep::Copied(count)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use socket2::{Domain, Type};
+
+    use super::*;
+    use crate::testing::{TestService, block_on};
+
+    /// Returns the end that a pump gets, and that of its peer.
+    fn socket_pair() -> (Stream, Stream) {
+        let (near, far) = socket2::Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        let end = |socket: socket2::Socket| {
+            socket.set_nonblocking(true).unwrap();
+            End::Socket(Socket::stream(socket).unwrap())
+        };
+        (end(near), end(far))
+    }
+
+    async fn read_to_end(stream: &Stream) -> Vec<u8> {
+        let mut data = Vec::new();
+        loop {
+            match &*stream.read_chunk(Party::Node).await.unwrap() {
+                [] => return data,
+                chunk => data.extend(chunk),
+            }
+        }
+    }
+
+    #[test]
+    fn early_data_goes_first_and_a_half_close_passes_through() {
+        let service = TestService::new();
+        let permit = service.open(1);
+        let response = vec![7; 3 << 20];
+        block_on(async {
+            let (near, client) = socket_pair();
+            let (far, target) = socket_pair();
+            let mut options = PumpOptions { early_data: Some("GET".into()), ..Default::default() };
+            let pump = async {
+                pump_stream(&permit, [&near, &far], &mut options, &|| {}).await.unwrap();
+                drop((near, far));
+            };
+            let client = async {
+                client.write_all(Party::Node, b" /").await.unwrap();
+                client.finish(Party::Node).await.unwrap();
+                assert!(read_to_end(&client).await == response);
+            };
+            let target = async {
+                assert_eq!(read_to_end(&target).await, b"GET /");
+                target.write_all(Party::Node, &response).await.unwrap();
+                target.finish(Party::Node).await.unwrap();
+            };
+            tokio::join!(pump, client, target);
+        });
+        let record = permit.record();
+        assert_eq!([record.bytes_up, record.bytes_down], [5, 3 << 20]);
+        assert_eq!(record.close_reason, Some(CloseReason::new(CloseCode::Finished, Party::Client)));
+    }
+
+    #[test]
+    fn a_download_leaves_the_client_unread_and_times_out_when_idle() {
+        let service = TestService::new();
+        let permit = service.open(1);
+        block_on(async {
+            let (near, client) = socket_pair();
+            let (far, _target) = socket_pair();
+            client.write_all(Party::Node, b"body").await.unwrap();
+            let mut options = PumpOptions {
+                idle_timeout: Some(Duration::from_millis(1)),
+                is_download_only: true,
+                ..Default::default()
+            };
+            pump_stream(&permit, [&near, &far], &mut options, &|| {}).await.unwrap();
+            assert_eq!(near.read_chunk(Party::Client).await.unwrap(), "body");
+        });
+        assert_eq!(permit.record().close_reason.as_ref().unwrap().code, CloseCode::IdleTimeout);
+    }
 }

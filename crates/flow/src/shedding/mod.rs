@@ -1,11 +1,11 @@
-//! Making room when memory, descriptors or source ports run short, at the cost of idle
-//! connections, and then of whoever holds the most.
+//! Load shedding. When memory, descriptors or source ports run short, the node closes idle
+//! connections first, and then the flows of the clients that hold the most.
 //!
-//! One thread does it, and sleeps while nothing is short. It frees memory and descriptors before
-//! new flows would be refused, so that a client that holds little never notices.
+//! One thread does this work, and sleeps while nothing is short. It frees memory and descriptors
+//! before new flows would be refused, so a client that holds little never notices.
 
 mod caps;
-mod survey;
+mod usage;
 
 use std::io;
 use std::net::IpAddr;
@@ -16,53 +16,52 @@ use std::time::{Duration, Instant};
 use caps::{CapScope, ClientCaps};
 use farspan_model::{CloseCode, CloseReason, Party, Protocol, Record, Target};
 use parking_lot::Mutex;
-use survey::FlowUsage;
+use usage::FlowUsage;
 
-use crate::owner::FlowFlag;
-use crate::permit::Flow;
+use crate::flow::{Flow, FlowFlag};
 use crate::proto::fairness::{ClientKey, select_victims};
 use crate::{FlowRegistry, descriptors};
 
-/// The least time between two rounds, in which closed flows let go of what they hold.
+/// The least time between two rounds, which lets closed flows release what they hold.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
-/// A round looks at every flow. The pause after it is this many times as long, to bound its cost.
+/// A round visits every flow. To bound that cost, the pause after it is this many times as long.
 const SLEEP_FACTOR: u32 = 3;
-/// How often a shortage that is not getting worse is looked at, to see whether it is over.
+/// How often the thread checks whether a shortage of descriptors is over.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// When source ports run out, one in this many is freed.
 const PORT_SHED_DIVISOR: usize = 16;
-/// How often a shortage of ports is looked at. A busy node can stay in one for hours.
+/// How often the thread checks a shortage of ports. On a busy node, one can last for hours.
 const PORT_RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The thread. A process has one table of descriptors, so it has one of these.
-pub(crate) static SHEDDER: OnceLock<Thread> = OnceLock::new();
+/// The shedding thread. A process has one descriptor table, so it needs only one.
+static SHEDDER: OnceLock<Thread> = OnceLock::new();
 
-/// What a node's flows share with the thread that makes room.
+/// The state that a node's flows share with the shedding thread.
 #[derive(Default)]
 pub(crate) struct LoadShedder {
     descriptor_caps: ClientCaps,
     port_caps: ClientCaps,
-    /// Of the latest dial that has found no free port.
+    /// The port space of the latest dial that found no free port.
     exhausted_ports: Mutex<Option<PortSpace>>,
 }
 
-/// The flows that draw on the same source ports: all by UDP, and those by TCP to one target.
+/// A set of flows that compete for source ports: all UDP flows, or the TCP flows to one target.
 #[derive(Clone, PartialEq)]
 enum PortSpace {
     Udp,
     Tcp(Option<Arc<Target>>),
 }
 
-/// Lasts while some client is held back from the ports of `destination`.
+/// A shortage of ports, which lasts while any client is capped.
 struct PortShortage {
-    destination: PortSpace,
-    /// It is over when flows hold no more ports than this.
+    space: PortSpace,
+    /// The shortage is over when flows hold no more ports than this.
     low_watermark: usize,
     recheck_at: Instant,
 }
 
 impl LoadShedder {
-    /// Refuses a connection from a client that has had its share of something scarce.
+    /// Refuses a connection from a capped client.
     pub fn check_connection(&self, client: IpAddr) -> Result<(), CloseReason> {
         match self.descriptor_caps.blocks_connection(client) {
             true => Err(capped_reason(CloseCode::OutOfDescriptors, "descriptors")),
@@ -70,7 +69,7 @@ impl LoadShedder {
         }
     }
 
-    /// The same for a flow.
+    /// Refuses a flow from a capped client.
     pub fn check_flow(&self, flow: &Flow) -> Result<(), CloseReason> {
         if self.descriptor_caps.blocks_flow(flow) {
             Err(capped_reason(CloseCode::OutOfDescriptors, "descriptors"))
@@ -84,12 +83,12 @@ impl LoadShedder {
     /// Notes that the flow of `record` has found no free source port.
     pub fn on_ports_exhausted(&self, record: &Record) {
         *self.exhausted_ports.lock() = Some(PortSpace::of(record));
-        SHEDDER.get().inspect(|shedder| shedder.unpark());
+        wake_shedder();
     }
 }
 
 impl FlowRegistry {
-    /// Starts the thread that makes room. Without it, a node that runs short only refuses new flows.
+    /// Starts the shedding thread. Without it, a node that runs short only refuses new flows.
     pub fn start_shedding(self: &Arc<Self>) -> io::Result<()> {
         let registry = Arc::downgrade(self);
         let shedder = thread::Builder::new().name("shed".into()).spawn(move || run(&registry))?;
@@ -97,31 +96,27 @@ impl FlowRegistry {
         Ok(())
     }
 
-    /// Returns whether memory is short.
+    /// Frees memory if it is short, and returns whether it is.
     fn shed_memory(&self) -> bool {
         let usage = self.budget.usage();
         if !usage.is_high_pressure() {
             return false;
         }
-        let mut survey = self.usage_snapshot(|flow, _| {
+        let mut snapshot = self.usage_snapshot(|flow, _| {
             let bytes = flow.memory.bytes();
             FlowUsage { amount: bytes, priority: bytes as u64 }
         });
-        let wanted = usage.excess(survey.closable(), survey.releasing);
+        let wanted = usage.excess(snapshot.closable(), snapshot.releasing);
         let freed =
-            survey.close_idle(wanted, &self.idle_close_reason(CloseCode::OutOfMemory, "memory"));
-        let close_reason =
-            CloseReason::new(CloseCode::OutOfMemory, Party::Node).with_detail(format_args!(
-                "node {} is close to its memory_limit, and this client held the most",
-                self.node
-            ));
-        for victim in select_victims(survey.active, wanted.saturating_sub(freed), 0) {
+            snapshot.close_idle(wanted, &self.idle_close_reason(CloseCode::OutOfMemory, "memory"));
+        let close_reason = self.shed_reason(CloseCode::OutOfMemory, "is close to its memory_limit");
+        for victim in select_victims(snapshot.active, wanted.saturating_sub(freed), 0) {
             victim.owner.shed(&close_reason);
         }
         true
     }
 
-    /// Returns whether descriptors are short.
+    /// Frees descriptors if they are short, and returns whether they are.
     fn shed_descriptors(&self) -> bool {
         let limit = farspan_sys::descriptors::limit();
         let reserve = descriptors::reserve(limit);
@@ -131,69 +126,77 @@ impl FlowRegistry {
             self.shedder.descriptor_caps.clear();
             return false;
         }
-        let mut survey = self.usage_snapshot(measure_descriptors);
-        let coming = free + survey.releasing;
-        // If idle connections alone can end the shortage, they do. It would otherwise last as long as they.
-        let goal = if coming + survey.idle() >= 3 * reserve { 3 * reserve } else { 2 * reserve };
-        let idle_ending = self.idle_close_reason(CloseCode::OutOfDescriptors, "descriptors");
-        let freed = survey.close_idle(goal.saturating_sub(coming), &idle_ending);
-        let wanted = (2 * reserve).saturating_sub(coming + freed);
+        let mut snapshot = self.usage_snapshot(measure_descriptors);
+        let available = free + snapshot.releasing;
+        // If closing idle connections alone can end the shortage, enough are closed for that. The
+        // shortage would otherwise last as long as they stay open.
+        let goal =
+            if available + snapshot.idle() >= 3 * reserve { 3 * reserve } else { 2 * reserve };
+        let idle_reason = self.idle_close_reason(CloseCode::OutOfDescriptors, "descriptors");
+        let freed = snapshot.close_idle(goal.saturating_sub(available), &idle_reason);
+        let wanted = (2 * reserve).saturating_sub(available + freed);
         let victims =
-            self.shedder.descriptor_caps.select_and_cap(survey.active, wanted, CapScope::Node);
-        let close_reason = CloseReason::new(CloseCode::OutOfDescriptors, Party::Node).with_detail(format_args!(
-            "node {} is close to its limit of {limit} descriptors, and this client held the most",
-            self.node
-        ));
+            self.shedder.descriptor_caps.select_and_cap(snapshot.active, wanted, CapScope::Node);
+        let close_reason = self.shed_reason(
+            CloseCode::OutOfDescriptors,
+            &format!("is close to its limit of {limit} descriptors"),
+        );
         victims.iter().for_each(|victim| victim.owner.shed(&close_reason));
         true
     }
 
-    /// Returns the shortage that remains, given the `earlier` one.
+    /// Frees source ports if a dial has found none, and returns the shortage that remains.
     fn shed_ports(&self, previous: Option<PortShortage>) -> Option<PortShortage> {
         let exhausted = self.shedder.exhausted_ports.lock().take();
-        let (destination, over_at) = match (exhausted, previous) {
-            (Some(destination), _) => (destination, None),
-            (None, Some(due)) if due.recheck_at <= Instant::now() => {
-                (due.destination, Some(due.low_watermark))
+        let is_recheck = exhausted.is_none();
+        let space = match (exhausted, &previous) {
+            (Some(space), _) => space,
+            (None, Some(shortage)) if shortage.recheck_at <= Instant::now() => {
+                shortage.space.clone()
             }
-            (None, previous) => return previous,
+            (None, _) => return previous,
         };
-        let survey = self.usage_snapshot(|flow, record| {
-            let has_port = record.address.is_some() && PortSpace::of(record) == destination;
+        let low_watermark = previous.filter(|_| is_recheck).map(|shortage| shortage.low_watermark);
+        let snapshot = self.usage_snapshot(|flow, record| {
+            let has_port = record.address.is_some() && PortSpace::of(record) == space;
             FlowUsage { amount: has_port.into(), priority: priority(flow) }
         });
-        let held = survey.active.len();
-        let (is_short, wanted) = match over_at {
-            Some(over_at) => (held > over_at, 0),
-            // Ports can also be taken by closed connections, and then closing open ones is no help.
-            None => (held >= farspan_sys::egress::ephemeral_ports() / 2, held / PORT_SHED_DIVISOR),
+        let held = snapshot.active.len();
+        let is_short = match low_watermark {
+            Some(low_watermark) => held > low_watermark,
+            // Connections in TIME_WAIT also take ports, and closing open flows does not free those.
+            None => held >= farspan_sys::egress::ephemeral_ports() / 2,
         };
+        let wanted = if is_recheck { 0 } else { held / PORT_SHED_DIVISOR };
         let caps = &self.shedder.port_caps;
         if !is_short {
             caps.clear();
             return None;
         }
-        let close_reason =
-            CloseReason::new(CloseCode::OutOfPorts, Party::Node).with_detail(format_args!(
-                "node {} has run out of source ports, and this client held the most",
-                self.node
-            ));
+        let close_reason = self.shed_reason(CloseCode::OutOfPorts, "has run out of source ports");
         let victims = caps.select_and_cap(
-            survey.active,
-            wanted.saturating_sub(survey.releasing),
+            snapshot.active,
+            wanted.saturating_sub(snapshot.releasing),
             CapScope::Service,
         );
         victims.iter().for_each(|victim| victim.owner.shed(&close_reason));
         caps.has_any().then(|| PortShortage {
-            destination,
+            space,
             // The shortage ends only well below the level that shedding restores.
-            low_watermark: over_at.unwrap_or(held + survey.releasing - 2 * wanted),
+            low_watermark: low_watermark.unwrap_or(held + snapshot.releasing - 2 * wanted),
             recheck_at: Instant::now() + PORT_RECHECK_INTERVAL,
         })
     }
 
-    fn idle_close_reason(&self, reason: CloseCode, resource: &str) -> CloseReason {
-        CloseReason::new(reason, Party::Node).with_detail(format_args!(
+    fn shed_reason(&self, code: CloseCode, shortage: &str) -> CloseReason {
+        CloseReason::new(code, Party::Node).with_detail(format_args!(
+            "node {} {shortage}, and this client held the most",
+            self.node
+        ))
+    }
+
+    fn idle_close_reason(&self, code: CloseCode, resource: &str) -> CloseReason {
+        CloseReason::new(code, Party::Node).with_detail(format_args!(
             "node {} is short of {resource}, and this connection had been idle the longest",
             self.node
         ))
@@ -206,6 +209,16 @@ impl PortSpace {
             Protocol::Tcp => Self::Tcp(record.target.clone()),
             Protocol::Udp | Protocol::Ip => Self::Udp,
         }
+    }
+}
+
+pub(crate) fn has_shedder() -> bool {
+    SHEDDER.get().is_some()
+}
+
+pub(crate) fn wake_shedder() {
+    if let Some(shedder) = SHEDDER.get() {
+        shedder.unpark();
     }
 }
 
@@ -229,8 +242,8 @@ fn run(registry: &Weak<FlowRegistry>) {
     }
 }
 
-/// Handshakes and flows go first, the newest first, as if they had been refused. A connection with
-/// open requests goes last.
+/// Handshakes and flows are shed first, starting with the newest, as if they had been refused. A
+/// connection with open requests is shed last.
 fn priority(flow: &Flow) -> u64 {
     match flow.is_connection() {
         true if flow.idle_since.is_busy() => 0,
@@ -251,7 +264,7 @@ fn client_of(record: &Record) -> ClientKey {
     ClientKey::new(record.entry.clone(), record.client.ip())
 }
 
-fn capped_reason(reason: CloseCode, resource: &str) -> CloseReason {
-    CloseReason::new(reason, Party::Node)
+fn capped_reason(code: CloseCode, resource: &str) -> CloseReason {
+    CloseReason::new(code, Party::Node)
         .with_detail(format_args!("{resource} are short, and this client holds the most"))
 }

@@ -1,6 +1,6 @@
-//! One direction between two TCP sockets. It copies while reads are small and splices once they
-//! are large. The buffer and the pipe belong to the thread; a flow keeps one only while its sink
-//! is full, so an idle flow holds neither.
+//! Copies one direction between two sockets: through a buffer while reads are small, and by
+//! `splice` once they are large. The buffer and the pipes belong to the thread. A flow keeps one
+//! only while its sink is full, so an idle flow holds neither.
 
 use std::cell::RefCell;
 use std::io;
@@ -13,11 +13,11 @@ use super::stream::{CopyError, CopyStep};
 use crate::{Budget, Charge, Socket, descriptors};
 
 const BUFFER_SIZE: usize = 64 << 10;
-/// From this size on, two splices cost less than two copies.
+/// From this read size on, two splices cost less than two copies.
 const SPLICE_THRESHOLD: usize = 16 << 10;
-/// The most that one splice moves. On loopback, half of this is slower, and so is four times it.
+/// The most that one splice moves. On loopback, both half and four times this size are slower.
 const MAX_SPLICE: usize = 256 << 10;
-/// Empty pipes that a thread keeps. Each counts against the user's `fs.pipe-user-pages-soft`.
+/// The number of empty pipes that a thread keeps. Each counts against `fs.pipe-user-pages-soft`.
 const SPARE_PIPES: usize = 4;
 
 thread_local! {
@@ -31,53 +31,54 @@ pub(super) struct SocketCopier {
     use_splice: bool,
 }
 
-/// What was read and the sink has not taken yet.
+/// Data that has been read, and that the sink has not taken yet.
 enum Backlog {
     Copied(Bytes),
     Spliced { pipe: Pipe, _charge: Charge },
 }
 
 impl SocketCopier {
-    /// Reads at most `most` bytes.
+    /// Flushes the backlog, or else moves up to `limit` new bytes.
     pub fn poll_step(
         &mut self,
         cx: &mut Context<'_>,
-        [from, to]: [&Socket; 2],
-        most: usize,
+        source: &Socket,
+        sink: &Socket,
+        limit: usize,
         budget: &Budget,
     ) -> Poll<Result<CopyStep, CopyError>> {
         if self.backlog.is_some() {
-            return self.poll_flush(cx, to);
+            return self.poll_flush(cx, sink);
         }
-        let mut readable = ready!(from.poll_readable(cx)).map_err(CopyError::Source)?;
+        let mut readable = ready!(source.poll_readable(cx)).map_err(CopyError::Source)?;
         let allowance = budget.allowance(0);
         if self.use_splice
             && allowance >= BUFFER_SIZE
-            && let Some(moved) = self.splice(from, to, budget, allowance.min(most))?
+            && let Some(moved) = self.splice(source, sink, budget, allowance.min(limit))?
         {
             return Poll::Ready(Ok(CopyStep::Copied(moved)));
         }
         SCRATCH.with_borrow_mut(|scratch| {
-            let scratch = &mut scratch[..BUFFER_SIZE.min(most)];
-            // With no memory for a backlog, the data stays in the source until the sink has it.
-            let peeking = allowance < BUFFER_SIZE;
-            let read = if peeking { tcp::peek } else { tcp::read };
-            let count = match readable.try_io(|_| read(from.raw(), scratch)) {
+            let scratch = &mut scratch[..BUFFER_SIZE.min(limit)];
+            // With no memory for a backlog, the data stays in the source until the sink takes it.
+            let must_peek = allowance < BUFFER_SIZE;
+            let read = if must_peek { tcp::peek } else { tcp::read };
+            let count = match readable.try_io(|_| read(source.raw(), scratch)) {
                 Ok(Ok(0)) => return Poll::Ready(Ok(CopyStep::Eof)),
-                Ok(outcome) => outcome.map_err(CopyError::Source)?,
+                Ok(result) => result.map_err(CopyError::Source)?,
                 Err(_would_block) => return Poll::Ready(Ok(CopyStep::Copied(0))),
             };
             self.use_splice = count >= SPLICE_THRESHOLD;
-            if peeking {
-                let written = ready!(to.poll_write(cx, |raw| tcp::write(raw, &scratch[..count])))
+            if must_peek {
+                let written = ready!(sink.poll_write(cx, |raw| tcp::write(raw, &scratch[..count])))
                     .map_err(CopyError::Sink)?;
-                tcp::read(from.raw(), &mut scratch[..written]).map_err(CopyError::Source)?;
+                tcp::read(source.raw(), &mut scratch[..written]).map_err(CopyError::Source)?;
                 return Poll::Ready(Ok(CopyStep::Copied(written)));
             }
             if count < scratch.len() {
-                from.on_short_read(readable);
+                source.on_short_read(readable);
             }
-            let written = zero_if_full(tcp::write(to.raw(), &scratch[..count]))?;
+            let written = zero_if_full(tcp::write(sink.raw(), &scratch[..count]))?;
             if written < count {
                 self.backlog =
                     Some(Box::new(Backlog::Copied(budget.track(scratch[written..count].to_vec()))));
@@ -86,25 +87,26 @@ impl SocketCopier {
         })
     }
 
-    /// Returns nothing if no pipe can be had or no data came, and a plain read must follow. Only
-    /// that can tell why: `splice` reports TCP urgent data as an empty socket, or as its end.
+    /// Returns `None` if there is no pipe or no data came, and a plain read must then follow. Only
+    /// a read can tell why no data came, because `splice` reports TCP urgent data as an empty
+    /// socket or as the end of the stream.
     fn splice(
         &mut self,
-        from: &Socket,
-        to: &Socket,
+        source: &Socket,
+        sink: &Socket,
         budget: &Budget,
-        most: usize,
+        limit: usize,
     ) -> Result<Option<usize>, CopyError> {
         let Some(mut pipe) = PIPES.with_borrow_mut(Vec::pop).or_else(new_pipe) else {
             return Ok(None);
         };
-        let written = match pipe.fill(from.raw(), most.min(MAX_SPLICE)) {
+        let written = match pipe.fill(source.raw(), limit.min(MAX_SPLICE)) {
             Ok(0) => None,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
             Err(error) => return Err(CopyError::Source(error)),
             Ok(count) => {
                 self.use_splice = count >= SPLICE_THRESHOLD;
-                Some(zero_if_full(pipe.drain(to.raw()))?)
+                Some(zero_if_full(pipe.drain(sink.raw()))?)
             }
         };
         match pipe.buffered() {
@@ -120,17 +122,17 @@ impl SocketCopier {
     fn poll_flush(
         &mut self,
         cx: &mut Context<'_>,
-        to: &Socket,
+        sink: &Socket,
     ) -> Poll<Result<CopyStep, CopyError>> {
         let (written, left) = match self.backlog.as_deref_mut() {
             Some(Backlog::Copied(data)) => {
-                let written = ready!(to.poll_write(cx, |raw| tcp::write(raw, data)))
+                let written = ready!(sink.poll_write(cx, |raw| tcp::write(raw, data)))
                     .map_err(CopyError::Sink)?;
                 data.advance(written);
                 (written, data.len())
             }
             Some(Backlog::Spliced { pipe, .. }) => (
-                ready!(to.poll_write(cx, |raw| pipe.drain(raw))).map_err(CopyError::Sink)?,
+                ready!(sink.poll_write(cx, |raw| pipe.drain(raw))).map_err(CopyError::Sink)?,
                 pipe.buffered(),
             ),
             None => (0, 0),
@@ -144,7 +146,7 @@ impl SocketCopier {
     }
 }
 
-/// A stalled flow keeps its pipe, and so takes twice the descriptors.
+/// A stalled flow keeps its pipe, which doubles its descriptors, so none is made in a shortage.
 fn new_pipe() -> Option<Pipe> {
     if descriptors::are_low() {
         return None;
@@ -160,8 +162,8 @@ fn recycle_pipe(pipe: Pipe) {
     });
 }
 
-fn zero_if_full(outcome: io::Result<usize>) -> Result<usize, CopyError> {
-    match outcome {
+fn zero_if_full(result: io::Result<usize>) -> Result<usize, CopyError> {
+    match result {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
         other => other.map_err(CopyError::Sink),
     }

@@ -1,13 +1,13 @@
-//! The one table from a system error to the way that it ends a flow.
+//! The mapping from system errors to close reasons.
 
 use std::io;
 
 use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_sys::Errno;
 
-/// How `error`, from the socket that faces `side`, ends a flow.
+/// Returns the close reason for `error`, which came from the socket that faces `side`.
 pub fn close_reason_for(error: &io::Error, side: Party) -> CloseReason {
-    let (reason, by) = match Errno::from_io_error(error) {
+    let (code, by) = match Errno::from_io_error(error) {
         Some(Errno::CONNRESET | Errno::PIPE | Errno::NOTCONN) => {
             return CloseReason::new(CloseCode::Reset, side);
         }
@@ -21,10 +21,29 @@ pub fn close_reason_for(error: &io::Error, side: Party) -> CloseReason {
             crate::descriptors::report_shortage();
             (CloseCode::OutOfDescriptors, Party::Node)
         }
-        // `connect` says the first for TCP and the second for UDP.
+        // With no free port, `connect` returns the first for TCP and the second for UDP.
         Some(Errno::ADDRNOTAVAIL | Errno::AGAIN) => (CloseCode::OutOfPorts, Party::Node),
         Some(Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => (CloseCode::OutOfMemory, Party::Node),
         _ => (CloseCode::IoError, side),
     };
-    CloseReason::new(reason, by).with_detail(error)
+    CloseReason::new(code, by).with_detail(error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_node_is_blamed_for_its_own_shortages_and_the_far_side_for_the_rest() {
+        for (errno, code, by) in [
+            (Errno::PIPE, CloseCode::Reset, Party::Target),
+            (Errno::NOENT, CloseCode::ConnectionRefused, Party::Target),
+            (Errno::ADDRNOTAVAIL, CloseCode::OutOfPorts, Party::Node),
+            (Errno::NOBUFS, CloseCode::OutOfMemory, Party::Node),
+            (Errno::PERM, CloseCode::IoError, Party::Target),
+        ] {
+            let close_reason = close_reason_for(&errno.into(), Party::Target);
+            assert_eq!((close_reason.code, close_reason.by), (code, by), "{errno}");
+        }
+    }
 }
