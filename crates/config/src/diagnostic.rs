@@ -15,7 +15,7 @@ pub struct ConfigError(String);
 
 /// A mistake at a place in the text.
 #[derive(Debug)]
-pub(crate) struct SpannedError {
+pub struct SpannedError {
     pub span: Range<usize>,
     pub error: ParseError,
 }

@@ -70,7 +70,7 @@ pub fn state_dir_for(path: &Path) -> PathBuf {
     }
 }
 
-pub(crate) fn default_state_dir() -> PathBuf {
+pub fn default_state_dir() -> PathBuf {
     env_path("STATE_DIRECTORY")
         .or_else(|| Some(xdg("XDG_STATE_HOME", ".local/state")?.join("farspan")))
         .unwrap_or("/var/lib/farspan".into())

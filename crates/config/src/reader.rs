@@ -13,10 +13,10 @@ use toml::de::{DeTable, DeValue};
 
 use crate::diagnostic::SpannedError;
 
-pub(crate) type Result<T> = std::result::Result<T, SpannedError>;
+pub type Result<T> = std::result::Result<T, SpannedError>;
 
 /// A table that holds known keys only.
-pub(crate) struct Table<'a> {
+pub struct Table<'a> {
     entries: &'a DeTable<'a>,
     name: &'a str,
     span: Range<usize>,
@@ -24,7 +24,7 @@ pub(crate) struct Table<'a> {
 
 /// A value, and the key that it stands under.
 #[derive(Clone, Copy)]
-pub(crate) struct Value<'a> {
+pub struct Value<'a> {
     key: &'a str,
     value: &'a Spanned<DeValue<'a>>,
 }
@@ -40,12 +40,12 @@ const MISPLACED: [(&str, &str); 3] = [
 const MAX_TABLES: usize = 400_000;
 
 /// As much of `text` as can be read.
-pub(crate) fn parse_lenient(text: &str) -> DeTable<'_> {
+pub fn parse_lenient(text: &str) -> DeTable<'_> {
     let text = text.trim_start_matches('\u{feff}');
     DeTable::parse_recoverable(if count_tables(text).is_ok() { text } else { "" }).0.into_inner()
 }
 
-pub(crate) fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
+pub fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
     count_tables(text)?;
     DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or(0..0);
@@ -293,7 +293,7 @@ impl<'a> Value<'a> {
     pub fn path(self, folder: &Path) -> Result<PathBuf> {
         debug_assert!(
             ["state_dir", "allow_sockets"].contains(&self.key)
-                || crate::named::reference(self.key, "", folder).is_some(),
+                || crate::references::reference(self.key, "", folder).is_some(),
             "the sandbox does not know that `{}` names a file",
             self.key
         );

@@ -4,9 +4,11 @@
 
 use std::ops::Range;
 
-use farspan_mesh::proto::token::JoinToken;
 use toml_parser::Source;
 use toml_parser::lexer::TokenKind::{self, *};
+
+/// How every join token starts.
+const JOIN_TOKEN_PREFIX: &str = "farspan1_";
 
 /// A key that contains one of these words, or misses one by a letter, holds a secret.
 const SECRET_WORDS: [&str; 6] = ["token", "hmac", "secret", "pass", "authorization", "cookie"];
@@ -193,12 +195,12 @@ fn starts_with(tokens: &[Token<'_>], kind: TokenKind) -> bool {
 }
 
 fn hide_join_tokens(text: &str) -> String {
-    let mut pieces = text.split(JoinToken::PREFIX);
+    let mut pieces = text.split(JOIN_TOKEN_PREFIX);
     let mut hidden = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
         let rest =
             piece.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_');
-        hidden.extend([JoinToken::PREFIX, &"*".repeat(piece.len() - rest.len()), rest]);
+        hidden.extend([JOIN_TOKEN_PREFIX, &"*".repeat(piece.len() - rest.len()), rest]);
     }
     hidden
 }

@@ -5,19 +5,29 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use farspan_config::MAX_THREADS;
 use farspan_model::units::{parse_bandwidth, parse_duration};
 use farspan_model::{
-    AddressRule, AdvertisedAddress, FlowId, NamePattern, NodeName, PublishTarget, ScopeTarget,
-    Target, WithPortRange, parse_device, parse_listen,
+    AddressRule, AdvertisedAddress, Field, FlowId, NamePattern, NodeName, PublishTarget,
+    ScopeTarget, Target, WithPortRange, parse_device, parse_listen,
 };
+use farspan_node::config::MAX_THREADS;
 use ipnet::IpNet;
 
-const FILTERS: &str = "A filter reads like: service == \"web\" and client in 10.0.0.0/8 and bytes_down > 1MiB\n\
-    It also has != < <= >= or not ( ), `in [A, B]`, `contains` and `null`.\n\
-    Fields: id start ended_at duration_ms node service protocol client client_port user sni method host\n\
-    url_path status target address path bytes_up bytes_down dropped connect_ms would_refuse end\n\
-    ended_by error weight";
+/// Returns the help on filters, with the names of a record's fields wrapped to fit a terminal.
+fn filter_help() -> String {
+    const WIDTH: usize = 100;
+    let mut help = String::from(
+        "A filter reads like: service == \"web\" and client in 10.0.0.0/8 and bytes_down > 1MiB\n\
+        It also has != < <= >= or not ( ), `in [A, B]`, `contains` and `null`.\n\
+        Fields:",
+    );
+    for name in Field::ALL.iter().map(|field| field.word()) {
+        let column = help.lines().last().map_or(0, str::len);
+        help.push(if column + 1 + name.len() < WIDTH { ' ' } else { '\n' });
+        help.push_str(name);
+    }
+    help
+}
 
 /// Your own edge network: carries TCP, UDP and IP on one node, or across a mesh of them.
 #[derive(Parser)]
@@ -75,10 +85,10 @@ pub enum Command {
     /// List the open flows, or close one
     Flows(FlowsArgs),
     /// Show flows as they end, on this node or the whole mesh
-    #[command(after_help = FILTERS)]
+    #[command(after_help = filter_help())]
     Tail(TailArgs),
     /// Search or add up the flows that have ended; the node need not be running
-    #[command(after_help = FILTERS)]
+    #[command(after_help = filter_help())]
     Query(QueryArgs),
     /// Take each step towards a TCP target in turn: route, expose, DNS, dial
     Probe(ProbeArgs),

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_config::{Config, ConfigError, resolves_within};
+use farspan_config::{ConfigError, resolves_within};
 use farspan_mesh::trust::MeshCa;
+use farspan_node::config::Config;
 use farspan_sandbox::{Privileges, Sandbox, SandboxReport, SystemUser};
 use tracing::warn;
 
@@ -160,7 +161,7 @@ fn sandbox(config: &Config) -> Result<Sandbox> {
 }
 
 fn privileges(config: &Config) -> Privileges {
-    let vpn = config.services.iter().any(|it| it.vpn().is_some())
+    let vpn = config.services.iter().any(|it| it.kind_config.needs_tun())
         || config.fleet.as_ref().is_some_and(|it| it.allow_vpn);
     Privileges { bind: false, vpn, xdp: !config.shield.xdp.is_empty() }
 }

@@ -4,10 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::Result;
-use farspan_config::{Config, ConfigError, MeshConfig};
+use farspan_config::ConfigError;
 use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::trust::NodeIdentity;
 use farspan_model::{AdvertisedAddress, NamePattern, NodeName};
+use farspan_node::config::{Config, MeshConfig};
 
 /// The most of this machine's addresses that stand in when none is advertised.
 const MAX_GUESSES: usize = 8;

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farspan_fleet::FleetStatus;
 use farspan_model::{CloseCode, DropCause};
-use farspan_services::Exit;
-use farspan_services::postgres::{CacheCounts, PoolCounts, PostgresStatus};
+use farspan_postgres::{CacheCounts, PoolCounts, PostgresStatus};
+use farspan_service::Exit;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -108,7 +108,8 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
         ["service", "target"],
         times,
     );
-    let vpns = || status.services.iter().filter_map(|it| Some(([&*it.name], it.vpn.as_ref()?)));
+    let vpns =
+        || status.services.iter().filter_map(|it| Some(([&*it.name], it.of_kind.vpn.as_ref()?)));
     page.gauge(
         "vpn_tunnels",
         "Open IP tunnels",
@@ -224,7 +225,7 @@ pub async fn render(worker: &Worker) -> Result<String, std::fmt::Error> {
 }
 
 fn sites(page: &mut MetricsPage, services: &[crate::status::ServiceStatus]) {
-    let sites = || services.iter().filter_map(|it| Some((&*it.name, it.http.as_ref()?)));
+    let sites = || services.iter().filter_map(|it| Some((&*it.name, it.of_kind.http.as_ref()?)));
     let responses = sites().flat_map(|(name, it)| {
         it.responses.iter().map(move |(class, count)| ([name, &**class], *count))
     });
@@ -234,7 +235,7 @@ fn sites(page: &mut MetricsPage, services: &[crate::status::ServiceStatus]) {
         ["service", "status"],
         responses,
     );
-    let mut counter = |name, help, of: fn(&farspan_services::SiteCounts) -> u64| {
+    let mut counter = |name, help, of: fn(&farspan_site::SiteCounts) -> u64| {
         page.counter(name, help, ["service"], sites().map(|(name, it)| ([name], of(it))))
     };
     counter("site_retried_requests", "Requests that were sent again", |it| it.retries);

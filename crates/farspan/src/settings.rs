@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use farspan_config::Config;
+use farspan_node::config::Config;
 
 use crate::membership::Membership;
 use crate::output::join;

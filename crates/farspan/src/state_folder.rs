@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use farspan_config::{Config, ConfigError};
+use farspan_config::ConfigError;
+use farspan_node::config::Config;
 use farspan_sandbox::SystemUser;
 use farspan_sys::file::{O_NOFOLLOW, descriptor_path};
 use farspan_sys::process::{is_root, with_umask};

@@ -8,8 +8,10 @@ use std::time::UNIX_EPOCH;
 use farspan_flow::{FlowRegistry, FlowStats, ServiceState};
 use farspan_model::units::millis;
 use farspan_model::{Protocol, WithPortRange};
-use farspan_services::publish::{ClaimState, ClaimStatus};
-use farspan_services::{MemberStatus, ServiceSet, SiteCounts, VpnStatus};
+use farspan_node::ServiceSet;
+use farspan_node::kinds::KindStatus;
+use farspan_node::publish::{ClaimState, ClaimStatus};
+use farspan_service::targets::MemberStatus;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -36,7 +38,7 @@ pub struct Status {
     #[serde(default)]
     pub shield: farspan_shield::ShieldStatus,
     #[serde(default)]
-    pub postgres: farspan_services::postgres::PostgresStatus,
+    pub postgres: farspan_postgres::PostgresStatus,
     #[serde(default)]
     pub fleet: Option<farspan_fleet::FleetStatus>,
     #[serde(default)]
@@ -71,11 +73,8 @@ pub struct ServiceStatus {
     /// Both in seconds since 1970.
     pub certificate_starts: Option<u64>,
     pub certificate_expires: Option<u64>,
-    /// Of a site.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub http: Option<SiteCounts>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub vpn: Option<VpnStatus>,
+    #[serde(flatten)]
+    pub of_kind: KindStatus,
     #[serde(flatten)]
     pub counts: FlowCounts,
 }
@@ -127,6 +126,9 @@ impl Status {
             .flat_map(|account| Protocol::ALL.iter().map(|&it| account.flow_count(it) as u64));
         let mut by_plot = HashMap::<_, Vec<_>>::new();
         claims.iter().for_each(|claim| by_plot.entry(&*claim.ports).or_default().push(claim));
+        let mut claimed_hosts: Vec<_> =
+            services.iter().filter_map(|(service, _)| service.config.claimed_host()).collect();
+        claimed_hosts.sort();
         Self {
             node: registry.node.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -137,7 +139,13 @@ impl Status {
             services: services
                 .iter()
                 .map(|(service, listen)| {
-                    ServiceStatus::of(service, listen, services.publisher.status(service), &by_plot)
+                    ServiceStatus::of(
+                        service,
+                        listen,
+                        services.publisher.status(service),
+                        &by_plot,
+                        &claimed_hosts,
+                    )
                 })
                 .collect(),
             exit: FlowCounts::of(&exit.stats()),
@@ -146,7 +154,7 @@ impl Status {
             shield: Default::default(),
             fleet: None,
             sandbox: Default::default(),
-            postgres: services.pools.status(),
+            postgres: farspan_postgres::PostgresPools::of(&services.node).status(),
             claims,
         }
     }
@@ -159,25 +167,18 @@ impl Status {
 
 impl ServiceStatus {
     fn of(
-        service: &farspan_services::RunningService,
+        service: &farspan_service::RunningService,
         listen: &[WithPortRange<SocketAddr>],
         mut claims: Vec<ClaimStatus>,
         of_others: &HashMap<&str, Vec<&ClaimStatus>>,
+        claimed_hosts: &[&str],
     ) -> Self {
         let unheld = claims.iter().find_map(|claim| {
             Some(format!("{}:{}: {}", claim.node, claim.ports, claim.error.as_ref()?))
         });
-        let kind = match service.config.name.split_once(':') {
-            Some((_, ports)) => {
-                claims.extend(of_others.get(ports).into_iter().flatten().copied().cloned());
-                "claim"
-            }
-            None if matches!(service.config.kind, farspan_config::KindConfig::Proxy(_)) => "proxy",
-            None if service.config.site().is_some() => "site",
-            None if service.config.postgres().is_some() => "postgres",
-            None if service.config.publish_on.is_empty() => "forward",
-            None => "publish",
-        };
+        if let Some((_, ports)) = service.config.name.split_once(':') {
+            claims.extend(of_others.get(ports).into_iter().flatten().copied().cloned());
+        }
         let mut held = claims.iter().filter(|claim| claim.state == ClaimState::Held);
         let unusable = held.find_map(|claim| claim.error.clone());
         let tally = service.state.stats();
@@ -187,7 +188,7 @@ impl ServiceStatus {
         let fault = members.iter().find_map(|member| member.failure.as_ref()).or(last_fault);
         let error = certificate
             .and_then(|it| it.error())
-            .or_else(|| service.uncovered_name())
+            .or_else(|| service.uncovered_name(claimed_hosts))
             .or(unheld)
             .or(unusable)
             .or(service.egress_error().map(|close_reason| close_reason.to_string()))
@@ -210,7 +211,7 @@ impl ServiceStatus {
         };
         Self {
             name: service.config.name.to_string(),
-            kind: kind.into(),
+            kind: service.config.kind.into(),
             listen: listen
                 .iter()
                 .map(ToString::to_string)
@@ -223,8 +224,7 @@ impl ServiceStatus {
             claims,
             certificate_starts: validity.map(|(start, _)| seconds(start)),
             certificate_expires: validity.map(|(_, end)| seconds(end)),
-            http: service.site_counts(),
-            vpn: service.vpn_status(),
+            of_kind: KindStatus::of(service),
             counts: FlowCounts::of(&tally),
         }
     }

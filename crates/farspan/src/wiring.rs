@@ -1,21 +1,14 @@
 //! From a plan to what the other crates are set up with. This reads the files and secrets that it names.
 
 use anyhow::Result;
-use farspan_config::{Config, ConfigError, EtcdConfig};
+use farspan_config::{ConfigError, EtcdConfig};
 use farspan_fleet::FleetStore;
+use farspan_node::config::Config;
 use farspan_records::ClickHouse;
 use farspan_records::store::StoreLimits;
-use farspan_services::ServiceResources;
-
-/// What is wrong with the files that a service names is a mistake in the configuration.
-pub fn load_resources(
-    config: &farspan_config::ServiceConfig,
-) -> Result<ServiceResources, ConfigError> {
-    ServiceResources::load(config).map_err(|error| ConfigError::new(format!("{error:#}")))
-}
 
 pub fn acme_settings(config: &Config) -> Result<farspan_acme::AcmeSettings, ConfigError> {
-    let farspan_config::AcmeConfig { email, directories, ca, preferred_chain, nodes } =
+    let farspan_node::config::AcmeConfig { email, directories, ca, preferred_chain, nodes } =
         config.acme.clone();
     let directories = directories.into_iter().map(|it| {
         Ok(farspan_acme::AcmeDirectory { external_account: it.external_account()?, url: it.url })
@@ -30,7 +23,7 @@ pub fn acme_settings(config: &Config) -> Result<farspan_acme::AcmeSettings, Conf
 }
 
 pub fn admin_token(config: &Config) -> Result<Option<String>> {
-    Ok(config.admin.as_ref().map(farspan_config::AdminConfig::token).transpose()?.flatten())
+    Ok(config.admin.as_ref().map(farspan_node::config::AdminConfig::token).transpose()?.flatten())
 }
 
 /// Fails if the files or the secret for etcd are unusable.
@@ -41,11 +34,16 @@ pub fn fleet_settings(config: &Config) -> Result<Option<EtcdConfig>, ConfigError
 }
 
 pub fn records_settings(config: &Config) -> Result<farspan_records::Settings> {
-    let farspan_config::RecordsConfig {
-        is_stored, retention, max_disk, clients, clickhouse, ..
+    let farspan_node::config::RecordsConfig {
+        is_stored,
+        retention,
+        max_disk,
+        clients,
+        clickhouse,
+        ..
     } = &config.records;
     let clickhouse = clickhouse.as_ref().map(
-        |farspan_config::ClickHouseConfig { url, database, user, secret, ca }| {
+        |farspan_node::config::ClickHouseConfig { url, database, user, secret, ca }| {
             let secret = secret
                 .as_ref()
                 .map(|secret| secret.reveal("`secret` of `clickhouse`", str::parse::<String>))

@@ -1,6 +1,7 @@
 //! Reaching a target through other proxies. Each is reached through the ones before it, so the
 //! first never learns the target and the last never learns the client.
 
+mod config;
 mod hop;
 mod links;
 mod socks;
@@ -8,6 +9,7 @@ mod socks;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use config::RelayConfig;
 use farspan_flow::{Datagrams, End, ServiceState, Stream};
 use farspan_http::proto::masque::MasqueKind;
 use farspan_http::proto::proxy_status;

@@ -20,11 +20,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use farspan_config::Config;
 use farspan_mesh::proto::enrol::{EnrolReply, JoinRequest};
 use farspan_mesh::trust::{CaError, RemoteCa, RosterSnapshot};
 use farspan_model::NodeName;
 use farspan_model::codec::Message as _;
+use farspan_node::config::Config;
 use farspan_sandbox::StateProxy;
 use farspan_sys::process::{OWN_EXECUTABLE, Received};
 use parking_lot::Mutex;

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use farspan_config::{Config, ConfigError, quote};
+use farspan_config::{ConfigError, quote};
 use farspan_model::{ParseError, RelayUrl, Scheme, Target, WithPortRange};
+use farspan_node::config::Config;
 use serde::de::IgnoredAny;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -110,7 +111,7 @@ async fn run(context: &CommandContext, service: String, options: &ServiceArgs) -
         .map(|threads| format!("[node]\nthreads = {threads}\n\n"))
         .unwrap_or_default()
         + &service;
-    let mut own = farspan_config::parse(&config, Path::new("the command line"))?;
+    let mut own = farspan_node::config::parse(&config, Path::new("the command line"))?;
     if options.print_config {
         return print(config);
     } else if own.services[0].exits().next().is_none() {
@@ -147,7 +148,7 @@ async fn run(context: &CommandContext, service: String, options: &ServiceArgs) -
 /// started the node shows its log, and passes on a request to reload.
 async fn attach(
     context: &CommandContext,
-    plan: &farspan_config::ServiceConfig,
+    plan: &farspan_service::ServiceConfig,
     config: String,
     has_started_node: bool,
 ) -> Result<()> {

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::Config;
+use farspan_node::config::Config;
 use farspan_sandbox::as_owner_of;
 
 use super::CommandContext;
@@ -58,10 +58,12 @@ pub fn restore(context: &CommandContext, source: &Path) -> Result<()> {
     let configuration = saved.iter().find(|it| it.role == BackupRole::Configuration);
     let configuration = configuration.context("the backup has no configuration file")?;
     let file = std::path::absolute(context.file.as_ref().unwrap_or(&configuration.path))?;
-    let config = farspan_config::parse_bytes(configuration.content.clone(), &file)?;
+    let config = farspan_node::config::parse_bytes(configuration.content.clone(), &file)?;
     // A file that exists stays, so it says where the state belongs.
     let state_dir = match file.exists() {
-        true => farspan_config::state_dir_in(&file).unwrap_or(Config::default().node.state_dir),
+        true => {
+            farspan_node::config::state_dir_in(&file).unwrap_or(Config::default().node.state_dir)
+        }
         false => config.node.state_dir.clone(),
     };
     ensure!(

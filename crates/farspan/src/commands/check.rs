@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use farspan_config::{CertificateSource, Config, ConfigError, TlsConfig};
+use farspan_config::ConfigError;
 use farspan_fleet::FleetStore;
 use farspan_flow::{Budget, FlowRegistry};
 use farspan_mesh::trust::MeshCa;
 use farspan_model::codec::Message as _;
 use farspan_model::{NodeName, Protocol, Target};
 use farspan_net::{DialOptions, Dialer, Egress};
+use farspan_node::config::Config;
+use farspan_postgres::PostgresService;
 use farspan_postgres::proto::wire::request::PoolRequest;
-use farspan_services::VpnAdvice;
+use farspan_relay::RelayChain;
+use farspan_service::config::{CertificateSource, TlsConfig};
+use farspan_service::{Advice, LoadedService};
 use farspan_shield::Shield;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
@@ -22,7 +26,7 @@ use crate::control::ControlRequest;
 use crate::membership::{Membership, MembershipState};
 use crate::node::Node;
 use crate::output::{eprint, join, plural, print, print_json};
-use crate::wiring::{acme_settings, admin_token, fleet_settings, load_resources, records_settings};
+use crate::wiring::{acme_settings, admin_token, fleet_settings, records_settings};
 use crate::worker::merge_last_good;
 
 /// Targets that `--connect` tries at once.
@@ -39,7 +43,7 @@ pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
         check_resources(&config)?;
         warnings = unknown_nodes(&config, &membership)?;
         for service in &config.services {
-            let VpnAdvice { warnings: own, notes: more } = VpnAdvice::for_service(service);
+            let Advice { warnings: own, notes: more } = service.advice();
             warnings.extend(own);
             notes.extend(more);
         }
@@ -119,7 +123,14 @@ async fn unreachable_targets(config: &Config, own_name: &NodeName) -> Result<Vec
     let relays = config.services.iter().map(|service| {
         (!service.through.is_empty())
             .then(|| {
-                farspan_services::relays(service, dialer, registry.service_state(&service.name))
+                let egress = Egress::new(service.source.clone(), service.mptcp).into();
+                let state = registry.service_state(&service.name);
+                Ok(RelayChain::new(
+                    LoadedService::load(service)?.hops,
+                    dialer.clone(),
+                    egress,
+                    state,
+                ))
             })
             .transpose()
     });
@@ -128,7 +139,7 @@ async fn unreachable_targets(config: &Config, own_name: &NodeName) -> Result<Vec
         .services
         .iter()
         .zip(&relays)
-        .filter(|(service, _)| service.postgres().is_none())
+        .filter(|(service, _)| service.kind != "postgres")
         .flat_map(|(service, relays)| {
             service.targets().map(move |member| (service, relays, &member.target.first))
         });
@@ -163,7 +174,7 @@ async fn failed_logins(
     config: &Config,
     name: NodeName,
 ) -> Result<Vec<String>> {
-    let services: Vec<_> = config.services.iter().filter(|it| it.postgres().is_some()).collect();
+    let services: Vec<_> = config.services.iter().filter(|it| it.kind == "postgres").collect();
     if services.is_empty() {
         return Ok(Vec::new());
     }
@@ -184,7 +195,12 @@ async fn failed_logins(
     let prove = async {
         let mut errors = Vec::new();
         for config in services {
-            for service in node.dry_run(config).await? {
+            for service in node
+                .dry_run(config)
+                .await?
+                .iter()
+                .filter_map(|service| service.downcast::<PostgresService>())
+            {
                 errors.extend(
                     service
                         .check_logins(&ask)
@@ -210,7 +226,7 @@ pub(super) fn check_resources(config: &Config) -> Result<()> {
     acme_settings(config)?;
     for service in &config.services {
         if let Some(lapse) =
-            load_resources(service)?.certified.and_then(|certified| certified.validity_error())
+            LoadedService::load(service)?.chain.and_then(|certified| certified.validity_error())
             && let Some(TlsConfig { certificate: CertificateSource::Files { cert, .. }, .. }) =
                 &service.tls
         {

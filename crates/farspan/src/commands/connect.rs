@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context as _, Result};
-use farspan_config::Config;
+use farspan_node::config::Config;
 
 use super::CommandContext;
 use crate::cli::{ConnectArgs, OnDemandArgs};

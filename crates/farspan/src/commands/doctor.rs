@@ -3,11 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use farspan_config::Config;
 use farspan_doctor::Level::{Note, Warning};
 use farspan_doctor::{Finding, LinkSpec};
 use farspan_mesh::NodeStatus;
 use farspan_model::printable;
+use farspan_node::config::Config;
+use farspan_service::LoadedService;
 
 use super::CommandContext;
 use crate::cli::DoctorArgs;
@@ -15,7 +16,6 @@ use crate::control::ControlRequest;
 use crate::membership::identity;
 use crate::output::{join, plural, print, print_json};
 use crate::status::Status;
-use crate::wiring::load_resources;
 
 /// Let's Encrypt's certificates are renewed well before, and a person has time to act.
 /// A short-lived one is warned of in the last quarter of its life.
@@ -112,7 +112,7 @@ fn certificates(config: &Config, status: Option<&Status>) -> Vec<Finding> {
             .services
             .iter()
             .filter_map(|it| {
-                Some((&*it.name, load_resources(it).ok()?.certified?.validity.into_inner().into()))
+                Some((&*it.name, LoadedService::load(it).ok()?.chain?.validity.into_inner().into()))
             })
             .collect(),
     };

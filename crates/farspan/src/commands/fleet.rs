@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::io::IsTerminal;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::revision::RevisionSummary;
-use farspan_config::{ConfigError, revision};
+use farspan_config::ConfigError;
 use farspan_fleet::{
     FleetStore, NodeOutcome, RevisionInfo, Rollout, RolloutOutcome, node_outcomes,
 };
 use farspan_model::printable;
+use farspan_node::config::revision;
+use farspan_node::config::revision::RevisionSummary;
 use serde::Serialize;
 use serde_json::json;
 

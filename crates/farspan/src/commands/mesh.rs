@@ -6,12 +6,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use farspan_config::{Config, ConfigError};
+use farspan_config::ConfigError;
 use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::trust::{NodeIdentity, OpenInvitation, invitation_id};
 use farspan_mesh::{JoinError, trust};
 use farspan_model::{Authority, Host, NodeName};
 use farspan_net::Dialer;
+use farspan_node::config::Config;
 use serde::de::IgnoredAny;
 use serde_json::json;
 

@@ -24,7 +24,8 @@ pub mod vpn;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
-use farspan_config::{Config, ConfigError, locate};
+use farspan_config::{ConfigError, locate};
+use farspan_node::config::Config;
 use on_demand::NodeLease;
 use serde::de::DeserializeOwned;
 
@@ -71,16 +72,15 @@ impl CommandContext {
                  `farspan forward LISTEN TARGET --print-config > farspan.toml`"
             )));
         };
-        Ok((file, farspan_config::load(file)?))
+        Ok((file, farspan_node::config::load(file)?))
     }
 
     /// Where the running node is, even if its file has been edited badly since it started.
     fn state_dir(&self) -> Result<PathBuf, ConfigError> {
         match (self.config(), &self.file) {
             (Ok(config), _) => Ok(config.node.state_dir),
-            (Err(_), Some(file)) if file.is_file() => {
-                Ok(farspan_config::state_dir_in(file).unwrap_or(Config::default().node.state_dir))
-            }
+            (Err(_), Some(file)) if file.is_file() => Ok(farspan_node::config::state_dir_in(file)
+                .unwrap_or(Config::default().node.state_dir)),
             (Err(error), _) => Err(error),
         }
     }
@@ -125,6 +125,6 @@ impl CommandContext {
 
     /// With no file, every default applies.
     fn config(&self) -> Result<Config, ConfigError> {
-        self.file.as_deref().map_or_else(|| Ok(Config::default()), farspan_config::load)
+        self.file.as_deref().map_or_else(|| Ok(Config::default()), farspan_node::config::load)
     }
 }

@@ -6,10 +6,10 @@ use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
 use farspan_model::Target;
 use farspan_net::Dialer;
-use farspan_services::postgres::{PoolCounts, PoolStatus};
-use farspan_services::probe;
-use farspan_services::probe::StepReport;
-use farspan_services::publish::{ClaimState, ClaimStatus};
+use farspan_node::probe;
+use farspan_node::probe::StepReport;
+use farspan_node::publish::{ClaimState, ClaimStatus};
+use farspan_postgres::{PoolCounts, PoolStatus};
 use serde_json::json;
 
 use super::CommandContext;

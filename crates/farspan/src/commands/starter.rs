@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context as _, Result};
-use farspan_config::{Config, locate, quote};
+use farspan_config::{locate, quote};
 use farspan_model::NodeName;
+use farspan_node::config::Config;
 
 use super::CommandContext;
 use crate::output::{eprint, join};
@@ -22,7 +23,7 @@ impl ConfigFile {
     pub fn find(context: &CommandContext) -> Result<Self> {
         let file = std::path::absolute(context.file.clone().unwrap_or_else(locate::default_file))?;
         if file.exists() {
-            return Ok(Self { config: farspan_config::load(&file)?, file, is_new: false });
+            return Ok(Self { config: farspan_node::config::load(&file)?, file, is_new: false });
         }
         let mut config = Config::default();
         config.node.state_dir = std::path::absolute(locate::state_dir_for(&file))?;

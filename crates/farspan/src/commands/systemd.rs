@@ -7,7 +7,8 @@ use std::process::Command;
 use std::{fs, io};
 
 use anyhow::{Context as _, Result, ensure};
-use farspan_config::{Config, ConfigError, locate};
+use farspan_config::{ConfigError, locate};
+use farspan_node::config::Config;
 use farspan_sandbox::SystemUser;
 
 use super::CommandContext;
@@ -115,10 +116,10 @@ fn caller_config(context: &CommandContext) -> Result<(PathBuf, Config)> {
         context.file.as_deref().is_none_or(|file| file == Path::new(locate::SYSTEM_FILE))
             && !context.is_explicit
     }) {
-        Some(file) => farspan_config::load(&file).map(|config| (file, config))?,
+        Some(file) => farspan_node::config::load(&file).map(|config| (file, config))?,
         None => context.required_config().map(|(file, config)| (file.into(), config))?,
     };
-    if let Some(home) = home.filter(|_| farspan_config::state_dir_in(&file).is_none())
+    if let Some(home) = home.filter(|_| farspan_node::config::state_dir_in(&file).is_none())
         && file.metadata()?.uid() == home.metadata()?.uid()
     {
         config.node.state_dir = home.join(".local/state/farspan");

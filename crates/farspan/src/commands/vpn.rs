@@ -4,10 +4,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use farspan_config::{ConfigError, RelayConfig};
+use farspan_config::ConfigError;
 use farspan_flow::{Budget, FlowRegistry};
 use farspan_model::{ParseError, Scheme, ScopeTarget, TunnelScope};
-use farspan_services::vpn::{VpnClient, VpnOptions, VpnReport};
+use farspan_relay::RelayConfig;
+use farspan_vpn::client::{VpnClient, VpnOptions, VpnReport};
 
 use super::CommandContext;
 use super::attach::relay_for;
@@ -21,7 +22,7 @@ use crate::signals::{SignalAction, Signals};
 const CLOSE_DELAY: Duration = Duration::from_millis(50);
 
 pub async fn run(context: &CommandContext, args: &VpnArgs) -> Result<()> {
-    let config = farspan_config::Config::default();
+    let config = farspan_node::config::Config::default();
     let log = context.log();
     let is_json = args.report.json;
     let registry = FlowRegistry::new(
@@ -71,7 +72,7 @@ fn relay(
     let is_url = given.contains([':', '/', '@']);
     let (mut relays, name) = match is_url {
         true => (
-            farspan_config::parse(
+            farspan_node::config::parse(
                 &relay_for("vpn", given, None, false)?,
                 Path::new("the command line"),
             )?

@@ -36,7 +36,7 @@ pub(super) async fn attach(
     awaits_nodes: bool,
 ) -> Result<()> {
     let node = &worker.node;
-    let plan = farspan_config::parse(config, Path::new("forward"))?
+    let plan = farspan_node::config::parse(config, Path::new("forward"))?
         .services
         .pop()
         .context("nothing to attach")?;
@@ -48,7 +48,7 @@ pub(super) async fn attach(
     {
         bail!(unknown);
     }
-    let service = node.attach(plan).await?;
+    let service = node.attach(std::sync::Arc::unwrap_or_clone(plan)).await?;
     let mut phase = node.phase.subscribe();
     let stay = async {
         if send(stream, &Ok::<_, String>(node.addresses(&service).await?)).await.is_err() {

@@ -177,7 +177,7 @@ async fn handle(worker: &Worker, request: ControlRequest) -> Result<Box<RawValue
         ControlRequest::Login { node: exit, request } => {
             let request = farspan_model::codec::Message::decode(request.into())?;
             to_raw_value(
-                &farspan_services::postgres::fetch_server_params(
+                &farspan_postgres::fetch_server_params(
                     node.mesh(),
                     &node.registry.budget,
                     &exit.parse()?,

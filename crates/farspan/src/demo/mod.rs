@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use farspan_config::Config;
 use farspan_mesh::trust::MeshCa;
 use farspan_model::units::millis;
 use farspan_net::Runtimes;
+use farspan_node::config::Config;
 use farspan_quic::proto::link_model::Shape;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -168,7 +168,7 @@ async fn show(
 
 fn node_config(folder: &Path, name: &str, rest: &str) -> Result<Config> {
     let text = format!("[node]\nname = '{name}'\nstate_dir = '{name}'\nthreads = 1\n{rest}");
-    Ok(farspan_config::parse(&text, &folder.join("farspan.toml"))?)
+    Ok(farspan_node::config::parse(&text, &folder.join("farspan.toml"))?)
 }
 
 async fn start(config: &Config, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>> {

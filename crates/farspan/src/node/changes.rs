@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use farspan_config::{Config, ConfigError, KindConfig};
-use farspan_services::publish::ClaimState;
-use farspan_services::{RunningService, VpnAdvice};
+use farspan_config::ConfigError;
+use farspan_node::config::Config;
+use farspan_node::publish::ClaimState;
+use farspan_service::{Advice, LoadedService, RunningService, ServiceConfig};
 use tracing::{info, warn};
 
 use super::{Node, State};
 use crate::membership::{advertised, guess_addresses};
 use crate::output::join;
-use crate::wiring::{acme_settings, load_resources};
+use crate::wiring::acme_settings;
 
 impl Node {
     /// Runs the services and rules of `plan` in place of the file's earlier ones, or changes nothing.
@@ -28,7 +29,7 @@ impl Node {
                 .iter()
                 .chain(&state.claimed)
                 .map(|it| &*it.config)
-                .chain(&config.services),
+                .chain(config.services.iter().map(|it| &**it)),
         )?;
         if let Some(twin) = config
             .services
@@ -59,26 +60,22 @@ impl Node {
 
     /// For a worker that drains: closes the flows that `plan` forbids, and returns how many.
     pub async fn enforce(&self, config: &Config) -> Result<usize> {
-        let closed =
-            config.services.iter().map(|farspan_config::ServiceConfig { name, common, .. }| {
-                self.registry.service_state(name).set_rules(common.clients.clone(), common.limits)
-            });
+        let closed = config.services.iter().map(|service| {
+            let ServiceConfig { name, common, .. } = &**service;
+            self.registry.service_state(name).set_rules(common.clients.clone(), common.limits)
+        });
         let mut closed = closed.sum::<usize>() + self.exit.set_expose(config.mesh.expose.clone());
         let plans: HashMap<_, _> = config.services.iter().map(|it| (&it.name, it)).collect();
         for service in &self.state.lock().await.from_file {
-            closed += match plans.get(&service.config.name) {
-                Some(config) => service.enforce(config)?,
-                None => service.close_user_flows(),
-            };
+            closed += service
+                .handler
+                .enforce(plans.get(&service.config.name).map(|config| &***config))?;
         }
         Ok(closed)
     }
 
     /// Adds a service, under another name if its own is taken.
-    pub async fn attach(
-        &self,
-        mut config: farspan_config::ServiceConfig,
-    ) -> Result<Arc<RunningService>> {
+    pub async fn attach(&self, mut config: ServiceConfig) -> Result<Arc<RunningService>> {
         let state = &mut *self.state.lock().await;
         self.ensure_serving()?;
         let others = || state.all();
@@ -90,7 +87,7 @@ impl Node {
             .find(|name| others().all(|it| it.config.name != *name))
             .unwrap_or_default();
         check_ports(&state.config, others().map(|it| &*it.config).chain([&config]))?;
-        let service = self.build_services(state, &[config])?.remove(0);
+        let service = self.build_services(state, &[config.into()])?.remove(0);
         let prepared = state.services.prepare(others().chain([&service]))?;
         state.attached.push(service.clone());
         self.configure_mesh(state);
@@ -132,8 +129,10 @@ impl Node {
     }
 
     pub(super) fn configure_mesh(&self, state: &State) {
-        let mesh =
-            farspan_config::MeshConfig { listen: self.mesh_address, ..state.config.mesh.clone() };
+        let mesh = farspan_node::config::MeshConfig {
+            listen: self.mesh_address,
+            ..state.config.mesh.clone()
+        };
         let mut addresses = advertised(&mesh);
         if let (Some(listen), true) = (mesh.listen, addresses.is_empty()) {
             addresses = guess_addresses(listen).unwrap_or_default();
@@ -163,10 +162,10 @@ impl Node {
     pub(super) fn build_services(
         &self,
         state: &State,
-        plans: &[farspan_config::ServiceConfig],
+        plans: &[Arc<ServiceConfig>],
     ) -> Result<Vec<Arc<RunningService>>> {
-        let plans = plans.iter().map(|config| Ok((config.clone(), load_resources(config)?)));
-        state.services.build(plans.collect::<Result<_>>()?)
+        let plans = plans.iter().map(LoadedService::load);
+        state.services.build(plans.collect::<Result<_, _>>()?)
     }
 
     pub(super) fn log_services(&self, state: &State, is_new: impl Fn(&RunningService) -> bool) {
@@ -174,29 +173,11 @@ impl Node {
             state.services.iter().filter(|(service, listen)| !listen.is_empty() && is_new(service))
         {
             let config = &service.config;
-            let addresses = join(addresses);
-            let name = &config.name;
-            let targets = join(config.targets().map(|member| &member.target));
-            match (&config.kind, &config.tls) {
-                (KindConfig::Forward(_), _) => info!(
-                    "service {name} forwards {} from {addresses} to {targets}",
-                    join(config.protocols)
-                ),
-                (KindConfig::Postgres(own), _) => info!(
-                    "service {name} pools the database {} at {targets}, on {addresses}",
-                    own.database
-                ),
-                (KindConfig::Site(_), Some(_)) => {
-                    info!("service {name} is a site on {addresses}, with TLS")
-                }
-                (KindConfig::Site(_), None) => info!("service {name} is a site on {addresses}"),
-                (KindConfig::Proxy(_), Some(_)) => info!(
-                    "service {name} is a proxy on {addresses}, for HTTP/1.1, 2 and 3 with TLS"
-                ),
-                (KindConfig::Proxy(_), None) => {
-                    info!("service {name} is a proxy on {addresses}, for HTTP/1.1 and SOCKS5")
-                }
-            }
+            info!(
+                "service {} {}",
+                config.name,
+                config.kind_config.describe(config, &join(addresses))
+            );
             for unknown in config
                 .exits()
                 .filter_map(|exit| self.unknown_node_error(exit))
@@ -209,7 +190,7 @@ impl Node {
 }
 
 pub(super) fn log_advice(config: &Config) {
-    for VpnAdvice { warnings, notes } in config.services.iter().map(VpnAdvice::for_service) {
+    for Advice { warnings, notes } in config.services.iter().map(|service| service.advice()) {
         warnings.iter().for_each(|warning| warn!("{warning}"));
         notes.iter().for_each(|note| info!("{note}"));
     }
@@ -218,8 +199,8 @@ pub(super) fn log_advice(config: &Config) {
 /// Fails unless `services` can all listen on the node of `plan`.
 pub(super) fn check_ports<'a>(
     config: &Config,
-    mut services: impl Iterator<Item = &'a farspan_config::ServiceConfig>,
-) -> Result<farspan_config::PortMap, ConfigError> {
+    mut services: impl Iterator<Item = &'a ServiceConfig>,
+) -> Result<farspan_service::config::PortMap, ConfigError> {
     let mut ports = config.node_ports();
     services
         .try_for_each(|service| ports.reserve(service))

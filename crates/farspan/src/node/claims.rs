@@ -10,8 +10,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use farspan_model::WithPortRange;
-use farspan_services::RunningService;
-use farspan_services::publish::{ClaimStatus, GrantedClaim, Offers, Reservations};
+use farspan_node::publish::{ClaimStatus, GrantedClaim, Offers, Reservations};
+use farspan_service::RunningService;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
@@ -85,7 +85,7 @@ impl Node {
                 first: (any, ports.first).into(),
                 extra_ports: ports.last - ports.first,
             });
-            farspan_config::ServiceConfig::claimed(
+            farspan_forward::claimed_service(
                 holding.name(),
                 listen,
                 holding.protocols,
@@ -103,7 +103,7 @@ impl Node {
                 {
                     let ports = ports.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
                     ports.ensure_free(any, claimed.range(), holding.protocols)?;
-                    let service = self.build_services(state, &[plan_of(holding)])?;
+                    let service = self.build_services(state, &[plan_of(holding).into()])?;
                     trials.push(state.services.prepare(service.iter())?);
                 }
                 anyhow::Ok(())
@@ -120,7 +120,9 @@ impl Node {
             .filter(|it| it.config.targets().eq(&holding.members()))
         {
             Some(same) => Ok(same.clone()),
-            None => self.build_services(state, &[plan_of(holding)]).map(|mut one| one.remove(0)),
+            None => {
+                self.build_services(state, &[plan_of(holding).into()]).map(|mut one| one.remove(0))
+            }
         };
         let claimed = holdings.iter().map(service).collect::<Result<Vec<_>>>()?;
         // Most rounds change nothing.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_mesh::proto::requests::ClaimRequest;
 use farspan_model::{NodeName, Protocol};
-use farspan_services::publish::{ClaimState, ClaimStatus};
+use farspan_node::publish::{ClaimState, ClaimStatus};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 

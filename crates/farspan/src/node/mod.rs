@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 pub use claims::claims_of_node_in;
-use farspan_config::Config;
 use farspan_flow::{Budget, FlowRegistry};
 use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::transport::{MeshSockets, TrunkListener};
@@ -20,10 +19,12 @@ use farspan_mesh::trust::{NodeIdentity, RemoteCa};
 use farspan_mesh::{JoinError, MemberSetup, Mesh, MeshMember, backoff};
 use farspan_model::{CloseCode, CloseReason, NodeName, Protocol, Record, Target};
 use farspan_net::{Binder, Dialer, Runtimes, SocketStore};
+use farspan_node::ServiceSet;
+use farspan_node::config::Config;
+use farspan_node::publish::ClaimServer;
+use farspan_postgres::PostgresPools;
 use farspan_quic::WorkerChain;
-use farspan_services::postgres::PostgresPools;
-use farspan_services::publish::ClaimServer;
-use farspan_services::{Exit, Router, RunningService, ServiceSet, UdpHandover};
+use farspan_service::{Exit, Router, RunningService, UdpHandover};
 use farspan_shield::{Shield, ShieldHandover};
 use tokio::sync::{Mutex, watch};
 use tokio::time::sleep;
@@ -166,7 +167,7 @@ impl Node {
             runtimes.clone(),
             workers,
         );
-        let pools = services.pools.clone();
+        let pools = PostgresPools::of(&services.node);
         let (from_file, attached, claimed, mesh_listener) = Default::default();
         let state = State {
             services,
@@ -271,11 +272,11 @@ impl Node {
     /// A service that takes no flows.
     pub async fn dry_run(
         &self,
-        config: &farspan_config::ServiceConfig,
+        config: &farspan_service::ServiceConfig,
     ) -> Result<Vec<Arc<RunningService>>> {
         self.build_services(
             &*self.state.lock().await,
-            &[farspan_config::ServiceConfig { tls: None, ..config.clone() }],
+            &[farspan_service::ServiceConfig { tls: None, ..config.clone() }.into()],
         )
     }
 
@@ -288,8 +289,7 @@ impl Node {
         client.set_nonblocking(true)?;
         let client = farspan_flow::Socket::stream(std::os::fd::OwnedFd::from(client).into())?;
         let close_reason =
-            farspan_services::connect::carry(&self.registry, self.router.clone(), client, target)
-                .await;
+            farspan_node::connect::carry(&self.registry, self.router.clone(), client, target).await;
         ensure!(close_reason.code.is_delivered(), "the flow was cut: {close_reason}");
         Ok(())
     }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_services::probe::StepReport;
-use farspan_services::{RunningService, probe};
+use farspan_node::probe;
+use farspan_node::probe::StepReport;
+use farspan_service::RunningService;
 use tokio::runtime::Handle;
 
 use super::Node;

@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use child::{FdStore, ProcessEvent, WorkerProcess};
-use farspan_config::Config;
 use farspan_net::SocketStore;
+use farspan_node::config::Config;
 use farspan_sys::systemd::{Notification, notify};
 use file_broker::FileBroker;
 pub use link::SupervisorClient;

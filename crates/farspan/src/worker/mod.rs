@@ -11,10 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
-use farspan_config::{Config, EtcdConfig};
+use farspan_config::EtcdConfig;
 use farspan_fleet::{FleetStatus, Follower, Revision};
 use farspan_model::{NodeName, Protocol};
 use farspan_net::{BoundSockets, ListenKey};
+use farspan_node::config::Config;
 use farspan_records::Recorder;
 use farspan_records::store::FlowStore;
 use farspan_shield::{Shield, ShieldContext};
@@ -57,7 +58,7 @@ pub struct Worker {
     /// What it was started with, and a reload cannot change.
     fixed: [settings::FixedSettings; 2],
     /// `[node]`, as it is in force.
-    pub settings: Mutex<farspan_config::NodeConfig>,
+    pub settings: Mutex<farspan_node::config::NodeConfig>,
     deadline: StopDeadline,
     supervisor: Option<Arc<SupervisorClient>>,
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use farspan_config::Config;
 use farspan_mesh::JoinError;
 use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::trust::{NodeIdentity, invitation_id};
+use farspan_node::config::Config;
 use tokio::time::sleep;
 use tracing::{info, warn};
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
-use farspan_config::Config;
 use farspan_fleet::{Revision, RevisionRunner};
 use farspan_model::NodeName;
+use farspan_node::config::Config;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
@@ -133,7 +133,7 @@ impl Worker {
 
     fn load(&self) -> Result<(&PathBuf, Config)> {
         let file = self.file.as_ref().context("this node was started with no file")?;
-        let config = farspan_config::load(file)?;
+        let config = farspan_node::config::load(file)?;
         ensure!(!config.is_empty, "{} is empty", file.display());
         Ok((file, config))
     }

@@ -1,0 +1,224 @@
+//! `[[forward]]`: one admitted flow, from the choice of its target to its end. It moves on to the next
+//! target for as long as nothing of it has reached one.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use farspan_flow::{Channel, End, Permit, PumpOptions};
+use farspan_model::{CloseCode, CloseReason, Target};
+use farspan_net::proto::proxy_protocol;
+use farspan_net::proto::proxy_protocol::ProxyAddresses;
+use farspan_service::targets::{
+    Selection, TargetHandshake, TargetLease, Targets, is_target_failure,
+};
+use farspan_service::{EndOf, FlowInfo, FlowKind, HandoverSlot, UdpUpstream};
+
+pub(crate) struct ForwardFlow<K: FlowKind> {
+    pub options: PumpOptions,
+    /// Before `client`, whose drop lets the same caller begin another flow.
+    pub handover: Option<Box<HandoverSlot>>,
+    client: EndOf<K>,
+    targets: Arc<Targets>,
+    /// How far its port is from the first of its range.
+    offset: u16,
+    /// The keys of the members that have failed it.
+    tried: Box<[u64]>,
+}
+
+impl<K: TargetHandshake> ForwardFlow<K> {
+    /// `ends` are what a PROXY header would say.
+    pub fn new(
+        targets: &Arc<Targets>,
+        offset: u16,
+        client: EndOf<K>,
+        ends: Option<ProxyAddresses>,
+    ) -> Self {
+        let config = &targets.config;
+        let header = config
+            .send_proxy_protocol
+            .map(|version| proxy_protocol::encode(version, K::PROTOCOL, ends));
+        let idle_timeout = Some(targets.service.common.idle_timeout_for(K::PROTOCOL));
+        let options = PumpOptions {
+            idle_timeout,
+            header: header.unwrap_or_default().into(),
+            ..PumpOptions::default()
+        };
+        Self {
+            options,
+            handover: None,
+            client,
+            targets: targets.clone(),
+            offset,
+            tried: Box::default(),
+        }
+    }
+
+    /// The flow's whole task.
+    #[expect(
+        clippy::manual_async_fn,
+        reason = "an async fn stores its arguments twice, in every flow"
+    )]
+    pub fn run(mut self, permit: Permit) -> impl Future<Output = ()> + Send {
+        async move {
+            // Boxed, so that an open flow does not carry the state of a dial.
+            while let Some((lease, target)) = &Box::pin(self.connect(&permit)).await {
+                let on_connected = || lease.on_connected();
+                let ends = [&self.client, target];
+                let outcome =
+                    K::carry_leased(&permit, ends, &mut self.options, &on_connected, lease).await;
+                if !self.should_retry(&permit, lease, outcome) {
+                    return;
+                }
+            }
+        }
+    }
+
+    /// An end at the first target that can be reached. If there is none, the flow has been closed.
+    async fn connect(&mut self, permit: &Permit) -> Option<(TargetLease, EndOf<K>)> {
+        if let Some(resumed) = self.resume(permit) {
+            return Some(resumed);
+        }
+        // An end that is polled counts what it buffers against this flow. The pump meets any reset.
+        let _ = self.client.poll_reset(&mut Context::from_waker(Waker::noop()));
+        let targets = self.targets.clone();
+        let (id, client) = {
+            let record = permit.record();
+            (record.id, record.client)
+        };
+        let flow_info = FlowInfo {
+            id,
+            client,
+            server: self.server_addr(),
+            ..FlowInfo::internal(&targets.service.name)
+        };
+        loop {
+            let Selection { lease, has_fallback, timeout } =
+                match targets.choose(permit, client.ip(), &self.tried) {
+                    Ok(choice) => choice,
+                    Err(close_reason) => {
+                        permit.close(&[&self.client], close_reason);
+                        return None;
+                    }
+                };
+            self.options.has_fallback = has_fallback;
+            let target = match self.offset {
+                0 => lease.endpoint.target.clone(),
+                offset => lease.endpoint.target.with_port_offset(offset).into(),
+            };
+            permit.record().target = Some(target.clone());
+
+            match targets
+                .connect::<K>(flow_info, &lease.endpoint, &target, &self.options.header, timeout)
+                .await
+            {
+                Ok((end, address)) => {
+                    self.record_target(permit, &lease, &end, address);
+                    return Some((lease, end));
+                }
+                Err(close_reason) => {
+                    if !self.should_retry(permit, &lease, Err(close_reason)) {
+                        return None;
+                    }
+                }
+            }
+        }
+    }
+
+    /// The address that the client has called, if a node that has claimed it needs to know.
+    fn server_addr(&self) -> Option<SocketAddr> {
+        let config = &self.targets.config;
+        let Target::Published { .. } = config.to.first()?.target.first else { return None };
+        let ip = match &self.handover {
+            Some(heirloom) => heirloom.local_ip()?,
+            None => self.client.socket()?.raw().local_addr().ok()?.as_socket()?.ip(),
+        };
+        Some(
+            (ip.to_canonical(), self.targets.service.listen.first()?.first.port() + self.offset)
+                .into(),
+        )
+    }
+
+    /// Carries on from where an earlier worker had this flow, if one did and its port can be had.
+    fn resume(&mut self, permit: &Permit) -> Option<(TargetLease, EndOf<K>)> {
+        let UdpUpstream { target, member, source, address } = self
+            .handover
+            .as_mut()?
+            .inherited
+            .take()
+            .filter(|_| self.targets.connector.relays.is_none())?;
+        let end = End::Socket(self.targets.connector.egress.udp_takeover(source, address).ok()?);
+        let lease = self.targets.pool.resume(member, target.parse().ok()?);
+        permit.record().target = Some(lease.endpoint.target.clone());
+        self.record_target(permit, &lease, &end, Some(address));
+        Some((lease, end))
+    }
+
+    fn record_target(
+        &self,
+        permit: &Permit,
+        lease: &TargetLease,
+        end: &EndOf<K>,
+        address: Option<SocketAddr>,
+    ) {
+        let mut record = permit.record();
+        record.address = address;
+        if let (Some(heirloom), Some(target), Some(address)) =
+            (&self.handover, &record.target, address)
+            && let Some(source) =
+                end.socket().and_then(|socket| socket.raw().local_addr().ok()?.as_socket())
+        {
+            heirloom.store(UdpUpstream {
+                target: target.to_string(),
+                member: lease.key,
+                source,
+                address,
+            });
+        }
+    }
+
+    /// Tells the pool how a try went, and closes the flow unless another is to follow.
+    fn should_retry(
+        &mut self,
+        permit: &Permit,
+        lease: &TargetLease,
+        outcome: Result<(), CloseReason>,
+    ) -> bool {
+        let close_reason =
+            outcome.as_ref().err().cloned().or_else(|| permit.record().close_reason.clone());
+        // Few ports of a range may be in use, and a scanner tries them all.
+        let close_reason = close_reason.filter(|close_reason| {
+            self.offset == 0 || close_reason.code != CloseCode::ConnectionRefused
+        });
+        if let Some(close_reason) =
+            close_reason.filter(|close_reason| is_target_failure(close_reason, outcome.is_err()))
+        {
+            lease.on_failure(&close_reason);
+        }
+        match outcome {
+            Ok(()) => return false,
+            Err(_) if self.options.has_fallback => {
+                self.tried = [&self.tried[..], &[lease.key]].concat().into()
+            }
+            Err(close_reason) => permit.close(&[&self.client], close_reason),
+        }
+        self.options.has_fallback
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farspan_service::Tcp;
+
+    use super::*;
+
+    #[test]
+    fn the_task_of_a_flow_stays_small() {
+        fn size_of_result<A, B, F>(_: fn(A, B) -> F) -> usize {
+            size_of::<F>()
+        }
+        // With Tokio's own 128 bytes or so, the task then fits the allocator's class of 1,024.
+        let size = size_of_result(ForwardFlow::<Tcp>::run);
+        assert!(size <= 912, "every idle flow holds {size} bytes for its task alone");
+    }
+}

@@ -1,0 +1,145 @@
+//! SCRAM-SHA-256 (RFC 5802 and 7677): its keys, and the server's side of the exchange.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::{Arc, LazyLock, Weak};
+
+use aws_lc_rs::{constant_time, digest, hmac, pbkdf2};
+use base64::prelude::*;
+use farspan_model::Party;
+use farspan_net::random;
+use farspan_service::login::SecretTag;
+use parking_lot::Mutex;
+
+use super::failure::SessionError;
+use super::link::PgConnection;
+use crate::proto::wire::put;
+use crate::proto::wire::scram::{ClientFirst, MECHANISM};
+
+/// PostgreSQL's own.
+const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
+const MAX_MESSAGE: usize = 2 << 10;
+
+/// Every name has its salt from this, whether or not it is a user's.
+static SALT_KEY: LazyLock<[u8; 32]> = LazyLock::new(random);
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct ScramVerifier {
+    stored_key: Vec<u8>,
+    server_key: Vec<u8>,
+}
+
+/// What a password comes to, for one salt and count of iterations.
+#[derive(Clone)]
+pub(super) struct ScramKeys {
+    client: Vec<u8>,
+    server: Vec<u8>,
+}
+
+impl ScramVerifier {
+    /// Deriving one takes a millisecond, so a reload takes over those that are in use.
+    pub fn cached(user: &[u8], password: &str) -> Arc<Self> {
+        static IN_USE: LazyLock<Mutex<HashMap<SecretTag, Weak<ScramVerifier>>>> =
+            LazyLock::new(Mutex::default);
+        let mut all = IN_USE.lock();
+        if all.len() == all.capacity() {
+            all.retain(|_, verifier| verifier.strong_count() > 0);
+        }
+        let known = all.entry(SecretTag::password(user, password.as_bytes())).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let new = Arc::new(Self::derive(user, password));
+            *known = Arc::downgrade(&new);
+            new
+        })
+    }
+
+    fn derive(user: &[u8], password: &str) -> Self {
+        let keys = ScramKeys::derive(password, &salt(user), ITERATIONS);
+        Self { stored_key: hash(&keys.client), server_key: keys.server }
+    }
+}
+
+impl ScramKeys {
+    pub fn derive(password: &str, salt: &[u8], iterations: NonZeroU32) -> Self {
+        // As in PostgreSQL, one that SASLprep refuses counts as it is.
+        let password = stringprep::saslprep(password).unwrap_or(password.into());
+        let mut salted = [0; 32];
+        pbkdf2::derive(
+            pbkdf2::PBKDF2_HMAC_SHA256,
+            iterations,
+            salt,
+            password.as_bytes(),
+            &mut salted,
+        );
+        Self { client: sign(&salted, b"Client Key"), server: sign(&salted, b"Server Key") }
+    }
+
+    /// The client's proof, for the messages so far.
+    pub fn client_proof(&self, messages: &str) -> String {
+        BASE64_STANDARD.encode(xor(&sign(&hash(&self.client), messages.as_bytes()), &self.client))
+    }
+
+    /// Whether the server's last message proves that it knows the password too.
+    pub fn verify_server(&self, last: &[u8], messages: &str) -> bool {
+        let first = last.split(|&byte| byte == b',').next().unwrap_or_default();
+        let signature = first.strip_prefix(b"v=").and_then(|it| BASE64_STANDARD.decode(it).ok());
+        let expected = sign(&self.server, messages.as_bytes());
+        signature.is_some_and(|it| constant_time::verify_slices_are_equal(&it, &expected).is_ok())
+    }
+}
+
+/// Returns whether the client knows the password. With no `verifier`, it does the same work and says the same.
+pub(super) async fn authenticate(
+    client: &mut PgConnection,
+    user: &[u8],
+    verifier: Option<&ScramVerifier>,
+) -> Result<bool, SessionError> {
+    let nobody = ScramVerifier { stored_key: random::<32>().into(), server_key: Vec::new() };
+    let ScramVerifier { stored_key, server_key } = verifier.unwrap_or(&nobody);
+    let malformed = |why| SessionError::malformed(why, Party::Client);
+    let first = challenge(client, 10, &[MECHANISM, &[0, 0]].concat()).await?;
+    let first = ClientFirst::parse(&first).map_err(malformed)?;
+    let nonce = format!("{}{}", first.nonce, BASE64_STANDARD.encode(random::<18>()));
+    let own = format!("r={nonce},s={},i={ITERATIONS}", BASE64_STANDARD.encode(salt(user)));
+    let last = challenge(client, 11, own.as_bytes()).await?;
+    let last = first.parse_final(&last, &nonce).map_err(malformed)?;
+    let all = [first.bare, &own, last.bare].join(",");
+    let client_key = xor(&sign(stored_key, all.as_bytes()), &last.proof);
+    let is_right = constant_time::verify_slices_are_equal(&hash(&client_key), stored_key).is_ok();
+    if is_right {
+        let proof = BASE64_STANDARD.encode(sign(server_key, all.as_bytes()));
+        put(&mut client.output, b'R', &[&12u32.to_be_bytes(), b"v=", proof.as_bytes()]);
+    }
+    Ok(is_right)
+}
+
+async fn challenge(
+    client: &mut PgConnection,
+    kind: u32,
+    data: &[u8],
+) -> Result<bytes::Bytes, SessionError> {
+    put(&mut client.output, b'R', &[&kind.to_be_bytes(), data]);
+    match client.read_message(MAX_MESSAGE).await? {
+        (b'p', body) => Ok(body),
+        _ => Err(SessionError::malformed(
+            farspan_model::codec::Malformed("it has not answered the request for a password"),
+            Party::Client,
+        )),
+    }
+}
+
+fn salt(user: &[u8]) -> Vec<u8> {
+    sign(&*SALT_KEY, user)[..16].into()
+}
+
+fn sign(key: &[u8], data: &[u8]) -> Vec<u8> {
+    hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), data).as_ref().into()
+}
+
+fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
+    left.iter().zip(right).map(|(a, b)| a ^ b).collect()
+}
+
+fn hash(data: &[u8]) -> Vec<u8> {
+    digest::digest(&digest::SHA256, data).as_ref().into()
+}

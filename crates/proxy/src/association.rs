@@ -1,0 +1,231 @@
+//! A SOCKS5 UDP association. It has a port of its own, hears one client, and lasts as long as its
+//! TCP connection. The datagrams to each target are a flow, which is judged like any other.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use farspan_flow::{
+    Channel, DatagramChannel, DatagramQueue, DropReport, End, Permit, Socket, Stream,
+    close_reason_for, poll_batch, pump_datagrams, with_header,
+};
+use farspan_model::{Authority, CloseCode, CloseReason, DropCause, Host, Party, Protocol};
+use farspan_net::own_ports::PortRegistration;
+use farspan_net::proto::socks;
+use farspan_service::Udp;
+use farspan_service::login::LoginAttempt;
+use farspan_sys::listen::ListenOptions;
+use farspan_sys::udp::{RecvMessage, SendOutcome, UdpAddresses};
+use farspan_sys::{listen, udp};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::charter::ProxyRequest;
+use super::{ProxyClient, ProxyState};
+
+/// The targets that one association talks to at once. A torrent client's fit.
+const MAX_TARGETS: usize = 4096;
+
+pub(super) struct SocksAssociation {
+    pub advertised: SocketAddr,
+    proxy: Arc<ProxyState>,
+    client: ProxyClient,
+    login: Option<LoginAttempt>,
+    /// The one that the client has said it will send from.
+    port: Option<u16>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    socket: Socket,
+    /// Keeps other users and nodes from sending to the socket through this node.
+    _own_port: PortRegistration,
+    /// That of the client's first datagram.
+    route: OnceLock<UdpAddresses>,
+    /// Absent once the association has ended.
+    inboxes: Mutex<Option<HashMap<Authority, DatagramQueue>>>,
+}
+
+/// The client's end of one flow.
+struct AssociationFlow {
+    shared: Arc<Shared>,
+    target: Authority,
+    header: Vec<u8>,
+}
+
+impl SocksAssociation {
+    pub async fn open(
+        proxy: Arc<ProxyState>,
+        client: ProxyClient,
+        permit: &mut Permit,
+        login: Option<LoginAttempt>,
+        request: &socks::SocksMessage,
+    ) -> Result<Self, CloseReason> {
+        let charter = proxy.rules();
+        let own = client.server.ip().to_canonical();
+        charter.admit(permit, login.as_ref()).await?;
+        let bind = || {
+            let socket = listen::udp((own, 0).into(), ListenOptions::ONE)?.remove(0);
+            Ok((
+                socket.local_addr()?.as_socket().map_or(0, |address| address.port()),
+                Socket::reader(socket)?,
+            ))
+        };
+        let (port, socket) = bind().map_err(|error| close_reason_for(&error, Party::Node))?;
+        proxy.confirm(permit, &charter)?;
+        // A client that names another address is behind NAT, and does not know its port either.
+        let is_behind_nat = match request.host {
+            Some(Host::Ip(ip)) => !ip.is_unspecified() && ip != client.client.ip(),
+            Some(Host::Name(_)) => true,
+            None => false,
+        };
+        Ok(Self {
+            advertised: (charter.config.advertise.unwrap_or(own), port).into(),
+            port: Some(request.port).filter(|&port| port > 0 && !is_behind_nat),
+            shared: Arc::new(Shared {
+                socket,
+                _own_port: PortRegistration::new(Protocol::Udp, (own, port).into()),
+                route: OnceLock::new(),
+                inboxes: Some(HashMap::new()).into(),
+            }),
+            proxy,
+            client,
+            login,
+        })
+    }
+
+    /// Returns how it has ended.
+    pub async fn run(&self, control: &Stream) -> CloseReason {
+        let idle_timeout = self.proxy.rules().service.common.idle_timeout_for(Protocol::Tcp);
+        loop {
+            let batch = poll_fn(|cx| {
+                poll_batch(&self.shared.socket, cx, |batch| {
+                    batch.messages().for_each(|message| self.deliver(message))
+                })
+            });
+            tokio::select! {
+                said = control.attend(Party::Client, |cx| control.poll_chunk(cx)) => match said {
+                    Ok(said) if said.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
+                    Ok(_) => {}
+                    Err(close_reason) => return close_reason,
+                },
+                outcome = timeout(idle_timeout, batch) => {
+                    if outcome.is_err() && self.shared.inboxes.lock().iter().all(HashMap::is_empty) {
+                        return CloseReason::new(CloseCode::IdleTimeout, Party::Node);
+                    }
+                }
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn deliver(&self, message: RecvMessage<'_>) {
+        let account = &self.proxy.service_state;
+        let sender = message.addresses.remote;
+        let is_client = sender.ip().to_canonical() == self.client.client.ip()
+            && self.port.is_none_or(|port| port == sender.port());
+        if !is_client || *self.shared.route.get_or_init(|| message.addresses) != message.addresses {
+            return account.count_drops(DropCause::Spoofed, message.datagrams().count() as u64);
+        }
+        for datagram in message.datagrams() {
+            let Some((target, payload)) = socks::parse_datagram(datagram) else {
+                account.count_drops(DropCause::BadHeader, 1);
+                continue;
+            };
+            let mut inboxes = self.shared.inboxes.lock();
+            let Some(open) = inboxes.as_mut() else { return };
+            let is_new = !open.contains_key(&target);
+            if is_new && open.len() == MAX_TARGETS {
+                account.count_drops(DropCause::FlowEnded, 1);
+                continue;
+            }
+            open.entry(target.clone())
+                .or_default()
+                .push(account.budget().track(payload.into()), account.budget());
+            drop(inboxes);
+            if is_new {
+                self.spawn_flow(target, sender);
+            }
+        }
+    }
+
+    fn spawn_flow(&self, target: Authority, sender: SocketAddr) {
+        let lane = AssociationFlow {
+            shared: self.shared.clone(),
+            header: socks::datagram_header(&target),
+            target: target.clone(),
+        };
+        let desk = self.proxy.clone();
+        let login = self.login.clone();
+        let server = self.client.server;
+        let client = End::Boxed(Box::new(lane) as Box<dyn DatagramChannel>);
+        self.proxy.service_state.open(Protocol::Udp, sender).spawn(|mut permit| async move {
+            let flow = async {
+                let wish = ProxyRequest {
+                    login: login.as_ref(),
+                    target: Ok(target),
+                    via: std::slice::from_ref(&desk.pseudonym),
+                    server,
+                    dont_fragment: false,
+                };
+                let (target, mut terms) = Box::pin(desk.connect::<Udp>(&mut permit, wish)).await?;
+                pump_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
+            };
+            if let Err(close_reason) = flow.await {
+                permit.close(&[&client], close_reason);
+            }
+        });
+    }
+}
+
+impl Drop for SocksAssociation {
+    fn drop(&mut self) {
+        self.shared
+            .inboxes
+            .lock()
+            .take()
+            .into_iter()
+            .flatten()
+            .for_each(|(_, mut inbox)| inbox.wake());
+    }
+}
+
+impl AssociationFlow {
+    fn with<T>(&self, act: impl FnOnce(&mut DatagramQueue) -> T) -> Option<T> {
+        self.shared.inboxes.lock().as_mut()?.get_mut(&self.target).map(act)
+    }
+}
+
+impl DatagramChannel for AssociationFlow {
+    fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+        self.with(|inbox| inbox.poll_take(cx, out)).unwrap_or(Poll::Pending)
+    }
+
+    fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
+        with_header(&self.header, datagrams, |batch| {
+            udp::send(self.shared.socket.raw(), self.shared.route.get().copied(), batch)
+        })
+    }
+}
+
+impl Channel for AssociationFlow {
+    fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
+        self.with(|_| Poll::Pending)
+            .unwrap_or(Poll::Ready(CloseReason::new(CloseCode::Finished, Party::Client)))
+    }
+
+    fn close(&self, _: &CloseReason) {}
+
+    fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
+        self.with(|inbox| inbox.report_drops(is_last, report));
+    }
+}
+
+impl Drop for AssociationFlow {
+    fn drop(&mut self) {
+        self.shared.inboxes.lock().iter_mut().for_each(|open| _ = open.remove(&self.target));
+    }
+}

@@ -1,0 +1,311 @@
+//! `[[proxy]]`: each request names its own target. A connection outlives reloads, so each of its
+//! requests is judged by the [`ProxyRules`] that is in force then.
+
+mod association;
+mod charter;
+mod config;
+mod connect_ip;
+mod requests;
+mod socks;
+mod users;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use charter::ProxyRules;
+use config::ProxyConfig;
+pub use config::ProxyKind;
+use farspan_flow::{Permit, ServiceState};
+use farspan_http::{ServeContext, http1, http2};
+use farspan_model::{CloseCode, CloseReason, Party, Protocol, Sample, Stage};
+use farspan_net::HANDSHAKE_TIMEOUT;
+use farspan_service::login::{UserStore, close_user_flows};
+use farspan_service::{
+    AcceptedQuic, AcceptedTcp, Advice, ClientLimiter, ConnectionGuard, KindConfig, ListenerState,
+    RunningService, Service, ServiceBuilder, ServiceConfig, ServiceContext,
+};
+use farspan_shield::ShieldHandle;
+use farspan_vpn::VpnGateway;
+use http::HeaderValue;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+/// Of one client, apart from the tunnels that have an HTTP/1.1 or SOCKS5 connection to themselves.
+const MAX_CONNECTIONS: usize = 4096;
+
+pub struct Proxy {
+    state: Arc<ProxyState>,
+    rules: Arc<ProxyRules>,
+}
+
+/// What lasts through reloads.
+struct ProxyState {
+    service_state: Arc<ServiceState>,
+    shield: Arc<ShieldHandle>,
+    rules: watch::Sender<Arc<ProxyRules>>,
+    is_stopping: watch::Sender<bool>,
+    connections: ClientLimiter,
+    /// What it adds to `Via`, and knows a loop by. It tells nothing about the node.
+    pseudonym: HeaderValue,
+}
+
+/// Whom a connection is from.
+#[derive(Clone)]
+pub(crate) struct ProxyClient {
+    pub client: SocketAddr,
+    /// The address that it has called.
+    pub server: SocketAddr,
+    pub sni: Option<Arc<String>>,
+}
+
+impl ProxyConfig {
+    fn load_users(&self) -> anyhow::Result<UserStore> {
+        UserStore::new(self.users.iter().map(|user| (&*user.name, &user.secret)))
+    }
+}
+
+impl KindConfig for ProxyConfig {
+    fn load(self: Arc<Self>) -> anyhow::Result<ServiceBuilder> {
+        let users = self.load_users()?;
+        Ok(Box::new(move |context| Ok(Arc::new(Proxy::new(context, &self, users)?))))
+    }
+
+    fn describe(&self, service: &ServiceConfig, addresses: &str) -> String {
+        match service.tls {
+            Some(_) => format!("is a proxy on {addresses}, for HTTP/1.1, 2 and 3 with TLS"),
+            None => format!("is a proxy on {addresses}, for HTTP/1.1 and SOCKS5"),
+        }
+    }
+
+    fn advice(&self) -> Advice {
+        self.vpn
+            .as_ref()
+            .map(|vpn| vpn.advice(&self.policy, self.is_watch_mode))
+            .unwrap_or_default()
+    }
+
+    fn needs_tun(&self) -> bool {
+        self.vpn.is_some()
+    }
+}
+
+impl Proxy {
+    fn new(
+        context: &ServiceContext<'_>,
+        config: &Arc<ProxyConfig>,
+        users: UserStore,
+    ) -> anyhow::Result<Self> {
+        let previous = context.previous::<Self>();
+        let gateway = config
+            .vpn
+            .as_ref()
+            .map(|vpn| {
+                VpnGateway::for_config(
+                    vpn,
+                    context.state,
+                    context.node,
+                    previous.and_then(Self::gateway),
+                )
+            })
+            .transpose()?;
+        let rules = Arc::new(ProxyRules::new(
+            context.config,
+            config,
+            context.connector,
+            users,
+            gateway,
+            previous.map(|proxy| &*proxy.rules),
+        ));
+        let state = previous.map(|it| it.state.clone()).unwrap_or_else(|| {
+            let pseudonym = format!("1.1 farspan-{:08x}", fastrand::u32(..))
+                .parse()
+                .unwrap_or(HeaderValue::from_static("1.1 farspan"));
+            Arc::new(ProxyState {
+                service_state: context.state.clone(),
+                shield: context.shield.clone(),
+                rules: watch::Sender::new(rules.clone()),
+                is_stopping: watch::Sender::new(false),
+                connections: ClientLimiter::default(),
+                pseudonym,
+            })
+        });
+        Ok(Self { state, rules })
+    }
+
+    pub fn gateway(&self) -> Option<&Arc<VpnGateway>> {
+        self.rules.gateway.as_ref()
+    }
+}
+
+impl Service for Proxy {
+    fn error(&self) -> Option<CloseReason> {
+        self.gateway()?.last_error()
+    }
+
+    fn start(self: Arc<Self>, _tasks: &mut JoinSet<()>, _runtime: &Handle) -> usize {
+        if let Some((gateway, config)) = self.gateway().zip(self.rules.config.vpn.as_ref()) {
+            gateway.start(config);
+        }
+        self.state.swap_rules(self.rules.clone())
+    }
+
+    /// A reload repairs a VPN's device. The new proxy takes over the gateway and all of its tunnels.
+    fn is_reusable(&self) -> bool {
+        self.gateway().is_none()
+    }
+
+    fn enforce(&self, config: Option<&ServiceConfig>) -> anyhow::Result<usize> {
+        let Some(config) = config.and_then(ServiceConfig::downcast::<ProxyConfig>) else {
+            return Ok(close_user_flows(&self.state.service_state));
+        };
+        let own = &self.rules;
+        let users = config.load_users()?;
+        let rules = ProxyRules::new(&own.service, &config, &own.connector, users, None, Some(own));
+        Ok(self.state.swap_rules(rules.into()))
+    }
+
+    fn drain(&self) {
+        self.state.is_stopping.send_replace(true);
+    }
+
+    fn retire(&self, successor: Option<&RunningService>, reason: CloseCode) {
+        let successor = successor.and_then(RunningService::downcast_ref::<Self>);
+        let is_kept = |own: &&Arc<VpnGateway>| {
+            successor.and_then(Self::gateway).is_some_and(|gateway| Arc::ptr_eq(gateway, own))
+        };
+        if let Some(gateway) = self.gateway().filter(|own| !is_kept(own)) {
+            gateway.close(&CloseReason::new(reason, Party::Node));
+        }
+        if successor.is_none() {
+            self.drain();
+        }
+    }
+
+    fn reserve_connection(
+        &self,
+        client: IpAddr,
+        _listener: &ListenerState,
+    ) -> Result<ConnectionGuard, CloseReason> {
+        self.state.admit(client)
+    }
+
+    fn accept_tcp(self: Arc<Self>, mut permit: Permit, mut accepted: AcceptedTcp<'_>) {
+        // Each request is a flow of its own.
+        permit.discard();
+        let mut read_ahead = accepted.take_read_ahead();
+        let server = accepted.server_addr().unwrap_or(accepted.local);
+        let AcceptedTcp { stream, is_http2, sample, guard: seat, .. } = accepted;
+        let client = SocketAddr::new(sample.client.ip().to_canonical(), sample.client.port());
+        let visitor = ProxyClient { client, server, sni: sample.sni };
+        let desk = self.state.clone();
+        let is_plain = self.rules.service.tls.is_none();
+        self.state.service_state.spawn_connection(visitor.client, async move {
+            seat.attach();
+            let mut take = |head, reply| requests::spawn(&desk, &visitor, head, reply);
+            let first = if is_plain {
+                timeout(HANDSHAKE_TIMEOUT, read_ahead.peek_byte(&stream))
+                    .await
+                    .unwrap_or(Err(socks::TIMED_OUT))
+            } else {
+                Ok(0)
+            };
+            let outcome = match first {
+                Err(close_reason) => Err(close_reason),
+                Ok(farspan_net::proto::socks::VERSION) => {
+                    return socks::spawn(desk, visitor, stream, read_ahead, seat);
+                }
+                Ok(_) if is_http2 => {
+                    drop(read_ahead);
+                    Box::pin(http2::serve(
+                        stream,
+                        http2::ConnectionMode::Tunnels,
+                        desk.serve_context(&mut take),
+                    ))
+                    .await
+                }
+                Ok(_) => http1::serve(stream, read_ahead, desk.serve_context(&mut take)).await,
+            };
+            desk.record_failure(&visitor, outcome);
+        });
+    }
+
+    fn accept_quic(self: Arc<Self>, AcceptedQuic { incoming, .. }: AcceptedQuic<'_>) {
+        let desk = self.state.clone();
+        let server = incoming.server;
+        tokio::spawn(async move {
+            let Some(connection) = incoming.handshake().await else { return };
+            let visitor = ProxyClient {
+                client: connection.client,
+                server,
+                sni: connection.sni.clone().map(Arc::new),
+            };
+            // Only now is its address proven.
+            let verdict =
+                desk.shield.check(Stage::Connection, Sample::new(visitor.client, server.port()));
+            let seat = match verdict
+                .map_err(CloseReason::from)
+                .and_then(|()| desk.admit(visitor.client.ip()))
+            {
+                Ok(seat) => seat,
+                Err(close_reason) => return desk.record_failure(&visitor, Err(close_reason)),
+            };
+            desk.service_state.clone().spawn_connection(visitor.client, async move {
+                seat.attach();
+                let mut take = |head, reply| requests::spawn(&desk, &visitor, head, reply);
+                desk.record_failure(
+                    &visitor,
+                    connection.serve(desk.serve_context(&mut take)).await,
+                );
+            });
+        });
+    }
+}
+
+impl ProxyState {
+    fn rules(&self) -> Arc<ProxyRules> {
+        self.rules.borrow().clone()
+    }
+
+    fn swap_rules(&self, charter: Arc<ProxyRules>) -> usize {
+        charter.users.set_quotas();
+        // An IP tunnel hears of the charter last, or it would end itself before it is counted.
+        let mut previous = charter.clone();
+        self.rules.send_if_modified(|in_force| {
+            std::mem::swap(in_force, &mut previous);
+            false
+        });
+        let closed = self.service_state.close_flows(|record| charter.recheck(&previous, record));
+        self.rules.send_modify(|_| {});
+        closed
+    }
+
+    fn admit(&self, client: IpAddr) -> Result<ConnectionGuard, CloseReason> {
+        self.connections.admit(client, MAX_CONNECTIONS, &self.service_state)
+    }
+
+    fn serve_context<'a>(
+        &'a self,
+        on_request: &'a mut farspan_http::OnRequest<'a>,
+    ) -> ServeContext<'a> {
+        ServeContext {
+            on_request,
+            budget: self.service_state.budget(),
+            is_stopping: self.is_stopping.subscribe(),
+        }
+    }
+
+    fn open_flow(&self, protocol: Protocol, visitor: &ProxyClient) -> Permit {
+        let permit = self.service_state.open(protocol, visitor.client);
+        permit.record().sni.clone_from(&visitor.sni);
+        permit
+    }
+
+    /// A connection leaves a record of its own only if it fails.
+    fn record_failure(&self, visitor: &ProxyClient, outcome: Result<(), CloseReason>) {
+        if let Err(close_reason) = outcome {
+            self.open_flow(Protocol::Tcp, visitor).end(close_reason);
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The users of one proxy or one `auth` module, and which of them a login proves.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use farspan_config::Secret;
+use farspan_model::CloseReason;
+
+use super::hashed::HashedSecret;
+use super::{LoginAttempt, SecretTag};
+
+#[derive(Default)]
+pub struct UserStore {
+    by_name: HashMap<Box<[u8]>, UserEntry>,
+    /// The passwords and tokens of the users with plain secrets. Nobody has a token that several share.
+    plain: HashMap<SecretTag, Option<UserIdentity>>,
+    /// What a wrong login is checked against when its name has no hash, so that it takes as long.
+    dummy_hash: Option<Arc<HashedSecret>>,
+}
+
+/// A user with one particular secret. It is equal across reloads until the secret changes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct UserIdentity {
+    pub name: Arc<String>,
+    secret: SecretTag,
+}
+
+struct UserEntry {
+    identity: UserIdentity,
+    hashed: Option<Arc<HashedSecret>>,
+}
+
+enum StoredSecret {
+    Plain(String),
+    Hashed(Arc<HashedSecret>),
+}
+
+impl UserStore {
+    /// Reads each user's secret.
+    pub fn new<'a>(users: impl IntoIterator<Item = (&'a str, &'a Secret)>) -> Result<Self> {
+        let mut keyring = Self::default();
+        for (name, secret) in users {
+            let secret = secret.reveal_for_user(
+                name,
+                |password| StoredSecret::Plain(password.into()),
+                |hash| HashedSecret::shared(name, hash).map(StoredSecret::Hashed),
+            )?;
+            keyring.add(name, secret);
+        }
+        Ok(keyring)
+    }
+
+    /// The user called `name`, with the secret that it has here.
+    pub fn get(&self, name: &str) -> Option<&UserIdentity> {
+        self.by_name.get(name.as_bytes()).map(|user| &user.identity)
+    }
+
+    pub fn contains(&self, identity: &UserIdentity) -> bool {
+        self.get(&identity.name) == Some(identity)
+    }
+
+    /// The user that `login` proves, if any. It fails if a hash could not be checked in time.
+    pub async fn authenticate(
+        &self,
+        login: &LoginAttempt,
+        client: IpAddr,
+    ) -> Result<Option<&UserIdentity>, CloseReason> {
+        if let Some(identity) = self.plain.get(&login.tag) {
+            return Ok(identity.as_ref());
+        }
+        if let Some((identity, secret)) = self.hashed_user(login) {
+            return Ok(secret.verify(login, client).await?.then_some(identity));
+        }
+        if let Some(decoy) = &self.dummy_hash {
+            decoy.verify(login, client).await?;
+        }
+        Ok(None)
+    }
+
+    /// Whether `login` holds a secret of this keyring. A login under any other name costs no hash.
+    pub async fn has_secret_of(
+        &self,
+        login: &LoginAttempt,
+        client: IpAddr,
+    ) -> Result<bool, CloseReason> {
+        match self.hashed_user(login) {
+            Some((_, secret)) => secret.verify(login, client).await,
+            None => Ok(self.plain.contains_key(&login.tag)),
+        }
+    }
+
+    fn hashed_user(&self, login: &LoginAttempt) -> Option<(&UserIdentity, &Arc<HashedSecret>)> {
+        let user = self.by_name.get(&login.basic.as_ref()?.user[..])?;
+        Some((&user.identity, user.hashed.as_ref()?))
+    }
+
+    fn add(&mut self, name: &str, secret: StoredSecret) {
+        let identity = |secret| UserIdentity { name: Arc::new(name.into()), secret };
+        let user = match secret {
+            StoredSecret::Plain(secret) => {
+                let identity = identity(SecretTag::password(name.as_bytes(), secret.as_bytes()));
+                for tag in [identity.secret, SecretTag::token(&secret)] {
+                    self.plain
+                        .entry(tag)
+                        .and_modify(|shared| *shared = None)
+                        .or_insert(Some(identity.clone()));
+                }
+                UserEntry { identity, hashed: None }
+            }
+            StoredSecret::Hashed(secret) => {
+                self.dummy_hash.get_or_insert_with(|| secret.clone());
+                UserEntry { identity: identity(secret.tag), hashed: Some(secret) }
+            }
+        };
+        self.by_name.insert(name.as_bytes().into(), user);
+    }
+}

@@ -1,0 +1,89 @@
+//! Logins: what a client offers, and the users that a proxy or a site's `auth` knows.
+//!
+//! A plain secret is kept and compared only as a keyed hash, so the time that a wrong guess takes
+//! tells nothing of a name, a secret or its length. A bcrypt or Argon2 hash is checked off the
+//! threads that carry flows.
+
+mod hashed;
+mod keyring;
+mod password_hash;
+mod queue;
+
+use std::sync::LazyLock;
+
+use aws_lc_rs::hmac;
+use farspan_flow::ServiceState;
+use farspan_http::proto::credentials::Credentials;
+use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_net::random;
+use http::HeaderValue;
+pub use keyring::{UserIdentity, UserStore};
+
+/// What a client has offered. It has no `Debug`, so that it cannot reach a log.
+#[derive(Clone)]
+pub struct LoginAttempt {
+    tag: SecretTag,
+    /// Absent for a Bearer token.
+    basic: Option<BasicCredentials>,
+}
+
+#[derive(Clone)]
+struct BasicCredentials {
+    user: Vec<u8>,
+    password: Vec<u8>,
+}
+
+/// A secret, as its HMAC under a key that only this process has.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SecretTag([u8; 32]);
+
+impl LoginAttempt {
+    pub fn basic(user: Vec<u8>, password: Vec<u8>) -> Self {
+        Self {
+            tag: SecretTag::password(&user, &password),
+            basic: Some(BasicCredentials { user, password }),
+        }
+    }
+
+    /// From `Authorization` or `Proxy-Authorization`.
+    pub fn from_header(value: &HeaderValue) -> Option<Self> {
+        Some(match Credentials::parse(value)? {
+            Credentials::Basic { user, password } => Self::basic(user, password),
+            Credentials::Bearer(token) => Self { tag: SecretTag::token(token), basic: None },
+        })
+    }
+}
+
+impl SecretTag {
+    pub fn password(user: &[u8], password: &[u8]) -> Self {
+        Self::of(&[b"Basic", &user.len().to_be_bytes(), user, password])
+    }
+
+    fn token(token: &str) -> Self {
+        Self::of(&[b"Bearer", token.as_bytes()])
+    }
+
+    /// Nothing that a client offers has such a tag.
+    fn hash(user: &str, hash: &str) -> Self {
+        Self::of(&[b"Hash", &user.len().to_be_bytes(), user.as_bytes(), hash.as_bytes()])
+    }
+
+    fn of(pieces: &[&[u8]]) -> Self {
+        static KEY: LazyLock<hmac::Key> =
+            LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()));
+        let mut tag = [0; 32];
+        tag.copy_from_slice(hmac::sign(&KEY, &pieces.concat()).as_ref());
+        Self(tag)
+    }
+}
+
+/// How a flow ends when a reload has taken its login away.
+pub fn login_revoked() -> CloseReason {
+    CloseReason::new(CloseCode::Unauthorized, Party::Node)
+        .with_detail("its user or secret has been withdrawn")
+}
+
+/// Closes every flow that has a user, for a service that has been removed, and returns how many.
+pub fn close_user_flows(state: &ServiceState) -> usize {
+    state.close_flows(|record| record.user.is_some().then(login_revoked))
+}
