@@ -41,28 +41,11 @@ impl Permit {
         client: SocketAddr,
         flags: FlowFlags,
     ) -> Self {
-        let record = Record {
-            id: FlowId(fastrand::u64(..)),
-            start: SystemTime::now(),
-            duration: Duration::ZERO,
-            node: service.registry.node.clone(),
-            service: service.name.clone(),
-            protocol,
-            client: SocketAddr::new(client.ip().to_canonical(), client.port()),
-            user: None,
-            would_refuse: false,
-            sni: None,
-            target: None,
-            address: None,
-            entry: None,
-            request: None,
-            via: None,
-            bytes_up: 0,
-            bytes_down: 0,
-            dropped: 0,
-            connect: None,
-            close_reason: None,
-        };
+        let id = FlowId(fastrand::u64(..));
+        let node = service.registry.node.clone();
+        let client = SocketAddr::new(client.ip().to_canonical(), client.port());
+        let record =
+            Record::new(id, SystemTime::now(), node, service.name.clone(), protocol, client);
         let flow = Arc::new(Flow::new(record, flags));
         let slot = service.table.lock().insert(&flow);
         Self { service, flow, slot, is_discarded: false, omits_record: false.into(), quota: None }

@@ -167,7 +167,7 @@ impl Dialer {
             }
             // NAT64 stands for the IPv4 internet, whatever leads to its translator.
             let is_translated = ip.segments()[..2] == [0x64, 0xff9b];
-            let has_route = || match farspan_sys::host::direct_route(ip) {
+            let has_route = || match farspan_sys::route::on_link_prefix_length(ip) {
                 Ok(length) => length.is_some_and(|length| length >= MIN_LINK_PREFIX),
                 Err(_) => true,
             };

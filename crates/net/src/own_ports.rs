@@ -57,7 +57,7 @@ pub fn contains(protocol: Protocol, address: SocketAddr) -> bool {
     let takes = |own: IpAddr, ip: IpAddr| {
         // The IPv6 wildcard takes both families.
         let is_wildcard = own.is_unspecified() && (own.is_ipv6() || ip.is_ipv4());
-        own == ip || is_wildcard && farspan_sys::egress::is_local(ip).unwrap_or(true)
+        own == ip || is_wildcard && farspan_sys::route::is_local(ip).unwrap_or(true)
     };
     on_port
         .into_iter()

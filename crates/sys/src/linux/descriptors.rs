@@ -4,17 +4,17 @@ use std::io;
 
 use rustix::process::{Resource, getrlimit};
 
-/// The descriptors that one call asks about.
+/// The number of descriptors that one call of `poll` asks about.
 const BATCH: usize = 1024;
 
-/// The soft `RLIMIT_NOFILE`. Every new descriptor has a number below it.
+/// Returns the soft `RLIMIT_NOFILE`. Every new descriptor has a number below it.
 pub fn limit() -> usize {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(i32::MAX as u64) as usize
 }
 
 /// Counts the unused numbers below `limit`, and stops once it has found `enough`.
 ///
-/// It asks `poll`, which needs neither a descriptor of its own nor `/proc`.
+/// This uses `poll`, which needs neither a free descriptor nor `/proc`.
 pub fn count_free(limit: usize, enough: usize) -> io::Result<usize> {
     let mut free = 0;
     let mut end = limit;

@@ -7,14 +7,14 @@ use socket2::{SockFilter, Socket, Type};
 
 use crate::{set_option, tcp, udp};
 
-/// The kernel lowers it to `net.core.somaxconn`.
+/// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 
 #[derive(Debug, Clone, Copy)]
 pub struct ListenOptions {
     pub count: usize,
     pub mptcp: bool,
-    /// This node has sockets on an address that overlaps, which these are to take over from.
+    /// Whether this node already listens on an overlapping address, which these sockets replace.
     pub overlaps_own: bool,
 }
 
@@ -22,7 +22,7 @@ impl ListenOptions {
     pub const ONE: Self = Self { count: 1, mptcp: false, overlaps_own: false };
 }
 
-/// TCP listeners on one address. Accepted sockets inherit [`tcp::prepare`].
+/// Opens TCP listeners on one address. Accepted sockets inherit the options of [`tcp`](mod@tcp).
 pub fn tcp(address: SocketAddr, options: ListenOptions) -> io::Result<Vec<Socket>> {
     let sockets = bind_group(address, options, || {
         let socket = tcp::socket(address, options.mptcp)?;
@@ -32,7 +32,7 @@ pub fn tcp(address: SocketAddr, options: ListenOptions) -> io::Result<Vec<Socket
     Ok(sockets)
 }
 
-/// UDP sockets on one address.
+/// Opens UDP sockets on one address.
 pub fn udp(address: SocketAddr, options: ListenOptions) -> io::Result<Vec<Socket>> {
     bind_group(address, options, || {
         let socket = udp::socket(address)?;
@@ -45,7 +45,7 @@ pub fn lacks_ipv6(address: SocketAddr, error: &io::Error) -> bool {
     address.is_ipv6() && error.raw_os_error() == Some(libc::EAFNOSUPPORT)
 }
 
-/// Gives a socket that another program bound to `address` the options of our own.
+/// Sets this crate's usual options on a socket that another program has bound to `address`.
 pub fn adopt(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     if socket.r#type()? == Type::STREAM {
@@ -58,11 +58,11 @@ pub fn adopt(socket: &Socket, address: SocketAddr) -> io::Result<()> {
 /// Makes the kernel deliver each QUIC packet to the socket of the group whose index is the first
 /// byte of the destination connection ID, modulo `count`. The default, a hash of the addresses,
 /// would send a peer whose address has changed to a thread that does not know it.
-pub fn steer_by_connection_id(member: &Socket, count: usize) -> io::Result<()> {
+pub fn steer_by_connection_id(socket: &Socket, count: usize) -> io::Result<()> {
     use libc::{
         BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_JA, BPF_JMP, BPF_JSET, BPF_LD, BPF_MOD, BPF_RET,
     };
-    let op = |code: u32, yes, no, k| SockFilter::new(code as u16, yes, no, k);
+    let op = |code: u32, if_true, if_false, k| SockFilter::new(code as u16, if_true, if_false, k);
     let load_byte = |offset| op(BPF_LD | BPF_B | BPF_ABS, 0, 0, offset);
     // RFC 8999 §5: the ID starts at byte 6 of a long header and at byte 1 of a short one.
     let program = [
@@ -76,23 +76,23 @@ pub fn steer_by_connection_id(member: &Socket, count: usize) -> io::Result<()> {
     ];
     let program =
         libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut().cast() };
-    set_option(member, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
 }
 
-/// Undoes that, in case the socket has joined a group that QUIC was using.
-pub fn steer_by_address(member: &Socket) {
-    // It fails if there is nothing to undo.
-    let _ = set_option(member, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, &0);
+/// Undoes [`steer_by_connection_id`], in case the socket has joined a group that QUIC was using.
+pub fn steer_by_address(socket: &Socket) {
+    // The call fails if there is nothing to undo.
+    let _ = set_option(socket, libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, &0);
 }
 
 fn bind_group(
     mut address: SocketAddr,
     options: ListenOptions,
-    new: impl Fn() -> io::Result<Socket>,
+    new_socket: impl Fn() -> io::Result<Socket>,
 ) -> io::Result<Vec<Socket>> {
     let mut sockets = Vec::with_capacity(options.count);
     for index in 0..options.count {
-        let socket = new()?;
+        let socket = new_socket()?;
         if address.is_ipv6() {
             // `[::]` means both families, whatever `net.ipv6.bindv6only` says.
             socket.set_only_v6(false)?;

@@ -10,6 +10,7 @@ pub mod listen;
 pub(crate) mod netlink;
 mod pipe;
 pub mod process;
+pub mod route;
 pub mod sock_diag;
 pub mod survey;
 pub mod systemd;
@@ -35,6 +36,23 @@ pub(crate) fn set_option<T>(socket: &Socket, level: i32, name: i32, value: &T) -
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// Reads a socket option that is a structure of 32-bit words. Words that an older kernel does not
+/// have stay zero.
+fn get_option<const N: usize>(socket: &Socket, level: i32, name: i32) -> io::Result<[u32; N]> {
+    let mut words = [0; N];
+    let pointer = words.as_mut_ptr().cast();
+    let mut length = size_of_val(&words) as libc::socklen_t;
+    // SAFETY: the pointer and length describe `words`, for which any bytes are valid.
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, pointer, &mut length) } {
+        0 => Ok(words),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn is_one_of(error: &io::Error, errnos: &[Errno]) -> bool {
+    Errno::from_io_error(error).is_some_and(|errno| errnos.contains(&errno))
 }
 
 /// Registers `socket` with the current thread's runtime.

@@ -24,12 +24,12 @@ impl Pipe {
         Ok(Self { read, write, buffered: 0 })
     }
 
-    /// The later of its two descriptors.
+    /// Returns the write end, which has the higher number of the two descriptors.
     pub fn write_end(&self) -> BorrowedFd<'_> {
         self.write.as_fd()
     }
 
-    /// The bytes now in the pipe.
+    /// Returns the number of bytes in the pipe.
     pub fn buffered(&self) -> usize {
         self.buffered
     }
@@ -41,7 +41,7 @@ impl Pipe {
         Ok(moved)
     }
 
-    /// Moves as much as `socket` takes out of the pipe.
+    /// Moves as many bytes as `socket` takes out of the pipe.
     pub fn drain(&mut self, socket: impl AsFd) -> io::Result<usize> {
         let moved = splice(&self.read, None, socket, None, self.buffered, SpliceFlags::NONBLOCK)?;
         self.buffered -= moved;

@@ -1,5 +1,5 @@
-//! TCP sockets for flows. Each one resets its peer when it is closed, until [`allow_clean_close`]
-//! says otherwise, so a transfer that is cut off never looks complete, even after `kill -9`.
+//! TCP sockets for flows. Closing one resets its peer, unless [`disable_reset_on_close`] has been
+//! called, so a transfer that is cut off never looks complete, even after `kill -9`.
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -10,11 +10,11 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags};
 use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
-/// The most that waits in a socket beyond what is in flight. It keeps a slow reader's data out of
-/// the kernel's memory, and leaves the receive buffer to autotuning.
+/// The most unsent data that a socket queues (`TCP_NOTSENT_LOWAT`). This keeps a slow reader's data
+/// out of the kernel's memory, and leaves the buffer sizes to autotuning.
 pub const NOTSENT_LOWAT: u32 = 128 << 10;
 
-/// A socket of the family of `address`. It is plain TCP where the kernel has no MPTCP.
+/// Creates a socket of the family of `address`. It is plain TCP if the kernel has no MPTCP.
 pub(crate) fn socket(address: SocketAddr, mptcp: bool) -> io::Result<Socket> {
     let new =
         |protocol| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), protocol);
@@ -24,25 +24,25 @@ pub(crate) fn socket(address: SocketAddr, mptcp: bool) -> io::Result<Socket> {
 }
 
 pub(crate) fn configure(socket: &Socket) -> io::Result<()> {
-    // These two only tune, and MPTCP refuses one or both on some kernels.
+    // These two options only tune, and MPTCP refuses one or both on some kernels.
     let _ = socket.set_tcp_nodelay(true);
     let _ = socket.set_tcp_notsent_lowat(NOTSENT_LOWAT);
     enable_reset_on_close(socket)
 }
 
-/// Lets more wait while `is_wide`. That is for pages of a file, which take no memory of their own,
-/// and spares a wake-up for each [`NOTSENT_LOWAT`] of them.
-pub fn set_large_lowat(socket: &Socket, is_wide: bool) {
-    let _ = socket.set_tcp_notsent_lowat(if is_wide { 16 * NOTSENT_LOWAT } else { NOTSENT_LOWAT });
+/// Raises the limit on unsent data, or restores it. A large limit suits `sendfile`, whose pages
+/// take no memory of their own, and saves a wake-up for each [`NOTSENT_LOWAT`] bytes.
+pub fn set_large_lowat(socket: &Socket, is_large: bool) {
+    let _ = socket.set_tcp_notsent_lowat(if is_large { 16 * NOTSENT_LOWAT } else { NOTSENT_LOWAT });
 }
 
-/// Has a connection fail within two minutes of its peer vanishing, even while it is silent.
+/// Makes a connection fail within two minutes of its peer vanishing, even while it is silent.
 pub fn keep_alive(socket: &Socket) {
     let probes = TcpKeepalive::new()
         .with_time(Duration::from_secs(60))
         .with_interval(Duration::from_secs(10))
         .with_retries(6);
-    // It fails for a Unix socket, which needs none.
+    // The call fails for a Unix socket, which needs no probes.
     let _ = socket.set_tcp_keepalive(&probes);
 }
 
@@ -87,14 +87,14 @@ pub fn write(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
 }
 
 pub fn write_vectored(socket: impl AsFd, data: &[IoSlice<'_>]) -> io::Result<usize> {
-    // The kernel copies in a header and a vector for `sendmsg`, which a small write notices.
+    // For `sendmsg` the kernel copies a header and a vector, which is measurable on a small write.
     if let [only] = data {
         return write(socket, only);
     }
     Ok(net::sendmsg(socket, data, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
 }
 
-/// As [`write`], but the kernel holds a part of a segment back for what is about to follow.
+/// Like [`write()`], but the kernel holds back a partial segment for the data that follows.
 pub fn write_more(socket: impl AsFd, data: &[u8]) -> io::Result<usize> {
     Ok(net::send(socket, data, SendFlags::NOSIGNAL | SendFlags::MORE)?)
 }
@@ -108,25 +108,14 @@ pub struct TcpInfo {
 }
 
 pub fn info(socket: &Socket) -> io::Result<TcpInfo> {
-    // `struct tcp_info` up to `tcpi_segs_out`, which not every C library declares.
-    let mut words = [0u32; 35];
-    let fd = std::os::fd::AsRawFd::as_raw_fd(socket);
-    let mut length = size_of_val(&words) as libc::socklen_t;
-    // SAFETY: the pointer and the length describe `words`, for which any bytes are valid.
-    match unsafe {
-        libc::getsockopt(
-            fd,
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            words.as_mut_ptr().cast(),
-            &mut length,
-        )
-    } {
-        0 => Ok(TcpInfo {
-            rtt: Duration::from_micros(words[17].into()),
-            segments: words[34],
-            retransmitted: words[25],
-        }),
-        _ => Err(io::Error::last_os_error()),
-    }
+    // These are indices into `struct tcp_info`, which not every C library declares this far.
+    const RTT: usize = 17;
+    const TOTAL_RETRANS: usize = 25;
+    const SEGS_OUT: usize = 34;
+    let info: [u32; SEGS_OUT + 1] = super::get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+    Ok(TcpInfo {
+        rtt: Duration::from_micros(info[RTT].into()),
+        segments: info[SEGS_OUT],
+        retransmitted: info[TOTAL_RETRANS],
+    })
 }

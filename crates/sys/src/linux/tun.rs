@@ -1,5 +1,5 @@
 //! The queues of a TUN device. Each read or write is a `virtio_net_hdr` and a packet. The device
-//! lasts until its last queue is closed, however that comes about.
+//! exists until its last queue is closed, even by the death of the process.
 
 use std::fs::File;
 use std::io;
@@ -8,18 +8,20 @@ use std::os::unix::fs::OpenOptionsExt;
 
 pub use farspan_sandbox::TUN as PATH;
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TUN, IFF_TUN_EXCL, IFF_VNET_HDR};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Offloads {
     None,
-    /// Checksums, and the segmentation of TCP.
+    /// Checksum offload and TCP segmentation.
     Tcp,
-    /// That of UDP too, which came with Linux 6.2.
+    /// The same with UDP segmentation, which needs Linux 6.2.
     TcpAndUdp,
 }
 
-/// A queue, and the name of its device, in which the kernel has replaced any `%d`. If it
-/// `must_be_new`, `EBUSY` means that the name is taken.
+/// Opens a queue, and returns it with the name of its device, in which the kernel has replaced any
+/// `%d`. If the device `must_be_new`, `EBUSY` means that the name is taken.
 pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
     let queue = open_unattached().or_else(|error| {
         farspan_sandbox::open_via_broker(error, farspan_sandbox::OpenRequest::Tun)
@@ -35,18 +37,11 @@ pub fn open(name: &str, must_be_new: bool) -> io::Result<(File, String)> {
     if unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETIFF, &mut request) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok((
-        queue,
-        request
-            .ifr_name
-            .iter()
-            .take_while(|&&byte| byte != 0)
-            .map(|&byte| char::from(byte as u8))
-            .collect(),
-    ))
+    let name = request.ifr_name.iter().take_while(|&&byte| byte != 0);
+    Ok((queue, name.map(|&byte| char::from(byte as u8)).collect()))
 }
 
-/// An `ifreq` for the interface called `name`.
+/// Returns an `ifreq` for the interface called `name`.
 pub(crate) fn ifreq_for(name: &str) -> libc::ifreq {
     // SAFETY: a request is integers and raw pointers, for which zero is valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
@@ -57,12 +52,12 @@ pub(crate) fn ifreq_for(name: &str) -> libc::ifreq {
     request
 }
 
-/// A queue that has no device yet.
+/// Opens a queue that belongs to no device yet.
 pub fn open_unattached() -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(PATH)
 }
 
-/// For the whole device of `queue`.
+/// Sets the offloads of the whole device that `queue` belongs to.
 pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
     let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6;
     let flags = match offloads {
@@ -79,9 +74,7 @@ pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
 }
 
 /// Registers `queue` with the current thread's runtime.
-pub fn register(queue: File) -> io::Result<tokio::io::unix::AsyncFd<File>> {
+pub fn register(queue: File) -> io::Result<AsyncFd<File>> {
     // SAFETY: a `File` owns its descriptor, and keeps it open and unchanged until it is dropped.
-    Ok(unsafe {
-        tokio::io::unix::AsyncFd::register_with_interest(queue, tokio::io::Interest::READABLE)
-    }?)
+    Ok(unsafe { AsyncFd::register_with_interest(queue, Interest::READABLE) }?)
 }

@@ -1,9 +1,8 @@
-//! Sockets towards targets. A port is in use for one destination only, so the number of flows is
-//! bounded by ports × destinations × source addresses, and not by the ports alone.
+//! Sockets towards targets. A source port is taken for one destination only, so the number of flows
+//! is bounded by ports × destinations × source addresses, and not by the ports alone.
 
-mod diag;
 mod ports;
-mod route;
+mod udp_diag;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,24 +12,23 @@ use std::sync::LazyLock;
 
 use farspan_model::SourceAddress;
 use ports::EphemeralPorts;
-pub use route::is_local;
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{host, set_option, tcp, udp};
+use super::{host, is_one_of, set_option, tcp, udp};
 
 /// From linux/in.h, since 6.3.
 const IP_LOCAL_PORT_RANGE: i32 = 51;
-/// Windows that are tried before the whole range is.
+/// This many small port ranges are tried before the whole range.
 const WINDOW_TRIES: usize = 4;
 
-/// How `connect` is kept from scanning the ports of one parity to their end before it looks at the
-/// others, which makes it slow once half of them are in use.
+/// By default, `connect` scans all ports of one parity before it tries the others, which is slow
+/// once half of the ports are in use. These are the ways to avoid that.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum PortSearch {
-    /// From Linux 6.8, a socket with a range of its own has it scanned in one pass.
+    /// From Linux 6.8, a socket that has its own port range is scanned in one pass.
     OwnRange,
-    /// From 6.3, a small range at least keeps the scan short.
+    /// From Linux 6.3, a small range at least keeps the scan short.
     Windows,
     Plain,
 }
@@ -41,7 +39,7 @@ static PORT_SEARCH: LazyLock<PortSearch> = LazyLock::new(|| match host::kernel_v
     _ => PortSearch::Plain,
 });
 
-/// Starts to connect. The socket turns writable when the attempt has ended, either way.
+/// Starts to connect. The socket becomes writable when the attempt has succeeded or failed.
 /// `EADDRNOTAVAIL` means that no port is left for this destination.
 pub fn tcp(address: SocketAddr, source: Option<&SourceAddress>, mptcp: bool) -> io::Result<Socket> {
     match source {
@@ -57,11 +55,11 @@ pub fn tcp(address: SocketAddr, source: Option<&SourceAddress>, mptcp: bool) -> 
     }
 }
 
-/// A socket that talks to `address` alone. From a chosen `source` it shares its port with sockets
+/// Opens a socket that is connected to `address`. With a `source`, it shares its port with sockets
 /// to other destinations. `EADDRNOTAVAIL` or `EAGAIN` means that no port is left.
 pub fn udp(address: SocketAddr, source: Option<&SourceAddress>) -> io::Result<Socket> {
     let socket = match source {
-        Some(SourceAddress { ip, ports }) if diag::is_available() => {
+        Some(SourceAddress { ip, ports }) if udp_diag::is_available() => {
             let ephemeral = EphemeralPorts::read();
             let candidates = ports::shuffled(ports.clone().unwrap_or(ephemeral.range.clone()));
             let candidates =
@@ -77,12 +75,12 @@ pub fn udp(address: SocketAddr, source: Option<&SourceAddress>) -> io::Result<So
         }
         None => connect(udp::socket(address)?, &address.into())?,
     };
-    // For [`udp_twin`]. Only processes of this user can make use of it.
+    // This allows [`udp_takeover`], and only to processes of the same user.
     socket.set_reuse_port(true).map(|()| socket)
 }
 
-/// A second socket between the same two addresses as one that [`udp`] made, perhaps in another
-/// process. It takes over from that one, and the target sees no change.
+/// Opens a second socket between the same two addresses as one from [`udp()`], perhaps in another
+/// process. The new socket takes over, and the target sees no change.
 pub fn udp_takeover(
     local: SocketAddr,
     address: SocketAddr,
@@ -95,17 +93,17 @@ pub fn udp_takeover(
     connect(socket, &address.into())
 }
 
-/// Connects at once or not at all. `EAGAIN` means that the listener's backlog is full.
+/// Connects to a Unix socket without waiting. `EAGAIN` means that the listener's backlog is full.
 pub fn unix(path: &Path) -> io::Result<Socket> {
     connect(Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?, &SockAddr::unix(path)?)
 }
 
-/// How many ports the kernel chooses a source port from.
+/// Returns the size of the kernel's range of ephemeral ports.
 pub fn ephemeral_ports() -> usize {
     EphemeralPorts::read().range.len()
 }
 
-/// The MTU of this machine's route to `ip`. Nothing is sent.
+/// Returns the MTU of this machine's route to `ip`. Nothing is sent.
 pub fn route_mtu(ip: IpAddr) -> io::Result<u32> {
     let socket = udp((ip.to_canonical(), 9).into(), None)?;
     Ok(match ip.to_canonical() {
@@ -140,7 +138,7 @@ fn tcp_from_any_port(
         connect(socket, &address.into())
     };
     match search {
-        // The kernel narrows it to `ip_local_port_range`.
+        // The kernel narrows this range to `ip_local_port_range`.
         PortSearch::OwnRange => attempt(Some(1..=u16::MAX)),
         PortSearch::Windows => {
             let ephemeral = EphemeralPorts::read();
@@ -156,32 +154,30 @@ fn udp_on_shared_port(local: SocketAddr, address: SocketAddr) -> io::Result<Sock
     let socket = udp::socket(address)?;
     socket.set_reuse_address(true)?;
     bind(&socket, local.ip(), local.port())?;
-    // A lock: until it is set again, nobody else can bind the port.
+    // Clearing the option acts as a lock: nobody else can bind the port until it is set again.
     socket.set_reuse_address(false)?;
-    if diag::udp_receiver(local, address)? != socket.cookie()? {
+    if udp_diag::udp_receiver(local, address)? != socket.cookie()? {
         return Err(Errno::ADDRINUSE.into());
     }
     let socket = connect(socket, &address.into())?;
     socket.set_reuse_address(true).map(|()| socket)
 }
 
-/// The first of `candidates` that `attempt` does not find taken.
+/// Returns the result of the first `attempt` that does not find its candidate in use.
 fn first_free<T>(
     candidates: impl Iterator<Item = T>,
     attempt: impl FnMut(T) -> io::Result<Socket>,
 ) -> io::Result<Socket> {
-    let is_taken = |error: &io::Error| {
-        matches!(Errno::from_io_error(error), Some(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL))
-    };
-    let mut outcomes = candidates.map(attempt);
-    outcomes
-        .find(|outcome| !outcome.as_ref().is_err_and(is_taken))
+    let is_taken = |error: &io::Error| is_one_of(error, &[Errno::ADDRINUSE, Errno::ADDRNOTAVAIL]);
+    let mut results = candidates.map(attempt);
+    results
+        .find(|result| !result.as_ref().is_err_and(is_taken))
         .unwrap_or(Err(Errno::ADDRNOTAVAIL.into()))
 }
 
 fn bind(socket: &Socket, ip: IpAddr, port: u16) -> io::Result<()> {
     socket.bind(&SocketAddr::new(ip, port).into()).map_err(|error| match error.kind() {
-        // From `connect`, the same number means that the ports have run out.
+        // This error is replaced, because from `connect` it means that the ports have run out.
         io::ErrorKind::AddrNotAvailable => {
             io::Error::other(format!("this machine does not have the source address {ip}"))
         }
@@ -191,7 +187,7 @@ fn bind(socket: &Socket, ip: IpAddr, port: u16) -> io::Result<()> {
 
 fn connect(socket: Socket, address: &SockAddr) -> io::Result<Socket> {
     match socket.connect(address) {
-        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+        Err(error) if !is_one_of(&error, &[Errno::INPROGRESS]) => Err(error),
         _ => Ok(socket),
     }
 }

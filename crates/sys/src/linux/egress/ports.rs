@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// With nine ports in ten taken, all of this many are taken once in 10^23 dials.
+/// When nine ports in ten are taken, this many tries all fail once in 10^23 dials.
 const MAX_TRIES: usize = 512;
 const WINDOW: u16 = 750;
-/// How long the sysctls are believed before they are read again.
+/// How long the sysctls are cached.
 const CACHE_TTL: Duration = Duration::from_secs(1);
 
 /// `net.ipv4.ip_local_port_range` and `ip_local_reserved_ports`, which cover IPv6 too.
@@ -37,7 +37,7 @@ impl EphemeralPorts {
         self.reserved.iter().any(|range| range.contains(&port))
     }
 
-    /// A small part of the range, at random.
+    /// Returns a small, random part of the range.
     pub fn window(&self) -> RangeInclusive<u16> {
         let (low, high) = self.range.clone().into_inner();
         let start = fastrand::u16(low..=high.saturating_sub(WINDOW).max(low));
@@ -45,7 +45,7 @@ impl EphemeralPorts {
     }
 }
 
-/// Ports of `range` in an order that is drawn anew each time, none twice.
+/// Returns up to [`MAX_TRIES`] distinct ports of `range`, in a random order.
 pub(super) fn shuffled(range: RangeInclusive<u16>) -> impl Iterator<Item = u16> {
     // Any prime above the length is a stride that visits every port.
     const PRIMES: [usize; 6] = [65_537, 70_001, 81_929, 90_001, 104_729, 131_071];
@@ -56,9 +56,13 @@ pub(super) fn shuffled(range: RangeInclusive<u16>) -> impl Iterator<Item = u16> 
     (0..length.min(MAX_TRIES)).map(move |step| (low + (start + step * stride) % length) as u16)
 }
 
-/// A list of ports and ranges.
 fn sysctl(name: &str) -> Vec<RangeInclusive<u16>> {
     let text = fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).unwrap_or_default();
+    parse_ranges(&text)
+}
+
+/// Parses a list such as `1,5-9`, or one range whose ends are separated by a tab.
+fn parse_ranges(text: &str) -> Vec<RangeInclusive<u16>> {
     let ranges = text.trim().split(',').filter_map(|item| {
         let (first, last) = item.split_once(['-', '\t']).unwrap_or((item, item));
         Some(first.parse().ok()?..=last.parse().ok()?)
@@ -78,5 +82,12 @@ mod tests {
             ports.sort_unstable();
             assert!(ports.into_iter().eq(range));
         }
+    }
+
+    #[test]
+    fn both_sysctl_formats_are_read() {
+        assert_eq!(parse_ranges("32768\t60999\n"), [32_768..=60_999]);
+        assert_eq!(parse_ranges("1,5-9\n"), [1..=1, 5..=9]);
+        assert_eq!(parse_ranges("\n"), []);
     }
 }

@@ -4,22 +4,21 @@
 //! One implementation serves forwarded flows and trunks. `noq-udp` was the alternative, but it
 //! forbids fragmentation, which a forwarded datagram may need, and has no `sendmmsg`.
 
-mod control;
+mod cmsg;
 mod receive;
 mod send;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 
 pub use receive::{RecvBatch, RecvMessage};
 pub use send::{MAX_SEGMENTS, SendOutcome, send};
 use socket2::{Domain, Socket, Type};
 
-use crate::set_option;
+use super::{get_option, set_option};
 
-/// Holds a burst of 30 ms at 1 Gbit/s. The kernel lowers it to `net.core.rmem_max` or `wmem_max`,
-/// and uses memory only for what is queued.
+/// A buffer of this size holds a burst of 30 ms at 1 Gbit/s. The kernel lowers it to
+/// `net.core.rmem_max` or `wmem_max`, and uses memory only for what is queued.
 pub const BUFFER_SIZE: usize = 4 << 20;
 
 /// The two ends of a datagram on a socket that is not connected.
@@ -30,7 +29,7 @@ pub struct UdpAddresses {
     pub local: Option<IpAddr>,
 }
 
-/// A socket of the family of `address`, neither bound nor connected.
+/// Creates a socket of the family of `address`, neither bound nor connected.
 pub(crate) fn socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
     configure(&socket).map(|()| socket)
@@ -45,30 +44,20 @@ pub fn set_dont_fragment(socket: &Socket) -> io::Result<()> {
     set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
 }
 
-/// The scope ID for the `zone` of a link-local address, which is an interface's name or its index.
+/// Returns the scope ID for the `zone` of a link-local address, which is an interface's name or
+/// index.
 pub fn scope_id(zone: &str) -> io::Result<u32> {
     nix::net::if_::if_nametoindex(zone).or_else(|errno| zone.parse().map_err(|_| errno.into()))
 }
 
-/// The messages that the kernel has dropped because `socket` was full.
+/// Returns how many messages the kernel has dropped because `socket` was full.
 pub fn drop_count(socket: &Socket) -> u32 {
-    let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let pointer = info.as_mut_ptr().cast();
-    let mut length = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the pointer and length describe `info`, and any bytes make valid integers.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            pointer,
-            &mut length,
-        )
-    };
-    info[libc::SK_MEMINFO_DROPS as usize]
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    get_option::<{ DROPS + 1 }>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO)
+        .map_or(0, |info| info[DROPS])
 }
 
-/// Has a socket on a wildcard `address` say where each datagram was sent to.
+/// Makes a socket on a wildcard `address` report each datagram's destination.
 pub(crate) fn enable_pktinfo(socket: &Socket, address: SocketAddr) -> io::Result<()> {
     match address {
         _ if !address.ip().is_unspecified() => Ok(()),

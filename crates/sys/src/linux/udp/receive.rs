@@ -1,4 +1,4 @@
-//! Receiving with `recvmmsg`. Each slot holds the largest message there is, so nothing is clipped.
+//! Receiving with `recvmmsg`. Each slot fits the largest possible message, so none is truncated.
 
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::AsRawFd;
@@ -7,15 +7,15 @@ use std::{io, mem, ptr};
 use socket2::Socket;
 
 use super::UdpAddresses;
-use super::control::CmsgBuffer;
+use super::cmsg::CmsgBuffer;
 
 const SLOTS: usize = 32;
-/// Above the largest datagram and the largest coalesced message. The odd cache line keeps the
-/// starts of the slots out of each other's cache sets.
+/// A slot is larger than any datagram or coalesced message. The extra cache line keeps the starts
+/// of the slots in different cache sets.
 const SLOT_SIZE: usize = (64 << 10) + 64;
 
-/// Buffers for one call, meant to be shared by every socket of a thread. Pages that no datagram
-/// has reached take no memory.
+/// The buffers for one call, which all sockets of a thread should share. Pages that no datagram has
+/// reached take no memory.
 pub struct RecvBatch {
     data: Box<[u8]>,
     addresses: [libc::sockaddr_in6; SLOTS],
@@ -29,7 +29,7 @@ pub struct RecvBatch {
 pub struct RecvMessage<'a> {
     pub addresses: UdpAddresses,
     pub data: &'a [u8],
-    /// The size of each datagram but the last, which may be shorter. Never zero.
+    /// The size of each datagram but the last, which may be shorter. It is never zero.
     pub segment_size: usize,
 }
 
@@ -50,9 +50,9 @@ impl RecvBatch {
     /// Replaces the batch with what `socket` has queued.
     pub fn receive(&mut self, socket: &Socket) -> io::Result<()> {
         self.count = 0;
-        // SAFETY: both are integers and raw pointers, for which zero is valid.
-        let (mut headers, mut buffers): ([libc::mmsghdr; SLOTS], [libc::iovec; SLOTS]) =
-            unsafe { mem::zeroed() };
+        // SAFETY: a header is integers and raw pointers, for which zero is valid.
+        let mut headers: [libc::mmsghdr; SLOTS] = unsafe { mem::zeroed() };
+        let mut buffers = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; SLOTS];
         let slots =
             self.data.chunks_mut(SLOT_SIZE).zip(&mut self.addresses).zip(&mut self.controls);
         for ((header, buffer), ((data, address), control)) in
@@ -60,7 +60,8 @@ impl RecvBatch {
         {
             *buffer = libc::iovec { iov_base: data.as_mut_ptr().cast(), iov_len: data.len() };
             let header = &mut header.msg_hdr;
-            (header.msg_iov, header.msg_iovlen) = (buffer, 1);
+            header.msg_iov = buffer;
+            header.msg_iovlen = 1;
             header.msg_namelen = size_of_val(address) as _;
             header.msg_name = ptr::from_mut(address).cast();
             header.msg_controllen = control.bytes.len() as _;
@@ -81,7 +82,7 @@ impl RecvBatch {
         Ok(())
     }
 
-    /// Whether the socket may have more.
+    /// Whether every slot was used, so that the socket may have more.
     pub fn is_full(&self) -> bool {
         self.count == SLOTS
     }
@@ -92,7 +93,7 @@ impl RecvBatch {
             let length = self.lengths[slot];
             RecvMessage {
                 addresses: UdpAddresses {
-                    remote: decode(&self.addresses[slot]),
+                    remote: decode_address(&self.addresses[slot]),
                     local: control.local_ip(),
                 },
                 data: &self.data[slot * SLOT_SIZE..][..length],
@@ -109,7 +110,7 @@ impl<'a> RecvMessage<'a> {
     }
 }
 
-fn decode(address: &libc::sockaddr_in6) -> SocketAddr {
+fn decode_address(address: &libc::sockaddr_in6) -> SocketAddr {
     let port = u16::from_be(address.sin6_port);
     if i32::from(address.sin6_family) == libc::AF_INET {
         // A `sockaddr_in` has its address where a `sockaddr_in6` has its flow label.

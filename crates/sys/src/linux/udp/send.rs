@@ -1,4 +1,5 @@
-//! Sending with `sendmmsg`. Neighbours of equal size go as one message for the kernel to segment.
+//! Sending with `sendmmsg`. Consecutive datagrams of one size go as one message, which the kernel
+//! segments.
 
 use std::io::{self, IoSlice};
 use std::mem;
@@ -9,35 +10,39 @@ use rustix::net::{self, SendFlags};
 use socket2::{SockAddr, Socket};
 
 use super::UdpAddresses;
-use super::control::CmsgBuffer;
+use super::cmsg::CmsgBuffer;
 
 /// The kernel's `UDP_MAX_SEGMENTS`, on the oldest versions that segment.
 pub const MAX_SEGMENTS: usize = 64;
 /// The most that one message may hold, segmented or not, over IPv4.
 const MAX_MESSAGE: usize = 65_507;
-/// A segment must fit the path unfragmented. This fits a jumbo frame, and a narrower path
-/// costs one call that fails.
+/// A segment must fit the path unfragmented. This size fits a jumbo frame, and a narrower path
+/// costs one failed call.
 const MAX_SEGMENT_SIZE: usize = 8972;
-/// Messages in one system call.
+/// The most messages in one system call.
 const MESSAGES: usize = 16;
 
-/// What became of a batch. Datagrams that are not counted here were dropped whole.
+/// The result of sending a batch. Datagrams that are not counted as sent were dropped whole.
 #[derive(Debug, Default)]
 pub struct SendOutcome {
     pub datagrams: usize,
     pub bytes: usize,
-    /// Of those that were dropped, the ones too large for the path.
+    /// How many of the dropped datagrams were too large for the path.
     pub oversized: usize,
-    /// Why the rest of the batch was given up, unless the socket was merely full.
+    /// Why the rest of the batch was dropped, unless the socket was merely full.
     pub error: Option<io::Error>,
 }
 
-/// Sends `datagrams` in order, along `route` or else to the socket's peer. Never blocks.
-pub fn send(socket: &Socket, route: Option<UdpAddresses>, mut datagrams: &[&[u8]]) -> SendOutcome {
+/// Sends `datagrams` in order, between `addresses` or else to the socket's peer. This never blocks.
+pub fn send(
+    socket: &Socket,
+    addresses: Option<UdpAddresses>,
+    mut datagrams: &[&[u8]],
+) -> SendOutcome {
     let mut sent = SendOutcome::default();
-    let mut segmenting = true;
+    let mut use_gso = true;
     while !datagrams.is_empty() {
-        match send_messages(socket, route, datagrams, segmenting) {
+        match send_messages(socket, addresses, datagrams, use_gso) {
             Ok(count) => {
                 sent.datagrams += count;
                 sent.bytes += datagrams[..count].iter().map(|data| data.len()).sum::<usize>();
@@ -47,7 +52,7 @@ pub fn send(socket: &Socket, route: Option<UdpAddresses>, mut datagrams: &[&[u8]
                 Some(Errno::INTR) => {}
                 Some(Errno::AGAIN | Errno::NOBUFS) => break,
                 // The device cannot segment, or the path is narrower than a segment.
-                Some(Errno::IO | Errno::INVAL | Errno::MSGSIZE) if segmenting => segmenting = false,
+                Some(Errno::IO | Errno::INVAL | Errno::MSGSIZE) if use_gso => use_gso = false,
                 Some(Errno::MSGSIZE) => {
                     sent.oversized += 1;
                     datagrams = &datagrams[1..];
@@ -59,23 +64,23 @@ pub fn send(socket: &Socket, route: Option<UdpAddresses>, mut datagrams: &[&[u8]
     sent
 }
 
-/// Makes one system call, and returns how many datagrams it took.
+/// Makes one system call, and returns how many datagrams the kernel took.
 fn send_messages(
     socket: &Socket,
-    route: Option<UdpAddresses>,
+    addresses: Option<UdpAddresses>,
     datagrams: &[&[u8]],
-    segmenting: bool,
+    use_gso: bool,
 ) -> io::Result<usize> {
     // The plain calls have no header for the kernel to copy and check.
-    match (datagrams, route) {
-        ([lone], None) => return Ok(net::send(socket, lone, SendFlags::empty()).map(|_| 1)?),
-        ([lone], Some(UdpAddresses { remote, local: None })) => {
-            return Ok(net::sendto(socket, lone, SendFlags::empty(), &remote).map(|_| 1)?);
+    match (datagrams, addresses) {
+        ([only], None) => return Ok(net::send(socket, only, SendFlags::empty()).map(|_| 1)?),
+        ([only], Some(UdpAddresses { remote, local: None })) => {
+            return Ok(net::sendto(socket, only, SendFlags::empty(), &remote).map(|_| 1)?);
         }
         _ => {}
     }
-    let address = route.map(|route| SockAddr::from(route.remote));
-    let source = route.and_then(|route| route.local);
+    let address = addresses.map(|addresses| SockAddr::from(addresses.remote));
+    let source = addresses.and_then(|addresses| addresses.local);
     let datagrams = &datagrams[..datagrams.len().min(MAX_SEGMENTS)];
     let mut buffers = [IoSlice::new(&[]); MAX_SEGMENTS];
     buffers.iter_mut().zip(datagrams).for_each(|(buffer, data)| *buffer = IoSlice::new(data));
@@ -87,7 +92,7 @@ fn send_messages(
     for (header, control) in headers.iter_mut().zip(&mut controls) {
         let start = ends[messages];
         let Some(first) = datagrams.get(start) else { break };
-        let count = if segmenting { run_length(&datagrams[start..]) } else { 1 };
+        let count = if use_gso { run_length(&datagrams[start..]) } else { 1 };
         *control = CmsgBuffer::for_sending((count > 1).then_some(first.len() as u16), source);
         let header = &mut header.msg_hdr;
         header.msg_iov = buffers[start..].as_ptr().cast_mut().cast();
@@ -108,7 +113,7 @@ fn send_messages(
     usize::try_from(taken).map(|taken| ends[taken]).map_err(|_| io::Error::last_os_error())
 }
 
-/// How many datagrams at the front can share a message: all of one size, bar a shorter last one.
+/// Returns how many leading datagrams can share a message. All but the last must have one size.
 fn run_length(datagrams: &[&[u8]]) -> usize {
     let size = datagrams[0].len();
     if size == 0 || size > MAX_SEGMENT_SIZE {
@@ -118,4 +123,25 @@ fn run_length(datagrams: &[&[u8]]) -> usize {
     let equal = candidates.iter().take_while(|data| data.len() == size).count();
     let shorter = candidates.get(equal).is_some_and(|data| (1..size).contains(&data.len()));
     equal + usize::from(shorter)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_takes_equal_datagrams_and_one_shorter() {
+        let data = [0; MAX_SEGMENT_SIZE + 1];
+        for (sizes, expected) in [
+            (&[5, 5, 3, 3][..], 3),
+            (&[5, 5, 6], 2),
+            (&[5, 0], 1),
+            (&[0, 0], 1),
+            (&[MAX_SEGMENT_SIZE + 1; 2], 1),
+            (&[MAX_SEGMENT_SIZE; 9], 7),
+        ] {
+            let datagrams: Vec<_> = sizes.iter().map(|&size| &data[..size]).collect();
+            assert_eq!(run_length(&datagrams), expected, "{sizes:?}");
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! One question to sock_diag(7): which socket would get this datagram?
+//! Asks sock_diag(7) which UDP socket would receive a given datagram.
 
 use std::cell::RefCell;
 use std::io;
@@ -7,45 +7,41 @@ use std::sync::OnceLock;
 
 use rustix::io::Errno;
 
-use crate::netlink::{Netlink, NetlinkReply, SOCK_DIAG_BY_FAMILY};
+use crate::netlink::{Netlink, NetlinkReply, SOCK_DIAG_BY_FAMILY, family};
 
-/// Where the cookie is in an `inet_diag_msg`.
+/// The offset of the cookie in an `inet_diag_msg`.
 const COOKIE: usize = 4 + 40;
 
-/// Whether the kernel answers. It needs `CONFIG_INET_UDP_DIAG`.
+/// Whether the kernel answers, which needs `CONFIG_INET_UDP_DIAG`.
 pub(super) fn is_available() -> bool {
     static AVAILABLE: OnceLock<bool> = OnceLock::new();
     if let Some(&known) = AVAILABLE.get() {
         return known;
     }
-    let own = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0));
-    match own
-        .as_ref()
-        .map(|own| own.local_addr().and_then(|address| udp_receiver(address, address)))
-    {
+    let probe = |socket: UdpSocket| socket.local_addr().and_then(|own| udp_receiver(own, own));
+    match UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).map(probe) {
         Ok(Ok(_)) => *AVAILABLE.get_or_init(|| true),
         Ok(Err(error)) if Errno::from_io_error(&error) != Some(Errno::MFILE) => {
             *AVAILABLE.get_or_init(|| false)
         }
-        // Out of ports or descriptors, which says nothing of the kernel.
+        // A lack of ports or descriptors says nothing about the kernel, so it is not remembered.
         _ => true,
     }
 }
 
-/// The `SO_COOKIE` of the socket that gets what `remote` sends to `local`.
+/// Returns the `SO_COOKIE` of the socket that receives what `remote` sends to `local`.
 pub(super) fn udp_receiver(local: SocketAddr, remote: SocketAddr) -> io::Result<u64> {
-    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    // An `inet_diag_req_v2`.
+    // The request is an `inet_diag_req_v2`.
     let request = [
-        &[family as u8, libc::IPPROTO_UDP as u8, 0, 0][..],
-        // In every state.
+        &[family(local.ip()), libc::IPPROTO_UDP as u8, 0, 0][..],
+        // The socket may be in any state.
         &[0xff; 4],
         // For UDP, the source is that of the datagram.
         &remote.port().to_be_bytes(),
         &local.port().to_be_bytes(),
         &padded(remote.ip()),
         &padded(local.ip()),
-        // On any interface, and with any cookie.
+        // The socket may be on any interface, and have any cookie.
         &[0; 4],
         &[0xff; 8],
     ];
@@ -57,9 +53,9 @@ pub(super) fn udp_receiver(local: SocketAddr, remote: SocketAddr) -> io::Result<
 
 fn query(request: &[u8]) -> io::Result<NetlinkReply> {
     thread_local!(static NETLINK: RefCell<Option<Netlink>> = const { RefCell::new(None) });
-    NETLINK.with_borrow_mut(|kept| {
-        let netlink = kept.take().map_or_else(|| Netlink::open(libc::NETLINK_SOCK_DIAG), Ok)?;
-        kept.insert(netlink).request(SOCK_DIAG_BY_FAMILY, 0, request)
+    NETLINK.with_borrow_mut(|cached| {
+        let netlink = cached.take().map_or_else(|| Netlink::open(libc::NETLINK_SOCK_DIAG), Ok)?;
+        cached.insert(netlink).request(SOCK_DIAG_BY_FAMILY, 0, request)
     })
 }
 

@@ -3,11 +3,11 @@
 
 use std::net::IpAddr;
 
-/// A header is a length the size of a pointer, then a level and a type; data aligns likewise.
+/// A `cmsghdr` is a pointer-sized length, a level and a type. Its data is aligned to a pointer.
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = WORD + 8;
 
-/// Room for one segment size and one `in6_pktinfo`.
+/// A buffer with room for one segment size and one `in6_pktinfo`.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
 pub(super) struct CmsgBuffer {
@@ -40,13 +40,13 @@ impl CmsgBuffer {
         control
     }
 
-    /// The size of the coalesced datagrams, if they were.
+    /// Returns the size of each datagram, if the kernel has coalesced several.
     pub fn segment_size(&self) -> Option<usize> {
         let size = i32::from_ne_bytes(*self.find(libc::SOL_UDP, libc::UDP_GRO)?.first_chunk()?);
         usize::try_from(size).ok()
     }
 
-    /// The address to answer from.
+    /// Returns the local address that a reply should come from.
     pub fn local_ip(&self) -> Option<IpAddr> {
         if let Some(info) = self.find(libc::SOL_IP, libc::IP_PKTINFO) {
             return Some((*info.get(4..)?.first_chunk::<4>()?).into());
@@ -76,5 +76,18 @@ impl CmsgBuffer {
             }
             rest = rest.get(length.next_multiple_of(WORD)..)?;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_address_is_found_behind_a_segment_size() {
+        for source in ["192.0.2.1", "2001:db8::1"].map(|ip| ip.parse().ok()) {
+            assert_eq!(CmsgBuffer::for_sending(Some(1200), source).local_ip(), source);
+        }
+        assert_eq!(CmsgBuffer::for_sending(Some(1200), None).local_ip(), None);
     }
 }
