@@ -1,5 +1,6 @@
-//! One database's kept responses. A write removes none. It stamps its tables, and a response counts only
-//! if it was asked for after the last stamp of each table that it has read, which covers those in flight too.
+//! The cached results of one database. A write removes none. It stamps its tables with a new epoch,
+//! and a result is valid only if it was requested after the last stamp of each table that it has
+//! read. That also covers results which are still in flight.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -9,18 +10,18 @@ use bytes::Bytes;
 use super::digest;
 use crate::proto::wire::{Digest, QueryBatch, TableSet};
 
-/// A longer response is not kept.
+/// A longer response is not cached.
 pub const MAX_RESULT: usize = 1 << 20;
-/// What one costs beyond its bytes.
+/// The bytes that a result is charged beyond its response.
 const OVERHEAD: usize = 320;
 
-/// Counts writes.
+/// The number of writes that the cache has seen.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WriteEpoch(u64);
 
 pub struct QueryCache {
     entries: HashMap<Digest, CachedResult>,
-    /// The oldest first. One that has been replaced keeps its place.
+    /// The keys, the oldest first. A result that is replaced keeps its place.
     order: VecDeque<Digest>,
     bytes: usize,
     epoch: WriteEpoch,
@@ -31,20 +32,20 @@ pub struct QueryCache {
 pub struct CachedResult {
     pub response: Bytes,
     pub reads: TableSet,
-    /// Of the statement's result.
+    /// A digest of the result's columns.
     pub shape: Option<u64>,
-    /// Both are from before the database was asked.
+    /// The epoch and the time are both from before the query was sent.
     pub epoch: WriteEpoch,
     pub created: Instant,
-    /// For the sessions that it was kept for.
+    /// The TTL of the session that stored the result, after which it is swept.
     pub ttl: Duration,
 }
 
-/// `pool` stands for the database and the role, and `context` for the settings. `identity` is that of the
-/// statement which the batch names.
+/// The key of a request, if it can be cached. `pool` stands for the database and the role, and
+/// `identity` for the statement that the batch names.
 pub fn cache_key(
     pool: &Digest,
-    context: &Digest,
+    settings: &Digest,
     batch: &QueryBatch<'_>,
     identity: Option<Digest>,
 ) -> Option<Digest> {
@@ -55,7 +56,7 @@ pub fn cache_key(
         (None, Some(_)) if identity.is_some() && !batch.name.is_empty() => return None,
         _ => Digest::default(),
     };
-    Some(digest(&[pool, context, &identity, &batch.canonical]))
+    Some(digest(&[pool, settings, &identity, &batch.canonical]))
 }
 
 pub fn statement_identity(statement: &[u8], shape: Option<u64>) -> Digest {
@@ -77,14 +78,14 @@ impl QueryCache {
     }
 
     pub fn get(&self, now: Instant, key: &Digest, ttl: Duration) -> Option<CachedResult> {
-        self.entries.get(key).filter(|kept| self.is_fresh(now, kept, ttl)).cloned()
+        self.entries.get(key).filter(|result| self.is_fresh(now, result, ttl)).cloned()
     }
 
-    /// The oldest make room for it, within `capacity`.
-    pub fn insert(&mut self, key: Digest, kept: CachedResult, capacity: usize) {
-        if self.is_current(&kept) {
-            self.bytes += kept.cost();
-            match self.entries.insert(key, kept) {
+    /// Stores a result that is still valid, and evicts the oldest down to `capacity` bytes.
+    pub fn insert(&mut self, key: Digest, result: CachedResult, capacity: usize) {
+        if self.is_current(&result) {
+            self.bytes += result.cost();
+            match self.entries.insert(key, result) {
                 Some(replaced) => self.bytes -= replaced.cost(),
                 None => self.order.push_back(key),
             }
@@ -92,18 +93,22 @@ impl QueryCache {
         while self.bytes > capacity
             && let Some(oldest) = self.order.pop_front()
         {
-            self.bytes -= self.entries.remove(&oldest).map_or(0, |kept| kept.cost());
+            self.bytes -= self.entries.remove(&oldest).map_or(0, |result| result.cost());
         }
     }
 
-    /// Looks at the `count` oldest, and frees those that are stale. The others go to the back, so a
-    /// whole round keeps the order.
+    /// Frees the stale results among the `count` oldest. The others go to the back, so a whole
+    /// round keeps the order.
     pub fn sweep(&mut self, now: Instant, count: usize) {
         for _ in 0..count {
             let Some(key) = self.order.pop_front() else { break };
-            match self.entries.get(&key).is_some_and(|kept| self.is_fresh(now, kept, kept.ttl)) {
+            match self
+                .entries
+                .get(&key)
+                .is_some_and(|result| self.is_fresh(now, result, result.ttl))
+            {
                 true => self.order.push_back(key),
-                false => self.bytes -= self.entries.remove(&key).map_or(0, |kept| kept.cost()),
+                false => self.bytes -= self.entries.remove(&key).map_or(0, |result| result.cost()),
             }
         }
         if self.entries.capacity() > 16 * self.entries.len() {
@@ -120,24 +125,30 @@ impl QueryCache {
         self.bytes
     }
 
-    fn is_fresh(&self, now: Instant, kept: &CachedResult, ttl: Duration) -> bool {
-        now.saturating_duration_since(kept.created) < ttl && self.is_current(kept)
+    fn is_fresh(&self, now: Instant, result: &CachedResult, ttl: Duration) -> bool {
+        now.saturating_duration_since(result.created) < ttl && self.is_current(result)
     }
 
-    fn is_current(&self, kept: &CachedResult) -> bool {
-        kept.epoch == self.epoch
+    fn is_current(&self, result: &CachedResult) -> bool {
+        result.epoch == self.epoch
             || self
                 .written
                 .iter()
                 .enumerate()
-                .all(|(bit, &stamp)| stamp <= kept.epoch || kept.reads.0 >> bit & 1 == 0)
+                .all(|(bit, &stamp)| stamp <= result.epoch || result.reads.0 >> bit & 1 == 0)
     }
 }
 
 impl Default for QueryCache {
     fn default() -> Self {
-        let (entries, order, bytes, epoch) = Default::default();
-        Self { entries, order, bytes, epoch, written: [epoch; _] }
+        let epoch = WriteEpoch::default();
+        Self {
+            entries: HashMap::new(),
+            order: VecDeque::new(),
+            bytes: 0,
+            epoch,
+            written: [epoch; _],
+        }
     }
 }
 
@@ -186,14 +197,14 @@ mod tests {
                     },
                 )),
                 4..7 if !in_flight.is_empty() => {
-                    let (key, kept) = in_flight.swap_remove(random.usize(..in_flight.len()));
-                    cache.insert(key, kept, capacity);
+                    let (key, result) = in_flight.swap_remove(random.usize(..in_flight.len()));
+                    cache.insert(key, result, capacity);
                 }
                 _ => {
-                    if let Some(kept) = cache.get(now, &key, TTL) {
+                    if let Some(result) = cache.get(now, &key, TTL) {
                         assert!(
-                            kept.response[..] == versions[table].to_be_bytes()
-                                && now - kept.created < TTL
+                            result.response[..] == versions[table].to_be_bytes()
+                                && now - result.created < TTL
                         );
                         hits += 1;
                     }

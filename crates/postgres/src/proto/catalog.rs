@@ -1,9 +1,9 @@
-//! What a database's names stand for. A name counts as the worst of all that have it, in any schema
-//! and with any arguments, so no search path and no type can make a verdict wrong.
+//! What the names in a database stand for. A name counts as the worst of all objects that have it,
+//! in any schema and with any arguments, so no search path or type can make an analysis wrong.
 
 use std::collections::HashMap;
 
-use super::classify::Analyzer;
+use super::analyze::Analyzer;
 use super::{Analysis, Effects, SequenceSet};
 use crate::proto::wire::TableSet;
 
@@ -12,11 +12,11 @@ const MAX_ROUNDS: usize = 64;
 
 #[derive(Default)]
 pub struct Catalog {
-    /// Differs between any two that were read.
+    /// A number that differs between any two catalogs. It is 0 for the empty, default one.
     pub version: u64,
-    /// The sequences that defaults, triggers, views and the like may ask `currval` about.
+    /// The sequences that defaults, triggers, views and the like may call `currval` on.
     pub currvals: SequenceSet,
-    /// The same for functions, which nobody may ever call.
+    /// The sequences that functions may call `currval` on. These pin nobody until one is called.
     pub function_currvals: SequenceSet,
     names: HashMap<Box<[u8]>, NameInfo>,
 }
@@ -26,11 +26,11 @@ pub(super) struct NameInfo {
     pub is_keyword: bool,
     pub relation: Option<RelationKind>,
     pub function: Option<Volatility>,
-    /// A type that may read `now` from a text.
+    /// The name is a type that may read `now` from a string.
     pub is_temporal: bool,
-    /// It may run what is not immutable with no call to be seen, as an operator does.
+    /// The name may run code that is not immutable with no visible call, as an operator does.
     pub is_impure: bool,
-    /// For each [`NameUsage`].
+    /// The effects of each [`NameUsage`].
     effects: Option<Box<[Effects; 4]>>,
 }
 
@@ -39,7 +39,7 @@ pub(super) enum RelationKind {
     Plain,
     /// A table whose writes may reach others, by a trigger, a rule, a foreign key or inheritance.
     Cascading,
-    /// No ordinary table, or one with row security.
+    /// A relation that is not an ordinary table, or that has row security.
     Opaque,
 }
 
@@ -50,7 +50,7 @@ pub(super) enum Volatility {
     Volatile,
 }
 
-/// When a name runs other statements.
+/// A use of a name that can run stored code.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum NameUsage {
     Call,
@@ -63,46 +63,50 @@ pub(super) enum NameUsage {
 impl Catalog {
     pub const QUERY: &str = include_str!("catalog.sql");
 
-    /// From the rows of [`Self::QUERY`].
+    /// Builds a catalog from the rows of [`Self::QUERY`].
     pub fn new<'a>(rows: impl Iterator<Item = [&'a [u8]; 3]>) -> Self {
         let mut catalog = Self { version: fastrand::u64(1..), ..Self::default() };
         let mut bodies = Vec::new();
         for [kind, name, body] in rows {
-            let facts = catalog.names.entry(name.into()).or_default();
-            let relation = facts.relation;
-            let function = facts.function;
+            let info = catalog.names.entry(name.into()).or_default();
+            let relation = info.relation;
+            let function = info.function;
             match kind {
-                b"k" => facts.is_keyword = true,
-                b"r" => facts.relation = relation.max(Some(RelationKind::Plain)),
-                b"e" => facts.relation = relation.max(Some(RelationKind::Cascading)),
-                b"u" => facts.relation = Some(RelationKind::Opaque),
-                b"i" => facts.function = function.max(Some(Volatility::Immutable)),
-                b"s" => facts.function = function.max(Some(Volatility::Stable)),
-                b"v" => facts.function = Some(Volatility::Volatile),
-                b"t" => facts.is_temporal = true,
+                b"k" => info.is_keyword = true,
+                b"r" => info.relation = relation.max(Some(RelationKind::Plain)),
+                b"e" => info.relation = relation.max(Some(RelationKind::Cascading)),
+                b"u" => info.relation = Some(RelationKind::Opaque),
+                b"i" => info.function = function.max(Some(Volatility::Immutable)),
+                b"s" => info.function = function.max(Some(Volatility::Stable)),
+                b"v" => info.function = Some(Volatility::Volatile),
+                b"t" => info.is_temporal = true,
                 b"C" => bodies.push((name, NameUsage::Call, body)),
                 b"M" => bodies.push((name, NameUsage::Mention, body)),
                 b"W" => bodies.push((name, NameUsage::Write, body)),
                 b"D" => bodies.push((name, NameUsage::Default, body)),
-                _ => facts.is_impure = true,
+                _ => info.is_impure = true,
             }
         }
         // Other bodies name a sequence by its table, so the defaults must be known first.
-        bodies.sort_by_key(|&(_, occasion, _)| occasion != NameUsage::Default);
+        bodies.sort_by_key(|&(_, usage, _)| usage != NameUsage::Default);
         for _ in 0..MAX_ROUNDS {
-            if bodies
-                .iter()
-                .filter(|&&(name, occasion, body)| catalog.analyze_body(name, occasion, body))
-                .count()
-                == 0
-            {
+            let mut has_changed = false;
+            for &(name, usage, body) in &bodies {
+                has_changed |= catalog.analyze_body(name, usage, body);
+            }
+            if !has_changed {
                 break;
             }
         }
         catalog
     }
 
-    /// `sql` is the text of a Query or a Parse.
+    /// Whether the catalog has been read from the database.
+    pub fn is_loaded(&self) -> bool {
+        self.version != 0
+    }
+
+    /// Analyzes the text of a Query or a Parse.
     pub fn analyze(&self, sql: &[u8]) -> Analysis {
         Analyzer::statements(self, sql)
     }
@@ -119,30 +123,31 @@ impl Catalog {
         self.names.get(name).unwrap_or(&NONE)
     }
 
-    /// Returns whether that was news.
-    fn analyze_body(&mut self, name: &[u8], occasion: NameUsage, body: &[u8]) -> bool {
-        let known = self.lookup(name).effects(occasion).cloned().unwrap_or_default();
+    /// Adds the effects of one stored body to its name, and returns whether they have changed.
+    fn analyze_body(&mut self, name: &[u8], usage: NameUsage, body: &[u8]) -> bool {
+        let known = self.lookup(name).effects(usage).cloned().unwrap_or_default();
         let mut effects = known.clone();
         effects.merge(&Analyzer::body(self, body, 0));
-        match occasion {
+        match usage {
             NameUsage::Call => self.function_currvals.add(&effects.stored_currvals),
             _ => self.currvals.add(&effects.stored_currvals),
         }
-        let facts = self.names.get_mut(name).filter(|facts| {
-            // That much is known of it anyway.
-            if facts.function == Some(Volatility::Volatile) && occasion == NameUsage::Call {
-                (effects.writes, effects.is_uncertain) = (TableSet::NONE, false);
-            }
-            effects != known
-        });
-        facts
-            .map(|facts| facts.effects.get_or_insert_default()[occasion as usize] = effects)
-            .is_some()
+        let Some(info) = self.names.get_mut(name) else { return false };
+        // Every call of a volatile function is assumed to write anyway.
+        if info.function == Some(Volatility::Volatile) && usage == NameUsage::Call {
+            effects.writes = TableSet::NONE;
+            effects.is_uncertain = false;
+        }
+        let has_changed = effects != known;
+        if has_changed {
+            info.effects.get_or_insert_default()[usage as usize] = effects;
+        }
+        has_changed
     }
 }
 
 impl NameInfo {
-    pub fn effects(&self, occasion: NameUsage) -> Option<&Effects> {
-        self.effects.as_ref().map(|all| &all[occasion as usize])
+    pub fn effects(&self, usage: NameUsage) -> Option<&Effects> {
+        self.effects.as_ref().map(|by_usage| &by_usage[usage as usize])
     }
 }

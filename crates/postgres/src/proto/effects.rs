@@ -1,34 +1,34 @@
-//! What statements may do beyond their results.
+//! What statements may do besides returning their results.
 
 use super::SequenceSet;
 use crate::proto::wire::{MAX_NAME, TableSet};
 
-/// Of one client. Past it, the client is pinned.
+/// A client with more custom settings is pinned.
 const MAX_CUSTOM_SETTINGS: usize = 256;
 const MAX_SETTING_NAME: usize = 4 * MAX_NAME;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Effects {
     pub session: SessionEffect,
-    /// Settings with a dot in their name, which the server lists nowhere. A backend never forgets
-    /// such a name, even if the value ends with the transaction.
+    /// The settings with a dot in their names, which the server lists nowhere. A backend never
+    /// forgets such a name, even if its value ends with the transaction.
     pub custom_settings: Vec<Vec<u8>>,
-    /// It may name custom settings other than those.
+    /// The statement may name other custom settings too.
     pub has_unknown_settings: bool,
     pub writes: TableSet,
     pub changes_catalog: bool,
-    /// It runs code that was not seen to leave anything, and yet might.
+    /// The statement runs code that may leave session state which the analysis cannot see.
     pub is_uncertain: bool,
-    /// The sequences that it may call `nextval` or `setval` on.
+    /// The sequences that the statement may call `nextval` or `setval` on.
     pub nextvals: SequenceSet,
-    /// The sequences that it may call `currval` on. `lastval` counts as any.
+    /// The sequences that the statement may call `currval` on. `lastval` counts as any.
     pub currvals: SequenceSet,
-    /// Those among them that stored code may ask about before it has drawn from them itself.
+    /// Those of `currvals` that stored code may read without having advanced them itself.
     pub stored_currvals: SequenceSet,
     pub dynamic_sql: DynamicSql,
-    /// It reads `pg_prepared_statements`.
+    /// The statement reads `pg_prepared_statements`.
     pub lists_statements: bool,
-    /// It uses a name that the catalog lacks, so that may be out of date.
+    /// The statement uses a name that the catalog lacks, so the catalog may be out of date.
     pub has_unknown_name: bool,
 }
 
@@ -37,35 +37,37 @@ pub struct Effects {
 pub enum SessionEffect {
     #[default]
     None,
-    /// Settings that end with it.
+    /// Only settings that end with the transaction.
     Local,
-    /// Whatever it is, the backend can be asked.
+    /// State that a probe can find afterwards.
     Possible,
-    /// The backend cannot be asked, nor cleaned.
+    /// State that can neither be probed nor reset, which pins the client for good.
     Hidden,
 }
 
-/// Whether it runs strings as SQL.
+/// Whether a statement runs strings as SQL.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DynamicSql {
     #[default]
     None,
-    /// It completes statements of its own.
+    /// The code completes statements of its own.
     Partial,
-    /// It may run any statement.
+    /// The code may run any statement.
     Arbitrary,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Analysis {
+    /// The version of the catalog that the analysis is valid for.
+    pub catalog_version: u64,
     pub effects: Effects,
-    /// The tables that its result depends on, if it is proven to depend on nothing else.
+    /// The tables that the result depends on, if it is proven to depend on nothing else.
     pub reads: Option<TableSet>,
-    /// How the messages after it are to be treated depends on its outcome.
+    /// The messages after the statement must wait for its outcome, as after COPY or DEALLOCATE.
     pub is_serial: bool,
-    /// It asks for its process ID, or signals a process.
+    /// The statement asks for its process ID, or signals a process.
     pub uses_process_id: bool,
-    /// The statements that it names in DEALLOCATE.
+    /// The names in its DEALLOCATEs.
     pub deallocates: Vec<Vec<u8>>,
     pub executes: Vec<ExecuteCall>,
     pub setting_params: Vec<SettingParam>,
@@ -75,7 +77,7 @@ pub struct Analysis {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ExecuteCall {
     pub name: Vec<u8>,
-    /// Each is absent unless it is a plain string.
+    /// An argument is `None` unless it is a plain string.
     pub arguments: Vec<Option<Vec<u8>>>,
 }
 
@@ -93,15 +95,22 @@ pub enum SettingScope {
     Session,
 }
 
+impl SettingParam {
+    /// The parameter's value among the `values` of a Bind.
+    pub(super) fn value<'a>(&self, values: &[Option<&'a [u8]>]) -> Option<&'a [u8]> {
+        *values.get(self.parameter.wrapping_sub(1))?
+    }
+}
+
 impl Analysis {
-    /// Whether it could read the statements that are prepared on its backend.
+    /// Whether the statement could read the statements that are prepared on its backend.
     pub(super) fn may_see_statements(&self) -> bool {
         self.effects.lists_statements || self.effects.dynamic_sql == DynamicSql::Arbitrary
     }
 }
 
 impl Effects {
-    /// Those of something that cannot be read.
+    /// The effects that are assumed of code that cannot be analyzed.
     pub fn unknown() -> Self {
         Self {
             session: SessionEffect::Possible,
@@ -112,7 +121,8 @@ impl Effects {
         }
     }
 
-    /// Any write counts, since the catalog may lack a default or a trigger that is new.
+    /// Whether a sequence may advance. Any write counts, since the catalog may lack a new default
+    /// or trigger.
     pub fn may_nextval(&self) -> bool {
         !self.nextvals.is_empty() || self.writes != TableSet::NONE
     }
@@ -132,11 +142,11 @@ impl Effects {
         self.has_unknown_name |= other.has_unknown_name;
     }
 
-    pub(super) fn mark_session(&mut self, residue: SessionEffect) {
-        self.session = self.session.max(residue);
+    pub(super) fn mark_session(&mut self, effect: SessionEffect) {
+        self.session = self.session.max(effect);
     }
 
-    /// Notes a change to a setting. Its `name` is in lower case, or absent if it cannot be known.
+    /// Records a change to a setting. `name` is in lower case, or `None` if it cannot be known.
     pub(super) fn set(&mut self, name: Option<&[u8]>, scope: SettingScope) {
         self.mark_session(match (name, scope) {
             (Some(b"seed"), _) | (None, SettingScope::Session) => SessionEffect::Hidden,
@@ -149,13 +159,13 @@ impl Effects {
         }
     }
 
-    /// Notes a change to the setting that a parameter names, if its `value` is known.
+    /// Records a change to the setting that a parameter's `value` names.
     pub(super) fn set_by_parameter(&mut self, value: Option<&[u8]>, scope: SettingScope) {
         let name = value.filter(|name| name.is_ascii() && name.len() <= MAX_SETTING_NAME);
         self.set(name.map(<[u8]>::to_ascii_lowercase).as_deref(), scope);
     }
 
-    /// Notes a string that dynamic SQL may use as the name of a custom setting.
+    /// Records a string that dynamic SQL may use as the name of a custom setting.
     pub(super) fn may_set(&mut self, text: &[u8]) {
         let is_word = |part: &[u8]| {
             part.first().is_some_and(|first| !first.is_ascii_digit())
@@ -170,7 +180,7 @@ impl Effects {
     }
 
     fn add_setting(&mut self, name: &[u8]) {
-        if !name.contains(&b'.') || self.custom_settings.iter().any(|own| own == name) {
+        if !name.contains(&b'.') || self.custom_settings.iter().any(|known| known == name) {
             return;
         }
         if self.custom_settings.len() < MAX_CUSTOM_SETTINGS {

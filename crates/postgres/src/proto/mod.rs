@@ -1,35 +1,39 @@
-//! Transaction pooling and caching for PostgreSQL. A [`ProtocolState`] has all that is one client's, and
-//! a [`BackendState`] all that is one backend's. The [`Catalog`] judges what a statement may do to either, and
-//! to the [`QueryCache`].
+//! The logic of pooling and caching, with no I/O and no clock.
+//!
+//! `wire` has the codecs. A [`ProtocolState`] (in `state`) follows one client's messages, and a
+//! [`BackendState`] is what one backend is known to have. `analyze` reads SQL against the
+//! [`Catalog`] to find its [`Effects`], which decide what is read back from a backend (`settings`,
+//! `sequences`), what is rewritten (`rewrite`), and what the [`QueryCache`] may store.
 
+mod analyze;
+mod backend_state;
 mod cache;
 mod catalog;
-mod classify;
-mod conversation;
 mod effects;
-mod mirror;
+mod lexer;
+mod rewrite;
 mod sequences;
 mod settings;
-mod substitute;
+mod state;
 pub mod wire;
 
+pub use analyze::is_relative_time;
+pub use backend_state::BackendState;
 pub use cache::{CachedResult, MAX_RESULT, QueryCache, WriteEpoch, cache_key, statement_identity};
 pub use catalog::Catalog;
-pub use classify::is_relative_time;
-pub use conversation::{NextStep, PoolMessageLevel, ProtocolState};
 pub use effects::{Analysis, Effects, SessionEffect};
-pub use mirror::BackendState;
 pub use sequences::{SequenceSet, SequenceState};
 pub use settings::{ProbeResult, ServerParamsCache, SessionSettings};
 use sha2::{Digest as _, Sha256};
+pub use state::{NextStep, PoolMessageLevel, ProtocolState};
 use wire::Digest;
 
-/// Each piece counts with its length.
+/// Hashes `pieces`, each with its length, so that moving a boundary changes the digest.
 pub fn digest(pieces: &[&[u8]]) -> Digest {
-    let mut context = Sha256::new();
+    let mut hasher = Sha256::new();
     for piece in pieces {
-        context.update((piece.len() as u32).to_be_bytes());
-        context.update(piece);
+        hasher.update((piece.len() as u32).to_be_bytes());
+        hasher.update(piece);
     }
-    context.finalize().into()
+    hasher.finalize().into()
 }

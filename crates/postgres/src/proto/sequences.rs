@@ -1,12 +1,12 @@
-//! What sequences have given to one client, which `currval` and `lastval` report. PostgreSQL keeps
-//! those values in the backend and has no way to set them. So the pool reads them after each
-//! transaction that may have drawn one, and a backend forgets them before it serves another client.
+//! One client's sequence values, which `currval` and `lastval` report. PostgreSQL keeps them in the
+//! backend and has no way to set them. So the pool reads them after each transaction that may have
+//! advanced a sequence, and discards them before the backend serves another client.
 
 use std::collections::BTreeMap;
 
 use super::Effects;
 use super::settings::literal;
-use crate::proto::wire::Error;
+use crate::proto::wire::ErrorResponse;
 
 /// A set with more names stands for any sequence.
 const MAX_NAMES: usize = 64;
@@ -29,22 +29,27 @@ pub struct SequenceSet {
 
 #[derive(Default)]
 pub struct SequenceState {
-    /// The sequences that finished transactions may have drawn from since the last probe.
+    /// The sequences that finished transactions may have advanced since the last probe.
     pub(super) unread: SequenceSet,
-    /// Such a transaction may also have drawn unseen, so no saved value is certain.
+    /// Such a transaction may have advanced others too, so no saved value is certain.
     pub(super) is_stale: bool,
-    /// Marks the backend that has the values which are not [moved](Value::is_moved).
+    /// The tag of the backend that has the values which are not [moved](SequenceValue::is_moved).
     pub(super) backend_tag: Option<u64>,
-    /// By the sequence's OID.
-    pub(super) current: BTreeMap<u32, (Box<[u8]>, SequenceValue)>,
+    /// The value of each sequence, by its OID.
+    pub(super) current: BTreeMap<u32, Sequence>,
     pub(super) last: Option<SequenceValue>,
     /// The client has called `currval` or `lastval` before, and so may again.
     pub(super) uses_currval: bool,
 }
 
+pub(super) struct Sequence {
+    pub name: Box<[u8]>,
+    pub value: SequenceValue,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct SequenceValue {
-    /// Absent if the client's role may not read it, or the sequence was locked.
+    /// The number is `None` if the client's role may not read it, or the sequence was locked.
     pub number: Option<i64>,
     /// The client's backend does not have the value.
     pub is_moved: bool,
@@ -78,7 +83,7 @@ impl SequenceSet {
         }
     }
 
-    /// Leaves out what `other` cannot hold.
+    /// Removes what `other` cannot contain.
     pub fn intersect(&mut self, other: &Self) {
         self.is_wildcard &= other.is_wildcard;
         self.names.retain(|name| other.may_contain(name));
@@ -93,7 +98,7 @@ impl SequenceSet {
     }
 
     fn contains(&self, name: &[u8]) -> bool {
-        self.names.iter().any(|own| **own == *name)
+        self.names.iter().any(|known| **known == *name)
     }
 }
 
@@ -104,15 +109,16 @@ impl SequenceState {
     }
 
     /// The statement that reads the values which may be new. It is a block of PL/pgSQL because
-    /// `currval` fails for a sequence that has given nothing, and a failed statement would go to
-    /// the server's log. It commits as it goes, since it locks each sequence.
+    /// `currval` fails for a sequence that the session has not used, and a failed statement would
+    /// go to the server's log. It commits as it goes, since it locks each sequence.
     ///
-    /// The first pass reads those that are named or have a saved value. If any other may have been
-    /// drawn from, the first includes those in `recalled`, and a second reads the rest, the busiest first.
-    pub fn probe(&self, recalled: &SequenceSet) -> String {
-        let recalled = recalled.names.iter().filter(|_| self.unread.is_wildcard);
+    /// The first pass reads the sequences that are named or have a saved value. If any other may
+    /// have advanced, it includes `stored_currvals`, and a second pass reads the rest, the busiest
+    /// first.
+    pub fn probe(&self, stored_currvals: &SequenceSet) -> String {
+        let stored_currvals = stored_currvals.names.iter().filter(|_| self.unread.is_wildcard);
         let names: Vec<_> =
-            self.unread.names.iter().chain(recalled).map(|it| literal(it)).collect();
+            self.unread.names.iter().chain(stored_currvals).map(|name| literal(name)).collect();
         let saved: Vec<_> = self.current.keys().map(u32::to_string).collect();
         let is_named = format!(
             "(relname = ANY (ARRAY[{}]::pg_catalog.name[]) OR oid = ANY ('{{{}}}'::pg_catalog.oid[]))",
@@ -145,8 +151,8 @@ impl SequenceState {
         )
     }
 
-    /// Takes in the notices of a probe that has succeeded.
-    pub fn read_probe(&mut self, notices: &[Error]) {
+    /// Reads the notices of a probe that has succeeded.
+    pub fn read_probe(&mut self, notices: &[ErrorResponse]) {
         self.unread = SequenceSet::default();
         self.is_stale = false;
         for notice in notices.iter().filter(|notice| notice.code == REPORT) {
@@ -157,7 +163,8 @@ impl SequenceState {
             let name = words.next().unwrap_or_default().as_bytes();
             if oid == LAST {
                 self.last = Some(value);
-            } else if let Some((_, previous)) = self.current.insert(oid, (name.into(), value))
+            } else if let Some(Sequence { value: previous, .. }) =
+                self.current.insert(oid, Sequence { name: name.into(), value })
                 && let Some(last) = self.last.as_mut().filter(|last| **last == previous)
                 && previous.is_moved
             {
@@ -167,16 +174,16 @@ impl SequenceState {
         }
     }
 
-    /// Whether the client needs its backend for these values. The database's own code may ask for
-    /// those of the sequences in `recalled`, and the pool cannot supply them there.
-    pub fn needs_pin(&self, recalled: &SequenceSet) -> bool {
-        let is_recalled = |(name, value): &(Box<[u8]>, SequenceValue)| {
-            !value.is_moved && recalled.may_contain(name)
+    /// Whether the client must keep its backend for these values. Stored code may read those of
+    /// `stored_currvals`, and the pool cannot rewrite stored code.
+    pub fn needs_pin(&self, stored_currvals: &SequenceSet) -> bool {
+        let is_needed = |Sequence { name, value }: &Sequence| {
+            !value.is_moved && stored_currvals.may_contain(name)
         };
         self.needs_probe()
             || self.current.len() > MAX_VALUES
-            || self.current.values().any(is_recalled)
-            || recalled.is_wildcard && self.last.is_some_and(|last| !last.is_moved)
+            || self.current.values().any(is_needed)
+            || stored_currvals.is_wildcard && self.last.is_some_and(|last| !last.is_moved)
     }
 
     /// Whether the client's backend has any of the values, or may have.
@@ -194,10 +201,10 @@ impl SequenceState {
         self.is_stale |= effects.may_nextval() && self.values().next().is_some();
     }
 
-    /// The client has a backend that lacks its values.
+    /// The client has moved to a backend that lacks its values.
     pub(super) fn on_move(&mut self) {
         if self.backend_tag.take().is_some() {
-            let current = self.current.values_mut().map(|(_, value)| value);
+            let current = self.current.values_mut().map(|sequence| &mut sequence.value);
             current.chain(&mut self.last).for_each(|value| value.is_moved = true);
         }
     }
@@ -208,7 +215,7 @@ impl SequenceState {
     }
 
     fn values(&self) -> impl Iterator<Item = &SequenceValue> {
-        self.current.values().map(|(_, value)| value).chain(&self.last)
+        self.current.values().map(|sequence| &sequence.value).chain(&self.last)
     }
 }
 
@@ -219,12 +226,15 @@ pub(super) mod tests {
     /// The values of a client that has had 5 from the sequence `s`, whose OID is 77.
     pub fn drawn() -> SequenceState {
         let mut sequences = SequenceState { backend_tag: Some(1), ..SequenceState::default() };
-        sequences.read_probe(&[Error::new(REPORT, "0 5 "), Error::new(REPORT, "77 5 s")]);
+        sequences.read_probe(&[
+            ErrorResponse::new(REPORT, "0 5 "),
+            ErrorResponse::new(REPORT, "77 5 s"),
+        ]);
         sequences
     }
 
     #[test]
-    fn a_client_stays_only_for_a_value_that_is_unread_or_that_the_database_recalls() {
+    fn a_client_is_pinned_only_for_a_value_that_is_unread_or_that_stored_code_may_read() {
         let mut sequences = drawn();
         assert!(!sequences.needs_pin(&SequenceSet::of(b"other")));
         assert!(sequences.needs_pin(&SequenceSet::of(b"s")));
@@ -239,7 +249,7 @@ pub(super) mod tests {
     fn setval_on_what_may_be_the_last_sequence_makes_lastval_unknown() {
         let mut sequences = drawn();
         sequences.on_move();
-        sequences.read_probe(&[Error::new(REPORT, "77 9 s")]);
+        sequences.read_probe(&[ErrorResponse::new(REPORT, "77 9 s")]);
         assert_eq!(sequences.last.map(|last| last.number), Some(None));
     }
 }

@@ -1,5 +1,6 @@
-//! A session's settings: the SQL that puts them on a backend and reads them back, and what a new
-//! client is told of them. Names and values travel as hex, so no quoting and no encoding can change them.
+//! A session's settings: the SQL that applies them to a backend and reads them back, and the server
+//! parameters that a new client is sent. Names and values travel as hex, so no quoting and no
+//! encoding can change them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -8,31 +9,31 @@ use super::digest;
 use crate::proto::wire::startup::Parameter;
 use crate::proto::wire::{Digest, Message, put_parameter};
 
-/// It affects no result, so it does not tell settings apart.
-const APPLICATION: &[u8] = b"application_name";
+/// This setting affects no result, so the digest leaves it out.
+const APPLICATION_NAME: &[u8] = b"application_name";
 const ENCODING: &[u8] = b"client_encoding";
-/// In this order and after all others, some of which only the login's own role may set.
+/// These are applied last and in this order, since only the login's role may set some others.
 const IDENTITIES: [&[u8]; 2] = [AUTHORIZATION, ROLE];
 const AUTHORIZATION: &[u8] = b"session_authorization";
 const ROLE: &[u8] = b"role";
-/// More is not moved between backends.
+/// A client with more bytes of settings is pinned.
 const MAX_SETTINGS: usize = 64 << 10;
-const MAX_GREETINGS: usize = 256;
+const MAX_CACHED_PARAMS: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SessionSettings {
     pub digest: Digest,
-    /// By their names in lower case.
+    /// The values, by their names in lower case.
     values: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
 /// What a backend has answered to [`SessionSettings::probe`].
 pub struct ProbeResult {
-    /// It has something that cannot be moved to another.
-    pub is_pinned: bool,
+    /// The backend has state that cannot be moved to another.
+    pub needs_pin: bool,
     pub settings: SessionSettings,
     /// The `application_name` of the startup packet, if RESET has emptied it.
-    pub missing: Option<SessionSettings>,
+    pub lost_application_name: Option<SessionSettings>,
     /// The names with a dot that belong to an extension, and so are no custom settings.
     pub extension_settings: Vec<Vec<u8>>,
 }
@@ -42,36 +43,36 @@ pub struct ProbeResult {
 pub struct ServerParamsCache(HashMap<Digest, Arc<[u8]>>);
 
 impl SessionSettings {
-    /// It takes a backend back to what it started with, but for its statements and its sequences' values.
+    /// Returns a backend to its state at login, except for its statements and sequence values.
     pub const RESET: &str = "SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; SELECT pg_catalog.pg_advisory_unlock_all();";
 
-    /// Of two with one name, the later counts.
-    pub fn new(all: impl IntoIterator<Item = Parameter>) -> Self {
+    /// If a name is repeated, its last value counts.
+    pub fn new(settings: impl IntoIterator<Item = Parameter>) -> Self {
         let mut values: BTreeMap<_, _> =
-            all.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
+            settings.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
         // The server too ignores all but letters and digits here, and drivers differ in just that.
-        let is_utf8 = |value: &&mut Vec<u8>| {
+        let is_utf8 = |value: &[u8]| {
             value
                 .to_ascii_lowercase()
                 .iter()
                 .filter(|byte| byte.is_ascii_alphanumeric())
                 .eq(b"utf8")
         };
-        values
-            .get_mut(ENCODING)
-            .filter(is_utf8)
-            .into_iter()
-            .for_each(|value| *value = b"UTF8".into());
+        if let Some(encoding) = values.get_mut(ENCODING)
+            && is_utf8(encoding)
+        {
+            *encoding = b"UTF8".into();
+        }
         let pieces = values
             .iter()
-            .filter(|(name, _)| *name != APPLICATION)
+            .filter(|(name, _)| *name != APPLICATION_NAME)
             .flat_map(|(name, value)| [&name[..], value]);
         Self { digest: digest(&pieces.collect::<Vec<_>>()), values }
     }
 
-    /// Those under which the catalog is read.
+    /// The settings under which the catalog is read.
     pub fn for_catalog() -> Self {
-        let all = [
+        let settings = [
             ("client_encoding", "UTF8"),
             ("search_path", "pg_catalog"),
             ("jit", "off"),
@@ -80,18 +81,18 @@ impl SessionSettings {
             ("role", "none"),
             ("statement_timeout", "20s"),
         ];
-        Self::new(all.map(|(name, value)| (name.into(), value.into())))
+        Self::new(settings.map(|(name, value)| (name.into(), value.into())))
     }
 
     pub fn parameters(&self) -> Vec<Parameter> {
         self.values.clone().into_iter().collect()
     }
 
-    /// The settings that a backend logs in with for a client that has these at its startup, so that
-    /// RESET goes back to them. The digest is the same.
+    /// The settings that a backend logs in with for a client that starts with these, so that RESET
+    /// returns to them. The digest is the same.
     pub fn for_login(&self) -> Self {
         let mut login = self.clone();
-        login.values.remove(APPLICATION);
+        login.values.remove(APPLICATION_NAME);
         login
     }
 
@@ -99,32 +100,33 @@ impl SessionSettings {
         self.values.contains_key(name)
     }
 
-    /// The names with a dot, which the server takes without knowing them.
+    /// The names with a dot, which the server accepts without knowing them.
     pub fn custom_names(&self) -> impl Iterator<Item = &Vec<u8>> {
         self.values.keys().filter(|name| name.contains(&b'.'))
     }
 
-    /// Puts them in force on a backend that has just the settings of its `login`.
+    /// The SQL that applies the settings to a backend that has only those of its `login`.
     pub fn sql(&self, login: &Self) -> String {
         let ordinary = self.values.iter().filter(|&(name, value)| {
             !IDENTITIES.contains(&&name[..]) && login.values.get(name) != Some(value)
         });
-        let all =
+        let settings =
             ordinary.chain(IDENTITIES.iter().filter_map(|&name| self.values.get_key_value(name)));
-        let rows: Vec<_> =
-            all.map(|(name, value)| format!("({}, {})", literal(name), literal(value))).collect();
-        let own_role = if self.contains(ROLE) { "SET ROLE NONE; " } else { "" };
+        let rows: Vec<_> = settings
+            .map(|(name, value)| format!("({}, {})", literal(name), literal(value)))
+            .collect();
+        let reset_role = if self.contains(ROLE) { "SET ROLE NONE; " } else { "" };
         match rows.is_empty() {
             true => String::new(),
             false => format!(
-                "{own_role}SELECT pg_catalog.set_config(n, v, false) IS NULL FROM (VALUES {}) s(n, v)",
+                "{reset_role}SELECT pg_catalog.set_config(n, v, false) IS NULL FROM (VALUES {}) s(n, v)",
                 rows.join(", ")
             ),
         }
     }
 
-    /// Asks a backend for its session's settings, and whether it has anything else. `custom` are
-    /// names that it may have beside these. Each row has a kind, a name and a value.
+    /// The query that reads a backend's session settings, and whether it has state that pins the
+    /// client. `custom` are further names that it may have. Each row is a kind, a name and a value.
     pub fn probe(&self, custom: &[Vec<u8>]) -> String {
         let names = self.custom_names().chain(custom);
         let names: String = names.map(|name| format!(", ({})", literal(name))).collect();
@@ -142,7 +144,8 @@ impl SessionSettings {
         )
     }
 
-    /// These are the startup packet's, and `user` the login's.
+    /// Reads the rows of [`Self::probe`]. `self` has the startup parameters, and `user` is the
+    /// login's role.
     pub fn read_probe<'a>(
         &self,
         user: &str,
@@ -150,10 +153,10 @@ impl SessionSettings {
     ) -> ProbeResult {
         let mut found = BTreeMap::new();
         let mut extension_settings = Vec::new();
-        let mut is_pinned = false;
+        let mut needs_pin = false;
         for [kind, name, value] in rows {
             match (kind, name.and_then(unhex), value.and_then(unhex)) {
-                (Some(b"pin"), ..) => is_pinned = true,
+                (Some(b"pin"), ..) => needs_pin = true,
                 (Some(b"listed"), Some(name), _) => extension_settings.push(name),
                 (_, Some(name), Some(value)) => {
                     let is_default = match &name[..] {
@@ -169,29 +172,36 @@ impl SessionSettings {
             }
         }
         let size: usize = found.iter().map(|(name, value)| name.len() + value.len()).sum();
-        let missing =
-            self.values.get_key_value(APPLICATION).filter(|_| !found.contains_key(APPLICATION));
+        let lost_application_name = self
+            .values
+            .get_key_value(APPLICATION_NAME)
+            .filter(|_| !found.contains_key(APPLICATION_NAME));
         ProbeResult {
-            is_pinned: is_pinned || size > MAX_SETTINGS,
-            missing: missing.map(|(name, value)| Self::new([(name.clone(), value.clone())])),
+            needs_pin: needs_pin || size > MAX_SETTINGS,
+            lost_application_name: lost_application_name
+                .map(|(name, value)| Self::new([(name.clone(), value.clone())])),
             settings: Self::new(self.parameters().into_iter().chain(found)),
             extension_settings,
         }
     }
 
-    /// Completes one of the [`ServerParamsCache`].
-    pub fn put_application(&self, out: &mut Vec<u8>) {
-        put_parameter(out, APPLICATION, self.values.get(APPLICATION).map_or(&[], Vec::as_slice));
+    /// Appends the one parameter that the [`ServerParamsCache`] leaves out.
+    pub fn put_application_name(&self, out: &mut Vec<u8>) {
+        put_parameter(
+            out,
+            APPLICATION_NAME,
+            self.values.get(APPLICATION_NAME).map_or(&[], Vec::as_slice),
+        );
     }
 }
 
 impl ServerParamsCache {
-    /// From what a backend has reported.
+    /// Encodes the parameters that a backend has reported.
     pub fn encode(reported: &BTreeMap<Vec<u8>, Vec<u8>>) -> Arc<[u8]> {
         let mut out = Vec::new();
         reported
             .iter()
-            .filter(|(name, _)| *name != APPLICATION)
+            .filter(|(name, _)| *name != APPLICATION_NAME)
             .for_each(|(name, value)| put_parameter(&mut out, name, value));
         out.into()
     }
@@ -200,21 +210,21 @@ impl ServerParamsCache {
         self.0.get(&settings.digest).cloned()
     }
 
-    /// Returns whether the server has greeted these settings otherwise before. All other greetings
-    /// are then out of date too, and are forgotten.
-    pub fn insert(&mut self, settings: &SessionSettings, greeting: &Arc<[u8]>) -> bool {
-        let has_changed = self.0.get(&settings.digest).is_some_and(|known| known != greeting);
-        if has_changed || self.0.len() >= MAX_GREETINGS {
+    /// Returns whether the server has reported other parameters for these settings before. All
+    /// other entries are then out of date too, and are dropped.
+    pub fn insert(&mut self, settings: &SessionSettings, params: &Arc<[u8]>) -> bool {
+        let has_changed = self.0.get(&settings.digest).is_some_and(|known| known != params);
+        if has_changed || self.0.len() >= MAX_CACHED_PARAMS {
             self.clear();
         }
-        self.0.insert(settings.digest, greeting.clone());
+        self.0.insert(settings.digest, params.clone());
         // Most drivers ask for the encoding that they would get anyway.
         if settings.values.is_empty()
-            && Message::iter(greeting).any(|message| message.body == b"client_encoding\0UTF8\0")
+            && Message::iter(params).any(|message| message.body == b"client_encoding\0UTF8\0")
         {
             self.0.insert(
                 SessionSettings::new([(ENCODING.into(), b"UTF8".into())]).digest,
-                greeting.clone(),
+                params.clone(),
             );
         }
         has_changed

@@ -1,66 +1,85 @@
-//! A whole request that could be answered from memory: one Query, or one statement's messages up to
-//! their Sync.
+//! A whole request that the cache could answer: one Query, or one statement's messages up to their
+//! Sync.
 
-use super::{FieldReader, FrontendMessage, Message, ObjectName, put};
+use super::ObjectName::{Portal, Statement};
+use super::{FieldReader, FrontendMessage, Message, put};
 
-/// A longer one is not looked up.
+/// A longer request is not looked up in the cache.
 const MAX_BATCH: usize = 64 << 10;
 
 #[derive(Debug, Default)]
 pub struct QueryBatch<'a> {
     pub length: usize,
     pub query: Option<&'a [u8]>,
-    /// Of the statement that it parses or binds.
+    /// The name of the statement that the batch parses or binds.
     pub name: &'a [u8],
-    /// As its Parse has it.
+    /// The statement as its Parse has it, if the batch has one.
     pub statement: Option<&'a [u8]>,
-    /// Absent if it binds nothing.
+    /// The values of the Bind, if the batch has one.
     pub parameters: Option<Vec<Option<&'a [u8]>>>,
-    /// Its messages, without the name.
+    /// The messages without the statement's name, which is what the cache key covers.
     pub canonical: Vec<u8>,
 }
 
+/// The last message that a batch has had, in the only order that is cached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Start,
+    Parse,
+    DescribeStatement,
+    Bind,
+    DescribePortal,
+    Execute,
+}
+
 impl<'a> QueryBatch<'a> {
-    /// The one that `input` starts with, if all of it is there.
+    /// Returns the batch that `input` starts with, if all of it has arrived.
     pub fn peek(input: &'a [u8]) -> Option<Self> {
         let mut batch = Self::default();
-        let mut stage = 0;
+        let mut stage = Stage::Start;
         for message in Message::iter(&input[..input.len().min(MAX_BATCH)]) {
             batch.length += message.length;
-            let command = message.command().ok()??;
-            let (next, name, essence) = match (stage, command) {
-                (0, FrontendMessage::Query(text)) => {
+            let (next, name, keyed) = match (stage, message.decode_frontend().ok()??) {
+                (Stage::Start, FrontendMessage::Query(text)) => {
                     message.put(&mut batch.canonical);
                     return Some(Self { query: Some(text), ..batch });
                 }
-                (0, FrontendMessage::Parse { name, statement }) => {
-                    (1, name, *batch.statement.insert(statement))
+                (Stage::Start, FrontendMessage::Parse { name, statement }) => {
+                    (Stage::Parse, name, *batch.statement.insert(statement))
                 }
-                (0 | 1, FrontendMessage::Describe(ObjectName::Statement(name))) => {
-                    (2, name, &b"S"[..])
+                (Stage::Start | Stage::Parse, FrontendMessage::Describe(Statement(name))) => {
+                    (Stage::DescribeStatement, name, &b"S"[..])
                 }
-                (0..=2, FrontendMessage::Bind { portal: [], name, rest }) => {
+                (
+                    Stage::Start | Stage::Parse | Stage::DescribeStatement,
+                    FrontendMessage::Bind { portal: [], name, rest },
+                ) => {
                     batch.parameters = Some(FieldReader(rest).parameters().ok()?);
-                    (3, name, rest)
+                    (Stage::Bind, name, rest)
                 }
-                (3, FrontendMessage::Describe(ObjectName::Portal([]))) => {
-                    (4, batch.name, message.body)
+                (Stage::Bind, FrontendMessage::Describe(Portal([]))) => {
+                    (Stage::DescribePortal, batch.name, message.body)
                 }
-                (3 | 4, FrontendMessage::Execute) if message.body[0] == 0 => {
-                    (5, batch.name, message.body)
+                (Stage::Bind | Stage::DescribePortal, FrontendMessage::Execute)
+                    if message.body[0] == 0 =>
+                {
+                    (Stage::Execute, batch.name, message.body)
                 }
-                (5, FrontendMessage::Flush) => continue,
-                (1 | 5, FrontendMessage::Sync) => return Some(batch),
+                (Stage::Execute, FrontendMessage::Flush) => continue,
+                (Stage::Parse | Stage::Execute, FrontendMessage::Sync) => return Some(batch),
                 _ => return None,
             };
-            (stage == 0 || name == batch.name).then_some(())?;
-            (stage, batch.name) = (next, name);
-            put(&mut batch.canonical, message.tag, &[essence]);
+            if stage != Stage::Start && name != batch.name {
+                return None;
+            }
+            stage = next;
+            batch.name = name;
+            put(&mut batch.canonical, message.tag, &[keyed]);
         }
         None
     }
 
-    /// It is a Parse and a Sync.
+    /// Whether the batch is only a Parse and a Sync.
     pub fn is_parse_only(&self) -> bool {
         self.query.is_none() && self.parameters.is_none()
     }

@@ -1,24 +1,24 @@
-//! ErrorResponse.
+//! The ErrorResponse message. A NoticeResponse has the same fields.
 
 use std::fmt;
 
 use farspan_model::codec::Malformed;
 use farspan_model::printable;
 
-use super::{FieldReader, put};
+use super::{FieldReader, put, sqlstate, tag};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Error {
+pub struct ErrorResponse {
     /// The SQLSTATE.
     pub code: String,
     pub message: String,
-    /// The session ends with it.
+    /// Whether the session ends with this error.
     pub is_fatal: bool,
-    /// The server's function that raises it, which some drivers go by.
+    /// The server's function that raises the error, by which some drivers recognize it.
     pub routine: Option<&'static str>,
 }
 
-impl Error {
+impl ErrorResponse {
     pub fn new(code: &str, message: impl fmt::Display) -> Self {
         Self {
             code: code.into(),
@@ -48,22 +48,19 @@ impl Error {
     pub fn put(&self, out: &mut Vec<u8>) {
         let severity = if self.is_fatal { "FATAL" } else { "ERROR" };
         let routine = self.routine.map(|name| format!("R{name}\0")).unwrap_or_default();
-        put(
-            out,
-            b'E',
-            &[format!("S{severity}\0V{severity}\0C{}\0M{}\0{routine}\0", self.code, self.message)
-                .as_bytes()],
-        );
+        let Self { code, message, .. } = self;
+        let fields = format!("S{severity}\0V{severity}\0C{code}\0M{message}\0{routine}\0");
+        put(out, tag::ERROR, &[fields.as_bytes()]);
     }
 }
 
-impl From<Malformed> for Error {
+impl From<Malformed> for ErrorResponse {
     fn from(Malformed(why): Malformed) -> Self {
-        Self::fatal("08P01", why)
+        Self::fatal(sqlstate::PROTOCOL_VIOLATION, why)
     }
 }
 
-impl fmt::Display for Error {
+impl fmt::Display for ErrorResponse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.message, self.code)
     }

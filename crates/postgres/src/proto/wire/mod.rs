@@ -1,25 +1,26 @@
-//! PostgreSQL's protocol, version 3. This file has the framing, and the few messages that a pool
-//! must read or write itself. All others pass as they are, and large ones are never gathered.
+//! PostgreSQL's wire protocol, version 3. This file has the framing, and the few messages that a
+//! pool must read or write itself. All others pass unchanged, and large ones are never buffered.
 
 mod batch;
 mod error;
-mod note;
+mod pool_message;
 pub mod request;
 pub mod scram;
-pub mod sql;
+pub mod sqlstate;
 pub mod startup;
+pub mod tag;
 
 pub use batch::QueryBatch;
-pub use error::Error;
+pub use error::ErrorResponse;
 use farspan_model::codec::Malformed;
-pub use note::{PoolMessage, TableSet};
+pub use pool_message::{PoolMessage, TableSet};
 
-/// Of a message that is gathered: a statement's text, or an error or a notice that quotes one.
+/// The limit for a message that is buffered whole: a statement, or an error that quotes one.
 pub const MAX_BUFFERED: usize = 64 << 20;
-/// These two are the server's own.
+/// These two are the server's `PQ_LARGE_MESSAGE_LIMIT` and `PQ_SMALL_MESSAGE_LIMIT`, near enough.
 const MAX_STREAMED: usize = 1 << 30;
 const MAX_SMALL: usize = 10_000;
-/// The server cuts a longer name off.
+/// The server truncates a longer name (`NAMEDATALEN` - 1).
 pub const MAX_NAME: usize = 63;
 const HEADER: usize = 5;
 
@@ -29,29 +30,29 @@ pub const TERMINATE: &[u8] = b"X\0\0\0\x04";
 
 const TRUNCATED: Malformed = Malformed("a message ends inside a field");
 
-/// SHA-256.
+/// A SHA-256 digest.
 pub type Digest = [u8; 32];
 
-/// The message at the start of some input.
+/// The message at the start of some input, which may be incomplete.
 #[derive(Debug, Clone, Copy)]
 pub struct Message<'a> {
     pub tag: u8,
-    /// With its header.
+    /// The length of the whole message, with its header.
     pub length: usize,
-    /// As much as has come.
+    /// As much of the body as has arrived.
     pub body: &'a [u8],
 }
 
-/// What a client says.
+/// A decoded message from a client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FrontendMessage<'a> {
     Query(&'a [u8]),
-    /// `statement` is its text, a zero and the types of its parameters.
+    /// `statement` is the SQL text, a zero byte and the types of the parameters.
     Parse {
         name: &'a [u8],
         statement: &'a [u8],
     },
-    /// `rest` is as much as has come.
+    /// `rest` is as much of the formats and values as has arrived.
     Bind {
         portal: &'a [u8],
         name: &'a [u8],
@@ -63,7 +64,7 @@ pub enum FrontendMessage<'a> {
     Sync,
     Flush,
     CopyData,
-    /// Done, or failed.
+    /// CopyDone or CopyFail.
     CopyEnd,
     FunctionCall,
     Terminate,
@@ -75,11 +76,11 @@ pub enum ObjectName<'a> {
     Portal(&'a [u8]),
 }
 
-/// Reads a body from its start.
+/// Reads the fields of a message's body in order.
 pub struct FieldReader<'a>(pub &'a [u8]);
 
 impl<'a> Message<'a> {
-    /// Nothing until its header has come.
+    /// Returns `None` until the header has arrived.
     pub fn peek(input: &'a [u8]) -> Result<Option<Self>, Malformed> {
         let Some((&[tag, length @ ..], rest)) = input.split_first_chunk::<HEADER>() else {
             return Ok(None);
@@ -94,21 +95,26 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// The same, if a client may send it.
+    /// Like [`Self::peek`], but refuses a type or a length that a client may not send.
     pub fn from_client(input: &'a [u8]) -> Result<Option<Self>, Malformed> {
         let Some(message) = Self::peek(input)? else { return Ok(None) };
-        let (most, why) = match message.tag {
-            b'B' | b'd' | b'F' => return Ok(Some(message)),
-            b'Q' | b'P' => (MAX_BUFFERED, "a statement is longer than 64 MiB"),
-            b'C' | b'D' | b'E' | b'H' | b'S' | b'X' | b'c' | b'f' => {
-                (MAX_SMALL, "a message is too long for its type")
-            }
+        let (limit, why) = match message.tag {
+            tag::BIND | tag::COPY_DATA | tag::FUNCTION_CALL => return Ok(Some(message)),
+            tag::QUERY | tag::PARSE => (MAX_BUFFERED, "a statement is longer than 64 MiB"),
+            tag::CLOSE
+            | tag::DESCRIBE
+            | tag::EXECUTE
+            | tag::FLUSH
+            | tag::SYNC
+            | tag::TERMINATE
+            | tag::COPY_DONE
+            | tag::COPY_FAIL => (MAX_SMALL, "a message is too long for its type"),
             _ => (0, "a message has a type that is not known"),
         };
-        if message.length <= most { Ok(Some(message)) } else { Err(Malformed(why)) }
+        if message.length <= limit { Ok(Some(message)) } else { Err(Malformed(why)) }
     }
 
-    /// Nothing until all of it has come.
+    /// Returns `None` until the whole message has arrived.
     pub fn peek_complete(input: &'a [u8]) -> Result<Option<Self>, Malformed> {
         match Self::peek(input)? {
             Some(message) if message.length > MAX_BUFFERED => {
@@ -118,7 +124,7 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// The whole ones that `input` starts with.
+    /// Iterates over the complete messages that `input` starts with.
     pub fn iter(mut input: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             Self::peek_complete(input).ok()?.inspect(|message| input = &input[message.length..])
@@ -133,13 +139,13 @@ impl<'a> Message<'a> {
         self.length - HEADER - self.body.len()
     }
 
-    /// What a client's message means. Nothing until enough of it has come to tell.
-    pub fn command(&self) -> Result<Option<FrontendMessage<'a>>, Malformed> {
+    /// Decodes a client's message. Returns `None` until enough of it has arrived.
+    pub fn decode_frontend(&self) -> Result<Option<FrontendMessage<'a>>, Malformed> {
         let mut fields = FieldReader(self.body);
-        let command = match self.tag {
-            b'd' => return Ok(Some(FrontendMessage::CopyData)),
-            b'F' => return Ok(Some(FrontendMessage::FunctionCall)),
-            b'B' => {
+        let decoded = match self.tag {
+            tag::COPY_DATA => return Ok(Some(FrontendMessage::CopyData)),
+            tag::FUNCTION_CALL => return Ok(Some(FrontendMessage::FunctionCall)),
+            tag::BIND => {
                 return match (fields.cstr(), fields.name()) {
                     (Ok(portal), Ok(name)) => {
                         Ok(Some(FrontendMessage::Bind { portal, name, rest: fields.0 }))
@@ -149,8 +155,8 @@ impl<'a> Message<'a> {
                 };
             }
             _ if !self.is_complete() => return Ok(None),
-            b'Q' => FrontendMessage::Query(fields.cstr()?),
-            b'P' => {
+            tag::QUERY => FrontendMessage::Query(fields.cstr()?),
+            tag::PARSE => {
                 let name = fields.name()?;
                 let statement = fields.0;
                 let _ = fields.cstr()?;
@@ -158,23 +164,25 @@ impl<'a> Message<'a> {
                 fields.take(4 * count)?;
                 FrontendMessage::Parse { name, statement }
             }
-            b'D' => FrontendMessage::Describe(fields.object()?),
-            b'C' => FrontendMessage::Close(fields.object()?),
-            b'E' => fields.cstr().and_then(|_| fields.int32()).map(|_| FrontendMessage::Execute)?,
-            b'f' => fields.cstr().map(|_| FrontendMessage::CopyEnd)?,
-            b'c' => FrontendMessage::CopyEnd,
-            b'S' => FrontendMessage::Sync,
-            b'H' => FrontendMessage::Flush,
+            tag::DESCRIBE => FrontendMessage::Describe(fields.object()?),
+            tag::CLOSE => FrontendMessage::Close(fields.object()?),
+            tag::EXECUTE => {
+                fields.cstr().and_then(|_| fields.int32()).map(|_| FrontendMessage::Execute)?
+            }
+            tag::COPY_FAIL => fields.cstr().map(|_| FrontendMessage::CopyEnd)?,
+            tag::COPY_DONE => FrontendMessage::CopyEnd,
+            tag::SYNC => FrontendMessage::Sync,
+            tag::FLUSH => FrontendMessage::Flush,
             _ => FrontendMessage::Terminate,
         };
         if fields.0.is_empty() {
-            Ok(Some(command))
+            Ok(Some(decoded))
         } else {
             Err(Malformed("a message goes on past its last field"))
         }
     }
 
-    /// Its header, and what has come of its body.
+    /// Appends the header, and as much of the body as has arrived.
     pub fn put(&self, out: &mut Vec<u8>) {
         put_partial(out, self.tag, &[self.body], self.missing());
     }
@@ -185,7 +193,7 @@ impl<'a> FieldReader<'a> {
         self.0.split_off(..count).ok_or(TRUNCATED)
     }
 
-    /// Without its closing zero.
+    /// Reads a string, and returns it without its zero byte.
     pub fn cstr(&mut self) -> Result<&'a [u8], Malformed> {
         let text = std::ffi::CStr::from_bytes_until_nul(self.0).map_err(|_| TRUNCATED)?.to_bytes();
         self.take(text.len() + 1).map(|_| text)
@@ -199,7 +207,7 @@ impl<'a> FieldReader<'a> {
         self.array().map(|bytes| u16::from_be_bytes(bytes).into())
     }
 
-    /// A count, and that many values of a row or of a Bind. A null is absent.
+    /// Reads the values of a DataRow or a Bind. A null is `None`.
     pub fn values(&mut self) -> Result<Vec<Option<&'a [u8]>>, Malformed> {
         let count = self.int16()?;
         let value = |_| match self.int32()? {
@@ -209,19 +217,19 @@ impl<'a> FieldReader<'a> {
         (0..count).map(value).collect()
     }
 
-    /// The values in the rest of a Bind.
+    /// Reads the parameter values from the rest of a Bind, skipping their formats.
     pub fn parameters(&mut self) -> Result<Vec<Option<&'a [u8]>>, Malformed> {
         self.int16().and_then(|formats| self.take(2 * formats)).and_then(|_| self.values())
     }
 
-    /// What a RowDescription says of its columns that may not change under a prepared statement.
+    /// Reads the parts of a RowDescription that may not change under a prepared statement.
     pub fn columns(&mut self) -> Result<Vec<u8>, Malformed> {
-        let mut all = Vec::new();
+        let mut columns = Vec::new();
         for _ in 0..self.int16()? {
             // The table and its column come before the type, and the format after it.
-            all.extend([self.cstr()?, &[0], &self.take(18)?[6..16]].concat());
+            columns.extend([self.cstr()?, &[0], &self.take(18)?[6..16]].concat());
         }
-        Ok(all)
+        Ok(columns)
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
@@ -246,7 +254,7 @@ pub fn put(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]]) {
     put_partial(out, tag, pieces, 0);
 }
 
-/// The same, with `more` bytes to follow.
+/// Appends the start of a message that has `more` bytes after `pieces`.
 pub fn put_partial(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]], more: usize) {
     let length = 4 + pieces.iter().map(|piece| piece.len()).sum::<usize>();
     out.reserve(length + 1);
@@ -255,9 +263,13 @@ pub fn put_partial(out: &mut Vec<u8>, tag: u8, pieces: &[&[u8]], more: usize) {
     pieces.iter().for_each(|piece| out.extend_from_slice(piece));
 }
 
-/// ParameterStatus.
+/// Appends a ParameterStatus.
 pub fn put_parameter(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
-    put(out, b'S', &[name, &[0], value, &[0]]);
+    put(out, tag::PARAMETER_STATUS, &[name, &[0], value, &[0]]);
+}
+
+pub fn put_query(out: &mut Vec<u8>, sql: &[u8]) {
+    put(out, tag::QUERY, &[sql, &[0]]);
 }
 
 #[cfg(test)]
@@ -266,17 +278,17 @@ mod tests {
 
     use super::*;
 
-    fn command(input: &[u8]) -> Result<Option<FrontendMessage<'_>>, Malformed> {
-        Message::from_client(input)?.map_or(Ok(None), |message| message.command())
+    fn decode(input: &[u8]) -> Result<Option<FrontendMessage<'_>>, Malformed> {
+        Message::from_client(input)?.map_or(Ok(None), |message| message.decode_frontend())
     }
 
     #[test]
     fn a_bind_is_understood_before_its_values_have_come_and_a_parse_is_not() {
         assert_eq!(
-            command(b"B\0\x10\0\0p\0s\0\0"),
+            decode(b"B\0\x10\0\0p\0s\0\0"),
             Ok(Some(FrontendMessage::Bind { portal: b"p", name: b"s", rest: &[0] }))
         );
-        assert_eq!(command(b"P\0\x10\0\0s\0SELECT 1\0\0\0"), Ok(None));
+        assert_eq!(decode(b"P\0\x10\0\0s\0SELECT 1\0\0\0"), Ok(None));
     }
 
     #[test]
@@ -290,7 +302,7 @@ mod tests {
             b"D\0\0\0\x06X\0",
             b"P\0\0\0\x08\0\0\0\x01",
         ] {
-            assert!(command(input).is_err(), "{input:?}");
+            assert!(decode(input).is_err(), "{input:?}");
         }
     }
 

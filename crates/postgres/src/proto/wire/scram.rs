@@ -13,22 +13,21 @@ const INVALID: Malformed = Malformed("its SCRAM message is not valid");
 #[derive(Debug, PartialEq, Eq)]
 pub struct ClientFirst<'a> {
     gs2_header: &'a str,
-    /// What the proof covers of it.
+    /// The `client-first-message-bare`, which the proof covers.
     pub bare: &'a str,
     pub nonce: &'a str,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct ClientFinal<'a> {
-    /// What the proof covers of it.
+    /// The `client-final-message-without-proof`, which the proof covers.
     pub bare: &'a str,
     pub proof: [u8; 32],
 }
 
-/// The server's first message.
 #[derive(Debug, PartialEq, Eq)]
 pub struct ServerFirst<'a> {
-    /// All of it, which the proof covers.
+    /// The whole message, which the proof covers.
     pub bare: &'a str,
     pub nonce: &'a str,
     pub salt: Vec<u8>,
@@ -36,44 +35,47 @@ pub struct ServerFirst<'a> {
 }
 
 impl<'a> ServerFirst<'a> {
-    /// Its nonce must go on from the client's `own_nonce`.
-    pub fn parse(data: &'a [u8], own_nonce: &str) -> Result<Self, Malformed> {
+    /// The server's nonce must start with `client_nonce`.
+    pub fn parse(data: &'a [u8], client_nonce: &str) -> Result<Self, Malformed> {
         let bare = str::from_utf8(data).map_err(|_| INVALID)?;
         let mut attributes = bare.split(',');
-        let mut next =
-            |name: &str| attributes.next().and_then(|it| it.strip_prefix(name)).ok_or(INVALID);
+        let mut next = |name: &str| {
+            attributes.next().and_then(|attribute| attribute.strip_prefix(name)).ok_or(INVALID)
+        };
         let nonce = next("r=")?;
         let salt = BASE64_STANDARD.decode(next("s=")?).map_err(|_| INVALID)?;
         let iterations = next("i=")?.parse().map_err(|_| INVALID)?;
         nonce
-            .starts_with(own_nonce)
+            .starts_with(client_nonce)
             .then_some(Self { bare, nonce, salt, iterations })
             .ok_or(INVALID)
     }
 }
 
 impl<'a> ClientFirst<'a> {
-    /// From the body of a SASLInitialResponse.
+    /// Parses the body of a SASLInitialResponse.
     pub fn parse(body: &'a [u8]) -> Result<Self, Malformed> {
         let mut fields = FieldReader(body);
         if fields.cstr()? != MECHANISM {
             return Err(Malformed("it has chosen a mechanism other than SCRAM-SHA-256"));
         }
         let text = fields.int32().and_then(|_| str::from_utf8(fields.0).map_err(|_| INVALID))?;
-        let (gs2_header, bare) =
-            text.split_at_checked(3).filter(|it| matches!(it.0, "n,," | "y,,")).ok_or(INVALID)?;
+        let (gs2_header, bare) = text
+            .split_at_checked(3)
+            .filter(|&(header, _)| matches!(header, "n,," | "y,,"))
+            .ok_or(INVALID)?;
         let nonce =
             bare.strip_prefix("n=").and_then(|rest| rest.split(',').nth(1)?.strip_prefix("r="));
         Ok(Self {
             gs2_header,
             bare,
             nonce: nonce
-                .filter(|it| it.bytes().all(|byte| byte.is_ascii_graphic()))
+                .filter(|nonce| nonce.bytes().all(|byte| byte.is_ascii_graphic()))
                 .ok_or(INVALID)?,
         })
     }
 
-    /// The body of the SASLResponse that follows it, which must repeat the whole `nonce`.
+    /// Parses the body of the SASLResponse that follows, which must repeat the whole `nonce`.
     pub fn parse_final<'b>(
         &self,
         body: &'b [u8],

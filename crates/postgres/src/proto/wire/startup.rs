@@ -1,16 +1,16 @@
-//! A client's first packet, which has no type.
+//! The first packet from a client, which has no type byte.
 
 use farspan_model::codec::{Malformed, Parsed};
 
-use super::{FieldReader, MAX_SMALL, put};
+use super::{FieldReader, MAX_SMALL, put, tag};
 
 const VERSION_3: u32 = 3 << 16;
-/// 3.2 differs from 3.0 only in allowing a longer key for cancelling.
+/// Version 3.2 differs from 3.0 only in allowing a longer cancel key.
 const MAX_MINOR: u16 = 2;
 const CANCEL_REQUEST: u32 = 80_877_102;
 const SSL_REQUEST: u32 = 80_877_103;
 const GSSENC_REQUEST: u32 = 80_877_104;
-/// What the names of extensions to the protocol start with.
+/// The prefix of the names of protocol extensions.
 const EXTENSION: &[u8] = b"_pq_.";
 
 /// A name and a value, in no known encoding.
@@ -20,7 +20,7 @@ pub type Parameter = (Vec<u8>, Vec<u8>);
 pub enum StartupPacket {
     SslRequest,
     GssEncRequest,
-    /// The body of a BackendKeyData.
+    /// A CancelRequest, with the body of the session's BackendKeyData.
     Cancel(Vec<u8>),
     Startup(Startup),
 }
@@ -32,7 +32,7 @@ pub struct Startup {
 }
 
 impl StartupPacket {
-    /// Also returns its length.
+    /// Parses the packet at the start of `input`, and returns it with its length.
     pub fn parse(input: &[u8]) -> Result<Parsed<(Self, usize)>, Malformed> {
         let length = match FieldReader(input).int32().map(|length| length as usize) {
             Ok(length @ 8..=MAX_SMALL) => length,
@@ -46,7 +46,7 @@ impl StartupPacket {
         let Some(mut fields) = input.get(4..length).map(FieldReader) else {
             return Ok(Parsed::Incomplete(length));
         };
-        let opening = match fields.int32()? {
+        let packet = match fields.int32()? {
             SSL_REQUEST => Self::SslRequest,
             GSSENC_REQUEST => Self::GssEncRequest,
             CANCEL_REQUEST => Self::Cancel(fields.0.into()),
@@ -59,7 +59,7 @@ impl StartupPacket {
             }
             _ => return Err(Malformed("it asks for a version of the protocol other than 3")),
         };
-        Ok(Parsed::Complete((opening, length)))
+        Ok(Parsed::Complete((packet, length)))
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -81,7 +81,7 @@ impl StartupPacket {
 impl Startup {
     /// Removes the parameter `name`, and returns its last value unless that is empty.
     pub fn take(&mut self, name: &str) -> Option<Vec<u8>> {
-        let last = self.parameters.extract_if(.., |(own, _)| own == name.as_bytes()).last();
+        let last = self.parameters.extract_if(.., |(key, _)| key == name.as_bytes()).last();
         last.map(|(_, value)| value).filter(|value| !value.is_empty())
     }
 
@@ -96,21 +96,26 @@ impl Startup {
             self.minor = self.minor.min(MAX_MINOR);
             let numbers =
                 [VERSION_3 | u32::from(self.minor), declined.len() as u32].map(u32::to_be_bytes);
-            put(out, b'v', &[numbers.as_flattened(), &declined.concat()]);
+            put(
+                out,
+                tag::NEGOTIATE_PROTOCOL_VERSION,
+                &[numbers.as_flattened(), &declined.concat()],
+            );
         }
     }
 
-    /// Of a BackendKeyData.
+    /// The length of a BackendKeyData's body in the negotiated version.
     pub fn key_length(&self) -> usize {
         if self.minor < MAX_MINOR { 8 } else { 36 }
     }
 
-    /// The settings in what is left, those in `options` first, since the others override them.
+    /// Returns the remaining parameters as settings. Those in `options` come first, since the
+    /// others override them.
     pub fn into_settings(mut self) -> Result<Vec<Parameter>, Malformed> {
         const BAD: Malformed =
             Malformed("`options` takes only -c name=value and --name=value here");
         let mut words = split_options(&self.take("options").unwrap_or_default()).into_iter();
-        let mut all = Vec::new();
+        let mut settings = Vec::new();
         while let Some(word) = words.next() {
             let setting = match &word[..] {
                 b"-c" => words.next().ok_or(BAD)?,
@@ -119,13 +124,13 @@ impl Startup {
             };
             let (name, value) =
                 setting.split_at(setting.iter().position(|&byte| byte == b'=').ok_or(BAD)?);
-            all.push((
+            settings.push((
                 name.iter().map(|&byte| if byte == b'-' { b'_' } else { byte }).collect(),
                 value[1..].into(),
             ));
         }
-        all.append(&mut self.parameters);
-        Ok(all)
+        settings.append(&mut self.parameters);
+        Ok(settings)
     }
 }
 
@@ -140,25 +145,25 @@ pub fn is_setting((name, value): &Parameter) -> bool {
 
 /// Splits at white space that no backslash precedes.
 fn split_options(text: &[u8]) -> Vec<Vec<u8>> {
-    let mut all = Vec::new();
+    let mut words = Vec::new();
     let mut word = Vec::new();
     let mut bytes = text.iter().copied();
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => word.extend(bytes.next()),
-            _ if byte.is_ascii_whitespace() => all.push(std::mem::take(&mut word)),
+            _ if byte.is_ascii_whitespace() => words.push(std::mem::take(&mut word)),
             _ => word.push(byte),
         }
     }
-    all.into_iter().chain([word]).filter(|word| !word.is_empty()).collect()
+    words.into_iter().chain([word]).filter(|word| !word.is_empty()).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn pairs(all: &[(&str, &str)]) -> Vec<Parameter> {
-        all.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+    fn pairs(words: &[(&str, &str)]) -> Vec<Parameter> {
+        words.iter().map(|&(name, value)| (name.into(), value.into())).collect()
     }
 
     #[test]

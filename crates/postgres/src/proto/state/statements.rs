@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use crate::proto::wire::{Digest, Error, FieldReader};
+use crate::proto::wire::{Digest, ErrorResponse, FieldReader, sqlstate};
 use crate::proto::{Analysis, Catalog, digest, statement_identity};
 
 const MAX_COUNT: usize = 1 << 16;
 const MAX_BYTES: usize = 128 << 20;
-/// What one costs beyond its text.
+/// The bytes that a statement is charged beyond its text.
 const OVERHEAD: usize = 512;
 
 #[derive(Default)]
@@ -18,41 +18,45 @@ pub(super) struct Statements {
 
 pub(super) struct PreparedStatement {
     pub id: u64,
-    /// Its text, a zero and the types of its parameters.
+    /// The SQL text, a zero byte and the types of the parameters.
     pub body: Vec<u8>,
-    /// A digest of its result's columns, once a backend has described them.
+    /// A digest of the result's columns, once a backend has described them.
     pub shape: Option<u64>,
-    /// The batch that has its Parse, until that is answered.
+    /// The batch of the statement's Parse, until that is answered.
     pub pending: Option<u64>,
     cost: usize,
     digest: Option<Digest>,
-    /// With the serial of the catalog that gave it.
-    analysis: Option<(u64, Analysis)>,
+    analysis: Option<Analysis>,
 }
 
 impl Statements {
     pub fn get(&mut self, name: &[u8]) -> Option<&mut PreparedStatement> {
-        self.by_name.get_mut(name).map(|it| &mut **it)
+        self.by_name.get_mut(name).map(|statement| &mut **statement)
     }
 
-    /// Returns the one that it replaces.
+    /// The statement `name`, unless it has been replaced since it had `id`.
+    pub fn get_exact(&mut self, name: &[u8], id: u64) -> Option<&mut PreparedStatement> {
+        self.get(name).filter(|statement| statement.id == id)
+    }
+
+    /// Returns the statement that is replaced, if any.
     pub fn insert(
         &mut self,
         name: &[u8],
         statement: Box<PreparedStatement>,
-    ) -> Result<Option<Box<PreparedStatement>>, Error> {
+    ) -> Result<Option<Box<PreparedStatement>>, ErrorResponse> {
         let replaced = self.remove(name);
         self.restore(name.into(), statement);
         match self.by_name.len() > MAX_COUNT || self.bytes > MAX_BYTES {
-            true => Err(Error::fatal(
-                "54000",
+            true => Err(ErrorResponse::fatal(
+                sqlstate::PROGRAM_LIMIT_EXCEEDED,
                 "a session may have 65,536 prepared statements, of 128 MiB in all",
             )),
             false => Ok(replaced),
         }
     }
 
-    /// Unless the name has been taken since.
+    /// Puts a statement back, unless its name has been taken since.
     pub fn restore(&mut self, name: Box<[u8]>, statement: Box<PreparedStatement>) {
         self.by_name.entry(name).or_insert_with(|| {
             self.bytes += statement.cost;
@@ -69,7 +73,6 @@ impl Statements {
         self.bytes = self.by_name.values().map(|statement| statement.cost).sum();
     }
 
-    /// Those of the named statements.
     pub fn names(&self) -> Vec<Vec<u8>> {
         self.by_name.keys().filter(|name| !name.is_empty()).map(|name| name.to_vec()).collect()
     }
@@ -81,24 +84,23 @@ impl Statements {
 
 impl PreparedStatement {
     pub fn new(body: &[u8], shape: Option<u64>) -> Box<Self> {
-        let (pending, digest, analysis) = Default::default();
         Box::new(Self {
             id: fastrand::u64(..),
             body: body.into(),
             shape,
-            pending,
+            pending: None,
             cost: body.len() + OVERHEAD,
-            digest,
-            analysis,
+            digest: None,
+            analysis: None,
         })
     }
 
     pub fn analysis(&mut self, catalog: &Catalog) -> &Analysis {
-        self.analysis.take_if(|(serial, _)| *serial != catalog.version);
-        &self.analysis.get_or_insert_with(|| (catalog.version, catalog.analyze(text(&self.body)))).1
+        self.analysis.take_if(|analysis| analysis.catalog_version != catalog.version);
+        self.analysis.get_or_insert_with(|| catalog.analyze(text(&self.body)))
     }
 
-    /// What it goes by on a backend, under the settings that `salt` stands for.
+    /// The key under which clients with the settings `salt` share the statement on a backend.
     pub fn key(&mut self, salt: &Digest) -> Digest {
         key(self.digest.get_or_insert_with(|| digest(&[&self.body])), salt)
     }
@@ -107,8 +109,8 @@ impl PreparedStatement {
         statement_identity(&self.body, self.shape)
     }
 
-    /// From a ParameterDescription. The server keeps the types that it has first inferred, so every
-    /// other backend must be told them.
+    /// Records the types of a ParameterDescription. The server keeps the types that it first
+    /// inferred, so every other backend must be given the same.
     pub fn set_param_types(&mut self, types: &[u8]) {
         self.body.truncate(text(&self.body).len() + 1);
         self.body.extend_from_slice(types);
@@ -120,7 +122,7 @@ pub(super) fn key(body: &Digest, salt: &Digest) -> Digest {
     std::array::from_fn(|at| body[at] ^ salt[at])
 }
 
-/// Of a Parse's body, or a Query's.
+/// The SQL text in the body of a Parse or a Query.
 pub(super) fn text(body: &[u8]) -> &[u8] {
     FieldReader(body).cstr().unwrap_or(body)
 }

@@ -33,7 +33,7 @@ pub fn catalog() -> Catalog {
     Catalog::new(rows.map(|row| row.map(str::as_bytes)))
 }
 
-fn judge(sql: &str) -> Analysis {
+fn analyze(sql: &str) -> Analysis {
     catalog().analyze(sql.as_bytes())
 }
 
@@ -42,7 +42,7 @@ fn tables(names: &str) -> TableSet {
 }
 
 #[test]
-fn a_select_of_tables_and_immutable_functions_is_safe() {
+fn a_select_of_tables_and_immutable_functions_is_cacheable() {
     for (sql, reads) in [
         ("SELECT 1;", ""),
         (
@@ -60,12 +60,12 @@ fn a_select_of_tables_and_immutable_functions_is_safe() {
         ("SELECT * FROM (VALUES (1), (2)) v(a), ONLY users ORDER BY a, b", "users"),
         ("SELECT * FROM users u(a), lower('a') WITH ORDINALITY l(b, c)", "users"),
     ] {
-        assert_eq!(judge(sql).reads, Some(tables(reads)), "{sql}");
+        assert_eq!(analyze(sql).reads, Some(tables(reads)), "{sql}");
     }
 }
 
 #[test]
-fn whatever_else_a_result_may_depend_on_is_refused() {
+fn a_result_that_may_depend_on_anything_else_is_not_cacheable() {
     for sql in [
         "SELECT 1; SELECT 2",
         "SELECT now()",
@@ -95,7 +95,7 @@ fn whatever_else_a_result_may_depend_on_is_refused() {
         "SHOW timezone",
         "SELECT 'a\\'",
     ] {
-        assert_eq!(judge(sql).reads, None, "{sql}");
+        assert_eq!(analyze(sql).reads, None, "{sql}");
     }
 }
 
@@ -117,13 +117,13 @@ fn a_write_reaches_its_own_tables_unless_it_may_reach_more() {
         ("TRUNCATE users", TableSet::ALL),
         ("COMMIT PREPARED 'a'", TableSet::ALL),
     ] {
-        assert_eq!(judge(sql).effects.writes, writes, "{sql}");
+        assert_eq!(analyze(sql).effects.writes, writes, "{sql}");
     }
 }
 
 #[test]
 fn what_a_statement_may_leave_in_the_session_is_found_through_functions_and_triggers() {
-    for (sql, residue, custom) in [
+    for (sql, session, custom) in [
         ("UPDATE users SET a = 'SET b = 1'", SessionEffect::None, ""),
         ("SELECT bump(), pg_advisory_xact_lock(1) FROM audited", SessionEffect::None, ""),
         ("SET LOCAL app.a = 1", SessionEffect::Local, "app.a"),
@@ -147,15 +147,15 @@ fn what_a_statement_may_leave_in_the_session_is_found_through_functions_and_trig
         ("SELECT set_config('app.' || $1, $2, false)", SessionEffect::Hidden, ""),
         ("SET seed = 0.5", SessionEffect::Hidden, ""),
     ] {
-        let effects = judge(sql).effects;
+        let effects = analyze(sql).effects;
         assert_eq!(
             (effects.session, effects.custom_settings.concat()),
-            (residue, custom.into()),
+            (session, custom.into()),
             "{sql}"
         );
     }
     assert_eq!(
-        judge("DEALLOCATE PREPARE A; DEALLOCATE \"B\"; DEALLOCATE ALL").deallocates,
+        analyze("DEALLOCATE PREPARE A; DEALLOCATE \"B\"; DEALLOCATE ALL").deallocates,
         [b"a", b"B"]
     );
 }
@@ -163,7 +163,7 @@ fn what_a_statement_may_leave_in_the_session_is_found_through_functions_and_trig
 #[test]
 fn a_sequence_is_found_by_its_name_or_through_the_defaults_that_a_statement_fills_in() {
     let orders = SequenceSet::of(b"orders_id_seq");
-    for (sql, draws) in [
+    for (sql, nextvals) in [
         ("INSERT INTO public.orders VALUES (1)", orders.clone()),
         ("UPDATE orders SET id = DEFAULT", orders.clone()),
         ("UPDATE orders SET id = 1", SequenceSet::default()),
@@ -172,7 +172,7 @@ fn a_sequence_is_found_by_its_name_or_through_the_defaults_that_a_statement_fill
         ("SELECT nextval('s' || $1)", SequenceSet::ANY),
         ("INSERT INTO newcomer VALUES (1)", SequenceSet::ANY),
     ] {
-        assert_eq!(judge(sql).effects.nextvals, draws, "{sql}");
+        assert_eq!(analyze(sql).effects.nextvals, nextvals, "{sql}");
     }
     assert_eq!(catalog().function_currvals, orders);
 }

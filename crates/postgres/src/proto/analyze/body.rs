@@ -1,24 +1,24 @@
-//! The source of a function in any language, whose strings may be statements. No grammar is
-//! followed: each name is judged by the word before it and by what the catalog has of it.
+//! Analyzes the body of a function in any language, whose strings may be statements. No grammar is
+//! followed: each name is classified by the word before it and by its entry in the catalog.
 
 use super::{Analyzer, Identifier};
 use crate::proto::catalog::NameUsage;
 use crate::proto::effects::{DynamicSql, SettingScope};
-use crate::proto::wire::sql::{Lexer, SqlToken};
+use crate::proto::lexer::{Lexer, SqlToken};
 use crate::proto::{Catalog, Effects, SequenceSet, SessionEffect};
 
-/// Of strings inside strings.
+/// The deepest nesting of strings inside strings.
 const MAX_NESTING: usize = 3;
 /// The words that start a statement.
 const VERBS: &str = "select with insert update delete merge copy call create alter drop \
     truncate refresh lock analyze explain grant revoke comment notify listen set reset";
-/// Those of the statements in which SET may start a clause.
+/// The words that start a statement in which SET may begin a clause.
 const VERBS_WITH_SET: &str = "with insert update merge create alter";
 
 impl<'a> Analyzer<'a> {
     pub fn body(catalog: &'a Catalog, text: &'a [u8], nesting: usize) -> Effects {
-        let mut walk = Self::new(catalog, text);
-        walk.nextvals = Some(SequenceSet::default());
+        let mut analyzer = Self::new(catalog, text);
+        analyzer.nextvals = Some(SequenceSet::default());
         let sets_default = Lexer(text).any(|token| token.is_word("default"));
         let mut before = None::<Identifier>;
         let mut previous = None;
@@ -28,7 +28,7 @@ impl<'a> Analyzer<'a> {
         let mut has_open_set = false;
         let mut takes_set_clause = false;
         let mut is_continued = false;
-        while let Some(token) = walk.tokens.next() {
+        while let Some(token) = analyzer.tokens.next() {
             let name = Identifier::of(token);
             match (token, &name) {
                 (SqlToken::Text(text), _) if nesting < MAX_NESTING => {
@@ -37,28 +37,27 @@ impl<'a> Analyzer<'a> {
                         && Self::new(catalog, text).is_set_without_name();
                     takes_set_clause |= starts_with(text, VERBS_WITH_SET);
                     is_continued = !text.trim_ascii_end().ends_with(b";");
-                    walk.analysis.effects.merge(&Self::body(catalog, text, nesting + 1));
+                    analyzer.analysis.effects.merge(&Self::body(catalog, text, nesting + 1));
                 }
                 (SqlToken::Operator(operator), _) => {
                     is_continued |=
                         operator == b"||" && !matches!(previous, Some(SqlToken::Text(_)));
-                    walk.operator(operator);
+                    analyzer.operator(operator);
                 }
                 (SqlToken::Punct(b';'), _) => {
                     is_continued = false;
-                    walk.nextvals = Some(walk.analysis.effects.nextvals.clone());
+                    analyzer.nextvals = Some(analyzer.analysis.effects.nextvals.clone());
                 }
                 (SqlToken::Unterminated, _) if nesting == 0 => {
-                    walk.analysis.effects.mark_session(SessionEffect::Possible)
+                    analyzer.analysis.effects.mark_session(SessionEffect::Possible)
                 }
                 (_, Some(name)) => {
                     // CREATE TRIGGER and GRANT have the word too.
-                    let is_ddl = |next: SqlToken<'_>| {
-                        ["function", "procedure", "on"].iter().any(|word| next.is_word(word))
-                    };
-                    is_dynamic |= token.is_word("execute") && !walk.peek().is_some_and(is_ddl);
+                    let is_ddl =
+                        |next: SqlToken<'_>| next.is_any_word(&["function", "procedure", "on"]);
+                    is_dynamic |= token.is_word("execute") && !analyzer.peek().is_some_and(is_ddl);
                     let before = before.as_deref().unwrap_or_default();
-                    walk.body_word(before, name, is_start, sets_default);
+                    analyzer.body_word(before, name, is_start, sets_default);
                 }
                 _ => {}
             }
@@ -68,18 +67,18 @@ impl<'a> Analyzer<'a> {
             // A table's name may follow these.
             let is_prefix = token == SqlToken::Punct(b'.')
                 || token.is_word("only")
-                || walk.peek() == Some(SqlToken::Punct(b'.'));
+                || analyzer.peek() == Some(SqlToken::Punct(b'.'));
             if !is_prefix {
                 before = name;
             }
         }
-        let effects = &mut walk.analysis.effects;
+        let effects = &mut analyzer.analysis.effects;
         if is_dynamic && nesting == 0 {
             effects.nextvals.add(&SequenceSet::ANY);
             // With no statement of its own, the function runs whatever it is given.
             effects.has_unknown_settings |= !has_statement || has_open_set;
-            let own = if has_statement { DynamicSql::Partial } else { DynamicSql::Arbitrary };
-            effects.dynamic_sql = effects.dynamic_sql.max(own);
+            let level = if has_statement { DynamicSql::Partial } else { DynamicSql::Arbitrary };
+            effects.dynamic_sql = effects.dynamic_sql.max(level);
         }
         if effects.has_unknown_settings && effects.dynamic_sql > DynamicSql::None {
             for token in Lexer(text) {
@@ -89,24 +88,25 @@ impl<'a> Analyzer<'a> {
             }
         }
         // A function's parameters are not the client's.
-        walk.analysis.setting_params.iter().for_each(|naming| effects.set(None, naming.scope));
-        walk.analysis.effects
+        analyzer.analysis.setting_params.iter().for_each(|param| effects.set(None, param.scope));
+        analyzer.analysis.effects
     }
 
-    /// Adds what a string may do to the `effects` of a statement that may run it, or make it a part
-    /// of what it runs.
+    /// Adds what a string may do to the `effects` of a statement that may run it, alone or as a
+    /// part of its dynamic SQL.
     pub fn argument(catalog: &'a Catalog, text: &'a [u8], effects: &mut Effects) {
         if !effects.has_unknown_settings && effects.dynamic_sql == DynamicSql::None {
             return;
         }
-        let own = Self::body(catalog, text, 1);
-        effects.lists_statements |= own.lists_statements;
+        let inner = Self::body(catalog, text, 1);
+        effects.lists_statements |= inner.lists_statements;
         if effects.dynamic_sql == DynamicSql::Arbitrary {
-            effects.nextvals.add(&own.nextvals);
-            effects.mark_session(own.session.min(SessionEffect::Possible));
+            effects.nextvals.add(&inner.nextvals);
+            effects.mark_session(inner.session.min(SessionEffect::Possible));
         }
         if effects.has_unknown_settings || effects.dynamic_sql == DynamicSql::Arbitrary {
-            own.custom_settings
+            inner
+                .custom_settings
                 .iter()
                 .for_each(|name| effects.set(Some(name), SettingScope::Session));
         }
@@ -123,7 +123,7 @@ impl<'a> Analyzer<'a> {
     }
 
     fn body_word(&mut self, before: &[u8], name: &[u8], is_start: bool, sets_default: bool) {
-        let facts = self.catalog.lookup(name);
+        let info = self.catalog.lookup(name);
         match (before, name) {
             (_, b"set" | b"reset" | b"listen" | b"prepare" | b"load") if is_start => {
                 self.command(name)
@@ -136,16 +136,16 @@ impl<'a> Analyzer<'a> {
                 self.analysis.effects.mark_session(SessionEffect::Possible)
             }
             (b"into" | b"copy" | b"update" | b"from" | b"truncate", _) => {
-                self.add_effects(facts, NameUsage::Write);
+                self.add_effects(info, NameUsage::Write);
                 if matches!(before, b"into" | b"copy") || sets_default {
-                    self.add_effects(facts, NameUsage::Default);
+                    self.add_effects(info, NameUsage::Default);
                 }
             }
             _ => {}
         }
-        self.reference(name, facts);
+        self.reference(name, info);
         if self.peek() == Some(SqlToken::Punct(b'(')) {
-            self.call(name, facts);
+            self.call(name, info);
         }
     }
 }

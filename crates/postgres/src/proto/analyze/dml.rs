@@ -1,25 +1,25 @@
-//! Statements that read or write rows. A word is judged by what the catalog has of that name, wherever
-//! it stands. The grammar is followed only far enough to tell where a name must be a table's, so that
-//! an unknown one is noticed.
+//! Analyzes statements that read or write rows. A word is classified by its entry in the catalog,
+//! wherever it stands. The grammar is followed only far enough to tell where a name must be a
+//! table's, so that an unknown table is noticed.
 
 use super::{Analyzer, Identifier, MAX_DEPTH, is_create_table_as, is_relative_time};
 use crate::proto::catalog::{NameUsage, RelationKind, Volatility};
+use crate::proto::lexer::SqlToken;
 use crate::proto::wire::TableSet;
-use crate::proto::wire::sql::SqlToken;
 use crate::proto::{Effects, SequenceSet, SessionEffect};
 
 const MAX_CTES: usize = 256;
 
-/// Where one statement stands.
+/// What is known at one point in a statement.
 #[derive(Default)]
 struct QueryState<'a> {
     /// The last two tokens, the latest first. A qualified name counts as its last part.
     before: [Option<SqlToken<'a>>; 2],
     clause: Clause,
-    /// Those of the open brackets.
+    /// The clauses outside each open parenthesis.
     outer: Vec<Clause>,
     expects: Option<ExpectedName>,
-    /// Those of WITH.
+    /// The names that WITH defines.
     ctes: Vec<Vec<u8>>,
     tables: TableSet,
     worst_relation: Option<RelationKind>,
@@ -37,7 +37,7 @@ enum Clause {
     #[default]
     Expression,
     Cast,
-    /// Its operand has an operator.
+    /// A CAST whose operand has an operator.
     CastExpression,
     With,
     Query,
@@ -46,16 +46,17 @@ enum Clause {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ExpectedName {
-    /// Or a function.
+    /// A table or a function to read from.
     Source,
     Destination,
     Cte,
 }
 
 impl<'a> Analyzer<'a> {
-    /// Reads a statement that works on rows. Returns what it reads, if it does nothing else.
+    /// Analyzes a statement that works on rows. Returns the tables that it reads, if it does
+    /// nothing else.
     pub(super) fn query(&mut self) -> Option<TableSet> {
-        let mut place = QueryState::default();
+        let mut state = QueryState::default();
         loop {
             let rest = self.tokens.clone();
             let Some(token) = self
@@ -67,111 +68,115 @@ impl<'a> Analyzer<'a> {
                 break;
             };
             match (token, Identifier::of(token)) {
-                (_, Some(name)) if !self.word(&mut place, token, &name) => continue,
+                (_, Some(name)) if !self.word(&mut state, token, &name) => continue,
                 (SqlToken::Operator(operator), _) => {
-                    if place.clause == Clause::Cast {
-                        place.clause = Clause::CastExpression;
+                    if state.clause == Clause::Cast {
+                        state.clause = Clause::CastExpression;
                     }
-                    place.is_mutable |= self.operator(operator).is_impure
+                    state.is_mutable |= self.operator(operator).is_impure
                 }
                 (SqlToken::Text(text), _) => {
                     Self::argument(self.catalog, text, &mut self.analysis.effects);
-                    // Two strings on two lines are one.
-                    place.is_mutable |= is_relative_time(text)
-                        || matches!(place.before[0], Some(SqlToken::Text(_)))
+                    // Two adjacent strings are one, which could spell a relative time.
+                    state.is_mutable |= is_relative_time(text)
+                        || matches!(state.before[0], Some(SqlToken::Text(_)))
                         || text.contains(&b'\\')
                 }
-                (SqlToken::Punct(mark), _) => place.punct(mark),
+                (SqlToken::Punct(mark), _) => state.punct(mark),
                 _ => {}
             }
-            place.before = [Some(token), place.before[0]];
+            state.before = [Some(token), state.before[0]];
         }
         let effects = &mut self.analysis.effects;
-        effects.has_unknown_name |= place.has_unknown_table;
-        if place.is_writing {
+        effects.has_unknown_name |= state.has_unknown_table;
+        if state.is_writing {
             let is_plain =
-                place.worst_relation <= Some(RelationKind::Plain) && !place.has_unknown_table;
-            effects.writes |= if is_plain { place.tables } else { TableSet::ALL };
+                state.worst_relation <= Some(RelationKind::Plain) && !state.has_unknown_table;
+            effects.writes |= if is_plain { state.tables } else { TableSet::ALL };
             effects.is_uncertain |= !is_plain;
             // An update of `pg_settings` is a SET.
-            (place.worst_relation == Some(RelationKind::Opaque))
-                .then(|| effects.mark_session(SessionEffect::Possible));
-            effects.merge(&place.on_write);
-            if place.uses_defaults {
-                effects.merge(&place.on_default);
+            if state.worst_relation == Some(RelationKind::Opaque) {
+                effects.mark_session(SessionEffect::Possible);
             }
-            if place.has_unknown_table {
+            effects.merge(&state.on_write);
+            if state.uses_defaults {
+                effects.merge(&state.on_default);
+            }
+            if state.has_unknown_table {
                 effects.nextvals.add(&SequenceSet::ANY);
             }
         }
-        (!place.is_writing
-            && !place.is_mutable
-            && place.worst_relation < Some(RelationKind::Opaque))
-        .then_some(place.tables)
+        (!state.is_writing
+            && !state.is_mutable
+            && state.worst_relation < Some(RelationKind::Opaque))
+        .then_some(state.tables)
     }
 
-    /// Returns false for the first parts of a qualified name.
-    fn word(&mut self, place: &mut QueryState<'a>, token: SqlToken<'a>, name: &Identifier) -> bool {
-        let facts = self.catalog.lookup(name);
+    /// Analyzes one name. Returns false if it only qualifies the next.
+    fn word(&mut self, state: &mut QueryState<'a>, token: SqlToken<'a>, name: &Identifier) -> bool {
+        let info = self.catalog.lookup(name);
         let next = self.peek();
         // The catalog's names are in UTF-8 and unescaped, which the client's need not be.
-        let is_foreign = name.iter().any(|&byte| !byte.is_ascii() || byte == b'"' || byte == b'\\');
-        place.is_mutable |= facts.is_impure || is_foreign;
-        place.worst_relation = place
+        let is_ambiguous =
+            name.iter().any(|&byte| !byte.is_ascii() || byte == b'"' || byte == b'\\');
+        state.is_mutable |= info.is_impure || is_ambiguous;
+        state.worst_relation = state
             .worst_relation
-            .max(facts.relation)
-            .max(is_foreign.then_some(RelationKind::Cascading));
-        self.reference(name, facts);
-        if facts.relation.is_some() {
-            place.tables |= TableSet::of(name);
-            facts.effects(NameUsage::Write).inspect(|effects| place.on_write.merge(effects));
+            .max(info.relation)
+            .max(is_ambiguous.then_some(RelationKind::Cascading));
+        self.reference(name, info);
+        if info.relation.is_some() {
+            state.tables |= TableSet::of(name);
+            if let Some(effects) = info.effects(NameUsage::Write) {
+                state.on_write.merge(effects);
+            }
         }
         if next == Some(SqlToken::Punct(b'.')) {
             self.tokens.next();
             return false;
         }
-        let is_after = |word: &str| place.before[0].is_some_and(|token| token.is_word(word));
+        let is_after = |word: &str| state.before[0].is_some_and(|token| token.is_word(word));
         let is_after_as = is_after("as");
         let is_after_with = is_after("with");
-        let is_cast = place.before[0] == Some(SqlToken::Cast)
-            || is_after_as && matches!(place.clause, Clause::Cast | Clause::CastExpression);
-        place.is_mutable |= facts.is_temporal
+        let is_cast = state.before[0] == Some(SqlToken::Cast)
+            || is_after_as && matches!(state.clause, Clause::Cast | Clause::CastExpression);
+        state.is_mutable |= info.is_temporal
             && is_cast
-            && (place.clause == Clause::CastExpression
-                || !matches!(place.before[1], Some(SqlToken::Text(_) | SqlToken::Parameter(_))));
+            && (state.clause == Clause::CastExpression
+                || !matches!(state.before[1], Some(SqlToken::Text(_) | SqlToken::Parameter(_))));
         let is_table = |name: Identifier| {
             self.catalog.lookup(&name).relation.is_some()
-                || place.ctes.iter().any(|own| **own == *name)
+                || state.ctes.iter().any(|cte| **cte == *name)
         };
         let is_after_source = || {
-            place.clause == Clause::From
-                && place.expects.is_none()
+            state.clause == Clause::From
+                && state.expects.is_none()
                 && (is_after("ordinality")
-                    || place.before[0].and_then(Identifier::of).is_some_and(is_table))
+                    || state.before[0].and_then(Identifier::of).is_some_and(is_table))
         };
         let is_alias = is_cast
             || is_after_as
             || next == Some(SqlToken::Punct(b'(')) && is_after_source()
-            || place.before[0] == Some(SqlToken::Punct(b')'));
-        let expected = place.expects.take();
+            || state.before[0] == Some(SqlToken::Punct(b')'));
+        let expected = state.expects.take();
         let has_arguments = next == Some(SqlToken::Punct(b'('));
         // `(x).f` is another way to write `f(x)`.
         let has_arguments = has_arguments
-            || place.before[0] == Some(SqlToken::Punct(b'.')) && facts.function.is_some();
+            || state.before[0] == Some(SqlToken::Punct(b'.')) && info.function.is_some();
         if matches!(token, SqlToken::Word(_)) {
-            place.uses_defaults |= matches!(&**name, b"insert" | b"copy" | b"default");
+            state.uses_defaults |= matches!(&**name, b"insert" | b"copy" | b"default");
             match &**name {
                 b"hold" if is_after_with => {
                     self.analysis.effects.mark_session(SessionEffect::Possible)
                 }
                 // These follow EXPLAIN.
-                b"create" if place.outer.is_empty() && is_create_table_as(&self.tokens) => {
+                b"create" if state.outer.is_empty() && is_create_table_as(&self.tokens) => {
                     self.create_table_as(name)
                 }
                 b"create" | b"execute"
-                    if place.clause == Clause::Expression
-                        && place.outer.is_empty()
-                        && place.before[0].is_some() =>
+                    if state.clause == Clause::Expression
+                        && state.outer.is_empty()
+                        && state.before[0].is_some() =>
                 {
                     if **name == *b"execute" {
                         self.execute();
@@ -179,30 +184,32 @@ impl<'a> Analyzer<'a> {
                     self.ddl(name)
                 }
                 // SELECT INTO makes a table.
-                b"into" if !place.is_writing => self.create_table_as(name),
-                _ if place.keyword(name, expected) => return true,
+                b"into" if !state.is_writing => self.create_table_as(name),
+                _ if state.keyword(name, expected) => return true,
                 _ => {}
             }
         }
         match expected {
-            Some(ExpectedName::Cte) if place.ctes.len() < MAX_CTES => {
-                place.ctes.push(name.to_vec())
+            Some(ExpectedName::Cte) if state.ctes.len() < MAX_CTES => {
+                state.ctes.push(name.to_vec())
             }
             Some(ExpectedName::Cte) => {}
             Some(expected) if expected == ExpectedName::Destination || !has_arguments => {
-                if expected == ExpectedName::Destination {
-                    facts.effects(NameUsage::Default).inspect(|it| place.on_default.merge(it));
+                if expected == ExpectedName::Destination
+                    && let Some(effects) = info.effects(NameUsage::Default)
+                {
+                    state.on_default.merge(effects);
                 }
-                place.has_unknown_table |=
-                    facts.relation.is_none() && !place.ctes.iter().any(|own| **own == **name)
+                state.has_unknown_table |=
+                    info.relation.is_none() && !state.ctes.iter().any(|cte| **cte == **name)
             }
             _ if !has_arguments => {}
-            _ if facts.function.is_some() || !facts.is_keyword && !is_alias => {
-                place.is_mutable |= facts.function != Some(Volatility::Immutable);
-                self.call(name, facts);
+            _ if info.function.is_some() || !info.is_keyword && !is_alias => {
+                state.is_mutable |= info.function != Some(Volatility::Immutable);
+                self.call(name, info);
                 // These are known even while the catalog is not.
                 let is_known = matches!(&**name, b"currval" | b"lastval");
-                if facts.function.is_none() && !is_known {
+                if info.function.is_none() && !is_known {
                     self.analysis.effects.merge(&Effects {
                         has_unknown_name: true,
                         has_unknown_settings: true,
@@ -220,7 +227,8 @@ impl QueryState<'_> {
     fn punct(&mut self, mark: u8) {
         match (mark, self.clause) {
             (b'(' | b'[', _) if self.outer.len() == MAX_DEPTH => {
-                (self.is_mutable, self.worst_relation) = (true, Some(RelationKind::Opaque))
+                self.is_mutable = true;
+                self.worst_relation = Some(RelationKind::Opaque);
             }
             (b'(' | b'[', clause) => {
                 self.outer.push(clause);
@@ -233,7 +241,8 @@ impl QueryState<'_> {
                 };
             }
             (b')' | b']', _) => {
-                (self.clause, self.expects) = (self.outer.pop().unwrap_or_default(), None)
+                self.clause = self.outer.pop().unwrap_or_default();
+                self.expects = None;
             }
             (b',', Clause::From) => self.expects = Some(ExpectedName::Source),
             (b',', Clause::With) => self.expects = Some(ExpectedName::Cte),
@@ -241,7 +250,7 @@ impl QueryState<'_> {
         }
     }
 
-    /// Returns whether `word` has its part in the grammar here, and so is no name.
+    /// Returns whether `word` is a keyword here, and so is not a name.
     fn keyword(&mut self, word: &[u8], expected: Option<ExpectedName>) -> bool {
         let before = self.before[0].and_then(Identifier::of);
         let before = before.as_deref().unwrap_or_default();

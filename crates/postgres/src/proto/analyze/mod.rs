@@ -1,28 +1,28 @@
-//! One pass over the tokens of some SQL, which finds what it may do. Every doubt counts against it.
-//! This file has the kinds of statement.
+//! One pass over the tokens of some SQL, which finds what it may do. Where there is doubt, the
+//! worst is assumed. This file tells the kinds of statement apart.
 
 mod body;
 mod calls;
-mod rows;
+mod dml;
 
 pub(super) use calls::sequence_argument;
 
 use super::catalog::{NameInfo, NameUsage};
 use super::effects::{DynamicSql, ExecuteCall, SettingScope};
 use super::{Analysis, Catalog, Effects, SequenceSet, SessionEffect};
-use crate::proto::wire::sql::{Lexer, SqlToken};
+use crate::proto::lexer::{Lexer, SqlToken};
 use crate::proto::wire::{MAX_NAME, TableSet};
 
-/// Of brackets, and how many tokens are looked ahead.
+/// The deepest nesting of parentheses, and the most tokens that are looked ahead.
 const MAX_DEPTH: usize = 1024;
-/// In the DEALLOCATEs of one text, and in its EXECUTEs.
+/// The most names that are recorded from the DEALLOCATEs of one text, and from its EXECUTEs.
 const MAX_STATEMENT_NAMES: usize = 1024;
 
 pub(super) struct Analyzer<'a> {
     catalog: &'a Catalog,
     tokens: Lexer<'a>,
     analysis: Analysis,
-    /// In a function's source, the sequences that its earlier statements draw from.
+    /// In a function's body, the sequences that its earlier statements advance.
     nextvals: Option<SequenceSet>,
 }
 
@@ -34,23 +34,24 @@ struct Identifier {
 
 impl<'a> Analyzer<'a> {
     pub fn statements(catalog: &'a Catalog, sql: &'a [u8]) -> Analysis {
-        let mut walk = Self::new(catalog, sql);
+        let mut analyzer = Self::new(catalog, sql);
+        analyzer.analysis.catalog_version = catalog.version;
         let mut count = 0;
-        while let Some(first) = walk.peek() {
+        while let Some(first) = analyzer.peek() {
             if first != SqlToken::Punct(b';') {
                 count += 1;
-                walk.statement(first);
+                analyzer.statement(first);
             }
-            if walk
+            if analyzer
                 .tokens
                 .find(|token| matches!(token, SqlToken::Punct(b';') | SqlToken::Unterminated))
                 == Some(SqlToken::Unterminated)
             {
-                walk.analysis.effects.merge(&Effects::unknown());
+                analyzer.analysis.effects.merge(&Effects::unknown());
             }
         }
-        let is_pure = count == 1 && walk.analysis.effects == Effects::default();
-        Analysis { reads: walk.analysis.reads.filter(|_| is_pure), ..walk.analysis }
+        let is_pure = count == 1 && analyzer.analysis.effects == Effects::default();
+        Analysis { reads: analyzer.analysis.reads.filter(|_| is_pure), ..analyzer.analysis }
     }
 
     fn new(catalog: &'a Catalog, text: &'a [u8]) -> Self {
@@ -66,7 +67,7 @@ impl<'a> Analyzer<'a> {
         self.peek().and_then(Identifier::of).inspect(|_| _ = self.tokens.next())
     }
 
-    /// It leaves the semicolon.
+    /// Analyzes one statement, up to but not including its semicolon.
     fn statement(&mut self, first: SqlToken<'a>) {
         let name = Identifier::of(first);
         match name.as_deref().unwrap_or(b"select") {
@@ -96,7 +97,7 @@ impl<'a> Analyzer<'a> {
         }
     }
 
-    /// What a statement does for starting with `word`.
+    /// Adds the effects that a statement has because it starts with `word`.
     fn command(&mut self, word: &[u8]) {
         let mut effects = Effects::default();
         match word {
@@ -125,7 +126,10 @@ impl<'a> Analyzer<'a> {
                 }
             }
             b"load" => effects.mark_session(SessionEffect::Hidden),
-            b"call" => (effects.writes, effects.is_uncertain) = (TableSet::ALL, true),
+            b"call" => {
+                effects.writes = TableSet::ALL;
+                effects.is_uncertain = true;
+            }
             b"truncate" => {
                 effects = Effects { session: SessionEffect::None, ..Effects::unknown() };
                 let rest = self.tokens.clone().take_while(|&token| token != SqlToken::Punct(b';'));
@@ -153,7 +157,7 @@ impl<'a> Analyzer<'a> {
         self.analysis.effects.merge(&effects);
     }
 
-    /// For DDL that starts with `word`.
+    /// Analyzes DDL that starts with `word`.
     fn ddl(&mut self, word: &[u8]) {
         let next = self.peek().and_then(Identifier::of);
         let is_temporary =
@@ -176,14 +180,15 @@ impl<'a> Analyzer<'a> {
         }
     }
 
-    /// For a table that is made from a query, which draws from no sequence that the query does not.
+    /// Analyzes DDL that makes a table from a query, which advances no sequence that the query does
+    /// not.
     fn create_table_as(&mut self, word: &[u8]) {
-        let draws = self.analysis.effects.nextvals.clone();
+        let nextvals = self.analysis.effects.nextvals.clone();
         self.ddl(word);
-        self.analysis.effects.nextvals = draws;
+        self.analysis.effects.nextvals = nextvals;
     }
 
-    /// What follows SET or RESET.
+    /// Analyzes what follows SET or RESET.
     fn set(&mut self) {
         let mut name = self.setting_name();
         let is_local = matches!(name.as_deref(), Some(b"local" | b"transaction" | b"constraints"));
@@ -194,8 +199,8 @@ impl<'a> Analyzer<'a> {
         self.analysis.effects.set(name.as_deref(), scope);
     }
 
-    /// Reads a name with its dots, in lower case. Nothing if it breaks off after a dot, as a string
-    /// does that a function completes.
+    /// Reads a name with its dots, in lower case. Returns `None` if it breaks off after a dot, as a
+    /// string does that a function completes.
     fn setting_name(&mut self) -> Option<Vec<u8>> {
         let mut name = self.name().map(|part| part.to_ascii_lowercase()).unwrap_or_default();
         while self.peek() == Some(SqlToken::Punct(b'.')) {
@@ -206,7 +211,7 @@ impl<'a> Analyzer<'a> {
         Some(name)
     }
 
-    /// Notes the statement that EXECUTE names next.
+    /// Records the statement that EXECUTE names next, with its arguments.
     fn execute(&mut self) {
         let mut rest = self.tokens.clone().take(MAX_DEPTH);
         let has_room = self.analysis.executes.len() < MAX_STATEMENT_NAMES;
@@ -236,18 +241,20 @@ impl<'a> Analyzer<'a> {
     }
 
     fn operator(&mut self, operator: &[u8]) -> &'a NameInfo {
-        let facts = self.catalog.lookup(if operator == b"!=" { b"<>" } else { operator });
-        self.add_effects(facts, NameUsage::Call);
-        facts
+        let info = self.catalog.lookup(if operator == b"!=" { b"<>" } else { operator });
+        self.add_effects(info, NameUsage::Call);
+        info
     }
 
-    fn reference(&mut self, name: &[u8], facts: &NameInfo) {
+    fn reference(&mut self, name: &[u8], info: &NameInfo) {
         self.analysis.effects.lists_statements |= name == b"pg_prepared_statements";
-        self.add_effects(facts, NameUsage::Mention);
+        self.add_effects(info, NameUsage::Mention);
     }
 
-    fn add_effects(&mut self, facts: &NameInfo, occasion: NameUsage) {
-        facts.effects(occasion).inspect(|effects| self.analysis.effects.merge(effects));
+    fn add_effects(&mut self, info: &NameInfo, usage: NameUsage) {
+        if let Some(effects) = info.effects(usage) {
+            self.analysis.effects.merge(effects);
+        }
     }
 }
 
@@ -257,7 +264,9 @@ impl Identifier {
         let mut bytes = [0; MAX_NAME];
         let length = text.len().min(MAX_NAME);
         bytes[..length].copy_from_slice(&text[..length]);
-        matches!(token, SqlToken::Word(_)).then(|| bytes[..length].make_ascii_lowercase());
+        if matches!(token, SqlToken::Word(_)) {
+            bytes[..length].make_ascii_lowercase();
+        }
         Some(Self { bytes, length })
     }
 }
@@ -275,7 +284,7 @@ pub(super) fn is_create_table_as(tokens: &Lexer<'_>) -> bool {
     let words = ["create", "global", "local", "temp", "temporary", "unlogged"];
     let statement =
         tokens.clone().take(MAX_DEPTH).take_while(|&token| token != SqlToken::Punct(b';'));
-    let mut rest = statement.skip_while(|token| words.iter().any(|word| token.is_word(word)));
+    let mut rest = statement.skip_while(|token| token.is_any_word(&words));
     let mut depth = 0usize;
     rest.next().is_some_and(|token| token.is_word("table"))
         && rest.any(|token| {
@@ -290,12 +299,12 @@ pub(super) fn is_create_table_as(tokens: &Lexer<'_>) -> bool {
 
 /// Whether `text`, read as a date or a time, could depend on the clock.
 pub fn is_relative_time(text: &[u8]) -> bool {
-    let is_moment = |word: &[u8]| {
+    let is_relative = |word: &[u8]| {
         ["now", "today", "tomorrow", "yesterday"]
             .iter()
-            .any(|own| word.eq_ignore_ascii_case(own.as_bytes()))
+            .any(|relative| word.eq_ignore_ascii_case(relative.as_bytes()))
     };
-    text.split(|byte| !byte.is_ascii_alphabetic()).any(is_moment)
+    text.split(|byte| !byte.is_ascii_alphabetic()).any(is_relative)
 }
 
 #[cfg(test)]

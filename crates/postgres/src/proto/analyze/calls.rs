@@ -1,16 +1,16 @@
-//! Calls of functions, and the server's own functions that use the session's state.
+//! Analyzes function calls, and knows the server's own functions that use session state.
 
 use super::{Analyzer, MAX_DEPTH};
 use crate::proto::catalog::{NameInfo, NameUsage, Volatility};
 use crate::proto::effects::{DynamicSql, SettingParam, SettingScope};
-use crate::proto::wire::sql::{Lexer, SqlToken};
+use crate::proto::lexer::{Lexer, SqlToken};
 use crate::proto::wire::{MAX_NAME, TableSet};
 use crate::proto::{Catalog, SequenceSet, SessionEffect};
 
 impl Analyzer<'_> {
-    /// The next token opens the arguments.
-    pub(super) fn call(&mut self, name: &[u8], facts: &NameInfo) {
-        self.add_effects(facts, NameUsage::Call);
+    /// Analyzes a call of `name`. The next token opens its arguments.
+    pub(super) fn call(&mut self, name: &[u8], info: &NameInfo) {
+        self.add_effects(info, NameUsage::Call);
         let effects = &mut self.analysis.effects;
         match name {
             b"set_config" => self.set_config(),
@@ -30,15 +30,15 @@ impl Analyzer<'_> {
             b"currval" | b"lastval" => {
                 let named = sequence_argument(self.catalog, &self.tokens);
                 effects.currvals.add(&named);
-                let is_own = |drawn: &SequenceSet| match name {
-                    b"lastval" => drawn.has_names(),
-                    _ => drawn.contains_all(&named),
+                let is_covered = |advanced: &SequenceSet| match name {
+                    b"lastval" => advanced.has_names(),
+                    _ => advanced.contains_all(&named),
                 };
-                if self.nextvals.as_ref().is_some_and(|drawn| !is_own(drawn)) {
+                if self.nextvals.as_ref().is_some_and(|advanced| !is_covered(advanced)) {
                     effects.stored_currvals.add(&named);
                 }
             }
-            // These run a query that they are given, or read views that they are told of.
+            // These run a query that they are given, or read the views that they are given.
             b"query_to_xml"
             | b"query_to_xml_and_xmlschema"
             | b"cursor_to_xml"
@@ -57,7 +57,7 @@ impl Analyzer<'_> {
             b"pg_backend_pid" | b"pg_cancel_backend" | b"pg_terminate_backend" => {
                 self.analysis.uses_process_id = true
             }
-            _ if facts.function == Some(Volatility::Volatile) => {
+            _ if info.function == Some(Volatility::Volatile) => {
                 effects.writes = TableSet::ALL;
                 effects.is_uncertain = true;
             }
@@ -102,7 +102,8 @@ impl Analyzer<'_> {
     }
 }
 
-/// What the first argument of a call may name. `arguments` start at the opening bracket.
+/// The sequences that a call's first argument may name. `arguments` start at the opening
+/// parenthesis.
 pub(in crate::proto) fn sequence_argument(catalog: &Catalog, arguments: &Lexer<'_>) -> SequenceSet {
     let mut depth = 0usize;
     let mut literal = None;
@@ -116,7 +117,7 @@ pub(in crate::proto) fn sequence_argument(catalog: &Catalog, arguments: &Lexer<'
             SqlToken::Text(text) if literal.is_none() => literal = Some(text),
             SqlToken::Text(_) if is_table => {}
             _ if token.is_word("pg_get_serial_sequence") => is_table = true,
-            _ if ["pg_catalog", "regclass", "text"].iter().any(|word| token.is_word(word)) => {}
+            _ if token.is_any_word(&["pg_catalog", "regclass", "text"]) => {}
             _ => return SequenceSet::ANY,
         }
     }
@@ -125,7 +126,7 @@ pub(in crate::proto) fn sequence_argument(catalog: &Catalog, arguments: &Lexer<'
             .lookup(&name)
             .effects(NameUsage::Default)
             .map(|effects| effects.nextvals.clone())
-            .filter(|draws| !draws.is_empty())
+            .filter(|nextvals| !nextvals.is_empty())
             .unwrap_or(SequenceSet::ANY),
         Some(name) => SequenceSet::of(&name),
         None => SequenceSet::ANY,

@@ -1,13 +1,20 @@
-//! One client's messages and the replies to them, across the backends that it borrows. Each message
-//! that goes to a backend queues what it expects, so that the pool's own are hidden from the client and
-//! an error takes back all that the server skips. Where the next step depends on a reply that has
-//! yet to come, it flushes and waits. It never adds a Sync to a client's batch, and never waits for one.
+//! The protocol state of one client, across the backends that it leases. A *turn* is one use of a
+//! backend, from the client's first message until it is idle again, and a *batch* is the messages
+//! up to a Sync, or one Query.
+//!
+//! Each message that goes to a backend queues the reply that it expects. The pool can thus add
+//! messages of its own and hide their replies, and can undo all that the server skips after an
+//! error. Where the next step depends on a reply, the pool sends Flush and waits. It never adds a
+//! Sync to a client's batch, and never waits for one.
 
 mod aliases;
-mod backward;
-mod forward;
-mod opening;
+mod backend;
+mod frontend;
+mod lookahead;
+mod prepare;
 mod statements;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -17,100 +24,109 @@ use statements::{PreparedStatement, Statements};
 
 use super::{Analysis, BackendState, Catalog, Effects, SequenceState};
 use crate::proto::wire::{
-    Digest, Error, FrontendMessage, Message, ObjectName, PoolMessage, QueryBatch, READY, TableSet,
-    put,
+    Digest, ErrorResponse, FrontendMessage, Message, ObjectName, PoolMessage, QueryBatch, READY,
+    TableSet, put, put_query, tag,
 };
 
 pub struct ProtocolState {
-    /// The digest of its settings.
+    /// The digest of the session's settings.
     pub settings_digest: Digest,
-    /// It keeps its backend between transactions.
+    /// The client keeps its backend between transactions. The session decides this.
     pub is_pinned: bool,
     pub sequences: SequenceState,
-    /// The backend has told the client that it is about to hang up.
-    pub has_had_fatal: bool,
-    /// From the latest [`PoolMessage::Written`].
+    /// The backend has sent the client a FATAL error, so it is about to close.
+    pub saw_fatal_error: bool,
+    /// The age in the latest [`PoolMessage::LastWrite`].
     pub written_ago: Option<Duration>,
-    /// The one in the client's BackendKeyData.
+    /// The process ID in the client's BackendKeyData.
     process_id: u32,
-    /// The replies to this turn, while they are fit to keep.
+    /// The replies in this turn, for as long as they can be cached.
     capture: Option<Vec<u8>>,
     statements: Statements,
     pool_messages: PoolMessageLevel,
-    /// The verdict on the Query that is next, with the serial of its catalog.
-    next_analysis: Option<(u64, Analysis)>,
-    /// How much of the client's next bytes is to be dropped, and how much then passed as it is.
-    client_remaining: (usize, usize),
-    /// Stands for settings that no other client shares.
+    /// The analysis of the next Query, so that it is made only once.
+    next_analysis: Option<Analysis>,
+    /// How many of the client's next bytes are dropped, and how many then pass unchanged.
+    bytes_to_drop: usize,
+    bytes_to_pass: usize,
+    /// Takes the place of `settings_digest` while the settings are not known.
     private_salt: Digest,
     mode: ProtocolMode,
     turn: TurnState,
 }
 
-/// All that starts anew each time that it borrows a backend.
+/// The state that starts afresh with each turn.
 #[derive(Default)]
 struct TurnState {
     expected: VecDeque<Expect>,
     effects: Effects,
-    /// To be made known before the client learns of a commit.
+    /// The tables that the cache must invalidate before the client learns of a commit.
     written: TableSet,
-    /// Those that have been parsed, by their keys.
+    /// The keys of the named statements that the server has parsed.
     parsed: Vec<Digest>,
-    /// What is left of a backend's message that has begun.
+    /// How many bytes of the backend's current message have yet to be passed on.
     backend_remaining: usize,
-    /// Counts Syncs and Queries.
+    /// The number of the current batch.
     batch: u64,
     is_batch_open: bool,
     is_in_transaction: bool,
     /// Nothing more is sent until all replies have come.
     is_paused: bool,
-    /// So it is after each Execute.
+    /// The turn pauses after each Execute.
     is_serial: bool,
-    /// So it is after the first batch.
+    /// The turn pauses after its first batch, and so ends there.
     is_single: bool,
+    /// The names in the DEALLOCATEs that await their CommandComplete.
     deallocating: VecDeque<Vec<u8>>,
-    /// The first batch that has closed a statement, since all replies have last been in.
+    /// The first batch that has closed a statement since no reply was outstanding.
     closing: Option<u64>,
-    /// The statement that has been prepared anew for the next message.
+    /// The statement that has just been prepared again for the next message.
     reprepared: Option<u64>,
 }
 
-/// What goes between the messages to the client, for an entry node.
+/// Which pool messages go between the replies to the client, for its entry node.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PoolMessageLevel {
     None,
     Writes,
-    /// All that its cache needs.
+    /// All that the entry's cache needs.
     All,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ProtocolMode {
     Normal,
-    /// After an error, up to the next Sync.
+    /// After an error, messages are discarded up to the next Sync.
     Skipping,
     /// The server takes the data of a COPY.
     CopyIn,
 }
 
-/// What a conversation needs next.
+pub struct TurnOutcome {
+    pub effects: Effects,
+    /// The keys of the named statements that the server has parsed.
+    pub parsed: Vec<Digest>,
+}
+
+/// What the session must do next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NextStep {
     Input,
     Backend,
-    /// The client has said goodbye.
+    /// The client has sent Terminate.
     Terminate,
 }
 
+/// The reply that a message sent to the backend awaits.
 enum Expect {
-    /// A client's, and the unnamed statement that it replaces.
+    /// A client's Parse, with the unnamed statement that it replaces.
     Parse {
         name: Box<[u8]>,
         id: u64,
         key: Option<Digest>,
         replaced: Option<Box<PreparedStatement>>,
     },
-    /// A client's, with the name if that is a statement's, and what it has closed.
+    /// A client's Close, with the name and the statement that it closes, if it closes one.
     Close(Option<Box<[u8]>>, Option<Box<PreparedStatement>>),
     /// The pool's own Parse or Close, and the stale statement that it closes.
     Internal(Option<Vec<u8>>),
@@ -119,61 +135,66 @@ enum Expect {
     InternalSync,
     /// The pool's own DISCARD SEQUENCES, or a BEGIN that has been answered already.
     InternalQuery,
-    /// The description of a statement, which the client sees if it has asked.
+    /// A Describe of a statement. The client sees the reply only if it has asked.
     Describe {
         name: Box<[u8]>,
         id: u64,
-        purpose: DescribeOrigin,
+        origin: DescribeOrigin,
     },
-    /// That of a Bind, an Execute or any other Describe.
+    /// A Bind, which may name a statement that the pool has prepared.
+    Bind {
+        is_pool_statement: bool,
+    },
+    /// An Execute, or a Describe of a portal.
     Reply,
-    /// An error that has been provoked, and is to be replaced by this one.
-    Failure(Box<Error>),
+    /// An error that the pool has provoked, and that the client sees as this one.
+    Failure(Box<ErrorResponse>),
     Sync,
-    /// With whether it has ended an unnamed statement.
-    Query(bool),
+    /// A Query or a FunctionCall.
+    Query {
+        ends_unnamed: bool,
+    },
 }
 
 #[derive(Clone, Copy)]
 enum DescribeOrigin {
     Client,
-    /// It has just been parsed, with that name on the backend and under those settings.
+    /// The pool describes what it has just parsed, as `backend_id` and under the settings `salt`.
     Parsed {
-        slot: u64,
+        backend_id: u64,
         salt: Digest,
     },
 }
 
 impl ProtocolState {
     pub fn new(settings_digest: Digest, process_id: u32, pool_messages: PoolMessageLevel) -> Self {
-        let (capture, has_had_fatal, statements, client_remaining, turn) = Default::default();
-        let private_salt = std::array::from_fn(|_| fastrand::u8(..));
         Self {
             settings_digest,
             is_pinned: false,
             sequences: SequenceState::default(),
-            process_id,
+            saw_fatal_error: false,
             written_ago: None,
-            next_analysis: None,
-            private_salt,
-            capture,
-            has_had_fatal,
-            statements,
+            process_id,
+            capture: None,
+            statements: Statements::default(),
             pool_messages,
-            client_remaining,
+            next_analysis: None,
+            bytes_to_drop: 0,
+            bytes_to_pass: 0,
+            private_salt: std::array::from_fn(|_| fastrand::u8(..)),
             mode: ProtocolMode::Normal,
-            turn,
+            turn: TurnState::default(),
         }
     }
 
-    /// Answers what needs no backend, while it has none.
+    /// Answers the messages that need no backend, between turns.
     pub fn answer_idle(
         &mut self,
         input: &mut BytesMut,
         out: &mut Vec<u8>,
-    ) -> Result<NextStep, Error> {
-        while let Some((message, command)) = self.next_message(input, &mut Vec::new())? {
-            match (self.mode, command) {
+    ) -> Result<NextStep, ErrorResponse> {
+        while let Some((message, decoded)) = self.next_message(input, &mut Vec::new())? {
+            match (self.mode, decoded) {
                 (_, FrontendMessage::Terminate) => return Ok(NextStep::Terminate),
                 _ if self.turn.is_in_transaction => return Ok(NextStep::Backend),
                 (_, FrontendMessage::Sync) => {
@@ -190,34 +211,38 @@ impl ProtocolState {
                         self.statements.remove(name);
                         self.report_statement(name, out);
                     }
-                    put(out, b'3', &[]);
+                    put(out, tag::CLOSE_COMPLETE, &[]);
                 }
                 _ => return Ok(NextStep::Backend),
             }
-            self.client_remaining = (message.length, 0);
+            self.bytes_to_drop = message.length;
         }
         Ok(NextStep::Input)
     }
 
-    /// Fails the message that has demanded a backend.
-    pub fn reject(&mut self, error: &Error, input: &[u8], out: &mut Vec<u8>) {
+    /// Fails the message that waits for a backend.
+    pub fn reject(&mut self, error: &ErrorResponse, input: &[u8], out: &mut Vec<u8>) {
         error.put(out);
         self.next_analysis = None;
         match Message::peek(input) {
-            Ok(Some(Message { tag: b'Q' | b'F', length, .. })) => {
-                self.client_remaining = (length, 0);
+            Ok(Some(Message { tag: tag::QUERY | tag::FUNCTION_CALL, length, .. })) => {
+                self.bytes_to_drop = length;
                 out.extend_from_slice(READY);
             }
             _ => self.mode = ProtocolMode::Skipping,
         }
     }
 
-    /// The verdict on the message that has demanded a backend.
+    /// Analyzes the message that waits for a backend.
     pub fn analyze_next(&mut self, input: &[u8], catalog: &Catalog) -> Analysis {
-        match Message::peek(input).ok().flatten().and_then(|message| message.command().ok()?) {
+        match Message::peek(input)
+            .ok()
+            .flatten()
+            .and_then(|message| message.decode_frontend().ok()?)
+        {
             Some(FrontendMessage::Query(text)) => {
-                let verdict = self.analyze_query(text, catalog);
-                self.next_analysis.insert((catalog.version, verdict)).1.clone()
+                let analysis = self.analyze_query(text, catalog);
+                self.next_analysis.insert(analysis).clone()
             }
             Some(FrontendMessage::Parse { statement, .. }) => {
                 catalog.analyze(statements::text(statement))
@@ -225,19 +250,26 @@ impl ProtocolState {
             Some(
                 FrontendMessage::Bind { name, .. }
                 | FrontendMessage::Describe(ObjectName::Statement(name)),
-            ) => {
-                self.statements.get(name).map(|it| it.analysis(catalog).clone()).unwrap_or_default()
-            }
+            ) => self
+                .statements
+                .get(name)
+                .map(|statement| statement.analysis(catalog).clone())
+                .unwrap_or_default(),
             _ => Analysis::default(),
         }
     }
 
-    /// That of the statement `name`, and the shape of its result.
-    pub fn identity(&mut self, name: &[u8]) -> (Option<Digest>, Option<u64>) {
-        self.statements.get(name).map_or((None, None), |it| (Some(it.identity()), it.shape))
+    /// What stands for the statement `name` in a cache key.
+    pub fn statement_identity(&mut self, name: &[u8]) -> Option<Digest> {
+        self.statements.get(name).map(|statement| statement.identity())
     }
 
-    /// What tells the statement that `batch` parses from all others.
+    /// The digest of the result columns of the statement `name`, once a backend has described them.
+    pub fn statement_shape(&mut self, name: &[u8]) -> Option<u64> {
+        self.statements.get(name)?.shape
+    }
+
+    /// The key of the statement that `batch` parses, unless its name is taken.
     pub fn parse_key(&mut self, batch: &QueryBatch<'_>) -> Option<Digest> {
         batch
             .statement
@@ -245,13 +277,13 @@ impl ProtocolState {
             .map(|statement| statements::key(&super::digest(&[statement]), &self.settings_digest))
     }
 
-    /// Does to its statements what `batch` would have, which has been answered without a backend.
+    /// Updates the prepared statements for a `batch` that has been answered without a backend.
     pub fn apply_batch(
         &mut self,
         batch: &QueryBatch<'_>,
         shape: Option<u64>,
         out: &mut Vec<u8>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), ErrorResponse> {
         self.next_analysis = None;
         match batch.statement {
             Some(statement) => {
@@ -271,30 +303,34 @@ impl ProtocolState {
             && turn.expected.is_empty()
             && !turn.is_batch_open
             && !turn.is_in_transaction
-            && self.client_remaining.1 == 0
+            && self.bytes_to_pass == 0
             && self.is_between_replies()
     }
 
-    /// Whether it is neither skipping to a Sync nor in a transaction.
+    /// Whether the client is neither skipping to a Sync nor in a transaction.
     pub fn is_ready(&self) -> bool {
         self.mode == ProtocolMode::Normal && !self.turn.is_in_transaction
     }
 
-    /// Says goodbye to the backend, unless half of a message is on its way there.
+    /// Sends Terminate to the backend, unless part of another message has been sent.
     pub fn terminate(&self, out: &mut Vec<u8>) {
-        (self.client_remaining.1 == 0).then(|| put(out, b'X', &[]));
+        if self.bytes_to_pass == 0 {
+            put(out, tag::TERMINATE, &[]);
+        }
     }
 
-    /// Whether it is the backend that the client waits for.
+    /// Whether the client is waiting for the backend.
     pub fn awaits_reply(&self) -> bool {
         !self.turn.expected.is_empty() && self.mode != ProtocolMode::CopyIn
     }
 
-    /// The catalog has changed since the turn's statements were judged, so its writes may reach anything.
+    /// The catalog has changed since the turn's statements were analyzed, so their writes may reach
+    /// any table.
     pub fn on_new_catalog(&mut self) {
         let effects = &mut self.turn.effects;
         if effects.writes != TableSet::NONE {
-            (effects.writes, effects.is_uncertain) = (TableSet::ALL, true);
+            effects.writes = TableSet::ALL;
+            effects.is_uncertain = true;
         }
     }
 
@@ -307,25 +343,25 @@ impl ProtocolState {
         &self.turn.effects
     }
 
-    /// The tables whose change the latest replies may confirm. They must not reach the client before
-    /// the cache knows.
+    /// Takes the tables whose change the latest replies may confirm. The cache must invalidate them
+    /// before those replies reach the client.
     pub fn take_written(&mut self) -> TableSet {
         std::mem::take(&mut self.turn.written)
     }
 
-    /// Starts a turn with the messages in `input`. A backend that another client has had first
-    /// forgets what its sequences have given, unless the turn is proven not to use them.
+    /// Starts a turn with the messages in `input`. If another client has used the backend, its
+    /// sequence values are discarded first, unless the turn is one query that cannot use them.
     pub fn begin_turn(
         &mut self,
         input: &[u8],
         catalog: &Catalog,
-        mirror: &mut BackendState,
+        backend: &mut BackendState,
         out: &mut Vec<u8>,
     ) {
         let mut must_discard = false;
-        if mirror.client_tag.is_none() || mirror.client_tag != self.sequences.backend_tag {
+        if backend.client_tag.is_none() || backend.client_tag != self.sequences.backend_tag {
             self.sequences.on_move();
-            must_discard = mirror.client_tag.replace(fastrand::u64(..)).is_some();
+            must_discard = backend.client_tag.replace(fastrand::u64(..)).is_some();
             if must_discard
                 && !self.turn.is_in_transaction
                 && QueryBatch::peek(input).is_some_and(|batch| batch.length == input.len())
@@ -334,26 +370,27 @@ impl ProtocolState {
                 self.turn.is_single = true;
                 return;
             }
-            self.sequences.backend_tag = mirror.client_tag;
+            self.sequences.backend_tag = backend.client_tag;
         }
         let discard = must_discard.then_some("DISCARD SEQUENCES");
         for sql in discard.into_iter().chain(self.turn.is_in_transaction.then_some("BEGIN")) {
-            put(out, b'Q', &[sql.as_bytes(), &[0]]);
-            mirror.on_query();
+            put_query(out, sql.as_bytes());
+            backend.on_query();
             self.turn.expected.push_back(Expect::InternalQuery);
         }
     }
 
-    /// Ends a turn that is at rest. Returns what it may have done, and the keys of what it has parsed.
-    pub fn end_turn(&mut self) -> (Effects, Vec<Digest>) {
+    /// Ends a turn that [is idle](Self::is_idle).
+    pub fn end_turn(&mut self) -> TurnOutcome {
         let TurnState { effects, parsed, .. } = std::mem::take(&mut self.turn);
         self.sequences.on_transaction_end(&effects);
-        (effects, parsed)
+        TurnOutcome { effects, parsed }
     }
 
-    /// Has the next turn end with its first batch, and gathers the replies to that.
+    /// Makes the turn end with its first batch, and captures the replies for the cache.
     pub fn capture(&mut self) {
-        (self.capture, self.turn.is_single) = (Some(Vec::new()), true);
+        self.capture = Some(Vec::new());
+        self.turn.is_single = true;
     }
 
     pub fn is_capturing(&self) -> bool {
@@ -364,26 +401,27 @@ impl ProtocolState {
         self.capture.take()
     }
 
-    /// The bytes of its statements.
+    /// The bytes that the client's prepared statements take.
     pub fn memory(&self) -> usize {
         self.statements.bytes()
     }
 
-    /// Finishes the message that has begun, and returns the next, which stays in `input`.
+    /// Passes on or drops the rest of the current message, and returns the next, which stays in
+    /// `input`. Pool messages from the entry are handled on the way.
     fn next_message<'a>(
         &mut self,
         input: &'a mut BytesMut,
         out: &mut Vec<u8>,
-    ) -> Result<Option<(Message<'a>, FrontendMessage<'a>)>, Error> {
+    ) -> Result<Option<(Message<'a>, FrontendMessage<'a>)>, ErrorResponse> {
         loop {
-            let dropped = input.len().min(self.client_remaining.0);
-            let passed = (input.len() - dropped).min(self.client_remaining.1);
+            let dropped = input.len().min(self.bytes_to_drop);
+            let passed = (input.len() - dropped).min(self.bytes_to_pass);
             out.extend_from_slice(&input[dropped..][..passed]);
             input.advance(dropped + passed);
-            self.client_remaining =
-                (self.client_remaining.0 - dropped, self.client_remaining.1 - passed);
+            self.bytes_to_drop -= dropped;
+            self.bytes_to_pass -= passed;
             if self.pool_messages == PoolMessageLevel::None
-                || input.first() != Some(&PoolMessage::TAG)
+                || input.first() != Some(&tag::POOL_MESSAGE)
             {
                 break;
             }
@@ -398,22 +436,22 @@ impl ProtocolState {
                 Some(PoolMessage::LastWrite(ago)) => self.written_ago = Some(ago),
                 _ => {}
             }
-            self.client_remaining = (message.length, 0);
+            self.bytes_to_drop = message.length;
         }
         let Some(message) = Message::from_client(input)? else { return Ok(None) };
-        Ok(message.command()?.map(|command| (message, command)))
+        Ok(message.decode_frontend()?.map(|decoded| (message, decoded)))
     }
 
     fn analyze_query(&mut self, query: &[u8], catalog: &Catalog) -> Analysis {
         self.next_analysis
             .take()
-            .filter(|(serial, _)| *serial == catalog.version)
-            .map_or_else(|| catalog.analyze(query), |(_, verdict)| verdict)
+            .filter(|analysis| analysis.catalog_version == catalog.version)
+            .unwrap_or_else(|| catalog.analyze(query))
     }
 
     fn report_statement(&mut self, name: &[u8], out: &mut Vec<u8>) {
         if self.pool_messages == PoolMessageLevel::All {
-            PoolMessage::Statement { name, identity: self.identity(name).0 }.put(out);
+            PoolMessage::Statement { name, identity: self.statement_identity(name) }.put(out);
         }
     }
 }

@@ -1,16 +1,16 @@
-//! Puts a client's own values in place of calls that its backend would answer wrongly: `currval`
-//! and `lastval` for what it has drawn on another backend, and those that use its process ID.
-//! A call is replaced only where the result is certain. A backend has no other client's values, so
-//! a call that is left as it is gives the right value or fails.
+//! Rewrites the calls that a client's backend would answer wrongly: `currval` and `lastval` for
+//! values from another backend, and calls that use the client's process ID. A call is replaced only
+//! where the result is certain. A backend has no other client's values, so a call that is left
+//! alone returns the right value or fails.
 
 use std::ops::Range;
 
-use super::classify::{Analyzer, is_create_table_as, sequence_argument};
-use super::sequences::SequenceValue;
+use super::analyze::{Analyzer, is_create_table_as, sequence_argument};
+use super::sequences::{Sequence, SequenceValue};
 use super::{Catalog, Effects, SequenceSet, SequenceState};
-use crate::proto::wire::sql::{Lexer, SqlToken};
+use crate::proto::lexer::{Lexer, SqlToken};
 
-/// Of one text. Later calls are left as they are.
+/// The most bytes that are added to one text. Later calls are left alone.
 const MAX_ADDED: usize = 16 << 20;
 /// The transaction has used a sequence if it holds this lock on it.
 const LOCKS: &str = "SELECT FROM pg_catalog.pg_locks JOIN pg_catalog.pg_sequence ON seqrelid = relation \
@@ -21,12 +21,17 @@ pub(super) struct Rewriter<'a> {
     sequences: &'a SequenceState,
     process_id: u32,
     text: &'a [u8],
-    /// What the turn may have done before the statement at hand.
+    /// What the turn may have done before the current statement.
     earlier: Effects,
-    /// Any sequence may have given a newer value, with no lock left to show it.
+    /// Any sequence may have advanced, with no lock left to show it.
     is_stale: bool,
-    edits: Vec<(Range<usize>, Vec<u8>)>,
+    edits: Vec<Edit>,
     added: usize,
+}
+
+struct Edit {
+    range: Range<usize>,
+    replacement: Vec<u8>,
 }
 
 /// A token, and where it ends in the whole text.
@@ -40,36 +45,36 @@ struct Lexeme<'a> {
 struct RewriteRules {
     /// These sequences must be left to the backend.
     unknown: SequenceSet,
-    /// The transaction may have drawn newer values, which its locks show.
+    /// The transaction may have advanced a sequence, which its locks show.
     checks_locks: bool,
     /// The statement returns the process ID to the client, and does not look it up in a table.
     returns_process_id: bool,
 }
 
 impl<'a> Rewriter<'a> {
-    /// The text with its calls replaced, or nothing if it has none to replace. `earlier` are the
-    /// effects of the turn so far.
+    /// Returns the text with its calls replaced, or `None` if it has none to replace. `earlier` are
+    /// the effects of the turn so far.
     pub fn apply(
         catalog: &'a Catalog,
         sequences: &'a SequenceState,
         process_id: u32,
-        previous: &Effects,
+        earlier: &Effects,
         text: &'a [u8],
     ) -> Option<Vec<u8>> {
-        let mut own = Self {
+        let mut rewriter = Self {
             catalog,
             sequences,
             process_id,
             text,
-            earlier: previous.clone(),
+            earlier: earlier.clone(),
             is_stale: sequences.needs_probe(),
             edits: Vec::new(),
             added: 0,
         };
-        own.each_statement(0..text.len(), Self::statement);
+        rewriter.each_statement(0..text.len(), Self::statement);
         let mut out = Vec::new();
         let mut copied = 0;
-        for (range, replacement) in &own.edits {
+        for Edit { range, replacement } in &rewriter.edits {
             out.extend_from_slice(&text[copied..range.start]);
             out.extend_from_slice(replacement);
             copied = range.end;
@@ -85,13 +90,14 @@ impl<'a> Rewriter<'a> {
     }
 
     fn has_word(&self, range: &Range<usize>, words: &[&str]) -> bool {
-        self.lexemes(range.clone()).any(|it| words.iter().any(|word| it.token.is_word(word)))
+        self.lexemes(range.clone()).any(|lexeme| lexeme.token.is_any_word(words))
     }
 
     fn each_statement(&mut self, range: Range<usize>, visit: fn(&mut Self, Range<usize>)) {
-        let ends = self.lexemes(range.clone()).filter(|it| it.token == SqlToken::Punct(b';'));
+        let ends =
+            self.lexemes(range.clone()).filter(|lexeme| lexeme.token == SqlToken::Punct(b';'));
         let mut start = range.start;
-        for end in ends.map(|it| it.end).chain([range.end]) {
+        for end in ends.map(|lexeme| lexeme.end).chain([range.end]) {
             let statement = std::mem::replace(&mut start, end)..end;
             // The statements inside these are stored, and must stay as they are.
             if self.has_word(&statement, &["create"])
@@ -105,7 +111,7 @@ impl<'a> Rewriter<'a> {
 
     fn statement(&mut self, range: Range<usize>) {
         let Some(Lexeme { token: first, .. }) = self.lexemes(range.clone()).next() else { return };
-        let is_any = |words: &[&str]| words.iter().any(|word| first.is_word(word));
+
         let effects = self.catalog.analyze(&self.text[range.clone()]).effects;
         if self.runs_query(range.clone()) {
             let returns_process_id =
@@ -120,7 +126,7 @@ impl<'a> Rewriter<'a> {
             self.is_stale = true;
         }
         self.earlier.merge(&effects);
-        if is_any(&["commit", "end", "rollback", "abort", "prepare", "call", "do"]) {
+        if first.is_any_word(&["commit", "end", "rollback", "abort", "prepare", "call", "do"]) {
             self.is_stale |= self.earlier.may_nextval();
         }
     }
@@ -128,26 +134,31 @@ impl<'a> Rewriter<'a> {
     /// Whether a statement evaluates its calls at once, and stores none of them.
     fn runs_query(&self, range: Range<usize>) -> bool {
         let verbs = ["select", "with", "values", "insert", "update", "delete", "merge", "copy"];
-        let is_verb = |token: SqlToken<'_>| verbs.iter().any(|verb| token.is_word(verb));
+
         let mut lexemes = self.lexemes(range.clone());
         let mut first = lexemes.next();
-        if first.is_some_and(|it| it.token.is_word("explain")) {
+        if first.is_some_and(|lexeme| lexeme.token.is_word("explain")) {
             let others = ["create", "declare", "execute"];
             first = lexemes
-                .find(|it| is_verb(it.token) || others.iter().any(|word| it.token.is_word(word)))
-                .filter(|it| self.has_word(&(range.start..it.end), &["analyze", "analyse"]));
+                .find(|lexeme| {
+                    lexeme.token.is_any_word(&verbs) || lexeme.token.is_any_word(&others)
+                })
+                .filter(|lexeme| {
+                    self.has_word(&(range.start..lexeme.end), &["analyze", "analyse"])
+                });
         }
         first.is_some_and(|Lexeme { token, end }| {
             token == SqlToken::Punct(b'(')
-                || is_verb(token)
+                || token.is_any_word(&verbs)
                 || token.is_word("create") && is_create_table_as(&Lexer(&self.text[end..range.end]))
         })
     }
 
-    /// What RETURNING evaluates for each row says nothing of the calls before it.
+    /// Rewrites a query. RETURNING is evaluated for each row, so it gets rules of its own.
     fn query(&mut self, range: Range<usize>, effects: &Effects, returns_process_id: bool) {
-        let returning = self.lexemes(range.clone()).find(|it| it.token.is_word("returning"));
-        let middle = returning.map_or(range.end, |it| it.end - "returning".len());
+        let returning =
+            self.lexemes(range.clone()).find(|lexeme| lexeme.token.is_word("returning"));
+        let middle = returning.map_or(range.end, |lexeme| lexeme.end - "returning".len());
         let repeats = self.has_word(&range, &["select", "update", "delete", "merge"]);
         let rules = RewriteRules { returns_process_id, ..self.rules(effects, repeats) };
         self.replace_calls(range.start..middle, &rules);
@@ -156,7 +167,7 @@ impl<'a> Rewriter<'a> {
 
     /// A procedure's arguments are evaluated before it runs, and may have no subquery.
     fn call(&mut self, range: Range<usize>) {
-        let open = self.lexemes(range.clone()).find(|it| it.token == SqlToken::Punct(b'('));
+        let open = self.lexemes(range.clone()).find(|lexeme| lexeme.token == SqlToken::Punct(b'('));
         let arguments = open.map_or(range.end, |open| open.end - 1)..range.end;
         let mut unknown = self.catalog.analyze(&self.text[arguments.clone()]).effects.nextvals;
         if self.is_stale || self.earlier.may_nextval() {
@@ -177,12 +188,13 @@ impl<'a> Rewriter<'a> {
             let end = rest.iter().rposition(|&byte| byte == b'$')?;
             Some(end - body.len()..end)
         });
-        let leaves = ["commit", "rollback", "call", "discard"];
-        if let Some(body) = body.filter(|body| !self.has_word(body, &leaves)) {
-            self.each_statement(body, |own, range| {
-                if !own.has_word(&range, &["create", "alter", "prepare"]) {
-                    let effects = Analyzer::body(own.catalog, &own.text[range.clone()], 0);
-                    own.query(range, &effects, false);
+        let ends_transaction = ["commit", "rollback", "call", "discard"];
+        if let Some(body) = body.filter(|body| !self.has_word(body, &ends_transaction)) {
+            self.each_statement(body, |rewriter, range| {
+                if !rewriter.has_word(&range, &["create", "alter", "prepare"]) {
+                    let effects =
+                        Analyzer::body(rewriter.catalog, &rewriter.text[range.clone()], 0);
+                    rewriter.query(range, &effects, false);
                 }
             });
         }
@@ -215,13 +227,14 @@ impl<'a> Rewriter<'a> {
                 // The calls among its arguments stay as they are.
                 lexemes = self.lexemes(call.end..range.end);
                 self.added += replacement.len();
-                self.edits.push((call, replacement));
+                self.edits.push(Edit { range: call, replacement });
             }
             before = [Some(lexeme), before[0]];
         }
     }
 
-    /// Where the call is that `name` starts, if that is one of the functions, with its arguments.
+    /// The range of the call that `name` starts, with its arguments, if it is one that may be
+    /// rewritten. `before` has the two lexemes before it, the latest first.
     fn find_call(
         &self,
         name: Lexeme<'a>,
@@ -233,7 +246,7 @@ impl<'a> Rewriter<'a> {
         let function = functions.into_iter().find(|function| name.token.is_word(function))?;
         let start = match before {
             [Some(Lexeme { token: SqlToken::Punct(b'.'), .. }), schema] => {
-                schema.filter(|it| it.token.is_word("pg_catalog"))?.end - "pg_catalog".len()
+                schema.filter(|lexeme| lexeme.token.is_word("pg_catalog"))?.end - "pg_catalog".len()
             }
             _ => name.end - function.len(),
         };
@@ -256,26 +269,27 @@ impl<'a> Rewriter<'a> {
         None
     }
 
-    /// Has a signal to the client's own process ID go to its backend. The ID must be a number or a
-    /// parameter. The call's brackets start at `open`.
+    /// Redirects a signal for the client's own process ID to its backend. The ID must be a number
+    /// or a parameter. The call's parentheses start at `open`.
     fn rewrite_signal(&self, open: usize, call: &Range<usize>) -> Option<Vec<u8>> {
         let mut lexemes = self.lexemes(open..call.end);
         let start = lexemes.next()?.end;
         let end = lexemes
             .next()
-            .filter(|it| matches!(it.token, SqlToken::Number | SqlToken::Parameter(_)))?
+            .filter(|lexeme| matches!(lexeme.token, SqlToken::Number | SqlToken::Parameter(_)))?
             .end;
-        lexemes
-            .next()
-            .filter(|it| matches!(it.token, SqlToken::Punct(b')' | b',') | SqlToken::Cast))?;
+        lexemes.next().filter(|lexeme| {
+            matches!(lexeme.token, SqlToken::Punct(b')' | b',') | SqlToken::Cast)
+        })?;
         let id = &self.text[start..end];
-        let own = format!(
+        let branch = format!(
             "::pg_catalog.int4 WHEN {} THEN pg_catalog.pg_backend_pid() ELSE ",
             self.process_id
         );
         let before = &self.text[call.start..start];
         Some(
-            [before, b"CASE ", id, own.as_bytes(), id, b" END", &self.text[end..call.end]].concat(),
+            [before, b"CASE ", id, branch.as_bytes(), id, b" END", &self.text[end..call.end]]
+                .concat(),
         )
     }
 
@@ -288,7 +302,7 @@ impl<'a> Rewriter<'a> {
         depth: usize,
     ) -> Option<Vec<u8>> {
         let arguments = &self.text[name.end..call.end];
-        if name.token.is_word("pg_cancel_backend") || name.token.is_word("pg_terminate_backend") {
+        if name.token.is_any_word(&["pg_cancel_backend", "pg_terminate_backend"]) {
             return self.rewrite_signal(name.end, call);
         }
         let moved = |value: &SequenceValue| value.number.filter(|_| value.is_moved);
@@ -300,7 +314,7 @@ impl<'a> Rewriter<'a> {
         let mut result_type = "int8";
         if name.token.is_word("currval") {
             let named = sequence_argument(self.catalog, &Lexer(arguments));
-            for (oid, (name, value)) in &self.sequences.current {
+            for (oid, Sequence { name, value }) in &self.sequences.current {
                 if let Some(number) = moved(value)
                     && named.may_contain(name)
                     && !rules.unknown.may_contain(name)
@@ -331,7 +345,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::proto::classify::tests::catalog;
+    use crate::proto::analyze::tests::catalog;
     use crate::proto::sequences::tests::drawn;
 
     fn apply(sql: &str) -> Option<String> {
@@ -383,7 +397,7 @@ mod tests {
         ) {
             let text = apply(&sql).unwrap_or_else(|| sql.clone());
             let mut rest = text.chars();
-            prop_assert!(sql.chars().all(|own| rest.any(|other| other == own)));
+            prop_assert!(sql.chars().all(|original| rest.any(|other| other == original)));
         }
     }
 }

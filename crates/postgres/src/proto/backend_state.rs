@@ -1,5 +1,5 @@
 //! What a backend is known to have. Clients share a prepared statement there if they have given it
-//! the same text, types and settings.
+//! the same text, parameter types and settings.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,22 +7,22 @@ use farspan_model::codec::Malformed;
 
 use crate::proto::wire::{Digest, FieldReader};
 
-/// Past it, the one that has gone unused for longest is closed.
+/// Beyond this many statements, the least recently used is closed.
 const MAX_STATEMENTS: usize = 1024;
 const MAX_REPORTED: usize = 256;
 
 #[derive(Default)]
 pub struct BackendState {
-    /// By ParameterStatus.
+    /// The settings that the backend has reported by ParameterStatus.
     pub reported: BTreeMap<Vec<u8>, Vec<u8>>,
-    /// It may have something that is not known here, and must serve no other client.
+    /// The backend may have state that is not tracked here, so it must serve no other client.
     pub is_dirty: bool,
-    /// From its BackendKeyData.
+    /// The process ID in the backend's BackendKeyData.
     pub process_id: u32,
-    /// The mark of the client that has had it since it last forgot its sequences' values. It is no
-    /// client's if several have. Absent until the first.
+    /// Identifies the client whose sequence values the backend has. It matches no client if several
+    /// have used the backend since DISCARD SEQUENCES, and is `None` before the first.
     pub(super) client_tag: Option<u64>,
-    /// Its `id` is that of a client's statement. Absent if it may be anyone's.
+    /// The unnamed statement, under the `id` of a client's statement, if it is known.
     pub(super) unnamed: Option<BackendStatement>,
     /// The names of statements that are to be closed.
     pub(super) stale: Vec<Vec<u8>>,
@@ -33,7 +33,7 @@ pub struct BackendState {
 #[derive(Clone, Copy)]
 pub(super) struct BackendStatement {
     pub id: u64,
-    /// A digest of its result's columns.
+    /// A digest of the result's columns.
     pub shape: Option<u64>,
     pub last_used: u64,
 }
@@ -54,7 +54,7 @@ impl BackendState {
         }
     }
 
-    /// Whether the server may read a backslash in `sql` otherwise than it is judged.
+    /// Whether the server may read a backslash in `sql` differently from the lexer here.
     pub(super) fn may_misparse(&self, sql: &[u8]) -> bool {
         sql.contains(&b'\\')
             && self
@@ -65,28 +65,28 @@ impl BackendState {
 
     pub(super) fn find(&mut self, key: &Digest) -> Option<BackendStatement> {
         self.uses += 1;
-        self.named.get_mut(key).map(|slot| {
-            slot.last_used = self.uses;
-            *slot
+        self.named.get_mut(key).map(|statement| {
+            statement.last_used = self.uses;
+            *statement
         })
     }
 
-    pub(super) fn insert(&mut self, key: Digest, slot: BackendStatement) {
-        self.stale.extend(
-            self.named
-                .insert(key, BackendStatement { last_used: self.uses + 1, ..slot })
-                .map(|replaced| statement_name(replaced.id)),
-        );
+    pub(super) fn insert(&mut self, key: Digest, statement: BackendStatement) {
+        let replaced =
+            self.named.insert(key, BackendStatement { last_used: self.uses + 1, ..statement });
+        self.stale.extend(replaced.map(|replaced| statement_name(replaced.id)));
         if self.named.len() > MAX_STATEMENTS
-            && let Some((&oldest, _)) = self.named.iter().min_by_key(|(_, slot)| slot.last_used)
+            && let Some((&oldest, _)) =
+                self.named.iter().min_by_key(|(_, statement)| statement.last_used)
         {
-            self.stale.extend(self.named.remove(&oldest).map(|slot| statement_name(slot.id)));
+            self.stale
+                .extend(self.named.remove(&oldest).map(|statement| statement_name(statement.id)));
         }
     }
 
-    /// Has every named statement closed.
+    /// Marks every named statement to be closed.
     pub(super) fn evict_all(&mut self) {
-        self.stale.extend(self.named.drain().map(|(_, slot)| statement_name(slot.id)));
+        self.stale.extend(self.named.drain().map(|(_, statement)| statement_name(statement.id)));
     }
 
     pub(super) fn clear_statements(&mut self) {
@@ -95,7 +95,7 @@ impl BackendState {
     }
 }
 
-/// What a named statement is called on a backend.
+/// The name that the pool gives a statement on a backend.
 pub(super) fn statement_name(id: u64) -> Vec<u8> {
     format!("farspan_{id:x}").into()
 }

@@ -4,16 +4,16 @@
 pub enum SqlToken<'a> {
     /// A keyword or a name, in any case.
     Word(&'a [u8]),
-    /// A name, as it stands between its quotes.
+    /// A quoted name, without its quotes.
     Quoted(&'a [u8]),
-    /// A string, likewise.
+    /// A string literal, without its quotes.
     Text(&'a [u8]),
     Number,
     Parameter(usize),
     Cast,
     Operator(&'a [u8]),
     Punct(u8),
-    /// It never ends.
+    /// A string, a quoted name or a comment that never ends.
     Unterminated,
 }
 
@@ -21,9 +21,13 @@ pub enum SqlToken<'a> {
 pub struct Lexer<'a>(pub &'a [u8]);
 
 impl SqlToken<'_> {
-    /// Whether it is `word` in any case, and not quoted.
+    /// Whether the token is the unquoted `word`, in any case.
     pub fn is_word(&self, word: &str) -> bool {
-        matches!(self, Self::Word(own) if own.eq_ignore_ascii_case(word.as_bytes()))
+        matches!(self, Self::Word(text) if text.eq_ignore_ascii_case(word.as_bytes()))
+    }
+
+    pub fn is_any_word(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.is_word(word))
     }
 }
 
@@ -81,7 +85,7 @@ impl<'a> Lexer<'a> {
         self.take(self.0.iter().take_while(|&&byte| is_part(byte)).count()).unwrap_or_default()
     }
 
-    /// Such comments nest.
+    /// Skips a block comment. These nest.
     fn comment(&mut self) -> Option<&'a [u8]> {
         let mut at = 2;
         let mut depth = 1usize;
@@ -118,14 +122,15 @@ impl<'a> Lexer<'a> {
         self.take(tag.len()).and(text)
     }
 
-    /// It ends before a comment, and in a sign only if it has a character that SQL's own operators lack.
+    /// An operator ends before a comment. It ends in `+` or `-` only if it has a character that
+    /// standard SQL's operators lack.
     fn operator(&mut self) -> Option<&'a [u8]> {
         let is_part = |at: &usize| {
             is_operator(self.0[*at])
                 && !matches!(self.0[*at..], [b'-', b'-', ..] | [b'/', b'*', ..])
         };
         let mut text =
-            &self.0[..(0..self.0.len().min(super::MAX_NAME)).take_while(is_part).count()];
+            &self.0[..(0..self.0.len().min(super::wire::MAX_NAME)).take_while(is_part).count()];
         let is_standard = text.iter().all(|byte| b"+-*/<>=".contains(byte));
         while is_standard
             && let [start @ .., b'+' | b'-'] = text
@@ -150,14 +155,14 @@ mod tests {
     use super::SqlToken::*;
     use super::*;
 
-    fn all(text: &str) -> Vec<SqlToken<'_>> {
+    fn tokens(text: &str) -> Vec<SqlToken<'_>> {
         Lexer(text.as_bytes()).collect()
     }
 
     #[test]
     fn nothing_inside_a_string_or_a_comment_is_a_token() {
         assert_eq!(
-            all("/* a /* b */ ; */ 'c'';' -- d\n E'\\';' $x$ $$; $x$ \"e\"\";\" a$b=-$1::f;"),
+            tokens("/* a /* b */ ; */ 'c'';' -- d\n E'\\';' $x$ $$; $x$ \"e\"\";\" a$b=-$1::f;"),
             [
                 Text(b"c'';"),
                 Text(b"\\';"),
@@ -175,10 +180,10 @@ mod tests {
     }
 
     #[test]
-    fn what_never_ends_is_unclear() {
+    fn a_string_or_comment_that_never_ends_is_one_token() {
         for text in [r"E'a\'", "'a", "/* a", "$a$ b", "$"] {
-            assert_eq!(all(text), [Unterminated], "{text}");
+            assert_eq!(tokens(text), [Unterminated], "{text}");
         }
-        assert_eq!(all(r"'\' '\d'"), [Text(br"\"), Text(br"\d")]);
+        assert_eq!(tokens(r"'\' '\d'"), [Text(br"\"), Text(br"\d")]);
     }
 }
