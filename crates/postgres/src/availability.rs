@@ -1,6 +1,6 @@
-//! Whether a service's database can be reached. A client that has several hosts tries the next only
-//! if it is refused with 57P03 before its login has succeeded, and `pg_isready` only looks at what
-//! comes before the password. So a service must know this before it asks for one.
+//! Whether a service's database can be reached. A client with several hosts tries the next only if
+//! it is refused with 57P03 before its login succeeds, and `pg_isready` sees only what comes before
+//! the password. So a service must know this before it asks for a password.
 
 use std::time::{Duration, Instant};
 
@@ -8,14 +8,14 @@ use farspan_model::{CloseCode, CloseReason, Party};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use super::failure::{CANNOT_CONNECT_NOW, SessionError};
-use crate::proto::wire::Error;
+use crate::error::SessionError;
+use crate::proto::wire::{ErrorResponse, sqlstate};
 
 /// How long a client waits for a check of a database that is not known to be up.
 const CHECK_WAIT: Duration = Duration::from_secs(3);
 
-pub(super) struct Availability {
-    /// A client waits for the next check.
+pub struct Availability {
+    /// A client uses this to ask for a health check at once.
     pub check_now: Notify,
     state: watch::Sender<State>,
 }
@@ -49,7 +49,7 @@ impl Availability {
         self.state.send_replace(State::Down { why, at });
     }
 
-    /// Fails if the database cannot be reached. It is checked anew first, since it may be back.
+    /// Fails if the database cannot be reached. It is checked again first, since it may be back.
     pub async fn admit(&self) -> Result<(), SessionError> {
         if matches!(*self.state.borrow(), State::Up) {
             return Ok(());
@@ -67,13 +67,13 @@ impl Availability {
         // The client has not logged in, so it learns no detail.
         Err(SessionError::new(
             why,
-            Error::fatal(CANNOT_CONNECT_NOW, "the database cannot be reached"),
+            ErrorResponse::fatal(sqlstate::CANNOT_CONNECT_NOW, "the database cannot be reached"),
         ))
     }
 }
 
-/// Whether `ending` says that the database or the way to it is down, which holds for every login.
-pub(super) fn is_outage(close_reason: &CloseReason) -> bool {
+/// Whether `close_reason` says that the database or the path to it is down, for every login.
+pub fn is_outage(close_reason: &CloseReason) -> bool {
     close_reason.by != Party::Client
         && matches!(
             close_reason.code,

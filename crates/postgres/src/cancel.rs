@@ -1,5 +1,5 @@
-//! Cancelling. A client's key leads to a ticket on its entry node, and the ticket to whatever its
-//! session is doing on the node that has the pool.
+//! Cancel requests. A client's key leads to a ticket on its entry node, and the ticket leads to the
+//! session on the node that has the pool.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -14,43 +14,47 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::backend::CancelHandle;
-use super::link::PgConnection;
+use crate::backend::CancelHandle;
+use crate::connection::PgConnection;
 use crate::proto::wire::request::{CancelRequest, CancelTicket};
 
 #[derive(Default)]
-pub(super) struct CancelRegistry {
+pub struct CancelRegistry {
     pub keys: Arc<CancelMap<Vec<u8>, SessionLocation>>,
     pub tickets: Arc<CancelMap<CancelTicket, Arc<CancelTarget>>>,
     pub fallback: OnceLock<CancelFallback>,
 }
 
-/// Hands a key or a ticket that is not known here to the workers that drain.
+/// Passes a key or a ticket that this worker does not know to the older workers that are draining.
 pub type CancelFallback =
     Box<dyn Fn(Vec<u8>) -> BoxFuture<'static, Option<SessionLocation>> + Send + Sync>;
 
-/// A session's ticket, and the node that has its pool if that is another.
+/// A session's ticket, and the exit that has its pool if that is another node. Workers exchange
+/// this as a JSON array, so it stays a tuple.
 pub type SessionLocation = (CancelTicket, Option<NodeName>);
 
-/// Where a cancel for one session goes now.
+/// Where a cancel request for one session goes at the moment.
 #[derive(Default)]
-pub(super) struct CancelTarget {
+pub struct CancelTarget {
     pub backend: Mutex<Option<Arc<CancelHandle>>>,
-    /// While it has none.
+    /// Wakes the session while it waits for a backend.
     pub wait: Notify,
 }
 
-pub(super) struct CancelMap<K, V>(Mutex<HashMap<K, V>>);
+pub struct CancelMap<K, V>(Mutex<HashMap<K, V>>);
 
-/// It lasts until this is dropped.
-pub(super) struct CancelGuard<K: Hash + Eq, V>(Arc<CancelMap<K, V>>, K);
+/// Keeps an entry in a [`CancelMap`] until it is dropped.
+pub struct CancelGuard<K: Hash + Eq, V> {
+    map: Arc<CancelMap<K, V>>,
+    key: K,
+}
 
 impl CancelRegistry {
-    /// For a client's key or a ticket, which differ in length. It returns when the database has been
-    /// told, since the client sends nothing new before then.
+    /// Cancels by a client's key or by a ticket, which differ in length. Returns when the database
+    /// has been told, since the client sends nothing new before then.
     pub async fn cancel(&self, token: Vec<u8>, mesh: &Mesh, budget: &Budget) {
         let found = match (self.cancel_local(&token).await, self.fallback.get()) {
-            (None, Some(elders)) => elders(token).await,
+            (None, Some(fallback)) => fallback(token).await,
             (found, _) => found,
         };
         if let Some((ticket, Some(exit))) = found
@@ -61,20 +65,20 @@ impl CancelRegistry {
         }
     }
 
-    /// Nothing if the session is not this worker's. One whose pool is on another node is left to
-    /// the worker that serves, since only that has a trunk to the other's successor.
+    /// Cancels a session of this worker, or returns `None`. One with a remote pool is only looked
+    /// up, since only the newest worker has a trunk to the exit's newest worker.
     pub async fn cancel_local(&self, token: &[u8]) -> Option<SessionLocation> {
-        let found = match CancelTicket::try_from(token) {
+        let (ticket, exit) = match CancelTicket::try_from(token) {
             Ok(ticket) => (ticket, None),
             Err(_) => self.keys.0.lock().get(token).cloned()?,
         };
-        (found.1.is_some() || self.cancel_ticket(&found.0).await).then_some(found)
+        (exit.is_some() || self.cancel_ticket(&ticket).await).then_some((ticket, exit))
     }
 
     async fn cancel_ticket(&self, ticket: &CancelTicket) -> bool {
-        let Some(aim) = self.tickets.0.lock().get(ticket).cloned() else { return false };
-        // Under the lock, so the session cannot give the backend back unmarked.
-        let backend = aim
+        let Some(cancel_target) = self.tickets.0.lock().get(ticket).cloned() else { return false };
+        // The mark is set under the lock, so the session cannot release the backend without it.
+        let backend = cancel_target
             .backend
             .lock()
             .as_ref()
@@ -82,7 +86,7 @@ impl CancelRegistry {
             .cloned();
         match backend {
             Some(backend) => backend.cancel().await,
-            None => aim.wait.notify_waiters(),
+            None => cancel_target.wait.notify_waiters(),
         }
         true
     }
@@ -91,7 +95,7 @@ impl CancelRegistry {
 impl<K: Hash + Eq + Clone, V> CancelMap<K, V> {
     pub fn register(self: &Arc<Self>, key: K, value: V) -> CancelGuard<K, V> {
         self.0.lock().insert(key.clone(), value);
-        CancelGuard(self.clone(), key)
+        CancelGuard { map: self.clone(), key }
     }
 }
 
@@ -103,6 +107,6 @@ impl<K, V> Default for CancelMap<K, V> {
 
 impl<K: Hash + Eq, V> Drop for CancelGuard<K, V> {
     fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
+        self.map.0.lock().remove(&self.key);
     }
 }

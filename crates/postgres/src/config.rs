@@ -1,4 +1,4 @@
-//! `[[postgres]]`.
+//! The keys of a `[[postgres]]` table.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -30,21 +30,21 @@ const KEYS: [&str; 12] = [
     "queue_timeout",
     "cache",
 ];
-const POOL_SIZE: usize = 20;
-/// Each adds a millisecond of hashing to a start.
+const DEFAULT_POOL_SIZE: usize = 20;
+/// Each user adds a millisecond of hashing to a start.
 const MAX_USERS: usize = 10_000;
-const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
-const TTL: Duration = Duration::from_secs(60);
+const DEFAULT_QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_TTL: Duration = Duration::from_secs(60);
 
-/// `[[postgres]]`.
+/// The kind of service that `[[postgres]]` configures.
 pub struct PostgresKind;
 
 #[derive(Debug)]
 pub struct PostgresConfig {
-    /// One database server, by one way or by each of several exits.
+    /// One database server, which may be reached through several exits.
     pub target: Arc<TargetsConfig>,
     pub database: String,
-    /// Never empty.
+    /// There is at least one user.
     pub users: Vec<PostgresUserConfig>,
     pub pool: PoolOptions,
 }
@@ -53,7 +53,7 @@ pub struct PostgresConfig {
 pub struct PostgresUserConfig {
     pub name: Arc<str>,
     pub secret: Secret,
-    /// What it logs in to the database with.
+    /// The role and the password that the pool logs in to the database with.
     pub target_user: String,
     pub target_secret: Secret,
 }
@@ -75,8 +75,8 @@ impl ServiceKind for PostgresKind {
         let listen = table.require("listen", "127.0.0.1:6432")?.nonempty_list(|value| {
             Ok(WithPortRange { first: value.parse_with(parse_listen)?, extra_ports: 0 })
         })?;
-        let own = if table.get("through").is_some() { &[][..] } else { &listen };
-        let target = target(&table, TargetsConfig::parse(&table, folder, own, &[0])?)?;
+        let own_addresses = if table.get("through").is_some() { &[][..] } else { &listen };
+        let target = target(&table, TargetsConfig::parse(&table, folder, own_addresses, &[0])?)?;
         let mut names = HashSet::new();
         let no_users = || {
             value.error(
@@ -90,10 +90,12 @@ impl ServiceKind for PostgresKind {
                 users.error("a service has at most 10,000 users", "let applications share a login")
             );
         }
-        let own =
+        let overrides =
             |user: Value<'_>, key| user.child("target_user").is_some() || user.child(key).is_some();
         for key in ["target_user", "target_secret"] {
-            if users.children().all(|user| user.is_table() && own(user, key)) && !users.is_table() {
+            if users.children().all(|user| user.is_table() && overrides(user, key))
+                && !users.is_table()
+            {
                 table.forbid(key, "is taken by no user, since each has its own", "remove it")?;
             }
         }
@@ -104,15 +106,15 @@ impl ServiceKind for PostgresKind {
             pool: PoolOptions {
                 pool_size: table
                     .optional("pool_size", |value| value.count(MAX_POOL_SIZE))?
-                    .unwrap_or(POOL_SIZE),
+                    .unwrap_or(DEFAULT_POOL_SIZE),
                 queue_timeout: table
                     .optional("queue_timeout", Value::duration)?
-                    .unwrap_or(QUEUE_TIMEOUT),
+                    .unwrap_or(DEFAULT_QUEUE_TIMEOUT),
                 ttl: table.optional("cache", |value| {
                     Ok(value
                         .table("`cache`", &["ttl"])?
                         .optional("ttl", Value::duration)?
-                        .unwrap_or(TTL))
+                        .unwrap_or(DEFAULT_TTL))
                 })?,
             },
         };
@@ -141,36 +143,36 @@ impl ServiceKind for PostgresKind {
 }
 
 /// TLS is the default, except where nothing crosses a network.
-fn target(table: &Table<'_>, mut forward: TargetsConfig) -> Result<Arc<TargetsConfig>> {
-    let first = &forward.to[0].target.first;
+fn target(table: &Table<'_>, mut targets: TargetsConfig) -> Result<Arc<TargetsConfig>> {
+    let first = &targets.to[0].target.first;
     let is_same = |other: &Target| {
         other == first || other.authority().is_some() && other.authority() == first.authority()
     };
-    if !forward.to.iter().all(|member| is_same(&member.target.first)) {
+    if !targets.to.iter().all(|member| is_same(&member.target.first)) {
         table.forbid(
             "to",
             "must be one server, since a client's transactions may each take another connection",
             "give each server a service of its own",
         )?;
     }
-    if first.authority().is_none() && forward.target_tls.is_some() {
+    if first.authority().is_none() && targets.target_tls.is_some() {
         table.forbid(
             "target_tls",
             "is not for a Unix socket, where PostgreSQL has no TLS",
             "remove it",
         )?;
     }
-    let is_near = first.authority().is_none_or(|authority| match &authority.host {
+    let is_local = first.authority().is_none_or(|authority| match &authority.host {
         Host::Ip(ip) => ip.to_canonical().is_loopback(),
         Host::Name(name) => &**name == "localhost",
     });
-    if table.get("target_tls").is_none() && !is_near {
-        forward.target_tls = Some(TargetTlsConfig::default());
+    if table.get("target_tls").is_none() && !is_local {
+        targets.target_tls = Some(TargetTlsConfig::default());
     }
-    Ok(Arc::new(TargetsConfig { is_pooled_at_exit: true, ..forward }))
+    Ok(Arc::new(TargetsConfig { is_pooled_at_exit: true, ..targets }))
 }
 
-/// Its own keys come before those of its `service`.
+/// Reads one user. The user's own keys override those of its `service`.
 fn user<'a>(
     value: Value<'a>,
     service: &Table<'a>,
@@ -179,15 +181,15 @@ fn user<'a>(
 ) -> Result<PostgresUserConfig> {
     let table = value.table("a user", &["name", "secret", "target_user", "target_secret"])?;
     let name = table.require("name", "app")?;
-    let own = secret(table.require("secret", "a long random text")?, folder)?;
+    let user_secret = secret(table.require("secret", "a long random text")?, folder)?;
     let inherited =
         |key| table.get(key).or(service.get(key).filter(|_| table.get("target_user").is_none()));
     Ok(PostgresUserConfig {
         target_user: identifier(inherited("target_user").unwrap_or(name))?,
         target_secret: inherited("target_secret")
-            .map_or(Ok(own.clone()), |value| secret(value, folder))?,
+            .map_or(Ok(user_secret.clone()), |value| secret(value, folder))?,
         name: user_name(name, taken)?,
-        secret: own,
+        secret: user_secret,
     })
 }
 

@@ -1,5 +1,5 @@
-//! What one node knows of one database, for all of its roles and services: its catalog, the responses
-//! that are kept, and those that are being fetched.
+//! What one node knows of one database, for all of its roles and services: the catalog, the cached
+//! results, and which results are being fetched.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,24 +10,26 @@ use farspan_flow::{Budget, Charge};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::status::CacheCounts;
 use crate::proto::wire::{Digest, TableSet};
 use crate::proto::{CachedResult, Catalog, Effects, QueryCache, SequenceSet, WriteEpoch};
+use crate::status::CacheCounts;
 
-/// What others have changed in a catalog is noticed after this long.
-pub(super) const CATALOG_TTL: Duration = Duration::from_secs(30);
-/// A name that is not known has it read sooner, but at most for this share of the time.
+/// A change to the catalog that bypasses this node is noticed within this time.
+pub const CATALOG_TTL: Duration = Duration::from_secs(30);
+/// An unknown name causes an earlier refresh, but refreshes take at most one part in this many of
+/// the time.
 const REFRESH_SHARE: u32 = 50;
 const MIN_CATALOG_TTL: Duration = Duration::from_millis(250);
-/// Of `memory_limit`.
+/// The cache may take one part in this many of `memory_limit`.
 const CACHE_SHARE: usize = 16;
 const SWEEP_SLICE: usize = 1024;
-/// How long a session waits for another's reading of the catalog, before it goes on without one.
+/// How long a session waits for another's refresh, before it goes on without a catalog.
 const REFRESH_WAIT: Duration = Duration::from_secs(2);
 
-pub(super) struct Database {
+pub struct Database {
     state: Mutex<State>,
-    /// Held by whoever reads a catalog that is not known. It has when the last such reading began.
+    /// The session that loads a missing catalog holds this. It has the start time of the last such
+    /// load.
     refresh_lock: tokio::sync::Mutex<Option<Instant>>,
 }
 
@@ -35,26 +37,35 @@ struct State {
     cache: QueryCache,
     counts: CacheCounts,
     charge: Charge,
-    /// Each is dropped when its response has come.
+    /// The keys that are being fetched. Each sender is dropped when its result has arrived.
     cache_locks: HashMap<Digest, watch::Sender<()>>,
     catalog: Arc<Catalog>,
-    /// The sequences that stored code asks `currval` about, by the last catalog that was read.
+    /// The sequences that stored code calls `currval` on, which pin the clients that advance them.
     currvals: Arc<SequenceSet>,
-    /// When the catalog was read, and how long it took. Absent since it has been changed through this node.
-    last_refresh: Option<(Instant, Duration)>,
-    /// How many sessions are reading it.
+    /// This is `None` if the catalog has been changed through this node since it was read.
+    last_refresh: Option<LastRefresh>,
+    /// How many sessions are reading the catalog.
     refreshing: usize,
-    /// Counts the changes through this node.
+    /// How many changes to the catalog have gone through this node.
     changes: u64,
     has_unknown_name: bool,
     last_write: Option<Instant>,
 }
 
-/// The one miss that others of its key wait for.
-pub(super) struct CacheLock(Arc<Database>, Digest);
+#[derive(Clone, Copy)]
+struct LastRefresh {
+    started_at: Instant,
+    duration: Duration,
+}
+
+/// The right to fetch one key. Other sessions that miss it wait, as with nginx's `proxy_cache_lock`.
+pub struct CacheLock {
+    database: Arc<Database>,
+    key: Digest,
+}
 
 /// The right to replace the catalog. If it is dropped unused, the next session reads the catalog.
-pub(super) struct CatalogRefresh<'a> {
+pub struct CatalogRefresh<'a> {
     database: &'a Database,
     guard: Option<tokio::sync::MutexGuard<'a, Option<Instant>>>,
     changes: u64,
@@ -63,46 +74,51 @@ pub(super) struct CatalogRefresh<'a> {
 
 impl Database {
     pub fn new(budget: &Budget) -> Self {
-        let (cache, counts, cache_locks, catalog, last_refresh, changes, has_unknown_name) =
-            Default::default();
         let state = State {
-            cache,
-            counts,
+            cache: QueryCache::default(),
+            counts: CacheCounts::default(),
             charge: budget.shared_charge(),
-            cache_locks,
-            catalog,
-            last_refresh,
-            changes,
-            has_unknown_name,
+            cache_locks: HashMap::new(),
+            catalog: Arc::default(),
             currvals: Arc::default(),
+            last_refresh: None,
             refreshing: 0,
+            changes: 0,
+            has_unknown_name: false,
             last_write: None,
         };
         Self { state: state.into(), refresh_lock: Default::default() }
     }
 
-    /// While it is not known, one that has no names and no serial. A response that is judged by it
-    /// counts as asked for at that stamp.
-    pub fn catalog(&self) -> (Arc<Catalog>, WriteEpoch) {
+    /// The catalog, which is empty while it is not loaded.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.state.lock().catalog.clone()
+    }
+
+    /// The catalog, and the epoch for a result that is analyzed with it. They are read together, so
+    /// that DDL after the first invalidates the result.
+    pub fn catalog_and_epoch(&self) -> (Arc<Catalog>, WriteEpoch) {
         let state = self.state.lock();
         (state.catalog.clone(), state.cache.epoch())
     }
 
-    /// Nothing unless the catalog is to be read before a statement with `effects`, or for being older than `life`.
+    /// Starts a refresh, if the catalog is older than `max_age` or a statement with `effects` needs
+    /// one.
     pub async fn start_refresh(
         &self,
         effects: &Effects,
-        life: Duration,
+        max_age: Duration,
     ) -> Option<CatalogRefresh<'_>> {
         let mut guard = None;
         if !effects.changes_catalog && self.state.lock().last_refresh.is_none() {
-            // One reads for all. If changes come faster than that, the rest go on without a catalog.
+            // One session loads for all. If changes come faster than that, the rest go on without a
+            // catalog.
             let arrival = Instant::now();
             guard = Some(tokio::time::timeout(REFRESH_WAIT, self.refresh_lock.lock()).await.ok()?);
             guard.as_ref().filter(|began| ***began <= Some(arrival))?;
         }
         let mut state = self.state.lock();
-        state.needs_refresh(effects, life).then(|| {
+        state.needs_refresh(effects, max_age).then(|| {
             state.refreshing += 1;
             CatalogRefresh { database: self, guard, changes: state.changes, start: Instant::now() }
         })
@@ -120,7 +136,7 @@ impl Database {
         self.state.lock().currvals.clone()
     }
 
-    /// A client has run stored code that may ask `currval` about `sequences`.
+    /// Records that a client has run stored code which may call `currval` on `sequences`.
     pub fn on_currval(&self, sequences: &SequenceSet) {
         let mut sequences = sequences.clone();
         let state = &mut *self.state.lock();
@@ -139,8 +155,9 @@ impl Database {
             state.counts.invalidations += 1;
             state.last_write = Some(Instant::now());
             if changes_catalog {
-                (state.catalog, state.last_refresh, state.changes) =
-                    (Arc::default(), None, state.changes + 1);
+                state.catalog = Arc::default();
+                state.last_refresh = None;
+                state.changes += 1;
             }
         }
     }
@@ -150,25 +167,25 @@ impl Database {
         state.cache.get(Instant::now(), key, ttl).inspect(|_| state.counts.hits += 1)
     }
 
-    /// Counts as a miss, since it could have been a hit.
-    pub fn insert(&self, key: Digest, kept: CachedResult) {
+    /// Stores a result, and counts the miss that has fetched it.
+    pub fn insert(&self, key: Digest, result: CachedResult) {
         let State { cache, counts, charge, .. } = &mut *self.state.lock();
         let usage = charge.budget().usage();
-        cache.insert(
-            key,
-            kept,
-            if usage.is_low_pressure() { usage.limit / CACHE_SHARE } else { cache.bytes() },
-        );
+        let capacity =
+            if usage.is_low_pressure() { usage.limit / CACHE_SHARE } else { cache.bytes() };
+        cache.insert(key, result, capacity);
         charge.set(cache.bytes());
         counts.misses += 1;
     }
 
-    /// If another session is fetching `key`, what closes when it has.
+    /// Takes the right to fetch `key`. If another session has it, returns a channel that closes
+    /// when that is done.
     pub fn lock_key(self: &Arc<Self>, key: Digest) -> Result<CacheLock, watch::Receiver<()>> {
         match self.state.lock().cache_locks.entry(key) {
-            Entry::Occupied(flight) => Err(flight.get().subscribe()),
-            Entry::Vacant(place) => {
-                Ok(place.insert(watch::Sender::new(()))).map(|_| CacheLock(self.clone(), key))
+            Entry::Occupied(entry) => Err(entry.get().subscribe()),
+            Entry::Vacant(entry) => {
+                entry.insert(watch::Sender::new(()));
+                Ok(CacheLock { database: self.clone(), key })
             }
         }
     }
@@ -176,12 +193,13 @@ impl Database {
     /// Stops trusting a catalog that nobody has been able to read again, as when every backend is pinned.
     pub fn expire_catalog(&self) {
         let mut state = self.state.lock();
-        if state.last_refresh.take_if(|(at, _)| at.elapsed() > 2 * CATALOG_TTL).is_some() {
+        if state.last_refresh.take_if(|last| last.started_at.elapsed() > 2 * CATALOG_TTL).is_some()
+        {
             state.catalog = Arc::default();
         }
     }
 
-    /// It goes in slices, since every transaction needs the lock.
+    /// Frees stale results. This works in slices, since every transaction needs the lock.
     pub async fn sweep(&self) {
         let mut left = self.state.lock().cache.entry_count();
         while left > 0 {
@@ -203,17 +221,13 @@ impl Database {
 }
 
 impl State {
-    fn needs_refresh(&self, effects: &Effects, life: Duration) -> bool {
-        let is_puzzled = self.has_unknown_name || effects.has_unknown_name;
-        // While one session reads it, the others go on with the old one.
-        let is_old = |(at, took): (Instant, Duration)| {
-            self.refreshing == 0
-                && at.elapsed()
-                    >= if is_puzzled {
-                        life.min(MIN_CATALOG_TTL.max(took * REFRESH_SHARE))
-                    } else {
-                        life
-                    }
+    fn needs_refresh(&self, effects: &Effects, max_age: Duration) -> bool {
+        let has_unknown_name = self.has_unknown_name || effects.has_unknown_name;
+        let is_old = |last: LastRefresh| {
+            let early = max_age.min(MIN_CATALOG_TTL.max(last.duration * REFRESH_SHARE));
+            let max_age = if has_unknown_name { early } else { max_age };
+            // While one session refreshes, the others go on with the old catalog.
+            self.refreshing == 0 && last.started_at.elapsed() >= max_age
         };
         !effects.changes_catalog && self.last_refresh.is_none_or(is_old)
     }
@@ -221,16 +235,19 @@ impl State {
 
 impl CatalogRefresh<'_> {
     pub fn finish(mut self, catalog: Catalog) {
-        self.guard.iter_mut().for_each(|began| **began = Some(self.start));
+        if let Some(began) = &mut self.guard {
+            **began = Some(self.start);
+        }
         let mut state = self.database.state.lock();
         if state.changes == self.changes {
-            if catalog.version != 0 {
-                let recalled = Arc::make_mut(&mut state.currvals);
-                recalled.intersect(&catalog.function_currvals);
-                recalled.add(&catalog.currvals);
+            if catalog.is_loaded() {
+                let currvals = Arc::make_mut(&mut state.currvals);
+                currvals.intersect(&catalog.function_currvals);
+                currvals.add(&catalog.currvals);
             }
             state.catalog = catalog.into();
-            state.last_refresh = Some((self.start, self.start.elapsed()));
+            state.last_refresh =
+                Some(LastRefresh { started_at: self.start, duration: self.start.elapsed() });
             state.has_unknown_name = false;
         }
     }
@@ -244,6 +261,6 @@ impl Drop for CatalogRefresh<'_> {
 
 impl Drop for CacheLock {
     fn drop(&mut self) {
-        self.0.state.lock().cache_locks.remove(&self.1);
+        self.database.state.lock().cache_locks.remove(&self.key);
     }
 }

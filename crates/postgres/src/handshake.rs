@@ -1,4 +1,4 @@
-//! What a client says before its first query: TLS, its startup packet and its password.
+//! What a client sends before its first query: TLS, its startup packet and its password.
 
 use std::sync::Arc;
 
@@ -9,94 +9,101 @@ use farspan_net::HANDSHAKE_TIMEOUT;
 use farspan_net::tls::TlsTerminator;
 use tokio::time::{Instant, timeout_at};
 
-use super::failure::SessionError;
-use super::link::PgConnection;
-use super::users::PoolUser;
-use super::{PostgresService, scram};
+use crate::connection::PgConnection;
+use crate::error::SessionError;
 use crate::proto::SessionSettings;
 use crate::proto::wire::request::{CancelTicket, process_id};
 use crate::proto::wire::startup::{Startup, StartupPacket};
-use crate::proto::wire::{Error, READY, put};
+use crate::proto::wire::{ErrorResponse, READY, put, sqlstate, tag};
+use crate::scram::{self, AUTHENTICATION_OK};
+use crate::service::PostgresService;
+use crate::users::PoolUser;
 
-/// What a connection has come for.
-pub(super) enum HandshakeResult {
+pub struct NewConnection {
+    pub stream: Stream,
+    /// The bytes that the listener has already read.
+    pub early_data: Vec<u8>,
+    /// The TLS that the client must ask for, unless it has it already or the service has none.
+    pub tls: Option<TlsTerminator>,
+}
+
+/// A connection after its handshake. A failure has yet to be sent to the client.
+pub struct Handshake {
+    pub conn: PgConnection,
+    pub request: Result<ClientRequest, SessionError>,
+}
+
+pub enum ClientRequest {
     Session(AuthenticatedClient),
-    /// With the key of a session.
-    Cancel(Vec<u8>),
+    Cancel { key: Vec<u8> },
 }
 
 /// A client that has proved who it is.
-pub(super) struct AuthenticatedClient {
+pub struct AuthenticatedClient {
     pub user: Arc<PoolUser>,
     pub settings: Arc<SessionSettings>,
-    /// The body of its BackendKeyData.
+    /// The body of the client's BackendKeyData.
     pub cancel_key: Vec<u8>,
     pub ticket: CancelTicket,
 }
 
-/// `tls` is for a client that has yet to ask for it. An error leaves no connection to report it on.
-pub(super) async fn accept(
+/// Runs the handshake. An error means that no connection is left to report it on.
+pub async fn run(
     service: &PostgresService,
     permit: &Permit,
-    (stream, early): (Stream, Vec<u8>),
-    mut tls: Option<&TlsTerminator>,
-) -> Result<(PgConnection, Result<HandshakeResult, SessionError>), CloseReason> {
+    new: NewConnection,
+) -> Result<Handshake, CloseReason> {
+    let NewConnection { stream, early_data, mut tls } = new;
     let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
-    let late = || CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
-    let mut client = PgConnection::new(stream, Party::Client, permit.budget());
-    client.input.extend_from_slice(&early);
-    // It may ask for each kind of encryption once.
+    let timed_out = |_| CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+    let mut conn = PgConnection::new(stream, Party::Client, permit.budget());
+    conn.input.extend_from_slice(&early_data);
+    // A client may ask for each of the two kinds of encryption before its startup packet.
     for _ in 0..3 {
-        let opening =
-            timeout_at(deadline, client.read(StartupPacket::parse)).await.map_err(|_| late())?;
-        let outcome = match (opening.map(|(opening, _)| opening), tls) {
+        let packet =
+            timeout_at(deadline, conn.read(StartupPacket::parse)).await.map_err(timed_out)?;
+        let request = match (packet.map(|(packet, _)| packet), &tls) {
             (Ok(StartupPacket::SslRequest), Some(terminator)) => {
-                client.output.push(b'S');
-                // Whatever it has sent ahead must be TLS too, or a third party could have put it there.
-                let secured = async {
-                    client
-                        .drain()
-                        .await
-                        .map(|()| terminator.accept(client.stream, &client.input, permit.budget()))?
-                        .await
-                };
-                (client, tls) = (
-                    PgConnection::new(
-                        timeout_at(deadline, secured).await.map_err(|_| late())??.stream,
-                        Party::Client,
-                        permit.budget(),
-                    ),
-                    None,
-                );
+                conn = timeout_at(deadline, start_tls(conn, terminator, permit))
+                    .await
+                    .map_err(timed_out)??;
+                tls = None;
                 continue;
             }
             (Ok(StartupPacket::SslRequest | StartupPacket::GssEncRequest), _) => {
-                client.output.push(b'N');
+                conn.output.push(b'N');
                 continue;
             }
-            // Before version 17, libpq sends this one in the clear.
-            (Ok(StartupPacket::Cancel(key)), _) => Ok(HandshakeResult::Cancel(key)),
-            (Ok(StartupPacket::Startup(_)), Some(_)) => Err(SessionError::from_client(
-                CloseCode::BadHandshake,
-                Error::fatal(
-                    "28000",
-                    "this service takes only TLS; connect with sslmode=verify-full",
-                ),
-            )),
+            // Before version 17, libpq sends a cancel request in the clear.
+            (Ok(StartupPacket::Cancel(key)), _) => Ok(ClientRequest::Cancel { key }),
+            (Ok(StartupPacket::Startup(_)), Some(_)) => {
+                let why = "this service takes only TLS; connect with sslmode=verify-full";
+                let error =
+                    ErrorResponse::fatal(sqlstate::INVALID_AUTHORIZATION_SPECIFICATION, why);
+                Err(SessionError::from_client(CloseCode::BadHandshake, error))
+            }
             (Ok(StartupPacket::Startup(startup)), None) => {
-                timeout_at(deadline, log_in(service, permit, &mut client, startup))
-                    .await
-                    .map_err(|_| late())?
-                    .map(HandshakeResult::Session)
+                let login = timeout_at(deadline, log_in(service, permit, &mut conn, startup));
+                login.await.map_err(timed_out)?.map(ClientRequest::Session)
             }
             (Err(failure), _) => Err(failure),
         };
-        return Ok((client, outcome));
+        return Ok(Handshake { conn, request });
     }
-    Ok((
-        client,
-        Err(SessionError::malformed(Malformed("it keeps asking for encryption"), Party::Client)),
-    ))
+    let why = Malformed("it keeps asking for encryption");
+    Ok(Handshake { conn, request: Err(SessionError::malformed(why, Party::Client)) })
+}
+
+async fn start_tls(
+    mut conn: PgConnection,
+    terminator: &TlsTerminator,
+    permit: &Permit,
+) -> Result<PgConnection, CloseReason> {
+    conn.output.push(b'S');
+    conn.drain().await?;
+    // Whatever the client has sent ahead must be TLS too, or a third party could have injected it.
+    let secured = terminator.accept(conn.stream, &conn.input, permit.budget()).await?;
+    Ok(PgConnection::new(secured.stream, Party::Client, permit.budget()))
 }
 
 async fn log_in(
@@ -105,8 +112,8 @@ async fn log_in(
     client: &mut PgConnection,
     mut startup: Startup,
 ) -> Result<AuthenticatedClient, SessionError> {
-    let refuse = |reason, code, message: String| {
-        Err(SessionError::from_client(reason, Error::fatal(code, message)))
+    let refuse = |reason, code, message: &str| {
+        Err(SessionError::from_client(reason, ErrorResponse::fatal(code, message)))
     };
     let shown = |name: &[u8]| printable(&String::from_utf8_lossy(name));
     permit.admit()?;
@@ -114,11 +121,13 @@ async fn log_in(
     startup.negotiate(&mut client.output);
     let name = startup.take("user").unwrap_or_default();
     let user = service.users.get(&name);
-    let is_right = scram::authenticate(client, &name, user.map(|user| &*user.verifier)).await?;
-    let Some(user) = user.filter(|user| is_right && service.bind_user(permit, user)) else {
-        // What was typed for a name may have been the password, so only the client gets it back.
-        let error = Error::fatal(
-            "28P01",
+    let is_authenticated =
+        scram::authenticate(client, &name, user.map(|user| &*user.verifier)).await?;
+    let Some(user) = user.filter(|user| is_authenticated && service.bind_user(permit, user)) else {
+        // The name may be a mistyped password, so it goes back to the client and not into the
+        // record.
+        let error = ErrorResponse::fatal(
+            sqlstate::INVALID_PASSWORD,
             format_args!("password authentication failed for user \"{}\"", shown(&name)),
         );
         return Err(SessionError::new(
@@ -128,38 +137,33 @@ async fn log_in(
     };
     let database = startup.take("database").unwrap_or(name);
     if database != service.config.database.as_bytes() {
-        return refuse(
-            CloseCode::BadRequest,
-            "3D000",
-            format!(
-                "database \"{}\" does not exist here; this service is for \"{}\"",
-                shown(&database),
-                service.config.database
-            ),
+        let why = format!(
+            "database \"{}\" does not exist here; this service is for \"{}\"",
+            shown(&database),
+            service.config.database
         );
-    } else if startup.take("replication").is_some_and(|mode| {
-        !matches!(&mode.to_ascii_lowercase()[..], b"0" | b"false" | b"off" | b"no")
-    }) {
-        return refuse(
-            CloseCode::Unsupported,
-            "0A000",
-            "replication cannot be pooled; connect through a [[forward]]".into(),
-        );
+        return refuse(CloseCode::BadRequest, sqlstate::INVALID_CATALOG_NAME, &why);
+    }
+    let is_off =
+        |mode: Vec<u8>| matches!(&mode.to_ascii_lowercase()[..], b"0" | b"false" | b"off" | b"no");
+    if !startup.take("replication").is_none_or(is_off) {
+        let why = "replication cannot be pooled; connect through a [[forward]]";
+        return refuse(CloseCode::Unsupported, sqlstate::FEATURE_NOT_SUPPORTED, why);
     }
     let mut cancel_key = farspan_net::random::<36>()[..startup.key_length()].to_vec();
     let ticket = farspan_net::random();
     cancel_key[..4].copy_from_slice(&process_id(&ticket).to_be_bytes());
-    let settings = SessionSettings::new(startup.into_settings().map_err(Error::from)?);
+    let settings = SessionSettings::new(startup.into_settings().map_err(ErrorResponse::from)?);
     Ok(AuthenticatedClient { user: user.clone(), settings: settings.into(), cancel_key, ticket })
 }
 
 impl AuthenticatedClient {
     /// Completes the login, after which a client would not try another host.
-    pub fn complete_login(&self, greeting: &[u8], out: &mut Vec<u8>) {
-        put(out, b'R', &[&[0; 4]]);
-        out.extend_from_slice(greeting);
-        self.settings.put_application(out);
-        put(out, b'K', &[&self.cancel_key]);
+    pub fn complete_login(&self, server_params: &[u8], out: &mut Vec<u8>) {
+        put(out, tag::AUTHENTICATION, &[&AUTHENTICATION_OK.to_be_bytes()]);
+        out.extend_from_slice(server_params);
+        self.settings.put_application_name(out);
+        put(out, tag::BACKEND_KEY_DATA, &[&self.cancel_key]);
         out.extend_from_slice(READY);
     }
 }

@@ -1,39 +1,52 @@
-//! A node's pools and databases, which its own services and other nodes' share.
+//! The pools and databases of one node, which its own services and those of other nodes share.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use farspan_flow::{Budget, Permit};
-use farspan_mesh::{IncomingFlow, Mesh};
-use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, Target, printable};
+use farspan_flow::Budget;
+use farspan_mesh::Mesh;
+use farspan_model::{CloseCode, CloseReason, Party, Target, printable};
 use farspan_service::{Exit, NodeContext};
 use parking_lot::Mutex;
 
-use super::backend::{Backend, BackendConnector, BackendServer, DialVia};
-use super::cancel::{CancelFallback, CancelRegistry, SessionLocation};
-use super::database::Database;
-use super::failure::SessionError;
-use super::link::PgConnection;
-use super::pool::{BackendPool, Requirements};
-use super::session::{PoolHandle, PooledSession};
-use super::status::{CacheStatus, PoolStatus, PostgresStatus};
-use super::upkeep::report_change;
-use crate::proto::wire::request::{
-    BackendLogin, CancelRequest, PoolOptions, PoolRequest, PoolRequestKind,
-};
-use crate::proto::wire::{Digest, PoolMessage};
-use crate::proto::{PoolMessageLevel, ServerParamsCache, SessionSettings, digest};
+use crate::backend::{Backend, BackendConnector, BackendServer, DialVia};
+use crate::cancel::{CancelFallback, CancelRegistry, SessionLocation};
+use crate::database::Database;
+use crate::error::SessionError;
+use crate::pool::{BackendPool, PoolHandle};
+use crate::proto::select::Requirements;
+use crate::proto::wire::Digest;
+use crate::proto::wire::request::{BackendLogin, PoolOptions};
+use crate::proto::{ServerParamsCache, SessionSettings};
+use crate::status::{CacheStatus, PoolStatus, PostgresStatus};
 
 const MAX_POOLS: usize = 4096;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// A target, the name of a database there, and the way to it.
-type DatabaseKey = (Target, String, String);
+#[derive(PartialEq, Eq, Hash)]
+struct DatabaseKey {
+    target: Target,
+    name: String,
+    route: String,
+}
+
+/// What a session joins a pool with.
+pub struct AttachRequest<'a> {
+    pub key: Digest,
+    pub login: &'a BackendLogin,
+    /// This is empty unless the service has a route of its own to the database.
+    pub route: &'a str,
+    pub via: DialVia,
+    /// The service that asks for the pool's size.
+    pub service: String,
+    pub options: PoolOptions,
+    pub settings: Arc<SessionSettings>,
+}
 
 pub struct PostgresPools {
-    pub(super) cancels: CancelRegistry,
-    pub(super) budget: Budget,
+    pub(crate) cancels: CancelRegistry,
+    pub(crate) budget: Budget,
     pools: Mutex<HashMap<Digest, Arc<BackendPool>>>,
     databases: Mutex<HashMap<DatabaseKey, Weak<Database>>>,
 }
@@ -43,37 +56,29 @@ impl PostgresPools {
         node.shared(|| Self::start(&node.router.mesh, &node.exit))
     }
 
-    /// They serve the nodes that `exit` exposes their databases to.
     fn start(mesh: &Arc<Mesh>, exit: &Arc<Exit>) -> Arc<Self> {
-        let (cancels, pools, databases) = Default::default();
-        let all = Arc::new(Self { cancels, budget: exit.state.budget().clone(), pools, databases });
-        let own = all.clone();
-        let exit = exit.clone();
-        mesh.serve(move |incoming| own.clone().on_request(&exit, incoming));
-        let own = all.clone();
-        let weak = Arc::downgrade(mesh);
-        mesh.serve(move |IncomingFlow { request: CancelRequest(ticket), channel, .. }| {
-            let (own, Some(mesh)) = (own.clone(), weak.upgrade()) else { return };
-            tokio::spawn(async move {
-                own.cancels.cancel(ticket.into(), &mesh, &own.budget).await;
-                PgConnection::new(channel.into_stream(), Party::Client, &own.budget).close().await;
-            });
+        let pools = Arc::new(Self {
+            cancels: CancelRegistry::default(),
+            budget: exit.state.budget().clone(),
+            pools: Mutex::default(),
+            databases: Mutex::default(),
         });
-        tokio::spawn(maintain(Arc::downgrade(&all)));
-        all
+        crate::exit::serve(&pools, mesh, exit);
+        tokio::spawn(maintain(Arc::downgrade(&pools)));
+        pools
     }
 
-    pub fn set_cancel_fallback(&self, elders: CancelFallback) {
-        let _ = self.cancels.fallback.set(elders);
+    pub fn set_cancel_fallback(&self, fallback: CancelFallback) {
+        let _ = self.cancels.fallback.set(fallback);
     }
 
-    /// For a token that a successor does not know.
+    /// Cancels by a key or a ticket that a newer worker does not know.
     pub async fn cancel(&self, token: &[u8]) -> Option<SessionLocation> {
         self.cancels.cancel_local(token).await
     }
 
     pub fn status(&self) -> PostgresStatus {
-        // They end up in tables and in the labels of metrics.
+        // These names end up in tables and in the labels of metrics.
         let plain =
             |text: &dyn std::fmt::Display| printable(&text.to_string()).replace(['\\', '"'], "_");
         let mut pools: Vec<_> = self.pools.lock().values().cloned().collect();
@@ -88,12 +93,13 @@ impl PostgresPools {
                 counts: pool.counts(),
             }
         };
-        let cache = |((target, database, route), own): (&DatabaseKey, &Weak<Database>)| {
-            let counts = Some(own.upgrade()?.counts()).filter(|counts| counts.misses > 0)?;
+        let cache = |(key, database): (&DatabaseKey, &Weak<Database>)| {
+            let DatabaseKey { target, name, route } = key;
+            let counts = Some(database.upgrade()?.counts()).filter(|counts| counts.misses > 0)?;
             let by = if route.is_empty() { "" } else { " by " };
             Some(CacheStatus {
                 target: plain(&format_args!("{target}{by}{route}")),
-                database: plain(database),
+                database: plain(name),
                 counts,
             })
         };
@@ -102,10 +108,11 @@ impl PostgresPools {
         PostgresStatus { pools: pools.into_iter().map(pool).collect(), caches }
     }
 
-    /// `place` tells apart the databases that one name stands for on different nodes.
-    pub(super) fn database(&self, place: &Target, name: &str, route: &str) -> Arc<Database> {
-        let mut all = self.databases.lock();
-        let known = all.entry((place.clone(), name.into(), route.into())).or_default();
+    /// The exit in `target` tells apart the databases that one address stands for on different nodes.
+    pub(crate) fn database(&self, target: &Target, name: &str, route: &str) -> Arc<Database> {
+        let key = DatabaseKey { target: target.clone(), name: name.into(), route: route.into() };
+        let mut databases = self.databases.lock();
+        let known = databases.entry(key).or_default();
         known.upgrade().unwrap_or_else(|| {
             let new = Arc::new(Database::new(&self.budget));
             *known = Arc::downgrade(&new);
@@ -113,18 +120,13 @@ impl PostgresPools {
         })
     }
 
-    /// `by` names the service that asks.
-    pub(super) fn attach(
-        &self,
-        (key, login, route): (Digest, &BackendLogin, &str),
-        via: DialVia,
-        (by, options): (String, PoolOptions),
-        settings: Arc<SessionSettings>,
-    ) -> Result<PoolHandle, CloseReason> {
-        let mut all = self.pools.lock();
-        let pool = match all.get(&key) {
+    /// Joins a pool, and starts it if it does not exist.
+    pub(crate) fn attach(&self, request: AttachRequest<'_>) -> Result<PoolHandle, CloseReason> {
+        let AttachRequest { key, login, route, via, service, options, settings } = request;
+        let mut pools = self.pools.lock();
+        let pool = match pools.get(&key) {
             Some(pool) => pool.clone(),
-            None if all.len() >= MAX_POOLS => {
+            None if pools.len() >= MAX_POOLS => {
                 return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node)
                     .with_detail("a node has at most 4,096 pools"));
             }
@@ -134,11 +136,11 @@ impl PostgresPools {
                     BackendServer::new(login.clone(), &self.budget)?,
                     self.database(&login.target, &login.database, route),
                 );
-                all.insert(key, pool.clone());
+                pools.insert(key, pool.clone());
                 pool
             }
         };
-        pool.request_size(by, options.pool_size);
+        pool.request_size(service, options.pool_size);
         Ok(PoolHandle {
             connector: BackendConnector { server: pool.server.clone(), via },
             pool,
@@ -147,116 +149,27 @@ impl PostgresPools {
         })
     }
 
-    /// Logs in anew, outside any pool.
-    pub(super) async fn check_login(
+    /// Tests a login on a new backend outside any pool, and returns its server parameters.
+    pub(crate) async fn check_login(
         &self,
         login: BackendLogin,
         via: DialVia,
     ) -> Result<Arc<[u8]>, SessionError> {
-        let approach = BackendConnector { server: BackendServer::new(login, &self.budget)?, via };
-        let backend = Backend::connect(&approach, &SessionSettings::new([])).await?;
-        let greeting = ServerParamsCache::encode(&backend.state.reported);
-        backend.close(true).await;
-        Ok(greeting)
-    }
-
-    fn on_request(
-        self: Arc<Self>,
-        exit: &Arc<Exit>,
-        IncomingFlow { entry, request, channel, .. }: IncomingFlow<PoolRequest>,
-    ) {
-        let Some(target) = request.login.target.authority() else { return };
-        let (exit, mut permit) = (
-            exit.clone(),
-            exit.open(
-                &entry,
-                Protocol::Tcp,
-                (request.id, &request.service, request.client),
-                target,
-            ),
-        );
-        let client = PgConnection::new(channel.into_stream(), Party::Client, &self.budget);
-        (request.kind != PoolRequestKind::Session).then(|| permit.discard());
-        let request = Box::new(request);
-        permit.spawn(|permit| async move {
-            if let Some(mut session) =
-                Box::pin(self.start_session(&permit, client, (exit, entry), *request)).await
-            {
-                session.run(&permit).await;
-            }
-        });
-    }
-
-    /// Nothing if that is all that the entry wants, or it has failed.
-    async fn start_session(
-        &self,
-        permit: &Permit,
-        mut client: PgConnection,
-        (exit, entry): (Arc<Exit>, NodeName),
-        request: PoolRequest,
-    ) -> Option<Box<PooledSession>> {
-        let PoolRequest { service, kind, ticket, login, options, settings, .. } = request;
-        let mut changes = None;
-        let greeted = async {
-            login
-                .target
-                .authority()
-                .map(|target| exit.admit(permit, &entry, target))
-                .transpose()?;
-            let by = format!("{service}@{entry}");
-            let access = DialVia::Exit(exit, entry);
-            if kind == PoolRequestKind::Check {
-                return Ok((self.check_login(login, access).await?, None));
-            }
-            let seat = self.attach(
-                (digest(&[&login.encode()]), &login, ""),
-                access,
-                (by, options),
-                SessionSettings::new(settings).into(),
-            )?;
-            Ok::<_, SessionError>(if kind == PoolRequestKind::Warm {
-                changes = Some(seat.pool.changes.subscribe());
-                (seat.warm(permit).await?, None)
-            } else {
-                (seat.server_params(permit).await?, Some(seat))
-            })
-        };
-        match greeted.await {
-            Ok((greeting, seat)) => {
-                client.stream.confirm_connected();
-                PoolMessage::ServerParams(&greeting).put(&mut client.output);
-                if let Some(seat) = seat {
-                    permit.record().connect = Some(permit.age());
-                    return Some(PooledSession::new(
-                        client,
-                        seat,
-                        options.ttl.map_or(PoolMessageLevel::Writes, |_| PoolMessageLevel::All),
-                        ticket,
-                        &self.cancels,
-                    ));
-                } else if let Some(changes) = changes {
-                    // This is no flow that a stopping node must wait for.
-                    tokio::spawn(report_change(client, changes));
-                    return None;
-                }
-            }
-            Err(failure) => {
-                failure.put(true, &mut client.output);
-                permit.record().close_reason.get_or_insert(failure.close_reason().clone());
-            }
-        }
-        client.close().await;
-        None
+        let connector = BackendConnector { server: BackendServer::new(login, &self.budget)?, via };
+        let backend = Backend::connect(&connector, &SessionSettings::new([])).await?;
+        let server_params = ServerParamsCache::encode(&backend.state.reported);
+        backend.terminate().await;
+        Ok(server_params)
     }
 }
 
-async fn maintain(all: Weak<PostgresPools>) -> Option<()> {
+async fn maintain(pools: Weak<PostgresPools>) -> Option<()> {
     loop {
         tokio::time::sleep(MAINTENANCE_INTERVAL).await;
-        let all = all.upgrade()?;
-        all.pools.lock().retain(|_, pool| pool.close_idle() || Arc::strong_count(pool) > 1);
-        all.databases.lock().retain(|_, database| database.strong_count() > 0);
-        let databases: Vec<_> = all.databases.lock().values().filter_map(Weak::upgrade).collect();
+        let pools = pools.upgrade()?;
+        pools.pools.lock().retain(|_, pool| pool.close_idle() || Arc::strong_count(pool) > 1);
+        pools.databases.lock().retain(|_, database| database.strong_count() > 0);
+        let databases: Vec<_> = pools.databases.lock().values().filter_map(Weak::upgrade).collect();
         for database in databases {
             database.expire_catalog();
             database.sweep().await;

@@ -10,7 +10,7 @@ pub struct PostgresStatus {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PoolStatus {
-    /// It tells pools apart that differ only in their password or their TLS.
+    /// The ID tells apart pools that differ only in their password or their TLS.
     pub id: String,
     pub target: String,
     pub database: String,
@@ -22,7 +22,7 @@ pub struct PoolStatus {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct PoolCounts {
     pub size: u64,
-    /// With those that are pinned.
+    /// The leased backends, including those that are pinned.
     pub busy: u64,
     pub pinned: u64,
     pub idle: u64,
@@ -45,7 +45,7 @@ pub struct CacheStatus {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct CacheCounts {
     pub hits: u64,
-    /// Responses that were fit to keep, and had to be fetched.
+    /// The results that were cacheable, and had to be fetched.
     pub misses: u64,
     pub invalidations: u64,
     pub bytes: u64,

@@ -1,4 +1,4 @@
-//! Who may connect, and what each logs in to the database with.
+//! Who may connect to a service, and what each user logs in to the database with.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -10,55 +10,48 @@ use farspan_net::tls::{TlsOriginator, read_pem};
 use farspan_service::config::TargetTlsConfig;
 use parking_lot::Mutex;
 
-use super::scram::ScramVerifier;
 use crate::config::{PostgresConfig, PostgresUserConfig};
 use crate::proto::wire::Digest;
 use crate::proto::wire::request::{BackendLogin, BackendTls, MAX_CA};
 use crate::proto::{ServerParamsCache, SessionSettings, digest};
+use crate::scram::ScramVerifier;
 
 const MAX_PASSWORD: usize = 4 << 10;
 
 #[derive(Clone, Default)]
-pub(crate) struct PoolUsers(HashMap<Vec<u8>, Arc<PoolUser>>);
+pub struct PoolUsers(HashMap<Vec<u8>, Arc<PoolUser>>);
 
-pub(super) struct PoolUser {
+pub struct PoolUser {
     pub name: Arc<String>,
     pub verifier: Arc<ScramVerifier>,
     pub login: Arc<SharedLogin>,
 }
 
-/// It is shared by the users that have it.
-pub(super) struct SharedLogin {
+/// A database login, shared by the users that have it.
+pub struct SharedLogin {
     pub login: BackendLogin,
-    /// Of its pool.
+    /// The key of the login's pool.
     pub key: Digest,
-    /// What its exit has said.
+    /// The server parameters that the exit has reported, with which the entry completes logins.
     pub server_params: Mutex<ServerParamsCache>,
 }
 
 impl PoolUsers {
-    /// Reads their secrets, and the database's CA.
+    /// Reads the users' secrets and the database's CA.
     pub fn load(config: &PostgresConfig) -> Result<Self> {
         let first = &config.target.to[0].target.first;
-        let target = first
-            .authority()
-            .map_or(first.clone(), |it| Target::Net { authority: it.clone(), exit: None });
-        let tls = config
-            .target
-            .target_tls
-            .as_ref()
-            .map(|tls| {
-                backend_tls(
-                    tls,
-                    first,
-                    config.target.to.iter().any(|it| it.target.first.exit().is_some()),
-                )
-            })
-            .transpose()
-            .context("`target_tls`")?;
+        let target = first.authority().map_or(first.clone(), |authority| Target::Net {
+            authority: authority.clone(),
+            exit: None,
+        });
+        let has_exit = config.target.to.iter().any(|member| member.target.first.exit().is_some());
+        let tls = config.target.target_tls.as_ref().map(|tls| backend_tls(tls, first, has_exit));
+        let tls = tls.transpose().context("`target_tls`")?;
         let mut logins = HashMap::new();
-        let user = |PostgresUserConfig { name, secret, target_user, target_secret }: &PostgresUserConfig| {
-            let verifier = ScramVerifier::cached(name.as_bytes(), &password(secret, "secret", name)?);
+        let mut users = HashMap::new();
+        for PostgresUserConfig { name, secret, target_user, target_secret } in &config.users {
+            let verifier =
+                ScramVerifier::cached(name.as_bytes(), &password(secret, "secret", name)?);
             let login = BackendLogin {
                 target: target.clone(),
                 database: config.database.clone(),
@@ -67,49 +60,43 @@ impl PoolUsers {
                 tls: tls.clone(),
             };
             let key = digest(&[&login.encode()]);
-            let login = logins
-                .entry(key)
-                .or_insert_with(|| {
-                    Arc::new(SharedLogin { login, key, server_params: Mutex::default() })
-                })
-                .clone();
-            Ok((
-                name.as_bytes().into(),
-                PoolUser { name: name.to_string().into(), verifier, login }.into(),
-            ))
-        };
-        config.users.iter().map(user).collect::<Result<_>>().map(Self)
+            let shared = || Arc::new(SharedLogin { login, key, server_params: Mutex::default() });
+            let login = logins.entry(key).or_insert_with(shared).clone();
+            let user = PoolUser { name: name.to_string().into(), verifier, login };
+            users.insert(name.as_bytes().into(), user.into());
+        }
+        Ok(Self(users))
     }
 
-    pub(super) fn get(&self, name: &[u8]) -> Option<&Arc<PoolUser>> {
+    pub fn get(&self, name: &[u8]) -> Option<&Arc<PoolUser>> {
         self.0.get(name)
     }
 
-    /// Each once, by the names of their roles.
-    pub(super) fn logins(&self) -> Vec<&Arc<SharedLogin>> {
-        let mut all: Vec<_> = self.0.values().map(|user| &user.login).collect();
-        all.sort_by_key(|it| (&it.login.user, it.key));
-        all.dedup_by_key(|it| it.key);
-        all
+    /// The distinct logins, in the order of their roles.
+    pub fn logins(&self) -> Vec<&Arc<SharedLogin>> {
+        let mut logins: Vec<_> = self.0.values().map(|user| &user.login).collect();
+        logins.sort_by_key(|shared| (&shared.login.user, shared.key));
+        logins.dedup_by_key(|shared| shared.key);
+        logins
     }
 
     /// Whether a session of `user` may go on: the user is among these, with the same secret and role.
-    pub(super) fn is_current(&self, user: &PoolUser) -> bool {
-        self.get(user.name.as_bytes()).is_some_and(|own| {
-            own.verifier == user.verifier && own.login.login.user == user.login.login.user
+    pub fn is_current(&self, user: &PoolUser) -> bool {
+        self.get(user.name.as_bytes()).is_some_and(|current| {
+            current.verifier == user.verifier && current.login.login.user == user.login.login.user
         })
     }
 
-    /// The names of those whose sessions `later` ends.
-    pub(super) fn revoked_in(&self, later: &Self) -> HashSet<Arc<String>> {
+    /// The names of the users whose sessions must end under the `later` configuration.
+    pub fn revoked_in(&self, later: &Self) -> HashSet<Arc<String>> {
         let revoked = self.0.values().filter(|user| !later.is_current(user));
         revoked.map(|user| user.name.clone()).collect()
     }
 }
 
 impl SharedLogin {
-    pub fn cache_params(&self, settings: &SessionSettings, greeting: &Arc<[u8]>) {
-        self.server_params.lock().insert(settings, greeting);
+    pub fn cache_params(&self, settings: &SessionSettings, server_params: &Arc<[u8]>) {
+        self.server_params.lock().insert(settings, server_params);
     }
 }
 
@@ -136,13 +123,6 @@ fn backend_tls(
         ca.len() <= MAX_CA || !has_exit,
         "`ca` goes to the exit node with each session, and may have at most 32 KiB; keep only the CA that has signed the database's certificate"
     );
-    Ok(BackendTls {
-        name: name
-            .as_ref()
-            .or(target.authority().map(|it| &it.host))
-            .context("it needs a `name`")?
-            .clone(),
-        ca: ca.into(),
-        verify_name,
-    })
+    let name = name.as_ref().or(target.authority().map(|authority| &authority.host));
+    Ok(BackendTls { name: name.context("it needs a `name`")?.clone(), ca: ca.into(), verify_name })
 }

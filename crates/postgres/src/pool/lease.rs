@@ -1,4 +1,4 @@
-//! One place in a pool, and the work that makes its backend fit for a client.
+//! A lease of one slot in a pool, and the work that makes the slot's backend ready for a client.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,19 +7,18 @@ use farspan_model::Party;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tracing::warn;
 
-use super::{BackendPool, Requirements};
+use super::BackendPool;
 use crate::backend::{Backend, BackendConnector};
 use crate::database::CatalogRefresh;
-use crate::failure::SessionError;
+use crate::error::SessionError;
+use crate::proto::select::{BackendHistory, LastUse, Requirements};
+use crate::proto::wire::sqlstate;
 use crate::proto::{Catalog, Effects, SessionSettings};
 
-/// The SQLSTATE of a server that has no connection to spare.
-const TOO_MANY_CONNECTIONS: &str = "53300";
-
-pub(crate) struct BackendLease {
-    /// Absent until it is [made ready](Self::make_ready).
+pub struct BackendLease {
+    /// A slot may have no backend until it is [prepared](Self::prepare).
     pub backend: Option<Box<Backend>>,
-    /// What it may yet commit, if it is closed in the middle of a turn.
+    /// What the backend may still commit, if it is closed in the middle of a turn.
     pub pending_effects: Option<Box<Effects>>,
     pool: Arc<BackendPool>,
     holds_slot: bool,
@@ -39,52 +38,54 @@ impl BackendLease {
 
     pub fn is_ready(&self, needs: &Requirements) -> bool {
         self.backend.as_ref().is_some_and(|backend| {
-            backend.settings.as_ref() == Some(&needs.settings) && needs.matches(backend)
+            let history = &backend.history;
+            history.settings.as_ref() == Some(&needs.settings) && needs.matches(history)
         })
     }
 
-    /// Gives it a backend that has the session's settings, and nothing of an earlier client's.
+    /// Ensures a backend that has the session's settings, and no state of an earlier client.
     pub async fn prepare(
         &mut self,
-        approach: &BackendConnector,
+        connector: &BackendConnector,
         needs: &Requirements,
     ) -> Result<&mut Backend, SessionError> {
-        self.configure(approach, needs, &needs.settings, |it| needs.matches(it)).await
+        self.configure(connector, needs, &needs.settings, |history| needs.matches(history)).await
     }
 
-    /// Any backend will do for this.
+    /// Reads the catalog on the slot's backend, whichever clients that suits.
     pub async fn read_catalog(
         &mut self,
-        approach: &BackendConnector,
+        connector: &BackendConnector,
         needs: &Requirements,
-        reading: CatalogRefresh<'_>,
+        refresh: CatalogRefresh<'_>,
     ) -> Result<(), SessionError> {
         let settings = SessionSettings::for_catalog().into();
-        let backend = self.configure(approach, needs, &settings, |_| true).await?;
-        let answer = backend.query(Catalog::QUERY).await?;
-        let catalog = match &answer.error {
+        let backend = self.configure(connector, needs, &settings, |_| true).await?;
+        let reply = backend.query(Catalog::QUERY).await?;
+        let catalog = match &reply.error {
             None => spawn_blocking(move || {
-                Catalog::new(answer.values().map(|row| row.map(Option::unwrap_or_default)))
+                Catalog::new(reply.values().map(|row| row.map(Option::unwrap_or_default)))
             })
             .await
             .unwrap_or_default(),
             Some(error) => {
                 warn!(
                     "cannot read the catalog for {:?}, so nothing is cached: {error}",
-                    approach.server.login
+                    connector.server.login
                 );
                 Catalog::default()
             }
         };
-        reading.finish(catalog);
+        refresh.finish(catalog);
         Ok(())
     }
 
-    /// Proves that its backend answers, and brings what that reports up to date. One that does not is dropped.
+    /// Checks that the backend answers, which also updates its server parameters. A dead backend is
+    /// dropped.
     pub async fn ping(&mut self) {
         let Some(backend) = &mut self.backend else { return };
         match backend.ping().await {
-            Ok(answer) if answer.async_messages.is_empty() => return,
+            Ok(reply) if reply.async_messages.is_empty() => return,
             Ok(_) => self.pool.state.lock().server_params.clear(),
             Err(_) => self.backend = None,
         }
@@ -98,18 +99,21 @@ impl BackendLease {
         }
     }
 
-    /// Its backend is at rest, and has nothing of `session`'s that the pool does not know of.
+    /// Returns the backend to the pool. It must be idle, with no state that its history does not
+    /// show.
     pub fn release(mut self, session: u64) {
-        self.backend.iter_mut().for_each(|it| it.last_used = Some((session, Instant::now())));
+        if let Some(backend) = &mut self.backend {
+            backend.history.last_use = Some(LastUse { session, ended_at: Instant::now() });
+        }
         self.return_to_pool(true);
     }
 
-    /// The same, for a backend that no session has used.
+    /// Returns a backend that no session has used during this lease.
     pub fn release_unused(mut self) {
         self.return_to_pool(false);
     }
 
-    /// Returns once its backend has been closed, as dropping it does in the background.
+    /// Closes the backend and waits for that. Dropping the lease does it in the background.
     pub async fn close(mut self) {
         if let Some(closing) = self.start_closing() {
             let _ = closing.await;
@@ -123,20 +127,20 @@ impl BackendLease {
         }
     }
 
-    /// Gives it a backend that `suits`, with `settings` in force. One that has been idle may turn
-    /// out to be dead or stuck with something, and then a new one takes its place.
+    /// Ensures a backend that `suits`, with `settings` in force. An idle backend may turn out to be
+    /// dead or impossible to reset, and then a new one replaces it.
     async fn configure(
         &mut self,
-        approach: &BackendConnector,
+        connector: &BackendConnector,
         needs: &Requirements,
         settings: &Arc<SessionSettings>,
-        suits: impl Fn(&Backend) -> bool,
+        suits: impl Fn(&BackendHistory) -> bool,
     ) -> Result<&mut Backend, SessionError> {
         loop {
             let is_new = self.backend.is_none();
             let mut backend = match self.backend.take() {
                 Some(backend) => backend,
-                None => match self.connect(approach, &needs.startup).await {
+                None => match self.connect(connector, &needs.startup).await {
                     Ok(backend) => backend,
                     Err(failure) => {
                         self.fall_back(needs, failure)?;
@@ -144,14 +148,14 @@ impl BackendLease {
                     }
                 },
             };
-            if !is_new && !suits(&backend) {
-                backend.close(true).await;
+            if !is_new && !suits(&backend.history) {
+                backend.terminate().await;
                 continue;
             }
             match backend.apply(settings).await {
                 Ok(()) => return Ok(self.backend.insert(backend)),
                 Err(failure) => {
-                    backend.close(true).await;
+                    backend.terminate().await;
                     if is_new {
                         return Err(failure);
                     }
@@ -166,7 +170,7 @@ impl BackendLease {
         needs: &Requirements,
         failure: SessionError,
     ) -> Result<(), SessionError> {
-        if failure.code() == Some(TOO_MANY_CONNECTIONS) {
+        if failure.code() == Some(sqlstate::TOO_MANY_CONNECTIONS) {
             self.backend = self.pool.take_idle(&mut self.pool.state.lock(), needs, false);
         } else if failure.close_reason().by != Party::Client {
             self.pool.changes.send_replace(());
@@ -174,30 +178,35 @@ impl BackendLease {
         if self.backend.is_some() { Ok(()) } else { Err(failure) }
     }
 
-    /// The place stays taken meanwhile, so the server never has more backends than the pool's size.
+    /// The slot stays taken until the backend has closed, so the server never sees more than the
+    /// pool's size.
     fn start_closing(&mut self) -> Option<JoinHandle<()>> {
         self.set_pinned(false);
         std::mem::take(&mut self.holds_slot).then_some(())?;
         let pool = self.pool.clone();
-        let unsettled = self.pending_effects.take();
+        let pending_effects = self.pending_effects.take();
         let Some(backend) = self.backend.take() else {
             pool.release(None, false);
             return None;
         };
         Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
-            backend.close(unsettled.is_none()).await;
-            unsettled
-                .inspect(|effects| pool.database.on_write(effects.writes, effects.changes_catalog));
+            match pending_effects {
+                Some(effects) => {
+                    backend.close().await;
+                    pool.database.on_write(effects.writes, effects.changes_catalog);
+                }
+                None => backend.terminate().await,
+            }
             pool.release(None, false);
         }))
     }
 
     async fn connect(
         &self,
-        approach: &BackendConnector,
+        connector: &BackendConnector,
         startup: &SessionSettings,
     ) -> Result<Box<Backend>, SessionError> {
-        let backend = Backend::connect(approach, startup).await?;
+        let backend = Backend::connect(connector, startup).await?;
         let state = &mut *self.pool.state.lock();
         state.counts.connections += 1;
         state.address = backend.handle.address;

@@ -1,7 +1,7 @@
-//! The backends of one login. A [`BackendLease`] is the right to one. A backend comes back only by
-//! [`BackendLease::release`]; on any other way out it is closed.
+//! The pool of one login: its idle backends, and the queue of clients that wait for one. A backend
+//! returns only through [`BackendLease::release`]. On any other path it is closed.
 
-mod choice;
+mod handle;
 mod lease;
 mod monitor;
 
@@ -13,59 +13,65 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-pub(super) use choice::Requirements;
 use farspan_model::{CloseCode, CloseReason, Party};
-pub(super) use lease::BackendLease;
+pub use handle::PoolHandle;
+pub use lease::BackendLease;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
 use super::backend::{Backend, BackendServer};
 use super::database::Database;
-use super::failure::SessionError;
 use super::status::PoolCounts;
-use crate::proto::wire::{Digest, Error};
+use crate::error::SessionError;
+use crate::proto::select::{self, Requirements};
+use crate::proto::wire::{Digest, ErrorResponse, sqlstate};
 use crate::proto::{ServerParamsCache, SessionSettings};
 
-/// An idle backend is closed after this long, unless it is the last. So is a pool that nobody has asked for.
+/// An idle backend is closed after this long, unless it is the last. So is a pool that no service
+/// has used.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PARSED: usize = 1 << 14;
 
-pub(super) struct BackendPool {
-    /// Reports go by this, since its key derives from a password.
+pub struct BackendPool {
+    /// Status reports name the pool by this, since its key derives from a password.
     pub id: u64,
     pub key: Digest,
     pub server: Arc<BackendServer>,
     pub database: Arc<Database>,
-    /// Fires when the database may have stopped, or has begun to greet clients otherwise.
+    /// Fires when the database may have stopped, or reports other server parameters.
     pub changes: watch::Sender<()>,
-    /// Wakes the monitor when an idle backend has something to say.
+    /// Wakes the monitor when an idle backend becomes readable.
     monitor: Waker,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The latest last.
+    /// The most recently used backend is last.
     #[expect(clippy::vec_box, reason = "they move for every transaction")]
     idle: Vec<Box<Backend>>,
-    /// In the order that they came. Each is a session, so the service's limits bound the queue.
+    /// The waiters in order of arrival. Each is a session, so the service's limits bound the queue.
     waiters: VecDeque<Waiter>,
     next_waiter: u64,
-    /// What each service that shares it wants for a size, and when it last said so. The largest counts.
-    requested_sizes: HashMap<String, (usize, Instant)>,
+    /// The size that each service has asked for. The largest applies.
+    requested_sizes: HashMap<String, RequestedSize>,
     server_params: ServerParamsCache,
-    /// That of the latest backend.
+    /// The address of the newest backend.
     address: Option<SocketAddr>,
-    /// Statements that the server has found nothing wrong with.
+    /// The keys of statements that the server has parsed without error.
     parsed: HashSet<Digest>,
     counts: PoolCounts,
 }
 
+struct RequestedSize {
+    size: usize,
+    at: Instant,
+}
 struct Waiter {
     id: u64,
     needs: Requirements,
-    /// How many later ones have been served before it.
+    /// How many later waiters have been served before this one.
     skipped: usize,
     grant: oneshot::Sender<BackendLease>,
 }
@@ -91,14 +97,14 @@ impl BackendPool {
         })
     }
 
-    pub fn request_size(self: &Arc<Self>, by: String, size: usize) {
+    pub fn request_size(self: &Arc<Self>, service: String, size: usize) {
         let mut state = self.state.lock();
-        state.requested_sizes.insert(by, (size, Instant::now()));
+        state.requested_sizes.insert(service, RequestedSize { size, at: Instant::now() });
         state.resize();
         self.serve_waiters(state);
     }
 
-    /// Nothing if the pool is full, or others wait.
+    /// Returns `None` if every backend is leased, or other clients are waiting.
     pub fn try_lease(self: &Arc<Self>, needs: &Requirements) -> Option<BackendLease> {
         let state = &mut *self.state.lock();
         (state.can_lease() && state.waiters.is_empty()).then(|| self.lease_with(state, needs))
@@ -107,7 +113,7 @@ impl BackendPool {
     pub async fn lease(
         self: &Arc<Self>,
         needs: &Requirements,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<BackendLease, SessionError> {
         let (grant, granted) = oneshot::channel();
         let wait = {
@@ -118,7 +124,7 @@ impl BackendPool {
             self.serve_waiters(state);
             WaitGuard { pool: self, id, start: Instant::now() }
         };
-        let outcome = timeout(patience, granted).await;
+        let outcome = timeout(limit, granted).await;
         drop(wait);
         if let Ok(Ok(lease)) = outcome {
             return Ok(lease);
@@ -126,26 +132,21 @@ impl BackendPool {
         let counts = &mut self.state.lock().counts;
         counts.timeouts += 1;
         let why = format!(
-            "no backend came free within {patience:?}; the pool has {}, and {} are pinned",
+            "no backend came free within {limit:?}; the pool has {}, and {} are pinned",
             counts.size, counts.pinned
         );
         Err(SessionError::new(
             CloseReason::new(CloseCode::QueueTimeout, Party::Node).with_detail(&why),
-            Error::fatal("53300", why),
+            ErrorResponse::fatal(sqlstate::TOO_MANY_CONNECTIONS, why),
         ))
     }
 
-    /// With the address of the backend that it is from.
-    pub fn server_params(
-        &self,
-        settings: &SessionSettings,
-    ) -> Option<(Arc<[u8]>, Option<SocketAddr>)> {
-        let state = self.state.lock();
-        state.server_params.get(settings).map(|greeting| (greeting, state.address))
+    pub fn server_params(&self, settings: &SessionSettings) -> Option<Arc<[u8]>> {
+        self.state.lock().server_params.get(settings)
     }
 
-    pub fn cache_params(&self, settings: &SessionSettings, greeting: &Arc<[u8]>) {
-        if self.state.lock().server_params.insert(settings, greeting) {
+    pub fn cache_params(&self, settings: &SessionSettings, server_params: &Arc<[u8]>) {
+        if self.state.lock().server_params.insert(settings, server_params) {
             self.changes.send_replace(());
         }
     }
@@ -163,27 +164,28 @@ impl BackendPool {
         state.parsed.extend(parsed);
     }
 
-    /// Closes the idle backends that it has no use for. Returns whether any service still wants it.
+    /// Closes the idle backends that are old or too many. Returns whether the pool is still needed.
     pub fn close_idle(&self) -> bool {
         let state = &mut *self.state.lock();
-        let is_wanted = state.requested_sizes.values().any(|(_, at)| at.elapsed() < IDLE_TIMEOUT);
+        let is_wanted =
+            state.requested_sizes.values().any(|request| request.at.elapsed() < IDLE_TIMEOUT);
         if is_wanted {
-            state.requested_sizes.retain(|_, (_, at)| at.elapsed() < IDLE_TIMEOUT);
+            state.requested_sizes.retain(|_, request| request.at.elapsed() < IDLE_TIMEOUT);
             state.resize();
         }
-        let most = state.counts.size.saturating_sub(state.counts.busy) as usize;
+        let max_idle = state.counts.size.saturating_sub(state.counts.busy) as usize;
         let mut left = state.idle.len();
         let is_spare = |backend: &mut Box<Backend>| {
-            let is_old = backend.last_used.is_some_and(|(_, at)| at.elapsed() > IDLE_TIMEOUT)
-                && (left > 1 || !is_wanted);
-            let is_spare = is_old || left > most;
+            let is_old =
+                backend.history.last_use.is_some_and(|last| last.ended_at.elapsed() > IDLE_TIMEOUT)
+                    && (left > 1 || !is_wanted);
+            let is_spare = is_old || left > max_idle;
             left -= usize::from(is_spare);
             is_spare
         };
-        state
-            .idle
-            .extract_if(.., is_spare)
-            .for_each(|backend| _ = tokio::spawn(backend.close(true)));
+        for backend in state.idle.extract_if(.., is_spare) {
+            tokio::spawn(backend.terminate());
+        }
         is_wanted || !state.idle.is_empty()
     }
 
@@ -202,7 +204,8 @@ impl BackendPool {
         BackendLease::new(self, self.take_idle(state, needs, has_room))
     }
 
-    /// With `has_room`, nothing if a new backend would serve better than the idle ones.
+    /// Takes the best idle backend. With `has_room`, returns `None` if a new one would serve
+    /// better.
     fn take_idle(
         &self,
         state: &mut State,
@@ -210,12 +213,15 @@ impl BackendPool {
         has_room: bool,
     ) -> Option<Box<Backend>> {
         loop {
-            let mut backend =
-                state.idle.remove(choice::pick_backend(&state.idle, needs, has_room)?);
-            if backend.last_used.is_some_and(|(id, _)| id != needs.session)
-                && std::mem::take(&mut backend.is_uncertain)
+            let idle = state.idle.iter().map(|backend| &backend.history);
+            let index = select::pick_backend(idle, needs, has_room)?;
+            let mut backend = state.idle.remove(index);
+            let history = &mut backend.history;
+            // Forgetting the settings causes a reset, which removes what the last session may have left.
+            if history.last_use.is_some_and(|last| last.session != needs.session)
+                && std::mem::take(&mut history.is_uncertain)
             {
-                backend.settings = None;
+                history.settings = None;
             }
             if backend.is_alive(Waker::noop()) {
                 return Some(backend);
@@ -226,11 +232,11 @@ impl BackendPool {
 
     fn serve_waiters<'a>(self: &'a Arc<Self>, mut state: MutexGuard<'a, State>) {
         while state.can_lease()
-            && let Some(waiter) = choice::pick_waiter(&mut state)
+            && let Some(waiter) = state.take_waiter()
         {
             let lease = self.lease_with(&mut state, &waiter.needs);
             let is_last = !state.can_lease() || state.waiters.is_empty();
-            // A lease that nobody takes needs the lock to come back.
+            // A lease that its waiter no longer wants needs the lock to be released.
             drop(state);
             if let Err(lease) = waiter.grant.send(lease) {
                 lease.release_unused();
@@ -246,10 +252,10 @@ impl BackendPool {
     fn release(self: &Arc<Self>, backend: Option<Box<Backend>>, was_used: bool) {
         let mut state = self.state.lock();
         if let Some(mut backend) = backend {
-            // A waiter is about to look at the backend itself.
+            // A waiter is about to check the backend itself.
             if !state.waiters.is_empty() || backend.is_alive(&self.monitor) {
-                let place = if was_used { state.idle.len() } else { 0 };
-                state.idle.insert(place, backend);
+                let index = if was_used { state.idle.len() } else { 0 };
+                state.idle.insert(index, backend);
             } else {
                 self.changes.send_replace(());
             }
@@ -269,9 +275,19 @@ impl State {
         self.counts.busy + self.idle.len() as u64 <= self.counts.size
     }
 
+    fn take_waiter(&mut self) -> Option<Waiter> {
+        let skipped = self.waiters.front()?.skipped;
+        let is_full = self.counts.busy + self.idle.len() as u64 >= self.counts.size;
+        let waiters = self.waiters.iter().map(|waiter| &waiter.needs);
+        let idle = self.idle.iter().map(|backend| &backend.history);
+        let index = if is_full { select::pick_waiter(waiters, idle, skipped) } else { 0 };
+        self.waiters.iter_mut().take(index).for_each(|waiter| waiter.skipped += 1);
+        self.waiters.remove(index)
+    }
+
     fn resize(&mut self) {
         self.counts.size =
-            self.requested_sizes.values().map(|wish| wish.0 as u64).max().unwrap_or(0);
+            self.requested_sizes.values().map(|request| request.size as u64).max().unwrap_or(0);
     }
 }
 

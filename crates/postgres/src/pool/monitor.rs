@@ -1,6 +1,6 @@
-//! Watches a pool's idle backends, so that new clients are not greeted for a database that has
-//! stopped or changed its role. A server that stops closes them. One that is promoted or reloaded
-//! says so only when it is next asked something.
+//! Watches a pool's idle backends, so that no client logs in to a database that has stopped or
+//! changed its role. A server that stops closes them. One that is promoted or reloaded reports that
+//! only in its next reply, so a backend is pinged.
 
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
@@ -17,7 +17,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct MonitorWaker(Notify);
 
-/// The task ends with the pool. Idle backends are to be polled with the waker that this returns.
+/// Starts the monitor, which ends with the pool. Idle backends must be polled with the returned
+/// waker.
 pub(super) fn start(pool: Weak<BackendPool>) -> Waker {
     let readable = Arc::<MonitorWaker>::default();
     let waker = readable.clone().into();
@@ -42,7 +43,7 @@ impl BackendPool {
         }
     }
 
-    /// Asks the backend that has been idle for longest.
+    /// Pings the backend that has been idle for longest.
     async fn ping(self: &Arc<Self>) {
         let mut lease = {
             let state = &mut *self.state.lock();
@@ -53,9 +54,9 @@ impl BackendPool {
             BackendLease::new(self, Some(state.idle.remove(0)))
         };
         lease.ping().await;
-        // The backend may have reported a change to a client before.
+        // The backend may already have reported a change to a client.
         if let Some(backend) = &lease.backend
-            && let Some(settings) = &backend.settings
+            && let Some(settings) = &backend.history.settings
             && self.server_params(settings).is_some()
         {
             self.cache_params(settings, &ServerParamsCache::encode(&backend.state.reported));

@@ -12,6 +12,7 @@ mod catalog;
 mod effects;
 mod lexer;
 mod rewrite;
+pub mod select;
 mod sequences;
 mod settings;
 mod state;
@@ -25,7 +26,7 @@ pub use effects::{Analysis, Effects, SessionEffect};
 pub use sequences::{SequenceSet, SequenceState};
 pub use settings::{ProbeResult, ServerParamsCache, SessionSettings};
 use sha2::{Digest as _, Sha256};
-pub use state::{NextStep, PoolMessageLevel, ProtocolState};
+pub use state::{NextStep, PoolMessageLevel, ProtocolState, TurnOutcome};
 use wire::Digest;
 
 /// Hashes `pieces`, each with its length, so that moving a boundary changes the digest.

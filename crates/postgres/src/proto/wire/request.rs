@@ -1,4 +1,4 @@
-//! The flow from an entry node to the pool on an exit node.
+//! The requests that an entry node sends to the exit that has the pool.
 
 use std::fmt;
 use std::time::Duration;
@@ -12,10 +12,10 @@ use super::MAX_SMALL;
 use super::startup::Parameter;
 
 pub const MAX_POOL_SIZE: usize = 10_000;
-/// With the rest of a [`PoolRequest`], it must fit one message.
+/// The longest CA bundle. With the rest of a [`PoolRequest`], it must fit one message.
 pub const MAX_CA: usize = 32 << 10;
 
-/// Names one session, for cancelling its query. Only its two nodes know all of it.
+/// Names one session, for cancelling its query. Only its two nodes know the whole ticket.
 pub type CancelTicket = [u8; 16];
 
 /// The process ID that the client of a session is told. It is above every ID that Linux gives, so
@@ -73,9 +73,9 @@ message! {
 pub enum PoolRequestKind {
     /// The client's messages follow.
     Session,
-    /// Only the greeting is wanted, and that the pool be ready.
+    /// A health check, which warms the pool and returns the server parameters.
     Warm,
-    /// Only the greeting is wanted, from a new login.
+    /// A test of the login on a new backend, which returns the server parameters.
     Check,
 }
 

@@ -1,5 +1,6 @@
-//! One client of a pool that is on another node. Its messages pass as they are. This node only checks
-//! their framing, greets it from memory, and answers what the exit has said may be kept.
+//! The entry's side of a session whose pool is on another node. Messages pass unchanged. The entry
+//! only checks their framing, completes the login from cached server parameters, and caches the
+//! results that the exit allows.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -12,38 +13,50 @@ use farspan_flow::{Permit, poll_yield};
 use farspan_model::codec::Malformed;
 use farspan_model::{CloseCode, CloseReason, Party};
 
-use super::database::Database;
-use super::failure::SessionError;
-use super::handshake::AuthenticatedClient;
-use super::link::PgConnection;
-use super::session::MAX_READS;
-use crate::proto::wire::{Digest, Error, Message, PoolMessage, QueryBatch, TableSet};
-use crate::proto::{CachedResult, MAX_RESULT, WriteEpoch, cache_key, statement_identity};
+use crate::connection::PgConnection;
+use crate::database::Database;
+use crate::error::SessionError;
+use crate::handshake::AuthenticatedClient;
+use crate::proto::wire::{Digest, ErrorResponse, Message, PoolMessage, QueryBatch, TableSet, tag};
+use crate::proto::{
+    CachedResult, MAX_RESULT, PoolMessageLevel, WriteEpoch, cache_key, statement_identity,
+};
+use crate::service::PostgresService;
+use crate::session::MAX_READS;
 
-pub(super) struct RemoteSession {
+pub struct RemoteSession {
     client: PgConnection,
     exit: PgConnection,
     auth: AuthenticatedClient,
     database: Arc<Database>,
-    /// Absent if the cache is off.
+    /// The TTL is `None` if the cache is off.
     ttl: Option<Duration>,
-    /// What the client has been greeted with.
+    /// The server parameters that the client has been sent, once its login is complete.
     server_params: Option<Arc<[u8]>>,
-    /// What is left of the message that has begun, from the client and to it.
-    remaining: [usize; 2],
-    /// While all has been answered, the digest of the session's settings unless it is pinned.
-    idle: Option<Option<Digest>>,
+    /// How many bytes of the current message have yet to pass, from the client and to it.
+    remaining_up: usize,
+    remaining_down: usize,
+    activity: Activity,
     /// The identity of each statement that the client has prepared.
     statements: HashMap<Box<[u8]>, Digest>,
     miss: Option<Box<RemoteMiss>>,
-    /// If writes may go by other exits too, the latest that this one has been told of.
-    reported_write: Option<Option<Instant>>,
+    /// Writes may go through other exits too, so this exit must hear of them before it uses its cache.
+    reports_writes: bool,
+    reported_write: Option<Instant>,
     has_terminated: bool,
     /// Why the exit is ending the session.
     close_reason: Option<CloseReason>,
 }
 
-/// A request that has been passed on, whose response the exit may allow to be kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    /// A request awaits its reply, or a transaction is open.
+    Busy,
+    /// `settings` is the digest of the session's settings, or `None` if the cache must not be used.
+    Idle { settings: Option<Digest> },
+}
+
+/// A request that has been forwarded, whose response the exit may allow to be cached.
 struct RemoteMiss {
     key: Digest,
     epoch: WriteEpoch,
@@ -54,33 +67,32 @@ struct RemoteMiss {
 
 impl RemoteSession {
     pub fn new(
+        service: &PostgresService,
         mut client: PgConnection,
         exit: PgConnection,
         auth: AuthenticatedClient,
-        database: Arc<Database>,
-        ttl: Option<Duration>,
-        has_other_ways: bool,
     ) -> Box<Self> {
+        let ttl = service.config.pool.ttl;
         let server_params = auth.user.login.server_params.lock().get(&auth.settings);
-        server_params
-            .as_ref()
-            .inspect(|greeting| auth.complete_login(greeting, &mut client.output));
-        let idle = Some(Some(auth.settings.digest));
-        let (remaining, statements, miss, close_reason) = Default::default();
+        if let Some(server_params) = &server_params {
+            auth.complete_login(server_params, &mut client.output);
+        }
         Box::new(Self {
+            activity: Activity::Idle { settings: Some(auth.settings.digest) },
             client,
             exit,
             auth,
-            database,
+            database: service.database.clone(),
             ttl,
             server_params,
-            remaining,
-            idle,
-            statements,
-            miss,
-            reported_write: (has_other_ways && ttl.is_some()).then_some(None),
+            remaining_up: 0,
+            remaining_down: 0,
+            statements: HashMap::new(),
+            miss: None,
+            reports_writes: service.config.target.to.len() > 1 && ttl.is_some(),
+            reported_write: None,
             has_terminated: false,
-            close_reason,
+            close_reason: None,
         })
     }
 
@@ -89,43 +101,41 @@ impl RemoteSession {
         let outcome = poll_fn(|cx| {
             let outcome = self.poll(cx);
             let mut record = permit.record();
-            (record.bytes_up, record.bytes_down) = (self.client.received, self.client.sent);
+            record.bytes_up = self.client.received;
+            record.bytes_down = self.client.sent;
             record.connect =
                 record.connect.or_else(|| self.exit.stream.is_connected().then(|| permit.age()));
             outcome
         });
         let outcome = outcome.await;
-        let is_unsettled = self.idle.is_none();
+        let was_busy = self.activity == Activity::Busy;
         self.invalidate_if_busy();
         let via = self.exit.stream.via();
         permit.record().via = via.map(|via| via.to_vec().into());
-        permit.record().close_reason.get_or_insert(
-            outcome
-                .as_ref()
-                .err()
-                .map_or(CloseReason::new(CloseCode::Finished, Party::Client), |failure| {
-                    failure.close_reason().clone()
-                }),
-        );
-        let Self { client, exit, remaining: [_, left], .. } = self;
-        let farewell = async {
+        permit.record().close_reason.get_or_insert(SessionError::reason_of(&outcome));
+        let Self { client, exit, remaining_down, .. } = self;
+        let close_client = async {
             // Half of a message must not look like the end of the stream.
-            if *left == 0 {
-                outcome.err().inspect(|failure| failure.put(false, &mut client.output));
+            if *remaining_down == 0 {
+                if let Err(failure) = outcome {
+                    failure.put(PoolMessageLevel::None, &mut client.output);
+                }
                 client.close().await;
             }
         };
-        Box::pin(futures_util::future::join(farewell, exit.close())).await;
-        // It may have committed since.
-        is_unsettled.then(|| self.database.on_write(TableSet::ALL, false));
+        Box::pin(futures_util::future::join(close_client, exit.close())).await;
+        // The unanswered request may have committed since the first invalidation.
+        if was_busy {
+            self.database.on_write(TableSet::ALL, false);
+        }
     }
 
-    /// Ready when the client has left.
+    /// Relays in both directions. This is ready when the client has left.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), SessionError>> {
         for _ in 0..MAX_READS {
-            let is_starved = self.relay_up().map_err(Error::from)?;
-            let awaits_replies = self.has_terminated && self.idle.is_none();
-            if (self.client.is_eof || self.has_terminated) && is_starved && !awaits_replies {
+            let needs_input = self.relay_up().map_err(ErrorResponse::from)?;
+            let awaits_replies = self.has_terminated && self.activity == Activity::Busy;
+            if (self.client.is_eof || self.has_terminated) && needs_input && !awaits_replies {
                 return Poll::Ready(Ok(()));
             }
             let flushed = self.client.flush(cx);
@@ -134,7 +144,9 @@ impl RemoteSession {
                 .flush_and_fill(cx, self.client.has_room())
                 .map_err(|close_reason| self.on_exit_lost(close_reason))?;
             self.relay_down().map_err(|why| SessionError::malformed(why, Party::Peer))?;
-            if let Some(failure) = self.close_reason.as_ref().and_then(|it| self.unavailable(it)) {
+            if let Some(failure) =
+                self.close_reason.as_ref().and_then(|reason| self.unavailable(reason))
+            {
                 return Poll::Ready(Err(failure));
             } else if self.exit.is_eof && awaits_replies && self.close_reason.is_none() {
                 return Poll::Ready(Ok(()));
@@ -143,74 +155,64 @@ impl RemoteSession {
                     self.on_exit_lost(CloseReason::new(CloseCode::Reset, Party::Peer))
                 ));
             }
-            let may_go_on = if is_starved {
+            let has_progressed = if needs_input {
                 self.exit.has_room() && self.client.fill(cx)?
             } else {
                 self.client.has_room()
             };
-            if !may_go_on && !has_replied {
-                return flushed.map_or_else(
-                    |close_reason| Poll::Ready(Err(close_reason.into())),
-                    |()| Poll::Pending,
-                );
+            if !has_progressed && !has_replied {
+                flushed?;
+                return Poll::Pending;
             }
         }
         poll_yield(cx)
     }
 
-    /// Returns whether it needs more input, and not room for what it answers itself.
+    /// Relays the client's messages. Returns true if it needs more input, and false if it needs
+    /// room for a cached response.
     fn relay_up(&mut self) -> Result<bool, Malformed> {
         loop {
-            let count = self.client.input.len().min(self.remaining[0]);
+            let count = self.client.input.len().min(self.remaining_up);
             self.exit.output.extend_from_slice(&self.client.input[..count]);
             self.client.input.advance(count);
-            self.remaining[0] -= count;
+            self.remaining_up -= count;
             let Some(Message { tag, length, .. }) = Message::from_client(&self.client.input)?
             else {
                 return Ok(true);
             };
-            if tag == b'X' {
+            if tag == tag::TERMINATE {
                 self.has_terminated = true;
-            } else if self.idle.is_some() && !self.client.has_room() {
+            } else if self.activity != Activity::Busy && !self.client.has_room() {
                 return Ok(false);
             } else if self.serve_cached().is_some() {
                 continue;
             } else {
-                (self.idle, self.client.awaits_reply) = (None, true);
-                if let Some(told) = &mut self.reported_write
+                self.activity = Activity::Busy;
+                self.client.awaits_reply = true;
+                if self.reports_writes
                     && let Some(latest) = self.database.last_write()
-                    && told.replace(latest) != Some(latest)
+                    && self.reported_write.replace(latest) != Some(latest)
                 {
                     PoolMessage::LastWrite(latest.elapsed()).put(&mut self.exit.output);
                 }
             }
-            self.remaining[0] = length;
+            self.remaining_up = length;
         }
     }
 
-    /// Answers the next request from memory, if it can.
+    /// Answers the next request from the cache, if it can.
     fn serve_cached(&mut self) -> Option<()> {
         let ttl = self.ttl?;
-        let context = self.idle??;
-        let _ = self.server_params.as_ref()?;
+        let Activity::Idle { settings: Some(settings) } = self.activity else { return None };
+        self.server_params.as_ref()?;
         let batch = QueryBatch::peek(&self.client.input)?;
-        let key = cache_key(
-            &self.auth.user.login.key,
-            &context,
-            &batch,
-            self.statements.get(batch.name).copied(),
-        )?;
+        let identity = self.statements.get(batch.name).copied();
+        let key = cache_key(&self.auth.user.login.key, &settings, &batch, identity)?;
         let Some(CachedResult { response, shape, .. }) = self.database.get(&key, ttl) else {
-            self.miss = Some(
-                RemoteMiss {
-                    key,
-                    epoch: self.database.catalog().1,
-                    sent_at: Instant::now(),
-                    response: Vec::new(),
-                    is_complete: false,
-                }
-                .into(),
-            );
+            let (_, epoch) = self.database.catalog_and_epoch();
+            let sent_at = Instant::now();
+            let miss = RemoteMiss { key, epoch, sent_at, response: Vec::new(), is_complete: false };
+            self.miss = Some(miss.into());
             return None;
         };
         if let QueryBatch { name, statement: Some(statement), .. } = batch {
@@ -220,51 +222,55 @@ impl RemoteSession {
             PoolMessage::Statement { name: batch.name, identity: None }.put(&mut self.exit.output);
         }
         self.client.output.extend_from_slice(&response);
-        Some(batch.length).map(|length| self.client.input.advance(length))
+        let length = batch.length;
+        self.client.input.advance(length);
+        Some(())
     }
 
+    /// Relays the exit's replies, and takes the pool messages out from between them.
     fn relay_down(&mut self) -> Result<(), Malformed> {
         loop {
-            let piece = &self.exit.input[..self.exit.input.len().min(self.remaining[1])];
+            let piece = &self.exit.input[..self.exit.input.len().min(self.remaining_down)];
             self.client.output.extend_from_slice(piece);
-            self.miss.take_if(|miss| miss.response.len() + self.remaining[1] > MAX_RESULT);
-            self.miss.iter_mut().for_each(|miss| miss.response.extend_from_slice(piece));
-            self.remaining[1] -= piece.len();
+            self.miss.take_if(|miss| miss.response.len() + self.remaining_down > MAX_RESULT);
+            if let Some(miss) = &mut self.miss {
+                miss.response.extend_from_slice(piece);
+            }
+            self.remaining_down -= piece.len();
             self.exit.input.advance(piece.len());
             let Some(Message { tag, length, .. }) = Message::peek(&self.exit.input)? else {
                 return Ok(());
             };
-            if self
-                .close_reason
-                .as_ref()
-                .is_some_and(|close_reason| self.unavailable(close_reason).is_some())
-            {
+            if self.close_reason.as_ref().and_then(|reason| self.unavailable(reason)).is_some() {
                 return Ok(());
-            } else if tag != PoolMessage::TAG {
-                self.miss.take_if(|miss| std::mem::replace(&mut miss.is_complete, tag == b'Z'));
-                self.client.awaits_reply &= !matches!(tag, b'Z' | b'G');
-                self.remaining[1] = length;
+            } else if tag != tag::POOL_MESSAGE {
+                self.miss.take_if(|miss| {
+                    std::mem::replace(&mut miss.is_complete, tag == tag::READY_FOR_QUERY)
+                });
+                self.client.awaits_reply &=
+                    !matches!(tag, tag::READY_FOR_QUERY | tag::COPY_IN_RESPONSE);
+                self.remaining_down = length;
             } else if let Some(body) =
-                Message::peek_complete(&self.exit.input)?.map(|note| note.body.len())
+                Message::peek_complete(&self.exit.input)?.map(|message| message.body.len())
             {
-                let note = self.exit.input.split_to(length);
-                PoolMessage::decode(&note[length - body..])?
-                    .into_iter()
-                    .for_each(|note| self.on_pool_message(note));
+                let message = self.exit.input.split_to(length);
+                if let Some(message) = PoolMessage::decode(&message[length - body..])? {
+                    self.on_pool_message(message);
+                }
             } else {
                 return Ok(());
             }
         }
     }
 
-    fn on_pool_message(&mut self, note: PoolMessage<'_>) {
-        match note {
+    fn on_pool_message(&mut self, message: PoolMessage<'_>) {
+        match message {
             PoolMessage::ServerParams(messages) => {
                 let Self { auth, client, .. } = self;
                 auth.user.login.cache_params(&auth.settings, &messages.into());
                 match self.server_params.replace(Arc::default()) {
                     None => auth.complete_login(messages, &mut client.output),
-                    Some(told) if *told != *messages => client.output.extend_from_slice(messages),
+                    Some(sent) if *sent != *messages => client.output.extend_from_slice(messages),
                     Some(_) => {}
                 }
             }
@@ -279,27 +285,20 @@ impl RemoteSession {
                     self.miss.take().filter(|miss| miss.is_complete && miss.key == key)
                     && let (Some(created), Some(ttl)) = (miss.sent_at.checked_sub(age), self.ttl)
                 {
-                    self.database.insert(
-                        key,
-                        CachedResult {
-                            response: miss.response.into_boxed_slice().into(),
-                            reads,
-                            shape,
-                            epoch: miss.epoch,
-                            created,
-                            ttl,
-                        },
-                    );
+                    let response = miss.response.into_boxed_slice().into();
+                    let result =
+                        CachedResult { response, reads, shape, epoch: miss.epoch, created, ttl };
+                    self.database.insert(key, result);
                 }
             }
-            PoolMessage::Idle { consumed, context }
+            PoolMessage::Idle { consumed, settings }
                 if consumed == self.exit.sent + self.exit.output.len() as u64 =>
             {
-                (self.idle, self.miss) = (Some(context), None)
+                self.activity = Activity::Idle { settings };
+                self.miss = None;
             }
-            PoolMessage::Closed(words) => {
-                let close_reason = SessionError::parse_close_reason(words);
-                // The next client is to wait for the exit's answer, so that it can try another host.
+            PoolMessage::Closed(close_reason) => {
+                // The next client must wait for the exit's answer, so that it can try another host.
                 if SessionError::unavailable(&close_reason).is_some() {
                     self.auth.user.login.server_params.lock().clear();
                 }
@@ -314,19 +313,21 @@ impl RemoteSession {
 
     fn on_exit_lost(&mut self, close_reason: CloseReason) -> SessionError {
         match self.close_reason.take() {
-            Some(told) => SessionError::silent(told),
+            Some(reported) => SessionError::silent(reported),
             None => self.unavailable(&close_reason).unwrap_or_else(|| close_reason.into()),
         }
     }
 
-    /// The failure that sends the client to its next host, if it has not been greeted yet.
+    /// The failure that sends the client to its next host, if its login is not complete.
     fn unavailable(&self, close_reason: &CloseReason) -> Option<SessionError> {
         SessionError::unavailable(close_reason).filter(|_| self.server_params.is_none())
     }
 
-    /// What has not been answered may have written anything.
+    /// A request that has not been answered may have written to any table.
     fn invalidate_if_busy(&mut self) {
-        if self.idle.replace(None).is_none() {
+        if std::mem::replace(&mut self.activity, Activity::Idle { settings: None })
+            == Activity::Busy
+        {
             self.database.on_write(TableSet::ALL, false);
         }
     }

@@ -1,4 +1,5 @@
-//! What a service does with no client: it keeps its pools ready, and proves its logins.
+//! Health checks. A service keeps its pools warm and learns from that whether its database is up.
+//! `farspan check --connect` tests its logins here too.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,49 +16,41 @@ use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::warn;
 
-use super::PostgresService;
-use super::availability::is_outage;
-use super::backend::DialVia;
-use super::database::CATALOG_TTL;
-use super::failure::SessionError;
-use super::link::PgConnection;
-use super::users::{PoolUsers, SharedLogin};
+use crate::availability::is_outage;
+use crate::backend::DialVia;
+use crate::connection::PgConnection;
+use crate::database::CATALOG_TTL;
 use crate::proto::SessionSettings;
 use crate::proto::wire::request::{PoolRequest, PoolRequestKind};
 use crate::proto::wire::{MAX_BUFFERED, PoolMessage};
+use crate::service::PostgresService;
+use crate::users::SharedLogin;
 
-/// Each keeps a backend open, so the rest are made ready by their first client.
+/// The most logins that are kept warm. Each holds a backend, so the rest wait for their first
+/// client.
 const MAX_WARM: usize = 16;
-/// The pause doubles from the first, since trunks and the choice of an exit settle soon after a start.
+/// The interval starts short and doubles, since trunks and the choice of an exit settle soon after
+/// a start.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 const CHECK_INTERVAL: Duration = Duration::from_secs(CATALOG_TTL.as_secs() / 3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
 /// However many clients ask, the database is checked no more often.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Ready when a pool has seen its database stop or change.
+/// A future that is ready when a pool has seen its database stop or change.
 type PoolChange = BoxFuture<'static, ()>;
 
-/// The outcome of making one login's pool ready.
+/// The result of warming one login's pool.
 struct WarmResult {
-    /// One for each way that has failed.
+    /// The failure of each target that was tried in vain.
     failures: Vec<CloseReason>,
-    /// Absent if all have.
+    /// This is `None` if every target has failed.
     change: Option<PoolChange>,
 }
 
 impl PostgresService {
-    /// Closes the sessions of users that `users` lacks or gives a new secret or role, and returns how many.
-    pub(super) fn revoke_sessions(&self, users: &PoolUsers) -> usize {
-        let previous = std::mem::replace(&mut *self.latest_users.lock(), users.clone());
-        let revoked = previous.revoked_in(users);
-        self.targets.state.close_flows(|record| {
-            let is_revoked = record.user.as_ref().is_some_and(|user| revoked.contains(user));
-            is_revoked.then_some(CloseReason::new(CloseCode::Unauthorized, Party::Node))
-        })
-    }
-
-    /// Logs in anew with each login, by each way, and returns what has failed. `ask` does so on another node.
+    /// Tests each login on a new backend, through each exit, and returns the failures. `ask` runs
+    /// the test on another node.
     pub async fn check_logins(
         &self,
         ask: impl AsyncFn(&NodeName, PoolRequest) -> Result<(), String>,
@@ -75,7 +68,7 @@ impl PostgresService {
                         .check_login(login.login.clone(), DialVia::Local(connector.clone()))
                         .await
                         .map(drop)
-                        .map_err(|it| it.close_reason().to_string()),
+                        .map_err(|failure| failure.close_reason().to_string()),
                 };
                 failures.extend(outcome.err());
             }
@@ -85,28 +78,30 @@ impl PostgresService {
 
     /// Checks the pools in rounds. A round starts early when a pool reports a change, or when a
     /// client finds the database down.
-    pub(super) async fn keep_warm(self: Arc<Self>) {
-        let mut pause = FIRST_INTERVAL;
+    pub(crate) async fn keep_warm(self: Arc<Self>) {
+        let mut interval = FIRST_INTERVAL;
         loop {
             let start = Instant::now();
             let logins = self.users.logins();
-            let checks = join_all(logins.iter().take(MAX_WARM).map(|it| self.warm_login(it))).await;
-            let trouble = checks.iter().find_map(|check| check.failures.first()).cloned();
-            match &trouble {
+            let checks =
+                join_all(logins.iter().take(MAX_WARM).map(|shared| self.warm_login(shared))).await;
+            let error = checks.iter().find_map(|check| check.failures.first()).cloned();
+            match &error {
                 Some(why) if checks.iter().all(WarmResult::is_outage) => {
                     self.availability.set_down(why.clone(), start);
                     self.clear_server_params();
                 }
                 _ => self.availability.set_up(),
             }
-            if std::mem::replace(&mut *self.last_error.lock(), trouble.clone()) != trouble {
-                trouble
-                    .inspect(|trouble| warn!("service {}: {trouble}", self.targets.service.name));
+            if std::mem::replace(&mut *self.last_error.lock(), error.clone()) != error
+                && let Some(error) = error
+            {
+                warn!("service {}: {error}", self.targets.service.name);
             }
             let mut changes: FuturesUnordered<_> =
                 checks.into_iter().filter_map(|check| check.change).collect();
             tokio::select! {
-                () = sleep(pause) => pause = (2 * pause).min(CHECK_INTERVAL),
+                () = sleep(interval) => interval = (2 * interval).min(CHECK_INTERVAL),
                 () = self.availability.check_now.notified() => {}
                 Some(()) = changes.next() => {
                     self.availability.set_unknown();
@@ -117,12 +112,12 @@ impl PostgresService {
         }
     }
 
-    /// Until the exit has greeted a client again, each new one waits for its answer.
+    /// Makes each new client wait for the exit's server parameters, until they are cached again.
     fn clear_server_params(&self) {
         self.users.logins().iter().for_each(|login| login.server_params.lock().clear());
     }
 
-    /// Makes the pool of `login` ready, by each exit in turn until that works.
+    /// Warms the pool of `login`, trying each exit in turn until one works.
     async fn warm_login(&self, login: &SharedLogin) -> WarmResult {
         let request = self.pool_request(login, PoolRequestKind::Warm);
         let mut check = WarmResult { failures: Vec::new(), change: None };
@@ -164,19 +159,19 @@ impl PostgresService {
         let router = &self.targets.connector.router;
         let settings = SessionSettings::new([]);
         let Some(exit) = router.exit_of(target) else {
-            let seat = self.attach(login, settings.into())?;
-            let mut changes = seat.pool.changes.subscribe();
-            seat.warm(&permit).await.map_err(|failure| failure.close_reason().clone())?;
+            let handle = self.attach(login, settings.into())?;
+            let mut changes = handle.pool.changes.subscribe();
+            handle.warm(&permit).await.map_err(|failure| failure.close_reason().clone())?;
             return Ok(Box::pin(async move { _ = changes.changed().await }));
         };
         drop(permit);
-        let (greeting, mut link) =
+        let (server_params, mut conn) =
             request_params(&router.mesh, &self.pools.budget, exit, request).await?;
-        login.cache_params(&settings, &greeting);
+        login.cache_params(&settings, &server_params);
         Ok(Box::pin(async move {
-            // An exit that closes the flow in good order has nothing to report.
-            if link.read_message(MAX_BUFFERED).await.is_err() && link.is_eof {
-                link.close().await;
+            // An exit that closes the flow gracefully has no change to report.
+            if conn.read_message(MAX_BUFFERED).await.is_err() && conn.is_eof {
+                conn.close().await;
                 std::future::pending::<()>().await;
             }
         }))
@@ -189,28 +184,30 @@ impl WarmResult {
     }
 }
 
-/// The exit's side of a flow that has made a pool ready. It sends the greeting, and then tells the
-/// entry of the pool's first change.
-pub(super) async fn report_change(mut entry: PgConnection, mut changes: watch::Receiver<()>) {
+/// The exit's side of a health check, after the server parameters: tells the entry of the pool's
+/// first change.
+pub async fn report_change(mut entry: PgConnection, mut changes: watch::Receiver<()>) {
     let has_changed = tokio::select! {
         _ = entry.read_message(0) => false,
         () = sleep(2 * CHECK_INTERVAL) => false,
         _ = changes.changed() => true,
     };
-    has_changed.then(|| PoolMessage::Changed.put(&mut entry.output));
+    if has_changed {
+        PoolMessage::Changed.put(&mut entry.output);
+    }
     entry.close().await;
 }
 
-/// Asks `exit` for a greeting alone.
+/// Asks `exit` for the server parameters alone.
 pub async fn fetch_server_params(
     mesh: &Mesh,
     budget: &Budget,
     exit: &NodeName,
     request: &PoolRequest,
 ) -> Result<Arc<[u8]>, CloseReason> {
-    let (greeting, mut link) = request_params(mesh, budget, exit, request).await?;
-    tokio::spawn(async move { link.close().await });
-    Ok(greeting)
+    let (server_params, mut conn) = request_params(mesh, budget, exit, request).await?;
+    tokio::spawn(async move { conn.close().await });
+    Ok(server_params)
 }
 
 async fn request_params(
@@ -219,22 +216,19 @@ async fn request_params(
     exit: &NodeName,
     request: &PoolRequest,
 ) -> Result<(Arc<[u8]>, PgConnection), CloseReason> {
-    let mut link = PgConnection::new(
-        mesh.open(exit, Protocol::Tcp, request, CONNECT_TIMEOUT).await?.into_stream(),
-        Party::Peer,
-        budget,
-    );
-    let unclear = |why| {
+    let flow = mesh.open(exit, Protocol::Tcp, request, CONNECT_TIMEOUT).await?;
+    let mut conn = PgConnection::new(flow.into_stream(), Party::Peer, budget);
+    let bad_response = |why| {
         CloseReason::new(CloseCode::BadResponse, Party::Peer)
             .with_detail(format_args!("{exit} {why}"))
     };
-    let (_, body) = timeout(REQUEST_TIMEOUT, link.read_message(MAX_BUFFERED))
+    let (_, body) = timeout(REQUEST_TIMEOUT, conn.read_message(MAX_BUFFERED))
         .await
-        .map_err(|_| unclear("has not answered"))?
+        .map_err(|_| bad_response("has not answered"))?
         .map_err(|failure| failure.close_reason().clone())?;
     match PoolMessage::decode(&body) {
-        Ok(Some(PoolMessage::ServerParams(messages))) => Ok((messages.into(), link)),
-        Ok(Some(PoolMessage::Closed(words))) => Err(SessionError::parse_close_reason(words)),
-        _ => Err(unclear("has sent no greeting")),
+        Ok(Some(PoolMessage::ServerParams(messages))) => Ok((messages.into(), conn)),
+        Ok(Some(PoolMessage::Closed(close_reason))) => Err(close_reason),
+        _ => Err(bad_response("has sent no server parameters")),
     }
 }

@@ -1,4 +1,4 @@
-//! The client's side of a login, which the pool plays towards the database.
+//! Authentication to the database, where the pool is the client.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -11,21 +11,27 @@ use postgres_protocol::authentication::md5_hash;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::backend::malformed;
-use super::failure::{CANNOT_CONNECT_NOW, SessionError};
-use super::link::PgConnection;
-use super::scram::ScramKeys;
+use super::malformed;
+use crate::connection::PgConnection;
+use crate::error::SessionError;
 use crate::proto::wire::request::BackendLogin;
 use crate::proto::wire::scram::{MECHANISM, ServerFirst};
-use crate::proto::wire::{Error, FieldReader, put};
+use crate::proto::wire::{ErrorResponse, FieldReader, put, sqlstate, tag};
+use crate::scram::{
+    AUTHENTICATION_OK, AUTHENTICATION_SASL, AUTHENTICATION_SASL_CONTINUE,
+    AUTHENTICATION_SASL_FINAL, ScramKeys,
+};
 
-/// This many take a few seconds, and a login has eleven.
+const AUTHENTICATION_CLEARTEXT: u32 = 3;
+const AUTHENTICATION_MD5: u32 = 5;
+const MAX_MESSAGE: usize = 64 << 10;
+/// This many iterations take a few seconds, and a login may take eleven.
 const MAX_ITERATIONS: u32 = 10_000_000;
 
 /// The SCRAM keys of a pool's last login. A role's salt changes only with its password, so the
 /// pool's other logins need not derive them again.
 #[derive(Default)]
-pub(super) struct KeyCache(Arc<Mutex<Option<CachedKeys>>>);
+pub struct KeyCache(Arc<Mutex<Option<CachedKeys>>>);
 
 struct CachedKeys {
     salt: Vec<u8>,
@@ -33,24 +39,24 @@ struct CachedKeys {
     keys: ScramKeys,
 }
 
-pub(super) async fn authenticate(
-    link: &mut PgConnection,
+pub async fn authenticate(
+    conn: &mut PgConnection,
     login: &BackendLogin,
     cache: &KeyCache,
 ) -> Result<(), SessionError> {
     loop {
-        let (kind, data) = next_request(link, login).await?;
+        let (kind, data) = next_request(conn, login).await?;
         let password = login.password.as_bytes();
         match kind {
-            0 => return Ok(()),
-            3 => put(&mut link.output, b'p', &[password, &[0]]),
-            5 => {
+            AUTHENTICATION_OK => return Ok(()),
+            AUTHENTICATION_CLEARTEXT => put(&mut conn.output, tag::PASSWORD, &[password, &[0]]),
+            AUTHENTICATION_MD5 => {
                 let salt = FieldReader(&data).int32().map_err(malformed)?.to_be_bytes();
                 let hash = md5_hash(login.user.as_bytes(), password, salt);
-                put(&mut link.output, b'p', &[hash.as_bytes(), &[0]]);
+                put(&mut conn.output, tag::PASSWORD, &[hash.as_bytes(), &[0]]);
             }
-            10 if data.split(|&byte| byte == 0).any(|name| name == MECHANISM) => {
-                scram(link, login, cache).await?
+            AUTHENTICATION_SASL if data.split(|&byte| byte == 0).any(|name| name == MECHANISM) => {
+                scram(conn, login, cache).await?
             }
             _ => {
                 let why = "it asks for something other than SCRAM-SHA-256, MD5 or a password";
@@ -60,57 +66,54 @@ pub(super) async fn authenticate(
     }
 }
 
-/// The next message that is no notice, or else the server's error.
-pub(super) async fn next_login_message(
-    link: &mut PgConnection,
-) -> Result<Result<(u8, Bytes), Error>, SessionError> {
+/// Reads the next message that is not a notice. The inner error is the server's own.
+pub async fn next_login_message(
+    conn: &mut PgConnection,
+) -> Result<Result<(u8, Bytes), ErrorResponse>, SessionError> {
     loop {
-        match link.read_message(64 << 10).await? {
-            (b'N', _) => {}
-            (b'E', body) => return Ok(Err(Error::decode(&body))),
+        match conn.read_message(MAX_MESSAGE).await? {
+            (tag::NOTICE, _) => {}
+            (tag::ERROR, body) => return Ok(Err(ErrorResponse::decode(&body))),
             message => return Ok(Ok(message)),
         }
     }
 }
 
-/// For an error with which the server has ended a login.
-pub(super) fn login_rejected(login: &BackendLogin, error: &Error) -> SessionError {
+/// The failure for an error with which the server has ended a login.
+pub fn login_rejected(login: &BackendLogin, error: &ErrorResponse) -> SessionError {
     let why = format!("the database has refused {login:?}: {error}");
-    let is_down = error.code == CANNOT_CONNECT_NOW;
+    let is_down = error.code == sqlstate::CANNOT_CONNECT_NOW;
     let reason = if is_down { CloseCode::ConnectionRefused } else { CloseCode::BadResponse };
     SessionError::new(
         CloseReason::new(reason, Party::Target).with_detail(&why),
-        Error::fatal(&error.code, why),
+        ErrorResponse::fatal(&error.code, why),
     )
 }
 
 async fn scram(
-    link: &mut PgConnection,
+    conn: &mut PgConnection,
     login: &BackendLogin,
     cache: &KeyCache,
 ) -> Result<(), SessionError> {
     let nonce = BASE64_STANDARD.encode(random::<18>());
     let first = format!("n=,r={nonce}");
     let length = (first.len() as u32 + 3).to_be_bytes();
-    put(&mut link.output, b'p', &[MECHANISM, &[0], &length, b"n,,", first.as_bytes()]);
-    let (11, data) = next_request(link, login).await? else {
+    put(&mut conn.output, tag::PASSWORD, &[MECHANISM, &[0], &length, b"n,,", first.as_bytes()]);
+    let (AUTHENTICATION_SASL_CONTINUE, data) = next_request(conn, login).await? else {
         return Err(login_failed(login, "it has broken off SCRAM"));
     };
-    let challenge = ServerFirst::parse(&data, &nonce).map_err(malformed)?;
-    if challenge.iterations.get() > MAX_ITERATIONS {
+    let server_first = ServerFirst::parse(&data, &nonce).map_err(malformed)?;
+    if server_first.iterations.get() > MAX_ITERATIONS {
         let why = "it asks for over 10,000,000 iterations of SCRAM; lower `scram_iterations` there, and set the password again";
         return Err(login_failed(login, why));
     }
-    let keys = cache.get(login, &challenge).await?;
-    let last = format!("c=biws,r={}", challenge.nonce);
-    let messages = format!("{first},{},{last}", challenge.bare);
-    put(
-        &mut link.output,
-        b'p',
-        &[last.as_bytes(), b",p=", keys.client_proof(&messages).as_bytes()],
-    );
-    match next_request(link, login).await? {
-        (12, data) if keys.verify_server(&data, &messages) => Ok(()),
+    let keys = cache.get(login, &server_first).await?;
+    let last = format!("c=biws,r={}", server_first.nonce);
+    let auth_message = format!("{first},{},{last}", server_first.bare);
+    let proof = keys.client_proof(&auth_message);
+    put(&mut conn.output, tag::PASSWORD, &[last.as_bytes(), b",p=", proof.as_bytes()]);
+    match next_request(conn, login).await? {
+        (AUTHENTICATION_SASL_FINAL, data) if keys.verify_server(&data, &auth_message) => Ok(()),
         _ => Err(login_failed(login, "it has not proved that it knows the password")),
     }
 }
@@ -120,17 +123,17 @@ impl KeyCache {
     async fn get(
         &self,
         login: &BackendLogin,
-        challenge: &ServerFirst<'_>,
+        server_first: &ServerFirst<'_>,
     ) -> Result<ScramKeys, SessionError> {
         let mut cached = self.0.clone().lock_owned().await;
-        let iterations = challenge.iterations;
+        let iterations = server_first.iterations;
         if let Some(derived) = &*cached
-            && derived.salt == challenge.salt
+            && derived.salt == server_first.salt
             && derived.iterations == iterations
         {
             return Ok(derived.keys.clone());
         }
-        let salt = challenge.salt.clone();
+        let salt = server_first.salt.clone();
         let password = login.password.clone();
         let derive = move || {
             let keys = ScramKeys::derive(&password, &salt, iterations);
@@ -142,13 +145,15 @@ impl KeyCache {
     }
 }
 
-/// The kind and the data of the server's next request for authentication.
+/// Reads the code and the data of the server's next Authentication message.
 async fn next_request(
-    link: &mut PgConnection,
+    conn: &mut PgConnection,
     login: &BackendLogin,
 ) -> Result<(u32, Bytes), SessionError> {
-    match next_login_message(link).await?.map_err(|error| login_rejected(login, &error))? {
-        (b'R', body) => Ok((FieldReader(&body).int32().map_err(malformed)?, body.slice(4..))),
+    match next_login_message(conn).await?.map_err(|error| login_rejected(login, &error))? {
+        (tag::AUTHENTICATION, body) => {
+            Ok((FieldReader(&body).int32().map_err(malformed)?, body.slice(4..)))
+        }
         _ => Err(login_failed(login, "it has not asked for a password")),
     }
 }

@@ -1,18 +1,19 @@
-//! What a session has of its pool before it has a backend, and how it is greeted.
+//! A session's handle on its pool: getting the server parameters for a login, and a backend that is
+//! ready for a turn.
 
 use std::sync::Arc;
 
 use farspan_flow::Permit;
 
+use super::{BackendLease, BackendPool};
 use crate::backend::{Backend, BackendConnector};
 use crate::database::CATALOG_TTL;
-use crate::failure::SessionError;
-use crate::pool::{BackendLease, BackendPool, Requirements};
+use crate::error::SessionError;
+use crate::proto::select::Requirements;
 use crate::proto::wire::request::PoolOptions;
 use crate::proto::{Effects, ServerParamsCache};
 
-/// What a session asks of its pool with.
-pub(crate) struct PoolHandle {
+pub struct PoolHandle {
     pub pool: Arc<BackendPool>,
     pub connector: BackendConnector,
     pub options: PoolOptions,
@@ -26,10 +27,7 @@ impl PoolHandle {
         let mut lease = match self.pool.try_lease(&self.needs) {
             Some(lease) => lease,
             None => match self.pool.server_params(&self.needs.settings) {
-                Some((greeting, address)) => {
-                    self.connector.authorize(permit, address)?;
-                    return Ok(greeting);
-                }
+                Some(cached) => return self.authorize_cached(permit, cached),
                 None => self.pool.lease(&self.needs, self.options.queue_timeout).await?,
             },
         };
@@ -37,28 +35,30 @@ impl PoolHandle {
         self.params_from(permit, lease).await
     }
 
-    /// The same, and if a backend is free it does now what the next client would have to wait for.
+    /// Like [`Self::server_params`], but first logs in and reads the catalog if a slot is free, so
+    /// that the next client need not wait for that.
     pub async fn warm(&self, permit: &Permit) -> Result<Arc<[u8]>, SessionError> {
         let Some(mut lease) = self.pool.try_lease(&self.needs) else {
             return self.server_params(permit).await;
         };
         lease.ping().await;
-        // The login comes first, so that one which fails holds up nobody's reading of the catalog.
+        // The login comes first, so that one which fails does not hold up other sessions' refresh.
         if lease.backend.is_none() {
             lease.prepare(&self.connector, &self.needs).await?;
         }
         let no_statement = Effects::default();
-        if let Some(reading) =
+        if let Some(refresh) =
             self.pool.database.start_refresh(&no_statement, CATALOG_TTL / 2).await
         {
-            lease.read_catalog(&self.connector, &self.needs, reading).await?;
+            lease.read_catalog(&self.connector, &self.needs, refresh).await?;
         }
         self.params_from(permit, lease).await
     }
 
-    /// `effects` are those of the first statement to come. If that `is_begin`, a backend that may
-    /// suit the statement after it is returned as it is.
-    pub(super) async fn acquire(
+    /// Waits for a lease unless there is one, and prepares its backend. `effects` are those of the
+    /// first statement. If that `is_begin`, a backend that may suit the next statement is returned
+    /// unprepared.
+    pub async fn acquire(
         &self,
         permit: &Permit,
         lease: Option<BackendLease>,
@@ -70,36 +70,49 @@ impl PoolHandle {
             Some(lease) => lease,
             None => pool.lease(needs, options.queue_timeout).await?,
         };
-        if let Some(reading) = pool.database.start_refresh(effects, CATALOG_TTL).await {
-            Box::pin(lease.read_catalog(connector, needs, reading)).await?;
+        if let Some(refresh) = pool.database.start_refresh(effects, CATALOG_TTL).await {
+            Box::pin(lease.read_catalog(connector, needs, refresh)).await?;
         }
-        let is_undecided = |it: &Backend| is_begin && needs.may_match(it) && !needs.matches(it);
+        let is_undecided = |backend: &Backend| {
+            is_begin && needs.may_match(&backend.history) && !needs.matches(&backend.history)
+        };
         if !lease.is_ready(needs) && !lease.backend.as_deref().is_some_and(is_undecided) {
             Box::pin(lease.prepare(connector, needs)).await?;
         }
-        connector.authorize(permit, lease.backend.as_ref().and_then(|it| it.handle.address))?;
+        connector
+            .authorize(permit, lease.backend.as_ref().and_then(|backend| backend.handle.address))?;
         Ok(lease)
     }
 
-    /// The backend of `lease` has just answered, if it has one.
+    /// Gets the server parameters by way of `lease`, whose backend has just answered if it has one.
     async fn params_from(
         &self,
         permit: &Permit,
         mut lease: BackendLease,
     ) -> Result<Arc<[u8]>, SessionError> {
-        // A backend that suits some client is not replaced for the sake of a greeting.
-        if lease.backend.as_ref().is_some_and(|it| !self.needs.matches(it))
-            && let Some((greeting, address)) = self.pool.server_params(&self.needs.settings)
+        // A backend that suits another client is not replaced only to read its parameters.
+        if lease.backend.as_ref().is_some_and(|backend| !self.needs.matches(&backend.history))
+            && let Some(cached) = self.pool.server_params(&self.needs.settings)
         {
             lease.release_unused();
-            self.connector.authorize(permit, address)?;
-            return Ok(greeting);
+            return self.authorize_cached(permit, cached);
         }
         let backend = lease.prepare(&self.connector, &self.needs).await?;
         self.connector.authorize(permit, backend.handle.address)?;
-        let greeting = ServerParamsCache::encode(&backend.state.reported);
-        self.pool.cache_params(&self.needs.settings, &greeting);
+        let server_params = ServerParamsCache::encode(&backend.state.reported);
+        self.pool.cache_params(&self.needs.settings, &server_params);
         lease.release(self.needs.session);
-        Ok(greeting)
+        Ok(server_params)
+    }
+
+    /// Returns `cached` parameters, if the session may use the address that they came from.
+    fn authorize_cached(
+        &self,
+        permit: &Permit,
+        cached: Arc<[u8]>,
+    ) -> Result<Arc<[u8]>, SessionError> {
+        let address = self.pool.state.lock().address;
+        self.connector.authorize(permit, address)?;
+        Ok(cached)
     }
 }

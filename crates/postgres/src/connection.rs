@@ -1,4 +1,5 @@
-//! A connection that speaks PostgreSQL's protocol, with its two buffers. An idle one holds neither.
+//! A connection that speaks PostgreSQL's protocol, with a buffer for each direction. An idle
+//! connection holds neither buffer.
 
 use std::future::poll_fn;
 use std::io::IoSlice;
@@ -12,58 +13,76 @@ use farspan_model::codec::{Malformed, Parsed};
 use farspan_model::{CloseCode, CloseReason, Party};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
-use super::failure::SessionError;
+use crate::error::SessionError;
 use crate::proto::wire::Message;
 
-/// With this much waiting in a buffer, no more is read that would add to it.
+/// Once a buffer holds this much, nothing more is read that would add to it.
 const HIGH_WATER: usize = 64 << 10;
-/// How long the last words to a peer may take.
+/// How long the last bytes to a peer may take when the connection closes.
 const LINGER: Duration = Duration::from_secs(10);
 
-pub(super) struct PgConnection {
+pub struct PgConnection {
     pub stream: Stream,
     pub input: BytesMut,
     pub output: Vec<u8>,
     /// The peer has closed its side.
     pub is_eof: bool,
-    /// The peer waits for a reply, which is not to be idle.
+    /// The peer is waiting for a reply, which does not count as idle.
     pub awaits_reply: bool,
     pub received: u64,
     pub sent: u64,
     side: Party,
     charge: Charge,
-    idle: Option<Box<PgIdleTimer>>,
+    idle: Option<Box<IdleTimer>>,
 }
 
-struct PgIdleTimer {
+struct IdleTimer {
     limit: Duration,
     timer: Pin<Box<Sleep>>,
-    /// The bytes in both directions when it was last active.
-    last: (u64, Instant),
+    /// The bytes in both directions at `last_active`.
+    bytes: u64,
+    last_active: Instant,
+}
+
+impl IdleTimer {
+    /// Whether the connection has been idle for too long. If not, the task is woken when it may be.
+    fn has_expired(&mut self, cx: &mut Context<'_>, bytes: u64, is_busy: bool) -> bool {
+        if self.bytes != bytes || is_busy {
+            self.bytes = bytes;
+            self.last_active = Instant::now();
+        }
+        while self.timer.as_mut().poll(cx).is_ready() {
+            if self.last_active.elapsed() >= self.limit {
+                return true;
+            }
+            self.timer.as_mut().reset(self.last_active + self.limit);
+        }
+        false
+    }
 }
 
 impl PgConnection {
-    /// For a stream that faces `side`.
+    /// `side` is the party at the other end of `stream`.
     pub fn new(stream: Stream, side: Party, budget: &Budget) -> Self {
-        let (input, output, is_eof, received, sent, idle) = Default::default();
         Self {
             stream,
-            input,
-            output,
-            is_eof,
+            input: BytesMut::new(),
+            output: Vec::new(),
+            is_eof: false,
             awaits_reply: false,
-            received,
-            sent,
+            received: 0,
+            sent: 0,
             side,
             charge: budget.charge(0),
-            idle,
+            idle: None,
         }
     }
 
-    /// It fails once nothing has passed for that long.
+    /// Makes [`Self::flush`] fail once no bytes have passed for `limit`.
     pub fn set_idle_timeout(&mut self, limit: Option<Duration>) {
         self.idle = limit.map(|limit| {
-            PgIdleTimer { limit, timer: Box::pin(sleep(limit)), last: (0, Instant::now()) }.into()
+            let timer = Box::pin(sleep(limit));
+            Box::new(IdleTimer { limit, timer, bytes: 0, last_active: Instant::now() })
         });
     }
 
@@ -71,12 +90,13 @@ impl PgConnection {
         self.output.len() < HIGH_WATER
     }
 
-    /// Whether its input is short of what is read ahead.
+    /// Whether the input buffer has room to read ahead.
     pub fn wants_input(&self) -> bool {
         self.input.len() < HIGH_WATER
     }
 
-    /// Reads once, and returns whether that brought news. If not, the task is woken when there is some.
+    /// Reads once, and returns whether that brought data or the end of the stream. If not, the task
+    /// is woken when either comes.
     pub fn fill(&mut self, cx: &mut Context<'_>) -> Result<bool, CloseReason> {
         if self.input.is_empty() {
             self.input = BytesMut::new();
@@ -91,7 +111,8 @@ impl PgConnection {
             true => Poll::Pending,
         };
         let Poll::Ready(chunk) = chunk else { return Ok(false) };
-        (self.is_eof, self.received) = (chunk.is_empty(), self.received + chunk.len() as u64);
+        self.is_eof = chunk.is_empty();
+        self.received += chunk.len() as u64;
         if self.input.is_empty() && chunk.is_unique() {
             self.input = chunk.into()
         } else {
@@ -100,7 +121,8 @@ impl PgConnection {
         Ok(true)
     }
 
-    /// Writes what it can, and fails if the peer has reset the connection.
+    /// Writes what it can. Fails if the peer has reset the connection or has been idle for too
+    /// long.
     pub fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), CloseReason> {
         let mut written = 0;
         while written < self.output.len()
@@ -118,16 +140,11 @@ impl PgConnection {
             _ = self.output.drain(..written)
         }
         self.charge.set(self.input.len() + self.output.capacity());
-        if let Some(PgIdleTimer { limit, timer, last }) = self.idle.as_deref_mut() {
-            if last.0 != self.sent + self.received || self.awaits_reply && self.output.is_empty() {
-                *last = (self.sent + self.received, Instant::now());
-            }
-            while timer.as_mut().poll(cx).is_ready() {
-                if last.1.elapsed() >= *limit {
-                    return Err(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
-                }
-                timer.as_mut().reset(last.1 + *limit);
-            }
+        let is_busy = self.awaits_reply && self.output.is_empty();
+        if let Some(idle) = &mut self.idle
+            && idle.has_expired(cx, self.sent + self.received, is_busy)
+        {
+            return Err(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
         }
         if let Poll::Ready(close_reason) = self.stream.poll_reset(cx) {
             Err(close_reason)
@@ -136,7 +153,7 @@ impl PgConnection {
         }
     }
 
-    /// Sends what waits, and reads until `parse` is satisfied.
+    /// Sends the output, and reads until `parse` succeeds. Also returns the bytes that were parsed.
     pub async fn read<T>(
         &mut self,
         parse: impl Fn(&[u8]) -> Result<Parsed<(T, usize)>, Malformed>,
@@ -159,10 +176,10 @@ impl PgConnection {
         .await
     }
 
-    /// The type and the body of the next message, which may have `most` bytes.
-    pub async fn read_message(&mut self, most: usize) -> Result<(u8, Bytes), SessionError> {
+    /// Reads the type and the body of the next message, which may have `limit` bytes.
+    pub async fn read_message(&mut self, limit: usize) -> Result<(u8, Bytes), SessionError> {
         let parse = |input: &[u8]| match Message::peek(input)? {
-            Some(message) if message.length > most => Err(Malformed("a message is too long")),
+            Some(message) if message.length > limit => Err(Malformed("a message is too long")),
             Some(message) if message.is_complete() => {
                 Ok(Parsed::Complete(((message.tag, message.body.len()), message.length)))
             }
@@ -173,7 +190,8 @@ impl PgConnection {
         Ok((tag, message))
     }
 
-    /// Flushes, and fills if `may_read`. A failure counts only once all that came before it has been read.
+    /// Flushes, and fills if `may_read`. A failure counts only once all input before it has been
+    /// read.
     pub fn flush_and_fill(
         &mut self,
         cx: &mut Context<'_>,
@@ -188,15 +206,13 @@ impl PgConnection {
 
     pub async fn drain(&mut self) -> Result<(), CloseReason> {
         poll_fn(|cx| {
-            self.flush(cx).map_or_else(
-                |close_reason| Poll::Ready(Err(close_reason)),
-                |()| if self.output.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending },
-            )
+            self.flush(cx)?;
+            if self.output.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
         })
         .await
     }
 
-    /// Sends what waits, closes its side, and returns when the peer has closed too.
+    /// Sends the output, closes this side, and returns when the peer has closed too.
     pub async fn shutdown(&mut self) -> Result<(), CloseReason> {
         let mut is_finished = false;
         self.idle = None;
@@ -212,7 +228,7 @@ impl PgConnection {
         .await
     }
 
-    /// Ends the connection so that what was last written arrives.
+    /// Closes the connection gracefully, so that the last output arrives.
     pub async fn close(&mut self) {
         if let Ok(Ok(())) = timeout(LINGER, self.shutdown()).await {
             self.stream.close(&CloseReason::new(CloseCode::Finished, Party::Node));
