@@ -1,7 +1,7 @@
-//! `[[proxy]]`. What would make an open proxy is an error.
+//! The `[[proxy]]` table. A configuration that would make an open proxy is an error.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,18 +22,18 @@ const KEYS: [&str; 7] =
 const USER_KEYS: [&str; 7] =
     ["name", "secret", "allow", "deny", "limits", "allow_targets", "deny_targets"];
 
-/// `[[proxy]]`.
+/// The kind of service that `[[proxy]]` configures.
 pub struct ProxyKind;
 
 #[derive(Debug)]
 pub struct ProxyConfig {
-    /// With none, no client is asked who it is.
+    /// With no users, clients need no login.
     pub users: Vec<ProxyUserConfig>,
     pub policy: TargetPolicy,
-    /// Rules on names and ports only report.
+    /// In watch mode, rules on names and ports mark a flow and do not refuse it.
     pub is_watch_mode: bool,
     pub exit: Option<NodeName>,
-    /// Where SOCKS5 clients are told to send datagrams, if not to the address that they have called.
+    /// The address that SOCKS5 clients are told to send datagrams to, if not the one they dialled.
     pub advertise: Option<IpAddr>,
     pub vpn: Option<Arc<VpnConfig>>,
 }
@@ -85,11 +85,9 @@ impl ServiceKind for ProxyKind {
                 )),
             })?,
         });
-        let is_guarded = !proxy.users.is_empty() || table.get("allow").is_some();
-        let listen = table.require("listen", "127.0.0.1:3128")?.nonempty_list(|value| match value.parse_with(parse_listen)? {
-        first if is_guarded || first.ip().to_canonical().is_loopback() => Ok(WithPortRange { first, extra_ports: 0 }),
-        _ => Err(value.error("off loopback, a proxy needs `users` or `allow`, or else anyone could use it", "in a configuration file, add users = [{ name = \"me\", secret = { file = \"me.secret\" } }] or allow = \"10.0.0.0/8\"")),
-    })?;
+        let listen = table
+            .require("listen", "127.0.0.1:3128")?
+            .nonempty_list(|value| listen_address(value, is_guarded(&table, &proxy)))?;
         let protocols =
             if table.get("tls").is_some() { Protocol::TCP_AND_UDP } else { &[Protocol::Tcp] };
         let service = context.read_common(
@@ -117,67 +115,50 @@ fn check_combination(
     };
     let prefixes = prefixes(&proxy.policy)
         + proxy.users.iter().map(|user| prefixes(&user.policy)).max().unwrap_or(0);
-    let is_unguarded = proxy.users.is_empty() && table.get("allow").is_none();
-    let conflicts = [
-        (
-            proxy.exit.is_some(),
-            "through",
-            "cannot stand beside `exit`",
-            "flows leave by a node or by a relay; keep one of the two",
-        ),
-        (
-            proxy.exit.is_some(),
-            "source",
-            "is for addresses that this node dials, and its `exit` dials them",
-            "remove it",
-        ),
-        (
-            prefixes > MAX_PREFIXES,
-            "exit",
-            "can be sent at most 1,000 rules on addresses",
-            "merge prefixes, or move them to that node's `expose`",
-        ),
-        (
-            service.tls.is_none(),
-            "vpn",
-            "needs `tls`",
-            "add it; RFC 9484 allows no tunnel in the clear",
-        ),
-        (
-            proxy.exit.is_some() || !service.through.is_empty() || !service.source.is_empty(),
-            "vpn",
-            "hands packets to this machine's kernel, so it cannot follow `exit`, `through` or `source`",
-            "give it a proxy of its own, on the node where the packets should leave",
-        ),
-        (
-            service.tls.is_none(),
-            "sni",
-            "needs `tls`",
-            "add it, or give the proxy a port of its own",
-        ),
-        (
-            service.tls.is_some(),
-            "advertise",
-            "is for SOCKS5, which a proxy with `tls` does not speak",
-            "remove it",
-        ),
-        (
-            service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()),
-            "tls",
-            "takes no `alpn` on a proxy",
-            "it offers HTTP/1.1, 2 and 3",
-        ),
-        (
-            is_unguarded,
-            "accept_proxy_protocol",
-            "lets in clients from anywhere, so the proxy needs `users` or `allow`",
-            "add one of the two",
-        ),
-    ];
-    conflicts
-        .into_iter()
-        .filter(|conflict| conflict.0)
-        .try_for_each(|(_, key, why, hint)| table.forbid(key, why, hint))
+    let has_tls = service.tls.is_some();
+    let has_exit = proxy.exit.is_some();
+    let forbid_if =
+        |applies: bool, key, why, hint| if applies { table.forbid(key, why, hint) } else { Ok(()) };
+    let hint = "flows leave by a node or by a relay; keep one of the two";
+    forbid_if(has_exit, "through", "cannot stand beside `exit`", hint)?;
+    let why = "is for addresses that this node dials, and its `exit` dials them";
+    forbid_if(has_exit, "source", why, "remove it")?;
+    forbid_if(
+        prefixes > MAX_PREFIXES,
+        "exit",
+        "can be sent at most 1,000 rules on addresses",
+        "merge prefixes, or move them to that node's `expose`",
+    )?;
+    forbid_if(!has_tls, "vpn", "needs `tls`", "add it; RFC 9484 allows no tunnel in the clear")?;
+    forbid_if(
+        has_exit || !service.through.is_empty() || !service.source.is_empty(),
+        "vpn",
+        "hands packets to this machine's kernel, so it cannot follow `exit`, `through` or `source`",
+        "give it a proxy of its own, on the node where the packets should leave",
+    )?;
+    forbid_if(!has_tls, "sni", "needs `tls`", "add it, or give the proxy a port of its own")?;
+    let why = "is for SOCKS5, which a proxy with `tls` does not speak";
+    forbid_if(has_tls, "advertise", why, "remove it")?;
+    let has_alpn = service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty());
+    forbid_if(has_alpn, "tls", "takes no `alpn` on a proxy", "it offers HTTP/1.1, 2 and 3")?;
+    let why = "lets in clients from anywhere, so the proxy needs `users` or `allow`";
+    forbid_if(!is_guarded(table, proxy), "accept_proxy_protocol", why, "add one of the two")
+}
+
+/// Whether the proxy restricts who may use it.
+fn is_guarded(table: &Table<'_>, proxy: &ProxyConfig) -> bool {
+    !proxy.users.is_empty() || table.get("allow").is_some()
+}
+
+fn listen_address(value: Value<'_>, is_guarded: bool) -> Result<WithPortRange<SocketAddr>> {
+    let first = value.parse_with(parse_listen)?;
+    if is_guarded || first.ip().to_canonical().is_loopback() {
+        return Ok(WithPortRange { first, extra_ports: 0 });
+    }
+    Err(value.error(
+        "off loopback, a proxy needs `users` or `allow`, or else anyone could use it",
+        "in a configuration file, add users = [{ name = \"me\", secret = { file = \"me.secret\" } }] or allow = \"10.0.0.0/8\"",
+    ))
 }
 
 fn user(value: Value<'_>, folder: &Path, taken: &mut HashSet<Arc<str>>) -> Result<ProxyUserConfig> {

@@ -1,18 +1,32 @@
-//! `[[proxy]]`: each request names its own target. A connection outlives reloads, so each of its
-//! requests is judged by the [`ProxyRules`] that is in force then.
+//! `[[proxy]]`: a forward proxy for HTTP/1.1, 2 and 3 and SOCKS5, with UDP and IP tunnels. Each
+//! request names its own target, and is one flow.
+//!
+//! ```text
+//! connection → requests or socks → connect (rules, users, policy, dial) → pump → record
+//! ```
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `config` | the `[[proxy]]` table |
+//! | `requests` | HTTP requests: CONNECT, CONNECT-UDP, CONNECT-IP and plain forwarding |
+//! | `socks` | SOCKS5 CONNECT and UDP ASSOCIATE |
+//! | `connect` | the path from any request to its connected target |
+//! | `connect_ip` | authorizing IP tunnels, which `farspan-vpn` then carries |
+//! | `rules`, `users` | the snapshot of rules and users that a reload swaps |
+//! | `proto` | which targets a client may reach |
 
-mod association;
-mod charter;
 mod config;
+mod connect;
 mod connect_ip;
+mod proto;
 mod requests;
+mod rules;
 mod socks;
 mod users;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use charter::ProxyRules;
 use config::ProxyConfig;
 pub use config::ProxyKind;
 use farspan_flow::{Permit, ServiceState};
@@ -27,12 +41,14 @@ use farspan_service::{
 use farspan_shield::ShieldHandle;
 use farspan_vpn::VpnGateway;
 use http::HeaderValue;
+use rules::ProxyRules;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+use users::ProxyUsers;
 
-/// Of one client, apart from the tunnels that have an HTTP/1.1 or SOCKS5 connection to themselves.
+/// The connections of one client. An HTTP/1.1 or SOCKS5 connection stops counting once it is a tunnel.
 const MAX_CONNECTIONS: usize = 4096;
 
 pub struct Proxy {
@@ -40,22 +56,22 @@ pub struct Proxy {
     rules: Arc<ProxyRules>,
 }
 
-/// What lasts through reloads.
+/// The state that lasts through reloads. A connection does too, so each request gets the rules anew.
 struct ProxyState {
     service_state: Arc<ServiceState>,
     shield: Arc<ShieldHandle>,
     rules: watch::Sender<Arc<ProxyRules>>,
     is_stopping: watch::Sender<bool>,
     connections: ClientLimiter,
-    /// What it adds to `Via`, and knows a loop by. It tells nothing about the node.
+    /// The proxy's entry in `Via`, by which it detects a loop. It reveals nothing about the node.
     pseudonym: HeaderValue,
 }
 
-/// Whom a connection is from.
+/// The addresses and the server name of one connection.
 #[derive(Clone)]
 pub(crate) struct ProxyClient {
     pub client: SocketAddr,
-    /// The address that it has called.
+    /// The proxy's address that the client has connected to.
     pub server: SocketAddr,
     pub sni: Option<Arc<String>>,
 }
@@ -95,30 +111,25 @@ impl Proxy {
     fn new(
         context: &ServiceContext<'_>,
         config: &Arc<ProxyConfig>,
-        users: UserStore,
+        secrets: UserStore,
     ) -> anyhow::Result<Self> {
         let previous = context.previous::<Self>();
-        let gateway = config
-            .vpn
-            .as_ref()
-            .map(|vpn| {
-                VpnGateway::for_config(
-                    vpn,
-                    context.state,
-                    context.node,
-                    previous.and_then(Self::gateway),
-                )
-            })
-            .transpose()?;
-        let rules = Arc::new(ProxyRules::new(
-            context.config,
-            config,
-            context.connector,
-            users,
-            gateway,
-            previous.map(|proxy| &*proxy.rules),
-        ));
-        let state = previous.map(|it| it.state.clone()).unwrap_or_else(|| {
+        let open_gateway = |vpn| {
+            let previous = previous.and_then(Self::gateway);
+            VpnGateway::for_config(vpn, context.state, context.node, previous)
+        };
+        let rules = Arc::new(ProxyRules {
+            gateway: config.vpn.as_ref().map(open_gateway).transpose()?,
+            service: context.config.clone(),
+            config: config.clone(),
+            users: ProxyUsers::new(
+                &config.users,
+                secrets,
+                previous.map(|proxy| &proxy.rules.users),
+            ),
+            connector: context.connector.clone(),
+        });
+        let state = previous.map(|proxy| proxy.state.clone()).unwrap_or_else(|| {
             let pseudonym = format!("1.1 farspan-{:08x}", fastrand::u32(..))
                 .parse()
                 .unwrap_or(HeaderValue::from_static("1.1 farspan"));
@@ -160,9 +171,13 @@ impl Service for Proxy {
         let Some(config) = config.and_then(ServiceConfig::downcast::<ProxyConfig>) else {
             return Ok(close_user_flows(&self.state.service_state));
         };
-        let own = &self.rules;
-        let users = config.load_users()?;
-        let rules = ProxyRules::new(&own.service, &config, &own.connector, users, None, Some(own));
+        let rules = ProxyRules {
+            service: self.rules.service.clone(),
+            users: ProxyUsers::new(&config.users, config.load_users()?, Some(&self.rules.users)),
+            config,
+            connector: self.rules.connector.clone(),
+            gateway: None,
+        };
         Ok(self.state.swap_rules(rules.into()))
     }
 
@@ -264,23 +279,6 @@ impl Service for Proxy {
 }
 
 impl ProxyState {
-    fn rules(&self) -> Arc<ProxyRules> {
-        self.rules.borrow().clone()
-    }
-
-    fn swap_rules(&self, charter: Arc<ProxyRules>) -> usize {
-        charter.users.set_quotas();
-        // An IP tunnel hears of the charter last, or it would end itself before it is counted.
-        let mut previous = charter.clone();
-        self.rules.send_if_modified(|in_force| {
-            std::mem::swap(in_force, &mut previous);
-            false
-        });
-        let closed = self.service_state.close_flows(|record| charter.recheck(&previous, record));
-        self.rules.send_modify(|_| {});
-        closed
-    }
-
     fn admit(&self, client: IpAddr) -> Result<ConnectionGuard, CloseReason> {
         self.connections.admit(client, MAX_CONNECTIONS, &self.service_state)
     }

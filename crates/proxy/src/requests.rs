@@ -14,7 +14,7 @@ use farspan_service::{EndOf, FlowKind, Tcp, Udp};
 use http::header::{AUTHORIZATION, CONNECTION, HOST, PROXY_AUTHORIZATION, VIA};
 use http::{HeaderValue, Method, Request, Response, Uri};
 
-use super::charter::ProxyRequest;
+use super::connect::ProxyRequest;
 use super::{ProxyClient, ProxyState, connect_ip};
 
 /// A request that has yet to be answered. It is boxed, so that an open flow does not carry it.

@@ -1,4 +1,4 @@
-//! Who a proxy's client is.
+//! A proxy's users: authenticating a client, and each user's own rules and quota.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -10,43 +10,41 @@ use farspan_service::login::{LoginAttempt, UserStore};
 
 use crate::config::ProxyUserConfig;
 
-pub(super) struct ProxyUsers {
+pub(crate) struct ProxyUsers {
     by_name: HashMap<Arc<str>, ProxyUser>,
-    keyring: UserStore,
+    secrets: UserStore,
 }
 
-pub(super) struct ProxyUser {
+pub(crate) struct ProxyUser {
     pub name: Arc<String>,
     pub clients: Arc<ClientAcl>,
     pub policy: Arc<TargetPolicy>,
     limits: Limits,
-    /// It lasts through reloads.
+    /// The quota lasts through reloads.
     pub quota: Arc<UserQuota>,
 }
 
 impl ProxyUsers {
-    /// `keyring` has the secrets of `plans`.
-    pub fn new(plans: &[ProxyUserConfig], keyring: UserStore, previous: Option<&Self>) -> Self {
-        let user = |config: &ProxyUserConfig| ProxyUser {
-            name: config.name.to_string().into(),
-            clients: config.clients.clone(),
-            policy: config.policy.clone(),
-            limits: config.limits,
-            quota: previous
-                .and_then(|it| it.get(&config.name))
-                .map(|it| it.quota.clone())
-                .unwrap_or_default(),
+    /// `secrets` has the secrets of `configs`. Each user keeps its quota from `previous`.
+    pub fn new(configs: &[ProxyUserConfig], secrets: UserStore, previous: Option<&Self>) -> Self {
+        let user = |config: &ProxyUserConfig| {
+            let before = previous.and_then(|users| users.get(&config.name));
+            ProxyUser {
+                name: config.name.to_string().into(),
+                clients: config.clients.clone(),
+                policy: config.policy.clone(),
+                limits: config.limits,
+                quota: before.map(|user| user.quota.clone()).unwrap_or_default(),
+            }
         };
-        Self {
-            by_name: plans.iter().map(|config| (config.name.clone(), user(config))).collect(),
-            keyring,
-        }
+        let by_name = configs.iter().map(|config| (config.name.clone(), user(config))).collect();
+        Self { by_name, secrets }
     }
 
     pub fn set_quotas(&self) {
-        self.by_name
-            .values()
-            .for_each(|user| user.quota.set_rules(user.clients.clone(), user.limits));
+        for user in self.by_name.values() {
+            user.quota.set_rules(user.clients.clone(), user.limits);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,12 +55,12 @@ impl ProxyUsers {
         self.by_name.get(name)
     }
 
-    /// The user called `name`, if its secret is the same as in `earlier`.
+    /// The user called `name`, if its secret is the same as in `previous`.
     pub fn unchanged_since(&self, previous: &Self, name: &str) -> Option<&ProxyUser> {
-        self.get(name).filter(|_| self.keyring.get(name) == previous.keyring.get(name))
+        self.get(name).filter(|_| self.secrets.get(name) == previous.secrets.get(name))
     }
 
-    /// Nobody in particular, if the proxy has no users.
+    /// Returns `None` if the proxy has no users, and so asks for no login.
     pub async fn authenticate(
         &self,
         login: Option<&LoginAttempt>,
@@ -71,15 +69,15 @@ impl ProxyUsers {
         if self.is_empty() {
             return Ok(None);
         }
-        let identity = self.keyring.authenticate(login.ok_or_else(login_required)?, client).await?;
-        identity.and_then(|it| self.get(&it.name)).map(Some).ok_or_else(|| {
+        let identity = self.secrets.authenticate(login.ok_or_else(login_required)?, client).await?;
+        identity.and_then(|identity| self.get(&identity.name)).map(Some).ok_or_else(|| {
             CloseReason::new(CloseCode::Unauthorized, Party::Node)
                 .with_detail("the user or the secret is wrong")
         })
     }
 }
 
-pub(super) fn login_required() -> CloseReason {
+pub(crate) fn login_required() -> CloseReason {
     CloseReason::new(CloseCode::Unauthorized, Party::Node)
         .with_detail("this proxy needs a user and a secret")
 }

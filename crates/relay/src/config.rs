@@ -1,4 +1,4 @@
-//! `[relay.NAME]`: another proxy, which services name in `through`.
+//! The `[relay.NAME]` table: another proxy, which services name in `through`.
 
 use std::path::Path;
 
@@ -15,7 +15,7 @@ pub struct RelayConfig {
     pub name: String,
     pub url: RelayUrl,
     pub secret: Option<Secret>,
-    /// Whichever works when absent.
+    /// `None` means the best version that works.
     pub http: Option<HttpVersion>,
     pub ca: Option<CaFile>,
 }
@@ -23,19 +23,18 @@ pub struct RelayConfig {
 impl RelayConfig {
     /// Reads the relay's secret and its CA.
     pub fn load(&self) -> anyhow::Result<RelayHop> {
-        let Self { name, url, secret, http, ca } = self;
+        let Self { name, secret, .. } = self;
         let key = format!("`secret` in [relay.{name}]");
         let secret =
             secret.as_ref().map(|secret| secret.reveal(&key, str::parse::<String>)).transpose()?;
-        RelayHop::new(name, url, secret.as_deref(), *http, ca.as_ref())
-            .with_context(|| format!("relay {name}"))
+        RelayHop::new(self, secret.as_deref()).with_context(|| format!("relay {name}"))
     }
 
     pub fn parse(name: &str, value: Value<'_>, folder: &Path) -> Result<RelayConfig> {
         let table = value.table("[relay]", &["url", "secret", "http", "ca", "verify"])?;
         check_name(name, "relay").map_err(|error| value.error(error.problem, error.hint))?;
-        let place = table.require("url", "https://relay.example.com")?;
-        let mut url: RelayUrl = place.parse()?;
+        let url_value = table.require("url", "https://relay.example.com")?;
+        let mut url: RelayUrl = url_value.parse()?;
         let password = url.password.take().map(Secret::Inline);
         if password.is_some() {
             table.forbid(
@@ -47,19 +46,16 @@ impl RelayConfig {
         let secret = table.optional("secret", |value| secret(value, folder))?.or(password);
         match (&url.user, &secret) {
             (Some(_), None) => {
-                return Err(place.error(
-                "this URL has a user and no password",
-                "write USER:PASSWORD@HOST, or in a file add secret = { file = \"relay.secret\" }",
-            ));
+                let hint = "write USER:PASSWORD@HOST, or in a file add secret = { file = \"relay.secret\" }";
+                return Err(url_value.error("this URL has a user and no password", hint));
             }
             (None, Some(_)) if url.scheme == Scheme::Socks5 => {
-                return Err(
-                    place.error("SOCKS5 needs a user for its `secret`", "write socks5://USER@HOST")
-                );
+                return Err(url_value
+                    .error("SOCKS5 needs a user for its `secret`", "write socks5://USER@HOST"));
             }
             _ => {}
         }
-        let versions = HttpVersion::ALL.iter().map(|&it| (it.word(), Some(it)));
+        let versions = HttpVersion::ALL.iter().map(|&version| (version.word(), Some(version)));
         let versions: Vec<_> = [("auto", None)].into_iter().chain(versions).collect();
         let http = table
             .optional("http", |value| value.keyword("a version of HTTP", &versions))?

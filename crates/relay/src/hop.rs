@@ -5,7 +5,7 @@ use base64::prelude::*;
 use farspan_http::proto::masque;
 use farspan_http::proto::masque::{ExtendedConnect, IP_TEMPLATE, MasqueKind, UDP_TEMPLATE};
 use farspan_model::{
-    Authority, CaFile, CloseCode, CloseReason, HttpVersion, Party, RelayUrl, Scheme, TunnelScope,
+    Authority, CloseCode, CloseReason, HttpVersion, Party, RelayUrl, Scheme, TunnelScope,
 };
 use farspan_net::proto::socks;
 use farspan_net::tls::TlsOriginator;
@@ -13,7 +13,7 @@ use farspan_quic::ClientTls;
 use http::header::{PROXY_AUTHORIZATION, VIA};
 use http::{HeaderValue, Request};
 
-use super::Via;
+use super::{RelayConfig, Via};
 
 pub struct RelayHop {
     pub(super) name: String,
@@ -33,14 +33,9 @@ pub(super) enum TunnelTarget<'a> {
 }
 
 impl RelayHop {
-    /// `secret` is a password if `url` names a user, and otherwise a bearer token.
-    pub fn new(
-        name: &str,
-        url: &RelayUrl,
-        secret: Option<&str>,
-        http: Option<HttpVersion>,
-        ca: Option<&CaFile>,
-    ) -> Result<Self> {
+    /// `secret` is a password if the URL names a user, and otherwise a bearer token.
+    pub(super) fn new(config: &RelayConfig, secret: Option<&str>) -> Result<Self> {
+        let RelayConfig { name, url, http, ca, .. } = config;
         let alpn: &[&str] = match http {
             Some(HttpVersion::One) => &["http/1.1"],
             Some(HttpVersion::Two) => &["h2"],
@@ -49,13 +44,13 @@ impl RelayHop {
         let mut hop = Self {
             name: name.into(),
             url: url.clone(),
-            http,
+            http: *http,
             tls: None,
             authorization: None,
             socks_login: None,
         };
         if url.scheme == Scheme::Https {
-            let originator = TlsOriginator::new(ca, alpn)?;
+            let originator = TlsOriginator::new(ca.as_ref(), alpn)?;
             hop.tls = Some(ClientTls::new(originator.for_http3()).map(|quic| (originator, quic))?);
         }
         match (&url.user, secret) {

@@ -1,23 +1,24 @@
-//! `vpn` in a `[[proxy]]`.
+//! The `vpn` table of a `[[proxy]]`.
 
 use std::sync::Arc;
 
 use farspan_config::reader::{Result, Value};
 use farspan_model::{
-    AddressRule, DialPolicy, Host, MAX_DEVICE_NAME, TargetPolicy, overlap, parse_device,
+    AddressMatch, AddressRule, DialPolicy, Host, MAX_DEVICE_NAME, TargetPolicy, overlap,
+    parse_device,
 };
 use ipnet::IpNet;
 
-use crate::proto::ip::is_local;
+use crate::proto::ip::{is_local, is_same_family};
 
-/// They must fit one capsule.
+/// All routes must fit in one ROUTE_ADVERTISEMENT capsule.
 const MAX_ROUTES: usize = 1000;
 
 #[derive(Debug)]
 pub struct VpnConfig {
-    /// At most one of each family, that of IPv4 first.
-    pub pools: Vec<ipnet::IpNet>,
-    pub routes: Vec<ipnet::IpNet>,
+    /// There is at most one prefix of each family, and IPv4 comes first.
+    pub pools: Vec<IpNet>,
+    pub routes: Vec<IpNet>,
     pub client_to_client: bool,
     pub device: String,
     pub has_offloads: bool,
@@ -33,36 +34,12 @@ impl VpnConfig {
     ) -> Result<Arc<VpnConfig>> {
         let table =
             value.table("`vpn`", &["pool", "routes", "client_to_client", "dev", "offload"])?;
-        let mut pools = Vec::<IpNet>::new();
-        let previous = earlier.iter().flat_map(|it| &it.pools);
+        let mut pools = Vec::new();
         table.require("pool", "100.96.0.0/24")?.nonempty_list(|value| {
-            let pool = value.parse_with(AddressRule::parse_prefix)?;
-
-            let (problem, hint) = match pool {
-                _ if pool.max_prefix_len() - pool.prefix_len() < 2 => {
-                    ("this pool has no room for a client", "a /30 holds one, and a /24 holds 253")
-                }
-                _ if is_local(pool.network()) || is_local(pool.broadcast()) => (
-                    "these addresses cannot be a client's",
-                    "take private ones, like 100.96.0.0/24 or fd00:96::/64",
-                ),
-                _ if pools.iter().any(|it| it.addr().is_ipv4() == pool.addr().is_ipv4()) => (
-                    "there is a pool of this family already",
-                    "give one for IPv4 and one for IPv6, each as large as it needs to be",
-                ),
-                _ if previous.clone().any(|&it| overlap(it, pool).is_some()) => {
-                    ("another proxy's pool overlaps this one", "give each its own addresses")
-                }
-                _ => {
-                    pools.push(pool);
-                    return Ok(());
-                }
-            };
-            Err(value.error(problem, hint))
+            parse_pool(value, &pools, earlier).map(|pool| pools.push(pool))
         })?;
         pools.sort();
-        let has_pool =
-            |route: &IpNet| pools.iter().any(|it| it.addr().is_ipv4() == route.addr().is_ipv4());
+        let has_pool = |route: &IpNet| pools.iter().any(|pool| is_same_family(pool, route));
         let routes = table.optional("routes", |all| {
             all.list(|value| match value.parse_with(AddressRule::parse_prefix)? {
                 route if has_pool(&route) => Ok(route),
@@ -72,19 +49,19 @@ impl VpnConfig {
                 )),
             })
         })?;
-        let routes =
-            routes.unwrap_or_else(|| allowed(policy).into_iter().filter(has_pool).collect());
+        let routes = routes.unwrap_or_else(|| default_routes(policy).filter(has_pool).collect());
         if routes.len() > MAX_ROUTES {
             return Err(value
                 .error("a VPN has at most 1,000 routes", "list fewer and wider ones in `routes`"));
         }
-        let device = table.optional("dev", |value| value.parse_with(parse_device))?.unwrap_or(
-            format!("fs-{}", service.replace(|c: char| !c.is_ascii(), "_"))
-                .chars()
-                .take(MAX_DEVICE_NAME)
-                .collect(),
-        );
-        if earlier.iter().any(|it| it.device == device) {
+        let default_device = || {
+            let name = format!("fs-{}", service.replace(|c: char| !c.is_ascii(), "_"));
+            name.chars().take(MAX_DEVICE_NAME).collect()
+        };
+        let device = table
+            .optional("dev", |value| value.parse_with(parse_device))?
+            .unwrap_or_else(default_device);
+        if earlier.iter().any(|vpn| vpn.device == device) {
             return Err(value.error(
                 format!("another proxy's device is called {device}"),
                 "name one of them with `dev`",
@@ -100,17 +77,39 @@ impl VpnConfig {
     }
 }
 
-/// All that the rules on addresses may open.
-fn allowed(policy: &TargetPolicy) -> Vec<IpNet> {
-    let dial_policy = DialPolicy::for_host([policy], &Host::Ip([0; 4].into()), None);
-    let everything = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
-    dial_policy
-        .allowed
-        .into_iter()
-        .flat_map(
-            |grant| {
-                if grant.public { everything.to_vec() } else { grant.prefixes.iter().collect() }
-            },
+/// Parses one prefix of `pool`, which follows the `siblings` in the same list.
+fn parse_pool(value: Value<'_>, siblings: &[IpNet], earlier: &[Arc<VpnConfig>]) -> Result<IpNet> {
+    let pool = value.parse_with(AddressRule::parse_prefix)?;
+    let mut taken = earlier.iter().flat_map(|vpn| &vpn.pools);
+    let (problem, hint) = if pool.max_prefix_len() - pool.prefix_len() < 2 {
+        ("this pool has no room for a client", "a /30 holds one, and a /24 holds 253")
+    } else if is_local(pool.network()) || is_local(pool.broadcast()) {
+        (
+            "these addresses cannot be a client's",
+            "take private ones, like 100.96.0.0/24 or fd00:96::/64",
         )
-        .collect()
+    } else if siblings.iter().any(|sibling| is_same_family(sibling, &pool)) {
+        (
+            "there is a pool of this family already",
+            "give one for IPv4 and one for IPv6, each as large as it needs to be",
+        )
+    } else if taken.any(|&other| overlap(other, pool).is_some()) {
+        ("another proxy's pool overlaps this one", "give each its own addresses")
+    } else {
+        return Ok(pool);
+    };
+    Err(value.error(problem, hint))
+}
+
+/// The default routes are all that the proxy's rules on addresses may open.
+fn default_routes(policy: &TargetPolicy) -> impl Iterator<Item = IpNet> {
+    address_grants(policy).into_iter().flat_map(|grant| match grant.public {
+        true => vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())],
+        false => grant.prefixes.iter().collect(),
+    })
+}
+
+/// What `policy` allows on some port for a target that is an address, as every packet's is.
+pub(crate) fn address_grants(policy: &TargetPolicy) -> Vec<AddressMatch> {
+    DialPolicy::for_host([policy], &Host::Ip([0; 4].into()), None).allowed
 }

@@ -1,5 +1,5 @@
-//! One tunnel of the client. No version of HTTP tells soon enough that a path has died, so when
-//! the relay falls silent it is asked for the same addresses again, which it must answer.
+//! One tunnel of the client: it asks for addresses, applies the relay's capsules to the interface,
+//! and ends when the relay closes it or stops answering.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -12,23 +12,19 @@ use farspan_flow::{Permit, PumpOptions};
 use farspan_http::MasqueTunnel;
 use farspan_http::proto::connect_ip::{AssignedAddress, IpCapsule};
 use farspan_model::{CloseCode, CloseReason, HttpVersion, Party, Protocol, Record, Target};
-use farspan_net::CONNECT_TIMEOUT;
 use farspan_relay::RelayChain;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::VpnClient;
+use crate::proto::liveness::{Activity, Liveness, LivenessMonitor};
 use crate::tun::TunEndpoint;
 
-const TICK: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// Addresses and routes come in separate capsules, which should lead to one report.
 const REPORT_DEBOUNCE: Duration = Duration::from_millis(20);
-/// The silence after which the relay is asked, while packets leave and while none do. The second
-/// also keeps a NAT's mapping alive.
-const BUSY_PROBE_AFTER: Duration = Duration::from_secs(2);
-const IDLE_PROBE_AFTER: Duration = Duration::from_secs(25);
-/// For the answer.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct VpnSession<'a> {
     client: &'a VpnClient,
@@ -40,21 +36,19 @@ pub(super) struct VpnSession<'a> {
     control_received: Notify,
 }
 
-pub(super) enum TunnelExit {
+pub(super) enum SessionEnd {
     Closed(CloseReason),
-    /// HTTP/3 has become possible.
+    /// The tunnel runs over TCP, and should be opened again over HTTP/3.
     Http3Available,
 }
 
 #[derive(Default)]
 struct ControlState {
-    last_request: u64,
-    received: u64,
-    has_addresses: bool,
-    /// Some relays answer no request, and are not judged by that.
-    answers_requests: bool,
-    /// Of this machine, which another tunnel would not mend.
-    failure: Option<anyhow::Error>,
+    last_request_id: u64,
+    /// The byte counts are not kept here, but in the flow's record.
+    activity: Activity,
+    /// A failure to configure the device, which another tunnel would not mend.
+    local_error: Option<anyhow::Error>,
 }
 
 impl<'a> VpnSession<'a> {
@@ -75,128 +69,109 @@ impl<'a> VpnSession<'a> {
         }
     }
 
-    pub async fn run(self) -> Result<TunnelExit> {
-        self.request_addresses(
-            [true, false].map(|is_ipv4| AssignedAddress::unspecified(0, is_ipv4).prefix),
-        );
+    pub async fn run(self) -> Result<SessionEnd> {
+        let any_address = |is_ipv4| AssignedAddress::unspecified(0, is_ipv4).prefix;
+        self.request_addresses(&[any_address(true), any_address(false)]);
         self.endpoint.set_filter(self.client.interface.lock().filter());
-        let hear = |notice| {
-            if let Err(failure) = self.on_control(notice) {
-                self.control.lock().failure = Some(failure);
+        let on_control = |capsule| {
+            if let Err(error) = self.on_control(capsule) {
+                self.control.lock().local_error = Some(error);
                 self.endpoint.abort(CloseReason::new(CloseCode::IoError, Party::Node));
-            }
-        };
-        let watch = async {
-            self.endpoint.abort(
-                CloseReason::new(CloseCode::RelayError, Party::Peer)
-                    .with_detail(self.monitor_liveness().await),
-            );
-            pending().await
-        };
-        let outdone = async {
-            if self.http == HttpVersion::Three || self.client.options.relay.http.is_some() {
-                pending::<()>().await;
-            }
-            tokio::select! {
-                () = self.relays.clone().keep_warm() => pending().await,
-                () = async { while self.relays.version() != Some(HttpVersion::Three) { sleep(TICK).await } } => {}
             }
         };
         tokio::select! {
             biased;
-            () = self.endpoint.run(&self.permit, PumpOptions::default(), hear) => {}
-            () = watch => {} _ = self.report() => {}
-            () = outdone => return Ok(TunnelExit::Http3Available),
+            () = self.endpoint.run(&self.permit, PumpOptions::default(), on_control) => {}
+            _ = self.monitor_liveness() => {}
+            _ = self.report_changes() => {}
+            () = self.http3_available() => return Ok(SessionEnd::Http3Available),
         }
-        let close_reason = self
-            .permit
-            .record()
-            .close_reason
-            .clone()
-            .unwrap_or(CloseReason::new(CloseCode::Finished, Party::Target));
-        let close_reason = if close_reason.detail.is_some() {
-            close_reason
-        } else {
-            close_reason.with_detail("the relay has closed it")
-        };
-        self.control.lock().failure.take().map_or(Ok(TunnelExit::Closed(close_reason)), Err)
+        if let Some(error) = self.control.lock().local_error.take() {
+            return Err(error);
+        }
+        let recorded = self.permit.record().close_reason.clone();
+        let reason = recorded.unwrap_or(CloseReason::new(CloseCode::Finished, Party::Target));
+        Ok(SessionEnd::Closed(match reason.detail {
+            Some(_) => reason,
+            None => reason.with_detail("the relay has closed it"),
+        }))
     }
 
-    fn on_control(&self, notice: IpCapsule) -> Result<()> {
-        let mut link = self.client.interface.lock();
-        let mut talk = self.control.lock();
-        talk.received += 1;
+    fn on_control(&self, capsule: IpCapsule) -> Result<()> {
+        let mut interface = self.client.interface.lock();
+        let activity = &mut self.control.lock().activity;
+        activity.capsules_received += 1;
         self.control_received.notify_one();
-        match notice {
+        match capsule {
             IpCapsule::AddressRequest(requests) => {
                 self.endpoint.send_control(&IpCapsule::assign(&[], &requests))
             }
-            IpCapsule::RouteAdvertisement(routes) => link.set_routes(routes)?,
-            IpCapsule::AddressAssign(all) => {
-                link.assign(
-                    all.iter().filter(|it| !it.is_unspecified()).map(|it| it.prefix).collect(),
-                )?;
-                talk.answers_requests |= all.iter().any(|it| it.request_id != 0);
-                talk.has_addresses = !link.addresses().is_empty();
+            IpCapsule::RouteAdvertisement(routes) => interface.set_routes(routes)?,
+            IpCapsule::AddressAssign(addresses) => {
+                let granted = addresses.iter().filter(|address| !address.is_unspecified());
+                interface.set_addresses(granted.map(|address| address.prefix).collect())?;
+                activity.answers_requests |=
+                    addresses.iter().any(|address| address.request_id != 0);
+                activity.has_addresses = !interface.addresses().is_empty();
             }
         }
-        self.endpoint.set_filter(link.filter());
+        self.endpoint.set_filter(interface.filter());
         Ok(())
     }
 
-    fn request_addresses(&self, prefixes: impl IntoIterator<Item = ipnet::IpNet>) {
-        let last = &mut self.control.lock().last_request;
-        let requests = prefixes.into_iter().map(|prefix| {
-            *last += 1;
-            AssignedAddress { request_id: *last, prefix }
+    fn request_addresses(&self, prefixes: &[IpNet]) {
+        let request_id = &mut self.control.lock().last_request_id;
+        let requests = prefixes.iter().map(|&prefix| {
+            *request_id += 1;
+            AssignedAddress { request_id: *request_id, prefix }
         });
         self.endpoint.send_control(&IpCapsule::AddressRequest(requests.collect()));
     }
 
-    /// Tells of a change once no notice has followed it for a moment.
-    async fn report(&self) -> Infallible {
+    async fn report_changes(&self) -> Infallible {
         loop {
             self.control_received.notified().await;
             while timeout(REPORT_DEBOUNCE, self.control_received.notified()).await.is_ok() {}
-            if self.control.lock().has_addresses {
+            if self.control.lock().activity.has_addresses {
                 self.client.interface.lock().report(self.http);
             }
         }
     }
 
-    /// Returns why the relay counts as failed.
-    async fn monitor_liveness(&self) -> &'static str {
-        let mut heard = Instant::now();
-        let mut served = Instant::now();
-        let mut asked = None::<Instant>;
-        let mut received = (0, 0);
-        let mut sent = 0;
+    /// Probes a silent relay, and aborts the tunnel if the relay is dead.
+    async fn monitor_liveness(&self) -> Infallible {
+        let mut monitor = LivenessMonitor::new(Instant::now());
         loop {
-            sleep(TICK).await;
-            let Record { bytes_up, bytes_down, .. } = *self.permit.record();
-            let ControlState { received: notices, has_addresses, answers_requests, .. } =
-                *self.control.lock();
-            if received != (bytes_down, notices) {
-                (received, sent, heard, asked) =
-                    ((bytes_down, notices), bytes_up, Instant::now(), None);
+            sleep(POLL_INTERVAL).await;
+            let Record { bytes_up: bytes_sent, bytes_down: bytes_received, .. } =
+                *self.permit.record();
+            let activity = Activity { bytes_sent, bytes_received, ..self.control.lock().activity };
+            match monitor.poll(Instant::now(), activity) {
+                Liveness::Alive => {}
+                Liveness::SendProbe => {
+                    self.request_addresses(self.client.interface.lock().addresses())
+                }
+                Liveness::Dead(detail) => {
+                    let reason = CloseReason::new(CloseCode::RelayError, Party::Peer);
+                    self.endpoint.abort(reason.with_detail(detail));
+                }
             }
-            if has_addresses {
-                served = Instant::now();
+        }
+    }
+
+    /// Returns once the relay answers over HTTP/3, if this tunnel has had to fall back to TCP.
+    async fn http3_available(&self) {
+        if self.http == HttpVersion::Three || self.client.options.relay.http.is_some() {
+            return pending().await;
+        }
+        let upgraded = async {
+            while self.relays.version() != Some(HttpVersion::Three) {
+                sleep(POLL_INTERVAL).await;
             }
-            let silence = if bytes_up > sent { BUSY_PROBE_AFTER } else { IDLE_PROBE_AFTER };
-            if served.elapsed() > CONNECT_TIMEOUT {
-                return "the relay has assigned no address that this machine can use; its pool may be full";
-            } else if asked.is_some_and(|at| at.elapsed() > PROBE_TIMEOUT) {
-                return "the relay has stopped answering";
-            } else if asked.is_none()
-                && answers_requests
-                && has_addresses
-                && heard.elapsed() > silence
-            {
-                let held = self.client.interface.lock().addresses().to_vec();
-                self.request_addresses(held);
-                asked = Some(Instant::now());
-            }
+        };
+        tokio::select! {
+            () = self.relays.clone().keep_warm() => pending().await,
+            () = upgraded => {}
         }
     }
 }

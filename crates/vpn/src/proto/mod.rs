@@ -1,5 +1,8 @@
-//! IP packets and address leases, with no I/O and no clock.
+//! The VPN's logic, with no I/O and no clock.
 
-pub mod filter;
+pub(crate) mod filter;
 pub mod ip;
-pub mod leases;
+pub(crate) mod leases;
+pub(crate) mod liveness;
+pub mod pool;
+pub(crate) mod routes;

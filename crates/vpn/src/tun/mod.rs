@@ -20,7 +20,6 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 use tokio::io::Interest;
 
-pub use crate::proto::filter::PacketFilter;
 use crate::proto::ip::coalesce::GroSupport;
 use crate::proto::ip::segment::{GsoPacket, VirtioNetHeader};
 

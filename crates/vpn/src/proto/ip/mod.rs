@@ -14,6 +14,7 @@ use std::net::IpAddr;
 use farspan_http::proto::masque::IPV6_EXTENSION_HEADERS;
 use farspan_model::codec::Malformed;
 use header::{put, put_u16, read_array, read_u16, tcp, udp, v4, v6};
+use ipnet::IpNet;
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
@@ -224,8 +225,12 @@ impl FragmentKind {
     }
 }
 
+pub(crate) fn is_same_family(a: &IpNet, b: &IpNet) -> bool {
+    a.addr().is_ipv4() == b.addr().is_ipv4()
+}
+
 /// Whether `ip` belongs to one host or link, or names many hosts. No tunnel carries such an address.
-pub fn is_local(ip: IpAddr) -> bool {
+pub(crate) fn is_local(ip: IpAddr) -> bool {
     ip.is_unspecified()
         || ip.is_loopback()
         || ip.is_multicast()

@@ -1,4 +1,6 @@
-//! A SOCKS5 connection, which is one flow.
+//! The SOCKS5 server (RFC 1928). Each connection is one flow.
+
+mod udp;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,20 +12,23 @@ use farspan_model::{CloseCode, CloseReason, Party, Protocol};
 use farspan_net::proto::socks;
 use farspan_net::proto::socks::{ReplyCode, SocksMessage};
 use farspan_net::{HANDSHAKE_TIMEOUT, ReadAhead};
-use farspan_service::Tcp;
 use farspan_service::login::LoginAttempt;
+use farspan_service::{ConnectionGuard, Tcp};
 use tokio::time::timeout;
+use udp::SocksAssociation;
 
-use super::association::SocksAssociation;
-use super::charter::ProxyRequest;
-use super::users::login_required;
-use super::{ConnectionGuard, ProxyClient, ProxyState};
+use crate::connect::ProxyRequest;
+use crate::users::login_required;
+use crate::{ProxyClient, ProxyState};
 
-pub(super) const TIMED_OUT: CloseReason =
+pub(crate) const TIMED_OUT: CloseReason =
     CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
 
-/// How a flow has failed, and what the client is to be told.
-struct SocksError(CloseReason, Vec<u8>);
+struct Refusal {
+    close_reason: CloseReason,
+    /// The bytes to send to the client before closing.
+    reply: Vec<u8>,
+}
 
 enum Negotiated {
     Stream(Stream, PumpOptions),
@@ -31,19 +36,19 @@ enum Negotiated {
 }
 
 /// Runs the flow as a task on this thread.
-pub(super) fn spawn(
-    desk: Arc<ProxyState>,
-    visitor: ProxyClient,
+pub(crate) fn spawn(
+    proxy: Arc<ProxyState>,
+    peer: ProxyClient,
     client: Stream,
     read_ahead: ReadAhead,
-    seat: ConnectionGuard,
+    guard: ConnectionGuard,
 ) {
-    desk.open_flow(Protocol::Tcp, &visitor).spawn(|mut permit| async move {
-        match Box::pin(negotiate(desk, visitor, &mut permit, &client, read_ahead)).await {
-            Ok(Negotiated::Stream(ref target, ref mut terms)) => {
-                drop(seat);
+    proxy.open_flow(Protocol::Tcp, &peer).spawn(|mut permit| async move {
+        match Box::pin(negotiate(proxy, peer, &mut permit, &client, read_ahead)).await {
+            Ok(Negotiated::Stream(ref target, ref mut options)) => {
+                drop(guard);
                 if let Err(close_reason) =
-                    pump_stream(&permit, [&client, target], terms, &|| {}).await
+                    pump_stream(&permit, [&client, target], options, &|| {}).await
                 {
                     permit.close(&[&client], close_reason);
                 }
@@ -51,9 +56,9 @@ pub(super) fn spawn(
             Ok(Negotiated::Datagrams(association)) => {
                 permit.close(&[&client], Box::pin(association.run(&client)).await)
             }
-            Err(SocksError(close_reason, words)) => {
+            Err(Refusal { close_reason, reply }) => {
                 permit.end(close_reason);
-                if client.write_all(Party::Client, &words).await.is_ok() {
+                if client.write_all(Party::Client, &reply).await.is_ok() {
                     Box::pin(lingering_close(&client)).await;
                 }
             }
@@ -62,22 +67,23 @@ pub(super) fn spawn(
 }
 
 async fn negotiate(
-    desk: Arc<ProxyState>,
-    visitor: ProxyClient,
+    proxy: Arc<ProxyState>,
+    peer: ProxyClient,
     permit: &mut Permit,
     client: &Stream,
     mut read_ahead: ReadAhead,
-) -> Result<Negotiated, SocksError> {
+) -> Result<Negotiated, Refusal> {
     let (login, request) =
-        timeout(HANDSHAKE_TIMEOUT, read_request(&desk, permit, client, &mut read_ahead))
+        timeout(HANDSHAKE_TIMEOUT, read_request(&proxy, permit, client, &mut read_ahead))
             .await
             .map_err(|_| TIMED_OUT)??;
-    let refuse = |close_reason: CloseReason| {
-        SocksError(close_reason.clone(), reply(proxy_status::socks_code(close_reason.code), None))
+    let refuse = |close_reason: CloseReason| Refusal {
+        reply: reply(proxy_status::socks_code(close_reason.code), None),
+        close_reason,
     };
     if request.code == socks::UDP_ASSOCIATE {
         let association =
-            SocksAssociation::open(desk, visitor, permit, login, &request).await.map_err(refuse)?;
+            SocksAssociation::open(proxy, peer, permit, login, &request).await.map_err(refuse)?;
         client
             .write_all(Party::Client, &reply(ReplyCode::SUCCEEDED, Some(association.advertised)))
             .await?;
@@ -91,71 +97,72 @@ async fn negotiate(
         _ => Err(CloseReason::new(CloseCode::Unsupported, Party::Client)
             .with_detail("of SOCKS5's commands, there are CONNECT and UDP ASSOCIATE")),
     };
-    let wish = ProxyRequest {
+    let proxy_request = ProxyRequest {
         login: login.as_ref(),
         target,
-        via: std::slice::from_ref(&desk.pseudonym),
-        server: visitor.server,
+        via: std::slice::from_ref(&proxy.pseudonym),
+        server: peer.server,
         dont_fragment: false,
     };
-    let (target, terms) = desk.connect::<Tcp>(permit, wish).await.map_err(refuse)?;
+    let (target, options) = proxy.connect::<Tcp>(permit, proxy_request).await.map_err(refuse)?;
     client.write_all(Party::Client, &reply(ReplyCode::SUCCEEDED, None)).await?;
-    Ok(Negotiated::Stream(target, PumpOptions { early_data: read_ahead.into_remaining(), ..terms }))
+    Ok(Negotiated::Stream(
+        target,
+        PumpOptions { early_data: read_ahead.into_remaining(), ..options },
+    ))
 }
 
-/// All that the client says before it is answered.
+/// Negotiates a method of authentication, and reads the login and the request.
 async fn read_request(
-    desk: &ProxyState,
+    proxy: &ProxyState,
     permit: &Permit,
     client: &Stream,
     read_ahead: &mut ReadAhead,
-) -> Result<(Option<LoginAttempt>, SocksMessage), SocksError> {
+) -> Result<(Option<LoginAttempt>, SocksMessage), Refusal> {
     let methods = read_ahead.take(client, socks::parse_methods).await?;
-    let charter = desk.rules();
+    let rules = proxy.rules();
     let mut login = None;
-    if charter.users.is_empty() && methods.contains(&socks::NO_AUTH) {
+    if rules.users.is_empty() && methods.contains(&socks::NO_AUTH) {
         client.write_all(Party::Client, &[socks::VERSION, socks::NO_AUTH]).await?;
     } else if methods.contains(&socks::PASSWORD) {
         client.write_all(Party::Client, &[socks::VERSION, socks::PASSWORD]).await?;
         let [user, password] = read_ahead.take(client, socks::parse_login).await?;
         login = Some(LoginAttempt::basic(user, password));
-        // A client that is past its limits must not learn whether it has guessed right.
+        // A client that is past its limits must not learn whether it has guessed the secret.
         if permit.admit().is_ok() {
             let ip = permit.record().client.ip();
-            charter
-                .users
-                .authenticate(login.as_ref(), ip)
-                .await
-                .map_err(|close_reason| SocksError(close_reason, vec![socks::AUTH_VERSION, 1]))?;
+            if let Err(close_reason) = rules.users.authenticate(login.as_ref(), ip).await {
+                return Err(Refusal { close_reason, reply: vec![socks::AUTH_VERSION, 1] });
+            }
         }
         client.write_all(Party::Client, &[socks::AUTH_VERSION, 0]).await?;
     } else {
-        let close_reason = match charter.users.is_empty() {
+        let close_reason = match rules.users.is_empty() {
             true => CloseReason::new(CloseCode::Unsupported, Party::Client),
             false => login_required(),
         };
-        return Err(SocksError(close_reason, vec![socks::VERSION, socks::NO_ACCEPTABLE_METHOD]));
+        return Err(Refusal {
+            close_reason,
+            reply: vec![socks::VERSION, socks::NO_ACCEPTABLE_METHOD],
+        });
     }
     match read_ahead.take(client, SocksMessage::parse).await {
-        Err(close_reason)
-            if close_reason.detail.as_deref() == Some(socks::UNKNOWN_ADDRESS_TYPE.0) =>
-        {
-            Err(SocksError(close_reason, reply(ReplyCode::UNKNOWN_ADDRESS_TYPE, None)))
+        Err(close_reason) if socks::has_unknown_address_type(&read_ahead.bytes) => {
+            Err(Refusal { close_reason, reply: reply(ReplyCode::UNKNOWN_ADDRESS_TYPE, None) })
         }
         request => Ok((login, request?)),
     }
 }
 
 fn reply(ReplyCode(code): ReplyCode, address: Option<SocketAddr>) -> Vec<u8> {
-    address
-        .map_or(SocksMessage { code, host: None, port: 0 }, |address| {
-            SocksMessage::new(code, &address.into())
-        })
-        .encode()
+    match address {
+        Some(address) => SocksMessage::new(code, &address.into()).encode(),
+        None => SocksMessage { code, host: None, port: 0 }.encode(),
+    }
 }
 
-impl From<CloseReason> for SocksError {
+impl From<CloseReason> for Refusal {
     fn from(close_reason: CloseReason) -> Self {
-        Self(close_reason, Vec::new())
+        Self { close_reason, reply: Vec::new() }
     }
 }

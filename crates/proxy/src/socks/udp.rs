@@ -1,5 +1,5 @@
-//! A SOCKS5 UDP association. It has a port of its own, hears one client, and lasts as long as its
-//! TCP connection. The datagrams to each target are a flow, which is judged like any other.
+//! A SOCKS5 UDP association (RFC 1928 §7). It has its own port, serves one client, and lasts as long
+//! as its TCP connection. The datagrams to each target are a flow, authorized like any other.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -23,10 +23,10 @@ use farspan_sys::{listen, udp};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::charter::ProxyRequest;
-use super::{ProxyClient, ProxyState};
+use crate::connect::ProxyRequest;
+use crate::{ProxyClient, ProxyState};
 
-/// The targets that one association talks to at once. A torrent client's fit.
+/// The targets that one association may have at once. That is enough for a BitTorrent client.
 const MAX_TARGETS: usize = 4096;
 
 pub(super) struct SocksAssociation {
@@ -34,8 +34,8 @@ pub(super) struct SocksAssociation {
     proxy: Arc<ProxyState>,
     client: ProxyClient,
     login: Option<LoginAttempt>,
-    /// The one that the client has said it will send from.
-    port: Option<u16>,
+    /// The source port that the client has announced, if that can be trusted.
+    client_port: Option<u16>,
     shared: Arc<Shared>,
 }
 
@@ -43,10 +43,10 @@ struct Shared {
     socket: Socket,
     /// Keeps other users and nodes from sending to the socket through this node.
     _own_port: PortRegistration,
-    /// That of the client's first datagram.
-    route: OnceLock<UdpAddresses>,
-    /// Absent once the association has ended.
-    inboxes: Mutex<Option<HashMap<Authority, DatagramQueue>>>,
+    /// The addresses of the client's first datagram, which all later ones must have.
+    addresses: OnceLock<UdpAddresses>,
+    /// The client's datagrams for each target, or `None` once the association has ended.
+    queues: Mutex<Option<HashMap<Authority, DatagramQueue>>>,
 }
 
 /// The client's end of one flow.
@@ -64,18 +64,16 @@ impl SocksAssociation {
         login: Option<LoginAttempt>,
         request: &socks::SocksMessage,
     ) -> Result<Self, CloseReason> {
-        let charter = proxy.rules();
-        let own = client.server.ip().to_canonical();
-        charter.admit(permit, login.as_ref()).await?;
+        let rules = proxy.rules();
+        let local_ip = client.server.ip().to_canonical();
+        rules.admit(permit, login.as_ref()).await?;
         let bind = || {
-            let socket = listen::udp((own, 0).into(), ListenOptions::ONE)?.remove(0);
-            Ok((
-                socket.local_addr()?.as_socket().map_or(0, |address| address.port()),
-                Socket::reader(socket)?,
-            ))
+            let socket = listen::udp((local_ip, 0).into(), ListenOptions::ONE)?.remove(0);
+            let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+            Ok((port, Socket::reader(socket)?))
         };
         let (port, socket) = bind().map_err(|error| close_reason_for(&error, Party::Node))?;
-        proxy.confirm(permit, &charter)?;
+        proxy.confirm(permit, &rules)?;
         // A client that names another address is behind NAT, and does not know its port either.
         let is_behind_nat = match request.host {
             Some(Host::Ip(ip)) => !ip.is_unspecified() && ip != client.client.ip(),
@@ -83,13 +81,13 @@ impl SocksAssociation {
             None => false,
         };
         Ok(Self {
-            advertised: (charter.config.advertise.unwrap_or(own), port).into(),
-            port: Some(request.port).filter(|&port| port > 0 && !is_behind_nat),
+            advertised: (rules.config.advertise.unwrap_or(local_ip), port).into(),
+            client_port: Some(request.port).filter(|&port| port > 0 && !is_behind_nat),
             shared: Arc::new(Shared {
                 socket,
-                _own_port: PortRegistration::new(Protocol::Udp, (own, port).into()),
-                route: OnceLock::new(),
-                inboxes: Some(HashMap::new()).into(),
+                _own_port: PortRegistration::new(Protocol::Udp, (local_ip, port).into()),
+                addresses: OnceLock::new(),
+                queues: Some(HashMap::new()).into(),
             }),
             proxy,
             client,
@@ -97,7 +95,7 @@ impl SocksAssociation {
         })
     }
 
-    /// Returns how it has ended.
+    /// Runs until the control connection closes, or the association is idle.
     pub async fn run(&self, control: &Stream) -> CloseReason {
         let idle_timeout = self.proxy.rules().service.common.idle_timeout_for(Protocol::Tcp);
         loop {
@@ -107,13 +105,13 @@ impl SocksAssociation {
                 })
             });
             tokio::select! {
-                said = control.attend(Party::Client, |cx| control.poll_chunk(cx)) => match said {
-                    Ok(said) if said.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
+                chunk = control.attend(Party::Client, |cx| control.poll_chunk(cx)) => match chunk {
+                    Ok(chunk) if chunk.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
                     Ok(_) => {}
                     Err(close_reason) => return close_reason,
                 },
                 outcome = timeout(idle_timeout, batch) => {
-                    if outcome.is_err() && self.shared.inboxes.lock().iter().all(HashMap::is_empty) {
+                    if outcome.is_err() && self.shared.queues.lock().iter().all(HashMap::is_empty) {
                         return CloseReason::new(CloseCode::IdleTimeout, Party::Node);
                     }
                 }
@@ -123,29 +121,31 @@ impl SocksAssociation {
     }
 
     fn deliver(&self, message: RecvMessage<'_>) {
-        let account = &self.proxy.service_state;
+        let state = &self.proxy.service_state;
         let sender = message.addresses.remote;
         let is_client = sender.ip().to_canonical() == self.client.client.ip()
-            && self.port.is_none_or(|port| port == sender.port());
-        if !is_client || *self.shared.route.get_or_init(|| message.addresses) != message.addresses {
-            return account.count_drops(DropCause::Spoofed, message.datagrams().count() as u64);
+            && self.client_port.is_none_or(|port| port == sender.port());
+        if !is_client
+            || *self.shared.addresses.get_or_init(|| message.addresses) != message.addresses
+        {
+            return state.count_drops(DropCause::Spoofed, message.datagrams().count() as u64);
         }
         for datagram in message.datagrams() {
             let Some((target, payload)) = socks::parse_datagram(datagram) else {
-                account.count_drops(DropCause::BadHeader, 1);
+                state.count_drops(DropCause::BadHeader, 1);
                 continue;
             };
-            let mut inboxes = self.shared.inboxes.lock();
-            let Some(open) = inboxes.as_mut() else { return };
+            let mut queues = self.shared.queues.lock();
+            let Some(open) = queues.as_mut() else { return };
             let is_new = !open.contains_key(&target);
             if is_new && open.len() == MAX_TARGETS {
-                account.count_drops(DropCause::FlowEnded, 1);
+                state.count_drops(DropCause::FlowEnded, 1);
                 continue;
             }
             open.entry(target.clone())
                 .or_default()
-                .push(account.budget().track(payload.into()), account.budget());
-            drop(inboxes);
+                .push(state.budget().track(payload.into()), state.budget());
+            drop(queues);
             if is_new {
                 self.spawn_flow(target, sender);
             }
@@ -153,26 +153,27 @@ impl SocksAssociation {
     }
 
     fn spawn_flow(&self, target: Authority, sender: SocketAddr) {
-        let lane = AssociationFlow {
+        let channel = AssociationFlow {
             shared: self.shared.clone(),
             header: socks::datagram_header(&target),
             target: target.clone(),
         };
-        let desk = self.proxy.clone();
+        let proxy = self.proxy.clone();
         let login = self.login.clone();
         let server = self.client.server;
-        let client = End::Boxed(Box::new(lane) as Box<dyn DatagramChannel>);
+        let client = End::Boxed(Box::new(channel) as Box<dyn DatagramChannel>);
         self.proxy.service_state.open(Protocol::Udp, sender).spawn(|mut permit| async move {
             let flow = async {
-                let wish = ProxyRequest {
+                let request = ProxyRequest {
                     login: login.as_ref(),
                     target: Ok(target),
-                    via: std::slice::from_ref(&desk.pseudonym),
+                    via: std::slice::from_ref(&proxy.pseudonym),
                     server,
                     dont_fragment: false,
                 };
-                let (target, mut terms) = Box::pin(desk.connect::<Udp>(&mut permit, wish)).await?;
-                pump_datagrams(&permit, [&client, &target], &mut terms, &|| {}).await
+                let (target, mut options) =
+                    Box::pin(proxy.connect::<Udp>(&mut permit, request)).await?;
+                pump_datagrams(&permit, [&client, &target], &mut options, &|| {}).await
             };
             if let Err(close_reason) = flow.await {
                 permit.close(&[&client], close_reason);
@@ -183,49 +184,44 @@ impl SocksAssociation {
 
 impl Drop for SocksAssociation {
     fn drop(&mut self) {
-        self.shared
-            .inboxes
-            .lock()
-            .take()
-            .into_iter()
-            .flatten()
-            .for_each(|(_, mut inbox)| inbox.wake());
+        let mut queues = self.shared.queues.lock();
+        queues.take().into_iter().flatten().for_each(|(_, mut queue)| queue.wake());
     }
 }
 
 impl AssociationFlow {
-    fn with<T>(&self, act: impl FnOnce(&mut DatagramQueue) -> T) -> Option<T> {
-        self.shared.inboxes.lock().as_mut()?.get_mut(&self.target).map(act)
+    fn with_queue<T>(&self, access: impl FnOnce(&mut DatagramQueue) -> T) -> Option<T> {
+        self.shared.queues.lock().as_mut()?.get_mut(&self.target).map(access)
     }
 }
 
 impl DatagramChannel for AssociationFlow {
     fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.with(|inbox| inbox.poll_take(cx, out)).unwrap_or(Poll::Pending)
+        self.with_queue(|queue| queue.poll_take(cx, out)).unwrap_or(Poll::Pending)
     }
 
     fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         with_header(&self.header, datagrams, |batch| {
-            udp::send(self.shared.socket.raw(), self.shared.route.get().copied(), batch)
+            udp::send(self.shared.socket.raw(), self.shared.addresses.get().copied(), batch)
         })
     }
 }
 
 impl Channel for AssociationFlow {
     fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
-        self.with(|_| Poll::Pending)
+        self.with_queue(|_| Poll::Pending)
             .unwrap_or(Poll::Ready(CloseReason::new(CloseCode::Finished, Party::Client)))
     }
 
     fn close(&self, _: &CloseReason) {}
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
-        self.with(|inbox| inbox.report_drops(is_last, report));
+        self.with_queue(|queue| queue.report_drops(is_last, report));
     }
 }
 
 impl Drop for AssociationFlow {
     fn drop(&mut self) {
-        self.shared.inboxes.lock().iter_mut().for_each(|open| _ = open.remove(&self.target));
+        self.shared.queues.lock().iter_mut().for_each(|open| _ = open.remove(&self.target));
     }
 }

@@ -1,5 +1,8 @@
-//! A VPN's device, its leases and its open tunnels, which last through reloads. The leases are also
-//! in the state folder, so an address outlasts an upgrade or a restart.
+//! The server side of a VPN: its device, leases and open tunnels, which all last through reloads.
+//! The leases are also saved in the state folder, so an address outlasts an upgrade or a restart.
+
+mod preflight;
+mod tunnel;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -21,17 +24,18 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::{JoinSet, spawn_blocking};
 use tracing::{error, warn};
+pub use tunnel::{GatewayTunnel, ResolvedScope};
 
-use super::pool::AddressPool;
 use crate::VpnConfig;
 use crate::proto::ip::segment::GsoPacket;
 use crate::proto::leases::{AddressLease, LeaseTable};
+use crate::proto::pool::AddressPool;
 use crate::tun::{TunDevice, TunEndpoint};
 
-/// Between two writes of the leases.
+/// The least time between two writes of the leases.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A tunnel that has been told to end is gone within one pause, unless its thread is busy.
+/// An aborted tunnel is gone within one interval, unless its thread is busy.
 const EVICT_INTERVAL: Duration = Duration::from_millis(2);
 const EVICT_ATTEMPTS: usize = 100;
 
@@ -47,27 +51,26 @@ pub struct VpnGateway {
 
 struct TunnelTable {
     config: Arc<VpnConfig>,
-    /// Until it is closed.
+    /// The device, or the reason why the gateway has closed.
     device: Result<Arc<TunDevice>, CloseReason>,
     tasks: JoinSet<()>,
-    /// By their places.
+    /// The open tunnels, by their index in the pool.
     endpoints: HashMap<usize, TunEndpoint>,
 }
 
-/// Whom a lease is for.
+/// The user and machine that a lease is for.
 pub struct LeaseOwner {
     user: Arc<str>,
     device: Option<Arc<str>>,
 }
 
-/// One tunnel's hold on its place.
+/// One tunnel's hold on its index in the pool.
 pub struct LeaseGuard {
     gateway: Arc<VpnGateway>,
-    pub index: usize,
-    endpoint: Option<TunEndpoint>,
+    index: usize,
 }
 
-/// Its JSON form is public.
+/// The JSON form of this is public.
 #[derive(Serialize, Deserialize)]
 pub struct VpnStatus {
     pub dev: String,
@@ -82,28 +85,28 @@ struct StoredLeases {
 }
 
 impl VpnGateway {
-    /// `earlier` itself if it has the same device. A new one carries nothing until it is started.
+    /// Returns `previous` if it has the same device. A new gateway carries nothing until it is started.
     pub fn for_config(
         config: &Arc<VpnConfig>,
-        account: &Arc<ServiceState>,
+        state: &Arc<ServiceState>,
         node: &NodeContext,
         previous: Option<&Arc<Self>>,
     ) -> Result<Arc<Self>> {
-        let held = previous
-            .and_then(|it| it.table.read().device.clone().ok())
-            .filter(|it| it.name() == config.device);
-        let device = held.clone().map_or_else(
-            || TunDevice::open(&config.device, node.runtimes.count(), !node.is_taking_over),
-            Ok,
-        )?;
+        let existing = previous
+            .and_then(|gateway| gateway.table.read().device.clone().ok())
+            .filter(|device| device.name() == config.device);
+        let device = match &existing {
+            Some(device) => device.clone(),
+            None => TunDevice::open(&config.device, node.runtimes.count(), !node.is_taking_over)?,
+        };
         ensure!(
-            device.has_ipv6() || config.pools.iter().all(|it| it.addr().is_ipv4()),
+            device.has_ipv6() || config.pools.iter().all(|pool| pool.addr().is_ipv4()),
             "its `pool` has IPv6, which is off on this host; remove that prefix, or run `sysctl -w net.ipv6.conf.all.disable_ipv6=0`"
         );
-        if let Some(same) = held.and(previous) {
+        if let Some(same) = existing.and(previous) {
             return Ok(same.clone());
         }
-        let file = node.state_dir.join(format!("vpn/{}.json", account.name));
+        let file = node.state_dir.join(format!("vpn/{}.json", state.name));
         let StoredLeases { leases } = farspan_state::read_json(&file)?.unwrap_or_default();
         // An earlier worker's device must stay as it is, until this one is sure to take over.
         if !node.is_taking_over {
@@ -116,7 +119,7 @@ impl VpnGateway {
             endpoints: HashMap::new(),
         };
         Ok(Arc::new(Self {
-            state: account.clone(),
+            state: state.clone(),
             runtimes: node.runtimes.clone(),
             file,
             table: table.into(),
@@ -126,31 +129,31 @@ impl VpnGateway {
         }))
     }
 
+    /// Applies `config` to the device, and starts reading it if that has not been done.
     pub fn start(self: &Arc<Self>, config: &Arc<VpnConfig>) {
-        let TunnelTable { config: own, device: Ok(device), tasks, .. } = &mut *self.table.write()
-        else {
-            return;
-        };
+        let table = &mut *self.table.write();
+        let TunnelTable { device: Ok(device), tasks, .. } = table else { return };
         *self.last_error.lock() =
             configure(device, config).err().map(|error| self.log_error(&error));
-        *own = config.clone();
+        table.config = config.clone();
         if !tasks.is_empty() {
             return;
         }
-        for (queue, core) in self.runtimes.iter().take(device.queues()).enumerate() {
+        for (queue, runtime) in self.runtimes.iter().take(device.queues()).enumerate() {
             let reader = self.clone();
             let watcher = self.clone();
-            let read = device.read(queue, self.state.clone(), move |bundle| reader.deliver(bundle));
-            tasks.spawn_on(async move { watcher.fail(&read.await) }, core);
+            let read = device.read(queue, self.state.clone(), move |gso| reader.deliver(gso));
+            tasks.spawn_on(async move { watcher.fail(&read.await) }, runtime);
         }
-        tasks.spawn(self.clone().save());
+        tasks.spawn(self.clone().save_leases());
     }
 
-    /// Ends every tunnel, and lets go of the device.
+    /// Ends every tunnel, and releases the device.
     pub fn close(&self, close_reason: &CloseReason) {
         let mut table = self.table.write();
-        table.endpoints.drain().for_each(|(_, outlet)| outlet.abort(close_reason.clone()));
-        (table.device, table.tasks) = (Err(close_reason.clone()), JoinSet::new());
+        table.endpoints.drain().for_each(|(_, endpoint)| endpoint.abort(close_reason.clone()));
+        table.device = Err(close_reason.clone());
+        table.tasks = JoinSet::new();
     }
 
     pub fn last_error(&self) -> Option<CloseReason> {
@@ -169,12 +172,9 @@ impl VpnGateway {
     /// Ends the tunnel that this machine has left behind, which would count against its limits.
     pub async fn evict(&self, LeaseOwner { user, device }: &LeaseOwner) {
         for _ in 0..EVICT_ATTEMPTS {
-            let Some(place) =
-                device.as_ref().and_then(|device| self.leases.lock().held_by(user, device))
-            else {
-                return;
-            };
-            self.table.read().endpoints.get(&place).inspect(|previous| previous.abort(evicted()));
+            let held = device.as_ref().and_then(|device| self.leases.lock().held_by(user, device));
+            let Some(index) = held else { return };
+            self.table.read().endpoints.get(&index).inspect(|previous| previous.abort(evicted()));
             tokio::time::sleep(EVICT_INTERVAL).await;
         }
     }
@@ -183,44 +183,62 @@ impl VpnGateway {
         self: &Arc<Self>,
         LeaseOwner { user, device }: &LeaseOwner,
     ) -> Result<LeaseGuard, CloseReason> {
-        let TunnelTable { config, device: own, .. } = &*self.table.read();
-        own.as_ref().map_err(CloseReason::clone)?;
-        let capacity = AddressPool(&config.pools).capacity();
-        let taken = self.leases.lock().allocate(user, device.as_ref(), capacity).ok_or_else(|| {
+        let table = &*self.table.read();
+        table.device.as_ref().map_err(CloseReason::clone)?;
+        let capacity = AddressPool(&table.config.pools).capacity();
+        let allocated = self.leases.lock().allocate(user, device.as_ref(), capacity).ok_or_else(|| {
             CloseReason::new(CloseCode::OutOfAddresses, Party::Node).with_detail(format_args!(
                 "all {capacity} addresses of the VPN's pool are in use; widen `pool` in the proxy's `vpn`, or end a tunnel with `farspan flows --close`"))
         })?;
-        if taken.is_new {
+        if allocated.is_new {
             self.unsaved.notify_one();
         }
-        Ok(LeaseGuard { gateway: self.clone(), index: taken.index, endpoint: None })
+        Ok(LeaseGuard { gateway: self.clone(), index: allocated.index })
     }
 
-    /// No ICMP tells that a client is away, since it may be only between two tunnels.
-    fn deliver(&self, bundle: GsoPacket<'_>) {
-        let TunnelTable { config, endpoints, .. } = &*self.table.read();
-        match AddressPool(&config.pools)
-            .index_of(bundle.packet.destination)
-            .and_then(|place| endpoints.get(&place))
-        {
-            Some(outlet) => outlet.deliver(bundle),
+    /// Sends the packets for `index` to `tunnel` from now on, and ends the tunnel that had them.
+    fn register(
+        &self,
+        index: usize,
+        tunnel: MasqueTunnel,
+        budget: &Budget,
+    ) -> Result<TunEndpoint, CloseReason> {
+        let mut table = self.table.write();
+        let endpoint = TunEndpoint::new(table.device.clone()?, tunnel, Party::Target, budget);
+        if let Some(previous) = table.endpoints.insert(index, endpoint.clone()) {
+            previous.abort(evicted());
+        }
+        Ok(endpoint)
+    }
 
-            None => self.state.count_drops(DropCause::NoRoute, bundle.count() as u64),
+    fn unregister(&self, index: usize, endpoint: &TunEndpoint) {
+        let endpoints = &mut self.table.write().endpoints;
+        if endpoints.get(&index).is_some_and(|current| current.ptr_eq(endpoint)) {
+            endpoints.remove(&index);
         }
     }
 
-    async fn save(self: Arc<Self>) {
+    /// Hands a packet from the device to the tunnel of its destination.
+    fn deliver(&self, gso: GsoPacket<'_>) {
+        let TunnelTable { config, endpoints, .. } = &*self.table.read();
+        let index = AddressPool(&config.pools).index_of(gso.packet.destination);
+        match index.and_then(|index| endpoints.get(&index)) {
+            Some(endpoint) => endpoint.deliver(gso),
+            // No ICMP error is sent, since the client may only be between two tunnels.
+            None => self.state.count_drops(DropCause::NoRoute, gso.count() as u64),
+        }
+    }
+
+    async fn save_leases(self: Arc<Self>) {
         loop {
             self.unsaved.notified().await;
             let file = self.file.clone();
-            let leases = self.leases.lock().all().to_vec();
-            if let Ok(Err(error)) =
-                spawn_blocking(move || farspan_state::write_json(&file, &StoredLeases { leases }))
-                    .await
-            {
+            let stored = StoredLeases { leases: self.leases.lock().all().to_vec() };
+            let write = spawn_blocking(move || farspan_state::write_json(&file, &stored));
+            if let Ok(Err(error)) = write.await {
+                let name = &self.state.name;
                 warn!(
-                    "service {}: its clients may get other addresses after a restart: {error:#}",
-                    self.state.name
+                    "service {name}: its clients may get other addresses after a restart: {error:#}"
                 );
             }
             tokio::time::sleep(SAVE_INTERVAL).await;
@@ -242,42 +260,18 @@ impl VpnGateway {
 
 impl LeaseOwner {
     pub fn new(user: Option<&str>, device: Option<&HeaderValue>, client: IpAddr) -> Self {
-        // A hash, so that the file is no means to claim an address.
-        let device: Option<Arc<str>> = device.map(|it| {
-            BASE64_STANDARD.encode(&digest(&SHA256, it.as_bytes()).as_ref()[..15]).into()
+        // Only a hash is stored, so that reading the file does not help to claim an address.
+        let device: Option<Arc<str>> = device.map(|id| {
+            BASE64_STANDARD.encode(&digest(&SHA256, id.as_bytes()).as_ref()[..15]).into()
         });
-        // No user's name has a colon.
-        let stranger = || format!(":{}", device.as_deref().unwrap_or(&client.to_string())).into();
-        Self { user: user.map_or_else(stranger, Arc::from), device }
-    }
-}
-
-impl LeaseGuard {
-    /// Has the place's packets go to `tunnel`, and ends the one that has had them.
-    pub fn attach(
-        &mut self,
-        tunnel: MasqueTunnel,
-        budget: &Budget,
-    ) -> Result<TunEndpoint, CloseReason> {
-        let mut table = self.gateway.table.write();
-        let outlet = TunEndpoint::new(table.device.clone()?, tunnel, Party::Target, budget);
-        if let Some(previous) = table.endpoints.insert(self.index, outlet.clone()) {
-            previous.abort(evicted());
-        }
-        Ok(self.endpoint.insert(outlet).clone())
+        // No user's name has a colon, so this cannot collide with one.
+        let anonymous = || format!(":{}", device.as_deref().unwrap_or(&client.to_string())).into();
+        Self { user: user.map_or_else(anonymous, Arc::from), device }
     }
 }
 
 impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        let outlets = &mut self.gateway.table.write().endpoints;
-        if outlets
-            .get(&self.index)
-            .zip(self.endpoint.as_ref())
-            .is_some_and(|(held, own)| held.ptr_eq(own))
-        {
-            outlets.remove(&self.index);
-        }
         self.gateway.leases.lock().release(self.index);
     }
 }

@@ -1,4 +1,4 @@
-//! From a place in the pool to addresses, and back. A client has the same place in either family.
+//! Converts between an index in the pool and addresses. A client has the same index in each family.
 
 use std::net::IpAddr;
 
@@ -6,33 +6,34 @@ use ipnet::{IpAdd, IpNet, IpSub};
 
 /// The prefix's own address and the gateway's come before the clients'.
 const FIRST_CLIENT: usize = 2;
-/// What a /16 holds.
+/// A /16 holds this many clients.
 const MAX_CLIENTS: usize = 65_533;
 
 #[derive(Clone, Copy)]
 pub struct AddressPool<'a>(pub &'a [IpNet]);
 
 impl AddressPool<'_> {
-    /// The last address of each prefix is left out too.
+    /// The number of clients that fit. The last address of each prefix is not used either.
     pub fn capacity(self) -> usize {
-        let of =
-            |it: &IpNet| (1 << (it.max_prefix_len() - it.prefix_len()).min(16)) - FIRST_CLIENT - 1;
-        self.0.iter().map(of).fold(MAX_CLIENTS, usize::min)
+        let hosts = |prefix: &IpNet| {
+            (1 << (prefix.max_prefix_len() - prefix.prefix_len()).min(16)) - FIRST_CLIENT - 1
+        };
+        self.0.iter().map(hosts).fold(MAX_CLIENTS, usize::min)
     }
 
-    /// This machine's own addresses, with the prefixes that they lead to.
+    /// The gateway's own addresses, with the lengths of their prefixes.
     pub fn gateways(self) -> Vec<IpNet> {
-        self.0.iter().map(|it| IpNet::new_assert(nth(it, 1), it.prefix_len())).collect()
+        self.0.iter().map(|prefix| IpNet::new_assert(nth(prefix, 1), prefix.prefix_len())).collect()
     }
 
-    pub fn addresses(self, place: usize) -> Option<Vec<IpAddr>> {
-        (place < self.capacity())
-            .then(|| self.0.iter().map(|it| nth(it, FIRST_CLIENT + place)).collect())
+    pub fn addresses(self, index: usize) -> Option<Vec<IpAddr>> {
+        (index < self.capacity())
+            .then(|| self.0.iter().map(|prefix| nth(prefix, FIRST_CLIENT + index)).collect())
     }
 
-    /// Of any address in the pool that is past the gateway's.
+    /// The index of any address in the pool above the gateway's. It may exceed the capacity.
     pub fn index_of(self, ip: IpAddr) -> Option<usize> {
-        let offset = match (ip, self.0.iter().find(|it| it.contains(&ip))?.network()) {
+        let offset = match (ip, self.0.iter().find(|prefix| prefix.contains(&ip))?.network()) {
             (IpAddr::V4(ip), IpAddr::V4(first)) => ip.saturating_sub(first).into(),
             (IpAddr::V6(ip), IpAddr::V6(first)) => ip.saturating_sub(first),
             _ => return None,
@@ -53,8 +54,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_place_is_the_same_in_both_families() {
-        let prefixes = ["10.0.0.0/23", "fd00::/64"].map(|it| it.parse().unwrap());
+    fn an_index_is_the_same_in_both_families() {
+        let prefixes = ["10.0.0.0/23", "fd00::/64"].map(|text| text.parse().unwrap());
         let pool = AddressPool(&prefixes);
         let ip = |text: &str| text.parse::<IpAddr>().unwrap();
         assert_eq!((pool.capacity(), AddressPool(&prefixes[1..]).capacity()), (509, MAX_CLIENTS));
@@ -63,7 +64,7 @@ mod tests {
             (Some(vec![ip("10.0.1.254"), ip("fd00::1fe")]), None)
         );
         assert_eq!(
-            ["10.0.1.254", "fd00::1fe", "10.0.0.1", "10.0.2.2"].map(|it| pool.index_of(ip(it))),
+            ["10.0.1.254", "fd00::1fe", "10.0.0.1", "10.0.2.2"].map(|text| pool.index_of(ip(text))),
             [Some(508), Some(508), None, None]
         );
     }
