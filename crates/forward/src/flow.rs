@@ -10,7 +10,7 @@ use farspan_model::{CloseCode, CloseReason, Target};
 use farspan_net::proto::proxy_protocol;
 use farspan_net::proto::proxy_protocol::ProxyAddresses;
 use farspan_service::targets::{
-    Selection, TargetHandshake, TargetLease, Targets, is_target_failure,
+    Attempt, RetryState, TargetHandshake, TargetLease, Targets, is_target_failure,
 };
 use farspan_service::{EndOf, FlowInfo, FlowKind, HandoverSlot, UdpUpstream};
 
@@ -22,8 +22,7 @@ pub(crate) struct ForwardFlow<K: FlowKind> {
     targets: Arc<Targets>,
     /// How far its port is from the first of its range.
     offset: u16,
-    /// The keys of the members that have failed it.
-    tried: Box<[u64]>,
+    retries: RetryState,
 }
 
 impl<K: TargetHandshake> ForwardFlow<K> {
@@ -50,7 +49,7 @@ impl<K: TargetHandshake> ForwardFlow<K> {
             client,
             targets: targets.clone(),
             offset,
-            tried: Box::default(),
+            retries: RetryState::default(),
         }
     }
 
@@ -93,15 +92,15 @@ impl<K: TargetHandshake> ForwardFlow<K> {
             ..FlowInfo::internal(&targets.service.name)
         };
         loop {
-            let Selection { lease, has_fallback, timeout } =
-                match targets.choose(permit, client.ip(), &self.tried) {
+            let Attempt { lease, can_retry, timeout } =
+                match self.retries.next_attempt(&targets, permit, client.ip()) {
                     Ok(choice) => choice,
                     Err(close_reason) => {
                         permit.close(&[&self.client], close_reason);
                         return None;
                     }
                 };
-            self.options.has_fallback = has_fallback;
+            self.options.has_fallback = can_retry;
             let target = match self.offset {
                 0 => lease.endpoint.target.clone(),
                 offset => lease.endpoint.target.with_port_offset(offset).into(),
@@ -197,9 +196,7 @@ impl<K: TargetHandshake> ForwardFlow<K> {
         }
         match outcome {
             Ok(()) => return false,
-            Err(_) if self.options.has_fallback => {
-                self.tried = [&self.tried[..], &[lease.key]].concat().into()
-            }
+            Err(_) if self.options.has_fallback => self.retries.exclude(lease),
             Err(close_reason) => permit.close(&[&self.client], close_reason),
         }
         self.options.has_fallback

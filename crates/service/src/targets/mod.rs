@@ -4,6 +4,7 @@ mod auto;
 mod checks;
 mod dial;
 mod pool;
+mod retry;
 mod status;
 
 use std::net::IpAddr;
@@ -16,6 +17,7 @@ use farspan_model::{CloseCode, CloseReason, Host, Party, Target};
 use farspan_net::CONNECT_TIMEOUT;
 use farspan_net::tls::TlsOriginator;
 pub use pool::{TargetEndpoint, TargetLease, TargetPool};
+pub use retry::{Attempt, RetryState, is_target_failure};
 pub use status::MemberStatus;
 use tokio::task::JoinSet;
 
@@ -108,20 +110,5 @@ impl Targets {
         if let Some(health) = &config.health {
             tasks.spawn(self.clone().health_check_loop(health.clone()));
         }
-    }
-}
-
-/// Whether `ending` counts against a target's health. `was_refused` if it never accepted the flow.
-pub fn is_target_failure(close_reason: &CloseReason, was_refused: bool) -> bool {
-    match (close_reason.code, close_reason.by) {
-        (CloseCode::ConnectionRefused | CloseCode::Unreachable, Party::Target)
-        | (CloseCode::DnsError | CloseCode::DnsTimeout, _) => true,
-        // A node that has published its service has judged the client.
-        (
-            CloseCode::Denied | CloseCode::Blocked | CloseCode::ClientLimit | CloseCode::RateLimit,
-            _,
-        ) => false,
-        (_, Party::Target | Party::Peer) => was_refused,
-        (_, Party::Client | Party::Node) => false,
     }
 }
