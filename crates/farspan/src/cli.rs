@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, Parser, Subcommand, value_parser};
 use farspan_model::units::{parse_bandwidth, parse_duration};
 use farspan_model::{
     AddressRule, AdvertisedAddress, Field, FlowId, NamePattern, NodeName, PublishTarget,
     ScopeTarget, Target, WithPortRange, parse_device, parse_listen,
 };
 use farspan_node::config::MAX_THREADS;
+use farspan_node::logging::LogLevel;
 use ipnet::IpNet;
 
 /// Returns the help on filters, with the names of a record's fields wrapped to fit a terminal.
@@ -185,16 +186,6 @@ pub enum FleetCommand {
 pub enum SystemdCommand {
     /// Write and enable a unit for the file and the identity that exist, so that the node survives a reboot
     Install(InstallArgs),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum LogLevel {
-    Off,
-    Error,
-    Warn,
-    Info,
-    #[value(alias = "trace")]
-    Debug,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -378,7 +369,7 @@ pub struct FlowsArgs {
 #[derive(Args)]
 pub struct TailArgs {
     #[command(flatten)]
-    pub watch: crate::tail::TailParams,
+    pub watch: farspan_node::tail::TailParams,
     #[command(flatten)]
     pub report: OutputArgs,
 }
@@ -386,7 +377,7 @@ pub struct TailArgs {
 #[derive(Args)]
 pub struct QueryArgs {
     #[command(flatten)]
-    pub question: crate::question::QueryParams,
+    pub question: farspan_node::question::QueryParams,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,

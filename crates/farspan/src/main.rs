@@ -1,37 +1,21 @@
-//! The `farspan` binary: the command line, and the wiring of the other crates into a node.
+//! The `farspan` binary: the command line and its commands.
 
-mod admin;
 mod archive;
-mod ca_process;
 mod cli;
 mod commands;
-mod confinement;
-mod control;
 mod demo;
-mod files;
-mod logging;
-mod membership;
-mod metrics;
-mod node;
 mod output;
-mod question;
-mod settings;
-mod signals;
-mod state_folder;
-mod status;
-mod supervisor;
-mod tail;
-mod wiring;
-mod worker;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
 use clap::Parser;
-use cli::{Cli, Command, LogLevel, MeshCommand, SystemdCommand};
+use cli::{Cli, Command, MeshCommand, SystemdCommand};
 use commands::CommandContext;
 use farspan_config::ConfigError;
+use farspan_node::logging::LogLevel;
+use farspan_node::{ca_process, logging};
 
 /// Tokio aligns tasks and sockets to 128 bytes, which costs glibc's allocator a gap beside each.
 #[global_allocator]

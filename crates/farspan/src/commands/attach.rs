@@ -8,6 +8,13 @@ use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, quote};
 use farspan_model::{ParseError, RelayUrl, Scheme, Target, WithPortRange};
 use farspan_node::config::Config;
+use farspan_node::confinement::SandboxState;
+use farspan_node::control::ControlRequest;
+use farspan_node::membership::Membership;
+use farspan_node::signals::{SignalAction, Signals};
+use farspan_node::text::join;
+use farspan_node::worker::WorkerBuilder;
+use farspan_node::{control, state_folder};
 use serde::de::IgnoredAny;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -18,13 +25,7 @@ use super::on_demand::NodeLease;
 use crate::cli::{
     ForwardArgs, OnDemandArgs, ProtocolArgs, ProxyArgs, PublishArgs, ServeArgs, ServiceArgs,
 };
-use crate::confinement::SandboxState;
-use crate::control::ControlRequest;
-use crate::membership::Membership;
-use crate::output::{join, print};
-use crate::signals::{SignalAction, Signals};
-use crate::worker::WorkerBuilder;
-use crate::{control, state_folder};
+use crate::output::print;
 
 /// A supervisor replaces a crashed worker well within this many pauses.
 const REATTACH_TRIES: usize = 20;
@@ -200,7 +201,7 @@ async fn attach(
 
 /// Says why clients cannot use one of the `addresses` that the running node has claimed.
 async fn warn_if_degraded(state_dir: &Path, addresses: &[String]) {
-    for claim in crate::node::claims_of_node_in(state_dir.into()).await {
+    for claim in farspan_node::node::claims_of_node_in(state_dir.into()).await {
         if let Some((address, error)) = claim.address.zip(claim.error)
             && addresses.contains(&address)
         {

@@ -8,14 +8,16 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use farspan_node::config::Config;
+use farspan_node::membership::Membership;
+use farspan_node::text::{join, plural};
+use farspan_node::worker::merge_last_good;
+use farspan_node::{files, state_folder};
 use farspan_sandbox::as_owner_of;
 
 use super::CommandContext;
+use crate::archive;
 use crate::archive::{BackupFile, BackupRole, MAX_SIZE};
-use crate::membership::Membership;
-use crate::output::{eprint, join, plural, print};
-use crate::worker::merge_last_good;
-use crate::{archive, files, state_folder};
+use crate::output::{eprint, print};
 
 /// The file that tells one node's state from another's.
 const NODE_KEY: &str = "node.key";

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use farspan_config::ConfigError;
+use farspan_node::control::ControlRequest;
+use farspan_node::state_folder;
+use farspan_node::supervisor::Upgraded;
+use farspan_node::worker::Reloaded;
 use serde::de::DeserializeOwned;
 
 use super::CommandContext;
 use crate::cli::{DrainArgs, OutputArgs};
-use crate::control::ControlRequest;
 use crate::output::{eprint, print, print_json};
-use crate::state_folder;
-use crate::supervisor::Upgraded;
-use crate::worker::Reloaded;
 
 const STOP_POLL: Duration = Duration::from_millis(50);
 

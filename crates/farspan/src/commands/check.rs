@@ -11,6 +11,12 @@ use farspan_model::codec::Message as _;
 use farspan_model::{NodeName, Protocol, Target};
 use farspan_net::{DialOptions, Dialer, Egress};
 use farspan_node::config::Config;
+use farspan_node::control::ControlRequest;
+use farspan_node::membership::{Membership, MembershipState};
+use farspan_node::node::Node;
+use farspan_node::text::{join, plural};
+use farspan_node::wiring::{acme_settings, admin_token, fleet_settings, records_settings};
+use farspan_node::worker::merge_last_good;
 use farspan_postgres::PostgresService;
 use farspan_postgres::proto::wire::request::PoolRequest;
 use farspan_relay::RelayChain;
@@ -22,12 +28,7 @@ use serde_json::json;
 
 use super::CommandContext;
 use crate::cli::{CheckArgs, OnDemandArgs};
-use crate::control::ControlRequest;
-use crate::membership::{Membership, MembershipState};
-use crate::node::Node;
-use crate::output::{eprint, join, plural, print, print_json};
-use crate::wiring::{acme_settings, admin_token, fleet_settings, records_settings};
-use crate::worker::merge_last_good;
+use crate::output::{eprint, print, print_json};
 
 /// Targets that `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
@@ -219,7 +220,7 @@ async fn failed_logins(
 /// Loads all that the file names on this machine. An expired certificate, which a node would still
 /// start with, is an error here.
 pub(super) fn check_resources(config: &Config) -> Result<()> {
-    crate::confinement::user(config)?;
+    farspan_node::confinement::user(config)?;
     fleet_settings(config)?;
     admin_token(config)?;
     records_settings(config)?;

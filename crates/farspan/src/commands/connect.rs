@@ -6,19 +6,19 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context as _, Result};
 use farspan_node::config::Config;
+use farspan_node::control;
+use farspan_node::control::ControlRequest;
+use farspan_node::node::Node;
 
 use super::CommandContext;
 use crate::cli::{ConnectArgs, OnDemandArgs};
-use crate::control;
-use crate::control::ControlRequest;
-use crate::node::Node;
 
 pub async fn run(context: &CommandContext, ConnectArgs { target }: &ConnectArgs) -> Result<()> {
     if target.exit().is_none() {
         let mut config = Config::default();
         config.node.threads = 1;
         let (node, _) =
-            Node::start_minimal(&config, crate::membership::Membership::standalone(&config))
+            Node::start_minimal(&config, farspan_node::membership::Membership::standalone(&config))
                 .await?;
         let (own, theirs) = UnixStream::pair()?;
         return pipe_stdio(own, node.connect(theirs, target.clone())).await;

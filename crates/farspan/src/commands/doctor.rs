@@ -8,14 +8,15 @@ use farspan_doctor::{Finding, LinkSpec};
 use farspan_mesh::NodeStatus;
 use farspan_model::printable;
 use farspan_node::config::Config;
+use farspan_node::control::ControlRequest;
+use farspan_node::membership::identity;
+use farspan_node::status::Status;
+use farspan_node::text::{join, plural};
 use farspan_service::LoadedService;
 
 use super::CommandContext;
 use crate::cli::DoctorArgs;
-use crate::control::ControlRequest;
-use crate::membership::identity;
-use crate::output::{join, plural, print, print_json};
-use crate::status::Status;
+use crate::output::{print, print_json};
 
 /// Let's Encrypt's certificates are renewed well before, and a person has time to act.
 /// A short-lived one is warned of in the last quarter of its life.

@@ -11,12 +11,13 @@ use farspan_fleet::{
 use farspan_model::printable;
 use farspan_node::config::revision;
 use farspan_node::config::revision::RevisionSummary;
+use farspan_node::text::{join, plural};
 use serde::Serialize;
 use serde_json::json;
 
 use super::CommandContext;
 use crate::cli::{FleetCommand, OutputArgs, RolloutArgs as Options};
-use crate::output::{eprint, join, plural, print, print_json, print_table};
+use crate::output::{eprint, print, print_json, print_table};
 
 /// Its JSON form is public.
 #[derive(Default, Serialize)]
@@ -59,7 +60,7 @@ fn registry(context: &CommandContext) -> Result<FleetStore> {
             file.display()
         ))
     };
-    FleetStore::new(&crate::wiring::fleet_settings(&config)?.ok_or_else(lacking)?)
+    FleetStore::new(&farspan_node::wiring::fleet_settings(&config)?.ok_or_else(lacking)?)
 }
 
 async fn push(

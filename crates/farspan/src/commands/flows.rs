@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use farspan_node::control::{ControlRequest, call_others};
+use farspan_node::status::Status;
 use serde_json::{Value, json};
 
 use super::CommandContext;
 use crate::cli::FlowsArgs;
-use crate::control::{ControlRequest, call_others};
 use crate::output::{eprint, format_size, print, print_json, print_table};
-use crate::status::Status;
 
 pub async fn run(context: &CommandContext, args: &FlowsArgs) -> Result<()> {
     let serving = context.call::<Status>(&ControlRequest::Status).await?.pid;

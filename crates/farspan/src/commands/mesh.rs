@@ -13,18 +13,19 @@ use farspan_mesh::{JoinError, trust};
 use farspan_model::{Authority, Host, NodeName};
 use farspan_net::Dialer;
 use farspan_node::config::Config;
+use farspan_node::control::ControlRequest;
+use farspan_node::membership::{
+    advertised, guess_addresses, host_name, identity, joining_name, no_mesh_message, rejoining_name,
+};
+use farspan_node::{control, state_folder};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::CommandContext;
 use super::starter::ConfigFile;
 use crate::cli::{InitArgs, InviteArgs, InvitesArgs, JoinArgs, RevokeArgs};
-use crate::control::ControlRequest;
-use crate::membership::{
-    advertised, guess_addresses, host_name, identity, joining_name, no_mesh_message, rejoining_name,
-};
+use crate::output;
 use crate::output::{eprint, print, print_json, print_table};
-use crate::{control, output, state_folder};
 
 const DEFAULT_PORT: u16 = 7443;
 const MAX_TOKEN: u64 = 64 << 10;
@@ -116,7 +117,7 @@ pub fn invite(context: &CommandContext, args: InviteArgs) -> Result<()> {
         addresses = guess_addresses(listen)?;
         eprint(format_args!(
             "The token points to {}. If that is wrong, set `advertise` in [mesh].",
-            output::join(&addresses)
+            farspan_node::text::join(&addresses)
         ));
     }
     let expires = SystemTime::now() + args.life;
@@ -150,7 +151,8 @@ pub fn invites(context: &CommandContext, args: &InvitesArgs) -> Result<()> {
         return Ok(());
     }
     let row = |it: &OpenInvitation| {
-        let joined = if it.joined.is_empty() { "-".into() } else { output::join(&it.joined) };
+        let joined =
+            if it.joined.is_empty() { "-".into() } else { farspan_node::text::join(&it.joined) };
         [it.id.clone(), it.names.clone(), it.uses_left.to_string(), expiry(it), joined]
     };
     print_table(["ID", "NAMES", "USES LEFT", "EXPIRES", "JOINED"], open.iter().map(row))

@@ -26,15 +26,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, locate};
 use farspan_node::config::Config;
+use farspan_node::control::ControlRequest;
+use farspan_node::logging::FlowLog;
+use farspan_node::membership::{identity, no_mesh_message};
+use farspan_node::text::join;
+use farspan_node::{control, state_folder};
 use on_demand::NodeLease;
 use serde::de::DeserializeOwned;
 
 use crate::cli::OnDemandArgs;
-use crate::control::ControlRequest;
-use crate::logging::FlowLog;
-use crate::membership::{identity, no_mesh_message};
-use crate::output::join;
-use crate::{control, state_folder};
 
 pub struct CommandContext {
     /// The file that the user chose, or the first of the usual ones that exists.

@@ -8,6 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use farspan_node::config::Config;
+use farspan_node::confinement::SandboxState;
+use farspan_node::membership::Membership;
+use farspan_node::state_folder;
+use farspan_node::state_folder::{ControlSocket, StateDir};
+use farspan_node::supervisor::{WorkerEvent, executable_path, failure};
+use farspan_node::worker::WorkerBuilder;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
@@ -15,13 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use super::CommandContext;
 use crate::cli::OnDemandArgs;
-use crate::confinement::SandboxState;
-use crate::membership::Membership;
 use crate::output::{eprint, print_json};
-use crate::state_folder;
-use crate::state_folder::{ControlSocket, StateDir};
-use crate::supervisor::{WorkerEvent, executable_path, failure};
-use crate::worker::WorkerBuilder;
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
 /// For a node to start or to stop, and for another command to start it.

@@ -2,16 +2,16 @@
 
 use anyhow::{Context as _, Result};
 use farspan_model::{Field, printable};
+use farspan_node::control;
+use farspan_node::control::ControlRequest;
+use farspan_node::wiring::records_settings;
 use farspan_records::proto::query::{Aggregate, GroupBy, QueryResult};
 use farspan_records::store::FlowStore;
 use serde_json::{Map, Value};
 
 use super::CommandContext;
 use crate::cli::QueryArgs;
-use crate::control;
-use crate::control::ControlRequest;
 use crate::output::{eprint, format_size, print, print_json, print_rows, text};
-use crate::wiring::records_settings;
 
 pub async fn run(
     context: &CommandContext,

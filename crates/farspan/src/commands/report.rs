@@ -6,18 +6,18 @@ use anyhow::{Result, anyhow};
 use farspan_mesh::NodeStatus;
 use farspan_model::Target;
 use farspan_net::Dialer;
-use farspan_node::probe;
+use farspan_node::control::ControlRequest;
 use farspan_node::probe::StepReport;
 use farspan_node::publish::{ClaimState, ClaimStatus};
+use farspan_node::status::{DrainingWorker, ServiceStatus, Status};
+use farspan_node::text::{join, plural};
+use farspan_node::{control, probe};
 use farspan_postgres::{PoolCounts, PoolStatus};
 use serde_json::json;
 
 use super::CommandContext;
 use crate::cli::{OutputArgs, ProbeArgs, RouteArgs};
-use crate::control;
-use crate::control::ControlRequest;
-use crate::output::{eprint, join, plural, print, print_json, print_table};
-use crate::status::{DrainingWorker, ServiceStatus, Status};
+use crate::output::{eprint, print, print_json, print_table};
 
 pub async fn status(context: &CommandContext, report: OutputArgs) -> Result<()> {
     let mut status: Status = context.call(&ControlRequest::Status).await?;

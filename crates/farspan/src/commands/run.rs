@@ -8,22 +8,22 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_config::ConfigError;
 use farspan_mesh::NodeStatus;
+use farspan_node::confinement::SandboxState;
+use farspan_node::control::ControlRequest;
+use farspan_node::membership::Membership;
+use farspan_node::node::{HandoverState, Node};
+use farspan_node::settings::FixedSettings;
+use farspan_node::state_folder::{self, ControlSocket};
+use farspan_node::status::Status;
+use farspan_node::supervisor::{SupervisorClient, WorkerEvent, supervise};
+use farspan_node::worker::WorkerBuilder;
+use farspan_node::{control, settings};
 use farspan_quic::WorkerChain;
 use farspan_shield::ShieldHandover;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::CommandContext;
-use crate::confinement::SandboxState;
-use crate::control::ControlRequest;
-use crate::membership::Membership;
-use crate::node::{HandoverState, Node};
-use crate::settings::FixedSettings;
-use crate::state_folder::{self, ControlSocket};
-use crate::status::Status;
-use crate::supervisor::{SupervisorClient, WorkerEvent, supervise};
-use crate::worker::WorkerBuilder;
-use crate::{control, settings};
 
 /// Several round trips of the longest link.
 const TRUNK_TIMEOUT: Duration = Duration::from_secs(3);

@@ -4,15 +4,16 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use farspan_model::printable;
+use farspan_node::control;
+use farspan_node::control::ControlRequest;
+use farspan_node::status::Status;
+use farspan_node::text::plural;
 use farspan_shield::{ListStatus, ShieldRule, ShieldStatus};
 use serde::de::IgnoredAny;
 
 use super::CommandContext;
 use crate::cli::ShieldCommand;
-use crate::control;
-use crate::control::ControlRequest;
-use crate::output::{eprint, plural, print, print_json, print_table};
-use crate::status::Status;
+use crate::output::{eprint, print, print_json, print_table};
 
 pub async fn run(context: &CommandContext, command: ShieldCommand) -> Result<()> {
     match command {

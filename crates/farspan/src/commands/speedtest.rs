@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 use farspan_mesh::speedtest::MAX_TIME;
+use farspan_node::control;
+use farspan_node::control::{ControlRequest, SpeedtestProgress};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::CommandContext;
 use crate::cli::SpeedtestArgs;
-use crate::control;
-use crate::control::{ControlRequest, SpeedtestProgress};
 use crate::output::{eprint, print, print_json};
 
 pub async fn run(

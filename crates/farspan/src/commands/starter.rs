@@ -8,9 +8,10 @@ use anyhow::{Context as _, Result};
 use farspan_config::{locate, quote};
 use farspan_model::NodeName;
 use farspan_node::config::Config;
+use farspan_node::text::join;
 
 use super::CommandContext;
-use crate::output::{eprint, join};
+use crate::output::eprint;
 
 /// The file that a mesh command works with, which may not exist yet.
 pub(super) struct ConfigFile {
@@ -37,8 +38,11 @@ impl ConfigFile {
         }
         let write = || {
             fs::create_dir_all(self.file.parent().unwrap_or(Path::new("/")))?;
-            let draft =
-                crate::files::write_temp(&self.file, text(&self.config, name).as_bytes(), 0o644)?;
+            let draft = farspan_node::files::write_temp(
+                &self.file,
+                text(&self.config, name).as_bytes(),
+                0o644,
+            )?;
             io::Result::Ok(draft.persist_noclobber(&self.file)?)
         };
         write().with_context(|| {

@@ -9,13 +9,14 @@ use std::{fs, io};
 use anyhow::{Context as _, Result, ensure};
 use farspan_config::{ConfigError, locate};
 use farspan_node::config::Config;
+use farspan_node::membership::Membership;
+use farspan_node::state_folder;
+use farspan_node::text::join;
 use farspan_sandbox::SystemUser;
 
 use super::CommandContext;
 use crate::cli::InstallArgs;
-use crate::membership::Membership;
-use crate::output::{eprint, join, print};
-use crate::state_folder;
+use crate::output::{eprint, print};
 
 const PACKAGED_UNIT: &str = include_str!("../../../../packaging/farspan.service");
 const UNIT_HEADER: &str =
@@ -29,7 +30,8 @@ pub fn install(context: &CommandContext, args: &InstallArgs) -> Result<()> {
     let (file, config) = caller_config(context)?;
     Membership::for_run(&file, &config)?;
     super::check::check_resources(&config)?;
-    if args.user && crate::confinement::user(&config)?.is_some_and(|user| !user.is_current()) {
+    if args.user && farspan_node::confinement::user(&config)?.is_some_and(|user| !user.is_current())
+    {
         Err(ConfigError::new(
             "a user's own systemd cannot run a node as another `user`; leave out --user",
         ))?;
@@ -91,7 +93,7 @@ fn save(path: &Path, variables: &[(String, String)]) -> io::Result<()> {
 
 /// After a crash or with a full disk, the file has either its earlier text or all of `text`.
 fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
-    crate::files::write_temp(path, text.as_bytes(), mode)?.persist(path)?;
+    farspan_node::files::write_temp(path, text.as_bytes(), mode)?.persist(path)?;
     Ok(())
 }
 
@@ -158,7 +160,7 @@ fn unit(
             .and_then(|(_, rest)| rest.split_once(to))
             .map_or("", |(part, _)| part)
     };
-    let program = escape(&crate::supervisor::executable_path()?)?;
+    let program = escape(&farspan_node::supervisor::executable_path()?)?;
     let file_word = escape(file)?.replace('$', "$$");
     let state = escape(&config.node.state_dir)?;
     let mut service = format!(

@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use farspan_model::printable;
+use farspan_node::control::ControlRequest;
+use farspan_node::tail::TailParams;
+use farspan_node::{control, state_folder};
 use farspan_records::proto::filter::RecordFilter;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -14,10 +17,7 @@ use tokio::sync::mpsc;
 
 use super::CommandContext;
 use crate::cli::TailArgs;
-use crate::control::ControlRequest;
 use crate::output::{eprint, format_size, text};
-use crate::tail::TailParams;
-use crate::{control, state_folder};
 
 /// Between two looks for a new worker.
 const WORKERS_POLL: Duration = Duration::from_millis(50);

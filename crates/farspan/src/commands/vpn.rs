@@ -7,16 +7,17 @@ use anyhow::Result;
 use farspan_config::ConfigError;
 use farspan_flow::{Budget, FlowRegistry};
 use farspan_model::{ParseError, Scheme, ScopeTarget, TunnelScope};
+use farspan_node::confinement::SandboxState;
+use farspan_node::membership::Membership;
+use farspan_node::signals::{SignalAction, Signals};
+use farspan_node::text::join;
 use farspan_relay::RelayConfig;
 use farspan_vpn::client::{VpnClient, VpnOptions, VpnReport};
 
 use super::CommandContext;
 use super::attach::relay_for;
 use crate::cli::VpnArgs;
-use crate::confinement::SandboxState;
-use crate::membership::Membership;
-use crate::output::{join, print, print_json};
-use crate::signals::{SignalAction, Signals};
+use crate::output::{print, print_json};
 
 /// For the relay to be told, so that it frees the address.
 const CLOSE_DELAY: Duration = Duration::from_millis(50);

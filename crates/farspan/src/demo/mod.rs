@@ -13,6 +13,11 @@ use farspan_mesh::trust::MeshCa;
 use farspan_model::units::millis;
 use farspan_net::Runtimes;
 use farspan_node::config::Config;
+use farspan_node::confinement::SandboxState;
+use farspan_node::logging::FlowLog;
+use farspan_node::membership::Membership;
+use farspan_node::node::Node;
+use farspan_node::worker::WorkerBuilder;
 use farspan_quic::proto::link_model::Shape;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,12 +25,7 @@ use tokio::time::{sleep, timeout};
 use traffic::DemoStats;
 
 use crate::cli::DemoArgs;
-use crate::confinement::SandboxState;
-use crate::logging::FlowLog;
-use crate::membership::Membership;
-use crate::node::Node;
 use crate::output::{eprint, print, print_json};
-use crate::worker::WorkerBuilder;
 
 const RTT: Duration = Duration::from_millis(282);
 const MEGABITS: f64 = 1000.0;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use farspan_config::{ConfigError, resolves_within};
 use farspan_mesh::trust::MeshCa;
-use farspan_node::config::Config;
 use farspan_sandbox::{Privileges, Sandbox, SandboxReport, SystemUser};
 use tracing::warn;
 
 use crate::ca_process::CaProcess;
+use crate::config::Config;
 use crate::state_folder;
 use crate::state_folder::WORKER_DIRS;
 

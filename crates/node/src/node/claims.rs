@@ -10,7 +10,6 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use farspan_model::WithPortRange;
-use farspan_node::publish::{ClaimStatus, GrantedClaim, Offers, Reservations};
 use farspan_service::RunningService;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
@@ -18,6 +17,7 @@ use tracing::{debug, warn};
 use super::Node;
 use super::changes::check_ports;
 use crate::control::ControlRequest;
+use crate::publish::{ClaimStatus, GrantedClaim, Offers, Reservations};
 use crate::status::Status;
 use crate::{control, state_folder};
 

@@ -8,15 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, bail, ensure};
 use farspan_fleet::{Revision, RevisionRunner};
 use farspan_model::NodeName;
-use farspan_node::config::Config;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
 use super::Worker;
+use crate::config::Config;
 use crate::control::ControlRequest;
 use crate::membership::Membership;
-use crate::output::plural;
 use crate::supervisor::WorkerEvent;
+use crate::text::plural;
 use crate::wiring::{admin_token, fleet_settings, records_settings};
 use crate::{control, settings};
 
@@ -133,7 +133,7 @@ impl Worker {
 
     fn load(&self) -> Result<(&PathBuf, Config)> {
         let file = self.file.as_ref().context("this node was started with no file")?;
-        let config = farspan_node::config::load(file)?;
+        let config = crate::config::load(file)?;
         ensure!(!config.is_empty, "{} is empty", file.display());
         Ok((file, config))
     }

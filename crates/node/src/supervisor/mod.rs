@@ -15,7 +15,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use child::{FdStore, ProcessEvent, WorkerProcess};
 use farspan_net::SocketStore;
-use farspan_node::config::Config;
 use farspan_sys::systemd::{Notification, notify};
 use file_broker::FileBroker;
 pub use link::SupervisorClient;
@@ -29,6 +28,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{error, info, warn};
 
+use crate::config::Config;
 use crate::settings;
 use crate::settings::FixedSettings;
 use crate::signals::{SignalAction, Signals};

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_node::probe;
-use farspan_node::probe::StepReport;
 use farspan_service::RunningService;
 use tokio::runtime::Handle;
 
 use super::Node;
+use crate::probe;
+use crate::probe::StepReport;
 
 impl Node {
     pub async fn probe(&self, name: &str) -> Result<Vec<StepReport>> {

@@ -24,7 +24,6 @@ use farspan_mesh::proto::enrol::{EnrolReply, JoinRequest};
 use farspan_mesh::trust::{CaError, RemoteCa, RosterSnapshot};
 use farspan_model::NodeName;
 use farspan_model::codec::Message as _;
-use farspan_node::config::Config;
 use farspan_sandbox::StateProxy;
 use farspan_sys::process::{OWN_EXECUTABLE, Received};
 use parking_lot::Mutex;
@@ -36,6 +35,7 @@ use tokio::io::AsyncReadExt;
 use tokio::task::AbortHandle;
 use tracing::error;
 
+use crate::config::Config;
 use crate::worker::Worker;
 
 /// How long a call waits for the one before it.

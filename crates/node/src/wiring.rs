@@ -3,12 +3,13 @@
 use anyhow::Result;
 use farspan_config::{ConfigError, EtcdConfig};
 use farspan_fleet::FleetStore;
-use farspan_node::config::Config;
 use farspan_records::ClickHouse;
 use farspan_records::store::StoreLimits;
 
+use crate::config::Config;
+
 pub fn acme_settings(config: &Config) -> Result<farspan_acme::AcmeSettings, ConfigError> {
-    let farspan_node::config::AcmeConfig { email, directories, ca, preferred_chain, nodes } =
+    let crate::config::AcmeConfig { email, directories, ca, preferred_chain, nodes } =
         config.acme.clone();
     let directories = directories.into_iter().map(|it| {
         Ok(farspan_acme::AcmeDirectory { external_account: it.external_account()?, url: it.url })
@@ -23,7 +24,7 @@ pub fn acme_settings(config: &Config) -> Result<farspan_acme::AcmeSettings, Conf
 }
 
 pub fn admin_token(config: &Config) -> Result<Option<String>> {
-    Ok(config.admin.as_ref().map(farspan_node::config::AdminConfig::token).transpose()?.flatten())
+    Ok(config.admin.as_ref().map(crate::config::AdminConfig::token).transpose()?.flatten())
 }
 
 /// Fails if the files or the secret for etcd are unusable.
@@ -34,16 +35,11 @@ pub fn fleet_settings(config: &Config) -> Result<Option<EtcdConfig>, ConfigError
 }
 
 pub fn records_settings(config: &Config) -> Result<farspan_records::Settings> {
-    let farspan_node::config::RecordsConfig {
-        is_stored,
-        retention,
-        max_disk,
-        clients,
-        clickhouse,
-        ..
+    let crate::config::RecordsConfig {
+        is_stored, retention, max_disk, clients, clickhouse, ..
     } = &config.records;
     let clickhouse = clickhouse.as_ref().map(
-        |farspan_node::config::ClickHouseConfig { url, database, user, secret, ca }| {
+        |crate::config::ClickHouseConfig { url, database, user, secret, ca }| {
             let secret = secret
                 .as_ref()
                 .map(|secret| secret.reveal("`secret` of `clickhouse`", str::parse::<String>))

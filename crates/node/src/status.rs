@@ -8,11 +8,12 @@ use std::time::UNIX_EPOCH;
 use farspan_flow::{FlowRegistry, FlowStats, ServiceState};
 use farspan_model::units::millis;
 use farspan_model::{Protocol, WithPortRange};
-use farspan_node::ServiceSet;
-use farspan_node::kinds::KindStatus;
-use farspan_node::publish::{ClaimState, ClaimStatus};
 use farspan_service::targets::MemberStatus;
 use serde::{Deserialize, Serialize};
+
+use crate::ServiceSet;
+use crate::kinds::KindStatus;
+use crate::publish::{ClaimState, ClaimStatus};
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {

@@ -8,12 +8,12 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_mesh::proto::requests::ClaimRequest;
 use farspan_model::{NodeName, Protocol};
-use farspan_node::publish::{ClaimState, ClaimStatus};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Node;
 use crate::control::ControlRequest;
+use crate::publish::{ClaimState, ClaimStatus};
 use crate::status::{ServiceStatus, Status};
 use crate::{control, state_folder};
 

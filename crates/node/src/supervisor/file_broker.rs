@@ -30,7 +30,7 @@ impl FileBroker {
     }
 
     pub fn load_references(&mut self) {
-        self.references.extend(farspan_node::config::references_in(&self.config_file));
+        self.references.extend(crate::config::references_in(&self.config_file));
     }
 
     pub fn open(&mut self, wish: &OpenRequest) -> io::Result<File> {

@@ -36,7 +36,7 @@ pub(super) async fn attach(
     awaits_nodes: bool,
 ) -> Result<()> {
     let node = &worker.node;
-    let plan = farspan_node::config::parse(config, Path::new("forward"))?
+    let plan = crate::config::parse(config, Path::new("forward"))?
         .services
         .pop()
         .context("nothing to attach")?;

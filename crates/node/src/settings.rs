@@ -3,10 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use farspan_node::config::Config;
-
+use crate::config::Config;
 use crate::membership::Membership;
-use crate::output::join;
+use crate::text::join;
 
 pub type FixedSettings = BTreeMap<String, String>;
 

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use farspan_config::ConfigError;
-use farspan_node::config::Config;
-use farspan_node::publish::ClaimState;
 use farspan_service::{Advice, LoadedService, RunningService, ServiceConfig};
 use tracing::{info, warn};
 
 use super::{Node, State};
+use crate::config::Config;
 use crate::membership::{advertised, guess_addresses};
-use crate::output::join;
+use crate::publish::ClaimState;
+use crate::text::join;
 use crate::wiring::acme_settings;
 
 impl Node {
@@ -129,10 +129,8 @@ impl Node {
     }
 
     pub(super) fn configure_mesh(&self, state: &State) {
-        let mesh = farspan_node::config::MeshConfig {
-            listen: self.mesh_address,
-            ..state.config.mesh.clone()
-        };
+        let mesh =
+            crate::config::MeshConfig { listen: self.mesh_address, ..state.config.mesh.clone() };
         let mut addresses = advertised(&mesh);
         if let (Some(listen), true) = (mesh.listen, addresses.is_empty()) {
             addresses = guess_addresses(listen).unwrap_or_default();

@@ -8,7 +8,8 @@ use farspan_config::ConfigError;
 use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::trust::NodeIdentity;
 use farspan_model::{AdvertisedAddress, NamePattern, NodeName};
-use farspan_node::config::{Config, MeshConfig};
+
+use crate::config::{Config, MeshConfig};
 
 /// The most of this machine's addresses that stand in when none is advertised.
 const MAX_GUESSES: usize = 8;

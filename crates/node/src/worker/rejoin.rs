@@ -8,11 +8,11 @@ use anyhow::Result;
 use farspan_mesh::JoinError;
 use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::trust::{NodeIdentity, invitation_id};
-use farspan_node::config::Config;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::Worker;
+use crate::config::Config;
 use crate::membership::{identity, rejoining_name};
 
 /// While the CA's node cannot be reached, the pause between tries doubles from the first to the last.

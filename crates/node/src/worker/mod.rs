@@ -15,7 +15,6 @@ use farspan_config::EtcdConfig;
 use farspan_fleet::{FleetStatus, Follower, Revision};
 use farspan_model::{NodeName, Protocol};
 use farspan_net::{BoundSockets, ListenKey};
-use farspan_node::config::Config;
 use farspan_records::Recorder;
 use farspan_records::store::FlowStore;
 use farspan_shield::{Shield, ShieldContext};
@@ -27,6 +26,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{error, info};
 
+use crate::config::Config;
 use crate::confinement::SandboxState;
 use crate::logging::FlowLog;
 use crate::membership::Membership;
@@ -58,7 +58,7 @@ pub struct Worker {
     /// What it was started with, and a reload cannot change.
     fixed: [settings::FixedSettings; 2],
     /// `[node]`, as it is in force.
-    pub settings: Mutex<farspan_node::config::NodeConfig>,
+    pub settings: Mutex<crate::config::NodeConfig>,
     deadline: StopDeadline,
     supervisor: Option<Arc<SupervisorClient>>,
 }

@@ -19,9 +19,6 @@ use farspan_mesh::trust::{NodeIdentity, RemoteCa};
 use farspan_mesh::{JoinError, MemberSetup, Mesh, MeshMember, backoff};
 use farspan_model::{CloseCode, CloseReason, NodeName, Protocol, Record, Target};
 use farspan_net::{Binder, Dialer, Runtimes, SocketStore};
-use farspan_node::ServiceSet;
-use farspan_node::config::Config;
-use farspan_node::publish::ClaimServer;
 use farspan_postgres::PostgresPools;
 use farspan_quic::WorkerChain;
 use farspan_service::{Exit, Router, RunningService, UdpHandover};
@@ -30,9 +27,12 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use crate::ServiceSet;
+use crate::config::Config;
 use crate::membership::{Membership, MembershipState};
-use crate::output::plural;
+use crate::publish::ClaimServer;
 use crate::status::Status;
+use crate::text::plural;
 
 /// How often a draining node looks whether its last flow has ended.
 const DRAIN_POLL: Duration = Duration::from_millis(50);
@@ -289,7 +289,7 @@ impl Node {
         client.set_nonblocking(true)?;
         let client = farspan_flow::Socket::stream(std::os::fd::OwnedFd::from(client).into())?;
         let close_reason =
-            farspan_node::connect::carry(&self.registry, self.router.clone(), client, target).await;
+            crate::connect::carry(&self.registry, self.router.clone(), client, target).await;
         ensure!(close_reason.code.is_delivered(), "the flow was cut: {close_reason}");
         Ok(())
     }

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use farspan_config::ConfigError;
-use farspan_node::config::Config;
 use farspan_sandbox::SystemUser;
 use farspan_sys::file::{O_NOFOLLOW, descriptor_path};
 use farspan_sys::process::{is_root, with_umask};
@@ -18,6 +17,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
+use crate::config::Config;
 use crate::control;
 use crate::control::ControlRequest;
 use crate::status::Status;
