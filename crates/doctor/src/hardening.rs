@@ -1,39 +1,40 @@
-//! What stands between an intruder who has become root and the kernel itself. Each is a trade that
-//! the owner may have made knowingly, so each is a note.
+//! The settings that protect the kernel from an intruder who has become root. The owner may have
+//! turned any of them off deliberately, so each finding is only a note.
 
-use crate::Level::Note;
-use crate::{Finding, HostFiles};
+use crate::{Finding, ProcFs};
 
-pub(crate) fn check(host: &HostFiles) -> [Finding; 5] {
-    let lockdown = host
-        .read("sys/kernel/security/lockdown")
-        .and_then(|modes| Some(modes.split_once('[')?.1.split_once(']')?.0.to_owned()));
+/// The address of the kernel's code on x86-64 when it is not randomised.
+const DEFAULT_TEXT_ADDRESS: u64 = 0xffff_ffff_8100_0000;
+
+/// The evidence for a protection, as `Ok` if it is in place and as `Err` if it is not.
+type Protection<'a> = Result<&'a str, &'a str>;
+
+pub(crate) fn check(host: &ProcFs) -> [Finding; 5] {
+    let lockdown = host.lockdown_mode();
     let is_locked = lockdown.as_ref().is_some_and(|mode| mode != "none");
-    let finding = |check, (is_well, evidence): (bool, &str), effect, fix| {
-        Finding::ok(check, evidence).at(Note.when(!is_well), effect, fix)
+    let finding = |check, protection: Protection<'_>, effect, fix| match protection {
+        Ok(evidence) => Finding::ok(check, evidence),
+        Err(evidence) => Finding::ok(check, evidence).note(effect, fix),
     };
     let modules = match host.sysctl_int("kernel.modules_disabled") {
-        None => (true, "this kernel takes no modules"),
-        Some(1..) => (true, "no more modules can be loaded"),
-        _ if is_locked
-            || host.read("sys/module/module/parameters/sig_enforce").as_deref() == Some("Y") =>
-        {
-            (true, "modules must be signed")
-        }
-        _ => (false, "unsigned modules can be loaded"),
+        None => Ok("this kernel takes no modules"),
+        Some(1..) => Ok("no more modules can be loaded"),
+        _ if is_locked || host.enforces_module_signatures() => Ok("modules must be signed"),
+        _ => Err("unsigned modules can be loaded"),
     };
     let kexec = match host.sysctl_int("kernel.kexec_load_disabled") {
-        None => (true, "this kernel has no kexec"),
-        Some(1..) => (true, "it is disabled"),
-        _ if is_locked => (true, "lockdown allows only signed kernels"),
-        _ => (false, "kernel.kexec_load_disabled = 0"),
+        None => Ok("this kernel has no kexec"),
+        Some(1..) => Ok("it is disabled"),
+        _ if is_locked => Ok("lockdown allows only signed kernels"),
+        _ => Err("kernel.kexec_load_disabled = 0"),
     };
     let mode = lockdown
         .map_or("/sys/kernel/security/lockdown is absent or hidden".into(), |mode| {
             format!("its mode is {mode}")
         });
-    let [pointers, log] = ["kernel.kptr_restrict", "kernel.dmesg_restrict"]
-        .map(|name| host.sysctl_int(name).unwrap_or(0));
+    let pointers = host.sysctl_int("kernel.kptr_restrict").unwrap_or(0);
+    let log = host.sysctl_int("kernel.dmesg_restrict").unwrap_or(0);
+    let restrictions = format!("kptr_restrict = {pointers}, dmesg_restrict = {log}");
     [
         finding(
             "module_signing",
@@ -49,7 +50,7 @@ pub(crate) fn check(host: &HostFiles) -> [Finding; 5] {
         ),
         finding(
             "lockdown",
-            (is_locked, &mode),
+            if is_locked { Ok(&mode) } else { Err(&mode) },
             "Root may be able to write to the kernel's memory.",
             "lockdown=integrity on the kernel's command line; `confidentiality` also restricts BPF",
         ),
@@ -61,41 +62,24 @@ pub(crate) fn check(host: &HostFiles) -> [Finding; 5] {
         ),
         finding(
             "pointer_restriction",
-            (
-                pointers > 0 && log > 0,
-                &format!("kptr_restrict = {pointers}, dmesg_restrict = {log}"),
-            ),
+            if pointers > 0 && log > 0 { Ok(&restrictions) } else { Err(&restrictions) },
             "Users may read the kernel's addresses, which undoes their randomisation.",
             "kernel.kptr_restrict = 1\nkernel.dmesg_restrict = 1",
         ),
     ]
 }
 
-fn kaslr(host: &HostFiles) -> (bool, &'static str) {
-    let config = host
-        .sysctl("kernel.osrelease")
-        .and_then(|release| host.read(&format!("boot/config-{release}")));
-    let start = || {
-        host.read("proc/kallsyms")?
-            .lines()
-            .find_map(|line| u64::from_str_radix(line.strip_suffix(" T _text")?, 16).ok())
-    };
-    match config.map(|config| config.lines().any(|line| line == "CONFIG_RANDOMIZE_BASE=y")) {
-        _ if host
-            .read("proc/cmdline")
-            .is_some_and(|line| line.split(' ').any(|word| word == "nokaslr")) =>
-        {
-            (false, "the kernel was booted with nokaslr")
-        }
-        Some(true) => (true, "the kernel is built with it"),
-        Some(false) => (false, "the kernel is built without it"),
-        None => match start().filter(|_| cfg!(target_arch = "x86_64")) {
-            Some(0xffff_ffff_8100_0000) => (false, "the kernel is at its default address"),
-            Some(1..) => (true, "the kernel is not at its default address"),
-            _ => (
-                false,
-                "unknown, since /boot has no configuration and the kernel's address is hidden",
-            ),
+fn kaslr(host: &ProcFs) -> Protection<'static> {
+    match host.is_built_with("CONFIG_RANDOMIZE_BASE") {
+        _ if host.has_boot_flag("nokaslr") => Err("the kernel was booted with nokaslr"),
+        Some(true) => Ok("the kernel is built with it"),
+        Some(false) => Err("the kernel is built without it"),
+        None => match host.kernel_text_address().filter(|_| cfg!(target_arch = "x86_64")) {
+            Some(DEFAULT_TEXT_ADDRESS) => Err("the kernel is at its default address"),
+            Some(1..) => Ok("the kernel is not at its default address"),
+            _ => {
+                Err("unknown, since /boot has no configuration and the kernel's address is hidden")
+            }
         },
     }
 }
@@ -103,6 +87,7 @@ fn kaslr(host: &HostFiles) -> (bool, &'static str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Level::Note;
 
     #[test]
     fn an_open_kernel_gets_five_notes_and_a_hardened_one_none() {
@@ -121,8 +106,8 @@ mod tests {
                 ("proc/cmdline", command),
                 ("kernel.kptr_restrict", pointers),
             ];
-            let (host, _folder) = HostFiles::with((6, 1), &[&common[..], &own].concat());
-            assert_eq!(check(&host).iter().filter(|it| it.level == Note).count(), notes);
+            let (host, _dir) = crate::fake_host((6, 1), &[&common[..], &own].concat());
+            assert_eq!(check(&host).iter().filter(|finding| finding.level == Note).count(), notes);
         }
     }
 }

@@ -1,23 +1,21 @@
-//! Descriptors, and the table of tracked connections.
+//! The limits on file descriptors and on tracked connections.
 
 use crate::Level::Warning;
-use crate::{Finding, HostFiles};
+use crate::{Finding, ProcFs};
 
-/// Two for each of some thirty thousand flows.
+/// A TCP flow takes two descriptors, so this allows about thirty thousand flows.
 const MIN_DESCRIPTORS: i64 = 65_536;
 
-pub(crate) fn check(host: &HostFiles, worker: Option<u32>) -> impl Iterator<Item = Finding> {
+pub(crate) fn check(host: &ProcFs, worker: Option<u32>) -> impl Iterator<Item = Finding> {
     [descriptors(host, worker), system_descriptors(host), Some(conntrack(host))]
         .into_iter()
         .flatten()
 }
 
-/// A node raises its limit as far as it may, and so has this process.
-fn descriptors(host: &HostFiles, worker: Option<u32>) -> Option<Finding> {
-    let process = worker.map_or("self".into(), |pid| pid.to_string());
-    let limits = host.read(&format!("proc/{process}/limits"))?;
-    let limit = limits.split_once("Max open files")?.1.split_whitespace().next()?.parse().ok()?;
-    let open = host.list(&format!("proc/{process}/fd")).count() as i64;
+/// Without a worker, this process's limit stands in, since both raise it as far as they may.
+fn descriptors(host: &ProcFs, worker: Option<u32>) -> Option<Finding> {
+    let limit = host.descriptor_limit(worker)?;
+    let open = host.open_descriptors(worker) as i64;
     let evidence = match (worker, open) {
         (None, _) => format!("a node started from here may open {limit}"),
         (_, 0) => format!("the node may open {limit}; root can see how many it has"),
@@ -34,7 +32,7 @@ fn descriptors(host: &HostFiles, worker: Option<u32>) -> Option<Finding> {
     ))
 }
 
-fn system_descriptors(host: &HostFiles) -> Option<Finding> {
+fn system_descriptors(host: &ProcFs) -> Option<Finding> {
     let [open, _, limit] = host.sysctl_ints("fs.file-nr")?;
     let evidence = if limit == i64::MAX {
         format!("{open} are open, with no limit")
@@ -48,7 +46,7 @@ fn system_descriptors(host: &HostFiles) -> Option<Finding> {
     ))
 }
 
-fn conntrack(host: &HostFiles) -> Finding {
+fn conntrack(host: &ProcFs) -> Finding {
     let [Some(count), Some(limit)] =
         ["count", "max"].map(|name| host.sysctl_int(&format!("net.netfilter.nf_conntrack_{name}")))
     else {
@@ -75,7 +73,7 @@ mod tests {
     #[test]
     fn tables_that_are_nearly_full_are_warned_of() {
         for (used, is_warned) in [(3, false), (9, true)] {
-            let names = (0..used).map(|it| format!("proc/7/fd/{it}")).collect::<Vec<_>>();
+            let names = (0..used).map(|number| format!("proc/7/fd/{number}")).collect::<Vec<_>>();
             let used = used.to_string();
             let system = format!("{used}\t0\t10");
             let mut files = vec![
@@ -85,9 +83,9 @@ mod tests {
                 ("net.netfilter.nf_conntrack_max", "10"),
             ];
             files.extend(names.iter().map(|name| (&**name, "")));
-            let (host, _folder) = HostFiles::with((6, 1), &files);
+            let (host, _dir) = crate::fake_host((6, 1), &files);
             assert_eq!(
-                check(&host, Some(7)).map(|it| it.level == Warning).collect::<Vec<_>>(),
+                check(&host, Some(7)).map(|finding| finding.level == Warning).collect::<Vec<_>>(),
                 [is_warned; 3]
             );
         }

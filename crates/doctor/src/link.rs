@@ -1,5 +1,5 @@
-//! Long links. One TCP flow moves a window each round trip, and the buffers at both ends bound it.
-//! The far end is taken to be set up as this one is.
+//! TCP on long links. A flow moves one window in each round trip, and the buffers at both ends limit
+//! the window. The far end is assumed to have the same settings as this host.
 
 use std::time::Duration;
 
@@ -7,20 +7,20 @@ use farspan_model::units::format_size;
 use serde::Serialize;
 
 use crate::Level::{Note, Warning};
-use crate::{Finding, HostFiles};
+use crate::{Finding, ProcFs};
 
-/// From here on the kernel measures each socket's overhead, and ignores `tcp_adv_win_scale`.
+/// From this version on, the kernel measures each socket's overhead and ignores `tcp_adv_win_scale`.
 const MEASURES_OVERHEAD: (u32, u32) = (6, 6);
 const CAN_SHRINK_WINDOW: (u32, u32) = (6, 5);
-/// Payload in the memory of a full-sized packet: 1,448 bytes in 2,048, and 256 that describe them.
+/// The share of a full packet's memory that is payload: 1,448 bytes of 2,048, plus 256 of metadata.
 const RECEIVED_PAYLOAD: f64 = 1448.0 / 2304.0;
-/// A writer is woken only when a third of its buffer is free, so on average a sixth is.
+/// A writer is woken only when a third of its buffer is free, so on average a sixth is unused.
 const SENT_PAYLOAD: f64 = 5.0 / 6.0;
 /// Some drivers spend a page on each packet, and a loss holds a second window in both buffers.
 const HEADROOM: u64 = 4;
 /// RFC 7323 §2.3.
 const MAX_WINDOW: u64 = 1 << 30;
-/// Buffers from this size up need the two settings that keep them from filling for nothing.
+/// Buffers of this size need `tcp_notsent_lowat` and `tcp_shrink_window`, or they fill needlessly.
 const LARGE_BUFFER: i64 = 64 << 20;
 
 #[derive(Clone, Copy)]
@@ -29,39 +29,40 @@ pub struct LinkSpec {
     pub bytes_per_second: u64,
 }
 
+/// The value of `tcp_rmem` or `tcp_wmem`.
+#[derive(Clone, Copy)]
+struct BufferSizes {
+    min: i64,
+    default: i64,
+    max: i64,
+}
+
 /// Its JSON form is public.
 #[derive(Debug, Serialize)]
 pub struct TcpWindow {
     /// The bandwidth-delay product.
     pub bdp_bytes: u64,
-    /// What today's buffers let a flow have under way, and the rate that comes to.
+    /// The bytes in flight that the current buffers allow, and the rate that follows from them.
     pub window_bytes: u64,
     pub ceiling_mbit_per_s: f64,
-    /// The lines for `/etc/sysctl.d` that lift it to the link's rate.
+    /// The lines for `/etc/sysctl.d` that raise the ceiling to the link's rate.
     pub sysctls: Vec<String>,
 }
 
-pub(crate) fn check(host: &HostFiles, link: Option<LinkSpec>) -> (Option<TcpWindow>, Vec<Finding>) {
-    let (Some(receive), Some(send)) =
-        (host.sysctl_ints("net.ipv4.tcp_rmem"), host.sysctl_ints("net.ipv4.tcp_wmem"))
-    else {
-        let finding = Finding::ok("tcp_window", "net.ipv4.tcp_rmem cannot be read");
-        return (
-            None,
-            vec![
-                finding.note(
-                    "TCP's buffers were not examined.",
-                    "Run this where /proc/sys is mounted.",
-                ),
-            ],
-        );
+pub(crate) fn check(host: &ProcFs, link: Option<LinkSpec>) -> (Option<TcpWindow>, Vec<Finding>) {
+    let sizes =
+        |name| host.sysctl_ints(name).map(|[min, default, max]| BufferSizes { min, default, max });
+    let Some((receive, send)) = sizes("net.ipv4.tcp_rmem").zip(sizes("net.ipv4.tcp_wmem")) else {
+        let finding = Finding::ok("tcp_window", "net.ipv4.tcp_rmem cannot be read")
+            .note("TCP's buffers were not examined.", "Run this where /proc/sys is mounted.");
+        return (None, vec![finding]);
     };
     let (window, finding) = tcp_window(host, link, receive, send);
-    let will_grow = window.as_ref().is_some_and(|it| !it.sysctls.is_empty());
+    let will_grow = window.as_ref().is_some_and(|window| !window.sysctls.is_empty());
     let findings = [
         finding,
-        notsent_lowat(host, will_grow || send[2] >= LARGE_BUFFER),
-        shrink_window(host, will_grow || receive[2] >= LARGE_BUFFER),
+        notsent_lowat(host, will_grow || send.max >= LARGE_BUFFER),
+        shrink_window(host, will_grow || receive.max >= LARGE_BUFFER),
         udp_buffers(host),
         congestion(host, link.is_some()),
     ];
@@ -69,13 +70,13 @@ pub(crate) fn check(host: &HostFiles, link: Option<LinkSpec>) -> (Option<TcpWind
 }
 
 fn tcp_window(
-    host: &HostFiles,
+    host: &ProcFs,
     link: Option<LinkSpec>,
-    receive: [i64; 3],
-    send: [i64; 3],
+    receive: BufferSizes,
+    send: BufferSizes,
 ) -> (Option<TcpWindow>, Finding) {
     let scale = host.sysctl_int("net.ipv4.tcp_adv_win_scale").unwrap_or(1).clamp(-31, 31);
-    let (share, why) = match scale {
+    let (share, reason) = match scale {
         _ if host.kernel >= MEASURES_OVERHEAD => {
             (RECEIVED_PAYLOAD, "this kernel ignores tcp_adv_win_scale".into())
         }
@@ -83,51 +84,42 @@ fn tcp_window(
         _ => (1.0 - 2f64.powi(-scale as i32), format!("tcp_adv_win_scale = {scale}")),
     };
     let switches = ["net.ipv4.tcp_moderate_rcvbuf", "net.ipv4.tcp_window_scaling"];
-    let [is_fixed, is_unscaled] = switches.map(|name| host.sysctl_int(name) == Some(0));
-    let most = if is_unscaled { u16::MAX.into() } else { MAX_WINDOW };
-    let inward = (receive[if is_fixed { 1 } else { 2 }] as f64 * share) as u64;
-    let outward = (send[2] as f64 * SENT_PAYLOAD) as u64;
-    let window = inward.min(outward).min(most);
+    let is_off = |name: &str| host.sysctl_int(name) == Some(0);
+    let [is_fixed, is_unscaled] = switches.map(is_off);
+    let max_window = if is_unscaled { u16::MAX.into() } else { MAX_WINDOW };
+    let receive_window =
+        (if is_fixed { receive.default } else { receive.max } as f64 * share) as u64;
+    let send_window = (send.max as f64 * SENT_PAYLOAD) as u64;
+    let window = receive_window.min(send_window).min(max_window);
     let size = |bytes: u64| format_size(bytes as f64);
     let buffers = format!(
-        "tcp_rmem allows a window of {} ({why}), and tcp_wmem one of {}",
-        size(inward.min(most)),
-        size(outward.min(most))
+        "tcp_rmem allows a window of {} ({reason}), and tcp_wmem one of {}",
+        size(receive_window.min(max_window)),
+        size(send_window.min(max_window))
     );
     let megabits = |rtt: Duration| (window as f64 * 8e-5 / rtt.as_secs_f64()).round() / 10.0;
     let Some(LinkSpec { rtt, bytes_per_second }) = link else {
         let example = megabits(Duration::from_millis(100));
-        return (
-            None,
-            Finding::ok(
-                "tcp_window",
-                format!(
-                    "{buffers}: {example} Mbit/s over 100 ms; --rtt and --rate ask about a link"
-                ),
-            ),
-        );
+        let evidence =
+            format!("{buffers}: {example} Mbit/s over 100 ms; --rtt and --rate ask about a link");
+        return (None, Finding::ok("tcp_window", evidence));
     };
     let bdp = (bytes_per_second as f64 * rtt.as_secs_f64()) as u64;
     let wanted = bdp.min(MAX_WINDOW).next_power_of_two();
     let mut sysctls = Vec::new();
     if window < bdp {
         let buffer = (HEADROOM * wanted).min(i32::MAX as u64) as i64;
-        // A quarter of the largest buffer would be too little for some links.
-        let quarters = host.kernel < MEASURES_OVERHEAD && buffer as u64 / 4 >= bdp;
+        // A scale of -2 leaves a quarter of the buffer for the window, which is too little for some links.
+        let needs_scale = host.kernel < MEASURES_OVERHEAD && buffer as u64 / 4 >= bdp;
+        for (name, BufferSizes { min, default, max }) in [("rmem", receive), ("wmem", send)] {
+            if max < buffer {
+                sysctls.push(format!("net.ipv4.tcp_{name} = {min} {default} {buffer}"));
+            }
+        }
+        sysctls
+            .extend((needs_scale && scale != -2).then(|| "net.ipv4.tcp_adv_win_scale = -2".into()));
         sysctls.extend(
-            [("rmem", receive), ("wmem", send)].into_iter().filter(|(_, now)| now[2] < buffer).map(
-                |(name, [least, usual, _])| {
-                    format!("net.ipv4.tcp_{name} = {least} {usual} {buffer}")
-                },
-            ),
-        );
-        sysctls.extend((quarters && scale != -2).then(|| "net.ipv4.tcp_adv_win_scale = -2".into()));
-        sysctls.extend(
-            switches
-                .iter()
-                .zip([is_fixed, is_unscaled])
-                .filter(|(_, is_off)| *is_off)
-                .map(|(name, _)| format!("{name} = 1")),
+            switches.into_iter().filter(|name| is_off(name)).map(|name| format!("{name} = 1")),
         );
     }
     let rate = bytes_per_second as f64 * 8e-6;
@@ -144,18 +136,12 @@ fn tcp_window(
         format!("One TCP flow stops at about {ceiling} Mbit/s. Flows inside a trunk over QUIC are not held to that."),
         ["On both ends, in /etc/sysctl.d:".into()].into_iter().chain(sysctls.clone()).chain(beyond).collect::<Vec<_>>().join("\n"),
     );
-    (
-        Some(TcpWindow {
-            bdp_bytes: bdp,
-            window_bytes: window,
-            ceiling_mbit_per_s: ceiling,
-            sysctls,
-        }),
-        finding,
-    )
+    let window =
+        TcpWindow { bdp_bytes: bdp, window_bytes: window, ceiling_mbit_per_s: ceiling, sysctls };
+    (Some(window), finding)
 }
 
-fn notsent_lowat(host: &HostFiles, is_large: bool) -> Finding {
+fn notsent_lowat(host: &ProcFs, is_large: bool) -> Finding {
     let limit = host
         .sysctl_int("net.ipv4.tcp_notsent_lowat")
         .filter(|limit| (0..i32::MAX.into()).contains(limit));
@@ -170,7 +156,7 @@ fn notsent_lowat(host: &HostFiles, is_large: bool) -> Finding {
     )
 }
 
-fn shrink_window(host: &HostFiles, is_large: bool) -> Finding {
+fn shrink_window(host: &ProcFs, is_large: bool) -> Finding {
     let (evidence, fix) = match host.sysctl_int("net.ipv4.tcp_shrink_window") {
         Some(1..) => return Finding::ok("tcp_shrink_window", "it is on"),
         Some(_) => ("it is off", "net.ipv4.tcp_shrink_window = 1".into()),
@@ -183,7 +169,7 @@ fn shrink_window(host: &HostFiles, is_large: bool) -> Finding {
     Finding::ok("tcp_shrink_window", evidence).at(Note.when(is_large), effect, fix)
 }
 
-fn udp_buffers(host: &HostFiles) -> Finding {
+fn udp_buffers(host: &ProcFs) -> Finding {
     let names = ["net.core.rmem_max", "net.core.wmem_max"];
     let wanted = farspan_sys::udp::BUFFER_SIZE as i64;
     let [Some(receive), Some(send)] = names.map(|name| host.sysctl_int(name)) else {
@@ -204,7 +190,7 @@ fn udp_buffers(host: &HostFiles) -> Finding {
     )
 }
 
-fn congestion(host: &HostFiles, is_long: bool) -> Finding {
+fn congestion(host: &ProcFs, is_long: bool) -> Finding {
     let [name, others] =
         ["net.ipv4.tcp_congestion_control", "net.ipv4.tcp_available_congestion_control"]
             .map(|name| host.sysctl(name).unwrap_or_default());
@@ -224,7 +210,7 @@ mod tests {
         LinkSpec { rtt: Duration::from_millis(300), bytes_per_second: 3_500_000_000 / 8 };
 
     fn window(kernel: (u32, u32), receive: &str, send: &str, scale: &str) -> TcpWindow {
-        let (host, _folder) = HostFiles::with(
+        let (host, _dir) = crate::fake_host(
             kernel,
             &[
                 ("net.ipv4.tcp_rmem", receive),
@@ -236,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn the_lines_that_it_gives_lift_the_ceiling_on_old_kernels_and_new() {
+    fn the_suggested_sysctls_raise_the_ceiling_on_old_and_new_kernels() {
         let lines = [
             "net.ipv4.tcp_rmem = 4096 131072 536870912",
             "net.ipv4.tcp_wmem = 4096 16384 536870912",

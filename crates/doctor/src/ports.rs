@@ -1,18 +1,23 @@
-//! Ephemeral ports. TCP needs one for each connection between the same two addresses and to the
-//! same port, while UDP as most programs use it needs one for each socket.
+//! Ephemeral ports. TCP needs one for each connection with the same source address and destination.
+//! UDP, as most programs use it, needs one for each socket.
 
 use std::collections::{HashMap, HashSet};
 
-use farspan_sys::sock_diag::{LISTEN, SocketInfo};
+use farspan_sys::sock_diag::{LISTEN, SocketInfo, TIME_WAIT};
 
 use crate::Level::Warning;
-use crate::{Finding, HostFiles, examples};
+use crate::{Finding, ProcFs, examples};
 
-const TIME_WAIT: u8 = 6;
-/// From here on `connect` searches ever longer for a free one.
+/// Above this share of used ports, `connect` takes ever longer to find a free one.
 const WARN_RATIO: f64 = 0.7;
 
-pub(crate) fn check(host: &HostFiles, tcp: &[SocketInfo], udp: &[SocketInfo]) -> Finding {
+#[derive(Default)]
+struct PortUse {
+    taken: usize,
+    time_wait: usize,
+}
+
+pub(crate) fn check(host: &ProcFs, tcp: &[SocketInfo], udp: &[SocketInfo]) -> Finding {
     let [first, last] = host
         .sysctl_ints("net.ipv4.ip_local_port_range")
         .map_or([32768, 60999], |range| range.map(|port| port as u16));
@@ -21,19 +26,21 @@ pub(crate) fn check(host: &HostFiles, tcp: &[SocketInfo], udp: &[SocketInfo]) ->
         let (from, to) = item.split_once('-').unwrap_or((item, item));
         Some(from.parse::<u16>().ok()?..=to.parse().ok()?)
     });
-    let listening = tcp.iter().filter(|it| it.state == LISTEN).map(|it| it.local.port());
+    let listening =
+        tcp.iter().filter(|socket| socket.state == LISTEN).map(|socket| socket.local.port());
     let mut ports: HashSet<_> = (first..=last).collect();
     reserved.flatten().chain(listening).for_each(|port| _ = ports.remove(&port));
 
-    let mut uses = HashMap::<_, [usize; 2]>::new();
-    for socket in tcp.iter().filter(|it| ports.contains(&it.local.port())) {
-        let [taken, waiting] = uses.entry((socket.local.ip(), socket.remote)).or_default();
-        (*taken, *waiting) = (*taken + 1, *waiting + usize::from(socket.state == TIME_WAIT));
+    let mut uses = HashMap::<_, PortUse>::new();
+    for socket in tcp.iter().filter(|socket| ports.contains(&socket.local.port())) {
+        let used = uses.entry((socket.local.ip(), socket.remote)).or_default();
+        used.taken += 1;
+        used.time_wait += usize::from(socket.state == TIME_WAIT);
     }
     let udp_ports: HashSet<_> =
-        udp.iter().map(|it| it.local.port()).filter(|port| ports.contains(port)).collect();
-    let tcp_uses = uses.into_iter().map(|((from, to), [taken, waiting])| {
-        (taken, format!("TCP from {from} to {to}, {waiting} of them in TIME-WAIT"))
+        udp.iter().map(|socket| socket.local.port()).filter(|port| ports.contains(port)).collect();
+    let tcp_uses = uses.into_iter().map(|((from, to), PortUse { taken, time_wait })| {
+        (taken, format!("TCP from {from} to {to}, {time_wait} of them in TIME-WAIT"))
     });
     let mut all: Vec<_> = tcp_uses.chain([(udp_ports.len(), "UDP".into())]).collect();
     all.sort_by(|one, other| other.cmp(one));

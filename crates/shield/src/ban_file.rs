@@ -1,6 +1,6 @@
-//! The file that keeps the bans. Each worker follows it, so those that drain obey it too. A change
-//! takes effect even if it cannot be stored. The worker then keeps trying, and hands the change to
-//! its successor.
+//! The file that stores the bans. Every worker watches it, so draining workers obey it too. A change
+//! takes effect even if it cannot be stored. The worker then retries, and hands the change to its
+//! successor.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
@@ -13,21 +13,20 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
-use crate::book::{RuleKey, ShieldRule};
+use crate::Shield;
 use crate::lists::FileStamp;
-use crate::{Shield, book};
+use crate::rule::{self, RuleKey, ShieldRule};
 
-/// Between two tries to store what the disk has refused.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// How long after its start a worker allows for a clock that has yet to be set.
+/// For this long after its start, a worker allows for a system clock that has not been set yet.
 const CLOCK_GRACE: Duration = Duration::from_secs(3600);
 
-/// Whoever holds it may change the bans.
+/// The holder of this value's lock may change the bans.
 pub(crate) struct BanFile {
     path: Option<PathBuf>,
-    /// Of the file as this worker last read or wrote it.
+    /// The file as this worker last read or wrote it.
     stamp: Option<FileStamp>,
-    /// The bans of that file, but for the lapsed ones.
+    /// The bans in that file, except the expired ones.
     stored: BTreeMap<RuleKey, ShieldRule>,
     /// This node's bans that had expired when they were read. They return if the clock was ahead.
     expired: Vec<ShieldRule>,
@@ -37,12 +36,12 @@ pub(crate) struct BanFile {
 
 #[derive(Serialize, Deserialize)]
 struct StoredBans {
-    /// Whose they were, should the node be renamed.
+    /// The node's name when the file was written, so that its own bans survive a rename.
     node: NodeName,
     bans: Vec<ShieldRule>,
 }
 
-/// How the bans in force differ from the file, and why.
+/// How the bans in force differ from the file, and the error that keeps them from being stored.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct UnsavedBans {
     added: Vec<ShieldRule>,
@@ -63,11 +62,10 @@ impl BanFile {
         }
     }
 
-    /// Around an upgrade, two workers may change the file.
+    /// Locks the directory, since two workers may change the file during an upgrade.
     async fn lock(&self) -> Result<Option<File>> {
-        let folder = self.path.as_ref().and_then(|path| path.parent()).map(PathBuf::from);
-        spawn_blocking(move || folder.map(|folder| farspan_state::lock(&folder)).transpose())
-            .await?
+        let dir = self.path.as_ref().and_then(|path| path.parent()).map(PathBuf::from);
+        spawn_blocking(move || dir.map(|dir| farspan_state::lock(&dir)).transpose()).await?
     }
 
     async fn write(&mut self, node: &NodeName, bans: &[ShieldRule]) -> Result<()> {
@@ -100,14 +98,14 @@ impl UnsavedBans {
 }
 
 impl Shield {
-    /// Puts a change in force, and stores it if it can. It fails only if `change` does.
+    /// Applies `change` to the bans in force, and tries to store them. It fails only if `change` does.
     pub(crate) async fn update_bans(
         &self,
         change: impl FnOnce(&mut Vec<ShieldRule>) -> Result<()>,
     ) -> Result<()> {
         let mut file = self.ban_file.lock().await;
         let lock = file.lock().await;
-        // A file that has been damaged meanwhile is replaced by what this worker knows.
+        // A file that has become corrupt is replaced by the bans that this worker knows.
         let _ = self.read_bans(&mut file).await;
         let before: Vec<_> = self.table.lock().bans().cloned().collect();
         let mut bans = before.clone();
@@ -117,7 +115,7 @@ impl Shield {
             let own = bans.iter().filter(|ban| ban.node == self.node);
             let prefixes: HashSet<_> = own.map(|ban| ban.signature.client).collect();
             file.expired.retain(|ban| !prefixes.contains(&ban.signature.client));
-            self.edit(|book| book.replace(ShieldRule::is_ban, bans.clone()));
+            self.edit(|table| table.replace(ShieldRule::is_ban, bans.clone()));
         } else if self.unsaved_bans.lock().is_none() {
             return Ok(());
         }
@@ -127,7 +125,7 @@ impl Shield {
             Ok(_lock) => file.write(&self.node, &bans).await,
             Err(error) => Err(error),
         };
-        let unsaved = written.err().map(|why| file.diff(&bans, printable(&format!("{why:#}"))));
+        let unsaved = written.err().map(|error| file.diff(&bans, printable(&format!("{error:#}"))));
         let mut current = self.unsaved_bans.lock();
         match (&*current, &unsaved) {
             (None, Some(UnsavedBans { error, .. })) => {
@@ -140,24 +138,24 @@ impl Shield {
         Ok(())
     }
 
-    /// Takes what another worker has stored, and stores what this one could not.
+    /// Loads what another worker has stored, and retries what this worker could not store.
     pub(crate) async fn sync_bans(&self) -> Result<()> {
         let mut file = self.ban_file.lock().await;
         self.read_bans(&mut file).await?;
-        let now = book::now();
+        let now = rule::now();
         let revived: Vec<_> = file.expired.extract_if(.., |ban| ban.expires > now).collect();
         let must_retry = self.unsaved_bans.lock().is_some()
             && !self.is_retired()
             && file.last_try.elapsed() >= RETRY_INTERVAL;
         if !revived.is_empty() {
             file.stored.extend(by_key(&revived));
-            self.edit(|book| book.replace(|_| false, revived));
+            self.edit(|table| table.replace(|_| false, revived));
         }
         drop(file);
         if must_retry { self.update_bans(|_| Ok(())).await } else { Ok(()) }
     }
 
-    /// Takes the bans from the file, if another worker has changed it.
+    /// Loads the bans from the file, if it has changed.
     pub(crate) async fn read_bans(&self, file: &mut BanFile) -> Result<()> {
         let Some(path) = file.path.clone() else { return Ok(()) };
         let stamp = FileStamp::of(&path);
@@ -170,19 +168,19 @@ impl Shield {
         bans.retain(ShieldRule::is_ban);
         bans.iter_mut().filter(|ban| ban.node == node).for_each(|ban| ban.node = self.node.clone());
 
-        let now = book::now();
+        let now = rule::now();
         let in_force: BTreeSet<_> = self.table.lock().bans().map(ShieldRule::key).collect();
-        let lapsed =
+        let expired =
             bans.extract_if(.., |ban| ban.expires <= now && !in_force.contains(&ban.key()));
-        file.expired = lapsed.filter(|ban| ban.node == self.node).collect();
+        file.expired = expired.filter(|ban| ban.node == self.node).collect();
         file.stored = by_key(&bans);
         {
             let mut unsaved = self.unsaved_bans.lock();
-            // The successor has taken this worker's changes, so its file is the whole truth.
+            // The successor has taken over this worker's changes, so its file is authoritative.
             unsaved.take_if(|_| self.is_retired());
             unsaved.iter().for_each(|unsaved| unsaved.apply(&mut bans));
         }
-        self.edit(|book| book.replace(ShieldRule::is_ban, bans));
+        self.edit(|table| table.replace(ShieldRule::is_ban, bans));
         Ok(())
     }
 }

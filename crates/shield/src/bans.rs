@@ -1,4 +1,4 @@
-//! The commands that ban a prefix and lift a ban.
+//! Adds and lifts bans. They are checked in [`RuleSnapshot::match_list_or_ban`](crate::snapshot::RuleSnapshot::match_list_or_ban).
 
 use std::time::Duration;
 
@@ -7,11 +7,9 @@ use farspan_model::{AddressRule, ParseError, Signature};
 use ipnet::IpNet;
 use tracing::info;
 
-use crate::book::{MAX_BANS, ShieldRule};
-use crate::{Shield, book};
-
-/// For IPv4 and IPv6.
-const MIN_PREFIX_LEN: [u8; 2] = [8, 16];
+use crate::Shield;
+use crate::rule::{self, ShieldRule};
+use crate::rule_table::MAX_BANS;
 
 pub fn parse_ban(text: &str) -> Result<IpNet, ParseError> {
     let prefix = AddressRule::parse_prefix(text)?;
@@ -24,12 +22,12 @@ pub fn parse_ban(text: &str) -> Result<IpNet, ParseError> {
 }
 
 pub(crate) fn is_bannable(prefix: IpNet) -> bool {
-    prefix.prefix_len() >= MIN_PREFIX_LEN[usize::from(prefix.addr().is_ipv6())]
+    prefix.prefix_len() >= if prefix.addr().is_ipv4() { 8 } else { 16 }
 }
 
 impl Shield {
-    /// It replaces this node's earlier ban of the same prefix.
-    pub async fn ban(&self, prefix: IpNet, life: Duration) -> Result<ShieldRule> {
+    /// Bans `prefix`, replacing this node's earlier ban of the same prefix.
+    pub async fn ban(&self, prefix: IpNet, duration: Duration) -> Result<ShieldRule> {
         if let Some(exempt) =
             self.config().never_block.iter().find(|exempt| exempt.contains(&prefix))
         {
@@ -37,7 +35,7 @@ impl Shield {
                 "`never_block` in [shield] has {exempt}, so a ban of {prefix} would do nothing"
             );
         }
-        let created = book::now();
+        let created = rule::now();
         let ban = ShieldRule {
             id: fastrand::u32(..),
             node: self.node.clone(),
@@ -48,24 +46,24 @@ impl Shield {
             enforced: true,
             matched: 0,
             created,
-            expires: created + life,
+            expires: created + duration,
         };
         self.update_bans(|bans| {
-            bans.retain(|it| it.node != ban.node || it.signature != ban.signature);
+            bans.retain(|other| other.node != ban.node || other.signature != ban.signature);
             ensure!(
-                bans.iter().filter(|it| it.node == ban.node).count() < MAX_BANS,
+                bans.iter().filter(|other| other.node == ban.node).count() < MAX_BANS,
                 "a node has at most {MAX_BANS} bans; put the rest in one of the `deny_files`"
             );
             bans.push(ban.clone());
             Ok(())
         })
         .await?;
-        info!("ban {:08x} shuts {prefix} out for {}", ban.id, humantime::format_duration(life));
+        info!("ban {:08x} shuts {prefix} out for {}", ban.id, humantime::format_duration(duration));
         Ok(ban)
     }
 
-    /// Lifts the bans of exactly `prefix`, and returns them. Another node's comes back when that
-    /// node next tells of its bans.
+    /// Lifts the bans of exactly `prefix`, and returns them. Another node's ban comes back when that
+    /// node next publishes its bans.
     pub async fn unban(&self, prefix: IpNet) -> Result<Vec<ShieldRule>> {
         let mut lifted = Vec::new();
         self.update_bans(|bans| {

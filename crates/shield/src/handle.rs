@@ -1,4 +1,5 @@
-//! The shield as one service meets it. Nothing here waits for another thread.
+//! The shield on a service's data path. [`ShieldHandle::check`] checks each arrival against the block
+//! lists, the bans and the flood rules. Nothing here waits for another thread.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,29 +12,29 @@ use farspan_model::{Protocol, Sample, Stage};
 use farspan_net::proto::client_hello::ClientHelloInfo;
 use parking_lot::Mutex;
 
-use crate::book::RuleState;
 use crate::detector::ServiceDetector;
-use crate::fingerprint;
-use crate::guard::{BlockReason, RuleSnapshot};
 use crate::proto::flood::SampleBatch;
+use crate::proto::ja4;
+use crate::rule_table::RuleState;
+use crate::snapshot::{BlockReason, RuleSnapshot};
 
-/// For each stage and tick. A signature with 2% of a second's arrivals has 20 samples.
+/// The samples for each stage and tick. A signature with 2% of a second's arrivals then has 20.
 const RESERVOIR_SIZE: u64 = 256;
-/// A flood may have been going for this long when its rule is made.
+/// A flood may have lasted this long by the time its rule is made.
 const DETECTION_DELAY: Duration = Duration::from_secs(5);
 
-/// It goes by the service's name, and lasts through reloads.
+/// One service's view of the shield. It is keyed by the service's name, and survives reloads.
 pub struct ShieldHandle {
     pub(crate) service: Arc<str>,
     snapshot: Arc<ArcSwap<RuleSnapshot>>,
     pub(crate) reservoirs: [Reservoir; Stage::ALL.len()],
-    /// A flow has been turned away for want of room since the detector last looked.
+    /// A flow has been refused for lack of resources since the detector's last tick.
     pub(crate) is_shedding: AtomicBool,
     pub(crate) detector: ServiceDetector,
 }
 
-/// An even sample of the arrivals since it was last emptied (Vitter's algorithm R). The more
-/// arrive, the fewer are copied, so it costs next to nothing under a flood or if nobody empties it.
+/// A uniform sample of the arrivals since it was last emptied (Vitter's algorithm R). The more
+/// arrive, the fewer are copied, so it costs very little under a flood or if nobody empties it.
 #[derive(Default)]
 pub(crate) struct Reservoir {
     count: AtomicU64,
@@ -55,46 +56,42 @@ impl ShieldHandle {
         }
     }
 
-    /// Counts an arrival, and decides whether it may pass.
-    pub fn check(&self, stage: Stage, mut seen: Sample) -> Result<(), BlockReason> {
-        let guard = self.snapshot.load();
-        let ip = seen.client.ip();
-        seen.is_exempt = guard.never_block.contains(ip);
-        if !seen.is_exempt {
-            if let Some((cause, matched)) = guard.match_list_or_ban(ip) {
+    /// Counts an arrival, and checks it against `never_block`, the lists, the bans and the rules.
+    pub fn check(&self, stage: Stage, mut sample: Sample) -> Result<(), BlockReason> {
+        let snapshot = self.snapshot.load();
+        let ip = sample.client.ip();
+        sample.is_exempt = snapshot.never_block.contains(ip);
+        if !sample.is_exempt {
+            if let Some((reason, matched)) = snapshot.match_list_or_ban(ip) {
                 matched.fetch_add(1, Relaxed);
-                return Err(cause);
+                return Err(reason);
             }
-            if let Some(entry) = guard.match_rule(&self.service, stage, &seen) {
+            if let Some(entry) = snapshot.match_rule(&self.service, stage, &sample) {
                 entry.matched.fetch_add(1, Relaxed);
                 match entry.state {
                     RuleState::Enforced => return Err(BlockReason::Rule(entry.rule.id)),
-                    // What another node only watches, this one may come to stop.
-                    _ if guard.node.as_ref() == Some(&entry.rule.node) => return Ok(()),
+                    // A rule that another node only watches is still sampled, so this node can derive its own.
+                    _ if snapshot.node.as_ref() == Some(&entry.rule.node) => return Ok(()),
                     _ => {}
                 }
             }
         }
-        if guard.is_sampling {
-            self.reservoirs[stage as usize].offer(seen);
+        if snapshot.is_sampling {
+            self.reservoirs[stage as usize].offer(sample);
         }
         Ok(())
     }
 
-    /// `seen`, with what `hello` shows of the client.
-    pub fn fingerprint(&self, seen: Sample, hello: &ClientHelloInfo) -> Sample {
+    /// Adds the JA4 of `hello` to `sample`, unless the shield is off.
+    pub fn fingerprint(&self, sample: Sample, hello: &ClientHelloInfo) -> Sample {
         match self.snapshot.load().is_sampling {
-            true => Sample {
-                ja4: fingerprint::ja4(hello),
-                is_browser: fingerprint::is_browser(hello),
-                ..seen
-            },
-            false => seen,
+            true => Sample { ja4: ja4::ja4(hello), is_browser: ja4::is_browser(hello), ..sample },
+            false => sample,
         }
     }
 
-    /// What stands against a flow from `ip` that began at `start`. It counts nothing. A rule
-    /// spares those that are older than its flood, as they are no part of it.
+    /// Returns why an open flow must now be closed, without counting a match. A rule spares the flows
+    /// that are older than its flood, since they are not part of it.
     pub fn recheck_flow(
         &self,
         protocol: Protocol,
@@ -102,44 +99,46 @@ impl ShieldHandle {
         start: SystemTime,
     ) -> Option<BlockReason> {
         let stage = if protocol == Protocol::Udp { Stage::Datagram } else { Stage::Connection };
-        let guard = self.snapshot.load();
+        let snapshot = self.snapshot.load();
         let ip = ip.to_canonical();
         let by_rule = || {
-            let mut enforced = guard.rules_of(&self.service).iter().filter(|it| {
-                it.state == RuleState::Enforced
-                    && it.rule.stage == Some(stage)
-                    && start + DETECTION_DELAY >= it.rule.created
+            let mut enforced = snapshot.rules_of(&self.service).iter().filter(|entry| {
+                entry.state == RuleState::Enforced
+                    && entry.rule.stage == Some(stage)
+                    && start + DETECTION_DELAY >= entry.rule.created
             });
             enforced
-                .find(|it| it.rule.signature.as_prefix().is_some_and(|prefix| prefix.contains(&ip)))
-                .map(|it| BlockReason::Rule(it.rule.id))
+                .find(|entry| {
+                    entry.rule.signature.as_prefix().is_some_and(|prefix| prefix.contains(&ip))
+                })
+                .map(|entry| BlockReason::Rule(entry.rule.id))
         };
-        guard
+        snapshot
             .match_list_or_ban(ip)
-            .map(|(cause, _)| cause)
+            .map(|(reason, _)| reason)
             .or_else(by_rule)
-            .filter(|_| !guard.never_block.contains(ip))
+            .filter(|_| !snapshot.never_block.contains(ip))
     }
 
-    /// The rule that would now stop the datagram which has opened a flow. It counts nothing.
+    /// Returns the rule that now matches a flow's first datagram, without counting a match.
     pub fn recheck_first_datagram(&self, first: &Sample) -> Option<BlockReason> {
-        let guard = self.snapshot.load();
-        let entry = guard.match_rule(&self.service, Stage::FirstDatagram, first)?;
-        (entry.state == RuleState::Enforced && !guard.never_block.contains(first.client.ip()))
+        let snapshot = self.snapshot.load();
+        let entry = snapshot.match_rule(&self.service, Stage::FirstDatagram, first)?;
+        (entry.state == RuleState::Enforced && !snapshot.never_block.contains(first.client.ip()))
             .then_some(BlockReason::Rule(entry.rule.id))
     }
 }
 
 impl Reservoir {
-    /// A sample that finds the lock taken is left out.
-    fn offer(&self, seen: Sample) {
-        let place = fastrand::u64(..=self.count.fetch_add(1, Relaxed));
-        if place < RESERVOIR_SIZE
+    /// A sample is dropped if the lock is taken.
+    fn offer(&self, sample: Sample) {
+        let slot = fastrand::u64(..=self.count.fetch_add(1, Relaxed));
+        if slot < RESERVOIR_SIZE
             && let Some(mut samples) = self.samples.try_lock()
         {
             match (samples.len() as u64) < RESERVOIR_SIZE {
-                true => samples.push(seen),
-                false => samples[place as usize] = seen,
+                true => samples.push(sample),
+                false => samples[slot as usize] = sample,
             }
         }
     }
@@ -151,5 +150,21 @@ impl Reservoir {
             count: self.count.swap(0, Relaxed),
             samples: std::mem::take(&mut samples),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reservoir_counts_every_arrival_and_keeps_a_bounded_sample() {
+        let reservoir = Reservoir::default();
+        (0..10_000).for_each(|port| reservoir.offer(Sample::new(([192, 0, 2, 1], 1).into(), port)));
+        let batch = reservoir.take(Duration::from_secs(1));
+        assert_eq!(batch.count, 10_000);
+        assert_eq!(batch.samples.len() as u64, RESERVOIR_SIZE);
+        assert!(batch.samples.iter().any(|sample| sample.port >= 5000));
+        assert_eq!(reservoir.take(Duration::from_secs(1)).count, 0);
     }
 }

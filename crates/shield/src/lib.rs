@@ -1,27 +1,27 @@
-//! Keeps listed, banned and flooding clients out. The threads that carry flows see only a [`ShieldHandle`],
-//! which reads an immutable snapshot and leaves samples. Lists, detection, scores, the mesh and XDP
-//! all work elsewhere, and a flow waits for none of them.
+//! Keeps listed, banned and flooding clients out. The threads that carry flows see only a
+//! [`ShieldHandle`], which checks a client against an immutable snapshot and takes samples. Lists,
+//! detection, scoring, replication and XDP run on other threads, and a flow never waits for them.
 
 mod anomaly;
 mod ban_file;
 mod bans;
-mod book;
 mod detector;
-mod fingerprint;
-mod guard;
 mod handle;
+mod lifecycle;
 mod lists;
 pub mod proto;
-mod report;
-mod share;
-mod shield;
+mod replication;
+mod rule;
+mod rule_table;
+mod snapshot;
+mod status;
 mod xdp;
 
 pub use bans::parse_ban;
-pub use book::ShieldRule;
-pub use guard::BlockReason;
 pub use handle::ShieldHandle;
+pub use lifecycle::{PreparedShield, Shield, ShieldContext, ShieldHandover};
 pub use lists::ListStatus;
-pub use report::{Anomaly, ShieldStatus};
-pub use shield::{PreparedShield, Shield, ShieldContext, ShieldHandover};
+pub use rule::ShieldRule;
+pub use snapshot::BlockReason;
+pub use status::{Anomaly, ShieldStatus};
 pub use xdp::{ProtectedPort, XdpLinkStore};

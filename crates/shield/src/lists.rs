@@ -1,5 +1,5 @@
-//! The `deny_files`. Each has a last good form, which a missing, empty or sharply shrunken file does
-//! not replace. A copy of it in the state folder carries that through a restart.
+//! The block lists in `deny_files`. A file that is missing, empty or much smaller does not replace
+//! its last good version. A cached copy in the state directory keeps that version across a restart.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
@@ -18,14 +18,14 @@ use tracing::{info, warn};
 use crate::proto::feed::{BadLine, FeedParser};
 use crate::proto::prefixes::{PrefixList, PrefixSet};
 
-/// In all lists together.
+/// The limit for all lists together.
 const MAX_PREFIXES: usize = 20_000_000;
 const MAX_FILE: u64 = 2 << 30;
-/// The bad lines of a file that are named. The rest are counted.
+/// This many bad lines of a file are reported, and the rest are only counted.
 const MAX_REPORTED_LINES: usize = 10;
-/// A list of this many prefixes may not lose over half at once. A smaller one is written by hand.
+/// A list of this size may not lose over half at once. A smaller one is probably edited by hand.
 const SHRINK_CHECK_MIN: usize = 100;
-/// A copy starts with this, and ten digits for its prefixes.
+/// A cached copy starts with this, followed by its count of prefixes in ten digits.
 const CACHE_HEADER: &str = "# farspan's copy of a list, format 1, prefixes: ";
 
 #[derive(Clone, Default)]
@@ -33,14 +33,14 @@ pub(crate) struct BlockLists {
     files: Vec<BlockList>,
     pub set: Arc<PrefixSet>,
     cache_dir: Option<PathBuf>,
-    /// It writes no copy, and logs nothing.
+    /// Nothing is cached or logged.
     is_read_only: bool,
 }
 
 #[derive(Clone)]
 struct BlockList {
     path: PathBuf,
-    /// Of the file as it was last tried.
+    /// The file as it was at the last attempt to read it.
     stamp: Option<FileStamp>,
     prefixes: Arc<PrefixList>,
     status: ListStatus,
@@ -50,61 +50,70 @@ struct BlockList {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ListStatus {
     pub file: String,
-    /// Those in force.
+    /// The prefixes in force.
     pub prefixes: usize,
     pub bad_lines: usize,
-    /// The first few of those.
+    /// A message for each of the first few bad lines.
     pub warnings: Vec<String>,
-    /// Why an earlier form of the file is in force.
+    /// Why an earlier version of the file is in force.
     pub error: Option<String>,
 }
 
-/// What tells that a file has changed.
+/// The metadata that shows whether a file has changed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct FileStamp(u64, u64, i64, i64);
+pub(crate) struct FileStamp {
+    inode: u64,
+    size: u64,
+    ctime: i64,
+    ctime_nsec: i64,
+}
 
 #[derive(Default)]
 struct ParsedList {
     prefixes: PrefixList,
     bad_lines: usize,
     reported: Vec<BadLine>,
-    /// Its last line has no end.
+    /// The last line has no line ending.
     is_truncated: bool,
 }
 
 impl FileStamp {
     pub fn of(path: &Path) -> Option<Self> {
-        farspan_sandbox::metadata(path)
-            .ok()
-            .map(|it| Self(it.ino(), it.size(), it.ctime(), it.ctime_nsec()))
+        let file = farspan_sandbox::metadata(path).ok()?;
+        Some(Self {
+            inode: file.ino(),
+            size: file.size(),
+            ctime: file.ctime(),
+            ctime_nsec: file.ctime_nsec(),
+        })
     }
 }
 
 impl BlockLists {
-    /// None yet. It keeps its copies in that folder, or else writes nothing.
+    /// Returns an empty set of lists. Without `cache_dir`, no copies are kept.
     pub fn new(cache_dir: Option<PathBuf>) -> Self {
         Self { cache_dir, ..Self::default() }
     }
 
-    /// The same, for `check`.
-    pub fn read_only(copies: PathBuf) -> Self {
-        Self { cache_dir: Some(copies), is_read_only: true, ..Self::default() }
+    /// Returns an empty set of lists that reads the cache but never writes it, for `farspan check`.
+    pub fn read_only(cache_dir: PathBuf) -> Self {
+        Self { cache_dir: Some(cache_dir), is_read_only: true, ..Self::default() }
     }
 
-    /// Says so if the lists shut out this machine or its private network, as lists of bogons do.
+    /// Returns a warning if the lists block loopback or private addresses, as bogon lists do.
     pub fn private_range_warning(&self, never_block: &[IpNet]) -> Option<String> {
         let probes =
             [[127, 0, 0, 1], [10, 0, 0, 1], [172, 16, 0, 1], [192, 168, 0, 1]].map(IpAddr::from);
-        let ip = probes
-            .into_iter()
-            .find(|ip| self.set.contains(*ip) && !never_block.iter().any(|it| it.contains(ip)))?;
+        let ip = probes.into_iter().find(|ip| {
+            self.set.contains(*ip) && !never_block.iter().any(|prefix| prefix.contains(ip))
+        })?;
         Some(format!(
             "the block lists cover private addresses, such as {ip}; `never_block` in [shield] can let your own in"
         ))
     }
 
-    /// The lists at `paths`, of which only those that have changed are read. It blocks, and fails
-    /// only for a file that has never been good. With `accept`, one may shrink as it likes.
+    /// Loads the lists at `paths`, reading only those that have changed. This blocks, and fails only
+    /// for a file that has never been good. With `accept`, a list may shrink by any amount.
     pub fn load(&self, paths: &[PathBuf], accept: bool) -> Result<Self> {
         let mut files = Vec::<BlockList>::new();
         let previous = |path: &PathBuf| self.files.iter().find(|list| list.path == *path);
@@ -114,7 +123,7 @@ impl BlockLists {
                 .iter()
                 .map(count)
                 .chain(paths[index + 1..].iter().filter_map(previous).map(count));
-            let room = MAX_PREFIXES.saturating_sub(others.sum());
+            let max_prefixes = MAX_PREFIXES.saturating_sub(others.sum());
             files.push(match previous(path) {
                 Some(list)
                     if list.stamp == FileStamp::of(path)
@@ -123,8 +132,8 @@ impl BlockLists {
                     list.clone()
                 }
                 previous => self
-                    .read(path, previous, room, accept)
-                    .map_err(|why| anyhow!("the block list {}: {why:#}", path.display()))?,
+                    .read(path, previous, max_prefixes, accept)
+                    .map_err(|error| anyhow!("the block list {}: {error:#}", path.display()))?,
             });
         }
         let sources = |files: &[BlockList]| {
@@ -142,84 +151,72 @@ impl BlockLists {
         self.files.iter().map(|list| list.status.clone()).collect()
     }
 
-    /// How the files stand now, if any has changed. It blocks.
+    /// Returns the current stamps of all files, if any has changed. This call blocks.
     pub(crate) fn changed_stamps(&self) -> Option<Vec<Option<FileStamp>>> {
         let stamps: Vec<_> = self.files.iter().map(|list| FileStamp::of(&list.path)).collect();
         Some(stamps).filter(|stamps| !stamps.iter().eq(self.files.iter().map(|list| &list.stamp)))
     }
 
+    /// Reads one list, and falls back to `previous` or to the cached copy if the file is not good.
     fn read(
         &self,
         path: &Path,
         previous: Option<&BlockList>,
-        room: usize,
+        max_prefixes: usize,
         accept: bool,
     ) -> Result<BlockList> {
         let stamp = FileStamp::of(path);
-        let copy = self.cache_path(path);
+        let cache = self.cache_path(path);
         let file = path.display().to_string();
-        let before =
-            previous.map(|list| list.prefixes.count()).or_else(|| cached_count(copy.as_ref()?));
-        let mut draft = self.temp_file();
-        let reading = parse_file(path, room, |bytes| {
-            if let Some(Err(error)) =
-                draft.as_mut().map(|draft| draft.as_mut().map_or(Ok(()), |it| it.write_all(bytes)))
+        let last_count =
+            previous.map(|list| list.prefixes.count()).or_else(|| cached_count(cache.as_ref()?));
+        let mut temp = self.temp_file();
+        let copy_to_temp = |bytes: &[u8]| {
+            if let Some(Ok(file)) = &mut temp
+                && let Err(error) = file.write_all(bytes)
             {
-                draft = Some(Err(error));
+                temp = Some(Err(error));
             }
-        });
-        let fit = reading.and_then(|reading| {
+        };
+        let checked = parse_file(path, max_prefixes, copy_to_temp).and_then(|parsed| {
             ensure!(
-                FileStamp::of(path) == stamp || before.is_none(),
+                FileStamp::of(path) == stamp || last_count.is_none(),
                 "it changed while it was read"
             );
-            reading.check(before.filter(|_| !accept)).map(|()| reading)
+            parsed.check(last_count.filter(|_| !accept)).map(|()| parsed)
         });
-        let (reading, error) = match (fit, previous, &copy) {
-            (Ok(reading), ..) => {
-                if let Some(Err(error)) = draft
-                    .zip(copy)
-                    .map(|(draft, copy)| save_cache(draft?, reading.prefixes.count(), &copy))
+        let error = checked.as_ref().err().map(|error| format!("{error:#}"));
+        let parsed = match (checked, previous, &cache) {
+            (Ok(parsed), ..) => {
+                if let Some((temp, cache)) = temp.zip(cache)
+                    && let Err(error) =
+                        temp.and_then(|temp| save_cache(temp, parsed.prefixes.count(), &cache))
                 {
                     warn!("cannot keep a copy of the block list {file}: {error}");
                 }
-                (reading, None)
+                parsed
             }
-            (Err(why), Some(previous), _) => {
-                warn!("the block list {file} stays as it was: {why:#}");
-                return Ok(BlockList {
-                    stamp,
-                    status: ListStatus {
-                        error: Some(format!("{why:#}")),
-                        ..previous.status.clone()
-                    },
-                    ..previous.clone()
-                });
+            (Err(_), Some(previous), _) => {
+                let status = ListStatus { error, ..previous.status.clone() };
+                status.stale_message().inspect(|message| warn!("{message}"));
+                return Ok(BlockList { stamp, status, ..previous.clone() });
             }
-            (Err(why), None, Some(copy)) if before.is_some() => {
-                let reading = parse_file(copy, room, |_| {})
-                    .with_context(|| farspan_state::corrupt_message(copy))?;
-                (
-                    ParsedList { prefixes: reading.prefixes, ..ParsedList::default() },
-                    Some(format!("{why:#}")),
-                )
+            (Err(_), None, Some(cache)) if last_count.is_some() => {
+                let cached = parse_file(cache, max_prefixes, |_| {})
+                    .with_context(|| farspan_state::corrupt_message(cache))?;
+                ParsedList { prefixes: cached.prefixes, ..ParsedList::default() }
             }
-            (Err(why), ..) => return Err(why),
+            (Err(error), ..) => return Err(error),
         };
-        let ParsedList { prefixes, bad_lines, reported, .. } = reading;
-        let status = ListStatus {
-            file,
-            prefixes: prefixes.count(),
-            bad_lines,
-            warnings: reported.iter().map(ToString::to_string).collect(),
-            error,
-        };
+        let ParsedList { prefixes, bad_lines, reported, .. } = parsed;
+        let warnings = reported.iter().map(ToString::to_string).collect();
+        let status = ListStatus { file, prefixes: prefixes.count(), bad_lines, warnings, error };
         if !self.is_read_only {
             status
-                .error
-                .iter()
-                .for_each(|why| warn!("the block list {} stays as it was: {why}", status.file));
-            status.messages().for_each(|complaint| warn!("{complaint}"));
+                .stale_message()
+                .into_iter()
+                .chain(status.messages())
+                .for_each(|message| warn!("{message}"));
             info!("the block list {} has {} prefixes", status.file, status.prefixes);
         }
         Ok(BlockList { path: path.into(), stamp, prefixes: prefixes.into(), status })
@@ -228,14 +225,11 @@ impl BlockLists {
     fn cache_path(&self, path: &Path) -> Option<PathBuf> {
         let hash =
             digest(&SHA256, path.components().collect::<PathBuf>().as_os_str().as_encoded_bytes());
-        Some(
-            self.cache_dir
-                .as_ref()?
-                .join(format!("{:016x}.txt", u64::from_be_bytes(*hash.as_ref().first_chunk()?))),
-        )
+        let name = format!("{:016x}.txt", u64::from_be_bytes(*hash.as_ref().first_chunk()?));
+        Some(self.cache_dir.as_ref()?.join(name))
     }
 
-    /// Removes the copies of lists that it no longer has, and drafts that a crash has left. It blocks.
+    /// Deletes the copies of lists that are not configured, and leftover temporary files. This blocks.
     pub(crate) fn prune_cache(&self) {
         let wanted: Vec<_> =
             self.files.iter().filter_map(|list| self.cache_path(&list.path)).collect();
@@ -245,16 +239,20 @@ impl BlockLists {
     }
 
     fn temp_file(&self) -> Option<io::Result<NamedTempFile>> {
-        self.cache_dir.as_ref().filter(|_| !self.is_read_only).map(|folder| {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            let mut draft = NamedTempFile::new_in(folder)?;
-            writeln!(draft, "{CACHE_HEADER}{:010}", 0).map(|()| draft)
+        self.cache_dir.as_ref().filter(|_| !self.is_read_only).map(|dir| {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+            let mut temp = NamedTempFile::new_in(dir)?;
+            writeln!(temp, "{CACHE_HEADER}{:010}", 0).map(|()| temp)
         })
     }
 }
 
 impl ListStatus {
-    /// Its bad lines, in words.
+    pub(crate) fn stale_message(&self) -> Option<String> {
+        Some(format!("the block list {} stays as it was: {}", self.file, self.error.as_ref()?))
+    }
+
+    /// Returns the warnings about the file's contents.
     pub fn messages(&self) -> impl Iterator<Item = String> {
         let more = self.bad_lines.saturating_sub(self.warnings.len());
         let named = self.warnings.iter().map(|warning| format!("{}, {warning}", self.file));
@@ -266,7 +264,7 @@ impl ListStatus {
 }
 
 impl ParsedList {
-    /// `before` is the count of the last good form.
+    /// `before` is the count of prefixes in the last good version.
     fn check(&self, before: Option<usize>) -> Result<()> {
         const REMEDY: &str = "if that is meant, run `farspan shield lists --accept`";
         match (self.prefixes.count(), before.unwrap_or(0), self.reported.first()) {
@@ -283,52 +281,83 @@ impl ParsedList {
     }
 }
 
-/// `tee` is shown all that is read.
-fn parse_file(path: &Path, room: usize, mut tee: impl FnMut(&[u8])) -> Result<ParsedList> {
-    let kind = farspan_sandbox::metadata(path).map_err(|error| match error.kind() {
+/// `tee` receives every byte that is read.
+fn parse_file(path: &Path, max_prefixes: usize, mut tee: impl FnMut(&[u8])) -> Result<ParsedList> {
+    let metadata = farspan_sandbox::metadata(path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => anyhow!("it does not exist"),
         _ => error.into(),
     })?;
-    ensure!(kind.is_file(), "it is not a plain file");
-    ensure!(kind.len() <= MAX_FILE, "it is larger than 2 GiB");
-    let mut file = farspan_sandbox::open(path)?.take(kind.len());
-    let mut feed = FeedParser::default();
+    ensure!(metadata.is_file(), "it is not a plain file");
+    ensure!(metadata.len() <= MAX_FILE, "it is larger than 2 GiB");
+    let mut file = farspan_sandbox::open(path)?.take(metadata.len());
+    let mut parser = FeedParser::default();
     let mut buffer = vec![0; 64 << 10];
-    let mut reading = ParsedList::default();
+    let mut parsed = ParsedList::default();
     let mut is_start = true;
     let mut last = None;
     let mut take = |item| match item {
-        Ok(_) if reading.prefixes.count() > room => {}
-        Ok(prefix) => reading.prefixes.push(prefix),
+        Ok(_) if parsed.prefixes.count() > max_prefixes => {}
+        Ok(prefix) => parsed.prefixes.push(prefix),
         Err(bad) => {
-            reading.bad_lines += 1;
-            reading.reported.extend((reading.bad_lines <= MAX_REPORTED_LINES).then_some(bad));
+            parsed.bad_lines += 1;
+            parsed.reported.extend((parsed.bad_lines <= MAX_REPORTED_LINES).then_some(bad));
         }
     };
     while let count @ 1.. = file.read(&mut buffer)? {
-        let marks: [&[u8]; 4] = [b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"];
+        // These are the magic numbers of gzip, zip, Zstandard and xz.
+        let magics: [&[u8]; 4] = [b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"];
         ensure!(
-            !std::mem::take(&mut is_start) || !marks.iter().any(|mark| buffer.starts_with(mark)),
+            !std::mem::take(&mut is_start) || !magics.iter().any(|magic| buffer.starts_with(magic)),
             "it is compressed or a spreadsheet; save it as plain text"
         );
-        feed.push(&buffer[..count], &mut take);
+        parser.push(&buffer[..count], &mut take);
         tee(&buffer[..count]);
         last = buffer[..count].iter().copied().rfind(|&byte| byte != 0).or(last);
     }
-    feed.finish(&mut take);
-    reading.is_truncated = !matches!(last, Some(b'\n' | b'\r'));
-    ensure!(reading.prefixes.count() <= room, "the lists would have over {MAX_PREFIXES} prefixes");
-    Ok(reading)
+    parser.finish(&mut take);
+    parsed.is_truncated = !matches!(last, Some(b'\n' | b'\r'));
+    ensure!(
+        parsed.prefixes.count() <= max_prefixes,
+        "the lists would have over {MAX_PREFIXES} prefixes"
+    );
+    Ok(parsed)
 }
 
-fn save_cache(draft: NamedTempFile, count: usize, path: &Path) -> io::Result<()> {
-    draft.as_file().write_all_at(format!("{count:010}").as_bytes(), CACHE_HEADER.len() as u64)?;
-    draft.as_file().sync_data()?;
-    Ok(draft.persist(path).map(drop)?)
+fn save_cache(temp: NamedTempFile, count: usize, path: &Path) -> io::Result<()> {
+    temp.as_file().write_all_at(format!("{count:010}").as_bytes(), CACHE_HEADER.len() as u64)?;
+    temp.as_file().sync_data()?;
+    Ok(temp.persist(path).map(drop)?)
 }
 
-fn cached_count(copy: &Path) -> Option<usize> {
-    let mut heading = [0; CACHE_HEADER.len() + 10];
-    File::open(copy).ok()?.read_exact(&mut heading).ok()?;
-    str::from_utf8(&heading).ok()?.strip_prefix(CACHE_HEADER)?.parse().ok()
+fn cached_count(cache: &Path) -> Option<usize> {
+    let mut header = [0; CACHE_HEADER.len() + 10];
+    File::open(cache).ok()?.read_exact(&mut header).ok()?;
+    str::from_utf8(&header).ok()?.strip_prefix(CACHE_HEADER)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_that_shrinks_sharply_keeps_its_last_good_version_until_it_is_accepted() {
+        let dir = tempfile::tempdir().unwrap();
+        let paths = [dir.path().join("list.txt")];
+        let write = |count: u8| {
+            let lines: String = (0..count).map(|host| format!("192.0.2.{host}\n")).collect();
+            fs::write(&paths[0], lines).unwrap();
+        };
+        let empty = BlockLists::new(Some(dir.path().join("cache")));
+        write(200);
+        let running = empty.load(&paths, false).unwrap();
+        write(99);
+        for lists in [running, empty] {
+            let stale = lists.load(&paths, false).unwrap();
+            assert!(
+                stale.status()[0].error.is_some() && stale.set.contains([192, 0, 2, 199].into())
+            );
+            let accepted = BlockLists { is_read_only: true, ..stale }.load(&paths, true).unwrap();
+            assert_eq!(accepted.status()[0].prefixes, 99);
+        }
+    }
 }

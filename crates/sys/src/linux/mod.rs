@@ -1,8 +1,8 @@
 //! The implementation for Linux.
 
-pub mod bpf;
 pub mod descriptors;
 pub mod egress;
+pub mod features;
 pub mod file;
 pub mod host;
 mod interface;
@@ -10,13 +10,14 @@ pub mod listen;
 pub(crate) mod netlink;
 mod pipe;
 pub mod process;
+pub mod procfs;
 pub mod route;
 pub mod sock_diag;
-pub mod survey;
 pub mod systemd;
 pub mod tcp;
 pub mod tun;
 pub mod udp;
+pub mod xdp;
 
 use std::io;
 use std::os::fd::AsRawFd;

@@ -1,9 +1,13 @@
-//! The kernel's replies to a dump by sock_diag(7): netlink messages that each describe a socket.
+//! Lists the TCP and UDP sockets of this network namespace through sock_diag(7).
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use farspan_model::Protocol;
 use farspan_model::codec::Malformed;
+
+use crate::netlink::{Netlink, SOCK_DIAG_BY_FAMILY};
 
 /// The sizes of an `nlmsghdr` and an `inet_diag_msg`.
 const HEADER: usize = 16;
@@ -14,8 +18,10 @@ const AF_INET: u8 = 2;
 /// From linux/inet_diag.h.
 const INFO: u16 = 2;
 const SKMEMINFO: u16 = 7;
-/// What a request sets to get both.
-pub const EXTENSIONS: u8 = 1 << (INFO - 1) | 1 << (SKMEMINFO - 1);
+/// A request sets these bits to get both attributes.
+const EXTENSIONS: u8 = 1 << (INFO - 1) | 1 << (SKMEMINFO - 1);
+/// Two of the values of [`SocketInfo::state`].
+pub const TIME_WAIT: u8 = 6;
 pub const LISTEN: u8 = 10;
 
 const TRUNCATED: Malformed = Malformed("a netlink message is cut short");
@@ -27,14 +33,14 @@ pub struct SocketInfo {
     pub remote: SocketAddr,
     pub cookie: u64,
     pub inode: u32,
-    /// Bytes that its owner has not read. On a listener, clients that wait, of at most `backlog`.
+    /// The unread bytes. For a listener it is the waiting connections, of at most `backlog`.
     pub recv_queue: u32,
     pub backlog: u32,
-    /// The memory that the unread bytes take, and how much they may.
+    /// The memory that the unread bytes take, and its limit.
     pub rmem_alloc: u32,
     pub rcvbuf: u32,
     pub drops: u32,
-    /// Of TCP: all the bytes that have come, and how long ago the last did.
+    /// For TCP, all the bytes that were received, and how long ago the last arrived.
     pub received: u64,
     pub last_data_recv: Duration,
 }
@@ -43,11 +49,31 @@ pub struct SocketInfo {
 pub enum DumpProgress {
     More,
     Done,
-    /// With an `errno`.
+    /// The value is an `errno`.
     Failed(i32),
 }
 
-/// Appends the sockets in one datagram.
+pub fn list(protocol: Protocol) -> io::Result<Vec<SocketInfo>> {
+    let protocol = if protocol == Protocol::Tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP };
+    let mut sockets = Vec::new();
+    let mut dump = |family: i32| {
+        // This is a `struct inet_diag_req_v2` for every state and address.
+        let request = [&[family as u8, protocol as u8, EXTENSIONS, 0][..], &[0xff; 4], &[0; 48]];
+        let netlink = Netlink::open(libc::NETLINK_SOCK_DIAG)?;
+        netlink.dump(SOCK_DIAG_BY_FAMILY, &request.concat(), |datagram| {
+            match decode(datagram, &mut sockets).map_err(io::Error::other)? {
+                DumpProgress::Failed(errno) => Err(io::Error::from_raw_os_error(errno)),
+                progress => Ok(progress == DumpProgress::More),
+            }
+        })
+    };
+    dump(libc::AF_INET)?;
+    // A kernel may lack IPv6.
+    let _ = dump(libc::AF_INET6);
+    Ok(sockets)
+}
+
+/// Appends the sockets that one datagram of a dump describes.
 pub fn decode(
     mut datagram: &[u8],
     sockets: &mut Vec<SocketInfo>,
@@ -110,7 +136,7 @@ fn read_u32(bytes: &[u8], at: usize) -> u32 {
     u32::from_ne_bytes(field(bytes, at))
 }
 
-/// Zeros past the end, where an older kernel's structure stops.
+/// Returns zeros past the end, since an older kernel's structure is shorter.
 fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }

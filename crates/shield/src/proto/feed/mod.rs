@@ -1,23 +1,24 @@
-//! Block lists, as public feeds and people write them. `docs/shield.md` has the forms.
+//! Parses block lists as public feeds and people write them. `docs/shield.md` lists the formats.
 //!
-//! An address outside a comment is never passed over in silence: it counts, or its line is reported.
+//! An address outside a comment is never ignored silently. It is blocked, or its line is reported.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 
-/// A whole list may be on one line. A longer one is reported, and none of it counts.
+/// A whole list may be on one line. A longer line is reported, and none of it is used.
 const MAX_LINE: usize = 16 << 20;
-/// Of a bad line, in its error.
+/// An error quotes at most this many characters of a line.
 const MAX_QUOTED: usize = 60;
 
-/// What precedes an address in Spamhaus's JSON and in Tor's list, and what their other lines start with.
+/// These precede an address in Spamhaus's JSON and in Tor's exit list.
 const ENTRY_PREFIXES: [&str; 2] = ["{\"cidr\":", "ExitAddress "];
+/// Comments and the other lines of those two formats start with these.
 const IGNORED_PREFIXES: [&str; 5] = [";", "{\"type\":", "ExitNode ", "Published ", "LastStatus "];
 const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 const DASHES: [char; 2] = ['-', '–'];
 
-/// Takes a list in pieces of any size.
+/// A streaming parser, which takes a list in pieces of any size.
 #[derive(Default)]
 pub struct FeedParser {
     line: Vec<u8>,
@@ -25,16 +26,16 @@ pub struct FeedParser {
     after_cr: bool,
     has_content: bool,
     has_entry: bool,
-    /// A row before the first entry has had several columns, as a header does.
+    /// A row before the first entry had several columns, as a table's header does.
     is_table: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("line {number}: {text:?} {why}")]
+#[error("line {number}: {text:?} {error}")]
 pub struct BadLine {
     pub number: usize,
     text: String,
-    why: LineError,
+    error: LineError,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -70,7 +71,7 @@ enum Entry {
     Range(IpAddr, IpAddr),
 }
 
-/// What starts like an address, and the rest of its line.
+/// Text that starts like an address, and the rest of its line.
 #[derive(Clone, Copy)]
 struct FeedItem<'a> {
     entry: Result<Entry, LineError>,
@@ -80,7 +81,7 @@ struct FeedItem<'a> {
 
 impl FeedParser {
     pub fn push(&mut self, bytes: &[u8], take: &mut impl FnMut(Result<IpNet, BadLine>)) {
-        // Without its zeros, what matters of UTF-16 reads as ASCII.
+        // Dropping zero bytes turns the ASCII characters of UTF-16 into plain ASCII.
         for &byte in bytes.iter().filter(|&&byte| byte != 0) {
             match (byte, std::mem::replace(&mut self.after_cr, byte == b'\r')) {
                 (b'\n', true) => {}
@@ -97,22 +98,26 @@ impl FeedParser {
 
     fn end_line(&mut self, take: &mut impl FnMut(Result<IpNet, BadLine>)) {
         self.lines += 1;
-        let marks = [&b"\xff\xfe"[..], b"\xfe\xff"];
+        let byte_order_marks = [&b"\xff\xfe"[..], b"\xfe\xff"];
         let line = String::from_utf8_lossy(
-            marks.iter().find_map(|mark| self.line.strip_prefix(*mark)).unwrap_or(&self.line),
+            byte_order_marks
+                .iter()
+                .find_map(|mark| self.line.strip_prefix(*mark))
+                .unwrap_or(&self.line),
         );
         let line = line.split('#').next().unwrap_or_default().trim_matches(is_padding);
         let line = ENTRY_PREFIXES.iter().find_map(|label| line.strip_prefix(label)).unwrap_or(line);
         let number = self.lines;
         let mut emit = |text: &str, entry: Result<Entry, LineError>| {
-            if let Err(why) = entry.and_then(|entry| entry.expand(&mut |prefix| take(Ok(prefix)))) {
-                take(Err(BadLine { number, text: text.chars().take(MAX_QUOTED).collect(), why }));
+            if let Err(error) = entry.and_then(|entry| entry.expand(&mut |prefix| take(Ok(prefix))))
+            {
+                take(Err(BadLine { number, text: text.chars().take(MAX_QUOTED).collect(), error }));
             }
         };
         if self.line.len() > MAX_LINE {
             emit(line, Err(LineError::TooLong));
         } else if !line.chars().all(is_delimiter)
-            && !IGNORED_PREFIXES.iter().any(|aside| line.starts_with(aside))
+            && !IGNORED_PREFIXES.iter().any(|prefix| line.starts_with(prefix))
         {
             let is_first = !std::mem::replace(&mut self.has_content, true);
             match first_item(line) {
@@ -129,7 +134,7 @@ impl FeedParser {
     }
 }
 
-/// The first column that starts with an address, and the columns before it.
+/// Returns the text before the first column that starts with an address, and that column's item.
 fn first_item(line: &str) -> Option<(&str, FeedItem<'_>)> {
     let later_columns = line.match_indices(SEPARATORS).map(|(at, _)| at + 1);
     let mut columns = [0].into_iter().chain(later_columns).map(|at| line.split_at(at));
@@ -141,8 +146,8 @@ fn first_item(line: &str) -> Option<(&str, FeedItem<'_>)> {
     Some((before, dashless_range(column, &first).filter(|_| !is_array).unwrap_or(first)))
 }
 
-/// The range that `first` and the next address bound, as in a table with a column for each end.
-/// Where a third address follows, the line is a list, and no two of its entries are a range.
+/// Returns the range from `first` to the next address, as in a table with a column for each end.
+/// If a third address follows, the line is a list, and has no range.
 fn dashless_range<'a>(column: &'a str, first: &FeedItem<'a>) -> Option<FeedItem<'a>> {
     let second = items(first.rest).next().filter(|second| items(second.rest).next().is_none())?;
     match (first.entry, second.entry) {
@@ -154,8 +159,8 @@ fn dashless_range<'a>(column: &'a str, first: &FeedItem<'a>) -> Option<FeedItem<
     }
 }
 
-/// The `first` entry of a line counts. So do those right after it, if the line is a plain list of
-/// them or they are networks. In a table, a second address may be a victim's, so it is only reported.
+/// Emits the `first` entry of a line, and those after it if the line is a plain list or they are
+/// networks. In a table, a second address may be a victim's, so it is only reported.
 fn read_line(
     before: &str,
     first: FeedItem<'_>,
@@ -163,7 +168,7 @@ fn read_line(
     emit: &mut impl FnMut(&str, Result<Entry, LineError>),
 ) {
     emit(first.text, first.entry);
-    // A column that only looks like an address is no reason to block what the next one names.
+    // If the first column only looks like an address, the next one is not blocked in its place.
     if first.entry.is_err() {
         return;
     }
@@ -189,19 +194,19 @@ fn split_comment(text: &str) -> (&str, &str) {
     text.split_at(semicolons.find(|&at| text[..at].ends_with([' ', '\t'])).unwrap_or(text.len()))
 }
 
-/// A remark after a dash may follow them.
+/// Whether `text` has only entries, optionally followed by a dash and a remark.
 fn has_only_entries(text: &str) -> bool {
     let rest = items(text).last().map_or(text, |item| item.rest).trim_start_matches(is_delimiter);
     rest.is_empty() || rest.starts_with(DASHES)
 }
 
-/// The items that `text` starts with.
+/// Returns the consecutive items at the start of `text`.
 fn items<'a>(text: &'a str) -> impl Iterator<Item = FeedItem<'a>> {
     let next = |text: &'a str| parse_item(text.trim_start_matches(is_delimiter));
     std::iter::successors(next(text), move |item| next(item.rest))
 }
 
-/// Nothing unless `text` starts with an address, or with what looks like one.
+/// Returns `None` unless `text` starts with an address or something that resembles one.
 fn parse_item(text: &str) -> Option<FeedItem<'_>> {
     let (host, rest) = split_host(text);
     let (entry, rest) = match parse_address(host) {
@@ -216,7 +221,7 @@ fn parse_item(text: &str) -> Option<FeedItem<'_>> {
     Some(FeedItem { entry, text: &text[..text.len() - rest.len()], rest })
 }
 
-/// The entry that starts with `first` and may go on in `text`, and what follows it.
+/// Parses the entry that starts with `first` and may continue in `text`. Returns the rest too.
 fn parse_entry(first: IpAddr, text: &str) -> (Result<Entry, LineError>, &str) {
     let joined = text.trim_start_matches(is_column_padding);
     if let Some(length) = joined.strip_prefix('/') {
@@ -227,7 +232,7 @@ fn parse_entry(first: IpAddr, text: &str) -> (Result<Entry, LineError>, &str) {
         let (last, rest) = split_word(last.trim_start_matches(is_column_padding));
         return match parse_address(last) {
             Some(last) => (parse_range(first, last), rest),
-            // A dash and words are a remark.
+            // A dash that is followed by words starts a remark.
             None if last.starts_with(char::is_alphabetic) && !last.contains(':') => {
                 (Ok(Entry::Address(first)), text)
             }
@@ -277,10 +282,10 @@ impl Entry {
             Self::Address(ip) => take(ip.into()),
             Self::Prefix(prefix) => take(prefix),
             Self::Range(IpAddr::V4(first), IpAddr::V4(last)) => {
-                Ipv4Subnets::new(first, last, 0).for_each(|it| take(it.into()))
+                Ipv4Subnets::new(first, last, 0).for_each(|subnet| take(subnet.into()))
             }
             Self::Range(IpAddr::V6(first), IpAddr::V6(last)) => {
-                Ipv6Subnets::new(first, last, 0).for_each(|it| take(it.into()))
+                Ipv6Subnets::new(first, last, 0).for_each(|subnet| take(subnet.into()))
             }
             Self::Range(..) => return Err(LineError::MixedFamilies),
         }
@@ -289,7 +294,7 @@ impl Entry {
 }
 
 impl FeedItem<'_> {
-    /// A mistake counts as one, so that it is reported and the networks after it are still read.
+    /// An invalid item counts as a network, so that it is reported and later networks are still read.
     fn is_network(&self) -> bool {
         !matches!(self.entry, Ok(Entry::Address(_)))
     }
@@ -298,12 +303,12 @@ impl FeedItem<'_> {
 fn parse_prefix(ip: IpAddr, length: &str) -> Result<IpNet, LineError> {
     let length =
         length.parse().ok().or_else(|| ipnet::ipv4_mask_to_prefix(length.parse().ok()?).ok());
-    // That of a mapped address counts from the start of IPv6.
+    // The length of an IPv4-mapped prefix counts from the start of the IPv6 address.
     let length =
         length.map(|length| if ip.is_ipv4() && length >= 96 { length - 96 } else { length });
     let prefix =
         length.and_then(|length| IpNet::new(ip, length).ok()).ok_or(LineError::BadLength)?;
-    // A feed that was cut inside "/24" would otherwise block a quarter of the Internet.
+    // A feed that was truncated inside "/24" would otherwise block a quarter of the Internet.
     let is_wide = prefix.prefix_len() < if ip.is_ipv4() { 16 } else { 32 };
     match prefix.trunc() {
         _ if prefix.prefix_len() < 3 => Err(LineError::TooWide),
@@ -312,7 +317,7 @@ fn parse_prefix(ip: IpAddr, length: &str) -> Result<IpNet, LineError> {
     }
 }
 
-/// IPv4 may have a port. Feeds pad with zeros, which are not octal there.
+/// An IPv4 address may have a port. Feeds pad octets with zeros, which do not mean octal there.
 fn parse_address(text: &str) -> Option<IpAddr> {
     let v4 = || {
         let host = text
@@ -337,7 +342,7 @@ fn split_word(text: &str) -> (&str, &str) {
     text.split_at(text.find(is_delimiter).unwrap_or(text.len()))
 }
 
-/// Takes the address that `text` may start with. The port after `[2001:db8::1]` is dropped.
+/// Splits off the address at the start of `text`. The port after `[2001:db8::1]` is dropped.
 fn split_host(text: &str) -> (&str, &str) {
     let end = text.find(|c| is_delimiter(c) || c == '/' || DASHES.contains(&c));
     let (host, rest) = text.split_at(end.unwrap_or(text.len()));
@@ -345,12 +350,12 @@ fn split_host(text: &str) -> (&str, &str) {
     (host, port.map_or(rest, |port| port.trim_start_matches(|c: char| c.is_ascii_digit())))
 }
 
-/// What may stand between two entries.
+/// Whether `c` may separate two entries.
 fn is_delimiter(c: char) -> bool {
     SEPARATORS.contains(&c) || is_column_padding(c)
 }
 
-/// What may stand around an entry within its column.
+/// Whether `c` may surround an entry within its column.
 fn is_column_padding(c: char) -> bool {
     c != '\t' && is_padding(c) || matches!(c, '[' | ']')
 }

@@ -4,7 +4,7 @@ fn read(text: &[u8], piece: usize) -> String {
     let mut feed = FeedParser::default();
     let mut all = Vec::new();
     let mut take = |item: Result<IpNet, BadLine>| {
-        all.push(item.map_or_else(|bad| format!("!{}", bad.number), |it| it.to_string()))
+        all.push(item.map_or_else(|bad| format!("!{}", bad.number), |prefix| prefix.to_string()))
     };
     text.chunks(piece).for_each(|bytes| feed.push(bytes, &mut take));
     feed.finish(&mut take);
@@ -96,7 +96,7 @@ fn a_table_is_known_by_its_header_under_a_title_too() {
 #[test]
 fn a_long_line_counts_whole_or_not_at_all() {
     let prefixes: Vec<_> =
-        (0..5000).map(|it| format!("10.{}.{}.0/24", it / 256, it % 256)).collect();
+        (0..5000).map(|index| format!("10.{}.{}.0/24", index / 256, index % 256)).collect();
     assert_eq!(read(prefixes.join(",").as_bytes(), 4096), prefixes.join(" "));
     let too_long = "192.0.2.1,".repeat(MAX_LINE / 10 + 1) + "\n192.0.2.2";
     assert_eq!(read(too_long.as_bytes(), 4096), "!1 192.0.2.2/32");

@@ -1,6 +1,6 @@
-//! Telling a flood from a crowd, for one stage of one service. A [`FloodDetector`] is given a sample of
-//! the arrivals several times a second. It learns from calm ones what peacetime looks like, and
-//! looks for signatures only under lasting overload.
+//! Tells a flood from a crowd, for one stage of one service. A [`FloodDetector`] receives a batch of
+//! sampled arrivals several times a second. It learns a baseline from the calm batches, and searches
+//! for signatures only under sustained overload.
 
 mod search;
 #[cfg(test)]
@@ -14,30 +14,33 @@ use search::SignatureSearch;
 pub use search::is_specific;
 use serde::{Deserialize, Serialize};
 
-/// Overload takes this many times the usual rate.
+/// Overload needs at least this many times the baseline's rate.
 const SURGE_FACTOR: f64 = 4.0;
-/// Where the service turns flows away, this part of its floor is overload already.
+/// While the service sheds flows, this fraction of its overload threshold is already overload.
 const SHEDDING_FACTOR: f64 = 0.25;
-/// A shorter surge is a burst, such as a pool of connections that fills.
+/// A shorter surge is only a burst, such as a connection pool that fills.
 const MIN_SURGE_DURATION: Duration = Duration::from_secs(1);
-/// Surges that lie further apart than this are judged apart.
+/// Surges that are further apart than this are treated separately.
 const SURGE_WINDOW: Duration = Duration::from_secs(2);
-/// From the first arrival, whatever comes in this time is peacetime. A node that starts under
-/// its usual load must not take that for a surge.
+/// All traffic for this long after the first arrival goes into the baseline. A node that starts
+/// under its usual load must not mistake that for a surge.
 const WARM_UP: Duration = Duration::from_secs(1);
-/// A service that has been idle for this long has learnt that idleness is usual.
+/// A service that has been idle for this long has an idle baseline.
 const IDLE_WARM_UP: Duration = Duration::from_secs(60);
-/// A surge that no rule has explained for this long is the new peacetime.
+/// A surge that no rule has explained for this long becomes the new baseline.
 const REBASELINE_AFTER: Duration = Duration::from_secs(300);
-/// A calm tick counts as peacetime once this much calm has followed, or half of all that is known.
-/// A flood that builds up more slowly teaches the detector that it is usual.
+/// A calm batch enters the baseline after this much further calm, or after half the baseline's span
+/// if that is shorter. A flood that builds up more slowly is learnt as usual traffic.
 const LEARN_DELAY: Duration = Duration::from_secs(30);
-/// A service is in real use with this many samples, from this many clients or at this rate.
-const IN_USE: (usize, usize, f64) = (32, 8, 5.0);
-/// What the usual rate is a mean over.
+/// A service is in real use once it has this many samples, and either this many clients or this rate.
+const IN_USE_SAMPLES: usize = 32;
+const IN_USE_CLIENTS: usize = 8;
+const IN_USE_RATE: f64 = 5.0;
+/// The baseline's rate is a moving average over this time.
 const RATE_WINDOW: Duration = Duration::from_secs(600);
 const BASELINE_SAMPLES: usize = 2048;
-/// From each tick, until there are enough. After that it is one, so that they span several minutes.
+/// The samples taken from each batch until the baseline is full. After that one is taken, so that the
+/// baseline spans several minutes.
 const WARM_UP_SAMPLES: usize = 64;
 
 pub struct FloodDetector {
@@ -45,57 +48,71 @@ pub struct FloodDetector {
     pub baseline: Baseline,
     age: Duration,
     warm_up_ends: Duration,
-    /// The ticks of the window that were over the limit, and when each began.
-    surge: VecDeque<(Duration, SampleBatch)>,
-    /// Since when the window has had such ticks, and no rule.
+    /// The batches within [`SURGE_WINDOW`] that were over the limit.
+    surge: VecDeque<TimedBatch>,
+    /// The start of the current surge, if no rule has ended it.
     unexplained_since: Option<Duration>,
-    /// Calm ticks, and when each began. They may yet turn out to be the foot of a flood.
-    pending: VecDeque<(Duration, SampleBatch)>,
+    /// Calm batches that are not learnt yet, since they may turn out to be the start of a flood.
+    pending: VecDeque<TimedBatch>,
     rng: fastrand::Rng,
 }
 
-/// It passes from a worker to its successor.
+struct TimedBatch {
+    /// The detector's age when the batch began.
+    began: Duration,
+    batch: SampleBatch,
+}
+
+/// A stage's usual traffic. A worker hands it to its successor.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Baseline {
     /// Arrivals a second.
     pub rate: f64,
-    /// The time that the rate is from.
+    /// The time over which the rate was measured.
     span: Duration,
     samples: Vec<Sample>,
 }
 
-/// The arrivals of a short time that no rule has matched.
+/// The arrivals of a short interval that no rule has matched.
 #[derive(Debug, Default)]
 pub struct SampleBatch {
     pub duration: Duration,
     pub count: u64,
-    /// Each arrival had the same chance to be among them.
+    /// A uniform random sample of the arrivals.
     pub samples: Vec<Sample>,
 }
 
 pub struct DetectorInput<'a> {
-    /// The arrivals a second below which nothing is overload.
+    /// The arrivals a second below which the stage is never overloaded.
     pub min_rate: f64,
-    /// The service has turned flows away for want of room.
+    /// The service has refused flows for lack of resources.
     pub is_shedding: bool,
     /// The service has a rule, at any stage.
     pub is_under_attack: bool,
-    /// [`Baseline::is_in_use`], at any stage.
+    /// [`Baseline::is_in_use`] holds at some stage.
     pub is_in_use: bool,
-    /// Those of this stage.
+    /// The signatures of this stage's rules.
     pub rules: &'a [Signature],
 }
 
 /// A signature, and the evidence for it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Detection {
+    pub stage: Stage,
     pub signature: Signature,
-    /// Arrivals a second, of every kind.
+    /// All arrivals a second, whether they match or not.
     pub rate: f64,
     pub baseline_rate: f64,
-    /// Of those arrivals, and of peacetime's.
+    /// The share of those arrivals that the signature matches, and its share of the baseline.
     pub share: f64,
     pub baseline_share: f64,
+}
+
+/// What a rule or a detection matches.
+#[derive(Clone, Copy)]
+pub struct StageSignature<'a> {
+    pub stage: Stage,
+    pub signature: &'a Signature,
 }
 
 impl FloodDetector {
@@ -118,85 +135,82 @@ impl FloodDetector {
     }
 
     /// Returns the signatures that should become rules.
-    pub fn observe(&mut self, tick: SampleBatch, conditions: &DetectorInput<'_>) -> Vec<Detection> {
+    pub fn observe(&mut self, batch: SampleBatch, input: &DetectorInput<'_>) -> Vec<Detection> {
         let began = self.age;
-        self.age += tick.duration;
-        if began < self.warm_up_ends && !conditions.is_under_attack {
-            if tick.count > 0 || self.baseline.is_known() {
+        self.age += batch.duration;
+        if began < self.warm_up_ends && !input.is_under_attack {
+            if batch.count > 0 || self.baseline.is_known() {
                 self.warm_up_ends = self.warm_up_ends.min(began + WARM_UP);
-                self.learn(tick);
+                self.learn(batch);
             }
             return Vec::new();
         }
-        self.surge.retain(|(since, _)| self.age - *since <= SURGE_WINDOW.max(2 * tick.duration));
-        let floor =
-            conditions.min_rate * if conditions.is_shedding { SHEDDING_FACTOR } else { 1.0 };
-        let limit = floor.max(SURGE_FACTOR * self.baseline.rate);
-        if tick.rate() <= limit {
+        let window = SURGE_WINDOW.max(2 * batch.duration);
+        self.surge.retain(|timed| self.age - timed.began <= window);
+        let min_rate = input.min_rate * if input.is_shedding { SHEDDING_FACTOR } else { 1.0 };
+        let limit = min_rate.max(SURGE_FACTOR * self.baseline.rate);
+        if batch.rate() <= limit {
             if self.surge.is_empty() {
                 self.unexplained_since = None;
-                let tick = self.downsample(tick);
-                self.pending.extend((!conditions.is_under_attack).then_some((began, tick)));
+                let batch = self.downsample(batch);
+                self.pending
+                    .extend((!input.is_under_attack).then_some(TimedBatch { began, batch }));
                 let due = began.saturating_sub(LEARN_DELAY.min(self.baseline.span / 2));
-                while self.pending.front().is_some_and(|(since, _)| *since < due)
-                    && let Some((_, tick)) = self.pending.pop_front()
+                while self.pending.front().is_some_and(|timed| timed.began < due)
+                    && let Some(timed) = self.pending.pop_front()
                 {
-                    self.learn(tick);
+                    self.learn(timed.batch);
                 }
             }
             return Vec::new();
         }
         self.pending.pop_back();
         let since = *self.unexplained_since.get_or_insert(began);
-        if conditions.is_under_attack {
+        if input.is_under_attack {
             self.unexplained_since = Some(since.max(began.saturating_sub(REBASELINE_AFTER / 2)));
         } else if began - since > REBASELINE_AFTER {
-            (self.baseline.span, self.warm_up_ends) = (Duration::ZERO, self.age + WARM_UP);
+            self.baseline.span = Duration::ZERO;
+            self.warm_up_ends = self.age + WARM_UP;
             self.baseline.samples.truncate(BASELINE_SAMPLES / 2);
-            self.learn(tick);
+            self.learn(batch);
             return Vec::new();
         }
-        self.surge.push_back((began, tick));
-        // A flood that has slipped past its rule is known to last.
+        self.surge.push_back(TimedBatch { began, batch });
+        // A flood that has slipped past its rule is already known to last.
         let is_lasting =
-            self.surge.front().is_some_and(|(first, _)| began - *first >= MIN_SURGE_DURATION);
-        if !is_lasting && conditions.rules.is_empty() {
+            self.surge.front().is_some_and(|first| began - first.began >= MIN_SURGE_DURATION);
+        if !is_lasting && input.rules.is_empty() {
             return Vec::new();
         }
         self.pending.clear();
-        let ticks = self.surge.iter().map(|(_, tick)| tick);
-        let findings =
-            SignatureSearch::new(self.stage, &self.baseline, ticks, floor, conditions).run();
-        if !findings.is_empty() {
+        let batches = self.surge.iter().map(|timed| &timed.batch);
+        let detections =
+            SignatureSearch::new(self.stage, &self.baseline, batches, min_rate, input).run();
+        if !detections.is_empty() {
             self.surge.clear();
         }
-        findings
+        detections
     }
 
-    /// Leaves as many of its samples as peacetime would take.
-    fn downsample(&mut self, mut tick: SampleBatch) -> SampleBatch {
-        self.rng.shuffle(&mut tick.samples);
-        tick.samples.truncate(if self.baseline.samples.len() < BASELINE_SAMPLES {
-            WARM_UP_SAMPLES
-        } else {
-            1
-        });
-        tick.samples.shrink_to_fit();
-        tick
+    /// Keeps only as many of the batch's samples as the baseline would take.
+    fn downsample(&mut self, mut batch: SampleBatch) -> SampleBatch {
+        self.rng.shuffle(&mut batch.samples);
+        let is_full = self.baseline.samples.len() >= BASELINE_SAMPLES;
+        batch.samples.truncate(if is_full { 1 } else { WARM_UP_SAMPLES });
+        batch.samples.shrink_to_fit();
+        batch
     }
 
-    fn learn(&mut self, tick: SampleBatch) {
-        let mut tick = self.downsample(tick);
+    fn learn(&mut self, batch: SampleBatch) {
+        let mut batch = self.downsample(batch);
         let Baseline { rate, span, samples } = &mut self.baseline;
-        *span = (*span + tick.duration).min(RATE_WINDOW.max(tick.duration));
-        *rate += (tick.rate() - *rate) * tick.duration.div_duration_f64(*span);
-        match BASELINE_SAMPLES.saturating_sub(samples.len()) {
-            0 => tick
-                .samples
-                .pop()
-                .into_iter()
-                .for_each(|new| samples[self.rng.usize(..BASELINE_SAMPLES)] = new),
-            room => samples.extend(tick.samples.into_iter().take(room)),
+        *span = (*span + batch.duration).min(RATE_WINDOW.max(batch.duration));
+        *rate += (batch.rate() - *rate) * batch.duration.div_duration_f64(*span);
+        let room = BASELINE_SAMPLES.saturating_sub(samples.len());
+        if room > 0 {
+            samples.extend(batch.samples.into_iter().take(room));
+        } else if let Some(sample) = batch.samples.pop() {
+            samples[self.rng.usize(..BASELINE_SAMPLES)] = sample;
         }
     }
 }
@@ -206,15 +220,15 @@ impl Baseline {
         !self.span.is_zero()
     }
 
-    /// Whether it shows what the service's users look like, and not just a monitor that calls now and then.
+    /// Whether the baseline shows real users, and not just a monitor that connects now and then.
     pub fn is_in_use(&self) -> bool {
-        let (samples, clients, rate) = IN_USE;
-        let mut seen = HashSet::new();
-        let mut distinct = self.samples.iter().filter(|it| seen.insert(it.client.ip()));
-        self.samples.len() >= samples && (self.rate >= rate || distinct.nth(clients - 1).is_some())
+        let mut clients = HashSet::new();
+        let mut distinct = self.samples.iter().filter(|sample| clients.insert(sample.client.ip()));
+        self.samples.len() >= IN_USE_SAMPLES
+            && (self.rate >= IN_USE_RATE || distinct.nth(IN_USE_CLIENTS - 1).is_some())
     }
 
-    /// The share of peacetime's arrivals that `signature` would have matched.
+    /// Returns the share of the baseline's arrivals that `signature` matches.
     pub fn share(&self, signature: &Signature) -> f64 {
         self.matches(signature) as f64 / self.samples.len().max(1) as f64
     }
@@ -224,7 +238,31 @@ impl Baseline {
     }
 
     fn matches(&self, signature: &Signature) -> usize {
-        self.samples.iter().filter(|seen| signature.matches(seen)).count()
+        self.samples.iter().filter(|sample| signature.matches(sample)).count()
+    }
+}
+
+impl Detection {
+    pub fn key(&self) -> StageSignature<'_> {
+        StageSignature { stage: self.stage, signature: &self.signature }
+    }
+}
+
+impl StageSignature<'_> {
+    /// A TLS flood shows at two stages. A rule for its few prefixes is cheapest at the connection
+    /// stage, and a rule for its fingerprint is narrower than one for whole networks.
+    pub fn is_redundant(self, all: &[StageSignature<'_>]) -> bool {
+        let Some(prefix) = self.signature.client else { return false };
+        let is_wide = prefix.prefix_len() < if prefix.addr().is_ipv4() { 24 } else { 48 };
+        let is_fingerprint = |other: &StageSignature<'_>| {
+            other.signature.ja4.is_some() && other.signature.client.is_none()
+        };
+        let covers_connections = |other: &StageSignature<'_>| {
+            other.stage == Stage::Connection
+                && other.signature.client.is_some_and(|wider| wider.contains(&prefix))
+        };
+        is_wide && all.iter().any(is_fingerprint)
+            || self.stage != Stage::Connection && all.iter().any(covers_connections)
     }
 }
 

@@ -1,7 +1,5 @@
-//! The thread that scores each service's last five minutes against its last week, both from the flow
-//! store. A score only ever alerts.
-
-mod features;
+//! The `anomaly` thread, which scores each service's last five minutes against its last week. Both
+//! come from the flow store. A score only raises an alert, and never blocks a client.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
@@ -14,24 +12,24 @@ use anyhow::Result;
 use farspan_model::{Field, unix_millis};
 use farspan_records::Recorder;
 use farspan_records::store::FlowStore;
-use features::{FEATURE_COUNT, FEATURES, FIELDS, FeatureSums};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 
 use crate::proto::anomaly::{AnomalyModel, FeatureVector};
-use crate::report::FeatureShift;
+use crate::proto::features::{FEATURE_COUNT, FEATURES, FIELDS, FeatureSums};
+use crate::status::FeatureShift;
 use crate::{Anomaly, Shield};
 
-/// In milliseconds.
+/// The length of a bucket in milliseconds.
 const BUCKET: i64 = 5 * 60 * 1000;
-/// In buckets.
+/// An hour and a week, in buckets.
 const HOUR: i64 = 12;
 const WEEK: i64 = 7 * 24 * HOUR;
-/// Of an hour. Beyond them, the store's samples are read.
+/// An hour with more rows is read from the store's samples.
 const MAX_ROWS: u64 = 200_000;
-/// Between two scores. It is longer where scoring would otherwise take over a hundredth of a core.
+/// The interval grows within this range, so that scoring takes at most 1% of a core.
 const SCORE_INTERVAL: Range<Duration> = Duration::from_secs(5)..Duration::from_secs(60);
-/// An alert ends at this part of the threshold, so that it does not flicker.
+/// An alert ends at this fraction of the threshold, so that it does not flap.
 const HYSTERESIS: f64 = 0.8;
 
 #[derive(Default)]
@@ -48,55 +46,56 @@ struct History {
     model: Option<AnomalyModel<FEATURE_COUNT>>,
 }
 
-/// By service, the buckets since 1970 in which a rule was matching.
+/// For each service, the buckets in which a rule was matching. Training skips them.
 #[derive(Default, Clone, PartialEq, Serialize, Deserialize)]
 struct AttackLog {
     buckets: BTreeMap<String, BTreeSet<i64>>,
 }
 
-/// It returns once the shield has gone or has a successor. `file` keeps the times of attacks.
+#[derive(PartialEq, Eq, Hash)]
+struct BucketKey<S> {
+    service: S,
+    index: i64,
+}
+
+/// Runs until the shield is dropped or retired. `file` stores the [`AttackLog`].
 pub(crate) fn run(shield: &Weak<Shield>, recorder: &Recorder, file: Option<PathBuf>) {
     let stored = file.as_ref().and_then(|file| {
-        farspan_state::read_json(file).inspect_err(|why| warn!("{why:#}")).ok()?
+        farspan_state::read_json(file).inspect_err(|error| warn!("{error:#}")).ok()?
     });
     let mut scorer = Scorer { attacks: stored.unwrap_or_default(), ..Scorer::default() };
-    let mut pause = Duration::from_secs(1);
+    let mut delay = Duration::from_secs(1);
     loop {
-        std::thread::sleep(pause);
-        let Some(shield) = shield.upgrade().filter(|it| !it.is_retired()) else { return };
+        std::thread::sleep(delay);
+        let Some(shield) = shield.upgrade().filter(|shield| !shield.is_retired()) else { return };
         let now = unix_millis(SystemTime::now());
         let before = scorer.attacks.clone();
         scorer.attacks.update(&shield, now / BUCKET);
-        if let Some(Err(why)) = file
-            .as_ref()
-            .filter(|_| before != scorer.attacks)
-            .map(|file| farspan_state::write_json(file, &scorer.attacks))
+        if before != scorer.attacks
+            && let Some(file) = &file
+            && let Err(error) = farspan_state::write_json(file, &scorer.attacks)
         {
-            warn!("{why:#}");
+            warn!("{error:#}");
         }
         let mut started = Instant::now();
         let scores = recorder.store().map(|store| {
-            let names = shield.handles().iter().map(|sentry| sentry.service.to_string()).collect();
+            let names = shield.handles().iter().map(|handle| handle.service.to_string()).collect();
             scorer.train(&store, &names, now)?;
             started = Instant::now();
             scorer.score(&store, &shield.anomalies.load(), now)
         });
-        // The recorder reports a store that cannot be read.
-        shield.anomalies.store(
-            scores
-                .and_then(|it| it.inspect_err(|why| debug!("no anomaly scores: {why:#}")).ok())
-                .unwrap_or_default()
-                .into(),
-        );
-        pause = (100 * started.elapsed()).clamp(SCORE_INTERVAL.start, SCORE_INTERVAL.end);
+        // The recorder already reports a store that cannot be read.
+        let scores = scores.transpose().inspect_err(|error| debug!("no anomaly scores: {error:#}"));
+        shield.anomalies.store(scores.ok().flatten().unwrap_or_default().into());
+        delay = (100 * started.elapsed()).clamp(SCORE_INTERVAL.start, SCORE_INTERVAL.end);
     }
 }
 
 impl Scorer {
-    /// Reads the buckets that have become complete. The one before the current is left, as it is being scored.
+    /// Reads the buckets that have ended, except the latest, which is still being scored.
     fn train(&mut self, store: &FlowStore, names: &HashSet<String>, now: i64) -> Result<()> {
         let end = now / BUCKET - 1;
-        // The clock has gone back, so what was read may have been the wrong week.
+        // The clock has gone back, so the history may be from the wrong week.
         if self.next > end {
             self.next = 0;
             self.services.clear();
@@ -105,19 +104,13 @@ impl Scorer {
         if self.next >= end {
             return Ok(());
         }
-        // An hour at a time, so that the store is not held for long.
+        // Reading an hour at a time keeps the store's lock short.
         while self.next < end {
             let until = end.min((self.next / HOUR + 1) * HOUR);
-            for ((name, index), tally) in
-                sum_features(store, self.next * BUCKET..until * BUCKET, BUCKET, |name| {
-                    names.contains(name)
-                })?
-            {
-                self.services
-                    .entry(name)
-                    .or_default()
-                    .buckets
-                    .extend(tally.bucket().map(|bucket| (index, bucket)));
+            let period = self.next * BUCKET..until * BUCKET;
+            for (key, sums) in sum_features(store, period, BUCKET, |name| names.contains(name))? {
+                let history = self.services.entry(key.service).or_default();
+                history.buckets.extend(sums.bucket().map(|bucket| (key.index, bucket)));
             }
             self.next = until;
         }
@@ -128,7 +121,7 @@ impl Scorer {
             });
             *model = AnomalyModel::train(
                 &buckets.values().copied().collect::<Vec<_>>(),
-                FEATURES.map(|(_, noise)| noise),
+                FEATURES.map(|feature| feature.noise),
             );
             !buckets.is_empty()
         });
@@ -145,18 +138,21 @@ impl Scorer {
             return Ok(HashMap::new());
         }
         let model = |name: &str| self.services.get(name)?.model.as_ref();
-        let judge = |((name, _), tally): ((String, _), FeatureSums)| {
+        let evaluate = |(BucketKey { service: name, .. }, sums): (
+            BucketKey<String>,
+            FeatureSums,
+        )| {
             let model = model(&name)?;
-            let bucket = tally.bucket()?;
-            let was_alert = previous.get(&name).is_some_and(|it| it.alert);
+            let bucket = sums.bucket()?;
+            let was_alert = previous.get(&name).is_some_and(|anomaly| anomaly.alert);
             let score = model.score(&bucket);
             let threshold = model.threshold;
             let alert = score > threshold * if was_alert { HYSTERESIS } else { 1.0 };
             let moved = model.shifted_features(&bucket).into_iter().filter(|_| alert);
-            let moved = moved.map(|at| FeatureShift {
-                feature: FEATURES[at].0.into(),
-                usual: model.mean[at],
-                now: bucket.features[at],
+            let moved = moved.map(|index| FeatureShift {
+                feature: FEATURES[index].name.into(),
+                usual: model.mean[index],
+                now: bucket.features[index],
             });
             let anomaly = Anomaly { score, threshold, alert, moved: moved.collect() };
             match (was_alert, alert) {
@@ -171,7 +167,7 @@ impl Scorer {
         };
         Ok(sum_features(store, now - BUCKET..now + BUCKET, i64::MAX, |name| model(name).is_some())?
             .into_iter()
-            .filter_map(judge)
+            .filter_map(evaluate)
             .collect())
     }
 }
@@ -181,8 +177,8 @@ impl AttackLog {
         for (service, entries) in &shield.snapshot.load_full().rules {
             if let Some(since) = entries
                 .iter()
-                .filter(|it| it.matched.load(Relaxed) > 0)
-                .map(|it| it.rule.created - SCORE_INTERVAL.start)
+                .filter(|entry| entry.matched.load(Relaxed) > 0)
+                .map(|entry| entry.rule.created - SCORE_INTERVAL.start)
                 .min()
             {
                 self.buckets
@@ -191,41 +187,41 @@ impl AttackLog {
                     .extend((unix_millis(since) / BUCKET).max(current - 1)..=current);
             }
         }
-        // A running service's buckets go by their number, which no jump of the clock changes.
-        let sentries = shield.handles();
+        // A running service's buckets are limited by count, which a jump of the clock cannot change.
+        let handles = shield.handles();
         self.buckets.retain(|service, buckets| {
             while buckets.len() as i64 > WEEK {
                 buckets.pop_first();
             }
-            sentries.iter().any(|sentry| *sentry.service == **service)
+            handles.iter().any(|handle| *handle.service == **service)
                 || buckets.last().is_some_and(|&last| last >= current - WEEK - 1)
         });
     }
 }
 
-/// By service and by stretch of `step` milliseconds.
+/// Sums the features for each wanted service and each `step` milliseconds of `period`.
 fn sum_features(
     store: &FlowStore,
     period: Range<i64>,
     step: i64,
     is_wanted: impl Fn(&str) -> bool,
-) -> Result<Vec<((String, i64), FeatureSums)>> {
-    let mut tallies = HashMap::<_, FeatureSums>::new();
-    store.for_each_batch(period, FIELDS, MAX_ROWS, |block, rows| {
+) -> Result<Vec<(BucketKey<String>, FeatureSums)>> {
+    let mut sums = HashMap::<_, FeatureSums>::new();
+    store.for_each_batch(period, FIELDS, MAX_ROWS, |batch, rows| {
         for &row in rows {
-            if let Some(name) = block
+            if let Some(name) = batch
                 .text(Field::Service, row)
                 .filter(|name| str::from_utf8(name).is_ok_and(&is_wanted))
             {
-                tallies
-                    .entry((name.clone(), block.number(Field::EndedAt, row) / step))
-                    .or_default()
-                    .add(block, row);
+                let index = batch.number(Field::EndedAt, row) / step;
+                sums.entry(BucketKey { service: name.clone(), index }).or_default().add(batch, row);
             }
         }
     })?;
-    Ok(tallies
+    Ok(sums
         .into_iter()
-        .map(|((name, index), tally)| ((String::from_utf8_lossy(&name).into(), index), tally))
+        .map(|(BucketKey { service, index }, sums)| {
+            (BucketKey { service: String::from_utf8_lossy(&service).into(), index }, sums)
+        })
         .collect())
 }

@@ -1,4 +1,4 @@
-//! JA4, by FoxIO's specification for TLS clients (BSD-3-Clause).
+//! JA4 fingerprints of TLS clients, following FoxIO's specification (BSD-3-Clause).
 
 use aws_lc_rs::digest::{SHA256, digest};
 use farspan_model::Ja4;
@@ -37,7 +37,8 @@ pub(crate) fn ja4(hello: &ClientHelloInfo) -> Option<Ja4> {
     ciphers.sort_unstable();
     extensions.sort_unstable();
     let name = if hello.server_name.is_some() { b"d" } else { b"i" };
-    let hashes = [hash(&ciphers, &[]), hash(&extensions, &hello.signature_algorithms)];
+    let cipher_hash = hash(&ciphers, &[]);
+    let extension_hash = hash(&extensions, &hello.signature_algorithms);
     let text = [
         &b"t"[..],
         &version,
@@ -45,22 +46,23 @@ pub(crate) fn ja4(hello: &ClientHelloInfo) -> Option<Ja4> {
         counts.as_flattened(),
         &alpn,
         b"_",
-        hashes[0].as_flattened(),
+        cipher_hash.as_flattened(),
         b"_",
-        hashes[1].as_flattened(),
+        extension_hash.as_flattened(),
     ];
     Ja4::new(str::from_utf8(&text.concat()).ok()?)
 }
 
-/// Each release of a browser may have a new JA4, but all ask for things that libraries do not.
-/// Only what goes into the JA4 counts here, so that no other client can pose as a harmless twin.
+/// Each release of a browser may have a new JA4, but all send extensions that libraries do not. This
+/// looks only at what the JA4 covers, so clients with the same JA4 get the same answer.
 pub(crate) fn is_browser(hello: &ClientHelloInfo) -> bool {
     let has = |codes: &[u16]| codes.iter().all(|code| hello.extensions.contains(code));
-    // Chromium and Safari, and then Firefox.
+    // The first set is that of Chromium and Safari, and the second is Firefox's.
     has(&[STATUS_REQUEST, CERTIFICATE_TIMESTAMP, COMPRESS_CERTIFICATE])
         || has(&[STATUS_REQUEST, DELEGATED_CREDENTIAL])
 }
 
+/// Returns twelve hex digits of the SHA-256 of the two lists, written like `002f,0035_0403`.
 fn hash(codes: &[u16], more: &[u16]) -> [[u8; 2]; 6] {
     if codes.is_empty() {
         return [*b"00"; 6];
@@ -100,7 +102,8 @@ mod tests {
         };
         assert_eq!(ja4(&hello).unwrap().to_string(), "t13d1516h2_8daaf6152771_e5627efa2ab1");
         assert!(is_browser(&hello));
-        (hello.signature_algorithms, hello.alpn) = (Vec::new(), vec![0x30, 0xab]);
+        hello.signature_algorithms.clear();
+        hello.alpn = vec![0x30, 0xab];
         assert_eq!(ja4(&hello).unwrap().to_string(), "t13d15163b_8daaf6152771_6d807ffa2a79");
         assert_eq!(
             ja4(&ClientHelloInfo::default()).unwrap().to_string(),

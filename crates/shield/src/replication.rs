@@ -1,6 +1,6 @@
-//! Bans and rules across the mesh. A node keeps a flow open to each node in its `accept_from`, which
-//! tells all of its own bans, and all of its own rules, whenever either have changed. Nothing is
-//! passed on, so a node answers only for itself.
+//! Replicates bans and rules across the mesh. A node subscribes to each node in its `accept_from`,
+//! which publishes all of its own bans or all of its own rules whenever they change. Nothing is
+//! forwarded, so a node speaks only for itself.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -22,31 +22,32 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::book::{self, MAX_BANS, MAX_RULES};
+use crate::lifecycle::POLL_INTERVAL;
 use crate::proto::flood::is_specific;
-use crate::shield::POLL_INTERVAL;
+use crate::rule::{self, RuleKind};
+use crate::rule_table::{MAX_BANS, MAX_RULES};
 use crate::{Shield, ShieldRule, bans};
 
-/// Twice what the most bans take.
+/// This is twice the size of an update with [`MAX_BANS`] bans.
 const MAX_LINE: u64 = 8 << 20;
 const MAX_SUBSCRIBERS: usize = 4096;
 const MAX_REASON_LEN: usize = 300;
-/// Another node's rule counts for no longer than this unless it is told again.
+/// Another node's rule or ban expires after at most this long, unless it is published again.
 const MAX_RULE_TTL: Duration = Duration::from_secs(24 * 3600);
 const MAX_BAN_TTL: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
-/// One line. Its times are by the teller's clock, which reads `now`.
+/// One line of the protocol. Its times are by the sender's clock, which reads `now`.
 #[derive(Serialize, Deserialize)]
 struct RuleUpdate<T> {
-    #[serde(with = "book::time")]
+    #[serde(with = "rule::time")]
     now: SystemTime,
-    /// `bans` or `rules`. Others are skipped.
+    /// `bans` or `rules`. An update of any other kind is skipped.
     kind: String,
     all: Vec<T>,
 }
 
-/// The last that each node has told, until it is entered in the book. That costs as much for one
-/// node as for all, and in a flood they all speak at once.
+/// The latest update from each node that is not yet in the table. Applying them costs as much for one
+/// node as for all, and during a flood all nodes publish at once.
 #[derive(Default)]
 struct PendingUpdates {
     bans: Mutex<HashMap<NodeName, Vec<ShieldRule>>>,
@@ -55,13 +56,13 @@ struct PendingUpdates {
 }
 
 pub(crate) fn start(shield: &Arc<Shield>, mesh: Arc<Mesh>) {
-    let own = Arc::downgrade(shield);
+    let weak = Arc::downgrade(shield);
     let runtime = Handle::current();
-    let places = Arc::new(Semaphore::new(MAX_SUBSCRIBERS));
+    let permits = Arc::new(Semaphore::new(MAX_SUBSCRIBERS));
     mesh.serve(move |IncomingFlow { request: ShieldRulesRequest, channel, .. }| {
-        match (own.upgrade(), places.clone().try_acquire_owned()) {
-            (Some(shield), Ok(place)) => {
-                _ = runtime.spawn(async move { (publish(&shield, channel).await, place) })
+        match (weak.upgrade(), permits.clone().try_acquire_owned()) {
+            (Some(shield), Ok(permit)) => {
+                _ = runtime.spawn(async move { (publish(&shield, channel).await, permit) })
             }
             _ => channel.close(&CloseReason::new(CloseCode::FlowLimit, Party::Node)),
         }
@@ -74,32 +75,25 @@ async fn publish(shield: &Shield, channel: MeshChannel) -> Result<()> {
     let (mut reader, mut writer) = tokio::io::split(channel.into_io());
     let write = async {
         let mut changes = shield.changes();
-        let mut told = [None, None];
+        let mut published = [None, None];
         loop {
-            for (kind, told) in ["bans", "rules"].into_iter().zip(&mut told) {
-                let own = || {
-                    shield
-                        .table
-                        .lock()
-                        .by_node(&shield.node, kind == "bans")
-                        .cloned()
-                        .collect::<Vec<_>>()
-                };
-                let entries = own();
-                let gist = entries
-                    .iter()
-                    .map(|it| (it.rule.id, it.rule.expires, it.state))
-                    .collect::<Vec<_>>();
-                if told.replace(gist) != *told {
-                    let news = RuleUpdate {
-                        now: book::now(),
-                        kind: kind.into(),
-                        all: entries.iter().map(|it| it.for_report()).collect(),
+            for (kind, published) in
+                [RuleKind::Ban, RuleKind::Flood].into_iter().zip(&mut published)
+            {
+                let entries: Vec<_> =
+                    shield.table.lock().by_node(&shield.node, kind).cloned().collect();
+                let summary =
+                    entries.iter().map(|entry| (entry.rule.id, entry.rule.expires, entry.state));
+                if published.replace(summary.collect::<Vec<_>>()) != *published {
+                    let update = RuleUpdate {
+                        now: rule::now(),
+                        kind: if kind == RuleKind::Ban { "bans" } else { "rules" }.into(),
+                        all: entries.iter().map(|entry| entry.for_report()).collect(),
                     };
-                    writer.write_all((serde_json::to_string(&news)? + "\n").as_bytes()).await?;
+                    writer.write_all((serde_json::to_string(&update)? + "\n").as_bytes()).await?;
                 }
             }
-            // A script that bans in a loop must not have all its bans told each time.
+            // A script that bans in a loop must not cause an update for each ban.
             sleep(POLL_INTERVAL / 5).await;
             changes.changed().await?;
         }
@@ -109,26 +103,26 @@ async fn publish(shield: &Shield, channel: MeshChannel) -> Result<()> {
 
 async fn manage_subscriptions(shield: Arc<Shield>, mesh: Arc<Mesh>) {
     let mut tasks = JoinSet::new();
-    let mut heard = HashMap::<NodeName, AbortHandle>::new();
-    let inbox = Arc::new(PendingUpdates::default());
-    tasks.spawn(apply_loop(shield.clone(), inbox.clone()));
+    let mut subscriptions = HashMap::<NodeName, AbortHandle>::new();
+    let pending = Arc::new(PendingUpdates::default());
+    tasks.spawn(apply_loop(shield.clone(), pending.clone()));
     while !shield.is_retired() {
         let everyone =
             || mesh.nodes().into_iter().filter_map(|node| node.name.parse().ok()).collect();
         let wanted = HashSet::<NodeName>::from_iter(
             shield.config().accept_from.clone().unwrap_or_else(everyone),
         );
-        for (name, task) in heard.extract_if(|name, _| !wanted.contains(name)) {
+        for (name, task) in subscriptions.extract_if(|name, _| !wanted.contains(name)) {
             task.abort();
             shield.peer_errors.lock().remove(name.as_str());
         }
         for name in wanted.into_iter().filter(|name| *name != shield.node) {
-            heard.entry(name).or_insert_with_key(|name| {
+            subscriptions.entry(name).or_insert_with_key(|name| {
                 tasks.spawn(subscribe_loop(
                     shield.clone(),
                     mesh.clone(),
                     name.clone(),
-                    inbox.clone(),
+                    pending.clone(),
                 ))
             });
         }
@@ -137,26 +131,27 @@ async fn manage_subscriptions(shield: Arc<Shield>, mesh: Arc<Mesh>) {
     }
 }
 
-async fn apply_loop(shield: Arc<Shield>, inbox: Arc<PendingUpdates>) {
+async fn apply_loop(shield: Arc<Shield>, pending: Arc<PendingUpdates>) {
     loop {
-        inbox.ready.notified().await;
+        pending.ready.notified().await;
         let start = Instant::now();
-        let [bans, rules] = [&inbox.bans, &inbox.rules].map(|it| std::mem::take(&mut *it.lock()));
+        let bans = std::mem::take(&mut *pending.bans.lock());
+        let rules = std::mem::take(&mut *pending.rules.lock());
         if !rules.is_empty() {
             let outdated = |old: &ShieldRule| !old.is_ban() && rules.contains_key(&old.node);
-            shield.edit(|book| book.replace(outdated, rules.values().flatten().cloned()));
+            shield.edit(|table| table.replace(outdated, rules.values().flatten().cloned()));
         }
-        let swap = |all: &mut Vec<ShieldRule>| {
+        let replace = |all: &mut Vec<ShieldRule>| {
             all.retain(|ban| !bans.contains_key(&ban.node));
             all.extend(bans.values().flatten().cloned());
             Ok(())
         };
         if !bans.is_empty()
-            && let Err(why) = shield.update_bans(swap).await
+            && let Err(error) = shield.update_bans(replace).await
         {
-            warn!("cannot take the bans of other nodes: {why:#}");
+            warn!("cannot take the bans of other nodes: {error:#}");
         }
-        // However much is told, entering it takes at most a quarter of this thread.
+        // Applying updates takes at most a quarter of this thread's time, however many arrive.
         sleep(start.elapsed() * 3).await;
     }
 }
@@ -165,60 +160,62 @@ async fn subscribe_loop(
     shield: Arc<Shield>,
     mesh: Arc<Mesh>,
     name: NodeName,
-    inbox: Arc<PendingUpdates>,
+    pending: Arc<PendingUpdates>,
 ) {
     loop {
-        if let Err(why) = subscribe(&shield, &mesh, &name, &inbox).await {
-            shield.peer_errors.lock().insert(name.to_string(), printable(&format!("{why:#}")));
+        if let Err(error) = subscribe(&shield, &mesh, &name, &pending).await {
+            shield.peer_errors.lock().insert(name.to_string(), printable(&format!("{error:#}")));
         }
         sleep(POLL_INTERVAL).await;
     }
 }
 
-/// It ends without an error when that node has a new worker.
+/// Returns `Ok` when the other node's worker drains, so that its successor is subscribed to.
 async fn subscribe(
     shield: &Shield,
     mesh: &Mesh,
     name: &NodeName,
-    inbox: &PendingUpdates,
+    pending: &PendingUpdates,
 ) -> Result<()> {
     let channel = mesh.open(name, Protocol::Tcp, &ShieldRulesRequest, CONNECT_TIMEOUT).await?;
-    let mut retirement = std::pin::pin!(channel.peer_draining());
+    let mut draining = std::pin::pin!(channel.peer_draining());
     let mut stream = BufReader::new(channel.into_io());
     loop {
         let mut line = String::new();
         let mut rest = (&mut stream).take(MAX_LINE);
-        tokio::select! { biased; () = &mut retirement => return Ok(()), read = rest.read_line(&mut line) => read? };
+        tokio::select! { biased; () = &mut draining => return Ok(()), read = rest.read_line(&mut line) => read? };
         let RuleUpdate::<Value> { now, kind, all } = serde_json::from_str(&line)
             .context("it has hung up, or says what this node cannot read")?;
         shield.peer_errors.lock().remove(name.as_str());
         let rules = all
             .into_iter()
             .filter_map(|rule| import_rule(serde_json::from_value(rule).ok()?, name, now));
-        let (shelf, theirs) = match &*kind {
-            "bans" => (&inbox.bans, rules.filter(ShieldRule::is_ban).take(MAX_BANS).collect()),
-            "rules" => (&inbox.rules, rules.filter(|it| !it.is_ban()).take(MAX_RULES).collect()),
+        let (updates, rules) = match &*kind {
+            "bans" => (&pending.bans, rules.filter(ShieldRule::is_ban).take(MAX_BANS).collect()),
+            "rules" => {
+                (&pending.rules, rules.filter(|rule| !rule.is_ban()).take(MAX_RULES).collect())
+            }
             _ => continue,
         };
-        shelf.lock().insert(name.clone(), theirs);
-        inbox.ready.notify_one();
+        updates.lock().insert(name.clone(), rules);
+        pending.ready.notify_one();
     }
 }
 
-/// `rule` by this node's clock, unless it is wider than any that a node makes.
+/// Converts `rule` to this node's clock. Returns `None` if it is wider than any rule that a node makes.
 fn import_rule(rule: ShieldRule, from: &NodeName, their_now: SystemTime) -> Option<ShieldRule> {
-    let (is_fit, longest) = match (&rule.service, rule.stage) {
+    let (is_valid, max_ttl) = match (&rule.service, rule.stage) {
         (None, None) => (rule.signature.as_prefix().is_some_and(bans::is_bannable), MAX_BAN_TTL),
         (Some(service), Some(stage)) => {
             (is_specific(stage, &rule.signature) && **service == printable(service), MAX_RULE_TTL)
         }
         _ => return None,
     };
-    let now = book::now();
+    let now = rule::now();
     let why = printable(&rule.why).chars().take(MAX_REASON_LEN).collect();
     let created = now.checked_sub(their_now.duration_since(rule.created).unwrap_or_default())?;
-    let expires = now + rule.expires.duration_since(their_now).ok()?.min(longest);
-    is_fit.then(|| ShieldRule { node: from.clone(), why, created, expires, ..rule })
+    let expires = now + rule.expires.duration_since(their_now).ok()?.min(max_ttl);
+    is_valid.then(|| ShieldRule { node: from.clone(), why, created, expires, ..rule })
 }
 
 #[cfg(test)]
@@ -230,14 +227,14 @@ mod tests {
     #[test]
     fn a_node_speaks_for_itself_by_its_own_clock_and_cannot_shut_everyone_out() {
         let their_now = humantime::parse_rfc3339("2001-01-01T00:00:00Z").unwrap();
-        let told = |stage: Option<&str>, signature| {
+        let import = |stage: Option<&str>, signature| {
             let rule = json!({
                 "id": "1", "node": "other", "service": stage.map(|_| "web"), "stage": stage, "signature": signature, "why": "\u{1b}[2J",
                 "enforced": true, "matched": 0, "created": "2001-01-01T00:00:00Z", "expires": "2001-01-01T00:01:00Z",
             });
             import_rule(serde_json::from_value(rule).unwrap(), &"ams".parse().unwrap(), their_now)
         };
-        let ban = told(None, json!({ "client": "192.0.2.0/24" })).unwrap();
+        let ban = import(None, json!({ "client": "192.0.2.0/24" })).unwrap();
         assert!(ban.node.as_str() == "ams" && !ban.why.contains('\u{1b}'));
         assert_eq!(
             ban.expires.duration_since(SystemTime::now()).unwrap().as_secs_f64().round(),
@@ -251,7 +248,7 @@ mod tests {
             (Some("hello"), json!({ "sni": "a.test" })),
             (Some("datagram"), json!({ "client": "192.0.2.1/32", "size": 5 })),
         ] {
-            assert!(told(stage, signature.clone()).is_none(), "{signature}");
+            assert!(import(stage, signature.clone()).is_none(), "{signature}");
         }
     }
 }

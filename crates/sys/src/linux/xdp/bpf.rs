@@ -20,8 +20,7 @@ struct BatchAttr {
     flags: [u64; 2],
 }
 
-/// The program stays on the interface until every copy of the result is closed. Where the driver
-/// cannot run it, the kernel does, a little later on the packet's way.
+/// Returns a link. If the driver cannot run the program, the kernel runs it in generic mode.
 pub fn attach_xdp(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd> {
     // SAFETY: the attributes hold no pointer.
     let create =
@@ -31,13 +30,13 @@ pub fn attach_xdp(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd
     Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
-/// Each packet meets either the old program or the new. It does nothing if they are the same.
+/// The swap is atomic, and does nothing if the link already has `program`.
 pub fn replace_program(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the attributes hold no pointer.
     unsafe { bpf(LINK_UPDATE, &mut [raw(link), raw(program), 0, 0]) }.map(drop)
 }
 
-/// Writes `values` from index 0 on.
+/// Writes `values` to the array, starting at index 0.
 pub fn fill_array<const N: usize>(
     array: &aya::maps::MapData,
     values: &[[u64; N]],

@@ -1,4 +1,4 @@
-//! All that a client is judged by, as one snapshot that never changes.
+//! The block lists, bans and flood rules that a client is checked against, as an immutable snapshot.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use hashbrown::{HashMap, HashSet};
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
-use crate::book::{RuleEntry, RuleState};
 use crate::proto::prefixes::PrefixSet;
+use crate::rule_table::{RuleEntry, RuleState};
 
 #[derive(Default)]
 pub(crate) struct RuleSnapshot {
@@ -18,14 +18,14 @@ pub(crate) struct RuleSnapshot {
     pub is_sampling: bool,
     pub never_block: Arc<PrefixSet>,
     pub lists: Arc<PrefixSet>,
-    /// What the lists have stopped.
+    /// The connections and datagrams that the lists have blocked.
     pub list_hits: Arc<AtomicU64>,
     pub bans: JointPrefixMap<IpNet, RuleEntry>,
-    /// By service, with those that are enforced first.
+    /// The flood rules of each service, with the enforced ones first.
     pub rules: HashMap<Arc<str>, Vec<RuleEntry>>,
 }
 
-/// Why a client is stopped. A ban or a rule goes by its ID.
+/// Why a client is blocked. A ban or a rule is named by its ID.
 #[derive(Debug, Clone, Copy)]
 pub enum BlockReason {
     List,
@@ -34,7 +34,8 @@ pub enum BlockReason {
 }
 
 impl RuleSnapshot {
-    /// The list or the ban that covers `ip`, and what counts its matches.
+    /// Checks whether `ip` is on a block list or is banned. Returns the reason, and the counter of
+    /// its matches. The XDP filter makes the same check in the kernel.
     pub fn match_list_or_ban(&self, ip: IpAddr) -> Option<(BlockReason, &AtomicU64)> {
         if self.lists.contains(ip) {
             return Some((BlockReason::List, &self.list_hits));
@@ -42,12 +43,12 @@ impl RuleSnapshot {
         self.bans.get_lpm(&ip.into()).map(|(_, ban)| (BlockReason::Ban(ban.rule.id), &*ban.matched))
     }
 
-    /// Whether it stops anyone that `earlier` did not.
+    /// Whether this snapshot may block a client that `previous` allowed.
     pub fn is_stricter_than(&self, previous: &Self) -> bool {
-        let enforced = |guard: &Self| {
-            let all = guard.bans.values().chain(guard.rules.values().flatten());
-            all.filter(|it| it.state == RuleState::Enforced)
-                .map(|it| it.rule.id)
+        let enforced = |snapshot: &Self| {
+            let all = snapshot.bans.values().chain(snapshot.rules.values().flatten());
+            all.filter(|entry| entry.state == RuleState::Enforced)
+                .map(|entry| entry.rule.id)
                 .collect::<HashSet<_>>()
         };
         !Arc::ptr_eq(&self.lists, &previous.lists)
@@ -59,18 +60,18 @@ impl RuleSnapshot {
         self.rules.get(service).map_or(&[], Vec::as_slice)
     }
 
-    /// The first that matches, among those that are enforced or watched.
-    pub fn match_rule(&self, service: &str, stage: Stage, seen: &Sample) -> Option<&RuleEntry> {
+    /// Returns the first enforced or watched rule that matches.
+    pub fn match_rule(&self, service: &str, stage: Stage, sample: &Sample) -> Option<&RuleEntry> {
         let mut active =
-            self.rules_of(service).iter().take_while(|it| it.state <= RuleState::Watched);
-        active.find(|it| it.rule.stage == Some(stage) && it.rule.signature.matches(seen))
+            self.rules_of(service).iter().take_while(|entry| entry.state <= RuleState::Watched);
+        active.find(|entry| entry.rule.stage == Some(stage) && entry.rule.signature.matches(sample))
     }
 }
 
 impl From<BlockReason> for CloseReason {
-    fn from(cause: BlockReason) -> Self {
+    fn from(reason: BlockReason) -> Self {
         let close_reason = Self::new(CloseCode::Blocked, Party::Node);
-        match cause {
+        match reason {
             BlockReason::List => close_reason.with_detail("its address is on a block list"),
             BlockReason::Ban(id) => close_reason.with_detail(format_args!("ban {id:08x}")),
             BlockReason::Rule(id) => close_reason.with_detail(format_args!("rule {id:08x}")),

@@ -1,11 +1,11 @@
-//! How the shield stands, for `status`, the dashboard and the metrics. The JSON forms are public.
+//! The shield's state for `status`, the dashboard and the metrics. The JSON forms are public.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use crate::book::RuleState;
+use crate::rule_table::RuleState;
 use crate::xdp::XdpStatus;
 use crate::{ListStatus, Shield, ShieldRule};
 
@@ -13,27 +13,27 @@ use crate::{ListStatus, Shield, ShieldRule};
 pub struct ShieldStatus {
     pub mode: String,
     pub lists: Vec<ListStatus>,
-    /// The connections and datagrams that the lists have stopped in user space.
+    /// The connections and datagrams that the lists have blocked in user space.
     pub listed: u64,
     pub bans: usize,
-    /// Why the latest changes of the bans are not stored. They are in force until a restart.
+    /// Why the latest changes to the bans are not stored. They stay in force until a restart.
     pub bans_error: Option<String>,
     pub services: Vec<ServiceShieldStatus>,
     pub xdp: XdpStatus,
-    /// Why the bans and rules of a node in `accept_from` are not being heard, by its name.
+    /// For each node in `accept_from` whose bans and rules cannot be received, the reason.
     pub unheard: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ServiceShieldStatus {
     pub name: String,
-    /// It has had far more arrivals than usual for some seconds, which no rule explains.
+    /// The service has had far more arrivals than usual for several seconds, and no rule matches them.
     pub overloaded: bool,
     pub enforced_rules: usize,
     pub watched_rules: usize,
-    /// By this worker, ever.
+    /// The rules that this worker has made since it started.
     pub rules_made: u64,
-    /// Absent until there are records enough to train on and to score.
+    /// `None` until there are enough records to train on and to score.
     pub anomaly: Option<Anomaly>,
 }
 
@@ -42,7 +42,7 @@ pub struct Anomaly {
     pub score: f64,
     pub threshold: f64,
     pub alert: bool,
-    /// During an alert, the furthest first.
+    /// During an alert, the features that moved, with the largest shift first.
     pub moved: Vec<FeatureShift>,
 }
 
@@ -55,34 +55,38 @@ pub struct FeatureShift {
 
 impl Shield {
     pub fn status(&self) -> ShieldStatus {
-        let guard = self.snapshot.load_full();
+        let snapshot = self.snapshot.load_full();
         let anomalies = self.anomalies.load_full();
-        let service = |shield: std::sync::Arc<crate::ShieldHandle>| {
-            let count = |standing| {
-                guard.rules_of(&shield.service).iter().filter(|it| it.state == standing).count()
+        let service = |handle: std::sync::Arc<crate::ShieldHandle>| {
+            let count = |state| {
+                snapshot
+                    .rules_of(&handle.service)
+                    .iter()
+                    .filter(|entry| entry.state == state)
+                    .count()
             };
             ServiceShieldStatus {
-                name: shield.service.to_string(),
-                overloaded: shield.detector.is_overloaded.load(Relaxed),
+                name: handle.service.to_string(),
+                overloaded: handle.detector.is_overloaded.load(Relaxed),
                 enforced_rules: count(RuleState::Enforced),
                 watched_rules: count(RuleState::Watched),
-                rules_made: shield.detector.rules_made.load(Relaxed),
-                anomaly: anomalies.get(&*shield.service).cloned(),
+                rules_made: handle.detector.rules_made.load(Relaxed),
+                anomaly: anomalies.get(&*handle.service).cloned(),
             }
         };
         ShieldStatus {
             mode: self.config().mode.to_string(),
             lists: self.settings.load().lists.status(),
-            listed: guard.list_hits.load(Relaxed),
-            bans: guard.bans.len(),
-            bans_error: self.unsaved_bans.lock().as_ref().map(|it| it.error.clone()),
+            listed: snapshot.list_hits.load(Relaxed),
+            bans: snapshot.bans.len(),
+            bans_error: self.unsaved_bans.lock().as_ref().map(|unsaved| unsaved.error.clone()),
             services: self.handles().into_iter().map(service).collect(),
             xdp: self.xdp_status.lock().clone(),
             unheard: self.peer_errors.lock().clone(),
         }
     }
 
-    /// Rules and then bans, each with the newest first.
+    /// Returns the rules and then the bans, each with the newest first.
     pub fn rules(&self) -> Vec<ShieldRule> {
         let mut rules: Vec<_> =
             self.table.lock().entries.values().map(|entry| entry.for_report()).collect();
@@ -92,7 +96,7 @@ impl Shield {
 }
 
 impl Anomaly {
-    /// The features that have moved, in words.
+    /// Describes the features that have moved.
     pub fn describe_shifts(&self) -> String {
         let moves = self.moved.iter().map(|FeatureShift { feature, usual, now }| {
             format!("{feature} from {usual:.2} to {now:.2}")

@@ -1,7 +1,7 @@
-// Drops packets for farspan's own ports before the kernel's stack sees them. Whatever it cannot
-// read with certainty passes, and meets the same lists in user space.
+// Drops packets for farspan's own ports before the kernel's stack sees them. A packet that this
+// cannot parse with certainty passes, and is checked against the same lists in user space.
 //
-// filter.o is built from this by `scripts/bpf`. program.rs fills the maps, and has their other side.
+// `scripts/bpf` builds filter.o from this file. mod.rs fills the maps.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -22,29 +22,29 @@ static long (*const update)(void *map, const void *key, const void *value, u64 f
 static u64 (*const nanoseconds)(void) = (void *)5;
 
 enum { TCP = 6, UDP = 17, SYN = 0x02, ACK = 0x10 };
-// The scopes of prefixes. Each service has a further one.
+// The scopes of prefixes. Each service has a further scope of its own.
 enum { NEVER_BLOCK, BANNED };
 enum { BY_LIST, BY_RULE, BY_SYN_LIMIT, CAUSES };
 
 // An IPv4 address takes the first four bytes, and the rest are zero.
 struct address { u32 is_v6, words[4]; };
-// With an address of all zeros for a wildcard.
+// A wildcard has an address of all zeros.
 struct port { struct address address; u16 number; u8 protocol, unused; };
 struct prefix { u32 length, scope; struct address address; };
-// See Node in logic/src/prefixes.rs.
+// See TrieNode in crates/shield/src/proto/prefixes.rs.
 struct node { u64 first, second, link; };
 struct settings { u64 root_bits[2], syn_interval, syn_burst; };
 
-// The loader sizes the first two.
+// The loader sets the sizes of the first two maps.
 struct map list4 SECTION("maps") = { ARRAY, 4, sizeof(struct node), 1 };
 struct map list6 SECTION("maps") = { ARRAY, 4, sizeof(struct node), 1 };
 struct map settings SECTION("maps") = { ARRAY, 4, sizeof(struct settings), 1 };
-// To the scope of the service.
+// Maps a port to the scope of its service.
 struct map ports SECTION("maps") = { HASH, sizeof(struct port), 4, 1 << 17, NO_PREALLOC };
 struct map own_addresses SECTION("maps") = { HASH, sizeof(struct address), 4, 1 << 16, NO_PREALLOC };
-// To the packets that each has dropped.
+// Maps a prefix to the count of packets that it has dropped.
 struct map prefixes SECTION("maps") = { LPM_TRIE, sizeof(struct prefix), 8, 1 << 22, NO_PREALLOC };
-// To the time at which each client's allowance is full again.
+// Maps a client to the time at which its allowance of SYNs is full again.
 struct map syn_clocks SECTION("maps") = { LRU_HASH, sizeof(struct address), 8, 1 << 16 };
 struct map drops SECTION("maps") = { PERCPU_ARRAY, 4, 8, CAUSES };
 
@@ -60,11 +60,11 @@ INLINE u64 half(const u32 *words) {
     return (u64)__builtin_bswap32(words[0]) << 32 | __builtin_bswap32(words[1]);
 }
 
-// As Trie::walk. A path has at most 21 branches, and a skip before each and after the last.
-INLINE int is_listed(const struct address *client, const struct settings *now) {
+// Mirrors Trie::walk. A path has at most 21 branches, with a skip before each and after the last.
+INLINE int is_listed(const struct address *client, const struct settings *config) {
     void *list = client->is_v6 ? &list6 : &list4;
     u64 high = half(client->words), low = half(client->words + 2);
-    u64 depth = client->is_v6 ? now->root_bits[1] : now->root_bits[0];
+    u64 depth = client->is_v6 ? config->root_bits[1] : config->root_bits[0];
     u32 at = high >> (64 - depth);
 #pragma clang loop unroll(disable)
     for (int step = 0; step < 43; step++) {
@@ -95,12 +95,12 @@ INLINE u64 *covering(struct prefix *key, u32 scope) {
     return lookup(&prefixes, key);
 }
 
-// An IPv6 client is a /64. Two cores may race for a clock, which only lets a packet more through.
-INLINE int is_over_syn_limit(struct address client, const struct settings *now) {
+// An IPv6 client is a /64. Two cores may race on a clock, which only lets one more packet through.
+INLINE int is_over_syn_limit(struct address client, const struct settings *config) {
     client.words[2] = client.words[3] = 0;
     u64 time = nanoseconds(), *clock = lookup(&syn_clocks, &client);
-    u64 next = (clock && *clock > time ? *clock : time) + now->syn_interval;
-    if (next > time + now->syn_burst)
+    u64 next = (clock && *clock > time ? *clock : time) + config->syn_interval;
+    if (next > time + config->syn_burst)
         return 1;
     if (clock)
         *clock = next;
@@ -156,16 +156,16 @@ SECTION("xdp") int filter(struct xdp_md *context) {
 
     u32 cause = 0;
     const u32 *scope = scope_of(&port);
-    const struct settings *now = lookup(&settings, &cause);
-    if (!scope || !now || covering(&client, NEVER_BLOCK))
+    const struct settings *config = lookup(&settings, &cause);
+    if (!scope || !config || covering(&client, NEVER_BLOCK))
         return XDP_PASS;
     u64 *count;
-    if (is_listed(&client.address, now)) {
+    if (is_listed(&client.address, config)) {
         cause = BY_LIST;
     } else if ((count = covering(&client, BANNED)) || (is_syn && (count = covering(&client, *scope)))) {
         __sync_fetch_and_add(count, 1);
         cause = BY_RULE;
-    } else if (is_syn && is_over_syn_limit(client.address, now)) {
+    } else if (is_syn && is_over_syn_limit(client.address, config)) {
         cause = BY_SYN_LIMIT;
     } else {
         return XDP_PASS;

@@ -1,5 +1,5 @@
-//! A node's shield: what it is made of, how its settings change, and the tasks that keep it current.
-//! Every change ends in [`Shield::edit`], which swaps in a new [`RuleSnapshot`].
+//! Loads, starts, reconfigures and retires a node's [`Shield`]. Every change ends in
+//! [`Shield::edit`], which swaps in a new [`RuleSnapshot`].
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use farspan_config::ConfigError;
+use farspan_config::{ConfigError, ShieldConfig};
 use farspan_mesh::Mesh;
 use farspan_model::{CloseCode, NodeName, Record, ShieldMode, Stage};
 use farspan_records::Recorder;
@@ -21,16 +21,16 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use crate::ban_file::{BanFile, UnsavedBans};
-use crate::book::{RuleEntry, RuleState, RuleTable};
 use crate::detector::ServiceDetector;
-use crate::guard::RuleSnapshot;
 use crate::lists::BlockLists;
 use crate::proto::flood::Baseline;
 use crate::proto::prefixes::PrefixSet;
+use crate::rule_table::{RuleEntry, RuleState, RuleTable};
+use crate::snapshot::RuleSnapshot;
 use crate::xdp::{ProtectedPort, XdpLinkStore, XdpStatus};
-use crate::{Anomaly, ListStatus, ShieldHandle, ShieldRule, anomaly, detector, share, xdp};
+use crate::{Anomaly, ListStatus, ShieldHandle, ShieldRule, anomaly, detector, replication, xdp};
 
-/// Between two looks at the files, and at what has expired.
+/// How often the files are checked for changes, and the rules for expiry.
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Shield {
@@ -44,50 +44,54 @@ pub struct Shield {
     pub(crate) anomalies: ArcSwap<HashMap<String, Anomaly>>,
     pub(crate) xdp_status: Mutex<XdpStatus>,
     pub(crate) peer_errors: Mutex<BTreeMap<String, String>>,
-    /// Marked at each edit. It holds whether this worker has a successor.
+    /// Notified at each edit. The value says whether the shield is retired.
     pub(crate) changed: watch::Sender<bool>,
     tightened: Notify,
     handles: RwLock<BTreeMap<Arc<str>, Weak<ShieldHandle>>>,
     inherited_baselines: Mutex<Baselines>,
-    /// Guards that a flow's thread may still be reading, and must not be left to free.
+    /// Snapshots that a flow's thread may still be reading. They are freed here, off the data path.
     old_snapshots: Mutex<Vec<Arc<RuleSnapshot>>>,
-    /// Held from loading lists to putting them in force.
+    /// Held from loading the lists until they are committed.
     reload_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// By service.
+/// The baselines of each service.
 type Baselines = HashMap<Arc<str>, Vec<(Stage, Baseline)>>;
 
 #[derive(Default)]
 pub(crate) struct Settings {
-    pub config: Arc<farspan_config::ShieldConfig>,
+    pub config: Arc<ShieldConfig>,
     pub lists: BlockLists,
     never_block: Arc<PrefixSet>,
 }
 
-/// Settings whose lists are loaded. Dropping it changes nothing.
-pub struct PreparedShield(Settings, OwnedMutexGuard<()>);
+/// Settings whose lists are loaded, ready for [`Shield::commit`]. Dropping this changes nothing.
+pub struct PreparedShield {
+    settings: Settings,
+    _reload_guard: OwnedMutexGuard<()>,
+}
 
-/// What a shield works with once its node serves.
+/// The parts of a running node that the shield uses.
 pub struct ShieldContext {
     pub mesh: Arc<Mesh>,
     pub recorder: Arc<Recorder>,
     pub link_store: Option<Arc<dyn XdpLinkStore>>,
-    /// The state folder, if this node holds it.
+    /// The state directory, if this node holds its lock.
     pub state_dir: Option<PathBuf>,
 }
 
-/// What a worker hands to its successor, which may be of a later version.
+/// The state that a worker hands to its successor, which may be a later version.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ShieldHandover {
     rules: Vec<ShieldRule>,
-    peacetimes: Baselines,
+    #[serde(rename = "peacetimes")]
+    baselines: Baselines,
     unsaved_bans: Option<UnsavedBans>,
 }
 
 impl Shield {
-    /// One that stops nobody and watches nothing.
+    /// Returns a shield that blocks nobody and takes no samples.
     pub fn disabled(node: NodeName) -> Arc<Self> {
         Arc::new(Self {
             node,
@@ -109,130 +113,121 @@ impl Shield {
         })
     }
 
-    /// One with its lists and bans in force. `folder` is the state folder, if this node holds it.
+    /// Returns a shield with its lists and bans in force. `dir` is the state directory, if this node
+    /// holds its lock.
     pub async fn load(
         node: NodeName,
-        config: &farspan_config::ShieldConfig,
-        folder: Option<&PathBuf>,
-        legacy: ShieldHandover,
+        config: &ShieldConfig,
+        dir: Option<&PathBuf>,
+        handover: ShieldHandover,
     ) -> Result<Arc<Self>> {
-        let (shield, within) =
-            (Self::disabled(node), |name| folder.map(|folder| folder.join("shield").join(name)));
-        shield.settings.store(
-            Settings { lists: BlockLists::new(within("lists")), ..Settings::default() }.into(),
-        );
-        *shield.inherited_baselines.lock() = legacy.peacetimes;
+        let shield = Self::disabled(node);
+        let state_file = |name| dir.map(|dir| dir.join("shield").join(name));
+        let lists = BlockLists::new(state_file("lists"));
+        shield.settings.store(Settings { lists, ..Settings::default() }.into());
+        *shield.inherited_baselines.lock() = handover.baselines;
         shield.commit(shield.prepare(config).await?);
-        let mut file = BanFile::new(within("bans.json"));
+        let mut file = BanFile::new(state_file("bans.json"));
         shield.read_bans(&mut file).await?;
         *shield.ban_file.lock().await = file;
-        if let Some(unsaved) = legacy.unsaved_bans {
+        if let Some(unsaved) = handover.unsaved_bans {
             let apply = |bans: &mut _| {
                 unsaved.apply(bans);
                 Ok(())
             };
             shield.update_bans(apply).await?;
         }
-        let standing = |rule: &ShieldRule| {
-            if rule.node == shield.node { RuleState::Watched } else { RuleState::Unverified }
-        };
-        shield.edit(|book| {
-            legacy
-                .rules
-                .into_iter()
-                .for_each(|rule| book.insert(RuleEntry::new(rule.clone(), standing(&rule))))
+        shield.edit(|table| {
+            for rule in handover.rules {
+                let state = if rule.node == shield.node {
+                    RuleState::Watched
+                } else {
+                    RuleState::Unverified
+                };
+                table.insert(RuleEntry::new(rule, state));
+            }
         });
         Ok(shield)
     }
 
-    /// Reads what [`Self::load`] would, and writes nothing. Returns what an operator should know.
-    pub async fn check(
-        node: NodeName,
-        config: &farspan_config::ShieldConfig,
-        folder: &Path,
-    ) -> Result<Vec<String>> {
-        let lists =
-            BlockLists::read_only(folder.join("shield/lists")).load(&config.deny_files, false);
-        let lists = lists.map_err(|why| ConfigError::new(why.to_string()))?;
+    /// Reads what [`Self::load`] would, without writing anything. Returns warnings for the operator.
+    pub async fn check(node: NodeName, config: &ShieldConfig, dir: &Path) -> Result<Vec<String>> {
+        let lists = BlockLists::read_only(dir.join("shield/lists")).load(&config.deny_files, false);
+        let lists = lists.map_err(|error| ConfigError::new(error.to_string()))?;
         Self::disabled(node)
-            .read_bans(&mut BanFile::new(Some(folder.join("shield/bans.json"))))
+            .read_bans(&mut BanFile::new(Some(dir.join("shield/bans.json"))))
             .await?;
-        let stale = |list: &ListStatus| {
-            Some(format!("the block list {} stays as it was: {}", list.file, list.error.as_ref()?))
-        };
-        let of_files = lists
-            .status()
-            .into_iter()
-            .flat_map(|list| list.messages().chain(stale(&list)).collect::<Vec<_>>());
-        Ok(of_files.chain(lists.private_range_warning(&config.never_block)).collect())
+        let status = lists.status();
+        let warnings = status.iter().flat_map(|list| list.messages().chain(list.stale_message()));
+        Ok(warnings.chain(lists.private_range_warning(&config.never_block)).collect())
     }
 
-    /// Starts its threads, and its tasks on this runtime. It returns with XDP attached, or with why not in the log.
+    /// Starts the shield's threads, and its tasks on the current runtime. When this returns, XDP is
+    /// attached, or the log says why it is not.
     pub async fn start(
         self: &Arc<Self>,
         ShieldContext { mesh, recorder, link_store, state_dir }: ShieldContext,
     ) -> Result<()> {
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
-        let one = Arc::downgrade(self);
-        let other = Arc::downgrade(self);
-        thread("detector").spawn(move || detector::run(&one))?;
-        let attacks = state_dir.map(|folder| folder.join("shield/attacks.json"));
-        thread("anomaly").spawn(move || anomaly::run(&other, &recorder, attacks))?;
+        let shield = Arc::downgrade(self);
+        thread("detector").spawn(move || detector::run(&shield))?;
+        let shield = Arc::downgrade(self);
+        let attacks = state_dir.map(|dir| dir.join("shield/attacks.json"));
+        thread("anomaly").spawn(move || anomaly::run(&shield, &recorder, attacks))?;
         tokio::spawn(self.clone().watch_lists());
         tokio::spawn(self.clone().expiry_loop());
-        share::start(self, mesh);
+        replication::start(self, mesh);
         xdp::start(self, link_store).await;
         Ok(())
     }
 
-    pub async fn prepare(&self, config: &farspan_config::ShieldConfig) -> Result<PreparedShield> {
+    pub async fn prepare(&self, config: &ShieldConfig) -> Result<PreparedShield> {
         self.load_lists(Some(config.clone().into()), false).await
     }
 
-    pub fn commit(&self, PreparedShield(settings, _turn): PreparedShield) {
-        self.settings.store(settings.into());
+    pub fn commit(&self, prepared: PreparedShield) {
+        self.settings.store(prepared.settings.into());
         self.edit(|_| {});
     }
 
-    /// Reads the lists that have changed. With `accept`, those that have shrunk are taken too.
+    /// Reloads the lists that have changed. With `accept`, those that have shrunk are taken too.
     pub async fn refresh_lists(&self, accept: bool) -> Result<Vec<ListStatus>> {
         self.commit(self.load_lists(None, accept).await?);
         Ok(self.settings.load().lists.status())
     }
 
-    /// The sentry of the service called `name`, which is made if there is none.
+    /// Returns the handle of the service called `name`, and creates it if there is none.
     pub fn handle(&self, name: &Arc<str>) -> Arc<ShieldHandle> {
-        let mut sentries = self.handles.write();
-        sentries.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let lookout = ServiceDetector::new(
-                self.inherited_baselines.lock().remove(name).unwrap_or_default(),
-            );
-            let shield = Arc::new(ShieldHandle::new(name.clone(), self.snapshot.clone(), lookout));
-            sentries.insert(name.clone(), Arc::downgrade(&shield));
-            shield
+        let mut handles = self.handles.write();
+        handles.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let baselines = self.inherited_baselines.lock().remove(name).unwrap_or_default();
+            let detector = ServiceDetector::new(baselines);
+            let handle = Arc::new(ShieldHandle::new(name.clone(), self.snapshot.clone(), detector));
+            handles.insert(name.clone(), Arc::downgrade(&handle));
+            handle
         })
     }
 
-    /// Names the ports that XDP may drop packets for.
-    pub fn set_ports(&self, entrances: Vec<ProtectedPort>) {
-        self.handles.write().retain(|_, shield| shield.strong_count() > 0);
-        self.ports.store(entrances.into());
+    /// Sets the ports for which XDP may drop packets.
+    pub fn set_ports(&self, ports: Vec<ProtectedPort>) {
+        self.handles.write().retain(|_, handle| handle.strong_count() > 0);
+        self.ports.store(ports.into());
         self.changed.send_modify(|_| {});
     }
 
-    /// Takes note of a flow that has ended. It never waits.
+    /// Notes whether a flow was refused for lack of resources. This never waits.
     pub fn on_flow_closed(&self, record: &Record) {
         use CloseCode::*;
         if let Some(FlowLimit | OutOfDescriptors | OutOfPorts | OutOfMemory) =
-            record.close_reason.as_ref().map(|it| it.code)
-            && let Some(shield) =
-                self.handles.try_read().and_then(|all| all.get(&record.service)?.upgrade())
+            record.close_reason.as_ref().map(|reason| reason.code)
+            && let Some(handle) =
+                self.handles.try_read().and_then(|handles| handles.get(&record.service)?.upgrade())
         {
-            shield.is_shedding.store(true, Relaxed);
+            handle.is_shedding.store(true, Relaxed);
         }
     }
 
-    /// Waits for a change that may forbid flows which are open.
+    /// Waits for a change that may block flows which are already open.
     pub async fn tightened(&self) {
         self.tightened.notified().await;
     }
@@ -241,28 +236,28 @@ impl Shield {
         self.changed.subscribe()
     }
 
-    /// It may block for a moment.
+    /// This call may block briefly.
     pub fn handover(&self) -> ShieldHandover {
         let rules = self
             .table
             .lock()
             .entries
             .values()
-            .filter(|it| !it.rule.is_ban())
+            .filter(|entry| !entry.rule.is_ban())
             .map(RuleEntry::current)
             .collect();
         ShieldHandover {
             rules,
             unsaved_bans: self.unsaved_bans.lock().clone(),
-            peacetimes: self
+            baselines: self
                 .handles()
                 .iter()
-                .map(|it| (it.service.clone(), it.detector.baselines()))
+                .map(|handle| (handle.service.clone(), handle.detector.baselines()))
                 .collect(),
         }
     }
 
-    /// Leaves detection, the mesh and XDP to a successor. Lists and bans are still followed.
+    /// Leaves detection, replication and XDP to the successor. Lists and bans still apply.
     pub fn retire(&self) {
         self.changed.send_replace(true);
     }
@@ -271,7 +266,7 @@ impl Shield {
         *self.changed.borrow()
     }
 
-    pub(crate) fn config(&self) -> Arc<farspan_config::ShieldConfig> {
+    pub(crate) fn config(&self) -> Arc<ShieldConfig> {
         self.settings.load().config.clone()
     }
 
@@ -280,10 +275,10 @@ impl Shield {
     }
 
     pub(crate) fn edit(&self, change: impl FnOnce(&mut RuleTable)) {
-        let mut book = self.table.lock();
-        change(&mut book);
+        let mut table = self.table.lock();
+        change(&mut table);
         let settings = self.settings.load();
-        let mut guard = RuleSnapshot {
+        let mut snapshot = RuleSnapshot {
             node: Some(self.node.clone()),
             is_sampling: settings.config.mode != ShieldMode::Off,
             never_block: settings.never_block.clone(),
@@ -291,9 +286,9 @@ impl Shield {
             list_hits: self.snapshot.load().list_hits.clone(),
             ..RuleSnapshot::default()
         };
-        book.fill_snapshot(&self.node, &settings.config, &mut guard);
-        let is_stricter = guard.is_stricter_than(&self.snapshot.load());
-        let previous = self.snapshot.swap(guard.into());
+        table.fill_snapshot(&self.node, &settings.config, &mut snapshot);
+        let is_stricter = snapshot.is_stricter_than(&self.snapshot.load());
+        let previous = self.snapshot.swap(snapshot.into());
         self.old_snapshots.lock().push(previous);
         if is_stricter {
             self.tightened.notify_one();
@@ -303,54 +298,53 @@ impl Shield {
 
     async fn load_lists(
         &self,
-        config: Option<Arc<farspan_config::ShieldConfig>>,
+        config: Option<Arc<ShieldConfig>>,
         accept: bool,
     ) -> Result<PreparedShield> {
-        let turn = self.reload_lock.clone().lock_owned().await;
+        let guard = self.reload_lock.clone().lock_owned().await;
         let previous = self.settings.load_full();
         let config = config.unwrap_or_else(|| self.config());
         let load = move || {
             let lists = previous
                 .lists
                 .load(&config.deny_files, accept)
-                .map_err(|why| ConfigError::new(why.to_string()))?;
+                .map_err(|error| ConfigError::new(error.to_string()))?;
             if !Arc::ptr_eq(&lists.set, &previous.lists.set) {
                 lists
                     .private_range_warning(&config.never_block)
                     .inspect(|warning| warn!("{warning}"));
             }
-            Ok(PreparedShield(
-                Settings {
-                    lists,
-                    never_block: Arc::new(config.never_block.iter().copied().collect()),
-                    config,
-                },
-                turn,
-            ))
+            let never_block = Arc::new(config.never_block.iter().copied().collect());
+            Ok(PreparedShield {
+                settings: Settings { config, lists, never_block },
+                _reload_guard: guard,
+            })
         };
         spawn_blocking(load).await?
     }
 
-    /// A file is read once it has stood still from one look to the next, so as not to catch it half written.
+    /// A file is reloaded once it is unchanged between two polls, so that it is not read half written.
     async fn watch_lists(self: Arc<Self>) -> Result<()> {
-        let mut seen = None;
-        let mut tidied = None;
+        let mut last_stamps = None;
+        let mut pruned_for = None;
         loop {
             sleep(POLL_INTERVAL).await;
-            let turn = self.reload_lock.clone().lock_owned().await;
+            let guard = self.reload_lock.clone().lock_owned().await;
             let settings = self.settings.load_full();
-            let is_untidy =
-                tidied.replace(settings.config.deny_files.clone()) != tidied && !self.is_retired();
-            if settings.config.deny_files.is_empty() && !is_untidy {
+            let must_prune = pruned_for.replace(settings.config.deny_files.clone()) != pruned_for
+                && !self.is_retired();
+            if settings.config.deny_files.is_empty() && !must_prune {
                 continue;
             }
-            let look = move || {
-                is_untidy.then(|| settings.lists.prune_cache());
-                drop(turn);
+            let poll = move || {
+                if must_prune {
+                    settings.lists.prune_cache();
+                }
+                drop(guard);
                 settings.lists.changed_stamps()
             };
-            let changes = spawn_blocking(look).await?;
-            if std::mem::replace(&mut seen, changes) == seen && seen.is_some() {
+            let stamps = spawn_blocking(poll).await?;
+            if std::mem::replace(&mut last_stamps, stamps) == last_stamps && last_stamps.is_some() {
                 self.refresh_lists(false).await?;
             }
         }
@@ -359,15 +353,15 @@ impl Shield {
     async fn expiry_loop(self: Arc<Self>) {
         loop {
             sleep(POLL_INTERVAL).await;
-            if let Err(why) = self.sync_bans().await {
-                warn!("{why:#}");
+            if let Err(error) = self.sync_bans().await {
+                warn!("{error:#}");
             }
             let is_changed =
                 self.table.lock().renew_and_expire(&self.node, &self.config(), Instant::now());
             if is_changed {
                 self.edit(|_| {});
             }
-            self.old_snapshots.lock().retain(|guard| Arc::strong_count(guard) > 1);
+            self.old_snapshots.lock().retain(|snapshot| Arc::strong_count(snapshot) > 1);
         }
     }
 }

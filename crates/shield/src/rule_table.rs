@@ -1,60 +1,39 @@
-//! The bans and the rules that a node knows of: its own, and those that it has taken on.
-//! Each lasts for the time that it was given, whatever the machine's clock does meanwhile.
+//! The bans and flood rules that a node knows, both its own and those from other nodes. Expiry uses
+//! the monotonic clock, so a jump of the system clock changes no lifetime.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use farspan_model::{NodeName, ShieldMode, Signature, Stage};
-use serde::{Deserialize, Serialize};
+use farspan_config::ShieldConfig;
+use farspan_model::{NodeName, ShieldMode, Stage};
 use tracing::info;
 
-use crate::guard::RuleSnapshot;
+use crate::rule::{self, RuleKey, RuleKind, ShieldRule};
+use crate::snapshot::RuleSnapshot;
 
-/// Of each node.
+/// These two limits apply to each node.
 pub(crate) const MAX_BANS: usize = 10_000;
 pub(crate) const MAX_RULES: usize = 1024;
-/// Each node's for one service, and all that are active for one. Every arrival is tried against those.
+/// The rules that one node may make for one service.
 pub(crate) const MAX_RULES_PER_SERVICE: usize = 128;
+/// The rules of all nodes that apply to one service. Every arrival is matched against them.
 const MAX_ACTIVE: usize = 256;
-/// A rule lives on while it matches this part of the floor for overload.
+/// A rule is renewed while its rate of matches is above this fraction of the overload threshold.
 const RENEW_FRACTION: f64 = 0.1;
-/// An entry's times are shown as they were made, unless the clock has since jumped by more than this.
+/// An entry's times are reported unchanged, unless the system clock has jumped by more than this.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
-
-/// The node that made a rule or a ban, and its ID.
-pub(crate) type RuleKey = (NodeName, u32);
-
-/// A rule, or with no service and no stage a ban. Its JSON form is public, and is also what is
-/// stored and what nodes tell each other.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct ShieldRule {
-    #[serde(with = "id")]
-    pub id: u32,
-    /// Where it was made.
-    pub node: NodeName,
-    pub service: Option<Arc<str>>,
-    pub stage: Option<Stage>,
-    pub signature: Signature,
-    pub why: String,
-    pub enforced: bool,
-    /// On this node: connections, datagrams, and the packets that XDP has dropped.
-    pub matched: u64,
-    #[serde(with = "time")]
-    pub created: SystemTime,
-    #[serde(with = "time")]
-    pub expires: SystemTime,
-}
 
 #[derive(Clone)]
 pub(crate) struct RuleEntry {
     pub rule: Arc<ShieldRule>,
     pub matched: Arc<AtomicU64>,
     pub state: RuleState,
-    /// When it was last seen to, and its matches then.
-    last_check: (Instant, u64),
+    /// The time and the count of matches when the entry was last considered for renewal.
+    checked_at: Instant,
+    checked_matches: u64,
     deadline: Instant,
 }
 
@@ -62,9 +41,9 @@ pub(crate) struct RuleEntry {
 pub(crate) enum RuleState {
     Enforced,
     Watched,
-    /// Another node's, until the detector has held it against this node's peacetime.
+    /// Another node's rule, which the detector has not compared with this node's baseline yet.
     Unverified,
-    /// Another node's, which would match ordinary clients here.
+    /// Another node's rule, which would match ordinary clients of this node.
     MatchesBaseline,
 }
 
@@ -73,37 +52,22 @@ pub(crate) struct RuleTable {
     pub entries: BTreeMap<RuleKey, RuleEntry>,
 }
 
-impl ShieldRule {
-    pub fn is_ban(&self) -> bool {
-        self.service.is_none()
-    }
-
-    pub(crate) fn key(&self) -> RuleKey {
-        (self.node.clone(), self.id)
-    }
-
-    /// When it expires. A clock that is behind adds nothing to its life.
-    fn deadline(&self) -> Instant {
-        let left = self.expires.duration_since(now().max(self.created));
-        Instant::now() + left.unwrap_or_default()
-    }
-}
-
 impl RuleEntry {
     pub fn new(rule: ShieldRule, state: RuleState) -> Self {
         Self {
             matched: Arc::new(rule.matched.into()),
             state,
-            last_check: (Instant::now(), rule.matched),
+            checked_at: Instant::now(),
+            checked_matches: rule.matched,
             deadline: rule.deadline(),
             rule: rule.into(),
         }
     }
 
-    /// The rule with its count, and with its times by the clock as it is set now.
+    /// Returns the rule with its count of matches, and with its times by the current system clock.
     pub fn current(&self) -> ShieldRule {
         let mut rule = ShieldRule { matched: self.matched.load(Relaxed), ..(*self.rule).clone() };
-        let expires = now() + self.deadline.saturating_duration_since(Instant::now());
+        let expires = rule::now() + self.deadline.saturating_duration_since(Instant::now());
         let jump = expires.duration_since(rule.expires).unwrap_or_else(|back| back.duration());
         if jump > CLOCK_TOLERANCE {
             rule.created = expires - rule.expires.duration_since(rule.created).unwrap_or_default();
@@ -112,7 +76,7 @@ impl RuleEntry {
         rule
     }
 
-    /// As it stands on this node.
+    /// Returns the rule as it applies on this node.
     pub fn for_report(&self) -> ShieldRule {
         let remark = match self.state {
             RuleState::Enforced | RuleState::Watched => "",
@@ -130,7 +94,7 @@ impl RuleTable {
         self.entries.insert(entry.rule.key(), entry);
     }
 
-    /// Those of every node, in the order of their keys.
+    /// Returns the bans of every node, ordered by key.
     pub fn bans(&self) -> impl Iterator<Item = &ShieldRule> {
         self.entries.values().map(|entry| &*entry.rule).filter(|rule| rule.is_ban())
     }
@@ -138,13 +102,13 @@ impl RuleTable {
     pub fn by_node<'a>(
         &'a self,
         node: &NodeName,
-        are_bans: bool,
+        kind: RuleKind,
     ) -> impl Iterator<Item = &'a RuleEntry> + use<'a> {
         let all = self.entries.range((node.clone(), 0)..=(node.clone(), u32::MAX));
-        all.map(|(_, entry)| entry).filter(move |entry| entry.rule.is_ban() == are_bans)
+        all.map(|(_, entry)| entry).filter(move |entry| entry.rule.kind() == kind)
     }
 
-    /// Puts `rules` in the place of the entries that are `outdated`. One that stays keeps its count and its standing.
+    /// Replaces the `outdated` entries with `rules`. A rule that stays keeps its count and its state.
     pub fn replace(
         &mut self,
         outdated: impl Fn(&ShieldRule) -> bool,
@@ -171,11 +135,12 @@ impl RuleTable {
         }
     }
 
-    /// Renews `own` rules whose floods go on, and drops what has expired. Returns whether anything has changed.
+    /// Renews the rules of node `own` whose floods continue, and removes expired entries. Returns
+    /// whether anything changed.
     pub fn renew_and_expire(
         &mut self,
         own: &NodeName,
-        config: &farspan_config::ShieldConfig,
+        config: &ShieldConfig,
         now: Instant,
     ) -> bool {
         let before = self.entries.len();
@@ -183,16 +148,17 @@ impl RuleTable {
         self.entries.retain(|(node, id), entry| {
             let matched = entry.matched.load(Relaxed);
             let rule = &mut entry.rule;
-            let (then, previous) = std::mem::replace(&mut entry.last_check, (now, matched));
-            let seconds = now.duration_since(then).as_secs_f64();
+            let previous = std::mem::replace(&mut entry.checked_matches, matched);
+            let seconds =
+                now.duration_since(std::mem::replace(&mut entry.checked_at, now)).as_secs_f64();
             let is_ongoing = rule.stage.is_some_and(|stage| {
                 (matched - previous) as f64
                     > RENEW_FRACTION * overload_threshold(config, stage) * seconds
             });
-            // Not at every look, since other nodes are told each time.
+            // Each renewal is sent to the other nodes, so it waits for a tenth of the timeout.
             if node == own && is_ongoing && entry.deadline < now + config.rule_timeout.mul_f64(0.9)
             {
-                Arc::make_mut(rule).expires = self::now() + config.rule_timeout;
+                Arc::make_mut(rule).expires = rule::now() + config.rule_timeout;
                 entry.deadline = now + config.rule_timeout;
                 is_renewed = true;
             }
@@ -208,12 +174,12 @@ impl RuleTable {
         is_renewed || self.entries.len() < before
     }
 
-    /// Brings each entry in line with `plan`, and enters them all in `guard`.
+    /// Applies `config` to the entries, and adds them to `snapshot`.
     pub fn fill_snapshot(
         &mut self,
         own: &NodeName,
-        config: &farspan_config::ShieldConfig,
-        guard: &mut RuleSnapshot,
+        config: &ShieldConfig,
+        snapshot: &mut RuleSnapshot,
     ) {
         self.entries.retain(|(node, _), entry| {
             (node == own || config.accept_from.as_ref().is_none_or(|nodes| nodes.contains(node)))
@@ -221,7 +187,9 @@ impl RuleTable {
         });
         for ((node, _), entry) in &mut self.entries {
             let Some(service) = entry.rule.service.clone() else {
-                entry.rule.signature.client.map(|prefix| guard.bans.insert(prefix, entry.clone()));
+                if let Some(prefix) = entry.rule.signature.client {
+                    snapshot.bans.insert(prefix, entry.clone());
+                }
                 continue;
             };
             if entry.state <= RuleState::Watched {
@@ -229,17 +197,17 @@ impl RuleTable {
                     config.mode == ShieldMode::Enforce && (node == own || entry.rule.enforced);
                 entry.state = if is_enforced { RuleState::Enforced } else { RuleState::Watched };
             }
-            guard.rules.entry(service).or_default().push(entry.clone());
+            snapshot.rules.entry(service).or_default().push(entry.clone());
         }
-        for rules in guard.rules.values_mut() {
+        for rules in snapshot.rules.values_mut() {
             rules.sort_by_key(|entry| (entry.state, entry.rule.node != *own));
             rules.truncate(MAX_ACTIVE);
         }
     }
 }
 
-/// The arrivals a second below which nothing is overload.
-pub(crate) fn overload_threshold(config: &farspan_config::ShieldConfig, stage: Stage) -> f64 {
+/// Returns the arrivals a second below which a stage is never overloaded.
+pub(crate) fn overload_threshold(config: &ShieldConfig, stage: Stage) -> f64 {
     match stage {
         Stage::Hello | Stage::Connection | Stage::FirstDatagram => {
             config.overload_flows.per_second()
@@ -249,37 +217,56 @@ pub(crate) fn overload_threshold(config: &farspan_config::ShieldConfig, stage: S
     }
 }
 
-/// To the millisecond, so that it is the same once it has been stored.
-pub(crate) fn now() -> SystemTime {
-    SystemTime::UNIX_EPOCH
-        + Duration::from_millis(farspan_model::unix_millis(SystemTime::now()) as u64)
-}
+#[cfg(test)]
+mod tests {
+    use farspan_model::Signature;
 
-mod id {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
+    use super::*;
 
-    pub fn serialize<S: Serializer>(id: &u32, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{id:08x}"))
+    /// Returns an entry of node `node` that lasts for a minute.
+    fn entry(node: &str, id: u32, stage: Option<Stage>) -> RuleEntry {
+        let rule = ShieldRule {
+            id,
+            node: node.parse().unwrap(),
+            service: stage.map(|_| "web".into()),
+            stage,
+            signature: Signature::from_prefix("192.0.2.0/24".parse().unwrap()),
+            why: String::new(),
+            enforced: false,
+            matched: 0,
+            created: rule::now(),
+            expires: rule::now() + Duration::from_secs(60),
+        };
+        RuleEntry::new(rule, RuleState::Watched)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
-        u32::from_str_radix(&String::deserialize(deserializer)?, 16).map_err(Error::custom)
-    }
-}
-
-pub(crate) mod time {
-    use std::time::SystemTime;
-
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer
-            .collect_str(&humantime::format_rfc3339_millis((*time).max(SystemTime::UNIX_EPOCH)))
+    #[test]
+    fn only_an_own_rule_whose_flood_continues_outlasts_its_timeout() {
+        let config = ShieldConfig { rule_timeout: Duration::from_secs(60), ..Default::default() };
+        let mut table = RuleTable::default();
+        for (id, node, matched) in [(1, "ams", 1 << 30), (2, "ams", 1), (3, "fra", 1 << 30)] {
+            let entry = entry(node, id, Some(Stage::Connection));
+            entry.matched.store(matched, Relaxed);
+            table.insert(entry);
+        }
+        let later = Instant::now() + Duration::from_secs(61);
+        assert!(table.renew_and_expire(&"ams".parse().unwrap(), &config, later));
+        assert_eq!(table.entries.values().map(|entry| entry.rule.id).collect::<Vec<_>>(), [1]);
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
-        humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(Error::custom)
+    #[test]
+    fn a_ban_is_in_force_with_the_shield_off_unless_its_node_is_not_accepted() {
+        for (accepted, is_banned) in [("fra", true), ("lon", false)] {
+            let accept_from = Some(vec![accepted.parse().unwrap()]);
+            let config = ShieldConfig { mode: ShieldMode::Off, accept_from, ..Default::default() };
+            let mut table = RuleTable::default();
+            table.insert(entry("fra", 1, None));
+            table.insert(entry("ams", 2, Some(Stage::Connection)));
+            let mut snapshot = RuleSnapshot::default();
+            table.fill_snapshot(&"ams".parse().unwrap(), &config, &mut snapshot);
+            assert_eq!(snapshot.match_list_or_ban([192, 0, 2, 7].into()).is_some(), is_banned);
+            assert!(snapshot.match_list_or_ban([192, 0, 3, 7].into()).is_none());
+            assert!(snapshot.rules.is_empty());
+        }
     }
 }
