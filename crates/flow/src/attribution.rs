@@ -74,8 +74,8 @@ mod tests {
     #[test]
     fn memory_moves_to_the_flow_that_attaches_it() {
         let service = TestService::new();
-        let first = service.open(1).owner().0.unwrap();
-        let second = service.open(2).owner().0.unwrap();
+        let first = service.open(1).handle().0.unwrap();
+        let second = service.open(2).handle().0.unwrap();
         let held = || [first.memory.bytes(), second.memory.bytes()];
         let mut attribution = Attribution::new(FlowHandle(Some(first.clone())));
         attribution.set(UNIT + 1);

@@ -76,7 +76,7 @@ impl Permit {
     }
 
     /// Returns a handle by which any thread can close the flow.
-    pub fn owner(&self) -> FlowHandle {
+    pub fn handle(&self) -> FlowHandle {
         FlowHandle(Some(self.flow.clone()))
     }
 
@@ -316,8 +316,8 @@ mod tests {
         let service = TestService::new();
         let first = service.open(1);
         let second = service.open(1);
-        let first_handle = first.owner();
-        let second_handle = second.owner();
+        let first_handle = first.handle();
+        let second_handle = second.handle();
         let (started, has_started) = oneshot::channel();
         let (alive, has_ended) = oneshot::channel::<()>();
         block_on(async {

@@ -121,6 +121,10 @@ impl Stream {
         .await
     }
 
+    pub async fn read(&self, side: Party, buffer: &mut [u8]) -> Result<usize, CloseReason> {
+        self.attend(side, |cx| self.poll_read(cx, buffer)).await
+    }
+
     pub async fn read_chunk(&self, side: Party) -> Result<Bytes, CloseReason> {
         self.attend(side, |cx| self.poll_chunk(cx)).await
     }

@@ -132,7 +132,7 @@ impl Exit {
                 let micros = start.elapsed().as_micros() as u64;
                 close_gracefully(End::Socket(socket));
                 asker.write_all(Party::Peer, &micros.to_be_bytes()).await?;
-                asker.attend(Party::Peer, |cx| asker.poll_finish(cx)).await
+                asker.finish(Party::Peer).await
             };
             asker.close(
                 &asker

@@ -111,7 +111,7 @@ mod tests {
         let permits: Vec<_> =
             [1; 20].into_iter().chain([2]).map(|host| service.open(host)).collect();
         permits.iter().for_each(|permit| permit.admit().unwrap());
-        let flows: Vec<_> = permits.iter().filter_map(|permit| permit.owner().0).collect();
+        let flows: Vec<_> = permits.iter().filter_map(|permit| permit.handle().0).collect();
         let consumers = |flows: &[Arc<Flow>]| {
             let consumer = |flow: &Arc<Flow>| Consumer {
                 client: client_of(&flow.record()),

@@ -29,6 +29,13 @@ pub struct SocksMessage {
     pub port: u16,
 }
 
+/// A client's credentials (RFC 1929 §2). Its `Debug` form leaves the password out.
+#[derive(PartialEq, Eq)]
+pub struct Login {
+    pub user: Vec<u8>,
+    pub password: Vec<u8>,
+}
+
 /// The code of a reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReplyCode(pub u8);
@@ -58,13 +65,13 @@ pub fn parse_methods(input: &[u8]) -> ParseResult<Vec<u8>> {
     }
 }
 
-/// The user and the password.
-pub fn parse_login(input: &[u8]) -> ParseResult<[Vec<u8>; 2]> {
+pub fn parse_login(input: &[u8]) -> ParseResult<Login> {
     if input.first().is_some_and(|&version| version != AUTH_VERSION) {
         return Err(NOT_SOCKS5);
     }
     let login = length_prefixed(input, 1).and_then(|(user, at)| {
-        length_prefixed(input, at).map(|(password, end)| ([user.into(), password.into()], end))
+        length_prefixed(input, at)
+            .map(|(password, end)| (Login { user: user.into(), password: password.into() }, end))
     });
     Ok(login.map_or_else(Parsed::Incomplete, Parsed::Complete))
 }
@@ -176,6 +183,12 @@ fn length_prefixed(input: &[u8], at: usize) -> Result<(&[u8], usize), usize> {
     Ok((input.get(at + 1..end).ok_or(end)?, end))
 }
 
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Login").field("user", &self.user).finish_non_exhaustive()
+    }
+}
+
 impl fmt::Display for ReplyCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match *self {
@@ -215,7 +228,11 @@ mod tests {
     #[test]
     fn messages_come_whole_wherever_they_are_cut() {
         whole_only(parse_methods, &[5, 2, 0, 2], vec![0, 2]);
-        whole_only(parse_login, &encode_login("me", "").unwrap(), [b"me".into(), Vec::new()]);
+        whole_only(
+            parse_login,
+            &encode_login("me", "").unwrap(),
+            Login { user: b"me".into(), password: Vec::new() },
+        );
         for target in ["10.0.0.1:1", "[::1]:2", "a.test:65535"] {
             let target = target.parse().unwrap();
             let fragment = [0, 0, 1];

@@ -172,13 +172,16 @@ impl ResolvesServerCert for CertResolver {
 
 /// The certificates of the services that share a QUIC port, and the one for a client that names none.
 #[derive(Debug)]
-pub struct SniResolver(pub farspan_model::NameRoutes<Arc<CertResolver>>, pub Arc<CertResolver>);
+pub struct SniResolver {
+    pub by_name: farspan_model::NameRoutes<Arc<CertResolver>>,
+    pub default: Arc<CertResolver>,
+}
 
 impl ResolvesServerCert for SniResolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         hello
             .server_name()
-            .map_or(Some(&self.1), |name| self.0.get(Some(name)))?
+            .map_or(Some(&self.default), |name| self.by_name.get(Some(name)))?
             .clone()
             .resolve(hello)
     }

@@ -89,7 +89,8 @@ impl ListenerConfig {
     pub fn prepare_http3(&mut self, secret: &[u8]) -> anyhow::Result<()> {
         let Some(fallback) = self.default.service.certificate.clone() else { return Ok(()) };
         let by_name = self.routes.filter_map(|binding| binding.service.certificate.clone());
-        let terminator = TlsTerminator::new(Arc::new(SniResolver(by_name, fallback)), &["h3"])?;
+        let terminator =
+            TlsTerminator::new(Arc::new(SniResolver { by_name, default: fallback }), &["h3"])?;
         self.http3 = Some(ServerTls::new(terminator.for_http3(), secret)?);
         Ok(())
     }

@@ -103,7 +103,7 @@ pub async fn serve(services: &[Arc<RunningService>], incoming: IncomingFlow<Prob
             .map(|(targets, place)| async move { dial(&targets, &place).await });
         let steps = each.buffered(MAX_CONCURRENT_DIALS).collect().await;
         asker.write_all(Party::Peer, &probe::encode_steps(steps)).await?;
-        asker.attend(Party::Peer, |cx| asker.poll_finish(cx)).await
+        asker.finish(Party::Peer).await
     };
     let outcome = timeout(PROBE_TIMEOUT, asker.unless_reset(reply))
         .await
@@ -187,7 +187,7 @@ async fn probe_remote(
     let read = async {
         let mut reply = Vec::new();
         while reply.len() < MAX_REPLY {
-            match &*flow.attend(Party::Peer, |cx| flow.poll_chunk(cx)).await? {
+            match &*flow.read_chunk(Party::Peer).await? {
                 [] => return probe::decode_steps(reply.into()).map_err(|error| malformed(error.0)),
                 chunk => reply.extend_from_slice(chunk),
             }

@@ -126,7 +126,7 @@ async fn read_request(
         client.write_all(Party::Client, &[socks::VERSION, socks::NO_AUTH]).await?;
     } else if methods.contains(&socks::PASSWORD) {
         client.write_all(Party::Client, &[socks::VERSION, socks::PASSWORD]).await?;
-        let [user, password] = read_ahead.take(client, socks::parse_login).await?;
+        let socks::Login { user, password } = read_ahead.take(client, socks::parse_login).await?;
         login = Some(LoginAttempt::basic(user, password));
         // A client that is past its limits must not learn whether it has guessed the secret.
         if permit.admit().is_ok() {

@@ -105,7 +105,7 @@ impl SocksAssociation {
                 })
             });
             tokio::select! {
-                chunk = control.attend(Party::Client, |cx| control.poll_chunk(cx)) => match chunk {
+                chunk = control.read_chunk(Party::Client) => match chunk {
                     Ok(chunk) if chunk.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
                     Ok(_) => {}
                     Err(close_reason) => return close_reason,

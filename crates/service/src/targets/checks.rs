@@ -109,7 +109,7 @@ impl Targets {
         let mut reply = vec![0; health.expect.as_ref().map_or(0, |_| MAX_REPLY)];
         let mut length = 0;
         while !is_expected(health, &reply[..length]) {
-            match end.attend(Party::Target, |cx| end.poll_read(cx, &mut reply[length..])).await? {
+            match end.read(Party::Target, &mut reply[length..]).await? {
                 count if count > 0 && length + count < MAX_REPLY => length += count,
                 _ => return Err(failure(place, UNEXPECTED)),
             }

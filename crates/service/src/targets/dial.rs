@@ -151,7 +151,7 @@ impl TargetHandshake for Udp {
         on_reached: OnConnected<'_>,
         lease: &TargetLease,
     ) -> Result<(), CloseReason> {
-        let _watched = lease.close_when_down(permit.owner());
+        let _watched = lease.close_when_down(permit.handle());
         Self::carry(permit, ends, terms, on_reached).await
     }
 }
