@@ -1,5 +1,5 @@
-//! What this node offers to others: the rules of `accept_publish`, less the host names that lead
-//! to a service of its own.
+//! The ports and host names that this node offers to others. They are what the `accept_publish`
+//! rules allow, except for the host names that its own services use.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -9,25 +9,26 @@ use farspan_service::RunningService;
 use farspan_service::config::HostUse;
 
 pub struct Offers<'a> {
-    /// This node.
+    /// The name of this node.
     node: &'a NodeName,
+    /// The `accept_publish` rules in `[mesh]`.
     ports: &'a [ClaimRule],
-    /// Those of every site.
+    /// The `accept_publish` rules of every site.
     hosts: Vec<&'a ClaimRule>,
-    /// The services that have each rule. Ports are ignored, as a browser's cookies ignore them.
+    /// The services that use each name rule. Ports are ignored, because cookies ignore them too.
     names: NameRoutes<Vec<NameUse<'a>>>,
 }
 
-/// One service's use of a rule for names.
+/// One service's use of a name rule.
 struct NameUse<'a> {
     service: &'a RunningService,
-    /// The first that it listens on.
+    /// The first port that the service listens on.
     port: Option<u16>,
     is_offered: bool,
 }
 
 impl<'a> Offers<'a> {
-    /// `ports` are the rules in `[mesh]`, and `services` those that run, with their addresses.
+    /// `ports` are the rules in `[mesh]`. `services` are the running services with their addresses.
     pub fn new(
         node: &'a NodeName,
         ports: &'a [ClaimRule],
@@ -46,22 +47,23 @@ impl<'a> Offers<'a> {
             }
         }
         let mut names = NameRoutes::default();
-        by_rule.into_iter().for_each(|(rule, uses)| _ = names.insert(&rule, uses));
+        for (rule, uses) in by_rule {
+            names.insert(&rule, uses);
+        }
         Self { node, ports, hosts, names }
     }
 
-    /// The rules that let `node` claim `plot`, or why there is none.
+    /// Returns the rules that let `node` claim `resource`, or the reason why none does.
     pub(super) fn matching_rules(
         &self,
         node: &NodeName,
         resource: &ClaimResource,
     ) -> Result<Vec<&'a ClaimRule>, String> {
-        let own = self.node;
-        let (rules, table): (Vec<_>, _) = match resource.host() {
-            None => (self.ports.iter().collect(), "[mesh]"),
+        let rules: Vec<_> = match resource.host() {
+            None => self.ports.iter().collect(),
             Some(host) => {
-                let sites = self.sites(host).filter_map(|it| it.service.config.virtual_hosts());
-                (sites.flat_map(|site| &site.accept_publish).collect(), "a [[site]]")
+                let sites = self.sites(host).filter_map(|site| site.service.config.virtual_hosts());
+                sites.flat_map(|site| &site.accept_publish).collect()
             }
         };
         if let Some(host) = resource.host()
@@ -69,22 +71,27 @@ impl<'a> Offers<'a> {
         {
             self.ensure_unused(host)?;
         }
-        let is_admitting = |offer: &&ClaimRule| {
+        let is_matching = |offer: &&ClaimRule| {
             offer.allows(node, resource)
-                && !rules.iter().any(|it| it.overrides(offer, node, resource))
+                && !rules.iter().any(|rule| rule.overrides(offer, node, resource))
         };
-        let admitting: Vec<_> = rules.iter().copied().filter(is_admitting).collect();
-        if admitting.is_empty() {
+        let matching: Vec<_> = rules.iter().copied().filter(is_matching).collect();
+        if matching.is_empty() {
+            let local = self.node;
+            let table = if resource.host().is_some() { "a [[site]]" } else { "[mesh]" };
             return Err(format!(
-                "{own} does not offer {resource} to {node}; add it to `accept_publish` in {table} on {own}"
+                "{local} does not offer {resource} to {node}; add it to `accept_publish` in {table} on {local}"
             ));
         }
-        Ok(admitting)
+        Ok(matching)
     }
 
-    /// Where the first site that offers `host` serves it.
+    /// The URL of `host` on the first site that offers it.
     pub(super) fn url(&self, host: &str) -> String {
-        match self.sites(host).find_map(|it| Some((it.service.config.tls.is_some(), it.port?))) {
+        match self
+            .sites(host)
+            .find_map(|site| Some((site.service.config.tls.is_some(), site.port?)))
+        {
             Some((true, 443)) | None => format!("https://{host}"),
             Some((true, port)) => format!("https://{host}:{port}"),
             Some((false, 80)) => format!("http://{host}"),
@@ -94,9 +101,9 @@ impl<'a> Offers<'a> {
 
     /// Why clients would refuse the certificate that they get for `host`, if they would.
     pub(super) fn certificate_error(&self, host: &str) -> Option<String> {
-        self.sites(host).find_map(|it| {
-            let error = it.service.certificate_error_for(host)?;
-            Some(format!("site {} on {}: {error}", it.service.config.name, self.node))
+        self.sites(host).find_map(|site| {
+            let error = site.service.certificate_error_for(host)?;
+            Some(format!("site {} on {}: {error}", site.service.config.name, self.node))
         })
     }
 
@@ -106,18 +113,21 @@ impl<'a> Offers<'a> {
     }
 
     fn sites(&self, host: &str) -> impl Iterator<Item = &NameUse<'a>> {
-        self.uses(host).iter().filter(|it| it.is_offered)
+        self.uses(host).iter().filter(|site| site.is_offered)
     }
 
-    /// Fails if `host` is this node's own. An offer of the very same rule gives it away, unless a
-    /// site has the name exactly.
+    /// Fails if a service of this node uses `host`. A site may offer the same name rule that a
+    /// service uses, and so give the name away, unless a site lists the name exactly.
     fn ensure_unused(&self, host: &str) -> Result<(), String> {
         let is_offered = self.sites(host).next().is_some();
         let exact = NameRule::Exact(host.into());
-        let mut own =
-            self.uses(host).iter().filter(|it| !it.is_offered).map(|it| &it.service.config);
-        match own.find(|config| {
-            !is_offered || config.virtual_hosts().is_some_and(|it| it.hosts.contains(&exact))
+        let mut users = self
+            .uses(host)
+            .iter()
+            .filter(|usage| !usage.is_offered)
+            .map(|usage| &usage.service.config);
+        match users.find(|config| {
+            !is_offered || config.virtual_hosts().is_some_and(|site| site.hosts.contains(&exact))
         }) {
             Some(config) if config.virtual_hosts().is_some() => {
                 Err(format!("{host} is a host of the site {}", config.name))

@@ -1,5 +1,6 @@
-//! The side of a claim that has the service. It claims for ever, and takes the flows that come.
-//! Only a service that is removed releases its claims. Those of a node that stops stay reserved.
+//! The claimant, which runs on the node that has the service. It keeps each claim alive, and
+//! accepts the flows that the claim server sends. Removing a service releases its claims. A node
+//! that merely stops keeps its reservations.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -26,27 +27,39 @@ use tracing::{info, warn};
 use super::{ClaimReply, ClaimStatus, ExternalNames, RELEASE};
 use crate::listener::{ListenerConfig, RemoteIngress};
 
+/// The longest reply of a claim server.
 const MAX_LINE: u64 = 2048;
-/// After an upgrade of the host, a claim that it had refused lets the holder claim first.
+/// After an upgrade of the claim server, a refused claim waits this long, so that the holder claims
+/// first.
 const REFUSED_RETRY_DELAY: Duration = Duration::from_secs(5);
-/// How long a release waits for a way to the host.
+/// How long a release waits for a route to the claim server.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Publisher {
     mesh: Arc<Mesh>,
     services: RwLock<HashMap<Arc<str>, PublishedService>>,
-    /// They outlive reloads, so that their ports never close.
-    claims: Mutex<HashMap<(NodeName, ClaimRequest), ClaimTask>>,
-    /// What a node in another process publishes, if this one is in no mesh.
+    /// A claim outlives a reload, so that its port never closes.
+    claims: Mutex<HashMap<Claim, ClaimTask>>,
+    /// The names that a node in another process publishes, for a process that is in no mesh.
     pub external_names: ExternalNames,
 }
 
-type PublishedService = (Arc<RunningService>, Arc<ListenerConfig>);
+struct PublishedService {
+    service: Arc<RunningService>,
+    listener_config: Arc<ListenerConfig>,
+}
+
+/// A claim of this node on another.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Claim {
+    node: NodeName,
+    request: ClaimRequest,
+}
 
 struct ClaimTask {
     state: watch::Receiver<ClaimReply>,
     is_released: watch::Sender<bool>,
-    /// Its service will be back, so removing that does not release it.
+    /// Whether the service will come back, in which case removing it does not release the claim.
     stays_reserved: bool,
     task: JoinSet<()>,
 }
@@ -59,8 +72,8 @@ impl Publisher {
             claims: Mutex::default(),
             external_names: ExternalNames::default(),
         });
-        let own = publisher.clone();
-        mesh.serve(move |incoming| own.accept(incoming));
+        let handler = publisher.clone();
+        mesh.serve(move |incoming| handler.accept(incoming));
         publisher
     }
 
@@ -70,77 +83,74 @@ impl Publisher {
         services: impl Iterator<Item = &'a Arc<RunningService>> + Clone,
         acme: &Arc<AcmeManager>,
     ) {
-        let listener_config = |own: &Arc<RunningService>| {
+        let publish = |service: &Arc<RunningService>| {
+            let unbound = ([0; 4], 0).into();
             let listener_config =
-                ListenerConfig::new(([0; 4], 0).into(), Binding::new(own), acme.clone());
-            (own.config.name.clone(), (own.clone(), listener_config.into()))
+                ListenerConfig::new(unbound, Binding::new(service), acme.clone()).into();
+            let published = PublishedService { service: service.clone(), listener_config };
+            (service.config.name.clone(), published)
         };
-        *self.services.write() = services
-            .clone()
-            .filter(|own| !own.config.publish_on.is_empty())
-            .map(listener_config)
-            .collect();
+        let published = services.clone().filter(|service| !service.config.publish_on.is_empty());
+        *self.services.write() = published.map(publish).collect();
         let mut claims = self.claims.lock();
         let mut previous = std::mem::take(&mut *claims);
-        for key in services.flat_map(|own| claims_of(own)) {
-            claims.entry(key.clone()).or_insert_with(|| {
-                previous.remove(&key).unwrap_or_else(|| ClaimTask::start(self.mesh.clone(), key))
+        for claim in services.flat_map(|service| claims_of(service)) {
+            claims.entry(claim.clone()).or_insert_with(|| {
+                previous
+                    .remove(&claim)
+                    .unwrap_or_else(|| ClaimTask::start(self.mesh.clone(), claim))
             });
         }
-        for removed in previous.into_values().filter(|kept| !kept.stays_reserved) {
+        for removed in previous.into_values().filter(|task| !task.stays_reserved) {
             tokio::spawn(removed.release());
         }
     }
 
-    /// Ends every claim, and releases none. Flows that are already on their way are still taken.
+    /// Ends every claim without releasing it. Flows that are already on their way are still
+    /// accepted.
     pub fn withdraw(&self) {
         self.claims.lock().clear();
     }
 
-    /// Has the claims of `own` stay reserved for this node when that service is removed.
-    pub fn keep_reserved(&self, own: &RunningService) {
+    /// Keeps the claims of `service` reserved for this node when the service is removed.
+    pub fn keep_reserved(&self, service: &RunningService) {
         let mut claims = self.claims.lock();
-        for key in claims_of(own) {
-            claims.entry(key).and_modify(|kept| kept.stays_reserved = true);
+        for claim in claims_of(service) {
+            claims.entry(claim).and_modify(|task| task.stays_reserved = true);
         }
     }
 
-    /// Releases the claims of `own`. What it returns is ready once their hosts have heard of that.
-    pub fn release(&self, own: &RunningService) -> impl Future<Output = ()> + use<> {
+    /// Releases the claims of `service`. The future completes once every claim server knows.
+    pub fn release(&self, service: &RunningService) -> impl Future<Output = ()> + use<> {
         let mut claims = self.claims.lock();
-        let all =
-            join_all(claims_of(own).filter_map(|key| claims.remove(&key)).map(ClaimTask::release));
+        let all = join_all(
+            claims_of(service).filter_map(|claim| claims.remove(&claim)).map(ClaimTask::release),
+        );
         async move { _ = all.await }
     }
 
-    pub fn status(&self, own: &RunningService) -> Vec<ClaimStatus> {
+    pub fn status(&self, service: &RunningService) -> Vec<ClaimStatus> {
         let claims = self.claims.lock();
-        claims_of(own)
-            .filter_map(|key| {
-                Some(ClaimStatus::new(&key.0, &key.1, claims.get(&key)?.state.borrow().clone()))
-            })
-            .collect()
+        claims_of(service).filter_map(|claim| Some(claim.status(claims.get(&claim)?))).collect()
     }
 
-    fn accept(
-        &self,
-        IncomingFlow { entry, protocol, request, channel }: IncomingFlow<PublishedFlowRequest>,
-    ) {
+    /// Accepts a flow that a claim server has sent, if the service is published on that node.
+    fn accept(&self, incoming: IncomingFlow<PublishedFlowRequest>) {
+        let IncomingFlow { entry, protocol, request, channel } = incoming;
         let PublishedFlowRequest { id, service, client, server, host } = request;
         let resource = host.map_or(
             ClaimResource::Ports(PortRange { first: server.port(), last: server.port() }),
             ClaimResource::Host,
         );
-        let found = self.services.read().get(&*service).and_then(|(own, listener_config)| {
-            let publish_target = own.config.publish_on.iter().find(|publish_target| {
-                publish_target.node == entry && publish_target.resource.overlaps(&resource)
-            })?;
-            own.config.protocols.contains(&protocol).then(|| {
-                (
-                    listener_config.clone(),
-                    publish_target.resource.ports().map_or(0, |ports| server.port() - ports.first),
-                )
-            })
+        let found = self.services.read().get(&*service).and_then(|published| {
+            let config = &published.service.config;
+            let mut targets = config.publish_on.iter();
+            let target = targets.find(|to| to.node == entry && to.resource.overlaps(&resource))?;
+            let offset = target.resource.ports().map_or(0, |ports| server.port() - ports.first);
+            config
+                .protocols
+                .contains(&protocol)
+                .then(|| (published.listener_config.clone(), offset))
         });
         let Some((listener_config, offset)) = found else {
             let why = format_args!(
@@ -153,7 +163,8 @@ impl Publisher {
         };
         let permit = listener_config.state().open(protocol, client);
         let mut record = permit.record();
-        (record.id, record.entry) = (id, Some(entry));
+        record.id = id;
+        record.entry = Some(entry);
         drop(record);
         let addresses = ProxyAddresses { client, server };
         match protocol {
@@ -174,19 +185,24 @@ impl Publisher {
 
 impl PublishedNames for Publisher {
     fn contains<'a>(&'a self, host: &'a str) -> BoxFuture<'a, bool> {
-        let is_own = self.claims.lock().iter().any(|((node, claim), task)| {
-            ClaimStatus::new(node, claim, task.state.borrow().clone()).host() == Some(host)
-        });
+        let is_own =
+            self.claims.lock().iter().any(|(claim, task)| claim.status(task).host() == Some(host));
         Box::pin(async move { is_own || self.external_names.contains(host).await })
     }
 }
 
+impl Claim {
+    fn status(&self, task: &ClaimTask) -> ClaimStatus {
+        ClaimStatus::new(&self.node, &self.request, task.state.borrow().clone())
+    }
+}
+
 impl ClaimTask {
-    fn start(mesh: Arc<Mesh>, key: (NodeName, ClaimRequest)) -> Self {
-        let (report, state) = watch::channel(ClaimReply::Waiting(None));
+    fn start(mesh: Arc<Mesh>, claim: Claim) -> Self {
+        let (sender, state) = watch::channel(ClaimReply::Waiting(None));
         let is_released = watch::Sender::new(false);
         let mut task = JoinSet::new();
-        task.spawn(maintain_claim(mesh, key, report, is_released.subscribe()));
+        task.spawn(maintain_claim(mesh, claim, sender, is_released.subscribe()));
         Self { state, is_released, stays_reserved: false, task }
     }
 
@@ -196,71 +212,72 @@ impl ClaimTask {
     }
 }
 
-fn claims_of(own: &RunningService) -> impl Iterator<Item = (NodeName, ClaimRequest)> {
-    let config = &own.config;
-    config.publish_on.iter().map(|publish_target| {
-        (
-            publish_target.node.clone(),
-            ClaimRequest {
-                service: config.name.to_string(),
-                resource: publish_target.resource.clone(),
-                protocols: config.protocols,
-                backup: config.is_backup,
-            },
-        )
+fn claims_of(service: &RunningService) -> impl Iterator<Item = Claim> {
+    let config = &service.config;
+    config.publish_on.iter().map(|target| Claim {
+        node: target.node.clone(),
+        request: ClaimRequest {
+            service: config.name.to_string(),
+            resource: target.resource.clone(),
+            protocols: config.protocols,
+            backup: config.is_backup,
+        },
     })
 }
 
 /// Why the flow of a claim has ended.
 enum ClaimOutcome {
     Released,
-    /// The host's worker has a successor.
+    /// The claim server's worker has a successor.
     Retired,
     Failed(String),
 }
 
-/// Returns once the host has heard of the claim's release.
+/// Makes `claim` again whenever its flow ends. Returns once the claim server knows of its release.
 async fn maintain_claim(
     mesh: Arc<Mesh>,
-    (node, claim): (NodeName, ClaimRequest),
-    standing: watch::Sender<ClaimReply>,
+    claim: Claim,
+    state: watch::Sender<ClaimReply>,
     mut is_released: watch::Receiver<bool>,
 ) {
     let report = |new: ClaimReply| {
-        if standing.send_replace(new.clone()) != new {
-            log(&node, &claim, &new);
+        if state.send_replace(new.clone()) != new {
+            log_reply(&claim, &new);
         }
     };
-    let mut pauses = backoff();
+    let mut delays = backoff();
     loop {
-        let outcome = match mesh.open(&node, Protocol::Tcp, &claim, CONNECT_TIMEOUT).await {
+        let outcome = match mesh
+            .open(&claim.node, Protocol::Tcp, &claim.request, CONNECT_TIMEOUT)
+            .await
+        {
             Ok(channel) => {
-                let on_news = |new| {
-                    pauses = backoff();
+                let on_reply = |new| {
+                    delays = backoff();
                     report(new)
                 };
                 tokio::select! {
                     biased;
                     () = channel.peer_draining() => ClaimOutcome::Retired,
-                    outcome = hold_claim(channel.into_io(), &mut is_released, on_news) => outcome,
+                    outcome = hold_claim(channel.into_io(), &mut is_released, on_reply) => outcome,
                 }
             }
             Err(close_reason) => ClaimOutcome::Failed(close_reason.to_string()),
         };
-        let was_refused = matches!(*standing.borrow(), ClaimReply::Refused(_));
+        let was_refused = matches!(*state.borrow(), ClaimReply::Refused(_));
         match outcome {
             ClaimOutcome::Released => return,
             ClaimOutcome::Retired if was_refused => sleep(REFUSED_RETRY_DELAY).await,
             ClaimOutcome::Retired => {}
             ClaimOutcome::Failed(why) => {
                 report(ClaimReply::Waiting(Some(why)));
-                sleep(pauses.next().unwrap_or_default()).await;
+                sleep(delays.next().unwrap_or_default()).await;
             }
         }
     }
 }
 
-/// Reports what the host says on `stream`, until either side ends the claim.
+/// Reports each reply on `stream`, until either side ends the claim.
 async fn hold_claim(
     stream: StreamIo,
     is_released: &mut watch::Receiver<bool>,
@@ -275,12 +292,12 @@ async fn hold_claim(
     if let Err(error) = stream.write_all(&[RELEASE]).await {
         return ClaimOutcome::Failed(error.to_string());
     }
-    // The host ends the flow once it has read that.
+    // The claim server ends the flow once it has read the release.
     read_replies(&mut stream, drop).await;
     ClaimOutcome::Released
 }
 
-/// Reports what the host says, and returns why it has stopped.
+/// Reports each reply, and returns why the replies have stopped.
 async fn read_replies(
     stream: &mut BufReader<StreamIo>,
     mut report: impl FnMut(ClaimReply),
@@ -291,18 +308,15 @@ async fn read_replies(
             return error.to_string();
         }
         match ClaimReply::from_line(&line) {
-            Some(standing) => report(standing),
+            Some(reply) => report(reply),
             None => return "it has dropped the claim".into(),
         }
     }
 }
 
-fn log(
-    node: &NodeName,
-    ClaimRequest { service, resource, .. }: &ClaimRequest,
-    standing: &ClaimReply,
-) {
-    match standing {
+fn log_reply(Claim { node, request }: &Claim, reply: &ClaimReply) {
+    let ClaimRequest { service, resource, .. } = request;
+    match reply {
         ClaimReply::Held { address, error: None } => {
             info!("service {service} is published at {address}")
         }

@@ -1,5 +1,6 @@
-//! Which node each claimed port and host name belongs to. A reservation outlasts the claim's flow
-//! and this process, so that a node's visitors never go to another while it restarts.
+//! Records which node each claimed port and host name belongs to. A reservation outlasts the
+//! claim's flow and this process, so that a node's clients never reach another node while it
+//! restarts.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -13,12 +14,12 @@ use tracing::warn;
 use super::MAX_CLAIMS;
 
 const FILE: &str = "claims.json";
-/// How long a reservation lasts unused. A machine may be off for a long holiday.
+/// How long an unused reservation lasts. A machine may be off for a long holiday.
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
-/// How long it outlasts its release. A reload that changes a claim releases the old one and makes
-/// the new one together, and no other node must get between the two.
+/// How long a reservation outlasts its release. A reload that changes a claim releases the old one
+/// and makes the new one together, and no other node must get between the two.
 const RELEASE_DELAY: Duration = Duration::from_secs(2);
-/// A reservation that is in use is extended, and so written, at most this often.
+/// A reservation in use is extended, and so written to disk, at most this often.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
@@ -26,7 +27,7 @@ pub struct Reservations {
     path: PathBuf,
     expiries: HashMap<Reservation, SystemTime>,
     is_dirty: bool,
-    /// Whether the last attempt to save has failed, and the log says so.
+    /// Whether the last save failed, which is logged only once.
     has_warned: bool,
 }
 
@@ -49,7 +50,7 @@ struct StoredReservation {
     on: String,
     tcp: bool,
     udp: bool,
-    /// In seconds since 1970.
+    /// The expiry, in seconds since 1970.
     expires: u64,
 }
 
@@ -64,7 +65,7 @@ impl Reservations {
         Self { path, expiries, ..Self::default() }
     }
 
-    /// Writes what has changed. After a failure it holds in memory, and the next call tries again.
+    /// Writes the file if anything has changed. After a failure, the next call tries again.
     pub async fn save(&mut self) {
         if !self.is_dirty {
             return;
@@ -82,7 +83,7 @@ impl Reservations {
         self.has_warned = error.is_some();
     }
 
-    /// How long it is until the first of them expires.
+    /// The time until the first reservation expires.
     pub fn next_expiry(&self, now: SystemTime) -> Option<Duration> {
         let first = self.expiries.values().min()?;
         Some(first.duration_since(now).unwrap_or_default())
@@ -92,7 +93,7 @@ impl Reservations {
         self.expiries.contains_key(reservation)
     }
 
-    /// Those of other nodes that overlap `wanted`, or whose host name is above or below its own.
+    /// The reservations of other nodes that overlap `wanted`, or are its parent or subdomain.
     pub(super) fn conflicts(&self, wanted: &Reservation) -> impl Iterator<Item = &Reservation> {
         self.expiries.keys().filter(move |other| {
             other.node != wanted.node
@@ -122,7 +123,7 @@ impl Reservations {
         self.is_dirty = true;
     }
 
-    /// Gives up all that the node has of the plot, by any protocol.
+    /// Releases every reservation of `node` that overlaps `resource`, for any protocol.
     pub(super) fn release(&mut self, node: &NodeName, resource: &ClaimResource, now: SystemTime) {
         for (reservation, expiry) in &mut self.expiries {
             if reservation.node == *node && reservation.resource.overlaps(resource) {
@@ -140,13 +141,13 @@ impl Reservations {
         self.is_dirty |= self.expiries.extract_if(|_, expiry| *expiry <= now).count() > 0;
     }
 
-    /// A node that has too many loses the one that it has not used for longest.
+    /// Removes the least recently used reservation of `node`, if the node is at its limit.
     fn evict_oldest(&mut self, node: &NodeName) {
-        let own = || self.expiries.iter().filter(|(it, _)| it.node == *node);
-        if own().count() >= 2 * MAX_CLAIMS
-            && let Some(oldest) = own().min_by_key(|(_, expiry)| **expiry).map(|it| it.0.clone())
+        let of_node = || self.expiries.iter().filter(|(reservation, _)| reservation.node == *node);
+        if of_node().count() >= 2 * MAX_CLAIMS
+            && let Some((oldest, _)) = of_node().min_by_key(|(_, expiry)| **expiry)
         {
-            self.remove(&oldest);
+            self.remove(&oldest.clone());
         }
     }
 }
@@ -157,12 +158,12 @@ impl Reservation {
             && self.protocols.iter().any(|protocol| other.protocols.contains(protocol))
     }
 
-    /// Whether its host name is a subdomain of that of `other`, and so gets that one's cookies.
+    /// Whether this host name is a subdomain of the one in `other`, and so receives its cookies.
     pub fn is_subdomain_of(&self, other: &Self) -> bool {
         let hosts = self.resource.host().zip(other.resource.host());
         hosts
-            .and_then(|(own, other)| own.strip_suffix(&**other))
-            .is_some_and(|it| it.ends_with('.'))
+            .and_then(|(host, parent)| host.strip_suffix(&**parent))
+            .is_some_and(|prefix| prefix.ends_with('.'))
     }
 }
 
@@ -210,16 +211,19 @@ mod tests {
     fn a_reservation_ends_when_it_is_released_or_long_unused() {
         let mut all = Reservations::default();
         let [used, unused, released] = ["1", "2", "3-5"].map(|ports| tcp("a", ports));
-        [&used, &unused, &released].iter().for_each(|it| all.renew(it, UNIX_EPOCH));
+        [&used, &unused, &released].iter().for_each(|entry| all.renew(entry, UNIX_EPOCH));
         all.release(&"b".parse().unwrap(), &unused.resource, UNIX_EPOCH);
         all.release(&released.node, &"4".parse().unwrap(), UNIX_EPOCH);
         assert_eq!(all.next_expiry(UNIX_EPOCH), Some(RELEASE_DELAY));
 
         all.renew(&used, UNIX_EPOCH + LIFETIME / 2);
         all.expire(UNIX_EPOCH + LIFETIME / 2);
-        assert_eq!([&used, &unused, &released].map(|it| all.contains(it)), [true, true, false]);
+        assert_eq!(
+            [&used, &unused, &released].map(|entry| all.contains(entry)),
+            [true, true, false]
+        );
         all.expire(UNIX_EPOCH + LIFETIME);
-        assert_eq!([&used, &unused].map(|it| all.contains(it)), [true, false]);
+        assert_eq!([&used, &unused].map(|entry| all.contains(entry)), [true, false]);
     }
 
     #[test]
@@ -229,7 +233,8 @@ mod tests {
         for port in 1..=2 * MAX_CLAIMS as u64 + 1 {
             all.renew(&tcp("a", &port.to_string()), UNIX_EPOCH + Duration::from_secs(port));
         }
-        let kept = [tcp("b", "9999"), tcp("a", "1"), tcp("a", "2")].map(|it| all.contains(&it));
+        let kept =
+            [tcp("b", "9999"), tcp("a", "1"), tcp("a", "2")].map(|entry| all.contains(&entry));
         assert_eq!(kept, [true, false, true]);
     }
 }

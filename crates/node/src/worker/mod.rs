@@ -1,4 +1,5 @@
-//! The life of the process that carries the flows: its signals, its orders, reloads and its end.
+//! The worker, which is the process that carries the flows. This file starts it and runs its main
+//! loop, which acts on signals and on the supervisor's commands.
 
 mod rejoin;
 mod reload;
@@ -19,7 +20,7 @@ use farspan_records::Recorder;
 use farspan_records::store::FlowStore;
 use farspan_shield::{Shield, ShieldContext};
 use parking_lot::Mutex;
-use reload::{ConfigSources, FleetRunner, merge};
+use reload::{ConfigSources, FleetRunner, StartupSettings, merge};
 pub use reload::{Reloaded, merge_last_good};
 use stop::StopDeadline;
 use tokio::sync::watch;
@@ -36,51 +37,52 @@ use crate::state_folder::ControlSocket;
 use crate::status::Status;
 use crate::supervisor::{SupervisorClient, Upgraded, WorkerCommand};
 use crate::wiring::{admin_token, fleet_settings, records_settings};
-use crate::{admin, control, settings};
+use crate::{admin, control};
 
 pub struct Worker {
     pub node: Arc<Node>,
     pub log: FlowLog,
     pub recorder: Arc<Recorder>,
+    /// The nodes that may read the tail of this one. Every member may if it is `None`.
     pub share_with: Mutex<Option<Vec<NodeName>>>,
     pub admin_address: Option<SocketAddr>,
     pub admin_token: watch::Sender<Option<String>>,
     pub reloads_applied: AtomicU64,
     pub reloads_refused: AtomicU64,
-    /// Held through each change of them.
+    /// The lock is held throughout a reload or a change of revision.
     sources: tokio::sync::Mutex<ConfigSources>,
     etcd: watch::Sender<Option<EtcdConfig>>,
     fleet: watch::Sender<FleetStatus>,
     sandbox: SandboxState,
-    /// What `reload` reads.
+    /// The configuration file that a reload reads.
     file: Option<PathBuf>,
     pub state_dir: PathBuf,
-    /// What it was started with, and a reload cannot change.
-    fixed: [settings::FixedSettings; 2],
-    /// `[node]`, as it is in force.
+    startup_settings: StartupSettings,
+    /// The `[node]` section that is in force.
     pub settings: Mutex<crate::config::NodeConfig>,
     deadline: StopDeadline,
     supervisor: Option<Arc<SupervisorClient>>,
 }
 
-/// What to run, and under what.
+/// Everything that a worker starts from.
 pub struct WorkerBuilder {
     pub config: Config,
-    /// One that it must start with. Otherwise it tries the last good one once it runs.
+    /// A revision that the worker must start with. Without one, it tries the last good revision
+    /// once it runs.
     pub revision: Option<Revision>,
     pub sandbox: SandboxState,
     pub membership: Membership,
     pub file: Option<PathBuf>,
-    /// `forward --threads`, which overrides the plan's.
+    /// The value of `forward --threads`, which overrides the configuration.
     pub threads: Option<usize>,
-    /// Without it, no command can reach the worker.
+    /// Without a control socket, no command can reach the worker.
     pub control: Option<ControlSocket>,
     pub handover: HandoverState,
     pub has_store: bool,
     pub supervisor: Option<Arc<SupervisorClient>>,
 }
 
-/// A worker that serves, and has yet to heed its signals and orders.
+/// A worker that serves, but does not act on signals and commands until [`Self::run`].
 pub struct StartedWorker {
     pub worker: Arc<Worker>,
     joining: Option<PendingJoin>,
@@ -89,7 +91,7 @@ pub struct StartedWorker {
 }
 
 impl WorkerBuilder {
-    /// With no file, supervisor, control socket or store.
+    /// Describes a worker with no file, supervisor, control socket or flow store.
     pub fn new(membership: Membership, config: Config) -> Self {
         Self {
             config,
@@ -104,10 +106,11 @@ impl WorkerBuilder {
             supervisor: None,
         }
     }
-    /// Takes no flow unless everything could be loaded and bound.
+
+    /// Starts the worker. It accepts no flow unless everything could be loaded and bound.
     pub async fn start(self, log: FlowLog) -> Result<StartedWorker> {
         let Self {
-            config: own,
+            config: file_config,
             revision,
             sandbox,
             membership,
@@ -118,11 +121,10 @@ impl WorkerBuilder {
             has_store,
             supervisor,
         } = self;
-        let mut config = merge(&own, revision.as_ref(), &membership.name)?;
+        let mut config = merge(&file_config, revision.as_ref(), &membership.name)?;
         let etcd = watch::Sender::new(fleet_settings(&config)?);
         let signals = Signals::watch(file.is_some())?;
-        let fixed =
-            [settings::until_restart(&config), settings::until_upgrade(&config, &membership)];
+        let startup_settings = StartupSettings::of(&config, &membership);
         config.node.threads = threads.unwrap_or(config.node.threads);
         let admin_token = watch::Sender::new(admin_token(&config)?);
         let listen_key = config
@@ -136,11 +138,15 @@ impl WorkerBuilder {
         let recorder = Recorder::start(has_store.then(|| FlowStore::new(&config.node.state_dir)))?;
         recorder.configure(records_settings(&config)?);
         let state_dir = control.is_some().then(|| config.node.state_dir.clone());
-        let legacy = std::mem::take(&mut handover.shield);
-        let shield =
-            Shield::load(membership.name.clone(), &config.shield, state_dir.as_ref(), legacy)
-                .await?;
-        let record = {
+        let shield_handover = std::mem::take(&mut handover.shield);
+        let shield = Shield::load(
+            membership.name.clone(),
+            &config.shield,
+            state_dir.as_ref(),
+            shield_handover,
+        )
+        .await?;
+        let on_record = {
             let recorder = recorder.clone();
             let log = log.clone();
             let shield = shield.clone();
@@ -150,13 +156,12 @@ impl WorkerBuilder {
             }
         };
         handover.authority = sandbox.ca.clone().map(|ca| ca as _);
-        let (node, joining) = Node::start(&config, membership, handover, shield, record).await?;
+        let (node, joining) = Node::start(&config, membership, handover, shield, on_record).await?;
         let mesh = node.router.mesh.clone();
-        let link_store = supervisor.clone().map(|link| link as _);
+        let link_store = supervisor.clone().map(|client| client as _);
         node.shield
             .start(ShieldContext { mesh, recorder: recorder.clone(), link_store, state_dir })
             .await?;
-        let (reloads_applied, reloads_refused) = Default::default();
         let worker = Arc::new(Worker {
             node,
             log,
@@ -164,15 +169,15 @@ impl WorkerBuilder {
             share_with: config.records.share_with.into(),
             admin_address: admin.as_ref().map(|bound| bound.address),
             admin_token,
-            sources: ConfigSources { file: own, revision: revision.clone() }.into(),
+            sources: ConfigSources { file: file_config, revision: revision.clone() }.into(),
             etcd,
             fleet: watch::Sender::default(),
             sandbox,
-            reloads_applied,
-            reloads_refused,
+            reloads_applied: AtomicU64::new(0),
+            reloads_refused: AtomicU64::new(0),
             file,
             state_dir: config.node.state_dir.clone(),
-            fixed,
+            startup_settings,
             settings: config.node.into(),
             deadline: StopDeadline::default(),
             supervisor,
@@ -186,24 +191,28 @@ impl WorkerBuilder {
         if let Some(socket) = control {
             servers.spawn(follow_fleet(&worker, revision).await);
             servers.spawn(control::serve(socket, worker.clone()));
-            let folder: Arc<Path> = worker.state_dir.as_path().into();
-            worker.node.pools.set_cancel_fallback(Box::new(move |token| {
-                let folder = folder.clone();
-                let request = control::ControlRequest::Cancel { token };
-                Box::pin(async move {
-                    control::call_others::<Option<_>>(&folder, std::process::id(), &request)
-                        .await
-                        .into_iter()
-                        .flatten()
-                        .next()
-                })
-            }));
+            forward_unknown_cancels(&worker);
         }
         Ok(StartedWorker { worker, joining, servers, signals })
     }
 }
 
-/// Runs the last good revision, and returns what follows etcd for as long as the worker serves.
+/// Passes a PostgreSQL cancel request that matches no session here to the draining workers.
+fn forward_unknown_cancels(worker: &Worker) {
+    let state_dir: Arc<Path> = worker.state_dir.as_path().into();
+    worker.node.pools.set_cancel_fallback(Box::new(move |token| {
+        let state_dir = state_dir.clone();
+        let request = control::ControlRequest::Cancel { token };
+        Box::pin(async move {
+            let replies =
+                control::call_others::<Option<_>>(&state_dir, std::process::id(), &request);
+            replies.await.into_iter().flatten().next()
+        })
+    }));
+}
+
+/// Restores the last good revision. The returned task follows etcd for as long as the worker
+/// serves.
 async fn follow_fleet(
     worker: &Arc<Worker>,
     running: Option<Revision>,
@@ -232,51 +241,60 @@ async fn follow_fleet(
 }
 
 impl StartedWorker {
-    /// Serves until it is stopped or has drained.
+    /// Serves until the worker is stopped or has drained.
     pub async fn run(self) -> Result<()> {
         self.run_until(pending()).await
     }
 
-    /// As [`Self::run`], but it also stops at once when `end` completes.
+    /// Serves as [`Self::run`] does, but also stops at once when `end` completes.
     pub async fn run_until(self, end: impl Future<Output = ()>) -> Result<()> {
         let mut end = std::pin::pin!(end);
         let Self { worker, joining, mut servers, mut signals } = self;
-        let _ca = worker.sandbox.ca.clone().map(|ca| ca.watch(worker.clone())).transpose()?;
+        let _ca_monitor =
+            worker.sandbox.ca.clone().map(|ca| ca.watch(worker.clone())).transpose()?;
         let mut joined = std::pin::pin!(async {
             if let Some(joining) = joining {
                 worker.node.join(joining).await?;
             }
             pending().await
         });
-        // The first of these to finish ends the worker.
-        let mut endings = JoinSet::new();
-        endings.spawn(worker.clone().drain_on_request());
+        // The first of these tasks to finish ends the worker.
+        let mut drains = JoinSet::new();
+        drains.spawn(worker.clone().drain_on_request());
         let outcome = loop {
-            let order = tokio::select! {
+            let command = tokio::select! {
                 failure = &mut joined => break failure,
                 () = &mut end => break Ok(()),
-                Some(_) = endings.join_next() => break Ok(()),
+                Some(_) = drains.join_next() => break Ok(()),
                 Some(_) = servers.join_next() => continue,
-                Some(order) = async { Some(worker.supervisor.as_ref()?.next_command().await) } => order,
-                asked = signals.next() => match asked {
+                Some(command) = async { Some(worker.supervisor.as_ref()?.next_command().await) } => command,
+                action = signals.next() => match action {
                     SignalAction::Drain => WorkerCommand::Drain,
                     SignalAction::Stop => WorkerCommand::Stop,
                     SignalAction::Reload => WorkerCommand::Reload,
                     SignalAction::Upgrade => {
-                        let own = worker.clone();
-                        servers.spawn(async move { _ = own.upgrade().await.inspect_err(|why| error!("{why:#}")) });
+                        let worker = worker.clone();
+                        servers.spawn(async move {
+                            if let Err(why) = worker.upgrade().await {
+                                error!("{why:#}");
+                            }
+                        });
                         continue;
                     }
                 },
             };
-            let own = worker.clone();
-            match order {
+            let worker = worker.clone();
+            match command {
                 WorkerCommand::Stop => break Ok(()),
                 WorkerCommand::Drain => worker.stop_within(worker.settings.lock().stop_timeout()),
-                WorkerCommand::Retire => _ = endings.spawn(own.retire()),
-                WorkerCommand::Reload => _ = servers.spawn(async move { _ = own.reload().await }),
+                WorkerCommand::Retire => _ = drains.spawn(worker.retire()),
+                WorkerCommand::Reload => {
+                    _ = servers.spawn(async move { _ = worker.reload().await })
+                }
                 WorkerCommand::Upgraded { outcome } => {
-                    _ = worker.supervisor.as_ref().map(|link| link.on_upgraded(outcome))
+                    if let Some(supervisor) = &worker.supervisor {
+                        supervisor.on_upgraded(outcome);
+                    }
                 }
             }
         };
@@ -307,7 +325,7 @@ impl Worker {
         status
     }
 
-    /// Returns once a new worker serves, and this one has stopped taking flows.
+    /// Asks for a new worker. Returns once that serves and this one has stopped accepting flows.
     pub async fn upgrade(&self) -> Result<Upgraded> {
         let supervisor = self
             .supervisor

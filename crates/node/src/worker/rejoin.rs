@@ -1,5 +1,5 @@
-//! What `farspan mesh join` does for a node that was revoked or replaced, for one that joins
-//! unattended: a new token under `join` in `[mesh]` gets it a new key.
+//! Rejoins the mesh unattended. A node that was revoked or replaced gets a new key when `join` in
+//! `[mesh]` has a new token, as it would from `farspan mesh join`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,24 +15,24 @@ use super::Worker;
 use crate::config::Config;
 use crate::membership::{identity, rejoining_name};
 
-/// While the CA's node cannot be reached, the pause between tries doubles from the first to the last.
+/// While the CA's node is unreachable, the delay between attempts doubles within these limits.
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
 impl Worker {
-    /// Does nothing for a node that is still a member, or still has the token that it joined by.
+    /// Joins again, unless the node is still a member or has only the token that it joined with.
     pub async fn rejoin_if_revoked(self: Arc<Self>) {
         let config = self.sources.lock().await.file.clone();
         let Some((old, token)) = new_token(&config) else { return };
-        let mut pause = MIN_BACKOFF;
+        let mut delay = MIN_BACKOFF;
         while self.node.ensure_serving().is_ok() {
             match self.rejoin(&config, &old, &token).await {
                 Ok(()) => return,
                 Err(why) if matches!(why.downcast_ref(), Some(JoinError::Unreachable(_))) => {}
                 Err(why) => return warn!("cannot join the mesh again: {why:#}"),
             }
-            sleep(pause).await;
-            pause = MAX_BACKOFF.min(2 * pause);
+            sleep(delay).await;
+            delay = MAX_BACKOFF.min(2 * delay);
         }
     }
 
@@ -50,7 +50,7 @@ impl Worker {
     }
 }
 
-/// The node's identity, and a token for its mesh that it has not joined by.
+/// Returns the node's identity, and a token for the same mesh that the node has not used yet.
 fn new_token(config: &Config) -> Option<(NodeIdentity, JoinToken)> {
     // The token's file or variable may have been removed since the node joined.
     let token = config.mesh.token().ok()??;

@@ -1,11 +1,11 @@
-//! Changes to what a worker runs, which is its file and the fleet's revision together. A new form of
-//! either is merged with the other as it is in force, and takes effect whole or not at all.
+//! Reloads. A worker runs its file merged with the fleet's revision. When either changes, it is
+//! merged with the current form of the other, and the result takes effect whole or not at all.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use farspan_fleet::{Revision, RevisionRunner};
 use farspan_model::NodeName;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,7 @@ use super::Worker;
 use crate::config::Config;
 use crate::control::ControlRequest;
 use crate::membership::Membership;
+use crate::settings::FixedSettings;
 use crate::supervisor::WorkerEvent;
 use crate::text::plural;
 use crate::wiring::{admin_token, fleet_settings, records_settings};
@@ -25,7 +26,13 @@ pub(super) struct ConfigSources {
     pub revision: Option<Revision>,
 }
 
-/// The worker, as the fleet's follower sees it.
+/// The settings that a reload cannot change, by what it takes to change them.
+pub(super) struct StartupSettings {
+    until_restart: FixedSettings,
+    until_upgrade: FixedSettings,
+}
+
+/// Applies the revisions of the fleet's follower to the worker.
 pub(super) struct FleetRunner(pub Arc<Worker>);
 
 /// The outcome of a reload. Its JSON form is public.
@@ -33,12 +40,12 @@ pub(super) struct FleetRunner(pub Arc<Worker>);
 pub struct Reloaded {
     pub file: String,
     pub services: usize,
-    /// Open flows that the new rules forbade.
+    /// The number of open flows that were closed because the new rules forbid them.
     pub closed: usize,
 }
 
 impl Worker {
-    /// Puts the file in force as it now is, or changes nothing. Either way it logs the outcome.
+    /// Reads the file again and applies it, or changes nothing. It logs the outcome either way.
     pub async fn reload(&self) -> Result<Reloaded> {
         self.node.ensure_serving()?;
         let outcome = self.try_reload().await.context("refused to reload, and changed nothing");
@@ -46,41 +53,37 @@ impl Worker {
             Ok(reloaded) => info!("{reloaded}"),
             Err(why) => error!("{why:#}"),
         }
-        if outcome.is_ok() { &self.reloads_applied } else { &self.reloads_refused }
-            .fetch_add(1, Relaxed);
+        let counter = if outcome.is_ok() { &self.reloads_applied } else { &self.reloads_refused };
+        counter.fetch_add(1, Relaxed);
         if let Some(supervisor) = &self.supervisor {
             supervisor.send(&WorkerEvent::Reloaded).await;
         }
         outcome
     }
 
-    /// Closes the flows that the file now forbids, and returns how many.
+    /// Applies the current rules to a draining worker. Closes the flows that they forbid, and
+    /// returns how many it closed.
     pub async fn enforce(&self) -> Result<usize> {
-        let unread = |why: &_| {
-            error!(
-                "worker {} keeps its flows, since it cannot read the file: {why:#}",
-                std::process::id()
-            )
+        let pid = std::process::id();
+        let log_unreadable = |why: &_| {
+            error!("worker {pid} keeps its flows, since it cannot read the file: {why:#}")
         };
-        let own = self.load().inspect_err(unread)?.1;
-        let config = merge_last_good(&own, &self.node.registry.node).unwrap_or(own);
+        let (_, file_config) = self.load().inspect_err(log_unreadable)?;
+        let config = merge_last_good(&file_config, &self.node.registry.node).unwrap_or(file_config);
         self.share_with.lock().clone_from(&config.records.share_with);
         match records_settings(&config) {
             Ok(settings) => self.recorder.configure(settings),
-            Err(why) => {
-                error!("worker {} keeps its settings for records: {why:#}", std::process::id())
-            }
+            Err(why) => error!("worker {pid} keeps its settings for records: {why:#}"),
         }
         match self.node.shield.prepare(&config.shield).await {
             Ok(shield) => self.node.shield.commit(shield),
-            Err(why) => {
-                error!("worker {} keeps its settings for the shield: {why:#}", std::process::id())
-            }
+            Err(why) => error!("worker {pid} keeps its settings for the shield: {why:#}"),
         }
-        self.node.enforce(&config).await.inspect_err(unread)
+        self.node.enforce(&config).await.inspect_err(log_unreadable)
     }
 
-    /// Has the workers that drain do so.
+    /// Has every draining worker [enforce](Self::enforce) the rules, and returns the sum of their
+    /// counts.
     pub async fn enforce_on_draining(&self) -> usize {
         control::call_others::<usize>(&self.state_dir, std::process::id(), &ControlRequest::Enforce)
             .await
@@ -90,25 +93,15 @@ impl Worker {
 
     async fn try_reload(&self) -> Result<Reloaded> {
         let mut sources = self.sources.lock().await;
-        let (file, own) = self.load()?;
-        let config = merge(&own, sources.revision.as_ref(), &self.node.registry.node)?;
+        let (file, file_config) = self.load()?;
+        let config = merge(&file_config, sources.revision.as_ref(), &self.node.registry.node)?;
         let reloaded = |closed| Reloaded {
             file: file.display().to_string(),
             services: config.services.len(),
             closed,
         };
         let membership = Membership::for_run(file, &config)?;
-        let now = [settings::until_restart(&config), settings::until_upgrade(&config, &membership)];
-        let remedies = ["a restart", "`farspan upgrade` or a restart"];
-        let changes = self
-            .fixed
-            .iter()
-            .zip(&now)
-            .zip(remedies)
-            .filter_map(|((then, now), remedy)| settings::difference(then, now, remedy));
-        if let changes @ [_, ..] = &changes.collect::<Vec<_>>()[..] {
-            bail!("{}", changes.join("; "));
-        }
+        self.startup_settings.ensure_same(&StartupSettings::of(&config, &membership))?;
         if !self.sandbox.allows(&config) {
             self.upgrade().await.context(
                 "the change needs a new worker, since this one's sandbox does not allow it",
@@ -126,7 +119,7 @@ impl Worker {
         self.admin_token.send_if_modified(|old| std::mem::replace(old, token) != *old);
         self.settings.lock().clone_from(&config.node);
         self.etcd.send_replace(etcd);
-        sources.file = own;
+        sources.file = file_config;
         drop(sources);
         Ok(reloaded(closed + self.enforce_on_draining().await))
     }
@@ -136,6 +129,24 @@ impl Worker {
         let config = crate::config::load(file)?;
         ensure!(!config.is_empty, "{} is empty", file.display());
         Ok((file, config))
+    }
+}
+
+impl StartupSettings {
+    pub fn of(config: &Config, membership: &Membership) -> Self {
+        Self {
+            until_restart: settings::until_restart(config),
+            until_upgrade: settings::until_upgrade(config, membership),
+        }
+    }
+
+    fn ensure_same(&self, new: &Self) -> Result<()> {
+        let restart = settings::difference(&self.until_restart, &new.until_restart, "a restart");
+        let remedy = "`farspan upgrade` or a restart";
+        let upgrade = settings::difference(&self.until_upgrade, &new.until_upgrade, remedy);
+        let changes: Vec<_> = restart.into_iter().chain(upgrade).collect();
+        ensure!(changes.is_empty(), "{}", changes.join("; "));
+        Ok(())
     }
 }
 
@@ -172,12 +183,12 @@ impl std::fmt::Display for Reloaded {
     }
 }
 
-pub fn merge(file: &Config, revision: Option<&Revision>, node: &NodeName) -> Result<Config> {
+pub(super) fn merge(file: &Config, revision: Option<&Revision>, node: &NodeName) -> Result<Config> {
     let Some(Revision { number, text }) = revision else { return Ok(file.clone()) };
     Ok(file.with_revision(text, &format!("revision {number}"), node)?)
 }
 
-/// With the revision that is on disk.
+/// Merges `file` with the last good revision, which is stored in the state folder.
 pub fn merge_last_good(file: &Config, node: &NodeName) -> Result<Config> {
     let revision = file
         .fleet

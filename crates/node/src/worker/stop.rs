@@ -1,5 +1,5 @@
-//! How a worker ends: it drains until its flows have ended or its deadline has come. The deadline
-//! only ever moves closer, so SIGTERM shortens the wait of `farspan drain`.
+//! Graceful shutdown. A worker drains until its flows have ended or its deadline has passed. The
+//! deadline only ever moves closer, so SIGTERM shortens the wait of `farspan drain`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +12,10 @@ use crate::node::NodePhase;
 use crate::state_folder;
 use crate::supervisor::WorkerEvent;
 
-/// How often a worker that has drained looks whether the others have too.
+/// How often a drained worker checks whether the other workers have ended.
 const WORKERS_POLL: Duration = Duration::from_millis(20);
 
-/// When the node is to have stopped, once it has been told to.
+/// The time by which the worker must stop. It is unset until the worker is told to stop.
 #[derive(Default)]
 pub(super) struct StopDeadline(watch::Sender<Option<Instant>>);
 
@@ -37,7 +37,7 @@ impl StopDeadline {
 }
 
 impl Worker {
-    /// For `farspan drain`. Without `limit`, the file's `drain_timeout` applies.
+    /// Starts `farspan drain`, and returns its time limit, which defaults to `drain_timeout`.
     pub async fn drain(&self, limit: Option<Duration>) -> Duration {
         let limit = limit.unwrap_or(self.settings.lock().drain_timeout());
         if let Some(supervisor) = &self.supervisor {
@@ -49,10 +49,12 @@ impl Worker {
 
     pub(super) fn stop_within(&self, limit: Duration) {
         let deadline = Instant::now() + limit;
-        self.deadline.0.send_modify(|set| *set = Some(set.map_or(deadline, |it| it.min(deadline))));
+        self.deadline
+            .0
+            .send_modify(|current| *current = Some(current.unwrap_or(deadline).min(deadline)));
     }
 
-    /// Returns when the worker has been told to stop, and has nothing left to wait for.
+    /// Waits until the worker is told to stop, and then drains it.
     pub(super) async fn drain_on_request(self: Arc<Self>) {
         let _ = self.deadline.0.subscribe().wait_for(Option::is_some).await;
         let drain = async {
@@ -69,7 +71,7 @@ impl Worker {
         }
     }
 
-    /// Leaves new flows to a successor, and returns when the open ones have ended or their time is up.
+    /// Leaves new flows to a successor, and waits up to `drain_timeout` for the open ones to end.
     pub(super) async fn retire(self: Arc<Self>) {
         let limit = self.settings.lock().drain_timeout();
         let _ = timeout(limit, self.node.retire()).await;

@@ -1,5 +1,5 @@
-//! The host names under which the node on this machine is published, for a site that answers only
-//! to names that it knows. `farspan serve` is a process of its own, so it has to ask that node.
+//! A cache of the host names that the node on this machine publishes, for a site with
+//! `allowed_hosts`. `farspan serve` runs in its own process, so it has to ask the node for them.
 
 use std::collections::HashSet;
 use std::sync::OnceLock;
@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::ClaimStatus;
 
-/// How long an answer vouches for a name.
+/// How long a cached name counts as published.
 const CACHE_TTL: Duration = Duration::from_secs(5);
-/// Any web page can send unknown names, so those that come within this time share one question.
+/// Any web page can send unknown names, so the misses within this interval share one query.
 const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Yields the claims of another process's node.
+/// Fetches the claims of the node in the other process.
 type ClaimSource = Box<dyn Fn() -> BoxFuture<'static, Vec<ClaimStatus>> + Send + Sync>;
 
 #[derive(Default)]
@@ -35,15 +35,15 @@ impl ExternalNames {
         self.source.get_or_init(|| source);
     }
 
-    /// A name is denied only by an answer that is newer than this call, so it works from the
-    /// moment that it is published.
+    /// Whether `host` is published. Only an answer that is newer than this call denies a name, so a
+    /// name works from the moment that it is published.
     pub(super) async fn contains(&self, host: &str) -> bool {
         let Some(source) = self.source.get() else { return false };
-        let called = Instant::now();
+        let called_at = Instant::now();
         let mut latest = self.latest.lock().await;
         if let Some(CachedNames { fetched_at, hosts }) = &*latest {
             let is_known = hosts.contains(host);
-            if *fetched_at >= called || is_known && fetched_at.elapsed() < CACHE_TTL {
+            if *fetched_at >= called_at || is_known && fetched_at.elapsed() < CACHE_TTL {
                 return is_known;
             }
             sleep_until(*fetched_at + MIN_QUERY_INTERVAL).await;
