@@ -1,4 +1,4 @@
-//! Connecting to one address, from a service's pool of source addresses.
+//! Connects to one address, from a service's pool of source addresses.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -15,10 +15,11 @@ use farspan_sys::{Errno, egress};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-/// A Unix listener whose backlog is full cannot be waited on, only asked again.
+/// A Unix listener whose backlog is full cannot be waited on, so it is retried at this interval.
 const UNIX_RETRY: Duration = Duration::from_millis(5);
 
-/// Finding that a source has no port left takes hundreds of system calls, so it is believed for this long.
+/// Finding that a source has no free port takes hundreds of system calls, so the result is cached
+/// for this long.
 const EXHAUSTED_TTL: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
@@ -26,12 +27,20 @@ pub struct Egress {
     sources: Vec<SourceAddress>,
     mptcp: bool,
     next_source: AtomicUsize,
-    /// When each source was last found full, by its protocol, its index and the destination.
-    exhausted: Mutex<BTreeMap<(Protocol, usize, SocketAddr), Instant>>,
+    /// When each set of ports was last found_at to be all in use.
+    exhausted: Mutex<BTreeMap<PortSet, Instant>>,
+}
+
+/// The ports of one source towards one destination.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct PortSet {
+    protocol: Protocol,
+    source_index: usize,
+    destination: SocketAddr,
 }
 
 impl Egress {
-    /// With no `sources`, the kernel chooses.
+    /// With no `sources`, the kernel chooses the source address.
     pub const fn new(sources: Vec<SourceAddress>, mptcp: bool) -> Self {
         Self {
             sources,
@@ -47,7 +56,8 @@ impl Egress {
         })?;
         // A failed attempt shows as a hang-up, so success needs no system call to confirm it.
         let hung_up =
-            poll_fn(|cx| socket.poll_writable(cx).map_ok(|it| it.ready().is_write_closed())).await;
+            poll_fn(|cx| socket.poll_writable(cx).map_ok(|guard| guard.ready().is_write_closed()))
+                .await;
         match hung_up.and_then(|hung_up| if hung_up { socket.raw().take_error() } else { Ok(None) })
         {
             Ok(Some(error)) | Err(error) => Err(connect_error(address, &error)),
@@ -58,11 +68,11 @@ impl Egress {
     pub(crate) fn udp(
         &self,
         address: SocketAddr,
-        is_unfragmented: bool,
+        dont_fragment: bool,
     ) -> Result<Socket, CloseReason> {
         self.open(Protocol::Udp, address, |source| {
             let socket = egress::udp(address, source)?;
-            if is_unfragmented {
+            if dont_fragment {
                 farspan_sys::udp::set_dont_fragment(&socket)?;
             }
             Socket::reader(socket)
@@ -95,7 +105,7 @@ impl Egress {
         }
     }
 
-    /// Uses the sources in turn, and passes over one that has no port left.
+    /// Opens a socket from the next source in turn, and skips any that has no free port.
     fn open(
         &self,
         protocol: Protocol,
@@ -103,11 +113,13 @@ impl Egress {
         open: impl Fn(Option<&SourceAddress>) -> io::Result<Socket>,
     ) -> Result<Socket, CloseReason> {
         if self.sources.is_empty() {
-            // `connect` also says this where the machine has no address to send from.
-            let is_spent =
+            // `connect` returns this error both for a lack of ports and for a lack of a source
+            // address. A UDP socket fails in the same way only in the second case.
+            let lacks_address =
                 |error: &io::Error| Errno::from_io_error(error) == Some(Errno::ADDRNOTAVAIL);
             return open(None).map_err(|error| {
-                match is_spent(&error) && egress::udp(address, None).is_err_and(|it| is_spent(&it))
+                match lacks_address(&error)
+                    && egress::udp(address, None).is_err_and(|error| lacks_address(&error))
                 {
                     true => connect_error(address, &Errno::NETUNREACH.into()),
                     false => connect_error(address, &error),
@@ -121,23 +133,26 @@ impl Egress {
             .filter(|(_, source)| source.ip.is_ipv4() == address.is_ipv4());
         let count = usable.clone().count();
         let mut refusal = None;
-        for (index, source) in
-            usable.cycle().skip(self.next_source.fetch_add(1, Relaxed) % count.max(1)).take(count)
-        {
-            let key = (protocol, index, address);
-            if self.exhausted.lock().get(&key).is_some_and(|found| found.elapsed() < EXHAUSTED_TTL)
+        let start = self.next_source.fetch_add(1, Relaxed) % count.max(1);
+        for (source_index, source) in usable.cycle().skip(start).take(count) {
+            let key = PortSet { protocol, source_index, destination: address };
+            if self
+                .exhausted
+                .lock()
+                .get(&key)
+                .is_some_and(|found_at| found_at.elapsed() < EXHAUSTED_TTL)
             {
                 refusal = Some(connect_error(address, &Errno::ADDRNOTAVAIL.into()));
                 continue;
             }
             match open(Some(source)).map_err(|error| connect_error(address, &error)) {
                 Err(close_reason) if close_reason.code == CloseCode::OutOfPorts => {
-                    let mut full = self.exhausted.lock();
-                    full.retain(|_, found| found.elapsed() < EXHAUSTED_TTL);
-                    full.insert(key, Instant::now());
+                    let mut exhausted = self.exhausted.lock();
+                    exhausted.retain(|_, found_at| found_at.elapsed() < EXHAUSTED_TTL);
+                    exhausted.insert(key, Instant::now());
                     refusal = Some(close_reason)
                 }
-                outcome => return outcome,
+                result => return result,
             }
         }
         Err(refusal.unwrap_or_else(|| {

@@ -1,6 +1,6 @@
-//! Bounds the work that strangers can cause. A connection holds a [`HandshakeSlot`] until it has shown a
-//! certificate. One that never does keeps its place for a second longer, so the places bound the
-//! rate of failed handshakes as well as their number.
+//! Limits the work that unauthenticated peers can cause. A connection holds a [`HandshakeSlot`]
+//! until it has authenticated. One that fails keeps its slot for a second longer, so the slots
+//! limit the rate of failed handshakes as well as their number.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Past this many strangers, a new one must first prove its address (RFC 9000 §8.1.2).
+/// Past this many handshakes, a new client must first validate its address (RFC 9000 §8.1.2).
 const RETRY_THRESHOLD: usize = 16;
 const MAX_PER_SOURCE: usize = 32;
 const MAX_HANDSHAKES: usize = 256;
@@ -22,11 +22,17 @@ pub struct HandshakeLimiter(Arc<Mutex<HandshakeCounts>>);
 struct HandshakeCounts {
     total: usize,
     by_source: HashMap<IpAddr, usize>,
-    cooldown: VecDeque<(Instant, IpAddr)>,
+    cooldown: VecDeque<FailedHandshake>,
+}
+
+struct FailedHandshake {
+    source: IpAddr,
+    counts_until: Instant,
 }
 
 pub enum HandshakeDecision {
     Accept(HandshakeSlot),
+    /// The client must first validate its address, by a QUIC Retry.
     Retry,
     Ignore,
 }
@@ -37,22 +43,24 @@ pub struct HandshakeSlot {
 }
 
 impl HandshakeLimiter {
-    pub fn admit(&self, now: Instant, address: IpAddr, proven: bool) -> HandshakeDecision {
-        let mut places = self.0.lock();
-        while let Some(&(_, source)) = places.cooldown.front().filter(|(until, _)| *until <= now) {
-            places.cooldown.pop_front();
-            places.free(source);
+    pub fn admit(&self, now: Instant, address: IpAddr, is_validated: bool) -> HandshakeDecision {
+        let mut counts = self.0.lock();
+        while let Some(&FailedHandshake { source, counts_until }) = counts.cooldown.front()
+            && counts_until <= now
+        {
+            counts.cooldown.pop_front();
+            counts.free(source);
         }
         let source = farspan_model::client_key(address);
-        if places.total >= MAX_HANDSHAKES || places.by_source.get(&source) >= Some(&MAX_PER_SOURCE)
+        if counts.total >= MAX_HANDSHAKES || counts.by_source.get(&source) >= Some(&MAX_PER_SOURCE)
         {
             return HandshakeDecision::Ignore;
         }
-        if !proven && places.total >= RETRY_THRESHOLD {
+        if !is_validated && counts.total >= RETRY_THRESHOLD {
             return HandshakeDecision::Retry;
         }
-        places.total += 1;
-        *places.by_source.entry(source).or_default() += 1;
+        counts.total += 1;
+        *counts.by_source.entry(source).or_default() += 1;
         HandshakeDecision::Accept(HandshakeSlot { limiter: self.clone(), source: Some(source) })
     }
 }
@@ -67,7 +75,7 @@ impl HandshakeCounts {
 }
 
 impl HandshakeSlot {
-    /// The holder is a member of the mesh, so its place is free at once.
+    /// Frees the slot at once, because its holder has authenticated.
     pub fn release(mut self) {
         if let Some(source) = self.source.take() {
             self.limiter.0.lock().free(source);
@@ -78,7 +86,8 @@ impl HandshakeSlot {
 impl Drop for HandshakeSlot {
     fn drop(&mut self) {
         if let Some(source) = self.source {
-            self.limiter.0.lock().cooldown.push_back((Instant::now() + COOLDOWN, source));
+            let counts_until = Instant::now() + COOLDOWN;
+            self.limiter.0.lock().cooldown.push_back(FailedHandshake { source, counts_until });
         }
     }
 }
@@ -87,43 +96,43 @@ impl Drop for HandshakeSlot {
 mod tests {
     use super::*;
 
-    /// Of many handshakes that fail at once, how many were let in.
+    /// Returns how many of a burst of failing handshakes are accepted.
     fn admitted(
-        gate: &HandshakeLimiter,
+        limiter: &HandshakeLimiter,
         now: Instant,
-        proven: bool,
+        is_validated: bool,
         source: fn(u16) -> [u16; 8],
     ) -> usize {
-        let verdicts: Vec<_> =
-            (0..1000).map(|n| gate.admit(now, source(n).into(), proven)).collect();
-        verdicts.iter().filter(|verdict| matches!(verdict, HandshakeDecision::Accept(_))).count()
+        let decisions: Vec<_> =
+            (0..1000).map(|n| limiter.admit(now, source(n).into(), is_validated)).collect();
+        decisions.iter().filter(|decision| matches!(decision, HandshakeDecision::Accept(_))).count()
     }
 
     #[test]
     fn failed_handshakes_are_bounded_by_source_and_in_all() {
-        let gate = HandshakeLimiter::default();
+        let limiter = HandshakeLimiter::default();
         let now = Instant::now();
-        assert_eq!(admitted(&gate, now, false, |n| [1, n, 0, 0, 0, 0, 0, 0]), RETRY_THRESHOLD);
-        assert_eq!(admitted(&gate, now, true, |n| [2, 0, 0, 0, 0, 0, 0, n]), MAX_PER_SOURCE);
+        assert_eq!(admitted(&limiter, now, false, |n| [1, n, 0, 0, 0, 0, 0, 0]), RETRY_THRESHOLD);
+        assert_eq!(admitted(&limiter, now, true, |n| [2, 0, 0, 0, 0, 0, 0, n]), MAX_PER_SOURCE);
         let left = MAX_HANDSHAKES - RETRY_THRESHOLD - MAX_PER_SOURCE;
-        assert_eq!(admitted(&gate, now, true, |n| [3, n, 0, 0, 0, 0, 0, 0]), left);
+        assert_eq!(admitted(&limiter, now, true, |n| [3, n, 0, 0, 0, 0, 0, 0]), left);
         assert_eq!(
-            admitted(&gate, now + 60 * COOLDOWN, true, |n| [4, n, 0, 0, 0, 0, 0, 0]),
+            admitted(&limiter, now + 60 * COOLDOWN, true, |n| [4, n, 0, 0, 0, 0, 0, 0]),
             MAX_HANDSHAKES
         );
     }
 
     #[test]
     fn members_are_not_held_to_the_rate() {
-        let gate = HandshakeLimiter::default();
+        let limiter = HandshakeLimiter::default();
         let now = Instant::now();
         for _ in 0..1000 {
-            let HandshakeDecision::Accept(pass) = gate.admit(now, [10, 0, 0, 1].into(), false)
+            let HandshakeDecision::Accept(slot) = limiter.admit(now, [10, 0, 0, 1].into(), false)
             else {
                 panic!()
             };
-            pass.release();
+            slot.release();
         }
-        assert!(gate.0.lock().by_source.is_empty());
+        assert!(limiter.0.lock().by_source.is_empty());
     }
 }

@@ -1,9 +1,10 @@
-//! Getting bytes in and out of a node: threads, listeners, DNS, dialers, and TLS.
+//! How a node meets the network: its threads, listeners, DNS, dialer and TLS.
 
 mod dial;
 mod dns;
 mod egress;
 pub mod handshake_limit;
+mod local_networks;
 pub mod own_ports;
 pub mod proto;
 mod random;

@@ -1,4 +1,4 @@
-//! Reading what precedes a stream's data, and keeping what was read past it.
+//! Reads the handshake that precedes a stream's data, and keeps any data that was read past it.
 
 use std::time::Duration;
 
@@ -7,12 +7,12 @@ use farspan_flow::{Budget, Charge, Stream};
 use farspan_model::codec::{Malformed, Parsed};
 use farspan_model::{CloseCode, CloseReason, Party};
 
-/// For all that a client says before its service has it, and again for its first request.
+/// The time that a client has for its handshakes, and again for its first request.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The least that a read asks for. Most handshakes fit.
-const MIN_READ: usize = 2 << 10;
+/// The size of one read. Most handshakes fit in one.
+const READ_SIZE: usize = 2 << 10;
 
-/// What has been read from a stream, and not yet dealt with.
+/// Bytes that have been read from a stream, and not consumed yet.
 pub struct ReadAhead {
     pub bytes: Vec<u8>,
     side: Party,
@@ -20,45 +20,47 @@ pub struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// For a stream that faces `side`.
+    /// Errors are blamed on `side`, which the stream faces.
     pub fn new(side: Party, budget: &Budget) -> Self {
         Self { bytes: Vec::new(), side, charge: budget.charge(0) }
     }
 
-    /// Reads until `parse` is satisfied. It sets the limit on size.
+    /// Reads until `parse` returns a value, and consumes nothing. `parse` must limit the size.
     pub async fn read<T>(
         &mut self,
         stream: &Stream,
         parse: impl Fn(&[u8]) -> Result<Parsed<T>, Malformed>,
     ) -> Result<T, CloseReason> {
         let side = self.side;
-        let bad = |why| CloseReason::new(CloseCode::BadHandshake, side).with_detail(why);
+        let bad_handshake = |why| CloseReason::new(CloseCode::BadHandshake, side).with_detail(why);
         loop {
-            let needed = match parse(&self.bytes).map_err(|Malformed(why)| bad(why))? {
+            let needed = match parse(&self.bytes).map_err(|Malformed(why)| bad_handshake(why))? {
                 Parsed::Complete(value) => return Ok(value),
                 Parsed::Incomplete(needed) => needed,
             };
             while self.bytes.len() < needed {
+                // The buffer lives in the closure, so that a waiting connection does not hold it.
                 let read = stream.attend(side, |cx| {
-                    let mut buffer = [0; MIN_READ];
+                    let mut buffer = [0; READ_SIZE];
                     stream.poll_read(cx, &mut buffer).map_ok(|count| {
                         self.bytes.extend(&buffer[..count]);
                         count
                     })
                 });
                 if read.await? == 0 {
-                    return Err(bad("it hung up before its handshake was complete"));
+                    return Err(bad_handshake("it hung up before its handshake was complete"));
                 }
                 self.charge.set(self.bytes.capacity());
                 // While new flows are refused, there is no memory for a long head either.
-                if self.bytes.len() > 2 * MIN_READ && !self.charge.budget().usage().admits_flows() {
+                if self.bytes.len() > 2 * READ_SIZE && !self.charge.budget().usage().admits_flows()
+                {
                     return Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node));
                 }
             }
         }
     }
 
-    /// As [`Self::read`], and drops as many bytes as `parse` says that it has used.
+    /// Like [`Self::read`], but consumes as many bytes as `parse` reports that it has used.
     pub async fn take<T>(
         &mut self,
         stream: &Stream,
@@ -69,7 +71,7 @@ impl ReadAhead {
         Ok(value)
     }
 
-    /// The first byte, which stays.
+    /// Returns the first byte without consuming it.
     pub async fn peek_byte(&mut self, stream: &Stream) -> Result<u8, CloseReason> {
         self.read(stream, |input| {
             Ok(input.first().map_or(Parsed::Incomplete(1), |&byte| Parsed::Complete(byte)))
@@ -77,7 +79,7 @@ impl ReadAhead {
         .await
     }
 
-    /// What is left, if anything is.
+    /// Returns the unconsumed bytes, if there are any.
     pub fn into_remaining(self) -> Option<Bytes> {
         (!self.bytes.is_empty()).then(|| self.charge.budget().track(self.bytes))
     }

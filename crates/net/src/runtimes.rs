@@ -19,8 +19,13 @@ pub struct Runtimes(Arc<Shared>);
 struct Shared {
     handles: Vec<Handle>,
     next: AtomicUsize,
-    /// A thread runs until its sender is dropped.
-    threads: Mutex<Vec<(oneshot::Sender<()>, JoinHandle<()>)>>,
+    threads: Mutex<Vec<RuntimeThread>>,
+}
+
+struct RuntimeThread {
+    join_handle: JoinHandle<()>,
+    /// The thread runs until this is dropped.
+    _keep_running: oneshot::Sender<()>,
 }
 
 impl Runtimes {
@@ -35,10 +40,8 @@ impl Runtimes {
                 INDEX.set(index);
                 let _ = runtime.block_on(stopped);
             };
-            threads.push((
-                keep_running,
-                thread::Builder::new().name(format!("core-{index}")).spawn(run)?,
-            ));
+            let join_handle = thread::Builder::new().name(format!("core-{index}")).spawn(run)?;
+            threads.push(RuntimeThread { join_handle, _keep_running: keep_running });
         }
         Ok(Self(Arc::new(Shared { handles, next: AtomicUsize::new(0), threads: threads.into() })))
     }
@@ -47,7 +50,7 @@ impl Runtimes {
         self.0.handles.len()
     }
 
-    /// That of the core that this runs on. Any other thread counts as the first.
+    /// Returns the index of the calling thread's runtime. Any other thread counts as the first.
     pub fn current_index() -> usize {
         INDEX.get()
     }
@@ -56,19 +59,20 @@ impl Runtimes {
         self.0.handles.iter()
     }
 
-    /// The cores round and round, starting one further on at each call.
+    /// Cycles through the runtimes without end. Each call starts one further on.
     pub fn cycle(&self) -> impl Iterator<Item = &Handle> {
         self.0.handles.iter().cycle().skip(self.0.next.fetch_add(1, Relaxed) % self.count())
     }
 
-    /// Each core in turn.
+    /// Returns each runtime in turn.
     pub fn next(&self) -> &Handle {
         &self.0.handles[self.0.next.fetch_add(1, Relaxed) % self.count()]
     }
 
-    /// Drops every task, which resets its flow and emits its record, and waits for that.
+    /// Drops every task, which resets its flow and emits its record, and waits for the threads.
     pub fn stop(&self) {
-        let threads: Vec<_> = self.0.threads.lock().drain(..).map(|(_, thread)| thread).collect();
+        let threads: Vec<_> =
+            self.0.threads.lock().drain(..).map(|thread| thread.join_handle).collect();
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }

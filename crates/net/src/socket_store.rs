@@ -1,9 +1,9 @@
-//! Listening sockets, kept apart from whoever serves them. A socket stays open, and goes on queueing,
-//! for as long as any holder has it, so a reload or a new worker refuses nobody.
+//! Listening sockets, which are kept apart from the services that use them. A socket stays open and
+//! keeps queueing for as long as any holder has it, so a reload or an upgrade refuses no client.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use farspan_model::Protocol;
@@ -15,29 +15,32 @@ use socket2::{Socket, Type};
 
 use crate::own_ports::PortRegistration;
 
-/// What is listened on. It passes between a supervisor and a worker of a later version.
+/// Identifies a group of listening sockets. Its serialised form passes between a supervisor and a
+/// worker of a later version.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ListenKey {
     pub address: SocketAddr,
     pub udp: bool,
     pub mptcp: bool,
-    /// The sockets are steered by QUIC's connection IDs.
+    /// Whether packets are steered to the sockets by their QUIC connection IDs.
     pub quic: bool,
-    /// Tells apart those whose port the kernel chooses. One that has an owner never shares its port.
+    /// This tells apart the keys with port 0, for which the kernel chooses. They never share a
+    /// port.
     pub owner: Option<String>,
 }
 
 /// Where a node gets its listening sockets: its own [`SocketStore`], or its supervisor's.
 pub trait Binder: Send + Sync {
-    /// `count` sockets, or however many the spot has already.
-    fn bind(&self, listen_key: &ListenKey, count: usize) -> io::Result<Vec<Socket>>;
+    /// Returns `count` new sockets, or copies of those that are already bound for `key`.
+    fn bind(&self, key: &ListenKey, count: usize) -> io::Result<Vec<Socket>>;
 
-    fn release(&self, listen_key: &ListenKey);
+    fn release(&self, key: &ListenKey);
 }
 
-/// A hold on a spot, until it is dropped. A node takes at most one on each.
+/// A node's hold on the sockets of one key, until it is dropped. A node has at most one for each
+/// key.
 pub struct BoundSockets {
-    /// With the port that the kernel chose, if it was asked to.
+    /// The bound address, which has the port that the kernel chose if the key's is 0.
     pub address: SocketAddr,
     pub sockets: Vec<Socket>,
     key: ListenKey,
@@ -48,8 +51,13 @@ pub struct BoundSockets {
 #[derive(Default)]
 pub struct SocketStore {
     groups: HashMap<ListenKey, ReuseportGroup>,
-    /// From the service manager. They are never closed.
-    activated: Vec<(SocketAddr, Socket)>,
+    activated: Vec<ActivatedSocket>,
+}
+
+/// A socket from the service manager, which is never closed.
+struct ActivatedSocket {
+    address: SocketAddr,
+    socket: Socket,
 }
 
 struct ReuseportGroup {
@@ -58,10 +66,14 @@ struct ReuseportGroup {
 }
 
 impl ListenKey {
-    /// `owner` names what listens, among all else on the node.
+    /// `owner` names the listener, and must be unique on the node.
     pub fn new(protocol: Protocol, address: SocketAddr, owner: impl std::fmt::Display) -> Self {
         let owner = (address.port() == 0).then(|| owner.to_string());
         Self { address, udp: protocol == Protocol::Udp, mptcp: false, quic: false, owner }
+    }
+
+    fn protocol(&self) -> Protocol {
+        if self.udp { Protocol::Udp } else { Protocol::Tcp }
     }
 }
 
@@ -69,8 +81,7 @@ impl BoundSockets {
     pub fn new(binder: &Arc<dyn Binder>, key: ListenKey, count: usize) -> io::Result<Self> {
         let sockets = binder.bind(&key, count)?;
         let address = sockets.first().and_then(local_address).unwrap_or(key.address);
-        let _registration =
-            PortRegistration::new(if key.udp { Protocol::Udp } else { Protocol::Tcp }, address);
+        let _registration = PortRegistration::new(key.protocol(), address);
         Ok(Self { address, sockets, key, binder: binder.clone(), _registration })
     }
 }
@@ -82,41 +93,35 @@ impl Drop for BoundSockets {
 }
 
 impl SocketStore {
-    /// A depot that has the sockets of systemd's socket activation, if there are any.
+    /// Creates a store with the sockets of systemd's socket activation, if there are any.
     pub fn activated() -> io::Result<Self> {
-        let mut depot = Self::default();
+        let mut store = Self::default();
         for socket in farspan_sys::systemd::activated_sockets()? {
             if let Some(address) = local_address(&socket) {
                 listen::adopt(&socket, address)?;
-                depot.activated.push((address, socket));
+                store.activated.push(ActivatedSocket { address, socket });
             }
         }
-        Ok(depot)
+        Ok(store)
     }
 
-    /// The error names the address, and says what to do about it.
-    pub fn bind(
-        &mut self,
-        holder: u32,
-        listen_key: &ListenKey,
-        count: usize,
-    ) -> io::Result<&[Socket]> {
-        let mut group = match self.groups.remove(listen_key) {
+    /// Adds `holder` to the sockets of `key`, and opens them if needed. The error is for the
+    /// operator.
+    pub fn bind(&mut self, holder: u32, key: &ListenKey, count: usize) -> io::Result<&[Socket]> {
+        let mut group = match self.groups.remove(key) {
             Some(group) => group,
             None => ReuseportGroup {
-                sockets: self
-                    .open(listen_key, count)
-                    .map_err(|error| bind_error(listen_key, &error))?,
+                sockets: self.open(key, count).map_err(|error| bind_error(key, &error))?,
                 holders: HashSet::new(),
             },
         };
         group.holders.insert(holder);
-        Ok(&self.groups.entry(listen_key.clone()).insert_entry(group).into_mut().sockets)
+        Ok(&self.groups.entry(key.clone()).insert_entry(group).into_mut().sockets)
     }
 
-    pub fn release(&mut self, holder: u32, listen_key: &ListenKey) {
-        if self.groups.get_mut(listen_key).is_some_and(|group| group.remove_holder(holder)) {
-            self.groups.remove(listen_key);
+    pub fn release(&mut self, holder: u32, key: &ListenKey) {
+        if self.groups.get_mut(key).is_some_and(|group| group.remove_holder(holder)) {
+            self.groups.remove(key);
         }
     }
 
@@ -124,98 +129,92 @@ impl SocketStore {
         self.groups.retain(|_, group| !group.remove_holder(holder));
     }
 
-    /// The addresses of activated sockets that nothing listens on.
+    /// Returns the addresses of the activated sockets that nothing listens on.
     pub fn unused_activated(&self) -> impl Iterator<Item = SocketAddr> {
-        let is_claimed =
-            |activated| self.groups.keys().any(|listen_key| matches_key(activated, listen_key));
         self.activated
             .iter()
-            .filter(move |&activated| !is_claimed(activated))
-            .map(|(address, _)| *address)
+            .filter(|activated| !self.groups.keys().any(|key| activated.matches(key)))
+            .map(|activated| activated.address)
     }
 
-    fn open(&self, listen_key: &ListenKey, count: usize) -> io::Result<Vec<Socket>> {
-        if let Some((_, socket)) =
-            self.activated.iter().find(|activated| matches_key(activated, listen_key))
-        {
-            return Ok(vec![socket.try_clone()?]);
+    fn open(&self, key: &ListenKey, count: usize) -> io::Result<Vec<Socket>> {
+        if let Some(activated) = self.activated.iter().find(|activated| activated.matches(key)) {
+            return Ok(vec![activated.socket.try_clone()?]);
         }
-        match self.listen(listen_key, listen_key.address, count) {
-            // `[::]` means every address that the machine has.
-            Err(error)
-                if listen_key.address.ip().is_unspecified()
-                    && listen::lacks_ipv6(listen_key.address, &error) =>
-            {
-                self.listen(
-                    listen_key,
-                    (Ipv4Addr::UNSPECIFIED, listen_key.address.port()).into(),
-                    count,
-                )
+        let address = key.address;
+        match self.listen(key, address, count) {
+            // `[::]` means every address that the machine has, even if it has no IPv6.
+            Err(error) if address.ip().is_unspecified() && listen::lacks_ipv6(address, &error) => {
+                self.listen(key, (Ipv4Addr::UNSPECIFIED, address.port()).into(), count)
             }
-            outcome => outcome,
+            result => result,
         }
     }
 
     fn listen(
         &self,
-        listen_key: &ListenKey,
+        key: &ListenKey,
         address: SocketAddr,
         count: usize,
     ) -> io::Result<Vec<Socket>> {
-        let listen = if listen_key.udp { listen::udp } else { listen::tcp };
-        let options = ListenOptions { count, mptcp: listen_key.mptcp, overlaps_own: false };
+        let listen = if key.udp { listen::udp } else { listen::tcp };
+        let options = ListenOptions { count, mptcp: key.mptcp, overlaps_own: false };
         let is_on_port = |(own, group): (&ListenKey, &ReuseportGroup)| {
             let address = group.sockets.first().and_then(local_address);
-            own.udp == listen_key.udp
-                && address.is_some_and(|address| address.port() == listen_key.address.port())
+            own.udp == key.udp
+                && address.is_some_and(|address| address.port() == key.address.port())
         };
         match listen(address, options) {
-            // As when a service moves from one address to the wildcard.
+            // This happens when a service moves from one address to the wildcard.
             Err(error)
                 if error.kind() == ErrorKind::AddrInUse
-                    && listen_key.owner.is_none()
+                    && key.owner.is_none()
                     && self.groups.iter().any(is_on_port) =>
             {
                 listen(address, ListenOptions { overlaps_own: true, ..options })
             }
-            outcome => outcome,
+            result => result,
         }
     }
 }
 
 impl ReuseportGroup {
+    /// Returns whether `holder` was the last.
     fn remove_holder(&mut self, holder: u32) -> bool {
         self.holders.remove(&holder) && self.holders.is_empty()
     }
 }
 
 impl Binder for Mutex<SocketStore> {
-    fn bind(&self, listen_key: &ListenKey, count: usize) -> io::Result<Vec<Socket>> {
+    fn bind(&self, key: &ListenKey, count: usize) -> io::Result<Vec<Socket>> {
         let copies: io::Result<_> =
-            self.lock().bind(0, listen_key, count)?.iter().map(Socket::try_clone).collect();
-        copies.inspect_err(|_| self.release(listen_key))
+            self.lock().bind(0, key, count)?.iter().map(Socket::try_clone).collect();
+        copies.inspect_err(|_| self.release(key))
     }
 
-    fn release(&self, listen_key: &ListenKey) {
-        self.lock().release(0, listen_key);
+    fn release(&self, key: &ListenKey) {
+        self.lock().release(0, key);
     }
 }
 
-/// systemd binds a bare port to `[::]`, which stands in for either wildcard.
-fn matches_key((address, socket): &(SocketAddr, Socket), listen_key: &ListenKey) -> bool {
-    let ips = [address.ip(), listen_key.address.ip()];
-    address.port() == listen_key.address.port()
-        && (ips[0] == ips[1] || ips[0].is_ipv6() && ips.iter().all(|ip| ip.is_unspecified()))
-        && socket.r#type().is_ok_and(|kind| (kind == Type::DGRAM) == listen_key.udp)
+impl ActivatedSocket {
+    fn matches(&self, key: &ListenKey) -> bool {
+        let ip = self.address.ip();
+        // systemd binds a bare port to `[::]`, which stands in for either wildcard.
+        let is_wildcard = ip == Ipv6Addr::UNSPECIFIED && key.address.ip().is_unspecified();
+        self.address.port() == key.address.port()
+            && (ip == key.address.ip() || is_wildcard)
+            && self.socket.r#type().is_ok_and(|kind| (kind == Type::DGRAM) == key.udp)
+    }
 }
 
 fn local_address(socket: &Socket) -> Option<SocketAddr> {
     socket.local_addr().ok()?.as_socket()
 }
 
-fn bind_error(listen_key: &ListenKey, error: &io::Error) -> io::Error {
-    let address = listen_key.address;
-    let protocol = if listen_key.udp { Protocol::Udp } else { Protocol::Tcp };
+fn bind_error(key: &ListenKey, error: &io::Error) -> io::Error {
+    let address = key.address;
+    let protocol = key.protocol();
     let cause = match error.kind() {
         ErrorKind::AddrInUse => format!(
             "the port is in use; `ss -lnp --{protocol} sport {}` shows by what",
@@ -229,4 +228,33 @@ fn bind_error(listen_key: &ListenKey, error: &io::Error) -> io::Error {
         _ => error.to_string(),
     };
     io::Error::new(error.kind(), format!("cannot listen on {address} ({protocol}): {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_keeps_its_port_until_its_last_holder_releases_it() {
+        let mut store = SocketStore::default();
+        let key = ListenKey::new(Protocol::Tcp, ([127, 0, 0, 1], 0).into(), "test");
+        let address = local_address(&store.bind(1, &key, 2).unwrap()[0]);
+        assert_eq!(store.bind(2, &key, 3).unwrap().len(), 2);
+        store.release_all(1);
+        assert_eq!(local_address(&store.bind(2, &key, 2).unwrap()[1]), address);
+        store.release(2, &key);
+        assert!(store.groups.is_empty());
+    }
+
+    #[test]
+    fn an_activated_ipv6_wildcard_serves_either_wildcard_of_its_port_and_protocol() {
+        let socket = Socket::new(socket2::Domain::IPV4, Type::STREAM, None).unwrap();
+        let activated = ActivatedSocket { address: "[::]:80".parse().unwrap(), socket };
+        let matches = |protocol, address: &str| {
+            activated.matches(&ListenKey::new(protocol, address.parse().unwrap(), ""))
+        };
+        assert!(matches(Protocol::Tcp, "0.0.0.0:80") && matches(Protocol::Tcp, "[::]:80"));
+        assert!(!matches(Protocol::Tcp, "[::1]:80") && !matches(Protocol::Tcp, "[::]:81"));
+        assert!(!matches(Protocol::Udp, "[::]:80"));
+    }
 }

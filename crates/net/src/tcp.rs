@@ -1,5 +1,5 @@
-//! Accepting TCP flows on one core. When descriptors run out it turns clients away, and
-//! does not leave them waiting in the backlog.
+//! Accepts TCP connections on one thread. When descriptors run out, the listener resets new clients
+//! instead of leaving them to wait in the backlog.
 
 use std::fs::File;
 use std::future::poll_fn;
@@ -15,10 +15,10 @@ use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_sys::{Errno, tcp};
 use parking_lot::Mutex;
 
-/// The pause after an error that accepting again at once would only repeat.
+/// The pause after an error that an immediate retry would only repeat.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
 
-/// A descriptor kept in hand, to give up for a moment when there is no other.
+/// A spare descriptor, which is closed for a moment to accept and reset a client when none is free.
 static SPARE_FD: Mutex<Option<File>> = Mutex::new(None);
 static IS_SPARE_RELEASED: AtomicBool = AtomicBool::new(false);
 
@@ -32,54 +32,44 @@ impl TcpListener {
         Ok(Self { socket: Socket::reader(socket)? })
     }
 
-    /// The next client, with its socket or why it has been turned away.
+    /// Returns the next client's address, with its socket or the reason why it was refused.
     pub async fn accept(&self) -> (SocketAddr, Result<Socket, CloseReason>) {
         loop {
             let close_reason = match poll_fn(|cx| self.poll_accept(cx)).await {
                 Ok((socket, client)) => {
-                    let socket = if IS_SPARE_RELEASED.load(SeqCst) {
-                        reclaim_spare(socket)
-                    } else {
-                        Ok(socket)
-                    };
-                    return (
-                        client,
-                        socket
-                            .and_then(|socket| descriptors::admit(&socket).map(|()| socket))
-                            .and_then(Socket::stream)
-                            .map_err(|error| close_reason_for(&error, Party::Node)),
-                    );
+                    let socket =
+                        admit(socket).map_err(|error| close_reason_for(&error, Party::Node));
+                    return (client, socket);
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => close_reason_for(&error, Party::Node),
             };
-            match (close_reason.code == CloseCode::OutOfDescriptors)
-                .then(|| self.refuse_one())
-                .flatten()
+            if close_reason.code == CloseCode::OutOfDescriptors
+                && let Some(client) = self.refuse_one()
             {
-                Some(client) => return (client, Err(close_reason)),
-                None => tokio::time::sleep(ACCEPT_BACKOFF).await,
+                return (client, Err(close_reason));
             }
+            tokio::time::sleep(ACCEPT_BACKOFF).await;
         }
     }
 
     fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(socket2::Socket, SocketAddr)>> {
         loop {
             let mut readable = ready!(self.socket.poll_readable(cx))?;
-            if let Ok(outcome) = readable.try_io(|_| tcp::accept(self.socket.raw())) {
-                return Poll::Ready(outcome);
+            if let Ok(result) = readable.try_io(|_| tcp::accept(self.socket.raw())) {
+                return Poll::Ready(result);
             }
         }
     }
 
-    /// Turns a waiting client away, if there is one.
+    /// Accepts and resets a waiting client, if there is one.
     fn refuse_one(&self) -> Option<SocketAddr> {
         let mut spare = SPARE_FD.lock();
         IS_SPARE_RELEASED.store(true, SeqCst);
         *spare = None;
         let client = tcp::accept(self.socket.raw()).map(|(_, client)| client);
         reopen_spare(&mut spare);
-        // The kernel says that descriptors are short before it looks whether anyone is waiting.
+        // The kernel reports `EMFILE` before it checks whether any client is waiting.
         if client.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
             && let Poll::Ready(Ok(mut readable)) =
                 self.socket.poll_readable(&mut Context::from_waker(Waker::noop()))
@@ -90,7 +80,17 @@ impl TcpListener {
     }
 }
 
-/// While one thread has given the spare up, another may accept a client into its place.
+/// Registers an accepted socket, unless its descriptor is one that a client must not have.
+fn admit(mut socket: socket2::Socket) -> io::Result<Socket> {
+    if IS_SPARE_RELEASED.load(SeqCst) {
+        socket = reclaim_spare(socket)?;
+    }
+    descriptors::admit(&socket)?;
+    Socket::stream(socket)
+}
+
+/// While one thread has closed the spare, another may accept a client into its number. That client
+/// is then reset, so that the spare is never lost.
 fn reclaim_spare(socket: socket2::Socket) -> io::Result<socket2::Socket> {
     let mut spare = SPARE_FD.lock();
     if reopen_spare(&mut spare) {
@@ -101,12 +101,12 @@ fn reclaim_spare(socket: socket2::Socket) -> io::Result<socket2::Socket> {
     Err(Errno::MFILE.into())
 }
 
-/// Returns false if there is no descriptor for it.
+/// Opens the spare if it is closed. Returns false if there is no free descriptor.
 fn reopen_spare(spare: &mut Option<File>) -> bool {
-    let outcome = spare.take().map_or_else(|| File::open("/dev/null"), Ok);
-    let is_out =
-        outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE));
-    *spare = outcome.ok();
-    IS_SPARE_RELEASED.store(is_out, SeqCst);
-    !is_out
+    let result = spare.take().map_or_else(|| File::open("/dev/null"), Ok);
+    let is_exhausted =
+        result.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE));
+    *spare = result.ok();
+    IS_SPARE_RELEASED.store(is_exhausted, SeqCst);
+    !is_exhausted
 }

@@ -1,5 +1,5 @@
-//! Accepting UDP flows on one core. A flow is every datagram between one client address and one
-//! of ours, so a reply always leaves from the address that the client contacted.
+//! Accepts UDP flows on one thread. A flow is all the datagrams between one client address and one
+//! local address, so a reply always leaves from the address that the client contacted.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -14,7 +14,7 @@ use farspan_flow::{
     Budget, Channel, DatagramChannel, DatagramQueue, Datagrams, DropReport, End, Socket,
     poll_batch, poll_yield,
 };
-use farspan_model::{CloseCode, CloseReason, Party, Sample, Stage};
+use farspan_model::{CloseCode, CloseReason, Party, PayloadPrefix, Sample, Stage};
 use farspan_sys::udp;
 use farspan_sys::udp::{RecvMessage, SendOutcome, UdpAddresses};
 use parking_lot::Mutex;
@@ -22,32 +22,33 @@ use parking_lot::Mutex;
 use crate::proto::proxy_protocol;
 use crate::proto::proxy_protocol::ProxyAddresses;
 
-/// The flows of one listener on one core.
+/// The most flows that one listener has on one thread.
 const MAX_FLOWS: usize = 100_000;
 
 #[derive(Clone)]
 pub struct UdpListener(Arc<Shared>);
 
-/// Whom a flow is from.
+/// What identifies a flow at a listener.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UdpFlowKey {
     pub addresses: UdpAddresses,
-    /// What the sender's PROXY header says.
+    /// The addresses in the sender's PROXY header, if it sends one.
     pub proxied: Option<ProxyAddresses>,
 }
 
-/// What takes a listener's flows.
+/// Filters a listener's datagrams, and takes its new flows.
 pub trait UdpHandler: Send {
     /// Whether each datagram from `sender` must start with a PROXY header.
     fn expects_proxy_header(&self, sender: IpAddr) -> bool;
 
     fn on_bad_header(&self);
 
-    /// Whether a datagram may pass. One that would open a flow has the stage for that.
-    fn allows(&self, stage: Stage, seen: Sample) -> bool;
+    /// Whether a datagram may pass. One that would open a flow has [`Stage::FirstDatagram`].
+    fn allows(&self, stage: Stage, sample: Sample) -> bool;
 
-    /// Takes a new flow, or refuses it by dropping `client`. It must refuse if `room` is an error.
-    fn on_flow(&self, caller: UdpFlowKey, client: Datagrams, room: Result<(), CloseReason>);
+    /// Takes a new flow, or refuses it by dropping `client`. It must refuse if `capacity` is an
+    /// error.
+    fn on_flow(&self, key: UdpFlowKey, client: Datagrams, capacity: Result<(), CloseReason>);
 }
 
 struct Shared {
@@ -62,21 +63,35 @@ type UdpFlows = HashMap<UdpFlowKey, UdpFlowEntry>;
 
 struct UdpFlowEntry {
     queue: Arc<Mutex<DatagramQueue>>,
-    /// The size and the first bytes of the datagram that has opened it, if this worker saw that.
-    first: Option<(u16, [u8; farspan_model::PayloadPrefix::LENGTH])>,
+    /// This is `None` for a flow that began with an earlier worker.
+    first_datagram: Option<FirstDatagram>,
+}
+
+/// What the shield needs to know of the datagram that opened a flow.
+#[derive(Clone, Copy)]
+struct FirstDatagram {
+    size: u16,
+    lead: [u8; PayloadPrefix::LENGTH],
+}
+
+/// A flow that the handler has yet to be told of. It is told once the table is unlocked.
+struct NewFlow {
+    key: UdpFlowKey,
+    client: Datagrams,
+    capacity: Result<(), CloseReason>,
 }
 
 /// The client's end of one flow.
-struct Association {
+struct UdpClient {
     listener: Arc<Shared>,
     key: UdpFlowKey,
     queue: Arc<Mutex<DatagramQueue>>,
 }
 
 impl UdpFlowKey {
-    /// What the PROXY header says, or else the sender.
+    /// Returns the client that the PROXY header names, or else the sender.
     pub fn client(&self) -> SocketAddr {
-        self.proxied.map_or(self.addresses.remote, |ends| ends.client)
+        self.proxied.map_or(self.addresses.remote, |proxied| proxied.client)
     }
 }
 
@@ -85,7 +100,7 @@ impl UdpListener {
         farspan_sys::listen::steer_by_address(&socket);
         let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
         let socket = Socket::reader(socket)?;
-        // Those were an earlier worker's to count.
+        // Earlier drops belong to the worker that had the socket before.
         socket.take_drops();
         Ok(Self(Arc::new(Shared {
             socket,
@@ -96,12 +111,12 @@ impl UdpListener {
         })))
     }
 
-    /// The datagrams that have found the socket full since the last call.
+    /// Returns how many datagrams the kernel has dropped at the full socket since the last call.
     pub fn take_drops(&self) -> u64 {
         self.0.socket.take_drops()
     }
 
-    /// Ends every flow. Stop [`Self::run`] first.
+    /// Ends every flow. The caller must stop [`Self::run`] first.
     pub fn close(&self, close_reason: &CloseReason) {
         self.0.closed.get_or_init(|| close_reason.clone());
         self.0.flows.lock().values().for_each(|flow| flow.queue.lock().wake());
@@ -112,43 +127,43 @@ impl UdpListener {
         self.0.flows.lock().is_empty()
     }
 
-    /// The datagram that has opened each flow.
+    /// Returns a sample of the first datagram of each flow.
     pub fn first_samples(&self) -> Vec<Sample> {
-        let first = |(caller, flow): (&UdpFlowKey, &UdpFlowEntry)| {
-            flow.first.map(|(size, lead)| Sample { size, lead, ..self.sample(caller) })
-        };
-        self.0.flows.lock().iter().filter_map(first).collect()
+        let flows = self.0.flows.lock();
+        let samples = flows.iter().filter_map(|(key, flow)| {
+            let FirstDatagram { size, lead } = flow.first_datagram?;
+            Some(Sample { size, lead, ..self.sample(key) })
+        });
+        samples.collect()
     }
 
-    /// The end of a flow that began with another worker, unless this one has it already.
-    pub fn adopt(&self, caller: UdpFlowKey) -> Option<Datagrams> {
-        match self.0.flows.lock().entry(caller) {
-            Entry::Occupied(_) => None,
-            Entry::Vacant(place) => Some(self.associate(
-                caller,
-                place.insert(UdpFlowEntry { queue: Arc::default(), first: None }),
-            )),
-        }
+    /// Returns the client's end of a flow that began with another worker, unless this one has it.
+    pub fn adopt(&self, key: UdpFlowKey) -> Option<Datagrams> {
+        let mut flows = self.0.flows.lock();
+        let Entry::Vacant(entry) = flows.entry(key) else { return None };
+        let flow = entry.insert(UdpFlowEntry { queue: Arc::default(), first_datagram: None });
+        Some(self.client_end(key, flow))
     }
 
-    /// Passes datagrams to their flows for ever. `reception` is asked afresh for each batch.
-    pub async fn run<R: UdpHandler>(self, reception: impl Fn() -> R + Send) {
+    /// Passes datagrams to their flows, and never returns. It gets a handler for each batch, so
+    /// that a reload takes effect.
+    pub async fn run<H: UdpHandler>(self, current_handler: impl Fn() -> H + Send) {
         let mut new_flows = Vec::new();
         poll_fn(move |cx| {
             loop {
-                let more = ready!(poll_batch(&self.0.socket, cx, |batch| {
-                    let reception = reception();
+                let was_full = ready!(poll_batch(&self.0.socket, cx, |batch| {
+                    let handler = current_handler();
                     let mut flows = self.0.flows.lock();
                     for message in batch.messages() {
-                        self.deliver(&mut flows, message, &reception, &mut new_flows);
+                        self.deliver(&mut flows, message, &handler, &mut new_flows);
                     }
                     drop(flows);
-                    for (caller, client, room) in new_flows.drain(..) {
-                        reception.on_flow(caller, client, room);
+                    for NewFlow { key, client, capacity } in new_flows.drain(..) {
+                        handler.on_flow(key, client, capacity);
                     }
                     batch.is_full()
                 }));
-                if more.unwrap_or(true) {
+                if was_full.unwrap_or(true) {
                     return poll_yield(cx);
                 }
             }
@@ -160,90 +175,73 @@ impl UdpListener {
         &self,
         flows: &mut UdpFlows,
         message: RecvMessage<'_>,
-        reception: &impl UdpHandler,
+        handler: &impl UdpHandler,
         new_flows: &mut Vec<NewFlow>,
     ) {
         let addresses = message.addresses;
-        if !reception.expects_proxy_header(addresses.remote.ip()) {
-            return self.push(
-                flows,
-                UdpFlowKey { addresses, proxied: None },
-                message.datagrams(),
-                reception,
-                new_flows,
-            );
+        if !handler.expects_proxy_header(addresses.remote.ip()) {
+            let key = UdpFlowKey { addresses, proxied: None };
+            return self.enqueue(flows, key, message.datagrams(), handler, new_flows);
         }
         for datagram in message.datagrams() {
             match proxy_protocol::strip(datagram) {
-                Some((proxied, payload)) => self.push(
-                    flows,
-                    UdpFlowKey { addresses, proxied },
-                    [payload].into_iter(),
-                    reception,
-                    new_flows,
-                ),
-                None => reception.on_bad_header(),
+                Some((proxied, payload)) => {
+                    let key = UdpFlowKey { addresses, proxied };
+                    self.enqueue(flows, key, std::iter::once(payload), handler, new_flows);
+                }
+                None => handler.on_bad_header(),
             }
         }
     }
 
-    /// Passes on those of `datagrams` that are admitted. A flow that one opens is added to `new_flows`.
-    fn push<'a>(
+    /// Queues the datagrams that `handler` allows. If they open a flow, it is added to `new_flows`.
+    fn enqueue<'a>(
         &self,
         flows: &mut UdpFlows,
-        caller: UdpFlowKey,
+        key: UdpFlowKey,
         mut datagrams: impl Iterator<Item = &'a [u8]>,
-        reception: &impl UdpHandler,
+        handler: &impl UdpHandler,
         new_flows: &mut Vec<NewFlow>,
     ) {
         let is_full = flows.len() >= MAX_FLOWS;
         let budget = &self.0.budget;
-        let seen = |datagram| self.sample(&caller).with_datagram(datagram);
-        let (flow, first) = match flows.entry(caller) {
-            Entry::Occupied(entry) => (entry.into_mut(), None),
+        let sample = |datagram| self.sample(&key).with_datagram(datagram);
+        let mut first = None;
+        let flow = match flows.entry(key) {
+            Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let Some(first) =
-                    datagrams.find(|it| reception.allows(Stage::FirstDatagram, seen(it)))
-                else {
-                    return;
+                first = datagrams
+                    .find(|datagram| handler.allows(Stage::FirstDatagram, sample(datagram)));
+                let Some(Sample { size, lead, .. }) = first.map(sample) else { return };
+                let first_datagram = Some(FirstDatagram { size, lead });
+                let flow = entry.insert(UdpFlowEntry { queue: Arc::default(), first_datagram });
+                let capacity = match is_full {
+                    true => Err(CloseReason::new(CloseCode::FlowLimit, Party::Node)),
+                    false => Ok(()),
                 };
-                let Sample { size, lead, .. } = seen(first);
-                let flow =
-                    entry.insert(UdpFlowEntry { queue: Arc::default(), first: Some((size, lead)) });
-                let room = if is_full {
-                    Err(CloseReason::new(CloseCode::FlowLimit, Party::Node))
-                } else {
-                    Ok(())
-                };
-                new_flows.push((caller, self.associate(caller, flow), room));
-                (flow, Some(first))
+                new_flows.push(NewFlow { key, client: self.client_end(key, flow), capacity });
+                flow
             }
         };
-        let mut inbox = flow.queue.lock();
-        let admitted = first
-            .into_iter()
-            .chain(datagrams.filter(|it| reception.allows(Stage::Datagram, seen(it))));
-        admitted.for_each(|datagram| inbox.push(budget.track(datagram.to_vec()), budget));
+        let mut queue = flow.queue.lock();
+        let rest = datagrams.filter(|datagram| handler.allows(Stage::Datagram, sample(datagram)));
+        for datagram in first.into_iter().chain(rest) {
+            queue.push(budget.track(datagram.to_vec()), budget);
+        }
     }
 
-    fn associate(&self, key: UdpFlowKey, flow: &UdpFlowEntry) -> Datagrams {
-        End::Boxed(Box::new(Association {
-            listener: self.0.clone(),
-            key,
-            queue: flow.queue.clone(),
-        }))
+    fn client_end(&self, key: UdpFlowKey, flow: &UdpFlowEntry) -> Datagrams {
+        End::Boxed(Box::new(UdpClient { listener: self.0.clone(), key, queue: flow.queue.clone() }))
     }
 
-    fn sample(&self, caller: &UdpFlowKey) -> Sample {
-        Sample::new(caller.client(), self.0.port)
+    fn sample(&self, key: &UdpFlowKey) -> Sample {
+        Sample::new(key.client(), self.0.port)
     }
 }
 
-type NewFlow = (UdpFlowKey, Datagrams, Result<(), CloseReason>);
-
-impl DatagramChannel for Association {
-    fn poll_receive(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.queue.lock().poll_take(cx, out)
+impl DatagramChannel for UdpClient {
+    fn poll_receive(&self, cx: &mut Context<'_>, datagrams: &mut Vec<Bytes>) -> Poll<()> {
+        self.queue.lock().poll_take(cx, datagrams)
     }
 
     fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
@@ -251,8 +249,8 @@ impl DatagramChannel for Association {
     }
 }
 
-/// A UDP client neither says nor hears that a flow has ended.
-impl Channel for Association {
+/// UDP has no way to signal the end of a flow, in either direction.
+impl Channel for UdpClient {
     fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
         self.queue.lock().attach();
         self.listener.closed.get().cloned().map_or(Poll::Pending, Poll::Ready)
@@ -265,7 +263,7 @@ impl Channel for Association {
     }
 }
 
-impl Drop for Association {
+impl Drop for UdpClient {
     fn drop(&mut self) {
         self.listener.flows.lock().remove(&self.key);
     }

@@ -1,5 +1,6 @@
-//! Name servers, in their order. A later one often knows less, as a public one behind an internal
-//! one does, so it is asked only when the one before has failed or is silent.
+//! Queries name servers in their configured order. A later server often knows less, such as a
+//! public one listed after an internal one, so it is asked only when the one before fails or is
+//! silent.
 
 use std::collections::HashMap;
 use std::future::pending;
@@ -16,13 +17,14 @@ use tokio::time::{Instant, sleep_until};
 
 use super::zone::{NameServer, ZonedProvider};
 
-/// How long a server is waited for alone.
+/// How long a server has to answer before the next is asked too.
 const FALLBACK_DELAY: Duration = Duration::from_secs(1);
-/// For this long after one was silent on a name, the next is asked about it at once. Its denials
-/// still have to wait. Other names are not affected, since any client may choose a slow one.
+/// For this long after a server was silent on a name, the next is asked about that name at once.
+/// Its negative answers still wait for the delay. Other names are not affected, because any client
+/// can ask for a name that is slow to resolve.
 const TIMEOUT_TTL: Duration = Duration::from_secs(30);
 const MAX_TIMEOUTS: usize = 4096;
-/// As in the C library.
+/// The C library uses no more servers than this.
 const MAX_SERVERS: usize = 3;
 
 type LookupResult = Result<Lookup, NetError>;
@@ -31,11 +33,12 @@ pub(super) struct DnsServers(Vec<DnsServer>);
 
 struct DnsServer {
     resolver: Resolver<ZonedProvider>,
+    /// When the server last failed to answer in time, for each name.
     timeouts: Mutex<HashMap<Name, Instant>>,
 }
 
 impl DnsServers {
-    pub fn new(all: Vec<NameServer>, mut options: ResolverOpts) -> Result<Self, NetError> {
+    pub fn new(servers: Vec<NameServer>, mut options: ResolverOpts) -> Result<Self, NetError> {
         options.use_hosts_file = ResolveHosts::Never;
         let server = |NameServer { ip, zone }| {
             let config = ResolverConfig::from_name_servers(vec![NameServerConfig::udp_and_tcp(ip)]);
@@ -43,7 +46,7 @@ impl DnsServers {
             let resolver = builder.with_options(options.clone()).build()?;
             Ok(DnsServer { resolver, timeouts: Mutex::default() })
         };
-        all.into_iter().take(MAX_SERVERS).map(server).collect::<Result<_, _>>().map(Self)
+        servers.into_iter().take(MAX_SERVERS).map(server).collect::<Result<_, _>>().map(Self)
     }
 
     pub async fn query(&self, name: &Name, kind: RecordType) -> LookupResult {
@@ -58,45 +61,45 @@ fn query<'a>(
 ) -> BoxFuture<'a, LookupResult> {
     Box::pin(async move {
         let (first, rest) = servers.split_first().ok_or(NetError::NoConnections)?;
-        let own = first.resolver.lookup(name.clone(), kind);
+        let primary = first.resolver.lookup(name.clone(), kind);
         if rest.is_empty() {
-            return own.await;
+            return primary.await;
         }
         let deadline = Instant::now() + FALLBACK_DELAY;
-        let others = async {
+        let fallback = async {
             if first.timeouts.lock().get(name).is_none_or(|at| at.elapsed() > TIMEOUT_TTL) {
                 sleep_until(deadline).await;
             }
-            let outcome = query(rest, name, kind).await;
-            if !is_answer(&outcome) {
+            let result = query(rest, name, kind).await;
+            if !is_answer(&result) {
                 pending::<()>().await;
-            } else if outcome.is_err() {
+            } else if result.is_err() {
                 sleep_until(deadline).await;
             }
             if Instant::now() >= deadline {
-                let mut doubts = first.timeouts.lock();
-                if doubts.len() >= MAX_TIMEOUTS {
-                    doubts.clear();
+                let mut timeouts = first.timeouts.lock();
+                if timeouts.len() >= MAX_TIMEOUTS {
+                    timeouts.clear();
                 }
-                doubts.insert(name.clone(), Instant::now());
+                timeouts.insert(name.clone(), Instant::now());
             }
-            outcome
+            result
         };
         tokio::select! {
             biased;
-            outcome = own => match is_answer(&outcome) {
+            result = primary => match is_answer(&result) {
                 true => {
                     first.timeouts.lock().remove(name);
-                    outcome
+                    result
                 }
                 false => query(rest, name, kind).await,
             },
-            outcome = others => outcome,
+            result = fallback => result,
         }
     })
 }
 
-/// That a name has no address is an answer too.
-fn is_answer(outcome: &LookupResult) -> bool {
-    outcome.as_ref().err().is_none_or(NetError::is_no_records_found)
+/// A response that the name has no address is an answer too.
+fn is_answer(result: &LookupResult) -> bool {
+    result.as_ref().err().is_none_or(NetError::is_no_records_found)
 }

@@ -1,4 +1,4 @@
-//! Name servers with a zone, such as `fe80::1%lan` (RFC 4007 §11). The library drops the zone, and
+//! Name servers with a zone, such as `fe80::1%lan` (RFC 4007 §11). `hickory` drops the zone, and
 //! without it a query leaves by whichever interface the kernel finds first.
 
 use std::io;
@@ -25,7 +25,7 @@ pub(super) struct ZonedProvider {
 }
 
 impl NameServer {
-    /// Nothing for any other line, or one that is not valid.
+    /// Returns `None` unless `line` is a valid `nameserver` line.
     pub fn parse(line: &str) -> Option<Self> {
         let mut words = line.split(['#', ';']).next()?.split_whitespace();
         let address = words.next().filter(|&word| word == "nameserver").and(words.next())?;
@@ -41,7 +41,7 @@ impl ZonedProvider {
         Self { runtime: TokioRuntimeProvider::default(), zone }
     }
 
-    /// The interface is looked up each time, since it may come late or be made anew.
+    /// The interface is looked up each time, because it may appear late or be created again.
     fn with_zone(&self, mut server: SocketAddr) -> io::Result<SocketAddr> {
         if let (SocketAddr::V6(server), Some(zone)) = (&mut server, &self.zone) {
             server.set_scope_id(farspan_sys::udp::scope_id(zone)?);

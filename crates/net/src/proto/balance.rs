@@ -1,5 +1,5 @@
-//! Choosing a target for each flow. Healthy targets come first, then healthy backups, then the
-//! rest, since a target that looks down is still a better bet than refusing the flow.
+//! Chooses a target for each flow. Healthy targets come first, then healthy backups, and then the
+//! rest, because trying a target that looks down is better than refusing the flow.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -8,23 +8,25 @@ use farspan_model::Balance;
 
 use crate::proto::health::TargetHealth;
 
-/// `fastest` gives a flow to a target that has not been timed for this long, to see if it has changed.
+/// `fastest` sends one flow to a target that has not been measured for this long.
 const LATENCY_TTL: Duration = Duration::from_secs(10);
-/// Targets within a quarter and this much of the fastest share its flows, since that is noise.
+/// Targets whose latency is within 25% plus this much of the best share its flows, since such a
+/// difference is noise.
 const LATENCY_TOLERANCE: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub struct Balancer<T> {
     members: Vec<MemberState<T>>,
-    /// Where each key's seat is.
+    /// The position of each key in `members`.
     index: HashMap<u64, usize>,
-    /// The `turn` of the seat that was chosen last.
+    /// The `pass` of the member that was chosen last.
     virtual_time: f64,
 }
 
 #[derive(Debug)]
 pub struct PoolMember<T> {
-    /// Names the member across changes of the pool, and places it for `client-hash`. See [`key`].
+    /// Identifies the member across changes of the pool, and places it for `client-hash`. It should
+    /// come from [`stable_hash`].
     pub key: u64,
     pub weight: u32,
     pub backup: bool,
@@ -36,16 +38,16 @@ pub struct MemberState<T> {
     pub member: PoolMember<T>,
     pub health: TargetHealth,
     pub flows: usize,
-    /// Among members that are otherwise alike, only those of the lowest get flows.
+    /// Among members that are otherwise alike, only those with the lowest value get flows.
     pub priority: usize,
     pub latency: Option<Duration>,
     measured_at: Option<Instant>,
-    /// Advances by 1 / weight with each flow, and the lowest goes next (stride scheduling).
+    /// This advances by 1 / weight with each flow, and the lowest goes next (stride scheduling).
     pass: f64,
 }
 
-/// A hash that is the same on every node and in every version, so that they agree on `client-hash`:
-/// FNV-1a, spread by the finaliser of SplitMix64.
+/// A hash that is the same on every node and in every version, so that they agree on `client-hash`.
+/// It is FNV-1a followed by the finaliser of SplitMix64.
 pub fn stable_hash(bytes: &[u8]) -> u64 {
     mix(bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
@@ -68,9 +70,9 @@ impl<T> Balancer<T> {
     /// Replaces the members. Those that stay keep their flows, health and timing.
     pub fn set_members(&mut self, members: impl IntoIterator<Item = PoolMember<T>>) {
         let mut old: HashMap<_, _> =
-            self.members.drain(..).map(|seat| (seat.member.key, seat)).collect();
+            self.members.drain(..).map(|state| (state.member.key, state)).collect();
         self.members.extend(members.into_iter().map(|member| match old.remove(&member.key) {
-            Some(seat) => MemberState { member, ..seat },
+            Some(state) => MemberState { member, ..state },
             None => MemberState {
                 member,
                 health: TargetHealth::default(),
@@ -81,8 +83,12 @@ impl<T> Balancer<T> {
                 pass: 0.0,
             },
         }));
-        self.index =
-            self.members.iter().enumerate().map(|(at, seat)| (seat.member.key, at)).collect();
+        self.index = self
+            .members
+            .iter()
+            .enumerate()
+            .map(|(index, state)| (state.member.key, index))
+            .collect();
     }
 
     pub fn members(&mut self) -> &mut [MemberState<T>] {
@@ -93,83 +99,86 @@ impl<T> Balancer<T> {
         self.members.get_mut(*self.index.get(&key)?)
     }
 
-    /// The member for a flow from `client` that has `tried` some already, counted as one more flow
-    /// of it. `is_cut_off` names those that the caller knows to be out of reach.
+    /// Chooses a member that a flow from `client` has not `tried` yet, and counts the flow against
+    /// it. `is_unreachable` tells which members the caller knows to be out of reach.
     pub fn choose(
         &mut self,
         now: Instant,
         mode: Balance,
         client: u64,
         tried: &[u64],
-        is_cut_off: impl Fn(&T) -> bool,
+        is_unreachable: impl Fn(&T) -> bool,
     ) -> Option<&PoolMember<T>> {
-        let tier = |seat: &MemberState<T>, is_cut_off: bool| {
-            (is_cut_off || !seat.health.is_up(now), seat.member.backup, seat.priority)
+        let tier = |state: &MemberState<T>, is_unreachable: bool| {
+            (is_unreachable || !state.health.is_up(now), state.member.backup, state.priority)
         };
         let untried = || {
-            self.members.iter().enumerate().filter(|(_, seat)| !tried.contains(&seat.member.key))
+            self.members.iter().enumerate().filter(|(_, state)| !tried.contains(&state.member.key))
         };
-        let is_stale =
-            |seat: &MemberState<T>| seat.measured_at.is_none_or(|timed| now >= timed + LATENCY_TTL);
-        let latency = |seat: &MemberState<T>| seat.latency.unwrap_or(Duration::MAX);
+        let is_stale = |state: &MemberState<T>| {
+            state.measured_at.is_none_or(|measured_at| now >= measured_at + LATENCY_TTL)
+        };
+        let latency = |state: &MemberState<T>| state.latency.unwrap_or(Duration::MAX);
         let fast_enough = match mode {
             Balance::Fastest => {
-                let by_latency =
-                    |seat: &MemberState<T>, is_cut_off| (tier(seat, is_cut_off), latency(seat));
-                let ((_, best), _) = lowest(untried(), by_latency, &is_cut_off)?;
+                let by_latency = |state: &MemberState<T>, is_unreachable| {
+                    (tier(state, is_unreachable), latency(state))
+                };
+                let ((_, best), _) = lowest(untried(), by_latency, &is_unreachable)?;
                 best.saturating_add(best / 4 + LATENCY_TOLERANCE)
             }
             _ => Duration::MAX,
         };
-        let rank = |seat: &MemberState<T>, is_cut_off| {
-            let weight = f64::from(seat.member.weight);
-            let load = seat.flows as f64 / weight;
+        let rank = |state: &MemberState<T>, is_unreachable| {
+            let weight = f64::from(state.member.weight);
+            let load = state.flows as f64 / weight;
             let (is_slow, score) = match mode {
                 Balance::LeastFlows => (false, load),
                 Balance::RoundRobin => (false, 0.0),
                 // Weighted rendezvous hashing: a client moves only to a new member or from a lost one.
                 Balance::ClientHash => {
-                    let uniform = (mix(client ^ seat.member.key) as f64 + 1.0) / 2f64.powi(64);
+                    let uniform = (mix(client ^ state.member.key) as f64 + 1.0) / 2f64.powi(64);
                     (false, -uniform.ln() / weight)
                 }
-                Balance::Fastest if is_stale(seat) => (false, -1.0),
-                Balance::Fastest => (latency(seat) > fast_enough, load),
+                Balance::Fastest if is_stale(state) => (false, -1.0),
+                Balance::Fastest => (latency(state) > fast_enough, load),
             };
-            (tier(seat, is_cut_off), is_slow, score, seat.pass.max(self.virtual_time))
+            (tier(state, is_unreachable), is_slow, score, state.pass.max(self.virtual_time))
         };
-        let (_, at) = lowest(untried(), rank, &is_cut_off)?;
+        let (_, index) = lowest(untried(), rank, &is_unreachable)?;
 
-        let seat = &mut self.members[at];
-        // Time spent out of the running earns no run of flows.
-        self.virtual_time = seat.pass.max(self.virtual_time);
-        seat.pass = self.virtual_time + 1.0 / f64::from(seat.member.weight);
-        if is_stale(seat) {
-            seat.measured_at = Some(now);
+        let state = &mut self.members[index];
+        // A member that was unavailable does not catch up with a burst of flows.
+        self.virtual_time = state.pass.max(self.virtual_time);
+        state.pass = self.virtual_time + 1.0 / f64::from(state.member.weight);
+        if is_stale(state) {
+            state.measured_at = Some(now);
         }
-        seat.flows += 1;
-        seat.health.on_chosen(now);
-        Some(&seat.member)
+        state.flows += 1;
+        state.health.on_chosen(now);
+        Some(&state.member)
     }
 }
 
-/// The first of the seats with the lowest `rank`. `is_cut_off` takes a lock, so it is asked only of
-/// a seat that would otherwise lead.
+/// Returns the lowest `rank`, and the index of the first member that has it. `is_unreachable` takes
+/// a lock, so it is called only for a member that would otherwise lead.
 fn lowest<'a, T: 'a, R: PartialOrd>(
-    seats: impl Iterator<Item = (usize, &'a MemberState<T>)>,
+    states: impl Iterator<Item = (usize, &'a MemberState<T>)>,
     rank: impl Fn(&MemberState<T>, bool) -> R,
-    is_cut_off: impl Fn(&T) -> bool,
+    is_unreachable: impl Fn(&T) -> bool,
 ) -> Option<(R, usize)> {
-    seats.fold(None, |best, (at, seat)| {
+    states.fold(None, |best, (index, state)| {
         let leads = |rank: &R| best.as_ref().is_none_or(|(best, _)| rank < best);
-        let hoped = Some(rank(seat, false)).filter(leads);
-        let real =
-            hoped.map(|it| if is_cut_off(&seat.member.endpoint) { rank(seat, true) } else { it });
-        real.filter(leads).map(|rank| (rank, at)).or(best)
+        let best_case = Some(rank(state, false)).filter(leads);
+        let actual = best_case.map(|best_case| {
+            if is_unreachable(&state.member.endpoint) { rank(state, true) } else { best_case }
+        });
+        actual.filter(leads).map(|rank| (rank, index)).or(best)
     })
 }
 
 impl<T> MemberState<T> {
-    /// The target took `latency` to accept or answer.
+    /// Notes that the target took `latency` to accept or answer.
     pub fn record_latency(&mut self, now: Instant, latency: Duration) {
         self.latency = Some(self.latency.map_or(latency, |old| (old + latency) / 2));
         self.measured_at = Some(now);
@@ -240,8 +249,8 @@ mod tests {
     fn fastest_keeps_to_the_quick_ones_and_retimes_the_rest_now_and_then() {
         let now = Instant::now();
         let mut pool = pool("a1 b1 c1");
-        for (seat, millis) in pool.members().iter_mut().zip([50, 10, 11]) {
-            seat.record_latency(now, Duration::from_millis(millis));
+        for (state, millis) in pool.members().iter_mut().zip([50, 10, 11]) {
+            state.record_latency(now, Duration::from_millis(millis));
         }
         assert_eq!(run(&mut pool, now, Balance::Fastest, 6), "bcbcbc");
         assert_eq!(run(&mut pool, now + LATENCY_TTL, Balance::Fastest, 50).matches('a').count(), 1);
@@ -257,7 +266,7 @@ mod tests {
                 .health
                 .on_failed(now, &CloseReason::new(CloseCode::Reset, Party::Target));
             let order = std::iter::from_fn(|| {
-                let member = pool.choose(now, mode, 0, &tried, |&place| place == 'a')?;
+                let member = pool.choose(now, mode, 0, &tried, |&endpoint| endpoint == 'a')?;
                 tried.push(member.key);
                 Some(member.endpoint)
             });

@@ -1,53 +1,55 @@
-//! What a TLS ClientHello asks for (RFC 8446 §4.1.2), read without taking part in the handshake.
-//! It may be split across records, of any version that a server behind this node might speak.
+//! Reads a TLS ClientHello (RFC 8446 §4.1.2) without taking part in the handshake. The hello may
+//! span several records, and be of any version that a server behind this node might speak.
 
 use std::borrow::Cow;
 
 use farspan_model::codec::{Malformed, Parsed};
 
-/// With its record headers. A hello with a post-quantum key and a ticket is under 4 KiB.
+/// The most bytes of a hello, with its record headers. One with a post-quantum key and a ticket is
+/// under 4 KiB.
 pub const MAX_HELLO: usize = 16 << 10;
 
+const RECORD_HEADER_LEN: usize = 5;
 const HANDSHAKE: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: [u8; 2] = [0, 0];
 const SIGNATURE_ALGORITHMS: [u8; 2] = [0, 13];
 const ALPN: [u8; 2] = [0, 16];
 const SUPPORTED_VERSIONS: [u8; 2] = [0, 43];
-/// RFC 8737 §6.2.
+/// The ALPN protocol of ACME's TLS challenge (RFC 8737 §6.2).
 pub const ACME_ALPN: &[u8] = b"acme-tls/1";
 
 const INVALID: Malformed = Malformed("its ClientHello is not valid");
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct ClientHelloInfo {
-    /// In lower case, and printable.
+    /// The server name, which is printable and in lower case.
     pub server_name: Option<Box<str>>,
-    /// The first protocol that it offers, or nothing.
+    /// The first protocol that the client offers, or empty if it offers none.
     pub alpn: Vec<u8>,
-    /// The highest that it offers.
+    /// The highest version that the client offers.
     pub version: u16,
-    /// These three are in the client's order, without GREASE (RFC 8701).
+    /// This list and the next two are in the client's order, without GREASE (RFC 8701).
     pub ciphers: Vec<u16>,
     pub extensions: Vec<u16>,
     pub signature_algorithms: Vec<u16>,
 }
 
 impl ClientHelloInfo {
-    /// A CA is asking for the answer to its challenge.
+    /// Whether a CA is asking for the answer to its challenge.
     pub fn is_acme(&self) -> bool {
         self.alpn == ACME_ALPN
     }
 }
 
-/// Reads the start of a stream. It yields nothing if the stream is not TLS at all.
+/// Parses the start of a stream. The value is `None` if the stream is not TLS at all.
 pub fn parse(input: &[u8]) -> Result<Parsed<Option<ClientHelloInfo>>, Malformed> {
     const TOO_LONG: Malformed = Malformed("its ClientHello is longer than 16 KiB");
     if input.first().is_some_and(|&kind| kind != HANDSHAKE) {
         return Ok(Parsed::Complete(None));
     }
     let mut message = Cow::Borrowed(&[][..]);
-    let mut at = 0;
+    let mut offset = 0;
     loop {
         if let Some((&[kind, a, b, c], body)) = message.split_first_chunk() {
             let length = u32::from_be_bytes([0, a, b, c]) as usize;
@@ -62,25 +64,26 @@ pub fn parse(input: &[u8]) -> Result<Parsed<Option<ClientHelloInfo>>, Malformed>
                 None => {}
             }
         }
-        let end = match input[at..] {
+        let end = match input[offset..] {
             [HANDSHAKE, 3, _, high, low, ..] if [high, low] != [0, 0] => {
-                at + 5 + usize::from(u16::from_be_bytes([high, low]))
+                offset + RECORD_HEADER_LEN + usize::from(u16::from_be_bytes([high, low]))
             }
             [_, _, _, _, _, ..] => return Err(INVALID),
             _ => return Ok(Parsed::Incomplete(input.len() + 1)),
         };
-        match input.get(at + 5..end) {
+        match input.get(offset + RECORD_HEADER_LEN..end) {
             _ if end > MAX_HELLO => return Err(TOO_LONG),
             None => return Ok(Parsed::Incomplete(end)),
-            Some(record) if at == 0 => message = record.into(),
+            Some(record) if offset == 0 => message = record.into(),
             Some(record) => message.to_mut().extend(record),
         }
-        at = end;
+        offset = end;
     }
 }
 
 fn parse_body(mut body: &[u8]) -> Option<ClientHelloInfo> {
-    // The version and the random, then the session, the cipher suites and the compression methods.
+    // The version and the random precede the session ID, the cipher suites and the compression
+    // methods.
     let version = u16::from_be_bytes(*body.split_off(..34)?.first_chunk()?);
     let _ = vector(&mut body, 1)?;
     let ciphers = vector(&mut body, 2)?;
@@ -96,13 +99,15 @@ fn parse_body(mut body: &[u8]) -> Option<ClientHelloInfo> {
         let mut data = vector(&mut extensions, 2)?;
         hello.extensions.extend(codes(kind));
         if kind == SERVER_NAME {
-            // RFC 6066 §3. With two names, this node and the server might each read another.
+            // Only one name is allowed (RFC 6066 §3). With two, this node and the server might each
+            // read a different one.
             let mut list = vector(&mut data, 2)?.strip_prefix(&[0])?;
             let name = str::from_utf8(vector(&mut list, 2)?).ok()?;
             let name = name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase();
-            let is_plain =
+            let is_printable =
                 (1..=255).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic());
-            if !is_plain || !list.is_empty() || hello.server_name.replace(name.into()).is_some() {
+            if !is_printable || !list.is_empty() || hello.server_name.replace(name.into()).is_some()
+            {
                 return None;
             }
         } else if kind == ALPN {
@@ -121,7 +126,7 @@ fn codes(list: &[u8]) -> impl Iterator<Item = u16> {
     list.as_chunks().0.iter().copied().filter(move |&code| !is_grease(code)).map(u16::from_be_bytes)
 }
 
-/// Takes a run of bytes whose length comes first, in `width` bytes.
+/// Takes a vector whose length is in its first `width` bytes (RFC 8446 §3.4).
 fn vector<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
     let length =
         input.split_off(..width)?.iter().fold(0, |length, &byte| length << 8 | usize::from(byte));

@@ -1,9 +1,11 @@
-//! Whether a target should get new flows, by what its flows and its checks have shown.
+//! Decides whether a target should get new flows, from passive and active health checks.
 //!
-//! A failed dial benches the target at once, for a pause that doubles while it goes on failing.
-//! After each pause one flow tries it. Checks put it down and bring it up by streaks.
+//! A failed dial ejects the target at once, for a time that doubles while it keeps failing. After
+//! each ejection the target is half open: one flow tries it. Active checks mark it down or up after
+//! a streak of failures or successes.
 //!
-//! The end of a pause proves nothing, so what is reported of a target is only what was last seen.
+//! The end of an ejection proves nothing, so a target's reported state is only what was last
+//! observed.
 
 use std::time::{Duration, Instant};
 
@@ -11,15 +13,15 @@ use farspan_model::{CloseCode, CloseReason};
 
 const BASE_EJECTION_TIME: Duration = Duration::from_secs(1);
 const MAX_EJECTION_TIME: Duration = Duration::from_secs(16);
-/// Longer than a dial that has an alternative may take. A trial that has not failed by then has
-/// passed, since a UDP target need never answer.
+/// This is longer than a dial may take when it has a fallback. A trial that has not failed by then
+/// has passed, because a UDP target need never answer.
 const HALF_OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub struct TargetHealth {
     ejection: Option<Ejection>,
     is_down: bool,
-    /// Checks in a row that have disagreed with `is_down`.
+    /// The number of consecutive checks that have disagreed with `is_down`.
     streak: u32,
     observation: Option<HealthObservation>,
 }
@@ -27,9 +29,9 @@ pub struct TargetHealth {
 /// The state that a target was last seen in.
 #[derive(Debug)]
 pub struct HealthObservation {
-    /// Absent if it was up.
+    /// The failure, or `None` if the target was up.
     pub failure: Option<CloseReason>,
-    /// When it was first seen in that state.
+    /// When the target was first seen in that state.
     pub since: Instant,
     pub latest: Instant,
 }
@@ -50,23 +52,24 @@ pub struct HealthThresholds {
 
 impl TargetHealth {
     pub fn is_up(&self, now: Instant) -> bool {
-        !self.is_down && self.ejection.as_ref().is_none_or(|bench| bench.until <= now)
+        !self.is_down && self.ejection.as_ref().is_none_or(|ejection| ejection.until <= now)
     }
 
     pub fn fails_checks(&self) -> bool {
         self.is_down
     }
 
-    /// Nothing while the state is unknown.
+    /// Returns `None` while the state is unknown.
     pub fn observation(&self) -> Option<&HealthObservation> {
         self.observation.as_ref()
     }
 
     pub fn on_chosen(&mut self, now: Instant) {
         match &mut self.ejection {
-            Some(bench) if bench.until > now => {}
-            Some(bench) if !bench.is_half_open => {
-                (bench.until, bench.is_half_open) = (now + HALF_OPEN_TIMEOUT, true)
+            Some(ejection) if ejection.until > now => {}
+            Some(ejection) if !ejection.is_half_open => {
+                ejection.until = now + HALF_OPEN_TIMEOUT;
+                ejection.is_half_open = true;
             }
             _ => self.ejection = None,
         }
@@ -79,12 +82,14 @@ impl TargetHealth {
         }
     }
 
-    pub fn on_failed(&mut self, now: Instant, why: &CloseReason) {
-        self.observe(now, Some(why));
+    pub fn on_failed(&mut self, now: Instant, failure: &CloseReason) {
+        self.observe(now, Some(failure));
         let duration = match &self.ejection {
-            Some(bench) if bench.is_half_open => (2 * bench.duration).min(MAX_EJECTION_TIME),
-            // Flows that set out together fail together, and count as one.
-            Some(bench) => bench.duration,
+            Some(ejection) if ejection.is_half_open => {
+                (2 * ejection.duration).min(MAX_EJECTION_TIME)
+            }
+            // Flows that started together fail together, and count as one failure.
+            Some(ejection) => ejection.duration,
             None => BASE_EJECTION_TIME,
         };
         self.ejection = Some(Ejection { until: now + duration, duration, is_half_open: false });
@@ -95,13 +100,14 @@ impl TargetHealth {
         &mut self,
         now: Instant,
         failure: Option<&CloseReason>,
-        streaks: HealthThresholds,
+        thresholds: HealthThresholds,
     ) -> bool {
         let passed = failure.is_none();
         self.streak = if passed == self.is_down { self.streak + 1 } else { 0 };
-        let changes = self.streak >= if self.is_down { streaks.rise } else { streaks.fall };
+        let changes = self.streak >= if self.is_down { thresholds.rise } else { thresholds.fall };
         if changes {
-            (self.is_down, self.streak) = (!passed, 0);
+            self.is_down = !passed;
+            self.streak = 0;
         }
         if passed {
             self.on_connected(now);
@@ -111,10 +117,10 @@ impl TargetHealth {
         changes
     }
 
-    /// Notes the `obstacle` on the way to the target's exit, and forgets a failure that is known to
-    /// be out of date. A target that `may_be_silent` passes its trial by refusing nothing.
-    pub fn refresh(&mut self, now: Instant, obstacle: Option<&CloseReason>, may_be_silent: bool) {
-        let was_cut_off = self.failure().is_some_and(|failure| {
+    /// Notes a `path_error` on the way to the target's exit node, or forgets a failure that is
+    /// known to be out of date. A target that `may_be_silent` passes its trial by refusing nothing.
+    pub fn refresh(&mut self, now: Instant, path_error: Option<&CloseReason>, may_be_silent: bool) {
+        let was_unreachable = self.failure().is_some_and(|failure| {
             matches!(
                 failure.code,
                 CloseCode::UnknownNode | CloseCode::NodeDown | CloseCode::TrunkLost
@@ -122,15 +128,18 @@ impl TargetHealth {
         });
         let has_passed_trial = may_be_silent
             && self.failure().is_some()
-            && self.ejection.as_ref().is_none_or(|bench| bench.is_half_open && bench.until <= now);
-        if obstacle.is_some() {
-            self.observe(now, obstacle);
-        } else if !self.is_down && (was_cut_off || has_passed_trial) {
+            && self
+                .ejection
+                .as_ref()
+                .is_none_or(|ejection| ejection.is_half_open && ejection.until <= now);
+        if path_error.is_some() {
+            self.observe(now, path_error);
+        } else if !self.is_down && (was_unreachable || has_passed_trial) {
             self.observation = None;
         }
     }
 
-    /// For when checks have been turned off, and so could never bring the target up.
+    /// Forgets the active checks, which have been turned off and so could never mark the target up.
     pub fn reset_checks(&mut self) {
         if std::mem::take(&mut self.is_down) {
             self.observation = None;
@@ -143,8 +152,9 @@ impl TargetHealth {
     }
 
     fn observe(&mut self, now: Instant, failure: Option<&CloseReason>) {
-        let same = self.observation.take().filter(|it| it.failure.is_some() == failure.is_some());
-        let since = same.map_or(now, |it| it.since);
+        let same =
+            self.observation.take().filter(|last| last.failure.is_some() == failure.is_some());
+        let since = same.map_or(now, |last| last.since);
         self.observation =
             Some(HealthObservation { failure: failure.cloned(), since, latest: now });
     }
@@ -167,7 +177,10 @@ mod tests {
         health.refresh(later, None, false);
         assert!(health.is_up(later) && health.failure() == Some(&REFUSED));
         health.on_failed(later, &REFUSED);
-        assert_eq!(health.observation().map(|it| [it.since, it.latest]), Some([start, later]));
+        assert_eq!(
+            health.observation().map(|seen| [seen.since, seen.latest]),
+            Some([start, later])
+        );
         health.on_connected(later);
         assert_eq!((health.failure(), health.observation().unwrap().since), (None, later));
     }

@@ -1,4 +1,4 @@
-//! The PROXY protocol, versions 1 and 2, by HAProxy's `proxy-protocol.txt`.
+//! The PROXY protocol, versions 1 and 2. Section numbers refer to HAProxy's `proxy-protocol.txt`.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -7,7 +7,7 @@ use farspan_model::Protocol;
 use farspan_model::codec::{Malformed, Parsed};
 
 const V1_SIGNATURE: &[u8] = b"PROXY ";
-/// §2.1.
+/// The longest line of version 1 (§2.1).
 const V1_MAX: usize = 107;
 const V2_SIGNATURE: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
 const V2_HEADER_LEN: usize = 16;
@@ -32,7 +32,7 @@ pub struct ProxyAddresses {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct ProxyHeader {
-    /// Absent when the sender speaks for itself, or for a client that has no IP address.
+    /// This is `None` when the sender speaks for itself, or for a client that has no IP address.
     pub addresses: Option<ProxyAddresses>,
     pub length: usize,
 }
@@ -49,7 +49,7 @@ pub fn parse(input: &[u8]) -> Result<Parsed<ProxyHeader>, Malformed> {
     }
 }
 
-/// Splits a datagram into what its header says and its payload.
+/// Splits a datagram into the addresses of its version 2 header and its payload.
 pub fn strip(datagram: &[u8]) -> Option<(Option<ProxyAddresses>, &[u8])> {
     match parse_v2(datagram) {
         Ok(Parsed::Complete(header)) if datagram.starts_with(V2_SIGNATURE) => {
@@ -59,37 +59,56 @@ pub fn strip(datagram: &[u8]) -> Option<(Option<ProxyAddresses>, &[u8])> {
     }
 }
 
-/// A header for `ends`, or without them one that says the connection is the sender's own.
-pub fn encode(version: ProxyVersion, protocol: Protocol, ends: Option<ProxyAddresses>) -> Vec<u8> {
-    let ends = ends.map(|ProxyAddresses { client, server }| {
-        let ips = [client, server].map(|end| end.ip().to_canonical());
-        // A header has one family, so a mixed pair goes as IPv6.
-        let widen = |ip| match ip {
-            IpAddr::V4(ip) if ips.iter().any(IpAddr::is_ipv6) => ip.to_ipv6_mapped().into(),
-            ip => ip,
-        };
-        (ips.map(widen), [client.port(), server.port()])
-    });
-    match (version, ends) {
+/// Encodes a header. Without `addresses`, it says that the connection is the sender's own.
+pub fn encode(
+    version: ProxyVersion,
+    protocol: Protocol,
+    addresses: Option<ProxyAddresses>,
+) -> Vec<u8> {
+    match (version, addresses.map(ProxyAddresses::in_one_family)) {
         (ProxyVersion::V1, None) => b"PROXY UNKNOWN\r\n".into(),
-        (ProxyVersion::V1, Some(([client, server], [from, to]))) => {
+        (ProxyVersion::V1, Some(ProxyAddresses { client, server })) => {
             let family = if client.is_ipv4() { 4 } else { 6 };
-            format!("PROXY TCP{family} {client} {server} {from} {to}\r\n").into()
+            format!(
+                "PROXY TCP{family} {} {} {} {}\r\n",
+                client.ip(),
+                server.ip(),
+                client.port(),
+                server.port()
+            )
+            .into()
         }
         (ProxyVersion::V2, None) => [V2_SIGNATURE, &[LOCAL, 0, 0, 0]].concat(),
-        (ProxyVersion::V2, Some((ips, ports))) => {
-            let (family, length) = if ips[0].is_ipv4() { (0x10, 12) } else { (0x20, 36) };
+        (ProxyVersion::V2, Some(ProxyAddresses { client, server })) => {
+            let family = if client.is_ipv4() { 0x10 } else { 0x20 };
             let transport = if protocol == Protocol::Tcp { 1 } else { 2 };
-            let mut out = [V2_SIGNATURE, &[PROXY, family | transport, 0, length]].concat();
-            for ip in ips {
+            let length = if client.is_ipv4() { 12 } else { 36 };
+            let mut header = [V2_SIGNATURE, &[PROXY, family | transport, 0, length]].concat();
+            for ip in [client.ip(), server.ip()] {
                 match ip {
-                    IpAddr::V4(ip) => out.extend(ip.octets()),
-                    IpAddr::V6(ip) => out.extend(ip.octets()),
+                    IpAddr::V4(ip) => header.extend(ip.octets()),
+                    IpAddr::V6(ip) => header.extend(ip.octets()),
                 }
             }
-            ports.into_iter().for_each(|port| out.put_u16(port));
-            out
+            header.put_u16(client.port());
+            header.put_u16(server.port());
+            header
         }
+    }
+}
+
+impl ProxyAddresses {
+    /// A header has only one address family, so a mixed pair is written as IPv6.
+    fn in_one_family(self) -> Self {
+        let is_ipv4 = |address: SocketAddr| address.ip().to_canonical().is_ipv4();
+        let both_ipv4 = is_ipv4(self.client) && is_ipv4(self.server);
+        let convert = |address: SocketAddr| match address.ip().to_canonical() {
+            IpAddr::V4(ip) if !both_ipv4 => {
+                SocketAddr::new(ip.to_ipv6_mapped().into(), address.port())
+            }
+            ip => SocketAddr::new(ip, address.port()),
+        };
+        Self { client: convert(self.client), server: convert(self.server) }
     }
 }
 
@@ -105,13 +124,16 @@ fn parse_v1(input: &[u8]) -> Result<Parsed<ProxyHeader>, Malformed> {
     let line = String::from_utf8_lossy(line);
     let addresses = match line.split(' ').collect::<Vec<_>>()[..] {
         ["PROXY", "UNKNOWN", ..] => None,
-        ["PROXY", family @ ("TCP4" | "TCP6"), client, server, from, to] => {
-            let end = |ip: &str, port: &str| {
+        ["PROXY", family @ ("TCP4" | "TCP6"), client, server, client_port, server_port] => {
+            let address = |ip: &str, port: &str| {
                 let ip = ip.parse().ok().filter(|ip: &IpAddr| ip.is_ipv4() == (family == "TCP4"));
                 let port = port.parse().ok().filter(|number: &u16| number.to_string() == port);
                 Ok(SocketAddr::new(ip.ok_or(INVALID)?.to_canonical(), port.ok_or(INVALID)?))
             };
-            Some(ProxyAddresses { client: end(client, from)?, server: end(server, to)? })
+            Some(ProxyAddresses {
+                client: address(client, client_port)?,
+                server: address(server, server_port)?,
+            })
         }
         _ => return Err(INVALID),
     };
@@ -123,7 +145,7 @@ fn parse_v2(input: &[u8]) -> Result<Parsed<ProxyHeader>, Malformed> {
         return Ok(Parsed::Incomplete(input.len() + 1));
     };
     let length = V2_HEADER_LEN + usize::from(u16::from_be_bytes([high, low]));
-    let addresses = match (command, family) {
+    let addresses_len = match (command, family) {
         _ if length > V2_MAX => return Err(Malformed("its PROXY header is longer than 16 KiB")),
         (LOCAL, _) | (PROXY, 0x00) => None,
         (PROXY, 0x11 | 0x12) => Some(12),
@@ -132,19 +154,19 @@ fn parse_v2(input: &[u8]) -> Result<Parsed<ProxyHeader>, Malformed> {
         _ => return Err(Malformed("its PROXY header has an unknown version, command or family")),
     };
     let Some(header) = input.get(..length) else { return Ok(Parsed::Incomplete(length)) };
-    let Some(addresses) = addresses else {
+    let Some(addresses_len) = addresses_len else {
         return Ok(Parsed::Complete(ProxyHeader { addresses: None, length }));
     };
-    check_tlvs(header, V2_HEADER_LEN + addresses)?;
+    check_tlvs(header, V2_HEADER_LEN + addresses_len)?;
     let mut body = &header[V2_HEADER_LEN..];
     let ips: Option<[IpAddr; 2]> = match family >> 4 {
         1 => Some([(); 2].map(|()| Ipv4Addr::from_bits(body.get_u32()).into())),
         2 => Some([(); 2].map(|()| Ipv6Addr::from_bits(body.get_u128()).to_canonical())),
         _ => None,
     };
-    let ends = ips.map(|ips| ips.map(|ip| SocketAddr::new(ip, body.get_u16())));
-    let ends = ends.map(|[client, server]| ProxyAddresses { client, server });
-    Ok(Parsed::Complete(ProxyHeader { addresses: ends, length }))
+    let pair = ips.map(|ips| ips.map(|ip| SocketAddr::new(ip, body.get_u16())));
+    let addresses = pair.map(|[client, server]| ProxyAddresses { client, server });
+    Ok(Parsed::Complete(ProxyHeader { addresses, length }))
 }
 
 /// Walks the fields (TLVs) that start at `at`, and verifies the checksum if one is among them.
@@ -161,7 +183,7 @@ fn check_tlvs(header: &[u8], mut at: usize) -> Result<(), Malformed> {
         }
     }
     let Some(field) = checksum else { return Ok(()) };
-    // §2.2.3: over the whole header, with zeros in the checksum's place.
+    // The checksum covers the whole header, with zeros in its own place (§2.2.3).
     let pieces = [&header[..field.start], &[0; 4], &header[field.end..]];
     match pieces.into_iter().fold(0, crc32c::crc32c_append).to_be_bytes() == header[field] {
         true => Ok(()),

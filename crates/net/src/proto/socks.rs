@@ -1,4 +1,5 @@
-//! SOCKS5 (RFC 1928) and its passwords (RFC 1929). Each parser also yields the bytes that it used.
+//! The messages of SOCKS5 (RFC 1928) and of its password authentication (RFC 1929). Each parser
+//! also returns the number of bytes that it has used.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -24,7 +25,7 @@ type ParseResult<T> = Result<Parsed<(T, usize)>, Malformed>;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SocksMessage {
     pub code: u8,
-    /// Absent if it is not a valid one, as when a client says "0" for an address that it does not know.
+    /// This is `None` if the host is not valid, as when a client sends "0" for an unknown address.
     pub host: Option<Host>,
     pub port: u16,
 }
@@ -55,7 +56,7 @@ impl ReplyCode {
 pub const UNKNOWN_ADDRESS_TYPE: Malformed = Malformed("SOCKS5 has no such type of address");
 const NOT_SOCKS5: Malformed = Malformed("it does not speak SOCKS5");
 
-/// The methods that a client offers.
+/// Parses the authentication methods that a client offers.
 pub fn parse_methods(input: &[u8]) -> ParseResult<Vec<u8>> {
     match *input {
         [version, ..] if version != VERSION => Err(NOT_SOCKS5),
@@ -76,7 +77,7 @@ pub fn parse_login(input: &[u8]) -> ParseResult<Login> {
     Ok(login.map_or_else(Parsed::Incomplete, Parsed::Complete))
 }
 
-/// The second byte of a server's answer to a greeting or a login.
+/// Parses a server's reply to the methods or to a login, and returns its method or status.
 pub fn parse_auth_reply(input: &[u8]) -> ParseResult<u8> {
     match *input {
         [VERSION | AUTH_VERSION, answer, ..] => Ok(Parsed::Complete((answer, 2))),
@@ -85,7 +86,7 @@ pub fn parse_auth_reply(input: &[u8]) -> ParseResult<u8> {
     }
 }
 
-/// Nothing, if either is longer than 255 bytes.
+/// Returns `None` if the user or the password is longer than 255 bytes.
 pub fn encode_login(user: &str, password: &str) -> Option<Vec<u8>> {
     let [user_length, password_length] = [user, password].map(|text| u8::try_from(text.len()).ok());
     Some(
@@ -115,7 +116,7 @@ impl SocksMessage {
         self.encode_after([VERSION, self.code, 0])
     }
 
-    /// Where it could be dialled.
+    /// Returns the host and port, if they can be dialled.
     pub fn target(&self) -> Option<Authority> {
         Some(Authority {
             host: self.host.clone()?,
@@ -162,12 +163,12 @@ impl SocksMessage {
     }
 }
 
-/// What precedes each datagram to or from `target`.
+/// Returns the header of each datagram to or from `target` (RFC 1928 §7).
 pub fn datagram_header(target: &Authority) -> Vec<u8> {
     SocksMessage::new(0, target).encode_after([0; 3])
 }
 
-/// The target and the payload of a datagram, unless it is malformed or a fragment.
+/// Returns the target and the payload of a datagram, unless it is malformed or a fragment.
 pub fn parse_datagram(datagram: &[u8]) -> Option<(Authority, &[u8])> {
     match SocksMessage::parse_fields(datagram) {
         Ok(Parsed::Complete((header, length))) if datagram[2] == 0 => {
@@ -177,7 +178,8 @@ pub fn parse_datagram(datagram: &[u8]) -> Option<(Authority, &[u8])> {
     }
 }
 
-/// The bytes whose count stands at `at`, and where they end; or else how much input that takes.
+/// Returns the bytes whose length is at offset `at`, and the offset of their end. The error is the
+/// length of input that is needed.
 fn length_prefixed(input: &[u8], at: usize) -> Result<(&[u8], usize), usize> {
     let end = at + 1 + usize::from(*input.get(at).ok_or(at + 1)?);
     Ok((input.get(at + 1..end).ok_or(end)?, end))

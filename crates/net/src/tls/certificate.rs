@@ -1,5 +1,5 @@
-//! A service's certificate, which can be replaced while it is in use. One that does not load never
-//! replaces one that did.
+//! A service's certificate, which can be replaced while it is in use. A certificate that fails to
+//! load never replaces one that has loaded.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use farspan_model::NameRoutes;
 use parking_lot::Mutex;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
@@ -15,7 +16,8 @@ use tracing::{info, warn};
 use super::pem::{read, read_chain, read_key};
 use super::{provider, x509};
 
-/// How often the files are read again. Their content is compared, which also sees a swapped link.
+/// How often the files are read again. Comparing their contents also detects a swapped symbolic
+/// link.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -23,10 +25,10 @@ pub struct CertResolver(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    /// In order of preference. There are several only while no one certificate from ACME has all
-    /// of the service's names.
+    /// The chains, in order of preference. There are several only while no single certificate from
+    /// ACME has all of the service's names.
     chains: Vec<CertChain>,
-    /// Why there is no newer one.
+    /// Why there is no newer certificate.
     error: Option<String>,
 }
 
@@ -39,9 +41,16 @@ pub struct CertChain {
     pub(super) names: Arc<[String]>,
 }
 
+/// The contents of a certificate's file and its key's.
+#[derive(PartialEq)]
+struct PemFiles {
+    chain: Vec<u8>,
+    key: Vec<u8>,
+}
+
 impl CertChain {
     pub fn load(cert: &Path, key: &Path) -> Result<Self> {
-        Self::from_files([cert, key], &[read(cert)?, read(key)?])
+        PemFiles::read(cert, key)?.parse(cert, key)
     }
 
     pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self> {
@@ -64,18 +73,24 @@ impl CertChain {
         x509::covers(&self.names, host)
     }
 
-    /// Whether both show the same chain.
+    /// Whether both have the same certificates.
     pub fn is_same(&self, other: &Self) -> bool {
         self.key.cert == other.key.cert
     }
 
-    /// Why clients would refuse it now, if they would.
+    /// Returns why clients would refuse the chain now, if they would.
     pub fn validity_error(&self) -> Option<String> {
         x509::validity_error(&self.validity, SystemTime::now())
     }
+}
 
-    fn from_files([cert, key]: [&Path; 2], contents: &[Vec<u8>; 2]) -> Result<Self> {
-        Self::from_pem(&contents[0], &contents[1])
+impl PemFiles {
+    fn read(cert: &Path, key: &Path) -> Result<Self> {
+        Ok(Self { chain: read(cert)?, key: read(key)? })
+    }
+
+    fn parse(&self, cert: &Path, key: &Path) -> Result<CertChain> {
+        CertChain::from_pem(&self.chain, &self.key)
             .with_context(|| format!("{} and {}", cert.display(), key.display()))
     }
 }
@@ -85,33 +100,31 @@ impl CertResolver {
         Arc::new(Self(State { chains: chains.into_iter().collect(), error: None }.into()))
     }
 
-    /// Of the chains in use, the one that expires first.
+    /// Returns the chain in use that expires first.
     pub fn current(&self) -> Option<CertChain> {
-        self.0.lock().chains.iter().min_by_key(|it| *it.validity.end()).cloned()
+        self.0.lock().chains.iter().min_by_key(|chain| *chain.validity.end()).cloned()
     }
 
-    /// The chain that a client is shown which sends `server_name`.
+    /// Returns the chain that is presented to a client which sends `server_name`.
     pub fn select(&self, server_name: Option<&str>) -> Option<CertChain> {
         self.0.lock().select(server_name).cloned()
     }
 
-    /// All that are in use. Each client is shown one that has the name which it asks for.
+    /// Returns all chains that are in use.
     pub fn chains(&self) -> Vec<CertChain> {
         self.0.lock().chains.clone()
     }
 
-    /// What an operator should know, if anything.
+    /// Returns the problem that an operator should know of, if there is one.
     pub fn error(&self) -> Option<String> {
         let reported = self.0.lock().error.clone();
         reported.or_else(|| match self.current() {
-            Some(current) => {
-                current.validity_error().map(|lapse| format!("its certificate {lapse}"))
-            }
+            Some(current) => current.validity_error().map(|why| format!("its certificate {why}")),
             None => Some("it has no certificate yet".into()),
         })
     }
 
-    /// Puts `chains` in use, and leaves what has been reported as it is.
+    /// Puts `chains` in use. A reported error stays until it is cleared.
     pub fn replace(&self, chains: Vec<CertChain>) {
         self.0.lock().chains = chains;
     }
@@ -120,36 +133,33 @@ impl CertResolver {
         self.0.lock().error = None;
     }
 
-    /// Logs `trouble`, unless it is no news.
-    pub fn report_error(&self, trouble: String) {
-        if self.0.lock().error.replace(trouble.clone()).as_ref() != Some(&trouble) {
-            warn!("{trouble}");
+    /// Stores `error`, and logs it unless it is the same as the last.
+    pub fn report_error(&self, error: String) {
+        if self.0.lock().error.replace(error.clone()).as_ref() != Some(&error) {
+            warn!("{error}");
         }
     }
 
-    /// Keeps up with the two files for ever.
+    /// Reloads the two files whenever they change. This never returns.
     pub async fn watch_files(self: Arc<Self>, cert: PathBuf, key: PathBuf) {
-        let mut seen = None;
+        let mut last_contents = None;
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
-            let loaded = read(&cert).and_then(|chain| {
-                let contents = [chain, read(&key)?];
-                let is_new = seen.as_ref() != Some(&contents);
-                is_new
-                    .then(|| CertChain::from_files([&cert, &key], seen.insert(contents)))
-                    .transpose()
+            let loaded = PemFiles::read(&cert, &key).and_then(|contents| {
+                let is_new = last_contents.as_ref() != Some(&contents);
+                is_new.then(|| last_contents.insert(contents).parse(&cert, &key)).transpose()
             });
             match loaded {
                 Ok(None) => {}
-                Ok(Some(certified)) => {
-                    if self.current().is_none_or(|old| !old.is_same(&certified)) {
+                Ok(Some(chain)) => {
+                    if self.current().is_none_or(|old| !old.is_same(&chain)) {
                         info!("now using the new certificate in {}", cert.display());
                     }
-                    self.replace(vec![certified]);
+                    self.replace(vec![chain]);
                     self.clear_error();
                 }
                 Err(error) => {
-                    seen = None;
+                    last_contents = None;
                     self.report_error(format!("keeping the last good certificate: {error:#}"));
                 }
             }
@@ -160,7 +170,8 @@ impl CertResolver {
 impl State {
     fn select(&self, server_name: Option<&str>) -> Option<&CertChain> {
         let name = server_name.filter(|_| self.chains.len() > 1);
-        name.and_then(|name| self.chains.iter().find(|it| it.covers(name))).or(self.chains.first())
+        name.and_then(|name| self.chains.iter().find(|chain| chain.covers(name)))
+            .or(self.chains.first())
     }
 }
 
@@ -170,19 +181,20 @@ impl ResolvesServerCert for CertResolver {
     }
 }
 
-/// The certificates of the services that share a QUIC port, and the one for a client that names none.
+/// Chooses among the certificates of the services that share a QUIC port. A client that sends no
+/// server name gets the default.
 #[derive(Debug)]
 pub struct SniResolver {
-    pub by_name: farspan_model::NameRoutes<Arc<CertResolver>>,
+    pub by_name: NameRoutes<Arc<CertResolver>>,
     pub default: Arc<CertResolver>,
 }
 
 impl ResolvesServerCert for SniResolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        hello
-            .server_name()
-            .map_or(Some(&self.default), |name| self.by_name.get(Some(name)))?
-            .clone()
-            .resolve(hello)
+        let resolver = match hello.server_name() {
+            Some(name) => self.by_name.get(Some(name))?,
+            None => &self.default,
+        };
+        resolver.resolve(hello)
     }
 }

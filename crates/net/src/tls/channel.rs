@@ -1,8 +1,10 @@
-//! A TLS session over a stream end, as a stream end. It reads only when its plaintext has been
-//! handed on, and takes more only when its records have left, so it holds one turn's worth.
+//! A TLS session as a channel over another stream end. It reads only when its plaintext has been
+//! consumed, and takes more only when its records have been written, so it buffers one chunk each
+//! way.
 //!
-//! Many programs close without `close_notify`. Inside a record that is a reset. Between two, it
-//! cannot be told from a cut, so the stream ends and reports an incomplete close (RFC 9112 §9.8).
+//! Many programs close without `close_notify`. Inside a record, that counts as a reset. Between two
+//! records it cannot be told from a truncation, so the stream ends and reports an incomplete close
+//! (RFC 9112 §9.8).
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -20,12 +22,15 @@ use rustls::Connection;
 
 use super::{SecuredStream, describe_io, tls_error};
 
-/// What one turn reads or encrypts: eight full records.
+/// The most that is read or encrypted at a time, which is eight full records.
 const MAX_CHUNK: usize = 128 << 10;
-/// A turn when memory is short.
+/// The size of a chunk when memory is short.
 const MIN_CHUNK: usize = 4 << 10;
-/// A peer that asks for answers, such as key updates, and reads none is not read past this.
+/// Reading stops while this much is unsent. A peer could otherwise ask for replies, such as key
+/// updates, and read none of them.
 const MAX_UNSENT: usize = 2 * MAX_CHUNK;
+/// RFC 8446 §5.1.
+const RECORD_HEADER_LEN: u8 = 5;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
@@ -41,58 +46,58 @@ pub(super) struct TlsChannel {
 struct State {
     tls: Connection,
     plaintext: Bytes,
-    framing: RecordPosition,
-    /// For the records that wait in `tls`.
+    record_position: RecordPosition,
+    /// The charge for the records that wait in `tls`, whose size is `unsent`.
     charge: Charge,
     unsent: usize,
     is_eof: bool,
-    /// The peer has closed without `close_notify`.
+    /// Whether the peer has closed without `close_notify`.
     lacks_close_notify: bool,
-    /// The peer is to get none.
+    /// Whether the outgoing stream is to end without `close_notify`.
     omits_close_notify: bool,
     error: Option<CloseReason>,
 }
 
-/// Where the incoming bytes stand in their record.
+/// The position of the incoming stream within its current record.
 #[derive(Default)]
 struct RecordPosition {
-    /// Bytes of the five in the header that have come.
+    /// The number of header bytes that have arrived.
     header: u8,
-    /// Of the body. While the header is incomplete, this gathers its last two bytes.
+    /// The bytes that are left of the body. During the header, its length field shifts in here.
     remaining: u16,
 }
 
 impl TlsChannel {
-    /// Runs the handshake on `inner`, which faces `side` and from which `early` has been read.
+    /// Runs the handshake on `inner`, which faces `side`. `early_data` has already been read from
+    /// it.
     pub async fn handshake(
         mut tls: Connection,
         inner: Stream,
         side: Party,
-        early: &[u8],
+        early_data: &[u8],
         budget: &Budget,
     ) -> Result<SecuredStream, CloseReason> {
         tls.set_buffer_limit(None);
-        let (plaintext, framing, unsent, is_eof, error) = Default::default();
         let state = State {
             tls,
-            plaintext,
-            framing,
+            plaintext: Bytes::new(),
+            record_position: RecordPosition::default(),
             charge: budget.charge(0),
-            unsent,
-            is_eof,
+            unsent: 0,
+            is_eof: false,
             lacks_close_notify: false,
             omits_close_notify: false,
-            error,
+            error: None,
         };
         let channel = Box::new(Self { inner, side, budget: budget.clone(), state: state.into() });
-        channel.feed(&mut channel.state.lock(), early);
-        let outcome = poll_fn(|cx| {
+        channel.feed(&mut channel.state.lock(), early_data);
+        let result = poll_fn(|cx| {
             let state = &mut *channel.state.lock();
             loop {
                 // After a failure this sends the alert, if it can.
                 let flushed = channel.poll_flush(cx, state);
-                if let Some(fault) = state.error.take() {
-                    return Poll::Ready(Err(fault));
+                if let Some(close_reason) = state.error.take() {
+                    return Poll::Ready(Err(close_reason));
                 } else if !state.tls.is_handshaking() {
                     return Poll::Ready(Ok(()));
                 } else if state.is_eof {
@@ -102,13 +107,14 @@ impl TlsChannel {
                 }
             }
         });
-        match outcome.await {
+        match result.await {
             Ok(()) => {
                 let is_http2 = channel.state.lock().tls.alpn_protocol() == Some(b"h2");
                 Ok(SecuredStream { stream: End::Boxed(channel), is_http2 })
             }
             Err(close_reason) => {
-                // No data has passed, so nothing can look complete, and a reset would eat the alert.
+                // A reset would discard the alert. No data has passed, so a clean close misleads
+                // nobody.
                 channel.inner.close(&CloseReason::new(CloseCode::Finished, Party::Node));
                 Err(close_reason)
             }
@@ -119,14 +125,14 @@ impl TlsChannel {
         self.budget.allowance(0).clamp(MIN_CHUNK, MAX_CHUNK)
     }
 
-    /// Reads once. Ready means that something in `state` may have changed.
+    /// Reads once. A ready result means that `state` may have changed.
     fn poll_fill(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
-        // The stream beneath may be TLS too, and need a buffer of its own meanwhile.
+        // The inner stream may be TLS too, and then needs a buffer of its own during this read.
         let mut scratch =
             SCRATCH.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; MAX_CHUNK].into());
-        let outcome =
+        let result =
             self.inner.poll_read(cx, &mut scratch[..self.chunk_size()]).map(|read| match read {
-                Ok(0) if state.framing.header == 0 => {
+                Ok(0) if state.record_position.header == 0 => {
                     state.is_eof = true;
                     state.lacks_close_notify = true;
                 }
@@ -138,11 +144,11 @@ impl TlsChannel {
                 Err(error) => state.fail(close_reason_for(&error, self.side)),
             });
         SCRATCH.with_borrow_mut(|spare| spare.push(scratch));
-        outcome
+        result
     }
 
     fn feed(&self, state: &mut State, mut input: &[u8]) {
-        state.framing.advance(input);
+        state.record_position.advance(input);
         let mut plaintext = Vec::new();
         while !input.is_empty() && !state.is_eof && state.error.is_none() {
             let progress = state
@@ -151,8 +157,8 @@ impl TlsChannel {
                 .and_then(|_| state.tls.process_new_packets().map_err(io::Error::other));
             match progress {
                 Ok(progress) => {
-                    (state.is_eof, state.unsent) =
-                        (progress.peer_has_closed(), progress.tls_bytes_to_write());
+                    state.is_eof = progress.peer_has_closed();
+                    state.unsent = progress.tls_bytes_to_write();
                     if progress.plaintext_bytes_to_read() > 0 {
                         plaintext.reserve(progress.plaintext_bytes_to_read() + input.len());
                     }
@@ -171,7 +177,7 @@ impl TlsChannel {
         }
     }
 
-    /// Ready when no record waits, or writing has failed.
+    /// Returns ready once no record waits, or writing has failed.
     fn poll_flush(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
         while state.tls.wants_write() {
             match state.tls.write_tls(&mut StreamWriter(&self.inner, cx)) {
@@ -201,16 +207,16 @@ impl State {
 impl RecordPosition {
     fn advance(&mut self, mut input: &[u8]) {
         while let Some(&byte) = input.first() {
-            if self.header < 5 {
-                (self.header, self.remaining) =
-                    (self.header + 1, self.remaining << 8 | u16::from(byte));
+            if self.header < RECORD_HEADER_LEN {
+                self.header += 1;
+                self.remaining = self.remaining << 8 | u16::from(byte);
                 input = &input[1..];
             } else {
                 let count = input.len().min(self.remaining.into());
                 self.remaining -= count as u16;
                 input = &input[count..];
             }
-            if self.header == 5 && self.remaining == 0 {
+            if self.header == RECORD_HEADER_LEN && self.remaining == 0 {
                 self.header = 0;
             }
         }
@@ -243,7 +249,7 @@ impl Channel for TlsChannel {
 }
 
 impl StreamRead for TlsChannel {
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+    fn poll_peek(&self, cx: &mut Context<'_>, chunks: &mut Vec<Bytes>) -> Poll<()> {
         let state = &mut *self.state.lock();
         while state.plaintext.is_empty() {
             if state.error.is_some()
@@ -255,7 +261,7 @@ impl StreamRead for TlsChannel {
             }
             ready!(self.poll_fill(cx, state));
         }
-        out.push(state.plaintext.clone());
+        chunks.push(state.plaintext.clone());
         Poll::Ready(())
     }
 
@@ -279,16 +285,16 @@ impl StreamWrite for TlsChannel {
         self.send_copy(&[IoSlice::new(&data)], data.len());
     }
 
-    fn send_copy(&self, pieces: &[IoSlice<'_>], mut count: usize) {
+    fn send_copy(&self, slices: &[IoSlice<'_>], mut count: usize) {
         let state = &mut *self.state.lock();
         state.unsent += count;
-        let pieces = pieces.iter().map(|piece| {
-            let length = piece.len().min(count);
+        let slices = slices.iter().map(|slice| {
+            let length = slice.len().min(count);
             count -= length;
-            IoSlice::new(&piece[..length])
+            IoSlice::new(&slice[..length])
         });
-        // With no limit on its buffer, it takes all.
-        if let Err(error) = state.tls.writer().write_vectored(&pieces.collect::<Vec<_>>()) {
+        // The session's buffer has no limit, so this takes everything.
+        if let Err(error) = state.tls.writer().write_vectored(&slices.collect::<Vec<_>>()) {
             state.fail(tls_error(self.side, &error));
         }
     }
@@ -305,7 +311,7 @@ impl StreamWrite for TlsChannel {
         {
             state.fail(close_reason_for(&error, self.side));
         }
-        // A peer that has said all and gone need not take the farewell.
+        // A peer that has finished and closed need not accept our `close_notify`.
         if state.is_eof && state.error.is_some() {
             state.error = None;
             let _ = state.tls.write_tls(&mut io::sink());
@@ -331,7 +337,7 @@ impl CloseNotify for TlsChannel {
     }
 }
 
-/// Lets rustls write to an end.
+/// Lets `rustls` write to a stream end.
 struct StreamWriter<'a, 'cx>(&'a Stream, &'a mut Context<'cx>);
 
 impl Write for StreamWriter<'_, '_> {
@@ -341,12 +347,32 @@ impl Write for StreamWriter<'_, '_> {
 
     fn write_vectored(&mut self, data: &[IoSlice<'_>]) -> io::Result<usize> {
         match self.0.poll_write(self.1, data) {
-            Poll::Ready(outcome) => outcome,
+            Poll::Ready(result) => result,
             Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
         }
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_position_is_between_records_only_at_their_ends_however_they_are_split() {
+        let records =
+            [&[23, 3, 3, 1, 2][..], &[0; 258], &[23, 3, 3, 0, 0], &[23, 3, 3, 0, 1, 9]].concat();
+        for size in [1, 2, 7, 263, 300] {
+            let mut position = RecordPosition::default();
+            let mut offset = 0;
+            for chunk in records.chunks(size) {
+                position.advance(chunk);
+                offset += chunk.len();
+                assert_eq!(position.header == 0, [263, 268, 274].contains(&offset), "at {offset}");
+            }
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Why TLS has failed, in an operator's words. The library's own are the names of its types.
+//! Describes TLS failures for an operator. The messages of `rustls` are only the names of its
+//! types.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -18,7 +19,7 @@ pub(super) enum VerifyError {
     BadChain(Error),
 }
 
-/// The words for an error of a TLS stream, which may also be the socket's.
+/// Describes an error of a TLS stream, which may also come from the socket.
 pub fn describe_io(error: &io::Error) -> String {
     let inner = error.get_ref().and_then(|inner| inner.downcast_ref());
     inner.map_or_else(|| error.to_string(), describe)
@@ -29,7 +30,7 @@ fn describe(error: &Error) -> String {
         Error::Other(OtherError(cause)) => cause.to_string(),
         Error::InvalidCertificate(error) => describe_certificate(error).into(),
         Error::AlertReceived(alert) => match describe_alert(*alert) {
-            Some(words) => format!("it {words}"),
+            Some(text) => format!("it {text}"),
             None => format!("it has sent alert {}", u8::from(*alert)),
         },
         Error::InvalidMessage(_) => "it does not speak TLS, or has sent a damaged record".into(),
@@ -59,7 +60,7 @@ fn describe_certificate(error: &CertificateError) -> &'static str {
     }
 }
 
-/// RFC 8446 §6.2.
+/// Describes an alert of RFC 8446 §6.2, as a predicate whose subject is the peer.
 fn describe_alert(alert: AlertDescription) -> Option<&'static str> {
     use AlertDescription::*;
     Some(match alert {
@@ -84,7 +85,7 @@ fn describe_alert(alert: AlertDescription) -> Option<&'static str> {
 impl fmt::Display for VerifyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::OutsideValidity(lapse) => write!(f, "its certificate {lapse}"),
+            Self::OutsideValidity(why) => write!(f, "its certificate {why}"),
             Self::SelfSigned => {
                 f.write_str("its certificate is self-signed; to trust it, put it in `ca`")
             }
@@ -108,9 +109,9 @@ impl fmt::Display for VerifyError {
 
 impl std::error::Error for VerifyError {}
 
-/// The library prints this variant's own words, so they also reach those who use it through QUIC.
+/// `rustls` prints this variant's own message, so the message also survives a QUIC handshake.
 impl From<VerifyError> for Error {
-    fn from(untrusted: VerifyError) -> Self {
-        Self::Other(OtherError(Arc::new(untrusted)))
+    fn from(error: VerifyError) -> Self {
+        Self::Other(OtherError(Arc::new(error)))
     }
 }

@@ -1,4 +1,4 @@
-//! TLS over any stream end: terminating a client's, and speaking it to a target.
+//! TLS over any stream end, terminated for clients and originated towards targets.
 
 mod certificate;
 mod channel;
@@ -25,11 +25,11 @@ use rustls::server::ResolvesServerCert;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 use verifier::ServerVerifier;
 
-/// Speaks TLS 1.2 and 1.3 to clients.
+/// The server side of TLS 1.2 and 1.3.
 #[derive(Clone)]
 pub struct TlsTerminator(Arc<ServerConfig>);
 
-/// Speaks TLS to targets, and always verifies them.
+/// The client side of TLS. It always verifies the target.
 pub struct TlsOriginator {
     config: Arc<ClientConfig>,
 }
@@ -37,7 +37,7 @@ pub struct TlsOriginator {
 /// A stream whose handshake is complete.
 pub struct SecuredStream {
     pub stream: Stream,
-    /// The two ends have agreed on it by ALPN.
+    /// Whether ALPN has selected HTTP/2.
     pub is_http2: bool,
 }
 
@@ -56,23 +56,23 @@ impl TlsTerminator {
         Ok(Self(config.into()))
     }
 
-    /// The same certificate, for HTTP/3.
+    /// Returns the same configuration with the ALPN of HTTP/3.
     pub fn for_http3(&self) -> ServerConfig {
         let mut config = (*self.0).clone();
         config.alpn_protocols = vec![b"h3".into()];
         config
     }
 
-    /// Completes the handshake that `client` began with `early`. The caller limits the time.
+    /// Completes a handshake, of which `early_data` has been read. The caller limits the time.
     pub async fn accept(
         &self,
         client: Stream,
-        early: &[u8],
+        early_data: &[u8],
         budget: &Budget,
     ) -> Result<SecuredStream, CloseReason> {
         let tls = ServerConnection::new(self.0.clone())
             .map_err(|error| tls_error(Party::Node, &error))?;
-        TlsChannel::handshake(tls.into(), client, Party::Client, early, budget).await
+        TlsChannel::handshake(tls.into(), client, Party::Client, early_data, budget).await
     }
 }
 
@@ -82,7 +82,7 @@ impl TlsOriginator {
         Self::with_verifier(roots::from_file(ca)?, alpn)
     }
 
-    /// The same for certificates that have been read, as PEM. See [`CaFile`] for `checks_name`.
+    /// Like [`Self::new`], for certificates in PEM form. [`CaFile`] explains `checks_name`.
     pub fn from_pem(ca: Option<&[u8]>, checks_name: bool) -> Result<Self> {
         Self::with_verifier(roots::from_pem(ca)?.with_name_check(checks_name), &[])
     }
@@ -93,21 +93,22 @@ impl TlsOriginator {
         Ok(Self { config: config.into() })
     }
 
-    /// The same trust, for a target that must speak HTTP/2.
+    /// Returns the same configuration for a target that must speak HTTP/2.
     pub fn for_http2(&self) -> Self {
         let mut config = (*self.config).clone();
         config.alpn_protocols = vec![b"h2".into()];
         Self { config: config.into() }
     }
 
-    /// The same trust, for HTTP/3.
+    /// Returns the same configuration with the ALPN of HTTP/3.
     pub fn for_http3(&self) -> ClientConfig {
         let mut config = (*self.config).clone();
         config.alpn_protocols = vec![b"h3".into()];
         config
     }
 
-    /// The target must prove to be `host`. The caller limits the time.
+    /// Runs a handshake in which the target must prove that it is `host`. The caller limits the
+    /// time.
     pub async fn connect(
         &self,
         target: Stream,
@@ -137,7 +138,8 @@ pub fn server_name(
 
 pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = aws_lc_rs::default_provider();
-    // AES-128-GCM first: it is the fastest, and no weaker than the keys that authenticate it.
+    // AES-128-GCM goes first, because it is the fastest and no weaker than the keys that
+    // authenticate it.
     provider
         .cipher_suites
         .sort_by_key(|suite| *suite != aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256);

@@ -9,12 +9,12 @@ use super::{CertChain, CertResolver, x509};
 /// The most names that a message lists.
 const MAX_DISPLAYED: usize = 4;
 
-/// Each name is in lower case.
+/// The names of one or more certificates, in lower case.
 #[derive(Debug, Default)]
 pub struct CertificateNames(pub(super) Vec<String>);
 
 impl CertResolver {
-    /// The names of all chains that are in use, if there is one.
+    /// Returns the names of all chains that are in use, or `None` if there is no chain.
     pub fn names(&self) -> Option<CertificateNames> {
         let chains = self.chains();
         let names = chains.iter().flat_map(|chain| chain.names.iter().cloned());

@@ -1,4 +1,4 @@
-//! Certificates and keys, from the PEM files that operators save.
+//! Reads certificates and keys from the PEM files that operators save.
 
 use std::io::Read;
 use std::path::Path;
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-/// Several times a bundle of every public CA.
+/// This is several times the size of a bundle of every public CA.
 const MAX_FILE: u64 = 4 << 20;
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
@@ -19,7 +19,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(contents)
 }
 
-/// The result is never empty.
+/// Parses the certificates in `pem`, and fails unless there is at least one.
 pub fn read_chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     let chain: Option<Vec<_>> =
         CertificateDer::pem_slice_iter(&normalize(pem)).collect::<Result<_, _>>().ok();
@@ -39,4 +39,18 @@ fn normalize(pem: &[u8]) -> Vec<u8> {
     let text: String = ascii.map(|&byte| char::from(byte)).collect();
     let text = text.replace("-----BEGIN", "\n-----BEGIN");
     text.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect::<String>().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn indented_joined_and_utf_16_files_are_read() {
+        let pem = "-----BEGIN CERTIFICATE-----\r\n  AQID\r\n  -----END CERTIFICATE-----";
+        let utf_16: Vec<_> =
+            format!("\u{feff}{pem}{pem}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(read_chain(&utf_16).unwrap(), vec![CertificateDer::from(vec![1, 2, 3]); 2]);
+        assert!(read_chain(&pem.as_bytes()[..40]).is_err());
+    }
 }

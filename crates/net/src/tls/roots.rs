@@ -1,4 +1,4 @@
-//! Whom this node trusts when it is the TLS client.
+//! The certificates that this node trusts when it is the TLS client.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use rustls::pki_types::CertificateDer;
 use super::pem::{read, read_chain};
 use super::verifier::ServerVerifier;
 
-/// The system's CAs take milliseconds to read, so the services of one reload share a reading.
+/// The system's CAs take milliseconds to load, so the services of one reload share them.
 const SYSTEM_ROOTS_TTL: Duration = Duration::from_secs(1);
 
 /// Trusts the certificates in the file `ca`, or else the system's.
@@ -22,11 +22,11 @@ pub(super) fn from_file(ca: Option<&CaFile>) -> Result<ServerVerifier> {
     Ok(verifier.with_name_check(*verify_name))
 }
 
-/// The same for the contents of such a file.
+/// Like [`from_file`], for the contents of such a file.
 pub(super) fn from_pem(ca: Option<&[u8]>) -> Result<ServerVerifier> {
     let Some(pem) = ca else { return Ok(ServerVerifier::new(system_roots()?, Vec::new())) };
-    let listed = read_chain(pem)?;
-    Ok(ServerVerifier::new(root_store(&listed)?, listed))
+    let trusted = read_chain(pem)?;
+    Ok(ServerVerifier::new(root_store(&trusted)?, trusted))
 }
 
 fn system_roots() -> Result<Arc<RootCertStore>> {

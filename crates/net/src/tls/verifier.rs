@@ -1,8 +1,8 @@
-//! Decides whether a server is the one that was meant. The system's CAs are held to the rules of
-//! the web. The certificates in an operator's `ca` file also vouch for what private CAs and
-//! appliances commonly make, and what OpenSSL accepts:
+//! Verifies a server's certificate. The system's CAs are held to the rules of the Web PKI. The
+//! certificates in an operator's `ca` file also vouch for what private CAs and appliances commonly
+//! issue, and OpenSSL accepts:
 //!
-//! - A server may show a listed certificate itself. Its name is checked only if it has alternative
+//! - A server may present a listed certificate itself. Its name is checked only if it has alternative
 //!   names and the file lists others.
 //! - A certificate that a listed one has issued directly may be of version 1, be marked as a CA's,
 //!   or have its name only as the common name.
@@ -32,7 +32,7 @@ pub(super) struct ServerVerifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-/// What a server has shown.
+/// The certificates that a server has presented.
 struct ServerChain<'a> {
     der: &'a CertificateDer<'a>,
     leaf: ParsedCert<'a>,
@@ -65,13 +65,13 @@ impl ServerVerifier {
         now: UnixTime,
     ) -> Result<(), VerifyError> {
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(now.as_secs());
-        if let Some(lapse) = x509::validity_error(&chain.leaf.validity(), time) {
-            return Err(VerifyError::OutsideValidity(lapse));
+        if let Some(why) = x509::validity_error(&chain.leaf.validity(), time) {
+            return Err(VerifyError::OutsideValidity(why));
         }
         if self.trusted.contains(chain.der) {
             // Where one file lists several servers, their names tell them apart.
-            let has_peers = self.trusted.len() > 1 && chain.leaf.has_alternative_names();
-            return if self.check_name && has_peers {
+            let needs_name = self.trusted.len() > 1 && chain.leaf.has_alternative_names();
+            return if self.check_name && needs_name {
                 self.verify_name(chain, name)
             } else {
                 Ok(())
@@ -96,7 +96,7 @@ impl ServerVerifier {
         } else if is_irregular {
             return self.has_issued(leaf).then_some(()).ok_or_else(unknown);
         }
-        let outcome = ParsedCertificate::try_from(chain.der).and_then(|parsed| {
+        let result = ParsedCertificate::try_from(chain.der).and_then(|parsed| {
             verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 &self.roots,
@@ -105,7 +105,7 @@ impl ServerVerifier {
                 self.algorithms.all,
             )
         });
-        outcome.map_err(|error| match error {
+        result.map_err(|error| match error {
             // A CA that has the name of a trusted one, but another key, makes a bad signature.
             Error::InvalidCertificate(
                 CertificateError::UnknownIssuer | CertificateError::BadSignature,
@@ -134,10 +134,10 @@ impl ServerVerifier {
     }
 
     /// Whether a listed certificate has signed `leaf` itself. One with name constraints does not
-    /// count, since only the rules of the web enforce those.
+    /// count, since only the Web PKI verifier enforces those.
     fn has_issued(&self, leaf: &ParsedCert<'_>) -> bool {
-        let mut listed = self.trusted.iter().filter_map(|der| ParsedCert::new(der));
-        listed.any(|ca| !ca.has_name_constraints() && ca.has_issued(leaf, self.algorithms.all))
+        let mut trusted = self.trusted.iter().filter_map(|der| ParsedCert::new(der));
+        trusted.any(|ca| !ca.has_name_constraints() && ca.has_issued(leaf, self.algorithms.all))
     }
 }
 

@@ -1,5 +1,5 @@
-//! What a certificate says. Unlike the parser in `rustls`, this one also reads X.509 version 1,
-//! which `openssl x509 -req` makes by default, and the common name.
+//! Reads certificates. Unlike the parser in `rustls`, this one also reads the common name, and
+//! X.509 version 1, which `openssl x509 -req` makes by default.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -29,14 +29,17 @@ impl<'a> ParsedCert<'a> {
         time(self.0.validity.not_before)..=time(self.0.validity.not_after)
     }
 
-    /// The host names and addresses that the certificate is for, in lower case. The common name
-    /// counts only if there is no alternative name (RFC 6125 §6.4.4).
+    /// Returns the host names and addresses that the certificate is for, in lower case. The common
+    /// name counts only if there is no alternative name (RFC 6125 §6.4.4).
     pub fn names(&self) -> Vec<String> {
         let extension = match self.0.subject_alternative_name() {
             Ok(Some(extension)) => extension,
             Ok(None) => {
                 let common = self.0.subject().iter_common_name();
-                return common.filter_map(|it| it.as_str().ok()).map(str::to_lowercase).collect();
+                return common
+                    .filter_map(|name| name.as_str().ok())
+                    .map(str::to_lowercase)
+                    .collect();
             }
             Err(_) => return Vec::new(),
         };
@@ -66,7 +69,9 @@ impl<'a> ParsedCert<'a> {
 
     /// A certificate that states no purpose may be used for any (RFC 5280 §4.2.1.12).
     pub fn allows_server_auth(&self) -> bool {
-        self.0.extended_key_usage().is_ok_and(|usage| usage.is_none_or(|it| it.value.server_auth))
+        self.0
+            .extended_key_usage()
+            .is_ok_and(|usage| usage.is_none_or(|usage| usage.value.server_auth))
     }
 
     /// Whether the key may be used in a handshake, and every critical extension is one that is
@@ -90,7 +95,7 @@ impl<'a> ParsedCert<'a> {
         self.0.issuer().to_string()
     }
 
-    /// The SubjectPublicKeyInfo, as DER.
+    /// Returns the SubjectPublicKeyInfo in DER form.
     pub fn public_key(&self) -> &[u8] {
         self.0.public_key().raw
     }
@@ -132,16 +137,16 @@ pub(super) fn covers(names: &[String], host: &str) -> bool {
     })
 }
 
-/// Why a certificate with this `validity` is refused at `now`, if it is.
+/// Returns why a certificate with this `validity` is refused at `now`, if it is.
 pub(super) fn validity_error(
     validity: &RangeInclusive<SystemTime>,
     now: SystemTime,
 ) -> Option<String> {
-    let shown = |time: &SystemTime| humantime::format_rfc3339_seconds(*time);
+    let format = |time: &SystemTime| humantime::format_rfc3339_seconds(*time);
     if now > *validity.end() {
-        Some(format!("expired on {}", shown(validity.end())))
+        Some(format!("expired on {}", format(validity.end())))
     } else if now < *validity.start() {
-        Some(format!("is not valid before {}", shown(validity.start())))
+        Some(format!("is not valid before {}", format(validity.start())))
     } else {
         None
     }
