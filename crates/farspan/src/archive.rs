@@ -20,7 +20,7 @@ pub struct BackupFile {
     pub content: Vec<u8>,
 }
 
-/// What a file is to the node, which says where its path starts.
+/// The kind of a saved file, which decides what its path is relative to.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BackupRole {
@@ -28,7 +28,7 @@ pub enum BackupRole {
     Configuration,
     /// A file that the configuration names. A relative path starts at the configuration's folder.
     Named,
-    /// A file of the state folder, where its path starts.
+    /// A file in the state folder. Its path is relative to that folder.
     State,
 }
 
@@ -75,14 +75,15 @@ pub fn pack(files: &[BackupFile]) -> Result<Vec<u8>> {
     Ok(archive.into_inner()?)
 }
 
-/// Errors call the archive `name`.
+/// Unpacks an archive and verifies every member. `name` is for error messages.
 pub fn unpack(bytes: &[u8], name: &Path) -> Result<Vec<BackupFile>> {
     ensure!(is_backup(bytes), "{} was not written by `farspan backup`", name.display());
     let damaged = || format!("{} is damaged or cut short", name.display());
     let mut archive = tar::Archive::new(bytes);
     let mut members = archive.entries().with_context(damaged)?;
     let mut next = || {
-        let mut member = members.next()?.ok().filter(|it| it.header().entry_type().is_file())?;
+        let mut member =
+            members.next()?.ok().filter(|entry| entry.header().entry_type().is_file())?;
         let mut content = Vec::new();
         member.read_to_end(&mut content).ok()?;
         (content.len() as u64 == member.size()).then_some((member.header().mode().ok()?, content))

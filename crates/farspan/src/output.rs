@@ -4,11 +4,10 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Result;
-pub use farspan_model::units::format_size;
 use serde::Serialize;
 use serde_json::Value;
 
-/// A reader that has gone away, as `head` does, is no error.
+/// Prints a line. A closed pipe is no error, so that the output can be piped into `head`.
 pub fn print(text: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -20,7 +19,8 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(json_line(value)?)
 }
 
-/// JSON may leave DEL and the C1 controls as they are, and some terminals obey those.
+/// Encodes `value` on one line. JSON allows raw DEL and C1 controls, which some terminals obey, so
+/// those are escaped too.
 pub fn json_line(value: &impl Serialize) -> Result<String> {
     let line = serde_json::to_string(value)?;
     let escape =
@@ -39,7 +39,7 @@ pub fn print_table<const N: usize>(
     print_rows([header.map(String::from)].into_iter().chain(rows).map(Vec::from).collect())
 }
 
-/// The first row is the header.
+/// Prints `rows` in aligned columns.
 pub fn print_rows(rows: Vec<Vec<String>>) -> Result<()> {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
@@ -51,7 +51,7 @@ pub fn print_rows(rows: Vec<Vec<String>>) -> Result<()> {
     })
 }
 
-/// A field of a record, safe for a terminal.
+/// Formats a field of a record so that it is safe for a terminal.
 pub fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),

@@ -1,12 +1,13 @@
 //! `farspan forward`, `publish`, `proxy` and `serve`. The arguments become the text of a configuration
-//! file, and that is what runs, so `--print-config` cannot differ from it.
+//! file, and that text is what runs, so `--print-config` cannot differ from it.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use farspan_config::{ConfigError, quote};
-use farspan_model::{ParseError, RelayUrl, Scheme, Target, WithPortRange};
+use farspan_model::{ParseError, PublishTarget, RelayUrl, Scheme, Target, WithPortRange};
 use farspan_node::config::Config;
 use farspan_node::confinement::SandboxState;
 use farspan_node::control::ControlRequest;
@@ -31,108 +32,69 @@ use crate::output::print;
 const REATTACH_TRIES: usize = 20;
 const REATTACH_DELAY: Duration = Duration::from_millis(100);
 
-pub async fn forward(
-    context: &CommandContext,
-    ForwardArgs { listen, targets, through, ca, protocols, options }: &ForwardArgs,
-) -> Result<()> {
-    let mut config = service_for(
-        "forward",
-        &listen.first.port().to_string(),
-        &format!("listen = \"{listen}\""),
-        targets,
-        protocols,
-    )?;
-    if !through.is_empty() {
-        config += &format!(
-            "\nthrough = [{}]",
-            join((1..=through.len()).map(|number| format!("\"hop{number}\"")))
-        );
+pub async fn forward(context: &CommandContext, args: &ForwardArgs) -> Result<()> {
+    let port = args.listen.first.port().to_string();
+    let listen = format!("listen = \"{}\"", args.listen);
+    let mut text = forward_table("forward", &port, &listen, &args.targets, &args.protocols)?;
+    let hops: Vec<_> = (1..=args.through.len()).map(|number| format!("hop{number}")).collect();
+    if !hops.is_empty() {
+        text += &format!("\nthrough = {}", toml_list(&hops));
     }
-    for (number, url) in (1..).zip(through) {
-        config += &relay_for(&format!("hop{number}"), url, ca.as_deref(), options.print_config)?;
+    for (name, url) in hops.iter().zip(&args.through) {
+        text += &relay_table(name, url, args.ca.as_deref(), args.options.print_config)?;
     }
-    run(context, config, options).await
+    run(context, text, &args.options).await
 }
 
-pub async fn publish(
-    context: &CommandContext,
-    PublishArgs { target, on, protocols, options }: &PublishArgs,
-) -> Result<()> {
-    let berths = format!(
-        "on = [{}]",
-        join(on.iter().map(|publish_target| quote(&publish_target.to_string())))
-    );
-    let config = service_for(
-        "publish",
-        &format!(
-            "{}-{}",
-            on[0].node,
-            on[0]
-                .resource
-                .ports()
-                .map_or(on[0].resource.to_string(), |ports| ports.first.to_string())
-        ),
-        &berths,
-        std::slice::from_ref(target),
-        protocols,
-    )?;
-    run(context, config, options).await
+pub async fn publish(context: &CommandContext, args: &PublishArgs) -> Result<()> {
+    let PublishTarget { node, resource } = &args.on[0];
+    let suffix = match resource.ports() {
+        Some(ports) => format!("{node}-{}", ports.first),
+        None => format!("{node}-{resource}"),
+    };
+    let on = format!("on = {}", toml_list(&args.on));
+    let targets = std::slice::from_ref(&args.target);
+    let text = forward_table("publish", &suffix, &on, targets, &args.protocols)?;
+    run(context, text, &args.options).await
 }
 
-pub async fn proxy(
-    context: &CommandContext,
-    ProxyArgs { listen, options }: &ProxyArgs,
-) -> Result<()> {
-    run(
-        context,
-        format!("[[proxy]]\nname = \"proxy-{}\"\nlisten = \"{listen}\"", listen.port()),
-        options,
-    )
-    .await
+pub async fn proxy(context: &CommandContext, args: &ProxyArgs) -> Result<()> {
+    let listen = args.listen;
+    let text = format!("[[proxy]]\nname = \"proxy-{}\"\nlisten = \"{listen}\"", listen.port());
+    run(context, text, &args.options).await
 }
 
-pub async fn serve(
-    context: &CommandContext,
-    ServeArgs { folder, listen, hosts, options }: &ServeArgs,
-) -> Result<()> {
-    let folder = std::path::absolute(folder)?;
+pub async fn serve(context: &CommandContext, args: &ServeArgs) -> Result<()> {
+    let folder = std::path::absolute(&args.folder)?;
     let files =
-        quote(folder.to_str().ok_or_else(|| ConfigError::new("the folder's path is not UTF-8"))?);
-    let site = format!(
-        "[[site]]\nname = \"site-{}\"\nlisten = \"{listen}\"\nallowed_hosts = [{}]\nroutes = [{{ path = \"/\", files = {files} }}]",
-        listen.port(),
-        join(hosts.iter().map(|rule| quote(&rule.to_string())))
+        folder.to_str().ok_or_else(|| ConfigError::new("the folder's path is not UTF-8"))?;
+    let text = format!(
+        "[[site]]\nname = \"site-{}\"\nlisten = \"{}\"\nallowed_hosts = {}\n\
+         routes = [{{ path = \"/\", files = {} }}]",
+        args.listen.port(),
+        args.listen,
+        toml_list(&args.hosts),
+        quote(files)
     );
-    run(context, site, options).await
+    run(context, text, &args.options).await
 }
 
-async fn run(context: &CommandContext, service: String, options: &ServiceArgs) -> Result<()> {
-    let config = options
-        .threads
-        .map(|threads| format!("[node]\nthreads = {threads}\n\n"))
-        .unwrap_or_default()
-        + &service;
-    let mut own = farspan_node::config::parse(&config, Path::new("the command line"))?;
-    if options.print_config {
-        return print(config);
-    } else if own.services[0].exits().next().is_none() {
-        if let Ok(Config { node, .. }) = context.config() {
-            (own.node.has_sandbox, own.node.user) =
-                (node.has_sandbox, node.user.filter(|_| farspan_sys::process::is_root()));
-        }
-        let state_dir = context.state_dir();
-        let sandbox = SandboxState::for_command(&own)?;
-        let launch =
-            WorkerBuilder { sandbox, ..WorkerBuilder::new(Membership::standalone(&own), own) };
-        let started = launch.start(context.log.clone()).await?;
-        if let Ok(state_dir) = state_dir {
-            started.worker.node.allow_names_published_by(state_dir).await;
-        }
-        return started.run().await;
+/// Runs the service that `text` describes. One that needs the mesh is attached to the node on this
+/// machine, and any other runs in this process.
+async fn run(context: &CommandContext, mut text: String, options: &ServiceArgs) -> Result<()> {
+    if let Some(threads) = options.threads {
+        text = format!("[node]\nthreads = {threads}\n\n{text}");
     }
-    let plan = own.services.remove(0);
+    let mut config = farspan_node::config::parse(&text, Path::new("the command line"))?;
+    if options.print_config {
+        return print(text);
+    }
+    if config.services[0].exits().next().is_none() {
+        return run_standalone(context, config).await;
+    }
+    let service = config.services.remove(0);
     let can_run = |file: &Config| {
-        let services = file.services.iter().chain([&plan]).cloned().collect();
+        let services = file.services.iter().chain([&service]).cloned().collect();
         Membership::of(&Config { services, ..file.clone() }).map(drop)
     };
     let on_demand = OnDemandArgs { threads: options.threads, mesh_only: false };
@@ -140,16 +102,33 @@ async fn run(context: &CommandContext, service: String, options: &ServiceArgs) -
     if options.threads.is_some() && !lease.has_started_node() {
         warn!("--threads has no effect, because the running node carries the flows");
     }
-    let outcome = attach(context, &plan, config, lease.has_started_node()).await;
+    let outcome = attach(context, &service, text, lease.has_started_node()).await;
     lease.release().await;
     outcome
+}
+
+async fn run_standalone(context: &CommandContext, mut config: Config) -> Result<()> {
+    if let Ok(Config { node, .. }) = context.config() {
+        config.node.has_sandbox = node.has_sandbox;
+        config.node.user = node.user.filter(|_| farspan_sys::process::is_root());
+    }
+    // The sandbox hides the file that names the state folder.
+    let state_dir = context.state_dir();
+    let sandbox = SandboxState::for_command(&config)?;
+    let membership = Membership::standalone(&config);
+    let builder = WorkerBuilder { sandbox, ..WorkerBuilder::new(membership, config) };
+    let started = builder.start(context.log()).await?;
+    if let Ok(state_dir) = state_dir {
+        started.worker.node.allow_names_published_by(state_dir).await;
+    }
+    started.run().await
 }
 
 /// Stays attached through upgrades, until a signal comes or the node stops. The command that has
 /// started the node shows its log, and passes on a request to reload.
 async fn attach(
     context: &CommandContext,
-    plan: &farspan_service::ServiceConfig,
+    service: &farspan_service::ServiceConfig,
     config: String,
     has_started_node: bool,
 ) -> Result<()> {
@@ -157,7 +136,7 @@ async fn attach(
     let mut signals = Signals::watch(has_started_node && context.file.is_some())?;
     let mut node = context.connect().await?;
     let request = ControlRequest::Attach { config, awaits_nodes: has_started_node };
-    let stay = async {
+    let stay_attached = async {
         let mut previous = Vec::new();
         loop {
             let addresses: Vec<String> = control::call(&mut node, &request).await?;
@@ -165,10 +144,10 @@ async fn attach(
                 info!(
                     "the running node forwards from {} to {} until Ctrl-C; its log has the flows",
                     join(&addresses),
-                    join(plan.targets().map(|member| &member.target))
+                    join(service.targets().map(|config| &config.target))
                 );
             }
-            if !plan.publish_on.is_empty() && addresses != previous {
+            if !service.publish_on.is_empty() && addresses != previous {
                 if !has_started_node {
                     warn_if_degraded(&state_dir, &addresses).await;
                 }
@@ -179,18 +158,18 @@ async fn attach(
             node = reconnect(&state_dir).await.context("the node has stopped")?;
         }
     };
-    let asked = tokio::select! {
-        failure = stay => return failure,
-        asked = next_stop(context, &mut signals) => asked,
+    let action = tokio::select! {
+        failure = stay_attached => return failure,
+        action = next_stop(context, &mut signals) => action,
     };
-    let order = match asked {
+    let command = match action {
         SignalAction::Drain => b'\n',
         // SIGTERM may be part of a restart, so only Ctrl-C gives up what has been claimed.
-        _ if !plan.publish_on.is_empty() => control::RELEASE,
+        _ if !service.publish_on.is_empty() => control::RELEASE,
         _ => return Ok(()),
     };
-    // The node hangs up when it has done that.
-    if node.write_u8(order).await.is_ok() {
+    // The node closes the socket once it has carried out the command.
+    if node.write_u8(command).await.is_ok() {
         tokio::select! {
             () = control::wait_closed(&mut node) => {}
             _ = next_stop(context, &mut signals) => {}
@@ -231,11 +210,12 @@ async fn reconnect(state_dir: &Path) -> Option<UnixStream> {
     None
 }
 
-/// `place` is the line that says where clients come in, and `tag` the same for the service's name.
-fn service_for(
+/// Writes a `[[forward]]` or `[[publish]]` table. `ingress` is its `listen` or `on` line, and `suffix`
+/// ends the service's name.
+fn forward_table(
     table: &str,
-    tag: &str,
-    place: &str,
+    suffix: &str,
+    ingress: &str,
     targets: &[WithPortRange<Target>],
     protocols: &ProtocolArgs,
 ) -> Result<String> {
@@ -250,14 +230,14 @@ fn service_for(
             *path = std::path::absolute(&*path)?;
         }
     }
-    let targets = join(targets.iter().map(|target| quote(&target.to_string())));
+    let targets = toml_list(&targets);
     Ok(format!(
-        "[[{table}]]\nname = \"{protocol}-{tag:.56}\"\n{place}\nprotocol = \"{protocol}\"\nto = [{targets}]"
+        "[[{table}]]\nname = \"{protocol}-{suffix:.56}\"\n{ingress}\nprotocol = \"{protocol}\"\nto = {targets}"
     ))
 }
 
-/// A file that is to be printed takes the password from a variable.
-pub(super) fn relay_for(
+/// Writes a `[relay]` table. If it is to be printed, it takes the password from a variable.
+pub(super) fn relay_table(
     name: &str,
     url: &str,
     ca: Option<&Path>,
@@ -277,4 +257,8 @@ pub(super) fn relay_for(
         text += &format!("\nca = {}", quote(&std::path::absolute(ca)?.to_string_lossy()));
     }
     Ok(text)
+}
+
+pub(super) fn toml_list(items: &[impl Display]) -> String {
+    format!("[{}]", join(items.iter().map(|item| quote(&item.to_string()))))
 }

@@ -42,7 +42,7 @@ pub fn save(context: &CommandContext, destination: &Path) -> Result<()> {
     let archive = archive::pack(&saved)?;
     ensure!(archive.len() as u64 <= MAX_SIZE, "the node's files come to more than 4 GiB");
     files::write_temp(destination, &archive, 0o600)
-        .and_then(|draft| Ok(draft.persist(destination)?))
+        .and_then(|temp| Ok(temp.persist(destination)?))
         .with_context(|| format!("cannot write {}", destination.display()))?;
     if !config.references.env_vars.is_empty() {
         eprint(format_args!("Left out the variables {}.", join(&config.references.env_vars)));
@@ -57,11 +57,11 @@ pub fn save(context: &CommandContext, destination: &Path) -> Result<()> {
 
 pub fn restore(context: &CommandContext, source: &Path) -> Result<()> {
     let saved = archive::unpack(&read(BackupRole::Named, source, source)?.content, source)?;
-    let configuration = saved.iter().find(|it| it.role == BackupRole::Configuration);
+    let configuration = saved.iter().find(|file| file.role == BackupRole::Configuration);
     let configuration = configuration.context("the backup has no configuration file")?;
     let file = std::path::absolute(context.file.as_ref().unwrap_or(&configuration.path))?;
     let config = farspan_node::config::parse_bytes(configuration.content.clone(), &file)?;
-    // A file that exists stays, so it says where the state belongs.
+    // An existing configuration file is kept, so it decides where the state belongs.
     let state_dir = match file.exists() {
         true => {
             farspan_node::config::state_dir_in(&file).unwrap_or(Config::default().node.state_dir)
@@ -74,10 +74,11 @@ pub fn restore(context: &CommandContext, source: &Path) -> Result<()> {
         state_dir.display()
     );
 
-    let places = saved.iter().map(|it| restore_path(it, &file, &config, &state_dir));
-    let places = places.collect::<Result<Vec<_>>>()?;
-    let key =
-        saved.iter().find(|it| it.role == BackupRole::State && it.path == Path::new(NODE_KEY));
+    let paths = saved.iter().map(|entry| restore_path(entry, &file, &config, &state_dir));
+    let paths = paths.collect::<Result<Vec<_>>>()?;
+    let key = saved
+        .iter()
+        .find(|file| file.role == BackupRole::State && file.path == Path::new(NODE_KEY));
     if let Ok(own) = fs::read(state_dir.join(NODE_KEY))
         && key.is_none_or(|key| key.content != own)
     {
@@ -90,7 +91,7 @@ pub fn restore(context: &CommandContext, source: &Path) -> Result<()> {
     let _lock = farspan_state::lock(&state_dir)?;
     let mut restored = 0;
     let mut differing = Vec::new();
-    for (saved, path) in saved.iter().zip(&places) {
+    for (saved, path) in saved.iter().zip(&paths) {
         let outcome = match saved.role {
             BackupRole::State => as_owner_of(&state_dir, || add(path, saved, 0o700)),
             _ => add(path, saved, 0o755),
@@ -121,7 +122,7 @@ enum RestoreOutcome {
     Differs,
 }
 
-/// An earlier backup may be replaced, and nothing else.
+/// Fails if `path` holds anything but an earlier backup.
 fn ensure_replaceable(path: &Path) -> Result<()> {
     let mut start = Vec::new();
     match fs::File::open(path).and_then(|file| file.take(512).read_to_end(&mut start)) {
@@ -149,7 +150,8 @@ fn read(role: BackupRole, path: &Path, name: &Path) -> Result<BackupFile> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Root reads as the folder's owner, so a link that the node has put there leads nowhere new.
+/// Reads the state folder. Root reads as the folder's owner, so that a link which a worker has put
+/// there cannot lead to one of root's files.
 fn read_state(state_dir: &Path) -> Result<Vec<BackupFile>> {
     if !state_dir.try_exists().with_context(|| format!("cannot read {}", state_dir.display()))? {
         return Ok(Vec::new());
@@ -185,12 +187,12 @@ fn read_state(state_dir: &Path) -> Result<Vec<BackupFile>> {
         }
         Ok(files)
     };
-    // The keys and the roster must be of one moment.
+    // The lock keeps the keys and the roster consistent with each other.
     let _lock = farspan_state::lock(state_dir)?;
     as_owner_of(state_dir, || Ok(read_all()))?
 }
 
-/// Where `saved` belongs. A backup can write nothing that its own configuration does not name.
+/// Returns where `saved` belongs. A backup can write nothing that its own configuration does not name.
 fn restore_path(
     saved: &BackupFile,
     file: &Path,
@@ -206,7 +208,8 @@ fn restore_path(
             (path, is_named)
         }
         BackupRole::State => {
-            let is_inside = saved.path.components().all(|it| matches!(it, Component::Normal(_)));
+            let is_inside =
+                saved.path.components().all(|part| matches!(part, Component::Normal(_)));
             (state_dir.join(&saved.path), is_inside)
         }
     };

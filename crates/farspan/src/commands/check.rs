@@ -20,8 +20,8 @@ use farspan_node::worker::merge_last_good;
 use farspan_postgres::PostgresService;
 use farspan_postgres::proto::wire::request::PoolRequest;
 use farspan_relay::RelayChain;
+use farspan_service::LoadedService;
 use farspan_service::config::{CertificateSource, TlsConfig};
-use farspan_service::{Advice, LoadedService};
 use farspan_shield::Shield;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
@@ -30,7 +30,7 @@ use super::CommandContext;
 use crate::cli::{CheckArgs, OnDemandArgs};
 use crate::output::{eprint, print, print_json};
 
-/// Targets that `--connect` tries at once.
+/// How many targets `--connect` tries at once.
 const PARALLEL_DIALS: usize = 64;
 
 pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
@@ -44,9 +44,9 @@ pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
         check_resources(&config)?;
         warnings = unknown_nodes(&config, &membership)?;
         for service in &config.services {
-            let Advice { warnings: own, notes: more } = service.advice();
-            warnings.extend(own);
-            notes.extend(more);
+            let advice = service.advice();
+            warnings.extend(advice.warnings);
+            notes.extend(advice.notes);
         }
         warnings.extend(
             Shield::check(membership.name.clone(), &config.shield, &config.node.state_dir).await?,
@@ -65,7 +65,7 @@ pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
         }
     }
     let services = config.services.len();
-    if args.report.json {
+    if args.output.json {
         let file = file.to_string_lossy();
         print_json(
             &json!({ "file": file, "services": services, "warnings": warnings, "notes": notes, "errors": errors }),
@@ -83,14 +83,14 @@ pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
     Ok(())
 }
 
-/// Only a warning, since a node may be named before it has joined.
+/// Returns a warning for each unknown node. It is no error, since a node may join later.
 fn unknown_nodes(config: &Config, membership: &Membership) -> Result<Vec<String>> {
     let mut known = vec![membership.name.clone()];
     match &membership.state {
         MembershipState::Standalone => {}
         MembershipState::Joining(token) => known.push(token.inviter.clone()),
         MembershipState::Member(identity) => {
-            // It is only a cache, which a node starts without.
+            // The stored names are only a cache, so an error in reading them is ignored.
             known.extend(farspan_mesh::stored_names(&config.node.state_dir).unwrap_or_default());
             known.extend(identity.inviter.iter().map(|inviter| inviter.name.clone()));
             known.extend(
@@ -103,47 +103,35 @@ fn unknown_nodes(config: &Config, membership: &Membership) -> Result<Vec<String>
     }
     known.sort();
     known.dedup();
-    let exits = config
-        .services
-        .iter()
-        .flat_map(|service| service.exits().map(move |exit| (&service.name, exit)));
-    let unknown = exits.filter(|(_, exit)| !known.contains(exit));
-    Ok(unknown
-        .map(|(service, exit)| {
-            format!(
-                "service {service}: unknown node {exit}; this node knows {}",
-                join(known.iter().take(8))
-            )
-        })
-        .collect())
+    let examples = join(known.iter().take(8));
+    let mut warnings = Vec::new();
+    for service in &config.services {
+        for exit in service.exits().filter(|exit| !known.contains(exit)) {
+            let name = &service.name;
+            warnings
+                .push(format!("service {name}: unknown node {exit}; this node knows {examples}"));
+        }
+    }
+    Ok(warnings)
 }
 
+/// Dials each target that this node would dial itself, and returns the failures.
 async fn unreachable_targets(config: &Config, own_name: &NodeName) -> Result<Vec<String>> {
     let dialer = &Arc::new(Dialer::default());
     let registry = FlowRegistry::new(own_name.clone(), Budget::new(config.node.memory_limit), drop);
-    let relays = config.services.iter().map(|service| {
-        (!service.through.is_empty())
-            .then(|| {
-                let egress = Egress::new(service.source.clone(), service.mptcp).into();
-                let state = registry.service_state(&service.name);
-                Ok(RelayChain::new(
-                    LoadedService::load(service)?.hops,
-                    dialer.clone(),
-                    egress,
-                    state,
-                ))
-            })
-            .transpose()
+    let mut relays = Vec::new();
+    for service in &config.services {
+        let hops = LoadedService::load(service)?.hops;
+        let egress = Egress::new(service.source.clone(), service.mptcp).into();
+        let state = registry.service_state(&service.name);
+        relays
+            .push((!hops.is_empty()).then(|| RelayChain::new(hops, dialer.clone(), egress, state)));
+    }
+    // A database is tried by logging in.
+    let services = config.services.iter().zip(&relays).filter(|(own, _)| own.kind != "postgres");
+    let targets = services.flat_map(|(service, relays)| {
+        service.targets().map(move |config| (service, relays, &config.target.first))
     });
-    let relays = relays.collect::<Result<Vec<_>>>()?;
-    let targets = config
-        .services
-        .iter()
-        .zip(&relays)
-        .filter(|(service, _)| service.kind != "postgres")
-        .flat_map(|(service, relays)| {
-            service.targets().map(move |member| (service, relays, &member.target.first))
-        });
     let local = targets.filter(|(.., target)| target.exit().is_none_or(|exit| exit == own_name));
     let dials = stream::iter(local).map(async |(service, relays, target)| {
         let egress = &Egress::new(service.source.clone(), service.mptcp);
@@ -169,52 +157,42 @@ async fn unreachable_targets(config: &Config, own_name: &NodeName) -> Result<Vec
     Ok(dials.buffered(PARALLEL_DIALS).filter_map(std::future::ready).collect().await)
 }
 
-/// A database on another node is tried through the mesh.
+/// Logs in to each database, and returns the failures. One on another node is tried through the mesh.
 async fn failed_logins(
     context: &CommandContext,
     config: &Config,
     name: NodeName,
 ) -> Result<Vec<String>> {
-    let services: Vec<_> = config.services.iter().filter(|it| it.kind == "postgres").collect();
+    let services: Vec<_> =
+        config.services.iter().filter(|service| service.kind == "postgres").collect();
     if services.is_empty() {
         return Ok(Vec::new());
     }
-    let needs_mesh = services.iter().flat_map(|it| it.exits()).any(|exit| *exit != name);
-    let mut bare = Config::default();
-    bare.node.threads = 1;
+    let needs_mesh = services.iter().flat_map(|service| service.exits()).any(|exit| *exit != name);
+    let mut minimal = Config::default();
+    minimal.node.threads = 1;
     let (node, _) =
-        Node::start_minimal(&bare, Membership { name, state: MembershipState::Standalone }).await?;
+        Node::start_minimal(&minimal, Membership { name, state: MembershipState::Standalone })
+            .await?;
     let ask = async |exit: &NodeName, request: PoolRequest| {
-        context
-            .call(&ControlRequest::Login {
-                node: exit.to_string(),
-                request: request.encode().into(),
-            })
-            .await
-            .map_err(|error| format!("{error:#}"))
+        let login =
+            ControlRequest::Login { node: exit.to_string(), request: request.encode().into() };
+        context.call(&login).await.map_err(|error| format!("{error:#}"))
     };
-    let prove = async {
+    let log_in = async {
         let mut errors = Vec::new();
         for config in services {
-            for service in node
-                .dry_run(config)
-                .await?
-                .iter()
-                .filter_map(|service| service.downcast::<PostgresService>())
+            let built = node.dry_run(config).await?;
+            for service in built.iter().filter_map(|service| service.downcast::<PostgresService>())
             {
-                errors.extend(
-                    service
-                        .check_logins(&ask)
-                        .await
-                        .into_iter()
-                        .map(|why| format!("service {}: {why}", config.name)),
-                );
+                let failures = service.check_logins(&ask).await;
+                errors.extend(failures.iter().map(|why| format!("service {}: {why}", config.name)));
             }
         }
         Ok(errors)
     };
-    let quiet = OnDemandArgs { threads: Some(1), mesh_only: true };
-    if needs_mesh { context.with_node(quiet, prove).await } else { prove.await }
+    let on_demand = OnDemandArgs { threads: Some(1), mesh_only: true };
+    if needs_mesh { context.with_node(on_demand, log_in).await } else { log_in.await }
 }
 
 /// Loads all that the file names on this machine. An expired certificate, which a node would still
@@ -226,13 +204,13 @@ pub(super) fn check_resources(config: &Config) -> Result<()> {
     records_settings(config)?;
     acme_settings(config)?;
     for service in &config.services {
-        if let Some(lapse) =
-            LoadedService::load(service)?.chain.and_then(|certified| certified.validity_error())
+        if let Some(error) =
+            LoadedService::load(service)?.chain.and_then(|chain| chain.validity_error())
             && let Some(TlsConfig { certificate: CertificateSource::Files { cert, .. }, .. }) =
                 &service.tls
         {
             Err(ConfigError::new(format!(
-                "service {}: the certificate in {} {lapse}",
+                "service {}: the certificate in {} {error}",
                 service.name,
                 cert.display()
             )))?;

@@ -8,6 +8,7 @@ use anyhow::{Context as _, Result};
 use farspan_node::config::Config;
 use farspan_node::control;
 use farspan_node::control::ControlRequest;
+use farspan_node::membership::Membership;
 use farspan_node::node::Node;
 
 use super::CommandContext;
@@ -17,20 +18,15 @@ pub async fn run(context: &CommandContext, ConnectArgs { target }: &ConnectArgs)
     if target.exit().is_none() {
         let mut config = Config::default();
         config.node.threads = 1;
-        let (node, _) =
-            Node::start_minimal(&config, farspan_node::membership::Membership::standalone(&config))
-                .await?;
-        let (own, theirs) = UnixStream::pair()?;
-        return pipe_stdio(own, node.connect(theirs, target.clone())).await;
+        let (node, _) = Node::start_minimal(&config, Membership::standalone(&config)).await?;
+        let (socket, node_side) = UnixStream::pair()?;
+        return pipe_stdio(socket, node.connect(node_side, target.clone())).await;
     }
     let through_node = async {
         let mut node = context.connect().await?;
-        let own = control::call_for_socket(
-            &mut node,
-            &ControlRequest::Connect { target: target.to_string() },
-        )
-        .await?;
-        pipe_stdio(own, control::final_reply(&mut node)).await
+        let request = ControlRequest::Connect { target: target.to_string() };
+        let socket = control::call_for_socket(&mut node, &request).await?;
+        pipe_stdio(socket, control::final_reply(&mut node)).await
     };
     context.with_node(OnDemandArgs { threads: Some(1), mesh_only: false }, through_node).await
 }
@@ -45,12 +41,14 @@ async fn pipe_stdio(socket: UnixStream, outcome: impl Future<Output = Result<()>
     std::thread::spawn(move || {
         let outcome = copy(&from, io::stdout());
         // The target has finished, and whoever runs this may wait for that before closing the input.
-        let _ = (from.shutdown(Shutdown::Both), report.send(outcome));
+        let _ = from.shutdown(Shutdown::Both);
+        let _ = report.send(outcome);
     });
     let (outcome, printed) = tokio::join!(outcome, printed);
     outcome.and(printed?.context("cannot pass on what the target sent"))
 }
 
+/// Unlike `io::copy`, this flushes after each read, since standard output is line-buffered.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     while let count @ 1.. = from.read(&mut buffer)? {

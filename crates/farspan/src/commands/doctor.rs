@@ -1,5 +1,7 @@
 //! `farspan doctor`: the findings on the host, and those on its node.
 
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -10,31 +12,32 @@ use farspan_model::printable;
 use farspan_node::config::Config;
 use farspan_node::control::ControlRequest;
 use farspan_node::membership::identity;
-use farspan_node::status::Status;
+use farspan_node::status::{ServiceStatus, Status};
 use farspan_node::text::{join, plural};
-use farspan_service::LoadedService;
+use farspan_service::{LoadedService, ServiceConfig};
 
 use super::CommandContext;
 use crate::cli::DoctorArgs;
 use crate::output::{print, print_json};
 
-/// Let's Encrypt's certificates are renewed well before, and a person has time to act.
-/// A short-lived one is warned of in the last quarter of its life.
+/// How long before its expiry a certificate gets a warning. ACME renews well before that. A
+/// short-lived certificate gets it in the last quarter of its life.
 const EXPIRY_WARNING: Duration = Duration::from_secs(14 * 24 * 3600);
-/// What is left of 1,400 bytes after IPv6 and UDP. A tunnel or two on the way leave more.
+/// The UDP payload of a 1,400-byte IPv6 packet. A path through one or two tunnels has more room.
 const LOW_MTU: u16 = 1352;
 
 pub async fn run(context: &CommandContext, args: &DoctorArgs) -> Result<()> {
     let status = context.call::<Status>(&ControlRequest::Status).await;
     let link =
         args.rtt.zip(args.rate).map(|(rtt, bytes_per_second)| LinkSpec { rtt, bytes_per_second });
-    let mut examination = farspan_doctor::diagnose(link, status.as_ref().ok().map(|it| it.pid));
-    let findings = &mut examination.findings;
+    let mut diagnosis =
+        farspan_doctor::diagnose(link, status.as_ref().ok().map(|status| status.pid));
+    let findings = &mut diagnosis.findings;
     match context.config() {
         Ok(config) => findings.extend(certificates(&config, status.as_ref().ok())),
         Err(why) => findings.push(Finding::ok("configuration", why.to_string()).warn(
             "The node can neither start nor reload.",
-            "Mend the file; `farspan check` validates it.",
+            "Fix the file; `farspan check` validates it.",
         )),
     }
     match &status {
@@ -51,14 +54,15 @@ pub async fn run(context: &CommandContext, args: &DoctorArgs) -> Result<()> {
             ),
         ),
     }
-    if args.report.json {
-        return print_json(&examination);
+    if args.output.json {
+        return print_json(&diagnosis);
     }
-    // What matters most stays on the screen.
-    examination.findings.sort_by_key(|finding| finding.level);
-    examination.findings.iter().try_for_each(show)?;
-    let [warnings, notes] = [Warning, Note]
-        .map(|level| examination.findings.iter().filter(|it| it.level == level).count() as u64);
+    // Warnings come last, so that they stay on the screen.
+    diagnosis.findings.sort_by_key(|finding| finding.level);
+    diagnosis.findings.iter().try_for_each(show)?;
+    let [warnings, notes] = [Warning, Note].map(|level| {
+        diagnosis.findings.iter().filter(|finding| finding.level == level).count() as u64
+    });
     print(format_args!("\n{warnings} warning{}, {notes} note{}", plural(warnings), plural(notes)))
 }
 
@@ -70,72 +74,63 @@ fn show(Finding { check, level, evidence, effect, fix }: &Finding) -> Result<()>
         ));
     };
     print(format_args!("\n{:9}{check}", if *level == Warning { "WARNING" } else { "note" }))?;
-    [("evidence", evidence), ("effect", effect), ("fix", fix)].into_iter().try_for_each(
-        |(label, text)| {
-            let labels = [label].into_iter().chain(std::iter::repeat(""));
-            labels.zip(text.lines()).try_for_each(|(label, line)| {
-                print(format_args!("  {label:10}{}", printable(line)))
-            })
-        },
-    )
+    for (label, text) in [("evidence", evidence), ("effect", effect), ("fix", fix)] {
+        for (index, line) in text.lines().enumerate() {
+            let label = if index == 0 { label } else { "" };
+            print(format_args!("  {label:10}{}", printable(line)))?;
+        }
+    }
+    Ok(())
 }
 
-/// Those that the running node has, or else those in the files.
+/// Examines the certificates that the running node has, or else those in the files.
 fn certificates(config: &Config, status: Option<&Status>) -> Vec<Finding> {
-    let finding = |of: String, [start, end]: [SystemTime; 2], effect: &str, fix: &str| {
-        let date = humantime::format_rfc3339_seconds(end);
-        let left = end.duration_since(SystemTime::now());
-        let evidence = match &left {
-            Ok(left) => {
-                format!("that of {of} expires in {} days, on {date}", left.as_secs() / 86_400)
-            }
-            Err(_) => format!("that of {of} expired on {date}"),
-        };
-        Finding::ok("certificate", evidence).at(
-            Warning.when(
-                left.unwrap_or_default()
-                    <= EXPIRY_WARNING.min(end.duration_since(start).unwrap_or_default() / 4),
-            ),
-            effect,
-            fix,
-        )
+    let of_service = |name: &str, start, end| {
+        let effect = "Clients refuse it from then on.";
+        let fix = "Replace its files, which the node notices. For ACME, `farspan status` says why \
+                   renewal fails.";
+        expiry(&format!("service {name}"), start..=end, effect, fix)
     };
-    let of_services: Vec<_> = match status {
-        Some(status) => status
-            .services
-            .iter()
-            .filter_map(|it| {
-                let times = [it.certificate_starts.unwrap_or(0), it.certificate_expires?];
-                Some((&*it.name, times.map(|it| SystemTime::UNIX_EPOCH + Duration::from_secs(it))))
-            })
-            .collect(),
-        None => config
-            .services
-            .iter()
-            .filter_map(|it| {
-                Some((&*it.name, LoadedService::load(it).ok()?.chain?.validity.into_inner().into()))
-            })
-            .collect(),
+    let time = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+    let running = |service: &ServiceStatus| {
+        let start = time(service.certificate_starts.unwrap_or(0));
+        Some(of_service(&service.name, start, time(service.certificate_expires?)))
     };
-    let of_services = of_services.into_iter().map(|(name, validity)| {
- finding(format!("service {name}"), validity, "Clients refuse it from then on.", "Replace its files, which the node notices. For ACME, `farspan status` says why renewal fails.")
-    });
-    let own = identity(config).ok().flatten().and_then(|it| it.validity()).map(|validity| {
-        finding(
-            "this node in its mesh".into(),
-            validity,
-            "Other nodes refuse its trunks from then on.",
-            "Have it reach the node that holds the CA, which renews it.",
-        )
-    });
-    of_services.chain(own).collect()
+    let configured = |service: &Arc<ServiceConfig>| {
+        let validity = LoadedService::load(service).ok()?.chain?.validity;
+        Some(of_service(&service.name, *validity.start(), *validity.end()))
+    };
+    let mut findings: Vec<_> = match status {
+        Some(status) => status.services.iter().filter_map(running).collect(),
+        None => config.services.iter().filter_map(configured).collect(),
+    };
+    if let Ok(Some(identity)) = identity(config)
+        && let Some([start, end]) = identity.validity()
+    {
+        let effect = "Other nodes refuse its trunks from then on.";
+        let fix = "Have it reach the node that holds the CA, which renews it.";
+        findings.push(expiry("this node in its mesh", start..=end, effect, fix));
+    }
+    findings
+}
+
+fn expiry(owner: &str, validity: RangeInclusive<SystemTime>, effect: &str, fix: &str) -> Finding {
+    let (start, end) = validity.into_inner();
+    let date = humantime::format_rfc3339_seconds(end);
+    let left = end.duration_since(SystemTime::now()).ok();
+    let evidence = match left.map(|left| left.as_secs() / 86_400) {
+        Some(days) => format!("that of {owner} expires in {days} days, on {date}"),
+        None => format!("that of {owner} expired on {date}"),
+    };
+    let lifetime = end.duration_since(start).unwrap_or_default();
+    let is_near = left.unwrap_or_default() <= EXPIRY_WARNING.min(lifetime / 4);
+    Finding::ok("certificate", evidence).at(Warning.when(is_near), effect, fix)
 }
 
 fn sandbox(report: &farspan_sandbox::SandboxReport) -> Finding {
     let layers = [(report.landlock, "Landlock"), (report.seccomp, "seccomp")]
         .into_iter()
-        .filter(|it| it.0)
-        .map(|it| it.1);
+        .filter_map(|(is_active, name)| is_active.then_some(name));
     let or = |text: String, none: &str| if text.is_empty() { none.into() } else { text };
     let evidence = format!(
         "the worker is user {}, with {}, under {}",
@@ -162,7 +157,7 @@ fn trunk(
     let cause =
         last_error.as_ref().map(|why| format!("; the last failure: {why}")).unwrap_or_default();
     if !up {
-        return Finding::ok("trunk", format!("there is no way to {name}{cause}")).warn(
+        return Finding::ok("trunk", format!("there is no path to {name}{cause}")).warn(
             "Flows to it fail.",
             "See that it runs, and that one of the two, or a transit node, has its `listen` port in [mesh] open for UDP and TCP.",
         );

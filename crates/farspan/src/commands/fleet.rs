@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::IsTerminal;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use farspan_config::ConfigError;
@@ -16,15 +17,17 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::CommandContext;
-use crate::cli::{FleetCommand, OutputArgs, RolloutArgs as Options};
+use crate::cli::{FleetCommand, OutputArgs, RolloutArgs};
 use crate::output::{eprint, print, print_json, print_table};
 
-/// Its JSON form is public.
+/// After this long, the diff of two revisions settles for an approximation.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The result of a push or a rollback. Its JSON form is public.
 #[derive(Default, Serialize)]
 struct PushReport {
     revision: Option<u64>,
-    /// `released`, `withdrawn`, `unchanged` or `dry_run`.
-    state: &'static str,
+    state: PushState,
     added: Vec<String>,
     changed: Vec<String>,
     removed: Vec<String>,
@@ -32,45 +35,55 @@ struct PushReport {
     nodes: Vec<NodeOutcome>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum PushState {
+    Released,
+    Withdrawn,
+    #[default]
+    Unchanged,
+    DryRun,
+}
+
 pub async fn run(context: &CommandContext, command: FleetCommand) -> Result<()> {
     match command {
         FleetCommand::Push { file, options } => {
             let text = revision::load(&file)?;
-            push(&mut registry(context)?, &text, None, &options).await
+            push(&mut open_store(context)?, &text, None, &options).await
         }
         FleetCommand::Rollback { revision, options } => {
-            let mut registry = registry(context)?;
+            let mut registry = open_store(context)?;
             let text = registry.revision(revision).await?.text;
             revision::check(&text, format!("revision {revision}").as_ref())?;
             push(&mut registry, &text, Some(revision), &options).await
         }
-        FleetCommand::History(report) => history(&mut registry(context)?, report).await,
-        FleetCommand::Nodes(report) => nodes(&mut registry(context)?, report).await,
-        FleetCommand::Show { revision, report } => {
-            show(&mut registry(context)?, revision, report).await
+        FleetCommand::History(output) => history(&mut open_store(context)?, output).await,
+        FleetCommand::Nodes(output) => nodes(&mut open_store(context)?, output).await,
+        FleetCommand::Show { revision, output } => {
+            show(&mut open_store(context)?, revision, output).await
         }
     }
 }
 
-fn registry(context: &CommandContext) -> Result<FleetStore> {
+fn open_store(context: &CommandContext) -> Result<FleetStore> {
     let (file, config) = context.required_config()?;
-    let lacking = || {
+    let missing = || {
         ConfigError::new(format!(
             "{} has no [fleet]; add one, with etcd = [\"https://HOST:2379\"]",
             file.display()
         ))
     };
-    FleetStore::new(&farspan_node::wiring::fleet_settings(&config)?.ok_or_else(lacking)?)
+    FleetStore::new(&farspan_node::wiring::fleet_settings(&config)?.ok_or_else(missing)?)
 }
 
 async fn push(
     registry: &mut FleetStore,
     text: &str,
     rollback_of: Option<u64>,
-    options: &Options,
+    options: &RolloutArgs,
 ) -> Result<()> {
     let heads = registry.heads().await?;
-    let is_json = options.report.json;
+    let is_json = options.output.json;
     if let Some((number, nodes)) = &heads.canary {
         bail!(
             "revision {number} is on trial on {}; wait for that push to end",
@@ -81,68 +94,68 @@ async fn push(
         Some(number) => Some(registry.revision(number).await?.text),
         None => None,
     };
-    let was = RevisionSummary::of(previous.as_deref().unwrap_or_default());
-    let is = RevisionSummary::of(text);
-    let mut pushed = PushReport {
-        revision: heads.released,
-        ..difference((&was, previous.as_deref().unwrap_or_default()), (&is, text))
-    };
-    if !is_json && !pushed.diff.is_empty() {
-        print(pushed.summary())?;
+    let old = RevisionSummary::of(previous.as_deref().unwrap_or_default());
+    let new = RevisionSummary::of(text);
+    let diff = similar::TextDiff::configure()
+        .timeout(DIFF_TIMEOUT)
+        .diff_lines(previous.as_deref().unwrap_or_default(), text);
+    let diff = diff.unified_diff().missing_newline_hint(false).to_string();
+    let mut report =
+        PushReport { revision: heads.released, diff, ..PushReport::between(&old, &new) };
+    if !is_json && !report.diff.is_empty() {
+        print(report.summary())?;
     }
     let is_new = previous.as_deref() != Some(text);
-    let first = BTreeSet::from_iter(options.first.iter().cloned());
     if is_new && !options.force {
-        let gone = pushed.removed.len();
-        let all = was.services.len();
-        ensure!(
-            !is.services.is_empty(),
-            "this revision has no service; if that is meant, add --force"
-        );
-        ensure!(
-            2 * gone <= all,
-            "this revision removes {gone} of {all} services; if that is meant, add --force"
-        );
+        let removed = report.removed.len();
+        let all = old.services.len();
+        let hint = "if that is meant, add --force";
+        ensure!(!new.services.is_empty(), "this revision has no service; {hint}");
+        ensure!(2 * removed <= all, "this revision removes {removed} of {all} services; {hint}");
+    }
+    if options.dry_run {
+        return PushReport { state: PushState::DryRun, ..report }.print_result(is_json);
     }
     let mut rollout = Rollout { registry, timeout: options.wait };
-    pushed.state = if options.dry_run {
-        "dry_run"
-    } else if is_new {
-        "released"
-    } else {
-        "unchanged"
-    };
-    if pushed.state == "released" {
-        let last = rollout
-            .registry
-            .history()
-            .await?
-            .last()
-            .map(|entry| entry.revision)
-            .max(heads.released);
-        let entry =
-            RevisionInfo::new(last.unwrap_or(0) + 1, author(), is.services.len(), rollback_of);
+    if is_new {
+        let history = rollout.registry.history().await?;
+        let last = history.last().map(|entry| entry.revision).max(heads.released).unwrap_or(0);
+        let entry = RevisionInfo::new(last + 1, author(), new.services.len(), rollback_of);
         rollout.registry.add(&heads, &entry, text, &options.first).await?;
-        pushed.revision = Some(entry.revision);
-        if !first.is_empty() {
-            eprint(format_args!("Trying revision {} on {}.", entry.revision, join(&first)));
-            if let Some(nodes) = rollout.run_canary(&entry, &first, options.hold).await? {
-                (pushed.state, pushed.nodes) = ("withdrawn", nodes);
-                rollout
-                    .wait_for_nodes(heads.released, &BTreeSet::new(), |node| {
-                        first.iter().any(|it| it.as_str() == node)
-                    })
-                    .await?;
+        report.revision = Some(entry.revision);
+        report.state = PushState::Released;
+        let canaries = BTreeSet::from_iter(options.first.iter().cloned());
+        if !canaries.is_empty() {
+            eprint(format_args!("Trying revision {} on {}.", entry.revision, join(&canaries)));
+            if let Some(nodes) = rollout.run_canary(&entry, &canaries, options.hold).await? {
+                let is_canary = |node: &str| canaries.iter().any(|name| name.as_str() == node);
+                rollout.wait_for_nodes(heads.released, &BTreeSet::new(), is_canary).await?;
+                return PushReport { state: PushState::Withdrawn, nodes, ..report }
+                    .print_result(is_json);
             }
         }
     }
-    if ["released", "unchanged"].contains(&pushed.state) {
-        pushed.nodes = rollout.wait_for_nodes(pushed.revision, &is.nodes, |_| true).await?;
-    }
-    pushed.print_result(is_json)
+    report.nodes = rollout.wait_for_nodes(report.revision, &new.nodes, |_| true).await?;
+    report.print_result(is_json)
 }
 
 impl PushReport {
+    /// Lists the services that `new` adds, changes and removes.
+    fn between(old: &RevisionSummary, new: &RevisionSummary) -> Self {
+        let only_in = |one: &RevisionSummary, other: &RevisionSummary| {
+            one.services
+                .keys()
+                .filter(|name| !other.services.contains_key(*name))
+                .cloned()
+                .collect()
+        };
+        let differs = |name: &&String| {
+            old.services.get(*name).is_some_and(|tables| *tables != new.services[*name])
+        };
+        let changed = new.services.keys().filter(differs).cloned().collect();
+        Self { added: only_in(new, old), removed: only_in(old, new), changed, ..Self::default() }
+    }
+
     fn summary(&self) -> String {
         let kinds = [("adds", &self.added), ("changes", &self.changed), ("removes", &self.removed)];
         let kinds = kinds
@@ -155,19 +168,19 @@ impl PushReport {
     fn print_result(&self, is_json: bool) -> Result<()> {
         let number = self.revision.unwrap_or(0);
         if is_json { print_json(self) } else { print_nodes(&self.nodes) }?;
-        let count = |outcome| self.nodes.iter().filter(|it| it.outcome == outcome).count();
+        let count = |outcome| self.nodes.iter().filter(|node| node.outcome == outcome).count();
         let applied = count(RolloutOutcome::Applied);
         let failed = count(RolloutOutcome::Refused) + count(RolloutOutcome::Pending);
         match self.state {
-            "dry_run" => eprint("This was a dry run, so nothing has changed."),
-            "withdrawn" => bail!(
+            PushState::DryRun => eprint("This was a dry run, so nothing has changed."),
+            PushState::Withdrawn => bail!(
                 "revision {number} has failed its trial and is withdrawn; no other node has seen it"
             ),
             _ if failed > 0 => bail!(
-                "revision {number} is released, but {failed} node{} not taken it; mend it and push again, or roll back",
+                "revision {number} is released, but {failed} node{} not taken it; fix it and push again, or roll back",
                 if failed == 1 { " has" } else { "s have" }
             ),
-            "unchanged" => eprint(format_args!("That is revision {number} already.")),
+            PushState::Unchanged => eprint(format_args!("That is revision {number} already.")),
             _ => eprint(format_args!(
                 "Revision {number} is released, and runs on {applied} node{}.",
                 plural(applied as u64)
@@ -177,30 +190,7 @@ impl PushReport {
     }
 }
 
-fn difference(
-    (was, previous): (&RevisionSummary, &str),
-    (is, text): (&RevisionSummary, &str),
-) -> PushReport {
-    let only = |one: &RevisionSummary, other: &RevisionSummary| {
-        one.services.keys().filter(|name| !other.services.contains_key(*name)).cloned().collect()
-    };
-    let changed = is
-        .services
-        .iter()
-        .filter(|(name, new)| was.services.get(*name).is_some_and(|old| old != *new));
-    let lines = similar::TextDiff::configure()
-        .timeout(std::time::Duration::from_secs(2))
-        .diff_lines(previous, text);
-    PushReport {
-        added: only(is, was),
-        removed: only(was, is),
-        changed: changed.map(|(name, _)| name.clone()).collect(),
-        diff: lines.unified_diff().missing_newline_hint(false).to_string(),
-        ..PushReport::default()
-    }
-}
-
-async fn history(registry: &mut FleetStore, report: OutputArgs) -> Result<()> {
+async fn history(registry: &mut FleetStore, output: OutputArgs) -> Result<()> {
     let heads = registry.heads().await?;
     let entries = registry.history().await?;
     let state = |entry: &RevisionInfo| match Some(entry.revision) {
@@ -210,47 +200,52 @@ async fn history(registry: &mut FleetStore, report: OutputArgs) -> Result<()> {
         _ => "withdrawn",
     };
     let entries = entries.iter().rev();
-    if report.json {
-        let row = |it: &RevisionInfo| json!({ "revision": it.revision, "time": it.time, "author": it.author, "services": it.services, "state": state(it), "rollback_of": it.rollback_of });
+    if output.json {
+        let row = |entry: &RevisionInfo| {
+            json!({
+                "revision": entry.revision, "time": entry.time, "author": entry.author,
+                "services": entry.services, "state": state(entry), "rollback_of": entry.rollback_of,
+            })
+        };
         return print_json(&entries.map(row).collect::<Vec<_>>());
     }
-    let row = |it: &RevisionInfo| {
+    let row = |entry: &RevisionInfo| {
         let note =
-            it.rollback_of.map(|number| format!(", a rollback to {number}")).unwrap_or_default();
+            entry.rollback_of.map(|number| format!(", a rollback to {number}")).unwrap_or_default();
         [
-            it.revision.to_string(),
-            printable(&it.time),
-            printable(&it.author),
-            it.services.to_string(),
-            format!("{}{note}", state(it)),
+            entry.revision.to_string(),
+            printable(&entry.time),
+            printable(&entry.author),
+            entry.services.to_string(),
+            format!("{}{note}", state(entry)),
         ]
     };
     print_table(["REVISION", "TIME", "AUTHOR", "SERVICES", "STATE"], entries.map(row))
 }
 
-async fn nodes(registry: &mut FleetStore, report: OutputArgs) -> Result<()> {
+async fn nodes(registry: &mut FleetStore, output: OutputArgs) -> Result<()> {
     let heads = registry.heads().await?;
     let wanted = |node: &str| {
         heads
             .canary
             .iter()
-            .find(|(_, nodes)| nodes.iter().any(|it| it == node))
+            .find(|(_, nodes)| nodes.iter().any(|name| name == node))
             .map(|(number, _)| *number)
             .or(heads.released)
     };
     let nodes = node_outcomes(registry, wanted, &BTreeSet::new(), |_| true).await?;
     if nodes.is_empty() {
-        eprint("No node has reported. One does so once it runs with this [fleet].");
+        eprint("No node has reported. One does so once node runs with this [fleet].");
     }
-    if report.json { print_json(&nodes) } else { print_nodes(&nodes) }
+    if output.json { print_json(&nodes) } else { print_nodes(&nodes) }
 }
 
-async fn show(registry: &mut FleetStore, number: Option<u64>, report: OutputArgs) -> Result<()> {
+async fn show(registry: &mut FleetStore, number: Option<u64>, output: OutputArgs) -> Result<()> {
     let number = number
         .or(registry.heads().await?.released)
         .context("no revision is released yet; `farspan fleet push FILE` makes one")?;
     let text = registry.revision(number).await?.text;
-    if report.json {
+    if output.json {
         return print_json(&json!({ "revision": number, "text": text }));
     }
     let text = if std::io::stdout().is_terminal() { sanitize(&text) } else { text };
@@ -261,27 +256,27 @@ fn print_nodes(nodes: &[NodeOutcome]) -> Result<()> {
     if nodes.is_empty() {
         return Ok(());
     }
-    let row = |it: &NodeOutcome| {
-        let ready = match it.outcome {
+    let row = |node: &NodeOutcome| {
+        let ready = match node.outcome {
             RolloutOutcome::Silent | RolloutOutcome::Unknown => "-",
-            _ if it.ready => "yes",
+            _ if node.ready => "yes",
             _ => "no",
         };
         [
-            printable(&it.node),
-            it.outcome.to_string(),
-            it.revision.map_or("-".into(), |it| it.to_string()),
+            printable(&node.node),
+            node.outcome.to_string(),
+            node.revision.map_or("-".into(), |number| number.to_string()),
             ready.into(),
-            printable(&it.version),
+            printable(&node.version),
         ]
     };
     print_table(["NODE", "OUTCOME", "RUNS", "READY", "VERSION"], nodes.iter().map(row))?;
     let mut errors =
-        nodes.iter().filter_map(|it| Some(format!("\n{}: {}", it.node, it.error.as_ref()?)));
+        nodes.iter().filter_map(|node| Some(format!("\n{}: {}", node.node, node.error.as_ref()?)));
     errors.try_for_each(|error| print(sanitize(&error)))
 }
 
-/// Lines from etcd, safe for a terminal.
+/// Makes text from etcd safe for a terminal, and keeps its lines.
 fn sanitize(text: &str) -> String {
     text.lines().map(|line| printable(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
 }

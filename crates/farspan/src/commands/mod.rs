@@ -2,21 +2,23 @@
 
 pub mod attach;
 pub mod backup;
-pub mod change;
 pub mod check;
 pub mod connect;
 pub mod doctor;
 pub mod fleet;
 pub mod flows;
-pub mod manual;
+pub mod generate;
+mod initial_config;
+mod join;
+pub mod lifecycle;
 pub mod mesh;
 pub mod on_demand;
+pub mod probe;
 pub mod query;
-pub mod report;
 pub mod run;
 pub mod shield;
-pub mod speedtest;
-mod starter;
+mod speedtest;
+pub mod status;
 pub mod systemd;
 pub mod tail;
 pub mod vpn;
@@ -29,7 +31,6 @@ use farspan_node::config::Config;
 use farspan_node::control::ControlRequest;
 use farspan_node::logging::FlowLog;
 use farspan_node::membership::{identity, no_mesh_message};
-use farspan_node::text::join;
 use farspan_node::{control, state_folder};
 use on_demand::NodeLease;
 use serde::de::DeserializeOwned;
@@ -54,7 +55,7 @@ impl CommandContext {
         })
     }
 
-    /// For commands that read no file.
+    /// Makes a context for a command that reads no configuration file.
     pub fn without_file(log: FlowLog) -> Self {
         Self { file: None, is_explicit: false, log }
     }
@@ -63,10 +64,11 @@ impl CommandContext {
         self.log.clone()
     }
 
-    /// For commands that have nothing to do without a file.
+    /// Loads the configuration file, and fails if there is none.
     fn required_config(&self) -> Result<(&Path, Config), ConfigError> {
         let Some(file) = &self.file else {
-            let places = join(locate::candidates().iter().map(|path| path.display()));
+            let places =
+                farspan_node::text::join(locate::candidates().iter().map(|path| path.display()));
             return Err(ConfigError::new(format!(
                 "found no configuration file at {places}; name one with -c, or have one written by \
                  `farspan forward LISTEN TARGET --print-config > farspan.toml`"
@@ -75,7 +77,7 @@ impl CommandContext {
         Ok((file, farspan_node::config::load(file)?))
     }
 
-    /// Where the running node is, even if its file has been edited badly since it started.
+    /// Returns the node's state folder, even if its file has become invalid since the node started.
     fn state_dir(&self) -> Result<PathBuf, ConfigError> {
         match (self.config(), &self.file) {
             (Ok(config), _) => Ok(config.node.state_dir),
@@ -85,7 +87,7 @@ impl CommandContext {
         }
     }
 
-    /// The running node's answer to `request`.
+    /// Sends `request` to the running node, and returns the reply.
     async fn call<T: DeserializeOwned>(&self, request: &ControlRequest) -> Result<T> {
         control::call(&mut self.connect().await?, request).await
     }
@@ -97,14 +99,11 @@ impl CommandContext {
             self.config()?;
         }
         node.with_context(|| {
+            let is_hidden = locate::is_system_file_hidden();
             format!(
                 "no node is running with the state folder {}; start one with `farspan run`{}",
                 folder.display(),
-                if locate::is_system_file_hidden() {
-                    ", or use sudo for the system's node"
-                } else {
-                    ""
-                }
+                if is_hidden { ", or use sudo for the system's node" } else { "" }
             )
         })
     }
@@ -123,7 +122,7 @@ impl CommandContext {
         outcome
     }
 
-    /// With no file, every default applies.
+    /// Loads the configuration file. Without one, every default applies.
     fn config(&self) -> Result<Config, ConfigError> {
         self.file.as_deref().map_or_else(|| Ok(Config::default()), farspan_node::config::load)
     }

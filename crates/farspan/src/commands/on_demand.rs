@@ -24,7 +24,7 @@ use crate::cli::OnDemandArgs;
 use crate::output::{eprint, print_json};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
-/// For a node to start or to stop, and for another command to start it.
+/// How long a node may take to start or to stop, including a wait for another command to start it.
 const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Keeps a node that was started on demand running.
@@ -47,9 +47,9 @@ impl NodeLease {
         }
         let lock = state_folder::commands_lock(&folder)?;
         // Commands take turns to look for a node and start it.
-        let turn = File::open(&folder)?;
-        let take = async {
-            while turn.try_lock().is_err() || lock.try_lock_shared().is_err() {
+        let start_lock = File::open(&folder)?;
+        let find_or_start = async {
+            while start_lock.try_lock().is_err() || lock.try_lock_shared().is_err() {
                 sleep(LOCK_POLL).await;
             }
             match state_folder::connect(&folder).await? {
@@ -57,7 +57,9 @@ impl NodeLease {
                 None => start(context, options).await.map(Some),
             }
         };
-        let node = timeout(NODE_TIMEOUT, take).await.context("a node did not start in time")??;
+        let node = timeout(NODE_TIMEOUT, find_or_start)
+            .await
+            .context("a node did not start in time")??;
         Ok(Self { lock, node })
     }
 
@@ -107,7 +109,7 @@ async fn start(context: &CommandContext, options: OnDemandArgs) -> Result<(Child
     }
 }
 
-/// Runs the node. It tells the command on standard output whether it has started.
+/// Runs the node, and tells the command on standard output whether it has started.
 pub async fn serve(context: &CommandContext, options: OnDemandArgs) -> Result<()> {
     // Ctrl-C and a closed terminal are meant for the command alone.
     farspan_sys::process::start_session()?;
@@ -121,14 +123,14 @@ pub async fn serve(context: &CommandContext, options: OnDemandArgs) -> Result<()
         let folder = StateDir::lock(context.file.as_deref(), &config).await?;
         // On the CA's node, the sandbox allows no link at the top of the folder.
         folder.set_serving_worker(std::process::id())?;
-        let launch = WorkerBuilder {
+        let builder = WorkerBuilder {
             sandbox: SandboxState::for_node(&config, context.file.as_deref())?,
             control: Some(ControlSocket::listen(&config.node.state_dir)?),
             threads: options.threads.map(usize::from),
             file: context.file.clone(),
             ..WorkerBuilder::new(membership, config)
         };
-        let started = launch.start(context.log.clone()).await?;
+        let started = builder.start(context.log.clone()).await?;
         // The folder is dropped first, so a command that waits for the lock finds it free.
         Ok((lock, folder, started))
     };

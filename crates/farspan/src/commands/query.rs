@@ -1,6 +1,7 @@
 //! `farspan query`. It reads the store itself, so the node need not be running.
 
 use anyhow::{Context as _, Result};
+use farspan_model::units::format_size;
 use farspan_model::{Field, printable};
 use farspan_node::control;
 use farspan_node::control::ControlRequest;
@@ -11,14 +12,11 @@ use serde_json::{Map, Value};
 
 use super::CommandContext;
 use crate::cli::QueryArgs;
-use crate::output::{eprint, format_size, print, print_json, print_rows, text};
+use crate::output::{eprint, print, print_json, print_rows, text};
 
-pub async fn run(
-    context: &CommandContext,
-    QueryArgs { question, csv, report }: &QueryArgs,
-) -> Result<()> {
-    let query = question.compile()?;
-    let answer = if question.fleet {
+pub async fn run(context: &CommandContext, args: &QueryArgs) -> Result<()> {
+    let query = args.params.compile()?;
+    let result = if args.params.fleet {
         let clickhouse = records_settings(&context.config()?)?.clickhouse;
         let missing = || {
             farspan_config::ConfigError::new(
@@ -37,40 +35,48 @@ pub async fn run(
                 folder.display()
             ));
         }
-        let mut answer = store.query(&query)?;
-        answer.warnings.extend(unwritten.into_iter().flatten());
-        answer
+        let mut result = store.query(&query)?;
+        result.warnings.extend(unwritten.into_iter().flatten());
+        result
     };
-    answer
+    result
         .warnings
         .iter()
         .for_each(|warning| eprint(format_args!("warning: {}", printable(warning))));
-    match (report.json, csv) {
-        (true, _) => print_json(&answer)?,
-        (_, true) => print_csv(&answer, query.grouping.as_ref())?,
-        _ if answer.rows.is_empty() => {
+    match (args.output.json, args.csv) {
+        (true, _) => print_json(&result)?,
+        (_, true) => print_csv(&result, query.grouping.as_ref())?,
+        _ if result.rows.is_empty() => {
             eprint("No flow that ended in that time matches; --since looks further back.")
         }
-        _ => print_table(&answer, query.grouping.as_ref())?,
+        _ => print_table(&result, query.grouping.as_ref())?,
     }
-    if let Some(time) = answer.complete_since.as_str() {
+    if let Some(time) = result.complete_since.as_str() {
         eprint(format_args!(
             "The store has every record only since {time}; `retention` or `max_disk` has removed earlier ones."
         ));
     }
-    if answer.resolution < 1.0 {
+    if result.resolution < 1.0 {
         eprint(format_args!(
             "Estimated from {}% of the records, with 95% intervals; --exact reads all.",
-            100.0 * answer.resolution
+            100.0 * result.resolution
         ));
-    } else if let Some(time) = answer.searched_since.as_str() {
+    } else if let Some(time) = result.searched_since.as_str() {
         eprint(format_args!("The search ran out of time at {time}; --exact goes on to the end."));
     }
     Ok(())
 }
 
-/// The columns that name a group, and those that hold its intervals.
-fn columns(grouping: &GroupBy) -> [Vec<&'static str>; 2] {
+struct Columns {
+    /// The fields of a record, or those that name a group.
+    keys: Vec<&'static str>,
+    /// The aggregates of a group, each of which has an estimate and its bounds.
+    totals: Vec<&'static str>,
+}
+
+/// Returns the columns of a result. `fields` are those of a query that does not group.
+fn columns(grouping: Option<&GroupBy>, fields: Vec<&'static str>) -> Columns {
+    let Some(grouping) = grouping else { return Columns { keys: fields, totals: Vec::new() } };
     let keys = grouping
         .interval
         .map(|_| "time")
@@ -79,12 +85,12 @@ fn columns(grouping: &GroupBy) -> [Vec<&'static str>; 2] {
     let measure = grouping
         .aggregate
         .map(|measure| if let Aggregate::Sum(_) = measure { "sum" } else { "mean" });
-    [keys.collect(), ["count"].into_iter().chain(measure).collect()]
+    Columns { keys: keys.collect(), totals: ["count"].into_iter().chain(measure).collect() }
 }
 
-/// Those of requests stand only in a table that has one.
-fn default_columns(answer: &QueryResult) -> Vec<&'static str> {
-    let has_request = answer.rows.iter().any(|row| row.get("method").is_some_and(Value::is_string));
+/// Returns the fields that a table shows. Those of HTTP appear only if some row is a request.
+fn default_columns(result: &QueryResult) -> Vec<&'static str> {
+    let has_request = result.rows.iter().any(|row| row.get("method").is_some_and(Value::is_string));
     let request = ["method", "host", "url_path", "status"].into_iter().filter(|_| has_request);
     ["ended_at", "service", "client", "user"]
         .into_iter()
@@ -93,9 +99,9 @@ fn default_columns(answer: &QueryResult) -> Vec<&'static str> {
         .collect()
 }
 
-fn print_table(answer: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
-    let [keys, totals] = grouping.map_or_else(|| [default_columns(answer), Vec::new()], columns);
-    let measured = grouping.and_then(|it| it.aggregate).map(Aggregate::field);
+fn print_table(result: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
+    let Columns { keys, totals } = columns(grouping, default_columns(result));
+    let measured = grouping.and_then(|grouping| grouping.aggregate).map(Aggregate::field);
     let shown = |name: &str, value: &Value| match (value.as_f64(), name.starts_with("bytes_")) {
         (Some(bytes), true) => format_size(bytes),
         _ => text(value),
@@ -118,38 +124,29 @@ fn print_table(answer: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
             .map_or(name.into(), |field| format!("{name} {field}"))
             .to_uppercase()
     };
-    print_rows(
-        [keys.iter().chain(&totals).map(title).collect()]
-            .into_iter()
-            .chain(answer.rows.iter().map(row))
-            .collect(),
-    )
+    let header = keys.iter().chain(&totals).map(title).collect();
+    print_rows([header].into_iter().chain(result.rows.iter().map(row)).collect())
 }
 
-fn print_csv(answer: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
+fn print_csv(result: &QueryResult, grouping: Option<&GroupBy>) -> Result<()> {
     let all =
         Field::ALL.iter().filter(|&&field| field != Field::ClientPort).map(|field| field.word());
-    let [keys, totals] = grouping.map_or([all.collect(), Vec::new()], columns);
+    let Columns { keys, totals } = columns(grouping, all.collect());
     let bounds = totals
         .iter()
         .flat_map(|name| ["", "_lower", "_upper"].map(|suffix| format!("{name}{suffix}")));
     print(keys.iter().map(|&name| name.into()).chain(bounds).collect::<Vec<String>>().join(","))?;
-    answer.rows.iter().try_for_each(|row| {
+    result.rows.iter().try_for_each(|row| {
         let totals = totals
             .iter()
             .flat_map(|&name| ["estimate", "lower", "upper"].map(|key| &row[name][key]));
-        print(
-            keys.iter()
-                .map(|&name| &row[name])
-                .chain(totals)
-                .map(csv_cell)
-                .collect::<Vec<_>>()
-                .join(","),
-        )
+        let cells: Vec<_> =
+            keys.iter().map(|&name| &row[name]).chain(totals).map(csv_cell).collect();
+        print(cells.join(","))
     })
 }
 
-/// A spreadsheet would run text that starts like a formula, so that gets an apostrophe.
+/// Formats a cell. Text that starts like a formula gets an apostrophe, or a spreadsheet would run it.
 fn csv_cell(value: &Value) -> String {
     if value.is_null() {
         return String::new();

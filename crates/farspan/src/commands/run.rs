@@ -25,7 +25,7 @@ use tracing::{info, warn};
 
 use super::CommandContext;
 
-/// Several round trips of the longest link.
+/// How long a successor waits for its trunks: several round trips of the longest link.
 const TRUNK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn run(context: &CommandContext) -> Result<()> {
@@ -34,41 +34,41 @@ pub async fn run(context: &CommandContext) -> Result<()> {
     let file = std::path::absolute(file)?;
     info!("farspan {} starts with {}", env!("CARGO_PKG_VERSION"), file.display());
     let [flag, level] = context.log.flag();
-    // Every later version must take these.
+    // A worker of any later version must accept these arguments.
     let arguments = vec!["worker".into(), flag, level, "-c".into(), file.clone().into()];
     supervise(&file, &config, arguments).await
 }
 
-/// The supervisor reports a failure, to its log or to whoever asked for the upgrade.
+/// Runs a worker. A failure goes to the supervisor, which logs it or passes it to `farspan upgrade`.
 pub async fn run_worker(context: &CommandContext) -> Result<()> {
-    let (link, workers, fixed) = SupervisorClient::open()?;
+    let (supervisor, workers, fixed) = SupervisorClient::open()?;
     let serve = async {
-        let started = prepare_worker(context, &link, workers, &fixed)
+        let started = prepare_worker(context, &supervisor, workers, &fixed)
             .await?
             .start(context.log.clone())
             .await?;
         started.worker.node.inherit_claims(&started.worker.state_dir).await;
         await_trunks(&started.worker.node, &started.worker.state_dir).await;
-        link.send(&WorkerEvent::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
+        supervisor.send(&WorkerEvent::Ready { version: env!("CARGO_PKG_VERSION").into() }).await;
         tokio::spawn(started.worker.clone().rejoin_if_revoked());
         let worker = started.worker.clone();
         tokio::spawn(async move { worker.enforce_on_draining().await });
         started.run().await
     };
     if let Err(error) = serve.await {
-        link.send(&WorkerEvent::failed(&error)).await;
+        supervisor.send(&WorkerEvent::failed(&error)).await;
     }
     Ok(())
 }
 
 /// A node behind NAT cannot be dialled, so a successor first makes the trunks that the serving
-/// worker has. Without them, a peer that is upgraded next would drain with no way here.
+/// worker has. Without them, a peer that is upgraded next would drain with no path to this node.
 async fn await_trunks(node: &Node, state_dir: &Path) {
     let neighbours = |nodes: Vec<NodeStatus>| -> HashSet<_> {
         nodes
             .into_iter()
-            .filter(|it| it.path.len() == 2 && it.transport.is_some())
-            .map(|it| it.name)
+            .filter(|node| node.path.len() == 2 && node.transport.is_some())
+            .map(|node| node.name)
             .collect()
     };
     let wait = async {
@@ -86,7 +86,7 @@ async fn await_trunks(node: &Node, state_dir: &Path) {
 
 async fn prepare_worker(
     context: &CommandContext,
-    link: &Arc<SupervisorClient>,
+    supervisor: &Arc<SupervisorClient>,
     workers: WorkerChain,
     fixed: &FixedSettings,
 ) -> Result<WorkerBuilder> {
@@ -101,14 +101,14 @@ async fn prepare_worker(
         Err(ConfigError::new(change))?;
     }
     let sandbox = SandboxState::for_worker(&config, file)?;
-    link.after_sandbox()?;
+    supervisor.after_sandbox()?;
     // An upgrade must lose no service. Any other start does without the revision if need be.
     let mut revision = None;
     if let (Some(fleet), Some(mut previous)) =
         (&config.fleet, state_folder::connect(&config.node.state_dir).await?)
     {
         let status = control::call::<Status>(&mut previous, &ControlRequest::Status).await;
-        if status.is_ok_and(|it| it.fleet.is_some_and(|it| it.revision.is_some())) {
+        if status.is_ok_and(|status| status.fleet.is_some_and(|fleet| fleet.revision.is_some())) {
             revision = farspan_fleet::last_good(&config.node.state_dir, &fleet.etcd)?;
         }
     }
@@ -125,9 +125,9 @@ async fn prepare_worker(
     }
     if let Some(mut previous) = state_folder::connect(&config.node.state_dir).await? {
         match control::call(&mut previous, &ControlRequest::Legacy).await {
-            Ok(legacy) => shield = legacy,
+            Ok(state) => shield = state,
             Err(why) => warn!(
-                "the shield learns peacetime afresh, since the earlier worker did not hand it over: {why:#}"
+                "the shield learns its baseline afresh, since the earlier worker did not hand it over: {why:#}"
             ),
         }
     }
@@ -141,12 +141,12 @@ async fn prepare_worker(
         revision,
         sandbox,
         handover: HandoverState {
-            binder: link.clone(),
+            binder: supervisor.clone(),
             workers,
             udp_flows,
             shield,
             authority: None,
         },
-        supervisor: Some(link.clone()),
+        supervisor: Some(supervisor.clone()),
     })
 }

@@ -17,15 +17,15 @@ use crate::output::{eprint, print, print_json, print_table};
 
 pub async fn run(context: &CommandContext, command: ShieldCommand) -> Result<()> {
     match command {
-        ShieldCommand::Rules(report) => {
+        ShieldCommand::Rules(output) => {
             let rules: Vec<ShieldRule> = context.call(&ControlRequest::Rules).await?;
-            if report.json { print_json(&rules) } else { print_rules(&rules) }
+            if output.json { print_json(&rules) } else { print_rules(&rules) }
         }
         ShieldCommand::Ban(args) => {
-            let request = ControlRequest::Ban { prefix: args.prefix, life: args.life };
+            let request = ControlRequest::Ban { prefix: args.prefix, life: args.duration };
             let ban: ShieldRule = context.call(&request).await?;
             propagate(context, &request).await?;
-            match args.report.json {
+            match args.output.json {
                 true => print_json(&ban),
                 false => print(format_args!(
                     "banned {} until {}",
@@ -44,7 +44,7 @@ pub async fn run(context: &CommandContext, command: ShieldCommand) -> Result<()>
                     "warning: that ban is from {node}, and comes back unless it is lifted there too"
                 ));
             }
-            if args.report.json {
+            if args.output.json {
                 print_json(&lifted)
             } else {
                 print(format_args!("lifted the ban of {prefix}"))
@@ -53,13 +53,13 @@ pub async fn run(context: &CommandContext, command: ShieldCommand) -> Result<()>
         ShieldCommand::Lists(args) => {
             let lists: Vec<ListStatus> =
                 context.call(&ControlRequest::Lists { accept: args.accept }).await?;
-            if args.report.json { print_json(&lists) } else { print_lists(&lists) }
+            if args.output.json { print_json(&lists) } else { print_lists(&lists) }
         }
     }
 }
 
-/// Follows up a change of the bans. Workers that drain learn of one from the file, so if it could
-/// not be stored they are told directly.
+/// Makes sure that draining workers learn of a change to the bans. They read it from the file, so they
+/// are told directly if it could not be stored.
 async fn propagate(context: &CommandContext, change: &ControlRequest) -> Result<Status> {
     let status: Status = context.call(&ControlRequest::Status).await?;
     if let Some(why) = &status.shield.bans_error {
@@ -75,19 +75,17 @@ fn unsaved(why: &str) -> String {
     )
 }
 
-/// What an operator should know of, a line each.
+/// Returns the shield's lines in `farspan status`.
 pub fn status_lines(
     ShieldStatus { lists, bans_error, services, xdp, unheard, .. }: &ShieldStatus,
 ) -> Vec<String> {
     let mut lines = Vec::from_iter(bans_error.as_deref().map(unsaved));
-    lines.extend(lists.iter().filter_map(|it| {
-        Some(format!("the block list {} stays as it was: {}", it.file, it.error.as_ref()?))
+    lines.extend(lists.iter().filter_map(|list| {
+        Some(format!("the block list {} stays as it was: {}", list.file, list.error.as_ref()?))
     }));
-    lines.extend(
-        xdp.interfaces
-            .iter()
-            .filter_map(|it| Some(format!("no XDP on {}: {}", it.name, it.error.as_ref()?))),
-    );
+    lines.extend(xdp.interfaces.iter().filter_map(|device| {
+        Some(format!("no XDP on {}: {}", device.name, device.error.as_ref()?))
+    }));
     lines.extend(unheard.iter().map(|(node, why)| format!("no bans or rules from {node}: {why}")));
     for service in services {
         let name = &service.name;
@@ -99,8 +97,8 @@ pub fn status_lines(
             service
                 .anomaly
                 .iter()
-                .filter(|it| it.alert)
-                .map(|it| format!("service {name} is unusual: {}", it.describe_shifts())),
+                .filter(|anomaly| anomaly.alert)
+                .map(|anomaly| format!("service {name} is unusual: {}", anomaly.describe_shifts())),
         );
     }
     lines
@@ -140,7 +138,7 @@ fn print_lists(lists: &[ListStatus]) -> Result<()> {
     lists
         .iter()
         .flat_map(ListStatus::messages)
-        .for_each(|complaint| eprint(format_args!("warning: {complaint}")));
+        .for_each(|message| eprint(format_args!("warning: {message}")));
     let rows = lists.iter().map(|ListStatus { file, prefixes, bad_lines, error, .. }| {
         let state =
             error.as_ref().map_or("current".into(), |why| format!("stays as it was: {why}"));

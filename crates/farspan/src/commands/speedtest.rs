@@ -11,41 +11,42 @@ use super::CommandContext;
 use crate::cli::SpeedtestArgs;
 use crate::output::{eprint, print, print_json};
 
-pub async fn run(
-    context: &CommandContext,
-    SpeedtestArgs { node, duration, report }: &SpeedtestArgs,
-) -> Result<()> {
-    ensure!(*duration <= MAX_TIME, farspan_config::ConfigError::new("--for is at most a minute"));
-    let mut rates = [0.0; 2];
-    for (rate, (way, is_download)) in rates.iter_mut().zip([("down", true), ("up", false)]) {
-        let mut stream = context.connect().await?;
-        control::send(
-            &mut stream,
-            &ControlRequest::Speedtest { node: node.to_string(), is_download },
-        )
-        .await?;
-        let mut lines = BufReader::new(stream).lines();
-        let mut all = vec![SpeedtestProgress { seconds: 0.0, bytes: 0 }];
-        let between = |from: &SpeedtestProgress, to: &SpeedtestProgress| {
-            to.bytes.saturating_sub(from.bytes) as f64 * 8e-6 / (to.seconds - from.seconds)
-        };
-        while let Some(last) = all.last().filter(|last| last.seconds < duration.as_secs_f64()) {
-            let line = lines.next_line().await?.unwrap_or_default();
-            let next: SpeedtestProgress = control::read_reply(&line)?;
-            eprint(format_args!(
-                "{way:>4} {:>5.1} s  {:>7.1} Mbit/s",
-                next.seconds,
-                between(last, &next)
-            ));
-            all.push(next);
-        }
-        // The first half is left to ramping up.
-        *rate = (between(&all[(all.len() - 1) / 2], &all[all.len() - 1]) * 10.0).round() / 10.0;
-    }
-    let [down, up] = rates;
-    if report.json {
+pub async fn run(context: &CommandContext, args: &SpeedtestArgs) -> Result<()> {
+    ensure!(
+        args.duration <= MAX_TIME,
+        farspan_config::ConfigError::new("--for is at most a minute")
+    );
+    let node = &args.node;
+    let down = measure(context, args, true).await?;
+    let up = measure(context, args, false).await?;
+    if args.output.json {
         print_json(&json!({ "node": node, "down_mbit_per_s": down, "up_mbit_per_s": up }))
     } else {
         print(format_args!("{down} Mbit/s from {node}, and {up} Mbit/s to it"))
     }
+}
+
+/// Returns the rate of one direction, in Mbit/s.
+async fn measure(context: &CommandContext, args: &SpeedtestArgs, is_download: bool) -> Result<f64> {
+    let direction = if is_download { "down" } else { "up" };
+    let mut stream = context.connect().await?;
+    let request = ControlRequest::Speedtest { node: args.node.to_string(), is_download };
+    control::send(&mut stream, &request).await?;
+    let mut lines = BufReader::new(stream).lines();
+    let mut samples = vec![SpeedtestProgress { seconds: 0.0, bytes: 0 }];
+    while let Some(last) = samples.last().filter(|last| last.seconds < args.duration.as_secs_f64())
+    {
+        let next: SpeedtestProgress =
+            control::read_reply(&lines.next_line().await?.unwrap_or_default())?;
+        let rate = rate_between(last, &next);
+        eprint(format_args!("{direction:>4} {:>5.1} s  {rate:>7.1} Mbit/s", next.seconds));
+        samples.push(next);
+    }
+    // The first half is ignored, since the flow is still ramping up then.
+    let last = samples.len() - 1;
+    Ok((rate_between(&samples[last / 2], &samples[last]) * 10.0).round() / 10.0)
+}
+
+fn rate_between(from: &SpeedtestProgress, to: &SpeedtestProgress) -> f64 {
+    to.bytes.saturating_sub(from.bytes) as f64 * 8e-6 / (to.seconds - from.seconds)
 }

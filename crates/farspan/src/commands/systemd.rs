@@ -42,11 +42,12 @@ pub fn install(context: &CommandContext, args: &InstallArgs) -> Result<()> {
             .join("systemd/user"),
         false => "/etc/systemd/system".into(),
     };
-    let (variables, saved): (Vec<_>, _) = (env_vars(&config).collect(), folder.join("farspan.env"));
-    let environment = Some(&*saved).filter(|path| !variables.is_empty() || path.exists());
+    let variables: Vec<_> = env_vars(&config).collect();
+    let env_file = folder.join("farspan.env");
+    let environment = Some(&*env_file).filter(|path| !variables.is_empty() || path.exists());
     let path = folder.join(NAME);
-    let runner = service_user(&file, &config)?;
-    let unit = unit(&file, &config, environment, runner.as_ref(), args.user)?;
+    let run_as = service_user(&file, &config)?;
+    let unit = unit(&file, &config, environment, run_as.as_ref(), args.user)?;
     if args.print {
         return print(unit.trim_end());
     }
@@ -62,21 +63,22 @@ pub fn install(context: &CommandContext, args: &InstallArgs) -> Result<()> {
         config.node.state_dir.display()
     ));
     if !variables.is_empty() {
-        save(&saved, &variables).with_context(|| format!("cannot write {}", saved.display()))?;
+        save_env_vars(&env_file, &variables)
+            .with_context(|| format!("cannot write {}", env_file.display()))?;
         eprint(format_args!(
             "Saved {} in {}, which only its owner reads.",
-            join(variables.iter().map(|it| &it.0)),
-            saved.display()
+            join(variables.iter().map(|(name, _)| name)),
+            env_file.display()
         ));
     }
     let state_dir = &config.node.state_dir;
-    create_state_dir(state_dir, runner.as_ref())
+    create_state_dir(state_dir, run_as.as_ref())
         .with_context(|| format!("cannot make {}", state_dir.display()))?;
     enable(args.user, state_folder::is_locked(state_dir))
 }
 
-/// Those that were saved before stay, since this shell may lack some that the node needs.
-fn save(path: &Path, variables: &[(String, String)]) -> io::Result<()> {
+/// Adds `variables` to the file. Those saved before stay, since this shell may lack some of them.
+fn save_env_vars(path: &Path, variables: &[(String, String)]) -> io::Result<()> {
     let previous = match fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
         // An editor may have left the last line without its end.
@@ -91,13 +93,13 @@ fn save(path: &Path, variables: &[(String, String)]) -> io::Result<()> {
     replace(path, &text, 0o600)
 }
 
-/// After a crash or with a full disk, the file has either its earlier text or all of `text`.
+/// Replaces a file atomically, so that a crash or a full disk leaves its previous text.
 fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
     farspan_node::files::write_temp(path, text.as_bytes(), mode)?.persist(path)?;
     Ok(())
 }
 
-/// The unit hides every other place, so the node cannot make it.
+/// Creates the state folder. The node cannot, since the unit lets it write nowhere else.
 fn create_state_dir(path: &Path, owner: Option<&SystemUser>) -> io::Result<()> {
     let make = || fs::DirBuilder::new().mode(0o700).recursive(true).create(path);
     let Some(owner) = owner else { return make() };
@@ -107,7 +109,7 @@ fn create_state_dir(path: &Path, owner: Option<&SystemUser>) -> io::Result<()> {
     })
 }
 
-/// The file and the state folder that the caller's own commands use, also under `sudo`.
+/// Finds the file and the state folder that the caller's own commands use, also under `sudo`.
 fn caller_config(context: &CommandContext) -> Result<(PathBuf, Config)> {
     let home = std::env::var("SUDO_USER").ok().and_then(|name| SystemUser::find(&name).ok()?.home);
     let callers = home
@@ -129,7 +131,8 @@ fn caller_config(context: &CommandContext) -> Result<(PathBuf, Config)> {
     Ok((std::path::absolute(file)?, config))
 }
 
-/// Whose node it has been. With a `user` of its own it starts as root.
+/// Returns the user who owns the node's files, if the unit is to run as that user. A node with `user`
+/// in its file starts as root.
 fn service_user(file: &Path, config: &Config) -> Result<Option<SystemUser>> {
     let owner = config.node.state_dir.metadata().or_else(|_| file.metadata())?.uid();
     (config.node.user.is_none() && owner != 0)
@@ -137,7 +140,7 @@ fn service_user(file: &Path, config: &Config) -> Result<Option<SystemUser>> {
         .transpose()
 }
 
-/// Those that the file names or lets a revision name, and that are set.
+/// Returns the variables that are set, and that the file names or lets a revision name.
 fn env_vars(config: &Config) -> impl Iterator<Item = (String, String)> {
     let all = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
@@ -151,8 +154,8 @@ fn unit(
     file: &Path,
     config: &Config,
     environment: Option<&Path>,
-    runner: Option<&SystemUser>,
-    is_users: bool,
+    run_as: Option<&SystemUser>,
+    is_user_unit: bool,
 ) -> Result<String> {
     let part = |from, to| {
         PACKAGED_UNIT
@@ -171,14 +174,14 @@ fn unit(
     }
     let stop = format!("TimeoutStopSec={}", config.node.stop_timeout().as_secs() + 60);
     service += &part("# Running\n", "# Hardening").replace("TimeoutStopSec=11min", &stop);
-    if is_users {
+    if is_user_unit {
         // A user's manager can apply little of the rest. The worker's own sandbox still holds.
         return Ok(format!(
             "{UNIT_HEADER}[Unit]\nDescription=farspan edge node\n\n[Service]\n{service}NoNewPrivileges=yes\n\n[Install]\nWantedBy=default.target\n"
         ));
     }
     let hardening = part("# Hardening\n", "[Install]");
-    let (user, hardening) = match runner {
+    let (user, hardening) = match run_as {
         Some(user) => (format!("User={}\n", user.name), hardening.into()),
         None => (
             String::new(),
@@ -195,7 +198,7 @@ fn unit(
     ))
 }
 
-/// For a place in double quotes, by systemd.syntax(7).
+/// Escapes `path` for use within double quotes, by systemd.syntax(7).
 fn escape(path: &Path) -> Result<String> {
     let text =
         path.to_str().filter(|text| !text.contains(|c: char| c.is_control() || "\"\\".contains(c)));
@@ -204,10 +207,10 @@ fn escape(path: &Path) -> Result<String> {
         .replace('%', "%%"))
 }
 
-fn enable(is_users: bool, is_running: bool) -> Result<()> {
-    let scope = if is_users { "systemctl --user" } else { "systemctl" };
+fn enable(is_user_unit: bool, is_running: bool) -> Result<()> {
+    let scope = if is_user_unit { "systemctl --user" } else { "systemctl" };
     run(&format!("{scope} enable {NAME}"))?;
-    if is_users && let Err(why) = run("loginctl enable-linger") {
+    if is_user_unit && let Err(why) = run("loginctl enable-linger") {
         eprint(format_args!("It starts only when you log in, until this succeeds: {why:#}"));
     }
     if is_running {

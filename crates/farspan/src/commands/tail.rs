@@ -1,4 +1,4 @@
-//! `farspan tail`, over every worker of the node, and through its upgrades.
+//! `farspan tail`. It follows every worker of the node, and carries on through upgrades.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use farspan_model::printable;
+use farspan_model::units::format_size;
 use farspan_node::control::ControlRequest;
 use farspan_node::tail::TailParams;
 use farspan_node::{control, state_folder};
@@ -17,31 +18,32 @@ use tokio::sync::mpsc;
 
 use super::CommandContext;
 use crate::cli::TailArgs;
-use crate::output::{eprint, format_size, text};
+use crate::output::{eprint, text};
 
-/// Between two looks for a new worker.
+/// How often the command looks for a new worker.
 const WORKERS_POLL: Duration = Duration::from_millis(50);
 
-pub async fn run(context: &CommandContext, TailArgs { watch, report }: &TailArgs) -> Result<()> {
-    watch.filter.parse::<RecordFilter>()?;
+pub async fn run(context: &CommandContext, TailArgs { params, output }: &TailArgs) -> Result<()> {
+    params.filter.parse::<RecordFilter>()?;
     let _ = context.connect().await?;
     let folder = context.state_dir()?;
     let (sender, mut replies) = mpsc::channel(64);
     let mut known = HashSet::new();
-    let mut look = tokio::time::interval(WORKERS_POLL);
+    let mut poll = tokio::time::interval(WORKERS_POLL);
     let mut is_announced = false;
     loop {
         let reply: Value = tokio::select! {
             biased;
             Some(reply) = replies.recv() => reply,
-            _ = look.tick() => {
+            _ = poll.tick() => {
                 let workers = state_folder::workers(&folder);
                 for pid in workers.into_iter().filter(|pid| known.insert(*pid)) {
                     if let Some(stream) = state_folder::connect_to_worker(&folder, pid).await? {
-                        tokio::spawn(listen(stream, watch.clone(), sender.clone()));
+                        tokio::spawn(listen(stream, params.clone(), sender.clone()));
                     }
                 }
-                ensure!(sender.strong_count() > 1 || !replies.is_empty() || state_folder::is_locked(&folder), "the node has stopped");
+                let has_workers = sender.strong_count() > 1 || !replies.is_empty();
+                ensure!(has_workers || state_folder::is_locked(&folder), "the node has stopped");
                 continue;
             }
         }?;
@@ -53,7 +55,7 @@ pub async fn run(context: &CommandContext, TailArgs { watch, report }: &TailArgs
                 continue;
             }
             Value::String(notice)
-                if reply["refused"] == true && watch.node.as_deref() != Some("all") =>
+                if reply["refused"] == true && params.node.as_deref() != Some("all") =>
             {
                 bail!(printable(notice))
             }
@@ -61,23 +63,23 @@ pub async fn run(context: &CommandContext, TailArgs { watch, report }: &TailArgs
                 eprint(printable(notice));
                 continue;
             }
-            _ if report.json => crate::output::json_line(&reply)?,
+            _ if output.json => crate::output::json_line(&reply)?,
             _ => describe(&reply),
         };
-        // As when `head` has had enough.
+        // The reader has closed the pipe, as `head` does.
         if writeln!(std::io::stdout(), "{line}").is_err() {
             return Ok(());
         }
     }
 }
 
-/// The first reply is null, once the worker is watching.
+/// Passes on one worker's records. Its first reply is null, and says that the tail has begun.
 async fn listen(
     mut stream: UnixStream,
-    watch: TailParams,
+    params: TailParams,
     replies: mpsc::Sender<Result<Value>>,
 ) -> Result<()> {
-    control::send(&mut stream, &ControlRequest::Tail(watch)).await?;
+    control::send(&mut stream, &ControlRequest::Tail(params)).await?;
     let mut lines = BufReader::new(stream).lines();
     while let Some(line) = lines.next_line().await?
         && replies.send(control::read_reply(&line)).await.is_ok()

@@ -1,4 +1,4 @@
-//! `farspan vpn`. It is no node: it holds no state folder, and runs on one thread.
+//! `farspan vpn`. It is not a node: it holds no state folder, and runs on one thread.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,17 +15,17 @@ use farspan_relay::RelayConfig;
 use farspan_vpn::client::{VpnClient, VpnOptions, VpnReport};
 
 use super::CommandContext;
-use super::attach::relay_for;
+use super::attach::relay_table;
 use crate::cli::VpnArgs;
 use crate::output::{print, print_json};
 
-/// For the relay to be told, so that it frees the address.
+/// Time for the close to reach the relay, which then frees the address.
 const CLOSE_DELAY: Duration = Duration::from_millis(50);
 
 pub async fn run(context: &CommandContext, args: &VpnArgs) -> Result<()> {
     let config = farspan_node::config::Config::default();
     let log = context.log();
-    let is_json = args.report.json;
+    let is_json = args.output.json;
     let registry = FlowRegistry::new(
         Membership::standalone(&config).name,
         Budget::new(config.node.memory_limit),
@@ -55,11 +55,15 @@ pub async fn run(context: &CommandContext, args: &VpnArgs) -> Result<()> {
     };
     let mut signals = Signals::watch(false)?;
     let client = VpnClient::new(options, registry.service_state(&"vpn".into()), Box::new(report))?;
-    // The runtime polls a task sooner than it does this future.
+    // The client is a task, because the runtime polls tasks sooner than the future that it blocks on.
     let mut task = tokio::task::JoinSet::new();
     task.spawn(async move { client.run().await });
-    tokio::select! { Some(outcome) = task.join_next() => match outcome?? {},
-        () = async { while !matches!(signals.next().await, SignalAction::Drain | SignalAction::Stop) {} } => {}
+    let stop = async {
+        while !matches!(signals.next().await, SignalAction::Drain | SignalAction::Stop) {}
+    };
+    tokio::select! {
+        Some(outcome) = task.join_next() => match outcome?? {},
+        () = stop => {}
     }
     task.shutdown().await;
     tokio::time::sleep(CLOSE_DELAY).await;
@@ -71,20 +75,16 @@ fn relay(
     VpnArgs { relay: given, ca, target, .. }: &VpnArgs,
 ) -> Result<RelayConfig> {
     let is_url = given.contains([':', '/', '@']);
-    let (mut relays, name) = match is_url {
-        true => (
-            farspan_node::config::parse(
-                &relay_for("vpn", given, None, false)?,
-                Path::new("the command line"),
-            )?
-            .relays,
-            "vpn",
-        ),
-        false => (context.config()?.relays, &**given),
+    let name = if is_url { "vpn" } else { given };
+    let mut relays = if is_url {
+        let text = relay_table(name, given, None, false)?;
+        farspan_node::config::parse(&text, Path::new("the command line"))?.relays
+    } else {
+        context.config()?.relays
     };
     let Some(mut relay) = relays.remove(name) else {
         let problem = format!("no relay is called {name:?}");
-        let names = relays.keys().map(|it| &**it).collect::<Vec<_>>();
+        let names = relays.keys().map(String::as_str).collect::<Vec<_>>();
         let error = match names.is_empty() {
             true => ParseError::new(
                 problem,

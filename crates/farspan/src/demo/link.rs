@@ -16,23 +16,23 @@ use tokio::runtime::Handle;
 const HEADERS: usize = 28;
 
 /// Returns the address at which `server` can be reached through the link.
-pub(super) fn start(core: &Handle, server: SocketAddr, shape: Shape) -> io::Result<SocketAddr> {
-    let _on_core = core.enter();
+pub(super) fn start(runtime: &Handle, server: SocketAddr, shape: Shape) -> io::Result<SocketAddr> {
+    let _entered = runtime.enter();
     let socket =
         farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), ListenOptions::ONE)?.remove(0);
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
-    core.spawn(relay(Socket::reader(socket)?, server, shape));
+    runtime.spawn(relay(Socket::reader(socket)?, server, shape));
     Ok(address)
 }
 
 async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
     let mut to_server = LinkModel::new(shape, 1);
     let mut to_client = LinkModel::new(shape, 2);
-    // There is one client at a time: whoever spoke last.
+    // There is one client at a time, which is the last that has sent a packet.
     let mut client = server;
     let mut tick = tokio::time::interval(Duration::from_millis(1));
     loop {
-        let take_in = poll_fn(|cx| {
+        let receive = poll_fn(|cx| {
             poll_batch(&socket, cx, |batch| {
                 let now = Instant::now();
                 for message in batch.messages() {
@@ -48,7 +48,7 @@ async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
         tokio::select! {
             biased;
             _ = tick.tick() => {}
-            _ = take_in => continue,
+            _ = receive => continue,
         }
         for (link, remote) in [(&mut to_server, server), (&mut to_client, client)] {
             let now = Instant::now();

@@ -19,6 +19,7 @@ use farspan_node::membership::Membership;
 use farspan_node::node::Node;
 use farspan_node::worker::WorkerBuilder;
 use farspan_quic::proto::link_model::Shape;
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
@@ -40,7 +41,7 @@ pub async fn run(args: &DemoArgs, log: FlowLog) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let folder = tempfile::tempdir()?;
-    let helper = Runtimes::start(1)?;
+    let emulator = Runtimes::start(1)?;
     let mut nodes = Vec::new();
     eprint(format_args!(
         "client → node near ══ {MEGABITS} Mbit/s, {} ms round trip, {}% loss each way ══ node far → origin\n\n\
@@ -49,26 +50,26 @@ pub async fn run(args: &DemoArgs, log: FlowLog) -> Result<()> {
         LOSS * 100.0
     ));
     let outcome = tokio::select! {
-        outcome = show(args, log, folder.path(), &helper, &mut nodes) => outcome,
+        outcome = show(args, log, folder.path(), &emulator, &mut nodes) => outcome,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    helper.stop();
+    emulator.stop();
     nodes.iter().for_each(|node| node.abort());
     outcome
 }
 
-/// `helper` runs the link, the origin and the client.
+/// Sets the nodes up and runs the demo. The `emulator` thread runs the links, the origin and the client.
 async fn show(
     args: &DemoArgs,
     log: FlowLog,
     folder: &Path,
-    helper: &Runtimes,
+    emulator: &Runtimes,
     nodes: &mut Vec<Arc<Node>>,
 ) -> Result<()> {
-    let (source, echo) = traffic::start_origin(helper.next())?;
+    let (source, echo) = traffic::start_origin(emulator.next())?;
     let port = std::net::TcpListener::bind(("127.0.0.1", ADMIN_PORT)).map_or(0, |_| ADMIN_PORT);
-    // The others find it through their invitations, and it dials nobody, since the links carry UDP alone.
+    // The other nodes find this one by their invitations. It dials none, since the links carry only UDP.
     let near = node_config(
         folder,
         "near",
@@ -99,21 +100,14 @@ async fn show(
     let services = near_node.status().await.services;
     let authority = MeshCa::load(&near.node.state_dir, &identity)?.context("near has no CA")?;
     let invite = |name: &str, shape| {
-        let doorway = link::start(
-            helper.next(),
+        let link_address = link::start(
+            emulator.next(),
             near_node.mesh_address.context("near does not listen")?,
             shape,
         )?;
-        anyhow::Ok(
-            authority
-                .invite(
-                    name.parse()?,
-                    1,
-                    SystemTime::now() + SETUP_TIMEOUT + args.duration,
-                    vec![doorway.into()],
-                )?
-                .expose_secret(),
-        )
+        let expires = SystemTime::now() + SETUP_TIMEOUT + args.duration;
+        let token = authority.invite(name.parse()?, 1, expires, vec![link_address.into()])?;
+        anyhow::Ok(token.expose_secret())
     };
     let token = invite("far", Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) })?;
     let far = node_config(
@@ -128,19 +122,19 @@ async fn show(
     });
     let far_node = far_node.await.context("the nodes did not find each other")??;
 
-    // It must advertise its link before it starts, so its port is chosen here.
+    // The transit node advertises its link's address from the start, so its port is chosen here.
     let port = std::net::UdpSocket::bind("127.0.0.1:0")?.local_addr()?;
     let short = Shape::new(DETOUR_RTT / 2, MEGABITS);
-    let doorway = link::start(helper.next(), port, short)?;
+    let link_address = link::start(emulator.next(), port, short)?;
     let token = invite("mid", short)?;
     let mid = node_config(
         folder,
         "mid",
         &format!(
-            "[mesh]\ntransport = 'quic'\nlisten = '{port}'\nadvertise = '{doorway}'\njoin = '{token}'"
+            "[mesh]\ntransport = 'quic'\nlisten = '{port}'\nadvertise = '{link_address}'\njoin = '{token}'"
         ),
     )?;
-    let story = async {
+    let detour = async {
         sleep(args.duration.mul_f64(0.3)).await;
         eprint(format_args!(
             "      Node mid joins, {} ms from each of the two.",
@@ -148,21 +142,22 @@ async fn show(
         ));
         let mid = start(&mid, nodes).await?;
         sleep(args.duration.mul_f64(0.45)).await;
-        eprint("      Node mid dies without a word.");
+        eprint("      Node mid crashes.");
         mid.abort();
         std::future::pending().await
     };
 
-    let meter = Arc::new(DemoStats::default());
-    let client = helper.next().spawn(traffic::client(
+    let stats = Arc::new(Mutex::new(DemoStats::default()));
+    let client = emulator.next().spawn(traffic::client(
         services[0].listen[0].parse()?,
         services[1].listen[0].parse()?,
         services[2].listen[0].parse()?,
-        meter.clone(),
+        stats.clone(),
     ));
     tokio::select! {
-        failure = client => failure?, failure = story => failure,
-        outcome = report(args, &meter, &far_node) => outcome,
+        failure = client => failure?,
+        failure = detour => failure,
+        outcome = report(args, &stats, &far_node) => outcome,
     }
 }
 
@@ -181,9 +176,9 @@ async fn start(config: &Config, nodes: &mut Vec<Arc<Node>>) -> Result<Arc<Node>>
 }
 
 /// Prints a line each second.
-async fn report(args: &DemoArgs, meter: &DemoStats, sender: &Node) -> Result<()> {
+async fn report(args: &DemoArgs, stats: &Mutex<DemoStats>, sender: &Node) -> Result<()> {
     eprint("The trunk is up. One TCP download, and beside it a small echo on a second flow:\n");
-    if !args.report.json {
+    if !args.output.json {
         print(format_args!(
             "{:>4}  {:>13}  {:BAR_WIDTH$}  {:>7}  {:>5}  path",
             "time", "download", "", "echo", "loss"
@@ -195,16 +190,18 @@ async fn report(args: &DemoArgs, meter: &DemoStats, sender: &Node) -> Result<()>
     for second in 1..=args.duration.as_secs_f64().ceil() as u64 {
         tokio::time::sleep_until((start + Duration::from_secs(second)).into()).await;
         let now = Instant::now();
-        let (total, echo) = meter.read();
+        let DemoStats { bytes: total, echo } = *stats.lock();
         let rate = (total - before) as f64 * 8e-6 / (now - since).as_secs_f64();
         let near = sender.mesh().nodes().into_iter().find(|node| node.name == "near");
         let (loss, path) =
             near.map(|near| (near.loss.unwrap_or(0.0), near.path)).unwrap_or_default();
-        (since, before) = (now, total);
-        if args.report.json {
-            print_json(
-                &json!({ "second": second, "mbit_per_s": rate.round(), "bytes": total, "echo_ms": echo.map(millis), "loss": loss, "path": path }),
-            )?;
+        since = now;
+        before = total;
+        if args.output.json {
+            print_json(&json!({
+                "second": second, "mbit_per_s": rate.round(), "bytes": total,
+                "echo_ms": echo.map(millis), "loss": loss, "path": path,
+            }))?;
         } else {
             let bar = "█".repeat(((rate / MEGABITS).min(1.0) * BAR_WIDTH as f64).round() as usize);
             let echo = echo.map_or("-".into(), |echo| format!("{} ms", echo.as_millis()));

@@ -1,5 +1,5 @@
 //! The demo's origin and client: an endless download that is checked as it arrives, an echo,
-//! and short visits.
+//! and short flows.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -15,23 +15,21 @@ use tokio::runtime::Handle;
 /// The download repeats a block of this prime length, so that a misplaced piece shows.
 const BLOCK: usize = 262_139;
 
-/// The bytes downloaded so far, and the time that the latest echo took.
-#[derive(Default)]
-pub(super) struct DemoStats(Mutex<(u64, Option<Duration>)>);
-
-impl DemoStats {
-    pub fn read(&self) -> (u64, Option<Duration>) {
-        *self.0.lock()
-    }
+#[derive(Clone, Copy, Default)]
+pub(super) struct DemoStats {
+    /// How much has been downloaded.
+    pub bytes: u64,
+    /// How long the latest echo took.
+    pub echo: Option<Duration>,
 }
 
 /// Returns the addresses of the download and of the echo.
-pub(super) fn start_origin(core: &Handle) -> io::Result<(SocketAddr, SocketAddr)> {
-    let source = serve(core, async |mut client: TcpStream| {
+pub(super) fn start_origin(runtime: &Handle) -> io::Result<(SocketAddr, SocketAddr)> {
+    let source = serve(runtime, async |mut client: TcpStream| {
         let block = block();
         while client.write_all(&block).await.is_ok() {}
     })?;
-    let echo = serve(core, async |mut client: TcpStream| {
+    let echo = serve(runtime, async |mut client: TcpStream| {
         let (mut from, mut to) = client.split();
         let _ = tokio::io::copy(&mut from, &mut to).await;
     })?;
@@ -43,16 +41,16 @@ pub(super) async fn client(
     source: SocketAddr,
     echo: SocketAddr,
     web: SocketAddr,
-    meter: Arc<DemoStats>,
+    stats: Arc<Mutex<DemoStats>>,
 ) -> Result<()> {
     tokio::select! {
-            failure = download(source, &meter) => failure.context("the download failed"),
-            () = short_flows(web) => Ok(()),
-    failure = ping(echo, &meter) => failure.context("the echo failed"),
-        }
+        failure = download(source, &stats) => failure.context("the download failed"),
+        failure = ping(echo, &stats) => failure.context("the echo failed"),
+        () = short_flows(web) => Ok(()),
+    }
 }
 
-async fn download(address: SocketAddr, meter: &DemoStats) -> Result<()> {
+async fn download(address: SocketAddr, stats: &Mutex<DemoStats>) -> Result<()> {
     let mut stream = TcpStream::connect(address).await?;
     let expected = block();
     let mut buffer = vec![0; BLOCK];
@@ -65,17 +63,17 @@ async fn download(address: SocketAddr, meter: &DemoStats) -> Result<()> {
             "it is not what the origin sent"
         );
         position = (position + count) % BLOCK;
-        meter.0.lock().0 += count as u64;
+        stats.lock().bytes += count as u64;
     }
 }
 
-async fn ping(address: SocketAddr, meter: &DemoStats) -> Result<()> {
+async fn ping(address: SocketAddr, stats: &Mutex<DemoStats>) -> Result<()> {
     let mut stream = TcpStream::connect(address).await?;
     loop {
         let start = Instant::now();
         stream.write_all(&[0; 64]).await?;
         stream.read_exact(&mut [0; 64]).await?;
-        meter.0.lock().1 = Some(start.elapsed());
+        stats.lock().echo = Some(start.elapsed());
     }
 }
 
@@ -88,7 +86,7 @@ async fn short_flows(address: SocketAddr) {
 }
 
 async fn short_flow(address: SocketAddr) -> io::Result<()> {
-    // A few regulars, and many who seldom come.
+    // Half of the flows come from a few addresses, and the rest from many.
     let host = fastrand::u8(2..if fastrand::bool() { 9 } else { 80 });
     let socket = TcpSocket::new_v4()?;
     let mut request = vec![0; 100 << fastrand::u8(..9)];
@@ -99,15 +97,15 @@ async fn short_flow(address: SocketAddr) -> io::Result<()> {
 }
 
 fn serve<F: Future<Output = ()> + Send + 'static>(
-    core: &Handle,
+    runtime: &Handle,
     serve: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> io::Result<SocketAddr> {
-    let _on_core = core.enter();
+    let _entered = runtime.enter();
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
     let listener = TcpListener::from_std(listener)?;
-    core.spawn(async move {
+    runtime.spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             tokio::spawn(serve(client));
         }

@@ -151,7 +151,7 @@ fn a_nodes_certificates_and_trunks_are_examined() {
         &report,
         "trunk",
         "ok: ams → fra by quic",
-        "payloads of 1452 bytes\nwarning: there is no way to syd",
+        "payloads of 1452 bytes\nwarning: there is no path to syd",
     );
     assert_found(&report, "certificate", "warning", "ok: that of this node in its mesh expires in");
     assert_found(&report, "sandbox", "ok", "no capability, under Landlock, seccomp");

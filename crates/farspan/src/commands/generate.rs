@@ -1,4 +1,4 @@
-//! What is drawn from the command line's own description: completions, and manual pages.
+//! Shell completions and manual pages, generated from the description of the command line.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ pub fn completions(shell: clap_complete::Shell) -> Result<()> {
     print(String::from_utf8(script)?.trim_end())
 }
 
-/// One for each command.
+/// Writes a manual page for each command.
 pub fn pages(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder)
         .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))

@@ -8,14 +8,15 @@ use anyhow::{Context as _, Result};
 use farspan_config::{locate, quote};
 use farspan_model::NodeName;
 use farspan_node::config::Config;
-use farspan_node::text::join;
+use farspan_node::files::write_temp;
 
 use super::CommandContext;
+use super::attach::toml_list;
 use crate::output::eprint;
 
 /// The file that a mesh command works with, which may not exist yet.
 pub(super) struct ConfigFile {
-    pub file: PathBuf,
+    pub path: PathBuf,
     pub is_new: bool,
     pub config: Config,
 }
@@ -24,31 +25,31 @@ impl ConfigFile {
     pub fn find(context: &CommandContext) -> Result<Self> {
         let file = std::path::absolute(context.file.clone().unwrap_or_else(locate::default_file))?;
         if file.exists() {
-            return Ok(Self { config: farspan_node::config::load(&file)?, file, is_new: false });
+            return Ok(Self {
+                config: farspan_node::config::load(&file)?,
+                path: file,
+                is_new: false,
+            });
         }
         let mut config = Config::default();
         config.node.state_dir = std::path::absolute(locate::state_dir_for(&file))?;
-        Ok(Self { file, is_new: true, config })
+        Ok(Self { path: file, is_new: true, config })
     }
 
-    /// Writes the plan's state folder and mesh addresses, unless there is a file.
+    /// Writes a file with the node's name, state folder and mesh addresses, unless one exists.
     pub fn write_if_new(&self, name: &NodeName) -> Result<()> {
         if !self.is_new {
             return Ok(());
         }
         let write = || {
-            fs::create_dir_all(self.file.parent().unwrap_or(Path::new("/")))?;
-            let draft = farspan_node::files::write_temp(
-                &self.file,
-                text(&self.config, name).as_bytes(),
-                0o644,
-            )?;
-            io::Result::Ok(draft.persist_noclobber(&self.file)?)
+            fs::create_dir_all(self.path.parent().unwrap_or(Path::new("/")))?;
+            let temp = write_temp(&self.path, text(&self.config, name).as_bytes(), 0o644)?;
+            io::Result::Ok(temp.persist_noclobber(&self.path)?)
         };
         write().with_context(|| {
-            format!("cannot write {}; choose another place with -c", self.file.display())
+            format!("cannot write {}; choose another place with -c", self.path.display())
         })?;
-        eprint(format_args!("Wrote {}.", self.file.display()));
+        eprint(format_args!("Wrote {}.", self.path.display()));
         Ok(())
     }
 }
@@ -80,9 +81,7 @@ state_dir = {state_dir}
 fn listen_lines(listen: SocketAddr, config: &Config) -> String {
     let advertise = match &config.mesh.advertise[..] {
         [] => format!("# advertise = [\"node.example.com:{}\"]", listen.port()),
-        all => {
-            format!("advertise = [{}]", join(all.iter().map(|address| quote(&address.to_string()))))
-        }
+        all => format!("advertise = {}", toml_list(all)),
     };
     format!(
         "# Trunks arrive on this port, by UDP and TCP. Open both in the firewall.\nlisten = \"{listen}\"\n\

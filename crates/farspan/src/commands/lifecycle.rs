@@ -16,15 +16,15 @@ use crate::output::{eprint, print, print_json};
 
 const STOP_POLL: Duration = Duration::from_millis(50);
 
-pub async fn reload(context: &CommandContext, report: OutputArgs) -> Result<()> {
-    let reloaded: Reloaded = change(context, ControlRequest::Reload).await?;
-    if report.json { print_json(&reloaded) } else { print(reloaded) }
+pub async fn reload(context: &CommandContext, output: OutputArgs) -> Result<()> {
+    let reloaded: Reloaded = send_change(context, ControlRequest::Reload).await?;
+    if output.json { print_json(&reloaded) } else { print(reloaded) }
 }
 
-pub async fn upgrade(context: &CommandContext, report: OutputArgs) -> Result<()> {
-    let upgraded: Upgraded = change(context, ControlRequest::Upgrade).await?;
+pub async fn upgrade(context: &CommandContext, output: OutputArgs) -> Result<()> {
+    let upgraded: Upgraded = send_change(context, ControlRequest::Upgrade).await?;
     let Upgraded { pid, version } = &upgraded;
-    if report.json {
+    if output.json {
         print_json(&upgraded)
     } else {
         print(format_args!("farspan {version} now serves, as process {pid}"))
@@ -34,20 +34,20 @@ pub async fn upgrade(context: &CommandContext, report: OutputArgs) -> Result<()>
 /// Returns once the node has stopped. Ending the command does not end the drain.
 pub async fn drain(context: &CommandContext, DrainArgs { limit }: &DrainArgs) -> Result<()> {
     let folder = context.state_dir()?;
-    let node = state_folder::serving_worker(&folder);
-    let limit: Duration = change(context, ControlRequest::Drain { limit: *limit }).await?;
+    let worker = state_folder::serving_worker(&folder);
+    let limit: Duration = send_change(context, ControlRequest::Drain { limit: *limit }).await?;
     eprint(format_args!(
         "The node takes no new connections, and waits up to {} for its open flows.",
         humantime::format_duration(limit)
     ));
     // A service manager may start the next node at once.
-    while state_folder::is_locked(&folder) && state_folder::serving_worker(&folder) == node {
+    while state_folder::is_locked(&folder) && state_folder::serving_worker(&folder) == worker {
         tokio::time::sleep(STOP_POLL).await;
     }
     print("the node has stopped")
 }
 
-async fn change<T: DeserializeOwned>(
+async fn send_change<T: DeserializeOwned>(
     context: &CommandContext,
     request: ControlRequest,
 ) -> Result<T> {
