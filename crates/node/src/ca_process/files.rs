@@ -41,15 +41,15 @@ impl CaFiles {
     }
 
     fn is_referenced(&self, path: &Path) -> bool {
-        self.referenced.iter().any(|named| named == path)
+        self.referenced.iter().any(|referenced| referenced == path)
     }
 
     /// Whether `path` leads to one of the CA's own files.
     fn is_private(&self, path: &Path) -> bool {
         let Ok(real) = path.canonicalize() else { return false };
-        MeshCa::PRIVATE_FILES
-            .iter()
-            .any(|name| self.state_dir.join(name).canonicalize().is_ok_and(|own| own == real))
+        MeshCa::PRIVATE_FILES.iter().any(|name| {
+            self.state_dir.join(name).canonicalize().is_ok_and(|private| private == real)
+        })
     }
 
     /// The file's name, if it is at the top of the state folder.
@@ -58,7 +58,8 @@ impl CaFiles {
     }
 }
 
-/// Lower case only, since a file system may ignore case. Locks and temporary files never match.
+/// Whether the worker may write a file of this name. Only lower case is allowed, since a file
+/// system may ignore case. Locks and temporary files never match.
 fn is_worker_file(name: &str) -> bool {
     let is_plain = |stem: &str| stem.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'-' | b'_'));
     (name == QUIC_KEY || name.strip_suffix(".json").is_some_and(is_plain))

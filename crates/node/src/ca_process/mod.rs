@@ -1,8 +1,10 @@
-//! On the CA's node, the CA's key and roster stay in a process of their own, which reads nothing from
-//! the network. A worker starts it just before entering its sandbox, and this is the worker's side.
+//! The worker's handle to the CA's process. On the CA's node, the CA's key and roster stay in a
+//! separate process, which reads nothing from the network. A worker starts that process just before
+//! it enters its sandbox.
 //!
-//! Landlock cannot grant a folder without all that is in it. The worker therefore has no access to
-//! the top of the state folder, and the CA's process opens and writes the worker's files there.
+//! Landlock cannot allow a folder without allowing everything in it. The worker therefore has no
+//! access to the top of the state folder, and the CA's process opens and writes the worker's files
+//! there.
 
 mod files;
 mod protocol;
@@ -40,18 +42,18 @@ use crate::worker::Worker;
 
 /// How long a call waits for the one before it.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a worker that is ending waits for the process to end.
+/// How long an exiting worker waits for the CA's process to exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 const ENDED: &str = "the CA's process has ended";
 
 pub struct CaProcess {
     socket: UnixStream,
-    /// Held through each call.
+    /// Held throughout each call, so that replies cannot be mixed up.
     call_lock: Mutex<()>,
     child: Mutex<Child>,
 }
 
-/// While it lives, a worker whose CA's process has ended asks for a successor. Dropping it ends that process.
+/// Asks for a new worker if the CA's process dies. Dropping the monitor ends that process.
 pub struct CaMonitor {
     process: Arc<CaProcess>,
     task: AbortHandle,
@@ -59,20 +61,21 @@ pub struct CaMonitor {
 
 struct CaResponse<T> {
     outcome: Result<T, CaError>,
-    /// The descriptor that came along, or why it was lost.
+    /// The descriptor that came with the reply, or the reason why it was lost.
     descriptor: Option<io::Result<OwnedFd>>,
 }
 
 impl CaProcess {
-    /// `named` are files of the operator's that it opens on request. Fails if the CA's files are unusable.
-    pub fn start(config: &Config, named: Vec<PathBuf>) -> Result<Arc<Self>> {
+    /// Starts the process, which will open the `referenced` files for this worker on request. Fails
+    /// if the CA's files are unusable.
+    pub fn start(config: &Config, referenced: Vec<PathBuf>) -> Result<Arc<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
         let child = Command::new(OWN_EXECUTABLE)
             .arg0("farspan")
             .arg("authority")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::piped())
-            // Ctrl-C is for the worker.
+            // A separate process group keeps Ctrl-C from reaching the process.
             .process_group(0)
             .spawn()
             .context("cannot start the CA's process")?;
@@ -81,7 +84,7 @@ impl CaProcess {
             state_dir: config.node.state_dir.clone().into(),
             user: config.node.user.clone(),
             has_sandbox: config.node.has_sandbox,
-            named: named.into_iter().map(Into::into).collect(),
+            referenced: referenced.into_iter().map(Into::into).collect(),
         })?;
         Ok(process.into())
     }
@@ -90,7 +93,7 @@ impl CaProcess {
         let output = self.child.lock().stdout.take().context("it is watched already")?;
         let mut output = tokio::process::ChildStdout::from_std(output)?;
         let task = tokio::spawn(async move {
-            // The process writes nothing there.
+            // The process writes nothing, so the read returns when it exits.
             let _ = output.read(&mut [0]).await;
             error!("{ENDED}; a new worker starts another");
             if let Err(why) = worker.upgrade().await {
@@ -105,15 +108,15 @@ impl CaProcess {
     }
 
     fn exchange<T: DeserializeOwned>(&self, message: &impl Serialize) -> io::Result<CaResponse<T>> {
-        let _turn = self
+        let _guard = self
             .call_lock
             .try_lock_for(LOCK_TIMEOUT)
             .ok_or_else(|| io::Error::other("the CA's process does not answer"))?;
-        let ended = |error: io::Error| match error.kind() {
+        let explain_exit = |error: io::Error| match error.kind() {
             io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => io::Error::other(ENDED),
             _ => error,
         };
-        write_line(&self.socket, message).map_err(ended)?;
+        write_line(&self.socket, message).map_err(explain_exit)?;
         loop {
             match farspan_sys::process::receive(&self.socket, &mut [0]) {
                 Ok(Received { length: 0, .. }) => return Err(io::Error::other(ENDED)),
@@ -121,12 +124,12 @@ impl CaProcess {
                     return Ok(CaResponse { outcome: read_line(&self.socket)?, descriptor });
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(ended(error)),
+                Err(error) => return Err(explain_exit(error)),
             }
         }
     }
 
-    /// Makes a call about a file, which yields the number of an error or nothing.
+    /// Makes a call whose reply is an `errno` or null.
     fn file_call(&self, call: &CaCall) -> io::Result<Option<OwnedFd>> {
         let CaResponse { outcome, descriptor } = self.exchange::<Option<i32>>(call)?;
         match outcome.map_err(io::Error::other)? {
@@ -138,7 +141,7 @@ impl CaProcess {
 
 impl RemoteCa for CaProcess {
     fn enrol(&self, request: &JoinRequest) -> Result<EnrolReply, CaError> {
-        let reply: Vec<u8> = self.call(&CaCall::Answer { request: request.encode().into() })?;
+        let reply: Vec<u8> = self.call(&CaCall::Enrol { request: request.encode().into() })?;
         Ok(EnrolReply::decode(reply.into()).map_err(|malformed| anyhow!(malformed))?)
     }
 
@@ -151,7 +154,7 @@ impl RemoteCa for CaProcess {
     }
 
     fn snapshot(&self) -> Result<RosterSnapshot, CaError> {
-        let protocol::CaListing { members, revocations } = self.call(&CaCall::Listing)?;
+        let protocol::CaSnapshot { members, revocations } = self.call(&CaCall::Snapshot)?;
         Ok(RosterSnapshot {
             members: members.iter().filter_map(|name| name.parse().ok()).collect(),
             revocations: revocations.into_iter().map(Into::into).collect(),
@@ -171,7 +174,8 @@ impl StateProxy for CaProcess {
 }
 
 impl Drop for CaMonitor {
-    /// In a container the supervisor is process 1, and would keep an orphan as a zombie.
+    /// Reaps the process. In a container the supervisor is process 1, and would leave an orphan as
+    /// a zombie.
     fn drop(&mut self) {
         self.task.abort();
         let _ = self.process.socket.shutdown(Shutdown::Write);

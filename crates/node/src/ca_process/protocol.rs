@@ -1,7 +1,7 @@
-//! What a worker and the CA's process say to each other. Both are the same binary.
+//! The protocol between a worker and the CA's process. Both run the same binary.
 //!
-//! The worker sends a [`CaInit`] and then one [`CaCall`] at a time, each as a line of JSON. Each answer
-//! is one byte, which may carry a descriptor, and a line of JSON.
+//! The worker sends a [`CaInit`] and then one [`CaCall`] at a time, each as a line of JSON. Each
+//! reply is one byte, which may carry a descriptor, followed by a line of JSON.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -13,21 +13,22 @@ use serde::{Deserialize, Serialize};
 /// Room for the largest revision of a fleet, escaped twice.
 const MAX_LINE: u64 = 64 << 20;
 
-/// The worker sends it before it has read anything from the network, so it is trusted.
+/// The first message. It is trusted, because the worker has read nothing from the network yet.
 #[derive(Serialize, Deserialize)]
 pub struct CaInit {
     pub state_dir: OsString,
     pub user: Option<String>,
     pub has_sandbox: bool,
     /// The operator's files that the worker may read, and that its sandbox may hide.
-    pub named: Vec<OsString>,
+    #[serde(rename = "named")]
+    pub referenced: Vec<OsString>,
 }
 
-/// The first four are the methods of `RemoteAuthority`, and the others those of `StateProxy`.
-/// Requests and replies are as they go on the wire.
+/// The methods of `RemoteCa` and `StateProxy`. An enrolment is encoded as it is between nodes.
 #[derive(Serialize, Deserialize)]
 pub enum CaCall {
-    Answer {
+    #[serde(rename = "Answer")]
+    Enrol {
         request: Vec<u8>,
     },
     Renew {
@@ -36,12 +37,13 @@ pub enum CaCall {
     KeyOf {
         name: String,
     },
-    Listing,
-    /// Yields a descriptor, or else the number of an error.
+    #[serde(rename = "Listing")]
+    Snapshot,
+    /// Returns null with a descriptor, or else an `errno`.
     Open {
         path: OsString,
     },
-    /// Yields the number of an error, if there was one.
+    /// Returns null, or else an `errno`.
     Replace {
         path: OsString,
         text: String,
@@ -49,7 +51,7 @@ pub enum CaCall {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct CaListing {
+pub struct CaSnapshot {
     pub members: Vec<String>,
     pub revocations: Vec<Vec<u8>>,
 }
@@ -63,7 +65,7 @@ pub fn write_line(mut stream: &UnixStream, message: &impl Serialize) -> io::Resu
     stream.write_all(&line)
 }
 
-/// Nothing follows a line until it has been answered, so no buffer is kept.
+/// No buffer is kept between calls, since nothing follows a line until it has been answered.
 pub fn read_line<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
     let mut line = Vec::new();
     BufReader::new(stream.take(MAX_LINE)).read_until(b'\n', &mut line)?;

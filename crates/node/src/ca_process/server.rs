@@ -1,5 +1,5 @@
-//! `farspan authority`: the process that has the CA's key. It answers the one worker that started it,
-//! and ends with that worker.
+//! `farspan authority`, the process that holds the CA's key. It answers only the worker that
+//! started it, and exits with that worker.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -18,25 +18,29 @@ use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::files::CaFiles;
-use super::protocol::{CaCall, CaInit, CaListing, read_line, write_line};
+use super::protocol::{CaCall, CaInit, CaSnapshot, read_line, write_line};
 use crate::state_folder::WORKER_DIRS;
 
 struct CaServer {
-    authority: MeshCa,
+    ca: MeshCa,
     files: CaFiles,
 }
 
-/// The outcome of a call, with the file that it has opened.
-type CallResult = Result<(Value, Option<File>)>;
+#[derive(Default)]
+struct Reply {
+    value: Value,
+    /// The file that the call has opened.
+    file: Option<File>,
+}
 
 pub fn serve() -> Result<()> {
     let worker = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let setup = worker.peer_addr().and_then(|_| read_line(&worker));
-    let server = match CaServer::start(setup.context("only a node can start the CA's process")?) {
+    let init = worker.peer_addr().and_then(|_| read_line(&worker));
+    let server = match CaServer::start(init.context("only a node can start the CA's process")?) {
         Ok(server) => server,
         Err(error) => return Ok(reply(&worker, Err(error))?),
     };
-    reply(&worker, Ok((Value::Null, None)))?;
+    reply(&worker, Ok(Reply::default()))?;
     while let Ok(call) = read_line(&worker)
         && reply(&worker, server.handle(call)).is_ok()
     {}
@@ -44,17 +48,18 @@ pub fn serve() -> Result<()> {
 }
 
 impl CaServer {
-    fn start(setup: CaInit) -> Result<Self> {
-        // A signal to every process of the node is for the others. Once watched, a signal ends nothing.
+    fn start(init: CaInit) -> Result<Self> {
+        // A signal that is sent to every process of the node is meant for the others. Tokio's
+        // handler stays installed after the drop, so these signals are ignored.
         for kind in [SignalKind::terminate(), SignalKind::hangup(), SignalKind::user_defined2()] {
             drop(signal(kind)?);
         }
         farspan_sys::process::set_thread_name(c"farspan-ca")?;
-        let state_dir = PathBuf::from(setup.state_dir);
+        let state_dir = PathBuf::from(init.state_dir);
         let sandbox = Sandbox {
-            user: setup.user.as_deref().map(SystemUser::find).transpose()?,
+            user: init.user.as_deref().map(SystemUser::find).transpose()?,
             writable: vec![state_dir.clone()],
-            is_disabled: !setup.has_sandbox,
+            is_disabled: !init.has_sandbox,
             ..Sandbox::default()
         };
         sandbox.enter()?;
@@ -62,47 +67,47 @@ impl CaServer {
         farspan_sys::process::set_undumpable()?;
 
         let identity = NodeIdentity::load(&state_dir)?.context("identity.json has gone")?;
-        let authority = MeshCa::load(&state_dir, &identity)?.context("ca.key has gone")?;
-        authority.verify_roster()?;
+        let ca = MeshCa::load(&state_dir, &identity)?.context("ca.key has gone")?;
+        ca.verify_roster()?;
         for name in WORKER_DIRS {
-            // Whatever needs a folder that cannot be made reports that itself.
+            // If a folder cannot be made, the code that needs it reports the error.
             let _ = DirBuilder::new().mode(0o700).create(state_dir.join(name));
         }
-        let referenced = setup.named.into_iter().map(PathBuf::from).collect();
-        Ok(Self { authority, files: CaFiles { state_dir, referenced } })
+        let referenced = init.referenced.into_iter().map(PathBuf::from).collect();
+        Ok(Self { ca, files: CaFiles { state_dir, referenced } })
     }
 
-    fn handle(&self, call: CaCall) -> CallResult {
-        let authority = &self.authority;
+    fn handle(&self, call: CaCall) -> Result<Reply> {
+        let ca = &self.ca;
         let value = match call {
-            CaCall::Answer { request } => {
-                json!(authority.enrol(&JoinRequest::decode(request.into())?)?.encode().to_vec())
+            CaCall::Enrol { request } => {
+                json!(ca.enrol(&JoinRequest::decode(request.into())?)?.encode().to_vec())
             }
-            CaCall::Renew { name } => json!(authority.renew(&name.parse()?)?),
-            CaCall::KeyOf { name } => json!(authority.key_of(&name.parse()?)?),
-            CaCall::Listing => json!(CaListing {
-                members: authority.members()?.iter().map(ToString::to_string).collect(),
-                revocations: authority.revocations()?.into_iter().map(Vec::from).collect(),
+            CaCall::Renew { name } => json!(ca.renew(&name.parse()?)?),
+            CaCall::KeyOf { name } => json!(ca.key_of(&name.parse()?)?),
+            CaCall::Snapshot => json!(CaSnapshot {
+                members: ca.members()?.iter().map(ToString::to_string).collect(),
+                revocations: ca.revocations()?.into_iter().map(Vec::from).collect(),
             }),
             CaCall::Open { path } => match self.files.open(Path::new(&path)) {
-                Ok(file) => return Ok((Value::Null, Some(file))),
+                Ok(file) => return Ok(Reply { value: Value::Null, file: Some(file) }),
                 Err(error) => json!(errno(&error)),
             },
             CaCall::Replace { path, text } => {
                 json!(self.files.replace(Path::new(&path), &text).err().as_ref().map(errno))
             }
         };
-        Ok((value, None))
+        Ok(Reply { value, file: None })
     }
 }
 
-fn reply(worker: &UnixStream, answer: CallResult) -> io::Result<()> {
-    let file = answer.as_ref().ok().and_then(|(_, file)| file.as_ref());
+fn reply(worker: &UnixStream, outcome: Result<Reply>) -> io::Result<()> {
+    let file = outcome.as_ref().ok().and_then(|reply| reply.file.as_ref());
     farspan_sys::process::send(worker, b"+", file.map(File::as_fd))?;
-    write_line(worker, &answer.map(|(value, _)| value).map_err(CaError::from))
+    write_line(worker, &outcome.map(|reply| reply.value).map_err(CaError::from))
 }
 
-/// An error about a temporary file keeps only its kind.
+/// An error from a temporary file has lost its `errno`, which is then derived from its kind.
 fn errno(error: &io::Error) -> i32 {
     let by_kind = match error.kind() {
         io::ErrorKind::StorageFull => Errno::NOSPC,
@@ -126,20 +131,19 @@ mod tests {
     fn a_worker_cannot_have_a_key_certified_without_a_token() {
         let folder = tempfile::tempdir().unwrap();
         let identity = MeshCa::init(folder.path(), "hub".parse().unwrap()).unwrap();
-        let authority = MeshCa::load(folder.path(), &identity).unwrap().unwrap();
+        let ca = MeshCa::load(folder.path(), &identity).unwrap().unwrap();
         let expires = SystemTime::now() + Duration::from_secs(600);
-        let secret = authority.invite("*".parse().unwrap(), 9, expires, vec![]).unwrap().secret;
+        let secret = ca.invite("*".parse().unwrap(), 9, expires, vec![]).unwrap().secret;
         let files = CaFiles { state_dir: folder.path().into(), referenced: Vec::new() };
-        let server = CaServer { authority, files };
+        let server = CaServer { ca, files };
         let admits = |secret: &JoinSecret, name: &str, key| {
             let request = JoinRequest {
                 secret: secret.clone(),
                 name: name.parse().unwrap(),
                 public_key: [key; 32],
             };
-            let (reply, _) =
-                server.handle(CaCall::Answer { request: request.encode().into() }).unwrap();
-            let reply: Vec<u8> = serde_json::from_value(reply).unwrap();
+            let reply = server.handle(CaCall::Enrol { request: request.encode().into() }).unwrap();
+            let reply: Vec<u8> = serde_json::from_value(reply.value).unwrap();
             matches!(EnrolReply::decode(reply.into()).unwrap(), EnrolReply::Granted(_))
         };
         let renew = |name: &str| server.handle(CaCall::Renew { name: name.into() });
@@ -148,10 +152,10 @@ mod tests {
         assert!(renew("ams").is_err());
         assert!(admits(&secret, "ams", 1));
         assert!(!admits(&secret, "ams", 2) && !admits(&secret, "hub", 2));
-        let certificate: Vec<u8> = serde_json::from_value(renew("ams").unwrap().0).unwrap();
+        let certificate: Vec<u8> = serde_json::from_value(renew("ams").unwrap().value).unwrap();
         assert!(certificate.windows(32).any(|key| key == [1; 32]));
 
-        server.authority.revoke(&"ams".parse().unwrap()).unwrap();
+        server.ca.revoke(&"ams".parse().unwrap()).unwrap();
         assert!(renew("ams").is_err());
         assert!(!admits(&secret, "ams", 1) && !admits(&secret, "ams", 2));
     }

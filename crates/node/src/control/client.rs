@@ -1,4 +1,4 @@
-//! The side of the control socket that asks.
+//! The client's side of the control socket.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,10 +11,10 @@ use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{ControlRequest, MAX_REQUEST, TIMEOUT, receive, send};
+use super::protocol::{ControlRequest, MAX_REQUEST, TIMEOUT, receive, send};
 use crate::state_folder;
 
-/// For the requests that have waits of their own.
+/// The time limit for requests that wait on the network or on a new worker.
 const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REPLY: u64 = 1 << 30;
 
@@ -23,7 +23,7 @@ pub async fn call<T: DeserializeOwned>(
     stream: &mut UnixStream,
     request: &ControlRequest,
 ) -> Result<T> {
-    let patience = match request {
+    let time_limit = match request {
         ControlRequest::Probe { .. }
         | ControlRequest::Route { .. }
         | ControlRequest::Login { .. }
@@ -34,11 +34,11 @@ pub async fn call<T: DeserializeOwned>(
         _ => TIMEOUT,
     };
     send(stream, request).await?;
-    let reply = receive::<Result<T, String>>(stream, MAX_REPLY, patience).await;
+    let reply = receive::<Result<T, String>>(stream, MAX_REPLY, time_limit).await;
     reply.context("the node gave no answer")?.map_err(|why| anyhow!(why))
 }
 
-/// Sends `request`, and returns the socket that comes before the [`outcome`].
+/// Sends `request`, and returns the socket that the worker passes before its [`final_reply`].
 pub async fn call_for_socket(
     stream: &mut UnixStream,
     request: &ControlRequest,
@@ -54,13 +54,14 @@ pub async fn call_for_socket(
         .into())
 }
 
-/// Waits for the last answer, however long that takes.
+/// Waits for the last reply, with no time limit.
 pub async fn final_reply(stream: &mut UnixStream) -> Result<()> {
     let mut line = String::new();
     stream.take(MAX_REQUEST).read_to_string(&mut line).await?;
     read_reply(&line)
 }
 
+/// Parses one line of a reply.
 pub fn read_reply<T: DeserializeOwned>(line: &str) -> Result<T> {
     serde_json::from_str::<Result<T, String>>(line)
         .ok()
@@ -68,21 +69,21 @@ pub fn read_reply<T: DeserializeOwned>(line: &str) -> Result<T> {
         .map_err(|why| anyhow!(why))
 }
 
-/// The answers of the workers in `folder` other than `except`. One that hangs up has just ended.
-/// One that stays silent is named in the log, since the result then lacks its part.
+/// Sends `request` to every worker of the node but `except`, and returns their replies. A worker
+/// that hangs up has just ended. One that times out is logged, since the result lacks its part.
 pub async fn call_others<T: DeserializeOwned>(
-    folder: &Path,
+    state_dir: &Path,
     except: u32,
     request: &ControlRequest,
 ) -> Vec<T> {
-    let ask_one = |pid| async move {
-        let mut worker = state_folder::connect_to_worker(folder, pid).await.ok()??;
-        let answer = call(&mut worker, request).await;
-        if answer.as_ref().is_err_and(|error| error.is::<Elapsed>()) {
+    let call_one = |pid| async move {
+        let mut worker = state_folder::connect_to_worker(state_dir, pid).await.ok()??;
+        let reply = call(&mut worker, request).await;
+        if reply.as_ref().is_err_and(|error| error.is::<Elapsed>()) {
             warn!("worker {pid} does not answer, so its flows are left out");
         }
-        answer.ok()
+        reply.ok()
     };
-    let others = state_folder::workers(folder).into_iter().filter(|&pid| pid != except);
-    futures_util::future::join_all(others.map(ask_one)).await.into_iter().flatten().collect()
+    let others = state_folder::workers(state_dir).into_iter().filter(|&pid| pid != except);
+    futures_util::future::join_all(others.map(call_one)).await.into_iter().flatten().collect()
 }

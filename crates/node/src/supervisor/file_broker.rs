@@ -1,4 +1,5 @@
-//! Opens files for a worker, which is not trusted: it gets only what the node's file names.
+//! Opens files for a sandboxed worker. The worker is not trusted, so it gets only the files that
+//! the configuration names.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +16,8 @@ pub(super) struct FileBroker {
     config_file: PathBuf,
     state_dir: PathBuf,
     user: Option<SystemUser>,
-    /// In any form of the file that this worker may run. A reload can be refused, so it only grows.
+    /// The paths in every version of the configuration that this worker may be running. The set
+    /// only grows, because a reload can be refused.
     references: References,
 }
 
@@ -33,12 +35,12 @@ impl FileBroker {
         self.references.extend(crate::config::references_in(&self.config_file));
     }
 
-    pub fn open(&mut self, wish: &OpenRequest) -> io::Result<File> {
-        if !self.allows(wish) {
+    pub fn open(&mut self, request: &OpenRequest) -> io::Result<File> {
+        if !self.allows(request) {
             self.load_references();
-            self.allows(wish).then_some(()).ok_or(Errno::ACCESS)?;
+            self.allows(request).then_some(()).ok_or(Errno::ACCESS)?;
         }
-        match wish {
+        match request {
             OpenRequest::File(path) => {
                 if *path == self.config_file {
                     self.load_references();
@@ -46,7 +48,7 @@ impl FileBroker {
                 let file = self.ensure_outside_state(self.open_file(path.as_ref())?)?;
                 if file.metadata()?.is_file() { Ok(file) } else { Err(Errno::ACCESS.into()) }
             }
-            // What the node's user may not read is not for clients either.
+            // Clients must not get a file that the node's user cannot read.
             OpenRequest::Beneath { root, path } => {
                 let file = self.as_user(|| {
                     RootDir::open(root.as_ref(), IoMode::Blocking)?.open_file(path.as_ref())
@@ -57,7 +59,8 @@ impl FileBroker {
         }
     }
 
-    /// Others may write in a tree of the fleet's, so a link that leaves it gets no privilege.
+    /// Other users may write in a tree of `allow_files`, so a link that leaves such a tree is
+    /// followed without privileges.
     fn open_file(&self, path: &Path) -> io::Result<File> {
         let open = || File::options().read(true).custom_flags(O_NONBLOCK | O_NOCTTY).open(path);
         match self
@@ -86,13 +89,13 @@ impl FileBroker {
     fn is_referenced(&self, path: &Path) -> bool {
         path == self.config_file
             || self.references.files.contains(path)
-            || RESOLVER_FILES.iter().any(|it| path == *it)
+            || RESOLVER_FILES.iter().any(|resolver_file| path == *resolver_file)
     }
 
-    fn allows(&self, wish: &OpenRequest) -> bool {
-        // The worker could put a link there, and needs no help with it.
+    fn allows(&self, request: &OpenRequest) -> bool {
+        // The worker could put a link in the state folder, and can open its own files there.
         let is_outside = |path: &Path| !resolves_within(path, &self.state_dir);
-        match wish {
+        match request {
             OpenRequest::File(path) => {
                 is_outside(path.as_ref())
                     && (self.is_referenced(path.as_ref())
@@ -101,7 +104,7 @@ impl FileBroker {
             OpenRequest::Beneath { root, .. } => {
                 is_outside(root.as_ref()) && self.references.has_dir(root.as_ref())
             }
-            // It is of no use without CAP_NET_ADMIN.
+            // An unattached TUN device is useless without CAP_NET_ADMIN.
             OpenRequest::Tun => true,
         }
     }
@@ -114,7 +117,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_opens_what_the_file_names_and_nothing_else() {
+    fn only_paths_that_the_configuration_names_are_opened() {
         let folder = tempfile::tempdir().unwrap();
         let at = |name: &str| folder.path().join(name);
         for name in ["key.pem", "later.pem", "other", "www/page", "state/key", "certs/a"] {
@@ -125,20 +128,20 @@ mod tests {
         let text = "of_a_later_version = 1\nfleet.allow_files = 'certs'\n\
             [[site]]\ntls = { key = 'key.pem', cert = 'state/key' }\nroutes = [{ path = '/', files = 'www' }]\n";
         fs::write(at("farspan.toml"), text).unwrap();
-        let mut porter = FileBroker::new(&at("farspan.toml"), &at("state"), None);
+        let mut broker = FileBroker::new(&at("farspan.toml"), &at("state"), None);
         let file = |name| OpenRequest::File(at(name).into());
         let beneath =
             |root, path: &str| OpenRequest::Beneath { root: at(root).into(), path: path.into() };
-        for wish in [
+        for request in [
             file("farspan.toml"),
             file("key.pem"),
             file("certs/a"),
             beneath("www", "page"),
             beneath("certs", "a"),
         ] {
-            assert!(porter.open(&wish).is_ok(), "{wish:?}");
+            assert!(broker.open(&request).is_ok(), "{request:?}");
         }
-        for wish in [
+        for request in [
             file("later.pem"),
             file("other"),
             file("www/page"),
@@ -151,9 +154,9 @@ mod tests {
             beneath("/", "etc/passwd"),
             beneath("certs/..", "other"),
         ] {
-            assert!(porter.open(&wish).is_err(), "{wish:?}");
+            assert!(broker.open(&request).is_err(), "{request:?}");
         }
         fs::write(at("farspan.toml"), text.replace("key.pem", "later.pem")).unwrap();
-        assert!(porter.open(&file("later.pem")).is_ok() && porter.open(&file("key.pem")).is_ok());
+        assert!(broker.open(&file("later.pem")).is_ok() && broker.open(&file("key.pem")).is_ok());
     }
 }

@@ -1,32 +1,35 @@
-//! `farspan run`: a process that keeps the listening sockets, the state folder and its process ID,
-//! and carries no flow. One worker serves. Another takes its place only once it has said that it
-//! is ready; the one before then drains.
+//! The supervisor, which is the process that `farspan run` starts. It holds the listening sockets
+//! and the state folder, keeps its process ID across upgrades, and carries no flows.
+//!
+//! One worker serves at a time. A new worker takes over only after it has reported that it is
+//! ready, and the old one then drains.
 
-mod child;
+mod client;
 mod file_broker;
-mod link;
 mod protocol;
+mod requests;
+mod worker_process;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use child::{FdStore, ProcessEvent, WorkerProcess};
+pub use client::SupervisorClient;
 use farspan_net::SocketStore;
 use farspan_sys::systemd::{Notification, notify};
 use file_broker::FileBroker;
-pub use link::SupervisorClient;
 use parking_lot::Mutex;
 use protocol::WorkerInit;
 pub use protocol::{Upgraded, WorkerCommand, WorkerEvent, failure};
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::OwnedWriteHalf;
+use requests::{FdStore, WorkerResources};
 use tokio::process::Command;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 use tracing::{error, info, warn};
+use worker_process::{ProcessEvent, WorkerProcess};
 
 use crate::config::Config;
 use crate::settings;
@@ -34,12 +37,16 @@ use crate::settings::FixedSettings;
 use crate::signals::{SignalAction, Signals};
 use crate::state_folder::StateDir;
 
+/// How long a new worker has to report that it is ready.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long workers that were told to stop have, before they are killed.
+/// How long the workers have to obey a stop command before they are killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
-/// A worker that crashes sooner than this is not replaced at once.
+/// The least time between the start of a worker that crashes and the start of its replacement.
 const RESTART_DELAY: Duration = Duration::from_secs(1);
+/// An upgrade is refused while this many workers drain.
 const MAX_DRAINING: usize = 64;
+/// When the queue of events is full, the tasks that watch the workers wait.
+const EVENT_QUEUE: usize = 64;
 const BUSY: &str = "an upgrade is already under way";
 
 struct Supervisor {
@@ -50,33 +57,40 @@ struct Supervisor {
     file_broker: FileBroker,
     fixed: FixedSettings,
     run_id: u64,
-    /// Of the latest worker that was started. Peers may have met even one that failed.
+    /// The generation of the newest worker. A failed worker uses one up, since peers may have seen
+    /// it.
     generation: u64,
-    serving: Option<(WorkerProcess, Instant)>,
+    serving: Option<ServingWorker>,
     starting: Option<StartingWorker>,
     draining: Vec<WorkerProcess>,
-    /// A worker that crashed. Its sockets are kept for its replacement.
+    /// The process ID of a worker that crashed. Its sockets stay open for its replacement.
     crashed: Option<u32>,
     is_stopping: bool,
-    events: mpsc::Sender<(u32, ProcessEvent)>,
+    events: mpsc::Sender<ProcessEvent>,
+}
+
+struct ServingWorker {
+    child: WorkerProcess,
+    since: Instant,
 }
 
 struct StartingWorker {
     child: WorkerProcess,
     deadline: Instant,
-    /// Whether the serving worker waits for the outcome.
+    /// Whether the serving worker asked for this upgrade, and so waits for its outcome.
     was_requested: bool,
-    /// Whether there has been a reload since it may have read the file.
+    /// Whether a reload has happened since this worker started, which it may have missed.
     is_stale: bool,
 }
 
-/// Runs workers with `arguments` until the last has ended.
+/// Runs this program with `arguments` as each worker, until the last worker has ended.
 pub async fn supervise(file: &Path, config: &Config, arguments: Vec<OsString>) -> Result<()> {
     let sockets = SocketStore::activated().context("cannot use the sockets from systemd")?;
-    // Signals keep their usual effect while this waits for a node that is stopping.
+    // The lock comes first, so that signals still end this process while it waits for a node to
+    // stop.
     let state_dir = StateDir::lock(Some(file), config).await?;
     let mut signals = Signals::watch(true)?;
-    let (events, mut inbox) = mpsc::channel(64);
+    let (events, mut event_receiver) = mpsc::channel(EVENT_QUEUE);
     let mut supervisor = Supervisor {
         program: executable_path()?,
         arguments,
@@ -100,16 +114,11 @@ pub async fn supervise(file: &Path, config: &Config, arguments: Vec<OsString>) -
     supervisor.start_worker(false)?;
     let mut kill_at = None;
     while supervisor.children().next().is_some() {
-        let deadline = supervisor
-            .starting
-            .as_ref()
-            .map(|starting| starting.deadline)
-            .into_iter()
-            .chain(kill_at)
-            .min();
+        let start_deadline = supervisor.starting.as_ref().map(|starting| starting.deadline);
+        let deadline = start_deadline.into_iter().chain(kill_at).min();
         tokio::select! {
             biased;
-            asked = signals.next() => match asked {
+            action = signals.next() => match action {
                 SignalAction::Reload => supervisor.reload().await,
                 SignalAction::Upgrade => supervisor.upgrade(false).await,
                 SignalAction::Drain => supervisor.stop(WorkerCommand::Drain).await,
@@ -118,7 +127,10 @@ pub async fn supervise(file: &Path, config: &Config, arguments: Vec<OsString>) -
                     supervisor.stop(WorkerCommand::Stop).await;
                 }
             },
-            Some((pid, news)) = inbox.recv() => supervisor.handle_event(pid, news).await?,
+            Some(event) = event_receiver.recv() => match event {
+                ProcessEvent::Message { pid, event } => supervisor.on_event(pid, event).await?,
+                ProcessEvent::Exited { pid, status } => supervisor.on_exit(pid, status?).await?,
+            },
             () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
                 ensure!(deadline != kill_at, "a worker did not stop, and was killed");
                 supervisor.abort_start(anyhow!("it was not ready within {START_TIMEOUT:?}")).await?;
@@ -130,31 +142,29 @@ pub async fn supervise(file: &Path, config: &Config, arguments: Vec<OsString>) -
 
 impl Supervisor {
     fn children(&mut self) -> impl Iterator<Item = &mut WorkerProcess> {
-        let serving = self.serving.iter_mut().map(|(child, _)| child);
-        let starting = self.starting.iter_mut().map(|it| &mut it.child);
+        let serving = self.serving.iter_mut().map(|serving| &mut serving.child);
+        let starting = self.starting.iter_mut().map(|starting| &mut starting.child);
         serving.chain(starting).chain(&mut self.draining)
     }
 
     fn start_worker(&mut self, was_requested: bool) -> Result<()> {
-        let (elders, inlets) =
+        let (predecessors, packet_sockets) =
             self.children().map(|child| (child.generation, child.packet_socket.clone())).unzip();
         self.generation += 1;
-        let welcome = WorkerInit {
-            run: self.run_id,
-            generation: self.generation,
-            elders,
-            fixed: self.fixed.clone(),
+        let resources = WorkerResources {
+            init: WorkerInit {
+                run: self.run_id,
+                generation: self.generation,
+                predecessors,
+                fixed: self.fixed.clone(),
+            },
+            packet_sockets,
+            fd_store: self.fd_store.clone(),
+            file_broker: self.file_broker.clone(),
         };
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).env_remove("NOTIFY_SOCKET");
-        let child = WorkerProcess::spawn(
-            command,
-            welcome,
-            inlets,
-            self.fd_store.clone(),
-            self.file_broker.clone(),
-            self.events.clone(),
-        );
+        let child = WorkerProcess::spawn(command, resources, self.events.clone());
         let child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
         self.starting = Some(StartingWorker {
             child,
@@ -167,13 +177,15 @@ impl Supervisor {
 
     async fn reload(&mut self) {
         self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
-        if let Some((child, _)) = self.serving.as_mut().filter(|_| !self.is_stopping) {
+        if let Some(ServingWorker { child, .. }) =
+            self.serving.as_mut().filter(|_| !self.is_stopping)
+        {
             notify(Notification::Reloading);
             child.send(&WorkerCommand::Reload).await;
         }
     }
 
-    async fn upgrade(&mut self, was_asked: bool) {
+    async fn upgrade(&mut self, was_requested: bool) {
         let started = if self.is_stopping {
             Err(anyhow!("the node is stopping"))
         } else if self.starting.is_some() {
@@ -183,86 +195,79 @@ impl Supervisor {
                 "{MAX_DRAINING} earlier workers still drain; `farspan flows` shows what holds them"
             ))
         } else {
-            self.start_worker(was_asked)
+            self.start_worker(was_requested)
         };
         if let Err(why) = started {
-            self.refuse_upgrade(why, was_asked).await;
+            self.refuse_upgrade(why, was_requested).await;
         }
     }
 
-    async fn stop(&mut self, order: WorkerCommand) {
+    async fn stop(&mut self, command: WorkerCommand) {
         if !std::mem::replace(&mut self.is_stopping, true) {
             notify(Notification::Stopping);
         }
         for child in self.children() {
-            child.send(&order).await;
+            child.send(&command).await;
         }
     }
 
-    async fn handle_event(&mut self, pid: u32, news: ProcessEvent) -> Result<()> {
-        let is_starting = self.starting.as_ref().is_some_and(|starting| starting.child.pid == pid);
-        let is_serving = self.serving.as_ref().is_some_and(|(child, _)| child.pid == pid);
-        match news {
-            ProcessEvent::Message(WorkerEvent::Ready { version }) if is_starting => {
-                self.promote(version).await?
+    fn is_starting(&self, pid: u32) -> bool {
+        self.starting.as_ref().is_some_and(|starting| starting.child.pid == pid)
+    }
+
+    fn is_serving(&self, pid: u32) -> bool {
+        self.serving.as_ref().is_some_and(|serving| serving.child.pid == pid)
+    }
+
+    async fn on_event(&mut self, pid: u32, event: WorkerEvent) -> Result<()> {
+        match event {
+            WorkerEvent::Ready { version } if self.is_starting(pid) => {
+                self.promote(pid, version).await?
             }
-            ProcessEvent::Message(WorkerEvent::Failed { why, is_configuration }) if is_starting => {
-                self.abort_start(failure(why, is_configuration)).await?;
+            WorkerEvent::Failed { why, is_configuration } if self.is_starting(pid) => {
+                self.abort_start(failure(why, is_configuration)).await?
             }
-            ProcessEvent::Message(WorkerEvent::Failed { why, .. }) if is_serving => {
-                return Err(anyhow!(why));
-            }
-            ProcessEvent::Message(WorkerEvent::WantsUpgrade) if is_serving => {
-                self.upgrade(true).await
-            }
-            ProcessEvent::Message(WorkerEvent::Draining) if is_serving => {
-                // Not STOPPING=1, from which systemd would count its own, shorter, timeout.
+            WorkerEvent::Failed { why, .. } if self.is_serving(pid) => return Err(anyhow!(why)),
+            WorkerEvent::WantsUpgrade if self.is_serving(pid) => self.upgrade(true).await,
+            WorkerEvent::Draining if self.is_serving(pid) => {
+                // STOPPING=1 would start systemd's own timeout, which is shorter than the drain.
                 notify(Notification::Status("draining"));
                 self.is_stopping = true;
                 if let Some(StartingWorker { was_requested, .. }) = self.starting.take() {
                     self.refuse_upgrade(anyhow!("the node is stopping"), was_requested).await;
                 }
             }
-            ProcessEvent::Message(WorkerEvent::Reloaded) if !self.is_stopping => {
+            WorkerEvent::Reloaded if !self.is_stopping => {
                 self.starting.iter_mut().for_each(|starting| starting.is_stale = true);
                 notify(Notification::Ready)
             }
-            ProcessEvent::Message(_) => {}
-            ProcessEvent::Exited(status) => {
-                let status = status?;
-                self.state_dir.remove_socket(pid);
-                self.draining.retain(|child| child.pid != pid);
-                if is_serving && !status.success() && !self.is_stopping {
-                    error!("worker {pid} has ended ({status}); starting another");
-                    return self.replace_crashed(pid).await;
-                }
-                self.fd_store.lock().sockets.release_all(pid);
-                if is_starting {
-                    self.abort_start(anyhow!(
-                        "{} ended before it was ready ({status})",
-                        self.program.display()
-                    ))
-                    .await?;
-                } else if is_serving {
-                    // A worker that stops in order waits for the others, so their time is up.
-                    self.serving = None;
-                    self.stop(if status.success() {
-                        WorkerCommand::Stop
-                    } else {
-                        WorkerCommand::Drain
-                    })
-                    .await;
-                }
-            }
+            _ => {}
         }
         Ok(())
     }
 
-    /// The starting worker serves.
-    async fn promote(&mut self, version: String) -> Result<()> {
-        let Some(pid) = self.starting.as_ref().map(|starting| starting.child.pid) else {
-            return Ok(());
-        };
+    async fn on_exit(&mut self, pid: u32, status: ExitStatus) -> Result<()> {
+        self.state_dir.remove_socket(pid);
+        self.draining.retain(|child| child.pid != pid);
+        if self.is_serving(pid) && !status.success() && !self.is_stopping {
+            error!("worker {pid} has ended ({status}); starting another");
+            return self.replace_crashed(pid).await;
+        }
+        self.fd_store.lock().sockets.release_all(pid);
+        if self.is_starting(pid) {
+            let why = anyhow!("{} ended before it was ready ({status})", self.program.display());
+            self.abort_start(why).await?;
+        } else if self.is_serving(pid) {
+            self.serving = None;
+            // A worker that exits cleanly has waited for the others already, so their time is up.
+            let command = if status.success() { WorkerCommand::Stop } else { WorkerCommand::Drain };
+            self.stop(command).await;
+        }
+        Ok(())
+    }
+
+    /// Makes the starting worker the serving one, and retires its predecessor.
+    async fn promote(&mut self, pid: u32, version: String) -> Result<()> {
         if let Err(why) = self.state_dir.set_serving_worker(pid) {
             return self.abort_start(why).await;
         }
@@ -274,35 +279,38 @@ impl Supervisor {
             child.send(&WorkerCommand::Reload).await;
         }
 
-        if let Some((mut previous, _)) = self.serving.replace((child, Instant::now())) {
+        let serving = ServingWorker { child, since: Instant::now() };
+        if let Some(ServingWorker { child: mut previous, .. }) = self.serving.replace(serving) {
             info!(
                 "upgraded to farspan {version}: worker {pid} serves, and worker {} drains",
                 previous.pid
             );
             previous.send(&WorkerCommand::Retire).await;
             if was_requested {
-                previous
-                    .send(&WorkerCommand::Upgraded { outcome: Ok(Upgraded { pid, version }) })
-                    .await;
+                let outcome = Ok(Upgraded { pid, version });
+                previous.send(&WorkerCommand::Upgraded { outcome }).await;
             }
             self.draining.push(previous);
         }
-        let depot = &mut self.fd_store.lock().sockets;
-        self.crashed.take().inspect(|&crashed| depot.release_all(crashed));
-        depot.unused_activated().for_each(|address| {
-            warn!("systemd passed a socket on {address}, where no service listens")
-        });
+        let sockets = &mut self.fd_store.lock().sockets;
+        if let Some(crashed) = self.crashed.take() {
+            sockets.release_all(crashed);
+        }
+        for address in sockets.unused_activated() {
+            warn!("systemd passed a socket on {address}, where no service listens");
+        }
         notify(Notification::Ready);
         Ok(())
     }
 
-    /// Kills the starting worker. If it was the first, that is the end of the node.
+    /// Kills the starting worker. If it is the first worker, the supervisor fails with `why`.
     async fn abort_start(&mut self, why: anyhow::Error) -> Result<()> {
-        let was_asked = self.starting.take().is_some_and(|starting| starting.was_requested);
+        let was_requested = self.starting.take().is_some_and(|starting| starting.was_requested);
         match self.serving {
-            Some(_) => self.refuse_upgrade(why, was_asked).await,
+            Some(_) => self.refuse_upgrade(why, was_requested).await,
             None if self.is_stopping => {}
-            // Clients wait in the backlog, and earlier workers drain on, until the file is mended.
+            // Until the configuration is fixed, clients wait in the backlog and older workers
+            // drain.
             None if self.crashed.is_some() => {
                 error!("cannot replace the worker, still trying: {why:#}");
                 sleep_until(Instant::now() + RESTART_DELAY).await;
@@ -313,32 +321,32 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn refuse_upgrade(&mut self, why: anyhow::Error, was_asked: bool) {
+    async fn refuse_upgrade(&mut self, why: anyhow::Error, was_requested: bool) {
         let why = format!("did not upgrade, and the running worker carries on: {why:#}");
         error!("{why}");
-        if let Some((child, _)) = self.serving.as_mut().filter(|_| was_asked) {
+        if let Some(ServingWorker { child, .. }) = self.serving.as_mut().filter(|_| was_requested) {
             child.send(&WorkerCommand::Upgraded { outcome: Err(why) }).await;
         }
     }
 
     async fn replace_crashed(&mut self, pid: u32) -> Result<()> {
         self.crashed = Some(pid);
-        if let Some((_, since)) = self.serving.take() {
+        if let Some(ServingWorker { since, .. }) = self.serving.take() {
             sleep_until(since + RESTART_DELAY).await;
         }
         if self.starting.is_some() {
             return Ok(());
         }
         if self.draining.is_empty() {
-            // Peers then drop the dead worker's trunks at once.
+            // A new run ID makes peers drop the dead worker's trunks at once.
             self.run_id = fastrand::u64(..);
         }
         self.start_worker(false)
     }
 }
 
-/// Where the binary is to be found from now on: by the path that it was run by, whose links an
-/// installer may point elsewhere.
+/// Returns the path that this program was run by, without resolving links, because an installer may
+/// point them at a new version.
 pub fn executable_path() -> Result<PathBuf> {
     let real = std::env::current_exe().context("cannot find this program's file")?;
     let given = PathBuf::from(std::env::args_os().next().unwrap_or_default());
@@ -350,11 +358,4 @@ pub fn executable_path() -> Result<PathBuf> {
     let found =
         candidates.into_iter().find(|path| path.canonicalize().is_ok_and(|path| path == real));
     Ok(std::path::absolute(found.unwrap_or(real))?)
-}
-
-/// If the other side does not take it, it has gone or is stopped, which is noticed in other ways.
-async fn send_line(lines: &mut OwnedWriteHalf, message: &impl serde::Serialize) {
-    if let Ok(line) = serde_json::to_string(message) {
-        let _ = timeout(Duration::from_secs(1), lines.write_all((line + "\n").as_bytes())).await;
-    }
 }

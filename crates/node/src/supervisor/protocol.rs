@@ -1,11 +1,13 @@
-//! What a supervisor and a worker say to each other, as JSON. The worker may be of any later
-//! version, so these messages only ever grow, and each side skips those that it does not know.
+//! The JSON protocol between a supervisor and its workers. A worker may be of any later version, so
+//! messages and fields are only ever added, and each side skips the messages that it does not know.
 //!
-//! The worker's standard output is a stream of lines: [`WorkerCommand`]s to it and [`WorkerEvent`]s from it. Its
-//! standard input is the desk, where it makes one [`SupervisorRequest`] at a time and gets descriptors.
+//! The worker's standard output is a stream socket. It carries [`WorkerCommand`]s to the worker and
+//! [`WorkerEvent`]s back, one on each line. Its standard input is a packet socket, on which it
+//! makes one [`SupervisorRequest`] at a time and receives descriptors.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use farspan_config::ConfigError;
 use farspan_net::ListenKey;
@@ -13,18 +15,22 @@ use farspan_sandbox::OpenRequest;
 use farspan_sys::process::{receive, send};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncWriteExt, BufReader, Lines};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::time::timeout;
 
 use crate::settings::FixedSettings;
 
 const MAX_PACKET: usize = 64 << 10;
+const SEND_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "snake_case")]
 pub enum WorkerCommand {
     Reload,
-    /// A successor serves.
+    /// Leave new flows to the successor, which serves already.
     Retire,
-    /// As by SIGTERM.
+    /// Stop gracefully, as on SIGTERM.
     Drain,
     Stop,
     /// The answer to [`WorkerEvent::WantsUpgrade`].
@@ -36,7 +42,7 @@ pub enum WorkerCommand {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum WorkerEvent {
-    /// It has loaded and bound all of the file, and serves.
+    /// The worker has loaded its configuration, bound every port and begun to serve.
     Ready {
         version: String,
     },
@@ -44,7 +50,7 @@ pub enum WorkerEvent {
         why: String,
         is_configuration: bool,
     },
-    /// A reload is over, either way.
+    /// A reload has finished, whether it was applied or refused.
     Reloaded,
     WantsUpgrade,
     /// `farspan drain` has told the node to stop.
@@ -57,12 +63,12 @@ impl WorkerEvent {
     }
 }
 
-/// The error that an [`WorkerEvent::Failed`] stands for.
+/// Rebuilds the error that a [`WorkerEvent::Failed`] carries.
 pub fn failure(why: String, is_configuration: bool) -> anyhow::Error {
     if is_configuration { ConfigError::new(why).into() } else { anyhow::anyhow!(why) }
 }
 
-/// The new worker. Its JSON form is public.
+/// The worker that an upgrade has started. Its JSON form is public.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Upgraded {
     pub pid: u32,
@@ -72,24 +78,29 @@ pub struct Upgraded {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "errand", rename_all = "snake_case")]
 pub(super) enum SupervisorRequest {
-    /// Yields a [`WorkerInit`], the worker's own inlet, and then each elder's.
+    /// Returns a [`WorkerInit`]. The descriptors are the socket on which the worker receives QUIC
+    /// packets, and then one that sends to each of its `predecessors`.
     Hello,
+    /// Returns `count` listening sockets, or as many as are bound to `listen_key` already.
     Bind {
-        spot: ListenKey,
+        #[serde(rename = "spot")]
+        listen_key: ListenKey,
         count: usize,
     },
     Release {
-        spot: ListenKey,
+        #[serde(rename = "spot")]
+        listen_key: ListenKey,
     },
-    /// Comes with a descriptor for each name, to be held in place of the earlier ones.
-    Keep {
-        names: Vec<String>,
-    },
-    /// Yields those names and descriptors.
-    Kept,
-    /// Yields a descriptor, or else the number of an error.
+    /// Replaces the stored descriptors. The request carries one for each name.
+    #[serde(rename = "keep")]
+    StoreFds { names: Vec<String> },
+    /// Returns the stored names and descriptors.
+    #[serde(rename = "kept")]
+    LoadFds,
+    /// Returns null with a descriptor, or else an `errno`.
     Open {
-        wish: OpenRequest,
+        #[serde(rename = "wish")]
+        request: OpenRequest,
     },
 }
 
@@ -97,45 +108,92 @@ pub(super) enum SupervisorRequest {
 pub(super) struct WorkerInit {
     pub run: u64,
     pub generation: u64,
-    /// The generations of the other workers.
-    pub elders: Vec<u64>,
+    /// The generations of the workers that are still running.
+    #[serde(rename = "elders")]
+    pub predecessors: Vec<u64>,
     pub fixed: FixedSettings,
 }
 
-/// A packet that is followed by one more for each descriptor.
+/// The first packet of a message. One more packet follows for each descriptor.
 #[derive(Serialize, Deserialize)]
 struct FdMessage<T> {
     content: T,
     descriptors: usize,
 }
 
+/// Errors are ignored. A peer that does not read has exited or stopped, which is noticed elsewhere.
+pub(super) async fn send_line(writer: &mut OwnedWriteHalf, message: &impl Serialize) {
+    if let Ok(line) = serde_json::to_string(message) {
+        let _ = timeout(SEND_TIMEOUT, writer.write_all((line + "\n").as_bytes())).await;
+    }
+}
+
+/// Returns the next message that this version knows, or `None` once the peer has gone.
+pub(super) async fn recv_line<T: DeserializeOwned>(
+    lines: &mut Lines<BufReader<OwnedReadHalf>>,
+) -> Option<T> {
+    loop {
+        if let Ok(message) = serde_json::from_str(&lines.next_line().await.ok()??) {
+            return Some(message);
+        }
+    }
+}
+
 pub(super) fn send_with_fds(
-    desk: impl AsFd,
+    socket: impl AsFd,
     content: &impl Serialize,
     descriptors: &[impl AsFd],
 ) -> io::Result<()> {
-    send(
-        &desk,
-        &serde_json::to_vec(&FdMessage { content, descriptors: descriptors.len() })?,
-        None,
-    )?;
-    descriptors.iter().try_for_each(|descriptor| send(&desk, b"+", Some(descriptor.as_fd())))
+    let packet = serde_json::to_vec(&FdMessage { content, descriptors: descriptors.len() })?;
+    send(&socket, &packet, None)?;
+    descriptors.iter().try_for_each(|descriptor| send(&socket, b"+", Some(descriptor.as_fd())))
 }
 
-/// Blocks. It takes the whole parcel even if it must fail, so that the next one is read rightly.
-pub(super) fn recv_with_fds<T: DeserializeOwned>(desk: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
+/// Blocks until a message arrives. It reads every packet even of a message that it cannot use, so
+/// that the next message is read from its start.
+pub(super) fn recv_with_fds<T: DeserializeOwned>(
+    socket: impl AsFd,
+) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut buffer = vec![0; MAX_PACKET];
-    let length = match receive(&desk, &mut buffer)?.length {
+    let length = match receive(&socket, &mut buffer)?.length {
         0 => return Err(io::ErrorKind::BrokenPipe.into()),
         length => length,
     };
-    let outgoing: FdMessage<serde_json::Value> = serde_json::from_slice(&buffer[..length])?;
+    let message: FdMessage<serde_json::Value> = serde_json::from_slice(&buffer[..length])?;
     let next = |_| {
-        receive(&desk, &mut buffer)?.descriptor.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()))
+        receive(&socket, &mut buffer)?.descriptor.unwrap_or(Err(io::ErrorKind::BrokenPipe.into()))
     };
-    let descriptors: Vec<_> = (0..outgoing.descriptors).map(next).collect();
-    Ok((
-        serde_json::from_value(outgoing.content)?,
-        descriptors.into_iter().collect::<io::Result<_>>()?,
-    ))
+    let descriptors: Vec<_> = (0..message.descriptors).map(next).collect();
+    let content = serde_json::from_value(message.content)?;
+    Ok((content, descriptors.into_iter().collect::<io::Result<_>>()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn assert_round_trip<T: Serialize + DeserializeOwned>(message: Value) {
+        assert_eq!(json!(T::deserialize(&message).unwrap()), message);
+    }
+
+    #[test]
+    fn requests_keep_the_form_that_a_running_supervisor_reads() {
+        let key =
+            json!({"address": "[::]:1", "udp": true, "mptcp": false, "quic": true, "owner": null});
+        for request in [
+            json!({"errand": "hello"}),
+            json!({"errand": "bind", "spot": key, "count": 2}),
+            json!({"errand": "release", "spot": key}),
+            json!({"errand": "keep", "names": ["eth0"]}),
+            json!({"errand": "kept"}),
+            json!({"errand": "open", "wish": {"file": {"Unix": [47]}}}),
+        ] {
+            assert_round_trip::<SupervisorRequest>(request);
+        }
+        assert_round_trip::<WorkerInit>(
+            json!({"run": 7, "generation": 2, "elders": [1], "fixed": {}}),
+        );
+    }
 }
