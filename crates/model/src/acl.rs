@@ -1,4 +1,4 @@
-//! Which clients a service takes, how much of them, and what counts as one client.
+//! Which clients a service admits, its limits, and what counts as one client.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
@@ -26,37 +26,37 @@ pub enum ClientRule {
     Everyone,
 }
 
-/// What one service takes at most.
+/// The limits of one service or user.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Limits {
     pub flows: Option<usize>,
     pub flows_per_client: Option<usize>,
     pub new_flows_per_client: Option<Rate>,
-    /// In bytes a second, for each direction of all flows together.
+    /// The limit in bytes a second, for each direction of all flows together.
     pub bandwidth: Option<u64>,
 }
 
 impl ClientAcl {
-    /// With nothing in `allow`, whoever is not denied is allowed.
+    /// If `allow` is empty, every client that is not denied is allowed.
     pub fn new(allow: &[ClientRule], deny: &[ClientRule]) -> Self {
-        let mut clients = Self { default_deny: !allow.is_empty(), ..Self::default() };
-        for (rules, verdict) in [(allow, true), (deny, false)] {
+        let mut acl = Self { default_deny: !allow.is_empty(), ..Self::default() };
+        for (rules, is_allowed) in [(allow, true), (deny, false)] {
             for rule in rules {
                 match *rule {
-                    ClientRule::Prefix(prefix) => _ = clients.prefixes.insert(prefix, verdict),
-                    ClientRule::Public => clients.public = Some(verdict),
-                    ClientRule::Everyone => clients.default_deny = !verdict,
+                    ClientRule::Prefix(prefix) => _ = acl.prefixes.insert(prefix, is_allowed),
+                    ClientRule::Public => acl.public = Some(is_allowed),
+                    ClientRule::Everyone => acl.default_deny = !is_allowed,
                 }
             }
         }
-        clients
+        acl
     }
 
     pub fn allows(&self, ip: IpAddr) -> bool {
         let ip = ip.to_canonical();
         match (self.prefixes.get_lpm(&ip.into()), self.public.filter(|_| is_public(ip))) {
-            (Some((prefix, _)), Some(verdict)) if prefix.prefix_len() == 0 => verdict,
-            (Some((_, &verdict)), _) | (None, Some(verdict)) => verdict,
+            (Some((prefix, _)), Some(is_allowed)) if prefix.prefix_len() == 0 => is_allowed,
+            (Some((_, &is_allowed)), _) | (None, Some(is_allowed)) => is_allowed,
             (None, None) => !self.default_deny,
         }
     }
@@ -74,7 +74,8 @@ impl FromStr for ClientRule {
     }
 }
 
-/// An IPv4 address, or the /64 of an IPv6 one, since a single host has all of that to choose from.
+/// Returns the key that limits count a client by: its IPv4 address, or the /64 of its IPv6 address,
+/// because a single host can choose from all of that.
 pub fn client_key(ip: IpAddr) -> IpAddr {
     match ip.to_canonical() {
         IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
@@ -106,8 +107,8 @@ mod tests {
         ] {
             let [allowed, denied]: [Vec<ClientRule>; 2] = [allow, deny]
                 .map(|rules| rules.split_whitespace().map(|rule| rule.parse().unwrap()).collect());
-            let verdict = ClientAcl::new(&allowed, &denied).allows(ip.parse().unwrap());
-            assert_eq!(verdict, admitted, "allow {allow}, deny {deny}: {ip}");
+            let is_allowed = ClientAcl::new(&allowed, &denied).allows(ip.parse().unwrap());
+            assert_eq!(is_allowed, admitted, "allow {allow}, deny {deny}: {ip}");
         }
     }
 }

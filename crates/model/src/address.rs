@@ -1,5 +1,5 @@
-//! Hosts and ports. A [`Host`] is an address or a valid lower-case DNS name, and an IPv4 address
-//! has one form only, so that rules cannot be dodged by spelling.
+//! Hosts and ports. A [`Host`] is an address or a valid lower-case DNS name. An IPv4 address has
+//! only one form, so that another spelling cannot get around a rule.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::ParseError;
 
-/// RFC 1035 §2.3.4, less the length octet and the root.
+/// These are the limits of RFC 1035 §2.3.4, less the length octet and the root label.
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 
@@ -47,7 +47,7 @@ impl fmt::Display for Authority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
             Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
-            // Without the dot it would be read back as a socket's path.
+            // Without the dot, this would parse back as the path of a Unix socket.
             Host::Name(name) if &**name == "unix" => write!(f, "unix.:{}", self.port),
             Host::Name(name) => write!(f, "{name}:{}", self.port),
         }
@@ -143,11 +143,21 @@ pub(crate) fn parse_port(text: &str) -> Result<u16, ParseError> {
     })
 }
 
+/// Returns the domains that contain `name`, starting with the longest.
+pub(crate) fn parent_domains(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(dot, _)| &name[dot + 1..])
+}
+
+/// Whether `name` is below `parent`, at any depth.
+pub(crate) fn is_subdomain(name: &str, parent: &str) -> bool {
+    name.strip_suffix(parent).is_some_and(|labels| labels.ends_with('.'))
+}
+
 pub(crate) fn parse_dns_name(text: &str) -> Result<Arc<str>, ParseError> {
     let name = text.strip_suffix('.').unwrap_or(text);
     let is_label = |label: &str| {
         (1..=MAX_LABEL).contains(&label.len())
-            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
     // A number in last place means a mistyped address, such as 10.0.0.256 or 127.1, or one in
     // a spelling that only some resolvers read, such as 0x7f000001.

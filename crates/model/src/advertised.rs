@@ -1,4 +1,4 @@
-//! Where a node says that it can be found, and what a trunk to it can run over.
+//! The addresses that a node advertises, and the transports that a trunk to it can use.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use crate::{Authority, Host, ParseError};
 const MAX_PATH: usize = 200;
 
 words! {
-    /// In order of preference.
+    /// The transports of a trunk, in order of preference.
     TransportKind {
         Quic = "quic",
         Tls = "tls",
@@ -43,7 +43,7 @@ impl FromStr for AdvertisedAddress {
         let advertised = match text.split_once("://") {
             None => text.parse::<Authority>()?.into(),
             Some((scheme, rest)) => {
-                let (host, path) = rest.find('/').map_or((rest, "/"), |at| rest.split_at(at));
+                let (host, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
                 let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-._~%".contains(&byte);
                 if !["ws", "wss"].contains(&scheme)
                     || path.len() > MAX_PATH

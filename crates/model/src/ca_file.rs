@@ -1,4 +1,4 @@
-//! What a TLS client of this node trusts in place of the system's CAs.
+//! The certificates that a TLS client of this node trusts in place of the system's CAs.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,8 @@ use std::path::PathBuf;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CaFile {
     pub path: PathBuf,
-    /// Without it, any certificate that these CAs have issued will do, as under PostgreSQL's `verify-ca`.
+    /// If this is false, any certificate from these CAs is accepted, as with PostgreSQL's
+    /// `verify-ca`.
     pub verify_name: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Ports and host names that one node claims on another, and the rules by which that one offers them.
+//! The ports and host names that one node claims on another, and the rules by which that node
+//! offers them.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -19,11 +20,11 @@ pub struct PortRange {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum ClaimResource {
     Ports(PortRange),
-    /// Under one of the node's sites.
+    /// A host name under one of the node's sites.
     Host(Arc<str>),
 }
 
-/// What plots must lie within.
+/// The ports or host names that a rule offers.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ClaimScope {
     Ports(PortRange),
@@ -41,7 +42,7 @@ pub struct PublishTarget {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ClaimRule {
     pub scope: ClaimScope,
-    /// Any member when absent.
+    /// The nodes that may claim, or `None` for any member.
     pub nodes: Option<Vec<NodeName>>,
 }
 
@@ -75,7 +76,7 @@ impl ClaimResource {
 }
 
 impl ClaimRule {
-    /// The rule for host names, unless it offers ports.
+    /// Returns the host names that the rule offers, unless it offers ports.
     pub fn hosts(&self) -> Option<&NameRule> {
         if let ClaimScope::Hosts(rule) = &self.scope { Some(rule) } else { None }
     }
@@ -89,8 +90,9 @@ impl ClaimRule {
         is_within && self.nodes.as_ref().is_none_or(|nodes| nodes.contains(node))
     }
 
-    /// Whether it keeps some of `plot` from `node`, although `wider` offers that. A rule for any
-    /// member does not give away what a narrower rule sets aside for the nodes that it lists.
+    /// Whether this rule withholds part of `resource` from `node`, although `wider` offers it. A
+    /// rule for any member does not give away what a narrower rule reserves for the nodes that it
+    /// lists.
     pub fn overrides(&self, wider: &Self, node: &NodeName, resource: &ClaimResource) -> bool {
         let is_inside = match (&self.scope, &wider.scope, resource) {
             (ClaimScope::Ports(own), ClaimScope::Ports(all), ClaimResource::Ports(ports)) => {
@@ -105,7 +107,7 @@ impl ClaimRule {
         is_inside && self.scope != wider.scope && wider.nodes.is_none() && lists_others
     }
 
-    /// Only nodes that are named together may hold the same plot at once.
+    /// Whether `nodes` may all hold `resource` at once, which needs one rule that lists them all.
     pub fn allows_sharing<'a>(
         &self,
         mut nodes: impl Iterator<Item = &'a NodeName>,
@@ -181,5 +183,32 @@ mod tests {
     fn a_host_needs_a_dot_that_its_spelling_keeps() {
         assert_eq!("ams:a.test.".parse::<PublishTarget>().unwrap().to_string(), "ams:a.test");
         assert!("ams:a.".parse::<PublishTarget>().is_err());
+    }
+
+    fn rule(ports: &str, nodes: &[&str]) -> ClaimRule {
+        let nodes: Vec<_> = nodes.iter().map(|node| node.parse().unwrap()).collect();
+        ClaimRule {
+            scope: ClaimScope::Ports(ports.parse().unwrap()),
+            nodes: Some(nodes).filter(|nodes| !nodes.is_empty()),
+        }
+    }
+
+    #[test]
+    fn a_narrow_rule_reserves_its_ports_against_a_rule_for_any_member() {
+        let wide = rule("1000-2000", &[]);
+        let narrow = rule("1500", &["home"]);
+        let is_withheld = |node: &str, ports: &str| {
+            narrow.overrides(&wide, &node.parse().unwrap(), &ports.parse().unwrap())
+        };
+        assert!(is_withheld("other", "1400-1600"));
+        assert!(!is_withheld("other", "1400-1499") && !is_withheld("home", "1400-1600"));
+    }
+
+    #[test]
+    fn only_nodes_that_one_rule_lists_may_share_a_port() {
+        let nodes = ["a", "b"].map(|node| node.parse().unwrap());
+        let may_share =
+            |listed| rule("22", listed).allows_sharing(nodes.iter(), &"22".parse().unwrap());
+        assert!(may_share(&["a", "b"]) && !may_share(&["a"]) && !may_share(&[]));
     }
 }

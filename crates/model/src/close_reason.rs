@@ -1,16 +1,16 @@
-//! How a flow ends: one reason and one responsible party. The words are public: they appear in
-//! records, in `status` and on trunks.
+//! How a flow ends: one code and one responsible party. Their words are public, because they appear
+//! in records, in `status` and on trunks.
 
 use std::fmt;
 
 use crate::words::words;
 
-/// The end of a flow.
+/// Why a flow ended, and who ended it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CloseReason {
     pub code: CloseCode,
     pub by: Party,
-    /// What failed, for the operator, when the reason alone does not say.
+    /// What failed, for the operator, when the code alone does not say.
     pub detail: Option<Box<str>>,
 }
 
@@ -23,7 +23,8 @@ impl CloseReason {
         Self { detail: Some(detail.to_string().into()), ..self }
     }
 
-    /// Whether an operator would want to look into it. What any stranger can bring about is not.
+    /// Whether an operator would want to look into this. Nothing that any client can cause is a
+    /// fault.
     pub fn is_fault(&self) -> bool {
         use CloseCode::*;
         let is_policy = matches!(
@@ -125,7 +126,7 @@ words! {
 }
 
 impl CloseCode {
-    /// Whether a flow that was served may end so when nothing is wrong.
+    /// Whether a flow that was served may end this way when nothing is wrong.
     pub fn is_normal(self) -> bool {
         use CloseCode::*;
         matches!(
@@ -141,12 +142,30 @@ impl CloseCode {
 }
 
 impl Party {
-    /// The same party as the node at the other end of the trunk calls it.
+    /// Returns the name that the node at the other end of the trunk has for this party.
     pub fn seen_from_peer(self) -> Self {
         match self {
             Self::Node => Self::Peer,
             Self::Peer => Self::Node,
             Self::Client | Self::Target => self,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failure_that_no_client_can_cause_is_a_fault() {
+        for (code, by, is_fault) in [
+            (CloseCode::ConnectionRefused, Party::Target, true),
+            (CloseCode::OutOfMemory, Party::Node, true),
+            (CloseCode::Reset, Party::Target, false),
+            (CloseCode::RateLimit, Party::Node, false),
+            (CloseCode::TlsError, Party::Client, false),
+        ] {
+            assert_eq!(CloseReason::new(code, by).is_fault(), is_fault, "{code} by {by}");
         }
     }
 }

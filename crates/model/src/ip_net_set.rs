@@ -1,10 +1,11 @@
-//! A set of addresses that is cheap to join with another and to search, since each flow does both.
+//! A set of IP prefixes that is cheap to merge and to search, because each proxied flow does both.
 
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
-/// Each part is in order, is not empty, and has no prefix inside another.
+/// Merging shares the parts instead of copying them. Each part is sorted, is not empty, and has no
+/// prefix inside another.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct IpNetSet(Vec<Arc<[IpNet]>>);
 
@@ -21,10 +22,10 @@ impl IpNetSet {
         self.0.extend_from_slice(&other.0);
     }
 
-    /// Whether one of its prefixes has all of `inner`.
+    /// Whether one of the prefixes contains all of `inner`.
     pub fn contains(&self, inner: IpNet) -> bool {
         self.0.iter().any(|part| {
-            let before = &part[..part.partition_point(|it| it.addr() <= inner.addr())];
+            let before = &part[..part.partition_point(|prefix| prefix.addr() <= inner.addr())];
             before.last().is_some_and(|nearest| nearest.contains(&inner))
         })
     }
@@ -32,8 +33,8 @@ impl IpNetSet {
 
 impl FromIterator<IpNet> for IpNetSet {
     fn from_iter<T: IntoIterator<Item = IpNet>>(prefixes: T) -> Self {
-        let mut part: Vec<_> = prefixes.into_iter().map(|it| it.trunc()).collect();
-        part.sort_unstable_by_key(|it| (it.addr(), it.prefix_len()));
+        let mut part: Vec<_> = prefixes.into_iter().map(|prefix| prefix.trunc()).collect();
+        part.sort_unstable_by_key(|prefix| (prefix.addr(), prefix.prefix_len()));
         part.dedup_by(|next, kept| kept.contains(&*next));
         Self(if part.is_empty() { Vec::new() } else { vec![part.into()] })
     }
@@ -48,7 +49,7 @@ mod tests {
 
     use super::*;
 
-    /// Short ones, so that they often overlap.
+    /// The prefixes are short, so that they often overlap.
     fn prefix() -> impl Strategy<Value = IpNet> {
         (any::<bool>(), any::<u8>(), 1..9u8).prop_map(|(is_v4, first, length)| match is_v4 {
             true => IpNet::new_assert(Ipv4Addr::new(first, 0, 0, 0).into(), length),
@@ -66,7 +67,7 @@ mod tests {
         ) {
             let mut set = IpNetSet::default();
             parts.iter().for_each(|part| set.merge(&part.iter().copied().collect()));
-            prop_assert_eq!(set.contains(inner), parts.concat().iter().any(|it| it.contains(&inner)));
+            prop_assert_eq!(set.contains(inner), parts.concat().iter().any(|prefix| prefix.contains(&inner)));
             prop_assert_eq!(set.is_empty(), parts.concat().is_empty());
         }
     }

@@ -1,5 +1,5 @@
-//! The words that every other crate shares: addresses, targets, rules, units, endings and
-//! the flow record. Text is parsed here once; past this crate only typed values travel.
+//! The types that every other crate shares: addresses, targets, rules, units, close reasons and the
+//! flow record. Text is parsed once, here, and the other crates handle only typed values.
 
 mod acl;
 mod address;
@@ -52,7 +52,7 @@ pub use tunnel::{
     IpRange, IpRoutes, MAX_DEVICE_NAME, ScopeTarget, TunnelScope, overlap, parse_device,
 };
 
-/// Why some text is not the value it should be, in words for the person who typed it.
+/// Why some text is not a valid value, in terms for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{problem}; {hint}")]
 pub struct ParseError {
@@ -67,35 +67,36 @@ impl ParseError {
         Self { problem: problem.into(), hint: hint.into() }
     }
 
-    /// For `typed`, which should have been one of `words`.
-    pub fn with_suggestion(problem: impl Into<String>, typed: &str, words: &[&str]) -> Self {
+    /// Creates an error whose hint is the one of `choices` that is nearest to `typed`.
+    pub fn with_suggestion(problem: impl Into<String>, typed: &str, choices: &[&str]) -> Self {
         let typed = typed.to_lowercase();
-        let distances = words.iter().map(|word| (strsim::damerau_levenshtein(word, &typed), word));
-        let nearest = distances.min().filter(|&(distance, word)| {
-            distance <= word.len().div_ceil(3) || typed.contains(word) && word.len() > 3
+        let distances =
+            choices.iter().map(|choice| (strsim::damerau_levenshtein(choice, &typed), choice));
+        let nearest = distances.min().filter(|&(distance, choice)| {
+            distance <= choice.len().div_ceil(3) || typed.contains(choice) && choice.len() > 3
         });
         Self::new(
             problem,
             nearest.map_or_else(
-                || format!("the ones here are {}", words.join(", ")),
-                |(_, word)| format!("did you mean `{word}`?"),
+                || format!("the ones here are {}", choices.join(", ")),
+                |(_, choice)| format!("did you mean `{choice}`?"),
             ),
         )
     }
 }
 
-/// `text` with its control characters escaped, so that it cannot steer a terminal or forge a
-/// log line.
+/// Escapes the control characters in `text`, so that it cannot steer a terminal or forge a log
+/// line.
 pub fn printable(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() {
-            out.extend(c.escape_default());
+            escaped.extend(c.escape_default());
         } else {
-            out.push(c);
+            escaped.push(c);
         }
     }
-    out
+    escaped
 }
 
 /// Serialises each listed type as the string that it displays as.
@@ -123,7 +124,7 @@ serialize_as_display!(
     Target
 );
 
-/// Deserialises each listed type from a string, by its function.
+/// Deserialises each listed type from a string, with the given function.
 macro_rules! deserialize_with {
     ($($type:ty: $parse:expr),*) => {$(
         impl<'de> serde::Deserialize<'de> for $type {

@@ -14,11 +14,11 @@ const RESERVED: [&str; 2] = ["auto", "all"];
 pub struct NodeName(Arc<str>);
 
 impl NodeName {
-    /// The nearest valid name to a machine's host name.
+    /// Returns the valid node name that is nearest to a machine's host name.
     pub fn from_host_name(host: &str) -> Self {
         let first_label = host.split('.').next().unwrap_or_default();
-        let tidy = first_label.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        tidy.trim_matches('-').parse().unwrap_or_else(|_| Self("node".into()))
+        let sanitized = first_label.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        sanitized.trim_matches('-').parse().unwrap_or_else(|_| Self("node".into()))
     }
 
     pub fn as_str(&self) -> &str {
@@ -92,7 +92,7 @@ impl fmt::Display for NamePattern {
 fn is_valid_prefix(text: &str) -> bool {
     text.len() <= MAX_LENGTH
         && !text.starts_with('-')
-        && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 fn invalid(text: &str) -> ParseError {

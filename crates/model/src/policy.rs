@@ -1,5 +1,5 @@
-//! Where a proxy's flows may go. The lists of the service and of the user are reduced, for one
-//! target, to a [`DialPolicy`], by which whichever node resolves the name judges its addresses.
+//! Where a proxy's flows may go. For one target, the lists of the service and of the user are
+//! reduced to a [`DialPolicy`]. Whichever node resolves the name checks its addresses against that.
 
 use std::net::IpAddr;
 
@@ -11,12 +11,12 @@ use crate::{AddressMatch, Authority, CloseCode, CloseReason, Host, Party, Target
 /// `allow_targets` and `deny_targets`. Deny wins.
 #[derive(Debug, Clone, Default)]
 pub struct TargetPolicy {
-    /// Absent for a user who may go wherever the service may.
+    /// This is `None` for a user who may go wherever the service may.
     pub allow: Option<TargetRules>,
     pub deny: TargetRules,
 }
 
-/// An address passes if every grant in `allowed` covers it, and `denied` does not.
+/// An address passes if every match in `allowed` contains it, and `denied` does not.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DialPolicy {
     pub allowed: Vec<AddressMatch>,
@@ -31,7 +31,7 @@ impl DialPolicy {
         Self::for_host(policies, &target.host, Some(target.port))
     }
 
-    /// With no `port`, what may pass on some port.
+    /// With no `port`, the policy passes what is allowed on at least one port.
     pub fn for_host<'a>(
         policies: impl IntoIterator<Item = &'a TargetPolicy>,
         host: &Host,
@@ -47,13 +47,14 @@ impl DialPolicy {
         dial_policy
     }
 
-    /// What still holds under `mode = "watch"`: the guard on private addresses, and denied prefixes.
+    /// Returns what is still enforced with `mode = "watch"`: the guard on private addresses, and
+    /// denied prefixes.
     pub fn for_watch_mode(&self) -> Self {
         Self {
             allowed: self
                 .allowed
                 .iter()
-                .map(|grant| AddressMatch { public: true, ..grant.clone() })
+                .map(|allowed| AddressMatch { public: true, ..allowed.clone() })
                 .collect(),
             denied: AddressMatch {
                 prefixes: self.denied.prefixes.clone(),
@@ -70,7 +71,7 @@ impl DialPolicy {
         }
     }
 
-    /// Judges one address of `target`. The error does not give that address away.
+    /// Checks one address of `target`. The error does not reveal that address.
     pub fn check_address(
         &self,
         target: &Authority,
@@ -81,7 +82,7 @@ impl DialPolicy {
             .into_iter()
             .chain(embedded_ipv4(ip))
             .any(|ip| self.denied.contains(ip, &is_public));
-        if !is_denied && self.allowed.iter().all(|grant| grant.contains(ip, &is_public)) {
+        if !is_denied && self.allowed.iter().all(|allowed| allowed.contains(ip, &is_public)) {
             return Ok(());
         } else if self.hides_name(target) || !is_denied && is_public(ip) {
             return Err(target_denied(target));
@@ -95,7 +96,7 @@ impl DialPolicy {
             .with_detail(format_args!("{target} is at an address {why}")))
     }
 
-    /// `failure`, unless that would tell whether a name exists that no rule covers.
+    /// Returns `failure`, unless that would reveal whether a name exists that no rule covers.
     pub fn mask_dns_error(&self, target: &Authority, failure: CloseReason) -> CloseReason {
         match failure.code {
             CloseCode::DnsError | CloseCode::DnsTimeout if self.hides_name(target) => {
@@ -109,14 +110,14 @@ impl DialPolicy {
     pub fn allows_public(&self) -> bool {
         !self.denied.any
             && !self.denied.public
-            && self.allowed.iter().all(|grant| grant.any || grant.public)
+            && self.allowed.iter().all(|allowed| allowed.any || allowed.public)
     }
 
     /// Whether a target passes wherever it is, so that its address need not be known.
     pub fn allows_any_address(&self) -> bool {
         let families = [IpNet::V4(Default::default()), IpNet::V6(Default::default())];
-        let is_total = |grant: &AddressMatch| {
-            grant.any || families.iter().all(|&all| grant.prefixes.contains(all))
+        let is_total = |allowed: &AddressMatch| {
+            allowed.any || families.iter().all(|&all| allowed.prefixes.contains(all))
         };
         self.denied.is_empty() && self.allowed.iter().all(is_total)
     }
@@ -127,10 +128,13 @@ impl DialPolicy {
             wide.any
                 || !narrow.any
                     && (wide.public || !narrow.public)
-                    && narrow.prefixes.iter().all(|it| wide.prefixes.contains(it))
+                    && narrow.prefixes.iter().all(|prefix| wide.prefixes.contains(prefix))
         };
         includes(&other.denied, &self.denied)
-            && self.allowed.iter().all(|own| other.allowed.iter().any(|it| includes(own, it)))
+            && self
+                .allowed
+                .iter()
+                .all(|own| other.allowed.iter().any(|theirs| includes(own, theirs)))
     }
 
     fn hides_name(&self, target: &Authority) -> bool {
@@ -151,7 +155,7 @@ mod tests {
     fn policy(allow: &str, deny: &str, trust: NameTrust) -> TargetPolicy {
         let rules = |text: &str, trust| {
             TargetRules::new(
-                text.split_whitespace().map(|it| AddressRule::parse_deny(it).unwrap().into()),
+                text.split_whitespace().map(|rule| AddressRule::parse_deny(rule).unwrap().into()),
                 trust,
             )
         };
@@ -161,7 +165,7 @@ mod tests {
         }
     }
 
-    fn verdict(dial_policy: &DialPolicy, target: &Authority, ip: &str) -> &'static str {
+    fn outcome_of(dial_policy: &DialPolicy, target: &Authority, ip: &str) -> &'static str {
         let outcome = dial_policy
             .check_name(target)
             .and_then(|()| dial_policy.check_address(target, ip.parse().unwrap(), is_public));
@@ -169,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn a_target_is_judged_by_its_name_and_then_by_its_address() {
+    fn a_target_is_checked_by_its_name_and_then_by_its_address() {
         let denied = "target_denied";
         let prohibited = "address_prohibited";
         for (allow, deny, target, ip, enforced, watched) in [
@@ -190,11 +194,11 @@ mod tests {
             let target = target.parse().unwrap();
             let dial_policy =
                 DialPolicy::for_target([&policy(allow, deny, NameTrust::NoName)], &target);
-            let verdicts = [
-                verdict(&dial_policy, &target, ip),
-                verdict(&dial_policy.for_watch_mode(), &target, ip),
+            let outcomes = [
+                outcome_of(&dial_policy, &target, ip),
+                outcome_of(&dial_policy.for_watch_mode(), &target, ip),
             ];
-            assert_eq!(verdicts, [enforced, watched], "{allow} / {deny}: {target} at {ip}");
+            assert_eq!(outcomes, [enforced, watched], "{allow} / {deny}: {target} at {ip}");
         }
     }
 
@@ -210,7 +214,8 @@ mod tests {
         ] {
             let target = target.parse().unwrap();
             assert_eq!(
-                verdict(&DialPolicy::for_target([&service, &user], &target), &target, ip) == "ok",
+                outcome_of(&DialPolicy::for_target([&service, &user], &target), &target, ip)
+                    == "ok",
                 passes,
                 "{target} {ip}"
             );

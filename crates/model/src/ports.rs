@@ -8,7 +8,7 @@ use std::str::FromStr;
 use crate::address::parse_port;
 use crate::{Host, ParseError, Target, parse_listen};
 
-/// `first`, and the same with each of the next `more` ports.
+/// The value `first`, followed by the same value with each of the next `extra_ports` ports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct WithPortRange<T> {
     pub first: T,
@@ -19,12 +19,12 @@ pub struct WithPortRange<T> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SourceAddress {
     pub ip: IpAddr,
-    /// The kernel's ephemeral ports when absent.
+    /// The source ports, or `None` for the kernel's ephemeral ports.
     pub ports: Option<RangeInclusive<u16>>,
 }
 
 impl<T> WithPortRange<T> {
-    fn parse(text: &str, one: fn(&str) -> Result<T, ParseError>) -> Result<Self, ParseError> {
+    fn parse(text: &str, parse_one: fn(&str) -> Result<T, ParseError>) -> Result<Self, ParseError> {
         let (address, node) = text.split_at(text.find('@').unwrap_or(text.len()));
         match address.rsplit_once(':') {
             Some((host, ports))
@@ -38,11 +38,11 @@ impl<T> WithPortRange<T> {
                     ));
                 }
                 Ok(Self {
-                    first: one(&format!("{host}:{first}{node}"))?,
+                    first: parse_one(&format!("{host}:{first}{node}"))?,
                     extra_ports: last - first,
                 })
             }
-            _ => Ok(Self { first: one(text)?, extra_ports: 0 }),
+            _ => Ok(Self { first: parse_one(text)?, extra_ports: 0 }),
         }
     }
 
@@ -52,7 +52,7 @@ impl<T> WithPortRange<T> {
 }
 
 impl WithPortRange<SocketAddr> {
-    /// Each address, and how far it is from the first.
+    /// Returns each address, with its port's offset from the first.
     pub fn iter(self) -> impl Iterator<Item = (SocketAddr, u16)> {
         (0..=self.extra_ports)
             .map(move |offset| ((self.first.ip(), self.first.port() + offset).into(), offset))

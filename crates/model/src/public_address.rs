@@ -19,8 +19,8 @@ const SPECIAL_V4: [([u8; 4], u32); 14] = [
     ([224, 0, 0, 0], 3),     // multicast, reserved and broadcast
 ];
 
-/// Whether `ip` is a public unicast address. An IPv6 address that embeds an IPv4 one is judged
-/// by that.
+/// Whether `ip` is a public unicast address. An IPv6 address that embeds IPv4 addresses is public
+/// if they all are.
 pub fn is_public(ip: IpAddr) -> bool {
     match ip.to_canonical() {
         IpAddr::V4(ip) => is_public_v4(ip),
@@ -38,13 +38,13 @@ fn is_public_v6(ip: Ipv6Addr) -> bool {
     let mut inner = embedded_ipv4(ip.into()).peekable();
     match ip.segments() {
         _ if inner.peek().is_some() => inner.all(is_public),
-        // Protocol assignments and documentation.
+        // These prefixes are for protocol assignments and documentation.
         [0x2001, 1..0x200 | 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => false,
         [first, ..] => (0x2000..0x4000).contains(&first),
     }
 }
 
-/// The IPv4 addresses that packets to an IPv6 one would be passed on to.
+/// Returns the IPv4 addresses to which packets for an IPv6 address would be forwarded.
 pub fn embedded_ipv4(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
     let v4 =
         |high: u16, low: u16| Some(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into());

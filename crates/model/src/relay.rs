@@ -11,14 +11,14 @@ use crate::{Authority, Host, ParseError};
 const UDP_VARIABLES: [&str; 2] = ["{target_host}", "{target_port}"];
 const IP_VARIABLES: [&str; 3] = ["{target}", "{ipproto}", "{?target,ipproto}"];
 
-/// It shows without its password.
+/// A relay's URL. Its `Display` and `Debug` forms leave the password out.
 #[derive(Clone, PartialEq, Eq)]
 pub struct RelayUrl {
     pub scheme: Scheme,
     pub user: Option<String>,
     pub password: Option<String>,
     pub authority: Authority,
-    /// The path for UDP or for IP, if it is not the usual one.
+    /// The URI template for UDP or for IP, if it is not the well-known one.
     pub template: Option<String>,
 }
 
@@ -49,7 +49,7 @@ impl RelayUrl {
 }
 
 fn is_for_udp(path: &str) -> bool {
-    UDP_VARIABLES.iter().all(|it| path.contains(it))
+    UDP_VARIABLES.iter().all(|variable| path.contains(variable))
 }
 
 impl FromStr for RelayUrl {
@@ -62,11 +62,16 @@ impl FromStr for RelayUrl {
             ParseError::new(format!("the relay's URL {why}"), hint)
         };
         let (scheme, rest) = text.split_once("://").ok_or_else(|| fail("has no scheme"))?;
-        let (scheme, port) = match scheme.to_ascii_lowercase().as_str() {
-            "http" => (Scheme::Http, 80),
-            "https" => (Scheme::Https, 443),
-            "socks5" | "socks5h" => (Scheme::Socks5, 1080),
-            _ => return Err(fail("is not http, https or socks5")),
+        let scheme = match scheme.to_ascii_lowercase().as_str() {
+            "socks5h" => Scheme::Socks5,
+            other => {
+                Scheme::from_word(other).ok_or_else(|| fail("is not http, https or socks5"))?
+            }
+        };
+        let port = match scheme {
+            Scheme::Http => 80,
+            Scheme::Https => 443,
+            Scheme::Socks5 => 1080,
         };
         let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         let (user, password) = login.split_once(':').unwrap_or((login, ""));
@@ -78,7 +83,8 @@ impl FromStr for RelayUrl {
         let authority =
             host.parse::<Host>().map(|host| Authority { host, port }).or_else(|_| host.parse());
         let variables: &[&str] = if is_for_udp(path) { &UDP_VARIABLES } else { &IP_VARIABLES };
-        let rest = variables.iter().fold(path.to_owned(), |rest, it| rest.replace(it, ""));
+        let rest =
+            variables.iter().fold(path.to_owned(), |rest, variable| rest.replace(variable, ""));
         let is_template =
             rest.bytes().all(|byte| byte.is_ascii_graphic() && !b"{}#".contains(&byte))
                 && (scheme == Scheme::Https || scheme == Scheme::Http && is_for_udp(path));

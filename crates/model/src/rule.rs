@@ -1,5 +1,5 @@
-//! Address rules, and the lists that are made of them. A target is judged in two steps: by how it
-//! is named, which yields a [`AddressMatch`], and then by each address that it resolves to.
+//! Address rules, and lists of them. A target is checked in two steps: first by its name and port,
+//! which yields an [`AddressMatch`], and then by each address that it resolves to.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -9,21 +9,29 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::address::parse_dns_name;
+use crate::address::{is_subdomain, parent_domains, parse_dns_name};
 use crate::ports::parse_ports;
 use crate::{Authority, Host, IpNetSet, NodeName, ParseError};
 
 /// A list of rules. An empty one matches nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TargetRules {
-    by_name: HashMap<Arc<str>, Vec<(RuleCondition, AddressMatch)>>,
-    by_address: Vec<(RuleCondition, AddressMatch)>,
+    by_name: HashMap<Arc<str>, Vec<MergedRule>>,
+    by_address: Vec<MergedRule>,
 }
 
-/// When a rule counts. Rules that agree in this are merged, so that a flow pays for them once.
+/// The rules that share one condition, merged so that a flow checks it only once.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct MergedRule {
+    condition: RuleCondition,
+    addresses: AddressMatch,
+}
+
+/// The targets and entry nodes that a rule applies to.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct RuleCondition {
-    /// With every host in the place of an address.
+    /// For an address rule, the hosts here are [`HostPattern::Any`], and the prefix is in the
+    /// match.
     target: AddressRule,
     nodes: Option<Vec<NodeName>>,
 }
@@ -40,9 +48,9 @@ pub enum NameTrust {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TargetRule {
     pub target: AddressRule,
-    /// The entry nodes that may use the rule; every node when absent.
+    /// The entry nodes that may use the rule, or `None` for every node.
     pub nodes: Option<Vec<NodeName>>,
-    /// Where the rule's name must resolve to.
+    /// The networks that the rule's name must resolve into.
     pub within: Option<Vec<IpNet>>,
 }
 
@@ -69,51 +77,49 @@ pub struct AddressMatch {
     pub any: bool,
     pub public: bool,
     pub prefixes: IpNetSet,
-    /// A rule has the target's name.
+    /// Whether a rule matches the target by its name.
     pub named: bool,
 }
 
 impl TargetRules {
     pub fn new(rules: impl IntoIterator<Item = TargetRule>, trust: NameTrust) -> Self {
         let mut merged = Vec::new();
-        let mut places = HashMap::new();
+        let mut indices = HashMap::new();
         for TargetRule { mut target, nodes, within } in rules {
             let hosts = target.hosts.clone();
             if !target.is_name_rule() {
                 target.hosts = HostPattern::Any;
             }
-            let place =
-                *places.entry(RuleCondition { target, nodes }).or_insert_with_key(|condition| {
-                    let grant = AddressMatch {
+            let index =
+                *indices.entry(RuleCondition { target, nodes }).or_insert_with_key(|condition| {
+                    let matched = AddressMatch {
                         named: condition.target.is_name_rule(),
                         ..AddressMatch::default()
                     };
-                    merged.push((condition.clone(), grant, Vec::new()));
+                    merged.push((condition.clone(), matched, Vec::new()));
                     merged.len() - 1
                 });
-            let (_, grant, prefixes) = &mut merged[place];
+            let (_, matched, prefixes) = &mut merged[index];
             match (hosts, within, trust) {
                 (HostPattern::Prefix(prefix), ..) => prefixes.push(prefix),
-                (HostPattern::Public, ..) => grant.public = true,
+                (HostPattern::Public, ..) => matched.public = true,
                 (_, Some(within), _) => prefixes.extend(within),
                 (HostPattern::Any, ..)
                 | (HostPattern::Name(_), _, NameTrust::ExactNames)
-                | (.., NameTrust::EveryName) => grant.any = true,
-                (HostPattern::Name(_) | HostPattern::Wildcard(_), ..) => grant.public = true,
+                | (.., NameTrust::EveryName) => matched.any = true,
+                (HostPattern::Name(_) | HostPattern::Wildcard(_), ..) => matched.public = true,
             }
         }
         let mut list = Self::default();
-        for (condition, grant, prefixes) in merged {
-            let shelf = match &condition.target.hosts {
+        for (condition, matched, prefixes) in merged {
+            let rules = match &condition.target.hosts {
                 HostPattern::Name(name) | HostPattern::Wildcard(name) => {
                     list.by_name.entry(name.clone()).or_default()
                 }
                 _ => &mut list.by_address,
             };
-            shelf.push((
-                condition,
-                AddressMatch { prefixes: prefixes.into_iter().collect(), ..grant },
-            ));
+            let addresses = AddressMatch { prefixes: prefixes.into_iter().collect(), ..matched };
+            rules.push(MergedRule { condition, addresses });
         }
         list
     }
@@ -122,18 +128,18 @@ impl TargetRules {
         self.by_name.is_empty() && self.by_address.is_empty()
     }
 
-    /// The most prefixes that a grant could have.
+    /// Returns the most prefixes that one lookup could return.
     pub fn prefix_count(&self) -> usize {
         let all = self.by_name.values().flatten().chain(&self.by_address);
-        all.map(|(_, grant)| grant.prefixes.iter().count()).sum()
+        all.map(|rule| rule.addresses.prefixes.iter().count()).sum()
     }
 
-    /// What the rules match of `target`, for a flow from the node `entry`.
+    /// Returns the addresses of `target` that the rules match, for a flow from the node `entry`.
     pub fn lookup(&self, entry: Option<&NodeName>, target: &Authority) -> AddressMatch {
         self.lookup_host(entry, &target.host, Some(target.port))
     }
 
-    /// The same on one port, or with none on any. Only a rule for every port has port 0.
+    /// Like [`Self::lookup`], for one port or for any. Only a rule for every port matches port 0.
     pub fn lookup_host(
         &self,
         entry: Option<&NodeName>,
@@ -143,40 +149,42 @@ impl TargetRules {
         self.lookup_where(entry, host, |rule| port.is_none_or(|port| rule.has_port(port)))
     }
 
-    /// As [`Self::grant`], from only those rules whose range of ports `counts`.
+    /// Like [`Self::lookup`], from only those rules whose port range passes `ports_apply`.
     pub fn lookup_by_ports(
         &self,
         entry: Option<&NodeName>,
         target: &Authority,
-        counts: impl Fn(&RangeInclusive<u16>) -> bool,
+        ports_apply: impl Fn(&RangeInclusive<u16>) -> bool,
     ) -> AddressMatch {
-        let suits = |rule: &AddressRule| rule.has_port(target.port) && counts(&rule.ports);
-        self.lookup_where(entry, &target.host, suits)
+        let applies = |rule: &AddressRule| rule.has_port(target.port) && ports_apply(&rule.ports);
+        self.lookup_where(entry, &target.host, applies)
     }
 
     fn lookup_where(
         &self,
         entry: Option<&NodeName>,
         host: &Host,
-        suits: impl Fn(&AddressRule) -> bool,
+        applies: impl Fn(&AddressRule) -> bool,
     ) -> AddressMatch {
         let name = match host {
             Host::Name(name) => &**name,
             Host::Ip(_) => "",
         };
-        let suffixes =
-            [name].into_iter().chain(name.match_indices('.').map(|(dot, _)| &name[dot + 1..]));
+        let suffixes = [name].into_iter().chain(parent_domains(name));
         let named = suffixes.filter_map(|suffix| self.by_name.get(suffix)).flatten();
-        let mut grant = AddressMatch::default();
-        let named = named.filter(|(condition, _)| condition.target.hosts.matches_name(name));
-        for (RuleCondition { target, nodes }, more) in named.chain(&self.by_address) {
-            if suits(target)
-                && nodes.as_ref().is_none_or(|nodes| entry.is_some_and(|it| nodes.contains(it)))
+        let mut matched = AddressMatch::default();
+        let named = named.filter(|rule| rule.condition.target.hosts.matches_name(name));
+        for rule in named.chain(&self.by_address) {
+            let RuleCondition { target, nodes } = &rule.condition;
+            if applies(target)
+                && nodes
+                    .as_ref()
+                    .is_none_or(|nodes| entry.is_some_and(|entry| nodes.contains(entry)))
             {
-                grant.merge(more);
+                matched.merge(&rule.addresses);
             }
         }
-        grant
+        matched
     }
 }
 
@@ -198,14 +206,14 @@ impl AddressMatch {
         self.prefixes.merge(&other.prefixes);
     }
 
-    /// Only the caller knows the node's own addresses, which do not count as public, so it
-    /// supplies that judgement.
+    /// Whether `ip` matches. The caller supplies `is_public`, because only it knows the node's own
+    /// addresses, which do not count as public.
     pub fn contains(&self, ip: IpAddr, is_public: impl FnOnce(IpAddr) -> bool) -> bool {
         let ip = ip.to_canonical();
         self.any || self.prefixes.contains(ip.into()) || self.public && is_public(ip)
     }
 
-    /// Whether a rule covers the target's name. If none does, whoever asks must not learn whether
+    /// Whether a rule covers the target's name. If none does, the client must not learn whether
     /// that name exists here.
     pub fn matches_name(&self) -> bool {
         self.named || self.public
@@ -253,7 +261,7 @@ impl AddressRule {
                 ),
             ));
         }
-        // Addresses are judged in their IPv4 form, which a mapped prefix would never match.
+        // Addresses are compared in their IPv4 form, which a mapped prefix would never match.
         Ok(match prefix.addr().to_canonical() {
             IpAddr::V4(ip) if prefix.addr().is_ipv6() => {
                 IpNet::new_assert(ip.into(), prefix.prefix_len().saturating_sub(96))
@@ -286,9 +294,7 @@ impl HostPattern {
     fn matches_name(&self, name: &str) -> bool {
         match self {
             Self::Name(rule) => **rule == *name,
-            Self::Wildcard(parent) => {
-                name.strip_suffix(&**parent).is_some_and(|labels| labels.ends_with('.'))
-            }
+            Self::Wildcard(parent) => is_subdomain(name, parent),
             _ => false,
         }
     }

@@ -1,4 +1,4 @@
-//! Choosing by the server name that a client asks for.
+//! Routing by the server name that a client asks for.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -6,18 +6,18 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::ParseError;
-use crate::address::parse_dns_name;
+use crate::address::{is_subdomain, parent_domains, parse_dns_name};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum NameRule {
     Exact(Arc<str>),
     /// Every name below this one, at any depth.
     Wildcard(Arc<str>),
-    /// Any name that no other rule has, and none at all.
+    /// Any name that no other rule matches, and a client that sends no name.
     Default,
 }
 
-/// An exact name wins, then the longest wildcard, then the default.
+/// A value for each rule. An exact name wins, then the longest wildcard, and then the default.
 #[derive(Debug, Clone)]
 pub struct NameRoutes<T> {
     exact: HashMap<Arc<str>, T>,
@@ -32,7 +32,7 @@ impl<T> Default for NameRoutes<T> {
 }
 
 impl<T> NameRoutes<T> {
-    /// Returns what the rule led to before.
+    /// Returns the value that the rule had before.
     pub fn insert(&mut self, rule: &NameRule, value: T) -> Option<T> {
         match rule {
             NameRule::Exact(name) => self.exact.insert(name.clone(), value),
@@ -41,40 +41,39 @@ impl<T> NameRoutes<T> {
         }
     }
 
-    pub fn filter_map<U>(&self, change: impl Fn(&T) -> Option<U>) -> NameRoutes<U> {
-        let each = |all: &HashMap<Arc<str>, T>| {
-            all.iter().filter_map(|(name, it)| Some((name.clone(), change(it)?))).collect()
+    pub fn filter_map<U>(&self, map: impl Fn(&T) -> Option<U>) -> NameRoutes<U> {
+        let map_all = |routes: &HashMap<Arc<str>, T>| {
+            routes.iter().filter_map(|(name, value)| Some((name.clone(), map(value)?))).collect()
         };
         NameRoutes {
-            exact: each(&self.exact),
-            wildcard: each(&self.wildcard),
-            default: self.default.as_ref().and_then(&change),
+            exact: map_all(&self.exact),
+            wildcard: map_all(&self.wildcard),
+            default: self.default.as_ref().and_then(&map),
         }
     }
 
-    /// `name` is in lower case.
+    /// Returns the value for `name`, which must be in lower case.
     pub fn get(&self, name: Option<&str>) -> Option<&T> {
         let by_name = name.and_then(|name| {
-            let mut parents = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
-            self.exact.get(name).or_else(|| parents.find_map(|parent| self.wildcard.get(parent)))
+            self.exact
+                .get(name)
+                .or_else(|| parent_domains(name).find_map(|parent| self.wildcard.get(parent)))
         });
         by_name.or(self.default.as_ref())
     }
 }
 
 impl NameRule {
-    /// `name` is in lower case.
+    /// Whether the rule matches `name`, which must be in lower case.
     pub fn matches(&self, name: &str) -> bool {
         match self {
             Self::Exact(own) => **own == *name,
-            Self::Wildcard(parent) => {
-                name.strip_suffix(&**parent).is_some_and(|rest| rest.ends_with('.'))
-            }
+            Self::Wildcard(parent) => is_subdomain(name, parent),
             Self::Default => true,
         }
     }
 
-    /// Whether every name of `other` is one of its own too.
+    /// Whether this rule matches every name that `other` matches.
     pub fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             _ if self == other => true,

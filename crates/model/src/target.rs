@@ -13,16 +13,17 @@ use crate::{Authority, NodeName, ParseError, TunnelScope};
 pub enum Target {
     Net {
         authority: Authority,
-        /// The node that dials; this one when absent.
+        /// The node that dials, or `None` for this node.
         exit: Option<NodeName>,
     },
     Unix(PathBuf),
-    /// The `[[publish]]` called `service` on `node`. Only a claim makes one; no text parses to it.
+    /// The `[[publish]]` called `service` on `node`. Only a claim creates this, and no text parses
+    /// to it.
     Published {
         service: Arc<str>,
         node: NodeName,
     },
-    /// That of an IP tunnel. No text parses to it either.
+    /// The scope of an IP tunnel. No text parses to this.
     Network(Box<TunnelScope>),
 }
 
@@ -52,7 +53,7 @@ impl Target {
         }
     }
 
-    /// The target that is `offset` ports further on.
+    /// Returns the same target with its port raised by `offset`.
     pub fn with_port_offset(&self, offset: u16) -> Self {
         let mut target = self.clone();
         if let Self::Net { authority, .. } = &mut target {

@@ -1,7 +1,8 @@
-//! What an IP tunnel is for, and where it leads (RFC 9484 §4.6 and §4.7.3).
+//! The scope of an IP tunnel, and its routes (RFC 9484 §4.6 and §4.7.3).
 
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
@@ -15,7 +16,7 @@ pub const MAX_DEVICE_NAME: usize = 15;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct TunnelScope {
     pub target: ScopeTarget,
-    /// Zero is every protocol.
+    /// The IP protocol number, or zero for every protocol.
     pub protocol: u8,
 }
 
@@ -27,7 +28,7 @@ pub enum ScopeTarget {
     Name(Arc<str>),
 }
 
-/// Ranges in the order of their family, protocol and addresses, with no overlap within a protocol.
+/// Address ranges, sorted by family, protocol and address. Those of one protocol do not overlap.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct IpRoutes(Vec<IpRange>);
 
@@ -35,34 +36,35 @@ pub struct IpRoutes(Vec<IpRange>);
 pub struct IpRange {
     pub first: IpAddr,
     pub last: IpAddr,
-    /// Zero is every protocol.
+    /// The IP protocol number, or zero for every protocol.
     pub protocol: u8,
 }
 
 impl IpRoutes {
-    /// Nothing if `spans` are not in order.
-    pub fn new(spans: Vec<IpRange>) -> Option<Self> {
-        let is_sound =
-            |it: &IpRange| it.first <= it.last && it.first.is_ipv4() == it.last.is_ipv4();
-        let is_sorted =
-            spans.is_sorted_by(|a, b| sort_key(a.last, a.protocol) < sort_key(b.first, b.protocol));
-        (spans.iter().all(is_sound) && is_sorted).then_some(Self(spans))
+    /// Returns `None` if `ranges` are not valid, or not in that order.
+    pub fn new(ranges: Vec<IpRange>) -> Option<Self> {
+        let is_valid = |range: &IpRange| {
+            range.first <= range.last && range.first.is_ipv4() == range.last.is_ipv4()
+        };
+        let is_sorted = ranges
+            .is_sorted_by(|a, b| sort_key(a.last, a.protocol) < sort_key(b.first, b.protocol));
+        (ranges.iter().all(is_valid) && is_sorted).then_some(Self(ranges))
     }
 
     pub fn from_prefixes(prefixes: impl IntoIterator<Item = IpNet>, protocol: u8) -> Self {
-        let mut spans: Vec<_> = prefixes
+        let mut ranges: Vec<_> = prefixes
             .into_iter()
-            .map(|it| IpRange { first: it.network(), last: it.broadcast(), protocol })
+            .map(|prefix| IpRange { first: prefix.network(), last: prefix.broadcast(), protocol })
             .collect();
-        spans.sort_by_key(|it| it.first);
-        spans.dedup_by(|next, kept| {
+        ranges.sort_by_key(|range| range.first);
+        ranges.dedup_by(|next, kept| {
             let overlaps = next.first <= kept.last;
             if overlaps {
                 kept.last = kept.last.max(next.last);
             }
             overlaps
         });
-        Self(spans)
+        Self(ranges)
     }
 
     pub fn ranges(&self) -> &[IpRange] {
@@ -70,49 +72,56 @@ impl IpRoutes {
     }
 
     pub fn intersect(self, prefix: IpNet) -> Self {
-        let clamp = |it: IpRange| IpRange {
-            first: it.first.max(prefix.network()),
-            last: it.last.min(prefix.broadcast()),
-            ..it
+        let clamp = |range: IpRange| IpRange {
+            first: range.first.max(prefix.network()),
+            last: range.last.min(prefix.broadcast()),
+            ..range
         };
-        Self(self.0.into_iter().map(clamp).filter(|it| it.first <= it.last).collect())
+        Self(self.0.into_iter().map(clamp).filter(|range| range.first <= range.last).collect())
     }
 
-    /// With no `protocol`, as for ICMP, any will do.
+    /// Whether a route covers `ip`. With no `protocol`, as for ICMP, a route for any protocol
+    /// counts.
     pub fn contains(&self, ip: IpAddr, protocol: Option<u8>) -> bool {
         let has = |protocol| {
-            let at = self
-                .0
-                .partition_point(|it| sort_key(it.last, it.protocol) < sort_key(ip, protocol));
-            self.0
-                .get(at)
-                .is_some_and(|it| sort_key(it.first, it.protocol) <= sort_key(ip, protocol))
+            let index = self.0.partition_point(|range| {
+                sort_key(range.last, range.protocol) < sort_key(ip, protocol)
+            });
+            self.0.get(index).is_some_and(|range| {
+                sort_key(range.first, range.protocol) <= sort_key(ip, protocol)
+            })
         };
         has(0) || protocol.map_or_else(|| (1..=u8::MAX).any(has), has)
     }
 
-    /// Whether they take most of the internet in IPv4 or in IPv6, as a default route does, even one
-    /// that leaves the private networks out.
+    /// Whether the routes cover most of the internet in IPv4 or in IPv6, as a default route does,
+    /// even one that leaves out the private networks.
     pub fn is_full_tunnel(&self) -> bool {
-        // The unicast addresses of each family, in numbers.
-        let internet = [0..=0xdfff_ffff, 0x2000 << 112..=(0x4000 << 112) - 1];
         let bits = |ip| match ip {
             IpAddr::V4(ip) => u128::from(ip.to_bits()),
             IpAddr::V6(ip) => ip.to_bits(),
         };
-        let mut covered = [0_u128; 2];
-        for span in self.0.iter().filter(|span| span.protocol == 0) {
-            let family = usize::from(span.first.is_ipv6());
-            let first = bits(span.first).max(*internet[family].start());
-            let last = bits(span.last).min(*internet[family].end());
-            covered[family] += (last + 1).saturating_sub(first);
-        }
-        covered.iter().zip(internet).any(|(&count, all)| count > (all.end() - all.start()) / 4 * 3)
+        let covers_most = |is_ipv6: bool, unicast: RangeInclusive<u128>| {
+            let (low, high) = unicast.into_inner();
+            let covered: u128 = self
+                .0
+                .iter()
+                .filter(|range| range.protocol == 0 && range.first.is_ipv6() == is_ipv6)
+                .map(|range| {
+                    (bits(range.last).min(high) + 1).saturating_sub(bits(range.first).max(low))
+                })
+                .sum();
+            covered > (high - low) / 4 * 3
+        };
+        // Unicast is everything below 224.0.0.0 in IPv4, and 2000::/3 in IPv6.
+        covers_most(false, 0..=0xdfff_ffff)
+            || covers_most(true, 0x2000 << 112..=(0x4000 << 112) - 1)
     }
 
-    /// As a routing table takes them. None is a /0, so that each is preferred to a default route.
+    /// Returns the routes as prefixes, with a hole at `except`. None is a /0, so that each is
+    /// preferred to a default route.
     pub fn prefixes(&self, except: Option<IpAddr>) -> impl Iterator<Item = IpNet> {
-        let subnets = |span: &IpRange| match (span.first, span.last) {
+        let subnets = |range: &IpRange| match (range.first, range.last) {
             (IpAddr::V4(first), IpAddr::V4(last)) => {
                 Some(IpSubnets::V4(Ipv4Subnets::new(first, last, 1)))
             }
@@ -129,7 +138,7 @@ impl IpRoutes {
     }
 }
 
-/// What `a` and `b` have in common.
+/// Returns the intersection of two prefixes, if they have one.
 pub fn overlap(a: IpNet, b: IpNet) -> Option<IpNet> {
     a.contains(&b).then_some(b).or(b.contains(&a).then_some(a))
 }
@@ -207,8 +216,9 @@ mod tests {
 
     #[test]
     fn everything_becomes_halves_with_a_hole() {
-        let all = IpRoutes::from_prefixes(["::/0", "0.0.0.0/0"].map(|it| it.parse().unwrap()), 0);
-        let prefixes: Vec<_> = all.prefixes(Some(ip(1))).map(|it| it.to_string()).collect();
+        let all =
+            IpRoutes::from_prefixes(["::/0", "0.0.0.0/0"].map(|text| text.parse().unwrap()), 0);
+        let prefixes: Vec<_> = all.prefixes(Some(ip(1))).map(|prefix| prefix.to_string()).collect();
         assert_eq!(prefixes.len(), 32 + 2);
         let some = "fd00::/8".parse().unwrap();
         assert_eq!(all.intersect(some), IpRoutes::from_prefixes([some], 0));
@@ -221,7 +231,7 @@ mod tests {
     #[test]
     fn a_full_tunnel_has_most_of_one_family() {
         let is_full = |prefixes: &str| {
-            IpRoutes::from_prefixes(prefixes.split(' ').map(|it| it.parse().unwrap()), 0)
+            IpRoutes::from_prefixes(prefixes.split(' ').map(|text| text.parse().unwrap()), 0)
                 .is_full_tunnel()
         };
         for full in [
@@ -247,7 +257,7 @@ mod tests {
             prop_assert!(IpRoutes::new(routes.ranges().into()).is_some());
             let table: Vec<_> = routes.prefixes(Some(ip(hole))).collect();
             for last in 0..=255 {
-                let has = |prefixes: &[IpNet]| prefixes.iter().any(|it| it.contains(&ip(last)));
+                let has = |prefixes: &[IpNet]| prefixes.iter().any(|prefix| prefix.contains(&ip(last)));
                 let verdicts = [None, Some(6), Some(17)].map(|protocol| routes.contains(ip(last), protocol));
                 prop_assert_eq!(verdicts, [has(&given), has(&given), false]);
                 prop_assert_eq!(has(&table), has(&given) && last != hole);

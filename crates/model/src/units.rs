@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::ParseError;
 
-/// Far above any timeout in use, and small enough that adding it to a clock cannot overflow.
+/// This is far above any timeout in use, and small enough that adding it to a clock cannot
+/// overflow.
 const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 const SIZE_UNITS: [(&str, u64); 9] = [
@@ -46,7 +47,7 @@ pub fn parse_size(text: &str) -> Result<u64, ParseError> {
     }
 }
 
-/// So many in each period.
+/// A count in each period.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rate {
     pub count: u32,
@@ -99,7 +100,7 @@ pub fn parse_bandwidth(text: &str) -> Result<u64, ParseError> {
     })
 }
 
-/// `duration` in milliseconds, to the microsecond, as JSON output gives it.
+/// Returns `duration` in milliseconds, to the microsecond, as JSON output gives it.
 pub fn millis(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }

@@ -1,5 +1,5 @@
-//! Files that the sandbox hides, or that its user may not read. Someone outside opens them, who
-//! knows which are the node's business.
+//! Opens files that the sandbox hides, or that its user may not read. A broker outside the sandbox
+//! opens them, and it knows which files the node is entitled to.
 
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
@@ -11,16 +11,17 @@ use serde::{Deserialize, Serialize};
 
 pub const RESOLVER_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
-/// One for the process, as its sandbox is.
-static OPENER: OnceLock<Arc<dyn BrokerClient>> = OnceLock::new();
+/// A process has one sandbox, and so one broker.
+static BROKER: OnceLock<Arc<dyn BrokerClient>> = OnceLock::new();
 static STATE_PROXY: OnceLock<Arc<dyn StateProxy>> = OnceLock::new();
 
-/// It passes between a supervisor and a worker of a later version.
+/// A request to the broker. Its serialised form passes between a supervisor and a worker of a later
+/// version.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OpenRequest {
     File(OsString),
-    /// What a site serves from its folder.
+    /// A file that a site serves from its folder.
     Beneath {
         root: OsString,
         path: OsString,
@@ -29,16 +30,16 @@ pub enum OpenRequest {
 }
 
 pub trait BrokerClient: Send + Sync {
-    /// It blocks.
-    fn open(&self, wish: OpenRequest) -> io::Result<File>;
+    /// Asks the broker for a file. This blocks.
+    fn open(&self, request: OpenRequest) -> io::Result<File>;
 }
 
-/// Reaches the files of a [guarded](crate::Sandbox::guarded) folder that are this process's business.
-/// Each call blocks.
+/// Reaches the files in the [protected folder](crate::Sandbox::protected_dir) that this process is
+/// entitled to. Each call blocks.
 pub trait StateProxy: Send + Sync {
     fn open(&self, path: &Path) -> io::Result<File>;
 
-    /// Replaces the file whole or not at all.
+    /// Replaces the file atomically.
     fn replace(&self, path: &Path, text: &str) -> io::Result<()>;
 }
 
@@ -46,23 +47,23 @@ pub fn set_state_proxy(proxy: Arc<dyn StateProxy>) {
     STATE_PROXY.get_or_init(|| proxy);
 }
 
-/// The proxy to try again through, if there is one and `failure` was for lack of permission.
-pub fn state_proxy(failure: io::Error) -> io::Result<&'static dyn StateProxy> {
+/// Returns the proxy to retry through, if there is one and `error` is a lack of permission.
+pub fn state_proxy(error: io::Error) -> io::Result<&'static dyn StateProxy> {
     match STATE_PROXY.get() {
-        Some(proxy) if failure.kind() == ErrorKind::PermissionDenied => Ok(&**proxy),
-        _ => Err(failure),
+        Some(proxy) if error.kind() == ErrorKind::PermissionDenied => Ok(&**proxy),
+        _ => Err(error),
     }
 }
 
-pub fn set_broker(opener: Arc<dyn BrokerClient>) {
-    OPENER.get_or_init(|| opener);
+pub fn set_broker(broker: Arc<dyn BrokerClient>) {
+    BROKER.get_or_init(|| broker);
 }
 
 pub fn has_broker() -> bool {
-    OPENER.get().is_some()
+    BROKER.get().is_some()
 }
 
-/// Opens a file that the configuration names, or one of the state folder, to read it.
+/// Opens a file for reading that the configuration names, or that is in the state folder.
 pub fn open(path: &Path) -> io::Result<File> {
     File::open(path)
         .or_else(|error| open_via_broker(error, OpenRequest::File(path.into())))
@@ -74,10 +75,10 @@ pub fn metadata(path: &Path) -> io::Result<Metadata> {
         .or_else(|error| open_via_broker(error, OpenRequest::File(path.into()))?.metadata())
 }
 
-/// Tries again through the opener, if `failure` was for lack of permission.
-pub fn open_via_broker(failure: io::Error, wish: OpenRequest) -> io::Result<File> {
-    match OPENER.get() {
-        Some(opener) if failure.kind() == ErrorKind::PermissionDenied => opener.open(wish),
-        _ => Err(failure),
+/// Retries through the broker, if there is one and `error` is a lack of permission.
+pub fn open_via_broker(error: io::Error, request: OpenRequest) -> io::Result<File> {
+    match BROKER.get() {
+        Some(broker) if error.kind() == ErrorKind::PermissionDenied => broker.open(request),
+        _ => Err(error),
     }
 }

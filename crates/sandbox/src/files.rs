@@ -1,5 +1,6 @@
-//! Landlock: what may be read and written, and who may be signalled. A rule holds for a file and not
-//! for its name, so one that has been replaced must come from the [`crate::Opener`].
+//! The Landlock rules, which limit what the process may read, write and signal. A rule applies to a
+//! file and not to its name, so a file that has been replaced must come from the
+//! [broker](crate::BrokerClient).
 
 use std::path::{Path, PathBuf};
 
@@ -9,12 +10,12 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope, path_beneath_rules,
 };
 
-use crate::{RESOLVER_FILES, Sandbox, TUN};
+use crate::{RESOLVER_FILES, Sandbox, SandboxReport, TUN};
 
-/// That of Linux 6.12. Later ones can limit Unix sockets by their paths, which a reload may add to.
+/// The ABI of Linux 6.12. Later ones limit Unix sockets by path, and a reload may add new paths.
 const VERSION: ABI = ABI::V6;
 
-/// Settings of the kernel, the count of cores, and where distributions keep the public CAs.
+/// The kernel's settings, the number of cores, and the places where distributions keep public CAs.
 const SYSTEM_PATHS: [&str; 18] = [
     "/dev/null",
     "/dev/urandom",
@@ -39,17 +40,17 @@ const SYSTEM_PATHS: [&str; 18] = [
 pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
     let chosen_cas = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os);
     let readable: Vec<PathBuf> = match &sandbox.readable {
-        Some(own) => {
+        Some(configured) => {
             let system = SYSTEM_PATHS.into_iter().chain(RESOLVER_FILES).map(PathBuf::from);
             let chosen =
                 chosen_cas.flat_map(|list| std::env::split_paths(&list).collect::<Vec<_>>());
-            system.chain(chosen).chain(own.iter().cloned()).collect()
+            system.chain(chosen).chain(configured.iter().cloned()).collect()
         }
         None => vec!["/".into()],
     };
     let ReadablePaths { recursive, listable } = match &sandbox.protected_dir {
-        Some(guarded) => ReadablePaths::excluding(readable, guarded)
-            .with_context(|| format!("cannot keep {} out of the sandbox", guarded.display()))?,
+        Some(protected) => ReadablePaths::excluding(readable, protected)
+            .with_context(|| format!("cannot keep {} out of the sandbox", protected.display()))?,
         None => ReadablePaths { recursive: readable, listable: Vec::new() },
     };
     let read = AccessFs::ReadFile | AccessFs::ReadDir;
@@ -59,7 +60,7 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
     let device = sandbox.privileges.vpn.then_some(Path::new(TUN));
     let build = || {
         Ruleset::default()
-            // The first version forbids every move between folders, which the flow store needs.
+            // The first ABI forbids every move between folders, and the flow store needs those.
             .set_compatibility(CompatLevel::SoftRequirement)
             .handle_access(AccessFs::Refer)?
             .set_compatibility(CompatLevel::BestEffort)
@@ -81,34 +82,34 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
     build().context("cannot set up Landlock; `sandbox = false` in [node] does without")
 }
 
-/// Landlock only grants, and a rule covers all that is beneath it. A folder that contains the guarded
+/// Landlock only grants, and a rule covers all that is beneath it. A folder that contains the protected
 /// one is therefore granted entry by entry.
 #[derive(Default)]
 struct ReadablePaths {
     recursive: Vec<PathBuf>,
-    /// The folders on the way to the guarded one.
+    /// The ancestors of the protected folder, which may only be listed.
     listable: Vec<PathBuf>,
 }
 
 impl ReadablePaths {
-    fn excluding(paths: Vec<PathBuf>, guarded: &Path) -> std::io::Result<Self> {
-        let guarded = guarded.canonicalize()?;
+    fn excluding(paths: Vec<PathBuf>, protected: &Path) -> std::io::Result<Self> {
+        let protected = protected.canonicalize()?;
         let mut readable = Self::default();
         for path in paths.iter().filter_map(|path| path.canonicalize().ok()) {
-            readable.add(path, &guarded);
+            readable.add(path, &protected);
         }
         Ok(readable)
     }
 
-    /// `path` has no link in it.
-    fn add(&mut self, path: PathBuf, guarded: &Path) {
-        if !guarded.starts_with(&path) {
+    /// `path` must be canonical.
+    fn add(&mut self, path: PathBuf, protected: &Path) {
+        if !protected.starts_with(&path) {
             self.recursive.push(path);
-        } else if path != guarded {
+        } else if path != protected {
             for entry in path.read_dir().into_iter().flatten().flatten() {
-                // A rule would follow the link, perhaps to the guarded folder.
+                // A rule would follow the link, perhaps to the protected folder.
                 if entry.file_type().is_ok_and(|kind| !kind.is_symlink()) {
-                    self.add(entry.path(), guarded);
+                    self.add(entry.path(), protected);
                 }
             }
             self.listable.push(path);
@@ -116,24 +117,42 @@ impl ReadablePaths {
     }
 }
 
-/// Returns whether files are limited now, and what is missing.
-pub(crate) fn enforce(rules: RulesetCreated) -> (bool, Option<String>) {
-    let without = |why: &dyn std::fmt::Display| {
-        (false, Some(format!("Landlock ({why}), so files are not limited")))
-    };
-    match rules.restrict_self().map(|status| (status.ruleset, status.landlock)) {
-        Ok((RulesetStatus::FullyEnforced, _)) => (true, None),
-        Ok((RulesetStatus::PartiallyEnforced, _)) => (
-            true,
-            Some(
-                "the Landlock of Linux 6.12, so signals and abstract sockets are not limited"
-                    .into(),
-            ),
-        ),
-        Ok((_, LandlockStatus::NotEnabled)) => {
-            without(&"add it to `lsm=` on the kernel's command line")
+/// Enforces `rules`, and notes in `report` how much of them this kernel supports.
+pub(crate) fn enforce(rules: RulesetCreated, report: &mut SandboxReport) {
+    let why = match rules.restrict_self().map(|status| (status.ruleset, status.landlock)) {
+        Ok((RulesetStatus::FullyEnforced, _)) => {
+            report.landlock = true;
+            return;
         }
-        Ok(_) => without(&"it needs Linux 5.19"),
-        Err(error) => without(&error),
+        Ok((RulesetStatus::PartiallyEnforced, _)) => {
+            report.landlock = true;
+            let missing =
+                "the Landlock of Linux 6.12, so signals and abstract sockets are not limited";
+            return report.missing.push(missing.into());
+        }
+        Ok((_, LandlockStatus::NotEnabled)) => {
+            "add it to `lsm=` on the kernel's command line".into()
+        }
+        Ok(_) => "it needs Linux 5.19".into(),
+        Err(error) => error.to_string(),
+    };
+    report.missing.push(format!("Landlock ({why}), so files are not limited"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_around_the_protected_one_is_granted_entry_by_entry_without_links() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().canonicalize().unwrap();
+        for name in ["site", "state"] {
+            std::fs::create_dir(root.join(name)).unwrap();
+        }
+        std::os::unix::fs::symlink("state", root.join("link")).unwrap();
+        let readable = ReadablePaths::excluding(vec![root.clone()], &root.join("state")).unwrap();
+        assert_eq!(readable.recursive, [root.join("site")]);
+        assert_eq!(readable.listable, [root]);
     }
 }

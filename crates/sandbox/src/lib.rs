@@ -1,5 +1,5 @@
-//! What a process gives up before it reads a stranger's first byte: its user, its capabilities,
-//! the file system and most system calls. None of it can be had back.
+//! What a process gives up before it reads any untrusted input: its user, its capabilities, most of
+//! the file system and most system calls. None of these can be regained.
 
 mod broker;
 mod files;
@@ -23,17 +23,18 @@ pub const TUN: &str = "/dev/net/tun";
 /// What the process keeps.
 #[derive(Default)]
 pub struct Sandbox {
-    /// It stays who it is when absent.
+    /// The user to switch to, or `None` to stay the current one.
     pub user: Option<SystemUser>,
     pub privileges: Privileges,
-    /// Files and folders, beside what every node needs of the system. Anything when absent.
+    /// The files and folders that may be read, besides the system files that every node needs.
+    /// `None` allows all.
     pub readable: Option<Vec<PathBuf>>,
-    /// Files and folders that exist.
+    /// The files and folders that may be written. They must exist.
     pub writable: Vec<PathBuf>,
-    /// A folder in which it may only list names and bind sockets, even if a readable folder contains it.
-    /// Entries of it that are themselves readable or writable stay so.
+    /// A folder in which the process may only list names and bind sockets, even if a readable
+    /// folder contains it. Its entries that are listed as readable or writable stay so.
     pub protected_dir: Option<PathBuf>,
-    /// Only a change of user takes place.
+    /// If this is set, the process only changes its user.
     pub is_disabled: bool,
 }
 
@@ -45,38 +46,38 @@ pub struct Privileges {
     pub xdp: bool,
 }
 
-/// What is in force. Its JSON form is public.
+/// The restrictions that are in force. The JSON form is public.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct SandboxReport {
     pub uid: u32,
     pub capabilities: Vec<String>,
     pub landlock: bool,
     pub seccomp: bool,
-    /// What this kernel lacks, in words.
+    /// A description of each protection that this kernel lacks.
     pub missing: Vec<String>,
 }
 
 impl Sandbox {
-    /// The process must have one thread, since most of this binds only the caller and the threads
-    /// that it starts. It goes without whatever the kernel lacks.
+    /// Applies every restriction that the kernel supports. The process must have one thread,
+    /// because most restrictions bind only the caller and the threads that it starts.
     pub fn enter(&self) -> Result<SandboxReport> {
         let threads = std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count);
         ensure!(threads == 1, "cannot enter the sandbox with {threads} threads");
         let mut report = SandboxReport::default();
-        // While every path can still be reached.
+        // The rules are built first, while every path can still be opened.
         let rules = (!self.is_disabled).then(|| files::rules(self)).transpose()?;
         if self.privileges.xdp {
             raise_locked_memory_limit();
         }
         self.drop_privileges()?;
         if let Some(rules) = rules {
-            let (is_enforced, missing) = files::enforce(rules);
-            let refusal = syscalls::restrict(self.privileges).err();
-            (report.landlock, report.seccomp) = (is_enforced, refusal.is_none());
-            report.missing.extend(missing);
-            report.missing.extend(
-                refusal.map(|why| format!("seccomp ({why}), so system calls are not limited")),
-            );
+            files::enforce(rules, &mut report);
+            match syscalls::restrict(self.privileges) {
+                Ok(()) => report.seccomp = true,
+                Err(why) => {
+                    report.missing.push(format!("seccomp ({why}), so system calls are not limited"))
+                }
+            }
         }
         report.uid = rustix::process::geteuid().as_raw();
         let kept = rustix::thread::capabilities(None)?.effective;
@@ -104,8 +105,8 @@ impl Sandbox {
     }
 }
 
-/// Before Linux 5.11, BPF's maps count against `RLIMIT_MEMLOCK`, which is often 64 KiB. To pass the
-/// hard limit takes `CAP_SYS_RESOURCE`, so this must come before the capabilities are dropped.
+/// Before Linux 5.11, BPF maps count against `RLIMIT_MEMLOCK`, which is often 64 KiB. Raising the
+/// hard limit takes `CAP_SYS_RESOURCE`, so this must run before the capabilities are dropped.
 fn raise_locked_memory_limit() {
     let raise = |limit| setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
     // If the limit stays too low, the shield says so.

@@ -1,5 +1,5 @@
-//! seccomp: the system calls that a node makes, and no others. So it cannot run a program, enter or
-//! make a namespace, trace a process, mount, or load a module.
+//! The seccomp filter, which allows only the system calls that a node makes. The process then
+//! cannot run a program, enter or create a namespace, trace a process, mount, or load a module.
 
 use std::collections::BTreeMap;
 
@@ -36,30 +36,31 @@ const ALLOWED: &[c_long] = &[
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_exit,
     SYS_exit_group, SYS_set_robust_list, SYS_rseq, SYS_prctl, SYS_sched_yield,
     SYS_sched_getaffinity, SYS_getcpu,
-    // Collecting a child that it started before it came in.
+    // Reaping a child that was started before the sandbox.
     SYS_wait4,
-    // Facts.
+    // Information about the process and the machine.
     SYS_getpid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getgroups,
     SYS_capget, SYS_getrandom, SYS_getrusage, SYS_uname, SYS_sysinfo,
 ];
 
-/// The same jobs, as each architecture has them.
+/// The calls for the same purposes that only this architecture has.
 #[cfg(target_arch = "x86_64")]
 #[rustfmt::skip]
 const ARCH_ALLOWED: &[c_long] = &[
     SYS_open, SYS_stat, SYS_lstat, SYS_access, SYS_readlink, SYS_mkdir, SYS_rmdir, SYS_unlink,
     SYS_rename, SYS_renameat, SYS_symlink, SYS_poll, SYS_epoll_wait, SYS_sendfile,
 ];
-/// `renameat` and `sendfile`, which `libc` does not name everywhere.
+/// The numbers of `renameat` and `sendfile` in the generic table, which `libc` does not name
+/// everywhere.
 #[cfg(not(target_arch = "x86_64"))]
-const OWN: &[c_long] = &[38, 71];
+const ARCH_ALLOWED: &[c_long] = &[38, 71];
 
-pub(crate) fn restrict(powers: Privileges) -> Result<(), seccompiler::Error> {
-    let is = |index, comparison, value: u64| {
+pub(crate) fn restrict(privileges: Privileges) -> Result<(), seccompiler::Error> {
+    let argument = |index, comparison, value: u64| {
         SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)
     };
     let one_of = |values: &[c_int]| -> Result<Vec<_>, _> {
-        values.iter().map(|&value| SeccompRule::new(vec![is(0, Eq, value as u64)?])).collect()
+        values.iter().map(|&value| SeccompRule::new(vec![argument(0, Eq, value as u64)?])).collect()
     };
     let namespaces = CLONE_NEWCGROUP
         | CLONE_NEWIPC
@@ -68,11 +69,12 @@ pub(crate) fn restrict(powers: Privileges) -> Result<(), seccompiler::Error> {
         | CLONE_NEWPID
         | CLONE_NEWUSER
         | CLONE_NEWUTS;
-    let is_thread = is(0, MaskedEq((namespaces | CLONE_THREAD) as u64), CLONE_THREAD as u64)?;
-    // These two type into the terminal that it was started from.
-    let is_harmless = vec![is(1, Ne, TIOCSTI as _)?, is(1, Ne, TIOCLINUX as _)?];
-    let plain = ALLOWED.iter().chain(ARCH_ALLOWED).chain(powers.xdp.then_some(&SYS_bpf));
-    let mut rules: BTreeMap<_, _> = plain.map(|&call| (call as _, Vec::new())).collect();
+    let is_thread = argument(0, MaskedEq((namespaces | CLONE_THREAD) as u64), CLONE_THREAD as u64)?;
+    // These two requests could inject input into the terminal that started the process.
+    let is_harmless = vec![argument(1, Ne, TIOCSTI as _)?, argument(1, Ne, TIOCLINUX as _)?];
+    let unconditional =
+        ALLOWED.iter().chain(ARCH_ALLOWED).chain(privileges.xdp.then_some(&SYS_bpf));
+    let mut rules: BTreeMap<_, _> = unconditional.map(|&call| (call as _, Vec::new())).collect();
     rules.extend([
         (SYS_clone as _, vec![SeccompRule::new(vec![is_thread])?]),
         (SYS_ioctl as _, vec![SeccompRule::new(is_harmless)?]),
@@ -80,8 +82,8 @@ pub(crate) fn restrict(powers: Privileges) -> Result<(), seccompiler::Error> {
         (SYS_prlimit64 as _, one_of(&[0])?),
         (SYS_socket as _, one_of(&[AF_INET, AF_INET6, AF_NETLINK, AF_UNIX])?),
     ]);
-    // As from a kernel that lacks the call, so libraries fall back: from `clone3`, whose flags no
-    // filter can see, to `clone`.
+    // A refused call fails as if the kernel lacked it, so that libraries fall back. In particular
+    // they fall back from `clone3`, whose flags no filter can see, to `clone`.
     let refusal = SeccompAction::Errno(ENOSYS as u32);
     let filter = SeccompFilter::new(
         rules,

@@ -1,4 +1,4 @@
-//! The account that a node runs as, and root's dealings with its files.
+//! The user that a node runs as, and how root handles that user's files.
 
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
@@ -12,12 +12,12 @@ use nix::unistd::{self, Gid, Uid};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-/// Several times what a state folder has.
+/// This is several times the depth of a state folder.
 const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, Clone)]
 pub struct SystemUser {
-    /// The number, if the machine has no name for it.
+    /// The user's name, or the numeric ID if the machine has no name for it.
     pub name: String,
     pub home: Option<PathBuf>,
     uid: Uid,
@@ -26,7 +26,7 @@ pub struct SystemUser {
 }
 
 impl SystemUser {
-    /// By its name or its number. A number needs no account.
+    /// Finds a user by name or by numeric ID. An ID needs no account.
     pub fn find(name: &str) -> Result<Self> {
         let uid = name.parse().ok().filter(|&uid| uid != u32::MAX).map(Uid::from_raw);
         let account = uid.map_or_else(|| unistd::User::from_name(name), unistd::User::from_uid);
@@ -49,35 +49,36 @@ impl SystemUser {
         if self.is_current() {
             return Ok(work());
         }
-        let own = rustix::process::getgroups()?;
+        let own_groups = rustix::process::getgroups()?;
         let groups: Vec<_> =
             self.groups.iter().map(|gid| rustix::fs::Gid::from_raw(gid.as_raw())).collect();
         rustix::thread::set_thread_groups(&groups)?;
         let gid = unistd::setfsgid(self.gid);
         let uid = unistd::setfsuid(self.uid);
         // Only a second call tells whether the first has worked.
-        let outcome = (unistd::setfsuid(self.uid) == self.uid).then(work);
+        let result = (unistd::setfsuid(self.uid) == self.uid).then(work);
         unistd::setfsuid(uid);
         unistd::setfsgid(gid);
-        rustix::thread::set_thread_groups(&own)?;
-        outcome.ok_or(Errno::PERM.into())
+        rustix::thread::set_thread_groups(&own_groups)?;
+        result.ok_or(Errno::PERM.into())
     }
 
     pub fn owns(&self, path: &Path) -> io::Result<bool> {
         Ok(path.metadata()?.uid() == self.uid.as_raw())
     }
 
-    /// Gives it the folder at `path`, and the entries there that `is_chosen` with all that is inside
-    /// them. It follows no link.
-    pub fn chown_tree(&self, path: &Path, is_chosen: fn(&OsStr) -> bool) -> io::Result<()> {
+    /// Makes this user the owner of the folder at `path`, and recursively of those of its entries
+    /// that pass `is_included`. Symbolic links are not followed.
+    pub fn chown_tree(&self, path: &Path, is_included: fn(&OsStr) -> bool) -> io::Result<()> {
         if self.is_current() {
             return Ok(());
         }
         let folder = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(self.chown_entry(folder.as_fd(), c".", 0, is_chosen)?)
+        Ok(self.chown_entry(folder.as_fd(), c".", 0, is_included)?)
     }
 
-    /// For good. The capabilities stay permitted, for the caller to choose from.
+    /// Switches to this user permanently. The capabilities stay permitted, for the caller to choose
+    /// from.
     pub(crate) fn switch_to(&self) -> Result<()> {
         if self.is_current() {
             return Ok(());
@@ -107,32 +108,24 @@ impl SystemUser {
         parent: BorrowedFd<'_>,
         name: &CStr,
         depth: usize,
-        is_chosen: fn(&OsStr) -> bool,
+        is_included: fn(&OsStr) -> bool,
     ) -> Result<(), Errno> {
-        let entry = rustix::fs::openat(
-            parent,
-            name,
-            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let entry = rustix::fs::openat(parent, name, flags, Mode::empty())?;
         let stat = rustix::fs::fstat(&entry)?;
         let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
-        // A file's other name may be anywhere.
+        // A file with several hard links is skipped, because its other names may be anywhere.
         if stat.st_uid != self.uid.as_raw() && (is_folder || stat.st_nlink == 1) {
             let uid = rustix::fs::Uid::from_raw(self.uid.as_raw());
             let gid = rustix::fs::Gid::from_raw(self.gid.as_raw());
             rustix::fs::chownat(&entry, c"", Some(uid), Some(gid), AtFlags::EMPTY_PATH)?;
         }
         if is_folder && depth < MAX_DEPTH {
-            for inner in Dir::new(rustix::fs::openat(
-                &entry,
-                c".",
-                OFlags::DIRECTORY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?)? {
-                match inner?.file_name() {
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            for child in Dir::new(rustix::fs::openat(&entry, c".", flags, Mode::empty())?)? {
+                match child?.file_name() {
                     name if [c".", c".."].contains(&name) => {}
-                    name if !is_chosen(OsStr::from_bytes(name.to_bytes())) => {}
+                    name if !is_included(OsStr::from_bytes(name.to_bytes())) => {}
                     name => self.chown_entry(entry.as_fd(), name, depth + 1, |_| true)?,
                 }
             }
@@ -141,14 +134,14 @@ impl SystemUser {
     }
 }
 
-/// Root runs `work` as whoever owns `folder`. What it writes is then theirs, and a link that they
-/// have planted leads nowhere new.
+/// Runs `work` as the owner of `folder`, if the process may switch users. What it writes then
+/// belongs to that owner, and a link that the owner has planted gives no new access.
 pub fn as_owner_of<T>(folder: &Path, work: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    let may_change = rustix::thread::capabilities(None)?
+    let may_switch_user = rustix::thread::capabilities(None)?
         .effective
         .contains(rustix::thread::CapabilitySet::SETUID);
     match folder.metadata() {
-        Ok(folder) if may_change => {
+        Ok(folder) if may_switch_user => {
             SystemUser::from_ids(folder.uid(), folder.gid()).impersonate(work)?
         }
         _ => work(),

@@ -1,4 +1,4 @@
-//! Files in the state folder. Each is private to the user, and is replaced whole or not at all.
+//! The files in the state folder. Each is private to the user, and is replaced atomically.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
@@ -10,7 +10,7 @@ use rcgen::KeyPair;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The version of every JSON file here. A later format must go on reading this one.
+/// The format version of every JSON file here. A later format must still read this one.
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -20,7 +20,7 @@ struct Versioned<T> {
     content: T,
 }
 
-/// Keeps other processes from changing the folder's keys and lists until it is dropped.
+/// Keeps other processes from changing the folder's keys and lists until the result is dropped.
 pub fn lock(folder: &Path) -> Result<File> {
     let open = || {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
@@ -43,7 +43,7 @@ pub fn write_json(path: &Path, content: &impl Serialize) -> Result<()> {
     write(path, &to_json(content)?)
 }
 
-/// What is kept elsewhere has the same form. Errors call it `path`.
+/// Parses a versioned document, which may have been stored elsewhere. Errors call it `path`.
 pub fn from_json<T: DeserializeOwned>(text: &[u8], path: &Path) -> Result<T> {
     let Versioned { version, content } =
         serde_json::from_slice(text).with_context(|| corrupt_message(path))?;
@@ -66,7 +66,7 @@ pub fn read_key(path: &Path) -> Result<Option<KeyPair>> {
         .transpose()
 }
 
-/// The key at `path`, which is made if there is none.
+/// Reads the key at `path`, and generates it if there is none.
 pub fn ensure_key(path: &Path) -> Result<KeyPair> {
     if let Some(key) = read_key(path)? {
         return Ok(key);
@@ -93,16 +93,53 @@ fn write(path: &Path, text: &str) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Puts `text` at `path`, whole or not at all.
+/// Replaces the file at `path` atomically and durably.
 pub fn replace(path: &Path, text: &str) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     farspan_sandbox::as_owner_of(folder, || {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        // A temporary file is made with mode 0600.
+        // A temporary file is created with mode 0600.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         File::open(folder)?.sync_all()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    type Content = BTreeMap<String, u32>;
+
+    #[test]
+    fn a_file_is_private_and_reads_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/file.json");
+        assert_eq!(read_json::<Content>(&path).unwrap(), None);
+        let content = Content::from([("count".into(), 3)]);
+        write_json(&path, &content).unwrap();
+        assert_eq!(read_json(&path).unwrap(), Some(content));
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
+
+    #[test]
+    fn a_later_format_is_told_from_a_damaged_file() {
+        let error = |text: &str| {
+            from_json::<Content>(text.as_bytes(), "f".as_ref()).unwrap_err().to_string()
+        };
+        assert!(error(r#"{"version": 2, "count": []}"#).ends_with("upgrade farspan"));
+        assert_eq!(error(r#"{"version": 1, "count": []}"#), corrupt_message("f".as_ref()));
+    }
+
+    #[test]
+    fn a_key_is_generated_only_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let key = || ensure_key(&folder.path().join("key")).unwrap().serialize_der();
+        assert!(key() == key());
+    }
 }
