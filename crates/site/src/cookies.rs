@@ -1,5 +1,5 @@
-//! Keeps the cookies of a published name from the names of other owners. A cookie keeps its `Domain`
-//! only if every name in that domain that this node serves or offers is for one and the same node.
+//! Keeps a published name from setting cookies for the names of other owners. A cookie keeps its
+//! `Domain` only if every name in that domain which this node serves or offers is for the same node.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,32 +16,31 @@ use crate::proto::cookie::restrict_domain;
 pub(super) struct DomainOwners<'a> {
     /// For each domain, the nodes that every name in it is held by or offered to.
     common: HashMap<Box<str>, Vec<&'a NodeName>>,
+    /// The names that a node holds.
     claimed: HashSet<&'a str>,
     /// Whether the most specific wildcard among the offers is for any member.
     is_open: NameRoutes<bool>,
 }
 
 impl<'a> DomainOwners<'a> {
-    /// `plans` are all that the node runs.
-    pub fn new(plans: impl Iterator<Item = &'a ServiceConfig>) -> Self {
+    /// `services` must be all that the node runs.
+    pub fn new(services: impl Iterator<Item = &'a ServiceConfig>) -> Self {
         let mut owners = Self::default();
-        for config in plans {
+        for config in services {
             if let Some(host) = config.claimed_host() {
                 owners.claimed.insert(host);
                 owners.restrict(domains(host), &Vec::from_iter(config.exits()));
             }
-            for (rule, _) in
-                config.declared_names().iter().filter(|(_, host_use)| *host_use == HostUse::Routes)
-            {
-                if let NameRule::Exact(name) | NameRule::Wildcard(name) = rule {
+            for (rule, host_use) in config.declared_names().iter() {
+                if let NameRule::Exact(name) | NameRule::Wildcard(name) = rule
+                    && *host_use == HostUse::Routes
+                {
                     owners.restrict(domains(name), &[]);
                 }
             }
-            config
-                .virtual_hosts()
-                .iter()
-                .flat_map(|site| &site.accept_publish)
-                .for_each(|it| owners.add(it));
+            for offer in config.virtual_hosts().iter().flat_map(|site| &site.accept_publish) {
+                owners.add_offer(offer);
+            }
         }
         owners
     }
@@ -57,7 +56,7 @@ impl<'a> DomainOwners<'a> {
         domains(host).filter(is_allowed).map(Into::into).collect()
     }
 
-    fn add(&mut self, offer: &'a ClaimRule) {
+    fn add_offer(&mut self, offer: &'a ClaimRule) {
         let nodes = Vec::from_iter(offer.nodes.iter().flatten());
         let is_open = offer.nodes.is_none();
         let Some(rule) = offer.hosts() else { return };
@@ -91,7 +90,7 @@ pub(super) fn restrict_domains(headers: &mut HeaderMap, allowed: &[Box<str>]) {
     }
 }
 
-/// `name`, and each domain above it.
+/// Yields `name`, and each domain above it.
 fn domains(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1))
 }

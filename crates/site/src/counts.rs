@@ -1,4 +1,4 @@
-//! A site's counters. Each thread has its own, on cache lines of their own, and a reader adds them up.
+//! A site's counters. Each thread has its own, on separate cache lines, and a reader adds them up.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -9,10 +9,10 @@ use farspan_sys::tcp::TcpInfo;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
-/// Beyond this many threads, some share.
+/// With more threads than this, some share a shard.
 const SHARDS: usize = 32;
 
-/// Something for each thread, which is made when that thread first needs it.
+/// One value for each thread, which is created when that thread first needs it.
 pub(super) struct PerThread<T>([OnceLock<Box<CachePadded<T>>>; SHARDS]);
 
 #[derive(Default)]
@@ -31,19 +31,19 @@ pub(super) enum SiteCounter {
     SampledRtt,
     SampledSegments,
     SampledRetransmitted,
-    /// The first of five, for 1xx to 5xx.
+    /// This is the first of five counters, for 1xx to 5xx.
     Responses,
 }
 
-/// Its JSON form is public.
+/// The JSON form of this is public.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SiteCounts {
-    /// By `1xx` to `5xx`.
+    /// The responses by class, from `1xx` to `5xx`.
     pub responses: BTreeMap<String, u64>,
     pub retries: u64,
     pub origin_connections: u64,
     pub cold_reads: u64,
-    /// Some of the clients' TCP connections, and sums over those.
+    /// The clients' TCP connections that were sampled. The fields below are sums over those.
     pub sampled_connections: u64,
     pub sampled_rtt_us: u64,
     pub sampled_segments: u64,
@@ -74,9 +74,8 @@ impl SiteCounters {
     }
 
     pub fn count_response(&self, status: StatusCode) {
-        self.0.local()
-            [SiteCounter::Responses as usize + usize::from(status.as_u16() / 100).min(5) - 1]
-            .fetch_add(1, Relaxed);
+        let class = usize::from(status.as_u16() / 100).min(5) - 1;
+        self.0.local()[SiteCounter::Responses as usize + class].fetch_add(1, Relaxed);
     }
 
     pub fn count_connection(&self, TcpInfo { rtt, segments, retransmitted }: TcpInfo) {
@@ -87,7 +86,7 @@ impl SiteCounters {
     }
 
     pub fn sum(&self) -> SiteCounts {
-        let sum = |index: usize| self.0.iter().map(|own| own[index].load(Relaxed)).sum();
+        let sum = |index: usize| self.0.iter().map(|shard| shard[index].load(Relaxed)).sum();
         SiteCounts {
             responses: (0..5)
                 .map(|class| {

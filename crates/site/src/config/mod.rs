@@ -1,8 +1,8 @@
-//! What a compiled `[[site]]` has beside what every service does.
+//! The configuration of a `[[site]]`, beyond what every service has.
 
-mod module;
-mod parse;
-mod unreachable;
+mod modules;
+mod reachability;
+mod site;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use farspan_model::units::Rate;
 use farspan_model::{ClientAcl, HttpVersion, NameRule};
 use farspan_service::config::{TargetsConfig, VirtualHosts};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
-pub(crate) use module::check_shared_ports;
-pub(crate) use parse::parse;
+pub(crate) use reachability::modules::check_shared_ports;
+pub(crate) use site::parse;
 
 /// How long an origin may take to answer, and a client to go on with its body.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,9 +26,9 @@ pub struct SiteConfig {
     /// If present, a client from a private address may ask only for these and for local names.
     pub allowed_hosts: Option<Vec<NameRule>>,
     pub routes: Vec<RouteConfig>,
-    /// In the file's order.
+    /// The modules are in the file's order.
     pub modules: Vec<ModuleConfig>,
-    /// The senders whose word on the client is taken.
+    /// The senders whose `Forwarded` and `X-Forwarded-*` fields are believed.
     pub trust_forwarded: Option<ClientAcl>,
     pub timeout: Duration,
 }
@@ -44,7 +44,7 @@ pub enum RouteAction {
     Files(Arc<FilesConfig>),
     Origin {
         targets: Arc<TargetsConfig>,
-        /// When absent, it is 2 for gRPC and 1.1 for the rest.
+        /// `None` means HTTP/2 for gRPC, and HTTP/1.1 for everything else.
         http: Option<HttpVersion>,
         timeout: Duration,
         /// The origin gets the path without the route's own part.
@@ -70,7 +70,7 @@ pub struct ModuleConfig {
     pub kind: ModuleKind,
 }
 
-/// An empty list stands for all.
+/// The requests that a module applies to. An empty list matches all.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestFilter {
     pub path: PathPrefix,
@@ -89,21 +89,21 @@ pub enum ModuleKind {
         to: String,
     },
     RateLimit(Rate),
-    /// The challenge, and each user's name and secret.
+    /// `challenge` is the value of `WWW-Authenticate`, and `users` has names and secrets.
     Auth {
         challenge: HeaderValue,
         users: Vec<(Arc<str>, Secret)>,
     },
     RequestHeaders(Arc<HeaderEdits>),
     ResponseHeaders(Arc<HeaderEdits>),
-    /// With no statuses, it is for every error.
+    /// With no statuses, the page is for every error.
     ErrorPage {
         statuses: Vec<StatusCode>,
         file: PathBuf,
     },
 }
 
-/// In the order in which they are made.
+/// The edits are applied in the order of these fields.
 #[derive(Debug)]
 pub struct HeaderEdits {
     pub remove: Vec<HeaderName>,

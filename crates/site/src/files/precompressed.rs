@@ -1,6 +1,6 @@
-//! Whether a compressed sibling has the content of its file. Times settle that for a sibling that
-//! was made after the file. They cannot tell a file that was replaced from a pair that was copied in
-//! the other order, so then the two are compared, once.
+//! Decides whether a precompressed sibling has the content of its file. A sibling that is newer than
+//! the file does. An older one may be stale, or may only have been copied first, so the two are then
+//! compared, once.
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 
 /// The largest file that is compared, which bounds the wait of its first request.
 const MAX_COMPARED: u64 = 64 << 20;
-/// For each route. Past it, all are forgotten.
+/// Each route has its own cache, which is emptied when it is full.
 const MAX_CACHE_ENTRIES: usize = 16_384;
 const CHUNK: usize = 64 << 10;
 
@@ -23,13 +23,12 @@ pub(super) enum ContentCoding {
     Gzip,
 }
 
-/// A file that has been opened.
 pub(super) struct OpenedFile {
     pub file: File,
     pub metadata: Metadata,
 }
 
-/// What comparing files with their siblings has shown.
+/// The results of earlier comparisons.
 #[derive(Default)]
 pub(super) struct PrecompressedCache(RwLock<HashMap<VersionPair, bool>>);
 
@@ -39,22 +38,22 @@ struct VersionPair {
     sibling: FileVersion,
 }
 
-/// Differs whenever a file's content may.
+/// This changes whenever a file's content may have.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct FileVersion {
     device: u64,
     inode: u64,
     length: u64,
     mtime: (i64, i64),
-    /// Unlike `modified`, no program can set it.
+    /// Unlike `mtime`, this cannot be set by a program.
     ctime: (i64, i64),
 }
 
 impl ContentCoding {
-    /// In order of preference.
+    /// The codings, in order of preference.
     pub const ALL: [Self; 3] = [Self::Brotli, Self::Zstd, Self::Gzip];
 
-    /// As in `Content-Encoding`.
+    /// The name in `Content-Encoding`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Brotli => "br",
@@ -81,14 +80,14 @@ impl ContentCoding {
 }
 
 impl PrecompressedCache {
-    /// Whether `sibling` may stand in for `plain`. It fails with `WouldBlock` if it would have to
-    /// read them and may not.
+    /// Whether `sibling` may stand in for `plain`. This fails with `WouldBlock` if the files must
+    /// be read and `mode` does not allow that.
     pub fn is_current(
         &self,
         plain: &OpenedFile,
         sibling: &OpenedFile,
         coding: ContentCoding,
-        disk: IoMode,
+        mode: IoMode,
     ) -> io::Result<bool> {
         let pair = VersionPair { file: FileVersion::of(plain), sibling: FileVersion::of(sibling) };
         let looks_current = pair.sibling.mtime >= pair.file.mtime;
@@ -98,10 +97,10 @@ impl PrecompressedCache {
             return Ok(looks_current);
         } else if let Some(&is_same) = self.0.read().get(&pair) {
             return Ok(is_same);
-        } else if disk == IoMode::NonBlocking {
+        } else if mode == IoMode::NonBlocking {
             return Err(ErrorKind::WouldBlock.into());
         }
-        // Requests that come meanwhile get the file itself.
+        // Requests that arrive during the comparison get the uncompressed file.
         self.insert(pair, false);
         let is_same = has_same_content(&plain.file, &sibling.file, coding).unwrap_or(looks_current);
         self.insert(pair, is_same);
@@ -109,11 +108,11 @@ impl PrecompressedCache {
     }
 
     fn insert(&self, pair: VersionPair, is_same: bool) {
-        let mut all = self.0.write();
-        if all.len() >= MAX_CACHE_ENTRIES {
-            all.clear();
+        let mut entries = self.0.write();
+        if entries.len() >= MAX_CACHE_ENTRIES {
+            entries.clear();
         }
-        all.insert(pair, is_same);
+        entries.insert(pair, is_same);
     }
 }
 
@@ -129,7 +128,7 @@ impl FileVersion {
     }
 }
 
-/// It stops at the first difference, so it decodes little more than the length of `plain`.
+/// Stops at the first difference, so it decodes little more than the length of `plain`.
 fn has_same_content(plain: &File, sibling: &File, coding: ContentCoding) -> io::Result<bool> {
     let mut plain = BufReader::with_capacity(CHUNK, plain);
     let mut decoded = BufReader::with_capacity(CHUNK, coding.decoder(sibling)?);

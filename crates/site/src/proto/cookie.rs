@@ -1,6 +1,6 @@
 //! The `Domain` attribute of `Set-Cookie`, read as a browser reads it (RFC 6265 §5.2).
 
-/// `set_cookie` without each `Domain` that is not among `allowed`, or nothing if it has no such
+/// Removes each `Domain` that is not among `allowed`, or returns `None` if there is no such
 /// attribute. A cookie with no `Domain` goes back only to the host that has set it.
 pub fn restrict_domain(set_cookie: &[u8], allowed: &[impl AsRef<str>]) -> Option<Vec<u8>> {
     let is_allowed = |domain: &[u8]| {

@@ -1,6 +1,5 @@
 //! `Forwarded` (RFC 7239) and `X-Forwarded-*`, which tell an origin whom a request is from.
 
-use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 
 use farspan_http::proto::h1::tokens;
@@ -16,11 +15,11 @@ const ORIGINAL_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 pub struct ForwardedHeaders {
     address: HeaderValue,
     scheme: HeaderValue,
-    /// The element of `Forwarded`, up to its host.
+    /// This hop's element of `Forwarded`, up to the value of `host`.
     element: String,
 }
 
-/// The nearest address before a trusted sender that is not trusted itself.
+/// Returns the nearest untrusted address in the chain, or the farthest if all are trusted.
 pub fn client_ip(headers: &HeaderMap, is_trusted: impl Fn(IpAddr) -> bool) -> Option<IpAddr> {
     let chain: Vec<_> = match headers.contains_key(FOR) {
         true => tokens(headers, FOR).map(parse_address).collect(),
@@ -34,31 +33,32 @@ pub fn client_ip(headers: &HeaderMap, is_trusted: impl Fn(IpAddr) -> bool) -> Op
             tokens(headers, FORWARDED).map(sender).collect()
         }
     };
-    // What stands before an entry that cannot be read is nobody's word.
-    let mut vouched = chain.into_iter().rev().map_while(|it| it);
+    // No trusted proxy vouches for what stands before an entry that cannot be parsed.
+    let mut vouched = chain.into_iter().rev().map_while(|address| address);
     vouched.clone().find(|&ip| !is_trusted(ip)).or_else(|| vouched.by_ref().last())
 }
 
-/// Removes what a stranger says of itself, also in the spellings that CGI takes for the same.
-/// A trusted sender passes those on unread, so they go even then.
+/// Removes an untrusted sender's forwarding fields. Variants such as `X_Forwarded_For`, which CGI
+/// reads as the same, are always removed, since a trusted proxy passes them on unchecked.
 pub fn strip(headers: &mut HeaderMap, is_trusted: bool) {
     remove_if(headers, |name| {
-        let is_claim = name == FORWARDED
+        let is_forwarding = name == FORWARDED
             || has_cgi_prefix(name, "x-forwarded-")
             || has_cgi_prefix(name, "x-real-ip");
-        is_claim && (!is_trusted || name.as_str().bytes().any(|byte| cgi_normalize(byte) != byte))
+        is_forwarding
+            && (!is_trusted || name.as_str().bytes().any(|byte| cgi_normalize(byte) != byte))
     });
 }
 
-/// Removes the field `name`, in each such spelling.
+/// Removes the field `name`, and each variant that CGI reads as the same.
 pub fn remove(headers: &mut HeaderMap, name: &HeaderName) {
-    remove_if(headers, |own| {
-        own.as_str().len() == name.as_str().len() && has_cgi_prefix(own, name.as_str())
+    remove_if(headers, |field| {
+        field.as_str().len() == name.as_str().len() && has_cgi_prefix(field, name.as_str())
     });
 }
 
-fn remove_if(headers: &mut HeaderMap, is_to_go: impl Fn(&HeaderName) -> bool) {
-    for name in headers.keys().filter(|name| is_to_go(name)).cloned().collect::<Vec<_>>() {
+fn remove_if(headers: &mut HeaderMap, predicate: impl Fn(&HeaderName) -> bool) {
+    for name in headers.keys().filter(|name| predicate(name)).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
 }
@@ -75,52 +75,43 @@ fn cgi_normalize(byte: u8) -> u8 {
 impl ForwardedHeaders {
     pub fn new(sender: IpAddr, is_secure: bool) -> Self {
         let scheme = if is_secure { "https" } else { "http" };
-        let mut element = String::new();
-        let _ = if sender.is_ipv6() {
-            write!(element, "for=\"[{sender}]\"")
-        } else {
-            write!(element, "for={sender}")
+        let element = match sender {
+            IpAddr::V4(ip) => format!("for={ip};proto={scheme};host=\""),
+            IpAddr::V6(ip) => format!("for=\"[{ip}]\";proto={scheme};host=\""),
         };
         let address = sender.to_string().parse().unwrap_or(HeaderValue::from_static("unknown"));
-        Self {
-            address,
-            scheme: HeaderValue::from_static(scheme),
-            element: element + ";proto=" + scheme + ";host=\"",
-        }
+        Self { address, scheme: HeaderValue::from_static(scheme), element }
     }
 
-    /// Goes after whatever `headers` say already. Their `Host` must be valid.
+    /// Appends this hop to the forwarding fields. `Host` must have been validated.
     pub fn add_to(&self, headers: &mut HeaderMap) {
         let host = headers.get(HOST).cloned().unwrap_or(HeaderValue::from_static(""));
-        let element =
-            HeaderValue::from_bytes(&[self.element.as_bytes(), host.as_bytes(), b"\""].concat());
-        for (name, own) in [(FOR, Ok(self.address.clone())), (FORWARDED, element)] {
-            // As one line, since many programs read only the first.
-            let value = own.and_then(|own| match headers.contains_key(&name) {
-                true => HeaderValue::from_bytes(
-                    &headers
-                        .get_all(&name)
-                        .iter()
-                        .chain([&own])
-                        .map(HeaderValue::as_bytes)
-                        .collect::<Vec<_>>()
-                        .join(&b", "[..]),
-                ),
-                false => Ok(own),
-            });
-            value.into_iter().for_each(|value| _ = headers.insert(&name, value));
+        append_to_list(headers, FOR, self.address.clone());
+        let element = [self.element.as_bytes(), host.as_bytes(), b"\""].concat();
+        if let Ok(element) = HeaderValue::from_bytes(&element) {
+            append_to_list(headers, FORWARDED, element);
         }
         headers.entry(PROTO).or_insert_with(|| self.scheme.clone());
         headers.entry(ORIGINAL_HOST).or_insert(host);
     }
 }
 
+/// Appends `item` to the list in `name` as a single line, since many programs read only the first.
+fn append_to_list(headers: &mut HeaderMap, name: HeaderName, item: HeaderValue) {
+    if !headers.contains_key(&name) {
+        headers.insert(name, item);
+        return;
+    }
+    let items = headers.get_all(&name).iter().chain([&item]).map(HeaderValue::as_bytes);
+    if let Ok(list) = HeaderValue::from_bytes(&items.collect::<Vec<_>>().join(&b", "[..])) {
+        headers.insert(name, list);
+    }
+}
+
 fn parse_address(text: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(text).ok()?.trim_matches('"');
-    let ip = text
-        .trim_matches(['[', ']'])
-        .parse()
-        .or_else(|_| text.parse().map(|it: SocketAddr| it.ip()));
+    let with_port = |_| text.parse().map(|address: SocketAddr| address.ip());
+    let ip = text.trim_matches(['[', ']']).parse().or_else(with_port);
     ip.ok().map(|ip| ip.to_canonical())
 }
 

@@ -1,4 +1,4 @@
-//! What a GET or a HEAD of a file comes to, by its conditions and its range (RFC 9110 §13.2.2 and §14).
+//! Evaluates the preconditions and the range of a GET or HEAD of a file (RFC 9110 §13.2.2 and §14).
 
 use std::ops::Range;
 use std::time::SystemTime;
@@ -12,9 +12,9 @@ use http::header::{
 
 /// One version of a file.
 pub struct Validators<'a> {
-    /// A strong one, in its quotes.
+    /// A strong entity tag, with its quotes.
     pub etag: &'a str,
-    /// In whole seconds.
+    /// The time is in whole seconds, as an HTTP date is.
     pub modified: SystemTime,
     pub length: u64,
 }
@@ -22,43 +22,39 @@ pub struct Validators<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Precondition {
     Full,
-    /// Never empty.
+    /// The range is never empty.
     Partial(Range<u64>),
     NotModified,
     Failed,
     Unsatisfiable,
 }
 
-/// A range that is not valid is ignored, and so are several: they cost a server far more than a client.
+/// An invalid range is ignored. So are multiple ranges, which cost a server far more than a client.
 pub fn evaluate(
     headers: &HeaderMap,
     Validators { etag, modified, length }: &Validators<'_>,
 ) -> Precondition {
     let text = |name| headers.get(name)?.to_str().ok();
     let date = |name| httpdate::parse_http_date(text(name)?).ok();
-    let names = |name: HeaderName, weak: &[u8]| {
+    let lists_etag = |name: HeaderName, weak: &[u8]| {
         let is_ours = |item: &[u8]| {
             item == b"*" || item.strip_prefix(weak).unwrap_or(item) == etag.as_bytes()
         };
         headers.contains_key(&name).then(|| tokens(headers, name).any(is_ours))
     };
-    if !names(IF_MATCH, b"")
-        .unwrap_or_else(|| date(IF_UNMODIFIED_SINCE).is_none_or(|date| *modified <= date))
-    {
+    let is_unmodified = || date(IF_UNMODIFIED_SINCE).is_none_or(|date| *modified <= date);
+    // The date must match exactly, since a file that has been rolled back is older and yet differs.
+    let has_same_date = || date(IF_MODIFIED_SINCE) == Some(*modified);
+    if !lists_etag(IF_MATCH, b"").unwrap_or_else(is_unmodified) {
         return Precondition::Failed;
-    } else if names(IF_NONE_MATCH, b"W/")
-        .unwrap_or_else(|| date(IF_MODIFIED_SINCE) == Some(*modified))
-    {
-        // An exact date, since a file that has been rolled back is older and yet not the same.
+    } else if lists_etag(IF_NONE_MATCH, b"W/").unwrap_or_else(has_same_date) {
         return Precondition::NotModified;
     }
     let is_current = !headers.contains_key(IF_RANGE)
         || text(IF_RANGE) == Some(etag)
         || date(IF_RANGE) == Some(*modified);
-    match text(RANGE)
-        .filter(|_| is_current && *length > 0)
-        .and_then(|text| parse_range(text, *length))
-    {
+    let range = text(RANGE).filter(|_| is_current && *length > 0);
+    match range.and_then(|text| parse_range(text, *length)) {
         Some(range) if range.is_empty() => Precondition::Unsatisfiable,
         Some(range) => Precondition::Partial(range),
         None => Precondition::Full,
@@ -74,14 +70,10 @@ pub fn accepts_encoding(headers: &HeaderMap, coding: &str) -> bool {
 }
 
 fn parse_range(text: &str, length: u64) -> Option<Range<u64>> {
-    let (first, last) = text
-        .split_once('=')
-        .filter(|(unit, _)| unit.eq_ignore_ascii_case("bytes"))?
-        .1
-        .trim()
-        .split_once('-')?;
+    let (_, range) = text.split_once('=').filter(|(unit, _)| unit.eq_ignore_ascii_case("bytes"))?;
+    let (first, last) = range.trim().split_once('-')?;
     let number = |digits: &str| {
-        (!digits.is_empty() && digits.bytes().all(|it| it.is_ascii_digit()))
+        (!digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit()))
             .then(|| digits.parse().unwrap_or(u64::MAX))
     };
     match (first, last) {

@@ -1,5 +1,4 @@
-//! Refuses a module that no request can reach. A slip in a filter would otherwise switch a login or a
-//! limit off with no word.
+//! Finds a module whose hosts or path no request can have.
 
 use std::sync::Arc;
 
@@ -61,7 +60,7 @@ pub(crate) fn check_shared_ports(
     Ok(())
 }
 
-/// Each module, with its place in the site's table.
+/// Yields each module with its value in the file, for an error to point at.
 fn modules<'a>(
     value: Value<'a>,
     site: &'a SiteConfig,
@@ -69,7 +68,7 @@ fn modules<'a>(
     Ok(items(value, "modules")?.into_iter().zip(&site.modules))
 }
 
-/// Each host of a filter, with its place in the module's table.
+/// Yields each host of a module's filter with its value in the file.
 fn hosts<'a>(
     value: Value<'a>,
     module: &'a ModuleConfig,
@@ -119,21 +118,21 @@ fn shadowing_service<'a>(
     }
     // The most specific rule wins.
     let is_closer = |rule: &NameRule| {
-        rule.includes(host) && !own.iter().any(|it| it.includes(host) && rule.includes(it))
+        rule.includes(host) && !own.iter().any(|ours| ours.includes(host) && rule.includes(ours))
     };
     let mut takers = service.listen.iter().map(|range| {
         all.iter().find(|other| {
             range.first.port() != 0
                 && other.protocols.contains(&Protocol::Tcp)
-                && other.listen.iter().any(|it| it.first == range.first)
+                && other.listen.iter().any(|listen| listen.first == range.first)
                 && other.name_rules().iter().any(is_closer)
         })
     });
     let first = takers.next()?;
-    first.filter(|_| takers.all(|it| it.is_some()))
+    first.filter(|_| takers.all(|taker| taker.is_some()))
 }
 
-/// Whether both are error pages, and `earlier` is for every error that `later` is for.
+/// Whether both are error pages, and `previous` is for every error that `later` is for.
 fn shadows(previous: &ModuleConfig, later: &ModuleConfig) -> bool {
     let (
         ModuleKind::ErrorPage { statuses: wide, .. },
@@ -146,7 +145,7 @@ fn shadows(previous: &ModuleConfig, later: &ModuleConfig) -> bool {
 }
 
 impl RequestFilter {
-    /// Whether it matches every request that `other` does.
+    /// Whether this filter matches every request that `other` does.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         other.path.is_under(&self.path)
             && is_superset(&self.hosts, &other.hosts, NameRule::includes)
@@ -157,20 +156,22 @@ impl RequestFilter {
 /// Whether `wide` has all of `narrow`, where an empty list stands for everything.
 fn is_superset<T>(wide: &[T], narrow: &[T], includes: impl Fn(&T, &T) -> bool) -> bool {
     wide.is_empty()
-        || !narrow.is_empty() && narrow.iter().all(|it| wide.iter().any(|own| includes(own, it)))
+        || !narrow.is_empty()
+            && narrow.iter().all(|item| wide.iter().any(|other| includes(other, item)))
 }
 
-/// What the module acts in front of, if no request under its path can get to one.
+/// Returns "route" or "origin" if the module needs one, and no request under its path reaches one.
 fn missing_destination(site: &SiteConfig, module: &ModuleConfig) -> Option<&'static str> {
     let RequestFilter { path, hosts, .. } = &module.filter;
-    let is_for_tenants =
-        offered(site).any(|offer| hosts.is_empty() || hosts.iter().any(|it| overlap(offer, it)));
+    let is_for_tenants = offered(site)
+        .any(|offer| hosts.is_empty() || hosts.iter().any(|host| overlap(offer, host)));
     if is_for_tenants {
         return None;
     }
     // A rewrite leads from its own path to any route, and a filter sees both paths.
-    let rewritten = site.modules.iter().filter(|it| matches!(it.kind, ModuleKind::Rewrite { .. }));
-    let mut rewritten = rewritten.map(|it| &it.filter.path);
+    let rewritten =
+        site.modules.iter().filter(|module| matches!(module.kind, ModuleKind::Rewrite { .. }));
+    let mut rewritten = rewritten.map(|module| &module.filter.path);
     match module.kind {
         ModuleKind::Auth { .. } | ModuleKind::RateLimit(_) => {
             let meets = |other: &PathPrefix| {
@@ -185,7 +186,7 @@ fn missing_destination(site: &SiteConfig, module: &ModuleConfig) -> Option<&'sta
             let below = site.routes.iter().filter(|route| route.path.is_under(path));
             // A longer prefix of the same path sorts later.
             let mut routes = below.chain(above.max_by_key(|route| &route.path));
-            let has_origin = routes.any(|it| matches!(it.action, RouteAction::Origin { .. }))
+            let has_origin = routes.any(|route| matches!(route.action, RouteAction::Origin { .. }))
                 || rewritten.any(|other| path.is_under(other) || other.is_under(path));
             (!has_origin).then_some("origin")
         }

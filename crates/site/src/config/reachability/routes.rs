@@ -1,15 +1,15 @@
-//! Refuses the parts of a site that its other parts keep every request from.
+//! Finds a route, an offer or a rewrite that the rest of its site shadows.
 
 use farspan_config::reader::{Result, Table};
 use farspan_http::proto::location::PathPrefix;
 use farspan_model::NameRule;
 use farspan_service::config::HostUse;
 
-use super::{ModuleKind, RequestFilter, RouteConfig, SiteConfig};
+use crate::config::{ModuleKind, RequestFilter, RouteConfig, SiteConfig};
 
 /// A `redirect` or a `rewrite`. Of those that match a request, the first decides.
 struct RewriteRule<'a> {
-    /// Its place in `modules`.
+    /// The rule's index in `modules`.
     index: usize,
     filter: &'a RequestFilter,
     /// The path that a rewrite puts in the place of the filter's.
@@ -17,7 +17,7 @@ struct RewriteRule<'a> {
 }
 
 /// `site` has been read from `table`.
-pub(super) fn check(table: &Table<'_>, site: &SiteConfig) -> Result<()> {
+pub(in crate::config) fn check(table: &Table<'_>, site: &SiteConfig) -> Result<()> {
     check_offers(table, site)?;
     let own_hosts: Vec<_> = site
         .virtual_hosts
@@ -32,12 +32,13 @@ pub(super) fn check(table: &Table<'_>, site: &SiteConfig) -> Result<()> {
             "give the routes names of their own in `hosts`, or remove them",
         )?;
     }
-    let detours = rewrite_rules(site);
+    let rules = rewrite_rules(site);
     let modules = table.list("modules", Ok)?;
-    for (count, detour) in detours.iter().enumerate() {
-        if let Some(previous) = detours[..count].iter().find(|it| it.filter.includes(detour.filter))
+    for (count, rule) in rules.iter().enumerate() {
+        if let Some(previous) =
+            rules[..count].iter().find(|other| other.filter.includes(rule.filter))
         {
-            return Err(modules[detour.index].error(
+            return Err(modules[rule.index].error(
                 format!("this module can never apply, since {previous} takes all its requests"),
                 "the first `redirect` or `rewrite` that matches decides, so put this one first",
             ));
@@ -47,17 +48,17 @@ pub(super) fn check(table: &Table<'_>, site: &SiteConfig) -> Result<()> {
         RequestFilter { path: PathPrefix::default(), hosts: own_hosts, methods: Vec::new() };
     for (route, value) in site.routes.iter().zip(table.list("routes", Ok)?) {
         requests.path = route.path.clone();
-        if let Some(detour) = detours.iter().find(|it| it.filter.includes(&requests))
-            && !detours.iter().any(|it| it.leads_to(route, &site.routes))
+        if let Some(rule) = rules.iter().find(|rule| rule.filter.includes(&requests))
+            && !rules.iter().any(|rule| rule.leads_to(route, &site.routes))
         {
-            let hint = match detour.rewrite {
+            let hint = match rule.rewrite {
                 Some(_) => {
                     "the route is chosen by the rewritten path; to take a route's path off, remove \
                      the module and give the route `strip = true`"
                 }
                 None => "remove the route, or narrow the module's `path`, `hosts` or `methods`",
             };
-            let problem = format!("no request can reach this route, since {detour} takes them all");
+            let problem = format!("no request can reach this route, since {rule} takes them all");
             return Err(value.error(problem, hint));
         }
     }
@@ -99,7 +100,7 @@ fn rewrite_rules(site: &SiteConfig) -> Vec<RewriteRule<'_>> {
 }
 
 impl RewriteRule<'_> {
-    /// Whether it rewrites some path to one that `route` is the longest of `routes` for.
+    /// Whether the rule rewrites some path to one for which `route` is the longest match.
     fn leads_to(&self, route: &RouteConfig, routes: &[RouteConfig]) -> bool {
         let Some(to) = &self.rewrite else { return false };
         let from = &self.filter.path;

@@ -1,6 +1,4 @@
-//! A site's `modules`. Each has the keys of a filter, and one key that says what it does.
-
-mod reach;
+//! Parses a site's `modules`. Each has the keys of a filter, and one key that says what it does.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -13,10 +11,8 @@ use farspan_http::proto::location;
 use farspan_model::ParseError;
 use farspan_model::units::parse_rate;
 use http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
-pub(super) use reach::check_reachable;
-pub(crate) use reach::check_shared_ports;
 
-use super::{HeaderEdits, ModuleConfig, ModuleKind, RequestFilter, parse};
+use super::{HeaderEdits, ModuleConfig, ModuleKind, RequestFilter, site};
 
 const FILTER_KEYS: [&str; 3] = ["path", "hosts", "methods"];
 const KINDS: [&str; 7] = [
@@ -35,7 +31,7 @@ pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<ModuleConfig> {
     let table = value.table("a module", &[&FILTER_KEYS[..], &KINDS, &["status"]].concat())?;
     let kinds: Vec<_> =
         KINDS.into_iter().filter_map(|kind| Some((kind, table.get(kind)?))).collect();
-    let [(kind, own)] = kinds[..] else {
+    let [(kind, setting)] = kinds[..] else {
         return Err(value.error(
             "a module does exactly one thing",
             format!("give it one of {}", KINDS.join(", ")),
@@ -46,25 +42,25 @@ pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<ModuleConfig> {
     }
     let kind = match kind {
         "redirect" => ModuleKind::Redirect {
-            to: own.parse_with(destination)?,
+            to: setting.parse_with(destination)?,
             status: table
                 .optional("status", |value| {
                     status(value, |code| REDIRECTS.contains(&code), "301, 302, 303, 307 or 308")
                 })?
                 .unwrap_or(StatusCode::TEMPORARY_REDIRECT),
         },
-        "rewrite" => {
-            ModuleKind::Rewrite { to: parse::path(own).and_then(|_| own.text())?.trim().into() }
-        }
-        "rate_limit" => ModuleKind::RateLimit(own.parse_with(parse_rate)?),
-        "auth" => auth(own, folder)?,
-        "request_headers" => ModuleKind::RequestHeaders(edits(own, "`request_headers`")?),
-        "response_headers" => ModuleKind::ResponseHeaders(edits(own, "`response_headers`")?),
+        "rewrite" => ModuleKind::Rewrite {
+            to: site::path(setting).and_then(|_| setting.text())?.trim().into(),
+        },
+        "rate_limit" => ModuleKind::RateLimit(setting.parse_with(parse_rate)?),
+        "auth" => auth(setting, folder)?,
+        "request_headers" => ModuleKind::RequestHeaders(edits(setting, "`request_headers`")?),
+        "response_headers" => ModuleKind::ResponseHeaders(edits(setting, "`response_headers`")?),
         _ => ModuleKind::ErrorPage {
             statuses: table.nonempty_list("status", |value| {
                 status(value, |code| code >= 400, "one from 400 to 599")
             })?,
-            file: own.path(folder)?,
+            file: setting.path(folder)?,
         },
     };
     let filter = filter(&table)?;
@@ -82,10 +78,10 @@ pub(super) fn module(value: Value<'_>, folder: &Path) -> Result<ModuleConfig> {
 
 fn filter(table: &Table<'_>) -> Result<RequestFilter> {
     let mut methods = table.nonempty_list("methods", |value| value.parse_with(method))?;
-    // It would otherwise show what a GET may not.
+    // A HEAD would otherwise bypass a module for GET, and reveal the same headers.
     methods.extend(methods.contains(&Method::GET).then_some(Method::HEAD));
     Ok(RequestFilter {
-        path: table.optional("path", parse::path)?.unwrap_or_default(),
+        path: table.optional("path", site::path)?.unwrap_or_default(),
         hosts: table.nonempty_list("hosts", Value::parse)?,
         methods,
     })
@@ -110,10 +106,11 @@ fn method(text: &str) -> std::result::Result<Method, ParseError> {
     Err(ParseError::new(format!("{text:?} is not a method of a site's requests"), hint))
 }
 
-fn status(value: Value<'_>, is_fit: fn(u16) -> bool, fit: &str) -> Result<StatusCode> {
-    let code = Some(value.count(599)? as u16).filter(|&code| is_fit(code));
-    code.and_then(|code| code.try_into().ok())
-        .ok_or_else(|| value.error("this status does not suit the module", format!("write {fit}")))
+fn status(value: Value<'_>, is_valid: fn(u16) -> bool, expected: &str) -> Result<StatusCode> {
+    let code = Some(value.count(599)? as u16).filter(|&code| is_valid(code));
+    code.and_then(|code| code.try_into().ok()).ok_or_else(|| {
+        value.error("this status does not suit the module", format!("write {expected}"))
+    })
 }
 
 fn destination(text: &str) -> std::result::Result<String, ParseError> {
@@ -147,19 +144,13 @@ fn auth(value: Value<'_>, folder: &Path) -> Result<ModuleKind> {
         ));
     }
     let realm = table.optional("realm", Value::text)?.unwrap_or("farspan".into());
-    let challenge = format!("Basic realm=\"{realm}\", charset=\"UTF-8\"")
-        .parse()
-        .ok()
-        .filter(|_| !realm.contains(['"', '\\']));
-    Ok(ModuleKind::Auth {
-        challenge: challenge.ok_or_else(|| {
-            value.error(
-                "the `realm` is not plain text",
-                "leave out quotes, backslashes and line breaks",
-            )
-        })?,
-        users,
-    })
+    match format!("Basic realm=\"{realm}\", charset=\"UTF-8\"").parse() {
+        Ok(challenge) if !realm.contains(['"', '\\']) => Ok(ModuleKind::Auth { challenge, users }),
+        _ => Err(value.error(
+            "the `realm` is not plain text",
+            "leave out quotes, backslashes and line breaks",
+        )),
+    }
 }
 
 fn edits(value: Value<'_>, name: &str) -> Result<Arc<HeaderEdits>> {
@@ -167,15 +158,8 @@ fn edits(value: Value<'_>, name: &str) -> Result<Arc<HeaderEdits>> {
     let field = |name: &str, value: Value<'_>| {
         let name = header(name).map_err(|error| value.error(error.problem, error.hint))?;
         let text = HeaderValue::from_bytes(value.text()?.trim().as_bytes());
-        Ok((
-            name,
-            text.map_err(|_| {
-                value.error(
-                    "a header cannot have this value",
-                    "leave out line breaks and other control characters",
-                )
-            })?,
-        ))
+        let hint = "leave out line breaks and other control characters";
+        Ok((name, text.map_err(|_| value.error("a header cannot have this value", hint))?))
     };
     let fields = |key| {
         Ok(table
@@ -190,21 +174,13 @@ fn edits(value: Value<'_>, name: &str) -> Result<Arc<HeaderEdits>> {
 }
 
 fn header(name: &str) -> std::result::Result<HeaderName, ParseError> {
-    match name.parse::<HeaderName>() {
-        Ok(name)
-            if CONNECTION_HEADERS.contains(&name.as_str())
-                || ["content-length", "te"].contains(&name.as_str()) =>
-        {
-            Err(ParseError::new(
-                format!("{name} says how a message is carried"),
-                "leave it to the site",
-            ))
-        }
-        name => name.map_err(|_| {
-            ParseError::new(
-                "this is not the name of a header",
-                "write it like Cache-Control, with no colon",
-            )
-        }),
+    let Ok(name) = name.parse::<HeaderName>() else {
+        let hint = "write it like Cache-Control, with no colon";
+        return Err(ParseError::new("this is not the name of a header", hint));
+    };
+    if CONNECTION_HEADERS.contains(&name.as_str()) || name == "content-length" || name == "te" {
+        let problem = format!("{name} says how a message is carried");
+        return Err(ParseError::new(problem, "leave it to the site"));
     }
+    Ok(name)
 }

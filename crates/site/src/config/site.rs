@@ -1,4 +1,4 @@
-//! `[[site]]` and its routes.
+//! Parses `[[site]]` and its routes.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -17,7 +17,7 @@ use farspan_service::ServiceConfig;
 use farspan_service::config::{COMMON_KEYS, ParseContext, Routing, TargetsConfig, VirtualHosts};
 
 use super::{
-    FilesConfig, RESPONSE_TIMEOUT, RouteAction, RouteConfig, SiteConfig, module, unreachable,
+    FilesConfig, RESPONSE_TIMEOUT, RouteAction, RouteConfig, SiteConfig, modules, reachability,
 };
 
 const KEYS: [&str; 11] = [
@@ -38,7 +38,7 @@ const ORIGIN_KEYS: [&str; 8] =
 const FILES_KEYS: [&str; 5] = ["files", "index", "fallback", "dotfiles", "precompressed"];
 const VERSIONS: [(&str, Option<HttpVersion>); 3] =
     [("auto", None), ("1.1", Some(HttpVersion::One)), ("2", Some(HttpVersion::Two))];
-/// Of each. A request is tried against all.
+/// A site has at most this many routes, and as many modules.
 const MAX_ROUTES: usize = 4096;
 /// A node's own files, which may hold secrets. A folder that is served can have them at its top.
 const CONFIG_FILES: [&str; 2] = ["farspan.toml", "farspan.env"];
@@ -51,7 +51,7 @@ struct RouteScope<'a> {
     timeout: Duration,
     /// The files of the site's key and secrets, and the node's own.
     secrets: Vec<PathBuf>,
-    /// Those of the earlier routes.
+    /// The paths of the earlier routes.
     paths: BTreeSet<PathPrefix>,
 }
 
@@ -74,30 +74,26 @@ pub(crate) fn parse(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<
     let redirect_from =
         table.nonempty_list("redirect_from", |value| value.parse_with(parse_listen))?;
     let redirecting = redirect_from.iter().map(|&first| WithPortRange { first, extra_ports: 0 });
-    let own: Vec<_> = match table.get("through") {
+    let own_addresses: Vec<_> = match table.get("through") {
         Some(_) => Vec::new(),
         None => listen.iter().copied().chain(redirecting).collect(),
     };
     let secrets = secret_files(value, folder);
-    let mut scope = RouteScope { folder, listen: own, timeout, secrets, paths: BTreeSet::new() };
+    let mut scope =
+        RouteScope { folder, listen: own_addresses, timeout, secrets, paths: BTreeSet::new() };
     let routes = table.nonempty_list("routes", |value| route(value, &mut scope))?;
 
-    let modules = table.list("modules", |value| module::module(value, folder))?;
-    for (key, _) in [("routes", routes.len()), ("modules", modules.len())]
-        .into_iter()
-        .filter(|it| it.1 > MAX_ROUTES)
-    {
-        table.forbid(
-            key,
-            &format!("has at most {MAX_ROUTES} entries"),
-            "split the site by `hosts`",
-        )?;
+    let modules = table.list("modules", |value| modules::module(value, folder))?;
+    for (key, count) in [("routes", routes.len()), ("modules", modules.len())] {
+        if count > MAX_ROUTES {
+            let why = format!("has at most {MAX_ROUTES} entries");
+            table.forbid(key, &why, "split the site by `hosts`")?;
+        }
     }
     let mut hosts = table.nonempty_list("hosts", Value::parse)?;
-    hosts.extend(
-        (hosts.is_empty() && (accept_publish.is_empty() || !routes.is_empty()))
-            .then_some(NameRule::Default),
-    );
+    if hosts.is_empty() && (accept_publish.is_empty() || !routes.is_empty()) {
+        hosts.push(NameRule::Default);
+    }
     if hosts != [NameRule::Default] || !accept_publish.is_empty() {
         table.forbid(
             "allowed_hosts",
@@ -122,12 +118,12 @@ pub(crate) fn parse(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<
         trust_forwarded: (!trusted.is_empty()).then(|| ClientAcl::new(&trusted, &[])),
         timeout,
     });
-    unreachable::check(&table, &site)?;
+    reachability::routes::check(&table, &site)?;
     let is_secure = table.get("tls").is_some();
-    ["redirect_from", "http3"]
-        .into_iter()
-        .filter(|_| !is_secure)
-        .try_for_each(|key| table.forbid(key, "is for a site with `tls`", "remove it"))?;
+    if !is_secure {
+        table.forbid("redirect_from", "is for a site with `tls`", "remove it")?;
+        table.forbid("http3", "is for a site with `tls`", "remove it")?;
+    }
     let protocols = if table.optional("http3", Value::boolean)?.unwrap_or(is_secure) {
         Protocol::TCP_AND_UDP
     } else {
@@ -148,7 +144,7 @@ pub(crate) fn parse(value: Value<'_>, context: &mut ParseContext<'_>) -> Result<
     if service.tls.as_ref().is_some_and(|tls| !tls.alpn.is_empty()) {
         table.forbid("tls", "has `alpn`, which a site chooses itself", "remove that")?;
     }
-    module::check_reachable(value, &service, &site)?;
+    reachability::modules::check_reachable(value, &service, &site)?;
     service.check_egress(&table)?;
     Ok(service.with_alpn(&["h2", "http/1.1"]))
 }
@@ -209,7 +205,7 @@ fn route(value: Value<'_>, scope: &mut RouteScope<'_>) -> Result<RouteConfig> {
 }
 
 fn secret_files(site: Value<'_>, folder: &Path) -> Vec<PathBuf> {
-    let secret = |(value, mention): (Value<'_>, _)| match mention {
+    let secret = |(value, reference): (Value<'_>, _)| match reference {
         Reference::File(path) if ["key", "file"].contains(&value.key()) => Some(path),
         _ => None,
     };
@@ -223,7 +219,7 @@ fn secret_files(site: Value<'_>, folder: &Path) -> Vec<PathBuf> {
 fn files(table: &Table<'_>, root: PathBuf, secrets: &[PathBuf]) -> Result<Arc<FilesConfig>> {
     let inside = |value: Value<'_>| match value.text()?.trim_start_matches('/') {
         name if !name.is_empty()
-            && Path::new(name).components().all(|it| matches!(it, Component::Normal(_))) =>
+            && Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) =>
         {
             Ok(name.to_owned())
         }
