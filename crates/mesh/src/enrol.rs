@@ -1,15 +1,16 @@
-//! Joining a mesh, from both sides. The joiner sends its secret only after the handshake has shown
+//! Both sides of joining a mesh. A joining node sends its secret only after the handshake has shown
 //! that the server is the inviter that the token names, under the CA that the token pins.
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use farspan_flow::Budget;
 use farspan_model::codec::Message;
 use farspan_model::{NodeName, TransportKind};
 use farspan_net::{CONNECT_TIMEOUT, Dialer};
-use farspan_quic::PeerInfo;
+use farspan_quic::{Disconnect, PeerInfo};
 use rcgen::KeyPair;
 use tokio::time::timeout;
 use tracing::{info, warn};
@@ -17,13 +18,12 @@ use tracing::{info, warn};
 use crate::MeshMember;
 use crate::proto::enrol::{EnrolReply, EnrolRequest, JoinRequest};
 use crate::proto::token::JoinToken;
-use crate::transport::Transport;
-use crate::trunk::connect;
+use crate::transport::{DialAddresses, DialParams, Transport, dial};
 use crate::trust::{
     CaError, CertSubject, Inviter, NodeIdentity, RemoteCa, invitation_id, node_key, tls,
 };
 
-/// Enough for the one small reply.
+/// The memory budget of the connection, which is enough for the one small reply.
 const JOIN_BUDGET: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +46,8 @@ pub async fn join(
     join_with(node_key(folder)?, folder, token, name, dialer, transports).await
 }
 
-/// As [`join`], with a new key, for a node that is shut out. It keeps its `old` identity if that fails.
+/// Like [`join`], but with a new key, for a node whose key is revoked. The node keeps its `old`
+/// identity if this fails.
 pub async fn rejoin(
     old: &NodeIdentity,
     folder: &Path,
@@ -94,10 +95,10 @@ async fn join_with(
     let (reply, peer) = exchange(EnrolRequest::Join(request), token, dialer, transports).await?;
     let certificate = match reply {
         EnrolReply::Granted(certificate) => certificate.to_vec().into(),
-        EnrolReply::Refused(why) => {
+        EnrolReply::Refused(reason) => {
             let inviter = &token.inviter;
             Err(anyhow!(
-                "{inviter} refused: {why}; `farspan mesh invite {name}` on {inviter} makes a new token"
+                "{inviter} refused: {reason}; `farspan mesh invite {name}` on {inviter} makes a new token"
             ))?
         }
         EnrolReply::Membership { .. } => Err(anyhow!("the inviter answered another question"))?,
@@ -111,7 +112,7 @@ async fn join_with(
         invitation: Some(invitation_id(&token.secret)),
     };
     let identity = NodeIdentity { name, key, certificate, ca, inviter: Some(inviter) };
-    if CertSubject::parse(&identity.certificate).is_none_or(|it| it.name != identity.name)
+    if CertSubject::parse(&identity.certificate).is_none_or(|subject| subject.name != identity.name)
         || identity.certified_key().is_err()
     {
         Err(anyhow!("the inviter sent a certificate that is not for this node"))?;
@@ -127,20 +128,17 @@ async fn exchange(
     dialer: &Dialer,
     transports: &[TransportKind],
 ) -> Result<(EnrolReply, PeerInfo), JoinError> {
-    let unreachable = |why: String| {
-        JoinError::Unreachable(format!("cannot join through {}: {why}", token.inviter))
+    let unreachable = |cause: Disconnect| {
+        JoinError::Unreachable(format!("cannot join through {}: {cause}", token.inviter))
     };
-    let tls = tls::join_client(token.ca_fingerprint)?;
-    let inviter = (&token.inviter, &token.addresses[..]);
-    let (mut connection, peer) =
-        connect(dialer, inviter, transports, &tls, &Budget::new(JOIN_BUDGET))
-            .await
-            .map_err(unreachable)?;
-    connection.send_first(request.encode());
-    let reply = timeout(CONNECT_TIMEOUT, connection.receive_first())
-        .await
-        .map_err(|_| unreachable("it did not reply".into()))?
-        .map_err(|why| unreachable(why.to_string()))?;
+    let tls = &tls::join_client(token.ca_fingerprint)?;
+    let params = DialParams { node: &token.inviter, tls, budget: &Budget::new(JOIN_BUDGET) };
+    let addresses = DialAddresses::trusted(&token.addresses);
+    let (mut transport, peer) =
+        dial(dialer, params, &addresses, transports).await.map_err(unreachable)?;
+    transport.send_first(request.encode());
+    let reply = timeout(CONNECT_TIMEOUT, transport.receive_first()).await;
+    let reply = reply.unwrap_or(Err(Disconnect::other("it did not reply"))).map_err(unreachable)?;
     Ok((EnrolReply::decode(reply).context("cannot read the inviter's reply")?, peer))
 }
 
@@ -149,13 +147,13 @@ fn public_key(key: &KeyPair) -> Result<[u8; 32]> {
 }
 
 impl MeshMember {
-    /// Answers a joiner. The caller limits the time.
+    /// Answers a joining node. The caller sets the timeout.
     pub(crate) async fn serve_enrolment(
-        &self,
+        self: &Arc<Self>,
         mut transport: Transport,
         peer: &PeerInfo,
     ) -> Result<()> {
-        let (Some(_), Some((_, address))) = (&self.setup.ca, peer.remote) else {
+        let Some((_, address)) = peer.remote.filter(|_| self.setup.ca.is_some()) else {
             transport.close("it does not hold the mesh's CA").await;
             return Ok(());
         };
@@ -187,13 +185,13 @@ impl MeshMember {
 
     fn handle_join(
         &self,
-        authority: &dyn RemoteCa,
+        ca: &dyn RemoteCa,
         request: &JoinRequest,
         address: SocketAddr,
     ) -> Result<EnrolReply, CaError> {
-        let reply = authority.enrol(request)?;
-        if let EnrolReply::Refused(why) = &reply {
-            warn!("refused a join from {address}: {why}");
+        let reply = ca.enrol(request)?;
+        if let EnrolReply::Refused(reason) = &reply {
+            warn!("refused a join from {address}: {reason}");
         } else {
             self.read_roster()?;
             info!("{} joined the mesh from {address}", request.name);
@@ -203,11 +201,11 @@ impl MeshMember {
 
     fn check_membership(
         &self,
-        authority: &dyn RemoteCa,
+        ca: &dyn RemoteCa,
         name: &NodeName,
         public_key: [u8; 32],
     ) -> Result<EnrolReply, CaError> {
-        let is_listed = authority.key_of(name)? == Some(public_key);
+        let is_listed = ca.key_of(name)? == Some(public_key);
         // The mesh remembers a revocation that a restored roster lacks.
         let is_revoked = self.mesh.state.lock().lsdb.is_revoked(&public_key);
         Ok(EnrolReply::Membership { is_member: is_listed && !is_revoked })

@@ -1,28 +1,34 @@
-//! The mesh: who the nodes are ([`trust`]), the ways between them, and the flows on those.
+//! The mesh: the identity of nodes ([`trust`]), the paths between them, and the flows on those paths.
 //!
-//! Flows belong to a session between two workers, which outlives any one way. A way is a trunk, or a
-//! circuit through transit nodes.
+//! A *trunk* is a direct connection between two nodes, and a *circuit* is a connection through
+//! transit nodes. Both are *paths*. Flows belong to a *session* between two workers, which outlives
+//! any one path.
+//!
+//! ```text
+//! pump ⇄ MeshChannel ⇄ Session ⇄ PeerPath ⇄ Transport (QUIC, or TLS on a byte stream)
+//! ```
 
 mod circuit;
 mod enrol;
+mod gossip;
 mod link_state;
 mod member;
+mod mesh;
 mod neighbours;
 mod path;
-mod path_selection;
 mod peer;
 pub mod proto;
 mod renew;
-mod roll;
 mod session;
 pub mod speedtest;
+mod status;
 pub mod transport;
-mod trunk;
 pub mod trust;
 
 pub use enrol::{JoinError, is_member, join, rejoin};
 pub use link_state::stored_names;
 pub use member::{MemberSetup, MeshMember};
+pub use mesh::{Mesh, MeshSettings};
 pub use neighbours::backoff;
-pub use roll::{Mesh, MeshSettings, NodeStatus, RouteStatus};
 pub use session::{IncomingFlow, MeshChannel};
+pub use status::{HopStatus, NodeStatus, RouteStatus};

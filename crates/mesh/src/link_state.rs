@@ -1,6 +1,6 @@
-//! What this node has heard of the mesh: the newest notice of each member, and every revocation.
-//! Only what is rightly signed gets on the board. It is stored, so that a node which starts while
-//! the CA's node is down still knows whom to dial and whom to refuse.
+//! The link-state database: the newest advertisement of each member, and every revocation. Only
+//! frames with a valid signature enter it. It is stored, so that a node which starts while the CA's
+//! node is down still knows whom to dial and whom to refuse.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use farspan_model::codec::Message;
+use farspan_model::codec::{Malformed, Message};
 use farspan_model::{AdvertisedAddress, Generation, NodeName};
 use serde::{Deserialize, Serialize};
 
@@ -22,13 +22,11 @@ const FILE: &str = "mesh.json";
 #[derive(Default)]
 pub(crate) struct LinkStateDb {
     pub topology: Topology,
-    /// Rises whenever the map changes.
+    /// This rises whenever the topology changes.
     pub version: u64,
     pub advertisements: BTreeMap<NodeName, LsdbEntry>,
     revoked: BTreeMap<[u8; 32], Bytes>,
     pub is_dirty: bool,
-    /// How many frames have needed their signatures checked.
-    pub signature_checks: u64,
 }
 
 pub(crate) struct LsdbEntry {
@@ -39,11 +37,18 @@ pub(crate) struct LsdbEntry {
     signed: Bytes,
 }
 
-/// Later news on a topic replaces what still waits to be sent.
+/// The subject of a gossip frame. A later frame on a subject replaces one that is still queued.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum GossipKey {
     Revocation([u8; 32], NodeName),
     Advertisement(NodeName),
+}
+
+pub(crate) enum Rejected {
+    /// The frame is old or malformed, which costs no check of a signature.
+    Ignored,
+    /// The signature or the certificate is not valid, or the key is revoked.
+    NotAuthentic,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -64,16 +69,16 @@ pub fn stored_names(folder: &Path) -> Result<Vec<NodeName>> {
 }
 
 impl LinkStateDb {
-    /// Returns the topic of `frame` if it is news, and true.
+    /// Stores `frame` if it is new and authentic.
     pub fn insert(
         &mut self,
         credentials: &NodeCredentials,
         frame: &ControlFrame,
-    ) -> Option<GossipKey> {
+    ) -> Result<GossipKey, Rejected> {
         match frame {
             ControlFrame::Advertisement(signed) => self.insert_advertisement(credentials, signed),
             ControlFrame::Revocation(signed) => self.insert_revocation(credentials, signed),
-            _ => None,
+            _ => Err(Rejected::Ignored),
         }
     }
 
@@ -81,18 +86,20 @@ impl LinkStateDb {
         self.revoked.contains_key(key)
     }
 
-    /// Everything, for a new neighbour.
+    /// Every frame in the database, for a new neighbour.
     pub fn all(&self) -> impl Iterator<Item = (GossipKey, ControlFrame)> {
         let revocations = self.revoked.iter().filter_map(|(key, signed)| {
             let name = Signed::peek::<Revocation>(signed).ok()?.name;
             Some((GossipKey::Revocation(*key, name), ControlFrame::Revocation(signed.clone())))
         });
-        revocations.chain(self.advertisements.iter().map(|(name, it)| {
-            (GossipKey::Advertisement(name.clone()), ControlFrame::Advertisement(it.signed.clone()))
+        revocations.chain(self.advertisements.iter().map(|(name, entry)| {
+            let frame = ControlFrame::Advertisement(entry.signed.clone());
+            (GossipKey::Advertisement(name.clone()), frame)
         }))
     }
 
-    /// What to store, if members or their addresses have changed. Links are not worth a write.
+    /// Returns the database for storing, if members or their addresses have changed. A change of
+    /// links alone is not worth a write.
     pub fn take_dirty(&mut self) -> Option<StoredLsdb> {
         let frames =
             || self.all().map(|(_, frame)| BASE64_STANDARD.encode(frame.encode())).collect();
@@ -105,50 +112,53 @@ impl LinkStateDb {
         &mut self,
         credentials: &NodeCredentials,
         raw: &Bytes,
-    ) -> Option<GossipKey> {
-        let signed = Signed::decode(raw.clone()).ok()?;
-        let notice = Advertisement::decode(signed.content.clone())
-            .ok()
-            .filter(|it| self.topology.is_newer(&it.name, it.serial))?;
-        self.signature_checks += 1;
-        let key = credentials
-            .verify_advertisement(&notice, &signed)
-            .filter(|key| !self.is_revoked(key))?;
-        let Advertisement { name, serial, generation, is_transit, addresses, links, .. } = notice;
-        self.is_dirty |= self
-            .advertisements
-            .get(&name)
-            .is_none_or(|old| old.addresses != addresses || old.generation != generation);
-        self.topology.insert(
-            name.clone(),
-            LinkState { serial, is_transit, links: links.into_iter().collect() },
-        );
-        self.advertisements.insert(
-            name.clone(),
-            LsdbEntry { addresses, serial, generation, key, signed: raw.to_vec().into() },
-        );
+    ) -> Result<GossipKey, Rejected> {
+        let signed = Signed::decode(raw.clone())?;
+        let advertisement = Advertisement::decode(signed.content.clone())?;
+        if !self.topology.is_newer(&advertisement.name, advertisement.serial) {
+            return Err(Rejected::Ignored);
+        }
+        let key = credentials.verify_advertisement(&advertisement, &signed);
+        let key = key.filter(|key| !self.is_revoked(key)).ok_or(Rejected::NotAuthentic)?;
+        let Advertisement { name, serial, generation, is_transit, addresses, links, .. } =
+            advertisement;
+        let old = self.advertisements.get(&name);
+        self.is_dirty |=
+            old.is_none_or(|old| old.addresses != addresses || old.generation != generation);
+        let links = links.into_iter().collect();
+        self.topology.insert(name.clone(), LinkState { serial, is_transit, links });
+        let entry = LsdbEntry { addresses, serial, generation, key, signed: raw.to_vec().into() };
+        self.advertisements.insert(name.clone(), entry);
         self.version += 1;
-        Some(GossipKey::Advertisement(name))
+        Ok(GossipKey::Advertisement(name))
     }
 
     fn insert_revocation(
         &mut self,
         credentials: &NodeCredentials,
         raw: &Bytes,
-    ) -> Option<GossipKey> {
-        let signed = Signed::decode(raw.clone()).ok()?;
-        let Revocation { name, key } = Revocation::decode(signed.content.clone()).ok()?;
-        self.signature_checks += u64::from(!self.is_revoked(&key));
-        if self.is_revoked(&key) || !credentials.verify_revocation(&signed) {
-            return None;
+    ) -> Result<GossipKey, Rejected> {
+        let signed = Signed::decode(raw.clone())?;
+        let Revocation { name, key } = Revocation::decode(signed.content.clone())?;
+        if self.is_revoked(&key) {
+            return Err(Rejected::Ignored);
+        } else if !credentials.verify_revocation(&signed) {
+            return Err(Rejected::NotAuthentic);
         }
-        if self.advertisements.get(&name).is_some_and(|notice| notice.key == key) {
+        if self.advertisements.get(&name).is_some_and(|entry| entry.key == key) {
             self.advertisements.remove(&name);
             self.topology.remove(&name);
         }
         self.revoked.insert(key, raw.to_vec().into());
-        (self.version, self.is_dirty) = (self.version + 1, true);
-        Some(GossipKey::Revocation(key, name))
+        self.version += 1;
+        self.is_dirty = true;
+        Ok(GossipKey::Revocation(key, name))
+    }
+}
+
+impl From<Malformed> for Rejected {
+    fn from(_: Malformed) -> Self {
+        Self::Ignored
     }
 }
 
@@ -159,6 +169,10 @@ impl StoredLsdb {
 
     pub fn save(&self, folder: &Path) -> Result<()> {
         farspan_state::write_json(&folder.join(FILE), self)
+    }
+
+    pub fn revocations(&self) -> impl Iterator<Item = ControlFrame> {
+        self.frames().filter(|frame| matches!(frame, ControlFrame::Revocation(_)))
     }
 
     pub fn frames(&self) -> impl Iterator<Item = ControlFrame> {
@@ -178,12 +192,12 @@ mod tests {
     use crate::proto::enrol::{EnrolReply, JoinRequest};
     use crate::trust::{MeshCa, NodeIdentity, node_key};
 
-    /// The CA, and the credentials of `ams` and `fra`.
+    /// Returns the CA and the credentials of `ams` and `fra`.
     fn mesh(folder: &Path) -> (MeshCa, [NodeCredentials; 2]) {
         let founder = MeshCa::init(folder, "hub".parse().unwrap()).unwrap();
-        let authority = MeshCa::load(folder, &founder).unwrap().unwrap();
+        let ca = MeshCa::load(folder, &founder).unwrap().unwrap();
         let expires = SystemTime::now() + Duration::from_secs(600);
-        let secret = authority.invite("*".parse().unwrap(), 2, expires, Vec::new()).unwrap().secret;
+        let secret = ca.invite("*".parse().unwrap(), 2, expires, Vec::new()).unwrap().secret;
         let members = ["ams", "fra"].map(|name| {
             let key = node_key(&folder.join(name)).unwrap();
             let name = name.parse::<NodeName>().unwrap();
@@ -192,15 +206,13 @@ mod tests {
                 name: name.clone(),
                 public_key: key.der_bytes().try_into().unwrap(),
             };
-            let EnrolReply::Granted(certificate) = authority.enrol(&request).unwrap() else {
-                panic!()
-            };
+            let EnrolReply::Granted(certificate) = ca.enrol(&request).unwrap() else { panic!() };
             let certificate = certificate.to_vec().into();
             let ca = founder.ca.clone();
             NodeCredentials::new(NodeIdentity { name, key, certificate, ca, inviter: None })
                 .unwrap()
         });
-        (authority, members)
+        (ca, members)
     }
 
     fn of_ams(
@@ -208,7 +220,7 @@ mod tests {
         certificate: &NodeCredentials,
         signer: &NodeCredentials,
     ) -> ControlFrame {
-        let notice = Advertisement {
+        let advertisement = Advertisement {
             name: "ams".parse().unwrap(),
             serial,
             generation: Generation { run: 1, number: 1 },
@@ -217,29 +229,29 @@ mod tests {
             addresses: Vec::new(),
             links: Vec::new(),
         };
-        ControlFrame::Advertisement(signer.sign(&notice).unwrap())
+        ControlFrame::Advertisement(signer.sign(&advertisement).unwrap())
     }
 
     #[test]
     fn nobody_speaks_for_another_or_for_the_ca_and_nothing_old_comes_back() {
         let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let [(authority, [ams, fra]), (other_ca, [stranger, _])] =
-            folders.each_ref().map(|it| mesh(it.path()));
+        let [(ca, [ams, fra]), (other_ca, [stranger, _])] =
+            folders.each_ref().map(|folder| mesh(folder.path()));
         let mut lsdb = LinkStateDb::default();
-        let mut pins = |frame| lsdb.insert(&fra, &frame).is_some();
+        let mut accepts = |frame| lsdb.insert(&fra, &frame).is_ok();
         for [certificate, signer] in [[&ams, &fra], [&fra, &fra], [&stranger, &stranger]] {
-            assert!(!pins(of_ams(9, certificate, signer)));
+            assert!(!accepts(of_ams(9, certificate, signer)));
         }
         assert_eq!(
-            [2, 2, 1, 3].map(|serial| pins(of_ams(serial, &ams, &ams))),
+            [2, 2, 1, 3].map(|serial| accepts(of_ams(serial, &ams, &ams))),
             [true, false, false, true]
         );
 
-        let revoked = [other_ca, authority].map(|ca| {
+        let revoked = [other_ca, ca].map(|ca| {
             ca.revoke(&"ams".parse().unwrap()).unwrap();
-            pins(ControlFrame::Revocation(ca.revocations().unwrap().remove(0)))
+            accepts(ControlFrame::Revocation(ca.revocations().unwrap().remove(0)))
         });
         assert_eq!(revoked, [false, true]);
-        assert!(!pins(of_ams(4, &ams, &ams)) && lsdb.advertisements.is_empty());
+        assert!(!accepts(of_ams(4, &ams, &ams)) && lsdb.advertisements.is_empty());
     }
 }

@@ -1,98 +1,132 @@
-//! Another node as this one knows it: a bond with each of its workers. There is more than one while
-//! an upgraded node drains, and new flows take the newest.
+//! Another node as this one knows it: a session with each of its workers, and the paths to them.
+//! A node has several workers while it drains after an upgrade, and new flows go to the newest.
 
 mod limits;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_model::{Generation, NodeName};
 
 use crate::neighbours::DialState;
-use crate::path::Path;
+use crate::path::PeerPath;
 use crate::proto::routing::Hysteresis;
 use crate::session::Session;
 
-/// Far longer than a worker takes to prove healthy once it has made a trunk.
+/// This is far longer than a worker takes to prove healthy once it has made a trunk.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the transit nodes of a failed circuit are avoided.
+const AVOID_TIME: Duration = Duration::from_secs(10);
+/// The most workers of one peer with a session. It is twice as many as a supervisor lets drain.
+const MAX_SESSIONS: usize = 128;
+/// The most paths to one worker. Beyond that, the oldest path that is not in use is closed.
+const MAX_PATHS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct MeshPeer {
+    /// The sessions in the order of their generations.
     pub sessions: Vec<PeerSession>,
     pub last_error: Option<String>,
-    /// When a flow last set out for it.
+    /// When a flow last asked for a path to this peer.
     pub last_requested: Option<Instant>,
-    /// Transit nodes through which a circuit to it has failed, and until when to avoid them.
-    pub avoided: Vec<(NodeName, Instant)>,
-    /// The workers that a circuit is being opened to. Nothing stands for the one that serves.
+    /// The transit nodes through which a circuit to this peer has failed, and until when to avoid each.
+    pub avoided: BTreeMap<NodeName, Instant>,
+    /// The workers to which a circuit is being opened. `None` stands for the one that serves.
     pub pending_circuits: Vec<Option<Generation>>,
     pub dial: DialState,
     pub rates: limits::PeerRateLimits,
 }
 
-/// The session with one worker, and the ways that lead to that.
+/// The session with one worker, and the paths that lead to that worker.
 pub(crate) struct PeerSession {
     pub generation: Generation,
     pub session: Arc<Session>,
-    /// The oldest first.
-    pub paths: Vec<Arc<Path>>,
-    /// The way that the session sends by. It is among `ways`, and may seem dead.
-    pub current: Option<Arc<Path>>,
+    /// The paths, oldest first.
+    pub paths: Vec<Arc<PeerPath>>,
+    /// The path that the session sends on. It is one of `paths`, and may be dead.
+    pub current: Option<Arc<PeerPath>>,
     pub hysteresis: Hysteresis,
-    /// When `current` last worked.
+    /// When `current` was last found alive.
     pub last_alive: Instant,
 }
 
 impl MeshPeer {
-    /// The bond that takes new flows. A later worker that has died may have been a failed upgrade.
+    /// The session that takes new flows. That is the newest live one that is not draining, since a
+    /// newer worker that has died may have been a failed upgrade.
     pub fn active(&self) -> Option<&PeerSession> {
-        let mut candidates =
-            self.sessions.iter().rev().filter(|peer_session| !peer_session.is_draining());
+        let mut candidates = self.sessions.iter().rev().filter(|worker| !worker.is_draining());
         let newest = candidates.clone().next()?;
         if candidates.clone().count() == 1 {
             return Some(newest);
         }
-        Some(
-            candidates.find(|peer_session| peer_session.is_alive(Instant::now())).unwrap_or(newest),
-        )
+        Some(candidates.find(|worker| worker.is_alive(Instant::now())).unwrap_or(newest))
     }
 
-    /// A worker that is out of reach while another serves has had its day, even if it could not say so.
+    /// The path that new flows take, unless it has been dead for `grace` or longer.
+    pub fn usable_path(&self, grace: Duration) -> Option<&Arc<PeerPath>> {
+        let current = self.active()?.current.as_ref()?;
+        current.dead_for(Instant::now()).is_none_or(|time| time < grace).then_some(current)
+    }
+
+    /// The best live trunk to the worker that takes new flows.
+    pub fn best_trunk(&self, local: &NodeName, now: Instant) -> Option<&Arc<PeerPath>> {
+        self.active()?.best_trunk(local, now)
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Arc<PeerPath>> {
+        self.sessions.iter().flat_map(|worker| &worker.paths)
+    }
+
+    pub fn avoid(&mut self, transit_nodes: impl IntoIterator<Item = NodeName>, now: Instant) {
+        self.avoided.extend(transit_nodes.into_iter().map(|node| (node, now + AVOID_TIME)));
+    }
+
+    /// The session with the worker `generation`, which `create` makes if the worker is new. A
+    /// worker of another run shows that the node has restarted, so its earlier sessions end.
+    pub fn session_for(
+        &mut self,
+        generation: Generation,
+        create: impl FnOnce() -> Arc<Session>,
+    ) -> &mut PeerSession {
+        self.close_sessions("it has restarted", |worker| worker.generation.run != generation.run);
+        if self.sessions.len() == MAX_SESSIONS {
+            let oldest = self.sessions[0].generation;
+            self.close_sessions("it has too many workers", |worker| worker.generation == oldest);
+        }
+        let position = self
+            .sessions
+            .binary_search_by_key(&generation.number, |worker| worker.generation.number);
+        let index = position.unwrap_or_else(|index| {
+            self.sessions.insert(index, PeerSession::new(generation, create()));
+            index
+        });
+        &mut self.sessions[index]
+    }
+
+    /// Treats a worker as draining if it is unreachable while another serves. Such a worker has
+    /// been replaced, and had no path on which to say so.
     pub fn drain_unreachable(&self, now: Instant) {
-        let Some(serving) = self.active().filter(|peer_session| peer_session.is_alive(now)) else {
-            return;
-        };
-        let is_silent = |peer_session: &&PeerSession| {
-            !peer_session.is_draining()
-                && now > peer_session.last_alive + SILENCE_TIMEOUT
-                && peer_session.generation != serving.generation
-                && !peer_session.is_alive(now)
-        };
-        self.sessions
-            .iter()
-            .filter(is_silent)
-            .for_each(|peer_session| _ = peer_session.session.is_draining.send_replace(true));
+        let Some(serving) = self.active().filter(|worker| worker.is_alive(now)) else { return };
+        for worker in &self.sessions {
+            let is_silent = now > worker.last_alive + SILENCE_TIMEOUT && !worker.is_alive(now);
+            if is_silent && !worker.is_draining() && worker.generation != serving.generation {
+                worker.session.set_draining();
+            }
+        }
     }
 
-    pub fn paths(&self) -> impl Iterator<Item = &Arc<Path>> {
-        self.sessions.iter().flat_map(|peer_session| &peer_session.paths)
-    }
-
-    pub fn trunks(&self) -> impl Iterator<Item = &Arc<Path>> {
-        self.paths().filter(|path| path.hop_session.is_some())
-    }
-
-    /// Ends the bonds that `is_over` picks, with their flows and ways.
-    pub fn close_sessions(&mut self, why: &str, mut is_over: impl FnMut(&PeerSession) -> bool) {
-        for peer_session in self.sessions.extract_if(.., |peer_session| is_over(peer_session)) {
-            peer_session.session.close(why);
-            peer_session.paths.iter().for_each(|path| path.close(why));
+    /// Closes the selected sessions, with their flows and paths.
+    pub fn close_sessions(&mut self, reason: &str, is_selected: impl Fn(&PeerSession) -> bool) {
+        for worker in self.sessions.extract_if(.., |worker| is_selected(worker)) {
+            worker.session.close(reason);
+            worker.paths.iter().for_each(|path| path.close(reason));
         }
     }
 }
 
 impl PeerSession {
-    pub fn new(generation: Generation, session: Arc<Session>) -> Self {
+    fn new(generation: Generation, session: Arc<Session>) -> Self {
         Self {
             generation,
             session,
@@ -108,21 +142,41 @@ impl PeerSession {
     }
 
     pub fn is_draining(&self) -> bool {
-        *self.session.is_draining.borrow()
+        self.session.is_draining()
     }
 
-    /// The best trunk that works. Both ends agree on it, as far as they agree on which work.
-    pub fn best_trunk(&self, own: &NodeName, now: Instant) -> Option<&Arc<Path>> {
-        let working =
-            self.paths.iter().filter(|path| path.hop_session.is_some() && path.is_alive(now));
-        working
-            .min_by_key(|path| (path.transport(), path.info.is_outbound != (*own < path.info.name)))
+    pub fn is_current(&self, path: &PeerPath) -> bool {
+        self.current.as_ref().is_some_and(|current| current.id == path.id)
     }
 
-    pub fn switch_path(&mut self, path: Arc<Path>) {
-        if self.current.as_ref().is_none_or(|current| current.id != path.id) {
+    /// The live trunk with the best transport. Among equals it is the one that the node with the
+    /// lower name dialled, so that both ends choose the same trunk.
+    pub fn best_trunk(&self, local: &NodeName, now: Instant) -> Option<&Arc<PeerPath>> {
+        let trunks = self.paths.iter().filter(|path| path.is_trunk() && path.is_alive(now));
+        trunks.min_by_key(|path| {
+            (path.transport(), path.info.is_outbound != (*local < path.info.name))
+        })
+    }
+
+    /// Adds a path, and switches to it unless the current path is alive.
+    pub fn add_path(&mut self, path: Arc<PeerPath>, now: Instant) {
+        if self.paths.len() == MAX_PATHS {
+            let oldest_unused = usize::from(self.is_current(&self.paths[0]));
+            self.paths
+                .remove(oldest_unused)
+                .close("there are too many paths between the two nodes");
+        }
+        self.paths.push(path.clone());
+        if !self.is_alive(now) {
+            self.switch_path(path);
+        }
+    }
+
+    pub fn switch_path(&mut self, path: Arc<PeerPath>) {
+        if !self.is_current(&path) {
             path.activate();
-            (self.current, self.hysteresis) = (Some(path), Hysteresis::default());
+            self.current = Some(path);
+            self.hysteresis = Hysteresis::default();
         }
     }
 }

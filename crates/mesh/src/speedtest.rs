@@ -1,4 +1,4 @@
-//! One flow's rate to another node or from it, measured where the bytes arrive.
+//! The speed test: the rate of one flow to or from another node, measured where the bytes arrive.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,13 +19,14 @@ use tokio::time::timeout;
 use crate::proto::requests::SpeedtestRequest;
 use crate::{IncomingFlow, Mesh};
 
-/// The longest that a node serves one test, and how many it serves at once.
+/// The longest time for which a node serves one test.
 pub const MAX_TIME: Duration = Duration::from_secs(60);
+/// The most tests that a node serves at once.
 const MAX_TESTS: usize = 4;
 /// A test needs no grant and fills the link, so a member gets about five minutes of them in an hour.
 const QUOTA_PERIOD: Duration = Duration::from_secs(3600);
 const TIME_SHARES: u32 = 12;
-/// How often the far end of an upload says how much it has got.
+/// How often the far end of an upload reports how much it has received.
 const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 const BLOCK: usize = 64 << 10;
 
@@ -34,7 +35,7 @@ const BLOCK: usize = 64 << 10;
 struct SpeedtestQuotas(Mutex<HashMap<NodeName, TokenBucket>>);
 
 impl SpeedtestQuotas {
-    /// Sets aside the time of the longest test, if `member` has any left.
+    /// Reserves the time of the longest test, if `member` has any quota left.
     fn reserve(&self, now: Instant, member: &NodeName) -> bool {
         let mut quotas = self.0.lock();
         quotas.entry(member.clone()).or_default().try_take(
@@ -44,7 +45,7 @@ impl SpeedtestQuotas {
         )
     }
 
-    /// Gives back what a test that has lasted for `used` did not need.
+    /// Returns the part of the reservation that a test which lasted for `used` did not need.
     fn refund(&self, member: &NodeName, used: Duration) {
         if let Some(quota) = self.0.lock().get_mut(member) {
             quota.refund(MAX_TIME.saturating_sub(used) * TIME_SHARES);
@@ -52,7 +53,7 @@ impl SpeedtestQuotas {
     }
 }
 
-/// Keeps `arrived` up to date, until it is dropped or fails.
+/// Runs a test and keeps `arrived` up to date, until the future is dropped or the flow fails.
 pub async fn run(
     mesh: &Mesh,
     node: &NodeName,
@@ -78,43 +79,38 @@ pub async fn run(
 }
 
 pub(crate) fn serve(mesh: &Mesh) {
-    let places = Arc::new(Semaphore::new(MAX_TESTS));
+    let slots = Arc::new(Semaphore::new(MAX_TESTS));
     let quotas = Arc::new(SpeedtestQuotas::default());
-    mesh.serve(
-        move |IncomingFlow {
-                  entry, request: SpeedtestRequest { is_download }, channel, ..
-              }| {
-            let Ok(place) = places.clone().try_acquire_owned() else {
-                return channel.close(
-                    &CloseReason::new(CloseCode::FlowLimit, Party::Node)
-                        .with_detail("it is busy with other speed tests"),
-                );
+    mesh.serve(move |flow: IncomingFlow<SpeedtestRequest>| {
+        let IncomingFlow { entry, request, channel, .. } = flow;
+        let refuse = |code, detail: &str| {
+            channel.close(&CloseReason::new(code, Party::Node).with_detail(detail));
+        };
+        let Ok(slot) = slots.clone().try_acquire_owned() else {
+            return refuse(CloseCode::FlowLimit, "it is busy with other speed tests");
+        };
+        let start = Instant::now();
+        if !quotas.reserve(start, &entry) {
+            let detail =
+                format!("{entry} has used up its time for speed tests; try again in 15 minutes");
+            return refuse(CloseCode::RateLimit, &detail);
+        }
+        channel.confirm_connected();
+        let quotas = quotas.clone();
+        tokio::spawn(async move {
+            let stream = channel.into_io();
+            let test = async {
+                if request.is_download {
+                    send_zeros(stream).await
+                } else {
+                    count_received(stream).await
+                }
             };
-            let start = Instant::now();
-            if !quotas.reserve(start, &entry) {
-                return channel.close(
-                    &CloseReason::new(CloseCode::RateLimit, Party::Node).with_detail(format_args!(
-                        "{entry} has used up its time for speed tests; try again in 15 minutes"
-                    )),
-                );
-            }
-            channel.confirm_connected();
-            let quotas = quotas.clone();
-            tokio::spawn(async move {
-                let stream = channel.into_io();
-                let test = async {
-                    if is_download {
-                        send_zeros(stream).await
-                    } else {
-                        count_received(stream).await
-                    }
-                };
-                let _ = timeout(MAX_TIME + CONNECT_TIMEOUT, test).await;
-                quotas.refund(&entry, start.elapsed());
-                drop(place);
-            });
-        },
-    );
+            let _ = timeout(MAX_TIME + CONNECT_TIMEOUT, test).await;
+            quotas.refund(&entry, start.elapsed());
+            drop(slot);
+        });
+    });
 }
 
 async fn send_zeros(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
@@ -163,7 +159,7 @@ mod tests {
                 served += test;
             }
         }
-        // A twelfth of ten hours, and the five minutes that it began with.
+        // That is a twelfth of ten hours, plus the initial five minutes.
         assert_eq!(served.as_secs() / 60, 55);
         assert!(quotas.reserve(start, &"fra".parse().unwrap()));
     }

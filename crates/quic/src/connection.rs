@@ -1,79 +1,39 @@
-//! One connection. It moves only while one of its methods is awaited, a turn at a time: timers,
-//! then what has arrived, then as much as the congestion controller lets leave.
+//! The driver of one connection. A connection makes progress only while it is polled. Each poll
+//! handles timers, then received data, and then sends as much as the congestion controller allows.
 
 use std::num::NonZeroUsize;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use farspan_flow::{Budget, poll_yield};
-use farspan_model::{TransportKind, printable};
+use farspan_model::TransportKind;
 use farspan_net::handshake_limit::HandshakeSlot;
 use farspan_sys::udp::MAX_SEGMENTS;
 use noq_proto::crypto::rustls::HandshakeData;
-use noq_proto::{ConnectionError, ConnectionHandle, EndpointEvent, Event, PathId, VarInt};
+use noq_proto::{Connection, ConnectionHandle, EndpointEvent, Event, PathId, VarInt};
 use rustls::pki_types::CertificateDer;
 use tokio::task::AbortHandle;
 use tokio::time::Sleep;
 
-use super::controller::SharedController;
-use super::port::{QuicSocket, State};
-use crate::proto::receive_limit::ReceiveLimit;
-use crate::{Disconnect, PathStats, PeerInfo, SendStatus};
+use crate::controller::SharedController;
+use crate::socket::{QuicSocket, SocketState};
+use crate::{
+    ApplicationError, Disconnect, DriveContext, PathStats, PeerInfo, QuicApplication, SendStatus,
+};
 
-/// The bytes loaded in one turn. Less than this leaves before the socket is read again.
+/// The most bytes that one poll sends before the socket is read again.
 const BYTES_PER_POLL: i64 = 256 << 10;
-/// What the kernel segments in one call.
+/// The most bytes that the kernel segments in one call (GSO).
 const MAX_BURST: usize = 65_507;
-
-const LINGER: std::time::Duration = std::time::Duration::from_millis(250);
-
-/// What runs on a connection. An error closes that.
-pub trait QuicApplication {
-    fn on_event(
-        &mut self,
-        quic: &mut noq_proto::Connection,
-        event: Event,
-    ) -> Result<(), ApplicationError>;
-
-    /// Hands on what has arrived, and hands QUIC what may leave.
-    fn drive(
-        &mut self,
-        cx: &mut Context<'_>,
-        quic: &mut noq_proto::Connection,
-        turn: DriveContext,
-    ) -> Result<SendStatus, ApplicationError>;
-
-    /// Whether to give the thread's other tasks a turn before anything leaves.
-    fn should_yield(&self) -> bool {
-        false
-    }
-
-    /// Sets or lifts the limit on the packets that are taken in.
-    fn update_receive_limit(&mut self, _ration: &mut Option<ReceiveLimit>) {}
-}
-
-#[derive(Clone, Copy)]
-pub struct DriveContext {
-    pub now: Instant,
-    pub stats: PathStats,
-    /// The bytes that may leave.
-    pub capacity: i64,
-}
-
-/// Why this end closes a connection.
-pub struct ApplicationError {
-    pub code: u64,
-    pub reason: String,
-}
+const LINGER: Duration = Duration::from_millis(250);
 
 pub struct QuicConnection {
     socket: Arc<QuicSocket>,
     handle: ConnectionHandle,
     controller: SharedController,
-
     timer: Pin<Box<Sleep>>,
     established: bool,
     closed: Option<Disconnect>,
@@ -83,7 +43,7 @@ pub struct QuicConnection {
 }
 
 impl QuicConnection {
-    pub fn new(
+    pub(crate) fn new(
         socket: Arc<QuicSocket>,
         handle: ConnectionHandle,
         controller: SharedController,
@@ -91,7 +51,7 @@ impl QuicConnection {
         reader: Option<AbortHandle>,
     ) -> Self {
         Self {
-            timer: Box::pin(tokio::time::sleep(std::time::Duration::ZERO)),
+            timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
             established: false,
             closed: None,
             socket,
@@ -108,94 +68,70 @@ impl QuicConnection {
 
     /// The peer, once the handshake is complete.
     pub fn established(&self) -> Option<PeerInfo> {
-        self.established.then(|| self.peer()).flatten()
+        if self.established { self.with_quic(|quic| peer_info(quic)) } else { None }
     }
 
-    /// The address that the peer has called, on a listening port that has several.
+    /// The local address that the peer has called, which matters on a wildcard listener.
     pub fn local_ip(&self) -> Option<std::net::IpAddr> {
-        self.socket
-            .state
-            .lock()
-            .connections
-            .get(&self.handle)?
-            .quic
-            .network_path(PathId::ZERO)
-            .ok()?
-            .local_ip()
+        self.with_quic(|quic| quic.network_path(PathId::ZERO).ok()?.local_ip())
     }
 
-    /// The name that a client has asked for.
+    /// The server name that the client has asked for (SNI).
     pub fn server_name(&self) -> Option<String> {
-        let handshake = self
-            .socket
-            .state
-            .lock()
-            .connections
-            .get(&self.handle)?
-            .quic
-            .crypto_session()
-            .handshake_data()?;
-        handshake.downcast::<HandshakeData>().ok()?.server_name
+        self.with_quic(|quic| handshake_data(quic)?.server_name)
     }
 
-    /// Frees the peer's place among the strangers.
+    /// Stops counting this connection against the limit on unauthenticated handshakes.
     pub fn release_slot(&mut self) {
-        if let Some(pass) = self.slot.take() {
-            pass.release();
+        if let Some(slot) = self.slot.take() {
+            slot.release();
         }
     }
 
     pub fn stats(&self) -> Option<PathStats> {
-        self.socket
-            .state
-            .lock()
-            .connections
-            .get_mut(&self.handle)
-            .map(|slot| self.read_stats(&mut slot.quic))
+        self.with_quic(|quic| Some(self.read_stats(quic)))
     }
 
-    /// Tells the peer why, once. If that is lost, it learns from a stateless reset or a timeout.
-    pub fn close(&mut self, code: u64, why: &str) {
-        let port = self.socket.clone();
-        let State { connections, buffer, .. } = &mut *port.state.lock();
-        if let Some(slot) = connections.get_mut(&self.handle) {
+    /// Sends CONNECTION_CLOSE once. If that is lost, the peer learns of the end from a stateless
+    /// reset or its idle timeout.
+    pub fn close(&mut self, code: u64, reason: &str) {
+        let socket = self.socket.clone();
+        let SocketState { connections, buffer, .. } = &mut *socket.state.lock();
+        if let Some(entry) = connections.get_mut(&self.handle) {
             let now = Instant::now();
-            slot.quic.close(
-                now,
-                VarInt::from_u64(code).unwrap_or_default(),
-                Bytes::copy_from_slice(why.as_bytes()),
-            );
-            self.transmit(now, &mut slot.quic, buffer);
+            let code = VarInt::from_u64(code).unwrap_or_default();
+            entry.quic.close(now, code, Bytes::copy_from_slice(reason.as_bytes()));
+            self.transmit(now, &mut entry.quic, buffer);
         }
     }
 
-    /// Keeps a closed connection known for a moment. What the peer still sends would otherwise be
-    /// answered by a stateless reset, which could hide why it was closed.
+    /// Keeps a closed connection known for a moment. Packets that the peer still sends would
+    /// otherwise get a stateless reset, which could hide the reason for the close.
     pub async fn linger(self) {
         tokio::time::sleep(LINGER).await;
     }
 
-    /// Ready when the connection has closed.
+    /// Drives the connection and `application`, and is ready once the connection has closed.
     pub fn poll_drive(
         &mut self,
         cx: &mut Context<'_>,
         application: &mut dyn QuicApplication,
     ) -> Poll<Disconnect> {
         let now = Instant::now();
-        let port = self.socket.clone();
-        let State { endpoint, connections, buffer, failure } = &mut *port.state.lock();
-        let Some(slot) = connections.get_mut(&self.handle) else {
+        let socket = self.socket.clone();
+        let SocketState { endpoint, connections, buffer, failure } = &mut *socket.state.lock();
+        let Some(entry) = connections.get_mut(&self.handle) else {
             return Poll::Ready(self.closed.clone().unwrap_or(Disconnect::TimedOut));
         };
-        slot.waker = Some(cx.waker().clone());
-        let quic = &mut slot.quic;
+        entry.waker = Some(cx.waker().clone());
+        let quic = &mut entry.quic;
         if quic.poll_timeout().is_some_and(|deadline| deadline <= now) {
             quic.handle_timeout(now);
         }
         let outcome = self.drive_application(cx, now, quic, application);
-        application.update_receive_limit(&mut slot.receive_limit);
-        let outcome = failure.clone().map_or(outcome, |why| Err(why.into()));
-        let loaded = outcome.unwrap_or_else(|ApplicationError { code, reason }| {
+        application.update_receive_limit(&mut entry.receive_limit);
+        let outcome = failure.as_ref().map_or(outcome, |reason| Err(ApplicationError::new(reason)));
+        let status = outcome.unwrap_or_else(|ApplicationError { code, reason }| {
             quic.close(now, VarInt::from_u64(code).unwrap_or_default(), reason.clone().into());
             self.closed.get_or_insert(Disconnect::Other(reason));
             SendStatus::default()
@@ -216,17 +152,19 @@ impl QuicConnection {
             return Poll::Ready(closed.clone());
         }
 
-        let mut control = self.controller.lock();
-        if loaded.idle {
-            control.congestion.on_idle();
+        let mut controller = self.controller.lock();
+        if status.idle {
+            controller.congestion.on_idle();
         }
-        if loaded.blocked && control.congestion.capacity() > 0 {
+        if status.blocked && controller.congestion.capacity() > 0 {
             return poll_yield(cx);
         }
-        let room_at =
-            control.congestion.next_send_time().filter(|_| loaded.blocked || control.cwnd_limited);
-        drop(control);
-        match [quic.poll_timeout(), room_at, loaded.wake_at].into_iter().flatten().min() {
+        let send_at = controller
+            .congestion
+            .next_send_time()
+            .filter(|_| status.blocked || controller.cwnd_limited);
+        drop(controller);
+        match [quic.poll_timeout(), send_at, status.wake_at].into_iter().flatten().min() {
             Some(deadline) => self.poll_timer(cx, deadline),
             None => Poll::Pending,
         }
@@ -236,15 +174,13 @@ impl QuicConnection {
         &mut self,
         cx: &mut Context<'_>,
         now: Instant,
-        quic: &mut noq_proto::Connection,
+        quic: &mut Connection,
         application: &mut dyn QuicApplication,
     ) -> Result<SendStatus, ApplicationError> {
         while let Some(event) = quic.poll() {
             match &event {
                 Event::Connected => self.established = true,
-                Event::ConnectionLost { reason } => {
-                    self.closed = Some(to_disconnect(reason.clone()))
-                }
+                Event::ConnectionLost { reason } => self.closed = Some(reason.into()),
                 _ => {}
             }
             application.on_event(quic, event)?;
@@ -261,7 +197,7 @@ impl QuicConnection {
         application.drive(cx, quic, DriveContext { now, stats, capacity })
     }
 
-    fn transmit(&self, now: Instant, quic: &mut noq_proto::Connection, buffer: &mut Vec<u8>) {
+    fn transmit(&self, now: Instant, quic: &mut Connection, buffer: &mut Vec<u8>) {
         let packets = (MAX_BURST / usize::from(quic.current_mtu())).min(MAX_SEGMENTS);
         let packets = NonZeroUsize::new(packets).unwrap_or(NonZeroUsize::MIN);
         self.controller.lock().cwnd_limited = false;
@@ -272,7 +208,7 @@ impl QuicConnection {
         }
     }
 
-    /// Moving a timer wakes the runtime, so one that would merely fire early is left alone.
+    /// Moving a timer wakes the runtime, so a timer that would only fire early is left alone.
     fn poll_timer(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<Disconnect> {
         let deadline = deadline.into();
         if self.timer.is_elapsed() || deadline < self.timer.deadline() {
@@ -284,33 +220,24 @@ impl QuicConnection {
         }
     }
 
-    fn read_stats(&self, quic: &mut noq_proto::Connection) -> PathStats {
+    fn read_stats(&self, quic: &mut Connection) -> PathStats {
         let rtt = quic.rtt(PathId::ZERO);
         let max_datagram = quic.datagrams().max_size();
         let mtu = quic.current_mtu();
-        let control = self.controller.lock();
+        let controller = self.controller.lock();
         PathStats {
             rtt: rtt.unwrap_or_default(),
-            rate: control.congestion.rate(),
-            loss: control.loss(),
-            last_ack: control.last_ack,
+            rate: controller.congestion.rate(),
+            loss: controller.loss(),
+            last_ack: controller.last_ack,
             max_datagram: max_datagram.unwrap_or(0),
             mtu: Some(mtu),
             buffered: 0,
         }
     }
 
-    fn peer(&self) -> Option<PeerInfo> {
-        let state = self.socket.state.lock();
-        let quic = &state.connections.get(&self.handle)?.quic;
-        let handshake = quic.crypto_session().handshake_data()?.downcast::<HandshakeData>().ok()?;
-        let chain = quic.crypto_session().peer_identity();
-        let chain = chain.and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok());
-        Some(PeerInfo {
-            remote: Some((TransportKind::Quic, quic.network_path(PathId::ZERO).ok()?.remote())),
-            alpn: handshake.protocol.unwrap_or_default(),
-            chain: chain.map(|chain| *chain).unwrap_or_default(),
-        })
+    fn with_quic<T>(&self, read: impl FnOnce(&mut Connection) -> Option<T>) -> Option<T> {
+        read(&mut self.socket.state.lock().connections.get_mut(&self.handle)?.quic)
     }
 }
 
@@ -326,26 +253,16 @@ impl Drop for QuicConnection {
     }
 }
 
-impl From<String> for ApplicationError {
-    fn from(reason: String) -> Self {
-        Self { code: 0, reason }
-    }
+fn handshake_data(quic: &Connection) -> Option<Box<HandshakeData>> {
+    quic.crypto_session().handshake_data()?.downcast().ok()
 }
 
-fn to_disconnect(error: ConnectionError) -> Disconnect {
-    // RFC 9000 §20.1: these codes carry a TLS alert.
-    let is_tls = |code| (0x100..0x200).contains(&u64::from(code));
-    let text = |reason: &[u8]| printable(&String::from_utf8_lossy(reason));
-    match error {
-        ConnectionError::TimedOut => Disconnect::TimedOut,
-        ConnectionError::Reset => Disconnect::Other("it has restarted".into()),
-        ConnectionError::ApplicationClosed(close) => Disconnect::Other(text(&close.reason)),
-        ConnectionError::TransportError(error) if is_tls(error.code) => {
-            Disconnect::Refused(printable(&error.reason))
-        }
-        ConnectionError::ConnectionClosed(close) if is_tls(close.error_code) => {
-            Disconnect::Refused(format!("it does not accept this node: {}", text(&close.reason)))
-        }
-        other => Disconnect::Other(printable(&other.to_string())),
-    }
+fn peer_info(quic: &Connection) -> Option<PeerInfo> {
+    let chain = quic.crypto_session().peer_identity();
+    let chain = chain.and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok());
+    Some(PeerInfo {
+        remote: Some((TransportKind::Quic, quic.network_path(PathId::ZERO).ok()?.remote())),
+        alpn: handshake_data(quic)?.protocol.unwrap_or_default(),
+        chain: chain.map(|chain| *chain).unwrap_or_default(),
+    })
 }

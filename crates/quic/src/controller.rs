@@ -1,8 +1,8 @@
-//! Feeds QUIC's packet events to our congestion controller.
+//! The adapter between the library's packet events and our congestion controller.
 //!
-//! The connection paces by asking its cargo for no more than [`CongestionController::room`]. The library is
-//! therefore given no rate to keep, and a window just above that room, which binds only when
-//! retransmissions pile up.
+//! A connection paces by asking its application for no more than
+//! [`CongestionController::capacity`]. The library therefore gets no pacing rate, and a window just
+//! above that capacity, which binds only when retransmissions pile up.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -15,24 +15,24 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::MAX_MESSAGE;
 use crate::proto::congestion::{AckEvent, CongestionController};
 
-/// Lets the last message of a turn go whole, with the packet headers of the turn, and urgent
-/// messages after it.
+/// The window exceeds the capacity by this much, so that the last message of a poll is sent whole,
+/// along with the packet headers and any urgent messages.
 const SLACK: i64 = MAX_MESSAGE as i64 + (24 << 10);
-/// High enough that the library's own pacer never delays a packet.
+/// This rate is so high that the library's own pacer never delays a packet.
 const UNPACED: u64 = 1 << 40;
 /// The packets over which the reported loss is averaged.
 const LOSS_WINDOW_PACKETS: f64 = 5000.0;
-/// On a trunk that is nearly idle, the time over which it is.
+/// The time over which loss is averaged on a connection that is nearly idle.
 const LOSS_WINDOW: Duration = Duration::from_secs(60);
 /// One loss among fewer packets than this counts as one among this many.
 const MIN_LOSS_SAMPLE: f64 = 50.0;
 
-/// One connection's controller, shared between it and the library.
+/// One connection's controller, shared between the driver and the library.
 #[derive(Debug, Clone)]
-pub struct SharedController(Arc<Mutex<State>>);
+pub struct SharedController(Arc<Mutex<ControllerState>>);
 
 #[derive(Debug)]
-pub struct State {
+pub struct ControllerState {
     pub congestion: CongestionController,
     /// The library has packets that the window held back.
     pub cwnd_limited: bool,
@@ -46,15 +46,15 @@ pub struct State {
 
 impl SharedController {
     pub fn new(now: Instant) -> Self {
-        Self(Arc::new(Mutex::new(State::new(now))))
+        Self(Arc::new(Mutex::new(ControllerState::new(now))))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, State> {
+    pub fn lock(&self) -> MutexGuard<'_, ControllerState> {
         self.0.lock()
     }
 }
 
-impl State {
+impl ControllerState {
     fn new(now: Instant) -> Self {
         let congestion = CongestionController::new(now);
         Self {
@@ -81,9 +81,9 @@ impl State {
 }
 
 impl ControllerFactory for SharedController {
-    /// Called again when the peer moves to another network, where nothing learnt still holds.
+    /// The library calls this again when the peer migrates, and the old measurements are void.
     fn build(self: Arc<Self>, now: Instant, _mtu: u16) -> Box<dyn Controller> {
-        *self.lock() = State::new(now);
+        *self.lock() = ControllerState::new(now);
         self.clone_box()
     }
 }
@@ -100,11 +100,9 @@ impl Controller for SharedController {
     fn on_ack(&mut self, _: Instant, sent: Instant, bytes: u64, _: u64, _: bool, _: &RttEstimator) {
         let mut state = self.lock();
         let ack = state.ack.get_or_insert(AckEvent { packets: 0, bytes: 0, newest_sent: sent });
-        *ack = AckEvent {
-            packets: ack.packets + 1,
-            bytes: ack.bytes + bytes,
-            newest_sent: ack.newest_sent.max(sent),
-        };
+        ack.packets += 1;
+        ack.bytes += bytes;
+        ack.newest_sent = ack.newest_sent.max(sent);
     }
 
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, _: bool, _: Option<u64>) {
@@ -137,8 +135,9 @@ impl Controller for SharedController {
         state.congestion.on_lost(now, packets, bytes, sent);
         if persistent {
             state.congestion.on_persistent_congestion(now);
-            // An outage that is over says nothing of the path's loss.
-            (state.recent_packets, state.recent_lost) = (0.0, 0.0);
+            // The losses of an outage say nothing about the path's usual loss rate.
+            state.recent_packets = 0.0;
+            state.recent_lost = 0.0;
         }
     }
 
@@ -155,7 +154,8 @@ impl Controller for SharedController {
     fn metrics(&self) -> ControllerMetrics {
         let mut metrics = ControllerMetrics::default();
         // The library reads this for every packet, and looks at the window only if it has no rate.
-        (metrics.congestion_window, metrics.pacing_rate) = (SLACK as u64, Some(UNPACED));
+        metrics.congestion_window = SLACK as u64;
+        metrics.pacing_rate = Some(UNPACED);
         metrics
     }
 

@@ -1,22 +1,28 @@
-//! QUIC, for trunks and for HTTP/3. The library's sans-I/O core is driven directly, which lets an
-//! [`QuicApplication`] be asked for data only when that can leave at once. Nothing then queues inside
-//! QUIC, and every choice of what goes next is the application's.
+//! QUIC for trunks and HTTP/3: a driver for the sans-I/O core of `noq`, and a congestion controller.
+//!
+//! The driver asks a [`QuicApplication`] for data only when that data can be sent at once. Nothing
+//! queues inside QUIC, so the application makes every choice of what to send next.
 
-pub mod connection;
-pub mod controller;
-mod listener;
-pub mod port;
+mod application;
+mod client;
+mod config;
+mod connection;
+mod controller;
+mod disconnect;
+mod info;
 pub mod proto;
-pub mod settings;
-mod status;
+mod server;
+mod socket;
 mod worker_chain;
 
-pub use connection::{ApplicationError, DriveContext, QuicApplication, QuicConnection};
-pub use listener::{QuicAcceptor, QuicServer};
-pub use port::dial_through;
-pub use settings::{ClientTls, ServerTls};
-pub use status::{Disconnect, PathStats, PeerInfo, SendStatus};
+pub use application::{ApplicationError, DriveContext, QuicApplication, SendStatus};
+pub use client::{dial, dial_through};
+pub use config::{ClientTls, ServerTls, mtu_discovery};
+pub use connection::QuicConnection;
+pub use disconnect::Disconnect;
+pub use info::{PathStats, PeerInfo};
+pub use server::{QuicAcceptor, QuicServer};
 pub use worker_chain::WorkerChain;
 
-/// The largest message.
+/// The most that an application writes at once. The congestion window leaves room for this much.
 pub const MAX_MESSAGE: usize = 65 << 10;

@@ -1,6 +1,6 @@
-//! Workers of one node that share its QUIC ports. QUIC state cannot be handed over, so each
-//! connection ID carries its worker's tag. The newest worker reads the ports, and passes what has
-//! an older one's tag to that one's inlet while it drains.
+//! The workers of one node, which share its QUIC ports during an upgrade. QUIC state cannot be
+//! handed over, so each connection ID carries its worker's tag. The newest worker reads the ports,
+//! and forwards the packets of a draining worker to it over a Unix socket.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
@@ -14,23 +14,29 @@ use farspan_sys::udp::{RecvMessage, UdpAddresses};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use super::port::QuicSocket;
+use crate::socket::QuicSocket;
 
 /// How far a successor's number may be ahead, since each failed upgrade uses one up.
 const MAX_SUCCESSORS: u64 = 64;
+/// The header form bit in a packet's first byte (RFC 8999 §5).
+const LONG_HEADER: u8 = 0x80;
 
-/// This worker's place among the others.
+/// This worker's links to its predecessors and its successor.
 pub struct WorkerChain {
     pub generation: Generation,
-    /// Where a later worker will pass this one's packets.
+    /// A later worker forwards this worker's packets to this socket.
     forward_socket: Option<UnixDatagram>,
-    /// The inlets of those that are draining, by their generations' numbers.
+    /// The forwarding socket of each draining worker, after its generation's number.
     pub predecessors: Vec<(u64, UnixDatagram)>,
-    sockets: Mutex<HashMap<SocketAddr, SocketGroup>>,
+    sockets: Mutex<HashMap<SocketAddr, Vec<ThreadSocket<Weak<QuicSocket>>>>>,
 }
 
-/// Those of one address, each with its core.
-type SocketGroup = Vec<(Handle, Weak<QuicSocket>)>;
+/// A socket with the runtime of the thread that reads it.
+#[derive(Clone)]
+pub(crate) struct ThreadSocket<S> {
+    pub runtime: Handle,
+    pub socket: S,
+}
 
 impl WorkerChain {
     pub fn new(
@@ -46,78 +52,79 @@ impl WorkerChain {
         Self::new(Generation { run: fastrand::u64(..), number: 0 }, None, Vec::new())
     }
 
-    /// Starts to read the inlet.
+    /// Starts to read the packets that a later worker forwards.
     pub fn start(mut self, runtimes: &Runtimes) -> io::Result<Arc<Self>> {
-        let _on_core = runtimes.next().enter();
-        let inlet =
+        let _guard = runtimes.next().enter();
+        let socket =
             self.forward_socket.take().map(tokio::net::UnixDatagram::from_std).transpose()?;
         let workers = Arc::new(self);
-        if let Some(inlet) = inlet {
-            tokio::spawn(workers.clone().read(inlet));
+        if let Some(socket) = socket {
+            tokio::spawn(workers.clone().read(socket));
         }
         Ok(workers)
     }
 
-    pub fn register(&self, address: SocketAddr, ports: SocketGroup) {
-        let mut all = self.sockets.lock();
-        all.retain(|_, ports| ports.iter().any(|(_, port)| port.strong_count() > 0));
-        all.insert(address, ports);
+    pub(crate) fn register(&self, address: SocketAddr, group: &[ThreadSocket<Arc<QuicSocket>>]) {
+        let group = group.iter().map(|ThreadSocket { runtime, socket }| ThreadSocket {
+            runtime: runtime.clone(),
+            socket: Arc::downgrade(socket),
+        });
+        let mut groups = self.sockets.lock();
+        groups.retain(|_, group| group.iter().any(|entry| entry.socket.strong_count() > 0));
+        groups.insert(address, group.collect());
     }
 
     /// Bytes 1 and 2 of each connection ID of this worker.
-    pub fn tag(&self) -> [u8; 2] {
+    pub(crate) fn tag(&self) -> [u8; 2] {
         self.tag_of(self.generation.number)
     }
 
-    /// Returns whether `message`, which came to `port`, is another worker's and has been dealt
-    /// with. Packets that the kernel has coalesced are from one socket, and go together.
-    pub fn forward(&self, port: SocketAddr, message: RecvMessage<'_>) -> bool {
+    /// Returns whether `message`, which arrived at `address`, belongs to another worker and has
+    /// been dealt with. Packets that the kernel has coalesced have one sender, and are forwarded
+    /// together.
+    pub(crate) fn forward(&self, address: SocketAddr, message: RecvMessage<'_>) -> bool {
         let Some(tag) = connection_id(message.data).and_then(|id| id.get(1..3)) else {
             return false;
         };
-        // For a moment both read the port. This one must not reset its successor's connections.
+        // Both workers read the port for a moment, and this one must not reset its successor's
+        // connections. A packet with a long header may be a new client's, whose ID is random.
         if (1..=MAX_SUCCESSORS).any(|step| tag == self.tag_of(self.generation.number + step)) {
-            return message.data[0] & 0x80 == 0;
+            return message.data[0] & LONG_HEADER == 0;
         }
-        let Some((_, inlet)) =
+        let Some((_, socket)) =
             self.predecessors.iter().find(|(number, _)| tag == self.tag_of(*number))
         else {
             return false;
         };
         let UdpAddresses { remote, local } = message.addresses;
         let local = local.map(|ip| ip.to_string()).unwrap_or_default();
-        let header = format!("{port} {remote} {local} {}\n", message.segment_size);
-        match farspan_sys::tcp::write_vectored(
-            inlet,
-            &[header.as_bytes(), message.data].map(IoSlice::new),
-        ) {
+        let header = format!("{address} {remote} {local} {}\n", message.segment_size);
+        let slices = [header.as_bytes(), message.data].map(IoSlice::new);
+        match farspan_sys::tcp::write_vectored(socket, &slices) {
             Ok(_) => true,
-            // A full inlet loses the packet. Once that worker has gone, this one answers with a reset.
+            // A full socket loses the packet. Once that worker has gone, this one sends a reset.
             Err(error) => error.kind() == io::ErrorKind::WouldBlock,
         }
     }
 
     /// Hands `message` to the socket of `address` that its connection ID names.
-    pub fn deliver(&self, address: SocketAddr, message: RecvMessage<'_>) {
-        let port = self
-            .sockets
-            .lock()
-            .get(&address)
-            .and_then(|ports| ports.get(socket_for(message.data, ports.len())?).cloned());
-        if let Some((core, port)) = port
-            && let Some(port) = port.upgrade()
+    pub(crate) fn deliver(&self, address: SocketAddr, message: RecvMessage<'_>) {
+        let select = |group: &Vec<_>| group.get(socket_for(message.data, group.len())?).cloned();
+        let selected = self.sockets.lock().get(&address).and_then(select);
+        if let Some(ThreadSocket { runtime, socket }) = selected
+            && let Some(socket) = socket.upgrade()
         {
-            let _on_core = core.enter();
-            port.receive([message].into_iter());
+            let _guard = runtime.enter();
+            socket.receive([message].into_iter());
         }
     }
 
-    async fn read(self: Arc<Self>, inlet: tokio::net::UnixDatagram) {
+    async fn read(self: Arc<Self>, socket: tokio::net::UnixDatagram) {
         let mut buffer = vec![0; 66 << 10];
-        while let Ok(length) = inlet.recv(&mut buffer).await {
-            decode_forwarded(&buffer[..length])
-                .into_iter()
-                .for_each(|(address, message)| self.deliver(address, message));
+        while let Ok(length) = socket.recv(&mut buffer).await {
+            if let Some((address, message)) = decode_forwarded(&buffer[..length]) {
+                self.deliver(address, message);
+            }
         }
     }
 
@@ -126,28 +133,49 @@ impl WorkerChain {
     }
 }
 
-/// Reads what [`WorkerChain::divert`] wrote.
-fn decode_forwarded(passed: &[u8]) -> Option<(SocketAddr, RecvMessage<'_>)> {
-    let (header, data) = passed.split_at(passed.iter().position(|&byte| byte == b'\n')?);
+/// Reads what [`WorkerChain::forward`] wrote.
+fn decode_forwarded(forwarded: &[u8]) -> Option<(SocketAddr, RecvMessage<'_>)> {
+    let (header, data) = forwarded.split_at(forwarded.iter().position(|&byte| byte == b'\n')?);
     let mut fields = str::from_utf8(header).ok()?.split(' ');
-    let port = fields.next()?.parse().ok()?;
-    let addresses =
-        UdpAddresses { remote: fields.next()?.parse().ok()?, local: fields.next()?.parse().ok() };
-    Some((
-        port,
-        RecvMessage {
-            addresses,
-            data: &data[1..],
-            segment_size: fields.next()?.parse().ok().filter(|&size| size > 0)?,
-        },
-    ))
+    let address = fields.next()?.parse().ok()?;
+    let remote = fields.next()?.parse().ok()?;
+    let local = fields.next()?.parse().ok();
+    let segment_size = fields.next()?.parse().ok().filter(|&size| size > 0)?;
+    let addresses = UdpAddresses { remote, local };
+    Some((address, RecvMessage { addresses, data: &data[1..], segment_size }))
 }
 
+/// The index of the socket that the packet's connection ID names, in a group of `sockets`.
 pub fn socket_for(packet: &[u8], sockets: usize) -> Option<usize> {
     usize::from(*connection_id(packet)?.first()?).checked_rem(sockets)
 }
 
-/// The packet from its destination ID on (RFC 8999 §5).
+/// Returns the packet from its destination connection ID on (RFC 8999 §5).
 fn connection_id(packet: &[u8]) -> Option<&[u8]> {
-    packet.get(if packet.first()? & 0x80 == 0 { 1 } else { 6 }..)
+    packet.get(if packet.first()? & LONG_HEADER == 0 { 1 } else { 6 }..)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_predecessors_packet_is_forwarded_and_a_successors_is_dropped() {
+        let (sender, receiver) = UnixDatagram::pair().unwrap();
+        let chain = WorkerChain::new(Generation { run: 0, number: 2 }, None, vec![(1, sender)]);
+        let address = "127.0.0.1:1".parse().unwrap();
+        let addresses = UdpAddresses { remote: "127.0.0.2:2".parse().unwrap(), local: None };
+        let forward = |worker| {
+            let data = &[0x40, 0, 0, worker];
+            chain.forward(address, RecvMessage { addresses, data, segment_size: 4 })
+        };
+        assert_eq!([0, 1, 2, 3].map(forward), [false, true, false, true]);
+
+        let mut buffer = [0; 100];
+        let length = receiver.recv(&mut buffer).unwrap();
+        assert_eq!(&buffer[..length], b"127.0.0.1:1 127.0.0.2:2  4\n\x40\0\0\x01");
+        let (port, message) = decode_forwarded(&buffer[..length]).unwrap();
+        assert_eq!((port, message.addresses.remote), (address, addresses.remote));
+        assert_eq!(message.data, [0x40, 0, 0, 1]);
+    }
 }

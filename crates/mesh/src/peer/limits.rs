@@ -1,5 +1,5 @@
-//! What one member can make this node spend apart from its flows: connections, checks of its
-//! notices, and memory. The limits hold for all of its workers and connections together.
+//! Limits on what one member can make this node spend apart from its flows: connections, checks of
+//! its advertisements, and memory. They hold for all of its workers and connections together.
 
 use std::time::{Duration, Instant};
 
@@ -9,19 +9,21 @@ use farspan_flow::proto::rate_limit::TokenBucket;
 use super::MeshPeer;
 use crate::session::MemoryOverhead;
 
-/// Each new connection costs a handshake, a copy of the map and lines in the log. The burst covers
-/// a few connections for each of the 64 workers that may drain. The rate covers a script that runs
-/// `ssh` through `farspan connect` with no node running, which makes a trunk each time.
+/// Each new connection costs a handshake, a copy of the link-state database and lines in the log.
+/// The burst covers a few connections for each of the 64 workers that may drain. The rate covers a
+/// script that runs `ssh` through `farspan connect` with no node running, which makes a trunk each
+/// time.
 const CONNECTION_BURST: u32 = 256;
 const CONNECTION_INTERVAL: Duration = Duration::from_millis(200);
-/// Each new notice is verified, spread and routed by on every node. A worker makes ten a second at most.
+/// Every node verifies and floods each new advertisement, and computes its routes again. A correct
+/// worker makes at most ten a second.
 const ADVERTISEMENT_BURST: u32 = 100;
 const ADVERTISEMENT_INTERVAL: Duration = Duration::from_millis(50);
-/// While half of the memory is in use, a member's buffers may take one of this many shares of it.
-const BUFFER_SHARES: usize = 8;
-/// The buffers of a few busy connections.
+/// While half of the memory is in use, a member's buffers may take this fraction of the limit.
+const BUFFER_DIVISOR: usize = 8;
+/// This is enough for a few busy connections.
 const MIN_BUFFERS: usize = 2 << 20;
-/// Four times what one session needs at its highest rate of new flows.
+/// This is four times what one session needs at its highest rate of new flows.
 const MAX_HISTORY: usize = 64 << 20;
 const OVER_MEMORY_LIMIT: &str = "it makes this node hold too much memory";
 
@@ -50,30 +52,36 @@ impl MeshPeer {
     pub fn limit_overhead(&mut self, budget: &Budget) {
         let usage = budget.usage();
         if usage.used >= usage.limit / 2 {
-            self.shed((usage.limit / BUFFER_SHARES).max(MIN_BUFFERS), |it| it.buffers);
+            self.shed((usage.limit / BUFFER_DIVISOR).max(MIN_BUFFERS), |overhead| overhead.buffers);
         }
-        self.shed(MAX_HISTORY, |it| it.history);
+        self.shed(MAX_HISTORY, |overhead| overhead.history);
     }
 
     fn shed(&mut self, limit: usize, size: fn(MemoryOverhead) -> usize) {
         loop {
-            let ways = self.paths().map(|path| (size(path.overhead()), path));
-            let bonds = self.sessions.iter().map(|it| (size(it.session.overhead()), it.generation));
-            let ways: Vec<_> = ways.collect();
-            let bonds: Vec<_> = bonds.collect();
-            let sizes = ways.iter().map(|it| it.0).chain(bonds.iter().map(|it| it.0));
+            let paths: Vec<_> = self.paths().map(|path| (size(path.overhead()), path)).collect();
+            let sessions: Vec<_> = self
+                .sessions
+                .iter()
+                .map(|worker| (size(worker.session.overhead()), worker.generation))
+                .collect();
+            let sizes =
+                paths.iter().map(|(size, _)| size).chain(sessions.iter().map(|(size, _)| size));
             if sizes.sum::<usize>() <= limit {
                 return;
             }
-            let path = ways.into_iter().max_by_key(|it| it.0);
-            let Some((of_bond, generation)) = bonds.into_iter().max_by_key(|it| it.0) else {
+            let Some((session_size, generation)) =
+                sessions.into_iter().max_by_key(|(size, _)| *size)
+            else {
                 return;
             };
-            match path {
-                Some((of_way, path)) if of_way >= of_bond => path.close(OVER_MEMORY_LIMIT),
-                _ => self.close_sessions(OVER_MEMORY_LIMIT, |peer_session| {
-                    peer_session.generation == generation
-                }),
+            match paths.into_iter().max_by_key(|(size, _)| *size) {
+                Some((path_size, path)) if path_size >= session_size => {
+                    path.close(OVER_MEMORY_LIMIT)
+                }
+                _ => {
+                    self.close_sessions(OVER_MEMORY_LIMIT, |worker| worker.generation == generation)
+                }
             }
         }
     }

@@ -1,12 +1,12 @@
-//! Fair queueing among a few lanes that share a link. The lane that has been served least goes
-//! next, so a quiet lane never waits behind a busy one, and no lane can starve another.
+//! Start-time fair queueing among a few classes that share a link. The class that has been served
+//! least goes next, so a quiet class never waits behind a busy one, and none can starve another.
 
 use std::collections::VecDeque;
 
 #[derive(Debug)]
 pub struct FairQueue<T, const N: usize> {
     classes: [ClassQueue<T>; N],
-    /// The service that the lane which went last had had before it went.
+    /// The `served` count that the last class to send had before it sent.
     virtual_time: u64,
 }
 
@@ -19,40 +19,40 @@ struct ClassQueue<T> {
 
 impl<T, const N: usize> Default for FairQueue<T, N> {
     fn default() -> Self {
-        let lane = |_| ClassQueue { items: VecDeque::new(), queued: 0, served: 0 };
-        Self { classes: std::array::from_fn(lane), virtual_time: 0 }
+        let class = |_| ClassQueue { items: VecDeque::new(), queued: 0, served: 0 };
+        Self { classes: std::array::from_fn(class), virtual_time: 0 }
     }
 }
 
 impl<T, const N: usize> FairQueue<T, N> {
-    /// The caller bounds each lane, by [`Self::queued`].
-    pub fn push(&mut self, lane: usize, item: T, size: usize) {
-        let lane = &mut self.classes[lane];
-        // Time spent idle earns nothing.
-        lane.served = lane.served.max(self.virtual_time);
-        lane.queued += size;
-        lane.items.push_back((item, size));
+    /// The caller bounds each class, with the help of [`Self::queued`].
+    pub fn push(&mut self, class: usize, item: T, size: usize) {
+        let class = &mut self.classes[class];
+        // A class earns no credit while it is idle.
+        class.served = class.served.max(self.virtual_time);
+        class.queued += size;
+        class.items.push_back((item, size));
     }
 
-    /// The next item and its size, unless `may_go` refuses it by its lane and size.
-    pub fn pop(&mut self, may_go: impl FnOnce(usize, usize) -> bool) -> Option<(T, usize)> {
+    /// Takes the next item and its size, unless `may_send` refuses it by its class and size.
+    pub fn pop(&mut self, may_send: impl FnOnce(usize, usize) -> bool) -> Option<(T, usize)> {
         let waiting =
-            self.classes.iter_mut().enumerate().filter(|(_, lane)| !lane.items.is_empty());
-        let (index, lane) = waiting.min_by_key(|(_, lane)| lane.served)?;
-        lane.items.front().filter(|(_, size)| may_go(index, *size))?;
-        let (item, size) = lane.items.pop_front()?;
-        self.virtual_time = lane.served;
-        lane.served += size as u64;
-        lane.queued -= size;
+            self.classes.iter_mut().enumerate().filter(|(_, class)| !class.items.is_empty());
+        let (index, class) = waiting.min_by_key(|(_, class)| class.served)?;
+        class.items.front().filter(|(_, size)| may_send(index, *size))?;
+        let (item, size) = class.items.pop_front()?;
+        self.virtual_time = class.served;
+        class.served += size as u64;
+        class.queued -= size;
         Some((item, size))
     }
 
-    pub fn queued(&self, lane: usize) -> usize {
-        self.classes[lane].queued
+    pub fn queued(&self, class: usize) -> usize {
+        self.classes[class].queued
     }
 
     pub fn is_empty(&self) -> bool {
-        self.classes.iter().all(|lane| lane.items.is_empty())
+        self.classes.iter().all(|class| class.items.is_empty())
     }
 }
 
@@ -61,21 +61,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn busy_lanes_share_by_bytes_and_a_quiet_one_goes_first() {
-        let mut lanes = FairQueue::<usize, 3>::default();
+    fn busy_classes_share_by_bytes_and_a_quiet_one_goes_first() {
+        let mut queue = FairQueue::<usize, 3>::default();
         for _ in 0..1000 {
-            lanes.push(0, 0, 1000);
-            lanes.push(1, 1, 100);
+            queue.push(0, 0, 1000);
+            queue.push(1, 1, 100);
         }
         let mut served = [0; 3];
         for _ in 0..551 {
-            let (lane, size) = lanes.pop(|_, _| true).unwrap();
-            served[lane] += size;
+            let (class, size) = queue.pop(|_, _| true).unwrap();
+            served[class] += size;
         }
         assert_eq!(served, [51_000, 50_000, 0]);
-        assert_eq!(lanes.pop(|_, _| true), Some((1, 100)));
-        lanes.push(2, 2, 10);
-        assert_eq!(lanes.pop(|_, _| true), Some((2, 10)));
-        assert_eq!(lanes.pop(|lane, _| lane == 2), None);
+        assert_eq!(queue.pop(|_, _| true), Some((1, 100)));
+        queue.push(2, 2, 10);
+        assert_eq!(queue.pop(|_, _| true), Some((2, 10)));
+        assert_eq!(queue.pop(|class, _| class == 2), None);
     }
 }

@@ -1,17 +1,18 @@
-//! Putting large datagrams together again. One that misses a piece is dropped whole.
+//! Reassembles large datagrams from their fragments. A datagram that misses a fragment is dropped.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-/// Pieces are sent back to back, so few datagrams of one flow are ever incomplete at once.
+/// Fragments are sent back to back, so few datagrams of one flow are incomplete at once.
 const MAX_PARTIAL: usize = 8;
-/// Far longer than any reordering. Lost pieces are never sent again.
+/// This is far longer than any reordering. Lost fragments are never retransmitted.
 const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 
-/// The incomplete datagrams of one flow. `P` is a piece, which may carry a charge for its memory.
+/// The incomplete datagrams of one flow. `P` is a fragment, which may carry a charge for its
+/// memory.
 #[derive(Debug)]
 pub struct Reassembler<P = Bytes> {
     partial: VecDeque<PartialDatagram<P>>,
@@ -34,14 +35,14 @@ impl<P> Default for Reassembler<P> {
 }
 
 impl<P: AsRef<[u8]>> Reassembler<P> {
-    /// Adds piece `index` of `count`, and returns the datagram if that completes it.
+    /// Adds fragment `index` of `count`, and returns the datagram if that completes it.
     pub fn insert(
         &mut self,
         now: Instant,
         datagram: u64,
         index: u8,
         count: u8,
-        piece: P,
+        fragment: P,
     ) -> Option<Vec<u8>> {
         let position = self.partial.iter().position(|partial| partial.datagram == datagram);
         let position = position.unwrap_or_else(|| {
@@ -60,7 +61,7 @@ impl<P: AsRef<[u8]>> Reassembler<P> {
         });
         let partial = &mut self.partial[position];
         let slot = partial.fragments.get_mut(usize::from(index)).filter(|slot| slot.is_none())?;
-        partial.bytes += slot.insert(piece).as_ref().len();
+        partial.bytes += slot.insert(fragment).as_ref().len();
         partial.missing -= 1;
         if partial.bytes > MAX_DATAGRAM {
             self.discard(position);
@@ -70,16 +71,14 @@ impl<P: AsRef<[u8]>> Reassembler<P> {
             return None;
         }
         let mut whole = Vec::with_capacity(partial.bytes);
-        partial
-            .fragments
-            .iter()
-            .flatten()
-            .for_each(|piece| whole.extend_from_slice(piece.as_ref()));
+        for fragment in partial.fragments.iter().flatten() {
+            whole.extend_from_slice(fragment.as_ref());
+        }
         self.partial.remove(position);
         Some(whole)
     }
 
-    /// Gives up on datagrams that have waited too long.
+    /// Drops the datagrams that have waited too long.
     pub fn expire(&mut self, now: Instant) {
         while self.partial.front().is_some_and(|oldest| now > oldest.started + REASSEMBLY_TIMEOUT) {
             self.discard(0);
@@ -90,7 +89,7 @@ impl<P: AsRef<[u8]>> Reassembler<P> {
         self.partial.is_empty()
     }
 
-    /// The datagrams given up on since the last call. `is_last` gives up on the rest too.
+    /// Returns the number of datagrams dropped since the last call. `is_last` drops the rest too.
     pub fn take_incomplete(&mut self, is_last: bool) -> u64 {
         while is_last && !self.is_empty() {
             self.discard(0);
@@ -109,11 +108,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shuffled_pieces_yield_exactly_the_datagrams_that_lost_none() {
+    fn shuffled_fragments_yield_exactly_the_datagrams_that_lost_none() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut reassembly = Reassembler::default();
-            let mut pieces = Vec::new();
+            let mut fragments = Vec::new();
             let mut expected = Vec::new();
             for datagram in 0..MAX_PARTIAL as u64 {
                 let data: Vec<u8> = (0..rng.usize(21..500)).map(|_| rng.u8(..)).collect();
@@ -121,14 +120,16 @@ mod tests {
                 let lost = rng.bool().then(|| rng.u8(..count));
                 let kept =
                     (0..count).zip(data.chunks(20)).filter(|(index, _)| Some(*index) != lost);
-                pieces.extend(kept.map(|(index, piece)| (datagram, index, count, piece.to_vec())));
+                fragments.extend(
+                    kept.map(|(index, fragment)| (datagram, index, count, fragment.to_vec())),
+                );
                 expected.extend(lost.is_none().then_some(data));
             }
-            rng.shuffle(&mut pieces);
-            let mut whole: Vec<_> = pieces
+            rng.shuffle(&mut fragments);
+            let mut whole: Vec<_> = fragments
                 .into_iter()
-                .filter_map(|(datagram, index, count, piece)| {
-                    reassembly.insert(Instant::now(), datagram, index, count, piece)
+                .filter_map(|(datagram, index, count, fragment)| {
+                    reassembly.insert(Instant::now(), datagram, index, count, fragment)
                 })
                 .collect();
             whole.sort();

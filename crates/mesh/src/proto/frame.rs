@@ -11,6 +11,8 @@ use farspan_model::codec::{
 };
 use farspan_model::{CloseCode, CloseReason, Generation, Party, Protocol, message, printable};
 
+use super::stream::StreamCredit;
+
 /// The ALPN changes only for an addition that older nodes could not skip.
 pub const ALPN: &[u8] = b"farspan/1";
 /// The version in [`ControlFrame::Hello`] rises with each addition that a peer may need to know of.
@@ -164,6 +166,12 @@ impl TrunkFrame {
             return Ok(Some(frame));
         }
         Ok(None)
+    }
+}
+
+impl From<StreamCredit> for FlowFrame {
+    fn from(StreamCredit { serial, delivered, limit, resend }: StreamCredit) -> Self {
+        Self::Credit { serial, delivered, limit, resend }
     }
 }
 

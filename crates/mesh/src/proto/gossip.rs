@@ -78,7 +78,7 @@ mod tests {
         let name: NodeName = "n".repeat(63).parse().unwrap();
         let address =
             format!("wss://{name}.{name}.{name}.{}:65535/{}", "n".repeat(61), "p".repeat(199));
-        let notice = Advertisement {
+        let advertisement = Advertisement {
             name: name.clone(),
             serial: 1 << 61,
             generation: Generation { run: u64::MAX, number: 7 },
@@ -87,8 +87,8 @@ mod tests {
             addresses: vec![address.parse().unwrap(); MAX_ADDRESSES],
             links: vec![(name, u32::MAX); MAX_LINKS],
         };
-        let content = notice.encode();
+        let content = advertisement.encode();
         assert!(content.len() + 100 < crate::proto::frame::MAX_PAYLOAD);
-        assert_eq!(Advertisement::decode(content), Ok(notice));
+        assert_eq!(Advertisement::decode(content), Ok(advertisement));
     }
 }

@@ -1,18 +1,23 @@
 //! The messages between nodes, and the state machines of routing and streams, with no I/O and no clock.
 
 pub mod enrol;
-pub mod fair_queue;
+pub(crate) mod fair_queue;
 pub mod fragments;
 pub mod frame;
 pub mod gossip;
-pub mod liveness;
+pub(crate) mod inflight_window;
+pub(crate) mod liveness;
 pub mod probe;
 pub mod record;
+pub(crate) mod replay_window;
 pub mod requests;
 pub mod routing;
-pub mod send_window;
 pub mod stream;
 pub mod token;
-pub mod used_ids;
 #[cfg(test)]
 mod wire_tests;
+
+/// The peer has done something that no correct node does, whatever the network reorders or repeats.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ProtocolViolation(pub &'static str);

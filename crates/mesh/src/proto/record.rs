@@ -1,4 +1,4 @@
-//! Messages on a byte stream. Each record is a type, a length of three bytes, and that many more.
+//! Messages on a byte stream. Each record is a type, a length of three bytes, and a body.
 
 use farspan_model::codec::Malformed;
 
@@ -11,18 +11,18 @@ const CLOSE: u8 = 2;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FramedRecord<'a> {
     Message(&'a [u8]),
-    /// The bytes of all messages that have arrived.
+    /// The total bytes of all messages that have arrived.
     Ack(u64),
-    /// Why, in words.
+    /// The reason for closing, as text.
     Close(&'a [u8]),
 }
 
 impl<'a> FramedRecord<'a> {
-    /// Takes the next known record off `input`, unless it is incomplete. None is longer than `most`.
-    pub fn decode(input: &mut &'a [u8], most: usize) -> Result<Option<Self>, Malformed> {
+    /// Takes the next known record from `input`, unless it is incomplete.
+    pub fn decode(input: &mut &'a [u8], max_length: usize) -> Result<Option<Self>, Malformed> {
         while let Some((&[kind, a, b, c], rest)) = input.split_first_chunk() {
             let length = u32::from_be_bytes([0, a, b, c]) as usize;
-            if length > most {
+            if length > max_length {
                 return Err(Malformed("a record is too long"));
             }
             let Some((body, rest)) = rest.split_at_checked(length) else { break };
@@ -44,7 +44,7 @@ impl<'a> FramedRecord<'a> {
         let (kind, body) = match &self {
             Self::Message(body) => (MESSAGE, *body),
             Self::Ack(total) => (ACK, &total.to_be_bytes()[..]),
-            Self::Close(why) => (CLOSE, *why),
+            Self::Close(reason) => (CLOSE, *reason),
         };
         let [_, a, b, c] = ((body.len() + more.len()) as u32).to_be_bytes();
         [&[kind, a, b, c], body, more].into_iter().for_each(|piece| out.extend_from_slice(piece));

@@ -1,4 +1,5 @@
-//! One flow of a session, as an end for the pumps. Dropping it resets the flow, unless it finished.
+//! One flow of a session, as a channel for the pumps. Dropping it resets the flow unless that has
+//! finished.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -14,12 +15,12 @@ use farspan_sys::udp::SendOutcome;
 
 use super::flow::{SendGrant, SessionFlow};
 use super::limits::RequestSlot;
-use super::outbox::TrafficClass;
-use super::schedule::{FlowScheduler, credit_frame};
-use super::{Session, State};
+use super::scheduler::FlowScheduler;
+use super::send_queue::TrafficClass;
+use super::{Session, SessionState};
 use crate::proto::frame::FlowFrame;
 
-/// What one write to a socket is offered.
+/// The most that one write to a socket is offered.
 const PEEK_CHUNKS: usize = 64;
 const PEEK_BYTES: usize = 256 << 10;
 
@@ -40,8 +41,8 @@ impl MeshChannel {
 
     /// Returns once the peer's worker has a successor.
     pub fn peer_draining(&self) -> impl Future<Output = ()> + use<> {
-        let mut is_retired = self.session.is_draining.subscribe();
-        async move { _ = is_retired.wait_for(|&is_retired| is_retired).await }
+        let mut is_draining = self.session.is_draining.subscribe();
+        async move { _ = is_draining.wait_for(|&is_draining| is_draining).await }
     }
 
     pub fn into_io(self) -> StreamIo {
@@ -52,12 +53,12 @@ impl MeshChannel {
         End::Boxed(Box::new(self))
     }
 
-    /// Does nothing once the flow is closed.
+    /// Runs `act` under the session's lock, unless the flow is closed.
     fn with_flow<T>(
         &self,
         act: impl FnOnce(&mut FlowScheduler, &mut SessionFlow) -> T,
     ) -> Option<T> {
-        let State { flows, scheduler, .. } = &mut *self.session.state.lock();
+        let SessionState { flows, scheduler, .. } = &mut *self.session.state.lock();
         flows.get_mut(&self.id).map(|flow| act(scheduler, flow))
     }
 
@@ -66,8 +67,8 @@ impl MeshChannel {
         cx: &Context<'_>,
         check: impl FnOnce(&mut FlowScheduler, &mut SessionFlow) -> Option<T>,
     ) -> Poll<T> {
-        self.with_flow(|schedule, flow| {
-            check(schedule, flow).map_or_else(|| flow.wait(cx), Poll::Ready)
+        self.with_flow(|scheduler, flow| {
+            check(scheduler, flow).map_or_else(|| flow.wait(cx), Poll::Ready)
         })
         .unwrap_or(Poll::Pending)
     }
@@ -83,22 +84,20 @@ impl Channel for MeshChannel {
         let Some(mut flow) = state.remove(self.id).filter(|flow| flow.reset.is_none()) else {
             return;
         };
-        let (lane, farewell) = if close_reason.code == CloseCode::Finished
-            && flow.receiver.is_finished()
-        {
-            // The peer is still waiting to hear that its end of the stream was handed on.
-            (TrafficClass::Express, credit_frame(flow.receiver.full_credit()))
+        let is_finished = close_reason.code == CloseCode::Finished && flow.receiver.is_finished();
+        let frame = if is_finished {
+            // The peer still waits to hear that the end of its stream was delivered.
+            flow.receiver.full_credit().into()
         } else {
             let refused =
                 !flow.is_connected && !state.is_local(self.id) && !flow.receiver.has_delivered();
-            // It follows the flow's last data, which may say why the flow was reset.
-            (
-                if flow.sparse { TrafficClass::Express } else { TrafficClass::Bulk },
-                FlowFrame::Reset { close_reason: close_reason.clone(), refused },
-            )
+            FlowFrame::Reset { close_reason: close_reason.clone(), refused }
         };
-        state.scheduler.queue.send(lane, self.id, farewell.clone());
-        state.close_frames.push(self.id, farewell);
+        // A reset queues behind the flow's last data, which may explain it.
+        let class =
+            if is_finished || flow.sparse { TrafficClass::Express } else { TrafficClass::Bulk };
+        state.scheduler.queue.send(class, self.id, frame.clone());
+        state.close_frames.push(self.id, frame);
     }
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
@@ -134,50 +133,50 @@ impl StreamRead for MeshChannel {
 
     fn consume(&self, count: usize) {
         let now = Instant::now();
-        self.with_flow(|schedule, flow| {
-            flow.receiver.consume(now, count, schedule.queue.stats.rtt);
-            flow.receiver.extend_credit(schedule.receive_allowance(now, flow));
-            schedule.reschedule(now, flow);
+        self.with_flow(|scheduler, flow| {
+            flow.receiver.consume(now, count, scheduler.queue.stats.rtt);
+            flow.receiver.extend_credit(scheduler.receive_allowance(now, flow));
+            scheduler.reschedule(now, flow);
         });
     }
 
     fn consume_eof(&self) {
-        self.with_flow(|schedule, flow| {
+        self.with_flow(|scheduler, flow| {
             flow.receiver.consume_end();
-            schedule.reschedule(Instant::now(), flow);
+            scheduler.reschedule(Instant::now(), flow);
         });
     }
 }
 
 impl StreamWrite for MeshChannel {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
-        self.poll(cx, |schedule, flow| {
+        self.poll(cx, |scheduler, flow| {
             if flow.grant == SendGrant::Idle && flow.reset.is_none() {
-                schedule.request_capacity(Instant::now(), flow);
+                scheduler.request_capacity(Instant::now(), flow);
             }
-            if let SendGrant::Granted(_, bytes) = flow.grant { Some(bytes) } else { None }
+            if let SendGrant::Granted(grant) = flow.grant { Some(grant.bytes) } else { None }
         })
     }
 
     fn send(&self, data: Vec<u8>) {
         let now = Instant::now();
-        self.with_flow(|schedule, flow| {
-            let Some((lane, granted)) = schedule.return_grant(flow) else { return };
-            flow.sparse = data.len() < granted;
+        self.with_flow(|scheduler, flow| {
+            let Some(grant) = scheduler.return_grant(flow) else { return };
+            flow.sparse = data.len() < grant.bytes;
             if !data.is_empty() {
-                flow.sender.write(schedule.budget.track(data));
-                schedule.send_segment(now, flow, lane);
+                flow.sender.write(scheduler.budget.track(data));
+                scheduler.send_segment(now, flow, grant.class);
             }
         });
     }
 
     fn poll_finish(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.poll(cx, |schedule, flow| {
+        self.poll(cx, |scheduler, flow| {
             if !flow.sender.is_finished() {
                 let now = Instant::now();
                 flow.sender.finish();
-                schedule.send_segment(now, flow, TrafficClass::Express);
-                schedule.reschedule(now, flow);
+                scheduler.send_segment(now, flow, TrafficClass::Express);
+                scheduler.reschedule(now, flow);
             }
             flow.sender.is_acknowledged().then_some(())
         })
@@ -196,9 +195,9 @@ impl EarlyData for MeshChannel {
     }
 
     fn confirm_connected(&self) {
-        self.with_flow(|schedule, flow| {
+        self.with_flow(|scheduler, flow| {
             if !std::mem::replace(&mut flow.is_connected, true) {
-                schedule.queue.send_control(flow.id, FlowFrame::Connected);
+                scheduler.queue.send_control(flow.id, FlowFrame::Connected);
             }
         });
     }
@@ -239,10 +238,10 @@ impl DatagramChannel for MeshChannel {
 
     fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         let mut sent = SendOutcome::default();
-        self.with_flow(|schedule, flow| {
-            let has_memory = schedule.budget.allowance(0) > 0;
+        self.with_flow(|scheduler, flow| {
+            let has_memory = scheduler.budget.allowance(0) > 0;
             for datagram in datagrams {
-                if has_memory && schedule.queue.send_datagram(flow, datagram) {
+                if has_memory && scheduler.queue.send_datagram(flow, datagram) {
                     sent.datagrams += 1;
                     sent.bytes += datagram.len();
                 }

@@ -1,5 +1,5 @@
-//! What a session keeps for one flow. Frames can overtake the one that opens a flow, so it has room
-//! for a byte stream and for datagrams before it knows which it carries; the unused half is empty.
+//! The state that a session keeps for one flow. Frames can overtake a flow's OPEN, so the state
+//! covers both a byte stream and datagrams. The unused half stays empty.
 
 use std::task::{Context, Poll, Waker};
 
@@ -7,56 +7,64 @@ use farspan_flow::{Attribution, Budget, DatagramQueue};
 use farspan_model::CloseReason;
 
 use super::limits::RequestSlot;
-use super::outbox::TrafficClass;
+use super::send_queue::TrafficClass;
 use crate::proto::fragments::Reassembler;
 use crate::proto::frame::OpenFrame;
 use crate::proto::stream::{ReceiveBuffer, SendBuffer};
 
 pub(super) struct SessionFlow {
     pub id: u64,
-    /// A [`Channel`](super::Channel) owns it, and will remove it.
+    /// The flow has been opened, so a [`MeshChannel`](super::MeshChannel) owns it and will remove
+    /// it.
     pub is_opened: bool,
-    /// For the flow itself, until it is claimed and its service counts it.
+    /// The charge for this struct, until the flow is opened and its service counts it.
     pub charge: Option<farspan_flow::Charge>,
-    /// Of a flow that the peer opened, if its kind has a limit.
+    /// Counts a flow that the peer opened against the limit for its kind.
     pub slot: Option<RequestSlot>,
-    /// Of a flow that this node opened, until it is connected.
+    /// The OPEN of a flow that this node opened, kept for a migration until the flow is connected.
     pub open: Option<Box<OpenFrame>>,
     pub reset: Option<CloseReason>,
     /// The reset said that the target was never reached.
     pub was_refused: bool,
     pub is_connected: bool,
-    /// The peer's source has ended without proof of its end.
+    /// The peer's source has ended without a TLS `close_notify`.
     pub peer_truncated: bool,
-    /// This node's source has, and the peer is to hear so with the FIN.
+    /// This node's source has ended without a TLS `close_notify`, which the FIN will report.
     pub local_truncated: bool,
     waker: Option<Waker>,
 
     pub sender: SendBuffer,
     pub receiver: ReceiveBuffer,
-    /// Counts what the receiver holds against the flow's task, though the carrier's has charged it.
+    /// Attributes the receive buffer to the flow's task, though the transport's task allocated it.
     pub received: Attribution,
     pub grant: SendGrant,
-    /// Its last read emptied its source, so it is no bulk flow and may skip the queue.
+    /// The flow's last read emptied its source, so it is no bulk flow and may use the express
+    /// class.
     pub sparse: bool,
     pub scheduled: Scheduled,
 
     pub inbox: DatagramQueue,
     pub fragments: Reassembler,
     pub next_datagram: u64,
-    /// Where its latest datagram ends in the datagram lane.
+    /// The position in the queue of datagrams at which this flow's latest one ends.
     pub datagram_end: u64,
 }
 
-/// Where a flow stands with its wish to read more from its source.
+/// The state of a flow's request to read more from its source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum SendGrant {
     Idle,
     Requested,
-    Granted(TrafficClass, usize),
+    Granted(Grant),
 }
 
-/// Which of the schedule's lists the flow is on, so that it is on each at most once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Grant {
+    pub class: TrafficClass,
+    pub bytes: usize,
+}
+
+/// Which of the scheduler's lists the flow is on, so that it is on each at most once.
 #[derive(Default)]
 pub(super) struct Scheduled {
     pub for_send: bool,
@@ -91,7 +99,7 @@ impl SessionFlow {
         }
     }
 
-    /// Any member can name flows and never open them, so those get only memory that is to spare.
+    /// Any member can name flows and never open them, so such flows get only spare memory.
     pub fn may_hold_data(&self, budget: &Budget) -> bool {
         self.is_opened || budget.usage().is_low_pressure()
     }

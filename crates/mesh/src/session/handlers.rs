@@ -1,4 +1,4 @@
-//! What takes each kind of flow that a peer opens.
+//! Dispatches each flow that a peer opens to the handler for its kind of request.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -14,7 +14,7 @@ use crate::proto::requests::MeshRequest;
 
 /// A flow that a peer has opened.
 pub struct IncomingFlow<R> {
-    /// Authenticated by its certificate.
+    /// The node that opened the flow, as authenticated by its certificate.
     pub entry: NodeName,
     pub protocol: Protocol,
     pub request: R,
@@ -31,15 +31,15 @@ pub(crate) struct FlowHandlers {
 
 impl FlowHandlers {
     pub fn add<R: MeshRequest>(&self, handler: impl Fn(IncomingFlow<R>) + Send + Sync + 'static) {
-        let decoding =
-            move |entry: &NodeName, OpenFrame { protocol, request, .. }, channel| match R::decode(
-                request,
-            ) {
+        let decoding = move |entry: &NodeName, open: OpenFrame, channel| {
+            let OpenFrame { protocol, request, .. } = open;
+            match R::decode(request) {
                 Ok(request) => {
                     handler(IncomingFlow { entry: entry.clone(), protocol, request, channel })
                 }
                 Err(error) => refuse(channel, error),
-            };
+            }
+        };
         self.by_kind.write().insert(R::KIND, Box::new(decoding));
     }
 
@@ -63,6 +63,6 @@ impl FlowHandlers {
     }
 }
 
-fn refuse(channel: MeshChannel, why: impl std::fmt::Display) {
-    channel.close(&CloseReason::new(CloseCode::Unsupported, Party::Node).with_detail(why));
+fn refuse(channel: MeshChannel, detail: impl std::fmt::Display) {
+    channel.close(&CloseReason::new(CloseCode::Unsupported, Party::Node).with_detail(detail));
 }

@@ -1,5 +1,5 @@
-//! How many requests of each kind one member may have open here, and how fast it may make them.
-//! The counts go by the member's name, so more connections or workers gain it nothing.
+//! Enforces the limit that [`kind`](crate::proto::requests::kind) gives each kind of request. The
+//! counts go by the member's name, so more connections or workers gain it nothing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub(super) struct RequestSlot {
 
 #[derive(Default)]
 struct RequestUsage {
-    /// Each [`RequestSlot`] holds a copy.
+    /// Each [`RequestSlot`] holds a clone, so the reference count is the number of open requests.
     open: Arc<()>,
     rate: TokenBucket,
 }
@@ -35,8 +35,8 @@ impl RequestLimits {
         kind: u64,
     ) -> Result<Option<RequestSlot>, CloseReason> {
         let Some(RequestLimit { open, burst, interval }) = limit_of(kind) else { return Ok(None) };
-        let mut all = self.0.lock();
-        let usage = all.entry((member.clone(), kind)).or_default();
+        let mut usages = self.0.lock();
+        let usage = usages.entry((member.clone(), kind)).or_default();
         if Arc::strong_count(&usage.open) > open {
             return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node).with_detail(
                 format_args!("{member} already has {open} such requests open on that node"),

@@ -1,20 +1,20 @@
-//! The flow layer: every flow between this worker and one of a peer.
+//! A session holds every flow between this worker and one worker of a peer.
 //!
-//! A session knows nothing of its carrier but unordered messages and datagrams. Flow numbers,
-//! offsets and credits are its own, so it can move to another carrier by saying everything again.
-//! One lock guards it, taken by the carrier's task and by each flow's, and never held across a read
-//! or a write.
+//! A session needs only unordered messages and datagrams from a path. It has its own flow IDs,
+//! offsets and credits, so it can migrate to another path by repeating whatever may have been lost.
+//! One lock guards it. The transport's task and each flow's task take that lock, but never across a
+//! read or a write.
 
 mod channel;
 mod flow;
 mod handlers;
 mod limits;
-mod outbox;
+mod migration;
 mod receive;
-mod resume;
-mod schedule;
+mod scheduler;
+mod send_queue;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -25,44 +25,46 @@ use bytes::Bytes;
 pub use channel::MeshChannel;
 use farspan_flow::Budget;
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
-use farspan_quic::{PathStats, SendStatus};
+use farspan_quic::{DriveContext, PathStats, SendStatus};
 use flow::SessionFlow;
 pub(crate) use handlers::FlowHandlers;
 pub use handlers::IncomingFlow;
+use migration::{AwaitingOpen, CloseFrames};
 use parking_lot::Mutex;
-use resume::CloseFrames;
-use schedule::FlowScheduler;
+use scheduler::FlowScheduler;
 use tokio::sync::watch;
 
 use crate::proto::frame::{FlowFrame, HOP_PREFIX, OpenFrame};
+use crate::proto::replay_window::ReplayWindow;
 use crate::proto::requests::MeshRequest;
-use crate::proto::used_ids::ReplayWindow;
-use crate::transport::Outgoing;
+use crate::transport::{MuxError, Outgoing};
 
-/// The flows that each node may have open in one session. More are refused, with a record.
+/// The most flows that each node may open in one session. More are refused, with a record.
 const MAX_FLOWS: usize = 100_000;
-/// It must fit one message, or the peer would close the trunk under every flow.
+/// A request must fit one message, or the peer would close the trunk with all of its flows.
 const MAX_REQUEST: usize = 60 << 10;
-/// And the circuits on one trunk.
+/// The most circuits that each node may open on one trunk.
 const MAX_CIRCUITS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SessionScope {
-    /// From entry to exit, over whichever way is best.
+    /// The session between an entry and an exit, which uses the best path.
     EndToEnd,
-    /// Of one trunk, for the circuits that cross it.
+    /// The session of one trunk, for the circuits that cross it.
     Hop,
-    /// The two ends of a connection between workers of one node, for a circuit of the earlier.
+    /// A draining worker's end of a connection to its successor, which carries one circuit.
     ToSuccessor,
+    /// The successor's end of that connection.
     FromPredecessor,
 }
 
 /// The memory that a peer makes this node spend apart from its open flows.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct MemoryOverhead {
-    /// Frames that it does not take or finish, and flows that it does not open. The budget counts these.
+    /// Frames that the peer does not read or finish, and flows that it does not open. The memory
+    /// budget counts these.
     pub buffers: usize,
-    /// What is remembered of its earlier flows.
+    /// What is remembered of the peer's earlier flows.
     pub history: usize,
 }
 
@@ -71,58 +73,60 @@ pub(crate) struct Session {
     peer: NodeName,
     handlers: Arc<FlowHandlers>,
     /// Whether the peer's worker has a successor.
-    pub is_draining: watch::Sender<bool>,
-    state: Mutex<State>,
+    is_draining: watch::Sender<bool>,
+    state: Mutex<SessionState>,
 }
 
-struct State {
+struct SessionState {
     flows: HashMap<u64, Box<SessionFlow>>,
-    /// The number of the next flow that this node opens. Its low bit never changes.
+    /// The ID of the next flow that this node opens. Its low bit never changes.
     next_flow: u64,
-    /// The open flows that each node began, by the low bit of their numbers.
+    /// The number of open flows that each node began, indexed by the low bit of their IDs.
     counts: [usize; 2],
     max_flows: usize,
-    /// Those of the peer's flows whose OPEN has not arrived.
+    /// The number of the peer's flows whose OPEN has not arrived.
     pending: usize,
-    /// The peer's numbers, without their low bit.
+    /// The IDs that the peer has used, without their low bit.
     seen: ReplayWindow,
     scheduler: FlowScheduler,
     close_frames: CloseFrames,
-    /// Flows that a frame has named before any has opened them, and since when.
-    awaiting_open: VecDeque<(Instant, u64)>,
-    /// The one carrier that may load, and the transit nodes on it.
+    /// The flows that a frame has named before their OPEN arrived, oldest first.
+    awaiting_open: VecDeque<AwaitingOpen>,
+    /// The only path that may send the session's frames.
     path_id: u64,
+    /// The transit nodes on that path.
     via: Option<Arc<[NodeName]>>,
-    /// Why the session is over.
+    /// Why the session has ended.
     closed: Option<CloseReason>,
 }
 
 impl Session {
-    /// The carrier that a session is on until it is moved.
+    /// The ID of the path that a session is on until it migrates.
     pub const INITIAL_PATH: u64 = 0;
 
     pub fn new(
-        own_name: &NodeName,
+        local: &NodeName,
         peer: NodeName,
         scope: SessionScope,
         budget: Budget,
         handlers: Arc<FlowHandlers>,
-        path: PathStats,
+        stats: PathStats,
     ) -> Arc<Self> {
-        let (mark, max_flows) = match scope {
+        let (prefix, max_flows) = match scope {
             SessionScope::EndToEnd => (&[][..], MAX_FLOWS),
             SessionScope::Hop => (HOP_PREFIX, MAX_CIRCUITS),
             SessionScope::ToSuccessor | SessionScope::FromPredecessor => (HOP_PREFIX, 1),
         };
-        let state = Mutex::new(State {
+        let state = Mutex::new(SessionState {
             flows: HashMap::new(),
-            // By name, not by who dialled, so that the numbers hold on any carrier.
-            next_flow: u64::from(*own_name > peer || scope == SessionScope::FromPredecessor),
+            // The names decide the parity, and not who dialled, so that IDs are valid on every
+            // path.
+            next_flow: u64::from(*local > peer || scope == SessionScope::FromPredecessor),
             counts: [0; 2],
             max_flows,
             pending: 0,
             seen: ReplayWindow::default(),
-            scheduler: FlowScheduler::new(budget, path, mark),
+            scheduler: FlowScheduler::new(budget, stats, prefix),
             close_frames: CloseFrames::default(),
             awaiting_open: VecDeque::new(),
             path_id: Self::INITIAL_PATH,
@@ -138,7 +142,7 @@ impl Session {
         })
     }
 
-    /// It takes no round trip: a refusal comes later, as a reset.
+    /// Opens a flow. That takes no round trip, so a refusal arrives later as a reset.
     pub fn open<R: MeshRequest>(
         self: Arc<Self>,
         protocol: Protocol,
@@ -153,11 +157,20 @@ impl Session {
         let id = state.next_flow;
         state.closed.clone().map_or(Ok(()), Err)?;
         let flow = state.insert(id)?;
-        (flow.is_opened, flow.open) = (true, Some(open.clone()));
+        flow.is_opened = true;
+        flow.open = Some(open.clone());
         state.next_flow += 2;
         state.scheduler.queue.send_control(id, FlowFrame::Open(open));
         drop(state);
         Ok(MeshChannel::new(self, id))
+    }
+
+    pub fn is_draining(&self) -> bool {
+        *self.is_draining.borrow()
+    }
+
+    pub fn set_draining(&self) {
+        self.is_draining.send_replace(true);
     }
 
     pub fn has_flows(&self) -> bool {
@@ -166,7 +179,7 @@ impl Session {
 
     pub fn overhead(&self) -> MemoryOverhead {
         let state = self.state.lock();
-        let unopened = state.awaiting_open.capacity() * size_of::<(Instant, u64)>();
+        let unopened = state.awaiting_open.capacity() * size_of::<AwaitingOpen>();
         MemoryOverhead {
             buffers: state.scheduler.queue.backlog() + state.pending * size_of::<SessionFlow>(),
             history: state.seen.size() + state.close_frames.size() + unopened,
@@ -174,53 +187,51 @@ impl Session {
     }
 
     /// Resets every flow, and opens no more.
-    pub fn close(&self, why: &str) {
-        self.state.lock().closed = Some(self.path_lost(why));
-        self.reset_flows(why);
+    pub fn close(&self, reason: &str) {
+        self.state.lock().closed = Some(self.path_lost(reason));
+        self.reset_flows(reason);
     }
 
-    /// Takes what has arrived by any carrier. An error means that the peer is broken.
+    /// Takes messages that have arrived on any path. An error means that the peer is broken.
     pub fn receive(
         &self,
         now: Instant,
-        mut arrivals: impl Iterator<Item = Bytes>,
-    ) -> Result<(), String> {
+        mut messages: impl Iterator<Item = Bytes>,
+    ) -> Result<(), MuxError> {
         let mut state = self.state.lock();
         let mut opened = Vec::new();
-        let outcome = arrivals.try_for_each(|arrival| state.receive(now, arrival, &mut opened));
+        let outcome = messages.try_for_each(|message| state.receive(now, message, &mut opened));
         drop(state);
         if let Some(this) = self.this.upgrade() {
-            opened.into_iter().for_each(|(id, open)| {
-                self.handlers.dispatch(now, &self.peer, open, MeshChannel::new(this.clone(), id))
-            });
+            for (id, open) in opened {
+                self.handlers.dispatch(now, &self.peer, open, MeshChannel::new(this.clone(), id));
+            }
         }
-        outcome.inspect_err(|why| self.reset_flows(why))
+        outcome.inspect_err(|error| self.reset_flows(&error.to_string()))
     }
 
-    /// One turn of the carrier `way`, which gets nothing unless the session is on it.
+    /// Adds queued frames to `out`, if `path_id` is the session's current path.
     pub fn transmit(
         &self,
-        way: u64,
+        path_id: u64,
         cx: &Context<'_>,
-        now: Instant,
-        (path, room): (PathStats, i64),
+        context: DriveContext,
         out: &mut VecDeque<Outgoing>,
-    ) -> Result<SendStatus, String> {
-        match &mut *self.state.lock() {
-            State { flows, scheduler, path_id: own, .. } if *own == way => {
-                scheduler.transmit(cx, now, flows, path, room, out)
-            }
-            _ => Ok(SendStatus { idle: true, ..SendStatus::default() }),
+    ) -> Result<SendStatus, MuxError> {
+        let state = &mut *self.state.lock();
+        if state.path_id != path_id {
+            return Ok(SendStatus::IDLE);
         }
+        Ok(state.scheduler.transmit(cx, context, &mut state.flows, out)?)
     }
 
-    fn path_lost(&self, why: &str) -> CloseReason {
+    fn path_lost(&self, reason: &str) -> CloseReason {
         CloseReason::new(CloseCode::TrunkLost, Party::Peer)
-            .with_detail(format_args!("lost the way to {}: {why}", self.peer))
+            .with_detail(format_args!("lost the way to {}: {reason}", self.peer))
     }
 }
 
-impl State {
+impl SessionState {
     /// Whether this node opened the flow.
     fn is_local(&self, id: u64) -> bool {
         id % 2 == self.next_flow % 2
@@ -236,7 +247,7 @@ impl State {
         Ok(self.flows.entry(id).insert_entry(Box::new(SessionFlow::new(id))).into_mut())
     }
 
-    /// Forgets a flow. Whatever still arrives for it is ignored.
+    /// Forgets a flow. Frames that still arrive for it are ignored.
     fn remove(&mut self, id: u64) -> Option<Box<SessionFlow>> {
         let mut flow = self.flows.remove(&id)?;
         self.counts[id as usize % 2] -= 1;

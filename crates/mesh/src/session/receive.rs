@@ -1,41 +1,40 @@
-//! Frames from the peer. An error here means that the peer is broken, and closes the trunk.
+//! Handles flow frames from the peer. An error means that the peer is broken, and closes the path.
 
 use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_model::{CloseCode, CloseReason, Party};
 
-use super::State;
+use super::SessionState;
+use crate::proto::ProtocolViolation;
 use crate::proto::frame::{FlowFrame, OpenFrame, TrunkFrame};
-use crate::proto::stream::{ProtocolViolation, StreamCredit, StreamSegment};
+use crate::proto::stream::{StreamCredit, StreamSegment};
+use crate::transport::MuxError;
 
-/// The flows that may await their OPEN in one session while memory is not plentiful.
+/// The most flows that may await their OPEN in one session while memory is under pressure.
 const MIN_PENDING: usize = 256;
 
-impl State {
-    /// Takes in one message or datagram, and adds the flows that it opens to `opened`.
+impl SessionState {
+    /// Handles one message or datagram, and adds the flows that it opens to `opened`.
     pub(super) fn receive(
         &mut self,
         now: Instant,
-        mut arrival: Bytes,
+        mut message: Bytes,
         opened: &mut Vec<(u64, OpenFrame)>,
-    ) -> Result<(), String> {
-        let size = arrival.len();
-        while let Some(frame) =
-            TrunkFrame::decode(&mut arrival).map_err(|error| error.to_string())?
-        {
+    ) -> Result<(), MuxError> {
+        let message_size = message.len();
+        while let Some(frame) = TrunkFrame::decode(&mut message)? {
             if let TrunkFrame::Flow { flow, body } = frame
                 && self.closed.is_none()
             {
                 self.on_flow_id(now, flow, matches!(body, FlowFrame::Open(_)));
-                self.handle_frame(now, flow, body, size, opened)
-                    .map_err(|ProtocolViolation(what)| what)?;
+                self.handle_frame(now, flow, body, message_size, opened)?;
             }
         }
         Ok(())
     }
 
-    /// The first frame with a new number makes the flow, whether or not it is the one that opens it.
+    /// The first frame with a new ID creates the flow, even if that frame is not its OPEN.
     fn on_flow_id(&mut self, now: Instant, id: u64, is_opened: bool) {
         if self.is_local(id) || !self.seen.insert(id / 2) {
             return;
@@ -46,74 +45,73 @@ impl State {
         let charge = self.scheduler.budget.charge(size_of::<super::SessionFlow>());
         let usage = charge.budget().usage();
         let may_wait = usage.is_low_pressure() || self.pending < MIN_PENDING;
-        let room = if usage.allowance(0) > 0 && (is_opened || may_wait) {
+        let admitted = if usage.allowance(0) > 0 && (is_opened || may_wait) {
             Ok(())
         } else {
             Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node))
         };
-        match room.and_then(|()| self.insert(id)) {
+        match admitted.and_then(|()| self.insert(id)) {
             Ok(flow) => {
                 flow.charge = Some(charge);
                 self.pending += 1;
             }
-            Err(close_reason) => self
-                .scheduler
-                .queue
-                .send_control(id, FlowFrame::Reset { close_reason, refused: true }),
+            Err(close_reason) => {
+                let reset = FlowFrame::Reset { close_reason, refused: true };
+                self.scheduler.queue.send_control(id, reset);
+            }
         }
     }
 
-    /// `size` is that of the message which the frame came in.
+    /// `message_size` is the size of the message that the frame arrived in.
     fn handle_frame(
         &mut self,
         now: Instant,
         id: u64,
         body: FlowFrame,
-        size: usize,
+        message_size: usize,
         opened: &mut Vec<(u64, OpenFrame)>,
     ) -> Result<(), ProtocolViolation> {
-        let is_ours = self.is_local(id);
+        let is_local = self.is_local(id);
         let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
         let budget = &self.scheduler.budget;
         // A flow is charged for its own bytes, so it must not keep a much larger message alive.
-        let keep = |payload: Bytes| {
-            if payload.len() + 64 < size / 2 { budget.track(payload.to_vec()) } else { payload }
+        let detach = |payload: Bytes| {
+            if payload.len() + 64 < message_size / 2 {
+                budget.track(payload.to_vec())
+            } else {
+                payload
+            }
         };
         match body {
             FlowFrame::Open(open) if !flow.is_opened => {
-                (flow.is_opened, flow.charge) = (true, None);
+                flow.is_opened = true;
+                flow.charge = None;
                 self.pending -= 1;
                 opened.push((id, *open));
             }
             FlowFrame::Open(_) => {}
             FlowFrame::Connected => {
-                (flow.is_connected, flow.open) = (true, None);
+                flow.is_connected = true;
+                flow.open = None;
                 flow.wake();
             }
             FlowFrame::Data { offset, fin, is_incomplete, ack_now, payload } => {
                 flow.peer_truncated |= fin && is_incomplete;
-                flow.receiver.receive(
-                    now,
-                    StreamSegment { offset, data: keep(payload), fin },
-                    ack_now,
-                )?;
+                let segment = StreamSegment { offset, data: detach(payload), fin };
+                flow.receiver.receive(now, segment, ack_now)?;
                 if flow.receiver.ready().next().is_some() || flow.receiver.is_at_end() {
                     flow.wake();
                 }
             }
             FlowFrame::Credit { serial, delivered, limit, resend } => {
-                let stay = self.scheduler.hold_time(flow);
-                flow.sender.on_credit(
-                    now,
-                    StreamCredit { serial, delivered, limit, resend },
-                    stay,
-                )?;
+                let credit = StreamCredit { serial, delivered, limit, resend };
+                flow.sender.on_credit(now, credit, self.scheduler.hold_time(flow))?;
                 if flow.sender.is_acknowledged() {
                     flow.wake();
                 }
             }
             FlowFrame::Reset { close_reason, refused } if flow.is_opened => {
-                flow.was_refused |= refused && is_ours && !flow.is_connected;
+                flow.was_refused |= refused && is_local && !flow.is_connected;
                 flow.on_reset(CloseReason { by: close_reason.by.seen_from_peer(), ..close_reason })
             }
             FlowFrame::Reset { .. } => {
@@ -122,14 +120,14 @@ impl State {
             }
             FlowFrame::Datagram(_) | FlowFrame::Fragment { .. } if !flow.may_hold_data(budget) => {}
             FlowFrame::Datagram(datagram) => {
-                flow.inbox.push(keep(datagram), budget);
+                flow.inbox.push(detach(datagram), budget);
                 return Ok(());
             }
-            // Without memory the piece is lost, and with it the datagram.
+            // Without memory the fragment is lost, and with it the datagram.
             FlowFrame::Fragment { .. } if budget.allowance(0) == 0 => {}
             FlowFrame::Fragment { datagram, index, count, payload } => {
                 if let Some(whole) =
-                    flow.fragments.insert(now, datagram, index, count, keep(payload))
+                    flow.fragments.insert(now, datagram, index, count, detach(payload))
                 {
                     flow.inbox.push(budget.track(whole), budget);
                 }

@@ -1,4 +1,4 @@
-//! Two sessions, joined by a carrier that shuffles and repeats what it is given.
+//! Two sessions, joined by a path that reorders and repeats its messages.
 
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::proto::frame::TrunkFrame;
 
 const RTT: Duration = Duration::from_millis(10);
 
-/// A flow that says only which of the test's it is.
+/// A request that holds only the number of its flow in the test.
 struct Numbered<const KIND: u64>(u8);
 
 impl<const KIND: u64> MeshRequest for Numbered<KIND> {
@@ -28,7 +28,7 @@ impl<const KIND: u64> Message for Numbered<KIND> {
     }
 }
 
-fn path() -> PathStats {
+pub fn stats() -> PathStats {
     PathStats {
         rtt: RTT,
         rate: 1e8,
@@ -41,8 +41,8 @@ fn path() -> PathStats {
 }
 
 struct Pair {
-    /// The entry and the exit.
-    sessions: [Arc<Session>; 2],
+    entry: Arc<Session>,
+    exit: Arc<Session>,
     budget: Budget,
     incoming: Arc<Mutex<Vec<IncomingFlow<Numbered<7>>>>>,
     now: Instant,
@@ -53,6 +53,13 @@ fn cx() -> Context<'static> {
     Context::from_waker(Waker::noop())
 }
 
+fn transmit(session: &Session, now: Instant) -> VecDeque<Outgoing> {
+    let mut queue = VecDeque::new();
+    let context = DriveContext { now, stats: stats(), capacity: 1 << 20 };
+    session.transmit(0, &cx(), context, &mut queue).unwrap();
+    queue
+}
+
 impl Pair {
     fn new(seed: u64) -> Self {
         let budget = Budget::new(8 << 20);
@@ -60,19 +67,21 @@ impl Pair {
         let kept = incoming.clone();
         let handlers = Arc::new(FlowHandlers::default());
         handlers.add(move |flow| kept.lock().push(flow));
-        let sessions = [["entry", "exit"], ["exit", "entry"]].map(|names| {
-            let [own, peer] = names.map(|name| name.parse().unwrap());
+        let session = |local: &str, peer: &str| {
+            let local = &local.parse().unwrap();
+            let scope = SessionScope::EndToEnd;
             Session::new(
-                &own,
-                peer,
-                SessionScope::EndToEnd,
+                local,
+                peer.parse().unwrap(),
+                scope,
                 budget.clone(),
                 handlers.clone(),
-                path(),
+                stats(),
             )
-        });
+        };
         Self {
-            sessions,
+            entry: session("entry", "exit"),
+            exit: session("exit", "entry"),
             budget,
             incoming,
             now: Instant::now(),
@@ -81,53 +90,51 @@ impl Pair {
     }
 
     fn open(&self, protocol: Protocol, number: u8) -> MeshChannel {
-        self.sessions[0].clone().open(protocol, &Numbered::<7>(number)).unwrap()
+        self.entry.clone().open(protocol, &Numbered::<7>(number)).unwrap()
     }
 
     fn round_trip(&mut self) {
         self.lossy_trip([false; 2]);
     }
 
-    /// A side that `fails` has its carrier lose half of what it took, and then moves to another.
+    /// A side that `fails` loses half of the messages that it sends, and then migrates.
     fn lossy_trip(&mut self, fails: [bool; 2]) {
         self.now += RTT;
-        for from in [0, 1] {
-            let mut parcels = VecDeque::new();
-            let mut arrivals = Vec::new();
-            self.sessions[from]
-                .transmit(0, &cx(), self.now, (path(), 1 << 20), &mut parcels)
-                .unwrap();
-            for outgoing in parcels {
+        for (from, to, fails) in
+            [(&self.entry, &self.exit, fails[0]), (&self.exit, &self.entry, fails[1])]
+        {
+            let mut messages = Vec::new();
+            for outgoing in transmit(from, self.now) {
                 match outgoing {
                     Outgoing::Message(pieces) => {
                         let copies = self.rng.usize(1..=2);
-                        arrivals.extend(vec![Bytes::from(pieces.concat()); copies]);
+                        messages.extend(vec![Bytes::from(pieces.concat()); copies]);
                     }
-                    Outgoing::Datagram(datagram) => arrivals.push(datagram),
+                    Outgoing::Datagram(datagram) => messages.push(datagram),
                 }
             }
-            self.rng.shuffle(&mut arrivals);
-            if fails[from] {
-                arrivals.truncate(arrivals.len() / 2);
-                self.sessions[from].migrate(0, &[].into());
+            self.rng.shuffle(&mut messages);
+            if fails {
+                messages.truncate(messages.len() / 2);
+                from.migrate(0, &[].into());
             }
-            self.sessions[1 - from].receive(self.now, arrivals.into_iter()).unwrap();
+            to.receive(self.now, messages.into_iter()).unwrap();
         }
     }
 
-    fn tell_exit(&self, flow: u64, body: FlowFrame) -> Result<(), String> {
+    fn send_to_exit(&self, flow: u64, body: FlowFrame) -> Result<(), MuxError> {
         let mut message = Vec::new();
         TrunkFrame::Flow { flow, body }.encode(&mut message);
-        self.sessions[1].receive(self.now, [message.into()].into_iter())
+        self.exit.receive(self.now, [message.into()].into_iter())
     }
 }
 
-/// Sends what there is room for, and returns whether the far end has it all.
+/// Sends as much as the flow has capacity for, and returns whether the far end has it all.
 fn write(channel: &MeshChannel, rest: &mut &[u8]) -> bool {
     while !rest.is_empty()
-        && let Poll::Ready(room) = channel.poll_capacity(&mut cx())
+        && let Poll::Ready(capacity) = channel.poll_capacity(&mut cx())
     {
-        StreamWrite::send(channel, rest.split_off(..room.min(rest.len())).unwrap().to_vec());
+        StreamWrite::send(channel, rest.split_off(..capacity.min(rest.len())).unwrap().to_vec());
     }
     rest.is_empty() && channel.poll_finish(&mut cx()).is_ready()
 }
@@ -142,7 +149,7 @@ fn read(channel: &MeshChannel, into: &mut Vec<u8>) {
 }
 
 #[test]
-fn streams_open_once_and_arrive_whole_in_any_order_and_across_carriers_that_fail() {
+fn streams_open_once_and_arrive_whole_in_any_order_and_across_paths_that_fail() {
     for seed in 0..60 {
         let mut pair = Pair::new(seed);
         let data: Vec<Vec<u8>> = (0..8)
@@ -189,16 +196,19 @@ fn a_dropped_channel_resets_its_flow_and_late_frames_do_not_revive_it() {
         CloseReason::new(CloseCode::Shutdown, Party::Peer).into()
     );
     let open = OpenFrame { kind: 7, protocol: Protocol::Tcp, request: "0".into() };
-    pair.tell_exit(0, FlowFrame::Open(open.into())).unwrap();
-    assert!(pair.incoming.lock().is_empty() && pair.sessions[1].state.lock().flows.is_empty());
+    pair.send_to_exit(0, FlowFrame::Open(open.into())).unwrap();
+    assert!(pair.incoming.lock().is_empty() && pair.exit.state.lock().flows.is_empty());
 }
 
 #[test]
 fn a_kind_of_flow_that_the_exit_does_not_know_is_refused() {
     let mut pair = Pair::new(1);
-    let channel = pair.sessions[0].clone().open(Protocol::Tcp, &Numbered::<8>(0)).unwrap();
+    let channel = pair.entry.clone().open(Protocol::Tcp, &Numbered::<8>(0)).unwrap();
     pair.round_trip();
-    assert_eq!(channel.poll_reset(&mut cx()).map(|it| it.code), CloseCode::Unsupported.into());
+    assert_eq!(
+        channel.poll_reset(&mut cx()).map(|reason| reason.code),
+        CloseCode::Unsupported.into()
+    );
     assert!(channel.was_refused());
 }
 
@@ -206,40 +216,42 @@ fn a_kind_of_flow_that_the_exit_does_not_know_is_refused() {
 fn a_closed_session_resets_its_flows_and_opens_no_more() {
     let pair = Pair::new(1);
     let channel = pair.open(Protocol::Tcp, 0);
-    pair.sessions[0].close("the cable was cut");
-    assert_eq!(channel.poll_reset(&mut cx()).map(|it| it.code), CloseCode::TrunkLost.into());
-    assert!(pair.sessions[0].clone().open(Protocol::Tcp, &Numbered::<7>(0)).is_err());
+    pair.entry.close("the cable was cut");
+    assert_eq!(
+        channel.poll_reset(&mut cx()).map(|reason| reason.code),
+        CloseCode::TrunkLost.into()
+    );
+    assert!(pair.entry.clone().open(Protocol::Tcp, &Numbered::<7>(0)).is_err());
 }
 
 #[test]
 fn a_peer_can_neither_invent_our_flows_nor_open_too_many_of_its_own() {
     let pair = Pair::new(1);
-    pair.tell_exit(1, FlowFrame::Connected).unwrap();
-    assert!(!pair.sessions[1].has_flows());
-    (0..MAX_FLOWS as u64 + 10).for_each(|n| pair.tell_exit(2 * n, FlowFrame::Connected).unwrap());
+    pair.send_to_exit(1, FlowFrame::Connected).unwrap();
+    assert!(!pair.exit.has_flows());
+    (0..MAX_FLOWS as u64 + 10)
+        .for_each(|n| pair.send_to_exit(2 * n, FlowFrame::Connected).unwrap());
     assert!(
-        (1000..MAX_FLOWS).contains(&pair.sessions[1].state.lock().flows.len())
+        (1000..MAX_FLOWS).contains(&pair.exit.state.lock().flows.len())
             && pair.budget.usage().used < 8 << 20
     );
 }
 
 #[test]
-fn the_end_of_a_flow_reaches_the_peer_even_if_its_carrier_lost_it() {
+fn the_end_of_a_flow_reaches_the_peer_even_if_its_path_lost_it() {
     for is_abandoned in [false, true] {
         let mut pair = Pair::new(1);
         let channel = pair.open(Protocol::Tcp, 0);
         pair.round_trip();
         if is_abandoned {
-            pair.sessions[1].reset_flows("no way")
+            pair.exit.reset_flows("no way")
         } else {
             pair.incoming.lock().clear()
         }
-        pair.sessions[1]
-            .transmit(0, &cx(), pair.now, (path(), 1 << 20), &mut VecDeque::new())
-            .unwrap();
+        transmit(&pair.exit, pair.now);
         pair.round_trip();
         assert!(channel.poll_reset(&mut cx()).is_pending());
-        pair.sessions[1].migrate(0, &[].into());
+        pair.exit.migrate(0, &[].into());
         pair.round_trip();
         assert!(channel.poll_reset(&mut cx()).is_ready());
     }
@@ -249,10 +261,10 @@ fn the_end_of_a_flow_reaches_the_peer_even_if_its_carrier_lost_it() {
 fn a_flow_that_is_resumed_but_was_never_opened_here_is_reset() {
     let mut pair = Pair::new(1);
     let channel = pair.open(Protocol::Tcp, 0);
-    pair.sessions[0].transmit(0, &cx(), pair.now, (path(), 1 << 20), &mut VecDeque::new()).unwrap();
+    transmit(&pair.entry, pair.now);
     write(&channel, &mut &b"the rest"[..]);
     pair.round_trip();
-    pair.sessions[1].on_alive(pair.now + Duration::from_secs(61));
+    pair.exit.on_alive(pair.now + Duration::from_secs(61));
     pair.round_trip();
-    assert!(channel.poll_reset(&mut cx()).is_ready() && !pair.sessions[1].has_flows());
+    assert!(channel.poll_reset(&mut cx()).is_ready() && !pair.exit.has_flows());
 }

@@ -1,59 +1,62 @@
-//! Connecting to a node, by the best transport that gets through.
+//! Connects to a node by the best transport that gets through.
 //!
-//! A member may advertise any address, and its peers can reach places that it cannot. So at an address
-//! that is not public, nothing that the member chose is sent before it has proved to be there.
+//! A member may advertise any address, and its peers can reach hosts that it cannot. At an address
+//! that is not public, nothing that the member chose is therefore sent before it has authenticated.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farspan_flow::{Budget, End, Stream, StreamIo};
 use farspan_model::{
-    AdvertisedAddress, CloseCode, CloseReason, Party, TransportKind, WebSocketPath,
+    AdvertisedAddress, CloseCode, CloseReason, NodeName, Party, TransportKind, WebSocketPath,
 };
 use farspan_net::{CONNECT_TIMEOUT, DialOptions, Dialer, Family};
-use farspan_quic::{self, ClientTls, Disconnect, PeerInfo};
+use farspan_quic::{ClientTls, Disconnect, PeerInfo};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
+use super::quic::QuicTransport;
 use super::{FramedTransport, Transport, websocket};
 
-/// What each transport waits for the better one before it.
+/// Each transport starts this long after the preferred one before it.
 const FALLBACK_DELAY: Duration = Duration::from_secs(1);
-/// What a WebSocket asks for where the advertised path is not sent.
+/// The path that a WebSocket requests when the advertised path must not be sent.
 const FIXED_PATH: &str = "/farspan";
 
-/// Where to look for a node.
-#[derive(Clone, Copy)]
-pub struct DialAddresses<'a> {
-    /// From this node's operator, as those in a token are.
-    pub trusted: &'a [AdvertisedAddress],
-    /// From that node's own notice.
-    pub advertised: &'a [AdvertisedAddress],
+/// The most failed attempts that an error lists.
+const MAX_LISTED_FAILURES: usize = 4;
+
+pub struct DialAddresses {
+    /// Addresses from this node's operator, such as those in a token.
+    pub trusted: Vec<AdvertisedAddress>,
+    /// Addresses from the other node's own advertisement.
+    pub advertised: Vec<AdvertisedAddress>,
 }
 
-impl<'a> From<&'a [AdvertisedAddress]> for DialAddresses<'a> {
-    fn from(trusted: &'a [AdvertisedAddress]) -> Self {
-        Self { trusted, advertised: &[] }
+impl DialAddresses {
+    pub fn trusted(addresses: &[AdvertisedAddress]) -> Self {
+        Self { trusted: addresses.into(), advertised: Vec::new() }
     }
 }
 
-/// Whom to connect to, and as whom.
 #[derive(Clone, Copy)]
 pub struct DialParams<'a> {
-    /// What the node's certificate must say.
-    pub server_name: &'a str,
+    /// The node that the server's certificate must name.
+    pub node: &'a NodeName,
     pub tls: &'a ClientTls,
     pub budget: &'a Budget,
 }
 
-/// The first connection that any of `transports` makes to any of `addresses`.
+/// Returns the first connection that any of `transports` makes to any of the addresses.
 pub async fn dial(
     dialer: &Dialer,
-    call: DialParams<'_>,
-    DialAddresses { trusted, advertised }: DialAddresses<'_>,
+    params: DialParams<'_>,
+    DialAddresses { trusted, advertised }: &DialAddresses,
     transports: &[TransportKind],
 ) -> Result<(Transport, PeerInfo), Disconnect> {
     let addresses: Vec<_> = trusted.iter().chain(advertised).collect();
@@ -65,65 +68,66 @@ pub async fn dial(
         .filter(|&&transport| addresses.iter().any(|address| suits(transport, address)));
     let mut attempts = FuturesUnordered::new();
     for (rank, &transport) in (0..).zip(usable) {
-        attempts.extend(addresses.iter().copied().filter(|address| suits(transport, address)).map(
-            |address| async move {
+        for &address in addresses.iter().filter(|address| suits(transport, address)) {
+            attempts.push(async move {
                 sleep(rank * FALLBACK_DELAY).await;
-                let attempt = dial_one(dialer, call, address, trusted.contains(address), transport);
+                let attempt =
+                    dial_one(dialer, params, address, trusted.contains(address), transport);
                 let outcome = timeout(CONNECT_TIMEOUT, attempt).await;
                 (transport, address, outcome.unwrap_or(Err(Disconnect::TimedOut)))
-            },
-        ));
+            });
+        }
     }
     let mut failures = Vec::new();
     let mut refusal = None;
     while let Some((transport, address, outcome)) = attempts.next().await {
         match outcome {
             Ok(connected) => return Ok(connected),
-            Err(Disconnect::Refused(why)) => {
-                refusal = Some(Disconnect::Refused(format!("{address}: {why}")));
-                // Another transport would only meet the same node.
+            Err(error @ Disconnect::Refused { .. }) => {
+                let node = params.node;
+                refusal = Some(format!("it is not node {node} of this mesh ({address}: {error})"));
+                // Another transport would only reach the same node.
                 if addresses.len() == 1 {
                     break;
                 }
             }
-            Err(why) => failures.push((transport, format!("{address} by {transport}: {why}"))),
+            Err(error) => failures.push((transport, format!("{address} by {transport}: {error}"))),
         }
     }
     failures.sort();
-    let failures: Vec<_> = failures.into_iter().map(|(_, why)| why).take(4).collect();
-    Err(refusal.unwrap_or(Disconnect::Other(match &failures[..] {
-        [] => "it advertises no address for that `transport`".into(),
-        _ => format!(
+    let failures: Vec<_> =
+        failures.into_iter().map(|(_, text)| text).take(MAX_LISTED_FAILURES).collect();
+    Err(Disconnect::Other(match refusal {
+        Some(refusal) => refusal,
+        None if failures.is_empty() => "it advertises no address for that `transport`".into(),
+        None => format!(
             "{}; is `farspan run` running there, and is that port open?",
             failures.join("; ")
         ),
-    })))
+    }))
 }
 
 async fn dial_one(
     dialer: &Dialer,
-    call: DialParams<'_>,
+    params: DialParams<'_>,
     to: &AdvertisedAddress,
     is_trusted: bool,
     transport: TransportKind,
 ) -> Result<(Transport, PeerInfo), Disconnect> {
     if transport == TransportKind::Quic {
-        return dial_quic(dialer, call, to).await;
+        return dial_quic(dialer, params, to).await;
     }
-    let (socket, address) = dialer
-        .tcp(&to.authority, DialOptions::default())
-        .await
-        .map_err(|close_reason| Disconnect::Other(close_reason.to_string()))?;
+    let (socket, address) =
+        dialer.tcp(&to.authority, DialOptions::default()).await.map_err(Disconnect::other)?;
     let stream: Stream = End::Socket(socket);
     super::framed::allow_clean_close(&stream);
     let stream = StreamIo(stream);
     let is_guarded = !is_trusted && !dialer.is_public(address.ip());
     let url = websocket_url(to, is_guarded.then_some(address));
-    let (carrier, peer) = match (transport, &to.websocket) {
-        (TransportKind::Tls, _) => FramedTransport::connect(stream, call).await,
+    let (framed, peer) = match (transport, &to.websocket) {
+        (TransportKind::Tls, _) => FramedTransport::connect(stream, params).await,
         (_, Some(WebSocketPath { is_secure: true, .. })) => {
-            let mut config = farspan_net::tls::client_config(None)
-                .map_err(|error| Disconnect::Other(error.to_string()))?;
+            let mut config = farspan_net::tls::client_config(None).map_err(Disconnect::other)?;
             config.enable_sni = !is_guarded;
             let name =
                 farspan_net::tls::server_name(&to.authority.host).map_err(std::io::Error::other)?;
@@ -131,15 +135,15 @@ async fn dial_one(
             let outer = outer.map_err(|error| {
                 Disconnect::Other(format!("TLS with the proxy failed: {error}"))
             })?;
-            FramedTransport::connect(websocket::connect(outer, url).await?, call).await
+            FramedTransport::connect(websocket::connect(outer, url).await?, params).await
         }
-        _ => FramedTransport::connect(websocket::connect(stream, url).await?, call).await,
+        _ => FramedTransport::connect(websocket::connect(stream, url).await?, params).await,
     }?;
-    Ok((carrier, PeerInfo { remote: Some((transport, address)), ..peer }))
+    Ok((framed, PeerInfo { remote: Some((transport, address)), ..peer }))
 }
 
-/// What to ask of `to`. If it was reached at the address `guarded`, the request has a fixed path, and a
-/// host name only if the server's certificate has vouched for that.
+/// The URL to request from `to`. If that was reached at the untrusted address `guarded`, the URL
+/// has a fixed path, and a host name only if the server's certificate has vouched for it.
 fn websocket_url(to: &AdvertisedAddress, guarded: Option<SocketAddr>) -> String {
     match (guarded, &to.websocket) {
         (Some(_), Some(WebSocketPath { is_secure: true, .. })) => {
@@ -153,27 +157,33 @@ fn websocket_url(to: &AdvertisedAddress, guarded: Option<SocketAddr>) -> String 
 
 async fn dial_quic(
     dialer: &Dialer,
-    call: DialParams<'_>,
+    params: DialParams<'_>,
     to: &AdvertisedAddress,
 ) -> Result<(Transport, PeerInfo), Disconnect> {
+    // The race of addresses reports only a `CloseReason`, which cannot hold this.
+    let saw_expired = AtomicBool::new(false);
     let attempt = async |address: SocketAddr| {
-        let failure = |reason, why: &dyn std::fmt::Display| {
-            CloseReason::new(reason, Party::Peer).with_detail(why)
+        let failure = |code, detail: &dyn std::fmt::Display| {
+            CloseReason::new(code, Party::Peer).with_detail(detail)
         };
-        let mut connection =
-            super::quic::QuicTransport::dial(address, call.server_name, call.tls, call.budget)
-                .map_err(|error| failure(CloseCode::IoError, &error))?;
-        match connection.handshake().await {
-            Ok(peer) => Ok((Transport::Quic(connection.into()), peer)),
-            Err(Disconnect::Refused(why)) => Err(failure(CloseCode::TlsError, &why)),
+        let mut quic = QuicTransport::dial(address, params)
+            .map_err(|error| failure(CloseCode::IoError, &error))?;
+        match quic.handshake().await {
+            Ok(peer) => Ok((Transport::Quic(quic.into()), peer)),
+            Err(Disconnect::Refused { reason, is_expired }) => {
+                saw_expired.fetch_or(is_expired, Relaxed);
+                Err(failure(CloseCode::TlsError, &reason))
+            }
             Err(other) => Err(failure(CloseCode::NodeDown, &other)),
         }
     };
-    dialer.race(&to.authority, Family::V6, DialOptions::default(), &attempt).await.map_err(
-        |close_reason| match close_reason.code {
-            CloseCode::TlsError => Disconnect::Refused(close_reason.to_string()),
-            CloseCode::ConnectionTimeout => Disconnect::TimedOut,
-            _ => Disconnect::Other(close_reason.to_string()),
+    let outcome = dialer.race(&to.authority, Family::V6, DialOptions::default(), &attempt).await;
+    outcome.map_err(|reason| match reason.code {
+        CloseCode::TlsError => Disconnect::Refused {
+            reason: reason.to_string(),
+            is_expired: saw_expired.load(Relaxed),
         },
-    )
+        CloseCode::ConnectionTimeout => Disconnect::TimedOut,
+        _ => Disconnect::other(reason),
+    })
 }

@@ -1,5 +1,6 @@
-//! Messages as records inside TLS, on any byte stream. It takes more from its cargo only once the
-//! last has been written, and only within its [`InflightWindow`]'s window, so little queues beneath it.
+//! Messages as records inside TLS, on any byte stream. The transport takes more messages only after
+//! it has written the last ones, and only within its [`InflightWindow`], so little queues beneath
+//! it.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,18 +14,24 @@ use bytes::Bytes;
 use farspan_flow::{Budget, Channel, Charge, Stream, poll_yield};
 use farspan_model::printable;
 use farspan_net::handshake_limit::HandshakeSlot;
-use farspan_quic::{Disconnect, MAX_MESSAGE, PathStats, PeerInfo, SendStatus, ServerTls};
+use farspan_quic::{
+    Disconnect, DriveContext, MAX_MESSAGE, PathStats, PeerInfo, SendStatus, ServerTls,
+};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::{DialParams, IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing, Transport};
+use super::{
+    DialParams, IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing, STALLED, Transport,
+};
 use crate::proto::frame::MAX_PAYLOAD;
-use crate::proto::record::FramedRecord;
-use crate::proto::send_window::InflightWindow;
+use crate::proto::inflight_window::InflightWindow;
+use crate::proto::record::{self, FramedRecord};
+use crate::trust::server_name;
 
-/// The most that one turn reads, and loads.
+/// The most bytes that one poll reads, and the most that it sends.
 const BYTES_PER_POLL: usize = 128 << 10;
+const MAX_CLOSE_REASON: usize = 1024;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -33,14 +40,15 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Io for T {}
 
 pub struct FramedTransport {
     io: Box<dyn Io>,
-    /// Records that have been read, the last perhaps in part.
+    /// Received records, of which the last may be incomplete.
     input: Vec<u8>,
     output: Vec<u8>,
     /// How much of `output` the stream has taken.
     written: usize,
     charge: Charge,
-    /// The bytes of all messages that have arrived, and how many of those the peer knows of.
+    /// The total bytes of all received messages.
     received: u64,
+    /// How many of those bytes have been acknowledged to the peer.
     acked: u64,
     last_read: Instant,
     window: InflightWindow,
@@ -51,12 +59,12 @@ pub struct FramedTransport {
 impl FramedTransport {
     pub async fn connect(
         io: impl Io,
-        call: DialParams<'_>,
+        params: DialParams<'_>,
     ) -> Result<(Transport, PeerInfo), Disconnect> {
         let start = Instant::now();
-        let name = call.server_name.to_owned().try_into().map_err(io::Error::other)?;
-        let tls = TlsConnector::from(call.tls.tcp.clone()).connect(name, io).await?;
-        Ok(Self::established(tls.into(), start, call.budget))
+        let name = server_name(params.node).try_into().map_err(io::Error::other)?;
+        let tls = TlsConnector::from(params.tls.tcp.clone()).connect(name, io).await?;
+        Ok(Self::established(tls.into(), start, params.budget))
     }
 
     pub async fn accept(
@@ -65,11 +73,8 @@ impl FramedTransport {
         budget: &Budget,
     ) -> Result<(Transport, PeerInfo), Disconnect> {
         let start = Instant::now();
-        Ok(Self::established(
-            TlsAcceptor::from(tls.tcp.clone()).accept(io).await?.into(),
-            start,
-            budget,
-        ))
+        let tls = TlsAcceptor::from(tls.tcp.clone()).accept(io).await?;
+        Ok(Self::established(tls.into(), start, budget))
     }
 
     fn established(
@@ -111,18 +116,13 @@ impl FramedTransport {
             loop {
                 let mut rest = &self.input[..];
                 let first = match decode(&mut rest, MAX_FIRST_MESSAGE)? {
-                    Some(FramedRecord::Message(first)) => Some(Bytes::copy_from_slice(first)),
-                    Some(_) => {
-                        return Poll::Ready(Err(Disconnect::Other(
-                            "it has spoken out of turn".into(),
-                        )));
-                    }
+                    Some(FramedRecord::Message(first)) => Some(Ok(Bytes::copy_from_slice(first))),
+                    Some(_) => Some(Err(Disconnect::other("it has spoken out of turn"))),
                     None => None,
                 };
-                let used = self.input.len() - rest.len();
-                self.input.drain(..used);
+                self.input.drain(..self.input.len() - rest.len());
                 match first {
-                    Some(first) => return Poll::Ready(Ok(first)),
+                    Some(first) => return Poll::Ready(first),
                     None => ready!(self.poll_fill(cx))?,
                 }
             }
@@ -134,12 +134,12 @@ impl FramedTransport {
         self.receive_first()
             .await
             .err()
-            .unwrap_or(Disconnect::Other("it has said more than it may".into()))
+            .unwrap_or(Disconnect::other("it has said more than it may"))
     }
 
     pub(super) async fn run(&mut self, multiplexer: &dyn Multiplexer) -> Disconnect {
-        if let Some(pass) = self.slot.take() {
-            pass.release();
+        if let Some(slot) = self.slot.take() {
+            slot.release();
         }
         let Err(closed) = poll_fn(|cx| self.poll_drive(cx, multiplexer)).await;
         closed
@@ -158,13 +158,14 @@ impl FramedTransport {
         }
     }
 
-    pub(super) async fn close(mut self, why: &str) {
-        FramedRecord::Close(&why.as_bytes()[..why.floor_char_boundary(1024)])
-            .encode(&[], &mut self.output);
+    pub(super) async fn close(mut self, reason: &str) {
+        let reason = &reason[..reason.floor_char_boundary(MAX_CLOSE_REASON)];
+        FramedRecord::Close(reason.as_bytes()).encode(&[], &mut self.output);
         let _ = timeout(CLOSE_TIMEOUT, async {
             poll_fn(|cx| self.poll_flush(cx)).await?;
             self.io.shutdown().await?;
-            // Closing with anything unread would reset the stream, and could overtake the words.
+            // Closing with unread data would reset the stream, and the reset could overtake the
+            // reason.
             tokio::io::copy(&mut self.io, &mut tokio::io::sink()).await
         })
         .await;
@@ -182,20 +183,18 @@ impl FramedTransport {
         let now = Instant::now();
         self.receive(now, multiplexer)?;
         let has_more = filled?.is_ready();
-        let loaded = self.transmit(cx, now, multiplexer)?;
+        let status = self.transmit(cx, now, multiplexer)?;
         let is_flushed = self.poll_flush(cx)?.is_ready();
         self.charge.set(self.input.capacity() + self.output.capacity());
 
-        if has_more
-            || is_flushed
-                && (self.acked < self.received || loaded.blocked && self.window.capacity() > 0)
-        {
+        let has_output = self.acked < self.received || status.blocked && self.window.capacity() > 0;
+        if has_more || is_flushed && has_output {
             return poll_yield(cx);
         } else if now >= self.last_read + IDLE_TIMEOUT {
             return Poll::Ready(Err(Disconnect::TimedOut));
         }
         let deadline =
-            loaded.wake_at.unwrap_or(now + IDLE_TIMEOUT).min(self.last_read + IDLE_TIMEOUT).into();
+            status.wake_at.unwrap_or(now + IDLE_TIMEOUT).min(self.last_read + IDLE_TIMEOUT).into();
         if self.timer.is_elapsed() || deadline < self.timer.deadline() {
             self.timer.as_mut().reset(deadline);
         }
@@ -205,19 +204,19 @@ impl FramedTransport {
 
     fn receive(&mut self, now: Instant, multiplexer: &dyn Multiplexer) -> Result<(), Disconnect> {
         let mut rest = &self.input[..];
-        let mut arrivals = Vec::new();
+        let mut messages = Vec::new();
         let outcome = loop {
             match decode(&mut rest, MAX_MESSAGE) {
                 Ok(Some(FramedRecord::Message(message))) => {
                     self.received += message.len() as u64;
-                    arrivals.push(self.charge.budget().track(message.to_vec()));
+                    messages.push(self.charge.budget().track(message.to_vec()));
                 }
                 Ok(Some(FramedRecord::Ack(total))) => self.window.on_ack(now, total),
                 other => break other.map(drop),
             }
         };
         self.input = rest.to_vec();
-        multiplexer.receive(now, &mut arrivals).map_err(Disconnect::Other).and(outcome)
+        multiplexer.receive(now, &mut messages).map_err(Disconnect::other).and(outcome)
     }
 
     fn transmit(
@@ -230,27 +229,26 @@ impl FramedTransport {
         if is_flushed && std::mem::replace(&mut self.acked, self.received) != self.received {
             FramedRecord::Ack(self.received).encode(&[], &mut self.output);
         }
-        let room =
-            if is_flushed { self.window.capacity().min(BYTES_PER_POLL as i64) } else { i64::MIN };
-        let mut parcels = VecDeque::new();
-        let loaded = multiplexer
-            .transmit(cx, now, self.stats(), room, &mut parcels)
-            .map_err(Disconnect::Other)?;
-        if let bytes @ 1.. = parcels.iter().map(Outgoing::size).sum() {
+        let capacity =
+            if is_flushed { self.window.capacity().min(BYTES_PER_POLL as i64) } else { STALLED };
+        let mut queue = VecDeque::new();
+        let context = DriveContext { now, stats: self.stats(), capacity };
+        let status = multiplexer.transmit(cx, context, &mut queue).map_err(Disconnect::other)?;
+        if let bytes @ 1.. = queue.iter().map(Outgoing::size).sum() {
             self.window.on_sent(now, bytes);
-            self.output.reserve(bytes + parcels.len() * crate::proto::record::HEADER);
+            self.output.reserve(bytes + queue.len() * record::HEADER);
         }
-        for outgoing in parcels {
+        for outgoing in queue {
             match outgoing {
-                Outgoing::Message([head, rest]) => {
-                    FramedRecord::Message(&head).encode(&rest, &mut self.output)
+                Outgoing::Message([header, payload]) => {
+                    FramedRecord::Message(&header).encode(&payload, &mut self.output)
                 }
                 Outgoing::Datagram(datagram) => {
                     FramedRecord::Message(&datagram).encode(&[], &mut self.output)
                 }
             }
         }
-        Ok(loaded)
+        Ok(status)
     }
 
     /// Reads once.
@@ -260,7 +258,7 @@ impl FramedTransport {
             let mut buffer = ReadBuf::new(scratch);
             ready!(Pin::new(&mut self.io).poll_read(cx, &mut buffer))?;
             if buffer.filled().is_empty() {
-                return Poll::Ready(Err(Disconnect::Other("it has hung up".into())));
+                return Poll::Ready(Err(Disconnect::other("it has hung up")));
             }
             self.input.extend_from_slice(buffer.filled());
             self.last_read = Instant::now();
@@ -273,22 +271,27 @@ impl FramedTransport {
             self.written +=
                 ready!(Pin::new(&mut self.io).poll_write(cx, &self.output[self.written..]))?;
         }
-        (self.output, self.written) = (Vec::new(), 0);
+        self.output = Vec::new();
+        self.written = 0;
         Pin::new(&mut self.io).poll_flush(cx)
     }
 }
 
-/// The next record, unless it closes the connection.
-fn decode<'a>(input: &mut &'a [u8], most: usize) -> Result<Option<FramedRecord<'a>>, Disconnect> {
-    match FramedRecord::decode(input, most).map_err(|error| Disconnect::Other(error.to_string()))? {
-        Some(FramedRecord::Close(why)) => {
-            Err(Disconnect::Other(printable(&String::from_utf8_lossy(why))))
+/// Decodes the next record. A record that closes the connection becomes an error.
+fn decode<'a>(
+    input: &mut &'a [u8],
+    max_length: usize,
+) -> Result<Option<FramedRecord<'a>>, Disconnect> {
+    match FramedRecord::decode(input, max_length).map_err(Disconnect::other)? {
+        Some(FramedRecord::Close(reason)) => {
+            Err(Disconnect::Other(printable(&String::from_utf8_lossy(reason))))
         }
         record => Ok(record),
     }
 }
 
-/// A cut trunk cannot pass for a complete one, and a reset would eat a TLS alert.
+/// Turns off the reset on close, which could discard a TLS alert. TLS already tells a cut trunk
+/// from a closed one.
 pub(super) fn allow_clean_close(stream: &Stream) {
     stream.socket().inspect(|socket| _ = farspan_sys::tcp::disable_reset_on_close(socket.raw()));
 }

@@ -1,7 +1,7 @@
-//! The mesh port: QUIC on UDP, and on TCP either TLS or a WebSocket that has TLS inside.
+//! The mesh port. It accepts QUIC on UDP, and on TCP either TLS or a WebSocket with TLS inside.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,10 +10,13 @@ use farspan_flow::{Budget, End, Stream, StreamIo};
 use farspan_model::{Protocol, TransportKind};
 use farspan_net::handshake_limit::{HandshakeDecision, HandshakeLimiter, HandshakeSlot};
 use farspan_net::{Binder, BoundSockets, ListenKey, Runtimes, TcpListener};
-use farspan_quic::{self, Disconnect, PeerInfo, ServerTls, WorkerChain};
+use farspan_quic::{
+    Disconnect, PeerInfo, QuicAcceptor, QuicConnection, QuicServer, ServerTls, WorkerChain,
+};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
 
+use super::quic::QuicTransport;
 use super::{FramedTransport, Transport, websocket};
 
 /// The first byte of a TLS handshake, which no HTTP request has.
@@ -26,14 +29,15 @@ pub struct MeshSockets {
     workers: Arc<WorkerChain>,
 }
 
-/// Takes new connections until it is dropped.
+/// Accepts new connections until it is dropped.
 pub struct TrunkListener {
     _readers: JoinSet<()>,
-    _bound: [BoundSockets; 2],
+    _udp: BoundSockets,
+    _tcp: BoundSockets,
 }
 
-/// Whoever awaits it limits its time.
-pub type PendingTransport =
+/// A handshake in progress. The task that awaits it sets the timeout.
+pub(crate) type PendingTransport =
     Pin<Box<dyn Future<Output = Result<(Transport, PeerInfo), Disconnect>> + Send>>;
 
 impl MeshSockets {
@@ -43,13 +47,11 @@ impl MeshSockets {
         threads: usize,
         workers: Arc<WorkerChain>,
     ) -> io::Result<Self> {
-        let udp =
-            BoundSockets::new(binder, ListenKey::new(Protocol::Udp, address, "[mesh]"), threads)?;
-        let tcp = BoundSockets::new(
-            binder,
-            ListenKey::new(Protocol::Tcp, udp.address, "[mesh]"),
-            threads,
-        )?;
+        let bind = |protocol, address| {
+            BoundSockets::new(binder, ListenKey::new(protocol, address, "[mesh]"), threads)
+        };
+        let udp = bind(Protocol::Udp, address)?;
+        let tcp = bind(Protocol::Tcp, udp.address)?;
         Ok(Self { udp, tcp, workers })
     }
 
@@ -57,34 +59,35 @@ impl MeshSockets {
         self.udp.address
     }
 
-    /// `accept` gets each connection on the core that should run it.
-    pub fn listen(
+    /// Calls `accept` with each new connection, on the thread that should run it.
+    pub(crate) fn listen(
         self,
         runtimes: &Runtimes,
-        tls: ServerTls,
+        tls: &ServerTls,
         budget: &Budget,
         accept: impl Fn(PendingTransport) + Clone + Send + Sync + 'static,
     ) -> io::Result<TrunkListener> {
         let Self { mut udp, mut tcp, workers } = self;
-        let gate = HandshakeLimiter::default();
+        let limiter = HandshakeLimiter::default();
         let mut readers = JoinSet::new();
-        for (socket, core) in tcp.sockets.drain(..).zip(runtimes.cycle()) {
-            let _on_core = core.enter();
+        for (socket, runtime) in tcp.sockets.drain(..).zip(runtimes.cycle()) {
+            let _guard = runtime.enter();
             let listener = TcpListener::new(socket)?;
-            let gate = gate.clone();
+            let limiter = limiter.clone();
             let tls = tls.clone();
             let budget = budget.clone();
             let accept = accept.clone();
             readers.spawn(async move {
                 loop {
                     if let (address, Ok(socket)) = listener.accept().await
-                        && let HandshakeDecision::Accept(pass) =
-                            gate.admit(Instant::now(), address.ip(), true)
+                        && let HandshakeDecision::Accept(slot) =
+                            limiter.admit(Instant::now(), address.ip(), true)
                     {
+                        let stream = End::Socket(socket);
                         accept(Box::pin(accept_tcp(
-                            End::Socket(socket),
+                            stream,
                             address,
-                            pass,
+                            slot,
                             tls.clone(),
                             budget.clone(),
                         )));
@@ -92,39 +95,36 @@ impl MeshSockets {
                 }
             });
         }
-        // It has a gate of its own, so that idle TCP connections keep no QUIC trunk out.
-        farspan_quic::QuicServer::new(
-            &mut udp,
-            &workers,
-            runtimes,
-            &tls,
-            budget,
-            TrunkAcceptor(tls.clone(), accept),
-        )?
-        .spawn_readers(&mut readers);
-        Ok(TrunkListener { _readers: readers, _bound: [udp, tcp] })
+        // QUIC has a limiter of its own, so that idle TCP connections cannot keep a QUIC trunk out.
+        let acceptor = TrunkAcceptor { tls: tls.clone(), accept };
+        QuicServer::new(&mut udp, &workers, runtimes, tls, budget, acceptor)?
+            .spawn_readers(&mut readers);
+        Ok(TrunkListener { _readers: readers, _udp: udp, _tcp: tcp })
     }
 }
 
-struct TrunkAcceptor<F>(ServerTls, F);
+struct TrunkAcceptor<F> {
+    tls: ServerTls,
+    accept: F,
+}
 
-impl<F: Fn(PendingTransport) + Send + Sync> farspan_quic::QuicAcceptor for TrunkAcceptor<F> {
-    fn tls(&self, _: std::net::IpAddr) -> Option<ServerTls> {
-        Some(self.0.clone())
+impl<F: Fn(PendingTransport) + Send + Sync> QuicAcceptor for TrunkAcceptor<F> {
+    fn tls(&self, _: IpAddr) -> Option<ServerTls> {
+        Some(self.tls.clone())
     }
 
-    fn transport_config(&self, client: std::net::IpAddr, _: usize) -> noq_proto::TransportConfig {
-        super::quic::QuicTransport::transport_config(client)
+    fn transport_config(&self, client: IpAddr, _: usize) -> noq_proto::TransportConfig {
+        QuicTransport::transport_config(client)
     }
 
-    fn accept(&self, connection: farspan_quic::QuicConnection) {
-        let mut courier = super::quic::QuicTransport::new(connection);
-        self.1(Box::pin(async move {
-            match courier.handshake().await {
-                Ok(peer) => Ok((Transport::Quic(courier.into()), peer)),
-                Err(why) => {
-                    courier.close("the handshake has failed").await;
-                    Err(why)
+    fn accept(&self, connection: QuicConnection) {
+        let mut quic = QuicTransport::new(connection);
+        (self.accept)(Box::pin(async move {
+            match quic.handshake().await {
+                Ok(peer) => Ok((Transport::Quic(quic.into()), peer)),
+                Err(error) => {
+                    quic.close("the handshake has failed").await;
+                    Err(error)
                 }
             }
         }));
@@ -134,24 +134,21 @@ impl<F: Fn(PendingTransport) + Send + Sync> farspan_quic::QuicAcceptor for Trunk
 async fn accept_tcp(
     stream: Stream,
     address: SocketAddr,
-    pass: HandshakeSlot,
+    slot: HandshakeSlot,
     tls: ServerTls,
     budget: Budget,
 ) -> Result<(Transport, PeerInfo), Disconnect> {
     super::framed::allow_clean_close(&stream);
     let mut stream = BufReader::with_capacity(1, StreamIo(stream));
-    let (transport, accepted) = match stream.fill_buf().await? {
-        [TLS_HANDSHAKE] => {
-            (TransportKind::Tls, FramedTransport::accept(stream, &tls, &budget).await)
-        }
-        _ => (
-            TransportKind::WebSocket,
-            FramedTransport::accept(websocket::accept(stream).await?, &tls, &budget).await,
-        ),
+    let is_tls = stream.fill_buf().await? == [TLS_HANDSHAKE];
+    let (mut transport, peer) = if is_tls {
+        FramedTransport::accept(stream, &tls, &budget).await?
+    } else {
+        FramedTransport::accept(websocket::accept(stream).await?, &tls, &budget).await?
     };
-    let (mut carrier, peer) = accepted?;
-    if let Transport::Framed(framed) = &mut carrier {
-        framed.slot = Some(pass);
+    if let Transport::Framed(framed) = &mut transport {
+        framed.slot = Some(slot);
     }
-    Ok((carrier, PeerInfo { remote: Some((transport, address)), ..peer }))
+    let kind = if is_tls { TransportKind::Tls } else { TransportKind::WebSocket };
+    Ok((transport, PeerInfo { remote: Some((kind, address)), ..peer }))
 }

@@ -1,8 +1,9 @@
-//! Connections between nodes. Each is mutual TLS 1.3, and carries unordered messages and datagrams:
-//! over QUIC, or as records on a byte stream, which may be TCP, a WebSocket or a circuit of flows.
+//! Connections between nodes. Each uses mutual TLS 1.3 and carries unordered messages and
+//! datagrams, either over QUIC or as records on a byte stream, which may be TCP, a WebSocket or a
+//! circuit.
 //!
-//! A connection moves only while one of its methods is awaited. It opens with one small message each
-//! way, which is all that a stranger may send.
+//! A connection makes progress only while one of its methods is awaited. It opens with one small
+//! message in each direction, which is all that an unauthenticated peer may send.
 
 mod dial;
 mod framed;
@@ -16,19 +17,24 @@ use std::task::Context;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-pub use dial::{DialAddresses, DialParams, dial};
-use farspan_quic::{Disconnect, PathStats, SendStatus};
-pub use framed::FramedTransport;
-pub use listener::{MeshSockets, PendingTransport, TrunkListener};
+pub(crate) use dial::{DialAddresses, DialParams, dial};
+use farspan_model::codec::Malformed;
+use farspan_quic::{Disconnect, DriveContext, PathStats, SendStatus};
+pub(crate) use framed::FramedTransport;
+pub(crate) use listener::PendingTransport;
+pub use listener::{MeshSockets, TrunkListener};
 
-use crate::transport::quic::QuicTransport;
+use self::quic::QuicTransport;
+use crate::proto::ProtocolViolation;
 
-/// What a peer may send before it has been trusted.
-pub(crate) const MAX_FIRST_MESSAGE: usize = 4 << 10;
-/// A connection that has heard nothing for this long is closed.
-pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most that a peer may send before it is trusted.
+const MAX_FIRST_MESSAGE: usize = 4 << 10;
+/// A connection that has received nothing for this long is closed.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The capacity of a transport that has not yet written all that it was given earlier.
+pub(crate) const STALLED: i64 = i64::MIN;
 
-pub enum Transport {
+pub(crate) enum Transport {
     Quic(Box<QuicTransport>),
     Framed(Box<FramedTransport>),
 }
@@ -58,7 +64,7 @@ impl Transport {
         }
     }
 
-    /// Trusts the peer, and carries `cargo` until the connection closes.
+    /// Trusts the peer, and carries the messages of `multiplexer` until the connection closes.
     pub async fn run(&mut self, multiplexer: &dyn Multiplexer) -> Disconnect {
         match self {
             Self::Quic(quic) => quic.run(multiplexer).await,
@@ -73,44 +79,58 @@ impl Transport {
         }
     }
 
-    /// Tells the peer why, if that can be done at once.
-    pub async fn close(self, why: &str) {
+    /// Closes the connection, and tells the peer the reason if that can be done at once.
+    pub async fn close(self, reason: &str) {
         match self {
-            Self::Quic(quic) => quic.close(why).await,
-            Self::Framed(framed) => framed.close(why).await,
+            Self::Quic(quic) => quic.close(reason).await,
+            Self::Framed(framed) => framed.close(reason).await,
         }
     }
 }
 
-/// What a connection carries.
-pub trait Multiplexer: Sync {
-    /// Takes the messages and datagrams that have arrived. An error closes the connection.
-    fn receive(&self, now: Instant, arrivals: &mut Vec<Bytes>) -> Result<(), String>;
+/// The source and the sink of a connection's messages. An error closes the connection.
+pub(crate) trait Multiplexer: Sync {
+    /// Takes the messages and datagrams that have arrived.
+    fn receive(&self, now: Instant, messages: &mut Vec<Bytes>) -> Result<(), MuxError>;
 
-    /// Adds parcels to `out` while `room`, in bytes, is above zero. A few small urgent ones may go
-    /// beyond that. The cargo wakes `cx` when it has more. An error closes the connection.
+    /// Adds to `out` until the capacity in `context` is used up, which a few small urgent messages
+    /// may exceed. The multiplexer wakes `cx` when it has more.
     fn transmit(
         &self,
         cx: &mut Context<'_>,
-        now: Instant,
-        path: PathStats,
-        room: i64,
+        context: DriveContext,
         out: &mut VecDeque<Outgoing>,
-    ) -> Result<SendStatus, String>;
+    ) -> Result<SendStatus, MuxError>;
+}
+
+/// Why a [`Multiplexer`] ends its connection. The peer is sent the text.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum MuxError {
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error(transparent)]
+    Violation(#[from] ProtocolViolation),
+    /// This node has decided to close the path.
+    #[error("{0}")]
+    Closed(String),
 }
 
 #[derive(Debug)]
-pub enum Outgoing {
-    /// Delivered whole, once, in any order. It is the two pieces joined.
+pub(crate) enum Outgoing {
+    /// A header and a payload, which are delivered as one message, exactly once and in any order.
     Message([Bytes; 2]),
-    /// Delivered at most once.
+    /// A datagram is delivered at most once.
     Datagram(Bytes),
 }
 
 impl Outgoing {
+    pub fn message(bytes: Bytes) -> Self {
+        Self::Message([bytes, Bytes::new()])
+    }
+
     pub fn size(&self) -> usize {
         match self {
-            Self::Message([head, rest]) => head.len() + rest.len(),
+            Self::Message([header, payload]) => header.len() + payload.len(),
             Self::Datagram(datagram) => datagram.len(),
         }
     }

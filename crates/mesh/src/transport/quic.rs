@@ -1,9 +1,9 @@
-//! QUIC as a carrier of unordered messages and datagrams.
+//! QUIC as a transport of unordered messages and datagrams.
 //!
-//! Each message travels on a stream of its own, so a lost packet holds up that message alone, and
-//! no stream is long enough to reach the library's limit of 1,024 gaps. A connection opens with one
-//! message each way, which is all that a stranger may send. Only [`QuicTransport::carry`] lifts that
-//! limit, so nothing can overtake the first message.
+//! Each message travels on a stream of its own, so a lost packet delays that message alone, and no
+//! stream is long enough to reach the library's limit of 1,024 gaps. A connection opens with one
+//! message in each direction. Only [`QuicTransport::run`] lets the peer send more, so nothing can
+//! overtake the first message.
 
 use std::future::poll_fn;
 use std::io;
@@ -14,13 +14,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use farspan_flow::Budget;
 use farspan_quic::{
-    ApplicationError, ClientTls, Disconnect, DriveContext, MAX_MESSAGE, PathStats, PeerInfo,
-    QuicApplication, QuicConnection, SendStatus, port,
+    ApplicationError, Disconnect, DriveContext, MAX_MESSAGE, PathStats, PeerInfo, QuicApplication,
+    QuicConnection, SendStatus,
 };
 use noq_proto::{Dir, Event, StreamEvent, TransportConfig, VarInt};
 
 use super::quic_streams::{MessageReceiver, MessageSender};
-use crate::transport::{IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing};
+use super::{DialParams, IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing, STALLED};
+use crate::trust::server_name;
 
 pub struct QuicTransport {
     connection: QuicConnection,
@@ -33,34 +34,28 @@ struct MessageQueues {
     budget: Budget,
 }
 
-/// There is a cargo once the peer is trusted.
-struct TrunkApplication<'a>(&'a mut MessageQueues, Option<&'a dyn Multiplexer>);
+struct TrunkApplication<'a> {
+    queues: &'a mut MessageQueues,
+    /// This is absent until the peer is trusted.
+    multiplexer: Option<&'a dyn Multiplexer>,
+}
 
 impl QuicTransport {
-    pub(crate) fn new(connection: QuicConnection) -> Self {
+    pub fn new(connection: QuicConnection) -> Self {
         let budget = connection.budget().clone();
-        Self {
-            connection,
-            queues: MessageQueues {
-                inbound: MessageReceiver::new(&budget),
-                outbound: MessageSender::default(),
-                budget,
-            },
-        }
+        let inbound = MessageReceiver::new(&budget);
+        let queues = MessageQueues { inbound, outbound: MessageSender::default(), budget };
+        Self { connection, queues }
     }
 
-    /// Starts a connection to `address`, from a socket of its own, on the current core.
-    pub(crate) fn dial(
-        address: SocketAddr,
-        server_name: &str,
-        tls: &ClientTls,
-        budget: &Budget,
-    ) -> io::Result<Self> {
-        port::dial(address, server_name, (tls, Self::transport_config(address.ip())), budget)
-            .map(Self::new)
+    /// Starts a connection to `address` from a socket of its own, on the current thread.
+    pub fn dial(address: SocketAddr, params: DialParams<'_>) -> io::Result<Self> {
+        let DialParams { node, tls, budget } = params;
+        let config = Self::transport_config(address.ip());
+        farspan_quic::dial(address, &server_name(node), tls, config, budget).map(Self::new)
     }
 
-    pub(crate) fn transport_config(peer: IpAddr) -> TransportConfig {
+    pub fn transport_config(peer: IpAddr) -> TransportConfig {
         let mut config = TransportConfig::default();
         config
             .max_concurrent_bidi_streams(VarInt::from_u32(0))
@@ -68,7 +63,7 @@ impl QuicTransport {
             .receive_window(VarInt::from_u32(MAX_FIRST_MESSAGE as u32))
             .stream_receive_window(VarInt::from_u32(MAX_MESSAGE as u32))
             .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT.as_millis() as u32).into()))
-            .mtu_discovery_config(Some(farspan_quic::settings::mtu_discovery(peer)))
+            .mtu_discovery_config(Some(farspan_quic::mtu_discovery(peer)))
             .initial_rtt(Duration::from_millis(150));
         config
     }
@@ -78,39 +73,39 @@ impl QuicTransport {
         self.drive_until(|this| this.connection.established()).await
     }
 
-    /// Queues this side's first message.
     pub fn send_first(&mut self, message: Bytes) {
-        self.queues.outbound.queue.push_back(Outgoing::Message([message, Bytes::new()]));
+        self.queues.outbound.queue.push_back(Outgoing::message(message));
     }
 
-    /// Waits for the peer's first message.
     pub async fn receive_first(&mut self) -> Result<Bytes, Disconnect> {
         self.drive_until(|this| this.queues.inbound.received.pop()).await
     }
 
-    /// Waits for the peer to close the connection.
     pub async fn closed(&mut self) -> Disconnect {
-        poll_fn(|cx| self.connection.poll_drive(cx, &mut TrunkApplication(&mut self.queues, None)))
-            .await
+        poll_fn(|cx| self.poll_drive(cx, None)).await
     }
 
-    /// Trusts the peer, and carries `cargo` until the connection closes.
     pub async fn run(&mut self, multiplexer: &dyn Multiplexer) -> Disconnect {
         self.connection.release_slot();
-        poll_fn(|cx| {
-            self.connection
-                .poll_drive(cx, &mut TrunkApplication(&mut self.queues, Some(multiplexer)))
-        })
-        .await
+        poll_fn(|cx| self.poll_drive(cx, Some(multiplexer))).await
     }
 
     pub fn stats(&self) -> Option<PathStats> {
         self.connection.stats()
     }
 
-    pub async fn close(mut self, why: &str) {
-        self.connection.close(0, why);
+    pub async fn close(mut self, reason: &str) {
+        self.connection.close(0, reason);
         self.connection.linger().await;
+    }
+
+    fn poll_drive(
+        &mut self,
+        cx: &mut Context<'_>,
+        multiplexer: Option<&dyn Multiplexer>,
+    ) -> Poll<Disconnect> {
+        self.connection
+            .poll_drive(cx, &mut TrunkApplication { queues: &mut self.queues, multiplexer })
     }
 
     async fn drive_until<T>(
@@ -118,9 +113,8 @@ impl QuicTransport {
         mut done: impl FnMut(&mut Self) -> Option<T>,
     ) -> Result<T, Disconnect> {
         poll_fn(|cx| {
-            let turn =
-                self.connection.poll_drive(cx, &mut TrunkApplication(&mut self.queues, None));
-            done(self).map_or(turn.map(Err), |value| Poll::Ready(Ok(value)))
+            let poll = self.poll_drive(cx, None);
+            done(self).map_or(poll.map(Err), |value| Poll::Ready(Ok(value)))
         })
         .await
     }
@@ -132,7 +126,7 @@ impl QuicApplication for TrunkApplication<'_> {
         quic: &mut noq_proto::Connection,
         event: Event,
     ) -> Result<(), ApplicationError> {
-        let MessageQueues { inbound, budget, .. } = self.0;
+        let MessageQueues { inbound, budget, .. } = self.queues;
         match event {
             Event::DatagramReceived => inbound.read_datagrams(quic, budget),
             Event::Stream(StreamEvent::Readable { id }) => inbound.read(quic, id, budget)?,
@@ -152,21 +146,25 @@ impl QuicApplication for TrunkApplication<'_> {
         quic: &mut noq_proto::Connection,
         DriveContext { now, stats, capacity }: DriveContext,
     ) -> Result<SendStatus, ApplicationError> {
-        let MessageQueues { inbound, outbound, budget } = &mut *self.0;
-        let mut loaded = SendStatus { idle: true, ..SendStatus::default() };
+        let MessageQueues { inbound, outbound, budget } = &mut *self.queues;
+        let mut status = SendStatus::IDLE;
         outbound.write(quic)?;
-        if let Some(multiplexer) = self.1 {
-            multiplexer.receive(now, &mut inbound.received)?;
+        if let Some(multiplexer) = self.multiplexer {
+            multiplexer.receive(now, &mut inbound.received).map_err(ApplicationError::new)?;
             inbound.update_window(quic, budget);
-            let room = if outbound.queue.is_empty() { capacity } else { i64::MIN };
-            let path = PathStats { buffered: inbound.partial_bytes, ..stats };
-            loaded = multiplexer.transmit(cx, now, path, room, &mut outbound.queue)?;
+            let capacity = if outbound.queue.is_empty() { capacity } else { STALLED };
+            let stats = PathStats { buffered: inbound.partial_bytes, ..stats };
+            let context = DriveContext { now, stats, capacity };
+            status = multiplexer
+                .transmit(cx, context, &mut outbound.queue)
+                .map_err(ApplicationError::new)?;
             outbound.write(quic)?;
         }
         if !outbound.queue.is_empty() {
-            // It is the peer's window that holds us back, and only a packet from it can help.
-            loaded = SendStatus { blocked: false, idle: true, ..loaded };
+            // The peer's flow control blocks the rest, and only a packet from the peer can change
+            // that.
+            status = SendStatus { blocked: false, idle: true, ..status };
         }
-        Ok(loaded)
+        Ok(status)
     }
 }

@@ -1,32 +1,32 @@
-//! Messages on streams, one on each. A message that is partly here is charged to the memory
+//! Messages on QUIC streams, one on each. A partly received message is charged to the memory
 //! budget, and the peer's connection window comes out of what that budget has left.
 
 use std::collections::{HashMap, VecDeque};
 
 use bytes::Bytes;
 use farspan_flow::{Budget, Charge};
-use farspan_quic::MAX_MESSAGE;
+use farspan_quic::{ApplicationError, MAX_MESSAGE};
 use noq_proto::{Dir, ReadError, StreamId, VarInt, WriteError};
 
 use crate::transport::Outgoing;
 
-/// Messages that a member may have under way: a round trip of 300 ms at 100,000 a second.
+/// The most messages that a member may have in flight: 300 ms at 100,000 a second.
 const MAX_STREAMS: u32 = 32 << 10;
 
 pub(super) struct MessageReceiver {
-    /// Complete messages, and datagrams. Every turn hands them on.
+    /// Complete messages and datagrams. Every poll empties this.
     pub received: Vec<Bytes>,
     partial: HashMap<StreamId, Vec<u8>>,
     pub partial_bytes: usize,
     charge: Charge,
     chunks: Vec<Bytes>,
-    /// Absent until the peer is trusted.
+    /// The receive window that the peer has been granted. It is absent until the peer is trusted.
     window: Option<usize>,
 }
 
 #[derive(Default)]
 pub(super) struct MessageSender {
-    /// Filled only when empty, so it holds at most one turn's parcels.
+    /// The queue is filled only when it is empty, so it holds at most the messages of one poll.
     pub queue: VecDeque<Outgoing>,
     /// The stream of the first message, if flow control cut it short.
     stream: Option<StreamId>,
@@ -34,8 +34,14 @@ pub(super) struct MessageSender {
 
 impl MessageReceiver {
     pub fn new(budget: &Budget) -> Self {
-        let (received, partial, chunks) = Default::default();
-        Self { received, partial, partial_bytes: 0, charge: budget.charge(0), chunks, window: None }
+        Self {
+            received: Vec::new(),
+            partial: HashMap::new(),
+            partial_bytes: 0,
+            charge: budget.charge(0),
+            chunks: Vec::new(),
+            window: None,
+        }
     }
 
     pub fn read(
@@ -43,7 +49,7 @@ impl MessageReceiver {
         quic: &mut noq_proto::Connection,
         id: StreamId,
         budget: &Budget,
-    ) -> Result<(), String> {
+    ) -> Result<(), ApplicationError> {
         let mut stream = quic.recv_stream(id);
         let Ok(mut chunks) = stream.read(true) else { return Ok(()) };
         let complete = loop {
@@ -51,14 +57,18 @@ impl MessageReceiver {
                 Ok(Some(chunk)) => self.chunks.push(chunk.bytes),
                 Ok(None) => break true,
                 Err(ReadError::Blocked) => break false,
-                Err(ReadError::Reset(_)) => return Err("it abandoned a message".into()),
+                Err(ReadError::Reset(_)) => {
+                    return Err(ApplicationError::new("it abandoned a message"));
+                }
             }
         };
         let mut message = self.partial.remove(&id).unwrap_or_default();
         self.partial_bytes -= message.capacity();
         let length = message.len() + self.chunks.iter().map(Bytes::len).sum::<usize>();
         if length > MAX_MESSAGE {
-            return Err(format!("it sent a message of over {MAX_MESSAGE} bytes"));
+            return Err(ApplicationError::new(format!(
+                "it sent a message of over {MAX_MESSAGE} bytes"
+            )));
         }
         if length > message.capacity() {
             let capacity = if complete { length } else { (4 * length).min(MAX_MESSAGE) };
@@ -73,21 +83,22 @@ impl MessageReceiver {
         }
         self.charge.set(self.partial_bytes);
         if self.partial_bytes > budget.usage().limit / 2 {
-            return Err("its unfinished messages take half of memory_limit".into());
+            return Err(ApplicationError::new("its unfinished messages take half of memory_limit"));
         }
         Ok(())
     }
 
     pub fn read_datagrams(&mut self, quic: &mut noq_proto::Connection, budget: &Budget) {
         while let Some(datagram) = quic.datagrams().recv() {
-            // Before the first message has been dealt with, nothing could make sense of one.
+            // Nothing can handle a datagram before the first message has been accepted.
             if self.window.is_some() {
                 self.received.push(budget.track(datagram.to_vec()));
             }
         }
     }
 
-    /// Grants a trusted peer its window. The first call lifts a stranger's limits.
+    /// Grants a trusted peer its window. The first call lifts the limits of an unauthenticated
+    /// peer.
     pub fn update_window(&mut self, quic: &mut noq_proto::Connection, budget: &Budget) {
         let window = budget.window();
         match self.window {
@@ -101,11 +112,11 @@ impl MessageReceiver {
 }
 
 impl MessageSender {
-    /// Hands parcels to QUIC until the peer's flow control stops it.
-    pub fn write(&mut self, quic: &mut noq_proto::Connection) -> Result<(), String> {
+    /// Writes messages to QUIC until the peer's flow control blocks.
+    pub fn write(&mut self, quic: &mut noq_proto::Connection) -> Result<(), ApplicationError> {
         while let Some(outgoing) = self.queue.front_mut() {
             match outgoing {
-                // It fails if the path has narrowed since the datagram was cut to size.
+                // Sending fails if the MTU has shrunk since the datagram was cut to size.
                 Outgoing::Datagram(datagram) => {
                     _ = quic.datagrams().send(std::mem::take(datagram), true)
                 }
@@ -113,7 +124,8 @@ impl MessageSender {
                     self.stream = self.stream.or_else(|| quic.streams().open(Dir::Uni));
                     let Some(id) = self.stream else { return Ok(()) };
                     let mut stream = quic.send_stream(id);
-                    // One message after another, so that each is of use as early as it can be.
+                    // Streams are not interleaved, so that each message is complete as early as
+                    // possible.
                     stream.set_incremental(false).map_err(refused)?;
                     while pieces.iter().any(|piece| !piece.is_empty()) {
                         match stream.write_chunks(&mut &mut pieces[..]) {
@@ -132,6 +144,6 @@ impl MessageSender {
     }
 }
 
-fn refused(error: impl std::fmt::Display) -> String {
-    format!("it refused a message: {error}")
+fn refused(error: impl std::fmt::Display) -> ApplicationError {
+    ApplicationError::new(format!("it refused a message: {error}"))
 }

@@ -1,4 +1,5 @@
-//! A WebSocket as a byte stream. Its binary messages are the bytes, and their borders mean nothing.
+//! A WebSocket as a byte stream. Binary messages carry the bytes, and their boundaries mean
+//! nothing.
 
 use std::io;
 use std::pin::Pin;

@@ -18,7 +18,6 @@ use super::roster::Roster;
 use super::{NodeIdentity, OpenInvitation, identity, node_key, server_name, unix_seconds};
 use crate::link_state::{StoredLsdb, stored_names};
 use crate::proto::enrol::{EnrolReply, JoinRequest, JoinSecret};
-use crate::proto::frame::ControlFrame;
 use crate::proto::gossip::Revocation;
 use crate::proto::token::JoinToken;
 
@@ -26,7 +25,7 @@ const KEY_FILE: &str = "ca.key";
 const ROSTER_FILE: &str = "roster.json";
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const CA_DAYS: u32 = 30 * 365;
-/// A node renews after a third of this, so it and the CA's node can be apart for the rest.
+/// A node renews after a third of this, so it can be cut off from the CA's node for the rest.
 const NODE_DAYS: u32 = 3 * 365;
 
 pub struct MeshCa {
@@ -40,7 +39,7 @@ pub struct MeshCa {
 impl MeshCa {
     /// The files of the state folder that the process which faces the network may not read.
     pub const PRIVATE_FILES: [&str; 2] = [KEY_FILE, ROSTER_FILE];
-    /// Those that it may read but not change, since they say which name and key are the CA's node's.
+    /// The files that this process may read but not change, since they identify the CA's node.
     pub const READ_ONLY_FILES: [&str; 2] = [identity::FILE, identity::KEY_FILE];
 
     /// Founds a mesh in the state `folder`, with this node as its first member.
@@ -65,7 +64,7 @@ impl MeshCa {
             && NodeIdentity::load(folder)?.is_some_and(|identity| identity.inviter.is_none()))
     }
 
-    /// The CA, if this is the node that holds it.
+    /// Loads the CA, if this is the node that holds it.
     pub fn load(folder: &Path, identity: &NodeIdentity) -> Result<Option<Self>> {
         if identity.inviter.is_some() {
             return Ok(None);
@@ -79,7 +78,7 @@ impl MeshCa {
         }))
     }
 
-    /// A token for `uses` nodes, who will look for this one at `addresses`.
+    /// Makes a token for `uses` nodes, which will look for this node at `addresses`.
     pub fn invite(
         &self,
         names: NamePattern,
@@ -92,15 +91,8 @@ impl MeshCa {
             "{names} is this node's own name; invite another"
         );
         let secret = JoinSecret(farspan_net::random());
-        self.edit(|roster| {
-            roster.invite(
-                unix_seconds(SystemTime::now()),
-                &secret,
-                &names,
-                uses,
-                unix_seconds(expires),
-            )
-        })?;
+        let now = unix_seconds(SystemTime::now());
+        self.edit(|roster| roster.invite(now, &secret, &names, uses, unix_seconds(expires)))?;
         Ok(JoinToken {
             ca_fingerprint: self.fingerprint,
             secret,
@@ -114,7 +106,7 @@ impl MeshCa {
         Ok(self.roster()?.open_invitations(unix_seconds(SystemTime::now())))
     }
 
-    /// Ends an invitation. The members that have joined by it stay. Repeating it changes nothing.
+    /// Cancels an invitation. The members that have joined by it stay. This is idempotent.
     pub fn cancel(&self, id: &str) -> Result<()> {
         // The ID is not shown, since a token may have been pasted in its place.
         ensure!(
@@ -137,7 +129,7 @@ impl MeshCa {
         Ok(self.roster()?.members().collect())
     }
 
-    /// Answers a joiner. A use of the token is on disk before the certificate exists. It blocks.
+    /// Answers a joining node. The use of the token is on disk before the certificate exists.
     pub fn enrol(&self, request: &JoinRequest) -> Result<EnrolReply> {
         if request.public_key[..] == self.node_key {
             return Ok(EnrolReply::Refused("that key is the inviting node's own".into()));
@@ -147,18 +139,18 @@ impl MeshCa {
                 self.name
             )));
         }
-        if let Err(why) =
+        if let Err(refusal) =
             self.edit(|roster| roster.redeem(unix_seconds(SystemTime::now()), request))?
         {
-            return Ok(EnrolReply::Refused(why));
+            return Ok(EnrolReply::Refused(refusal.to_string()));
         }
         let certificate =
             issue_certificate(&self.issuer, &request.name, &Ed25519PublicKey(&request.public_key))?;
         Ok(EnrolReply::Granted(certificate.to_vec().into()))
     }
 
-    /// A fresh certificate for the key that `name` is known by, which is of use only to that key's
-    /// holder. The certificate of this node is stored too.
+    /// Issues a new certificate for the key that `name` is known by, which is useful only to that
+    /// key's holder. This node's own certificate is also stored.
     pub fn renew(&self, name: &NodeName) -> Result<Vec<u8>> {
         if *name != self.name {
             let key = self.key_of(name)?.with_context(|| format!("{name} is no member"))?;
@@ -176,7 +168,7 @@ impl MeshCa {
         Ok(self.roster()?.key_of(name))
     }
 
-    /// Repeating it changes nothing.
+    /// Revokes the key of `name`. This is idempotent.
     pub fn revoke(&self, name: &NodeName) -> Result<()> {
         ensure!(*name != self.name, "{name} holds the mesh's CA, and cannot be revoked");
         ensure!(
@@ -190,7 +182,9 @@ impl MeshCa {
     pub fn revocations(&self) -> Result<Vec<bytes::Bytes>> {
         self.roster()?
             .revoked()
-            .map(|it| super::sign(self.issuer.key(), Revocation::CONTEXT, it.encode()))
+            .map(|revocation| {
+                super::sign(self.issuer.key(), Revocation::CONTEXT, revocation.encode())
+            })
             .collect()
     }
 
@@ -213,7 +207,8 @@ impl MeshCa {
         Ok(())
     }
 
-    /// A founder whose identity lacks the mark may never have had a roster. Any other absence is a loss.
+    /// If the identity lacks `has_roster`, a roster may never have existed. Any other absence is a
+    /// loss.
     fn roster(&self) -> Result<Roster> {
         if let Some(roster) = farspan_state::read_json(&self.folder.join(ROSTER_FILE))? {
             return Ok(roster);
@@ -224,9 +219,8 @@ impl MeshCa {
     }
 
     fn knows_other_nodes(&self) -> bool {
-        let is_revocation = |frame| matches!(frame, ControlFrame::Revocation(_));
         stored_names(&self.folder).is_ok_and(|names| names.iter().any(|name| *name != self.name))
-            || StoredLsdb::load(&self.folder).is_ok_and(|stored| stored.frames().any(is_revocation))
+            || StoredLsdb::load(&self.folder).is_ok_and(|stored| stored.revocations().count() > 0)
     }
 
     fn identity(&self) -> Result<NodeIdentity> {
@@ -260,7 +254,7 @@ impl PublicKeyData for Ed25519PublicKey<'_> {
     }
 }
 
-/// The name in here is the issuer of every stored certificate, and must never change.
+/// This common name is the issuer of every stored certificate, and must never change.
 fn ca_params() -> CertificateParams {
     let mut params = params("farspan mesh CA", CA_DAYS);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -289,7 +283,7 @@ fn params(common_name: &str, days: u32) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
-    // Valid since yesterday, for peers whose clocks are behind.
+    // The certificate is valid from yesterday, for peers whose clocks are behind.
     params.not_before = (SystemTime::now() - DAY).into();
     params.not_after = (SystemTime::now() + DAY * days).into();
     params

@@ -1,4 +1,4 @@
-//! A running node's identity: what it shows and signs, and how it checks what others have signed.
+//! A running node's credentials: what it presents and signs, and how it verifies what others sign.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -44,25 +44,26 @@ impl NodeCredentials {
         self.identity.lock().certificate.to_vec().into()
     }
 
-    pub fn sign(&self, notice: &Advertisement) -> Result<Bytes> {
-        sign(&self.identity.lock().key, Advertisement::CONTEXT, notice.encode())
+    pub fn sign(&self, advertisement: &Advertisement) -> Result<Bytes> {
+        sign(&self.identity.lock().key, Advertisement::CONTEXT, advertisement.encode())
     }
 
-    /// The key that signed `notice`, if that is the member's which it names.
+    /// Returns the key that signed `advertisement`, if that belongs to the member that it names.
     pub fn verify_advertisement(
         &self,
-        notice: &Advertisement,
+        advertisement: &Advertisement,
         signed: &Signed,
     ) -> Option<[u8; 32]> {
-        let CertSubject { name, key, .. } = self.verify_certificate(&notice.certificate)?;
-        (name == notice.name && is_signed_by(&key, Advertisement::CONTEXT, signed)).then_some(key)
+        let CertSubject { name, key, .. } = self.verify_certificate(&advertisement.certificate)?;
+        (name == advertisement.name && is_signed_by(&key, Advertisement::CONTEXT, signed))
+            .then_some(key)
     }
 
     pub fn verify_revocation(&self, revocation: &Signed) -> bool {
         is_signed_by(&self.ca_key, Revocation::CONTEXT, revocation)
     }
 
-    /// Shows a renewed certificate from now on.
+    /// Verifies a renewed certificate, and presents it in later handshakes.
     pub fn set_certificate(&self, certificate: &[u8]) -> Result<()> {
         let subject = self
             .verify_certificate(certificate)

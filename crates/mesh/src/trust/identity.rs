@@ -27,7 +27,7 @@ pub struct NodeIdentity {
     pub(crate) key: KeyPair,
     pub(crate) certificate: CertificateDer<'static>,
     pub(crate) ca: CertificateDer<'static>,
-    /// Absent on the node that holds the CA.
+    /// This is absent on the node that holds the CA.
     pub inviter: Option<Inviter>,
 }
 
@@ -59,7 +59,7 @@ struct StoredInviter {
 }
 
 impl NodeIdentity {
-    /// The identity in the state `folder`, if the node has one.
+    /// Loads the identity in the state `folder`, if the node has one.
     pub fn load(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
         let key_path = folder.join(KEY_FILE);
@@ -92,14 +92,15 @@ impl NodeIdentity {
             .is_some_and(|stored| stored.has_roster))
     }
 
-    /// A key for this node to join with again. It is stored, so an interrupted join can be repeated.
+    /// Returns a key for this node to rejoin with. It is stored, so an interrupted join can be
+    /// repeated.
     pub(crate) fn next_key(&self, folder: &Path) -> Result<KeyPair> {
         let _lock = farspan_state::lock(folder)?;
         self.commit_key(folder)?;
         farspan_state::ensure_key(&folder.join(NEXT_KEY_FILE))
     }
 
-    /// Puts the next key in the place of the old one, if the next is this identity's.
+    /// Replaces the old key file with the next one, if that holds this identity's key.
     pub(crate) fn commit_key(&self, folder: &Path) -> Result<()> {
         let path = folder.join(NEXT_KEY_FILE);
         if farspan_state::read_key(&path)?
@@ -127,8 +128,8 @@ impl NodeIdentity {
         farspan_state::write_json(&folder.join(FILE), &stored)
     }
 
-    /// Fails unless the certificate is for the key. A joiner has only the CA's fingerprint, so the CA's
-    /// certificate goes along.
+    /// Fails unless the certificate matches the key. The chain includes the CA's certificate, since
+    /// a joining node has only its fingerprint.
     pub(crate) fn certified_key(&self) -> Result<CertifiedKey> {
         let key = rustls::pki_types::PrivatePkcs8KeyDer::from(self.key.serialize_der());
         Ok(CertifiedKey::from_der(
@@ -138,12 +139,12 @@ impl NodeIdentity {
         )?)
     }
 
-    /// When its certificate is valid.
+    /// The start and the end of the certificate's validity.
     pub fn validity(&self) -> Option<[SystemTime; 2]> {
-        Some(CertSubject::parse(&self.certificate)?.validity)
+        CertSubject::parse(&self.certificate).map(|subject| [subject.not_before, subject.not_after])
     }
 
-    /// Names the mesh: SHA-256 of its CA's certificate.
+    /// The SHA-256 of the CA's certificate, which identifies the mesh.
     pub fn ca_fingerprint(&self) -> [u8; 32] {
         sha256(&self.ca)
     }
@@ -166,7 +167,8 @@ impl StoredIdentity {
     }
 }
 
-/// This node's key. It is stored before it is certified, so an interrupted join can be repeated.
+/// Loads or creates this node's key. It is stored before it is certified, so an interrupted join
+/// can be repeated.
 pub(crate) fn node_key(folder: &Path) -> Result<KeyPair> {
     let _lock = farspan_state::lock(folder)?;
     farspan_state::ensure_key(&folder.join(KEY_FILE))
@@ -177,26 +179,28 @@ pub(crate) fn server_name(node: &NodeName) -> String {
     format!("{node}{DOMAIN}")
 }
 
-/// What a certificate says. Nothing here verifies it.
+/// The unverified contents of a node's certificate.
 pub(crate) struct CertSubject {
     pub name: NodeName,
     pub key: [u8; 32],
-    pub validity: [SystemTime; 2],
+    pub not_before: SystemTime,
+    pub not_after: SystemTime,
 }
 
 impl CertSubject {
     pub fn parse(certificate: &[u8]) -> Option<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
-        let name =
-            parsed.subject_alternative_name().ok()??.value.general_names.iter().find_map(|name| {
-                match name {
-                    GeneralName::DNSName(name) => name.strip_suffix(DOMAIN)?.parse().ok(),
-                    _ => None,
-                }
-            });
-        let validity = [parsed.validity.not_before, parsed.validity.not_after]
-            .map(|time| time.to_datetime().into());
-        Some(Self { name: name?, key: public_key_of(certificate)?, validity })
+        let names = &parsed.subject_alternative_name().ok()??.value.general_names;
+        let name = names.iter().find_map(|name| match name {
+            GeneralName::DNSName(name) => name.strip_suffix(DOMAIN)?.parse().ok(),
+            _ => None,
+        });
+        Some(Self {
+            name: name?,
+            key: public_key_of(certificate)?,
+            not_before: parsed.validity.not_before.to_datetime().into(),
+            not_after: parsed.validity.not_after.to_datetime().into(),
+        })
     }
 }
 

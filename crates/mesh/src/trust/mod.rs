@@ -13,6 +13,7 @@ pub(crate) mod tls;
 use std::time::SystemTime;
 
 pub use authority::MeshCa;
+use aws_lc_rs::digest::{SHA256, digest};
 pub(crate) use credentials::NodeCredentials;
 use credentials::sign;
 pub(crate) use identity::{CertSubject, node_key, server_name};
@@ -22,7 +23,7 @@ pub use roster::{OpenInvitation, invitation_id};
 
 fn sha256(data: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
-    hash.copy_from_slice(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, data).as_ref());
+    hash.copy_from_slice(digest(&SHA256, data).as_ref());
     hash
 }
 

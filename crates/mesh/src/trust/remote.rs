@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::proto::enrol::{EnrolReply, JoinRequest};
 
-/// An [`Authority`](super::Authority) in another process. Each call blocks.
+/// A [`MeshCa`](super::MeshCa) in another process. Each call blocks.
 pub trait RemoteCa: Send + Sync {
-    /// Admits a joiner, if its token allows that.
+    /// Admits a joining node, if its token allows that.
     fn enrol(&self, request: &JoinRequest) -> Result<EnrolReply, CaError>;
 
-    /// A fresh certificate, in DER, for the key that the CA knows `name` by.
+    /// Issues a new certificate, in DER, for the key that the CA knows `name` by.
     fn renew(&self, name: &NodeName) -> Result<Vec<u8>, CaError>;
 
     fn key_of(&self, name: &NodeName) -> Result<Option<[u8; 32]>, CaError>;
@@ -25,16 +25,16 @@ pub trait RemoteCa: Send + Sync {
 /// The public part of the roster.
 pub struct RosterSnapshot {
     pub members: Vec<NodeName>,
-    /// Each is signed by the CA.
+    /// Each revocation is signed by the CA.
     pub revocations: Vec<Bytes>,
 }
 
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[error("{detail}")]
 pub struct CaError {
-    /// For this node's log.
+    /// The text for this node's log.
     pub detail: String,
-    /// For a joiner, who may be a stranger. It has no path in it.
+    /// The text for a joining node, which is not authenticated. It names no file.
     pub public_reason: String,
 }
 

@@ -5,23 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use farspan_model::{NamePattern, NodeName};
+use farspan_model::{NamePattern, NodeName, ParseError};
 use serde::{Deserialize, Serialize};
 
 use super::sha256;
 use crate::proto::enrol::{JoinRequest, JoinSecret};
 use crate::proto::gossip::Revocation;
 
-/// How long an expired invitation is remembered, to say so to whoever brings it.
+/// How long an expired invitation is remembered, so that its holder is told that it has expired.
 const RETENTION_SECONDS: u64 = 30 * 24 * 3600;
 /// The bytes of a secret's hash that make an invitation's ID.
 const ID_LENGTH: usize = 6;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Roster {
-    /// By name.
+    /// The members by name.
     members: BTreeMap<String, RosterEntry>,
-    /// By the hash of the secret.
+    /// The invitations by the hash of their secret.
     invitations: BTreeMap<String, Invitation>,
     /// The name that each revoked key had.
     #[serde(default)]
@@ -38,7 +38,7 @@ struct RosterEntry {
 struct Invitation {
     names: String,
     uses_left: u32,
-    /// In seconds since 1970.
+    /// The expiry in seconds since 1970.
     expires: u64,
     #[serde(default)]
     is_cancelled: bool,
@@ -47,19 +47,44 @@ struct Invitation {
     readmits: BTreeSet<String>,
 }
 
-/// An invitation by which a node could join now.
+/// An invitation that a node can still redeem.
 #[derive(Debug, PartialEq)]
 pub struct OpenInvitation {
     pub id: String,
     pub names: String,
     pub uses_left: u32,
-    /// In seconds since 1970.
+    /// The expiry in seconds since 1970.
     pub expires: u64,
     /// The members that have joined by it.
     pub joined: Vec<String>,
 }
 
-/// What names an invitation in public. The secret cannot be had from it.
+/// Why a token does not admit a node. The text is for the joining node's operator.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum JoinRefusal {
+    #[error("the token is not known")]
+    UnknownToken,
+    #[error(transparent)]
+    BadPattern(#[from] ParseError),
+    #[error("the token has been cancelled")]
+    Cancelled,
+    #[error("the token has expired")]
+    Expired,
+    #[error("this node's key has been revoked; join from an empty `state_dir`")]
+    KeyRevoked,
+    #[error("another node has this key; join from an empty `state_dir`")]
+    KeyTaken,
+    #[error("the token has already been used")]
+    UsedUp,
+    #[error("the token is for {names}, not for {name}")]
+    WrongName { names: NamePattern, name: NodeName },
+    #[error("the name {0} is taken, and only a token for exactly that name replaces a node")]
+    NameTaken(NodeName),
+    #[error("{0} has been revoked since the token was made")]
+    NameRevoked(NodeName),
+}
+
+/// The public name of an invitation, from which its secret cannot be derived.
 pub fn invitation_id(secret: &JoinSecret) -> String {
     id_of(&hash(secret))
 }
@@ -79,7 +104,7 @@ impl Roster {
         })
     }
 
-    /// Those that expire first come first.
+    /// Returns the open invitations in the order of their expiry.
     pub fn open_invitations(&self, now: u64) -> Vec<OpenInvitation> {
         let joined = |hash: &String| {
             let members = self.members.iter().filter(|(_, member)| member.invitation == *hash);
@@ -107,7 +132,7 @@ impl Roster {
         found.map(|(_, invitation)| invitation.cancel()).is_some()
     }
 
-    /// Shuts out the member's key, and keeps the tokens that it may hold from bringing its name back.
+    /// Revokes the member's key, and keeps any token that it holds from readmitting its name.
     /// Returns whether `name` is or was a member.
     pub fn revoke(&mut self, name: &NodeName) -> bool {
         if let Some(member) = self.members.remove(name.as_str()) {
@@ -134,8 +159,8 @@ impl Roster {
         self.invitations.insert(hash(secret), invitation);
     }
 
-    /// Admits the joiner, or says why not in words for its operator.
-    pub fn redeem(&mut self, now: u64, request: &JoinRequest) -> Result<(), String> {
+    /// Admits the joining node, if its token allows that.
+    pub fn redeem(&mut self, now: u64, request: &JoinRequest) -> Result<(), JoinRefusal> {
         let JoinRequest { secret, name, public_key } = request;
         let member = RosterEntry {
             public_key: BASE64_STANDARD.encode(public_key),
@@ -143,37 +168,32 @@ impl Roster {
         };
         let was_revoked = self.is_revoked(name);
         let invitation =
-            self.invitations.get_mut(&member.invitation).ok_or("the token is not known")?;
+            self.invitations.get_mut(&member.invitation).ok_or(JoinRefusal::UnknownToken)?;
         let existing = self.members.get(name.as_str());
-        let names = invitation.names.parse::<NamePattern>().map_err(|error| error.to_string())?;
+        let names: NamePattern = invitation.names.parse()?;
         let is_wildcard = matches!(names, NamePattern::Prefix(_));
-        let replaces = existing.is_some_and(|it| it.public_key != member.public_key);
+        let replaces = existing.is_some_and(|entry| entry.public_key != member.public_key);
+        let mut others = self.members.iter().filter(|(other, _)| *other != name.as_str());
         if invitation.is_cancelled {
-            Err("the token has been cancelled".into())
+            Err(JoinRefusal::Cancelled)
         } else if now >= invitation.expires {
-            Err("the token has expired".into())
+            Err(JoinRefusal::Expired)
         } else if self.revoked.contains_key(&member.public_key) {
-            Err("this node's key has been revoked; join from an empty `state_dir`".into())
-        } else if self
-            .members
-            .iter()
-            .any(|(other, it)| it.public_key == member.public_key && other != name.as_str())
-        {
-            // Revoking one of two names would shut both out.
-            Err("another node has this key; join from an empty `state_dir`".into())
+            Err(JoinRefusal::KeyRevoked)
+        } else if others.any(|(_, entry)| entry.public_key == member.public_key) {
+            // Revoking one of two names with the same key would lock both out.
+            Err(JoinRefusal::KeyTaken)
         } else if existing == Some(&member) {
-            // The same joiner again, whose reply was lost.
+            // This is a retry by the same node, whose reply was lost.
             Ok(())
         } else if invitation.uses_left == 0 {
-            Err("the token has already been used".into())
+            Err(JoinRefusal::UsedUp)
         } else if !names.matches(name) {
-            Err(format!("the token is for {names}, not for {name}"))
+            Err(JoinRefusal::WrongName { names, name: name.clone() })
         } else if is_wildcard && replaces {
-            Err(format!(
-                "the name {name} is taken, and only a token for exactly that name replaces a node"
-            ))
+            Err(JoinRefusal::NameTaken(name.clone()))
         } else if was_revoked && !invitation.readmits.contains(name.as_str()) {
-            Err(format!("{name} has been revoked since the token was made"))
+            Err(JoinRefusal::NameRevoked(name.clone()))
         } else {
             invitation.uses_left -= 1;
             if existing.is_none() || replaces {
@@ -227,31 +247,38 @@ fn hash(secret: &JoinSecret) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::JoinRefusal::*;
     use super::*;
 
     fn invite(roster: &mut Roster, secret: u8, names: &str, uses: u32) {
         roster.invite(0, &JoinSecret([secret; 16]), &names.parse().unwrap(), uses, 100);
     }
 
-    fn redeem(roster: &mut Roster, now: u64, secret: u8, name: &str, key: u8) -> String {
+    fn redeem(
+        roster: &mut Roster,
+        now: u64,
+        secret: u8,
+        name: &str,
+        key: u8,
+    ) -> Option<JoinRefusal> {
         let request = JoinRequest {
             secret: JoinSecret([secret; 16]),
             name: name.parse().unwrap(),
             public_key: [key; 32],
         };
-        roster.redeem(now, &request).err().unwrap_or("admitted".into())
+        roster.redeem(now, &request).err()
     }
 
     #[test]
     fn a_token_admits_one_key_until_it_expires() {
         let roster = &mut Roster::default();
         invite(roster, 1, "home", 1);
-        assert!(redeem(roster, 0, 2, "home", 1).contains("not known"));
-        assert!(redeem(roster, 0, 1, "away", 1).contains("is for home"));
-        assert!(redeem(roster, 100, 1, "home", 1).contains("expired"));
-        assert_eq!(redeem(roster, 99, 1, "home", 1), "admitted");
-        assert_eq!(redeem(roster, 99, 1, "home", 1), "admitted");
-        assert!(redeem(roster, 99, 1, "home", 2).contains("already been used"));
+        assert!(matches!(redeem(roster, 0, 2, "home", 1), Some(UnknownToken)));
+        assert!(matches!(redeem(roster, 0, 1, "away", 1), Some(WrongName { .. })));
+        assert!(matches!(redeem(roster, 100, 1, "home", 1), Some(Expired)));
+        assert_eq!(redeem(roster, 99, 1, "home", 1), None);
+        assert_eq!(redeem(roster, 99, 1, "home", 1), None);
+        assert!(matches!(redeem(roster, 99, 1, "home", 2), Some(UsedUp)));
     }
 
     #[test]
@@ -259,25 +286,25 @@ mod tests {
         let roster = &mut Roster::default();
         invite(roster, 1, "home", 1);
         invite(roster, 2, "home", 1);
-        assert_eq!(redeem(roster, 0, 1, "home", 1), "admitted");
+        assert_eq!(redeem(roster, 0, 1, "home", 1), None);
         assert!(roster.revoke(&"home".parse().unwrap()));
-        assert!(redeem(roster, 0, 2, "home", 2).contains("revoked since the token was made"));
+        assert!(matches!(redeem(roster, 0, 2, "home", 2), Some(NameRevoked(_))));
         invite(roster, 3, "home", 1);
-        assert_eq!(redeem(roster, 0, 3, "home", 2), "admitted");
+        assert_eq!(redeem(roster, 0, 3, "home", 2), None);
     }
 
     #[test]
     fn only_an_exact_token_replaces_a_member() {
         let roster = &mut Roster::default();
         invite(roster, 1, "edge-*", 2);
-        assert_eq!(redeem(roster, 0, 1, "edge-1", 1), "admitted");
-        assert!(redeem(roster, 0, 1, "edge-1", 2).contains("is taken"));
-        assert!(redeem(roster, 0, 1, "edge-2", 1).contains("another node has this key"));
-        assert_eq!(redeem(roster, 0, 1, "edge-2", 2), "admitted");
-        assert!(redeem(roster, 0, 1, "edge-3", 3).contains("already been used"));
+        assert_eq!(redeem(roster, 0, 1, "edge-1", 1), None);
+        assert!(matches!(redeem(roster, 0, 1, "edge-1", 2), Some(NameTaken(_))));
+        assert!(matches!(redeem(roster, 0, 1, "edge-2", 1), Some(KeyTaken)));
+        assert_eq!(redeem(roster, 0, 1, "edge-2", 2), None);
+        assert!(matches!(redeem(roster, 0, 1, "edge-3", 3), Some(UsedUp)));
         invite(roster, 2, "edge-1", 1);
-        assert_eq!(redeem(roster, 0, 2, "edge-1", 4), "admitted");
-        assert!(redeem(roster, 0, 1, "edge-1", 1).contains("revoked"));
+        assert_eq!(redeem(roster, 0, 2, "edge-1", 4), None);
+        assert!(matches!(redeem(roster, 0, 1, "edge-1", 1), Some(KeyRevoked)));
     }
 
     #[test]
@@ -286,31 +313,31 @@ mod tests {
         let name = "edge-1".parse().unwrap();
         invite(roster, 1, "edge-*", 9);
         invite(roster, 2, "*", 9);
-        assert_eq!(redeem(roster, 0, 1, "edge-1", 1), "admitted");
+        assert_eq!(redeem(roster, 0, 1, "edge-1", 1), None);
         assert!(roster.revoke(&name));
         invite(roster, 3, "edge-*", 9);
         assert!(roster.revoke(&name));
         for secret in [1, 2] {
-            assert!(redeem(roster, 0, secret, "edge-1", 2).contains("revoked since"));
+            assert!(matches!(redeem(roster, 0, secret, "edge-1", 2), Some(NameRevoked(_))));
         }
-        assert_eq!(redeem(roster, 0, 3, "edge-1", 2), "admitted");
+        assert_eq!(redeem(roster, 0, 3, "edge-1", 2), None);
         assert!(roster.revoke(&name));
-        assert!(redeem(roster, 0, 3, "edge-1", 3).contains("revoked since"));
+        assert!(matches!(redeem(roster, 0, 3, "edge-1", 3), Some(NameRevoked(_))));
     }
 
     #[test]
     fn a_revoked_or_replaced_node_cannot_use_the_rest_of_its_exact_token() {
         let roster = &mut Roster::default();
         invite(roster, 1, "home", 9);
-        assert_eq!(redeem(roster, 0, 1, "home", 1), "admitted");
-        assert_eq!(redeem(roster, 0, 1, "home", 2), "admitted");
+        assert_eq!(redeem(roster, 0, 1, "home", 1), None);
+        assert_eq!(redeem(roster, 0, 1, "home", 2), None);
         invite(roster, 2, "home", 9);
-        assert_eq!(redeem(roster, 0, 2, "home", 3), "admitted");
-        assert!(redeem(roster, 0, 1, "home", 4).contains("cancelled"));
+        assert_eq!(redeem(roster, 0, 2, "home", 3), None);
+        assert!(matches!(redeem(roster, 0, 1, "home", 4), Some(Cancelled)));
         assert!(roster.revoke(&"home".parse().unwrap()));
         invite(roster, 3, "home", 1);
-        assert!(redeem(roster, 0, 2, "home", 4).contains("cancelled"));
-        assert_eq!(redeem(roster, 0, 3, "home", 4), "admitted");
+        assert!(matches!(redeem(roster, 0, 2, "home", 4), Some(Cancelled)));
+        assert_eq!(redeem(roster, 0, 3, "home", 4), None);
     }
 
     #[test]
@@ -322,8 +349,8 @@ mod tests {
             hash(&JoinSecret([1; 16]))
         );
         let roster = &mut farspan_state::from_json(text.as_bytes(), "roster".as_ref()).unwrap();
-        assert!(redeem(roster, 0, 1, "edge-1", 2).contains("revoked since"));
-        assert_eq!(redeem(roster, 0, 1, "edge-2", 2), "admitted");
+        assert!(matches!(redeem(roster, 0, 1, "edge-1", 2), Some(NameRevoked(_))));
+        assert_eq!(redeem(roster, 0, 1, "edge-2", 2), None);
         assert_eq!(roster.open_invitations(99)[0].joined, ["edge-2"]);
         assert_eq!(roster.open_invitations(100), []);
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-pub(super) use farspan_net::tls::provider;
+use farspan_net::tls::provider;
 use farspan_quic::{ClientTls, ServerTls};
 use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -43,27 +43,36 @@ impl ResolvesClientCert for NodeCertResolver {
     }
 }
 
-/// Passes members, who show a certificate, and joiners, who have none yet. The caller must tell
-/// the two apart.
+/// Accepts members, which present a certificate, and joining nodes, which have none yet. The caller
+/// must tell the two apart.
 pub(super) fn verifier(identity: &NodeIdentity) -> Result<Arc<dyn ClientCertVerifier>> {
     let verifier =
         WebPkiClientVerifier::builder_with_provider(roots(&identity.ca)?.into(), provider());
     Ok(verifier.allow_unauthenticated().build()?)
 }
 
-pub(super) fn server(identity: &NodeIdentity, own: Arc<NodeCertResolver>) -> Result<ServerTls> {
+pub(super) fn server(
+    identity: &NodeIdentity,
+    resolver: Arc<NodeCertResolver>,
+) -> Result<ServerTls> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(verifier(identity)?)
-        .with_cert_resolver(own);
+        .with_cert_resolver(resolver);
     config.alpn_protocols = vec![frame::ALPN.into(), enrol::ALPN.into()];
-    // Every connection checks a certificate afresh.
+    // Without resumption, every connection has its certificate checked.
     config.send_tls13_tickets = 0;
     Ok(ServerTls::new(config, identity.key.serialized_der())?)
 }
 
-pub(super) fn client(identity: &NodeIdentity, own: Arc<NodeCertResolver>) -> Result<ClientTls> {
-    finish_client(pinned_to(identity.ca_fingerprint())?.with_client_cert_resolver(own), frame::ALPN)
+pub(super) fn client(
+    identity: &NodeIdentity,
+    resolver: Arc<NodeCertResolver>,
+) -> Result<ClientTls> {
+    finish_client(
+        pinned_to(identity.ca_fingerprint())?.with_client_cert_resolver(resolver),
+        frame::ALPN,
+    )
 }
 
 pub(crate) fn join_client(ca_fingerprint: [u8; 32]) -> Result<ClientTls> {
@@ -91,7 +100,7 @@ fn pinned_to(
 fn finish_client(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
     config.alpn_protocols = vec![alpn.into()];
     config.resumption = Resumption::disabled();
-    // Anyone on the path can read the first packet, and has no need of a node's name.
+    // Anyone on the path can read the first packet, so it should not name a node.
     config.enable_sni = false;
     Ok(ClientTls::new(config)?)
 }
@@ -101,7 +110,7 @@ fn roots(ca: &CertificateDer<'_>) -> Result<RootCertStore, Error> {
     roots.add(ca.clone()).map(|()| roots)
 }
 
-/// The usual checks of a server's certificate, against the CA in its chain that has a known hash.
+/// Does the usual checks of a server's certificate, against the CA in its chain with a pinned hash.
 #[derive(Debug)]
 struct PinnedCaVerifier {
     fingerprint: [u8; 32],

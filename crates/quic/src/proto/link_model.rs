@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Shape {
-    /// One way.
+    /// The one-way delay.
     pub delay: Duration,
     pub bits_per_second: f64,
     /// The bytes that may wait for the bottleneck.
@@ -34,7 +34,7 @@ pub struct LinkModel<P> {
     pub counts: LinkCounters,
     /// When the bottleneck will have sent all that is queued.
     busy_until: Option<Instant>,
-    /// In order of arrival. The queue and the delay bound it.
+    /// The packets in order of arrival. The queue and the delay bound their number.
     in_flight: VecDeque<(Instant, P)>,
     rng: fastrand::Rng,
 }
@@ -82,7 +82,7 @@ impl<P> LinkModel<P> {
         self.in_flight.insert(self.in_flight.len() - overtaken, (arrival, packet));
     }
 
-    /// The next packet that has arrived by `now`.
+    /// Takes the next packet that has arrived by `now`.
     pub fn receive(&mut self, now: Instant) -> Option<P> {
         self.next_arrival().filter(|&arrival| arrival <= now)?;
         self.in_flight.pop_front().map(|(_, packet)| packet)

@@ -1,4 +1,4 @@
-//! What keeps noise from moving routes: jitter is filtered out of each delay, small changes are not
+//! Keeps noise from changing routes. Jitter is filtered out of each delay, small changes are not
 //! advertised, and a path is left only for a clear gain that has lasted.
 
 use std::time::{Duration, Instant};
@@ -7,15 +7,18 @@ use super::{Cost, LinkCosts};
 
 const HALF_WINDOW: Duration = Duration::from_secs(3);
 const HOLD_TIME: Duration = Duration::from_secs(3);
-/// Between two adverts that differ in costs alone.
+/// The least time between two advertisements that differ only in their costs.
 const COST_INTERVAL: Duration = Duration::from_secs(2);
-/// Between any two, and as much again for every ten links, since a long advert costs more to spread.
+/// The least time between any two advertisements. It is added again for every ten links, since a
+/// long advertisement costs more to flood.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The least of the delays of the last three to six seconds.
+/// The minimum delay of the last three to six seconds.
 #[derive(Debug)]
 pub struct MinRttFilter {
-    halves: [Duration; 2],
+    /// The minimum of the previous half of the window.
+    previous: Duration,
+    current: Duration,
     rotated_at: Instant,
 }
 
@@ -28,29 +31,30 @@ pub struct Advertiser {
     cost_changed: bool,
 }
 
-/// Watches one path for a better one.
+/// Tracks since when another path has been clearly better than the current one.
 #[derive(Debug, Default)]
 pub struct Hysteresis(Option<Instant>);
 
-/// A fifth less, and 5 ms on top.
+/// Whether `other` costs at least 20% and a further 5 ms less than `current`.
 pub fn is_much_cheaper(current: Cost, other: Cost) -> bool {
     other.saturating_add(5000) < current - current / 5
 }
 
 impl MinRttFilter {
     pub fn new(now: Instant, delay: Duration) -> Self {
-        Self { halves: [delay; 2], rotated_at: now }
+        Self { previous: delay, current: delay, rotated_at: now }
     }
 
     pub fn add(&mut self, now: Instant, delay: Duration) {
         if now >= self.rotated_at + HALF_WINDOW {
-            (self.halves, self.rotated_at) = ([self.halves[1], delay], now);
+            self.previous = std::mem::replace(&mut self.current, delay);
+            self.rotated_at = now;
         }
-        self.halves[1] = self.halves[1].min(delay);
+        self.current = self.current.min(delay);
     }
 
     pub fn get(&self) -> Duration {
-        self.halves[0].min(self.halves[1])
+        self.previous.min(self.current)
     }
 }
 
@@ -63,12 +67,11 @@ impl Advertiser {
     /// Returns whether [`Self::links`] has changed.
     pub fn update_links(&mut self, mut links: LinkCosts) -> bool {
         for (name, cost) in &mut links {
-            *cost = self
-                .links
-                .get(name)
-                .copied()
-                .filter(|old| old.abs_diff(*cost) <= old / 10 + 1000)
-                .unwrap_or(*cost);
+            if let Some(&old) = self.links.get(name)
+                && old.abs_diff(*cost) <= old / 10 + 1000
+            {
+                *cost = old;
+            }
         }
         let has_changed = links != self.links;
         self.is_stale |= !links.keys().eq(self.links.keys());
@@ -77,20 +80,22 @@ impl Advertiser {
         has_changed
     }
 
-    /// Something else in the advert has changed.
+    /// Notes that a part of the advertisement other than its links has changed.
     pub fn mark_stale(&mut self) {
         self.is_stale = true;
     }
 
-    /// Returns whether an advert is due, and counts it as sent.
+    /// Returns whether an advertisement is due, and counts it as sent.
     pub fn take_due(&mut self, now: Instant) -> bool {
-        let pause = MIN_INTERVAL * (1 + self.links.len() as u32 / 10);
+        let interval = MIN_INTERVAL * (1 + self.links.len() as u32 / 10);
         let is_due = self.advertised.is_none_or(|last| {
-            self.is_stale && now >= last + pause
-                || self.cost_changed && now >= last + pause.max(COST_INTERVAL)
+            self.is_stale && now >= last + interval
+                || self.cost_changed && now >= last + interval.max(COST_INTERVAL)
         });
         if is_due {
-            (self.advertised, self.is_stale, self.cost_changed) = (Some(now), false, false);
+            self.advertised = Some(now);
+            self.is_stale = false;
+            self.cost_changed = false;
         }
         is_due
     }
@@ -112,22 +117,23 @@ mod tests {
     /// How often the path changes in an hour, between two whose delays `sample` draws each second.
     fn changes(mut sample: impl FnMut(usize, u32) -> u64) -> usize {
         let start = Instant::now();
-        let mut floors =
+        let mut filters =
             [0, 1].map(|path| MinRttFilter::new(start, Duration::from_millis(sample(path, 0))));
-        let mut patience = Hysteresis::default();
+        let mut hysteresis = Hysteresis::default();
         let mut current = 0;
         let mut changes = 0;
         for second in 0..3600 {
             let now = start + Duration::from_secs(second.into());
             (0..2).for_each(|path| {
-                floors[path].add(now, Duration::from_millis(sample(path, second)))
+                filters[path].add(now, Duration::from_millis(sample(path, second)))
             });
-            if patience.should_switch(
+            if hysteresis.should_switch(
                 now,
-                cost(floors[current].get(), 0.0),
-                cost(floors[1 - current].get(), 0.0),
+                cost(filters[current].get(), 0.0),
+                cost(filters[1 - current].get(), 0.0),
             ) {
-                (current, changes) = (1 - current, changes + 1);
+                current = 1 - current;
+                changes += 1;
             }
         }
         changes

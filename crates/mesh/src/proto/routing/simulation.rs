@@ -1,5 +1,5 @@
-//! Two hundred nodes that choose neighbours, advertise and flood as the mesh does, through
-//! restarts and a partition. `cargo test -p farspan-logic simulation -- --nocapture` prints its traffic.
+//! Two hundred nodes that choose neighbours, advertise and flood as the mesh does, through restarts
+//! and a partition. `cargo test -p farspan-mesh simulation -- --nocapture` prints their traffic.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -11,7 +11,7 @@ use super::*;
 
 const NODES: usize = 200;
 const STEP: Duration = Duration::from_millis(100);
-/// A notice on the wire with its certificate and signature, and each of its links.
+/// The size of an advertisement with its certificate and signature, and of each of its links.
 const ADVERTISEMENT_BYTES: usize = 500;
 const LINK_BYTES: usize = 9;
 
@@ -20,7 +20,7 @@ struct SimNode {
     topology: Topology,
     known: BTreeMap<usize, Rc<LinkState>>,
     advertiser: Advertiser,
-    /// By neighbour, the nodes whose adverts wait to go to it.
+    /// For each neighbour, the nodes whose advertisements are queued for it.
     trunks: BTreeMap<usize, BTreeSet<usize>>,
     failing: BTreeSet<usize>,
     chosen: Vec<usize>,
@@ -38,7 +38,7 @@ struct SimMesh {
     rng: fastrand::Rng,
 }
 
-/// The others are behind NAT.
+/// Every fourth node listens, and the others are behind NAT.
 fn listens(node: usize) -> bool {
     node.is_multiple_of(4)
 }
@@ -61,78 +61,88 @@ impl SimMesh {
     fn run(&mut self, seconds: u64) -> usize {
         let before = self.bytes;
         for _ in 0..seconds * 10 {
-            (self.now, self.steps) = (self.now + STEP, self.steps + 1);
+            self.now += STEP;
+            self.steps += 1;
             (0..NODES).for_each(|node| self.step(node));
         }
         (self.bytes - before) / NODES
     }
 
-    fn step(&mut self, own: usize) {
-        if (self.steps + own as u64).is_multiple_of(10) {
-            self.dial(own);
+    fn step(&mut self, local: usize) {
+        if (self.steps + local as u64).is_multiple_of(10) {
+            self.dial(local);
         }
         let measure = |other: usize, jitter: f64| {
-            let [[a, b], [c, d]] = [self.positions[own], self.positions[other]];
-            (
-                self.names[other].clone(),
-                cost(Duration::from_secs_f64((a - c).hypot(b - d) * 0.2 * jitter), 0.0),
-            )
+            let [x, y] = self.positions[local];
+            let [other_x, other_y] = self.positions[other];
+            let rtt = Duration::from_secs_f64((x - other_x).hypot(y - other_y) * 0.2 * jitter);
+            (self.names[other].clone(), cost(rtt, 0.0))
         };
-        let node = &mut self.nodes[own];
+        let node = &mut self.nodes[local];
         node.advertiser.update_links(
             node.trunks.keys().map(|&other| measure(other, 1.0 + self.rng.f64() * 0.05)).collect(),
         );
         if node.advertiser.take_due(self.now) {
-            let advert = LinkState {
+            let state = LinkState {
                 serial: self.steps,
-                is_transit: listens(own),
+                is_transit: listens(local),
                 links: node.advertiser.links().clone(),
             };
-            self.receive(own, own, own, advert.into());
+            self.receive(local, local, local, state.into());
         }
-        let waiting: Vec<_> =
-            self.nodes[own].trunks.iter_mut().map(|(&to, of)| (to, std::mem::take(of))).collect();
-        for (to, of) in
-            waiting.into_iter().flat_map(|(to, all)| all.into_iter().map(move |of| (to, of)))
+        let waiting: Vec<_> = self.nodes[local]
+            .trunks
+            .iter_mut()
+            .map(|(&to, origin)| (to, std::mem::take(origin)))
+            .collect();
+        for (to, origin) in waiting
+            .into_iter()
+            .flat_map(|(to, all)| all.into_iter().map(move |origin| (to, origin)))
         {
-            let advert = self.nodes[own].known[&of].clone();
-            self.bytes += ADVERTISEMENT_BYTES + LINK_BYTES * advert.links.len();
-            self.receive(to, own, of, advert);
+            let state = self.nodes[local].known[&origin].clone();
+            self.bytes += ADVERTISEMENT_BYTES + LINK_BYTES * state.links.len();
+            self.receive(to, local, origin, state);
         }
     }
 
-    fn receive(&mut self, own: usize, from: usize, of: usize, advert: Rc<LinkState>) {
-        let node = &mut self.nodes[own];
-        if node.topology.is_newer(&self.names[of], advert.serial) {
-            node.topology.insert(self.names[of].clone(), LinkState::clone(&advert));
-            node.known.insert(of, advert.clone());
-            node.trunks.values_mut().for_each(|waiting| _ = waiting.insert(of));
+    fn receive(&mut self, local: usize, from: usize, origin: usize, state: Rc<LinkState>) {
+        let node = &mut self.nodes[local];
+        if node.topology.is_newer(&self.names[origin], state.serial) {
+            node.topology.insert(self.names[origin].clone(), LinkState::clone(&state));
+            node.known.insert(origin, state.clone());
+            node.trunks.values_mut().for_each(|waiting| _ = waiting.insert(origin));
         }
-        if node.known[&of].serial == advert.serial {
-            node.trunks.get_mut(&from).map(|waiting| waiting.remove(&of));
+        if node.known[&origin].serial == state.serial {
+            node.trunks.get_mut(&from).map(|waiting| waiting.remove(&origin));
         }
     }
 
     /// Every node starts out knowing the first, which invited it.
-    fn dial(&mut self, own: usize) {
-        let node = &self.nodes[own];
-        let known: BTreeSet<_> =
-            node.known.keys().copied().chain([0]).filter(|&it| it != own && listens(it)).collect();
+    fn dial(&mut self, local: usize) {
+        let node = &self.nodes[local];
+        let known: BTreeSet<_> = node
+            .known
+            .keys()
+            .copied()
+            .chain([0])
+            .filter(|&other| other != local && listens(other))
+            .collect();
         let chosen = select_neighbours(
-            &self.names[own],
-            known.iter().map(|it| (&self.names[*it], node.failing.contains(it))),
+            &self.names[local],
+            known.iter().map(|other| (&self.names[*other], node.failing.contains(other))),
         );
-        self.nodes[own].chosen =
+        self.nodes[local].chosen =
             chosen.iter().map(|name| name.as_str()[1..].parse().unwrap()).collect();
         for other in 0..NODES {
-            let is_chosen = self.nodes[own].chosen.contains(&other);
-            let is_reachable = self.partitions[own] == self.partitions[other];
+            let is_chosen = self.nodes[local].chosen.contains(&other);
+            let is_reachable = self.partitions[local] == self.partitions[other];
             if is_chosen {
-                let failing = &mut self.nodes[own].failing;
+                let failing = &mut self.nodes[local].failing;
                 _ = if is_reachable { failing.remove(&other) } else { failing.insert(other) };
             }
-            let is_wanted = is_reachable && (is_chosen || self.nodes[other].chosen.contains(&own));
-            for (one, other) in [(own, other), (other, own)] {
+            let is_wanted =
+                is_reachable && (is_chosen || self.nodes[other].chosen.contains(&local));
+            for (one, other) in [(local, other), (other, local)] {
                 let SimNode { trunks, known, .. } = &mut self.nodes[one];
                 match is_wanted {
                     true => {
@@ -144,28 +154,31 @@ impl SimMesh {
         }
     }
 
-    fn restart(&mut self, own: usize) {
-        self.nodes.iter_mut().for_each(|node| _ = node.trunks.remove(&own));
-        self.nodes[own] = SimNode::default();
+    fn restart(&mut self, local: usize) {
+        self.nodes.iter_mut().for_each(|node| _ = node.trunks.remove(&local));
+        self.nodes[local] = SimNode::default();
     }
 
-    /// Checks that no path of some nodes has a loop. Once it has `settled`, they also reach exactly
-    /// their side, over trunks that exist.
+    /// Checks for a sample of nodes that no route has a loop. Once the mesh has `settled`, they
+    /// also reach exactly their side of a partition, over trunks that exist.
     fn check(&mut self, settled: bool) {
-        for own in (self.rng.usize(..10)..NODES).step_by(10) {
-            let node = &self.nodes[own];
-            let tree =
-                node.topology
-                    .shortest_paths(&self.names[own], node.advertiser.links(), 7, |_| false);
-            for to in (0..NODES).filter(|&to| to != own) {
-                let route = tree.route(&self.names[to]);
+        for local in (self.rng.usize(..10)..NODES).step_by(10) {
+            let node = &self.nodes[local];
+            let routes = node.topology.shortest_paths(
+                &self.names[local],
+                node.advertiser.links(),
+                7,
+                &BTreeSet::new(),
+            );
+            for to in (0..NODES).filter(|&to| to != local) {
+                let route = routes.route(&self.names[to]);
                 assert!(
-                    !settled || route.is_some() == (self.partitions[own] == self.partitions[to]),
-                    "{own} to {to}"
+                    !settled || route.is_some() == (self.partitions[local] == self.partitions[to]),
+                    "{local} to {to}"
                 );
                 let Some(route) = route else { continue };
                 let via = route.via.iter().map(|name| name.as_str()[1..].parse().unwrap());
-                let path: Vec<usize> = [own].into_iter().chain(via).chain([to]).collect();
+                let path: Vec<usize> = [local].into_iter().chain(via).chain([to]).collect();
                 assert_eq!(BTreeSet::from_iter(&path).len(), path.len(), "{path:?}");
                 assert!(
                     !settled
@@ -175,7 +188,8 @@ impl SimMesh {
                 );
             }
             assert!(
-                node.chosen.iter().filter(|it| node.trunks.contains_key(it)).count() <= NEIGHBOURS
+                node.chosen.iter().filter(|other| node.trunks.contains_key(other)).count()
+                    <= NEIGHBOURS
                     || !settled
             );
         }
@@ -191,18 +205,18 @@ impl SimMesh {
 
 #[test]
 fn two_hundred_nodes_converge_without_loops_and_then_fall_silent() {
-    let mut world = SimMesh::new(1);
-    let start = world.converge();
-    world.restart(4);
-    let restart = world.converge();
-    world.partitions = (0..NODES).map(|_| world.rng.u8(..2)).collect();
-    let partition = world.converge();
-    world.partitions = vec![0; NODES];
-    (1..NODES).step_by(9).for_each(|node| world.restart(node));
-    let healing = world.converge();
-    assert_eq!(world.run(3), 0, "jitter is not advertised");
+    let mut mesh = SimMesh::new(1);
+    let start = mesh.converge();
+    mesh.restart(4);
+    let restart = mesh.converge();
+    mesh.partitions = (0..NODES).map(|_| mesh.rng.u8(..2)).collect();
+    let partition = mesh.converge();
+    mesh.partitions = vec![0; NODES];
+    (1..NODES).step_by(9).for_each(|node| mesh.restart(node));
+    let healing = mesh.converge();
+    assert_eq!(mesh.run(3), 0, "jitter is not advertised");
 
-    let most = world.nodes.iter().map(|node| node.trunks.len()).max().unwrap();
+    let most = mesh.nodes.iter().map(|node| node.trunks.len()).max().unwrap();
     println!(
         "bytes for each node: start {start}, one restart {restart}, partition {partition}, healing {healing}"
     );

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// On a short path the scheduler, not the distance, sets how long credit takes to return.
+/// On a short path, scheduling and not distance sets how long credit takes to return.
 pub(super) const MIN_PERIOD: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Default)]
@@ -24,12 +24,12 @@ impl RttRateMeter {
         ended
     }
 
-    /// Rises at once, and fades when nothing is added.
+    /// The rate rises at once, and decays when nothing is added.
     pub fn per_round_trip(&self, now: Instant, rtt: Duration) -> u64 {
         (self.current.max(self.previous) as f64 / self.periods(now, rtt).max(1.0)) as u64
     }
 
-    /// Doubles at most once a period, so a slow reader's bursts do not pass for speed.
+    /// This rate at most doubles in a period, so a slow reader's bursts do not count as speed.
     pub fn sustained(&self, now: Instant, rtt: Duration) -> u64 {
         self.per_round_trip(now, rtt).min(2 * self.previous)
     }

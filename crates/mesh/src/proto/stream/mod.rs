@@ -1,9 +1,9 @@
 //! One direction of a byte stream between two nodes: offsets, credit and reassembly.
 //!
-//! The carrier delivers segments and credits in any order, and may repeat them. The [`SendBuffer`]
-//! keeps every byte until the [`ReceiveBuffer`] has handed it on. The receiver can therefore discard
-//! anything that it holds and ask for it again, which is what lets it promise more than it could
-//! store for every flow at once. The same request resumes a flow whose carrier has lost data.
+//! A path delivers segments and credits in any order, and may repeat them. The [`SendBuffer`] keeps
+//! every byte until the [`ReceiveBuffer`] has delivered it. The receiver can therefore discard
+//! anything that it holds and ask for it again, so it can grant more credit than it could store for
+//! all flows at once. The same request resumes a flow whose path has lost data.
 
 mod meter;
 mod receiver;
@@ -16,7 +16,9 @@ use bytes::Bytes;
 pub use receiver::{CreditUrgency, ReceiveBuffer};
 pub use sender::SendBuffer;
 
-/// The credit that a stream starts with, unspoken. It moves 10 MB in two flights.
+use super::ProtocolViolation;
+
+/// The implicit credit of a new stream. With it, 10 MB takes two round trips.
 const INITIAL_CREDIT: u64 = 4 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,7 +36,3 @@ pub struct StreamCredit {
     pub limit: u64,
     pub resend: Option<u64>,
 }
-
-/// The peer said something that no ordering of honest messages explains.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct ProtocolViolation(pub &'static str);

@@ -1,5 +1,5 @@
-//! The receiving half. Invariant: `segments` do not overlap and lie at or above `delivered`, and
-//! every byte that was discarded lies at or above an offset that a credit asks for again.
+//! The receiving half of a stream. Its segments do not overlap and lie at or above `delivered`, and
+//! every discarded byte lies at or above an offset that a credit asks for again.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -27,11 +27,11 @@ pub struct ReceiveBuffer {
     last_credit: StreamCredit,
 }
 
-/// How soon the sender should hear from the receiver.
+/// How soon the sender should get a credit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CreditUrgency {
     Never,
-    /// It would only let the sender free a little memory.
+    /// The credit would only let the sender free a little memory.
     Soon,
     Now,
 }
@@ -63,12 +63,13 @@ impl ReceiveBuffer {
         self.bytes + self.segments.len() * CHUNK_OVERHEAD
     }
 
-    /// The memory that it has a use for. It can shed, so it need not be sparing until its reader lags.
+    /// The memory that the buffer can use. It can shed data, so it holds back only once its reader
+    /// lags.
     pub fn memory_demand(&self, now: Instant, rtt: Duration) -> usize {
         if self.window.reader_lags(now, rtt) { 0 } else { usize::MAX }
     }
 
-    /// Stores what is new in `segment`. Follow it with [`Self::shed`].
+    /// Stores what is new in `segment`. The caller follows this with [`Self::shed`].
     pub fn receive(
         &mut self,
         now: Instant,
@@ -110,8 +111,9 @@ impl ReceiveBuffer {
         Ok(())
     }
 
-    /// Discards from the far end until at most `allowance` is held, and takes back the credit for
-    /// it. The very next segment stays if there is any allowance, so that the flow can move.
+    /// Discards data from the far end until at most `allowance` is held, and revokes the credit for
+    /// it. The next segment to deliver stays if there is any allowance, so that the flow makes
+    /// progress.
     pub fn shed(&mut self, allowance: usize) {
         while self.buffered() > allowance
             && let Some(last) = self.segments.last_entry()
@@ -125,24 +127,24 @@ impl ReceiveBuffer {
         }
     }
 
-    /// The bytes that can be handed on, in order.
+    /// The bytes that can be delivered, in order.
     pub fn ready(&self) -> impl Iterator<Item = &Bytes> {
         self.segments.iter().scan(self.delivered, |next, (&offset, data)| {
             (offset == std::mem::replace(next, offset + data.len() as u64)).then_some(data)
         })
     }
 
-    /// Whether the end of the stream is the next thing to hand on.
+    /// Whether the end of the stream is the next thing to deliver.
     pub fn is_at_end(&self) -> bool {
         self.length == Some(self.delivered)
     }
 
-    /// Whether the end of the stream has been handed on.
+    /// Whether the end of the stream has been delivered.
     pub fn is_finished(&self) -> bool {
         self.length.is_some_and(|length| self.delivered > length)
     }
 
-    /// Notes that `count` more bytes were handed on. They may have been shed in the meantime.
+    /// Notes that `count` more bytes were delivered. They may have been shed in the meantime.
     pub fn consume(&mut self, now: Instant, count: usize, rtt: Duration) {
         self.delivered += count as u64;
         while let Some(first) = self.segments.first_entry()
@@ -160,14 +162,14 @@ impl ReceiveBuffer {
         self.window.set_backlog(now, self.segments.contains_key(&self.delivered));
     }
 
-    /// Notes that the end of the stream was handed on.
+    /// Notes that the end of the stream was delivered.
     pub fn consume_end(&mut self) {
         self.delivered += u64::from(self.is_at_end());
     }
 
     /// Extends the credit to a window past what is delivered, within a memory `allowance`.
     pub fn extend_credit(&mut self, allowance: usize) {
-        // The allowance falls by what arrives, so more than half of the way to it would be shed.
+        // The allowance shrinks as data arrives, so data beyond the midpoint would be shed.
         let fits = allowance.midpoint(self.buffered()).max(allowance.min(GUARANTEE));
         self.limit = self.limit.max(self.delivered + self.window.size().min(fits as u64));
     }
@@ -185,11 +187,11 @@ impl ReceiveBuffer {
 
     pub fn urgency(&self) -> CreditUrgency {
         let progress = self.delivered - self.last_credit.delivered;
-        let told_window = self.last_credit.limit.saturating_sub(self.last_credit.delivered);
+        let granted_window = self.last_credit.limit.saturating_sub(self.last_credit.delivered);
         if self.resend.is_none() && progress == 0 && self.limit == self.last_credit.limit {
             CreditUrgency::Never
         } else if self.resend.is_some()
-            || progress.max(self.limit.saturating_sub(self.last_credit.limit)) >= told_window / 8
+            || progress.max(self.limit.saturating_sub(self.last_credit.limit)) >= granted_window / 8
             || self.ack_at.is_some_and(|offset| self.delivered >= offset)
             || self.is_finished()
         {
@@ -199,19 +201,18 @@ impl ReceiveBuffer {
         }
     }
 
-    /// What to tell the sender, if there is news.
+    /// The credit to send, if anything has changed.
     pub fn next_credit(&mut self) -> Option<StreamCredit> {
         (self.urgency() != CreditUrgency::Never).then(|| self.credit())
     }
 
-    /// All that earlier credits have said, in case the carrier has lost them.
+    /// A credit that repeats all earlier ones, in case a path has lost them.
     pub fn full_credit(&mut self) -> StreamCredit {
         let missing = self.delivered + self.ready().map(|data| data.len() as u64).sum::<u64>();
         self.resend = (missing < self.shed_until).then_some(missing);
         self.credit()
     }
 
-    /// Whether anything has been handed on.
     pub fn has_delivered(&self) -> bool {
         self.delivered > 0
     }

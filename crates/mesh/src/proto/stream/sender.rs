@@ -1,5 +1,5 @@
-//! The sending half. Invariant: `acked <= next <= end`, and `chunks` holds exactly the bytes from
-//! `acked` that are not yet delivered.
+//! The sending half of a stream. `next` is never below `acked`, and `chunks` holds exactly the
+//! bytes from `acked` to `length`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,10 +10,10 @@ use farspan_flow::proto::memory::CHUNK_OVERHEAD;
 use super::meter::RttRateMeter;
 use super::{INITIAL_CREDIT, ProtocolViolation, StreamCredit, StreamSegment};
 
-/// A moving stream may hold this many times what it needs, so that it can gather speed. That counts
+/// A stream may hold this many times what its rate needs, so that it can speed up. This matters
 /// only when memory is short. With three, flows that then stall leave none for the rest.
 const HEADROOM: u64 = 2;
-/// Near enough on most paths.
+/// The approximate size of a packet.
 const PACKET: f64 = 1400.0;
 const MAX_RETRANSMITS: f64 = 4.0;
 
@@ -38,9 +38,8 @@ struct SendChunk {
 
 impl Default for SendBuffer {
     fn default() -> Self {
-        let chunks = VecDeque::new();
         Self {
-            chunks,
+            chunks: VecDeque::new(),
             acked: 0,
             next: 0,
             length: 0,
@@ -63,14 +62,14 @@ impl SendBuffer {
         self.length.saturating_sub(self.acked) as usize + self.chunks.len() * CHUNK_OVERHEAD
     }
 
-    /// The memory that keeps up the far reader's present rate. What a sender has taken it cannot
-    /// shed, so it must not take much for a reader that may be about to stop.
-    pub fn memory_demand(&self, now: Instant, stay: Duration) -> usize {
-        (HEADROOM * self.acked_rate.sustained(now, stay)) as usize
+    /// The memory that sustains the far reader's present rate. A sender cannot shed what it has
+    /// read, so it must not take much for a reader that may be about to stop.
+    pub fn memory_demand(&self, now: Instant, hold_time: Duration) -> usize {
+        (HEADROOM * self.acked_rate.sustained(now, hold_time)) as usize
     }
 
-    /// How long a byte stays here: a round trip, and one more for each time that the unluckiest
-    /// packet before it is lost. Among N packets that is about log N / log (1 / `loss`) times.
+    /// How long a byte stays in the buffer: a round trip, and one more for each time that the most
+    /// often lost packet before it is lost. Among N packets that is about log N / log (1 / `loss`).
     pub fn hold_time(&self, rtt: Duration, loss: f64) -> Duration {
         if loss <= 0.0 {
             return rtt;
@@ -87,12 +86,12 @@ impl SendBuffer {
         }
     }
 
-    /// The bytes that the far end has not handed on.
+    /// The bytes that the far end has not delivered.
     pub fn unacknowledged(&self) -> impl Iterator<Item = &Bytes> {
         self.chunks.iter().map(|chunk| &chunk.data)
     }
 
-    /// Sends again whatever is not acknowledged, since the carrier may have lost it.
+    /// Sends all unacknowledged data again, since a path may have lost it.
     pub fn rewind(&mut self) {
         self.next = self.acked;
     }
@@ -105,7 +104,7 @@ impl SendBuffer {
         self.finished
     }
 
-    /// Whether the far end has handed on every byte and the end of the stream.
+    /// Whether the far end has delivered every byte and the end of the stream.
     pub fn is_acknowledged(&self) -> bool {
         self.acked > self.length
     }
@@ -115,7 +114,7 @@ impl SendBuffer {
         self.next < self.length.min(self.limit) || self.finished && self.next == self.length
     }
 
-    /// The next piece to send, for the first time or again.
+    /// The next segment to send or to retransmit.
     pub fn next_segment(&mut self) -> Option<StreamSegment> {
         if !self.has_segment() {
             return None;
@@ -138,15 +137,16 @@ impl SendBuffer {
         &mut self,
         now: Instant,
         credit: StreamCredit,
-        stay: Duration,
+        hold_time: Duration,
     ) -> Result<(), ProtocolViolation> {
         if credit.delivered > self.length + u64::from(self.finished) {
             return Err(ProtocolViolation("it acknowledged bytes that were never sent"));
         }
         if credit.serial > self.serial {
-            (self.serial, self.limit) = (credit.serial, credit.limit);
+            self.serial = credit.serial;
+            self.limit = credit.limit;
         }
-        self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), stay);
+        self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), hold_time);
         self.acked = self.acked.max(credit.delivered);
         self.next = self.next.min(credit.resend.unwrap_or(u64::MAX)).max(self.acked);
         while let Some(chunk) = self.chunks.front_mut() {

@@ -9,7 +9,7 @@ use super::*;
 const RTT: Duration = Duration::from_millis(100);
 const PLENTY: usize = 1 << 30;
 
-/// Both halves, and a carrier that reorders and repeats at will.
+/// Both halves of a stream, and the segments and credits in flight between them.
 struct Pair {
     now: Instant,
     sender: SendBuffer,
@@ -64,9 +64,9 @@ impl Pair {
     }
 
     fn fill(&mut self) -> usize {
-        let room = self.sender.capacity(PLENTY);
-        self.sender.write(vec![0; room].into());
-        room
+        let capacity = self.sender.capacity(PLENTY);
+        self.sender.write(vec![0; capacity].into());
+        capacity
     }
 }
 
@@ -80,7 +80,9 @@ proptest! {
 
     #[test]
     fn a_stream_arrives_whole_through_reordering_repeats_and_shedding(seed: u64) {
-        let (mut rng, mut pair, mut written): (_, _, Vec<u8>) = (fastrand::Rng::with_seed(seed), Pair::new(), vec![]);
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut pair = Pair::new();
+        let mut written = Vec::<u8>::new();
         for _ in 0..600 {
             let allowance = rng.choice([0, 300, 2000, PLENTY]).unwrap();
             match rng.u8(..6) {
@@ -168,20 +170,15 @@ fn credit_grows_while_the_reader_waits_for_a_lost_segment() {
 }
 
 #[test]
-fn a_stream_resumes_after_its_carrier_lost_data() {
+fn a_stream_resumes_after_its_path_lost_data() {
     let mut pair = Pair::new();
     pair.sender.write("kept ".into());
     pair.round_trip(usize::MAX, PLENTY);
     pair.sender.write("lost".into());
     pair.sender.finish();
     assert!(pair.sender.next_segment().unwrap().fin);
-    pair.sender
-        .on_credit(
-            pair.now,
-            StreamCredit { resend: Some(5), serial: 0, delivered: 0, limit: 0 },
-            RTT,
-        )
-        .unwrap();
+    let resend = StreamCredit { resend: Some(5), serial: 0, delivered: 0, limit: 0 };
+    pair.sender.on_credit(pair.now, resend, RTT).unwrap();
     pair.round_trip(usize::MAX, PLENTY);
     assert_eq!(pair.read, b"kept lost");
     assert!(pair.sender.is_acknowledged());
@@ -190,11 +187,8 @@ fn a_stream_resumes_after_its_carrier_lost_data() {
 #[test]
 fn impossible_claims_are_violations() {
     let Pair { now, mut sender, mut receiver, .. } = Pair::new();
-    assert!(
-        sender
-            .on_credit(now, StreamCredit { serial: 1, delivered: 1, limit: 9, resend: None }, RTT)
-            .is_err()
-    );
+    let credit = StreamCredit { serial: 1, delivered: 1, limit: 9, resend: None };
+    assert!(sender.on_credit(now, credit, RTT).is_err());
     let mut receive = |offset, fin| {
         receiver.receive(now, StreamSegment { offset, data: "ab".into(), fin }, false)
     };

@@ -1,4 +1,4 @@
-//! How far ahead of its reader a stream may run. It follows the reader's rate.
+//! The receive window: how far ahead of its reader a stream may run. It follows the reader's rate.
 
 use std::time::{Duration, Instant};
 
@@ -7,10 +7,10 @@ use farspan_flow::proto::memory::GUARANTEE;
 use super::INITIAL_CREDIT;
 use super::meter::{MIN_PERIOD, RttRateMeter};
 
-/// The window in round trips' worth of reading. On a fast lossy link some packet is lost twice in
-/// most round trips, and holds up the reader for two; the credit's own journey takes the third.
+/// The window in round trips at the reader's rate. On a fast lossy link, some packet is lost twice
+/// in most round trips and delays the reader by two. The credit takes a third to return.
 const ROUND_TRIPS: u64 = 4;
-/// Enough for 3.5 Gbit/s over 300 ms with that margin.
+/// This allows 3.5 Gbit/s over 300 ms with that margin.
 const MAX_WINDOW: u64 = 512 << 20;
 
 #[derive(Debug)]
@@ -52,7 +52,7 @@ impl ReceiveWindow {
     }
 
     /// The reader has taken all that it can, and `waiting` bytes lie behind a lost packet. They
-    /// count as read, or every loss would hold back a flow that is gathering speed.
+    /// count as read, or every loss would hold back a flow that is speeding up.
     pub fn on_gap(&mut self, waiting: usize) {
         self.grow(waiting as u64);
     }

@@ -1,14 +1,14 @@
-//! Telling congestion from noise. Loss while the queue is empty is the path's own, and sets the
-//! rate to expect. Only loss well above that rate, while a queue stands, is congestion.
+//! Tells congestion from random loss. Loss while the queue is empty is the path's own, and sets the
+//! baseline. Only loss well above the baseline, while a queue stands, counts as congestion.
 
 /// The packets over which the path's own loss is averaged.
 const WINDOW_PACKETS: f64 = 20_000.0;
 
 #[derive(Debug, Default)]
 pub(super) struct LossClassifier {
-    /// While the queue was empty.
+    /// The counts from times when the queue was empty.
     baseline: LossCounts,
-    /// While a queue stood, in this round.
+    /// The counts of this round from times when a queue stood.
     queued: LossCounts,
 }
 
@@ -25,14 +25,15 @@ impl LossClassifier {
 
     /// Returns by how many packets this round's loss exceeds what chance explains.
     pub fn on_lost(&mut self, packets: u64, queueing: bool) -> f64 {
-        let tally = self.counts(queueing);
-        tally.packets += packets as f64;
-        tally.lost += packets as f64;
+        let counts = self.counts(queueing);
+        counts.packets += packets as f64;
+        counts.lost += packets as f64;
         if !queueing {
             return 0.0;
         }
         let expected = self.queued.packets * self.baseline.lost / self.baseline.packets.max(1.0);
-        // Four standard deviations of a Poisson count, since every loss puts the question anew.
+        // The margin is four standard deviations of a Poisson count, since each loss repeats the
+        // test.
         self.queued.lost - expected - 4.0 * expected.sqrt()
     }
 

@@ -1,12 +1,12 @@
-//! The trunk's congestion controller.
+//! The congestion controller of trunks and HTTP/3.
 //!
-//! It paces at the measured bottleneck rate, as BBR does, so random loss does not slow it and a
-//! queue does not stand. Unlike the first BBR, it heeds loss that comes with a queue and exceeds
-//! what the path loses anyway: that puts a [`InflightLimit`] on the data in flight, which moves as
-//! Cubic's window would, so a loss-based neighbour keeps its share.
+//! The controller paces at the measured bottleneck rate, as BBR does, so random loss does not slow
+//! it and no queue stands. Unlike BBRv1, it reacts to loss that comes with a queue and exceeds the
+//! path's baseline. Such loss sets an [`InflightLimit`], which moves as Cubic's window would, so
+//! that a competing loss-based flow keeps its share.
 
 mod bandwidth;
-mod ceiling;
+mod inflight_limit;
 mod loss;
 mod pacer;
 #[cfg(test)]
@@ -15,21 +15,22 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use bandwidth::BandwidthEstimator;
-use ceiling::InflightLimit;
+use inflight_limit::InflightLimit;
 use loss::LossClassifier;
 use pacer::Pacer;
 
-/// A full-sized packet, near enough on any path.
+/// The approximate size of a full packet.
 const PACKET: f64 = 1452.0;
 const INITIAL_WINDOW: f64 = 32.0 * PACKET;
 const MIN_WINDOW: f64 = 4.0 * PACKET;
-/// Stands in for the round-trip time until one is measured.
+/// The round-trip time that is assumed until one is measured.
 const INITIAL_RTT: Duration = Duration::from_millis(100);
-/// How late a busy machine runs a task. The window covers it, and less delay is not a queue.
+/// How late a busy machine may run a task. The window covers this, and a smaller rise in delay does
+/// not count as a queue.
 const JITTER: Duration = Duration::from_millis(3);
 /// A shorter round would measure the timer, not the path.
 const MIN_ROUND: Duration = Duration::from_millis(5);
-/// How long a minimum round-trip time is believed without being seen again.
+/// How long a minimum round-trip time is valid without a new sample near it.
 const MIN_RTT_WINDOW: Duration = Duration::from_secs(10);
 /// With a round up and a round down, this is BBR's cycle of eight.
 const CRUISE_ROUNDS: u32 = 6;
@@ -43,7 +44,7 @@ pub struct CongestionController {
     /// The bandwidth that the current or latest probe set out to beat.
     full_bandwidth: f64,
     bandwidth: BandwidthEstimator,
-    min_rtt: Option<(Duration, Instant)>,
+    min_rtt: Option<RttSample>,
     latest_rtt: Duration,
     losses: LossClassifier,
     inflight_limit: Option<InflightLimit>,
@@ -55,18 +56,24 @@ pub struct CongestionController {
 enum BbrPhase {
     /// Doubles the rate every round, until the delivery rate stops following.
     Startup,
-    /// Tries a quarter more for a round.
+    /// Sends a quarter faster for one round.
     Probe,
     /// Empties the queue that startup or a probe built.
     Drain,
     Cruise,
-    /// Halves the data in flight, to see the round-trip time without our own queue.
+    /// Halves the data in flight, to measure the round-trip time without this flow's own queue.
     ProbeRtt {
         lowest: Duration,
     },
 }
 
-/// Packets that one acknowledgement covered for the first time.
+#[derive(Debug, Clone, Copy)]
+struct RttSample {
+    rtt: Duration,
+    at: Instant,
+}
+
+/// The packets that one acknowledgement covered for the first time.
 #[derive(Debug, Clone, Copy)]
 pub struct AckEvent {
     pub packets: u64,
@@ -92,7 +99,7 @@ impl CongestionController {
         }
     }
 
-    /// Brings the pacer up to `now`. Call it before [`Self::room`].
+    /// Brings the pacer up to `now`. Call this before [`Self::capacity`].
     pub fn advance(&mut self, now: Instant) {
         self.pacer.advance(now, self.rate());
     }
@@ -102,7 +109,7 @@ impl CongestionController {
         self.pacer.tokens().min(self.window() - self.in_flight as f64) as i64
     }
 
-    /// When there will be room, or nothing if that takes an acknowledgement.
+    /// When there will be capacity, or `None` if that needs an acknowledgement.
     pub fn next_send_time(&self) -> Option<Instant> {
         (self.window() > self.in_flight as f64).then(|| self.pacer.ready_at(self.rate()))
     }
@@ -111,7 +118,7 @@ impl CongestionController {
     pub fn rate(&self) -> f64 {
         let bandwidth = self.bandwidth.estimate();
         match self.phase {
-            // 4 ln 2, the least gain that doubles the rate in a round.
+            // The gain is 4 ln 2, the least that doubles the rate in a round.
             BbrPhase::Startup => {
                 2.77 * bandwidth.max(INITIAL_WINDOW / self.base_rtt().as_secs_f64())
             }
@@ -132,7 +139,7 @@ impl CongestionController {
         self.in_flight = bytes;
     }
 
-    /// There was room, and nothing to send. What is delivered meanwhile says little of the path.
+    /// Notes that the sender is application-limited, so its samples underestimate the path.
     pub fn on_idle(&mut self) {
         self.pacer.on_idle();
     }
@@ -149,8 +156,8 @@ impl CongestionController {
         self.update_rtt(now, now - ack.newest_sent);
         self.losses.on_delivered(ack.packets, self.is_queueing());
         let rtt = self.base_rtt();
-        if let Some(ceiling) = &mut self.inflight_limit {
-            ceiling.grow(now, rtt);
+        if let Some(limit) = &mut self.inflight_limit {
+            limit.grow(now, rtt);
         }
         if ack.newest_sent >= self.round_start && now >= self.round_start + MIN_ROUND {
             self.end_round(now);
@@ -162,22 +169,19 @@ impl CongestionController {
 
     /// `newest` is when the newest of the lost packets was sent.
     pub fn on_lost(&mut self, now: Instant, packets: u64, bytes: u64, newest: Instant) {
-        let flight = self.in_flight as f64;
+        let in_flight = self.in_flight as f64;
         self.in_flight = self.in_flight.saturating_sub(bytes);
         let excess = self.losses.on_lost(packets, self.is_queueing());
-        // Early on, little is known of the path's own loss, and one packet proves nothing.
-        let proof = if self.phase == BbrPhase::Startup { 6.0 } else { 0.5 };
-        if excess < proof
-            || self.inflight_limit.as_ref().is_some_and(|ceiling| newest <= ceiling.reduced_at())
+        // In startup the baseline loss is barely known, so one packet proves nothing.
+        let threshold = if self.phase == BbrPhase::Startup { 6.0 } else { 0.5 };
+        if excess < threshold
+            || self.inflight_limit.as_ref().is_some_and(|limit| newest <= limit.reduced_at())
         {
             return;
         }
-        self.inflight_limit = Some(InflightLimit::reduce(
-            now,
-            flight.min(self.window()),
-            self.inflight_limit.as_ref(),
-            self.latest_rtt,
-        ));
+        let w_max = in_flight.min(self.window());
+        let previous = self.inflight_limit.as_ref();
+        self.inflight_limit = Some(InflightLimit::reduce(now, w_max, previous, self.latest_rtt));
         if matches!(self.phase, BbrPhase::Startup | BbrPhase::Probe) {
             self.enter(now, BbrPhase::Drain);
         }
@@ -197,8 +201,8 @@ impl CongestionController {
             BbrPhase::Probe => self.bdp(1.25, JITTER),
             BbrPhase::Drain | BbrPhase::Cruise => self.bdp(1.05, JITTER),
         };
-        // The ceiling limits our part of the queue, never the data that fills the path itself.
-        self.inflight_limit.as_ref().map_or(model, |ceiling| ceiling.bytes().clamp(floor, model))
+        // The limit bounds this flow's part of the queue, never the data that fills the path.
+        self.inflight_limit.as_ref().map_or(model, |limit| limit.bytes().clamp(floor, model))
     }
 
     /// The bandwidth-delay product times `gain`, plus what is sent in `extra`.
@@ -208,7 +212,7 @@ impl CongestionController {
     }
 
     fn base_rtt(&self) -> Duration {
-        self.min_rtt.map_or(INITIAL_RTT, |(rtt, _)| rtt.max(Duration::from_micros(100)))
+        self.min_rtt.map_or(INITIAL_RTT, |min| min.rtt.max(Duration::from_micros(100)))
     }
 
     fn is_queueing(&self) -> bool {
@@ -217,13 +221,15 @@ impl CongestionController {
 
     fn update_rtt(&mut self, now: Instant, rtt: Duration) {
         self.latest_rtt = rtt;
-        let (min, seen) = self.min_rtt.unwrap_or((rtt, now));
+        let sample = RttSample { rtt, at: now };
+        let min = self.min_rtt.unwrap_or(sample);
         let drained = self.in_flight as f64 <= self.bdp(0.5, Duration::ZERO);
-        if rtt <= min + (min / 32).max(JITTER / 3) {
-            self.min_rtt = Some((min.min(rtt), now));
-        } else if now > seen + MIN_RTT_WINDOW && !matches!(self.phase, BbrPhase::ProbeRtt { .. }) {
+        if rtt <= min.rtt + (min.rtt / 32).max(JITTER / 3) {
+            self.min_rtt = Some(RttSample { rtt: min.rtt.min(rtt), at: now });
+        } else if now > min.at + MIN_RTT_WINDOW && !matches!(self.phase, BbrPhase::ProbeRtt { .. })
+        {
             if drained {
-                self.min_rtt = Some((rtt, now));
+                self.min_rtt = Some(sample);
             } else if self.phase == BbrPhase::Cruise {
                 self.enter(now, BbrPhase::ProbeRtt { lowest: rtt });
             }
@@ -241,7 +247,8 @@ impl CongestionController {
         self.rounds += u32::from(measured || self.phase != BbrPhase::Startup);
         match self.phase {
             BbrPhase::Startup if bandwidth >= 1.25 * self.full_bandwidth => {
-                (self.full_bandwidth, self.rounds) = (bandwidth, 0);
+                self.full_bandwidth = bandwidth;
+                self.rounds = 0;
             }
             BbrPhase::Startup
                 if self.rounds >= 3
@@ -251,9 +258,9 @@ impl CongestionController {
                 self.enter(now, BbrPhase::Drain);
             }
             BbrPhase::Probe => self.enter(now, BbrPhase::Drain),
-            // Others hold the queue, and no draining of ours will empty it.
+            // Other flows hold the queue, so draining longer would not empty it.
             BbrPhase::Drain if self.rounds >= 3 => self.enter(now, BbrPhase::Cruise),
-            // A probe that paid is followed by the next at once.
+            // A probe that raised the estimate is followed by the next at once.
             BbrPhase::Cruise
                 if self.rounds >= CRUISE_ROUNDS
                     || bandwidth > 1.1 * self.full_bandwidth && !self.is_queueing() =>
@@ -262,7 +269,7 @@ impl CongestionController {
                 self.enter(now, BbrPhase::Probe);
             }
             BbrPhase::ProbeRtt { lowest } => {
-                self.min_rtt = Some((lowest, now));
+                self.min_rtt = Some(RttSample { rtt: lowest, at: now });
                 self.enter(now, BbrPhase::Cruise);
             }
             BbrPhase::Startup | BbrPhase::Drain | BbrPhase::Cruise => {}
@@ -270,6 +277,8 @@ impl CongestionController {
     }
 
     fn enter(&mut self, now: Instant, phase: BbrPhase) {
-        (self.phase, self.rounds, self.round_start) = (phase, 0, now);
+        self.phase = phase;
+        self.rounds = 0;
+        self.round_start = now;
     }
 }

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::PACKET;
 
-/// What an idle sender may send at once: about one timer tick.
+/// An idle sender may send this much time's worth at once, which is about one timer tick.
 const BURST: Duration = Duration::from_millis(2);
 const MIN_BURST: f64 = 10.0 * PACKET;
-/// What a sender with a backlog may catch up on after the scheduler kept it waiting. Time lost
-/// for good would read as a slower path, and the rate would spiral down on a busy machine.
+/// A sender with a backlog may catch up on this much time after the scheduler delayed it. Lost time
+/// would look like a slower path, and the rate would keep falling on a busy machine.
 const CATCH_UP: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]

@@ -8,23 +8,23 @@ use crate::proto::link_model::{LinkModel, Shape};
 const MS: Duration = Duration::from_millis(1);
 const SIZE: u64 = PACKET as u64;
 
-/// A packet: its sender, and its number.
+/// A packet is the index of its sender and its number.
 type Packet = (usize, u64);
 
-enum Control {
+enum Algorithm {
     Ours(Box<CongestionController>),
-    /// A plain rendering of RFC 9438, in packets.
+    /// A simple model of RFC 9438, which counts in packets.
     Cubic {
         window: f64,
         peak: f64,
         cut_at: Option<Instant>,
     },
-    /// A window in packets that no loss moves.
-    Deaf(f64),
+    /// A window in packets that ignores loss.
+    FixedWindow(f64),
 }
 
 struct Source {
-    control: Control,
+    algorithm: Algorithm,
     in_flight: VecDeque<(u64, Instant)>,
     next: u64,
     has_data: bool,
@@ -41,8 +41,8 @@ struct Network {
 
 impl Source {
     fn may_send(&mut self, now: Instant) -> bool {
-        match &mut self.control {
-            Control::Ours(ours) => {
+        match &mut self.algorithm {
+            Algorithm::Ours(ours) => {
                 ours.advance(now);
                 if ours.capacity() > 0 && self.has_data {
                     ours.on_sent(now, SIZE);
@@ -53,7 +53,7 @@ impl Source {
                 }
                 false
             }
-            Control::Cubic { window, .. } | Control::Deaf(window) => {
+            Algorithm::Cubic { window, .. } | Algorithm::FixedWindow(window) => {
                 (self.in_flight.len() as f64) < *window
             }
         }
@@ -65,19 +65,21 @@ impl Source {
         let newest_lost = self.in_flight.drain(..lost).next_back().map(|(_, sent)| sent);
         let (_, sent) = self.in_flight.pop_front().unwrap();
         self.delivered += 1;
-        match &mut self.control {
-            Control::Ours(ours) => {
+        match &mut self.algorithm {
+            Algorithm::Ours(ours) => {
                 ours.on_ack(now, AckEvent { packets: 1, bytes: SIZE, newest_sent: sent });
                 if let Some(newest) = newest_lost {
                     ours.on_lost(now, lost as u64, lost as u64 * SIZE, newest);
                 }
             }
-            Control::Cubic { window, peak, cut_at } if newest_lost > *cut_at => {
-                (*peak, *window, *cut_at) = (*window, (*window * 0.7).max(2.0), Some(now));
+            Algorithm::Cubic { window, peak, cut_at } if newest_lost > *cut_at => {
+                *peak = *window;
+                *window = (*window * 0.7).max(2.0);
+                *cut_at = Some(now);
             }
-            Control::Deaf(_) => {}
-            Control::Cubic { window, cut_at: None, .. } => *window += 1.0,
-            Control::Cubic { window, peak, cut_at: Some(cut_at) } => {
+            Algorithm::FixedWindow(_) => {}
+            Algorithm::Cubic { window, cut_at: None, .. } => *window += 1.0,
+            Algorithm::Cubic { window, peak, cut_at: Some(cut_at) } => {
                 let time = (now - *cut_at).as_secs_f64() - (*peak * 0.3 / 0.4).cbrt();
                 *window += (0.4 * time.powi(3) + *peak - *window).max(0.53) / *window;
             }
@@ -104,12 +106,12 @@ impl Network {
     }
 
     fn add_ours(&mut self) {
-        self.add(Control::Ours(Box::new(CongestionController::new(self.now))));
+        self.add(Algorithm::Ours(Box::new(CongestionController::new(self.now))));
     }
 
-    fn add(&mut self, control: Control) {
+    fn add(&mut self, algorithm: Algorithm) {
         self.sources.push(Source {
-            control,
+            algorithm,
             in_flight: VecDeque::new(),
             next: 0,
             has_data: true,
@@ -134,7 +136,7 @@ impl Network {
             let mut order: Vec<_> = self.sources.iter_mut().enumerate().collect();
             fastrand::Rng::with_seed(self.forward.counts.offered).shuffle(&mut order);
             for (index, source) in order {
-                // A probe, as QUIC sends, in case the whole flight was lost.
+                // The sender probes, as QUIC does, in case the whole flight was lost.
                 let mut probe =
                     source.in_flight.back().is_some_and(|(_, sent)| self.now > *sent + 1000 * MS);
                 while std::mem::take(&mut probe) || source.may_send(self.now) {
@@ -159,16 +161,16 @@ impl Network {
 }
 
 #[track_caller]
-fn assert_above(shares: &[f64], least: f64) {
-    assert!(shares.iter().all(|&share| share > least), "{shares:?}");
+fn assert_above(shares: &[f64], minimum: f64) {
+    assert!(shares.iter().all(|&share| share > minimum), "{shares:?}");
 }
 
 #[test]
 fn random_loss_does_not_keep_it_from_filling_a_long_link() {
-    for (loss, least) in [(0.0, 0.96), (0.01, 0.94), (0.05, 0.87)] {
+    for (loss, minimum) in [(0.0, 0.96), (0.01, 0.94), (0.05, 0.87)] {
         let mut network = Network::new(Shape { loss, ..Shape::new(282 * MS, 1000.0) });
         network.run(4.5);
-        assert_above(&network.run(12.0), least);
+        assert_above(&network.run(12.0), minimum);
     }
 }
 
@@ -200,7 +202,7 @@ fn it_shares_with_cubic_whoever_came_first() {
         let mut network = Network::new(Shape::new(40 * MS, 100.0));
         network.sources[0].has_data = !cubic_first;
         network.run(5.0);
-        network.add(Control::Cubic { window: 10.0, peak: 0.0, cut_at: None });
+        network.add(Algorithm::Cubic { window: 10.0, peak: 0.0, cut_at: None });
         network.run(5.0);
         network.sources[0].has_data = true;
         assert_above(&network.run(40.0), 0.3);
@@ -208,10 +210,10 @@ fn it_shares_with_cubic_whoever_came_first() {
 }
 
 #[test]
-fn it_does_not_give_way_for_ever_to_a_neighbour_that_ignores_loss() {
+fn it_keeps_a_share_beside_a_flow_that_ignores_loss() {
     let mut network = Network::new(Shape::new(40 * MS, 100.0));
     network.run(5.0);
-    network.add(Control::Deaf(1.5 * network.forward.params.queue as f64 / PACKET));
+    network.add(Algorithm::FixedWindow(1.5 * network.forward.params.queue as f64 / PACKET));
     network.run(10.0);
     assert_above(&network.run(20.0), 0.25);
 }
@@ -226,7 +228,7 @@ fn two_trunks_share_a_link() {
 }
 
 #[test]
-fn an_idle_trunk_stays_warm() {
+fn an_idle_connection_keeps_its_estimate() {
     let mut network = Network::new(Shape::new(100 * MS, 200.0));
     network.run(5.0);
     network.sources[0].has_data = false;
@@ -255,7 +257,7 @@ fn it_follows_a_path_that_changes() {
 fn a_blackout_voids_the_model() {
     let mut network = Network::new(Shape::new(40 * MS, 100.0));
     network.run(2.0);
-    let Control::Ours(ours) = &mut network.sources[0].control else { panic!() };
+    let Algorithm::Ours(ours) = &mut network.sources[0].algorithm else { panic!() };
     ours.on_persistent_congestion(network.now);
     assert_eq!(ours.window(), INITIAL_WINDOW);
 }

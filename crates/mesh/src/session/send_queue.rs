@@ -1,6 +1,6 @@
-//! Frames that wait for the carrier, in three lanes that share it fairly. The lanes are kept to
-//! a few milliseconds of the trunk's rate: beyond that, streams wait in their sources' sockets,
-//! and datagrams are dropped.
+//! Frames that wait for the transport, in three classes that share it fairly. Each class holds only
+//! a few milliseconds at the path's rate. Beyond that, streams wait in their sources' sockets, and
+//! datagrams are dropped.
 
 use std::collections::VecDeque;
 use std::task::{Context, Waker};
@@ -10,6 +10,7 @@ use farspan_flow::{Budget, Charge};
 use farspan_quic::{MAX_MESSAGE, PathStats};
 
 use super::flow::SessionFlow;
+use crate::proto::ProtocolViolation;
 use crate::proto::fair_queue::FairQueue;
 use crate::proto::frame::{FlowFrame, MAX_HEADER, MAX_PAYLOAD, TrunkFrame};
 use crate::transport::Outgoing;
@@ -18,7 +19,7 @@ const _: () = assert!(MAX_HEADER + MAX_PAYLOAD <= MAX_MESSAGE);
 
 /// Small frames share a message up to about one packet, where one loss delays them all anyway.
 const COALESCE_SIZE: usize = 1200;
-/// A peer that opens flows and takes none of our answers is cut off at this backlog.
+/// A peer that opens flows and reads none of the replies is cut off at this backlog.
 const MAX_BACKLOG: usize = 32 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,14 +32,14 @@ pub(super) enum TrafficClass {
 
 pub(super) struct SendQueue {
     pub stats: PathStats,
-    /// What each message starts with.
+    /// Each message starts with these bytes.
     prefix: &'static [u8],
     queues: FairQueue<Outgoing, 3>,
     /// The express message that is being filled.
     coalesced: Vec<u8>,
-    /// All bytes that have ever entered the datagram lane.
+    /// The total bytes that have ever entered the queue of datagrams.
     datagram_total: u64,
-    /// For the express and datagram lanes. Bulk data is charged by its sender, who keeps it.
+    /// The charge for express frames and datagrams. Bulk data is charged to the flow that keeps it.
     charge: Charge,
     waker: Option<Waker>,
 }
@@ -56,16 +57,17 @@ impl SendQueue {
         }
     }
 
-    /// The most that a flow sends in one turn: a millisecond's worth, so that whatever waits behind
-    /// it waits little.
+    /// The most that a flow sends at once. It is a millisecond's worth, so that a frame queued
+    /// behind it waits little.
     pub fn quantum(&self) -> usize {
         ((self.stats.rate / 1000.0) as usize).clamp(2 * COALESCE_SIZE, MAX_PAYLOAD)
     }
 
-    /// How many more bytes `lane` should take. It holds enough to bridge the carrier's turns.
-    pub fn space(&self, lane: TrafficClass) -> usize {
+    /// How many more bytes `class` should take. It holds enough to last between the transport's
+    /// polls.
+    pub fn space(&self, class: TrafficClass) -> usize {
         let depth = ((self.stats.rate * 0.003) as usize).clamp(2 * self.quantum(), 8 * MAX_PAYLOAD);
-        depth.saturating_sub(self.queued(lane))
+        depth.saturating_sub(self.queued(class))
     }
 
     /// The bytes of control frames and sparse flows that wait.
@@ -81,11 +83,11 @@ impl SendQueue {
         self.send(TrafficClass::Express, flow, body);
     }
 
-    pub fn send(&mut self, lane: TrafficClass, flow: u64, body: FlowFrame) {
+    pub fn send(&mut self, class: TrafficClass, flow: u64, body: FlowFrame) {
         let is_large =
             matches!(&body, FlowFrame::Data { payload, .. } if payload.len() > COALESCE_SIZE);
         let frame = TrunkFrame::Flow { flow, body };
-        if lane == TrafficClass::Express && !is_large {
+        if class == TrafficClass::Express && !is_large {
             if self.coalesced.is_empty() {
                 self.coalesced.extend(self.prefix);
             }
@@ -98,20 +100,21 @@ impl SendQueue {
             header.extend(self.prefix);
             let payload = frame.encode_header(&mut header);
             let size = header.len() + payload.len();
-            self.queues.push(lane as usize, Outgoing::Message([header.into(), payload]), size);
+            self.queues.push(class as usize, Outgoing::Message([header.into(), payload]), size);
         }
         self.wake_transport();
     }
 
-    /// Queues `datagram`, in pieces if it does not fit a packet, and returns whether there was room.
+    /// Queues `datagram`, in fragments if it does not fit a packet. Returns whether there was
+    /// space.
     pub fn send_datagram(&mut self, flow: &mut SessionFlow, datagram: &[u8]) -> bool {
-        // 25 ms of the trunk's rate. A flow with nothing in the lane is let in beyond that, so that
-        // a flood on one flow drops only its own datagrams.
+        // The queue holds 25 ms at the path's rate. A flow with nothing queued is admitted beyond
+        // that, so that a flood on one flow drops only its own datagrams.
         let queued = self.queued(TrafficClass::Datagrams);
         let capacity = ((self.stats.rate * 0.025) as usize).clamp(256 << 10, 4 << 20);
         let is_queued = flow.datagram_end > self.datagram_total - queued as u64;
-        let piece = self.stats.max_datagram.saturating_sub(MAX_HEADER).max(1);
-        let Ok(count) = u8::try_from(datagram.len().div_ceil(piece)) else { return false };
+        let fragment_size = self.stats.max_datagram.saturating_sub(MAX_HEADER).max(1);
+        let Ok(count) = u8::try_from(datagram.len().div_ceil(fragment_size)) else { return false };
         if queued >= if is_queued { capacity } else { 2 * capacity } {
             return false;
         }
@@ -120,12 +123,10 @@ impl SendQueue {
         } else {
             let number = flow.next_datagram;
             flow.next_datagram += 1;
-            for (index, piece) in (0..count).zip(datagram.chunks(piece)) {
-                self.push_datagram(
-                    flow.id,
-                    |payload| FlowFrame::Fragment { datagram: number, index, count, payload },
-                    piece,
-                );
+            for (index, fragment) in (0..count).zip(datagram.chunks(fragment_size)) {
+                let body =
+                    |payload| FlowFrame::Fragment { datagram: number, index, count, payload };
+                self.push_datagram(flow.id, body, fragment);
             }
         }
         flow.datagram_end = self.datagram_total;
@@ -133,28 +134,30 @@ impl SendQueue {
         true
     }
 
-    /// Moves parcels to `out` until `room` is used up.
-    pub fn drain(&mut self, mut room: i64, out: &mut VecDeque<Outgoing>) -> Result<(), String> {
+    /// Moves messages to `out` until `capacity` is used up.
+    pub fn drain(
+        &mut self,
+        mut capacity: i64,
+        out: &mut VecDeque<Outgoing>,
+    ) -> Result<(), ProtocolViolation> {
         self.flush_coalesced();
-        // A small express message does not wait for the pacer to pay off the last bulk one.
+        // A small express message does not wait for the pacer to recover from the last bulk one.
         let overdraft = -((self.quantum() + 4 * COALESCE_SIZE) as i64);
-        while let Some((outgoing, size)) = self.queues.pop(|lane, size| {
-            room > 0
-                || lane == TrafficClass::Express as usize
-                    && size < 2 * COALESCE_SIZE
-                    && room > overdraft
+        while let Some((outgoing, size)) = self.queues.pop(|class, size| {
+            let is_urgent = class == TrafficClass::Express as usize && size < 2 * COALESCE_SIZE;
+            capacity > if is_urgent { overdraft } else { 0 }
         }) {
             out.push_back(outgoing);
-            room -= size as i64;
+            capacity -= size as i64;
         }
         self.charge.set(self.queued(TrafficClass::Express) + self.queued(TrafficClass::Datagrams));
         if self.backlog() > MAX_BACKLOG {
-            return Err("it does not take what it is sent".into());
+            return Err(ProtocolViolation("it does not take what it is sent"));
         }
         Ok(())
     }
 
-    /// Has the carrier woken when there is more.
+    /// Registers the transport's task, to be woken when there is more to send.
     pub fn set_waker(&mut self, cx: &Context<'_>) {
         self.waker = Some(cx.waker().clone());
     }
@@ -169,8 +172,8 @@ impl SendQueue {
         }
     }
 
-    fn queued(&self, lane: TrafficClass) -> usize {
-        self.queues.queued(lane as usize)
+    fn queued(&self, class: TrafficClass) -> usize {
+        self.queues.queued(class as usize)
     }
 
     fn flush_coalesced(&mut self) {
@@ -179,7 +182,7 @@ impl SendQueue {
             let size = message.len();
             self.queues.push(
                 TrafficClass::Express as usize,
-                Outgoing::Message([message.into(), Bytes::new()]),
+                Outgoing::message(message.into()),
                 size,
             );
         }

@@ -1,10 +1,10 @@
-//! Which flow numbers a peer has used, so that a late or repeated frame never opens a flow twice.
-//! A peer counts up from zero, and its numbers arrive nearly in order.
+//! The flow IDs that a peer has used, so that a late or repeated frame never opens a flow twice. A
+//! peer counts up from zero, and its IDs arrive nearly in order.
 
 use std::collections::VecDeque;
 
-/// How far a number may run ahead of the oldest that is still missing: ten seconds of new flows
-/// at 100,000 a second. Past it, the missing ones count as seen.
+/// How far an ID may run ahead of the oldest missing one: ten seconds of new flows at 100,000 a
+/// second. Beyond that, the missing IDs count as seen.
 const MAX_LEAD: u64 = 1 << 20;
 
 #[derive(Debug, Default)]
@@ -15,16 +15,16 @@ pub struct ReplayWindow {
 }
 
 impl ReplayWindow {
-    /// The bytes that it takes.
+    /// The memory that the window takes.
     pub fn size(&self) -> usize {
         self.above.capacity()
     }
 
     /// Returns whether `number` is new.
     pub fn insert(&mut self, number: u64) -> bool {
-        let given_up = number.saturating_sub(self.floor + MAX_LEAD);
-        self.above.drain(..self.above.len().min(given_up as usize));
-        self.floor += given_up;
+        let skipped = number.saturating_sub(self.floor + MAX_LEAD);
+        self.above.drain(..self.above.len().min(skipped as usize));
+        self.floor += skipped;
         let Some(index) = number.checked_sub(self.floor).map(|index| index as usize) else {
             return false;
         };

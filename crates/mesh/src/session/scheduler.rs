@@ -1,26 +1,27 @@
-//! Which flow may read next, when credit goes out, and what gives way when memory is short.
+//! Decides which flow may read next, when credit is sent, and what is shed when memory is short.
 //!
-//! Whatever changes a flow ends with [`FlowScheduler::review`], which puts it on the lists that it now
-//! belongs on. A flow that needs nothing is on none, and costs no time.
+//! Every change to a flow ends with [`FlowScheduler::reschedule`], which puts the flow on the lists
+//! that it belongs on. An idle flow is on none, and costs no time.
 
 use std::collections::{HashMap, VecDeque};
 use std::task::Context;
 use std::time::{Duration, Instant};
 
 use farspan_flow::Budget;
-use farspan_quic::{PathStats, SendStatus};
+use farspan_quic::{DriveContext, PathStats, SendStatus};
 
-use super::flow::{SendGrant, SessionFlow};
-use super::outbox::{SendQueue, TrafficClass};
+use super::flow::{Grant, SendGrant, SessionFlow};
+use super::send_queue::{SendQueue, TrafficClass};
+use crate::proto::ProtocolViolation;
 use crate::proto::frame::FlowFrame;
-use crate::proto::stream::{CreditUrgency, StreamCredit, StreamSegment};
+use crate::proto::stream::{CreditUrgency, StreamSegment};
 use crate::transport::Outgoing;
 
-/// How often flows that wait for memory, hold some, or owe a lazy credit are looked at again.
+/// How often the scheduler revisits flows that wait for memory, hold some, or owe a delayed credit.
 const TICK: Duration = Duration::from_millis(25);
-/// The most that a sparse flow sends without queueing. Turns shrink to this when many flows wait.
+/// The most that a sparse flow sends without queueing. Grants shrink to this when many flows wait.
 const MIN_QUANTUM: usize = 16 << 10;
-/// A flow with data under way waits until it has this much room, to keep its segments large.
+/// A flow with data in flight waits until it has this much capacity, to keep its segments large.
 const MIN_CAPACITY: usize = 4 << 10;
 
 type FlowMap = HashMap<u64, Box<SessionFlow>>;
@@ -30,24 +31,25 @@ pub(super) struct FlowScheduler {
     pub queue: SendQueue,
     /// Flows that have something to send, in the order in which they will.
     ready: VecDeque<u64>,
-    /// Room that flows have been given and have not filled yet, by lane.
+    /// The bytes that flows have been granted and have not sent yet, indexed by [`TrafficClass`].
     granted: [usize; 2],
+    /// Flows that owe a credit at once.
     credits: Vec<u64>,
+    /// Flows to revisit at the next tick.
     ticking: Vec<u64>,
     next_tick: Option<Instant>,
 }
 
 impl FlowScheduler {
-    pub fn new(budget: Budget, path: PathStats, mark: &'static [u8]) -> Self {
-        let (ready, granted, credits, ticking, next_tick) = Default::default();
+    pub fn new(budget: Budget, stats: PathStats, prefix: &'static [u8]) -> Self {
         Self {
-            queue: SendQueue::new(&budget, path, mark),
+            queue: SendQueue::new(&budget, stats, prefix),
             budget,
-            ready,
-            granted,
-            credits,
-            ticking,
-            next_tick,
+            ready: VecDeque::new(),
+            granted: [0; 2],
+            credits: Vec::new(),
+            ticking: Vec::new(),
+            next_tick: None,
         }
     }
 
@@ -86,7 +88,7 @@ impl FlowScheduler {
         }
     }
 
-    /// Grants `flow` room at once if nobody else is kept waiting by that, and else queues it.
+    /// Grants `flow` capacity at once if that delays no other flow, and otherwise queues it.
     pub fn request_capacity(&mut self, now: Instant, flow: &mut SessionFlow) {
         flow.grant = SendGrant::Requested;
         if flow.sparse && self.space(TrafficClass::Express) > 0 {
@@ -99,32 +101,31 @@ impl FlowScheduler {
         }
     }
 
-    /// Ends the flow's turn, and returns what it had been granted.
-    pub fn return_grant(&mut self, flow: &mut SessionFlow) -> Option<(TrafficClass, usize)> {
-        let SendGrant::Granted(lane, bytes) = std::mem::replace(&mut flow.grant, SendGrant::Idle)
-        else {
+    /// Takes back the flow's grant, and returns it.
+    pub fn return_grant(&mut self, flow: &mut SessionFlow) -> Option<Grant> {
+        let SendGrant::Granted(grant) = std::mem::replace(&mut flow.grant, SendGrant::Idle) else {
             return None;
         };
-        self.granted[lane as usize] -= bytes;
+        self.granted[grant.class as usize] -= grant.bytes;
         if !self.ready.is_empty() {
             self.queue.wake_transport();
         }
-        Some((lane, bytes))
+        Some(grant)
     }
 
     /// Sends the flow's next segment, if its credit allows one.
-    pub fn send_segment(&mut self, now: Instant, flow: &mut SessionFlow, lane: TrafficClass) {
+    pub fn send_segment(&mut self, now: Instant, flow: &mut SessionFlow, class: TrafficClass) {
         if let Some(StreamSegment { offset, data, fin }) = flow.sender.next_segment() {
             let ack_now = flow.sender.buffered() >= self.send_allowance(now, flow) / 2;
             let is_incomplete = fin && flow.local_truncated;
             let body = FlowFrame::Data { offset, fin, is_incomplete, ack_now, payload: data };
-            self.queue.send(lane, flow.id, body);
+            self.queue.send(class, flow.id, body);
         }
     }
 
     fn send_credit(&mut self, flow: &mut SessionFlow) {
         if let Some(credit) = flow.receiver.next_credit() {
-            self.queue.send_control(flow.id, credit_frame(credit));
+            self.queue.send_control(flow.id, credit.into());
         }
     }
 
@@ -135,18 +136,16 @@ impl FlowScheduler {
         self.budget.allowance(flow.receiver.memory_demand(now, self.queue.stats.rtt))
     }
 
-    /// One turn of the carrier.
+    /// Moves queued frames to `out`, and refills the queue from the flows that are ready.
     pub fn transmit(
         &mut self,
         cx: &Context<'_>,
-        now: Instant,
+        DriveContext { now, stats, capacity }: DriveContext,
         flows: &mut FlowMap,
-        path: PathStats,
-        room: i64,
         out: &mut VecDeque<Outgoing>,
-    ) -> Result<SendStatus, String> {
+    ) -> Result<SendStatus, ProtocolViolation> {
         self.queue.clear_waker();
-        self.queue.stats = path;
+        self.queue.stats = stats;
         if self.next_tick.take_if(|tick| *tick <= now).is_some() {
             self.tick(now, flows);
         }
@@ -156,7 +155,7 @@ impl FlowScheduler {
                 self.send_credit(flow);
             }
         }
-        self.queue.drain(room, out)?;
+        self.queue.drain(capacity, out)?;
         self.serve_ready(now, flows);
         self.queue.set_waker(cx);
         let blocked = !self.queue.is_empty() || !self.credits.is_empty();
@@ -194,23 +193,23 @@ impl FlowScheduler {
         }
     }
 
-    fn grant(&mut self, now: Instant, flow: &mut SessionFlow, lane: TrafficClass) {
-        // All waiting flows should get a turn within about 50 ms.
+    fn grant(&mut self, now: Instant, flow: &mut SessionFlow, class: TrafficClass) {
+        // Every waiting flow should be served within about 50 ms.
         let share = (self.queue.stats.rate * 0.05) as usize / (self.ready.len() + 1);
         let length =
-            if lane == TrafficClass::Express { MIN_QUANTUM } else { share.max(MIN_QUANTUM) };
+            if class == TrafficClass::Express { MIN_QUANTUM } else { share.max(MIN_QUANTUM) };
         let bytes = self.capacity(now, flow).min(self.queue.quantum()).min(length);
         if bytes > 0 {
-            self.granted[lane as usize] += bytes;
-            flow.grant = SendGrant::Granted(lane, bytes);
+            self.granted[class as usize] += bytes;
+            flow.grant = SendGrant::Granted(Grant { class, bytes });
         }
     }
 
     /// How much more the flow may read, by its credit and its share of memory.
     fn capacity(&self, now: Instant, flow: &SessionFlow) -> usize {
-        let room = flow.sender.capacity(self.send_allowance(now, flow));
-        let is_worth_it = room >= MIN_CAPACITY || flow.sender.buffered() == 0;
-        if is_worth_it && !flow.sender.has_segment() { room } else { 0 }
+        let capacity = flow.sender.capacity(self.send_allowance(now, flow));
+        let is_worth_it = capacity >= MIN_CAPACITY || flow.sender.buffered() == 0;
+        if is_worth_it && !flow.sender.has_segment() { capacity } else { 0 }
     }
 
     fn send_allowance(&self, now: Instant, flow: &SessionFlow) -> usize {
@@ -221,13 +220,7 @@ impl FlowScheduler {
         flow.sender.hold_time(self.queue.stats.rtt, self.queue.stats.loss)
     }
 
-    fn space(&self, lane: TrafficClass) -> usize {
-        self.queue.space(lane).saturating_sub(self.granted[lane as usize])
+    fn space(&self, class: TrafficClass) -> usize {
+        self.queue.space(class).saturating_sub(self.granted[class as usize])
     }
-}
-
-pub(super) fn credit_frame(
-    StreamCredit { serial, delivered, limit, resend }: StreamCredit,
-) -> FlowFrame {
-    FlowFrame::Credit { serial, delivered, limit, resend }
 }

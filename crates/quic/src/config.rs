@@ -1,4 +1,4 @@
-//! QUIC's parameters, and the TLS configurations in the form that it takes.
+//! QUIC's parameters, and TLS configurations that serve both QUIC and TCP.
 
 use std::io;
 use std::net::IpAddr;
@@ -13,23 +13,23 @@ use noq_proto::{
     TransportConfig,
 };
 
-use super::controller::SharedController;
+use crate::controller::SharedController;
 
 const CID_LENGTH: usize = 10;
-/// The headers of IPv6 and UDP.
+/// The size of the IPv6 and UDP headers.
 const HEADERS: u32 = 48;
 const ETHERNET_MTU: u32 = 1500;
 const JUMBO_MTU: u32 = 9000;
 
 #[derive(Clone)]
 pub struct ClientTls {
-    pub quic: noq_proto::ClientConfig,
+    pub(crate) quic: noq_proto::ClientConfig,
     pub tcp: Arc<rustls::ClientConfig>,
 }
 
 #[derive(Clone)]
 pub struct ServerTls {
-    pub quic: noq_proto::ServerConfig,
+    pub(crate) quic: noq_proto::ServerConfig,
     pub tcp: Arc<rustls::ServerConfig>,
     reset_key: Arc<hmac::Key>,
 }
@@ -58,8 +58,13 @@ impl ServerTls {
         Ok(Self { quic: noq_proto::ServerConfig::with_crypto(Arc::new(tls)), tcp, reset_key })
     }
 
-    /// For the socket that is number `index` of the `count` on a listening port.
-    pub fn endpoint_config(&self, index: usize, count: usize, tag: [u8; 2]) -> EndpointConfig {
+    /// The configuration for socket `index` of the `count` that share a listening address.
+    pub(crate) fn endpoint_config(
+        &self,
+        index: usize,
+        count: usize,
+        tag: [u8; 2],
+    ) -> EndpointConfig {
         let mut config = endpoint_config(EndpointConfig::new(self.reset_key.clone()));
         config.cid_generator(Arc::new(move || Box::new(CidGenerator { index, count, tag })));
         config
@@ -72,34 +77,34 @@ pub fn endpoint_config(mut config: EndpointConfig) -> EndpointConfig {
     config
 }
 
-/// QUIC costs by the packet, so on a private network with jumbo frames it searches up to their size.
-/// Towards the internet that would fail, and put off finding the size that works.
+/// QUIC's cost is per packet, so on a private network with jumbo frames the search goes up to their
+/// size. Towards the internet those probes would fail, and delay finding the size that works.
 pub fn mtu_discovery(peer: IpAddr) -> MtuDiscoveryConfig {
-    let own = (!is_public(peer)).then(|| farspan_sys::egress::route_mtu(peer).ok()).flatten();
+    let route_mtu = (!is_public(peer)).then(|| farspan_sys::egress::route_mtu(peer).ok()).flatten();
+    let max_mtu = route_mtu.unwrap_or(ETHERNET_MTU).clamp(ETHERNET_MTU, JUMBO_MTU);
     let mut config = MtuDiscoveryConfig::default();
-    config
-        .upper_bound((own.unwrap_or(ETHERNET_MTU).clamp(ETHERNET_MTU, JUMBO_MTU) - HEADERS) as u16);
+    config.upper_bound((max_mtu - HEADERS) as u16);
     config
 }
 
-/// Adds what every connection has to an application's own `config`.
+/// Adds the settings that all connections share to an application's `config`.
 pub fn transport_config(
     mut config: TransportConfig,
-    control: &SharedController,
+    controller: &SharedController,
 ) -> Arc<TransportConfig> {
     config
-        .congestion_controller_factory(Arc::new(control.clone()))
+        .congestion_controller_factory(Arc::new(controller.clone()))
         // What is being sent is already charged to the memory budget.
         .send_window(u64::MAX)
-        // Every turn empties it, and a turn follows each read of the socket, which brings at most this.
+        // Each poll empties this buffer, and one read of the socket brings at most this much.
         .datagram_receive_buffer_size(Some(4 << 20))
-        // Mild reordering is common on long paths, and should not be paid for twice.
+        // Mild reordering is common on long paths, and should not cause retransmissions.
         .packet_threshold(10);
     Arc::new(config)
 }
 
-/// Connection IDs whose first byte steers packets to this socket of the group, and whose next two
-/// name this worker.
+/// Generates connection IDs whose first byte steers packets to this socket of the group, and whose
+/// next two bytes name this worker.
 struct CidGenerator {
     index: usize,
     count: usize,

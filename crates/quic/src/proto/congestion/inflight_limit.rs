@@ -1,5 +1,5 @@
 //! The limit on data in flight after a queue has overflowed. It follows Cubic's curve (RFC 9438),
-//! because the neighbours that it makes room for do.
+//! because the competing flows that it makes room for do.
 
 use std::time::{Duration, Instant};
 
@@ -8,10 +8,10 @@ use super::PACKET;
 /// RFC 9438 §4.6 and §5.1.
 const BETA: f64 = 0.7;
 const C: f64 = 0.4 * PACKET;
-/// Growth in a round trip that matches Reno's throughput (RFC 9438 §4.3).
+/// The growth in each round trip that matches Reno's throughput (RFC 9438 §4.3).
 const RENO_STEP: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA) * PACKET;
 
-/// Loss-based neighbours take far more round trips than this to fill a queue again.
+/// Loss-based flows take far more round trips than this to fill a queue again.
 const QUICK_ROUNDS: u32 = 16;
 const MAX_REPEATS: u32 = 3;
 
@@ -20,18 +20,18 @@ pub(super) struct InflightLimit {
     reduced_at: Instant,
     /// The bytes in flight when the queue overflowed.
     w_max: f64,
-    /// The seconds that the curve takes to return to the peak.
+    /// The seconds that the curve takes to return to `w_max`, which the RFC calls K.
     recovery: f64,
     bytes: f64,
-    /// How many cuts in a row have come hard on the heels of the one before.
+    /// How many reductions in a row came within [`QUICK_ROUNDS`] of the previous one.
     repeats: u32,
 }
 
 impl InflightLimit {
     pub fn reduce(now: Instant, w_max: f64, previous: Option<&Self>, rtt: Duration) -> Self {
         let repeats = previous
-            .filter(|it| now < it.reduced_at + QUICK_ROUNDS * rtt)
-            .map_or(0, |it| it.repeats + 1);
+            .filter(|previous| now < previous.reduced_at + QUICK_ROUNDS * rtt)
+            .map_or(0, |previous| previous.repeats + 1);
         Self {
             reduced_at: now,
             w_max,
@@ -41,8 +41,8 @@ impl InflightLimit {
         }
     }
 
-    /// Whether the queue overflows however often we make room. The neighbour then ignores loss, as
-    /// the first BBR does, and would take all that we gave up.
+    /// Whether the queue overflows however often the limit is reduced. A competing flow then
+    /// ignores loss, as BBRv1 does, and would take all the capacity that this one gave up.
     pub fn is_ineffective(&self) -> bool {
         self.repeats >= MAX_REPEATS
     }

@@ -1,0 +1,130 @@
+//! Migrates a session to another path. Whatever the old path had taken may be lost, so every frame
+//! that still matters is sent again. The peer accepts repeated frames from any path, so it needs no
+//! warning, and each direction migrates on its own.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use farspan_model::{CloseCode, CloseReason, NodeName, Party};
+
+use super::{MAX_FLOWS, Session, SessionState};
+use crate::proto::frame::FlowFrame;
+
+/// A frame has surely arrived if its path is still alive this long after taking it.
+const CLOSE_FRAME_TTL: Duration = Duration::from_secs(5);
+
+/// This is longer than a peer waits for a path, after which it would have repeated its OPEN.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Beyond this many, a reset is kept without its detail, whose length the peer can choose.
+const MAX_DETAILED: usize = 256;
+/// The most bytes of one detail, which may name a target and a service.
+const DETAIL_SIZE: usize = 2 << 10;
+
+/// The last frame of each flow that has recently ended here. If that frame were lost, the flow
+/// would stay open at the peer.
+#[derive(Default)]
+pub(super) struct CloseFrames(VecDeque<CloseFrame>);
+
+struct CloseFrame {
+    sent: Instant,
+    id: u64,
+    body: FlowFrame,
+}
+
+pub(super) struct AwaitingOpen {
+    since: Instant,
+    id: u64,
+}
+
+impl CloseFrames {
+    pub fn push(&mut self, id: u64, mut body: FlowFrame) {
+        if let FlowFrame::Reset { close_reason, .. } = &mut body
+            && self.0.len() >= MAX_DETAILED
+        {
+            close_reason.detail = None;
+        }
+        if self.0.len() == 2 * MAX_FLOWS {
+            self.0.pop_front();
+        }
+        self.0.push_back(CloseFrame { sent: Instant::now(), id, body });
+    }
+
+    /// An upper bound on the memory that the frames take.
+    pub fn size(&self) -> usize {
+        self.0.len() * size_of::<CloseFrame>() + self.0.len().min(MAX_DETAILED) * DETAIL_SIZE
+    }
+}
+
+impl Session {
+    /// Makes `path_id` the only path that may send. The caller wakes that path.
+    pub fn migrate(&self, path_id: u64, via: &Arc<[NodeName]>) {
+        let now = Instant::now();
+        let state = &mut *self.state.lock();
+        state.path_id = path_id;
+        state.via = (!via.is_empty()).then(|| via.clone());
+        let SessionState { flows, scheduler, close_frames, next_flow, .. } = state;
+        for flow in flows.values_mut().filter(|flow| flow.reset.is_none()) {
+            if let Some(open) = &flow.open {
+                scheduler.queue.send_control(flow.id, FlowFrame::Open(open.clone()));
+            } else if flow.is_connected && flow.id % 2 != *next_flow % 2 {
+                scheduler.queue.send_control(flow.id, FlowFrame::Connected);
+            }
+            scheduler.queue.send_control(flow.id, flow.receiver.full_credit().into());
+            flow.sender.rewind();
+            scheduler.reschedule(now, flow);
+        }
+        for CloseFrame { sent, id, body } in &mut close_frames.0 {
+            scheduler.queue.send_control(*id, body.clone());
+            *sent = now;
+        }
+    }
+
+    /// Notes that the current path is alive, and expires what has waited for that.
+    pub fn on_alive(&self, now: Instant) {
+        let state = &mut *self.state.lock();
+        let frames = &mut state.close_frames.0;
+        frames.drain(..frames.partition_point(|frame| frame.sent + CLOSE_FRAME_TTL < now));
+        frames.shrink_to(2 * frames.len());
+        while let Some(&AwaitingOpen { since, id }) = state.awaiting_open.front()
+            && since + OPEN_TIMEOUT < now
+        {
+            state.awaiting_open.pop_front();
+            if state.flows.get(&id).is_some_and(|flow| !flow.is_opened) {
+                state.remove(id);
+                let close_reason = CloseReason::new(CloseCode::TrunkLost, Party::Node)
+                    .with_detail("that node knows no such flow");
+                let reset = FlowFrame::Reset { close_reason, refused: false };
+                state.scheduler.queue.send_control(id, reset);
+            }
+        }
+    }
+
+    /// Resets every flow. The peer learns of that once there is a live path.
+    pub fn reset_flows(&self, reason: &str) {
+        let close_reason = self.path_lost(reason);
+        let state = &mut *self.state.lock();
+        let for_peer = CloseReason::new(close_reason.code, Party::Node);
+        let live_flows = state.flows.values().filter(|flow| flow.reset.is_none());
+        for id in live_flows.map(|flow| flow.id).collect::<Vec<_>>() {
+            match state.flows.get_mut(&id) {
+                Some(flow) if flow.is_opened => flow.on_reset(close_reason.clone()),
+                _ => _ = state.remove(id),
+            }
+            let reset = FlowFrame::Reset { close_reason: for_peer.clone(), refused: false };
+            state.scheduler.queue.send_control(id, reset.clone());
+            state.close_frames.push(id, reset);
+        }
+    }
+}
+
+impl SessionState {
+    pub(super) fn await_open(&mut self, now: Instant, id: u64) {
+        if self.awaiting_open.len() >= 2 * MAX_FLOWS {
+            self.awaiting_open
+                .retain(|entry| self.flows.get(&entry.id).is_some_and(|flow| !flow.is_opened));
+        }
+        self.awaiting_open.push_back(AwaitingOpen { since: now, id });
+    }
+}
