@@ -1,6 +1,7 @@
 //! Typed access to a TOML document that remembers where each value stands. Serde's derives would
 //! lose the place and the cause of an error wherever a key takes more than one form.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -330,5 +331,16 @@ impl<'a> Value<'a> {
             format!("`{}` takes {wanted}, not this {}", self.key, self.value.get_ref().type_str()),
             hint,
         )
+    }
+}
+
+/// Layout, comments and the order of a table's keys do not change the hash.
+impl Hash for Value<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key.hash(state);
+        match self.value.get_ref() {
+            DeValue::Array(_) | DeValue::Table(_) => Vec::from_iter(self.children()).hash(state),
+            scalar => format!("{scalar:?}").hash(state),
+        }
     }
 }

@@ -8,7 +8,7 @@ use farspan_config::reader::{Result, Table, Value};
 use farspan_model::{Protocol, PublishTarget, Scheme, WithPortRange};
 use farspan_net::proto::proxy_protocol::ProxyVersion;
 use farspan_service::config::{
-    COMMON_KEYS, CommonConfig, LISTENER_KEYS, ParseContext, TargetConfig, TargetsConfig,
+    COMMON_KEYS, CommonConfig, Definition, LISTENER_KEYS, ParseContext, TargetConfig, TargetsConfig,
 };
 use farspan_service::{ServiceConfig, ServiceKind};
 
@@ -83,6 +83,7 @@ pub fn claimed_service(
 ) -> ServiceConfig {
     let never = Duration::from_secs(u32::MAX.into());
     ServiceConfig {
+        definition: Definition::new(format!("{listen:?} {protocols:?} {holders:?}")),
         listen: listen.into_iter().collect(),
         protocols,
         common: CommonConfig { idle_timeout: Some(never), ..CommonConfig::default() },

@@ -18,7 +18,7 @@ pub mod node;
 pub mod probe;
 pub mod publish;
 pub mod question;
-mod set;
+mod services;
 pub mod settings;
 pub mod signals;
 pub mod state_folder;
@@ -28,5 +28,3 @@ pub mod tail;
 pub mod text;
 pub mod wiring;
 pub mod worker;
-
-pub use set::{PreparedServices, ServiceSet};

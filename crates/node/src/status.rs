@@ -11,9 +11,9 @@ use farspan_model::{Protocol, WithPortRange};
 use farspan_service::targets::MemberStatus;
 use serde::{Deserialize, Serialize};
 
-use crate::ServiceSet;
 use crate::kinds::KindStatus;
 use crate::publish::{ClaimState, ClaimStatus};
+use crate::services::ServiceSet;
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -113,13 +113,13 @@ pub struct FlowCounts {
 }
 
 impl Status {
-    pub fn of(
+    pub(crate) fn of(
         registry: &FlowRegistry,
         services: &ServiceSet,
         exit: &ServiceState,
         claims: Vec<ClaimStatus>,
     ) -> Self {
-        services.collect_drops();
+        services.listeners.collect_drops();
         let usage = registry.budget.usage();
         let accounts = registry.services();
         let open = accounts

@@ -8,21 +8,6 @@ use farspan_records::store::StoreLimits;
 
 use crate::config::Config;
 
-pub fn acme_settings(config: &Config) -> Result<farspan_acme::AcmeSettings, ConfigError> {
-    let crate::config::AcmeConfig { email, directories, ca, preferred_chain, nodes } =
-        config.acme.clone();
-    let directories = directories.into_iter().map(|it| {
-        Ok(farspan_acme::AcmeDirectory { external_account: it.external_account()?, url: it.url })
-    });
-    Ok(farspan_acme::AcmeSettings {
-        email,
-        directories: directories.collect::<Result<_, _>>()?,
-        ca,
-        preferred_chain,
-        nodes,
-    })
-}
-
 pub fn admin_token(config: &Config) -> Result<Option<String>> {
     Ok(config.admin.as_ref().map(crate::config::AdminConfig::token).transpose()?.flatten())
 }

@@ -9,14 +9,14 @@ use farspan_config::ConfigError;
 use farspan_flow::{Permit, ServiceState};
 use farspan_model::{CloseCode, CloseReason};
 use farspan_net::Egress;
-use farspan_net::tls::{CertChain, CertResolver, TlsTerminator};
+use farspan_net::tls::{CertChain, CertResolver, TlsTerminator, system_roots_version};
 use farspan_relay::{RelayChain, RelayConfig, RelayHop};
 use farspan_shield::ShieldHandle;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use crate::config::CertificateSource;
+use crate::config::{CertificateSource, Fingerprint};
 use crate::{Connector, NodeContext, Service, ServiceBuilder, ServiceConfig, ServiceContext};
 
 pub struct RunningService {
@@ -28,6 +28,7 @@ pub struct RunningService {
     pub terminator: Option<TlsTerminator>,
     pub handler: Arc<dyn Service>,
     connector: Connector,
+    inputs: Option<Inputs>,
 }
 
 /// A service's settings, and the contents of all that they name on this machine.
@@ -37,6 +38,15 @@ pub struct LoadedService {
     pub chain: Option<CertChain>,
     pub hops: Vec<RelayHop>,
     builder: ServiceBuilder,
+    /// Absent if a file could not be fingerprinted.
+    inputs: Option<Inputs>,
+}
+
+/// What loading a service has read on this machine.
+#[derive(PartialEq)]
+struct Inputs {
+    files: Vec<Fingerprint>,
+    system_roots: u64,
 }
 
 impl LoadedService {
@@ -50,13 +60,16 @@ impl LoadedService {
         for source in &config.source {
             farspan_sys::egress::check_source(source.ip)?;
         }
+        // These come first, so a file that changes during the load counts as changed the next time.
+        let files = config.definition.fingerprint_files();
         let chain = match config.tls.as_ref().map(|tls| &tls.certificate) {
             Some(CertificateSource::Files { cert, key }) => Some(CertChain::load(cert, key)?),
             _ => None,
         };
         let builder = config.kind_config.clone().load()?;
         let hops = config.through.iter().map(RelayConfig::load).collect::<Result<_>>()?;
-        Ok(Self { config: config.clone(), chain, hops, builder })
+        let inputs = files.map(|files| Inputs { files, system_roots: system_roots_version() });
+        Ok(Self { config: config.clone(), chain, hops, builder, inputs })
     }
 
     /// Makes a service that takes no flows yet, and is to replace `previous`.
@@ -65,7 +78,7 @@ impl LoadedService {
         node: &NodeContext,
         previous: Option<&RunningService>,
     ) -> Result<RunningService> {
-        let Self { config, chain, hops, builder } = self;
+        let Self { config, chain, hops, builder, inputs } = self;
         let mut certificate = None;
         let mut terminator = None;
         if let Some(tls) = &config.tls {
@@ -91,7 +104,16 @@ impl LoadedService {
             previous,
         };
         let handler = builder(&context).with_context(|| format!("service {}", config.name))?;
-        Ok(RunningService { config, state, shield, certificate, terminator, handler, connector })
+        Ok(RunningService {
+            config,
+            state,
+            shield,
+            certificate,
+            terminator,
+            handler,
+            connector,
+            inputs,
+        })
     }
 }
 
@@ -102,6 +124,30 @@ impl RunningService {
 
     pub fn downcast<T: Service>(&self) -> Option<Arc<T>> {
         (self.handler.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// Whether building `loaded` would yield this same service again. A service that has a fault is
+    /// built again in any case, since a reload is how an operator has it tried anew.
+    pub fn is_unchanged(&self, loaded: &LoadedService) -> bool {
+        let has_certificate = |chain: &CertChain| {
+            self.certificate.as_ref().is_some_and(|certificate| {
+                certificate.error().is_none()
+                    && certificate.current().is_some_and(|current| current.is_same(chain))
+            })
+        };
+        self.config.definition == loaded.config.definition
+            && self.inputs.is_some()
+            && self.inputs == loaded.inputs
+            && loaded.chain.as_ref().is_none_or(has_certificate)
+            && self.connector.relays.as_ref().is_none_or(|relays| relays.last_error().is_none())
+            && self.handler.is_reusable()
+    }
+
+    /// Resolves and checks the service's targets from now on, until the result is dropped.
+    pub fn watch_targets(&self) -> JoinSet<()> {
+        let mut tasks = JoinSet::new();
+        self.handler.targets().into_iter().for_each(|targets| targets.start(&mut tasks));
+        tasks
     }
 
     /// See [`Service::admit`].
@@ -132,7 +178,6 @@ impl RunningService {
             tasks.spawn_on(relays.clone().keep_warm(), runtime);
         }
         let closed = self.state.set_rules(config.common.clients.clone(), config.common.limits);
-        self.handler.targets().into_iter().for_each(|targets| targets.start(tasks));
         closed + self.handler.clone().start(tasks, runtime)
     }
 

@@ -15,7 +15,7 @@ use farspan_node::control::ControlRequest;
 use farspan_node::membership::{Membership, MembershipState};
 use farspan_node::node::Node;
 use farspan_node::text::{join, plural};
-use farspan_node::wiring::{acme_settings, admin_token, fleet_settings, records_settings};
+use farspan_node::wiring::{admin_token, fleet_settings, records_settings};
 use farspan_node::worker::merge_last_good;
 use farspan_postgres::PostgresService;
 use farspan_postgres::proto::wire::request::PoolRequest;
@@ -182,9 +182,7 @@ async fn failed_logins(
     let log_in = async {
         let mut errors = Vec::new();
         for config in services {
-            let built = node.dry_run(config).await?;
-            for service in built.iter().filter_map(|service| service.downcast::<PostgresService>())
-            {
+            if let Some(service) = node.dry_run(config).await?.downcast::<PostgresService>() {
                 let failures = service.check_logins(&ask).await;
                 errors.extend(failures.iter().map(|why| format!("service {}: {why}", config.name)));
             }
@@ -202,7 +200,7 @@ pub(super) fn check_resources(config: &Config) -> Result<()> {
     fleet_settings(config)?;
     admin_token(config)?;
     records_settings(config)?;
-    acme_settings(config)?;
+    config.acme.load()?;
     for service in &config.services {
         if let Some(error) =
             LoadedService::load(service)?.chain.and_then(|chain| chain.validity_error())

@@ -19,6 +19,7 @@ use farspan_flow::{Budget, Stream};
 use farspan_model::{CaFile, CloseCode, CloseReason, Host, Party};
 pub use names::CertificateNames;
 pub use pem::{read as read_pem, read_chain};
+pub use roots::system_roots_version;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::ServerName;
 use rustls::server::ResolvesServerCert;

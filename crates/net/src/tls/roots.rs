@@ -15,6 +15,15 @@ use super::verifier::ServerVerifier;
 /// The system's CAs take milliseconds to load, so the services of one reload share them.
 const SYSTEM_ROOTS_TTL: Duration = Duration::from_secs(1);
 
+static SYSTEM_ROOTS: Mutex<Option<SystemRoots>> = Mutex::new(None);
+
+/// The latest reading of the system's CAs.
+struct SystemRoots {
+    store: Arc<RootCertStore>,
+    read_at: Instant,
+    version: u64,
+}
+
 /// Trusts the certificates in the file `ca`, or else the system's.
 pub(super) fn from_file(ca: Option<&CaFile>) -> Result<ServerVerifier> {
     let Some(CaFile { path, verify_name }) = ca else { return from_pem(None) };
@@ -29,15 +38,21 @@ pub(super) fn from_pem(ca: Option<&[u8]>) -> Result<ServerVerifier> {
     Ok(ServerVerifier::new(root_store(&trusted)?, trusted))
 }
 
+/// Returns a number that changes whenever a reading finds that the system's CAs have changed.
+pub fn system_roots_version() -> u64 {
+    SYSTEM_ROOTS.lock().as_ref().map_or(0, |last| last.version)
+}
+
 fn system_roots() -> Result<Arc<RootCertStore>> {
-    static LAST: Mutex<Option<(Instant, Arc<RootCertStore>)>> = Mutex::new(None);
-    match &mut *LAST.lock() {
-        Some((read_at, roots)) if read_at.elapsed() < SYSTEM_ROOTS_TTL => Ok(roots.clone()),
-        stale => {
-            let roots = root_store(&rustls_native_certs::load_native_certs().certs)?;
-            Ok(stale.insert((Instant::now(), roots)).1.clone())
-        }
+    let mut last = SYSTEM_ROOTS.lock();
+    if let Some(last) = last.as_ref().filter(|last| last.read_at.elapsed() < SYSTEM_ROOTS_TTL) {
+        return Ok(last.store.clone());
     }
+    let store = root_store(&rustls_native_certs::load_native_certs().certs)?;
+    let version =
+        last.as_ref().map_or(0, |last| last.version + u64::from(last.store.roots != store.roots));
+    *last = Some(SystemRoots { store: store.clone(), read_at: Instant::now(), version });
+    Ok(store)
 }
 
 fn root_store(cas: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>> {

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use farspan_acme::{AcmeDirectory, AcmeSettings};
 use farspan_config::{
     ConfigError, FleetConfig, References, Secret, ShieldConfig, decode, locate, read_text, reader,
 };
@@ -206,8 +207,23 @@ impl AdminConfig {
     }
 }
 
+impl AcmeConfig {
+    /// Reads the keys of the external accounts.
+    pub fn load(&self) -> Result<AcmeSettings, ConfigError> {
+        let Self { email, directories, ca, preferred_chain, nodes } = self.clone();
+        let load = |directory: AcmeDirectoryConfig| {
+            Ok(AcmeDirectory {
+                external_account: directory.external_account()?,
+                url: directory.url,
+            })
+        };
+        let directories = directories.into_iter().map(load).collect::<Result<_, _>>()?;
+        Ok(AcmeSettings { email, directories, ca, preferred_chain, nodes })
+    }
+}
+
 impl AcmeDirectoryConfig {
-    pub fn external_account(&self) -> Result<Option<(String, Vec<u8>)>, ConfigError> {
+    fn external_account(&self) -> Result<Option<(String, Vec<u8>)>, ConfigError> {
         let Some((id, secret)) = &self.external_account else { return Ok(None) };
         let decode = |text: &str| {
             let text = text.trim_end_matches('=').replace('+', "-").replace('/', "_");

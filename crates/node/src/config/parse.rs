@@ -16,7 +16,7 @@ use farspan_model::{
     parse_listen,
 };
 use farspan_relay::RelayConfig;
-use farspan_service::config::{ParseContext, PortMap};
+use farspan_service::config::{Definition, ParseContext, PortMap};
 use farspan_service::{ServiceConfig, ServiceKind};
 
 use super::{
@@ -37,6 +37,8 @@ pub(crate) const NODE_KEYS: [&str; 7] =
 pub(super) struct ServiceTable<'a> {
     kind: &'static dyn ServiceKind,
     pub value: Value<'a>,
+    /// The document's `[relay]`.
+    relays: Option<Value<'a>>,
 }
 
 pub(crate) fn compile(text: &str, file: &Path) -> Result<Config> {
@@ -100,14 +102,24 @@ pub(super) fn service_keys() -> impl Iterator<Item = &'static str> {
 pub(super) fn service_tables<'a>(root: &Table<'a>) -> Result<Vec<ServiceTable<'a>>> {
     let mut tables = Vec::new();
     for &kind in KINDS {
-        tables.extend(root.list(kind.key(), |value| Ok(ServiceTable { kind, value }))?);
+        tables.extend(root.list(kind.key(), |value| {
+            Ok(ServiceTable { kind, value, relays: root.get("relay") })
+        })?);
     }
     Ok(tables)
 }
 
-impl ServiceTable<'_> {
+impl<'a> ServiceTable<'a> {
+    /// This table, and those of the relays that `service`, which was read from it, goes through.
+    pub fn with_relays(self, service: &ServiceConfig) -> Vec<Value<'a>> {
+        let relays = service.through.iter().filter_map(|relay| self.relays?.child(&relay.name));
+        [self.value].into_iter().chain(relays).collect()
+    }
+
     pub fn parse(self, context: &mut ParseContext<'_>) -> Result<Arc<ServiceConfig>> {
-        let service = Arc::new(self.kind.parse(self.value, context)?);
+        let mut service = self.kind.parse(self.value, context)?;
+        service.definition = Definition::from_tables(&self.with_relays(&service), context.folder);
+        let service = Arc::new(service);
         context.services.push(service.clone());
         Ok(service)
     }

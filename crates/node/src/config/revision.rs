@@ -102,14 +102,11 @@ impl Config {
             let services = services(&root)?;
             let chosen = select(&services, |pattern| pattern.matches(node));
             let more = compile(&root, &services, &chosen, &mut self.parse_context(folder))?;
-            let used: HashSet<_> =
-                more.iter().flat_map(|it| &it.through).map(|relay| &*relay.name).collect();
-            let relays = root
-                .get("relay")
-                .into_iter()
-                .flat_map(Value::children)
-                .filter(|it| used.contains(it.key()));
-            for value in chosen.iter().map(|&index| services[index].0.value).chain(relays) {
+            let tables = chosen
+                .iter()
+                .zip(&more)
+                .flat_map(|(&index, service)| services[index].0.with_relays(service));
+            for value in tables {
                 check_references(value, folder, |mention| {
                     fleet.deny_reason(mention, &self.node.state_dir)
                 })?;

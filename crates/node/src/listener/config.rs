@@ -34,9 +34,15 @@ pub(crate) struct ListenerConfig {
     pub(super) acme: Arc<AcmeManager>,
     pub(super) listener: Arc<ListenerState>,
     /// Present on a QUIC port.
-    http3: Option<ServerTls>,
+    http3: Option<Http3Tls>,
     /// On a QUIC port, the routes of the TCP port at the same address, which may have more names.
     tcp_routes: Option<NameRoutes<Binding>>,
+}
+
+struct Http3Tls {
+    server: ServerTls,
+    /// It has the key of the session tickets, and lasts as long as the listener.
+    terminator: TlsTerminator,
 }
 
 impl ListenerConfig {
@@ -86,18 +92,26 @@ impl ListenerConfig {
     }
 
     /// Sets up TLS for a QUIC port that has all of its services. See [`ServerTls::new`] for `secret`.
-    pub fn prepare_http3(&mut self, secret: &[u8]) -> anyhow::Result<()> {
+    pub fn prepare_http3(&mut self, secret: &[u8], previous: Option<&Self>) -> anyhow::Result<()> {
         let Some(fallback) = self.default.service.certificate.clone() else { return Ok(()) };
         let by_name = self.routes.filter_map(|binding| binding.service.certificate.clone());
-        let terminator =
-            TlsTerminator::new(Arc::new(SniResolver { by_name, default: fallback }), &["h3"])?;
-        self.http3 = Some(ServerTls::new(terminator.for_http3(), secret)?);
+        let certificates = Arc::new(SniResolver { by_name, default: fallback });
+        let terminator = match previous.and_then(|previous| previous.http3.as_ref()) {
+            Some(http3) => http3.terminator.clone(),
+            None => TlsTerminator::new(certificates.clone(), &["h3"])?,
+        };
+        let mut tls = terminator.for_http3();
+        tls.cert_resolver = certificates;
+        self.http3 = Some(Http3Tls { server: ServerTls::new(tls, secret)?, terminator });
         Ok(())
     }
 
     /// Absent unless the port takes new QUIC connections.
     pub fn http3(&self) -> Option<&ServerTls> {
-        self.http3.as_ref().filter(|_| !*self.listener.is_stopping.borrow())
+        self.http3
+            .as_ref()
+            .map(|http3| &http3.server)
+            .filter(|_| !*self.listener.is_stopping.borrow())
     }
 
     /// Tells each QUIC port the names of its TCP port. A request by HTTP/3 for a name that is on

@@ -2,6 +2,7 @@
 //! new flow to whichever [`ListenerConfig`] it has then.
 
 mod config;
+mod set;
 mod tcp;
 
 use std::collections::HashMap;
@@ -21,6 +22,7 @@ use farspan_quic::{ServerTls, WorkerChain};
 use farspan_service::{ListenerState, UdpHandover, UdpUpstreams};
 use farspan_shield::ProtectedPort;
 use parking_lot::RwLock;
+pub(crate) use set::{ListenerSet, PreparedListeners};
 pub(crate) use tcp::RemoteIngress;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;

@@ -2,28 +2,28 @@
 //! what its commands do with its own claims.
 
 use std::cell::LazyCell;
-use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use farspan_model::WithPortRange;
-use farspan_service::RunningService;
+use farspan_service::{RunningService, ServiceConfig};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use super::Node;
-use super::changes::check_ports;
+use super::reconcile::DesiredState;
+use super::{Node, State};
 use crate::control::ControlRequest;
-use crate::publish::{ClaimStatus, GrantedClaim, Offers, Reservations};
+use crate::publish::{ClaimDecisions, ClaimStatus, GrantedClaim, Offers, Reservations};
+use crate::services::DesiredService;
 use crate::status::Status;
 use crate::{control, state_folder};
 
-/// Claims that come together are settled together.
+/// Claims that come together are decided together.
 const DEBOUNCE: Duration = Duration::from_millis(10);
-/// How often claims are settled anew, since another program's port or a certificate may have changed.
+/// How often claims are decided anew, since another program's port or a certificate may have changed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a command that is ending waits for its release to arrive.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -53,95 +53,82 @@ impl Node {
         let mut reservations = None;
         loop {
             let next_expiry = |all: &Reservations| all.next_expiry(SystemTime::now());
-            let expiry = reservations.as_ref().and_then(next_expiry).filter(|it| !it.is_zero());
+            let expiry = reservations.as_ref().and_then(next_expiry).filter(|wait| !wait.is_zero());
             let _ = timeout(
                 expiry.unwrap_or(RETRY_INTERVAL).min(RETRY_INTERVAL),
                 self.claim_server.changed.notified(),
             )
             .await;
             sleep(DEBOUNCE).await;
-            if let Err(error) = self.reconcile_claims(&mut reservations).await {
+            if let Err(error) = self.grant_claims(&mut reservations).await {
                 warn!("cannot open the ports that other nodes claim: {error:#}");
             }
         }
     }
 
-    async fn reconcile_claims(&self, reservations: &mut Option<Reservations>) -> Result<()> {
+    /// Decides which claims to grant, opens their ports, and only then tells the claimants.
+    async fn grant_claims(&self, reservations: &mut Option<Reservations>) -> Result<()> {
         let state = &mut *self.state.lock().await;
         if self.ensure_serving().is_err()
-            || state.claimed.is_empty() && !self.claim_server.has_claims()
+            || state.desired.claimed.is_empty() && !self.claim_server.has_claims()
         {
             return Ok(());
         }
-        let reservations =
-            reservations.get_or_insert_with(|| Reservations::load(&state.config.node.state_dir));
-        let previous: HashMap<_, _> =
-            state.claimed.iter().map(|it| (it.config.name.clone(), it.clone())).collect();
+        let reservations = reservations
+            .get_or_insert_with(|| Reservations::load(&state.desired.config.node.state_dir));
         let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
-        let any: IpAddr =
+        let wildcard =
             if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-        let plan_of = |holding: &GrantedClaim| {
-            let listen = holding.resource.ports().map(|ports| WithPortRange {
-                first: (any, ports.first).into(),
-                extra_ports: ports.last - ports.first,
-            });
-            farspan_forward::claimed_service(
-                holding.name(),
-                listen,
-                holding.protocols,
-                holding.members(),
-            )
-        };
-        let (holdings, verdicts) = {
-            let ports =
-                LazyCell::new(|| check_ports(&state.config, state.local().map(|it| &*it.config)));
-            // Each is bound on its own first, so that a port in use or a lack of descriptors refuses one claim.
-            let mut trials = Vec::new();
-            let mut try_out = |holding: &GrantedClaim| {
-                if let Some(claimed) = holding.resource.ports()
-                    && !previous.contains_key(&holding.name())
-                {
-                    let ports = ports.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
-                    ports.ensure_free(any, claimed.range(), holding.protocols)?;
-                    let service = self.build_services(state, &[plan_of(holding).into()])?;
-                    trials.push(state.services.prepare(service.iter())?);
-                }
-                anyhow::Ok(())
-            };
-            let services = state.services.iter().map(|(service, listen)| (&**service, listen));
-            let offers =
-                Offers::new(self.mesh().name(), &state.config.mesh.accept_publish, services);
-            self.claim_server.allocate(&offers, reservations, SystemTime::now(), |holding| {
-                try_out(holding).map_err(|error| error.root_cause().to_string())
-            })
-        };
-        let service = |holding: &GrantedClaim| match previous
-            .get(&holding.name())
-            .filter(|it| it.config.targets().eq(&holding.members()))
-        {
-            Some(same) => Ok(same.clone()),
-            None => {
-                self.build_services(state, &[plan_of(holding).into()]).map(|mut one| one.remove(0))
-            }
-        };
-        let claimed = holdings.iter().map(service).collect::<Result<Vec<_>>>()?;
+        let (grants, decisions) = self.allocate_claims(state, reservations, wildcard);
+        let claimed: Vec<_> = grants.iter().map(|grant| service_for(grant, wildcard)).collect();
         // Most rounds change nothing.
-        if !claimed.iter().map(Arc::as_ptr).eq(state.claimed.iter().map(Arc::as_ptr)) {
-            let prepared = state.services.prepare(state.local().chain(&claimed))?;
-            state.claimed = claimed;
-            state.services.commit(prepared, state.acme.clone(), Vec::new()).await;
+        let is_unchanged = claimed.len() == state.desired.claimed.len()
+            && claimed.iter().all(|config| state.services.find(config).is_some());
+        if !is_unchanged {
+            let desired = DesiredState { claimed, ..state.desired.clone() };
+            self.reconcile(state, desired).await?;
         }
-        let new: HashSet<_> = state
-            .claimed
-            .iter()
-            .map(|it| &it.config.name)
-            .filter(|&name| !previous.contains_key(name))
-            .collect();
-        self.log_services(state, |it| new.contains(&it.config.name));
         reservations.save().await;
-        verdicts.send();
+        decisions.send();
         Ok(())
     }
+
+    /// Each new port is bound on trial, so that one which is in use refuses only its own claim. The trials
+    /// stay bound until the round ends, so that a lack of descriptors shows too.
+    fn allocate_claims(
+        &self,
+        state: &State,
+        reservations: &mut Reservations,
+        wildcard: IpAddr,
+    ) -> (Vec<GrantedClaim>, ClaimDecisions) {
+        let State { desired, services, .. } = state;
+        let own_ports = LazyCell::new(|| desired.reserve_ports(desired.local()));
+        let mut trials = Vec::new();
+        let mut try_bind = |grant: &GrantedClaim| {
+            if let Some(ports) = grant.resource.ports()
+                && services.get(&grant.name()).is_none()
+            {
+                let own_ports = own_ports.as_ref().map_err(|error| anyhow!("{error}"))?;
+                own_ports.ensure_free(wildcard, ports.range(), grant.protocols)?;
+                let config = &service_for(grant, wildcard);
+                trials.push(services.prepare(&[DesiredService { config, is_reloaded: false }])?);
+            }
+            anyhow::Ok(())
+        };
+        let running = services.iter().map(|(service, addresses)| (&**service, addresses));
+        let offers = Offers::new(self.mesh().name(), &desired.config.mesh.accept_publish, running);
+        self.claim_server.allocate(&offers, reservations, SystemTime::now(), |grant| {
+            try_bind(grant).map_err(|error| error.root_cause().to_string())
+        })
+    }
+}
+
+fn service_for(grant: &GrantedClaim, wildcard: IpAddr) -> Arc<ServiceConfig> {
+    let listen = grant.resource.ports().map(|ports| WithPortRange {
+        first: (wildcard, ports.first).into(),
+        extra_ports: ports.last - ports.first,
+    });
+    farspan_forward::claimed_service(grant.name(), listen, grant.protocols, grant.members()).into()
 }
 
 /// The claims that the node with this state folder makes, if it runs and may be asked.

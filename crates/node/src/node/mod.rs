@@ -1,9 +1,11 @@
-//! A running node, from its start to its end: its cores, its place in the mesh, and its services.
+//! A running node, from its start to its end: its threads, its place in the mesh, and its services.
 
-mod changes;
+mod attached;
 mod claims;
 mod inherited_claims;
 mod probes;
+mod reconcile;
+mod shutdown;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -17,25 +19,24 @@ use farspan_mesh::proto::token::JoinToken;
 use farspan_mesh::transport::{MeshSockets, TrunkListener};
 use farspan_mesh::trust::{NodeIdentity, RemoteCa};
 use farspan_mesh::{JoinError, MemberSetup, Mesh, MeshMember, backoff};
-use farspan_model::{CloseCode, CloseReason, NodeName, Protocol, Record, Target};
+use farspan_model::{CloseCode, CloseReason, NodeName, Record, Target};
 use farspan_net::{Binder, Dialer, Runtimes, SocketStore};
 use farspan_postgres::PostgresPools;
 use farspan_quic::WorkerChain;
-use farspan_service::{Exit, Router, RunningService, UdpHandover};
+use farspan_service::{Exit, LoadedService, Router, RunningService, ServiceConfig, UdpHandover};
 use farspan_shield::{Shield, ShieldHandover};
+use reconcile::DesiredState;
 use tokio::sync::{Mutex, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::ServiceSet;
 use crate::config::Config;
+use crate::listener::ListenerContext;
 use crate::membership::{Membership, MembershipState};
 use crate::publish::ClaimServer;
+use crate::services::{NodeParts, ServiceSet};
 use crate::status::Status;
-use crate::text::plural;
 
-/// How often a draining node looks whether its last flow has ended.
-const DRAIN_POLL: Duration = Duration::from_millis(50);
 /// A sweep looks at every open flow, so a run of changes to the shield shares one.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -66,16 +67,20 @@ pub enum NodePhase {
 }
 
 struct State {
+    /// What the last reconcile has put in force.
+    desired: DesiredState,
     services: ServiceSet,
-    from_file: Vec<Arc<RunningService>>,
-    /// By `farspan forward` and `farspan publish`.
-    attached: Vec<Arc<RunningService>>,
-    /// For other nodes.
-    claimed: Vec<Arc<RunningService>>,
-    /// The file that is in force.
-    config: Config,
-    acme: farspan_acme::AcmeSettings,
+    /// Present until the first reconcile.
+    startup: Option<Startup>,
     mesh_listener: Option<TrunkListener>,
+}
+
+/// The part of starting that waits until the services are sure to run.
+struct Startup {
+    /// Absent unless the node is a member of a mesh already.
+    identity: Option<NodeIdentity>,
+    mesh_sockets: Option<MeshSockets>,
+    udp_flows: Vec<UdpHandover>,
 }
 
 /// What a node takes over from a supervisor and from the worker before it.
@@ -92,17 +97,7 @@ pub struct HandoverState {
 pub struct PendingJoin {
     token: JoinToken,
     state_dir: PathBuf,
-    port: Option<MeshSockets>,
-}
-
-impl State {
-    fn local(&self) -> impl Iterator<Item = &Arc<RunningService>> {
-        self.from_file.iter().chain(&self.attached)
-    }
-
-    fn all(&self) -> impl Iterator<Item = &Arc<RunningService>> {
-        self.local().chain(&self.claimed)
-    }
+    sockets: Option<MeshSockets>,
 }
 
 impl HandoverState {
@@ -127,10 +122,10 @@ impl Node {
         Self::start(config, membership, HandoverState::none(), shield, drop).await
     }
 
-    /// Takes no flow unless all of `plan` can run.
+    /// Takes no flow unless all of `config` can run.
     pub async fn start(
         config: &Config,
-        Membership { name, state: standing }: Membership,
+        Membership { name, state: membership }: Membership,
         HandoverState { binder, workers, udp_flows, authority, .. }: HandoverState,
         shield: Arc<Shield>,
         recorder: impl Fn(Record) + Send + Sync + 'static,
@@ -150,80 +145,76 @@ impl Node {
         mesh.serve(move |incoming| own_exit.measure(incoming));
         let claim_server = ClaimServer::new(&mesh);
         let router = Arc::new(Router { dialer, mesh });
-        let port = config
+        let mut mesh_sockets = config
             .mesh
             .listen
             .map(|address| MeshSockets::bind(&binder, address, runtimes.count(), workers.clone()))
             .transpose()
             .context("[mesh]")?;
-        let mesh_address = port.as_ref().map(MeshSockets::address);
+        let mesh_address = mesh_sockets.as_ref().map(MeshSockets::address);
+        let state_dir = &config.node.state_dir;
+        let mut identity = None;
+        let mut pending_join = None;
+        match membership {
+            MembershipState::Standalone => {}
+            MembershipState::Member(own) => identity = Some(*own),
+            MembershipState::Joining(token) => {
+                router.mesh.add_peer(token.inviter.clone());
+                let sockets = mesh_sockets.take();
+                pending_join = Some(PendingJoin { token, state_dir: state_dir.clone(), sockets });
+            }
+        }
 
         let services = ServiceSet::new(
-            &config.node.state_dir,
-            (&router, &exit),
-            &registry,
-            &shield,
-            binder,
-            runtimes.clone(),
-            workers,
+            NodeParts {
+                registry: &registry,
+                router: &router,
+                exit: &exit,
+                shield: &shield,
+                state_dir,
+            },
+            ListenerContext { binder, runtimes: runtimes.clone(), workers },
         );
-        let pools = PostgresPools::of(&services.node);
-        let (from_file, attached, claimed, mesh_listener) = Default::default();
-        let state = State {
-            services,
-            from_file,
-            attached,
-            claimed,
-            config: config.clone(),
-            acme: crate::wiring::acme_settings(config)?,
-            mesh_listener,
-        };
-        let phase = watch::Sender::new(NodePhase::Serving);
-        let member = OnceLock::new();
         let node = Arc::new(Self {
             registry,
             router,
             shield,
-            pools,
-            phase,
+            pools: PostgresPools::of(&services.node),
+            phase: watch::Sender::new(NodePhase::Serving),
             mesh_address,
-            member,
+            member: OnceLock::new(),
             authority,
             runtimes,
             exit,
             claim_server,
-            state: state.into(),
+            state: Mutex::new(State {
+                desired: DesiredState::default(),
+                services,
+                startup: Some(Startup { identity, mesh_sockets, udp_flows }),
+                mesh_listener: None,
+            }),
         });
-
         node.serve_probes();
-        let mut guard = node.state.lock().await;
-        let state = &mut *guard;
-        state.from_file = node.build_services(state, &config.services)?;
-        let prepared = state.services.prepare(state.all())?;
-        node.configure_mesh(state);
-        let state_dir = config.node.state_dir.clone();
-        let mut joining = None;
-        match standing {
-            MembershipState::Standalone => {}
-            MembershipState::Member(identity) => {
-                state.mesh_listener = node.start_mesh(*identity, state_dir, port)?
-            }
-            MembershipState::Joining(token) => {
-                node.mesh().add_peer(token.inviter.clone());
-                joining = Some(PendingJoin { token, state_dir, port });
-            }
-        }
-        state.services.commit(prepared, state.acme.clone(), udp_flows).await;
-        node.log_services(state, |_| true);
-        changes::log_advice(config);
-        drop(guard);
+        node.apply(config).await?;
         tokio::spawn(node.clone().claims_loop());
         tokio::spawn(node.clone().close_blocked_loop());
-        Ok((node, joining))
+        Ok((node, pending_join))
+    }
+
+    /// Joins the mesh at the first reconcile, and returns the UDP flows to take over.
+    fn finish_startup(&self, state: &mut State) -> Result<Vec<UdpHandover>> {
+        let Some(Startup { identity, mesh_sockets, udp_flows }) = state.startup.take() else {
+            return Ok(Vec::new());
+        };
+        if let Some(identity) = identity {
+            let state_dir = state.services.node.state_dir.clone();
+            state.mesh_listener = self.start_mesh(identity, state_dir, mesh_sockets)?;
+        }
+        Ok(udp_flows)
     }
 
     /// Tries for as long as the inviter cannot be reached.
-    pub async fn join(&self, PendingJoin { token, state_dir, port }: PendingJoin) -> Result<()> {
+    pub async fn join(&self, PendingJoin { token, state_dir, sockets }: PendingJoin) -> Result<()> {
         let Router { dialer, mesh } = &*self.router;
         let mut pauses = backoff();
         let identity = loop {
@@ -245,7 +236,7 @@ impl Node {
             sleep(pauses.next().unwrap_or_default()).await;
         };
         info!("joined the mesh through {}, as {}", token.inviter, identity.name);
-        self.state.lock().await.mesh_listener = self.start_mesh(identity, state_dir, port)?;
+        self.state.lock().await.mesh_listener = self.start_mesh(identity, state_dir, sockets)?;
         Ok(())
     }
 
@@ -269,15 +260,10 @@ impl Node {
         )
     }
 
-    /// A service that takes no flows.
-    pub async fn dry_run(
-        &self,
-        config: &farspan_service::ServiceConfig,
-    ) -> Result<Vec<Arc<RunningService>>> {
-        self.build_services(
-            &*self.state.lock().await,
-            &[farspan_service::ServiceConfig { tls: None, ..config.clone() }.into()],
-        )
+    /// Builds a service without its TLS, for checks. It listens nowhere and takes no flows.
+    pub async fn dry_run(&self, config: &ServiceConfig) -> Result<RunningService> {
+        let loaded = LoadedService::load(&ServiceConfig { tls: None, ..config.clone() }.into())?;
+        loaded.build(&self.state.lock().await.services.node, None)
     }
 
     /// Carries one flow from a command on this machine.
@@ -299,82 +285,25 @@ impl Node {
         if *self.phase.borrow() == NodePhase::Draining {
             return Some("draining");
         }
-        self.has_unreachable_service().await.then_some("a service has no way to its nodes")
+        let state = self.state.lock().await;
+        let mut own = state.services.all().iter().filter(|service| !service.config.is_claimed());
+        own.any(|service| self.is_cut_off(service)).then_some("a service has no way to its nodes")
     }
 
-    /// Whether some service has a way to none of its targets, or to none of the nodes that it is published on.
-    async fn has_unreachable_service(&self) -> bool {
-        self.state.lock().await.local().any(|service| {
-            let to = service.config.targets().collect::<Vec<_>>();
-            let on = &service.config.publish_on;
-            service.config.exits().next().is_some() && service.egress_error().is_some()
-                || !to.is_empty()
-                    && to.iter().all(|member| {
-                        self.router.unreachable_reason(&member.target.first).is_some()
-                    })
-                || !on.is_empty()
-                    && on.iter().all(|publish_target| {
-                        self.mesh().unreachable_reason(&publish_target.node).is_some()
-                    })
-        })
+    /// Whether `service` reaches none of its targets, or none of the nodes that it is published on.
+    fn is_cut_off(&self, service: &RunningService) -> bool {
+        let config = &service.config;
+        let is_unreachable = |target| self.router.unreachable_reason(target).is_some();
+        let is_down = |node| self.mesh().unreachable_reason(node).is_some();
+        config.exits().next().is_some() && service.egress_error().is_some()
+            || !config.pools.is_empty()
+                && config.targets().all(|member| is_unreachable(&member.target.first))
+            || !config.publish_on.is_empty()
+                && config.publish_on.iter().all(|claim| is_down(&claim.node))
     }
 
     pub async fn udp_handovers(&self) -> Vec<UdpHandover> {
-        self.state.lock().await.services.udp_handovers()
-    }
-
-    /// Takes no new TCP flows, and returns when the open ones have ended. UDP flows have no end to
-    /// wait for, and are served meanwhile.
-    pub async fn drain(&self) {
-        let mut state = self.state.lock().await;
-        self.phase.send_if_modified(|phase| {
-            *phase == NodePhase::Serving && std::mem::replace(phase, NodePhase::Draining) != *phase
-        });
-        state.services.stop_accepting().await;
-        self.exit.state.stop_admitting();
-        drop(state);
-        if let count @ 1.. = self.open_tcp_flows() {
-            info!(
-                "waiting for {count} open flow{} to end; another SIGTERM, or SIGINT, stops at once",
-                plural(count as u64)
-            );
-        }
-        self.wait_for_flows().await;
-        self.state.lock().await.services.stop_serving().await;
-        self.wait_for_connections().await;
-    }
-
-    /// Returns when `service` has no open TCP flow.
-    pub async fn drain_service(service: &RunningService) {
-        while service.state.flow_count(Protocol::Tcp) > 0 {
-            sleep(DRAIN_POLL).await;
-        }
-    }
-
-    /// Leaves all new flows to a successor, and returns when the open TCP flows have ended.
-    pub async fn retire(&self) {
-        let mut state = self.state.lock().await;
-        self.exit.retire();
-        let let_go = state.services.retire(self.mesh().linger_time()).await;
-        state.mesh_listener = None;
-        self.mesh().start_drain();
-        self.shield.retire();
-        self.phase.send_replace(NodePhase::Retired);
-        drop(state);
-        let_go.await;
-        self.wait_for_flows().await;
-        self.wait_for_connections().await;
-    }
-
-    /// Resets every flow, tells every peer, and returns when the last record is out.
-    pub async fn stop(&self) {
-        self.mesh().leave().await;
-        self.abort();
-    }
-
-    /// As [`Self::stop`], but the peers must find out for themselves.
-    pub fn abort(&self) {
-        self.runtimes.stop();
+        self.state.lock().await.services.listeners.udp_handovers()
     }
 
     pub fn ensure_serving(&self) -> Result<()> {
@@ -390,35 +319,11 @@ impl Node {
         }
     }
 
-    /// Waits until no TCP flow is open, and none can still be on its way over a trunk.
-    async fn wait_for_flows(&self) {
-        loop {
-            while self.open_tcp_flows() > 0 {
-                sleep(DRAIN_POLL).await;
-            }
-            sleep(self.mesh().linger_time()).await;
-            if self.open_tcp_flows() == 0 {
-                return;
-            }
-        }
-    }
-
-    /// Waits for the connections of proxies and to relays, which close when their last flow has ended.
-    async fn wait_for_connections(&self) {
-        while self.registry.services().iter().any(|account| account.has_drain_guards()) {
-            sleep(DRAIN_POLL).await;
-        }
-    }
-
-    fn open_tcp_flows(&self) -> usize {
-        self.registry.services().iter().map(|account| account.flow_count(Protocol::Tcp)).sum()
-    }
-
     fn start_mesh(
         &self,
         identity: NodeIdentity,
         state_dir: PathBuf,
-        port: Option<MeshSockets>,
+        sockets: Option<MeshSockets>,
     ) -> Result<Option<TrunkListener>> {
         let setup = MemberSetup {
             state_dir,
@@ -426,7 +331,7 @@ impl Node {
             dialer: self.router.dialer.clone(),
             ca: self.authority.clone(),
         };
-        let (member, listener) = MeshMember::start(&self.router.mesh, identity, setup, port)?;
+        let (member, listener) = MeshMember::start(&self.router.mesh, identity, setup, sockets)?;
         self.member.get_or_init(|| member);
         self.mesh_address
             .inspect(|address| info!("node {} takes trunks on {address}", self.registry.node));

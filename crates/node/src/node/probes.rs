@@ -26,6 +26,6 @@ impl Node {
     }
 
     async fn services(&self) -> Vec<Arc<RunningService>> {
-        self.state.lock().await.all().cloned().collect()
+        self.state.lock().await.services.all().into()
     }
 }

@@ -21,7 +21,7 @@ pub use offers::Offers;
 pub use publisher::Publisher;
 pub use reservations::Reservations;
 use serde::{Deserialize, Serialize};
-pub use server::ClaimServer;
+pub use server::{ClaimDecisions, ClaimServer};
 
 /// The most claims that one node may have on another, whether they are held or not.
 const MAX_CLAIMS: usize = 1024;

@@ -2,6 +2,7 @@
 //! of a service's listeners, names and targets is plain data here.
 
 mod common;
+mod fingerprint;
 mod hosts;
 mod ports;
 mod targets;
@@ -19,6 +20,8 @@ use farspan_model::{
     Target, WithPortRange,
 };
 use farspan_relay::RelayConfig;
+pub use fingerprint::Definition;
+pub(crate) use fingerprint::Fingerprint;
 pub use hosts::{HostUse, VirtualHosts};
 pub use ports::PortMap;
 pub use targets::{HealthCheckConfig, TargetConfig, TargetTlsConfig, TargetsConfig};
@@ -39,6 +42,8 @@ pub struct ServiceConfig {
     pub kind: &'static str,
     /// The settings that only this kind has.
     pub kind_config: Arc<dyn KindConfig>,
+    /// Services with equal definitions have the same settings. The node fills it in for a table.
+    pub definition: Definition,
     pub listen: Vec<WithPortRange<SocketAddr>>,
     /// The ports and host names that a `[[publish]]` claims on other nodes, in place of `listen`.
     pub publish_on: Vec<PublishTarget>,
@@ -116,6 +121,7 @@ impl ServiceConfig {
             name,
             kind,
             kind_config,
+            definition: Definition::new(fastrand::u128(..)),
             listen: Vec::new(),
             publish_on: Vec::new(),
             is_backup: false,
@@ -182,6 +188,11 @@ impl ServiceConfig {
     /// The further addresses where the service takes plain HTTP, only to redirect it to HTTPS.
     pub fn redirect_from(&self) -> &[SocketAddr] {
         self.virtual_hosts().map_or(&[], |hosts| &hosts.redirect_from)
+    }
+
+    /// Whether the service is for another node's claim. No name in a file has a colon.
+    pub fn is_claimed(&self) -> bool {
+        self.name.contains(':')
     }
 
     /// The host name that the service stands for, if another node's claim has made it.

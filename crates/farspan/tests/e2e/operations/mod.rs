@@ -15,4 +15,5 @@ mod reload;
 mod stopping;
 mod stored_formats;
 mod supervisor;
+mod unchanged_services;
 mod upgrade;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
+use std::sync::Arc;
 
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -47,7 +48,20 @@ fn long_offer() -> Vec<Vec<u8>> {
     vec![vec![b'x'; 250]; 3]
 }
 
+/// Connects again and again as one client, which offers the session tickets that it has been given.
+pub fn resuming_client(name: &'static str, ca: &Path) -> impl Fn(SocketAddr) -> TlsStream + use<> {
+    let config = client_config(roots(ca), Vec::new());
+    move |to| {
+        let connection = ClientConnection::new(config.clone(), name.try_into().unwrap()).unwrap();
+        StreamOwned::new(connection, connect(to))
+    }
+}
+
 fn client(name: &str, roots: RootCertStore, alpn: Vec<Vec<u8>>) -> ClientConnection {
+    ClientConnection::new(client_config(roots, alpn), name.to_owned().try_into().unwrap()).unwrap()
+}
+
+fn client_config(roots: RootCertStore, alpn: Vec<Vec<u8>>) -> Arc<ClientConfig> {
     let builder =
         ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let mut config = builder
@@ -56,5 +70,5 @@ fn client(name: &str, roots: RootCertStore, alpn: Vec<Vec<u8>>) -> ClientConnect
         .with_root_certificates(roots)
         .with_no_client_auth();
     config.alpn_protocols = alpn;
-    ClientConnection::new(config.into(), name.to_owned().try_into().unwrap()).unwrap()
+    config.into()
 }
