@@ -9,11 +9,11 @@ use farspan_model::ParseError;
 
 use crate::redact;
 
-/// A mistake of the user's in the configuration or on the command line. It never shows a secret.
+/// A user's mistake in the configuration or on the command line. Its text never shows a secret.
 #[derive(Debug)]
 pub struct ConfigError(String);
 
-/// A mistake at a place in the text.
+/// A mistake at a range of bytes in a document.
 #[derive(Debug)]
 pub struct SpannedError {
     pub span: Range<usize>,
@@ -35,18 +35,19 @@ impl fmt::Display for ConfigError {
 impl std::error::Error for ConfigError {}
 
 impl SpannedError {
+    /// Formats the error with an excerpt of `text`, which is the content of the file at `path`.
     pub fn render(&self, text: &str, path: &Path) -> ConfigError {
         let start = text.floor_char_boundary(self.span.start);
         let end = text.ceil_char_boundary(self.span.end);
-        let shown = redact::document(text, start);
-        // A problem's own words may quote the value, or a part of it.
-        let secrets = redact::hidden_parts(&text[start..end], &shown[start..end]);
-        let hide = |words: &str| {
-            secrets.iter().fold(words.to_owned(), |words, secret| {
-                words.replace(&secret.escape_debug().to_string(), "***").replace(secret, "***")
+        let redacted = redact::document(text, start);
+        // The message itself may quote the value, or a part of it.
+        let secrets = redact::hidden_parts(&text[start..end], &redacted[start..end]);
+        let hide = |message: &str| {
+            secrets.iter().fold(message.to_owned(), |message, secret| {
+                message.replace(&secret.escape_debug().to_string(), "***").replace(secret, "***")
             })
         };
-        // Only the lines around it, since the renderer's cost grows with all that it is given.
+        // The renderer gets only the nearby lines, since its cost grows with its input.
         let first = text[..start].rmatch_indices('\n').nth(1).map_or(0, |(at, _)| at + 1);
         let last = text[end..].find('\n').map_or(text.len(), |at| end + at + 1);
         let path = path.display().to_string();
@@ -54,7 +55,7 @@ impl SpannedError {
             .no_name()
             .primary_title(hide(&self.error.problem))
             .element(
-                Snippet::source(&shown[first..last])
+                Snippet::source(&redacted[first..last])
                     .line_start(text[..first].matches('\n').count() + 1)
                     .path(&path)
                     .annotation(AnnotationKind::Primary.span(start - first..end - first)),

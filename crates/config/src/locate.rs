@@ -1,4 +1,4 @@
-//! The usual places of the configuration file and the state folder.
+//! The default locations of the configuration file and the state folder.
 
 use std::env;
 use std::os::unix::fs::MetadataExt;
@@ -13,7 +13,7 @@ pub fn explicit_file(flag: Option<&Path>) -> Option<PathBuf> {
     flag.map(PathBuf::from).or_else(|| env_path("FARSPAN_CONFIG"))
 }
 
-/// Where a file is looked for when none is chosen, in order.
+/// The paths that are searched, in order, when the user names no file.
 pub fn candidates() -> Vec<PathBuf> {
     [Some("farspan.toml".into()), user_config_file(), Some(SYSTEM_FILE.into())]
         .into_iter()
@@ -21,8 +21,8 @@ pub fn candidates() -> Vec<PathBuf> {
         .collect()
 }
 
-/// The first of the [`candidates`] that exists. A file decides what a command writes and runs, so
-/// one that another user could have put there is refused. `user` is who runs the command.
+/// Returns the first of the [`candidates`] that exists. A file decides what a command writes and
+/// runs, so one that another user could have planted is refused. `user` runs the command.
 pub fn find(user: u32) -> Result<Option<PathBuf>, ConfigError> {
     let Some(file) = candidates().into_iter().find(|path| path.exists()) else { return Ok(None) };
     if file == Path::new(SYSTEM_FILE) {
@@ -49,13 +49,13 @@ pub fn find(user: u32) -> Result<Option<PathBuf>, ConfigError> {
     Ok(Some(file))
 }
 
-/// Whether the system has a node whose file this user may not see.
+/// Whether the system file may exist, but this user cannot read it.
 pub fn is_system_file_hidden() -> bool {
     std::fs::File::open(SYSTEM_FILE)
-        .is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied)
+        .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
 }
 
-/// Where a starter file goes when none is chosen.
+/// Where a starter file is written when the user names no file.
 pub fn default_file() -> PathBuf {
     user_config_file().unwrap_or(SYSTEM_FILE.into())
 }
@@ -80,7 +80,7 @@ fn user_config_file() -> Option<PathBuf> {
     xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("farspan/farspan.toml"))
 }
 
-/// The folder that the variable `name` has, by the XDG Base Directory Specification.
+/// The folder in the variable `name`, or its default by the XDG Base Directory Specification.
 pub fn xdg(name: &str, under_home: &str) -> Option<PathBuf> {
     env_path(name)
         .filter(|path| path.is_absolute())

@@ -1,5 +1,5 @@
-//! Hides the secrets in text that an error is about to show. The text may not be valid TOML, so
-//! this works on tokens, and hides whatever is in doubt. Each hidden byte becomes one star, which
+//! Redacts the secrets in text that an error is about to show. The text may not be valid TOML, so
+//! this works on tokens, and hides anything doubtful. Each hidden byte becomes one asterisk, which
 //! keeps every span valid.
 
 use std::ops::Range;
@@ -10,11 +10,11 @@ use toml_parser::lexer::TokenKind::{self, *};
 /// How every join token starts.
 const JOIN_TOKEN_PREFIX: &str = "farspan1_";
 
-/// A key that contains one of these words, or misses one by a letter, holds a secret.
+/// A key holds a secret if it contains one of these words, or is one typing error away from one.
 const SECRET_WORDS: [&str; 6] = ["token", "hmac", "secret", "pass", "authorization", "cookie"];
 /// These keys hold a secret as well. A health check's `send` may log in.
 const SECRET_KEYS: [&str; 3] = ["join", "send", "pwd"];
-/// Text that contains one of these is a secret under any key: a key in PEM, or a libpq string.
+/// Text that contains one of these is a PEM key or a libpq string, and so a secret under any key.
 const SECRET_CONTENTS: [&str; 3] = ["-----BEGIN", "PRIVATE KEY", "password="];
 
 /// A shorter part of a secret would match the ordinary words of a message.
@@ -28,8 +28,8 @@ struct Token<'a> {
     text: &'a str,
 }
 
-/// `text` without its secrets. If the mistake, at the offset `mistake`, is a key, that key's value
-/// is hidden too, since nothing says what it is.
+/// Redacts a TOML document. If the token at the offset `mistake` is a key, its value is hidden too,
+/// because the key may be a misspelt secret.
 pub(crate) fn document(text: &str, mistake: usize) -> String {
     let tokens: Vec<_> = Source::new(text)
         .lex()
@@ -85,16 +85,16 @@ pub(crate) fn document(text: &str, mistake: usize) -> String {
     hide_passwords(&hide_join_tokens(&String::from_utf8_lossy(&bytes)), true)
 }
 
-/// `text` without the secrets that can be told by their form alone.
+/// Redacts the secrets that their form alone gives away: join tokens and passwords in URLs.
 pub(crate) fn message(text: &str) -> String {
     hide_passwords(&hide_join_tokens(text), false)
 }
 
-/// The words of `text` that `shown` has hidden.
-pub(crate) fn hidden_parts(text: &str, shown: &str) -> Vec<String> {
-    let is_hidden = |(at, c): (usize, char)| shown.as_bytes()[at] == b'*' && !"\"'".contains(c);
+/// The words of `text` that are hidden in `redacted`.
+pub(crate) fn hidden_parts(text: &str, redacted: &str) -> Vec<String> {
+    let is_hidden = |at: usize, c| redacted.as_bytes()[at] == b'*' && !['"', '\''].contains(&c);
     let hidden: String =
-        text.char_indices().map(|found| if is_hidden(found) { found.1 } else { ' ' }).collect();
+        text.char_indices().map(|(at, c)| if is_hidden(at, c) { c } else { ' ' }).collect();
     hidden
         .split(' ')
         .filter(|part| part.len() >= MIN_PART)
@@ -103,7 +103,7 @@ pub(crate) fn hidden_parts(text: &str, shown: &str) -> Vec<String> {
         .collect()
 }
 
-/// The key that `token` may be meant as, even with a colon or nothing in place of its `=`.
+/// The key that `token` may be meant as, even if a colon or nothing follows in place of `=`.
 fn key_name<'a>(token: &Token<'a>, rest: &[Token<'_>]) -> Option<&'a str> {
     let is_assigned = rest.first().is_some_and(|next| next.text.starts_with(['=', ':']));
     match token.kind {
@@ -205,7 +205,7 @@ fn hide_join_tokens(text: &str) -> String {
     hidden
 }
 
-/// Hides what stands between a user and the last `@` on a line with a URL. In a file, the URL may
+/// Hides the text between a user name and the last `@` on a line with a URL. In a file, the URL may
 /// lack its scheme.
 fn hide_passwords(text: &str, is_file: bool) -> String {
     let hide = |line: &str| {
@@ -224,4 +224,32 @@ fn hide_passwords(text: &str, is_file: bool) -> String {
             .then(|| [&line[..start], &"*".repeat(end - start), &line[end..]].concat())
     };
     text.split_inclusive('\n').map(|line| hide(line).unwrap_or_else(|| line.into())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_in_any_form_and_the_text_keeps_its_length() {
+        for text in [
+            "secret = 'hunter2'",
+            "secret:hunter2",
+            "secrte = hunter2",
+            "# the token was hunter2",
+            "users = ['ana:hunter2']",
+            "request_headers = { X-Key = 'hunter2' }",
+            "url = 'postgres://ana:hunter2@db/app'",
+            "name = 'farspan1_hunter2'",
+        ] {
+            let redacted = document(text, usize::MAX);
+            assert!(!redacted.contains("hunter2") && redacted.len() == text.len(), "{redacted}");
+        }
+    }
+
+    #[test]
+    fn a_target_and_the_source_of_a_secret_stay_readable() {
+        let text = "to = 'db:5432@ams'\nsecret = { file = 'key.txt' }";
+        assert_eq!(document(text, usize::MAX), text);
+    }
 }

@@ -1,19 +1,19 @@
-//! A value that is never printed. It is fetched only when needed, so a join token's file or
-//! variable can be removed once the node has joined.
+//! Secrets in the configuration, which are never printed. A secret is read only when it is needed,
+//! so a join token's file or variable can be removed once the node has joined.
 
 use std::fmt;
 use std::path::PathBuf;
 
 use crate::ConfigError;
 
-/// How the password hashes of crypt(5), htpasswd, the PHC format, LDAP, Django and PostgreSQL start.
+/// The prefixes of the password hashes of crypt(5), htpasswd, PHC, LDAP, Django and PostgreSQL.
 #[rustfmt::skip]
 const HASH_PREFIXES: [&str; 24] = [
     "$2a$", "$2b$", "$2x$", "$2y$", "$argon2", "$1$", "$2$", "$5$", "$6$", "$7$", "$y$", "$gy$",
     "$P$", "$apr1$", "$scrypt$", "$pbkdf2", "pbkdf2_sha", "{SHA}", "{SHA256}", "{SHA512}", "{SSHA",
     "{MD5}", "{CRYPT}", "SCRAM-SHA-256$",
 ];
-/// Text that is shorter counts as a hash only if it starts with a mark of over three bytes.
+/// Shorter text counts as a hash only if it starts with a prefix of more than three bytes.
 const MIN_HASH: usize = 24;
 
 #[derive(Clone)]
@@ -24,8 +24,8 @@ pub enum Secret {
 }
 
 impl Secret {
-    /// The value, as `parse` reads it. `key` says where in the file the secret stands. A password
-    /// hash is refused, since it would serve as the password itself.
+    /// Reads the secret and passes it to `parse`. `key` names the secret in errors. A password hash
+    /// is refused, since it would be used as the password itself.
     pub fn reveal<T, E: fmt::Display>(
         &self,
         key: &str,
@@ -39,8 +39,8 @@ impl Secret {
         })
     }
 
-    /// The secret of a user who sends a password to be checked, as `plain` or `hashed` reads it.
-    /// A hash stands alone, or on the user's line of an htpasswd file.
+    /// Reads the secret of `user`, and passes it to `hashed` if it is a password hash, or else to
+    /// `plain`. A hash stands alone, or on the user's line of an htpasswd file.
     pub fn reveal_for_user<T, E: fmt::Display>(
         &self,
         user: &str,
@@ -63,7 +63,10 @@ impl Secret {
             Self::File(path) => (format!("the file {}", path.display()), crate::read_text(path)),
             Self::Env(name) => (
                 format!("the variable {name}"),
-                std::env::var(name).map_err(|_| "it is not set; a running node has only the variables that it was started with".into()),
+                std::env::var(name).map_err(|_| {
+                    "it is not set; a running node has only the variables that it was started with"
+                        .into()
+                }),
             ),
         };
         let value = text.and_then(|text| match text.trim_start_matches('\u{feff}').trim() {
@@ -82,11 +85,11 @@ impl fmt::Debug for Secret {
 
 /// Whether `text` has a password hash of any common kind, even a damaged one or one among other text.
 fn has_password_hash(text: &str) -> bool {
-    let is_of_hash = |c: char| c.is_ascii_alphanumeric() || "$./+=,_-{}".contains(c);
-    text.split(|c| !is_of_hash(c)).any(|word| {
-        let is_marked = |mark: &&str| match word.len() {
-            MIN_HASH.. => word.contains(mark),
-            _ => mark.len() > 3 && text.starts_with(mark),
+    let is_hash_char = |c: char| c.is_ascii_alphanumeric() || "$./+=,_-{}".contains(c);
+    text.split(|c| !is_hash_char(c)).any(|word| {
+        let has_prefix = |prefix: &&str| match word.len() {
+            MIN_HASH.. => word.contains(prefix),
+            _ => prefix.len() > 3 && text.starts_with(prefix),
         };
         let is_postgres_md5 = word.strip_prefix("md5").is_some_and(|digest| {
             digest.len() == 32 && digest.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -94,7 +97,7 @@ fn has_password_hash(text: &str) -> bool {
         // Caddy's JSON has bcrypt hashes in base64.
         let is_encoded_bcrypt = word.len() == 80
             && ["JDJhJD", "JDJiJD", "JDJ5JD"].iter().any(|start| word.starts_with(start));
-        HASH_PREFIXES.iter().any(is_marked) || is_postgres_md5 || is_encoded_bcrypt
+        HASH_PREFIXES.iter().any(has_prefix) || is_postgres_md5 || is_encoded_bcrypt
     })
 }
 
@@ -122,7 +125,7 @@ mod tests {
 
     const BCRYPT: &str = "$2y$05$abcdefghijklmnopqrstuuWG29KuyeAicPCJODk1zjyGvyQUU2awu";
 
-    /// The hash that the user `ana` gets from `text`, or else nothing for a plain password.
+    /// The hash that the user `ana` gets from `text`, or `None` for a plain password.
     fn hash(text: &str) -> Result<Option<String>, ConfigError> {
         let hashed = |hash: &str| hash.parse().map(Some);
         Secret::Inline(text.into()).reveal_for_user("ana", |_| None, hashed)

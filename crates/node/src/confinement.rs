@@ -1,4 +1,4 @@
-//! What a plan needs of the machine, and so what its sandbox leaves open.
+//! Derives the sandbox of a process from its configuration: the paths and privileges that it keeps.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -21,43 +21,39 @@ pub struct SandboxState {
     pub report: SandboxReport,
     /// On the CA's node, the process that has the CA's key.
     pub ca: Option<Arc<CaProcess>>,
-    /// All of them when absent.
+    /// The privileges that were kept, or `None` if none were dropped.
     privileges: Option<Privileges>,
-    /// Where the state folder is guarded, the operator's paths in there that stay open.
+    /// On the CA's node, the operator's paths inside the state folder that stay readable.
     within_state: Option<BTreeSet<PathBuf>>,
 }
 
 impl SandboxState {
-    /// For a worker that runs `file`. Its supervisor binds, and opens whatever a later file may name.
+    /// Enters the sandbox of a worker. Its supervisor binds its ports, and opens the files that a
+    /// reload adds.
     pub fn for_worker(config: &Config, file: &Path) -> Result<Self> {
         let is_in_state = |path: &Path| resolves_within(path, &config.node.state_dir);
         // An earlier worker could have put a link in the state folder.
         let readable =
             config.references.paths().filter(|path| !is_in_state(path)).cloned().collect();
-        // The supervisor opens nothing in there.
-        let named = referenced_files(config, Some(file)).filter(|path| is_in_state(path)).collect();
-        Self::enter_with_state(
-            config,
-            named,
-            Sandbox { readable: Some(readable), ..sandbox(config)? },
-        )
+        // The supervisor opens nothing in the state folder.
+        let referenced =
+            referenced_files(config, Some(file)).filter(|path| is_in_state(path)).collect();
+        let sandbox = Sandbox { readable: Some(readable), ..sandbox(config)? };
+        Self::enter_with_state(config, referenced, sandbox)
     }
 
-    /// For a command that is the node of `plan`, which is from `file`.
+    /// Enters the sandbox of a command that runs a node with no supervisor.
     pub fn for_node(config: &Config, file: Option<&Path>) -> Result<Self> {
-        Self::enter_with_state(
-            config,
-            referenced_files(config, file).collect(),
-            command_sandbox(config)?,
-        )
+        let referenced = referenced_files(config, file).collect();
+        Self::enter_with_state(config, referenced, command_sandbox(config)?)
     }
 
-    /// For a command that serves by itself, and has no state.
+    /// Enters the sandbox of a command that serves by itself and has no state folder.
     pub fn for_command(config: &Config) -> Result<Self> {
         Self::enter(command_sandbox(config)?)
     }
 
-    /// For the founder of the demo's mesh, which shares a process with the other nodes and so has no sandbox.
+    /// Starts the demo's CA process. The demo's nodes share one process, which has no sandbox.
     pub fn for_demo(config: &Config) -> Result<Self> {
         Ok(Self { ca: Some(CaProcess::start(config, Vec::new())?), ..Self::default() })
     }
@@ -71,23 +67,24 @@ impl SandboxState {
         })
     }
 
-    /// Whether this process has kept what `plan` needs.
+    /// Whether this process has kept everything that `config` needs.
     pub fn allows(&self, config: &Config) -> bool {
         self.privileges.is_none_or(|kept| kept.includes(privileges(config)))
             && self.within_state.as_ref().is_none_or(|open| within_state(config).is_subset(open))
     }
 
-    /// On the CA's node the state folder is guarded, and the CA's process opens the `named` files.
+    /// On the CA's node the state folder is protected, and the CA's process opens the `referenced`
+    /// files.
     fn enter_with_state(
         config: &Config,
-        named: Vec<PathBuf>,
+        referenced: Vec<PathBuf>,
         mut sandbox: Sandbox,
     ) -> Result<Self> {
         let state_dir = &config.node.state_dir;
         if !MeshCa::exists_in(state_dir)? {
             return Self::enter(Sandbox { writable: vec![state_dir.clone()], ..sandbox });
         }
-        let ca = CaProcess::start(config, named)?;
+        let ca = CaProcess::start(config, referenced)?;
         farspan_sandbox::set_state_proxy(ca.clone());
         sandbox.protected_dir = Some(state_dir.clone());
         sandbox.writable =
@@ -145,7 +142,7 @@ fn is_operator_dir(path: &Path, state_dir: &Path) -> bool {
     is_inside && !is_worker_writable(path, state_dir)
 }
 
-/// With nobody to ask, a command binds its own ports, and may read what its user may.
+/// A command has no supervisor, so it binds its own ports and may read whatever its user may.
 fn command_sandbox(config: &Config) -> Result<Sandbox> {
     let sandbox = sandbox(config)?;
     Ok(Sandbox { privileges: Privileges { bind: true, ..sandbox.privileges }, ..sandbox })
@@ -161,7 +158,7 @@ fn sandbox(config: &Config) -> Result<Sandbox> {
 }
 
 fn privileges(config: &Config) -> Privileges {
-    let vpn = config.services.iter().any(|it| it.kind_config.needs_tun())
-        || config.fleet.as_ref().is_some_and(|it| it.allow_vpn);
+    let vpn = config.services.iter().any(|service| service.kind_config.needs_tun())
+        || config.fleet.as_ref().is_some_and(|fleet| fleet.allow_vpn);
     Privileges { bind: false, vpn, xdp: !config.shield.xdp.is_empty() }
 }

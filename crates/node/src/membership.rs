@@ -1,4 +1,4 @@
-//! What a configuration and a state folder together say of the node's name and its mesh.
+//! Works out a node's name, its mesh and its addresses from its configuration and its state folder.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -11,7 +11,7 @@ use farspan_model::{AdvertisedAddress, NamePattern, NodeName};
 
 use crate::config::{Config, MeshConfig};
 
-/// The most of this machine's addresses that stand in when none is advertised.
+/// The most addresses of this machine that are used when the configuration advertises none.
 const MAX_GUESSES: usize = 8;
 
 pub struct Membership {
@@ -34,8 +34,8 @@ impl Membership {
         }
     }
 
-    /// Fails if the plan needs a mesh and the node has no way into one, or if a service would loop
-    /// under the node's name. It changes nothing.
+    /// Fails if `config` needs a mesh and the node can neither resume nor join one, or if a service
+    /// would loop back to this node. Nothing is written.
     pub fn of(config: &Config) -> Result<Self> {
         let membership = Self::find(config)?;
         config.services.iter().try_for_each(|service| service.check_for_node(&membership.name))?;
@@ -55,12 +55,12 @@ impl Membership {
                 state: MembershipState::Joining(token),
             });
         }
-        let alone = Self::standalone(config);
+        let standalone = Self::standalone(config);
         let exit = config
             .services
             .iter()
             .flat_map(|service| service.exits())
-            .find(|&exit| *exit != alone.name);
+            .find(|&exit| *exit != standalone.name);
         let need = match exit {
             Some(exit) => format!("a service names the node {exit}"),
             None if config.mesh.listen.is_some()
@@ -69,12 +69,12 @@ impl Membership {
             {
                 "the file has a [mesh] section".into()
             }
-            None => return Ok(alone),
+            None => return Ok(standalone),
         };
         Err(ConfigError::new(format!("{need}, but {}", no_mesh_message(config))))?
     }
 
-    /// As [`Self::of`], but it also fails if the plan from `file` gives the node nothing to do.
+    /// Works as [`Self::of`] does, but also fails if `file` gives the node nothing to do.
     pub fn for_run(file: &Path, config: &Config) -> Result<Self> {
         let membership = Self::of(config)?;
         if config.services.is_empty() && config.fleet.is_none() && membership.is_standalone() {
@@ -114,7 +114,8 @@ pub fn no_mesh_message(config: &Config) -> String {
     )
 }
 
-/// The name to join under: the configured one, the token's, or one made from the host name.
+/// The name to join under. It comes from the configuration, the token or the host name, in that
+/// order.
 pub fn joining_name(config: &Config, token: &JoinToken) -> Result<NodeName, ConfigError> {
     match (&config.node.name, &token.names) {
         (Some(name), names) if names.matches(name) => Ok(name.clone()),
@@ -133,7 +134,7 @@ pub fn joining_name(config: &Config, token: &JoinToken) -> Result<NodeName, Conf
     }
 }
 
-/// The name under which a node that was shut out joins again.
+/// The name under which a revoked node joins again.
 pub fn rejoining_name(
     config: &Config,
     old: &NodeIdentity,
@@ -146,6 +147,7 @@ pub fn host_name() -> NodeName {
     NodeName::from_host_name(&farspan_sys::host::hostname())
 }
 
+/// The addresses in `advertise`, or else `listen` unless that is a wildcard.
 pub fn advertised(mesh: &MeshConfig) -> Vec<AdvertisedAddress> {
     match mesh.listen {
         Some(listen) if mesh.advertise.is_empty() && !listen.ip().is_unspecified() => {
@@ -155,7 +157,7 @@ pub fn advertised(mesh: &MeshConfig) -> Vec<AdvertisedAddress> {
     }
 }
 
-/// This machine's addresses that a wildcard listener covers; loopback only if there is no other.
+/// The addresses of this machine that a wildcard listener covers, or loopback if there are none.
 pub fn guess_addresses(listen: SocketAddr) -> Result<Vec<AdvertisedAddress>> {
     let mut addresses = farspan_sys::host::addresses()?;
     addresses.retain(|ip| match ip {

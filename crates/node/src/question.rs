@@ -1,4 +1,5 @@
-//! A query as it is asked. The flags of `farspan query` and the parameters of `/api/query` are the same.
+//! The parameters of a query. The flags of `farspan query` and the parameters of `/api/query` are
+//! the same.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,8 +11,9 @@ use farspan_records::proto::query::{Aggregate, GroupBy, MAX_ROWS, RecordQuery};
 
 const DEFAULT_ROWS: u32 = 100;
 const DEFAULT_BUCKETS: u32 = 10_000;
-/// "Now" ends this many milliseconds late, since other nodes' clocks may be a little ahead. Records
-/// that a wrong clock has dated later still must not count in every answer until then.
+/// A query without `--until` ends this many milliseconds from now, since the clocks of other nodes
+/// may be a little ahead. There is a limit, so that records from a badly wrong clock do not appear
+/// in every answer.
 const CLOCK_SKEW: i64 = 600_000;
 
 #[derive(Parser)]
@@ -69,16 +71,13 @@ impl QueryParams {
             ))?;
         }
         let interval = self.every.map(|every| (every.as_millis() as i64).max(1));
+        let is_grouped = self.count || !by.is_empty() || interval.is_some() || aggregate.is_some();
+        let default_limit = if interval.is_some() { DEFAULT_BUCKETS } else { DEFAULT_ROWS };
         Ok(RecordQuery {
             period: self.since..self.until.unwrap_or(unix_millis(SystemTime::now()) + CLOCK_SKEW),
             filter: self.filter.as_deref().unwrap_or_default().parse()?,
-            grouping: (self.count || !by.is_empty() || interval.is_some() || aggregate.is_some())
-                .then_some(GroupBy { by, interval, aggregate }),
-            limit: self.limit.unwrap_or(if interval.is_some() {
-                DEFAULT_BUCKETS
-            } else {
-                DEFAULT_ROWS
-            }) as usize,
+            grouping: is_grouped.then_some(GroupBy { by, interval, aggregate }),
+            limit: self.limit.unwrap_or(default_limit) as usize,
             time_budget: (!self.exact).then_some(self.within),
         })
     }

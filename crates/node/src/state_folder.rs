@@ -1,5 +1,6 @@
-//! A node's hold on its state folder, and the control sockets in it. One node at a time has the
-//! folder. Each of its workers has a socket there, and `control.sock` leads to the newest.
+//! The lock on the state folder, and the control sockets in it. One node at a time holds the
+//! folder. Each of its workers has a socket there, and `control.sock` is a link to the socket of
+//! the one that serves.
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -8,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use farspan_config::ConfigError;
 use farspan_sandbox::SystemUser;
 use farspan_sys::file::{O_NOFOLLOW, descriptor_path};
@@ -29,9 +30,9 @@ const WORKERS_LOCK: &str = "workers.lock";
 const COMMANDS_LOCK: &str = "commands.lock";
 const CONTROL: &str = "control.sock";
 /// The only folders in which a worker on the CA's node may write.
-pub const WORKER_DIRS: [&str; 4] = ["acme", "flows", "shield", "vpn"];
+pub(crate) const WORKER_DIRS: [&str; 4] = ["acme", "flows", "shield", "vpn"];
 const CONTROL_TEMP: &str = "control.new";
-/// The file system makes this at the top of a volume.
+/// A file system creates this folder at the top of a volume.
 const LOST_AND_FOUND: &str = "lost+found";
 /// The flow store, which is too large for a backup.
 const FLOWS: &str = "flows";
@@ -49,13 +50,17 @@ const STORED: [&str; 11] = [
     "shield",
     "vpn",
 ];
-/// How long a node that serves may take to hear of a SIGTERM that was sent just before this start.
+/// How long a serving node may take to act on a SIGTERM that was sent just before this start.
 const SIGNAL_DELAY: Duration = Duration::from_secs(1);
 /// How long a node that is stopping may hold the folder without answering.
 const EXIT_DELAY: Duration = Duration::from_secs(10);
+/// How long to wait for the workers of a killed node to exit.
+const WORKERS_TIMEOUT: Duration = Duration::from_secs(5);
+/// The size of `sun_path`, which includes the terminating zero.
+const MAX_SOCKET_PATH: usize = 108;
 const LOCK_POLL: Duration = Duration::from_millis(20);
 
-/// Held until it is dropped or the process dies.
+/// The lock on a state folder, which is held until it is dropped or the process dies.
 pub struct StateDir {
     path: PathBuf,
     _lock: File,
@@ -69,8 +74,8 @@ pub struct ControlSocket {
 }
 
 impl StateDir {
-    /// That of `plan`, which is from `file`. It goes to the plan's user. If a node is stopping
-    /// there, this waits for it.
+    /// Locks the state folder of `config`, which was read from `file`, and gives it to the
+    /// configured user. If a node is stopping there, this waits for it.
     pub async fn lock(file: Option<&Path>, config: &Config) -> Result<Self> {
         let path = &*config.node.state_dir;
         let user = crate::confinement::user(config)?.filter(|user| !user.is_current());
@@ -88,21 +93,18 @@ impl StateDir {
         if config.node.user.is_none() {
             check_owner(path)?;
         }
-        user.as_ref().map(|user| ensure_only_state(path, user)).transpose()?;
+        if let Some(user) = &user {
+            ensure_only_state(path, user)?;
+        }
         let lock = open_lock(path, NODE_LOCK).with_context(unusable)?;
-        ensure!(
-            await_lock(&lock, path).await.with_context(unusable)?,
-            "a node is already running with the state folder {}{}; stop it, or set another `state_dir`",
-            path.display(),
-            match File::open(path.join(COMMANDS_LOCK)).is_ok_and(|lock| lock.try_lock().is_err()) {
-                true => ", and `farspan forward`, `publish` or `connect` is using it",
-                false => "",
-            }
-        );
+        if !await_lock(&lock, path).await.with_context(unusable)? {
+            return Err(already_running(path));
+        }
         // The workers of a node that was killed a moment ago may still have its ports.
         let workers = open_lock(path, WORKERS_LOCK).with_context(unusable)?;
-        for _ in (0..500).take_while(|_| workers.try_lock().is_err()) {
-            std::thread::sleep(Duration::from_millis(10));
+        let deadline = Instant::now() + WORKERS_TIMEOUT;
+        while workers.try_lock().is_err() && Instant::now() < deadline {
+            sleep(LOCK_POLL).await;
         }
         let folder = Self { path: path.into(), _lock: lock };
         folder.clear();
@@ -118,17 +120,17 @@ impl StateDir {
         Ok(folder)
     }
 
-    /// Has commands go to the worker `pid` from now on.
+    /// Points `control.sock` at the worker `pid`, atomically.
     pub fn set_serving_worker(&self, pid: u32) -> Result<()> {
-        let draft = self.path.join(CONTROL_TEMP);
-        let _ = fs::remove_file(&draft);
-        let linked = symlink(socket_name(pid), &draft)
-            .and_then(|()| fs::rename(&draft, self.path.join(CONTROL)));
+        let temp = self.path.join(CONTROL_TEMP);
+        let _ = fs::remove_file(&temp);
+        let linked = symlink(socket_name(pid), &temp)
+            .and_then(|()| fs::rename(&temp, self.path.join(CONTROL)));
         linked.with_context(|| format!("cannot link the control socket in {}", self.path.display()))
     }
 
     /// Removes the socket of a worker that has ended.
-    pub fn remove_socket(&self, pid: u32) {
+    pub(crate) fn remove_socket(&self, pid: u32) {
         let _ = fs::remove_file(self.path.join(socket_name(pid)));
     }
 
@@ -138,10 +140,30 @@ impl StateDir {
     }
 }
 
-/// Takes `lock`, unless a node that is not stopping has it.
+impl Drop for StateDir {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+fn already_running(folder: &Path) -> anyhow::Error {
+    let users = match File::open(folder.join(COMMANDS_LOCK)) {
+        Ok(lock) if lock.try_lock().is_err() => {
+            ", and `farspan forward`, `publish` or `connect` is using it"
+        }
+        _ => "",
+    };
+    anyhow!(
+        "a node is already running with the state folder {}{users}; stop it, or set another \
+         `state_dir`",
+        folder.display()
+    )
+}
+
+/// Takes `lock`, and waits for a node that is stopping. Returns false if a serving node holds it.
 async fn await_lock(lock: &File, folder: &Path) -> io::Result<bool> {
     let mut deadline = Instant::now() + SIGNAL_DELAY;
-    let mut has_said = false;
+    let mut has_logged = false;
     loop {
         match lock.try_lock() {
             Ok(()) => return Ok(true),
@@ -150,7 +172,7 @@ async fn await_lock(lock: &File, folder: &Path) -> io::Result<bool> {
             Err(TryLockError::WouldBlock) => match is_stopping(folder).await {
                 Some(false) => return Ok(false),
                 Some(true) => {
-                    if !std::mem::replace(&mut has_said, true) {
+                    if !std::mem::replace(&mut has_logged, true) {
                         info!("waiting for the node that is stopping in {}", folder.display());
                     }
                     deadline = Instant::now() + SIGNAL_DELAY;
@@ -170,7 +192,7 @@ async fn is_stopping(folder: &Path) -> Option<bool> {
 
 /// Whether a node, or one of its commands, makes an entry of this name in its folder.
 fn is_state(name: &OsStr) -> bool {
-    name == FLOWS || STORED.iter().any(|own| *own == name) || is_transient(name)
+    name == FLOWS || STORED.iter().any(|stored| *stored == name) || is_transient(name)
 }
 
 /// Whether a backup takes what is at `path` within the folder.
@@ -205,13 +227,14 @@ fn ensure_only_state(folder: &Path, user: &SystemUser) -> Result<()> {
     Ok(())
 }
 
-/// Root would leave files there that the folder's owner cannot read, and so break that user's node.
+/// Fails if root runs a node in another user's folder. It would leave files that the owner cannot
+/// read.
 fn check_owner(folder: &Path) -> Result<()> {
     let owner = fs::metadata(folder)?.uid();
     // Root's own node may have started in another user's empty folder, such as a new volume.
-    let is_roots = folder.join(NODE_LOCK).symlink_metadata().is_ok_and(|lock| lock.uid() == 0);
+    let is_root_node = folder.join(NODE_LOCK).symlink_metadata().is_ok_and(|lock| lock.uid() == 0);
     let is_used = fs::read_dir(folder)?.flatten().any(|entry| entry.file_name() != COMMANDS_LOCK);
-    if is_root() && owner != 0 && is_used && !is_roots {
+    if is_root() && owner != 0 && is_used && !is_root_node {
         Err(ConfigError::new(format!(
             "the state folder {} belongs to the user with ID {owner}; run this as that user, or name them as `user` in [node]",
             folder.display()
@@ -220,24 +243,19 @@ fn check_owner(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-impl Drop for StateDir {
-    fn drop(&mut self) {
-        self.clear();
-    }
-}
-
 impl ControlSocket {
     pub fn listen(folder: &Path) -> Result<Self> {
-        let (name, listen) = (socket_name(std::process::id()), |name: &str| {
-            let lock = open_lock(folder, WORKERS_LOCK)?;
-            lock.lock_shared()?;
-            let (_folder, socket) = short_path(folder, name)?;
-            // The sandbox has no `chmod`, since Landlock cannot limit that.
-            let listener = with_umask(0o177, || UnixListener::bind(&socket));
-            io::Result::Ok(Self { listener: listener?, path: folder.join(name), _lock: lock })
-        });
-        listen(&name)
+        Self::bind(folder, &socket_name(std::process::id()))
             .with_context(|| format!("cannot make the control socket in {}", folder.display()))
+    }
+
+    fn bind(folder: &Path, name: &str) -> io::Result<Self> {
+        let lock = open_lock(folder, WORKERS_LOCK)?;
+        lock.lock_shared()?;
+        let (_folder, socket) = short_path(folder, name)?;
+        // The sandbox forbids `chmod`, since Landlock cannot limit it to certain paths.
+        let listener = with_umask(0o177, || UnixListener::bind(&socket))?;
+        Ok(Self { listener, path: folder.join(name), _lock: lock })
     }
 }
 
@@ -247,18 +265,18 @@ impl Drop for ControlSocket {
     }
 }
 
-/// A connection to the node that holds the folder at `path`, if one does.
+/// Connects to the serving worker of the node in `path`, if one runs.
 pub async fn connect(path: &Path) -> Result<Option<UnixStream>> {
     connect_to(path, CONTROL).await
 }
 
-/// A connection to the worker `pid`, unless it has ended.
+/// Connects to the worker `pid`, unless it has ended.
 pub async fn connect_to_worker(path: &Path, pid: u32) -> Result<Option<UnixStream>> {
     connect_to(path, &socket_name(pid)).await
 }
 
 /// What a worker on the CA's node may write to in the folder at `path`.
-pub fn worker_entries(path: &Path) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn worker_entries(path: &Path) -> impl Iterator<Item = PathBuf> {
     WORKER_DIRS.iter().chain(&[WORKERS_LOCK]).map(|name| path.join(name))
 }
 
@@ -327,12 +345,15 @@ fn open_lock(folder: &Path, name: &str) -> io::Result<File> {
         .open(folder.join(name))
 }
 
-/// A path to the socket that fits the 108 bytes of a socket address, however deep the folder is.
-/// It holds while the file is open.
+/// Returns a path to the socket that fits a socket address, however deep the folder is. The path is
+/// valid while the returned file is open.
 fn short_path(folder: &Path, name: &str) -> io::Result<(File, PathBuf)> {
     let open = File::open(folder)?;
     let direct = folder.join(name);
-    let path =
-        if direct.as_os_str().len() < 108 { direct } else { descriptor_path(&open).join(name) };
+    let path = if direct.as_os_str().len() < MAX_SOCKET_PATH {
+        direct
+    } else {
+        descriptor_path(&open).join(name)
+    };
     Ok((open, path))
 }

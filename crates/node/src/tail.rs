@@ -1,8 +1,8 @@
-//! The tails of this node and of others, as one run of JSON lines. Beside records it has notices,
-//! which say why a node's records are missing.
+//! `farspan tail` and `/api/tail`. The live records of this node and of others are merged into one
+//! stream of JSON lines. The stream also has notices, which say why a node's records are missing.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -13,6 +13,7 @@ use farspan_mesh::{IncomingFlow, Mesh};
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
 use farspan_net::CONNECT_TIMEOUT;
 use farspan_records::tail::{DEFAULT_RATE, MAX_RATE, MIN_RATE};
+use futures_util::future::join;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,13 +21,13 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::node::NodePhase;
+use crate::node::{Node, NodePhase};
 use crate::worker::Worker;
 
 const MAX_LINE: u64 = 16 << 10;
-/// Between two looks for new nodes, for a node that has failed, and at the consent.
+/// How often a tail looks for new nodes, retries a failed node, and checks `share_with` again.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Past this, each node's own sampling takes over.
+/// When this many lines wait, the sources wait too, and each node samples its records.
 const QUEUE_CAPACITY: usize = 64;
 
 /// The flags of `farspan tail`, and the parameters of `/api/tail`.
@@ -39,139 +40,182 @@ pub struct TailParams {
     #[arg(long, value_name = "NAME")]
     pub node: Option<String>,
     /// The most flows a second from each node; more are sampled, and get weights
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_RATE, value_parser = value_parser!(u32).range(i64::from(MIN_RATE)..=i64::from(MAX_RATE)))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_RATE)]
+    #[arg(value_parser = value_parser!(u32).range(i64::from(MIN_RATE)..=i64::from(MAX_RATE)))]
     pub rate: u32,
 }
 
-/// It runs until the receiver is dropped. Other nodes are left to a successor, once there is one.
-pub fn follow(worker: &Arc<Worker>, watch: &TailParams) -> Result<mpsc::Receiver<String>> {
-    let filter = watch.filter.parse()?;
-    let is_all = watch.node.as_deref() == Some("all");
-    let only: Option<NodeName> =
-        watch.node.as_ref().filter(|_| !is_all).map(|name| name.parse()).transpose()?;
-    let only = only.filter(|name| name != worker.node.mesh().name());
-    if let Some(unknown) = only
-        .as_ref()
-        .and_then(|name| worker.node.unknown_node_error(name))
-        .filter(|_| worker.node.mesh().is_synced())
-    {
-        bail!(unknown);
-    }
-    let own = only.is_none().then(|| worker.recorder.subscribe(filter, watch.rate)).transpose()?;
-    let (lines, receiver) = mpsc::channel(QUEUE_CAPACITY);
-    let node = worker.node.clone();
-    let request = TailRequest { filter: watch.filter.clone(), rate: watch.rate.into() };
-    tokio::spawn(async move {
-        let own = async {
-            let Some(mut own) = own else { return };
-            while let Some(line) = own.recv().await
-                && lines.send(line).await.is_ok()
-            {}
-        };
-        let others = async {
-            let mut known = HashSet::new();
-            let mut tasks = JoinSet::new();
-            while (is_all || only.is_some()) && *node.phase.borrow() != NodePhase::Retired {
-                let all = node
-                    .mesh()
-                    .nodes()
-                    .into_iter()
-                    .filter(|_| is_all)
-                    .filter_map(|it| it.name.parse().ok());
-                for name in all.chain(only.clone()).filter(|name| known.insert(name.clone())) {
-                    tasks.spawn(read_loop(
-                        node.router.mesh.clone(),
-                        name,
-                        request.clone(),
-                        lines.clone(),
-                    ));
-                }
-                sleep(POLL_INTERVAL).await;
-            }
-        };
-        tokio::select! { _ = async { tokio::join!(own, others) } => {}, () = lines.closed() => {} }
-    });
-    Ok(receiver)
+/// The other nodes that a tail reads.
+enum Peers {
+    None,
+    One(NodeName),
+    All,
 }
 
-/// Lets the nodes in `share_with` read this one's tail.
-pub fn serve_peers(worker: &Arc<Worker>) {
-    let own: Weak<Worker> = Arc::downgrade(worker);
-    worker.node.mesh().serve(move |IncomingFlow { entry, request: TailRequest { filter, rate }, channel, .. }| {
-        let Some(worker) = own.upgrade() else { return };
-        let follow = || worker.recorder.subscribe(filter.parse()?, rate.min(MAX_RATE.into()) as u32);
-        let refusal = |reason, why: anyhow::Error| CloseReason::new(reason, Party::Node).with_detail(why);
-        let mut lines = match authorize(&worker, &entry).map_err(|why| refusal(CloseCode::Denied, why)).and_then(|()| follow().map_err(|why| refusal(CloseCode::FlowLimit, why))) {
-            Ok(lines) => lines,
-            Err(close_reason) => return channel.close(&close_reason),
-        };
-        channel.confirm_connected();
-        tokio::spawn(async move {
-            let (mut reader, mut writer) = tokio::io::split(channel.into_io());
-            let write = async {
-                loop {
-                    let line = timeout(POLL_INTERVAL, lines.recv()).await.ok().flatten();
-                    authorize(&worker, &entry)?;
-                    writer.write_all(line.map(|line| line + "\n").unwrap_or_default().as_bytes()).await?;
-                }
-            };
-            tokio::select! { failure = write => failure, _ = reader.read_u8() => anyhow::Ok(()) }
-        });
-    });
-}
-
-fn authorize(worker: &Worker, reader: &NodeName) -> Result<()> {
-    let own = worker.node.mesh().name();
-    ensure!(
-        worker.share_with.lock().as_ref().is_none_or(|names| names.contains(reader)),
-        "{own} does not share its records with {reader}; add it to `share_with` in [records] on {own}"
-    );
-    Ok(())
-}
-
-async fn read_loop(
+/// Copies the tail of one other node into the merged stream.
+struct PeerReader {
     mesh: Arc<Mesh>,
     name: NodeName,
     request: TailRequest,
     lines: mpsc::Sender<String>,
-) {
-    let mut told = None;
-    loop {
-        let Err(error) = read(&mesh, &name, &request, &lines, &mut told).await else { continue };
-        let close_reason = error
-            .downcast_ref::<std::io::Error>()
-            .and_then(|error| error.get_ref()?.downcast_ref::<CloseReason>());
-        let words = format!("no records from {name}: {error}");
-        let is_refusal = close_reason.is_some_and(|it| it.code == CloseCode::Denied);
-        if told.replace(words.clone()).as_ref() != Some(&words) {
-            let _ = lines.send(json!({ "notice": words, "refused": is_refusal }).to_string()).await;
+    /// The notice that was sent since the last record, which is not repeated.
+    last_notice: Option<String>,
+}
+
+/// Starts a tail, which runs until the receiver is dropped.
+pub(crate) fn follow(worker: &Arc<Worker>, params: &TailParams) -> Result<mpsc::Receiver<String>> {
+    let filter = params.filter.parse()?;
+    let peers = Peers::named(params.node.as_deref(), &worker.node)?;
+    let local = match peers {
+        Peers::One(_) => None,
+        Peers::None | Peers::All => Some(worker.recorder.subscribe(filter, params.rate)?),
+    };
+    let (lines, receiver) = mpsc::channel(QUEUE_CAPACITY);
+    let node = worker.node.clone();
+    let request = TailRequest { filter: params.filter.clone(), rate: params.rate.into() };
+    tokio::spawn(async move {
+        let local = async {
+            let Some(mut local) = local else { return };
+            while let Some(line) = local.recv().await
+                && lines.send(line).await.is_ok()
+            {}
+        };
+        tokio::select! {
+            _ = join(local, peers.follow(&node, request, &lines)) => {}
+            () = lines.closed() => {}
         }
-        sleep(POLL_INTERVAL).await;
+    });
+    Ok(receiver)
+}
+
+/// Lets the nodes in `share_with` read the tail of this one.
+pub(crate) fn serve_peers(worker: &Arc<Worker>) {
+    let weak = Arc::downgrade(worker);
+    worker.node.mesh().serve(move |incoming| {
+        if let Some(worker) = weak.upgrade() {
+            serve_peer(worker, incoming);
+        }
+    });
+}
+
+fn serve_peer(worker: Arc<Worker>, incoming: IncomingFlow<TailRequest>) {
+    let IncomingFlow { entry, request: TailRequest { filter, rate }, channel, .. } = incoming;
+    let refuse = |code, why| channel.close(&CloseReason::new(code, Party::Node).with_detail(why));
+    if let Err(why) = authorize(&worker, &entry) {
+        return refuse(CloseCode::Denied, why);
+    }
+    let subscribe = || worker.recorder.subscribe(filter.parse()?, rate.min(MAX_RATE.into()) as u32);
+    let mut lines = match subscribe() {
+        Ok(lines) => lines,
+        Err(why) => return refuse(CloseCode::FlowLimit, why),
+    };
+    channel.confirm_connected();
+    tokio::spawn(async move {
+        let (mut reader, mut writer) = tokio::io::split(channel.into_io());
+        let write = async {
+            loop {
+                let line = timeout(POLL_INTERVAL, lines.recv()).await.ok().flatten();
+                authorize(&worker, &entry)?;
+                if let Some(line) = line {
+                    writer.write_all((line + "\n").as_bytes()).await?;
+                }
+            }
+        };
+        tokio::select! {
+            failure = write => failure,
+            _ = reader.read_u8() => anyhow::Ok(()),
+        }
+    });
+}
+
+fn authorize(worker: &Worker, reader: &NodeName) -> Result<()> {
+    let local = worker.node.mesh().name();
+    ensure!(
+        worker.share_with.lock().as_ref().is_none_or(|names| names.contains(reader)),
+        "{local} does not share its records with {reader}; add it to `share_with` in [records] on \
+         {local}"
+    );
+    Ok(())
+}
+
+impl Peers {
+    fn named(name: Option<&str>, node: &Node) -> Result<Self> {
+        let name: NodeName = match name {
+            None => return Ok(Self::None),
+            Some("all") => return Ok(Self::All),
+            Some(name) => name.parse()?,
+        };
+        match node.unknown_node_error(&name) {
+            _ if name == *node.mesh().name() => Ok(Self::None),
+            Some(error) if node.mesh().is_synced() => bail!(error),
+            _ => Ok(Self::One(name)),
+        }
+    }
+
+    /// Reads the peers until this worker retires. Its successor then reads them.
+    async fn follow(&self, node: &Node, request: TailRequest, lines: &mpsc::Sender<String>) {
+        let mesh = &node.router.mesh;
+        let mut known = HashSet::new();
+        let mut readers = JoinSet::new();
+        while *node.phase.borrow() != NodePhase::Retired {
+            let names = match self {
+                Self::None => return,
+                Self::One(name) => vec![name.clone()],
+                Self::All => {
+                    mesh.nodes().iter().filter_map(|peer| peer.name.parse().ok()).collect()
+                }
+            };
+            for name in names.into_iter().filter(|name| known.insert(name.clone())) {
+                let request = request.clone();
+                let lines = lines.clone();
+                let mesh = mesh.clone();
+                readers.spawn(PeerReader { mesh, name, request, lines, last_notice: None }.run());
+            }
+            sleep(POLL_INTERVAL).await;
+        }
     }
 }
 
-/// It ends without an error when that node has a new worker.
-async fn read(
-    mesh: &Mesh,
-    name: &NodeName,
-    request: &TailRequest,
-    lines: &mpsc::Sender<String>,
-    told: &mut Option<String>,
-) -> Result<()> {
-    let channel = mesh.open(name, Protocol::Tcp, request, CONNECT_TIMEOUT).await?;
-    let retirement = channel.peer_draining();
-    let mut stream = BufReader::new(channel.into_io());
-    let pass_on = async {
+impl PeerReader {
+    async fn run(mut self) {
         loop {
-            let mut line = String::new();
-            (&mut stream).take(MAX_LINE).read_line(&mut line).await?;
-            let mut record: Map<String, Value> = serde_json::from_str(&line)?;
-            // A node speaks for itself alone.
-            record.insert("node".into(), name.as_str().into());
-            record.remove("notice");
-            *told = None;
-            lines.send(Value::from(record).to_string()).await?;
+            let Err(error) = self.read().await else { continue };
+            let close_reason = error
+                .downcast_ref::<std::io::Error>()
+                .and_then(|error| error.get_ref()?.downcast_ref::<CloseReason>());
+            let is_refusal = close_reason.is_some_and(|reason| reason.code == CloseCode::Denied);
+            let notice = format!("no records from {}: {error}", self.name);
+            if self.last_notice.as_ref() != Some(&notice) {
+                let line = json!({ "notice": notice, "refused": is_refusal }).to_string();
+                let _ = self.lines.send(line).await;
+                self.last_notice = Some(notice);
+            }
+            sleep(POLL_INTERVAL).await;
         }
-    };
-    tokio::select! { biased; () = retirement => Ok(()), failure = pass_on => failure }
+    }
+
+    /// Returns without an error when the peer has a new worker.
+    async fn read(&mut self) -> Result<()> {
+        let channel =
+            self.mesh.open(&self.name, Protocol::Tcp, &self.request, CONNECT_TIMEOUT).await?;
+        let peer_draining = channel.peer_draining();
+        let mut stream = BufReader::new(channel.into_io());
+        let copy = async {
+            loop {
+                let mut line = String::new();
+                (&mut stream).take(MAX_LINE).read_line(&mut line).await?;
+                let mut record: Map<String, Value> = serde_json::from_str(&line)?;
+                // A peer must not forge a notice or another node's record.
+                record.insert("node".into(), self.name.as_str().into());
+                record.remove("notice");
+                self.last_notice = None;
+                self.lines.send(Value::from(record).to_string()).await?;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = peer_draining => Ok(()),
+            failure = copy => failure,
+        }
+    }
 }

@@ -1,7 +1,8 @@
-//! Dialling for other nodes. A target is resolved here, each address is judged against `expose`
-//! and the rules of the proxy that asks, if one does,
-//! and only an address that passed is dialled. One of the node's own listeners passes only by a rule
-//! that names its port.
+//! The exit, which dials targets for other nodes.
+//!
+//! The exit resolves a target itself, and dials only the addresses that both `expose` and the rules
+//! of the requesting proxy allow. A listener of this node is reachable only by a rule that names
+//! its port.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -25,13 +26,14 @@ use tokio::time::sleep;
 
 use crate::{EndOf, FlowKind, Tcp, Udp, close_gracefully};
 
-/// A member needs no grant to be refused, so only this many of its refusals in a row get a record,
-/// and then one in each interval. All of them are counted.
+/// Any member can cause refusals, so their records are rate-limited for each member. After a burst
+/// of this size, one is recorded in each interval. All refusals are counted.
 const REFUSAL_BURST: u32 = 100;
 const REFUSAL_INTERVAL: Duration = Duration::from_secs(10);
-/// A flow that set out before its entry heard of the successor has arrived, or been reset, by then.
+/// Within this time, a flow that was opened before its entry knew of the successor has arrived or
+/// been reset.
 const RETIRE_GRACE: Duration = Duration::from_secs(35);
-/// A sweep looks at every open flow, so a run of new listeners shares one.
+/// A sweep visits every open flow, so new listeners within this interval share one.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Exit {
@@ -39,14 +41,14 @@ pub struct Exit {
     name: NodeName,
     expose: RwLock<TargetRules>,
     dialer: Arc<Dialer>,
-    /// The records that each member's refusals have taken.
+    /// The rate limit on the records of each member's refusals.
     refusals: Mutex<HashMap<NodeName, TokenBucket>>,
     /// The listeners that this worker has left to its successor.
     handed_over: OnceLock<Vec<PortRegistration>>,
 }
 
 impl Exit {
-    /// Its account's name, which no service can have.
+    /// The name under which the exit's flows are counted. No service can have it.
     pub const NAME: &str = "@exit";
 
     pub fn new(
@@ -66,14 +68,14 @@ impl Exit {
         exit
     }
 
-    /// Prepares for a successor to take over the listeners, which stay guarded. This worker does not
-    /// learn of the ones that come later, so it soon takes no more flows.
+    /// Prepares for a successor to take over the listeners, which stay protected from flows. This
+    /// worker never learns of listeners that the successor adds, so it soon stops admitting flows.
     pub fn retire(&self) {
         self.handed_over.get_or_init(own_ports::register_all);
-        let account = self.state.clone();
+        let state = self.state.clone();
         tokio::spawn(async move {
             sleep(RETIRE_GRACE).await;
-            account.stop_admitting();
+            state.stop_admitting();
         });
     }
 
@@ -96,11 +98,9 @@ impl Exit {
         permit
     }
 
-    /// Takes a flow that a peer has opened.
-    pub fn accept(
-        self: &Arc<Self>,
-        IncomingFlow { entry, protocol, request, channel }: IncomingFlow<DialRequest>,
-    ) {
+    /// Accepts a flow that a peer has opened.
+    pub fn accept(self: &Arc<Self>, incoming: IncomingFlow<DialRequest>) {
+        let IncomingFlow { entry, protocol, request, channel } = incoming;
         let DialRequest { id, service, client, target, .. } = &request;
         let exit = self.clone();
         let permit = self.open(&entry, protocol, (*id, service, *client), target);
@@ -115,14 +115,10 @@ impl Exit {
     }
 
     /// Tells a peer how long this node takes to reach a target.
-    pub fn measure(
-        self: &Arc<Self>,
-        IncomingFlow { entry, request: DialTimeRequest(target), channel, .. }: IncomingFlow<
-            DialTimeRequest,
-        >,
-    ) {
+    pub fn measure(self: &Arc<Self>, incoming: IncomingFlow<DialTimeRequest>) {
+        let IncomingFlow { entry, request: DialTimeRequest(target), channel, .. } = incoming;
         let exit = self.clone();
-        let asker = channel.into_stream();
+        let stream = channel.into_stream();
         let start = Instant::now();
         tokio::spawn(async move {
             let reply = async {
@@ -131,20 +127,15 @@ impl Exit {
                     .await?;
                 let micros = start.elapsed().as_micros() as u64;
                 close_gracefully(End::Socket(socket));
-                asker.write_all(Party::Peer, &micros.to_be_bytes()).await?;
-                asker.finish(Party::Peer).await
+                stream.write_all(Party::Peer, &micros.to_be_bytes()).await?;
+                stream.finish(Party::Peer).await
             };
-            asker.close(
-                &asker
-                    .unless_reset(reply)
-                    .await
-                    .err()
-                    .unwrap_or(CloseReason::new(CloseCode::Finished, Party::Node)),
-            );
+            let error = stream.unless_reset(reply).await.err();
+            stream.close(&error.unwrap_or(CloseReason::new(CloseCode::Finished, Party::Node)));
         });
     }
 
-    /// Replaces the rules, closes the flows that they forbid, and returns how many that was.
+    /// Replaces the rules, closes the flows that they forbid, and returns how many it closed.
     pub fn set_expose(&self, expose: TargetRules) -> usize {
         *self.expose.write() = expose;
         self.state.close_flows(|record| self.deny_reason(record))
@@ -181,9 +172,9 @@ impl Exit {
     ) -> Result<EndOf<K>, CloseReason> {
         self.admit(permit, entry, target)?;
         let dial_options = DialOptions { dont_fragment, ..DialOptions::default() };
-        let reached =
+        let outcome =
             self.connect::<K>(entry, target, &policy.unwrap_or_default(), dial_options).await;
-        let (socket, address) = reached.inspect_err(|close_reason| {
+        let (socket, address) = outcome.inspect_err(|close_reason| {
             if close_reason.code == CloseCode::NotExposed {
                 self.record_refusal(permit, entry);
             }
@@ -192,26 +183,27 @@ impl Exit {
         self.check_address(permit, Some(address)).map(|()| End::Socket(socket))
     }
 
-    /// Decides all that can be before any address is known.
+    /// Applies the rules and limits that do not depend on the resolved address.
     pub fn admit(
         &self,
         permit: &Permit,
         entry: &NodeName,
         target: &Authority,
     ) -> Result<(), CloseReason> {
-        self.grant(entry, target).inspect_err(|_| self.record_refusal(permit, entry))?;
+        self.exposed_addresses(entry, target)
+            .inspect_err(|_| self.record_refusal(permit, entry))?;
         permit.admit()
     }
 
     fn record_refusal(&self, permit: &Permit, entry: &NodeName) {
         let mut refusals = self.refusals.lock();
-        let records = refusals.entry(entry.clone()).or_default();
-        if !records.try_take(Instant::now(), REFUSAL_INTERVAL, REFUSAL_INTERVAL * REFUSAL_BURST) {
+        let bucket = refusals.entry(entry.clone()).or_default();
+        if !bucket.try_take(Instant::now(), REFUSAL_INTERVAL, REFUSAL_INTERVAL * REFUSAL_BURST) {
             permit.omit_record();
         }
     }
 
-    /// Notes the address that a flow has reached, and judges it.
+    /// Records the address that a flow has reached, and checks it against the current rules.
     pub fn check_address(
         &self,
         permit: &Permit,
@@ -222,6 +214,7 @@ impl Exit {
         self.deny_reason(&record).map_or(Ok(()), Err)
     }
 
+    /// Dials `target` for `entry`, at an address that `expose` and `dial_policy` both allow.
     pub async fn connect<K: FlowKind>(
         &self,
         entry: &NodeName,
@@ -229,39 +222,39 @@ impl Exit {
         dial_policy: &DialPolicy,
         dial_options: DialOptions<'_>,
     ) -> Result<(Socket, SocketAddr), CloseReason> {
-        let grant = self.grant(entry, target)?;
+        let exposed = self.exposed_addresses(entry, target)?;
         let refusal = || not_exposed(&self.name, entry, target);
         let is_public = |ip| self.dialer.is_public(ip);
-        // A proxy's own refusal comes first, unless it would tell of a name that `expose` hides.
-        let policy = |ip| match (
-            grant.contains(ip, is_public),
-            dial_policy.check_address(target, ip, is_public),
-        ) {
-            (false, verdict)
-                if verdict.is_ok() || !grant.matches_name() && target.host != Host::Ip(ip) =>
-            {
-                Err(refusal())
+        let policy = |ip| {
+            let proxy_check = dial_policy.check_address(target, ip, is_public);
+            // The proxy's refusal comes first, unless it would reveal a name that `expose` hides.
+            let is_hidden = !exposed.matches_name() && target.host != Host::Ip(ip);
+            if !exposed.contains(ip, is_public) && (proxy_check.is_ok() || is_hidden) {
+                return Err(refusal());
             }
-            (_, verdict) => {
-                verdict.and_then(|()| self.check_own_port(entry, K::PROTOCOL, target, ip))
-            }
+            proxy_check.and_then(|()| self.check_own_port(entry, K::PROTOCOL, target, ip))
         };
         let dialled =
             K::dial(&self.dialer, target, DialOptions { policy: &policy, ..dial_options }).await;
         dialled.map_err(|close_reason| match close_reason.code {
-            CloseCode::DnsError | CloseCode::DnsTimeout if !grant.matches_name() => refusal(),
+            CloseCode::DnsError | CloseCode::DnsTimeout if !exposed.matches_name() => refusal(),
             _ => dial_policy.mask_dns_error(target, close_reason),
         })
     }
 
-    fn grant(&self, entry: &NodeName, target: &Authority) -> Result<AddressMatch, CloseReason> {
+    /// The addresses of `target` that `expose` allows to `entry`. Fails if there can be none.
+    fn exposed_addresses(
+        &self,
+        entry: &NodeName,
+        target: &Authority,
+    ) -> Result<AddressMatch, CloseReason> {
         Some(self.expose.read().lookup(Some(entry), target))
-            .filter(|grant| !grant.is_empty())
+            .filter(|exposed| !exposed.is_empty())
             .ok_or_else(|| not_exposed(&self.name, entry, target))
     }
 
-    /// Fails if `target` at `ip` is one of this node's listeners, and no rule names its port. A range
-    /// names its ports only if the node listens on all of them.
+    /// Fails if `target` at `ip` is a listener of this node and no rule names its port. A port
+    /// range counts only if the node listens on every port in it.
     fn check_own_port(
         &self,
         entry: &NodeName,
@@ -272,9 +265,9 @@ impl Exit {
         if !own_ports::contains(protocol, (ip, target.port).into()) {
             return Ok(());
         }
-        let grant =
+        let exposed =
             self.expose.read().lookup_by_ports(Some(entry), target, own_ports::contains_all);
-        if grant.contains(ip, |ip| self.dialer.is_public(ip)) {
+        if exposed.contains(ip, |ip| self.dialer.is_public(ip)) {
             return Ok(());
         }
         let node = &self.name;
@@ -289,8 +282,8 @@ impl Exit {
         let entry = record.entry.as_ref()?;
         let target = record.target.as_ref()?.authority()?;
         let ip = record.address?.ip();
-        let grant = self.expose.read().lookup(Some(entry), target);
-        if !grant.contains(ip, |ip| self.dialer.is_public(ip)) {
+        let exposed = self.expose.read().lookup(Some(entry), target);
+        if !exposed.contains(ip, |ip| self.dialer.is_public(ip)) {
             return Some(not_exposed(&record.node, entry, target));
         }
         // Whatever is not TCP leaves this node as UDP.
@@ -299,7 +292,8 @@ impl Exit {
     }
 }
 
-/// A UDP flow can be opened to a port before the node listens there, and would then reach the listener.
+/// Closes the UDP flows to a port that the node has begun to listen on, since they would now reach
+/// the listener.
 async fn watch_new_listeners(exit: Weak<Exit>) {
     let mut additions = own_ports::subscribe();
     while additions.changed().await.is_ok()

@@ -1,4 +1,5 @@
-//! The node's part in ACME validations: its own ports, and the other nodes that share a name.
+//! The node's part in ACME validation: opening its ports to the CA, and sharing challenges with the
+//! other nodes that serve the same name.
 
 mod peers;
 mod validations;

@@ -1,6 +1,6 @@
-//! ACME for a name that points at several nodes. The CA may call any of them, so the one that it
-//! calls asks the others for the answer. It asks only the nodes listed in `[acme]`, since whoever
-//! is asked can get a certificate for the name.
+//! ACME for a name that resolves to several nodes. The CA may connect to any of them, so that node
+//! asks the others for the challenge response. It asks only the nodes listed in `[acme]`, because
+//! any node that is asked can get a certificate for the name.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -20,11 +20,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-/// Within the time that a handshake may take.
+/// This is shorter than the time limit of the TLS handshake that waits for the answer.
 const PEER_TIMEOUT: Duration = Duration::from_secs(4);
-/// Any stranger can make this node ask. Past this many at once, it does not.
+/// The most queries at once, since any client can cause one. Further queries find nothing.
 const MAX_QUERIES: usize = 64;
-/// The validations of other nodes that this one takes part in at once. Each node has one at a time.
+/// The most validations of other nodes that this one joins at once. Each node runs one at a time.
 const MAX_ANNOUNCED: usize = 256;
 
 pub(crate) struct AcmePeers {
@@ -38,23 +38,23 @@ impl AcmePeers {
         Self { nodes: Mutex::default(), router, query_slots: Semaphore::new(MAX_QUERIES) }
     }
 
-    /// The answers are no secret: anyone who calls the port is shown them.
+    /// Answers the queries of any member. A response is no secret, since any client is shown it.
     pub fn serve(&self, acme: Weak<AcmeManager>) {
-        self.router.mesh.serve(
-            move |IncomingFlow { request: AcmeChallengeRequest(name), channel, .. }| {
-                let digest = acme.upgrade().and_then(|acme| acme.local_challenge(&name));
-                channel.confirm_connected();
-                let mut stream = channel.into_io();
-                tokio::spawn(timeout(PEER_TIMEOUT, async move {
-                    stream.write_all(digest.as_ref().map_or(&[], |digest| digest)).await?;
-                    stream.shutdown().await
-                }));
-            },
-        );
+        self.router.mesh.serve(move |incoming| {
+            let IncomingFlow { request: AcmeChallengeRequest(name), channel, .. } = incoming;
+            let digest = acme.upgrade().and_then(|acme| acme.local_challenge(&name));
+            channel.confirm_connected();
+            let mut stream = channel.into_io();
+            tokio::spawn(timeout(PEER_TIMEOUT, async move {
+                stream.write_all(digest.as_ref().map_or(&[], |digest| digest)).await?;
+                stream.shutdown().await
+            }));
+        });
     }
 
+    /// Asks every peer for its TLS-ALPN-01 response for `name`, and returns the first.
     pub async fn query(self: Arc<Self>, name: String) -> Option<ChallengeDigest> {
-        let _place = self.query_slots.try_acquire().ok()?;
+        let _permit = self.query_slots.try_acquire().ok()?;
         let mesh = &self.router.mesh;
         let ask = async |node: NodeName| {
             let mut digest = [0; 32];
@@ -74,11 +74,11 @@ impl AcmePeers {
         timeout(PEER_TIMEOUT, search).await.ok()?
     }
 
-    /// Tells the other nodes that a CA may call them about `proofs`, until the result is dropped.
-    /// One that does not answer in time is left out.
-    pub async fn announce(&self, proofs: Vec<ChallengeResponse>) -> Vec<StreamIo> {
-        let request = &AcmeValidationRequest(proofs);
-        let tell = |node| {
+    /// Tells the peers that a CA may ask them for `responses`. They stay ready until the returned
+    /// streams are dropped. A peer that does not answer in time is left out.
+    pub async fn announce(&self, responses: Vec<ChallengeResponse>) -> Vec<StreamIo> {
+        let request = &AcmeValidationRequest(responses);
+        let announce = |node| {
             timeout(PEER_TIMEOUT, async move {
                 let channel =
                     self.router.mesh.open(&node, Protocol::Tcp, request, PEER_TIMEOUT).await;
@@ -86,37 +86,40 @@ impl AcmePeers {
                 stream.read_u8().await.ok().map(|_| stream)
             })
         };
-        join_all(self.peers().into_iter().map(tell)).await.into_iter().flatten().flatten().collect()
+        join_all(self.peers().into_iter().map(announce))
+            .await
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
     }
 
-    /// Has `prepare` take what a listed node announces. Its result is kept until that node's
-    /// validation is over, or for `longest`.
+    /// Calls `prepare` with each announcement of a listed node. The result is kept until that
+    /// node's validation ends, or at most for `time_limit`.
     pub fn on_announcement<T: Send + 'static>(
         self: &Arc<Self>,
-        longest: Duration,
+        time_limit: Duration,
         prepare: impl Fn(Vec<ChallengeResponse>) -> Option<T> + Send + Sync + 'static,
     ) {
-        let siblings = Arc::downgrade(self);
-        let places = Arc::new(Semaphore::new(MAX_ANNOUNCED));
-        self.router.mesh.serve(
-            move |IncomingFlow {
-                      entry, request: AcmeValidationRequest(proofs), channel, ..
-                  }| {
-                let is_listed =
-                    siblings.upgrade().is_some_and(|it| it.nodes.lock().contains(&entry));
-                let place = places.clone().try_acquire_owned().ok().filter(|_| is_listed);
-                let Some(held) = place.and_then(|place| Some((place, prepare(proofs)?))) else {
-                    return;
-                };
-                channel.confirm_connected();
-                let mut stream = channel.into_io();
-                tokio::spawn(timeout(longest, async move {
-                    let _held = held;
-                    stream.write_u8(0).await?;
-                    stream.read_u8().await
-                }));
-            },
-        );
+        let peers = Arc::downgrade(self);
+        let slots = Arc::new(Semaphore::new(MAX_ANNOUNCED));
+        self.router.mesh.serve(move |incoming| {
+            let IncomingFlow { entry, request: AcmeValidationRequest(responses), channel, .. } =
+                incoming;
+            let is_listed =
+                peers.upgrade().is_some_and(|peers| peers.nodes.lock().contains(&entry));
+            let permit = slots.clone().try_acquire_owned().ok().filter(|_| is_listed);
+            let Some(guards) = permit.and_then(|permit| Some((permit, prepare(responses)?))) else {
+                return;
+            };
+            channel.confirm_connected();
+            let mut stream = channel.into_io();
+            tokio::spawn(timeout(time_limit, async move {
+                let _guards = guards;
+                stream.write_u8(0).await?;
+                stream.read_u8().await
+            }));
+        });
     }
 
     fn peers(&self) -> Vec<NodeName> {

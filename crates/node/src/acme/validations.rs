@@ -1,9 +1,9 @@
-//! Clears the way for a CA while it validates names, for this node or for one that shares them.
-//! A CA calls from addresses that nobody can list, so no rule may stop it before it has asked.
-//! The doors see to the rules in user space. This module does the rest:
+//! Lets a CA reach this node while it validates a name, for this node or for a peer. Nobody can
+//! list a CA's addresses, so no rule may drop its connection before it has sent its request. The
+//! listeners suspend the rules in user space, and this module does the rest:
 //!
-//! - XDP leaves the TCP ports to user space, which judges every other client as before.
-//! - For HTTP-01, port 80 is opened if no service takes plain HTTP for the CA.
+//! - XDP stops filtering the TCP ports, and user space filters every other client as usual.
+//! - For HTTP-01, port 80 is opened if no service accepts plain HTTP there.
 //! - The nodes in `[acme]` are told, and do the same.
 
 use std::net::Ipv6Addr;
@@ -24,9 +24,9 @@ use super::AcmePeers;
 
 /// RFC 8555 §8.3.
 pub(crate) const HTTP_PORT: u16 = 80;
-/// The connections that the temporary port holds. One more closes the oldest.
+/// The most connections on the temporary port. One more closes the oldest.
 const MAX_CONNECTIONS: usize = 256;
-/// As long as an order may take. A sibling's validation counts for no longer.
+/// The time limit on a peer's validation, which is as long as an order may take.
 const VALIDATION_TIMEOUT: Duration = Duration::from_secs(180);
 
 pub(crate) struct AcmeValidations {
@@ -39,6 +39,7 @@ pub(crate) struct AcmeValidations {
 
 #[derive(Default)]
 struct State {
+    /// The number of validations under way.
     active: usize,
     protected_ports: Vec<ProtectedPort>,
     has_http_port: bool,
@@ -46,13 +47,13 @@ struct State {
     listener: JoinSet<()>,
 }
 
-/// One validation, until it is dropped.
+/// Counts one validation as under way until it is dropped.
 struct ValidationGuard(Arc<AcmeValidations>);
 
 impl AcmeValidations {
     pub fn start(
         acme: &Arc<AcmeManager>,
-        siblings: &Arc<AcmePeers>,
+        peers: &Arc<AcmePeers>,
         shield: &Arc<Shield>,
         binder: &Arc<dyn Binder>,
         budget: &Budget,
@@ -64,51 +65,56 @@ impl AcmeValidations {
             budget: budget.clone(),
             state: Mutex::default(),
         });
-        let own = validations.clone();
-        let told = siblings.clone();
-        acme.set_challenge_hook(Box::new(move |proofs| {
-            let (under_way, error) = own.begin(&proofs);
-            let told = told.clone();
+        let hook_validations = validations.clone();
+        let hook_peers = peers.clone();
+        acme.set_challenge_hook(Box::new(move |responses| {
+            let (guard, error) = hook_validations.begin(&responses);
+            let peers = hook_peers.clone();
             Box::pin(async move {
-                let flows = told.announce(proofs).await;
-                ChallengeSetup { guard: Box::new((under_way, flows)), error }
+                let flows = peers.announce(responses).await;
+                ChallengeSetup { guard: Box::new((guard, flows)), error }
             })
         }));
-        let for_siblings = Arc::downgrade(&validations);
-        siblings.on_announcement(VALIDATION_TIMEOUT, move |proofs| {
-            let validations = for_siblings.upgrade()?;
-            let published = validations.acme.upgrade()?.publish_for_peer(proofs)?;
-            let (under_way, trouble) = validations.begin(published.responses());
-            trouble.inspect(|trouble| tracing::warn!("a CA's challenge may fail: {trouble}"));
-            Some((published, under_way))
+        let weak = Arc::downgrade(&validations);
+        peers.on_announcement(VALIDATION_TIMEOUT, move |responses| {
+            let validations = weak.upgrade()?;
+            let published = validations.acme.upgrade()?.publish_for_peer(responses)?;
+            let (guard, error) = validations.begin(published.responses());
+            if let Some(error) = error {
+                tracing::warn!("a CA's challenge may fail: {error}");
+            }
+            Some((published, guard))
         });
         validations
     }
 
-    /// Takes note of the node's ports, and tells the shield where XDP may drop packets.
-    pub fn set_ports(&self, entrances: Vec<ProtectedPort>, has_http_port: bool) {
+    /// Records the node's ports, and tells the shield where XDP may drop packets.
+    pub fn set_ports(&self, ports: Vec<ProtectedPort>, has_http_port: bool) {
         let mut state = self.state.lock();
-        state.protected_ports = entrances;
+        state.protected_ports = ports;
         state.has_http_port = has_http_port;
         self.update_shield(&state);
     }
 
-    /// Also returns why port 80 could not be opened, if it was needed.
-    fn begin(self: &Arc<Self>, proofs: &[ChallengeResponse]) -> (ValidationGuard, Option<String>) {
+    /// Starts a validation. Also returns why port 80 could not be opened, if it was needed.
+    fn begin(
+        self: &Arc<Self>,
+        responses: &[ChallengeResponse],
+    ) -> (ValidationGuard, Option<String>) {
         let mut state = self.state.lock();
         state.active += 1;
         self.update_shield(&state);
-        let needs_port = proofs.iter().any(|proof| proof.is_http)
+        let needs_port = responses.iter().any(|response| response.is_http)
             && !state.has_http_port
             && state.listener.is_empty();
-        let trouble = needs_port.then(|| self.listen(&mut state.listener).err()).flatten();
-        (ValidationGuard(self.clone()), trouble.map(|error| error.to_string()))
+        let error = needs_port.then(|| self.listen(&mut state.listener).err()).flatten();
+        (ValidationGuard(self.clone()), error.map(|error| error.to_string()))
     }
 
     fn update_shield(&self, state: &State) {
-        let filtered = state.protected_ports.iter().filter_map(|it| {
-            let is_filtered = state.active == 0 || it.protocol != Protocol::Tcp;
-            is_filtered.then(|| ProtectedPort { service: it.service.clone(), ..*it })
+        let filtered = state.protected_ports.iter().filter_map(|port| {
+            let is_filtered = state.active == 0 || port.protocol != Protocol::Tcp;
+            is_filtered.then(|| ProtectedPort { service: port.service.clone(), ..*port })
         });
         self.shield.set_ports(filtered.collect());
     }
@@ -119,11 +125,11 @@ impl AcmeValidations {
             ListenKey { owner: Some("acme".into()), ..ListenKey::new(Protocol::Tcp, address, "") };
         let mut bound = BoundSockets::new(&self.binder, listen_key, 1)?;
         let socket = bound.sockets.pop().ok_or(std::io::ErrorKind::NotFound)?;
-        let answering =
+        let server =
             serve_http01(TcpListener::new(socket)?, self.acme.clone(), self.budget.clone());
         tasks.spawn(async move {
             let _bound = bound;
-            answering.await
+            server.await
         });
         Ok(())
     }

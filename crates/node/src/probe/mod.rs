@@ -1,32 +1,37 @@
-//! `farspan probe`: the steps that a TCP flow to a target would take, up to the first that fails.
+//! `farspan probe`. A probe takes the steps of a TCP flow to a target, and reports each up to the
+//! first that fails. This file probes an address, and `service` probes what a service is configured
+//! with.
 
-mod named;
+mod service;
 
 use std::time::{Duration, Instant};
 
 use farspan_flow::End;
+use farspan_mesh::proto::probe::ProbeStep;
 use farspan_model::units::millis;
 use farspan_model::{Authority, CloseCode, CloseReason, Host, NodeName, Target};
 use farspan_net::{CONNECT_TIMEOUT, DialOptions, Dialer, Egress};
 use farspan_service::{FlowInfo, Router, Tcp, close_gracefully, wait_connected};
-pub use named::{by_name, serve};
 use serde::{Deserialize, Serialize};
+pub use service::{by_name, serve};
 
-/// Its JSON form is public.
+use crate::text::join;
+
+/// One step of a probe. Its JSON form is public.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StepReport {
     /// `route`, `expose`, `publish`, `dns`, `dial` or `tls`.
     pub step: String,
     pub ok: bool,
     pub detail: String,
-    /// Absent for a step that was not timed on its own.
+    /// This is `None` for a step that was not timed on its own.
     pub ms: Option<f64>,
 }
 
 #[derive(Default)]
 struct StepReports(Vec<StepReport>);
 
-/// For a target that this machine dials.
+/// Probes a target that this machine dials itself.
 pub async fn direct(dialer: &Dialer, target: &Target) -> Vec<StepReport> {
     let mut steps = StepReports::default();
     steps.record("route", None, Ok("this machine dials it".into()));
@@ -35,6 +40,7 @@ pub async fn direct(dialer: &Dialer, target: &Target) -> Vec<StepReport> {
     steps.0
 }
 
+/// Probes a target through its exit, if it has one.
 async fn by_mesh(router: &Router, target: &Target) -> Vec<StepReport> {
     let (Some(exit), Some(authority)) = (router.exit_of(target), target.authority()) else {
         return direct(&router.dialer, target).await;
@@ -44,14 +50,14 @@ async fn by_mesh(router: &Router, target: &Target) -> Vec<StepReport> {
     steps.0
 }
 
-impl From<farspan_mesh::proto::probe::ProbeStep> for StepReport {
-    fn from(step: farspan_mesh::proto::probe::ProbeStep) -> Self {
+impl From<ProbeStep> for StepReport {
+    fn from(step: ProbeStep) -> Self {
         Self { step: step.name, ok: step.ok, detail: step.detail, ms: step.time.map(millis) }
     }
 }
 
 impl StepReports {
-    /// Yields nothing if the step failed.
+    /// Adds a step. Returns `None` if it failed, so that `?` ends the probe.
     fn record(
         &mut self,
         step: &str,
@@ -71,14 +77,12 @@ impl StepReports {
 
     async fn dial(&mut self, dialer: &Dialer, target: &Target) -> Option<()> {
         let start = Instant::now();
-        let mut known = Vec::new();
+        let mut resolved = Vec::new();
         if let Some(Host::Name(name)) = target.authority().map(|authority| &authority.host) {
             let answer = dialer.addresses(name).await;
-            let listed = answer
-                .as_ref()
-                .map(|all| all.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "));
+            let listed = answer.as_ref().map(join);
             self.record("dns", Some(start), listed)?;
-            known = answer.ok()?;
+            resolved = answer.ok()?;
         } else {
             self.record("dns", None, Ok("not needed".into()));
         }
@@ -89,21 +93,17 @@ impl StepReports {
             }
             Target::Published { .. } | Target::Network(_) => return None,
             Target::Net { authority, .. } => {
-                let dialled = dialer
-                    .tcp(authority, DialOptions { resolved: &known, ..DialOptions::default() })
-                    .await;
+                let options = DialOptions { resolved: &resolved, ..DialOptions::default() };
+                let dialled = dialer.tcp(authority, options).await;
                 dialled.map(|(socket, address)| (socket, address.to_string()))
             }
         };
-        self.record(
-            "dial",
-            Some(start),
-            outcome.as_ref().map(|(_, place)| format!("connected to {place}")),
-        )?;
+        let detail = outcome.as_ref().map(|(_, peer)| format!("connected to {peer}"));
+        self.record("dial", Some(start), detail)?;
         outcome.ok().map(|(socket, _)| close_gracefully(End::Socket(socket)))
     }
 
-    /// The exit takes the later steps in one go, and the reason of its refusal says which failed.
+    /// The exit takes the later steps together, so its close reason shows which of them failed.
     async fn dial_via_exit(
         &mut self,
         router: &Router,
@@ -120,32 +120,31 @@ impl StepReports {
             Ok((end, _)) => wait_connected(&end).await.map(|()| close_gracefully(end)),
             Err(close_reason) => Err(close_reason),
         };
-        let unless = |reasons: &[CloseCode], detail| match &outcome {
-            Err(close_reason) if reasons.contains(&close_reason.code) => Err(close_reason),
+        let result_of = |step, detail| match &outcome {
+            Err(close_reason) if failed_step(close_reason) == step => Err(close_reason),
             _ => Ok(detail),
         };
-        let lost = [CloseCode::UnknownNode, CloseCode::NodeDown, CloseCode::TrunkLost];
-        let path = router
-            .mesh
-            .route(exit, Duration::ZERO)
-            .await
-            .map(|route| route.path.join(" → "))
-            .unwrap_or_default();
-        self.record("route", None, unless(&lost, path))?;
-        self.record(
-            "expose",
-            None,
-            unless(&[CloseCode::NotExposed], format!("{exit} exposes it to {entry}")),
-        )?;
+        let route = router.mesh.route(exit, Duration::ZERO).await;
+        let path = route.map(|route| route.path.join(" → ")).unwrap_or_default();
+        self.record("route", None, result_of("route", path))?;
+        self.record("expose", None, result_of("expose", format!("{exit} exposes it to {entry}")))?;
         let resolved = match authority.host {
             Host::Name(_) => format!("{exit} has resolved it"),
             Host::Ip(_) => "not needed".into(),
         };
-        self.record("dns", None, unless(&[CloseCode::DnsError, CloseCode::DnsTimeout], resolved))?;
-        self.record(
-            "dial",
-            Some(start),
-            unless(CloseCode::ALL, format!("{exit} has connected to {authority}")),
-        )
+        self.record("dns", None, result_of("dns", resolved))?;
+        let connected = outcome.as_ref().map(|()| format!("{exit} has connected to {authority}"));
+        self.record("dial", Some(start), connected)
+    }
+}
+
+/// The name of the step that fails with `close_reason`.
+fn failed_step(close_reason: &CloseReason) -> &'static str {
+    match close_reason.code {
+        CloseCode::UnknownNode | CloseCode::NodeDown | CloseCode::TrunkLost => "route",
+        CloseCode::NotExposed => "expose",
+        CloseCode::DnsError | CloseCode::DnsTimeout => "dns",
+        CloseCode::TlsError | CloseCode::HandshakeTimeout => "tls",
+        _ => "dial",
     }
 }

@@ -1,13 +1,14 @@
-//! Logins: what a client offers, and the users that a proxy or a site's `auth` knows.
+//! Authentication for proxies and for a site's `auth`: the credentials that a client offers, and
+//! the users that they are checked against.
 //!
-//! A plain secret is kept and compared only as a keyed hash, so the time that a wrong guess takes
-//! tells nothing of a name, a secret or its length. A bcrypt or Argon2 hash is checked off the
-//! threads that carry flows.
+//! A plain secret is stored and compared only as a keyed hash, so the time that a wrong guess takes
+//! reveals nothing about a name, a secret or its length. A bcrypt or Argon2 hash is checked on a
+//! thread that carries no flows.
 
-mod hashed;
-mod keyring;
+mod hash_queue;
+mod hashed_secret;
 mod password_hash;
-mod queue;
+mod user_store;
 
 use std::sync::LazyLock;
 
@@ -17,13 +18,13 @@ use farspan_http::proto::credentials::Credentials;
 use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_net::random;
 use http::HeaderValue;
-pub use keyring::{UserIdentity, UserStore};
+pub use user_store::{UserIdentity, UserStore};
 
-/// What a client has offered. It has no `Debug`, so that it cannot reach a log.
+/// The credentials that a client has offered. The type has no `Debug`, so they cannot reach a log.
 #[derive(Clone)]
 pub struct LoginAttempt {
     tag: SecretTag,
-    /// Absent for a Bearer token.
+    /// This is `None` for a Bearer token.
     basic: Option<BasicCredentials>,
 }
 
@@ -33,7 +34,7 @@ struct BasicCredentials {
     password: Vec<u8>,
 }
 
-/// A secret, as its HMAC under a key that only this process has.
+/// The HMAC of a secret, under a key that only this process has.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SecretTag([u8; 32]);
 
@@ -45,7 +46,7 @@ impl LoginAttempt {
         }
     }
 
-    /// From `Authorization` or `Proxy-Authorization`.
+    /// Parses the value of `Authorization` or `Proxy-Authorization`.
     pub fn from_header(value: &HeaderValue) -> Option<Self> {
         Some(match Credentials::parse(value)? {
             Credentials::Basic { user, password } => Self::basic(user, password),
@@ -63,7 +64,7 @@ impl SecretTag {
         Self::of(&[b"Bearer", token.as_bytes()])
     }
 
-    /// Nothing that a client offers has such a tag.
+    /// Identifies a stored hash. The prefix differs, so no client can offer a secret with this tag.
     fn hash(user: &str, hash: &str) -> Self {
         Self::of(&[b"Hash", &user.len().to_be_bytes(), user.as_bytes(), hash.as_bytes()])
     }
@@ -77,13 +78,13 @@ impl SecretTag {
     }
 }
 
-/// How a flow ends when a reload has taken its login away.
+/// The reason for closing a flow whose user or secret a reload has removed.
 pub fn login_revoked() -> CloseReason {
     CloseReason::new(CloseCode::Unauthorized, Party::Node)
         .with_detail("its user or secret has been withdrawn")
 }
 
-/// Closes every flow that has a user, for a service that has been removed, and returns how many.
+/// Closes the authenticated flows of a removed service, and returns how many it closed.
 pub fn close_user_flows(state: &ServiceState) -> usize {
     state.close_flows(|record| record.user.is_some().then(login_revoked))
 }

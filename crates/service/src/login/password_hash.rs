@@ -1,4 +1,4 @@
-//! A bcrypt or Argon2 hash that has been checked to be whole and affordable.
+//! Parses and verifies bcrypt and Argon2 hashes. A hash that is damaged or too costly is refused.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,11 +7,11 @@ use argon2::{Algorithm, Argon2, Params, PasswordVerifier, Version};
 
 /// bcrypt has no lower cost.
 const MIN_BCRYPT_COST: u32 = 4;
-/// It takes some two seconds. Caddy's default is 14, and other tools' are lower.
+/// This cost takes about two seconds. Caddy defaults to 14, and other tools to less.
 const MAX_BCRYPT_COST: u32 = 15;
-/// In KiB: four times what RFC 9106 §4 recommends where memory is scarce.
+/// In KiB. This is four times what RFC 9106 §4 recommends where memory is scarce.
 const MAX_ARGON2_MEMORY: u32 = 256 << 10;
-/// The memory in KiB times the passes. It takes about as long as the highest bcrypt cost.
+/// The limit on memory in KiB times passes, which takes about as long as the highest bcrypt cost.
 const MAX_ARGON2_WORK: u64 = 2 << 20;
 
 pub(super) enum PasswordHash {
@@ -19,7 +19,7 @@ pub(super) enum PasswordHash {
     Argon2(Box<argon2::PasswordHash>),
 }
 
-/// None of these quotes the hash.
+/// The messages of these errors never quote the hash.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum InvalidHash {
     OtherKind,
@@ -28,7 +28,8 @@ pub(super) enum InvalidHash {
 }
 
 impl PasswordHash {
-    /// It takes long. bcrypt looks at the first 72 bytes alone, as the tools that make it do.
+    /// Blocks for up to seconds. bcrypt reads only the first 72 bytes, as the tools that make it
+    /// do.
     pub fn verify(&self, password: &[u8]) -> bool {
         match self {
             Self::Bcrypt(hash) => bcrypt::verify(password, hash).unwrap_or(false),
@@ -46,13 +47,14 @@ impl PasswordHash {
 
     fn argon2(text: &str) -> Result<Self, InvalidHash> {
         let mut hash = argon2::PasswordHash::new(text).map_err(|_| InvalidHash::Damaged)?;
-        // Only the first version's hashes name none, and the library would assume the latest.
+        // Only hashes of the first version omit the version, but the library would assume the
+        // latest.
         let version = *hash.version.get_or_insert(Version::V0x10.into());
-        let is_whole = Algorithm::try_from(hash.algorithm.as_str()).is_ok()
+        let is_complete = Algorithm::try_from(hash.algorithm.as_str()).is_ok()
             && Version::try_from(version).is_ok()
             && hash.hash.is_some();
         let params =
-            Params::try_from(&hash).ok().filter(|_| is_whole).ok_or(InvalidHash::Damaged)?;
+            Params::try_from(&hash).ok().filter(|_| is_complete).ok_or(InvalidHash::Damaged)?;
         let work = u64::from(params.m_cost()) * u64::from(params.t_cost());
         match params.m_cost() <= MAX_ARGON2_MEMORY && work <= MAX_ARGON2_WORK {
             true => Ok(Self::Argon2(hash.into())),
@@ -109,8 +111,9 @@ mod tests {
             "$argon2i$m=64,t=2,p=2$c2FsdHNhbHRzYWx0$zIdyyCUuKvMw3vRLxWP7VaQewYsqHink6uWgUhugAkg",
         ] {
             let parsed: PasswordHash = hash.parse().unwrap();
-            let verdicts = ["s3cret", "s3cre", "", hash].map(|it| parsed.verify(it.as_bytes()));
-            assert_eq!(verdicts, [true, false, false, false], "{hash}");
+            let results =
+                ["s3cret", "s3cre", "", hash].map(|password| parsed.verify(password.as_bytes()));
+            assert_eq!(results, [true, false, false, false], "{hash}");
         }
     }
 

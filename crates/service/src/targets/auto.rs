@@ -1,6 +1,7 @@
-//! `@auto`. Each exit is asked to connect to the target now and then, and the time from asking to
-//! its word that it has connected is that of the whole path. The quickest gets the flows.
-//! A pool belongs beside its database, so for one only the exit's own part of that time counts.
+//! Chooses the exit for an `@auto` target. Each exit is periodically asked to connect to the
+//! target. The time until it confirms covers the whole path, and the fastest exit gets the flows.
+//!
+//! A PostgreSQL pool belongs next to its database, so there only the exit's own dial time counts.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use farspan_mesh::proto::requests::DialTimeRequest;
 use farspan_mesh::proto::routing::{Cost, cost, is_much_cheaper};
-use farspan_model::{CloseCode, CloseReason, Party, Protocol};
+use farspan_model::{Authority, CloseCode, CloseReason, Party, Protocol};
 use farspan_net::DialOptions;
 use futures_util::future::join_all;
 use tokio::io::AsyncReadExt;
@@ -19,64 +20,60 @@ use super::Targets;
 use super::pool::TargetEndpoint;
 use crate::{FlowInfo, FlowKind, Tcp, Udp, wait_connected};
 
-/// The pause between two rounds doubles between these, since paths settle soon after a start.
+/// The interval between rounds doubles within these limits, since paths settle soon after a start.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// An exit's last two times. The better counts, so that one lost packet changes nothing.
+/// An exit's last two measurements. The better one counts, so that one lost packet changes nothing.
 struct ExitLatency {
     key: u64,
     endpoint: Arc<TargetEndpoint>,
-    costs: [Cost; 2],
+    latest: Cost,
+    previous: Cost,
 }
 
 impl Targets {
     pub(super) async fn measure_exits_loop(self: Arc<Self>) {
         let mut previous = HashMap::new();
-        let mut pause = MIN_PROBE_INTERVAL;
+        let mut interval = MIN_PROBE_INTERVAL;
         loop {
-            let places = self.pool.endpoints().into_iter().filter(|(_, place)| place.is_auto);
-            let timed =
-                join_all(places.map(async |(key, endpoint): (u64, Arc<TargetEndpoint>)| {
-                    let time = match self.service.protocols {
-                        _ if self.config.is_pooled_at_exit => {
-                            timeout(PROBE_TIMEOUT, self.measure_from_exit(&endpoint)).await
-                        }
-                        [Protocol::Udp] => {
-                            timeout(PROBE_TIMEOUT, self.measure::<Udp>(&endpoint)).await
-                        }
-                        _ => timeout(PROBE_TIMEOUT, self.measure::<Tcp>(&endpoint)).await,
-                    };
-                    let latest = time.ok().flatten().map(|time| cost(time, 0.0));
-                    let costs = latest.map_or([Cost::MAX; 2], |latest| {
-                        [latest, *previous.get(&key).unwrap_or(&latest)]
-                    });
-                    ExitLatency { key, endpoint, costs }
-                }));
-            let mut timed = timed.await;
-            previous = timed.iter().map(|it| (it.key, it.costs[0])).collect();
-            timed.sort_by_cached_key(|it| {
-                (it.endpoint.target.authority().map(ToString::to_string), it.cost())
+            let endpoints =
+                self.pool.endpoints().into_iter().filter(|(_, endpoint)| endpoint.is_auto);
+            let measure = async |(key, endpoint): (u64, Arc<TargetEndpoint>)| {
+                let Ok(Some(time)) = timeout(PROBE_TIMEOUT, self.measure(&endpoint)).await else {
+                    return ExitLatency { key, endpoint, latest: Cost::MAX, previous: Cost::MAX };
+                };
+                let latest = cost(time, 0.0);
+                ExitLatency {
+                    key,
+                    endpoint,
+                    latest,
+                    previous: *previous.get(&key).unwrap_or(&latest),
+                }
+            };
+            let mut exits = join_all(endpoints.map(measure)).await;
+            previous = exits.iter().map(|exit| (exit.key, exit.latest)).collect();
+            exits.sort_by_cached_key(|exit| {
+                (exit.authority().map(ToString::to_string), exit.cost())
             });
-            timed
-                .chunk_by_mut(|a, b| a.endpoint.target.authority() == b.endpoint.target.authority())
-                .for_each(|exits| self.rank_exits(exits));
-            sleep(pause).await;
-            pause = (2 * pause).min(MAX_PROBE_INTERVAL);
+            for of_target in exits.chunk_by_mut(|a, b| a.authority() == b.authority()) {
+                self.rank_exits(of_target);
+            }
+            sleep(interval).await;
+            interval = (2 * interval).min(MAX_PROBE_INTERVAL);
         }
     }
 
-    /// `exits` are those of one target, the quickest first. The one in use stays unless it is clearly slower.
+    /// Sets the priorities of the `exits` of one target, which are sorted by cost. The exit in use
+    /// stays first unless it is clearly slower.
     fn rank_exits(&self, exits: &mut [ExitLatency]) {
-        let is_first =
-            |exit: &ExitLatency| self.pool.with_member(exit.key, |seat| seat.priority) == Some(0);
+        let is_first = |exit: &ExitLatency| {
+            self.pool.with_member(exit.key, |member| member.priority) == Some(0)
+        };
         let is_decided = exits.iter().filter(|exit| is_first(exit)).count() == 1;
-        match exits
-            .iter()
-            .position(is_first)
-            .filter(|&at| is_decided && !is_much_cheaper(exits[at].cost(), exits[0].cost()))
-        {
+        let current = exits.iter().position(is_first).filter(|_| is_decided);
+        match current.filter(|&at| !is_much_cheaper(exits[at].cost(), exits[0].cost())) {
             Some(at) => exits[..=at].rotate_right(1),
             None if exits[0].cost() == Cost::MAX => return,
             None => {
@@ -86,35 +83,38 @@ impl Targets {
                 )
             }
         }
-        exits.iter().enumerate().for_each(|(rank, exit)| {
-            _ = self.pool.with_member(exit.key, |seat| seat.priority = rank)
-        });
+        for (rank, exit) in exits.iter().enumerate() {
+            self.pool.with_member(exit.key, |member| member.priority = rank);
+        }
     }
 
-    async fn measure_from_exit(&self, place: &TargetEndpoint) -> Option<Duration> {
+    async fn measure(&self, endpoint: &TargetEndpoint) -> Option<Duration> {
+        match self.service.protocols {
+            _ if self.config.is_pooled_at_exit => self.measure_from_exit(endpoint).await,
+            [Protocol::Udp] => self.measure_dial::<Udp>(endpoint).await,
+            _ => self.measure_dial::<Tcp>(endpoint).await,
+        }
+    }
+
+    async fn measure_from_exit(&self, endpoint: &TargetEndpoint) -> Option<Duration> {
         let router = &self.connector.router;
-        let (Some(exit), Some(target)) = (router.exit_of(&place.target), place.target.authority())
+        let (Some(exit), Some(target)) =
+            (router.exit_of(&endpoint.target), endpoint.target.authority())
         else {
-            return self.measure::<Tcp>(place).await;
+            return self.measure_dial::<Tcp>(endpoint).await;
         };
-        let mut reply = router
-            .mesh
-            .open(exit, Protocol::Tcp, &DialTimeRequest(target.clone()), PROBE_TIMEOUT)
-            .await
-            .ok()?
-            .into_io();
-        reply.read_u64().await.ok().map(Duration::from_micros)
+        let request = DialTimeRequest(target.clone());
+        let channel = router.mesh.open(exit, Protocol::Tcp, &request, PROBE_TIMEOUT).await.ok()?;
+        channel.into_io().read_u64().await.ok().map(Duration::from_micros)
     }
 
-    async fn measure<K: FlowKind>(&self, place: &TargetEndpoint) -> Option<Duration> {
-        let dial_options = DialOptions { resolved: &place.addresses, ..DialOptions::default() };
+    async fn measure_dial<K: FlowKind>(&self, endpoint: &TargetEndpoint) -> Option<Duration> {
+        let dial_options = DialOptions { resolved: &endpoint.addresses, ..DialOptions::default() };
         let before = Instant::now();
-        let (end, address) = self
-            .connector
-            .connect::<K>(FlowInfo::internal(&self.service.name), &place.target, dial_options)
-            .await
-            .ok()?;
-        // The wait for a way to the exit does not count.
+        let flow_info = FlowInfo::internal(&self.service.name);
+        let (end, address) =
+            self.connector.connect::<K>(flow_info, &endpoint.target, dial_options).await.ok()?;
+        // The wait for a route to the exit does not count.
         let start = if address.is_some() { before } else { Instant::now() };
         wait_connected(&end).await.ok()?;
         farspan_flow::Channel::close(&end, &CloseReason::new(CloseCode::Finished, Party::Client));
@@ -123,7 +123,11 @@ impl Targets {
 }
 
 impl ExitLatency {
+    fn authority(&self) -> Option<&Authority> {
+        self.endpoint.target.authority()
+    }
+
     fn cost(&self) -> Cost {
-        self.costs[0].min(self.costs[1])
+        self.latest.min(self.previous)
     }
 }

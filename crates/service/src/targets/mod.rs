@@ -1,8 +1,8 @@
 //! The targets of a forward or of a site's route: which are healthy, which is next, and the way there.
 
 mod auto;
-mod checks;
 mod dial;
+mod health_checks;
 mod pool;
 mod retry;
 mod status;

@@ -1,4 +1,4 @@
-//! What is known of each target: its state, the reason for that, and since when it has held.
+//! The status of each target: its state, the reason for that state, and how long it has held.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -10,7 +10,7 @@ use farspan_net::proto::health::HealthObservation;
 use super::{TargetEndpoint, Targets, is_target_failure};
 use crate::RunningService;
 
-/// How often the ways to the targets' exits are looked at, which dates the loss of one.
+/// How often the routes to the targets' exits are checked, so that a loss gets the right time.
 const EXIT_POLL: Duration = Duration::from_secs(1);
 
 pub struct MemberStatus {
@@ -19,9 +19,9 @@ pub struct MemberStatus {
     pub weight: u32,
     pub backup: bool,
     pub latency: Option<Duration>,
-    /// Why it is down, if it is.
+    /// Why the target is down, if it is.
     pub failure: Option<CloseReason>,
-    /// When it was first found in its state. Absent while that is unknown.
+    /// When the target entered its state. This is `None` while the state is unknown.
     pub since: Option<SystemTime>,
     /// When a flow or a check last confirmed that state.
     pub checked: Option<SystemTime>,
@@ -36,20 +36,20 @@ impl MemberStatus {
         }
     }
 
-    fn of(seat: &MemberState<Arc<TargetEndpoint>>) -> Self {
-        let observation = seat.health.observation();
+    fn of(state: &MemberState<Arc<TargetEndpoint>>) -> Self {
+        let observation = state.health.observation();
         let date = |time: fn(&HealthObservation) -> Instant| {
             SystemTime::now().checked_sub(time(observation?).elapsed())
         };
         Self {
-            target: seat.member.endpoint.label.clone(),
-            flows: seat.flows,
-            weight: seat.member.weight,
-            backup: seat.member.backup,
-            latency: seat.latency,
-            failure: observation.and_then(|it| it.failure.clone()),
-            since: date(|it| it.since),
-            checked: date(|it| it.latest),
+            target: state.member.endpoint.label.clone(),
+            flows: state.flows,
+            weight: state.member.weight,
+            backup: state.member.backup,
+            latency: state.latency,
+            failure: observation.and_then(|observation| observation.failure.clone()),
+            since: date(|observation| observation.since),
+            checked: date(|observation| observation.latest),
         }
     }
 }
@@ -59,7 +59,7 @@ impl RunningService {
         self.handler.targets().into_iter().flat_map(|targets| targets.members()).collect()
     }
 
-    /// Whether the state of a target already tells of `fault`, and will tell when that has gone.
+    /// Whether a target's own state already reports `fault`, and so will also report its end.
     pub fn is_target_fault(&self, fault: &CloseReason) -> bool {
         let has_targets = self.config.pools.iter().any(|pool| !pool.is_pooled_at_exit);
         has_targets
@@ -75,7 +75,7 @@ impl RunningService {
 impl Targets {
     pub fn members(&self) -> Vec<MemberStatus> {
         self.refresh_health();
-        self.pool.map_members(|seat| MemberStatus::of(seat))
+        self.pool.map_members(|state| MemberStatus::of(state))
     }
 
     pub(super) async fn watch_exits_loop(self: Arc<Self>) {
@@ -85,13 +85,14 @@ impl Targets {
         }
     }
 
-    /// Notes what has changed without a flow or a check.
+    /// Updates the health of the targets from the routes to their exits and from the time.
     fn refresh_health(&self) {
         let now = Instant::now();
         let may_be_silent = self.service.protocols.contains(&Protocol::Udp);
-        self.pool.map_members(|seat| {
-            let obstacle = self.connector.router.unreachable_reason(&seat.member.endpoint.target);
-            seat.health.refresh(now, obstacle.as_ref(), may_be_silent);
+        self.pool.map_members(|state| {
+            let path_error =
+                self.connector.router.unreachable_reason(&state.member.endpoint.target);
+            state.health.refresh(now, path_error.as_ref(), may_be_silent);
         });
     }
 }

@@ -1,8 +1,8 @@
-//! The queue for computing password hashes, which anyone can ask for and which take long.
+//! Fair queuing for password hashes, which are slow and which any client can ask for.
 //!
-//! A login passes three first-come queues: its client's, its network's and the node's. It holds its
-//! place in each until its hash is done. Networks thus take turns, and so do the clients within
-//! one, however many logins each has waiting.
+//! A login passes three FIFO queues: its client's, its network's and the node's. It holds its place
+//! in each until its hash is done. Networks therefore take turns, and so do the clients within a
+//! network, however many logins each has waiting.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,11 +16,12 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-/// Hashes take half of the processors, and no more than this many.
+/// Hashes run on half of the processors, and on no more than this many.
 const MAX_RUNNING: usize = 4;
-/// The logins of one client that wait. One HTTP/2 connection's requests fit. More end as `client_limit`.
+/// The most waiting logins of one client, which is enough for the requests of one HTTP/2
+/// connection. Further logins end as `client_limit`.
 const MAX_WAITING: usize = 1024;
-/// After this a login ends as `queue_timeout`.
+/// A login that has waited this long ends as `queue_timeout`.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
 pub(super) struct HashQueue {
@@ -45,28 +46,29 @@ impl HashQueue {
         Self { node: Arc::new(Semaphore::new(running)), by_prefix: Mutex::default() }
     }
 
-    /// Waits for a turn, unless `known` has the result by the time that the login moves up.
+    /// Waits for a permit. After each queue it asks `cached` for a result, and breaks if there is
+    /// one.
     pub async fn acquire<T>(
         &self,
         client: IpAddr,
-        known: impl Fn() -> Option<T>,
+        cached: impl Fn() -> Option<T>,
     ) -> Result<ControlFlow<T, HashPermit>, CloseReason> {
-        let own = self.queue_of(prefix(client, 32, 64));
-        if Arc::strong_count(&own) > MAX_WAITING {
+        let client_queue = self.queue_of(prefix(client, 32, 64));
+        if Arc::strong_count(&client_queue) > MAX_WAITING {
             return Err(CloseReason::new(CloseCode::ClientLimit, Party::Node)
                 .with_detail("the client has too many passwords waiting to be checked"));
         }
-        let queues = [own, self.queue_of(prefix(client, 24, 48)), self.node.clone()];
+        let queues = [client_queue, self.queue_of(prefix(client, 24, 48)), self.node.clone()];
         let advance = async {
-            let mut turn = HashPermit(Vec::new());
+            let mut permit = HashPermit(Vec::new());
             for queue in queues {
                 // No queue is ever closed.
-                turn.0.extend(queue.acquire_owned().await);
-                if let Some(result) = known() {
+                permit.0.extend(queue.acquire_owned().await);
+                if let Some(result) = cached() {
                     return ControlFlow::Break(result);
                 }
             }
-            ControlFlow::Continue(turn)
+            ControlFlow::Continue(permit)
         };
         timeout(MAX_WAIT, advance).await.map_err(|_| {
             CloseReason::new(CloseCode::QueueTimeout, Party::Client)
@@ -100,9 +102,9 @@ mod tests {
 
     use super::*;
 
-    async fn turn(queue: &HashQueue, client: &str) -> Result<HashPermit, CloseCode> {
+    async fn acquire(queue: &HashQueue, client: &str) -> Result<HashPermit, CloseCode> {
         let outcome = queue.acquire(client.parse().unwrap(), || None::<()>).await;
-        outcome.map(|it| it.continue_value().unwrap()).map_err(|close_reason| close_reason.code)
+        outcome.map(|step| step.continue_value().unwrap()).map_err(|close_reason| close_reason.code)
     }
 
     /// The clients in the order in which they get their turns, when all ask in the given order.
@@ -110,7 +112,7 @@ mod tests {
         let queue = HashQueue::new(1);
         let order = Mutex::new(Vec::new());
         let serve = async |client: &&'static str| {
-            let _turn = turn(&queue, client).await.unwrap();
+            let _permit = acquire(&queue, client).await.unwrap();
             order.lock().push(*client);
             // The hash takes longer than the others take to move up.
             for _ in 0..3 {
@@ -137,20 +139,20 @@ mod tests {
     #[tokio::test]
     async fn a_client_past_its_limit_is_refused_until_its_logins_leave() {
         let queue = HashQueue::new(1);
-        let _running = turn(&queue, "10.0.0.1").await.unwrap();
+        let _running = acquire(&queue, "10.0.0.1").await.unwrap();
         let mut waiting: Vec<_> =
-            (1..MAX_WAITING).map(|_| Box::pin(turn(&queue, "10.0.0.1"))).collect();
+            (1..MAX_WAITING).map(|_| Box::pin(acquire(&queue, "10.0.0.1"))).collect();
         assert!(waiting.iter_mut().all(|login| login.now_or_never().is_none()));
-        assert_eq!(turn(&queue, "10.0.0.1").await.err(), Some(CloseCode::ClientLimit));
-        assert!(turn(&queue, "10.0.0.2").now_or_never().is_none());
+        assert_eq!(acquire(&queue, "10.0.0.1").await.err(), Some(CloseCode::ClientLimit));
+        assert!(acquire(&queue, "10.0.0.2").now_or_never().is_none());
         waiting.pop();
-        assert!(turn(&queue, "10.0.0.1").now_or_never().is_none());
+        assert!(acquire(&queue, "10.0.0.1").now_or_never().is_none());
     }
 
     #[tokio::test]
     async fn a_login_whose_result_has_become_known_takes_no_turn() {
         let queue = HashQueue::new(1);
-        let _running = turn(&queue, "10.0.0.1").await.unwrap();
+        let _running = acquire(&queue, "10.0.0.1").await.unwrap();
         let outcome = queue.acquire("10.9.0.1".parse().unwrap(), || Some(true)).await;
         assert_eq!(outcome.unwrap().break_value(), Some(true));
     }

@@ -1,7 +1,7 @@
-//! One user's password hash, and what is known of the logins that were checked against it.
+//! One user's password hash, with a cache of the logins that were checked against it.
 //!
-//! A login that is not known always costs a whole hash, even once the right one is known. Guessing
-//! thus stays as slow as the hash was meant to make it.
+//! A login that is not cached always costs a whole hash, even once the right one is known. Guessing
+//! therefore stays as slow as the hash was designed to make it.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -11,25 +11,25 @@ use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use farspan_model::{CloseCode, CloseReason, Party};
 use parking_lot::Mutex;
 
+use super::hash_queue::HashQueue;
 use super::password_hash::{InvalidHash, PasswordHash};
-use super::queue::HashQueue;
 use super::{BasicCredentials, LoginAttempt, SecretTag};
 
-/// The verdicts that are kept beside the first right one. The oldest makes room.
+/// The most results that are cached besides the first correct login. The oldest is evicted.
 const MAX_CACHE_ENTRIES: usize = 64;
 
 pub(super) struct HashedSecret {
     pub tag: SecretTag,
     user: Box<str>,
     hash: PasswordHash,
-    /// The first login that was right. It is read with no lock, and no guess can evict it.
+    /// The first correct login. Reading it takes no lock, and no guess can evict it.
     accepted: OnceLock<SecretTag>,
-    /// A client repeats a wrong login too, such as one that is meant for an origin.
+    /// Wrong logins are cached too, since a client repeats one that is meant for an origin.
     cache: Mutex<VecDeque<(SecretTag, bool)>>,
 }
 
 impl HashedSecret {
-    /// Every keyring with this user and hash gets the same one, so its verdicts outlast a reload.
+    /// Every store with this user and hash shares one instance, so the cache outlasts a reload.
     pub fn shared(user: &str, hash: &str) -> Result<Arc<Self>, InvalidHash> {
         static IN_USE: LazyLock<Mutex<HashMap<SecretTag, Weak<HashedSecret>>>> =
             LazyLock::new(Mutex::default);
@@ -60,8 +60,8 @@ impl HashedSecret {
     ) -> Result<bool, CloseReason> {
         match (&login.basic, self.cached(login.tag)) {
             (None, _) => Ok(false),
-            (_, Some(verdict)) => Ok(verdict),
-            // Boxed, so that other requests do not carry room for the wait.
+            (_, Some(is_correct)) => Ok(is_correct),
+            // The future is boxed, so that requests with a cached result do not pay for its size.
             (Some(basic), None) => Box::pin(self.compute(login.tag, basic, client)).await,
         }
     }
@@ -73,22 +73,21 @@ impl HashedSecret {
         client: IpAddr,
     ) -> Result<bool, CloseReason> {
         // A browser sends one login on many requests at once, and only the first needs a hash.
-        let turn = match HashQueue::global().acquire(client, || self.cached(tag)).await? {
-            ControlFlow::Break(verdict) => return Ok(verdict),
-            ControlFlow::Continue(turn) => turn,
+        let permit = match HashQueue::global().acquire(client, || self.cached(tag)).await? {
+            ControlFlow::Break(is_correct) => return Ok(is_correct),
+            ControlFlow::Continue(permit) => permit,
         };
         let secret = self.clone();
         let basic = basic.clone();
-        // The thread holds the turn, since a hash runs on after its client has left.
-        let verdict = tokio::task::spawn_blocking(move || {
-            let verdict =
+        // The thread holds the permit, since a hash keeps running after its client has left.
+        let task = tokio::task::spawn_blocking(move || {
+            let is_correct =
                 secret.hash.verify(&basic.password) && basic.user == secret.user.as_bytes();
-            secret.cache_result(tag, verdict);
-            drop(turn);
-            verdict
+            secret.cache_result(tag, is_correct);
+            drop(permit);
+            is_correct
         });
-        verdict
-            .await
+        task.await
             .map_err(|error| CloseReason::new(CloseCode::IoError, Party::Node).with_detail(error))
     }
 
@@ -96,15 +95,19 @@ impl HashedSecret {
         if self.accepted.get() == Some(&tag) {
             return Some(true);
         }
-        self.cache.lock().iter().find(|(known, _)| *known == tag).map(|&(_, verdict)| verdict)
+        self.cache
+            .lock()
+            .iter()
+            .find(|(cached, _)| *cached == tag)
+            .map(|&(_, is_correct)| is_correct)
     }
 
-    fn cache_result(&self, tag: SecretTag, verdict: bool) {
-        if verdict && self.accepted.set(tag).is_ok() {
+    fn cache_result(&self, tag: SecretTag, is_correct: bool) {
+        if is_correct && self.accepted.set(tag).is_ok() {
             return;
         }
-        let mut verdicts = self.cache.lock();
-        verdicts.truncate(MAX_CACHE_ENTRIES - 1);
-        verdicts.push_front((tag, verdict));
+        let mut cache = self.cache.lock();
+        cache.truncate(MAX_CACHE_ENTRIES - 1);
+        cache.push_front((tag, is_correct));
     }
 }

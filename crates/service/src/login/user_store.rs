@@ -1,4 +1,4 @@
-//! The users of one proxy or one `auth` module, and which of them a login proves.
+//! The users of one proxy or one `auth` module, and the check of a login against them.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,19 +8,20 @@ use anyhow::Result;
 use farspan_config::Secret;
 use farspan_model::CloseReason;
 
-use super::hashed::HashedSecret;
+use super::hashed_secret::HashedSecret;
 use super::{LoginAttempt, SecretTag};
 
 #[derive(Default)]
 pub struct UserStore {
     by_name: HashMap<Box<[u8]>, UserEntry>,
-    /// The passwords and tokens of the users with plain secrets. Nobody has a token that several share.
+    /// The users with plain secrets, by password and by token. A token that several users share
+    /// authenticates none of them.
     plain: HashMap<SecretTag, Option<UserIdentity>>,
-    /// What a wrong login is checked against when its name has no hash, so that it takes as long.
+    /// A wrong login whose name has no hash is checked against this one, so that it takes as long.
     dummy_hash: Option<Arc<HashedSecret>>,
 }
 
-/// A user with one particular secret. It is equal across reloads until the secret changes.
+/// A user with one particular secret. It compares equal across reloads until the secret changes.
 #[derive(Clone, PartialEq, Eq)]
 pub struct UserIdentity {
     pub name: Arc<String>,
@@ -40,19 +41,19 @@ enum StoredSecret {
 impl UserStore {
     /// Reads each user's secret.
     pub fn new<'a>(users: impl IntoIterator<Item = (&'a str, &'a Secret)>) -> Result<Self> {
-        let mut keyring = Self::default();
+        let mut store = Self::default();
         for (name, secret) in users {
             let secret = secret.reveal_for_user(
                 name,
                 |password| StoredSecret::Plain(password.into()),
                 |hash| HashedSecret::shared(name, hash).map(StoredSecret::Hashed),
             )?;
-            keyring.add(name, secret);
+            store.add(name, secret);
         }
-        Ok(keyring)
+        Ok(store)
     }
 
-    /// The user called `name`, with the secret that it has here.
+    /// The current identity of the user called `name`.
     pub fn get(&self, name: &str) -> Option<&UserIdentity> {
         self.by_name.get(name.as_bytes()).map(|user| &user.identity)
     }
@@ -61,7 +62,8 @@ impl UserStore {
         self.get(&identity.name) == Some(identity)
     }
 
-    /// The user that `login` proves, if any. It fails if a hash could not be checked in time.
+    /// Returns the user that `login` authenticates, if any. Fails if a hash could not be checked in
+    /// time.
     pub async fn authenticate(
         &self,
         login: &LoginAttempt,
@@ -73,13 +75,13 @@ impl UserStore {
         if let Some((identity, secret)) = self.hashed_user(login) {
             return Ok(secret.verify(login, client).await?.then_some(identity));
         }
-        if let Some(decoy) = &self.dummy_hash {
-            decoy.verify(login, client).await?;
+        if let Some(dummy_hash) = &self.dummy_hash {
+            dummy_hash.verify(login, client).await?;
         }
         Ok(None)
     }
 
-    /// Whether `login` holds a secret of this keyring. A login under any other name costs no hash.
+    /// Whether `login` holds the secret of any user here. An unknown name costs no hash.
     pub async fn has_secret_of(
         &self,
         login: &LoginAttempt,
