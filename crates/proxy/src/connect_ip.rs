@@ -17,7 +17,6 @@ use farspan_model::{
 };
 use farspan_service::login::LoginAttempt;
 use farspan_vpn::proto::ip::IpPacket;
-use farspan_vpn::proto::pool::AddressPool;
 use farspan_vpn::{GatewayTunnel, LeaseGuard, LeaseOwner, ResolvedScope, VpnConfig};
 use http::HeaderValue;
 use ipnet::IpNet;
@@ -96,8 +95,8 @@ impl IpTunnel {
         let Self { lease, scope, mut authorizer } = self;
         let tunnel = match GatewayTunnel::new(lease, capsules, permit.budget()) {
             Ok(tunnel) => tunnel,
-            Err(close_reason) => {
-                permit.record().close_reason.get_or_insert(close_reason);
+            Err(reason) => {
+                permit.record().close_reason.get_or_insert(reason);
                 return;
             }
         };
@@ -116,7 +115,7 @@ impl IpTunnel {
             let mut reloads = proxy.rules.subscribe();
             loop {
                 let rules = reloads.borrow_and_update().clone();
-                apply(rules).unwrap_or_else(|close_reason| tunnel.abort(close_reason));
+                apply(rules).unwrap_or_else(|reason| tunnel.abort(reason));
                 // This cannot fail, since `proxy` holds the sender.
                 let _ = reloads.changed().await;
             }
@@ -178,9 +177,7 @@ impl PacketAuthorizer {
             ScopeTarget::Name(name) => Host::Name(name.clone()),
             ScopeTarget::Any | ScopeTarget::Prefix(_) => Host::Ip(destination.ip),
         };
-        let peers = AddressPool(&self.vpn.pools);
-        let verdict =
-            self.policy().check_packet(host, destination, peers, self.vpn.client_to_client);
+        let verdict = self.policy().check_packet(host, destination, &self.vpn);
         self.would_refuse.fetch_or(verdict == Verdict::WouldRefuse, Relaxed);
         verdict != Verdict::Refuse
     }

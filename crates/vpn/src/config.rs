@@ -10,6 +10,7 @@ use farspan_model::{
 use ipnet::IpNet;
 
 use crate::proto::ip::{is_local, is_same_family};
+use crate::proto::pool::AddressPool;
 
 /// All routes must fit in one ROUTE_ADVERTISEMENT capsule.
 const MAX_ROUTES: usize = 1000;
@@ -25,6 +26,10 @@ pub struct VpnConfig {
 }
 
 impl VpnConfig {
+    pub fn pool(&self) -> AddressPool<'_> {
+        AddressPool(&self.pools)
+    }
+
     /// `earlier` are the VPNs of the proxies before this one.
     pub fn parse(
         value: Value<'_>,

@@ -70,9 +70,9 @@ pub fn socks_code(code: CloseCode) -> ReplyCode {
 }
 
 /// Builds the response that refuses a request. Its body repeats the reason as text.
-pub fn response(close_reason: &CloseReason) -> Response<String> {
-    let (status, error) = status(close_reason.code);
-    let text = printable(&close_reason.to_string());
+pub fn response(reason: &CloseReason) -> Response<String> {
+    let (status, error) = status(reason.code);
+    let text = printable(&reason.to_string());
     let quotable =
         |c: char| if matches!(c, ' '..='~') && !matches!(c, '"' | '\\') { c } else { '?' };
     let details: String = text.chars().take(MAX_DETAILS).map(quotable).collect();
@@ -82,7 +82,7 @@ pub fn response(close_reason: &CloseReason) -> Response<String> {
     if let Ok(value) = format!("farspan; error={error}; details=\"{details}\"").parse() {
         headers.insert(PROXY_STATUS, value);
     }
-    if close_reason.code == CloseCode::Unauthorized {
+    if reason.code == CloseCode::Unauthorized {
         for challenge in ["Basic realm=\"farspan\", charset=\"UTF-8\"", "Bearer realm=\"farspan\""]
         {
             headers.append(PROXY_AUTHENTICATE, HeaderValue::from_static(challenge));
@@ -111,14 +111,14 @@ pub fn from_response<B>(response: &Response<B>) -> CloseReason {
 }
 
 pub fn from_socks_code(code: ReplyCode) -> CloseReason {
-    let close_reason = match code {
+    let reason = match code {
         ReplyCode::HOST_UNREACHABLE => CloseReason::new(CloseCode::Unreachable, Party::Target),
         ReplyCode::REFUSED | ReplyCode::NETWORK_UNREACHABLE => {
             find_reason(|codes| codes.socks == code)
         }
         _ => CloseReason::new(CloseCode::RelayError, Party::Peer),
     };
-    close_reason.with_detail(format_args!("it answered: {code}"))
+    reason.with_detail(format_args!("it answered: {code}"))
 }
 
 fn find_reason(matches: impl Fn(ErrorCodes) -> bool) -> CloseReason {

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use farspan_model::{
     Authority, CloseCode, CloseReason, DialPolicy, Host, Party, Protocol, TargetPolicy,
 };
-use farspan_vpn::proto::pool::AddressPool;
+use farspan_vpn::VpnConfig;
 
 /// What the checks need to know about the machine that the proxy runs on.
 pub trait LocalNetwork: Sync {
@@ -67,21 +67,15 @@ impl<'a> ClientPolicy<'a> {
     }
 
     /// Checks a packet as if it were a CONNECT to `host`, which has resolved to the destination.
-    /// `peers` is the VPN's pool, and `client_to_client` says whether its clients may be reached.
-    pub fn check_packet(
-        self,
-        host: Host,
-        Destination { ip, port }: Destination,
-        peers: AddressPool<'_>,
-        client_to_client: bool,
-    ) -> Verdict {
+    pub fn check_packet(self, host: Host, destination: Destination, vpn: &VpnConfig) -> Verdict {
+        let Destination { ip, port } = destination;
         // A broadcast would reach this machine's sockets, whatever the rules say of its address.
         if self.network.is_broadcast(ip) {
             return Verdict::Refuse;
         }
         let mut configured = self.configured(&host, port);
-        if let Some(index) = peers.index_of(ip) {
-            if !client_to_client || index >= peers.capacity() {
+        if let Some(index) = vpn.pool().index_of(ip) {
+            if !vpn.client_to_client || index >= vpn.pool().capacity() {
                 return Verdict::Refuse;
             }
             // The service's `allow_targets`, which comes first, does not apply to other clients.
@@ -276,7 +270,13 @@ mod tests {
     #[test]
     fn a_packet_reaches_no_broadcast_address_and_another_client_only_by_consent() {
         let [service, user] = ["10.0.0.0/8", "10.0.0.0/24"].map(allowing);
-        let pool = ["100.96.0.0/24".parse().unwrap()];
+        let vpn = |client_to_client| VpnConfig {
+            pools: vec!["100.96.0.0/24".parse().unwrap()],
+            routes: Vec::new(),
+            client_to_client,
+            device: String::new(),
+            has_offloads: false,
+        };
         let open = client(&service);
         for (policy, ip, client_to_client, verdict) in [
             (open, "10.0.0.2", false, Verdict::Allow),
@@ -290,12 +290,7 @@ mod tests {
         ] {
             let ip = ip.parse().unwrap();
             let destination = Destination { ip, port: Some(443) };
-            let actual = policy.check_packet(
-                Host::Ip(ip),
-                destination,
-                AddressPool(&pool),
-                client_to_client,
-            );
+            let actual = policy.check_packet(Host::Ip(ip), destination, &vpn(client_to_client));
             assert_eq!(actual, verdict, "{ip}");
         }
     }

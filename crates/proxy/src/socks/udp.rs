@@ -108,7 +108,7 @@ impl SocksAssociation {
                 chunk = control.read_chunk(Party::Client) => match chunk {
                     Ok(chunk) if chunk.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
                     Ok(_) => {}
-                    Err(close_reason) => return close_reason,
+                    Err(reason) => return reason,
                 },
                 outcome = timeout(idle_timeout, batch) => {
                     if outcome.is_err() && self.shared.queues.lock().iter().all(HashMap::is_empty) {
@@ -175,8 +175,8 @@ impl SocksAssociation {
                     Box::pin(proxy.connect::<Udp>(&mut permit, request)).await?;
                 pump_datagrams(&permit, [&client, &target], &mut options, &|| {}).await
             };
-            if let Err(close_reason) = flow.await {
-                permit.close(&[&client], close_reason);
+            if let Err(reason) = flow.await {
+                permit.close(&[&client], reason);
             }
         });
     }

@@ -123,36 +123,36 @@ impl VpnClient {
     /// The name is resolved only if the verified address fails, since DNS may be behind the tunnel.
     async fn connect(&self) -> Result<CloseReason> {
         let verified = *self.verified_address.lock();
-        let mut first_failure = None;
+        // This is the first failure to open a tunnel, unless a later address does yield one.
+        let mut cause = None;
         if let Some(address) = verified {
             match self.connect_to(address).await? {
-                Outcome::Closed(close_reason) => return Ok(close_reason),
-                Outcome::NotOpened(failure) => first_failure = Some(failure),
+                Outcome::Closed(reason) => return Ok(reason),
+                Outcome::NotOpened(failure) => cause = Some(failure),
             }
         }
         let others = self.resolve_relay(verified).await.unwrap_or_else(|failure| {
-            first_failure.get_or_insert(failure);
+            cause.get_or_insert(failure);
             Vec::new()
         });
-        let mut close_reason = first_failure;
         for address in others {
             match self.connect_to(address).await? {
-                Outcome::NotOpened(failure) => _ = close_reason.get_or_insert(failure),
+                Outcome::NotOpened(failure) => _ = cause.get_or_insert(failure),
                 Outcome::Closed(reason) => {
-                    close_reason = Some(reason);
+                    cause = Some(reason);
                     break;
                 }
             }
         }
         self.interface.lock().exclude(*self.verified_address.lock())?;
-        Ok(close_reason.unwrap_or(CloseReason::new(CloseCode::DnsError, Party::Node)))
+        Ok(cause.unwrap_or(CloseReason::new(CloseCode::DnsError, Party::Node)))
     }
 
     async fn connect_to(&self, address: IpAddr) -> Result<Outcome> {
         self.interface.lock().exclude(Some(address))?;
         tokio::select! {
             outcome = self.run_sessions(address) => outcome,
-            close_reason = network_change(Some(address)) => Ok(Outcome::Closed(close_reason)),
+            reason = network_change(Some(address)) => Ok(Outcome::Closed(reason)),
         }
     }
 
@@ -175,7 +175,7 @@ impl VpnClient {
             *self.verified_address.lock() = Some(address);
             match VpnSession::new(self, &relays, tunnel).run().await? {
                 SessionEnd::Http3Available => {}
-                SessionEnd::Closed(close_reason) => return Ok(Outcome::Closed(close_reason)),
+                SessionEnd::Closed(reason) => return Ok(Outcome::Closed(reason)),
             }
         }
     }

@@ -29,7 +29,6 @@ pub use tunnel::{GatewayTunnel, ResolvedScope};
 use crate::VpnConfig;
 use crate::proto::ip::segment::GsoPacket;
 use crate::proto::leases::{AddressLease, LeaseTable};
-use crate::proto::pool::AddressPool;
 use crate::tun::{TunDevice, TunEndpoint};
 
 /// The least time between two writes of the leases.
@@ -149,10 +148,10 @@ impl VpnGateway {
     }
 
     /// Ends every tunnel, and releases the device.
-    pub fn close(&self, close_reason: &CloseReason) {
+    pub fn close(&self, reason: &CloseReason) {
         let mut table = self.table.write();
-        table.endpoints.drain().for_each(|(_, endpoint)| endpoint.abort(close_reason.clone()));
-        table.device = Err(close_reason.clone());
+        table.endpoints.drain().for_each(|(_, endpoint)| endpoint.abort(reason.clone()));
+        table.device = Err(reason.clone());
         table.tasks = JoinSet::new();
     }
 
@@ -162,11 +161,8 @@ impl VpnGateway {
 
     pub fn status(&self) -> VpnStatus {
         let TunnelTable { config, endpoints, .. } = &*self.table.read();
-        VpnStatus {
-            dev: config.device.clone(),
-            tunnels: endpoints.len(),
-            capacity: AddressPool(&config.pools).capacity(),
-        }
+        let capacity = config.pool().capacity();
+        VpnStatus { dev: config.device.clone(), tunnels: endpoints.len(), capacity }
     }
 
     /// Ends the tunnel that this machine has left behind, which would count against its limits.
@@ -179,17 +175,16 @@ impl VpnGateway {
         }
     }
 
-    pub fn lease(
-        self: &Arc<Self>,
-        LeaseOwner { user, device }: &LeaseOwner,
-    ) -> Result<LeaseGuard, CloseReason> {
+    pub fn lease(self: &Arc<Self>, owner: &LeaseOwner) -> Result<LeaseGuard, CloseReason> {
         let table = &*self.table.read();
         table.device.as_ref().map_err(CloseReason::clone)?;
-        let capacity = AddressPool(&table.config.pools).capacity();
-        let allocated = self.leases.lock().allocate(user, device.as_ref(), capacity).ok_or_else(|| {
-            CloseReason::new(CloseCode::OutOfAddresses, Party::Node).with_detail(format_args!(
-                "all {capacity} addresses of the VPN's pool are in use; widen `pool` in the proxy's `vpn`, or end a tunnel with `farspan flows --close`"))
-        })?;
+        let capacity = table.config.pool().capacity();
+        let allocated = self.leases.lock().allocate(&owner.user, owner.device.as_ref(), capacity);
+        let Some(allocated) = allocated else {
+            return Err(CloseReason::new(CloseCode::OutOfAddresses, Party::Node).with_detail(format_args!(
+                "all {capacity} addresses of the VPN's pool are in use; widen `pool` in the proxy's `vpn`, or end a tunnel with `farspan flows --close`"
+            )));
+        };
         if allocated.is_new {
             self.unsaved.notify_one();
         }
@@ -221,7 +216,7 @@ impl VpnGateway {
     /// Hands a packet from the device to the tunnel of its destination.
     fn deliver(&self, gso: GsoPacket<'_>) {
         let TunnelTable { config, endpoints, .. } = &*self.table.read();
-        let index = AddressPool(&config.pools).index_of(gso.packet.destination);
+        let index = config.pool().index_of(gso.packet.destination);
         match index.and_then(|index| endpoints.get(&index)) {
             Some(endpoint) => endpoint.deliver(gso),
             // No ICMP error is sent, since the client may only be between two tunnels.
@@ -246,10 +241,9 @@ impl VpnGateway {
     }
 
     fn fail(&self, error: &anyhow::Error) {
-        let close_reason =
-            self.log_error(&anyhow::anyhow!("{error}; `farspan reload` makes it again"));
-        self.close(&close_reason);
-        *self.last_error.lock() = Some(close_reason);
+        let reason = self.log_error(&anyhow::anyhow!("{error}; `farspan reload` makes it again"));
+        self.close(&reason);
+        *self.last_error.lock() = Some(reason);
     }
 
     fn log_error(&self, error: &anyhow::Error) -> CloseReason {
@@ -283,5 +277,5 @@ fn evicted() -> CloseReason {
 
 fn configure(device: &TunDevice, config: &VpnConfig) -> Result<()> {
     device.set_offloads(config.has_offloads);
-    device.configure(&AddressPool(&config.pools).gateways(), BTreeSet::new())
+    device.configure(&config.pool().gateways(), BTreeSet::new())
 }

@@ -14,7 +14,6 @@ use super::LeaseGuard;
 use crate::VpnConfig;
 use crate::proto::filter::{PacketFilter, PacketPolicy};
 use crate::proto::ip::is_same_family;
-use crate::proto::pool::AddressPool;
 use crate::tun::TunEndpoint;
 
 pub struct GatewayTunnel {
@@ -55,11 +54,10 @@ impl GatewayTunnel {
         scope: &ResolvedScope,
         policy: PacketPolicy,
     ) -> Result<Option<IpAddr>, CloseReason> {
-        let Some(addresses) = AddressPool(&config.pools).addresses(self.lease.index) else {
+        let Some(mut addresses) = config.pool().addresses(self.lease.index) else {
             let reason = CloseReason::new(CloseCode::OutOfAddresses, Party::Node);
             return Err(reason.with_detail("the pool has shrunk"));
         };
-        let mut addresses: Vec<_> = addresses.into_iter().map(IpNet::from).collect();
         addresses.retain(|address| scope.prefixes.iter().any(|net| is_same_family(net, address)));
         let routes = scope.routes(config);
         let mut advertised = self.advertised.lock();
@@ -87,8 +85,8 @@ impl GatewayTunnel {
         self.endpoint.run(permit, options, on_control).await;
     }
 
-    pub fn abort(&self, close_reason: CloseReason) {
-        self.endpoint.abort(close_reason);
+    pub fn abort(&self, reason: CloseReason) {
+        self.endpoint.abort(reason);
     }
 }
 

@@ -21,7 +21,11 @@ pub struct PacketFilter {
 }
 
 impl PacketFilter {
-    pub(crate) fn check_from_client(&mut self, packet: &IpPacket<'_>) -> Result<(), DropCause> {
+    pub fn check(&mut self, packet: &IpPacket<'_>, is_from_client: bool) -> Result<(), DropCause> {
+        if is_from_client { self.check_from_client(packet) } else { self.check_to_client(packet) }
+    }
+
+    fn check_from_client(&mut self, packet: &IpPacket<'_>) -> Result<(), DropCause> {
         // An ICMP error about another client's packet would disturb that client's flow.
         let quotes_another = packet.quoted_destination().is_some_and(|ip| !self.is_assigned(ip));
         if !self.is_assigned(packet.source) || quotes_another {
@@ -35,7 +39,7 @@ impl PacketFilter {
         }
     }
 
-    pub(crate) fn check_to_client(&self, packet: &IpPacket<'_>) -> Result<(), DropCause> {
+    fn check_to_client(&self, packet: &IpPacket<'_>) -> Result<(), DropCause> {
         // An ICMP error may come from any router on the path (RFC 9484 §7.2.1).
         let has_valid_source = packet.is_icmp_error() || self.is_routed(packet, packet.source);
         let passes = has_valid_source && self.is_assigned(packet.destination);

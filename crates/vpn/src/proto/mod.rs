@@ -4,5 +4,5 @@ pub(crate) mod filter;
 pub mod ip;
 pub(crate) mod leases;
 pub(crate) mod liveness;
-pub mod pool;
+pub(crate) mod pool;
 pub(crate) mod routes;

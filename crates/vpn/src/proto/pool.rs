@@ -26,9 +26,9 @@ impl AddressPool<'_> {
         self.0.iter().map(|prefix| IpNet::new_assert(nth(prefix, 1), prefix.prefix_len())).collect()
     }
 
-    pub fn addresses(self, index: usize) -> Option<Vec<IpAddr>> {
-        (index < self.capacity())
-            .then(|| self.0.iter().map(|prefix| nth(prefix, FIRST_CLIENT + index)).collect())
+    pub fn addresses(self, index: usize) -> Option<Vec<IpNet>> {
+        let addresses = self.0.iter().map(|prefix| nth(prefix, FIRST_CLIENT + index).into());
+        (index < self.capacity()).then(|| addresses.collect())
     }
 
     /// The index of any address in the pool above the gateway's. It may exceed the capacity.
@@ -59,10 +59,8 @@ mod tests {
         let pool = AddressPool(&prefixes);
         let ip = |text: &str| text.parse::<IpAddr>().unwrap();
         assert_eq!((pool.capacity(), AddressPool(&prefixes[1..]).capacity()), (509, MAX_CLIENTS));
-        assert_eq!(
-            (pool.addresses(508), pool.addresses(509)),
-            (Some(vec![ip("10.0.1.254"), ip("fd00::1fe")]), None)
-        );
+        assert_eq!(pool.addresses(508).unwrap(), [ip("10.0.1.254").into(), ip("fd00::1fe").into()]);
+        assert_eq!(pool.addresses(509), None);
         assert_eq!(
             ["10.0.1.254", "fd00::1fe", "10.0.0.1", "10.0.2.2"].map(|text| pool.index_of(ip(text))),
             [Some(508), Some(508), None, None]

@@ -74,9 +74,9 @@ impl TunEndpoint {
     }
 
     /// Makes [`Self::run`] close the tunnel.
-    pub fn abort(&self, close_reason: CloseReason) {
+    pub fn abort(&self, reason: CloseReason) {
         let mut state = self.0.state.lock();
-        state.close_reason.get_or_insert(close_reason);
+        state.close_reason.get_or_insert(reason);
         state.to_tunnel.wake();
     }
 
@@ -107,8 +107,8 @@ impl TunEndpoint {
             }
             poll
         });
-        if let Err(close_reason) = outcome.await {
-            permit.close(&[ends[0]], close_reason);
+        if let Err(reason) = outcome.await {
+            permit.close(&[ends[0]], reason);
         }
     }
 
@@ -118,12 +118,7 @@ impl TunEndpoint {
         let packet = &gso.packet;
         let mtu = self.mtu_for(packet);
         let state = &mut *self.0.state.lock();
-        let verdict = if *side == Party::Client {
-            state.filter.check_from_client(packet)
-        } else {
-            state.filter.check_to_client(packet)
-        };
-        let (cause, icmp_error) = match verdict {
+        let (cause, icmp_error) = match state.filter.check(packet, *side == Party::Client) {
             Err(cause) => (cause, icmp_error_for(cause)),
             Ok(()) if packet.ttl() <= 1 => (DropCause::TtlExpired, IcmpError::TimeExceeded),
             Ok(()) if gso.stride() > mtu => (DropCause::TooLarge, IcmpError::PacketTooBig { mtu }),
@@ -154,11 +149,7 @@ impl TunEndpoint {
             return None;
         };
         let is_gateway = self.0.side != Party::Client;
-        let verdict = match is_gateway {
-            true => state.filter.check_from_client(&packet),
-            false => state.filter.check_to_client(&packet),
-        };
-        let Err(cause) = verdict else { return Some(packet) };
+        let Err(cause) = state.filter.check(&packet, is_gateway) else { return Some(packet) };
         let error = || packet.icmp_error(icmp_error_for(cause)).filter(|_| is_gateway);
         let reply = state.reject(cause, 1, || packet.mtu_probe_reply().or_else(error))?;
         state.to_tunnel.push(self.0.budget.track(reply), &self.0.budget);
@@ -175,10 +166,8 @@ impl State {
         answer: impl FnOnce() -> Option<Vec<u8>>,
     ) -> Option<Vec<u8>> {
         self.drops[cause as usize] += count as u64;
-        let limit = match cause {
-            DropCause::TooLarge => &mut self.too_big_limit,
-            _ => &mut self.icmp_limit,
-        };
+        let is_too_big = cause == DropCause::TooLarge;
+        let limit = if is_too_big { &mut self.too_big_limit } else { &mut self.icmp_limit };
         limit.try_take(Instant::now(), ICMP_COST, ICMP_BURST).then(answer)?
     }
 }
@@ -210,8 +199,8 @@ impl Channel for TunEndpoint {
         self.0.state.lock().close_reason.clone().map_or(Poll::Pending, Poll::Ready)
     }
 
-    fn close(&self, close_reason: &CloseReason) {
-        self.abort(close_reason.clone());
+    fn close(&self, reason: &CloseReason) {
+        self.abort(reason.clone());
     }
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
