@@ -1,6 +1,7 @@
 //! HTTPS for the ACME library: a connection for each request, with limits on time and size.
-//! It keeps the latest reply, since the library tells neither which other chains a CA offers, nor
-//! how long a CA that has refused wants to be left alone.
+//!
+//! The client keeps the latest response, because the library reports neither the alternate chains
+//! that a CA offers nor the `Retry-After` of a refusal.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,10 +9,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
-use farspan_http::fetch::FetchClient;
+use farspan_http::client::NodeClient;
 use farspan_model::CaFile;
-use hyper::Request;
-use hyper::header::LINK;
+use http::Request;
+use http::header::LINK;
+use http_body_util::BodyExt;
 use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -21,14 +23,14 @@ const MAX_RESPONSE: usize = 1 << 20;
 
 #[derive(Clone)]
 pub(super) struct AcmeHttpClient {
-    http: FetchClient,
+    http: NodeClient,
     last: Arc<Mutex<AcmeResponse>>,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct AcmeResponse {
     pub body: Bytes,
-    /// RFC 8555 §7.4.2.
+    /// The URLs of the other certificate chains (RFC 8555 §7.4.2).
     pub alternates: Vec<String>,
     pub is_success: bool,
     pub retry_after: Option<Duration>,
@@ -36,7 +38,7 @@ pub(super) struct AcmeResponse {
 
 impl AcmeHttpClient {
     pub fn new(ca: Option<&CaFile>) -> Result<Self> {
-        Ok(Self { http: FetchClient::https(ca)?, last: Arc::default() })
+        Ok(Self { http: NodeClient::https(ca, None)?, last: Arc::default() })
     }
 
     pub fn last_response(&self) -> AcmeResponse {
@@ -45,7 +47,9 @@ impl AcmeHttpClient {
 
     async fn send(self, request: Request<BodyWrapper<Bytes>>) -> Result<BytesResponse> {
         *self.last.lock() = AcmeResponse::default();
-        let (parts, body) = self.http.send(request, MAX_RESPONSE).await?.into_parts();
+        let (head, body) = request.into_parts();
+        let request = Request::from_parts(head, body.collect().await?.to_bytes());
+        let (parts, body) = self.http.fetch(request, MAX_RESPONSE).await?.into_parts();
         let links = parts.headers.get_all(LINK).iter().filter_map(|value| value.to_str().ok());
         let alternates = links.flat_map(|links| links.split('<')).filter_map(|link| {
             link.split_once('>')

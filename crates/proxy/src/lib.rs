@@ -30,9 +30,7 @@ use std::sync::Arc;
 use config::ProxyConfig;
 pub use config::ProxyKind;
 use farspan_flow::{Permit, ServiceState};
-use farspan_http::{ServeContext, http1, http2};
-use farspan_model::{CloseCode, CloseReason, Party, Protocol, Sample, Stage};
-use farspan_net::HANDSHAKE_TIMEOUT;
+use farspan_model::{CloseCode, CloseReason, Party, Protocol};
 use farspan_service::login::{UserStore, close_user_flows};
 use farspan_service::{
     AcceptedQuic, AcceptedTcp, Advice, ClientLimiter, ConnectionGuard, KindConfig, ListenerState,
@@ -41,11 +39,11 @@ use farspan_service::{
 use farspan_shield::ShieldHandle;
 use farspan_vpn::VpnGateway;
 use http::HeaderValue;
+use requests::ProxyFrontend;
 use rules::ProxyRules;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 use users::ProxyUsers;
 
 /// The connections of one client. An HTTP/1.1 or SOCKS5 connection stops counting once it is a tunnel.
@@ -203,107 +201,28 @@ impl Service for Proxy {
         client: IpAddr,
         _listener: &ListenerState,
     ) -> Result<ConnectionGuard, CloseReason> {
-        self.state.admit(client)
+        self.state.connections.admit(client, MAX_CONNECTIONS, &self.state.service_state)
     }
 
-    fn accept_tcp(self: Arc<Self>, mut permit: Permit, mut accepted: AcceptedTcp<'_>) {
-        // Each request is a flow of its own.
-        permit.discard();
-        let mut read_ahead = accepted.take_read_ahead();
-        let server = accepted.server_addr().unwrap_or(accepted.local);
-        let AcceptedTcp { stream, is_http2, sample, guard: seat, .. } = accepted;
-        let client = SocketAddr::new(sample.client.ip().to_canonical(), sample.client.port());
-        let visitor = ProxyClient { client, server, sni: sample.sni };
-        let desk = self.state.clone();
-        let is_plain = self.rules.service.tls.is_none();
-        self.state.service_state.spawn_connection(visitor.client, async move {
-            seat.attach();
-            let mut take = |head, reply| requests::spawn(&desk, &visitor, head, reply);
-            let first = if is_plain {
-                timeout(HANDSHAKE_TIMEOUT, read_ahead.peek_byte(&stream))
-                    .await
-                    .unwrap_or(Err(socks::TIMED_OUT))
-            } else {
-                Ok(0)
-            };
-            let outcome = match first {
-                Err(close_reason) => Err(close_reason),
-                Ok(farspan_net::proto::socks::VERSION) => {
-                    return socks::spawn(desk, visitor, stream, read_ahead, seat);
-                }
-                Ok(_) if is_http2 => {
-                    drop(read_ahead);
-                    Box::pin(http2::serve(
-                        stream,
-                        http2::ConnectionMode::Tunnels,
-                        desk.serve_context(&mut take),
-                    ))
-                    .await
-                }
-                Ok(_) => http1::serve(stream, read_ahead, desk.serve_context(&mut take)).await,
-            };
-            desk.record_failure(&visitor, outcome);
+    fn accept_tcp(self: Arc<Self>, permit: Permit, accepted: AcceptedTcp<'_>) {
+        accepted.serve_http(permit, |connection, _| ProxyFrontend {
+            proxy: self.state.clone(),
+            connection,
         });
     }
 
-    fn accept_quic(self: Arc<Self>, AcceptedQuic { incoming, .. }: AcceptedQuic<'_>) {
-        let desk = self.state.clone();
-        let server = incoming.server;
-        tokio::spawn(async move {
-            let Some(connection) = incoming.handshake().await else { return };
-            let visitor = ProxyClient {
-                client: connection.client,
-                server,
-                sni: connection.sni.clone().map(Arc::new),
-            };
-            // Only now is its address proven.
-            let verdict =
-                desk.shield.check(Stage::Connection, Sample::new(visitor.client, server.port()));
-            let seat = match verdict
-                .map_err(CloseReason::from)
-                .and_then(|()| desk.admit(visitor.client.ip()))
-            {
-                Ok(seat) => seat,
-                Err(close_reason) => return desk.record_failure(&visitor, Err(close_reason)),
-            };
-            desk.service_state.clone().spawn_connection(visitor.client, async move {
-                seat.attach();
-                let mut take = |head, reply| requests::spawn(&desk, &visitor, head, reply);
-                desk.record_failure(
-                    &visitor,
-                    connection.serve(desk.serve_context(&mut take)).await,
-                );
-            });
+    fn accept_quic(self: Arc<Self>, accepted: AcceptedQuic<'_>) {
+        accepted.serve_http(move |connection, _, _| ProxyFrontend {
+            proxy: self.state.clone(),
+            connection,
         });
     }
 }
 
 impl ProxyState {
-    fn admit(&self, client: IpAddr) -> Result<ConnectionGuard, CloseReason> {
-        self.connections.admit(client, MAX_CONNECTIONS, &self.service_state)
-    }
-
-    fn serve_context<'a>(
-        &'a self,
-        on_request: &'a mut farspan_http::OnRequest<'a>,
-    ) -> ServeContext<'a> {
-        ServeContext {
-            on_request,
-            budget: self.service_state.budget(),
-            is_stopping: self.is_stopping.subscribe(),
-        }
-    }
-
-    fn open_flow(&self, protocol: Protocol, visitor: &ProxyClient) -> Permit {
-        let permit = self.service_state.open(protocol, visitor.client);
-        permit.record().sni.clone_from(&visitor.sni);
+    fn open_flow(&self, protocol: Protocol, peer: &ProxyClient) -> Permit {
+        let permit = self.service_state.open(protocol, peer.client);
+        permit.record().sni.clone_from(&peer.sni);
         permit
-    }
-
-    /// A connection leaves a record of its own only if it fails.
-    fn record_failure(&self, visitor: &ProxyClient, outcome: Result<(), CloseReason>) {
-        if let Err(close_reason) = outcome {
-            self.open_flow(Protocol::Tcp, visitor).end(close_reason);
-        }
     }
 }

@@ -1,13 +1,13 @@
-//! ClickHouse, over its HTTP interface. A batch goes as one Parquet file with a token of its own,
-//! by which the server knows it again, so it can be sent until it is acknowledged.
+//! A client of ClickHouse's HTTP interface. A batch is sent as one Parquet file with a
+//! deduplication token, so it can safely be sent again until it is acknowledged.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use farspan_http::fetch::FetchClient;
+use farspan_http::client::NodeClient;
 use farspan_model::CaFile;
-use http::{HeaderValue, Request};
+use http::{HeaderMap, Request, StatusCode};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::timeout;
 
@@ -16,18 +16,31 @@ use crate::store::ExportBatch;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_RESPONSE: usize = 256 << 20;
+/// How much of an error's text is kept.
+const MAX_ERROR_TEXT: usize = 1000;
+/// Codes from ClickHouse's `ErrorCodes.cpp`.
+const UNKNOWN_TABLE: u32 = 60;
+const UNKNOWN_DATABASE: u32 = 81;
 
 #[derive(Clone)]
 pub struct ClickHouse {
     url: String,
     database: String,
     /// The user and the password.
-    auth_headers: Vec<(&'static str, HeaderValue)>,
-    client: FetchClient,
+    auth_headers: HeaderMap,
+    client: NodeClient,
+}
+
+/// An error that the server has answered with.
+#[derive(Debug)]
+struct ServerError {
+    status: StatusCode,
+    code: Option<u32>,
+    text: String,
 }
 
 impl ClickHouse {
-    /// `database` needs no quoting.
+    /// `database` must be a name that needs no quoting.
     pub fn new(
         url: &str,
         database: &str,
@@ -35,20 +48,24 @@ impl ClickHouse {
         secret: Option<&str>,
         ca: Option<&CaFile>,
     ) -> Result<Self> {
-        let given = [
-            ("x-clickhouse-user", user.or(secret.map(|_| "default"))),
-            ("x-clickhouse-key", secret),
-        ]
-        .into_iter();
-        let login = given
-            .filter_map(|(name, value)| Some(value?.parse().ok().map(|value| (name, value))))
-            .collect::<Option<_>>();
-        let client =
-            if url.starts_with("https:") { FetchClient::https(ca)? } else { FetchClient::PLAIN };
+        let user = user.or(secret.map(|_| "default"));
+        let mut auth_headers = HeaderMap::new();
+        for (name, value) in [("x-clickhouse-user", user), ("x-clickhouse-key", secret)] {
+            if let Some(value) = value {
+                let value =
+                    value.parse().ok().context("its user or secret has a control character")?;
+                auth_headers.insert(name, value);
+            }
+        }
+        let client = if url.starts_with("https:") {
+            NodeClient::https(ca, None)?
+        } else {
+            NodeClient::http()
+        };
         Ok(Self {
             url: url.trim_end_matches('/').into(),
             database: database.into(),
-            auth_headers: login.context("its user or secret has a control character")?,
+            auth_headers,
             client,
         })
     }
@@ -60,7 +77,7 @@ impl ClickHouse {
         Ok(())
     }
 
-    /// From the records of every node that exports there.
+    /// Runs a query over the records of every node that exports to this database.
     pub async fn query(&self, query: &RecordQuery) -> Result<QueryResult> {
         let select = sql::select(query, &self.table()) + " FORMAT JSONCompactEachRow";
         let reply = self
@@ -80,24 +97,17 @@ impl ClickHouse {
             "insert_deduplication_token={token:032x}&async_insert=0&query={}",
             utf8_percent_encode(&statement, NON_ALPHANUMERIC)
         );
-        match self.post(&settings, parquet.clone()).await {
-            Err(error)
-                if ["UNKNOWN_TABLE", "UNKNOWN_DATABASE"]
-                    .iter()
-                    .any(|code| format!("{error:#}").contains(code)) =>
-            {
-                if format!("{error:#}").contains("UNKNOWN_DATABASE") {
-                    self.post(
-                        "",
-                        format!("CREATE DATABASE IF NOT EXISTS `{}`", self.database).into(),
-                    )
-                    .await?;
-                }
-                self.post("", sql::create_table(&self.table()).into()).await?;
-                self.post(&settings, parquet.clone()).await.map(drop)
+        let Err(error) = self.post(&settings, parquet.clone()).await else { return Ok(()) };
+        match error.downcast_ref::<ServerError>().and_then(|error| error.code) {
+            Some(UNKNOWN_DATABASE) => {
+                let create = format!("CREATE DATABASE IF NOT EXISTS `{}`", self.database);
+                self.post("", create.into()).await?;
             }
-            outcome => outcome.map(drop),
+            Some(UNKNOWN_TABLE) => {}
+            _ => return Err(error),
         }
+        self.post("", sql::create_table(&self.table()).into()).await?;
+        self.post(&settings, parquet.clone()).await.map(drop)
     }
 
     fn table(&self) -> String {
@@ -110,21 +120,31 @@ impl ClickHouse {
 
     async fn post(&self, settings: &str, body: Bytes) -> Result<Bytes> {
         let post = async {
-            let request = self.auth_headers.iter().fold(
-                Request::post(format!("{}/?{settings}", self.url)),
-                |request, (name, value)| request.header(*name, value),
-            );
-            let reply =
-                timeout(REQUEST_TIMEOUT, self.client.fetch(request.body(body)?, MAX_RESPONSE))
-                    .await
-                    .ok()
-                    .context("no answer within a minute")??;
-            if !reply.status().is_success() {
-                let words = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(1000)]);
-                bail!("{}: {}", reply.status(), farspan_model::printable(words.trim()));
+            let mut request = Request::post(format!("{}/?{settings}", self.url)).body(body)?;
+            *request.headers_mut() = self.auth_headers.clone();
+            let response = timeout(REQUEST_TIMEOUT, self.client.fetch(request, MAX_RESPONSE)).await;
+            let (head, body) = response.ok().context("no answer within a minute")??.into_parts();
+            if head.status.is_success() {
+                return anyhow::Ok(body);
             }
-            Ok(reply.into_body())
+            let code = head.headers.get("x-clickhouse-exception-code");
+            let code = code.and_then(|code| code.to_str().ok()?.parse().ok());
+            let text = String::from_utf8_lossy(&body[..body.len().min(MAX_ERROR_TEXT)]);
+            Err(ServerError {
+                status: head.status,
+                code,
+                text: farspan_model::printable(text.trim()),
+            }
+            .into())
         };
         post.await.with_context(|| format!("ClickHouse at {}", self.url))
     }
 }
+
+impl std::fmt::Display for ServerError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {}", self.status, self.text)
+    }
+}
+
+impl std::error::Error for ServerError {}

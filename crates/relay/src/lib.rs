@@ -11,9 +11,10 @@ use std::sync::Arc;
 
 pub use config::RelayConfig;
 use farspan_flow::{Datagrams, End, ServiceState, Stream};
+use farspan_http::client::{Connection, TunnelError};
 use farspan_http::proto::masque::MasqueKind;
 use farspan_http::proto::proxy_status;
-use farspan_http::{MasqueTunnel, Tunnel, TunnelError, http1};
+use farspan_http::{MasqueTunnel, Tunnel};
 use farspan_model::{Authority, CloseCode, CloseReason, Party, Scheme, TunnelScope};
 use farspan_net::{CONNECT_TIMEOUT, DialOptions, Dialer, Egress};
 use futures_util::future::BoxFuture;
@@ -162,12 +163,13 @@ impl RelayChain {
         let mut tries = 0;
         loop {
             let head = hop.request(purpose, via)?;
-            let (outcome, link) = match self.acquire(index).await? {
-                Acquired::Exclusive(stream) => {
-                    (http1::open_tunnel(stream, head, self.state.budget()).await, None)
+            let (connection, link) = match self.acquire(index).await? {
+                Acquired::Exclusive(stream) => (Connection::Http1(stream), None),
+                Acquired::Shared(link) => {
+                    (Connection::Multiplexed(link.connection.clone()), Some(link))
                 }
-                Acquired::Shared(link) => (link.open_tunnel(head).await, Some(link)),
             };
+            let outcome = connection.open_tunnel(head, self.state.budget()).await;
             tries += 1;
             return match outcome {
                 Ok(tunnel) => Ok((tunnel, link)),

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_flow::Stream;
-use farspan_http::{Tunnel, TunnelError, http2, http3};
+use farspan_http::client::MultiplexedConnection;
+use farspan_http::http2::ConnectionMode;
+use farspan_http::http3::Http3Client;
 use farspan_model::{CloseCode, CloseReason, Host, HttpVersion, Party};
 use farspan_net::CONNECT_TIMEOUT;
-use http::Request;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -41,14 +42,9 @@ struct State {
 }
 
 pub(super) struct RelayConnection {
-    client: RelayClient,
+    pub connection: MultiplexedConnection,
     /// The connection that this one runs inside.
     outer: Option<Arc<RelayConnection>>,
-}
-
-enum RelayClient {
-    Http2(http2::Http2Client),
-    Http3(http3::Http3Client),
 }
 
 pub(super) enum Acquired {
@@ -58,26 +54,8 @@ pub(super) enum Acquired {
 }
 
 impl RelayConnection {
-    pub async fn open_tunnel(&self, head: Request<()>) -> Result<Tunnel, TunnelError> {
-        match &self.client {
-            RelayClient::Http2(client) => client.open_tunnel(head).await,
-            RelayClient::Http3(client) => client.open_tunnel(head).await,
-        }
-    }
-
     fn is_usable(&self) -> bool {
-        self.outer.as_ref().is_none_or(|outer| outer.is_usable())
-            && match &self.client {
-                RelayClient::Http2(client) => client.is_usable(),
-                RelayClient::Http3(client) => client.is_usable(),
-            }
-    }
-
-    fn has_capacity(&self) -> bool {
-        match &self.client {
-            RelayClient::Http2(client) => client.has_capacity(),
-            RelayClient::Http3(client) => client.has_capacity(),
-        }
+        self.outer.as_ref().is_none_or(|outer| outer.is_usable()) && self.connection.is_usable()
     }
 }
 
@@ -85,7 +63,7 @@ impl RelayPool {
     fn find_available(&self) -> Option<Acquired> {
         let mut state = self.state.lock();
         state.open.retain(|link| link.is_usable());
-        state.open.iter().find(|link| link.has_capacity()).cloned().map(Acquired::Shared)
+        state.open.iter().find(|link| link.connection.has_capacity()).cloned().map(Acquired::Shared)
     }
 }
 
@@ -209,11 +187,7 @@ impl RelayChain {
                 if !state.is_retired {
                     state.open.push(link.clone());
                 }
-                if let RelayClient::Http2(_) = link.client {
-                    HttpVersion::Two
-                } else {
-                    HttpVersion::Three
-                }
+                link.connection.version()
             }
         };
         state.failure = None;
@@ -249,16 +223,15 @@ impl RelayChain {
         let Some((tls, _)) = &hop.tls else { return Ok(Acquired::Exclusive(stream)) };
         let secured = tls.connect(stream, &hop.url.authority.host, budget).await?;
         if secured.is_http2 {
-            let client = RelayClient::Http2(
-                http2::Http2Client::handshake(
-                    secured.stream,
-                    http2::ConnectionMode::Tunnels,
-                    budget,
-                    self.state.drain_guard(),
-                )
-                .await?,
-            );
-            return Ok(Acquired::Shared(RelayConnection { client, outer }.into()));
+            let guard = self.state.drain_guard();
+            let connection = MultiplexedConnection::http2(
+                secured.stream,
+                ConnectionMode::Tunnels,
+                budget,
+                guard,
+            )
+            .await?;
+            return Ok(Acquired::Shared(RelayConnection { connection, outer }.into()));
         } else if hop.http == Some(HttpVersion::Two) {
             return Err(CloseReason::new(CloseCode::RelayError, Party::Peer)
                 .with_detail("it does not speak HTTP/2"));
@@ -275,7 +248,7 @@ impl RelayChain {
             Host::Name(name) => name.to_string(),
         };
         let (end, outer) = self.datagrams(index, &hop.url.authority, &[]).await?;
-        let client = http3::Http3Client::handshake(
+        let client = Http3Client::handshake(
             end,
             &name,
             tls,
@@ -283,8 +256,7 @@ impl RelayChain {
             self.state.budget(),
             self.state.drain_guard(),
         );
-        Ok(Acquired::Shared(
-            RelayConnection { client: RelayClient::Http3(client.await?), outer }.into(),
-        ))
+        let connection = MultiplexedConnection::Http3(client.await?.into());
+        Ok(Acquired::Shared(RelayConnection { connection, outer }.into()))
     }
 }

@@ -4,34 +4,36 @@
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
+use farspan_http::Body;
 use farspan_model::{CloseCode, CloseReason, NameRule, Party};
+use http::Response;
 
-use super::answer::LocalReply;
-use super::request::RequestMeta;
+use crate::request::RequestMeta;
+use crate::{Site, local_reply};
 
 /// No public name server answers for these: RFC 6761 §6.3, RFC 6762 §3 and appendix G, RFC 8375.
 const LOCAL_DOMAINS: [&str; 5] = [".localhost", ".local", ".internal", ".lan", ".home.arpa"];
 
-impl RequestMeta {
-    /// Whether its host is local, is in `allowed`, or is a name that this machine is published as.
+impl Site {
+    /// Whether the request's host is local, is in `allowed`, or is a name that this machine is published as.
     /// A client on the internet may use any name, since it needs no trick to reach the site.
     /// This machine and its IPv6 neighbours are not on the internet, whatever their addresses.
-    pub(super) async fn has_allowed_host(&self, allowed: &[NameRule]) -> bool {
-        let host = self.summary.host();
+    pub(crate) async fn allows_host(&self, allowed: &[NameRule], meta: &RequestMeta) -> bool {
+        let host = meta.summary.host();
         is_local(host)
             || allowed.iter().any(|rule| rule.matches(host))
-            || self.site.dialer.is_public(self.client.ip())
-            || self.site.published_names.contains(host).await
+            || self.dialer.is_public(meta.client.ip())
+            || self.published_names.contains(host).await
     }
 }
 
-pub(super) fn host_not_allowed() -> Box<LocalReply> {
+pub(super) fn host_not_allowed() -> Response<Body> {
     const WHY: &str = "the host name is not allowed; add it with `farspan serve --host NAME`, or \
                        to the site's `allowed_hosts`";
-    let mut answer: Box<LocalReply> =
-        CloseReason::new(CloseCode::Denied, Party::Node).with_detail(WHY).into();
-    answer.body = format!("{}: {WHY}\n", answer.head.status()).into();
-    answer
+    let reply =
+        local_reply::failure(CloseReason::new(CloseCode::Denied, Party::Node).with_detail(WHY));
+    let text = format!("{}: {WHY}\n", reply.status());
+    reply.map(|_| text.into())
 }
 
 fn is_local(host: &str) -> bool {

@@ -1,25 +1,32 @@
-//! `[[site]]`: an HTTP front. Connections belong to a listener, and each of their requests is a
-//! flow of the site that its host leads to then. It passes that site's modules, and is answered by a
-//! module, from files or by an origin.
+//! `[[site]]`: a web server and reverse proxy.
+//!
+//! A connection belongs to its listener, and `frontend.rs` gives each of its requests to the site
+//! that has the request's host. There the request passes the layers that `handler.rs` lists, and is
+//! answered by a module, from files or by an origin.
 
+mod admission;
 mod allowed_hosts;
-mod answer;
+mod claimed_hosts;
 mod config;
 mod cookies;
 mod counts;
 mod files;
-mod idle;
+mod frontend;
+mod handler;
+mod local_reply;
 mod modules;
 mod origin;
 pub mod proto;
 mod request;
-mod server;
-mod tenants;
+mod response;
+#[cfg(test)]
+mod testing;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use claimed_hosts::ClaimedHosts;
 use config::{RouteAction, RouteConfig, SiteConfig};
 use counts::SiteCounters;
 pub use counts::SiteCounts;
@@ -40,11 +47,14 @@ use farspan_service::{
 };
 use farspan_shield::ShieldHandle;
 use files::StaticDir;
+use frontend::SiteFrontend;
 use modules::Modules;
 use origin::Origin;
-use tenants::ClaimedHosts;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
+
+/// The limit for one client, which may be a whole office or a proxy.
+const MAX_CONNECTIONS: usize = 16_384;
 
 /// `[[site]]`.
 pub struct SiteKind;
@@ -56,7 +66,7 @@ pub struct Site {
     shield: Arc<ShieldHandle>,
     hosts: NameRoutes<HostUse>,
     routes: PrefixMap<RouteHandler>,
-    /// Those of the routes, in the file's order.
+    /// The origins of the routes, in the order of the file.
     origins: Vec<Arc<Origin>>,
     modules: Modules,
     counters: Arc<SiteCounters>,
@@ -123,7 +133,7 @@ impl KindConfig for SiteConfig {
 }
 
 impl Service for Site {
-    /// Behind a proxy in `trust_forwarded`, each request is judged by the client that it names.
+    /// Behind a proxy in `trust_forwarded`, each request is checked against the client that it names.
     fn admit(&self, permit: &Permit, state: &ServiceState) -> Result<(), CloseReason> {
         let sender = permit.record().client.ip();
         let is_trusted =
@@ -138,17 +148,15 @@ impl Service for Site {
         client: IpAddr,
         listener: &ListenerState,
     ) -> Result<ConnectionGuard, CloseReason> {
-        server::reserve_connection(listener, client, &self.state)
+        listener.connections.admit(client, MAX_CONNECTIONS, &self.state)
     }
 
-    fn accept_tcp(self: Arc<Self>, mut permit: Permit, accepted: AcceptedTcp<'_>) {
-        // Each request is a flow of its own.
-        permit.discard();
-        server::serve_tcp(accepted);
+    fn accept_tcp(self: Arc<Self>, permit: Permit, accepted: AcceptedTcp<'_>) {
+        accepted.serve_http(permit, SiteFrontend::for_tcp);
     }
 
     fn accept_quic(self: Arc<Self>, accepted: AcceptedQuic<'_>) {
-        server::serve_quic(accepted);
+        accepted.serve_http(SiteFrontend::new);
     }
 
     fn targets(&self) -> Vec<&Arc<Targets>> {
@@ -193,24 +201,24 @@ impl Site {
         let previous = context.previous::<Self>();
         let mut originators = tls_connectors.into_iter();
         let route = |route: &RouteConfig| {
-            let source = match &route.action {
+            let handler = match &route.action {
                 RouteAction::Files(files) => RouteHandler::Files(StaticDir::new(files).into()),
                 RouteAction::Origin { targets, http, timeout, strips_path } => {
-                    let same = previous.and_then(|it| it.routes.get(&route.path)?.origin());
+                    let old = previous.and_then(|site| site.routes.get(&route.path)?.origin());
                     let targets = Targets::new(
                         context,
                         targets,
                         originators.next().flatten(),
-                        same.map(|it| &*it.targets),
+                        old.map(|origin| &*origin.targets),
                     );
                     let origin = Origin::new(targets.into(), *http, Some(*timeout)).into();
                     RouteHandler::Origin { origin, strips_path: *strips_path }
                 }
             };
-            (route.path.clone(), source)
+            (route.path.clone(), handler)
         };
         let routes: PrefixMap<_> = config.routes.iter().map(route).collect();
-        let origins = config.routes.iter().filter_map(|it| routes.get(&it.path)?.origin());
+        let origins = config.routes.iter().filter_map(|route| routes.get(&route.path)?.origin());
         previous.inspect(|previous| modules.inherit(&previous.modules));
         Self {
             hosts: config.virtual_hosts.uses(),
@@ -221,7 +229,7 @@ impl Site {
             state: context.state.clone(),
             shield: context.shield.clone(),
             modules,
-            counters: previous.map(|it| it.counters.clone()).unwrap_or_default(),
+            counters: previous.map(|site| site.counters.clone()).unwrap_or_default(),
             claimed_hosts: ClaimedHosts::of(context.node),
             published_names: context.node.published_names.clone(),
             dialer: context.node.router.dialer.clone(),

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use farspan_config::EtcdConfig;
-use farspan_http::grpc::{GrpcCall, GrpcConnection, GrpcStatus, GrpcTls};
+use farspan_http::client::NodeClient;
+use farspan_http::client::grpc::{GrpcCall, GrpcConnection, GrpcStatus};
 use farspan_model::printable;
 use farspan_net::tls::CertChain;
 use futures_util::future::try_join_all;
@@ -16,12 +17,12 @@ use messages::*;
 use prost::Message;
 use tokio::time::{sleep, timeout};
 
-/// For one try at one member.
+/// The limit for one attempt at one member.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// How long members that answer but cannot serve are tried: several elections.
+/// How long members that answer but cannot serve are retried. It covers several elections.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-/// gRPC's codes for which another try may succeed: cancelled, unknown, deadline exceeded,
+/// gRPC's codes after which a retry may succeed: cancelled, unknown, deadline exceeded,
 /// unavailable, and unauthenticated, as for a token that has expired.
 const RETRYABLE: [u8; 5] = [1, 2, 4, 14, 16];
 pub const PERMISSION_DENIED: u8 = 7;
@@ -33,13 +34,19 @@ pub struct EtcdClient {
     connection: Option<GrpcConnection>,
 }
 
-/// It ends with the connection that it was made on.
+/// What the files and the secret in `[fleet]` hold.
+struct Credentials {
+    https: Option<NodeClient>,
+    login: Option<AuthenticateRequest>,
+}
+
+/// A watch ends with the connection that it was made on.
 pub struct EtcdWatcher(GrpcCall);
 
 impl EtcdClient {
     /// Fails if a file or a secret is unusable. They are read again for each connection.
     pub fn new(settings: &EtcdConfig) -> Result<Self> {
-        credentials(settings)?;
+        Credentials::load(settings)?;
         Ok(Self {
             settings: settings.clone(),
             member: fastrand::usize(..settings.members.len()),
@@ -57,9 +64,9 @@ impl EtcdClient {
     }
 
     /// Does nothing if the lease exists.
-    pub async fn grant(&mut self, id: i64, life: Duration) -> Result<()> {
+    pub async fn grant(&mut self, id: i64, ttl: Duration) -> Result<()> {
         match self
-            .call("Lease/LeaseGrant", &LeaseGrantRequest { ttl: life.as_secs() as i64, id })
+            .call("Lease/LeaseGrant", &LeaseGrantRequest { ttl: ttl.as_secs() as i64, id })
             .await
         {
             Err(error) if grpc_code(&error) == Some(FAILED_PRECONDITION) => Ok(()),
@@ -80,7 +87,7 @@ impl EtcdClient {
         Ok(replies.into_iter().map(|reply| Duration::from_secs(reply.ttl.try_into().unwrap_or(0))))
     }
 
-    /// For changes after the store's revision `since`, on the connection of the last call.
+    /// Watches for changes after the store's revision `since`, on the connection of the last call.
     pub async fn watch(&self, KeyRange { key, end }: KeyRange, since: i64) -> Result<EtcdWatcher> {
         let request = WatchRequest {
             create: WatchCreateRequest { key, end, start_revision: since.saturating_add(1) },
@@ -152,16 +159,15 @@ impl EtcdClient {
 
     async fn connect(&self) -> Result<GrpcConnection> {
         let member = &self.settings.members[self.member];
-        let (tls, login) = credentials(&self.settings)?;
-        let mut connection =
-            GrpcConnection::connect(&member.authority, tls.as_ref().filter(|_| member.has_tls))
-                .await?;
+        let Credentials { https, login } = Credentials::load(&self.settings)?;
+        let client = https.filter(|_| member.has_tls).unwrap_or_else(NodeClient::http);
+        let mut connection = GrpcConnection::connect(client, &member.authority).await?;
         // A member that is cut off then refuses calls and ends watches, where it would fall silent.
         connection.metadata.insert("hasleader", HeaderValue::from_static("true"));
         if let Some(login) = login {
             let AuthenticateResponse { token } =
                 match unary(&connection, "Auth/Authenticate", &login).await {
-                    // Its authentication is off.
+                    // The cluster has authentication turned off.
                     Err(error) if grpc_code(&error) == Some(FAILED_PRECONDITION) => {
                         return Ok(connection);
                     }
@@ -175,13 +181,14 @@ impl EtcdClient {
     }
 }
 
-/// That of gRPC, if etcd has refused the call.
+/// Returns the gRPC status code, if etcd has refused the call.
 pub fn grpc_code(error: &anyhow::Error) -> Option<u8> {
     error.downcast_ref::<GrpcStatus>().map(|refusal| refusal.code)
 }
 
 impl EtcdWatcher {
-    /// Returns when a key has changed, or etcd has compacted away whether one has. It is spent then.
+    /// Returns when a key has changed, or when compaction has hidden whether one has. The watch
+    /// cannot be used after that.
     pub async fn changed(&mut self) -> Result<()> {
         loop {
             match WatchResponse::decode(self.0.next().await?)? {
@@ -205,16 +212,20 @@ async fn unary<T: Message + Default>(
     Ok(T::decode(call.next().await?)?)
 }
 
-fn credentials(
-    EtcdConfig { members, credentials, ca, client_cert, .. }: &EtcdConfig,
-) -> Result<(Option<GrpcTls>, Option<AuthenticateRequest>)> {
-    let identity =
-        client_cert.as_ref().map(|[cert, key]| CertChain::load(cert, key)).transpose()?;
-    let tls = members.iter().any(|it| it.has_tls).then(|| GrpcTls::new(ca.as_ref(), identity));
-    let login = credentials.as_ref().map(|(name, secret)| {
-        secret
-            .reveal("`secret` in [fleet]", str::parse)
-            .map(|password| AuthenticateRequest { name: name.clone(), password })
-    });
-    Ok((tls.transpose()?, login.transpose()?))
+impl Credentials {
+    fn load(config: &EtcdConfig) -> Result<Self> {
+        let identity = config
+            .client_cert
+            .as_ref()
+            .map(|[cert, key]| CertChain::load(cert, key))
+            .transpose()?;
+        let needs_tls = config.members.iter().any(|member| member.has_tls);
+        let https =
+            needs_tls.then(|| NodeClient::https(config.ca.as_ref(), identity)).transpose()?;
+        let login = config.credentials.as_ref().map(|(name, secret)| {
+            let password = secret.reveal("`secret` in [fleet]", str::parse);
+            password.map(|password| AuthenticateRequest { name: name.clone(), password })
+        });
+        Ok(Self { https, login: login.transpose()? })
+    }
 }

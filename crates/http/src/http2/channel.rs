@@ -1,4 +1,4 @@
-//! One HTTP/2 stream as a stream end. END_STREAM is FIN, and RST_STREAM a reset (RFC 9113 §8.5).
+//! One HTTP/2 stream as a byte stream. END_STREAM is a FIN, and RST_STREAM is a reset (RFC 9113 §8.5).
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,21 +9,20 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use farspan_flow::{
-    Budget, Channel, Charge, EarlyData, FlowHandle, StreamChannel, StreamRead, StreamWrite,
-    Trailers,
+    Budget, Channel, Charge, FlowHandle, StreamChannel, StreamRead, StreamWrite, Trailers,
 };
 use farspan_model::{CloseCode, CloseReason, Party, printable};
 use h2::client::ResponseFuture;
 use h2::server::SendResponse;
-use h2::{RecvStream, SendStream};
+use h2::{Reason, RecvStream, SendStream};
 use http::{HeaderMap, Response};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::fate::ResetState;
-use crate::{NoBody, send_buffer_limit};
+use crate::send_buffer_limit;
 
-/// Smaller frames are copied together, since each would keep the library's whole read buffer alive.
+/// Smaller frames are copied together, since each would keep `h2`'s whole read buffer alive.
 const SMALL_FRAME: usize = 4 << 10;
 const MAX_PEEK_CHUNKS: usize = 64;
 const LINGER: Duration = Duration::from_secs(2);
@@ -32,25 +31,25 @@ const LINGER: Duration = Duration::from_secs(2);
 pub struct Http2Stream(Arc<Mutex<State>>);
 
 struct State {
-    side: Party,
-    /// What the stream is reset with when its flow fails.
-    reset_code: h2::Reason,
+    peer: Party,
+    /// The code that resets the stream when its flow fails.
+    reset_code: Reason,
     receiver: RecvState,
     sender: SendState,
-    /// Frames are taken as they come, since unread ones count against the library's flood budget.
+    /// Frames are taken as they come, since unread ones count against `h2`'s flood budget.
     received: VecDeque<Bytes>,
     small_frames: BytesMut,
     buffered: usize,
     charge: Charge,
-    /// Of what is queued to leave. On a server that is the connection, where it outlasts its flow.
+    /// Whose memory the queued frames are. On a server it is the connection, which outlives the flow.
     owner: FlowHandle,
     has_ended: bool,
     is_finished: bool,
     reset_state: ResetState,
-    /// Those that have come on a client, and those to send on a server.
+    /// The received trailers on a client, and the trailers to send on a server.
     trailers: Option<HeaderMap>,
-    /// Among the open requests of its connection.
-    _stream_slot: Arc<()>,
+    /// The connection counts its open requests by the references to this.
+    _slot: Arc<()>,
 }
 
 enum RecvState {
@@ -63,7 +62,8 @@ enum SendState {
     Body(SendStream<DataBuf>),
 }
 
-/// It lets go of its buffer once that has been sent. The library keeps a connection's last frame.
+/// A buffer that is freed as soon as it has been sent. `h2` keeps a connection's last frame, and
+/// with plain `Bytes` would keep its memory too.
 pub(super) struct DataBuf(Bytes);
 
 impl Buf for DataBuf {
@@ -82,84 +82,71 @@ impl Buf for DataBuf {
 
 impl Http2Stream {
     pub(super) fn server(
-        receiver: RecvStream,
+        body: RecvStream,
         respond: SendResponse<DataBuf>,
-        method: &http::Method,
-        place: Arc<()>,
+        is_connect: bool,
+        slot: Arc<()>,
         budget: &Budget,
     ) -> Self {
-        let channel = Self::new(
-            Party::Client,
-            RecvState::Body(receiver),
-            SendState::Head(respond),
-            place,
-            budget,
-        );
-        channel.0.lock().reset_state.is_plain_request = method != http::Method::CONNECT;
+        let receiver = RecvState::Body(body);
+        let mut state = State::new(Party::Client, receiver, SendState::Head(respond), slot, budget);
+        state.reset_state.is_plain_request = !is_connect;
         // RFC 9113 §7.
-        channel.0.lock().reset_code = if method == http::Method::CONNECT {
-            h2::Reason::CONNECT_ERROR
-        } else {
-            h2::Reason::INTERNAL_ERROR
-        };
-        channel
+        state.reset_code = if is_connect { Reason::CONNECT_ERROR } else { Reason::INTERNAL_ERROR };
+        Self(Arc::new(state.into()))
     }
 
     pub(super) fn client(
-        (response, sender): (ResponseFuture, SendStream<DataBuf>),
+        response: ResponseFuture,
+        body: SendStream<DataBuf>,
         has_body: bool,
-        place: Arc<()>,
+        slot: Arc<()>,
         budget: &Budget,
     ) -> Self {
-        let channel = Self::new(
-            Party::Target,
-            RecvState::Head(response),
-            SendState::Body(sender),
-            place,
-            budget,
-        );
-        channel.0.lock().is_finished = !has_body;
-        channel
+        let receiver = RecvState::Head(response);
+        let mut state = State::new(Party::Target, receiver, SendState::Body(body), slot, budget);
+        state.is_finished = !has_body;
+        Self(Arc::new(state.into()))
     }
 
+    /// Whether any of the incoming body, or its trailers, has yet to be read.
     pub fn has_body(&self) -> bool {
         let state = self.0.lock();
         state.buffered > 0
             || !matches!(&state.receiver, RecvState::Body(body) if body.is_end_stream())
     }
 
-    /// A stream that takes no head has been reset, which shows when it is next polled.
-    pub fn respond(&self, response: Response<()>) {
+    /// Whether the outgoing body is unfinished.
+    pub fn awaits_body(&self) -> bool {
+        !self.0.lock().is_finished
+    }
+
+    /// Sends a head of the response. This fails only on a stream that has been reset, which the
+    /// next poll reports.
+    pub fn send_head(&self, head: Response<()>, is_last: bool) {
         let state = &mut *self.0.lock();
-        let is_all = response.extensions().get::<NoBody>().is_some();
-        match &mut state.sender {
-            SendState::Head(respond) if response.status().is_informational() => {
-                _ = respond.send_informational(response)
-            }
-            SendState::Head(respond) => {
-                if let Ok(sender) = respond.send_response(response, is_all) {
-                    (state.sender, state.is_finished) = (SendState::Body(sender), is_all);
-                }
-            }
-            SendState::Body(_) => {}
+        let SendState::Head(respond) = &mut state.sender else { return };
+        if head.status().is_informational() {
+            let _ = respond.send_informational(head);
+        } else if let Ok(sender) = respond.send_response(head, is_last) {
+            state.sender = SendState::Body(sender);
+            state.is_finished = is_last;
         }
     }
 
-    /// The next head of the response. A failure shows as a reset.
+    /// Returns the next head of the response. A failure is reported as a reset.
     pub fn poll_head(&self, cx: &mut Context<'_>) -> Poll<Response<()>> {
         let state = &mut *self.0.lock();
-        let (RecvState::Head(response), None) =
-            (&mut state.receiver, state.reset_state.close_reason())
-        else {
+        let RecvState::Head(response) = &mut state.receiver else { return Poll::Pending };
+        if state.reset_state.close_reason().is_some() {
             return Poll::Pending;
-        };
+        }
         if let Poll::Ready(Some(Ok(interim))) = response.poll_informational(cx) {
             return Poll::Ready(interim);
         }
         match ready!(Pin::new(response).poll(cx)).map(Response::into_parts) {
-            Ok((mut head, body)) => {
+            Ok((head, body)) => {
                 state.has_ended = body.is_end_stream();
-                state.has_ended.then(|| head.extensions.insert(NoBody));
                 state.receiver = RecvState::Body(body);
                 Poll::Ready(Response::from_parts(head, ()))
             }
@@ -169,44 +156,35 @@ impl Http2Stream {
             }
         }
     }
-
-    /// `why` is told whether more of the request's body is wanted.
-    pub fn abort(&self, why: impl FnOnce(bool) -> CloseReason) {
-        let state = &mut *self.0.lock();
-        state.reset_state.set(why(!state.is_finished), false);
-    }
-
-    fn new(
-        side: Party,
-        receiver: RecvState,
-        sender: SendState,
-        _stream_slot: Arc<()>,
-        budget: &Budget,
-    ) -> Self {
-        let (received, small_frames, buffered, has_ended, is_finished, reset_state, trailers) =
-            Default::default();
-        let state = State {
-            side,
-            reset_code: h2::Reason::CANCEL,
-            receiver,
-            sender,
-            received,
-            small_frames,
-            buffered,
-            charge: budget.charge(0),
-            owner: FlowHandle::current(),
-            has_ended,
-            is_finished,
-            reset_state,
-            trailers,
-            _stream_slot,
-        };
-        Self(Arc::new(state.into()))
-    }
 }
 
 impl State {
-    /// Takes what has arrived, and notes a reset.
+    fn new(
+        peer: Party,
+        receiver: RecvState,
+        sender: SendState,
+        slot: Arc<()>,
+        budget: &Budget,
+    ) -> Self {
+        Self {
+            peer,
+            reset_code: Reason::CANCEL,
+            receiver,
+            sender,
+            received: VecDeque::new(),
+            small_frames: BytesMut::new(),
+            buffered: 0,
+            charge: budget.charge(0),
+            owner: FlowHandle::current(),
+            has_ended: false,
+            is_finished: false,
+            reset_state: ResetState::default(),
+            trailers: None,
+            _slot: slot,
+        }
+    }
+
+    /// Buffers the frames that have arrived, and notes a reset.
     fn poll_events(&mut self, cx: &mut Context<'_>) {
         while !self.has_ended
             && self.reset_state.close_reason().is_none()
@@ -218,7 +196,7 @@ impl State {
                 Some(Err(error)) => self.fail(error, false),
                 None => {
                     self.has_ended = true;
-                    if self.side == Party::Target
+                    if self.peer == Party::Target
                         && let Poll::Ready(Ok(trailers)) = body.poll_trailers(cx)
                     {
                         self.trailers = trailers;
@@ -254,23 +232,23 @@ impl State {
         }
     }
 
-    /// The library also reports a GOAWAY as a reason, which `is_reset` cannot tell apart.
+    /// `is_reset` is true for a RST_STREAM, and also for a GOAWAY, which `h2` reports in the same way.
     fn fail(&mut self, error: h2::Error, is_reset: bool) {
-        // A client's reset frees its place among the streams, so its flow must not outlive that.
-        let is_orderly = error.reason().is_none_or(|reason| reason == h2::Reason::NO_ERROR)
+        // A client's reset frees a slot under the stream limit, so the flow must end at once.
+        let is_graceful = error.reason().is_none_or(|reason| reason == Reason::NO_ERROR)
             && matches!(self.sender, SendState::Body(_))
-            && (self.side == Party::Target || !is_reset);
+            && (self.peer == Party::Target || !is_reset);
         let close_reason = match error.reason() {
-            Some(h2::Reason::CONNECT_ERROR | h2::Reason::CANCEL) => {
-                CloseReason::new(CloseCode::Reset, self.side)
+            Some(Reason::CONNECT_ERROR | Reason::CANCEL) => {
+                CloseReason::new(CloseCode::Reset, self.peer)
             }
-            _ => CloseReason::new(CloseCode::Reset, self.side)
+            _ => CloseReason::new(CloseCode::Reset, self.peer)
                 .with_detail(printable(&error.to_string())),
         };
-        self.reset_state.set(close_reason, is_orderly && self.has_ended);
+        self.reset_state.set(close_reason, is_graceful && self.has_ended);
     }
 
-    fn reset(&mut self, reason: h2::Reason) {
+    fn reset(&mut self, reason: Reason) {
         match &mut self.sender {
             SendState::Head(respond) => respond.send_reset(reason),
             SendState::Body(sender) => sender.send_reset(reason),
@@ -285,14 +263,14 @@ impl Channel for Http2Stream {
         state.reset_state.poll_reset()
     }
 
-    /// The library resets an unfinished stream that is dropped.
+    /// `h2` resets an unfinished stream when it is dropped.
     fn close(&self, close_reason: &CloseReason) {
         let mut state = self.0.lock();
-        match (close_reason.code, state.side) {
-            // That would overtake our own END_STREAM, so the peer is given time to answer with its.
+        match (close_reason.code, state.peer) {
+            // That reset would overtake our END_STREAM, so the peer gets time to send its own.
             (CloseCode::Finished, Party::Target) if !state.has_ended => {
                 let state = self.0.clone();
-                let answered = poll_fn(move |cx| {
+                let peer_end = poll_fn(move |cx| {
                     let mut state = state.lock();
                     state.poll_events(cx);
                     if state.has_ended || state.reset_state.close_reason().is_some() {
@@ -302,30 +280,26 @@ impl Channel for Http2Stream {
                     }
                 });
                 let _ = tokio::runtime::Handle::try_current()
-                    .map(|core| core.spawn(async { timeout(LINGER, answered).await }));
+                    .map(|runtime| runtime.spawn(async { timeout(LINGER, peer_end).await }));
             }
             (CloseCode::Finished, _) => {}
-            (CloseCode::BadRequest, Party::Client) => state.reset(h2::Reason::PROTOCOL_ERROR),
+            (CloseCode::BadRequest, Party::Client) => state.reset(Reason::PROTOCOL_ERROR),
             _ => {
-                let failure = state.reset_code;
-                state.reset(failure)
+                let code = state.reset_code;
+                state.reset(code)
             }
         }
-    }
-
-    fn as_early_data(&self) -> Option<&dyn EarlyData> {
-        Some(self)
     }
 }
 
 impl StreamRead for Http2Stream {
-    fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
+    fn poll_peek(&self, cx: &mut Context<'_>, chunks: &mut Vec<Bytes>) -> Poll<()> {
         let mut state = self.0.lock();
         if state.received.is_empty() {
             state.poll_events(cx);
             state.flush_small();
         }
-        out.extend(state.received.iter().take(MAX_PEEK_CHUNKS).cloned());
+        chunks.extend(state.received.iter().take(MAX_PEEK_CHUNKS).cloned());
         if state.buffered > 0 || state.has_ended { Poll::Ready(()) } else { Poll::Pending }
     }
 
@@ -358,8 +332,8 @@ impl StreamWrite for Http2Stream {
         {
             sender.reserve_capacity(send_buffer_limit(state.charge.budget()));
             loop {
-                if let room @ 1.. = sender.capacity() {
-                    return Poll::Ready(room);
+                if let capacity @ 1.. = sender.capacity() {
+                    return Poll::Ready(capacity);
                 } else if !matches!(ready!(sender.poll_capacity(cx)), Some(Ok(_))) {
                     break;
                 }
@@ -371,13 +345,13 @@ impl StreamWrite for Http2Stream {
 
     fn send(&self, data: Vec<u8>) {
         let state = &mut *self.0.lock();
-        let is_admitted = state.reset_state.may_send(&data);
+        let may_send = state.reset_state.may_send(&data);
         if let SendState::Body(sender) = &mut state.sender {
-            if is_admitted {
+            if may_send {
                 let data = state.charge.budget().track_for(state.owner.clone(), data);
                 let _ = sender.send_data(DataBuf(data), false);
             }
-            // What was not used is for the other streams.
+            // Unused capacity goes back to the other streams.
             sender.reserve_capacity(0);
         }
     }
@@ -387,7 +361,7 @@ impl StreamWrite for Http2Stream {
         if let SendState::Body(sender) = &mut state.sender
             && !std::mem::replace(&mut state.is_finished, true)
         {
-            let _ = match state.trailers.take_if(|_| state.side == Party::Client) {
+            let _ = match state.trailers.take_if(|_| state.peer == Party::Client) {
                 Some(trailers) => sender.send_trailers(trailers),
                 None => sender.send_data(DataBuf(Bytes::new()), true),
             };
@@ -402,16 +376,10 @@ impl StreamChannel for Http2Stream {
     }
 }
 
-impl EarlyData for Http2Stream {
-    fn was_refused(&self) -> bool {
-        matches!(self.0.lock().receiver, RecvState::Head(_))
-    }
-}
-
 impl Trailers for Http2Stream {
     fn take_trailers(&self) -> Option<HeaderMap> {
         let state = &mut *self.0.lock();
-        state.trailers.take_if(|_| state.side == Party::Target)
+        state.trailers.take_if(|_| state.peer == Party::Target)
     }
 
     fn set_trailers(&self, trailers: HeaderMap) {

@@ -1,4 +1,4 @@
-//! Pings, which size a connection's windows for its path and notice a peer that has gone.
+//! Pings, which size the windows of a connection for its path and detect a dead peer.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -10,7 +10,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use crate::stream_window;
 
-/// Until the round trip has been measured.
+/// The window until the round-trip time has been measured.
 pub(super) const INITIAL_WINDOW: u32 = 1 << 20;
 /// A stream's window is a round trip's worth at this many bytes a second. The library renews a
 /// window when a third of it is used, and a queue may double the round trip, so that fills 1 Gbit/s.
@@ -20,12 +20,18 @@ const PING_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct WindowTuner {
     pings: Option<PingPong>,
-    /// When the ping left that has no answer yet.
+    /// When the outstanding ping was sent.
     ping_sent_at: Option<Instant>,
     timer: Pin<Box<Sleep>>,
     is_measured: bool,
     connection_window: usize,
     budget: Budget,
+}
+
+#[derive(Default)]
+pub(super) struct WindowUpdate {
+    pub stream: Option<u32>,
+    pub connection: Option<u32>,
 }
 
 impl WindowTuner {
@@ -40,7 +46,7 @@ impl WindowTuner {
         }
     }
 
-    /// A stream's, until the round trip has been measured.
+    /// Returns a stream's window until the round-trip time has been measured.
     pub fn initial(budget: &Budget) -> u32 {
         INITIAL_WINDOW.min(stream_window(budget) as u32)
     }
@@ -52,46 +58,44 @@ impl WindowTuner {
         }
     }
 
-    /// The new windows, if any, of each stream and of the connection. A stranger keeps the first of the latter.
-    /// Unless the peer `is_watched`, it is not pinged, and its silence is no failure.
+    /// Returns the windows that should change. An untrusted peer keeps the initial connection
+    /// window. A peer is pinged, and fails by its silence, only while it `is_watched`.
     pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
         is_trusted: bool,
         is_watched: bool,
-    ) -> Result<(Option<u32>, Option<u32>), h2::Error> {
-        let mut of_stream = None;
-        if let (Some(pings), Some(asked)) = (&mut self.pings, self.ping_sent_at)
+    ) -> Result<WindowUpdate, h2::Error> {
+        let mut update = WindowUpdate::default();
+        if let Some(sent_at) = self.ping_sent_at
+            && let Some(pings) = &mut self.pings
             && let Poll::Ready(Ok(_)) = pings.poll_pong(cx)
         {
             self.ping_sent_at = None;
             self.timer.as_mut().reset(Instant::now() + PING_INTERVAL);
-            let least = Self::initial(&self.budget) as usize;
-            let most = 2 * stream_window(&self.budget);
-            let size = ((asked.elapsed().as_secs_f64() * TARGET_RATE) as usize).clamp(least, most);
-            of_stream = (!std::mem::replace(&mut self.is_measured, true)).then_some(size as u32);
+            if !std::mem::replace(&mut self.is_measured, true) {
+                let size = (sent_at.elapsed().as_secs_f64() * TARGET_RATE) as u32;
+                let max = 2 * stream_window(&self.budget) as u32;
+                update.stream = Some(size.clamp(Self::initial(&self.budget), max));
+            }
         }
         while self.timer.as_mut().poll(cx).is_ready() {
             if !is_watched {
                 self.timer.as_mut().reset(Instant::now() + PING_INTERVAL);
-                continue;
             } else if self.ping_sent_at.is_some() {
                 return Err(h2::Reason::SETTINGS_TIMEOUT.into());
+            } else {
+                self.send_ping();
+                cx.waker().wake_by_ref();
             }
-            self.send_ping();
-            cx.waker().wake_by_ref();
         }
         let window = self.budget.window();
-        let is_due = is_trusted
-            && self.is_measured
-            && window.abs_diff(self.connection_window) > self.connection_window / 4;
-        Ok((
-            of_stream,
-            is_due.then(|| {
-                self.connection_window = window;
-                window as u32
-            }),
-        ))
+        let has_drifted = window.abs_diff(self.connection_window) > self.connection_window / 4;
+        if is_trusted && self.is_measured && has_drifted {
+            self.connection_window = window;
+            update.connection = Some(window as u32);
+        }
+        Ok(update)
     }
 
     fn send_ping(&mut self) {

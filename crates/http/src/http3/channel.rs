@@ -1,4 +1,4 @@
-//! One request stream as a stream end, and its QUIC datagrams.
+//! One HTTP/3 request as a byte stream, with its QUIC datagrams.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ use crate::proto::h3;
 use crate::proto::h3::{Http3Code, MessagePart, Side};
 use crate::send_buffer_limit;
 
-/// Datagrams that may wait for one connection. Past it they are dropped and counted.
+/// The bytes of datagrams that one connection may queue. More are dropped and counted.
 const MAX_DATAGRAM_BYTES: usize = 1 << 20;
 const MAX_PEEK_CHUNKS: usize = 64;
 
-/// Its stream stays in the session for as long as this exists.
+/// Owns a request's stream, which stays in the session until this is closed or dropped.
 pub struct Http3Stream {
     handle: Http3Handle,
-    /// What the stream is reset with when its flow fails (RFC 9114 §8.1).
+    /// The code that resets the stream when its flow fails (RFC 9114 §8.1).
     reset_code: Http3Code,
 }
 
-/// A way to a stream that does nothing once the channel has gone.
+/// A handle to a stream. It does nothing once the [`Http3Stream`] has been dropped.
 #[derive(Clone)]
 pub struct Http3Handle {
     session: Arc<Http3Session>,
@@ -101,11 +101,21 @@ impl Http3Handle {
         self.with(|stream| !stream.recv.has_ended || !stream.recv.body.is_empty()) == Some(true)
     }
 
-    pub fn respond(&self, response: &Response<()>) {
+    pub fn send_head(&self, head: &Response<()>) {
         let mut state = self.session.lock();
         state.streams.get_mut(&self.id).into_iter().for_each(|stream| stream.has_response = true);
-        state.push(self.id, [h3::encode_response(response)]);
+        state.push(self.id, [h3::encode_response(head)]);
     }
+
+    pub fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason> {
+        self.poll(cx, |stream| {
+            stream.attribution.attach();
+            stream.update_attribution(&self.session.budget);
+            stream.inbox.iter_mut().for_each(DatagramQueue::attach);
+            stream.reset_state.poll_reset()
+        })
+    }
+
     pub fn poll_datagrams(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
         self.with(|stream| Some(stream.inbox.as_mut()?.poll_take(cx, out)))
             .flatten()
@@ -117,39 +127,41 @@ impl Http3Handle {
         max_payload(&self.session.lock(), self.id)
     }
 
-    /// Counts in `sent` what goes as QUIC datagrams or is too large, and leaves in `declined` what
-    /// must go as capsules.
+    /// Queues `payloads` as QUIC datagrams, and counts them in `sent`, as it does those that are too
+    /// large. The payloads that must go as capsules are appended to `declined`.
     pub(crate) fn send_datagrams<'a>(
         &self,
         payloads: &[&'a [u8]],
-        carriage: DatagramPolicy,
+        policy: DatagramPolicy,
         sent: &mut SendOutcome,
         declined: &mut Vec<&'a [u8]>,
     ) {
         let state = &mut *self.session.lock();
         let now = Instant::now();
-        let Some(fit) = max_payload(state, self.id) else { return declined.extend(payloads) };
+        let Some(max_size) = max_payload(state, self.id) else { return declined.extend(payloads) };
         let before = state.datagram_bytes;
-        let room = MAX_DATAGRAM_BYTES.min(self.session.budget.allowance(0));
+        let capacity = MAX_DATAGRAM_BYTES.min(self.session.budget.allowance(0));
         let overhead = h3::datagram_overhead(self.id);
-        let is_timely = state.queue_delay.head_delay(now, before) <= carriage.max_queue_delay;
-        let mut all =
-            Vec::with_capacity(payloads.iter().map(|it| it.len().min(fit) + overhead).sum());
+        let is_timely = state.queue_delay.head_delay(now, before) <= policy.max_queue_delay;
+        let mut encoded = Vec::with_capacity(
+            payloads.iter().map(|payload| payload.len().min(max_size) + overhead).sum(),
+        );
         let mut sizes = Vec::with_capacity(payloads.len());
         for &payload in payloads {
-            if payload.len() > fit.max(carriage.max_fallback_size) {
+            if payload.len() > max_size.max(policy.max_fallback_size) {
                 sent.oversized += 1;
-            } else if payload.len() > fit {
+            } else if payload.len() > max_size {
                 declined.push(payload);
-            } else if is_timely && state.datagram_bytes <= room {
-                h3::encode_datagram(self.id, payload, &mut all);
-                (sent.datagrams, sent.bytes) = (sent.datagrams + 1, sent.bytes + payload.len());
+            } else if is_timely && state.datagram_bytes <= capacity {
+                h3::encode_datagram(self.id, payload, &mut encoded);
+                sent.datagrams += 1;
+                sent.bytes += payload.len();
                 state.datagram_bytes += overhead + payload.len() + CHUNK_OVERHEAD;
                 sizes.push(overhead + payload.len());
             }
         }
-        let mut all = Bytes::from(all);
-        state.datagrams.extend(sizes.into_iter().map(|size| all.split_to(size)));
+        let mut encoded = Bytes::from(encoded);
+        state.datagrams.extend(sizes.into_iter().map(|size| encoded.split_to(size)));
         state.queue_delay.on_enqueue(now, before, state.datagram_bytes);
         state.wake();
     }
@@ -164,8 +176,8 @@ impl Http3Handle {
         drops.into_iter().for_each(|(cause, count)| report(cause, count));
     }
 
-    fn with<T>(&self, act: impl FnOnce(&mut RequestStream) -> T) -> Option<T> {
-        self.session.lock().streams.get_mut(&self.id).map(act)
+    fn with<T>(&self, access: impl FnOnce(&mut RequestStream) -> T) -> Option<T> {
+        self.session.lock().streams.get_mut(&self.id).map(access)
     }
 
     fn poll<T>(
@@ -188,12 +200,7 @@ impl Http3Handle {
 
 impl Channel for Http3Stream {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason> {
-        self.handle.poll(cx, |stream| {
-            stream.attribution.attach();
-            stream.update_attribution(&self.handle.session.budget);
-            stream.inbox.iter_mut().for_each(DatagramQueue::attach);
-            stream.reset_state.poll_reset()
-        })
+        self.handle.poll_reset(cx)
     }
 
     fn close(&self, close_reason: &CloseReason) {
@@ -205,16 +212,16 @@ impl Channel for Http3Stream {
     }
 }
 
-impl StreamRead for Http3Stream {
+impl StreamRead for Http3Handle {
     fn poll_peek(&self, cx: &mut Context<'_>, out: &mut Vec<Bytes>) -> Poll<()> {
-        self.handle.poll(cx, |RequestStream { recv, .. }| {
+        self.poll(cx, |RequestStream { recv, .. }| {
             out.extend(recv.body.iter().take(MAX_PEEK_CHUNKS).cloned());
             if recv.body.is_empty() && !recv.has_ended { Poll::Pending } else { Poll::Ready(()) }
         })
     }
 
     fn consume(&self, count: usize) {
-        let Http3Handle { session, id } = &self.handle;
+        let Self { session, id } = self;
         let mut state = session.lock();
         if state
             .streams
@@ -227,16 +234,30 @@ impl StreamRead for Http3Stream {
     }
 
     fn consume_eof(&self) {
-        self.handle.with(|stream| stream.reset_state.is_end_consumed = true);
+        self.with(|stream| stream.reset_state.is_end_consumed = true);
+    }
+}
+
+impl StreamRead for Http3Stream {
+    fn poll_peek(&self, cx: &mut Context<'_>, chunks: &mut Vec<Bytes>) -> Poll<()> {
+        self.handle.poll_peek(cx, chunks)
+    }
+
+    fn consume(&self, count: usize) {
+        self.handle.consume(count);
+    }
+
+    fn consume_eof(&self) {
+        self.handle.consume_eof();
     }
 }
 
 impl StreamWrite for Http3Stream {
     fn poll_capacity(&self, cx: &mut Context<'_>) -> Poll<usize> {
-        let room = send_buffer_limit(&self.handle.session.budget);
+        let capacity = send_buffer_limit(&self.handle.session.budget);
         self.handle.poll(cx, |stream| {
-            stream.reset_state.send_capacity().unwrap_or(if stream.unsent <= room / 2 {
-                Poll::Ready(room - stream.unsent)
+            stream.reset_state.send_capacity().unwrap_or(if stream.unsent <= capacity / 2 {
+                Poll::Ready(capacity - stream.unsent)
             } else {
                 Poll::Pending
             })
@@ -286,6 +307,6 @@ impl Drop for Http3Stream {
 }
 
 fn max_payload(state: &State, id: u64) -> Option<usize> {
-    let fit = state.max_datagram.checked_sub(h3::datagram_overhead(id));
-    fit.filter(|_| state.settings.is_some_and(|settings| settings.has_datagrams))
+    let max_size = state.max_datagram.checked_sub(h3::datagram_overhead(id));
+    max_size.filter(|_| state.settings.is_some_and(|settings| settings.has_datagrams))
 }

@@ -22,7 +22,8 @@ use crate::proto::h3::{
 };
 use crate::proto::masque::ExtendedConnect;
 use crate::proto::{capsule, h3};
-use crate::{AbuseTracker, IDLE_TIMEOUT, MAX_STREAMS, ServerStream, reply, stream_window};
+use crate::server::{self, AbuseTracker, ServerStream};
+use crate::{IDLE_TIMEOUT, MAX_STREAMS, stream_window};
 
 /// The connection's window until a request has succeeded. Four times this may come on streams whose head has not.
 pub(super) const UNTRUSTED_WINDOW: usize = 1 << 20;
@@ -274,7 +275,7 @@ impl Http3Driver {
                 let failure =
                     if is_tunnel { Http3Code::CONNECT_ERROR } else { Http3Code::INTERNAL_ERROR };
                 let channel = Http3Stream::new(&self.session, id, failure);
-                let handle = reply::VersionedStream::Http3(channel.handle());
+                let handle = server::RequestStream::Http3(channel.handle());
                 self.requests
                     .push((*head, ServerStream::new(channel, handle, Some(self.abuse.clone()))));
             } else if self.headless_bytes > 4 * UNTRUSTED_WINDOW {

@@ -27,10 +27,12 @@ use session::Http3Session;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::{MAX_STREAMS, ServeContext, Tunnel, TunnelError, stream_window};
+use crate::client::TunnelError;
 use crate::proto::h3;
 use crate::proto::h3::Side;
 use crate::proto::masque::ExtendedConnect;
+use crate::server::ServeContext;
+use crate::{MAX_STREAMS, Tunnel, stream_window};
 
 /// The smallest first packet: what an MTU of 1,280 leaves over IPv4. It carries 1,200 bytes of payload.
 pub(super) const INITIAL_MTU: u16 = 1252;
@@ -140,17 +142,19 @@ impl Http3Incoming {
 
 impl Http3Connection {
     /// Serves until the connection closes. An error says what the client did wrong.
-    pub async fn serve(self, mut host: ServeContext<'_>) -> Result<(), CloseReason> {
+    pub async fn serve(self, mut context: ServeContext<'_>) -> Result<(), CloseReason> {
         let Self { mut connection, mut driver, .. } = self;
         let owner = FlowHandle::current();
         owner.set_multiplexed(false);
-        let mut stop = std::pin::pin!(host.is_stopping.wait_for(|&is_stopping| is_stopping));
+        let mut stop = std::pin::pin!(context.is_stopping.wait_for(|&is_stopping| is_stopping));
         let closed = poll_fn(|cx| {
             if !driver.session.lock().is_closing && stop.as_mut().poll(cx).is_ready() {
                 driver.session.lock().is_closing = true;
             }
             let turn = connection.poll_drive(cx, &mut driver);
-            driver.take_requests().for_each(|(head, reply)| (host.on_request)(head, reply));
+            for (head, stream) in driver.take_requests() {
+                (context.on_request)(head, stream);
+            }
             owner.set_idle(driver.session.lock().streams.is_empty());
             turn
         });
@@ -208,11 +212,11 @@ impl Http3Client {
         }
         let channel = Http3Stream::open(&self.0, h3::encode_request(&head), is_extended)
             .ok_or_else(|| relay_error("it takes no more requests"))?;
-        let asked = Instant::now();
-        let patience = ACK_TIMEOUT + 4 * self.0.lock().rtt;
-        let response = match timeout(patience, channel.response()).await {
+        let sent_at = Instant::now();
+        let ack_timeout = ACK_TIMEOUT + 4 * self.0.lock().rtt;
+        let response = match timeout(ack_timeout, channel.response()).await {
             Ok(response) => response?,
-            Err(_) if self.0.lock().last_received < asked => {
+            Err(_) if self.0.lock().last_received < sent_at => {
                 self.0.lock().close();
                 return Err(relay_error(Disconnect::TimedOut).into());
             }

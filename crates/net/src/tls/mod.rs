@@ -31,6 +31,7 @@ use verifier::ServerVerifier;
 pub struct TlsTerminator(Arc<ServerConfig>);
 
 /// The client side of TLS. It always verifies the target.
+#[derive(Clone)]
 pub struct TlsOriginator {
     config: Arc<ClientConfig>,
 }
@@ -92,6 +93,15 @@ impl TlsOriginator {
         let mut config = verifier.into_config()?;
         config.alpn_protocols = alpn.iter().map(|&name| name.into()).collect();
         Ok(Self { config: config.into() })
+    }
+
+    /// Presents `identity`, if there is one, to a server that asks for a client certificate.
+    pub fn with_identity(mut self, identity: Option<CertChain>) -> Self {
+        if let Some(identity) = identity {
+            let resolver = rustls::sign::SingleCertAndKey::from(identity.key);
+            Arc::make_mut(&mut self.config).client_auth_cert_resolver = Arc::new(resolver);
+        }
+        self
     }
 
     /// Returns the same configuration for a target that must speak HTTP/2.

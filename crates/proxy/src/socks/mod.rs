@@ -21,8 +21,7 @@ use crate::connect::ProxyRequest;
 use crate::users::login_required;
 use crate::{ProxyClient, ProxyState};
 
-pub(crate) const TIMED_OUT: CloseReason =
-    CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+const TIMED_OUT: CloseReason = CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
 
 struct Refusal {
     close_reason: CloseReason,

@@ -1,45 +1,54 @@
-//! Answering from a folder. Whatever would wait for a disk is done on another thread.
+//! The handler that answers from a folder. Whatever would wait for a disk runs on another thread.
 
-mod body;
 mod lookup;
 mod precompressed;
 
 use std::ffi::OsStr;
 use std::fs::Metadata;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use body::FileBody;
-use farspan_flow::{End, PumpOptions, close_reason_for, descriptors, pump_stream};
+use farspan_flow::{close_reason_for, descriptors};
 use farspan_http::proto::location::PathPrefix;
-use farspan_http::{NoBody, ServerStream};
-use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_http::server::http_date;
+use farspan_http::{Body, DiskReadCounter, FileBody, Handler, HandlerResult};
+use farspan_model::Party;
 use farspan_sys::file::IoMode;
 use http::header::*;
-use http::{Method, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode};
 use lookup::{FileLookup, FoundFile, is_not_found};
 use percent_encoding::percent_decode_str;
 use precompressed::{ContentCoding, OpenedFile, PrecompressedCache};
 
-use super::answer::{LocalReply, http_date};
-use super::request::RequestContext;
 use crate::config::FilesConfig;
-use crate::proto::preconditions;
-use crate::proto::preconditions::{Precondition, Validators};
+use crate::counts::{SiteCounter, SiteCounters};
+use crate::modules::RequestInfo;
+use crate::proto::preconditions::{self, Precondition, Validators};
+use crate::request::{Context, RequestMeta};
+use crate::{Site, local_reply};
 
-/// The start of 1990. A time of modification before it is one that a build tool has made up.
+/// The start of 1990. An earlier modification time is one that a build tool has made up.
 const MIN_REAL_MTIME: i64 = 631_152_000;
 
-/// A route with `files`.
+/// The folder of a route with `files`.
 pub(super) struct StaticDir {
     config: Arc<FilesConfig>,
-    /// The plan's secrets that are inside the folder, each as `./NAME`.
+    /// The configuration's secret files that are inside the folder, each as `./NAME`.
     secrets: Vec<PathBuf>,
     precompressed: PrecompressedCache,
+}
+
+pub(crate) struct FileHandler<'a> {
+    pub site: &'a Site,
+    pub dir: &'a Arc<StaticDir>,
+    /// The route's path.
+    pub prefix: &'a PathPrefix,
+    /// The rest of the request's path.
+    pub path: String,
 }
 
 impl StaticDir {
@@ -61,45 +70,76 @@ impl StaticDir {
     }
 }
 
-/// `path` as it is written, with the links and `..` of its folder resolved, and wholly resolved.
+/// Returns `path` as it is written, with its folder resolved, and wholly resolved.
 fn path_aliases(path: &Path) -> Vec<PathBuf> {
     let in_real_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
     [Some(path.into()), in_real_folder(), path.canonicalize().ok()].into_iter().flatten().collect()
 }
 
-/// `path` is the request's, below that of the route.
-pub(super) async fn serve(
-    visit: &RequestContext,
-    reply: ServerStream,
-    folder: &Arc<StaticDir>,
-    (route, path): (&PathPrefix, &str),
-) {
-    let found = async {
-        let found = find(visit, parse_lookup(visit, folder, path)?).await?;
-        visit.authenticate_as(|| route.join(found.uncompressed_name())).await?;
-        respond(visit, found)
-    };
-    let (mut head, body) = match found.await {
-        Ok(response) => response,
-        Err(answer) => return visit.send_local_reply(reply.split(), answer).await,
-    };
-    let (client, mut responder) = reply.into_trusted();
-    visit.finish_response(&mut head);
-    responder.send(head);
-    let site = &visit.meta.site;
-    // A file is always ready, so only a client that has stopped reading is idle.
-    let mut terms = PumpOptions {
-        idle_timeout: site.service.common.idle_timeout.or(Some(site.config.timeout)),
-        ends_with_target: true,
-        ..PumpOptions::default()
-    };
-    // A file refuses nobody.
-    let _ = pump_stream(&visit.permit, [&client, &End::Boxed(Box::new(body))], &mut terms, &|| {})
-        .await;
-    if let Some(CloseReason { code: CloseCode::Finished, by, .. }) =
-        &mut visit.permit.record().close_reason
-    {
-        *by = Party::Node;
+impl Handler<RequestMeta> for FileHandler<'_> {
+    async fn handle(&self, request: Request<Body>, context: &mut Context) -> HandlerResult {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            let mut reply = local_reply::status(StatusCode::METHOD_NOT_ALLOWED);
+            reply.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return Ok(reply);
+        }
+        let Some(lookup) = self.lookup(request.headers(), &context.meta) else {
+            return Ok(local_reply::status(StatusCode::NOT_FOUND));
+        };
+        let found = match find(lookup).await {
+            Ok(found) => found,
+            Err(error) => {
+                return Ok(error_reply(&error, || context.meta.location("/", request.uri())));
+            }
+        };
+        let site = self.site;
+        if site.modules.auth.is_enabled() {
+            // An index, a fallback or a compressed copy must not get around the login of the file.
+            let path = self.prefix.join(found.uncompressed_name());
+            let info =
+                RequestInfo { path: Some(&path), rewritten_path: None, ..context.meta.info() };
+            if let Err(refusal) =
+                site.modules.auth.authenticate(info, request.headers(), context).await
+            {
+                return Ok(*refusal);
+            }
+        }
+        // A file is always ready, so only a client that has stopped reading is idle.
+        context.idle_timeout = site.service.common.idle_timeout.or(Some(site.config.timeout));
+        Ok(respond(&request, found, site.counters.clone()))
+    }
+}
+
+impl FileHandler<'_> {
+    /// Returns `None` for a path that is hidden or secret.
+    fn lookup(&self, headers: &HeaderMap, meta: &RequestMeta) -> Option<FileLookup> {
+        let mut path = PathBuf::from(".");
+        for (depth, segment) in
+            self.path.split('/').filter(|segment| !segment.is_empty()).enumerate()
+        {
+            let name: Vec<_> = percent_decode_str(segment).collect();
+            let is_well_known = depth == 0 && segment == ".well-known";
+            let is_hidden =
+                name.starts_with(b".") && !self.dir.config.shows_dotfiles && !is_well_known;
+            if is_hidden || name.contains(&b'/') {
+                return None;
+            }
+            path.push(OsStr::from_bytes(&name));
+        }
+        if self.dir.secrets.contains(&path) {
+            return None;
+        }
+        let has_slash = meta.path.as_ref().is_some_and(|path| path.as_str().ends_with('/'));
+        let is_dir = self.path.ends_with('/') || self.path.is_empty() && has_slash;
+        let codings = ContentCoding::ALL
+            .map(|coding| preconditions::accepts_encoding(headers, coding.name()));
+        Some(FileLookup { dir: self.dir.clone(), path, is_dir, codings })
+    }
+}
+
+impl DiskReadCounter for SiteCounters {
+    fn count_disk_read(&self) {
+        self.add(SiteCounter::ColdReads, 1);
     }
 }
 
@@ -116,129 +156,96 @@ pub(super) fn media_type(name: &Path) -> &'static str {
     }
 }
 
-fn parse_lookup(
-    visit: &RequestContext,
-    folder: &Arc<StaticDir>,
-    path: &str,
-) -> Result<FileLookup, Box<LocalReply>> {
-    if ![Method::GET, Method::HEAD].contains(visit.head.method()) {
-        return Err(LocalReply::new(StatusCode::METHOD_NOT_ALLOWED)
-            .with_header(ALLOW, HeaderValue::from_static("GET, HEAD")));
-    }
-    let mut inside = PathBuf::from(".");
-    for (depth, segment) in path.split('/').filter(|segment| !segment.is_empty()).enumerate() {
-        let name: Vec<_> = percent_decode_str(segment).collect();
-        let is_hidden = name.starts_with(b".")
-            && !folder.config.shows_dotfiles
-            && (depth, segment) != (0, ".well-known");
-        if is_hidden || name.contains(&b'/') {
-            return Err(LocalReply::new(StatusCode::NOT_FOUND));
-        }
-        inside.push(OsStr::from_bytes(&name));
-    }
-    if folder.secrets.contains(&inside) {
-        return Err(LocalReply::new(StatusCode::NOT_FOUND));
-    }
-    let codings = ContentCoding::ALL
-        .map(|it| preconditions::accepts_encoding(visit.head.headers(), it.name()));
-    Ok(FileLookup {
-        dir: folder.clone(),
-        path: inside,
-        is_dir: path.ends_with('/') || path.is_empty() && visit.has_trailing_slash(),
-        codings,
-    })
-}
-
-async fn find(visit: &RequestContext, wanted: FileLookup) -> Result<FoundFile, Box<LocalReply>> {
-    let outcome = match wanted.find(IoMode::NonBlocking) {
+async fn find(lookup: FileLookup) -> io::Result<FoundFile> {
+    let found = match lookup.find(IoMode::NonBlocking) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            tokio::task::spawn_blocking(move || wanted.find(IoMode::Blocking))
-                .await
-                .unwrap_or_else(|error| Err(error.into()))
+            tokio::task::spawn_blocking(move || lookup.find(IoMode::Blocking)).await??
         }
-        outcome => outcome,
+        outcome => outcome?,
     };
-    let outcome = outcome.and_then(|found| descriptors::admit(&found.opened.file).map(|()| found));
-    outcome.map_err(|error| match error.kind() {
-        ErrorKind::IsADirectory => {
-            LocalReply::redirect(StatusCode::PERMANENT_REDIRECT, &visit.location("/"))
-        }
-        ErrorKind::PermissionDenied => LocalReply::new(StatusCode::FORBIDDEN),
-        _ if is_not_found(&error) => LocalReply::new(StatusCode::NOT_FOUND),
-        _ => CloseReason::with_detail(
-            close_reason_for(&error, Party::Node),
-            format_args!("cannot open the file: {error}"),
-        )
-        .into(),
-    })
+    descriptors::admit(&found.opened.file)?;
+    Ok(found)
 }
 
+/// `with_slash` returns the request's location as that of a folder.
+fn error_reply(error: &io::Error, with_slash: impl FnOnce() -> String) -> Response<Body> {
+    match error.kind() {
+        ErrorKind::IsADirectory => {
+            local_reply::redirect(StatusCode::PERMANENT_REDIRECT, &with_slash())
+        }
+        ErrorKind::PermissionDenied => local_reply::status(StatusCode::FORBIDDEN),
+        _ if is_not_found(error) => local_reply::status(StatusCode::NOT_FOUND),
+        _ => local_reply::failure(
+            close_reason_for(error, Party::Node)
+                .with_detail(format_args!("cannot open the file: {error}")),
+        ),
+    }
+}
+
+/// Evaluates the request's preconditions and range against the file.
 fn respond(
-    visit: &RequestContext,
-    FoundFile { opened: OpenedFile { file, metadata }, media_type, varies, encoding, .. }: FoundFile,
-) -> Result<(Response<()>, FileBody), Box<LocalReply>> {
-    // A time to come is not one that the file was changed at (RFC 9110 §8.8.2.1).
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    request: &Request<Body>,
+    found: FoundFile,
+    counters: Arc<SiteCounters>,
+) -> Response<Body> {
+    let FoundFile { opened: OpenedFile { file, metadata }, media_type, varies, encoding, .. } =
+        found;
     let (seconds, nanoseconds) = modified_at(&metadata);
+    // `Last-Modified` must not be in the future (RFC 9110 §8.8.2.1).
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let modified = SystemTime::UNIX_EPOCH + Duration::from_secs((seconds.max(0) as u64).min(now));
     let length = metadata.len();
-    let tag = format!("\"{seconds:x}.{nanoseconds:x}-{length:x}{}\"", encoding.unwrap_or_default());
+    let etag =
+        format!("\"{seconds:x}.{nanoseconds:x}-{length:x}{}\"", encoding.unwrap_or_default());
     let mut headers = HeaderMap::with_capacity(10);
+    headers.extend(etag.parse().map(|etag| (ETAG, etag)));
+    if varies {
+        headers.insert(VARY, HeaderValue::from_static("Accept-Encoding"));
+    }
+    // A range means nothing to a HEAD (RFC 9110 §14.2).
+    let is_get = request.method() == Method::GET;
     let mut status = StatusCode::OK;
-    headers.extend(tag.parse().map(|tag| (ETAG, tag)));
-    headers.extend(varies.then_some((VARY, HeaderValue::from_static("Accept-Encoding"))));
     let range = match preconditions::evaluate(
-        visit.head.headers(),
-        &Validators { etag: &tag, modified, length },
+        request.headers(),
+        &Validators { etag: &etag, modified, length },
     ) {
-        Precondition::Partial(range) if visit.head.method() == Method::GET => {
-            headers.extend(
-                format!("bytes {}-{}/{length}", range.start, range.end - 1)
-                    .parse()
-                    .map(|it| (CONTENT_RANGE, it)),
-            );
+        Precondition::NotModified => {
+            let mut reply = local_reply::status(StatusCode::NOT_MODIFIED);
+            *reply.headers_mut() = headers;
+            return reply;
+        }
+        Precondition::Failed => return local_reply::status(StatusCode::PRECONDITION_FAILED),
+        Precondition::Unsatisfiable if is_get => {
+            let mut reply = local_reply::status(StatusCode::RANGE_NOT_SATISFIABLE);
+            reply
+                .headers_mut()
+                .extend(format!("bytes */{length}").parse().map(|value| (CONTENT_RANGE, value)));
+            return reply;
+        }
+        Precondition::Partial(range) if is_get => {
+            let content_range = format!("bytes {}-{}/{length}", range.start, range.end - 1);
+            headers.extend(content_range.parse().map(|value| (CONTENT_RANGE, value)));
             status = StatusCode::PARTIAL_CONTENT;
             range
         }
-        // A range means nothing to a HEAD (RFC 9110 §14.2).
-        Precondition::Unsatisfiable if visit.head.method() == Method::HEAD => 0..length,
-        Precondition::Full | Precondition::Partial(_) => 0..length,
-        Precondition::NotModified => {
-            let mut answer = LocalReply::new(StatusCode::NOT_MODIFIED);
-            *answer.head.headers_mut() = headers;
-            return Err(answer);
-        }
-        Precondition::Failed => return Err(LocalReply::new(StatusCode::PRECONDITION_FAILED)),
-        Precondition::Unsatisfiable => {
-            let mut answer = LocalReply::new(StatusCode::RANGE_NOT_SATISFIABLE);
-            answer
-                .head
-                .headers_mut()
-                .extend(format!("bytes */{length}").parse().map(|it| (CONTENT_RANGE, it)));
-            return Err(answer);
-        }
+        _ => 0..length,
     };
-    let fixed =
-        [(CONTENT_TYPE, media_type), (ACCEPT_RANGES, "bytes"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    headers.extend(
-        fixed
-            .into_iter()
-            .chain(encoding.map(|coding| (CONTENT_ENCODING, coding)))
-            .map(|(name, value)| (name, HeaderValue::from_static(value))),
-    );
-    headers.extend([
-        (LAST_MODIFIED, http_date(modified)),
-        (CONTENT_LENGTH, (range.end - range.start).into()),
-    ]);
-    let mut head = Response::new(());
-    let range = if visit.head.method() == Method::HEAD { 0..0 } else { range };
-    (*head.status_mut(), *head.headers_mut()) = (status, headers);
-    range.is_empty().then(|| head.extensions_mut().insert(NoBody));
-    Ok((head, FileBody::new(file, range, visit.permit.budget(), &visit.meta.site.counters)))
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
+    headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if let Some(encoding) = encoding {
+        headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding));
+    }
+    headers.insert(LAST_MODIFIED, http_date(modified));
+    let file = FileBody { file: file.into(), range, disk_reads: Some(counters) };
+    let mut response = Response::new(Body::File(file));
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
+    response
 }
 
-/// The second and nanosecond at which a file got its content. Nix, Bazel and npm give every file
-/// one time long ago, with which a new version of the same length would have the old one's `ETag`.
+/// Returns the second and nanosecond at which a file got its content. Nix, Bazel and npm give every
+/// file the same old modification time, with which a new version of equal length would keep its `ETag`.
 fn modified_at(metadata: &Metadata) -> (i64, i64) {
     match metadata.mtime() {
         ..MIN_REAL_MTIME => (metadata.ctime(), metadata.ctime_nsec()),

@@ -1,109 +1,156 @@
-//! `auth`: a user's name and secret by Basic (RFC 7617), or the secret alone as a Bearer token.
-//!
-//! Checking a password may have to wait, so this is no [`super::Module`]. It has the same filter.
+//! `auth`: a user's name and secret by Basic authentication (RFC 7617), or the secret alone as a
+//! Bearer token.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_http::proto::location::RequestPath;
+use farspan_http::{Body, Handler, HandlerResult, Layer};
 use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_service::login::{LoginAttempt, UserIdentity, UserStore};
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Request, Response};
 
-use super::{LocalReply, ModuleResult, RequestInfo};
-use crate::config::{ModuleConfig, ModuleKind, RequestFilter};
+use super::sessions::AuthRegistry;
+use super::{Module, RequestInfo};
+use crate::config::{ModuleConfig, ModuleKind};
+use crate::local_reply;
+use crate::request::{Context, RequestMeta};
 
-/// All the `auth` modules of a site, in the file's order.
+/// A request must log in to every module that applies to it.
 #[derive(Default)]
-pub(super) struct AuthModules(Vec<AuthModule>);
+pub(crate) struct Auth {
+    pub(super) modules: Arc<AuthModules>,
+    pub(super) registry: Arc<AuthRegistry>,
+}
 
-struct AuthModule {
-    filter: RequestFilter,
+/// The `auth` modules of one version of a site's configuration.
+#[derive(Default)]
+pub(super) struct AuthModules(Vec<Module<Realm>>);
+
+struct Realm {
     challenge: HeaderValue,
     users: UserStore,
 }
 
-impl AuthModules {
-    /// Reads the secrets of the `auth` modules among `plans`.
-    pub fn load(plans: &[ModuleConfig]) -> Result<Arc<Self>> {
-        let mut all = Vec::new();
-        for config in plans {
-            if let ModuleKind::Auth { challenge, users } = &config.kind {
-                all.push(AuthModule {
-                    filter: config.filter.clone(),
-                    challenge: challenge.clone(),
-                    users: UserStore::new(users.iter().map(|(name, secret)| (&**name, secret)))?,
-                });
+impl Layer<RequestMeta> for Auth {
+    async fn handle(
+        &self,
+        request: Request<Body>,
+        context: &mut Context,
+        next: &impl Handler<RequestMeta>,
+    ) -> HandlerResult {
+        if self.is_enabled() {
+            match self.authenticate(context.meta.info(), request.headers(), context).await {
+                Ok(user) => context.meta.user = user,
+                Err(refusal) => return Ok(*refusal),
             }
         }
-        Ok(Arc::new(Self(all)))
+        next.handle(request, context).await
+    }
+}
+
+impl Auth {
+    pub(super) fn new(modules: Arc<AuthModules>) -> Self {
+        Self { registry: AuthRegistry::new(modules.clone()), modules }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn is_enabled(&self) -> bool {
+        !self.modules.0.is_empty()
     }
 
-    /// The user that the request has proved to each module that applies to it.
-    pub async fn authenticate(&self, facts: &RequestInfo<'_>) -> ModuleResult<Vec<UserIdentity>> {
+    /// Returns the user, if a module asks for one, and notes it in the record. From then on, a
+    /// reload that withdraws the login ends the request.
+    pub async fn authenticate(
+        &self,
+        request: RequestInfo<'_>,
+        headers: &HeaderMap,
+        context: &Context,
+    ) -> Result<Option<Arc<String>>, Box<Response<Body>>> {
         let mut identities = Vec::new();
-        for auth in self.0.iter().filter(|auth| auth.applies_to(facts)) {
-            let login = facts.head.headers().get(AUTHORIZATION).and_then(LoginAttempt::from_header);
-            let identity = match &login {
-                Some(login) => auth.users.authenticate(login, facts.client).await?,
-                None => None,
-            };
-            identities.push(identity.ok_or_else(|| auth.unauthorized())?.clone());
+        for module in &self.modules.0 {
+            if module.guards(request) {
+                identities.push(module.action.log_in(headers, context.meta.client.ip()).await?);
+            }
         }
-        Ok(identities)
+        let Some(user) = identities.last().map(|identity| identity.name.clone()) else {
+            return Ok(None);
+        };
+        context.permit.record().user = Some(user.clone());
+        self.registry
+            .register(context, request, &self.modules, identities)
+            .map_err(local_reply::failure)?;
+        Ok(Some(user))
     }
 
-    /// Whether a request that has proved `identities` earlier would still be let in.
-    pub fn still_authorize(&self, facts: &RequestInfo<'_>, identities: &[UserIdentity]) -> bool {
-        let is_known = |identity| self.0.iter().any(|auth| auth.users.contains(identity));
-        let is_satisfied = |auth: &AuthModule| identities.iter().any(|it| auth.users.contains(it));
-        identities.iter().all(is_known)
-            && self.0.iter().filter(|auth| auth.applies_to(facts)).all(is_satisfied)
-    }
-
-    pub fn apply_to(&self, facts: &RequestInfo<'_>) -> bool {
-        self.0.iter().any(|auth| auth.applies_to(facts))
-    }
-
-    /// Whether some module has a filter that none of `earlier` has.
-    pub fn have_new_filter(&self, previous: &Self) -> bool {
-        self.0.iter().any(|auth| previous.0.iter().all(|it| it.filter != auth.filter))
-    }
-
-    /// Removes each `Authorization` that has a secret of any module, whatever that module's filter.
-    /// A browser sends a password to paths that have never asked for it (RFC 7617 §2.2).
-    pub async fn strip_credentials(&self, headers: &mut HeaderMap, client: IpAddr) -> ModuleResult {
-        if self.is_empty() || !headers.contains_key(AUTHORIZATION) {
+    /// Removes each `Authorization` that holds a secret of any module, whatever its filter. A
+    /// browser sends a password to paths that never asked for it (RFC 7617 §2.2).
+    pub async fn strip_credentials(
+        &self,
+        headers: &mut HeaderMap,
+        client: IpAddr,
+    ) -> Result<(), CloseReason> {
+        if !self.is_enabled() || !headers.contains_key(AUTHORIZATION) {
             return Ok(());
         }
-        let mut foreign = Vec::new();
         let values: Vec<_> = headers.get_all(AUTHORIZATION).iter().cloned().collect();
+        let mut foreign = Vec::new();
         for value in &values {
-            if !self.owns_credentials(value, client).await? {
+            if !self.modules.have_secret_of(value, client).await? {
                 foreign.push(value.clone());
             }
         }
         if foreign.len() < values.len() {
             headers.remove(AUTHORIZATION);
-            foreign.into_iter().for_each(|value| _ = headers.try_append(AUTHORIZATION, value));
+            for value in foreign {
+                let _ = headers.try_append(AUTHORIZATION, value);
+            }
         }
         Ok(())
     }
+}
 
-    async fn owns_credentials(
+impl AuthModules {
+    /// Reads the secrets of the `auth` modules among `configs`.
+    pub fn load(configs: &[ModuleConfig]) -> Result<Arc<Self>> {
+        let mut modules = Vec::new();
+        for config in configs {
+            if let ModuleKind::Auth { challenge, users } = &config.kind {
+                let users = UserStore::new(users.iter().map(|(name, secret)| (&**name, secret)))?;
+                modules.push(Module::new(
+                    &config.filter,
+                    Realm { challenge: challenge.clone(), users },
+                ));
+            }
+        }
+        Ok(Arc::new(Self(modules)))
+    }
+
+    /// Whether a request that logged in earlier as `identities` would still be let in.
+    pub fn still_authorize(&self, request: RequestInfo<'_>, identities: &[UserIdentity]) -> bool {
+        let has = |module: &Module<Realm>, identity| module.action.users.contains(identity);
+        let mut required = self.0.iter().filter(|module| module.guards(request));
+        identities.iter().all(|identity| self.0.iter().any(|module| has(module, identity)))
+            && required.all(|module| identities.iter().any(|identity| has(module, identity)))
+    }
+
+    pub fn apply_to(&self, request: RequestInfo<'_>) -> bool {
+        self.0.iter().any(|module| module.guards(request))
+    }
+
+    /// Whether some module has a filter that no module of `previous` has.
+    pub fn have_new_filter(&self, previous: &Self) -> bool {
+        self.0.iter().any(|module| previous.0.iter().all(|old| old.filter != module.filter))
+    }
+
+    async fn have_secret_of(
         &self,
         value: &HeaderValue,
         client: IpAddr,
     ) -> Result<bool, CloseReason> {
         let Some(login) = LoginAttempt::from_header(value) else { return Ok(false) };
-        for auth in &self.0 {
-            if auth.users.has_secret_of(&login, client).await? {
+        for module in &self.0 {
+            if module.action.users.has_secret_of(&login, client).await? {
                 return Ok(true);
             }
         }
@@ -111,17 +158,23 @@ impl AuthModules {
     }
 }
 
-impl AuthModule {
-    /// A change of case must not lead around a login.
-    fn applies_to(&self, facts: &RequestInfo<'_>) -> bool {
-        facts.matches(&self.filter, RequestPath::is_under_ignore_case)
-    }
-
-    fn unauthorized(&self) -> Box<LocalReply> {
-        let refusal: Box<LocalReply> =
-            CloseReason::new(CloseCode::Unauthorized, Party::Node).into();
-        refusal
-            .with_header(WWW_AUTHENTICATE, self.challenge.clone())
-            .with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+impl Realm {
+    async fn log_in(
+        &self,
+        headers: &HeaderMap,
+        client: IpAddr,
+    ) -> Result<UserIdentity, Box<Response<Body>>> {
+        if let Some(login) = headers.get(AUTHORIZATION).and_then(LoginAttempt::from_header) {
+            match self.users.authenticate(&login, client).await {
+                Ok(Some(identity)) => return Ok(identity.clone()),
+                Ok(None) => {}
+                Err(close_reason) => return Err(local_reply::failure(close_reason).into()),
+            }
+        }
+        let mut refusal =
+            local_reply::failure(CloseReason::new(CloseCode::Unauthorized, Party::Node));
+        refusal.headers_mut().append(WWW_AUTHENTICATE, self.challenge.clone());
+        refusal.headers_mut().append(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        Err(refusal.into())
     }
 }

@@ -1,31 +1,30 @@
 //! The open requests that have logged in, so that a reload can end those whose login it withdraws.
 //!
-//! A request enters the table first and looks at the logins in force second. A reload does the two
-//! in the other order, so a request that logs in during a reload is judged by at least one of them.
+//! A request first enters the table and then looks at the current modules. A reload does the two in
+//! the other order. So at least one of them checks a request that logs in during a reload.
 
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use farspan_flow::Permit;
 use farspan_http::proto::location::RequestPath;
-use farspan_model::{CloseCode, CloseReason, FlowId, Party, Record, RequestSummary};
+use farspan_model::{CloseCode, CloseReason, FlowId, Party, RequestSummary};
 use farspan_net::Runtimes;
 use farspan_service::login::{UserIdentity, login_revoked};
-use http::Request;
 use parking_lot::Mutex;
 use slab::Slab;
 
+use super::RequestInfo;
 use super::auth::AuthModules;
-use super::{Modules, RequestInfo, Reroute};
 use crate::Site;
 use crate::config::SiteConfig;
+use crate::request::Context;
 
-/// Up to this many threads each have a part of the table to themselves.
+/// Up to this many threads each have their own part of the table.
 const SHARDS: usize = 32;
 
-/// It lasts through reloads.
+/// A site's table, which lasts through reloads.
 #[derive(Default)]
 pub(super) struct AuthRegistry {
     current: ArcSwap<AuthModules>,
@@ -34,55 +33,60 @@ pub(super) struct AuthRegistry {
 
 type Shard = Mutex<Slab<Entry>>;
 
-/// One request's place in the table, from its login until this is dropped.
+/// Keeps a request in the table, from its login until this is dropped.
 #[derive(Default)]
-pub(crate) struct AuthGuard(OnceLock<(Arc<Shard>, usize)>);
+pub(crate) struct AuthGuard(OnceLock<Slot>);
+
+struct Slot {
+    shard: Arc<Shard>,
+    key: usize,
+}
 
 struct Entry {
     flow: FlowId,
-    request: Option<Arc<RequestSummary>>,
-    /// Each path that has asked for a login. The record has only the first, and may cut it short.
-    paths: Vec<Option<RequestPath>>,
+    request: Arc<RequestSummary>,
+    /// Every path that the request has logged in for. Its summary has only the first, and may have
+    /// truncated it.
+    paths: Vec<RequestPath>,
     identities: Vec<UserIdentity>,
 }
 
 impl AuthRegistry {
-    pub fn new(logins: Arc<AuthModules>) -> Arc<Self> {
-        Arc::new(Self { current: logins.into(), ..Self::default() })
+    pub fn new(modules: Arc<AuthModules>) -> Arc<Self> {
+        Arc::new(Self { current: modules.into(), ..Self::default() })
     }
 
-    /// Notes that a request has proved `identities` to `logins`. It fails if a reload has withdrawn
-    /// them meanwhile.
+    /// Notes that a request has logged in to `modules` as `identities`. This fails if a reload has
+    /// withdrawn that login in the meantime.
     pub fn register(
         &self,
-        session: &AuthGuard,
-        permit: &Permit,
-        facts: &RequestInfo<'_>,
-        logins: &Arc<AuthModules>,
+        context: &Context,
+        request: RequestInfo<'_>,
+        modules: &Arc<AuthModules>,
         identities: Vec<UserIdentity>,
     ) -> Result<(), CloseReason> {
-        let (shard, key) = session.0.get_or_init(|| {
+        let slot = context.meta.auth_guard.0.get_or_init(|| {
+            let flow = context.permit.record().id;
+            let request = context.meta.summary.clone();
+            let entry = Entry { flow, request, paths: Vec::new(), identities: Vec::new() };
             let shard = self.shards[Runtimes::current_index() % SHARDS].clone();
-            let entry = Entry::new(&permit.record());
             let key = shard.lock().insert(entry);
-            (shard, key)
+            Slot { shard, key }
         });
-        let entry = &mut shard.lock()[*key];
-        entry.paths.extend(facts.paths.iter().flatten().cloned().map(Some));
+        let entry = &mut slot.shard.lock()[slot.key];
+        entry.paths.extend(request.path.into_iter().chain(request.rewritten_path).cloned());
         entry.identities.extend(identities);
-        let in_force = self.current.load();
-        match Arc::ptr_eq(&in_force, logins) || entry.is_authorized_by(&in_force) {
-            true => Ok(()),
-            false => Err(login_revoked()),
-        }
+        let current = self.current.load();
+        let is_authorized = Arc::ptr_eq(&current, modules) || entry.is_authorized_by(&current);
+        if is_authorized { Ok(()) } else { Err(login_revoked()) }
     }
 
-    /// The IDs of the open requests that have logged in, and that `logins` would refuse.
-    fn revoked_by(&self, logins: &AuthModules) -> HashSet<u64> {
+    /// Returns the IDs of the requests in the table that `modules` would refuse.
+    fn revoked_by(&self, modules: &AuthModules) -> HashSet<u64> {
         let mut flows = HashSet::new();
         for shard in &self.shards {
             let entries = shard.lock();
-            let refused = entries.iter().filter(|(_, entry)| !entry.is_authorized_by(logins));
+            let refused = entries.iter().filter(|(_, entry)| !entry.is_authorized_by(modules));
             flows.extend(refused.map(|(_, entry)| entry.flow.0));
         }
         flows
@@ -90,85 +94,60 @@ impl AuthRegistry {
 }
 
 impl Entry {
-    fn new(record: &Record) -> Self {
-        Self {
-            flow: record.id,
-            request: record.request.clone(),
-            paths: Vec::new(),
-            identities: Vec::new(),
-        }
-    }
-
-    fn is_authorized_by(&self, logins: &AuthModules) -> bool {
-        self.request.as_ref().is_some_and(|request| {
-            with_request_info(request, &self.paths, |facts| {
-                logins.still_authorize(facts, &self.identities)
-            })
+    fn is_authorized_by(&self, modules: &AuthModules) -> bool {
+        let method = &self.request.method().parse().unwrap_or_default();
+        let host = self.request.host();
+        self.paths.iter().all(|path| {
+            let request = RequestInfo { method, host, path: Some(path), rewritten_path: None };
+            modules.still_authorize(request, &self.identities)
         })
     }
 }
 
-impl Drop for AuthGuard {
+impl Drop for Slot {
     fn drop(&mut self) {
-        if let Some((shard, key)) = self.0.get() {
-            shard.lock().remove(*key);
-        }
+        self.shard.lock().remove(self.key);
     }
 }
 
 impl Site {
     /// Puts the site's logins in force, and returns how many open requests that ends.
-    pub fn activate_auth(&self) -> usize {
-        self.swap_auth(self.modules.auth.clone())
+    pub(crate) fn activate_auth(&self) -> usize {
+        self.swap_auth(self.modules.auth.modules.clone())
     }
 
-    /// The same with the logins of another plan, for a worker that drains.
-    pub fn enforce_auth(&self, config: &SiteConfig) -> Result<usize> {
+    /// Puts the logins of a newer `config` in force, on a worker that is draining.
+    pub(crate) fn enforce_auth(&self, config: &SiteConfig) -> Result<usize> {
         Ok(self.swap_auth(AuthModules::load(&config.modules)?))
     }
 
-    fn swap_auth(&self, logins: Arc<AuthModules>) -> usize {
-        let sessions = &self.modules.auth_registry;
-        let previous = sessions.current.swap(logins.clone());
-        let refused = sessions.revoked_by(&logins);
-        let has_new_filter = logins.have_new_filter(&previous);
-        if refused.is_empty() && !has_new_filter {
+    fn swap_auth(&self, modules: Arc<AuthModules>) -> usize {
+        let registry = &self.modules.auth.registry;
+        let previous = registry.current.swap(modules.clone());
+        let revoked = registry.revoked_by(&modules);
+        let has_new_filter = modules.have_new_filter(&previous);
+        if revoked.is_empty() && !has_new_filter {
             return 0;
         }
         self.state.close_flows(|record| {
-            if refused.contains(&record.id.0) {
+            if revoked.contains(&record.id.0) {
                 return Some(login_revoked());
             }
             let request = record.request.as_ref().filter(|_| record.user.is_none())?;
-            let needs_login = |logins| self.modules.requires_auth(logins, request);
-            (has_new_filter && needs_login(&logins) && !needs_login(&previous)).then(|| {
+            let needs_login = |modules| self.needs_login(modules, request);
+            (has_new_filter && needs_login(&modules) && !needs_login(&previous)).then(|| {
                 CloseReason::new(CloseCode::Unauthorized, Party::Node)
                     .with_detail("a reload has put its path behind a login")
             })
         })
     }
-}
 
-impl Modules {
-    fn requires_auth(&self, logins: &AuthModules, request: &RequestSummary) -> bool {
-        let mut paths = [RequestPath::new(request.path()).ok(), None];
-        if let Some(Reroute::Rewrite(to)) =
-            with_request_info(request, &paths, |facts| self.reroute(facts))
-        {
-            paths[1] = RequestPath::new(&to).ok();
-        }
-        with_request_info(request, &paths, |facts| logins.apply_to(facts))
+    fn needs_login(&self, modules: &AuthModules, request: &RequestSummary) -> bool {
+        let method = &request.method().parse().unwrap_or_default();
+        let path = RequestPath::new(request.path()).ok();
+        let request =
+            RequestInfo { method, host: request.host(), path: path.as_ref(), rewritten_path: None };
+        let rewritten_path = self.modules.reroutes.rewrite(request);
+        modules.apply_to(RequestInfo { rewritten_path: rewritten_path.as_ref(), ..request })
     }
-}
-
-/// Shows `judge` all that a filter looks at, for a request whose head is out of reach.
-fn with_request_info<T>(
-    request: &RequestSummary,
-    paths: &[Option<RequestPath>],
-    judge: impl FnOnce(&RequestInfo<'_>) -> T,
-) -> T {
-    let mut head = Request::new(());
-    *head.method_mut() = request.method().parse().unwrap_or_default();
-    let client = std::net::Ipv4Addr::UNSPECIFIED.into();
-    judge(&RequestInfo { client, host: request.host(), paths, head: &head, status: None })
 }

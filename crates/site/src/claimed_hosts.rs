@@ -25,7 +25,7 @@ pub(crate) struct ClaimedHosts {
 /// The nodes that hold one name.
 pub(super) struct ClaimedHost {
     pub origin: Arc<Origin>,
-    /// What its cookies may have as their `Domain`.
+    /// The values of `Domain` that the name's cookies may have.
     pub cookie_domains: Vec<Box<str>>,
 }
 
@@ -40,7 +40,7 @@ impl ClaimedHosts {
         node.shared(Arc::default)
     }
 
-    /// `services` are all that the node runs.
+    /// Rebuilds the table from all the services that the node runs.
     pub fn set(&self, services: &[Arc<RunningService>]) {
         let owners =
             LazyCell::new(|| DomainOwners::new(services.iter().map(|service| &*service.config)));
@@ -50,31 +50,31 @@ impl ClaimedHosts {
         self.by_host.send_modify(|by_host| {
             let mut previous = std::mem::take(by_host);
             for (host, targets) in claimed {
-                let same = previous
+                let unchanged = previous
                     .get(host)
-                    .map(|tenant| tenant.origin.clone())
+                    .map(|claim| claim.origin.clone())
                     .filter(|origin| Arc::ptr_eq(&origin.targets, targets))
                     .inspect(|_| _ = previous.remove(host));
                 let origin =
-                    same.unwrap_or_else(|| Origin::new(targets.clone(), None, None).into());
+                    unchanged.unwrap_or_else(|| Origin::new(targets.clone(), None, None).into());
                 let cookie_domains = owners.allowed_for(host);
                 by_host.insert(host.into(), ClaimedHost { origin, cookie_domains }.into());
             }
-            previous.values().for_each(|tenant| tenant.origin.retire());
+            previous.values().for_each(|claim| claim.origin.retire());
         });
     }
 
     pub fn retire(&self) {
-        self.by_host.borrow().values().for_each(|tenant| tenant.origin.retire());
+        self.by_host.borrow().values().for_each(|claim| claim.origin.retire());
     }
 }
 
 impl Site {
-    /// The nodes that hold `host`, if this site's own offers admit them.
+    /// Returns the nodes that hold `host`, if this site's own offers admit them.
     pub(super) async fn claimed_host(&self, host: &str) -> Option<Arc<ClaimedHost>> {
         let mut changes = self.claimed_hosts.by_host.subscribe();
-        let claimed = changes.wait_for(|all| all.contains_key(host));
-        let tenant = timeout_at(self.claimed_hosts.started_at + CLAIM_HANDOVER_TIME, claimed)
+        let claimed = changes.wait_for(|by_host| by_host.contains_key(host));
+        let claim = timeout_at(self.claimed_hosts.started_at + CLAIM_HANDOVER_TIME, claimed)
             .await
             .ok()?
             .ok()?
@@ -88,7 +88,7 @@ impl Site {
                 .iter()
                 .any(|offer| offer.allows(node, &resource))
         };
-        let is_welcome = tenant.origin.targets.service.exits().all(is_admitted);
-        is_welcome.then_some(tenant)
+        let is_offered_to_all = claim.origin.targets.service.exits().all(is_admitted);
+        is_offered_to_all.then_some(claim)
     }
 }
