@@ -25,8 +25,7 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(180);
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(90));
 /// An attempt places at most one order for each type of challenge.
 const MAX_ORDERS: u32 = 2;
-/// The most orders that are placed only to learn which name a CA rejects. Finding one name among
-/// 100 takes 14.
+/// The most orders that are placed to find a rejected name. Finding one among 100 takes 14.
 const MAX_PROBES: usize = 32;
 const MAX_ALTERNATES: usize = 8;
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use farspan_net::tls::CertChain;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use tracing::warn;
 
 use super::backoff::OrderBackoff;
@@ -157,11 +158,7 @@ fn read(path: &Path) -> Result<Option<IssuedCert>> {
 }
 
 pub(super) fn sha256(text: &str) -> ChallengeDigest {
-    let mut digest = ChallengeDigest::default();
-    digest.copy_from_slice(
-        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes()).as_ref(),
-    );
-    digest
+    Sha256::digest(text).into()
 }
 
 pub(super) fn short_digest(text: &str) -> String {

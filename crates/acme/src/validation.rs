@@ -39,8 +39,7 @@ impl OrderValidation<'_> {
     /// Returns the names that have failed.
     pub async fn run(&self, order: &mut Order) -> Result<Vec<FailedAuthorization>> {
         let shared = self.order.shared;
-        // A node serves one response for a name, so this node waits while a peer has an order in
-        // progress.
+        // A node serves one response for each name, so a peer's order must finish first.
         for name in self.order.names.iter() {
             while (shared.peer_lookup)(name).await.is_some() {
                 sleep(Duration::from_millis(fastrand::u64(500..3000))).await;
@@ -83,8 +82,7 @@ impl OrderValidation<'_> {
     async fn set_ready(&self, order: &mut Order) -> Result<()> {
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
-            // Some CAs validate before they respond. An error in a successful response concerns one
-            // name only.
+            // Some CAs validate at once. An error in a successful response concerns only one name.
             if let Some(kind) = self.pending_challenge(&authorization)
                 && let Some(mut challenge) = authorization.challenge(kind)
                 && let Err(error) = challenge.set_ready().await

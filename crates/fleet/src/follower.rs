@@ -72,8 +72,7 @@ struct StoredRevision {
     revision: Revision,
 }
 
-/// Reads the last good revision from disk. One with another prefix is another fleet's, and is
-/// ignored.
+/// Reads the last good revision from disk, unless it has the prefix of another fleet.
 pub fn last_good(state_dir: &Path, etcd: &EtcdConfig) -> Result<Option<Revision>> {
     let stored = farspan_state::read_json::<StoredRevision>(&state_dir.join(FILE))?;
     Ok(stored.filter(|stored| stored.prefix == etcd.prefix).map(|stored| stored.revision))
@@ -102,8 +101,7 @@ impl<R: RevisionRunner> Follower<R> {
         }
     }
 
-    /// Runs the last good revision. If that fails, the node serves its own file and waits for a
-    /// better one.
+    /// Runs the last good revision. If that fails, the node serves only its own file.
     pub async fn restore(&mut self, etcd: &EtcdConfig) {
         self.stored = last_good(&self.state_dir, etcd)
             .inspect_err(|why| warn!("waiting for etcd, since {why:#}"))
@@ -150,9 +148,11 @@ impl<R: RevisionRunner> Follower<R> {
         let mut reported = None;
         while is_current() {
             let heads = store.heads().await?;
-            let canary =
-                heads.canary.as_ref().filter(|canary| canary.1.contains(&self.node.to_string()));
-            let wanted = match canary.map(|canary| canary.0).or(heads.released) {
+            let canary = heads
+                .canary
+                .as_ref()
+                .filter(|canary| canary.nodes.contains(&self.node.to_string()));
+            let wanted = match canary.map(|canary| canary.revision).or(heads.released) {
                 Some(number) => Some(store.revision(number).await?),
                 None => None,
             };

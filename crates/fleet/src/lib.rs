@@ -9,4 +9,4 @@ mod store;
 
 pub use follower::{FleetStatus, Follower, RevisionRunner, last_good};
 pub use rollout::{NodeOutcome, Rollout, RolloutOutcome, node_outcomes};
-pub use store::{FleetStore, Heads, NodeReport, Revision, RevisionInfo};
+pub use store::{FleetStore, Heads, NodeReport, Revision, RevisionHead, RevisionInfo};

@@ -1,6 +1,5 @@
-//! The side of a fleet that pushes: how each node has taken a revision, and a canary on a few nodes
-//! before the rest. A canary hangs on a lease, so if the push dies, its nodes roll back by
-//! themselves.
+//! Pushing a revision: how each node has taken it, and a canary on a few nodes before the rest. A
+//! canary hangs on a lease, so if the push dies, its nodes roll back by themselves.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -46,14 +45,13 @@ pub enum RolloutOutcome {
 
 /// A revision on its way to the nodes.
 pub struct Rollout<'a> {
-    pub registry: &'a mut FleetStore,
+    pub store: &'a mut FleetStore,
     /// How long the nodes have to answer.
     pub timeout: Duration,
 }
 
 impl Rollout<'_> {
-    /// Waits until every node has answered about `revision`. The `named` nodes are listed even
-    /// without a report.
+    /// Waits until every node has answered about `revision`. The `named` nodes are always listed.
     pub async fn wait_for_nodes(
         &mut self,
         revision: Option<u64>,
@@ -62,7 +60,7 @@ impl Rollout<'_> {
     ) -> Result<Vec<NodeOutcome>> {
         let deadline = Instant::now() + self.timeout;
         loop {
-            let nodes = node_outcomes(self.registry, |_| revision, named, &only).await?;
+            let nodes = node_outcomes(self.store, |_| revision, named, &only).await?;
             if Instant::now() > deadline
                 || nodes.iter().all(|node| node.outcome != RolloutOutcome::Pending)
             {
@@ -85,10 +83,10 @@ impl Rollout<'_> {
         let mut workers = BTreeMap::new();
         let is_canary = |node: &str| canaries.iter().any(|name| name.as_str() == node);
         let failure = loop {
-            let has_lease = self.registry.renew_canary(info).await?;
+            let has_lease = self.store.renew_canary(info).await?;
             let now = Instant::now();
             let mut nodes =
-                node_outcomes(self.registry, |_| Some(info.revision), canaries, is_canary).await?;
+                node_outcomes(self.store, |_| Some(info.revision), canaries, is_canary).await?;
             for node in nodes.iter_mut().filter(|node| node.outcome == RolloutOutcome::Applied) {
                 if *workers.entry(node.node.clone()).or_insert(node.worker) != node.worker {
                     node.outcome = RolloutOutcome::Refused;
@@ -113,7 +111,7 @@ impl Rollout<'_> {
             }
             sleep(POLL_INTERVAL).await;
         };
-        self.registry.end_canary(info, failure.is_none()).await.map(|()| failure)
+        self.store.end_canary(info, failure.is_none()).await.map(|()| failure)
     }
 }
 

@@ -14,8 +14,7 @@ use sha2::{Digest, Sha256};
 use crate::etcd::messages::{Compare, KeyRange, KeyValue, RequestOp};
 use crate::etcd::{EtcdClient, EtcdWatcher};
 
-/// How many revisions are kept, counted back from each release. At 1 MiB each they take a tenth of
-/// etcd's quota.
+/// How many revisions are kept. At 1 MiB each, they take a tenth of etcd's quota.
 const MAX_REVISIONS: u64 = 200;
 /// How long a node that has gone stays listed.
 const REPORT_TTL: Duration = Duration::from_secs(24 * 3600);
@@ -54,7 +53,7 @@ pub struct RevisionInfo {
 #[derive(Debug, Default)]
 pub struct Heads {
     pub released: Option<u64>,
-    pub canary: Option<(u64, Vec<String>)>,
+    pub canary: Option<RevisionHead>,
     /// etcd's own revisions: the last write of each head, and the read of both.
     released_mod_revision: i64,
     canary_mod_revision: i64,
@@ -68,12 +67,12 @@ pub(crate) struct StoredReport {
     pub lease: i64,
 }
 
-/// The stored form of either head.
-#[derive(Serialize, Deserialize)]
-struct RevisionHead {
-    revision: u64,
+/// The value of either head: a revision, and for a canary the only nodes that are to run it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RevisionHead {
+    pub revision: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    nodes: Vec<String>,
+    pub nodes: Vec<String>,
 }
 
 /// What a node reports about itself. Its JSON form is stored.
@@ -123,8 +122,7 @@ impl FleetStore {
                 heads.released = Some(decode::<RevisionHead>(found)?.revision);
                 heads.released_mod_revision = found.mod_revision;
             } else if found.key == self.key(CANARY) {
-                let RevisionHead { revision, nodes } = decode(found)?;
-                heads.canary = Some((revision, nodes));
+                heads.canary = Some(decode(found)?);
                 heads.canary_mod_revision = found.mod_revision;
             }
         }
@@ -202,7 +200,7 @@ impl FleetStore {
     /// Ends the canary of `info`. With `release`, its revision goes to every node.
     pub(crate) async fn end_canary(&mut self, info: &RevisionInfo, release: bool) -> Result<()> {
         let heads = self.heads().await?;
-        if heads.canary.as_ref().is_some_and(|canary| canary.0 == info.revision) {
+        if heads.canary.as_ref().is_some_and(|canary| canary.revision == info.revision) {
             let mut writes = if release { self.release_writes(info)? } else { Vec::new() };
             writes.push(RequestOp::delete(KeyRange::key(self.key(CANARY))));
             self.etcd.txn(self.unchanged(&heads).collect(), writes).await?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use farspan_flow::{Channel, Permit};
 use farspan_model::{CloseReason, NodeName, Party, Protocol};
-use farspan_service::targets::{Selection, TargetLease};
+use farspan_service::targets::{Attempt, RetryState, TargetLease};
 
 use crate::cancel::{CancelGuard, SessionLocation};
 use crate::connection::PgConnection;
@@ -88,10 +88,10 @@ impl PostgresService {
         let login = &auth.user.login;
         let client = permit.record().client;
         let id = permit.record().id;
-        let mut tried = Vec::new();
+        let mut retries = RetryState::default();
         loop {
-            let Selection { lease, has_fallback, timeout } =
-                self.targets.choose(permit, client.ip(), &tried)?;
+            let Attempt { lease, can_retry, timeout } =
+                retries.next_attempt(&self.targets, permit, client.ip())?;
             permit.record().target = Some(lease.endpoint.target.clone());
             let Some(exit) = router.exit_of(&lease.endpoint.target).cloned() else {
                 let handle = self.attach(login, auth.settings.clone())?;
@@ -111,7 +111,7 @@ impl PostgresService {
                     let flow = PgConnection::new(flow.into_stream(), Party::Peer, permit.budget());
                     return Ok((PoolLocation::Remote { flow, exit }, lease));
                 }
-                Err(_) if has_fallback => tried.push(lease.key),
+                Err(_) if can_retry => retries.exclude(&lease),
                 Err(close_reason) => return Err(close_reason.into()),
             }
         }

@@ -121,8 +121,7 @@ impl PgConnection {
         Ok(true)
     }
 
-    /// Writes what it can. Fails if the peer has reset the connection or has been idle for too
-    /// long.
+    /// Writes what it can. Fails if the peer has reset the connection or is idle for too long.
     pub fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), CloseReason> {
         let mut written = 0;
         while written < self.output.len()
@@ -190,8 +189,7 @@ impl PgConnection {
         Ok((tag, message))
     }
 
-    /// Flushes, and fills if `may_read`. A failure counts only once all input before it has been
-    /// read.
+    /// Flushes, and fills if `may_read`. A failure counts only after all earlier input is read.
     pub fn flush_and_fill(
         &mut self,
         cx: &mut Context<'_>,

@@ -16,8 +16,7 @@ use crate::status::CacheCounts;
 
 /// A change to the catalog that bypasses this node is noticed within this time.
 pub const CATALOG_TTL: Duration = Duration::from_secs(30);
-/// An unknown name causes an earlier refresh, but refreshes take at most one part in this many of
-/// the time.
+/// Early refreshes, which an unknown name causes, take at most one part in this many of the time.
 const REFRESH_SHARE: u32 = 50;
 const MIN_CATALOG_TTL: Duration = Duration::from_millis(250);
 /// The cache may take one part in this many of `memory_limit`.
@@ -28,8 +27,7 @@ const REFRESH_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Database {
     state: Mutex<State>,
-    /// The session that loads a missing catalog holds this. It has the start time of the last such
-    /// load.
+    /// The session that loads a missing catalog holds this. It has the start of the last load.
     refresh_lock: tokio::sync::Mutex<Option<Instant>>,
 }
 
@@ -58,7 +56,7 @@ struct LastRefresh {
     duration: Duration,
 }
 
-/// The right to fetch one key. Other sessions that miss it wait, as with nginx's `proxy_cache_lock`.
+/// The right to fetch one key, while other sessions wait, as with nginx's `proxy_cache_lock`.
 pub struct CacheLock {
     database: Arc<Database>,
     key: Digest,
@@ -102,8 +100,7 @@ impl Database {
         (state.catalog.clone(), state.cache.epoch())
     }
 
-    /// Starts a refresh, if the catalog is older than `max_age` or a statement with `effects` needs
-    /// one.
+    /// Starts a refresh, if the catalog is older than `max_age` or `effects` call for one.
     pub async fn start_refresh(
         &self,
         effects: &Effects,
@@ -111,8 +108,7 @@ impl Database {
     ) -> Option<CatalogRefresh<'_>> {
         let mut guard = None;
         if !effects.changes_catalog && self.state.lock().last_refresh.is_none() {
-            // One session loads for all. If changes come faster than that, the rest go on without a
-            // catalog.
+            // One session loads for all. If DDL comes faster, the rest go on without a catalog.
             let arrival = Instant::now();
             guard = Some(tokio::time::timeout(REFRESH_WAIT, self.refresh_lock.lock()).await.ok()?);
             guard.as_ref().filter(|began| ***began <= Some(arrival))?;
@@ -178,8 +174,7 @@ impl Database {
         counts.misses += 1;
     }
 
-    /// Takes the right to fetch `key`. If another session has it, returns a channel that closes
-    /// when that is done.
+    /// Takes the right to fetch `key`, or returns a channel that closes when its holder is done.
     pub fn lock_key(self: &Arc<Self>, key: Digest) -> Result<CacheLock, watch::Receiver<()>> {
         match self.state.lock().cache_locks.entry(key) {
             Entry::Occupied(entry) => Err(entry.get().subscribe()),
@@ -190,7 +185,7 @@ impl Database {
         }
     }
 
-    /// Stops trusting a catalog that nobody has been able to read again, as when every backend is pinned.
+    /// Drops a catalog that no session could refresh, as when every backend is pinned.
     pub fn expire_catalog(&self) {
         let mut state = self.state.lock();
         if state.last_refresh.take_if(|last| last.started_at.elapsed() > 2 * CATALOG_TTL).is_some()

@@ -106,7 +106,7 @@ impl EntryRequest {
                     permit.record().connect = Some(permit.age());
                     return Some(PooledSession::new(conn, handle, level, ticket, &pools.cancels));
                 } else if let Some(changes) = changes {
-                    // This runs outside the flow's task, so that a stopping node does not wait for it.
+                    // A stopping node waits for the flow's task, and must not wait for this.
                     tokio::spawn(report_change(conn, changes));
                     return None;
                 }

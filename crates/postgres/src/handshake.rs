@@ -124,8 +124,7 @@ async fn log_in(
     let is_authenticated =
         scram::authenticate(client, &name, user.map(|user| &*user.verifier)).await?;
     let Some(user) = user.filter(|user| is_authenticated && service.bind_user(permit, user)) else {
-        // The name may be a mistyped password, so it goes back to the client and not into the
-        // record.
+        // The name may be a mistyped password, so it stays out of the record.
         let error = ErrorResponse::fatal(
             sqlstate::INVALID_PASSWORD,
             format_args!("password authentication failed for user \"{}\"", shown(&name)),

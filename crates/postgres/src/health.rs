@@ -8,7 +8,7 @@ use farspan_flow::{Budget, Permit};
 use farspan_mesh::Mesh;
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, Target};
 use farspan_net::CONNECT_TIMEOUT;
-use farspan_service::targets::Selection;
+use farspan_service::targets::{Attempt, RetryState};
 use futures_util::StreamExt;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
@@ -26,11 +26,9 @@ use crate::proto::wire::{MAX_BUFFERED, PoolMessage};
 use crate::service::PostgresService;
 use crate::users::SharedLogin;
 
-/// The most logins that are kept warm. Each holds a backend, so the rest wait for their first
-/// client.
+/// The most logins that are kept warm, since each holds a backend open.
 const MAX_WARM: usize = 16;
-/// The interval starts short and doubles, since trunks and the choice of an exit settle soon after
-/// a start.
+/// The interval starts short and doubles, since trunks and exits settle soon after a start.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 const CHECK_INTERVAL: Duration = Duration::from_secs(CATALOG_TTL.as_secs() / 3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
@@ -121,15 +119,15 @@ impl PostgresService {
     async fn warm_login(&self, login: &SharedLogin) -> WarmResult {
         let request = self.pool_request(login, PoolRequestKind::Warm);
         let mut check = WarmResult { failures: Vec::new(), change: None };
-        let mut tried = Vec::new();
+        let mut retries = RetryState::default();
         loop {
             let mut permit = self.targets.state.open(Protocol::Tcp, request.client);
             permit.discard();
-            let (target, has_fallback) =
-                match self.targets.choose(&permit, request.client.ip(), &tried) {
-                    Ok(Selection { lease, has_fallback, .. }) => {
-                        tried.push(lease.key);
-                        (lease.endpoint.target.clone(), has_fallback)
+            let (target, can_retry) =
+                match retries.next_attempt(&self.targets, &permit, request.client.ip()) {
+                    Ok(Attempt { lease, can_retry, .. }) => {
+                        retries.exclude(&lease);
+                        (lease.endpoint.target.clone(), can_retry)
                     }
                     Err(close_reason) => {
                         check.failures.push(close_reason);
@@ -143,7 +141,7 @@ impl PostgresService {
                 }
                 Err(close_reason) => check.failures.push(close_reason),
             }
-            if check.change.is_some() || !has_fallback {
+            if check.change.is_some() || !can_retry {
                 return check;
             }
         }
@@ -184,8 +182,7 @@ impl WarmResult {
     }
 }
 
-/// The exit's side of a health check, after the server parameters: tells the entry of the pool's
-/// first change.
+/// The exit's side of a health check, which tells the entry of the pool's first change.
 pub async fn report_change(mut entry: PgConnection, mut changes: watch::Receiver<()>) {
     let has_changed = tokio::select! {
         _ = entry.read_message(0) => false,

@@ -108,7 +108,7 @@ impl PostgresPools {
         PostgresStatus { pools: pools.into_iter().map(pool).collect(), caches }
     }
 
-    /// The exit in `target` tells apart the databases that one address stands for on different nodes.
+    /// The exit in `target` tells apart databases that have one address on different nodes.
     pub(crate) fn database(&self, target: &Target, name: &str, route: &str) -> Arc<Database> {
         let key = DatabaseKey { target: target.clone(), name: name.into(), route: route.into() };
         let mut databases = self.databases.lock();

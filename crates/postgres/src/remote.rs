@@ -40,7 +40,7 @@ pub struct RemoteSession {
     /// The identity of each statement that the client has prepared.
     statements: HashMap<Box<[u8]>, Digest>,
     miss: Option<Box<RemoteMiss>>,
-    /// Writes may go through other exits too, so this exit must hear of them before it uses its cache.
+    /// Writes may go through other exits too, so this exit's cache must hear of them.
     reports_writes: bool,
     reported_write: Option<Instant>,
     has_terminated: bool,
@@ -222,8 +222,7 @@ impl RemoteSession {
             PoolMessage::Statement { name: batch.name, identity: None }.put(&mut self.exit.output);
         }
         self.client.output.extend_from_slice(&response);
-        let length = batch.length;
-        self.client.input.advance(length);
+        self.client.input.advance(batch.length);
         Some(())
     }
 
@@ -325,9 +324,8 @@ impl RemoteSession {
 
     /// A request that has not been answered may have written to any table.
     fn invalidate_if_busy(&mut self) {
-        if std::mem::replace(&mut self.activity, Activity::Idle { settings: None })
-            == Activity::Busy
-        {
+        if self.activity == Activity::Busy {
+            self.activity = Activity::Idle { settings: None };
             self.database.on_write(TableSet::ALL, false);
         }
     }

@@ -99,8 +99,7 @@ impl ScramKeys {
     }
 }
 
-/// Returns whether the client knows the password. With no `verifier`, the exchange looks the same
-/// and takes as long.
+/// Returns whether the client knows the password. An unknown user gets the same exchange.
 pub async fn authenticate(
     client: &mut PgConnection,
     user: &[u8],
@@ -158,4 +157,21 @@ fn xor(left: &[u8], right: &[u8]) -> Vec<u8> {
 
 fn hash(data: &[u8]) -> Vec<u8> {
     digest::digest(&digest::SHA256, data).as_ref().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_proofs_are_those_of_the_example_in_rfc_7677() {
+        let nonce = "rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
+        let salt = "W22ZaJ0SNY7soEsUEjb6gQ==";
+        let message =
+            format!("n=user,r={},r={nonce},s={salt},i=4096,c=biws,r={nonce}", &nonce[..20]);
+        let keys = ScramKeys::derive("pencil", &BASE64_STANDARD.decode(salt).unwrap(), ITERATIONS);
+        assert_eq!(keys.client_proof(&message), "dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=");
+        assert!(keys.verify_server(b"v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=", &message));
+        assert!(!keys.verify_server(b"v=", &message));
+    }
 }

@@ -124,7 +124,7 @@ impl PostgresService {
         self.latest_users.lock().is_current(user)
     }
 
-    /// Closes the sessions of users that `users` lacks or gives a new secret or role, and counts them.
+    /// Closes and counts the sessions of users that `users` lacks or gives a new secret or role.
     fn revoke_sessions(&self, users: &PoolUsers) -> usize {
         let previous = std::mem::replace(&mut *self.latest_users.lock(), users.clone());
         let revoked = previous.revoked_in(users);

@@ -80,7 +80,7 @@ impl PoolUsers {
         logins
     }
 
-    /// Whether a session of `user` may go on: the user is among these, with the same secret and role.
+    /// Whether `user` is still among these, with the same secret and role.
     pub fn is_current(&self, user: &PoolUser) -> bool {
         self.get(user.name.as_bytes()).is_some_and(|current| {
             current.verifier == user.verifier && current.login.login.user == user.login.login.user

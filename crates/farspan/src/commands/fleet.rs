@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use farspan_config::ConfigError;
 use farspan_fleet::{
-    FleetStore, NodeOutcome, RevisionInfo, Rollout, RolloutOutcome, node_outcomes,
+    FleetStore, NodeOutcome, RevisionHead, RevisionInfo, Rollout, RolloutOutcome, node_outcomes,
 };
 use farspan_model::printable;
 use farspan_node::config::revision;
@@ -84,7 +84,7 @@ async fn push(
 ) -> Result<()> {
     let heads = registry.heads().await?;
     let is_json = options.output.json;
-    if let Some((number, nodes)) = &heads.canary {
+    if let Some(RevisionHead { revision: number, nodes }) = &heads.canary {
         bail!(
             "revision {number} is on trial on {}; wait for that push to end",
             printable(&join(nodes))
@@ -116,12 +116,12 @@ async fn push(
     if options.dry_run {
         return PushReport { state: PushState::DryRun, ..report }.print_result(is_json);
     }
-    let mut rollout = Rollout { registry, timeout: options.wait };
+    let mut rollout = Rollout { store: registry, timeout: options.wait };
     if is_new {
-        let history = rollout.registry.history().await?;
+        let history = rollout.store.history().await?;
         let last = history.last().map(|entry| entry.revision).max(heads.released).unwrap_or(0);
         let entry = RevisionInfo::new(last + 1, author(), new.services.len(), rollback_of);
-        rollout.registry.add(&heads, &entry, text, &options.first).await?;
+        rollout.store.add(&heads, &entry, text, &options.first).await?;
         report.revision = Some(entry.revision);
         report.state = PushState::Released;
         let canaries = BTreeSet::from_iter(options.first.iter().cloned());
@@ -195,7 +195,7 @@ async fn history(registry: &mut FleetStore, output: OutputArgs) -> Result<()> {
     let entries = registry.history().await?;
     let state = |entry: &RevisionInfo| match Some(entry.revision) {
         number if number == heads.released => "current",
-        number if number == heads.canary.as_ref().map(|(number, _)| *number) => "trial",
+        number if number == heads.canary.as_ref().map(|canary| canary.revision) => "trial",
         _ if entry.is_released => "replaced",
         _ => "withdrawn",
     };
@@ -229,8 +229,8 @@ async fn nodes(registry: &mut FleetStore, output: OutputArgs) -> Result<()> {
         heads
             .canary
             .iter()
-            .find(|(_, nodes)| nodes.iter().any(|name| name == node))
-            .map(|(number, _)| *number)
+            .find(|canary| canary.nodes.iter().any(|name| name == node))
+            .map(|canary| canary.revision)
             .or(heads.released)
     };
     let nodes = node_outcomes(registry, wanted, &BTreeSet::new(), |_| true).await?;

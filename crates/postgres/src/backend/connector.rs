@@ -34,7 +34,7 @@ pub struct BackendServer {
 #[derive(Clone)]
 pub enum DialVia {
     Local(Connector),
-    /// For an entry node, within what `expose` allows it.
+    /// The dial is for an entry node, and must be allowed by `expose`.
     Exit(Arc<Exit>, NodeName),
 }
 
@@ -52,8 +52,7 @@ impl BackendServer {
 }
 
 impl BackendConnector {
-    /// Checks and records the address of a backend that a session is to use, which another session
-    /// may have dialed.
+    /// Checks and records the address of a backend, which another session may have dialed.
     pub fn authorize(
         &self,
         permit: &Permit,

@@ -190,7 +190,7 @@ impl Backend {
         self.close().await;
     }
 
-    /// Returns when the server has rolled back what was open, or soon after that has been cancelled.
+    /// Returns when the server has rolled back what was open, or soon after a cancel of that.
     pub async fn close(mut self: Box<Self>) {
         if timeout(CANCEL_GRACE, self.conn.shutdown()).await.is_err() {
             self.handle.cancel().await;

@@ -1,5 +1,4 @@
-//! A session's handle on its pool: getting the server parameters for a login, and a backend that is
-//! ready for a turn.
+//! A session's handle on its pool, which gets it server parameters and prepared backends.
 
 use std::sync::Arc;
 
@@ -55,9 +54,8 @@ impl PoolHandle {
         self.params_from(permit, lease).await
     }
 
-    /// Waits for a lease unless there is one, and prepares its backend. `effects` are those of the
-    /// first statement. If that `is_begin`, a backend that may suit the next statement is returned
-    /// unprepared.
+    /// Gets a lease unless there is one, and prepares its backend for a statement with `effects`.
+    /// If that `is_begin`, a backend that may suit the next statement is returned unprepared.
     pub async fn acquire(
         &self,
         permit: &Permit,

@@ -80,8 +80,7 @@ impl BackendLease {
         Ok(())
     }
 
-    /// Checks that the backend answers, which also updates its server parameters. A dead backend is
-    /// dropped.
+    /// Pings the backend, which updates its server parameters. A dead backend is dropped.
     pub async fn ping(&mut self) {
         let Some(backend) = &mut self.backend else { return };
         match backend.ping().await {
@@ -99,8 +98,7 @@ impl BackendLease {
         }
     }
 
-    /// Returns the backend to the pool. It must be idle, with no state that its history does not
-    /// show.
+    /// Returns an idle backend, whose history must show all the state that it has.
     pub fn release(mut self, session: u64) {
         if let Some(backend) = &mut self.backend {
             backend.history.last_use = Some(LastUse { session, ended_at: Instant::now() });
@@ -178,8 +176,7 @@ impl BackendLease {
         if self.backend.is_some() { Ok(()) } else { Err(failure) }
     }
 
-    /// The slot stays taken until the backend has closed, so the server never sees more than the
-    /// pool's size.
+    /// The slot stays taken until the backend has closed, so `pool_size` is never exceeded.
     fn start_closing(&mut self) -> Option<JoinHandle<()>> {
         self.set_pinned(false);
         std::mem::take(&mut self.holds_slot).then_some(())?;

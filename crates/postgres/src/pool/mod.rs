@@ -28,8 +28,7 @@ use crate::proto::select::{self, Requirements};
 use crate::proto::wire::{Digest, ErrorResponse, sqlstate};
 use crate::proto::{ServerParamsCache, SessionSettings};
 
-/// An idle backend is closed after this long, unless it is the last. So is a pool that no service
-/// has used.
+/// An idle backend is closed after this long, unless it is the last. So is an unused pool.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_PARSED: usize = 1 << 14;
 
@@ -204,8 +203,7 @@ impl BackendPool {
         BackendLease::new(self, self.take_idle(state, needs, has_room))
     }
 
-    /// Takes the best idle backend. With `has_room`, returns `None` if a new one would serve
-    /// better.
+    /// Takes the best idle backend, unless the pool `has_room` for a new one that is better.
     fn take_idle(
         &self,
         state: &mut State,
@@ -217,7 +215,7 @@ impl BackendPool {
             let index = select::pick_backend(idle, needs, has_room)?;
             let mut backend = state.idle.remove(index);
             let history = &mut backend.history;
-            // Forgetting the settings causes a reset, which removes what the last session may have left.
+            // Forgetting the settings causes a reset, which removes the last session's state.
             if history.last_use.is_some_and(|last| last.session != needs.session)
                 && std::mem::take(&mut history.is_uncertain)
             {

@@ -17,8 +17,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct MonitorWaker(Notify);
 
-/// Starts the monitor, which ends with the pool. Idle backends must be polled with the returned
-/// waker.
+/// Starts a task that ends with the pool, and returns the waker for its idle backends.
 pub(super) fn start(pool: Weak<BackendPool>) -> Waker {
     let readable = Arc::<MonitorWaker>::default();
     let waker = readable.clone().into();

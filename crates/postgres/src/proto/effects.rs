@@ -121,8 +121,7 @@ impl Effects {
         }
     }
 
-    /// Whether a sequence may advance. Any write counts, since the catalog may lack a new default
-    /// or trigger.
+    /// Whether a sequence may advance. Any write counts, since the catalog may be out of date.
     pub fn may_nextval(&self) -> bool {
         !self.nextvals.is_empty() || self.writes != TableSet::NONE
     }

@@ -200,7 +200,7 @@ impl<'a> Rewriter<'a> {
         }
     }
 
-    /// With `repeats`, a call may be evaluated for many rows, while the locks are read only once for it.
+    /// With `repeats`, a call may be evaluated for many rows, while the locks are read only once.
     fn rules(&self, effects: &Effects, repeats: bool) -> RewriteRules {
         let unknown = match (self.is_stale, repeats) {
             (true, _) => SequenceSet::ANY,
@@ -346,17 +346,17 @@ mod tests {
 
     use super::*;
     use crate::proto::analyze::tests::catalog;
-    use crate::proto::sequences::tests::drawn;
+    use crate::proto::sequences::tests::with_one_value;
 
     fn apply(sql: &str) -> Option<String> {
-        let mut sequences = drawn();
+        let mut sequences = with_one_value();
         sequences.on_move();
         Rewriter::apply(&catalog(), &sequences, 9, &Effects::default(), sql.as_bytes())
             .map(|text| String::from_utf8(text).unwrap())
     }
 
     #[test]
-    fn a_call_is_replaced_and_looks_at_the_locks_once_the_transaction_may_have_drawn() {
+    fn a_call_is_replaced_and_checks_the_locks_once_a_sequence_may_have_advanced() {
         for (sql, checks_locks) in [
             ("SELECT pg_catalog.CURRVAL('public.s')", false),
             ("BEGIN; SELECT lastval()", false),

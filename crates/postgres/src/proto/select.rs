@@ -1,6 +1,5 @@
 //! Which idle backend a client gets, and which waiting client is served next. Some of a backend's
-//! state cannot be undone, so it does not suit every client. Replacing it costs a login, which these
-//! choices avoid.
+//! state cannot be undone, and replacing a backend costs a login, which these choices avoid.
 
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -36,7 +35,7 @@ pub struct BackendHistory {
     pub is_uncertain: bool,
     /// The name of every custom setting that the backend has had. The server cannot forget them.
     pub custom_settings: Vec<Vec<u8>>,
-    /// A session that may have left other such names, and so is the only one that the backend suits.
+    /// A session that may have left other such names, and so is the only one that matches.
     pub owner: Option<u64>,
     /// This is alive while a session prefers the backend for its sequence values.
     pub affinity: Weak<()>,
@@ -57,7 +56,7 @@ struct Rank {
     is_unreserved: bool,
     was_last: bool,
     has_settings: bool,
-    /// The latest is best to use, and the oldest is best to replace or to take from another session.
+    /// The latest is best to use, and the oldest is best to replace or to take from a session.
     order: isize,
 }
 
@@ -142,8 +141,8 @@ pub fn pick_backend<'a>(
     best.filter(|best| is_free(best) || !has_room).map(|(_, index)| index)
 }
 
-/// The index of the waiter to serve next from a full pool. That is the first, unless no idle backend
-/// suits it and one suits a later waiter. The first has been `skipped` that many times.
+/// The index of the waiter to serve next from a full pool. That is the first, unless only a later
+/// one matches an idle backend. The first has been `skipped` that many times.
 pub fn pick_waiter<'a>(
     waiters: impl Iterator<Item = &'a Requirements>,
     idle: impl DoubleEndedIterator<Item = &'a BackendHistory> + Clone,

@@ -168,7 +168,7 @@ impl SequenceState {
                 && let Some(last) = self.last.as_mut().filter(|last| **last == previous)
                 && previous.is_moved
             {
-                // `setval` changes `lastval` if this sequence was the last, which equal values do not prove.
+                // `setval` changes `lastval` only for the last sequence, which may be this.
                 last.number = None;
             }
         }
@@ -224,7 +224,7 @@ pub(super) mod tests {
     use super::*;
 
     /// The values of a client that has had 5 from the sequence `s`, whose OID is 77.
-    pub fn drawn() -> SequenceState {
+    pub fn with_one_value() -> SequenceState {
         let mut sequences = SequenceState { backend_tag: Some(1), ..SequenceState::default() };
         sequences.read_probe(&[
             ErrorResponse::new(REPORT, "0 5 "),
@@ -235,7 +235,7 @@ pub(super) mod tests {
 
     #[test]
     fn a_client_is_pinned_only_for_a_value_that_is_unread_or_that_stored_code_may_read() {
-        let mut sequences = drawn();
+        let mut sequences = with_one_value();
         assert!(!sequences.needs_pin(&SequenceSet::of(b"other")));
         assert!(sequences.needs_pin(&SequenceSet::of(b"s")));
         assert!(sequences.needs_pin(&SequenceSet::ANY));
@@ -247,7 +247,7 @@ pub(super) mod tests {
 
     #[test]
     fn setval_on_what_may_be_the_last_sequence_makes_lastval_unknown() {
-        let mut sequences = drawn();
+        let mut sequences = with_one_value();
         sequences.on_move();
         sequences.read_probe(&[ErrorResponse::new(REPORT, "77 9 s")]);
         assert_eq!(sequences.last.map(|last| last.number), Some(None));

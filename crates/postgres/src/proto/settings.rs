@@ -144,8 +144,7 @@ impl SessionSettings {
         )
     }
 
-    /// Reads the rows of [`Self::probe`]. `self` has the startup parameters, and `user` is the
-    /// login's role.
+    /// Reads the rows of [`Self::probe`], for these startup parameters and the role `user`.
     pub fn read_probe<'a>(
         &self,
         user: &str,
@@ -242,4 +241,34 @@ pub(super) fn literal(text: &[u8]) -> String {
 
 fn unhex(hex: &[u8]) -> Option<Vec<u8>> {
     hex.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn probe(rows: &[[&str; 3]]) -> ProbeResult {
+        let hex = |text: &str| text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
+        let rows: Vec<_> =
+            rows.iter().map(|&[kind, name, value]| [kind.into(), hex(name), hex(value)]).collect();
+        let rows = rows.iter().map(|row| row.each_ref().map(|value| Some(value.as_bytes())));
+        SessionSettings::new([]).read_probe("app", rows)
+    }
+
+    #[test]
+    fn settings_follow_a_client_unless_they_are_too_large_and_other_state_pins_it() {
+        let large = "x".repeat(MAX_SETTINGS);
+        for (row, is_saved, needs_pin) in [
+            (["set", "timezone", "CET"], true, false),
+            (["set", "role", "none"], false, false),
+            (["set", "session_authorization", "app"], false, false),
+            (["listed", "auto_explain.log_timing", ""], false, false),
+            (["set", "app.blob", &large], true, true),
+            (["pin", "", ""], false, true),
+        ] {
+            let result = probe(&[row]);
+            assert_eq!(result.settings.contains(row[1].as_bytes()), is_saved, "{}", row[1]);
+            assert_eq!(result.needs_pin, needs_pin, "{}", row[1]);
+        }
+    }
 }

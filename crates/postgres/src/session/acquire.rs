@@ -55,7 +55,10 @@ impl PooledSession {
         if let Some(mut leader) = miss.as_mut().and_then(|miss| miss.leader.take()) {
             tokio::select! {
                 _ = timeout(limit, leader.changed()) => {}
-                () = &mut cancelled => { self.reject_cancelled(); return Ok(false); }
+                () = &mut cancelled => {
+                    self.reject_cancelled();
+                    return Ok(false);
+                }
             }
             if self.serve_cached(&mut None)? {
                 return Ok(false);

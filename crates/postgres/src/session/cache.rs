@@ -1,5 +1,4 @@
-//! The cache on the node that has the pool. Only this node decides what may be cached, both here
-//! and at the entry.
+//! The cache beside the pool. Only this node decides what may be cached, here and at the entry.
 
 use std::time::Instant;
 

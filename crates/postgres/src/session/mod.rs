@@ -149,8 +149,7 @@ impl PooledSession {
         }
     }
 
-    /// Answers what needs no backend. This is ready when a message needs one, or the client has
-    /// left.
+    /// Answers what needs no backend, until a message needs one or the client leaves.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<Result<NextStep, SessionError>> {
         self.client.awaits_reply = false;
         for _ in 0..MAX_READS {
@@ -208,7 +207,7 @@ impl PooledSession {
             charge.set(protocol.memory());
             client.awaits_reply = protocol.awaits_reply();
             let flushed = client.flush(cx);
-            // No other session should wait for a result that will not be cached, or for a slow reader.
+            // No other session should wait for an uncacheable result, or for a slow reader.
             if let Some(miss) = miss
                 && !(protocol.is_capturing() && client.has_room())
             {
@@ -261,8 +260,7 @@ impl PooledSession {
         record.bytes_down = self.client.sent + self.client.output.len() as u64;
     }
 
-    /// Takes the lease of a session that ends. Closing it rolls back whatever is open on the
-    /// backend.
+    /// Takes the lease of an ending session. Closing it rolls back any open transaction.
     fn abort(&mut self) -> Option<BackendLease> {
         self.cancel_target.backend.lock().take();
         let mut lease = self.lease.take()?;

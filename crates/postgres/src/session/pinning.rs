@@ -1,7 +1,6 @@
-//! Where a client is pinned to its backend. After a turn that may have left session state, the
-//! session probes the backend. Settings and sequence values are saved, and follow the client to its
-//! next backend. Any other state pins the client, which then keeps its backend between
-//! transactions.
+//! Where a client is pinned to its backend, which it then keeps between transactions. After a turn
+//! that may have left session state, the session probes the backend. Settings and sequence values
+//! are saved, and follow the client to its next backend. Any other state pins the client.
 
 use std::future::poll_fn;
 use std::sync::{Arc, Weak};
@@ -21,7 +20,7 @@ impl PooledSession {
                 && sequences.needs_pin(&self.handle.pool.database.currvals())
     }
 
-    /// Ends a turn that had these `effects`. The client is pinned, or its backend returns to the pool.
+    /// Ends a turn with these `effects`: the client is pinned, or its backend is released.
     pub(super) async fn pin_or_release(&mut self, effects: &Effects) -> Result<(), SessionError> {
         let is_new = |name: &Vec<u8>| {
             !self.handle.needs.settings.contains(name) && !self.extension_settings.contains(name)
@@ -92,8 +91,7 @@ impl PooledSession {
             async_messages
                 .extend(backend.query(&lost.sql(&backend.history.login)).await?.async_messages);
         }
-        // A client stops reading at ReadyForQuery, which has not been sent yet, so these go before
-        // it.
+        // A client stops reading at ReadyForQuery, so these go before the unsent one.
         let out = &mut client.output;
         let ready = out.split_off(out.strip_suffix(READY).map_or(out.len(), <[u8]>::len));
         Message::iter(&async_messages)
@@ -114,8 +112,7 @@ impl PooledSession {
         Ok(())
     }
 
-    /// Reads the client's sequence values. If the database refuses, they stay unread, which pins
-    /// the client.
+    /// Reads the client's sequence values. If that fails, they stay unread and pin the client.
     async fn probe_sequences(&mut self, probe: String) -> Result<(), SessionError> {
         let Self { lease, client, protocol, .. } = self;
         let Some(backend) = leased_backend(lease) else { return Ok(()) };

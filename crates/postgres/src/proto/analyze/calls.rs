@@ -102,8 +102,7 @@ impl Analyzer<'_> {
     }
 }
 
-/// The sequences that a call's first argument may name. `arguments` start at the opening
-/// parenthesis.
+/// The sequences that a call's first argument may name. `arguments` start at the parenthesis.
 pub(in crate::proto) fn sequence_argument(catalog: &Catalog, arguments: &Lexer<'_>) -> SequenceSet {
     let mut depth = 0usize;
     let mut literal = None;

@@ -53,8 +53,7 @@ enum ExpectedName {
 }
 
 impl<'a> Analyzer<'a> {
-    /// Analyzes a statement that works on rows. Returns the tables that it reads, if it does
-    /// nothing else.
+    /// Analyzes one statement, and returns the tables that it reads if it does nothing else.
     pub(super) fn query(&mut self) -> Option<TableSet> {
         let mut state = QueryState::default();
         loop {

@@ -165,7 +165,7 @@ impl<'a> Analyzer<'a> {
         self.analysis
             .effects
             .merge(&Effects { changes_catalog: !is_temporary, ..Effects::unknown() });
-        // The server learns the name of a setting that it stores for a role, a database or a function.
+        // The server defines the name of a setting that it stores for a role or a function.
         let mut rest = Self::new(self.catalog, self.tokens.0);
         for _ in 0..MAX_DEPTH {
             match rest.tokens.next() {
@@ -180,8 +180,7 @@ impl<'a> Analyzer<'a> {
         }
     }
 
-    /// Analyzes DDL that makes a table from a query, which advances no sequence that the query does
-    /// not.
+    /// Analyzes DDL that makes a table from a query. Only the query can advance a sequence.
     fn create_table_as(&mut self, word: &[u8]) {
         let nextvals = self.analysis.effects.nextvals.clone();
         self.ddl(word);

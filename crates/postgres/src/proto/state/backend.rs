@@ -121,10 +121,10 @@ impl ProtocolState {
                 backend.unnamed = Some(BackendStatement { id, shape: None, last_used: 0 });
                 self.on_parse_done(&name, id, out);
             }
-            (tag::CLOSE_COMPLETE, Expect::Close(Some(name), _)) => {
+            (tag::CLOSE_COMPLETE, Expect::CloseStatement { name, .. }) => {
                 self.report_statement(&name, out)
             }
-            (tag::CLOSE_COMPLETE, Expect::Close(None, _))
+            (tag::CLOSE_COMPLETE, Expect::ClosePortal)
             | (tag::BIND_COMPLETE, Expect::Bind { .. }) => {}
             (tag::ROW_DESCRIPTION | tag::NO_DATA, Expect::Describe { name, id, origin }) => {
                 let columns = if tag == tag::ROW_DESCRIPTION {
@@ -212,8 +212,7 @@ impl ProtocolState {
         self.sequences.on_transaction_end(&self.turn.effects);
     }
 
-    /// Reports the turn's writes, since the next message may tell the client that they are
-    /// committed.
+    /// Reports the turn's writes, since the next message may confirm their commit.
     fn report_writes(&mut self, out: &mut Vec<u8>) {
         let turn = &mut self.turn;
         if !turn.is_in_transaction && turn.written != turn.effects.writes {
@@ -235,7 +234,7 @@ impl ProtocolState {
         let mut is_forwarded = true;
         self.saw_fatal_error |= error.is_fatal;
         let is_unknown_name = error.code == sqlstate::INVALID_SQL_STATEMENT_NAME;
-        // A placeholder for DEALLOCATE may be left, or a function may have removed the pool's statements.
+        // A placeholder for DEALLOCATE may be left, or a function may have removed a statement.
         backend.is_dirty |= !std::mem::take(&mut turn.deallocating).is_empty()
             || is_unknown_name && turn.expected.front().is_some_and(Expect::names_pool_statement);
         if self.mode == ProtocolMode::CopyIn {
@@ -293,7 +292,7 @@ impl ProtocolState {
                 }
                 self.report_statement(&name, out);
             }
-            Expect::Close(Some(name), Some(closed)) => self.restore(&name, closed),
+            Expect::CloseStatement { name, closed: Some(closed) } => self.restore(&name, closed),
             Expect::Internal(stale) => backend.stale.extend(stale),
             Expect::Describe { name, id, origin: DescribeOrigin::Parsed { backend_id, .. } } => {
                 backend.stale.extend((!name.is_empty()).then(|| statement_name(backend_id)));
@@ -320,24 +319,5 @@ impl ProtocolState {
             statement.pending = None;
         }
         self.report_statement(name, out);
-    }
-}
-
-impl Expect {
-    /// Whether the message refers to a statement by the name that the pool has given it.
-    fn names_pool_statement(&self) -> bool {
-        match self {
-            Self::Bind { is_pool_statement } => *is_pool_statement,
-            Self::Describe { name, id, .. } => !name.is_empty() && *id != 0,
-            _ => false,
-        }
-    }
-
-    /// Where this holds the statement `id`, to put it back if the message is skipped.
-    fn displaced(&mut self, id: u64) -> Option<&mut Option<Box<PreparedStatement>>> {
-        let (Self::Parse { replaced: place, .. } | Self::Close(_, place)) = self else {
-            return None;
-        };
-        Some(place).filter(|place| place.as_ref().is_some_and(|statement| statement.id == id))
     }
 }

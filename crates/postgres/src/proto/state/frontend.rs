@@ -15,7 +15,8 @@ use crate::proto::{Analysis, BackendState, Catalog, Effects, SessionEffect};
 const MAX_EXPECTED: usize = 4096;
 /// A turn ends after this many batches, so that an endless pipeline cannot keep a backend.
 const MAX_TURN_BATCHES: u64 = 256;
-/// All that it takes to send one message.
+
+/// The state that sending one message works on.
 pub(super) struct QuerySender<'a> {
     pub protocol: &'a mut ProtocolState,
     pub backend: &'a mut BackendState,
@@ -24,8 +25,7 @@ pub(super) struct QuerySender<'a> {
 }
 
 impl ProtocolState {
-    /// Forwards as many messages as it can. [`NextStep::Backend`] means that the next must wait for
-    /// replies.
+    /// Forwards what it can. [`NextStep::Backend`] means that the next message awaits replies.
     pub fn on_client_data(
         &mut self,
         input: &mut BytesMut,
@@ -53,8 +53,7 @@ impl ProtocolState {
                         self.flush_and_wait(out);
                     }
                 }
-                // The server ignores these during COPY, unless that has failed, which may not be
-                // known here yet.
+                // The server ignores these during COPY, unless that has just failed.
                 (ProtocolMode::CopyIn, FrontendMessage::Sync | FrontendMessage::Flush) => {
                     self.bytes_to_drop = message.length
                 }
@@ -136,8 +135,7 @@ impl QuerySender<'_> {
                 self.bind_or_describe(name, message, decoded, &analysis)
             }
             FrontendMessage::Close(ObjectName::Statement(name)) => {
-                // A named statement has another name on the backend, and stays there for other
-                // clients.
+                // A named statement stays on the backend under the pool's name, for others.
                 message.put(self.out);
                 let closed = self.protocol.statements.remove(name);
                 if closed.is_some() {
@@ -146,7 +144,7 @@ impl QuerySender<'_> {
                 if name.is_empty() {
                     self.backend.on_query();
                 }
-                self.expect(Expect::Close(Some(name.into()), closed));
+                self.expect(Expect::CloseStatement { name: name.into(), closed });
                 true
             }
             _ => {
@@ -228,7 +226,7 @@ impl QuerySender<'_> {
             }
             FrontendMessage::Sync => self.end_batch(Expect::Sync),
             FrontendMessage::Flush => {}
-            FrontendMessage::Close(_) => self.expect(Expect::Close(None, None)),
+            FrontendMessage::Close(_) => self.expect(Expect::ClosePortal),
             _ => self.expect(Expect::Reply),
         }
         message.put(self.out);

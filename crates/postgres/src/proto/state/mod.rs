@@ -9,6 +9,7 @@
 
 mod aliases;
 mod backend;
+mod expect;
 mod frontend;
 mod lookahead;
 mod prepare;
@@ -20,6 +21,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use expect::{DescribeOrigin, Expect};
 use statements::{PreparedStatement, Statements};
 
 use super::{Analysis, BackendState, Catalog, Effects, SequenceState};
@@ -115,55 +117,6 @@ pub enum NextStep {
     Backend,
     /// The client has sent Terminate.
     Terminate,
-}
-
-/// The reply that a message sent to the backend awaits.
-enum Expect {
-    /// A client's Parse, with the unnamed statement that it replaces.
-    Parse {
-        name: Box<[u8]>,
-        id: u64,
-        key: Option<Digest>,
-        replaced: Option<Box<PreparedStatement>>,
-    },
-    /// A client's Close, with the name and the statement that it closes, if it closes one.
-    Close(Option<Box<[u8]>>, Option<Box<PreparedStatement>>),
-    /// The pool's own Parse or Close, and the stale statement that it closes.
-    Internal(Option<Vec<u8>>),
-    /// The pool's own Parse under a client's name. Its failure is not shown.
-    Alias,
-    InternalSync,
-    /// The pool's own DISCARD SEQUENCES, or a BEGIN that has been answered already.
-    InternalQuery,
-    /// A Describe of a statement. The client sees the reply only if it has asked.
-    Describe {
-        name: Box<[u8]>,
-        id: u64,
-        origin: DescribeOrigin,
-    },
-    /// A Bind, which may name a statement that the pool has prepared.
-    Bind {
-        is_pool_statement: bool,
-    },
-    /// An Execute, or a Describe of a portal.
-    Reply,
-    /// An error that the pool has provoked, and that the client sees as this one.
-    Failure(Box<ErrorResponse>),
-    Sync,
-    /// A Query or a FunctionCall.
-    Query {
-        ends_unnamed: bool,
-    },
-}
-
-#[derive(Clone, Copy)]
-enum DescribeOrigin {
-    Client,
-    /// The pool describes what it has just parsed, as `backend_id` and under the settings `salt`.
-    Parsed {
-        backend_id: u64,
-        salt: Digest,
-    },
 }
 
 impl ProtocolState {
@@ -324,8 +277,7 @@ impl ProtocolState {
         !self.turn.expected.is_empty() && self.mode != ProtocolMode::CopyIn
     }
 
-    /// The catalog has changed since the turn's statements were analyzed, so their writes may reach
-    /// any table.
+    /// The catalog has changed during the turn, so the turn's writes may reach any table.
     pub fn on_new_catalog(&mut self) {
         let effects = &mut self.turn.effects;
         if effects.writes != TableSet::NONE {

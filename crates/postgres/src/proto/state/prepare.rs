@@ -26,8 +26,7 @@ impl QuerySender<'_> {
         match self.protocol.statements.get(name).filter(|_| !name.is_empty()) {
             Some(previous) if previous.pending.is_some() => return Ok(false),
             Some(_) => {
-                // The server would report any other error in the statement first, so it is parsed
-                // anyway.
+                // Any other error in the statement takes precedence, so it is parsed anyway.
                 let backend_id = fastrand::u64(..);
                 let shown = String::from_utf8_lossy(name);
                 self.put_parse(name, backend_id, body);

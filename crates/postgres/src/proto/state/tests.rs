@@ -1,12 +1,10 @@
 //! Each test is a transcript. The client's messages are written as `P name|B name|E|S`, and all
-//! others as their type bytes, with the SQLSTATE after an error and `z` for ReadyForQuery in a
-//! transaction.
+//! others as type bytes. An error has its SQLSTATE, and `z` is ReadyForQuery in a transaction.
 
 use super::*;
 use crate::proto::analyze::tests::catalog;
 
-/// What the client sends and the backend receives, then what the backend sends and the client
-/// receives.
+/// What the client sends, the backend receives, the backend sends and the client receives.
 type Exchange = [&'static str; 4];
 
 /// The client's next turn is on a backend that it has not used.
@@ -85,6 +83,24 @@ fn show(message: Message<'_>) -> String {
         (b'E', body) => format!("E{}", ErrorResponse::decode(body).code),
         (b'Z', b"T") => "z".into(),
         (other, _) => char::from(other).into(),
+    }
+}
+
+#[test]
+fn only_one_statement_on_the_unnamed_portal_up_to_its_sync_is_a_cacheable_batch() {
+    for (messages, is_batch) in [
+        ("Q SELECT 1", true),
+        ("P s|S", true),
+        ("P|B|E|H|S", true),
+        ("B s|E|S", true),
+        ("P|B|E", false),
+        ("P s|B other|E|S", false),
+        ("B s|E|B s|E|S", false),
+        ("B s|S", false),
+    ] {
+        let input: Vec<_> = messages.split('|').flat_map(frontend_message).collect();
+        let length = QueryBatch::peek(&input).map(|batch| batch.length);
+        assert_eq!(length, is_batch.then_some(input.len()), "{messages}");
     }
 }
 

@@ -1,5 +1,4 @@
-//! A whole request that the cache could answer: one Query, or one statement's messages up to their
-//! Sync.
+//! A request that the cache could answer: one Query, or one statement's messages up to their Sync.
 
 use super::ObjectName::{Portal, Statement};
 use super::{FieldReader, FrontendMessage, Message, put};
