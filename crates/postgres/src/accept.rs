@@ -112,7 +112,7 @@ impl PostgresService {
                     return Ok((PoolLocation::Remote { flow, exit }, lease));
                 }
                 Err(_) if can_retry => retries.exclude(&lease),
-                Err(close_reason) => return Err(close_reason.into()),
+                Err(reason) => return Err(reason.into()),
             }
         }
     }
@@ -140,7 +140,7 @@ impl PostgresService {
                 Session::Remote(RemoteSession::new(self, conn, flow, auth))
             }
         };
-        let cancel_key = cancels.keys.register(key, (ticket, exit_node));
+        let cancel_key = CancelGuard::insert(&cancels.keys, key, (ticket, exit_node));
         Client { session, _target: target, _cancel_key: cancel_key }
     }
 }

@@ -14,14 +14,16 @@ use crate::proto::wire::{ErrorResponse, sqlstate};
 /// How long a client waits for a check of a database that is not known to be up.
 const CHECK_WAIT: Duration = Duration::from_secs(3);
 
+#[derive(Default)]
 pub struct Availability {
     /// A client uses this to ask for a health check at once.
     pub check_now: Notify,
-    state: watch::Sender<State>,
+    state: watch::Sender<Health>,
 }
 
-#[derive(Clone)]
-enum State {
+#[derive(Clone, Default)]
+pub enum Health {
+    #[default]
     Up,
     /// A pool has seen a change, and no check has ended since.
     Unknown,
@@ -33,50 +35,36 @@ enum State {
 }
 
 impl Availability {
-    pub fn new() -> Self {
-        Self { check_now: Notify::new(), state: watch::Sender::new(State::Up) }
-    }
-
-    pub fn set_up(&self) {
-        self.state.send_replace(State::Up);
-    }
-
-    pub fn set_unknown(&self) {
-        self.state.send_replace(State::Unknown);
-    }
-
-    pub fn set_down(&self, why: CloseReason, at: Instant) {
-        self.state.send_replace(State::Down { why, at });
+    pub fn set(&self, health: Health) {
+        self.state.send_replace(health);
     }
 
     /// Fails if the database cannot be reached. It is checked again first, since it may be back.
     pub async fn admit(&self) -> Result<(), SessionError> {
-        if matches!(*self.state.borrow(), State::Up) {
+        if matches!(*self.state.borrow(), Health::Up) {
             return Ok(());
         }
         let arrival = Instant::now();
-        let is_settled = |state: &State| match state {
-            State::Up => true,
-            State::Unknown => false,
-            State::Down { at, .. } => *at >= arrival,
+        let is_settled = |state: &Health| match state {
+            Health::Up => true,
+            Health::Unknown => false,
+            Health::Down { at, .. } => *at >= arrival,
         };
         self.check_now.notify_one();
         let mut states = self.state.subscribe();
         let _ = timeout(CHECK_WAIT, states.wait_for(is_settled)).await;
-        let State::Down { why, .. } = self.state.borrow().clone() else { return Ok(()) };
+        let Health::Down { why, .. } = self.state.borrow().clone() else { return Ok(()) };
         // The client has not logged in, so it learns no detail.
-        Err(SessionError::new(
-            why,
-            ErrorResponse::fatal(sqlstate::CANNOT_CONNECT_NOW, "the database cannot be reached"),
-        ))
+        let message = "the database cannot be reached";
+        Err(SessionError::new(why, ErrorResponse::fatal(sqlstate::CANNOT_CONNECT_NOW, message)))
     }
 }
 
-/// Whether `close_reason` says that the database or the path to it is down, for every login.
-pub fn is_outage(close_reason: &CloseReason) -> bool {
-    close_reason.by != Party::Client
+/// Whether `reason` says that the database or the path to it is down, for every login.
+pub fn is_outage(reason: &CloseReason) -> bool {
+    reason.by != Party::Client
         && matches!(
-            close_reason.code,
+            reason.code,
             CloseCode::ConnectionRefused
                 | CloseCode::ConnectionTimeout
                 | CloseCode::Unreachable

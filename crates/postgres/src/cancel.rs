@@ -20,8 +20,8 @@ use crate::proto::wire::request::{CancelRequest, CancelTicket};
 
 #[derive(Default)]
 pub struct CancelRegistry {
-    pub keys: Arc<CancelMap<Vec<u8>, SessionLocation>>,
-    pub tickets: Arc<CancelMap<CancelTicket, Arc<CancelTarget>>>,
+    pub keys: CancelMap<Vec<u8>, SessionLocation>,
+    pub tickets: CancelMap<CancelTicket, Arc<CancelTarget>>,
     pub fallback: OnceLock<CancelFallback>,
 }
 
@@ -41,11 +41,11 @@ pub struct CancelTarget {
     pub wait: Notify,
 }
 
-pub struct CancelMap<K, V>(Mutex<HashMap<K, V>>);
+type CancelMap<K, V> = Arc<Mutex<HashMap<K, V>>>;
 
 /// Keeps an entry in a [`CancelMap`] until it is dropped.
 pub struct CancelGuard<K: Hash + Eq, V> {
-    map: Arc<CancelMap<K, V>>,
+    map: CancelMap<K, V>,
     key: K,
 }
 
@@ -70,43 +70,33 @@ impl CancelRegistry {
     pub async fn cancel_local(&self, token: &[u8]) -> Option<SessionLocation> {
         let (ticket, exit) = match CancelTicket::try_from(token) {
             Ok(ticket) => (ticket, None),
-            Err(_) => self.keys.0.lock().get(token).cloned()?,
+            Err(_) => self.keys.lock().get(token).cloned()?,
         };
         (exit.is_some() || self.cancel_ticket(&ticket).await).then_some((ticket, exit))
     }
 
     async fn cancel_ticket(&self, ticket: &CancelTicket) -> bool {
-        let Some(cancel_target) = self.tickets.0.lock().get(ticket).cloned() else { return false };
+        let Some(target) = self.tickets.lock().get(ticket).cloned() else { return false };
         // The mark is set under the lock, so the session cannot release the backend without it.
-        let backend = cancel_target
-            .backend
-            .lock()
-            .as_ref()
-            .inspect(|backend| backend.is_cancelled.store(true, Relaxed))
-            .cloned();
+        let mark = |backend: &Arc<CancelHandle>| backend.is_cancelled.store(true, Relaxed);
+        let backend = target.backend.lock().clone().inspect(mark);
         match backend {
             Some(backend) => backend.cancel().await,
-            None => cancel_target.wait.notify_waiters(),
+            None => target.wait.notify_waiters(),
         }
         true
     }
 }
 
-impl<K: Hash + Eq + Clone, V> CancelMap<K, V> {
-    pub fn register(self: &Arc<Self>, key: K, value: V) -> CancelGuard<K, V> {
-        self.0.lock().insert(key.clone(), value);
-        CancelGuard { map: self.clone(), key }
-    }
-}
-
-impl<K, V> Default for CancelMap<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
+impl<K: Hash + Eq + Clone, V> CancelGuard<K, V> {
+    pub fn insert(map: &CancelMap<K, V>, key: K, value: V) -> Self {
+        map.lock().insert(key.clone(), value);
+        Self { map: map.clone(), key }
     }
 }
 
 impl<K: Hash + Eq, V> Drop for CancelGuard<K, V> {
     fn drop(&mut self) {
-        self.map.0.lock().remove(&self.key);
+        self.map.lock().remove(&self.key);
     }
 }

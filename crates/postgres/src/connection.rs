@@ -145,11 +145,7 @@ impl PgConnection {
         {
             return Err(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
         }
-        if let Poll::Ready(close_reason) = self.stream.poll_reset(cx) {
-            Err(close_reason)
-        } else {
-            Ok(())
-        }
+        if let Poll::Ready(reason) = self.stream.poll_reset(cx) { Err(reason) } else { Ok(()) }
     }
 
     /// Sends the output, and reads until `parse` succeeds. Also returns the bytes that were parsed.

@@ -5,7 +5,10 @@ use farspan_model::{CloseCode, CloseReason, Party};
 
 use crate::availability::is_outage;
 use crate::proto::PoolMessageLevel;
-use crate::proto::wire::{ErrorResponse, PoolMessage, sqlstate};
+use crate::proto::wire::sqlstate::*;
+use crate::proto::wire::{ErrorResponse, PoolMessage};
+
+const CONNECTION_FAILED: &str = "the connection to the database has failed";
 
 /// The contents are boxed, so that the results on the data path stay small.
 #[derive(Debug)]
@@ -13,23 +16,23 @@ pub struct SessionError(Box<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    close_reason: CloseReason,
+    reason: CloseReason,
     response: Option<ErrorResponse>,
 }
 
 impl SessionError {
-    pub fn new(close_reason: CloseReason, error: ErrorResponse) -> Self {
+    pub fn new(reason: CloseReason, error: ErrorResponse) -> Self {
         let response = Some(ErrorResponse { is_fatal: true, ..error });
-        Self(Box::new(Inner { close_reason, response }))
+        Self(Box::new(Inner { reason, response }))
     }
 
     /// A failure with no message, since the client has had one already or has gone.
-    pub fn silent(close_reason: CloseReason) -> Self {
-        Self(Box::new(Inner { close_reason, response: None }))
+    pub fn silent(reason: CloseReason) -> Self {
+        Self(Box::new(Inner { reason, response: None }))
     }
 
-    pub fn from_client(reason: CloseCode, error: ErrorResponse) -> Self {
-        Self::new(CloseReason::new(reason, Party::Client).with_detail(&error.message), error)
+    pub fn from_client(code: CloseCode, error: ErrorResponse) -> Self {
+        Self::new(CloseReason::new(code, Party::Client).with_detail(&error.message), error)
     }
 
     pub fn malformed(why: Malformed, side: Party) -> Self {
@@ -45,13 +48,13 @@ impl SessionError {
         Self::new(CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(why), error)
     }
 
-    /// The failure that sends a client to its next host, if `close_reason` calls for that. It works
+    /// The failure that sends a client to its next host, if `reason` calls for that. It works
     /// only before the login completes.
-    pub fn unavailable(close_reason: &CloseReason) -> Option<Self> {
-        let is_barred = matches!(close_reason.code, CloseCode::TlsError | CloseCode::NotExposed);
-        (is_outage(close_reason) || is_barred && close_reason.by != Party::Client).then(|| {
-            let why = format!("the connection to the database has failed: {close_reason}");
-            Self::new(close_reason.clone(), ErrorResponse::fatal(sqlstate::CANNOT_CONNECT_NOW, why))
+    pub fn unavailable(reason: &CloseReason) -> Option<Self> {
+        let is_barred = matches!(reason.code, CloseCode::TlsError | CloseCode::NotExposed);
+        (is_outage(reason) || is_barred && reason.by != Party::Client).then(|| {
+            let why = format!("{CONNECTION_FAILED}: {reason}");
+            Self::new(reason.clone(), ErrorResponse::fatal(CANNOT_CONNECT_NOW, why))
         })
     }
 
@@ -61,7 +64,7 @@ impl SessionError {
     }
 
     pub fn close_reason(&self) -> &CloseReason {
-        &self.0.close_reason
+        &self.0.reason
     }
 
     /// The reason for the record of a session that has ended with `outcome`.
@@ -75,7 +78,7 @@ impl SessionError {
     /// Appends the error for the client, after the reason for its entry node if it has one.
     pub fn put(&self, pool_messages: PoolMessageLevel, out: &mut Vec<u8>) {
         if pool_messages > PoolMessageLevel::None {
-            PoolMessage::Closed(self.0.close_reason.clone()).put(out);
+            PoolMessage::Closed(self.0.reason.clone()).put(out);
         }
         if let Some(response) = &self.0.response {
             response.put(out);
@@ -84,31 +87,20 @@ impl SessionError {
 }
 
 impl From<CloseReason> for SessionError {
-    fn from(close_reason: CloseReason) -> Self {
-        let error = match (close_reason.code, close_reason.by) {
-            (_, Party::Client) => return Self::silent(close_reason),
-            (CloseCode::IdleTimeout, _) => ErrorResponse::fatal(
-                sqlstate::IDLE_SESSION_TIMEOUT,
-                "the session has been idle for too long",
-            ),
+    fn from(reason: CloseReason) -> Self {
+        let (code, why) = match (reason.code, reason.by) {
+            (_, Party::Client) => return Self::silent(reason),
+            (CloseCode::IdleTimeout, _) => {
+                (IDLE_SESSION_TIMEOUT, "the session has been idle for too long".into())
+            }
             (CloseCode::FlowLimit | CloseCode::ClientLimit | CloseCode::RateLimit, _) => {
-                ErrorResponse::fatal(
-                    sqlstate::TOO_MANY_CONNECTIONS,
-                    format_args!("too many connections: {close_reason}"),
-                )
+                (TOO_MANY_CONNECTIONS, format!("too many connections: {reason}"))
             }
-            (CloseCode::OutOfMemory, _) => {
-                ErrorResponse::fatal(sqlstate::OUT_OF_MEMORY, &close_reason)
-            }
-            (CloseCode::Shutdown, Party::Node) => {
-                ErrorResponse::fatal(sqlstate::CANNOT_CONNECT_NOW, &close_reason)
-            }
-            _ => ErrorResponse::fatal(
-                sqlstate::CONNECTION_FAILURE,
-                format_args!("the connection to the database has failed: {close_reason}"),
-            ),
+            (CloseCode::OutOfMemory, _) => (OUT_OF_MEMORY, reason.to_string()),
+            (CloseCode::Shutdown, Party::Node) => (CANNOT_CONNECT_NOW, reason.to_string()),
+            _ => (CONNECTION_FAILURE, format!("{CONNECTION_FAILED}: {reason}")),
         };
-        Self::new(close_reason, error)
+        Self::new(reason, ErrorResponse::fatal(code, why))
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use farspan_flow::Permit;
 use farspan_mesh::{IncomingFlow, Mesh};
+use farspan_model::codec::Message;
 use farspan_model::{NodeName, Party, Protocol};
 use farspan_service::Exit;
 

@@ -112,8 +112,8 @@ async fn log_in(
     client: &mut PgConnection,
     mut startup: Startup,
 ) -> Result<AuthenticatedClient, SessionError> {
-    let refuse = |reason, code, message: &str| {
-        Err(SessionError::from_client(reason, ErrorResponse::fatal(code, message)))
+    let refuse = |code, sqlstate, why: &str| {
+        Err(SessionError::from_client(code, ErrorResponse::fatal(sqlstate, why)))
     };
     let shown = |name: &[u8]| printable(&String::from_utf8_lossy(name));
     permit.admit()?;
@@ -125,22 +125,19 @@ async fn log_in(
         scram::authenticate(client, &name, user.map(|user| &*user.verifier)).await?;
     let Some(user) = user.filter(|user| is_authenticated && service.bind_user(permit, user)) else {
         // The name may be a mistyped password, so it stays out of the record.
-        let error = ErrorResponse::fatal(
-            sqlstate::INVALID_PASSWORD,
-            format_args!("password authentication failed for user \"{}\"", shown(&name)),
-        );
+        let reason = CloseReason::new(CloseCode::Unauthorized, Party::Node);
+        let why = format!("password authentication failed for user \"{}\"", shown(&name));
         return Err(SessionError::new(
-            CloseReason::new(CloseCode::Unauthorized, Party::Node),
-            error,
+            reason,
+            ErrorResponse::fatal(sqlstate::INVALID_PASSWORD, why),
         ));
     };
     let database = startup.take("database").unwrap_or(name);
     if database != service.config.database.as_bytes() {
-        let why = format!(
-            "database \"{}\" does not exist here; this service is for \"{}\"",
-            shown(&database),
-            service.config.database
-        );
+        let asked = shown(&database);
+        let served = &service.config.database;
+        let why =
+            format!("database \"{asked}\" does not exist here; this service is for \"{served}\"");
         return refuse(CloseCode::BadRequest, sqlstate::INVALID_CATALOG_NAME, &why);
     }
     let is_off =

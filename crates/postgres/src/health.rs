@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::warn;
 
-use crate::availability::is_outage;
+use crate::availability::{Health, is_outage};
 use crate::backend::DialVia;
 use crate::connection::PgConnection;
 use crate::database::CATALOG_TTL;
@@ -86,10 +86,10 @@ impl PostgresService {
             let error = checks.iter().find_map(|check| check.failures.first()).cloned();
             match &error {
                 Some(why) if checks.iter().all(WarmResult::is_outage) => {
-                    self.availability.set_down(why.clone(), start);
+                    self.availability.set(Health::Down { why: why.clone(), at: start });
                     self.clear_server_params();
                 }
-                _ => self.availability.set_up(),
+                _ => self.availability.set(Health::Up),
             }
             if std::mem::replace(&mut *self.last_error.lock(), error.clone()) != error
                 && let Some(error) = error
@@ -102,7 +102,7 @@ impl PostgresService {
                 () = sleep(interval) => interval = (2 * interval).min(CHECK_INTERVAL),
                 () = self.availability.check_now.notified() => {}
                 Some(()) = changes.next() => {
-                    self.availability.set_unknown();
+                    self.availability.set(Health::Unknown);
                     self.clear_server_params();
                 }
             }
@@ -129,17 +129,17 @@ impl PostgresService {
                         retries.exclude(&lease);
                         (lease.endpoint.target.clone(), can_retry)
                     }
-                    Err(close_reason) => {
-                        check.failures.push(close_reason);
+                    Err(reason) => {
+                        check.failures.push(reason);
                         return check;
                     }
                 };
             match self.warm(login, &request, &target, permit).await {
                 Ok(change) => {
-                    self.availability.set_up();
+                    self.availability.set(Health::Up);
                     check.change = Some(change);
                 }
-                Err(close_reason) => check.failures.push(close_reason),
+                Err(reason) => check.failures.push(reason),
             }
             if check.change.is_some() || !can_retry {
                 return check;
@@ -225,7 +225,7 @@ async fn request_params(
         .map_err(|failure| failure.close_reason().clone())?;
     match PoolMessage::decode(&body) {
         Ok(Some(PoolMessage::ServerParams(messages))) => Ok((messages.into(), conn)),
-        Ok(Some(PoolMessage::Closed(close_reason))) => Err(close_reason),
+        Ok(Some(PoolMessage::Closed(reason))) => Err(reason),
         _ => Err(bad_response("has sent no server parameters")),
     }
 }

@@ -131,22 +131,14 @@ impl PostgresPools {
                     .with_detail("a node has at most 4,096 pools"));
             }
             None => {
-                let pool = BackendPool::start(
-                    key,
-                    BackendServer::new(login.clone(), &self.budget)?,
-                    self.database(&login.target, &login.database, route),
-                );
-                pools.insert(key, pool.clone());
-                pool
+                let server = BackendServer::new(login.clone(), &self.budget)?;
+                let database = self.database(&login.target, &login.database, route);
+                pools.entry(key).or_insert(BackendPool::start(key, server, database)).clone()
             }
         };
         pool.request_size(service, options.pool_size);
-        Ok(PoolHandle {
-            connector: BackendConnector { server: pool.server.clone(), via },
-            pool,
-            options,
-            needs: Requirements::new(settings),
-        })
+        let connector = BackendConnector { server: pool.server.clone(), via };
+        Ok(PoolHandle { connector, pool, options, needs: Requirements::new(settings) })
     }
 
     /// Tests a login on a new backend outside any pool, and returns its server parameters.

@@ -45,7 +45,7 @@ pub struct RemoteSession {
     reported_write: Option<Instant>,
     has_terminated: bool,
     /// Why the exit is ending the session.
-    close_reason: Option<CloseReason>,
+    exit_reason: Option<CloseReason>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -92,7 +92,7 @@ impl RemoteSession {
             reports_writes: service.config.target.to.len() > 1 && ttl.is_some(),
             reported_write: None,
             has_terminated: false,
-            close_reason: None,
+            exit_reason: None,
         })
     }
 
@@ -142,13 +142,13 @@ impl RemoteSession {
             let has_replied = self
                 .exit
                 .flush_and_fill(cx, self.client.has_room())
-                .map_err(|close_reason| self.on_exit_lost(close_reason))?;
+                .map_err(|reason| self.on_exit_lost(reason))?;
             self.relay_down().map_err(|why| SessionError::malformed(why, Party::Peer))?;
             if let Some(failure) =
-                self.close_reason.as_ref().and_then(|reason| self.unavailable(reason))
+                self.exit_reason.as_ref().and_then(|reason| self.unavailable(reason))
             {
                 return Poll::Ready(Err(failure));
-            } else if self.exit.is_eof && awaits_replies && self.close_reason.is_none() {
+            } else if self.exit.is_eof && awaits_replies && self.exit_reason.is_none() {
                 return Poll::Ready(Ok(()));
             } else if self.exit.is_eof {
                 return Poll::Ready(Err(
@@ -240,7 +240,7 @@ impl RemoteSession {
             let Some(Message { tag, length, .. }) = Message::peek(&self.exit.input)? else {
                 return Ok(());
             };
-            if self.close_reason.as_ref().and_then(|reason| self.unavailable(reason)).is_some() {
+            if self.exit_reason.as_ref().and_then(|reason| self.unavailable(reason)).is_some() {
                 return Ok(());
             } else if tag != tag::POOL_MESSAGE {
                 self.miss.take_if(|miss| {
@@ -296,12 +296,12 @@ impl RemoteSession {
                 self.activity = Activity::Idle { settings };
                 self.miss = None;
             }
-            PoolMessage::Closed(close_reason) => {
+            PoolMessage::Closed(reason) => {
                 // The next client must wait for the exit's answer, so that it can try another host.
-                if SessionError::unavailable(&close_reason).is_some() {
+                if SessionError::unavailable(&reason).is_some() {
                     self.auth.user.login.server_params.lock().clear();
                 }
-                self.close_reason = Some(close_reason);
+                self.exit_reason = Some(reason);
             }
             PoolMessage::Idle { .. }
             | PoolMessage::Parsed { .. }
@@ -310,16 +310,16 @@ impl RemoteSession {
         }
     }
 
-    fn on_exit_lost(&mut self, close_reason: CloseReason) -> SessionError {
-        match self.close_reason.take() {
+    fn on_exit_lost(&mut self, reason: CloseReason) -> SessionError {
+        match self.exit_reason.take() {
             Some(reported) => SessionError::silent(reported),
-            None => self.unavailable(&close_reason).unwrap_or_else(|| close_reason.into()),
+            None => self.unavailable(&reason).unwrap_or_else(|| reason.into()),
         }
     }
 
     /// The failure that sends the client to its next host, if its login is not complete.
-    fn unavailable(&self, close_reason: &CloseReason) -> Option<SessionError> {
-        SessionError::unavailable(close_reason).filter(|_| self.server_params.is_none())
+    fn unavailable(&self, reason: &CloseReason) -> Option<SessionError> {
+        SessionError::unavailable(reason).filter(|_| self.server_params.is_none())
     }
 
     /// A request that has not been answered may have written to any table.

@@ -71,13 +71,8 @@ impl ScramKeys {
         // As in PostgreSQL, a password that SASLprep refuses is used as it is.
         let password = stringprep::saslprep(password).unwrap_or(password.into());
         let mut salted = [0; 32];
-        pbkdf2::derive(
-            pbkdf2::PBKDF2_HMAC_SHA256,
-            iterations,
-            salt,
-            password.as_bytes(),
-            &mut salted,
-        );
+        let algorithm = pbkdf2::PBKDF2_HMAC_SHA256;
+        pbkdf2::derive(algorithm, iterations, salt, password.as_bytes(), &mut salted);
         Self { client: sign(&salted, b"Client Key"), server: sign(&salted, b"Server Key") }
     }
 

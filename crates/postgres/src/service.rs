@@ -109,7 +109,7 @@ impl PostgresService {
                 || Arc::new(users.clone().into()),
                 |previous| previous.latest_users.clone(),
             ),
-            availability: Availability::new(),
+            availability: Availability::default(),
             users,
             pools: pools.clone(),
             database: pools.database(&location, &config.database, &route),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use farspan_config::Secret;
 use farspan_model::Target;
+use farspan_model::codec::Message;
 use farspan_net::tls::{TlsOriginator, read_pem};
 use farspan_service::config::TargetTlsConfig;
 use parking_lot::Mutex;

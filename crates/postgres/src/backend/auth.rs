@@ -159,6 +159,6 @@ async fn next_request(
 }
 
 fn login_failed(login: &BackendLogin, why: &str) -> SessionError {
-    let close_reason = CloseReason::new(CloseCode::BadResponse, Party::Target);
-    close_reason.with_detail(format_args!("cannot log in as {login:?}: {why}")).into()
+    let reason = CloseReason::new(CloseCode::BadResponse, Party::Target);
+    reason.with_detail(format_args!("cannot log in as {login:?}: {why}")).into()
 }

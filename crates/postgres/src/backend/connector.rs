@@ -74,15 +74,13 @@ impl BackendConnector {
     ) -> Result<(PgConnection, Option<SocketAddr>), SessionError> {
         let BackendServer { login, budget, tls: originator, .. } = &*self.server;
         let known = known.map(|address| address.ip());
-        let dial_options = DialOptions { resolved: known.as_slice(), ..DialOptions::default() };
+        let options = DialOptions { resolved: known.as_slice(), ..DialOptions::default() };
         let (stream, address) = match (&self.via, login.target.authority()) {
             (DialVia::Local(connector), _) => {
-                connector
-                    .connect::<Tcp>(FlowInfo::internal(""), &login.target, dial_options)
-                    .await?
+                connector.connect::<Tcp>(FlowInfo::internal(""), &login.target, options).await?
             }
             (DialVia::Exit(exit, entry), Some(target)) => exit
-                .connect::<Tcp>(entry, target, &DialPolicy::default(), dial_options)
+                .connect::<Tcp>(entry, target, &DialPolicy::default(), options)
                 .await
                 .map(|(socket, address)| (End::Socket(socket), Some(address)))?,
             (DialVia::Exit(..), None) => {

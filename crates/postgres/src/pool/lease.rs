@@ -27,13 +27,8 @@ pub struct BackendLease {
 
 impl BackendLease {
     pub(super) fn new(pool: &Arc<BackendPool>, backend: Option<Box<Backend>>) -> Self {
-        Self {
-            backend,
-            pending_effects: None,
-            pool: pool.clone(),
-            holds_slot: true,
-            is_pinned: false,
-        }
+        let pool = pool.clone();
+        Self { backend, pending_effects: None, pool, holds_slot: true, is_pinned: false }
     }
 
     pub fn is_ready(&self, needs: &Requirements) -> bool {
@@ -69,10 +64,8 @@ impl BackendLease {
             .await
             .unwrap_or_default(),
             Some(error) => {
-                warn!(
-                    "cannot read the catalog for {:?}, so nothing is cached: {error}",
-                    connector.server.login
-                );
+                let login = &connector.server.login;
+                warn!("cannot read the catalog for {login:?}, so nothing is cached: {error}");
                 Catalog::default()
             }
         };

@@ -67,6 +67,7 @@ struct RequestedSize {
     size: usize,
     at: Instant,
 }
+
 struct Waiter {
     id: u64,
     needs: Requirements,

@@ -70,11 +70,11 @@ impl QueryCache {
 
     pub fn on_write(&mut self, TableSet(tables): TableSet) {
         self.epoch.0 += 1;
-        self.written
-            .iter_mut()
-            .enumerate()
-            .filter(|(bit, _)| tables >> bit & 1 == 1)
-            .for_each(|(_, stamp)| *stamp = self.epoch);
+        for (bit, stamp) in self.written.iter_mut().enumerate() {
+            if tables >> bit & 1 == 1 {
+                *stamp = self.epoch;
+            }
+        }
     }
 
     pub fn get(&self, now: Instant, key: &Digest, ttl: Duration) -> Option<CachedResult> {
@@ -130,12 +130,10 @@ impl QueryCache {
     }
 
     fn is_current(&self, result: &CachedResult) -> bool {
-        result.epoch == self.epoch
-            || self
-                .written
-                .iter()
-                .enumerate()
-                .all(|(bit, &stamp)| stamp <= result.epoch || result.reads.0 >> bit & 1 == 0)
+        let is_unaffected = |(bit, stamp): (usize, &WriteEpoch)| {
+            *stamp <= result.epoch || result.reads.0 >> bit & 1 == 0
+        };
+        result.epoch == self.epoch || self.written.iter().enumerate().all(is_unaffected)
     }
 }
 

@@ -1,5 +1,7 @@
 //! The tokens of SQL, by the rules of PostgreSQL's own lexer with `standard_conforming_strings` on.
 
+use SqlToken::*;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SqlToken<'a> {
     /// A keyword or a name, in any case.
@@ -47,32 +49,28 @@ impl<'a> Iterator for Lexer<'a> {
                     Some(_) => continue,
                     None => None,
                 },
-                [b'e' | b'E', b'\'', ..] => {
-                    self.take(1).and_then(|_| self.quoted(true)).map(SqlToken::Text)
-                }
-                [b'\'', ..] => self.quoted(false).map(SqlToken::Text),
-                [b'"', ..] => self.quoted(false).map(SqlToken::Quoted),
+                [b'e' | b'E', b'\'', ..] => self.take(1).and_then(|_| self.quoted(true)).map(Text),
+                [b'\'', ..] => self.quoted(false).map(Text),
+                [b'"', ..] => self.quoted(false).map(Quoted),
                 [b'$', b'0'..=b'9', ..] => self
                     .take(1)
                     .map(|_| self.take_matching(|byte| byte.is_ascii_digit()))
                     .and_then(|digits| str::from_utf8(digits).ok()?.parse().ok())
-                    .map(SqlToken::Parameter),
-                [b'$', ..] => self.dollar_quoted().map(SqlToken::Text),
+                    .map(Parameter),
+                [b'$', ..] => self.dollar_quoted().map(Text),
                 [b'0'..=b'9', ..] => {
                     Some(self.take_matching(|byte| matches!(byte, b'0'..=b'9' | b'.')))
-                        .map(|_| SqlToken::Number)
+                        .map(|_| Number)
                 }
-                [b':', b':', ..] => self.take(2).map(|_| SqlToken::Cast),
-                &[first, ..] if is_letter(first) => {
-                    Some(SqlToken::Word(self.take_matching(|byte| {
-                        is_letter(byte) || byte.is_ascii_digit() || byte == b'$'
-                    })))
-                }
-                &[first, ..] if is_operator(first) => self.operator().map(SqlToken::Operator),
-                &[mark, ..] => self.take(1).map(|_| SqlToken::Punct(mark)),
+                [b':', b':', ..] => self.take(2).map(|_| Cast),
+                &[first, ..] if is_letter(first) => Some(Word(self.take_matching(|byte| {
+                    is_letter(byte) || byte.is_ascii_digit() || byte == b'$'
+                }))),
+                &[first, ..] if is_operator(first) => self.operator().map(Operator),
+                &[mark, ..] => self.take(1).map(|_| Punct(mark)),
             };
         };
-        token.or_else(|| self.take(self.0.len()).map(|_| SqlToken::Unterminated))
+        token.or_else(|| self.take(self.0.len()).map(|_| Unterminated))
     }
 }
 
@@ -152,7 +150,6 @@ fn is_operator(byte: u8) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::SqlToken::*;
     use super::*;
 
     fn tokens(text: &str) -> Vec<SqlToken<'_>> {

@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::analyze::{Analyzer, is_create_table_as, sequence_argument};
 use super::sequences::{Sequence, SequenceValue};
 use super::{Catalog, Effects, SequenceSet, SequenceState};
+use crate::proto::lexer::SqlToken::*;
 use crate::proto::lexer::{Lexer, SqlToken};
 
 /// The most bytes that are added to one text. Later calls are left alone.
@@ -94,8 +95,7 @@ impl<'a> Rewriter<'a> {
     }
 
     fn each_statement(&mut self, range: Range<usize>, visit: fn(&mut Self, Range<usize>)) {
-        let ends =
-            self.lexemes(range.clone()).filter(|lexeme| lexeme.token == SqlToken::Punct(b';'));
+        let ends = self.lexemes(range.clone()).filter(|lexeme| lexeme.token == Punct(b';'));
         let mut start = range.start;
         for end in ends.map(|lexeme| lexeme.end).chain([range.end]) {
             let statement = std::mem::replace(&mut start, end)..end;
@@ -148,7 +148,7 @@ impl<'a> Rewriter<'a> {
                 });
         }
         first.is_some_and(|Lexeme { token, end }| {
-            token == SqlToken::Punct(b'(')
+            token == Punct(b'(')
                 || token.is_any_word(&verbs)
                 || token.is_word("create") && is_create_table_as(&Lexer(&self.text[end..range.end]))
         })
@@ -167,7 +167,7 @@ impl<'a> Rewriter<'a> {
 
     /// A procedure's arguments are evaluated before it runs, and may have no subquery.
     fn call(&mut self, range: Range<usize>) {
-        let open = self.lexemes(range.clone()).find(|lexeme| lexeme.token == SqlToken::Punct(b'('));
+        let open = self.lexemes(range.clone()).find(|lexeme| lexeme.token == Punct(b'('));
         let arguments = open.map_or(range.end, |open| open.end - 1)..range.end;
         let mut unknown = self.catalog.analyze(&self.text[arguments.clone()]).effects.nextvals;
         if self.is_stale || self.earlier.may_nextval() {
@@ -183,7 +183,7 @@ impl<'a> Rewriter<'a> {
             return;
         }
         let body = self.lexemes(range).find_map(|Lexeme { token, end }| {
-            let SqlToken::Text(body) = token else { return None };
+            let Text(body) = token else { return None };
             let rest = self.text[..end].strip_suffix(b"$")?;
             let end = rest.iter().rposition(|&byte| byte == b'$')?;
             Some(end - body.len()..end)
@@ -217,8 +217,8 @@ impl<'a> Rewriter<'a> {
         let mut depth = 0usize;
         while let Some(lexeme) = lexemes.next().filter(|_| self.added < MAX_ADDED) {
             match lexeme.token {
-                SqlToken::Punct(b'(') => depth += 1,
-                SqlToken::Punct(b')') => depth = depth.saturating_sub(1),
+                Punct(b'(') => depth += 1,
+                Punct(b')') => depth = depth.saturating_sub(1),
                 _ => {}
             }
             if let Some(call) = self.find_call(lexeme, before, range.end)
@@ -245,7 +245,7 @@ impl<'a> Rewriter<'a> {
             ["currval", "lastval", "pg_backend_pid", "pg_cancel_backend", "pg_terminate_backend"];
         let function = functions.into_iter().find(|function| name.token.is_word(function))?;
         let start = match before {
-            [Some(Lexeme { token: SqlToken::Punct(b'.'), .. }), schema] => {
+            [Some(Lexeme { token: Punct(b'.'), .. }), schema] => {
                 schema.filter(|lexeme| lexeme.token.is_word("pg_catalog"))?.end - "pg_catalog".len()
             }
             _ => name.end - function.len(),
@@ -255,14 +255,14 @@ impl<'a> Rewriter<'a> {
         for (at, lexeme) in self.lexemes(name.end..end).take(256).enumerate() {
             match (lexeme.token, depth) {
                 // With other arguments, it is a function of the user's own.
-                (SqlToken::Punct(b','), 1) if function == "currval" => return None,
-                (token, 1) if at == 1 && (token == SqlToken::Punct(b')')) != takes_nothing => {
+                (Punct(b','), 1) if function == "currval" => return None,
+                (token, 1) if at == 1 && (token == Punct(b')')) != takes_nothing => {
                     return None;
                 }
-                (SqlToken::Punct(b'('), _) => depth += 1,
+                (Punct(b'('), _) => depth += 1,
                 (_, 0) => return None,
-                (SqlToken::Punct(b')'), 1) => return Some(start..lexeme.end),
-                (SqlToken::Punct(b')'), _) => depth -= 1,
+                (Punct(b')'), 1) => return Some(start..lexeme.end),
+                (Punct(b')'), _) => depth -= 1,
                 _ => {}
             }
         }
@@ -274,13 +274,9 @@ impl<'a> Rewriter<'a> {
     fn rewrite_signal(&self, open: usize, call: &Range<usize>) -> Option<Vec<u8>> {
         let mut lexemes = self.lexemes(open..call.end);
         let start = lexemes.next()?.end;
-        let end = lexemes
-            .next()
-            .filter(|lexeme| matches!(lexeme.token, SqlToken::Number | SqlToken::Parameter(_)))?
-            .end;
-        lexemes.next().filter(|lexeme| {
-            matches!(lexeme.token, SqlToken::Punct(b')' | b',') | SqlToken::Cast)
-        })?;
+        let end =
+            lexemes.next().filter(|lexeme| matches!(lexeme.token, Number | Parameter(_)))?.end;
+        lexemes.next().filter(|lexeme| matches!(lexeme.token, Punct(b')' | b',') | Cast))?;
         let id = &self.text[start..end];
         let branch = format!(
             "::pg_catalog.int4 WHEN {} THEN pg_catalog.pg_backend_pid() ELSE ",

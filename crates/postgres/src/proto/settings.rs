@@ -52,11 +52,8 @@ impl SessionSettings {
             settings.into_iter().map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
         // The server too ignores all but letters and digits here, and drivers differ in just that.
         let is_utf8 = |value: &[u8]| {
-            value
-                .to_ascii_lowercase()
-                .iter()
-                .filter(|byte| byte.is_ascii_alphanumeric())
-                .eq(b"utf8")
+            let value = value.to_ascii_lowercase();
+            value.iter().filter(|byte| byte.is_ascii_alphanumeric()).eq(b"utf8")
         };
         if let Some(encoding) = values.get_mut(ENCODING)
             && is_utf8(encoding)
@@ -221,10 +218,8 @@ impl ServerParamsCache {
         if settings.values.is_empty()
             && Message::iter(params).any(|message| message.body == b"client_encoding\0UTF8\0")
         {
-            self.0.insert(
-                SessionSettings::new([(ENCODING.into(), b"UTF8".into())]).digest,
-                params.clone(),
-            );
+            let utf8 = SessionSettings::new([(ENCODING.into(), b"UTF8".into())]);
+            self.0.insert(utf8.digest, params.clone());
         }
         has_changed
     }

@@ -85,7 +85,7 @@ impl PooledSession {
             biased;
             lease = handle.acquire(permit, lease, &effects, is_begin) => Some(lease?),
             () = cancelled => None,
-            Err(close_reason) = disconnect, if is_queued => return Err(close_reason.into()),
+            Err(reason) = disconnect, if is_queued => return Err(reason.into()),
         };
         self.lease = lease;
         if is_begin && self.lease.as_ref().is_some_and(|lease| !lease.is_ready(&self.handle.needs))

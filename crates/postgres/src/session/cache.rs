@@ -6,6 +6,7 @@ use bytes::Buf;
 use tokio::sync::watch;
 
 use super::{PooledSession, leased_backend};
+use crate::backend::Backend;
 use crate::database::CacheLock;
 use crate::error::SessionError;
 use crate::proto::wire::{Digest, PoolMessage, QueryBatch};
@@ -68,14 +69,9 @@ impl PooledSession {
     /// version of the catalog.
     pub(super) fn begin_turn(&mut self, miss: &mut Option<Box<CacheMiss>>) -> u64 {
         let (catalog, epoch) = self.handle.pool.database.catalog_and_epoch();
-        if let Some(backend) = leased_backend(&mut self.lease) {
-            *self.cancel_target.backend.lock() = Some(backend.handle.clone());
-            self.protocol.begin_turn(
-                &self.client.input,
-                &catalog,
-                &mut backend.state,
-                &mut backend.conn.output,
-            );
+        if let Some(Backend { conn, state, handle, .. }) = leased_backend(&mut self.lease) {
+            *self.cancel_target.backend.lock() = Some(handle.clone());
+            self.protocol.begin_turn(&self.client.input, &catalog, state, &mut conn.output);
         }
         if let Some(miss) = miss
             && let Some(ttl) = self.handle.options.ttl
@@ -95,10 +91,8 @@ impl PooledSession {
         catalog.version
     }
 
-    pub(super) fn store_result(
-        &mut self,
-        CacheMiss { key, name, result, lock: _lock, .. }: CacheMiss,
-    ) {
+    pub(super) fn store_result(&mut self, miss: CacheMiss) {
+        let CacheMiss { key, name, result, lock: _lock, .. } = miss;
         if let (Some(result), Some(response)) = (result, self.protocol.take_capture()) {
             let result = CachedResult {
                 response: response.into_boxed_slice().into(),
@@ -111,13 +105,9 @@ impl PooledSession {
     }
 }
 
-fn put_cacheable(
-    key: Digest,
-    &CachedResult { reads, shape, created, .. }: &CachedResult,
-    pool_messages: PoolMessageLevel,
-    out: &mut Vec<u8>,
-) {
-    if pool_messages == PoolMessageLevel::All {
+fn put_cacheable(key: Digest, result: &CachedResult, level: PoolMessageLevel, out: &mut Vec<u8>) {
+    let CachedResult { reads, shape, created, .. } = *result;
+    if level == PoolMessageLevel::All {
         PoolMessage::Cacheable { key, reads, age: created.elapsed(), shape }.put(out);
     }
 }

@@ -62,14 +62,11 @@ impl PooledSession {
         cancels: &CancelRegistry,
     ) -> Box<Self> {
         let cancel_target = Arc::<CancelTarget>::default();
+        let settings = handle.needs.settings.digest;
         Box::new(Self {
-            protocol: ProtocolState::new(
-                handle.needs.settings.digest,
-                process_id(&ticket),
-                pool_messages,
-            ),
+            protocol: ProtocolState::new(settings, process_id(&ticket), pool_messages),
             charge: handle.connector.server.budget.charge(0),
-            _ticket: cancels.tickets.register(ticket, cancel_target.clone()),
+            _ticket: CancelGuard::insert(&cancels.tickets, ticket, cancel_target.clone()),
             client,
             handle,
             pool_messages,
@@ -90,11 +87,11 @@ impl PooledSession {
         drop(guard);
         let lease = self.abort();
         self.record_bytes(permit);
-        let close_reason = SessionError::reason_of(&outcome);
-        if close_reason.by == Party::Target {
+        let reason = SessionError::reason_of(&outcome);
+        if reason.by == Party::Target {
             self.handle.pool.changes.send_replace(());
         }
-        permit.record().close_reason.get_or_insert(close_reason);
+        permit.record().close_reason.get_or_insert(reason);
         // Half of a message must not look like the end of the stream.
         if self.protocol.is_between_replies() {
             if let Err(failure) = outcome {
@@ -187,7 +184,7 @@ impl PooledSession {
         miss: &mut Option<Box<CacheMiss>>,
     ) -> Poll<Result<NextStep, SessionError>> {
         let Self { client, protocol, handle, lease, charge, .. } = self;
-        let Some(backend) = leased_backend(lease) else {
+        let Some(Backend { conn, state, .. }) = leased_backend(lease) else {
             return Poll::Ready(Ok(NextStep::Terminate));
         };
         let catalog = &handle.pool.database.catalog();
@@ -195,12 +192,8 @@ impl PooledSession {
             protocol.on_new_catalog();
         }
         for _ in 0..MAX_READS {
-            let step = protocol.on_client_data(
-                &mut client.input,
-                &mut backend.state,
-                catalog,
-                &mut backend.conn.output,
-            )?;
+            let step =
+                protocol.on_client_data(&mut client.input, state, catalog, &mut conn.output)?;
             if step == NextStep::Terminate || step == NextStep::Input && client.is_eof {
                 return Poll::Ready(Ok(NextStep::Terminate));
             }
@@ -213,27 +206,24 @@ impl PooledSession {
             {
                 miss.lock = None;
             }
-            let has_replied = backend
-                .conn
+            let has_replied = conn
                 .flush_and_fill(cx, client.has_room())
-                .map_err(|close_reason| backend_lost(protocol, close_reason))?;
+                .map_err(|reason| backend_lost(protocol, reason))?;
             if has_replied {
-                let Backend { conn, state, .. } = backend;
                 protocol
                     .on_backend_data(&mut conn.input, state, &mut client.output)
                     .map_err(malformed)?;
                 let written = protocol.take_written();
                 handle.pool.database.on_write(written, protocol.effects().changes_catalog);
             }
-            if backend.conn.is_eof {
+            if conn.is_eof {
                 let reset = CloseReason::new(CloseCode::Reset, Party::Target)
                     .with_detail("the database has ended the session");
                 return Poll::Ready(Err(backend_lost(protocol, reset)));
-            } else if protocol.is_idle() && backend.conn.input.is_empty() {
+            } else if protocol.is_idle() && conn.input.is_empty() {
                 return Poll::Ready(Ok(NextStep::Backend));
             }
-            let may_read =
-                backend.conn.has_room() && (step == NextStep::Input || client.wants_input());
+            let may_read = conn.has_room() && (step == NextStep::Input || client.wants_input());
             if !(may_read && client.fill(cx)? || has_replied) {
                 flushed?;
                 return Poll::Pending;
@@ -282,9 +272,9 @@ struct CloseGuard<'a> {
 
 impl Drop for CloseGuard<'_> {
     fn drop(&mut self) {
-        let close_reason = self.permit.record().close_reason.clone();
-        if let Some(close_reason) = close_reason {
-            self.session.client.stream.close(&close_reason);
+        let reason = self.permit.record().close_reason.clone();
+        if let Some(reason) = reason {
+            self.session.client.stream.close(&reason);
         }
     }
 }
@@ -299,6 +289,6 @@ fn leased_backend(lease: &mut Option<BackendLease>) -> Option<&mut Backend> {
     lease.as_mut()?.backend.as_deref_mut()
 }
 
-fn backend_lost(protocol: &ProtocolState, close_reason: CloseReason) -> SessionError {
-    if protocol.saw_fatal_error { SessionError::silent(close_reason) } else { close_reason.into() }
+fn backend_lost(protocol: &ProtocolState, reason: CloseReason) -> SessionError {
+    if protocol.saw_fatal_error { SessionError::silent(reason) } else { reason.into() }
 }

@@ -4,6 +4,7 @@
 use super::{Analyzer, Identifier};
 use crate::proto::catalog::NameUsage;
 use crate::proto::effects::{DynamicSql, SettingScope};
+use crate::proto::lexer::SqlToken::*;
 use crate::proto::lexer::{Lexer, SqlToken};
 use crate::proto::{Catalog, Effects, SequenceSet, SessionEffect};
 
@@ -31,7 +32,7 @@ impl<'a> Analyzer<'a> {
         while let Some(token) = analyzer.tokens.next() {
             let name = Identifier::of(token);
             match (token, &name) {
-                (SqlToken::Text(text), _) if nesting < MAX_NESTING => {
+                (Text(text), _) if nesting < MAX_NESTING => {
                     has_statement |= starts_with(text, VERBS);
                     has_open_set |= !(takes_set_clause && is_continued)
                         && Self::new(catalog, text).is_set_without_name();
@@ -39,16 +40,15 @@ impl<'a> Analyzer<'a> {
                     is_continued = !text.trim_ascii_end().ends_with(b";");
                     analyzer.analysis.effects.merge(&Self::body(catalog, text, nesting + 1));
                 }
-                (SqlToken::Operator(operator), _) => {
-                    is_continued |=
-                        operator == b"||" && !matches!(previous, Some(SqlToken::Text(_)));
+                (Operator(operator), _) => {
+                    is_continued |= operator == b"||" && !matches!(previous, Some(Text(_)));
                     analyzer.operator(operator);
                 }
-                (SqlToken::Punct(b';'), _) => {
+                (Punct(b';'), _) => {
                     is_continued = false;
                     analyzer.nextvals = Some(analyzer.analysis.effects.nextvals.clone());
                 }
-                (SqlToken::Unterminated, _) if nesting == 0 => {
+                (Unterminated, _) if nesting == 0 => {
                     analyzer.analysis.effects.mark_session(SessionEffect::Possible)
                 }
                 (_, Some(name)) => {
@@ -61,13 +61,13 @@ impl<'a> Analyzer<'a> {
                 }
                 _ => {}
             }
-            is_start = token == SqlToken::Punct(b';')
+            is_start = token == Punct(b';')
                 || matches!(name.as_deref(), Some(b"begin" | b"then" | b"else" | b"loop"));
             previous = Some(token);
             // A table's name may follow these.
-            let is_prefix = token == SqlToken::Punct(b'.')
+            let is_prefix = token == Punct(b'.')
                 || token.is_word("only")
-                || analyzer.peek() == Some(SqlToken::Punct(b'.'));
+                || analyzer.peek() == Some(Punct(b'.'));
             if !is_prefix {
                 before = name;
             }
@@ -82,7 +82,7 @@ impl<'a> Analyzer<'a> {
         }
         if effects.has_unknown_settings && effects.dynamic_sql > DynamicSql::None {
             for token in Lexer(text) {
-                if let SqlToken::Text(text) = token {
+                if let Text(text) = token {
                     effects.may_set(text);
                 }
             }
@@ -144,7 +144,7 @@ impl<'a> Analyzer<'a> {
             _ => {}
         }
         self.reference(name, info);
-        if self.peek() == Some(SqlToken::Punct(b'(')) {
+        if self.peek() == Some(Punct(b'(')) {
             self.call(name, info);
         }
     }

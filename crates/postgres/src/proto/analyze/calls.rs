@@ -3,7 +3,8 @@
 use super::{Analyzer, MAX_DEPTH};
 use crate::proto::catalog::{NameInfo, NameUsage, Volatility};
 use crate::proto::effects::{DynamicSql, SettingParam, SettingScope};
-use crate::proto::lexer::{Lexer, SqlToken};
+use crate::proto::lexer::Lexer;
+use crate::proto::lexer::SqlToken::*;
 use crate::proto::wire::{MAX_NAME, TableSet};
 use crate::proto::{Catalog, SequenceSet, SessionEffect};
 
@@ -68,35 +69,30 @@ impl Analyzer<'_> {
     fn set_config(&mut self) {
         let mut arguments = self.tokens.clone().take(MAX_DEPTH);
         let start = [(); 3].map(|()| arguments.next());
-        let mut depth = usize::from(start[2] == Some(SqlToken::Punct(b'(')));
+        let mut depth = usize::from(start[2] == Some(Punct(b'(')));
         let mut last = start[2];
         for token in arguments {
             match token {
-                SqlToken::Punct(b')') if depth == 0 => break,
-                SqlToken::Punct(b')') => depth -= 1,
-                SqlToken::Punct(b'(') => depth += 1,
+                Punct(b')') if depth == 0 => break,
+                Punct(b')') => depth -= 1,
+                Punct(b'(') => depth += 1,
                 _ => {}
             }
-            last = Some(token)
-                .filter(|_| last == Some(SqlToken::Punct(b',')) || token == SqlToken::Punct(b','));
+            last = Some(token).filter(|_| last == Some(Punct(b',')) || token == Punct(b','));
         }
         let scope = match last {
-            Some(SqlToken::Word(flag) | SqlToken::Text(flag))
-                if flag.eq_ignore_ascii_case(b"true") =>
-            {
+            Some(Word(flag) | Text(flag)) if flag.eq_ignore_ascii_case(b"true") => {
                 SettingScope::Transaction
             }
             _ => SettingScope::Session,
         };
         match start {
-            [_, Some(SqlToken::Text(name)), Some(SqlToken::Punct(b',') | SqlToken::Cast)] => {
+            [_, Some(Text(name)), Some(Punct(b',') | Cast)] => {
                 self.analysis.effects.set(Some(&name.to_ascii_lowercase()), scope)
             }
-            [
-                _,
-                Some(SqlToken::Parameter(parameter)),
-                Some(SqlToken::Punct(b',') | SqlToken::Cast),
-            ] => self.analysis.setting_params.push(SettingParam { parameter, scope }),
+            [_, Some(Parameter(parameter)), Some(Punct(b',') | Cast)] => {
+                self.analysis.setting_params.push(SettingParam { parameter, scope })
+            }
             _ => self.analysis.effects.set(None, scope),
         }
     }
@@ -109,12 +105,12 @@ pub(in crate::proto) fn sequence_argument(catalog: &Catalog, arguments: &Lexer<'
     let mut is_table = false;
     for token in arguments.clone().take(MAX_DEPTH) {
         match token {
-            SqlToken::Punct(b')' | b',') if depth <= 1 => break,
-            SqlToken::Punct(b'(') => depth += 1,
-            SqlToken::Punct(b')') => depth -= 1,
-            SqlToken::Punct(b'.' | b',') | SqlToken::Cast => {}
-            SqlToken::Text(text) if literal.is_none() => literal = Some(text),
-            SqlToken::Text(_) if is_table => {}
+            Punct(b')' | b',') if depth <= 1 => break,
+            Punct(b'(') => depth += 1,
+            Punct(b')') => depth -= 1,
+            Punct(b'.' | b',') | Cast => {}
+            Text(text) if literal.is_none() => literal = Some(text),
+            Text(_) if is_table => {}
             _ if token.is_word("pg_get_serial_sequence") => is_table = true,
             _ if token.is_any_word(&["pg_catalog", "regclass", "text"]) => {}
             _ => return SequenceSet::ANY,

@@ -5,6 +5,7 @@
 use super::{Analyzer, Identifier, MAX_DEPTH, is_create_table_as, is_relative_time};
 use crate::proto::catalog::{NameUsage, RelationKind, Volatility};
 use crate::proto::lexer::SqlToken;
+use crate::proto::lexer::SqlToken::*;
 use crate::proto::wire::TableSet;
 use crate::proto::{Effects, SequenceSet, SessionEffect};
 
@@ -58,30 +59,28 @@ impl<'a> Analyzer<'a> {
         let mut state = QueryState::default();
         loop {
             let rest = self.tokens.clone();
-            let Some(token) = self
-                .tokens
-                .next()
-                .filter(|token| !matches!(token, SqlToken::Punct(b';') | SqlToken::Unterminated))
+            let Some(token) =
+                self.tokens.next().filter(|token| !matches!(token, Punct(b';') | Unterminated))
             else {
                 self.tokens = rest;
                 break;
             };
             match (token, Identifier::of(token)) {
                 (_, Some(name)) if !self.word(&mut state, token, &name) => continue,
-                (SqlToken::Operator(operator), _) => {
+                (Operator(operator), _) => {
                     if state.clause == Clause::Cast {
                         state.clause = Clause::CastExpression;
                     }
                     state.is_mutable |= self.operator(operator).is_impure
                 }
-                (SqlToken::Text(text), _) => {
+                (Text(text), _) => {
                     Self::argument(self.catalog, text, &mut self.analysis.effects);
                     // Two adjacent strings are one, which could spell a relative time.
                     state.is_mutable |= is_relative_time(text)
-                        || matches!(state.before[0], Some(SqlToken::Text(_)))
+                        || matches!(state.before[0], Some(Text(_)))
                         || text.contains(&b'\\')
                 }
-                (SqlToken::Punct(mark), _) => state.punct(mark),
+                (Punct(mark), _) => state.punct(mark),
                 _ => {}
             }
             state.before = [Some(token), state.before[0]];
@@ -130,19 +129,19 @@ impl<'a> Analyzer<'a> {
                 state.on_write.merge(effects);
             }
         }
-        if next == Some(SqlToken::Punct(b'.')) {
+        if next == Some(Punct(b'.')) {
             self.tokens.next();
             return false;
         }
         let is_after = |word: &str| state.before[0].is_some_and(|token| token.is_word(word));
         let is_after_as = is_after("as");
         let is_after_with = is_after("with");
-        let is_cast = state.before[0] == Some(SqlToken::Cast)
+        let is_cast = state.before[0] == Some(Cast)
             || is_after_as && matches!(state.clause, Clause::Cast | Clause::CastExpression);
         state.is_mutable |= info.is_temporal
             && is_cast
             && (state.clause == Clause::CastExpression
-                || !matches!(state.before[1], Some(SqlToken::Text(_) | SqlToken::Parameter(_))));
+                || !matches!(state.before[1], Some(Text(_) | Parameter(_))));
         let is_table = |name: Identifier| {
             self.catalog.lookup(&name).relation.is_some()
                 || state.ctes.iter().any(|cte| **cte == *name)
@@ -155,14 +154,14 @@ impl<'a> Analyzer<'a> {
         };
         let is_alias = is_cast
             || is_after_as
-            || next == Some(SqlToken::Punct(b'(')) && is_after_source()
-            || state.before[0] == Some(SqlToken::Punct(b')'));
+            || next == Some(Punct(b'(')) && is_after_source()
+            || state.before[0] == Some(Punct(b')'));
         let expected = state.expects.take();
-        let has_arguments = next == Some(SqlToken::Punct(b'('));
+        let has_arguments = next == Some(Punct(b'('));
         // `(x).f` is another way to write `f(x)`.
-        let has_arguments = has_arguments
-            || state.before[0] == Some(SqlToken::Punct(b'.')) && info.function.is_some();
-        if matches!(token, SqlToken::Word(_)) {
+        let has_arguments =
+            has_arguments || state.before[0] == Some(Punct(b'.')) && info.function.is_some();
+        if matches!(token, Word(_)) {
             state.uses_defaults |= matches!(&**name, b"insert" | b"copy" | b"default");
             match &**name {
                 b"hold" if is_after_with => {
@@ -233,9 +232,7 @@ impl QueryState<'_> {
                 self.outer.push(clause);
                 self.clause = match self.before[0] {
                     _ if self.expects.is_some() => Clause::From,
-                    Some(SqlToken::Word(word)) if word.eq_ignore_ascii_case(b"cast") => {
-                        Clause::Cast
-                    }
+                    Some(Word(word)) if word.eq_ignore_ascii_case(b"cast") => Clause::Cast,
                     _ => Clause::Expression,
                 };
             }
@@ -253,7 +250,7 @@ impl QueryState<'_> {
     fn keyword(&mut self, word: &[u8], expected: Option<ExpectedName>) -> bool {
         let before = self.before[0].and_then(Identifier::of);
         let before = before.as_deref().unwrap_or_default();
-        let is_first = matches!(self.before[0], None | Some(SqlToken::Punct(b'(')));
+        let is_first = matches!(self.before[0], None | Some(Punct(b'(')));
         (self.clause, self.expects) = match (word, self.clause) {
             (b"only" | b"lateral" | b"recursive", clause) => (clause, expected),
             (b"with", _) if is_first => (Clause::With, Some(ExpectedName::Cte)),

@@ -10,6 +10,7 @@ pub(super) use calls::sequence_argument;
 use super::catalog::{NameInfo, NameUsage};
 use super::effects::{DynamicSql, ExecuteCall, SettingScope};
 use super::{Analysis, Catalog, Effects, SequenceSet, SessionEffect};
+use crate::proto::lexer::SqlToken::*;
 use crate::proto::lexer::{Lexer, SqlToken};
 use crate::proto::wire::{MAX_NAME, TableSet};
 
@@ -38,14 +39,12 @@ impl<'a> Analyzer<'a> {
         analyzer.analysis.catalog_version = catalog.version;
         let mut count = 0;
         while let Some(first) = analyzer.peek() {
-            if first != SqlToken::Punct(b';') {
+            if first != Punct(b';') {
                 count += 1;
                 analyzer.statement(first);
             }
-            if analyzer
-                .tokens
-                .find(|token| matches!(token, SqlToken::Punct(b';') | SqlToken::Unterminated))
-                == Some(SqlToken::Unterminated)
+            if analyzer.tokens.find(|token| matches!(token, Punct(b';') | Unterminated))
+                == Some(Unterminated)
             {
                 analyzer.analysis.effects.merge(&Effects::unknown());
             }
@@ -132,19 +131,17 @@ impl<'a> Analyzer<'a> {
             }
             b"truncate" => {
                 effects = Effects { session: SessionEffect::None, ..Effects::unknown() };
-                let rest = self.tokens.clone().take_while(|&token| token != SqlToken::Punct(b';'));
+                let rest = self.tokens.clone().take_while(|&token| token != Punct(b';'));
                 for name in rest.filter_map(Identifier::of) {
                     self.add_effects(self.catalog.lookup(&name), NameUsage::Write);
                 }
             }
             _ => {
                 self.ddl(word);
-                let texts = self
-                    .tokens
-                    .clone()
-                    .take_while(|&token| token != SqlToken::Punct(b';') && word == b"do");
+                let texts =
+                    self.tokens.clone().take_while(|&token| token != Punct(b';') && word == b"do");
                 for token in texts {
-                    if let SqlToken::Text(text) = token {
+                    if let Text(text) = token {
                         effects.merge(&Self::body(self.catalog, text, 0));
                     }
                 }
@@ -169,7 +166,7 @@ impl<'a> Analyzer<'a> {
         let mut rest = Self::new(self.catalog, self.tokens.0);
         for _ in 0..MAX_DEPTH {
             match rest.tokens.next() {
-                None | Some(SqlToken::Punct(b';')) => break,
+                None | Some(Punct(b';')) => break,
                 Some(token) if token.is_word("set") || token.is_word("reset") => {
                     if let Some(name) = rest.setting_name().filter(|name| name.contains(&b'.')) {
                         self.analysis.effects.set(Some(&name), SettingScope::Session);
@@ -202,7 +199,7 @@ impl<'a> Analyzer<'a> {
     /// string does that a function completes.
     fn setting_name(&mut self) -> Option<Vec<u8>> {
         let mut name = self.name().map(|part| part.to_ascii_lowercase()).unwrap_or_default();
-        while self.peek() == Some(SqlToken::Punct(b'.')) {
+        while self.peek() == Some(Punct(b'.')) {
             self.tokens.next();
             name.push(b'.');
             name.extend(self.name()?.to_ascii_lowercase());
@@ -220,17 +217,17 @@ impl<'a> Analyzer<'a> {
         let mut is_start = false;
         for token in rest {
             match (token, depth) {
-                (SqlToken::Punct(b'(' | b'['), _) => depth += 1,
-                (_, 0) | (SqlToken::Punct(b')'), 1) => break,
-                (SqlToken::Punct(b')' | b']'), _) => depth -= 1,
+                (Punct(b'(' | b'['), _) => depth += 1,
+                (_, 0) | (Punct(b')'), 1) => break,
+                (Punct(b')' | b']'), _) => depth -= 1,
                 _ => {}
             }
             let was_start = is_start;
-            is_start = depth == 1 && matches!(token, SqlToken::Punct(b'(' | b','));
+            is_start = depth == 1 && matches!(token, Punct(b'(' | b','));
             match (token, arguments.last_mut()) {
                 _ if is_start => arguments.push(None),
-                (SqlToken::Text(text), Some(last)) if was_start => *last = Some(text.to_vec()),
-                (SqlToken::Cast, _) => {}
+                (Text(text), Some(last)) if was_start => *last = Some(text.to_vec()),
+                (Cast, _) => {}
                 _ if token.is_word("text") => {}
                 (_, Some(last)) => *last = None,
                 _ => {}
@@ -259,11 +256,11 @@ impl<'a> Analyzer<'a> {
 
 impl Identifier {
     fn of(token: SqlToken<'_>) -> Option<Self> {
-        let (SqlToken::Word(text) | SqlToken::Quoted(text)) = token else { return None };
+        let (Word(text) | Quoted(text)) = token else { return None };
         let mut bytes = [0; MAX_NAME];
         let length = text.len().min(MAX_NAME);
         bytes[..length].copy_from_slice(&text[..length]);
-        if matches!(token, SqlToken::Word(_)) {
+        if matches!(token, Word(_)) {
             bytes[..length].make_ascii_lowercase();
         }
         Some(Self { bytes, length })
@@ -281,15 +278,14 @@ impl std::ops::Deref for Identifier {
 /// Whether `tokens` start a CREATE TABLE AS, whose query is run once and is not stored.
 pub(super) fn is_create_table_as(tokens: &Lexer<'_>) -> bool {
     let words = ["create", "global", "local", "temp", "temporary", "unlogged"];
-    let statement =
-        tokens.clone().take(MAX_DEPTH).take_while(|&token| token != SqlToken::Punct(b';'));
+    let statement = tokens.clone().take(MAX_DEPTH).take_while(|&token| token != Punct(b';'));
     let mut rest = statement.skip_while(|token| token.is_any_word(&words));
     let mut depth = 0usize;
     rest.next().is_some_and(|token| token.is_word("table"))
         && rest.any(|token| {
             match token {
-                SqlToken::Punct(b'(') => depth += 1,
-                SqlToken::Punct(b')') => depth = depth.saturating_sub(1),
+                Punct(b'(') => depth += 1,
+                Punct(b')') => depth = depth.saturating_sub(1),
                 _ => {}
             }
             depth == 0 && token.is_word("as")

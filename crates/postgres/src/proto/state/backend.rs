@@ -4,11 +4,10 @@
 use bytes::{Buf, BytesMut};
 use farspan_model::codec::Malformed;
 
-use super::{
-    DescribeOrigin, Expect, PoolMessageLevel, PreparedStatement, ProtocolMode, ProtocolState,
-};
+use super::{DescribeOrigin, Expect, Mode, PoolMessageLevel, PreparedStatement, ProtocolState};
 use crate::proto::backend_state::{BackendStatement, statement_name};
-use crate::proto::wire::{ErrorResponse, FieldReader, Message, PoolMessage, put, sqlstate, tag};
+use crate::proto::wire::tag::*;
+use crate::proto::wire::{ErrorResponse, FieldReader, Message, PoolMessage, put, sqlstate};
 use crate::proto::{BackendState, MAX_RESULT, SessionEffect, digest};
 
 /// The most keys of parsed statements that one turn reports to its pool.
@@ -35,7 +34,7 @@ impl ProtocolState {
             self.turn.backend_remaining -= count;
             let Some(message) = Message::peek(input)? else { return Ok(()) };
             let length = message.length;
-            if matches!(message.tag, tag::DATA_ROW | tag::COPY_DATA | tag::FUNCTION_CALL_RESPONSE) {
+            if matches!(message.tag, DATA_ROW | COPY_DATA | FUNCTION_CALL_RESPONSE) {
                 self.turn.backend_remaining = length;
             } else if Message::peek_complete(input)?.is_none() {
                 return Ok(());
@@ -51,8 +50,8 @@ impl ProtocolState {
     /// sent itself gets the process ID that the client knows as its own.
     pub fn put_async(&self, message: Message<'_>, backend: &BackendState, out: &mut Vec<u8>) {
         match message.body.strip_prefix(&backend.process_id.to_be_bytes()) {
-            Some(rest) if message.tag == tag::NOTIFICATION => {
-                put(out, tag::NOTIFICATION, &[&self.process_id.to_be_bytes(), rest])
+            Some(rest) if message.tag == NOTIFICATION => {
+                put(out, NOTIFICATION, &[&self.process_id.to_be_bytes(), rest])
             }
             _ => message.put(out),
         }
@@ -66,32 +65,32 @@ impl ProtocolState {
         out: &mut Vec<u8>,
     ) -> Result<bool, Malformed> {
         let Message { tag, body, .. } = message;
-        if matches!(tag, tag::NOTICE | tag::NOTIFICATION | tag::PARAMETER_STATUS | tag::ERROR) {
+        if matches!(tag, NOTICE | NOTIFICATION | PARAMETER_STATUS | ERROR) {
             self.capture = None;
         }
         match (tag, self.turn.expected.front()) {
-            (tag::NOTICE | tag::COPY_OUT_RESPONSE | tag::COPY_DONE, _)
-            | (tag::ROW_DESCRIPTION | tag::EMPTY_QUERY, Some(Expect::Query { .. })) => {}
-            (tag::NOTIFICATION, _) => {
+            (NOTICE | COPY_OUT_RESPONSE | COPY_DONE, _)
+            | (ROW_DESCRIPTION | EMPTY_QUERY, Some(Expect::Query { .. })) => {}
+            (NOTIFICATION, _) => {
                 self.put_async(message, backend, out);
                 return Ok(false);
             }
-            (tag::COMMAND_COMPLETE, Some(Expect::InternalQuery)) => return Ok(false),
-            (tag::ERROR, Some(Expect::InternalQuery)) if !ErrorResponse::decode(body).is_fatal => {
+            (COMMAND_COMPLETE, Some(Expect::InternalQuery)) => return Ok(false),
+            (ERROR, Some(Expect::InternalQuery)) if !ErrorResponse::decode(body).is_fatal => {
                 return Err(Malformed("it has refused DISCARD SEQUENCES or BEGIN"));
             }
-            (tag::PARAMETER_STATUS, _) => {
+            (PARAMETER_STATUS, _) => {
                 self.turn.effects.mark_session(SessionEffect::Possible);
                 backend.on_parameter(body)?;
             }
-            (tag::ERROR, _) => return Ok(self.on_error(ErrorResponse::decode(body), backend, out)),
-            (tag::COPY_IN_RESPONSE, Some(Expect::Query { .. } | Expect::Reply)) => {
-                self.mode = ProtocolMode::CopyIn
+            (ERROR, _) => return Ok(self.on_error(ErrorResponse::decode(body), backend, out)),
+            (COPY_IN_RESPONSE, Some(Expect::Query { .. } | Expect::Reply)) => {
+                self.mode = Mode::CopyIn
             }
-            (tag::COMMAND_COMPLETE, Some(Expect::Query { .. })) => {
+            (COMMAND_COMPLETE, Some(Expect::Query { .. })) => {
                 self.on_command_complete(FieldReader(body).cstr()?, backend, out)
             }
-            (tag::PARAMETER_DESCRIPTION, Some(Expect::Describe { name, id, origin })) => {
+            (PARAMETER_DESCRIPTION, Some(Expect::Describe { name, id, origin })) => {
                 if let Some(statement) = self.statements.get_exact(name, *id) {
                     statement.set_param_types(body);
                 }
@@ -110,28 +109,24 @@ impl ProtocolState {
         out: &mut Vec<u8>,
     ) -> Result<bool, Malformed> {
         match (tag, self.turn.expected.pop_front().ok_or(UNEXPECTED)?) {
-            (tag::PARSE_COMPLETE | tag::CLOSE_COMPLETE, Expect::Internal(_) | Expect::Alias)
-            | (tag::READY_FOR_QUERY, Expect::InternalSync | Expect::InternalQuery) => {
+            (PARSE_COMPLETE | CLOSE_COMPLETE, Expect::Internal(_) | Expect::Alias)
+            | (READY_FOR_QUERY, Expect::InternalSync | Expect::InternalQuery) => {
                 return Ok(false);
             }
-            (tag::PARSE_COMPLETE, Expect::Parse { key: Some(key), .. }) => {
+            (PARSE_COMPLETE, Expect::Parse { key: Some(key), .. }) => {
                 self.turn.parsed.extend((self.turn.parsed.len() < MAX_PARSED).then_some(key))
             }
-            (tag::PARSE_COMPLETE, Expect::Parse { name, id, .. }) => {
+            (PARSE_COMPLETE, Expect::Parse { name, id, .. }) => {
                 backend.unnamed = Some(BackendStatement { id, shape: None, last_used: 0 });
                 self.on_parse_done(&name, id, out);
             }
-            (tag::CLOSE_COMPLETE, Expect::CloseStatement { name, .. }) => {
+            (CLOSE_COMPLETE, Expect::CloseStatement { name, .. }) => {
                 self.report_statement(&name, out)
             }
-            (tag::CLOSE_COMPLETE, Expect::ClosePortal)
-            | (tag::BIND_COMPLETE, Expect::Bind { .. }) => {}
-            (tag::ROW_DESCRIPTION | tag::NO_DATA, Expect::Describe { name, id, origin }) => {
-                let columns = if tag == tag::ROW_DESCRIPTION {
-                    FieldReader(body).columns()?
-                } else {
-                    Vec::new()
-                };
+            (CLOSE_COMPLETE, Expect::ClosePortal) | (BIND_COMPLETE, Expect::Bind { .. }) => {}
+            (ROW_DESCRIPTION | NO_DATA, Expect::Describe { name, id, origin }) => {
+                let columns =
+                    if tag == ROW_DESCRIPTION { FieldReader(body).columns()? } else { Vec::new() };
                 // A shape is never 0, which stands for none between nodes.
                 let shape =
                     digest(&[&columns]).first_chunk().map(|&start| u64::from_be_bytes(start) | 1);
@@ -150,14 +145,11 @@ impl ProtocolState {
                 self.on_parse_done(&name, id, out);
                 return Ok(matches!(origin, DescribeOrigin::Client));
             }
-            (tag::COMMAND_COMPLETE, Expect::Reply) => {
+            (COMMAND_COMPLETE, Expect::Reply) => {
                 self.on_command_complete(FieldReader(body).cstr()?, backend, out)
             }
-            (
-                tag::ROW_DESCRIPTION | tag::NO_DATA | tag::EMPTY_QUERY | tag::PORTAL_SUSPENDED,
-                Expect::Reply,
-            ) => {}
-            (tag::READY_FOR_QUERY, expect @ (Expect::Sync | Expect::Query { .. })) => {
+            (ROW_DESCRIPTION | NO_DATA | EMPTY_QUERY | PORTAL_SUSPENDED, Expect::Reply) => {}
+            (READY_FOR_QUERY, expect @ (Expect::Sync | Expect::Query { .. })) => {
                 if matches!(expect, Expect::Query { ends_unnamed: true }) {
                     self.report_statement(b"", out);
                 }
@@ -180,10 +172,7 @@ impl ProtocolState {
     ) {
         match command {
             // After AND CHAIN a new transaction is open, which the next ReadyForQuery will say.
-            b"COMMIT" | b"ROLLBACK" | b"PREPARE TRANSACTION" => {
-                self.turn.is_in_transaction = false;
-                self.on_transaction_end();
-            }
+            b"COMMIT" | b"ROLLBACK" | b"PREPARE TRANSACTION" => self.on_transaction_end(),
             // These may commit.
             b"CALL" | b"DO" if !self.turn.is_in_transaction => self.on_transaction_end(),
             b"DISCARD SEQUENCES" => self.sequences.clear(),
@@ -209,6 +198,7 @@ impl ProtocolState {
     }
 
     fn on_transaction_end(&mut self) {
+        self.turn.is_in_transaction = false;
         self.sequences.on_transaction_end(&self.turn.effects);
     }
 
@@ -237,8 +227,8 @@ impl ProtocolState {
         // A placeholder for DEALLOCATE may be left, or a function may have removed a statement.
         backend.is_dirty |= !std::mem::take(&mut turn.deallocating).is_empty()
             || is_unknown_name && turn.expected.front().is_some_and(Expect::names_pool_statement);
-        if self.mode == ProtocolMode::CopyIn {
-            self.mode = ProtocolMode::Normal;
+        if self.mode == Mode::CopyIn {
+            self.mode = Mode::Normal;
         }
         if matches!(turn.expected.front(), Some(Expect::Alias)) && !error.is_fatal {
             turn.expected.pop_front();
@@ -248,7 +238,7 @@ impl ProtocolState {
             let is_sync = |expect: &Expect| matches!(expect, Expect::Sync | Expect::InternalSync);
             let sync = turn.expected.iter().position(is_sync);
             if sync.is_none() {
-                self.mode = ProtocolMode::Skipping;
+                self.mode = Mode::Skipping;
                 turn.is_batch_open = true;
             }
             turn.reprepared = None;

@@ -1,13 +1,15 @@
 //! Messages from the client to its backend: when each may be sent, and what reply it expects.
 
 use bytes::BytesMut;
+use farspan_model::codec::Malformed;
 
-use super::{Expect, NextStep, ProtocolMode, ProtocolState, statements};
+use super::{Expect, Mode, NextStep, ProtocolState, statements};
 use crate::proto::analyze::Analyzer;
 use crate::proto::effects::DynamicSql;
 use crate::proto::rewrite::Rewriter;
+use crate::proto::wire::FrontendMessage::*;
 use crate::proto::wire::{
-    ErrorResponse, FieldReader, FrontendMessage, Message, ObjectName, put, put_query, sqlstate, tag,
+    ErrorResponse, FieldReader, FrontendMessage, Message, ObjectName, put, put_query, tag,
 };
 use crate::proto::{Analysis, BackendState, Catalog, Effects, SessionEffect};
 
@@ -36,38 +38,28 @@ impl ProtocolState {
         while let Some((message, decoded)) = self.next_message(input, out)? {
             let must_wait = self.turn.is_paused && !self.turn.expected.is_empty();
             match (self.mode, decoded) {
-                (ProtocolMode::Normal, FrontendMessage::Terminate)
-                    if !self.turn.expected.is_empty() =>
-                {
+                (Mode::Normal, Terminate) if !self.turn.expected.is_empty() => {
                     if !self.turn.is_paused {
                         self.flush_and_wait(out);
                     }
                     return Ok(NextStep::Backend);
                 }
-                (_, FrontendMessage::Terminate) => return Ok(NextStep::Terminate),
-                (ProtocolMode::CopyIn, FrontendMessage::CopyData | FrontendMessage::CopyEnd) => {
+                (_, Terminate) => return Ok(NextStep::Terminate),
+                (Mode::CopyIn, CopyData | CopyEnd) => {
                     message.put(out);
                     self.stream_rest(message);
-                    if decoded == FrontendMessage::CopyEnd {
-                        self.mode = ProtocolMode::Normal;
+                    if decoded == CopyEnd {
+                        self.mode = Mode::Normal;
                         self.flush_and_wait(out);
                     }
                 }
                 // The server ignores these during COPY, unless that has just failed.
-                (ProtocolMode::CopyIn, FrontendMessage::Sync | FrontendMessage::Flush) => {
-                    self.bytes_to_drop = message.length
-                }
-                (ProtocolMode::CopyIn, _) => {
-                    return Err(ErrorResponse::fatal(
-                        sqlstate::PROTOCOL_VIOLATION,
-                        "a message other than data came during COPY",
-                    ));
+                (Mode::CopyIn, Sync | Flush) => self.bytes_to_drop = message.length,
+                (Mode::CopyIn, _) => {
+                    return Err(Malformed("a message other than data came during COPY").into());
                 }
                 _ if must_wait => return Ok(NextStep::Backend),
-                (ProtocolMode::Skipping, _)
-                | (_, FrontendMessage::CopyData | FrontendMessage::CopyEnd)
-                    if decoded != FrontendMessage::Sync =>
-                {
+                (Mode::Skipping, _) | (_, CopyData | CopyEnd) if decoded != Sync => {
                     self.bytes_to_drop = message.length
                 }
                 _ => {
@@ -112,29 +104,28 @@ impl QuerySender<'_> {
         }
         let turn = &mut self.protocol.turn;
         let was_batch_open = turn.is_batch_open;
-        turn.is_batch_open |= decoded != FrontendMessage::Flush;
+        turn.is_batch_open |= decoded != Flush;
         turn.closing.take_if(|_| turn.expected.is_empty());
         let may_be_skipped = turn.closing.is_some_and(|batch| batch != turn.batch);
         let is_sent = match decoded {
             // The name is free only if the server has not skipped that Close.
-            FrontendMessage::Parse { name, .. }
-            | FrontendMessage::Bind { name, .. }
-            | FrontendMessage::Describe(ObjectName::Statement(name))
-            | FrontendMessage::Close(ObjectName::Statement(name))
+            Parse { name, .. }
+            | Bind { name, .. }
+            | Describe(ObjectName::Statement(name))
+            | Close(ObjectName::Statement(name))
                 if may_be_skipped && self.protocol.statements.get(name).is_none() =>
             {
                 false
             }
-            FrontendMessage::Query(text) => {
+            Query(text) => {
                 self.query(text, &analysis, was_batch_open);
                 true
             }
-            FrontendMessage::Parse { name, statement } => self.parse(name, statement)?,
-            FrontendMessage::Bind { name, .. }
-            | FrontendMessage::Describe(ObjectName::Statement(name)) => {
+            Parse { name, statement } => self.parse(name, statement)?,
+            Bind { name, .. } | Describe(ObjectName::Statement(name)) => {
                 self.bind_or_describe(name, message, decoded, &analysis)
             }
-            FrontendMessage::Close(ObjectName::Statement(name)) => {
+            Close(ObjectName::Statement(name)) => {
                 // A named statement stays on the backend under the pool's name, for others.
                 message.put(self.out);
                 let closed = self.protocol.statements.remove(name);
@@ -154,7 +145,7 @@ impl QuerySender<'_> {
         };
         match decoded {
             _ if !is_sent => self.protocol.flush_and_wait(self.out),
-            FrontendMessage::Bind { .. } => {}
+            Bind { .. } => {}
             _ => self.protocol.stream_rest(message),
         }
         Ok(())
@@ -163,8 +154,8 @@ impl QuerySender<'_> {
     /// Analyzes the statement of a message, if that affects how the message is sent.
     fn analyze(&mut self, decoded: FrontendMessage<'_>) -> Analysis {
         match decoded {
-            FrontendMessage::Query(text) => self.protocol.analyze_query(text, self.catalog),
-            FrontendMessage::Bind { name, rest, .. } => match self.protocol.statements.get(name) {
+            Query(text) => self.protocol.analyze_query(text, self.catalog),
+            Bind { name, rest, .. } => match self.protocol.statements.get(name) {
                 Some(statement) => {
                     let mut analysis = statement.analysis(self.catalog).clone();
                     analyze_parameters(self.catalog, rest, &mut analysis);
@@ -178,7 +169,7 @@ impl QuerySender<'_> {
                 }
                 None => Analysis::default(),
             },
-            FrontendMessage::Parse { statement, .. } if self.may_read_sequences_first() => {
+            Parse { statement, .. } if self.may_read_sequences_first() => {
                 self.catalog.analyze(statements::text(statement))
             }
             _ => Analysis::default(),
@@ -220,17 +211,17 @@ impl QuerySender<'_> {
     /// Sends a message that names no statement.
     fn pass_through(&mut self, message: Message<'_>, decoded: FrontendMessage<'_>) {
         match decoded {
-            FrontendMessage::FunctionCall => {
+            FunctionCall => {
                 self.protocol.turn.effects.merge(&Effects::unknown());
                 self.end_batch(Expect::Query { ends_unnamed: false });
             }
-            FrontendMessage::Sync => self.end_batch(Expect::Sync),
-            FrontendMessage::Flush => {}
-            FrontendMessage::Close(_) => self.expect(Expect::ClosePortal),
+            Sync => self.end_batch(Expect::Sync),
+            Flush => {}
+            Close(_) => self.expect(Expect::ClosePortal),
             _ => self.expect(Expect::Reply),
         }
         message.put(self.out);
-        if decoded == FrontendMessage::Execute && self.protocol.turn.is_serial {
+        if decoded == Execute && self.protocol.turn.is_serial {
             self.protocol.flush_and_wait(self.out);
         }
     }
@@ -242,7 +233,7 @@ impl QuerySender<'_> {
         turn.reprepared = None;
         turn.is_paused = turn.is_single || turn.batch.is_multiple_of(MAX_TURN_BATCHES);
         turn.expected.push_back(expect);
-        self.protocol.mode = ProtocolMode::Normal;
+        self.protocol.mode = Mode::Normal;
     }
 
     /// The text to send in place of `text`, if the backend would answer that wrongly.

@@ -4,8 +4,10 @@
 
 use super::{ProtocolState, statements};
 use crate::proto::Catalog;
+use crate::proto::lexer::SqlToken::*;
 use crate::proto::lexer::{Lexer, SqlToken};
-use crate::proto::wire::{ErrorResponse, FrontendMessage, Message, QueryBatch, put, tag};
+use crate::proto::wire::FrontendMessage::*;
+use crate::proto::wire::{ErrorResponse, FrontendMessage, QueryBatch, put, tag};
 
 /// A statement with no other words reads no setting.
 const SETTING_WORDS: [&str; 6] = ["select", "pg_catalog", "set_config", "true", "false", "text"];
@@ -13,14 +15,10 @@ const SETTING_WORDS: [&str; 6] = ["select", "pg_catalog", "set_config", "true", 
 impl ProtocolState {
     /// The custom settings that the next message sets before it does anything else.
     pub fn upcoming_settings(&mut self, input: &[u8], catalog: &Catalog) -> Vec<Vec<u8>> {
-        let text = match Message::peek(input)
-            .ok()
-            .flatten()
-            .and_then(|message| message.decode_frontend().ok()?)
-        {
-            Some(FrontendMessage::Query(text)) => text,
-            Some(FrontendMessage::Parse { statement, .. }) => statements::text(statement),
-            Some(FrontendMessage::Bind { name, .. }) => self
+        let text = match FrontendMessage::peek(input) {
+            Some(Query(text)) => text,
+            Some(Parse { statement, .. }) => statements::text(statement),
+            Some(Bind { name, .. }) => self
                 .statements
                 .get(name)
                 .map_or(&[][..], |statement| statements::text(&statement.body)),
@@ -38,7 +36,7 @@ impl ProtocolState {
     /// Whether the next message is a BEGIN that cannot fail.
     pub fn is_begin_next(input: &[u8]) -> bool {
         QueryBatch::peek(input).and_then(|batch| batch.query).is_some_and(|text| {
-            let mut tokens = Lexer(text).filter(|&token| token != SqlToken::Punct(b';'));
+            let mut tokens = Lexer(text).filter(|&token| token != Punct(b';'));
             tokens.next().is_some_and(|first| first.is_word("begin")) && tokens.next().is_none()
         })
     }
@@ -61,12 +59,12 @@ fn leading_settings(text: &[u8]) -> &[u8] {
     let mut length = 0;
     while let Some(first) = tokens.next() {
         let is_harmless = |token: SqlToken<'_>| match token {
-            SqlToken::Word(_) => token.is_any_word(&SETTING_WORDS),
-            SqlToken::Quoted(_) | SqlToken::Operator(_) | SqlToken::Unterminated => false,
+            Word(_) => token.is_any_word(&SETTING_WORDS),
+            Quoted(_) | Operator(_) | Unterminated => false,
             _ => true,
         };
         let is_command = first.is_any_word(&["begin", "start", "set"]);
-        let mut rest = tokens.by_ref().take_while(|&token| token != SqlToken::Punct(b';'));
+        let mut rest = tokens.by_ref().take_while(|&token| token != Punct(b';'));
         if !((is_command || first.is_word("select"))
             && rest.all(|token| is_command || is_harmless(token)))
         {

@@ -25,11 +25,13 @@ use expect::{DescribeOrigin, Expect};
 use statements::{PreparedStatement, Statements};
 
 use super::{Analysis, BackendState, Catalog, Effects, SequenceState};
+use crate::proto::wire::FrontendMessage::*;
 use crate::proto::wire::{
     Digest, ErrorResponse, FrontendMessage, Message, ObjectName, PoolMessage, QueryBatch, READY,
     TableSet, put, put_query, tag,
 };
 
+#[derive(Default)]
 pub struct ProtocolState {
     /// The digest of the session's settings.
     pub settings_digest: Digest,
@@ -53,7 +55,7 @@ pub struct ProtocolState {
     bytes_to_pass: usize,
     /// Takes the place of `settings_digest` while the settings are not known.
     private_salt: Digest,
-    mode: ProtocolMode,
+    mode: Mode,
     turn: TurnState,
 }
 
@@ -87,16 +89,18 @@ struct TurnState {
 }
 
 /// Which pool messages go between the replies to the client, for its entry node.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PoolMessageLevel {
+    #[default]
     None,
     Writes,
     /// All that the entry's cache needs.
     All,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum ProtocolMode {
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Mode {
+    #[default]
     Normal,
     /// After an error, messages are discarded up to the next Sync.
     Skipping,
@@ -121,23 +125,8 @@ pub enum NextStep {
 
 impl ProtocolState {
     pub fn new(settings_digest: Digest, process_id: u32, pool_messages: PoolMessageLevel) -> Self {
-        Self {
-            settings_digest,
-            is_pinned: false,
-            sequences: SequenceState::default(),
-            saw_fatal_error: false,
-            written_ago: None,
-            process_id,
-            capture: None,
-            statements: Statements::default(),
-            pool_messages,
-            next_analysis: None,
-            bytes_to_drop: 0,
-            bytes_to_pass: 0,
-            private_salt: std::array::from_fn(|_| fastrand::u8(..)),
-            mode: ProtocolMode::Normal,
-            turn: TurnState::default(),
-        }
+        let private_salt = std::array::from_fn(|_| fastrand::u8(..));
+        Self { settings_digest, process_id, pool_messages, private_salt, ..Self::default() }
     }
 
     /// Answers the messages that need no backend, between turns.
@@ -148,18 +137,14 @@ impl ProtocolState {
     ) -> Result<NextStep, ErrorResponse> {
         while let Some((message, decoded)) = self.next_message(input, &mut Vec::new())? {
             match (self.mode, decoded) {
-                (_, FrontendMessage::Terminate) => return Ok(NextStep::Terminate),
+                (_, Terminate) => return Ok(NextStep::Terminate),
                 _ if self.turn.is_in_transaction => return Ok(NextStep::Backend),
-                (_, FrontendMessage::Sync) => {
-                    self.mode = ProtocolMode::Normal;
+                (_, Sync) => {
+                    self.mode = Mode::Normal;
                     out.extend_from_slice(READY);
                 }
-                (ProtocolMode::Skipping, _)
-                | (
-                    _,
-                    FrontendMessage::Flush | FrontendMessage::CopyData | FrontendMessage::CopyEnd,
-                ) => {}
-                (_, FrontendMessage::Close(object)) => {
+                (Mode::Skipping, _) | (_, Flush | CopyData | CopyEnd) => {}
+                (_, Close(object)) => {
                     if let ObjectName::Statement(name) = object {
                         self.statements.remove(name);
                         self.report_statement(name, out);
@@ -182,28 +167,19 @@ impl ProtocolState {
                 self.bytes_to_drop = length;
                 out.extend_from_slice(READY);
             }
-            _ => self.mode = ProtocolMode::Skipping,
+            _ => self.mode = Mode::Skipping,
         }
     }
 
     /// Analyzes the message that waits for a backend.
     pub fn analyze_next(&mut self, input: &[u8], catalog: &Catalog) -> Analysis {
-        match Message::peek(input)
-            .ok()
-            .flatten()
-            .and_then(|message| message.decode_frontend().ok()?)
-        {
-            Some(FrontendMessage::Query(text)) => {
+        match FrontendMessage::peek(input) {
+            Some(Query(text)) => {
                 let analysis = self.analyze_query(text, catalog);
                 self.next_analysis.insert(analysis).clone()
             }
-            Some(FrontendMessage::Parse { statement, .. }) => {
-                catalog.analyze(statements::text(statement))
-            }
-            Some(
-                FrontendMessage::Bind { name, .. }
-                | FrontendMessage::Describe(ObjectName::Statement(name)),
-            ) => self
+            Some(Parse { statement, .. }) => catalog.analyze(statements::text(statement)),
+            Some(Bind { name, .. } | Describe(ObjectName::Statement(name))) => self
                 .statements
                 .get(name)
                 .map(|statement| statement.analysis(catalog).clone())
@@ -262,7 +238,7 @@ impl ProtocolState {
 
     /// Whether the client is neither skipping to a Sync nor in a transaction.
     pub fn is_ready(&self) -> bool {
-        self.mode == ProtocolMode::Normal && !self.turn.is_in_transaction
+        self.mode == Mode::Normal && !self.turn.is_in_transaction
     }
 
     /// Sends Terminate to the backend, unless part of another message has been sent.
@@ -274,7 +250,7 @@ impl ProtocolState {
 
     /// Whether the client is waiting for the backend.
     pub fn awaits_reply(&self) -> bool {
-        !self.turn.expected.is_empty() && self.mode != ProtocolMode::CopyIn
+        !self.turn.expected.is_empty() && self.mode != Mode::CopyIn
     }
 
     /// The catalog has changed during the turn, so the turn's writes may reach any table.

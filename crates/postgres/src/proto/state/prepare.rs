@@ -12,7 +12,7 @@ use crate::proto::{Analysis, SessionEffect};
 /// No statement has this name.
 const UNUSED_NAME: &[u8] = b"farspan_none";
 
-enum StatementLookup {
+enum Lookup {
     /// The statement has this name on the backend.
     Named(Vec<u8>),
     /// The message must wait for replies.
@@ -32,10 +32,8 @@ impl QuerySender<'_> {
                 self.put_parse(name, backend_id, body);
                 self.expect(Expect::Internal(None));
                 self.backend.stale.push(statement_name(backend_id));
-                self.fail(ErrorResponse::new(
-                    sqlstate::DUPLICATE_PREPARED_STATEMENT,
-                    format_args!("prepared statement \"{shown}\" already exists"),
-                ));
+                let why = format!("prepared statement \"{shown}\" already exists");
+                self.fail(ErrorResponse::new(sqlstate::DUPLICATE_PREPARED_STATEMENT, why));
             }
             None => {
                 let mut statement = PreparedStatement::new(body, None);
@@ -64,9 +62,9 @@ impl QuerySender<'_> {
     ) -> bool {
         self.close_stale();
         match (self.resolve(name), decoded) {
-            (StatementLookup::Pending, _) => return false,
-            (StatementLookup::Failed, _) => self.protocol.bytes_to_drop = message.length,
-            (StatementLookup::Named(target), FrontendMessage::Bind { portal, rest, .. }) => {
+            (Lookup::Pending, _) => return false,
+            (Lookup::Failed, _) => self.protocol.bytes_to_drop = message.length,
+            (Lookup::Named(target), FrontendMessage::Bind { portal, rest, .. }) => {
                 let rewritten_name = self.put_rewritten(name, analysis);
                 let statement = self.protocol.statements.get(name);
                 let may_misparse =
@@ -77,24 +75,17 @@ impl QuerySender<'_> {
                 let target = if analysis.may_see_statements() { name } else { &target };
                 let target = rewritten_name.as_deref().unwrap_or(target);
                 let is_pool_statement = target != name;
-                put_partial(
-                    self.out,
-                    tag::BIND,
-                    &[portal, &[0], target, &[0], rest],
-                    message.missing(),
-                );
+                let pieces = [portal, &[0], target, &[0], rest];
+                put_partial(self.out, tag::BIND, &pieces, message.missing());
                 self.backend.stale.extend(rewritten_name);
                 self.protocol.stream_rest(message);
                 self.expect(Expect::Bind { is_pool_statement });
             }
-            (StatementLookup::Named(target), _) => {
+            (Lookup::Named(target), _) => {
                 let id = self.protocol.statements.get(name).map_or(0, |statement| statement.id);
                 put(self.out, tag::DESCRIBE, &[b"S", &target, &[0]]);
-                self.expect(Expect::Describe {
-                    name: name.into(),
-                    id,
-                    origin: DescribeOrigin::Client,
-                });
+                let origin = DescribeOrigin::Client;
+                self.expect(Expect::Describe { name: name.into(), id, origin });
             }
         }
         true
@@ -116,7 +107,7 @@ impl QuerySender<'_> {
     }
 
     /// Finds the statement `name` on the backend, or starts to prepare it there.
-    fn resolve(&mut self, name: &[u8]) -> StatementLookup {
+    fn resolve(&mut self, name: &[u8]) -> Lookup {
         let salt = self.salt();
         let turn = &mut self.protocol.turn;
         let reprepared = turn.reprepared.take();
@@ -125,7 +116,7 @@ impl QuerySender<'_> {
             if name.is_empty() {
                 self.close_statement(name);
             }
-            return StatementLookup::Named(name.into());
+            return Lookup::Named(name.into());
         };
         let id = statement.id;
         let shape = statement.shape;
@@ -134,22 +125,16 @@ impl QuerySender<'_> {
             _ => self.backend.find(&statement.key(&salt)).filter(|_| shape.is_some()),
         };
         match (statement.pending, prepared) {
-            (Some(batch), _) if batch == turn.batch => {
-                StatementLookup::Named(backend_name(name, id))
-            }
-            (Some(_), _) => StatementLookup::Pending,
+            (Some(batch), _) if batch == turn.batch => Lookup::Named(backend_name(name, id)),
+            (Some(_), _) => Lookup::Pending,
             (_, Some(prepared)) if prepared.shape.is_none() || prepared.shape == shape => {
-                StatementLookup::Named(backend_name(name, prepared.id))
+                Lookup::Named(backend_name(name, prepared.id))
             }
             (_, Some(_)) if reprepared == Some(id) => {
-                self.fail(ErrorResponse {
-                    routine: Some("RevalidateCachedQuery"),
-                    ..ErrorResponse::new(
-                        sqlstate::FEATURE_NOT_SUPPORTED,
-                        "cached plan must not change result type",
-                    )
-                });
-                StatementLookup::Failed
+                let why = "cached plan must not change result type";
+                let error = ErrorResponse::new(sqlstate::FEATURE_NOT_SUPPORTED, why);
+                self.fail(ErrorResponse { routine: Some("RevalidateCachedQuery"), ..error });
+                Lookup::Failed
             }
             _ => {
                 let body = statement.body.clone();
@@ -158,7 +143,7 @@ impl QuerySender<'_> {
                 self.put_parse(name, backend_id, &body);
                 self.expect(Expect::Internal(None));
                 self.describe(name, id, backend_id);
-                StatementLookup::Pending
+                Lookup::Pending
             }
         }
     }
@@ -183,11 +168,8 @@ impl QuerySender<'_> {
 
     fn describe(&mut self, name: &[u8], id: u64, backend_id: u64) {
         put(self.out, tag::DESCRIBE, &[b"S", &backend_name(name, backend_id), &[0]]);
-        self.expect(Expect::Describe {
-            name: name.into(),
-            id,
-            origin: DescribeOrigin::Parsed { backend_id, salt: self.salt() },
-        });
+        let origin = DescribeOrigin::Parsed { backend_id, salt: self.salt() };
+        self.expect(Expect::Describe { name: name.into(), id, origin });
     }
 
     pub(super) fn close_statement(&mut self, name: &[u8]) {

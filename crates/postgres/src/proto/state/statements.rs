@@ -16,6 +16,7 @@ pub(super) struct Statements {
     bytes: usize,
 }
 
+#[derive(Default)]
 pub(super) struct PreparedStatement {
     pub id: u64,
     /// The SQL text, a zero byte and the types of the parameters.
@@ -47,13 +48,11 @@ impl Statements {
     ) -> Result<Option<Box<PreparedStatement>>, ErrorResponse> {
         let replaced = self.remove(name);
         self.restore(name.into(), statement);
-        match self.by_name.len() > MAX_COUNT || self.bytes > MAX_BYTES {
-            true => Err(ErrorResponse::fatal(
-                sqlstate::PROGRAM_LIMIT_EXCEEDED,
-                "a session may have 65,536 prepared statements, of 128 MiB in all",
-            )),
-            false => Ok(replaced),
+        if self.by_name.len() > MAX_COUNT || self.bytes > MAX_BYTES {
+            let why = "a session may have 65,536 prepared statements, of 128 MiB in all";
+            return Err(ErrorResponse::fatal(sqlstate::PROGRAM_LIMIT_EXCEEDED, why));
         }
+        Ok(replaced)
     }
 
     /// Puts a statement back, unless its name has been taken since.
@@ -84,15 +83,9 @@ impl Statements {
 
 impl PreparedStatement {
     pub fn new(body: &[u8], shape: Option<u64>) -> Box<Self> {
-        Box::new(Self {
-            id: fastrand::u64(..),
-            body: body.into(),
-            shape,
-            pending: None,
-            cost: body.len() + OVERHEAD,
-            digest: None,
-            analysis: None,
-        })
+        let id = fastrand::u64(..);
+        let cost = body.len() + OVERHEAD;
+        Box::new(Self { id, body: body.into(), shape, cost, ..Self::default() })
     }
 
     pub fn analysis(&mut self, catalog: &Catalog) -> &Analysis {

@@ -1,7 +1,8 @@
 //! A request that the cache could answer: one Query, or one statement's messages up to their Sync.
 
+use super::FrontendMessage::*;
 use super::ObjectName::{Portal, Statement};
-use super::{FieldReader, FrontendMessage, Message, put};
+use super::{FieldReader, Message, put};
 
 /// A longer request is not looked up in the cache.
 const MAX_BATCH: usize = 64 << 10;
@@ -39,33 +40,31 @@ impl<'a> QueryBatch<'a> {
         for message in Message::iter(&input[..input.len().min(MAX_BATCH)]) {
             batch.length += message.length;
             let (next, name, keyed) = match (stage, message.decode_frontend().ok()??) {
-                (Stage::Start, FrontendMessage::Query(text)) => {
+                (Stage::Start, Query(text)) => {
                     message.put(&mut batch.canonical);
                     return Some(Self { query: Some(text), ..batch });
                 }
-                (Stage::Start, FrontendMessage::Parse { name, statement }) => {
+                (Stage::Start, Parse { name, statement }) => {
                     (Stage::Parse, name, *batch.statement.insert(statement))
                 }
-                (Stage::Start | Stage::Parse, FrontendMessage::Describe(Statement(name))) => {
+                (Stage::Start | Stage::Parse, Describe(Statement(name))) => {
                     (Stage::DescribeStatement, name, &b"S"[..])
                 }
                 (
                     Stage::Start | Stage::Parse | Stage::DescribeStatement,
-                    FrontendMessage::Bind { portal: [], name, rest },
+                    Bind { portal: [], name, rest },
                 ) => {
                     batch.parameters = Some(FieldReader(rest).parameters().ok()?);
                     (Stage::Bind, name, rest)
                 }
-                (Stage::Bind, FrontendMessage::Describe(Portal([]))) => {
+                (Stage::Bind, Describe(Portal([]))) => {
                     (Stage::DescribePortal, batch.name, message.body)
                 }
-                (Stage::Bind | Stage::DescribePortal, FrontendMessage::Execute)
-                    if message.body[0] == 0 =>
-                {
+                (Stage::Bind | Stage::DescribePortal, Execute) if message.body[0] == 0 => {
                     (Stage::Execute, batch.name, message.body)
                 }
-                (Stage::Execute, FrontendMessage::Flush) => continue,
-                (Stage::Parse | Stage::Execute, FrontendMessage::Sync) => return Some(batch),
+                (Stage::Execute, Flush) => continue,
+                (Stage::Parse | Stage::Execute, Sync) => return Some(batch),
                 _ => return None,
             };
             if stage != Stage::Start && name != batch.name {

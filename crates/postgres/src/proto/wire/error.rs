@@ -20,12 +20,8 @@ pub struct ErrorResponse {
 
 impl ErrorResponse {
     pub fn new(code: &str, message: impl fmt::Display) -> Self {
-        Self {
-            code: code.into(),
-            message: printable(&message.to_string()),
-            is_fatal: false,
-            routine: None,
-        }
+        let message = printable(&message.to_string());
+        Self { code: code.into(), message, is_fatal: false, routine: None }
     }
 
     pub fn fatal(code: &str, message: impl fmt::Display) -> Self {

@@ -188,6 +188,13 @@ impl<'a> Message<'a> {
     }
 }
 
+impl<'a> FrontendMessage<'a> {
+    /// The message at the start of `input`, if it is valid and enough of it has arrived.
+    pub fn peek(input: &'a [u8]) -> Option<Self> {
+        Message::peek(input).ok()??.decode_frontend().ok()?
+    }
+}
+
 impl<'a> FieldReader<'a> {
     pub fn take(&mut self, count: usize) -> Result<&'a [u8], Malformed> {
         self.0.split_off(..count).ok_or(TRUNCATED)

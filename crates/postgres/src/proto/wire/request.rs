@@ -144,12 +144,6 @@ formats! {
     }
 }
 
-impl BackendLogin {
-    pub fn encode(&self) -> Bytes {
-        Message::encode(self)
-    }
-}
-
 impl fmt::Debug for BackendLogin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} in {:?} at {}", self.user, self.database, self.target)

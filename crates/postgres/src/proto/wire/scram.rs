@@ -45,10 +45,8 @@ impl<'a> ServerFirst<'a> {
         let nonce = next("r=")?;
         let salt = BASE64_STANDARD.decode(next("s=")?).map_err(|_| INVALID)?;
         let iterations = next("i=")?.parse().map_err(|_| INVALID)?;
-        nonce
-            .starts_with(client_nonce)
-            .then_some(Self { bare, nonce, salt, iterations })
-            .ok_or(INVALID)
+        let is_ours = nonce.starts_with(client_nonce);
+        is_ours.then_some(Self { bare, nonce, salt, iterations }).ok_or(INVALID)
     }
 }
 
@@ -66,13 +64,8 @@ impl<'a> ClientFirst<'a> {
             .ok_or(INVALID)?;
         let nonce =
             bare.strip_prefix("n=").and_then(|rest| rest.split(',').nth(1)?.strip_prefix("r="));
-        Ok(Self {
-            gs2_header,
-            bare,
-            nonce: nonce
-                .filter(|nonce| nonce.bytes().all(|byte| byte.is_ascii_graphic()))
-                .ok_or(INVALID)?,
-        })
+        let nonce = nonce.filter(|nonce| nonce.bytes().all(|byte| byte.is_ascii_graphic()));
+        Ok(Self { gs2_header, bare, nonce: nonce.ok_or(INVALID)? })
     }
 
     /// Parses the body of the SASLResponse that follows, which must repeat the whole `nonce`.
