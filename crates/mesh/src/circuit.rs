@@ -85,7 +85,7 @@ impl MeshMember {
         let IncomingFlow { entry, mut request, channel, .. } = flow;
         let stream = channel.into_stream();
         stream.confirm_connected();
-        // The trunk authenticates the nearest node. The other names only serve to select and show paths.
+        // The trunk authenticates the nearest node. The other names only describe the path.
         if let Some(nearest) = request.traversed.first_mut() {
             *nearest = entry.clone();
         }

@@ -87,18 +87,16 @@ async fn join_with(
     dialer: &Dialer,
     transports: &[TransportKind],
 ) -> Result<NodeIdentity, JoinError> {
-    let request = JoinRequest {
-        secret: token.secret.clone(),
-        name: name.clone(),
-        public_key: public_key(&key)?,
-    };
+    let public_key = public_key(&key)?;
+    let request = JoinRequest { secret: token.secret.clone(), name: name.clone(), public_key };
     let (reply, peer) = exchange(EnrolRequest::Join(request), token, dialer, transports).await?;
     let certificate = match reply {
         EnrolReply::Granted(certificate) => certificate.to_vec().into(),
         EnrolReply::Refused(reason) => {
             let inviter = &token.inviter;
             Err(anyhow!(
-                "{inviter} refused: {reason}; `farspan mesh invite {name}` on {inviter} makes a new token"
+                "{inviter} refused: {reason}; `farspan mesh invite {name}` on {inviter} makes a \
+                 new token"
             ))?
         }
         EnrolReply::Membership { .. } => Err(anyhow!("the inviter answered another question"))?,

@@ -143,8 +143,7 @@ impl MeshMember {
         self.follow_revocations().await;
     }
 
-    /// A draining worker accepts no new trunks, so its only neighbour may be the revoked node, which
-    /// would not tell it.
+    /// A draining worker accepts no new trunks, so its only neighbour may be the revoked node.
     async fn follow_revocations(&self) {
         loop {
             let folder = self.setup.state_dir.clone();

@@ -1,4 +1,4 @@
-//! The mesh: the identity of nodes ([`trust`]), the paths between them, and the flows on those paths.
+//! The mesh: the identity of nodes ([`trust`]), the paths between them, and the flows on those.
 //!
 //! A *trunk* is a direct connection between two nodes, and a *circuit* is a connection through
 //! transit nodes. Both are *paths*. Flows belong to a *session* between two workers, which outlives

@@ -27,7 +27,7 @@ const WAKE_INTERVAL: Duration = Duration::from_secs(1);
 /// The time, beyond the round trips, for peers to hear that this node is stopping.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A node has one of these even before it has an identity. [`MeshMember`](crate::MeshMember) fills it.
+/// A node has this even before it has an identity. A [`MeshMember`](crate::MeshMember) fills it.
 pub struct Mesh {
     name: NodeName,
     pub(crate) generation: Generation,
@@ -142,8 +142,7 @@ impl Mesh {
         state.is_synced || state.peers.is_empty()
     }
 
-    /// How long the last frames of flows that have just ended need to reach every peer, even if
-    /// they are lost once.
+    /// How long the last frames of ended flows need to reach every peer, even if lost once.
     pub fn linger_time(&self) -> Duration {
         let now = Instant::now();
         let state = self.state.lock();
@@ -219,7 +218,7 @@ impl Mesh {
             if let Some(path) = peer.usable_path(DEAD_PATH_GRACE) {
                 return Ok(path.clone());
             }
-            // A tick wakes every waiting flow, so a tick for each new flow would take quadratic time.
+            // A tick wakes every waiting flow, so one for each new flow would be quadratic.
             if previous_request.is_none_or(|time| time.elapsed() > WAKE_INTERVAL) {
                 self.wakeup.notify_one();
             }

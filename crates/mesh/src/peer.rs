@@ -30,7 +30,7 @@ pub(crate) struct MeshPeer {
     pub last_error: Option<String>,
     /// When a flow last asked for a path to this peer.
     pub last_requested: Option<Instant>,
-    /// The transit nodes through which a circuit to this peer has failed, and until when to avoid each.
+    /// The transit nodes of failed circuits to this peer, and until when to avoid each.
     pub avoided: BTreeMap<NodeName, Instant>,
     /// The workers to which a circuit is being opened. `None` stands for the one that serves.
     pub pending_circuits: Vec<Option<Generation>>,

@@ -23,7 +23,7 @@ use crate::{IncomingFlow, Mesh};
 pub const MAX_TIME: Duration = Duration::from_secs(60);
 /// The most tests that a node serves at once.
 const MAX_TESTS: usize = 4;
-/// A test needs no grant and fills the link, so a member gets about five minutes of them in an hour.
+/// A test needs no grant and fills the link, so a member gets about five minutes of tests an hour.
 const QUOTA_PERIOD: Duration = Duration::from_secs(3600);
 const TIME_SHARES: u32 = 12;
 /// How often the far end of an upload reports how much it has received.

@@ -39,7 +39,7 @@ impl ClientTls {
         let tcp = Arc::new(tls);
         let tls = QuicClientConfig::try_from(tcp.clone()).map_err(io::Error::other)?;
         let mut quic = noq_proto::ClientConfig::new(Arc::new(tls));
-        // A token is bytes of the server's choice, which the next connection would send in the clear
+        // The server chooses a token's bytes, and the next connection would send them in the clear
         // to whichever address that server has by then (RFC 9000 §21.5.2).
         quic.token_store(Arc::new(NoneTokenStore));
         Ok(Self { quic, tcp })

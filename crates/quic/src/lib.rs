@@ -1,4 +1,4 @@
-//! QUIC for trunks and HTTP/3: a driver for the sans-I/O core of `noq`, and a congestion controller.
+//! QUIC for trunks and HTTP/3: a driver for `noq-proto`, and a congestion controller.
 //!
 //! The driver asks a [`QuicApplication`] for data only when that data can be sent at once. Nothing
 //! queues inside QUIC, so the application makes every choice of what to send next.

@@ -1,6 +1,5 @@
 //! One UDP socket or tunnel, with its endpoint and connections. One task reads the socket and
-//! routes each packet to its connection, whose own task does the rest. All of them run on one
-//! thread.
+//! routes each packet to its connection, whose task does the rest on the same thread.
 
 use std::collections::HashMap;
 use std::future::poll_fn;

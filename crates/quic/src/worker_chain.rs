@@ -79,9 +79,8 @@ impl WorkerChain {
         self.tag_of(self.generation.number)
     }
 
-    /// Returns whether `message`, which arrived at `address`, belongs to another worker and has
-    /// been dealt with. Packets that the kernel has coalesced have one sender, and are forwarded
-    /// together.
+    /// Returns whether `message`, which arrived at `address`, is another worker's and has been
+    /// dealt with. Packets that the kernel has coalesced have one sender, and stay together.
     pub(crate) fn forward(&self, address: SocketAddr, message: RecvMessage<'_>) -> bool {
         let Some(tag) = connection_id(message.data).and_then(|id| id.get(1..3)) else {
             return false;

@@ -1,4 +1,4 @@
-//! A path is one connection to a worker of another node: a trunk, or a circuit through transit nodes.
+//! A path is one connection to another node's worker: a trunk, or a circuit through transit nodes.
 //!
 //! A path accepts its session's frames at any time, and sends them only while it is the session's
 //! current path. A trunk also carries gossip, and a hop session of its own for circuits.
@@ -27,7 +27,7 @@ use crate::proto::liveness::Liveness;
 use crate::proto::routing::{self, Cost, MinRttFilter};
 use crate::session::{MemoryOverhead, Session};
 
-/// An honest peer passes on a few, such as the advertisement of a node whose certificate has expired.
+/// An honest peer passes on a few, such as an advertisement whose certificate has expired.
 const MAX_BAD_SIGNATURES: u32 = 256;
 
 pub(crate) struct PeerPath {
@@ -120,7 +120,7 @@ impl PeerPath {
     }
 
     /// For how long the path has been dead, or `None` if it is alive. A path is declared dead when
-    /// it is closed or its [`Liveness`] timeout has passed. An acknowledgement revives an open path.
+    /// it is closed, or from its [`Liveness`] timeout until the next acknowledgement.
     pub fn dead_for(&self, now: Instant) -> Option<Duration> {
         let state = self.state.lock();
         match state.closed {

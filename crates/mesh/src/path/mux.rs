@@ -14,8 +14,7 @@ use crate::MeshMember;
 use crate::proto::frame::{ControlFrame, HOP_PREFIX, TrunkFrame};
 use crate::transport::{Multiplexer, MuxError, Outgoing, STALLED};
 
-/// Gossip is batched for this long, so that a node which keeps changing its advertisement floods
-/// few versions of it.
+/// Gossip is batched for this long, so that a flapping advertisement is flooded less often.
 const GOSSIP_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) struct PathMux<'a> {
@@ -82,7 +81,7 @@ impl Multiplexer for PathMux<'_> {
         if out.len() > queued_before {
             state.liveness.on_sent(now);
         }
-        // Pings would pile up in a stalled transport. They still count as sent, so the path times out.
+        // Pings would pile up in a stalled transport. They count as sent, so the path times out.
         if state.liveness.take_ping(now) && capacity != STALLED {
             out.push_back(Outgoing::Datagram(ControlFrame::Ping.encode()));
         }

@@ -9,10 +9,9 @@ use farspan_flow::proto::rate_limit::TokenBucket;
 use super::MeshPeer;
 use crate::session::MemoryOverhead;
 
-/// Each new connection costs a handshake, a copy of the link-state database and lines in the log.
-/// The burst covers a few connections for each of the 64 workers that may drain. The rate covers a
-/// script that runs `ssh` through `farspan connect` with no node running, which makes a trunk each
-/// time.
+/// Each new connection costs a handshake, a copy of the link-state database and log lines. The
+/// burst covers a few connections for each of the 64 workers that may drain. The rate covers a
+/// script that runs `farspan connect` with no node running, which makes a trunk each time.
 const CONNECTION_BURST: u32 = 256;
 const CONNECTION_INTERVAL: Duration = Duration::from_millis(200);
 /// Every node verifies and floods each new advertisement, and computes its routes again. A correct
@@ -39,11 +38,8 @@ impl PeerRateLimits {
     }
 
     pub fn admit_advertisement(&mut self, now: Instant) -> bool {
-        self.advertisements.try_take(
-            now,
-            ADVERTISEMENT_INTERVAL,
-            ADVERTISEMENT_INTERVAL * ADVERTISEMENT_BURST,
-        )
+        let burst = ADVERTISEMENT_INTERVAL * ADVERTISEMENT_BURST;
+        self.advertisements.try_take(now, ADVERTISEMENT_INTERVAL, burst)
     }
 }
 

@@ -11,30 +11,23 @@ const MAX_PARTIAL: usize = 8;
 const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 
-/// The incomplete datagrams of one flow. `P` is a fragment, which may carry a charge for its
-/// memory.
-#[derive(Debug)]
-pub struct Reassembler<P = Bytes> {
-    partial: VecDeque<PartialDatagram<P>>,
+/// The incomplete datagrams of one flow.
+#[derive(Debug, Default)]
+pub struct Reassembler {
+    partial: VecDeque<PartialDatagram>,
     dropped: u64,
 }
 
 #[derive(Debug)]
-struct PartialDatagram<P> {
+struct PartialDatagram {
     datagram: u64,
     started: Instant,
-    fragments: Vec<Option<P>>,
+    fragments: Vec<Option<Bytes>>,
     missing: usize,
     bytes: usize,
 }
 
-impl<P> Default for Reassembler<P> {
-    fn default() -> Self {
-        Self { partial: VecDeque::new(), dropped: 0 }
-    }
-}
-
-impl<P: AsRef<[u8]>> Reassembler<P> {
+impl Reassembler {
     /// Adds fragment `index` of `count`, and returns the datagram if that completes it.
     pub fn insert(
         &mut self,
@@ -42,18 +35,18 @@ impl<P: AsRef<[u8]>> Reassembler<P> {
         datagram: u64,
         index: u8,
         count: u8,
-        fragment: P,
+        fragment: Bytes,
     ) -> Option<Vec<u8>> {
         let position = self.partial.iter().position(|partial| partial.datagram == datagram);
         let position = position.unwrap_or_else(|| {
             if self.partial.len() == MAX_PARTIAL {
                 self.discard(0);
             }
-            let fragments = (0..count).map(|_| None).collect();
+
             self.partial.push_back(PartialDatagram {
                 datagram,
                 started: now,
-                fragments,
+                fragments: vec![None; count.into()],
                 missing: count.into(),
                 bytes: 0,
             });
@@ -61,7 +54,7 @@ impl<P: AsRef<[u8]>> Reassembler<P> {
         });
         let partial = &mut self.partial[position];
         let slot = partial.fragments.get_mut(usize::from(index)).filter(|slot| slot.is_none())?;
-        partial.bytes += slot.insert(fragment).as_ref().len();
+        partial.bytes += slot.insert(fragment).len();
         partial.missing -= 1;
         if partial.bytes > MAX_DATAGRAM {
             self.discard(position);
@@ -72,7 +65,7 @@ impl<P: AsRef<[u8]>> Reassembler<P> {
         }
         let mut whole = Vec::with_capacity(partial.bytes);
         for fragment in partial.fragments.iter().flatten() {
-            whole.extend_from_slice(fragment.as_ref());
+            whole.extend_from_slice(fragment);
         }
         self.partial.remove(position);
         Some(whole)
@@ -129,7 +122,7 @@ mod tests {
             let mut whole: Vec<_> = fragments
                 .into_iter()
                 .filter_map(|(datagram, index, count, fragment)| {
-                    reassembly.insert(Instant::now(), datagram, index, count, fragment)
+                    reassembly.insert(Instant::now(), datagram, index, count, fragment.into())
                 })
                 .collect();
             whole.sort();
@@ -143,10 +136,11 @@ mod tests {
     fn what_is_held_is_bounded_in_number_size_and_time() {
         let now = Instant::now();
         let mut reassembly = Reassembler::default();
-        (0..100).for_each(|datagram| _ = reassembly.insert(now, datagram, 0, 2, vec![0; 40_000]));
+        let large = Bytes::from(vec![0; 40_000]);
+        (0..100).for_each(|datagram| _ = reassembly.insert(now, datagram, 0, 2, large.clone()));
         assert_eq!(reassembly.partial.len(), MAX_PARTIAL);
-        assert_eq!(reassembly.insert(now, 99, 1, 2, vec![0; 40_000]), None);
-        assert_eq!(reassembly.insert(now, 98, 2, 2, vec![0]), None);
+        assert_eq!(reassembly.insert(now, 99, 1, 2, large), None);
+        assert_eq!(reassembly.insert(now, 98, 2, 2, "x".into()), None);
         reassembly.expire(now + 2 * REASSEMBLY_TIMEOUT);
         assert!(reassembly.is_empty());
         assert_eq!(reassembly.take_incomplete(false), 100);

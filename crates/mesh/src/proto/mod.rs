@@ -1,8 +1,8 @@
-//! The messages between nodes, and the state machines of routing and streams, with no I/O and no clock.
+//! The messages between nodes and the mesh's state machines, with no I/O and no clock.
 
 pub mod enrol;
 pub(crate) mod fair_queue;
-pub mod fragments;
+pub(crate) mod fragments;
 pub mod frame;
 pub mod gossip;
 pub(crate) mod inflight_window;

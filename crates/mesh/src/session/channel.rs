@@ -1,5 +1,4 @@
-//! One flow of a session, as a channel for the pumps. Dropping it resets the flow unless that has
-//! finished.
+//! One flow of a session, as a channel for the pumps. Dropping it resets an unfinished flow.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};

@@ -12,10 +12,10 @@ use crate::proto::fragments::Reassembler;
 use crate::proto::frame::OpenFrame;
 use crate::proto::stream::{ReceiveBuffer, SendBuffer};
 
+#[derive(Default)]
 pub(super) struct SessionFlow {
     pub id: u64,
-    /// The flow has been opened, so a [`MeshChannel`](super::MeshChannel) owns it and will remove
-    /// it.
+    /// The flow has been opened, so a channel owns it and will remove it.
     pub is_opened: bool,
     /// The charge for this struct, until the flow is opened and its service counts it.
     pub charge: Option<farspan_flow::Charge>,
@@ -38,8 +38,7 @@ pub(super) struct SessionFlow {
     /// Attributes the receive buffer to the flow's task, though the transport's task allocated it.
     pub received: Attribution,
     pub grant: SendGrant,
-    /// The flow's last read emptied its source, so it is no bulk flow and may use the express
-    /// class.
+    /// The flow's last read emptied its source, so it may use the express class.
     pub sparse: bool,
     pub scheduled: Scheduled,
 
@@ -51,8 +50,9 @@ pub(super) struct SessionFlow {
 }
 
 /// The state of a flow's request to read more from its source.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum SendGrant {
+    #[default]
     Idle,
     Requested,
     Granted(Grant),
@@ -74,29 +74,7 @@ pub(super) struct Scheduled {
 
 impl SessionFlow {
     pub fn new(id: u64) -> Self {
-        Self {
-            id,
-            is_opened: false,
-            charge: None,
-            slot: None,
-            open: None,
-            reset: None,
-            was_refused: false,
-            is_connected: false,
-            peer_truncated: false,
-            local_truncated: false,
-            waker: None,
-            sender: SendBuffer::default(),
-            receiver: ReceiveBuffer::default(),
-            received: Attribution::default(),
-            grant: SendGrant::Idle,
-            sparse: true,
-            scheduled: Scheduled::default(),
-            inbox: DatagramQueue::default(),
-            fragments: Reassembler::default(),
-            next_datagram: 0,
-            datagram_end: 0,
-        }
+        Self { id, sparse: true, ..Self::default() }
     }
 
     /// Any member can name flows and never open them, so such flows get only spare memory.
@@ -120,8 +98,8 @@ impl SessionFlow {
         }
     }
 
-    pub fn on_reset(&mut self, close_reason: CloseReason) {
-        self.reset.get_or_insert(close_reason);
+    pub fn on_reset(&mut self, reason: CloseReason) {
+        self.reset.get_or_insert(reason);
         self.wake();
     }
 }

@@ -57,7 +57,7 @@ impl FlowHandlers {
         match self.limits.admit(now, entry, open.kind) {
             Ok(Some(slot)) => channel.hold_slot(slot),
             Ok(None) => {}
-            Err(close_reason) => return channel.close(&close_reason),
+            Err(reason) => return channel.close(&reason),
         }
         handler(entry, open, channel)
     }

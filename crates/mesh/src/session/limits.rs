@@ -38,9 +38,8 @@ impl RequestLimits {
         let mut usages = self.0.lock();
         let usage = usages.entry((member.clone(), kind)).or_default();
         if Arc::strong_count(&usage.open) > open {
-            return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node).with_detail(
-                format_args!("{member} already has {open} such requests open on that node"),
-            ));
+            let detail = format!("{member} already has {open} such requests open on that node");
+            return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node).with_detail(detail));
         }
         if !usage.rate.try_take(now, interval, interval * (burst - 1)) {
             return Err(CloseReason::new(CloseCode::RateLimit, Party::Node)
@@ -62,7 +61,7 @@ mod tests {
         let limits = RequestLimits::default();
         let now = Instant::now();
         let admit = |now, member: &str| limits.admit(now, &member.parse().unwrap(), kind::RENEW);
-        let refusal = |now| admit(now, "ams").err().map(|close_reason| close_reason.code);
+        let refusal = |now| admit(now, "ams").err().map(|reason| reason.code);
 
         let held = [admit(now, "ams").unwrap(), admit(now, "ams").unwrap()];
         assert_eq!(refusal(now), Some(CloseCode::FlowLimit));

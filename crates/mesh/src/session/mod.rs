@@ -119,8 +119,7 @@ impl Session {
         };
         let state = Mutex::new(SessionState {
             flows: HashMap::new(),
-            // The names decide the parity, and not who dialled, so that IDs are valid on every
-            // path.
+            // The names decide the parity, not who dialled, so that IDs hold on every path.
             next_flow: u64::from(*local > peer || scope == SessionScope::FromPredecessor),
             counts: [0; 2],
             max_flows,

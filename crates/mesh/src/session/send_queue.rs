@@ -63,8 +63,7 @@ impl SendQueue {
         ((self.stats.rate / 1000.0) as usize).clamp(2 * COALESCE_SIZE, MAX_PAYLOAD)
     }
 
-    /// How many more bytes `class` should take. It holds enough to last between the transport's
-    /// polls.
+    /// How many more bytes `class` should take to last until the transport's next poll.
     pub fn space(&self, class: TrafficClass) -> usize {
         let depth = ((self.stats.rate * 0.003) as usize).clamp(2 * self.quantum(), 8 * MAX_PAYLOAD);
         depth.saturating_sub(self.queued(class))
@@ -105,8 +104,7 @@ impl SendQueue {
         self.wake_transport();
     }
 
-    /// Queues `datagram`, in fragments if it does not fit a packet. Returns whether there was
-    /// space.
+    /// Queues `datagram`, in fragments if it exceeds a packet. Returns whether there was space.
     pub fn send_datagram(&mut self, flow: &mut SessionFlow, datagram: &[u8]) -> bool {
         // The queue holds 25 ms at the path's rate. A flow with nothing queued is admitted beyond
         // that, so that a flood on one flow drops only its own datagrams.

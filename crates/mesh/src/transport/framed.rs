@@ -1,6 +1,5 @@
 //! Messages as records inside TLS, on any byte stream. The transport takes more messages only after
-//! it has written the last ones, and only within its [`InflightWindow`], so little queues beneath
-//! it.
+//! it has written the last ones, and within its [`InflightWindow`], so queues stay short.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -85,11 +84,8 @@ impl FramedTransport {
         let now = Instant::now();
         let state = tls.get_ref().1;
         let alpn = state.alpn_protocol().unwrap_or_default().into();
-        let peer = PeerInfo {
-            remote: None,
-            alpn,
-            chain: state.peer_certificates().unwrap_or_default().into(),
-        };
+        let chain = state.peer_certificates().unwrap_or_default().into();
+        let peer = PeerInfo { remote: None, alpn, chain };
         let framed = Self {
             io: Box::new(tls),
             input: Vec::new(),
@@ -164,8 +160,7 @@ impl FramedTransport {
         let _ = timeout(CLOSE_TIMEOUT, async {
             poll_fn(|cx| self.poll_flush(cx)).await?;
             self.io.shutdown().await?;
-            // Closing with unread data would reset the stream, and the reset could overtake the
-            // reason.
+            // Closing with unread data would send a reset, which could overtake the reason.
             tokio::io::copy(&mut self.io, &mut tokio::io::sink()).await
         })
         .await;

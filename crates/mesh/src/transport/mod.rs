@@ -1,6 +1,5 @@
 //! Connections between nodes. Each uses mutual TLS 1.3 and carries unordered messages and
-//! datagrams, either over QUIC or as records on a byte stream, which may be TCP, a WebSocket or a
-//! circuit.
+//! datagrams, over QUIC or as records on a byte stream: TCP, a WebSocket or a circuit.
 //!
 //! A connection makes progress only while one of its methods is awaited. It opens with one small
 //! message in each direction, which is all that an unauthenticated peer may send.

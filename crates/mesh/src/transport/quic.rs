@@ -161,8 +161,7 @@ impl QuicApplication for TrunkApplication<'_> {
             outbound.write(quic)?;
         }
         if !outbound.queue.is_empty() {
-            // The peer's flow control blocks the rest, and only a packet from the peer can change
-            // that.
+            // Flow control blocks the rest, and only a packet from the peer can change that.
             status = SendStatus { blocked: false, idle: true, ..status };
         }
         Ok(status)

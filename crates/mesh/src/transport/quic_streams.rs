@@ -97,8 +97,7 @@ impl MessageReceiver {
         }
     }
 
-    /// Grants a trusted peer its window. The first call lifts the limits of an unauthenticated
-    /// peer.
+    /// Grants a trusted peer its window. The first call lifts the limits of the handshake.
     pub fn update_window(&mut self, quic: &mut noq_proto::Connection, budget: &Budget) {
         let window = budget.window();
         match self.window {
@@ -124,8 +123,7 @@ impl MessageSender {
                     self.stream = self.stream.or_else(|| quic.streams().open(Dir::Uni));
                     let Some(id) = self.stream else { return Ok(()) };
                     let mut stream = quic.send_stream(id);
-                    // Streams are not interleaved, so that each message is complete as early as
-                    // possible.
+                    // Streams are not interleaved, so that each message completes early.
                     stream.set_incremental(false).map_err(refused)?;
                     while pieces.iter().any(|piece| !piece.is_empty()) {
                         match stream.write_chunks(&mut &mut pieces[..]) {

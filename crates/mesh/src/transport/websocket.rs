@@ -1,5 +1,4 @@
-//! A WebSocket as a byte stream. Binary messages carry the bytes, and their boundaries mean
-//! nothing.
+//! A WebSocket as a byte stream. The boundaries of its binary messages mean nothing.
 
 use std::io;
 use std::pin::Pin;

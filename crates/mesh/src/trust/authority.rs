@@ -86,20 +86,13 @@ impl MeshCa {
         expires: SystemTime,
         addresses: Vec<AdvertisedAddress>,
     ) -> Result<JoinToken> {
-        ensure!(
-            names != NamePattern::Exact(self.name.clone()),
-            "{names} is this node's own name; invite another"
-        );
+        let is_local = names == NamePattern::Exact(self.name.clone());
+        ensure!(!is_local, "{names} is this node's own name; invite another");
         let secret = JoinSecret(farspan_net::random());
         let now = unix_seconds(SystemTime::now());
         self.edit(|roster| roster.invite(now, &secret, &names, uses, unix_seconds(expires)))?;
-        Ok(JoinToken {
-            ca_fingerprint: self.fingerprint,
-            secret,
-            inviter: self.name.clone(),
-            names,
-            addresses,
-        })
+        let inviter = self.name.clone();
+        Ok(JoinToken { ca_fingerprint: self.fingerprint, secret, inviter, names, addresses })
     }
 
     pub fn invitations(&self) -> Result<Vec<OpenInvitation>> {
@@ -109,14 +102,12 @@ impl MeshCa {
     /// Cancels an invitation. The members that have joined by it stay. This is idempotent.
     pub fn cancel(&self, id: &str) -> Result<()> {
         // The ID is not shown, since a token may have been pasted in its place.
-        ensure!(
-            self.edit(|roster| roster.cancel(id))?,
-            "no invitation has that ID; `farspan mesh invites` lists them"
-        );
+        let exists = self.edit(|roster| roster.cancel(id))?;
+        ensure!(exists, "no invitation has that ID; `farspan mesh invites` lists them");
         Ok(())
     }
 
-    /// Fails if the roster is lost or damaged. Otherwise it makes sure that a later loss is noticed.
+    /// Fails if the roster is lost or damaged, and otherwise ensures that a later loss is noticed.
     pub fn verify_roster(&self) -> Result<()> {
         self.roster()?;
         // A full disk must not keep the node from starting. The next start or change tries again.
@@ -134,14 +125,11 @@ impl MeshCa {
         if request.public_key[..] == self.node_key {
             return Ok(EnrolReply::Refused("that key is the inviting node's own".into()));
         } else if request.name == self.name {
-            return Ok(EnrolReply::Refused(format!(
-                "{} is the inviting node's own name",
-                self.name
-            )));
+            let name = &self.name;
+            return Ok(EnrolReply::Refused(format!("{name} is the inviting node's own name")));
         }
-        if let Err(refusal) =
-            self.edit(|roster| roster.redeem(unix_seconds(SystemTime::now()), request))?
-        {
+        let now = unix_seconds(SystemTime::now());
+        if let Err(refusal) = self.edit(|roster| roster.redeem(now, request))? {
             return Ok(EnrolReply::Refused(refusal.to_string()));
         }
         let certificate =
@@ -171,10 +159,8 @@ impl MeshCa {
     /// Revokes the key of `name`. This is idempotent.
     pub fn revoke(&self, name: &NodeName) -> Result<()> {
         ensure!(*name != self.name, "{name} holds the mesh's CA, and cannot be revoked");
-        ensure!(
-            self.edit(|roster| roster.revoke(name))?,
-            "no node called {name} has joined; `farspan mesh nodes` lists them"
-        );
+        let has_joined = self.edit(|roster| roster.revoke(name))?;
+        ensure!(has_joined, "no node called {name} has joined; `farspan mesh nodes` lists them");
         Ok(())
     }
 
@@ -207,8 +193,7 @@ impl MeshCa {
         Ok(())
     }
 
-    /// If the identity lacks `has_roster`, a roster may never have existed. Any other absence is a
-    /// loss.
+    /// Without `has_roster`, a roster may never have existed. Any other absence is a loss.
     fn roster(&self) -> Result<Roster> {
         if let Some(roster) = farspan_state::read_json(&self.folder.join(ROSTER_FILE))? {
             return Ok(roster);
@@ -224,20 +209,17 @@ impl MeshCa {
     }
 
     fn identity(&self) -> Result<NodeIdentity> {
-        NodeIdentity::load(&self.folder)?.with_context(|| {
-            format!(
-                "{} is missing; restore it from a backup",
-                self.folder.join(identity::FILE).display()
-            )
-        })
+        let path = self.folder.join(identity::FILE);
+        NodeIdentity::load(&self.folder)?
+            .with_context(|| format!("{} is missing; restore it from a backup", path.display()))
     }
 }
 
 fn missing_roster(folder: &Path) -> String {
     format!(
-        "{} is missing, and with it the list of members and revoked keys; put it back from a backup with \
-         `farspan restore FILE`, or move {KEY_FILE} out of that folder to run on without \
-         admitting, renewing or revoking nodes",
+        "{} is missing, and with it the list of members and revoked keys; put it back from a \
+         backup with `farspan restore FILE`, or move {KEY_FILE} out of that folder to run on \
+         without admitting, renewing or revoking nodes",
         folder.join(ROSTER_FILE).display()
     )
 }

@@ -92,8 +92,7 @@ impl NodeIdentity {
             .is_some_and(|stored| stored.has_roster))
     }
 
-    /// Returns a key for this node to rejoin with. It is stored, so an interrupted join can be
-    /// repeated.
+    /// Returns a key to rejoin with. It is stored, so an interrupted join can be repeated.
     pub(crate) fn next_key(&self, folder: &Path) -> Result<KeyPair> {
         let _lock = farspan_state::lock(folder)?;
         self.commit_key(folder)?;
@@ -132,11 +131,8 @@ impl NodeIdentity {
     /// a joining node has only its fingerprint.
     pub(crate) fn certified_key(&self) -> Result<CertifiedKey> {
         let key = rustls::pki_types::PrivatePkcs8KeyDer::from(self.key.serialize_der());
-        Ok(CertifiedKey::from_der(
-            vec![self.certificate.clone(), self.ca.clone()],
-            key.into(),
-            &farspan_net::tls::provider(),
-        )?)
+        let chain = vec![self.certificate.clone(), self.ca.clone()];
+        Ok(CertifiedKey::from_der(chain, key.into(), &farspan_net::tls::provider())?)
     }
 
     /// The start and the end of the certificate's validity.
@@ -167,8 +163,7 @@ impl StoredIdentity {
     }
 }
 
-/// Loads or creates this node's key. It is stored before it is certified, so an interrupted join
-/// can be repeated.
+/// Loads or creates this node's key. It is stored at once, so an interrupted join can be repeated.
 pub(crate) fn node_key(folder: &Path) -> Result<KeyPair> {
     let _lock = farspan_state::lock(folder)?;
     farspan_state::ensure_key(&folder.join(KEY_FILE))

@@ -1,4 +1,4 @@
-//! The CA as the process that faces the network sees it. That process is not trusted, so nothing here
+//! The CA as the worker sees it. The worker faces the network and is not trusted, so nothing here
 //! yields the CA's key, makes an invitation, or certifies a key that no token has admitted.
 
 use std::io::{self, ErrorKind};

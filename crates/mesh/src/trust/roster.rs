@@ -212,7 +212,7 @@ impl Roster {
             && self.revoked.values().any(|revoked| revoked == name.as_str())
     }
 
-    /// Revokes the key that `name` had as `member`. The invitation `keep` is its successor's, and stays open.
+    /// Revokes the key that `name` had as `member`. The invitation `keep` stays open.
     fn revoke_key(&mut self, name: &NodeName, member: RosterEntry, keep: Option<&str>) {
         self.revoked.insert(member.public_key, name.to_string());
         for (hash, invitation) in &mut self.invitations {

@@ -16,8 +16,8 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
-    ServerConfig, SignatureScheme, WantsVerifier,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, ServerConfig,
+    SignatureScheme,
 };
 
 use super::{NodeIdentity, sha256};
@@ -69,14 +69,11 @@ pub(super) fn client(
     identity: &NodeIdentity,
     resolver: Arc<NodeCertResolver>,
 ) -> Result<ClientTls> {
-    finish_client(
-        pinned_to(identity.ca_fingerprint())?.with_client_cert_resolver(resolver),
-        frame::ALPN,
-    )
+    pinned_client(identity.ca_fingerprint(), Some(resolver), frame::ALPN)
 }
 
 pub(crate) fn join_client(ca_fingerprint: [u8; 32]) -> Result<ClientTls> {
-    finish_client(pinned_to(ca_fingerprint)?.with_no_client_auth(), enrol::ALPN)
+    pinned_client(ca_fingerprint, None, enrol::ALPN)
 }
 
 /// The certificate in `chain` that has this fingerprint.
@@ -87,17 +84,20 @@ pub(crate) fn find_ca<'a, 'c>(
     chain.iter().find(|certificate| sha256(certificate) == fingerprint)
 }
 
-fn pinned_to(
+fn pinned_client(
     fingerprint: [u8; 32],
-) -> Result<ConfigBuilder<ClientConfig, rustls::client::WantsClientCert>> {
-    let builder: ConfigBuilder<_, WantsVerifier> = ClientConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])?;
-    let verifier =
-        PinnedCaVerifier { fingerprint, algorithms: provider().signature_verification_algorithms };
-    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
-}
-
-fn finish_client(mut config: ClientConfig, alpn: &[u8]) -> Result<ClientTls> {
+    resolver: Option<Arc<NodeCertResolver>>,
+    alpn: &[u8],
+) -> Result<ClientTls> {
+    let algorithms = provider().signature_verification_algorithms;
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(PinnedCaVerifier { fingerprint, algorithms }));
+    let mut config = match resolver {
+        Some(resolver) => builder.with_client_cert_resolver(resolver),
+        None => builder.with_no_client_auth(),
+    };
     config.alpn_protocols = vec![alpn.into()];
     config.resumption = Resumption::disabled();
     // Anyone on the path can read the first packet, so it should not name a node.
@@ -128,13 +128,8 @@ impl ServerCertVerifier for PinnedCaVerifier {
     ) -> Result<ServerCertVerified, Error> {
         let ca = find_ca(chain, self.fingerprint).ok_or(CertificateError::UnknownIssuer)?;
         let certificate = ParsedCertificate::try_from(certificate)?;
-        verify_server_cert_signed_by_trust_anchor(
-            &certificate,
-            &roots(ca)?,
-            &[],
-            now,
-            self.algorithms.all,
-        )?;
+        let algorithms = self.algorithms.all;
+        verify_server_cert_signed_by_trust_anchor(&certificate, &roots(ca)?, &[], now, algorithms)?;
         verify_server_name(&certificate, name).map(|()| ServerCertVerified::assertion())
     }
 

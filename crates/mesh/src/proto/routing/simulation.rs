@@ -217,9 +217,8 @@ fn two_hundred_nodes_converge_without_loops_and_then_fall_silent() {
     assert_eq!(mesh.run(3), 0, "jitter is not advertised");
 
     let most = mesh.nodes.iter().map(|node| node.trunks.len()).max().unwrap();
-    println!(
-        "bytes for each node: start {start}, one restart {restart}, partition {partition}, healing {healing}"
-    );
+    println!("bytes for each node: start {start}, one restart {restart}");
+    println!("bytes for each node: partition {partition}, healing {healing}");
     println!("the most trunks of one node: {most}");
     assert!(most < 100);
 }

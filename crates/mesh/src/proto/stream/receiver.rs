@@ -63,8 +63,7 @@ impl ReceiveBuffer {
         self.bytes + self.segments.len() * CHUNK_OVERHEAD
     }
 
-    /// The memory that the buffer can use. It can shed data, so it holds back only once its reader
-    /// lags.
+    /// The memory that the buffer can use. It can shed, so it is sparing only if its reader lags.
     pub fn memory_demand(&self, now: Instant, rtt: Duration) -> usize {
         if self.window.reader_lags(now, rtt) { 0 } else { usize::MAX }
     }
@@ -111,9 +110,8 @@ impl ReceiveBuffer {
         Ok(())
     }
 
-    /// Discards data from the far end until at most `allowance` is held, and revokes the credit for
-    /// it. The next segment to deliver stays if there is any allowance, so that the flow makes
-    /// progress.
+    /// Discards data from the far end until at most `allowance` is held, and revokes its credit.
+    /// The next segment to deliver stays if there is any allowance, so that the flow progresses.
     pub fn shed(&mut self, allowance: usize) {
         while self.buffered() > allowance
             && let Some(last) = self.segments.last_entry()

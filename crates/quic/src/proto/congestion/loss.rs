@@ -32,8 +32,7 @@ impl LossClassifier {
             return 0.0;
         }
         let expected = self.queued.packets * self.baseline.lost / self.baseline.packets.max(1.0);
-        // The margin is four standard deviations of a Poisson count, since each loss repeats the
-        // test.
+        // The margin is four standard deviations of a Poisson count, as each loss repeats the test.
         self.queued.lost - expected - 4.0 * expected.sqrt()
     }
 
