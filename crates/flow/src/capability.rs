@@ -71,6 +71,6 @@ pub trait CloseNotify {
     /// Whether the incoming stream has ended without `close_notify`.
     fn is_incomplete_close(&self) -> bool;
 
-    /// Makes [`poll_finish`](crate::StreamWrite::poll_finish) end the stream without `close_notify`.
+    /// Makes the outgoing stream end without `close_notify`.
     fn omit_close_notify(&self);
 }

@@ -28,7 +28,7 @@ pub trait Channel: Send + Sync {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason>;
 
     /// Tells the peer how the flow ended on this side. This never waits.
-    fn close(&self, close_reason: &CloseReason);
+    fn close(&self, reason: &CloseReason);
 
     /// Reports the incoming datagrams that were lost since the last call. On the last call, those
     /// that are still queued count as lost too.

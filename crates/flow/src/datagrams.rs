@@ -32,12 +32,8 @@ impl Datagrams {
     ) -> Poll<io::Result<()>> {
         match self {
             End::Socket(socket) => poll_batch(socket, cx, |batch| {
-                datagrams.extend(
-                    batch
-                        .messages()
-                        .flat_map(|message| message.datagrams())
-                        .map(Bytes::copy_from_slice),
-                );
+                let received = batch.messages().flat_map(|message| message.datagrams());
+                datagrams.extend(received.map(Bytes::copy_from_slice));
             }),
             End::Boxed(channel) => channel.poll_receive(cx, datagrams).map(Ok),
         }

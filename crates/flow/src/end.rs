@@ -75,14 +75,14 @@ impl<C: Channel + ?Sized> Channel for End<C> {
     }
 
     /// A socket's peer gets the FIN or the reset when the socket is dropped.
-    fn close(&self, close_reason: &CloseReason) {
+    fn close(&self, reason: &CloseReason) {
         match self {
             // The call fails only for a descriptor that is not a socket.
-            Self::Socket(socket) if close_reason.code == CloseCode::Finished => {
+            Self::Socket(socket) if reason.code == CloseCode::Finished => {
                 _ = tcp::disable_reset_on_close(socket.raw())
             }
             Self::Socket(_) => {}
-            Self::Boxed(channel) => channel.close(close_reason),
+            Self::Boxed(channel) => channel.close(reason),
         }
     }
 

@@ -90,9 +90,9 @@ impl FlowHandle {
     }
 
     /// Closes this flow or connection from any thread, unless it has ended already.
-    pub fn close(&self, close_reason: &CloseReason) {
+    pub fn close(&self, reason: &CloseReason) {
         if let Some(flow) = &self.0 {
-            flow.close_if(|_| Some(close_reason.clone()));
+            flow.close_if(|_| Some(reason.clone()));
         }
     }
 
@@ -168,21 +168,21 @@ impl Flow {
     }
 
     /// Aborts the task, even if the flow has a close reason and is only flushing its last bytes.
-    pub fn shed(&self, close_reason: &CloseReason) {
+    pub fn shed(&self, reason: &CloseReason) {
         self.flags.set(FlowFlag::Shed, true);
         let mut state = self.state.lock();
-        state.record.close_reason.get_or_insert_with(|| close_reason.clone());
+        state.record.close_reason.get_or_insert_with(|| reason.clone());
         state.abort();
     }
 
-    /// Closes the flow if it is still open and `reason_for` returns a reason. Returns whether it did.
+    /// Closes an open flow if `reason_for` returns a reason, and returns whether it did.
     pub fn close_if(&self, reason_for: impl FnOnce(&Record) -> Option<CloseReason>) -> bool {
         let mut state = self.state.lock();
-        let close_reason = reason_for(&state.record);
-        if close_reason.is_none() || state.record.close_reason.is_some() {
+        let reason = reason_for(&state.record);
+        if reason.is_none() || state.record.close_reason.is_some() {
             return false;
         }
-        state.record.close_reason = close_reason;
+        state.record.close_reason = reason;
         state.abort();
         true
     }

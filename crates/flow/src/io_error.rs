@@ -42,8 +42,8 @@ mod tests {
             (Errno::NOBUFS, CloseCode::OutOfMemory, Party::Node),
             (Errno::PERM, CloseCode::IoError, Party::Target),
         ] {
-            let close_reason = close_reason_for(&errno.into(), Party::Target);
-            assert_eq!((close_reason.code, close_reason.by), (code, by), "{errno}");
+            let reason = close_reason_for(&errno.into(), Party::Target);
+            assert_eq!((reason.code, reason.by), (code, by), "{errno}");
         }
     }
 }

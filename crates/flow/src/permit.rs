@@ -96,7 +96,7 @@ impl Permit {
         }
     }
 
-    /// Checks the flow against the limits of the node and the service, unless it is admitted already.
+    /// Checks the flow against the limits of the node and the service, unless it is admitted.
     pub fn admit(&self) -> Result<(), CloseReason> {
         self.try_admit(true)
     }
@@ -114,7 +114,7 @@ impl Permit {
         Ok(())
     }
 
-    /// Neither counts nor records the flow, which has turned out to be a connection that carries flows.
+    /// Neither counts nor records the flow, which has turned out to be a connection.
     pub fn discard(&mut self) {
         self.is_discarded = true;
     }
@@ -172,18 +172,18 @@ impl Permit {
     }
 
     /// Records how the flow ended, unless it has a close reason already, and closes `ends`.
-    pub fn close<C: Channel + ?Sized>(&self, ends: &[&End<C>], close_reason: CloseReason) {
-        let mut close_reason = self.record().close_reason.get_or_insert(close_reason).clone();
+    pub fn close<C: Channel + ?Sized>(&self, ends: &[&End<C>], reason: CloseReason) {
+        let mut reason = self.record().close_reason.get_or_insert(reason).clone();
         // A reset would discard data in flight, and the ends have already omitted `close_notify`.
-        if close_reason.code == CloseCode::IncompleteClose {
-            close_reason = CloseReason::new(CloseCode::Finished, close_reason.by);
+        if reason.code == CloseCode::IncompleteClose {
+            reason = CloseReason::new(CloseCode::Finished, reason.by);
         }
-        ends.iter().for_each(|end| self.close_end(end, &close_reason));
+        ends.iter().for_each(|end| self.close_end(end, &reason));
     }
 
     /// Ends a flow that has no ends to close.
-    pub fn end(self, close_reason: CloseReason) {
-        self.record().close_reason.get_or_insert(close_reason);
+    pub fn end(self, reason: CloseReason) {
+        self.record().close_reason.get_or_insert(reason);
     }
 
     /// Records the transit nodes on the path to `end`, if there are any.
@@ -194,12 +194,12 @@ impl Permit {
     }
 
     /// Counts the datagrams that `end` has dropped, and closes it.
-    pub(crate) fn close_end<C: Channel + ?Sized>(&self, end: &End<C>, close_reason: &CloseReason) {
+    pub(crate) fn close_end<C: Channel + ?Sized>(&self, end: &End<C>, reason: &CloseReason) {
         if self.flow.protocol != Protocol::Tcp {
             end.report_drops(true, &mut |cause, count| self.count_drops(cause, count));
         }
         self.record_path(end);
-        end.close(close_reason);
+        end.close(reason);
     }
 
     pub(crate) fn count_drops(&self, cause: DropCause, count: u64) {
@@ -220,7 +220,7 @@ impl Drop for Permit {
         // A connection counts only if it has failed.
         let is_uncounted =
             self.is_discarded || self.flow.is_connection() && record.close_reason.is_none();
-        let close_reason = record
+        let reason = record
             .close_reason
             .take()
             .unwrap_or(CloseReason::new(CloseCode::Shutdown, Party::Node));
@@ -235,18 +235,15 @@ impl Drop for Permit {
         if is_uncounted {
             return;
         }
-        table.count_closed(&record, &close_reason);
+        table.count_closed(&record, &reason);
         drop(table);
         let registry = &self.service.registry;
         let has_dialled = self.flow.is_admitted() && !self.flow.flags.has(FlowFlag::Shed);
-        if has_dialled
-            && close_reason.code == CloseCode::OutOfPorts
-            && close_reason.by == Party::Node
-        {
+        if has_dialled && reason.code == CloseCode::OutOfPorts && reason.by == Party::Node {
             registry.shedder.on_ports_exhausted(&record);
         }
         if !*self.omits_record.get_mut() {
-            (registry.recorder)(Record { close_reason: Some(close_reason), ..record });
+            (registry.recorder)(Record { close_reason: Some(reason), ..record });
         }
     }
 }

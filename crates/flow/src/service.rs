@@ -231,13 +231,13 @@ impl FlowTable {
         self.flows.iter().map(|(_, flow)| flow.clone()).collect()
     }
 
-    pub fn count_closed(&mut self, record: &Record, close_reason: &CloseReason) {
-        self.ended[close_reason.code as usize] += 1;
+    pub fn count_closed(&mut self, record: &Record, reason: &CloseReason) {
+        self.ended[reason.code as usize] += 1;
         self.would_refuse += u64::from(record.would_refuse);
         self.bytes.up += record.bytes_up;
         self.bytes.down += record.bytes_down;
-        if close_reason.is_fault() {
-            self.last_fault = Some(close_reason.clone());
+        if reason.is_fault() {
+            self.last_fault = Some(reason.clone());
         } else if record.connect.is_some() {
             self.last_fault = None;
         }

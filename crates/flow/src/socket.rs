@@ -26,7 +26,7 @@ pub struct Socket {
 /// The future that waits for a socket's failure, while one is needed.
 pub(crate) type ErrorWatch<'a> = Option<Pin<Box<dyn Future<Output = io::Error> + Send + 'a>>>;
 
-pub type ReadyGuard<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
+type ReadyGuard<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 
 impl Socket {
     /// Registers a stream socket, for both reading and writing.

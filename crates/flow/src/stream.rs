@@ -94,7 +94,7 @@ impl Stream {
     }
 
     /// Polls `step` until it is ready or this end is reset. Errors are blamed on `side`.
-    pub async fn attend<T>(
+    pub async fn drive<T>(
         &self,
         side: Party,
         mut step: impl FnMut(&mut Context<'_>) -> Poll<io::Result<T>>,
@@ -122,20 +122,20 @@ impl Stream {
     }
 
     pub async fn read(&self, side: Party, buffer: &mut [u8]) -> Result<usize, CloseReason> {
-        self.attend(side, |cx| self.poll_read(cx, buffer)).await
+        self.drive(side, |cx| self.poll_read(cx, buffer)).await
     }
 
     pub async fn read_chunk(&self, side: Party) -> Result<Bytes, CloseReason> {
-        self.attend(side, |cx| self.poll_chunk(cx)).await
+        self.drive(side, |cx| self.poll_chunk(cx)).await
     }
 
     pub async fn finish(&self, side: Party) -> Result<(), CloseReason> {
-        self.attend(side, |cx| self.poll_finish(cx)).await
+        self.drive(side, |cx| self.poll_finish(cx)).await
     }
 
     pub async fn write_all(&self, side: Party, mut data: &[u8]) -> Result<(), CloseReason> {
         while !data.is_empty() {
-            let count = self.attend(side, |cx| self.poll_write(cx, &[IoSlice::new(data)])).await?;
+            let count = self.drive(side, |cx| self.poll_write(cx, &[IoSlice::new(data)])).await?;
             data = &data[count..];
         }
         Ok(())
@@ -151,7 +151,7 @@ impl StreamIo {
         if step.is_ready() {
             step
         } else {
-            self.0.poll_reset(cx).map(|close_reason| Err(io::Error::other(close_reason)))
+            self.0.poll_reset(cx).map(|reason| Err(io::Error::other(reason)))
         }
     }
 }

@@ -169,7 +169,7 @@ mod tests {
         let outcome = dial_policy
             .check_name(target)
             .and_then(|()| dial_policy.check_address(target, ip.parse().unwrap(), is_public));
-        outcome.map_or_else(|close_reason| close_reason.code.word(), |()| "ok")
+        outcome.map_or_else(|reason| reason.code.word(), |()| "ok")
     }
 
     #[test]

@@ -140,7 +140,7 @@ impl TargetRules {
     }
 
     /// Like [`Self::lookup`], for one port or for any. Only a rule for every port matches port 0.
-    pub fn lookup_host(
+    pub(crate) fn lookup_host(
         &self,
         entry: Option<&NodeName>,
         host: &Host,

@@ -95,10 +95,8 @@ impl Dialer {
 
     /// Resolves `name` in both families.
     pub async fn resolve(&self, name: &str) -> Result<DnsAnswer, CloseReason> {
-        match tokio::join!(
-            self.resolver.lookup(name, Family::V6),
-            self.resolver.lookup(name, Family::V4)
-        ) {
+        let lookup = |family| self.resolver.lookup(name, family);
+        match tokio::join!(lookup(Family::V6), lookup(Family::V4)) {
             (Ok(v6), Ok(v4)) => Ok(DnsAnswer {
                 addresses: [v6.addresses, v4.addresses].concat(),
                 expires: v6.expires.into_iter().chain(v4.expires).min(),
@@ -107,7 +105,7 @@ impl Dialer {
             (Ok(answer), Err(_)) | (Err(_), Ok(answer)) if !answer.addresses.is_empty() => {
                 Ok(DnsAnswer { is_partial: true, ..answer })
             }
-            (Err(close_reason), _) | (_, Err(close_reason)) => Err(close_reason),
+            (Err(reason), _) | (_, Err(reason)) => Err(reason),
         }
     }
 

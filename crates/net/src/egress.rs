@@ -146,11 +146,11 @@ impl Egress {
                 continue;
             }
             match open(Some(source)).map_err(|error| connect_error(address, &error)) {
-                Err(close_reason) if close_reason.code == CloseCode::OutOfPorts => {
+                Err(reason) if reason.code == CloseCode::OutOfPorts => {
                     let mut exhausted = self.exhausted.lock();
                     exhausted.retain(|_, found_at| found_at.elapsed() < EXHAUSTED_TTL);
                     exhausted.insert(key, Instant::now());
-                    refusal = Some(close_reason)
+                    refusal = Some(reason)
                 }
                 result => return result,
             }

@@ -40,7 +40,7 @@ impl ReadAhead {
             };
             while self.bytes.len() < needed {
                 // The buffer lives in the closure, so that a waiting connection does not hold it.
-                let read = stream.attend(side, |cx| {
+                let read = stream.drive(side, |cx| {
                     let mut buffer = [0; READ_SIZE];
                     stream.poll_read(cx, &mut buffer).map_ok(|count| {
                         self.bytes.extend(&buffer[..count]);

@@ -35,7 +35,7 @@ impl TcpListener {
     /// Returns the next client's address, with its socket or the reason why it was refused.
     pub async fn accept(&self) -> (SocketAddr, Result<Socket, CloseReason>) {
         loop {
-            let close_reason = match poll_fn(|cx| self.poll_accept(cx)).await {
+            let reason = match poll_fn(|cx| self.poll_accept(cx)).await {
                 Ok((socket, client)) => {
                     let socket =
                         admit(socket).map_err(|error| close_reason_for(&error, Party::Node));
@@ -44,10 +44,10 @@ impl TcpListener {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => close_reason_for(&error, Party::Node),
             };
-            if close_reason.code == CloseCode::OutOfDescriptors
+            if reason.code == CloseCode::OutOfDescriptors
                 && let Some(client) = self.refuse_one()
             {
-                return (client, Err(close_reason));
+                return (client, Err(reason));
             }
             tokio::time::sleep(ACCEPT_BACKOFF).await;
         }

@@ -117,8 +117,8 @@ impl UdpListener {
     }
 
     /// Ends every flow. The caller must stop [`Self::run`] first.
-    pub fn close(&self, close_reason: &CloseReason) {
-        self.0.closed.get_or_init(|| close_reason.clone());
+    pub fn close(&self, reason: &CloseReason) {
+        self.0.closed.get_or_init(|| reason.clone());
         self.0.flows.lock().values().for_each(|flow| flow.queue.lock().wake());
     }
 

@@ -57,6 +57,8 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
     let all = AccessFs::from_all(VERSION);
     let write =
         all & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev);
+    let list_and_bind = AccessFs::ReadDir | AccessFs::MakeSock;
+    let use_device = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
     let device = sandbox.privileges.vpn.then_some(Path::new(TUN));
     let build = || {
         Ruleset::default()
@@ -69,21 +71,15 @@ pub(crate) fn rules(sandbox: &Sandbox) -> Result<RulesetCreated> {
             .create()?
             .add_rules(path_beneath_rules(recursive, read))?
             .add_rules(path_beneath_rules(listable, AccessFs::ReadDir))?
-            .add_rules(path_beneath_rules(
-                &sandbox.protected_dir,
-                AccessFs::ReadDir | AccessFs::MakeSock,
-            ))?
+            .add_rules(path_beneath_rules(&sandbox.protected_dir, list_and_bind))?
             .add_rules(path_beneath_rules(&sandbox.writable, write))?
-            .add_rules(path_beneath_rules(
-                device,
-                AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
-            ))
+            .add_rules(path_beneath_rules(device, use_device))
     };
     build().context("cannot set up Landlock; `sandbox = false` in [node] does without")
 }
 
-/// Landlock only grants, and a rule covers all that is beneath it. A folder that contains the protected
-/// one is therefore granted entry by entry.
+/// Landlock only grants access, and a rule covers all that is beneath it. A folder that contains
+/// the protected one is therefore granted entry by entry.
 #[derive(Default)]
 struct ReadablePaths {
     recursive: Vec<PathBuf>,

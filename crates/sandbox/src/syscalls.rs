@@ -85,11 +85,7 @@ pub(crate) fn restrict(privileges: Privileges) -> Result<(), seccompiler::Error>
     // A refused call fails as if the kernel lacked it, so that libraries fall back. In particular
     // they fall back from `clone3`, whose flags no filter can see, to `clone`.
     let refusal = SeccompAction::Errno(ENOSYS as u32);
-    let filter = SeccompFilter::new(
-        rules,
-        refusal,
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into()?,
-    )?;
+    let arch = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(rules, refusal, SeccompAction::Allow, arch)?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
 }

@@ -1,4 +1,4 @@
-//! What a process can and cannot do once it is inside. It tries only on files and a child of its own.
+//! What a process can and cannot do in the sandbox, tried only on its own files and its own child.
 
 #![allow(clippy::unwrap_used, reason = "this is a test")]
 
@@ -43,7 +43,7 @@ fn cannot_touch_a_guarded_file(folder: &Path) {
     fs::create_dir_all(at("state/own")).unwrap();
     ["state/key", "beside"].into_iter().for_each(|name| fs::write(at(name), "text").unwrap());
     symlink("state", at("alias")).unwrap();
-    // With no `readable`, every folder above the guarded one would be granted.
+    // With no `readable`, every folder above the protected one would be granted.
     let sandbox = Sandbox {
         writable: vec![at("state/own")],
         protected_dir: Some(at("state")),

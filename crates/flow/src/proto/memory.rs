@@ -42,13 +42,13 @@ impl MemoryUsage {
     }
 
     /// Whether half of the guarantees are used up, so that flows must be closed.
-    pub fn is_high_pressure(self) -> bool {
+    pub(crate) fn is_high_pressure(self) -> bool {
         self.used >= self.limit / 8 * 5
     }
 
     /// Returns how much to free by closing flows, so that all guarantees are restored. Flows hold
     /// `closable` in all, and `releasing` is about to be freed anyway.
-    pub fn excess(self, closable: usize, releasing: usize) -> usize {
+    pub(crate) fn excess(self, closable: usize, releasing: usize) -> usize {
         let expected = Self { used: self.used.saturating_sub(releasing), ..self };
         // Flows that hold so little are not the cause, and closing them would not help.
         if !expected.is_high_pressure() || closable < self.limit / 8 {

@@ -33,16 +33,16 @@ pub async fn pump_datagrams(
     let mut early_data = options.early_data.clone();
     let mut pump =
         DatagramPump { guard: &guard, options, on_connected, batches: 0, has_reply: false };
-    let close_reason = guard.run(idle_timeout, |cx, status| {
+    let reason = guard.run(idle_timeout, |cx, status| {
         let before = pump.batches;
         if let Some(first) = early_data.take()
-            && let Err(close_reason) = pump.send(Direction::Up, std::iter::once(&*first))
+            && let Err(reason) = pump.send(Direction::Up, std::iter::once(&*first))
         {
-            return Poll::Ready(close_reason);
+            return Poll::Ready(reason);
         }
         for direction in Direction::BOTH {
-            if let Poll::Ready(close_reason) = pump.poll(cx, direction) {
-                return Poll::Ready(close_reason);
+            if let Poll::Ready(reason) = pump.poll(cx, direction) {
+                return Poll::Ready(reason);
             }
         }
         status.is_active = pump.batches != before;
@@ -52,12 +52,12 @@ pub async fn pump_datagrams(
         }
         Poll::Pending
     });
-    let close_reason = close_reason.await;
-    let is_unreachable = close_reason.by == Party::Target
-        && matches!(close_reason.code, CloseCode::ConnectionRefused | CloseCode::Unreachable);
+    let reason = reason.await;
+    let is_unreachable = reason.by == Party::Target
+        && matches!(reason.code, CloseCode::ConnectionRefused | CloseCode::Unreachable);
     let was_refused = target.as_early_data().is_some_and(EarlyData::was_refused)
         || is_unreachable && !pump.has_reply && permit.age() < REFUSAL_WINDOW;
-    guard.finish(close_reason, was_refused)
+    guard.finish(reason, was_refused)
 }
 
 struct DatagramPump<'a> {
@@ -86,8 +86,8 @@ impl DatagramPump<'_> {
                     self.send(direction, received.iter().map(|datagram| &**datagram))
                 }
             };
-            if let Err(close_reason) = result {
-                return Poll::Ready(close_reason);
+            if let Err(reason) = result {
+                return Poll::Ready(reason);
             }
         }
         poll_yield(cx)
@@ -117,9 +117,9 @@ impl DatagramPump<'_> {
             if count == 0 {
                 return Ok(());
             }
-            if let Err(close_reason) = self.send_batch(direction, &batch[..count]) {
+            if let Err(reason) = self.send_batch(direction, &batch[..count]) {
                 permit.count_drops(DropCause::FlowEnded, datagrams.count() as u64);
-                return Err(close_reason);
+                return Err(reason);
             }
         }
     }

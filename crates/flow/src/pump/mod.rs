@@ -1,5 +1,5 @@
-//! A pump moves a flow's data between its two ends until the flow is over, and records how it ended.
-//! This file has what the stream and datagram pumps share: failures, the idle timer and closing.
+//! A pump moves a flow's data between its two ends, and records how the flow ended. This file has
+//! what the stream and datagram pumps share: failures, the idle timer and closing.
 //!
 //! A pump returns an error if the target turns out to have refused the flow. The client's end is
 //! then still open, and [`PumpOptions::early_data`] holds what the next target must be sent first.
@@ -97,13 +97,13 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
                 }
                 let mut status = PumpStatus { is_connected, is_active: false };
                 // The pump goes first, so that data which preceded a reset is delivered.
-                if let Poll::Ready(close_reason) = pump(cx, &mut status) {
-                    return Poll::Ready(close_reason);
+                if let Poll::Ready(reason) = pump(cx, &mut status) {
+                    return Poll::Ready(reason);
                 }
                 for direction in Direction::BOTH {
                     let end = self.source(direction);
-                    if let Poll::Ready(close_reason) = end.poll_reset(cx) {
-                        return Poll::Ready(close_reason);
+                    if let Poll::Ready(reason) = end.poll_reset(cx) {
+                        return Poll::Ready(reason);
                     }
                     if let Some(socket) = end.socket()
                         && let Poll::Ready(error) =
@@ -140,13 +140,13 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
         self.permit.record_path(self.target);
     }
 
-    fn finish(&mut self, close_reason: CloseReason, was_refused: bool) -> Result<(), CloseReason> {
+    fn finish(&mut self, reason: CloseReason, was_refused: bool) -> Result<(), CloseReason> {
         self.is_finished = true;
         if was_refused {
-            self.permit.close_end(self.target, &close_reason);
-            return Err(close_reason);
+            self.permit.close_end(self.target, &reason);
+            return Err(reason);
         }
-        self.permit.close(&[self.client, self.target], close_reason);
+        self.permit.close(&[self.client, self.target], reason);
         Ok(())
     }
 }

@@ -47,8 +47,14 @@ impl SocketCopier {
         limit: usize,
         budget: &Budget,
     ) -> Poll<Result<CopyStep, CopyError>> {
-        if self.backlog.is_some() {
-            return self.poll_flush(cx, sink);
+        if let Some(backlog) = &mut self.backlog {
+            let written = ready!(sink.poll_write(cx, |raw| backlog.write_to(raw)));
+            if let Some(backlog) = self.backlog.take_if(|backlog| backlog.is_empty())
+                && let Backlog::Spliced { pipe, .. } = *backlog
+            {
+                recycle_pipe(pipe);
+            }
+            return Poll::Ready(written.map(CopyStep::Copied).map_err(CopyError::Sink));
         }
         let mut readable = ready!(source.poll_readable(cx)).map_err(CopyError::Source)?;
         let allowance = budget.allowance(0);
@@ -118,31 +124,21 @@ impl SocketCopier {
         }
         Ok(written)
     }
+}
 
-    fn poll_flush(
-        &mut self,
-        cx: &mut Context<'_>,
-        sink: &Socket,
-    ) -> Poll<Result<CopyStep, CopyError>> {
-        let (written, left) = match self.backlog.as_deref_mut() {
-            Some(Backlog::Copied(data)) => {
-                let written = ready!(sink.poll_write(cx, |raw| tcp::write(raw, data)))
-                    .map_err(CopyError::Sink)?;
-                data.advance(written);
-                (written, data.len())
-            }
-            Some(Backlog::Spliced { pipe, .. }) => (
-                ready!(sink.poll_write(cx, |raw| pipe.drain(raw))).map_err(CopyError::Sink)?,
-                pipe.buffered(),
-            ),
-            None => (0, 0),
-        };
-        if let Some(backlog) = self.backlog.take_if(|_| left == 0)
-            && let Backlog::Spliced { pipe, .. } = *backlog
-        {
-            recycle_pipe(pipe);
+impl Backlog {
+    fn write_to(&mut self, sink: &socket2::Socket) -> io::Result<usize> {
+        match self {
+            Self::Copied(data) => tcp::write(sink, data).inspect(|&count| data.advance(count)),
+            Self::Spliced { pipe, .. } => pipe.drain(sink),
         }
-        Poll::Ready(Ok(CopyStep::Copied(written)))
+    }
+
+    fn is_empty(&self) -> bool {
+        match self {
+            Self::Copied(data) => data.is_empty(),
+            Self::Spliced { pipe, .. } => pipe.buffered() == 0,
+        }
     }
 }
 

@@ -31,7 +31,7 @@ pub async fn pump_stream(
     let idle_timeout = options.idle_timeout;
     let mut on_connected = Some(on_connected);
     let mut pump = StreamPump::new(&guard, options);
-    let close_reason = guard.run(idle_timeout, |cx, status| {
+    let reason = guard.run(idle_timeout, |cx, status| {
         if let Some(on_connected) = on_connected.take_if(|_| status.is_connected) {
             on_connected();
         }
@@ -43,7 +43,7 @@ pub async fn pump_stream(
         }
         result
     });
-    let close_reason = close_reason.await;
+    let reason = reason.await;
     drop(pump);
     let refused = target.as_early_data().filter(|channel| channel.was_refused());
     if let Some(refused) = refused {
@@ -52,7 +52,7 @@ pub async fn pump_stream(
         let unsent = options.early_data.as_deref().unwrap_or_default();
         options.early_data = Some(permit.budget().track([sent, unsent].concat()));
     }
-    guard.finish(close_reason, refused.is_some())
+    guard.finish(reason, refused.is_some())
 }
 
 struct StreamPump<'a> {

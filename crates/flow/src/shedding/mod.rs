@@ -109,9 +109,9 @@ impl FlowRegistry {
         let wanted = usage.excess(snapshot.closable(), snapshot.releasing);
         let freed =
             snapshot.close_idle(wanted, &self.idle_close_reason(CloseCode::OutOfMemory, "memory"));
-        let close_reason = self.shed_reason(CloseCode::OutOfMemory, "is close to its memory_limit");
+        let reason = self.shed_reason(CloseCode::OutOfMemory, "is close to its memory_limit");
         for victim in select_victims(snapshot.active, wanted.saturating_sub(freed), 0) {
-            victim.owner.shed(&close_reason);
+            victim.owner.shed(&reason);
         }
         true
     }
@@ -137,11 +137,9 @@ impl FlowRegistry {
         let wanted = (2 * reserve).saturating_sub(available + freed);
         let victims =
             self.shedder.descriptor_caps.select_and_cap(snapshot.active, wanted, CapScope::Node);
-        let close_reason = self.shed_reason(
-            CloseCode::OutOfDescriptors,
-            &format!("is close to its limit of {limit} descriptors"),
-        );
-        victims.iter().for_each(|victim| victim.owner.shed(&close_reason));
+        let shortage = format!("is close to its limit of {limit} descriptors");
+        let reason = self.shed_reason(CloseCode::OutOfDescriptors, &shortage);
+        victims.iter().for_each(|victim| victim.owner.shed(&reason));
         true
     }
 
@@ -173,13 +171,10 @@ impl FlowRegistry {
             caps.clear();
             return None;
         }
-        let close_reason = self.shed_reason(CloseCode::OutOfPorts, "has run out of source ports");
-        let victims = caps.select_and_cap(
-            snapshot.active,
-            wanted.saturating_sub(snapshot.releasing),
-            CapScope::Service,
-        );
-        victims.iter().for_each(|victim| victim.owner.shed(&close_reason));
+        let reason = self.shed_reason(CloseCode::OutOfPorts, "has run out of source ports");
+        let excess = wanted.saturating_sub(snapshot.releasing);
+        let victims = caps.select_and_cap(snapshot.active, excess, CapScope::Service);
+        victims.iter().for_each(|victim| victim.owner.shed(&reason));
         caps.has_any().then(|| PortShortage {
             space,
             // The shortage ends only well below the level that shedding restores.

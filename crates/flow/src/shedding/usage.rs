@@ -46,7 +46,7 @@ impl FlowRegistry {
             if flow.flags.has(FlowFlag::Shed) {
                 snapshot.releasing += amount;
             } else if flow.flags.has(FlowFlag::HasInlineFlow) {
-                // The connection's request stands for it, so that the request gets the close reason.
+                // The request is shed in its connection's place, and so gets the reason.
             } else if amount > 0 && flow.task().is_some() {
                 match flow.idle_since.get(Timestamp::now()) {
                     Some(since) => {
@@ -73,7 +73,7 @@ impl UsageSnapshot {
     }
 
     /// Closes the longest idle connections until `wanted` is freed, and returns the amount freed.
-    pub fn close_idle(&mut self, wanted: usize, close_reason: &CloseReason) -> usize {
+    pub fn close_idle(&mut self, wanted: usize, reason: &CloseReason) -> usize {
         self.idle.sort_unstable_by_key(|idle| Reverse(idle.since));
         let mut freed = 0;
         while freed < wanted
@@ -81,7 +81,7 @@ impl UsageSnapshot {
         {
             // A request may have come since the snapshot.
             if !connection.idle_since.is_busy() {
-                connection.shed(close_reason);
+                connection.shed(reason);
                 freed += amount;
             }
         }

@@ -135,7 +135,7 @@ impl<T> Balancer<T> {
             let (is_slow, score) = match mode {
                 Balance::LeastFlows => (false, load),
                 Balance::RoundRobin => (false, 0.0),
-                // Weighted rendezvous hashing: a client moves only to a new member or from a lost one.
+                // With weighted rendezvous hashing, a client moves only when it must.
                 Balance::ClientHash => {
                     let uniform = (mix(client ^ state.member.key) as f64 + 1.0) / 2f64.powi(64);
                     (false, -uniform.ln() / weight)

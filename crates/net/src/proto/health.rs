@@ -64,7 +64,7 @@ impl TargetHealth {
         self.observation.as_ref()
     }
 
-    pub fn on_chosen(&mut self, now: Instant) {
+    pub(crate) fn on_chosen(&mut self, now: Instant) {
         match &mut self.ejection {
             Some(ejection) if ejection.until > now => {}
             Some(ejection) if !ejection.is_half_open => {
@@ -120,12 +120,9 @@ impl TargetHealth {
     /// Notes a `path_error` on the way to the target's exit node, or forgets a failure that is
     /// known to be out of date. A target that `may_be_silent` passes its trial by refusing nothing.
     pub fn refresh(&mut self, now: Instant, path_error: Option<&CloseReason>, may_be_silent: bool) {
-        let was_unreachable = self.failure().is_some_and(|failure| {
-            matches!(
-                failure.code,
-                CloseCode::UnknownNode | CloseCode::NodeDown | CloseCode::TrunkLost
-            )
-        });
+        use CloseCode::{NodeDown, TrunkLost, UnknownNode};
+        let code = self.failure().map(|failure| failure.code);
+        let was_unreachable = matches!(code, Some(UnknownNode | NodeDown | TrunkLost));
         let has_passed_trial = may_be_silent
             && self.failure().is_some()
             && self

@@ -88,11 +88,12 @@ pub fn parse_auth_reply(input: &[u8]) -> ParseResult<u8> {
 
 /// Returns `None` if the user or the password is longer than 255 bytes.
 pub fn encode_login(user: &str, password: &str) -> Option<Vec<u8>> {
-    let [user_length, password_length] = [user, password].map(|text| u8::try_from(text.len()).ok());
-    Some(
-        [&[AUTH_VERSION, user_length?], user.as_bytes(), &[password_length?], password.as_bytes()]
-            .concat(),
-    )
+    let mut login = vec![AUTH_VERSION];
+    for field in [user, password] {
+        login.push(field.len().try_into().ok()?);
+        login.extend(field.bytes());
+    }
+    Some(login)
 }
 
 /// Whether `input` starts with a message of an unknown address type, which has its own reply code.
@@ -147,10 +148,8 @@ impl SocksMessage {
                 .map(|ip| Host::Ip(IpAddr::from(ip).to_canonical())),
             _ => str::from_utf8(address).ok().and_then(|name| name.parse().ok()),
         };
-        Ok(Parsed::Complete((
-            Self { code: input[1], host, port: u16::from_be_bytes(port) },
-            at + 2,
-        )))
+        let message = Self { code: input[1], host, port: u16::from_be_bytes(port) };
+        Ok(Parsed::Complete((message, at + 2)))
     }
 
     fn encode_after(&self, start: [u8; 3]) -> Vec<u8> {

@@ -1,6 +1,5 @@
 //! A TLS session as a channel over another stream end. It reads only when its plaintext has been
-//! consumed, and takes more only when its records have been written, so it buffers one chunk each
-//! way.
+//! consumed, and takes more only when its records have been written, which bounds its buffers.
 //!
 //! Many programs close without `close_notify`. Inside a record, that counts as a reset. Between two
 //! records it cannot be told from a truncation, so the stream ends and reports an incomplete close
@@ -96,8 +95,8 @@ impl TlsChannel {
             loop {
                 // After a failure this sends the alert, if it can.
                 let flushed = channel.poll_flush(cx, state);
-                if let Some(close_reason) = state.error.take() {
-                    return Poll::Ready(Err(close_reason));
+                if let Some(reason) = state.error.take() {
+                    return Poll::Ready(Err(reason));
                 } else if !state.tls.is_handshaking() {
                     return Poll::Ready(Ok(()));
                 } else if state.is_eof {
@@ -112,11 +111,11 @@ impl TlsChannel {
                 let is_http2 = channel.state.lock().tls.alpn_protocol() == Some(b"h2");
                 Ok(SecuredStream { stream: End::Boxed(channel), is_http2 })
             }
-            Err(close_reason) => {
+            Err(reason) => {
                 // A reset would discard the alert. No data has passed, so a clean close misleads
                 // nobody.
                 channel.inner.close(&CloseReason::new(CloseCode::Finished, Party::Node));
-                Err(close_reason)
+                Err(reason)
             }
         }
     }
@@ -199,8 +198,8 @@ impl TlsChannel {
 }
 
 impl State {
-    fn fail(&mut self, close_reason: CloseReason) {
-        self.error.get_or_insert(close_reason);
+    fn fail(&mut self, reason: CloseReason) {
+        self.error.get_or_insert(reason);
     }
 }
 
@@ -230,9 +229,9 @@ impl Channel for TlsChannel {
         state.error.clone().map_or_else(|| self.inner.poll_reset(cx), Poll::Ready)
     }
 
-    fn close(&self, close_reason: &CloseReason) {
+    fn close(&self, reason: &CloseReason) {
         let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()), &mut self.state.lock());
-        self.inner.close(close_reason);
+        self.inner.close(reason);
     }
 
     fn socket(&self) -> Option<&Socket> {

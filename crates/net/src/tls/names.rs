@@ -1,4 +1,4 @@
-//! The host names and addresses that a certificate is for, matched as clients match them (RFC 9525).
+//! The names and addresses that a certificate is for, matched as clients match them (RFC 9525).
 
 use std::fmt;
 

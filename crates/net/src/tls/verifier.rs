@@ -2,8 +2,8 @@
 //! certificates in an operator's `ca` file also vouch for what private CAs and appliances commonly
 //! issue, and OpenSSL accepts:
 //!
-//! - A server may present a listed certificate itself. Its name is checked only if it has alternative
-//!   names and the file lists others.
+//! - A server may present a listed certificate itself. Its name is checked only if it has
+//!   alternative names and the file lists others.
 //! - A certificate that a listed one has issued directly may be of version 1, be marked as a CA's,
 //!   or have its name only as the common name.
 
@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::{
+    verify_server_cert_signed_by_trust_anchor as verify_chain, verify_server_name,
+};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
@@ -96,14 +98,9 @@ impl ServerVerifier {
         } else if is_irregular {
             return self.has_issued(leaf).then_some(()).ok_or_else(unknown);
         }
+        let Self { roots, algorithms, .. } = self;
         let result = ParsedCertificate::try_from(chain.der).and_then(|parsed| {
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &self.roots,
-                chain.intermediates,
-                now,
-                self.algorithms.all,
-            )
+            verify_chain(&parsed, roots, chain.intermediates, now, algorithms.all)
         });
         result.map_err(|error| match error {
             // A CA that has the name of a trusted one, but another key, makes a bad signature.

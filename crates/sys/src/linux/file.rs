@@ -42,13 +42,11 @@ impl<'a> RootDir<'a> {
         match open(&self.dir, path, flags, resolve, self.mode) {
             // The sandbox hides a folder that was created after the process entered it.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && has_broker() => {
-                match self.mode {
-                    IoMode::NonBlocking => Err(io::ErrorKind::WouldBlock.into()),
-                    IoMode::Blocking => farspan_sandbox::open_via_broker(
-                        error,
-                        OpenRequest::Beneath { root: self.path.into(), path: path.into() },
-                    ),
+                if self.mode == IoMode::NonBlocking {
+                    return Err(io::ErrorKind::WouldBlock.into());
                 }
+                let request = OpenRequest::Beneath { root: self.path.into(), path: path.into() };
+                farspan_sandbox::open_via_broker(error, request)
             }
             result => result.map(File::from),
         }

@@ -34,8 +34,7 @@ pub fn network_namespace() -> io::Result<String> {
 
 /// Whether a sysctl such as `net.ipv4.ip_forward` can be read and is not zero.
 pub fn is_sysctl_on(name: &str) -> bool {
-    std::fs::read(format!("/proc/sys/{}", name.replace('.', "/")))
-        .is_ok_and(|value| !value.starts_with(b"0"))
+    super::procfs::ProcFs::local().sysctl_int(name).is_some_and(|value| value != 0)
 }
 
 /// Returns every address on this machine's interfaces.

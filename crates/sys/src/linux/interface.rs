@@ -36,10 +36,8 @@ impl Interface {
                 .request(libc::RTM_SETLINK, libc::NLM_F_ACK, &[ifinfomsg, attribute].concat())
                 .map(drop)
         };
-        let mode = attribute(
-            libc::AF_INET6 as u16,
-            &attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]),
-        );
+        let mode = attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]);
+        let mode = attribute(libc::AF_INET6 as u16, &mode);
         // This request fails in a kernel that lacks IPv6.
         let _ = set(0, attribute(libc::IFLA_AF_SPEC, &mode));
         set(libc::IFF_UP as u32, attribute(libc::IFLA_MTU, &mtu.to_ne_bytes()))

@@ -1,4 +1,4 @@
-//! The service manager: socket activation (sd_listen_fds(3)) and state notifications (sd_notify(3)).
+//! systemd's socket activation (sd_listen_fds(3)) and state notifications (sd_notify(3)).
 
 use std::io;
 use std::os::fd::FromRawFd;

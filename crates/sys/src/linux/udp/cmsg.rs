@@ -26,11 +26,8 @@ impl CmsgBuffer {
         let any_interface = &[0; 4];
         match source {
             Some(IpAddr::V4(ip)) => {
-                control.push(
-                    libc::SOL_IP,
-                    libc::IP_PKTINFO,
-                    &[any_interface, &ip.octets(), &[0; 4]],
-                );
+                let in_pktinfo: [&[u8]; 3] = [any_interface, &ip.octets(), &[0; 4]];
+                control.push(libc::SOL_IP, libc::IP_PKTINFO, &in_pktinfo);
             }
             Some(IpAddr::V6(ip)) => {
                 control.push(libc::SOL_IPV6, libc::IPV6_PKTINFO, &[&ip.octets(), any_interface]);

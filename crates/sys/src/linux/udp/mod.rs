@@ -1,8 +1,8 @@
 //! UDP in batches: many messages for each system call, and many datagrams in each message where
 //! the kernel can coalesce (GRO) and segment (GSO) them.
 //!
-//! One implementation serves forwarded flows and trunks. `noq-udp` was the alternative, but it
-//! forbids fragmentation, which a forwarded datagram may need, and has no `sendmmsg`.
+//! This serves both forwarded flows and trunks. `noq-udp` would not do: it forbids fragmentation,
+//! which a forwarded datagram may need, and has no `sendmmsg`.
 
 mod cmsg;
 mod receive;
@@ -80,46 +80,40 @@ mod tests {
     use super::*;
     use crate::{egress, listen};
 
-    fn receive(socket: &Socket, count: usize) -> Vec<(UdpAddresses, Vec<u8>)> {
+    fn socket_pair() -> (Socket, Socket) {
+        let address = "127.0.0.1:0".parse().unwrap();
+        let server = listen::udp(address, listen::ListenOptions::ONE).unwrap().remove(0);
+        (egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap(), server)
+    }
+
+    fn receive(socket: &Socket, count: usize) -> Vec<Vec<u8>> {
         socket.set_nonblocking(false).unwrap();
         socket.set_read_timeout(Some(std::time::Duration::from_secs(10))).unwrap();
         let mut batch = RecvBatch::default();
         let mut all = Vec::new();
         while all.len() < count {
             batch.receive(socket).unwrap();
-            for message in batch.messages() {
-                all.extend(
-                    message.datagrams().map(|datagram| (message.addresses, datagram.to_vec())),
-                );
-            }
+            all.extend(batch.messages().flat_map(|message| message.datagrams()).map(Vec::from));
         }
         all
     }
 
     #[test]
     fn a_mixed_batch_keeps_its_sizes_and_order() {
-        let server = listen::udp("127.0.0.1:0".parse().unwrap(), listen::ListenOptions::ONE)
-            .unwrap()
-            .remove(0);
-        let client = egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap();
+        let (client, server) = socket_pair();
         let mut sizes = vec![0, 0, 5, 5, 3, 5, 9, 0, 1200, 1200, 65_507, 1];
         sizes.extend([100; 150]);
         let sent: Vec<_> = sizes.iter().enumerate().map(|(i, &size)| vec![i as u8; size]).collect();
         let slices: Vec<_> = sent.iter().map(Vec::as_slice).collect();
         assert_eq!(send(&client, None, &slices).datagrams, sent.len());
-        let received: Vec<_> =
-            receive(&server, sent.len()).into_iter().map(|(_, data)| data).collect();
-        assert!(received == sent);
+        assert!(receive(&server, sent.len()) == sent);
     }
 
     #[test]
     fn an_oversized_datagram_is_skipped_and_its_neighbours_go() {
-        let server = listen::udp("127.0.0.1:0".parse().unwrap(), listen::ListenOptions::ONE)
-            .unwrap()
-            .remove(0);
-        let client = egress::udp(server.local_addr().unwrap().as_socket().unwrap(), None).unwrap();
+        let (client, server) = socket_pair();
         let sent = send(&client, None, &[b"a", &[0; 65_508], b"bc"]);
         assert_eq!((sent.datagrams, sent.bytes, sent.oversized), (2, 3, 1));
-        assert_eq!(receive(&server, 2)[1].1, b"bc");
+        assert_eq!(receive(&server, 2)[1], b"bc");
     }
 }
