@@ -3,7 +3,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use farspan_http::proto::{h1, location};
+use farspan_http::proto::{h1, host};
 use farspan_mesh::proto::requests::{MeshRequest, kind};
 use farspan_model::codec::{Flag, Inline, List, Malformed, Parsed, Text};
 use farspan_model::message;
@@ -56,7 +56,7 @@ pub fn parse_http_challenge(input: &[u8]) -> Result<Parsed<Option<HttpChallenge>
         Ok(Parsed::Incomplete(length)) => Parsed::Incomplete(length),
         Ok(Parsed::Complete((head, _))) => {
             let token = head.uri().path().rsplit('/').next().unwrap_or_default().into();
-            let host = location::host(&head).ok();
+            let host = host::parse(&head).ok();
             Parsed::Complete(host.map(|(host, _)| HttpChallenge { host: host.to_string(), token }))
         }
         Err(_) => Parsed::Complete(None),

@@ -224,16 +224,16 @@ impl Channel for MasqueTunnel {
     }
 
     /// A tunnel that was only idle, or whose node is stopping, ends with a FIN and not a reset.
-    fn close(&self, close_reason: &CloseReason) {
+    fn close(&self, reason: &CloseReason) {
         use CloseCode::{Finished, IdleTimeout, Shutdown, Upgraded};
         let stream = &self.0.tunnel.stream;
-        if matches!(close_reason.code, Finished | IdleTimeout | Upgraded | Shutdown)
+        if matches!(reason.code, Finished | IdleTimeout | Upgraded | Shutdown)
             && self.0.state.lock().unsent.is_empty()
             && stream.poll_finish(&mut Context::from_waker(Waker::noop())).is_ready()
         {
-            stream.close(&CloseReason::new(Finished, close_reason.by));
-        } else if close_reason.code != Finished {
-            stream.close(close_reason);
+            stream.close(&CloseReason::new(Finished, reason.by));
+        } else if reason.code != Finished {
+            stream.close(reason);
         }
     }
 

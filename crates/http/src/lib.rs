@@ -8,12 +8,12 @@
 mod body;
 mod capsules;
 pub mod client;
-mod fate;
 mod handler;
 pub mod http1;
 pub mod http2;
 pub mod http3;
 pub mod proto;
+mod reset;
 
 pub mod server;
 

@@ -37,7 +37,7 @@ use farspan_service::{
     RunningService, Service, ServiceBuilder, ServiceConfig, ServiceContext,
 };
 use farspan_shield::ShieldHandle;
-use farspan_vpn::VpnGateway;
+use farspan_vpn::{VpnConfig, VpnGateway};
 use http::HeaderValue;
 use requests::ProxyFrontend;
 use rules::ProxyRules;
@@ -94,10 +94,8 @@ impl KindConfig for ProxyConfig {
     }
 
     fn advice(&self) -> Advice {
-        self.vpn
-            .as_ref()
-            .map(|vpn| vpn.advice(&self.policy, self.is_watch_mode))
-            .unwrap_or_default()
+        let advice = |vpn: &VpnConfig| vpn.advice(&self.policy, self.is_watch_mode);
+        self.vpn.as_deref().map(advice).unwrap_or_default()
     }
 
     fn needs_tun(&self) -> bool {
@@ -116,15 +114,12 @@ impl Proxy {
             let previous = previous.and_then(Self::gateway);
             VpnGateway::for_config(vpn, context.state, context.node, previous)
         };
+        let previous_users = previous.map(|proxy| &proxy.rules.users);
         let rules = Arc::new(ProxyRules {
             gateway: config.vpn.as_ref().map(open_gateway).transpose()?,
             service: context.config.clone(),
             config: config.clone(),
-            users: ProxyUsers::new(
-                &config.users,
-                secrets,
-                previous.map(|proxy| &proxy.rules.users),
-            ),
+            users: ProxyUsers::new(&config.users, secrets, previous_users),
             connector: context.connector.clone(),
         });
         let state = previous.map(|proxy| proxy.state.clone()).unwrap_or_else(|| {

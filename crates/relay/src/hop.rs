@@ -1,6 +1,6 @@
 //! One relay of a chain: its address, TLS settings and credentials, and the requests sent to it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::*;
 use farspan_http::proto::masque;
 use farspan_http::proto::masque::{ExtendedConnect, IP_TEMPLATE, MasqueKind, UDP_TEMPLATE};
@@ -13,16 +13,23 @@ use farspan_quic::ClientTls;
 use http::header::{PROXY_AUTHORIZATION, VIA};
 use http::{HeaderValue, Request};
 
-use super::{RelayConfig, Via};
+use crate::pool::RelayPool;
+use crate::{RelayConfig, Via};
 
 pub struct RelayHop {
     pub(super) name: String,
     pub(super) url: RelayUrl,
     /// `None` means the best version that works.
     pub(super) http: Option<HttpVersion>,
-    pub(super) tls: Option<(TlsOriginator, ClientTls)>,
+    pub(super) tls: Option<RelayTls>,
+    pub(super) pool: RelayPool,
     authorization: Option<HeaderValue>,
     pub(super) socks_login: Option<Vec<u8>>,
+}
+
+pub(super) struct RelayTls {
+    pub tcp: TlsOriginator,
+    pub quic: ClientTls,
 }
 
 #[derive(Clone, Copy)]
@@ -46,33 +53,39 @@ impl RelayHop {
             url: url.clone(),
             http: *http,
             tls: None,
+            pool: RelayPool::default(),
             authorization: None,
             socks_login: None,
         };
         if url.scheme == Scheme::Https {
-            let originator = TlsOriginator::new(ca.as_ref(), alpn)?;
-            hop.tls = Some(ClientTls::new(originator.for_http3()).map(|quic| (originator, quic))?);
+            let tcp = TlsOriginator::new(ca.as_ref(), alpn)?;
+            hop.tls = Some(RelayTls { quic: ClientTls::new(tcp.for_http3())?, tcp });
         }
-        match (&url.user, secret) {
-            (_, None) => {}
-            (user, Some(secret)) if url.scheme == Scheme::Socks5 => {
-                hop.socks_login = socks::encode_login(user.as_deref().unwrap_or_default(), secret);
-                ensure!(
-                    hop.socks_login.is_some(),
-                    "a SOCKS5 user and secret have at most 255 bytes each"
-                );
-            }
-            (user, Some(secret)) => {
-                let basic = user.as_ref().map(|user| {
+        let Some(secret) = secret else { return Ok(hop) };
+        if hop.is_socks() {
+            let login = socks::encode_login(url.user.as_deref().unwrap_or_default(), secret);
+            hop.socks_login =
+                Some(login.context("a SOCKS5 user and secret have at most 255 bytes each")?);
+        } else {
+            let text = match &url.user {
+                Some(user) => {
                     format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{secret}")))
-                });
-                hop.authorization =
-                    basic.unwrap_or_else(|| format!("Bearer {secret}")).parse().ok();
-                hop.authorization.iter_mut().for_each(|value| value.set_sensitive(true));
-                ensure!(hop.authorization.is_some(), "its secret has a control character");
-            }
+                }
+                None => format!("Bearer {secret}"),
+            };
+            let value = text.parse().ok().context("its secret has a control character")?;
+            hop.authorization.insert(value).set_sensitive(true);
         }
         Ok(hop)
+    }
+
+    pub(super) fn is_socks(&self) -> bool {
+        self.url.scheme == Scheme::Socks5
+    }
+
+    /// Whether the relay's settings allow HTTP/2 or HTTP/3.
+    pub(super) fn may_multiplex(&self) -> bool {
+        self.tls.is_some() && self.http != Some(HttpVersion::One)
     }
 
     pub(super) fn request(
@@ -114,16 +127,15 @@ impl RelayHop {
     pub(super) fn refusal_error(
         &self,
         target: TunnelTarget<'_>,
-        close_reason: CloseReason,
+        reason: CloseReason,
     ) -> CloseReason {
-        let detail = match target {
+        let failure = match target {
             TunnelTarget::Tcp(target) | TunnelTarget::Udp(target) => {
-                format!("relay {} did not connect to {target}: {close_reason}", self.name)
+                format!("did not connect to {target}")
             }
-            TunnelTarget::Ip { .. } => {
-                format!("relay {} opened no tunnel: {close_reason}", self.name)
-            }
+            TunnelTarget::Ip { .. } => "opened no tunnel".into(),
         };
-        close_reason.with_detail(detail)
+        let detail = format!("relay {} {failure}: {reason}", self.name);
+        reason.with_detail(detail)
     }
 }

@@ -15,7 +15,8 @@ use farspan_net::proto::socks::{ReplyCode, SocksMessage};
 use farspan_sys::udp::SendOutcome;
 use parking_lot::Mutex;
 
-use super::RelayChain;
+use crate::RelayChain;
+use crate::hop::TunnelTarget;
 
 /// A UDP association, which lasts as long as its control connection (RFC 1928 §6).
 struct SocksUdpClient {
@@ -49,19 +50,15 @@ impl RelayChain {
         index: usize,
         target: &Authority,
     ) -> Result<Datagrams, CloseReason> {
-        let hop = &self.hops[index].0;
+        let hop = &self.hops[index];
         let request = SocksMessage { code: socks::UDP_ASSOCIATE, host: None, port: 0 };
         let SocksGrant { stream: control, reply, .. } =
             self.socks_request(index, request, target).await?;
         let host = reply.host.filter(|host| !matches!(host, Host::Ip(ip) if ip.is_unspecified()));
-        let relay_address = Authority {
-            host: host.unwrap_or_else(|| hop.url.authority.host.clone()),
-            port: reply.port,
-        };
-        let (end, _) = self
-            .datagrams(index, &relay_address, &[])
-            .await
-            .map_err(|error| hop.relay_error(error))?;
+        let host = host.unwrap_or_else(|| hop.url.authority.host.clone());
+        let relay = Authority { host, port: reply.port };
+        let (end, _) =
+            self.datagrams(index, &relay, &[]).await.map_err(|error| hop.relay_error(error))?;
         let header = socks::datagram_header(target);
         Ok(End::Boxed(Box::new(SocksUdpClient { control, end, header, failure: None.into() })))
     }
@@ -72,7 +69,7 @@ impl RelayChain {
         request: SocksMessage,
         target: &Authority,
     ) -> Result<SocksGrant, CloseReason> {
-        let hop = &self.hops[index].0;
+        let hop = &self.hops[index];
         let mut read_ahead = ReadAhead::new(Party::Peer, self.state.budget());
         let handshake = async {
             let (stream, _) = self.stream(index, &hop.url.authority, &[]).await?;
@@ -100,10 +97,10 @@ impl RelayChain {
         let (reply, stream) = handshake.await.map_err(|error| hop.relay_error(error))?;
         match ReplyCode(reply.code) {
             ReplyCode::SUCCEEDED => Ok(SocksGrant { stream, read_ahead, reply }),
-            code => Err(hop.refusal_error(
-                super::TunnelTarget::Tcp(target),
-                proxy_status::from_socks_code(code),
-            )),
+            code => {
+                Err(hop
+                    .refusal_error(TunnelTarget::Tcp(target), proxy_status::from_socks_code(code)))
+            }
         }
     }
 }
@@ -138,8 +135,8 @@ impl Channel for SocksUdpClient {
         self.failure.lock().clone().map_or_else(|| self.end.poll_reset(cx), Poll::Ready)
     }
 
-    fn close(&self, close_reason: &CloseReason) {
-        self.end.close(close_reason);
+    fn close(&self, reason: &CloseReason) {
+        self.end.close(reason);
         self.control.close(&CloseReason::new(CloseCode::Finished, Party::Node));
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::SystemTime;
 
-use farspan_http::proto::location::RequestPath;
 use farspan_http::proto::masque::ExtendedConnect;
+use farspan_http::proto::path::RequestPath;
 use farspan_http::{Body, Handler, HandlerResult, Layer};
 use farspan_model::{CloseCode, CloseReason, Party, Protocol, Sample, Stage};
 use http::header::ALLOW;

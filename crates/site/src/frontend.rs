@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use farspan_flow::Channel;
 use farspan_http::http2::ConnectionMode;
-use farspan_http::proto::location;
+use farspan_http::proto::host;
 use farspan_http::server::{InlineRequest, ServerStream};
 use farspan_model::Protocol;
 use farspan_net::tls::CertificateNames;
@@ -82,7 +82,7 @@ impl Frontend for SiteFrontend {
 
     fn on_request(&self, head: Request<()>, stream: ServerStream) -> Option<InlineRequest> {
         let bindings = self.listener.bindings.load();
-        let authority = location::host(&head);
+        let authority = host::parse(&head);
         let host = authority.as_ref().map_or("", |(host, _)| host);
         let (binding, host_match) = match bindings.get(Some(host)) {
             _ if authority.is_err() => (&self.binding, HostMatch::Malformed),

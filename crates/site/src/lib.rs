@@ -33,7 +33,7 @@ pub use counts::SiteCounts;
 use farspan_acme::AcmeManager;
 use farspan_config::reader::{self, Value};
 use farspan_flow::{Permit, ServiceState};
-use farspan_http::proto::location::PrefixMap;
+use farspan_http::proto::path::PrefixMap;
 use farspan_model::{CloseCode, CloseReason, NameRoutes, Party};
 use farspan_net::Dialer;
 use farspan_net::tls::TlsOriginator;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
-use farspan_http::proto::location::RequestPath;
+use farspan_http::proto::path::RequestPath;
 use farspan_model::{ClientAcl, RequestSummary};
 use farspan_service::HttpConnection;
 use farspan_service::targets::TargetLease;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use farspan_flow::{Budget, FlowRegistry};
-use farspan_http::proto::location::PathPrefix;
+use farspan_http::proto::path::PathPrefix;
 use farspan_http::{Body, Handler, HandlerResult, Layer};
 use farspan_model::{Protocol, Sample};
 use farspan_service::{ConnectionGuard, HttpConnection};

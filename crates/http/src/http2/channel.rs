@@ -19,7 +19,7 @@ use http::{HeaderMap, Response};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::fate::ResetState;
+use crate::reset::ResetState;
 use crate::send_buffer_limit;
 
 /// Smaller frames are copied together, since each would keep `h2`'s whole read buffer alive.

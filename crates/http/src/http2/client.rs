@@ -12,7 +12,7 @@ use http::Request;
 use tokio::sync::oneshot;
 
 use super::channel::{DataBuf, Http2Stream};
-use super::windows::{INITIAL_WINDOW, WindowTuner};
+use super::ping::{INITIAL_WINDOW, WindowTuner};
 use super::{ConnectionMode, LARGE_FRAME_SIZE, SEND_BUFFER};
 use crate::Tunnel;
 use crate::client::TunnelError;

@@ -1,12 +1,12 @@
 //! HTTP/2, by the `h2` crate.
 
-mod batch;
+mod buffered_io;
 mod channel;
 mod client;
+mod ping;
 mod server;
-mod windows;
 
-use batch::BufferedIo;
+use buffered_io::BufferedIo;
 pub(crate) use channel::Http2Stream;
 pub use client::Http2Client;
 use farspan_flow::{Budget, Channel, Stream};

@@ -14,7 +14,7 @@ use http::{Method, Request};
 use tokio::time::{Instant, timeout};
 
 use super::channel::{DataBuf, Http2Stream};
-use super::windows::{INITIAL_WINDOW, WindowTuner};
+use super::ping::{INITIAL_WINDOW, WindowTuner};
 use super::{ConnectionMode, LARGE_FRAME_SIZE, SEND_BUFFER};
 use crate::proto::MAX_HEAD;
 use crate::proto::masque::ExtendedConnect;

@@ -1,4 +1,4 @@
-//! What a connection's task and its flows share, under one lock.
+//! The state that a connection's task and its flows share, under one lock.
 
 use std::collections::{HashMap, VecDeque};
 use std::task::Waker;
@@ -11,15 +11,15 @@ use farspan_model::{CloseCode, CloseReason, Party};
 use farspan_quic::Disconnect;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::inflow::RecvBuffer;
-use crate::fate::ResetState;
+use super::recv::RecvBuffer;
 use crate::proto::h3;
 use crate::proto::h3::{Http3Code, Settings, Side};
+use crate::reset::ResetState;
 use crate::stream_window;
 
 /// A stream with no more than this to send goes before the others of its urgency.
 const SPARSE_STREAM_BYTES: usize = 2 << 10;
-/// One turn in this many goes to the less urgent, so that no tunnel stalls (RFC 9218 §11).
+/// One turn in this many goes to less urgent streams, so that no tunnel stalls (RFC 9218 §11).
 const FAIRNESS_INTERVAL: usize = 16;
 
 pub(super) struct Http3Session {
@@ -33,42 +33,44 @@ pub(super) struct State {
     /// Streams that have something to send, by their urgency. Each is here at most once.
     ready: [VecDeque<u64>; 8],
     turns: usize,
-    /// Streams that are to be read again, or that their flow has left.
+    /// The streams that must be read again, or that their flow has released.
     pub changed: Vec<u64>,
     pub datagrams: VecDeque<Bytes>,
     pub datagram_bytes: usize,
     pub queue_delay: QueueDelay,
-    /// The peer's, once they have come.
+    /// The peer's settings, once they have arrived.
     pub settings: Option<Settings>,
     pub max_datagram: usize,
     pub rtt: Duration,
-    pub last_received: Instant,
-    /// The lowest ID that no request has yet, and on a client the lowest that it may not use.
+    pub last_ack: Instant,
+    /// A flow has asked the driver to send a PING.
+    pub wants_ping: bool,
+    /// The lowest stream ID that no request has used.
     pub next_id: u64,
+    /// On a client, the lowest stream ID that the server has not yet allowed.
     pub id_limit: u64,
-    /// No more requests are to be made.
+    /// The connection takes no more requests.
     pub is_closing: bool,
-
     pub driver: Option<Waker>,
 }
 
 pub(super) struct RequestStream {
     pub recv: RecvBuffer,
-    /// Of an extended CONNECT.
+    /// The received datagrams, if the request is an extended CONNECT.
     pub inbox: Option<DatagramQueue>,
     pub outgoing: VecDeque<Bytes>,
     pub unsent: usize,
     pub send_phase: SendPhase,
-    /// It is in the queue of its urgency, or waits for the peer's window.
+    /// The stream is in the queue of its urgency, or waits for the peer's window.
     pub is_scheduled: bool,
-    /// A response has been sent or has come.
+    /// The server has sent its response. This is always true on a client.
     pub has_response: bool,
     pub urgency: u8,
     pub reset_state: ResetState,
     pub owner: StreamOwner,
     pub deadline: Option<Instant>,
     pub waker: Option<Waker>,
-    /// What the stream holds is its flow's while it has one, and otherwise the connection's.
+    /// The stream's memory counts against its flow, or against the connection if it has no flow.
     pub attribution: Attribution,
 }
 
@@ -76,9 +78,9 @@ pub(super) struct RequestStream {
 pub(super) enum SendPhase {
     Open,
     Finishing,
-    /// All has been handed to QUIC.
+    /// All data and the FIN have been handed to QUIC.
     Finished,
-    /// The peer has all of it, or will never have.
+    /// The peer has acknowledged everything, or the stream has been reset.
     Closed,
 }
 
@@ -87,44 +89,30 @@ pub(super) enum StreamOwner {
     /// The head of the request has yet to come.
     Unassigned,
     Flow,
-    /// With the code to reset it by, unless it has finished.
+    /// The flow has ended. There is a code to reset the stream with, unless it has finished.
     Released(Option<Http3Code>),
 }
 
 impl Http3Session {
     pub fn new(side: Side, budget: &Budget) -> Self {
-        let (
-            streams,
-            ready,
-            turns,
-            changed,
-            datagrams,
-            datagram_bytes,
-            settings,
-            max_datagram,
-            rtt,
-            next_id,
-            id_limit,
-            driver,
-        ) = Default::default();
         let state = State {
             side,
-            streams,
-            ready,
-            turns,
-            changed,
-            datagrams,
-            datagram_bytes,
-            settings,
-            max_datagram,
-            rtt,
-            last_received: Instant::now(),
+            streams: HashMap::new(),
+            ready: Default::default(),
+            turns: 0,
+            changed: Vec::new(),
+            datagrams: VecDeque::new(),
+            datagram_bytes: 0,
             queue_delay: QueueDelay::default(),
-            next_id,
-            id_limit,
+            settings: None,
+            max_datagram: 0,
+            rtt: Duration::ZERO,
+            last_ack: Instant::now(),
+            wants_ping: false,
+            next_id: 0,
+            id_limit: 0,
             is_closing: false,
-
-            driver,
+            driver: None,
         };
         Self { budget: budget.clone(), state: state.into() }
     }
@@ -135,7 +123,7 @@ impl Http3Session {
 }
 
 impl State {
-    /// Whom the peer stands for in a flow's ending.
+    /// The party that a close reason names for the peer.
     pub fn peer(&self) -> Party {
         if self.side == Side::Server { Party::Client } else { Party::Target }
     }
@@ -153,7 +141,7 @@ impl State {
         self.driver.take().into_iter().for_each(Waker::wake);
     }
 
-    /// Queues `pieces` on a stream. With none, it is only given another turn.
+    /// Queues `pieces` on a stream. With none, the stream only gets another turn.
     pub fn push(&mut self, id: u64, pieces: impl IntoIterator<Item = Bytes>) {
         let Some(stream) =
             self.streams.get_mut(&id).filter(|stream| stream.send_phase != SendPhase::Closed)
@@ -194,53 +182,52 @@ impl State {
         (0..8).find_map(|step| self.ready[(first + step) % 8].pop_front())
     }
 
-    /// The connection is over.
-    pub fn on_connection_lost(&mut self, why: &Disconnect) {
-        let close_reason = CloseReason::new(CloseCode::Reset, self.peer())
-            .with_detail(format_args!("its connection has closed: {why}"));
+    pub fn on_connection_lost(&mut self, disconnect: &Disconnect) {
+        let reason = CloseReason::new(CloseCode::Reset, self.peer())
+            .with_detail(format_args!("its connection has closed: {disconnect}"));
         self.is_closing = true;
         for stream in self.streams.values_mut() {
-            stream.fail(close_reason.clone(), stream.recv.has_ended && stream.has_response);
+            stream.fail(reason.clone(), stream.recv.has_ended && stream.has_response);
         }
     }
 }
 
 impl RequestStream {
     pub fn new(side: Side, owner: StreamOwner) -> Self {
-        let (inbox, outgoing, unsent, is_scheduled, reset_state, deadline, waker) =
-            Default::default();
         Self {
             recv: RecvBuffer::new(side),
-            inbox,
-            outgoing,
-            unsent,
+            inbox: None,
+            outgoing: VecDeque::new(),
+            unsent: 0,
             send_phase: SendPhase::Open,
+            is_scheduled: false,
             has_response: side == Side::Client,
-            is_scheduled,
             urgency: h3::urgency(b""),
-            reset_state,
+            reset_state: ResetState::default(),
             owner,
-            deadline,
-            waker,
+            deadline: None,
+            waker: None,
             attribution: Attribution::new(FlowHandle::current()),
         }
     }
 
     /// Brings [`Self::attribution`] up to date. A flow is charged for `unsent` as it queues it.
     pub fn update_attribution(&mut self, budget: &Budget) {
-        let in_library = if self.recv.is_paused { stream_window(budget) } else { 0 };
+        let in_quic = if self.recv.is_paused { stream_window(budget) } else { 0 };
         let orphaned = if self.owner == StreamOwner::Flow { 0 } else { self.unsent };
-        self.attribution.set(self.recv.buffered() + in_library + orphaned);
+        self.attribution.set(self.recv.buffered() + in_quic + orphaned);
     }
 
     pub fn wake(&mut self) {
         self.waker.take().into_iter().for_each(Waker::wake);
     }
 
-    /// Nothing more is sent on it.
-    pub fn fail(&mut self, close_reason: CloseReason, is_gentle: bool) {
-        (self.outgoing, self.unsent, self.send_phase) = (VecDeque::new(), 0, SendPhase::Closed);
-        self.reset_state.set(close_reason, is_gentle);
+    /// Discards the unsent data, and reports the failure to the flow.
+    pub fn fail(&mut self, reason: CloseReason, is_graceful: bool) {
+        self.outgoing = VecDeque::new();
+        self.unsent = 0;
+        self.send_phase = SendPhase::Closed;
+        self.reset_state.set(reason, is_graceful);
         self.wake();
     }
 }

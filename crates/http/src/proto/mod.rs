@@ -6,8 +6,9 @@ pub mod credentials;
 pub mod grpc;
 pub mod h1;
 pub mod h3;
-pub mod location;
+pub mod host;
 pub mod masque;
+pub mod path;
 pub mod proxy_status;
 mod tlv;
 

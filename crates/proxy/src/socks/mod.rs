@@ -24,7 +24,7 @@ use crate::{ProxyClient, ProxyState};
 const TIMED_OUT: CloseReason = CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
 
 struct Refusal {
-    close_reason: CloseReason,
+    reason: CloseReason,
     /// The bytes to send to the client before closing.
     reply: Vec<u8>,
 }
@@ -46,17 +46,16 @@ pub(crate) fn spawn(
         match Box::pin(negotiate(proxy, peer, &mut permit, &client, read_ahead)).await {
             Ok(Negotiated::Stream(ref target, ref mut options)) => {
                 drop(guard);
-                if let Err(close_reason) =
-                    pump_stream(&permit, [&client, target], options, &|| {}).await
+                if let Err(reason) = pump_stream(&permit, [&client, target], options, &|| {}).await
                 {
-                    permit.close(&[&client], close_reason);
+                    permit.close(&[&client], reason);
                 }
             }
             Ok(Negotiated::Datagrams(association)) => {
                 permit.close(&[&client], Box::pin(association.run(&client)).await)
             }
-            Err(Refusal { close_reason, reply }) => {
-                permit.end(close_reason);
+            Err(Refusal { reason, reply }) => {
+                permit.end(reason);
                 if client.write_all(Party::Client, &reply).await.is_ok() {
                     Box::pin(lingering_close(&client)).await;
                 }
@@ -72,20 +71,17 @@ async fn negotiate(
     client: &Stream,
     mut read_ahead: ReadAhead,
 ) -> Result<Negotiated, Refusal> {
-    let (login, request) =
-        timeout(HANDSHAKE_TIMEOUT, read_request(&proxy, permit, client, &mut read_ahead))
-            .await
-            .map_err(|_| TIMED_OUT)??;
-    let refuse = |close_reason: CloseReason| Refusal {
-        reply: reply(proxy_status::socks_code(close_reason.code), None),
-        close_reason,
+    let read = read_request(&proxy, permit, client, &mut read_ahead);
+    let (login, request) = timeout(HANDSHAKE_TIMEOUT, read).await.map_err(|_| TIMED_OUT)??;
+    let refuse = |reason: CloseReason| Refusal {
+        reply: reply(proxy_status::socks_code(reason.code), None),
+        reason,
     };
     if request.code == socks::UDP_ASSOCIATE {
         let association =
             SocksAssociation::open(proxy, peer, permit, login, &request).await.map_err(refuse)?;
-        client
-            .write_all(Party::Client, &reply(ReplyCode::SUCCEEDED, Some(association.advertised)))
-            .await?;
+        let granted = reply(ReplyCode::SUCCEEDED, Some(association.advertised));
+        client.write_all(Party::Client, &granted).await?;
         return Ok(Negotiated::Datagrams(association.into()));
     }
     let target = match request.code {
@@ -96,19 +92,17 @@ async fn negotiate(
         _ => Err(CloseReason::new(CloseCode::Unsupported, Party::Client)
             .with_detail("of SOCKS5's commands, there are CONNECT and UDP ASSOCIATE")),
     };
-    let proxy_request = ProxyRequest {
+    let request = ProxyRequest {
         login: login.as_ref(),
         target,
         via: std::slice::from_ref(&proxy.pseudonym),
         server: peer.server,
         dont_fragment: false,
     };
-    let (target, options) = proxy.connect::<Tcp>(permit, proxy_request).await.map_err(refuse)?;
+    let (target, options) = proxy.connect::<Tcp>(permit, request).await.map_err(refuse)?;
     client.write_all(Party::Client, &reply(ReplyCode::SUCCEEDED, None)).await?;
-    Ok(Negotiated::Stream(
-        target,
-        PumpOptions { early_data: read_ahead.into_remaining(), ..options },
-    ))
+    let early_data = read_ahead.into_remaining();
+    Ok(Negotiated::Stream(target, PumpOptions { early_data, ..options }))
 }
 
 /// Negotiates a method of authentication, and reads the login and the request.
@@ -130,24 +124,21 @@ async fn read_request(
         // A client that is past its limits must not learn whether it has guessed the secret.
         if permit.admit().is_ok() {
             let ip = permit.record().client.ip();
-            if let Err(close_reason) = rules.users.authenticate(login.as_ref(), ip).await {
-                return Err(Refusal { close_reason, reply: vec![socks::AUTH_VERSION, 1] });
+            if let Err(reason) = rules.users.authenticate(login.as_ref(), ip).await {
+                return Err(Refusal { reason, reply: vec![socks::AUTH_VERSION, 1] });
             }
         }
         client.write_all(Party::Client, &[socks::AUTH_VERSION, 0]).await?;
     } else {
-        let close_reason = match rules.users.is_empty() {
+        let reason = match rules.users.is_empty() {
             true => CloseReason::new(CloseCode::Unsupported, Party::Client),
             false => login_required(),
         };
-        return Err(Refusal {
-            close_reason,
-            reply: vec![socks::VERSION, socks::NO_ACCEPTABLE_METHOD],
-        });
+        return Err(Refusal { reason, reply: vec![socks::VERSION, socks::NO_ACCEPTABLE_METHOD] });
     }
     match read_ahead.take(client, SocksMessage::parse).await {
-        Err(close_reason) if socks::has_unknown_address_type(&read_ahead.bytes) => {
-            Err(Refusal { close_reason, reply: reply(ReplyCode::UNKNOWN_ADDRESS_TYPE, None) })
+        Err(reason) if socks::has_unknown_address_type(&read_ahead.bytes) => {
+            Err(Refusal { reason, reply: reply(ReplyCode::UNKNOWN_ADDRESS_TYPE, None) })
         }
         request => Ok((login, request?)),
     }
@@ -161,7 +152,7 @@ fn reply(ReplyCode(code): ReplyCode, address: Option<SocketAddr>) -> Vec<u8> {
 }
 
 impl From<CloseReason> for Refusal {
-    fn from(close_reason: CloseReason) -> Self {
-        Self { close_reason, reply: Vec::new() }
+    fn from(reason: CloseReason) -> Self {
+        Self { reason, reply: Vec::new() }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farspan_config::Secret;
-use farspan_http::proto::location::PathPrefix;
+use farspan_http::proto::path::PathPrefix;
 use farspan_model::units::Rate;
 use farspan_model::{ClientAcl, HttpVersion, NameRule};
 use farspan_service::config::{TargetsConfig, VirtualHosts};

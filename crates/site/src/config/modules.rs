@@ -7,7 +7,7 @@ use std::sync::Arc;
 use farspan_config::keys::{secret, user_name};
 use farspan_config::reader::{Result, Table, Value};
 use farspan_http::proto::h1::CONNECTION_HEADERS;
-use farspan_http::proto::location;
+use farspan_http::proto::path::RequestPath;
 use farspan_model::ParseError;
 use farspan_model::units::parse_rate;
 use http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
@@ -117,7 +117,7 @@ fn destination(text: &str) -> std::result::Result<String, ParseError> {
     let is_url = ["http://", "https://"].iter().any(|scheme| text.starts_with(scheme));
     match text.is_ascii()
         && text.parse::<Uri>().is_ok()
-        && (is_url || location::RequestPath::new(text).is_ok() && !text.starts_with("//"))
+        && (is_url || RequestPath::new(text).is_ok() && !text.starts_with("//"))
     {
         true => Ok(text.into()),
         false => Err(ParseError::new(

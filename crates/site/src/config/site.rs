@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use farspan_config::reader::{Result, Table, Value};
 use farspan_config::references::{Reference, references};
-use farspan_http::proto::location::PathPrefix;
+use farspan_http::proto::path::PathPrefix;
 use farspan_model::{
     ClaimRule, ClaimScope, ClientAcl, ClientRule, HttpVersion, NameRule, ParseError, Protocol,
     WithPortRange, parse_listen,

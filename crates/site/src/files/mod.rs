@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use farspan_flow::{close_reason_for, descriptors};
-use farspan_http::proto::location::PathPrefix;
+use farspan_http::proto::path::PathPrefix;
 use farspan_http::server::http_date;
 use farspan_http::{Body, DiskReadCounter, FileBody, Handler, HandlerResult};
 use farspan_model::Party;

@@ -11,7 +11,7 @@ mod sessions;
 use anyhow::Result;
 use auth::{Auth, AuthModules};
 use error_page::{ErrorPage, ErrorPages};
-use farspan_http::proto::location::{PathPrefix, RequestPath};
+use farspan_http::proto::path::{PathPrefix, RequestPath};
 use headers::{RequestHeaders, ResponseHeaders};
 use http::Method;
 use rate_limit::{RateLimit, RateLimits};

@@ -1,6 +1,6 @@
 //! `redirect` and `rewrite`. Each replaces the filter's path with its own, and keeps the rest.
 
-use farspan_http::proto::location::RequestPath;
+use farspan_http::proto::path::RequestPath;
 use farspan_http::{Body, Handler, HandlerResult, Layer};
 use http::{Request, StatusCode};
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use farspan_http::proto::location::RequestPath;
+use farspan_http::proto::path::RequestPath;
 use farspan_model::{CloseCode, CloseReason, FlowId, Party, RequestSummary};
 use farspan_net::Runtimes;
 use farspan_service::login::{UserIdentity, login_revoked};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use farspan_config::reader::{Result, Value};
-use farspan_http::proto::location::PathPrefix;
+use farspan_http::proto::path::PathPrefix;
 use farspan_model::{ClaimRule, NameRule, ParseError, Protocol};
 use farspan_service::ServiceConfig;
 

@@ -1,7 +1,7 @@
 //! Finds a route, an offer or a rewrite that the rest of its site shadows.
 
 use farspan_config::reader::{Result, Table};
-use farspan_http::proto::location::PathPrefix;
+use farspan_http::proto::path::PathPrefix;
 use farspan_model::NameRule;
 use farspan_service::config::HostUse;
 

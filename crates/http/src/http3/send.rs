@@ -1,4 +1,4 @@
-//! From the session's queues to QUIC.
+//! Hands QUIC the datagrams and stream data that the flows have queued, in order of urgency.
 
 use bytes::Buf;
 use farspan_flow::proto::memory::CHUNK_OVERHEAD;
@@ -7,8 +7,8 @@ use noq_proto::{Connection as Quic, WriteError};
 use super::driver::stream_id;
 use super::session::{RequestStream, SendPhase, State};
 
-/// What one stream sends in its turn: a millisecond's worth, within these bounds. For each packet,
-/// the library walks over all of a stream's slices that are in flight, so a fast one needs large ones.
+/// A stream sends a millisecond's worth in its turn, within these bounds. For each packet, `noq`
+/// walks over all of a stream's slices that are in flight, so a fast stream needs large slices.
 const SLICE_TIME: f64 = 0.001;
 const MIN_SLICE: usize = 16 << 10;
 const MAX_SLICE: usize = 64 << 10;
@@ -23,9 +23,9 @@ pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64, rate: f64)
         while sent < slice
             && let Some(datagram) = state.datagrams.pop_front()
         {
-            (sent, state.datagram_bytes) =
-                (sent + datagram.len(), state.datagram_bytes - datagram.len() - CHUNK_OVERHEAD);
-            // It fails if the path has narrowed since the datagram was taken.
+            sent += datagram.len();
+            state.datagram_bytes -= datagram.len() + CHUNK_OVERHEAD;
+            // Sending fails if the path's MTU has shrunk since the datagram was queued.
             let _ = quic.datagrams().send(datagram, true);
         }
         if let Some(id) = state.next_ready()
@@ -47,7 +47,7 @@ pub(super) fn send(state: &mut State, quic: &mut Quic, mut room: i64, rate: f64)
     is_refilling
 }
 
-/// Writes one slice, and returns whether the peer's window has stopped that.
+/// Writes one slice, and returns whether flow control has blocked the stream.
 fn write(stream: &mut RequestStream, quic: &mut Quic, id: u64, mut left: usize) -> bool {
     let mut sender = quic.send_stream(stream_id(id));
     while left > 0
@@ -57,14 +57,15 @@ fn write(stream: &mut RequestStream, quic: &mut Quic, id: u64, mut left: usize) 
             match sender.write_chunks(&mut &mut [first.slice(..left.min(first.len()))][..]) {
                 Ok(written) => written,
                 Err(WriteError::Blocked) => return true,
-                // The event that says so is on its way.
+                // An event will report this, so the data is only discarded here.
                 Err(WriteError::Stopped(_) | WriteError::ClosedStream) => first.len(),
             };
         first.advance(written);
         if first.is_empty() {
             stream.outgoing.pop_front();
         }
-        (left, stream.unsent) = (left.saturating_sub(written), stream.unsent - written);
+        left = left.saturating_sub(written);
+        stream.unsent -= written;
     }
     if stream.outgoing.is_empty() && stream.send_phase == SendPhase::Finishing {
         let _ = sender.finish();

@@ -1,8 +1,8 @@
-//! What has arrived on one request stream.
+//! The receive buffer of one request stream.
 //!
-//! The library closes a connection if it has to keep over 1,024 gaps in one stream, which a fast
-//! lossy path soon brings about. So a stream is read in any order as it arrives, and put in order
-//! here. Reading also renews the peer's window, so it pauses while the flow is behind.
+//! `noq` closes a connection if it has to keep over 1,024 gaps in one stream, which soon happens on
+//! a fast, lossy path. A stream is therefore read unordered, and reassembled here. Reading also
+//! renews the peer's window, so it pauses while the flow is behind.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -19,7 +19,7 @@ use crate::stream_window;
 const MAX_WINDOWS: usize = 4;
 
 pub(super) struct RecvBuffer {
-    /// What lies behind a gap, by its offset.
+    /// The data that lies behind a gap, by its offset.
     out_of_order: BTreeMap<u64, Bytes>,
     out_of_order_bytes: usize,
     next_offset: u64,
@@ -27,7 +27,7 @@ pub(super) struct RecvBuffer {
     pub head: Option<MessagePart>,
     pub body: VecDeque<Bytes>,
     body_bytes: usize,
-    /// All that has been taken from the library.
+    /// All the bytes that have been read from QUIC.
     pub bytes_read: usize,
     pub gaps: GapCounter,
     pub is_paused: bool,
@@ -41,38 +41,27 @@ pub(super) enum RecvError {
 
 impl RecvBuffer {
     pub fn new(side: Side) -> Self {
-        let (
-            out_of_order,
-            out_of_order_bytes,
-            next_offset,
-            head,
-            body,
-            body_bytes,
-            bytes_read,
-            is_paused,
-            has_ended,
-        ) = Default::default();
         Self {
-            out_of_order,
-            out_of_order_bytes,
-            next_offset,
+            out_of_order: BTreeMap::new(),
+            out_of_order_bytes: 0,
+            next_offset: 0,
             reader: MessageReader::new(side),
+            head: None,
+            body: VecDeque::new(),
+            body_bytes: 0,
+            bytes_read: 0,
             gaps: GapCounter::default(),
-            head,
-            body,
-            body_bytes,
-            bytes_read,
-            is_paused,
-            has_ended,
+            is_paused: false,
+            has_ended: false,
         }
     }
 
-    /// Takes what `stream` has, or as much as there is room for unless this `is_last`.
+    /// Reads as much of `stream` as there is room for. The final read takes everything.
     pub fn read(
         &mut self,
         mut stream: RecvStream<'_>,
         budget: &Budget,
-        is_last: bool,
+        is_final_read: bool,
     ) -> Result<(), RecvError> {
         let mut taken = Vec::new();
         let window = stream_window(budget);
@@ -83,18 +72,19 @@ impl RecvBuffer {
                 .allowance(if self.body_bytes == 0 { usize::MAX } else { 0 })
                 .min(MAX_WINDOWS * window);
             let mut room = match self.body_bytes >= window / 4 {
-                _ if is_last => usize::MAX,
+                _ if is_final_read => usize::MAX,
                 true => 0,
                 false => allowance.saturating_sub(self.buffered()),
             };
             let last = loop {
-                // With no room, a read of nothing still shows what comes next.
+                // With no room, an empty read still shows the offset of the next chunk.
                 match chunks.next(if room > 0 { usize::MAX } else { 0 }) {
                     Ok(Some(chunk)) if room > 0 => {
                         room = room.saturating_sub(chunk.bytes.len() + CHUNK_OVERHEAD);
                         taken.push(chunk);
                     }
-                    // What fills a gap here would be one more gap there. A window bounds it.
+                    // A retransmission is always read, or it would be one more gap in `noq`.
+                    // The stream's window bounds how much that is.
                     Ok(Some(chunk)) if chunk.offset < self.gaps.end() => room = 1,
                     Ok(Some(chunk))
                         if chunk.offset == self.next_offset
@@ -112,8 +102,8 @@ impl RecvBuffer {
                 Ok(Some(_)) if has_progressed => continue,
                 Ok(Some(_)) => self.is_paused = true,
                 Ok(None) => {
-                    self.has_ended =
-                        self.reader.on_eof().map(|()| true).map_err(RecvError::Malformed)?
+                    self.reader.on_eof().map_err(RecvError::Malformed)?;
+                    self.has_ended = true;
                 }
                 Err(ReadError::Blocked) => {}
                 Err(ReadError::Reset(_)) => return Err(RecvError::Reset),
@@ -134,30 +124,27 @@ impl RecvBuffer {
                 first.advance(count);
                 break;
             }
-            (count, self.body_bytes) = (count - first.len(), self.body_bytes - CHUNK_OVERHEAD);
+            count -= first.len();
+            self.body_bytes -= CHUNK_OVERHEAD;
             self.body.pop_front();
         }
         self.is_paused
             && self.body_bytes <= (stream_window(budget) / 8).min(budget.allowance(0) / 2)
     }
 
-    /// Neighbours are copied together, since each chunk keeps a whole batch of packets alive.
+    /// Adjacent chunks are copied into one buffer, since each chunk keeps a whole batch of packets alive.
     fn store(&mut self, chunks: &mut Vec<Chunk>, budget: &Budget) -> Result<(), Http3Error> {
         for run in chunks.chunk_by(|one, next| one.offset + one.bytes.len() as u64 == next.offset) {
             let mut piece = Vec::with_capacity(run.iter().map(|chunk| chunk.bytes.len()).sum());
             run.iter().for_each(|chunk| piece.extend_from_slice(&chunk.bytes));
-            (self.bytes_read, self.out_of_order_bytes) = (
-                self.bytes_read + piece.len(),
-                self.out_of_order_bytes + piece.len() + CHUNK_OVERHEAD,
-            );
+            self.bytes_read += piece.len();
+            self.out_of_order_bytes += piece.len() + CHUNK_OVERHEAD;
             self.out_of_order.insert(run[0].offset, budget.track_for(FlowHandle::default(), piece));
         }
         chunks.drain(..).for_each(|chunk| self.gaps.on_packet(chunk.offset, chunk.bytes.len()));
         while let Some(mut piece) = self.out_of_order.remove(&self.next_offset) {
-            (self.next_offset, self.out_of_order_bytes) = (
-                self.next_offset + piece.len() as u64,
-                self.out_of_order_bytes - piece.len() - CHUNK_OVERHEAD,
-            );
+            self.next_offset += piece.len() as u64;
+            self.out_of_order_bytes -= piece.len() + CHUNK_OVERHEAD;
             while let Some(item) = self.reader.next(&mut piece)? {
                 match item {
                     MessagePart::Data(data) => {

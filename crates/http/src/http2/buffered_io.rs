@@ -1,5 +1,5 @@
-//! The stream beneath an HTTP/2 connection. The library flushes after every frame, which would cost
-//! a TLS record and a system call each, so its frames gather here until its task has nothing left to do.
+//! The stream beneath an HTTP/2 connection. `h2` flushes after every frame, which would cost a TLS
+//! record and a system call each, so frames are buffered here until its task has nothing left to do.
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
@@ -12,9 +12,9 @@ use farspan_model::{CloseCode, CloseReason, Party};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// What TLS encrypts in one turn.
+/// TLS encrypts this much in one turn.
 const MAX_BUFFERED: usize = 128 << 10;
-/// From this size on, a write of its own costs less than the copy.
+/// From this size on, a separate write costs less than the copy.
 const MIN_DIRECT_WRITE: usize = 32 << 10;
 
 const LINGER: std::time::Duration = std::time::Duration::from_secs(10);
@@ -25,21 +25,16 @@ pub(super) struct BufferedIo(Arc<Mutex<State>>);
 struct State {
     io: StreamIo,
     buffer: Vec<u8>,
-    /// For `gathered`, while the stream has no room for it.
+    /// The budget is charged for `buffer` while the stream has no room for it.
     charge: Charge,
     received: usize,
 }
 
 impl BufferedIo {
     pub fn new(stream: Stream, budget: &Budget) -> Self {
+        let io = StreamIo(stream);
         Self(Arc::new(
-            State {
-                io: StreamIo(stream),
-                buffer: Vec::new(),
-                charge: budget.charge(0),
-                received: 0,
-            }
-            .into(),
+            State { io, buffer: Vec::new(), charge: budget.charge(0), received: 0 }.into(),
         ))
     }
 
@@ -47,36 +42,36 @@ impl BufferedIo {
         self.0.lock().received
     }
 
-    /// Polls `step` until it is ready, and each time sends what it has written.
+    /// Polls `step` until it is ready, and flushes after each poll.
     pub async fn drive<T>(&self, mut step: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
         poll_fn(|cx| {
             let outcome = step(cx);
-            // A stream that has failed also says so when it is read.
+            // A write error is ignored here, since the next read reports it too.
             let _ = self.0.lock().poll_send(cx);
             outcome
         })
         .await
     }
 
-    /// Sends what has gathered, and returns whether none of it is left.
+    /// Returns whether the buffer could be sent in full.
     pub fn try_flush(&self, cx: &mut Context<'_>) -> bool {
         self.0.lock().poll_send(cx).is_ready()
     }
 
-    /// Has what was sent arrive even if the task is dropped, as that of an idle connection may be.
+    /// Makes a drop of the socket end in a FIN and not a reset. An idle connection may be dropped.
     pub fn allow_clean_close(&self) {
         self.0.lock().io.0.close(&CloseReason::new(CloseCode::Finished, Party::Node));
     }
 
-    /// Ends a connection that the library has given up on before it began.
+    /// Closes a connection whose handshake has failed.
     pub async fn close(mut self) {
         let _ =
             tokio::time::timeout(LINGER, poll_fn(|cx| Pin::new(&mut self).poll_shutdown(cx))).await;
         self.linger().await;
     }
 
-    /// Reads until the peer has closed too. What it sent to a closed socket would be answered by a
-    /// reset, which takes with it whatever has yet to arrive there.
+    /// Reads until the peer has closed too. Data sent to a closed socket causes a reset, which
+    /// would destroy whatever the peer has yet to receive.
     pub async fn linger(&self) {
         let drain = poll_fn(|cx| {
             let stream = &self.0.lock().io.0;
