@@ -1,5 +1,5 @@
-//! Typed access to a TOML document that remembers where each value stands. Serde's derives would
-//! lose the place and the cause of an error wherever a key takes more than one form.
+//! Typed access to a TOML document, with the position of each value. Serde's derives would lose the
+//! position and the cause of an error wherever a key takes more than one form.
 
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
@@ -30,17 +30,18 @@ pub struct Value<'a> {
     value: &'a Spanned<DeValue<'a>>,
 }
 
-/// Keys that are often put in the wrong table, where a near miss would mislead.
+/// Keys that are often put in the wrong table, and where they belong. Suggesting a similar key
+/// would mislead.
 const MISPLACED: [(&str, &str); 3] = [
     ("expose", "[mesh]"),
     ("accept_publish", "[mesh] or [[site]]"),
     ("send_proxy_protocol", "[[forward]] or [[publish]]"),
 ];
 
-/// Each takes a kilobyte to parse, however short it is.
+/// Each table or list takes a kilobyte of memory to parse, however short it is.
 const MAX_TABLES: usize = 400_000;
 
-/// As much of `text` as can be read.
+/// Parses as much of `text` as it can, and ignores errors.
 pub fn parse_lenient(text: &str) -> DeTable<'_> {
     let text = text.trim_start_matches('\u{feff}');
     DeTable::parse_recoverable(if count_tables(text).is_ok() { text } else { "" }).0.into_inner()
@@ -50,27 +51,35 @@ pub fn document(text: &str) -> Result<Spanned<DeTable<'_>>> {
     count_tables(text)?;
     DeTable::parse(text).map_err(|error| {
         let span = error.span().unwrap_or(0..0);
-        let line = text[text.floor_char_boundary(span.start)..].lines().next().unwrap_or_default();
-        let hint = if line.contains(['“', '”', '‘', '’']) {
-            "use plain quotes (\"), not typographic ones"
-        } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
-            "the line has a special space, such as a no-break space; type it again"
-        } else if error.message().contains("duplicate key") && text[..text.floor_char_boundary(span.start)].ends_with('[') {
-"the file has that section already, so move these keys into it; a service starts with two brackets, as in [[forward]]"
-} else if error.message().contains("duplicate key") {
-            "each key stands once in its table, and each service starts with its own [[forward]]"
-        } else {
-            "the file is TOML: each line is key = value, and text goes in quotes"
-        };
+        let hint = syntax_hint(text, span.start, error.message());
         SpannedError { span, error: ParseError::new(error.message(), hint) }
     })
+}
+
+/// The parser's errors have no kind, so a duplicate key can be told only by its `message`. If that
+/// text ever changes, the user gets the general hint.
+fn syntax_hint(text: &str, offset: usize, message: &str) -> &'static str {
+    let (before, after) = text.split_at(text.floor_char_boundary(offset));
+    let line = after.lines().next().unwrap_or_default();
+    if line.contains(['“', '”', '‘', '’']) {
+        "use plain quotes (\"), not typographic ones"
+    } else if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        "the line has a special space, such as a no-break space; type it again"
+    } else if !message.contains("duplicate key") {
+        "the file is TOML: each line is key = value, and text goes in quotes"
+    } else if before.ends_with('[') {
+        "the file has that section already, so move these keys into it; a service starts with two \
+         brackets, as in [[forward]]"
+    } else {
+        "each key stands once in its table, and each service starts with its own [[forward]]"
+    }
 }
 
 fn count_tables(text: &str) -> Result<()> {
     use toml_parser::lexer::TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
     let tokens = toml_parser::Source::new(text).lex();
     let mut openers =
-        tokens.filter(|it| [Dot, LeftCurlyBracket, LeftSquareBracket].contains(&it.kind()));
+        tokens.filter(|token| [Dot, LeftCurlyBracket, LeftSquareBracket].contains(&token.kind()));
     openers.nth(MAX_TABLES).map_or(Ok(()), |token| {
         let error = ParseError::new(
             "a file has at most 400,000 tables and lists",
@@ -95,15 +104,13 @@ impl<'a> Table<'a> {
         let typed = unknown.as_ref();
         let problem = format!("unknown key `{}` in {name}", typed.escape_debug());
         let error = match MISPLACED.iter().find(|(key, _)| *key == typed) {
-            Some((_, home)) => ParseError::new(problem, format!("it belongs in {home}")),
-            // `nodes` is only for a fleet's revision.
-            None => ParseError::with_suggestion(
-                problem,
-                typed,
-                &Vec::from_iter(
-                    keys.iter().copied().filter(|&key| key != "nodes" || !name.starts_with("[[")),
-                ),
-            ),
+            Some((_, table)) => ParseError::new(problem, format!("it belongs in {table}")),
+            None => {
+                // A service takes `nodes` only in a fleet's revision, so it is not suggested.
+                let is_useful = |key: &&str| *key != "nodes" || !name.starts_with("[[");
+                let keys: Vec<_> = keys.iter().copied().filter(is_useful).collect();
+                ParseError::with_suggestion(problem, typed, &keys)
+            }
         };
         Err(SpannedError { span, error })
     }
@@ -148,7 +155,7 @@ impl<'a> Table<'a> {
         Ok(self.optional(key, |all| all.list(read))?.unwrap_or_default())
     }
 
-    /// Fails at `key`, if the table has it.
+    /// Fails with an error at `key` if the table has that key.
     pub fn forbid(&self, key: &'a str, why: &str, hint: &str) -> Result<()> {
         self.get(key).map_or(Ok(()), |value| Err(value.error(format!("`{key}` {why}"), hint)))
     }
@@ -188,27 +195,23 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// The entries of a table whose keys are names of the user's choice, as `example` shows.
+    /// Reads a table of tables whose names the user chooses, as `example` shows.
     pub fn named_tables<T>(
         self,
         example: &str,
         mut read: impl FnMut(&str, Self) -> Result<T>,
     ) -> Result<Vec<T>> {
         let hint = format!("start each with a line like {example}");
-        let DeValue::Table(entries) = self.value.get_ref() else {
+        if !self.is_table() {
             return Err(self.type_error("tables", hint));
-        };
-        let entry = |(name, value): (&'a Spanned<std::borrow::Cow<'a, str>>, _)| match (Self {
-            value,
-            ..self
-        }) {
-            value if value.is_table() => read(name.as_ref(), value),
-            value => Err(value.type_error("tables", &hint)),
-        };
-        entries.iter().map(entry).collect()
+        }
+        self.pairs(example, |name, value| match value.is_table() {
+            true => read(name, value),
+            false => Err(value.type_error("tables", &hint)),
+        })
     }
 
-    /// The keys and values of a table whose keys are the user's choice.
+    /// Reads a table whose keys the user chooses.
     pub fn pairs<T>(
         self,
         example: &str,
@@ -223,9 +226,7 @@ impl<'a> Value<'a> {
     /// The items of a list. One value counts as a list of one.
     pub fn list<T>(self, read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         match self.value.get_ref() {
-            DeValue::Array(items) => {
-                items.iter().map(|value| Self { value, ..self }).map(read).collect()
-            }
+            DeValue::Array(_) => self.children().map(read).collect(),
             _ => [self].into_iter().map(read).collect(),
         }
     }
@@ -265,7 +266,7 @@ impl<'a> Value<'a> {
         text.map(String::from).ok_or_else(|| self.type_error("text", "write one value, in quotes"))
     }
 
-    /// The value of the word that was written, in any case.
+    /// Matches the text against `words`, ignoring case. `what` names the choice in an error.
     pub fn keyword<T: Copy>(self, what: &str, words: &[(&str, T)]) -> Result<T> {
         self.parse_with(|text| {
             let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
@@ -290,7 +291,7 @@ impl<'a> Value<'a> {
             .ok_or_else(|| self.type_error("true or false", "write it without quotes"))
     }
 
-    /// A relative one starts at `folder`.
+    /// A relative path is resolved against `folder`.
     pub fn path(self, folder: &Path) -> Result<PathBuf> {
         debug_assert!(
             ["state_dir", "allow_sockets"].contains(&self.key)
@@ -311,14 +312,15 @@ impl<'a> Value<'a> {
         })
     }
 
-    pub fn count(self, most: usize) -> Result<usize> {
-        let hint = format!("write a whole number from 1 to {most}, without quotes");
+    /// A whole number from 1 to `max`.
+    pub fn count(self, max: usize) -> Result<usize> {
+        let hint = format!("write a whole number from 1 to {max}, without quotes");
         let DeValue::Integer(number) = self.value.get_ref() else {
             return Err(self.type_error("a number", hint));
         };
         let number = usize::from_str_radix(number.as_str(), number.radix()).ok();
         number
-            .filter(|number| (1..=most).contains(number))
+            .filter(|number| (1..=max).contains(number))
             .ok_or_else(|| self.error(format!("`{}` is out of range", self.key), hint))
     }
 

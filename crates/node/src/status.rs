@@ -1,9 +1,11 @@
-//! What `farspan status` reports, and the metrics are drawn from. Its JSON form is public.
+//! The status of a node, which `farspan status` prints and the metrics are derived from. Its JSON
+//! form is public.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::time::UNIX_EPOCH;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use farspan_flow::{FlowRegistry, FlowStats, ServiceState};
 use farspan_model::units::millis;
@@ -23,7 +25,7 @@ pub struct Status {
     /// Whether the node has been told to stop, and only waits for its open flows.
     #[serde(default)]
     pub stopping: bool,
-    /// Of every service, those that a reload has removed included, and of the exit.
+    /// The open flows of the exit and of every service, including those that a reload has removed.
     pub flows: u64,
     pub memory: MemoryStatus,
     pub services: Vec<ServiceStatus>,
@@ -31,7 +33,7 @@ pub struct Status {
     pub exit: FlowCounts,
     /// Earlier workers that still carry flows.
     pub draining: Vec<DrainingWorker>,
-    /// Those of other nodes on this one, held or not.
+    /// The claims of other nodes on this one, whether they are held or not.
     #[serde(default)]
     pub claims: Vec<ClaimStatus>,
     #[serde(default)]
@@ -69,9 +71,9 @@ pub struct ServiceStatus {
     pub state: String,
     pub error: Option<String>,
     pub targets: Vec<TargetStatus>,
-    /// Those that it makes, or those of other nodes on its ports.
+    /// The service's own claims, or the claims of other nodes that it runs for.
     pub claims: Vec<ClaimStatus>,
-    /// Both in seconds since 1970.
+    /// The validity of the certificate, in seconds since 1970.
     pub certificate_starts: Option<u64>,
     pub certificate_expires: Option<u64>,
     #[serde(flatten)]
@@ -89,9 +91,9 @@ pub struct TargetStatus {
     /// `up` or `down`, as a flow or a check last found it, or else `unknown`.
     #[serde(default)]
     pub state: String,
-    /// Why it is down.
+    /// Why the target is down.
     pub error: Option<String>,
-    /// When it was first and last found in that state, in seconds since 1970.
+    /// When the target was first and last found in that state, in seconds since 1970.
     pub since: Option<u64>,
     pub checked: Option<u64>,
     pub weight: u32,
@@ -104,11 +106,11 @@ pub struct FlowCounts {
     pub flows: u64,
     pub bytes_up: u64,
     pub bytes_down: u64,
-    /// Flows, by the reasons that have occurred.
+    /// The ended flows, by close reason. Reasons that have not occurred are left out.
     pub ended: BTreeMap<String, u64>,
-    /// Datagrams, likewise.
+    /// The dropped datagrams, by cause.
     pub dropped: BTreeMap<String, u64>,
-    /// Ended flows that rules which only watch would have refused.
+    /// The ended flows that a rule in watch mode would have refused.
     pub would_refuse: u64,
 }
 
@@ -121,34 +123,28 @@ impl Status {
     ) -> Self {
         services.listeners.collect_drops();
         let usage = registry.budget.usage();
-        let accounts = registry.services();
-        let open = accounts
-            .iter()
-            .flat_map(|account| Protocol::ALL.iter().map(|&it| account.flow_count(it) as u64));
-        let mut by_plot = HashMap::<_, Vec<_>>::new();
-        claims.iter().for_each(|claim| by_plot.entry(&*claim.ports).or_default().push(claim));
+        let open_flows = |state: &Arc<ServiceState>| {
+            Protocol::ALL.iter().map(|&protocol| state.flow_count(protocol) as u64).sum::<u64>()
+        };
+        let mut by_resource = HashMap::<_, Vec<_>>::new();
+        for claim in &claims {
+            by_resource.entry(&*claim.ports).or_default().push(claim);
+        }
         let mut claimed_hosts: Vec<_> =
             services.iter().filter_map(|(service, _)| service.config.claimed_host()).collect();
         claimed_hosts.sort();
+        let statuses = services.iter().map(|(service, listen)| {
+            let own_claims = services.publisher.status(service);
+            ServiceStatus::of(service, listen, own_claims, &by_resource, &claimed_hosts)
+        });
         Self {
             node: registry.node.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             stopping: false,
-            flows: open.sum(),
+            flows: registry.services().iter().map(open_flows).sum(),
             memory: MemoryStatus { used: usage.used, limit: usage.limit },
-            services: services
-                .iter()
-                .map(|(service, listen)| {
-                    ServiceStatus::of(
-                        service,
-                        listen,
-                        services.publisher.status(service),
-                        &by_plot,
-                        &claimed_hosts,
-                    )
-                })
-                .collect(),
+            services: statuses.collect(),
             exit: FlowCounts::of(&exit.stats()),
             draining: Vec::new(),
             records: Default::default(),
@@ -171,34 +167,51 @@ impl ServiceStatus {
         service: &farspan_service::RunningService,
         listen: &[WithPortRange<SocketAddr>],
         mut claims: Vec<ClaimStatus>,
-        of_others: &HashMap<&str, Vec<&ClaimStatus>>,
+        claims_of_others: &HashMap<&str, Vec<&ClaimStatus>>,
         claimed_hosts: &[&str],
     ) -> Self {
-        let unheld = claims.iter().find_map(|claim| {
+        let claim_error = claims.iter().find_map(|claim| {
             Some(format!("{}:{}: {}", claim.node, claim.ports, claim.error.as_ref()?))
         });
         if let Some((_, ports)) = service.config.name.split_once(':') {
-            claims.extend(of_others.get(ports).into_iter().flatten().copied().cloned());
+            claims.extend(claims_of_others.get(ports).into_iter().flatten().copied().cloned());
         }
         let mut held = claims.iter().filter(|claim| claim.state == ClaimState::Held);
-        let unusable = held.find_map(|claim| claim.error.clone());
-        let tally = service.state.stats();
+        let held_error = held.find_map(|claim| claim.error.clone());
+        let stats = service.state.stats();
         let members = service.members();
         let certificate = service.certificate.as_ref();
-        let last_fault = tally.fault.as_ref().filter(|fault| !service.is_target_fault(fault));
+        let last_fault = stats.fault.as_ref().filter(|fault| !service.is_target_fault(fault));
         let fault = members.iter().find_map(|member| member.failure.as_ref()).or(last_fault);
         let error = certificate
-            .and_then(|it| it.error())
+            .and_then(|source| source.error())
             .or_else(|| service.uncovered_name(claimed_hosts))
-            .or(unheld)
-            .or(unusable)
-            .or(service.egress_error().map(|close_reason| close_reason.to_string()))
+            .or(claim_error)
+            .or(held_error)
+            .or(service.egress_error().map(|reason| reason.to_string()))
             .or(fault.map(ToString::to_string));
-        let validity = certificate.and_then(|it| Some(it.current()?.validity.into_inner()));
-        let seconds = |time: std::time::SystemTime| {
-            time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
-        };
-        let target = |member: MemberStatus| TargetStatus {
+        let validity = certificate.and_then(|source| Some(source.current()?.validity.into_inner()));
+        let publish_on = service.config.publish_on.iter().map(ToString::to_string);
+        Self {
+            name: service.config.name.to_string(),
+            kind: service.config.kind.into(),
+            listen: listen.iter().map(ToString::to_string).chain(publish_on).collect(),
+            protocols: service.config.protocols.iter().map(ToString::to_string).collect(),
+            state: if error.is_some() { "degraded" } else { "up" }.into(),
+            error,
+            targets: members.into_iter().map(TargetStatus::of).collect(),
+            claims,
+            certificate_starts: validity.map(|(start, _)| seconds(start)),
+            certificate_expires: validity.map(|(_, end)| seconds(end)),
+            of_kind: KindStatus::of(service),
+            counts: FlowCounts::of(&stats),
+        }
+    }
+}
+
+impl TargetStatus {
+    fn of(member: MemberStatus) -> Self {
+        Self {
             up: member.failure.is_none(),
             state: member.state().into(),
             error: member.failure.map(|failure| failure.to_string()),
@@ -209,39 +222,25 @@ impl ServiceStatus {
             weight: member.weight,
             backup: member.backup,
             connect_ms: member.latency.map(millis),
-        };
-        Self {
-            name: service.config.name.to_string(),
-            kind: service.config.kind.into(),
-            listen: listen
-                .iter()
-                .map(ToString::to_string)
-                .chain(service.config.publish_on.iter().map(ToString::to_string))
-                .collect(),
-            protocols: service.config.protocols.iter().map(ToString::to_string).collect(),
-            state: if error.is_some() { "degraded" } else { "up" }.into(),
-            error,
-            targets: members.into_iter().map(target).collect(),
-            claims,
-            certificate_starts: validity.map(|(start, _)| seconds(start)),
-            certificate_expires: validity.map(|(_, end)| seconds(end)),
-            of_kind: KindStatus::of(service),
-            counts: FlowCounts::of(&tally),
         }
     }
 }
 
 impl FlowCounts {
-    fn of(tally: &FlowStats) -> Self {
+    fn of(stats: &FlowStats) -> Self {
         Self {
-            flows: tally.open,
-            bytes_up: tally.bytes_up,
-            bytes_down: tally.bytes_down,
-            ended: nonzero(&tally.ended),
-            dropped: nonzero(&tally.dropped),
-            would_refuse: tally.would_refuse,
+            flows: stats.open,
+            bytes_up: stats.bytes_up,
+            bytes_down: stats.bytes_down,
+            ended: nonzero(&stats.ended),
+            dropped: nonzero(&stats.dropped),
+            would_refuse: stats.would_refuse,
         }
     }
+}
+
+fn seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
 fn nonzero(counts: &[(impl Display, u64)]) -> BTreeMap<String, u64> {
