@@ -7,6 +7,7 @@
 mod backoff;
 mod challenges;
 mod client;
+mod config;
 mod order;
 pub mod proto;
 mod renewal;
@@ -20,6 +21,7 @@ use std::time::SystemTime;
 
 pub use challenges::ChallengeGuard;
 use challenges::ChallengeStore;
+pub use config::AcmeConfig;
 use farspan_flow::Stream;
 use farspan_model::{CaFile, CloseReason};
 use farspan_net::ReadAhead;

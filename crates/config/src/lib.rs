@@ -3,7 +3,6 @@
 //! keys with these.
 
 mod diagnostic;
-mod fleet;
 pub mod keys;
 pub mod locate;
 pub mod reader;
@@ -16,7 +15,6 @@ use std::io::Read;
 use std::path::Path;
 
 pub use diagnostic::{ConfigError, SpannedError};
-pub use fleet::*;
 pub use references::{References, resolves_within};
 pub use secret::Secret;
 pub use shield::*;

@@ -14,7 +14,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::diagnostic::SpannedError;
 
-pub type Result<T> = std::result::Result<T, SpannedError>;
+pub type Result<T, E = SpannedError> = std::result::Result<T, E>;
 
 /// A table that holds known keys only.
 pub struct Table<'a> {
@@ -137,13 +137,22 @@ impl<'a> Table<'a> {
         self.get(key).map(read).transpose()
     }
 
+    /// Reads a key that has a default.
+    pub fn or_default<T: Default>(
+        &self,
+        key: &'a str,
+        read: impl FnOnce(Value<'a>) -> Result<T>,
+    ) -> Result<T> {
+        Ok(self.optional(key, read)?.unwrap_or_default())
+    }
+
     /// A list that may be left out, but not empty.
     pub fn nonempty_list<T>(
         &self,
         key: &'a str,
         read: impl FnMut(Value<'a>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        Ok(self.optional(key, |all| all.nonempty_list(read))?.unwrap_or_default())
+        self.or_default(key, |all| all.nonempty_list(read))
     }
 
     /// A list that may be left out or empty.
@@ -152,7 +161,7 @@ impl<'a> Table<'a> {
         key: &'a str,
         read: impl FnMut(Value<'a>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        Ok(self.optional(key, |all| all.list(read))?.unwrap_or_default())
+        self.or_default(key, |all| all.list(read))
     }
 
     /// Fails with an error at `key` if the table has that key.

@@ -1,5 +1,6 @@
-//! What a document names on the machine. The sandbox and the limits on a fleet's revisions both
-//! rest on it. It goes by keys alone, so a supervisor can read a file that is for a later worker.
+//! The files, folders, sockets and variables that a document names. The sandbox, the limits on a fleet's
+//! revisions and the detection of changed services all rely on this. Only keys are looked at, so a
+//! supervisor can read a file that is written for a later worker.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -12,7 +13,7 @@ use crate::reader::Value;
 #[derive(Debug, Clone, Default)]
 pub struct References {
     pub files: BTreeSet<PathBuf>,
-    /// Those that sites serve.
+    /// The folders that sites serve.
     pub dirs: BTreeSet<PathBuf>,
     /// `allow_files` in `[fleet]`.
     pub trees: BTreeSet<PathBuf>,
@@ -25,30 +26,30 @@ pub enum Reference {
     Tree(PathBuf),
     Socket(PathBuf),
     EnvVar(String),
-    /// One that is written out.
+    /// A secret that is written out in the document.
     Secret,
 }
 
 impl References {
     pub fn in_document(document: &DeTable<'_>, folder: &Path) -> Self {
-        let mut named = Self::default();
-        for (_, mention) in Value::all_in(document).flat_map(|value| references(value, folder)) {
-            match mention {
-                Reference::File(path) => named.files.insert(path),
-                Reference::Dir(path) => named.dirs.insert(path),
-                Reference::Tree(path) => named.trees.insert(path),
-                Reference::EnvVar(name) => named.env_vars.insert(name),
+        let mut all = Self::default();
+        for (_, reference) in Value::all_in(document).flat_map(|value| references(value, folder)) {
+            match reference {
+                Reference::File(path) => all.files.insert(path),
+                Reference::Dir(path) => all.dirs.insert(path),
+                Reference::Tree(path) => all.trees.insert(path),
+                Reference::EnvVar(name) => all.env_vars.insert(name),
                 Reference::Socket(_) | Reference::Secret => false,
             };
         }
-        named
+        all
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.files.iter().chain(&self.dirs).chain(&self.trees)
     }
 
-    /// The widest of `trees` that has `path`, and the rest of the way.
+    /// The widest of `trees` that contains `path`, and the rest of the path below it.
     pub fn tree_of<'a>(&self, path: &'a Path) -> Option<(&Path, &'a Path)> {
         let tree = self.trees.iter().find(|&tree| is_within(path, [tree]))?;
         Some((tree, path.strip_prefix(tree).ok()?))
@@ -66,7 +67,7 @@ impl References {
     }
 }
 
-/// Whether `path` is `folder` or beneath it, or passes through it, by the letter or by links.
+/// Whether `path` is `folder` or beneath it, or passes through it, as it is written or by links.
 pub fn resolves_within(path: &Path, folder: &Path) -> bool {
     let is_inside = |real: PathBuf| {
         path.ancestors().any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(&real)))
@@ -74,26 +75,26 @@ pub fn resolves_within(path: &Path, folder: &Path) -> bool {
     path.starts_with(folder) || folder.canonicalize().is_ok_and(is_inside)
 }
 
-/// By the letter.
+/// Whether `path`, as it is written, is beneath one of `trees`. Links are not followed.
 pub fn is_within<'a>(path: &Path, trees: impl IntoIterator<Item = &'a PathBuf>) -> bool {
-    let mut rests = trees.into_iter().filter_map(|tree| path.strip_prefix(tree).ok());
-    rests.any(|rest| rest.components().all(|part| part != Component::ParentDir))
+    let mut remainders = trees.into_iter().filter_map(|tree| path.strip_prefix(tree).ok());
+    remainders.any(|rest| rest.components().all(|part| part != Component::ParentDir))
 }
 
-/// All that is named in `value`, however deep. The parser of TOML limits the depth.
+/// Everything that is named in `value`, however deep. The parser of TOML limits the depth.
 pub fn references<'a>(value: Value<'a>, folder: &Path) -> Vec<(Value<'a>, Reference)> {
     let Ok(text) = value.text() else {
-        // The keys there are the names of HTTP fields.
-        let is_users =
+        // The keys of a table of headers are the names of HTTP fields, whatever they look like.
+        let is_headers =
             |inner: &Value<'_>| value.key() == "modules" && inner.key().ends_with("_headers");
         return value
             .children()
-            .filter(|inner| !is_users(inner))
+            .filter(|inner| !is_headers(inner))
             .flat_map(|inner| references(inner, folder))
             .collect();
     };
     reference(value.key(), text.trim(), folder)
-        .map(|mention| (value, mention))
+        .map(|reference| (value, reference))
         .into_iter()
         .collect()
 }

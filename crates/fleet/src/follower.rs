@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farspan_config::EtcdConfig;
 use farspan_model::NodeName;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, error, info, warn};
 
+use crate::EtcdConfig;
 use crate::store::{CANARY_TTL, FleetStore, NodeReport, Revision};
 
 const FILE: &str = "fleet.json";

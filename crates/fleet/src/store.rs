@@ -4,13 +4,13 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use farspan_config::EtcdConfig;
 use farspan_model::NodeName;
 use farspan_state::{from_json, to_json};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::EtcdConfig;
 use crate::etcd::messages::{Compare, KeyRange, KeyValue, RequestOp};
 use crate::etcd::{EtcdClient, EtcdWatcher};
 

@@ -16,8 +16,8 @@ const KEYS: [&str; 7] =
     ["protocol", "to", "exits", "balance", "health", "target_tls", "send_proxy_protocol"];
 const PROTOCOLS: [(&str, &[Protocol]); 3] =
     [("tcp", &[Protocol::Tcp]), ("udp", &[Protocol::Udp]), ("both", Protocol::TCP_AND_UDP)];
-/// What one node may claim on another.
-const MAX_PUBLISH_TARGETS: usize = 1024;
+/// The most claims that one node may have on another.
+const MAX_CLAIMS: usize = 1024;
 
 /// `[[forward]]`, which listens on this node.
 pub struct ForwardKind;
@@ -53,23 +53,21 @@ impl ServiceKind for PublishKind {
         let table =
             value.table("[[publish]]", &[&KEYS[..], &["on", "backup"], &COMMON_KEYS].concat())?;
         let name = context.read_name(&table, "ssh")?;
-        let mut previous: Vec<PublishTarget> = Vec::new();
-        table.require("on", "ams:20022")?.nonempty_list(|value| {
-            let publish_target: PublishTarget = value.parse()?;
-            if previous.len() == MAX_PUBLISH_TARGETS {
-                return Err(value.error(
-                    format!("`on` has at most {MAX_PUBLISH_TARGETS} entries"),
-                    "use ranges of ports",
-                ));
-            } else if previous.iter().any(|it| {
-                it.node == publish_target.node && it.resource.overlaps(&publish_target.resource)
-            }) {
+        let mut claims: Vec<PublishTarget> = Vec::new();
+        for value in table.require("on", "ams:20022")?.nonempty_list(Ok)? {
+            let claim: PublishTarget = value.parse()?;
+            let overlaps = |other: &PublishTarget| {
+                other.node == claim.node && other.resource.overlaps(&claim.resource)
+            };
+            if claims.len() == MAX_CLAIMS {
+                let problem = format!("`on` has at most {MAX_CLAIMS} entries");
+                return Err(value.error(problem, "use ranges of ports"));
+            } else if claims.iter().any(overlaps) {
                 return Err(value.error("this overlaps an earlier entry of `on`", "list each once"));
             }
-            previous.push(publish_target);
-            Ok(())
-        })?;
-        compile(&table, context, name, Vec::new(), previous)
+            claims.push(claim);
+        }
+        compile(&table, context, name, Vec::new(), claims)
     }
 }
 
@@ -109,91 +107,70 @@ fn compile(
     listen: Vec<WithPortRange<SocketAddr>>,
     publish_on: Vec<PublishTarget>,
 ) -> Result<ServiceConfig> {
-    let lengths: Vec<_> = listen
+    let claimed = publish_on
         .iter()
-        .map(|range| range.extra_ports)
-        .chain(
-            publish_on
-                .iter()
-                .map(|it| it.resource.ports().map_or(0, |ports| ports.last - ports.first)),
-        )
-        .collect();
-    let forward = Arc::new(TargetsConfig::parse(
-        table,
-        context.folder,
-        if table.get("through").is_some() { &[] } else { &listen },
-        &lengths,
-    )?);
-    let protocols = table
-        .optional("protocol", |value| value.keyword("a protocol", &PROTOCOLS))?
-        .unwrap_or(&[Protocol::Tcp]);
+        .map(|claim| claim.resource.ports().map_or(0, |ports| ports.last - ports.first));
+    let lengths: Vec<_> = listen.iter().map(|range| range.extra_ports).chain(claimed).collect();
+    // A loopback address at a relay is no loop.
+    let own = if table.get("through").is_some() { &[][..] } else { &listen };
+    let targets = Arc::new(TargetsConfig::parse(table, context.folder, own, &lengths)?);
+    let protocols = table.optional("protocol", |value| value.keyword("a protocol", &PROTOCOLS))?;
     let kind = if publish_on.is_empty() { "forward" } else { "publish" };
-    let is_backup = table.optional("backup", Value::boolean)?.unwrap_or(false);
-    let service = context.read_common(
-        table,
-        ServiceConfig {
-            listen,
-            publish_on,
-            is_backup,
-            protocols,
-            ..service_config(name, kind, forward.clone())
-        },
-    )?;
-    check_combination(table, &service, &forward).map(|()| service)
+    let service = ServiceConfig {
+        listen,
+        publish_on,
+        is_backup: table.or_default("backup", Value::boolean)?,
+        protocols: protocols.unwrap_or(&[Protocol::Tcp]),
+        ..service_config(name, kind, targets.clone())
+    };
+    let service = context.read_common(table, service)?;
+    service.check_egress(table)?;
+    check_host_claims(table, &service)?;
+    check_udp(table, &service, &targets)?;
+    Ok(service)
 }
 
-fn check_combination(
-    table: &Table<'_>,
-    service: &ServiceConfig,
-    forward: &TargetsConfig,
-) -> Result<()> {
-    let targets = || forward.to.iter().map(|member| &member.target.first);
-    let has_unix = targets().any(|target| target.authority().is_none());
-    let has_udp = service.protocols.contains(&Protocol::Udp);
-    let is_by_socks = service.through.last().is_some_and(|it| it.url.scheme == Scheme::Socks5);
+fn check_host_claims(table: &Table<'_>, service: &ServiceConfig) -> Result<()> {
+    if service.publish_on.iter().all(|claim| claim.resource.host().is_none()) {
+        return Ok(());
+    }
+    let udp = service.protocols.contains(&Protocol::Udp).then_some("protocol");
+    udp.into_iter().chain(["tls", "accept_proxy_protocol"]).try_for_each(|key| {
+        let why = "is not for a host name, whose site speaks plain HTTP to this service";
+        table.forbid(key, why, "remove it, or claim a port")
+    })
+}
+
+fn check_udp(table: &Table<'_>, service: &ServiceConfig, targets: &TargetsConfig) -> Result<()> {
+    if !service.protocols.contains(&Protocol::Udp) {
+        return Ok(());
+    }
+    let is_udp_only = service.protocols == [Protocol::Udp];
     let apart = "give UDP a service of its own";
-    let has_host =
-        service.publish_on.iter().any(|publish_target| publish_target.resource.host().is_some());
-    let of_site = "is not for a host name, whose site speaks plain HTTP to this service";
-    let ports_alone = "remove it, or claim a port";
-    service.check_egress(table)?;
-    let conflicts = [
-        (has_host && has_udp, "protocol", of_site, ports_alone),
-        (has_host, "tls", of_site, ports_alone),
-        (has_host, "accept_proxy_protocol", of_site, ports_alone),
-        (
-            has_udp && !service.publish_on.is_empty(),
-            "accept_proxy_protocol",
-            "is for TCP alone in [[publish]]",
-            apart,
-        ),
-        (
-            service.protocols == [Protocol::Udp]
-                && is_by_socks
-                && forward.health.as_ref().is_some_and(|it| it.expect.is_none()),
-            "health",
-            "needs `expect` for UDP through SOCKS5, which does not tell that a port is closed",
-            "add `send` and `expect`",
-        ),
-        (has_udp, "sni", "is for TCP alone", apart),
-        (has_udp, "tls", "is for TCP alone", apart),
-        (has_udp && forward.target_tls.is_some(), "target_tls", "is for TCP alone", apart),
-        (has_udp && has_unix, "to", "has a Unix socket, which is for TCP alone", apart),
-        (
-            has_udp && forward.send_proxy_protocol == Some(ProxyVersion::V1),
-            "send_proxy_protocol",
-            "cannot be v1 for UDP",
-            "write \"v2\"",
-        ),
-        (
-            service.protocols == [Protocol::Udp] && service.mptcp,
-            "mptcp",
-            "is for TCP alone",
-            "remove it",
-        ),
-    ];
-    conflicts
-        .into_iter()
-        .filter(|conflict| conflict.0)
-        .try_for_each(|(_, key, why, hint)| table.forbid(key, why, hint))
+    if !service.publish_on.is_empty() {
+        table.forbid("accept_proxy_protocol", "is for TCP alone in [[publish]]", apart)?;
+    }
+    if is_udp_only
+        && service.through.last().is_some_and(|relay| relay.url.scheme == Scheme::Socks5)
+        && targets.health.as_ref().is_some_and(|health| health.expect.is_none())
+    {
+        let why =
+            "needs `expect` for UDP through SOCKS5, which does not tell that a port is closed";
+        table.forbid("health", why, "add `send` and `expect`")?;
+    }
+    table.forbid("sni", "is for TCP alone", apart)?;
+    table.forbid("tls", "is for TCP alone", apart)?;
+    if targets.target_tls.is_some() {
+        table.forbid("target_tls", "is for TCP alone", apart)?;
+    }
+    if targets.to.iter().any(|member| member.target.first.authority().is_none()) {
+        table.forbid("to", "has a Unix socket, which is for TCP alone", apart)?;
+    }
+    if targets.send_proxy_protocol == Some(ProxyVersion::V1) {
+        table.forbid("send_proxy_protocol", "cannot be v1 for UDP", "write \"v2\"")?;
+    }
+    if is_udp_only && service.mptcp {
+        table.forbid("mptcp", "is for TCP alone", "remove it")?;
+    }
+    Ok(())
 }

@@ -1,5 +1,5 @@
-//! `[[forward]]`: one admitted flow, from the choice of its target to its end. It moves on to the next
-//! target for as long as nothing of it has reached one.
+//! One admitted flow, from the choice of its target to its end. The flow is retried on another target
+//! for as long as none of its data has reached one.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,27 +16,27 @@ use farspan_service::{EndOf, FlowInfo, FlowKind, HandoverSlot, UdpUpstream};
 
 pub(crate) struct ForwardFlow<K: FlowKind> {
     pub options: PumpOptions,
-    /// Before `client`, whose drop lets the same caller begin another flow.
+    /// This must be dropped before `client`, whose drop lets the same sender begin another flow.
     pub handover: Option<Box<HandoverSlot>>,
     client: EndOf<K>,
     targets: Arc<Targets>,
-    /// How far its port is from the first of its range.
+    /// How far the listening port is from the first of its range.
     offset: u16,
     retries: RetryState,
 }
 
 impl<K: TargetHandshake> ForwardFlow<K> {
-    /// `ends` are what a PROXY header would say.
+    /// `addresses` are what a PROXY header would say.
     pub fn new(
         targets: &Arc<Targets>,
         offset: u16,
         client: EndOf<K>,
-        ends: Option<ProxyAddresses>,
+        addresses: Option<ProxyAddresses>,
     ) -> Self {
         let config = &targets.config;
         let header = config
             .send_proxy_protocol
-            .map(|version| proxy_protocol::encode(version, K::PROTOCOL, ends));
+            .map(|version| proxy_protocol::encode(version, K::PROTOCOL, addresses));
         let idle_timeout = Some(targets.service.common.idle_timeout_for(K::PROTOCOL));
         let options = PumpOptions {
             idle_timeout,
@@ -73,7 +73,7 @@ impl<K: TargetHandshake> ForwardFlow<K> {
         }
     }
 
-    /// An end at the first target that can be reached. If there is none, the flow has been closed.
+    /// Connects to the first target that can be reached. If there is none, this closes the flow.
     async fn connect(&mut self, permit: &Permit) -> Option<(TargetLease, EndOf<K>)> {
         if let Some(resumed) = self.resume(permit) {
             return Some(resumed);
@@ -81,22 +81,19 @@ impl<K: TargetHandshake> ForwardFlow<K> {
         // An end that is polled counts what it buffers against this flow. The pump meets any reset.
         let _ = self.client.poll_reset(&mut Context::from_waker(Waker::noop()));
         let targets = self.targets.clone();
-        let (id, client) = {
+        let mut flow =
+            FlowInfo { server: self.server_addr(), ..FlowInfo::internal(&targets.service.name) };
+        {
             let record = permit.record();
-            (record.id, record.client)
-        };
-        let flow_info = FlowInfo {
-            id,
-            client,
-            server: self.server_addr(),
-            ..FlowInfo::internal(&targets.service.name)
-        };
+            flow.id = record.id;
+            flow.client = record.client;
+        }
         loop {
             let Attempt { lease, can_retry, timeout } =
-                match self.retries.next_attempt(&targets, permit, client.ip()) {
-                    Ok(choice) => choice,
-                    Err(close_reason) => {
-                        permit.close(&[&self.client], close_reason);
+                match self.retries.next_attempt(&targets, permit, flow.client.ip()) {
+                    Ok(attempt) => attempt,
+                    Err(reason) => {
+                        permit.close(&[&self.client], reason);
                         return None;
                     }
                 };
@@ -108,15 +105,15 @@ impl<K: TargetHandshake> ForwardFlow<K> {
             permit.record().target = Some(target.clone());
 
             match targets
-                .connect::<K>(flow_info, &lease.endpoint, &target, &self.options.header, timeout)
+                .connect::<K>(flow, &lease.endpoint, &target, &self.options.header, timeout)
                 .await
             {
                 Ok((end, address)) => {
                     self.record_target(permit, &lease, &end, address);
                     return Some((lease, end));
                 }
-                Err(close_reason) => {
-                    if !self.should_retry(permit, &lease, Err(close_reason)) {
+                Err(reason) => {
+                    if !self.should_retry(permit, &lease, Err(reason)) {
                         return None;
                     }
                 }
@@ -129,24 +126,20 @@ impl<K: TargetHandshake> ForwardFlow<K> {
         let config = &self.targets.config;
         let Target::Published { .. } = config.to.first()?.target.first else { return None };
         let ip = match &self.handover {
-            Some(heirloom) => heirloom.local_ip()?,
+            Some(slot) => slot.local_ip()?,
             None => self.client.socket()?.raw().local_addr().ok()?.as_socket()?.ip(),
         };
-        Some(
-            (ip.to_canonical(), self.targets.service.listen.first()?.first.port() + self.offset)
-                .into(),
-        )
+        let port = self.targets.service.listen.first()?.first.port() + self.offset;
+        Some(SocketAddr::new(ip.to_canonical(), port))
     }
 
     /// Carries on from where an earlier worker had this flow, if one did and its port can be had.
     fn resume(&mut self, permit: &Permit) -> Option<(TargetLease, EndOf<K>)> {
-        let UdpUpstream { target, member, source, address } = self
-            .handover
-            .as_mut()?
-            .inherited
-            .take()
-            .filter(|_| self.targets.connector.relays.is_none())?;
-        let end = End::Socket(self.targets.connector.egress.udp_takeover(source, address).ok()?);
+        let UdpUpstream { target, member, source, address } =
+            self.handover.as_mut()?.inherited.take()?;
+        let connector =
+            Some(&self.targets.connector).filter(|connector| connector.relays.is_none())?;
+        let end = End::Socket(connector.egress.udp_takeover(source, address).ok()?);
         let lease = self.targets.pool.resume(member, target.parse().ok()?);
         permit.record().target = Some(lease.endpoint.target.clone());
         self.record_target(permit, &lease, &end, Some(address));
@@ -162,12 +155,11 @@ impl<K: TargetHandshake> ForwardFlow<K> {
     ) {
         let mut record = permit.record();
         record.address = address;
-        if let (Some(heirloom), Some(target), Some(address)) =
-            (&self.handover, &record.target, address)
+        if let (Some(slot), Some(target), Some(address)) = (&self.handover, &record.target, address)
             && let Some(source) =
                 end.socket().and_then(|socket| socket.raw().local_addr().ok()?.as_socket())
         {
-            heirloom.store(UdpUpstream {
+            slot.store(UdpUpstream {
                 target: target.to_string(),
                 member: lease.key,
                 source,
@@ -176,28 +168,26 @@ impl<K: TargetHandshake> ForwardFlow<K> {
         }
     }
 
-    /// Tells the pool how a try went, and closes the flow unless another is to follow.
+    /// Tells the pool how an attempt went, and closes the flow unless another is to follow.
     fn should_retry(
         &mut self,
         permit: &Permit,
         lease: &TargetLease,
         outcome: Result<(), CloseReason>,
     ) -> bool {
-        let close_reason =
+        let reason =
             outcome.as_ref().err().cloned().or_else(|| permit.record().close_reason.clone());
-        // Few ports of a range may be in use, and a scanner tries them all.
-        let close_reason = close_reason.filter(|close_reason| {
-            self.offset == 0 || close_reason.code != CloseCode::ConnectionRefused
-        });
-        if let Some(close_reason) =
-            close_reason.filter(|close_reason| is_target_failure(close_reason, outcome.is_err()))
+        if let Some(reason) = reason
+            && is_target_failure(&reason, outcome.is_err())
+            // Few ports of a range may be in use, and a scanner tries them all.
+            && (self.offset == 0 || reason.code != CloseCode::ConnectionRefused)
         {
-            lease.on_failure(&close_reason);
+            lease.on_failure(&reason);
         }
         match outcome {
             Ok(()) => return false,
             Err(_) if self.options.has_fallback => self.retries.exclude(lease),
-            Err(close_reason) => permit.close(&[&self.client], close_reason),
+            Err(reason) => permit.close(&[&self.client], reason),
         }
         self.options.has_fallback
     }

@@ -8,7 +8,7 @@ use farspan_net::DialOptions;
 use farspan_service::{FlowInfo, Router, Tcp};
 use tokio::sync::oneshot;
 
-/// Its account's name, which no service can have.
+/// The name that these flows are counted under. No service can have it.
 const NAME: &str = "@connect";
 
 /// Carries `client` to `target` as a task on this thread, and returns how that ended.
@@ -25,16 +25,10 @@ pub async fn carry(
     permit.record().target = Some(target.clone());
     permit.spawn(|permit| async move {
         let client = End::Socket(client);
-        let id = permit.record().id;
+        let info = FlowInfo { id: permit.record().id, ..FlowInfo::internal(NAME) };
         let flow = async {
             permit.admit()?;
-            let (end, _) = router
-                .connect::<Tcp>(
-                    FlowInfo { id, ..FlowInfo::internal(NAME) },
-                    &target,
-                    DialOptions::default(),
-                )
-                .await?;
+            let (end, _) = router.connect::<Tcp>(info, &target, DialOptions::default()).await?;
             pump_stream(&permit, [&client, &end], &mut PumpOptions::default(), &|| {}).await
         };
         if let Err(close_reason) = flow.await {

@@ -26,5 +26,4 @@ pub mod status;
 pub mod supervisor;
 pub mod tail;
 pub mod text;
-pub mod wiring;
 pub mod worker;

@@ -3,6 +3,7 @@
 //! queue and a thread or task of its own, so a flow never waits for one.
 
 mod clickhouse;
+mod config;
 mod export;
 mod log;
 mod parquet_file;
@@ -13,6 +14,7 @@ pub mod store;
 pub mod tail;
 
 pub use clickhouse::ClickHouse;
+pub use config::{ClickHouseConfig, RecordsConfig};
 pub use log::{Log, LogGuard};
 pub use proto::batch::{Cell, RecordBatch};
 pub use recorder::{Recorder, RecorderStatus, Settings};

@@ -1,4 +1,4 @@
-//! The connections of each client that no service's `limits` count yet.
+//! Limits each client's connections, where those are not flows that a service's `limits` would count.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -29,7 +29,7 @@ struct ClientConnections {
     found_busy_at: Option<Instant>,
 }
 
-/// Counts as one until it is dropped.
+/// Counts as one connection of its client until it is dropped.
 pub struct ClientSlot {
     limiter: ClientLimiter,
     client: IpAddr,
@@ -45,24 +45,24 @@ impl ClientLimiter {
     pub fn admit(
         &self,
         ip: IpAddr,
-        most: usize,
-        account: &Arc<ServiceState>,
+        limit: usize,
+        service: &Arc<ServiceState>,
     ) -> Result<ConnectionGuard, CloseReason> {
         // Behind a PROXY header, this is the first that is known of the client.
-        account.check_connection(ip)?;
-        Ok(ConnectionGuard(Some((self.acquire(ip, most)?, account.drain_guard()))))
+        service.check_connection(ip)?;
+        Ok(ConnectionGuard(Some((self.acquire(ip, limit)?, service.drain_guard()))))
     }
 
-    /// A client that has `most` already loses its longest idle connections, or else is refused.
-    pub fn acquire(&self, ip: IpAddr, most: usize) -> Result<ClientSlot, CloseReason> {
+    /// A client that is at its `limit` loses its longest idle connections, or else is refused.
+    pub fn acquire(&self, ip: IpAddr, limit: usize) -> Result<ClientSlot, CloseReason> {
         let client = client_key(ip);
         let mut state = self.0.lock();
         state.last_id += 1;
         let id = state.last_id;
         let connections = state.clients.entry(client).or_default();
         let mut idle = Vec::new();
-        if connections.by_id.len() >= most {
-            idle = connections.take_idle(most.div_ceil(IDLE_EVICTION_DIVISOR));
+        if connections.by_id.len() >= limit {
+            idle = connections.take_idle(limit.div_ceil(IDLE_EVICTION_DIVISOR));
             if idle.is_empty() {
                 return Err(CloseReason::new(CloseCode::ClientLimit, Party::Node));
             }
@@ -79,18 +79,19 @@ impl ClientLimiter {
 }
 
 impl ClientConnections {
-    fn take_idle(&mut self, most: usize) -> Vec<FlowHandle> {
+    fn take_idle(&mut self, limit: usize) -> Vec<FlowHandle> {
         if self.found_busy_at.is_some_and(|at| at.elapsed() < IDLE_SCAN_INTERVAL) {
             return Vec::new();
         }
-        let ids = FlowHandle::longest_idle(self.by_id.iter().map(|(&id, owner)| (id, owner)), most);
+        let ids =
+            FlowHandle::longest_idle(self.by_id.iter().map(|(&id, handle)| (id, handle)), limit);
         self.found_busy_at = ids.is_empty().then(Instant::now);
         ids.iter().filter_map(|id| self.by_id.remove(id)).collect()
     }
 }
 
 impl ConnectionGuard {
-    /// Gives it to the connection whose task is running, which can then lose it while idle.
+    /// Ties the guard to the connection whose task is running, which may then be evicted while idle.
     pub fn attach(&self) {
         let Some((ClientSlot { limiter, client, id }, _)) = &self.0 else { return };
         if let Some(connections) = limiter.0.lock().clients.get_mut(client) {

@@ -33,7 +33,7 @@ impl RunningService {
             return Some("it has no certificate yet".into());
         };
         first_uncovered(&current.names(), &[NameRule::Exact(host.into())])
-            .or_else(|| current.validity_error().map(|lapse| format!("its certificate {lapse}")))
+            .or_else(|| current.validity_error().map(|error| format!("its certificate {error}")))
     }
 }
 

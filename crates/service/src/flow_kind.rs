@@ -1,4 +1,4 @@
-//! The two kinds of flow.
+//! TCP and UDP as type parameters, so that the code which dials and carries a flow is written once.
 
 use std::net::SocketAddr;
 
@@ -11,7 +11,7 @@ use farspan_model::{Authority, CloseReason, Protocol};
 use farspan_net::{DialOptions, Dialer};
 use farspan_relay::{RelayChain, Via};
 
-/// What differs between a byte stream and datagrams, so that the rest is written once.
+/// What differs between a byte stream and datagrams.
 pub trait FlowKind: 'static {
     type Channel: Channel + ?Sized;
     const PROTOCOL: Protocol;
@@ -20,13 +20,13 @@ pub trait FlowKind: 'static {
         relays: &RelayChain,
         target: &Authority,
         via: Via<'_>,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> impl Future<Output = Result<EndOf<Self>, CloseReason>> + Send;
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> impl Future<Output = Result<(Socket, SocketAddr), CloseReason>> + Send;
 
     fn from_mesh(channel: MeshChannel) -> EndOf<Self>;
@@ -34,8 +34,8 @@ pub trait FlowKind: 'static {
     fn carry(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut PumpOptions,
-        on_reached: OnConnected<'_>,
+        options: &mut PumpOptions,
+        on_connected: OnConnected<'_>,
     ) -> impl Future<Output = Result<(), CloseReason>> + Send;
 }
 
@@ -52,17 +52,17 @@ impl FlowKind for Tcp {
         relays: &RelayChain,
         target: &Authority,
         via: Via<'_>,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> impl Future<Output = Result<EndOf<Self>, CloseReason>> + Send {
-        relays.tcp(target, via, dial_options)
+        relays.tcp(target, via, options)
     }
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> impl Future<Output = Result<(Socket, SocketAddr), CloseReason>> + Send {
-        dialer.tcp(target, dial_options)
+        dialer.tcp(target, options)
     }
 
     fn from_mesh(channel: MeshChannel) -> EndOf<Self> {
@@ -72,10 +72,10 @@ impl FlowKind for Tcp {
     fn carry(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut PumpOptions,
-        on_reached: OnConnected<'_>,
+        options: &mut PumpOptions,
+        on_connected: OnConnected<'_>,
     ) -> impl Future<Output = Result<(), CloseReason>> + Send {
-        pump_stream(permit, ends, terms, on_reached)
+        pump_stream(permit, ends, options, on_connected)
     }
 }
 
@@ -87,17 +87,17 @@ impl FlowKind for Udp {
         relays: &RelayChain,
         target: &Authority,
         via: Via<'_>,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> impl Future<Output = Result<EndOf<Self>, CloseReason>> + Send {
-        relays.udp(target, via, dial_options)
+        relays.udp(target, via, options)
     }
 
     fn dial(
         dialer: &Dialer,
         target: &Authority,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> impl Future<Output = Result<(Socket, SocketAddr), CloseReason>> + Send {
-        dialer.udp(target, dial_options)
+        dialer.udp(target, options)
     }
 
     fn from_mesh(channel: MeshChannel) -> EndOf<Self> {
@@ -107,9 +107,9 @@ impl FlowKind for Udp {
     fn carry(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut PumpOptions,
-        on_reached: OnConnected<'_>,
+        options: &mut PumpOptions,
+        on_connected: OnConnected<'_>,
     ) -> impl Future<Output = Result<(), CloseReason>> + Send {
-        pump_datagrams(permit, ends, terms, on_reached)
+        pump_datagrams(permit, ends, options, on_connected)
     }
 }

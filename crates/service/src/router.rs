@@ -1,4 +1,4 @@
-//! From a target to an end: this node dials it, a trunk leads to the node that does, or a relay is asked.
+//! Connects to a target: this node dials it, a trunk leads to the node that does, or a relay is asked to.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -33,6 +33,7 @@ pub struct FlowInfo<'a> {
     pub id: FlowId,
     pub service: &'a str,
     pub client: SocketAddr,
+    /// The address that the client has called, which a node that has claimed it needs to know.
     pub server: Option<SocketAddr>,
     /// The claimed name that the client has asked for.
     pub host: Option<&'a str>,
@@ -41,7 +42,7 @@ pub struct FlowInfo<'a> {
 }
 
 impl<'a> FlowInfo<'a> {
-    /// For a check or a probe, which has no client.
+    /// Describes a check or a probe, which has no client.
     pub fn internal(service: &'a str) -> Self {
         Self {
             id: FlowId(fastrand::u64(..)),
@@ -56,81 +57,71 @@ impl<'a> FlowInfo<'a> {
 }
 
 impl Connector {
-    /// As [`Router::reach`], from the service's own sources.
+    /// Does as [`Router::connect`] does, but from the service's own source addresses or through its relays.
     pub async fn connect<K: FlowKind>(
         &self,
-        flow_info: FlowInfo<'_>,
+        flow: FlowInfo<'_>,
         target: &Target,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
-        match (&self.relays, target.authority()) {
-            (Some(relays), Some(target)) => {
-                Ok((K::dial_via_relays(relays, target, flow_info.via, dial_options).await?, None))
-            }
-            _ => {
-                self.router
-                    .connect::<K>(
-                        flow_info,
-                        target,
-                        DialOptions { egress: &self.egress, ..dial_options },
-                    )
-                    .await
-            }
+        if let Some(relays) = &self.relays
+            && let Some(target) = target.authority()
+        {
+            return Ok((K::dial_via_relays(relays, target, flow.via, options).await?, None));
         }
+        self.router
+            .connect::<K>(flow, target, DialOptions { egress: &self.egress, ..options })
+            .await
     }
 }
 
 impl Router {
-    /// An end, and the address that this node has dialled for it, if any.
+    /// Returns an end at `target`, and the address that this node has dialled for it, if any.
     pub async fn connect<K: FlowKind>(
         &self,
-        flow_info: FlowInfo<'_>,
+        flow: FlowInfo<'_>,
         target: &Target,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
         match (target, self.exit_of(target)) {
             (Target::Network(_), _) => Err(CloseReason::new(CloseCode::Unsupported, Party::Node)),
             (Target::Unix(path), _) => {
-                Ok((End::Socket(Egress::unix(path, dial_options.timeout).await?), None))
+                Ok((End::Socket(Egress::unix(path, options.timeout).await?), None))
             }
             (Target::Net { authority, .. }, None) => {
-                let (socket, address) = K::dial(&self.dialer, authority, dial_options).await?;
+                let (socket, address) = K::dial(&self.dialer, authority, options).await?;
                 Ok((End::Socket(socket), Some(address)))
             }
             (Target::Net { authority, .. }, Some(exit)) => {
-                let FlowInfo { id, service, client, .. } = flow_info;
+                let FlowInfo { id, service, client, .. } = flow;
                 let request = DialRequest {
                     id,
                     service: service.into(),
                     client,
                     target: authority.clone(),
-                    policy: flow_info.policy.cloned(),
-                    dont_fragment: dial_options.dont_fragment,
+                    policy: flow.policy.cloned(),
+                    dont_fragment: options.dont_fragment,
                 };
-                let channel = self.mesh.open(exit, K::PROTOCOL, &request, dial_options.timeout);
+                let channel = self.mesh.open(exit, K::PROTOCOL, &request, options.timeout);
                 Ok((K::from_mesh(channel.await?), None))
             }
             (Target::Published { service, node }, _) => {
                 let server =
-                    flow_info.server.ok_or(CloseReason::new(CloseCode::Reset, Party::Client))?;
+                    flow.server.ok_or(CloseReason::new(CloseCode::Reset, Party::Client))?;
                 let request = PublishedFlowRequest {
-                    id: flow_info.id,
+                    id: flow.id,
                     service: service.to_string(),
-                    client: flow_info.client,
+                    client: flow.client,
                     server,
-                    host: flow_info.host.map(Into::into),
+                    host: flow.host.map(Into::into),
                 };
-                Ok((
-                    K::from_mesh(
-                        self.mesh.open(node, K::PROTOCOL, &request, dial_options.timeout).await?,
-                    ),
-                    None,
-                ))
+                let channel = self.mesh.open(node, K::PROTOCOL, &request, options.timeout);
+                Ok((K::from_mesh(channel.await?), None))
             }
         }
     }
 
-    /// What would keep a flow from setting out for `target` now.
+    /// Why the exit of `target` cannot be reached, if it cannot.
     pub fn unreachable_reason(&self, target: &Target) -> Option<CloseReason> {
         self.mesh.unreachable_reason(self.exit_of(target)?)
     }

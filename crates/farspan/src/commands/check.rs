@@ -15,7 +15,6 @@ use farspan_node::control::ControlRequest;
 use farspan_node::membership::{Membership, MembershipState};
 use farspan_node::node::Node;
 use farspan_node::text::{join, plural};
-use farspan_node::wiring::{admin_token, fleet_settings, records_settings};
 use farspan_node::worker::merge_last_good;
 use farspan_postgres::PostgresService;
 use farspan_postgres::proto::wire::request::PoolRequest;
@@ -58,7 +57,7 @@ pub async fn run(context: &CommandContext, args: &CheckArgs) -> Result<()> {
                     FleetStore::new(&fleet.etcd)?.heads().await.err().map(|why| format!("{why:#}")),
                 );
             }
-            if let Some(clickhouse) = records_settings(&config)?.clickhouse {
+            if let Some(clickhouse) = config.records.load()?.clickhouse {
                 errors.extend(clickhouse.ping().await.err().map(|why| format!("{why:#}")));
             }
             errors.extend(failed_logins(context, &config, membership.name).await?);
@@ -197,9 +196,9 @@ async fn failed_logins(
 /// start with, is an error here.
 pub(super) fn check_resources(config: &Config) -> Result<()> {
     farspan_node::confinement::user(config)?;
-    fleet_settings(config)?;
-    admin_token(config)?;
-    records_settings(config)?;
+    config.etcd()?;
+    config.admin_token()?;
+    config.records.load()?;
     config.acme.load()?;
     for service in &config.services {
         if let Some(error) =

@@ -73,7 +73,7 @@ fn open_store(context: &CommandContext) -> Result<FleetStore> {
             file.display()
         ))
     };
-    FleetStore::new(&farspan_node::wiring::fleet_settings(&config)?.ok_or_else(missing)?)
+    FleetStore::new(&config.etcd()?.ok_or_else(missing)?)
 }
 
 async fn push(

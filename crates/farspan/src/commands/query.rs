@@ -5,7 +5,6 @@ use farspan_model::units::format_size;
 use farspan_model::{Field, printable};
 use farspan_node::control;
 use farspan_node::control::ControlRequest;
-use farspan_node::wiring::records_settings;
 use farspan_records::proto::query::{Aggregate, GroupBy, QueryResult};
 use farspan_records::store::FlowStore;
 use serde_json::{Map, Value};
@@ -17,7 +16,7 @@ use crate::output::{eprint, print, print_json, print_rows, text};
 pub async fn run(context: &CommandContext, args: &QueryArgs) -> Result<()> {
     let query = args.params.compile()?;
     let result = if args.params.fleet {
-        let clickhouse = records_settings(&context.config()?)?.clickhouse;
+        let clickhouse = context.config()?.records.load()?.clickhouse;
         let missing = || {
             farspan_config::ConfigError::new(
                 "--fleet asks ClickHouse; add clickhouse = { url = \"http://ch.internal:8123\" } to [records]",

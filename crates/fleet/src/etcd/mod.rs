@@ -5,8 +5,8 @@ pub mod messages;
 
 use std::time::{Duration, Instant};
 
+use crate::EtcdConfig;
 use anyhow::{Context, Result, anyhow, bail};
-use farspan_config::EtcdConfig;
 use farspan_http::client::NodeClient;
 use farspan_http::client::grpc::{GrpcCall, GrpcConnection, GrpcStatus};
 use farspan_model::printable;

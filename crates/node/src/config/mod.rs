@@ -1,41 +1,32 @@
-//! The compiled configuration. Every value in it has been checked, and every default filled in.
+//! A node's whole configuration file. Every value in a [`Config`] has been checked, and every default
+//! filled in. Each feature reads its own table, and `docs/configuration.md` is the reference.
 
-mod parse;
-mod records;
+mod mesh;
+mod node;
 pub mod revision;
+mod services;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use farspan_acme::{AcmeDirectory, AcmeSettings};
-use farspan_config::{
-    ConfigError, FleetConfig, References, Secret, ShieldConfig, decode, locate, read_text, reader,
-};
-use farspan_mesh::proto::token::JoinToken;
-use farspan_model::{
-    AdvertisedAddress, CaFile, ClaimRule, ClientDetail, NodeName, Protocol, TargetRules,
-    TransportKind,
-};
+use farspan_acme::AcmeConfig;
+use farspan_config::reader::{self, Table};
+use farspan_config::{ConfigError, References, ShieldConfig, decode, parse_shield, read_text};
+use farspan_fleet::{EtcdConfig, FleetConfig, FleetStore};
+use farspan_model::Protocol;
+use farspan_records::RecordsConfig;
 use farspan_relay::RelayConfig;
 use farspan_service::ServiceConfig;
 use farspan_service::config::{ParseContext, PortMap};
+pub use mesh::MeshConfig;
+pub use node::{AdminConfig, MAX_THREADS, NodeConfig};
+use services::{ServiceTable, parse_relays, service_keys};
 
-/// A byte of each QUIC connection ID names the thread.
-pub const MAX_THREADS: usize = 256;
-
-/// How long open flows may run on after an upgrade or `farspan drain`, unless the file says.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
-/// The same after SIGTERM. The ports are closed meanwhile, and Docker kills after 10 s.
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
-
-const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
+/// The tables that only a node's own file has.
+const NODE_KEYS: [&str; 7] = ["node", "admin", "mesh", "acme", "records", "shield", "fleet"];
 
 #[derive(Debug, Clone, Default)]
 pub struct Config {
@@ -53,183 +44,68 @@ pub struct Config {
     pub is_empty: bool,
 }
 
-#[derive(Debug, Clone)]
-pub struct NodeConfig {
-    /// When absent, the name in the node's certificate, or else the host name.
-    pub name: Option<NodeName>,
-    pub state_dir: PathBuf,
-    pub threads: usize,
-    pub drain_timeout: Option<Duration>,
-    pub memory_limit: usize,
-    pub user: Option<String>,
-    pub has_sandbox: bool,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct MeshConfig {
-    pub listen: Option<SocketAddr>,
-    pub advertise: Vec<AdvertisedAddress>,
-    pub expose: TargetRules,
-    pub accept_publish: Vec<ClaimRule>,
-    pub join: Option<Secret>,
-    /// Whichever works when absent.
-    pub transport: Option<TransportKind>,
-    /// Whether it listens when absent.
-    pub transit: Option<bool>,
-}
-
-#[derive(Debug, Clone)]
-pub struct AdminConfig {
-    pub listen: SocketAddr,
-    pub token: Option<Secret>,
-}
-
-#[derive(Debug, Clone)]
-pub struct AcmeConfig {
-    pub email: Option<String>,
-    /// Never empty.
-    pub directories: Vec<AcmeDirectoryConfig>,
-    pub ca: Option<CaFile>,
-    pub preferred_chain: Option<String>,
-    /// The nodes whose challenges this one answers.
-    pub nodes: Vec<NodeName>,
-}
-
-#[derive(Debug, Clone)]
-pub struct AcmeDirectoryConfig {
-    pub url: String,
-    /// The ID and the key of an external account.
-    pub external_account: Option<(String, Secret)>,
-}
-
-#[derive(Debug, Clone)]
-pub struct RecordsConfig {
-    pub is_stored: bool,
-    pub retention: Duration,
-    pub max_disk: u64,
-    pub clients: ClientDetail,
-    /// The nodes that may tail this one's flows; every node when absent.
-    pub share_with: Option<Vec<NodeName>>,
-    pub clickhouse: Option<ClickHouseConfig>,
-}
-
-#[derive(Debug, Clone)]
-pub struct ClickHouseConfig {
-    pub url: String,
-    pub database: String,
-    pub user: Option<String>,
-    pub secret: Option<Secret>,
-    pub ca: Option<CaFile>,
-}
-
-impl Default for RecordsConfig {
-    fn default() -> Self {
-        Self {
-            is_stored: true,
-            retention: Duration::from_secs(30 * 24 * 3600),
-            max_disk: 10 << 30,
-            clients: ClientDetail::Full,
-            share_with: Some(Vec::new()),
-            clickhouse: None,
-        }
-    }
-}
-
-impl Default for NodeConfig {
-    fn default() -> Self {
-        Self {
-            name: None,
-            state_dir: locate::default_state_dir(),
-            threads: std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
-            drain_timeout: None,
-            memory_limit: 1 << 30,
-            user: None,
-            has_sandbox: true,
-        }
-    }
-}
-
-impl Default for AcmeConfig {
-    fn default() -> Self {
-        let directories =
-            vec![AcmeDirectoryConfig { url: LETS_ENCRYPT.into(), external_account: None }];
-        Self { email: None, directories, ca: None, preferred_chain: None, nodes: Vec::new() }
-    }
-}
-
 impl Config {
-    /// For reading services that are to run beside these.
-    fn parse_context<'a>(&self, folder: &'a Path) -> ParseContext<'a> {
-        ParseContext::new(folder, self.node_ports(), &self.services)
+    fn compile(text: &str, file: &Path) -> reader::Result<Self> {
+        let document = reader::document(text)?.into_inner();
+        let folder = file.parent().unwrap_or(Path::new("."));
+        let keys = Vec::from_iter(NODE_KEYS.into_iter().chain(["relay"]).chain(service_keys()));
+        let root = Table::new(&document, "the file", 0..0, &keys)?;
+        let mut context = ParseContext::new(folder, PortMap::default(), &[]);
+        context.relays = parse_relays(&root, folder)?;
+        let ports = &mut context.ports;
+        let mut config = Self {
+            node: root.or_default("node", |value| NodeConfig::parse(value, folder))?,
+            admin: root.optional("admin", |value| AdminConfig::parse(value, folder, ports))?,
+            mesh: root.or_default("mesh", |value| MeshConfig::parse(value, folder, ports))?,
+            acme: root.or_default("acme", |value| AcmeConfig::parse(value, folder))?,
+            records: root.or_default("records", |value| RecordsConfig::parse(value, folder))?,
+            shield: root.or_default("shield", |value| parse_shield(value, folder))?,
+            fleet: root.optional("fleet", |value| FleetConfig::parse(value, file, folder))?,
+            services: Vec::new(),
+            relays: context.relays.clone(),
+            references: References::in_document(&document, folder),
+            is_empty: document.is_empty(),
+        };
+        let tables = ServiceTable::all_in(&root)?;
+        for table in &tables {
+            if let Some(nodes) = table.value.child("nodes") {
+                let problem = "`nodes` is for the services of a fleet's revision";
+                return Err(nodes.error(problem, "remove it; `farspan fleet push` takes those"));
+            }
+            config.services.push(table.parse(&mut context)?);
+        }
+        for (table, service) in tables.iter().zip(&config.services) {
+            service.kind_config.check_among(table.value, service, &config.services)?;
+        }
+        Ok(config)
     }
 
-    /// What the node listens on beside its services.
+    /// The ports that the node listens on beside those of its services.
     pub fn node_ports(&self) -> PortMap {
+        // The file has been checked for conflicts.
         let mut ports = PortMap::default();
-        let mesh = self.mesh.listen.iter().flat_map(|&address| {
-            Protocol::TCP_AND_UDP.iter().map(move |&it| (address, it, "the mesh"))
-        });
-        for (address, protocol, owner) in
-            mesh.chain(self.admin.iter().map(|admin| (admin.listen, Protocol::Tcp, "[admin]")))
-        {
-            // The file has been checked for that.
-            let _ = ports.reserve_exclusive(address, protocol, owner);
+        if let Some(address) = self.mesh.listen {
+            for &protocol in Protocol::TCP_AND_UDP {
+                let _ = ports.reserve_exclusive(address, protocol, "the mesh");
+            }
+        }
+        if let Some(admin) = &self.admin {
+            let _ = ports.reserve_exclusive(admin.listen, Protocol::Tcp, "[admin]");
         }
         ports
     }
-}
 
-impl NodeConfig {
-    pub fn drain_timeout(&self) -> Duration {
-        self.drain_timeout.unwrap_or(DRAIN_TIMEOUT)
+    /// Reads the secret of the admin API, if it has one.
+    pub fn admin_token(&self) -> Result<Option<String>, ConfigError> {
+        let token = self.admin.as_ref().and_then(|admin| admin.token.as_ref());
+        token.map(|secret| secret.reveal("`token` in [admin]", str::parse)).transpose()
     }
 
-    pub fn stop_timeout(&self) -> Duration {
-        self.drain_timeout.unwrap_or(STOP_TIMEOUT)
-    }
-}
-
-impl MeshConfig {
-    pub fn transports(&self) -> Vec<TransportKind> {
-        self.transport.map_or(TransportKind::ALL.into(), |only| vec![only])
-    }
-    pub fn token(&self) -> Result<Option<JoinToken>, ConfigError> {
-        self.join.as_ref().map(|secret| secret.reveal("`join` in [mesh]", str::parse)).transpose()
-    }
-}
-
-impl AdminConfig {
-    pub fn token(&self) -> Result<Option<String>, ConfigError> {
-        self.token
-            .as_ref()
-            .map(|secret| secret.reveal("`token` in [admin]", str::parse))
-            .transpose()
-    }
-}
-
-impl AcmeConfig {
-    /// Reads the keys of the external accounts.
-    pub fn load(&self) -> Result<AcmeSettings, ConfigError> {
-        let Self { email, directories, ca, preferred_chain, nodes } = self.clone();
-        let load = |directory: AcmeDirectoryConfig| {
-            Ok(AcmeDirectory {
-                external_account: directory.external_account()?,
-                url: directory.url,
-            })
-        };
-        let directories = directories.into_iter().map(load).collect::<Result<_, _>>()?;
-        Ok(AcmeSettings { email, directories, ca, preferred_chain, nodes })
-    }
-}
-
-impl AcmeDirectoryConfig {
-    fn external_account(&self) -> Result<Option<(String, Vec<u8>)>, ConfigError> {
-        let Some((id, secret)) = &self.external_account else { return Ok(None) };
-        let decode = |text: &str| {
-            let text = text.trim_end_matches('=').replace('+', "-").replace('/', "_");
-            BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| "it is not base64")
-        };
-        Ok(Some((id.clone(), secret.reveal("`hmac` in [acme]", decode)?)))
+    /// The settings for etcd. This fails if their files or their secret are unusable.
+    pub fn etcd(&self) -> Result<Option<EtcdConfig>, ConfigError> {
+        let Some(FleetConfig { etcd, .. }) = &self.fleet else { return Ok(None) };
+        FleetStore::new(etcd).map_err(|error| ConfigError::new(format!("{error:#}")))?;
+        Ok(Some(etcd.clone()))
     }
 }
 
@@ -245,10 +121,10 @@ pub fn load(path: &Path) -> Result<Config, ConfigError> {
 /// Compiles `text` as if it stood at `path`.
 pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
-    parse::compile(text, path).map_err(|problem| problem.render(text, path))
+    Config::compile(text, path).map_err(|problem| problem.render(text, path))
 }
 
-/// As [`parse`], for the bytes of a file.
+/// Decodes the bytes of a file, and then does as [`parse`] does.
 pub fn parse_bytes(bytes: Vec<u8>, path: &Path) -> Result<Config, ConfigError> {
     let unreadable = |why| ConfigError::new(format!("cannot read {}: {why}", path.display()));
     parse(&decode(bytes).map_err(unreadable)?, path)
@@ -259,7 +135,9 @@ pub fn parse_bytes(bytes: Vec<u8>, path: &Path) -> Result<Config, ConfigError> {
 pub fn state_dir_in(path: &Path) -> Option<PathBuf> {
     let text = read_text(path).ok()?;
     let path = std::path::absolute(path).ok()?;
-    parse::state_dir(&text, path.parent()?)
+    let document = reader::parse_lenient(&text);
+    let state_dir = document.get("node")?.get_ref().get("state_dir")?.get_ref().as_str()?;
+    Some(path.parent()?.join(state_dir.trim()))
 }
 
 /// What the file at `path` names, whatever else is wrong with it. It may be for a later version.

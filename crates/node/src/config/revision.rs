@@ -8,12 +8,12 @@ use std::sync::Arc;
 use farspan_config::reader::{Result, Table, Value, document};
 use farspan_config::references::{Reference, references};
 use farspan_config::{ConfigError, read_text};
-use farspan_model::{NamePattern, NodeName};
+use farspan_model::{NamePattern, NodeName, ParseError};
 use farspan_service::ServiceConfig;
-use farspan_service::config::ParseContext;
+use farspan_service::config::{ParseContext, PortMap};
 
-use super::Config;
-use super::parse::{self, ServiceTable};
+use super::services::{ServiceTable, parse_relays, service_keys};
+use super::{Config, NODE_KEYS};
 
 /// etcd takes 1.5 MiB in a request.
 const MAX_REVISION: usize = 1 << 20;
@@ -21,14 +21,20 @@ const MAX_REVISION: usize = 1 << 20;
 /// What tells two revisions apart, whatever their layout and comments.
 #[derive(Debug, Default)]
 pub struct RevisionSummary {
-    /// By name. Services for different nodes may share one.
+    /// Each service's tables by its name. Services for different nodes may share one.
     pub services: BTreeMap<String, Vec<toml::Value>>,
-    /// Those that services name in full.
+    /// The nodes that services name without a wildcard.
     pub nodes: BTreeSet<NodeName>,
 }
 
-/// The text of the file at `path`, which is fit to be a revision.
-pub fn load(path: &Path) -> std::result::Result<String, ConfigError> {
+struct FleetService<'a> {
+    table: ServiceTable<'a>,
+    /// The nodes that are to run the service. An empty list stands for all.
+    nodes: Vec<NamePattern>,
+}
+
+/// Reads the file at `path`, and checks that it is fit to be a revision.
+pub fn load(path: &Path) -> Result<String, ConfigError> {
     let fail = |why| ConfigError::new(format!("cannot read {}: {why}", path.display()));
     let text = read_text(path).map_err(fail)?.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     if text.len() > MAX_REVISION {
@@ -37,9 +43,9 @@ pub fn load(path: &Path) -> std::result::Result<String, ConfigError> {
     check(&text, path).map(|()| text)
 }
 
-/// Compiles `text` as each node would that it tells apart. Errors call it `label`.
-pub fn check(text: &str, label: &Path) -> std::result::Result<(), ConfigError> {
-    let check = || {
+/// Compiles `text` once for each group of nodes that it tells apart. Errors call it `label`.
+pub fn check(text: &str, label: &Path) -> Result<(), ConfigError> {
+    let check = || -> Result<()> {
         let document = document(text)?;
         let folder = Path::new("/");
         let root = root(document.get_ref())?;
@@ -47,53 +53,55 @@ pub fn check(text: &str, label: &Path) -> std::result::Result<(), ConfigError> {
             .try_for_each(|value| check_references(value, folder, |_| None))?;
         let services = services(&root)?;
         let mut named = HashSet::new();
-        let patterns = services.iter().flat_map(|(_, nodes)| nodes);
-        let patterns = patterns.filter(|it| named.insert(it.to_string())).map(Some);
-        let mut views = patterns.chain([None]);
-        let mut seen = HashSet::new();
-        views.try_for_each(|view| {
+        let patterns = services.iter().flat_map(|service| &service.nodes);
+        let groups = patterns.filter(|pattern| named.insert(pattern.to_string()));
+        let mut checked = HashSet::new();
+        // The last group is that of the nodes which no service names.
+        for group in groups.map(Some).chain([None]) {
             let chosen =
-                select(&services, |pattern| view.is_some_and(|view| includes(pattern, view)));
-            match seen.insert(chosen.clone()) {
-                true => {
-                    compile(&root, &services, &chosen, &mut Config::default().parse_context(folder))
-                        .map(drop)
-                }
-                false => Ok(()),
+                select(&services, |pattern| group.is_some_and(|group| includes(pattern, group)));
+            if checked.insert(chosen.clone()) {
+                compile(
+                    &root,
+                    &services,
+                    &chosen,
+                    ParseContext::new(folder, PortMap::default(), &[]),
+                )?;
             }
-        })
+        }
+        Ok(())
     };
     check().map_err(|problem| problem.render(text, label))
 }
 
 impl RevisionSummary {
-    /// Of a text that has passed [`check`], in this version or another.
+    /// Summarises a text that has passed [`check`], in this version or another.
     pub fn of(text: &str) -> Self {
-        let mut outline = Self::default();
+        let mut summary = Self::default();
         let table = text.parse::<toml::Table>().unwrap_or_default();
         let items = |value: &toml::Value| value.as_array().cloned().unwrap_or(vec![value.clone()]);
         for service in
             table.iter().filter(|(key, _)| *key != "relay").flat_map(|(_, all)| items(all))
         {
             let nodes = service.get("nodes").map(items).unwrap_or_default();
-            outline
+            summary
                 .nodes
                 .extend(nodes.iter().filter_map(|name| name.as_str()?.trim().parse().ok()));
             let name = service.get("name").and_then(toml::Value::as_str).unwrap_or_default();
-            outline.services.entry(name.trim().into()).or_default().push(service);
+            summary.services.entry(name.trim().into()).or_default().push(service);
         }
-        outline
+        summary
     }
 }
 
 impl Config {
-    /// This plan, and the services that the revision `text` has for `node`. Errors call it `label`.
+    /// This configuration, and the services that the revision `text` has for `node`. Errors call it `label`.
     pub fn with_revision(
         &self,
         text: &str,
         label: &str,
         node: &NodeName,
-    ) -> std::result::Result<Self, ConfigError> {
+    ) -> Result<Self, ConfigError> {
         let Some(fleet) = &self.fleet else { return Ok(self.clone()) };
         let merge = || {
             let document = document(text)?;
@@ -101,14 +109,15 @@ impl Config {
             let root = root(document.get_ref())?;
             let services = services(&root)?;
             let chosen = select(&services, |pattern| pattern.matches(node));
-            let more = compile(&root, &services, &chosen, &mut self.parse_context(folder))?;
+            let context = ParseContext::new(folder, self.node_ports(), &self.services);
+            let more = compile(&root, &services, &chosen, context)?;
             let tables = chosen
                 .iter()
                 .zip(&more)
-                .flat_map(|(&index, service)| services[index].0.with_relays(service));
+                .flat_map(|(&index, service)| services[index].table.with_relays(service));
             for value in tables {
-                check_references(value, folder, |mention| {
-                    fleet.deny_reason(mention, &self.node.state_dir)
+                check_references(value, folder, |reference| {
+                    fleet.deny_reason(reference, &self.node.state_dir)
                 })?;
                 if let Some(vpn) = value.child("vpn").filter(|_| !fleet.allow_vpn) {
                     return Err(vpn.error(
@@ -127,60 +136,57 @@ impl Config {
 }
 
 fn root<'a>(entries: &'a toml::de::DeTable<'a>) -> Result<Table<'a>> {
-    let own = Value::all_in(entries).find(|value| parse::NODE_KEYS.contains(&value.key()));
+    let own = Value::all_in(entries).find(|value| NODE_KEYS.contains(&value.key()));
     if let Some(value) = own {
         return Err(value.error(
             format!("a revision holds only services and relays, not [{}]", value.key()),
             "keep that in each node's own file",
         ));
     }
-    Table::new(entries, "a revision", 0..0, &Vec::from_iter(parse::service_keys().chain(["relay"])))
+    Table::new(entries, "a revision", 0..0, &Vec::from_iter(service_keys().chain(["relay"])))
 }
 
-/// Each with its `nodes`.
-type ServiceTables<'a> = Vec<(ServiceTable<'a>, Vec<NamePattern>)>;
-
-fn services<'a>(root: &Table<'a>) -> Result<ServiceTables<'a>> {
-    let nodes = |service: Value<'a>| {
-        service.child("nodes").map_or(Ok(Vec::new()), |all| all.nonempty_list(Value::parse))
+fn services<'a>(root: &Table<'a>) -> Result<Vec<FleetService<'a>>> {
+    let read = |table: ServiceTable<'a>| {
+        let nodes = table.value.child("nodes").map(|all| all.nonempty_list(Value::parse));
+        Ok(FleetService { table, nodes: nodes.transpose()?.unwrap_or_default() })
     };
-    parse::service_tables(root)?
-        .into_iter()
-        .map(|service| Ok((service, nodes(service.value)?)))
-        .collect()
+    ServiceTable::all_in(root)?.into_iter().map(read).collect()
 }
 
-fn select(services: &ServiceTables<'_>, suits: impl Fn(&NamePattern) -> bool) -> Vec<usize> {
-    (0..services.len())
-        .filter(|&index| services[index].1.is_empty() || services[index].1.iter().any(&suits))
-        .collect()
+/// The indexes of the services that are for all nodes, or have a pattern that `matches`.
+fn select(services: &[FleetService<'_>], matches: impl Fn(&NamePattern) -> bool) -> Vec<usize> {
+    let is_chosen = |nodes: &[NamePattern]| nodes.is_empty() || nodes.iter().any(&matches);
+    (0..services.len()).filter(|&index| is_chosen(&services[index].nodes)).collect()
 }
 
 fn compile(
     root: &Table<'_>,
-    services: &ServiceTables<'_>,
+    services: &[FleetService<'_>],
     chosen: &[usize],
-    context: &mut ParseContext<'_>,
+    mut context: ParseContext<'_>,
 ) -> Result<Vec<Arc<ServiceConfig>>> {
-    context.relays = parse::relays(root, context.folder)?;
-    chosen.iter().map(|&index| services[index].0.parse(context)).collect()
+    context.relays = parse_relays(root, context.folder)?;
+    chosen.iter().map(|&index| services[index].table.parse(&mut context)).collect()
 }
 
+/// Refuses a secret that is written out in `table`, and whatever has a `deny_reason`.
 fn check_references(
-    value: Value<'_>,
+    table: Value<'_>,
     folder: &Path,
-    objection: impl Fn(&Reference) -> Option<(String, String)>,
+    deny_reason: impl Fn(&Reference) -> Option<ParseError>,
 ) -> Result<()> {
-    references(value, folder).into_iter().try_for_each(|(value, mention)| {
-        match (&mention, objection(&mention)) {
-        (Reference::Secret, _) => Err(value.error(
-            "a revision holds no secret, since all who can read etcd would have it",
-            "write secret = { file = \"path\" } or { env = \"NAME\" }, which each node looks up",
-        )),
-        (_, Some((problem, hint))) => Err(value.error(problem, hint)),
-        (_, None) => Ok(()),
+    for (value, reference) in references(table, folder) {
+        if matches!(reference, Reference::Secret) {
+            return Err(value.error(
+                "a revision holds no secret, since all who can read etcd would have it",
+                "write secret = { file = \"path\" } or { env = \"NAME\" }, which each node looks up",
+            ));
+        } else if let Some(error) = deny_reason(&reference) {
+            return Err(value.error(error.problem, error.hint));
+        }
     }
-    })
+    Ok(())
 }
 
 /// Whether `wide` covers every name that `narrow` does.

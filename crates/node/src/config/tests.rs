@@ -259,7 +259,7 @@ fn files_load_as_windows_saves_them() {
 fn every_example_in_the_docs_loads() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.filter(|path| path.extension().is_some_and(|it| it == "md"));
+    let pages = pages.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     let mut examples = 0;
     for page in pages.chain([root.join("README.md")]) {
         for block in std::fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {

@@ -180,7 +180,7 @@ impl ListenerConfig {
     ) {
         match admission {
             Ok(()) => self.default.service.handler.clone().accept_udp(permit, accepted),
-            Err(close_reason) => permit.close(&[&accepted.client], close_reason),
+            Err(reason) => permit.close(&[&accepted.client], reason),
         }
     }
 }

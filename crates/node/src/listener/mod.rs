@@ -27,28 +27,33 @@ pub(crate) use tcp::RemoteIngress;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
-/// A port that is bound, and not read yet. Dropping it changes nothing.
+/// A listener that is bound, and not read yet. Dropping it changes nothing.
 pub(crate) struct BoundListener {
     tcp: Vec<(Handle, TcpListener)>,
     udp: Vec<(Handle, UdpListener)>,
     quic: Option<http3::Http3Endpoint>,
-    config: SharedListenerConfig,
+    config: SharedConfig,
     bound: BoundSockets,
 }
 
 pub(crate) struct Listener {
-    config: SharedListenerConfig,
+    config: SharedConfig,
     state: Arc<ListenerState>,
     quic: Option<http3::Http3Endpoint>,
     readers: JoinSet<()>,
-    udp: Vec<(UdpListener, UdpUpstreams)>,
+    udp: Vec<UdpSocket>,
     bound: BoundSockets,
 }
 
-#[derive(Clone)]
-struct SharedListenerConfig(Arc<RwLock<Arc<ListenerConfig>>>);
+struct UdpSocket {
+    socket: UdpListener,
+    upstreams: UdpUpstreams,
+}
 
-/// What ports are made with.
+#[derive(Clone)]
+struct SharedConfig(Arc<RwLock<Arc<ListenerConfig>>>);
+
+/// What listeners are made with.
 pub(crate) struct ListenerContext {
     pub binder: Arc<dyn Binder>,
     pub runtimes: Runtimes,
@@ -61,17 +66,17 @@ struct UdpAcceptor<'a> {
 }
 
 impl BoundListener {
-    /// Listens on `threads` of the cores, for a door like `door`.
+    /// Binds a socket for each of `threads`. `config` says whether the listener speaks QUIC.
     pub fn bind(
         ListenerContext { binder, runtimes, workers }: &ListenerContext,
-        listen_key: &ListenKey,
+        key: &ListenKey,
         threads: usize,
-        listener_config: ListenerConfig,
+        config: ListenerConfig,
     ) -> io::Result<Self> {
-        let mut bound = BoundSockets::new(binder, listen_key.clone(), threads)?;
-        let budget = listener_config.state().budget().clone();
-        let tls = listener_config.http3().cloned();
-        let config = SharedListenerConfig(Arc::new(RwLock::new(listener_config.into())));
+        let mut bound = BoundSockets::new(binder, key.clone(), threads)?;
+        let budget = config.state().budget().clone();
+        let tls = config.http3().cloned();
+        let config = SharedConfig(Arc::new(RwLock::new(config.into())));
         let quic = tls
             .map(|tls| {
                 http3::Http3Endpoint::new(
@@ -87,27 +92,29 @@ impl BoundListener {
         let mut sockets = std::mem::take(&mut bound.sockets);
         // There are fewer if systemd or an earlier worker chose the number. Threads can share a TCP
         // socket, but a UDP client's datagrams must all reach one.
-        for index in 0..threads.saturating_sub(sockets.len()) * usize::from(!listen_key.udp) {
+        for index in 0..threads.saturating_sub(sockets.len()) * usize::from(!key.udp) {
             sockets.push(sockets[index].try_clone()?);
         }
-        let mut port = Self { tcp: Vec::new(), udp: Vec::new(), quic, config, bound };
-        for (socket, core) in sockets.into_iter().zip(runtimes.cycle()) {
-            let _on_core = core.enter();
-            match listen_key.udp {
-                true => port.udp.push((core.clone(), UdpListener::new(socket, budget.clone())?)),
-                false => port.tcp.push((core.clone(), TcpListener::new(socket)?)),
+        let mut listener = Self { tcp: Vec::new(), udp: Vec::new(), quic, config, bound };
+        for (socket, runtime) in sockets.into_iter().zip(runtimes.cycle()) {
+            let _entered = runtime.enter();
+            match key.udp {
+                true => {
+                    listener.udp.push((runtime.clone(), UdpListener::new(socket, budget.clone())?))
+                }
+                false => listener.tcp.push((runtime.clone(), TcpListener::new(socket)?)),
             }
         }
-        Ok(port)
+        Ok(listener)
     }
 
     pub fn address(&self) -> SocketAddr {
         self.bound.address
     }
 
-    /// Takes over the flows in `ties`, and starts to read.
-    pub fn start(self, listener_config: ListenerConfig, ties: &[UdpHandover]) -> Listener {
-        let mut port = Listener {
+    /// Takes over `flows` from an earlier worker, and starts to read.
+    pub fn start(self, config: ListenerConfig, flows: &[UdpHandover]) -> Listener {
+        let mut listener = Listener {
             config: self.config,
             state: Arc::default(),
             quic: self.quic,
@@ -115,29 +122,27 @@ impl BoundListener {
             udp: Vec::new(),
             bound: self.bound,
         };
-        port.set_config(listener_config);
-        port.quic.iter().for_each(|listener| listener.read(&mut port.readers));
-        for (core, listener) in self.tcp {
-            port.readers.spawn_on(accept_loop(listener, port.config.clone()), &core);
+        listener.set_config(config);
+        listener.quic.iter().for_each(|endpoint| endpoint.read(&mut listener.readers));
+        for (runtime, socket) in self.tcp {
+            listener.readers.spawn_on(accept_loop(socket, listener.config.clone()), &runtime);
         }
-        for (index, (core, listener)) in self.udp.into_iter().enumerate() {
-            let _on_core = core.enter();
-            let listener_config = port.config.clone();
-            let legs = UdpUpstreams::default();
-            for tie in ties.iter().filter(|tie| tie.socket == index) {
-                if let Some(client) = listener.adopt(tie.flow_key()) {
-                    let heirloom = legs.slot(tie.flow_key(), Some(tie.leg.clone()));
-                    listener_config.get().accept_udp(tie.flow_key(), client, Ok(()), heirloom);
+        for (index, (runtime, socket)) in self.udp.into_iter().enumerate() {
+            let _entered = runtime.enter();
+            let shared = listener.config.clone();
+            let upstreams = UdpUpstreams::default();
+            for flow in flows.iter().filter(|flow| flow.socket == index) {
+                if let Some(client) = socket.adopt(flow.flow_key()) {
+                    let slot = upstreams.slot(flow.flow_key(), Some(flow.upstream.clone()));
+                    shared.get().accept_udp(flow.flow_key(), client, Ok(()), slot);
                 }
             }
-            port.udp.push((listener.clone(), legs.clone()));
-            port.readers.spawn(async move {
-                listener
-                    .run(|| UdpAcceptor { config: listener_config.get(), upstreams: &legs })
-                    .await
+            listener.udp.push(UdpSocket { socket: socket.clone(), upstreams: upstreams.clone() });
+            listener.readers.spawn(async move {
+                socket.run(|| UdpAcceptor { config: shared.get(), upstreams: &upstreams }).await
             });
         }
-        port
+        listener
     }
 }
 
@@ -146,40 +151,39 @@ impl Listener {
         self.bound.address
     }
 
-    pub fn set_config(&self, mut listener_config: ListenerConfig) {
-        listener_config.attach(&self.state);
-        *self.config.0.write() = listener_config.into();
+    pub fn set_config(&self, mut config: ListenerConfig) {
+        config.attach(&self.state);
+        *self.config.0.write() = config.into();
     }
 
     /// Counts the datagrams that found a socket full, before any flow could.
     pub fn collect_drops(&self) {
-        let overflowed = self.udp.iter().map(|(listener, _)| listener.take_drops()).sum();
+        let overflowed = self.udp.iter().map(|udp| udp.socket.take_drops()).sum();
         self.config.get().state().count_drops(DropCause::QueueFull, overflowed);
     }
 
-    /// Where XDP may drop packets. Behind a PROXY header, a packet's source is not the client.
+    /// Absent if XDP may not drop packets here. Behind a PROXY header, a packet's source is not the client.
     pub fn protected_port(&self, protocol: Protocol) -> Option<ProtectedPort> {
-        let listener_config =
-            Some(self.config.get()).filter(|listener_config| !listener_config.has_proxies())?;
+        let config = Some(self.config.get()).filter(|config| !config.has_proxies())?;
         Some(ProtectedPort {
             address: self.address(),
             protocol,
-            service: listener_config.state().name.clone(),
+            service: config.state().name.clone(),
         })
     }
 
     /// Closes the UDP flows that a flood has opened before its rule was made, since each holds a socket.
     pub fn close_blocked(&self) {
-        let listener_config = self.config.get();
-        let firsts = self.udp.iter().flat_map(|(listener, _)| listener.first_samples());
-        let doomed: HashMap<_, _> = firsts
+        let config = self.config.get();
+        let samples = self.udp.iter().flat_map(|udp| udp.socket.first_samples());
+        let blocked: HashMap<_, _> = samples
             .filter_map(|first| {
-                Some((first.client, listener_config.shield().recheck_first_datagram(&first)?))
+                Some((first.client, config.shield().recheck_first_datagram(&first)?))
             })
             .collect();
-        if !doomed.is_empty() {
-            listener_config.state().close_flows(|record| {
-                doomed
+        if !blocked.is_empty() {
+            config.state().close_flows(|record| {
+                blocked
                     .get(&record.client)
                     .filter(|_| record.protocol == Protocol::Udp)
                     .map(|&cause| cause.into())
@@ -191,7 +195,7 @@ impl Listener {
         self.udp
             .iter()
             .enumerate()
-            .flat_map(|(index, (_, legs))| legs.handovers(self.address(), index))
+            .flat_map(|(index, udp)| udp.upstreams.handovers(self.address(), index))
     }
 
     /// Tells the clients of its sites to take their next requests elsewhere.
@@ -206,17 +210,17 @@ impl Listener {
     }
 
     /// Ends the UDP flows, and returns when this node has let go of the address. TCP flows run on.
-    pub async fn close(mut self, close_reason: &CloseReason) {
+    pub async fn close(mut self, reason: &CloseReason) {
         self.stop().await;
-        self.udp.iter().for_each(|(listener, _)| listener.close(close_reason));
-        // After an upgrade they live on what the successor passes them.
+        self.udp.iter().for_each(|udp| udp.socket.close(reason));
+        // After an upgrade, QUIC connections live on the packets that the successor passes back.
         self.quic
             .iter()
-            .filter(|_| close_reason.code != CloseCode::Upgraded)
-            .for_each(|listener| listener.close_connections(close_reason));
+            .filter(|_| reason.code != CloseCode::Upgraded)
+            .for_each(|endpoint| endpoint.close_connections(reason));
         // A flow that is still dialling holds its socket a little longer.
         for _ in 0..100 {
-            if self.udp.iter().all(|(listener, _)| listener.is_idle()) {
+            if self.udp.iter().all(|udp| udp.socket.is_idle()) {
                 break;
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -224,36 +228,30 @@ impl Listener {
     }
 }
 
-async fn accept_loop(listener: TcpListener, listener_config: SharedListenerConfig) {
+async fn accept_loop(listener: TcpListener, shared: SharedConfig) {
     loop {
         let (sender, socket) = listener.accept().await;
-        let listener_config = listener_config.get();
-        let socket = socket
-            .and_then(|it| listener_config.state().check_connection(sender.ip()).map(|()| it));
-        listener_config.accept_tcp(sender, socket);
+        let config = shared.get();
+        let socket =
+            socket.and_then(|socket| config.state().check_connection(sender.ip()).map(|()| socket));
+        config.accept_tcp(sender, socket);
     }
 }
 
-impl SharedListenerConfig {
+impl SharedConfig {
     fn get(&self) -> Arc<ListenerConfig> {
         self.0.read().clone()
     }
 }
 
-impl http3::Http3Acceptor for SharedListenerConfig {
+impl http3::Http3Acceptor for SharedConfig {
     /// QUIC has no place for a PROXY header, so the senders that must send one cannot use it.
     fn tls_for(&self, client: IpAddr) -> Option<ServerTls> {
-        let listener_config = Some(self.get())
-            .filter(|listener_config| {
-                listener_config.state().allows(client) && !listener_config.is_trusted_proxy(client)
-            })
-            .filter(|listener_config| {
-                listener_config
-                    .shield()
-                    .recheck_flow(Protocol::Tcp, client, SystemTime::now())
-                    .is_none()
-            })?;
-        listener_config.http3().cloned()
+        let config = self.get();
+        let is_allowed = config.state().allows(client)
+            && !config.is_trusted_proxy(client)
+            && config.shield().recheck_flow(Protocol::Tcp, client, SystemTime::now()).is_none();
+        config.http3().filter(|_| is_allowed).cloned()
     }
 
     fn accept(&self, connection: http3::Http3Incoming) {
@@ -270,12 +268,12 @@ impl UdpHandler for UdpAcceptor<'_> {
         self.config.state().count_drops(DropCause::BadHeader, 1);
     }
 
-    fn allows(&self, stage: Stage, seen: Sample) -> bool {
-        let verdict = self.config.shield().check(stage, seen);
+    fn allows(&self, stage: Stage, sample: Sample) -> bool {
+        let verdict = self.config.shield().check(stage, sample);
         verdict.inspect_err(|_| self.config.state().count_drops(DropCause::Blocked, 1)).is_ok()
     }
 
-    fn on_flow(&self, caller: UdpFlowKey, client: Datagrams, room: Result<(), CloseReason>) {
-        self.config.accept_udp(caller, client, room, self.upstreams.slot(caller, None));
+    fn on_flow(&self, key: UdpFlowKey, client: Datagrams, room: Result<(), CloseReason>) {
+        self.config.accept_udp(key, client, room, self.upstreams.slot(key, None));
     }
 }

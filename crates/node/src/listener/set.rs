@@ -212,7 +212,7 @@ impl ListenerSet {
 impl RemovedListeners {
     /// Ends their UDP flows, and returns when this node has let go of their addresses.
     pub async fn close(self, code: CloseCode) {
-        let close_reason = CloseReason::new(code, Party::Node);
-        join_all(self.0.into_iter().map(|listener| listener.close(&close_reason))).await;
+        let reason = CloseReason::new(code, Party::Node);
+        join_all(self.0.into_iter().map(|listener| listener.close(&reason))).await;
     }
 }

@@ -45,7 +45,7 @@ impl ListenerConfig {
         let permit = self.state().open(Protocol::Tcp, sender);
         match socket {
             Ok(socket) => self.accept_stream(permit, End::Socket(socket), None),
-            Err(close_reason) => permit.end(close_reason),
+            Err(reason) => permit.end(reason),
         }
     }
 
@@ -65,8 +65,8 @@ impl ListenerConfig {
         };
         let is_known = !preread.proxy_header && !preread.acme_challenge;
         // Where nothing is left to learn, a refusal costs no task and no read.
-        if is_known && let Err(close_reason) = self.check_address(&permit) {
-            return permit.close(&[&client], close_reason);
+        if is_known && let Err(reason) = self.check_address(&permit) {
+            return permit.close(&[&client], reason);
         }
         if is_known && !self.reads_hello && !self.defers_admission {
             let sample = Sample::new(sender, self.address.port());
@@ -80,7 +80,7 @@ impl ListenerConfig {
                 Ok(accepted) => {
                     accepted.binding.service.handler.clone().accept_tcp(permit, accepted)
                 }
-                Err(close_reason) => _ = permit.record().close_reason.get_or_insert(close_reason),
+                Err(reason) => _ = permit.record().close_reason.get_or_insert(reason),
             }
         });
     }
@@ -223,7 +223,7 @@ fn dispatch(permit: Permit, mut accepted: AcceptedTcp<'_>) {
             accepted.guard = guard;
             handler.accept_tcp(permit, accepted);
         }
-        Err(close_reason) => permit.end(close_reason),
+        Err(reason) => permit.end(reason),
     }
 }
 

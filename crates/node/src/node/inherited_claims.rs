@@ -17,7 +17,7 @@ use crate::publish::{ClaimState, ClaimStatus};
 use crate::status::{ServiceStatus, Status};
 use crate::{control, state_folder};
 
-/// For the earlier worker to list the claims, and for this one to open them.
+/// The time for the earlier worker to list the claims, and for this one to open them.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -49,7 +49,9 @@ async fn held_claims(state_dir: &Path) -> Result<HashMap<NodeName, Vec<ClaimRequ
     let Some(mut previous) = state_folder::connect(state_dir).await? else { return Ok(held) };
     let status: Status = control::call(&mut previous, &ControlRequest::Status).await?;
     for service in status.services.iter().filter(|service| service.kind == "claim") {
-        for (node, claim) in service.claims.iter().filter_map(|it| claim_from_status(service, it)) {
+        for (node, claim) in
+            service.claims.iter().filter_map(|claim| claim_from_status(service, claim))
+        {
             held.entry(node).or_default().push(claim);
         }
     }
@@ -62,7 +64,9 @@ fn claim_from_status(
     status: &ClaimStatus,
 ) -> Option<(NodeName, ClaimRequest)> {
     let target = format!("{}@{}", status.service, status.node);
-    if status.state != ClaimState::Held || !service.targets.iter().any(|it| it.target == target) {
+    if status.state != ClaimState::Held
+        || !service.targets.iter().any(|member| member.target == target)
+    {
         return None;
     }
     let protocols: &[Protocol] = match &service.protocols[..] {

@@ -47,7 +47,7 @@ pub struct Node {
     pub pools: Arc<PostgresPools>,
     pub phase: watch::Sender<NodePhase>,
     pub mesh_address: Option<SocketAddr>,
-    /// Once it has an identity.
+    /// Set once the node has an identity in a mesh.
     pub member: OnceLock<Arc<MeshMember>>,
     authority: Option<Arc<dyn RemoteCa>>,
     runtimes: Runtimes,
@@ -60,7 +60,7 @@ pub struct Node {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NodePhase {
     Serving,
-    /// It is stopping.
+    /// The node is stopping.
     Draining,
     /// Another worker has taken over.
     Retired,
@@ -113,7 +113,7 @@ impl HandoverState {
 }
 
 impl Node {
-    /// One that keeps no records and has no shield, for a command's own flows.
+    /// Starts a node that keeps no records and has no shield, for a command's own flows.
     pub async fn start_minimal(
         config: &Config,
         membership: Membership,
@@ -244,7 +244,7 @@ impl Node {
         &self.router.mesh
     }
 
-    /// Says so if `name` is neither this node nor one that it knows of.
+    /// Returns an error if `name` is neither this node nor one that it knows of.
     pub fn unknown_node_error(&self, name: &NodeName) -> Option<CloseReason> {
         self.mesh().unreachable_reason(name).filter(|close_reason| {
             close_reason.code == CloseCode::UnknownNode && name != self.mesh().name()

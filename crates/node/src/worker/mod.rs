@@ -12,8 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
-use farspan_config::EtcdConfig;
-use farspan_fleet::{FleetStatus, Follower, Revision};
+use farspan_fleet::{EtcdConfig, FleetStatus, Follower, Revision};
 use farspan_model::{NodeName, Protocol};
 use farspan_net::{BoundSockets, ListenKey};
 use farspan_records::Recorder;
@@ -36,7 +35,6 @@ use crate::signals::{SignalAction, Signals};
 use crate::state_folder::ControlSocket;
 use crate::status::Status;
 use crate::supervisor::{SupervisorClient, Upgraded, WorkerCommand};
-use crate::wiring::{admin_token, fleet_settings, records_settings};
 use crate::{admin, control};
 
 pub struct Worker {
@@ -122,11 +120,11 @@ impl WorkerBuilder {
             supervisor,
         } = self;
         let mut config = merge(&file_config, revision.as_ref(), &membership.name)?;
-        let etcd = watch::Sender::new(fleet_settings(&config)?);
+        let etcd = watch::Sender::new(config.etcd()?);
         let signals = Signals::watch(file.is_some())?;
         let startup_settings = StartupSettings::of(&config, &membership);
         config.node.threads = threads.unwrap_or(config.node.threads);
-        let admin_token = watch::Sender::new(admin_token(&config)?);
+        let admin_token = watch::Sender::new(config.admin_token()?);
         let listen_key = config
             .admin
             .as_ref()
@@ -136,7 +134,7 @@ impl WorkerBuilder {
             .transpose()
             .context("[admin]")?;
         let recorder = Recorder::start(has_store.then(|| FlowStore::new(&config.node.state_dir)))?;
-        recorder.configure(records_settings(&config)?);
+        recorder.configure(config.records.load()?);
         let state_dir = control.is_some().then(|| config.node.state_dir.clone());
         let shield_handover = std::mem::take(&mut handover.shield);
         let shield = Shield::load(

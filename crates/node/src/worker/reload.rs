@@ -18,7 +18,6 @@ use crate::membership::Membership;
 use crate::settings::FixedSettings;
 use crate::supervisor::WorkerEvent;
 use crate::text::plural;
-use crate::wiring::{admin_token, fleet_settings, records_settings};
 use crate::{control, settings};
 
 pub(super) struct ConfigSources {
@@ -71,7 +70,7 @@ impl Worker {
         let (_, file_config) = self.load().inspect_err(log_unreadable)?;
         let config = merge_last_good(&file_config, &self.node.registry.node).unwrap_or(file_config);
         self.share_with.lock().clone_from(&config.records.share_with);
-        match records_settings(&config) {
+        match config.records.load() {
             Ok(settings) => self.recorder.configure(settings),
             Err(why) => error!("worker {pid} keeps its settings for records: {why:#}"),
         }
@@ -108,9 +107,9 @@ impl Worker {
             )?;
             return Ok(reloaded(0));
         }
-        let token = admin_token(&config)?;
-        let records = records_settings(&config)?;
-        let etcd = fleet_settings(&config)?;
+        let token = config.admin_token()?;
+        let records = config.records.load()?;
+        let etcd = config.etcd()?;
         let shield = self.node.shield.prepare(&config.shield).await?;
         let closed = self.node.apply(&config).await?;
         self.node.shield.commit(shield);

@@ -30,7 +30,7 @@ pub const LISTENER_KEYS: [&str; 3] = ["listen", "sni", "mptcp"];
 const MAX_HOPS: usize = 4;
 
 const MAX_FLOWS: usize = 100_000_000;
-/// What Let's Encrypt puts in one certificate.
+/// The most names that Let's Encrypt puts in one certificate.
 const MAX_ACME_NAMES: usize = 100;
 
 /// What a service's table is read against: the rest of the file.
@@ -78,34 +78,20 @@ impl<'a> ParseContext<'a> {
         table: &Table<'_>,
         service: ServiceConfig,
     ) -> Result<ServiceConfig> {
-        let relay = |value: Value<'_>| {
-            let unknown = || {
-                value.error(
-                    "no relay has this name",
-                    "describe it in a table of its own, as in [relay.NAME]",
-                )
-            };
-            match self.relays.get(&value.text()?).ok_or_else(unknown)? {
-                relay if relay.url.ip_template().is_none() => Ok(relay.clone()),
-                _ => Err(value.error(
-                    "the path of this relay's URL lacks {target_host} and {target_port}",
-                    "leave the path out; any other is only for `farspan vpn`",
-                )),
-            }
-        };
         let service = ServiceConfig {
             common: CommonConfig::parse(table)?,
             sni: [table.nonempty_list("sni", Value::parse)?, service.sni].concat(),
             tls: table.optional("tls", |value| tls(value, self.folder))?,
-            mptcp: table.optional("mptcp", Value::boolean)?.unwrap_or(false),
+            mptcp: table.or_default("mptcp", Value::boolean)?,
             source: table.list("source", Value::parse)?,
-            through: table.nonempty_list("through", relay)?,
+            through: table.nonempty_list("through", |value| self.relay(value))?,
             ..service
         };
         if service.through.len() > MAX_HOPS {
             table.forbid("through", &format!("has at most {MAX_HOPS} relays"), "shorten it")?;
         }
-        if let Some(Authority { host, port }) = service.through.first().map(|it| &it.url.authority)
+        if let Some(Authority { host, port }) =
+            service.through.first().map(|relay| &relay.url.authority)
             && is_self_loop(host, *port, &service.listen)
         {
             table.forbid(
@@ -118,6 +104,20 @@ impl<'a> ParseContext<'a> {
             self.ports.reserve(&service).map_err(|error| listen.error(error.problem, error.hint))
         })?;
         Ok(service)
+    }
+
+    fn relay(&self, name: Value<'_>) -> Result<RelayConfig> {
+        match self.relays.get(&name.text()?) {
+            Some(relay) if relay.url.ip_template().is_none() => Ok(relay.clone()),
+            Some(_) => Err(name.error(
+                "the path of this relay's URL lacks {target_host} and {target_port}",
+                "leave the path out; any other is only for `farspan vpn`",
+            )),
+            None => Err(name.error(
+                "no relay has this name",
+                "describe it in a table of its own, as in [relay.NAME]",
+            )),
+        }
     }
 }
 
@@ -132,10 +132,10 @@ impl CommonConfig {
         // An empty `allow` could mean nobody or everybody.
         let allow = table.nonempty_list("allow", some_clients)?;
         let deny = table.list("deny", Value::parse)?;
-        Ok(CommonConfig {
+        Ok(Self {
             trusted_proxies: table.list("accept_proxy_protocol", some_clients)?,
             clients: ClientAcl::new(&allow, &deny).into(),
-            limits: table.optional("limits", limits)?.unwrap_or_default(),
+            limits: table.or_default("limits", limits)?,
             idle_timeout: table.optional("idle_timeout", Value::duration)?,
         })
     }

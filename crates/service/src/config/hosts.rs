@@ -13,12 +13,12 @@ pub struct VirtualHosts {
     pub redirect_from: Vec<SocketAddr>,
 }
 
-/// Who answers for one of a site's host names.
+/// Who answers for one of a service's host names.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HostUse {
-    /// The site's own routes.
+    /// The service itself answers.
     Routes,
-    /// The node that claims the name. Nobody else does, even while the name has no holder.
+    /// The node that claims the name answers. Nobody else does, even while the name has no holder.
     Offered,
 }
 

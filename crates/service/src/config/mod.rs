@@ -79,7 +79,7 @@ pub enum Routing {
     StartTls,
 }
 
-/// What means the same on every kind of service.
+/// The rules on clients and their flows.
 #[derive(Debug, Clone, Default)]
 pub struct CommonConfig {
     /// The senders that must send a PROXY header.
@@ -101,7 +101,7 @@ pub enum CertificateSource {
         cert: PathBuf,
         key: PathBuf,
     },
-    /// The names, sorted.
+    /// The certificate is ordered for these names, which are sorted.
     Acme(Arc<[Arc<str>]>),
 }
 

@@ -1,4 +1,5 @@
-//! Who listens where. Services share an address only if server names or hosts tell them apart.
+//! Finds conflicts between listening addresses, before anything is bound.
+//! Services share an address only if server names or hosts tell them apart.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -8,7 +9,7 @@ use farspan_model::{ClientRule, NameRule, ParseError, Protocol};
 
 use super::{Routing, ServiceConfig};
 
-/// Pairs of a port and a server name. A whole range of ports for both protocols fits several times.
+/// The most pairs of a port and a server name. A whole range of ports for both protocols fits several times.
 const MAX_ENTRIES: usize = 1_000_000;
 
 #[derive(Clone, Default)]
@@ -21,12 +22,18 @@ pub struct PortMap {
 struct PortUse {
     ip: IpAddr,
     owner: Arc<str>,
-    /// Who has each name. Empty if the listener cannot be shared.
+    /// The owner of each name. It is empty if the listener cannot be shared.
     names: HashMap<NameRule, Arc<str>>,
-    /// It is plain HTTP, so the names are those of requests and not of a ClientHello.
+    /// The port speaks plain HTTP, so the names are those of requests and not of a ClientHello.
     routes_by_host: bool,
-    /// What comes before the ClientHello, and so must be alike for all.
-    options: Arc<(Vec<ClientRule>, bool)>,
+    options: Arc<SharedOptions>,
+}
+
+/// These apply before the ClientHello, so all services on a port must agree on them.
+#[derive(Default, PartialEq)]
+struct SharedOptions {
+    trusted_proxies: Vec<ClientRule>,
+    mptcp: bool,
 }
 
 impl PortMap {
@@ -48,36 +55,35 @@ impl PortMap {
 
     pub fn reserve(&mut self, service: &ServiceConfig) -> Result<(), ParseError> {
         let owner: Arc<str> = format!("service {}", service.name).into();
-        let terms = Arc::new((service.common.trusted_proxies.clone(), service.mptcp));
-        let site = service.virtual_hosts();
-        let own = service.listen.iter().flat_map(|range| range.iter()).map(|(address, _)| {
-            (address, service.protocols, site.is_some() && service.tls.is_none())
-        });
-        let redirects =
-            service.redirect_from().iter().map(|&address| (address, &[Protocol::Tcp][..], true));
-        for (address, protocols, routes_by_host) in own.chain(redirects) {
-            for &protocol in protocols {
-                let rules = service
-                    .name_rules()
-                    .iter()
-                    .filter(|_| protocol == Protocol::Tcp || site.is_some())
-                    // Its clients name no server before they are answered.
-                    .filter(|_| !matches!(service.routing, Routing::StartTls));
-                let names = rules.map(|rule| (rule.clone(), owner.clone())).collect();
-                self.add(
-                    address.port(),
-                    protocol,
-                    PortUse {
-                        ip: address.ip(),
-                        owner: owner.clone(),
-                        names,
-                        routes_by_host,
-                        options: terms.clone(),
-                    },
-                )?;
-            }
+        let trusted_proxies = service.common.trusted_proxies.clone();
+        let options = Arc::new(SharedOptions { trusted_proxies, mptcp: service.mptcp });
+        let mut reserve = |address: SocketAddr, protocol, routes_by_host| {
+            let rules = match (&service.routing, protocol) {
+                (Routing::Host(_), _) | (Routing::ServerName, Protocol::Tcp) => {
+                    service.name_rules()
+                }
+                _ => &[],
+            };
+            let port_use = PortUse {
+                ip: address.ip(),
+                owner: owner.clone(),
+                names: rules.iter().map(|rule| (rule.clone(), owner.clone())).collect(),
+                routes_by_host,
+                options: options.clone(),
+            };
+            self.add(address.port(), protocol, port_use)
+        };
+        let is_plain_http = service.virtual_hosts().is_some() && service.tls.is_none();
+        for (address, _) in service.listen.iter().flat_map(|range| range.iter()) {
+            service
+                .protocols
+                .iter()
+                .try_for_each(|&protocol| reserve(address, protocol, is_plain_http))?;
         }
-        Ok(())
+        service
+            .redirect_from()
+            .iter()
+            .try_for_each(|&address| reserve(address, Protocol::Tcp, true))
     }
 
     /// Fails if anything listens where a socket on `ip` and one of `ports` would.
@@ -87,21 +93,17 @@ impl PortMap {
         ports: std::ops::RangeInclusive<u16>,
         protocols: &[Protocol],
     ) -> Result<(), ParseError> {
-        let mut keys =
-            ports.flat_map(|port| protocols.iter().map(move |&protocol| (port, protocol)));
-        keys.try_for_each(|key| {
-            match self
-                .listeners
-                .get(&key)
-                .and_then(|others| others.get(&find_conflict(others, ip)?))
-            {
-                Some(other) => Err(ParseError::new(
-                    format!("{} listens on port {} ({})", other.owner, key.0, key.1),
-                    "choose another",
-                )),
-                None => Ok(()),
+        for port in ports {
+            for &protocol in protocols {
+                if let Some(others) = self.listeners.get(&(port, protocol))
+                    && let Some(other) = find_conflict(others, ip).and_then(|ip| others.get(&ip))
+                {
+                    let problem = format!("{} listens on port {port} ({protocol})", other.owner);
+                    return Err(ParseError::new(problem, "choose another"));
+                }
             }
-        })
+        }
+        Ok(())
     }
 
     fn add(&mut self, port: u16, protocol: Protocol, new: PortUse) -> Result<(), ParseError> {

@@ -22,9 +22,9 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_RISE_FALL: usize = 100;
 const VERSIONS: [(&str, ProxyVersion); 2] = [("v1", ProxyVersion::V1), ("v2", ProxyVersion::V2)];
 const MAX_WEIGHT: usize = 1_000_000;
-/// Choosing a target looks at each.
+/// The balancer looks at every target for each choice.
 const MAX_TARGETS: usize = 4096;
-/// `sun_path`, less its closing zero.
+/// The size of `sun_path`, less its closing zero.
 const MAX_UNIX_PATH: usize = 107;
 
 /// One pool of targets.
@@ -43,11 +43,11 @@ pub struct TargetsConfig {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TargetConfig {
-    /// It has as many ports as the service's longest `listen`.
+    /// The target has as many ports as the service's longest `listen`.
     pub target: WithPortRange<Target>,
     pub weight: u32,
     pub backup: bool,
-    /// It is one of the `exits` of a target `@auto`.
+    /// Whether this is one of the `exits` of a target that ends in `@auto`.
     pub is_auto: bool,
 }
 
@@ -64,7 +64,7 @@ pub struct HealthCheckConfig {
 #[derive(Debug, Clone, Default)]
 pub struct TargetTlsConfig {
     pub ca: Option<CaFile>,
-    /// Each target's own host when absent.
+    /// When absent, each target's own host is verified.
     pub name: Option<Host>,
 }
 
@@ -88,34 +88,34 @@ impl TargetsConfig {
         originator.transpose().context("`target_tls`")
     }
 
-    /// The keys that say where flows go. None may lead back to `own`, which a relay's loopback is not.
+    /// No target may lead back to `listen`. `lengths` has the `extra_ports` of each range that leads to the pool.
     pub fn parse(
         table: &Table<'_>,
         folder: &Path,
-        own: &[WithPortRange<SocketAddr>],
+        listen: &[WithPortRange<SocketAddr>],
         lengths: &[u16],
     ) -> Result<Self> {
         let modes: Vec<_> = Balance::ALL.iter().map(|&mode| (mode.word(), mode)).collect();
-        let forward = Self {
+        let pool = Self {
             is_pooled_at_exit: false,
-            to: members(table, folder, own, lengths)?,
+            to: members(table, folder, listen, lengths)?,
             balance: table
                 .optional("balance", |value| value.keyword("a way to balance", &modes))?
                 .unwrap_or(Balance::LeastFlows),
             health: table.optional("health", health)?,
-            target_tls: table.optional("target_tls", |value| target_tls(value, folder))?.flatten(),
+            target_tls: table.or_default("target_tls", |value| target_tls(value, folder))?,
             send_proxy_protocol: table
                 .optional("send_proxy_protocol", |value| value.keyword("a version", &VERSIONS))?,
         };
-        if !forward.to.iter().any(|member| member.is_auto) {
+        if !pool.to.iter().any(|member| member.is_auto) {
             table.forbid(
                 "exits",
                 "is for targets that end in @auto, and `to` has none",
                 "remove it",
             )?;
         }
-        if forward.target_tls.as_ref().is_some_and(|tls| tls.name.is_none())
-            && forward.to.iter().any(|it| it.target.first.authority().is_none())
+        if pool.target_tls.as_ref().is_some_and(|tls| tls.name.is_none())
+            && pool.to.iter().any(|member| member.target.first.authority().is_none())
         {
             table.forbid(
                 "target_tls",
@@ -123,7 +123,7 @@ impl TargetsConfig {
                 "write { name = \"app.internal\" }",
             )?;
         }
-        Ok(forward)
+        Ok(pool)
     }
 }
 
@@ -155,16 +155,15 @@ impl ServiceConfig {
                 "remove it, or the @NODE of a target that this node is to dial",
             )?;
         }
-        let dialled =
-            self.targets().filter(|it| is_dialled(it)).filter_map(|it| it.target.first.authority());
+        let dialled = self.targets().filter(|member| is_dialled(member));
         let first_hops: Vec<_> = match self.through.first() {
             Some(relay) => vec![&relay.url.authority],
-            None => dialled.collect(),
+            None => dialled.filter_map(|member| member.target.first.authority()).collect(),
         };
-        let lacks_source =
-            |ip: IpAddr| self.source.iter().all(|it| it.ip.is_ipv4() != ip.is_ipv4());
+        let has_source =
+            |ip: IpAddr| self.source.iter().any(|source| source.ip.is_ipv4() == ip.is_ipv4());
         if let Some(hop) =
-            first_hops.iter().find(|it| matches!(it.host, Host::Ip(ip) if lacks_source(ip)))
+            first_hops.iter().find(|hop| matches!(hop.host, Host::Ip(ip) if !has_source(ip)))
             && !self.source.is_empty()
         {
             table.forbid("source", &format!("has no address of the family of {hop}"), "add one")?;
@@ -173,7 +172,6 @@ impl ServiceConfig {
     }
 }
 
-/// `lengths` are those of the service's ranges of ports, less one.
 fn members(
     table: &Table<'_>,
     folder: &Path,
@@ -182,95 +180,85 @@ fn members(
 ) -> Result<Vec<TargetConfig>> {
     let exits = table.nonempty_list("exits", Value::parse::<NodeName>)?;
     let mut seen = HashSet::new();
-    let all = table.require("to", "10.0.0.7:80")?.nonempty_list(|value| {
-        let (target, weight, backup) = match value.is_table() {
-            false => (value, None, None),
-            true => {
-                let table = value.table("a target", &["target", "weight", "backup"])?;
-                (
-                    table.require("target", "10.0.0.7:80")?,
-                    table.optional("weight", |value| value.count(MAX_WEIGHT))?,
-                    table.optional("backup", Value::boolean)?,
-                )
-            }
-        };
-        let (targets, is_auto) = target.parse_with(|text| match text.rsplit_once('@') {
-            Some((address, auto)) if auto.eq_ignore_ascii_case("auto") && !exits.is_empty() => {
-                Ok((
-                    exits
-                        .iter()
-                        .map(|exit| format!("{address}@{exit}").parse())
-                        .collect::<std::result::Result<_, _>>()?,
-                    true,
-                ))
-            }
-            _ => Ok((vec![text.parse()?], false)),
-        })?;
-        let member = |mut target: WithPortRange<Target>| {
-            normalize_target(&mut target, folder, listen, lengths)
-                .map_err(|(problem, hint)| value.error(problem, hint))?;
-            if !seen.insert(target.first.clone()) {
+    let mut members = Vec::new();
+    for value in table.require("to", "10.0.0.7:80")?.nonempty_list(Ok)? {
+        for mut member in member(value, &exits)? {
+            normalize_target(value, &mut member.target, folder, listen, lengths)?;
+            if !seen.insert(member.target.first.clone()) {
                 return Err(
                     value.error("this target is listed twice", "list it once, with a `weight`")
                 );
             } else if seen.len() > MAX_TARGETS {
-                return Err(
-                    value.error(format!("a service has at most {MAX_TARGETS} targets"), "split it")
-                );
+                let problem = format!("a service has at most {MAX_TARGETS} targets");
+                return Err(value.error(problem, "split it"));
             }
-            Ok(TargetConfig {
-                target,
-                weight: weight.unwrap_or(1) as u32,
-                backup: backup.unwrap_or(false),
-                is_auto,
-            })
-        };
-        targets.into_iter().map(member).collect::<Result<Vec<_>>>()
-    });
-    Ok(all?.concat())
+            members.push(member);
+        }
+    }
+    Ok(members)
 }
 
-/// Gives `target` a port for each one listened on, or its path in full.
+/// Reads one entry of `to`. A target that ends in `@auto` yields a member for each of `exits`.
+fn member(value: Value<'_>, exits: &[NodeName]) -> Result<Vec<TargetConfig>> {
+    let mut target = value;
+    let mut weight = 1;
+    let mut backup = false;
+    if value.is_table() {
+        let table = value.table("a target", &["target", "weight", "backup"])?;
+        target = table.require("target", "10.0.0.7:80")?;
+        weight = table.optional("weight", |value| value.count(MAX_WEIGHT))?.unwrap_or(1) as u32;
+        backup = table.or_default("backup", Value::boolean)?;
+    }
+    let parse =
+        |text: &str, is_auto| Ok(TargetConfig { target: text.parse()?, weight, backup, is_auto });
+    target.parse_with(|text| match text.rsplit_once('@') {
+        Some((address, auto)) if auto.eq_ignore_ascii_case("auto") && !exits.is_empty() => {
+            exits.iter().map(|exit| parse(&format!("{address}@{exit}"), true)).collect()
+        }
+        _ => Ok(vec![parse(text, false)?]),
+    })
+}
+
+/// Gives `target`, which was read from `value`, a port for each one listened on, or its path in full.
 fn normalize_target(
+    value: Value<'_>,
     target: &mut WithPortRange<Target>,
     folder: &Path,
     listen: &[WithPortRange<SocketAddr>],
     lengths: &[u16],
-) -> std::result::Result<(), (&'static str, &'static str)> {
-    let more = lengths.iter().copied().max().unwrap_or(0);
+) -> Result<()> {
+    let fail = |problem, hint| Err(value.error(problem, hint));
+    let longest = lengths.iter().copied().max().unwrap_or(0);
     match &mut target.first {
         Target::Published { .. } | Target::Network(_) => {}
         Target::Unix(path) => {
             *path = folder.join(&*path);
             if path.as_os_str().len() > MAX_UNIX_PATH {
-                return Err((
+                return fail(
                     "a socket's path has at most 107 bytes",
                     "move it, or link to it from a shorter path",
-                ));
+                );
             }
-        }
-        Target::Net { .. }
-            if target.extra_ports > 0 && lengths.iter().any(|&more| more != target.extra_ports) =>
-        {
-            return Err((
-                "this range is not as long as the one that it is reached by",
-                "ports map one to one",
-            ));
-        }
-        Target::Net { authority, .. } if authority.port.checked_add(more).is_none() => {
-            return Err((
-                "the ports would map past 65535",
-                "ports map one to one, from this one on",
-            ));
         }
         Target::Net { authority, exit } => {
-            if exit.is_none() && is_self_loop(&authority.host, authority.port, listen) {
-                return Err((
+            if target.extra_ports > 0 && lengths.iter().any(|&length| length != target.extra_ports)
+            {
+                return fail(
+                    "this range is not as long as the one that it is reached by",
+                    "ports map one to one",
+                );
+            } else if authority.port.checked_add(longest).is_none() {
+                return fail(
+                    "the ports would map past 65535",
+                    "ports map one to one, from this one on",
+                );
+            } else if exit.is_none() && is_self_loop(&authority.host, authority.port, listen) {
+                return fail(
                     "this forward would connect to itself",
                     "give `listen` and `to` different ports or addresses",
-                ));
+                );
             }
-            target.extra_ports = more;
+            target.extra_ports = longest;
         }
     }
     Ok(())
@@ -301,7 +289,7 @@ fn health(value: Value<'_>) -> Result<HealthCheckConfig> {
         timeout: table.optional("timeout", Value::duration)?.unwrap_or(CHECK_TIMEOUT),
         fall: streak("fall")?,
         rise: streak("rise")?,
-        send: table.optional("send", Value::text)?.unwrap_or_default(),
+        send: table.or_default("send", Value::text)?,
         expect: table.optional("expect", Value::text)?,
     })
 }

@@ -1,4 +1,4 @@
-//! Reaching one of the targets, and what is said to it before any client's data.
+//! Connects to one of a pool's targets, and sends the PROXY header and TLS handshake that precede any data.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -7,12 +7,11 @@ use farspan_flow::{OnConnected, Permit, PumpOptions, Stream};
 use farspan_model::{CloseCode, CloseReason, Party, Target};
 use farspan_net::DialOptions;
 use farspan_net::tls::{SecuredStream, TlsOriginator};
-use tokio::time::timeout;
 
 use super::{TargetEndpoint, TargetLease, Targets};
 use crate::{EndOf, FlowInfo, FlowKind, Tcp, Udp};
 
-/// What is said to a target before the client's data, and how long a flow stays with it.
+/// How TCP and UDP differ in their use of a pool's target.
 pub trait TargetHandshake: FlowKind {
     fn handshake(
         end: EndOf<Self>,
@@ -25,48 +24,45 @@ pub trait TargetHandshake: FlowKind {
     fn carry_leased(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut PumpOptions,
-        on_reached: OnConnected<'_>,
+        options: &mut PumpOptions,
+        on_connected: OnConnected<'_>,
         _lease: &TargetLease,
     ) -> impl Future<Output = Result<(), CloseReason>> + Send {
-        Self::carry(permit, ends, terms, on_reached)
+        Self::carry(permit, ends, options, on_connected)
     }
 }
 
 impl Targets {
-    /// An end at `target`, which is `place`'s or a port further on, that is ready for data.
+    /// Returns an end that is ready for data. `target` is that of `endpoint`, or a later port of its range.
     pub async fn connect<K: TargetHandshake>(
         &self,
-        flow_info: FlowInfo<'_>,
-        place: &TargetEndpoint,
+        flow: FlowInfo<'_>,
+        endpoint: &TargetEndpoint,
         target: &Target,
         header: &[u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
-        let (end, address) = self.dial::<K>(flow_info, place, target, patience).await?;
+        let (end, address) = self.dial::<K>(flow, endpoint, target, timeout).await?;
         if header.is_empty() && self.originator.is_none() {
             return Ok((end, address));
         }
-        Ok((
-            Box::pin(timed_handshake(target, patience, K::handshake(end, self, target, header)))
-                .await?,
-            address,
-        ))
+        let handshake = timed_handshake(target, timeout, K::handshake(end, self, target, header));
+        Ok((Box::pin(handshake).await?, address))
     }
 
-    /// The same for a target that is to be spoken to by HTTP/2, which with TLS it must agree to.
+    /// Connects for HTTP/2. A target with TLS must agree to that by ALPN.
     pub async fn connect_for_http2(
         &self,
-        flow_info: FlowInfo<'_>,
-        place: &TargetEndpoint,
-        patience: Duration,
+        flow: FlowInfo<'_>,
+        endpoint: &TargetEndpoint,
+        timeout: Duration,
     ) -> Result<(Stream, Option<SocketAddr>), CloseReason> {
-        let target = &place.target;
-        let (end, address) = self.dial::<Tcp>(flow_info, place, &place.target, patience).await?;
+        let target = &endpoint.target;
+        let (end, address) = self.dial::<Tcp>(flow, endpoint, target, timeout).await?;
         let Some(originator) = self.originator.as_ref().map(TlsOriginator::for_http2) else {
             return Ok((end, address));
         };
-        match timed_handshake(target, patience, self.connect_tls(&originator, end, target)).await? {
+        match timed_handshake(target, timeout, self.connect_tls(&originator, end, target)).await? {
             SecuredStream { stream, is_http2: true } => Ok((stream, address)),
             _ => Err(CloseReason::new(CloseCode::BadResponse, Party::Target)
                 .with_detail(format_args!("{target} does not offer HTTP/2"))),
@@ -75,18 +71,18 @@ impl Targets {
 
     async fn dial<K: FlowKind>(
         &self,
-        flow_info: FlowInfo<'_>,
-        place: &TargetEndpoint,
+        flow: FlowInfo<'_>,
+        endpoint: &TargetEndpoint,
         target: &Target,
         timeout: Duration,
     ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
-        let dial_options = DialOptions {
-            resolved: &place.addresses,
-            family: place.family,
+        let options = DialOptions {
+            resolved: &endpoint.addresses,
+            family: endpoint.family,
             timeout,
             ..DialOptions::default()
         };
-        self.connector.connect::<K>(flow_info, target, dial_options).await
+        self.connector.connect::<K>(flow, target, options).await
     }
 
     async fn connect_tls(
@@ -106,14 +102,14 @@ impl Targets {
 
 pub async fn timed_handshake<T>(
     target: &Target,
-    patience: Duration,
-    steps: impl Future<Output = Result<T, CloseReason>>,
+    timeout: Duration,
+    handshake: impl Future<Output = Result<T, CloseReason>>,
 ) -> Result<T, CloseReason> {
-    let late = |_| {
+    let timed_out = |_| {
         Err(CloseReason::new(CloseCode::HandshakeTimeout, Party::Target)
-            .with_detail(format_args!("no handshake with {target} within {patience:?}")))
+            .with_detail(format_args!("no handshake with {target} within {timeout:?}")))
     };
-    timeout(patience, steps).await.unwrap_or_else(late)
+    tokio::time::timeout(timeout, handshake).await.unwrap_or_else(timed_out)
 }
 
 impl TargetHandshake for Tcp {
@@ -147,11 +143,11 @@ impl TargetHandshake for Udp {
     async fn carry_leased(
         permit: &Permit,
         ends: [&EndOf<Self>; 2],
-        terms: &mut PumpOptions,
-        on_reached: OnConnected<'_>,
+        options: &mut PumpOptions,
+        on_connected: OnConnected<'_>,
         lease: &TargetLease,
     ) -> Result<(), CloseReason> {
         let _watched = lease.close_when_down(permit.handle());
-        Self::carry(permit, ends, terms, on_reached).await
+        Self::carry(permit, ends, options, on_connected).await
     }
 }

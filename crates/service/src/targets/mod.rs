@@ -1,4 +1,4 @@
-//! The targets of a forward or of a site's route: which are healthy, which is next, and the way there.
+//! A pool of targets: which are healthy, which one a flow gets, how it is dialled, and when it is retried.
 
 mod auto;
 mod dial;
@@ -7,14 +7,11 @@ mod pool;
 mod retry;
 mod status;
 
-use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use dial::{TargetHandshake, timed_handshake};
-use farspan_flow::{Permit, ServiceState};
-use farspan_model::{CloseCode, CloseReason, Host, Party, Target};
-use farspan_net::CONNECT_TIMEOUT;
+use farspan_flow::ServiceState;
+use farspan_model::Host;
 use farspan_net::tls::TlsOriginator;
 pub use pool::{TargetEndpoint, TargetLease, TargetPool};
 pub use retry::{Attempt, RetryState, is_target_failure};
@@ -23,12 +20,6 @@ use tokio::task::JoinSet;
 
 use crate::config::TargetsConfig;
 use crate::{Connector, ServiceConfig, ServiceContext};
-
-/// For a dial that has an alternative. It covers a lost SYN and its first repeat on any path.
-const FAILOVER_TIMEOUT: Duration = Duration::from_secs(3);
-/// A flow tries at most this many targets, and starts on none after this long.
-const MAX_TRIES: usize = 16;
-const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Targets {
     pub service: Arc<ServiceConfig>,
@@ -39,16 +30,8 @@ pub struct Targets {
     pub pool: Arc<TargetPool>,
 }
 
-pub struct Selection {
-    pub lease: TargetLease,
-    /// Another may be tried if this one fails.
-    pub has_fallback: bool,
-    /// For the dial.
-    pub timeout: Duration,
-}
-
 impl Targets {
-    /// It takes over the pool of `earlier`.
+    /// The new pool takes over the health and the flow counts of `previous`.
     pub fn new(
         context: &ServiceContext<'_>,
         config: &Arc<TargetsConfig>,
@@ -66,30 +49,8 @@ impl Targets {
         }
     }
 
-    /// The next for a flow from `client`, which those with the keys in `tried` have failed.
-    pub fn choose(
-        &self,
-        permit: &Permit,
-        client: IpAddr,
-        tried: &[u64],
-    ) -> Result<Selection, CloseReason> {
-        let is_cut_off =
-            |target: &Target| self.connector.router.unreachable_reason(target).is_some();
-        let none = || {
-            CloseReason::new(CloseCode::Unreachable, Party::Node)
-                .with_detail("its pool has shrunk to targets that failed")
-        };
-        let (lease, has_more) =
-            self.pool.lease(self.config.balance, client, tried, is_cut_off).ok_or_else(none)?;
-        let has_fallback = has_more && tried.len() + 1 < MAX_TRIES && permit.age() < RETRY_TIMEOUT;
-        Ok(Selection {
-            lease,
-            has_fallback,
-            timeout: if has_fallback { FAILOVER_TIMEOUT } else { CONNECT_TIMEOUT },
-        })
-    }
-
-    pub fn start(self: &Arc<Self>, tasks: &mut JoinSet<()>) {
+    /// Gives the pool its members, and spawns the tasks that resolve, measure and check them.
+    pub(crate) fn start(self: &Arc<Self>, tasks: &mut JoinSet<()>) {
         let config = &self.config;
         let Connector { router, relays, .. } = &self.connector;
         let targets = config.to.iter().map(|member| &member.target.first);
@@ -98,7 +59,9 @@ impl Targets {
             Host::Name(name) => Some(name.clone()),
             Host::Ip(_) => None,
         });
-        for name in self.pool.configure(config, router.mesh.name(), names.collect()) {
+        let names = names.collect();
+        self.pool.configure(config, router.mesh.name(), &names);
+        for name in names {
             tasks.spawn(self.pool.clone().resolve_loop(name, router.dialer.clone()));
         }
         if config.to.iter().any(|member| member.is_auto) {

@@ -1,4 +1,4 @@
-//! Targets, as a balancer's members. A name that this node dials stands for one member
+//! Makes a balancer's members of a pool's targets. A name that this node dials stands for one member
 //! for each of its addresses. Where it has both families they are paired up, and the two race.
 
 use std::collections::{HashMap, HashSet};
@@ -18,7 +18,7 @@ use crate::config::{TargetConfig, TargetsConfig};
 /// A name is looked up again when its TTL has run out, within these bounds.
 const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_TTL: Duration = Duration::from_secs(300);
-/// After an error, or an answer with no address.
+/// The pause after an error, or after an answer with no address.
 const DNS_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -31,9 +31,9 @@ struct State {
     balancer: Balancer<Arc<TargetEndpoint>>,
     configured: Vec<TargetConfig>,
     own_name: Option<NodeName>,
-    /// Sorted. A name with no address yet is one member, whose dial looks it up.
+    /// The sorted addresses of each name. A name with no address yet is one member, whose dial looks it up.
     resolved: HashMap<Arc<str>, Vec<IpAddr>>,
-    /// By the key of their member, which may have left the pool.
+    /// The watched flows by the key of their member, which may have left the pool.
     watched: HashMap<u64, WatchedFlows>,
     last_watch: u64,
 }
@@ -54,11 +54,11 @@ pub struct WatchGuard<'a> {
 #[derive(Debug)]
 pub struct TargetEndpoint {
     pub target: Arc<Target>,
-    /// Of the target's name, if it has one and it has been looked up.
+    /// The addresses of the target's name, if it has one and that has been looked up.
     pub addresses: Vec<IpAddr>,
-    /// Of the address that is this place's own, if it shares the other with more places.
+    /// The family of this endpoint's own address, if it shares its other address with more endpoints.
     pub family: Option<Family>,
-    /// What it is called in reports.
+    /// The endpoint's name in reports.
     pub label: String,
     pub is_auto: bool,
 }
@@ -72,21 +72,21 @@ pub struct TargetLease {
 }
 
 impl TargetPool {
-    /// Takes the plan's targets, and returns `names`, which the caller must have followed.
-    pub fn configure(
+    /// Replaces the targets. The caller must run [`Self::resolve_loop`] for each of `names`.
+    pub(super) fn configure(
         &self,
         config: &TargetsConfig,
         own_name: &NodeName,
-        names: HashSet<Arc<str>>,
-    ) -> HashSet<Arc<str>> {
+        names: &HashSet<Arc<str>>,
+    ) {
         let mut state = self.state.lock();
-        (state.configured, state.own_name) = (config.to.clone(), Some(own_name.clone()));
+        state.configured = config.to.clone();
+        state.own_name = Some(own_name.clone());
         state.resolved.retain(|name, _| names.contains(name));
         state.rebuild();
         if config.health.is_none() {
-            state.balancer.members().iter_mut().for_each(|seat| seat.health.reset_checks());
+            state.balancer.members().iter_mut().for_each(|entry| entry.health.reset_checks());
         }
-        names
     }
 
     /// Keeps up with the addresses of `name` for ever. While the resolver fails, the last ones stand.
@@ -119,13 +119,13 @@ impl TargetPool {
         }
     }
 
-    /// The next member for a flow from `client`, and whether any is left after it.
-    pub fn lease(
+    /// Returns the next member for a flow from `client`, and whether any is left after it.
+    pub(super) fn lease(
         self: &Arc<Self>,
         mode: Balance,
         client: IpAddr,
-        tried: &[u64],
-        is_cut_off: impl Fn(&Target) -> bool,
+        excluded: &[u64],
+        is_unreachable: impl Fn(&Target) -> bool,
     ) -> Option<(TargetLease, bool)> {
         let client = match client_key(client) {
             IpAddr::V4(ip) => balance::stable_hash(&ip.octets()),
@@ -133,57 +133,38 @@ impl TargetPool {
         };
         let now = Instant::now();
         let balancer = &mut self.state.lock().balancer;
-        let has_more = balancer.members().len() > tried.len() + 1;
-        let member =
-            balancer.choose(now, mode, client, tried, |place| is_cut_off(&place.target))?;
-        Some((
-            TargetLease {
-                pool: self.clone(),
-                key: member.key,
-                endpoint: member.endpoint.clone(),
-                since: now,
-            },
-            has_more,
-        ))
+        let has_more = balancer.members().len() > excluded.len() + 1;
+        let member = balancer
+            .choose(now, mode, client, excluded, |endpoint| is_unreachable(&endpoint.target))?;
+        let endpoint = member.endpoint.clone();
+        Some((TargetLease { pool: self.clone(), key: member.key, endpoint, since: now }, has_more))
     }
 
-    /// For a flow whose target was chosen by an earlier worker, and may have left the pool since.
+    /// Leases a target that an earlier worker has chosen, and that may have left the pool since.
     pub fn resume(self: &Arc<Self>, key: u64, target: Target) -> TargetLease {
-        self.with_member(key, |seat| seat.flows += 1);
-        let place = TargetEndpoint {
-            label: target.to_string(),
-            target: target.into(),
-            addresses: Vec::new(),
-            family: None,
-            is_auto: false,
-        };
-        TargetLease { pool: self.clone(), key, endpoint: place.into(), since: Instant::now() }
+        self.with_member(key, |entry| entry.flows += 1);
+        let endpoint = TargetEndpoint::unresolved(target.to_string(), target.into(), false);
+        TargetLease { pool: self.clone(), key, endpoint: endpoint.into(), since: Instant::now() }
     }
 
     pub fn endpoints(&self) -> Vec<(u64, Arc<TargetEndpoint>)> {
-        self.state
-            .lock()
-            .balancer
-            .members()
-            .iter()
-            .map(|seat| (seat.member.key, seat.member.endpoint.clone()))
-            .collect()
+        self.map_members(|entry| (entry.member.key, entry.member.endpoint.clone()))
     }
 
     /// Does nothing if the member has left the pool.
     pub fn with_member<T>(
         &self,
         key: u64,
-        act: impl FnOnce(&mut MemberState<Arc<TargetEndpoint>>) -> T,
+        apply: impl FnOnce(&mut MemberState<Arc<TargetEndpoint>>) -> T,
     ) -> Option<T> {
-        self.state.lock().balancer.member(key).map(act)
+        self.state.lock().balancer.member(key).map(apply)
     }
 
     pub fn map_members<T>(
         &self,
-        act: impl FnMut(&mut MemberState<Arc<TargetEndpoint>>) -> T,
+        apply: impl FnMut(&mut MemberState<Arc<TargetEndpoint>>) -> T,
     ) -> Vec<T> {
-        self.state.lock().balancer.members().iter_mut().map(act).collect()
+        self.state.lock().balancer.members().iter_mut().map(apply).collect()
     }
 
     /// Closes the watched flows of each member that checks have down, if another is up.
@@ -191,21 +172,21 @@ impl TargetPool {
         let now = Instant::now();
         let mut state = self.state.lock();
         let State { balancer, watched, .. } = &mut *state;
-        for seat in balancer.members().iter() {
+        for entry in balancer.members().iter() {
             // A member that has left the pool keeps the state that it had.
-            if let Some(flows) = watched.get_mut(&seat.member.key) {
-                flows.is_down = seat.health.fails_checks();
+            if let Some(flows) = watched.get_mut(&entry.member.key) {
+                flows.is_down = entry.health.fails_checks();
             }
         }
-        if !balancer.members().iter().any(|seat| seat.health.is_up(now)) {
+        if !balancer.members().iter().any(|entry| entry.health.is_up(now)) {
             return;
         }
-        let stranded: Vec<_> = watched.extract_if(|_, flows| flows.is_down).collect();
+        let unhealthy: Vec<_> = watched.extract_if(|_, flows| flows.is_down).collect();
         drop(state);
-        for (_, WatchedFlows { endpoint, by_id, .. }) in stranded {
-            let close_reason = CloseReason::new(CloseCode::Closed, Party::Node)
+        for (_, WatchedFlows { endpoint, by_id, .. }) in unhealthy {
+            let reason = CloseReason::new(CloseCode::Closed, Party::Node)
                 .with_detail(format_args!("{} has failed its health checks", endpoint.label));
-            by_id.values().for_each(|flow| flow.close(&close_reason));
+            by_id.values().for_each(|flow| flow.close(&reason));
         }
     }
 }
@@ -221,20 +202,20 @@ impl State {
                 }
                 _ => &[],
             };
-            let seat = |place: TargetEndpoint| PoolMember {
-                key: balance::stable_hash(place.label.as_bytes()),
+            let pool_member = |endpoint: TargetEndpoint| PoolMember {
+                key: balance::stable_hash(endpoint.label.as_bytes()),
                 weight: member.weight,
                 backup: member.backup,
-                endpoint: place.into(),
+                endpoint: endpoint.into(),
             };
-            endpoints(member, addresses).into_iter().map(seat)
+            endpoints(member, addresses).into_iter().map(pool_member)
         });
         self.balancer.set_members(members);
         self.balancer
             .members()
             .iter_mut()
-            .filter(|seat| !seat.member.endpoint.is_auto)
-            .for_each(|seat| seat.priority = 0);
+            .filter(|entry| !entry.member.endpoint.is_auto)
+            .for_each(|entry| entry.priority = 0);
     }
 }
 
@@ -247,39 +228,36 @@ fn endpoints(
     let (v4, v6) = addresses.split_at(addresses.partition_point(IpAddr::is_ipv4));
     let (many, few) = if v4.len() >= v6.len() { (v4, v6) } else { (v6, v4) };
     if many.is_empty() {
-        return vec![TargetEndpoint {
-            target: shared,
-            addresses: Vec::new(),
-            family: None,
-            label: target.to_string(),
-            is_auto,
-        }];
+        return vec![TargetEndpoint::unresolved(target.to_string(), shared, is_auto)];
     }
-    let place = |(index, &ip): (usize, &IpAddr)| TargetEndpoint {
+    let family = if v4.len() >= v6.len() { Family::V4 } else { Family::V6 };
+    let endpoint = |(index, &ip): (usize, &IpAddr)| TargetEndpoint {
         target: shared.clone(),
         addresses: [ip].into_iter().chain(few.iter().copied().cycle().nth(index)).collect(),
-        family: (many.len() > few.len()).then_some(if ip.is_ipv4() {
-            Family::V4
-        } else {
-            Family::V6
-        }),
+        family: (many.len() > few.len()).then_some(family),
         label: format!("{target} ({ip})"),
         is_auto,
     };
-    many.iter().enumerate().map(place).collect()
+    many.iter().enumerate().map(endpoint).collect()
+}
+
+impl TargetEndpoint {
+    fn unresolved(label: String, target: Arc<Target>, is_auto: bool) -> Self {
+        Self { target, addresses: Vec::new(), family: None, label, is_auto }
+    }
 }
 
 impl TargetLease {
     pub fn on_connected(&self) {
         let now = Instant::now();
-        self.pool.with_member(self.key, |seat| {
-            seat.health.on_connected(now);
-            seat.record_latency(now, now - self.since);
+        self.pool.with_member(self.key, |entry| {
+            entry.health.on_connected(now);
+            entry.record_latency(now, now - self.since);
         });
     }
 
     pub fn on_failure(&self, why: &CloseReason) {
-        self.pool.with_member(self.key, |seat| seat.health.on_failed(Instant::now(), why));
+        self.pool.with_member(self.key, |entry| entry.health.on_failed(Instant::now(), why));
     }
 
     /// Has the checks close `flow` once they have its member down, while another is up. The flow
@@ -312,6 +290,6 @@ impl Drop for WatchGuard<'_> {
 impl Drop for TargetLease {
     fn drop(&mut self) {
         // The member may have left the pool and come back with a fresh count.
-        self.pool.with_member(self.key, |seat| seat.flows = seat.flows.saturating_sub(1));
+        self.pool.with_member(self.key, |entry| entry.flows = entry.flows.saturating_sub(1));
     }
 }

@@ -7,12 +7,16 @@ const WEB: &str = "[[forward]]\nname = 'web'\nlisten = '127.0.0.1:80'\n";
 const SITE: &str = "[[site]]\nname = 's'\nlisten = '127.0.0.1:80'\n";
 const PROXY: &str = "[[proxy]]\nname = 'p'\nlisten = '127.0.0.1:80'\n";
 
-fn merge(text: &str, node: &str) -> std::result::Result<Vec<String>, String> {
+fn merge(text: &str, node: &str) -> Result<Vec<String>, String> {
     let own = crate::config::parse(OWN, Path::new("/etc/x/farspan.toml")).unwrap();
     let config = own
         .with_revision(text, "revision 1", &node.parse().unwrap())
-        .map_err(|it| it.to_string())?;
-    Ok(config.services.iter().map(|it| format!("{} {}", it.name, it.listen[0])).collect())
+        .map_err(|error| error.to_string())?;
+    Ok(config
+        .services
+        .iter()
+        .map(|service| format!("{} {}", service.name, service.listen[0]))
+        .collect())
 }
 
 #[test]
@@ -25,8 +29,8 @@ fn each_node_gets_the_services_that_name_it() {
     assert_eq!(merge(&text, "edge-7").unwrap(), ["own 127.0.0.1:1", "web 127.0.0.1:80"]);
     assert_eq!(merge(&text, "fra").unwrap(), ["own 127.0.0.1:1", "web 127.0.0.1:81"]);
     assert_eq!(merge(&text, "syd").unwrap(), ["own 127.0.0.1:1"]);
-    let outline = RevisionSummary::of(&text);
-    assert_eq!((outline.services["web"].len(), outline.nodes.len()), (2, 2));
+    let summary = RevisionSummary::of(&text);
+    assert_eq!((summary.services["web"].len(), summary.nodes.len()), (2, 2));
 }
 
 #[test]

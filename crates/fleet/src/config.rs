@@ -1,13 +1,12 @@
-//! `[fleet]`.
+//! `[fleet]` in the configuration file.
 
 use std::path::{Path, PathBuf};
 
+use farspan_config::Secret;
+use farspan_config::keys::{ca_file, secret};
+use farspan_config::reader::{Result, Value};
+use farspan_config::references::{Reference, is_within, resolves_within};
 use farspan_model::{Authority, CaFile, Host, ParseError};
-
-use crate::Secret;
-use crate::keys::{ca_file, secret};
-use crate::reader::{Result, Value};
-use crate::references::{Reference, is_within, resolves_within};
 
 const KEYS: [&str; 12] = [
     "etcd",
@@ -33,7 +32,7 @@ pub struct FleetConfig {
     pub allow_env: Vec<String>,
     pub allow_sockets: Vec<PathBuf>,
     pub allow_vpn: bool,
-    /// The node's own. A revision's relative paths start at its folder.
+    /// The node's own file. A revision's relative paths start at its folder.
     pub file: PathBuf,
 }
 
@@ -41,7 +40,7 @@ pub struct FleetConfig {
 pub struct EtcdConfig {
     /// Never empty.
     pub members: Vec<EtcdMember>,
-    /// Of every key. It ends in a slash.
+    /// What every key starts with. It ends in a slash.
     pub prefix: String,
     pub credentials: Option<(String, Secret)>,
     pub ca: Option<CaFile>,
@@ -62,19 +61,19 @@ impl FleetConfig {
         })
     }
 
-    /// What is wrong, and what to do.
-    pub fn deny_reason(&self, mention: &Reference, state_dir: &Path) -> Option<(String, String)> {
+    /// Why a revision may not name `reference` on this node, if it may not.
+    pub fn deny_reason(&self, reference: &Reference, state_dir: &Path) -> Option<ParseError> {
         let is_private = |path: &PathBuf| {
             resolves_within(path, state_dir)
                 || [state_dir, &self.file].iter().any(|own| resolves_within(own, path))
         };
-        let (what, key) = match mention {
+        let (what, key) = match reference {
             Reference::File(path) | Reference::Dir(path) | Reference::Socket(path)
                 if is_private(path) =>
             {
-                return Some((
-                    "a revision may not reach a node's own file or state folder".into(),
-                    "name something apart from them".into(),
+                return Some(ParseError::new(
+                    "a revision may not reach a node's own file or state folder",
+                    "name something apart from them",
                 ));
             }
             Reference::File(path) | Reference::Dir(path) | Reference::Tree(path)
@@ -88,54 +87,54 @@ impl FleetConfig {
             Reference::EnvVar(name) if !self.allows_env_var(name) => ("variable", "allow_env"),
             _ => return None,
         };
-        Some((
+        Some(ParseError::new(
             format!("this node does not let a revision name this {what}"),
             format!("add it to `{key}` in the node's [fleet]"),
         ))
     }
-}
 
-pub fn parse_fleet(value: Value<'_>, file: &Path, folder: &Path) -> Result<FleetConfig> {
-    let table = value.table("[fleet]", &KEYS)?;
-    let members = table
-        .require("etcd", "https://etcd1.internal:2379")?
-        .nonempty_list(|value| value.parse_with(member))?;
-    if !members.iter().any(|member| member.has_tls) {
-        ["ca", "cert", "key"]
-            .into_iter()
-            .try_for_each(|key| table.forbid(key, "is for an https URL", "remove it"))?;
+    pub fn parse(value: Value<'_>, file: &Path, folder: &Path) -> Result<Self> {
+        let table = value.table("[fleet]", &KEYS)?;
+        let members = table
+            .require("etcd", "https://etcd1.internal:2379")?
+            .nonempty_list(|value| value.parse_with(member))?;
+        if !members.iter().any(|member| member.has_tls) {
+            ["ca", "cert", "key"]
+                .into_iter()
+                .try_for_each(|key| table.forbid(key, "is for an https URL", "remove it"))?;
+        }
+        let has = |keys: [&'static str; 2]| keys.iter().any(|key| table.get(key).is_some());
+        let login = || {
+            Ok((
+                table.require("user", "farspan")?.text()?,
+                secret(table.require("secret", "the password")?, folder)?,
+            ))
+        };
+        let identity = || {
+            Ok([
+                table.require("cert", "client.pem")?.path(folder)?,
+                table.require("key", "client.key")?.path(folder)?,
+            ])
+        };
+        let prefix = table.optional("prefix", |value| value.parse_with(prefix))?;
+        Ok(Self {
+            etcd: EtcdConfig {
+                members,
+                prefix: prefix.unwrap_or("/farspan/".into()),
+                credentials: has(["user", "secret"]).then(login).transpose()?,
+                ca: ca_file(&table, folder)?,
+                client_cert: has(["cert", "key"]).then(identity).transpose()?,
+            },
+            allow_files: table.list("allow_files", |value| value.path(folder))?,
+            allow_env: table.list("allow_env", |value| value.parse_with(|name| Ok(name.into())))?,
+            allow_sockets: table.list("allow_sockets", |value| value.path(folder))?,
+            allow_vpn: table.optional("allow_vpn", Value::boolean)?.unwrap_or(false),
+            file: file.into(),
+        })
     }
-    let has = |keys: [&'static str; 2]| keys.iter().any(|key| table.get(key).is_some());
-    let login = || {
-        Ok((
-            table.require("user", "farspan")?.text()?,
-            secret(table.require("secret", "the password")?, folder)?,
-        ))
-    };
-    let identity = || {
-        Ok([
-            table.require("cert", "client.pem")?.path(folder)?,
-            table.require("key", "client.key")?.path(folder)?,
-        ])
-    };
-    let prefix = table.optional("prefix", |value| value.parse_with(prefix))?;
-    Ok(FleetConfig {
-        etcd: EtcdConfig {
-            members,
-            prefix: prefix.unwrap_or("/farspan/".into()),
-            credentials: has(["user", "secret"]).then(login).transpose()?,
-            ca: ca_file(&table, folder)?,
-            client_cert: has(["cert", "key"]).then(identity).transpose()?,
-        },
-        allow_files: table.list("allow_files", |value| value.path(folder))?,
-        allow_env: table.list("allow_env", |value| value.parse_with(|name| Ok(name.into())))?,
-        allow_sockets: table.list("allow_sockets", |value| value.path(folder))?,
-        allow_vpn: table.optional("allow_vpn", Value::boolean)?.unwrap_or(false),
-        file: file.into(),
-    })
 }
 
-fn member(url: &str) -> std::result::Result<EtcdMember, ParseError> {
+fn member(url: &str) -> Result<EtcdMember, ParseError> {
     let parts = url
         .trim_end_matches('/')
         .split_once("://")
@@ -163,7 +162,7 @@ fn member(url: &str) -> std::result::Result<EtcdMember, ParseError> {
     Ok(EtcdMember { authority, has_tls: scheme == "https" })
 }
 
-fn prefix(text: &str) -> std::result::Result<String, ParseError> {
+fn prefix(text: &str) -> Result<String, ParseError> {
     match (1..=200).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic()) {
         true => Ok(format!("{}/", text.trim_end_matches('/'))),
         false => Err(ParseError::new(
