@@ -1,5 +1,5 @@
-//! TCP on long links. A flow moves one window in each round trip, and the buffers at both ends limit
-//! the window. The far end is assumed to have the same settings as this host.
+//! TCP on long links. A flow moves one window in each round trip, and the buffers at both ends
+//! limit the window. The far end is assumed to have the same settings as this host.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use serde::Serialize;
 use crate::Level::{Note, Warning};
 use crate::{Finding, ProcFs};
 
-/// From this version on, the kernel measures each socket's overhead and ignores `tcp_adv_win_scale`.
+/// From this version on, the kernel measures each socket's overhead and ignores
+/// `tcp_adv_win_scale`.
 const MEASURES_OVERHEAD: (u32, u32) = (6, 6);
 const CAN_SHRINK_WINDOW: (u32, u32) = (6, 5);
 /// The share of a full packet's memory that is payload: 1,448 bytes of 2,048, plus 256 of metadata.
@@ -109,7 +110,8 @@ fn tcp_window(
     let mut sysctls = Vec::new();
     if window < bdp {
         let buffer = (HEADROOM * wanted).min(i32::MAX as u64) as i64;
-        // A scale of -2 leaves a quarter of the buffer for the window, which is too little for some links.
+        // A scale of -2 leaves a quarter of the buffer for the window, which is too little for some
+        // links.
         let needs_scale = host.kernel < MEASURES_OVERHEAD && buffer as u64 / 4 >= bdp;
         for (name, BufferSizes { min, default, max }) in [("rmem", receive), ("wmem", send)] {
             if max < buffer {

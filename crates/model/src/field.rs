@@ -1,4 +1,5 @@
-//! The kinds of a record's fields, and the macro that turns the table in `record.rs` into [`Field`].
+//! The kinds of a record's fields, and the macro that turns the table in `record.rs` into
+//! [`Field`].
 
 use std::fmt::Display;
 use std::hash::Hash;

@@ -1,5 +1,5 @@
-//! The flow record, and the one table of its public fields. The JSON form, filters, queries, Parquet
-//! files and ClickHouse's schema all follow from that table.
+//! The flow record, and the one table of its public fields. The JSON form, filters, queries,
+//! Parquet files and ClickHouse's schema all follow from that table.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

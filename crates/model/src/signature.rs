@@ -21,8 +21,8 @@ words! {
 }
 
 words! {
-    /// The points at which the shield checks a client. Each has its own baseline, since a pattern that
-    /// is rare among all datagrams may still open every flow.
+    /// The points at which the shield checks a client. Each has its own baseline, since a pattern
+    /// that is rare among all datagrams may still open every flow.
     Stage {
         Hello = "hello",
         Connection = "connection",

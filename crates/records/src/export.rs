@@ -31,8 +31,8 @@ pub(crate) struct Exporter {
     /// A command without a state directory has no spool.
     spool: Option<Spool>,
     max_spool: AtomicU64,
-    /// The batches that the spool could not take: at most one, and a second at shutdown. The lock is
-    /// held during disk writes.
+    /// The batches that the spool could not take: at most one, and a second at shutdown. The lock
+    /// is held during disk writes.
     in_memory: Mutex<Vec<ExportBatch>>,
 }
 
@@ -95,10 +95,9 @@ impl Exporter {
     async fn export(self: &Arc<Self>) -> Result<()> {
         'round: while let Some(server) = self.server() {
             let started = Instant::now();
-            for batch in self
-                .blocking(|exporter| exporter.stage(false).map(|()| exporter.unspooled()))
-                .await?
-            {
+            let stage =
+                |exporter: &Self| exporter.stage(false).map(|()| exporter.in_memory.lock().clone());
+            for batch in self.blocking(stage).await? {
                 server.insert(&batch).await?;
                 self.in_memory.lock().retain(|waiting| waiting.token != batch.token);
             }
@@ -142,10 +141,6 @@ impl Exporter {
             add(batch).inspect_err(|error| debug!("a batch waits in memory: {error:#}")).is_err()
         });
         Ok(())
-    }
-
-    fn unspooled(&self) -> Vec<ExportBatch> {
-        self.in_memory.lock().clone()
     }
 
     async fn blocking<T: Send + 'static>(

@@ -100,7 +100,8 @@ impl Write for Log {
 
 impl Shared {
     fn write_to(&self, out: impl Write) {
-        // A write of up to `PIPE_BUF` bytes is atomic, so the lines of two workers do not interleave.
+        // A write of up to `PIPE_BUF` bytes is atomic, so the lines of two workers do not
+        // interleave.
         let mut out = io::BufWriter::with_capacity(4096, out);
         loop {
             let mut queue = self.queue.lock();

@@ -87,7 +87,8 @@ impl RecordQueue {
         Some(batch)
     }
 
-    /// Returns how many records sampling has dropped so far. The weights of others make up for them.
+    /// Returns how many records sampling has dropped so far. The weights of others make up for
+    /// them.
     pub fn sampled_out(&self) -> u64 {
         self.sampled_out.load(Relaxed)
     }

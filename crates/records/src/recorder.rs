@@ -18,8 +18,8 @@ use crate::tail::LiveTail;
 
 /// This many records may wait for each consumer, at about 400 bytes each.
 const CAPACITY: usize = 65_536;
-/// The longest that an exiting worker waits for ClickHouse. Its records are on disk by then, and the
-/// next worker sends them.
+/// The longest that an exiting worker waits for ClickHouse. Its records are on disk by then, and
+/// the next worker sends them.
 const FINAL_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Recorder {
@@ -51,7 +51,8 @@ pub struct RecorderStatus {
 }
 
 impl Recorder {
-    /// Nothing is recorded until [`Self::configure`] is called. The export runs on the current runtime.
+    /// Nothing is recorded until [`Self::configure`] is called. The export runs on the current
+    /// runtime.
     pub fn start(store: Option<FlowStore>) -> Result<Arc<Self>> {
         let exporter = Exporter::new(2 * CAPACITY, store.as_ref().map(Spool::new));
         Ok(Arc::new(Self {
@@ -100,8 +101,8 @@ impl Recorder {
         self.exporter.server()
     }
 
-    /// Writes the queue to the journal, so that a query sees the newest records. If that fails, this
-    /// returns a warning for the query's result.
+    /// Writes the queue to the journal, so that a query sees the newest records. If that fails,
+    /// this returns a warning for the query's result.
     pub async fn flush(&self) -> Option<String> {
         let writer = self.writer.clone()?;
         let error = spawn_blocking(move || writer.flush()).await.ok()?.err()?;

@@ -119,10 +119,8 @@ impl Scorer {
             buckets.retain(|index, _| {
                 *index >= end - WEEK && attacks.is_none_or(|attacks| !attacks.contains(index))
             });
-            *model = AnomalyModel::train(
-                &buckets.values().copied().collect::<Vec<_>>(),
-                FEATURES.map(|feature| feature.noise),
-            );
+            let vectors: Vec<_> = buckets.values().copied().collect();
+            *model = AnomalyModel::train(&vectors, FEATURES.map(|feature| feature.noise));
             !buckets.is_empty()
         });
         Ok(())
@@ -138,10 +136,7 @@ impl Scorer {
             return Ok(HashMap::new());
         }
         let model = |name: &str| self.services.get(name)?.model.as_ref();
-        let evaluate = |(BucketKey { service: name, .. }, sums): (
-            BucketKey<String>,
-            FeatureSums,
-        )| {
+        let evaluate = |name: String, sums: FeatureSums| {
             let model = model(&name)?;
             let bucket = sums.bucket()?;
             let was_alert = previous.get(&name).is_some_and(|anomaly| anomaly.alert);
@@ -165,29 +160,23 @@ impl Scorer {
             }
             Some((name, anomaly))
         };
-        Ok(sum_features(store, now - BUCKET..now + BUCKET, i64::MAX, |name| model(name).is_some())?
-            .into_iter()
-            .filter_map(evaluate)
-            .collect())
+        let period = now - BUCKET..now + BUCKET;
+        let sums = sum_features(store, period, i64::MAX, |name| model(name).is_some())?;
+        Ok(sums.into_iter().filter_map(|(key, sums)| evaluate(key.service, sums)).collect())
     }
 }
 
 impl AttackLog {
     fn update(&mut self, shield: &Shield, current: i64) {
         for (service, entries) in &shield.snapshot.load_full().rules {
-            if let Some(since) = entries
-                .iter()
-                .filter(|entry| entry.matched.load(Relaxed) > 0)
-                .map(|entry| entry.rule.created - SCORE_INTERVAL.start)
-                .min()
-            {
-                self.buckets
-                    .entry(service.to_string())
-                    .or_default()
-                    .extend((unix_millis(since) / BUCKET).max(current - 1)..=current);
+            let matching = entries.iter().filter(|entry| entry.matched.load(Relaxed) > 0);
+            if let Some(created) = matching.map(|entry| entry.rule.created).min() {
+                let first = (unix_millis(created - SCORE_INTERVAL.start) / BUCKET).max(current - 1);
+                self.buckets.entry(service.to_string()).or_default().extend(first..=current);
             }
         }
-        // A running service's buckets are limited by count, which a jump of the clock cannot change.
+        // A running service's buckets are limited by count, which a jump of the clock cannot
+        // change.
         let handles = shield.handles();
         self.buckets.retain(|service, buckets| {
             while buckets.len() as i64 > WEEK {

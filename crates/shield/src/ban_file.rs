@@ -1,6 +1,6 @@
-//! The file that stores the bans. Every worker watches it, so draining workers obey it too. A change
-//! takes effect even if it cannot be stored. The worker then retries, and hands the change to its
-//! successor.
+//! The file that stores the bans. Every worker watches it, so draining workers obey it too. A
+//! change takes effect even if it cannot be stored. The worker then retries, and hands the change
+//! to its successor.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
@@ -98,7 +98,8 @@ impl UnsavedBans {
 }
 
 impl Shield {
-    /// Applies `change` to the bans in force, and tries to store them. It fails only if `change` does.
+    /// Applies `change` to the bans in force, and tries to store them. It fails only if `change`
+    /// does.
     pub(crate) async fn update_bans(
         &self,
         change: impl FnOnce(&mut Vec<ShieldRule>) -> Result<()>,

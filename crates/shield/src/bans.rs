@@ -1,4 +1,4 @@
-//! Adds and lifts bans. They are checked in [`RuleSnapshot::match_list_or_ban`](crate::snapshot::RuleSnapshot::match_list_or_ban).
+//! Adds and lifts bans. A ban is checked by `match_list_or_ban` in `snapshot.rs`.
 
 use std::time::Duration;
 
@@ -62,8 +62,8 @@ impl Shield {
         Ok(ban)
     }
 
-    /// Lifts the bans of exactly `prefix`, and returns them. Another node's ban comes back when that
-    /// node next publishes its bans.
+    /// Lifts the bans of exactly `prefix`, and returns them. Another node's ban comes back when
+    /// that node next publishes its bans.
     pub async fn unban(&self, prefix: IpNet) -> Result<Vec<ShieldRule>> {
         let mut lifted = Vec::new();
         self.update_bans(|bans| {

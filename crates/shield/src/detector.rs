@@ -164,7 +164,7 @@ fn make_rule(
         stage: Some(stage),
         signature,
         why: format!(
-            "{rate:.0} {} a second, where {baseline_rate:.1} are usual; it matched {:.0}% of them, and {:.1}% in peacetime",
+            "{rate:.0} {} a second, where {baseline_rate:.1} are usual; it matched {:.0}% of them, and {:.1}% of the baseline",
             stage.plural(),
             100.0 * share,
             100.0 * baseline_share

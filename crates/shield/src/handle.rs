@@ -1,5 +1,5 @@
-//! The shield on a service's data path. [`ShieldHandle::check`] checks each arrival against the block
-//! lists, the bans and the flood rules. Nothing here waits for another thread.
+//! The shield on a service's data path. [`ShieldHandle::check`] checks each arrival against the
+//! block lists, the bans and the flood rules. Nothing here waits for another thread.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -70,7 +70,8 @@ impl ShieldHandle {
                 entry.matched.fetch_add(1, Relaxed);
                 match entry.state {
                     RuleState::Enforced => return Err(BlockReason::Rule(entry.rule.id)),
-                    // A rule that another node only watches is still sampled, so this node can derive its own.
+                    // A rule that another node only watches is still sampled, so this node can
+                    // derive its own.
                     _ if snapshot.node.as_ref() == Some(&entry.rule.node) => return Ok(()),
                     _ => {}
                 }
@@ -90,8 +91,8 @@ impl ShieldHandle {
         }
     }
 
-    /// Returns why an open flow must now be closed, without counting a match. A rule spares the flows
-    /// that are older than its flood, since they are not part of it.
+    /// Returns why an open flow must now be closed, without counting a match. A rule spares the
+    /// flows that are older than its flood, since they are not part of it.
     pub fn recheck_flow(
         &self,
         protocol: Protocol,
@@ -101,23 +102,19 @@ impl ShieldHandle {
         let stage = if protocol == Protocol::Udp { Stage::Datagram } else { Stage::Connection };
         let snapshot = self.snapshot.load();
         let ip = ip.to_canonical();
-        let by_rule = || {
-            let mut enforced = snapshot.rules_of(&self.service).iter().filter(|entry| {
-                entry.state == RuleState::Enforced
-                    && entry.rule.stage == Some(stage)
-                    && start + DETECTION_DELAY >= entry.rule.created
-            });
-            enforced
-                .find(|entry| {
-                    entry.rule.signature.as_prefix().is_some_and(|prefix| prefix.contains(&ip))
-                })
-                .map(|entry| BlockReason::Rule(entry.rule.id))
-        };
-        snapshot
-            .match_list_or_ban(ip)
-            .map(|(reason, _)| reason)
-            .or_else(by_rule)
-            .filter(|_| !snapshot.never_block.contains(ip))
+        if snapshot.never_block.contains(ip) {
+            return None;
+        }
+        if let Some((reason, _)) = snapshot.match_list_or_ban(ip) {
+            return Some(reason);
+        }
+        let entry = snapshot.rules_of(&self.service).iter().find(|entry| {
+            entry.state == RuleState::Enforced
+                && entry.rule.stage == Some(stage)
+                && start + DETECTION_DELAY >= entry.rule.created
+                && entry.rule.signature.as_prefix().is_some_and(|prefix| prefix.contains(&ip))
+        })?;
+        Some(BlockReason::Rule(entry.rule.id))
     }
 
     /// Returns the rule that now matches a flow's first datagram, without counting a match.

@@ -113,8 +113,8 @@ impl Shield {
         })
     }
 
-    /// Returns a shield with its lists and bans in force. `dir` is the state directory, if this node
-    /// holds its lock.
+    /// Returns a shield with its lists and bans in force. `dir` is the state directory, if this
+    /// node holds its lock.
     pub async fn load(
         node: NodeName,
         config: &ShieldConfig,
@@ -150,7 +150,8 @@ impl Shield {
         Ok(shield)
     }
 
-    /// Reads what [`Self::load`] would, without writing anything. Returns warnings for the operator.
+    /// Reads what [`Self::load`] would, without writing anything. Returns warnings for the
+    /// operator.
     pub async fn check(node: NodeName, config: &ShieldConfig, dir: &Path) -> Result<Vec<String>> {
         let lists = BlockLists::read_only(dir.join("shield/lists")).load(&config.deny_files, false);
         let lists = lists.map_err(|error| ConfigError::new(error.to_string()))?;
@@ -323,7 +324,8 @@ impl Shield {
         spawn_blocking(load).await?
     }
 
-    /// A file is reloaded once it is unchanged between two polls, so that it is not read half written.
+    /// A file is reloaded once it is unchanged between two polls, so that it is not read half
+    /// written.
     async fn watch_lists(self: Arc<Self>) -> Result<()> {
         let mut last_stamps = None;
         let mut pruned_for = None;

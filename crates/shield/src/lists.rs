@@ -112,8 +112,8 @@ impl BlockLists {
         ))
     }
 
-    /// Loads the lists at `paths`, reading only those that have changed. This blocks, and fails only
-    /// for a file that has never been good. With `accept`, a list may shrink by any amount.
+    /// Loads the lists at `paths`, reading only those that have changed. This blocks, and fails
+    /// only for a file that has never been good. With `accept`, a list may shrink by any amount.
     pub fn load(&self, paths: &[PathBuf], accept: bool) -> Result<Self> {
         let mut files = Vec::<BlockList>::new();
         let previous = |path: &PathBuf| self.files.iter().find(|list| list.path == *path);
@@ -229,7 +229,8 @@ impl BlockLists {
         Some(self.cache_dir.as_ref()?.join(name))
     }
 
-    /// Deletes the copies of lists that are not configured, and leftover temporary files. This blocks.
+    /// Deletes the copies of lists that are not configured, and leftover temporary files. This
+    /// blocks.
     pub(crate) fn prune_cache(&self) {
         let wanted: Vec<_> =
             self.files.iter().filter_map(|list| self.cache_path(&list.path)).collect();

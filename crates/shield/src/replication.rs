@@ -46,8 +46,8 @@ struct RuleUpdate<T> {
     all: Vec<T>,
 }
 
-/// The latest update from each node that is not yet in the table. Applying them costs as much for one
-/// node as for all, and during a flood all nodes publish at once.
+/// The latest update from each node that is not yet in the table. Applying them costs as much for
+/// one node as for all, and during a flood all nodes publish at once.
 #[derive(Default)]
 struct PendingUpdates {
     bans: Mutex<HashMap<NodeName, Vec<ShieldRule>>>,
@@ -118,12 +118,9 @@ async fn manage_subscriptions(shield: Arc<Shield>, mesh: Arc<Mesh>) {
         }
         for name in wanted.into_iter().filter(|name| *name != shield.node) {
             subscriptions.entry(name).or_insert_with_key(|name| {
-                tasks.spawn(subscribe_loop(
-                    shield.clone(),
-                    mesh.clone(),
-                    name.clone(),
-                    pending.clone(),
-                ))
+                let task =
+                    subscribe_loop(shield.clone(), mesh.clone(), name.clone(), pending.clone());
+                tasks.spawn(task)
             });
         }
         while tasks.try_join_next().is_some() {}
@@ -202,7 +199,8 @@ async fn subscribe(
     }
 }
 
-/// Converts `rule` to this node's clock. Returns `None` if it is wider than any rule that a node makes.
+/// Converts `rule` to this node's clock. Returns `None` if it is wider than any rule that a node
+/// makes.
 fn import_rule(rule: ShieldRule, from: &NodeName, their_now: SystemTime) -> Option<ShieldRule> {
     let (is_valid, max_ttl) = match (&rule.service, rule.stage) {
         (None, None) => (rule.signature.as_prefix().is_some_and(bans::is_bannable), MAX_BAN_TTL),

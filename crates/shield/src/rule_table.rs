@@ -81,7 +81,7 @@ impl RuleEntry {
         let remark = match self.state {
             RuleState::Enforced | RuleState::Watched => "",
             RuleState::Unverified => "; not applied here, for want of such a service",
-            RuleState::MatchesBaseline => "; not applied here, where it is common in peacetime",
+            RuleState::MatchesBaseline => "; not applied here, where it is common in the baseline",
         };
         let why = format!("{}{remark}", self.rule.why);
         let enforced = self.state == RuleState::Enforced;
@@ -108,7 +108,8 @@ impl RuleTable {
         all.map(|(_, entry)| entry).filter(move |entry| entry.rule.kind() == kind)
     }
 
-    /// Replaces the `outdated` entries with `rules`. A rule that stays keeps its count and its state.
+    /// Replaces the `outdated` entries with `rules`. A rule that stays keeps its count and its
+    /// state.
     pub fn replace(
         &mut self,
         outdated: impl Fn(&ShieldRule) -> bool,

@@ -1,4 +1,5 @@
-//! The block lists, bans and flood rules that a client is checked against, as an immutable snapshot.
+//! The block lists, bans and flood rules that a client is checked against, as an immutable
+//! snapshot.
 
 use std::net::IpAddr;
 use std::sync::Arc;

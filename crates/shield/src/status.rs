@@ -27,7 +27,8 @@ pub struct ShieldStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ServiceShieldStatus {
     pub name: String,
-    /// The service has had far more arrivals than usual for several seconds, and no rule matches them.
+    /// The service has had far more arrivals than usual for several seconds, and no rule matches
+    /// them.
     pub overloaded: bool,
     pub enforced_rules: usize,
     pub watched_rules: usize,

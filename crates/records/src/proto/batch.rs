@@ -71,7 +71,8 @@ impl RecordBatch {
         }
     }
 
-    /// Returns a row's cells in the order of the fields. They are copies, so the batch can be freed.
+    /// Returns a row's cells in the order of the fields. They are copies, so the batch can be
+    /// freed.
     pub(crate) fn row(&self, row: usize) -> Vec<Cell> {
         let cell = |&field: &Field| match (self.text(field, row), self.number(field, row)) {
             (Some(text), _) => Cell::Text(Bytes::copy_from_slice(text)),
@@ -87,7 +88,8 @@ impl RecordBatch {
                 Column::Numbers(rows.iter().map(|&row| numbers[row]).collect())
             }
             Column::Text { dictionary, codes } => {
-                // The text is copied, so that a small sample does not keep a whole row group in memory.
+                // The text is copied, so that a small sample does not keep a whole row group in
+                // memory.
                 let mut kept = vec![Bytes::new()];
                 let mut renumbered = vec![0; dictionary.len()];
                 let mut renumber = |code: usize| {
@@ -109,11 +111,8 @@ impl RecordBatch {
 
     /// Returns the rows that match `filter`.
     pub(crate) fn select(&self, filter: &RecordFilter) -> Vec<usize> {
-        self.evaluate(filter)
-            .into_iter()
-            .enumerate()
-            .filter_map(|(row, passes)| passes.then_some(row))
-            .collect()
+        let mask = self.evaluate(filter);
+        (0..self.rows).filter(|&row| mask[row]).collect()
     }
 
     fn evaluate(&self, filter: &RecordFilter) -> Vec<bool> {

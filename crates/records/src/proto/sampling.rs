@@ -11,7 +11,8 @@ use fastrand::Rng;
 const MAX_STRATA: usize = 1024;
 /// The z-score of a 95% interval.
 pub const Z_95: f64 = 1.96;
-/// The z-score of a 97.5% interval. A mean divides two of those, which hold together 95% of the time.
+/// The z-score of a 97.5% interval. A mean divides two of those, which hold together 95% of the
+/// time.
 const Z_97_5: f64 = 2.2414;
 
 /// When a stratum is halved, about this share of it is kept for its size, for each measure.
@@ -19,8 +20,8 @@ const LARGE_SHARE: f64 = 1.0 / 32.0;
 /// The search for a threshold converges in a few passes. Stopping early only keeps fewer items.
 const MAX_PASSES: usize = 8;
 
-/// A bounded buffer that keeps every item until it is full. It then halves its largest stratum, so a
-/// quiet key loses nothing. Each item has `N` measures, whose sums are to be estimated.
+/// A bounded buffer that keeps every item until it is full. It then halves its largest stratum, so
+/// a quiet key loses nothing. Each item has `N` measures, whose sums are to be estimated.
 pub struct SamplingBuffer<K, T, const N: usize> {
     capacity: usize,
     length: usize,
@@ -119,7 +120,8 @@ impl<K: Hash + Eq, T, const N: usize> SamplingBuffer<K, T, N> {
 }
 
 impl<T, const N: usize> Stratum<T, N> {
-    /// Drops a random half of the items that are not large, and doubles the weights of the other half.
+    /// Drops a random half of the items that are not large, and doubles the weights of the other
+    /// half.
     fn halve(&mut self, measure: fn(&T) -> [f64; N], rng: &mut Rng) {
         let weighted = |Weighted { item, weight }: &Weighted<T>| {
             measure(item).map(|size| size * *weight as f64)
@@ -145,7 +147,8 @@ impl<const N: usize> Thresholds<N> {
         }))
     }
 
-    /// An item with these `sizes` is kept once in the returned number of times, at most `max_ratio`.
+    /// An item with these `sizes` is kept once in the returned number of times, at most
+    /// `max_ratio`.
     pub fn sample_ratio(&self, sizes: [f64; N], max_ratio: u64) -> u64 {
         let ratios = self.0.iter().zip(sizes).map(|(threshold, size)| threshold / size);
         (ratios.fold(f64::INFINITY, f64::min) as u64).clamp(1, max_ratio)

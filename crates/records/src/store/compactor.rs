@@ -37,8 +37,8 @@ impl FlowStore {
         journals.iter().map(seal).fold(Ok(()), Result::and)
     }
 
-    /// Evicts, seals and merges as of `now`. Returns the store's size in bytes, or `None` if another
-    /// worker is compacting.
+    /// Evicts, seals and merges as of `now`. Returns the store's size in bytes, or `None` if
+    /// another worker is compacting.
     pub fn compact(&self, limits: StoreLimits, now: SystemTime) -> Result<Option<u64>> {
         let Some(_compaction_lock) = self.try_lock_compaction()? else { return Ok(None) };
         // Eviction also runs first, since it may free the space that the other steps need.
@@ -133,7 +133,8 @@ impl FlowStore {
         Ok(quarantine(path, &format!("{error:#}"))?)
     }
 
-    /// Moves a segment's files into place. The file of full resolution goes last, since it commits them.
+    /// Moves a segment's files into place. The file of full resolution goes last, since it commits
+    /// them.
     pub(super) fn commit_segment(&self, segment: Segment, files: Vec<NamedTempFile>) -> Result<()> {
         for (file, resolution) in files.into_iter().zip(Resolution::ALL).rev() {
             let partition = self.ensure_dir(segment.partition(resolution))?;
@@ -163,8 +164,9 @@ fn split_by_hour(batch: RecordBatch) -> BTreeMap<i64, RecordBatch> {
     }
 }
 
-/// Returns the runs of one hour's `segments` to merge, each of at most `max_rows`. Until the hour is
-/// over, only segments that were never merged take part, so a row is written at most three times.
+/// Returns the runs of one hour's `segments` to merge, each of at most `max_rows`. Until the hour
+/// is over, only segments that were never merged take part, so a row is written at most three
+/// times.
 fn merge_runs(segments: &[Segment], is_over: bool, max_rows: u64) -> Vec<&[Segment]> {
     let mut runs = Vec::new();
     let mut rest = segments;

@@ -16,8 +16,8 @@ use super::layout::{EVICTED_PREFIX, JOURNAL_DIR, SPOOL_DIR, Segment, TEMP_DIR};
 use super::{FlowStore, HOUR, Resolution, StoreLimits, StoreListing, layout};
 use crate::parquet_file::ParquetReader;
 
-/// A short `retention` is common where ClickHouse keeps the history, and must not lose records in an
-/// outage. A batch of this age is meant for a server that the node has stopped using.
+/// A short `retention` is common where ClickHouse keeps the history, and must not lose records in
+/// an outage. A batch of this age is meant for a server that the node has stopped using.
 const SPOOL_MAX_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 impl FlowStore {
@@ -55,7 +55,8 @@ impl FlowStore {
         let (mut evicted, mut kept): (Vec<Segment>, Vec<Segment>) =
             listing.segments.iter().partition(|segment| segment.hour < first_hour);
         used += kept.iter().map(segment_size).sum::<u64>();
-        // Commit numbers give the true order, even if the clock was wrong when the records were made.
+        // Commit numbers give the true order, even if the clock was wrong when the records were
+        // made.
         kept.sort_by_key(|segment| (segment.last, segment.hour));
         for segment in kept {
             // The last eighth is left for the journals and a merge, until the next eviction.
@@ -67,7 +68,8 @@ impl FlowStore {
         }
 
         if let Some(until) = evicted.iter().map(|segment| listing.time_range(segment).end).max() {
-            // The marker comes first, in case of a crash. A full disk may accept it only afterwards.
+            // The marker comes first, in case of a crash. A full disk may accept it only
+            // afterwards.
             let marked = self.mark_evicted(&listing, until);
             evicted.iter().try_for_each(|segment| self.remove_segment(segment))?;
             marked.or_else(|_| self.mark_evicted(&listing, until))?;

@@ -16,7 +16,8 @@ pub(crate) const HOUR: i64 = 3_600_000;
 pub(super) const JOURNAL_DIR: &str = "journal";
 pub(super) const TEMP_DIR: &str = "drafts";
 pub(super) const SPOOL_DIR: &str = "spool";
-/// The eviction marker is an empty file. Its name ends in the time up to which records were deleted.
+/// The eviction marker is an empty file. Its name ends in the time up to which records were
+/// deleted.
 pub(super) const EVICTED_PREFIX: &str = "evicted-until-";
 const DAMAGED_EXTENSION: &str = "damaged";
 
@@ -90,12 +91,8 @@ impl Segment {
     }
 
     fn parse(hour: i64, path: &Path) -> Option<Self> {
-        let mut numbers = path
-            .file_name()?
-            .to_str()?
-            .strip_suffix(".parquet")?
-            .split('-')
-            .map(|number| number.parse().ok());
+        let name = path.file_name()?.to_str()?.strip_suffix(".parquet")?;
+        let mut numbers = name.split('-').map(|number| number.parse().ok());
         Some(Self { hour, first: numbers.next()??, last: numbers.next()??, rows: numbers.next()?? })
     }
 }
@@ -124,12 +121,8 @@ impl StoreListing {
             }
         }
         all.sort_by_key(|segment| (segment.hour, segment.first, Reverse(segment.last)));
-        let last_commit = all
-            .iter()
-            .map(|segment| segment.last)
-            .chain(sealing.iter().copied())
-            .max()
-            .unwrap_or(0);
+        let commits = all.iter().map(|segment| segment.last).chain(sealing.iter().copied());
+        let last_commit = commits.max().unwrap_or(0);
         let mut listing = Self {
             dir: dir.into(),
             segments: Vec::new(),

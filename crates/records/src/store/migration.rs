@@ -1,6 +1,6 @@
-//! Rewrites the segments of format 1.0, whose integer encoding DuckDB 1 cannot read and whose samples
-//! ignore a flow's size. A segment keeps its name and its records. Its file of full resolution is
-//! replaced last, so after a crash the segment is rewritten again.
+//! Rewrites the segments of format 1.0, whose integer encoding DuckDB 1 cannot read and whose
+//! samples ignore a flow's size. A segment keeps its name and its records. Its file of full
+//! resolution is replaced last, so after a crash the segment is rewritten again.
 
 use std::collections::HashSet;
 use std::io;

@@ -1,15 +1,15 @@
 //! The flow store. `docs/records.md` describes its layout.
 //!
-//! Each worker appends to its own journal. A closed journal is sealed into one segment for each hour
-//! that it covers, and an hour's small segments are merged. There is no index, since the file names
-//! say which files are live:
+//! Each worker appends to its own journal. A closed journal is sealed into one segment for each
+//! hour that it covers, and an hour's small segments are merged. There is no index, since the file
+//! names say which files are live:
 //!
 //! - A segment exists once its file of full resolution does. Its samples are put in place first.
 //! - A segment whose range of commits lies inside another's has been merged, and is obsolete.
 //! - While `N.sealing` exists, that journal is live, and the segments of commit N are obsolete.
 //!
-//! A crash at any point therefore leaves each record counted once. Readers take a shared lock on the
-//! directory, and renaming or deleting files takes an exclusive one.
+//! A crash at any point therefore leaves each record counted once. Readers take a shared lock on
+//! the directory, and renaming or deleting files takes an exclusive one.
 
 mod clock;
 mod compactor;
@@ -38,7 +38,8 @@ use layout::{Segment, StoreListing};
 pub(crate) use spool::{ExportBatch, Spool};
 pub(crate) use writer::StoreWriter;
 
-/// The compactor waits this long for queries to end. It then blocks new ones, and waits as long again.
+/// The compactor waits this long for queries to end. It then blocks new ones, and waits as long
+/// again.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -78,7 +79,8 @@ impl FlowStore {
         read().with_context(|| format!("cannot read the flow store in {}", self.dir.display()))
     }
 
-    /// Fails if a reader keeps its lock, since a suspended one would otherwise block all later queries.
+    /// Fails if a reader keeps its lock, since a suspended one would otherwise block all later
+    /// queries.
     fn lock_exclusive(&self) -> Result<File> {
         let lock = File::open(&self.dir)?;
         if !lock_with_timeout(&lock) {

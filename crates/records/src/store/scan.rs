@@ -1,5 +1,5 @@
-//! Runs a query on the store. It opens only the hours of the period, reads only the row groups whose
-//! statistics allow a match, and decodes only the columns that it needs.
+//! Runs a query on the store. It opens only the hours of the period, reads only the row groups
+//! whose statistics allow a match, and decodes only the columns that it needs.
 
 use std::cmp::Reverse;
 use std::fs::File;
@@ -56,22 +56,22 @@ struct FoundRecord {
 impl FlowStore {
     /// Runs `query`, with or without a running node. This call blocks.
     pub fn query(&self, query: &RecordQuery) -> Result<QueryResult> {
-        let result = self.scan(query, |scan| {
-            let result = query
-                .grouping
-                .as_ref()
-                .map_or_else(|| Ok(scan.newest()), |grouping| scan.aggregate_in_budget(grouping))?;
-            let mut warnings = scan.quarantine_warnings().collect::<Vec<_>>();
+        let run = |scan: Scan<'_>| {
+            let result = match &query.grouping {
+                Some(grouping) => scan.aggregate_in_budget(grouping)?,
+                None => scan.newest(),
+            };
+            let mut warnings: Vec<_> = scan.quarantine_warnings().collect();
             warnings.extend(scan.warnings.into_inner());
             warnings.sort();
             warnings.dedup();
             Ok(QueryResult { warnings, ..result })
-        });
-        result?.unwrap_or(Ok(QueryResult::exact(Vec::new())))
+        };
+        self.scan(query, run)?.unwrap_or(Ok(QueryResult::exact(Vec::new())))
     }
 
-    /// Calls `visit` with batches that have `fields`, and their rows that ended in `period`. An hour
-    /// with more than `max_rows` is read from a sample. This call blocks.
+    /// Calls `visit` with batches that have `fields`, and their rows that ended in `period`. An
+    /// hour with more than `max_rows` is read from a sample. This call blocks.
     pub fn for_each_batch(
         &self,
         period: Range<i64>,
@@ -130,7 +130,8 @@ fn finest_resolution<'a>(segments: impl Iterator<Item = &'a Segment>, max_rows: 
 }
 
 impl Scan<'_> {
-    /// Aggregates at a coarse resolution, and then again at the finest one that the time left allows.
+    /// Aggregates at a coarse resolution, and then again at the finest one that the time left
+    /// allows.
     fn aggregate_in_budget(&self, grouping: &GroupBy) -> Result<QueryResult> {
         let mut fields = grouping.by.clone();
         self.query.filter.collect_fields(&mut fields);

@@ -104,7 +104,8 @@ fn a_crash_at_any_step_leaves_each_record_counted_once() {
     drop(write(&store, 10..5000));
     let journal = fs::read(&store.list().unwrap().journals[0]).unwrap();
     store.seal().unwrap();
-    // The writer died in mid-frame, and the process that sealed the journal died before deleting it.
+    // The writer died in mid-frame, and the process that sealed the journal died before deleting
+    // it.
     fs::write(store.dir.join("journal/2.sealing"), [&journal[..], &journal[..100]].concat())
         .unwrap();
     assert_eq!(count(&store, ""), 5000);

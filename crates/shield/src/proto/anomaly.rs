@@ -1,5 +1,5 @@
-//! Scores how unusual a service's traffic is, as a Mahalanobis distance. Features are normalised and
-//! whitened along their principal components. Components with very little variance are dropped,
+//! Scores how unusual a service's traffic is, as a Mahalanobis distance. Features are normalised
+//! and whitened along their principal components. Components with very little variance are dropped,
 //! since they only show that two features repeat each other, and would magnify noise.
 
 /// Training needs four hours of five-minute buckets.

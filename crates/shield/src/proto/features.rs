@@ -113,8 +113,8 @@ impl FeatureSums {
         let records =
             Some(self.weight.powi(2) / self.squares).filter(|&records| records >= MIN_RECORDS)?;
         let mut features = self.sums.map(|sum| sum / self.weight);
-        // The probability that two flows share a network. Unlike a count of networks, it does not grow
-        // with the sample.
+        // The probability that two flows share a network. Unlike a count of networks, it does not
+        // grow with the sample.
         features[FEATURE_COUNT - 1] = 2.0 * self.pairs / (self.weight.powi(2) - self.squares);
         Some(FeatureVector { features, records })
     }

@@ -53,8 +53,8 @@ pub(crate) fn ja4(hello: &ClientHelloInfo) -> Option<Ja4> {
     Ja4::new(str::from_utf8(&text.concat()).ok()?)
 }
 
-/// Each release of a browser may have a new JA4, but all send extensions that libraries do not. This
-/// looks only at what the JA4 covers, so clients with the same JA4 get the same answer.
+/// Each release of a browser may have a new JA4, but all send extensions that libraries do not.
+/// This looks only at what the JA4 covers, so clients with the same JA4 get the same answer.
 pub(crate) fn is_browser(hello: &ClientHelloInfo) -> bool {
     let has = |codes: &[u16]| codes.iter().all(|code| hello.extensions.contains(code));
     // The first set is that of Chromium and Safari, and the second is Firefox's.

@@ -1,5 +1,5 @@
-//! The block list parser and trie, fingerprints, the flood detector and the anomaly model, with no I/O
-//! and no clock.
+//! The block list parser and trie, fingerprints, the flood detector and the anomaly model, with no
+//! I/O and no clock.
 
 pub mod anomaly;
 pub(crate) mod features;

@@ -1,6 +1,6 @@
-//! An immutable set of address prefixes. It is a path-compressed multibit trie whose nodes find their
-//! children by counting bits, as in Poptrie (Asai and Ohara, 2015). The trie is one flat array, so
-//! the XDP filter walks the same nodes.
+//! An immutable set of address prefixes. It is a path-compressed multibit trie whose nodes find
+//! their children by counting bits, as in Poptrie (Asai and Ohara, 2015). The trie is one flat
+//! array, so the XDP filter walks the same nodes.
 
 use std::net::IpAddr;
 
@@ -233,7 +233,8 @@ mod tests {
         }
     }
 
-    /// Each prefix is near an earlier one at a random depth, so they nest, touch and share long paths.
+    /// Each prefix is near an earlier one at a random depth, so they nest, touch and share long
+    /// paths.
     fn related(seed: u64, count: usize, shortest: u8) -> Vec<(u128, IpNet)> {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut all = Vec::<(u128, IpNet)>::new();

@@ -1,5 +1,5 @@
-//! Keeps the XDP filter in step with the shield, and attached to its interfaces. XDP only saves work:
-//! user space checks every client anyway, so after any failure the filter is detached.
+//! Keeps the XDP filter in step with the shield, and attached to its interfaces. XDP only saves
+//! work: user space checks every client anyway, so after any failure the filter is detached.
 
 mod program;
 

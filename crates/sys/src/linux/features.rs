@@ -35,7 +35,8 @@ pub fn interface_offloads() -> io::Result<BTreeMap<String, Offloads>> {
         let mut value = [command, 0];
         let mut request = crate::tun::ifreq_for(name);
         request.ifr_ifru.ifru_data = value.as_mut_ptr().cast();
-        // SAFETY: these commands read one `ifreq` and write one `ethtool_value`, which outlive the call.
+        // SAFETY: these commands read one `ifreq` and write one `ethtool_value`, which outlive the
+        // call.
         unsafe {
             libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) == 0
                 && value[1] != 0

@@ -1,4 +1,5 @@
-//! What the kernel shows in `/proc`, `/sys` and `/boot`. Whatever cannot be read is `None` or empty.
+//! What the kernel shows in `/proc`, `/sys` and `/boot`. Whatever cannot be read is `None` or
+//! empty.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;

@@ -195,7 +195,7 @@ fn a_rule_reaches_the_nodes_that_opt_in_unless_it_is_common_there() {
     eventually("the rule to be declined", || {
         rules(&syd)
             .pop()
-            .filter(|rule| rule["why"].as_str().unwrap().contains("common in peacetime"))
+            .filter(|rule| rule["why"].as_str().unwrap().contains("common in the baseline"))
     });
     assert!(rules(&lon).is_empty());
     [&lon, &syd].into_iter().for_each(|node| echo_flows("127.250.0.1", node.address("web"), 1, 10));

@@ -58,7 +58,10 @@ impl ShieldTestbed {
                 .all(|rule| rule["matched"].as_u64() > Some(100) && rule["enforced"] == true),
             "{rules:?}"
         );
-        assert!(rules[0]["why"].as_str().unwrap().ends_with("and 0.0% in peacetime"), "{rules:?}");
+        assert!(
+            rules[0]["why"].as_str().unwrap().ends_with("and 0.0% of the baseline"),
+            "{rules:?}"
+        );
         let mut signatures: Vec<_> = rules.iter().map(|rule| rule["signature"].clone()).collect();
         signatures.sort_by_key(Value::to_string);
         signatures

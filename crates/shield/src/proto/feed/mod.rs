@@ -294,7 +294,8 @@ impl Entry {
 }
 
 impl FeedItem<'_> {
-    /// An invalid item counts as a network, so that it is reported and later networks are still read.
+    /// An invalid item counts as a network, so that it is reported and later networks are still
+    /// read.
     fn is_network(&self) -> bool {
         !matches!(self.entry, Ok(Entry::Address(_)))
     }

@@ -1,6 +1,6 @@
-//! Tells a flood from a crowd, for one stage of one service. A [`FloodDetector`] receives a batch of
-//! sampled arrivals several times a second. It learns a baseline from the calm batches, and searches
-//! for signatures only under sustained overload.
+//! Tells a flood from a crowd, for one stage of one service. A [`FloodDetector`] receives a batch
+//! of sampled arrivals several times a second. It learns a baseline from the calm batches, and
+//! searches for signatures only under sustained overload.
 
 mod search;
 #[cfg(test)]
@@ -32,15 +32,16 @@ const REBASELINE_AFTER: Duration = Duration::from_secs(300);
 /// A calm batch enters the baseline after this much further calm, or after half the baseline's span
 /// if that is shorter. A flood that builds up more slowly is learnt as usual traffic.
 const LEARN_DELAY: Duration = Duration::from_secs(30);
-/// A service is in real use once it has this many samples, and either this many clients or this rate.
+/// A service is in real use once it has this many samples, and either this many clients or this
+/// rate.
 const IN_USE_SAMPLES: usize = 32;
 const IN_USE_CLIENTS: usize = 8;
 const IN_USE_RATE: f64 = 5.0;
 /// The baseline's rate is a moving average over this time.
 const RATE_WINDOW: Duration = Duration::from_secs(600);
 const BASELINE_SAMPLES: usize = 2048;
-/// The samples taken from each batch until the baseline is full. After that one is taken, so that the
-/// baseline spans several minutes.
+/// The samples taken from each batch until the baseline is full. After that one is taken, so that
+/// the baseline spans several minutes.
 const WARM_UP_SAMPLES: usize = 64;
 
 pub struct FloodDetector {

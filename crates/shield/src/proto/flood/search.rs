@@ -1,6 +1,6 @@
-//! Finds the signatures of a surge. Its samples are counted under masked combinations of their fields.
-//! The heaviest combination that is rare in the baseline is narrowed to everything that its samples
-//! have in common. Those samples are then set aside, and the rest are counted again.
+//! Finds the signatures of a surge. Its samples are counted under masked combinations of their
+//! fields. The heaviest combination that is rare in the baseline is narrowed to everything that its
+//! samples have in common. Those samples are then set aside, and the rest are counted again.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -10,11 +10,12 @@ use ipnet::IpNet;
 
 use super::{Baseline, Detection, DetectorInput, SampleBatch};
 
-/// The largest share of the baseline that one rule may match, and that a stage's rules may together.
+/// The largest share of the baseline that one rule may match, and that a stage's rules may
+/// together.
 pub(super) const MAX_RULE_COLLATERAL: f64 = 0.005;
 const MAX_TOTAL_COLLATERAL: f64 = 0.01;
-/// A heavy hitter has this share of the surge, this fraction of the overload threshold, and this many
-/// samples.
+/// A heavy hitter has this share of the surge, this fraction of the overload threshold, and this
+/// many samples.
 const HEAVY_SHARE: f64 = 0.02;
 const HEAVY_RATE: f64 = 0.1;
 const HEAVY_SAMPLES: usize = 16;
@@ -62,13 +63,13 @@ pub(super) struct SignatureSearch<'a> {
     /// The share of the baseline that further rules may still match.
     collateral_left: f64,
     has_many_ports: bool,
-    /// Whether a rule may have no client prefix. Such a rule blocks everyone who looks alike, so the
-    /// baseline must show real users, unless the service is refusing them anyway.
+    /// Whether a rule may have no client prefix. Such a rule blocks everyone who looks alike, so
+    /// the baseline must show real users, unless the service is refusing them anyway.
     may_generalise: bool,
 }
 
-/// Whether `signature` identifies the clients, their software or a missing page. A name or a port only
-/// says what clients want, and a datagram's source address can be spoofed.
+/// Whether `signature` identifies the clients, their software or a missing page. A name or a port
+/// only says what clients want, and a datagram's source address can be spoofed.
 pub fn is_specific(stage: Stage, signature: &Signature) -> bool {
     let Signature { client, client_port, ja4, size, lead, url_path, .. } = signature;
     match stage.is_spoofable() {
@@ -221,7 +222,8 @@ impl<'a> SignatureSearch<'a> {
         let common_part = |part: fn(&RequestSummary) -> &str| {
             common_value(requests().map(|request| request.map(part))).map(Box::from)
         };
-        // A crowd may come for a new page too, so a path alone is evidence only if the page is missing.
+        // A crowd may come for a new page too, so a path alone is evidence only if the page is
+        // missing.
         let is_distinctive = if candidate.url_path.is_some() {
             let mut statuses = requests().filter_map(|request| request?.status());
             statuses.clone().count() >= HEAVY_SAMPLES
@@ -296,7 +298,8 @@ impl<'a> SignatureSearch<'a> {
     }
 }
 
-/// Whether two of `samples` share a flow no more often than they would among [`MIN_FLOWS`] equal flows.
+/// Whether two of `samples` share a flow no more often than they would among [`MIN_FLOWS`] equal
+/// flows.
 fn spans_many_flows(samples: &[&Sample]) -> bool {
     let mut flows = HashMap::<_, usize>::new();
     samples.iter().for_each(|sample| *flows.entry(sample.client).or_default() += 1);

@@ -1,4 +1,5 @@
-//! Loads the shield's XDP program, `filter.c`, and fills its maps. The shield decides their contents.
+//! Loads the shield's XDP program, `filter.c`, and fills its maps. The shield decides their
+//! contents.
 
 mod bpf;
 
