@@ -1,6 +1,6 @@
 //! Durations, sizes and rates as people write them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::ParseError;
 
@@ -98,6 +98,11 @@ pub fn parse_bandwidth(text: &str) -> Result<u64, ParseError> {
             "write bits or bytes a second, such as \"100Mbit/s\" or \"10MB/s\", from 8kbit/s up";
         ParseError::new(format!("{text:?} is not a bandwidth"), hint)
     })
+}
+
+/// Returns the seconds since 1970, or 0 for an earlier time.
+pub fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
 /// Returns `duration` in milliseconds, to the microsecond, as JSON output gives it.

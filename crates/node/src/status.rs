@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use farspan_flow::{FlowRegistry, FlowStats, ServiceState};
-use farspan_model::units::millis;
+use farspan_model::units::unix_seconds;
 use farspan_model::{Protocol, WithPortRange};
-use farspan_service::targets::MemberStatus;
+use farspan_service::targets::TargetStatus;
 use serde::{Deserialize, Serialize};
 
 use crate::kinds::KindStatus;
@@ -80,25 +79,6 @@ pub struct ServiceStatus {
     pub of_kind: KindStatus,
     #[serde(flatten)]
     pub counts: FlowCounts,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct TargetStatus {
-    pub target: String,
-    pub flows: usize,
-    /// False while `state` is `down`.
-    pub up: bool,
-    /// `up` or `down`, as a flow or a check last found it, or else `unknown`.
-    #[serde(default)]
-    pub state: String,
-    /// Why the target is down.
-    pub error: Option<String>,
-    /// When the target was first and last found in that state, in seconds since 1970.
-    pub since: Option<u64>,
-    pub checked: Option<u64>,
-    pub weight: u32,
-    pub backup: bool,
-    pub connect_ms: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -179,17 +159,17 @@ impl ServiceStatus {
         let mut held = claims.iter().filter(|claim| claim.state == ClaimState::Held);
         let held_error = held.find_map(|claim| claim.error.clone());
         let stats = service.state.stats();
-        let members = service.members();
+        let targets = service.target_statuses();
         let certificate = service.certificate.as_ref();
         let last_fault = stats.fault.as_ref().filter(|fault| !service.is_target_fault(fault));
-        let fault = members.iter().find_map(|member| member.failure.as_ref()).or(last_fault);
         let error = certificate
             .and_then(|source| source.error())
             .or_else(|| service.uncovered_name(claimed_hosts))
             .or(claim_error)
             .or(held_error)
             .or(service.egress_error().map(|reason| reason.to_string()))
-            .or(fault.map(ToString::to_string));
+            .or_else(|| targets.iter().find_map(|target| target.error.clone()))
+            .or(last_fault.map(ToString::to_string));
         let validity = certificate.and_then(|source| Some(source.current()?.validity.into_inner()));
         let publish_on = service.config.publish_on.iter().map(ToString::to_string);
         Self {
@@ -199,29 +179,12 @@ impl ServiceStatus {
             protocols: service.config.protocols.iter().map(ToString::to_string).collect(),
             state: if error.is_some() { "degraded" } else { "up" }.into(),
             error,
-            targets: members.into_iter().map(TargetStatus::of).collect(),
+            targets,
             claims,
-            certificate_starts: validity.map(|(start, _)| seconds(start)),
-            certificate_expires: validity.map(|(_, end)| seconds(end)),
+            certificate_starts: validity.map(|(start, _)| unix_seconds(start)),
+            certificate_expires: validity.map(|(_, end)| unix_seconds(end)),
             of_kind: KindStatus::of(service),
             counts: FlowCounts::of(&stats),
-        }
-    }
-}
-
-impl TargetStatus {
-    fn of(member: MemberStatus) -> Self {
-        Self {
-            up: member.failure.is_none(),
-            state: member.state().into(),
-            error: member.failure.map(|failure| failure.to_string()),
-            since: member.since.map(seconds),
-            checked: member.checked.map(seconds),
-            target: member.target,
-            flows: member.flows,
-            weight: member.weight,
-            backup: member.backup,
-            connect_ms: member.latency.map(millis),
         }
     }
 }
@@ -237,10 +200,6 @@ impl FlowCounts {
             would_refuse: stats.would_refuse,
         }
     }
-}
-
-fn seconds(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
 fn nonzero(counts: &[(impl Display, u64)]) -> BTreeMap<String, u64> {

@@ -7,7 +7,7 @@ use farspan_flow::Permit;
 use farspan_mesh::{IncomingFlow, Mesh};
 use farspan_model::codec::Message;
 use farspan_model::{NodeName, Party, Protocol};
-use farspan_service::Exit;
+use farspan_service::{Exit, FlowOrigin};
 
 use crate::backend::DialVia;
 use crate::connection::PgConnection;
@@ -51,8 +51,9 @@ fn on_pool_request(
 ) {
     let IncomingFlow { entry, request, channel, .. } = incoming;
     let Some(target) = request.login.target.authority() else { return };
-    let mut permit =
-        exit.open(&entry, Protocol::Tcp, (request.id, &request.service, request.client), target);
+    let PoolRequest { id, ref service, client, .. } = request;
+    let origin = FlowOrigin { entry: &entry, id, service, client };
+    let mut permit = exit.open(origin, Protocol::Tcp, target);
     let conn = PgConnection::new(channel.into_stream(), Party::Client, &pools.budget);
     if request.kind != PoolRequestKind::Session {
         permit.discard();

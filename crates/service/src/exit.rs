@@ -47,6 +47,14 @@ pub struct Exit {
     handed_over: OnceLock<Vec<PortRegistration>>,
 }
 
+/// Where a flow comes from, as its entry node reports it.
+pub struct FlowOrigin<'a> {
+    pub entry: &'a NodeName,
+    pub id: FlowId,
+    pub service: &'a str,
+    pub client: SocketAddr,
+}
+
 impl Exit {
     /// The name under which the exit's flows are counted. No service can have it.
     pub const NAME: &str = "@exit";
@@ -79,17 +87,13 @@ impl Exit {
         });
     }
 
-    /// Starts the record of a flow from `entry`, which that node knows by `id` and `service`.
-    pub fn open(
-        &self,
-        entry: &NodeName,
-        protocol: Protocol,
-        (id, service, client): (FlowId, &str, SocketAddr),
-        target: &Authority,
-    ) -> Permit {
-        let permit = self.state.open(protocol, client);
+    /// Starts the record of a flow from another node.
+    pub fn open(&self, origin: FlowOrigin<'_>, protocol: Protocol, target: &Authority) -> Permit {
+        let permit = self.state.open(protocol, origin.client);
         let mut record = permit.record();
-        (record.id, record.service, record.entry) = (id, service.into(), Some(entry.clone()));
+        record.id = origin.id;
+        record.service = origin.service.into();
+        record.entry = Some(origin.entry.clone());
         record.target = Some(Arc::new(Target::Net {
             authority: target.clone(),
             exit: Some(self.name.clone()),
@@ -101,9 +105,9 @@ impl Exit {
     /// Accepts a flow that a peer has opened.
     pub fn accept(self: &Arc<Self>, incoming: IncomingFlow<DialRequest>) {
         let IncomingFlow { entry, protocol, request, channel } = incoming;
-        let DialRequest { id, service, client, target, .. } = &request;
+        let DialRequest { id, ref service, client, ref target, .. } = request;
         let exit = self.clone();
-        let permit = self.open(&entry, protocol, (*id, service, *client), target);
+        let permit = self.open(FlowOrigin { entry: &entry, id, service, client }, protocol, target);
         match protocol {
             Protocol::Tcp => {
                 permit.spawn(|permit| exit.serve::<Tcp>(permit, channel, entry, request.into()))
@@ -154,13 +158,13 @@ impl Exit {
             Ok(target) => {
                 let client = K::from_mesh(channel);
                 // The entry node keeps the idle timer, and resets the flow when it runs out.
-                if let Err(close_reason) =
+                if let Err(reason) =
                     K::carry(&permit, [&client, &target], &mut PumpOptions::default(), &|| {}).await
                 {
-                    permit.close(&[&client], close_reason);
+                    permit.close(&[&client], reason);
                 }
             }
-            Err(close_reason) => permit.close(&[&K::from_mesh(channel)], close_reason),
+            Err(reason) => permit.close(&[&K::from_mesh(channel)], reason),
         }
     }
 
@@ -171,11 +175,10 @@ impl Exit {
         DialRequest { ref target, policy, dont_fragment, .. }: DialRequest,
     ) -> Result<EndOf<K>, CloseReason> {
         self.admit(permit, entry, target)?;
-        let dial_options = DialOptions { dont_fragment, ..DialOptions::default() };
-        let outcome =
-            self.connect::<K>(entry, target, &policy.unwrap_or_default(), dial_options).await;
-        let (socket, address) = outcome.inspect_err(|close_reason| {
-            if close_reason.code == CloseCode::NotExposed {
+        let options = DialOptions { dont_fragment, ..DialOptions::default() };
+        let outcome = self.connect::<K>(entry, target, &policy.unwrap_or_default(), options).await;
+        let (socket, address) = outcome.inspect_err(|reason| {
+            if reason.code == CloseCode::NotExposed {
                 self.record_refusal(permit, entry);
             }
         })?;
@@ -220,7 +223,7 @@ impl Exit {
         entry: &NodeName,
         target: &Authority,
         dial_policy: &DialPolicy,
-        dial_options: DialOptions<'_>,
+        options: DialOptions<'_>,
     ) -> Result<(Socket, SocketAddr), CloseReason> {
         let exposed = self.exposed_addresses(entry, target)?;
         let refusal = || not_exposed(&self.name, entry, target);
@@ -235,10 +238,10 @@ impl Exit {
             proxy_check.and_then(|()| self.check_own_port(entry, K::PROTOCOL, target, ip))
         };
         let dialled =
-            K::dial(&self.dialer, target, DialOptions { policy: &policy, ..dial_options }).await;
-        dialled.map_err(|close_reason| match close_reason.code {
+            K::dial(&self.dialer, target, DialOptions { policy: &policy, ..options }).await;
+        dialled.map_err(|reason| match reason.code {
             CloseCode::DnsError | CloseCode::DnsTimeout if !exposed.matches_name() => refusal(),
-            _ => dial_policy.mask_dns_error(target, close_reason),
+            _ => dial_policy.mask_dns_error(target, reason),
         })
     }
 

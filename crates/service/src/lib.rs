@@ -28,7 +28,7 @@ pub use accept::{AcceptedQuic, AcceptedTcp, AcceptedUdp, Binding, ListenerState,
 pub use client_limit::{ClientLimiter, ConnectionGuard};
 pub use config::ServiceConfig;
 pub use context::{NodeContext, PublishedNames, ServiceContext};
-pub use exit::Exit;
+pub use exit::{Exit, FlowOrigin};
 use farspan_flow::{Permit, ServiceState};
 use farspan_model::{CloseCode, CloseReason, Party};
 pub use flow_kind::{EndOf, FlowKind, Tcp, Udp};

@@ -7,9 +7,10 @@ use farspan_mesh::NodeStatus;
 use farspan_node::control;
 use farspan_node::control::ControlRequest;
 use farspan_node::publish::{ClaimState, ClaimStatus};
-use farspan_node::status::{DrainingWorker, ServiceStatus, Status, TargetStatus};
+use farspan_node::status::{DrainingWorker, ServiceStatus, Status};
 use farspan_node::text::{join, plural};
 use farspan_postgres::{PoolCounts, PoolStatus};
+use farspan_service::targets::TargetStatus;
 
 use super::CommandContext;
 use crate::cli::{OutputArgs, RouteArgs};

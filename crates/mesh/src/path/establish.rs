@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use farspan_model::NodeName;
 use farspan_model::codec::Message;
+use farspan_model::units::unix_seconds;
 use farspan_net::CONNECT_TIMEOUT;
 use farspan_quic::{PathStats, PeerInfo};
 use tokio::time::timeout;
@@ -21,7 +22,7 @@ use crate::proto::frame::{ControlFrame, TrunkFrame, VERSION};
 use crate::proto::gossip::MAX_LINKS;
 use crate::session::{FlowHandlers, Session, SessionScope};
 use crate::transport::{PendingTransport, Transport};
-use crate::trust::{CertSubject, unix_seconds};
+use crate::trust::CertSubject;
 
 /// The difference between two nodes' clocks, in seconds, that is worth a warning.
 const MAX_SKEW: u64 = 120;

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use farspan_model::codec::Message;
+use farspan_model::units::unix_seconds;
 use farspan_model::{AdvertisedAddress, NamePattern, NodeName};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -15,7 +16,7 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 
 use super::roster::Roster;
-use super::{NodeIdentity, OpenInvitation, identity, node_key, server_name, unix_seconds};
+use super::{NodeIdentity, OpenInvitation, identity, node_key, server_name};
 use crate::link_state::{StoredLsdb, stored_names};
 use crate::proto::enrol::{EnrolReply, JoinRequest, JoinSecret};
 use crate::proto::gossip::Revocation;

@@ -10,8 +10,6 @@ mod remote;
 mod roster;
 pub(crate) mod tls;
 
-use std::time::SystemTime;
-
 pub use authority::MeshCa;
 use aws_lc_rs::digest::{SHA256, digest};
 pub(crate) use credentials::NodeCredentials;
@@ -25,8 +23,4 @@ fn sha256(data: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
     hash.copy_from_slice(digest(&SHA256, data).as_ref());
     hash
-}
-
-pub(crate) fn unix_seconds(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }

@@ -63,15 +63,8 @@ impl AcmePeers {
                 mesh.open(&node, Protocol::Tcp, &request, PEER_TIMEOUT).await.ok()?.into_io();
             stream.read_exact(&mut digest).await.ok().map(|_| digest)
         };
-        let search = async {
-            let mut answers: FuturesUnordered<_> = self.peers().into_iter().map(&ask).collect();
-            loop {
-                if let Some(digest) = answers.next().await? {
-                    return Some(digest);
-                }
-            }
-        };
-        timeout(PEER_TIMEOUT, search).await.ok()?
+        let answers: FuturesUnordered<_> = self.peers().into_iter().map(&ask).collect();
+        timeout(PEER_TIMEOUT, answers.filter_map(std::future::ready).next()).await.ok()?
     }
 
     /// Tells the peers that a CA may ask them for `responses`. They stay ready until the returned

@@ -33,15 +33,15 @@ const FILES: &[(&str, &str)] = embed![
     "widgets.js"
 ];
 
-/// The media type and the content of the file at `path`.
+/// Returns the media type and the content of the file at `path`.
 pub(super) fn find(path: &str) -> Option<(&'static str, &'static str)> {
     let wanted =
         Some(path.strip_prefix('/')?).filter(|name| !name.is_empty()).unwrap_or("index.html");
     let (name, content) = FILES.iter().find(|(name, _)| *name == wanted)?;
-    let kind = match name.rsplit('.').next() {
+    let media_type = match name.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
         _ => "text/javascript; charset=utf-8",
     };
-    Some((kind, content))
+    Some((media_type, content))
 }

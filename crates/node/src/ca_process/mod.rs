@@ -29,7 +29,7 @@ use farspan_model::codec::Message as _;
 use farspan_sandbox::StateProxy;
 use farspan_sys::process::{OWN_EXECUTABLE, Received};
 use parking_lot::Mutex;
-use protocol::{CaCall, CaInit, read_line, write_line};
+use protocol::{CaCall, CaInit, CaSnapshot, read_line, write_line};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use server::serve;
@@ -154,7 +154,7 @@ impl RemoteCa for CaProcess {
     }
 
     fn snapshot(&self) -> Result<RosterSnapshot, CaError> {
-        let protocol::CaSnapshot { members, revocations } = self.call(&CaCall::Snapshot)?;
+        let CaSnapshot { members, revocations } = self.call(&CaCall::Snapshot)?;
         Ok(RosterSnapshot {
             members: members.iter().filter_map(|name| name.parse().ok()).collect(),
             revocations: revocations.into_iter().map(Into::into).collect(),

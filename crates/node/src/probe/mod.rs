@@ -118,10 +118,10 @@ impl StepReports {
         let entry = router.mesh.name();
         let outcome = match opened {
             Ok((end, _)) => wait_connected(&end).await.map(|()| close_gracefully(end)),
-            Err(close_reason) => Err(close_reason),
+            Err(reason) => Err(reason),
         };
         let result_of = |step, detail| match &outcome {
-            Err(close_reason) if failed_step(close_reason) == step => Err(close_reason),
+            Err(reason) if failed_step(reason) == step => Err(reason),
             _ => Ok(detail),
         };
         let route = router.mesh.route(exit, Duration::ZERO).await;
@@ -139,8 +139,8 @@ impl StepReports {
 }
 
 /// The name of the step that fails with `close_reason`.
-fn failed_step(close_reason: &CloseReason) -> &'static str {
-    match close_reason.code {
+fn failed_step(reason: &CloseReason) -> &'static str {
+    match reason.code {
         CloseCode::UnknownNode | CloseCode::NodeDown | CloseCode::TrunkLost => "route",
         CloseCode::NotExposed => "expose",
         CloseCode::DnsError | CloseCode::DnsTimeout => "dns",

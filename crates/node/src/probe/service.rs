@@ -126,7 +126,7 @@ async fn probe(target: ProbeTarget) -> Vec<ProbeStep> {
         return vec![dial(target).await];
     };
     let steps = probe_remote(&target.targets.connector.router, node, service).await;
-    steps.unwrap_or_else(|close_reason| vec![failed(&close_reason, None)])
+    steps.unwrap_or_else(|reason| vec![failed(&reason, None)])
 }
 
 async fn dial(ProbeTarget { targets, endpoint }: ProbeTarget) -> ProbeStep {
@@ -151,9 +151,9 @@ async fn dial(ProbeTarget { targets, endpoint }: ProbeTarget) -> ProbeStep {
             detail: format!("{node} has connected to {}", endpoint.label),
             time,
         },
-        Err(close_reason) => {
-            let detail = format!("{} on {node}: {close_reason}", endpoint.label);
-            ProbeStep { detail, ..failed(&close_reason, time) }
+        Err(reason) => {
+            let detail = format!("{} on {node}: {reason}", endpoint.label);
+            ProbeStep { detail, ..failed(&reason, time) }
         }
     }
 }
@@ -189,9 +189,9 @@ async fn probe_remote(
     Ok([publish].into_iter().chain(steps).collect())
 }
 
-fn failed(close_reason: &CloseReason, time: Option<Duration>) -> ProbeStep {
-    let name = failed_step(close_reason);
-    ProbeStep { name: name.into(), ok: false, detail: close_reason.to_string(), time }
+fn failed(reason: &CloseReason, time: Option<Duration>) -> ProbeStep {
+    let name = failed_step(reason);
+    ProbeStep { name: name.into(), ok: false, detail: reason.to_string(), time }
 }
 
 fn timed_out() -> CloseReason {

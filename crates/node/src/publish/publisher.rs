@@ -46,7 +46,7 @@ pub struct Publisher {
 
 struct PublishedService {
     service: Arc<RunningService>,
-    listener_config: Arc<ListenerConfig>,
+    listener: Arc<ListenerConfig>,
 }
 
 /// A claim of this node on another.
@@ -85,9 +85,8 @@ impl Publisher {
     ) {
         let publish = |service: &Arc<RunningService>| {
             let unbound = ([0; 4], 0).into();
-            let listener_config =
-                ListenerConfig::new(unbound, Binding::new(service), acme.clone()).into();
-            let published = PublishedService { service: service.clone(), listener_config };
+            let listener = ListenerConfig::new(unbound, Binding::new(service), acme.clone()).into();
+            let published = PublishedService { service: service.clone(), listener };
             (service.config.name.clone(), published)
         };
         let published = services.clone().filter(|service| !service.config.publish_on.is_empty());
@@ -147,12 +146,9 @@ impl Publisher {
             let mut targets = config.publish_on.iter();
             let target = targets.find(|to| to.node == entry && to.resource.overlaps(&resource))?;
             let offset = target.resource.ports().map_or(0, |ports| server.port() - ports.first);
-            config
-                .protocols
-                .contains(&protocol)
-                .then(|| (published.listener_config.clone(), offset))
+            config.protocols.contains(&protocol).then(|| (published.listener.clone(), offset))
         });
-        let Some((listener_config, offset)) = found else {
+        let Some((listener, offset)) = found else {
             let why = format_args!(
                 "{} does not publish {service} on {entry}:{}",
                 self.mesh.name(),
@@ -161,7 +157,7 @@ impl Publisher {
             return channel
                 .close(&CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(why));
         };
-        let permit = listener_config.state().open(protocol, client);
+        let permit = listener.state().open(protocol, client);
         let mut record = permit.record();
         record.id = id;
         record.entry = Some(entry);
@@ -170,14 +166,12 @@ impl Publisher {
         match protocol {
             Protocol::Tcp => {
                 let remote = RemoteIngress { addresses, offset };
-                listener_config.accept_stream(permit, channel.into_stream(), Some(remote));
+                listener.accept_stream(permit, channel.into_stream(), Some(remote));
             }
             Protocol::Udp | Protocol::Ip => {
                 let client = Udp::from_mesh(channel);
-                listener_config.accept_published_udp(
-                    permit,
-                    AcceptedUdp { client, addresses, offset, handover: None },
-                );
+                let accepted = AcceptedUdp { client, addresses, offset, handover: None };
+                listener.accept_published_udp(permit, accepted);
             }
         }
     }
@@ -262,7 +256,7 @@ async fn maintain_claim(
                     outcome = hold_claim(channel.into_io(), &mut is_released, on_reply) => outcome,
                 }
             }
-            Err(close_reason) => ClaimOutcome::Failed(close_reason.to_string()),
+            Err(reason) => ClaimOutcome::Failed(reason.to_string()),
         };
         let was_refused = matches!(*state.borrow(), ClaimReply::Refused(_));
         match outcome {

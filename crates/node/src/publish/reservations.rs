@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use farspan_model::units::unix_seconds;
 use farspan_model::{ClaimResource, NodeName, Protocol};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -174,7 +175,7 @@ impl StoredReservation {
             on: reservation.resource.to_string(),
             tcp: reservation.protocols.contains(&Protocol::Tcp),
             udp: reservation.protocols.contains(&Protocol::Udp),
-            expires: expiry.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
+            expires: unix_seconds(*expiry),
         }
     }
 

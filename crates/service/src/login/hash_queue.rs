@@ -104,7 +104,7 @@ mod tests {
 
     async fn acquire(queue: &HashQueue, client: &str) -> Result<HashPermit, CloseCode> {
         let outcome = queue.acquire(client.parse().unwrap(), || None::<()>).await;
-        outcome.map(|step| step.continue_value().unwrap()).map_err(|close_reason| close_reason.code)
+        outcome.map(|step| step.continue_value().unwrap()).map_err(|reason| reason.code)
     }
 
     /// The clients in the order in which they get their turns, when all ask in the given order.

@@ -109,11 +109,11 @@ impl Targets {
     }
 
     async fn measure_dial<K: FlowKind>(&self, endpoint: &TargetEndpoint) -> Option<Duration> {
-        let dial_options = DialOptions { resolved: &endpoint.addresses, ..DialOptions::default() };
+        let options = DialOptions { resolved: &endpoint.addresses, ..DialOptions::default() };
         let before = Instant::now();
         let flow_info = FlowInfo::internal(&self.service.name);
         let (end, address) =
-            self.connector.connect::<K>(flow_info, &endpoint.target, dial_options).await.ok()?;
+            self.connector.connect::<K>(flow_info, &endpoint.target, options).await.ok()?;
         // The wait for a route to the exit does not count.
         let start = if address.is_some() { before } else { Instant::now() };
         wait_connected(&end).await.ok()?;

@@ -15,7 +15,7 @@ use farspan_model::Host;
 use farspan_net::tls::TlsOriginator;
 pub use pool::{TargetEndpoint, TargetLease, TargetPool};
 pub use retry::{Attempt, RetryState, is_target_failure};
-pub use status::MemberStatus;
+pub use status::TargetStatus;
 use tokio::task::JoinSet;
 
 use crate::config::TargetsConfig;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use farspan_model::units::{millis, unix_seconds};
 use farspan_model::{CloseCode, CloseReason, Protocol};
 use farspan_net::proto::balance::MemberState;
-use farspan_net::proto::health::HealthObservation;
+use serde::{Deserialize, Serialize};
 
 use super::{TargetEndpoint, Targets, is_target_failure};
 use crate::RunningService;
@@ -13,50 +14,53 @@ use crate::RunningService;
 /// How often the routes to the targets' exits are checked, so that a loss gets the right time.
 const EXIT_POLL: Duration = Duration::from_secs(1);
 
-pub struct MemberStatus {
+/// Its JSON form is public.
+#[derive(Serialize, Deserialize)]
+pub struct TargetStatus {
     pub target: String,
     pub flows: usize,
+    /// False while `state` is `down`.
+    pub up: bool,
+    /// `up` or `down`, as a flow or a check last found it, or else `unknown`.
+    #[serde(default)]
+    pub state: String,
+    /// Why the target is down.
+    pub error: Option<String>,
+    /// When the target was first and last found in that state, in seconds since 1970.
+    pub since: Option<u64>,
+    pub checked: Option<u64>,
     pub weight: u32,
     pub backup: bool,
-    pub latency: Option<Duration>,
-    /// Why the target is down, if it is.
-    pub failure: Option<CloseReason>,
-    /// When the target entered its state. This is `None` while the state is unknown.
-    pub since: Option<SystemTime>,
-    /// When a flow or a check last confirmed that state.
-    pub checked: Option<SystemTime>,
+    pub connect_ms: Option<f64>,
 }
 
-impl MemberStatus {
-    pub fn state(&self) -> &'static str {
-        match (&self.failure, self.since) {
-            (Some(_), _) => "down",
-            (None, Some(_)) => "up",
-            (None, None) => "unknown",
-        }
-    }
-
+impl TargetStatus {
     fn of(state: &MemberState<Arc<TargetEndpoint>>) -> Self {
         let observation = state.health.observation();
-        let date = |time: fn(&HealthObservation) -> Instant| {
-            SystemTime::now().checked_sub(time(observation?).elapsed())
-        };
+        let failure = observation.and_then(|observation| observation.failure.as_ref());
+        let date = |time: Instant| SystemTime::now().checked_sub(time.elapsed()).map(unix_seconds);
         Self {
             target: state.member.endpoint.label.clone(),
             flows: state.flows,
+            up: failure.is_none(),
+            state: match (failure, observation) {
+                (Some(_), _) => "down".into(),
+                (None, Some(_)) => "up".into(),
+                (None, None) => "unknown".into(),
+            },
+            error: failure.map(ToString::to_string),
+            since: observation.and_then(|observation| date(observation.since)),
+            checked: observation.and_then(|observation| date(observation.latest)),
             weight: state.member.weight,
             backup: state.member.backup,
-            latency: state.latency,
-            failure: observation.and_then(|observation| observation.failure.clone()),
-            since: date(|observation| observation.since),
-            checked: date(|observation| observation.latest),
+            connect_ms: state.latency.map(millis),
         }
     }
 }
 
 impl RunningService {
-    pub fn members(&self) -> Vec<MemberStatus> {
-        self.handler.targets().into_iter().flat_map(|targets| targets.members()).collect()
+    pub fn target_statuses(&self) -> Vec<TargetStatus> {
+        self.handler.targets().into_iter().flat_map(|targets| targets.statuses()).collect()
     }
 
     /// Whether a target's own state already reports `fault`, and so will also report its end.
@@ -73,9 +77,9 @@ impl RunningService {
 }
 
 impl Targets {
-    pub fn members(&self) -> Vec<MemberStatus> {
+    fn statuses(&self) -> Vec<TargetStatus> {
         self.refresh_health();
-        self.pool.map_members(|state| MemberStatus::of(state))
+        self.pool.map_members(|state| TargetStatus::of(state))
     }
 
     pub(super) async fn watch_exits_loop(self: Arc<Self>) {
