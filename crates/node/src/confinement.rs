@@ -12,8 +12,8 @@ use tracing::warn;
 
 use crate::ca_process::CaProcess;
 use crate::config::Config;
-use crate::state_folder;
-use crate::state_folder::WORKER_DIRS;
+use crate::state_dir;
+use crate::state_dir::WORKER_DIRS;
 
 /// The sandbox that this process is in.
 #[derive(Clone, Default)]
@@ -88,7 +88,7 @@ impl SandboxState {
         farspan_sandbox::set_state_proxy(ca.clone());
         sandbox.protected_dir = Some(state_dir.clone());
         sandbox.writable =
-            state_folder::worker_entries(state_dir).filter(|path| !path.is_symlink()).collect();
+            state_dir::worker_entries(state_dir).filter(|path| !path.is_symlink()).collect();
         let served = config.references.dirs.iter().filter(|path| is_operator_dir(path, state_dir));
         sandbox.readable.get_or_insert_with(|| vec!["/".into()]).extend(served.cloned());
         Ok(Self { ca: Some(ca), within_state: Some(within_state(config)), ..Self::enter(sandbox)? })

@@ -189,7 +189,7 @@ pub struct TailArgs {
 #[derive(Args)]
 pub struct QueryArgs {
     #[command(flatten)]
-    pub params: farspan_node::question::QueryParams,
+    pub params: farspan_node::query_params::QueryParams,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,

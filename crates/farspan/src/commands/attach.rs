@@ -15,7 +15,7 @@ use farspan_node::membership::Membership;
 use farspan_node::signals::{SignalAction, Signals};
 use farspan_node::text::join;
 use farspan_node::worker::WorkerBuilder;
-use farspan_node::{control, state_folder};
+use farspan_node::{control, state_dir};
 use serde::de::IgnoredAny;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -202,7 +202,7 @@ async fn next_stop(context: &CommandContext, signals: &mut Signals) -> SignalAct
 
 async fn reconnect(state_dir: &Path) -> Option<UnixStream> {
     for _ in 0..REATTACH_TRIES {
-        match state_folder::connect(state_dir).await {
+        match state_dir::connect(state_dir).await {
             Ok(Some(node)) => return Some(node),
             _ => tokio::time::sleep(REATTACH_DELAY).await,
         }

@@ -11,7 +11,7 @@ use farspan_node::config::Config;
 use farspan_node::membership::Membership;
 use farspan_node::text::{join, plural};
 use farspan_node::worker::merge_last_good;
-use farspan_node::{files, state_folder};
+use farspan_node::{files, state_dir};
 use farspan_sandbox::as_owner_of;
 
 use super::CommandContext;
@@ -69,7 +69,7 @@ pub fn restore(context: &CommandContext, source: &Path) -> Result<()> {
         false => config.node.state_dir.clone(),
     };
     ensure!(
-        !state_folder::is_locked(&state_dir),
+        !state_dir::is_locked(&state_dir),
         "a node is running with the state folder {}; stop it first",
         state_dir.display()
     );
@@ -163,7 +163,7 @@ fn read_state(state_dir: &Path) -> Result<Vec<BackupFile>> {
             for entry in fs::read_dir(state_dir.join(&folder))? {
                 let entry = entry?;
                 let name = folder.join(entry.file_name());
-                if !state_folder::is_backed_up(&name) {
+                if !state_dir::is_backed_up(&name) {
                     continue;
                 }
                 // The operator may link an entry at the top elsewhere. Deeper links could be a worker's.

@@ -14,7 +14,7 @@ use farspan_net::Dialer;
 use farspan_node::config::Config;
 use farspan_node::control::ControlRequest;
 use farspan_node::membership::{identity, joining_name, rejoining_name};
-use farspan_node::{control, state_folder};
+use farspan_node::{control, state_dir};
 use serde::de::IgnoredAny;
 
 use super::CommandContext;
@@ -129,7 +129,7 @@ async fn identity_state(
 /// Makes a running node load the identity that was just stored.
 async fn restart_as(config: &Config, name: &NodeName, credential: &str) -> Result<()> {
     eprint(format_args!("Joined the mesh again as {name}, with {credential}."));
-    if let Some(mut node) = state_folder::connect(&config.node.state_dir).await? {
+    if let Some(mut node) = state_dir::connect(&config.node.state_dir).await? {
         control::call::<IgnoredAny>(&mut node, &ControlRequest::Upgrade)
             .await
             .context("the running node still has the old identity, so restart it")?;

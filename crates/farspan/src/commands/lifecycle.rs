@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use farspan_config::ConfigError;
 use farspan_node::control::ControlRequest;
-use farspan_node::state_folder;
+use farspan_node::state_dir;
 use farspan_node::supervisor::Upgraded;
 use farspan_node::worker::Reloaded;
 use serde::de::DeserializeOwned;
@@ -34,14 +34,14 @@ pub async fn upgrade(context: &CommandContext, output: OutputArgs) -> Result<()>
 /// Returns once the node has stopped. Ending the command does not end the drain.
 pub async fn drain(context: &CommandContext, DrainArgs { limit }: &DrainArgs) -> Result<()> {
     let folder = context.state_dir()?;
-    let worker = state_folder::serving_worker(&folder);
+    let worker = state_dir::serving_worker(&folder);
     let limit: Duration = send_change(context, ControlRequest::Drain { limit: *limit }).await?;
     eprint(format_args!(
         "The node takes no new connections, and waits up to {} for its open flows.",
         humantime::format_duration(limit)
     ));
     // A service manager may start the next node at once.
-    while state_folder::is_locked(&folder) && state_folder::serving_worker(&folder) == worker {
+    while state_dir::is_locked(&folder) && state_dir::serving_worker(&folder) == worker {
         tokio::time::sleep(STOP_POLL).await;
     }
     print("the node has stopped")

@@ -11,7 +11,7 @@ use farspan_model::{Authority, Host};
 use farspan_node::config::Config;
 use farspan_node::control::ControlRequest;
 use farspan_node::membership::{advertised, guess_addresses, host_name, identity, no_mesh_message};
-use farspan_node::{control, state_folder};
+use farspan_node::{control, state_dir};
 use serde_json::json;
 
 use super::initial_config::ConfigFile;
@@ -85,7 +85,7 @@ fn init(context: &CommandContext, args: InitArgs) -> Result<()> {
                 "Founded a mesh as {name}. Its keys are in {}.",
                 config.node.state_dir.display()
             ));
-            if state_folder::is_locked(&config.node.state_dir) {
+            if state_dir::is_locked(&config.node.state_dir) {
                 eprint("Restart the running node, whose worker can read the CA's key until then.");
             }
             name

@@ -31,7 +31,7 @@ use farspan_node::config::Config;
 use farspan_node::control::ControlRequest;
 use farspan_node::logging::FlowLog;
 use farspan_node::membership::{identity, no_mesh_message};
-use farspan_node::{control, state_folder};
+use farspan_node::{control, state_dir};
 use on_demand::NodeLease;
 use serde::de::DeserializeOwned;
 
@@ -94,7 +94,7 @@ impl CommandContext {
 
     async fn connect(&self) -> Result<tokio::net::UnixStream> {
         let folder = self.state_dir()?;
-        let node = state_folder::connect(&folder).await?;
+        let node = state_dir::connect(&folder).await?;
         if node.is_none() {
             self.config()?;
         }

@@ -10,9 +10,9 @@ use anyhow::{Context as _, Result, bail};
 use farspan_node::config::Config;
 use farspan_node::confinement::SandboxState;
 use farspan_node::membership::Membership;
-use farspan_node::state_folder;
-use farspan_node::state_folder::{ControlSocket, StateDir};
-use farspan_node::supervisor::{WorkerEvent, executable_path, failure};
+use farspan_node::state_dir;
+use farspan_node::state_dir::{ControlSocket, StateDir};
+use farspan_node::supervisor::{WorkerEvent, executable_path, startup_error};
 use farspan_node::worker::WorkerBuilder;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -42,17 +42,17 @@ impl NodeLease {
         can_run: impl FnOnce(&Config) -> Result<()>,
     ) -> Result<Self> {
         let folder = context.state_dir()?;
-        if state_folder::connect(&folder).await?.is_none() {
+        if state_dir::connect(&folder).await?.is_none() {
             can_run(&context.config()?)?;
         }
-        let lock = state_folder::commands_lock(&folder)?;
+        let lock = state_dir::commands_lock(&folder)?;
         // Commands take turns to look for a node and start it.
         let start_lock = File::open(&folder)?;
         let find_or_start = async {
             while start_lock.try_lock().is_err() || lock.try_lock_shared().is_err() {
                 sleep(LOCK_POLL).await;
             }
-            match state_folder::connect(&folder).await? {
+            match state_dir::connect(&folder).await? {
                 Some(_) => Ok(None),
                 None => start(context, options).await.map(Some),
             }
@@ -104,7 +104,9 @@ async fn start(context: &CommandContext, options: OnDemandArgs) -> Result<(Child
     let status = node.wait().await?;
     let _ = log.await;
     match event {
-        Some(WorkerEvent::Failed { why, is_configuration }) => Err(failure(why, is_configuration)),
+        Some(WorkerEvent::Failed { why, is_configuration }) => {
+            Err(startup_error(why, is_configuration))
+        }
         _ => bail!("the node ended before it was ready ({status})"),
     }
 }
@@ -119,7 +121,7 @@ pub async fn serve(context: &CommandContext, options: OnDemandArgs) -> Result<()
             config = Config { services: Vec::new(), admin: None, fleet: None, ..config };
         }
         let membership = Membership::of(&config)?;
-        let lock = state_folder::commands_lock(&config.node.state_dir)?;
+        let lock = state_dir::commands_lock(&config.node.state_dir)?;
         let folder = StateDir::lock(context.file.as_deref(), &config).await?;
         // On the CA's node, the sandbox allows no link at the top of the folder.
         folder.set_serving_worker(std::process::id())?;

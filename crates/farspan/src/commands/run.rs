@@ -13,7 +13,7 @@ use farspan_node::control::ControlRequest;
 use farspan_node::membership::Membership;
 use farspan_node::node::{HandoverState, Node};
 use farspan_node::settings::FixedSettings;
-use farspan_node::state_folder::{self, ControlSocket};
+use farspan_node::state_dir::{self, ControlSocket};
 use farspan_node::status::Status;
 use farspan_node::supervisor::{SupervisorClient, WorkerEvent, supervise};
 use farspan_node::worker::WorkerBuilder;
@@ -72,7 +72,7 @@ async fn await_trunks(node: &Node, state_dir: &Path) {
             .collect()
     };
     let wait = async {
-        let mut previous = state_folder::connect(state_dir).await.ok()??;
+        let mut previous = state_dir::connect(state_dir).await.ok()??;
         let wanted = neighbours(control::call(&mut previous, &ControlRequest::Nodes).await.ok()?);
         while !wanted.is_subset(&neighbours(node.mesh().nodes())) {
             sleep(Duration::from_millis(10)).await;
@@ -105,7 +105,7 @@ async fn prepare_worker(
     // An upgrade must lose no service. Any other start does without the revision if need be.
     let mut revision = None;
     if let (Some(fleet), Some(mut previous)) =
-        (&config.fleet, state_folder::connect(&config.node.state_dir).await?)
+        (&config.fleet, state_dir::connect(&config.node.state_dir).await?)
     {
         let status = control::call::<Status>(&mut previous, &ControlRequest::Status).await;
         if status.is_ok_and(|status| status.fleet.is_some_and(|fleet| fleet.revision.is_some())) {
@@ -115,16 +115,16 @@ async fn prepare_worker(
     let membership = Membership::for_run(file, &config)?;
     let mut udp_flows = Vec::new();
     let mut shield = ShieldHandover::default();
-    if let Some(mut previous) = state_folder::connect(&config.node.state_dir).await? {
-        match control::call(&mut previous, &ControlRequest::Ties).await {
+    if let Some(mut previous) = state_dir::connect(&config.node.state_dir).await? {
+        match control::call(&mut previous, &ControlRequest::UdpHandovers).await {
             Ok(listed) => udp_flows = listed,
             Err(why) => {
                 warn!("UDP flows start afresh, since the earlier worker did not list them: {why:#}")
             }
         }
     }
-    if let Some(mut previous) = state_folder::connect(&config.node.state_dir).await? {
-        match control::call(&mut previous, &ControlRequest::Legacy).await {
+    if let Some(mut previous) = state_dir::connect(&config.node.state_dir).await? {
+        match control::call(&mut previous, &ControlRequest::ShieldHandover).await {
             Ok(state) => shield = state,
             Err(why) => warn!(
                 "the shield learns its baseline afresh, since the earlier worker did not hand it over: {why:#}"

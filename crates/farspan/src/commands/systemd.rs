@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, ensure};
 use farspan_config::{ConfigError, locate};
 use farspan_node::config::Config;
 use farspan_node::membership::Membership;
-use farspan_node::state_folder;
+use farspan_node::state_dir;
 use farspan_node::text::join;
 use farspan_sandbox::SystemUser;
 
@@ -74,7 +74,7 @@ pub fn install(context: &CommandContext, args: &InstallArgs) -> Result<()> {
     let state_dir = &config.node.state_dir;
     create_state_dir(state_dir, run_as.as_ref())
         .with_context(|| format!("cannot make {}", state_dir.display()))?;
-    enable(args.user, state_folder::is_locked(state_dir))
+    enable(args.user, state_dir::is_locked(state_dir))
 }
 
 /// Adds `variables` to the file. Those saved before stay, since this shell may lack some of them.

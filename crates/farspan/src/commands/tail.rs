@@ -9,7 +9,7 @@ use farspan_model::printable;
 use farspan_model::units::format_size;
 use farspan_node::control::ControlRequest;
 use farspan_node::tail::TailParams;
-use farspan_node::{control, state_folder};
+use farspan_node::{control, state_dir};
 use farspan_records::proto::filter::RecordFilter;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -36,14 +36,14 @@ pub async fn run(context: &CommandContext, TailArgs { params, output }: &TailArg
             biased;
             Some(reply) = replies.recv() => reply,
             _ = poll.tick() => {
-                let workers = state_folder::workers(&folder);
+                let workers = state_dir::workers(&folder);
                 for pid in workers.into_iter().filter(|pid| known.insert(*pid)) {
-                    if let Some(stream) = state_folder::connect_to_worker(&folder, pid).await? {
+                    if let Some(stream) = state_dir::connect_to_worker(&folder, pid).await? {
                         tokio::spawn(listen(stream, params.clone(), sender.clone()));
                     }
                 }
                 let has_workers = sender.strong_count() > 1 || !replies.is_empty();
-                ensure!(has_workers || state_folder::is_locked(&folder), "the node has stopped");
+                ensure!(has_workers || state_dir::is_locked(&folder), "the node has stopped");
                 continue;
             }
         }?;

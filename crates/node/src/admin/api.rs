@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::{AdminResponse, reply};
 use crate::node::NodePhase;
-use crate::question::QueryParams;
+use crate::query_params::QueryParams;
 use crate::tail;
 use crate::tail::TailParams;
 use crate::worker::Worker;

@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::files::CaFiles;
 use super::protocol::{CaCall, CaInit, CaSnapshot, read_line, write_line};
-use crate::state_folder::WORKER_DIRS;
+use crate::state_dir::WORKER_DIRS;
 
 struct CaServer {
     ca: MeshCa,

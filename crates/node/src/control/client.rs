@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::protocol::{ControlRequest, MAX_REQUEST, TIMEOUT, receive, send};
-use crate::state_folder;
+use crate::state_dir;
 
 /// The time limit for requests that wait on the network or on a new worker.
 const LONG_TIMEOUT: Duration = Duration::from_secs(60);
@@ -77,13 +77,13 @@ pub async fn call_others<T: DeserializeOwned>(
     request: &ControlRequest,
 ) -> Vec<T> {
     let call_one = |pid| async move {
-        let mut worker = state_folder::connect_to_worker(state_dir, pid).await.ok()??;
+        let mut worker = state_dir::connect_to_worker(state_dir, pid).await.ok()??;
         let reply = call(&mut worker, request).await;
         if reply.as_ref().is_err_and(|error| error.is::<Elapsed>()) {
             warn!("worker {pid} does not answer, so its flows are left out");
         }
         reply.ok()
     };
-    let others = state_folder::workers(state_dir).into_iter().filter(|&pid| pid != except);
+    let others = state_dir::workers(state_dir).into_iter().filter(|&pid| pid != except);
     futures_util::future::join_all(others.map(call_one)).await.into_iter().flatten().collect()
 }

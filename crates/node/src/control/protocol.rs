@@ -66,9 +66,11 @@ pub enum ControlRequest {
         token: Vec<u8>,
     },
     /// A successor asks for the UDP flows that it can take over.
-    Ties,
+    #[serde(rename = "ties")]
+    UdpHandovers,
     /// A successor asks for the shield's rules and baselines.
-    Legacy,
+    #[serde(rename = "legacy")]
+    ShieldHandover,
     Rules,
     Ban {
         prefix: IpNet,

@@ -16,7 +16,7 @@ use tracing::debug;
 use super::protocol::{ControlRequest, MAX_REQUEST, TIMEOUT, receive, send};
 use super::streaming;
 use crate::node::Node;
-use crate::state_folder::ControlSocket;
+use crate::state_dir::ControlSocket;
 use crate::worker::Worker;
 
 /// The most connections at once, attached commands included. More wait in the socket's backlog.
@@ -85,8 +85,8 @@ async fn handle(stream: &mut UnixStream, worker: &Arc<Worker>) -> Result<Option<
         ControlRequest::Enforce => to_raw_value(&worker.enforce().await?),
         ControlRequest::Flush => to_raw_value(&worker.recorder.flush().await),
         ControlRequest::Cancel { token } => to_raw_value(&node.pools.cancel(&token).await),
-        ControlRequest::Ties => to_raw_value(&node.udp_handovers().await),
-        ControlRequest::Legacy => to_raw_value(&node.shield.handover()),
+        ControlRequest::UdpHandovers => to_raw_value(&node.udp_handovers().await),
+        ControlRequest::ShieldHandover => to_raw_value(&node.shield.handover()),
         ControlRequest::Rules => to_raw_value(&node.shield.rules()),
         ControlRequest::Ban { prefix, life } => to_raw_value(&node.shield.ban(prefix, life).await?),
         ControlRequest::Unban { prefix } => to_raw_value(&node.shield.unban(prefix).await?),

@@ -19,7 +19,7 @@ use crate::control::ControlRequest;
 use crate::publish::{ClaimDecisions, ClaimStatus, GrantedClaim, Offers, Reservations};
 use crate::services::DesiredService;
 use crate::status::Status;
-use crate::{control, state_folder};
+use crate::{control, state_dir};
 
 /// Claims that come together are decided together.
 const DEBOUNCE: Duration = Duration::from_millis(10);
@@ -134,7 +134,7 @@ fn service_for(grant: &GrantedClaim, wildcard: IpAddr) -> Arc<ServiceConfig> {
 /// The claims that the node with this state folder makes, if it runs and may be asked.
 pub async fn claims_of_node_in(state_dir: PathBuf) -> Vec<ClaimStatus> {
     let ask = async {
-        let Some(mut node) = state_folder::connect(&state_dir).await? else {
+        let Some(mut node) = state_dir::connect(&state_dir).await? else {
             return Ok(Vec::new());
         };
         let status: Status = control::call(&mut node, &ControlRequest::Status).await?;

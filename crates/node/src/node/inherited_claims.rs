@@ -15,7 +15,7 @@ use super::Node;
 use crate::control::ControlRequest;
 use crate::publish::{ClaimState, ClaimStatus};
 use crate::status::{ServiceStatus, Status};
-use crate::{control, state_folder};
+use crate::{control, state_dir};
 
 /// The time for the earlier worker to list the claims, and for this one to open them.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,7 +46,7 @@ impl Node {
 
 async fn held_claims(state_dir: &Path) -> Result<HashMap<NodeName, Vec<ClaimRequest>>> {
     let mut held = HashMap::<_, Vec<_>>::new();
-    let Some(mut previous) = state_folder::connect(state_dir).await? else { return Ok(held) };
+    let Some(mut previous) = state_dir::connect(state_dir).await? else { return Ok(held) };
     let status: Status = control::call(&mut previous, &ControlRequest::Status).await?;
     for service in status.services.iter().filter(|service| service.kind == "claim") {
         for (node, claim) in

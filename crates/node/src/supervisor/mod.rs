@@ -23,7 +23,7 @@ use farspan_sys::systemd::{Notification, notify};
 use file_broker::FileBroker;
 use parking_lot::Mutex;
 use protocol::WorkerInit;
-pub use protocol::{Upgraded, WorkerCommand, WorkerEvent, failure};
+pub use protocol::{Upgraded, WorkerCommand, WorkerEvent, startup_error};
 use requests::{FdStore, WorkerResources};
 use tokio::process::Command;
 use tokio::sync::mpsc;
@@ -35,7 +35,7 @@ use crate::config::Config;
 use crate::settings;
 use crate::settings::FixedSettings;
 use crate::signals::{SignalAction, Signals};
-use crate::state_folder::StateDir;
+use crate::state_dir::StateDir;
 
 /// How long a new worker has to report that it is ready.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -225,7 +225,7 @@ impl Supervisor {
                 self.promote(pid, version).await?
             }
             WorkerEvent::Failed { why, is_configuration } if self.is_starting(pid) => {
-                self.abort_start(failure(why, is_configuration)).await?
+                self.abort_start(startup_error(why, is_configuration)).await?
             }
             WorkerEvent::Failed { why, .. } if self.is_serving(pid) => return Err(anyhow!(why)),
             WorkerEvent::WantsUpgrade if self.is_serving(pid) => self.upgrade(true).await,

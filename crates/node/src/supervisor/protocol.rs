@@ -64,7 +64,7 @@ impl WorkerEvent {
 }
 
 /// Rebuilds the error that a [`WorkerEvent::Failed`] carries.
-pub fn failure(why: String, is_configuration: bool) -> anyhow::Error {
+pub fn startup_error(why: String, is_configuration: bool) -> anyhow::Error {
     if is_configuration { ConfigError::new(why).into() } else { anyhow::anyhow!(why) }
 }
 

@@ -32,7 +32,7 @@ use crate::logging::FlowLog;
 use crate::membership::Membership;
 use crate::node::{HandoverState, Node, NodePhase, PendingJoin};
 use crate::signals::{SignalAction, Signals};
-use crate::state_folder::ControlSocket;
+use crate::state_dir::ControlSocket;
 use crate::status::Status;
 use crate::supervisor::{SupervisorClient, Upgraded, WorkerCommand};
 use crate::{admin, control};

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Worker;
 use crate::node::NodePhase;
-use crate::state_folder;
+use crate::state_dir;
 use crate::supervisor::WorkerEvent;
 
 /// How often a drained worker checks whether the other workers have ended.
@@ -79,6 +79,6 @@ impl Worker {
 
     fn has_other_workers(&self) -> bool {
         self.supervisor.is_some()
-            && state_folder::workers(&self.state_dir).iter().any(|&pid| pid != std::process::id())
+            && state_dir::workers(&self.state_dir).iter().any(|&pid| pid != std::process::id())
     }
 }
