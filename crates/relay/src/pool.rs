@@ -103,7 +103,7 @@ impl RelayChain {
         self.hops.last()?.pool.version()
     }
 
-    /// The error of the first relay that cannot be new.
+    /// The error of the first relay that cannot be reached.
     pub fn last_error(&self) -> Option<CloseReason> {
         self.hops.iter().find_map(|hop| Some(hop.pool.state.lock().failure.clone()?.reason))
     }
@@ -184,7 +184,7 @@ impl RelayChain {
         };
         state.failure = None;
         if state.version.replace(version) != Some(version) {
-            info!("service {}: relay {} is new by HTTP/{version}", self.state.name, hop.name);
+            info!("service {}: relay {} is reached by HTTP/{version}", self.state.name, hop.name);
         }
     }
 
