@@ -151,8 +151,8 @@ async fn unless_cancelled(
 /// Declares the length of a body that is in memory or in a file, and drops the body of a response
 /// that must not have one.
 fn set_length(response: &mut Response<Body>, method: &Method) {
-    let Some(length) = response.body().exact_length() else { return };
     let status = response.status();
+    let Some(length) = response.body().exact_length() else { return };
     if !BodyFraming::has_no_body(status, &Method::GET) {
         response.headers_mut().entry(CONTENT_LENGTH).or_insert_with(|| length.into());
     }

@@ -1,4 +1,4 @@
-//! `/api`, which the dashboard draws on. Its routes and their JSON are public.
+//! `/api`, which the dashboard reads. Its routes and their JSON are public.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,31 +6,30 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use clap::Parser;
+use farspan_http::Body;
 use farspan_records::proto::filter::FilterError;
 use futures_util::stream::unfold;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
-use hyper::{StatusCode, Uri};
+use http::{Response, StatusCode, Uri};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{AdminResponse, reply};
+use super::reply;
 use crate::node::NodePhase;
 use crate::query_params::QueryParams;
 use crate::tail;
 use crate::tail::TailParams;
 use crate::worker::Worker;
 
-/// Queries beyond these wait their turn.
+/// Further queries wait for one of these.
 static QUERY_SLOTS: Semaphore = Semaphore::const_new(4);
-/// What a query may take unless it says otherwise, so that a page of them fills in about a second.
+/// A query's default time limit, which lets a page of them load in about a second.
 const DEFAULT_WITHIN: &str = "--within=400ms";
-/// A blank line this often shows a quiet tail to be alive.
+/// A quiet tail sends a blank line this often, to show that it is alive.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
-pub(super) async fn handle(worker: &Arc<Worker>, uri: &Uri) -> AdminResponse {
+pub(super) async fn handle(worker: &Arc<Worker>, uri: &Uri) -> Response<Body> {
     let mesh = worker.node.mesh();
     let outcome = match uri.path() {
         "/api/status" => success(&worker.status().await),
@@ -57,11 +56,11 @@ pub(super) async fn handle(worker: &Arc<Worker>, uri: &Uri) -> AdminResponse {
     })
 }
 
-pub(super) fn failure(status: StatusCode, why: &str) -> AdminResponse {
+pub(super) fn failure(status: StatusCode, why: &str) -> Response<Body> {
     json_reply(status, json!({ "error": why }).to_string())
 }
 
-async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<AdminResponse> {
+async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Response<Body>> {
     if !flags
         .iter()
         .any(|flag| ["--within", "--exact", "--fleet"].iter().any(|own| flag.starts_with(own)))
@@ -70,7 +69,7 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<AdminResponse>
     }
     let question: QueryParams = parse(flags)?;
     let query = question.compile()?;
-    let turn = QUERY_SLOTS.acquire().await?;
+    let slot = QUERY_SLOTS.acquire().await?;
     let answer = match (question.fleet, worker.recorder.clickhouse(), worker.recorder.store()) {
         (true, Some(clickhouse), _) => clickhouse.query(&query).await,
         (true, None, _) => {
@@ -81,8 +80,8 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<AdminResponse>
         }
         (false, _, Some(store)) => {
             let unwritten = worker.recorder.flush().await;
-            // The turn lasts as long as the work, even if the client goes.
-            let answer = tokio::task::spawn_blocking(move || (store.query(&query), turn).0);
+            // The slot is held until the work ends, even if the client leaves.
+            let answer = tokio::task::spawn_blocking(move || (store.query(&query), slot).0);
             answer.await?.map(|mut answer| {
                 answer.warnings.extend(unwritten);
                 answer
@@ -95,21 +94,21 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<AdminResponse>
     )
 }
 
-/// It ends when this worker has a successor, which the client should then ask.
-fn stream_tail(worker: &Arc<Worker>, watch: &TailParams) -> Result<AdminResponse> {
+/// The stream ends when this worker has a successor, which the client should then ask.
+fn stream_tail(worker: &Arc<Worker>, watch: &TailParams) -> Result<Response<Body>> {
     let lines = unfold(
         (tail::follow(worker, watch)?, worker.node.phase.subscribe()),
         async |(mut lines, phase)| {
             let line = timeout(HEARTBEAT, lines.recv()).await.unwrap_or(Some(String::new()));
             let line = line.filter(|_| *phase.borrow() != NodePhase::Retired)?;
-            Some((Ok(Frame::data(Bytes::from(line + "\n"))), (lines, phase)))
+            Some((Bytes::from(line + "\n"), (lines, phase)))
         },
     );
     Ok(reply(StatusCode::OK, "application/x-ndjson", "")
-        .map(|_| StreamBody::new(lines).boxed_unsync()))
+        .map(|_| Body::from_chunks(Box::pin(lines))))
 }
 
-/// The parameters of `uri`, as the flags that they stand for.
+/// Returns the parameters of `uri`, as the flags that they stand for.
 fn flags(uri: &Uri) -> Vec<String> {
     let parameters =
         uri.query().unwrap_or_default().split('&').filter(|parameter| !parameter.is_empty());
@@ -134,12 +133,12 @@ fn parse<T: Parser>(flags: Vec<String>) -> Result<T> {
     })
 }
 
-fn success(value: &impl serde::Serialize) -> Result<AdminResponse> {
+fn success(value: &impl serde::Serialize) -> Result<Response<Body>> {
     serde_json::to_string(value)
         .map(|body| json_reply(StatusCode::OK, body))
         .context("cannot write the answer")
 }
 
-fn json_reply(status: StatusCode, body: String) -> AdminResponse {
+fn json_reply(status: StatusCode, body: String) -> Response<Body> {
     reply(status, "application/json", body + "\n")
 }
