@@ -3,6 +3,7 @@
 While the file `lose-reply` exists, the next insert is carried out but not acknowledged.
 """
 
+import re
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -44,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         except Exception as error:  # noqa: BLE001 - the client is told, as by the server
             status, reply = 500, str(error).encode()
         self.send_response(status)
+        if status != 200 and (code := re.match(rb"Code: (\d+)", reply)):
+            self.send_header("X-ClickHouse-Exception-Code", code[1].decode())
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
