@@ -93,31 +93,42 @@ fn serve_request<M: Send + Sync + 'static>(
                 Box::pin(send_local_reply(stream, head, body, reply, context.permit)).await;
             }
             (body, local_reply) => {
-                // A file or a buffer is not a target, so this node is the one that finishes.
-                let is_local = body.exact_length().is_some();
-                let finished = is_local.then(|| CloseReason::new(CloseCode::Finished, Party::Node));
-                let finished = local_reply.map(|reply| reply.close_reason).or(finished);
                 stream.send_head(head, body.is_empty());
-                let mut options = PumpOptions {
-                    idle_timeout: context.idle_timeout,
-                    ends_with_target: true,
-                    // A streaming response may still be reading the request's body. After any
-                    // other response, the pump reads that body and discards it.
-                    is_download_only: has_upload && !is_local,
-                    ..PumpOptions::default()
-                };
-                let permit = &context.permit;
-                let body = body.into_reader(permit.budget());
-                // The pump fails only for a target that refuses the flow, which a body cannot do.
-                let _ =
-                    pump_stream(permit, [&stream.end, body.as_end()], &mut options, &|| {}).await;
-                if let Some(finished) = finished
-                    && let Some(close_reason) = &mut permit.record().close_reason
-                    && close_reason.code == CloseCode::Finished
-                {
-                    *close_reason = finished;
-                }
+                pump_body(&stream.end, body, has_upload, local_reply, &context).await;
             }
+        }
+    }
+}
+
+/// Sends a body under the flow's limits. The pump uses `sendfile` where both ends allow it.
+async fn pump_body<M>(
+    client: &Stream,
+    body: Body,
+    has_upload: bool,
+    local_reply: Option<LocalReply>,
+    context: &RequestContext<M>,
+) {
+    let permit = &context.permit;
+    let is_stream = body.exact_length().is_none();
+    let mut options = PumpOptions {
+        idle_timeout: context.idle_timeout,
+        ends_with_target: true,
+        // A streaming response may still be reading the request's body. With any other response,
+        // the pump reads that body and discards it.
+        is_download_only: has_upload && is_stream,
+        ..PumpOptions::default()
+    };
+    let body = body.into_reader(permit.budget());
+    // The pump fails only for a target that refuses the flow, which a body cannot do.
+    let _ = pump_stream(permit, [client, body.as_end()], &mut options, &|| {}).await;
+    if let Some(close_reason) = &mut permit.record().close_reason
+        && close_reason.code == CloseCode::Finished
+    {
+        match local_reply {
+            Some(reply) => *close_reason = reply.close_reason,
+            None if is_stream => {}
+            // A file or a buffer is not a target, so this node is the one that has finished.
+            None => close_reason.by = Party::Node,
         }
     }
 }
