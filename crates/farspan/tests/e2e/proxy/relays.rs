@@ -96,18 +96,23 @@ fn flows_fall_back_when_udp_is_blocked_and_return_to_http3() {
         |version| entry.process().log().matches(&format!("is reached by HTTP/{version}")).count();
     wait_until("HTTP/3", || reached(3) == 1);
     link.block_udp(true);
-    // The client gives a connection up only if nothing at all arrives after its request, so the
-    // packets that are still on their way must arrive first.
-    wait_until("the last packets to be read", || {
-        let is_idle = link.is_idle();
-        let sockets = run(tool("ss").arg("-Huan")).success();
-        is_idle && sockets.lines().all(|line| line.split_whitespace().nth(1) == Some("0"))
-    });
     let flow = [connect(entry.address("test")), origin.accept()];
     link.block_udp(false);
     wait_until("HTTP/3 again", || reached(3) == 2);
     ping_pong(&flow);
     assert!(reached(2) >= 1);
+}
+
+#[lab::test]
+fn a_relay_that_is_slow_to_dial_keeps_its_http3_connection() {
+    sandbox::overlay("/etc/resolv.conf", "nameserver 127.0.0.1\n");
+    let _silent_resolver = udp("127.0.0.1:53");
+    let proxy = Proxy::secure("allow_targets = '*.test'");
+    let entry = through(&[proxy.relay("r", Http3)], "slow.test:80");
+    let _client = connect(entry.address("test"));
+    // The lookup takes 10 s. A client that took silence for a dead path would leave after about 4.
+    let first_attempt = proxy.node.find_record(|_| true);
+    assert!(first_attempt["duration_ms"].as_f64().unwrap() > 6000.0, "{first_attempt}");
 }
 
 #[lab::test]
