@@ -9,7 +9,6 @@ pub mod reader;
 mod redact;
 pub mod references;
 mod secret;
-mod shield;
 
 use std::io::Read;
 use std::path::Path;
@@ -17,7 +16,6 @@ use std::path::Path;
 pub use diagnostic::{ConfigError, SpannedError};
 pub use references::{References, resolves_within};
 pub use secret::Secret;
-pub use shield::*;
 
 /// Room for fifty thousand services. Parsing can take a hundred times a file's size.
 const MAX_FILE: u64 = 4 << 20;

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use farspan_config::ShieldConfig;
 use farspan_model::{ShieldMode, Signature, Stage};
 use parking_lot::Mutex;
 use tracing::warn;
@@ -16,7 +15,7 @@ use crate::rule::{self, RuleKind, ShieldRule};
 use crate::rule_table::{
     MAX_RULES, MAX_RULES_PER_SERVICE, RuleEntry, RuleState, overload_threshold,
 };
-use crate::{Shield, ShieldHandle};
+use crate::{Shield, ShieldConfig, ShieldHandle};
 
 const TICK: Duration = Duration::from_millis(250);
 

@@ -5,6 +5,7 @@
 mod anomaly;
 mod ban_file;
 mod bans;
+mod config;
 mod detector;
 mod handle;
 mod lifecycle;
@@ -18,6 +19,7 @@ mod status;
 mod xdp;
 
 pub use bans::parse_ban;
+pub use config::ShieldConfig;
 pub use handle::ShieldHandle;
 pub use lifecycle::{PreparedShield, Shield, ShieldContext, ShieldHandover};
 pub use lists::ListStatus;

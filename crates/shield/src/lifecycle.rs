@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
-use farspan_config::{ConfigError, ShieldConfig};
+use farspan_config::ConfigError;
 use farspan_mesh::Mesh;
 use farspan_model::{CloseCode, NodeName, Record, ShieldMode, Stage};
 use farspan_records::Recorder;
@@ -28,7 +28,10 @@ use crate::proto::prefixes::PrefixSet;
 use crate::rule_table::{RuleEntry, RuleState, RuleTable};
 use crate::snapshot::RuleSnapshot;
 use crate::xdp::{ProtectedPort, XdpLinkStore, XdpStatus};
-use crate::{Anomaly, ListStatus, ShieldHandle, ShieldRule, anomaly, detector, replication, xdp};
+use crate::{
+    Anomaly, ListStatus, ShieldConfig, ShieldHandle, ShieldRule, anomaly, detector, replication,
+    xdp,
+};
 
 /// How often the files are checked for changes, and the rules for expiry.
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(500);

@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use farspan_config::ShieldConfig;
 use farspan_model::{NodeName, ShieldMode, Stage};
 use tracing::info;
 
+use crate::ShieldConfig;
 use crate::rule::{self, RuleKey, RuleKind, ShieldRule};
 use crate::snapshot::RuleSnapshot;
 

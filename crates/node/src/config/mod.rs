@@ -14,13 +14,14 @@ use std::sync::Arc;
 
 use farspan_acme::AcmeConfig;
 use farspan_config::reader::{self, Table};
-use farspan_config::{ConfigError, References, ShieldConfig, decode, parse_shield, read_text};
+use farspan_config::{ConfigError, References, decode, read_text};
 use farspan_fleet::{EtcdConfig, FleetConfig, FleetStore};
 use farspan_model::Protocol;
 use farspan_records::RecordsConfig;
 use farspan_relay::RelayConfig;
 use farspan_service::ServiceConfig;
 use farspan_service::config::{ParseContext, PortMap};
+use farspan_shield::ShieldConfig;
 pub use mesh::MeshConfig;
 pub use node::{AdminConfig, MAX_THREADS, NodeConfig};
 use services::{ServiceTable, parse_relays, service_keys};
@@ -59,7 +60,7 @@ impl Config {
             mesh: root.or_default("mesh", |value| MeshConfig::parse(value, folder, ports))?,
             acme: root.or_default("acme", |value| AcmeConfig::parse(value, folder))?,
             records: root.or_default("records", |value| RecordsConfig::parse(value, folder))?,
-            shield: root.or_default("shield", |value| parse_shield(value, folder))?,
+            shield: root.or_default("shield", |value| ShieldConfig::parse(value, folder))?,
             fleet: root.optional("fleet", |value| FleetConfig::parse(value, file, folder))?,
             services: Vec::new(),
             relays: context.relays.clone(),

@@ -9,7 +9,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::Result;
-use farspan_config::ShieldConfig;
 use farspan_model::{Protocol, printable};
 use farspan_sys::xdp::DropCounts;
 use program::XdpProgram;
@@ -18,8 +17,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::Shield;
 use crate::lifecycle::POLL_INTERVAL;
+use crate::{Shield, ShieldConfig};
 
 /// The BPF link of each interface, by its name. The filter stays attached while a link is open.
 type XdpLinks = BTreeMap<String, OwnedFd>;
