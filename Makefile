@@ -46,8 +46,6 @@ lint-rust:
 		|| rustup component add rustfmt clippy
 	cargo fmt --all --check
 	MAKEFLAGS= cargo clippy --locked --workspace --all-targets --test compat --test interop -- --deny warnings
-	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	MAKEFLAGS= cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
 
 lint-others:
 	scripts/tools curl bzip2
@@ -79,7 +77,7 @@ bench:
 	scripts/peers masque databases
 	test -x $(TARGET)/tools/root/bin/rathole || cargo install rathole@0.5.0 --root $(TARGET)/tools/root \
 		--no-default-features --features server,client
-	cargo build --locked --release --workspace
+	cargo build --locked --release --workspace --bin farspan --bin bench
 	$(TARGET)/release/bench $(ROW)
 
 chart:

@@ -4,11 +4,11 @@
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let path = "/nowhere/farspan.toml".as_ref();
-    farspan_config::revision::Outline::of(text);
-    let secret = farspan_config::Secret::Given(text.into());
+    farspan_node::config::revision::RevisionSummary::of(text);
+    let secret = farspan_config::Secret::Inline(text.into());
     let errors = [
-        farspan_config::parse(text, path).err(),
-        farspan_config::revision::check(text, path).err(),
+        farspan_node::config::parse(text, path).err(),
+        farspan_node::config::revision::check(text, path).err(),
         secret.reveal("it", str::parse::<String>).err(),
         secret.reveal_for_user("ana", str::to_owned, str::parse).err(),
     ];

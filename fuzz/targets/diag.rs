@@ -4,6 +4,6 @@
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut sockets = Vec::new();
-    let _ = farspan_wire::diag::decode(input, &mut sockets);
+    let _ = farspan_sys::sock_diag::decode(input, &mut sockets);
     assert!(sockets.len() <= input.len() / 88);
 });

@@ -3,17 +3,15 @@
 #![no_main]
 
 use bytes::Bytes;
-use farspan_wire::enrol::{Inquiry, Reply, Request};
+use farspan_mesh::proto::enrol::{EnrolReply, EnrolRequest};
+use farspan_model::codec::Message as _;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let input = Bytes::copy_from_slice(input);
-    if let Ok(request) = Request::decode(input.clone()) {
-        assert_eq!(Request::decode(request.encode()), Ok(request));
+    if let Ok(request) = EnrolRequest::decode(input.clone()) {
+        assert_eq!(EnrolRequest::decode(request.encode()), Ok(request));
     }
-    if let Ok(inquiry) = Inquiry::decode(input.clone()) {
-        assert_eq!(Inquiry::decode(inquiry.encode()), Ok(inquiry));
-    }
-    if let Ok(reply) = Reply::decode(input) {
-        assert!(Reply::decode(reply.encode()).is_ok());
+    if let Ok(reply) = EnrolReply::decode(input) {
+        assert!(EnrolReply::decode(reply.encode()).is_ok());
     }
 });

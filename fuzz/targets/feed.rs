@@ -2,11 +2,12 @@
 
 #![no_main]
 
-use farspan_wire::feed::Feed;
+use farspan_shield::proto::feed::FeedParser;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [whole, pieces] = [usize::MAX, 3].map(|size| {
-        let (mut feed, mut all) = (Feed::default(), Vec::new());
+        let mut feed = FeedParser::default();
+        let mut all = Vec::new();
         input.chunks(size).for_each(|bytes| feed.push(bytes, &mut |item| all.push(item)));
         feed.finish(&mut |item| all.push(item));
         all

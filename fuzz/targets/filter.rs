@@ -2,10 +2,10 @@
 
 #![no_main]
 
-use farspan_wire::filter::Filter;
+use farspan_records::proto::filter::RecordFilter;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Err(error) = text.parse::<Filter>() {
+    if let Err(error) = text.parse::<RecordFilter>() {
         assert!(!error.to_string().contains(|c: char| c.is_control() && c != '\n'));
     }
 });

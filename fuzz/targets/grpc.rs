@@ -2,11 +2,12 @@
 
 #![no_main]
 
-use farspan_wire::grpc::{Messages, frame};
+use farspan_http::proto::grpc::{GrpcDecoder, frame};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [whole, pieces] = [usize::MAX, 3].map(|size| {
-        let (mut messages, mut again) = (Messages::default(), Vec::new());
+        let mut messages = GrpcDecoder::default();
+        let mut again = Vec::new();
         for bytes in input.chunks(size) {
             messages.push(bytes);
             while let Ok(Some(message)) = messages.pop() {

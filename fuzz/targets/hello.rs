@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use farspan_wire::Parsed;
-use farspan_wire::hello::{MAX_HELLO, parse};
+use farspan_model::codec::Parsed;
+use farspan_net::proto::client_hello::{MAX_HELLO, parse};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // The second has the lengths of its record and its message right.
@@ -14,7 +14,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             Ok(Parsed::Complete(Some(hello))) => {
                 assert!(!hello.server_name.is_some_and(|name| name.contains(char::is_control)));
             }
-            Ok(Parsed::Needs(length)) => assert!(length > input.len() && length <= 2 * MAX_HELLO),
+            Ok(Parsed::Incomplete(length)) => {
+                assert!(length > input.len() && length <= 2 * MAX_HELLO)
+            }
             Ok(Parsed::Complete(None)) | Err(_) => {}
         }
     }

@@ -4,12 +4,15 @@
 #![no_main]
 
 use bytes::Bytes;
-use farspan_wire::http1::*;
-use farspan_wire::{Parsed, forwarded, masque, refusal};
+use farspan_http::proto::h1::*;
+use farspan_http::proto::{masque, proxy_status};
+use farspan_model::codec::Parsed;
+use farspan_site::proto::forwarded;
 use http::{HeaderMap, Method};
 
 fn chunked(stream: &[u8], cut: usize) -> Option<(Vec<u8>, bool, Option<HeaderMap>)> {
-    let (mut body, mut data) = (Body::new(Framing::Chunked), Vec::new());
+    let mut body = BodyDecoder::new(BodyFraming::Chunked);
+    let mut data = Vec::new();
     for mut piece in stream.chunks(cut).map(Bytes::copy_from_slice) {
         while !piece.is_empty() && !body.is_complete() {
             data.extend(body.next(&mut piece).ok()?);
@@ -20,12 +23,15 @@ fn chunked(stream: &[u8], cut: usize) -> Option<(Vec<u8>, bool, Option<HeaderMap
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert_eq!(chunked(input, 3), chunked(input, usize::MAX));
-    let _ = masque::target(&format!("/.well-known/masque/udp/{}", String::from_utf8_lossy(input)));
+    let _ = masque::parse_udp_path(&format!(
+        "/.well-known/masque/udp/{}",
+        String::from_utf8_lossy(input)
+    ));
     if let Ok(Parsed::Complete((response, _))) =
         parse_response(&[b"HTTP/1.1 502 X\r\n", input].concat())
     {
-        let _ = Framing::of_response(&response, &Method::GET);
-        assert!(!refusal::from_response(&response).to_string().contains(char::is_control));
+        let _ = BodyFraming::of_response(&response, &Method::GET);
+        assert!(!proxy_status::from_response(&response).to_string().contains(char::is_control));
     }
     if let Ok(Parsed::Complete((mut request, _))) =
         parse_request(&[b"POST / HTTP/1.1\r\n", input].concat())
@@ -34,14 +40,14 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         encode_request(&request, &mut again);
         let Ok(Parsed::Complete((passed, length))) = parse_request(&again) else { panic!() };
         assert_eq!(
-            (Framing::of_request(&passed), length),
-            (Framing::of_request(&request), again.len())
+            (BodyFraming::of_request(&passed), length),
+            (BodyFraming::of_request(&request), again.len())
         );
         let headers = request.headers_mut();
         strip_hop_by_hop(headers);
         join_cookies(headers);
         forwarded::strip(headers, input.len().is_multiple_of(2));
-        forwarded::Hop::new([192, 0, 2, 1].into(), true).add_to(headers);
+        forwarded::ForwardedHeaders::new([192, 0, 2, 1].into(), true).add_to(headers);
         again.clear();
         encode_request(&request, &mut again);
         assert!(matches!(parse_request(&again), Ok(Parsed::Complete(_)) | Err(TOO_LARGE)));

@@ -3,28 +3,30 @@
 #![no_main]
 
 use bytes::Bytes;
-use farspan_wire::http3::*;
+use farspan_http::proto::h3::*;
 
-fn message(side: Side, stream: &[u8], cut: usize) -> Result<Vec<u8>, Fault> {
-    let (mut reader, mut seen) = (MessageReader::new(side), Vec::new());
+fn message(side: Side, stream: &[u8], cut: usize) -> Result<Vec<u8>, Http3Error> {
+    let mut reader = MessageReader::new(side);
+    let mut seen = Vec::new();
     for mut piece in stream.chunks(cut).map(Bytes::copy_from_slice) {
         while let Some(item) = reader.next(&mut piece)? {
             match item {
-                Item::Data(data) => seen.extend(data),
+                MessagePart::Data(data) => seen.extend(data),
                 head => seen.extend(format!("{head:?}").bytes()),
             }
         }
     }
-    reader.end().map(|()| seen)
+    reader.on_eof().map(|()| seen)
 }
 
-fn control(side: Side, input: &[u8], cut: usize) -> Result<Vec<Notice>, Fault> {
-    let (mut control, mut stream, mut notices) =
-        (Control::new(side), Unidirectional::default(), Vec::new());
+fn control(side: Side, input: &[u8], cut: usize) -> Result<Vec<ControlEvent>, Http3Error> {
+    let mut control = ControlReader::new(side);
+    let mut stream = UniStream::default();
+    let mut events = Vec::new();
     input
         .chunks(cut)
-        .try_for_each(|piece| control.read(&mut stream, piece.to_vec().into(), &mut notices))?;
-    Ok(notices)
+        .try_for_each(|piece| control.read(&mut stream, piece.to_vec().into(), &mut events))?;
+    Ok(events)
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

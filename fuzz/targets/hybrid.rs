@@ -3,8 +3,11 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: (u8, u16, &[u8])| {
-    let ((width, count, packed), mut values) = (input, Vec::new());
-    if farspan_wire::hybrid::decode(packed, width, count.into(), &mut values).is_some() {
+    let (width, count, packed) = input;
+    let mut values = Vec::new();
+    if farspan_records::proto::rle_hybrid::decode(packed, width, count.into(), &mut values)
+        .is_some()
+    {
         assert_eq!(values.len(), usize::from(count));
     }
 });

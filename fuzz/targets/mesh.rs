@@ -3,27 +3,32 @@
 #![no_main]
 
 use bytes::Bytes;
-use farspan_wire::acme::{Validation, parse_http_challenge};
-use farspan_wire::framed::Record;
-use farspan_wire::gossip::{Notice, Revocation, Signed};
-use farspan_wire::probe::{self, Probe};
-use farspan_wire::requests::{Challenge, Claim, Relay, Request, Speedtest, Tail, Visit};
+use farspan_acme::proto::{AcmeValidationRequest, parse_http_challenge};
+use farspan_mesh::proto::gossip::{Advertisement, Revocation, Signed};
+use farspan_mesh::proto::probe::{self, ProbeRequest};
+use farspan_mesh::proto::record::FramedRecord;
+use farspan_mesh::proto::requests::{
+    AcmeChallengeRequest, CircuitRequest, ClaimRequest, MeshRequest, PublishedFlowRequest,
+    SpeedtestRequest, TailRequest,
+};
+use farspan_model::codec::Message as _;
 
-fn request<R: Request>(input: &Bytes) {
+fn request<R: MeshRequest>(input: &Bytes) {
     if let Ok(request) = R::decode(input.clone()) {
         assert!(R::decode(request.encode()).is_ok());
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut rest, input) = (input, Bytes::copy_from_slice(input));
-    while let Ok(Some(record)) = Record::decode(&mut rest, 1 << 16) {
+    let mut rest = input;
+    let input = Bytes::copy_from_slice(input);
+    while let Ok(Some(record)) = FramedRecord::decode(&mut rest, 1 << 16) {
         let mut again = Vec::new();
         record.encode(&[], &mut again);
-        assert_eq!(Record::decode(&mut &again[..], 1 << 16), Ok(Some(record)));
+        assert_eq!(FramedRecord::decode(&mut &again[..], 1 << 16), Ok(Some(record)));
     }
-    if let Ok(notice) = Notice::decode(input.clone()) {
-        assert_eq!(Notice::decode(notice.encode()), Ok(notice));
+    if let Ok(advertisement) = Advertisement::decode(input.clone()) {
+        assert_eq!(Advertisement::decode(advertisement.encode()), Ok(advertisement));
     }
     if let Ok(revocation) = Revocation::decode(input.clone()) {
         assert_eq!(Revocation::decode(revocation.encode()), Ok(revocation));
@@ -36,14 +41,14 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert!(probe::decode_steps(probe::encode_steps(steps)).is_ok());
     }
     for check in [
-        request::<Challenge>,
-        request::<Claim>,
-        request::<Probe>,
-        request::<Relay>,
-        request::<Speedtest>,
-        request::<Tail>,
-        request::<Validation>,
-        request::<Visit>,
+        request::<AcmeChallengeRequest>,
+        request::<ClaimRequest>,
+        request::<ProbeRequest>,
+        request::<CircuitRequest>,
+        request::<SpeedtestRequest>,
+        request::<TailRequest>,
+        request::<AcmeValidationRequest>,
+        request::<PublishedFlowRequest>,
     ] {
         check(&input);
     }

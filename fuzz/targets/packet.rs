@@ -2,13 +2,13 @@
 
 #![no_main]
 
-use farspan_wire::ip::Packet;
-use farspan_wire::ip::coalesce::{Merging, coalesce};
-use farspan_wire::ip::icmp::Complaint;
-use farspan_wire::ip::segment::{Bundle, Offload};
+use farspan_vpn::proto::ip::IpPacket;
+use farspan_vpn::proto::ip::coalesce::{GroSupport, coalesce};
+use farspan_vpn::proto::ip::icmp::IcmpError;
+use farspan_vpn::proto::ip::segment::{GsoPacket, VirtioNetHeader};
 
 /// A fuzzer would seldom find the length and checksum that it takes to get further.
-fn mend(packet: &mut [u8]) {
+fn repair(packet: &mut [u8]) {
     let length = packet.len() as u16;
     match *packet {
         [0x60..0x70, ..] if length >= 40 => {
@@ -18,7 +18,8 @@ fn mend(packet: &mut [u8]) {
             packet[2..4].copy_from_slice(&length.to_be_bytes());
             packet[10..12].fill(0);
             let words = packet[..usize::from(first & 15) * 4].chunks(2);
-            let sum: u32 = words.map(|it| u32::from(u16::from_be_bytes([it[0], it[1]]))).sum();
+            let sum: u32 =
+                words.map(|bytes| u32::from(u16::from_be_bytes([bytes[0], bytes[1]]))).sum();
             packet[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
         }
         _ => {}
@@ -27,20 +28,22 @@ fn mend(packet: &mut [u8]) {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut frame = input.to_vec();
-    frame.get_mut(Offload::SIZE..).into_iter().for_each(mend);
-    let Ok(bundle) = Bundle::parse(&frame) else { return };
-    let packet = &bundle.packet;
+    frame.get_mut(VirtioNetHeader::SIZE..).into_iter().for_each(repair);
+    let Ok(gso) = GsoPacket::parse(&frame) else { return };
+    let packet = &gso.packet;
     let _ = (packet.destination_port(), packet.quoted_destination(), packet.may_be_fragmented());
-    for answer in [packet.complain(Complaint::Expired), packet.answer_probe()].iter().flatten() {
-        assert!(Packet::parse(answer).unwrap().is_icmp());
+    for answer in
+        [packet.icmp_error(IcmpError::TimeExceeded), packet.mtu_probe_reply()].iter().flatten()
+    {
+        assert!(IpPacket::parse(answer).unwrap().is_icmp());
     }
-    let all = bundle.segment();
+    let all = gso.segment();
     let packets: Vec<_> =
-        all.chunks(bundle.stride()).map(|it| Packet::parse(it).unwrap()).collect();
-    assert_eq!(packets.len(), bundle.count());
-    coalesce(&packets, Merging { tcp: true, udp: true }, |pieces, run| {
+        all.chunks(gso.stride()).map(|bytes| IpPacket::parse(bytes).unwrap()).collect();
+    assert_eq!(packets.len(), gso.count());
+    coalesce(&packets, GroSupport { tcp: true, udp: true }, |pieces, run| {
         let frame: Vec<_> = pieces.iter().flat_map(|piece| piece.to_vec()).collect();
-        let length: usize = run.iter().map(|it| it.bytes().len()).sum();
-        assert_eq!(Bundle::parse(&frame).unwrap().segment().len(), length);
+        let length: usize = run.iter().map(|packet| packet.bytes().len()).sum();
+        assert_eq!(GsoPacket::parse(&frame).unwrap().segment().len(), length);
     });
 });

@@ -1,10 +1,10 @@
-//! A PROXY header is judged on its own bytes alone, and what it says survives being encoded again.
+//! A PROXY header is parsed on its own bytes alone, and what it says survives being encoded again.
 
 #![no_main]
 
 use farspan_model::Protocol;
-use farspan_wire::Parsed;
-use farspan_wire::proxy::{Version, encode, parse, strip};
+use farspan_model::codec::Parsed;
+use farspan_net::proto::proxy_protocol::{ProxyVersion, encode, parse, strip};
 
 fn check(input: &[u8]) {
     if let Some((_, payload)) = strip(input) {
@@ -12,13 +12,15 @@ fn check(input: &[u8]) {
     }
     match parse(input) {
         Ok(Parsed::Complete(header)) => {
-            for version in [Version::V1, Version::V2] {
-                let again = parse(&encode(version, Protocol::Tcp, header.ends));
-                assert!(matches!(again, Ok(Parsed::Complete(again)) if again.ends == header.ends));
+            for version in [ProxyVersion::V1, ProxyVersion::V2] {
+                let again = parse(&encode(version, Protocol::Tcp, header.addresses));
+                assert!(
+                    matches!(again, Ok(Parsed::Complete(again)) if again.addresses == header.addresses)
+                );
             }
             assert_eq!(parse(&input[..header.length]), Ok(Parsed::Complete(header)));
         }
-        Ok(Parsed::Needs(length)) => assert!(length > input.len()),
+        Ok(Parsed::Incomplete(length)) => assert!(length > input.len()),
         Err(_) => {}
     }
 }

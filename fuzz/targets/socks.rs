@@ -1,11 +1,11 @@
-//! A SOCKS5 message is judged on its own bytes alone, and survives being encoded again.
+//! A SOCKS5 message is parsed on its own bytes alone, and survives being encoded again.
 
 #![no_main]
 
 use std::fmt::Debug;
 
-use farspan_wire::socks::*;
-use farspan_wire::{Malformed, Parsed};
+use farspan_model::codec::{Malformed, Parsed};
+use farspan_net::proto::socks::*;
 
 type Outcome<T> = Result<Parsed<(T, usize)>, Malformed>;
 
@@ -14,16 +14,16 @@ fn check<T: Debug + PartialEq>(parse: fn(&[u8]) -> Outcome<T>, input: &[u8]) {
         Ok(Parsed::Complete((value, length))) => {
             assert_eq!(parse(&input[..length]), Ok(Parsed::Complete((value, length))))
         }
-        Ok(Parsed::Needs(length)) => assert!(length > input.len()),
+        Ok(Parsed::Incomplete(length)) => assert!(length > input.len()),
         Err(_) => {}
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    check(parse_greeting, input);
+    check(parse_methods, input);
     check(parse_login, input);
-    check(parse_answer, input);
-    check(Message::parse, input);
+    check(parse_auth_reply, input);
+    check(SocksMessage::parse, input);
     if let Some((target, payload)) = parse_datagram(input) {
         assert_eq!(
             parse_datagram(&[&datagram_header(&target), payload].concat()),

@@ -2,12 +2,12 @@
 
 #![no_main]
 
-use farspan_wire::Token;
+use farspan_mesh::proto::token::JoinToken;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     // Enough for the fingerprint and the secret, which have no structure to explore.
     let start = "A".repeat(64);
-    if let Ok(token) = format!("{}{start}{text}", Token::PREFIX).parse::<Token>() {
-        assert_eq!(token.reveal().parse(), Ok(token));
+    if let Ok(token) = format!("{}{start}{text}", JoinToken::PREFIX).parse::<JoinToken>() {
+        assert_eq!(token.expose_secret().parse(), Ok(token));
     }
 });

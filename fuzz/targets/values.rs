@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use farspan_model::{
-    AddressRule, ClientRule, NamePattern, NameRule, ParseError, Ranged, Signature, Source, Target,
-    parse_listen, units,
+    AddressRule, ClientRule, NamePattern, NameRule, ParseError, Signature, SourceAddress, Target,
+    WithPortRange, parse_listen, units,
 };
 
 fn check<T>(outcome: Result<T, ParseError>) -> Option<T> {
@@ -25,15 +25,15 @@ fn round_trip<T: FromStr<Err = ParseError> + Display + Debug + PartialEq>(text: 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<Target>(text);
     round_trip::<NamePattern>(text);
-    round_trip::<farspan_model::Advertised>(text);
-    round_trip::<farspan_model::Berth>(text);
-    check(AddressRule::parse_denial(text));
+    round_trip::<farspan_model::AdvertisedAddress>(text);
+    round_trip::<farspan_model::PublishTarget>(text);
+    check(AddressRule::parse_deny(text));
     check(text.parse::<farspan_model::RelayUrl>());
-    round_trip::<Ranged<Target>>(text);
-    round_trip::<Ranged<SocketAddr>>(text);
+    round_trip::<WithPortRange<Target>>(text);
+    round_trip::<WithPortRange<SocketAddr>>(text);
     round_trip::<NameRule>(text);
     check(text.parse::<ClientRule>());
-    check(text.parse::<Source>());
+    check(text.parse::<SourceAddress>());
     check(parse_listen(text));
     check(units::parse_rate(text));
     check(units::parse_bandwidth(text));
