@@ -24,7 +24,7 @@ PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 # wait too, so several run on each core.
 test:
 	$(MAKE) --jobs 2 test-tools test-build
-	cargo test --locked --workspace -- --test-threads $$((5 * $$(nproc)))
+	cargo test --locked --workspace -- --test-threads $$((4 * $$(nproc)))
 
 # farspan with a browser, Prometheus, database drivers and other programs that are slow to run.
 interop:

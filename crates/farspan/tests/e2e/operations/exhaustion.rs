@@ -94,7 +94,9 @@ fn a_node_out_of_descriptors_drops_new_udp_flows_and_recovers(topology: Topology
     testbed.exit().limit_descriptors(Some(STANDARD_STREAMS));
     new.send_to(b"refused", testbed.address).unwrap();
     testbed.entry().record("out_of_descriptors");
-    assert_eq!(testbed.exit().record("out_of_descriptors")["dropped"], 1);
+    let dropped = &testbed.exit().record("out_of_descriptors")["dropped"];
+    // An exit can refuse a flow before its first datagram has crossed the trunk.
+    assert!(dropped == 1 || dropped == 0 && topology != Topology::Local, "{dropped}");
     works(&old);
     lift_limit(testbed.exit());
     works(&new);
