@@ -1,6 +1,7 @@
 //! Running a node: commands, reloads, upgrades, limits, confinement and packages.
 
 mod admin;
+mod architecture;
 mod backup;
 mod clock;
 mod commands;
