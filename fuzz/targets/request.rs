@@ -3,8 +3,8 @@
 #![no_main]
 
 use farspan_http::proto::credentials::Credentials;
-use farspan_http::proto::h1;
-use farspan_http::proto::location::{self, PathPrefix, RequestPath};
+use farspan_http::proto::path::{PathPrefix, RequestPath};
+use farspan_http::proto::{h1, host};
 use farspan_model::codec::Parsed;
 use farspan_site::proto::preconditions::{self, Precondition, Validators};
 use farspan_site::proto::{cookie, forwarded};
@@ -34,9 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     ] {
         let head = [b"GET / HTTP/1.1\r\n", name.as_bytes(), b": ", input, b"\r\n\r\n"].concat();
         let Ok(Parsed::Complete((request, _))) = h1::parse_request(&head) else { return };
-        assert!(
-            !location::host(&request).is_ok_and(|(host, _)| host.contains(['"', '/', ' ', '@']))
-        );
+        assert!(!host::parse(&request).is_ok_and(|(host, _)| host.contains(['"', '/', ' ', '@'])));
         forwarded::client_ip(request.headers(), |ip| ip.is_loopback());
         request.headers().get("authorization").and_then(Credentials::parse);
         preconditions::accepts_encoding(request.headers(), "br");
