@@ -41,7 +41,7 @@ pub(super) async fn handle(worker: &Arc<Worker>, uri: &Uri) -> Response<Body> {
             success(&json!({ "status": shield.status(), "rules": shield.rules() }))
         }
         "/api/query" => query(worker, flags(uri)).await,
-        "/api/tail" => parse(flags(uri)).and_then(|watch| stream_tail(worker, &watch)),
+        "/api/tail" => parse(flags(uri)).and_then(|params| stream_tail(worker, &params)),
         _ => Ok(failure(
             StatusCode::NOT_FOUND,
             "there are /, /metrics, /ready, /live, and under /api status, mesh, shield, query and tail",
@@ -61,16 +61,14 @@ pub(super) fn failure(status: StatusCode, why: &str) -> Response<Body> {
 }
 
 async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Response<Body>> {
-    if !flags
-        .iter()
-        .any(|flag| ["--within", "--exact", "--fleet"].iter().any(|own| flag.starts_with(own)))
-    {
+    let time_limits = ["--within", "--exact", "--fleet"];
+    if !flags.iter().any(|flag| time_limits.iter().any(|name| flag.starts_with(name))) {
         flags.push(DEFAULT_WITHIN.into());
     }
-    let question: QueryParams = parse(flags)?;
-    let query = question.compile()?;
+    let params: QueryParams = parse(flags)?;
+    let query = params.compile()?;
     let slot = QUERY_SLOTS.acquire().await?;
-    let answer = match (question.fleet, worker.recorder.clickhouse(), worker.recorder.store()) {
+    let answer = match (params.fleet, worker.recorder.clickhouse(), worker.recorder.store()) {
         (true, Some(clickhouse), _) => clickhouse.query(&query).await,
         (true, None, _) => {
             return Ok(failure(StatusCode::CONFLICT, "[records] names no `clickhouse`"));
@@ -95,9 +93,9 @@ async fn query(worker: &Worker, mut flags: Vec<String>) -> Result<Response<Body>
 }
 
 /// The stream ends when this worker has a successor, which the client should then ask.
-fn stream_tail(worker: &Arc<Worker>, watch: &TailParams) -> Result<Response<Body>> {
+fn stream_tail(worker: &Arc<Worker>, params: &TailParams) -> Result<Response<Body>> {
     let lines = unfold(
-        (tail::follow(worker, watch)?, worker.node.phase.subscribe()),
+        (tail::follow(worker, params)?, worker.node.phase.subscribe()),
         async |(mut lines, phase)| {
             let line = timeout(HEARTBEAT, lines.recv()).await.unwrap_or(Some(String::new()));
             let line = line.filter(|_| *phase.borrow() != NodePhase::Retired)?;
@@ -110,33 +108,22 @@ fn stream_tail(worker: &Arc<Worker>, watch: &TailParams) -> Result<Response<Body
 
 /// Returns the parameters of `uri`, as the flags that they stand for.
 fn flags(uri: &Uri) -> Vec<String> {
-    let parameters =
-        uri.query().unwrap_or_default().split('&').filter(|parameter| !parameter.is_empty());
-    parameters
-        .map(|parameter| {
-            format!("--{}", percent_decode_str(&parameter.replace('+', " ")).decode_utf8_lossy())
-        })
-        .collect()
+    let query = uri.query().unwrap_or_default().replace('+', " ");
+    let params = query.split('&').filter(|param| !param.is_empty());
+    params.map(|param| format!("--{}", percent_decode_str(param).decode_utf8_lossy())).collect()
 }
 
+/// Parses `flags` as the command line does. An error names the parameter without its dashes.
 fn parse<T: Parser>(flags: Vec<String>) -> Result<T> {
     T::try_parse_from([String::new()].into_iter().chain(flags)).map_err(|error| {
-        let words = error.to_string();
-        anyhow!(
-            words
-                .lines()
-                .next()
-                .unwrap_or_default()
-                .trim_start_matches("error: ")
-                .replace("'--", "'")
-        )
+        let message = error.to_string();
+        let summary = message.lines().next().unwrap_or_default();
+        anyhow!(summary.trim_start_matches("error: ").replace("'--", "'"))
     })
 }
 
 fn success(value: &impl serde::Serialize) -> Result<Response<Body>> {
-    serde_json::to_string(value)
-        .map(|body| json_reply(StatusCode::OK, body))
-        .context("cannot write the answer")
+    Ok(json_reply(StatusCode::OK, serde_json::to_string(value).context("cannot write the answer")?))
 }
 
 fn json_reply(status: StatusCode, body: String) -> Response<Body> {
