@@ -122,9 +122,6 @@ impl<'a> StreamPump<'a> {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CloseReason> {
-        if self.options.is_download_only {
-            self.halves.up.progress.bytes = self.guard.permit.record().bytes_up;
-        }
         for direction in Direction::BOTH {
             let is_last = self.halves[direction.reverse()].progress.state == State::Finished
                 || direction == Direction::Down && self.options.ends_with_target;
@@ -154,6 +151,10 @@ impl<'a> StreamPump<'a> {
                 }
                 Poll::Ready(Ok(())) | Poll::Pending => {}
             }
+        }
+        // Reading the target has also written the upload, so its progress is known only here.
+        if self.options.is_download_only {
+            self.halves.up.progress.bytes = self.guard.permit.record().bytes_up;
         }
         Poll::Pending
     }

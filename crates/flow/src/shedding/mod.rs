@@ -247,6 +247,10 @@ fn priority(flow: &Flow) -> u64 {
 }
 
 fn measure_descriptors(flow: &Flow, record: &Record) -> FlowUsage {
+    // A request that runs in its connection's task counts the socket, and is shed in its place.
+    if flow.flags.has(FlowFlag::HasInlineFlow) {
+        return FlowUsage { amount: 0, priority: 0 };
+    }
     let faces_client = flow.protocol == Protocol::Tcp
         && record.entry.is_none()
         && !flow.flags.has(FlowFlag::Socketless);

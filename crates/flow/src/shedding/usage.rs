@@ -45,8 +45,6 @@ impl FlowRegistry {
             drop(record);
             if flow.flags.has(FlowFlag::Shed) {
                 snapshot.releasing += amount;
-            } else if flow.flags.has(FlowFlag::HasInlineFlow) {
-                // The request is shed in its connection's place, and so gets the reason.
             } else if amount > 0 && flow.task().is_some() {
                 match flow.idle_since.get(Timestamp::now()) {
                     Some(since) => {

@@ -138,9 +138,10 @@ async fn unless_cancelled(
     client: &Stream,
     mut response: impl Future<Output = HandlerResult> + Unpin,
 ) -> HandlerResult {
+    let mut guard = AbortGuard(Some(client));
     let socket = client.socket();
     let mut failure = pin!(socket.map(|socket| socket.failed()));
-    poll_fn(|cx| {
+    let outcome = poll_fn(|cx| {
         if let Poll::Ready(outcome) = pin!(&mut response).poll(cx) {
             return Poll::Ready(outcome);
         }
@@ -156,7 +157,21 @@ async fn unless_cancelled(
             None => Poll::Pending,
         }
     })
-    .await
+    .await;
+    guard.0.take();
+    outcome
+}
+
+/// Resets the client's stream with an error code if the node closes the flow during the wait.
+/// A stream that is merely dropped would look as if it had been cancelled.
+struct AbortGuard<'a>(Option<&'a Stream>);
+
+impl Drop for AbortGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(client) = self.0 {
+            client.close(&CloseReason::new(CloseCode::Shutdown, Party::Node));
+        }
+    }
 }
 
 /// Declares the length of a body that is in memory or in a file, and drops the body of a response

@@ -15,6 +15,7 @@ use farspan_http::proto::masque::ExtendedConnect;
 use farspan_http::server::Upgrade;
 use farspan_http::{Body, Handler, HandlerResult};
 use farspan_model::{CloseCode, CloseReason, HttpVersion, Party, Protocol};
+use farspan_service::close_gracefully;
 use farspan_service::targets::Targets;
 pub(crate) use forwarding::Forwarding;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, SEC_WEBSOCKET_KEY, UPGRADE};
@@ -146,8 +147,9 @@ impl OriginHandler<'_> {
         } else {
             let idle = origin.idle.clone();
             body.into_body(move |stream| {
-                if !is_websocket {
-                    idle.put_http1(stream, connection);
+                match is_websocket {
+                    true => close_gracefully(stream),
+                    false => idle.put_http1(stream, connection),
                 }
                 drop(lease);
             })
