@@ -180,6 +180,7 @@ impl ServiceSet {
                 Some(mut entry) if Arc::ptr_eq(&entry.service, service) => {
                     if reloaded.contains(name) {
                         entry.target_tasks = service.watch_targets();
+                        closed += service.handler.recheck_flows();
                     }
                     entry
                 }

@@ -160,6 +160,11 @@ impl Service for Proxy {
         self.gateway().is_none()
     }
 
+    /// The node may listen on more ports than before, and those need a rule of their own.
+    fn recheck_flows(&self) -> usize {
+        self.state.swap_rules(self.rules.clone())
+    }
+
     fn enforce(&self, config: Option<&ServiceConfig>) -> anyhow::Result<usize> {
         let Some(config) = config.and_then(ServiceConfig::downcast::<ProxyConfig>) else {
             return Ok(close_user_flows(&self.state.service_state));

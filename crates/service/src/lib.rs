@@ -94,6 +94,12 @@ pub trait Service: Any + Send + Sync {
         true
     }
 
+    /// Closes the open flows that the service's own rules have come to forbid, and returns how many. A
+    /// reload calls this in place of [`Self::start`] on a service that it leaves as it is.
+    fn recheck_flows(&self) -> usize {
+        0
+    }
+
     /// Closes the open flows that the logins and rules in `config` forbid, and returns how many. This
     /// is for flows that no successor takes over. `config` is absent if the service has been removed,
     /// and may be of another kind.

@@ -51,6 +51,10 @@ impl Node {
     pub(super) async fn claims_loop(self: Arc<Self>) {
         // They are read at the first claim, by when an earlier worker has stopped changing them.
         let mut reservations = None;
+        // Probed once, since a probe would also fail while descriptors are short.
+        let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+        let wildcard =
+            if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         loop {
             let next_expiry = |all: &Reservations| all.next_expiry(SystemTime::now());
             let expiry = reservations.as_ref().and_then(next_expiry).filter(|wait| !wait.is_zero());
@@ -60,14 +64,18 @@ impl Node {
             )
             .await;
             sleep(DEBOUNCE).await;
-            if let Err(error) = self.grant_claims(&mut reservations).await {
+            if let Err(error) = self.grant_claims(&mut reservations, wildcard).await {
                 warn!("cannot open the ports that other nodes claim: {error:#}");
             }
         }
     }
 
     /// Decides which claims to grant, opens their ports, and only then tells the claimants.
-    async fn grant_claims(&self, reservations: &mut Option<Reservations>) -> Result<()> {
+    async fn grant_claims(
+        &self,
+        reservations: &mut Option<Reservations>,
+        wildcard: IpAddr,
+    ) -> Result<()> {
         let state = &mut *self.state.lock().await;
         if self.ensure_serving().is_err()
             || state.desired.claimed.is_empty() && !self.claim_server.has_claims()
@@ -76,9 +84,6 @@ impl Node {
         }
         let reservations = reservations
             .get_or_insert_with(|| Reservations::load(&state.desired.config.node.state_dir));
-        let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
-        let wildcard =
-            if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let (grants, decisions) = self.allocate_claims(state, reservations, wildcard);
         let claimed: Vec<_> = grants.iter().map(|grant| service_for(grant, wildcard)).collect();
         // Most rounds change nothing.

@@ -93,6 +93,8 @@ impl Node {
     ) -> Result<usize> {
         self.ensure_serving()?;
         let is_reload = !Arc::ptr_eq(&desired.config, &state.desired.config);
+        // Attached services are only ever added or removed, one at a time.
+        let is_own_change = is_reload || desired.attached.len() != state.desired.attached.len();
         let is_startup = state.startup.is_some();
         let services = desired.merge(is_reload, |config| state.services.find(config).is_some())?;
         let prepared = state.services.prepare(&services)?;
@@ -104,7 +106,9 @@ impl Node {
         let to_log: Vec<_> =
             desired.local().chain(&desired.claimed).filter(is_newly_listening).cloned().collect();
 
-        self.configure_mesh(&desired);
+        if is_own_change {
+            self.configure_mesh(&desired);
+        }
         // A new worker shows itself to its peers only once all of its services are sure to run.
         let udp_flows = self.finish_startup(state)?;
         if is_reload {
@@ -113,8 +117,10 @@ impl Node {
         state.desired = desired;
         let mut closed =
             state.services.commit(prepared, state.desired.acme.clone(), udp_flows).await;
-        // The ports and names that others may claim have changed.
-        self.claim_server.changed.notify_one();
+        if is_own_change {
+            // The ports and names that others may claim have changed.
+            self.claim_server.changed.notify_one();
+        }
         to_log.iter().for_each(|config| self.log_service(state, config));
         if is_reload && !is_startup {
             state.services.node.acme.retry();

@@ -3,6 +3,7 @@
 //! A service is made of its table, the tables of its relays, and the files that those name. The sandbox
 //! finds the files in the same way, so a kind cannot read one that is missed here.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::io::Read;
@@ -23,7 +24,7 @@ pub struct Fingerprint(u64);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Definition {
     settings: Fingerprint,
-    files: Vec<PathBuf>,
+    files: BTreeSet<PathBuf>,
 }
 
 impl Fingerprint {
@@ -50,7 +51,7 @@ impl fmt::Debug for Fingerprint {
 impl Definition {
     /// For settings that name no file, and follow from `source` alone.
     pub fn new(source: impl Hash) -> Self {
-        Self { settings: Fingerprint::of(source), files: Vec::new() }
+        Self { settings: Fingerprint::of(source), files: BTreeSet::new() }
     }
 
     /// For settings that were read from `tables`, whose relative paths start at `folder`.

@@ -56,6 +56,17 @@ fn an_idle_connection_to_an_origin_lasts_until_its_own_site_changes() {
 }
 
 #[lab::test]
+fn an_unchanged_proxy_closes_its_flows_to_a_port_that_the_node_has_taken() {
+    let origin = Origin::on("127.0.0.1:8080");
+    let proxy = Proxy::plain(&format!("allow_targets = ['127.0.0.0/8']\n{OTHER}"));
+    let flow = [proxy.tunnel(origin.address, ""), origin.accept()];
+    drop(origin);
+    proxy.node.edit("'other'\nlisten = '127.0.0.1:0'", "'other'\nlisten = '127.0.0.1:8080'");
+    assert_eq!(proxy.node.cli("reload --json").json()["closed"], 1);
+    expect_reset(&flow[0]);
+}
+
+#[lab::test]
 fn a_reload_of_the_same_text_takes_a_new_secret_and_misses_a_folder() {
     let keys = "routes = [{ files = 'public' }]\n\
                 modules = [{ auth = { users = [{ name = 'ci', secret = { file = 'ci.secret' } }] } }]";
