@@ -239,11 +239,22 @@ impl Channel for TlsChannel {
     }
 
     fn as_early_data(&self) -> Option<&dyn EarlyData> {
-        self.inner.as_early_data()
+        Some(self)
     }
 
     fn as_transit(&self) -> Option<&dyn Transit> {
         self.inner.as_transit()
+    }
+}
+
+/// A finished handshake shows that the target has accepted, and ciphertext must never be replayed.
+impl EarlyData for TlsChannel {
+    fn confirm_connected(&self) {
+        self.inner.confirm_connected();
+    }
+
+    fn was_refused(&self) -> bool {
+        false
     }
 }
 
