@@ -28,7 +28,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "There is no way to {{ $labels.node }}."
+          summary: "There is no path to {{ $labels.node }}."
           description: "`farspan mesh nodes` has the last error."
       - alert: FarspanTrunkLossy
         expr: farspan_trunk_loss_ratio > 0.1

@@ -2,7 +2,7 @@
 
 /** @import { Flow } from "./types.js" */
 import { byId, html, render } from "./dom.js";
-import { isFailure } from "./endings.js";
+import { isFailure } from "./close-reasons.js";
 import * as format from "./format.js";
 import { aside, equals, row, searchLink, state, table } from "./widgets.js";
 

@@ -5,7 +5,7 @@
 import { explain, get, Refusal } from "./requests.js";
 import { Chart, exactly, withInterval } from "./chart.js";
 import { byId, control, html, render } from "./dom.js";
-import { FAILED } from "./endings.js";
+import { FAILED } from "./close-reasons.js";
 import * as format from "./format.js";
 import { oneAtATime, repeat } from "./schedule.js";
 import { aside, empty, equals, evicted, searchLink, storeOff, warning } from "./widgets.js";

@@ -1,7 +1,7 @@
 // Turns two readings of a node's counters into rates, which are never negative.
 
 /** @import { Counts, Status } from "./types.js" */
-import { failures } from "./endings.js";
+import { failures } from "./close-reasons.js";
 
 /** @typedef {{time: number, status: Status}} Reading */
 

@@ -3,7 +3,7 @@
 /** @import { Answer, Flow } from "./types.js" */
 import { get, Refusal } from "./requests.js";
 import { byId, control, onPress, render } from "./dom.js";
-import { FAILED } from "./endings.js";
+import { FAILED } from "./close-reasons.js";
 import { flowTable } from "./flows.js";
 import * as format from "./format.js";
 import { chosenRange } from "./history.js";

@@ -2,7 +2,7 @@
 
 /** @import { Claim, Counts, Service, Status, Target } from "./types.js" */
 import { byId, html, render } from "./dom.js";
-import { FAILED, failures } from "./endings.js";
+import { FAILED, failures } from "./close-reasons.js";
 import * as format from "./format.js";
 import { aside, code, empty, equals, health, row, searchLink, state, table } from "./widgets.js";
 

@@ -3,7 +3,7 @@
 
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
-import { isFailure } from "../page/endings.js";
+import { isFailure } from "../page/close-reasons.js";
 import { rates } from "../page/rates.js";
 import { siege } from "./siege.js";
 import { EMPTY, POOLER, openFlow, picture, sees, submit, visit } from "./harness.js";

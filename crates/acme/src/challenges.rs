@@ -85,7 +85,7 @@ impl ChallengeStore {
             key_authorization.len()
         );
         client.write_all(Party::Client, response.as_bytes()).await?;
-        client.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+        client.close(&CloseCode::Finished.by(Party::Node));
         Ok(true)
     }
 

@@ -1,5 +1,5 @@
 //! `farspan doctor`: checks of the host. They only read, need no privileges, and report what they
-//! cannot see. `farspan-sys` reads the facts, and each module here judges one topic.
+//! cannot see. `farspan-sys` reads the facts, and each module here checks one topic.
 
 mod counters;
 mod features;

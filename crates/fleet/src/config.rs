@@ -156,7 +156,7 @@ fn member(url: &str) -> Result<EtcdMember, ParseError> {
     if scheme == "http" && !is_local {
         return Err(ParseError::new(
             "off loopback, etcd needs https",
-            "without it, anyone on the way could choose what this node runs",
+            "without it, anyone on the network path could choose what this node runs",
         ));
     }
     Ok(EtcdMember { authority, has_tls: scheme == "https" })

@@ -9,7 +9,7 @@ use farspan_sys::Errno;
 pub fn close_reason_for(error: &io::Error, side: Party) -> CloseReason {
     let (code, by) = match Errno::from_io_error(error) {
         Some(Errno::CONNRESET | Errno::PIPE | Errno::NOTCONN) => {
-            return CloseReason::new(CloseCode::Reset, side);
+            return CloseCode::Reset.by(side);
         }
         // A Unix socket that nothing listens on may not exist at all.
         Some(Errno::CONNREFUSED | Errno::NOENT) => (CloseCode::ConnectionRefused, side),
@@ -26,7 +26,7 @@ pub fn close_reason_for(error: &io::Error, side: Party) -> CloseReason {
         Some(Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => (CloseCode::OutOfMemory, Party::Node),
         _ => (CloseCode::IoError, side),
     };
-    CloseReason::new(code, by).with_detail(error)
+    code.by(by).with_detail(error)
 }
 
 #[cfg(test)]

@@ -150,13 +150,14 @@ impl Permit {
         }
         within_caps?;
         if table.is_draining {
-            return Err(CloseReason::new(CloseCode::Shutdown, Party::Node)
+            return Err(CloseCode::Shutdown
+                .by(Party::Node)
                 .with_detail(format_args!("node {node} is stopping")));
         }
         if !self.budget().usage().admits_flows() {
-            return Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node).with_detail(
-                format_args!("the flows of node {node} are close to its memory_limit"),
-            ));
+            return Err(CloseCode::OutOfMemory.by(Party::Node).with_detail(format_args!(
+                "the flows of node {node} are close to its memory_limit"
+            )));
         }
         table.admission.acquire(client.ip(), is_new)?;
         self.flow.set_admitted();
@@ -176,7 +177,7 @@ impl Permit {
         let mut reason = self.record().close_reason.get_or_insert(reason).clone();
         // A reset would discard data in flight, and the ends have already omitted `close_notify`.
         if reason.code == CloseCode::IncompleteClose {
-            reason = CloseReason::new(CloseCode::Finished, reason.by);
+            reason = CloseCode::Finished.by(reason.by);
         }
         ends.iter().for_each(|end| self.close_end(end, &reason));
     }
@@ -220,10 +221,7 @@ impl Drop for Permit {
         // A connection counts only if it has failed.
         let is_uncounted =
             self.is_discarded || self.flow.is_connection() && record.close_reason.is_none();
-        let reason = record
-            .close_reason
-            .take()
-            .unwrap_or(CloseReason::new(CloseCode::Shutdown, Party::Node));
+        let reason = record.close_reason.take().unwrap_or(CloseCode::Shutdown.by(Party::Node));
         let mut table = self.service.table.lock();
         table.remove(self.slot, &self.flow);
         if self.flow.is_admitted() {
@@ -283,7 +281,7 @@ mod tests {
     use super::*;
     use crate::testing::{TestService, block_on, client};
 
-    const CLOSED: CloseReason = CloseReason::new(CloseCode::Closed, Party::Node);
+    const CLOSED: CloseReason = CloseCode::Closed.by(Party::Node);
 
     #[test]
     fn a_dropped_permit_frees_its_place_and_leaves_one_record() {

@@ -124,7 +124,7 @@ impl ServiceState {
         table.admission.set_rules(acl, limits);
         let denial = |record: &Record| {
             let is_allowed = table.admission.allows(record.client.ip());
-            (!is_allowed).then(|| CloseReason::new(CloseCode::Denied, Party::Node))
+            (!is_allowed).then(|| CloseCode::Denied.by(Party::Node))
         };
         table.flows.iter().filter(|(_, flow)| flow.is_admitted() && flow.close_if(denial)).count()
     }
@@ -264,13 +264,13 @@ mod tests {
     #[test]
     fn a_fault_is_reported_until_a_flow_reaches_its_target() {
         let service = TestService::new();
-        let refused = CloseReason::new(CloseCode::ConnectionRefused, Party::Target);
+        let refused = CloseCode::ConnectionRefused.by(Party::Target);
         service.open(1).end(refused.clone());
-        service.open(1).end(CloseReason::new(CloseCode::Denied, Party::Node));
+        service.open(1).end(CloseCode::Denied.by(Party::Node));
         assert_eq!(service.state.stats().fault, Some(refused));
         let permit = service.open(1);
         permit.record().connect = Some(permit.age());
-        permit.end(CloseReason::new(CloseCode::Finished, Party::Client));
+        permit.end(CloseCode::Finished.by(Party::Client));
         assert_eq!(service.state.stats().fault, None);
     }
 }

@@ -123,14 +123,14 @@ impl MasqueTunnel {
 
 impl Inner {
     fn protocol_error(&self, detail: impl std::fmt::Display) -> CloseReason {
-        CloseReason::new(CloseCode::BadRequest, self.side).with_detail(detail)
+        CloseCode::BadRequest.by(self.side).with_detail(detail)
     }
 
     fn read(&self, cx: &mut Context<'_>, state: &mut State) -> Poll<()> {
         self.tunnel.stream.poll_chunk(cx).map(|chunk| match chunk {
             Ok(chunk) if !chunk.is_empty() => state.input = chunk,
             Ok(_) if state.decoder.at_boundary() => {
-                state.close_reason = Some(CloseReason::new(CloseCode::Finished, self.side))
+                state.close_reason = Some(CloseCode::Finished.by(self.side))
             }
             Ok(_) => state.close_reason = Some(self.protocol_error("it ended inside a capsule")),
             Err(error) => state.close_reason = Some(close_reason_for(&error, self.side)),

@@ -23,8 +23,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub use certificates::{Ca, Issued};
 pub use farspan_lab_macros::{test, test_as_root};
-use farspan_model::{CloseCode, CloseReason, FlowId, Party, Protocol, Record};
-pub use farspan_quic::proto::link_model::Shape;
+use farspan_model::{CloseCode, FlowId, Party, Protocol, Record};
+pub use farspan_quic::proto::link_model::LinkParams;
 pub use host::{Host, on_core};
 pub use link::EmulatedLink;
 pub use network::{LISTENS, Network};
@@ -62,7 +62,7 @@ pub fn finished_flow(service: &str) -> Record {
     let node = "ams".parse().unwrap();
     let client = ([192, 0, 2, 1], 1).into();
     Record {
-        close_reason: Some(CloseReason::new(CloseCode::Finished, Party::Client)),
+        close_reason: Some(CloseCode::Finished.by(Party::Client)),
         ..Record::new(FlowId(1), SystemTime::now(), node, service.into(), Protocol::Tcp, client)
     }
 }

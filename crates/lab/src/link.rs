@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use farspan_quic::proto::link_model::{LinkCounters, LinkModel, Shape};
+use farspan_quic::proto::link_model::{LinkCounters, LinkModel, LinkParams};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tun_rs::{DeviceBuilder, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
@@ -45,7 +45,7 @@ struct Shared {
 }
 
 impl EmulatedLink {
-    pub fn new(hosts: [&Host; 2], shape: Shape) -> Self {
+    pub fn new(hosts: [&Host; 2], shape: LinkParams) -> Self {
         static CREATED: AtomicU8 = AtomicU8::new(0);
         let number = CREATED.fetch_add(1, Relaxed);
         // RFC 2544 sets this range aside for benchmarks.
@@ -70,7 +70,7 @@ impl EmulatedLink {
 
     /// Changes the direction from the first host, and the one from the second. A `loss` of 1 cuts
     /// it.
-    pub fn reshape(&self, shapes: [Shape; 2]) {
+    pub fn reshape(&self, shapes: [LinkParams; 2]) {
         self.shared
             .models
             .lock()

@@ -1,6 +1,6 @@
 //! Several nodes in one mesh, each on a host of its own, with emulated links between some of them.
 
-use crate::{EmulatedLink, Host, Node, Shape};
+use crate::{EmulatedLink, Host, LinkParams, Node};
 
 /// The table that makes a node accept trunks on each of its links.
 pub const LISTENS: &str = "[mesh]\nlisten = '0.0.0.0:7443'";
@@ -15,7 +15,7 @@ impl Network {
     /// Each node is a name and its configuration. The first founds the mesh on the current host,
     /// and needs a link to each of the others. A link names the two nodes that it joins by their
     /// indices.
-    pub fn new(nodes: &[(&str, &str)], links: &[([usize; 2], Shape)]) -> Self {
+    pub fn new(nodes: &[(&str, &str)], links: &[([usize; 2], LinkParams)]) -> Self {
         let hosts: Vec<_> = [Host::current()]
             .into_iter()
             .chain(nodes[1..].iter().map(|_| Host::create()))

@@ -70,12 +70,12 @@ impl VpnTestbed {
     }
 
     /// Another laptop, whose number is from 1.
-    pub fn guest(&self, number: u8) -> Host {
-        let guest = self.gateway.add_neighbour(
+    pub fn client_host(&self, number: u8) -> Host {
+        let client_host = self.gateway.add_neighbour(
             [&format!("wan{number}"), "eth0"],
             [&format!("198.19.{number}."), &format!("2001:db8:{number}::")],
         );
-        guest.ip(&format!("route add default via 198.19.{number}.1"));
-        guest
+        client_host.ip(&format!("route add default via 198.19.{number}.1"));
+        client_host
     }
 }

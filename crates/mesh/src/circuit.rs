@@ -125,14 +125,14 @@ impl MeshMember {
         let mut nodes = previous.chain([neighbour, local]).chain(&request.remaining);
         let mut seen = HashSet::new();
         if !nodes.all(|node| seen.insert(node)) {
-            return CloseReason::new(CloseCode::Unreachable, Party::Node)
-                .with_detail("the path has a loop");
+            return CloseCode::Unreachable.by(Party::Node).with_detail("the path has a loop");
         }
         let withdrawal = async {
             while self.mesh.state.lock().settings.is_transit {
                 sleep(TRANSIT_CHECK).await;
             }
-            CloseReason::new(CloseCode::NotExposed, Party::Node)
+            CloseCode::NotExposed
+                .by(Party::Node)
                 .with_detail(format_args!("{local} is no transit node"))
         };
         tokio::select! {
@@ -152,7 +152,7 @@ impl MeshMember {
         let reason = poll_fn(|cx| {
             // The end of either direction ends the circuit, since its two ends close inside TLS.
             if poll_copy(cx, from, &to).is_ready() | poll_copy(cx, &to, from).is_ready() {
-                let reset = CloseReason::new(CloseCode::Reset, Party::Peer);
+                let reset = CloseCode::Reset.by(Party::Peer);
                 return Poll::Ready(reset.with_detail("it has hung up"));
             }
             let from_reset = from.poll_reset(cx);
@@ -177,7 +177,7 @@ impl MeshMember {
             });
             let trunk = worker.and_then(|worker| worker.best_trunk(local, Instant::now()));
             trunk.and_then(|trunk| trunk.hop_session.clone()).ok_or_else(|| {
-                let reason = CloseReason::new(CloseCode::NodeDown, Party::Peer);
+                let reason = CloseCode::NodeDown.by(Party::Peer);
                 Unavailable::Temporary(
                     reason.with_detail(format_args!("{local} has no trunk to {next}")),
                 )

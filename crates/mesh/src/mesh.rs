@@ -238,7 +238,7 @@ impl Mesh {
     }
 
     fn unknown_node(&self, state: &MeshState, exit: &NodeName) -> CloseReason {
-        let reason = CloseReason::new(CloseCode::UnknownNode, Party::Node);
+        let reason = CloseCode::UnknownNode.by(Party::Node);
         if *exit == self.name {
             return reason.with_detail(format_args!("{exit} is this node; name another"));
         }
@@ -260,6 +260,5 @@ fn node_down(exit: &NodeName, peer: &MeshPeer) -> CloseReason {
         None if peer.sessions.is_empty() => "it has not connected yet",
         None => "it does not answer",
     };
-    CloseReason::new(CloseCode::NodeDown, Party::Peer)
-        .with_detail(format_args!("no way to {exit}: {cause}"))
+    CloseCode::NodeDown.by(Party::Peer).with_detail(format_args!("no path to {exit}: {cause}"))
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use farspan_flow::Channel;
-use farspan_model::{CloseCode, CloseReason, Party, Protocol};
+use farspan_model::{CloseCode, Party, Protocol};
 use farspan_net::CONNECT_TIMEOUT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
@@ -56,7 +56,7 @@ impl MeshMember {
             tokio::spawn(timeout(CONNECT_TIMEOUT, async move {
                 let renewed = this.with_ca(move |_, ca| ca.renew(&entry)).await?;
                 let certificate = renewed.inspect_err(|error| {
-                    let denied = CloseReason::new(CloseCode::Denied, Party::Node);
+                    let denied = CloseCode::Denied.by(Party::Node);
                     stream.0.close(&denied.with_detail(error))
                 })?;
                 stream.write_all(&certificate).await?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use farspan_flow::proto::rate_limit::TokenBucket;
 use farspan_flow::{Channel, EarlyData, StreamIo};
-use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
+use farspan_model::{CloseCode, NodeName, Party, Protocol};
 use farspan_net::CONNECT_TIMEOUT;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -84,7 +84,7 @@ pub(crate) fn serve(mesh: &Mesh) {
     mesh.serve(move |flow: IncomingFlow<SpeedtestRequest>| {
         let IncomingFlow { entry, request, channel, .. } = flow;
         let refuse = |code, detail: &str| {
-            channel.close(&CloseReason::new(code, Party::Node).with_detail(detail));
+            channel.close(&code.by(Party::Node).with_detail(detail));
         };
         let Ok(slot) = slots.clone().try_acquire_owned() else {
             return refuse(CloseCode::FlowLimit, "it is busy with other speed tests");

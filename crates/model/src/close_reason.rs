@@ -14,11 +14,14 @@ pub struct CloseReason {
     pub detail: Option<Box<str>>,
 }
 
-impl CloseReason {
-    pub const fn new(code: CloseCode, by: Party) -> Self {
-        Self { code, by, detail: None }
+impl CloseCode {
+    /// Returns the reason that has this code, and for which `party` is responsible.
+    pub const fn by(self, party: Party) -> CloseReason {
+        CloseReason { code: self, by: party, detail: None }
     }
+}
 
+impl CloseReason {
     pub fn with_detail(self, detail: impl fmt::Display) -> Self {
         Self { detail: Some(detail.to_string().into()), ..self }
     }
@@ -165,7 +168,7 @@ mod tests {
             (CloseCode::RateLimit, Party::Node, false),
             (CloseCode::TlsError, Party::Client, false),
         ] {
-            assert_eq!(CloseReason::new(code, by).is_fault(), is_fault, "{code} by {by}");
+            assert_eq!(code.by(by).is_fault(), is_fault, "{code} by {by}");
         }
     }
 }

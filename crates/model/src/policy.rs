@@ -92,7 +92,8 @@ impl DialPolicy {
         } else {
             "that is not public; a rule in `allow_targets` can open it"
         };
-        Err(CloseReason::new(CloseCode::AddressProhibited, Party::Node)
+        Err(CloseCode::AddressProhibited
+            .by(Party::Node)
             .with_detail(format_args!("{target} is at an address {why}")))
     }
 
@@ -143,7 +144,8 @@ impl DialPolicy {
 }
 
 fn target_denied(target: &Authority) -> CloseReason {
-    CloseReason::new(CloseCode::TargetDenied, Party::Node)
+    CloseCode::TargetDenied
+        .by(Party::Node)
         .with_detail(format_args!("the proxy's rules do not allow {target}"))
 }
 

@@ -256,9 +256,7 @@ mod tests {
             via: Some(vec!["fra".parse().unwrap()].into()),
             bytes_up: 1,
             bytes_down: 2,
-            close_reason: Some(
-                CloseReason::new(CloseCode::NotExposed, Party::Peer).with_detail("no rule"),
-            ),
+            close_reason: Some(CloseCode::NotExposed.by(Party::Peer).with_detail("no rule")),
             ..open_flow("192.0.2.1:4000")
         };
         let expected = concat!(

@@ -149,9 +149,11 @@ impl Dialer {
         result.await.unwrap_or_else(|_| {
             let timeout = options.timeout;
             Err(match attempted {
-                true => CloseReason::new(CloseCode::ConnectionTimeout, Party::Target)
+                true => CloseCode::ConnectionTimeout
+                    .by(Party::Target)
                     .with_detail(format_args!("no answer from {target} within {timeout:?}")),
-                false => CloseReason::new(CloseCode::DnsTimeout, Party::Node)
+                false => CloseCode::DnsTimeout
+                    .by(Party::Node)
                     .with_detail(format_args!("no DNS answer for {target} within {timeout:?}")),
             })
         })
@@ -259,8 +261,7 @@ impl Family {
 }
 
 fn no_address(name: &str) -> CloseReason {
-    CloseReason::new(CloseCode::DnsError, Party::Node)
-        .with_detail(format_args!("{name} has no address"))
+    CloseCode::DnsError.by(Party::Node).with_detail(format_args!("{name} has no address"))
 }
 
 #[cfg(test)]
@@ -272,9 +273,9 @@ mod tests {
         let resolved =
             ["192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4", "2001:db8::1", "2001:db8::2"]
                 .map(|ip| ip.parse().unwrap());
-        let refused = CloseReason::new(CloseCode::ConnectionRefused, Party::Target);
+        let refused = CloseCode::ConnectionRefused.by(Party::Target);
         let policy = |ip| match ip == resolved[1] {
-            true => Err(CloseReason::new(CloseCode::TargetDenied, Party::Node)),
+            true => Err(CloseCode::TargetDenied.by(Party::Node)),
             false => Ok(()),
         };
         let options =

@@ -156,7 +156,8 @@ impl Egress {
             }
         }
         Err(refusal.unwrap_or_else(|| {
-            CloseReason::new(CloseCode::Unreachable, Party::Node)
+            CloseCode::Unreachable
+                .by(Party::Node)
                 .with_detail(format_args!("`source` has no address of the family of {address}"))
         }))
     }

@@ -32,7 +32,7 @@ impl ReadAhead {
         parse: impl Fn(&[u8]) -> Result<Parsed<T>, Malformed>,
     ) -> Result<T, CloseReason> {
         let side = self.side;
-        let bad_handshake = |why| CloseReason::new(CloseCode::BadHandshake, side).with_detail(why);
+        let bad_handshake = |why| CloseCode::BadHandshake.by(side).with_detail(why);
         loop {
             let needed = match parse(&self.bytes).map_err(|Malformed(why)| bad_handshake(why))? {
                 Parsed::Complete(value) => return Ok(value),
@@ -54,7 +54,7 @@ impl ReadAhead {
                 // While new flows are refused, there is no memory for a long head either.
                 if self.bytes.len() > 2 * READ_SIZE && !self.charge.budget().usage().admits_flows()
                 {
-                    return Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node));
+                    return Err(CloseCode::OutOfMemory.by(Party::Node));
                 }
             }
         }

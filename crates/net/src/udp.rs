@@ -216,7 +216,7 @@ impl UdpListener {
                 let first_datagram = Some(FirstDatagram { size, lead });
                 let flow = entry.insert(UdpFlowEntry { queue: Arc::default(), first_datagram });
                 let capacity = match is_full {
-                    true => Err(CloseReason::new(CloseCode::FlowLimit, Party::Node)),
+                    true => Err(CloseCode::FlowLimit.by(Party::Node)),
                     false => Ok(()),
                 };
                 new_flows.push(NewFlow { key, client: self.client_end(key, flow), capacity });

@@ -36,5 +36,5 @@ pub async fn carry(
         }
         let _ = report.send(permit.record().close_reason.clone());
     });
-    outcome.await.ok().flatten().unwrap_or(CloseReason::new(CloseCode::Closed, Party::Node))
+    outcome.await.ok().flatten().unwrap_or(CloseCode::Closed.by(Party::Node))
 }

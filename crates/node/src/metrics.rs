@@ -187,11 +187,11 @@ impl Page {
 
     fn trunks(&mut self, nodes: &[NodeStatus]) {
         self.group(["node"], nodes.iter().map(|node| ([&*node.name], node)))
-            .flag("trunk_up", "Whether there is a way to a node", |node| node.up)
+            .flag("trunk_up", "Whether there is a path to a node", |node| node.up)
             .gauge("trunk_rtt_seconds", "The round-trip time to a node", |node| {
                 Some(node.rtt_ms? / 1e3)
             })
-            .gauge("trunk_loss_ratio", "Recent loss on the way to a node", |node| node.loss);
+            .gauge("trunk_loss_ratio", "Recent loss on the path to a node", |node| node.loss);
     }
 
     fn shield(&mut self, ShieldStatus { lists, services, xdp, bans, .. }: &ShieldStatus) {

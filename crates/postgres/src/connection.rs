@@ -101,7 +101,8 @@ impl PgConnection {
         if self.input.is_empty() {
             self.input = BytesMut::new();
         } else if !self.wants_input() && !self.charge.budget().usage().admits_flows() {
-            return Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node)
+            return Err(CloseCode::OutOfMemory
+                .by(Party::Node)
                 .with_detail("there is no memory for so large a message"));
         }
         let chunk = match self.is_eof {
@@ -143,7 +144,7 @@ impl PgConnection {
         if let Some(idle) = &mut self.idle
             && idle.has_expired(cx, self.sent + self.received, is_busy)
         {
-            return Err(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
+            return Err(CloseCode::IdleTimeout.by(Party::Node));
         }
         if let Poll::Ready(reason) = self.stream.poll_reset(cx) { Err(reason) } else { Ok(()) }
     }
@@ -160,7 +161,8 @@ impl PgConnection {
                 {
                     return Poll::Ready(Ok((value, self.input.split_to(length).freeze())));
                 } else if self.is_eof {
-                    return Poll::Ready(Err(CloseReason::new(CloseCode::Reset, self.side)
+                    return Poll::Ready(Err(CloseCode::Reset
+                        .by(self.side)
                         .with_detail("it has hung up")
                         .into()));
                 } else if !self.flush_and_fill(cx, true)? {
@@ -225,7 +227,7 @@ impl PgConnection {
     /// Closes the connection gracefully, so that the last output arrives.
     pub async fn close(&mut self) {
         if let Ok(Ok(())) = timeout(LINGER, self.shutdown()).await {
-            self.stream.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+            self.stream.close(&CloseCode::Finished.by(Party::Node));
         }
     }
 }

@@ -32,20 +32,20 @@ impl SessionError {
     }
 
     pub fn from_client(code: CloseCode, error: ErrorResponse) -> Self {
-        Self::new(CloseReason::new(code, Party::Client).with_detail(&error.message), error)
+        Self::new(code.by(Party::Client).with_detail(&error.message), error)
     }
 
     pub fn malformed(why: Malformed, side: Party) -> Self {
         match side {
             Party::Client => Self::from_client(CloseCode::BadRequest, why.into()),
-            _ => CloseReason::new(CloseCode::BadResponse, side).with_detail(why).into(),
+            _ => CloseCode::BadResponse.by(side).with_detail(why).into(),
         }
     }
 
     /// The server's message may quote a setting's value, so the record leaves it out.
     pub fn bad_settings(error: ErrorResponse) -> Self {
         let why = format!("the database has refused its settings ({})", error.code);
-        Self::new(CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(why), error)
+        Self::new(CloseCode::BadRequest.by(Party::Client).with_detail(why), error)
     }
 
     /// The failure that sends a client to its next host, if `reason` calls for that. It works
@@ -70,7 +70,7 @@ impl SessionError {
     /// The reason for the record of a session that has ended with `outcome`.
     pub fn reason_of(outcome: &Result<(), Self>) -> CloseReason {
         match outcome {
-            Ok(()) => CloseReason::new(CloseCode::Finished, Party::Client),
+            Ok(()) => CloseCode::Finished.by(Party::Client),
             Err(failure) => failure.close_reason().clone(),
         }
     }

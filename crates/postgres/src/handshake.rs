@@ -55,7 +55,7 @@ pub async fn run(
 ) -> Result<Handshake, CloseReason> {
     let NewConnection { stream, early_data, mut tls } = new;
     let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
-    let timed_out = |_| CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+    let timed_out = |_| CloseCode::HandshakeTimeout.by(Party::Client);
     let mut conn = PgConnection::new(stream, Party::Client, permit.budget());
     conn.input.extend_from_slice(&early_data);
     // A client may ask for each of the two kinds of encryption before its startup packet.
@@ -125,7 +125,7 @@ async fn log_in(
         scram::authenticate(client, &name, user.map(|user| &*user.verifier)).await?;
     let Some(user) = user.filter(|user| is_authenticated && service.bind_user(permit, user)) else {
         // The name may be a mistyped password, so it stays out of the record.
-        let reason = CloseReason::new(CloseCode::Unauthorized, Party::Node);
+        let reason = CloseCode::Unauthorized.by(Party::Node);
         let why = format!("password authentication failed for user \"{}\"", shown(&name));
         return Err(SessionError::new(
             reason,

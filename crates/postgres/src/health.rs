@@ -215,10 +215,8 @@ async fn request_params(
 ) -> Result<(Arc<[u8]>, PgConnection), CloseReason> {
     let flow = mesh.open(exit, Protocol::Tcp, request, CONNECT_TIMEOUT).await?;
     let mut conn = PgConnection::new(flow.into_stream(), Party::Peer, budget);
-    let bad_response = |why| {
-        CloseReason::new(CloseCode::BadResponse, Party::Peer)
-            .with_detail(format_args!("{exit} {why}"))
-    };
+    let bad_response =
+        |why| CloseCode::BadResponse.by(Party::Peer).with_detail(format_args!("{exit} {why}"));
     let (_, body) = timeout(REQUEST_TIMEOUT, conn.read_message(MAX_BUFFERED))
         .await
         .map_err(|_| bad_response("has not answered"))?

@@ -127,7 +127,8 @@ impl PostgresPools {
         let pool = match pools.get(&key) {
             Some(pool) => pool.clone(),
             None if pools.len() >= MAX_POOLS => {
-                return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node)
+                return Err(CloseCode::FlowLimit
+                    .by(Party::Node)
                     .with_detail("a node has at most 4,096 pools"));
             }
             None => {

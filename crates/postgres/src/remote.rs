@@ -151,9 +151,7 @@ impl RemoteSession {
             } else if self.exit.is_eof && awaits_replies && self.exit_reason.is_none() {
                 return Poll::Ready(Ok(()));
             } else if self.exit.is_eof {
-                return Poll::Ready(Err(
-                    self.on_exit_lost(CloseReason::new(CloseCode::Reset, Party::Peer))
-                ));
+                return Poll::Ready(Err(self.on_exit_lost(CloseCode::Reset.by(Party::Peer))));
             }
             let has_progressed = if needs_input {
                 self.exit.has_room() && self.client.fill(cx)?

@@ -130,7 +130,7 @@ impl PostgresService {
         let revoked = previous.revoked_in(users);
         self.targets.state.close_flows(|record| {
             let is_revoked = record.user.as_ref().is_some_and(|user| revoked.contains(user));
-            is_revoked.then_some(CloseReason::new(CloseCode::Unauthorized, Party::Node))
+            is_revoked.then_some(CloseCode::Unauthorized.by(Party::Node))
         })
     }
 

@@ -53,7 +53,8 @@ impl ProxyRules {
         let check_address = |ip| {
             check.check_address(ip)?;
             if self.is_this_proxy((ip, target.port).into(), request.server) {
-                return Err(CloseReason::new(CloseCode::LoopDetected, Party::Client)
+                return Err(CloseCode::LoopDetected
+                    .by(Party::Client)
                     .with_detail(format_args!("{target} is this proxy")));
             }
             check.check_own_port(K::PROTOCOL, ip)

@@ -187,11 +187,12 @@ impl PacketAuthorizer {
     }
 
     fn target_denied(&self) -> CloseReason {
-        CloseReason::new(CloseCode::TargetDenied, Party::Node)
+        CloseCode::TargetDenied
+            .by(Party::Node)
             .with_detail(format_args!("the proxy's routes and rules do not allow {}", self.target))
     }
 }
 
 fn no_vpn() -> CloseReason {
-    CloseReason::new(CloseCode::Unsupported, Party::Client).with_detail("this proxy has no `vpn`")
+    CloseCode::Unsupported.by(Party::Client).with_detail("this proxy has no `vpn`")
 }

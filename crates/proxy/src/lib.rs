@@ -189,7 +189,7 @@ impl Service for Proxy {
             successor.and_then(Self::gateway).is_some_and(|gateway| Arc::ptr_eq(gateway, own))
         };
         if let Some(gateway) = self.gateway().filter(|own| !is_kept(own)) {
-            gateway.close(&CloseReason::new(reason, Party::Node));
+            gateway.close(&reason.by(Party::Node));
         }
         if successor.is_none() {
             self.drain();

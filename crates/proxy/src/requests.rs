@@ -88,7 +88,8 @@ async fn connect<K: FlowKind>(
     let RequestMeta { proxy, server, .. } = &context.meta;
     let headers = request.headers();
     let target = match h1::tokens(headers, VIA).any(|hop| hop == proxy.pseudonym.as_bytes()) {
-        true => Err(CloseReason::new(CloseCode::LoopDetected, Party::Node)
+        true => Err(CloseCode::LoopDetected
+            .by(Party::Node)
             .with_detail("the request has been here before")),
         false => parse_target(request),
     };
@@ -172,7 +173,8 @@ fn parse_target(request: &Request<Body>) -> Result<Authority, CloseReason> {
     let uri = request.uri();
     if request.extensions().get::<ExtendedConnect>().is_some() {
         if MasqueKind::of(request) != Some(MasqueKind::Udp) {
-            return Err(CloseReason::new(CloseCode::Unsupported, Party::Client)
+            return Err(CloseCode::Unsupported
+                .by(Party::Client)
                 .with_detail("this proxy has no such kind of tunnel"));
         }
         return masque::parse_udp_path(uri.path())
@@ -218,7 +220,7 @@ fn pass_hop(headers: &mut HeaderMap, pseudonym: &HeaderValue) {
 }
 
 fn bad_request(why: &str) -> CloseReason {
-    CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(why)
+    CloseCode::BadRequest.by(Party::Client).with_detail(why)
 }
 
 #[cfg(test)]

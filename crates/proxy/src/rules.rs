@@ -94,7 +94,7 @@ impl ProxyRules {
         match user {
             None if name.is_some() || !self.users.is_empty() => return Err(login_revoked()),
             Some(user) if !user.clients.allows(record.client.ip()) => {
-                return Err(CloseReason::new(CloseCode::Denied, Party::Node));
+                return Err(CloseCode::Denied.by(Party::Node));
             }
             _ => {}
         }

@@ -71,13 +71,11 @@ impl ProxyUsers {
         }
         let identity = self.secrets.authenticate(login.ok_or_else(login_required)?, client).await?;
         identity.and_then(|identity| self.get(&identity.name)).map(Some).ok_or_else(|| {
-            CloseReason::new(CloseCode::Unauthorized, Party::Node)
-                .with_detail("the user or the secret is wrong")
+            CloseCode::Unauthorized.by(Party::Node).with_detail("the user or the secret is wrong")
         })
     }
 }
 
 pub(crate) fn login_required() -> CloseReason {
-    CloseReason::new(CloseCode::Unauthorized, Party::Node)
-        .with_detail("this proxy needs a user and a secret")
+    CloseCode::Unauthorized.by(Party::Node).with_detail("this proxy needs a user and a secret")
 }

@@ -222,7 +222,7 @@ impl QuicSocket {
 impl Drop for QuicSocket {
     fn drop(&mut self) {
         if let PacketIo::Connected(tunnel) = &self.io {
-            tunnel.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+            tunnel.close(&CloseCode::Finished.by(Party::Node));
         }
     }
 }

@@ -120,7 +120,8 @@ impl RelayHop {
 
     /// A failure of the relay itself, for which the target is not to blame.
     pub(super) fn relay_error(&self, detail: impl std::fmt::Display) -> CloseReason {
-        CloseReason::new(CloseCode::RelayError, Party::Peer)
+        CloseCode::RelayError
+            .by(Party::Peer)
             .with_detail(format_args!("relay {}: {detail}", self.name))
     }
 

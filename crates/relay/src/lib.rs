@@ -179,7 +179,7 @@ async fn with_timeout<E>(
     open: BoxFuture<'_, Opened<E>>,
 ) -> Result<E, CloseReason> {
     let (end, _) = timeout(limit, open).await.map_err(|_| {
-        CloseReason::new(CloseCode::ConnectionTimeout, Party::Target).with_detail(format_args!(
+        CloseCode::ConnectionTimeout.by(Party::Target).with_detail(format_args!(
             "no answer from {target} through its relays within {limit:?}"
         ))
     })??;

@@ -129,7 +129,7 @@ impl RelayChain {
         } else if pool.state.lock().open.len() >= MAX_CONNECTIONS {
             let detail =
                 format!("the {MAX_CONNECTIONS} connections to relay {} are full", hop.name);
-            return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node).with_detail(detail));
+            return Err(CloseCode::FlowLimit.by(Party::Node).with_detail(detail));
         }
         let dial = async {
             match hop.http {
@@ -140,7 +140,8 @@ impl RelayChain {
         };
         // The dial gives up a little before the flow does, so that the flow learns error.
         let outcome = timeout(CONNECT_TIMEOUT - MIN_BACKOFF, dial).await.unwrap_or_else(|_| {
-            Err(CloseReason::new(CloseCode::RelayError, Party::Peer)
+            Err(CloseCode::RelayError
+                .by(Party::Peer)
                 .with_detail(format_args!("no answer from {}", hop.url.authority)))
         });
         outcome
@@ -233,7 +234,8 @@ impl RelayChain {
                 MultiplexedConnection::http2(secured.stream, mode, budget, guard).await?;
             return Ok(Acquired::Shared(RelayConnection { connection, outer }.into()));
         } else if hop.http == Some(HttpVersion::Two) {
-            return Err(CloseReason::new(CloseCode::RelayError, Party::Peer)
+            return Err(CloseCode::RelayError
+                .by(Party::Peer)
                 .with_detail("it does not speak HTTP/2"));
         }
         Ok(Acquired::Exclusive(secured.stream))
@@ -241,7 +243,7 @@ impl RelayChain {
 
     async fn dial_quic(&self, index: usize) -> Result<Acquired, CloseReason> {
         let hop = &self.hops[index];
-        let tls = hop.tls.as_ref().ok_or(CloseReason::new(CloseCode::RelayError, Party::Node))?;
+        let tls = hop.tls.as_ref().ok_or(CloseCode::RelayError.by(Party::Node))?;
         let name = match &hop.url.authority.host {
             Host::Ip(ip) => ip.to_string(),
             Host::Name(name) => name.to_string(),

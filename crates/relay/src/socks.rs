@@ -88,7 +88,8 @@ impl RelayChain {
                 _ => method == socks::NO_AUTH,
             };
             if !is_authenticated {
-                return Err(CloseReason::new(CloseCode::RelayError, Party::Peer)
+                return Err(CloseCode::RelayError
+                    .by(Party::Peer)
                     .with_detail("it has refused the login; check its user and `secret`"));
             }
             stream.write_all(Party::Peer, &request.encode()).await?;
@@ -130,14 +131,14 @@ impl Channel for SocksUdpClient {
     fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<CloseReason> {
         // The relay sends nothing more on the control connection, so any event ends the association.
         if self.control.poll_chunk(cx).is_ready() || self.control.poll_reset(cx).is_ready() {
-            return Poll::Ready(CloseReason::new(CloseCode::Finished, Party::Peer));
+            return Poll::Ready(CloseCode::Finished.by(Party::Peer));
         }
         self.failure.lock().clone().map_or_else(|| self.end.poll_reset(cx), Poll::Ready)
     }
 
     fn close(&self, reason: &CloseReason) {
         self.end.close(reason);
-        self.control.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+        self.control.close(&CloseCode::Finished.by(Party::Node));
     }
 
     fn socket(&self) -> Option<&Socket> {

@@ -64,15 +64,14 @@ impl ClientLimiter {
         if connections.by_id.len() >= limit {
             idle = connections.take_idle(limit.div_ceil(IDLE_EVICTION_DIVISOR));
             if idle.is_empty() {
-                return Err(CloseReason::new(CloseCode::ClientLimit, Party::Node));
+                return Err(CloseCode::ClientLimit.by(Party::Node));
             }
         }
         connections.by_id.insert(id, FlowHandle::default());
         drop(state);
         for connection in idle {
             let why = "this idle connection has made room for a new one of its client";
-            connection
-                .close(&CloseReason::new(CloseCode::ClientLimit, Party::Node).with_detail(why));
+            connection.close(&CloseCode::ClientLimit.by(Party::Node).with_detail(why));
         }
         Ok(ClientSlot { limiter: self.clone(), client, id })
     }

@@ -135,7 +135,7 @@ impl Exit {
                 stream.finish(Party::Peer).await
             };
             let error = stream.unless_reset(reply).await.err();
-            stream.close(&error.unwrap_or(CloseReason::new(CloseCode::Finished, Party::Node)));
+            stream.close(&error.unwrap_or(CloseCode::Finished.by(Party::Node)));
         });
     }
 
@@ -274,7 +274,7 @@ impl Exit {
             return Ok(());
         }
         let node = &self.name;
-        Err(CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(format_args!(
+        Err(CloseCode::NotExposed.by(Party::Node).with_detail(format_args!(
             "{node} does not expose {target} to {entry}, since {node} itself listens there; \
              add it with its port to `expose` in [mesh] on {node}"
         )))
@@ -310,7 +310,7 @@ async fn watch_new_listeners(exit: Weak<Exit>) {
 }
 
 fn not_exposed(node: &NodeName, entry: &NodeName, target: &Authority) -> CloseReason {
-    CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(format_args!(
+    CloseCode::NotExposed.by(Party::Node).with_detail(format_args!(
         "{node} does not expose {target} to {entry}; add it to `expose` in [mesh] on {node}"
     ))
 }

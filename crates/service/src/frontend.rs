@@ -1,4 +1,4 @@
-//! The front of every service that speaks HTTP. It takes a TCP or QUIC connection, counts it against
+//! The frontend of every service that speaks HTTP. It takes a TCP or QUIC connection, counts it against
 //! its client, picks the version of HTTP, and passes each request to the service's [`Frontend`].
 //!
 //! Each request is a flow. The connection itself leaves a record only if it fails.
@@ -170,6 +170,6 @@ fn serve_context<'a>(
 }
 
 async fn first_byte(stream: &Stream, read_ahead: &mut ReadAhead) -> Result<u8, CloseReason> {
-    let timed_out = CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+    let timed_out = CloseCode::HandshakeTimeout.by(Party::Client);
     timeout(HANDSHAKE_TIMEOUT, read_ahead.peek_byte(stream)).await.unwrap_or(Err(timed_out))
 }

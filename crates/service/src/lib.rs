@@ -3,7 +3,7 @@
 //! A kind is one crate. Its [`ServiceKind`] reads a table of the file into a [`ServiceConfig`], whose
 //! [`KindConfig`] builds a [`Service`]. The node hands that service what its listeners accept. The
 //! service picks a target from its [`Targets`], and reaches it by its [`Connector`], so any kind works
-//! with any way out.
+//! with any egress.
 
 mod accept;
 mod client_limit;
@@ -50,7 +50,7 @@ pub trait Service: Any + Send + Sync {
     /// and leaves `limits` until the service can tell the client why it is refused.
     fn admit(&self, permit: &Permit, state: &ServiceState) -> Result<(), CloseReason> {
         let client = permit.record().client.ip();
-        state.allows(client).then_some(()).ok_or(CloseReason::new(CloseCode::Denied, Party::Node))
+        state.allows(client).then_some(()).ok_or(CloseCode::Denied.by(Party::Node))
     }
 
     /// Counts a connection that will carry many flows against its client, before TLS is spent on it.
@@ -67,7 +67,7 @@ pub trait Service: Any + Send + Sync {
 
     /// Takes a flow of datagrams that has been admitted.
     fn accept_udp(self: Arc<Self>, permit: Permit, accepted: AcceptedUdp) {
-        permit.close(&[&accepted.client], CloseReason::new(CloseCode::Unsupported, Party::Node));
+        permit.close(&[&accepted.client], CloseCode::Unsupported.by(Party::Node));
     }
 
     /// Takes a QUIC connection, before its handshake. See [`ServiceConfig::has_quic`].

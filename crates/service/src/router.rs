@@ -19,7 +19,7 @@ pub struct Router {
     pub mesh: Arc<Mesh>,
 }
 
-/// A service's way out: by the router, or through its relays.
+/// A service's egress: by the router, or through its relays.
 #[derive(Clone)]
 pub struct Connector {
     pub router: Arc<Router>,
@@ -84,7 +84,7 @@ impl Router {
         options: DialOptions<'_>,
     ) -> Result<(EndOf<K>, Option<SocketAddr>), CloseReason> {
         match (target, self.exit_of(target)) {
-            (Target::Network(_), _) => Err(CloseReason::new(CloseCode::Unsupported, Party::Node)),
+            (Target::Network(_), _) => Err(CloseCode::Unsupported.by(Party::Node)),
             (Target::Unix(path), _) => {
                 Ok((End::Socket(Egress::unix(path, options.timeout).await?), None))
             }
@@ -106,8 +106,7 @@ impl Router {
                 Ok((K::from_mesh(channel.await?), None))
             }
             (Target::Published { service, node }, _) => {
-                let server =
-                    flow.server.ok_or(CloseReason::new(CloseCode::Reset, Party::Client))?;
+                let server = flow.server.ok_or(CloseCode::Reset.by(Party::Client))?;
                 let request = PublishedFlowRequest {
                     id: flow.id,
                     service: service.to_string(),
@@ -145,5 +144,5 @@ pub async fn wait_connected<C: Channel + ?Sized>(end: &End<C>) -> Result<(), Clo
 /// Closes the end of a check or a probe in good order, which spares the target's log a complaint.
 pub fn close_gracefully(end: Stream) {
     let _ = end.poll_finish(&mut Context::from_waker(Waker::noop()));
-    end.close(&CloseReason::new(CloseCode::Finished, Party::Client));
+    end.close(&CloseCode::Finished.by(Party::Client));
 }

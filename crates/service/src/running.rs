@@ -1,5 +1,5 @@
 //! A [`Service`] together with the parts that every kind has: its counts and limits, its shield, its
-//! certificate and its way out.
+//! certificate and its connector.
 
 use std::any::Any;
 use std::sync::Arc;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use farspan_flow::{Channel, EarlyData};
 use farspan_mesh::proto::requests::ShieldRulesRequest;
 use farspan_mesh::{IncomingFlow, Mesh, MeshChannel};
-use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol, printable};
+use farspan_model::{CloseCode, NodeName, Party, Protocol, printable};
 use farspan_net::CONNECT_TIMEOUT;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -64,7 +64,7 @@ pub(crate) fn start(shield: &Arc<Shield>, mesh: Arc<Mesh>) {
             (Some(shield), Ok(permit)) => {
                 _ = runtime.spawn(async move { (publish(&shield, channel).await, permit) })
             }
-            _ => channel.close(&CloseReason::new(CloseCode::FlowLimit, Party::Node)),
+            _ => channel.close(&CloseCode::FlowLimit.by(Party::Node)),
         }
     });
     tokio::spawn(manage_subscriptions(shield.clone(), mesh));

@@ -83,10 +83,7 @@ fn check_request(request: &Request<Body>, meta: &RequestMeta) -> Option<Response
     let uri = request.uri();
     match request.extensions().get() {
         Some(ExtendedConnect(protocol)) if !protocol.eq_ignore_ascii_case("websocket") => {
-            return Some(local_reply::failure(CloseReason::new(
-                CloseCode::Unsupported,
-                Party::Client,
-            )));
+            return Some(local_reply::failure(CloseCode::Unsupported.by(Party::Client)));
         }
         None if method == Method::CONNECT || method == Method::TRACE => {
             let mut reply = local_reply::status(StatusCode::METHOD_NOT_ALLOWED);

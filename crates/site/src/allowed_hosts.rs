@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
 use farspan_http::Body;
-use farspan_model::{CloseCode, CloseReason, NameRule, Party};
+use farspan_model::{CloseCode, NameRule, Party};
 use http::Response;
 
 use crate::request::RequestMeta;
@@ -30,8 +30,7 @@ impl Site {
 pub(super) fn host_not_allowed() -> Response<Body> {
     const WHY: &str = "the host name is not allowed; add it with `farspan serve --host NAME`, or \
                        to the site's `allowed_hosts`";
-    let reply =
-        local_reply::failure(CloseReason::new(CloseCode::Denied, Party::Node).with_detail(WHY));
+    let reply = local_reply::failure(CloseCode::Denied.by(Party::Node).with_detail(WHY));
     let text = format!("{}: {WHY}\n", reply.status());
     reply.map(|_| text.into())
 }

@@ -138,9 +138,7 @@ impl Service for Site {
         let sender = permit.record().client.ip();
         let is_trusted =
             self.config.trust_forwarded.as_ref().is_some_and(|proxies| proxies.allows(sender));
-        (is_trusted || state.allows(sender))
-            .then_some(())
-            .ok_or(CloseReason::new(CloseCode::Denied, Party::Node))
+        (is_trusted || state.allows(sender)).then_some(()).ok_or(CloseCode::Denied.by(Party::Node))
     }
 
     fn reserve_connection(

@@ -9,7 +9,7 @@ use http::{HeaderValue, Response, StatusCode};
 
 /// Returns a response whose body is its status in words.
 pub(crate) fn status(status: StatusCode) -> Response<Body> {
-    reply(status, CloseReason::new(CloseCode::Finished, Party::Node))
+    reply(status, CloseCode::Finished.by(Party::Node))
 }
 
 pub(crate) fn redirect(code: StatusCode, location: &str) -> Response<Body> {
@@ -20,7 +20,7 @@ pub(crate) fn redirect(code: StatusCode, location: &str) -> Response<Body> {
 }
 
 pub(crate) fn bad_request(why: &str) -> Response<Body> {
-    failure(CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(why))
+    failure(CloseCode::BadRequest.by(Party::Client).with_detail(why))
 }
 
 pub(crate) fn failure(close_reason: CloseReason) -> Response<Body> {
@@ -65,8 +65,7 @@ mod tests {
 
     #[test]
     fn a_failure_does_not_name_the_machines_behind_the_site() {
-        let response =
-            failure(CloseReason::new(CloseCode::NodeDown, Party::Peer).with_detail("node db1"));
+        let response = failure(CloseCode::NodeDown.by(Party::Peer).with_detail("node db1"));
         assert_eq!(response.headers()[PROXY_STATUS], "farspan; error=destination_unavailable");
         assert!(matches!(response.body(), Body::Bytes(body) if body == "502 Bad Gateway\n"));
     }

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use farspan_flow::{Socket, poll_batch};
-use farspan_quic::proto::link_model::{LinkModel, Shape};
+use farspan_quic::proto::link_model::{LinkModel, LinkParams};
 use farspan_sys::listen::ListenOptions;
 use farspan_sys::udp;
 use farspan_sys::udp::UdpAddresses;
@@ -16,7 +16,11 @@ use tokio::runtime::Handle;
 const HEADERS: usize = 28;
 
 /// Returns the address at which `server` can be reached through the link.
-pub(super) fn start(runtime: &Handle, server: SocketAddr, shape: Shape) -> io::Result<SocketAddr> {
+pub(super) fn start(
+    runtime: &Handle,
+    server: SocketAddr,
+    shape: LinkParams,
+) -> io::Result<SocketAddr> {
     let _entered = runtime.enter();
     let socket =
         farspan_sys::listen::udp((Ipv4Addr::LOCALHOST, 0).into(), ListenOptions::ONE)?.remove(0);
@@ -25,7 +29,7 @@ pub(super) fn start(runtime: &Handle, server: SocketAddr, shape: Shape) -> io::R
     Ok(address)
 }
 
-async fn relay(socket: Socket, server: SocketAddr, shape: Shape) {
+async fn relay(socket: Socket, server: SocketAddr, shape: LinkParams) {
     let mut to_server = LinkModel::new(shape, 1);
     let mut to_client = LinkModel::new(shape, 2);
     // There is one client at a time, which is the last that has sent a packet.

@@ -18,7 +18,7 @@ use farspan_node::logging::FlowLog;
 use farspan_node::membership::Membership;
 use farspan_node::node::Node;
 use farspan_node::worker::WorkerBuilder;
-use farspan_quic::proto::link_model::Shape;
+use farspan_quic::proto::link_model::LinkParams;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -109,7 +109,7 @@ async fn show(
         let token = authority.invite(name.parse()?, 1, expires, vec![link_address.into()])?;
         anyhow::Ok(token.expose_secret())
     };
-    let token = invite("far", Shape { loss: LOSS, ..Shape::new(RTT, MEGABITS) })?;
+    let token = invite("far", LinkParams { loss: LOSS, ..LinkParams::new(RTT, MEGABITS) })?;
     let far = node_config(
         folder,
         "far",
@@ -124,7 +124,7 @@ async fn show(
 
     // The transit node advertises its link's address from the start, so its port is chosen here.
     let port = std::net::UdpSocket::bind("127.0.0.1:0")?.local_addr()?;
-    let short = Shape::new(DETOUR_RTT / 2, MEGABITS);
+    let short = LinkParams::new(DETOUR_RTT / 2, MEGABITS);
     let link_address = link::start(emulator.next(), port, short)?;
     let token = invite("mid", short)?;
     let mid = node_config(

@@ -119,7 +119,7 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
                 // Resetting the timer only when it fires is far cheaper than on every read.
                 while timer.as_mut().poll(cx).is_ready() {
                     if last_active.elapsed() >= timeout {
-                        return Poll::Ready(CloseReason::new(CloseCode::IdleTimeout, Party::Node));
+                        return Poll::Ready(CloseCode::IdleTimeout.by(Party::Node));
                     }
                     timer.as_mut().reset(last_active + timeout);
                 }
@@ -154,7 +154,7 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
 impl<C: Channel + ?Sized> Drop for PumpGuard<'_, C> {
     fn drop(&mut self) {
         if !self.is_finished {
-            let shutdown = CloseReason::new(CloseCode::Shutdown, Party::Node);
+            let shutdown = CloseCode::Shutdown.by(Party::Node);
             self.permit.close(&[self.client, self.target], shutdown);
         }
     }

@@ -133,8 +133,8 @@ impl<'a> StreamPump<'a> {
                 Poll::Ready(Ok(())) if is_last => {
                     let first = self.first_to_finish.unwrap_or(direction.sender());
                     return Poll::Ready(match self.incomplete_close {
-                        Some(party) => CloseReason::new(CloseCode::IncompleteClose, party),
-                        None => CloseReason::new(CloseCode::Finished, first),
+                        Some(party) => CloseCode::IncompleteClose.by(party),
+                        None => CloseCode::Finished.by(first),
                     });
                 }
                 Poll::Ready(Err(CopyError::Source(error))) => {
@@ -362,7 +362,7 @@ mod tests {
         });
         let record = permit.record();
         assert_eq!([record.bytes_up, record.bytes_down], [5, 3 << 20]);
-        assert_eq!(record.close_reason, Some(CloseReason::new(CloseCode::Finished, Party::Client)));
+        assert_eq!(record.close_reason, Some(CloseCode::Finished.by(Party::Client)));
     }
 
     #[test]

@@ -184,14 +184,14 @@ impl FlowRegistry {
     }
 
     fn shed_reason(&self, code: CloseCode, shortage: &str) -> CloseReason {
-        CloseReason::new(code, Party::Node).with_detail(format_args!(
+        code.by(Party::Node).with_detail(format_args!(
             "node {} {shortage}, and this client held the most",
             self.node
         ))
     }
 
     fn idle_close_reason(&self, code: CloseCode, resource: &str) -> CloseReason {
-        CloseReason::new(code, Party::Node).with_detail(format_args!(
+        code.by(Party::Node).with_detail(format_args!(
             "node {} is short of {resource}, and this connection had been idle the longest",
             self.node
         ))
@@ -264,6 +264,6 @@ fn client_of(record: &Record) -> ClientKey {
 }
 
 fn capped_reason(code: CloseCode, resource: &str) -> CloseReason {
-    CloseReason::new(code, Party::Node)
+    code.by(Party::Node)
         .with_detail(format_args!("{resource} are short, and this client holds the most"))
 }

@@ -110,8 +110,7 @@ impl StreamRead for FileStream {
             return Poll::Ready(());
         }
         if state.buffer.is_empty() && state.error.is_none() {
-            let failure =
-                |detail| CloseReason::new(CloseCode::IoError, Party::Node).with_detail(detail);
+            let failure = |detail| CloseCode::IoError.by(Party::Node).with_detail(detail);
             match ready!(self.poll_read(cx, state)) {
                 Ok(data) if data.is_empty() => {
                     state.error = Some(failure("the file has shrunk".into()))

@@ -70,7 +70,8 @@ impl Body {
         let mut collected = Vec::new();
         while let Some(chunk) = reader.chunk().await? {
             if chunk.len() > limit - collected.len() {
-                return Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node)
+                return Err(CloseCode::OutOfMemory
+                    .by(Party::Node)
                     .with_detail(format_args!("the body is longer than {limit} bytes")));
             }
             collected.extend_from_slice(&chunk);

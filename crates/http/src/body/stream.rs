@@ -75,7 +75,7 @@ impl BodyReader {
             return Poll::Ready(Ok(Some(chunk)));
         }
         if self.stream.is_incomplete_close() {
-            return Poll::Ready(Err(CloseReason::new(CloseCode::IncompleteClose, Party::Target)));
+            return Poll::Ready(Err(CloseCode::IncompleteClose.by(Party::Target)));
         }
         Poll::Ready(Ok(None))
     }

@@ -144,7 +144,7 @@ impl Connection {
                 Box::pin(client.open_stream(head, has_body)).await.map(ClientStream::Http2)
             }
             Self::Multiplexed(MultiplexedConnection::Http3(_)) => {
-                Err(CloseReason::new(CloseCode::Unsupported, Party::Node))
+                Err(CloseCode::Unsupported.by(Party::Node))
             }
         }
     }
@@ -217,7 +217,7 @@ async fn final_head(
             }
             return Poll::Ready(Err(match response_timer.filter(|_| idle_at != Some(deadline)) {
                 Some(timer) => response_timeout(stream, timer.duration),
-                None => CloseReason::new(CloseCode::IdleTimeout, Party::Node),
+                None => CloseCode::IdleTimeout.by(Party::Node),
             }));
         }
         Poll::Pending
@@ -228,10 +228,10 @@ async fn final_head(
 /// Blames the client if the server is still waiting for the request's body.
 fn response_timeout(stream: &ClientStream, duration: Duration) -> CloseReason {
     if stream.awaits_body() {
-        return CloseReason::new(CloseCode::IdleTimeout, Party::Client)
-            .with_detail("its body came too slowly");
+        return CloseCode::IdleTimeout.by(Party::Client).with_detail("its body came too slowly");
     }
-    CloseReason::new(CloseCode::ResponseTimeout, Party::Target)
+    CloseCode::ResponseTimeout
+        .by(Party::Target)
         .with_detail(format_args!("the target gave no response within {duration:?}"))
 }
 
@@ -266,9 +266,7 @@ fn http2_head(request: &Request<Body>, is_https: bool) -> Result<Request<()>, Cl
         .authority(host.as_ref().map_or(&[][..], HeaderValue::as_bytes))
         .path_and_query(request.uri().to_string())
         .build()
-        .map_err(|error| {
-            CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(error)
-        })?;
+        .map_err(|error| CloseCode::BadRequest.by(Party::Client).with_detail(error))?;
     Ok(head)
 }
 
@@ -277,7 +275,7 @@ impl Drop for CancelGuard<'_> {
         if let Some(stream) = self.stream {
             // A flow that was closed has its reason. Otherwise the client has cancelled.
             let recorded = self.permit.and_then(|permit| permit.record().close_reason.clone());
-            let cancelled = CloseReason::new(CloseCode::Reset, Party::Client);
+            let cancelled = CloseCode::Reset.by(Party::Client);
             stream.channel().close(&recorded.unwrap_or(cancelled));
         }
     }

@@ -50,7 +50,7 @@ impl NodeClient {
         let connection = Connection::Http1(self.connect(&server.parse()?, false).await?);
         let response = connection.send(&mut request, &SendOptions::new(&self.budget)).await;
         let (head, body) = response.map_err(|error| describe(error.close_reason))?.into_parts();
-        let finished = CloseReason::new(CloseCode::Finished, Party::Node);
+        let finished = CloseCode::Finished.by(Party::Node);
         let body = body.into_body(move |connection| connection.close(&finished));
         Ok(Response::from_parts(head, body.collect(limit, &self.budget).await.map_err(describe)?))
     }

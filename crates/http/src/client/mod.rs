@@ -115,7 +115,7 @@ impl MultiplexedConnection {
 
 impl TunnelError {
     pub(crate) fn no_datagrams() -> Self {
-        let close_reason = CloseReason::new(CloseCode::RelayError, Party::Peer);
+        let close_reason = CloseCode::RelayError.by(Party::Peer);
         Self::Unsupported(close_reason.with_detail("it carries neither UDP nor IP"))
     }
 }

@@ -111,7 +111,7 @@ impl Http1Stream {
 
     /// Sends `head`, and returns the bare connection. No other clone of the stream may exist.
     pub async fn switch_protocols(self, head: &Response<()>) -> Result<Stream, CloseReason> {
-        let stream = self.into_stream().ok_or(CloseReason::new(CloseCode::IoError, Party::Node))?;
+        let stream = self.into_stream().ok_or(CloseCode::IoError.by(Party::Node))?;
         let mut encoded = Vec::new();
         h1::encode_response(head, &mut encoded);
         stream.write_all(Party::Client, &encoded).await?;

@@ -51,7 +51,7 @@ impl Http1Io {
     pub fn malformed(&self, Malformed(why): Malformed) -> CloseReason {
         let is_request = self.peer == Party::Client;
         let code = if is_request { CloseCode::BadRequest } else { CloseCode::BadResponse };
-        CloseReason::new(code, self.peer).with_detail(why)
+        code.by(self.peer).with_detail(why)
     }
 
     /// Writes out the buffer. This stays pending after a failure.
@@ -151,7 +151,7 @@ impl Http1Io {
             *timer = None;
         }
         ready!(timer.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSE_TIMEOUT))).as_mut().poll(cx));
-        Poll::Ready(CloseReason::new(CloseCode::Reset, Party::Client).with_detail("it has hung up"))
+        Poll::Ready(CloseCode::Reset.by(Party::Client).with_detail("it has hung up"))
     }
 
     fn on_eof(&self, state: &mut Http1State) -> Result<(), CloseReason> {

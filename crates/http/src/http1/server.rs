@@ -34,7 +34,7 @@ const LINGER: Duration = Duration::from_secs(2);
 /// in its next response, which cannot cross a request as closing could.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
-const FINISHED: CloseReason = CloseReason::new(CloseCode::Finished, Party::Node);
+const FINISHED: CloseReason = CloseCode::Finished.by(Party::Node);
 
 /// Serves `stream` until it closes or becomes a tunnel. An error says why a request was not valid.
 pub(crate) async fn serve(
@@ -50,8 +50,7 @@ pub(crate) async fn serve(
     let connection = FlowHandle::current();
     loop {
         let head = timeout(HANDSHAKE_TIMEOUT, read_ahead.take(&stream, h1::parse_request)).await;
-        let head =
-            head.unwrap_or(Err(CloseReason::new(CloseCode::HandshakeTimeout, Party::Client)));
+        let head = head.unwrap_or(Err(CloseCode::HandshakeTimeout.by(Party::Client)));
         let (head, framing) = match head.and_then(|head| validate(head, &read_ahead.bytes)) {
             Ok(request) => request,
             Err(close_reason) => {
@@ -134,8 +133,7 @@ fn server_stream(channel: Http1Stream) -> ServerStream {
 /// the start of a bad request. An upgrade to CONNECT-UDP or CONNECT-IP becomes an extended CONNECT,
 /// as it is in later versions.
 fn validate(mut head: Request<()>, body: &[u8]) -> Result<(Request<()>, BodyFraming), CloseReason> {
-    let malformed =
-        |Malformed(why)| CloseReason::new(CloseCode::BadHandshake, Party::Client).with_detail(why);
+    let malformed = |Malformed(why)| CloseCode::BadHandshake.by(Party::Client).with_detail(why);
     let framing = BodyFraming::of_request(&head).map_err(malformed)?;
     if framing == BodyFraming::Chunked {
         let mut decoder = BodyDecoder::new(framing);

@@ -187,8 +187,8 @@ impl Http1State {
             h1::encode_fields(&trailers, &mut self.unsent);
         } else if let Err(Malformed(why)) = framing.encode(data, &mut self.unsent) {
             let close_reason = match self.is_client() {
-                true => CloseReason::new(CloseCode::BadRequest, Party::Client),
-                false => CloseReason::new(CloseCode::BadResponse, Party::Target),
+                true => CloseCode::BadRequest.by(Party::Client),
+                false => CloseCode::BadResponse.by(Party::Target),
             };
             self.error.get_or_insert(close_reason.with_detail(why));
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use farspan_flow::{Budget, Channel, Charge, Stream, StreamIo, poll_yield};
-use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_model::{CloseCode, Party};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -60,7 +60,7 @@ impl BufferedIo {
 
     /// Makes a drop of the socket end in a FIN and not a reset. An idle connection may be dropped.
     pub fn allow_clean_close(&self) {
-        self.0.lock().io.0.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+        self.0.lock().io.0.close(&CloseCode::Finished.by(Party::Node));
     }
 
     /// Closes a connection whose handshake has failed.
@@ -155,7 +155,7 @@ impl AsyncWrite for BufferedIo {
         let state = &mut *self.0.lock();
         ready!(state.poll_send(cx))?;
         ready!(Pin::new(&mut state.io).poll_shutdown(cx))?;
-        state.io.0.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+        state.io.0.close(&CloseCode::Finished.by(Party::Node));
         Poll::Ready(Ok(()))
     }
 }

@@ -239,11 +239,8 @@ impl State {
             && matches!(self.sender, SendState::Body(_))
             && (self.peer == Party::Target || !is_reset);
         let close_reason = match error.reason() {
-            Some(Reason::CONNECT_ERROR | Reason::CANCEL) => {
-                CloseReason::new(CloseCode::Reset, self.peer)
-            }
-            _ => CloseReason::new(CloseCode::Reset, self.peer)
-                .with_detail(printable(&error.to_string())),
+            Some(Reason::CONNECT_ERROR | Reason::CANCEL) => CloseCode::Reset.by(self.peer),
+            _ => CloseCode::Reset.by(self.peer).with_detail(printable(&error.to_string())),
         };
         self.reset_state.set(close_reason, is_graceful && self.has_ended);
     }

@@ -123,5 +123,5 @@ impl Http2Client {
 }
 
 fn relay_error(why: impl std::fmt::Display) -> CloseReason {
-    CloseReason::new(CloseCode::RelayError, Party::Peer).with_detail(printable(&why.to_string()))
+    CloseCode::RelayError.by(Party::Peer).with_detail(printable(&why.to_string()))
 }

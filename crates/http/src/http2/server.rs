@@ -25,7 +25,7 @@ use crate::{IDLE_TIMEOUT, MAX_STREAMS};
 const DEFAULT_FRAME_SIZE: u32 = 16 << 10;
 /// How long after a GOAWAY the requests that crossed it are still accepted.
 const GOAWAY_GRACE: Duration = Duration::from_secs(2);
-const TIMED_OUT: CloseReason = CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+const TIMED_OUT: CloseReason = CloseCode::HandshakeTimeout.by(Party::Client);
 
 /// Reads until it is clear whether the client starts with the preface of HTTP/2.
 pub(crate) async fn has_preface(
@@ -66,7 +66,7 @@ pub(crate) async fn serve(
         Ok(connection) => connection,
         Err(error) => {
             io.close().await;
-            return Err(CloseReason::new(CloseCode::BadHandshake, Party::Client).with_detail(error));
+            return Err(CloseCode::BadHandshake.by(Party::Client).with_detail(error));
         }
     };
     let mut windows = WindowTuner::new(connection.ping_pong(), budget);
@@ -137,7 +137,7 @@ pub(crate) async fn serve(
     let outcome = outcome.await;
     drop(connection);
     io.linger().await;
-    let bad_request = CloseReason::new(CloseCode::BadRequest, Party::Client);
+    let bad_request = CloseCode::BadRequest.by(Party::Client);
     match outcome {
         _ if abuse.is_abusive() => Err(bad_request.with_detail(AbuseTracker::MESSAGE)),
         Err(error) if error.is_library() => Err(bad_request.with_detail(error)),

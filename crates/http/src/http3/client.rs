@@ -114,5 +114,5 @@ impl Drop for Http3Client {
 }
 
 fn relay_error(detail: impl std::fmt::Display) -> CloseReason {
-    CloseReason::new(CloseCode::RelayError, Party::Peer).with_detail(detail)
+    CloseCode::RelayError.by(Party::Peer).with_detail(detail)
 }

@@ -229,11 +229,9 @@ impl Http3Driver {
             Ok(()) => return Ok(()),
             Err(RecvError::Malformed(error)) if error.is_fatal => return Err(error),
             Err(RecvError::Malformed(Http3Error { code, reason, .. })) => {
-                (CloseReason::new(CloseCode::BadRequest, peer).with_detail(reason), code)
+                (CloseCode::BadRequest.by(peer).with_detail(reason), code)
             }
-            Err(RecvError::Reset) => {
-                (CloseReason::new(CloseCode::Reset, peer), Http3Code::REQUEST_CANCELLED)
-            }
+            Err(RecvError::Reset) => (CloseCode::Reset.by(peer), Http3Code::REQUEST_CANCELLED),
         };
         stream.fail(reason, false);
         self.discard(state, quic, id, code);

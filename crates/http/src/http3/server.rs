@@ -135,8 +135,8 @@ impl Http3Connection {
         let disconnect = closed.await;
         driver.session.lock().on_connection_lost(&disconnect);
         connection.linger().await;
-        driver.peer_error.map_or(Ok(()), |error| {
-            Err(CloseReason::new(CloseCode::BadRequest, Party::Client).with_detail(error))
-        })
+        driver
+            .peer_error
+            .map_or(Ok(()), |error| Err(CloseCode::BadRequest.by(Party::Client).with_detail(error)))
     }
 }

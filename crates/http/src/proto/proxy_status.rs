@@ -112,19 +112,19 @@ pub fn from_response<B>(response: &Response<B>) -> CloseReason {
 
 pub fn from_socks_code(code: ReplyCode) -> CloseReason {
     let reason = match code {
-        ReplyCode::HOST_UNREACHABLE => CloseReason::new(CloseCode::Unreachable, Party::Target),
+        ReplyCode::HOST_UNREACHABLE => CloseCode::Unreachable.by(Party::Target),
         ReplyCode::REFUSED | ReplyCode::NETWORK_UNREACHABLE => {
             find_reason(|codes| codes.socks == code)
         }
-        _ => CloseReason::new(CloseCode::RelayError, Party::Peer),
+        _ => CloseCode::RelayError.by(Party::Peer),
     };
     reason.with_detail(format_args!("it answered: {code}"))
 }
 
 fn find_reason(matches: impl Fn(ErrorCodes) -> bool) -> CloseReason {
     match TARGET_ERRORS.into_iter().find(|&code| matches(codes_for(code))) {
-        Some(code) => CloseReason::new(code, Party::Target),
-        None => CloseReason::new(CloseCode::RelayError, Party::Peer),
+        Some(code) => code.by(Party::Target),
+        None => CloseCode::RelayError.by(Party::Peer),
     }
 }
 
@@ -135,8 +135,7 @@ mod tests {
     #[test]
     fn every_refusal_has_a_proxy_status_whatever_its_detail() {
         for &reason in CloseCode::ALL {
-            let refusal =
-                response(&CloseReason::new(reason, Party::Node).with_detail("a\"; error=x\r\né"));
+            let refusal = response(&reason.by(Party::Node).with_detail("a\"; error=x\r\né"));
             assert_eq!(refusal.headers()[PROXY_STATUS].to_str().unwrap().matches('"').count(), 2);
             let understood = from_response(&refusal.map(drop)).code;
             assert!(understood == reason || !TARGET_ERRORS.contains(&reason), "{reason}");

@@ -169,7 +169,7 @@ struct AbortGuard<'a>(Option<&'a Stream>);
 impl Drop for AbortGuard<'_> {
     fn drop(&mut self) {
         if let Some(client) = self.0 {
-            client.close(&CloseReason::new(CloseCode::Shutdown, Party::Node));
+            client.close(&CloseCode::Shutdown.by(Party::Node));
         }
     }
 }

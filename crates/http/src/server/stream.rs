@@ -87,7 +87,7 @@ impl ServerStream {
         };
         let is_sent = matches!(timeout(HANDSHAKE_TIMEOUT, send).await, Ok(Ok(())));
         if is_sent {
-            end.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+            end.close(&CloseCode::Finished.by(Party::Node));
         }
         is_sent
     }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use farspan_lab::{EmulatedLink, Host, Shape, farspan, run};
+use farspan_lab::{EmulatedLink, Host, LinkParams, farspan, run};
 
 use crate::Target::AtMost;
 use crate::iperf::{self, mean};
@@ -11,8 +11,10 @@ use crate::{Measurement, figure};
 
 pub fn ceiling() -> Vec<Measurement> {
     let hosts = [Host::create(), Host::current()];
-    let link =
-        EmulatedLink::new([&hosts[0], &hosts[1]], Shape::new(Duration::from_millis(200), 1000.0));
+    let link = EmulatedLink::new(
+        [&hosts[0], &hosts[1]],
+        LinkParams::new(Duration::from_millis(200), 1000.0),
+    );
     let measurement = |(small, large, port)| {
         for host in &hosts {
             host.sysctl(&format!("ipv4/tcp_{small}"), "4096 131072 524288");

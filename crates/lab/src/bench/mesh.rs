@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use farspan_lab::load::LoadGenerator;
 use farspan_lab::peers::{listening, ssh, sshd};
-use farspan_lab::{Host, LISTENS, Network, Process, Shape, run, tool};
+use farspan_lab::{Host, LISTENS, LinkParams, Network, Process, run, tool};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{Server, mean};
@@ -25,7 +25,7 @@ fn entry() -> String {
 
 /// Two nodes across the long link, and the origin's port as it is reached without them.
 fn long_link(loss: f64) -> (Network, SocketAddr) {
-    let shape = Shape { loss, ..Shape::new(Duration::from_millis(282), 1000.0) };
+    let shape = LinkParams { loss, ..LinkParams::new(Duration::from_millis(282), 1000.0) };
     let network = Network::new(&[("entry", &entry()), ("exit", EXIT)], &[([0, 1], shape)]);
     let direct = (network.links[0].addresses[1], 5201).into();
     (network, direct)
@@ -68,7 +68,7 @@ pub fn download() -> Vec<Measurement> {
 }
 
 pub fn failover() -> Vec<Measurement> {
-    let shape = |rtt| Shape::new(Duration::from_millis(rtt), 200.0);
+    let shape = |rtt| LinkParams::new(Duration::from_millis(rtt), 200.0);
     let nodes = [("entry", &*entry()), ("mid", LISTENS), ("exit", EXIT)];
     let mut network =
         Network::new(&nodes, &[([0, 2], shape(200)), ([0, 1], shape(20)), ([1, 2], shape(20))]);

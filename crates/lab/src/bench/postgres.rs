@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use farspan_lab::frontend::Frontend;
 use farspan_lab::postgres::{PASSWORD, Postgres, client, pgbouncer};
-use farspan_lab::{LISTENS, Network, Node, Shape, on_core, run};
+use farspan_lab::{LISTENS, LinkParams, Network, Node, on_core, run};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::{Measurement, figure, medians, percentile};
@@ -23,7 +23,7 @@ pub fn distant() -> Vec<Measurement> {
             .concat();
     let nodes =
         [("ams", &*format!("{services}{LISTENS}")), ("lon", "[mesh]\nexpose = '127.0.0.1:5432'")];
-    let network = Network::new(&nodes, &[([0, 1], Shape::new(RTT, 1000.0))]);
+    let network = Network::new(&nodes, &[([0, 1], LinkParams::new(RTT, 1000.0))]);
     let far = network.links[0].addresses[1].to_string();
     let _database = network.hosts[1].within(database);
     let _peers = [
@@ -34,13 +34,13 @@ pub fn distant() -> Vec<Measurement> {
     sleep(Duration::from_secs(2));
 
     fs::write(
-        "errand.sql",
+        "short_session.sql",
         "INSERT INTO pgbench_history (aid) VALUES (1);\nSELECT * FROM pgbench_branches;",
     )
     .unwrap();
-    let time = |host: &str, port| 1e3 / pgbench(host, port, "-C -t5 -f errand.sql");
+    let time = |host: &str, port| 1e3 / pgbench(host, port, "-C -t5 -f short_session.sql");
     let [ours, direct] = medians(3, [&|| time("127.0.0.1", 6432), &|| time(&far, 5432)]);
-    let errand = Measurement::new(
+    let short_session = Measurement::new(
         "connect, INSERT and SELECT, beyond two round trips",
         ours - 2e3 * RTT.as_secs_f64(),
         " ms",
@@ -72,7 +72,7 @@ pub fn distant() -> Vec<Measurement> {
         .beside(format!("a second: farspan {}, PgBouncer {}", figure(own), figure(peer)))
     };
     vec![
-        errand.beside(format!("ms: farspan {}, direct {}", figure(ours), figure(direct))),
+        short_session.beside(format!("ms: farspan {}, direct {}", figure(ours), figure(direct))),
         cached.beside(format!("p50 {:.3} ms", percentile(times, 50))),
         against("database", beside, 3.0),
         against("client", near, 0.95),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use farspan_lab::load::{LoadGenerator, Meter, drain, exchange};
 use farspan_lab::peers::{self, masque};
-use farspan_lab::{Ca, EmulatedLink, Host, Issued, Node, Process, Shape, on_core};
+use farspan_lab::{Ca, EmulatedLink, Host, Issued, LinkParams, Node, Process, on_core};
 
 use crate::Target::AtLeast;
 use crate::one_node::{ROUNDS, TIME, WARM_UP, fresh};
@@ -106,8 +106,10 @@ pub fn udp() -> Vec<Measurement> {
 pub fn long_link() -> Vec<Measurement> {
     let measure = |version: &str| {
         let hosts = [Host::create(), Host::create()];
-        let link =
-            EmulatedLink::new(hosts.each_ref(), Shape::new(Duration::from_millis(121), 1000.0));
+        let link = EmulatedLink::new(
+            hosts.each_ref(),
+            LinkParams::new(Duration::from_millis(121), 1000.0),
+        );
         hosts.iter().for_each(|host| {
             ["ipv4/tcp_rmem", "ipv4/tcp_wmem"]
                 .iter()

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::load::{LoadGenerator, Pause};
-use farspan_lab::{EmulatedLink, Host, Node, Shape, form_mesh};
+use farspan_lab::{EmulatedLink, Host, LinkParams, Node, form_mesh};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{Server, Transfer, mean};
@@ -29,7 +29,7 @@ struct LinkTestbed {
 
 impl LinkTestbed {
     /// `settings` go into `[node]` on both.
-    fn new(shape: Shape, settings: &str) -> Self {
+    fn new(shape: LinkParams, settings: &str) -> Self {
         let far = Host::create();
         let link = EmulatedLink::new([&Host::current(), &far], shape);
         let origins = far.within(LoadGenerator::start);
@@ -42,7 +42,7 @@ impl LinkTestbed {
     }
 
     fn long(loss: f64) -> Self {
-        Self::new(Shape { loss, ..Shape::new(LONG_RTT, 1000.0) }, "")
+        Self::new(LinkParams { loss, ..LinkParams::new(LONG_RTT, 1000.0) }, "")
     }
 
     fn address(&self, service: &str) -> SocketAddr {
@@ -115,7 +115,8 @@ pub fn long_link() -> Vec<Measurement> {
 
 pub fn harder_links() -> Vec<Measurement> {
     let measurement = |(loss, megabits, least): (f64, f64, f64)| {
-        let testbed = || LinkTestbed::new(Shape { loss, ..Shape::new(LONG_RTT, megabits) }, "");
+        let testbed =
+            || LinkTestbed::new(LinkParams { loss, ..LinkParams::new(LONG_RTT, megabits) }, "");
         let direct = mean(&testbed().direct(RAMP + STEADY, "bbr").rates()[RAMP..]);
         let ours = mean(&testbed().iperf(RAMP + STEADY, &["-R"]).rates()[RAMP..]);
         let what = format!("one flow down {} Gbit/s with {}% loss", megabits / 1e3, loss * 100.0);
@@ -170,7 +171,7 @@ pub fn first_byte() -> Vec<Measurement> {
 
 pub fn fairness() -> Vec<Measurement> {
     const SETTLING: usize = 5;
-    let testbed = || LinkTestbed::new(Shape::new(Duration::from_millis(40), 100.0), "");
+    let testbed = || LinkTestbed::new(LinkParams::new(Duration::from_millis(40), 100.0), "");
     let beside = |controller| {
         let testbed = testbed();
         let ours = testbed.iperf(40, &[]);
@@ -200,8 +201,10 @@ pub fn fairness() -> Vec<Measurement> {
 
 pub fn slow_readers() -> Vec<Measurement> {
     const LIMIT: f64 = (128 << 20) as f64 / 1e6;
-    let testbed =
-        LinkTestbed::new(Shape::new(Duration::from_millis(100), 1000.0), "memory_limit = '128MiB'");
+    let testbed = LinkTestbed::new(
+        LinkParams::new(Duration::from_millis(100), 1000.0),
+        "memory_limit = '128MiB'",
+    );
     let source = testbed.address("source");
     let pause = Pause::default();
     let other = |time| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use farspan_lab::peers::masque;
 use farspan_lab::vpn::VpnTestbed;
-use farspan_lab::{EmulatedLink, Host, Process, Shape};
+use farspan_lab::{EmulatedLink, Host, LinkParams, Process};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{self, mean};
@@ -69,7 +69,7 @@ pub fn distant() -> Vec<Measurement> {
     let laptop = Host::create();
     let link = EmulatedLink::new(
         [&laptop, &testbed.gateway],
-        Shape::new(Duration::from_millis(40), 100.0),
+        LinkParams::new(Duration::from_millis(40), 100.0),
     );
     laptop.ip(&format!("route add default via {}", link.addresses[1]));
     let testbed = &VpnTestbed { laptop: laptop.clone(), ..testbed };

@@ -252,6 +252,6 @@ impl DatagramChannel for MeshChannel {
 
 impl Drop for MeshChannel {
     fn drop(&mut self) {
-        self.close(&CloseReason::new(CloseCode::Shutdown, Party::Node));
+        self.close(&CloseCode::Shutdown.by(Party::Node));
     }
 }

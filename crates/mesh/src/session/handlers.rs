@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use farspan_flow::Channel;
-use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
+use farspan_model::{CloseCode, NodeName, Party, Protocol};
 use parking_lot::RwLock;
 
 use super::MeshChannel;
@@ -64,5 +64,5 @@ impl FlowHandlers {
 }
 
 fn refuse(channel: MeshChannel, detail: impl std::fmt::Display) {
-    channel.close(&CloseReason::new(CloseCode::Unsupported, Party::Node).with_detail(detail));
+    channel.close(&CloseCode::Unsupported.by(Party::Node).with_detail(detail));
 }

@@ -39,10 +39,11 @@ impl RequestLimits {
         let usage = usages.entry((member.clone(), kind)).or_default();
         if Arc::strong_count(&usage.open) > open {
             let detail = format!("{member} already has {open} such requests open on that node");
-            return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node).with_detail(detail));
+            return Err(CloseCode::FlowLimit.by(Party::Node).with_detail(detail));
         }
         if !usage.rate.try_take(now, interval, interval * (burst - 1)) {
-            return Err(CloseReason::new(CloseCode::RateLimit, Party::Node)
+            return Err(CloseCode::RateLimit
+                .by(Party::Node)
                 .with_detail(format_args!("{member} makes such requests of that node too often")));
         }
         Ok(Some(RequestSlot { _count: usage.open.clone() }))

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_model::{CloseCode, CloseReason, NodeName, Party};
+use farspan_model::{CloseCode, NodeName, Party};
 
 use super::{MAX_FLOWS, Session, SessionState};
 use crate::proto::frame::FlowFrame;
@@ -93,7 +93,8 @@ impl Session {
             state.awaiting_open.pop_front();
             if state.flows.get(&id).is_some_and(|flow| !flow.is_opened) {
                 state.remove(id);
-                let close_reason = CloseReason::new(CloseCode::TrunkLost, Party::Node)
+                let close_reason = CloseCode::TrunkLost
+                    .by(Party::Node)
                     .with_detail("that node knows no such flow");
                 let reset = FlowFrame::Reset { close_reason, refused: false };
                 state.scheduler.queue.send_control(id, reset);
@@ -105,7 +106,7 @@ impl Session {
     pub fn reset_flows(&self, reason: &str) {
         let close_reason = self.path_lost(reason);
         let state = &mut *self.state.lock();
-        let for_peer = CloseReason::new(close_reason.code, Party::Node);
+        let for_peer = close_reason.code.by(Party::Node);
         let live_flows = state.flows.values().filter(|flow| flow.reset.is_none());
         for id in live_flows.map(|flow| flow.id).collect::<Vec<_>>() {
             match state.flows.get_mut(&id) {

@@ -149,7 +149,8 @@ impl Session {
     ) -> Result<MeshChannel, CloseReason> {
         let open = Box::new(OpenFrame { kind: R::KIND, protocol, request: request.encode() });
         if open.request.len() > MAX_REQUEST {
-            return Err(CloseReason::new(CloseCode::Unsupported, Party::Node)
+            return Err(CloseCode::Unsupported
+                .by(Party::Node)
                 .with_detail("its request is too large for a trunk"));
         }
         let mut state = self.state.lock();
@@ -225,8 +226,9 @@ impl Session {
     }
 
     fn path_lost(&self, reason: &str) -> CloseReason {
-        CloseReason::new(CloseCode::TrunkLost, Party::Peer)
-            .with_detail(format_args!("lost the way to {}: {reason}", self.peer))
+        CloseCode::TrunkLost
+            .by(Party::Peer)
+            .with_detail(format_args!("lost the path to {}: {reason}", self.peer))
     }
 }
 
@@ -239,7 +241,8 @@ impl SessionState {
     fn insert(&mut self, id: u64) -> Result<&mut SessionFlow, CloseReason> {
         let count = &mut self.counts[id as usize % 2];
         if *count >= self.max_flows {
-            return Err(CloseReason::new(CloseCode::FlowLimit, Party::Node)
+            return Err(CloseCode::FlowLimit
+                .by(Party::Node)
                 .with_detail(format_args!("two nodes have at most {} flows", self.max_flows)));
         }
         *count += 1;

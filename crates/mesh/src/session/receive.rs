@@ -48,7 +48,7 @@ impl SessionState {
         let admitted = if usage.allowance(0) > 0 && (is_opened || may_wait) {
             Ok(())
         } else {
-            Err(CloseReason::new(CloseCode::OutOfMemory, Party::Node))
+            Err(CloseCode::OutOfMemory.by(Party::Node))
         };
         match admitted.and_then(|()| self.insert(id)) {
             Ok(flow) => {

@@ -191,10 +191,7 @@ fn a_dropped_channel_resets_its_flow_and_late_frames_do_not_revive_it() {
     pair.round_trip();
     pair.incoming.lock().clear();
     pair.round_trip();
-    assert_eq!(
-        channel.poll_reset(&mut cx()),
-        CloseReason::new(CloseCode::Shutdown, Party::Peer).into()
-    );
+    assert_eq!(channel.poll_reset(&mut cx()), CloseCode::Shutdown.by(Party::Peer).into());
     let open = OpenFrame { kind: 7, protocol: Protocol::Tcp, request: "0".into() };
     pair.send_to_exit(0, FlowFrame::Open(open.into())).unwrap();
     assert!(pair.incoming.lock().is_empty() && pair.exit.state.lock().flows.is_empty());

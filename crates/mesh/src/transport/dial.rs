@@ -10,9 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farspan_flow::{Budget, End, Stream, StreamIo};
-use farspan_model::{
-    AdvertisedAddress, CloseCode, CloseReason, NodeName, Party, TransportKind, WebSocketPath,
-};
+use farspan_model::{AdvertisedAddress, CloseCode, NodeName, Party, TransportKind, WebSocketPath};
 use farspan_net::{CONNECT_TIMEOUT, DialOptions, Dialer, Family};
 use farspan_quic::{ClientTls, Disconnect, PeerInfo};
 use futures_util::StreamExt;
@@ -163,9 +161,8 @@ async fn dial_quic(
     // The race of addresses reports only a `CloseReason`, which cannot hold this.
     let saw_expired = AtomicBool::new(false);
     let attempt = async |address: SocketAddr| {
-        let failure = |code, detail: &dyn std::fmt::Display| {
-            CloseReason::new(code, Party::Peer).with_detail(detail)
-        };
+        let failure =
+            |code, detail: &dyn std::fmt::Display| code.by(Party::Peer).with_detail(detail);
         let mut quic = QuicTransport::dial(address, params)
             .map_err(|error| failure(CloseCode::IoError, &error))?;
         match quic.handshake().await {

@@ -77,8 +77,7 @@ impl Resolver {
                 NetError::Timeout => CloseCode::DnsTimeout,
                 _ => CloseCode::DnsError,
             };
-            CloseReason::new(code, Party::Node)
-                .with_detail(format_args!("cannot resolve {name}: {error}"))
+            code.by(Party::Node).with_detail(format_args!("cannot resolve {name}: {error}"))
         })?;
         let records = found.iter().flat_map(Lookup::answers);
         Ok(DnsAnswer {

@@ -187,7 +187,7 @@ impl<T> MemberState<T> {
 
 #[cfg(test)]
 mod tests {
-    use farspan_model::{CloseCode, CloseReason, Party};
+    use farspan_model::{CloseCode, Party};
 
     use super::*;
 
@@ -262,9 +262,7 @@ mod tests {
             let now = Instant::now();
             let mut pool = pool("a1! b1 c1! d1");
             let mut tried = Vec::new();
-            pool.members()[1]
-                .health
-                .on_failed(now, &CloseReason::new(CloseCode::Reset, Party::Target));
+            pool.members()[1].health.on_failed(now, &CloseCode::Reset.by(Party::Target));
             let order = std::iter::from_fn(|| {
                 let member = pool.choose(now, mode, 0, &tried, |&endpoint| endpoint == 'a')?;
                 tried.push(member.key);

@@ -163,7 +163,7 @@ mod tests {
 
     use super::*;
 
-    static REFUSED: CloseReason = CloseReason::new(CloseCode::ConnectionRefused, Party::Target);
+    static REFUSED: CloseReason = CloseCode::ConnectionRefused.by(Party::Target);
 
     #[test]
     fn a_target_is_reported_down_from_its_first_failure_until_it_is_reached() {
@@ -186,7 +186,7 @@ mod tests {
     fn the_state_is_unknown_once_the_exit_is_back_or_a_silent_target_has_passed_its_trial() {
         let start = Instant::now();
         let mut health = TargetHealth::default();
-        health.refresh(start, Some(&CloseReason::new(CloseCode::NodeDown, Party::Peer)), false);
+        health.refresh(start, Some(&CloseCode::NodeDown.by(Party::Peer)), false);
         assert!(health.failure().is_some());
         health.refresh(start, None, false);
         assert!(health.observation().is_none());

@@ -114,7 +114,7 @@ impl TlsChannel {
             Err(reason) => {
                 // A reset would discard the alert. No data has passed, so a clean close misleads
                 // nobody.
-                channel.inner.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+                channel.inner.close(&CloseCode::Finished.by(Party::Node));
                 Err(reason)
             }
         }
@@ -136,8 +136,7 @@ impl TlsChannel {
                     state.lacks_close_notify = true;
                 }
                 Ok(0) => state.fail(
-                    CloseReason::new(CloseCode::Reset, self.side)
-                        .with_detail("it hung up inside a TLS record"),
+                    CloseCode::Reset.by(self.side).with_detail("it hung up inside a TLS record"),
                 ),
                 Ok(count) => self.feed(state, &scratch[..count]),
                 Err(error) => state.fail(close_reason_for(&error, self.side)),

@@ -158,6 +158,7 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 fn tls_error(by: Party, error: &dyn std::fmt::Display) -> CloseReason {
-    CloseReason::new(CloseCode::TlsError, by)
+    CloseCode::TlsError
+        .by(by)
         .with_detail(farspan_model::printable(&format!("TLS failed: {error}")))
 }

@@ -9,7 +9,7 @@ macro_rules! embed {
 const FILES: &[(&str, &str)] = embed![
     "chart.js",
     "dom.js",
-    "endings.js",
+    "close-reasons.js",
     "flows.js",
     "format.js",
     "graph.js",

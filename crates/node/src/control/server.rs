@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use farspan_model::codec::Message;
-use farspan_model::{CloseCode, CloseReason, FlowId, Party, Record};
+use farspan_model::{CloseCode, FlowId, Party, Record};
 use farspan_net::CONNECT_TIMEOUT;
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::net::UnixStream;
@@ -109,8 +109,6 @@ async fn handle(stream: &mut UnixStream, worker: &Arc<Worker>) -> Result<Option<
 
 /// Returns how many flows had that ID.
 fn close_flow(node: &Node, id: FlowId) -> usize {
-    let reason = |record: &Record| {
-        (record.id == id).then_some(CloseReason::new(CloseCode::Closed, Party::Node))
-    };
+    let reason = |record: &Record| (record.id == id).then_some(CloseCode::Closed.by(Party::Node));
     node.registry.services().iter().map(|service| service.close_flows(reason)).sum()
 }

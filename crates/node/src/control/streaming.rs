@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use farspan_model::{CloseCode, CloseReason, NodeName, Party};
+use farspan_model::{CloseCode, NodeName, Party};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -66,7 +66,7 @@ pub(super) async fn attach(
                 () = wait_closed(stream) => {}
             }
         }
-        service.state.close_flows(|_| Some(CloseReason::new(CloseCode::Shutdown, Party::Node)));
+        service.state.close_flows(|_| Some(CloseCode::Shutdown.by(Party::Node)));
     }
     last_byte.map(drop)
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use farspan_acme::AcmeManager;
-use farspan_model::{CloseCode, CloseReason, Party, Protocol, WithPortRange};
+use farspan_model::{CloseCode, Party, Protocol, WithPortRange};
 use farspan_net::ListenKey;
 use farspan_service::{Binding, RunningService, UdpHandover};
 use farspan_shield::ProtectedPort;
@@ -212,7 +212,7 @@ impl ListenerSet {
 impl RemovedListeners {
     /// Ends their UDP flows, and returns when this node has let go of their addresses.
     pub async fn close(self, code: CloseCode) {
-        let reason = CloseReason::new(code, Party::Node);
+        let reason = code.by(Party::Node);
         join_all(self.0.into_iter().map(|listener| listener.close(&reason))).await;
     }
 }

@@ -31,7 +31,7 @@ pub(crate) struct RemoteIngress {
     pub offset: u16,
 }
 
-/// What must be read from a client before its address can be judged.
+/// What must be read from a client before its address can be checked.
 #[derive(Clone, Copy)]
 struct Preread {
     proxy_header: bool,
@@ -75,7 +75,7 @@ impl ListenerConfig {
         }
         permit.spawn(|mut permit| async move {
             let handshake = self.handshake(&mut permit, client, preread, remote);
-            let timed_out = CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+            let timed_out = CloseCode::HandshakeTimeout.by(Party::Client);
             match timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or(Err(timed_out)) {
                 Ok(accepted) => {
                     accepted.binding.service.handler.clone().accept_tcp(permit, accepted)
@@ -158,7 +158,8 @@ impl ListenerConfig {
                 accepted.start_tls = Some(terminator);
             }
             Some(_) => {
-                return Err(CloseReason::new(CloseCode::BadHandshake, Party::Client)
+                return Err(CloseCode::BadHandshake
+                    .by(Party::Client)
                     .with_detail("it does not speak TLS"));
             }
         }
@@ -177,7 +178,7 @@ impl ListenerConfig {
         // Without a name, each request says which site it wants, and that site admits it.
         let any_site = Some(&self.default)
             .filter(|default| name.is_none() && default.service.config.virtual_hosts().is_some());
-        let unknown = CloseReason::new(CloseCode::UnknownSni, Party::Node);
+        let unknown = CloseCode::UnknownSni.by(Party::Node);
         let binding = self.routes.get(name).or(any_site).ok_or(unknown)?;
         let service = &binding.service;
         permit.transfer(&service.state);
@@ -228,5 +229,5 @@ fn dispatch(permit: Permit, mut accepted: AcceptedTcp<'_>) {
 }
 
 fn acme_challenge_served() -> CloseReason {
-    CloseReason::new(CloseCode::Finished, Party::Node).with_detail("it was a CA's challenge")
+    CloseCode::Finished.by(Party::Node).with_detail("it was a CA's challenge")
 }

@@ -287,7 +287,7 @@ impl Node {
         }
         let state = self.state.lock().await;
         let mut own = state.services.all().iter().filter(|service| !service.config.is_claimed());
-        own.any(|service| self.is_cut_off(service)).then_some("a service has no way to its nodes")
+        own.any(|service| self.is_cut_off(service)).then_some("a service has no path to its nodes")
     }
 
     /// Whether `service` reaches none of its targets, or none of the nodes that it is published on.

@@ -76,15 +76,15 @@ pub async fn serve(services: &[Arc<RunningService>], incoming: IncomingFlow<Prob
             .filter(|service| service.config.publish_on.iter().any(|to| to.node == entry))
     };
     let reply = async {
-        let _permit = REMOTE_PROBE_SLOTS
-            .try_acquire()
-            .map_err(|_| CloseReason::new(CloseCode::FlowLimit, Party::Node))?;
+        let _permit =
+            REMOTE_PROBE_SLOTS.try_acquire().map_err(|_| CloseCode::FlowLimit.by(Party::Node))?;
         let chosen = match published().find(|service| *service.config.name == name) {
             Some(service) => choose([service], |_| true),
             None => choose(published(), |endpoint| endpoint.target.to_string() == name),
         };
         if chosen.is_empty() {
-            return Err(CloseReason::new(CloseCode::NotExposed, Party::Node)
+            return Err(CloseCode::NotExposed
+                .by(Party::Node)
                 .with_detail(format_args!("{} is not published on {entry}", printable(&name))));
         }
         let steps = stream::iter(chosen).map(dial).buffered(MAX_CONCURRENT_DIALS).collect().await;
@@ -93,7 +93,7 @@ pub async fn serve(services: &[Arc<RunningService>], incoming: IncomingFlow<Prob
     };
     let outcome =
         timeout(PROBE_TIMEOUT, flow.unless_reset(reply)).await.unwrap_or_else(|_| Err(timed_out()));
-    flow.close(&outcome.err().unwrap_or(CloseReason::new(CloseCode::Finished, Party::Node)));
+    flow.close(&outcome.err().unwrap_or(CloseCode::Finished.by(Party::Node)));
 }
 
 /// Probes an address. If its exit does not expose it, the exit may still publish it.
@@ -133,7 +133,7 @@ async fn dial(ProbeTarget { targets, endpoint }: ProbeTarget) -> ProbeStep {
     let name = &targets.service.name;
     if !targets.service.protocols.contains(&Protocol::Tcp) {
         let why = format_args!("service {name} is UDP only, and a probe makes a TCP connection");
-        let reason = CloseReason::new(CloseCode::Unsupported, Party::Node).with_detail(why);
+        let reason = CloseCode::Unsupported.by(Party::Node).with_detail(why);
         return failed(&reason, None);
     }
     let start = Instant::now();
@@ -167,7 +167,7 @@ async fn probe_remote(
     let request = ProbeRequest(name.into());
     let flow =
         router.mesh.open(node, Protocol::Tcp, &request, CONNECT_TIMEOUT).await?.into_stream();
-    let malformed = |why| CloseReason::new(CloseCode::BadResponse, Party::Peer).with_detail(why);
+    let malformed = |why| CloseCode::BadResponse.by(Party::Peer).with_detail(why);
     let read = async {
         let mut reply = Vec::new();
         while reply.len() < MAX_REPLY {
@@ -179,7 +179,7 @@ async fn probe_remote(
         Err(malformed("its answer is too long"))
     };
     let steps = timeout(PROBE_TIMEOUT, read).await.unwrap_or_else(|_| Err(timed_out()))?;
-    flow.close(&CloseReason::new(CloseCode::Finished, Party::Node));
+    flow.close(&CloseCode::Finished.by(Party::Node));
     let publish = ProbeStep {
         name: "publish".into(),
         ok: true,
@@ -195,6 +195,7 @@ fn failed(reason: &CloseReason, time: Option<Duration>) -> ProbeStep {
 }
 
 fn timed_out() -> CloseReason {
-    CloseReason::new(CloseCode::ResponseTimeout, Party::Peer)
+    CloseCode::ResponseTimeout
+        .by(Party::Peer)
         .with_detail(format_args!("the probe took more than {PROBE_TIMEOUT:?}"))
 }

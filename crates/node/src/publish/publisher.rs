@@ -10,9 +10,7 @@ use farspan_acme::AcmeManager;
 use farspan_flow::{Channel, StreamIo};
 use farspan_mesh::proto::requests::{ClaimRequest, PublishedFlowRequest};
 use farspan_mesh::{IncomingFlow, Mesh, backoff};
-use farspan_model::{
-    ClaimResource, CloseCode, CloseReason, NodeName, Party, PortRange, Protocol, printable,
-};
+use farspan_model::{ClaimResource, CloseCode, NodeName, Party, PortRange, Protocol, printable};
 use farspan_net::CONNECT_TIMEOUT;
 use farspan_net::proto::proxy_protocol::ProxyAddresses;
 use farspan_service::{AcceptedUdp, Binding, FlowKind, PublishedNames, RunningService, Udp};
@@ -154,8 +152,7 @@ impl Publisher {
                 self.mesh.name(),
                 printable(&resource.to_string())
             );
-            return channel
-                .close(&CloseReason::new(CloseCode::NotExposed, Party::Node).with_detail(why));
+            return channel.close(&CloseCode::NotExposed.by(Party::Node).with_detail(why));
         };
         let permit = listener.state().open(protocol, client);
         let mut record = permit.record();

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use farspan_flow::{Channel, EarlyData};
 use farspan_mesh::proto::requests::ClaimRequest;
 use farspan_mesh::{IncomingFlow, Mesh};
-use farspan_model::{ClaimResource, CloseCode, CloseReason, NodeName, Party};
+use farspan_model::{ClaimResource, CloseCode, NodeName, Party};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
@@ -167,7 +167,7 @@ impl ClaimServer {
             });
             if entries.values().filter(|entry| entry.node == node).count() == MAX_CLAIMS {
                 let why = format_args!("a node has at most {MAX_CLAIMS} claims on another");
-                let reason = CloseReason::new(CloseCode::FlowLimit, Party::Node).with_detail(why);
+                let reason = CloseCode::FlowLimit.by(Party::Node).with_detail(why);
                 return channel.close(&reason);
             }
             let entry = Entry { node, claim, state, is_released: false, is_inherited: false };

@@ -4,6 +4,8 @@
 //! The worker's standard output is a stream socket. It carries [`WorkerCommand`]s to the worker and
 //! [`WorkerEvent`]s back, one on each line. Its standard input is a packet socket, on which it
 //! makes one [`SupervisorRequest`] at a time and receives descriptors.
+//!
+//! The names in the JSON are fixed, since other versions speak them. Some differ from ours in Rust.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::prelude::*;
 use bytes::Bytes;
-use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_model::{CloseCode, Party};
 use farspan_net::random;
 use postgres_protocol::authentication::md5_hash;
 use tokio::sync::Mutex;
@@ -85,7 +85,7 @@ pub fn login_rejected(login: &BackendLogin, error: &ErrorResponse) -> SessionErr
     let is_down = error.code == sqlstate::CANNOT_CONNECT_NOW;
     let reason = if is_down { CloseCode::ConnectionRefused } else { CloseCode::BadResponse };
     SessionError::new(
-        CloseReason::new(reason, Party::Target).with_detail(&why),
+        reason.by(Party::Target).with_detail(&why),
         ErrorResponse::fatal(&error.code, why),
     )
 }
@@ -139,9 +139,7 @@ impl KeyCache {
             let keys = ScramKeys::derive(&password, &salt, iterations);
             cached.insert(CachedKeys { salt, iterations, keys }).keys.clone()
         };
-        spawn_blocking(derive)
-            .await
-            .map_err(|_| CloseReason::new(CloseCode::Shutdown, Party::Node).into())
+        spawn_blocking(derive).await.map_err(|_| CloseCode::Shutdown.by(Party::Node).into())
     }
 }
 
@@ -159,6 +157,6 @@ async fn next_request(
 }
 
 fn login_failed(login: &BackendLogin, why: &str) -> SessionError {
-    let reason = CloseReason::new(CloseCode::BadResponse, Party::Target);
+    let reason = CloseCode::BadResponse.by(Party::Target);
     reason.with_detail(format_args!("cannot log in as {login:?}: {why}")).into()
 }

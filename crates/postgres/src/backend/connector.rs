@@ -43,9 +43,9 @@ impl BackendServer {
         let originator = login.tls.as_ref().map(|tls| {
             TlsOriginator::from_pem(Some(&tls.ca[..]).filter(|ca| !ca.is_empty()), tls.verify_name)
         });
-        let originator = originator.transpose().map_err(|error| {
-            CloseReason::new(CloseCode::TlsError, Party::Node).with_detail(error)
-        })?;
+        let originator = originator
+            .transpose()
+            .map_err(|error| CloseCode::TlsError.by(Party::Node).with_detail(error))?;
         Ok(Self { login, budget: budget.clone(), tls: originator, keys: KeyCache::default() }
             .into())
     }
@@ -84,7 +84,7 @@ impl BackendConnector {
                 .await
                 .map(|(socket, address)| (End::Socket(socket), Some(address)))?,
             (DialVia::Exit(..), None) => {
-                return Err(CloseReason::new(CloseCode::NotExposed, Party::Node).into());
+                return Err(CloseCode::NotExposed.by(Party::Node).into());
             }
         };
         if let Some(socket) = stream.socket() {
@@ -103,9 +103,7 @@ impl BackendConnector {
                     "{} does not offer TLS; turn `ssl` on there, or set target_tls = false",
                     login.target
                 );
-                return Err(CloseReason::new(CloseCode::TlsError, Party::Target)
-                    .with_detail(why)
-                    .into());
+                return Err(CloseCode::TlsError.by(Party::Target).with_detail(why).into());
             }
             let secured = originator.connect(conn.stream, &tls.name, budget).await?;
             conn = PgConnection::new(secured.stream, Party::Target, budget);

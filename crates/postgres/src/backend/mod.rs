@@ -14,7 +14,7 @@ use auth::{authenticate, login_rejected, next_login_message};
 use bytes::Bytes;
 pub use connector::{BackendConnector, BackendServer, DialVia};
 use farspan_model::codec::Malformed;
-use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_model::{CloseCode, Party};
 use farspan_net::CONNECT_TIMEOUT;
 use tokio::time::timeout;
 
@@ -71,7 +71,8 @@ impl Backend {
         let limit = CONNECT_TIMEOUT + CANCEL_GRACE;
         timeout(limit, Self::log_in(connector, startup.for_login())).await.map_err(|_| {
             let target = &connector.server.login.target;
-            CloseReason::new(CloseCode::HandshakeTimeout, Party::Target)
+            CloseCode::HandshakeTimeout
+                .by(Party::Target)
                 .with_detail(format_args!("no login at {target} within {limit:?}"))
         })?
     }
@@ -165,7 +166,7 @@ impl Backend {
             Err(malformed(Malformed("its answer to the pool is over 256 MiB")))
         };
         let timed_out = || {
-            CloseReason::new(CloseCode::ResponseTimeout, Party::Target).with_detail(format_args!(
+            CloseCode::ResponseTimeout.by(Party::Target).with_detail(format_args!(
                 "the database has not answered the pool within {limit:?}"
             ))
         };

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_model::{CloseCode, Party};
 pub use handle::PoolHandle;
 pub use lease::BackendLease;
 use parking_lot::{Mutex, MutexGuard};
@@ -136,7 +136,7 @@ impl BackendPool {
             counts.size, counts.pinned
         );
         Err(SessionError::new(
-            CloseReason::new(CloseCode::QueueTimeout, Party::Node).with_detail(&why),
+            CloseCode::QueueTimeout.by(Party::Node).with_detail(&why),
             ErrorResponse::fatal(sqlstate::TOO_MANY_CONNECTIONS, why),
         ))
     }

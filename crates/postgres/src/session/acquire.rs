@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use bytes::Buf;
 use farspan_flow::Permit;
-use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_model::{CloseCode, Party};
 use tokio::time::timeout;
 
 use super::PooledSession;
@@ -76,7 +76,7 @@ impl PooledSession {
         let disconnect = poll_fn(|cx| {
             while client.flush_and_fill(cx, client.wants_input())? {}
             if client.is_eof && !client.input.ends_with(TERMINATE) {
-                Poll::Ready(Err::<Infallible, _>(CloseReason::new(CloseCode::Reset, Party::Client)))
+                Poll::Ready(Err::<Infallible, _>(CloseCode::Reset.by(Party::Client)))
             } else {
                 Poll::Pending
             }

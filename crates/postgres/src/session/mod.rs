@@ -217,7 +217,8 @@ impl PooledSession {
                 handle.pool.database.on_write(written, protocol.effects().changes_catalog);
             }
             if conn.is_eof {
-                let reset = CloseReason::new(CloseCode::Reset, Party::Target)
+                let reset = CloseCode::Reset
+                    .by(Party::Target)
                     .with_detail("the database has ended the session");
                 return Poll::Ready(Err(backend_lost(protocol, reset)));
             } else if protocol.is_idle() && conn.input.is_empty() {

@@ -130,7 +130,7 @@ impl TargetCheck<'_> {
                 grant.contains(ip, |ip| network.is_public(ip))
             });
         is_allowed.then_some(()).ok_or_else(|| {
-            CloseReason::new(CloseCode::AddressProhibited, Party::Node).with_detail(format_args!(
+            CloseCode::AddressProhibited.by(Party::Node).with_detail(format_args!(
                 "the proxy's own node listens at {target}; a rule with that port in `allow_targets` can open it"
             ))
         })
@@ -159,9 +159,9 @@ impl TargetCheck<'_> {
         if self.is_unresolved(dialled)
             && !self.enforced.includes(&previous.for_target(target).enforced)
         {
-            return Err(CloseReason::new(CloseCode::TargetDenied, Party::Node).with_detail(
-                format_args!("the rules on the addresses of {target} have narrowed"),
-            ));
+            return Err(CloseCode::TargetDenied.by(Party::Node).with_detail(format_args!(
+                "the rules on the addresses of {target} have narrowed"
+            )));
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ use crate::connect::ProxyRequest;
 use crate::users::login_required;
 use crate::{ProxyClient, ProxyState};
 
-const TIMED_OUT: CloseReason = CloseReason::new(CloseCode::HandshakeTimeout, Party::Client);
+const TIMED_OUT: CloseReason = CloseCode::HandshakeTimeout.by(Party::Client);
 
 struct Refusal {
     reason: CloseReason,
@@ -86,10 +86,10 @@ async fn negotiate(
     }
     let target = match request.code {
         socks::CONNECT => request.target().ok_or_else(|| {
-            CloseReason::new(CloseCode::BadRequest, Party::Client)
-                .with_detail("it named no valid host and port")
+            CloseCode::BadRequest.by(Party::Client).with_detail("it named no valid host and port")
         }),
-        _ => Err(CloseReason::new(CloseCode::Unsupported, Party::Client)
+        _ => Err(CloseCode::Unsupported
+            .by(Party::Client)
             .with_detail("of SOCKS5's commands, there are CONNECT and UDP ASSOCIATE")),
     };
     let request = ProxyRequest {
@@ -131,7 +131,7 @@ async fn read_request(
         client.write_all(Party::Client, &[socks::AUTH_VERSION, 0]).await?;
     } else {
         let reason = match rules.users.is_empty() {
-            true => CloseReason::new(CloseCode::Unsupported, Party::Client),
+            true => CloseCode::Unsupported.by(Party::Client),
             false => login_required(),
         };
         return Err(Refusal { reason, reply: vec![socks::VERSION, socks::NO_ACCEPTABLE_METHOD] });

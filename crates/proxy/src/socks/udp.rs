@@ -106,13 +106,13 @@ impl SocksAssociation {
             });
             tokio::select! {
                 chunk = control.read_chunk(Party::Client) => match chunk {
-                    Ok(chunk) if chunk.is_empty() => return CloseReason::new(CloseCode::Finished, Party::Client),
+                    Ok(chunk) if chunk.is_empty() => return CloseCode::Finished.by(Party::Client),
                     Ok(_) => {}
                     Err(reason) => return reason,
                 },
                 outcome = timeout(idle_timeout, batch) => {
                     if outcome.is_err() && self.shared.queues.lock().iter().all(HashMap::is_empty) {
-                        return CloseReason::new(CloseCode::IdleTimeout, Party::Node);
+                        return CloseCode::IdleTimeout.by(Party::Node);
                     }
                 }
             }
@@ -210,7 +210,7 @@ impl DatagramChannel for AssociationFlow {
 impl Channel for AssociationFlow {
     fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
         self.with_queue(|_| Poll::Pending)
-            .unwrap_or(Poll::Ready(CloseReason::new(CloseCode::Finished, Party::Client)))
+            .unwrap_or(Poll::Ready(CloseCode::Finished.by(Party::Client)))
     }
 
     fn close(&self, _: &CloseReason) {}

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Shape {
+pub struct LinkParams {
     /// The one-way delay.
     pub delay: Duration,
     pub bits_per_second: f64,
@@ -13,11 +13,11 @@ pub struct Shape {
     pub queue: usize,
     /// The share of packets that are lost at random. 1 cuts the link.
     pub loss: f64,
-    /// The share of packets that are held back by up to [`Shape::REORDER_DELAY`].
+    /// The share of packets that are held back by up to [`LinkParams::REORDER_DELAY`].
     pub reorder: f64,
 }
 
-impl Shape {
+impl LinkParams {
     const REORDER_DELAY: Duration = Duration::from_millis(3);
 
     /// A clean link whose queue holds one bandwidth-delay product.
@@ -30,7 +30,7 @@ impl Shape {
 
 #[derive(Debug)]
 pub struct LinkModel<P> {
-    pub params: Shape,
+    pub params: LinkParams,
     pub counts: LinkCounters,
     /// When the bottleneck will have sent all that is queued.
     busy_until: Option<Instant>,
@@ -47,7 +47,7 @@ pub struct LinkCounters {
 }
 
 impl<P> LinkModel<P> {
-    pub fn new(params: Shape, seed: u64) -> Self {
+    pub fn new(params: LinkParams, seed: u64) -> Self {
         let rng = fastrand::Rng::with_seed(seed);
         Self {
             params,
@@ -60,7 +60,7 @@ impl<P> LinkModel<P> {
 
     /// Offers a packet that takes up `size` bytes on the wire.
     pub fn send(&mut self, now: Instant, packet: P, size: usize) {
-        let Shape { delay, bits_per_second, queue, loss, reorder } = self.params;
+        let LinkParams { delay, bits_per_second, queue, loss, reorder } = self.params;
         self.counts.offered += 1;
         let start = self.busy_until.map_or(now, |busy| busy.max(now));
         if (start - now).as_secs_f64() * bits_per_second / 8.0 > queue as f64 {
@@ -75,7 +75,7 @@ impl<P> LinkModel<P> {
         }
         let mut arrival = sent + delay;
         if self.rng.f64() < reorder {
-            arrival += Shape::REORDER_DELAY.mul_f64(self.rng.f64());
+            arrival += LinkParams::REORDER_DELAY.mul_f64(self.rng.f64());
         }
         let overtaken =
             self.in_flight.iter().rev().take_while(|(other, _)| *other > arrival).count();
@@ -102,7 +102,7 @@ mod tests {
     #[test]
     fn a_burst_leaves_at_the_links_rate_and_overflows_its_queue() {
         let start = Instant::now();
-        let mut link = LinkModel::new(Shape::new(20 * MS, 8.0), 1);
+        let mut link = LinkModel::new(LinkParams::new(20 * MS, 8.0), 1);
         (0..30).for_each(|packet| link.send(start, packet, 1000));
         assert_eq!(link.counts.overflowed, 9);
         assert_eq!(link.receive(start + 10 * MS), None);
@@ -112,7 +112,7 @@ mod tests {
 
     #[test]
     fn loss_and_reordering_come_at_the_stated_rates() {
-        let shape = Shape { loss: 0.1, reorder: 0.1, ..Shape::new(20 * MS, 1000.0) };
+        let shape = LinkParams { loss: 0.1, reorder: 0.1, ..LinkParams::new(20 * MS, 1000.0) };
         let start = Instant::now();
         let mut link = LinkModel::new(shape, 1);
         (0..10_000).for_each(|packet| link.send(start, packet, 100));

@@ -33,7 +33,7 @@ fn record(number: u64) -> Record {
         bytes_down: rng.u64(..100),
         connect: rng.bool().then(|| Duration::from_micros(rng.u64(..5000))),
         would_refuse: rng.bool(),
-        close_reason: Some(CloseReason::new(CloseCode::Finished, Party::Client)),
+        close_reason: Some(CloseCode::Finished.by(Party::Client)),
         ..Record::new(id, start, "ams".parse().unwrap(), service, Protocol::Tcp, client)
     }
 }

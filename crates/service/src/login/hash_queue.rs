@@ -55,7 +55,8 @@ impl HashQueue {
     ) -> Result<ControlFlow<T, HashPermit>, CloseReason> {
         let client_queue = self.queue_of(prefix(client, 32, 64));
         if Arc::strong_count(&client_queue) > MAX_WAITING {
-            return Err(CloseReason::new(CloseCode::ClientLimit, Party::Node)
+            return Err(CloseCode::ClientLimit
+                .by(Party::Node)
                 .with_detail("the client has too many passwords waiting to be checked"));
         }
         let queues = [client_queue, self.queue_of(prefix(client, 24, 48)), self.node.clone()];
@@ -71,7 +72,8 @@ impl HashQueue {
             ControlFlow::Continue(permit)
         };
         timeout(MAX_WAIT, advance).await.map_err(|_| {
-            CloseReason::new(CloseCode::QueueTimeout, Party::Client)
+            CloseCode::QueueTimeout
+                .by(Party::Client)
                 .with_detail("too many passwords are waiting to be checked")
         })
     }

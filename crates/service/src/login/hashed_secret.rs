@@ -87,8 +87,7 @@ impl HashedSecret {
             drop(permit);
             is_correct
         });
-        task.await
-            .map_err(|error| CloseReason::new(CloseCode::IoError, Party::Node).with_detail(error))
+        task.await.map_err(|error| CloseCode::IoError.by(Party::Node).with_detail(error))
     }
 
     fn cached(&self, tag: SecretTag) -> Option<bool> {

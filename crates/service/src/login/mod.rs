@@ -80,8 +80,7 @@ impl SecretTag {
 
 /// The reason for closing a flow whose user or secret a reload has removed.
 pub fn login_revoked() -> CloseReason {
-    CloseReason::new(CloseCode::Unauthorized, Party::Node)
-        .with_detail("its user or secret has been withdrawn")
+    CloseCode::Unauthorized.by(Party::Node).with_detail("its user or secret has been withdrawn")
 }
 
 /// Closes the authenticated flows of a removed service, and returns how many it closed.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use farspan_mesh::proto::requests::DialTimeRequest;
 use farspan_mesh::proto::routing::{Cost, cost, is_much_cheaper};
-use farspan_model::{Authority, CloseCode, CloseReason, Party, Protocol};
+use farspan_model::{Authority, CloseCode, Party, Protocol};
 use farspan_net::DialOptions;
 use futures_util::future::join_all;
 use tokio::io::AsyncReadExt;
@@ -117,7 +117,7 @@ impl Targets {
         // The wait for a route to the exit does not count.
         let start = if address.is_some() { before } else { Instant::now() };
         wait_connected(&end).await.ok()?;
-        farspan_flow::Channel::close(&end, &CloseReason::new(CloseCode::Finished, Party::Client));
+        farspan_flow::Channel::close(&end, &CloseCode::Finished.by(Party::Client));
         Some(start.elapsed())
     }
 }

@@ -64,7 +64,8 @@ impl Targets {
         };
         match timed_handshake(target, timeout, self.connect_tls(&originator, end, target)).await? {
             SecuredStream { stream, is_http2: true } => Ok((stream, address)),
-            _ => Err(CloseReason::new(CloseCode::BadResponse, Party::Target)
+            _ => Err(CloseCode::BadResponse
+                .by(Party::Target)
                 .with_detail(format_args!("{target} does not offer HTTP/2"))),
         }
     }
@@ -94,8 +95,9 @@ impl Targets {
         let name = self.config.target_tls.as_ref().and_then(|tls| tls.name.as_ref());
         match name.or(target.authority().map(|authority| &authority.host)) {
             Some(host) => originator.connect(end, host, self.state.budget()).await,
-            None => Err(CloseReason::new(CloseCode::TlsError, Party::Node)
-                .with_detail("`target_tls` needs a `name`")),
+            None => {
+                Err(CloseCode::TlsError.by(Party::Node).with_detail("`target_tls` needs a `name`"))
+            }
         }
     }
 }
@@ -106,7 +108,8 @@ pub async fn timed_handshake<T>(
     handshake: impl Future<Output = Result<T, CloseReason>>,
 ) -> Result<T, CloseReason> {
     let timed_out = |_| {
-        Err(CloseReason::new(CloseCode::HandshakeTimeout, Party::Target)
+        Err(CloseCode::HandshakeTimeout
+            .by(Party::Target)
             .with_detail(format_args!("no handshake with {target} within {timeout:?}")))
     };
     tokio::time::timeout(timeout, handshake).await.unwrap_or_else(timed_out)

@@ -146,6 +146,7 @@ fn is_expected(health: &HealthCheckConfig, reply: &[u8]) -> bool {
 }
 
 fn failure(endpoint: &TargetEndpoint, what: &str) -> CloseReason {
-    CloseReason::new(CloseCode::Unreachable, Party::Target)
+    CloseCode::Unreachable
+        .by(Party::Target)
         .with_detail(format_args!("the check of {} {what}", endpoint.label))
 }

@@ -184,7 +184,8 @@ impl TargetPool {
         let unhealthy: Vec<_> = watched.extract_if(|_, flows| flows.is_down).collect();
         drop(state);
         for (_, WatchedFlows { endpoint, by_id, .. }) in unhealthy {
-            let reason = CloseReason::new(CloseCode::Closed, Party::Node)
+            let reason = CloseCode::Closed
+                .by(Party::Node)
                 .with_detail(format_args!("{} has failed its health checks", endpoint.label));
             by_id.values().for_each(|flow| flow.close(&reason));
         }

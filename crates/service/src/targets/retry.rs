@@ -45,7 +45,8 @@ impl RetryState {
         let is_unreachable =
             |target: &Target| targets.connector.router.unreachable_reason(target).is_some();
         let exhausted = || {
-            CloseReason::new(CloseCode::Unreachable, Party::Node)
+            CloseCode::Unreachable
+                .by(Party::Node)
                 .with_detail("its pool has shrunk to targets that failed")
         };
         let chosen =
@@ -69,7 +70,7 @@ pub fn is_target_failure(close_reason: &CloseReason, was_refused: bool) -> bool 
     match (close_reason.code, close_reason.by) {
         (CloseCode::ConnectionRefused | CloseCode::Unreachable, Party::Target)
         | (CloseCode::DnsError | CloseCode::DnsTimeout, _) => true,
-        // A node that has published its service has judged the client.
+        // A node that has published its service has applied its rules to the client.
         (
             CloseCode::Denied | CloseCode::Blocked | CloseCode::ClientLimit | CloseCode::RateLimit,
             _,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use farspan_model::{CloseCode, CloseReason, Field, Party};
+use farspan_model::{CloseCode, Field, Party};
 use farspan_records::RecordBatch;
 
 use super::anomaly::FeatureVector;
@@ -74,7 +74,7 @@ impl FeatureSums {
             return;
         }
         let party = text(Field::EndedBy).and_then(Party::from_word).unwrap_or(Party::Node);
-        let is_fault = CloseReason::new(code, party).is_fault();
+        let is_fault = code.by(party).is_fault();
         let client = text(Field::Client).and_then(|ip| ip.parse::<IpAddr>().ok());
         let weight = number(Field::Weight).max(1.0);
         let shares = [

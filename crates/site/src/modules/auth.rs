@@ -171,8 +171,7 @@ impl Realm {
                 Err(close_reason) => return Err(local_reply::failure(close_reason).into()),
             }
         }
-        let mut refusal =
-            local_reply::failure(CloseReason::new(CloseCode::Unauthorized, Party::Node));
+        let mut refusal = local_reply::failure(CloseCode::Unauthorized.by(Party::Node));
         refusal.headers_mut().append(WWW_AUTHENTICATE, self.challenge.clone());
         refusal.headers_mut().append(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         Err(refusal.into())

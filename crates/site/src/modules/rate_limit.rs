@@ -6,7 +6,7 @@ use std::time::Instant;
 use farspan_flow::proto::rate_limit::ClientRateLimiter;
 use farspan_http::{Body, Handler, HandlerResult, Layer};
 use farspan_model::units::Rate;
-use farspan_model::{CloseCode, CloseReason, Party, client_key};
+use farspan_model::{CloseCode, Party, client_key};
 use http::Request;
 use http::header::RETRY_AFTER;
 use parking_lot::Mutex;
@@ -35,8 +35,7 @@ impl Layer<RequestMeta> for RateLimits {
         for module in self.0.iter().filter(|module| module.guards(context.meta.info())) {
             let RateLimit { rate, limiter } = &module.action;
             if !limiter.lock().admit(Instant::now(), client_key(context.meta.client.ip()), *rate) {
-                let mut reply =
-                    local_reply::failure(CloseReason::new(CloseCode::RateLimit, Party::Node));
+                let mut reply = local_reply::failure(CloseCode::RateLimit.by(Party::Node));
                 let seconds = rate.per_second().recip().ceil() as u64;
                 reply.headers_mut().insert(RETRY_AFTER, seconds.into());
                 return Ok(reply);

@@ -136,7 +136,8 @@ impl Site {
             let request = record.request.as_ref().filter(|_| record.user.is_none())?;
             let needs_login = |modules| self.needs_login(modules, request);
             (has_new_filter && needs_login(&modules) && !needs_login(&previous)).then(|| {
-                CloseReason::new(CloseCode::Unauthorized, Party::Node)
+                CloseCode::Unauthorized
+                    .by(Party::Node)
                     .with_detail("a reload has put its path behind a login")
             })
         })

@@ -50,7 +50,8 @@ impl OriginRequest<'_> {
         let handshake =
             MultiplexedConnection::http2(stream, ConnectionMode::Requests, budget, guard);
         let connection = timed_handshake(target, timeout, handshake).await.map_err(|_| {
-            CloseReason::new(CloseCode::BadResponse, Party::Target)
+            CloseCode::BadResponse
+                .by(Party::Target)
                 .with_detail(format_args!("{target} does not speak HTTP/2"))
         })?;
         self.origin

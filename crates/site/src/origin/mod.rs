@@ -21,7 +21,7 @@ pub(crate) use forwarding::Forwarding;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, SEC_WEBSOCKET_KEY, UPGRADE};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use keepalive::KeepalivePool;
-use retry::{Answered, OriginRequest};
+use retry::{OriginRequest, OriginResponse};
 
 use crate::request::{Context, RequestMeta};
 use crate::{Site, cookies, local_reply};
@@ -77,7 +77,7 @@ impl Handler<RequestMeta> for OriginHandler<'_> {
         };
         let Some(origin) = self.origin.or(claim.as_ref().map(|claim| &claim.origin)) else {
             // Anyone can make up such a name, so it is no fault of the site.
-            let close_reason = CloseReason::new(CloseCode::NodeDown, Party::Client);
+            let close_reason = CloseCode::NodeDown.by(Party::Client);
             return Ok(local_reply::failure(
                 close_reason.with_detail("no node publishes this host name"),
             ));
@@ -131,18 +131,18 @@ impl OriginHandler<'_> {
             on_interim: &on_interim,
         };
         let upstream = OriginRequest { site: self.site, origin, context, is_http2 };
-        let Answered { response, lease, connection } =
+        let OriginResponse { response, lease, connection } =
             upstream.send_with_retries(request, &options).await?;
         let (mut head, body) = response.into_parts();
         restrict_cookies(&mut head.headers);
         let body = if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            let stream =
-                body.into_upgraded().ok_or(CloseReason::new(CloseCode::IoError, Party::Node))?;
+            let stream = body.into_upgraded().ok_or(CloseCode::IoError.by(Party::Node))?;
             context.meta.lease = Some(lease);
             Upgrade::WebSocket(stream).into()
         } else if context.meta.method == Method::CONNECT && head.status.is_success() {
             // The client would take any 2xx for an open tunnel.
-            return Err(CloseReason::new(CloseCode::BadResponse, Party::Target)
+            return Err(CloseCode::BadResponse
+                .by(Party::Target)
                 .with_detail("the target did not take the WebSocket"));
         } else {
             let idle = origin.idle.clone();
@@ -189,8 +189,7 @@ fn expects_body(request: &Request<Body>) -> bool {
 /// An origin gets the upgrade of HTTP/1.1, whichever way the client has asked (RFC 8441 §5).
 fn ask_for_websocket(request: &mut Request<Body>) -> Result<(), CloseReason> {
     if !request.body().is_empty() {
-        return Err(CloseReason::new(CloseCode::BadRequest, Party::Client)
-            .with_detail("an upgrade has no body"));
+        return Err(CloseCode::BadRequest.by(Party::Client).with_detail("an upgrade has no body"));
     }
     let is_extended_connect =
         std::mem::replace(request.method_mut(), Method::GET) == Method::CONNECT;

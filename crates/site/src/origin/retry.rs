@@ -28,7 +28,7 @@ pub(super) struct OriginRequest<'a> {
     pub is_http2: bool,
 }
 
-pub(super) struct Answered {
+pub(super) struct OriginResponse {
     pub response: Response<ResponseBody>,
     pub lease: TargetLease,
     pub connection: ConnectionMeta,
@@ -48,7 +48,7 @@ impl OriginRequest<'_> {
         &self,
         request: &mut Request<Body>,
         options: &SendOptions<'_>,
-    ) -> Result<Answered, CloseReason> {
+    ) -> Result<OriginResponse, CloseReason> {
         let Context { permit, meta, .. } = self.context;
         let mut policy = RetryPolicy {
             is_repeatable: options.assumes_no_body && request.method().is_idempotent(),
@@ -86,7 +86,7 @@ impl OriginRequest<'_> {
                         Ok(response) => {
                             lease.on_connected();
                             suspects.iter().for_each(|(suspect, why)| suspect.on_failure(why));
-                            return Ok(Answered { response, lease, connection });
+                            return Ok(OriginResponse { response, lease, connection });
                         }
                         Err(error) => error,
                     }
@@ -175,7 +175,7 @@ mod tests {
     const POST: RetryPolicy = RetryPolicy { is_repeatable: false, ..GET };
 
     fn error(code: CloseCode, delivery: Delivery) -> SendError {
-        SendError { close_reason: CloseReason::new(code, Party::Target), delivery }
+        SendError { close_reason: code.by(Party::Target), delivery }
     }
 
     #[test]

@@ -145,7 +145,7 @@ impl VpnClient {
             }
         }
         self.interface.lock().exclude(*self.verified_address.lock())?;
-        Ok(cause.unwrap_or(CloseReason::new(CloseCode::DnsError, Party::Node)))
+        Ok(cause.unwrap_or(CloseCode::DnsError.by(Party::Node)))
     }
 
     async fn connect_to(&self, address: IpAddr) -> Result<Outcome> {
@@ -160,7 +160,7 @@ impl VpnClient {
         let hop = match self.options.relay.load() {
             Ok(hop) => hop,
             Err(error) => {
-                let reason = CloseReason::new(CloseCode::IoError, Party::Node);
+                let reason = CloseCode::IoError.by(Party::Node);
                 return Ok(Outcome::NotOpened(reason.with_detail(format_args!("{error:#}"))));
             }
         };
@@ -220,6 +220,5 @@ async fn network_change(relay: Option<IpAddr>) -> CloseReason {
     while relay.and_then(source_for) == source {
         sleep(NETWORK_POLL_INTERVAL).await;
     }
-    CloseReason::new(CloseCode::Unreachable, Party::Client)
-        .with_detail("this machine's address has changed")
+    CloseCode::Unreachable.by(Party::Client).with_detail("this machine's address has changed")
 }

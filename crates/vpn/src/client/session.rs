@@ -76,7 +76,7 @@ impl<'a> VpnSession<'a> {
         let on_control = |capsule| {
             if let Err(error) = self.on_control(capsule) {
                 self.control.lock().local_error = Some(error);
-                self.endpoint.abort(CloseReason::new(CloseCode::IoError, Party::Node));
+                self.endpoint.abort(CloseCode::IoError.by(Party::Node));
             }
         };
         tokio::select! {
@@ -90,7 +90,7 @@ impl<'a> VpnSession<'a> {
             return Err(error);
         }
         let recorded = self.permit.record().close_reason.clone();
-        let reason = recorded.unwrap_or(CloseReason::new(CloseCode::Finished, Party::Target));
+        let reason = recorded.unwrap_or(CloseCode::Finished.by(Party::Target));
         Ok(SessionEnd::Closed(match reason.detail {
             Some(_) => reason,
             None => reason.with_detail("the relay has closed it"),
@@ -152,7 +152,7 @@ impl<'a> VpnSession<'a> {
                     self.request_addresses(self.client.interface.lock().addresses())
                 }
                 Liveness::Dead(detail) => {
-                    let reason = CloseReason::new(CloseCode::RelayError, Party::Peer);
+                    let reason = CloseCode::RelayError.by(Party::Peer);
                     self.endpoint.abort(reason.with_detail(detail));
                 }
             }

@@ -181,7 +181,7 @@ impl VpnGateway {
         let capacity = table.config.pool().capacity();
         let allocated = self.leases.lock().allocate(&owner.user, owner.device.as_ref(), capacity);
         let Some(allocated) = allocated else {
-            return Err(CloseReason::new(CloseCode::OutOfAddresses, Party::Node).with_detail(format_args!(
+            return Err(CloseCode::OutOfAddresses.by(Party::Node).with_detail(format_args!(
                 "all {capacity} addresses of the VPN's pool are in use; widen `pool` in the proxy's `vpn`, or end a tunnel with `farspan flows --close`"
             )));
         };
@@ -248,7 +248,7 @@ impl VpnGateway {
 
     fn log_error(&self, error: &anyhow::Error) -> CloseReason {
         error!("service {}: {error:#}", self.state.name);
-        CloseReason::new(CloseCode::IoError, Party::Node).with_detail(format_args!("{error:#}"))
+        CloseCode::IoError.by(Party::Node).with_detail(format_args!("{error:#}"))
     }
 }
 
@@ -271,8 +271,7 @@ impl Drop for LeaseGuard {
 }
 
 fn evicted() -> CloseReason {
-    CloseReason::new(CloseCode::Closed, Party::Client)
-        .with_detail("its machine has opened another tunnel")
+    CloseCode::Closed.by(Party::Client).with_detail("its machine has opened another tunnel")
 }
 
 fn configure(device: &TunDevice, config: &VpnConfig) -> Result<()> {

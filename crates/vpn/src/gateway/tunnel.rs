@@ -55,7 +55,7 @@ impl GatewayTunnel {
         policy: PacketPolicy,
     ) -> Result<Option<IpAddr>, CloseReason> {
         let Some(mut addresses) = config.pool().addresses(self.lease.index) else {
-            let reason = CloseReason::new(CloseCode::OutOfAddresses, Party::Node);
+            let reason = CloseCode::OutOfAddresses.by(Party::Node);
             return Err(reason.with_detail("the pool has shrunk"));
         };
         addresses.retain(|address| scope.prefixes.iter().any(|net| is_same_family(net, address)));

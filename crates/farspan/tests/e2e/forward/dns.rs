@@ -86,7 +86,7 @@ fn a_silent_resolver_holds_up_no_other_flow() {
 }
 
 #[lab::test]
-fn an_exit_judges_a_name_by_the_address_that_it_resolves_to() {
+fn an_exit_checks_a_name_by_the_address_that_it_resolves_to() {
     let _server = dnsmasq(&["app.corp.test,127.0.0.2"]);
     let origin = Origin::on("127.0.0.2:80");
     let testbed =

@@ -94,8 +94,10 @@ fn client_hash_keeps_each_client_and_moves_few_when_the_pool_grows() {
 #[lab::test]
 fn fastest_prefers_the_near_target() {
     let far = Host::create();
-    let link =
-        EmulatedLink::new([&Host::current(), &far], Shape::new(Duration::from_millis(500), 100.0));
+    let link = EmulatedLink::new(
+        [&Host::current(), &far],
+        LinkParams::new(Duration::from_millis(500), 100.0),
+    );
     let _origins =
         [far.within(|| named_origin("0.0.0.0:80", 'f')), named_origin("127.0.0.1:80", 'n')];
     let to = format!("['{}:80', '127.0.0.1:80']", link.addresses[1]);

@@ -61,7 +61,7 @@ fn what_haproxy_and_nginx_send_reaches_the_origin_and_the_record(topology: Topol
 }
 
 #[lab::test]
-fn only_listed_senders_are_believed_and_the_rules_judge_the_real_client() {
+fn only_listed_senders_are_believed_and_the_rules_check_the_real_client() {
     let forward = &format!("{}\ndeny = '192.0.2.66'", BOTH_WAYS.forward);
     let (testbed, origin) = Testbed::with_origin(Local, ForwardOptions { forward, ..BOTH_WAYS });
     let send = |source, bytes: &[u8]| {

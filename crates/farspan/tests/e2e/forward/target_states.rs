@@ -71,7 +71,7 @@ fn a_target_is_down_while_its_exit_is_and_unknown_when_that_returns() {
     assert_eq!(origin_of_new_flow(testbed.address).unwrap(), 'a');
     testbed.nodes[1].kill();
     let service = await_state(testbed.entry(), "test", "down");
-    assert_contains(&service["targets"][0]["error"], "no way to exit");
+    assert_contains(&service["targets"][0]["error"], "no path to exit");
     testbed.nodes[1].start();
     assert_eq!(await_state(testbed.entry(), "test", "unknown")["state"], "up");
 }

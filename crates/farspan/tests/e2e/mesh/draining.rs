@@ -11,8 +11,8 @@ const FORWARD: &str =
 const EXIT: &str = "[mesh]\nexpose = '127.0.0.1:80'";
 const PUBLISH: &str = "[[publish]]\nname = 'app'\non = 'entry:20000'\nto = '127.0.0.1:80'";
 
-fn long_link() -> Shape {
-    Shape::new(Duration::from_millis(282), 100.0)
+fn long_link() -> LinkParams {
+    LinkParams::new(Duration::from_millis(282), 100.0)
 }
 
 fn far_apart() -> Network {
@@ -28,7 +28,7 @@ fn a_worker_that_is_replaced_before_the_exit_has_dialled_it_still_carries_its_fl
     let network = far_apart();
     let _origin = network.hosts[1].within(|| named_origin("127.0.0.1:80", 'a'));
     let entry = &network.nodes[0];
-    network.links[0].reshape([long_link(), Shape { loss: 1.0, ..long_link() }]);
+    network.links[0].reshape([long_link(), LinkParams { loss: 1.0, ..long_link() }]);
     entry.upgrade();
     let skipped = entry.worker();
     let client = connect(address("127.0.0.1:8080"));
@@ -69,7 +69,7 @@ fn a_published_port_stays_open_through_upgrades_that_its_claimant_has_not_heard_
     let entry = &network.nodes[0];
     let port = address("127.0.0.1:20000");
     eventually("the published port", || origin_of_new_flow(port).ok());
-    network.links[0].reshape([Shape { loss: 1.0, ..long_link() }; 2]);
+    network.links[0].reshape([LinkParams { loss: 1.0, ..long_link() }; 2]);
     let clients = [(); 3].map(|()| {
         entry.upgrade();
         assert_eq!(entry.service("tcp:20000")["claims"][0]["state"], "held");

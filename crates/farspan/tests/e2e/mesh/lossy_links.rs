@@ -15,8 +15,8 @@ struct LinkTestbed {
     far: Host,
 }
 
-fn clean() -> Shape {
-    Shape::new(Duration::from_millis(20), 200.0)
+fn clean() -> LinkParams {
+    LinkParams::new(Duration::from_millis(20), 200.0)
 }
 
 impl LinkTestbed {
@@ -43,7 +43,7 @@ impl LinkTestbed {
 #[lab::test]
 fn transfers_survive_loss_and_reordering() {
     let testbed = LinkTestbed::new("");
-    testbed.link.reshape([Shape { loss: 0.05, reorder: 0.2, ..clean() }; 2]);
+    testbed.link.reshape([LinkParams { loss: 0.05, reorder: 0.2, ..clean() }; 2]);
     exchange(&testbed.flow(), 16 << 20);
     let flows = [(); 30].map(|()| testbed.flow());
     thread::scope(|scope| {
@@ -59,7 +59,7 @@ fn transfers_survive_loss_and_reordering() {
 #[lab::test]
 fn transfers_survive_loss_when_memory_is_so_short_that_data_is_discarded() {
     let testbed = LinkTestbed::new("memory_limit = '8MiB'");
-    testbed.link.reshape([Shape { loss: 0.02, reorder: 0.2, ..clean() }; 2]);
+    testbed.link.reshape([LinkParams { loss: 0.02, reorder: 0.2, ..clean() }; 2]);
     let data = random_bytes(1, 16 << 20);
     let stalled = [(); 4].map(|()| testbed.flow());
     let written = stalled.each_ref().map(|flow| fill(&flow[1], &data, Duration::from_millis(300)));
@@ -75,7 +75,7 @@ fn transfers_survive_loss_when_memory_is_so_short_that_data_is_discarded() {
 fn a_new_flow_needs_nothing_from_the_exit_to_deliver_its_first_bytes() {
     let testbed = LinkTestbed::new("");
     ping_pong(&testbed.flow());
-    testbed.link.reshape([clean(), Shape { loss: 1.0, ..clean() }]);
+    testbed.link.reshape([clean(), LinkParams { loss: 1.0, ..clean() }]);
     let [client, target] = testbed.flow();
     assert_delivers(&client, &target, b"GET / HTTP/1.0\r\n\r\n");
 }
@@ -85,7 +85,7 @@ fn a_flow_outlives_a_cut_of_some_seconds() {
     let testbed = LinkTestbed::new("");
     let flow = testbed.flow();
     assert_delivers(&flow[0], &flow[1], &random_bytes(1, 1 << 20));
-    testbed.link.reshape([Shape { loss: 1.0, ..clean() }; 2]);
+    testbed.link.reshape([LinkParams { loss: 1.0, ..clean() }; 2]);
     thread::scope(|scope| {
         scope.spawn(|| exchange(&flow, 8 << 20));
         thread::sleep(Duration::from_secs(3));
@@ -98,7 +98,7 @@ fn a_lasting_cut_resets_both_ends_and_the_trunk_returns_with_the_link() {
     let testbed = LinkTestbed::new("");
     let mut flow = testbed.flow();
     ping_pong(&flow);
-    testbed.link.reshape([Shape { loss: 1.0, ..clean() }; 2]);
+    testbed.link.reshape([LinkParams { loss: 1.0, ..clean() }; 2]);
     flow[0].write_all(b"never arrives").unwrap();
     flow.iter().for_each(expect_reset);
     for node in [&testbed.entry, &testbed.exit] {
@@ -117,7 +117,7 @@ fn a_datagram_that_loses_a_piece_is_dropped_whole_and_counted() {
     let address = testbed.entry.address("test");
     client.send_to(b"open", address).unwrap();
     datagram(&origin);
-    testbed.link.reshape([Shape { loss: 0.05, reorder: 0.2, ..clean() }, clean()]);
+    testbed.link.reshape([LinkParams { loss: 0.05, reorder: 0.2, ..clean() }, clean()]);
     origin.set_read_timeout(Some(Duration::from_millis(60))).unwrap();
     let mut buffer = [0; 1 << 16];
     let mut sent = 0;

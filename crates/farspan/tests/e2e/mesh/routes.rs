@@ -10,17 +10,17 @@ const DIRECT: [&str; 2] = ["entry", "exit"];
 const FORWARD: &str = "[[forward]]\nname = 'test'\nlisten = '127.0.0.1:8080'\nprotocol = 'both'\nto = '127.0.0.1:80@exit'";
 const EXIT: &str = "[mesh]\nexpose = '127.0.0.1'";
 
-pub fn shape(rtt_ms: u64) -> Shape {
-    Shape::new(Duration::from_millis(rtt_ms), 200.0)
+pub fn shape(rtt_ms: u64) -> LinkParams {
+    LinkParams::new(Duration::from_millis(rtt_ms), 200.0)
 }
 
-pub fn cut() -> [Shape; 2] {
-    [Shape { loss: 1.0, ..shape(20) }; 2]
+pub fn cut() -> [LinkParams; 2] {
+    [LinkParams { loss: 1.0, ..shape(20) }; 2]
 }
 
 /// Starts the nodes entry, mid and exit. Link 0 is the direct one, and links 1 and 2, of 20 ms
 /// each, go through mid.
-pub fn triangle(direct: Shape) -> (Network, LoadGenerator) {
+pub fn triangle(direct: LinkParams) -> (Network, LoadGenerator) {
     let nodes = [("entry", &*format!("{LISTENS}\n{FORWARD}")), ("mid", LISTENS), ("exit", EXIT)];
     let network =
         Network::new(&nodes, &[([0, 2], direct), ([0, 1], shape(20)), ([1, 2], shape(20))]);
@@ -75,7 +75,7 @@ fn loss_counts_against_a_path_and_a_node_may_refuse_transit() {
     let (network, _origin) = triangle(shape(36));
     let transfer = start_transfer();
     network.nodes[0].await_path(&DIRECT);
-    network.links[0].reshape([Shape { loss: 0.15, ..shape(36) }; 2]);
+    network.links[0].reshape([LinkParams { loss: 0.15, ..shape(36) }; 2]);
     network.nodes[0].await_path(&DETOUR);
     network.nodes[1].edit("[mesh]", "[mesh]\ntransit = false");
     network.nodes[1].reload();
@@ -137,7 +137,7 @@ fn a_transit_node_before_a_slow_hop_holds_little() {
     let nodes = [("mid", &*small), ("entry", FORWARD), ("exit", EXIT)];
     let network = Network::new(
         &nodes,
-        &[([0, 1], shape(2)), ([0, 2], Shape::new(Duration::from_millis(20), 10.0))],
+        &[([0, 1], shape(2)), ([0, 2], LinkParams::new(Duration::from_millis(20), 10.0))],
     );
     let origin = network.hosts[2].within(|| Origin::on("127.0.0.1:80"));
     let flow = [network.hosts[1].within(|| connect(address("127.0.0.1:8080"))), origin.accept()];

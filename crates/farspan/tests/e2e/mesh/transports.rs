@@ -17,7 +17,8 @@ fn await_transport(node: &Node, peer: &str, transport: &str) {
 fn auto_falls_back_to_tls_and_returns_to_quic_with_its_flows() {
     let nodes =
         [("entry", &*format!("{LISTENS}\n{FORWARD}")), ("exit", "[mesh]\nexpose = '127.0.0.1'")];
-    let network = Network::new(&nodes, &[([0, 1], Shape::new(Duration::from_millis(20), 200.0))]);
+    let network =
+        Network::new(&nodes, &[([0, 1], LinkParams::new(Duration::from_millis(20), 200.0))]);
     let (origin, datagrams) =
         network.hosts[1].within(|| (Origin::on("127.0.0.1:80"), udp("127.0.0.1:80")));
     let flow = [connect(address("127.0.0.1:8080")), origin.accept()];

@@ -64,7 +64,7 @@ fn a_flow_waits_for_an_exit_that_is_starting_and_names_one_that_stays_down() {
     let peer = &testbed.entry().cli("mesh nodes --json").json()[0];
     assert!(peer["name"] == "exit" && peer["up"] == false && peer["last_error"].is_string());
     expect_refusal(testbed.address);
-    assert_contains(&testbed.entry().record("node_down")["error"], "no way to exit");
+    assert_contains(&testbed.entry().record("node_down")["error"], "no path to exit");
 
     testbed.nodes[0].start();
     let client = connect(testbed.entry().address("test"));

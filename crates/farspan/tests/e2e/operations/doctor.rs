@@ -137,7 +137,7 @@ fn a_nodes_certificates_and_trunks_are_examined() {
         "service web expired on 2020-01-01",
     );
 
-    let shape = Shape::new(Duration::from_millis(2), 100.0);
+    let shape = LinkParams::new(Duration::from_millis(2), 100.0);
     let mut network = Network::new(
         &[("ams", &format!("{web}{LISTENS}")), ("fra", ""), ("syd", "")],
         &[([0, 1], shape), ([0, 2], shape)],

@@ -48,8 +48,11 @@ fn new_flows_follow_the_new_file_and_open_ones_stay() {
 fn flows_that_the_new_rules_forbid_are_closed_even_in_a_worker_that_drains() {
     let _origin = named_origin("127.0.0.1:81", 'a');
     let node = Node::running("edge", WEB);
-    let [kept, draining] = ["127.0.0.1:0", "127.0.0.7:0"].map(open);
+    let [kept, draining, first] = ["127.0.0.1:0", "127.0.0.7:0", "127.0.0.9:0"].map(open);
+    node.configure(&format!("{WEB}deny = '127.0.0.9'"));
     node.upgrade();
+    // The draining worker has then read the file for the upgrade, and reads it next for the reload.
+    expect_reset(&first);
     let serving = open("127.0.0.7:0");
     node.configure(&format!("{WEB}deny = '127.0.0.7'\nlimits = {{ flows = 1 }}"));
     assert!(node.cli("reload").success().contains("closed 2 flows"));

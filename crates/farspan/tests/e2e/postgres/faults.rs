@@ -76,7 +76,7 @@ fn an_exit_lends_its_pool_only_to_the_nodes_that_it_exposes_the_database_to() {
 
 #[lab::test]
 fn auto_puts_the_pool_nearest_the_database_and_a_cut_link_loses_no_query() {
-    let shape = |millis| Shape::new(Duration::from_millis(millis), 100.0);
+    let shape = |millis| LinkParams::new(Duration::from_millis(millis), 100.0);
     // The path through `near` has the lower latency from end to end.
     let entry = format!(
         "{}\n{LISTENS}",
@@ -95,7 +95,7 @@ fn auto_puts_the_pool_nearest_the_database_and_a_cut_link_loses_no_query() {
         is_there.then_some(client)
     });
     client.value("CREATE TABLE t (a int)");
-    let cut = |loss| network.links[1].reshape([Shape { loss, ..shape(150) }; 2]);
+    let cut = |loss| network.links[1].reshape([LinkParams { loss, ..shape(150) }; 2]);
     cut(1.0);
     client.send(&[query("INSERT INTO t VALUES (1)")]);
     std::thread::sleep(Duration::from_secs(1));

@@ -17,7 +17,7 @@ const OWN: &str = "11.0.0.1";
 fn public_hosts() -> impl Sized {
     let here = Host::current();
     let far = Host::create();
-    let link = EmulatedLink::new([&here, &far], Shape::new(Duration::from_millis(1), 1000.0));
+    let link = EmulatedLink::new([&here, &far], LinkParams::new(Duration::from_millis(1), 1000.0));
     here.ip(&format!("address add {OWN} dev lo"));
     far.ip(&format!("address add {FAR} dev lo"));
     here.ip(&format!("route add {FAR} via {}", link.addresses[1]));
@@ -159,7 +159,7 @@ fn two_proxies_that_go_through_each_other_notice() {
 }
 
 #[lab::test]
-fn a_relay_is_asked_for_the_judged_address_unless_every_address_is_allowed() {
+fn a_relay_is_asked_for_the_checked_address_unless_every_address_is_allowed() {
     let _hosts = public_hosts();
     let upstream = Proxy::plain("allow_targets = ['public', '127.0.0.0/8', '::1']");
     let behind =

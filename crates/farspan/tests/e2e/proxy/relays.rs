@@ -76,7 +76,7 @@ fn flows_share_warm_connections_and_open_another_when_one_is_full() {
     }
 }
 
-fn remote_proxy(shape: Shape) -> (EmulatedLink, Proxy, Origin) {
+fn remote_proxy(shape: LinkParams) -> (EmulatedLink, Proxy, Origin) {
     let far = Host::create();
     let link = EmulatedLink::new([&Host::current(), &far], shape);
     let (proxy, origin) = far.within(|| {
@@ -90,7 +90,7 @@ fn remote_proxy(shape: Shape) -> (EmulatedLink, Proxy, Origin) {
 
 #[lab::test]
 fn flows_fall_back_when_udp_is_blocked_and_return_to_http3() {
-    let (link, proxy, origin) = remote_proxy(Shape::new(Duration::from_millis(4), 100.0));
+    let (link, proxy, origin) = remote_proxy(LinkParams::new(Duration::from_millis(4), 100.0));
     let entry = through(&[proxy.relay("r", Http3).replace("'3'", "'auto'")], origin.address);
     let reached =
         |version| entry.process().log().matches(&format!("is reached by HTTP/{version}")).count();
@@ -149,10 +149,10 @@ fn a_relay_that_cannot_prove_its_name_is_not_used() {
 
 #[lab::test]
 fn a_lossy_link_never_closes_an_http3_connection() {
-    let (_link, proxy, origin) = remote_proxy(Shape {
+    let (_link, proxy, origin) = remote_proxy(LinkParams {
         loss: 0.08,
         reorder: 0.05,
-        ..Shape::new(Duration::from_millis(121), 1000.0)
+        ..LinkParams::new(Duration::from_millis(121), 1000.0)
     });
     let entry = through(&[proxy.relay("r", Http3)], origin.address);
     let flow = [connect(entry.address("test")), origin.accept()];

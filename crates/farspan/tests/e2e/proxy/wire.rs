@@ -174,8 +174,10 @@ fn capsules_span_writes_and_only_the_target_is_heard() {
 #[lab::test]
 fn a_tunnel_never_fragments() {
     let far = Host::create();
-    let link =
-        EmulatedLink::new([&Host::current(), &far], Shape::new(Duration::from_millis(1), 100.0));
+    let link = EmulatedLink::new(
+        [&Host::current(), &far],
+        LinkParams::new(Duration::from_millis(1), 100.0),
+    );
     let proxy = Proxy::plain("allow_targets = '198.18.0.0/15'");
     let origin = far.within(|| udp("0.0.0.0:53"));
     let (mut client, _) = proxy.ask(&upgrade(&format!("{}/53", link.addresses[1])));
@@ -285,8 +287,10 @@ fn a_crowd_of_quic_handshakes_must_prove_its_addresses() {
 #[lab::test]
 fn the_more_urgent_tunnel_gets_most_of_a_narrow_link() {
     let far = Host::create();
-    let link =
-        EmulatedLink::new([&Host::current(), &far], Shape::new(Duration::from_millis(10), 20.0));
+    let link = EmulatedLink::new(
+        [&Host::current(), &far],
+        LinkParams::new(Duration::from_millis(10), 20.0),
+    );
     let (proxy, load) = far.within(|| {
         (
             Proxy::on(

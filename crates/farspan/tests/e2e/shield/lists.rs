@@ -129,7 +129,7 @@ fn a_list_that_was_never_good_is_a_mistake_in_the_configuration() {
 }
 
 #[lab::test]
-fn behind_a_proxy_header_the_client_is_judged_and_not_the_sender() {
+fn behind_a_proxy_header_the_client_is_checked_and_not_the_sender() {
     let load = LoadGenerator::start();
     let (_node, address) =
         start(&load, "127.0.0.1\n198.51.100.7", "accept_proxy_protocol = '127.0.0.1'");

@@ -111,7 +111,7 @@ fn other_ports_and_other_hosts_stay_open_to_a_listed_client() {
     let edge_host = Host::current();
     let behind = Host::create();
     let link =
-        EmulatedLink::new([&edge_host, &behind], Shape::new(std::time::Duration::ZERO, 100.0));
+        EmulatedLink::new([&edge_host, &behind], LinkParams::new(std::time::Duration::ZERO, 100.0));
     let server = behind.within(|| udp("0.0.0.0:8080"));
     edge_host.sysctl("ipv4/ip_forward", "1");
     behind.sysctl("ipv4/conf/all/rp_filter", "0");

@@ -75,7 +75,7 @@ fn a_reload_holds_for_the_next_request_of_an_open_connection() {
 }
 
 #[lab::test]
-fn a_host_name_is_held_only_where_it_is_offered_and_its_node_judges_each_client() {
+fn a_host_name_is_held_only_where_it_is_offered_and_its_node_checks_each_client() {
     let published = [
         publish("a.apps.test", "deny = '127.0.0.9'"),
         publish("own.apps.test", ""),

@@ -6,7 +6,7 @@ use std::thread;
 use crate::support::*;
 
 #[lab::test]
-fn the_longest_path_wins_and_the_origin_gets_the_path_that_was_judged() {
+fn the_longest_path_wins_and_the_origin_gets_the_path_that_was_checked() {
     let ca = Ca::new("app");
     let _plain = app(8001, None);
     let _secure = app(8002, Some(&ca.issue("127.0.0.1")));

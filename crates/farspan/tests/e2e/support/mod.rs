@@ -20,8 +20,8 @@ pub use farspan_lab::load::LoadGenerator;
 pub use farspan_lab::open_loop::{ClientRequest, OpenLoop, minimal_hello};
 pub use farspan_lab::peers::{app, masque};
 pub use farspan_lab::{
-    self as lab, Ca, EmulatedLink, Host, Issued, LISTENS, Network, Node, Output, Process,
-    ProcessHandle, Shape, TIMEOUT, build_folder, eventually, farspan, form_mesh, peers,
+    self as lab, Ca, EmulatedLink, Host, Issued, LISTENS, LinkParams, Network, Node, Output,
+    Process, ProcessHandle, TIMEOUT, build_folder, eventually, farspan, form_mesh, peers,
     privileged_farspan, run, sandbox, tool, wait_until,
 };
 

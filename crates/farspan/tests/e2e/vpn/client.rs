@@ -93,7 +93,7 @@ fn the_client_falls_back_when_udp_is_blocked_and_returns_to_http3() {
     let laptop = Host::create();
     let link = EmulatedLink::new(
         [&laptop, &testbed.gateway],
-        Shape::new(Duration::from_millis(10), 200.0),
+        LinkParams::new(Duration::from_millis(10), 200.0),
     );
     laptop.ip(&format!("route add default via {}", link.addresses[1]));
     let client = testbed.join(&laptop, "ana", "auto", "");

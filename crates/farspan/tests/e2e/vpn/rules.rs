@@ -19,7 +19,7 @@ fn reaches(from: &Host, ip: &str, port: u16) -> bool {
 }
 
 #[lab::test]
-fn the_rules_on_targets_judge_each_packet() {
+fn the_rules_on_targets_check_each_packet() {
     let testbed = VpnTestbed::build();
     let hub = testbed.serve(&format!("allow_targets = ['10.1.0.2', '[fd01::/64]:80-81']\ndeny_targets = '*:81'\nvpn = {{ {POOL}, routes = ['10.1.0.0/16', 'fd01::/64'] }}\n\
         users = [{{ name = 'ana', secret = 'ana-s3cret' }}, {{ name = 'bob', secret = 'bob-s3cret', allow_targets = '10.0.0.0/8:82', limits = {{ flows = 1 }} }}]"));

@@ -47,7 +47,7 @@ fn body() -> impl Strategy<Value = FlowFrame> {
         ),
         (select(CloseCode::ALL), select(Party::ALL), "[a-z é]{1,80}", any::<bool>()).prop_map(
             |(reason, by, detail, refused)| FlowFrame::Reset {
-                close_reason: CloseReason::new(reason, by).with_detail(detail),
+                close_reason: reason.by(by).with_detail(detail),
                 refused
             }
         ),
@@ -132,7 +132,7 @@ fn the_encoding_of_version_one_is_fixed() {
         ),
         (
             flow(FlowFrame::Reset {
-                close_reason: CloseReason::new(CloseCode::Reset, Party::Node),
+                close_reason: CloseCode::Reset.by(Party::Node),
                 refused: true,
             }),
             b"\x06\x0e\x02\x01\x05reset\x04node\0",
@@ -155,10 +155,7 @@ fn what_a_later_version_adds_is_skipped() {
     let input = [&unknown_frame[..], connected_with_more_fields, reset_with_new_words].concat();
     let bodies = [
         FlowFrame::Connected,
-        FlowFrame::Reset {
-            close_reason: CloseReason::new(CloseCode::Reset, Party::Node),
-            refused: false,
-        },
+        FlowFrame::Reset { close_reason: CloseCode::Reset.by(Party::Node), refused: false },
     ];
     assert_eq!(decode_all(input).unwrap(), bodies.map(|body| TrunkFrame::Flow { flow: 2, body }));
 }
@@ -167,7 +164,7 @@ fn what_a_later_version_adds_is_skipped() {
 fn a_peers_words_cannot_steer_a_terminal() {
     let reset = |detail| {
         let body = FlowFrame::Reset {
-            close_reason: CloseReason::new(CloseCode::IoError, Party::Node).with_detail(detail),
+            close_reason: CloseCode::IoError.by(Party::Node).with_detail(detail),
             refused: false,
         };
         [TrunkFrame::Flow { flow: 0, body }]

@@ -145,9 +145,7 @@ mod tests {
             PoolMessage::DeallocateAll,
             PoolMessage::Changed,
             PoolMessage::LastWrite(Duration::from_secs(1)),
-            PoolMessage::Closed(
-                CloseReason::new(CloseCode::Reset, Party::Target).with_detail("gone"),
-            ),
+            PoolMessage::Closed(CloseCode::Reset.by(Party::Target).with_detail("gone")),
             PoolMessage::Cacheable {
                 key: [1; 32],
                 reads: TableSet::ALL,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::*;
-use crate::proto::link_model::{LinkModel, Shape};
+use crate::proto::link_model::{LinkModel, LinkParams};
 
 const MS: Duration = Duration::from_millis(1);
 const SIZE: u64 = PACKET as u64;
@@ -89,9 +89,9 @@ impl Source {
 }
 
 impl Network {
-    fn new(shape: Shape) -> Self {
+    fn new(shape: LinkParams) -> Self {
         let back = LinkModel::new(
-            Shape { loss: 0.0, bits_per_second: 1e12, queue: usize::MAX, ..shape },
+            LinkParams { loss: 0.0, bits_per_second: 1e12, queue: usize::MAX, ..shape },
             0,
         );
         let mut network = Self {
@@ -168,7 +168,7 @@ fn assert_above(shares: &[f64], minimum: f64) {
 #[test]
 fn random_loss_does_not_keep_it_from_filling_a_long_link() {
     for (loss, minimum) in [(0.0, 0.96), (0.01, 0.94), (0.05, 0.87)] {
-        let mut network = Network::new(Shape { loss, ..Shape::new(282 * MS, 1000.0) });
+        let mut network = Network::new(LinkParams { loss, ..LinkParams::new(282 * MS, 1000.0) });
         network.run(4.5);
         assert_above(&network.run(12.0), minimum);
     }
@@ -178,7 +178,7 @@ fn random_loss_does_not_keep_it_from_filling_a_long_link() {
 fn alone_it_fills_any_link_with_little_loss_and_no_standing_queue() {
     for (rtt, megabits) in [(40 * MS, 100.0), (282 * MS, 100.0), (10 * MS, 500.0), (100 * MS, 5.0)]
     {
-        let mut network = Network::new(Shape::new(rtt, megabits));
+        let mut network = Network::new(LinkParams::new(rtt, megabits));
         network.run(6.0);
         assert_above(&network.run(20.0), 0.93);
         assert!(network.overflow() < 0.01, "{rtt:?}: {}", network.overflow());
@@ -190,7 +190,7 @@ fn alone_it_fills_any_link_with_little_loss_and_no_standing_queue() {
 
 #[test]
 fn a_shallow_queue_costs_little_loss() {
-    let mut network = Network::new(Shape { queue: 30_000, ..Shape::new(40 * MS, 100.0) });
+    let mut network = Network::new(LinkParams { queue: 30_000, ..LinkParams::new(40 * MS, 100.0) });
     network.run(3.0);
     assert_above(&network.run(20.0), 0.9);
     assert!(network.overflow() < 0.04, "{}", network.overflow());
@@ -199,7 +199,7 @@ fn a_shallow_queue_costs_little_loss() {
 #[test]
 fn it_shares_with_cubic_whoever_came_first() {
     for cubic_first in [false, true] {
-        let mut network = Network::new(Shape::new(40 * MS, 100.0));
+        let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
         network.sources[0].has_data = !cubic_first;
         network.run(5.0);
         network.add(Algorithm::Cubic { window: 10.0, peak: 0.0, cut_at: None });
@@ -211,7 +211,7 @@ fn it_shares_with_cubic_whoever_came_first() {
 
 #[test]
 fn it_keeps_a_share_beside_a_flow_that_ignores_loss() {
-    let mut network = Network::new(Shape::new(40 * MS, 100.0));
+    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
     network.run(5.0);
     network.add(Algorithm::FixedWindow(1.5 * network.forward.params.queue as f64 / PACKET));
     network.run(10.0);
@@ -220,7 +220,7 @@ fn it_keeps_a_share_beside_a_flow_that_ignores_loss() {
 
 #[test]
 fn two_trunks_share_a_link() {
-    let mut network = Network::new(Shape::new(40 * MS, 100.0));
+    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
     network.run(5.0);
     network.add_ours();
     network.run(10.0);
@@ -229,7 +229,7 @@ fn two_trunks_share_a_link() {
 
 #[test]
 fn an_idle_connection_keeps_its_estimate() {
-    let mut network = Network::new(Shape::new(100 * MS, 200.0));
+    let mut network = Network::new(LinkParams::new(100 * MS, 200.0));
     network.run(5.0);
     network.sources[0].has_data = false;
     network.run(60.0);
@@ -240,12 +240,12 @@ fn an_idle_connection_keeps_its_estimate() {
 
 #[test]
 fn it_follows_a_path_that_changes() {
-    let mut network = Network::new(Shape::new(40 * MS, 100.0));
+    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
     network.run(5.0);
     for (rtt, megabits, seconds) in
         [(40 * MS, 20.0, 3.0), (40 * MS, 400.0, 3.0), (150 * MS, 100.0, 20.0)]
     {
-        network.forward.params = Shape::new(rtt, megabits);
+        network.forward.params = LinkParams::new(rtt, megabits);
         network.back.params.delay = rtt / 2;
         network.run(seconds);
         assert_above(&network.run(3.0), 0.9);
@@ -255,7 +255,7 @@ fn it_follows_a_path_that_changes() {
 
 #[test]
 fn a_blackout_voids_the_model() {
-    let mut network = Network::new(Shape::new(40 * MS, 100.0));
+    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
     network.run(2.0);
     let Algorithm::Ours(ours) = &mut network.sources[0].algorithm else { panic!() };
     ours.on_persistent_congestion(network.now);

@@ -24,8 +24,8 @@ pub struct Deployment {
 }
 
 /// The shape of a link. Links 0, 1 and 2 join ams to fra, ams to home, and fra to home.
-pub fn shape(link: usize) -> Shape {
-    Shape { loss: 0.002, ..Shape::new(Duration::from_millis([10, 16, 12][link]), 100.0) }
+pub fn shape(link: usize) -> LinkParams {
+    LinkParams { loss: 0.002, ..LinkParams::new(Duration::from_millis([10, 16, 12][link]), 100.0) }
 }
 
 impl Deployment {

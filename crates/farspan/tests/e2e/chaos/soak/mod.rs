@@ -125,7 +125,7 @@ fn inject(deployment: &mut Deployment, fault: Fault, pause: Duration) {
             sleep(pause);
         }
         Fault::Cut(link) => {
-            links[link].reshape([Shape { loss: 1.0, ..deployment::shape(link) }; 2]);
+            links[link].reshape([LinkParams { loss: 1.0, ..deployment::shape(link) }; 2]);
             sleep(pause);
             links[link].reshape([deployment::shape(link); 2]);
         }

@@ -1,4 +1,4 @@
-// Which endings are failures. The live charts, the history and the tables all ask here.
+// Which close reasons are failures. The live charts, the history and the tables all ask here.
 
 /** A refusal, such as `denied` or the shield's `blocked`, is not among them. */
 const ORDINARY = [
