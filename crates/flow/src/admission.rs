@@ -35,7 +35,7 @@ impl Admission {
     pub fn acquire(&mut self, ip: IpAddr, is_new: bool) -> Result<(), CloseReason> {
         let client = client_key(ip);
         let limits = self.limits;
-        let refusal = |code| code.by(Party::Node);
+        let refusal = |code: CloseCode| code.by(Party::Node);
         if !self.acl.allows(ip) {
             return Err(refusal(CloseCode::Denied));
         }

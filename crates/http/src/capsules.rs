@@ -231,7 +231,7 @@ impl Channel for MasqueTunnel {
             && self.0.state.lock().unsent.is_empty()
             && stream.poll_finish(&mut Context::from_waker(Waker::noop())).is_ready()
         {
-            stream.close(&CloseReason::new(Finished, reason.by));
+            stream.close(&Finished.by(reason.by));
         } else if reason.code != Finished {
             stream.close(reason);
         }

@@ -83,7 +83,7 @@ pub(crate) fn serve(mesh: &Mesh) {
     let quotas = Arc::new(SpeedtestQuotas::default());
     mesh.serve(move |flow: IncomingFlow<SpeedtestRequest>| {
         let IncomingFlow { entry, request, channel, .. } = flow;
-        let refuse = |code, detail: &str| {
+        let refuse = |code: CloseCode, detail: &str| {
             channel.close(&code.by(Party::Node).with_detail(detail));
         };
         let Ok(slot) = slots.clone().try_acquire_owned() else {

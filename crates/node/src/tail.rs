@@ -100,7 +100,7 @@ pub(crate) fn serve_peers(worker: &Arc<Worker>) {
 
 fn serve_peer(worker: Arc<Worker>, incoming: IncomingFlow<TailRequest>) {
     let IncomingFlow { entry, request: TailRequest { filter, rate }, channel, .. } = incoming;
-    let refuse = |code, why| channel.close(&code.by(Party::Node).with_detail(why));
+    let refuse = |code: CloseCode, why| channel.close(&code.by(Party::Node).with_detail(why));
     if let Err(why) = authorize(&worker, &entry) {
         return refuse(CloseCode::Denied, why);
     }

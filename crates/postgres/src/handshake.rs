@@ -112,7 +112,7 @@ async fn log_in(
     client: &mut PgConnection,
     mut startup: Startup,
 ) -> Result<AuthenticatedClient, SessionError> {
-    let refuse = |code, sqlstate, why: &str| {
+    let refuse = |code: CloseCode, sqlstate, why: &str| {
         Err(SessionError::from_client(code, ErrorResponse::fatal(sqlstate, why)))
     };
     let shown = |name: &[u8]| printable(&String::from_utf8_lossy(name));

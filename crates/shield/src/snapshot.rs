@@ -71,7 +71,7 @@ impl RuleSnapshot {
 
 impl From<BlockReason> for CloseReason {
     fn from(reason: BlockReason) -> Self {
-        let close_reason = Self::new(CloseCode::Blocked, Party::Node);
+        let close_reason = CloseCode::Blocked.by(Party::Node);
         match reason {
             BlockReason::List => close_reason.with_detail("its address is on a block list"),
             BlockReason::Ban(id) => close_reason.with_detail(format_args!("ban {id:08x}")),

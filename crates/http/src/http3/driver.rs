@@ -7,7 +7,7 @@ use std::task::Context;
 use std::time::Instant;
 
 use farspan_flow::{Budget, DatagramQueue, FlowHandle};
-use farspan_model::{CloseCode, CloseReason};
+use farspan_model::CloseCode;
 use farspan_net::HANDSHAKE_TIMEOUT;
 use farspan_quic::proto::receive_limit::ReceiveLimit;
 use farspan_quic::{ApplicationError, Disconnect, DriveContext, QuicApplication, SendStatus};
@@ -114,7 +114,7 @@ impl Http3Driver {
             }
             Event::Stream(StreamEvent::Stopped { id, error_code }) => {
                 let _ = quic.send_stream(id).reset(error_code);
-                let reason = CloseReason::new(CloseCode::Reset, state.peer());
+                let reason = CloseCode::Reset.by(state.peer());
                 if let Some(stream) = state.streams.get_mut(&id.into()) {
                     let is_no_error = u64::from(error_code) == Http3Code::NO_ERROR.0;
                     stream.fail(reason, is_no_error && state.side == Side::Client);

@@ -183,7 +183,8 @@ impl State {
     }
 
     pub fn on_connection_lost(&mut self, disconnect: &Disconnect) {
-        let reason = CloseReason::new(CloseCode::Reset, self.peer())
+        let reason = CloseCode::Reset
+            .by(self.peer())
             .with_detail(format_args!("its connection has closed: {disconnect}"));
         self.is_closing = true;
         for stream in self.streams.values_mut() {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use farspan_lab::load::LoadGenerator;
 use farspan_lab::{Node, farspan, peers, run, tool};
-use farspan_model::{CloseCode, CloseReason, FlowId, NodeName, Party, Protocol, Record, Target};
+use farspan_model::{CloseCode, FlowId, NodeName, Party, Protocol, Record, Target};
 use farspan_records::RecordBatch;
 use farspan_records::store::{FlowStore, Journal, StoreLimits};
 use fastrand::Rng;
@@ -255,10 +255,7 @@ impl Population {
             bytes_up: up,
             bytes_down: down,
             connect: is_served.then(|| Duration::from_micros(connect)),
-            close_reason: Some(CloseReason::new(
-                reason,
-                if rng.bool() { Party::Client } else { Party::Target },
-            )),
+            close_reason: Some(reason.by(if rng.bool() { Party::Client } else { Party::Target })),
             ..Record::new(id, end - duration, self.node.clone(), service.clone(), protocol, client)
         }
     }

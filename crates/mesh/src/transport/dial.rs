@@ -161,8 +161,9 @@ async fn dial_quic(
     // The race of addresses reports only a `CloseReason`, which cannot hold this.
     let saw_expired = AtomicBool::new(false);
     let attempt = async |address: SocketAddr| {
-        let failure =
-            |code, detail: &dyn std::fmt::Display| code.by(Party::Peer).with_detail(detail);
+        let failure = |code: CloseCode, detail: &dyn std::fmt::Display| {
+            code.by(Party::Peer).with_detail(detail)
+        };
         let mut quic = QuicTransport::dial(address, params)
             .map_err(|error| failure(CloseCode::IoError, &error))?;
         match quic.handshake().await {

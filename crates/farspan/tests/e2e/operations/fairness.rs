@@ -186,7 +186,17 @@ fn unread_http3_tunnels_keep_nobody_out() {
 /// Waits until shedding has left descriptors for new clients, beside those of the node itself.
 fn await_free_descriptors(node: &Node) {
     await_shedding(node, "out_of_descriptors");
+    await_empty_backlogs();
     await_room(node);
+}
+
+/// Waits until no connection is left to accept, since those could fill the descriptors again.
+fn await_empty_backlogs() {
+    wait_until("every connection to be accepted", || {
+        let sockets = fs::read_to_string("/proc/thread-self/net/tcp").unwrap();
+        // A listener's state is 0A, and its backlog is shown as its receive queue.
+        sockets.lines().all(|line| !line.contains(" 0A ") || line.contains(":00000000 00:"))
+    });
 }
 
 fn await_room(node: &Node) {
@@ -237,6 +247,7 @@ fn connections_that_are_no_flows_keep_neither_another_client_nor_the_operator_ou
     // Some have had a request, and the rest have sent nothing.
     greedy.iter().step_by(2).for_each(|mut connection| _ = connection.write_all(GET.as_bytes()));
     site.node.record("out_of_descriptors");
+    await_empty_backlogs();
     await_room(&site.node);
     assert_eq!(site.get("/small").text(), "small");
     assert_operator_gets_in(&site.node);

@@ -44,7 +44,7 @@ fn ssh_outlasts_a_change_of_network_under_a_default_route_and_nothing_is_left_be
         [(1, "3", Signal::KILL), (2, "2", Signal::TERM), (3, "1.1", Signal::KILL)]
     {
         // The laptop can reach the relay only by its own default route.
-        let laptop = testbed.guest(number);
+        let laptop = testbed.client_host(number);
         laptop.sysctl("ipv4/conf/all/rp_filter", "1");
         let join = || testbed.join(&laptop, &format!("u{number}"), http, "");
         let mut client = join();
@@ -122,7 +122,7 @@ fn the_client_falls_back_when_udp_is_blocked_and_returns_to_http3() {
 fn addresses_and_connections_outlast_an_upgrade_and_a_restart_with_no_leak_between() {
     let (testbed, mut hub) = testbed();
     let laptop = &testbed.laptop;
-    let guest = testbed.guest(1);
+    let guest = testbed.client_host(1);
     let bob = testbed.join(&guest, "bob", "3", "");
     let _ana = testbed.join(laptop, "ana", "2", "");
     let flows = [laptop, &guest].map(|host| flow(host, &testbed.office, OFFICE[1]));

@@ -24,7 +24,7 @@ fn the_rules_on_targets_check_each_packet() {
     let hub = testbed.serve(&format!("allow_targets = ['10.1.0.2', '[fd01::/64]:80-81']\ndeny_targets = '*:81'\nvpn = {{ {POOL}, routes = ['10.1.0.0/16', 'fd01::/64'] }}\n\
         users = [{{ name = 'ana', secret = 'ana-s3cret' }}, {{ name = 'bob', secret = 'bob-s3cret', allow_targets = '10.0.0.0/8:82', limits = {{ flows = 1 }} }}]"));
     let laptop = &testbed.laptop;
-    let guest = &testbed.guest(1);
+    let guest = &testbed.client_host(1);
     let _origins = [&testbed.office, &testbed.gateway]
         .map(|host| [80, 81, 82].map(|port| host.within(|| Origin::on(&format!("[::]:{port}")))));
     let _clients = (testbed.join(laptop, "ana", "3", ""), testbed.join(guest, "bob", "2", ""));
@@ -53,7 +53,7 @@ fn clients_reach_each_other_only_when_that_is_allowed() {
     let hub = testbed
         .serve(&format!("allow_targets = ['100.96.0.0/24', 'fd00:96::/64']\nvpn = {{ {POOL} }}"));
     let laptop = &testbed.laptop;
-    let guest = &testbed.guest(1);
+    let guest = &testbed.client_host(1);
     let _clients = (testbed.join(laptop, "ana", "3", ""), testbed.join(guest, "bob", "3", ""));
     assert!(ping(laptop, "100.96.0.1").contains("bytes from"));
     assert!(
