@@ -24,7 +24,7 @@ PEERS = PATH="$(abspath $(TARGET))/tools/root/bin:$$PATH"
 # wait too, so several run on each core.
 test:
 	$(MAKE) --jobs 2 test-tools test-build
-	cargo test --locked --workspace -- --test-threads $$((4 * $$(nproc)))
+	cargo test --locked --workspace --tests -- --test-threads $$((4 * $$(nproc)))
 
 # farspan with a browser, Prometheus, database drivers and other programs that are slow to run.
 interop:
@@ -37,7 +37,7 @@ test-tools: lint-others
 	scripts/peers curl databases grpc
 
 test-build: lint-rust
-	MAKEFLAGS= cargo test --locked --workspace --no-run
+	MAKEFLAGS= cargo test --locked --workspace --tests --no-run
 
 lint: lint-rust lint-others
 
@@ -57,6 +57,7 @@ lint-others:
 	$(PEERS) npm run --prefix crates/lab/drivers/js lint
 	export $(PEERS); ruff format --no-cache --check --line-length 100 $(PYTHON_FILES) && ruff check --no-cache $(PYTHON_FILES)
 	scripts/bpf --check
+	scripts/check-proto
 	$(PEERS) cargo deny --locked check --hide-inclusion-graph licenses bans sources
 
 compat:

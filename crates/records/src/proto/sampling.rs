@@ -268,9 +268,7 @@ mod tests {
         const LENGTH: u64 = 24_000;
         let periodic = |number: u64| if number.is_multiple_of(6) { 10.0 } else { 1.0 };
         let varied = |number: u64| (number * number % 1009) as f64;
-        for (value, second_ratio) in
-            [(&periodic as &dyn Fn(u64) -> f64, 1), (&periodic, 10), (&varied, 1), (&varied, 10)]
-        {
+        let check = |value: fn(u64) -> f64, second_ratio: u64| {
             let truth = (0..LENGTH).map(value).sum::<f64>();
             let mut covered = [0; 3];
             for seed in 0..TRIALS {
@@ -299,6 +297,12 @@ mod tests {
                 (930..=970).contains(&counts) && (930..=970).contains(&sums) && means >= 950,
                 "{covered:?}"
             );
-        }
+        };
+        std::thread::scope(|scope| {
+            for value in [periodic, varied] {
+                scope.spawn(move || check(value, 1));
+                scope.spawn(move || check(value, 10));
+            }
+        });
     }
 }
