@@ -1,13 +1,21 @@
 //! Tells congestion from random loss. Loss while the queue is empty is the path's own, and sets the
 //! baseline. Only loss well above the baseline, while a queue stands, counts as congestion.
 
+use std::time::Duration;
+
+use super::JITTER;
+
 /// The packets over which the path's own loss is averaged.
 const WINDOW_PACKETS: f64 = 20_000.0;
+/// On a path that loses packets in every round, chance often puts this many close together.
+const MAX_CLUSTER: f64 = 3.0;
 
 #[derive(Debug, Default)]
 pub(super) struct LossClassifier {
     /// The counts from times when the queue was empty.
     baseline: LossCounts,
+    /// The highest round-trip time that has passed for an empty queue in those counts.
+    baseline_rtt: Duration,
     /// The counts of this round from times when a queue stood.
     queued: LossCounts,
 }
@@ -23,21 +31,28 @@ impl LossClassifier {
         self.counts(queueing).packets += packets as f64;
     }
 
-    /// Returns by how many packets this round's loss exceeds what chance explains.
-    pub fn on_lost(&mut self, packets: u64, queueing: bool) -> f64 {
+    /// Returns by how many packets this round's loss exceeds what chance explains. `flight` is the
+    /// number of packets in flight.
+    pub fn on_lost(&mut self, packets: u64, flight: f64, queueing: bool) -> f64 {
         let counts = self.counts(queueing);
         counts.packets += packets as f64;
         counts.lost += packets as f64;
         if !queueing {
             return 0.0;
         }
-        let expected = self.queued.packets * self.baseline.lost / self.baseline.packets.max(1.0);
+        let rate = self.baseline.lost / self.baseline.packets.max(1.0);
+        let expected = self.queued.packets * rate;
         // The margin is four standard deviations of a Poisson count, as each loss repeats the test.
-        self.queued.lost - expected - 4.0 * expected.sqrt()
+        self.queued.lost - expected - 4.0 * expected.sqrt() - (flight * rate).min(MAX_CLUSTER)
     }
 
-    pub fn end_round(&mut self) {
+    pub fn end_round(&mut self, base_rtt: Duration) {
         self.queued = LossCounts::default();
+        // The queue was not empty after all, so the baseline may hold losses from its overflow.
+        if self.baseline_rtt > base_rtt + (base_rtt / 8).max(JITTER) {
+            *self = Self::default();
+        }
+        self.baseline_rtt = self.baseline_rtt.max(base_rtt);
         if self.baseline.packets > WINDOW_PACKETS {
             self.baseline.lost *= WINDOW_PACKETS / self.baseline.packets;
             self.baseline.packets = WINDOW_PACKETS;

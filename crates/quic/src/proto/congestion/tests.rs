@@ -1,261 +1,202 @@
-//! The controller on a virtual clock, over the link model, alone and beside a model of Cubic.
+//! The controller on a virtual clock, over many kinds of link, alone and beside other flows.
 
-use std::collections::VecDeque;
-
+use super::simulation::{Algorithm, MS, Network};
 use super::*;
-use crate::proto::link_model::{LinkModel, LinkParams};
+use crate::proto::link_model::{LinkParams, Policer};
 
-const MS: Duration = Duration::from_millis(1);
-const SIZE: u64 = PACKET as u64;
-
-/// A packet is the index of its sender and its number.
-type Packet = (usize, u64);
-
-enum Algorithm {
-    Ours(Box<CongestionController>),
-    /// A simple model of RFC 9438, which counts in packets.
-    Cubic {
-        window: f64,
-        peak: f64,
-        cut_at: Option<Instant>,
-    },
-    /// A window in packets that ignores loss.
-    FixedWindow(f64),
+fn link(rtt_ms: u32, megabits: f64, loss: f64) -> LinkParams {
+    LinkParams { loss, ..LinkParams::new(rtt_ms * MS, megabits) }
 }
 
-struct Source {
-    algorithm: Algorithm,
-    in_flight: VecDeque<(u64, Instant)>,
-    next: u64,
-    has_data: bool,
-    delivered: u64,
+fn policed_link() -> LinkParams {
+    let policer = Some(Policer { bits_per_second: 100e6, bucket: 200_000 });
+    LinkParams { policer, ..link(100, 1000.0, 0.0) }
 }
 
-struct Network {
-    now: Instant,
-    forward: LinkModel<Packet>,
-    back: LinkModel<Packet>,
-    sources: Vec<Source>,
-    rtts: Vec<Duration>,
-}
-
-impl Source {
-    fn may_send(&mut self, now: Instant) -> bool {
-        match &mut self.algorithm {
-            Algorithm::Ours(ours) => {
-                ours.advance(now);
-                if ours.capacity() > 0 && self.has_data {
-                    ours.on_sent(now, SIZE);
-                    return true;
-                }
-                if ours.capacity() > 0 {
-                    ours.on_idle();
-                }
-                false
-            }
-            Algorithm::Cubic { window, .. } | Algorithm::FixedWindow(window) => {
-                (self.in_flight.len() as f64) < *window
-            }
-        }
-    }
-
-    /// The link keeps order, so whatever is older than an acknowledged packet is lost.
-    fn on_ack(&mut self, now: Instant, number: u64) -> Duration {
-        let lost = self.in_flight.iter().take_while(|(older, _)| *older < number).count();
-        let newest_lost = self.in_flight.drain(..lost).next_back().map(|(_, sent)| sent);
-        let (_, sent) = self.in_flight.pop_front().unwrap();
-        self.delivered += 1;
-        match &mut self.algorithm {
-            Algorithm::Ours(ours) => {
-                ours.on_ack(now, AckEvent { packets: 1, bytes: SIZE, newest_sent: sent });
-                if let Some(newest) = newest_lost {
-                    ours.on_lost(now, lost as u64, lost as u64 * SIZE, newest);
-                }
-            }
-            Algorithm::Cubic { window, peak, cut_at } if newest_lost > *cut_at => {
-                *peak = *window;
-                *window = (*window * 0.7).max(2.0);
-                *cut_at = Some(now);
-            }
-            Algorithm::FixedWindow(_) => {}
-            Algorithm::Cubic { window, cut_at: None, .. } => *window += 1.0,
-            Algorithm::Cubic { window, peak, cut_at: Some(cut_at) } => {
-                let time = (now - *cut_at).as_secs_f64() - (*peak * 0.3 / 0.4).cbrt();
-                *window += (0.4 * time.powi(3) + *peak - *window).max(0.53) / *window;
-            }
-        }
-        now - sent
-    }
-}
-
-impl Network {
-    fn new(shape: LinkParams) -> Self {
-        let back = LinkModel::new(
-            LinkParams { loss: 0.0, bits_per_second: 1e12, queue: usize::MAX, ..shape },
-            0,
-        );
-        let mut network = Self {
-            now: Instant::now(),
-            forward: LinkModel::new(shape, 1),
-            back,
-            sources: vec![],
-            rtts: vec![],
-        };
-        network.add_ours();
-        network
-    }
-
-    fn add_ours(&mut self) {
-        self.add(Algorithm::Ours(Box::new(CongestionController::new(self.now))));
-    }
-
-    fn add(&mut self, algorithm: Algorithm) {
-        self.sources.push(Source {
-            algorithm,
-            in_flight: VecDeque::new(),
-            next: 0,
-            has_data: true,
-            delivered: 0,
-        });
-    }
-
-    /// Runs for `seconds`, and returns each source's share of the link's rate in that time.
-    fn run(&mut self, seconds: f64) -> Vec<f64> {
-        self.rtts.clear();
-        self.sources.iter_mut().for_each(|source| source.delivered = 0);
-        let end = self.now + Duration::from_secs_f64(seconds);
-        while self.now < end {
-            self.now += MS / 2;
-            while let Some(packet) = self.forward.receive(self.now) {
-                self.back.send(self.now, packet, 0);
-            }
-            while let Some((source, number)) = self.back.receive(self.now) {
-                self.rtts.push(self.sources[source].on_ack(self.now, number));
-            }
-            // Whoever goes first in a step wins a nearly full queue, so the order is drawn.
-            let mut order: Vec<_> = self.sources.iter_mut().enumerate().collect();
-            fastrand::Rng::with_seed(self.forward.counts.offered).shuffle(&mut order);
-            for (index, source) in order {
-                // The sender probes, as QUIC does, in case the whole flight was lost.
-                let mut probe =
-                    source.in_flight.back().is_some_and(|(_, sent)| self.now > *sent + 1000 * MS);
-                while std::mem::take(&mut probe) || source.may_send(self.now) {
-                    source.in_flight.push_back((source.next, self.now));
-                    self.forward.send(self.now, (index, source.next), SIZE as usize);
-                    source.next += 1;
-                }
-            }
-        }
-        self.rtts.sort();
-        let capacity = self.forward.params.bits_per_second / 8.0 * seconds / PACKET;
-        self.sources.iter().map(|source| source.delivered as f64 / capacity).collect()
-    }
-
-    fn rtt_at(&self, percentile: usize) -> Duration {
-        self.rtts[self.rtts.len() * percentile / 100]
-    }
-
-    fn overflow(&self) -> f64 {
-        self.forward.counts.overflowed as f64 / self.forward.counts.offered as f64
-    }
+/// Runs the network for `seconds`, in which every source must exceed `megabits` a second.
+#[track_caller]
+fn assert_rate(network: &mut Network, seconds: f64, megabits: f64) {
+    let rates = network.run(seconds);
+    assert!(rates.iter().all(|&rate| rate > megabits), "{rates:?} on {:?}", network.forward.params);
 }
 
 #[track_caller]
-fn assert_above(shares: &[f64], minimum: f64) {
-    assert!(shares.iter().all(|&share| share > minimum), "{shares:?}");
+fn assert_delay(network: &mut Network, percentile: usize, limit: Duration) {
+    let delay = network.extra_delay(percentile);
+    assert!(delay < limit, "{delay:?} on {:?}", network.forward.params);
+}
+
+#[track_caller]
+fn assert_dropped(network: &Network, limit: f64) {
+    assert!(network.dropped() < limit, "{} on {:?}", network.dropped(), network.forward.params);
 }
 
 #[test]
-fn random_loss_does_not_keep_it_from_filling_a_long_link() {
-    for (loss, minimum) in [(0.0, 0.96), (0.01, 0.94), (0.05, 0.87)] {
-        let mut network = Network::new(LinkParams { loss, ..LinkParams::new(282 * MS, 1000.0) });
-        network.run(4.5);
-        assert_above(&network.run(12.0), minimum);
+fn a_long_link_fills_in_two_seconds_and_stays_full_despite_random_loss() {
+    for (loss, megabits) in [(0.0, 960.0), (0.01, 950.0), (0.05, 870.0)] {
+        let mut network = Network::new(link(282, 1000.0, loss), 1);
+        network.run(2.1);
+        assert_rate(&mut network, 0.2, 800.0);
+        assert_rate(&mut network, 4.0, megabits);
+        assert_dropped(&network, 0.005);
     }
 }
 
 #[test]
 fn alone_it_fills_any_link_with_little_loss_and_no_standing_queue() {
-    for (rtt, megabits) in [(40 * MS, 100.0), (282 * MS, 100.0), (10 * MS, 500.0), (100 * MS, 5.0)]
-    {
-        let mut network = Network::new(LinkParams::new(rtt, megabits));
+    for (rtt, megabits) in [(40, 100.0), (282, 100.0), (10, 500.0), (100, 5.0), (300, 2.0)] {
+        let mut network = Network::new(link(rtt, megabits, 0.0), 1);
         network.run(6.0);
-        assert_above(&network.run(20.0), 0.93);
-        assert!(network.overflow() < 0.01, "{rtt:?}: {}", network.overflow());
+        assert_rate(&mut network, 15.0, 0.95 * megabits);
+        assert_dropped(&network, 0.02);
         let step = 2 * MS + Duration::from_secs_f64(PACKET * 8e-6 / megabits);
-        assert!(network.rtt_at(50) < rtt * 11 / 10 + step, "{rtt:?}: {:?}", network.rtt_at(50));
-        assert!(network.rtt_at(99) < rtt * 3 / 2 + step, "{rtt:?}: {:?}", network.rtt_at(99));
+        assert_delay(&mut network, 50, rtt * MS / 20 + step);
+        assert_delay(&mut network, 99, rtt * MS / 3 + step);
     }
 }
 
 #[test]
-fn a_shallow_queue_costs_little_loss() {
-    let mut network = Network::new(LinkParams { queue: 30_000, ..LinkParams::new(40 * MS, 100.0) });
-    network.run(3.0);
-    assert_above(&network.run(20.0), 0.9);
-    assert!(network.overflow() < 0.04, "{}", network.overflow());
+fn no_queue_stands_on_a_lossy_link_after_ten_round_trips() {
+    for (rtt, megabits, loss) in [(600, 50.0, 0.005), (100, 300.0, 0.01)] {
+        let mut network = Network::new(link(rtt, megabits, loss), 1);
+        network.run(f64::from(rtt) / 100.0);
+        for _ in 0..3 {
+            assert_rate(&mut network, 7.0, 0.96 * megabits);
+            assert_delay(&mut network, 50, 3 * MS);
+        }
+    }
+}
+
+#[test]
+fn it_fills_links_with_heavy_loss_reordering_or_jitter() {
+    let late = LinkParams { late: 0.02, late_by: 5 * MS, ..link(80, 200.0, 0.0) };
+    let jittery = LinkParams { loss_burst: 10, jitter: 30 * MS, ..link(60, 150.0, 0.01) };
+    for (link, megabits) in [(link(200, 100.0, 0.15), 70.0), (late, 190.0), (jittery, 140.0)] {
+        for seed in 0..4 {
+            let mut network = Network::new(link, seed);
+            network.run(4.0);
+            assert_rate(&mut network, 7.0, megabits);
+        }
+    }
+}
+
+#[test]
+fn a_shallow_queue_or_a_policer_costs_little_loss() {
+    for (link, megabits, dropped) in [
+        (link(40, 100.0, 0.0).with_queue(2 * MS), 90.0, 0.04),
+        (link(150, 500.0, 0.0).with_queue(5 * MS), 475.0, 0.05),
+        (policed_link(), 95.0, 0.08),
+    ] {
+        let mut network = Network::new(link, 1);
+        network.run(3.0);
+        assert_rate(&mut network, 10.0, megabits);
+        assert_dropped(&network, dropped);
+    }
+}
+
+#[test]
+fn a_deep_queue_stays_empty() {
+    let mut network = Network::new(link(30, 20.0, 0.0).with_queue(1000 * MS), 1);
+    network.run(6.0);
+    assert_rate(&mut network, 7.0, 19.0);
+    assert_delay(&mut network, 50, 5 * MS);
+    assert_delay(&mut network, 99, 15 * MS);
+}
+
+#[test]
+fn a_thin_return_path_does_not_slow_it() {
+    let mut network = Network::new(link(30, 500.0, 0.0), 1);
+    network.back.params.bits_per_second = 10e6;
+    network.run(2.0);
+    assert_rate(&mut network, 3.0, 475.0);
+    assert_delay(&mut network, 50, 5 * MS);
+}
+
+#[test]
+fn stalls_and_events_out_of_order_neither_end_startup_nor_skew_the_estimate() {
+    for (connections, clock_lag) in [(1, Duration::ZERO), (4, 3 * MS)] {
+        for (rtt, startup) in [(40, 0.8), (100, 1.3), (282, 2.0)] {
+            let mut network = Network::new(link(rtt, 300.0, 0.01), 1);
+            network.stalls = true;
+            network.clock_lag = clock_lag;
+            network.set_connections(connections);
+            network.run(startup);
+            assert_rate(&mut network, 0.5, 270.0);
+            network.run(1.0);
+            assert_rate(&mut network, 7.0, 285.0);
+            assert_delay(&mut network, 50, 8 * MS);
+        }
+    }
 }
 
 #[test]
 fn it_shares_with_cubic_whoever_came_first() {
     for cubic_first in [false, true] {
-        let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
-        network.sources[0].has_data = !cubic_first;
+        let mut network = Network::new(link(40, 100.0, 0.0), 1);
+        network.sources[0].backlog = if cubic_first { 0 } else { u64::MAX };
         network.run(5.0);
-        network.add(Algorithm::Cubic { window: 10.0, peak: 0.0, cut_at: None });
+        network.add(Algorithm::CUBIC);
         network.run(5.0);
-        network.sources[0].has_data = true;
-        assert_above(&network.run(40.0), 0.3);
+        network.sources[0].backlog = u64::MAX;
+        assert_rate(&mut network, 40.0, 30.0);
     }
 }
 
 #[test]
 fn it_keeps_a_share_beside_a_flow_that_ignores_loss() {
-    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
+    let mut network = Network::new(link(40, 100.0, 0.0), 1);
     network.run(5.0);
     network.add(Algorithm::FixedWindow(1.5 * network.forward.params.queue as f64 / PACKET));
     network.run(10.0);
-    assert_above(&network.run(20.0), 0.25);
+    assert_rate(&mut network, 20.0, 25.0);
 }
 
 #[test]
 fn two_trunks_share_a_link() {
-    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
+    let mut network = Network::new(link(40, 100.0, 0.0), 1);
     network.run(5.0);
     network.add_ours();
     network.run(10.0);
-    assert_above(&network.run(30.0), 0.35);
+    assert_rate(&mut network, 30.0, 35.0);
 }
 
 #[test]
-fn an_idle_connection_keeps_its_estimate() {
-    let mut network = Network::new(LinkParams::new(100 * MS, 200.0));
-    network.run(5.0);
-    network.sources[0].has_data = false;
-    network.run(60.0);
-    network.sources[0].has_data = true;
-    network.run(0.11);
-    assert_above(&network.run(0.3), 0.85);
+fn after_a_pause_ten_megabytes_leave_at_once() {
+    let packets = (10e6 / PACKET) as u64;
+    // The first of these uses leaves the controller in startup, and the second does not.
+    for earlier in [packets, 40 * packets] {
+        let mut network = Network::new(link(282, 1000.0, 0.0), 1);
+        network.sources[0].backlog = earlier;
+        network.run(8.0);
+        for _ in 0..30 {
+            network.sources[0].backlog = 1;
+            network.run(1.0);
+        }
+        for _ in 0..5 {
+            network.sources[0].backlog = packets;
+            network.run(0.15);
+            assert_eq!(network.sources[0].backlog, 0, "after {earlier} packets");
+            network.run(0.5);
+        }
+    }
 }
 
 #[test]
 fn it_follows_a_path_that_changes() {
-    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
+    let mut network = Network::new(link(40, 100.0, 0.0), 1);
     network.run(5.0);
-    for (rtt, megabits, seconds) in
-        [(40 * MS, 20.0, 3.0), (40 * MS, 400.0, 3.0), (150 * MS, 100.0, 20.0)]
-    {
-        network.forward.params = LinkParams::new(rtt, megabits);
-        network.back.params.delay = rtt / 2;
+    for (rtt, megabits, seconds) in [(40, 20.0, 3.0), (40, 400.0, 2.0), (150, 100.0, 20.0)] {
+        network.forward.params = link(rtt, megabits, 0.0);
+        network.back.params.delay = rtt * MS / 2;
         network.run(seconds);
-        assert_above(&network.run(3.0), 0.9);
-        assert!(network.rtt_at(50) < rtt * 5 / 4, "{megabits}: {:?}", network.rtt_at(50));
+        assert_rate(&mut network, 3.0, 0.9 * megabits);
+        assert_delay(&mut network, 50, rtt * MS / 4);
     }
 }
 
 #[test]
 fn a_blackout_voids_the_model() {
-    let mut network = Network::new(LinkParams::new(40 * MS, 100.0));
+    let mut network = Network::new(link(40, 100.0, 0.0), 1);
     network.run(2.0);
     let Algorithm::Ours(ours) = &mut network.sources[0].algorithm else { panic!() };
     ours.on_persistent_congestion(network.now);
