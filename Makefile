@@ -5,7 +5,7 @@ TEST_TOOLS = $(LAB_TOOLS) curl openssh-client openssh-server bind9-dnsutils dnsm
 	man-db libfaketime strace
 INTEROP_TOOLS = $(TEST_TOOLS) squid nghttp2-proxy chromium dante-server git python3-socks prometheus
 BENCH_TOOLS = $(LAB_TOOLS) wrk openssh-client openssh-server rsync curl bzip2 python3 python3-pip \
-	pgbouncer postgresql squid nghttp2-proxy nghttp2-client
+	pgbouncer postgresql squid nghttp2-proxy nghttp2-client kcptun nftables
 
 PYTHON_FILES = crates/lab/*.py crates/lab/drivers/*.py
 
@@ -72,7 +72,8 @@ deb:
 soak: test-tools
 	SOAK_SECONDS=$(SOAK_SECONDS) SOAK_SEED=$(SEED) cargo test --locked --workspace --test e2e soak -- --nocapture
 
-# `make bench ROW=udp` runs one row.
+# `make bench ROW=udp` runs one row, and `ROW=links:long` one of the links. With `SKIP_PEERS=1`, the
+# rows `links` and `download` measure only farspan.
 bench:
 	scripts/tools $(BENCH_TOOLS)
 	scripts/peers masque databases

@@ -52,15 +52,20 @@ impl Host {
     /// and a 2 there, in a /24 and a /64.
     pub fn add_neighbour(&self, [near, far]: [&str; 2], [v4, v6]: [&str; 2]) -> Self {
         let other = Self::create();
+        self.connect(&other, [near, far], [v4, v6]);
+        other
+    }
+
+    /// As [`Self::add_neighbour`], with a host that exists.
+    pub fn connect(&self, other: &Self, [near, far]: [&str; 2], [v4, v6]: [&str; 2]) {
         let place = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
         self.ip(&format!("link add {near} type veth peer name {far} netns {place}"));
-        for (host, device, own) in [(self, near, 1), (&other, far, 2)] {
+        for (host, device, own) in [(self, near, 1), (other, far, 2)] {
             host.sysctl(&format!("ipv6/conf/{device}/accept_dad"), "0");
             host.ip(&format!("address add {v4}{own}/24 dev {device}"));
             host.ip(&format!("address add {v6}{own}/64 dev {device}"));
             host.ip(&format!("link set {device} up"));
         }
-        other
     }
 
     /// A neighbour of this host's `edge0`, which has 192.0.2.1 and 2001:db8:ffff::1. It may send
@@ -75,6 +80,21 @@ impl Host {
             self.ip(&format!("route add {prefix} via {gateway}"));
         }
         outside
+    }
+
+    /// A new host that forwards IPv4.
+    pub fn create_router() -> Self {
+        let router = Self::create();
+        router.sysctl("ipv4/ip_forward", "1");
+        router
+    }
+
+    /// The bytes of IPv4, with their headers, that the host has sent.
+    pub fn bytes_sent(&self) -> u64 {
+        let table = self.within(|| fs::read_to_string("/proc/thread-self/net/netstat").unwrap());
+        let mut lines = table.lines().filter(|line| line.starts_with("IpExt:"));
+        let column = lines.next().unwrap().split(' ').position(|name| name == "OutOctets");
+        lines.next().unwrap().split(' ').nth(column.unwrap()).unwrap().parse().unwrap()
     }
 
     /// Sets a variable under `net`, such as `ipv4/ip_local_port_range`.

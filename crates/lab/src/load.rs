@@ -138,6 +138,16 @@ impl LoadGenerator {
         })
     }
 
+    /// Sends without end on one flow.
+    pub fn upload(&self, address: SocketAddr) {
+        self.spawn(async move {
+            let mut stream = connect(address).await;
+            loop {
+                stream.write_all(&BLOCK).await.expect("an upload has ended");
+            }
+        });
+    }
+
     /// Counts 64-byte echoes, one at a time on each of `flows`.
     pub fn round_trips(&self, address: SocketAddr, flows: usize) -> Meter {
         self.clients(flows, async move |meter: Meter| {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::process::build_folder;
-use crate::{Host, Output, Process, ProcessHandle, TIMEOUT, eventually, run, tool};
+use crate::{Host, Output, Process, ProcessHandle, TIMEOUT, eventually, run, socket_buffers, tool};
 
 /// The binary of this build, run as an ordinary user with no capability.
 pub fn farspan() -> Command {
@@ -36,6 +36,8 @@ pub struct Node {
     process: Option<Process>,
     host: Host,
     folder: TempDir,
+    /// A library that the node's commands preload.
+    preload: Option<PathBuf>,
 }
 
 impl Node {
@@ -43,7 +45,7 @@ impl Node {
     pub fn new(name: &str, config: &str) -> Self {
         let host = Host::current();
         let folder = TempDir::new().unwrap();
-        let node = Self { name: name.into(), process: None, host, folder };
+        let node = Self { name: name.into(), process: None, host, folder, preload: None };
         node.configure(config);
         node
     }
@@ -66,6 +68,21 @@ impl Node {
         let text = fs::read_to_string(self.path("farspan.toml")).unwrap();
         assert!(text.contains(old), "{text}");
         fs::write(self.path("farspan.toml"), text.replace(old, new)).unwrap();
+    }
+
+    /// Adds `tables` to the end of the file.
+    pub fn append(&self, tables: &str) {
+        let text = fs::read_to_string(self.path("farspan.toml")).unwrap();
+        fs::write(self.path("farspan.toml"), format!("{text}{tables}\n")).unwrap();
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    /// From its next start, the node gets socket buffers of at most [`socket_buffers::CAP`].
+    pub fn cap_socket_buffers(&mut self) {
+        self.preload = Some(socket_buffers::library());
     }
 
     /// A path beside the configuration file.
@@ -273,6 +290,7 @@ impl Node {
         let installed = self.path("installed");
         let mut command = if installed.exists() { unprivileged(&installed) } else { farspan() };
         command.args(arguments.split(' ')).current_dir(&self.folder);
+        command.envs(self.preload.iter().map(|library| ("LD_PRELOAD", library)));
         command
     }
 }

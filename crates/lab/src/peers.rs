@@ -136,6 +136,20 @@ pub fn dante(port: u16) -> Process {
     )
 }
 
+/// Runs the `client` or the `server` of kcptun without FEC or compression, and waits for `port`.
+/// `window` is in bytes.
+pub fn kcptun(side: &str, port: u16, window: usize, arguments: &str) -> Process {
+    const PACKET: usize = 1200;
+    // A KCP header has 16 bits for the window.
+    let packets = (window / PACKET).clamp(128, u16::MAX.into());
+    let buffer = window.max(4 << 20);
+    let line = format!(
+        "--crypt aes-128 --mode fast --nocomp --datashard 0 --parityshard 0 --quiet --mtu {PACKET} \
+         --sndwnd {packets} --rcvwnd {packets} --smuxbuf {buffer} {arguments}"
+    );
+    listening(Process::start(tool(&format!("kcptun-{side}")).args(line.split(' '))), port)
+}
+
 /// The HTTP/3 peer in `crates/lab/masque`, with these arguments.
 pub fn masque(arguments: &str) -> std::process::Command {
     let mut command = tool("masque");

@@ -47,11 +47,15 @@ impl ProcessHandle {
 
     /// The processor time that the process has used.
     pub fn cpu_time(&self) -> Duration {
-        let stat = fs::read_to_string(self.entry("stat")).unwrap();
-        // proc_pid_stat(5): fields 14 and 15, of which the name in brackets is the second.
-        let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-        let ticks: u64 = times.map(|ticks| ticks.parse::<u64>().unwrap()).sum();
-        Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32
+        cpu_time(&fs::read_to_string(self.entry("stat")).unwrap())
+    }
+
+    /// The processor time that each thread has used.
+    pub fn thread_cpu_times(&self) -> Vec<Duration> {
+        let threads = fs::read_dir(self.entry("task")).unwrap();
+        let stats =
+            threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("stat")).ok());
+        stats.map(|stat| cpu_time(&stat)).collect()
     }
 
     /// What each open descriptor leads to, such as `pipe:[7]`.
@@ -70,4 +74,11 @@ impl ProcessHandle {
         let status = fs::read_to_string(self.entry("status")).unwrap();
         status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
+}
+
+fn cpu_time(stat: &str) -> Duration {
+    // proc_pid_stat(5): fields 14 and 15, of which the name in brackets is the second.
+    let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    let ticks: u64 = times.map(|ticks| ticks.parse::<u64>().unwrap()).sum();
+    Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use farspan_lab::{Ca, Host, Node, ProcessHandle, form_mesh, on_core, peers};
 
-use crate::Target::AtLeast;
+use crate::Target::{AtLeast, AtMost};
 use crate::iperf::{Server, mean};
-use crate::trunk::{IPERF_PORT, configs};
+use crate::testbed::IPERF_PORT;
 use crate::{Measurement, bare_quic, cubic_on_loopback, figure, medians, percentile};
 
 const SECONDS: usize = 3;
@@ -20,13 +20,39 @@ pub fn rate_and_cost() -> Vec<Measurement> {
     [1500, 9000].into_iter().flat_map(|mtu| Host::create().within(|| with_frames(mtu))).collect()
 }
 
-fn with_frames(mtu: u16) -> Vec<Measurement> {
+/// How evenly one flow's work falls on two threads. The nodes share both cores.
+pub fn threads() -> Vec<Measurement> {
+    let [entry, exit] = start_pair(1500, 2);
+    let server = Server::listen(IPERF_PORT);
+    let rate = mean(&server.connect(entry.address("iperf"), 2 * SECONDS, &["-Z"]).rates());
+    let [sender, receiver] = [&entry, &exit].map(|node| {
+        let mut times = node.worker().thread_cpu_times();
+        times.sort_by(|a, b| b.cmp(a));
+        100.0 * times[1].div_duration_f64(times[0] + times[1])
+    });
+    let what = "the less busy of two threads' share of one flow";
+    vec![Measurement::new(what, sender.min(receiver), "%", AtLeast(25.0)).beside(format!(
+        "%: sender {sender:.0}, receiver {receiver:.0}; at {} Gbit/s",
+        figure(rate / 1e3)
+    ))]
+}
+
+/// An entry and an exit on this host's loopback, which gets that `mtu`.
+fn start_pair(mtu: u16, threads: usize) -> [Node; 2] {
     Host::current().ip(&format!("link set lo mtu {mtu}"));
     cubic_on_loopback();
-    let [entry, exit] = configs("threads = 1", Ipv4Addr::LOCALHOST, [IPERF_PORT, 1, 1]);
+    let forward =
+        format!("name = 'iperf'\nlisten = '127.0.0.1:0'\nto = '127.0.0.1:{IPERF_PORT}@exit'");
+    let entry =
+        format!("threads = {threads}\n[mesh]\nlisten = '127.0.0.1:7443'\n[[forward]]\n{forward}");
     let mut entry = Node::new("entry", &entry);
-    let mut exit = Node::new("exit", &exit);
+    let mut exit = Node::new("exit", &format!("threads = {threads}\n[mesh]\nexpose = '127.0.0.1'"));
     form_mesh(&mut entry, &mut exit);
+    [entry, exit]
+}
+
+fn with_frames(mtu: u16) -> Vec<Measurement> {
+    let [mut entry, mut exit] = start_pair(mtu, 1);
     on_core(0, || entry.start());
     on_core(1, || exit.start());
     entry.await_trunk("exit");
@@ -67,8 +93,13 @@ fn with_frames(mtu: u16) -> Vec<Measurement> {
             AtLeast(0.7),
         )
         .beside(list("Gbit/s", rates.map(|rate| rate / 1e3))),
-        Measurement::new("the same for each CPU second", costs[1] / costs[0], "×", AtLeast(0.7))
-            .beside(list("CPU seconds of both ends for a GB", costs)),
+        Measurement::new(
+            "its CPU for a GB, against two HAProxies with TLS",
+            costs[0] / costs[2],
+            "×",
+            AtMost(1.5),
+        )
+        .beside(list("CPU seconds of both ends for a GB", costs)),
     ]
 }
 

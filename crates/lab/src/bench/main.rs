@@ -5,37 +5,50 @@ mod bare_quic;
 mod chart;
 mod doctor;
 mod iperf;
+mod links;
 mod loopback;
-mod mesh;
 mod one_node;
+mod paths;
 mod ports;
 mod postgres;
+mod progress;
 mod proxy;
 mod proxy_clients;
+mod quiet;
+mod readers;
 mod records;
 mod relays;
 mod shield;
 mod site;
+mod testbed;
 mod tls;
 mod trunk;
+mod tunnels;
 mod vpn;
 
 use farspan_lab::Host;
 use farspan_lab::sandbox::{self, Root};
 
-type Row = fn() -> Vec<Measurement>;
+type Measure = fn() -> Vec<Measurement>;
 
-const ROWS: &[(&str, Row)] = &[
-    ("long-link", trunk::long_link),
+/// The rows that follow those of [`links`].
+const ROWS: &[(&str, Measure)] = &[
+    ("ramp", trunk::ramp),
     ("harder-links", trunk::harder_links),
     ("many-flows", trunk::many_flows),
-    ("tunnels", mesh::tunnels),
-    ("download", mesh::download),
-    ("failover", mesh::failover),
+    ("tunnels", tunnels::long_link),
+    ("download", trunk::download),
+    ("uplinks", paths::uplinks),
+    ("routes", paths::routes),
+    ("detour", paths::detour),
+    ("failover", paths::failover),
+    ("nat", paths::nat),
+    ("quiet", quiet::idle_mesh),
     ("echo", trunk::echo),
     ("first-byte", trunk::first_byte),
     ("fairness", trunk::fairness),
-    ("loopback", loopback::rate_and_cost),
+    ("loopback:cost", loopback::rate_and_cost),
+    ("loopback:threads", loopback::threads),
     ("bulk", one_node::bulk),
     ("round-trips", one_node::round_trips),
     ("connections", one_node::connections),
@@ -61,11 +74,35 @@ const ROWS: &[(&str, Row)] = &[
     ("watch", shield::watch),
     ("doctor", doctor::ceiling),
     ("ports", ports::connect_time),
-    ("slow-readers", trunk::slow_readers),
+    ("slow-readers", readers::slow),
+    ("stalled-readers", readers::stalled),
 ];
 
 /// The rows that load BPF programs.
 const NEED_ROOT: &[&str] = &["prefixes", "xdp"];
+
+struct Row {
+    name: String,
+    measure: Box<dyn Fn() -> Vec<Measurement>>,
+}
+
+impl Row {
+    fn all() -> Vec<Self> {
+        let links = links::scenarios().into_iter().map(|scenario| Self {
+            name: format!("links:{}", scenario.name),
+            measure: Box::new(move || links::measure(&scenario)),
+        });
+        let others = ROWS
+            .iter()
+            .map(|&(name, measure)| Self { name: name.into(), measure: Box::new(measure) });
+        links.chain(others).collect()
+    }
+
+    /// The part of a name before its colon stands for all the rows that share it.
+    fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.name.split(':').next() == Some(name)
+    }
+}
 
 /// One line of the table.
 struct Measurement {
@@ -111,26 +148,36 @@ fn main() {
     if wanted == ["chart"] {
         return print!("{}", chart::draw(&std::io::read_to_string(std::io::stdin()).unwrap()));
     }
-    let names: Vec<_> = ROWS.iter().map(|&(name, _)| name).collect();
-    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+    let mut rows = Row::all();
+    if let Some(unknown) = wanted.iter().find(|name| !rows.iter().any(|row| row.is_named(name))) {
+        let names: Vec<_> = rows.iter().map(|row| &*row.name).collect();
         eprintln!("there is no row {unknown}; the rows are {}", names.join(", "));
         std::process::exit(2);
     }
-    let rows = ROWS.iter().filter(|row| wanted.is_empty() || wanted.contains(&row.0.into()));
+    rows.retain(|row| wanted.is_empty() || wanted.iter().any(|name| row.is_named(name)));
     if sandbox::init() {
-        return rows.for_each(|(name, row)| {
-            Host::create().within(row).into_iter().for_each(|measurement| measurement.print(name))
-        });
+        for Row { name, measure } in rows {
+            Host::create()
+                .within(measure)
+                .into_iter()
+                .for_each(|measurement| measurement.print(&name));
+        }
+        return;
     }
     println!("| Row | Measure | Result | Target | | Beside it |\n|---|---|---|---|---|---|");
-    for (name, _) in rows {
-        let root = if NEED_ROOT.contains(name) { Root::Real } else { Root::Own };
+    for Row { name, .. } in rows {
+        let root = if NEED_ROOT.contains(&&*name) { Root::Real } else { Root::Own };
         if !root.is_available() {
             eprintln!("the row {name} is left out, since it needs root");
-        } else if !sandbox::enter(root, name) {
+        } else if !sandbox::enter(root, &name) {
             std::process::exit(1);
         }
     }
+}
+
+/// Whether to measure only farspan, in the rows whose targets do not depend on a peer.
+fn skips_peers() -> bool {
+    std::env::var_os("SKIP_PEERS").is_some()
 }
 
 /// About three significant digits.

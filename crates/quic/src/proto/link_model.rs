@@ -106,14 +106,26 @@ impl<P> LinkModel<P> {
 
     /// Offers a packet that takes up `size` bytes on the wire.
     pub fn send(&mut self, now: Instant, packet: P, size: usize) {
-        if let Some(arrival) = self.admit(now, size) {
-            self.schedule(arrival, packet);
+        let Some(arrival) = self.admit(now, size) else { return };
+        if self.in_flight.back().is_none_or(|(last, _)| *last <= arrival) {
+            return self.in_flight.push_back((arrival, packet));
         }
+        let place = self.in_flight.partition_point(|(other, _)| *other <= arrival);
+        self.in_flight.insert(place, (arrival, packet));
     }
 
-    /// The first half of [`Self::send`]: when a packet of `size` bytes arrives, unless it is
-    /// dropped. A caller can then schedule packets that arrive together as one item.
-    pub fn admit(&mut self, now: Instant, size: usize) -> Option<Instant> {
+    /// Takes the next packet that has arrived by `now`.
+    pub fn receive(&mut self, now: Instant) -> Option<P> {
+        self.next_arrival().filter(|&arrival| arrival <= now)?;
+        self.in_flight.pop_front().map(|(_, packet)| packet)
+    }
+
+    pub fn next_arrival(&self) -> Option<Instant> {
+        self.in_flight.front().map(|&(arrival, _)| arrival)
+    }
+
+    /// Returns when a packet of `size` bytes arrives, unless it is dropped.
+    fn admit(&mut self, now: Instant, size: usize) -> Option<Instant> {
         self.counts.offered += 1;
         self.counts.offered_bytes += size as u64;
         if size > self.params.mtu {
@@ -133,25 +145,6 @@ impl<P> LinkModel<P> {
             return None;
         }
         Some(self.draw_arrival(sent))
-    }
-
-    /// The second half of [`Self::send`]: holds `packet` until `arrival`.
-    pub fn schedule(&mut self, arrival: Instant, packet: P) {
-        if self.in_flight.back().is_none_or(|(last, _)| *last <= arrival) {
-            return self.in_flight.push_back((arrival, packet));
-        }
-        let place = self.in_flight.partition_point(|(other, _)| *other <= arrival);
-        self.in_flight.insert(place, (arrival, packet));
-    }
-
-    /// Takes the next packet that has arrived by `now`.
-    pub fn receive(&mut self, now: Instant) -> Option<P> {
-        self.next_arrival().filter(|&arrival| arrival <= now)?;
-        self.in_flight.pop_front().map(|(_, packet)| packet)
-    }
-
-    pub fn next_arrival(&self) -> Option<Instant> {
-        self.in_flight.front().map(|&(arrival, _)| arrival)
     }
 
     /// Returns whether the policer lets the packet pass.

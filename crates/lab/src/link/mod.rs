@@ -1,8 +1,13 @@
 //! The link emulator: a TUN device on each of two hosts, and a [`LinkModel`] each way between them.
 //!
 //! The devices offload segmentation and coalescing as a network card does, which lets two cores
-//! carry a gigabit beside the programs under test. Between them everything is cut to the MTU, so
-//! delay, queueing and loss fall on single packets.
+//! carry gigabits beside the programs under test. The model sees each packet of a frame by itself,
+//! so delay, queueing and loss fall on single packets. Those that are due together leave as one
+//! frame again.
+
+mod frame;
+#[cfg(test)]
+mod tests;
 
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
@@ -14,9 +19,11 @@ use std::time::{Duration, Instant};
 
 use farspan_quic::proto::link_model::{LinkCounters, LinkModel, LinkParams};
 use parking_lot::Mutex;
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tun_rs::{DeviceBuilder, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
+use tun_rs::{DeviceBuilder, SyncDevice};
 
+use self::frame::{Batch, Frame, MAX_FRAME, Slice};
 use crate::Host;
 
 const MTU: u16 = 1500;
@@ -25,9 +32,8 @@ const TICK: Duration = Duration::from_micros(250);
 /// Frames that wait while the emulator is not running. A drop here would be loss that no shape
 /// asked for.
 const DEVICE_QUEUE: u32 = 20_000;
-/// Room for the packets of one segmented or coalesced frame.
-const BATCH: usize = 128;
-const MAX_FRAME: usize = VIRTIO_NET_HDR_LEN + 65_535;
+/// A frame below this size is copied, so that it does not hold a buffer for the largest.
+const SMALL_FRAME: usize = 4096;
 
 pub struct EmulatedLink {
     /// The addresses of the first host and the second.
@@ -39,7 +45,7 @@ pub struct EmulatedLink {
 
 struct Shared {
     /// The direction from the first host, and the direction from the second.
-    models: Mutex<[LinkModel<Vec<u8>>; 2]>,
+    models: Mutex<[LinkModel<Slice>; 2]>,
     blocks_udp: AtomicBool,
     is_closed: AtomicBool,
 }
@@ -68,6 +74,13 @@ impl EmulatedLink {
         Self { addresses, devices: names, shared, thread: Some(thread) }
     }
 
+    /// A link from `host`, at end 0, that takes all its traffic to `router`.
+    pub fn with_default_route(host: &Host, router: &Host, shape: LinkParams) -> Self {
+        let link = Self::new([host, router], shape);
+        host.ip(&format!("route add default via {}", link.addresses[1]));
+        link
+    }
+
     /// Changes the direction from the first host, and the one from the second. A `loss` of 1 cuts
     /// it.
     pub fn reshape(&self, shapes: [LinkParams; 2]) {
@@ -77,6 +90,16 @@ impl EmulatedLink {
             .iter_mut()
             .zip(shapes)
             .for_each(|(model, shape)| model.params = shape);
+    }
+
+    /// Drops everything in both directions, and tells neither host.
+    pub fn cut(&self) {
+        self.shared.models.lock().iter_mut().for_each(|model| model.params.loss = 1.0);
+    }
+
+    /// The name of the interface on the host at `end`.
+    pub fn interface(&self, end: usize) -> &str {
+        &self.devices[end].1
     }
 
     /// Drops all UDP, as a firewall that passes only TCP does.
@@ -114,13 +137,13 @@ impl Drop for EmulatedLink {
 
 impl Shared {
     fn run(&self, devices: &[SyncDevice; 2]) {
-        let mut buffers = Buffers::new();
+        let mut buffers = Buffers::default();
         while !self.is_closed.load(Relaxed) {
             let mut models = self.models.lock();
             let mut busy = false;
             for (from, model) in models.iter_mut().enumerate() {
                 busy |= buffers.ingress(&devices[from], model, self.blocks_udp.load(Relaxed));
-                while buffers.egress(model, &devices[1 - from]) {}
+                buffers.egress(model, &devices[1 - from]);
             }
             let next = models.iter().filter_map(LinkModel::next_arrival).min();
             drop(models);
@@ -137,64 +160,64 @@ impl Shared {
     }
 }
 
+#[derive(Default)]
 struct Buffers {
-    frame: Vec<u8>,
-    segments: Vec<Vec<u8>>,
-    outgoing: Vec<Vec<u8>>,
-    table: GROTable,
+    /// Buffers for the largest frame. New ones would cost a page fault for every three packets.
+    spare: Vec<Vec<u8>>,
+    batch: Batch,
 }
 
 impl Buffers {
-    fn new() -> Self {
-        Self {
-            frame: vec![0; MAX_FRAME],
-            segments: vec![vec![0; MTU.into()]; BATCH],
-            // The library coalesces into a buffer only if it has this much to spare.
-            // Nothing but this capacity keeps the library from joining more than IP can carry.
-            outgoing: (0..BATCH).map(|_| Vec::with_capacity(MAX_FRAME)).collect(),
-            table: GROTable::default(),
-        }
-    }
-
     /// Returns whether the device had anything.
     fn ingress(
         &mut self,
         device: &SyncDevice,
-        model: &mut LinkModel<Vec<u8>>,
+        model: &mut LinkModel<Slice>,
         blocks_udp: bool,
     ) -> bool {
-        let mut sizes = [0; BATCH];
         let mut any = false;
-        while let Ok(count) =
-            device.recv_multiple(&mut self.frame, &mut self.segments, &mut sizes, 0)
-        {
-            let now = Instant::now();
-            for (segment, &size) in self.segments.iter().zip(&sizes[..count]) {
-                // Byte 9 of an IPv4 header names the protocol.
-                if !blocks_udp || segment[9] != 17 {
-                    model.send(now, segment[..size].to_vec(), size);
-                }
-            }
+        while let Some(frame) = self.read(device) {
             any = true;
+            if blocks_udp && frame.is_udp() {
+                continue;
+            }
+            let now = Instant::now();
+            for packet in frame.packets() {
+                let size = packet.size();
+                model.send(now, packet, size);
+            }
         }
         any
     }
 
-    /// Returns whether more may be due.
-    fn egress(&mut self, model: &mut LinkModel<Vec<u8>>, device: &SyncDevice) -> bool {
-        let now = Instant::now();
-        let mut count = 0;
-        for (buffer, packet) in
-            self.outgoing.iter_mut().zip(std::iter::from_fn(|| model.receive(now)))
-        {
-            buffer.clear();
-            buffer.resize(VIRTIO_NET_HDR_LEN, 0);
-            buffer.extend_from_slice(&packet);
-            count += 1;
+    fn read(&mut self, device: &SyncDevice) -> Option<Frame> {
+        let mut buffer = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(MAX_FRAME));
+        buffer.clear();
+        let length = rustix::io::read(device.as_fd(), spare_capacity(&mut buffer)).unwrap_or(0);
+        if length >= SMALL_FRAME {
+            return Some(Frame::parse(buffer));
         }
+        let frame = (length > 0).then(|| Frame::parse(buffer.clone()));
+        self.spare.push(buffer);
+        frame
+    }
+
+    /// Delivers the packets that are due.
+    fn egress(&mut self, model: &mut LinkModel<Slice>, device: &SyncDevice) {
+        let now = Instant::now();
+        while let Some(packet) = model.receive(now) {
+            if !self.batch.accepts(&packet, device.udp_gso()) {
+                self.flush(device);
+            }
+            self.batch.push(packet);
+        }
+        self.flush(device);
+    }
+
+    fn flush(&mut self, device: &SyncDevice) {
         // What a host refuses is lost, as on any link.
-        let _ =
-            device.send_multiple(&mut self.table, &mut self.outgoing[..count], VIRTIO_NET_HDR_LEN);
-        count == BATCH
+        let written = self.batch.flush(|parts| _ = device.send_vectored(parts));
+        let buffers = written.filter_map(Slice::into_buffer);
+        self.spare.extend(buffers.filter(|buffer| buffer.capacity() >= MAX_FRAME));
     }
 }
