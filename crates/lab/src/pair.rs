@@ -62,9 +62,11 @@ impl NodePair {
             transits.push(transit);
         }
         let (founder, others) = transits.split_first_mut().unwrap();
-        // A node needs a link to the founder to join, and these go once all have.
+        // A node needs a link to the founder to join. These links go once all have joined, and are
+        // slow enough that no path prefers them until then.
+        let slowest = *hops.iter().max_by_key(|hop| hop.delay).unwrap();
         let _for_joining: Vec<_> =
-            others.iter().map(|other| link(founder, other, hops[0])).collect();
+            others.iter().map(|other| link(founder, other, slowest)).collect();
         founder.cli("mesh init").success();
         founder.start();
         others.iter_mut().chain([&mut entry, &mut exit]).for_each(|node| node.join(founder));
