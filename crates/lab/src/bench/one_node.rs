@@ -1,16 +1,18 @@
 //! One relay thread on loopback, against HAProxy and nginx with the settings that suit each row
 //! best. The load and the origin share the second core. Every measurement has a fresh host.
+//!
+//! The load is often the bottleneck, so relays are compared by their work for each CPU second.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farspan_lab::load::{LoadGenerator, Meter};
 use farspan_lab::{Host, on_core};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::relays::{ADDRESS, Relay, haproxy, nginx, ours};
-use crate::{Measurement, cubic_on_loopback, figure, iperf, medians};
+use crate::{Measurement, cubic_on_loopback, figure, iperf, percentile};
 
 pub const ROUNDS: usize = 7;
 pub const WARM_UP: Duration = Duration::from_millis(300);
@@ -18,53 +20,74 @@ pub const TIME: Duration = Duration::from_secs(1);
 
 pub type Start<'a> = &'a dyn Fn(SocketAddr) -> Relay;
 
+/// Another relay, with its settings for one row.
+struct Peer<'a> {
+    name: &'static str,
+    start: Start<'a>,
+}
+
+/// The work that a relay has done in one run, in the row's unit.
+#[derive(Clone, Copy)]
+struct Throughput {
+    per_second: f64,
+    per_cpu_second: f64,
+}
+
+/// What all the relays of one comparison are given to do.
+struct Workload<'a> {
+    what: &'a str,
+    unit: &'static str,
+    /// More keys for farspan's `[[forward]]`.
+    forward: &'a str,
+    run: &'a dyn Fn(Start<'_>) -> Throughput,
+}
+
 pub fn bulk() -> Vec<Measurement> {
-    let measure = |relay: Start<'_>| {
+    const SECONDS: usize = 2;
+    let run = |start: Start<'_>| {
         let origin = SocketAddr::from((Ipv4Addr::LOCALHOST, 5201));
-        let _relay = relay(origin);
-        let start =
-            || iperf::Server::listen(origin.port()).connect(ADDRESS, 2, &["-l", "1M", "-Z"]);
-        iperf::mean(&on_core(1, start).rates()) / 1000.0
+        let relay = start(origin);
+        let server = on_core(1, || iperf::Server::listen(origin.port()));
+        let before = relay.cpu_time();
+        let transfer = on_core(1, || server.connect(ADDRESS, SECONDS, &["-l", "1M", "-Z"]));
+        let per_second = iperf::mean(&transfer.rates()) / 1000.0;
+        let spent = relay.cpu_time() - before;
+        Throughput { per_second, per_cpu_second: per_second * SECONDS as f64 / spent.as_secs_f64() }
     };
     let haproxy = |to| haproxy("tune.pipesize 1048576", "", "option splice-request", to);
-    vec![race("one flow", "Gbit/s", &measure, &haproxy, &|to| {
-        nginx("", "proxy_buffer_size 256k;", to)
-    })]
+    let nginx = |to| nginx("", "proxy_buffer_size 256k;", to);
+    let workload = Workload { what: "one flow", unit: "Gbit", forward: "", run: &run };
+    vec![workload.compare(&[Peer::haproxy(&haproxy), Peer::nginx(&nginx)], 1.0)]
 }
 
 pub fn round_trips() -> Vec<Measurement> {
-    let measure = |relay: Start<'_>| thousands(relay, |load| load.round_trips(ADDRESS, 64));
+    let run = |start: Start<'_>| count(start, |load| load.round_trips(ADDRESS, 64));
     let haproxy = |to| haproxy("", "", "", to);
     let nginx = |to| nginx("", "", to);
-    vec![race("64 bytes on 64 flows", "k/s", &measure, &haproxy, &nginx)]
+    let workload =
+        Workload { what: "64 bytes on 64 flows", unit: "thousand", forward: "", run: &run };
+    vec![workload.compare(&[Peer::haproxy(&haproxy), Peer::nginx(&nginx)], 1.0)]
 }
 
 pub fn connections() -> Vec<Measurement> {
-    let measure = |relay: Start<'_>| thousands(relay, |load| load.connections(ADDRESS, 32));
+    let run = |start: Start<'_>| count(start, |load| load.connections(ADDRESS, 32));
     let haproxy = |to| haproxy("", "", "option tcp-smart-accept\n option tcp-smart-connect", to);
     let nginx = |to| nginx("backlog=4096", "", to);
-    vec![race("connect, echo and close", "k/s", &measure, &haproxy, &nginx)]
+    let workload =
+        Workload { what: "connect, echo and close", unit: "thousand", forward: "", run: &run };
+    vec![workload.compare(&[Peer::haproxy(&haproxy), Peer::nginx(&nginx)], 1.0)]
 }
 
+/// HAProxy does not forward UDP.
 pub fn udp() -> Vec<Measurement> {
-    let measurement = |window| {
-        let measure = |relay: Start<'_>| {
-            fresh(|| thousands(relay, |load| load.datagram_echoes(ADDRESS, 8, window)))
-        };
-        let [ours, nginx] = medians(
-            ROUNDS,
-            [&|| measure(&|to| ours("protocol = 'udp'", to)), &|| {
-                measure(&|to| nginx("udp rcvbuf=4m sndbuf=4m", "", to))
-            }],
-        );
-        let what = format!("1,200 bytes on 8 flows, {window} under way on each");
-        Measurement::new(what, ours / nginx, "×", AtLeast(1.3)).beside(format!(
-            "k/s: farspan {}, nginx {}",
-            figure(ours),
-            figure(nginx)
-        ))
+    let measurement = |window, target| {
+        let run = |start: Start<'_>| count(start, |load| load.datagram_echoes(ADDRESS, 8, window));
+        let nginx = |to| nginx("udp rcvbuf=4m sndbuf=4m", "", to);
+        let what = &format!("1,200 bytes on 8 flows, {window} under way on each");
+        let workload = Workload { what, unit: "thousand", forward: "protocol = 'udp'", run: &run };
+        workload.compare(&[Peer::nginx(&nginx)], target)
     };
-    vec![measurement(1), measurement(8)]
+    vec![measurement(1, 1.0), measurement(8, 1.3)]
 }
 
 pub fn idle() -> Vec<Measurement> {
@@ -92,35 +115,70 @@ pub fn idle() -> Vec<Measurement> {
     ]
 }
 
-fn race(
-    what: &str,
-    unit: &str,
-    measure: &dyn Fn(Start<'_>) -> f64,
-    haproxy: Start<'_>,
-    nginx: Start<'_>,
-) -> Measurement {
-    let measure = |relay| fresh(|| measure(relay));
-    let farspan = |to| ours("", to);
-    let figures =
-        medians(ROUNDS, [&|| measure(&farspan), &|| measure(haproxy), &|| measure(nginx)]);
-    let ratio = figures[0] / figures[1].max(figures[2]);
-    let [ours, haproxy, nginx] = figures.map(figure);
-    Measurement::new(what, ratio, "×", AtLeast(1.0))
-        .beside(format!("{unit}: farspan {ours}, HAProxy {haproxy}, nginx {nginx}"))
+impl<'a> Peer<'a> {
+    fn haproxy(start: Start<'a>) -> Self {
+        Self { name: "HAProxy", start }
+    }
+
+    fn nginx(start: Start<'a>) -> Self {
+        Self { name: "nginx", start }
+    }
+}
+
+impl Workload<'_> {
+    /// Compares farspan with the best of `peers`. They take turns, so that drift falls on all alike.
+    fn compare(&self, peers: &[Peer<'_>], target: f64) -> Measurement {
+        let farspan = Peer { name: "farspan", start: &|to| ours(self.forward, to) };
+        let relays: Vec<_> = [&farspan].into_iter().chain(peers).collect();
+        let round = |_| relays.iter().map(|relay| fresh(|| (self.run)(relay.start))).collect();
+        let rounds: Vec<Vec<_>> = (0..ROUNDS).map(round).collect();
+        let medians = |read: fn(Throughput) -> f64| -> Vec<_> {
+            let median =
+                |index| percentile(rounds.iter().map(|round| read(round[index])).collect(), 50);
+            (0..relays.len()).map(median).collect()
+        };
+        let list = |values: &[f64]| {
+            let entry =
+                |(relay, &value): (&&Peer<'_>, _)| format!("{} {}", relay.name, figure(value));
+            relays.iter().zip(values).map(entry).collect::<Vec<_>>().join(", ")
+        };
+        let per_cpu_second = medians(|run| run.per_cpu_second);
+        let per_second = medians(|run| run.per_second);
+        let best_peer = per_cpu_second[1..].iter().copied().fold(0.0, f64::max);
+        Measurement::new(self.what, per_cpu_second[0] / best_peer, "×", AtLeast(target)).beside(
+            format!(
+                "{} for each CPU second: {}; for each second: {}",
+                self.unit,
+                list(&per_cpu_second),
+                list(&per_second)
+            ),
+        )
+    }
 }
 
 /// The thousands a second that `clients` count through `relay`.
 pub fn thousands(relay: Start<'_>, clients: impl Fn(&LoadGenerator) -> Meter) -> f64 {
-    let load = on_core(1, LoadGenerator::start);
-    let _relay = relay(load.echo_origin());
-    let meter = clients(&load);
-    sleep(WARM_UP);
-    let rate = meter.rate(TIME);
-    drop(load);
-    rate / 1000.0
+    count(relay, clients).per_second
 }
 
-pub fn fresh(measure: impl FnOnce() -> f64) -> f64 {
+/// What `clients` count through a relay, in thousands.
+fn count(start: Start<'_>, clients: impl Fn(&LoadGenerator) -> Meter) -> Throughput {
+    let load = on_core(1, LoadGenerator::start);
+    let relay = start(load.echo_origin());
+    let meter = clients(&load);
+    sleep(WARM_UP);
+    let cpu_before = relay.cpu_time();
+    let total_before = meter.total();
+    let started = Instant::now();
+    sleep(TIME);
+    let spent = relay.cpu_time() - cpu_before;
+    let thousands = (meter.total() - total_before) as f64 / 1000.0;
+    let per_second = thousands / started.elapsed().as_secs_f64();
+    drop(load);
+    Throughput { per_second, per_cpu_second: thousands / spent.as_secs_f64() }
+}
+
+pub fn fresh<T>(measure: impl FnOnce() -> T) -> T {
     Host::create().within(|| {
         cubic_on_loopback();
         measure()

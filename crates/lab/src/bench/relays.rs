@@ -24,6 +24,14 @@ impl Relay {
             Self::Peer(process) => process.handle(),
         }
     }
+
+    /// The user and system time of all the relay's processes and threads.
+    pub fn cpu_time(&self) -> Duration {
+        match self {
+            Self::Ours(node) => node.worker().cpu_time() + node.process().handle().cpu_time(),
+            Self::Peer(process) => process.handle().cpu_time(),
+        }
+    }
 }
 
 /// Starts farspan with no tuning, and with metrics and limits on. It logs every flow, as it does by
