@@ -11,12 +11,14 @@ use bytes::Bytes;
 
 use crate::proto::memory::{CHUNK_OVERHEAD, MemoryUsage};
 use crate::shedding::wake_shedder;
-use crate::{Attribution, FlowHandle};
+use crate::{Attribution, FlowHandle, reclaim};
 
 /// The smallest window holds four of a trunk's largest messages, so that credit and resets still
 /// get through when memory is short.
 const MIN_WINDOW: usize = 260 << 10;
 const MAX_WINDOW: usize = 512 << 20;
+/// Memory is returned to the system when the use falls below a multiple of this.
+const RECLAIM_STEP: usize = 1 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Budget(Arc<Shared>);
@@ -110,9 +112,13 @@ impl Charge {
         // With wrapping, one addition serves for both a rise and a fall.
         let change = bytes.wrapping_sub(old);
         let before = used.fetch_add(change, Relaxed);
+        let after = before.wrapping_add(change);
         let is_short = |used| MemoryUsage { used, limit: *limit }.is_high_pressure();
-        if is_short(before.wrapping_add(change)) && !is_short(before) {
+        if is_short(after) && !is_short(before) {
             wake_shedder();
+        }
+        if after / RECLAIM_STEP < before / RECLAIM_STEP {
+            reclaim::request();
         }
     }
 }

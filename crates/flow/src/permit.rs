@@ -14,7 +14,7 @@ use parking_lot::MappedMutexGuard;
 use crate::direction::Direction;
 use crate::flow::{CURRENT, Flow, FlowFlag, FlowFlags};
 use crate::throttle::{Pacer, Throttle};
-use crate::{Budget, Channel, End, FlowHandle, ServiceState, UserQuota};
+use crate::{Budget, Channel, End, FlowHandle, ServiceState, UserQuota, reclaim};
 
 pub struct Permit {
     service: Arc<ServiceState>,
@@ -213,6 +213,7 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        reclaim::request();
         if self.flow.flags.has(FlowFlag::Inline) {
             // A late close must not abort the connection's next request.
             self.flow.set_task(None);

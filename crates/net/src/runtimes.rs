@@ -34,6 +34,7 @@ impl Runtimes {
         let mut threads = Vec::new();
         for index in 0..count {
             let runtime = Builder::new_current_thread().enable_all().build()?;
+            runtime.spawn(farspan_flow::reclaim_memory());
             handles.push(runtime.handle().clone());
             let (keep_running, stopped) = oneshot::channel();
             let run = move || {

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code, reason = "this crate exists to contain it")]
 
+pub mod allocator;
 mod linux;
 
 pub use linux::*;

@@ -5,6 +5,7 @@ mod clients;
 mod dns;
 mod egress;
 mod listeners;
+mod memory;
 mod pools;
 mod proxy_protocol;
 mod publish;
