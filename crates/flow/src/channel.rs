@@ -8,14 +8,15 @@
 //! pending, and [`Channel::poll_reset`] reports the reason.
 
 use std::io::IoSlice;
+use std::sync::Weak;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use farspan_model::{CloseReason, DropCause};
 use farspan_sys::udp::SendOutcome;
 
-use crate::Socket;
 use crate::capability::{CloseNotify, EarlyData, FileSource, Sendfile, Trailers, Transit};
+use crate::{FastPath, Socket};
 
 /// A callback that is told why datagrams were dropped, and how many.
 pub type DropReport<'a> = &'a mut dyn FnMut(DropCause, u64);
@@ -122,4 +123,10 @@ pub trait DatagramChannel: Channel {
 
     /// Sends the datagrams that there is room for, and drops the rest. This never waits.
     fn send(&self, datagrams: &[&[u8]]) -> SendOutcome;
+
+    /// Returns whether the channel will pass received datagrams to `fast_path` when it has none
+    /// queued, instead of keeping them for [`Self::poll_receive`].
+    fn accept_fast_path(&self, _fast_path: Weak<FastPath>) -> bool {
+        false
+    }
 }

@@ -50,6 +50,10 @@ impl DatagramQueue {
         self.has_reader
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     /// Wakes the flow's task, which waits on this queue whenever it waits at all.
     pub fn wake(&mut self) {
         if let Some(reader) = self.waker.take() {
@@ -61,7 +65,9 @@ impl DatagramQueue {
     pub fn poll_take(&mut self, cx: &mut Context<'_>, datagrams: &mut Vec<Bytes>) -> Poll<()> {
         self.has_reader = true;
         if self.queue.is_empty() {
-            self.waker = Some(cx.waker().clone());
+            if !self.waker.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
+                self.waker = Some(cx.waker().clone());
+            }
             return Poll::Pending;
         }
         match datagrams.is_empty() {

@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Duration;
 
-use farspan_model::{CloseReason, Protocol, Record};
+use farspan_model::{CloseReason, DropCause, Protocol, Record};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::task::AbortHandle;
 
+use crate::ServiceState;
 use crate::attribution::MemoryCounter;
 use crate::idle::{IdleSince, Timestamp};
 
@@ -136,6 +137,14 @@ impl Flow {
     /// Returns a copy of the record, with the duration so far.
     pub fn snapshot(&self) -> Record {
         Record { duration: self.age(), ..self.record().clone() }
+    }
+
+    /// Counts dropped datagrams, both in the record and for the flow's `service`.
+    pub fn count_drops(&self, service: &ServiceState, cause: DropCause, count: u64) {
+        if count > 0 {
+            self.record().dropped += count;
+            service.count_drops(cause, count);
+        }
     }
 
     pub fn is_admitted(&self) -> bool {

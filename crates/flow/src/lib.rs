@@ -41,7 +41,7 @@ pub use end::{Datagrams, End, Stream};
 pub use flow::FlowHandle;
 pub use io_error::close_reason_for;
 pub use permit::{Permit, UploadMeter};
-pub use pump::{OnConnected, PumpOptions, poll_yield, pump_datagrams, pump_stream};
+pub use pump::{FastPath, OnConnected, PumpOptions, poll_yield, pump_datagrams, pump_stream};
 pub use quota::UserQuota;
 pub use reclaim::reclaim_memory;
 pub use registry::FlowRegistry;

@@ -13,6 +13,7 @@ use parking_lot::MappedMutexGuard;
 
 use crate::direction::Direction;
 use crate::flow::{CURRENT, Flow, FlowFlag, FlowFlags};
+use crate::pump::DatagramMeter;
 use crate::throttle::{Pacer, Throttle};
 use crate::{Budget, Channel, End, FlowHandle, ServiceState, UserQuota, reclaim};
 
@@ -133,6 +134,14 @@ impl Permit {
         }
     }
 
+    pub(crate) fn datagram_meter(&self) -> DatagramMeter {
+        DatagramMeter {
+            service: self.service.clone(),
+            quota: self.quota.clone(),
+            flow: self.flow.clone(),
+        }
+    }
+
     pub(crate) fn throttles(
         &self,
         direction: Direction,
@@ -204,10 +213,7 @@ impl Permit {
     }
 
     pub(crate) fn count_drops(&self, cause: DropCause, count: u64) {
-        if count > 0 {
-            self.record().dropped += count;
-            self.service.count_drops(cause, count);
-        }
+        self.flow.count_drops(&self.service, cause, count);
     }
 }
 
@@ -262,7 +268,7 @@ impl UploadMeter {
 }
 
 /// Returns the service's throttle and the user's, if they have a `bandwidth`.
-fn enabled_throttles<'a>(
+pub(crate) fn enabled_throttles<'a>(
     service: &'a ServiceState,
     quota: Option<&'a UserQuota>,
     direction: Direction,

@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
@@ -16,10 +17,18 @@ use tokio::io::unix::{AsyncFd, AsyncFdReadyGuard};
 use crate::descriptors;
 
 #[derive(Debug)]
-pub struct Socket {
+pub struct Socket(Kind);
+
+#[derive(Debug)]
+enum Kind {
+    Stream(AsyncFd<socket2::Socket>),
+    Reader(Arc<Reader>),
+}
+
+#[derive(Debug)]
+struct Reader {
     fd: AsyncFd<socket2::Socket>,
-    is_stream: bool,
-    /// The kernel's count of drops at the last call of [`Self::take_drops`].
+    /// The kernel's count of drops at the last call of [`Socket::take_drops`].
     last_drops: AtomicU32,
 }
 
@@ -31,43 +40,55 @@ type ReadyGuard<'a> = AsyncFdReadyGuard<'a, socket2::Socket>;
 impl Socket {
     /// Registers a stream socket, for both reading and writing.
     pub fn stream(socket: socket2::Socket) -> io::Result<Self> {
-        Self::new(socket, Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY)
+        let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
+        Ok(Self(Kind::Stream(register(socket, interest)?)))
     }
 
     /// Registers a socket for reading only. A UDP socket that is also registered for writing wakes
     /// its thread after every datagram that it sends.
     pub fn reader(socket: socket2::Socket) -> io::Result<Self> {
-        Self::new(socket, Interest::READABLE)
+        let fd = register(socket, Interest::READABLE)?;
+        Ok(Self(Kind::Reader(Arc::new(Reader { fd, last_drops: 0.into() }))))
     }
 
-    fn new(socket: socket2::Socket, interest: Interest) -> io::Result<Self> {
-        descriptors::admit_if_owned(&socket)?;
-        let fd = farspan_sys::register(socket, interest)?;
-        Ok(Self { fd, is_stream: interest.is_writable(), last_drops: 0.into() })
+    /// Returns a second owner of a socket that is registered for reading only.
+    pub(crate) fn share(&self) -> Option<Self> {
+        match &self.0 {
+            Kind::Stream(_) => None,
+            Kind::Reader(reader) => Some(Self(Kind::Reader(reader.clone()))),
+        }
+    }
+
+    fn fd(&self) -> &AsyncFd<socket2::Socket> {
+        match &self.0 {
+            Kind::Stream(fd) => fd,
+            Kind::Reader(reader) => &reader.fd,
+        }
     }
 
     pub fn raw(&self) -> &socket2::Socket {
-        self.fd.get_ref()
+        self.fd().get_ref()
     }
 
     /// Returns how many datagrams the kernel has dropped at the full socket since the last call.
     pub fn take_drops(&self) -> u64 {
+        let Kind::Reader(reader) = &self.0 else { return 0 };
         let total = udp::drop_count(self.raw());
-        total.wrapping_sub(self.last_drops.swap(total, Relaxed)).into()
+        total.wrapping_sub(reader.last_drops.swap(total, Relaxed)).into()
     }
 
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<ReadyGuard<'_>>> {
-        self.fd.poll_read_ready(cx)
+        self.fd().poll_read_ready(cx)
     }
 
     pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<ReadyGuard<'_>>> {
-        self.fd.poll_write_ready(cx)
+        self.fd().poll_write_ready(cx)
     }
 
     /// Notes that a read did not fill its buffer, so no system call is spent on finding the socket
     /// empty. A read also stops short at TCP urgent data, so a socket that has had any is exempt.
     pub(crate) fn on_short_read(&self, mut readable: ReadyGuard<'_>) {
-        if self.fd.try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
+        if self.fd().try_io(Interest::PRIORITY, |_| Ok(())).is_err() {
             readable.clear_ready();
         }
     }
@@ -92,7 +113,7 @@ impl Socket {
         watch: &mut ErrorWatch<'a>,
     ) -> Poll<io::Error> {
         // A reset also makes a stream readable, so an unreadable stream needs no separate watch.
-        if self.is_stream && self.poll_readable(cx).is_pending() {
+        if matches!(self.0, Kind::Stream(_)) && self.poll_readable(cx).is_pending() {
             *watch = None;
             return Poll::Pending;
         }
@@ -102,7 +123,7 @@ impl Socket {
     /// Waits for a reset or an ICMP error, which comes whether or not anyone is reading.
     pub async fn failed(&self) -> io::Error {
         loop {
-            match self.fd.ready(Interest::ERROR).await {
+            match self.fd().ready(Interest::ERROR).await {
                 Ok(mut ready) => match self.raw().take_error() {
                     Ok(Some(error)) if is_mtu_error(&error) => {}
                     Ok(Some(error)) | Err(error) => return error,
@@ -112,6 +133,11 @@ impl Socket {
             }
         }
     }
+}
+
+fn register(socket: socket2::Socket, interest: Interest) -> io::Result<AsyncFd<socket2::Socket>> {
+    descriptors::admit_if_owned(&socket)?;
+    farspan_sys::register(socket, interest)
 }
 
 /// Reads one batch of datagrams from `socket` into the thread's buffers, and lends it to `handle`,

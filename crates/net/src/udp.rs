@@ -6,12 +6,12 @@ use std::collections::hash_map::Entry;
 use std::future::poll_fn;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use farspan_flow::{
-    Budget, Channel, DatagramChannel, DatagramQueue, Datagrams, DropReport, End, Socket,
+    Budget, Channel, DatagramChannel, DatagramQueue, Datagrams, DropReport, End, FastPath, Socket,
     poll_batch, poll_yield,
 };
 use farspan_model::{CloseCode, CloseReason, Party, PayloadPrefix, Sample, Stage};
@@ -62,9 +62,24 @@ struct Shared {
 type UdpFlows = HashMap<UdpFlowKey, UdpFlowEntry>;
 
 struct UdpFlowEntry {
-    queue: Arc<Mutex<DatagramQueue>>,
+    inbox: Arc<Mutex<Inbox>>,
     /// This is `None` for a flow that began with an earlier worker.
     first_datagram: Option<FirstDatagram>,
+}
+
+/// Where the listener puts a flow's datagrams.
+#[derive(Default)]
+struct Inbox {
+    queue: DatagramQueue,
+    fast_path: Weak<FastPath>,
+}
+
+/// Datagrams that have arrived together for one flow.
+struct Arrival<D> {
+    key: UdpFlowKey,
+    datagrams: D,
+    /// Whether the batch has no others for the flow. If it has, they are queued and sent as one.
+    is_alone: bool,
 }
 
 /// What the shield needs to know of the datagram that opened a flow.
@@ -85,7 +100,7 @@ struct NewFlow {
 struct UdpClient {
     listener: Arc<Shared>,
     key: UdpFlowKey,
-    queue: Arc<Mutex<DatagramQueue>>,
+    inbox: Arc<Mutex<Inbox>>,
 }
 
 impl UdpFlowKey {
@@ -119,7 +134,7 @@ impl UdpListener {
     /// Ends every flow. The caller must stop [`Self::run`] first.
     pub fn close(&self, reason: &CloseReason) {
         self.0.closed.get_or_init(|| reason.clone());
-        self.0.flows.lock().values().for_each(|flow| flow.queue.lock().wake());
+        self.0.flows.lock().values().for_each(|flow| flow.inbox.lock().queue.wake());
     }
 
     /// Whether no flow is left that holds the socket open.
@@ -141,7 +156,7 @@ impl UdpListener {
     pub fn adopt(&self, key: UdpFlowKey) -> Option<Datagrams> {
         let mut flows = self.0.flows.lock();
         let Entry::Vacant(entry) = flows.entry(key) else { return None };
-        let flow = entry.insert(UdpFlowEntry { queue: Arc::default(), first_datagram: None });
+        let flow = entry.insert(UdpFlowEntry { inbox: Arc::default(), first_datagram: None });
         Some(self.client_end(key, flow))
     }
 
@@ -154,8 +169,9 @@ impl UdpListener {
                 let was_full = ready!(poll_batch(&self.0.socket, cx, |batch| {
                     let handler = current_handler();
                     let mut flows = self.0.flows.lock();
-                    for message in batch.messages() {
-                        self.deliver(&mut flows, message, &handler, &mut new_flows);
+                    for (index, message) in batch.messages().enumerate() {
+                        let is_alone = batch.has_unique_port(index);
+                        self.deliver(&mut flows, message, is_alone, &handler, &mut new_flows);
                     }
                     drop(flows);
                     for NewFlow { key, client, capacity } in new_flows.drain(..) {
@@ -175,31 +191,34 @@ impl UdpListener {
         &self,
         flows: &mut UdpFlows,
         message: RecvMessage<'_>,
+        is_alone: bool,
         handler: &impl UdpHandler,
         new_flows: &mut Vec<NewFlow>,
     ) {
         let addresses = message.addresses;
         if !handler.expects_proxy_header(addresses.remote.ip()) {
             let key = UdpFlowKey { addresses, proxied: None };
-            return self.enqueue(flows, key, message.datagrams(), handler, new_flows);
+            let arrival = Arrival { key, datagrams: message.datagrams(), is_alone };
+            return self.enqueue(flows, arrival, handler, new_flows);
         }
         for datagram in message.datagrams() {
             match proxy_protocol::strip(datagram) {
                 Some((proxied, payload)) => {
                     let key = UdpFlowKey { addresses, proxied };
-                    self.enqueue(flows, key, std::iter::once(payload), handler, new_flows);
+                    let arrival =
+                        Arrival { key, datagrams: std::iter::once(payload), is_alone: false };
+                    self.enqueue(flows, arrival, handler, new_flows);
                 }
                 None => handler.on_bad_header(),
             }
         }
     }
 
-    /// Queues the datagrams that `handler` allows. If they open a flow, it is added to `new_flows`.
+    /// Passes on the datagrams that `handler` allows. A flow that they open is added to `new_flows`.
     fn enqueue<'a>(
         &self,
         flows: &mut UdpFlows,
-        key: UdpFlowKey,
-        mut datagrams: impl Iterator<Item = &'a [u8]>,
+        Arrival { key, mut datagrams, is_alone }: Arrival<impl Iterator<Item = &'a [u8]>>,
         handler: &impl UdpHandler,
         new_flows: &mut Vec<NewFlow>,
     ) {
@@ -214,7 +233,7 @@ impl UdpListener {
                     .find(|datagram| handler.allows(Stage::FirstDatagram, sample(datagram)));
                 let Some(Sample { size, lead, .. }) = first.map(sample) else { return };
                 let first_datagram = Some(FirstDatagram { size, lead });
-                let flow = entry.insert(UdpFlowEntry { queue: Arc::default(), first_datagram });
+                let flow = entry.insert(UdpFlowEntry { inbox: Arc::default(), first_datagram });
                 let capacity = match is_full {
                     true => Err(CloseCode::FlowLimit.by(Party::Node)),
                     false => Ok(()),
@@ -223,15 +242,24 @@ impl UdpListener {
                 flow
             }
         };
-        let mut queue = flow.queue.lock();
+        let Inbox { queue, fast_path } = &mut *flow.inbox.lock();
         let rest = datagrams.filter(|datagram| handler.allows(Stage::Datagram, sample(datagram)));
+        if is_alone
+            && queue.is_empty()
+            && let Some(fast_path) = fast_path.upgrade()
+        {
+            if !fast_path.send(rest) {
+                queue.wake();
+            }
+            return;
+        }
         for datagram in first.into_iter().chain(rest) {
             queue.push(budget.track(datagram.to_vec()), budget);
         }
     }
 
     fn client_end(&self, key: UdpFlowKey, flow: &UdpFlowEntry) -> Datagrams {
-        End::Boxed(Box::new(UdpClient { listener: self.0.clone(), key, queue: flow.queue.clone() }))
+        End::Boxed(Box::new(UdpClient { listener: self.0.clone(), key, inbox: flow.inbox.clone() }))
     }
 
     fn sample(&self, key: &UdpFlowKey) -> Sample {
@@ -241,25 +269,30 @@ impl UdpListener {
 
 impl DatagramChannel for UdpClient {
     fn poll_receive(&self, cx: &mut Context<'_>, datagrams: &mut Vec<Bytes>) -> Poll<()> {
-        self.queue.lock().poll_take(cx, datagrams)
+        self.inbox.lock().queue.poll_take(cx, datagrams)
     }
 
     fn send(&self, datagrams: &[&[u8]]) -> SendOutcome {
         udp::send(self.listener.socket.raw(), Some(self.key.addresses), datagrams)
+    }
+
+    fn accept_fast_path(&self, fast_path: Weak<FastPath>) -> bool {
+        self.inbox.lock().fast_path = fast_path;
+        true
     }
 }
 
 /// UDP has no way to signal the end of a flow, in either direction.
 impl Channel for UdpClient {
     fn poll_reset(&self, _: &mut Context<'_>) -> Poll<CloseReason> {
-        self.queue.lock().attach();
+        self.inbox.lock().queue.attach();
         self.listener.closed.get().cloned().map_or(Poll::Pending, Poll::Ready)
     }
 
     fn close(&self, _: &CloseReason) {}
 
     fn report_drops(&self, is_last: bool, report: DropReport<'_>) {
-        self.queue.lock().report_drops(is_last, report);
+        self.inbox.lock().queue.report_drops(is_last, report);
     }
 }
 

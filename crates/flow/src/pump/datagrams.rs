@@ -1,13 +1,13 @@
 //! The datagram pump. It never waits for room: it drops and counts what the next hop cannot take.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use farspan_model::{CloseCode, CloseReason, DropCause, Party, Protocol};
-use farspan_sys::udp::MAX_SEGMENTS;
+use farspan_model::{CloseCode, CloseReason, Party, Protocol};
 
-use super::{OnConnected, PumpGuard, PumpOptions, poll_yield};
+use super::{DatagramMeter, FastPath, OnConnected, PumpGuard, PumpOptions, poll_yield};
 use crate::direction::Direction;
 use crate::{
     Channel, DatagramChannel, Datagrams, EarlyData, End, Permit, close_reason_for, poll_batch,
@@ -31,9 +31,22 @@ pub async fn pump_datagrams(
     let is_ip_tunnel = permit.record().protocol == Protocol::Ip;
     let idle_timeout = options.idle_timeout;
     let mut early_data = options.early_data.clone();
-    let mut pump =
-        DatagramPump { guard: &guard, options, on_connected, batches: 0, has_reply: false };
+    let mut pump = DatagramPump {
+        guard: &guard,
+        options,
+        on_connected,
+        meter: permit.datagram_meter(),
+        fast_path: None,
+        batches: 0,
+        has_reply: false,
+    };
     let reason = guard.run(idle_timeout, |cx, status| {
+        if let Some(fast_path) = &pump.fast_path {
+            if let Some(reason) = fast_path.failure() {
+                return Poll::Ready(reason.clone());
+            }
+            status.last_bypassed = Some(fast_path.last_used());
+        }
         let before = pump.batches;
         if let Some(first) = early_data.take()
             && let Err(reason) = pump.send(Direction::Up, std::iter::once(&*first))
@@ -64,6 +77,8 @@ struct DatagramPump<'a> {
     guard: &'a PumpGuard<'a, dyn DatagramChannel>,
     options: &'a mut PumpOptions,
     on_connected: OnConnected<'a>,
+    meter: DatagramMeter,
+    fast_path: Option<Arc<FastPath>>,
     batches: u32,
     has_reply: bool,
 }
@@ -100,42 +115,9 @@ impl DatagramPump<'_> {
         datagrams: impl Iterator<Item = &'d [u8]>,
     ) -> Result<(), CloseReason> {
         self.on_batch(direction);
-        let permit = self.guard.permit;
-        let mut datagrams = datagrams.filter(|datagram| {
-            let is_allowed =
-                permit.throttles(direction).all(|throttle| throttle.try_consume(datagram.len()));
-            permit.count_drops(DropCause::Bandwidth, u64::from(!is_allowed));
-            is_allowed
-        });
-        let mut batch = [&[][..]; MAX_SEGMENTS];
-        loop {
-            let mut count = 0;
-            for (slot, datagram) in batch.iter_mut().zip(&mut datagrams) {
-                *slot = datagram;
-                count += 1;
-            }
-            if count == 0 {
-                return Ok(());
-            }
-            if let Err(reason) = self.send_batch(direction, &batch[..count]) {
-                permit.count_drops(DropCause::FlowEnded, datagrams.count() as u64);
-                return Err(reason);
-            }
-        }
-    }
-
-    fn send_batch(&self, direction: Direction, batch: &[&[u8]]) -> Result<(), CloseReason> {
-        let permit = self.guard.permit;
         let header = if direction == Direction::Up { &*self.options.header } else { &[] };
-        let sent = self.guard.sink(direction).send_after(header, batch);
-        match direction {
-            Direction::Up => permit.record().bytes_up += sent.bytes as u64,
-            Direction::Down => permit.record().bytes_down += sent.bytes as u64,
-        }
-        let cause = if sent.error.is_some() { DropCause::FlowEnded } else { DropCause::QueueFull };
-        permit.count_drops(cause, (batch.len() - sent.datagrams - sent.oversized) as u64);
-        permit.count_drops(DropCause::TooLarge, sent.oversized as u64);
-        sent.error.map_or(Ok(()), |error| Err(close_reason_for(&error, direction.receiver())))
+        let sink = self.guard.sink(direction);
+        self.meter.send(direction, datagrams, |batch| sink.send_after(header, batch))
     }
 
     fn on_batch(&mut self, direction: Direction) {
@@ -144,9 +126,24 @@ impl DatagramPump<'_> {
             self.has_reply = true;
             self.options.early_data = None;
             (self.on_connected)();
+            self.offer_fast_path();
         }
         if self.batches.is_multiple_of(DROP_CHECK_BATCHES) {
             self.collect_drops();
+        }
+    }
+
+    /// This waits for the first reply, since until then a datagram may be needed for another target.
+    fn offer_fast_path(&mut self) {
+        if let End::Boxed(client) = self.guard.client
+            && let End::Socket(target) = self.guard.target
+            && self.options.header.is_empty()
+            && let Some(target) = target.share()
+        {
+            let fast_path = Arc::new(FastPath::new(target, self.guard.permit.datagram_meter()));
+            if client.accept_fast_path(Arc::downgrade(&fast_path)) {
+                self.fast_path = Some(fast_path);
+            }
         }
     }
 

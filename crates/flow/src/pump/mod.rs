@@ -4,7 +4,9 @@
 //! A pump returns an error if the target turns out to have refused the flow. The client's end is
 //! then still open, and [`PumpOptions::early_data`] holds what the next target must be sent first.
 
+mod datagram_meter;
 mod datagrams;
+mod fast_path;
 mod socket_copy;
 mod stream;
 
@@ -14,8 +16,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+pub(crate) use datagram_meter::DatagramMeter;
 pub use datagrams::pump_datagrams;
 use farspan_model::{CloseCode, CloseReason, Party};
+pub use fast_path::FastPath;
 pub use stream::pump_stream;
 use tokio::time::{Instant, sleep};
 
@@ -52,11 +56,16 @@ struct PumpGuard<'a, C: Channel + ?Sized> {
 }
 
 /// What the shared loop and a pump tell each other in one poll.
+#[derive(Default)]
 struct PumpStatus {
     /// Whether the target has accepted the flow.
     is_connected: bool,
     /// The pump sets this when it has moved data.
     is_active: bool,
+    /// When data last took a [`FastPath`] around the pump.
+    last_bypassed: Option<Instant>,
+    /// The directions that wait for their source's socket to be readable, as a reset would make it.
+    awaits_source: PerDirection<bool>,
 }
 
 impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
@@ -95,7 +104,7 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
                     is_connected = true;
                     self.on_connected();
                 }
-                let mut status = PumpStatus { is_connected, is_active: false };
+                let mut status = PumpStatus { is_connected, ..PumpStatus::default() };
                 // The pump goes first, so that data which preceded a reset is delivered.
                 if let Poll::Ready(reason) = pump(cx, &mut status) {
                     return Poll::Ready(reason);
@@ -105,7 +114,9 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
                     if let Poll::Ready(reason) = end.poll_reset(cx) {
                         return Poll::Ready(reason);
                     }
-                    if let Some(socket) = end.socket()
+                    if status.awaits_source[direction] {
+                        error_watches[direction] = None;
+                    } else if let Some(socket) = end.socket()
                         && let Poll::Ready(error) =
                             socket.poll_failure(cx, &mut error_watches[direction])
                     {
@@ -115,6 +126,8 @@ impl<'a, C: Channel + ?Sized> PumpGuard<'a, C> {
                 let Some(timeout) = idle_timeout else { return Poll::Pending };
                 if status.is_active {
                     last_active = Instant::now();
+                } else if let Some(last_bypassed) = status.last_bypassed {
+                    last_active = last_active.max(last_bypassed);
                 }
                 // Resetting the timer only when it fires is far cheaper than on every read.
                 while timer.as_mut().poll(cx).is_ready() {

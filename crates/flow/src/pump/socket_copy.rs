@@ -29,6 +29,8 @@ thread_local! {
 pub(super) struct SocketCopier {
     backlog: Option<Box<Backlog>>,
     use_splice: bool,
+    /// This is set when a step finds the source unreadable, and the pump clears it after each poll.
+    pub awaits_source: bool,
 }
 
 /// Data that has been read, and that the sink has not taken yet.
@@ -56,7 +58,9 @@ impl SocketCopier {
             }
             return Poll::Ready(written.map(CopyStep::Copied).map_err(CopyError::Sink));
         }
-        let mut readable = ready!(source.poll_readable(cx)).map_err(CopyError::Source)?;
+        let readable = source.poll_readable(cx);
+        self.awaits_source = readable.is_pending();
+        let mut readable = ready!(readable).map_err(CopyError::Source)?;
         let allowance = budget.allowance(0);
         if self.use_splice
             && allowance >= BUFFER_SIZE

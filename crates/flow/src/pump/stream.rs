@@ -41,6 +41,10 @@ pub async fn pump_stream(
         if status.is_active {
             pump.record_bytes();
         }
+        for direction in Direction::BOTH {
+            status.awaits_source[direction] =
+                std::mem::take(&mut pump.halves[direction].copier.awaits_source);
+        }
         result
     });
     let reason = reason.await;

@@ -156,3 +156,17 @@ fn a_closed_port_ends_the_flow_and_the_next_datagram_starts_another(topology: To
     assert_eq!(testbed.entry().record("connection_refused")["ended_by"], "target");
     echo(&client, testbed.address, &udp("127.0.0.1:9"), b"now");
 }
+
+#[lab::test(Local)]
+fn a_target_that_closes_its_port_ends_the_flow_with_every_byte_counted(topology: Topology) {
+    let (testbed, origin) = testbed(topology, UDP);
+    let client = udp("127.0.0.1:0");
+    for _ in 0..3 {
+        echo(&client, testbed.address, &origin, b"hello");
+    }
+    drop(origin);
+    client.send_to(b"anyone", testbed.address).unwrap();
+    let record = testbed.entry().record("connection_refused");
+    assert_eq!([&record["bytes_up"], &record["bytes_down"]], [21, 15]);
+    assert_eq!(record["ended_by"], "target");
+}
