@@ -124,7 +124,7 @@ impl CongestionController {
 
     /// The pacing rate, in bytes a second.
     pub fn rate(&self) -> f64 {
-        let bandwidth = self.bandwidth.estimate();
+        let bandwidth = self.path_rate();
         let rtt = self.rtt.min();
         match self.phase {
             BbrPhase::Startup => {
@@ -166,6 +166,9 @@ impl CongestionController {
         self.bandwidth.on_ack(self.now, ack, self.rtt.standing());
         self.refresh_min_rtt();
         self.losses.on_delivered(ack.packets, self.rtt.is_queueing());
+        if self.rtt.has_standing_queue() {
+            self.losses.on_standing_queue();
+        }
         self.startup.on_delivered(ack.packets, &self.rtt);
         if let Some(limit) = &mut self.inflight_limit {
             limit.grow(self.now, self.rtt.min());
@@ -239,7 +242,12 @@ impl CongestionController {
     /// The bandwidth-delay product times `gain`, plus what is sent in `extra`.
     fn bdp(&self, gain: f64, extra: Duration) -> f64 {
         let time = gain * self.rtt.base().as_secs_f64() + extra.as_secs_f64();
-        (self.bandwidth.estimate() * time).max(MIN_WINDOW)
+        (self.path_rate() * time).max(MIN_WINDOW)
+    }
+
+    /// The sending rate that fills the path. It includes the packets that are lost at random.
+    fn path_rate(&self) -> f64 {
+        self.bandwidth.estimate() / (1.0 - self.losses.random_loss())
     }
 
     fn drain_target(&self) -> f64 {
@@ -268,8 +276,8 @@ impl CongestionController {
 
     fn end_round(&mut self) {
         self.round_start = self.now;
-        self.losses.end_round(self.rtt.base());
         let measured = self.bandwidth.end_round();
+        self.losses.end_round(self.rtt.base(), measured);
         let bandwidth = self.bandwidth.estimate();
         self.rounds += u32::from(measured || self.phase != BbrPhase::Startup);
         if self.startup.should_resume(bandwidth) {

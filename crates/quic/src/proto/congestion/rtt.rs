@@ -76,8 +76,11 @@ impl RttFilter {
     }
 
     pub fn is_queueing(&self) -> bool {
-        let base = self.base();
-        self.latest() > base + (base / 8).max(JITTER).max(base - self.min())
+        self.latest() > self.queue_threshold()
+    }
+
+    pub fn has_standing_queue(&self) -> bool {
+        self.standing() > self.queue_threshold()
     }
 
     /// The lowest recent sample. A queue raises it, but acknowledgements that were held do not.
@@ -96,5 +99,10 @@ impl RttFilter {
     pub fn replace_min(&mut self, now: Instant, rtt: Duration) {
         self.lowest_peak = None;
         self.min = Some(RttSample { rtt, at: now });
+    }
+
+    fn queue_threshold(&self) -> Duration {
+        let base = self.base();
+        base + (base / 8).max(JITTER).max(base - self.min())
     }
 }

@@ -33,7 +33,7 @@ fn assert_dropped(network: &Network, limit: f64) {
 
 #[test]
 fn a_long_link_fills_in_two_seconds_and_stays_full_despite_random_loss() {
-    for (loss, megabits) in [(0.0, 960.0), (0.01, 950.0), (0.05, 870.0)] {
+    for (loss, megabits) in [(0.0, 960.0), (0.01, 950.0), (0.05, 900.0)] {
         let mut network = Network::new(link(282, 1000.0, loss), 1);
         network.run(2.1);
         assert_rate(&mut network, 0.2, 800.0);
@@ -71,7 +71,7 @@ fn no_queue_stands_on_a_lossy_link_after_ten_round_trips() {
 fn it_fills_links_with_heavy_loss_reordering_or_jitter() {
     let late = LinkParams { late: 0.02, late_by: 5 * MS, ..link(80, 200.0, 0.0) };
     let jittery = LinkParams { loss_burst: 10, jitter: 30 * MS, ..link(60, 150.0, 0.01) };
-    for (link, megabits) in [(link(200, 100.0, 0.15), 70.0), (late, 190.0), (jittery, 140.0)] {
+    for (link, megabits) in [(link(200, 100.0, 0.15), 80.0), (late, 190.0), (jittery, 140.0)] {
         for seed in 0..4 {
             let mut network = Network::new(link, seed);
             network.run(4.0);
