@@ -52,9 +52,11 @@ impl ReceiveWindow {
     }
 
     /// The reader has taken all that it can, and `waiting` bytes lie behind a lost packet. They
-    /// count as read, or every loss would hold back a flow that is speeding up.
+    /// count as read, or every loss would hold back a flow that is speeding up. A new trunk
+    /// triples its rate in each round trip that a repair takes, so the first of them count twice.
     pub fn on_gap(&mut self, waiting: usize) {
-        self.grow(waiting as u64);
+        let waiting = waiting as u64;
+        self.grow(waiting + waiting.min(INITIAL_CREDIT));
     }
 
     fn grow(&mut self, rate: u64) {

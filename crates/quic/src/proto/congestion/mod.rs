@@ -179,8 +179,7 @@ impl CongestionController {
         let in_flight = self.in_flight as f64;
         match self.phase {
             BbrPhase::Startup
-                if in_flight > self.bdp(1.25, JITTER)
-                    && self.startup.path_seems_full(&self.rtt) =>
+                if in_flight > self.bdp(1.25, JITTER) && self.startup.path_seems_full() =>
             {
                 self.leave_startup();
             }

@@ -17,6 +17,8 @@ const MAX_GROWTH: f64 = 3.0;
 /// The bounds of the rise in delay that ends startup (RFC 9406 §4.3).
 const MIN_RTT_THRESH: Duration = Duration::from_millis(4);
 const MAX_RTT_THRESH: Duration = Duration::from_millis(16);
+/// The rise must last for this many acknowledgements, since a receiver may delay a single one.
+const MIN_DELAYED_ACKS: u32 = 3;
 /// The packets that may be lost for each one delivered. This allows for 20% of random loss.
 const TOLERATED_LOSS: f64 = 0.25;
 /// Chance seldom exceeds the tolerated loss by this many packets.
@@ -28,6 +30,8 @@ const DELIVERED_SHARE: f64 = 0.75;
 pub(super) struct Startup {
     /// The highest round-trip time that has proved not to come from a full path.
     harmless_rtt: Duration,
+    /// How many acknowledgements in a row have shown a rise in delay.
+    delayed_acks: u32,
     /// The packets lost beyond the tolerated share, since loss was last below it.
     excess_loss: f64,
     unchecked_exit: Option<Exit>,
@@ -58,8 +62,11 @@ pub(super) fn initial_window(rtt: Duration) -> f64 {
 
 impl Startup {
     pub fn on_delivered(&mut self, packets: u64, rtt: &RttFilter) {
+        let threshold = (rtt.min() / 8).clamp(MIN_RTT_THRESH, MAX_RTT_THRESH);
+        let is_delayed = rtt.standing() > self.usual_rtt(rtt) + threshold;
+        self.delayed_acks = if is_delayed { self.delayed_acks.saturating_add(1) } else { 0 };
         // A queue that goes on growing confirms the exit.
-        self.unchecked_exit.take_if(|exit| rtt.standing() > exit.rtt * 3 / 2);
+        self.unchecked_exit.take_if(|exit| rtt.standing() > exit.rtt * 4 / 3);
         self.excess_loss = (self.excess_loss - TOLERATED_LOSS * packets as f64).max(0.0);
     }
 
@@ -72,9 +79,8 @@ impl Startup {
         if rtt.latest() > self.usual_rtt(rtt) + JITTER { 2.0 } else { growth(rtt.min()) }
     }
 
-    pub fn path_seems_full(&self, rtt: &RttFilter) -> bool {
-        let threshold = (rtt.min() / 8).clamp(MIN_RTT_THRESH, MAX_RTT_THRESH);
-        rtt.standing() > self.usual_rtt(rtt) + threshold || self.excess_loss > MAX_EXCESS_LOSS
+    pub fn path_seems_full(&self) -> bool {
+        self.delayed_acks >= MIN_DELAYED_ACKS || self.excess_loss > MAX_EXCESS_LOSS
     }
 
     pub fn on_exit(&mut self, in_flight: u64, bandwidth: f64, rtt: &RttFilter) {
@@ -92,6 +98,7 @@ impl Startup {
             return false;
         };
         self.harmless_rtt = self.harmless_rtt.max(exit.rtt);
+        self.delayed_acks = 0;
         self.excess_loss = 0.0;
         true
     }

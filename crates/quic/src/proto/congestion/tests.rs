@@ -130,6 +130,19 @@ fn stalls_and_events_out_of_order_neither_end_startup_nor_skew_the_estimate() {
 }
 
 #[test]
+fn one_delayed_acknowledgement_does_not_end_startup() {
+    let start = Instant::now();
+    let mut ours = CongestionController::new(start);
+    let ack = |newest_sent| AckEvent { packets: 1, bytes: 100, newest_sent };
+    ours.on_sent(start, 100);
+    ours.on_ack(start + 282 * MS, ack(start));
+    ours.on_sent(start + 300 * MS, 100);
+    ours.on_sent(start + 400 * MS, INITIAL_WINDOW as u64);
+    ours.on_ack(start + 607 * MS, ack(start + 300 * MS));
+    assert_eq!(ours.phase, BbrPhase::Startup);
+}
+
+#[test]
 fn it_shares_with_cubic_whoever_came_first() {
     for cubic_first in [false, true] {
         let mut network = Network::new(link(40, 100.0, 0.0), 1);
